@@ -1,0 +1,1 @@
+"""LLM inference for quantised Qwen3.5-family models."""

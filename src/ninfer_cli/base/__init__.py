@@ -1,0 +1,1 @@
+"""What every layer shares: errors, progress reports and safe file handling."""

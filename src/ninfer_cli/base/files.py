@@ -1,0 +1,56 @@
+"""Reading text as people save it, and writing files that are whole or absent."""
+
+import codecs
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from ninfer_cli.base.errors import NinferError
+
+
+def cache_folder() -> Path:
+    """The user's cache folder for ninfer. It may not exist yet."""
+    root = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA")
+    return (Path(root) if root else Path.home() / ".cache") / "ninfer"
+
+
+def decode_text(data: bytes, what: str) -> str:
+    """Decode UTF-8, or UTF-16 with a byte order mark. Line ends become LF."""
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        return data.decode(encoding).replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise NinferError(f"{what} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+
+
+def read_text(path: Path, limit: int) -> str:
+    """The text of a file of at most `limit` bytes."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise NinferError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > limit:
+        raise NinferError(f"{path} is larger than the limit of {limit:,} bytes")
+    return decode_text(data, str(path))
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Write under a temporary name, which becomes `path` only if the block ends without an error."""
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with temporary.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        raise NinferError(f"cannot write {path}: {error.strerror or error}") from None

@@ -1,0 +1,122 @@
+"""What launchers need from a GPU. `CudaDevice` is the real one; the tests have an emulated one."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ninfer_cli.base.progress import Progress
+
+KERNEL_FOLDER = Path(__file__).parent.parent / "kernels"
+
+Bytes: TypeAlias = NDArray[np.uint8]
+
+
+@dataclass(frozen=True)
+class Card:
+    """The limits that grids and schedules are chosen under."""
+
+    name: str
+    capability: int
+    """90 for sm_90."""
+    multiprocessors: int
+    block_shared_bytes: int
+    """The most shared memory that one block may have."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The function `name` of `kernels/<name>.cu`, with its compile-time parameters."""
+
+    name: str
+    threads: int
+    shared_bytes: int
+    parameters: tuple[tuple[str, bool | int | str], ...]
+    """Numbers become constants and strings become type aliases."""
+
+    @classmethod
+    def of(cls, name: str, threads: int, shared_bytes: int = 0, **parameters: bool | int | str) -> "Kernel":
+        return cls(name, threads, shared_bytes, tuple(parameters.items()))
+
+    def source(self) -> str:
+        """The translation unit. The compiler supplies `primitives.cuh`, which differs by tier."""
+        lines = ['#include "prelude.cuh"']
+        for name, value in (("THREADS", self.threads), ("SHARED_BYTES", self.shared_bytes), *self.parameters):
+            if isinstance(value, str):
+                lines.append(f"using {name} = {value};")
+            else:
+                lines.append(f"constexpr {type(value).__name__} {name} = {str(value).lower()};")
+        return "\n".join([*lines, f'#include "{self.name}.cu"', ""])
+
+
+class Pointer(int):
+    """A device address. As a kernel argument it is 64 bits wide, where a plain `int` is 32."""
+
+    def __add__(self, offset: int) -> "Pointer":
+        return Pointer(int(self) + offset)
+
+
+NULL = Pointer(0)
+Argument: TypeAlias = Pointer | int | float
+Grid: TypeAlias = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """`y[tokens, rows] (+)= x[tokens, columns] weights[rows, columns]^T`. Inputs are bf16; strides count elements."""
+
+    tokens: int
+    rows: int
+    columns: int
+    x: Pointer
+    x_stride: int
+    weights: Pointer
+    weights_stride: int
+    y: Pointer
+    y_stride: int
+    y_is_fp32: bool
+    """Otherwise bf16."""
+    accumulate: bool
+
+
+class Device(Protocol):
+    """One GPU and one stream on it. Everything is queued in order, and only `mark` lets the host wait."""
+
+    @property
+    def card(self) -> Card: ...
+
+    def free_bytes(self) -> int: ...
+
+    def allocate(self, size: int) -> Pointer:
+        """Uninitialised memory, aligned to 256 bytes, that lasts until `close`."""
+
+    def pinned(self, size: int) -> Bytes:
+        """Host memory for `upload` and `download`."""
+
+    def upload(self, target: Pointer, source: Bytes) -> None:
+        """`source` must stay unchanged until a later mark is reached."""
+
+    def download(self, target: Bytes, source: Pointer) -> None:
+        """`target` is filled once a later mark is reached."""
+
+    def clear(self, target: Pointer, size: int) -> None: ...
+
+    def load(self, kernels: Collection[Kernel], progress: Progress) -> None:
+        """Compile, or fetch from the cache, those that are not loaded yet."""
+
+    def launch(self, kernel: Kernel, grid: Grid, arguments: Sequence[Argument], overlap: bool = True) -> None:
+        """Queue a kernel, loading it if need be. With `overlap` it may start before the previous kernel ends."""
+
+    def gemm(self, gemm: Gemm) -> None:
+        """Queue a library product. It cannot be captured."""
+
+    def capture(self, record: Callable[[], None]) -> Callable[[], None]:
+        """Record the launches of `record` without running them. The result queues them all."""
+
+    def mark(self) -> Callable[[], None]:
+        """The result waits for everything queued so far."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""The operations that models are written against, and their two backends."""

@@ -1,0 +1,71 @@
+"""What one pass through a model is given."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+PAGE_TOKENS = 64
+"""Tokens in one page of the KV cache."""
+
+LAST_SAMPLED = -1
+"""As an input: the token last sampled in this slot, which the host may not have read yet."""
+
+NOT_FINITE = -2
+"""As a result: the logits held a NaN or an infinity."""
+
+
+@dataclass(frozen=True)
+class Span:
+    """One sequence's share of a pass."""
+
+    tokens: Sequence[int]
+    start: int
+    """Tokens of this sequence already in the caches. At 0, whatever the slot held before is ignored."""
+    slot: int
+    pages: NDArray[np.int32]
+    """The KV page of each `PAGE_TOKENS` tokens, through the last of `tokens`."""
+    sample: bool = False
+    """Whether to draw the token that follows."""
+    positions: NDArray[np.int32] | None = None
+    """[3, tokens]: time, height and width for M-RoPE. By default all three are the token's index."""
+
+
+Batch = Sequence[Span]
+"""Activations have one row a token, span after span."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How a slot's tokens are drawn. In order:
+
+    1. Ids from `Limits.public_tokens` up are left out.
+    2. An id drawn n > 0 times in this slot loses `presence_penalty + n * frequency_penalty`.
+    3. The `top_k` best stay (0: all). Of equal scores the lower id is the better. At temperature 0 the best wins.
+    4. An id's weight is `exp((score - best) / temperature)`. Those under `min_p` go.
+    5. An id stays if the ids better than it hold less than `top_p` of the weight that step 3 left. The best stays.
+    6. The winner has the largest `(score - best) / temperature - log(-log(u))`, where
+       `u = ((mix(mix(mix(seed) ^ position) ^ id) >> 41) + 0.5) / 2**23`, `position` is the new token's index in its
+       sequence, and `mix` is one step of SplitMix64, its increment included.
+    """
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a backend plans its buffers for."""
+
+    pass_tokens: int
+    """The most tokens in one pass, at least `slots`."""
+    slots: int
+    """The most sequences alive at once."""
+    public_tokens: int
+    """Ids below this may be sampled."""

@@ -1,0 +1,1 @@
+"""The CUDA backend: launchers and route tables."""

@@ -1,0 +1,153 @@
+"""The interface between models and backends.
+
+A backend lives through three stages: a model declares its weights and layers, `plan` and `start` give them memory,
+and passes run. Each operation is the size of one fused kernel.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ninfer_cli.artifact.parameter import Parameter
+from ninfer_cli.base.progress import Progress
+from ninfer_cli.ops.batch import Batch, Sampling
+
+Floats: TypeAlias = NDArray[np.float32]
+
+# Each backend has its own types for these. A model only hands them on.
+Matrix: TypeAlias = Any
+Norm: TypeAlias = Any
+Layer: TypeAlias = Any
+Rows: TypeAlias = Any
+"""[tokens, width] activations. They last until the next call of the operation that made them."""
+Hidden: TypeAlias = Any
+"""The residual stream, together with its normalised form for the next projection."""
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Causal softmax attention with rotary positions."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    rotated: int
+    """The leading values of a head that turn; value i pairs with value i + rotated / 2."""
+    frequencies: Floats
+    """[rotated / 2]: radians per position."""
+    axes: NDArray[np.int32]
+    """[rotated / 2]: which of a token's three positions turns each pair."""
+    query_norm: Floats | None
+    """[head_size]: the factor after each head's RMS norm, any +1 included. None for no norm."""
+    key_norm: Floats | None
+    eps: float
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """Gated DeltaNet, from its convolution to its gated norm."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    convolution: Floats
+    """[taps, channels], the channels being query, key and value."""
+    a_log: Floats
+    dt_bias: Floats
+    norm: Floats
+    eps: float
+
+
+class Ops(Protocol):
+    """What a model is written against."""
+
+    def matrix(self, *parameters: Parameter) -> Matrix:
+        """Declare matrices that multiply the same input. Declaring the same stored values twice keeps one copy."""
+
+    def gated_matrix(self, gate: Parameter, up: Parameter) -> Matrix:
+        """Declare the pair that `swiglu` takes."""
+
+    def norm(self, factor: Floats, eps: float) -> Norm:
+        """Declare `factor * rms(x)`."""
+
+    def attention_layer(self, attention: Attention) -> Layer:
+        """Declare a layer with KV pages of its own."""
+
+    def delta_layer(self, delta: DeltaNet) -> Layer:
+        """Declare a layer with a recurrent state for each slot."""
+
+    def embed(self, batch: Batch, table: Matrix, norm: Norm) -> Hidden:
+        """Start the residual stream. Every pass begins with this."""
+
+    def project(self, hidden: Hidden, matrix: Matrix) -> Sequence[Rows]:
+        """The normalised stream times each of the matrix's parameters."""
+
+    def swiglu(self, hidden: Hidden, matrix: Matrix) -> Rows:
+        """`silu(gate h) * (up h)` of the normalised stream."""
+
+    def add_projection(self, hidden: Hidden, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
+        """Add `matrix rows` to the stream, and normalise the sum for whatever reads it next. Uses up `hidden`."""
+
+    def attend(self, batch: Batch, layer: Layer, query: Rows, key: Rows, value: Rows, gate: Rows | None) -> Rows:
+        """Normalise and rotate, append to the KV cache, attend, and multiply by `sigmoid(gate)`."""
+
+    def delta(self, batch: Batch, layer: Layer, query: Rows, key: Rows, value: Rows, z: Rows, a: Rows, b: Rows) -> Rows:
+        """Advance each sequence's state over its tokens."""
+
+
+class Model(Protocol):
+    """A forward pass over `Ops`."""
+
+    @property
+    def head(self) -> Matrix:
+        """The matrix that turns the final stream into logits."""
+
+    def forward(self, batch: Batch) -> Hidden:
+        """The stream after the last layer, under the final norm."""
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """Bytes of the memory that the backend computes in."""
+
+    weights: int
+    state: int
+    """For all slots."""
+    scratch: int
+    """Everything else that does not grow with the KV cache."""
+    page: int
+    """One KV page, over all layers."""
+    free: int
+
+
+class Backend(Ops, Protocol):
+    """What the engine drives. It is made with its `Limits`."""
+
+    @property
+    def description(self) -> str:
+        """The processor's name, for people."""
+
+    def plan(self, model: Model) -> MemoryPlan:
+        """Count the memory that the model needs. Nothing large is read or allocated."""
+
+    def start(self, pages: int, progress: Progress) -> None:
+        """Allocate for the planned model, with this many KV pages, and load its weights."""
+
+    def open_slot(self, slot: int, sampling: Sampling) -> None:
+        """Give a slot to a new sequence: set its sampling and forget the tokens drawn in it."""
+
+    def submit(self, batch: Batch) -> Callable[[], list[int]]:
+        """Queue a pass. The result waits for it, and gives a token, or `NOT_FINITE`, for each span that samples.
+
+        Results are read in order, and at most two passes are unread at a time.
+        """
+
+    def logits(self, batch: Batch) -> Floats:
+        """Run a pass that samples nothing, and return [tokens, vocabulary] logits, unmasked."""
+
+    def close(self) -> None:
+        """Wait for queued work and free the memory."""
