@@ -1,0 +1,47 @@
+"""The entry point of every script, and the one place where failures become a line and an exit code."""
+
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from ninfer_cli.base.errors import NinferError
+
+EXIT_FAILURE = 1
+EXIT_INTERRUPTED = 130
+EXIT_CLOSED_PIPE = 141
+
+
+def main() -> NoReturn:
+    """Run the command that `sys.argv` names, and exit."""
+    try:
+        try:
+            from ninfer_cli.cli.app import dispatch  # Late, so that an early Ctrl-C is caught below.
+
+            code = dispatch(Path(sys.argv[0]).stem, sys.argv[1:])
+        finally:
+            if sys.stdout:
+                sys.stdout.flush()
+    except NinferError as error:
+        _leave(f"error: {error}", EXIT_FAILURE)
+    except MemoryError:
+        _leave("error: out of memory; close other programs, or use a smaller model or --max-context", EXIT_FAILURE)
+    except KeyboardInterrupt:
+        _leave("interrupted", EXIT_INTERRUPTED)
+    except BrokenPipeError:
+        _leave("stopped: the output was closed by its reader", EXIT_CLOSED_PIPE)
+    except OSError as error:
+        _leave(f"error: {error.filename or 'cannot write the output'}: {error.strerror or error}", EXIT_FAILURE)
+    sys.exit(code)
+
+
+def _leave(message: str, code: int) -> NoReturn:
+    """Exit with one line. Streams that cannot be written are discarded, or Python would complain on its way out."""
+    for stream, text in ((sys.stdout, ""), (sys.stderr, f"ninfer: {' '.join(message.splitlines())}\n")):
+        if stream:
+            try:
+                stream.write(text)
+                stream.flush()
+            except OSError:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    sys.exit(code)

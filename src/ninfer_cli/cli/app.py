@@ -1,0 +1,67 @@
+"""The Typer application, and how a script's name and arguments choose one of its commands."""
+
+import importlib
+import importlib.util
+from typing import Annotated
+
+import typer
+
+import ninfer_cli
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.cli.console import set_up_logging, set_up_streams
+
+PROGRAM = "ninfer"
+COMMANDS = ("run", "download", "convert", "inspect", "bench")
+"""Each is a module of this package with a function `command`."""
+DEFAULT_COMMAND = "run"
+ALIASES = {"generate": "run", "calibrate-device-profile": "calibrate"}
+SCRIPTS = {"ninfer-serve": "serve", "ninfer-calibrate": "calibrate", "ninfer-perplexity": "perplexity"}
+HELP_FLAGS = ["--help", "-h"]
+
+
+def dispatch(script: str, arguments: list[str]) -> int:
+    """Run one command line and return its exit code."""
+    set_up_streams()
+    set_up_logging("info")
+    if arguments[:1] == ["--version"]:
+        print(f"{script if script in SCRIPTS else PROGRAM} {ninfer_cli.__version__}")
+        return 0
+    name, rest = choose_command(script, arguments)
+    if name is not None and name not in COMMANDS:
+        raise NinferError(f"version {ninfer_cli.__version__} does not have the {name} command; see '{PROGRAM} --help'")
+    group = typer.main.get_command(_application(COMMANDS if name is None else (name,)))
+    try:
+        # Not `group.main`, which swallows Ctrl-C and closed pipes.
+        with group.make_context(PROGRAM, rest if name is None else [name, *rest]) as context:
+            group.invoke(context)
+    except typer.Exit as done:
+        return done.exit_code
+    except typer.TyperException as error:
+        raise NinferError(f"{error.format_message().rstrip('.')}; see '{PROGRAM} {name} --help'") from None
+    return 0
+
+
+def choose_command(script: str, arguments: list[str]) -> tuple[str | None, list[str]]:
+    """The command's name (None for the general help) and the arguments left for it."""
+    if script in SCRIPTS:
+        return SCRIPTS[script], arguments
+    if not arguments or arguments[0] in HELP_FLAGS:
+        return None, HELP_FLAGS[:1]
+    name = ALIASES.get(arguments[0], arguments[0])
+    if name in COMMANDS or name in SCRIPTS.values():
+        return name, arguments[1:]
+    return DEFAULT_COMMAND, arguments
+
+
+def _application(names: tuple[str, ...]) -> typer.Typer:
+    """Only the commands that may run are imported."""
+    application = typer.Typer(add_completion=False, context_settings={"help_option_names": HELP_FLAGS})
+    application.callback()(_root)
+    for name in names:
+        if importlib.util.find_spec(f"{__package__}.{name}"):
+            application.command(name)(importlib.import_module(f"{__package__}.{name}").command)
+    return application
+
+
+def _root(version: Annotated[bool, typer.Option("--version", help="Print the version and exit.")] = False) -> None:
+    """Run quantised language models on your GPU. 'ninfer MODEL ...' is short for 'ninfer run MODEL ...'."""
