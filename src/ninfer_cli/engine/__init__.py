@@ -1,0 +1,1 @@
+"""Runs sequences through a model: memory planning, scheduling and generation."""

@@ -1,0 +1,59 @@
+"""Chooses what to compute on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ninfer_cli.base.errors import NoGpuError
+from ninfer_cli.engine.options import RuntimeOptions
+from ninfer_cli.ops.batch import Limits
+from ninfer_cli.ops.protocol import Backend
+from ninfer_cli.ops.reference import ReferenceBackend
+
+GPU_PREFILL_CHUNK = 4096
+CPU_PREFILL_CHUNK = 256
+
+MakeBackend = Callable[[Limits], Backend]
+
+
+@dataclass(frozen=True)
+class Processor:
+    """A source of backends. Any number may be made and planned, and one started, which then owns the processor."""
+
+    make_backend: MakeBackend
+    prefill_chunk: int
+    memory: str
+    """What people call its memory."""
+    close: Callable[[], None] = lambda: None
+    """Gives the processor up when no backend was started."""
+    no_gpu: str | None = None
+    """Why this is not the GPU that was hoped for."""
+
+
+def open_processor(options: RuntimeOptions, make_backend: MakeBackend | None = None) -> Processor:
+    if make_backend is not None:
+        return Processor(make_backend, GPU_PREFILL_CHUNK, "memory")
+    if options.backend == "cpu":
+        return _cpu()
+    try:
+        return _gpu(options)
+    except NoGpuError as error:
+        if options.backend == "cuda":
+            raise
+        return _cpu(no_gpu=str(error))
+
+
+def _cpu(no_gpu: str | None = None) -> Processor:
+    return Processor(ReferenceBackend, CPU_PREFILL_CHUNK, "memory to run on the CPU", no_gpu=no_gpu)
+
+
+def _gpu(options: RuntimeOptions) -> Processor:
+    from ninfer_cli.gpu.cuda_device import CudaDevice
+
+    device = CudaDevice(options.device)
+
+    def make_backend(limits: Limits) -> Backend:
+        from ninfer_cli.ops.cuda.backend import CudaBackend
+
+        return CudaBackend(device, limits, graphs=options.cuda_graph)
+
+    return Processor(make_backend, GPU_PREFILL_CHUNK, "GPU memory", close=device.close)

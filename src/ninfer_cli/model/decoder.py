@@ -1,0 +1,101 @@
+"""The pre-norm decoder that both architectures are: a mixer and a SwiGLU in each layer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.parameter import Parameter
+from ninfer_cli.model.config import POSITION_AXES, AttentionConfig, DecoderConfig
+from ninfer_cli.ops.batch import Batch
+from ninfer_cli.ops.protocol import Attention, Floats, Hidden, Matrix, Norm, Ops, Rows
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The parameters whose names share a prefix."""
+
+    artifact: Artifact
+    prefix: str
+
+    def under(self, name: str) -> "Weights":
+        return Weights(self.artifact, f"{self.prefix}/{name}")
+
+    def matrix(self, name: str, rows: int, columns: int) -> Parameter:
+        return self.artifact.parameter(f"{self.prefix}/{name}", (rows, columns))
+
+    def values(self, name: str, *shape: int) -> Floats:
+        """A small parameter, decoded."""
+        return np.asarray(self.artifact.parameter(f"{self.prefix}/{name}", shape).decode(), np.float32)
+
+
+class Mixer(Protocol):
+    """The half of a layer that looks at other tokens."""
+
+    output: Matrix
+
+    def mix(self, batch: Batch, hidden: Hidden) -> Rows:
+        """The input of `output`."""
+
+
+class Block:
+    """One layer's declared weights."""
+
+    def __init__(
+        self, ops: Ops, weights: Weights, config: DecoderConfig, input_norm: Norm, mixer: Mixer, mlp_norm: Norm
+    ) -> None:
+        hidden, inner = config.hidden_size, config.intermediate_size
+        self.input_norm = input_norm
+        self.mixer = mixer
+        self.mlp_norm = mlp_norm
+        self.gate_up = ops.gated_matrix(
+            weights.matrix("mlp/gate", inner, hidden), weights.matrix("mlp/up", inner, hidden)
+        )
+        self.down = ops.matrix(weights.matrix("mlp/down", hidden, inner))
+
+
+class Decoder:
+    """A language model, declared on one backend."""
+
+    def __init__(
+        self, ops: Ops, weights: Weights, config: DecoderConfig, blocks: Sequence[Block], final_norm: Norm
+    ) -> None:
+        self.vocab_size = config.vocab_size
+        self.native_context = config.native_context
+        self.embedding = ops.matrix(weights.matrix("token_embedding", config.vocab_size, config.hidden_size))
+        self.head = ops.matrix(weights.matrix("output_head", config.vocab_size, config.hidden_size))
+        self._ops = ops
+        self._blocks = blocks
+        # Each norm is fused into the operation before it, so a layer ends by applying the next layer's.
+        self._next_norms = [*(block.input_norm for block in blocks[1:]), final_norm]
+
+    def forward(self, batch: Batch) -> Hidden:
+        """The stream after the last layer, under the final norm."""
+        ops = self._ops
+        hidden = ops.embed(batch, self.embedding, self._blocks[0].input_norm)
+        for block, next_norm in zip(self._blocks, self._next_norms, strict=True):
+            hidden = ops.add_projection(hidden, block.mixer.mix(batch, hidden), block.mixer.output, block.mlp_norm)
+            hidden = ops.add_projection(hidden, ops.swiglu(hidden, block.gate_up), block.down, next_norm)
+        return hidden
+
+
+def rotary_attention(
+    config: AttentionConfig, eps: float, query_norm: Floats | None = None, key_norm: Floats | None = None
+) -> Attention:
+    """Attention whose pairs take turns on the position axes; time gets those past another axis's section."""
+    pairs = np.arange(config.rotated // 2)
+    turn = pairs % POSITION_AXES
+    axes = np.where(pairs < POSITION_AXES * np.array(config.sections)[turn], turn, 0)
+    return Attention(
+        heads=config.heads,
+        kv_heads=config.kv_heads,
+        head_size=config.head_size,
+        rotated=config.rotated,
+        frequencies=(config.theta ** (-2 * pairs / config.rotated)).astype(np.float32),
+        axes=axes.astype(np.int32),
+        query_norm=query_norm,
+        key_norm=key_norm,
+        eps=eps,
+    )

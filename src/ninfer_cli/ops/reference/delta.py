@@ -1,0 +1,67 @@
+"""Gated DeltaNet, one token at a time."""
+
+import math
+
+import numpy as np
+
+from ninfer_cli.ops.batch import Span
+from ninfer_cli.ops.protocol import DeltaNet, Floats
+from ninfer_cli.ops.reference.functions import FLOAT_BYTES, rms_norm, sigmoid, silu, softplus
+
+UNIT_LENGTH_EPS = np.float32(1e-6)
+"""Fixed by the architecture, whatever the norms' epsilon is."""
+
+
+class DeltaLayer:
+    """`states` is [slots, value_heads, value_size, key_size]; `histories` is [slots, taps - 1, channels]."""
+
+    def __init__(self, delta: DeltaNet) -> None:
+        self.delta = delta
+        taps, channels = delta.convolution.shape
+        self._state_shape = (delta.value_heads, delta.value_size, delta.key_size)
+        self._history_shape = (taps - 1, channels)
+        self.slot_bytes = (math.prod(self._state_shape) + math.prod(self._history_shape)) * FLOAT_BYTES
+        self.allocate(0)
+
+    def allocate(self, slots: int) -> None:
+        self.states = np.zeros((slots, *self._state_shape), np.float32)
+        self.histories = np.zeros((slots, *self._history_shape), np.float32)
+
+    def advance(self, span: Span, channels: Floats, z: Floats, a: Floats, b: Floats) -> Floats:
+        """Run one span, whose `channels` are query, key and value side by side."""
+        delta, count = self.delta, len(span.tokens)
+        state, history = self.states[span.slot], self.histories[span.slot]
+        if span.start == 0:
+            state[:], history[:] = 0, 0
+
+        keys = delta.key_heads * delta.key_size
+        query, key, value = np.split(self._convolve(history, channels), [keys, 2 * keys], axis=1)
+        query, key = self._unit_heads(query), self._unit_heads(key)
+        value = value.reshape(count, delta.value_heads, delta.value_size)
+        decay = np.exp(-np.exp(delta.a_log) * softplus(a + delta.dt_bias))
+        beta = sigmoid(b)
+
+        read = np.empty_like(value)
+        for t in range(count):
+            state *= decay[t, :, None, None]
+            error = value[t, :, :, None] - state @ key[t, :, :, None]
+            state += beta[t, :, None, None] * error * key[t, :, None, :]
+            read[t] = (state @ query[t, :, :, None])[..., 0]
+        read /= np.float32(math.sqrt(delta.key_size))
+        return rms_norm(read, delta.norm, delta.eps).reshape(count, -1) * silu(z)
+
+    def _convolve(self, history: Floats, channels: Floats) -> Floats:
+        """The causal convolution and its SiLU. `history` moves on to the last inputs."""
+        count, inputs = len(channels), np.concatenate([history, channels])
+        history[:] = inputs[count:]
+        mixed = np.zeros_like(channels)
+        for tap, weights in enumerate(self.delta.convolution):
+            mixed += weights * inputs[tap : tap + count]
+        return silu(mixed)
+
+    def _unit_heads(self, rows: Floats) -> Floats:
+        """Queries or keys of length 1, one for each value head: [tokens, value_heads, key_size]."""
+        delta = self.delta
+        heads = rows.reshape(len(rows), delta.key_heads, delta.key_size)
+        length: Floats = np.sqrt(np.sum(heads * heads, axis=-1, keepdims=True) + UNIT_LENGTH_EPS)
+        return np.repeat(heads / length, delta.value_heads // delta.key_heads, axis=1)
