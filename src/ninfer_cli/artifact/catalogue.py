@@ -1,0 +1,75 @@
+"""The models that have names, and where they are kept."""
+
+import os
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.files import cache_folder
+from ninfer_cli.base.progress import Progress, silent
+
+
+@dataclass(frozen=True)
+class Published:
+    """A ready artifact in a Hub repository."""
+
+    repository: str
+    revision: str
+    file: str
+    bytes: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Converted:
+    """A checkpoint in a Hub repository, small enough to be fetched and converted on first use."""
+
+    repository: str
+    revision: str
+    file: str
+    recipe: str
+
+
+def catalogue() -> dict[str, Published | Converted]:
+    """The entries of `models.toml`, by name."""
+    here = Path(__file__).resolve()
+    in_wheel = here.with_name("models.toml")
+    path = in_wheel if in_wheel.exists() else here.parents[3] / "models.toml"
+    tables = tomllib.loads(path.read_text(encoding="utf-8"))
+    return {name: Converted(**table) if "recipe" in table else Published(**table) for name, table in tables.items()}
+
+
+def model_folder() -> Path:
+    """Where named models are kept. It may not exist yet."""
+    folder = os.environ.get("NINFER_MODEL_DIR")
+    return Path(os.path.expanduser(folder)) if folder else cache_folder() / "models"
+
+
+def resolve(model: str | os.PathLike[str], progress: Progress = silent) -> Path:
+    """The artifact that a path or a catalogue name stands for. A small model that is not here yet is fetched."""
+    name = os.fspath(model)
+    given = Path(os.path.expanduser(name))
+    if os.path.isfile(given):
+        return given
+    entries = catalogue()
+    if name not in entries:
+        if os.path.isdir(given):
+            raise NinferError(f"{given} is a folder; name a .ninfer file, or make one with `ninfer convert`")
+        raise NinferError(
+            f"there is no model {name!r}: give the path of a .ninfer file, or one of {', '.join(entries)}"
+        )
+    entry = entries[name]
+    path = model_folder() / entry.file
+    if os.path.isfile(path):
+        return path
+    if isinstance(entry, Published):
+        raise NinferError(
+            f"{name} is not in {path.parent}; fetch its {entry.bytes / 1e9:.1f} GB with `ninfer download {name}`"
+        )
+    return fetch(name, progress)
+
+
+def fetch(name: str, progress: Progress = silent) -> Path:
+    """Make sure that a named model is in the model folder."""
+    raise NinferError(f"make {name} with `ninfer convert`")

@@ -1,0 +1,129 @@
+"""An open model file."""
+
+import os
+from collections.abc import Mapping, Sequence
+from math import prod
+from pathlib import Path
+from typing import Any, Self
+
+from ninfer_cli.artifact.directory import RAW_BYTES, Component, Directory, Span
+from ninfer_cli.artifact.documents import quoted
+from ninfer_cli.artifact.formats import find_format
+from ninfer_cli.artifact.framing import FileStore
+from ninfer_cli.artifact.parameter import Parameter, Part, Store, Tensor
+from ninfer_cli.base.errors import NinferError
+
+IGNORABLE_AUXILIARIES = frozenset({"activation_input_divisor"})
+"""These only calibrate quantised activations. Leaving out any other role gives wrong results."""
+
+
+class Artifact:
+    """A model's config, resources and parameters. What is never asked for is never read, and may be in any format."""
+
+    def __init__(self, path: Path, directory: Directory, store: Store) -> None:
+        self.path = path
+        self.directory = directory
+        self.store = store
+        self._unsupported_auxiliary = {
+            use.parameter: role
+            for use in directory.uses
+            for role in use.auxiliaries
+            if role not in IGNORABLE_AUXILIARIES
+        }
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> Self:
+        """Check the headers, the directory and the files' lengths. No weight is read."""
+        store = FileStore(Path(path))
+        return cls(store.path, store.directory, store)
+
+    def close(self) -> None:
+        """Close the files. Parameters cannot be read afterwards."""
+        self.store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def name(self) -> str:
+        """The model's public name, or else the file's."""
+        name = self.directory.metadata.get("name")
+        return name if isinstance(name, str) and name and name.isprintable() else self.path.stem
+
+    @property
+    def components(self) -> tuple[str, ...]:
+        """The ids of the components."""
+        return tuple(self.directory.components)
+
+    def config(self, component: str = "text") -> Mapping[str, Any]:
+        """A component's settings. Their types are for the caller to check."""
+        return self._component(component).config
+
+    def resource(self, role: str, component: str = "text") -> bytes | None:
+        """An embedded file such as `tokenizer.json`, or None if the component has none in that role."""
+        id = self._component(component).resources.get(role)
+        if id is None:
+            return None
+        if (encoding := self.directory.encodings[id]) != RAW_BYTES:
+            raise NinferError(f"{self.path} holds {role} in the unsupported encoding {quoted(encoding)}")
+        return self.store.resource(id)
+
+    def has(self, binding_name: str) -> bool:
+        """Whether a parameter of this name is bound."""
+        return binding_name in self.directory.bindings
+
+    def parameter(self, name: str, shape: Sequence[int]) -> Parameter:
+        """The parameter that the config says has this shape. Refuses one that could not be read or used rightly."""
+        shape = tuple(shape)
+        binding = self.directory.bindings.get(name)
+        if binding is None:
+            raise NinferError(f"{self.path} lacks the parameter {name}; download or convert it again")
+        if (role := self._unsupported_auxiliary.get(name)) is not None:
+            raise NinferError(
+                f"{self.path}: {name} needs the auxiliary {quoted(role)}, which is not supported; "
+                "use another build of this model, or make one with `ninfer convert`"
+            )
+        if isinstance(binding, str):
+            if (stored := self.directory.tensors[binding].shape) != shape:
+                raise self._mismatch(name, f"the shape {list(stored)}", shape)
+            binding = (Span(binding, 0, prod(shape)),)
+        elif (count := sum(span.end - span.begin for span in binding)) != prod(shape):
+            raise self._mismatch(name, f"{count:,} values", shape)
+        parts = (Part(self._tensor(span.id, name), span.begin, span.end) for span in _merged(binding))
+        return Parameter(name, shape, tuple(parts))
+
+    def _component(self, id: str) -> Component:
+        if id not in self.directory.components:
+            raise NinferError(f"{self.path} has no {id} component")
+        return self.directory.components[id]
+
+    def _mismatch(self, name: str, found: str, shape: tuple[int, ...]) -> NinferError:
+        return NinferError(
+            f"{self.path} is corrupt: {name} has {found}, but the config asks for {list(shape)}; "
+            "download or convert it again"
+        )
+
+    def _tensor(self, id: str, parameter: str) -> Tensor:
+        record = self.directory.tensors[id]
+        format = find_format(record.format, record.layout)
+        if format is None:
+            raise NinferError(
+                f"{self.path}: {parameter} has the format {quoted(record.format)} in layout {quoted(record.layout)}, "
+                "which is not supported; use another build of this model, or make one with `ninfer convert`"
+            )
+        self.store.require(id)
+        return Tensor(id, record.shape, format, self.store, record.divisors)
+
+
+def _merged(spans: Sequence[Span]) -> list[Span]:
+    """Join runs that follow each other, so that the same values have one description."""
+    merged = [spans[0]]
+    for span in spans[1:]:
+        if (span.id, span.begin) == (merged[-1].id, merged[-1].end):
+            merged[-1] = merged[-1]._replace(end=span.end)
+        else:
+            merged.append(span)
+    return merged
