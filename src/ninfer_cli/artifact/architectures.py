@@ -1,0 +1,143 @@
+"""The weights that a text config implies: their binding names and shapes, and where a checkpoint keeps them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Any
+
+QWEN35 = "Qwen3_5ForCausalLM"
+LLAMA = "LlamaForCausalLM"
+FULL_ATTENTION = "full_attention"
+LINEAR_ATTENTION = "linear_attention"
+
+EMBEDDING = "text/token_embedding"
+HEAD = "text/output_head"
+
+
+class Kind(Enum):
+    """What a weight does, which settles how it is stored and what values are usual."""
+
+    VOCABULARY = auto()
+    PROJECTION = auto()
+    HEAD_GATE = auto()
+    """Gated DeltaNet's projections to one value a head. They steer the decay and are never quantised."""
+    NORM_OFFSET = auto()
+    """A norm's factor less one."""
+    NORM_FACTOR = auto()
+    CONVOLUTION = auto()
+    A_LOG = auto()
+    DT_BIAS = auto()
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a Hugging Face checkpoint keeps a weight."""
+
+    name: str
+    """Without the language model's prefix."""
+    shape: tuple[int, ...]
+    rows: tuple[range, ...] | None = None
+    """The runs of rows to take, in order. None for all."""
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One binding."""
+
+    name: str
+    shape: tuple[int, ...]
+    kind: Kind
+    source: Source
+    input: str | None = None
+    """The activation that a matrix multiplies."""
+
+
+def weights(config: Mapping[str, Any]) -> list[Weight]:
+    """Every binding of a dense Qwen3.5 or Llama model, in the order of the forward pass."""
+    llama = config["architectures"] == [LLAMA]
+    table = config["vocab_size"], config["hidden_size"]
+    result = [_whole(EMBEDDING, "embed_tokens.weight", Kind.VOCABULARY, table)]
+    for layer in range(config["num_hidden_layers"]):
+        prefix = f"text/layers/{layer}/"
+        for weight in _llama_layer(config) if llama else _qwen_layer(config, config["layer_types"][layer]):
+            source = replace(weight.source, name=f"layers.{layer}.{weight.source.name}")
+            input = weight.input and prefix + weight.input
+            result.append(replace(weight, name=prefix + weight.name, source=source, input=input))
+    result.append(_whole("text/final_norm", "norm.weight", Kind.NORM_FACTOR if llama else Kind.NORM_OFFSET, table[1:]))
+    result.append(_whole(HEAD, "lm_head.weight", Kind.VOCABULARY, table, "text/final_hidden"))
+    return result
+
+
+def _whole(name: str, source: str, kind: Kind, shape: tuple[int, ...], input: str | None = None) -> Weight:
+    return Weight(name, shape, kind, Source(source, shape), input)
+
+
+def _projection(name: str, module: str, rows: int, columns: int, input: str = "mixer_input") -> Weight:
+    return _whole(name, f"{module}.weight", Kind.PROJECTION, (rows, columns), input)
+
+
+def _mixer_rows(name: str, fused: Source, *runs: range) -> Weight:
+    shape = sum(map(len, runs)), fused.shape[1]
+    return Weight(name, shape, Kind.PROJECTION, replace(fused, rows=runs), "mixer_input")
+
+
+def _mlp(config: Mapping[str, Any], input: str, product: str) -> Iterator[Weight]:
+    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    yield _projection("mlp/gate", "mlp.gate_proj", inner, hidden, input)
+    yield _projection("mlp/up", "mlp.up_proj", inner, hidden, input)
+    yield _projection("mlp/down", "mlp.down_proj", hidden, inner, product)
+
+
+def _llama_layer(config: Mapping[str, Any]) -> Iterator[Weight]:
+    hidden, size = config["hidden_size"], config["head_dim"]
+    queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
+    yield _whole("input_norm", "input_layernorm.weight", Kind.NORM_FACTOR, (hidden,))
+    yield _projection("attention/query", "self_attn.q_proj", queries, hidden)
+    yield _projection("attention/key", "self_attn.k_proj", keys, hidden)
+    yield _projection("attention/value", "self_attn.v_proj", keys, hidden)
+    yield _projection("attention/output", "self_attn.o_proj", hidden, queries, "attention_output")
+    yield _whole("ffn_norm", "post_attention_layernorm.weight", Kind.NORM_FACTOR, (hidden,))
+    yield from _mlp(config, "mlp_input", "mlp_product")
+
+
+def _qwen_layer(config: Mapping[str, Any], layer_type: str) -> Iterator[Weight]:
+    hidden = config["hidden_size"]
+    yield _whole("input_norm", "input_layernorm.weight", Kind.NORM_OFFSET, (hidden,))
+    yield from _gated_attention(config) if layer_type == FULL_ATTENTION else _delta_net(config)
+    yield _whole("post_attention_norm", "post_attention_layernorm.weight", Kind.NORM_OFFSET, (hidden,))
+    yield from _mlp(config, "ffn_input", "mlp/product")
+
+
+def _gated_attention(config: Mapping[str, Any]) -> Iterator[Weight]:
+    hidden, size = config["hidden_size"], config["head_dim"]
+    queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
+    # Each head has its query rows and then its gate rows.
+    fused = Source("self_attn.q_proj.weight", (2 * queries, hidden))
+    heads = range(0, 2 * queries, 2 * size)
+    yield _mixer_rows("attention/query", fused, *(range(head, head + size) for head in heads))
+    yield _projection("attention/key", "self_attn.k_proj", keys, hidden)
+    yield _mixer_rows("attention/gate", fused, *(range(head + size, head + 2 * size) for head in heads))
+    yield _projection("attention/value", "self_attn.v_proj", keys, hidden)
+    yield _whole("attention/query_norm", "self_attn.q_norm.weight", Kind.NORM_OFFSET, (size,))
+    yield _whole("attention/key_norm", "self_attn.k_norm.weight", Kind.NORM_OFFSET, (size,))
+    yield _projection("attention/output", "self_attn.o_proj", hidden, queries, "attention/gated_output")
+
+
+def _delta_net(config: Mapping[str, Any]) -> Iterator[Weight]:
+    hidden, heads, taps = config["hidden_size"], config["linear_num_value_heads"], config["linear_conv_kernel_dim"]
+    keys = config["linear_num_key_heads"] * config["linear_key_head_dim"]
+    values = heads * config["linear_value_head_dim"]
+    channels = 2 * keys + values
+    fused = Source("linear_attn.in_proj_qkv.weight", (channels, hidden))
+    yield _mixer_rows("gdn/query", fused, range(keys))
+    yield _mixer_rows("gdn/key", fused, range(keys, 2 * keys))
+    yield _mixer_rows("gdn/value", fused, range(2 * keys, channels))
+    yield _projection("gdn/z", "linear_attn.in_proj_z", values, hidden)
+    yield _whole("gdn/a_projection", "linear_attn.in_proj_a.weight", Kind.HEAD_GATE, (heads, hidden), "mixer_input")
+    yield _whole("gdn/b_projection", "linear_attn.in_proj_b.weight", Kind.HEAD_GATE, (heads, hidden), "mixer_input")
+    yield _whole("gdn/a_log", "linear_attn.A_log", Kind.A_LOG, (heads,))
+    yield _whole("gdn/dt_bias", "linear_attn.dt_bias", Kind.DT_BIAS, (heads,))
+    convolution = Source("linear_attn.conv1d.weight", (channels, 1, taps))
+    yield Weight("gdn/convolution", (taps, channels), Kind.CONVOLUTION, convolution)
+    yield _whole("gdn/norm", "linear_attn.norm.weight", Kind.NORM_FACTOR, (config["linear_value_head_dim"],))
+    yield _projection("gdn/output", "linear_attn.out_proj", hidden, values, "gdn/gated_output")

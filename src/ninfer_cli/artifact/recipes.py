@@ -1,0 +1,133 @@
+"""Recipes: which format each weight gets, and which weights share a stored tensor."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from ninfer_cli.artifact.architectures import EMBEDDING, HEAD, LLAMA, Kind, Weight, weights
+from ninfer_cli.artifact.directory import RAW_BYTES, Binding, Component, Directory, Span, TensorRecord, Use
+from ninfer_cli.artifact.formats import BF16, FP32, Q4, Q5, Q8, Format
+from ninfer_cli.base.errors import NinferError
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The formats of a model's matrices."""
+
+    name: str
+    coarse: Format
+    """For the projections in `COARSE`."""
+    fine: Format
+    """For the other projections."""
+    vocabulary: Format
+    """For the embedding and the head."""
+
+
+RECIPES = {
+    recipe.name: recipe
+    for recipe in (
+        Recipe("bf16", BF16, BF16, BF16),
+        Recipe("q8", Q8, Q8, Q8),
+        Recipe("q4", Q4, Q4, Q4),
+        Recipe("groupwise-int", Q4, Q5, Q8),
+    )
+}
+
+COARSE = ("attention/query", "attention/key", "gdn/query", "gdn/key", "mlp/gate", "mlp/up")
+FOLLOWERS = {
+    "attention/key": "attention/query",
+    "attention/value": "attention/gate",
+    "gdn/key": "gdn/query",
+    "gdn/z": "gdn/value",
+    "mlp/up": "mlp/gate",
+}
+"""A key's rows follow its value's in one stored tensor, as in NInfer's own files."""
+
+
+@dataclass(frozen=True)
+class Parent:
+    """A stored tensor: the rows of its members, in order."""
+
+    format: Format
+    members: tuple[Weight, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The stored shape."""
+        return sum(member.shape[0] for member in self.members), *self.members[0].shape[1:]
+
+
+def find_recipe(name: str) -> Recipe:
+    """The recipe of that name."""
+    if name not in RECIPES:
+        raise NinferError(f"there is no recipe {name!r}; choose one of {', '.join(RECIPES)}")
+    return RECIPES[name]
+
+
+def resource_id(role: str) -> str:
+    """The id that we give to a resource of the text component."""
+    return f"resource/text/{role}"
+
+
+def plan(
+    name: str, config: Mapping[str, Any], recipe: Recipe, roles: Iterable[str], **provenance: str
+) -> tuple[Directory, dict[str, Parent]]:
+    """The directory of a text model with resources in these roles, and what each of its tensors holds, by id."""
+    model = weights(config)
+    tied = config.get("tie_word_embeddings", False)
+    stored = [weight for weight in model if not (tied and weight.name == HEAD)]
+    parents = {
+        f"weight/{index:06}": Parent(_format(members[0], recipe, config), tuple(members))
+        for index, members in enumerate(_groups(stored))
+    }
+    bindings = {name: binding for id, parent in parents.items() for name, binding in _bindings(id, parent).items()}
+    if tied:
+        bindings[HEAD] = bindings[EMBEDDING]
+    resources = {role: resource_id(role) for role in roles}
+    directory = Directory(
+        components={"text": Component(config, resources)},
+        tensors={id: _record(parent) for id, parent in parents.items()},
+        encodings=dict.fromkeys(resources.values(), RAW_BYTES),
+        bindings=bindings,
+        uses=tuple(Use(weight.name, weight.input, "A16Only") for weight in model if weight.input),
+        metadata={"name": name},
+        provenance={"converter": "ninfer-cli", "recipe": recipe.name, **provenance},
+    )
+    return directory, parents
+
+
+def _groups(stored: list[Weight]) -> list[list[Weight]]:
+    groups: dict[str, list[Weight]] = {}
+    for weight in stored:
+        leaders = (weight.name.removesuffix(a) + b for a, b in FOLLOWERS.items() if weight.name.endswith(a))
+        leader = next((name for name in leaders if name in groups), weight.name)
+        groups.setdefault(leader, []).append(weight)
+    return list(groups.values())
+
+
+def _format(weight: Weight, recipe: Recipe, config: Mapping[str, Any]) -> Format:
+    match weight.kind:
+        case Kind.VOCABULARY:
+            return recipe.vocabulary
+        case Kind.PROJECTION:
+            return recipe.coarse if weight.name.endswith(COARSE) else recipe.fine
+        case Kind.A_LOG | Kind.DT_BIAS:
+            return FP32
+        case _:
+            return FP32 if config["architectures"] == [LLAMA] else BF16
+
+
+def _record(parent: Parent) -> TensorRecord:
+    return TensorRecord(parent.shape, parent.format.name, parent.format.layout, parent.format.size(parent.shape))
+
+
+def _bindings(id: str, parent: Parent) -> dict[str, Binding]:
+    if len(parent.members) == 1:
+        return {parent.members[0].name: id}
+    bindings: dict[str, Binding] = {}
+    end = 0
+    for member in parent.members:
+        begin, end = end, end + prod(member.shape)
+        bindings[member.name] = (Span(id, begin, end),)
+    return bindings

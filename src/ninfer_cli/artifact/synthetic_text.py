@@ -1,0 +1,74 @@
+"""A made-up tokenizer, chat template and stop tokens, in the manner and at the size of Qwen's."""
+
+import json
+from itertools import count, islice, product
+from string import ascii_lowercase
+
+ROLES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json")
+
+QWEN_ROWS, QWEN_IDS = 248_320, 248_077
+QWEN_ADDED = 33
+"""Qwen's last ids are added tokens. The first three are `CONTROL`, and `THINKING` starts at `QWEN_THINKING`."""
+QWEN_THINKING = 24
+SPARE_ROWS = 5
+"""Other vocabularies leave this many rows without a token, as real ones leave some."""
+
+CONTROL = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
+THINKING = ("<think>", "</think>")
+SPACE = "\u0120"
+"""How byte-level BPE spells a space."""
+
+TEMPLATE = r"""{%- for message in messages %}
+    {{- '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- '<|im_start|>assistant\n<think>\n' }}
+    {%- if enable_thinking is defined and enable_thinking is false %}
+        {{- '\n</think>\n\n' }}
+    {%- endif %}
+{%- endif %}
+"""
+
+
+def text_resources(vocab_size: int) -> dict[str, bytes]:
+    """The four text resources, by role, for a model with this many embedding rows."""
+    added = [*CONTROL, *THINKING]
+    ids = vocab_size - SPARE_ROWS
+    if vocab_size == QWEN_ROWS:
+        ids = QWEN_IDS
+        added = [*CONTROL, *(f"<|reserved_{index}|>" for index in range(len(CONTROL), QWEN_ADDED))]
+        added[QWEN_THINKING : QWEN_THINKING + len(THINKING)] = THINKING
+    first_added = ids - len(added)
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    tokens = {
+        id: {"content": text, **flags, "special": text not in THINKING} for id, text in enumerate(added, first_added)
+    }
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [{"id": id, **token} for id, token in tokens.items()],
+        "pre_tokenizer": byte_level,
+        "decoder": byte_level,
+        "model": _bpe(first_added),
+    }
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "added_tokens_decoder": tokens,
+        "eos_token": "<|im_end|>",
+        "pad_token": "<|endoftext|>",
+    }
+    generation = {"eos_token_id": [first_added + added.index(text) for text in ("<|im_end|>", "<|endoftext|>")]}
+    texts = json.dumps(tokenizer, ensure_ascii=False), json.dumps(settings), TEMPLATE, json.dumps(generation)
+    return {role: text.encode() for role, text in zip(ROLES, texts, strict=True)}
+
+
+def _bpe(size: int) -> dict[str, object]:
+    """The 256 bytes, then lower-case words with and without a leading space, the shortest first."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    alphabet = [chr(code) for code in (*printable, *range(0x100, 0x200 - len(printable)))]
+    if size < len(alphabet):
+        raise ValueError("the vocabulary is too small for a byte-level tokenizer")
+    spellings = (word for length in count(1) for word in product(SPACE + ascii_lowercase, *[ascii_lowercase] * length))
+    words = list(map("".join, islice(spellings, size - len(alphabet))))
+    vocabulary = {token: id for id, token in enumerate(alphabet + words)}
+    return {"type": "BPE", "vocab": vocabulary, "merges": [f"{word[:-1]} {word[-1]}" for word in words]}

@@ -1,0 +1,143 @@
+"""Writing artifacts. The sizes are known beforehand, so tensors stream straight to their places."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from itertools import accumulate
+from pathlib import Path
+from typing import BinaryIO
+
+from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.directory import Directory, Placement, directory_json
+from ninfer_cli.artifact.formats import ALIGNMENT, round_up
+from ninfer_cli.artifact.framing import ENTRY_MAGIC, HEADER, PAGE, PART_MAGIC, split_range
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.files import replacing
+from ninfer_cli.base.progress import Progress, silent
+
+COPY_BLOCK = 8 << 20
+
+
+def require_room(folder: Path, size: int, purpose: str) -> None:
+    """Refuse at once what would fill the disk later. The folder need not exist yet."""
+    folder = folder.absolute()
+    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if (free := shutil.disk_usage(existing).free) < size:
+        raise NinferError(
+            f"{purpose} needs {size:,} bytes, but {folder} has {free:,} free; make room or use another disk"
+        )
+
+
+class Writer:
+    """Puts objects' bytes into an artifact's files, in any order."""
+
+    def __init__(self, placement: Placement, files: list[tuple[BinaryIO, int]]) -> None:
+        self._extents = placement.extents
+        self._files = files
+        self._starts = [0, *accumulate(size for _, size in placement.files)]
+
+    def write(self, id: str, offset: int, data: memoryview) -> None:
+        """Write an object's bytes from `offset` on."""
+        start, size = self._extents[id]
+        if offset + len(data) > size:
+            raise ValueError(f"{len(data)} bytes at {offset} do not fit in {id}")
+        done = 0
+        for index, position, count in split_range(self._starts, start + offset, len(data)):
+            file, payload_start = self._files[index]
+            file.seek(payload_start + position)
+            file.write(data[done : done + count])
+            done += count
+
+
+@contextmanager
+def writing(
+    path: Path, directory: Directory, resources: Mapping[str, bytes], file_limit: int | None = None
+) -> Iterator[Writer]:
+    """Make an artifact with these resources (by id), whose tensors the block writes. It appears whole or not at all.
+
+    With `file_limit`, what does not fit in that many bytes goes to continuation files.
+    """
+    if os.path.isdir(path):
+        raise NinferError(f"cannot write {path}: it is a folder; name a .ninfer file")
+    extents = _extents(directory, resources)
+    text, placement = _frame(path.name, directory, extents, file_limit)
+    artifact_id = uuid.uuid4().bytes
+    heads = [HEADER.pack(ENTRY_MAGIC, len(text), artifact_id) + text]
+    heads += [
+        HEADER.pack(PART_MAGIC, index, artifact_id).ljust(PAGE, b"\0") for index in range(1, len(placement.files))
+    ]
+    require_room(path.parent, sum(map(len, heads)) + sum(size for _, size in placement.files), path.name)
+    with ExitStack() as stack:
+        files = []
+        # The stack unwinds backwards, so the entry file gets its name only when all its continuations have theirs.
+        for head, (name, size) in zip(heads, placement.files, strict=True):
+            file = stack.enter_context(replacing(path.with_name(name) if name else path))
+            file.write(head)
+            file.truncate(len(head) + size)
+            files.append((file, len(head)))
+        writer = Writer(placement, files)
+        for id, data in resources.items():
+            writer.write(id, 0, memoryview(data))
+        yield writer
+        # A full disk may show only now, and must stop the first rename.
+        for file, _ in files:
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def write_artifact(
+    artifact: Artifact, path: str | os.PathLike[str], progress: Progress = silent, file_limit: int | None = None
+) -> None:
+    """Save a copy of an open artifact, be it a file or synthetic."""
+    directory, store = artifact.directory, artifact.store
+    resources = {id: store.resource(id) for id in directory.encodings}
+    done, total = 0, sum(tensor.bytes for tensor in directory.tensors.values())
+    buffer = memoryview(bytearray(min(COPY_BLOCK, total)))
+    with writing(Path(path), directory, resources, file_limit) as writer:
+        progress("Writing", done, total, "B")
+        for id, tensor in directory.tensors.items():
+            for offset in range(0, tensor.bytes, COPY_BLOCK):
+                block = buffer[: min(COPY_BLOCK, tensor.bytes - offset)]
+                store.read_into(id, offset, block)
+                writer.write(id, offset, block)
+                done += len(block)
+                progress("Writing", done, total, "B")
+
+
+def _extents(directory: Directory, resources: Mapping[str, bytes]) -> dict[str, tuple[int, int]]:
+    extents = {}
+    end = 0
+    for id in directory.encodings:
+        extents[id] = end, len(resources[id])
+        end = sum(extents[id])
+    for id, tensor in directory.tensors.items():
+        extents[id] = round_up(end, ALIGNMENT), tensor.bytes
+        end = sum(extents[id])
+    return extents
+
+
+def _frame(
+    name: str, directory: Directory, extents: Mapping[str, tuple[int, int]], file_limit: int | None
+) -> tuple[bytes, Placement]:
+    """The directory's text, padded up to the payload. It lists the files, whose sizes depend on its own length."""
+    payload = max(map(sum, extents.values()))
+    start = PAGE
+    while True:
+        placement = Placement(extents, _files(name, payload, start, file_limit))
+        text = json.dumps(directory_json(directory, placement), separators=(",", ":"), allow_nan=False).encode()
+        if HEADER.size + len(text) <= start:
+            return text.ljust(start - HEADER.size), placement
+        start = round_up(HEADER.size + len(text), PAGE)
+
+
+def _files(name: str, payload: int, start: int, file_limit: int | None) -> tuple[tuple[str | None, int], ...]:
+    if file_limit is None or start + payload <= file_limit:
+        return ((None, payload),)
+    first, later = (file_limit - start) // PAGE * PAGE, (file_limit - PAGE) // PAGE * PAGE
+    if first <= 0:
+        raise NinferError(f"files of {file_limit:,} bytes cannot hold the directory of {name}; allow larger ones")
+    offsets = enumerate(range(first, payload, later), start=1)
+    return (None, first), *((f"{name}.part-{index:04}", min(later, payload - offset)) for index, offset in offsets)
