@@ -1,0 +1,60 @@
+// Conversions and arithmetic that the host has no instruction for.
+#include "runtime.h"
+
+namespace emulator {
+namespace {
+
+constexpr u32 BF16_NAN = 0x7fff;
+constexpr u32 HIGH_HALF = 0xffff0000u;
+
+float from_bits(u32 bits) {
+  return __builtin_bit_cast(float, bits);
+}
+
+u32 round_to_bf16(float value) {
+  const u32 bits = __builtin_bit_cast(u32, value);
+  const u32 odd = bits >> 16 & 1;
+  return __builtin_isnan(value) ? BF16_NAN : (bits + 0x7fff + odd) >> 16;
+}
+
+}  // namespace
+
+float half_to_float(u16 half) {
+  constexpr u32 HALF_SIGN = 0x8000;
+  constexpr u32 HALF_EXPONENT = 0x7c00;
+  constexpr u32 FLOAT_EXPONENT = 0x7f800000;
+  constexpr int EXTRA_MANTISSA_BITS = 13;
+  constexpr float BIAS_DIFFERENCE = 0x1p112f;
+  const u32 moved = (half & HALF_SIGN) << 16 | (half & ~HALF_SIGN) << EXTRA_MANTISSA_BITS;
+  const bool finite = (half & HALF_EXPONENT) != HALF_EXPONENT;
+  return finite ? from_bits(moved) * BIAS_DIFFERENCE : from_bits(moved | FLOAT_EXPONENT);
+}
+
+u32 pack_pair(float low, float high) {
+  return round_to_bf16(high) << 16 | round_to_bf16(low);
+}
+
+// A float has over twice the precision of a bf16, so rounding twice gives the same as rounding once.
+u32 subtract_pairs(u32 a, u32 b) {
+  return pack_pair(from_bits(a << 16) - from_bits(b << 16), from_bits(a & HIGH_HALF) - from_bits(b & HIGH_HALF));
+}
+
+// The low three bits of each nibble of the selector pick one of the eight bytes.
+u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  const u64 bytes = static_cast<u64>(high) << 32 | low;
+  u32 permuted = 0;
+  for (int place = 0; place < 4; ++place) {
+    const int source = selector >> 4 * place & 7;
+    permuted |= static_cast<u32>(bytes >> 8 * source & 0xff) << 8 * place;
+  }
+  return permuted;
+}
+
+void sincospi(float x, float* sine, float* cosine) {
+  constexpr double PI = 3.14159265358979323846;
+  const double angle = PI * __builtin_remainder(x, 2.0);
+  *sine = __builtin_sin(angle);
+  *cosine = __builtin_cos(angle);
+}
+
+}  // namespace emulator
