@@ -1,0 +1,181 @@
+"""Tiny models made from a seed, and the logits that transformers gives for them.
+
+They use `RandomState`, whose stream NumPy keeps the same for ever. After a change here, run `regenerate.py`.
+"""
+
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.directory import Component, Directory, TensorRecord
+from ninfer_cli.artifact.formats import BF16, FP32, Q4, Q5, Q6
+
+FOLDER = Path(__file__).parent
+VOCABULARY = 128
+LOGIT_DEVIATION = 3
+TOKEN_IDS = np.random.RandomState(1).randint(1, VOCABULARY, 80).tolist()
+"""More than a KV page, and more than a chunk of the delta rule."""
+UNUSED_TOKEN = 0
+MROPE_POSITIONS = np.array(
+    [[i, i, i] for i in range(4)]
+    + [[4, 4 + 5 * row, 4 + 7 * column] for row in range(4) for column in range(5)]
+    + [[i, i, i] for i in range(33, 37)],
+    np.int32,
+).T
+
+_COMMON = {"vocab_size": VOCABULARY, "num_hidden_layers": 2, "max_position_embeddings": 4096, "rms_norm_eps": 1e-6}
+CONFIGS = {
+    "qwen35": {
+        **_COMMON,
+        "architectures": ["Qwen3_5ForCausalLM"],
+        "model_type": "qwen3_5_text",
+        "hidden_size": 128,
+        "intermediate_size": 128,
+        "layer_types": ["linear_attention", "full_attention"],
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]},
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+    },
+    # Like SmolLM2: a tied head, heads of 64, and a width that the stored rows are padded from.
+    "llama": {
+        **_COMMON,
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "qk_layout": "neox",
+        "hidden_size": 192,
+        "intermediate_size": 256,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+        "rope_theta": 1e5,
+    },
+}
+
+
+def golden(name):
+    """`logits` for `TOKEN_IDS`, and for Qwen3.5 `mrope_logits` for the first of them at `MROPE_POSITIONS`."""
+    with np.load(FOLDER / f"{name}.npz") as arrays:
+        return dict(arrays)
+
+
+def seeded_artifact(name, poisoned=False, **changes):
+    """The model, with `changes` to its config. In a poisoned Qwen3.5, `UNUSED_TOKEN`'s embedding is NaN."""
+    store = _SeededStore()
+    if name == "qwen35":
+        _fill_qwen35(store, CONFIGS[name], poisoned)
+    else:
+        _fill_llama(store, CONFIGS[name])
+    config = {key: value for key, value in {**CONFIGS[name], **changes}.items() if value is not None}
+    directory = Directory({"text": Component(config)}, store.records, {}, store.bindings, (), {}, {})
+    return Artifact(Path(f"{name}.ninfer"), directory, store)
+
+
+def _fill_qwen35(store, config, poisoned):
+    hidden, head = config["hidden_size"], config["head_dim"]
+    queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
+    embedding = store.random.standard_normal((VOCABULARY, hidden))
+    if poisoned:
+        embedding[UNUSED_TOKEN] = np.nan
+    store.plain("token_embedding", BF16, embedding)
+    store.matrix("output_head", Q6, VOCABULARY, hidden, gain=LOGIT_DEVIATION)
+    store.normal("final_norm", BF16, 0, 0.2, hidden)
+    for layer in ("layers/0", "layers/1"):
+        store.normal(f"{layer}/input_norm", BF16, 0, 0.2, hidden)
+        store.normal(f"{layer}/post_attention_norm", BF16, 0, 0.2, hidden)
+        _fill_mlp(store, layer, config)
+
+    heads, size = config["linear_num_value_heads"], config["linear_value_head_dim"]
+    delta_keys, values = config["linear_num_key_heads"] * config["linear_key_head_dim"], heads * size
+    for role, format, rows in (
+        ("query", Q4, delta_keys),
+        ("key", Q4, delta_keys),
+        ("value", Q5, values),
+        ("z", Q5, values),
+    ):
+        store.matrix(f"layers/0/gdn/{role}", format, rows, hidden)
+    store.normal("layers/0/gdn/a_projection", BF16, 0, hidden**-0.5, heads, hidden)
+    store.normal("layers/0/gdn/b_projection", BF16, 0, hidden**-0.5, heads, hidden)
+    store.plain("layers/0/gdn/a_log", FP32, np.linspace(-5, 0, heads))  # From a long memory to a short one.
+    store.normal("layers/0/gdn/dt_bias", FP32, 0, 0.5, heads)
+    store.normal("layers/0/gdn/convolution", BF16, 0, 0.5, config["linear_conv_kernel_dim"], 2 * delta_keys + values)
+    store.normal("layers/0/gdn/norm", BF16, 1, 0.2, size)
+    store.matrix("layers/0/gdn/output", Q5, hidden, values)
+
+    for role, format, rows in ("query", Q4, queries), ("key", Q4, keys), ("gate", Q5, queries), ("value", Q5, keys):
+        store.matrix(f"layers/1/attention/{role}", format, rows, hidden)
+    store.normal("layers/1/attention/query_norm", BF16, 0.5, 0.2, head)
+    store.normal("layers/1/attention/key_norm", BF16, 0.5, 0.2, head)
+    store.matrix("layers/1/attention/output", Q5, hidden, queries, gain=3)
+
+
+def _fill_llama(store, config):
+    hidden, head = config["hidden_size"], config["head_dim"]
+    queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
+    store.matrix("token_embedding", Q6, VOCABULARY, hidden, gain=LOGIT_DEVIATION)
+    store.bindings["text/output_head"] = store.bindings["text/token_embedding"]
+    store.normal("final_norm", FP32, 1, 0.2, hidden)
+    for layer in ("layers/0", "layers/1"):
+        store.normal(f"{layer}/input_norm", FP32, 1, 0.2, hidden)
+        store.normal(f"{layer}/ffn_norm", FP32, 1, 0.2, hidden)
+        for role, rows in ("query", queries), ("key", keys), ("value", keys):
+            store.matrix(f"{layer}/attention/{role}", Q4, rows, hidden)
+        store.matrix(f"{layer}/attention/output", Q4, hidden, queries)
+        _fill_mlp(store, layer, config)
+
+
+def _fill_mlp(store, layer, config):
+    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    store.matrix(f"{layer}/mlp/gate", Q4, inner, hidden)
+    store.matrix(f"{layer}/mlp/up", Q4, inner, hidden)
+    store.matrix(f"{layer}/mlp/down", Q5, hidden, inner)
+
+
+class _SeededStore:
+    """Random tensors in memory, each bound to its own name under `text/`."""
+
+    def __init__(self):
+        self.random = np.random.RandomState(0)
+        self.records, self.bindings, self._data = {}, {}, {}
+
+    def matrix(self, name, format, rows, columns, gain=1):
+        """Uniform codes under scales of either sign. The matrix multiplies an input's RMS by about `gain`."""
+        *code_bytes, scale_bytes = format.row_bytes(columns)
+        planes = [self.random.randint(0, 256, (rows, size), np.uint8) for size in code_bytes]
+        padded = scale_bytes // 2 * format.group
+        for plane in planes:
+            plane[:, plane.shape[1] * columns // padded :] = 0
+        scales = self.random.uniform(0.5, 1.5, (rows, scale_bytes // 2))
+        scales *= self.random.choice([-1, 1], scales.shape) * gain * (12 / columns) ** 0.5 / 2**format.bits
+        scales[:, columns // format.group :] = 0
+        data = bytearray(format.size((rows, columns)))
+        for offset, plane in zip(format.plane_offsets(rows, columns), [*planes, scales.astype("<f2")], strict=True):
+            data[offset : offset + plane.nbytes] = plane.tobytes()
+        self._add(name, format, (rows, columns), data)
+
+    def normal(self, name, format, mean, deviation, *shape):
+        self.plain(name, format, self.random.normal(mean, deviation, shape))
+
+    def plain(self, name, format, values):
+        words = values.astype(np.float32).astype(ml_dtypes.bfloat16 if format == BF16 else "<f4")
+        self._add(name, format, values.shape, words.tobytes())
+
+    def _add(self, name, format, shape, data):
+        self.records[name] = TensorRecord(shape, format.name, format.layout, len(data))
+        self.bindings[f"text/{name}"], self._data[name] = name, data
+
+    def require(self, id):
+        assert id in self._data
+
+    def read_into(self, id, offset, out):
+        out[:] = memoryview(self._data[id])[offset : offset + len(out)]
+
+    def close(self):
+        self._data = {}
