@@ -9,11 +9,14 @@ import typer
 import ninfer_cli
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli.console import set_up_logging, set_up_streams
+from ninfer_cli.cli.layered_command import LayeredCommand
 
 PROGRAM = "ninfer"
 COMMANDS = ("run", "download", "convert", "inspect", "bench")
 """Each is a module of this package with a function `command`."""
 DEFAULT_COMMAND = "run"
+LAYERED = ("run",)
+"""These take `--config`."""
 ALIASES = {"generate": "run", "calibrate-device-profile": "calibrate"}
 SCRIPTS = {"ninfer-serve": "serve", "ninfer-calibrate": "calibrate", "ninfer-perplexity": "perplexity"}
 HELP_FLAGS = ["--help", "-h"]
@@ -55,11 +58,14 @@ def choose_command(script: str, arguments: list[str]) -> tuple[str | None, list[
 
 def _application(names: tuple[str, ...]) -> typer.Typer:
     """Only the commands that may run are imported."""
-    application = typer.Typer(add_completion=False, context_settings={"help_option_names": HELP_FLAGS})
+    application = typer.Typer(
+        add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": HELP_FLAGS}
+    )
     application.callback()(_root)
     for name in names:
         if importlib.util.find_spec(f"{__package__}.{name}"):
-            application.command(name)(importlib.import_module(f"{__package__}.{name}").command)
+            kind = LayeredCommand if name in LAYERED else None
+            application.command(name, cls=kind)(importlib.import_module(f"{__package__}.{name}").command)
     return application
 
 

@@ -27,6 +27,8 @@ log = logging.getLogger("ninfer")
 
 def set_up_streams() -> None:
     """Redirected output is UTF-8 whatever the locale, and no character can make a write fail."""
+    sys.stdout = sys.stdout or io.StringIO()  # None if the process was started without it.
+    sys.stderr = sys.stderr or io.StringIO()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="replace")

@@ -1,0 +1,105 @@
+"""Shows one generation: the answer on stdout, and the reasoning and summary on stderr."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import TextIO
+
+from ninfer_cli.engine.generation import Generation
+from ninfer_cli.engine.runtime import Runtime
+from ninfer_cli.ops.batch import Sampling
+from ninfer_cli.ops.reference import ReferenceBackend
+
+LABEL_WIDTH = 18
+
+
+class _Stream:
+    """Writes at once, and knows whether a line is open."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file = file
+        self.last = ""
+
+    def write(self, text: str) -> None:
+        if text:
+            print(text, end="", file=self._file, flush=True)
+            self.last = text[-1]
+
+    def end_line(self) -> None:
+        if self.last not in ("", "\n"):
+            self.write("\n")
+
+
+def stream_answer(generation: Generation) -> None:
+    """Print a generation as it comes. Ctrl-C cancels it; stdout ends in a newline."""
+    answer, reasoning = _Stream(sys.stdout), _Stream(sys.stderr)
+    try:
+        with generation, _cancel_on_interrupt(generation):
+            for chunk in generation.chunks():
+                reasoning.write(chunk.reasoning)
+                if chunk.text:
+                    reasoning.end_line()
+                    answer.write(chunk.text)
+    finally:
+        reasoning.end_line()
+        answer.end_line()
+    if not answer.last:
+        answer.write("\n")
+
+
+@contextmanager
+def _cancel_on_interrupt(generation: Generation) -> Iterator[None]:
+    """The first Ctrl-C waits for the step in hand, which leaves the runtime fit for another turn. A second does not."""
+    previous = signal.getsignal(signal.SIGINT)
+
+    def cancel(number: int, frame: FrameType | None) -> None:
+        signal.signal(signal.SIGINT, previous)
+        generation.cancel()
+
+    if previous is not signal.SIG_IGN:
+        signal.signal(signal.SIGINT, cancel)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def print_token_ids(generation: Generation) -> None:
+    print("generated ids", *generation.token_ids, file=sys.stderr)
+
+
+def print_summary(model: str, runtime: Runtime, sampling: Sampling, generation: Generation) -> None:
+    prompt_tokens = len(generation.prompt_token_ids)
+    rows = {
+        "model": model,
+        "backend": runtime.description,
+        "max context": runtime.max_context,
+        "kv cache dtype": "fp32" if isinstance(runtime.backend, ReferenceBackend) else "bf16",
+        "sampling": _describe(sampling),
+        "finish reason": generation.finish_reason,
+        "prompt tokens": prompt_tokens,
+        "generated tokens": len(generation.token_ids),
+        "prefill speed": _speed(prompt_tokens, generation.prefill_seconds),
+        "decode speed": decode_speed(generation),
+    }
+    for label, value in rows.items():
+        print(f"summary  {label:<{LABEL_WIDTH}}{value}", file=sys.stderr)
+
+
+def decode_speed(generation: Generation) -> str:
+    """The first token belongs to the prefill."""
+    return _speed(len(generation.token_ids) - 1, generation.decode_seconds)
+
+
+def _speed(tokens: int, seconds: float) -> str:
+    return f"{tokens / seconds:.1f} tok/s" if seconds > 0 else "n/a"
+
+
+def _describe(sampling: Sampling) -> str:
+    penalties = f"presence-penalty={sampling.presence_penalty:g} frequency-penalty={sampling.frequency_penalty:g}"
+    if not sampling.temperature:
+        return f"greedy {penalties}"
+    cuts = f"top-p={sampling.top_p:g} top-k={sampling.top_k} min-p={sampling.min_p:g}"
+    return f"temperature={sampling.temperature:g} {cuts} {penalties} seed={sampling.seed}"

@@ -1,0 +1,83 @@
+"""A conversation on the terminal."""
+
+import importlib
+import sys
+import threading
+from contextlib import suppress
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.cli.answer import decode_speed, print_token_ids, stream_answer
+from ninfer_cli.cli.console import log
+from ninfer_cli.engine.frontend import Frontend, Request
+from ninfer_cli.engine.generation import Generation
+from ninfer_cli.engine.runtime import Runtime
+from ninfer_cli.engine.settings import Settings
+from ninfer_cli.text.messages import Message, parse_conversation
+from ninfer_cli.text.output import OutputParser
+
+PROMPT = "> "
+MORE_PROMPT = ". "
+CONTINUATION = "\\"
+CLEAR = "/clear"
+
+
+def chat(frontend: Frontend, runtime: Runtime, settings: Settings, *, token_ids: bool) -> None:
+    """Answer turn after turn until the input ends."""
+    log.info(
+        "Ctrl-C stops an answer, Ctrl-D leaves, %s starts afresh, a final %s continues a line", CLEAR, CONTINUATION
+    )
+    if sys.stdout.isatty():
+        with suppress(ImportError):
+            importlib.import_module("readline")  # Gives `input` editing and history.
+    history: list[Message] = []
+    turn = threading.Lock()
+    while (text := _read_message()) is not None:
+        if text.strip() == CLEAR:
+            history.clear()
+        elif text.strip():
+            question = {"role": "user", "content": text}
+            try:
+                request = frontend.prepare(parse_conversation([*history, question]), settings)
+                generation = Generation(runtime, request, turn)
+            except NinferError as error:
+                log.error("%s%s", error, f" (or start afresh with {CLEAR})" if history else "")
+                continue
+            stream_answer(generation)
+            if token_ids:
+                print_token_ids(generation)
+            log.info("%s, %d tokens, %s", generation.finish_reason, len(generation.token_ids), decode_speed(generation))
+            reply = _remembered(generation, request)
+            if reply["content"]:
+                history += [question, reply]
+
+
+def _remembered(generation: Generation, request: Request) -> Message:
+    """The reply as a message. Raw output is parsed again, so that its control tokens do not return as text."""
+    reasoning, answer = generation.reasoning, generation.text
+    if request.settings.raw_output:
+        spoken = [token_id for token_id in generation.token_ids if token_id not in request.tokenizer.special_ids]
+        parser = OutputParser(in_reasoning=request.prompt.in_reasoning, stop=request.settings.stop)
+        reasoning, answer = parser.feed(request.tokenizer.decode(spoken), last=True)
+    return {"role": "assistant", "content": answer, "reasoning_content": reasoning or None}
+
+
+def _read_message() -> str | None:
+    """None at the end of the input. Ctrl-C discards what was typed."""
+    try:
+        lines = [_read_line(PROMPT)]
+        while lines[-1].endswith(CONTINUATION):
+            lines[-1:] = [lines[-1].removesuffix(CONTINUATION), _read_line(MORE_PROMPT)]
+    except (EOFError, KeyboardInterrupt) as ending:
+        print(file=sys.stderr)
+        return None if isinstance(ending, EOFError) else ""
+    except UnicodeDecodeError:
+        log.error("that line is not %s text; check the terminal's encoding", sys.stdin.encoding)
+        return ""
+    return "\n".join(lines)
+
+
+def _read_line(prompt: str) -> str:
+    if sys.stdout.isatty():
+        return input(prompt)
+    print(prompt, end="", file=sys.stderr, flush=True)  # `input` would put it among the redirected answers.
+    return input()

@@ -1,0 +1,38 @@
+"""Gives a Typer command `--config` files and NInfer's other flags."""
+
+from typing import Any
+
+import typer
+from typer.core import TyperCommand, TyperOption
+
+from ninfer_cli.cli.console import log, set_up_logging
+from ninfer_cli.cli.layers import Flag, merge
+
+
+class LayeredCommand(TyperCommand):
+    """The command declares `options.Config` and `options.LogLevel`, and finds both already applied."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        merged = merge(self._flags(), args)
+        try:
+            rest = super().parse_args(ctx, merged.arguments())
+        except typer.BadParameter as error:
+            setting = merged.settings.get(error.param.opts[0].removeprefix("--")) if error.param else None
+            if setting is None or setting.origin is None:
+                raise
+            raise setting.error(error.format_message()) from None
+        set_up_logging(ctx.params["log_level"])
+        for flag in merged.ignored:
+            log.info("%s only tunes NInfer's own internals, and is ignored", flag)
+        return rest
+
+    def _flags(self) -> dict[str, Flag]:
+        flags = {"help": Flag("help", True)}
+        for option in self.params:
+            if isinstance(option, TyperOption):
+                name = option.opts[0].removeprefix("--")
+                for spelling in option.opts:
+                    flags[spelling.removeprefix("--")] = Flag(name, option.is_flag or None, option.multiple)
+                for spelling in option.secondary_opts:
+                    flags[spelling.removeprefix("--")] = Flag(name, False)
+        return flags

@@ -1,0 +1,106 @@
+"""What a caller may ask of one generation, and the sampling presets that fill in the rest."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+from typing import Any
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.ops.batch import Sampling
+from ninfer_cli.text.strict_json import check_value
+from ninfer_cli.text.thinking import EFFORTS
+
+THINKING_PRESET = Sampling(temperature=1.0, top_p=0.95, top_k=20)
+ANSWERING_PRESET = Sampling(temperature=0.7, top_p=0.8, top_k=20, presence_penalty=1.5)
+
+NO_EFFORT = "none"
+SEED_BITS = 64
+MAX_COUNT = 2**31 - 1
+MAX_STOPS = 256
+MAX_STOP_CHARACTERS = 1024
+
+_REAL_RANGES = {
+    "temperature": (0, 2),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+}
+_WHOLE_RANGES = {
+    "top_k": (0, MAX_COUNT),
+    "seed": (0, 2**SEED_BITS - 1),
+    "max_new": (1, MAX_COUNT),
+    "thinking_budget": (1, MAX_COUNT),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """None means the preset's value, the template's effort, no limit, or a random seed."""
+
+    max_new: int | None = None
+    thinking: bool = True
+    reasoning_effort: str | None = None
+    thinking_budget: int | None = None
+    greedy: bool = False
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+    stop: Sequence[str] = ()
+    reasoning_stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    raw_output: bool = False
+
+    def __post_init__(self) -> None:
+        for name, (least, most) in _REAL_RANGES.items():
+            _check_range(name, getattr(self, name), Real, least, most)
+        for name, (least, most) in _WHOLE_RANGES.items():
+            _check_range(name, getattr(self, name), Integral, least, most)
+        for token_id in self.stop_token_ids:
+            _check_range("a stop token id", token_id, Integral, 0, MAX_COUNT)
+        _check_stops("stop", self.stop)
+        _check_stops("reasoning_stop", self.reasoning_stop)
+        if self.reasoning_effort not in (None, NO_EFFORT, *EFFORTS):
+            choices = ", ".join((NO_EFFORT, *EFFORTS))
+            raise NinferError(f"there is no reasoning effort {self.reasoning_effort!r}; choose one of {choices}")
+        if not self.thinks and (self.thinking_budget or self.reasoning_effort in EFFORTS):
+            raise NinferError(
+                "a thinking budget or a reasoning effort needs thinking; leave it out or turn thinking on"
+            )
+
+    @property
+    def thinks(self) -> bool:
+        return bool(self.thinking) and self.reasoning_effort != NO_EFFORT
+
+    def sampling(self, *, in_reasoning: bool) -> Sampling:
+        """The preset for how the prompt ends, under the values that were given."""
+        given: dict[str, Any] = {
+            name: float(value) for name in _REAL_RANGES if (value := getattr(self, name)) is not None
+        }
+        if self.top_k is not None:
+            given["top_k"] = int(self.top_k)
+        if self.greedy:
+            given["temperature"] = 0.0
+        seed = secrets.randbits(SEED_BITS) if self.seed is None else int(self.seed)
+        return replace(THINKING_PRESET if in_reasoning else ANSWERING_PRESET, seed=seed, **given)
+
+
+def _check_range(name: str, value: Any, kind: type[Any], least: int, most: int) -> None:
+    if value is not None and not (isinstance(value, kind) and least <= value <= most):
+        number = "a whole number" if kind is Integral else "a number"
+        raise NinferError(f"{name.replace('_', '-')} must be {number} from {least} to {most:,}, not {value!r}")
+
+
+def _check_stops(name: str, stops: Sequence[str]) -> None:
+    name = name.replace("_", "-")
+    if len(stops) > MAX_STOPS:
+        raise NinferError(f"{name} may be given at most {MAX_STOPS} times")
+    for stop in stops:
+        if not (isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_CHARACTERS):
+            raise NinferError(f"each {name} must be a string of 1 to {MAX_STOP_CHARACTERS:,} characters")
+        check_value(stop, name)

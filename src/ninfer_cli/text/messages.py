@@ -1,0 +1,152 @@
+"""Conversations: checking what users give, and putting it in the one shape that templates get."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.files import read_text
+from ninfer_cli.text.strict_json import check_value, parse_json
+
+MAX_FILE_BYTES = 64 << 20
+MEDIA_TYPES = ("image", "image_url", "video", "video_url")
+_EXTRA_KEYS = {
+    "system": (),
+    "developer": (),
+    "user": (),
+    "assistant": ("reasoning_content", "tool_calls"),
+    "tool": ("tool_call_id",),
+}
+
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Each message's `content` is a string, and each call is `{"type", "function": {"name", "arguments": dict}}`."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]]
+
+
+def read_conversation(path: Path) -> Conversation:
+    """A messages file: an array of messages, or an object with `messages` and perhaps `tools`."""
+    document = parse_json(read_text(path, MAX_FILE_BYTES), str(path))
+    try:
+        if not isinstance(document, dict):
+            return parse_conversation(document)
+        _check_keys(document, ("messages", "tools"), "the top level")
+        return parse_conversation(document.get("messages"), document.get("tools"))
+    except NinferError as error:
+        raise NinferError(f"{path}: {error}") from None
+
+
+def from_prompt(prompt: str, tools: object = None) -> Conversation:
+    """A prompt is one user message."""
+    check_value(prompt, "the prompt")
+    return parse_conversation([{"role": "user", "content": prompt}], tools)
+
+
+def parse_conversation(messages: object, tools: object = None) -> Conversation:
+    """Check messages and tools in OpenAI's shape. The arguments are left as they were."""
+    check_value([messages, tools], "the conversation")
+    if not isinstance(messages, list | tuple) or not messages:
+        raise NinferError('messages must be a non-empty array such as [{"role": "user", "content": "Hello"}]')
+    return Conversation(
+        [_message(message, f"messages[{index}]") for index, message in enumerate(messages)],
+        [_tool(tool, f"tools[{index}]") for index, tool in enumerate(_array(tools, "tools"))],
+    )
+
+
+def _message(value: object, where: str) -> Message:
+    given = _object(value, where)
+    role = given.get("role")
+    if not isinstance(role, str) or role not in _EXTRA_KEYS:
+        raise NinferError(f"{where}.role must be one of {', '.join(_EXTRA_KEYS)}")
+    _check_keys(given, ("role", "content", *_EXTRA_KEYS[role]), where)
+    calls = _array(given.get("tool_calls"), f"{where}.tool_calls")
+    content = given.get("content")
+    if content is None and (calls or given.get("reasoning_content")):
+        content = ""
+    message: Message = {"role": role, "content": _content(content, f"{where}.content")}
+    for key in ("reasoning_content", "tool_call_id"):
+        if given.get(key) is not None:
+            message[key] = _string(given[key], f"{where}.{key}")
+    if calls:
+        message["tool_calls"] = [_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
+    return message
+
+
+def _content(value: object, where: str) -> str:
+    if isinstance(value, str):
+        return value
+    if not isinstance(value, list | tuple):
+        raise NinferError(f"{where} must be a string or an array of parts")
+    return "".join(_part(part, f"{where}[{index}]") for index, part in enumerate(value))
+
+
+def _part(value: object, where: str) -> str:
+    part = _object(value, where)
+    if part.get("type") in MEDIA_TYPES:
+        raise NinferError(f"{where} has the type {part['type']}, but this version reads only text; remove that part")
+    if part.get("type") != "text":
+        raise NinferError(f'{where}.type must be "text"')
+    _check_keys(part, ("type", "text"), where)
+    return _string(part.get("text"), f"{where}.text")
+
+
+def _call(value: object, where: str) -> dict[str, Any]:
+    call = function = _object(value, where)
+    identity = {} if call.get("id") is None else {"id": _string(call["id"], f"{where}.id")}
+    if "function" in call:
+        where += ".function"
+        function = _object(call["function"], where)
+    name = _string(function.get("name"), f"{where}.name")
+    arguments = _arguments(function.get("arguments"), f"{where}.arguments")
+    return {**identity, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _arguments(value: object, where: str) -> dict[str, Any]:
+    """A string that is no JSON object is kept as one argument: clients resend a broken call on every turn."""
+    if isinstance(value, dict):
+        return value
+    if not isinstance(value, str):
+        raise NinferError(f"{where} must be an object, or JSON in a string")
+    try:
+        parsed = parse_json(value.strip() or "{}", where)
+    except NinferError:
+        parsed = None
+    return parsed if isinstance(parsed, dict) else {"arguments": value}
+
+
+def _tool(value: object, where: str) -> dict[str, Any]:
+    tool = _object(value, where)
+    if "function" in tool:
+        where += ".function"
+    _string(_object(tool.get("function", tool), where).get("name"), f"{where}.name")
+    return tool
+
+
+def _check_keys(members: dict[str, Any], allowed: Collection[str], where: str) -> None:
+    for key in members:
+        if key not in allowed:
+            raise NinferError(f"{where} has the unknown key {str(key)[:40]!r}; it may have {', '.join(allowed)}")
+
+
+def _object(value: object, where: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise NinferError(f"{where} must be an object")
+    return value
+
+
+def _array(value: object, where: str) -> list[Any]:
+    if not isinstance(value, list | tuple | None):
+        raise NinferError(f"{where} must be an array")
+    return list(value or ())
+
+
+def _string(value: object, where: str) -> str:
+    if not isinstance(value, str):
+        raise NinferError(f"{where} must be a string")
+    return value
