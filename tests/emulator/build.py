@@ -49,7 +49,7 @@ def _compiler_version() -> str:
 
 
 def _build(name: str, source: str, folders: Sequence[Path], flags: Sequence[str]) -> Path:
-    command = [*COMPILER, *_COMMON_FLAGS, *flags]
+    command = [*COMPILER, *_COMMON_FLAGS, *flags, "-x", "c++", "-", "-lgcc"]
     inputs = repr((SourceTree(folders).digest(source), command, _compiler_version(), os.uname().machine))
     library = CACHE / f"{name}-{hashlib.sha256(inputs.encode()).hexdigest()[:24]}.so"
     if library.exists():
@@ -60,7 +60,7 @@ def _build(name: str, source: str, folders: Sequence[Path], flags: Sequence[str]
         if not library.exists():
             partial = library.with_suffix(".partial")
             command += [f"-I{folder.absolute()}" for folder in folders]
-            command += ["-x", "c++", "-", "-lgcc", "-o", str(partial)]
+            command += ["-o", str(partial)]
             result = subprocess.run(command, input=source, capture_output=True, text=True, cwd=CACHE)
             if result.returncode != 0:
                 raise EmulatorError(f"{name} does not compile:\n{result.stderr}\n{source}")

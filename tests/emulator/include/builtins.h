@@ -17,18 +17,18 @@
 // For wrappers of calls that suspend: a resumed thread then jumps straight into the kernel (see fibre.cpp).
 #define EMULATOR_INLINE inline __attribute__((always_inline))
 
-#define EMULATOR_VECTORS(name, Element)                                     \
-  struct alignas(2 * sizeof(Element)) name##2 {                             \
-    Element x, y;                                                           \
-  };                                                                        \
-  struct alignas(4 * sizeof(Element)) name##4 {                             \
-    Element x, y, z, w;                                                     \
-  };                                                                        \
-  inline name##2 make_##name##2(Element x, Element y) {                     \
-    return {x, y};                                                          \
-  }                                                                         \
+#define EMULATOR_VECTORS(name, Element)                                       \
+  struct alignas(2 * sizeof(Element)) name##2 {                               \
+    Element x, y;                                                             \
+  };                                                                          \
+  struct alignas(4 * sizeof(Element)) name##4 {                               \
+    Element x, y, z, w;                                                       \
+  };                                                                          \
+  inline name##2 make_##name##2(Element x, Element y) {                       \
+    return {x, y};                                                            \
+  }                                                                           \
   inline name##4 make_##name##4(Element x, Element y, Element z, Element w) { \
-    return {x, y, z, w};                                                    \
+    return {x, y, z, w};                                                      \
   }
 
 EMULATOR_VECTORS(int, int)
@@ -130,10 +130,10 @@ inline T __ldcg(const T* address) {
     return old;                          \
   }
 
-#define EMULATOR_ATOMICS(T)                                 \
-  EMULATOR_ATOMIC(atomicAdd, T, old + value)                \
-  EMULATOR_ATOMIC(atomicMax, T, old > value ? old : value)  \
-  EMULATOR_ATOMIC(atomicMin, T, old < value ? old : value)  \
+#define EMULATOR_ATOMICS(T)                                \
+  EMULATOR_ATOMIC(atomicAdd, T, old + value)               \
+  EMULATOR_ATOMIC(atomicMax, T, old > value ? old : value) \
+  EMULATOR_ATOMIC(atomicMin, T, old < value ? old : value) \
   EMULATOR_ATOMIC(atomicOr, T, old | value)
 
 EMULATOR_ATOMICS(int)

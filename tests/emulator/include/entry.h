@@ -51,10 +51,10 @@ void call(void (*kernel)(Parameters...), const u64* slot) {
 
 #define EMULATOR_EXPORT extern "C" __attribute__((visibility("default")))
 
-#define EMULATOR_ENTRY(kernel)                             \
-  EMULATOR_EXPORT const char* emulator_signature() {       \
-    return emulator::signature(kernel);                    \
-  }                                                        \
-  EMULATOR_EXPORT void emulator_entry(const u64* slots) {  \
-    emulator::call(kernel, slots);                         \
+#define EMULATOR_ENTRY(kernel)                            \
+  EMULATOR_EXPORT const char* emulator_signature() {      \
+    return emulator::signature(kernel);                   \
+  }                                                       \
+  EMULATOR_EXPORT void emulator_entry(const u64* slots) { \
+    emulator::call(kernel, slots);                        \
   }

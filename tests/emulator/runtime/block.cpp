@@ -38,7 +38,8 @@ int first_ready_thread() {
   thread_index.x = number * WARP + __builtin_ctz(warp.at_warp_operation);
   const Thread& thread = threads[thread_index.x];
   const u32 returned = warp.lanes & ~warp.at_warp_operation & ~warp.at_barrier;
-  fail(thread.site, "%s can never complete: lanes %08x wait at warp operations, %08x at __syncthreads, %08x have returned",
+  fail(thread.site,
+       "%s can never complete: lanes %08x wait at warp operations, %08x at __syncthreads, %08x have returned",
        thread.operation, warp.at_warp_operation, warp.at_barrier, returned);
 }
 

@@ -69,7 +69,8 @@ const char* run_guarded(void (*work)()) {
 }
 
 void fail(const char* format, ...) {
-  const int used = snprintf(message, MESSAGE_BYTES, "block (%u, %u, %u): ", block_index.x, block_index.y, block_index.z);
+  const Index& block = block_index;
+  const int used = snprintf(message, MESSAGE_BYTES, "block (%u, %u, %u): ", block.x, block.y, block.z);
   va_list arguments;
   va_start(arguments, format);
   vsnprintf(message + used, MESSAGE_BYTES - used, format, arguments);

@@ -16,7 +16,8 @@ constexpr int STAGGER_BYTES = 5 * 64;
 char* stack_bottom(int number) {
   static char* stacks[MAX_THREADS];
   if (stacks[number] == nullptr) {
-    void* mapping = mmap(nullptr, GUARD_BYTES + STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    constexpr int BYTES = GUARD_BYTES + STACK_BYTES;
+    void* mapping = mmap(nullptr, BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapping == MAP_FAILED || mprotect(mapping, GUARD_BYTES, PROT_NONE) != 0) {
       fail("the host has no memory for the stack of thread %d", number);
     }

@@ -37,7 +37,8 @@ void reset_shared_memory() {
 
 void* shared_memory(u64 layout_bytes, Site site) {
   if (layout_bytes > launch.shared_bytes) {
-    fail(site, "the layout takes %llu bytes of shared memory, but the launch has %u", layout_bytes, launch.shared_bytes);
+    fail(site, "the layout takes %llu bytes of shared memory, but the launch has %u", layout_bytes,
+         launch.shared_bytes);
   }
   return launch.shared;
 }
