@@ -1,12 +1,135 @@
 """Compiles a kernel to a cubin with NVRTC, which needs no GPU."""
 
+import ctypes
 import hashlib
 import os
 import re
+import threading
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import Any
 
+from ninfer_cli.base.errors import NoGpuError
+from ninfer_cli.gpu.device import KERNEL_FOLDER, Kernel
+
+INCLUDE_PATH = (KERNEL_FOLDER / "arch" / "sm80", KERNEL_FOLDER)
+OLDEST_CAPABILITY = 80
+"""That of the primitives on `INCLUDE_PATH`."""
+
+_INSTALL = "install it with: pip install 'ninfer-cli[cuda13]' (or [cuda12] for a driver older than 580)"
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*"([^"\n]+)"', re.MULTILINE)
+_FlowCallback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
+
+
+class CompileError(Exception):
+    """A kernel did not compile, which is a bug and not the user's doing. The message holds the compiler's log."""
+
+
+@dataclass(frozen=True)
+class Compiled:
+    cubin: bytes
+    registers: int
+    spill_bytes: int
+    """What a thread stores to local memory for want of registers."""
+    stack_bytes: int
+    """A thread's local memory: spills, and arrays that are indexed at run time."""
+
+
+def compiler_options(capability: int) -> tuple[str, ...]:
+    """Everything but the include path. Arithmetic is IEEE: no flush-to-zero and no fast-math."""
+    return (
+        f"--gpu-architecture=sm_{capability}",
+        "-std=c++17",
+        "-default-device",
+        "--ftz=false",
+        "--ptxas-options=--verbose",
+        "--no-cache",  # a hit in the driver's cache has no log of registers
+    )
+
+
+@cache
+def compiler_version() -> str:
+    """That of NVRTC's wheel, which cuda-bindings prefers. Only without one is the library loaded and asked."""
+    from importlib.metadata import PackageNotFoundError, version
+
+    try:
+        wheel = "nvidia-cuda-nvrtc-cu12" if version("cuda-bindings").startswith("12.") else "nvidia-cuda-nvrtc"
+        return version(wheel)
+    except PackageNotFoundError:
+        return ".".join(map(str, _checked(_nvrtc().nvrtcVersion())))
+
+
+def check_target(capability: int) -> None:
+    """Raise `NoGpuError` unless kernels can be compiled for it."""
+    if capability < OLDEST_CAPABILITY:
+        raise NoGpuError(f"the CUDA kernels need sm_{OLDEST_CAPABILITY} or newer, and this GPU is sm_{capability}")
+    (targets,) = _checked(_nvrtc().nvrtcGetSupportedArchs())
+    if capability not in targets:
+        raise NoGpuError(f"NVRTC {compiler_version()} cannot compile for sm_{capability}; install a newer one")
+
+
+def compile_kernel(
+    kernel: Kernel, capability: int, include_path: Sequence[Path] = INCLUDE_PATH, cancel: threading.Event | None = None
+) -> Compiled:
+    """Calls from several threads run in parallel. Setting `cancel` ends one early, with a `CompileError`."""
+    check_target(capability)
+    nvrtc = _nvrtc()
+    options = [*compiler_options(capability), *(f"--include-path={folder}" for folder in include_path)]
+    # Headers are first sought beside the source, which for a bare name would be in the working folder.
+    name = os.fsencode(include_path[0] / "parameters.cu")
+    (program,) = _checked(nvrtc.nvrtcCreateProgram(kernel.source().encode(), name, 0, [], []))
+    try:
+        if cancel is not None:
+            is_cancelled = _FlowCallback(lambda *_: cancel.is_set())
+            _checked(nvrtc.nvrtcSetFlowCallback(program, ctypes.cast(is_cancelled, ctypes.c_void_p).value, 0))
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [os.fsencode(option) for option in options])
+        log = _output(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+        text = log.rstrip(b"\0").decode(errors="replace")
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise CompileError(f"{kernel} does not compile for sm_{capability} ({status.name}):\n{text}")
+        return _with_resources(_output(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), kernel.name, text)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()  # the first call loads the library
+    except (ImportError, OSError, RuntimeError) as error:
+        raise NoGpuError(f"the CUDA compiler NVRTC is missing; {_INSTALL}") from error
+    return nvrtc
+
+
+def _checked(result: Sequence[Any]) -> list[Any]:
+    """The values that follow the status in what a binding returns."""
+    status, *values = result
+    if status != 0:
+        raise CompileError(f"NVRTC failed with {status.name}")
+    return values
+
+
+def _output(program: Any, get_size: Any, get_bytes: Any) -> bytes:
+    (size,) = _checked(get_size(program))
+    buffer = bytearray(size)
+    _checked(get_bytes(program, buffer))
+    return bytes(buffer)
+
+
+def _with_resources(cubin: bytes, name: str, log: str) -> Compiled:
+    """Reads ptxas' log, which has the frame of the kernel and of each function that was not inlined."""
+    registers = re.search(rf"Compiling entry function '{re.escape(name)}'.*?Used (\d+) registers", log, re.DOTALL)
+    if registers is None:
+        raise CompileError(f'{name}.cu defines no extern "C" kernel called {name}:\n{log}')
+    return Compiled(
+        cubin,
+        registers=int(registers[1]),
+        spill_bytes=sum(map(int, re.findall(r"(\d+) bytes spill stores", log))),
+        stack_bytes=sum(map(int, re.findall(r"(\d+) bytes stack frame", log))),
+    )
 
 
 class SourceTree:
