@@ -1,0 +1,150 @@
+import json
+from dataclasses import dataclass
+
+import pytest
+
+from ninfer_cli.artifact.synthetic import random_artifact, synthetic_artifact
+from ninfer_cli.artifact.writer import write_artifact
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.cli.app import dispatch
+from ninfer_cli.engine.runtime import RuntimeOptions
+from ninfer_cli.evaluate import bench, timing
+from ninfer_cli.evaluate.report import as_json, as_text
+from ninfer_cli.evaluate.work import count_work
+from ninfer_cli.ops.reference import ReferenceBackend
+from tests.golden.models import CONFIGS, seeded_artifact
+
+CPU = RuntimeOptions(backend="cpu", prefill_chunk=16)
+CASES = bench.Cases(prompt_tokens=(10, 40), batches=(1, 3), depths=(0, 70), new_tokens=4, repeat=2)
+
+
+@dataclass
+class Ceilings:
+    read_bytes_per_second: float
+    bf16_flops: float
+
+
+@pytest.fixture
+def pass_clock(monkeypatch):
+    """A clock that moves one second whenever the result of a pass is read."""
+    now, submit = [0.0], ReferenceBackend.submit
+
+    def counted(backend, batch):
+        result = submit(backend, batch)
+
+        def read():
+            now[0] += 1
+            return result()
+
+        return read
+
+    monkeypatch.setattr(ReferenceBackend, "submit", counted)
+    monkeypatch.setattr(timing, "perf_counter", lambda: now[0])
+
+
+@pytest.fixture
+def ninfer_bench(monkeypatch, capsys):
+    monkeypatch.setattr("ninfer_cli.cli.console.log.handlers", [])
+
+    def run(*arguments):
+        assert dispatch("ninfer", ["bench", *map(str, arguments)]) == 0
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_the_work_of_the_27b_matches_its_published_tensors():
+    work = count_work(synthetic_artifact("qwen38-27b"))
+    small_parameters = 5_300_224
+    assert work.weight_bytes == 15_742_623_744 - small_parameters
+    assert (work.state_bytes, work.kv_bytes) == (150_994_944, 65_536)
+    # The limits of a card that reads 3,240 GB/s and computes 700 TFLOP/s.
+    assert [round(3240e9 / work.step_bytes(1, depth)) for depth in (0, 32_768)] == [202, 178]
+    assert 32 * 3240e9 / work.step_bytes(32, 0) == pytest.approx(4080, rel=0.01)
+    assert 700e12 / work.prompt_flops == pytest.approx(14_300, rel=0.01)
+
+
+def test_a_tied_head_is_read_once_a_step_and_is_no_part_of_a_prompt_token():
+    artifact = seeded_artifact("llama")
+    matrices = [tensor for tensor in artifact.directory.tensors.values() if len(tensor.shape) == 2]
+    work = count_work(artifact)
+    assert work.weight_bytes == sum(tensor.bytes for tensor in matrices)
+    assert work.prompt_flops == 2 * 2 * 192 * (384 + 2 * 128 + 384 + 3 * 256)
+
+
+@pytest.mark.usefixtures("pass_clock")
+def test_each_run_covers_exactly_its_own_passes():
+    progress = []
+    report = bench.run_bench(seeded_artifact("qwen35"), CPU, CASES, False, lambda *report: progress.append(report))
+    assert [(rate.kind, rate.batch, rate.depth, rate.seconds, rate.tokens_per_second) for rate in report.rates] == [
+        ("prefill", 1, 0, [1, 1], 10),
+        ("prefill", 1, 0, [3, 3], 40 / 3),
+        ("decode", 1, 0, [4, 4], 1),
+        ("decode", 1, 70, [4, 4], 1),
+        ("decode", 3, 0, [4, 4], 3),
+        ("decode", 3, 70, [4, 4], 3),
+    ]
+    assert [done for stage, done, _, _ in progress if stage == "timing"] == list(range(progress[-1][2] + 1))
+
+
+@pytest.mark.usefixtures("pass_clock")
+def test_on_a_gpu_each_rate_stands_beside_its_limit(monkeypatch):
+    artifact = seeded_artifact("qwen35")
+    work = count_work(artifact)
+    middle = 70 + timing.WARM_UP_STEPS + 4
+    ceilings = Ceilings(4 * work.step_bytes(3, middle), 20 * work.prompt_flops)
+    monkeypatch.setattr(bench, "_free_gpu_bytes", lambda runtime: runtime.plan.free - 2**30)
+    monkeypatch.setattr(bench, "_measure_ceilings", lambda index: ceilings)
+    report = bench.run_bench(artifact, CPU, CASES, random_weights=True)
+
+    lines = [" ".join(line.split()) for line in as_text(report).splitlines()]
+    assert lines[0].startswith("qwen35 (random weights) on ")
+    assert "prefill of 10 tokens 10.0 10.0 10.0 20.0 50%" in lines
+    assert "decode after 70 tokens, 3 sequences in all 3.0 3.0 3.0 12.0 25%" in lines
+    assert lines[-1].startswith("GPU memory held, GiB: 1.00 = weights")
+    document = json.loads(as_json(report))
+    assert document["ceilings"]["bf16_flops"] == ceilings.bf16_flops
+    assert document["memory"]["held"] == 2**30
+
+
+def test_a_model_that_gives_nan_is_not_timed():
+    cases = bench.Cases(prompt_tokens=(600,), batches=(1,), depths=(0,), new_tokens=0, repeat=1)
+    with pytest.raises(NinferError, match="not finite"):
+        bench.run_bench(seeded_artifact("qwen35", poisoned=True), RuntimeOptions(backend="cpu"), cases, False)
+
+
+def test_the_command_on_the_cpu_shows_no_limits(ninfer_bench, tmp_path):
+    path = tmp_path / "tiny.ninfer"
+    write_artifact(random_artifact({**CONFIGS["llama"], "vocab_size": 512}, "q4", name="tiny"), path)
+    arguments = path, "--backend", "cpu", "--prompt-tokens", "8, 16", "--batch", "1,2", "--new-tokens", 2, "--repeat", 1
+
+    text = ninfer_bench(*arguments)
+    assert text.startswith("tiny on CPU")
+    assert "limit" not in text
+
+    document = json.loads(ninfer_bench(*arguments, "--json"))
+    assert (document["schema_version"], document["random_weights"], document["ceilings"]) == (1, False, None)
+    assert [(rate["kind"], rate["batch"], rate["tokens"], rate["limit"]) for rate in document["rates"]] == [
+        ("prefill", 1, 8, None),
+        ("prefill", 1, 16, None),
+        ("decode", 1, 2, None),
+        ("decode", 2, 2, None),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("", "either a MODEL or --synthetic"),
+        ("model.ninfer --synthetic qwen38-27b", "either a MODEL or --synthetic"),
+        ("--synthetic gpt", "no synthetic model 'gpt'"),
+        ("--synthetic qwen38-27b --batch 0", "--batch takes whole numbers from 1 up"),
+        ("--synthetic qwen38-27b --batch 100000", "number of sequences"),
+        ("--synthetic qwen38-27b --depth 1,,2", "--depth takes"),
+        ("--synthetic qwen38-27b --prompt-tokens 8k", "--prompt-tokens takes"),
+        ("--synthetic qwen38-27b --prompt-tokens 0 --new-tokens 0", "nothing to time"),
+    ],
+)
+def test_bad_arguments_get_one_line(ninfer_bench, arguments, words):
+    with pytest.raises(NinferError, match=words):
+        ninfer_bench(*arguments.split())

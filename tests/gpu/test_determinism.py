@@ -1,0 +1,49 @@
+"""Graphs and programmatic dependent launch change when kernels run, never what they compute."""
+
+import numpy as np
+import pytest
+
+from ninfer_cli.artifact.synthetic import synthetic_artifact
+from ninfer_cli.ops.batch import Sampling, Span
+from tests.support.backends import finish, gpu
+
+pytestmark = pytest.mark.gpu
+
+PROMPT_TOKENS = 300
+STEPS = 1000
+SAMPLING = Sampling(temperature=1.0, top_k=20, top_p=0.95, presence_penalty=0.5, seed=7)
+
+
+def decode(artifact, graphs, pdl):
+    """The tokens, and the bits of the logits after them, which depend on every bit in the caches."""
+    prompt = np.random.default_rng(0).integers(artifact.config()["vocab_size"], size=PROMPT_TOKENS).tolist()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NINFER_PDL", str(int(pdl)))
+        with gpu(graphs).runtime(artifact, max_context=PROMPT_TOKENS + STEPS) as runtime:
+            sequence = runtime.add(prompt, SAMPLING, STEPS)
+            [tokens] = finish(runtime, sequence)
+            assert len(tokens) == STEPS
+            logits = runtime.backend.logits([Span(tokens[-1:], sequence.cached, sequence.slot, sequence.pages)])
+    assert np.isfinite(logits).all()
+    return np.array(tokens), logits.view(np.uint32)
+
+
+@pytest.fixture(scope="module")
+def artifact():
+    return synthetic_artifact("qwen38-27b", layers=4)
+
+
+@pytest.fixture(scope="module")
+def plain(artifact):
+    return decode(artifact, graphs=False, pdl=False)
+
+
+@pytest.mark.parametrize(("graphs", "pdl"), [(True, False), (False, True), (True, True)], ids=["graphs", "pdl", "both"])
+def test_the_bits_are_those_of_plain_launches(artifact, plain, graphs, pdl):
+    (tokens, bits), (plain_tokens, plain_bits) = decode(artifact, graphs, pdl), plain
+    print(
+        f"graphs {graphs}, PDL {pdl}: {np.sum(tokens != plain_tokens)} of {STEPS} tokens and "
+        f"{np.sum(bits != plain_bits)} of {bits.size} logits differ; {len(set(tokens))} distinct tokens"
+    )
+    np.testing.assert_array_equal(tokens, plain_tokens)
+    np.testing.assert_array_equal(bits, plain_bits)
