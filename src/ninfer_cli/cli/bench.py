@@ -10,7 +10,7 @@ from ninfer_cli.cli import console, options
 
 
 def command(
-    model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="A .ninfer file, or a model's name.")] = None,
+    model: Annotated[str | None, typer.Argument(metavar="MODEL", help="A .ninfer file, or a model's name.")] = None,
     synthetic: Annotated[
         str | None, typer.Option(metavar="NAME", help="Random weights of an official model's shapes: qwen38-27b.")
     ] = None,
