@@ -1,13 +1,19 @@
 """The models that have names, and where they are kept."""
 
+import logging
 import os
 import tomllib
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.recipes import RECIPES
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import cache_folder
 from ninfer_cli.base.progress import Progress, silent
+
+log = logging.getLogger("ninfer")
 
 
 @dataclass(frozen=True)
@@ -70,6 +76,51 @@ def resolve(model: str | os.PathLike[str], progress: Progress = silent) -> Path:
     return fetch(name, progress)
 
 
-def fetch(name: str, progress: Progress = silent) -> Path:
-    """Make sure that a named model is in the model folder."""
-    raise NinferError(f"make {name} with `ninfer convert`")
+def fetch(name: str, progress: Progress = silent, *, force: bool = False) -> Path:
+    """Put a named model in the model folder. A file that is there already is checked, or with `force` replaced."""
+    from ninfer_cli.artifact.hub import exclusive  # Late: HTTP clients are slow to import.
+
+    entries = catalogue()
+    if name not in entries:
+        raise NinferError(
+            f"there is no model named {name!r}; choose one of {', '.join(entries)}, or use `ninfer convert`"
+        )
+    entry = entries[name]
+    path = model_folder() / entry.file
+    with exclusive(path):
+        if force or not os.path.isfile(path):
+            _make(entry, name, path, progress)
+        elif not _is_intact(entry, path, progress):
+            raise NinferError(f"{path} is damaged or another model; replace it with `ninfer download {name} --force`")
+    return path
+
+
+def staging_folder() -> Path:
+    """Where a repository's files wait to be converted."""
+    return model_folder() / "checkpoints"
+
+
+def _make(entry: Published | Converted, name: str, path: Path, progress: Progress) -> None:
+    from ninfer_cli.artifact.convert import convert
+    from ninfer_cli.artifact.hub import RemoteFile, Repository
+    from ninfer_cli.artifact.sources import repository_files
+
+    log.info("fetching %s from %s into %s", name, entry.repository, path.parent)
+    if isinstance(entry, Converted):
+        with repository_files(entry.repository, entry.revision, staging_folder(), progress) as files:
+            convert(files, path, RECIPES[entry.recipe], progress, name=name)
+    else:
+        with closing(Repository(entry.repository)) as repository:
+            repository.download(RemoteFile(entry.file, entry.revision, entry.bytes, entry.sha256), path, progress)
+
+
+def _is_intact(entry: Published | Converted, path: Path, progress: Progress) -> bool:
+    from ninfer_cli.artifact.hub import file_sha256
+
+    if isinstance(entry, Published):
+        return path.stat().st_size == entry.bytes and file_sha256(path, progress) == entry.sha256
+    try:
+        with Artifact.open(path) as artifact:
+            return artifact.directory.provenance.get("revision") == entry.revision
+    except NinferError:
+        return False

@@ -22,11 +22,12 @@ def quoted(value: object) -> str:
     return text if len(text) <= _QUOTED_LENGTH else text[:_QUOTED_LENGTH] + "..."
 
 
-def parse_json(data: bytes | str) -> Any:
-    """Parse UTF-8 JSON without duplicate keys, numbers that are not finite, or nesting past `MAX_DEPTH`."""
+def parse_json(data: bytes | str, *, strict: bool = True) -> Any:
+    """Parse UTF-8 JSON nested at most `MAX_DEPTH` deep. `strict` refuses duplicate keys, NaN and infinities."""
+    hooks: dict[str, Any] = {"object_pairs_hook": _unique, "parse_constant": _finite, "parse_float": _finite}
     try:
         text = data.decode() if isinstance(data, bytes) else data
-        document = json.loads(text, object_pairs_hook=_unique, parse_constant=_finite, parse_float=_finite)
+        document = json.loads(text, **hooks) if strict else json.loads(text)
     except RecursionError:
         raise MalformedError(f"JSON nested more than {MAX_DEPTH} deep") from None
     except ValueError as error:

@@ -1,0 +1,239 @@
+"""Fetching files from a Hugging Face repository, with resuming and checks."""
+
+import hashlib
+import logging
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from http import HTTPStatus
+from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+import httpx
+from filelock import FileLock, Timeout
+from huggingface_hub import constants, get_token, hf_hub_url
+
+from ninfer_cli.artifact.writer import require_room
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.progress import Progress
+
+TIMEOUT = httpx.Timeout(120, connect=15)
+PAUSES = (1.0, 2.0, 4.0)
+"""Seconds before each further attempt. An attempt that gets somewhere starts the list again."""
+HASH_BLOCK = 8 << 20
+
+log = logging.getLogger("ninfer")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    """What a file must turn out to be."""
+
+    name: str
+    commit: str
+    size: int
+    sha256: str | None
+    """The Hub states none for small files."""
+
+
+class _TransientError(Exception):
+    """A failure that another attempt may not meet."""
+
+
+@contextmanager
+def exclusive(path: Path) -> Iterator[None]:
+    """Make other processes that want to fetch `path` wait."""
+    lock = FileLock(path.with_name(f".{path.name}.lock"))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            log.info("waiting for another process that is fetching %s", path.name)
+            lock.acquire()
+    except OSError as error:
+        raise NinferError(
+            f"cannot write to {path.parent}: {error.strerror}; set NINFER_MODEL_DIR to another folder"
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def file_sha256(path: Path, progress: Progress) -> str:
+    """The digest of a whole file."""
+    with path.open("rb") as file:
+        return _hash(file, f"Checking {path.name}", progress).hexdigest()
+
+
+def _hash(file: BinaryIO, stage: str, progress: Progress) -> "hashlib._Hash":
+    digest, total = hashlib.sha256(), os.fstat(file.fileno()).st_size
+    file.seek(0)
+    if total:
+        progress(stage, 0, total, "B")
+    while block := file.read(HASH_BLOCK):
+        digest.update(block)
+        progress(stage, file.tell(), total, "B")
+    return digest
+
+
+class _Partial:
+    """The bytes that have arrived so far, and their digest."""
+
+    def __init__(self, file: BinaryIO, name: str, progress: Progress) -> None:
+        self._file = file
+        self.digest = _hash(file, f"Checking {name}", progress)
+        self.size = file.tell()
+
+    def append(self, data: bytes) -> None:
+        self._file.write(data)
+        self.digest.update(data)
+        self.size += len(data)
+
+    def clear(self) -> None:
+        self._file.truncate(0)
+        self.digest, self.size = hashlib.sha256(), 0
+
+
+class Repository:
+    """A model repository on the Hub, or at `HF_ENDPOINT`. It uses the token that `hf auth login` or `HF_TOKEN` gave."""
+
+    def __init__(self, id: str) -> None:
+        if constants.HF_HUB_OFFLINE:
+            raise NinferError(f"cannot fetch {id} while HF_HUB_OFFLINE is set; unset it, or name a local model")
+        self.id = id
+        # Compression would hide a file's size and spoil ranges. httpx drops the token at a redirect to another host.
+        headers = {"Accept-Encoding": "identity", "User-Agent": "ninfer"}
+        if token := get_token():
+            headers["Authorization"] = f"Bearer {token}"
+        try:
+            self._client = httpx.Client(headers=headers, timeout=TIMEOUT)
+        except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
+            raise NinferError(f"cannot connect: {error}; check the proxy, certificate and token settings") from None
+
+    def close(self) -> None:
+        """Close the connections."""
+        self._client.close()
+
+    def describe(self, name: str, revision: str) -> RemoteFile | None:
+        """A file as the Hub describes it, or None if there is no such file at that revision."""
+        headers = self._persevere(name, lambda: self._head(name, revision))
+        if headers is None:
+            return None
+        commit = headers.get("x-repo-commit", "")
+        size = headers.get("x-linked-size") or headers.get("content-length", "")
+        if not re.fullmatch("[0-9a-f]{40}", commit) or not re.fullmatch("[0-9]{1,18}", size):
+            raise NinferError(
+                f"the server gave no commit or size for {name} of {self.id}; check HF_ENDPOINT and proxies"
+            )
+        digest = re.fullmatch('"?([0-9a-f]{64})"?', headers.get("x-linked-etag", ""))
+        return RemoteFile(name, commit, int(size), digest[1] if digest else None)
+
+    def download(self, remote: RemoteFile, path: Path, progress: Progress) -> None:
+        """Fetch a file, which gets the name `path` only once checked. The next call resumes an interrupted one."""
+        unfinished = path.with_name(f"{path.name}.{remote.commit[:12]}.partial")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            require_room(
+                path.parent, remote.size - (unfinished.stat().st_size if unfinished.exists() else 0), path.name
+            )
+            with unfinished.open("a+b") as file:
+                partial = _Partial(file, remote.name, progress)
+                if partial.size > remote.size:
+                    partial.clear()
+                progress(f"Downloading {remote.name}", partial.size, remote.size, "B")
+                if partial.size < remote.size:
+                    self._persevere(remote.name, lambda: self._receive(remote, partial, progress), lambda: partial.size)
+                file.flush()
+                os.fsync(file.fileno())
+            if remote.sha256 not in (None, found := partial.digest.hexdigest()):
+                unfinished.unlink()
+                raise NinferError(
+                    f"{remote.name} arrived with the SHA-256 {found} instead of {remote.sha256} and was deleted; "
+                    "run the command again"
+                )
+            unfinished.replace(path)
+        except OSError as error:
+            raise NinferError(
+                f"cannot write {path}: {error.strerror}; put that right and run again to resume"
+            ) from None
+
+    def _url(self, name: str, revision: str) -> str:
+        return hf_hub_url(
+            self.id, name, revision=revision, endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
+        )
+
+    def _persevere(self, name: str, attempt: Callable[[], Result], position: Callable[[], int] = lambda: 0) -> Result:
+        pauses, furthest = iter(PAUSES), position()
+        while True:
+            try:
+                return attempt()
+            except (httpx.UnsupportedProtocol, httpx.InvalidURL) as error:
+                raise NinferError(f"cannot fetch {name} of {self.id}: {error}; check HF_ENDPOINT") from None
+            except (httpx.HTTPError, _TransientError) as error:
+                if position() > furthest:
+                    pauses, furthest = iter(PAUSES), position()
+                if (pause := next(pauses, None)) is None:
+                    raise NinferError(
+                        f"cannot fetch {name} of {self.id}: {str(error) or type(error).__name__}; "
+                        "check the connection and run the command again to resume"
+                    ) from None
+                time.sleep(pause)
+
+    def _head(self, name: str, revision: str) -> httpx.Headers | None:
+        """The headers along the redirects, which are followed until a size is known."""
+        headers = httpx.Headers()
+        request = self._client.build_request("HEAD", self._url(name, revision))
+        for _ in range(self._client.max_redirects):
+            response = self._client.send(request)
+            if response.status_code == HTTPStatus.NOT_FOUND:
+                return None
+            if response.next_request is None:
+                self._check(response, name)
+            headers.pop("content-length", None)
+            headers.update(response.headers)
+            if response.next_request is None or "x-linked-size" in headers:
+                return headers
+            request = response.next_request
+        raise _TransientError("too many redirects")
+
+    def _receive(self, remote: RemoteFile, partial: _Partial, progress: Progress) -> None:
+        headers = {"Range": f"bytes={partial.size}-"} if partial.size else {}
+        url = self._url(remote.name, remote.commit)
+        wrong_size = NinferError(
+            f"the server's {remote.name} does not have {remote.size:,} bytes; check HF_ENDPOINT and proxies"
+        )
+        with self._client.stream("GET", url, headers=headers, follow_redirects=True) as response:
+            self._check(response, remote.name)
+            if response.status_code != HTTPStatus.PARTIAL_CONTENT:
+                if response.headers.get("content-length", str(remote.size)) != str(remote.size):
+                    raise wrong_size
+                partial.clear()
+            elif not re.fullmatch(
+                rf"bytes {partial.size}-\d+/{remote.size}", response.headers.get("content-range", "")
+            ):
+                raise wrong_size
+            for data in response.iter_bytes():
+                if partial.size + len(data) > remote.size:
+                    partial.clear()
+                    raise wrong_size
+                partial.append(data)
+                progress(f"Downloading {remote.name}", partial.size, remote.size, "B")
+        if partial.size < remote.size:
+            raise _TransientError("the connection ended early")
+
+    def _check(self, response: httpx.Response, name: str) -> None:
+        status = f"HTTP {response.status_code}"
+        if response.status_code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            raise NinferError(
+                f"the Hub refuses {self.id} ({status}): it is absent, private or gated; check the name, or set HF_TOKEN"
+            )
+        if response.is_server_error or response.status_code == HTTPStatus.TOO_MANY_REQUESTS:
+            raise _TransientError(status)
+        if not response.is_success:
+            raise NinferError(f"cannot fetch {name} of {self.id}: {status}; check HF_ENDPOINT and proxies")

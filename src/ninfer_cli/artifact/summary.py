@@ -1,0 +1,68 @@
+"""What an artifact holds, from its directory alone."""
+
+from collections.abc import Iterable
+from math import prod
+from typing import Any
+
+from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.directory import Binding, Directory
+from ninfer_cli.artifact.formats import find_format
+from ninfer_cli.artifact.framing import VERSION, FileStore
+
+
+def summarise(artifact: Artifact) -> dict[str, Any]:
+    """A JSON document. It covers formats and auxiliaries that we cannot run, and files that are missing."""
+    directory = artifact.directory
+    return {
+        "name": artifact.name,
+        "path": str(artifact.path),
+        "version": VERSION,
+        "files": _files(artifact.store) if isinstance(artifact.store, FileStore) else [],
+        "components": {id: _component(directory, id) for id in directory.components},
+        "formats": _formats(directory),
+        "auxiliaries": sorted({role for use in directory.uses for role in use.auxiliaries}),
+        "metadata": directory.metadata,
+        "provenance": directory.provenance,
+    }
+
+
+def _files(store: FileStore) -> list[dict[str, Any]]:
+    return [
+        {"name": name or store.path.name, "payload_bytes": size, "present": index not in store.missing}
+        for index, (name, size) in enumerate(store.placement.files)
+    ]
+
+
+def _tensor_ids(binding: Binding) -> Iterable[str]:
+    return [binding] if isinstance(binding, str) else (span.id for span in binding)
+
+
+def _totals(directory: Directory, ids: Iterable[str]) -> dict[str, int]:
+    tensors = [directory.tensors[id] for id in ids]
+    return {
+        "tensors": len(tensors),
+        "values": sum(prod(tensor.shape) for tensor in tensors),
+        "bytes": sum(tensor.bytes for tensor in tensors),
+    }
+
+
+def _component(directory: Directory, id: str) -> dict[str, Any]:
+    component = directory.components[id]
+    bindings = (binding for name, binding in directory.bindings.items() if name.startswith(f"{id}/"))
+    return {
+        "config": component.config,
+        "resources": list(component.resources),
+        "proposal": component.proposal,
+        **_totals(directory, {tensor for binding in bindings for tensor in _tensor_ids(binding)}),
+    }
+
+
+def _formats(directory: Directory) -> list[dict[str, Any]]:
+    groups: dict[tuple[str, str], list[str]] = {}
+    for id, tensor in directory.tensors.items():
+        groups.setdefault((tensor.format, tensor.layout), []).append(id)
+    formats: list[dict[str, Any]] = [
+        {"format": name, "layout": layout, "readable": find_format(name, layout) is not None, **_totals(directory, ids)}
+        for (name, layout), ids in groups.items()
+    ]
+    return sorted(formats, key=lambda entry: -entry["bytes"])

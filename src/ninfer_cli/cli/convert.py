@@ -1,0 +1,37 @@
+"""`ninfer convert`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.cli.console import progress_bars
+
+
+def command(
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A checkpoint's folder, or a repository OWNER/NAME.")],
+    out: Annotated[Path, typer.Argument(metavar="OUT.ninfer", help="The file to write.")],
+    recipe: Annotated[
+        Literal["bf16", "q8", "q4", "groupwise-int"],
+        typer.Option("--recipe", help="The weights' formats. groupwise-int is NInfer's mix of 4, 5 and 8 bits."),
+    ] = "q8",
+    revision: Annotated[
+        str | None, typer.Option("--revision", help="A repository's branch, tag or commit.", show_default="main")
+    ] = None,
+    name: Annotated[str | None, typer.Option("--name", help="The model's name.", show_default="from SOURCE")] = None,
+    max_file_bytes: Annotated[
+        int | None, typer.Option("--max-file-bytes", min=1 << 20, help="Split the output into files of this size.")
+    ] = None,
+) -> None:
+    """Make a .ninfer file from a dense Qwen3.5 or Llama checkpoint in Hugging Face's layout, and print its path."""
+    from ninfer_cli.artifact.catalogue import staging_folder
+    from ninfer_cli.artifact.convert import convert
+    from ninfer_cli.artifact.recipes import RECIPES
+    from ninfer_cli.artifact.sources import checkpoint_files
+
+    if out.suffix != ".ninfer":
+        raise NinferError(f"the output {out} must end in .ninfer; the order is `ninfer convert SOURCE OUT.ninfer`")
+    with progress_bars() as progress, checkpoint_files(source, revision, staging_folder(), progress) as files:
+        convert(files, out, RECIPES[recipe], progress, name=name, file_limit=max_file_bytes)
+    print(out)
