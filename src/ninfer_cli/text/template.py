@@ -18,8 +18,8 @@ _PROBE = {"role": "user", "content": "Hello"}
 
 # A late system message that the template would refuse travels as a user turn between these. Qwen's templates take
 # such a turn for a tool's result and not for a new question, so they render the turns before it as they did.
-_DISGUISE_OPEN = f"<tool_response>{PLAIN_MARK}"
-_DISGUISE_CLOSE = f"{PLAIN_MARK}</tool_response>"
+_DISGUISE_OPEN = f"<tool_response>{PLAIN_MARK * 2}"
+_DISGUISE_CLOSE = f"{PLAIN_MARK * 2}</tool_response>"
 
 log = logging.getLogger("ninfer")
 

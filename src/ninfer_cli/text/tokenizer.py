@@ -23,6 +23,9 @@ cannot be guessed by a message's author, and pass unchanged through a template's
 """
 
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+MAX_TEXT_CHARACTERS = 1 << 24
+"""Some four million tokens. Encoding takes many times a text's size in memory."""
+MAX_CONTROL_CHARACTERS = 256
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _TAG = re.compile(r"<.+>")
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -50,6 +53,8 @@ class Tokenizer:
         self._added: dict[int, bytes] = {token_id: token.content.encode() for token_id, token in added.items()}
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         controls = [token for token in added.values() if token.special or _TAG.fullmatch(token.content)]
+        if any(len(token.content) > MAX_CONTROL_CHARACTERS for token in controls):
+            raise _damaged("tokenizer.json", f"a control token has more than {MAX_CONTROL_CHARACTERS} characters")
         self._special_starts = _starts_of(token.content for token in controls if token.special)
         self._control_starts = _starts_of(token.content for token in controls)
         _honour_plain_mark(self._inner, controls)
@@ -72,6 +77,8 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Ids for `text` and nothing around it. Spellings of control tokens become those tokens, unless `as_plain`."""
+        if len(text) > MAX_TEXT_CHARACTERS:
+            raise NinferError(f"the prompt is longer than the limit of {MAX_TEXT_CHARACTERS:,} characters; shorten it")
         try:
             # The batch form skips offsets and releases the GIL.
             return list(self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids)
@@ -175,9 +182,20 @@ def _honour_plain_mark(inner: Any, controls: list[Any]) -> None:
 
 
 def _starts_of(spellings: Iterable[str]) -> re.Pattern[str]:
-    """Matches the first character of each occurrence, overlapping ones too."""
-    choices = [f"{re.escape(spelling[0])}(?={re.escape(spelling[1:])})" for spelling in spellings if len(spelling) > 1]
+    """Matches the first character of each occurrence, and of a beginning that the template's next text could finish."""
+    rests: dict[str, list[str]] = {}
+    for spelling in spellings:
+        if len(spelling) > 1:
+            rests.setdefault(spelling[0], []).append(spelling[1:])
+    choices = []
+    for first, group in rests.items():
+        unfinished = {rest[:length] for rest in group for length in range(len(rest))}
+        choices.append(rf"{re.escape(first)}(?={_any_of(group)}|(?:{_any_of(unfinished)})\s*\Z)")
     return re.compile("|".join(choices) or "(?!)")
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    return "|".join(map(re.escape, texts))
 
 
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:

@@ -1,0 +1,266 @@
+"""`ninfer` and `ninfer run` as a user meets them: in this process where that will do, else in their own."""
+
+import io
+import json
+import os
+import re
+import select
+import signal
+import subprocess
+import sys
+import tomllib
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+import ninfer_cli
+from ninfer_cli import cli
+from ninfer_cli.artifact.writer import write_artifact
+from ninfer_cli.cli import console
+from ninfer_cli.engine import runtime
+from tests.text.samples import endless_model
+
+ROOT = Path(__file__).parents[2]
+HANG_SECONDS = 120
+ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(ninfer_cli.__file__).parents[1]), "TERM": "dumb"}
+posix = pytest.mark.skipif(os.name != "posix", reason="needs signals, pipes and terminals")
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    path = tmp_path_factory.mktemp("model") / "endless.ninfer"
+    write_artifact(endless_model(), path)
+    return path
+
+
+@pytest.fixture
+def ninfer(monkeypatch, capsys):
+    """Returns (exit code, stdout, stderr)."""
+    monkeypatch.setattr(console.log, "handlers", [])
+    level = console.log.level
+
+    def ninfer(*arguments, script="ninfer", stdin=b""):
+        monkeypatch.setattr(sys, "argv", [f"bin/{script}", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        with pytest.raises(SystemExit) as end:
+            cli.main()
+        return end.value.code, *capsys.readouterr()
+
+    yield ninfer
+    console.log.setLevel(level)
+
+
+@pytest.fixture
+def short(model):
+    return model, "--backend", "cpu", "--max-new", 12
+
+
+@contextmanager
+def process(model, *arguments, **streams):
+    command = [sys.executable, "-m", "ninfer_cli", model, "--backend", "cpu", "--no-thinking", *arguments]
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **streams}
+    # A test runner in the background ignores SIGINT, and its children would too.
+    with subprocess.Popen(
+        command, env=ENVIRONMENT, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **streams
+    ) as child:
+        try:
+            yield child
+        finally:
+            child.kill()
+
+
+def summary(stderr):
+    return dict(re.findall(r"^summary  (.+?)  +(.+)$", stderr, re.MULTILINE))
+
+
+def test_version(ninfer):
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert ninfer("--version") == (0, f"ninfer {version}\n", "")
+    assert ninfer("--version", script="ninfer-serve") == (0, f"ninfer-serve {version}\n", "")
+
+
+def test_help_lists_what_works_and_imports_nothing_heavy(ninfer):
+    command = [sys.executable, "-X", "importtime", "-m", "ninfer_cli", "--help"]
+    result = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, check=True)
+    assert "  run " in result.stdout
+    assert "serve" not in result.stdout
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert not imported & {"numpy", "tokenizers", "jinja2", "cupy", "huggingface_hub"}
+    assert "--thinking-budget" in ninfer("some.ninfer", "-h")[1]
+
+
+@pytest.mark.parametrize("name", ["serve", "calibrate", "perplexity"])
+def test_missing_commands_say_so(ninfer, name):
+    for code, out, err in (ninfer(name, "m"), ninfer("m", script=f"ninfer-{name}")):
+        assert (code, out, err.count("\n")) == (1, "", 1)
+        assert f"does not have the {name} command" in err
+
+
+def test_every_way_to_ask_gives_the_same_answer(ninfer, short, tmp_path):
+    (tmp_path / "chat.json").write_text(json.dumps([{"role": "user", "content": "Hi é"}]))
+    (tmp_path / "run.conf").write_text("prompt = Hi é", "utf-8")
+    with ninfer_cli.Engine(short[0], "cpu") as engine:
+        expected = engine.generate("Hi é", thinking=False, max_new=12, seed=0).read().removesuffix("\n") + "\n"
+    flags = (*short, "--no-thinking")
+    for code, out, _ in (
+        ninfer(*flags, "--prompt", "Hi é"),
+        ninfer("run", *flags, "--messages", tmp_path / "chat.json"),
+        ninfer("generate", *flags, stdin="Hi é\r\n".encode("utf-16")),
+        ninfer("--config", tmp_path / "run.conf", *flags),
+    ):
+        assert (code, out) == (0, expected)
+    assert ninfer(*flags, "--prompt", "Hi é", "--seed", 1)[1] != expected
+
+
+def test_reasoning_ids_and_summary_go_to_stderr(ninfer, short):
+    with ninfer_cli.Engine(short[0], "cpu") as engine:
+        expected = engine.generate("Hi", max_new=12, greedy=True)
+        assert expected.read() == ""
+    code, out, err = ninfer(*short, "--prompt", "Hi", "--greedy", "--print-token-ids")
+    assert (code, out) == (0, "\n")
+    assert expected.reasoning in err
+    assert f"\ngenerated ids {' '.join(map(str, expected.token_ids))}\n" in err
+    rows = summary(err)
+    assert (rows["finish reason"], rows["generated tokens"]) == ("output-limit", "12")
+    assert rows["prompt tokens"] == str(len(expected.prompt_token_ids))
+    assert rows["sampling"].startswith("greedy")
+    assert rows["prefill speed"].endswith(" tok/s")
+    assert rows["decode speed"].endswith(" tok/s")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ([], "the prompt is empty"),
+        (["--prompt", "Hi", "--top-p", "2"], "top-p must be a number from 0 to 1"),
+        (["--prompt", "Hi", "--top-k", "many"], "--top-k"),
+        (["--prompt", "Hi", "--kv-capacity", "lots"], "--kv-capacity"),
+        (["--prompt", "Hi", "--stop-token-id", "9999"], "outside the model's vocabulary"),
+        (["--prompt", "1" * 99, "--max-context", "64"], "more than the context of 64"),
+        (["--prompt", "caf\udce9"], "not valid Unicode"),
+        (["--messages", "broken"], "broken is not valid JSON"),
+        (["--messages", "."], "cannot read"),
+        (["--prompt", "Hi", "--chat-template", "broken"], "broken is not a valid Jinja template"),
+    ],
+)
+def test_mistakes_get_one_line_before_the_weights_load(ninfer, model, arguments, complaint, tmp_path, monkeypatch):
+    monkeypatch.setattr(runtime.Runtime, "__init__", lambda *_: pytest.fail("the weights were loaded"))
+    monkeypatch.chdir(tmp_path)
+    Path("broken").write_text("{% if")
+    code, out, err = ninfer(model, "--backend", "cpu", *arguments)
+    assert (code, out, err.count("\n")) == (1, "", 1)
+    assert complaint in err
+
+
+def test_running_out_of_memory_gets_one_line(ninfer, short, monkeypatch):
+    def exhausted(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(runtime.Runtime, "step", exhausted)
+    code, _, err = ninfer(*short, "--prompt", "Hi")
+    assert (code, err.count("\n")) == (1, 1)
+    assert "out of memory" in err
+
+
+def test_progress_without_a_terminal_is_whole_lines(capsys, monkeypatch):
+    monkeypatch.setattr(console, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(console, "LINE_SECONDS", float("inf"))
+    with console.progress_bars() as progress:
+        for done in range(101):
+            progress("loading", done * 10**6, 10**8, "B")
+    assert capsys.readouterr() == ("", "ninfer: loading: 0 of 100 MB\nninfer: loading: 100 of 100 MB\n")
+
+
+@posix
+def test_a_closed_pipe(model):
+    with process(model, "--prompt", "Hi") as child:
+        assert child.stdout.read(1)
+        child.stdout.close()
+        assert child.wait(HANG_SECONDS) == 141
+        assert child.stderr.read() == b"ninfer: stopped: the output was closed by its reader\n"
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk(model):
+    with open("/dev/full", "wb") as full, process(model, "--prompt", "Hi", stdout=full) as child:
+        assert child.wait(HANG_SECONDS) == 1
+        assert child.stderr.read() == b"ninfer: error: cannot write the output: No space left on device\n"
+
+
+@posix
+def test_ctrl_c(model):
+    with process(model, "--prompt", "Hi") as child:
+        first = os.read(child.stdout.fileno(), 1)
+        child.send_signal(signal.SIGINT)
+        out, err = child.communicate(timeout=HANG_SECONDS)
+    assert child.returncode == 130
+    assert (first + out).endswith(b"\n")
+    assert summary(err.decode())["finish reason"] == "cancelled"
+    assert err.endswith(b"\nninfer: interrupted\n")
+
+
+class Terminal:
+    def __init__(self):
+        self.master, self.slave = os.openpty()
+        self.streams = dict.fromkeys(("stdin", "stdout", "stderr"), self.slave)
+        self._unread = b""
+
+    def type(self, keys):
+        os.write(self.master, keys.encode())
+
+    def expect(self, pattern):
+        while not (found := re.search(pattern.encode(), self._unread, re.DOTALL)):
+            assert select.select([self.master], [], [], HANG_SECONDS)[0], self._unread
+            self._unread += os.read(self.master, 4096)
+        self._unread = self._unread[found.end() :]
+        return found
+
+
+@pytest.fixture
+def terminal():
+    terminal = Terminal()
+    yield terminal
+    os.close(terminal.master)
+    os.close(terminal.slave)
+
+
+@posix
+def test_a_chat_remembers_its_turns_until_cleared(model, terminal):
+    with ninfer_cli.Engine(model, "cpu") as engine:
+        history, replies = [], []
+        for question in ("one", "two\nlines"):
+            history.append({"role": "user", "content": question})
+            replies.append(engine.generate(history, thinking=False, max_new=6, seed=0))
+            history.append({"role": "assistant", "content": replies[-1].read()})
+
+    def say(keys):
+        terminal.type(keys)
+        return [int(word) for word in terminal.expect(r"generated ids([ \d]+)\r.*> ")[1].split()]
+
+    with process(model, "--max-new", "6", "--max-context", "256", "--print-token-ids", **terminal.streams) as child:
+        terminal.expect("> ")
+        assert say("one\n") == replies[0].token_ids
+        terminal.type("1" * 300 + "\n")
+        terminal.expect("more than the context.*> ")
+        terminal.type("two\\\n")
+        terminal.expect(r"\. ")
+        assert say("lines\n") == replies[1].token_ids
+        terminal.type("/clear\n")
+        terminal.expect("> ")
+        assert say("one\n") == replies[0].token_ids
+        terminal.type("\x04")
+        assert child.wait(HANG_SECONDS) == 0
+
+
+@posix
+def test_ctrl_c_in_a_chat_stops_only_the_answer(model, terminal):
+    with process(model, **terminal.streams) as child:
+        terminal.expect("> ")
+        for _ in range(2):
+            terminal.type("Hi\n")
+            terminal.expect("Hi\r\n.{20}")
+            child.send_signal(signal.SIGINT)
+            terminal.expect("ninfer: cancelled, .*> ")
+        terminal.type("\x04")
+        assert child.wait(HANG_SECONDS) == 0

@@ -1,0 +1,66 @@
+"""A small Qwen-like tokenizer and model, and settings for property tests."""
+
+import json
+from functools import cache
+
+from hypothesis import settings
+
+from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.recipes import resource_id
+from ninfer_cli.artifact.synthetic import random_artifact
+from ninfer_cli.artifact.synthetic_text import text_resources
+from ninfer_cli.text.tokenizer import Tokenizer
+
+VOCABULARY = 512
+CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "qk_layout": "neox",
+    "vocab_size": VOCABULARY,
+    "num_hidden_layers": 1,
+    "max_position_embeddings": 65_536,
+    "rms_norm_eps": 1e-6,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "rope_theta": 1e5,
+}
+
+quick = settings(derandomize=True, max_examples=150, deadline=None, database=None)
+
+
+def resources(**replaced):
+    """The model's files by name. `tokenizer_config=...` replaces that JSON document, or with None removes it."""
+    files = text_resources(VOCABULARY)
+    for stem, document in replaced.items():
+        files[f"{stem}.json"] = None if document is None else json.dumps(document).encode()
+    return files
+
+
+@cache
+def tokenizer():
+    return Tokenizer(resources().get)
+
+
+def token(spelling):
+    [token_id] = tokenizer().encode(spelling)
+    return token_id
+
+
+def endless_model():
+    """A random model without stop tokens."""
+    model = random_artifact(CONFIG, "bf16", name="endless")
+    return Artifact(model.path, model.directory, _WithoutStops(model.store))
+
+
+class _WithoutStops:
+    def __init__(self, store):
+        self._store = store
+
+    def resource(self, id):
+        return b'{"eos_token_id": []}' if id == resource_id("generation_config.json") else self._store.resource(id)
+
+    def __getattr__(self, name):
+        return getattr(self._store, name)

@@ -1,0 +1,62 @@
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ninfer_cli.text.output import OutputParser
+from tests.text.samples import quick
+
+pieces = st.lists(st.sampled_from(["a", "b", "ab", " ", "\n", "<", "</", "think", ">", "</think>", "</think>\n"]))
+stops = st.lists(st.text("ab <\n", min_size=1, max_size=3), max_size=3)
+
+
+def parse(texts, **options):
+    parser = OutputParser(**options)
+    deltas = [*map(parser.feed, texts), parser.feed("", last=True)]
+    return "".join(delta.reasoning for delta in deltas), "".join(delta.answer for delta in deltas), parser.matched_stop
+
+
+def cut(text, stops):
+    for end in range(len(text) + 1):
+        if ended := [stop for stop in stops if text[:end].endswith(stop)]:
+            stop = max(ended, key=len)
+            return text[: end - len(stop)], stop
+    return text, None
+
+
+@quick
+@given(pieces, stops, stops, st.booleans())
+def test_streaming_agrees_with_reading_the_whole_text(texts, stop, reasoning_stop, in_reasoning):
+    whole = "".join(texts)
+    reasoning, answer = [*re.split(r"</think>(?:\s+|\Z)", whole, maxsplit=1), ""][:2] if in_reasoning else ("", whole)
+    reasoning, matched = cut(reasoning, reasoning_stop)
+    answer, matched = ("", matched) if matched else cut(answer, stop)
+    for split in (texts, list(whole), [whole]):
+        parsed = parse(split, in_reasoning=in_reasoning, stop=stop, reasoning_stop=reasoning_stop)
+        assert parsed == (reasoning, answer, matched)
+
+
+@quick
+@given(pieces, st.booleans())
+def test_raw_output_loses_nothing(texts, in_reasoning):
+    assert parse(texts, in_reasoning=in_reasoning, raw=True) == ("", "".join(texts), None)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("why\n</think>\n\nso", ("why\n", "so", None)),
+        ("the `</think>` tag</think> so </think> on", ("the `</think>` tag", "so </think> on", None)),
+        ("why</think>", ("why", "", None)),
+        ("Question: why</think>\nso Question: more", ("Question: why", "so ", "Question:")),
+        ("why</think>\nQuest", ("why", "Quest", None)),
+    ],
+)
+def test_reasoning_and_stops(text, expected):
+    assert parse(list(text), in_reasoning=True, stop=["Question:"]) == expected
+
+
+def test_only_what_may_become_a_stop_is_held_back():
+    parser = OutputParser(in_reasoning=False, stop=["END"])
+    assert [parser.feed(text).answer for text in ("the E", "N", "VY", "!")] == ["the ", "", "ENVY", "!"]
