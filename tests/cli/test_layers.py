@@ -117,6 +117,12 @@ def test_mistakes_are_named(parse, line, files, complaint):
         parse(line, *files)
 
 
+def test_a_comment_after_a_value_is_kept_with_a_warning(caplog):
+    entries = parse_config("stop = END  # a note\nstop = 'a # b'\nstop = ### b", "f")
+    assert [entry.value for entry in entries] == ["END  # a note", "a # b", "### b"]
+    assert [message.split(":")[0] for message in caplog.messages] == ["f, line 1"]
+
+
 def test_tuning_flags_get_one_notice_each(parse, capsys):
     parse("m --no-prefill-a8 --log-colours off --kv-dtype bf16 --no-json")
     notices = capsys.readouterr().err.splitlines()

@@ -1,7 +1,6 @@
 """The Typer application, and how a script's name and arguments choose one of its commands."""
 
 import importlib
-import importlib.util
 from typing import Annotated
 
 import typer
@@ -63,9 +62,8 @@ def _application(names: tuple[str, ...]) -> typer.Typer:
     )
     application.callback()(_root)
     for name in names:
-        if importlib.util.find_spec(f"{__package__}.{name}"):
-            kind = LayeredCommand if name in LAYERED else None
-            application.command(name, cls=kind)(importlib.import_module(f"{__package__}.{name}").command)
+        command = importlib.import_module(f"{__package__}.{name}").command
+        application.command(name, cls=LayeredCommand if name in LAYERED else None)(command)
     return application
 
 

@@ -1,11 +1,14 @@
 """The syntax of `--config` files."""
 
+import re
 from typing import NamedTuple
 
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.cli.console import log
 
 MAX_FILE_BYTES = 1 << 20
 _COMMENT_STARTS = ("#", ";")
+_LIKE_COMMENT = re.compile(r"\s[#;]\s")
 _QUOTES = ("'", '"')
 
 
@@ -30,5 +33,7 @@ def parse_config(text: str, name: str) -> list[Entry]:
             raise NinferError(f"{origin}: expected 'key = value', as in 'max-context = 8192' or 'greedy = true'")
         if len(value) > 1 and value[0] in _QUOTES and value[0] == value[-1]:
             value = value[1:-1]
+        elif _LIKE_COMMENT.search(value):
+            log.warning("%s: the whole of %r is the value; a comment needs a line of its own", origin, value[:60])
         entries.append(Entry(key.lower().replace("_", "-").removeprefix("--"), value, origin))
     return entries
