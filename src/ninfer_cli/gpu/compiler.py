@@ -18,7 +18,7 @@ INCLUDE_PATH = (KERNEL_FOLDER / "arch" / "sm80", KERNEL_FOLDER)
 OLDEST_CAPABILITY = 80
 """That of the primitives on `INCLUDE_PATH`."""
 
-_INSTALL = "install it with: pip install 'ninfer-cli[cuda13]' (or [cuda12] for a driver older than 580)"
+INSTALL_HINT = "install it with: pip install 'ninfer-cli[cuda13]' (or [cuda12] for a driver older than 580)"
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*"([^"\n]+)"', re.MULTILINE)
 _FlowCallback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
 
@@ -100,7 +100,7 @@ def _nvrtc() -> Any:
 
         nvrtc.nvrtcVersion()  # the first call loads the library
     except (ImportError, OSError, RuntimeError) as error:
-        raise NoGpuError(f"the CUDA compiler NVRTC is missing; {_INSTALL}") from error
+        raise NoGpuError(f"the CUDA compiler NVRTC is missing; {INSTALL_HINT}") from error
     return nvrtc
 
 

@@ -25,6 +25,8 @@ class Card:
     multiprocessors: int
     block_shared_bytes: int
     """The most shared memory that one block may have."""
+    overlaps: bool = False
+    """Whether a kernel starts before the previous one ends, by programmatic dependent launch."""
 
 
 @dataclass(frozen=True)

@@ -13,3 +13,11 @@ constexpr int VECTOR_BYTES = 16;  // the widest load, and the size of an async c
 constexpr int VECTOR = VECTOR_BYTES / sizeof(bf16);
 
 #include "primitives.cuh"
+
+#include "numeric.cuh"
+
+#include "formats/bfloat.cuh"
+#include "formats/grouped.cuh"
+#include "formats/matrix.cuh"
+
+#include "epilogues.cuh"

@@ -1,0 +1,241 @@
+"""A real GPU: CuPy for memory, streams, graphs and cuBLAS, and the driver API for launches with attributes."""
+
+import ctypes
+import os
+import threading
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property, wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import numpy as np
+
+from ninfer_cli.base.errors import NinferError, NoGpuError
+from ninfer_cli.base.progress import Progress, silent
+from ninfer_cli.gpu.compiler import INSTALL_HINT, OLDEST_CAPABILITY
+from ninfer_cli.gpu.cublas import Cublas
+from ninfer_cli.gpu.device import Argument, Bytes, Card, Gemm, Grid, Kernel, Pointer
+from ninfer_cli.gpu.kernel_cache import KernelCache
+
+PDL_CAPABILITY = 90
+SYNC_FLAGS = {"auto": 0, "spin": 1, "yield": 2, "blocking": 4}
+"""The driver's context flags for each value of NINFER_CUDA_SYNC."""
+ALL_SHARED = 100
+"""A multiprocessor changes its split between L1 and shared memory only when idle, so all kernels ask for the same."""
+ARGUMENT_TYPES = {Pointer: ctypes.c_void_p, int: ctypes.c_int, float: ctypes.c_float}
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+def _on_device(
+    method: Callable[Concatenate["CudaDevice", Parameters], Result],
+) -> Callable[Concatenate["CudaDevice", Parameters], Result]:
+    """Makes the device current, whichever thread calls, and turns CuPy's errors into ours."""
+
+    @wraps(method)
+    def guarded(self: "CudaDevice", /, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        try:
+            self._cuda.runtime.setDevice(self._index)
+            return method(self, *args, **kwargs)
+        except (self._cuda.runtime.CUDARuntimeError, self._cuda.driver.CUDADriverError) as error:
+            raise NinferError(f"the GPU failed: {error}") from error
+
+    return guarded
+
+
+class CudaDevice:
+    """The `Device` of this index."""
+
+    def __init__(self, index: int) -> None:
+        sync = _choice("NINFER_CUDA_SYNC", SYNC_FLAGS, "auto")
+        pdl = _choice("NINFER_PDL", ("0", "1"), "1") == "1"
+        self._driver = _open_driver()
+        self._index = index
+        self._blocking = sync == "blocking"
+        handle = self._find(index)
+        self.card = self._describe(handle, pdl)
+        if self.card.capability < OLDEST_CAPABILITY:
+            raise NoGpuError(f"the {self.card.name} is sm_{self.card.capability}, and sm_{OLDEST_CAPABILITY} is needed")
+        _checked(self._driver.cuDevicePrimaryCtxSetFlags(handle, SYNC_FLAGS[sync]))
+        # Making the context and importing CuPy each take a good part of a second, and only the import needs Python.
+        context = threading.Thread(target=self._driver.cuDevicePrimaryCtxRetain, args=(handle,))
+        context.start()
+        try:
+            self._cuda = _import_cupy()
+        finally:
+            context.join()
+        try:
+            self._cuda.runtime.setDevice(index)
+            self._stream = self._cuda.Stream(non_blocking=True)
+        except self._cuda.runtime.CUDARuntimeError as error:
+            raise NoGpuError(f"the {self.card.name} cannot be used: {error}") from error
+        self._cache = KernelCache(self.card.capability)
+        self._functions: dict[Kernel, Any] = {}
+        self._held: list[Any] = []
+        self._overlap = self._driver.CUlaunchAttribute()
+        self._overlap.id = self._driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        self._overlap.value.programmaticStreamSerializationAllowed = 1
+
+    @_on_device
+    def free_bytes(self) -> int:
+        return int(self._cuda.runtime.memGetInfo()[0])
+
+    @_on_device
+    def allocate(self, size: int) -> Pointer:
+        try:
+            memory = self._cuda.Memory(size)
+        except self._cuda.runtime.CUDARuntimeError as error:
+            raise NinferError(
+                f"not enough GPU memory: {size:,} more bytes needed, {self.free_bytes():,} free; "
+                "lower --max-context or free some"
+            ) from error
+        self._held.append(memory)
+        return Pointer(memory.ptr)
+
+    @_on_device
+    def pinned(self, size: int) -> Bytes:
+        memory = self._cuda.PinnedMemoryPointer(self._cuda.PinnedMemory(size), 0)
+        return np.frombuffer(memory, np.uint8, size)
+
+    @_on_device
+    def upload(self, target: Pointer, source: Bytes) -> None:
+        runtime = self._cuda.runtime
+        runtime.memcpyAsync(target, source.ctypes.data, source.nbytes, runtime.memcpyHostToDevice, self._stream.ptr)
+
+    @_on_device
+    def download(self, target: Bytes, source: Pointer) -> None:
+        runtime = self._cuda.runtime
+        runtime.memcpyAsync(target.ctypes.data, source, target.nbytes, runtime.memcpyDeviceToHost, self._stream.ptr)
+
+    @_on_device
+    def clear(self, target: Pointer, size: int) -> None:
+        self._cuda.runtime.memsetAsync(target, 0, size, self._stream.ptr)
+
+    @_on_device
+    def load(self, kernels: Collection[Kernel], progress: Progress) -> None:
+        driver, attribute = self._driver, self._driver.CUfunction_attribute
+        missing = [kernel for kernel in kernels if kernel not in self._functions]
+        for kernel, cubin in self._cache.fetch(missing, progress).items():
+            module = self._cuda.Module()
+            module.load(cubin)
+            self._held.append(module)
+            function = driver.CUfunction(module.get_function(kernel.name).ptr)
+            for name, value in (
+                (attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes),
+                (attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, ALL_SHARED),
+            ):
+                _checked(driver.cuFuncSetAttribute(function, name, value))
+            self._functions[kernel] = function
+
+    @_on_device
+    def launch(self, kernel: Kernel, grid: Grid, arguments: Sequence[Argument], overlap: bool = True) -> None:
+        if kernel not in self._functions:
+            self.load([kernel], silent)
+        config = self._driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
+        config.sharedMemBytes = kernel.shared_bytes
+        config.hStream = self._stream.ptr
+        if overlap and self.card.overlaps:
+            config.attrs, config.numAttrs = [self._overlap], 1
+        types = tuple([ARGUMENT_TYPES[type(argument)] for argument in arguments])
+        _checked(self._driver.cuLaunchKernelEx(config, self._functions[kernel], (tuple(arguments), types), 0))
+
+    @_on_device
+    def gemm(self, gemm: Gemm) -> None:
+        self._cublas.multiply(gemm)
+
+    @_on_device
+    def capture(self, record: Callable[[], None]) -> Callable[[], None]:
+        self._stream.begin_capture()
+        try:
+            record()
+        finally:
+            graph = self._stream.end_capture()
+        return lambda: self._call(graph.launch, self._stream)
+
+    @_on_device
+    def mark(self) -> Callable[[], None]:
+        event = self._cuda.Event(block=self._blocking, disable_timing=True)
+        event.record(self._stream)
+        return lambda: self._call(event.synchronize)
+
+    def close(self) -> None:
+        try:
+            self._call(self._stream.synchronize)
+        except NinferError:
+            pass  # whoever waited for the work has been told
+        finally:
+            if cublas := vars(self).pop("_cublas", None):
+                cublas.close()
+            self._functions.clear()
+            self._held.clear()
+
+    @_on_device
+    def _call(self, function: Callable[..., None], *arguments: Any) -> None:
+        function(*arguments)
+
+    @cached_property
+    def _cublas(self) -> Cublas:
+        return Cublas(self._stream.ptr)
+
+    def _find(self, index: int) -> Any:
+        (count,) = _checked(self._driver.cuDeviceGetCount())
+        if not 0 <= index < count:
+            raise NinferError(f"there is no GPU {index}; --device takes 0 to {count - 1} here")
+        return _checked(self._driver.cuDeviceGet(index))[0]
+
+    def _describe(self, handle: Any, pdl: bool) -> Card:
+        def attribute(name: str) -> int:
+            key = getattr(self._driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(_checked(self._driver.cuDeviceGetAttribute(key, handle))[0])
+
+        (name,) = _checked(self._driver.cuDeviceGetName(256, handle))
+        capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+        return Card(
+            name=name.split(b"\0")[0].decode(errors="replace"),
+            capability=capability,
+            multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+            block_shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            overlaps=pdl and capability >= PDL_CAPABILITY,
+        )
+
+
+def _choice(variable: str, choices: Collection[str], default: str) -> str:
+    value = os.environ.get(variable, default)
+    if value not in choices:
+        raise NinferError(f"{variable} is {value!r}; unset it or use one of {', '.join(choices)}")
+    return value
+
+
+def _open_driver() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise NoGpuError(f"CUDA support is not installed; {INSTALL_HINT}") from error
+    try:
+        (status,) = driver.cuInit(0)
+    except (OSError, RuntimeError) as error:
+        raise NoGpuError("no NVIDIA driver was found; install one to use a GPU") from error
+    if status != 0:
+        raise NoGpuError(f"the NVIDIA driver offers no GPU ({status.name}); check nvidia-smi and CUDA_VISIBLE_DEVICES")
+    return driver
+
+
+def _import_cupy() -> Any:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # it warns of a missing CUDA toolkit, which is not needed
+            import cupy.cuda
+    except ImportError as error:
+        raise NoGpuError(f"CuPy is missing; {INSTALL_HINT}") from error
+    return cupy.cuda
+
+
+def _checked(result: Sequence[Any]) -> list[Any]:
+    """The values that follow the status in what a binding returns."""
+    status, *values = result
+    if status != 0:
+        raise NinferError(f"the GPU failed: {status.name}")
+    return values

@@ -1,0 +1,69 @@
+// Normalises and rotates queries in place, does the same to keys, and appends keys and values to the cache.
+//
+// Parameters: HEADS, KV_HEADS, HEAD_SIZE, ROTATED, NORMED, WARP_HEADS.
+// Grid: (tokens, all heads / (warps * WARP_HEADS)). A warp takes a head at a time, and a lane eight values of it.
+
+#include "kv_cache.cuh"
+
+constexpr int HEAD_LANES = HEAD_SIZE / VECTOR;
+constexpr int HALF_LANES = ROTATED / 2 / VECTOR;  // a lane's partner in the rotation is this far away
+static_assert(HEAD_LANES <= WARP && ROTATED % (2 * VECTOR) == 0);
+
+// The library's own reduction of large angles needs local memory.
+__device__ inline void sine_and_cosine(float angle, float& sine, float& cosine) {
+  constexpr float TURN_HIGH = 6.2831854820251465f;
+  constexpr float TURN_LOW = -1.7484556000744883e-7f;
+  const float turns = rintf(angle * (1.0f / TURN_HIGH));
+  const float rest = fmaf(-turns, TURN_LOW, fmaf(-turns, TURN_HIGH, angle));
+  sincospif(rest * (2.0f / TURN_HIGH), &sine, &cosine);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    attention_prepare(const Token* tokens, bf16* queries, const bf16* keys, const bf16* values, int stride,
+                      const float* frequencies, const int* axes, const float* query_norm, const float* key_norm,
+                      float eps, bf16* cache) {
+  release_next_kernel();
+  const Token& token = tokens[blockIdx.x];
+  const int page = token.cache_row / PAGE_TOKENS;
+  const int place = token.cache_row % PAGE_TOKENS;
+  const int lane = lane_index();
+  const int column = min(lane, HEAD_LANES - 1) * VECTOR;
+  const bool turns = lane < 2 * HALF_LANES;
+  const bool leads = lane < HALF_LANES;
+
+  Vector sines;
+  Vector cosines;
+#pragma unroll
+  for (int i = 0; i < VECTOR; ++i) {
+    const int pair = lane % HALF_LANES * VECTOR + i;
+    const float angle = turns ? token.positions[axes[pair]] * frequencies[pair] : 0.0f;
+    sine_and_cosine(leads ? -angle : angle, sines.at[i], cosines.at[i]);
+  }
+  const Vector query_factor = NORMED ? Vector::load(query_norm + column) : Vector{};
+  const Vector key_factor = NORMED ? Vector::load(key_norm + column) : Vector{};
+  wait_for_previous_kernel();
+
+  const u64 row = u64(blockIdx.x) * stride + column;
+  const int first_head = (blockIdx.y * (THREADS / WARP) + warp_index()) * WARP_HEADS;
+  for (int head = first_head; head < min(first_head + WARP_HEADS, HEADS + KV_HEADS); ++head) {
+    const bool is_query = head < HEADS;
+    const int kv_head = head - HEADS;
+    Vector x = Vector::load(is_query ? queries + row + head * HEAD_SIZE : keys + row + kv_head * HEAD_SIZE);
+    if (!is_query && lane < HEAD_LANES) {
+      const uint4 value = load_as<uint4>(values + row + kv_head * HEAD_SIZE);
+      store_as(cache + cache_offset(page, kv_head, VALUES_PLANE, place) + column, value);
+    }
+    if constexpr (NORMED) {
+      const float squares = sum_lanes(lane < HEAD_LANES ? x.sum_of_squares() : 0.0f);
+      x = x * rsqrtf(squares / HEAD_SIZE + eps) * (is_query ? query_factor : key_factor);
+    }
+#pragma unroll
+    for (int i = 0; i < VECTOR; ++i) {
+      const float partner = __shfl_sync(ALL_LANES, x.at[i], leads ? lane + HALF_LANES : lane - HALF_LANES);
+      x.at[i] = turns ? fmaf(partner, sines.at[i], x.at[i] * cosines.at[i]) : x.at[i];
+    }
+    if (lane < HEAD_LANES) {
+      x.store(is_query ? queries + row + head * HEAD_SIZE : cache + cache_offset(page, kv_head, KEYS_PLANE, place) + column);
+    }
+  }
+}

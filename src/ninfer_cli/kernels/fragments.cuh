@@ -1,0 +1,69 @@
+// Tensor-core products of a warp's 16 rows with bf16 matrices in shared memory.
+// Rows there are padded by one vector, which keeps ldmatrix free of bank conflicts.
+#pragma once
+
+constexpr int MMA_ROWS = 16;
+constexpr int MMA_COLUMNS = 8;
+constexpr int MMA_DEPTH = 16;
+constexpr int QUAD = 4;  // the lanes that share a row of a C fragment
+
+template <int WIDTH>
+using PaddedRow = bf16[WIDTH + VECTOR];
+
+// The A fragment of 16 rows, from `column` on.
+template <int STRIDE>
+__device__ inline void load_rows(u32 (&a)[4], const bf16 (*rows)[STRIDE], int column) {
+  const int lane = lane_index();
+  load_matrices(a, &rows[lane % 16][column + lane / 16 * VECTOR]);
+}
+
+// The A fragment that two neighbouring C fragments make.
+__device__ inline void to_operand(u32 (&a)[4], const float (&left)[4], const float (&right)[4]) {
+  a[0] = pack_pair(left[0], left[1]);
+  a[1] = pack_pair(left[2], left[3]);
+  a[2] = pack_pair(right[0], right[1]);
+  a[3] = pack_pair(right[2], right[3]);
+}
+
+// sums[m][n] += sum over k < 16 of a[m][k] * rows[n][column + k].
+template <int FRAGMENTS, int STRIDE>
+__device__ inline void multiply_by_rows(float (&sums)[FRAGMENTS][4], const u32 (&a)[4], const bf16 (*rows)[STRIDE],
+                                        int column) {
+  const int lane = lane_index();
+#pragma unroll
+  for (int i = 0; i < FRAGMENTS; i += 2) {
+    u32 b[4];
+    load_matrices(b, &rows[(i + lane / 16) * MMA_COLUMNS + lane % 8][column + lane / 8 % 2 * VECTOR]);
+    mma(sums[i], a, b[0], b[1]);
+    mma(sums[i + 1], a, b[2], b[3]);
+  }
+}
+
+// sums[m][n] += sum over k < 16 of a[m][k] * rows[k][n].
+template <int FRAGMENTS, int STRIDE>
+__device__ inline void multiply_by_columns(float (&sums)[FRAGMENTS][4], const u32 (&a)[4], const bf16 (*rows)[STRIDE]) {
+  const int lane = lane_index();
+#pragma unroll
+  for (int i = 0; i < FRAGMENTS; i += 2) {
+    u32 b[4];
+    load_matrices_transposed(b, &rows[lane % 16][(i + lane / 16) * MMA_COLUMNS]);
+    mma(sums[i], a, b[0], b[1]);
+    mma(sums[i + 1], a, b[2], b[3]);
+  }
+}
+
+// The block starts copying ROWS rows, of which those from `valid_rows` on become zeros. source(row) is a row's start.
+template <int ROWS, int STRIDE, class Source>
+__device__ inline void request_rows(bf16 (&target)[ROWS][STRIDE], int valid_rows, Source source) {
+  constexpr int ROW_RUNS = STRIDE / VECTOR - 1;
+  constexpr bool EVEN = THREADS % ROW_RUNS == 0;  // then a thread keeps its column, and addresses fold to constants
+#pragma unroll
+  for (int round = 0; round < ceil_div(ROWS * ROW_RUNS, THREADS); ++round) {
+    const u32 run = round * THREADS + threadIdx.x;
+    const int row = EVEN ? round * (THREADS / ROW_RUNS) + threadIdx.x / ROW_RUNS : run / ROW_RUNS;
+    const int column = (EVEN ? threadIdx.x : run) % ROW_RUNS * VECTOR;
+    if (ROWS * ROW_RUNS % THREADS == 0 || row < ROWS) {
+      copy_async_or_zero(&target[row][column], source(row) + column, row < valid_rows);
+    }
+  }
+}

@@ -1,0 +1,36 @@
+// A pass's inputs, as ops/cuda/inputs.py lays them out. They are uploaded before the pass's first kernel,
+// so they may be read before wait_for_previous_kernel.
+#pragma once
+
+constexpr int PAGE_TOKENS = 64;
+constexpr int LAST_SAMPLED = -1;
+constexpr int NOT_FINITE = -2;
+
+// One sequence's share of the pass.
+struct __align__(16) Span {
+  int first_row;
+  int tokens;
+  int start;  // tokens already in the caches
+  int slot;
+};
+
+// One row of the activations.
+struct Token {
+  int id;
+  int slot;
+  int cache_row;  // page * PAGE_TOKENS + its place in the page
+  int positions[3];
+};
+
+// One token to draw. `Sampling` in ops/batch.py gives the rules.
+struct Draw {
+  u64 seed;
+  int slot;
+  int position;
+  int top_k;
+  float temperature;
+  float top_p;
+  float min_p;
+  float presence_penalty;
+  float frequency_penalty;
+};

@@ -1,0 +1,16 @@
+// output = silu(gate) * up, after a product that did not do it itself.
+//
+// Parameters: WIDTH, STRIDE (of the input), GATE_STEP and UP_OFFSET. Run i of eight gates starts at column
+// i * GATE_STEP, and its ups UP_OFFSET further: 16 and 8 for paired strips.
+// Grid: (runs of a row / THREADS, tokens).
+
+extern "C" __global__ void __launch_bounds__(THREADS) swiglu(const bf16* input, bf16* output) {
+  release_next_kernel();
+  wait_for_previous_kernel();
+  const int run = blockIdx.x * THREADS + threadIdx.x;
+  if (run < WIDTH / VECTOR) {
+    const bf16* gate = input + u64(blockIdx.y) * STRIDE + run * GATE_STEP;
+    const Vector product = Vector::load(gate).map([](float x) { return silu(x); }) * Vector::load(gate + UP_OFFSET);
+    product.store(output + u64(blockIdx.y) * WIDTH + run * VECTOR);
+  }
+}

@@ -1,0 +1,131 @@
+"""Launches attention over the paged KV cache."""
+
+from dataclasses import dataclass
+from functools import cache
+from math import e, log2, sqrt
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.gpu.device import NULL, Kernel
+from ninfer_cli.ops.batch import PAGE_TOKENS
+from ninfer_cli.ops.cuda.inputs import Inputs
+from ninfer_cli.ops.cuda.routes import AttentionSchedule, Routes
+from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, VECTOR, WARP, Rows, Workspace, ceil_div
+from ninfer_cli.ops.protocol import Attention
+
+MMA_ROWS = 16
+HEAD_STEP = 16
+LARGEST_HEAD = 256
+PREPARE_WARPS = 4
+WIDE_PREPARE_TOKENS = 256
+"""From here on there are enough tokens to fill the GPU, and a warp takes several heads with one set of sines."""
+MERGE_WARPS = 8
+MERGE_WARP_SPLITS = 5
+PARTIAL_HEADER_BYTES = 16
+
+
+@dataclass(frozen=True)
+class _Geometry:
+    heads: int
+    kv_heads: int
+    head_size: int
+
+    @property
+    def parameters(self) -> dict[str, int]:
+        return {"HEADS": self.heads, "KV_HEADS": self.kv_heads, "HEAD_SIZE": self.head_size}
+
+
+class AttentionLayer:
+    def __init__(self, workspace: Workspace, routes: Routes, spec: Attention) -> None:
+        if spec.head_size % HEAD_STEP or spec.rotated % HEAD_STEP or spec.head_size > LARGEST_HEAD:
+            raise NinferError(
+                f"heads of {spec.head_size} with {spec.rotated} rotated need --backend cpu; "
+                f"the GPU takes multiples of {HEAD_STEP} up to {LARGEST_HEAD}"
+            )
+        self._workspace = workspace
+        self._routes = routes
+        self._spec = spec
+        self._geometry = _Geometry(spec.heads, spec.kv_heads, spec.head_size)
+        self._rotation = [workspace.constant(spec.frequencies), workspace.constant(spec.axes)]
+        self._norms = [workspace.constant(norm) for norm in (spec.query_norm, spec.key_norm) if norm is not None]
+        self.cache = workspace.pages(spec.kv_heads * 2 * PAGE_TOKENS * spec.head_size * BF16_BYTES)
+
+    def attend(self, inputs: Inputs, query: Rows, key: Rows, value: Rows, gate: Rows | None) -> Rows:
+        """All four are columns of one projection, so they share a stride."""
+        workspace, spec, shape = self._workspace, self._spec, inputs.shape
+        self._prepare(inputs, query, key, value)
+
+        rows = shape.longest * spec.heads // spec.kv_heads
+        schedule = self._schedule(rows)
+        row_blocks = ceil_div(rows, schedule.row_warps * MMA_ROWS)
+        wanted_blocks = workspace.card.multiprocessors * schedule.blocks_per_multiprocessor
+        splits = min(
+            max(wanted_blocks // (spec.kv_heads * row_blocks * shape.spans), 1), MERGE_WARPS * MERGE_WARP_SPLITS
+        )
+        partial_bytes = spec.head_size * FP32_BYTES + PARTIAL_HEADER_BYTES
+        partials = workspace.scratch("partials", wanted_blocks * schedule.row_warps * MMA_ROWS * partial_bytes)
+
+        output = workspace.rows("mixed", shape.tokens, query.width)
+        gates = NULL if gate is None else gate.pointer
+        workspace.launch(
+            _attention_kernel(self._geometry, gate is not None, schedule),
+            (spec.kv_heads * splits, row_blocks, shape.spans),
+            *(inputs.spans, inputs.page_starts, inputs.pages, query.pointer, gates, query.stride),
+            *(self.cache.pointer, log2(e) / sqrt(spec.head_size), partials, output.pointer),
+        )
+        if splits > 1:
+            kernel = _merge_kernel(self._geometry, gate is not None)
+            workspace.launch(
+                kernel, (spec.heads, shape.tokens, 1), partials, splits, gates, query.stride, output.pointer
+            )
+        return output
+
+    def _prepare(self, inputs: Inputs, query: Rows, key: Rows, value: Rows) -> None:
+        spec, tokens = self._spec, inputs.shape.tokens
+        heads = spec.heads + spec.kv_heads
+        warp_heads = ceil_div(heads, PREPARE_WARPS) if tokens >= WIDE_PREPARE_TOKENS else 1
+        self._workspace.launch(
+            _prepare_kernel(self._geometry, spec.rotated, bool(self._norms), warp_heads),
+            (tokens, ceil_div(heads, PREPARE_WARPS * warp_heads), 1),
+            *(inputs.tokens, query.pointer, key.pointer, value.pointer, query.stride),
+            *(table.pointer for table in self._rotation),
+            *([norm.pointer for norm in self._norms] or [NULL, NULL]),
+            *(spec.eps, self.cache.pointer),
+        )
+
+    def _schedule(self, rows: int) -> AttentionSchedule:
+        candidates = self._routes.decode_attention if rows <= 2 * MMA_ROWS else self._routes.prefill_attention
+        room = self._workspace.card.block_shared_bytes
+        return next(schedule for schedule in candidates if _shared_bytes(self._spec.head_size, schedule) <= room)
+
+
+def _shared_bytes(head_size: int, schedule: AttentionSchedule) -> int:
+    row_bytes = (head_size + VECTOR) * BF16_BYTES
+    handovers = max(schedule.key_warps - 1, 1) * (head_size + VECTOR) * MMA_ROWS * FP32_BYTES
+    return schedule.row_warps * MMA_ROWS * row_bytes + max(schedule.depth * schedule.keys * row_bytes, handovers)
+
+
+@cache
+def _prepare_kernel(geometry: _Geometry, rotated: int, normed: bool, warp_heads: int) -> Kernel:
+    parameters = {**geometry.parameters, "ROTATED": rotated, "NORMED": normed, "WARP_HEADS": warp_heads}
+    return Kernel.of("attention_prepare", PREPARE_WARPS * WARP, 0, **parameters)
+
+
+@cache
+def _attention_kernel(geometry: _Geometry, gated: bool, schedule: AttentionSchedule) -> Kernel:
+    return Kernel.of(
+        "attention",
+        schedule.row_warps * schedule.key_warps * WARP,
+        _shared_bytes(geometry.head_size, schedule),
+        **geometry.parameters,
+        GATED=gated,
+        ROW_WARPS=schedule.row_warps,
+        KEYS=schedule.keys,
+        DEPTH=schedule.depth,
+    )
+
+
+@cache
+def _merge_kernel(geometry: _Geometry, gated: bool) -> Kernel:
+    shared_bytes = MERGE_WARPS * (geometry.head_size + 2) * FP32_BYTES
+    parameters = {**geometry.parameters, "GATED": gated, "WARP_SPLITS": MERGE_WARP_SPLITS}
+    return Kernel.of("attention_merge", MERGE_WARPS * WARP, shared_bytes, **parameters)

@@ -1,0 +1,171 @@
+"""The `Backend` that runs our kernels on a `Device`."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+
+import numpy as np
+
+from ninfer_cli.artifact.parameter import Parameter
+from ninfer_cli.base.progress import Progress
+from ninfer_cli.gpu.device import NULL, Device, Pointer
+from ninfer_cli.ops.batch import Batch, Limits, Sampling
+from ninfer_cli.ops.cuda import matrices
+from ninfer_cli.ops.cuda.attention import AttentionLayer
+from ninfer_cli.ops.cuda.delta import DeltaLayer
+from ninfer_cli.ops.cuda.graphs import Graphs
+from ninfer_cli.ops.cuda.inputs import Inputs, Mailbox, PassShape
+from ninfer_cli.ops.cuda.loading import Loader
+from ninfer_cli.ops.cuda.matrices import Matrix
+from ninfer_cli.ops.cuda.projection import Hidden, Norm, Projections
+from ninfer_cli.ops.cuda.routes import BLOCK_TOKENS, Routes
+from ninfer_cli.ops.cuda.sampling import Sampler
+from ninfer_cli.ops.cuda.workspace import Rows, Workspace
+from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, MemoryPlan, Model
+
+LOGITS_ROWS = BLOCK_TOKENS[-1]
+"""`logits` goes through the head this many rows at a time."""
+
+
+class CudaBackend:
+    _model: Model
+    _sampler: Sampler
+    _loader: Loader
+    _mailbox: Mailbox
+    _inputs: Inputs
+    """Of the pass that is being launched."""
+
+    def __init__(self, device: Device, limits: Limits, graphs: bool = True) -> None:
+        self.device = device
+        self.description = device.card.name
+        self.routes = Routes(device.card)
+        self.workspace = Workspace(device, limits)
+        self._projections = Projections(self.workspace, self.routes)
+        self._graphs = Graphs(self.workspace) if graphs else None
+        self._matrices: dict[Hashable, Matrix] = {}
+
+    def matrix(self, *parameters: Parameter) -> Matrix:
+        return self._keep(parameters, matrices.stack(parameters))
+
+    def gated_matrix(self, gate: Parameter, up: Parameter) -> Matrix:
+        return self._keep((gate, up), matrices.pair(gate, up))
+
+    def norm(self, factor: Floats, eps: float) -> Norm:
+        return Norm(self.workspace.constant(factor), float(eps))
+
+    def attention_layer(self, attention: Attention) -> AttentionLayer:
+        return AttentionLayer(self.workspace, self.routes, attention)
+
+    def delta_layer(self, delta: DeltaNet) -> DeltaLayer:
+        return DeltaLayer(self.workspace, delta)
+
+    def embed(self, batch: Batch, table: Matrix, norm: Norm) -> Hidden:
+        return self._projections.embed(self._inputs, self._sampler.last_sampled, table, norm)
+
+    def project(self, hidden: Hidden, matrix: Matrix) -> list[Rows]:
+        return self._projections.project(hidden, matrix)
+
+    def swiglu(self, hidden: Hidden, matrix: Matrix) -> Rows:
+        return self._projections.swiglu(hidden, matrix)
+
+    def add_projection(self, hidden: Hidden, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
+        return self._projections.add_projection(hidden, rows, matrix, norm)
+
+    def attend(
+        self, batch: Batch, layer: AttentionLayer, query: Rows, key: Rows, value: Rows, gate: Rows | None
+    ) -> Rows:
+        return layer.attend(self._inputs, query, key, value, gate)
+
+    def delta(
+        self, batch: Batch, layer: DeltaLayer, query: Rows, key: Rows, value: Rows, z: Rows, a: Rows, b: Rows
+    ) -> Rows:
+        return layer.advance(self._inputs, query, z, a, b)
+
+    def plan(self, model: Model) -> MemoryPlan:
+        workspace = self.workspace
+        self._model = model
+        self._sampler = Sampler(workspace, model.head.shape.rows)
+        self._loader = Loader(list(self._matrices.values()))
+        with workspace.rehearsal():
+            self._staging()
+            for shape in self._extreme_shapes():
+                hidden = self._forward((), NULL, shape)
+                self._draw(hidden)
+                self._projections.logits(hidden, model.head, 0, min(shape.tokens, LOGITS_ROWS))
+        return MemoryPlan(
+            weights=workspace.weight_bytes,
+            state=workspace.state_bytes,
+            scratch=workspace.scratch_bytes,
+            page=workspace.page_bytes,
+            free=self.device.free_bytes(),
+        )
+
+    def start(self, pages: int, progress: Progress) -> None:
+        self.workspace.allocate(pages)
+        self._mailbox = Mailbox(self.device, self.workspace.limits, pages)
+        self.device.load([*self.workspace.kernels, *self._loader.kernels], progress)
+        self._loader.run(self.device, self._staging(), progress)
+
+    def open_slot(self, slot: int, sampling: Sampling) -> None:
+        self._mailbox.samplings[slot] = sampling
+        self._sampler.forget(slot)
+
+    def submit(self, batch: Batch) -> Callable[[], list[int]]:
+        shape = PassShape.of(batch)
+        self._mailbox.send(batch, shape)
+
+        def launch() -> None:
+            self._draw(self._forward(batch, self._mailbox.pointer, shape))
+
+        if self._graphs is None:
+            launch()
+        else:
+            self._graphs.run(shape, launch)
+        return self._mailbox.receive(self._sampler.results, shape.draws)
+
+    def logits(self, batch: Batch) -> Floats:
+        shape, head = PassShape.of(batch), self._model.head
+        self._mailbox.send(batch, shape)
+        hidden = self._forward(batch, self._mailbox.pointer, shape)
+        logits = np.empty((shape.tokens, head.shape.rows), np.float32)
+        for first in range(0, shape.tokens, LOGITS_ROWS):
+            rows = logits[first : first + LOGITS_ROWS]
+            self.device.download(rows.view(np.uint8), self._projections.logits(hidden, head, first, len(rows)))
+        self._mailbox.receive(NULL, 0)()
+        return logits[:, : head.outputs[0][1]]
+
+    def close(self) -> None:
+        self.device.close()
+        if self._graphs is not None:
+            self._graphs.clear()
+
+    def _keep(self, parameters: Sequence[Parameter], matrix: Matrix) -> Matrix:
+        key = (matrix.shape, *((parameter.shape, parameter.parts) for parameter in parameters))
+        if key not in self._matrices:
+            matrix.buffer = self.workspace.weights(matrix.shape.size)
+            self._matrices[key] = matrix
+        return self._matrices[key]
+
+    def _staging(self) -> Pointer:
+        return self.workspace.scratch("projected", self._loader.staging_bytes)
+
+    def _extreme_shapes(self) -> Iterator[PassShape]:
+        """The largest pass of each route, as a prefill and as a decode step."""
+        limits = self.workspace.limits
+        widths = (*BLOCK_TOKENS, self.routes.direct_tokens, limits.pass_tokens)
+        for tokens in dict.fromkeys(min(width, limits.pass_tokens) for width in widths):
+            yield PassShape(1, tokens, tokens, 1)
+        for spans in dict.fromkeys(min(width, limits.slots) for width in widths):
+            if spans > 1:
+                yield PassShape(spans, spans, 1, spans)
+
+    def _forward(self, batch: Batch, inputs: Pointer, shape: PassShape) -> Hidden:
+        self._inputs = Inputs.at(inputs, shape)
+        return self._model.forward(batch)
+
+    def _draw(self, hidden: Hidden) -> None:
+        inputs, draws = self._inputs, self._inputs.shape.draws
+        if not draws:
+            return
+        if draws < inputs.shape.tokens:
+            width = hidden.normed.width
+            hidden = self._projections.normalise(hidden.residual, hidden.norm, draws, width, inputs.drawn_rows)
+        self._sampler.draw(inputs, self._projections.logits(hidden, self._model.head, 0, draws))

@@ -1,0 +1,105 @@
+"""Launches Gated DeltaNet: one fused step for decode, and chunks for everything longer."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.gpu.device import Kernel
+from ninfer_cli.ops.cuda.inputs import Inputs
+from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, VECTOR, WARP, Rows, Workspace, ceil_div
+from ninfer_cli.ops.protocol import DeltaNet
+
+HEAD_SIZE = 128
+CHUNK = 32
+MOST_TAPS = 8
+LARGEST_GROUP = 8
+THREADS = 256
+SCAN_WARPS = 4
+SCAN_VALUES = SCAN_WARPS * 16
+SCAN_DEPTH = 3
+PREPARE_PART_THREADS = 2 * WARP
+
+
+def _chunk_bytes(width: int) -> int:
+    """Of a chunk's padded rows in shared memory."""
+    return CHUNK * (width + VECTOR) * BF16_BYTES
+
+
+PLAN_BYTES = 2 * _chunk_bytes(CHUNK) + 2 * CHUNK * FP32_BYTES
+
+
+@dataclass(frozen=True)
+class _Kernels:
+    step: Kernel
+    prepare: Kernel
+    scan: Kernel
+    finish: Kernel
+
+
+class DeltaLayer:
+    def __init__(self, workspace: Workspace, spec: DeltaNet) -> None:
+        taps, self._channels = spec.convolution.shape
+        sizes_fit = spec.key_size == spec.value_size == HEAD_SIZE
+        if not sizes_fit or taps > MOST_TAPS or spec.value_heads > LARGEST_GROUP * spec.key_heads:
+            raise NinferError(
+                f"this model's DeltaNet needs --backend cpu; the GPU takes heads of {HEAD_SIZE}, "
+                f"at most {MOST_TAPS} taps and at most {LARGEST_GROUP} value heads to a key head"
+            )
+        self._workspace = workspace
+        self._spec = spec
+        self._kernels = _kernels(spec.key_heads, spec.value_heads, taps)
+        self._weights = [workspace.constant(values) for values in (spec.convolution, -np.exp(spec.a_log), spec.dt_bias)]
+        self._factor = workspace.constant(spec.norm)
+        self.history = workspace.state(taps * self._channels * BF16_BYTES)
+        self.states = workspace.state(spec.value_heads * HEAD_SIZE * HEAD_SIZE * FP32_BYTES)
+
+    def advance(self, inputs: Inputs, channels: Rows, z: Rows, a: Rows, b: Rows) -> Rows:
+        """All are columns of one projection, in which keys and values follow the queries at `channels`."""
+        workspace, spec, shape, kernels = self._workspace, self._spec, inputs.shape, self._kernels
+        output = workspace.rows("mixed", shape.tokens, z.width)
+        weights = [buffer.pointer for buffer in self._weights]
+        if shape.longest == 1:
+            workspace.launch(
+                kernels.step,
+                (spec.value_heads, shape.spans, 1),
+                *(inputs.spans, channels.pointer, z.pointer, a.pointer, b.pointer, z.stride, *weights),
+                *(self._factor.pointer, spec.eps, self.history.pointer, self.states.pointer, output.pointer),
+            )
+            return output
+
+        convolved = workspace.rows("convolved", shape.tokens, self._channels).pointer
+        chunks = shape.tokens // CHUNK + workspace.limits.slots
+        plans = workspace.scratch("chunk plans", chunks * spec.value_heads * PLAN_BYTES)
+        workspace.launch(
+            kernels.prepare,
+            (spec.key_heads, ceil_div(shape.longest, CHUNK), shape.spans),
+            *(inputs.spans, channels.pointer, a.pointer, b.pointer, z.stride, *weights),
+            *(self.history.pointer, convolved, plans),
+        )
+        workspace.launch(
+            kernels.scan,
+            (HEAD_SIZE // SCAN_VALUES, spec.value_heads, shape.spans),
+            *(inputs.spans, convolved, plans, self.states.pointer, output.pointer),
+        )
+        workspace.launch(
+            kernels.finish,
+            (ceil_div(z.width, THREADS * VECTOR), shape.tokens, 1),
+            *(output.pointer, z.pointer, z.stride, self._factor.pointer, spec.eps),
+        )
+        return output
+
+
+@cache
+def _kernels(key_heads: int, value_heads: int, taps: int) -> _Kernels:
+    heads = {"KEY_HEADS": key_heads, "VALUE_HEADS": value_heads, "TAPS": taps}
+    prepare_threads = (2 + value_heads // key_heads) * PREPARE_PART_THREADS
+    prepare_bytes = 2 * _chunk_bytes(HEAD_SIZE) + 2 * CHUNK * (CHUNK + 4) * FP32_BYTES
+    stage_bytes = 2 * _chunk_bytes(HEAD_SIZE) + _chunk_bytes(SCAN_VALUES) + PLAN_BYTES
+    return _Kernels(
+        step=Kernel.of("delta_step", THREADS, 4 * HEAD_SIZE * FP32_BYTES, **heads),
+        prepare=Kernel.of("delta_prepare", prepare_threads, prepare_bytes, **heads),
+        scan=Kernel.of("delta_scan", SCAN_WARPS * WARP, SCAN_DEPTH * stage_bytes, **heads, DEPTH=SCAN_DEPTH),
+        finish=Kernel.of("delta_finish", THREADS, 0, **heads),
+    )

@@ -1,0 +1,186 @@
+"""Where a matrix's rows lie on the GPU. `kernels/formats/` describes the layout itself."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby
+
+import ml_dtypes
+import numpy as np
+
+from ninfer_cli.artifact.formats import BF16, CONTIGUOUS, Q4, Q5, Q6, Q8, Format
+from ninfer_cli.artifact.parameter import Parameter, RowRun
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.gpu.device import Bytes
+from ninfer_cli.ops.cuda.workspace import VECTOR, Buffer, ceil_div
+
+TILE_ROWS = 16
+TILE_COLUMNS = 64
+SIDE_ROWS = TILE_ROWS // 2
+
+DECODERS = {BF16: "Bfloat", Q4: "Grouped<4>", Q5: "Grouped<5>", Q6: "Grouped<6>", Q8: "Grouped<8>"}
+"""The struct in `kernels/formats/` for each format."""
+
+
+def tile_bytes(format: Format) -> int:
+    scales = TILE_COLUMNS // format.group if format.group else 0
+    return TILE_ROWS * (TILE_COLUMNS * format.bits // 8 + 2 * scales)
+
+
+@dataclass(frozen=True)
+class StoredRows:
+    """Rows that go to the GPU as the artifact stores them."""
+
+    run: RowRun
+
+    @property
+    def format(self) -> Format:
+        return self.run.tensor.format
+
+    @property
+    def count(self) -> int:
+        return self.run.count
+
+    def read(self, first: int, count: int, out: Bytes) -> tuple[int, ...]:
+        return self.run.tensor.read_rows(self.run.first + first, count, out)
+
+
+@dataclass(frozen=True)
+class RoundedRows:
+    """Rows that the host rounds to bf16: wider floats, and bindings whose parts do not meet at the edge of a strip."""
+
+    parameter: Parameter
+    format: Format = BF16
+
+    @property
+    def count(self) -> int:
+        return self.parameter.shape[0]
+
+    def read(self, first: int, count: int, out: Bytes) -> tuple[int, ...]:
+        values = self.parameter.decode_rows(first, count).reshape(-1)
+        out.view(ml_dtypes.bfloat16)[: values.size] = values.astype(np.dtype(ml_dtypes.bfloat16))
+        return (0,)
+
+
+Source = StoredRows | RoundedRows
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Strips made from one source, or from two whose rows are paired: gate on top and up below."""
+
+    sources: tuple[Source, ...]
+
+    @property
+    def format(self) -> Format:
+        return self.sources[0].format
+
+    @property
+    def strip_rows(self) -> int:
+        """Of each source."""
+        return TILE_ROWS // len(self.sources)
+
+    @property
+    def strips(self) -> int:
+        return ceil_div(self.sources[0].count, self.strip_rows)
+
+
+@dataclass(frozen=True)
+class Segment:
+    format: Format
+    strips: int
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All that a kernel is told about a matrix."""
+
+    columns: int
+    segments: tuple[Segment, ...]
+    paired: bool = False
+
+    @cached_property
+    def strips(self) -> int:
+        return sum(segment.strips for segment in self.segments)
+
+    @property
+    def rows(self) -> int:
+        return self.strips * TILE_ROWS
+
+    @property
+    def strip_tiles(self) -> int:
+        return ceil_div(self.columns, TILE_COLUMNS)
+
+    def strip_bytes(self, format: Format) -> int:
+        return self.strip_tiles * tile_bytes(format)
+
+    def segment_bytes(self, segment: Segment) -> int:
+        return segment.strips * self.strip_bytes(segment.format)
+
+    @cached_property
+    def size(self) -> int:
+        return sum(map(self.segment_bytes, self.segments))
+
+    def type_name(self, tunings: Sequence[Sequence[int]] | None = None) -> str:
+        """The C++ type, with each segment's further template arguments."""
+        segments = (
+            f"Segment<{', '.join(map(str, (DECODERS[segment.format], segment.strips, *tuning)))}>"
+            for segment, tuning in zip(self.segments, tunings or [()] * len(self.segments), strict=True)
+        )
+        return f"Matrix<{self.columns}, {', '.join(segments)}>"
+
+
+@dataclass(eq=False)
+class Matrix:
+    shape: Shape
+    pieces: tuple[Piece, ...]
+    outputs: tuple[tuple[int, int], ...]
+    """Each parameter's first row and row count. Every one starts a strip."""
+    buffer: Buffer = field(init=False)
+    following: "Matrix | None" = None
+    """The matrix that a pass reads next, as rehearsals found."""
+
+    def placed_pieces(self) -> Iterator[tuple[int, Piece]]:
+        """Each piece with its offset in bytes."""
+        offset = 0
+        for piece in self.pieces:
+            yield offset, piece
+            offset += piece.strips * self.shape.strip_bytes(piece.format)
+
+
+def stack(parameters: Sequence[Parameter]) -> Matrix:
+    """The parameters' rows, one after another."""
+    pieces: list[Piece] = []
+    outputs = []
+    for parameter in parameters:
+        outputs.append((sum(piece.strips for piece in pieces) * TILE_ROWS, parameter.shape[0]))
+        pieces += [Piece((source,)) for source in _sources(parameter)]
+    return Matrix(_shape(parameters[0], pieces), tuple(pieces), tuple(outputs))
+
+
+def pair(gate: Parameter, up: Parameter) -> Matrix:
+    """Paired strips if the two are stored alike, so that the product can do SwiGLU itself."""
+    gates, ups = _sources(gate), _sources(up)
+    if [(rows.format, rows.count) for rows in gates] != [(rows.format, rows.count) for rows in ups]:
+        return stack([gate, up])
+    pieces = [Piece(sources) for sources in zip(gates, ups, strict=True)]
+    return Matrix(_shape(gate, pieces), tuple(pieces), ((0, gate.shape[0]), (SIDE_ROWS, up.shape[0])))
+
+
+def _shape(first: Parameter, pieces: Sequence[Piece]) -> Shape:
+    runs = groupby(pieces, lambda piece: piece.format)
+    segments = tuple(Segment(format, sum(piece.strips for piece in run)) for format, run in runs)
+    return Shape(first.shape[1], segments, paired=len(pieces[0].sources) == 2)
+
+
+def _sources(parameter: Parameter) -> list[Source]:
+    for part in parameter.parts:
+        format = part.tensor.format
+        if format not in DECODERS and format.layout != CONTIGUOUS:
+            raise NinferError(f"{parameter.name} is {format.name}, which only --backend cpu can run in this version")
+    if parameter.shape[1] % VECTOR:
+        raise NinferError(f"{parameter.name} is not a multiple of {VECTOR} columns wide; only --backend cpu can run it")
+    runs = parameter.row_runs()
+    if runs and all(run.tensor.format in DECODERS for run in runs) and not any(r.count % TILE_ROWS for r in runs[:-1]):
+        return [StoredRows(run) for run in runs]
+    return [RoundedRows(parameter)]
