@@ -1,0 +1,87 @@
+"""Random artifacts."""
+
+import json
+
+import numpy as np
+import pytest
+from tokenizers import Tokenizer
+
+from ninfer_cli.artifact.architectures import Kind, weights
+from ninfer_cli.artifact.checkpoint_config import artifact_config
+from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.recipes import RECIPES
+from ninfer_cli.artifact.synthetic import random_artifact, synthetic_artifact
+from ninfer_cli.artifact.writer import write_artifact
+from ninfer_cli.base.errors import NinferError
+from tests.artifact.tools import CONFIG, decode_all
+from tests.support.checkpoints import LLAMA
+
+BODY_27B = 14_391_762_944
+
+
+@pytest.fixture(scope="module")
+def large():
+    return synthetic_artifact("qwen38-27b", layers=4)
+
+
+@pytest.mark.parametrize(("name", "head"), [("qwen38-27b", 1_350_860_800), ("qwen36-27b", 993_280_000)])
+def test_the_tensors_have_the_official_size(name, head):
+    assert sum(tensor.bytes for tensor in synthetic_artifact(name).directory.tensors.values()) == BODY_27B + 2 * head
+
+
+def test_matrices_have_unit_gain_zero_mean_and_unrelated_rows(large):
+    samples = []
+    for weight in weights(large.config()):
+        if weight.kind in (Kind.PROJECTION, Kind.VOCABULARY, Kind.HEAD_GATE):
+            rows = large.parameter(weight.name, weight.shape).decode_rows(weight.shape[0] - 16, 16)
+            rows *= 1 if weight.name == "text/token_embedding" else np.sqrt(weight.shape[1])
+            assert 0.95 <= rows.std() <= 1.05, weight.name
+            assert abs(rows.mean()) <= 0.015, weight.name
+            samples.append(rows[:, :5120])
+    correlations = np.corrcoef(np.concatenate(samples))
+    assert np.abs(np.triu(correlations, 1)).max() <= 0.1
+
+
+def test_some_heads_forget_fast_and_some_slowly(large):
+    a_log, dt_bias = (large.parameter(f"text/layers/0/gdn/{name}", (48,)).decode() for name in ("a_log", "dt_bias"))
+    decay = np.exp(-np.exp(a_log) * np.logaddexp(0, dt_bias))
+    assert decay.min() <= 0.7
+    assert decay.max() >= 0.995
+
+
+def test_the_tokenizer_has_the_size_and_control_tokens_of_qwen(large):
+    tokenizer = Tokenizer.from_str(large.resource("tokenizer.json").decode())
+    assert tokenizer.get_vocab_size() == 248_077
+    assert tokenizer.encode("<|endoftext|><|im_start|><|im_end|>").ids == [248_044, 248_045, 248_046]
+    text = "<think>some wörds\n</think>"
+    assert len(tokenizer.encode(text).ids) < 12
+    assert tokenizer.decode(tokenizer.encode(text).ids) == text
+    assert json.loads(large.resource("generation_config.json"))["eos_token_id"] == [248_046, 248_044]
+
+
+def test_a_seed_fixes_the_values():
+    first, again, other = (decode_all(random_artifact(CONFIG, "q4", seed)) for seed in (1, 1, 2))
+    assert all(np.array_equal(first[name], again[name]) for name in first)
+    assert not any(np.array_equal(first[name], other[name]) for name in first)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_pooled_and_padded_matrices_are_saved_as_they_are_served(tmp_path, monkeypatch, recipe):
+    for name, value in {"SMALL": 0, "POOL_UNITS": 1009, "POOL_SCALES": 101}.items():
+        monkeypatch.setattr(f"ninfer_cli.artifact.synthetic_weights.{name}", value)
+    monkeypatch.setattr("ninfer_cli.artifact.writer.COPY_BLOCK", 999)
+    served = random_artifact(artifact_config(LLAMA | {"hidden_size": 128, "head_dim": 64, "vocab_size": 301}), recipe)
+    write_artifact(served, tmp_path / "model.ninfer")
+    expected = decode_all(served)
+    with Artifact.open(tmp_path / "model.ninfer") as saved:
+        assert all(np.array_equal(values, expected[name]) for name, values in decode_all(saved).items())
+    assert np.array_equal(expected["text/output_head"], expected["text/token_embedding"])
+
+
+def test_wrong_names_and_depths_are_refused():
+    with pytest.raises(NinferError, match="choose one of qwen38-27b, qwen36-27b"):
+        synthetic_artifact("qwen")
+    with pytest.raises(NinferError, match="from 1 to 64 layers"):
+        synthetic_artifact("qwen38-27b", layers=0)
+    with pytest.raises(NinferError, match="no recipe 'q3'"):
+        random_artifact(CONFIG, "q3")

@@ -1,0 +1,76 @@
+"""What the tests of model files share."""
+
+import json
+import logging
+import struct
+import sys
+
+import pytest
+
+from ninfer_cli.artifact.architectures import weights
+from ninfer_cli.artifact.checkpoint_config import artifact_config
+from ninfer_cli.artifact.synthetic import random_artifact
+from ninfer_cli.artifact.writer import write_artifact
+from ninfer_cli.cli import main
+from tests.support.checkpoints import QWEN
+
+CONFIG = artifact_config(QWEN)
+
+
+def write_model(path, **options):
+    """Save a tiny random Qwen3.5 model."""
+    write_artifact(random_artifact(CONFIG), path, **options)
+    return path
+
+
+def decode_all(artifact):
+    return {w.name: artifact.parameter(w.name, w.shape).decode() for w in weights(artifact.config())}
+
+
+def split_file(data):
+    """The directory and the payload of an entry file."""
+    (length,) = struct.unpack_from("<Q", data, 8)
+    return json.loads(data[32 : 32 + length]), data[-(-(32 + length) // 4096) * 4096 :]
+
+
+def join_file(directory, payload):
+    """An entry file whose directory, a document or its text, is not padded."""
+    text = directory if isinstance(directory, bytes) else json.dumps(directory).encode()
+    head = b"NINFER\0\3" + struct.pack("<Q", len(text)) + bytes(16) + text
+    return head + bytes(-len(head) % 4096) + payload
+
+
+def edit_directory(path, change):
+    directory, payload = split_file(path.read_bytes())
+    change(directory)
+    path.write_bytes(join_file(directory, payload))
+
+
+class Terminal:
+    """Runs `ninfer` in this process."""
+
+    def __init__(self, monkeypatch, capsys):
+        self._monkeypatch, self._capsys = monkeypatch, capsys
+        monkeypatch.setattr(logging.getLogger("ninfer"), "handlers", [])
+        monkeypatch.setattr("ninfer_cli.cli.console.QUIET_SECONDS", float("inf"))
+
+    def run(self, *arguments):
+        """(exit code, stdout, stderr)."""
+        self._monkeypatch.setattr(sys, "argv", ["ninfer", *map(str, arguments)])
+        with pytest.raises(SystemExit) as leaving:
+            main()
+        return leaving.value.code, *self._capsys.readouterr()
+
+    def succeeds(self, *arguments):
+        """The standard output of a command that must work."""
+        code, out, err = self.run(*arguments)
+        assert code == 0, err
+        return out
+
+    def fails(self, *arguments):
+        """The one line of a command that must fail. A download may say before it what it is fetching."""
+        code, out, err = self.run(*arguments)
+        assert (code, out) == (1, "")
+        (line,) = (line for line in err.splitlines() if not line.startswith("ninfer: fetching "))
+        assert line.startswith("ninfer: error: ")
+        return line
