@@ -17,9 +17,9 @@ ZERO, ONE = np.zeros(1, np.float32), np.ones(1, np.float32)
 
 
 class Cublas:
-    """A handle bound to one stream. Making the first one loads the library, which is slow."""
+    """A handle, which works on CuPy's current stream. Making the first one loads the library, which is slow."""
 
-    def __init__(self, stream: int) -> None:
+    def __init__(self) -> None:
         try:
             from cupy_backends.cuda.libs import cublas
 
@@ -27,7 +27,6 @@ class Cublas:
         except (ImportError, RuntimeError) as error:
             raise NinferError(f"cuBLAS cannot start ({error}); free some GPU memory, or {INSTALL_HINT}") from error
         self._library = cublas
-        cublas.setStream(self._handle, stream)
         cublas.setMathMode(self._handle, FULL_PRECISION_REDUCTIONS)
 
     def multiply(self, gemm: Gemm) -> None:

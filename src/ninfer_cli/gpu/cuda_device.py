@@ -144,7 +144,8 @@ class CudaDevice:
 
     @_on_device
     def gemm(self, gemm: Gemm) -> None:
-        self._cublas.multiply(gemm)
+        with self._stream:  # CuPy binds the handle to the current stream at every call
+            self._cublas.multiply(gemm)
 
     @_on_device
     def capture(self, record: Callable[[], None]) -> Callable[[], None]:
@@ -178,7 +179,7 @@ class CudaDevice:
 
     @cached_property
     def _cublas(self) -> Cublas:
-        return Cublas(self._stream.ptr)
+        return Cublas()
 
     def _find(self, index: int) -> Any:
         (count,) = _checked(self._driver.cuDeviceGetCount())

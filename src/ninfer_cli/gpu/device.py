@@ -28,6 +28,11 @@ class Card:
     overlaps: bool = False
     """Whether a kernel starts before the previous one ends, by programmatic dependent launch."""
 
+    @property
+    def has_bf16(self) -> bool:
+        """Whether tensor cores take bf16 and copies to shared memory are asynchronous."""
+        return self.capability >= 80
+
 
 @dataclass(frozen=True)
 class Kernel:

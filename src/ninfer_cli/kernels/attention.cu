@@ -129,8 +129,8 @@ __device__ inline void hide_future(float (&scores)[SCORE_FRAGMENTS][4], int firs
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    attention(const Span* spans, const int* page_starts, const int* pages, const bf16* queries, const bf16* gates,
-              int stride, const bf16* cache, float scale, Partial* partials, bf16* output) {
+    attention(const Span* spans, const int* page_starts, const int* pages, const operand* queries, const bf16* gates,
+              int stride, const operand* cache, float scale, Partial* partials, bf16* output) {
   release_next_kernel();
   Shared& shared = shared_memory<Shared>();
   const Span span = spans[blockIdx.z];
@@ -153,7 +153,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   auto request = [&](int turn) {
     if (turn < 2 * tiles) {
       const int first_key = (first_tile + turn / 2) * KEYS;
-      const bf16* tile = cache + cache_offset(own_pages[first_key / PAGE_TOKENS], kv_head, turn % 2, first_key % PAGE_TOKENS);
+      const operand* tile = cache + cache_offset(own_pages[first_key / PAGE_TOKENS], kv_head, turn % 2, first_key % PAGE_TOKENS);
       request_rows(shared.ring[turn % DEPTH], keys - first_key, [&](int row) { return tile + row * HEAD_SIZE; });
     }
   };
@@ -210,7 +210,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 #pragma unroll
     for (int i = 0; i < SCORE_FRAGMENTS; i += 2) {
       u32 weights[4];
-      to_operand(weights, scores[i], scores[i + 1]);
+      to_fragment(weights, scores[i], scores[i + 1]);
       multiply_by_columns(softmax.outputs, weights, own_values + i * MMA_COLUMNS);
     }
   }

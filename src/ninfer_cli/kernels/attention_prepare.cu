@@ -1,4 +1,4 @@
-// Normalises and rotates queries in place, does the same to keys, and appends keys and values to the cache.
+// Normalises and rotates queries in place, leaving operands, does the same to keys, and appends keys and values to the cache.
 //
 // Parameters: HEADS, KV_HEADS, HEAD_SIZE, ROTATED, NORMED, WARP_HEADS.
 // Grid: (tokens, all heads / (warps * WARP_HEADS)). A warp takes a head at a time, and a lane eight values of it.
@@ -21,7 +21,7 @@ __device__ inline void sine_and_cosine(float angle, float& sine, float& cosine) 
 extern "C" __global__ void __launch_bounds__(THREADS)
     attention_prepare(const Token* tokens, bf16* queries, const bf16* keys, const bf16* values, int stride,
                       const float* frequencies, const int* axes, const float* query_norm, const float* key_norm,
-                      float eps, bf16* cache) {
+                      float eps, operand* cache) {
   release_next_kernel();
   const Token& token = tokens[blockIdx.x];
   const int page = token.cache_row / PAGE_TOKENS;
@@ -50,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const int kv_head = head - HEADS;
     Vector x = Vector::load(is_query ? queries + row + head * HEAD_SIZE : keys + row + kv_head * HEAD_SIZE);
     if (!is_query && lane < HEAD_LANES) {
-      const uint4 value = load_as<uint4>(values + row + kv_head * HEAD_SIZE);
+      const uint4 value = Vector::load(values + row + kv_head * HEAD_SIZE).operands();
       store_as(cache + cache_offset(page, kv_head, VALUES_PLANE, place) + column, value);
     }
     if constexpr (NORMED) {
@@ -63,7 +63,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       x.at[i] = turns ? fmaf(partner, sines.at[i], x.at[i] * cosines.at[i]) : x.at[i];
     }
     if (lane < HEAD_LANES) {
-      x.store(is_query ? queries + row + head * HEAD_SIZE : cache + cache_offset(page, kv_head, KEYS_PLANE, place) + column);
+      operand* key = cache + cache_offset(page, kv_head, KEYS_PLANE, place) + column;
+      store_as(is_query ? queries + row + head * HEAD_SIZE : key, x.operands());
     }
   }
 }

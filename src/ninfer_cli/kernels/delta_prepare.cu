@@ -21,7 +21,7 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 __device__ inline void convolve(const Span& span, const bf16* channels, int stride, const float* convolution,
-                                bf16* history, bf16* mixed, Shared& shared) {
+                                bf16* history, operand* mixed, Shared& shared) {
   const int part = threadIdx.x / PART_THREADS;
   const int column = threadIdx.x % HEAD_LANES * VECTOR;
   const int channel = column + (part <= KEYS ? part * KEYS_AT + blockIdx.x * SIZE
@@ -68,10 +68,10 @@ __device__ inline void convolve(const Span& span, const bf16* channels, int stri
     if (part <= KEYS) {
       const float inverse_length = rsqrtf(sum_lanes<HEAD_LANES>(result.sum_of_squares()) + L2_EPS);
       result = result * (part == QUERIES ? inverse_length * QUERY_SCALE : inverse_length);
-      result.store(&shared.rows[part][first_in_chunk + i][column]);
+      store_as(&shared.rows[part][first_in_chunk + i][column], result.operands());
     }
     if (first + i < span.tokens) {
-      result.store(mixed + u64(span.first_row + first + i) * CHANNELS + channel);
+      store_as(mixed + u64(span.first_row + first + i) * CHANNELS + channel, result.operands());
     }
   }
 }
@@ -117,14 +117,14 @@ __device__ inline void plan_chunk(ChunkPlan& plan, float own_log_decay, float ow
     const float total = __shfl_sync(ALL_LANES, own_total, i);
     inverse[i] = lane == i ? 1.0f : -beta * sum;
     const float decay = lane <= i ? fast_exp(total - own_total) : 0.0f;
-    plan.solve[i][lane] = to_bf16(inverse[i] * decay * own_beta);
-    plan.scores[i][lane] = to_bf16(shared.overlaps[QUERIES][i][lane] * decay);
+    plan.solve[i][lane] = to_operand(inverse[i] * decay * own_beta);
+    plan.scores[i][lane] = to_operand(shared.overlaps[QUERIES][i][lane] * decay);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, THREADS <= 320 ? 2 : 1)
     delta_prepare(const Span* spans, const bf16* channels, const bf16* a, const bf16* b, int stride,
-                  const float* convolution, const float* rates, const float* biases, bf16* history, bf16* mixed,
+                  const float* convolution, const float* rates, const float* biases, bf16* history, operand* mixed,
                   ChunkPlan* plans) {
   release_next_kernel();
   Shared& shared = shared_memory<Shared>();

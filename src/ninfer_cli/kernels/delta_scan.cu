@@ -43,9 +43,9 @@ __device__ inline void scale_tokens(ByToken& x, const float (&factors)[CHUNK]) {
 __device__ inline void mix_tokens(ByToken& sums, const ByToken& x, const PaddedRow<CHUNK>* matrix) {
 #pragma unroll
   for (int i = 0; i < TOKEN_FRAGMENTS; i += 2) {
-    u32 operand[4];
-    to_operand(operand, x[i], x[i + 1]);
-    multiply_by_rows(sums, operand, matrix, i * MMA_COLUMNS);
+    u32 fragment[4];
+    to_fragment(fragment, x[i], x[i + 1]);
+    multiply_by_rows(sums, fragment, matrix, i * MMA_COLUMNS);
   }
 }
 
@@ -55,13 +55,14 @@ __device__ inline void subtract_from_values(ByToken& x, const Stage& stage) {
 #pragma unroll
   for (int i = 0; i < TOKEN_FRAGMENTS; i += 2) {
     u32 pairs[4];
-    const bf16* token = stage.values[(i + lane / 16) * MMA_COLUMNS + lane % 8];
+    const operand* token = stage.values[(i + lane / 16) * MMA_COLUMNS + lane % 8];
     load_matrices_transposed(pairs, token + warp_index() * MMA_ROWS + lane / 8 % 2 * VECTOR);
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       float* pair = &x[i + j / 2][j % 2 * 2];
-      pair[0] = low_of(pairs[j]) - pair[0];
-      pair[1] = high_of(pairs[j]) - pair[1];
+      const float2 values = unpack_operands(pairs[j]);
+      pair[0] = values.x - pair[0];
+      pair[1] = values.y - pair[1];
     }
   }
 }
@@ -70,10 +71,10 @@ __device__ inline void advance(State& state, ByToken& outputs, const Stage& stag
   ByToken errors = {};
 #pragma unroll
   for (int i = 0; i < KEY_FRAGMENTS; i += 2) {
-    u32 operand[4];
-    to_operand(operand, state[i], state[i + 1]);
-    multiply_by_rows(errors, operand, stage.keys, i * MMA_COLUMNS);
-    multiply_by_rows(outputs, operand, stage.queries, i * MMA_COLUMNS);
+    u32 fragment[4];
+    to_fragment(fragment, state[i], state[i + 1]);
+    multiply_by_rows(errors, fragment, stage.keys, i * MMA_COLUMNS);
+    multiply_by_rows(outputs, fragment, stage.queries, i * MMA_COLUMNS);
   }
   scale_tokens(errors, stage.plan.from_start);
   scale_tokens(outputs, stage.plan.from_start);
@@ -91,14 +92,14 @@ __device__ inline void advance(State& state, ByToken& outputs, const Stage& stag
   }
 #pragma unroll
   for (int i = 0; i < TOKEN_FRAGMENTS; i += 2) {
-    u32 operand[4];
-    to_operand(operand, writes[i], writes[i + 1]);
-    multiply_by_columns(state, operand, stage.keys + i * MMA_COLUMNS);
+    u32 fragment[4];
+    to_fragment(fragment, writes[i], writes[i + 1]);
+    multiply_by_columns(state, fragment, stage.keys + i * MMA_COLUMNS);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    delta_scan(const Span* spans, const bf16* mixed, const ChunkPlan* plans, float* states, bf16* output) {
+    delta_scan(const Span* spans, const operand* mixed, const ChunkPlan* plans, float* states, bf16* output) {
   release_next_kernel();
   Shared& shared = shared_memory<Shared>();
   const Span span = spans[blockIdx.z];
@@ -123,9 +124,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     if (chunk < chunks) {
       Stage& stage = shared.ring[chunk % DEPTH];
       const int tokens = span.tokens - chunk * CHUNK;
-      const bf16* rows = mixed + u64(span.first_row + chunk * CHUNK) * CHANNELS;
-      const bf16* queries = rows + head / GROUP * SIZE;
-      const bf16* values = rows + VALUES_AT + head * SIZE + blockIdx.x * BLOCK_VALUES;
+      const operand* rows = mixed + u64(span.first_row + chunk * CHUNK) * CHANNELS;
+      const operand* queries = rows + head / GROUP * SIZE;
+      const operand* values = rows + VALUES_AT + head * SIZE + blockIdx.x * BLOCK_VALUES;
       request_rows(stage.queries, tokens, [&](int token) { return queries + token * CHANNELS; });
       request_rows(stage.keys, tokens, [&](int token) { return queries + KEYS_AT + token * CHANNELS; });
       request_rows(stage.values, tokens, [&](int token) { return values + token * CHANNELS; });

@@ -1,4 +1,4 @@
-// Tensor-core products of a warp's 16 rows with bf16 matrices in shared memory.
+// Tensor-core products of a warp's 16 rows with matrices of operands in shared memory.
 // Rows there are padded by one vector, which keeps ldmatrix free of bank conflicts.
 #pragma once
 
@@ -8,26 +8,26 @@ constexpr int MMA_DEPTH = 16;
 constexpr int QUAD = 4;  // the lanes that share a row of a C fragment
 
 template <int WIDTH>
-using PaddedRow = bf16[WIDTH + VECTOR];
+using PaddedRow = operand[WIDTH + VECTOR];
 
 // The A fragment of 16 rows, from `column` on.
 template <int STRIDE>
-__device__ inline void load_rows(u32 (&a)[4], const bf16 (*rows)[STRIDE], int column) {
+__device__ inline void load_rows(u32 (&a)[4], const operand (*rows)[STRIDE], int column) {
   const int lane = lane_index();
   load_matrices(a, &rows[lane % 16][column + lane / 16 * VECTOR]);
 }
 
 // The A fragment that two neighbouring C fragments make.
-__device__ inline void to_operand(u32 (&a)[4], const float (&left)[4], const float (&right)[4]) {
-  a[0] = pack_pair(left[0], left[1]);
-  a[1] = pack_pair(left[2], left[3]);
-  a[2] = pack_pair(right[0], right[1]);
-  a[3] = pack_pair(right[2], right[3]);
+__device__ inline void to_fragment(u32 (&a)[4], const float (&left)[4], const float (&right)[4]) {
+  a[0] = pack_operands(left[0], left[1]);
+  a[1] = pack_operands(left[2], left[3]);
+  a[2] = pack_operands(right[0], right[1]);
+  a[3] = pack_operands(right[2], right[3]);
 }
 
 // sums[m][n] += sum over k < 16 of a[m][k] * rows[n][column + k].
 template <int FRAGMENTS, int STRIDE>
-__device__ inline void multiply_by_rows(float (&sums)[FRAGMENTS][4], const u32 (&a)[4], const bf16 (*rows)[STRIDE],
+__device__ inline void multiply_by_rows(float (&sums)[FRAGMENTS][4], const u32 (&a)[4], const operand (*rows)[STRIDE],
                                         int column) {
   const int lane = lane_index();
 #pragma unroll
@@ -41,7 +41,7 @@ __device__ inline void multiply_by_rows(float (&sums)[FRAGMENTS][4], const u32 (
 
 // sums[m][n] += sum over k < 16 of a[m][k] * rows[k][n].
 template <int FRAGMENTS, int STRIDE>
-__device__ inline void multiply_by_columns(float (&sums)[FRAGMENTS][4], const u32 (&a)[4], const bf16 (*rows)[STRIDE]) {
+__device__ inline void multiply_by_columns(float (&sums)[FRAGMENTS][4], const u32 (&a)[4], const operand (*rows)[STRIDE]) {
   const int lane = lane_index();
 #pragma unroll
   for (int i = 0; i < FRAGMENTS; i += 2) {
@@ -54,7 +54,7 @@ __device__ inline void multiply_by_columns(float (&sums)[FRAGMENTS][4], const u3
 
 // The block starts copying ROWS rows, of which those from `valid_rows` on become zeros. source(row) is a row's start.
 template <int ROWS, int STRIDE, class Source>
-__device__ inline void request_rows(bf16 (&target)[ROWS][STRIDE], int valid_rows, Source source) {
+__device__ inline void request_rows(operand (&target)[ROWS][STRIDE], int valid_rows, Source source) {
   constexpr int ROW_RUNS = STRIDE / VECTOR - 1;
   constexpr bool EVEN = THREADS % ROW_RUNS == 0;  // then a thread keeps its column, and addresses fold to constants
 #pragma unroll

@@ -1,4 +1,4 @@
-// A layer's KV cache: [page][KV head][keys, values][PAGE_TOKENS][HEAD_SIZE] of bf16.
+// A layer's KV cache: [page][KV head][keys, values][PAGE_TOKENS][HEAD_SIZE] of operands.
 // Needs the parameters KV_HEADS and HEAD_SIZE.
 #pragma once
 

@@ -41,13 +41,31 @@ __device__ inline bf16 to_bf16(float value) {
   return static_cast<bf16>(pack_pair(value, 0.0f));
 }
 
-// Eight neighbouring values, which one instruction moves as bf16.
+__device__ inline float2 unpack_operands(u32 pair) {
+  if constexpr (OPERANDS_ARE_BF16) {
+    return make_float2(low_of(pair), high_of(pair));
+  } else {
+    return make_float2(half_to_float(static_cast<u16>(pair)), half_to_float(static_cast<u16>(pair >> 16)));
+  }
+}
+
+__device__ inline operand to_operand(float value) {
+  return static_cast<operand>(pack_operands(value, 0.0f));
+}
+
+// Eight neighbouring values, which one instruction moves as bf16 or as operands.
 struct Vector {
   float at[VECTOR];
 
   __device__ static Vector unpack(uint4 pairs) {
     return {{low_of(pairs.x), high_of(pairs.x), low_of(pairs.y), high_of(pairs.y),
              low_of(pairs.z), high_of(pairs.z), low_of(pairs.w), high_of(pairs.w)}};
+  }
+
+  __device__ static Vector from_operands(uint4 pairs) {
+    const float2 values[] = {unpack_operands(pairs.x), unpack_operands(pairs.y), unpack_operands(pairs.z),
+                             unpack_operands(pairs.w)};
+    return {{values[0].x, values[0].y, values[1].x, values[1].y, values[2].x, values[2].y, values[3].x, values[3].y}};
   }
 
   __device__ static Vector load(const bf16* address) {
@@ -58,6 +76,11 @@ struct Vector {
     const float4 first = load_as<float4>(address);
     const float4 second = load_as<float4>(address + 4);
     return {{first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w}};
+  }
+
+  __device__ uint4 operands() const {
+    return make_uint4(pack_operands(at[0], at[1]), pack_operands(at[2], at[3]),
+                      pack_operands(at[4], at[5]), pack_operands(at[6], at[7]));
   }
 
   __device__ void store(bf16* address) const {
@@ -77,6 +100,15 @@ struct Vector {
       sum = fmaf(at[i], at[i], sum);
     }
     return sum;
+  }
+
+  __device__ float largest_magnitude() const {
+    float largest = 0.0f;
+#pragma unroll
+    for (int i = 0; i < VECTOR; ++i) {
+      largest = fmaxf(largest, fabsf(at[i]));
+    }
+    return largest;
   }
 
   __device__ Vector operator*(float factor) const {

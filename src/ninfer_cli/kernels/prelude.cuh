@@ -6,6 +6,7 @@ using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
 using bf16 = u16;  // the top half of a float; arithmetic goes through the helpers in numeric.cuh
+using operand = u16;  // what tensor cores take: bf16, or fp16 on cards without it
 
 constexpr int WARP = 32;
 constexpr u32 ALL_LANES = 0xffffffffu;

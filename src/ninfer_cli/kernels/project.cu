@@ -17,6 +17,9 @@ constexpr int COLUMN_WARPS = WARPS / ROW_WARPS;
 constexpr int TEAM_THREADS = COLUMN_WARPS * WARP;
 constexpr int MMA_TOKENS = 8;
 constexpr int TOKEN_TILES = ceil_div(TOKENS, MMA_TOKENS);
+constexpr int LINE_BYTES = 128;
+constexpr int TILE_RUNS = TILE_COLUMNS / VECTOR;
+constexpr int PADDING_FLOATS = 16;
 constexpr int STREAM_STRIPS = Weights::COLUMNS / TILE_ROWS;  // of the residual stream, when that is the input
 
 struct Inputs {
@@ -33,7 +36,6 @@ struct Upcoming {
   int runs;
   int run_lines;
   int run_stride;
-  int line_bytes;
   int first_block;  // the blocks from this one on share the work
 
   __device__ void prefetch() const {
@@ -46,7 +48,7 @@ struct Upcoming {
     for (int run = warp_index() * blocks + block; run < runs; run += WARPS * blocks) {
 #pragma unroll 1
       for (int line = lane_index(); line < run_lines; line += WARP) {
-        prefetch_to_l2(bytes + u64(run) * run_stride + line * line_bytes);
+        prefetch_to_l2(bytes + u64(run) * run_stride + line * LINE_BYTES);
       }
     }
   }
@@ -57,6 +59,14 @@ struct Meeting {
   float2* sums;   // [SPLITS][tokens][rows / SIDES]
   int* arrivals;  // one for each group of blocks; zero between kernels
 };
+
+// fp16 has too little range for activations, so a token's values in each tile are divided by a power of two near the
+// largest of them. Eight neighbouring lanes hold those values.
+__device__ inline float tile_scale(const Vector& values) {
+  constexpr u32 EXPONENT_BITS = 0x7f800000u;
+  const float largest = reduce_lanes<TILE_RUNS>(values.largest_magnitude(), Largest{});
+  return __uint_as_float(__float_as_uint(fminf(fmaxf(largest, 1e-30f), 1e37f)) & EXPONENT_BITS);
+}
 
 template <class Part>
 struct Block {
@@ -69,9 +79,16 @@ struct Block {
   static constexpr int DEPTH = Part::DEPTH;
   static constexpr int ITEMS = TOKENS * Part::BLOCK_STRIPS * SIDE_ROWS;  // of the epilogue
 
-  struct Stage {
+  // The padding of a token's row puts its neighbour in other banks. With fp16 operands it holds a scale for each tile.
+  struct Row {
+    operand values[STAGE_COLUMNS];
+    float scales[PADDING_FLOATS];
+  };
+  static_assert(OPERANDS_ARE_BF16 || STAGE_TILES <= PADDING_FLOATS);
+
+  struct __align__(LINE_BYTES) Stage {
     u8 tiles[Part::BLOCK_STRIPS][STAGE_TILES * Format::BYTES];
-    bf16 inputs[TOKENS][STAGE_COLUMNS + HALF_COLUMNS];  // the padding puts neighbouring tokens in different banks
+    Row inputs[TOKENS];
   };
 
   struct Shared {
@@ -118,9 +135,19 @@ struct Block {
       const u32 run = round * THREADS + threadIdx.x;
       const int token = run / ROW_RUNS;
       const int column = stage * STAGE_COLUMNS + run % ROW_RUNS * VECTOR;
-      if (token < tokens) {
-        const bf16* source = inputs.values + ((first_token + token) * inputs.stride + column);
-        copy_async_or_zero(&slot.inputs[token][run % ROW_RUNS * VECTOR], source, WHOLE_STAGES || column < Weights::COLUMNS);
+      const bf16* source = inputs.values + ((first_token + token) * inputs.stride + column);
+      const bool inside = WHOLE_STAGES || column < Weights::COLUMNS;
+      if constexpr (OPERANDS_ARE_BF16) {
+        if (token < tokens) {
+          copy_async_or_zero(slot.inputs[token].values + run % ROW_RUNS * VECTOR, source, inside);
+        }
+      } else {
+        const Vector values = token < tokens && inside ? Vector::load(source) : Vector{};
+        const float scale = tile_scale(values);
+        if (token < tokens) {
+          store_as(slot.inputs[token].values + run % ROW_RUNS * VECTOR, (values * fast_reciprocal(scale)).operands());
+          slot.inputs[token].scales[run % ROW_RUNS / TILE_RUNS] = scale;
+        }
       }
     }
   }
@@ -155,7 +182,7 @@ struct Block {
 #pragma unroll
     for (int t = 0; t < TOKEN_TILES; ++t) {
       const int token = (t * MMA_TOKENS + lane / ROW_LANES) % TOKENS;
-      const bf16* run = &slot.inputs[token][tile * TILE_COLUMNS + lane % ROW_LANES * VECTOR];
+      const operand* run = slot.inputs[token].values + tile * TILE_COLUMNS + lane % ROW_LANES * VECTOR;
       const uint4 runs[HALVES] = {load_as<uint4>(run), load_as<uint4>(run + HALF_COLUMNS)};
 #pragma unroll
       for (int strip = 0; strip < WARP_STRIPS; ++strip) {
@@ -168,6 +195,9 @@ struct Block {
           }
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
+            if constexpr (!OPERANDS_ARE_BF16) {
+              unscaled[i] *= slot.inputs[(t * MMA_TOKENS + lane % ROW_LANES * 2 + i % 2) % TOKENS].scales[tile];
+            }
             sums[strip][t][i] = fmaf(unscaled[i], tiles[strip].scales[group][i / 2], sums[strip][t][i]);
           }
         }
@@ -316,11 +346,10 @@ struct Block {
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     project(const u8* weights, const bf16* input, int input_stride, int tokens, const float* input_squares, float eps,
             void* output, int output_stride, const float* factor, bf16* normed, float* squares, float2* split_sums,
-            int* arrivals, const u8* upcoming, int runs, int run_lines, int run_stride, int line_bytes,
-            int first_prefetching_block) {
+            int* arrivals, const u8* upcoming, int runs, int run_lines, int run_stride, int first_prefetching_block) {
   Weights::with_share(weights, blockIdx.z, [&](auto segment, Share share) {
     const Block<decltype(segment)> block = {share, {input, input_stride, tokens, input_squares, eps}};
     block.run({output, output_stride, factor, normed, squares}, {split_sums, arrivals},
-              {upcoming, runs, run_lines, run_stride, line_bytes, first_prefetching_block});
+              {upcoming, runs, run_lines, run_stride, first_prefetching_block});
   });
 }

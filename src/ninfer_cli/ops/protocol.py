@@ -138,12 +138,16 @@ class Backend(Ops, Protocol):
         """Allocate for the planned model, with this many KV pages, and load its weights."""
 
     def open_slot(self, slot: int, sampling: Sampling) -> None:
-        """Give a slot to a new sequence: set its sampling and forget the tokens drawn in it."""
+        """Give a slot to a new sequence: set its sampling and forget the tokens drawn in it.
+
+        A pass of its previous user may still be queued.
+        """
 
     def submit(self, batch: Batch) -> Callable[[], list[int]]:
         """Queue a pass. The result waits for it, and gives a token, or `NOT_FINITE`, for each span that samples.
 
-        Results are read in order, and at most two passes are unread at a time.
+        Results are read in order, perhaps more than once, and at most two passes are unread at a time. Only public
+        ids count towards `NOT_FINITE`, and the `LAST_SAMPLED` that follows it is some harmless id.
         """
 
     def logits(self, batch: Batch) -> Floats:

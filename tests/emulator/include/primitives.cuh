@@ -3,6 +3,8 @@
 
 #include "builtins.h"
 
+constexpr bool OPERANDS_ARE_BF16 = true;
+
 template <class Layout>
 inline Layout& shared_memory(emulator::Site site = emulator::here()) {
   return *static_cast<Layout*>(emulator::shared_memory(sizeof(Layout), site));
@@ -17,6 +19,10 @@ using emulator::half_to_float;
 using emulator::pack_pair;
 using emulator::subtract_pairs;
 using emulator::wait_for_previous_kernel;
+
+inline u32 pack_operands(float low, float high) {
+  return pack_pair(low, high);
+}
 
 inline u32 and_or(u32 value, u32 mask, u32 bits) {
   return (value & mask) | bits;

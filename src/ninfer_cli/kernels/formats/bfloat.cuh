@@ -1,4 +1,4 @@
-// bf16 weights. A tile is its four A fragments, each 16 bytes a lane.
+// bf16 weights, kept as operands. A tile is its four A fragments, each 16 bytes a lane.
 #pragma once
 
 #include "tile.cuh"
@@ -23,7 +23,7 @@ struct Bfloat {
 
   template <int COLUMNS>
   __device__ static StoredRun read(const Planes& planes, int row, int column) {
-    const uint4 run = load_as<uint4>(planes.base + (u64(row) * COLUMNS + column) * sizeof(bf16));
+    const uint4 run = Vector::load(reinterpret_cast<const bf16*>(planes.base) + u64(row) * COLUMNS + column).operands();
     return {{run.x, run.y, run.z, run.w}, 0};
   }
 

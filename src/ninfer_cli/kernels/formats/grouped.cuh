@@ -6,7 +6,7 @@
 // The codes of a pair lie 16 bits apart, so one mask picks both. Each 16 bits hold FIELDS whole codes. The SPARE bits
 // above them, taken word after word, spell the remaining codes.
 //
-// A code needs no conversion: put into the mantissa of the bf16 128, it makes 128 + code.
+// A code needs no conversion: put into the mantissa of BASE, the operand whose last bit is worth 1, it makes BASE + code.
 #pragma once
 
 #include "tile.cuh"
@@ -23,11 +23,12 @@ struct Grouped {
   static constexpr int PIECE = BITS % 2 == 0 ? 2 : 1;  // spare bits that move together
 
   static constexpr u32 BOTH = 0x00010001u;
-  static constexpr u32 BF16_128 = 0x4300u * BOTH;
+  static constexpr u32 BASE = (OPERANDS_ARE_BF16 ? 0x4300u : 0x6400u) * BOTH;  // 128 or 1024
   static constexpr u32 SIGN = (1u << (BITS - 1)) * BOTH;
-  // Flipping the sign bit offsets a code so that it is never negative. Eight bits overflow the mantissa and stay as
+  // Flipping the sign bit offsets a code so that it is never negative. Eight bits overflow bf16's mantissa and stay as
   // they are: their sign lands on the exponent, where it turns the 128 that is subtracted into 256.
-  static constexpr u32 FLIP = BITS == 8 ? 0 : SIGN;
+  static constexpr bool OVERFLOWS = OPERANDS_ARE_BF16 && BITS == 8;
+  static constexpr u32 FLIP = OVERFLOWS ? 0 : SIGN;
 
   __device__ static constexpr u32 mask(int bits) {
     return ((1u << bits) - 1) * BOTH;
@@ -56,15 +57,15 @@ struct Grouped {
   }
 
   __device__ static u32 decode_pair(const u32 (&words)[BITS], int pair) {
-    if constexpr (BITS == 8) {
+    if constexpr (OVERFLOWS) {
       const u32 codes = words[pair / FIELDS] >> (pair % FIELDS * BITS);
-      return subtract_pairs(and_or(codes, mask(BITS - 1), BF16_128), and_or(codes, SIGN, BF16_128));
+      return subtract_pairs(and_or(codes, mask(BITS - 1), BASE), and_or(codes, SIGN, BASE));
     } else {
-      u32 value = BF16_128;
+      u32 value = BASE;
       for_pieces(pair, [&](int word, int from, int to, int width) {
         value = and_or(words[word] >> (from - to), mask(width) << to, value);
       });
-      return subtract_pairs(value, BF16_128 | SIGN);
+      return subtract_pairs(value, BASE | SIGN);
     }
   }
 

@@ -5,10 +5,10 @@ from functools import cache
 from math import e, log2, sqrt
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.gpu.device import NULL, Kernel
+from ninfer_cli.gpu.device import NULL, Card, Kernel
 from ninfer_cli.ops.batch import PAGE_TOKENS
 from ninfer_cli.ops.cuda.inputs import Inputs
-from ninfer_cli.ops.cuda.routes import AttentionSchedule, Routes
+from ninfer_cli.ops.cuda.routes import ANY_WIDTH, Routes
 from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, VECTOR, WARP, Rows, Workspace, ceil_div
 from ninfer_cli.ops.protocol import Attention
 
@@ -34,6 +34,63 @@ class _Geometry:
         return {"HEADS": self.heads, "KV_HEADS": self.kv_heads, "HEAD_SIZE": self.head_size}
 
 
+@dataclass(frozen=True)
+class AttentionSchedule:
+    row_warps: int
+    key_warps: int
+    keys: int
+    depth: int
+    blocks_per_multiprocessor: int = 1
+    """The context is split until the grid is this large."""
+
+    @property
+    def name(self) -> str:
+        return f"w{self.row_warps}x{self.key_warps}-k{self.keys}-d{self.depth}-b{self.blocks_per_multiprocessor}"
+
+
+DECODE_SCHEDULES = (
+    AttentionSchedule(1, 4, 64, 3),
+    AttentionSchedule(1, 2, 32, 5),
+    AttentionSchedule(1, 2, 32, 3),
+    AttentionSchedule(1, 4, 64, 5),
+    AttentionSchedule(1, 4, 64, 3, 2),
+    AttentionSchedule(1, 2, 32, 3, 3),
+)
+PREFILL_SCHEDULES = (
+    AttentionSchedule(8, 1, 64, 3),
+    AttentionSchedule(4, 1, 64, 2),
+    AttentionSchedule(4, 1, 32, 3),
+    AttentionSchedule(3, 1, 32, 2),
+)
+"""In both, the first that fits the card is the default."""
+DECODE_ROWS = 2 * MMA_ROWS
+"""The most rows, for each KV head, of a span that counts as decode."""
+
+
+@dataclass(frozen=True)
+class AttentionOperation:
+    """An `Operation` whose width is the number of spans."""
+
+    geometry: _Geometry
+    decode: bool
+
+    @property
+    def key(self) -> str:
+        shape = self.geometry
+        return f"attention/{'decode' if self.decode else 'prefill'}/{shape.heads}x{shape.kv_heads}x{shape.head_size}"
+
+    @property
+    def bands(self) -> tuple[int, ...]:
+        return (1, 8, ANY_WIDTH) if self.decode else (ANY_WIDTH,)
+
+    def candidates(self, card: Card, band: int) -> dict[str, AttentionSchedule]:
+        return {
+            schedule.name: schedule
+            for schedule in (DECODE_SCHEDULES if self.decode else PREFILL_SCHEDULES)
+            if _shared_bytes(self.geometry.head_size, schedule) <= card.block_shared_bytes
+        }
+
+
 class AttentionLayer:
     def __init__(self, workspace: Workspace, routes: Routes, spec: Attention) -> None:
         if spec.head_size % HEAD_STEP or spec.rotated % HEAD_STEP or spec.head_size > LARGEST_HEAD:
@@ -55,7 +112,7 @@ class AttentionLayer:
         self._prepare(inputs, query, key, value)
 
         rows = shape.longest * spec.heads // spec.kv_heads
-        schedule = self._schedule(rows)
+        schedule = self._routes.pick(AttentionOperation(self._geometry, rows <= DECODE_ROWS), shape.spans)
         row_blocks = ceil_div(rows, schedule.row_warps * MMA_ROWS)
         wanted_blocks = workspace.card.multiprocessors * schedule.blocks_per_multiprocessor
         splits = min(
@@ -91,11 +148,6 @@ class AttentionLayer:
             *([norm.pointer for norm in self._norms] or [NULL, NULL]),
             *(spec.eps, self.cache.pointer),
         )
-
-    def _schedule(self, rows: int) -> AttentionSchedule:
-        candidates = self._routes.decode_attention if rows <= 2 * MMA_ROWS else self._routes.prefill_attention
-        room = self._workspace.card.block_shared_bytes
-        return next(schedule for schedule in candidates if _shared_bytes(self._spec.head_size, schedule) <= room)
 
 
 def _shared_bytes(head_size: int, schedule: AttentionSchedule) -> int:

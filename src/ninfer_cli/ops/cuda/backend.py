@@ -16,12 +16,13 @@ from ninfer_cli.ops.cuda.inputs import Inputs, Mailbox, PassShape
 from ninfer_cli.ops.cuda.loading import Loader
 from ninfer_cli.ops.cuda.matrices import Matrix
 from ninfer_cli.ops.cuda.projection import Hidden, Norm, Projections
-from ninfer_cli.ops.cuda.routes import BLOCK_TOKENS, Routes
+from ninfer_cli.ops.cuda.projection_routes import BANDS, BLOCK_TOKENS
+from ninfer_cli.ops.cuda.routes import Routes, Table
 from ninfer_cli.ops.cuda.sampling import Sampler
 from ninfer_cli.ops.cuda.workspace import Rows, Workspace
 from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, MemoryPlan, Model
 
-LOGITS_ROWS = BLOCK_TOKENS[-1]
+LOGITS_ROWS = BLOCK_TOKENS
 """`logits` goes through the head this many rows at a time."""
 
 
@@ -33,10 +34,10 @@ class CudaBackend:
     _inputs: Inputs
     """Of the pass that is being launched."""
 
-    def __init__(self, device: Device, limits: Limits, graphs: bool = True) -> None:
+    def __init__(self, device: Device, limits: Limits, graphs: bool = True, routes: Table | None = None) -> None:
         self.device = device
         self.description = device.card.name
-        self.routes = Routes(device.card)
+        self.routes = Routes(device.card, routes)
         self.workspace = Workspace(device, limits)
         self._projections = Projections(self.workspace, self.routes)
         self._graphs = Graphs(self.workspace) if graphs else None
@@ -55,7 +56,7 @@ class CudaBackend:
         return AttentionLayer(self.workspace, self.routes, attention)
 
     def delta_layer(self, delta: DeltaNet) -> DeltaLayer:
-        return DeltaLayer(self.workspace, delta)
+        return DeltaLayer(self.workspace, self.routes, delta)
 
     def embed(self, batch: Batch, table: Matrix, norm: Norm) -> Hidden:
         return self._projections.embed(self._inputs, self._sampler.last_sampled, table, norm)
@@ -150,22 +151,21 @@ class CudaBackend:
     def _extreme_shapes(self) -> Iterator[PassShape]:
         """The largest pass of each route, as a prefill and as a decode step."""
         limits = self.workspace.limits
-        widths = (*BLOCK_TOKENS, self.routes.direct_tokens, limits.pass_tokens)
-        for tokens in dict.fromkeys(min(width, limits.pass_tokens) for width in widths):
+        for tokens in dict.fromkeys(min(width, limits.pass_tokens) for width in BANDS):
             yield PassShape(1, tokens, tokens, 1)
-        for spans in dict.fromkeys(min(width, limits.slots) for width in widths):
+        for spans in dict.fromkeys(min(width, limits.slots) for width in BANDS):
             if spans > 1:
                 yield PassShape(spans, spans, 1, spans)
 
     def _forward(self, batch: Batch, inputs: Pointer, shape: PassShape) -> Hidden:
         self._inputs = Inputs.at(inputs, shape)
-        return self._model.forward(batch)
+        hidden: Hidden = self._model.forward(batch)
+        return hidden
 
     def _draw(self, hidden: Hidden) -> None:
         inputs, draws = self._inputs, self._inputs.shape.draws
         if not draws:
             return
         if draws < inputs.shape.tokens:
-            width = hidden.normed.width
-            hidden = self._projections.normalise(hidden.residual, hidden.norm, draws, width, inputs.drawn_rows)
+            hidden = self._projections.select(hidden, inputs.drawn_rows, draws)
         self._sampler.draw(inputs, self._projections.logits(hidden, self._model.head, 0, draws))

@@ -6,8 +6,9 @@ from functools import cache
 import numpy as np
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.gpu.device import Kernel
+from ninfer_cli.gpu.device import Card, Kernel
 from ninfer_cli.ops.cuda.inputs import Inputs
+from ninfer_cli.ops.cuda.routes import ANY_WIDTH, Routes
 from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, VECTOR, WARP, Rows, Workspace, ceil_div
 from ninfer_cli.ops.protocol import DeltaNet
 
@@ -16,9 +17,9 @@ CHUNK = 32
 MOST_TAPS = 8
 LARGEST_GROUP = 8
 THREADS = 256
-SCAN_WARPS = 4
-SCAN_VALUES = SCAN_WARPS * 16
-SCAN_DEPTH = 3
+WARP_VALUES = 16
+SCAN_FORMS = ((4, 3), (4, 2), (8, 2), (8, 3), (2, 3), (2, 2), (4, 4))
+"""Warps and ring depth. The first that fits the card is the default."""
 PREPARE_PART_THREADS = 2 * WARP
 
 
@@ -34,12 +35,36 @@ PLAN_BYTES = 2 * _chunk_bytes(CHUNK) + 2 * CHUNK * FP32_BYTES
 class _Kernels:
     step: Kernel
     prepare: Kernel
-    scan: Kernel
     finish: Kernel
 
 
+@dataclass(frozen=True)
+class ScanOperation:
+    """An `Operation` whose width is the number of spans."""
+
+    key_heads: int
+    value_heads: int
+    taps: int
+    bands = (ANY_WIDTH,)
+
+    @property
+    def key(self) -> str:
+        return f"delta/prefill/{self.key_heads}x{self.value_heads}"
+
+    def candidates(self, card: Card, band: int) -> dict[str, Kernel]:
+        heads = {"KEY_HEADS": self.key_heads, "VALUE_HEADS": self.value_heads, "TAPS": self.taps}
+        kernels = {}
+        for warps, depth in SCAN_FORMS:
+            shared_bytes = depth * (2 * _chunk_bytes(HEAD_SIZE) + _chunk_bytes(warps * WARP_VALUES) + PLAN_BYTES)
+            if shared_bytes <= card.block_shared_bytes:
+                kernels[f"w{warps}-d{depth}"] = Kernel.of(
+                    "delta_scan", warps * WARP, shared_bytes, **heads, DEPTH=depth
+                )
+        return kernels
+
+
 class DeltaLayer:
-    def __init__(self, workspace: Workspace, spec: DeltaNet) -> None:
+    def __init__(self, workspace: Workspace, routes: Routes, spec: DeltaNet) -> None:
         taps, self._channels = spec.convolution.shape
         sizes_fit = spec.key_size == spec.value_size == HEAD_SIZE
         if not sizes_fit or taps > MOST_TAPS or spec.value_heads > LARGEST_GROUP * spec.key_heads:
@@ -48,7 +73,9 @@ class DeltaLayer:
                 f"at most {MOST_TAPS} taps and at most {LARGEST_GROUP} value heads to a key head"
             )
         self._workspace = workspace
+        self._routes = routes
         self._spec = spec
+        self._scan = ScanOperation(spec.key_heads, spec.value_heads, taps)
         self._kernels = _kernels(spec.key_heads, spec.value_heads, taps)
         self._weights = [workspace.constant(values) for values in (spec.convolution, -np.exp(spec.a_log), spec.dt_bias)]
         self._factor = workspace.constant(spec.norm)
@@ -78,9 +105,10 @@ class DeltaLayer:
             *(inputs.spans, channels.pointer, a.pointer, b.pointer, z.stride, *weights),
             *(self.history.pointer, convolved, plans),
         )
+        scan = self._routes.pick(self._scan, shape.spans)
         workspace.launch(
-            kernels.scan,
-            (HEAD_SIZE // SCAN_VALUES, spec.value_heads, shape.spans),
+            scan,
+            (HEAD_SIZE // (scan.threads // WARP * WARP_VALUES), spec.value_heads, shape.spans),
             *(inputs.spans, convolved, plans, self.states.pointer, output.pointer),
         )
         workspace.launch(
@@ -96,10 +124,8 @@ def _kernels(key_heads: int, value_heads: int, taps: int) -> _Kernels:
     heads = {"KEY_HEADS": key_heads, "VALUE_HEADS": value_heads, "TAPS": taps}
     prepare_threads = (2 + value_heads // key_heads) * PREPARE_PART_THREADS
     prepare_bytes = 2 * _chunk_bytes(HEAD_SIZE) + 2 * CHUNK * (CHUNK + 4) * FP32_BYTES
-    stage_bytes = 2 * _chunk_bytes(HEAD_SIZE) + _chunk_bytes(SCAN_VALUES) + PLAN_BYTES
     return _Kernels(
         step=Kernel.of("delta_step", THREADS, 4 * HEAD_SIZE * FP32_BYTES, **heads),
         prepare=Kernel.of("delta_prepare", prepare_threads, prepare_bytes, **heads),
-        scan=Kernel.of("delta_scan", SCAN_WARPS * WARP, SCAN_DEPTH * stage_bytes, **heads, DEPTH=SCAN_DEPTH),
         finish=Kernel.of("delta_finish", THREADS, 0, **heads),
     )

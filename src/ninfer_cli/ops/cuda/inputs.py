@@ -74,7 +74,7 @@ class _Turn:
 
 
 class Mailbox:
-    """The device buffer that every pass reads its inputs from, and the pinned ones that inputs and results go through."""
+    """The device buffer that passes read their inputs from, and the pinned ones that inputs and results go through."""
 
     def __init__(self, device: Device, limits: Limits, pages: int) -> None:
         largest = PassShape(limits.slots, limits.pass_tokens, limits.pass_tokens, limits.slots)

@@ -1,58 +1,44 @@
-"""Which schedule runs each operation, by shape and width, on a given card."""
+"""Routes are data: each operation lists its candidate schedules, and a table may name the one for a band of widths."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from ninfer_cli.gpu.device import Card
-from ninfer_cli.ops.cuda.matrices import Shape
-from ninfer_cli.ops.cuda.schedules import Schedule, Tiling, tile
 
-BLOCK_TOKENS = (1, 8, 16, 32, 64)
-"""The widths that `project.cu` is compiled for. More tokens take several blocks."""
-DIRECT_TOKENS = 192
-"""Beyond this it is faster to dequantise and call cuBLAS."""
+ANY_WIDTH = 2**31 - 1
 
+Table: TypeAlias = Mapping[str, Sequence[tuple[int, str]]]
+"""For an operation's key, (last width, candidate) in rising order. A name that is not a candidate means the default."""
 
-@dataclass(frozen=True)
-class AttentionSchedule:
-    row_warps: int
-    key_warps: int
-    keys: int
-    depth: int
-    blocks_per_multiprocessor: int = 1
-    """The context is split until the grid is this large."""
+Candidate = TypeVar("Candidate", covariant=True)
 
 
-DECODE_ATTENTION = (AttentionSchedule(1, 4, 64, 3), AttentionSchedule(1, 2, 32, 5))
-PREFILL_ATTENTION = (AttentionSchedule(8, 1, 64, 3), AttentionSchedule(4, 1, 64, 2))
-"""Best first. The first that fits the card's shared memory is used."""
+class Operation(Protocol[Candidate]):
+    """One kind of launch at one shape. Equal operations have equal keys, and can be hashed."""
+
+    @property
+    def key(self) -> str: ...
+
+    @property
+    def bands(self) -> Sequence[int]:
+        """The last width of each, up to `ANY_WIDTH`."""
+
+    def candidates(self, card: Card, band: int) -> Mapping[str, Candidate]:
+        """By name, the default first. All of them fit the card."""
 
 
 class Routes:
-    def __init__(self, card: Card) -> None:
+    def __init__(self, card: Card, table: Table | None = None) -> None:
         self._card = card
-        self.direct_tokens = DIRECT_TOKENS
-        self.decode_attention = DECODE_ATTENTION
-        self.prefill_attention = PREFILL_ATTENTION
-        self.chosen: dict[tuple[Shape, int], Tiling] = {}
-        """By shape and block width. Defaults are filled in as they are asked for."""
+        self._table = table or {}
+        self.picked: dict[tuple[Operation[Any], int], Any] = {}
+        """The candidate in use for each operation and band that has been asked for."""
 
-    def tiling(self, shape: Shape, tokens: int) -> Tiling:
-        width = next((width for width in BLOCK_TOKENS if tokens <= width), BLOCK_TOKENS[-1])
-        tiling = self.chosen.get((shape, width))
-        if tiling is None:
-            tiling = self.chosen[shape, width] = self._default(shape, width)
-        return tiling
-
-    def _default(self, shape: Shape, width: int) -> Tiling:
-        many = shape.strips > 4 * self._card.multiprocessors
-        if width == 1:
-            schedule = Schedule(1, 8, 2 if many else 1, 1 if many else 2, 38, 4)
-        elif width <= 16:
-            schedule = Schedule(1, 8, 2 if many else 1, 1, 72, 2)
-        else:
-            schedule = Schedule(4, 2, 2, 2, 96, 1, splits=1 if many else 3)
-        schedule = replace(schedule, splits=min(schedule.splits, max(shape.strip_tiles // 16, 1)))
-        tiling = tile(shape, width, schedule)
-        if tiling.shared_bytes > self._card.block_shared_bytes:
-            tiling = tile(shape, width, replace(schedule, warp_strips=1))
-        return tiling
+    def pick(self, operation: Operation[Candidate], width: int) -> Candidate:
+        band = next(band for band in operation.bands if width <= band)
+        if (operation, band) not in self.picked:
+            candidates = operation.candidates(self._card, band)
+            name = next((name for last, name in self._table.get(operation.key, ()) if band <= last), "")
+            self.picked[operation, band] = candidates[name if name in candidates else next(iter(candidates))]
+        candidate: Candidate = self.picked[operation, band]
+        return candidate

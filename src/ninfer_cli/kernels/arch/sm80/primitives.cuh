@@ -6,6 +6,9 @@
 //   C (16 x 8):  c[0], c[1] = (row g, columns 2c and 2c + 1); c[2], c[3] = the same of row g + 8
 #pragma once
 
+// An *operand* is the 16-bit float that this tier's tensor cores take. Activations between kernels are always bf16.
+constexpr bool OPERANDS_ARE_BF16 = true;
+
 // The block's dynamic shared memory.
 template <class Layout>
 __device__ inline Layout& shared_memory() {
@@ -30,7 +33,12 @@ __device__ inline u32 pack_pair(float low, float high) {
   return pair;
 }
 
-// a - b on pairs of bf16.
+// Two floats as a pair of operands. A finite value never becomes an infinity short of bf16's own range.
+__device__ inline u32 pack_operands(float low, float high) {
+  return pack_pair(low, high);
+}
+
+// a - b on pairs of operands.
 __device__ inline u32 subtract_pairs(u32 a, u32 b) {
   constexpr u32 MINUS_ONES = 0xbf80bf80u;
   u32 difference;
@@ -57,14 +65,14 @@ __device__ inline float fast_reciprocal(float x) {
   return result;
 }
 
-// c += a b, with bf16 inputs. The whole warp takes part.
+// c += a b, on operands. The whole warp takes part.
 __device__ inline void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// Four 8 x 8 matrices of bf16 from shared memory. Lane 8i + r points at row r of matrix i,
+// Four 8 x 8 matrices of 16-bit values from shared memory. Lane 8i + r points at row r of matrix i,
 // and lane 4g + c receives in matrices[i] columns 2c and 2c + 1 of its row g.
 __device__ inline void load_matrices(u32 (&matrices)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
@@ -81,7 +89,7 @@ __device__ inline void load_matrices_transposed(u32 (&matrices)[4], const void* 
                : "memory");
 }
 
-// The transpose of an 8 x 8 matrix of bf16 of which lane 4g + c holds columns 2c and 2c + 1 of row g.
+// The transpose of an 8 x 8 matrix of 16-bit values of which lane 4g + c holds columns 2c and 2c + 1 of row g.
 __device__ inline u32 transpose_matrix(u32 matrix) {
   u32 transposed;
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(transposed) : "r"(matrix));

@@ -1,0 +1,124 @@
+"""What a schedule of `project.cu` comes to for a matrix."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from ninfer_cli.artifact.formats import round_up
+from ninfer_cli.gpu.device import Card, Kernel
+from ninfer_cli.ops.cuda.matrices import SIDE_ROWS, TILE_COLUMNS, Segment, Shape, tile_bytes
+from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, WARP, ceil_div
+
+LINE_BYTES = 128
+ROW_PADDING_BYTES = 64
+BLOCK_OVERHEAD_BYTES = 1024
+"""Shared memory that the driver takes for each block."""
+MOST_SCALED_TILES = ROW_PADDING_BYTES // FP32_BYTES
+"""In a stage whose operands are fp16."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Strips and tiles are for the format that holds most of a matrix. Other formats get about as many bytes."""
+
+    tokens: int
+    """Of a block. More tokens take more blocks."""
+    row_warps: int
+    column_warps: int
+    warp_strips: int
+    warp_tiles: int
+    """Of each strip in a stage."""
+    resident: int
+    """Blocks that share a multiprocessor's registers and shared memory. The ring is as deep as that allows."""
+    splits: int = 1
+
+    @property
+    def name(self) -> str:
+        warps = f"w{self.row_warps}x{self.column_warps}"
+        return f"n{self.tokens}-{warps}-t{self.warp_strips}x{self.warp_tiles}-b{self.resident}-s{self.splits}"
+
+    @property
+    def threads(self) -> int:
+        return self.row_warps * self.column_warps * WARP
+
+
+@dataclass(frozen=True)
+class Ring:
+    """A segment's template arguments."""
+
+    block_strips: int
+    stage_tiles: int
+    depth: int
+
+
+@dataclass(frozen=True, eq=False)
+class Tiling:
+    schedule: Schedule
+    shape: Shape
+    rings: tuple[Ring, ...]
+    shares: int
+    shared_bytes: int
+    wave: int
+    """Blocks that the card runs at once; 0 if one does not fit."""
+
+
+def main_segment(shape: Shape) -> Segment:
+    return max(shape.segments, key=shape.segment_bytes)
+
+
+@cache
+def project_kernel(tiling: Tiling, epilogue: str) -> Kernel:
+    schedule = tiling.schedule
+    return Kernel.of(
+        "project",
+        schedule.threads,
+        tiling.shared_bytes,
+        Weights=tiling.shape.type_name([(ring.block_strips, ring.stage_tiles, ring.depth) for ring in tiling.rings]),
+        Epilogue=epilogue,
+        TOKENS=schedule.tokens,
+        ROW_WARPS=schedule.row_warps,
+        SPLITS=schedule.splits,
+        RESIDENT=schedule.resident,
+    )
+
+
+@cache
+def tile(card: Card, shape: Shape, schedule: Schedule) -> Tiling:
+    tokens, all_shared = schedule.tokens, card.block_shared_bytes + BLOCK_OVERHEAD_BYTES
+    scales_bytes = round_up(tokens * FP32_BYTES, LINE_BYTES)
+    room = all_shared // schedule.resident - BLOCK_OVERHEAD_BYTES - scales_bytes
+    rings = []
+    shares = largest = 0
+    for segment in shape.segments:
+        ring = _ring(card, shape, segment, schedule, room)
+        sums_bytes = schedule.column_warps * tokens * (ring.block_strips * SIDE_ROWS + 1) * 2 * FP32_BYTES
+        ring_bytes = ring.depth * _stage_bytes(segment, tokens, ring.block_strips, ring.stage_tiles)
+        largest = max(largest, ring_bytes, round_up(sums_bytes, LINE_BYTES))
+        shares += ceil_div(segment.strips, ring.block_strips)
+        rings.append(ring)
+    shared_bytes = largest + scales_bytes
+    resident = min(schedule.resident, all_shared // (shared_bytes + BLOCK_OVERHEAD_BYTES))
+    return Tiling(schedule, shape, tuple(rings), shares, shared_bytes, resident * card.multiprocessors)
+
+
+def _ring(card: Card, shape: Shape, segment: Segment, schedule: Schedule, room: int) -> Ring:
+    ratio = tile_bytes(main_segment(shape).format) / tile_bytes(segment.format)
+    block_strips = schedule.row_warps * max(int(schedule.warp_strips * min(ratio, 1) + 0.25), 1)
+    warp_tiles = min(schedule.warp_tiles, ceil_div(shape.strip_tiles, schedule.column_warps))
+    if not card.has_bf16:
+        warp_tiles = min(warp_tiles, MOST_SCALED_TILES // schedule.column_warps)
+
+    def depth() -> int:
+        return room // _stage_bytes(segment, schedule.tokens, block_strips, warp_tiles * schedule.column_warps)
+
+    wanted = 3 if card.has_bf16 else 2
+    while warp_tiles > 1 and depth() < wanted:
+        warp_tiles -= 1
+    stage_tiles = warp_tiles * schedule.column_warps
+    # Where copies are not asynchronous, a deeper ring would hold nothing more in flight.
+    useful = ceil_div(shape.strip_tiles, stage_tiles * schedule.splits) if card.has_bf16 else wanted
+    return Ring(block_strips, stage_tiles, max(min(depth(), useful), 2))
+
+
+def _stage_bytes(segment: Segment, tokens: int, block_strips: int, stage_tiles: int) -> int:
+    inputs = tokens * (stage_tiles * TILE_COLUMNS * BF16_BYTES + ROW_PADDING_BYTES)
+    return round_up(block_strips * stage_tiles * tile_bytes(segment.format) + inputs, LINE_BYTES)
