@@ -6,8 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from ninfer_cli.base.errors import NinferError
+
 PAGE_TOKENS = 64
 """Tokens in one page of the KV cache."""
+
+KV_DTYPES = ("bf16", "int8")
+"""The formats that keys and values may be cached in."""
+
+QUANTISED_HEAD_SIZES = (64, 128, 256)
+"""What every format but bf16 needs: whole groups, and a width that has a Hadamard matrix."""
 
 LAST_SAMPLED = -1
 """As an input: the token last sampled in this slot, which the host may not have read yet."""
@@ -69,3 +77,16 @@ class Limits:
     """The most sequences alive at once."""
     public_tokens: int
     """Ids below this may be sampled."""
+    kv_dtype: str = "bf16"
+    """One of `KV_DTYPES`."""
+
+
+def check_kv_dtype(kv_dtype: str, head_size: int) -> None:
+    """Refuse a format that cannot hold these heads."""
+    if kv_dtype not in KV_DTYPES:
+        raise NinferError(f"there is no KV format {kv_dtype!r}; --kv-dtype takes {', '.join(KV_DTYPES)}")
+    if kv_dtype != "bf16" and head_size not in QUANTISED_HEAD_SIZES:
+        sizes = ", ".join(map(str, QUANTISED_HEAD_SIZES))
+        raise NinferError(
+            f"{kv_dtype} KV takes heads of {sizes}, and this model's are {head_size}; use --kv-dtype bf16"
+        )

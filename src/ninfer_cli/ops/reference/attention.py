@@ -5,19 +5,25 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from ninfer_cli.ops.batch import PAGE_TOKENS, Span
+from ninfer_cli.ops.batch import PAGE_TOKENS, Span, check_kv_dtype
 from ninfer_cli.ops.protocol import Attention, Floats
 from ninfer_cli.ops.reference.functions import FLOAT_BYTES, rms_norm
+from ninfer_cli.ops.reference.kv_formats import KV_FORMATS
 
 QUERY_BLOCK = 64
 """Tokens scored at a time, which bounds the memory that a long context takes."""
 
 
 class AttentionLayer:
-    """`keys` and `values` are [pages, PAGE_TOKENS, kv_heads, head_size]; keys are stored normalised and rotated."""
+    """`keys` and `values` are [pages, PAGE_TOKENS, kv_heads, head_size]; keys are stored normalised and rotated.
 
-    def __init__(self, attention: Attention) -> None:
+    Both hold what their format decodes to, so a page is fp32 in every format.
+    """
+
+    def __init__(self, attention: Attention, kv_dtype: str = "bf16") -> None:
+        check_kv_dtype(kv_dtype, attention.head_size)
         self.attention = attention
+        self._format = KV_FORMATS[kv_dtype]
         self.page_bytes = 2 * PAGE_TOKENS * attention.kv_heads * attention.head_size * FLOAT_BYTES
         self.allocate(0)
 
@@ -31,11 +37,12 @@ class AttentionLayer:
         attention, count = self.attention, len(span.tokens)
         indices = np.arange(span.start, span.start + count, dtype=np.int32)
         positions = np.tile(indices, (3, 1)) if span.positions is None else span.positions
-        query = self._prepare(query, attention.query_norm, positions)
-        key = self._prepare(key, attention.key_norm, positions)
+        query = self._format.transform(self._prepare(query, attention.query_norm, positions))
+        key = self._format.transform(self._prepare(key, attention.key_norm, positions))
 
         places = span.pages[indices // PAGE_TOKENS], indices % PAGE_TOKENS
-        self.keys[places], self.values[places] = key, value.reshape(key.shape)
+        self.keys[places] = self._format.stored_keys(key)
+        self.values[places] = self._format.stored_values(value.reshape(key.shape))
 
         seen = np.arange(span.start + count, dtype=np.int32)
         places = span.pages[seen // PAGE_TOKENS], seen % PAGE_TOKENS
