@@ -1,15 +1,20 @@
 """The twins of the primitives, against the PTX ISA's definitions."""
 
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
+from ninfer_cli.gpu import cuda_device
+from ninfer_cli.gpu.compiler import INCLUDE_PATH
 from ninfer_cli.gpu.device import Kernel
 from tests.emulator import EmulatedDevice
 from tests.emulator.transfers import get, put
 
+SOURCES = Path(__file__).parent / "kernels"
 THREADS = 64
 WARPS = THREADS // 32
 
@@ -30,8 +35,14 @@ REGISTERS = np.dtype(
 
 
 @pytest.fixture
-def device():
-    return EmulatedDevice(sources=Path(__file__).parent / "kernels")
+def device(request, monkeypatch):
+    """The emulator, unless a test asks for the GPU."""
+    real = getattr(request, "param", None) == "gpu"
+    if real:
+        with_sources = partial(cuda_device.KernelCache, include_path=(*INCLUDE_PATH, SOURCES))
+        monkeypatch.setattr(cuda_device, "KernelCache", with_sources)
+    with closing(cuda_device.CudaDevice(0) if real else EmulatedDevice(sources=SOURCES)) as device:
+        yield device
 
 
 def a_fragments(a):
@@ -55,6 +66,7 @@ def square_fragments(matrix):
     return matrix[..., GROUP, IN_GROUP * 2 + np.arange(2)]
 
 
+@pytest.mark.parametrize("device", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 def test_matrix_instructions_have_the_documented_fragments(device):
     random = np.random.default_rng(0)
     a, b, c = (random.integers(-99, 99, (WARPS, 16, n)).astype(np.float32) for n in (16, 8, 8))

@@ -1,0 +1,50 @@
+"""Models of real sizes, started on a device that runs nothing."""
+
+import numpy as np
+
+from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.synthetic import random_artifact, synthetic_artifact
+from ninfer_cli.base.progress import silent
+from ninfer_cli.model import build_model
+from ninfer_cli.ops.cuda.backend import CudaBackend
+from tests.golden.models import CONFIGS
+
+SMOLLM2 = {
+    **CONFIGS["llama"],
+    "vocab_size": 49_152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "tie_word_embeddings": True,
+}
+SMALL_BYTES = 1 << 18
+
+
+class _Blank:
+    """A `Store` of zeros, which does not trouble to write those that only the device would see."""
+
+    def require(self, id):
+        pass
+
+    def read_into(self, id, offset, out):
+        if len(out) <= SMALL_BYTES:
+            np.frombuffer(out, np.uint8).fill(0)
+
+
+def qwen_27b(name="qwen38-27b"):
+    """Four layers have every shape that the whole model has."""
+    return synthetic_artifact(name, layers=4)
+
+
+def smollm2(recipe="bf16"):
+    return random_artifact(SMOLLM2, recipe)
+
+
+def start_dry(device, artifact, limits, pages=1):
+    """The backend and its plan."""
+    backend = CudaBackend(device, limits, graphs=False)
+    plan = backend.plan(build_model(Artifact(artifact.path, artifact.directory, _Blank()), backend))
+    assert device.allocated == 0, "planning allocates nothing"
+    backend.start(pages, silent)
+    return backend, plan

@@ -1,0 +1,106 @@
+"""The kernels of real models compile for each card that users have, and fit it. No GPU is needed."""
+
+import re
+from functools import cache
+
+import pytest
+
+from ninfer_cli.base.errors import NoGpuError
+from ninfer_cli.gpu.compiler import check_target, compile_kernel
+from ninfer_cli.gpu.device import KERNEL_FOLDER
+from ninfer_cli.ops.batch import Limits
+from ninfer_cli.ops.cuda.ceilings import measure_ceilings
+from ninfer_cli.ops.cuda.matrices import DECODERS
+from tests.kernels.devices import DryDevice, card
+from tests.kernels.dry_models import qwen_27b, smollm2, start_dry
+
+CARDS = {
+    80: card(108, 163, 80),
+    86: card(82, 99, 86),
+    89: card(128, 99, 89),
+    90: card(132, 227, 90),
+    100: card(148, 227, 100),
+    120: card(170, 99, 120),
+}
+FILES = sorted(path.stem for path in KERNEL_FOLDER.glob("*.cu"))
+HOT = {"project", "attention", "delta_step", "delta_scan", "dequantise"}
+MOST_THREADS = 1024
+SHARDS = 4
+"""So that several test processes can share the work."""
+
+
+@cache
+def kernels_of(capability, model, *arguments):
+    device = DryDevice(CARDS[capability])
+    start_dry(device, model(*arguments), Limits(2048, 4, 248_077 if model is qwen_27b else 49_152))
+    return list(device.loaded)
+
+
+@cache
+def benchmark_kernels():
+    device = DryDevice(CARDS[90])
+    measure_ceilings(device)
+    return list(device.launched)
+
+
+def usual_kernels(capability):
+    return [*kernels_of(capability, qwen_27b), *kernels_of(capability, smollm2), *benchmark_kernels()]
+
+
+def all_kernels(capability):
+    others = [*kernels_of(capability, qwen_27b, "qwen36-27b"), *kernels_of(capability, smollm2, "q4")]
+    return usual_kernels(capability) + others
+
+
+def features(kernel):
+    """Its file, and the formats that it multiplies by."""
+    formats = re.findall("|".join(DECODERS.values()), kernel.source()) if kernel.name == "project" else []
+    return {kernel.name, *formats}
+
+
+def covering_set(kernels):
+    """For each file and format, the kernel with the most shared memory, which tends to have the most registers too."""
+    chosen = {}
+    for kernel in sorted(kernels, key=lambda kernel: -kernel.shared_bytes):
+        for feature in sorted(features(kernel)):
+            chosen.setdefault(feature, kernel)
+    assert chosen.keys() == {*FILES, *DECODERS.values()}
+    return list(dict.fromkeys(chosen.values()))
+
+
+def assert_compile_without_spills(kernels, capability):
+    compiled = {kernel: compile_kernel(kernel, capability) for kernel in kernels}
+    spills = [
+        f"{result.spill_bytes} bytes in {kernel}"
+        for kernel, result in compiled.items()
+        if kernel.name in HOT and result.spill_bytes
+    ]
+    assert not spills, "\n".join(spills)
+
+
+def test_every_file_is_used_by_a_real_model_or_the_benchmark():
+    assert sorted({kernel.name for kernel in usual_kernels(90)}) == FILES
+    assert set(FILES) >= HOT
+
+
+@pytest.mark.parametrize("capability", CARDS)
+def test_every_schedule_fits_its_card(capability):
+    for kernel in all_kernels(capability):
+        assert kernel.shared_bytes <= CARDS[capability].block_shared_bytes, kernel
+        assert kernel.threads <= MOST_THREADS, kernel
+
+
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_all_kernels_compile_for_sm_90(shard):
+    kernels = list(dict.fromkeys(usual_kernels(90) + covering_set(all_kernels(90))))
+    assert_compile_without_spills(kernels[shard::SHARDS], 90)
+
+
+@pytest.mark.parametrize("capability", [80, 86, 89, 100, 120])
+def test_each_file_and_format_compiles_for_the_other_cards(capability):
+    if capability >= 100:
+        try:
+            check_target(capability)
+        except NoGpuError as error:
+            pytest.skip(str(error))
+    assert_compile_without_spills(covering_set(all_kernels(capability)), capability)

@@ -1,0 +1,186 @@
+"""Sampling on the device draws the tokens that the reference draws from the same logits."""
+
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+import pytest
+
+from ninfer_cli.artifact.synthetic_text import QWEN_ROWS
+from ninfer_cli.ops.batch import LAST_SAMPLED, NOT_FINITE, Sampling, Span
+from ninfer_cli.ops.reference.sampling import draw
+from tests.kernels.probe import Probe
+from tests.kernels.rounding import to_bf16
+from tests.kernels.weights import bf16_matrix
+
+KINDS = 8
+"""Rows of logits that a head holds."""
+SLOTS = 8
+VOCABULARY, PUBLIC = 1400, 1333
+QWEN_PUBLIC = 248_077
+SCORE_STEP = 2.0**-9
+"""Multiples of this below 128 are the sum of two bf16."""
+GAIN = 2.0**60
+"""Of the head's input, so that a finite weight can give an infinite logit and leave the other rows alone."""
+WEIGHT_STEP = 2.0**-31
+"""The device adds up each candidate's share of the weight in multiples of this, rounded down."""
+CUT_SLACK = 2.0**-20
+"""For the fp32 exponential and quotient that a share comes from."""
+PAGES = np.zeros(64, np.int32)
+
+
+class Sampler:
+    """A model whose logits after token t are exactly `scores[t % KINDS]`, with the reference's counts beside it."""
+
+    def __init__(self, device, scores, public=PUBLIC):
+        self.scores = np.asarray(scores, np.float32)
+        finite = np.nan_to_num(self.scores, nan=0, posinf=0, neginf=0)
+        high = np.where(np.isinf(self.scores), np.sign(self.scores) * GAIN**2, to_bf16(self.scores) / GAIN)
+        head = np.concatenate([high, (finite - to_bf16(finite)) / GAIN]).T
+        probe = Probe(device, 4 * SLOTS, SLOTS, public)
+        self.ops = ops = probe.ops
+        table = ops.matrix(bf16_matrix(np.tile(np.eye(KINDS), (VOCABULARY // KINDS, 2))))
+        norm = ops.norm(np.full(2 * KINDS, GAIN / np.sqrt(KINDS), np.float32), 0)
+        probe.start(lambda batch: ops.embed(batch, table, norm), ops.matrix(bf16_matrix(head)), len(PAGES))
+        self._samplings = [None] * SLOTS
+        self._counts = np.zeros((SLOTS, public), np.int32)
+        self._last = [None] * SLOTS
+
+    def open(self, samplings):
+        for slot, sampling in enumerate(samplings):
+            self.ops.open_slot(slot, sampling)
+            self._samplings[slot], self._counts[slot] = sampling, 0
+
+    def check(self, batch):
+        """Returns the tokens."""
+        tokens = self.ops.submit(batch)()
+        for span, token in zip([span for span in batch if span.sample], tokens, strict=True):
+            sampling, counts = self._samplings[span.slot], self._counts[span.slot]
+            kind = (self._last[span.slot] if span.tokens[-1] == LAST_SAMPLED else span.tokens[-1]) % KINDS
+            position = span.start + len(span.tokens)
+            expected = draw(self.scores[kind], counts, sampling, position)
+            if token != expected:
+                allowed = {draw(self.scores[kind], counts, near, position) for near in nearby(sampling, len(counts))}
+                assert token in allowed, f"{sampling} draws {expected} from row {kind} at {position}"
+            if token != NOT_FINITE:
+                counts[token] += 1
+                self._last[span.slot] = token
+        return tokens
+
+    def check_each(self, samplings, kinds):
+        """One draw for each sampling, from its kind of row."""
+        tokens = []
+        for first in range(0, len(samplings), SLOTS):
+            self.open(samplings[first : first + SLOTS])
+            tokens += self.check(step(kinds[first : first + SLOTS], first))
+        return tokens
+
+
+def nearby(sampling, public):
+    """The ends of the range that rounding can move the top-p cut over. Nothing else is allowed to differ."""
+    if sampling.top_p >= 1:
+        return []
+    candidates = min(sampling.top_k or public, public)
+    shifts = -CUT_SLACK, CUT_SLACK + candidates * WEIGHT_STEP
+    return [replace(sampling, top_p=sampling.top_p + shift) for shift in shifts]
+
+
+def step(tokens, start=0):
+    return [Span([int(token)], start, slot, PAGES, sample=True) for slot, token in enumerate(tokens)]
+
+
+def varied_scores(vocabulary=VOCABULARY, public=PUBLIC):
+    """Ids that are not public have the best scores."""
+    random = np.random.default_rng(0)
+    scores = random.normal(0, 3, (KINDS, vocabulary))
+    scores[1] /= 10
+    scores[2] = np.round(scores[2] / 4)  # many ties
+    scores[3] = 0
+    scores[4] -= 50
+    scores[5, 300:330] += 12  # the best lie side by side
+    scores[6, [0, public - 1]] = scores[6].max() + 1
+    scores[7] = np.linspace(-20, 20, vocabulary)
+    scores[:, public:] = 100
+    return np.round(scores / SCORE_STEP) * SCORE_STEP
+
+
+@pytest.mark.parametrize("top_k", [0, 1, 3, 20, PUBLIC - 1, 10**10])
+def test_every_combination_of_cuts(hardware, top_k):
+    grid = list(product((0.3, 1.5), (0, 0.8, 1), (0, 0.05), range(KINDS)))
+    samplings = [Sampling(heat, top_k, top_p, min_p, seed=seed) for seed, (heat, top_p, min_p, _) in enumerate(grid)]
+    Sampler(hardware.open(), varied_scores()).check_each(samplings, [kind for *_, kind in grid])
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [Sampling(0, 20, 0.8), Sampling(1e-4), Sampling(1e-42, 0, 0.8), Sampling(1e4, 0, 0.8), Sampling(1, min_p=1)],
+    ids=["greedy", "cold", "subnormal", "hot", "only the best"],
+)
+def test_extreme_settings(hardware, sampling):
+    Sampler(hardware.open(), varied_scores()).check_each([sampling] * KINDS, range(KINDS))
+
+
+def test_seeds_use_all_64_bits(hardware):
+    seeds = [0, 1, 1 << 31, 1 << 32, (1 << 32) + 1, 1 << 53, 1 << 63, (1 << 64) - 1]
+    tokens = Sampler(hardware.open(), varied_scores()).check_each([Sampling(1, seed=seed) for seed in seeds], [3] * 8)
+    assert len(set(tokens)) == len(seeds)
+
+
+def test_penalties_count_each_slots_own_draws_until_it_is_opened_again(hardware):
+    sampler = Sampler(hardware.open(), varied_scores())
+    penalties = (1.5, 0), (0, 0.75), (0.5, 0.25), (-1, -0.5)
+    samplings = [Sampling(heat, 20, 0.9, 0, *penalty, seed=5) for heat in (0, 0.7) for penalty in penalties]
+    runs = []
+    for _ in range(2):
+        sampler.open(samplings)
+        runs.append([sampler.check(step([0] * SLOTS, start)) for start in range(10)])
+    assert runs[0] == runs[1]
+    assert len({tokens[0] for tokens in runs[0]}) > 1
+
+
+def test_ragged_passes_draw_from_the_last_row_of_the_spans_that_ask(hardware):
+    sampler = Sampler(hardware.open(), varied_scores())
+    sampler.open([Sampling(1, 20, seed=slot) for slot in range(SLOTS)])
+    sampler.check([Span([1, 2, 5], 0, 6, PAGES, True), Span([3, 4], 0, 0, PAGES), Span([7], 0, 2, PAGES, True)])
+    for start in range(1, 4):
+        following = [Span([LAST_SAMPLED], start, slot, PAGES, True) for slot in (2, 6)]
+        sampler.check([Span([1] * 9, 9 * start, 0, PAGES), *following])
+
+
+def test_an_infinite_public_logit_fails_only_its_own_draw(hardware):
+    scores = varied_scores()
+    scores[0, 0], scores[1, 700], scores[2, PUBLIC - 1] = np.inf, -np.inf, np.inf
+    scores[3, PUBLIC], scores[4, -1] = np.inf, np.nan
+    sampler = Sampler(hardware.open(), scores)
+    for sampling in (Sampling(), Sampling(1, 20, 0.8)):
+        tokens = sampler.check_each([sampling] * KINDS, range(KINDS))
+        assert [token == NOT_FINITE for token in tokens] == [True] * 3 + [False] * 5
+
+
+def test_after_a_nan_the_pass_that_is_already_queued_still_runs(hardware):
+    scores = varied_scores()
+    scores[:, 1000] = np.nan
+    sampler = Sampler(hardware.open(), scores)
+    sampler.open([Sampling(), Sampling(1, 20, 0.8)] * 4)
+    results = [sampler.ops.submit(step(tokens, start)) for start, tokens in enumerate([range(8), [LAST_SAMPLED] * 8])]
+    assert [result() for result in results] == [[NOT_FINITE] * SLOTS] * 2
+
+
+def test_the_real_vocabulary(hardware):
+    sampler = Sampler(hardware.open(), varied_scores(QWEN_ROWS, QWEN_PUBLIC), QWEN_PUBLIC)
+    cuts = (20, 0.95), (0, 0.8), (969, 1), (5000, 0.8), (0, 1), (20, 0.8), (1, 1), (0, 0.999)
+    for turn in range(KINDS if hardware.real else 1):
+        sampler.check_each([Sampling(1, *cut, seed=turn) for cut in cuts], np.roll(range(KINDS), turn))
+
+
+def test_draws_follow_the_distribution(hardware):
+    ids, weights = [3, 255, 256, 900, PUBLIC - 1], np.array([8, 4, 2, 1, 1]) / 16
+    temperature, passes = 0.5, 100
+    scores = np.full((KINDS, VOCABULARY), -40.0)
+    scores[:, ids] = np.round(temperature * np.log(weights) / SCORE_STEP) * SCORE_STEP
+    sampler = Sampler(hardware.open(), scores)
+    sampler.open([Sampling(temperature, seed=slot) for slot in range(SLOTS)])
+    tokens = [sampler.ops.submit(step([0] * SLOTS, start))() for start in range(passes)]
+    counts, expected = np.bincount(np.ravel(tokens), minlength=PUBLIC)[ids], passes * SLOTS * weights
+    assert counts.sum() == passes * SLOTS
+    assert np.sum((counts - expected) ** 2 / expected) <= 18.47  # chi-squared, 4 degrees of freedom, p = 0.001
