@@ -10,7 +10,6 @@ from typing import TextIO
 from ninfer_cli.engine.generation import Generation
 from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.ops.batch import Sampling
-from ninfer_cli.ops.reference import ReferenceBackend
 
 LABEL_WIDTH = 18
 
@@ -76,7 +75,7 @@ def print_summary(model: str, runtime: Runtime, sampling: Sampling, generation: 
         "model": model,
         "backend": runtime.description,
         "max context": runtime.max_context,
-        "kv cache dtype": "fp32" if isinstance(runtime.backend, ReferenceBackend) else "bf16",
+        "kv cache dtype": runtime.kv_storage,
         "sampling": _describe(sampling),
         "finish reason": generation.finish_reason,
         "prompt tokens": prompt_tokens,

@@ -25,6 +25,9 @@ def command(
     kv_headroom_mib: options.KvHeadroom = None,
     prefill_chunk: options.PrefillChunk = None,
     cuda_graph: options.CudaGraph = True,
+    kv_dtype: options.KvDtype = "bf16",
+    device_profile: options.DeviceProfile = "auto",
+    device_profile_path: options.DeviceProfilePath = None,
     log_level: options.LogLevel = "info",
 ) -> None:
     """Time prefill and decode by the wall clock, sampling included, beside the card's measured limits."""
@@ -49,6 +52,9 @@ def command(
         kv_headroom_mib=kv_headroom_mib,
         prefill_chunk=prefill_chunk,
         cuda_graph=cuda_graph,
+        kv_dtype=kv_dtype,
+        device_profile=device_profile,
+        device_profile_path=device_profile_path,
     )
     with console.progress_bars() as progress:
         if model is not None and synthetic is None:

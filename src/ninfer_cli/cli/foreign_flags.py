@@ -20,7 +20,6 @@ _TABLE: tuple[tuple[str | None, str], ...] = (
     (_TUNING, "ngram-min-match= mtp-attention-window= nvfp4-w4a16"),
     ("speculative decoding", "spec=none draft-tokens= lm-head-draft full-draft-head draft-model="),
     ("speculative decoding", "ngram-draft-tokens=0 lookup-ngram=0"),
-    ("a quantised KV cache", "kv-dtype=bf16"),
     ("structured output", "json json-schema="),
     ("image and video input", "vision vision-cpu vision-residency= vision-offload= vision-max-merged="),
     ("running on several GPUs", "devices= stage-layers="),

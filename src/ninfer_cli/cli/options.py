@@ -1,11 +1,25 @@
 """Options that several commands share, each declared once. Use as `backend: options.Backend = "auto"`."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli import console
+
+
+def _known_kv_dtype(name: str | None) -> str | None:
+    from ninfer_cli.engine.options import kv_dtype_problem
+
+    if name is not None and (problem := kv_dtype_problem(name)):
+        raise typer.BadParameter(problem)
+    return name
+
+
+def _expand_user(path: Path | None) -> Path | None:
+    return path and path.expanduser()
+
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A .ninfer file, or a model's name such as smollm2-135m.")]
 Backend = Annotated[
@@ -26,6 +40,16 @@ KvHeadroom = Annotated[
 ]
 PrefillChunk = Annotated[int | None, typer.Option("--prefill-chunk", metavar="N", help="Prompt tokens in one pass.")]
 CudaGraph = Annotated[bool, typer.Option("--cuda-graph/--no-cuda-graph", help="Replay decode steps as CUDA graphs.")]
+KV_DTYPE = typer.Option("--kv-dtype", metavar="bf16|int8", callback=_known_kv_dtype, help="How the KV cache is stored.")
+KvDtype = Annotated[str, KV_DTYPE]
+DeviceProfile = Annotated[
+    Literal["auto", "off", "calibrate"],
+    typer.Option("--device-profile", help="Use this card's measured routes, ignore them, or measure them again."),
+]
+DeviceProfilePath = Annotated[
+    Path | None,
+    typer.Option("--device-profile-path", metavar="FILE", callback=_expand_user, help="The file of measured routes."),
+]
 LogLevel = Annotated[
     console.LogLevel,
     typer.Option("--log-level", metavar="LEVEL", help="trace, debug, info, warning, error, critical or off."),

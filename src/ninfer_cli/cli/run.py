@@ -76,6 +76,9 @@ def command(
     kv_headroom_mib: options.KvHeadroom = None,
     prefill_chunk: options.PrefillChunk = None,
     cuda_graph: options.CudaGraph = True,
+    kv_dtype: options.KvDtype = "bf16",
+    device_profile: options.DeviceProfile = "auto",
+    device_profile_path: options.DeviceProfilePath = None,
     config: options.Config = None,
     log_level: options.LogLevel = "info",
 ) -> None:
@@ -109,6 +112,9 @@ def command(
         kv_headroom_mib=kv_headroom_mib,
         prefill_chunk=prefill_chunk,
         cuda_graph=cuda_graph,
+        kv_dtype=kv_dtype,
+        device_profile=device_profile,
+        device_profile_path=device_profile_path,
     )
     template = chat_template and chat_template.expanduser()
     _run(model, _read_input(prompt, messages), template, settings, runtime_options, print_token_ids)

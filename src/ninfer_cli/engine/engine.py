@@ -40,6 +40,9 @@ class Engine:
         kv_headroom_mib: int | None = None,
         prefill_chunk: int | None = None,
         cuda_graph: bool = True,
+        kv_dtype: str = "bf16",
+        device_profile: str = "auto",
+        device_profile_path: str | os.PathLike[str] | None = None,
         chat_template: str | os.PathLike[str] | None = None,
         progress: Progress | None = None,
     ) -> None:
@@ -51,6 +54,9 @@ class Engine:
             kv_headroom_mib=kv_headroom_mib,
             prefill_chunk=prefill_chunk,
             cuda_graph=cuda_graph,
+            kv_dtype=kv_dtype,
+            device_profile=device_profile,
+            device_profile_path=None if device_profile_path is None else Path(device_profile_path),
         )
         with ExitStack() as opened:
             artifact = opened.enter_context(Artifact.open(resolve(model, progress or silent)))

@@ -46,7 +46,12 @@ def fit_model(
 
     chunk = min(options.prefill_chunk or processor.prefill_chunk, wanted * PAGE_TOKENS)
     while True:
-        limits = Limits(pass_tokens=max(chunk, options.slots), slots=options.slots, public_tokens=public_tokens)
+        limits = Limits(
+            pass_tokens=max(chunk, options.slots),
+            slots=options.slots,
+            public_tokens=public_tokens,
+            kv_dtype=options.kv_dtype,
+        )
         backend = processor.make_backend(limits)
         plan = backend.plan(build_model(artifact, backend))
         pages = _pages_that_fit(plan, headroom, wanted)

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.base.errors import NoGpuError
+from ninfer_cli.base.progress import Progress
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.ops.batch import Limits
 from ninfer_cli.ops.protocol import Backend
@@ -29,7 +31,9 @@ class Processor:
     """Why this is not the GPU that was hoped for."""
 
 
-def open_processor(options: RuntimeOptions, make_backend: MakeBackend | None = None) -> Processor:
+def open_processor(
+    options: RuntimeOptions, artifact: Artifact, progress: Progress, make_backend: MakeBackend | None = None
+) -> Processor:
     if make_backend is not None:
         return Processor(make_backend, GPU_PREFILL_CHUNK, "memory")
     if options.backend == "cpu":

@@ -18,6 +18,7 @@ from ninfer_cli.engine.scheduler import Pass, Scheduler, Sequence
 from ninfer_cli.model import read_config
 from ninfer_cli.ops.batch import Sampling, Span
 from ninfer_cli.ops.protocol import Floats
+from ninfer_cli.ops.reference import ReferenceBackend
 
 __all__ = ["Runtime", "RuntimeOptions", "Sequence"]
 
@@ -44,7 +45,7 @@ class Runtime:
                 f"the tokenizer has {public_tokens:,} tokens but the model scores {config.vocab_size:,}; "
                 "download or convert it again"
             )
-        processor = open_processor(options, make_backend)
+        processor = open_processor(options, artifact, progress, make_backend)
         undo = processor.close
         try:
             layout = fit_model(artifact, processor, options, config.native_context, public_tokens)
@@ -68,10 +69,16 @@ class Runtime:
         self.max_context = layout.context
         self.kv_pages = layout.pages
         self.prefill_chunk = layout.limits.pass_tokens
+        self.kv_dtype = options.kv_dtype
         self.vocab_size = config.vocab_size
         self._scheduler = Scheduler(options.slots, layout.pages, self.prefill_chunk, layout.context)
         self._queued: deque[tuple[Pass, Callable[[], list[int]]]] = deque()
         self._closed = False
+
+    @property
+    def kv_storage(self) -> str:
+        """What the KV cache really holds: the reference leaves an unquantised one in fp32."""
+        return "fp32" if self.kv_dtype == "bf16" and isinstance(self.backend, ReferenceBackend) else self.kv_dtype
 
     def add(self, prompt_ids: Iterable[int], sampling: Sampling, limit: int) -> Sequence:
         """Queue a prompt for at most `limit` draws, or as many as the context has room for."""

@@ -78,6 +78,7 @@ class Report:
     processor: str
     ceilings: "Ceilings | None"
     prefill_chunk: int
+    kv_dtype: str
     load_seconds: float
     memory: Memory
     rates: list[Rate]
@@ -96,7 +97,7 @@ def run_bench(
     held = None if free is None else plan.free - free
     ceilings = None if free is None else _measure_ceilings(options.device)
 
-    work, rates = count_work(artifact), []
+    work, rates = count_work(artifact, options.kv_dtype), []
     for tokens, seconds in zip(cases.prefills, prefills, strict=True):
         limit = ceilings.bf16_flops / work.prompt_flops if ceilings else None
         rates.append(Rate("prefill", 1, 0, tokens, seconds, limit))
@@ -110,6 +111,7 @@ def run_bench(
         processor=runtime.description,
         ceilings=ceilings,
         prefill_chunk=runtime.prefill_chunk,
+        kv_dtype=options.kv_dtype,
         load_seconds=load_seconds,
         memory=Memory(plan.weights, runtime.kv_pages * plan.page, plan.state, held),
         rates=rates,

@@ -12,7 +12,8 @@ from ninfer_cli.ops.reference.attention import AttentionLayer
 from ninfer_cli.ops.reference.backend import Matrix, ReferenceBackend
 from ninfer_cli.ops.reference.delta import DeltaLayer
 
-KV_VALUE_BYTES = 2
+KV_VALUE_BYTES = {"bf16": 2, "int8": 1 + 2 / 64}
+"""By KV format. In int8, each 64 values share a scale of two bytes."""
 STATE_VALUE_BYTES = 4
 
 
@@ -34,7 +35,7 @@ class Work:
         return self.weight_bytes + batch * (2 * self.state_bytes + depth * self.kv_bytes)
 
 
-def count_work(artifact: Artifact) -> Work:
+def count_work(artifact: Artifact, kv_dtype: str = "bf16") -> Work:
     census = _Census()
     model = build_model(artifact, census)
     body = [each for matrix, each in census.parameters if matrix is not model.embedding and matrix is not model.head]
@@ -42,7 +43,7 @@ def count_work(artifact: Artifact) -> Work:
     return Work(
         weight_bytes=sum(map(_stored_bytes, body + head)),
         state_bytes=census.state_values * STATE_VALUE_BYTES,
-        kv_bytes=census.kv_values * KV_VALUE_BYTES,
+        kv_bytes=round(census.kv_values * KV_VALUE_BYTES[kv_dtype]),
         prompt_flops=2 * sum(prod(parameter.shape) for parameter in body),
     )
 

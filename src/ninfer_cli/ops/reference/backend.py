@@ -90,7 +90,7 @@ class ReferenceBackend:
         return Norm(factor, eps)
 
     def attention_layer(self, attention: Attention) -> AttentionLayer:
-        self._attention_layers.append(AttentionLayer(attention))
+        self._attention_layers.append(AttentionLayer(attention, kv_dtype=self._limits.kv_dtype))
         return self._attention_layers[-1]
 
     def delta_layer(self, delta: DeltaNet) -> DeltaLayer:
