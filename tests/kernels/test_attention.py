@@ -1,6 +1,6 @@
 """Attention over the paged cache, against float64."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -25,6 +25,7 @@ class Heads:
     rotated: int
     gated: bool
     normed: bool
+    theta: float = 1e5
 
     def __str__(self):
         return f"{self.heads}:{self.kv_heads}x{self.size}"
@@ -37,7 +38,7 @@ class Heads:
             kv_heads=self.kv_heads,
             head_size=self.size,
             rotated=self.rotated,
-            frequencies=(1e5 ** (-2 * pairs / self.rotated)).astype(np.float32),
+            frequencies=(self.theta ** (-2 * pairs / self.rotated)).astype(np.float32),
             axes=(pairs % 3).astype(np.int32),
             query_norm=sharpness * norms[0] if self.normed else None,
             key_norm=norms[1] if self.normed else None,
@@ -137,7 +138,10 @@ def test_scores_beyond_the_range_of_exp(hardware, heads):
 
 @pytest.mark.parametrize("heads", [LLAMA, QWEN], ids=str)
 def test_rotation_by_three_axes_of_large_positions(hardware, heads):
+    """Every pair turns fast, so an error that grows with the angle shows in all of them."""
+    heads = replace(heads, theta=1.2)
     positions = np.random.default_rng(2).integers(1 << 20, size=(3, 40))
+    positions[:, ::2] >>= 10
     positions[:, -12:] = (1 << 20) - np.arange(12)[::-1]
     check(hardware.open(4, 99), heads, alone(37, 1, 1, 1), sharpness=2, positions=[positions])
 
