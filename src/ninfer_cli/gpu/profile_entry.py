@@ -1,0 +1,100 @@
+"""What calibration found on one kind of card, and its form in a profile file."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ninfer_cli.artifact.documents import MalformedError, as_id, as_list, as_mapping, as_size, quoted
+from ninfer_cli.gpu.device import Card
+
+ORIGIN = "ninfer-cli"
+"""Marks our entries. The C++ NInfer's have the same form, and name its own kernels."""
+DIGEST_LENGTH = 16
+OVERLAP_CAPABILITY = 90
+
+
+@dataclass(frozen=True)
+class Route:
+    """The choices for one operation."""
+
+    digest: str
+    """Of the bands and candidates that they were made among."""
+    rows: tuple[tuple[int, str], ...]
+    """(last width, candidate) in rising order, "" being the default. Wider bands have not been measured."""
+
+    @property
+    def last_width(self) -> int:
+        return self.rows[-1][0]
+
+    def over(self, other: "Route | None") -> "Route":
+        """These choices, then the other's for wider bands if it had the same candidates."""
+        if other is None or other.digest != self.digest:
+            return self
+        return Route(self.digest, self.rows + tuple(row for row in other.rows if row[0] > self.last_width))
+
+
+def digest_of(value: object) -> str:
+    """For nested lists and tuples of strings and integers."""
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:DIGEST_LENGTH]
+
+
+def hardware_class(card: Card) -> str:
+    """Like `nvidia-geforce-rtx-3090-sm86`. A card that is not run as itself is a class of its own."""
+    words = [*re.findall("[a-z0-9]+", card.name.lower()), f"sm{card.capability}"]
+    if card.capability >= OVERLAP_CAPABILITY and not card.overlaps:
+        words.append("nopdl")
+    return "-".join(words)
+
+
+def is_for(entry: object, card: Card) -> bool:
+    """Whether an item of a file's `devices` is about this card, whoever wrote it."""
+    return (
+        isinstance(entry, dict)
+        and entry.get("hardware_class") == hardware_class(card)
+        and entry.get("multiprocessors") == card.multiprocessors
+    )
+
+
+def is_ours(entry: object, card: Card) -> bool:
+    return is_for(entry, card) and as_mapping(entry, "an entry").get("origin") == ORIGIN
+
+
+def make_entry(card: Card, routes: Mapping[str, Route], stamp: Mapping[str, object]) -> dict[str, Any]:
+    """`stamp` says what measured them, and when."""
+    digests = {key: routes[key].digest for key in sorted(routes)}
+    return {
+        "hardware_class": hardware_class(card),
+        "multiprocessors": card.multiprocessors,
+        "origin": ORIGIN,
+        "calibration": {"route_catalog": _catalog(digests), **stamp, "candidates": digests},
+        "routes": {key: [list(row) for row in routes[key].rows] for key in digests},
+    }
+
+
+def read_entry(entry: Mapping[str, Any]) -> dict[str, Route]:
+    """The routes of one of our entries, by key. Raises `MalformedError`."""
+    calibration = as_mapping(entry.get("calibration"), "its calibration")
+    listed = as_mapping(calibration.get("candidates"), "its calibration.candidates")
+    digests = {key: as_id(digest, f"the digest of {quoted(key)}") for key, digest in listed.items()}
+    if calibration.get("route_catalog") != _catalog(digests):
+        raise MalformedError("it was made for another route catalog")
+    routes = as_mapping(entry.get("routes"), "its routes")
+    if unknown := sorted(routes.keys() - digests.keys()):
+        raise MalformedError(f"{quoted(unknown[0])} is not in its route catalog")
+    return {key: Route(digests[key], _rows(rows, f"the route {quoted(key)}")) for key, rows in routes.items()}
+
+
+def _catalog(digests: Mapping[str, str]) -> str:
+    """Keys depend on a model's shapes, so an entry's catalog is of its own keys, each with its candidates."""
+    return digest_of(sorted(digests.items()))
+
+
+def _rows(value: object, what: str) -> tuple[tuple[int, str], ...]:
+    rows: list[tuple[int, str]] = []
+    for row in as_list(value, what):
+        if not isinstance(row, list) or len(row) != 2 or not isinstance(row[1], str):
+            raise MalformedError(f"{what} must hold [last width, schedule] pairs, not {quoted(row)}")
+        rows.append((as_size(row[0], f"a width of {what}", least=rows[-1][0] + 1 if rows else 1), row[1]))
+    return tuple(rows)
