@@ -23,7 +23,7 @@ _COMMON_FLAGS = (
     # Hardening that distributions turn on aborts on a switch of stacks.
     *("-U_FORTIFY_SOURCE", "-fcf-protection=none", "-fno-stack-protector"),
 )
-_RUNTIME_FLAGS = ("-O3", "-Wall", "-Wextra")
+_RUNTIME_FLAGS = ("-O3", "-Wall", "-Wextra", "-fno-semantic-interposition")
 _KERNEL_FLAGS = (
     *("-O1", "-nostdlib", "-fvisibility=hidden", "-fwrapv", "-fno-asynchronous-unwind-tables"),
     *("-Werror=return-type", "-fsanitize=alignment,bounds,shift-exponent", "-fno-sanitize-recover=all"),

@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress, silent
+from ninfer_cli.gpu.compiler import primitives_folder
 from ninfer_cli.gpu.device import KERNEL_FOLDER, Argument, Bytes, Card, Gemm, Grid, Kernel, Pointer
 from tests.emulator.errors import EmulatorError
 from tests.emulator.memory import ALIGNMENT, POISON, Memory, round_up
@@ -35,7 +36,8 @@ class EmulatedDevice:
         self.launches = 0
         """Kernels that have run, those in replays included."""
         self.replays = 0
-        self._folders = (KERNEL_FOLDER,) if sources is None else (sources, KERNEL_FOLDER)
+        own_folders = (KERNEL_FOLDER, primitives_folder(self.card.tier))
+        self._folders = own_folders if sources is None else (sources, *own_folders)
         self._capacity = memory
         self._allocations: list[int] = []
         self._memory = Memory()

@@ -92,7 +92,7 @@ def start_fetch(cache, sources, count):
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
-@pytest.mark.parametrize("capability", [80, 90, 120])
+@pytest.mark.parametrize("capability", [75, 80, 90])
 def test_a_kernel_compiles_for_the_target_asked_for(include_path, capability):
     compiled = compile_kernel(FILL, capability, include_path)
     assert compiled.cubin.startswith(ELF)
@@ -131,7 +131,7 @@ def test_a_compilation_can_be_cancelled(include_path):
         compile_kernel(FILL, 80, include_path, cancel)
 
 
-@pytest.mark.parametrize(("capability", "message"), [(75, "need sm_80 or newer"), (990, "cannot compile for sm_990")])
+@pytest.mark.parametrize(("capability", "message"), [(61, "need sm_70 or newer"), (990, "cannot compile for sm_990")])
 def test_an_unsupported_target_is_one_line(capability, message):
     with pytest.raises(NoGpuError, match=message):
         compile_kernel(FILL, capability)
@@ -139,7 +139,7 @@ def test_an_unsupported_target_is_one_line(capability, message):
 
 def test_missing_bindings_name_the_install_line(cache, monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
-    with pytest.raises(NoGpuError, match=re.escape("pip install 'ninfer-cli[cuda13]'")):
+    with pytest.raises(NoGpuError, match=re.escape("pip install '.[cuda13]'")):
         cache.fetch([FILL], silent)
 
 
@@ -204,13 +204,15 @@ def test_editing_a_header_recompiles_only_the_kernels_that_include_it(cache, sou
     assert cache.fetch([FILL], silent)[FILL] != before[FILL]
 
 
-def test_parameters_target_options_and_compiler_are_in_the_key(cache, include_path, monkeypatch):
+def test_parameters_target_tier_options_and_compiler_are_in_the_key(cache, include_path, monkeypatch):
     assert compilations(cache, FILL) == 1
     assert compilations(cache, Kernel.of("fill", 32, VALUE=2)) == 1
     assert compilations(KernelCache(90, cache.folder, include_path), FILL) == 1
+    for tier in (75, 80, 86):
+        assert compilations(KernelCache(90, cache.folder, include_path, tier), FILL) == 1
     monkeypatch.setattr(kernel_cache, "compiler_version", lambda: "99.0")
     assert compilations(cache, FILL) == 1
-    monkeypatch.setattr(kernel_cache, "compiler_options", lambda target: (*compiler.compiler_options(target), "-G"))
+    monkeypatch.setattr(kernel_cache, "compiler_options", lambda *target: (*compiler.compiler_options(*target), "-G"))
     assert compilations(cache, FILL) == 1
 
 

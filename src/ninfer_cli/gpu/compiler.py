@@ -13,12 +13,12 @@ from typing import Any
 
 from ninfer_cli.base.errors import NoGpuError
 from ninfer_cli.gpu.device import KERNEL_FOLDER, Kernel
+from ninfer_cli.gpu.tiers import TIERS, architecture, nearest_tier
+from ninfer_cli.gpu.toolchain import INSTALL_HINT, check_compiler
 
-INCLUDE_PATH = (KERNEL_FOLDER / "arch" / "sm80", KERNEL_FOLDER)
-OLDEST_CAPABILITY = 80
-"""That of the primitives on `INCLUDE_PATH`."""
+INCLUDE_PATH = (KERNEL_FOLDER,)
+"""Where sources are sought. The folder of the tier's primitives is added to it."""
 
-INSTALL_HINT = "install it with: pip install 'ninfer-cli[cuda13]' (or [cuda12] for a driver older than 580)"
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*"([^"\n]+)"', re.MULTILINE)
 _FlowCallback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
 
@@ -37,10 +37,15 @@ class Compiled:
     """A thread's local memory: spills, and arrays that are indexed at run time."""
 
 
-def compiler_options(capability: int) -> tuple[str, ...]:
+def primitives_folder(tier: int) -> Path:
+    return KERNEL_FOLDER / "arch" / TIERS[tier].primitives
+
+
+def compiler_options(capability: int, tier: int) -> tuple[str, ...]:
     """Everything but the include path. Arithmetic is IEEE: no flush-to-zero and no fast-math."""
     return (
-        f"--gpu-architecture=sm_{capability}",
+        f"--gpu-architecture={architecture(capability)}",
+        f"-DTIER_OVERLAPS={int(TIERS[tier].overlaps)}",
         "-std=c++17",
         "-default-device",
         "--ftz=false",
@@ -63,20 +68,29 @@ def compiler_version() -> str:
 
 def check_target(capability: int) -> None:
     """Raise `NoGpuError` unless kernels can be compiled for it."""
-    if capability < OLDEST_CAPABILITY:
-        raise NoGpuError(f"the CUDA kernels need sm_{OLDEST_CAPABILITY} or newer, and this GPU is sm_{capability}")
+    nearest_tier(capability)
+    check_compiler(capability, compiler_version())
     (targets,) = _checked(_nvrtc().nvrtcGetSupportedArchs())
     if capability not in targets:
         raise NoGpuError(f"NVRTC {compiler_version()} cannot compile for sm_{capability}; install a newer one")
 
 
 def compile_kernel(
-    kernel: Kernel, capability: int, include_path: Sequence[Path] = INCLUDE_PATH, cancel: threading.Event | None = None
+    kernel: Kernel,
+    capability: int,
+    include_path: Sequence[Path] = INCLUDE_PATH,
+    cancel: threading.Event | None = None,
+    tier: int | None = None,
 ) -> Compiled:
-    """Calls from several threads run in parallel. Setting `cancel` ends one early, with a `CompileError`."""
+    """Calls from several threads run in parallel. Setting `cancel` ends one early, with a `CompileError`.
+
+    `tier` picks the primitives, and is by default the nearest to `capability`.
+    """
     check_target(capability)
     nvrtc = _nvrtc()
-    options = [*compiler_options(capability), *(f"--include-path={folder}" for folder in include_path)]
+    tier = tier or nearest_tier(capability)
+    folders = (*include_path, primitives_folder(tier))
+    options = [*compiler_options(capability, tier), *(f"--include-path={folder}" for folder in folders)]
     # Headers are first sought beside the source, which for a bare name would be in the working folder.
     name = os.fsencode(include_path[0] / "parameters.cu")
     (program,) = _checked(nvrtc.nvrtcCreateProgram(kernel.source().encode(), name, 0, [], []))

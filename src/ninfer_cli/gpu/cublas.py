@@ -3,8 +3,8 @@
 import numpy as np
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.gpu.compiler import INSTALL_HINT
 from ninfer_cli.gpu.device import Gemm
+from ninfer_cli.gpu.toolchain import INSTALL_HINT
 
 # Values of cuBLAS's enumerations.
 AS_STORED, TRANSPOSED = 0, 1

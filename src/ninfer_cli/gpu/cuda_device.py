@@ -12,12 +12,13 @@ import numpy as np
 
 from ninfer_cli.base.errors import NinferError, NoGpuError
 from ninfer_cli.base.progress import Progress, silent
-from ninfer_cli.gpu.compiler import INSTALL_HINT, OLDEST_CAPABILITY
+from ninfer_cli.gpu.compiler import compiler_version
 from ninfer_cli.gpu.cublas import Cublas
 from ninfer_cli.gpu.device import Argument, Bytes, Card, Gemm, Grid, Kernel, Pointer
 from ninfer_cli.gpu.kernel_cache import KernelCache
+from ninfer_cli.gpu.tiers import TIERS, nearest_tier
+from ninfer_cli.gpu.toolchain import INSTALL_HINT, check_compiler, check_driver
 
-PDL_CAPABILITY = 90
 SYNC_FLAGS = {"auto": 0, "spin": 1, "yield": 2, "blocking": 4}
 """The driver's context flags for each value of NINFER_CUDA_SYNC."""
 ALL_SHARED = 100
@@ -54,9 +55,8 @@ class CudaDevice:
         self._index = index
         self._blocking = sync == "blocking"
         handle = self._find(index)
-        self.card = self._describe(handle, pdl)
-        if self.card.capability < OLDEST_CAPABILITY:
-            raise NoGpuError(f"the {self.card.name} is sm_{self.card.capability}, and sm_{OLDEST_CAPABILITY} is needed")
+        self.card = self._describe(handle, pdl).with_forced_tier()
+        check_compiler(self.card.capability, compiler_version())
         _checked(self._driver.cuDevicePrimaryCtxSetFlags(handle, SYNC_FLAGS[sync]))
         # Making the context and importing CuPy each take a good part of a second, and only the import needs Python.
         context = threading.Thread(target=self._driver.cuDevicePrimaryCtxRetain, args=(handle,))
@@ -65,12 +65,14 @@ class CudaDevice:
             self._cuda = _import_cupy()
         finally:
             context.join()
+        (driver_version,) = _checked(self._driver.cuDriverGetVersion())
+        check_driver(self.card.capability, driver_version, _packages_version())
         try:
             self._cuda.runtime.setDevice(index)
             self._stream = self._cuda.Stream(non_blocking=True)
         except self._cuda.runtime.CUDARuntimeError as error:
             raise NoGpuError(f"the {self.card.name} cannot be used: {error}") from error
-        self._cache = KernelCache(self.card.capability)
+        self._cache = KernelCache(self.card.capability, tier=self.card.tier)
         self._functions: dict[Kernel, Any] = {}
         self._held: list[Any] = []
         self._overlap = self._driver.CUlaunchAttribute()
@@ -199,7 +201,7 @@ class CudaDevice:
             capability=capability,
             multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
             block_shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
-            overlaps=pdl and capability >= PDL_CAPABILITY,
+            overlaps=pdl and TIERS[nearest_tier(capability)].overlaps,
         )
 
 
@@ -232,6 +234,13 @@ def _import_cupy() -> Any:
     except ImportError as error:
         raise NoGpuError(f"CuPy is missing; {INSTALL_HINT}") from error
     return cupy.cuda
+
+
+def _packages_version() -> int:
+    """The newer of the major versions of CUDA that NVRTC and CuPy are for."""
+    from cupy_backends.cuda.api.driver import get_build_version
+
+    return max(int(compiler_version().partition(".")[0]), int(get_build_version()) // 1000)
 
 
 def _checked(result: Sequence[Any]) -> list[Any]:

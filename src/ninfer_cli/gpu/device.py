@@ -1,7 +1,7 @@
 """What launchers need from a GPU. `CudaDevice` is the real one; the tests have an emulated one."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol, TypeAlias
 
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ninfer_cli.base.progress import Progress
+from ninfer_cli.gpu.tiers import TIERS, forced_tier, nearest_tier
 
 KERNEL_FOLDER = Path(__file__).parent.parent / "kernels"
 
@@ -27,11 +28,27 @@ class Card:
     """The most shared memory that one block may have."""
     overlaps: bool = False
     """Whether a kernel starts before the previous one ends, by programmatic dependent launch."""
+    tier: int = 0
+    """The key in `TIERS` of the code that it runs. Left out, it is the nearest to `capability`."""
+
+    def __post_init__(self) -> None:
+        if not self.tier:
+            object.__setattr__(self, "tier", nearest_tier(self.capability))
 
     @property
     def has_bf16(self) -> bool:
         """Whether tensor cores take bf16 and copies to shared memory are asynchronous."""
-        return self.capability >= 80
+        return TIERS[self.tier].has_bf16
+
+    def with_forced_tier(self) -> "Card":
+        """This card, held to the code and the limits of the tier that NINFER_TIER names, if it names one."""
+        tier = forced_tier(self.capability)
+        if tier is None:
+            return self
+        shared_bytes = min(self.block_shared_bytes, TIERS[tier].block_shared_bytes)
+        return replace(
+            self, block_shared_bytes=shared_bytes, overlaps=self.overlaps and TIERS[tier].overlaps, tier=tier
+        )
 
 
 @dataclass(frozen=True)

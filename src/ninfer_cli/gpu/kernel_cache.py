@@ -22,8 +22,10 @@ from ninfer_cli.gpu.compiler import (
     compile_kernel,
     compiler_options,
     compiler_version,
+    primitives_folder,
 )
 from ninfer_cli.gpu.device import Kernel
+from ninfer_cli.gpu.tiers import nearest_tier
 
 _MAGIC = b"ninfer cubin 1\n"
 _HEADER_BYTES = len(_MAGIC) + hashlib.sha256().digest_size
@@ -34,30 +36,43 @@ _STAGE = "Compiling kernels"
 _log = logging.getLogger("ninfer")
 
 
+def default_folder() -> Path:
+    return Path(os.environ.get("NINFER_KERNEL_CACHE") or cache_folder() / "kernels")
+
+
 class KernelCache:
-    """The cubins of one target."""
+    """The cubins of one target and one tier, which is by default the nearest."""
 
     def __init__(
-        self, capability: int, folder: Path | None = None, include_path: Sequence[Path] = INCLUDE_PATH
+        self,
+        capability: int,
+        folder: Path | None = None,
+        include_path: Sequence[Path] = INCLUDE_PATH,
+        tier: int | None = None,
     ) -> None:
-        self.folder = folder or Path(os.environ.get("NINFER_KERNEL_CACHE") or cache_folder() / "kernels")
+        self.folder = folder or default_folder()
         self._capability = capability
+        self._tier = tier or nearest_tier(capability)
         self._include_path = include_path
         self._writable = True
 
     def fetch(self, kernels: Collection[Kernel], progress: Progress) -> dict[Kernel, bytes]:
         """The cubin of each kernel. `progress` is called only if some have to be compiled."""
-        sources = SourceTree(self._include_path)
+        sources = self._sources()
         entries = {kernel: self._entry(kernel, sources) for kernel in kernels}
         cubins = {kernel: cubin for kernel, entry in entries.items() if (cubin := _read(entry)) is not None}
         if missing := {kernel: entry for kernel, entry in entries.items() if kernel not in cubins}:
             cubins |= self._compile(missing, progress)
         return {kernel: cubins[kernel] for kernel in entries}
 
+    def _sources(self) -> SourceTree:
+        return SourceTree((*self._include_path, primitives_folder(self._tier)))
+
     def _entry(self, kernel: Kernel, sources: SourceTree) -> Path:
-        inputs = (_MAGIC, sources.digest(kernel.source()), compiler_options(self._capability), compiler_version())
+        options = compiler_options(self._capability, self._tier)
+        inputs = (_MAGIC, sources.digest(kernel.source()), options, self._tier, compiler_version())
         key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
-        return self.folder / f"{kernel.name}-sm{self._capability}-{key}.bin"
+        return self.folder / f"{kernel.name}-sm{self._capability}-tier{self._tier}-{key}.bin"
 
     def _compile(self, entries: dict[Kernel, Path], progress: Progress) -> dict[Kernel, bytes]:
         check_target(self._capability)
@@ -67,14 +82,14 @@ class KernelCache:
         pool = ThreadPoolExecutor(min(_cores(), _MAX_WORKERS), "nvrtc")
         try:
             jobs = {
-                pool.submit(compile_kernel, kernel, self._capability, self._include_path, cancel): kernel
+                pool.submit(compile_kernel, kernel, self._capability, self._include_path, cancel, self._tier): kernel
                 for kernel in entries
             }
             for job in as_completed(jobs):
                 kernel = jobs[job]
                 cubins[kernel] = job.result().cubin
                 # If a source was edited meanwhile, the cubin may not be what the entry's name promises.
-                if self._entry(kernel, SourceTree(self._include_path)) == entries[kernel]:
+                if self._entry(kernel, self._sources()) == entries[kernel]:
                     self._write(entries[kernel], cubins[kernel])
                 progress(_STAGE, len(cubins), len(entries), "kernel")
         finally:

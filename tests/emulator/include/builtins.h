@@ -173,6 +173,7 @@ inline u32 __funnelshift_r(u32 low, u32 high, u32 shift) {
 // Arithmetic.
 
 extern "C" {
+float copysignf(float, float) noexcept;
 float exp2f(float) noexcept;
 float expf(float) noexcept;
 float fabsf(float) noexcept;

@@ -40,6 +40,8 @@ void sync_warp(u32 mask, Site site);
 void shuffle(u32 mask, u64* value, int source_lane, Site site);
 void ballot(u32 mask, u32* vote, Site site);
 void mma(float* c, const u32* a, u32 b0, u32 b1, Site site);
+void mma_m16n8k8(float* c, u32 top, u32 bottom, u32 b, Site site);
+void mma_m8n8k4(float* d, u32 a0, u32 a1, u32 b0, u32 b1, Site site);
 void load_matrices(u32* matrices, const void* row, bool transposed, Site site);
 void transpose_matrix(u32* matrix, Site site);
 
@@ -49,6 +51,7 @@ void wait_copies(int pending);
 
 float half_to_float(u16 half);
 u32 pack_pair(float low, float high);
+u32 pack_halves(float low, float high);
 u32 subtract_pairs(u32 a, u32 b);
 u32 permute_bytes(u32 low, u32 high, u32 selector);
 void sincospi(float x, float* sine, float* cosine);

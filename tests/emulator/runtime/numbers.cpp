@@ -17,6 +17,29 @@ u32 round_to_bf16(float value) {
   return __builtin_isnan(value) ? BF16_NAN : (bits + 0x7fff + odd) >> 16;
 }
 
+// Adding a power of two 13 bits above the value makes the host round it to fp16's last place, subnormals included.
+u32 round_to_fp16(float value) {
+  constexpr u32 FP16_NAN = 0x7fff;
+  constexpr u32 FP16_INFINITY = 0x7c00;
+  constexpr u32 FLOAT_EXPONENT = 0x7f800000;
+  constexpr int EXTRA_MANTISSA_BITS = 13;
+  constexpr float SMALLEST_NORMAL = 0x1p-14f;
+  constexpr float FIRST_TO_OVERFLOW = 65520.0f;
+  constexpr float BIAS_DIFFERENCE = 0x1p-112f;
+  if (__builtin_isnan(value)) {
+    return FP16_NAN;
+  }
+  const u32 sign = __builtin_bit_cast(u32, value) >> 31 << 15;
+  const float magnitude = __builtin_fabsf(value);
+  if (magnitude >= FIRST_TO_OVERFLOW) {
+    return sign | FP16_INFINITY;
+  }
+  const float normal = magnitude < SMALLEST_NORMAL ? SMALLEST_NORMAL : magnitude;
+  const float rounder = from_bits(__builtin_bit_cast(u32, normal) & FLOAT_EXPONENT) * (1 << EXTRA_MANTISSA_BITS);
+  const float rounded = (magnitude + rounder) - rounder;
+  return sign | __builtin_bit_cast(u32, rounded * BIAS_DIFFERENCE) >> EXTRA_MANTISSA_BITS;
+}
+
 }  // namespace
 
 float half_to_float(u16 half) {
@@ -32,6 +55,10 @@ float half_to_float(u16 half) {
 
 u32 pack_pair(float low, float high) {
   return round_to_bf16(high) << 16 | round_to_bf16(low);
+}
+
+u32 pack_halves(float low, float high) {
+  return round_to_fp16(high) << 16 | round_to_fp16(low);
 }
 
 // A float has over twice the precision of a bf16, so rounding twice gives the same as rounding once.

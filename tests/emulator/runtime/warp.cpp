@@ -146,6 +146,57 @@ __attribute__((noinline)) void compute_mma(u32) {
   }
 }
 
+// The fp16 values of two registers from each lane.
+void widen_halves(float (&values)[WARP][4], const u32 (&first)[WARP], const u32 (&second)[WARP]) {
+  for (int lane = 0; lane < WARP; ++lane) {
+    values[lane][0] = half_to_float(first[lane]);
+    values[lane][1] = half_to_float(first[lane] >> 16);
+    values[lane][2] = half_to_float(second[lane]);
+    values[lane][3] = half_to_float(second[lane] >> 16);
+  }
+}
+
+// Element i of A is at row g + 8 * (i / 2) and k = 2c + i % 2, and element i of B at the same k and column g.
+__attribute__((noinline)) void compute_m16n8k8(u32) {
+  float a[WARP][4];
+  float b[WARP][4];
+  widen_halves(a, operands.a[0], operands.a[1]);
+  widen_halves(b, operands.b[0], operands.b[0]);
+  for (int lane = 0; lane < WARP; ++lane) {
+    for (int i = 0; i < 4; ++i) {
+      const int g = lane / QUAD;
+      const int column = lane % QUAD * 2 + i % 2;
+      float sum = 0.0f;
+      for (int k = 0; k < SIDE; ++k) {
+        sum += a[QUAD * g + k / 2][i / 2 * 2 + k % 2] * b[QUAD * column + k / 2][k % 2];
+      }
+      result<float>(lane)[i] += sum;
+    }
+  }
+}
+
+// Column-major A and row-major B: lane k of a product's lower quad holds rows (or columns) 0 to 3 at that k, and lane k
+// of its upper quad the other four.
+__attribute__((noinline)) void compute_m8n8k4(u32) {
+  constexpr int UPPER = WARP / 2;
+  float a[WARP][4];
+  float b[WARP][4];
+  widen_halves(a, operands.a[0], operands.a[1]);
+  widen_halves(b, operands.b[0], operands.b[1]);
+  for (int lane = 0; lane < WARP; ++lane) {
+    const int lower_quad = lane % UPPER / QUAD * QUAD;
+    for (int i = 0; i < SIDE; ++i) {
+      const int row = (lane & 1) + (i & 2) + (lane < UPPER ? 0 : 4);
+      const int column = (i & 4) + (lane & 2) + (i & 1);
+      float sum = 0.0f;
+      for (int k = 0; k < QUAD; ++k) {
+        sum += a[lower_quad + row / 4 * UPPER + k][row % 4] * b[lower_quad + column / 4 * UPPER + k][column % 4];
+      }
+      result<float>(lane)[i] += sum;
+    }
+  }
+}
+
 // Gives each lane its pair of a matrix, as register `number` of its result.
 template <bool TRANSPOSED>
 void distribute(const u16 (&matrix)[SIDE][SIDE], int number) {
@@ -201,6 +252,25 @@ void mma(float* c, const u32* a, u32 b0, u32 b1, Site site) {
   operands.b[0][lane] = b0;
   operands.b[1][lane] = b1;
   meet<compute_mma>(MMA, ALL_LANES, site);
+}
+
+void mma_m16n8k8(float* c, u32 top, u32 bottom, u32 b, Site site) {
+  const int lane = current_lane();
+  operands.result[lane] = c;
+  operands.a[0][lane] = top;
+  operands.a[1][lane] = bottom;
+  operands.b[0][lane] = b;
+  meet<compute_m16n8k8>(MMA, ALL_LANES, site);
+}
+
+void mma_m8n8k4(float* d, u32 a0, u32 a1, u32 b0, u32 b1, Site site) {
+  const int lane = current_lane();
+  operands.result[lane] = d;
+  operands.a[0][lane] = a0;
+  operands.a[1][lane] = a1;
+  operands.b[0][lane] = b0;
+  operands.b[1][lane] = b1;
+  meet<compute_m8n8k4>(MMA, ALL_LANES, site);
 }
 
 void load_matrices(u32* matrices, const void* row, bool transposed, Site site) {

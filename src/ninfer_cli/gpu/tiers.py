@@ -1,0 +1,63 @@
+"""The generations of GPU that the kernels know, and what each may use."""
+
+import os
+from dataclasses import dataclass
+
+from ninfer_cli.base.errors import NinferError, NoGpuError
+
+KIB = 1 << 10
+VARIABLE = "NINFER_TIER"
+
+
+@dataclass(frozen=True)
+class Tier:
+    """Numbered by the capability that it was made for."""
+
+    family: str
+    primitives: str
+    """The folder under `kernels/arch` with its `primitives.cuh`."""
+    block_shared_bytes: int
+    overlaps: bool
+    """Whether it uses programmatic dependent launch."""
+    usual_card: str
+    multiprocessors: int
+    """Of the usual card."""
+
+    @property
+    def has_bf16(self) -> bool:
+        return self.primitives == "sm80"
+
+
+TIERS = {
+    70: Tier("Volta", "sm70", 96 * KIB, False, "V100", 80),
+    75: Tier("Turing", "sm75", 64 * KIB, False, "T4", 40),
+    80: Tier("Ampere", "sm80", 163 * KIB, False, "A100", 108),
+    86: Tier("Ampere", "sm80", 99 * KIB, False, "RTX 3090", 82),
+    89: Tier("Ada", "sm80", 99 * KIB, False, "RTX 4090", 128),
+    90: Tier("Hopper", "sm80", 227 * KIB, True, "H100 SXM", 132),
+    100: Tier("Blackwell", "sm80", 227 * KIB, True, "B200", 148),
+    120: Tier("Blackwell", "sm80", 99 * KIB, True, "RTX 5090", 170),
+}
+
+
+def nearest_tier(capability: int) -> int:
+    """The newest tier whose instructions a card of this capability has."""
+    if capability < min(TIERS):
+        raise NoGpuError(f"the CUDA kernels need sm_{min(TIERS)} or newer, and this GPU is sm_{capability}")
+    return max(tier for tier in TIERS if tier <= capability)
+
+
+def forced_tier(capability: int) -> int | None:
+    """The tier that NINFER_TIER asks a card of this capability to run, if it is set."""
+    value = os.environ.get(VARIABLE)
+    if not value:
+        return None
+    choices = [str(tier) for tier in TIERS if tier <= capability]
+    if value not in choices:
+        raise NinferError(f"{VARIABLE} is {value!r}; unset it or, on sm_{capability}, use one of {', '.join(choices)}")
+    return int(value)
+
+
+def architecture(capability: int) -> str:
+    """What the compiler is asked for. It follows the card, whatever the tier."""
+    return "sm_120a" if capability == 120 else f"sm_{capability}"

@@ -1,0 +1,32 @@
+// Numbers on the tiers whose tensor cores take fp16, and which have no instruction for bf16.
+#pragma once
+
+#include "arch/ptx/fp16.cuh"
+
+constexpr bool OPERANDS_ARE_BF16 = false;
+
+// The nearest bf16, ties to even, in the upper half of the result.
+__device__ inline u32 round_to_upper_half(float value) {
+  constexpr u32 UNDER_HALF_A_STEP = 0x7fffu;
+  constexpr u32 QUIET_NAN = 0x7fffffffu;
+  const u32 bits = __float_as_uint(value);
+  const u32 odd = bits >> 16 & 1;
+  return value == value ? bits + UNDER_HALF_A_STEP + odd : QUIET_NAN;
+}
+
+// Two floats as a pair of bf16, rounded to nearest even.
+__device__ inline u32 pack_pair(float low, float high) {
+  constexpr u32 UPPER_HALVES = 0x7632;
+  return __byte_perm(round_to_upper_half(low), round_to_upper_half(high), UPPER_HALVES);
+}
+
+// A comparison lets NaN through, where fminf and fmaxf would drop it.
+__device__ inline float clamp_to_fp16(float value) {
+  constexpr float LARGEST = 65504.0f;
+  return fabsf(value) > LARGEST ? copysignf(LARGEST, value) : value;
+}
+
+// Two floats as a pair of operands. Values beyond fp16's range saturate.
+__device__ inline u32 pack_operands(float low, float high) {
+  return pack_halves(clamp_to_fp16(low), clamp_to_fp16(high));
+}

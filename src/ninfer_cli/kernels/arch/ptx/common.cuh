@@ -1,0 +1,58 @@
+// The instructions that every tier has.
+#pragma once
+
+// The block's dynamic shared memory.
+template <class Layout>
+__device__ inline Layout& shared_memory() {
+  extern __shared__ __align__(128) u8 dynamic_shared[];
+  return *reinterpret_cast<Layout*>(dynamic_shared);
+}
+
+__device__ inline u32 shared_address(const void* pointer) {
+  return static_cast<u32>(__cvta_generic_to_shared(pointer));
+}
+
+__device__ inline float half_to_float(u16 half) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+  return value;
+}
+
+// (value & mask) | bits, in one instruction.
+__device__ inline u32 and_or(u32 value, u32 mask, u32 bits) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(value), "r"(mask), "r"(bits));
+  return result;
+}
+
+__device__ inline float fast_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+__device__ inline float fast_reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+__device__ inline void prefetch_to_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+// Programmatic dependent launch. A kernel may start once every block of the previous one has called
+// release_next_kernel. Until it has called wait_for_previous_kernel it must write no global memory, and read none
+// that this pass writes. Such memory is never read through __restrict__ or __ldg, which could move above the wait.
+// Every block waits, even one with no work, so that a kernel's end implies the end of all before it.
+__device__ inline void release_next_kernel() {
+#if TIER_OVERLAPS
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ inline void wait_for_previous_kernel() {
+#if TIER_OVERLAPS
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}

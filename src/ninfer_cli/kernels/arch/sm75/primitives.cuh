@@ -1,0 +1,13 @@
+// The primitives of sm80/primitives.cuh for Turing: fp16 tensor cores of half the depth, and no cp.async.
+#pragma once
+
+#include "arch/ptx/common.cuh"
+#include "arch/ptx/matrix_moves.cuh"
+
+#include "arch/fp16_operands.cuh"
+#include "arch/plain_copies.cuh"
+
+__device__ inline void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  mma_m16n8k8(c, a[0], a[1], b0);
+  mma_m16n8k8(c, a[2], a[3], b1);
+}

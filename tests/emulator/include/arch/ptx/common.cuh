@@ -1,0 +1,40 @@
+// The host twin of kernels/arch/ptx/common.cuh, which says what each function does.
+#pragma once
+
+#include "builtins.h"
+
+template <class Layout>
+inline Layout& shared_memory(emulator::Site site = emulator::here()) {
+  return *static_cast<Layout*>(emulator::shared_memory(sizeof(Layout), site));
+}
+
+inline u32 shared_address(const void* pointer, emulator::Site site = emulator::here()) {
+  return emulator::shared_address(pointer, site);
+}
+
+using emulator::half_to_float;
+using emulator::wait_for_previous_kernel;
+
+inline u32 and_or(u32 value, u32 mask, u32 bits) {
+  return (value & mask) | bits;
+}
+
+namespace emulator {
+
+inline float flush_to_zero(float x) {
+  return fabsf(x) < __FLT_MIN__ ? __builtin_copysignf(0.0f, x) : x;
+}
+
+}  // namespace emulator
+
+inline float fast_exp2(float x) {
+  return emulator::flush_to_zero(exp2f(x));
+}
+
+inline float fast_reciprocal(float x) {
+  return emulator::flush_to_zero(1.0f / emulator::flush_to_zero(x));
+}
+
+inline void prefetch_to_l2(const void*) {}
+
+inline void release_next_kernel() {}

@@ -1,0 +1,20 @@
+// The host twin of kernels/arch/ptx/fp16.cuh, which says what each function does.
+#pragma once
+
+#include "builtins.h"
+
+using emulator::pack_halves;
+
+// A float has over twice the precision of an fp16, so rounding twice gives the same as rounding once.
+inline u32 subtract_pairs(u32 a, u32 b) {
+  using emulator::half_to_float;
+  return pack_halves(half_to_float(a) - half_to_float(b), half_to_float(a >> 16) - half_to_float(b >> 16));
+}
+
+EMULATOR_INLINE void mma_m16n8k8(float (&c)[4], u32 top, u32 bottom, u32 b, emulator::Site site = emulator::here()) {
+  emulator::mma_m16n8k8(c, top, bottom, b, site);
+}
+
+EMULATOR_INLINE void mma_m8n8k4(float (&d)[8], uint2 a, uint2 b, emulator::Site site = emulator::here()) {
+  emulator::mma_m8n8k4(d, a.x, a.y, b.x, b.y, site);
+}
