@@ -40,6 +40,7 @@ constexpr int CHUNK = 32;
 
 struct __align__(16) ChunkPlan {
   PaddedRow<CHUNK> solve[CHUNK];   // (1 + A)^-1 diag(beta), where A_ij = beta_i (k_i . k_j) exp(G_i - G_j) for j < i
+  PaddedRow<CHUNK> unmet[CHUNK];   // what rounding took from `solve`. With repeated keys its terms cancel, and need it
   PaddedRow<CHUNK> scores[CHUNK];  // (q_i . k_j) exp(G_i - G_j) for j <= i
   float from_start[CHUNK];         // exp(G_i)
   float to_end[CHUNK];             // exp(G_last - G_i)

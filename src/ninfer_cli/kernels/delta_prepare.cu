@@ -117,7 +117,10 @@ __device__ inline void plan_chunk(ChunkPlan& plan, float own_log_decay, float ow
     const float total = __shfl_sync(ALL_LANES, own_total, i);
     inverse[i] = lane == i ? 1.0f : -beta * sum;
     const float decay = lane <= i ? fast_exp(total - own_total) : 0.0f;
-    plan.solve[i][lane] = to_operand(inverse[i] * decay * own_beta);
+    const float exact = inverse[i] * decay * own_beta;
+    const operand rounded = to_operand(exact);
+    plan.solve[i][lane] = rounded;
+    plan.unmet[i][lane] = to_operand(exact - unpack_operands(rounded).x);
     plan.scores[i][lane] = to_operand(shared.overlaps[QUERIES][i][lane] * decay);
   }
 }

@@ -10,6 +10,7 @@
 #include "delta.cuh"
 
 constexpr int BLOCK_VALUES = THREADS / WARP * MMA_ROWS;
+constexpr int OUTPUT_WIDTH = VALUE_HEADS * SIZE;
 constexpr int KEY_FRAGMENTS = SIZE / MMA_COLUMNS;
 constexpr int TOKEN_FRAGMENTS = CHUNK / MMA_COLUMNS;
 
@@ -82,6 +83,7 @@ __device__ inline void advance(State& state, ByToken& outputs, const Stage& stag
 
   ByToken writes = {};
   mix_tokens(writes, errors, stage.plan.solve);
+  mix_tokens(writes, errors, stage.plan.unmet);
   mix_tokens(outputs, writes, stage.plan.scores);
 
   scale_tokens(writes, stage.plan.to_end);
@@ -95,6 +97,23 @@ __device__ inline void advance(State& state, ByToken& outputs, const Stage& stag
     u32 fragment[4];
     to_fragment(fragment, writes[i], writes[i + 1]);
     multiply_by_columns(state, fragment, stage.keys + i * MMA_COLUMNS);
+  }
+}
+
+// Transposed, a lane has two values of tokens g, g + 8, and so on. `own` is the first of them, `tokens` before the end.
+__device__ inline void store_outputs(bf16* own, const ByToken& outputs, int tokens) {
+  u32 pairs[TOKEN_FRAGMENTS][2];
+#pragma unroll
+  for (int i = 0; i < TOKEN_FRAGMENTS; ++i) {
+    pairs[i][0] = transpose_matrix(pack_pair(outputs[i][0], outputs[i][1]));
+    pairs[i][1] = transpose_matrix(pack_pair(outputs[i][2], outputs[i][3]));
+  }
+#pragma unroll
+  for (int i = 0; i < TOKEN_FRAGMENTS; ++i) {
+    if (i * MMA_COLUMNS < tokens) {
+      store_as(own + i * MMA_COLUMNS * OUTPUT_WIDTH, pairs[i][0]);
+      store_as(own + i * MMA_COLUMNS * OUTPUT_WIDTH + MMA_ROWS / 2, pairs[i][1]);
+    }
   }
 }
 
@@ -146,6 +165,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     request(chunk);
   }
 
+  bf16* own_output = output + u64(span.first_row + g) * OUTPUT_WIDTH + head * SIZE + first_value + column;
 #pragma unroll 1
   for (int chunk = 0; chunk < chunks; ++chunk) {
     wait_copies<DEPTH - 2>();
@@ -153,15 +173,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     request(chunk + DEPTH - 1);
     ByToken outputs = {};
     advance(state, outputs, shared.ring[chunk % DEPTH]);
-#pragma unroll
-    for (int i = 0; i < TOKEN_FRAGMENTS * 2; ++i) {
-      const u32 pair = transpose_matrix(pack_pair(outputs[i / 2][i % 2 * 2], outputs[i / 2][i % 2 * 2 + 1]));
-      const int token = chunk * CHUNK + i / 2 * MMA_COLUMNS + g;
-      if (token < span.tokens) {
-        bf16* row = output + (u64(span.first_row + token) * VALUE_HEADS + head) * SIZE;
-        store_as(row + first_value + i % 2 * MMA_ROWS / 2 + column, pair);
-      }
-    }
+    store_outputs(own_output, outputs, span.tokens - chunk * CHUNK - g);
+    own_output += CHUNK * OUTPUT_WIDTH;
   }
 
 #pragma unroll

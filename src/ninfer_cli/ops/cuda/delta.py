@@ -28,7 +28,7 @@ def _chunk_bytes(width: int) -> int:
     return CHUNK * (width + VECTOR) * BF16_BYTES
 
 
-PLAN_BYTES = 2 * _chunk_bytes(CHUNK) + 2 * CHUNK * FP32_BYTES
+PLAN_BYTES = 3 * _chunk_bytes(CHUNK) + 2 * CHUNK * FP32_BYTES
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from functools import cache
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import NULL, Argument, Gemm, Kernel, Pointer
 from ninfer_cli.ops.cuda.inputs import Inputs
-from ninfer_cli.ops.cuda.matrices import TILE_COLUMNS, TILE_ROWS, Matrix, Shape, tile_bytes
+from ninfer_cli.ops.cuda.matrices import TILE_COLUMNS, TILE_ROWS, Matrix, Shape
 from ninfer_cli.ops.cuda.projection_routes import Projection
 from ninfer_cli.ops.cuda.routes import Routes
 from ninfer_cli.ops.cuda.tiling import LINE_BYTES, Tiling, main_segment, project_kernel
@@ -18,9 +18,8 @@ DEQUANTISE_WARP_TILES = 2
 DEQUANTISED_BYTES_PER_TOKEN = 96 << 10
 """The room for dequantised rows follows the prefill chunk, so a smaller chunk frees this memory too."""
 MOST_DEQUANTISED_STRIPS = 1 << 15
-PREFETCH_BYTES = 2 << 20
+PREFETCH_BYTES = 3 << 20
 """How much of the next matrix a projection brings into L2."""
-PREFETCH_SKIP = 0
 
 STORE_BF16, STORE_FP32, STORE_SWIGLU, ADD_TO_STREAM = "StoreBf16", "StoreFp32", "StoreSwiglu", "AddToStream"
 
@@ -146,7 +145,7 @@ class Projections:
             *(matrix.buffer.pointer, rows.pointer, rows.stride, rows.tokens),
             *its_arguments,
             *meeting,
-            *self._upcoming(matrix.following, rows.tokens),
+            *self._upcoming(matrix.following if tiling.prefetches else None, rows.tokens),
             max(token_blocks * splits * tiling.shares - tiling.wave, 0),
         )
 
@@ -157,11 +156,9 @@ class Projections:
             return NULL, 0, 0, 0
         shape, segment = matrix.shape, main_segment(matrix.shape)
         index, strip_bytes = shape.segments.index(segment), shape.strip_bytes(segment.format)
-        ring = tiling.rings[index]
-        runs = min(segment.strips, tiling.wave * ring.block_strips)
-        skipped = PREFETCH_SKIP * min(ring.depth * ring.stage_tiles * tile_bytes(segment.format), strip_bytes)
-        lines = min(PREFETCH_BYTES // runs, strip_bytes - skipped) // LINE_BYTES
-        offset = sum(map(shape.segment_bytes, shape.segments[:index])) + skipped
+        runs = min(segment.strips, tiling.wave * tiling.rings[index].block_strips)
+        lines = min(PREFETCH_BYTES // runs, strip_bytes) // LINE_BYTES
+        offset = sum(map(shape.segment_bytes, shape.segments[:index]))
         return matrix.buffer.pointer + offset, runs if lines else 0, lines, strip_bytes
 
     def _by_library(self, rows: Rows, matrix: Matrix, output: Pointer, epilogue: str) -> None:

@@ -59,6 +59,8 @@ class Tiling:
     shared_bytes: int
     wave: int
     """Blocks that the card runs at once; 0 if one does not fit."""
+    prefetches: bool
+    """Whether it brings the next matrix into L2. Where kernels overlap, their rings do that better."""
 
 
 def main_segment(shape: Shape) -> Segment:
@@ -78,6 +80,7 @@ def project_kernel(tiling: Tiling, epilogue: str) -> Kernel:
         ROW_WARPS=schedule.row_warps,
         SPLITS=schedule.splits,
         RESIDENT=schedule.resident,
+        PREFETCHES=tiling.prefetches,
     )
 
 
@@ -97,7 +100,9 @@ def tile(card: Card, shape: Shape, schedule: Schedule) -> Tiling:
         rings.append(ring)
     shared_bytes = largest + scales_bytes
     resident = min(schedule.resident, all_shared // (shared_bytes + BLOCK_OVERHEAD_BYTES))
-    return Tiling(schedule, shape, tuple(rings), shares, shared_bytes, resident * card.multiprocessors)
+    return Tiling(
+        schedule, shape, tuple(rings), shares, shared_bytes, resident * card.multiprocessors, not card.overlaps
+    )
 
 
 def _ring(card: Card, shape: Shape, segment: Segment, schedule: Schedule, room: int) -> Ring:
