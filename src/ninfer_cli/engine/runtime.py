@@ -3,7 +3,8 @@
 import logging
 import operator
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -70,6 +71,7 @@ class Runtime:
         self.kv_pages = layout.pages
         self.prefill_chunk = layout.limits.pass_tokens
         self.kv_dtype = options.kv_dtype
+        self.public_tokens = public_tokens
         self.vocab_size = config.vocab_size
         self._scheduler = Scheduler(options.slots, layout.pages, self.prefill_chunk, layout.context)
         self._queued: deque[tuple[Pass, Callable[[], list[int]]]] = deque()
@@ -111,6 +113,17 @@ class Runtime:
 
     def logits(self, token_ids: Iterable[int]) -> Floats:
         """[tokens, vocab_size], unmasked: row t scores what follows tokens 0 to t. It needs a free slot."""
+        ids = self._valid_ids(token_ids)
+        with self.borrow(ids) as span:
+            logits = np.empty((len(ids), self.vocab_size), np.float32)
+            for start in range(0, len(ids), self.prefill_chunk):
+                end = min(start + self.prefill_chunk, len(ids))
+                logits[start:end] = self.backend.logits([span(start, end)])
+        return logits
+
+    @contextmanager
+    def borrow(self, token_ids: Iterable[int]) -> Iterator[Callable[[int, int], Span]]:
+        """Hold a slot and pages for tokens that the caller runs itself. Gives their `Span` from a start to an end."""
         self._check_open()
         ids = self._valid_ids(token_ids)
         self._check_length(len(ids), spare=0)
@@ -118,16 +131,12 @@ class Runtime:
         if not slots.free or pages.free < pages_for(len(ids)):
             raise NinferError("the model is busy generating; finish or close that before asking for logits")
         self._read_queued()
-        logits = np.empty((len(ids), self.vocab_size), np.float32)
         [slot], table = slots.take(1), np.array(pages.take(pages_for(len(ids))), np.int32)
         try:
-            for start in range(0, len(ids), self.prefill_chunk):
-                end = min(start + self.prefill_chunk, len(ids))
-                logits[start:end] = self.backend.logits([Span(ids[start:end], start, slot, table[: pages_for(end)])])
+            yield lambda start, end: Span(ids[start:end], start, slot, table[: pages_for(end)])
         finally:
             slots.give_back([slot])
             pages.give_back(table.tolist())
-        return logits
 
     def close(self) -> None:
         if not self._closed:

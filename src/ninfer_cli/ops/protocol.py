@@ -5,7 +5,7 @@ and passes run. Each operation is the size of one fused kernel.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.base.progress import Progress
-from ninfer_cli.ops.batch import Batch, Sampling
+from ninfer_cli.ops.batch import Batch, Sampling, Span
 
 Floats: TypeAlias = NDArray[np.float32]
 
@@ -124,12 +124,43 @@ class MemoryPlan:
     free: int
 
 
+@dataclass(frozen=True)
+class Scores:
+    """A value for each target. Logs are natural, and probabilities are a softmax over the public ids.
+
+    A row with a public logit that is not finite gives NaN. All but the first field are empty without a baseline.
+    """
+
+    log_probabilities: Floats = field(default_factory=lambda: np.empty(0, np.float32))
+    baseline_log_probabilities: Floats = field(default_factory=lambda: np.empty(0, np.float32))
+    divergences: Floats = field(default_factory=lambda: np.empty(0, np.float32))
+    """KL(baseline || model)."""
+    same_best: NDArray[np.bool_] = field(default_factory=lambda: np.empty(0, np.bool_))
+    """Whether both rank the same id first."""
+
+    @classmethod
+    def joined(cls, parts: Sequence["Scores"]) -> "Scores":
+        return cls(*(np.concatenate([getattr(part, each.name) for part in (cls(), *parts)]) for each in fields(cls)))
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """Another backend of the same kind, on the same processor and with the same public ids, and its pass."""
+
+    backend: "Backend"
+    span: Span
+
+
 class Backend(Ops, Protocol):
     """What the engine drives. It is made with its `Limits`."""
 
     @property
     def description(self) -> str:
         """The processor's name, for people."""
+
+    @property
+    def score_rows(self) -> int:
+        """The most rows of logits that `score` holds at a time. It is known after `plan`."""
 
     def plan(self, model: Model) -> MemoryPlan:
         """Count the memory that the model needs. Nothing large is read or allocated."""
@@ -152,6 +183,12 @@ class Backend(Ops, Protocol):
 
     def logits(self, batch: Batch) -> Floats:
         """Run a pass that samples nothing, and return [tokens, vocabulary] logits, unmasked."""
+
+    def score(self, span: Span, targets: Sequence[int], baseline: Baseline | None = None) -> Callable[[], Scores]:
+        """Queue a pass that samples nothing. `targets` are the public ids that follow its last rows, one a row.
+
+        There may be none. The result is read by the rules of `submit`.
+        """
 
     def close(self) -> None:
         """Wait for queued work and free the memory."""

@@ -6,29 +6,37 @@ import numpy as np
 
 from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.base.progress import Progress
-from ninfer_cli.gpu.device import NULL, Device, Pointer
-from ninfer_cli.ops.batch import Batch, Limits, Sampling
+from ninfer_cli.gpu.device import NULL, Bytes, Device, Pointer
+from ninfer_cli.ops.batch import Batch, Limits, Sampling, Span
 from ninfer_cli.ops.cuda import matrices
 from ninfer_cli.ops.cuda.attention import AttentionLayer
 from ninfer_cli.ops.cuda.delta import DeltaLayer
 from ninfer_cli.ops.cuda.graphs import Graphs
-from ninfer_cli.ops.cuda.inputs import Inputs, Mailbox, PassShape
+from ninfer_cli.ops.cuda.inputs import ROW_SCORE, Inputs, Mailbox, PassShape
 from ninfer_cli.ops.cuda.loading import Loader
 from ninfer_cli.ops.cuda.matrices import Matrix
 from ninfer_cli.ops.cuda.projection import Hidden, Norm, Projections
 from ninfer_cli.ops.cuda.projection_routes import BANDS, BLOCK_TOKENS
 from ninfer_cli.ops.cuda.routes import Routes, Table
 from ninfer_cli.ops.cuda.sampling import Sampler
+from ninfer_cli.ops.cuda.scoring import ScoredRows, Scorer, read_scores
 from ninfer_cli.ops.cuda.workspace import Rows, Workspace
-from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, MemoryPlan, Model
+from ninfer_cli.ops.protocol import Attention, Baseline, DeltaNet, Floats, MemoryPlan, Model, Scores
 
 LOGITS_ROWS = BLOCK_TOKENS
 """`logits` goes through the head this many rows at a time."""
 
 
+class _Workspace(Workspace):
+    def room(self, name: str) -> int:
+        """The bytes that rehearsals have so far asked of a scratch buffer."""
+        return self._scratch[name].size
+
+
 class CudaBackend:
     _model: Model
     _sampler: Sampler
+    _scorer: Scorer
     _loader: Loader
     _mailbox: Mailbox
     _inputs: Inputs
@@ -38,10 +46,14 @@ class CudaBackend:
         self.device = device
         self.description = device.card.name
         self.routes = Routes(device.card, routes)
-        self.workspace = Workspace(device, limits)
+        self.workspace = _Workspace(device, limits)
         self._projections = Projections(self.workspace, self.routes)
         self._graphs = Graphs(self.workspace) if graphs else None
         self._matrices: dict[Hashable, Matrix] = {}
+
+    @property
+    def score_rows(self) -> int:
+        return self._scorer.slice_rows
 
     def matrix(self, *parameters: Parameter) -> Matrix:
         return self._keep(parameters, matrices.stack(parameters))
@@ -87,10 +99,16 @@ class CudaBackend:
         self._loader = Loader(list(self._matrices.values()))
         with workspace.rehearsal():
             self._staging()
+            streams = []
             for shape in self._extreme_shapes():
                 hidden = self._forward((), NULL, shape)
                 self._draw(hidden)
                 self._projections.logits(hidden, model.head, 0, min(shape.tokens, LOGITS_ROWS))
+                streams.append(hidden)
+            # Slices of logits take the room that the layers' projections need anyway.
+            self._scorer = Scorer(workspace, self._projections, model.head, workspace.room("projected"))
+            for hidden in streams:
+                self._scorer.rehearse(hidden)
         return MemoryPlan(
             weights=workspace.weight_bytes,
             state=workspace.state_bytes,
@@ -133,6 +151,19 @@ class CudaBackend:
         self._mailbox.receive(NULL, 0)()
         return logits[:, : head.outputs[0][1]]
 
+    def score(self, span: Span, targets: Sequence[int], baseline: Baseline | None = None) -> Callable[[], Scores]:
+        if baseline is None:
+            self._scorer.score(self._scored_rows(span, targets))
+            read = self._receive_scores(len(targets))
+            return lambda: read_scores(read())
+        other = baseline.backend
+        assert isinstance(other, CudaBackend)
+        their_rows = other._scored_rows(baseline.span, targets)
+        other._scorer.wait()  # Each pass's schedules count on having the whole GPU.
+        self._scorer.compare(self._scored_rows(span, targets), other._scorer, their_rows)
+        read, read_theirs = self._receive_scores(len(targets)), other._receive_scores(len(targets))
+        return lambda: read_scores(read(), read_theirs())
+
     def close(self) -> None:
         self.device.close()
         if self._graphs is not None:
@@ -161,6 +192,15 @@ class CudaBackend:
         self._inputs = Inputs.at(inputs, shape)
         hidden: Hidden = self._model.forward(batch)
         return hidden
+
+    def _scored_rows(self, span: Span, targets: Sequence[int]) -> ScoredRows:
+        shape = PassShape.of([span], len(targets))
+        self._mailbox.send([span], shape, targets)
+        hidden = self._forward([span], self._mailbox.pointer, shape)
+        return ScoredRows(hidden.rows(shape.tokens - shape.targets, shape.targets), self._inputs.targets)
+
+    def _receive_scores(self, count: int) -> Callable[[], Bytes]:
+        return self._mailbox.receive_bytes(self._scorer.results, count * ROW_SCORE.itemsize)
 
     def _draw(self, hidden: Hidden) -> None:
         inputs, draws = self._inputs, self._inputs.shape.draws

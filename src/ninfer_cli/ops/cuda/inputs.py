@@ -1,7 +1,7 @@
 """Puts a batch on the device in one copy, as the structs of `kernels/pass.cuh`."""
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +14,8 @@ SPAN = struct.Struct("<4i")
 DRAW = struct.Struct("<Q3i5f")
 TOKEN = struct.Struct("<6i")
 INT = struct.Struct("<i")
+ROW_SCORE = np.dtype([("log_probability", "<f4"), ("best_id", "<i4"), ("log_total", "<f4"), ("divergence", "<f4")])
+"""What comes back for a target; see `kernels/scores.cuh`."""
 TURNS = 4
 """Passes whose host buffers may be in use at once."""
 SMALLEST_TEMPERATURE = 1e-30
@@ -28,11 +30,12 @@ class PassShape:
     tokens: int
     longest: int
     draws: int
+    targets: int = 0
 
     @classmethod
-    def of(cls, batch: Batch) -> "PassShape":
+    def of(cls, batch: Batch, targets: int = 0) -> "PassShape":
         lengths = [len(span.tokens) for span in batch]
-        return cls(len(batch), sum(lengths), max(lengths), sum(span.sample for span in batch))
+        return cls(len(batch), sum(lengths), max(lengths), sum(span.sample for span in batch), targets)
 
     def offsets(self) -> list[int]:
         """Where each field of `Inputs` starts. Pages come last, as only their number depends on the context."""
@@ -41,6 +44,7 @@ class PassShape:
             self.draws * DRAW.size,
             self.tokens * TOKEN.size,
             self.draws * INT.size,
+            self.targets * INT.size,
             self.spans * INT.size,
         )
         offsets = [0]
@@ -58,6 +62,7 @@ class Inputs:
     draws: Pointer
     tokens: Pointer
     drawn_rows: Pointer
+    targets: Pointer
     page_starts: Pointer
     pages: Pointer
 
@@ -77,21 +82,23 @@ class Mailbox:
     """The device buffer that passes read their inputs from, and the pinned ones that inputs and results go through."""
 
     def __init__(self, device: Device, limits: Limits, pages: int) -> None:
-        largest = PassShape(limits.slots, limits.pass_tokens, limits.pass_tokens, limits.slots)
+        largest = PassShape(limits.slots, limits.pass_tokens, limits.pass_tokens, limits.slots, limits.pass_tokens)
         size = round_up(largest.offsets()[-1] + limits.slots * pages * INT.size, SPAN.size)
         self.pointer = device.allocate(size)
         self.samplings = [Sampling()] * limits.slots
         self._device = device
         self._public_tokens = limits.public_tokens
-        hosts = device.pinned(TURNS * (size + limits.slots * SPAN.size)).reshape(TURNS, -1)
+        hosts = device.pinned(TURNS * (size + limits.pass_tokens * ROW_SCORE.itemsize)).reshape(TURNS, -1)
         self._turns = [_Turn(host[:size], host[size:]) for host in hosts]
 
-    def send(self, batch: Batch, shape: PassShape) -> None:
+    def send(self, batch: Batch, shape: PassShape, target_ids: Sequence[int] = ()) -> None:
         self._turns.append(self._turns.pop(0))
         turn = self._turns[-1]
         turn.wait()
         host = turn.inputs
-        spans, draws, tokens, drawn_rows, page_starts, pages = shape.offsets()
+        spans, draws, tokens, drawn_rows, targets, page_starts, pages = shape.offsets()
+        if shape.targets:
+            host[targets:].view(np.int32)[: shape.targets] = target_ids
         row = draw = page = 0
         for index, span in enumerate(batch):
             length = len(span.tokens)
@@ -108,17 +115,21 @@ class Mailbox:
         self._device.upload(self.pointer, host[: pages + page * INT.size])
 
     def receive(self, results: Pointer, count: int) -> Callable[[], list[int]]:
-        """Ends the pass that `send` began. The result waits for it, and gives `count` ints."""
+        """As `receive_bytes`, for `count` ints."""
+        read = self.receive_bytes(results, count * INT.size)
+        return lambda: read().view(np.int32).tolist()
+
+    def receive_bytes(self, results: Pointer, size: int) -> Callable[[], Bytes]:
+        """Ends the pass that `send` began. The result waits for it, and gives bytes that a later pass overwrites."""
         turn = self._turns[-1]
-        host = turn.results[: count * INT.size]
-        if count:
+        host = turn.results[:size]
+        if size:
             self._device.download(host, results)
         wait = turn.wait = self._device.mark()
 
-        def read() -> list[int]:
+        def read() -> Bytes:
             wait()
-            values: list[int] = host.view(np.int32).tolist()
-            return values
+            return host
 
         return read
 

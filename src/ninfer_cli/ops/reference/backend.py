@@ -1,20 +1,21 @@
 """The `Backend` protocol in fp32. A pass runs as soon as it is submitted."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ninfer_cli.artifact.parameter import Parameter, Part
 from ninfer_cli.base.progress import Progress
-from ninfer_cli.ops.batch import LAST_SAMPLED, NOT_FINITE, Batch, Limits, Sampling
-from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, MemoryPlan, Model
+from ninfer_cli.ops.batch import LAST_SAMPLED, NOT_FINITE, Batch, Limits, Sampling, Span
+from ninfer_cli.ops.protocol import Attention, Baseline, DeltaNet, Floats, MemoryPlan, Model, Scores
 from ninfer_cli.ops.reference.attention import AttentionLayer
 from ninfer_cli.ops.reference.delta import DeltaLayer
 from ninfer_cli.ops.reference.functions import FLOAT_BYTES, rms_norm, sigmoid, silu, span_rows
 from ninfer_cli.ops.reference.host_memory import free_host_bytes
 from ninfer_cli.ops.reference.sampling import draw
+from ninfer_cli.ops.reference.scoring import score_row
 
 LIVE_ACTIVATIONS = 4
 """About how many arrays of the widest projection's size NumPy's temporaries add up to."""
@@ -69,6 +70,7 @@ class ReferenceBackend:
     """Rows are plain [tokens, width] arrays."""
 
     description = "CPU (NumPy reference)"
+    score_rows = 128
     _model: Model
 
     def __init__(self, limits: Limits) -> None:
@@ -169,6 +171,18 @@ class ReferenceBackend:
     def logits(self, batch: Batch) -> Floats:
         return self._run(batch, slice(None))
 
+    def score(self, span: Span, targets: Sequence[int], baseline: Baseline | None = None) -> Callable[[], Scores]:
+        with np.errstate(all="ignore"):  # A NaN shows in the scores.
+            own = self._last_logits(span, len(targets))
+            if baseline is None:
+                rows = [score_row(*row) for row in zip(own, targets, strict=True)]
+            else:
+                assert isinstance(baseline.backend, ReferenceBackend)
+                theirs = baseline.backend._last_logits(baseline.span, len(targets))
+                rows = [score_row(*row) for row in zip(own, targets, theirs, strict=True)]
+        scores = Scores.joined(rows)
+        return lambda: scores
+
     def close(self) -> None:
         self._allocate(0, 0)
         for weight in self._weights.values():
@@ -179,6 +193,13 @@ class ReferenceBackend:
             attention.allocate(pages)
         for delta in self._delta_layers:
             delta.allocate(slots)
+
+    def _last_logits(self, span: Span, count: int) -> Iterator[Floats]:
+        """Run a pass now, and give the public logits of its last rows as they are asked for."""
+        hidden: Hidden = self._model.forward([span])
+        head = self._model.head[0].values[: self._limits.public_tokens]
+        firsts = range(len(span.tokens) - count, len(span.tokens), self.score_rows)
+        return (row for first in firsts for row in hidden.normed[first : first + self.score_rows] @ head.T)
 
     def _run(self, batch: Batch, rows: list[int] | slice) -> Floats:
         """The logits of some of a pass's rows."""

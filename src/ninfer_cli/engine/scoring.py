@@ -1,0 +1,80 @@
+"""Scores given tokens instead of drawing them."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import numpy as np
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.engine.runtime import Runtime
+from ninfer_cli.ops.protocol import Baseline, Scores
+
+
+@dataclass(frozen=True)
+class Passage:
+    """Tokens that run from an empty state. Those from `first_target` on, which is 1 or more, are scored."""
+
+    token_ids: Sequence[int]
+    first_target: int = 1
+
+
+@dataclass(frozen=True)
+class _Queued:
+    read: Callable[[], Scores]
+    ends_passage: bool
+
+
+def score_passages(runtime: Runtime, passages: Iterable[Passage], baseline: Runtime | None = None) -> Iterator[Scores]:
+    """The scores of each passage in turn. A pass is queued before the one ahead of it is waited for.
+
+    `baseline` is another runtime on the same processor, with the same tokenizer. Each needs a free slot.
+    """
+    parts: list[Scores] = []
+    for queued in _one_behind(_queue_passes(runtime, passages, baseline)):
+        parts.append(queued.read())
+        if queued.ends_passage:
+            yield _finite(Scores.joined(parts))
+            parts.clear()
+
+
+def _queue_passes(runtime: Runtime, passages: Iterable[Passage], baseline: Runtime | None) -> Iterator[_Queued]:
+    chunk = min(runtime.prefill_chunk, (baseline or runtime).prefill_chunk)
+    for passage in passages:
+        ids = _checked(passage, runtime.public_tokens)
+        inputs = ids[:-1]  # Nothing follows the last token.
+        with ExitStack() as borrowed:
+            span = borrowed.enter_context(runtime.borrow(inputs))
+            baseline_span = baseline and borrowed.enter_context(baseline.borrow(inputs))
+            for start in range(0, len(inputs), chunk):
+                end = min(start + chunk, len(inputs))
+                targets = ids[max(start + 1, passage.first_target) : end + 1]
+                against = Baseline(baseline.backend, baseline_span(start, end)) if baseline and baseline_span else None
+                yield _Queued(runtime.backend.score(span(start, end), targets, against), end == len(inputs))
+
+
+def _one_behind(passes: Iterator[_Queued]) -> Iterator[_Queued]:
+    waiting = None
+    for following in passes:
+        if waiting:
+            yield waiting
+        waiting = following
+    if waiting:
+        yield waiting
+
+
+def _checked(passage: Passage, public_tokens: int) -> Sequence[int]:
+    ids = passage.token_ids
+    if not 1 <= passage.first_target < len(ids):
+        raise NinferError(f"{len(ids):,} tokens leave nothing to score from token {passage.first_target:,} on")
+    for token in (min(ids), max(ids)):
+        if not 0 <= token < public_tokens:
+            raise NinferError(f"token id {token} is outside the tokenizer's vocabulary, 0 to {public_tokens - 1}")
+    return ids
+
+
+def _finite(scores: Scores) -> Scores:
+    for whose, values in (("baseline's", scores.baseline_log_probabilities), ("model's", scores.log_probabilities)):
+        if not np.isfinite(values).all():
+            raise NinferError(f"the {whose} logits hold a NaN or an infinity; download or convert it again")
+    return scores

@@ -1,0 +1,18 @@
+// What the two scoring kernels share. Needs the parameter PUBLIC_TOKENS.
+//
+// Logits are [rows, stride] of fp32, and a block takes one row. Only the public ids have any probability.
+#pragma once
+
+// One row's results, as ops/cuda/scoring.py reads them.
+struct __align__(16) RowScore {
+  float log_probability;  // of the target; NaN if a public logit is not finite
+  int best_id;
+  float log_total;  // the log of the sum of exp(logit)
+  float divergence;
+};
+
+constexpr int BLOCK_STEP = THREADS * VECTOR;
+
+__device__ inline const float* own_row(const float* logits, int stride) {
+  return logits + u64(blockIdx.x) * stride;
+}

@@ -1,0 +1,105 @@
+"""Turns the end of a pass into log-probabilities, a slice of rows at a time, so that logits stay on the device."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from ninfer_cli.gpu.device import NULL, Bytes, Kernel, Pointer
+from ninfer_cli.ops.cuda.inputs import INT, ROW_SCORE
+from ninfer_cli.ops.cuda.matrices import Matrix
+from ninfer_cli.ops.cuda.projection import Hidden, Projections
+from ninfer_cli.ops.cuda.projection_routes import BANDS
+from ninfer_cli.ops.cuda.sampling import RANK_BYTES
+from ninfer_cli.ops.cuda.workspace import FP32_BYTES, WARP, Workspace, ceil_div
+from ninfer_cli.ops.protocol import Scores
+
+WARPS = 16
+
+
+@dataclass(frozen=True)
+class ScoredRows:
+    """The rows of the stream that have a target, and the targets' ids."""
+
+    hidden: Hidden
+    targets: Pointer
+
+
+@dataclass(frozen=True)
+class _Slice:
+    """As the kernels take it."""
+
+    logits: Pointer
+    stride: int
+    scores: Pointer
+
+
+class Scorer:
+    def __init__(self, workspace: Workspace, projections: Projections, head: Matrix, room: int) -> None:
+        """`room` is the bytes that a slice of logits may take."""
+        public = workspace.limits.public_tokens
+        self.slice_rows = min(room // (head.shape.rows * FP32_BYTES), workspace.limits.pass_tokens)
+        self._workspace = workspace
+        self._projections = projections
+        self._head = head
+        shared_bytes = WARPS * (RANK_BYTES + FP32_BYTES)
+        self._targets = Kernel.of("score_targets", WARPS * WARP, shared_bytes, PUBLIC_TOKENS=public)
+        self._divergence = Kernel.of("score_divergence", WARPS * WARP, WARPS * FP32_BYTES, PUBLIC_TOKENS=public)
+
+    @property
+    def results(self) -> Pointer:
+        """A `ROW_SCORE` for each target of the latest pass."""
+        return self._workspace.scratch("row scores", self._workspace.limits.pass_tokens * ROW_SCORE.itemsize)
+
+    def rehearse(self, hidden: Hidden) -> None:
+        """The largest slice of each of the head's routes."""
+        for count in dict.fromkeys(min(band, self.slice_rows, hidden.normed.tokens) for band in BANDS):
+            scored = self._score_slice(ScoredRows(hidden, NULL), 0, count)
+            self._diverge(scored, scored, count)
+
+    def score(self, rows: ScoredRows) -> None:
+        for first, count in _even_slices(rows.hidden.normed.tokens, self.slice_rows):
+            self._score_slice(rows, first, count)
+
+    def compare(self, rows: ScoredRows, baseline: "Scorer", baseline_rows: ScoredRows) -> None:
+        """Score both. Their streams on the GPU are not ordered, so the host makes them take turns."""
+        for first, count in _even_slices(rows.hidden.normed.tokens, min(self.slice_rows, baseline.slice_rows)):
+            self.wait()
+            theirs = baseline._score_slice(baseline_rows, first, count)
+            baseline.wait()
+            self._diverge(self._score_slice(rows, first, count), theirs, count)
+        self.wait()
+
+    def wait(self) -> None:
+        self._workspace.device.mark()()
+
+    def _score_slice(self, rows: ScoredRows, first: int, count: int) -> _Slice:
+        logits, stride = self._projections.logits(rows.hidden, self._head, first, count), self._head.shape.rows
+        scores = self.results + first * ROW_SCORE.itemsize
+        self._workspace.launch(self._targets, (count, 1, 1), logits, stride, rows.targets + first * INT.size, scores)
+        return _Slice(logits, stride, scores)
+
+    def _diverge(self, own: _Slice, baseline: _Slice, count: int) -> None:
+        arguments = (own.logits, own.stride, own.scores, baseline.logits, baseline.stride, baseline.scores)
+        self._workspace.launch(self._divergence, (count, 1, 1), *arguments)
+
+
+def read_scores(results: Bytes, baseline_results: Bytes | None = None) -> Scores:
+    own = results.view(ROW_SCORE)
+    if baseline_results is None:
+        return Scores(own["log_probability"].copy())
+    theirs = baseline_results.view(ROW_SCORE)
+    return Scores(
+        log_probabilities=own["log_probability"].copy(),
+        baseline_log_probabilities=theirs["log_probability"].copy(),
+        divergences=own["divergence"].copy(),
+        same_best=np.equal(own["best_id"], theirs["best_id"]),
+    )
+
+
+def _even_slices(rows: int, most: int) -> Iterator[tuple[int, int]]:
+    """(first, count). Each slice reads the whole head, so they are few, and none is a small remainder."""
+    slices = max(ceil_div(rows, most), 1)
+    edges = (rows * index // slices for index in range(slices + 1))
+    return ((first, end - first) for first, end in pairwise(edges) if end > first)
