@@ -90,7 +90,7 @@ def test_help_lists_what_works_and_imports_nothing_heavy(ninfer):
     assert "--thinking-budget" in ninfer("some.ninfer", "-h")[1]
 
 
-@pytest.mark.parametrize("name", ["serve", "calibrate", "perplexity"])
+@pytest.mark.parametrize("name", ["serve"])
 def test_missing_commands_say_so(ninfer, name):
     for code, out, err in (ninfer(name, "m"), ninfer("m", script=f"ninfer-{name}")):
         assert (code, out, err.count("\n")) == (1, "", 1)

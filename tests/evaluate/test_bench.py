@@ -10,6 +10,7 @@ from ninfer_cli.cli.app import dispatch
 from ninfer_cli.engine.runtime import RuntimeOptions
 from ninfer_cli.evaluate import bench, timing
 from ninfer_cli.evaluate.report import as_json, as_text
+from ninfer_cli.evaluate.windows import Windowing
 from ninfer_cli.evaluate.work import count_work
 from ninfer_cli.ops.reference import ReferenceBackend
 from tests.golden.models import CONFIGS, seeded_artifact
@@ -107,6 +108,21 @@ def test_on_a_gpu_each_rate_stands_beside_its_limit(monkeypatch):
     assert document["memory"]["held"] == 2**30
 
 
+def test_scoring_is_rated_by_the_tokens_of_its_overlapping_windows(monkeypatch):
+    monkeypatch.setattr(bench, "Windowing", lambda: Windowing(16, 8))
+    passes, score = [], ReferenceBackend.score
+    monkeypatch.setattr(ReferenceBackend, "score", lambda *arguments: passes.append(1) or score(*arguments))
+    monkeypatch.setattr(timing, "perf_counter", lambda: len(passes))
+    cases = bench.Cases(prompt_tokens=(), batches=(1,), depths=(0,), new_tokens=0, repeat=2, score_tokens=30)
+    report = bench.run_bench(seeded_artifact("qwen35"), CPU, cases, random_weights=True)
+    assert report.rates == [bench.Rate("score", 1, 0, 48, [3, 3], None)]
+    assert "scoring of 48 input tokens" in as_text(report)
+
+
+def test_int8_kv_is_counted_at_its_own_size():
+    assert count_work(seeded_artifact("qwen35"), "int8").kv_bytes == 2 * 528
+
+
 def test_a_model_that_gives_nan_is_not_timed():
     cases = bench.Cases(prompt_tokens=(600,), batches=(1,), depths=(0,), new_tokens=0, repeat=1)
     with pytest.raises(NinferError, match="not finite"):
@@ -141,6 +157,7 @@ def test_the_command_on_the_cpu_shows_no_limits(ninfer_bench, tmp_path):
         ("--synthetic qwen38-27b --batch 0", "--batch takes whole numbers from 1 up"),
         ("--synthetic qwen38-27b --batch 100000", "number of sequences"),
         ("--synthetic qwen38-27b --depth 1,,2", "--depth takes"),
+        ("--synthetic qwen38-27b --score-tokens 1", "--score-tokens takes 2 or more"),
         ("--synthetic qwen38-27b --prompt-tokens 8k", "--prompt-tokens takes"),
         ("--synthetic qwen38-27b --prompt-tokens 0 --new-tokens 0", "nothing to time"),
     ],

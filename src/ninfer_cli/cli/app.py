@@ -11,10 +11,10 @@ from ninfer_cli.cli.console import set_up_logging, set_up_streams
 from ninfer_cli.cli.layered_command import LayeredCommand
 
 PROGRAM = "ninfer"
-COMMANDS = ("run", "download", "convert", "inspect", "bench")
+COMMANDS = ("run", "download", "convert", "inspect", "bench", "perplexity")
 """Each is a module of this package with a function `command`."""
 DEFAULT_COMMAND = "run"
-LAYERED = ("run",)
+LAYERED = ("run", "perplexity")
 """These take `--config`."""
 ALIASES = {"generate": "run", "calibrate-device-profile": "calibrate"}
 SCRIPTS = {"ninfer-serve": "serve", "ninfer-calibrate": "calibrate", "ninfer-perplexity": "perplexity"}

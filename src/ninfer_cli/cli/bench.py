@@ -18,6 +18,10 @@ def command(
     depth: Annotated[str, typer.Option(metavar="N,...", help="Tokens in the context before decoding.")] = "0",
     batch: Annotated[str, typer.Option(metavar="N,...", help="Sequences that decode together, at each depth.")] = "1",
     new_tokens: Annotated[int, typer.Option(min=0, help="Decode steps in one run; 0 for none.")] = 128,
+    score_tokens: Annotated[
+        int,
+        typer.Option(min=0, max=1 << 24, metavar="N", help="Random tokens to score as perplexity does; 0 for none."),
+    ] = 0,
     repeat: Annotated[int, typer.Option(min=1, help="Runs of each case. The median is reported.")] = 3,
     json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
     backend: options.Backend = "auto",
@@ -45,6 +49,7 @@ def command(
         depths=_numbers("--depth", depth, least=0),
         new_tokens=new_tokens,
         repeat=repeat,
+        score_tokens=score_tokens,
     )
     settings = RuntimeOptions(
         backend=backend,

@@ -17,7 +17,7 @@ _TABLE: tuple[tuple[str | None, str], ...] = (
     # "name" is a switch, "name=" takes a value, and "name=x" asks for nothing new when that value is x.
     (_TUNING, "prefill-cublas prefill-cublas-projections prefill-a8 gumbel-sampling invariant-attention"),
     (_TUNING, "wddm-evictable-budget cuda-backend= embedding-residency= gpu-clock-floor= log-colours="),
-    (_TUNING, "ngram-min-match= mtp-attention-window= nvfp4-w4a16"),
+    (_TUNING, "ngram-min-match= mtp-attention-window= nvfp4-w4a16 fast-prefill-kernel"),
     ("speculative decoding", "spec=none draft-tokens= lm-head-draft full-draft-head draft-model="),
     ("speculative decoding", "ngram-draft-tokens=0 lookup-ngram=0"),
     ("structured output", "json json-schema="),

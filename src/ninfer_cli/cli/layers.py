@@ -61,6 +61,8 @@ def _is_not(unwanted: str | bool) -> _Test:
 _SET = _is_not(False)
 _CONTRADICTIONS: tuple[tuple[str, _Test, str, _Test], ...] = (
     ("prompt", _SET, "messages", _SET),
+    ("text", _SET, "corpus", _SET),
+    ("text", _SET, "quick", _SET),
     ("thinking", _is(False), "reasoning-effort", _is_not("none")),
     ("thinking", _is(True), "reasoning-effort", _is("none")),
     ("thinking", _is(False), "thinking-budget", _SET),
@@ -158,7 +160,8 @@ def _command_line(flags: Mapping[str, Flag], arguments: list[str]) -> Layer:
                 raise NinferError(f"{spelling} needs a value")
             _put(layer, Setting(flag, (given,)))
     if len(positional) > 1:
-        raise NinferError(f"unexpected argument {positional[1]!r} after the model; give text as --prompt 'in quotes'")
+        advice = "give text as --prompt 'in quotes'" if "prompt" in flags else "see --help"
+        raise NinferError(f"unexpected argument {positional[1]!r} after the model; {advice}")
     if positional:
         _put(layer, Setting(Flag(MODEL), (positional[0],)))
     return layer

@@ -1,7 +1,8 @@
 """Options that several commands share, each declared once. Use as `backend: options.Backend = "auto"`."""
 
+import os
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -18,7 +19,16 @@ def _known_kv_dtype(name: str | None) -> str | None:
 
 
 def _expand_user(path: Path | None) -> Path | None:
-    return path and path.expanduser()
+    return path and Path(os.path.expanduser(path))  # Unlike `Path`'s, it leaves an unknown "~name" alone.
+
+
+def kv_dtype_option(flag: str, help: str) -> Any:
+    return typer.Option(flag, metavar="bf16|int8", callback=_known_kv_dtype, help=help)
+
+
+def path_option(flag: str, metavar: str, help: str) -> Any:
+    """A path that may start with `~`, which no shell has expanded if it comes from a config file."""
+    return typer.Option(flag, metavar=metavar, callback=_expand_user, readable=False, help=help)
 
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A .ninfer file, or a model's name such as smollm2-135m.")]
@@ -40,16 +50,12 @@ KvHeadroom = Annotated[
 ]
 PrefillChunk = Annotated[int | None, typer.Option("--prefill-chunk", metavar="N", help="Prompt tokens in one pass.")]
 CudaGraph = Annotated[bool, typer.Option("--cuda-graph/--no-cuda-graph", help="Replay decode steps as CUDA graphs.")]
-KV_DTYPE = typer.Option("--kv-dtype", metavar="bf16|int8", callback=_known_kv_dtype, help="How the KV cache is stored.")
-KvDtype = Annotated[str, KV_DTYPE]
+KvDtype = Annotated[str, kv_dtype_option("--kv-dtype", "How the KV cache is stored.")]
 DeviceProfile = Annotated[
     Literal["auto", "off", "calibrate"],
     typer.Option("--device-profile", help="Use this card's measured routes, ignore them, or measure them again."),
 ]
-DeviceProfilePath = Annotated[
-    Path | None,
-    typer.Option("--device-profile-path", metavar="FILE", callback=_expand_user, help="The file of measured routes."),
-]
+DeviceProfilePath = Annotated[Path | None, path_option("--device-profile-path", "FILE", "The file of measured routes.")]
 LogLevel = Annotated[
     console.LogLevel,
     typer.Option("--log-level", metavar="LEVEL", help="trace, debug, info, warning, error, critical or off."),

@@ -19,6 +19,10 @@ AMPLE_CONTEXT = 32_768
 """A default context grows past this only into memory that is spare: prefill speed is not given up for it."""
 
 
+class ShortageError(NinferError):
+    """The model and its context do not fit the free memory."""
+
+
 @dataclass(frozen=True)
 class Layout:
     """A planned backend, and the sizes that fit beside its model."""
@@ -60,7 +64,7 @@ def fit_model(
         chunk = max(chunk // 2, SMALLEST_PREFILL_CHUNK)
 
     if pages < needed:
-        raise NinferError(_shortage(processor, options, plan, headroom, needed, pages))
+        raise ShortageError(_shortage(processor, options, plan, headroom, needed, pages))
     return Layout(backend, limits, plan, min(context, pages * PAGE_TOKENS), pages)
 
 

@@ -12,7 +12,8 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress, silent
 from ninfer_cli.engine.pools import pages_for
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
-from ninfer_cli.evaluate.timing import WARM_UP_STEPS, decode_draws, time_decode, time_prefill
+from ninfer_cli.evaluate.timing import WARM_UP_STEPS, decode_draws, time_decode, time_prefill, time_scoring
+from ninfer_cli.evaluate.windows import Window, Windowing
 from ninfer_cli.evaluate.work import count_work
 from ninfer_cli.model import read_config
 from ninfer_cli.ops.batch import PAGE_TOKENS
@@ -31,6 +32,16 @@ class Cases:
     depths: tuple[int, ...]
     new_tokens: int
     repeat: int
+    score_tokens: int = 0
+    """The length of a stream that is scored in perplexity's default windows."""
+
+    def __post_init__(self) -> None:
+        if self.score_tokens == 1:
+            raise NinferError("--score-tokens takes 2 or more, as the first token is not scored")
+
+    @property
+    def windows(self) -> list[Window]:
+        return Windowing().windows(self.score_tokens)
 
     @property
     def prefills(self) -> list[int]:
@@ -44,16 +55,16 @@ class Cases:
 @dataclass(frozen=True)
 class Rate:
     kind: str
-    """Either "prefill" or "decode"."""
+    """One of "prefill", "decode" and "score"."""
     batch: int
     depth: int
     """Tokens in each sequence's prompt before a decode."""
     tokens: int
-    """Of each sequence, in one run."""
+    """Of each sequence, in one run. For scoring, the lengths of the windows, which overlap."""
     seconds: list[float]
     """Of each run."""
     limit: float | None
-    """Tokens a second at the card's measured bandwidth (decode) or bf16 arithmetic (prefill)."""
+    """Tokens a second at the card's measured bandwidth (decode) or bf16 arithmetic (the others)."""
 
     @property
     def tokens_per_second(self) -> float:
@@ -92,19 +103,22 @@ def run_bench(
     vocab_size = read_config(artifact).decoder.vocab_size
     with closing(Runtime(artifact, _sized_for(cases, options), vocab_size, progress)) as runtime:
         load_seconds = perf_counter() - began
-        prefills, decodes = _time_cases(runtime, cases, progress)
+        prefills, decodes, scoring = _time_cases(runtime, cases, progress)
         plan, free = runtime.plan, _free_gpu_bytes(runtime)
     held = None if free is None else plan.free - free
     ceilings = None if free is None else _measure_ceilings(options.device)
 
     work, rates = count_work(artifact, options.kv_dtype), []
+    prefill_limit = ceilings.bf16_flops / work.prompt_flops if ceilings else None
     for tokens, seconds in zip(cases.prefills, prefills, strict=True):
-        limit = ceilings.bf16_flops / work.prompt_flops if ceilings else None
-        rates.append(Rate("prefill", 1, 0, tokens, seconds, limit))
+        rates.append(Rate("prefill", 1, 0, tokens, seconds, prefill_limit))
     for (batch, depth), seconds in zip(cases.decodes, decodes, strict=True):
         middle = depth + WARM_UP_STEPS + cases.new_tokens * cases.repeat / 2
         limit = batch * ceilings.read_bytes_per_second / work.step_bytes(batch, middle) if ceilings else None
         rates.append(Rate("decode", batch, depth, cases.new_tokens, seconds, limit))
+    if scoring:
+        tokens = sum(window.end - window.begin for window in cases.windows)
+        rates.append(Rate("score", 1, 0, tokens, scoring, prefill_limit))
     return Report(
         model=artifact.name,
         random_weights=random_weights,
@@ -122,8 +136,9 @@ def _sized_for(cases: Cases, options: RuntimeOptions) -> RuntimeOptions:
     draws = decode_draws(cases.new_tokens, cases.repeat)
     loads = [(1, tokens + 1) for tokens in cases.prefills]
     loads += [(batch, max(depth, 1) + draws) for batch, depth in cases.decodes]
+    loads += [(1, window.end) for window in cases.windows[:1]]
     if not loads:
-        raise NinferError("there is nothing to time; give --prompt-tokens or --new-tokens above 0")
+        raise NinferError("there is nothing to time; give --prompt-tokens, --new-tokens or --score-tokens above 0")
     return replace(
         options,
         slots=max(batch for batch, _ in loads),
@@ -132,8 +147,10 @@ def _sized_for(cases: Cases, options: RuntimeOptions) -> RuntimeOptions:
     )
 
 
-def _time_cases(runtime: Runtime, cases: Cases, progress: Progress) -> tuple[list[list[float]], list[list[float]]]:
-    done, total = count(), (len(cases.prefills) + len(cases.decodes)) * (1 + cases.repeat)
+def _time_cases(
+    runtime: Runtime, cases: Cases, progress: Progress
+) -> tuple[list[list[float]], list[list[float]], list[float]]:
+    done, total = count(), (len(cases.prefills) + len(cases.decodes) + bool(cases.score_tokens)) * (1 + cases.repeat)
 
     def tick() -> None:
         progress("timing", next(done), total, "runs")
@@ -142,6 +159,7 @@ def _time_cases(runtime: Runtime, cases: Cases, progress: Progress) -> tuple[lis
     return (
         [time_prefill(runtime, tokens, cases.repeat, tick) for tokens in cases.prefills],
         [time_decode(runtime, batch, depth, cases.new_tokens, cases.repeat, tick) for batch, depth in cases.decodes],
+        time_scoring(runtime, cases.windows, cases.repeat, tick) if cases.score_tokens else [],
     )
 
 

@@ -30,6 +30,8 @@ def as_text(report: Report) -> str:
 def _row(rate: Rate) -> list[str]:
     if rate.kind == "prefill":
         name = f"prefill of {rate.tokens:,} tokens"
+    elif rate.kind == "score":
+        name = f"scoring of {rate.tokens:,} input tokens"
     else:
         name = "decode" + (f" after {rate.depth:,} tokens" if rate.depth else "")
         name += f", {rate.batch} sequences in all" if rate.batch > 1 else ""

@@ -9,6 +9,8 @@ import numpy as np
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.runtime import Runtime, Sequence
+from ninfer_cli.engine.scoring import score_passages
+from ninfer_cli.evaluate.windows import Window
 from ninfer_cli.ops.batch import NOT_FINITE, Sampling
 
 SAMPLING = Sampling(temperature=1.0, top_k=20, top_p=0.95)
@@ -50,6 +52,17 @@ def time_decode(
             tick()
         _collect(runtime, batch)
     return seconds
+
+
+def time_scoring(runtime: Runtime, windows: list[Window], repeat: int, tick: Callable[[], None]) -> list[float]:
+    """Seconds to score all the windows of one stream, for each run after one that warms up."""
+    [token_ids], seconds = _random_prompts(runtime, 1, windows[-1].end), []
+    for _ in range(1 + repeat):
+        began = perf_counter()
+        list(score_passages(runtime, (window.of(token_ids) for window in windows)))
+        seconds.append(perf_counter() - began)
+        tick()
+    return seconds[1:]
 
 
 def _random_prompts(runtime: Runtime, count: int, tokens: int) -> list[list[int]]:

@@ -1,0 +1,55 @@
+"""Where a perplexity run's report goes."""
+
+import os
+import re
+from datetime import UTC, datetime
+from itertools import count
+from pathlib import Path
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.evaluate.corpus import absolute
+from ninfer_cli.evaluate.perplexity import Task
+from ninfer_cli.evaluate.perplexity_report import KV_NAMES, signature
+
+DEFAULT_ROOT = Path("profiles", "perplexity")
+REPORT_NAME = "report.json"
+MAX_PART_CHARACTERS = 128
+
+
+def check_unused(folder: Path) -> None:
+    if folder.exists() and not (folder.is_dir() and next(folder.iterdir(), None) is None):
+        raise NinferError(f"{folder} exists and is not an empty folder; give --output a new or an empty one")
+
+
+def make_folder(task: Task, chosen: Path | None) -> Path:
+    """Make the folder before the work, so that one that cannot be written wastes none. Returns the report's path."""
+    try:
+        folder = chosen or _new_default(task)
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise NinferError(f"cannot make the folder {error.filename}: {error.strerror}; give another --output") from None
+    if not os.access(folder, os.W_OK):
+        raise NinferError(f"cannot write in {folder}; give another --output")
+    return absolute(folder) / REPORT_NAME
+
+
+def _new_default(task: Task) -> Path:
+    model, corpus = task.model, task.corpus
+    parts = model.artifact.name, signature(model.artifact), KV_NAMES[model.kv_dtype], corpus.id, corpus.mode
+    parent = DEFAULT_ROOT.joinpath(*map(_safe, parts))
+    parent.mkdir(parents=True, exist_ok=True)
+    time, numbers = datetime.now(UTC).strftime("%Y%m%d-%H%M%S"), count(2)
+    folder = parent / time
+    while True:
+        try:
+            folder.mkdir()
+        except FileExistsError:  # Another run began in the same second.
+            folder = parent / f"{time}-{next(numbers)}"
+        else:
+            return folder
+
+
+def _safe(name: str) -> str:
+    """One component of a path, whatever a model or a manifest calls itself."""
+    part = re.sub(rb"[^A-Za-z0-9_.-]", b"-", name.encode(errors="replace"))[:MAX_PART_CHARACTERS].decode()
+    return part if part.strip(".") else "unknown"

@@ -1,0 +1,57 @@
+"""Cuts a stream of tokens into the windows of NInfer's perplexity protocol."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.engine.options import MAX_CONTEXT
+from ninfer_cli.engine.scoring import Passage
+
+LEAST_TOKENS = 2
+"""One to predict from, and one to predict."""
+
+
+@dataclass(frozen=True)
+class Window:
+    """Tokens `begin` to `end` of a stream run from an empty state, and those from `target_begin` on are scored."""
+
+    begin: int
+    target_begin: int
+    end: int
+
+    def of(self, token_ids: Sequence[int]) -> Passage:
+        return Passage(token_ids[self.begin : self.end], self.target_begin - self.begin)
+
+
+@dataclass(frozen=True)
+class Windowing:
+    context: int = 4096
+    stride: int = 2048
+    """Unused if the windows are disjoint."""
+    disjoint: bool = False
+
+    def __post_init__(self) -> None:
+        if not LEAST_TOKENS <= self.context <= MAX_CONTEXT:
+            raise NinferError(f"--context must be from {LEAST_TOKENS} to {MAX_CONTEXT:,}, not {self.context}")
+        if not self.disjoint and not 1 <= self.stride < self.context:
+            raise NinferError(
+                f"--stride ({self.stride}) must be at least 1 and below --context ({self.context}); "
+                f"give --stride {self.context // 2}, or --disjoint for windows that do not overlap"
+            )
+
+    @property
+    def step(self) -> int:
+        """From the end of one window to the end of the next."""
+        return self.context if self.disjoint else self.stride
+
+    def windows(self, tokens: int) -> list[Window]:
+        """None if the stream is too short for one."""
+        if self.disjoint:
+            begins = range(0, tokens - self.context + 1, self.context)
+            return [Window(begin, begin + 1, begin + self.context) for begin in begins]
+        if tokens < LEAST_TOKENS:
+            return []
+        ends = [*range(self.context, tokens, self.stride), tokens]
+        return [
+            Window(max(end - self.context, 0), scored, end) for scored, end in zip([1, *ends[:-1]], ends, strict=True)
+        ]
