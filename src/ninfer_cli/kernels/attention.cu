@@ -1,15 +1,16 @@
 // Causal flash attention over the paged cache, for prefill and decode alike.
 //
-// Parameters: HEADS, KV_HEADS, HEAD_SIZE, GATED, ROW_WARPS, KEYS (in a tile), DEPTH.
+// Parameters: HEADS, KV_HEADS, HEAD_SIZE, KV, GATED, ROW_WARPS, KEYS (in a tile), DEPTH.
 // Grid: (KV heads * splits, row blocks, spans).
 //
 // A *row* is one query head of one token; the heads that share a KV head are neighbouring rows, so a decode step reads
 // each key once. ROW_WARPS warps take 16 rows each, and KEY_WARPS warps divide each tile's keys. Tiles of keys and of
-// values take turns in a ring of DEPTH slots. With more than one split, blocks divide the context and leave partial
+// values take turns in attention_ring.cuh. With more than one split, blocks divide the context and leave partial
 // results for attention_merge.cu.
 
+#include "attention_partial.cuh"
+#include "attention_ring.cuh"
 #include "fragments.cuh"
-#include "kv_cache.cuh"
 
 constexpr int GROUP = HEADS / KV_HEADS;
 constexpr int KEY_WARPS = THREADS / WARP / ROW_WARPS;
@@ -68,7 +69,7 @@ struct Handover {
 struct Shared {
   PaddedRow<HEAD_SIZE> queries[BLOCK_ROWS];
   union {
-    PaddedRow<HEAD_SIZE> ring[DEPTH][KEYS];
+    KvRing ring;
     Handover handovers[KEY_WARPS > 1 ? KEY_WARPS - 1 : 1];
   };
 };
@@ -130,7 +131,7 @@ __device__ inline void hide_future(float (&scores)[SCORE_FRAGMENTS][4], int firs
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     attention(const Span* spans, const int* page_starts, const int* pages, const operand* queries, const bf16* gates,
-              int stride, const operand* cache, float scale, Partial* partials, bf16* output) {
+              int stride, const KV::Page* cache, float scale, Partial* partials, bf16* output) {
   release_next_kernel();
   Shared& shared = shared_memory<Shared>();
   const Span span = spans[blockIdx.z];
@@ -149,20 +150,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   const int first_tile = split * split_tiles;
   const int tiles = min(split_tiles, ceil_div(keys, KEYS) - first_tile);
 
-  // Turn 2i is the keys of tile i, and turn 2i + 1 its values.
   auto request = [&](int turn) {
     if (turn < 2 * tiles) {
       const int first_key = (first_tile + turn / 2) * KEYS;
-      const operand* tile = cache + cache_offset(own_pages[first_key / PAGE_TOKENS], kv_head, turn % 2, first_key % PAGE_TOKENS);
-      request_rows(shared.ring[turn % DEPTH], keys - first_key, [&](int row) { return tile + row * HEAD_SIZE; });
+      const KV::Page& page = cache[page_index(own_pages[first_key / PAGE_TOKENS], kv_head)];
+      KV::request(shared.ring.slots[turn % KvRing::SLOTS], page, turn % 2, first_key % PAGE_TOKENS, keys - first_key);
     }
-  };
-  auto take_turn = [&](int turn) {
-    wait_copies<DEPTH - 2>();
-    __syncthreads();
-    request(turn + DEPTH - 1);
-    commit_copies();
-    return shared.ring[turn % DEPTH] + warp_index() % KEY_WARPS * WARP_KEYS;
   };
 
   // Tiles from earlier passes need not wait. The first group of copies holds all of these and the queries.
@@ -187,31 +180,29 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 
   const int warp_row = warp_index() / KEY_WARPS * MMA_ROWS;
   const int own_rows[2] = {warp_row + lane_index() / QUAD, warp_row + lane_index() / QUAD + MMA_ROWS / 2};
-  const int positions[2] = {span.start + (first_row + own_rows[0]) / GROUP, span.start + (first_row + own_rows[1]) / GROUP};
+  const int positions[2] = {span.start + (first_row + own_rows[0]) / GROUP,
+                            span.start + (first_row + own_rows[1]) / GROUP};
   const int first_position = span.start + (first_row + warp_row) / GROUP;
+  const int warp_key = warp_index() % KEY_WARPS * WARP_KEYS;
   Softmax softmax;
 #pragma unroll 1
   for (int tile = 0; tile < tiles; ++tile) {
-    const auto* own_keys = take_turn(2 * tile);
+    const int valid = keys - (first_tile + tile) * KEYS;
+    const auto& key_tile = shared.ring.take(2 * tile, valid, request);
     float scores[SCORE_FRAGMENTS][4] = {};
-#pragma unroll
-    for (int column = 0; column < HEAD_SIZE; column += MMA_DEPTH) {
-      u32 query[4];
-      load_rows(query, shared.queries + warp_row, column);
-      multiply_by_rows(scores, query, own_keys, column);
-    }
-    const int first_key = (first_tile + tile) * KEYS + warp_index() % KEY_WARPS * WARP_KEYS;
+    KvRing::Reader::score(scores, shared.queries + warp_row, key_tile, warp_key, valid);
+    const int first_key = (first_tile + tile) * KEYS + warp_key;
     if (first_key + WARP_KEYS - 1 > first_position) {
       hide_future(scores, first_key, positions);
     }
     softmax.weigh(scores, scale);
 
-    const auto* own_values = take_turn(2 * tile + 1);
+    const auto& value_tile = shared.ring.take(2 * tile + 1, valid, request);
 #pragma unroll
     for (int i = 0; i < SCORE_FRAGMENTS; i += 2) {
       u32 weights[4];
       to_fragment(weights, scores[i], scores[i + 1]);
-      multiply_by_columns(softmax.outputs, weights, own_values + i * MMA_COLUMNS);
+      KvRing::Reader::mix(softmax.outputs, weights, value_tile, warp_key + i * MMA_COLUMNS, valid);
     }
   }
 
@@ -249,8 +240,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
       }
 #pragma unroll
       for (int i = 0; i < OUTPUT_FRAGMENTS; ++i) {
-        const float low = softmax.outputs[i][2 * side] * inverse * (GATED ? sigmoid(low_of(gate_pairs[i])) : 1.0f);
-        const float high = softmax.outputs[i][2 * side + 1] * inverse * (GATED ? sigmoid(high_of(gate_pairs[i])) : 1.0f);
+        const float low_gate = GATED ? sigmoid(low_of(gate_pairs[i])) : 1.0f;
+        const float high_gate = GATED ? sigmoid(high_of(gate_pairs[i])) : 1.0f;
+        const float low = softmax.outputs[i][2 * side] * inverse * low_gate;
+        const float high = softmax.outputs[i][2 * side + 1] * inverse * high_gate;
         store_as(output + (token * HEADS + head) * HEAD_SIZE + i * MMA_COLUMNS + column, pack_pair(low, high));
       }
     }

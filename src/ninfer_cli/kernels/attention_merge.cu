@@ -3,7 +3,7 @@
 // Parameters: HEADS, KV_HEADS, HEAD_SIZE, GATED, WARP_SPLITS (the most that a warp takes).
 // Grid: (heads, tokens). Warps divide the splits, and a lane takes eight values.
 
-#include "kv_cache.cuh"
+#include "attention_partial.cuh"
 
 constexpr int WARPS = THREADS / WARP;
 

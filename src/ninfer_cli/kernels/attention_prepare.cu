@@ -1,6 +1,7 @@
-// Normalises and rotates queries in place, leaving operands, does the same to keys, and appends keys and values to the cache.
+// Normalises, rotates and transforms queries in place, leaving operands, does the same to keys, and appends keys and
+// values to the cache.
 //
-// Parameters: HEADS, KV_HEADS, HEAD_SIZE, ROTATED, NORMED, WARP_HEADS.
+// Parameters: HEADS, KV_HEADS, HEAD_SIZE, KV, ROTATED, NORMED, WARP_HEADS.
 // Grid: (tokens, all heads / (warps * WARP_HEADS)). A warp takes a head at a time, and a lane eight values of it.
 
 #include "kv_cache.cuh"
@@ -21,7 +22,7 @@ __device__ inline void sine_and_cosine(float angle, float& sine, float& cosine) 
 extern "C" __global__ void __launch_bounds__(THREADS)
     attention_prepare(const Token* tokens, bf16* queries, const bf16* keys, const bf16* values, int stride,
                       const float* frequencies, const int* axes, const float* query_norm, const float* key_norm,
-                      float eps, operand* cache) {
+                      float eps, KV::Page* cache) {
   release_next_kernel();
   const Token& token = tokens[blockIdx.x];
   const int page = token.cache_row / PAGE_TOKENS;
@@ -49,22 +50,25 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const bool is_query = head < HEADS;
     const int kv_head = head - HEADS;
     Vector x = Vector::load(is_query ? queries + row + head * HEAD_SIZE : keys + row + kv_head * HEAD_SIZE);
-    if (!is_query && lane < HEAD_LANES) {
-      const uint4 value = Vector::load(values + row + kv_head * HEAD_SIZE).operands();
-      store_as(cache + cache_offset(page, kv_head, VALUES_PLANE, place) + column, value);
+    if (!is_query) {
+      const Vector value = Vector::load(values + row + kv_head * HEAD_SIZE);
+      KV::append(cache[page_index(page, kv_head)], VALUES_PLANE, place, value);
     }
     if constexpr (NORMED) {
       const float squares = sum_lanes(lane < HEAD_LANES ? x.sum_of_squares() : 0.0f);
-      x = x * rsqrtf(squares / HEAD_SIZE + eps) * (is_query ? query_factor : key_factor);
+      x = x * rsqrtf(squares / HEAD_SIZE + eps);
+      x = is_query ? x * query_factor : x * key_factor;
     }
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {
       const float partner = __shfl_sync(ALL_LANES, x.at[i], leads ? lane + HALF_LANES : lane - HALF_LANES);
       x.at[i] = turns ? fmaf(partner, sines.at[i], x.at[i] * cosines.at[i]) : x.at[i];
     }
-    if (lane < HEAD_LANES) {
-      operand* key = cache + cache_offset(page, kv_head, KEYS_PLANE, place) + column;
-      store_as(is_query ? queries + row + head * HEAD_SIZE : key, x.operands());
+    x = KV::transform(x);
+    if (!is_query) {
+      KV::append(cache[page_index(page, kv_head)], KEYS_PLANE, place, x);
+    } else if (lane < HEAD_LANES) {
+      store_as(queries + row + head * HEAD_SIZE, x.operands());
     }
   }
 }

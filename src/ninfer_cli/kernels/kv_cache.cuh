@@ -1,21 +1,27 @@
-// A layer's KV cache: [page][KV head][keys, values][PAGE_TOKENS][HEAD_SIZE] of operands.
-// Needs the parameters KV_HEADS and HEAD_SIZE.
+// A layer's KV cache: [page][KV head] of KV::Page. Needs the parameters KV_HEADS, HEAD_SIZE and KV.
+//
+// KV is the *codec* of the cache's format, a struct in kv/ with these members:
+//
+//   Page                  one KV head's keys and values, its two *planes*, for PAGE_TOKENS tokens
+//   transform(x)          an orthogonal map that queries and keys both go through
+//   append(page, plane, token, x)
+//   Tile<KEYS>            part of a plane in shared memory
+//   request(tile, page, plane, first_token, valid)    the block starts copying a tile
+//   score(scores, queries, tile, first, valid)        scores += 16 queries times the keys from row `first` on
+//   mix(outputs, weights, tile, first, valid)         outputs += weights times the 16 values from row `first` on
+//   CODED                 whether a tile holds something other than operands; if so there is also
+//   expand(operands, tile, plane, valid)              the block decodes a tile into one of Bf16Kv
+//
+// In `transform` and `append` a whole warp takes part, and lane i holds values 8i to 8i + 7 of one head, if there are
+// that many. A tile's rows from `valid` on count as zeros, since the cache is never cleared and may hold anything.
 #pragma once
 
-#include "pass.cuh"
+#include "kv/bf16.cuh"
+#include "kv/int8.cuh"
 
 constexpr int KEYS_PLANE = 0;
 constexpr int VALUES_PLANE = 1;
 
-__device__ inline u64 cache_offset(int page, int kv_head, int plane, int token) {
-  return (((u64(page) * KV_HEADS + kv_head) * 2 + plane) * PAGE_TOKENS + token) * HEAD_SIZE;
+__device__ inline u64 page_index(int page, int kv_head) {
+  return u64(page) * KV_HEADS + kv_head;
 }
-
-// What one split of the context contributes to one head's output, before the division by the sum of weights.
-struct __align__(16) Partial {
-  float values[HEAD_SIZE];
-  float largest;  // the base-2 exponent that its weights are relative to
-  float sum;      // 0 if it saw no key, and then `values` is not written
-};
-
-constexpr float LOWEST_SCORE = -1e30f;  // finite, so that the difference of two is a number

@@ -6,10 +6,11 @@ from math import e, log2, sqrt
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import NULL, Card, Kernel
-from ninfer_cli.ops.batch import PAGE_TOKENS
+from ninfer_cli.ops.batch import check_kv_dtype
+from ninfer_cli.ops.cuda.attention_codecs import CODECS, OPERANDS, Codec
 from ninfer_cli.ops.cuda.inputs import Inputs
 from ninfer_cli.ops.cuda.routes import ANY_WIDTH, Routes
-from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, VECTOR, WARP, Rows, Workspace, ceil_div
+from ninfer_cli.ops.cuda.workspace import FP32_BYTES, VECTOR, WARP, Rows, Workspace, ceil_div
 from ninfer_cli.ops.protocol import Attention
 
 MMA_ROWS = 16
@@ -28,6 +29,11 @@ class _Geometry:
     heads: int
     kv_heads: int
     head_size: int
+    kv_dtype: str = "bf16"
+
+    @property
+    def codec(self) -> Codec:
+        return CODECS[self.kv_dtype]
 
     @property
     def parameters(self) -> dict[str, int]:
@@ -56,13 +62,22 @@ DECODE_SCHEDULES = (
     AttentionSchedule(1, 4, 64, 3, 2),
     AttentionSchedule(1, 2, 32, 3, 3),
 )
+CODED_DECODE_SCHEDULES = (
+    AttentionSchedule(1, 4, 64, 5),
+    AttentionSchedule(1, 4, 64, 3),
+    AttentionSchedule(1, 4, 64, 7),
+    AttentionSchedule(1, 4, 64, 5, 2),
+    AttentionSchedule(1, 4, 64, 3, 2),
+    AttentionSchedule(1, 2, 32, 5, 3),
+)
+"""Tiles of codes are smaller, so a deeper ring keeps as many bytes on their way."""
 PREFILL_SCHEDULES = (
     AttentionSchedule(8, 1, 64, 3),
     AttentionSchedule(4, 1, 64, 2),
     AttentionSchedule(4, 1, 32, 3),
     AttentionSchedule(3, 1, 32, 2),
 )
-"""In both, the first that fits the card is the default."""
+"""In each list, the first that fits the card is the default."""
 DECODE_ROWS = 2 * MMA_ROWS
 """The most rows, for each KV head, of a span that counts as decode."""
 
@@ -76,18 +91,19 @@ class AttentionOperation:
 
     @property
     def key(self) -> str:
-        shape = self.geometry
-        return f"attention/{'decode' if self.decode else 'prefill'}/{shape.heads}x{shape.kv_heads}x{shape.head_size}"
+        shape, phase = self.geometry, "decode" if self.decode else "prefill"
+        return f"attention/{phase}/{shape.kv_dtype}/{shape.heads}x{shape.kv_heads}x{shape.head_size}"
 
     @property
     def bands(self) -> tuple[int, ...]:
         return (1, 8, ANY_WIDTH) if self.decode else (ANY_WIDTH,)
 
     def candidates(self, card: Card, band: int) -> dict[str, AttentionSchedule]:
+        for_decode = CODED_DECODE_SCHEDULES if self.geometry.codec.coded else DECODE_SCHEDULES
         return {
             schedule.name: schedule
-            for schedule in (DECODE_SCHEDULES if self.decode else PREFILL_SCHEDULES)
-            if _shared_bytes(self.geometry.head_size, schedule) <= card.block_shared_bytes
+            for schedule in (for_decode if self.decode else PREFILL_SCHEDULES)
+            if _shared_bytes(self.geometry, schedule) <= card.block_shared_bytes
         }
 
 
@@ -98,13 +114,14 @@ class AttentionLayer:
                 f"heads of {spec.head_size} with {spec.rotated} rotated need --backend cpu; "
                 f"the GPU takes multiples of {HEAD_STEP} up to {LARGEST_HEAD}"
             )
+        check_kv_dtype(workspace.limits.kv_dtype, spec.head_size)
         self._workspace = workspace
         self._routes = routes
         self._spec = spec
-        self._geometry = _Geometry(spec.heads, spec.kv_heads, spec.head_size)
+        self._geometry = _Geometry(spec.heads, spec.kv_heads, spec.head_size, workspace.limits.kv_dtype)
         self._rotation = [workspace.constant(spec.frequencies), workspace.constant(spec.axes)]
         self._norms = [workspace.constant(norm) for norm in (spec.query_norm, spec.key_norm) if norm is not None]
-        self.cache = workspace.pages(spec.kv_heads * 2 * PAGE_TOKENS * spec.head_size * BF16_BYTES)
+        self.cache = workspace.pages(spec.kv_heads * self._geometry.codec.page_bytes(spec.head_size))
 
     def attend(self, inputs: Inputs, query: Rows, key: Rows, value: Rows, gate: Rows | None) -> Rows:
         """All four are columns of one projection, so they share a stride."""
@@ -150,16 +167,19 @@ class AttentionLayer:
         )
 
 
-def _shared_bytes(head_size: int, schedule: AttentionSchedule) -> int:
-    row_bytes = (head_size + VECTOR) * BF16_BYTES
+def _shared_bytes(geometry: _Geometry, schedule: AttentionSchedule) -> int:
+    head_size = geometry.head_size
+    slot = geometry.codec.tile_bytes(head_size, schedule.keys)
+    being_read = OPERANDS.tile_bytes(head_size, schedule.keys) if schedule.row_warps > 1 else slot
+    ring = (schedule.depth - 1) * slot + being_read
     handovers = max(schedule.key_warps - 1, 1) * (head_size + VECTOR) * MMA_ROWS * FP32_BYTES
-    return schedule.row_warps * MMA_ROWS * row_bytes + max(schedule.depth * schedule.keys * row_bytes, handovers)
+    return OPERANDS.tile_bytes(head_size, schedule.row_warps * MMA_ROWS) + max(ring, handovers)
 
 
 @cache
 def _prepare_kernel(geometry: _Geometry, rotated: int, normed: bool, warp_heads: int) -> Kernel:
     parameters = {**geometry.parameters, "ROTATED": rotated, "NORMED": normed, "WARP_HEADS": warp_heads}
-    return Kernel.of("attention_prepare", PREPARE_WARPS * WARP, 0, **parameters)
+    return Kernel.of("attention_prepare", PREPARE_WARPS * WARP, 0, KV=geometry.codec.parameter, **parameters)
 
 
 @cache
@@ -167,8 +187,9 @@ def _attention_kernel(geometry: _Geometry, gated: bool, schedule: AttentionSched
     return Kernel.of(
         "attention",
         schedule.row_warps * schedule.key_warps * WARP,
-        _shared_bytes(geometry.head_size, schedule),
+        _shared_bytes(geometry, schedule),
         **geometry.parameters,
+        KV=geometry.codec.parameter,
         GATED=gated,
         ROW_WARPS=schedule.row_warps,
         KEYS=schedule.keys,

@@ -1,0 +1,52 @@
+// The unquantised KV format: operands, just as the tensor cores take them. kv_cache.cuh describes the members.
+#pragma once
+
+#include "../fragments.cuh"
+#include "../pass.cuh"
+
+struct Bf16Kv {
+  static constexpr bool CODED = false;
+
+  struct Page {
+    operand planes[2][PAGE_TOKENS][HEAD_SIZE];
+  };
+
+  template <int KEYS>
+  struct Tile {
+    PaddedRow<HEAD_SIZE> rows[KEYS];
+  };
+
+  __device__ static Vector transform(const Vector& x) {
+    return x;
+  }
+
+  __device__ static void append(Page& page, int plane, int token, const Vector& x) {
+    const int column = lane_index() * VECTOR;
+    if (column < HEAD_SIZE) {
+      store_as(&page.planes[plane][token][column], x.operands());
+    }
+  }
+
+  template <int KEYS>
+  __device__ static void request(Tile<KEYS>& tile, const Page& page, int plane, int first_token, int valid) {
+    const operand* first = page.planes[plane][first_token];
+    request_rows(tile.rows, valid, [&](int row) { return first + row * HEAD_SIZE; });
+  }
+
+  template <int FRAGMENTS, int KEYS>
+  __device__ static void score(float (&scores)[FRAGMENTS][4], const PaddedRow<HEAD_SIZE>* queries,
+                               const Tile<KEYS>& tile, int first, int /* valid */) {
+#pragma unroll
+    for (int column = 0; column < HEAD_SIZE; column += MMA_DEPTH) {
+      u32 query[4];
+      load_rows(query, queries, column);
+      multiply_by_rows(scores, query, tile.rows + first, column);
+    }
+  }
+
+  template <int FRAGMENTS, int KEYS>
+  __device__ static void mix(float (&outputs)[FRAGMENTS][4], const u32 (&weights)[4], const Tile<KEYS>& tile,
+                             int first, int /* valid */) {
+    multiply_by_columns(outputs, weights, tile.rows + first);
+  }
+};

@@ -1,0 +1,3 @@
+from tests.kernels.conftest import hardware
+
+__all__ = ["hardware"]
