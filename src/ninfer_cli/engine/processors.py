@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.base.errors import NoGpuError
@@ -39,7 +40,7 @@ def open_processor(
     if options.backend == "cpu":
         return _cpu()
     try:
-        return _gpu(options)
+        return _gpu(options, artifact, progress)
     except NoGpuError as error:
         if options.backend == "cuda":
             raise
@@ -50,14 +51,27 @@ def _cpu(no_gpu: str | None = None) -> Processor:
     return Processor(ReferenceBackend, CPU_PREFILL_CHUNK, "memory to run on the CPU", no_gpu=no_gpu)
 
 
-def _gpu(options: RuntimeOptions) -> Processor:
+def _gpu(options: RuntimeOptions, artifact: Artifact, progress: Progress) -> Processor:
     from ninfer_cli.gpu.cuda_device import CudaDevice
 
     device = CudaDevice(options.device)
-
-    def make_backend(limits: Limits) -> Backend:
+    try:
+        from ninfer_cli.engine.calibration.startup import starting_routes
         from ninfer_cli.ops.cuda.backend import CudaBackend
 
-        return CudaBackend(device, limits, graphs=options.cuda_graph)
+        open_device = partial(CudaDevice, options.device)
+        routes = starting_routes(options, artifact, _widest_pass(options), device, open_device, progress)
+    except BaseException:
+        device.close()
+        raise
+
+    def make_backend(limits: Limits) -> Backend:
+        return CudaBackend(device, limits, graphs=options.cuda_graph, routes=routes)
 
     return Processor(make_backend, GPU_PREFILL_CHUNK, "GPU memory", close=device.close)
+
+
+def _widest_pass(options: RuntimeOptions) -> int:
+    """The most tokens that a pass on the GPU may come to hold."""
+    chunk = options.prefill_chunk or GPU_PREFILL_CHUNK
+    return min(chunk, options.kv_capacity or options.slots * (options.max_context or chunk))

@@ -8,11 +8,11 @@ from typing import Any
 
 from ninfer_cli.artifact.documents import MalformedError, as_id, as_list, as_mapping, as_size, quoted
 from ninfer_cli.gpu.device import Card
+from ninfer_cli.gpu.tiers import TIERS, nearest_tier
 
 ORIGIN = "ninfer-cli"
 """Marks our entries. The C++ NInfer's have the same form, and name its own kernels."""
 DIGEST_LENGTH = 16
-OVERLAP_CAPABILITY = 90
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,9 @@ def digest_of(value: object) -> str:
 def hardware_class(card: Card) -> str:
     """Like `nvidia-geforce-rtx-3090-sm86`. A card that is not run as itself is a class of its own."""
     words = [*re.findall("[a-z0-9]+", card.name.lower()), f"sm{card.capability}"]
-    if card.capability >= OVERLAP_CAPABILITY and not card.overlaps:
+    if card.tier != nearest_tier(card.capability):
+        words.append(f"tier{card.tier}")
+    if TIERS[card.tier].overlaps and not card.overlaps:
         words.append("nopdl")
     return "-".join(words)
 

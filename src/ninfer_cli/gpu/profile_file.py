@@ -3,8 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +64,38 @@ def read_document(path: Path) -> dict[str, Any]:
     return document
 
 
-def document_to_update(path: Path) -> dict[str, Any]:
+def check_writable(path: Path) -> None:
+    """Refuse now what `save_routes` would refuse after the work."""
+    with _locked(path):
+        pass
+
+
+def save_routes(path: Path, card: Card, routes: Mapping[str, Route], stamp: Mapping[str, object]) -> None:
+    """Lay these routes over those of our entry for the card."""
+    with _locked(path) as target:
+        document = _updated(_document_to_update(path), card, routes, stamp)
+        with replacing(target) as file:
+            file.write(as_text(document).encode())
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[Path]:
+    """Makes rival processes take turns. It gives the file itself, so that a link to it is not replaced."""
+    from filelock import FileLock, Timeout
+
+    _document_to_update(path)  # so that no lock is left beside a file that is refused
+    target = Path(os.path.realpath(path))
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{target}.lock", timeout=LOCK_SECONDS):
+            yield target
+    except Timeout as error:
+        raise NinferError(f"cannot write {path}: another process holds {error.lock_file}") from None
+    except OSError as error:
+        raise NinferError(f"cannot write {path}: {error.strerror or error}; name another file") from None
+
+
+def _document_to_update(path: Path) -> dict[str, Any]:
     """Refuses a file that writing would destroy. Only our own cache file is given up when it is broken."""
     try:
         return read_document(path)
@@ -72,24 +103,6 @@ def document_to_update(path: Path) -> dict[str, Any]:
         if isinstance(error, NewerSchemaError) or path != cache_folder() / DEFAULT_NAME:
             raise NinferError(f"{error}; it is left as it is, so name another file") from None
         return new_document()
-
-
-def save_routes(path: Path, card: Card, routes: Mapping[str, Route], stamp: Mapping[str, object]) -> None:
-    """Lay these routes over those of our entry for the card. The lock makes rival processes take turns."""
-    from filelock import FileLock, Timeout
-
-    document_to_update(path)  # no lock file is left beside a file that is refused
-    target = Path(os.path.realpath(path))
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{target}.lock", timeout=LOCK_SECONDS):
-            document = _updated(document_to_update(path), card, routes, stamp)
-            with replacing(target) as file:
-                file.write(as_text(document).encode())
-    except Timeout as error:
-        raise NinferError(f"cannot write {path}: another process holds {error.lock_file}") from None
-    except OSError as error:
-        raise NinferError(f"cannot write {path}: {error.strerror or error}") from None
 
 
 def _updated(

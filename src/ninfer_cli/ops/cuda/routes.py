@@ -1,6 +1,6 @@
 """Routes are data: each operation lists its candidate schedules, and a table may name the one for a band of widths."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 from ninfer_cli.gpu.device import Card
@@ -27,18 +27,27 @@ class Operation(Protocol[Candidate]):
         """By name, the default first. All of them fit the card."""
 
 
+def choice(rows: Sequence[tuple[int, str]], band: int) -> str:
+    """The name that one key's rows of a `Table` give a band, or ""."""
+    return next((name for last, name in rows if band <= last), "")
+
+
 class Routes:
     def __init__(self, card: Card, table: Table | None = None) -> None:
         self._card = card
         self._table = table or {}
         self.picked: dict[tuple[Operation[Any], int], Any] = {}
         """The candidate in use for each operation and band that has been asked for."""
+        self.watcher: Callable[[Operation[Any], int], None] | None = None
+        """Is told the operation and band of every pick, which is how calibration knows whose launches follow."""
 
     def pick(self, operation: Operation[Candidate], width: int) -> Candidate:
         band = next(band for band in operation.bands if width <= band)
+        if self.watcher is not None:
+            self.watcher(operation, band)
         if (operation, band) not in self.picked:
             candidates = operation.candidates(self._card, band)
-            name = next((name for last, name in self._table.get(operation.key, ()) if band <= last), "")
+            name = choice(self._table.get(operation.key, ()), band)
             self.picked[operation, band] = candidates[name if name in candidates else next(iter(candidates))]
         candidate: Candidate = self.picked[operation, band]
         return candidate
