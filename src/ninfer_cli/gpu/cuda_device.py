@@ -1,7 +1,6 @@
 """A real GPU: CuPy for memory, streams, graphs and cuBLAS, and the driver API for launches with attributes."""
 
 import ctypes
-import os
 import threading
 import warnings
 from collections.abc import Callable, Collection, Sequence
@@ -14,9 +13,9 @@ from ninfer_cli.base.errors import NinferError, NoGpuError
 from ninfer_cli.base.progress import Progress, silent
 from ninfer_cli.gpu.compiler import compiler_version
 from ninfer_cli.gpu.cublas import Cublas
-from ninfer_cli.gpu.device import Argument, Bytes, Card, Gemm, Grid, Kernel, Pointer
+from ninfer_cli.gpu.device import Argument, Bytes, Gemm, Grid, Kernel, Pointer
+from ninfer_cli.gpu.driver import checked, cuda_version, describe_card, find_handle, open_driver, setting
 from ninfer_cli.gpu.kernel_cache import KernelCache
-from ninfer_cli.gpu.tiers import TIERS, nearest_tier
 from ninfer_cli.gpu.toolchain import INSTALL_HINT, check_compiler, check_driver
 
 SYNC_FLAGS = {"auto": 0, "spin": 1, "yield": 2, "blocking": 4}
@@ -49,15 +48,14 @@ class CudaDevice:
     """The `Device` of this index."""
 
     def __init__(self, index: int) -> None:
-        sync = _choice("NINFER_CUDA_SYNC", SYNC_FLAGS, "auto")
-        pdl = _choice("NINFER_PDL", ("0", "1"), "1") == "1"
-        self._driver = _open_driver()
+        sync = setting("NINFER_CUDA_SYNC", SYNC_FLAGS, "auto")
+        self._driver = open_driver()
         self._index = index
         self._blocking = sync == "blocking"
-        handle = self._find(index)
-        self.card = self._describe(handle, pdl).with_forced_tier()
+        handle = find_handle(self._driver, index)
+        self.card = describe_card(self._driver, handle)
         check_compiler(self.card.capability, compiler_version())
-        _checked(self._driver.cuDevicePrimaryCtxSetFlags(handle, SYNC_FLAGS[sync]))
+        checked(self._driver.cuDevicePrimaryCtxSetFlags(handle, SYNC_FLAGS[sync]))
         # Making the context and importing CuPy each take a good part of a second, and only the import needs Python.
         context = threading.Thread(target=self._driver.cuDevicePrimaryCtxRetain, args=(handle,))
         context.start()
@@ -65,8 +63,8 @@ class CudaDevice:
             self._cuda = _import_cupy()
         finally:
             context.join()
-        (driver_version,) = _checked(self._driver.cuDriverGetVersion())
-        check_driver(self.card.capability, driver_version, _packages_version())
+        packages = max(int(compiler_version().partition(".")[0]), _cupy_version())
+        check_driver(self.card.capability, cuda_version(self._driver), packages)
         try:
             self._cuda.runtime.setDevice(index)
             self._stream = self._cuda.Stream(non_blocking=True)
@@ -127,7 +125,7 @@ class CudaDevice:
                 (attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes),
                 (attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, ALL_SHARED),
             ):
-                _checked(driver.cuFuncSetAttribute(function, name, value))
+                checked(driver.cuFuncSetAttribute(function, name, value))
             self._functions[kernel] = function
 
     @_on_device
@@ -142,7 +140,7 @@ class CudaDevice:
         if overlap and self.card.overlaps:
             config.attrs, config.numAttrs = [self._overlap], 1
         types = tuple([ARGUMENT_TYPES[type(argument)] for argument in arguments])
-        _checked(self._driver.cuLaunchKernelEx(config, self._functions[kernel], (tuple(arguments), types), 0))
+        checked(self._driver.cuLaunchKernelEx(config, self._functions[kernel], (tuple(arguments), types), 0))
 
     @_on_device
     def gemm(self, gemm: Gemm) -> None:
@@ -183,48 +181,6 @@ class CudaDevice:
     def _cublas(self) -> Cublas:
         return Cublas()
 
-    def _find(self, index: int) -> Any:
-        (count,) = _checked(self._driver.cuDeviceGetCount())
-        if not 0 <= index < count:
-            raise NinferError(f"there is no GPU {index}; --device takes 0 to {count - 1} here")
-        return _checked(self._driver.cuDeviceGet(index))[0]
-
-    def _describe(self, handle: Any, pdl: bool) -> Card:
-        def attribute(name: str) -> int:
-            key = getattr(self._driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-            return int(_checked(self._driver.cuDeviceGetAttribute(key, handle))[0])
-
-        (name,) = _checked(self._driver.cuDeviceGetName(256, handle))
-        capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
-        return Card(
-            name=name.split(b"\0")[0].decode(errors="replace"),
-            capability=capability,
-            multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
-            block_shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
-            overlaps=pdl and TIERS[nearest_tier(capability)].overlaps,
-        )
-
-
-def _choice(variable: str, choices: Collection[str], default: str) -> str:
-    value = os.environ.get(variable, default)
-    if value not in choices:
-        raise NinferError(f"{variable} is {value!r}; unset it or use one of {', '.join(choices)}")
-    return value
-
-
-def _open_driver() -> Any:
-    try:
-        from cuda.bindings import driver
-    except ImportError as error:
-        raise NoGpuError(f"CUDA support is not installed; {INSTALL_HINT}") from error
-    try:
-        (status,) = driver.cuInit(0)
-    except (OSError, RuntimeError) as error:
-        raise NoGpuError("no NVIDIA driver was found; install one to use a GPU") from error
-    if status != 0:
-        raise NoGpuError(f"the NVIDIA driver offers no GPU ({status.name}); check nvidia-smi and CUDA_VISIBLE_DEVICES")
-    return driver
-
 
 def _import_cupy() -> Any:
     try:
@@ -236,16 +192,8 @@ def _import_cupy() -> Any:
     return cupy.cuda
 
 
-def _packages_version() -> int:
-    """The newer of the major versions of CUDA that NVRTC and CuPy are for."""
+def _cupy_version() -> int:
+    """The major version of the CUDA that CuPy was built for."""
     from cupy_backends.cuda.api.driver import get_build_version
 
-    return max(int(compiler_version().partition(".")[0]), int(get_build_version()) // 1000)
-
-
-def _checked(result: Sequence[Any]) -> list[Any]:
-    """The values that follow the status in what a binding returns."""
-    status, *values = result
-    if status != 0:
-        raise NinferError(f"the GPU failed: {status.name}")
-    return values
+    return int(get_build_version()) // 1000

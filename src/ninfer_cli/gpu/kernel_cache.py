@@ -7,6 +7,7 @@ then the cubin. It is renamed into place, so readers need no lock, and rival wri
 import hashlib
 import logging
 import os
+import tempfile
 import threading
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -32,6 +33,7 @@ _HEADER_BYTES = len(_MAGIC) + hashlib.sha256().digest_size
 _MAX_ENTRY_BYTES = 64 << 20
 _MAX_WORKERS = 16  # each holds the working memory of a compiler
 _STAGE = "Compiling kernels"
+_ADVICE = "to keep compiled kernels, set NINFER_KERNEL_CACHE to a writable folder"
 
 _log = logging.getLogger("ninfer")
 
@@ -54,7 +56,16 @@ class KernelCache:
         self._capability = capability
         self._tier = tier or nearest_tier(capability)
         self._include_path = include_path
-        self._writable = True
+        self.writable = True
+        """Until a write has failed."""
+
+    def require_folder(self) -> None:
+        """For those who compile only to fill the cache, and should not learn afterwards that it cannot be."""
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.folder).close()
+        except OSError as error:
+            raise NinferError(f"cannot write to {self.folder}: {error.strerror}; {_ADVICE}") from None
 
     def fetch(self, kernels: Collection[Kernel], progress: Progress) -> dict[Kernel, bytes]:
         """The cubin of each kernel. `progress` is called only if some have to be compiled."""
@@ -99,14 +110,14 @@ class KernelCache:
         return cubins
 
     def _write(self, entry: Path, cubin: bytes) -> None:
-        if not self._writable:
+        if not self.writable:
             return
         try:
             with replacing(entry) as file:
                 file.write(_header(entry, cubin) + cubin)
         except NinferError as error:
-            self._writable = False
-            _log.warning("%s; to keep compiled kernels, set NINFER_KERNEL_CACHE to a writable folder", error)
+            self.writable = False
+            _log.warning("%s; %s", error, _ADVICE)
 
 
 def _header(entry: Path, cubin: bytes) -> bytes:

@@ -1,0 +1,109 @@
+"""`ninfer compile`."""
+
+import re
+from contextlib import closing
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.cli import console, options
+
+if TYPE_CHECKING:
+    from ninfer_cli.artifact.container import Artifact
+    from ninfer_cli.engine.options import RuntimeOptions
+    from ninfer_cli.gpu.device import Card, Kernel
+
+MOST_MULTIPROCESSORS = 1024
+MULTIPROCESSORS_HELP = "Schedules depend on it; 'ninfer doctor' prints it. By default, that of the tier's usual card."
+
+
+def command(
+    model: options.Model,
+    arch: Annotated[str, typer.Option(metavar="NN", help="The card's compute capability: 86, 8.6 or sm_86.")],
+    multiprocessors: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=MOST_MULTIPROCESSORS, help=MULTIPROCESSORS_HELP)
+    ] = None,
+    max_context: options.MaxContext = None,
+    kv_capacity: options.KvCapacity = None,
+    prefill_chunk: options.PrefillChunk = None,
+    kv_dtype: options.KvDtype = "bf16",
+    device_profile: options.DeviceProfile = "auto",
+    log_level: options.LogLevel = "info",
+) -> None:
+    """Fill the kernel cache for a model and a card, without a GPU.
+
+    Every schedule that a profile could pick is compiled; with --device-profile off, only the defaults.
+    """
+    from ninfer_cli.artifact.catalogue import resolve
+    from ninfer_cli.artifact.container import Artifact
+    from ninfer_cli.engine.options import RuntimeOptions
+    from ninfer_cli.gpu.absent_device import absent_card
+    from ninfer_cli.gpu.compiler import check_target
+    from ninfer_cli.gpu.kernel_cache import KernelCache
+    from ninfer_cli.gpu.tiers import TIERS, nearest_tier
+
+    console.set_up_logging(log_level)
+    settings = RuntimeOptions(
+        max_context=max_context,
+        kv_capacity=options.kv_capacity_tokens(kv_capacity),
+        prefill_chunk=prefill_chunk,
+        kv_dtype=kv_dtype,
+        device_profile=device_profile,
+    )
+    card = absent_card(_capability(arch), multiprocessors)
+    check_target(card.capability)
+    cache = KernelCache(card.capability, tier=card.tier)
+    cache.require_folder()
+    with console.progress_bars() as progress, Artifact.open(resolve(model, progress)) as artifact:
+        kernels = _kernels(artifact, settings, card)
+        if multiprocessors is None:
+            usual = TIERS[nearest_tier(card.capability)].usual_card
+            message = "assuming the %s's %s multiprocessors; for another card give --multiprocessors"
+            console.log.info(message, usual, card.multiprocessors)
+        cache.fetch(kernels, progress)
+    if not cache.writable:
+        raise NinferError(f"some kernels could not be written to {cache.folder}")
+    target = f"{card.name} (tier {card.tier}, {card.multiprocessors} multiprocessors)"
+    print(f"{len(kernels)} kernels for {target} are in {cache.folder}")
+
+
+def _capability(arch: str) -> int:
+    match = re.fullmatch(r"(?:sm_?)?([1-9][0-9]?)\.?([0-9])a?", arch)
+    if match is None:
+        raise NinferError(f"--arch takes a compute capability such as 75, 86 or 120, not {arch!r}")
+    return int(match[1] + match[2])
+
+
+def _kernels(artifact: "Artifact", settings: "RuntimeOptions", card: "Card") -> list["Kernel"]:
+    """Start the model as `run` would, up to where it asks for its kernels."""
+    from functools import partial
+
+    from ninfer_cli.base.progress import silent
+    from ninfer_cli.engine.memory import fit_model
+    from ninfer_cli.engine.processors import open_processor
+    from ninfer_cli.gpu.absent_device import AbsentDevice, CannotLoadError
+    from ninfer_cli.model import build_model, read_config
+    from ninfer_cli.ops.cuda.backend import CudaBackend
+    from ninfer_cli.text.tokenizer import Tokenizer
+
+    processor = open_processor(settings, artifact, silent, partial(CudaBackend, AbsentDevice(card)))
+    native_context, public_tokens = (
+        read_config(artifact).decoder.native_context,
+        Tokenizer(artifact.resource).public_tokens,
+    )
+    limits = fit_model(artifact, processor, settings, native_context, public_tokens).limits
+    with closing(CudaBackend(AbsentDevice(card), limits)) as backend:
+        decoder, picked = build_model(artifact, backend), backend.routes.picked
+        backend.plan(decoder)
+        if settings.device_profile != "off":
+            # A backend keeps the kernels of all its plans, so each round plans with every operation's next candidate.
+            candidates = {pick: list(pick[0].candidates(card, pick[1]).values()) for pick in picked}
+            for place in range(1, max(map(len, candidates.values()))):
+                picked.update({pick: choices[place % len(choices)] for pick, choices in candidates.items()})
+                backend.plan(decoder)
+        try:
+            backend.start(1, silent)
+        except CannotLoadError as stop:
+            return stop.kernels
+    raise AssertionError("the backend started without loading a kernel")

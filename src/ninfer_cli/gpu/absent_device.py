@@ -1,0 +1,71 @@
+"""A card that is described but not present, for finding out which kernels a model would load on it."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import NoReturn
+
+import numpy as np
+
+from ninfer_cli.base.progress import Progress
+from ninfer_cli.gpu.device import NULL, Argument, Bytes, Card, Gemm, Grid, Kernel, Pointer
+from ninfer_cli.gpu.tiers import TIERS, architecture, nearest_tier
+
+AMPLE_BYTES = 1 << 50
+
+
+class CannotLoadError(Exception):
+    """Ends a start at the point where it asks for its kernels, which is before it reads any weights."""
+
+    def __init__(self, kernels: Collection[Kernel]) -> None:
+        super().__init__("an absent card loads no kernels")
+        self.kernels = list(dict.fromkeys(kernels))
+
+
+def absent_card(capability: int, multiprocessors: int | None = None) -> Card:
+    """A card with the limits of its tier, as NINFER_TIER leaves it. By default it is the size of the usual one."""
+    tier = TIERS[nearest_tier(capability)]
+    multiprocessors = multiprocessors or tier.multiprocessors
+    card = Card(architecture(capability), capability, multiprocessors, tier.block_shared_bytes, tier.overlaps)
+    return card.with_forced_tier()
+
+
+class AbsentDevice:
+    """A `Device` with room for anything. It forgets what it is given, and runs nothing."""
+
+    def __init__(self, card: Card) -> None:
+        self.card = card
+
+    def free_bytes(self) -> int:
+        return AMPLE_BYTES
+
+    def allocate(self, size: int) -> Pointer:
+        return NULL
+
+    def pinned(self, size: int) -> Bytes:
+        return np.zeros(size, np.uint8)
+
+    def upload(self, target: Pointer, source: Bytes) -> None:
+        """There is no memory to write."""
+
+    def clear(self, target: Pointer, size: int) -> None:
+        """There is no memory to write."""
+
+    def mark(self) -> Callable[[], None]:
+        return lambda: None
+
+    def close(self) -> None:
+        """Nothing is held."""
+
+    def load(self, kernels: Collection[Kernel], progress: Progress) -> NoReturn:
+        raise CannotLoadError(kernels)
+
+    def launch(self, kernel: Kernel, grid: Grid, arguments: Sequence[Argument], overlap: bool = True) -> NoReturn:
+        raise CannotLoadError([kernel])
+
+    def download(self, target: Bytes, source: Pointer) -> NoReturn:
+        raise AssertionError("an absent card has no results")
+
+    def gemm(self, gemm: Gemm) -> NoReturn:
+        raise AssertionError("an absent card multiplies nothing")
+
+    def capture(self, record: Callable[[], None]) -> NoReturn:
+        raise AssertionError("an absent card has no graphs")

@@ -1,0 +1,73 @@
+"""What the NVIDIA driver says about itself and its cards. Asking makes no context and needs no CuPy."""
+
+import os
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from ninfer_cli.base.errors import NinferError, NoGpuError
+from ninfer_cli.gpu.device import Card
+from ninfer_cli.gpu.tiers import TIERS, nearest_tier
+from ninfer_cli.gpu.toolchain import INSTALL_HINT
+
+NAME_BYTES = 256
+
+
+def open_driver() -> Any:
+    """The bindings of the driver API, started."""
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise NoGpuError(f"CUDA support is not installed; {INSTALL_HINT}") from error
+    try:
+        (status,) = driver.cuInit(0)
+    except (OSError, RuntimeError) as error:
+        raise NoGpuError("no NVIDIA driver was found; install one to use a GPU") from error
+    if status != 0:
+        raise NoGpuError(f"the NVIDIA driver offers no GPU ({status.name}); check nvidia-smi and CUDA_VISIBLE_DEVICES")
+    return driver
+
+
+def cuda_version(driver: Any) -> int:
+    """The newest CUDA that the driver serves: 12040 for 12.4."""
+    return int(checked(driver.cuDriverGetVersion())[0])
+
+
+def find_handle(driver: Any, index: int) -> Any:
+    (count,) = checked(driver.cuDeviceGetCount())
+    if not 0 <= index < count:
+        raise NinferError(f"there is no GPU {index}; --device takes 0 to {count - 1} here")
+    return checked(driver.cuDeviceGet(index))[0]
+
+
+def describe_card(driver: Any, handle: Any) -> Card:
+    """The card as NINFER_TIER and NINFER_PDL leave it."""
+
+    def attribute(name: str) -> int:
+        key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(checked(driver.cuDeviceGetAttribute(key, handle))[0])
+
+    (name,) = checked(driver.cuDeviceGetName(NAME_BYTES, handle))
+    capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+    card = Card(
+        name=name.split(b"\0")[0].decode(errors="replace"),
+        capability=capability,
+        multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+        block_shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        overlaps=setting("NINFER_PDL", ("0", "1"), "1") == "1" and TIERS[nearest_tier(capability)].overlaps,
+    )
+    return card.with_forced_tier()
+
+
+def setting(variable: str, choices: Collection[str], default: str) -> str:
+    value = os.environ.get(variable, default)
+    if value not in choices:
+        raise NinferError(f"{variable} is {value!r}; unset it or use one of {', '.join(choices)}")
+    return value
+
+
+def checked(result: Sequence[Any]) -> list[Any]:
+    """The values that follow the status in what a binding returns."""
+    status, *values = result
+    if status != 0:
+        raise NinferError(f"the GPU failed: {status.name}")
+    return values
