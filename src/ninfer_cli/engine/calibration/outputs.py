@@ -12,7 +12,7 @@ from ninfer_cli.ops.protocol import Floats
 CHECKED_TOKENS = 64
 """The last of a pass, where a ragged block of tokens would be."""
 ROW_ERROR = 0.02
-"""Of a row's norm. Rounding weights and results to bf16 makes about a fifth of this."""
+"""Of a row's norm. Rounding to bf16 makes up to 0.008, when cuBLAS computes the inputs of a SwiGLU."""
 VALUE_ERROR = 0.04
 """Of a row's largest value."""
 
