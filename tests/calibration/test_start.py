@@ -48,13 +48,11 @@ def winners(table):
     return {(key, band): name for key, rows in table.items() for band, name in rows if name}
 
 
-def test_a_card_is_calibrated_once_and_off_ignores_the_result(workshop, warnings):
-    assert start(workshop, device_profile="off") == ({}, False)
+def test_a_card_is_calibrated_once_unless_it_is_asked_for_again(workshop, warnings):
     table, measured = start(workshop)
     assert measured
     assert winners(table)
     assert start(workshop) == (table, False)
-    assert start(workshop, device_profile="off") == ({}, False)
     assert start(workshop, device_profile="calibrate") == (table, True)
     assert warnings() == []
 

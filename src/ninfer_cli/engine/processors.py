@@ -9,6 +9,7 @@ from ninfer_cli.base.errors import NoGpuError
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.ops.batch import Limits
+from ninfer_cli.ops.cuda.routes import Table
 from ninfer_cli.ops.protocol import Backend
 from ninfer_cli.ops.reference import ReferenceBackend
 
@@ -55,17 +56,20 @@ def _gpu(options: RuntimeOptions, artifact: Artifact, progress: Progress) -> Pro
     from ninfer_cli.gpu.cuda_device import CudaDevice
 
     device = CudaDevice(options.device)
+    routes: Table = {}
     try:
-        from ninfer_cli.engine.calibration.startup import starting_routes
-        from ninfer_cli.ops.cuda.backend import CudaBackend
+        if options.device_profile != "off":
+            from ninfer_cli.engine.calibration.startup import starting_routes
 
-        open_device = partial(CudaDevice, options.device)
-        routes = starting_routes(options, artifact, _widest_pass(options), device, open_device, progress)
+            open_device = partial(CudaDevice, options.device)
+            routes = starting_routes(options, artifact, _widest_pass(options), device, open_device, progress)
     except BaseException:
         device.close()
         raise
 
     def make_backend(limits: Limits) -> Backend:
+        from ninfer_cli.ops.cuda.backend import CudaBackend
+
         return CudaBackend(device, limits, graphs=options.cuda_graph, routes=routes)
 
     return Processor(make_backend, GPU_PREFILL_CHUNK, "GPU memory", close=device.close)

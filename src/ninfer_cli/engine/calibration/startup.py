@@ -36,8 +36,6 @@ def starting_routes(
     clock: Clock = time.perf_counter,
 ) -> Table:
     """Whatever the engine can meet and no profile has is measured first, on a device of its own. That never fails."""
-    if options.device_profile == "off":
-        return {}
     try:
         survey = survey_model(artifact, device, Scope(options.slots, pass_tokens, options.kv_dtype, brief=True))
     except NinferError:
