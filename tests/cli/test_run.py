@@ -97,6 +97,28 @@ def test_missing_commands_say_so(ninfer, name):
         assert f"does not have the {name} command" in err
 
 
+@pytest.mark.parametrize(
+    ("script", "command", "expected"),
+    [
+        ("ninfer-calibrate", (), 2),
+        ("ninfer", ("calibrate",), 2),
+        ("ninfer", ("calibrate-device-profile",), 2),
+        ("ninfer", ("compile",), 1),
+        ("ninfer", ("doctor",), 1),
+    ],
+)
+def test_bad_usage_has_the_exit_code_of_its_command(ninfer, script, command, expected):
+    code, out, err = ninfer(*command, "--nonsense", script=script)
+    assert (code, out, err.count("\n")) == (expected, "", 1)
+    assert "--nonsense" in err
+
+
+def test_the_summary_names_a_quantised_kv_format(ninfer, short):
+    code, _, err = ninfer(*short, "--prompt", "Hi", "--kv-dtype", "int8", "--device-profile", "off")
+    assert code == 0
+    assert re.search(r"kv cache dtype +int8", err)
+
+
 def test_every_way_to_ask_gives_the_same_answer(ninfer, short, tmp_path):
     (tmp_path / "chat.json").write_text(json.dumps([{"role": "user", "content": "Hi é"}]))
     (tmp_path / "run.conf").write_text("prompt = Hi é", "utf-8")

@@ -142,7 +142,7 @@ def test_a_failed_start_closes_the_device_once(monkeypatch, stage, failure):
     closed = []
 
     class Failing(ReferenceBackend):
-        def __init__(self, device, limits, graphs):
+        def __init__(self, device, limits, graphs, routes):
             super().__init__(limits)
             self.close = device.close
 
@@ -151,6 +151,7 @@ def test_a_failed_start_closes_the_device_once(monkeypatch, stage, failure):
 
     setattr(Failing, stage, fail)
     device = SimpleNamespace(close=lambda: closed.append(True))
+    monkeypatch.setattr("ninfer_cli.engine.calibration.startup.starting_routes", lambda *arguments: None)
     monkeypatch.setitem(sys.modules, "ninfer_cli.gpu.cuda_device", SimpleNamespace(CudaDevice=lambda index: device))
     monkeypatch.setitem(sys.modules, "ninfer_cli.ops.cuda.backend", SimpleNamespace(CudaBackend=Failing))
     with pytest.raises(failure):

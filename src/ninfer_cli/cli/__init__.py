@@ -8,8 +8,13 @@ from typing import NoReturn
 from ninfer_cli.base.errors import NinferError
 
 EXIT_FAILURE = 1
+EXIT_USAGE = 2
 EXIT_INTERRUPTED = 130
 EXIT_CLOSED_PIPE = 141
+
+
+class UsageError(NinferError):
+    """Bad usage of a command that tells it from a failure by its exit code."""
 
 
 def main() -> NoReturn:
@@ -23,7 +28,7 @@ def main() -> NoReturn:
             if sys.stdout:
                 sys.stdout.flush()
     except NinferError as error:
-        _leave(f"error: {error}", EXIT_FAILURE)
+        _leave(f"error: {error}", EXIT_USAGE if isinstance(error, UsageError) else EXIT_FAILURE)
     except MemoryError:
         _leave("error: out of memory; close other programs, or use a smaller model or --max-context", EXIT_FAILURE)
     except KeyboardInterrupt:

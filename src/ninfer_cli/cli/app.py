@@ -7,15 +7,18 @@ import typer
 
 import ninfer_cli
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.cli import UsageError
 from ninfer_cli.cli.console import set_up_logging, set_up_streams
 from ninfer_cli.cli.layered_command import LayeredCommand
 
 PROGRAM = "ninfer"
-COMMANDS = ("run", "download", "convert", "inspect", "bench", "perplexity")
+COMMANDS = ("run", "download", "convert", "inspect", "bench", "perplexity", "calibrate", "compile", "doctor")
 """Each is a module of this package with a function `command`."""
 DEFAULT_COMMAND = "run"
 LAYERED = ("run", "perplexity")
 """These take `--config`."""
+WITH_USAGE_CODE = ("calibrate",)
+"""As in NInfer, bad usage of these has an exit code of its own."""
 ALIASES = {"generate": "run", "calibrate-device-profile": "calibrate"}
 SCRIPTS = {"ninfer-serve": "serve", "ninfer-calibrate": "calibrate", "ninfer-perplexity": "perplexity"}
 HELP_FLAGS = ["--help", "-h"]
@@ -39,7 +42,8 @@ def dispatch(script: str, arguments: list[str]) -> int:
     except typer.Exit as done:
         return done.exit_code
     except typer.TyperException as error:
-        raise NinferError(f"{error.format_message().rstrip('.')}; see '{PROGRAM} {name} --help'") from None
+        kind = UsageError if name in WITH_USAGE_CODE else NinferError
+        raise kind(f"{error.format_message().rstrip('.')}; see '{PROGRAM} {name} --help'") from None
     return 0
 
 
