@@ -25,6 +25,14 @@ def assert_scores(backend, actual, expected):
     assert rms(actual - expected) <= BF16_RMS_ERROR
 
 
+def narrow_slices(runtime, rows):
+    """A tiny model has room for a whole pass's logits."""
+    if isinstance(runtime.backend, ReferenceBackend):
+        runtime.backend.score_rows = rows
+    else:
+        runtime.backend._scorer.slice_rows = rows
+
+
 def test_scores_are_those_of_transformers(backend):
     with backend.runtime(seeded_artifact("qwen35")) as runtime:
         [scores] = score_passages(runtime, [Passage(TOKEN_IDS)])
@@ -36,6 +44,7 @@ def test_each_passage_starts_afresh_and_is_scored_from_its_first_target(backend)
     """Targets begin before, on and after the edge of a pass, and one pass has none."""
     passages = [Passage(IDS[:20], 8), Passage(IDS[5:22], 9), Passage(IDS[:2]), Passage(IDS[30:48], 17)]
     with backend.runtime(seeded_artifact("qwen35"), PUBLIC, prefill_chunk=8) as runtime:
+        narrow_slices(runtime, 3)
         for passage, scores in zip(passages, list(score_passages(runtime, passages)), strict=True):
             # The same passes give the same logits, so only the scorer's own arithmetic differs.
             expected = target_scores(runtime.logits(passage.token_ids[:-1])[:, :PUBLIC], passage.token_ids)
@@ -48,6 +57,7 @@ def test_a_baseline_gives_divergences_and_agreement(backend):
         backend.runtime(seeded_artifact("qwen35"), PUBLIC, prefill_chunk=8) as runtime,
         backend.runtime(seeded_artifact("qwen35", rms_norm_eps=0.05), PUBLIC, prefill_chunk=16) as baseline,
     ):
+        narrow_slices(baseline, 3)
         [scores] = score_passages(runtime, [Passage(ids, 11)], baseline)
         baseline.prefill_chunk = runtime.prefill_chunk
         own, theirs = (each.logits(ids[:-1])[10:, :PUBLIC] for each in (runtime, baseline))
