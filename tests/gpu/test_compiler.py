@@ -163,6 +163,12 @@ def test_without_a_wheel_the_library_gives_the_version(monkeypatch):
     assert compiler_version.__wrapped__() == major_and_minor
 
 
+def test_the_library_is_that_of_the_wheel_that_keys_the_cache():
+    """With the wheels of CUDA 12 and 13 both installed, the bindings alone would take the newer."""
+    _, major, minor = compiler._nvrtc().nvrtcVersion()
+    assert compiler_version().startswith(f"{major}.{minor}")
+
+
 def test_a_digest_does_not_depend_on_where_the_sources_are(sources, include_path, tmp_path):
     moved = shutil.copytree(sources, tmp_path / "moved")
     assert SourceTree((moved, *INCLUDE_PATH)).digest(FILL.source()) == SourceTree(include_path).digest(FILL.source())

@@ -9,17 +9,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ninfer_cli.base.errors import NoGpuError
 from ninfer_cli.gpu.device import KERNEL_FOLDER, Kernel
 from ninfer_cli.gpu.tiers import TIERS, architecture, nearest_tier
 from ninfer_cli.gpu.toolchain import INSTALL_HINT, check_compiler
 
+if TYPE_CHECKING:
+    from importlib.metadata import Distribution
+
 INCLUDE_PATH = (KERNEL_FOLDER,)
 """Where sources are sought. The folder of the tier's primitives is added to it."""
 
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*"([^"\n]+)"', re.MULTILINE)
+_LIBRARY = re.compile(r"libnvrtc(-builtins)?\.so[.\d]+|nvrtc(-builtins)?64[_\d]+\.dll")
 _FlowCallback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
 
 
@@ -56,14 +60,9 @@ def compiler_options(capability: int, tier: int) -> tuple[str, ...]:
 
 @cache
 def compiler_version() -> str:
-    """That of NVRTC's wheel, which cuda-bindings prefers. Only without one is the library loaded and asked."""
-    from importlib.metadata import PackageNotFoundError, version
-
-    try:
-        wheel = "nvidia-cuda-nvrtc-cu12" if version("cuda-bindings").startswith("12.") else "nvidia-cuda-nvrtc"
-        return version(wheel)
-    except PackageNotFoundError:
-        return ".".join(map(str, _checked(_nvrtc().nvrtcVersion())))
+    """That of NVRTC's wheel. Only without one is the library loaded and asked."""
+    wheel = _wheel()
+    return wheel.version if wheel else ".".join(map(str, _checked(_nvrtc().nvrtcVersion())))
 
 
 def check_target(capability: int) -> None:
@@ -108,11 +107,33 @@ def compile_kernel(
         nvrtc.nvrtcDestroyProgram(program)
 
 
+def _wheel() -> "Distribution | None":
+    """NVRTC's wheel for the version of CUDA that cuda-bindings is for."""
+    from importlib.metadata import PackageNotFoundError, distribution, version
+
+    try:
+        return distribution(
+            "nvidia-cuda-nvrtc-cu12" if version("cuda-bindings").startswith("12.") else "nvidia-cuda-nvrtc"
+        )
+    except PackageNotFoundError:
+        return None
+
+
+@cache
+def _load_from_wheel() -> None:
+    """The bindings take a library that is already loaded. Left to search, they take the newest of any wheel."""
+    wheel = _wheel()
+    for file in (wheel and wheel.files) or ():
+        if _LIBRARY.fullmatch(file.name):
+            ctypes.CDLL(str(file.locate()))
+
+
 def _nvrtc() -> Any:
     try:
         from cuda.bindings import nvrtc
 
-        nvrtc.nvrtcVersion()  # the first call loads the library
+        _load_from_wheel()
+        nvrtc.nvrtcVersion()  # fails if there is no library
     except (ImportError, OSError, RuntimeError) as error:
         raise NoGpuError(f"the CUDA compiler NVRTC is missing; {INSTALL_HINT}") from error
     return nvrtc

@@ -42,7 +42,8 @@ def driver_version(driver: int) -> str:
 
 
 def _switch(capability: int, installed: int, wanted: int) -> str:
-    """CuPy's builds for two versions of CUDA own the same files, so the old one has to go first."""
-    removal = f"pip uninstall -y cupy-cuda{installed}x && " if installed != wanted else ""
+    """CuPy's builds for two versions of CUDA own the same files, and each loads the newest cuBLAS that it finds."""
+    newer_cublas = " nvidia-cublas" if installed > wanted else ""
+    removal = f"pip uninstall -y cupy-cuda{installed}x{newer_cublas} && " if installed != wanted else ""
     floor = " 'cuda-toolkit>=13.1'" if capability in _CONSUMER_BLACKWELL else ""
     return f"in ninfer's checkout run: {removal}pip install '.[cuda{wanted}]'{floor}"
