@@ -1,0 +1,16 @@
+// The tier's arithmetic on two words a thread.
+
+struct Results {
+  u32 as_bf16;
+  u32 as_operands;
+  u32 difference;
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS) convert_pairs(Results* out, const uint2* in) {
+  wait_for_previous_kernel();
+  const int index = blockIdx.x * THREADS + threadIdx.x;
+  const uint2 words = in[index];
+  const float low = __uint_as_float(words.x);
+  const float high = __uint_as_float(words.y);
+  out[index] = {pack_pair(low, high), pack_operands(low, high), subtract_pairs(words.x, words.y)};
+}

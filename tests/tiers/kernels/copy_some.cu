@@ -1,0 +1,12 @@
+// Each thread copies its vector through shared memory. Every third asks for zeros instead, from a null source.
+
+extern "C" __global__ void __launch_bounds__(THREADS) copy_some(uint4* out, const uint4* in) {
+  uint4(&shared)[THREADS] = shared_memory<uint4[THREADS]>();
+  wait_for_previous_kernel();
+  const bool valid = threadIdx.x % 3 != 0;
+  copy_async_or_zero(&shared[threadIdx.x], valid ? in + threadIdx.x : nullptr, valid);
+  commit_copies();
+  wait_copies<0>();
+  __syncthreads();
+  out[threadIdx.x] = shared[THREADS - 1 - threadIdx.x];
+}

@@ -1,0 +1,141 @@
+"""`ninfer doctor`, with the emulator as its GPU."""
+
+import re
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from ninfer_cli.artifact.synthetic import synthetic_artifact
+from ninfer_cli.base.progress import silent
+from ninfer_cli.engine.options import RuntimeOptions
+from ninfer_cli.evaluate import self_check, self_check_errors
+from ninfer_cli.evaluate.self_check_passage import perplexity
+from ninfer_cli.evaluate.self_check_report import findings_text
+from ninfer_cli.gpu import cuda_device
+from ninfer_cli.gpu.device import KERNEL_FOLDER
+from ninfer_cli.gpu.kernel_cache import default_folder
+from tests.tiers.cards import LazyDevice, emulated_card
+from tests.tiers.machine import Machine, remove_driver
+
+QUICK = ("--device-profile", "off", "--prefill-chunk", "7")
+RANDOM_PERPLEXITY = 1e6
+"""More than random weights score."""
+
+
+@pytest.fixture
+def plant(monkeypatch, tmp_path):
+    """Makes the emulator the machine's GPU. Calling it puts a mistake in one of its kernels."""
+    sources = None
+    Machine(80).install(monkeypatch)
+    monkeypatch.setattr(cuda_device, "CudaDevice", lambda index: LazyDevice(emulated_card(80), 1 << 30, sources))
+    monkeypatch.setattr(self_check, "WIDTHS", (self_check.WIDTHS[0], 7, 1, 1))
+    monkeypatch.setattr(self_check, "PASSAGE_TOKENS", 8)
+    monkeypatch.setattr(self_check, "ABSURD_PERPLEXITY", RANDOM_PERPLEXITY)
+    monkeypatch.setattr(self_check_errors, "BLOCK_VALUES", 100 * 128)
+
+    def plant(name, pattern, wrong):
+        nonlocal sources
+        text, count = re.subn(pattern, wrong, (KERNEL_FOLDER / name).read_text())
+        assert count, f"{name} no longer has {pattern}"
+        sources = tmp_path / "planted"
+        sources.mkdir()
+        (sources / name).write_text(text)
+
+    return plant
+
+
+def headings(out):
+    return dict(re.findall(r"^(\S+(?: on)?) +(.*)$", out, re.MULTILINE))
+
+
+def mismatches(out):
+    return re.findall(r"^MISMATCH +(\S+)", out, re.MULTILINE)
+
+
+def test_without_a_gpu(ninfer, monkeypatch):
+    remove_driver(monkeypatch)
+    default_folder().mkdir()
+    (default_folder() / "one.bin").write_bytes(bytes(1 << 19))
+    lines = headings(ninfer.succeeds("doctor"))
+    assert (lines["card"], lines["tier"]) == ("none", "none")
+    assert lines["GPU"].startswith("not usable: no NVIDIA driver")
+    assert re.fullmatch(r"NVRTC 1\d\.[\d.]+", lines["compiler"])
+    assert lines["cache"] == f"{default_folder()}: 1 kernels, 0.5 MiB"
+
+
+def test_a_card_is_described_though_its_toolchain_is_refused(ninfer, monkeypatch):
+    Machine(86, 99, driver_cuda=12040).install(monkeypatch)
+    monkeypatch.setenv("NINFER_TIER", "75")
+    lines = headings(ninfer.succeeds("doctor"))
+    assert (lines["card"], lines["driver"]) == ("Test card, sm_86, 12 multiprocessors", "for CUDA 12.4")
+    assert lines["tier"].startswith("75 (Turing, forced): fp16 tensor cores, 64 KiB")
+    assert lines["profile"].startswith("test-card-sm86")
+    assert lines["settings"].startswith("NINFER_TIER='75'")
+    assert lines["GPU"].endswith("pip install '.[cuda12]'")
+
+
+def test_sound_kernels_pass_on_every_route(ninfer, model, plant):
+    out = ninfer.succeeds("doctor", model, "--device-profile", "off")
+    assert (headings(out)["result"], mismatches(out)) == ("passed", [])
+    checked = {name for line in re.findall(r"^ok .*\d  (.*)$", out, re.MULTILINE) for name in line.split(", ")}
+    assert checked >= {"embed", "project", "dequantise", "cuBLAS", "swiglu", "attention", "attention_prepare"}
+    assert checked >= {"delta_step", "delta_prepare", "delta_scan", "delta_finish", "sample_scores", "sample_draw"}
+
+
+@pytest.mark.parametrize(
+    ("mistake", "blamed", "widths"),
+    [
+        pytest.param(
+            (
+                "project.cu",
+                r"Epilogue::finish\(outputs, place,",
+                r"if (place.strip == 1 && place.g == 3 && "
+                r"Weights::ROWS == 512) { continue; } \g<0>",
+            ),
+            ["output_head"],
+            ["7", "1", "1"],
+            id="two rows unwritten",
+        ),
+        pytest.param(("delta_step.cu", r"\bsilu\(", "sigmoid("), ["DeltaNet"], ["1", "1"], id="only in decode"),
+        pytest.param(("sample_draw.cu", r"\bdraw\.position\b", "0"), ["sampling"], ["1", "1"], id="sampling"),
+    ],
+)
+def test_a_wrong_kernel_is_named(ninfer, model, plant, mistake, blamed, widths):
+    plant(*mistake)
+    code, out, _ = ninfer.run("doctor", model, *QUICK)
+    assert (code, mismatches(out)) == (1, blamed)
+    assert re.findall(r"in a pass of (\d+):", out) == widths
+    assert f"  {mistake[0].removesuffix('.cu')} THREADS=" in out
+    assert headings(out)["result"].startswith("FAILED: the GPU does not agree")
+
+
+def test_a_nan_is_a_mismatch_and_an_absurd_perplexity(ninfer, model, plant):
+    plant("delta_finish.cu", r"rsqrtf\(", "rsqrtf(-1e30f + ")
+    code, out, _ = ninfer.run("doctor", model, *QUICK)
+    assert (code, mismatches(out)[0]) == (1, "DeltaNet")
+    assert re.match(r"perplexity nan .* ABSURD", headings(out)["passage"])
+
+
+def test_without_a_gpu_the_passage_still_exposes_random_weights(ninfer, model, monkeypatch):
+    remove_driver(monkeypatch)
+    code, out, _ = ninfer.run("doctor", model)
+    lines = headings(out)
+    assert (code, lines["kernels"]) == (1, "not checked, as there is no usable GPU")
+    assert "ABSURD" in lines["passage"]
+    assert lines["result"].startswith("FAILED: the model does not predict")
+
+
+def test_perplexity_is_that_of_each_next_token():
+    probabilities = np.float32([[0.25, 0.5, 0.25], [0.125, 0.125, 0.75]])
+    runtime = SimpleNamespace(logits=lambda ids: np.log(probabilities[: len(ids)]) + 1000)
+    assert perplexity(runtime, [2, 1, 0]) == pytest.approx(4, rel=1e-3)
+
+
+@pytest.mark.gpu
+def test_the_27b_shapes_pass_on_this_gpu():
+    artifact = synthetic_artifact("qwen38-27b", layers=4)
+    findings = self_check.check_model(artifact, RuntimeOptions(backend="cuda", device_profile="off"), silent)
+    print(findings_text(findings))
+    assert findings.checks
+    assert not findings.mismatches

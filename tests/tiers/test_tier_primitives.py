@@ -1,0 +1,110 @@
+"""Each tier's primitives keep the one contract that kernels are written against."""
+
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+from ninfer_cli.gpu import cuda_device
+from ninfer_cli.gpu.compiler import INCLUDE_PATH
+from ninfer_cli.gpu.device import Kernel
+from tests.emulator import EmulatedDevice
+from tests.emulator.test_primitives import REGISTERS, a_fragments, b_fragments, c_fragments, square_fragments
+from tests.emulator.test_primitives import SOURCES as EMULATOR_SOURCES
+from tests.emulator.transfers import get, put
+from tests.tiers.cards import emulated_card
+
+SOURCES = Path(__file__).parent / "kernels"
+THREADS = 64
+WARPS = THREADS // 32
+FP16_LARGEST = 65504
+
+pytestmark = [
+    pytest.mark.parametrize("tier", [70, 75, 80]),
+    pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.gpu)], ids=["emulator", "gpu"]),
+]
+
+
+@pytest.fixture
+def open_device(real, tier, monkeypatch):
+    def open_device(sources):
+        if not real:
+            return closing(EmulatedDevice(emulated_card(tier), sources=sources))
+        with closing(cuda_device.CudaDevice(0)) as device:
+            if device.card.capability < tier:
+                pytest.skip(f"the {device.card.name} is older than tier {tier}")
+        monkeypatch.setenv("NINFER_TIER", str(tier))
+        cache = partial(cuda_device.KernelCache, include_path=(*INCLUDE_PATH, sources))
+        monkeypatch.setattr(cuda_device, "KernelCache", cache)
+        return closing(cuda_device.CudaDevice(0))
+
+    return open_device
+
+
+def operand_type(tier):
+    return bfloat16 if tier >= 80 else np.float16
+
+
+def test_matrix_primitives(open_device, tier):
+    random = np.random.default_rng(0)
+    a, b, c = (random.integers(-99, 99, (WARPS, 16, n)).astype(np.float32) for n in (16, 8, 8))
+    c *= 1 << 10  # past fp16, so sums are fp32
+    a[1, 3, 5] = b[1, 2, 6] = np.nan  # and each spoils only its own row or column
+    a_bits = a.astype(operand_type(tier)).view(np.uint16)
+    rows = random.integers(0, 1 << 16, (THREADS, 8), np.uint16)
+    row_of_thread = random.permutation(THREADS).astype(np.int32)
+    registers = np.zeros((WARPS, 32), REGISTERS)
+    registers["a"] = a_fragments(a_bits)
+    registers["b"] = b_fragments(b.astype(operand_type(tier)).view(np.uint16))
+    registers["c"] = c_fragments(c)
+    matrices = rows[row_of_thread].reshape(WARPS, 4, 8, 8)
+
+    with open_device(EMULATOR_SOURCES) as device:
+        for _ in range(2):
+            arguments = [put(device, array) for array in (registers, rows, row_of_thread)]
+            device.launch(Kernel.of("matrix_instructions", THREADS, rows.nbytes), (1, 1, 1), arguments)
+            result = get(device, arguments[0], registers.shape, REGISTERS)
+            np.testing.assert_array_equal(result["c"], c_fragments(a @ b + c))
+            np.testing.assert_array_equal(result["loaded"].swapaxes(1, 2), square_fragments(matrices))
+            np.testing.assert_array_equal(result["loaded_transposed"].swapaxes(1, 2), square_fragments(matrices.mT))
+            np.testing.assert_array_equal(result["a0_transposed"], square_fragments(a_bits[:, :8, :8].mT))
+
+
+def test_rounding_saturation_and_subtraction(open_device, tier):
+    random, operand = np.random.default_rng(0), operand_type(tier)
+    anything = random.integers(0, 1 << 32, 1 << 14, np.uint32)
+    within_fp16 = (random.standard_normal(1 << 14) * 2.0 ** random.integers(-27, 18, 1 << 14)).astype(np.float32)
+    bf16_ties = anything & 0xFFFF0000 | 0x8000
+    fp16_ties = within_fp16.view(np.uint32) & 0xFFFFE000 | 0x1000
+    words = np.concatenate([anything, within_fp16.view(np.uint32), bf16_ties, fp16_ties])
+    words[:8] = np.float32([0, -0.0, FP16_LARGEST, 65520, -1e9, np.inf, -np.inf, 3.4e38]).view(np.uint32)
+    words[8:12] = [0x7F800001, 0x7FFFFFFF, 0xFFFFFFFF, 0xFF800001]  # NaNs that adding or cutting bits would lose
+    pairs = words.reshape(-1, 2)
+
+    with open_device(SOURCES) as device:
+        out = device.allocate(3 * 4 * len(pairs))
+        device.launch(Kernel.of("convert_pairs", 256), (len(pairs) // 256, 1, 1), [out, put(device, pairs)])
+        as_bf16, as_operands, difference = get(device, out, (len(pairs), 3), np.uint32).T.copy()
+
+    def assert_same(bits, expected):
+        np.testing.assert_array_equal(bits.view(expected.dtype).astype(np.float32), expected.astype(np.float32))
+
+    values, (x, y) = words.view(np.float32), pairs.T.copy()
+    with np.errstate(all="ignore"):
+        saturated = values if operand is bfloat16 else np.clip(values, -FP16_LARGEST, FP16_LARGEST)
+        assert_same(as_bf16, values.astype(bfloat16))
+        assert_same(as_operands, saturated.astype(operand))
+        assert_same(difference, x.view(operand) - y.view(operand))
+
+
+def test_a_copy_that_is_not_valid_reads_nothing_and_writes_zeros(open_device):
+    vectors = np.arange(1, 4 * THREADS + 1, dtype=np.uint32).reshape(THREADS, 4)
+    with open_device(SOURCES) as device:
+        out = device.allocate(vectors.nbytes)
+        device.launch(Kernel.of("copy_some", THREADS, vectors.nbytes), (1, 1, 1), [out, put(device, vectors)])
+        result = get(device, out, vectors.shape, np.uint32)
+    vectors[::3] = 0
+    np.testing.assert_array_equal(result, vectors[::-1])
