@@ -8,22 +8,18 @@ import pytest
 from ninfer_cli.base.errors import NoGpuError
 from ninfer_cli.gpu.compiler import check_target, compile_kernel
 from ninfer_cli.gpu.device import KERNEL_FOLDER
+from ninfer_cli.gpu.tiers import TIERS
 from ninfer_cli.ops.batch import Limits
 from ninfer_cli.ops.cuda.ceilings import measure_ceilings
 from ninfer_cli.ops.cuda.matrices import DECODERS
 from tests.kernels.devices import DryDevice, card
 from tests.kernels.dry_models import qwen_27b, smollm2, start_dry
 
-CARDS = {
-    80: card(108, 163, 80),
-    86: card(82, 99, 86),
-    89: card(128, 99, 89),
-    90: card(132, 227, 90),
-    100: card(148, 227, 100),
-    120: card(170, 99, 120),
-}
+CARDS = {tier: card(usual.multiprocessors, usual.block_shared_bytes >> 10, tier) for tier, usual in TIERS.items()}
 FILES = sorted(path.stem for path in KERNEL_FOLDER.glob("*.cu"))
 HOT = {"project", "attention", "delta_step", "delta_scan", "dequantise"}
+LIBRARY_ROUTE = {"dequantise", "swiglu"}
+"""The files around cuBLAS, which cards without bf16 do not call."""
 MOST_THREADS = 1024
 SHARDS = 4
 """So that several test processes can share the work."""
@@ -58,13 +54,14 @@ def features(kernel):
     return {kernel.name, *formats}
 
 
-def covering_set(kernels):
+def covering_set(capability):
     """For each file and format, the kernel with the most shared memory, which tends to have the most registers too."""
     chosen = {}
-    for kernel in sorted(kernels, key=lambda kernel: -kernel.shared_bytes):
+    for kernel in sorted(all_kernels(capability), key=lambda kernel: -kernel.shared_bytes):
         for feature in sorted(features(kernel)):
             chosen.setdefault(feature, kernel)
-    assert chosen.keys() == {*FILES, *DECODERS.values()}
+    unused = set() if CARDS[capability].has_bf16 else LIBRARY_ROUTE
+    assert chosen.keys() == {*FILES, *DECODERS.values()} - unused
     return list(dict.fromkeys(chosen.values()))
 
 
@@ -92,15 +89,15 @@ def test_every_schedule_fits_its_card(capability):
 
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_all_kernels_compile_for_sm_90(shard):
-    kernels = list(dict.fromkeys(usual_kernels(90) + covering_set(all_kernels(90))))
+    kernels = list(dict.fromkeys(usual_kernels(90) + covering_set(90)))
     assert_compile_without_spills(kernels[shard::SHARDS], 90)
 
 
-@pytest.mark.parametrize("capability", [80, 86, 89, 100, 120])
+@pytest.mark.parametrize("capability", [tier for tier in TIERS if tier != 90], ids="sm_{}".format)
 def test_each_file_and_format_compiles_for_the_other_cards(capability):
-    if capability >= 100:
+    if capability in (70, 120):  # no one version of NVRTC serves both, so .ci/run installs two in turn
         try:
             check_target(capability)
         except NoGpuError as error:
             pytest.skip(str(error))
-    assert_compile_without_spills(covering_set(all_kernels(capability)), capability)
+    assert_compile_without_spills(covering_set(capability), capability)
