@@ -155,5 +155,5 @@ def test_a_failed_start_closes_the_device_once(monkeypatch, stage, failure):
     monkeypatch.setitem(sys.modules, "ninfer_cli.gpu.cuda_device", SimpleNamespace(CudaDevice=lambda index: device))
     monkeypatch.setitem(sys.modules, "ninfer_cli.ops.cuda.backend", SimpleNamespace(CudaBackend=Failing))
     with pytest.raises(failure):
-        Runtime(seeded_artifact("llama"), RuntimeOptions(backend="cuda"), VOCABULARY)
+        Runtime(seeded_artifact("llama"), RuntimeOptions(backend="cuda", device_profile="off"), VOCABULARY)
     assert closed == [True]

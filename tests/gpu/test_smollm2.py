@@ -25,7 +25,7 @@ def log_softmax(logits):
 
 
 def test_it_names_the_capital_of_france(model):
-    with Engine(model, backend="cuda", max_context=256) as engine:
+    with Engine(model, backend="cuda", max_context=256, device_profile="off") as engine:
         answer = engine.generate("What is the capital of France?", greedy=True, max_new=32).read()
     print(f"answer: {answer!r}")
     assert "Paris" in answer

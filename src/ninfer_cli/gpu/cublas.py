@@ -1,5 +1,7 @@
 """bf16 matrix products by cuBLAS, through CuPy's bindings."""
 
+from contextlib import suppress
+
 import numpy as np
 
 from ninfer_cli.base.errors import NinferError
@@ -46,4 +48,5 @@ class Cublas:
             raise NinferError(f"the GPU failed: {error}") from error
 
     def close(self) -> None:
-        self._library.destroy(self._handle)
+        with suppress(self._library.CUBLASError):  # as it does on a lost GPU
+            self._library.destroy(self._handle)

@@ -4,8 +4,9 @@ import ctypes
 import threading
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from functools import cached_property, wraps
+from functools import cached_property, partial, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
+from weakref import WeakSet
 
 import numpy as np
 
@@ -73,6 +74,8 @@ class CudaDevice:
         self._cache = KernelCache(self.card.capability, tier=self.card.tier)
         self._functions: dict[Kernel, Any] = {}
         self._held: list[Any] = []
+        self._lent: WeakSet[Callable[[], None]] = WeakSet()
+        """The graphs and marks that callers hold."""
         self._overlap = self._driver.CUlaunchAttribute()
         self._overlap.id = self._driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         self._overlap.value.programmaticStreamSerializationAllowed = 1
@@ -96,6 +99,7 @@ class CudaDevice:
     @_on_device
     def pinned(self, size: int) -> Bytes:
         memory = self._cuda.PinnedMemoryPointer(self._cuda.PinnedMemory(size), 0)
+        self._held.append(memory)
         return np.frombuffer(memory, np.uint8, size)
 
     @_on_device
@@ -154,24 +158,29 @@ class CudaDevice:
             record()
         finally:
             graph = self._stream.end_capture()
-        return lambda: self._call(graph.launch, self._stream)
+        return self._lend(partial(self._call, graph.launch, self._stream))
 
     @_on_device
     def mark(self) -> Callable[[], None]:
         event = self._cuda.Event(block=self._blocking, disable_timing=True)
         event.record(self._stream)
-        return lambda: self._call(event.synchronize)
+        return self._lend(partial(self._call, event.synchronize))
 
     def close(self) -> None:
         try:
             self._call(self._stream.synchronize)
         except NinferError:
-            pass  # whoever waited for the work has been told
-        finally:
-            if cublas := vars(self).pop("_cublas", None):
-                cublas.close()
-            self._functions.clear()
-            self._held.clear()
+            # Whoever waited for the work has been told. A lost GPU frees nothing, and CuPy would print a traceback
+            # for each object that it tried to free, so they are kept for good.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object([self._stream, *self._held, *self._lent]))
+        if cublas := vars(self).pop("_cublas", None):
+            cublas.close()
+        self._functions.clear()
+        self._held.clear()
+
+    def _lend(self, call: Callable[[], None]) -> Callable[[], None]:
+        self._lent.add(call)
+        return call
 
     @_on_device
     def _call(self, function: Callable[..., None], *arguments: Any) -> None:

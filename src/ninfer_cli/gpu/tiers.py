@@ -23,20 +23,23 @@ class Tier:
     multiprocessors: int
     """Of the usual card."""
 
+    threads: int
+    """The most that a multiprocessor holds."""
+
     @property
     def has_bf16(self) -> bool:
         return self.primitives == "sm80"
 
 
 TIERS = {
-    70: Tier("Volta", "sm70", 96 * KIB, False, "V100", 80),
-    75: Tier("Turing", "sm75", 64 * KIB, False, "T4", 40),
-    80: Tier("Ampere", "sm80", 163 * KIB, False, "A100", 108),
-    86: Tier("Ampere", "sm80", 99 * KIB, False, "RTX 3090", 82),
-    89: Tier("Ada", "sm80", 99 * KIB, False, "RTX 4090", 128),
-    90: Tier("Hopper", "sm80", 227 * KIB, True, "H100 SXM", 132),
-    100: Tier("Blackwell", "sm80", 227 * KIB, True, "B200", 148),
-    120: Tier("Blackwell", "sm80", 99 * KIB, True, "RTX 5090", 170),
+    70: Tier("Volta", "sm70", 96 * KIB, False, "V100", 80, 2048),
+    75: Tier("Turing", "sm75", 64 * KIB, False, "T4", 40, 1024),
+    80: Tier("Ampere", "sm80", 163 * KIB, False, "A100", 108, 2048),
+    86: Tier("Ampere", "sm80", 99 * KIB, False, "RTX 3090", 82, 1536),
+    89: Tier("Ada", "sm80", 99 * KIB, False, "RTX 4090", 128, 1536),
+    90: Tier("Hopper", "sm80", 227 * KIB, True, "H100 SXM", 132, 2048),
+    100: Tier("Blackwell", "sm80", 227 * KIB, True, "B200", 148, 2048),
+    120: Tier("Blackwell", "sm80", 99 * KIB, True, "RTX 5090", 170, 1536),
 }
 
 

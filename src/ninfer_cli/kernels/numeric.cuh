@@ -206,12 +206,3 @@ __device__ inline Value reduce_block(Value value, Value (&room)[WARPS], Combine 
   __syncthreads();
   return reduce_lanes<WARPS>(room[lane_index() % WARPS], combine);
 }
-
-// Hides where a pointer came from. A loop then carries it in registers, and does not work it out again each time.
-template <class Value>
-__device__ inline const Value* opaque(const Value* pointer) {
-#ifdef __CUDA_ARCH__
-  asm("" : "+l"(pointer));
-#endif
-  return pointer;
-}

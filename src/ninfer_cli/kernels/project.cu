@@ -1,7 +1,7 @@
 // Multiplies a few tokens by a matrix, decoding its tiles straight into tensor cores.
 //
 // Parameters: Weights, Epilogue, TOKENS (a block's most), ROW_WARPS, SPLITS, RESIDENT (blocks to a multiprocessor),
-// PREFETCHES.
+// OVERLAPS (whether kernels do).
 // Grid: (tokens / TOKENS, SPLITS, shares of the matrix). SPLITS blocks divide the columns of a share.
 //
 // The time of a decode step is the time to read the weights, so the memory bus must not rest between kernels. The ring
@@ -20,17 +20,23 @@ struct Inputs {
   float eps;
 };
 
+// Blocks start in this order.
+__device__ inline int block_number() {
+  return (blockIdx.z * SPLITS + blockIdx.y) * gridDim.x + blockIdx.x;
+}
+
 // Runs of cache lines at even distances.
 struct Upcoming {
   const u8* bytes;
   int runs;
   int run_lines;
   int run_stride;
-  int first_block;  // the blocks from this one on share the work
 
-  __device__ void prefetch() const {
-    const int block = (blockIdx.z * SPLITS + blockIdx.y) * gridDim.x + blockIdx.x - first_block;
-    const int blocks = gridDim.z * SPLITS * gridDim.x - first_block;
+  // The last `wave` blocks share the work.
+  __device__ void prefetch(int wave) const {
+    const int all_blocks = gridDim.z * SPLITS * gridDim.x;
+    const int blocks = min(wave, all_blocks);
+    const int block = block_number() - (all_blocks - blocks);
     if (block < 0) {
       return;
     }
@@ -56,6 +62,7 @@ struct Block {
   using Sums = typename Slot::Sums;
   static constexpr int STAGES = ceil_div(Weights::STRIP_TILES, Slot::TILES);
   static constexpr int DEPTH = Part::DEPTH;
+  static constexpr int EARLY_STAGES = OVERLAPS ? DEPTH : 0;
   static constexpr int PAIRS = Part::BLOCK_STRIPS * SIDE_ROWS;  // of rows g and g + 8
   // The epilogue gives a thread one pair of one token in each round, and loads for a batch of rounds at once.
   static constexpr int ROUNDS = ceil_div(TOKENS * PAIRS, THREADS);
@@ -202,29 +209,34 @@ struct Block {
     for (int i = 0; i < BATCH; ++i) {
       const Place place = place_of(first_round + i);
       const float scale = Epilogue::READS_STREAM && place.valid ? shared.scales[place.token - first_token] : 1.0f;
-      Epilogue::finish(outputs, place, prepared[i], {totals[i].x * scale, totals[i].y * scale});
+      Epilogue::finish(outputs, place, prepared[i], {totals[i].x * (scale * GAIN), totals[i].y * (scale * GAIN)});
     }
   }
 
-  __device__ void run(const Upcoming& upcoming) const {
+  // `wave` blocks run at once.
+  __device__ void run(const Upcoming& upcoming, int wave) const {
     const int first = SPLITS == 1 ? 0 : blockIdx.y * STAGES / SPLITS;
     const int stages = SPLITS == 1 ? STAGES : (blockIdx.y + 1) * STAGES / SPLITS - first;
     TileFeed<Part> tile_feed(share, first);
     InputFeed<Part> input_feed(inputs.values + u64(first_token) * inputs.stride, inputs.stride, tokens, first);
+    // Stage i is group i of the copies, except that the tiles asked for before the wait are all in the first.
 #pragma unroll 1
-    for (int i = 0; i < min(DEPTH, stages); ++i) {
+    for (int i = 0; i < min(EARLY_STAGES, stages); ++i) {
       tile_feed.request(shared.ring[i]);
     }
     release_next_kernel();
     wait_for_previous_kernel();
-    // The first group of copies holds the whole ring. Empty ones follow, so that from then on stage i is group i.
 #pragma unroll 1
-    for (int i = 0; i < min(DEPTH, stages); ++i) {
-      input_feed.request(shared.ring[i]);
-    }
-#pragma unroll
-    for (int i = 0; i < DEPTH - 1; ++i) {
-      commit_copies();
+    for (int i = 0; i < DEPTH; ++i) {
+      if (i < stages) {
+        input_feed.request(shared.ring[i]);
+      }
+      if (i >= EARLY_STAGES && i < stages) {
+        tile_feed.request(shared.ring[i]);
+      }
+      if (i < DEPTH - 1) {  // the loop below commits the last
+        commit_copies();
+      }
     }
     Prepared prepared;
     if constexpr (ROUNDS == 1) {  // more would take too many registers through the loop
@@ -245,8 +257,8 @@ struct Block {
         input_feed.request(shared.ring[spent]);
       }
       commit_copies();
-      if (PREFETCHES && i == min(last_request + 1, stages - 1)) {
-        upcoming.prefetch();
+      if (!OVERLAPS && i == min(last_request + 1, stages - 1)) {
+        upcoming.prefetch(wave);
       }
       shared.ring[slot].multiply(first + i, sums);
       spent = slot;
@@ -273,11 +285,11 @@ struct Block {
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     project(const u8* weights, const bf16* input, int input_stride, int tokens, const float* input_squares, float eps,
             void* output, int output_stride, const float* factor, bf16* normed, float* squares, float2* split_sums,
-            int* arrivals, const u8* upcoming, int runs, int run_lines, int run_stride, int first_prefetching_block) {
+            int* arrivals, const u8* upcoming, int runs, int run_lines, int run_stride, int wave) {
   const Inputs inputs = {input, input_stride, tokens, input_squares, eps};
   const Outputs outputs = {output, output_stride, factor, normed, squares};
   Weights::with_share(weights, blockIdx.z, [&](auto segment, Share share) {
     const Block<decltype(segment)> block = {share, inputs, outputs, {split_sums, arrivals}};
-    block.run({upcoming, runs, run_lines, run_stride, first_prefetching_block});
+    block.run({upcoming, runs, run_lines, run_stride}, wave);
   });
 }

@@ -96,16 +96,15 @@ struct __align__(LINE_BYTES) Stage {
   }
 };
 
-// Asks for the tiles of one stage after another. A warp copies a contiguous piece of each of its team's strips.
+// Asks for the tiles of one stage after another. Each team copies its own strips, a warp whole cache lines at a time.
 template <class Part>
 struct TileFeed {
   using Slot = Stage<Part>;
   static constexpr int STAGE_BYTES = Slot::TILES * Part::Format::BYTES;
   static constexpr int STRIP_BYTES = Weights::STRIP_TILES * Part::Format::BYTES;
-  static constexpr int PIECE_BYTES = STAGE_BYTES / COLUMN_WARPS;
+  static constexpr int TEAM_THREADS = COLUMN_WARPS * WARP;
 
-  const int in_piece = lane_index() * VECTOR_BYTES;
-  const int in_stage = column_warp() * PIECE_BYTES + in_piece;
+  const int in_stage = threadIdx.x % TEAM_THREADS * VECTOR_BYTES;
   const int strips;  // from the team's first to the block's last
   int in_strip;
   const u8* source;
@@ -120,9 +119,9 @@ struct TileFeed {
 #pragma unroll
     for (int strip = 0; strip < Slot::WARP_STRIPS; ++strip) {
 #pragma unroll
-      for (int offset = 0; offset < PIECE_BYTES; offset += WARP * VECTOR_BYTES) {
+      for (int offset = 0; offset < STAGE_BYTES; offset += TEAM_THREADS * VECTOR_BYTES) {
         const bool inside = Slot::ALWAYS_WHOLE || in_strip + offset < STRIP_BYTES;
-        if (in_piece + offset < PIECE_BYTES && inside && (Part::STRIPS % Part::BLOCK_STRIPS == 0 || strip < strips)) {
+        if (in_stage + offset < STAGE_BYTES && inside && (Part::STRIPS % Part::BLOCK_STRIPS == 0 || strip < strips)) {
           copy_async(target + strip * STAGE_BYTES + offset, source + strip * STRIP_BYTES + offset);
         }
       }
@@ -132,7 +131,7 @@ struct TileFeed {
   }
 };
 
-// The same for the activations. A token's row is cut into pieces of LANES runs, and LANES threads copy a whole row.
+// The same for the activations. LANES threads copy a token's row.
 template <class Part>
 struct InputFeed {
   using Slot = Stage<Part>;

@@ -52,7 +52,7 @@ void wait_copies(int pending);
 float half_to_float(u16 half);
 u32 pack_pair(float low, float high);
 u32 pack_halves(float low, float high);
-u32 subtract_pairs(u32 a, u32 b);
+u32 multiply_add_pairs(u32 a, u32 b, u32 c);
 u32 permute_bytes(u32 low, u32 high, u32 selector);
 void sincospi(float x, float* sine, float* cosine);
 

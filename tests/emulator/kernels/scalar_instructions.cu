@@ -10,7 +10,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) scalar_instructions(u32* o
   const u32 results[] = {
       __float_as_uint(half_to_float(index)),
       pack_pair(__uint_as_float(words.x), __uint_as_float(words.y)),
-      subtract_pairs(words.x, words.y),
+      multiply_add_pairs(words.y, 0xbf80bf80u, words.x),
       and_or(words.x, 0x0f0f0f0fu, words.y),
       __byte_perm(words.x, words.y, 0x7250),
       __funnelshift_r(words.x, words.y, index),

@@ -47,10 +47,10 @@ float half_to_float(u16 half) {
   constexpr u32 HALF_EXPONENT = 0x7c00;
   constexpr u32 FLOAT_EXPONENT = 0x7f800000;
   constexpr int EXTRA_MANTISSA_BITS = 13;
-  constexpr float BIAS_DIFFERENCE = 0x1p112f;
+  constexpr double BIAS_DIFFERENCE = 0x1p112;
   const u32 moved = (half & HALF_SIGN) << 16 | (half & ~HALF_SIGN) << EXTRA_MANTISSA_BITS;
   const bool finite = (half & HALF_EXPONENT) != HALF_EXPONENT;
-  return finite ? from_bits(moved) * BIAS_DIFFERENCE : from_bits(moved | FLOAT_EXPONENT);
+  return finite ? static_cast<float>(from_bits(moved) * BIAS_DIFFERENCE) : from_bits(moved | FLOAT_EXPONENT);
 }
 
 u32 pack_pair(float low, float high) {
@@ -61,9 +61,11 @@ u32 pack_halves(float low, float high) {
   return round_to_fp16(high) << 16 | round_to_fp16(low);
 }
 
-// A float has over twice the precision of a bf16, so rounding twice gives the same as rounding once.
-u32 subtract_pairs(u32 a, u32 b) {
-  return pack_pair(from_bits(a << 16) - from_bits(b << 16), from_bits(a & HIGH_HALF) - from_bits(b & HIGH_HALF));
+// It rounds to a float on the way, which differs from the instruction only if that is inexact. The product is taken in
+// doubles because the host is slow to multiply subnormal floats.
+u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
+  const auto high = [](u32 pair) { return static_cast<double>(from_bits(pair & HIGH_HALF)); };
+  return pack_pair(high(a << 16) * high(b << 16) + high(c << 16), high(a) * high(b) + high(c));
 }
 
 // The low three bits of each nibble of the selector pick one of the eight bytes.

@@ -16,13 +16,11 @@ from ninfer_cli.engine.calibration.tape import Launch, Recorder, Tape
 from ninfer_cli.engine.pools import pages_for
 from ninfer_cli.gpu.device import Device, Kernel
 from ninfer_cli.model import build_model
-from ninfer_cli.ops.batch import PAGE_TOKENS, Batch, Limits, Span
+from ninfer_cli.ops.batch import PAGE_TOKENS, Batch, Span
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.ceilings import READ_ROUNDS, READ_THREADS, VECTOR_BYTES
-from ninfer_cli.ops.cuda.delta import DeltaLayer
 from ninfer_cli.ops.cuda.routes import Table
-from ninfer_cli.ops.cuda.workspace import Buffer
-from ninfer_cli.ops.protocol import DeltaNet, Floats
+from ninfer_cli.ops.protocol import Floats
 
 Lineup: TypeAlias = Mapping[Target, str]
 """The targets that do not take their default."""
@@ -32,23 +30,6 @@ CONTEXT_BYTES = 512 * MIB
 """The most KV cache that contexts are read from. Longer ones are cut, and those of a batch overlap."""
 COLD_BYTES = 256 * MIB
 """Twice the largest L2: a pass that reads this much finds nothing there from the pass before."""
-
-
-class _Backend(CudaBackend):
-    """Scenes start in the middle of a sequence, so they read whatever recurrent state the last pass left."""
-
-    def __init__(self, device: Device, limits: Limits, table: Table) -> None:
-        super().__init__(device, limits, graphs=False, routes=table)
-        self._recurrent: list[Buffer] = []
-
-    def delta_layer(self, delta: DeltaNet) -> DeltaLayer:
-        layer = super().delta_layer(delta)
-        self._recurrent += [layer.history, layer.states]
-        return layer
-
-    def clear_states(self) -> None:
-        for buffer in self._recurrent:
-            self.device.clear(buffer.pointer, buffer.size)
 
 
 class Rig:
@@ -63,7 +44,7 @@ class Rig:
         self._limits = limits = survey.limits
         self._targets = targets
         self._recorder = Recorder(device)
-        self._backend = backend = _Backend(self._recorder.device, limits, table)
+        self._backend = backend = CudaBackend(self._recorder.device, limits, graphs=False, routes=table)
         self._seeds = count(1)
         backend.routes.watcher = self._recorder.note_pick
 
@@ -84,7 +65,7 @@ class Rig:
         return tape
 
     def race(self, scene: Scene, tapes: Mapping[str, Tape]) -> Race:
-        self._backend.clear_states()
+        self._backend.workspace.clear_states()
         self._record(self._batch(scene), {})  # puts the scene's inputs back
         return Race(self._device, self._clock, tapes)
 
@@ -101,7 +82,7 @@ class Rig:
 
     def _output(self, scene: Scene, batch: Batch, target: Target, lineup: Lineup) -> Floats:
         """That of the target's first call, up to which every lineup computes the same."""
-        self._backend.clear_states()
+        self._backend.workspace.clear_states()
         if scene.draws:
             self._field(lineup)
             return self._backend.logits(batch)

@@ -9,7 +9,7 @@ struct Bfloat {
   static constexpr int GROUPS = 1;
 
   __device__ static Tile decode(const u8* bytes, int lane) {
-    Tile tile = {{}, {{1.0f, 1.0f}, {1.0f, 1.0f}}};
+    Tile tile = {{}, {{1.0f / GAIN, 1.0f / GAIN}, {1.0f / GAIN, 1.0f / GAIN}}};
 #pragma unroll
     for (int i = 0; i < FRAGMENTS; ++i) {
       const uint4 fragment = load_as<uint4>(bytes + (i * WARP + lane) * VECTOR_BYTES);

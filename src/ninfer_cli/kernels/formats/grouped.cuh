@@ -6,7 +6,9 @@
 // The codes of a pair lie 16 bits apart, so one mask picks both. Each 16 bits hold FIELDS whole codes. The SPARE bits
 // above them, taken word after word, spell the remaining codes.
 //
-// A code needs no conversion: put into the mantissa of BASE, the operand whose last bit is worth 1, it makes BASE + code.
+// Codes are kept with their sign bit flipped, which offsets them so that none is negative. They need no conversion:
+// the low byte of an operand counts in steps of its smallest subnormal, so a code anywhere in that byte is a number as
+// it stands, and one multiply-add scales it and takes the offset away.
 #pragma once
 
 #include "tile.cuh"
@@ -23,12 +25,15 @@ struct Grouped {
   static constexpr int PIECE = BITS % 2 == 0 ? 2 : 1;  // spare bits that move together
 
   static constexpr u32 BOTH = 0x00010001u;
-  static constexpr u32 BASE = (OPERANDS_ARE_BF16 ? 0x4300u : 0x6400u) * BOTH;  // 128 or 1024
   static constexpr u32 SIGN = (1u << (BITS - 1)) * BOTH;
-  // Flipping the sign bit offsets a code so that it is never negative. Eight bits overflow bf16's mantissa and stay as
-  // they are: their sign lands on the exponent, where it turns the 128 that is subtracted into 256.
-  static constexpr bool OVERFLOWS = OPERANDS_ARE_BF16 && BITS == 8;
-  static constexpr u32 FLIP = OVERFLOWS ? 0 : SIGN;
+  static constexpr u32 NEGATIVE = 0x8000u * BOTH;
+  static constexpr int MANTISSA_BITS = OPERANDS_ARE_BF16 ? 7 : 10;
+  static constexpr int BIAS = OPERANDS_ARE_BF16 ? 127 : 15;
+  static constexpr int SMALLEST_EXPONENT = 1 - BIAS - MANTISSA_BITS;
+
+  __device__ static constexpr u32 power_of_two(int exponent) {
+    return ((exponent + BIAS) << MANTISSA_BITS) * BOTH;
+  }
 
   __device__ static constexpr u32 mask(int bits) {
     return ((1u << bits) - 1) * BOTH;
@@ -57,16 +62,14 @@ struct Grouped {
   }
 
   __device__ static u32 decode_pair(const u32 (&words)[BITS], int pair) {
-    if constexpr (OVERFLOWS) {
-      const u32 codes = words[pair / FIELDS] >> (pair % FIELDS * BITS);
-      return subtract_pairs(and_or(codes, mask(BITS - 1), BASE), and_or(codes, SIGN, BASE));
-    } else {
-      u32 value = BASE;
-      for_pieces(pair, [&](int word, int from, int to, int width) {
-        value = and_or(words[word] >> (from - to), mask(width) << to, value);
-      });
-      return subtract_pairs(value, BASE | SIGN);
-    }
+    const int in_byte = pair < WHOLE_PAIRS ? pair % FIELDS * BITS % 8 : 0;
+    const int lowest = in_byte + BITS <= 8 ? in_byte : 0;  // where a code may stay, one shift serves two
+    u32 codes = 0;
+    for_pieces(pair, [&](int word, int from, int to, int width) {
+      codes = and_or(words[word] >> (from - to - lowest), mask(width) << (to + lowest), codes);
+    });
+    const u32 offset = NEGATIVE | power_of_two(BITS - 1 - GAIN_BITS);
+    return multiply_add_pairs(codes, power_of_two(-SMALLEST_EXPONENT - lowest - GAIN_BITS), offset);
   }
 
   __device__ static Tile decode(const u8* bytes, int lane) {
@@ -131,7 +134,7 @@ struct Grouped {
     u32 words[BITS] = {};
 #pragma unroll
     for (int pair = 0; pair < LANE_PAIRS; ++pair) {
-      const u32 codes = runs[pair / VECTOR][pair % SIDES].pairs[pair % VECTOR / SIDES] ^ FLIP;
+      const u32 codes = runs[pair / VECTOR][pair % SIDES].pairs[pair % VECTOR / SIDES] ^ SIGN;
       for_pieces(pair, [&](int word, int to, int from, int width) {
         words[word] |= (codes >> from & mask(width)) << to;
       });

@@ -26,7 +26,11 @@ __device__ constexpr int pair_index(int half, int side, int i) {
   return (half * VECTOR / 2 + i) * SIDES + side;
 }
 
-// A lane's share of a decoded tile. A weight is its operand times its scale.
+// Codes are decoded this much too small, and sums make up for it once, at the end.
+constexpr int GAIN_BITS = 9;
+constexpr float GAIN = 1 << GAIN_BITS;
+
+// A lane's share of a decoded tile. A weight is its operand times its scale times GAIN.
 struct Tile {
   u32 pairs[LANE_PAIRS];
   float scales[HALVES][SIDES];
@@ -41,7 +45,7 @@ struct Tile {
   __device__ Vector weights(int half, int side) const {
     const uint4 run = make_uint4(pairs[pair_index(half, side, 0)], pairs[pair_index(half, side, 1)],
                                  pairs[pair_index(half, side, 2)], pairs[pair_index(half, side, 3)]);
-    return Vector::from_operands(run) * scales[half][side];
+    return Vector::from_operands(run) * (scales[half][side] * GAIN);
   }
 };
 

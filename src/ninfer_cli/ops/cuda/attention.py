@@ -55,10 +55,10 @@ class AttentionSchedule:
 
 
 DECODE_SCHEDULES = (
-    AttentionSchedule(1, 4, 64, 3),
+    AttentionSchedule(1, 4, 64, 5),
     AttentionSchedule(1, 2, 32, 5),
     AttentionSchedule(1, 2, 32, 3),
-    AttentionSchedule(1, 4, 64, 5),
+    AttentionSchedule(1, 4, 64, 3),
     AttentionSchedule(1, 4, 64, 3, 2),
     AttentionSchedule(1, 2, 32, 3, 3),
 )
@@ -72,8 +72,8 @@ CODED_DECODE_SCHEDULES = (
 )
 """Tiles of codes are smaller, so a deeper ring keeps as many bytes on their way."""
 PREFILL_SCHEDULES = (
-    AttentionSchedule(8, 1, 64, 3),
     AttentionSchedule(4, 1, 64, 2),
+    AttentionSchedule(8, 1, 64, 3),
     AttentionSchedule(4, 1, 32, 3),
     AttentionSchedule(3, 1, 32, 2),
 )

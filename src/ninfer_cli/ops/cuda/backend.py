@@ -27,12 +27,6 @@ LOGITS_ROWS = BLOCK_TOKENS
 """`logits` goes through the head this many rows at a time."""
 
 
-class _Workspace(Workspace):
-    def room(self, name: str) -> int:
-        """The bytes that rehearsals have so far asked of a scratch buffer."""
-        return self._scratch[name].size
-
-
 class CudaBackend:
     _model: Model
     _sampler: Sampler
@@ -46,7 +40,7 @@ class CudaBackend:
         self.device = device
         self.description = device.card.name
         self.routes = Routes(device.card, routes)
-        self.workspace = _Workspace(device, limits)
+        self.workspace = Workspace(device, limits)
         self._projections = Projections(self.workspace, self.routes)
         self._graphs = Graphs(self.workspace) if graphs else None
         self._matrices: dict[Hashable, Matrix] = {}

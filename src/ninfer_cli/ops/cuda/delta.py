@@ -18,7 +18,7 @@ MOST_TAPS = 8
 LARGEST_GROUP = 8
 THREADS = 256
 WARP_VALUES = 16
-SCAN_FORMS = ((4, 3), (4, 2), (8, 2), (8, 3), (2, 3), (2, 2), (4, 4))
+SCAN_FORMS = ((4, 4), (4, 3), (4, 2), (8, 2), (8, 3), (2, 3), (2, 2))
 """Warps and ring depth. The first that fits the card is the default."""
 PREPARE_PART_THREADS = 2 * WARP
 

@@ -145,8 +145,8 @@ class Projections:
             *(matrix.buffer.pointer, rows.pointer, rows.stride, rows.tokens),
             *its_arguments,
             *meeting,
-            *self._upcoming(matrix.following if tiling.prefetches else None, rows.tokens),
-            max(token_blocks * splits * tiling.shares - tiling.wave, 0),
+            *self._upcoming(None if tiling.overlaps else matrix.following, rows.tokens),
+            tiling.wave,
         )
 
     def _upcoming(self, matrix: Matrix | None, tokens: int) -> tuple[Argument, ...]:

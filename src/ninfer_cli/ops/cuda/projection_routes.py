@@ -1,7 +1,6 @@
 """The candidate schedules of a projection, and which is the default."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from ninfer_cli.gpu.device import Card
@@ -12,8 +11,7 @@ from ninfer_cli.ops.cuda.workspace import ceil_div
 
 BANDS = (1, 8, 16, 32, 64, 128, 192, 256, 512, ANY_WIDTH)
 NARROW_TOKENS = 16
-NARROW_WARPS = 8
-"""Up to `NARROW_TOKENS` all schedules sum in the same order, so a token's result does not depend on the width."""
+"""Up to here a matrix's schedules all sum in the same order, so a token's result does not depend on the width."""
 BLOCK_TOKENS = 64
 LIBRARY = "cublas"
 LIBRARY_FROM = 256
@@ -21,19 +19,32 @@ LIBRARY_FROM = 256
 MOST_CANDIDATES = 10
 
 # Narrow forms, best first: row warps, warp strips, warp tiles, resident blocks.
-MANY_STRIPS = 5
-"""For each multiprocessor. With fewer, blocks must be small, or some multiprocessors would have none."""
-NARROW_FORMS = {
-    "many": ((1, 4, 1, 2), (1, 2, 1, 2), (1, 3, 1, 3), (1, 2, 2, 3), (1, 5, 1, 2), (1, 1, 2, 3), (1, 4, 1, 1)),
-    "few, one token": ((1, 1, 2, 3), (1, 1, 2, 2), (1, 1, 3, 3), (1, 2, 2, 2), (1, 3, 1, 1), (1, 1, 1, 4)),
-    "few": ((1, 3, 2, 1), (1, 2, 2, 2), (1, 2, 1, 2), (1, 4, 1, 1), (1, 2, 1, 1), (1, 1, 1, 2)),
-}
-SMALLEST_NARROW_FORM = (1, 1, 1, 1)
+TALL_STRIPS = 5
+"""For each multiprocessor. In a taller matrix a block's warps can divide rows, and read the activations less often."""
+TALL_COLUMN_WARPS = 4
+TALL_FORMS = (
+    (1, 2, 1, 4),
+    (2, 2, 1, 2),
+    (2, 3, 1, 3),
+    (3, 3, 1, 2),
+    (2, 2, 1, 3),
+    (2, 4, 1, 2),
+    (2, 1, 4, 2),
+    (2, 2, 2, 1),
+)
+FLAT_COLUMN_WARPS = 8
+FLAT_FORMS = ((1, 3, 2, 1), (1, 2, 2, 2), (2, 1, 2, 2), (1, 2, 1, 2), (1, 4, 1, 1), (1, 2, 1, 1), (1, 1, 1, 2))
+FLAT_ONE_TOKEN_FORMS = ((1, 1, 2, 3), (1, 1, 2, 2), (1, 1, 3, 3), (1, 2, 2, 2), (1, 3, 1, 1), (1, 1, 1, 4))
+SERIAL_TALL_FORM, SERIAL_FLAT_FORM = (2, 1, 4, 2), (1, 1, 2, 2)
+"""The best for one token where kernels do not overlap."""
+SMALLEST_FORM = (1, 1, 1, 1)
+FULL_WAVE = 0.8
+"""A grid that fills this much of the card at once has no stragglers, which beats the order of the forms."""
 
 # Wide forms by a block's tokens, best first: row warps, column warps, warp strips, resident blocks.
 WIDE_FORMS = {
-    32: ((2, 4, 2, 2), (6, 2, 3, 1), (4, 2, 2, 1), (3, 4, 3, 1), (4, 2, 1, 2), (2, 2, 3, 3), (2, 4, 1, 1)),
-    64: ((4, 2, 2, 1), (3, 4, 2, 1), (2, 2, 2, 2), (6, 2, 2, 1), (4, 2, 1, 2), (2, 2, 1, 1)),
+    32: ((2, 4, 2, 2), (3, 2, 3, 2), (4, 2, 1, 2), (2, 2, 3, 3), (4, 2, 2, 1), (3, 4, 3, 1), (2, 2, 1, 1)),
+    64: ((2, 2, 2, 2), (6, 2, 2, 1), (4, 2, 2, 1), (3, 4, 2, 1), (4, 2, 1, 2), (2, 2, 1, 1)),
 }
 WIDE_WARP_TILES = 2
 SPLITS = (1, 2, 3, 4)
@@ -77,12 +88,26 @@ def _direct(card: Card, shape: Shape, band: int) -> dict[str, Tiling]:
     return tilings
 
 
-def _narrow(card: Card, shape: Shape, tokens: int) -> Iterator[Schedule]:
-    many = shape.strips >= MANY_STRIPS * card.multiprocessors
-    forms = NARROW_FORMS["many" if many else "few" if tokens > 1 else "few, one token"]
-    for row_warps, strips, tiles, resident in (*forms, SMALLEST_NARROW_FORM):
-        if many or row_warps * strips <= ceil_div(shape.strips, card.multiprocessors):
-            yield Schedule(tokens, row_warps, NARROW_WARPS, strips, tiles, resident)
+def _narrow(card: Card, shape: Shape, tokens: int) -> list[Schedule]:
+    tall = shape.strips >= TALL_STRIPS * card.multiprocessors
+    forms = [*(TALL_FORMS if tall else FLAT_FORMS if tokens > 1 else FLAT_ONE_TOKEN_FORMS), SMALLEST_FORM]
+    if tokens == 1 and not card.overlaps:
+        forms.insert(0, SERIAL_TALL_FORM if tall else SERIAL_FLAT_FORM)
+    schedules = [
+        Schedule(tokens, row_warps, TALL_COLUMN_WARPS if tall else FLAT_COLUMN_WARPS, strips, tiles, resident)
+        for row_warps, strips, tiles, resident in forms
+        if row_warps * strips <= ceil_div(shape.strips, card.multiprocessors)
+        and (tokens == 1 or not tall or row_warps > 1 or resident == 1)
+    ]
+
+    def fills_one_wave(schedule: Schedule) -> bool:
+        tiling = tile(card, shape, schedule)
+        return FULL_WAVE * tiling.wave <= tiling.shares <= tiling.wave
+
+    if tall and card.overlaps:
+        schedules.sort(key=fills_one_wave, reverse=True)
+    # Two blocks of half the tokens sum as one would, and fit the cards with least shared memory.
+    return schedules + (_narrow(card, shape, tokens // 2) if tokens == NARROW_TOKENS else [])
 
 
 def _wide(card: Card, shape: Shape, band: int) -> list[Schedule]:
@@ -90,10 +115,12 @@ def _wide(card: Card, shape: Shape, band: int) -> list[Schedule]:
     tokens = min(band, BLOCK_TOKENS)
     costs = {}
     for rank, (row_warps, column_warps, strips, resident) in enumerate(WIDE_FORMS[tokens]):
+        whole = Schedule(tokens, row_warps, column_warps, strips, WIDE_WARP_TILES, resident)
+        blocks = tile(card, shape, whole).shares * ceil_div(band, tokens)
         for splits in SPLITS:
-            if splits == 1 or (band <= LIBRARY_FROM and shape.strip_tiles >= splits * SPLIT_TILES):
-                schedule = Schedule(tokens, row_warps, column_warps, strips, WIDE_WARP_TILES, resident, splits)
-                blocks = tile(card, shape, schedule).shares * splits * ceil_div(band, tokens)
-                tiles = row_warps * strips * shape.strip_tiles / splits + (splits > 1) * SPLIT_COST_TILES
-                costs[schedule] = max(ceil_div(blocks, card.multiprocessors), resident) * tiles * (1 + RANK_COST * rank)
+            spare_room = blocks * (splits - 1) < resident * card.multiprocessors
+            if splits == 1 or (spare_room and band <= LIBRARY_FROM and shape.strip_tiles >= splits * SPLIT_TILES):
+                turns = max(ceil_div(blocks * splits, card.multiprocessors), resident)
+                tiles = turns * row_warps * strips * shape.strip_tiles / splits + (splits > 1) * SPLIT_COST_TILES
+                costs[replace(whole, splits=splits)] = tiles * (1 + RANK_COST * rank)
     return sorted(costs, key=costs.__getitem__)

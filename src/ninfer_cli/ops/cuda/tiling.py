@@ -5,6 +5,7 @@ from functools import cache
 
 from ninfer_cli.artifact.formats import round_up
 from ninfer_cli.gpu.device import Card, Kernel
+from ninfer_cli.gpu.tiers import TIERS
 from ninfer_cli.ops.cuda.matrices import SIDE_ROWS, TILE_COLUMNS, Segment, Shape, tile_bytes
 from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, WARP, ceil_div
 
@@ -59,8 +60,7 @@ class Tiling:
     shared_bytes: int
     wave: int
     """Blocks that the card runs at once; 0 if one does not fit."""
-    prefetches: bool
-    """Whether it brings the next matrix into L2. Where kernels overlap, their rings do that better."""
+    overlaps: bool
 
 
 def main_segment(shape: Shape) -> Segment:
@@ -80,7 +80,7 @@ def project_kernel(tiling: Tiling, epilogue: str) -> Kernel:
         ROW_WARPS=schedule.row_warps,
         SPLITS=schedule.splits,
         RESIDENT=schedule.resident,
-        PREFETCHES=tiling.prefetches,
+        OVERLAPS=tiling.overlaps,
     )
 
 
@@ -99,10 +99,9 @@ def tile(card: Card, shape: Shape, schedule: Schedule) -> Tiling:
         shares += ceil_div(segment.strips, ring.block_strips)
         rings.append(ring)
     shared_bytes = largest + scales_bytes
-    resident = min(schedule.resident, all_shared // (shared_bytes + BLOCK_OVERHEAD_BYTES))
-    return Tiling(
-        schedule, shape, tuple(rings), shares, shared_bytes, resident * card.multiprocessors, not card.overlaps
-    )
+    fitting = min(all_shared // (shared_bytes + BLOCK_OVERHEAD_BYTES), TIERS[card.tier].threads // schedule.threads)
+    resident = min(schedule.resident, fitting)
+    return Tiling(schedule, shape, tuple(rings), shares, shared_bytes, resident * card.multiprocessors, card.overlaps)
 
 
 def _ring(card: Card, shape: Shape, segment: Segment, schedule: Schedule, room: int) -> Ring:
@@ -117,7 +116,7 @@ def _ring(card: Card, shape: Shape, segment: Segment, schedule: Schedule, room: 
 
     wanted = 3 if card.has_bf16 else 2
     while warp_tiles > 1 and depth() < wanted:
-        warp_tiles -= 1
+        warp_tiles = ceil_div(warp_tiles, 2)
     stage_tiles = warp_tiles * schedule.column_warps
     # Where copies are not asynchronous, a deeper ring would hold nothing more in flight.
     useful = ceil_div(shape.strip_tiles, stage_tiles * schedule.splits) if card.has_bf16 else wanted

@@ -88,6 +88,10 @@ class Workspace:
             raise AssertionError(f"no rehearsal asked for {size} bytes of {name}")
         return self._scratch[name].pointer
 
+    def room(self, name: str) -> int:
+        """The bytes that rehearsals have so far asked of a scratch buffer."""
+        return self._scratch[name].size
+
     def rows(self, name: str, tokens: int, width: int) -> Rows:
         return Rows(self.scratch(name, tokens * width * BF16_BYTES), tokens, width, width)
 
@@ -136,6 +140,11 @@ class Workspace:
             buffer.pointer = self.device.allocate(buffer.size)
             self.device.clear(buffer.pointer, buffer.size)
         self._upload_constants()
+
+    def clear_states(self) -> None:
+        """For passes that start in the middle of a sequence which never ran."""
+        for buffer in self._states:
+            self.device.clear(buffer.pointer, buffer.size)
 
     def _allocate_together(self, buffers: list[Buffer]) -> None:
         pointer = self.device.allocate(_total(buffers)) if buffers else NULL

@@ -8,12 +8,11 @@ __device__ inline u32 pack_pair(float low, float high) {
   return pair;
 }
 
-// a - b on pairs of operands.
-__device__ inline u32 subtract_pairs(u32 a, u32 b) {
-  constexpr u32 MINUS_ONES = 0xbf80bf80u;
-  u32 difference;
-  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(difference) : "r"(b), "r"(MINUS_ONES), "r"(a));
-  return difference;
+// a * b + c on pairs of operands. Subnormal values count, and cost nothing extra.
+__device__ inline u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
+  u32 result;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
 }
 
 // c += a b, on operands. The whole warp takes part.

@@ -25,6 +25,13 @@ __device__ inline u32 and_or(u32 value, u32 mask, u32 bits) {
   return result;
 }
 
+// Hides where a pointer came from. A loop then carries it in registers, and does not work it out again each time.
+template <class Value>
+__device__ inline const Value* opaque(const Value* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
 __device__ inline float fast_exp2(float x) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));

@@ -10,11 +10,11 @@ __device__ inline u32 pack_halves(float low, float high) {
   return pair;
 }
 
-// a - b on pairs of operands.
-__device__ inline u32 subtract_pairs(u32 a, u32 b) {
-  u32 difference;
-  asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
-  return difference;
+// a * b + c on pairs of operands. Subnormal values count, and cost nothing extra.
+__device__ inline u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
+  u32 result;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
 }
 
 // Half of an m16n8k16, from sm_75 on: `top` and `bottom` are rows g and g + 8 of A at k 2c, and `b` is column g there.

@@ -19,6 +19,11 @@ inline u32 and_or(u32 value, u32 mask, u32 bits) {
   return (value & mask) | bits;
 }
 
+template <class Value>
+inline const Value* opaque(const Value* pointer) {
+  return pointer;
+}
+
 namespace emulator {
 
 inline float flush_to_zero(float x) {

@@ -5,10 +5,11 @@
 
 using emulator::pack_halves;
 
-// A float has over twice the precision of an fp16, so rounding twice gives the same as rounding once.
-inline u32 subtract_pairs(u32 a, u32 b) {
+// It rounds twice, to a float and to an fp16, which differs from the instruction only if the first is inexact.
+inline u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
   using emulator::half_to_float;
-  return pack_halves(half_to_float(a) - half_to_float(b), half_to_float(a >> 16) - half_to_float(b >> 16));
+  return pack_halves(half_to_float(a) * half_to_float(b) + half_to_float(c),
+                     half_to_float(a >> 16) * half_to_float(b >> 16) + half_to_float(c >> 16));
 }
 
 EMULATOR_INLINE void mma_m16n8k8(float (&c)[4], u32 top, u32 bottom, u32 b, emulator::Site site = emulator::here()) {
