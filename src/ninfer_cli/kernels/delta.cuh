@@ -30,8 +30,8 @@ __device__ inline float log_decay(float a, float bias, float rate) {
   return rate * (fmaxf(x, 0.0f) + log1pf(expf(-fabsf(x))));
 }
 
-// Prefill goes a chunk of tokens at a time. With G_i the sum of log decays through token i of the chunk, and S the state
-// before it:
+// Prefill goes a chunk of tokens at a time. With G_i the sum of log decays through token i of the chunk, and S the
+// state before it:
 //   r_i = v_i - from_start_i S k_i
 //   u_i = sum over j of solve_ij r_j                       (what token i writes along its key)
 //   o_i = from_start_i S q_i + sum over j of scores_ij u_j

@@ -18,7 +18,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     using Format = typename decltype(segment)::Format;
     for (int i = threadIdx.x; i < Weights::STRIP_TILES * ROW_LANES; i += THREADS) {
       const int tile = i / ROW_LANES;
-      const Tile decoded = Format::decode(share.bytes + tile * Format::BYTES, id % SIDE_ROWS * ROW_LANES + i % ROW_LANES);
+      const int lane = id % SIDE_ROWS * ROW_LANES + i % ROW_LANES;
+      const Tile decoded = Format::decode(share.bytes + tile * Format::BYTES, lane);
 #pragma unroll
       for (int half = 0; half < HALVES; ++half) {
         const int column = tile * TILE_COLUMNS + half * HALF_COLUMNS + i % ROW_LANES * VECTOR;

@@ -41,7 +41,8 @@ __device__ inline void multiply_by_rows(float (&sums)[FRAGMENTS][4], const u32 (
 
 // sums[m][n] += sum over k < 16 of a[m][k] * rows[k][n].
 template <int FRAGMENTS, int STRIDE>
-__device__ inline void multiply_by_columns(float (&sums)[FRAGMENTS][4], const u32 (&a)[4], const operand (*rows)[STRIDE]) {
+__device__ inline void multiply_by_columns(float (&sums)[FRAGMENTS][4], const u32 (&a)[4],
+                                           const operand (*rows)[STRIDE]) {
   const int lane = lane_index();
 #pragma unroll
   for (int i = 0; i < FRAGMENTS; i += 2) {

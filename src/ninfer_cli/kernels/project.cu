@@ -5,12 +5,16 @@
 // Grid: (tokens / TOKENS, SPLITS, shares of the matrix). SPLITS blocks divide the columns of a share.
 //
 // The time of a decode step is the time to read the weights, so the memory bus must not rest between kernels. The ring
-// is filled before the wait for the previous kernel. Where kernels do not overlap, a block that has asked for its last
-// stage goes on to fetch part of the next kernel's weights into L2.
+// is filled before the wait for the previous kernel, and what follows it is fetched into L2 while the activations
+// arrive. Where kernels do not overlap, a block that has asked for its last stage fetches part of the next kernel's
+// weights instead.
 
 #include "project_ring.cuh"
 
 constexpr int STREAM_STRIPS = Weights::COLUMNS / TILE_ROWS;  // of the residual stream, when that is the input
+constexpr int LANE_SQUARES = ceil_div(STREAM_STRIPS, WARP);
+constexpr int WARP_TOKENS = ceil_div(TOKENS, WARPS);
+using Squares = float[WARP_TOKENS][LANE_SQUARES];
 
 struct Inputs {
   const bf16* values;
@@ -20,11 +24,6 @@ struct Inputs {
   float eps;
 };
 
-// Blocks start in this order.
-__device__ inline int block_number() {
-  return (blockIdx.z * SPLITS + blockIdx.y) * gridDim.x + blockIdx.x;
-}
-
 // Runs of cache lines at even distances.
 struct Upcoming {
   const u8* bytes;
@@ -32,12 +31,13 @@ struct Upcoming {
   int run_lines;
   int run_stride;
 
-  // The last `wave` blocks share the work.
+  // `wave` blocks share the work: the first where kernels overlap, and otherwise the last.
   __device__ void prefetch(int wave) const {
     const int all_blocks = gridDim.z * SPLITS * gridDim.x;
     const int blocks = min(wave, all_blocks);
-    const int block = block_number() - (all_blocks - blocks);
-    if (block < 0) {
+    const int first_block = OVERLAPS ? 0 : all_blocks - blocks;
+    const int block = (blockIdx.z * SPLITS + blockIdx.y) * gridDim.x + blockIdx.x - first_block;
+    if (block < 0 || block >= blocks) {
       return;
     }
 #pragma unroll 1
@@ -86,28 +86,33 @@ struct Block {
   const int first_token = blockIdx.x * TOKENS;
   const int tokens = TOKENS == 1 ? 1 : min(TOKENS, inputs.tokens - first_token);
 
-  // The factor that finishes each token's RMS norm.
-  __device__ void find_scales() const {
-    constexpr int WARP_TOKENS = ceil_div(TOKENS, WARPS);
-    if (warp_index() >= tokens) {
-      return;
-    }
-    float sums[WARP_TOKENS] = {};
-    if (inputs.squares) {
-#pragma unroll
-      for (int i = 0; i < WARP_TOKENS; ++i) {
-        const float* squares = inputs.squares + (first_token + min(i * WARPS + warp_index(), tokens - 1)) * STREAM_STRIPS;
-#pragma unroll
-        for (int first = 0; first < STREAM_STRIPS; first += WARP) {
-          sums[i] += first + lane_index() < STREAM_STRIPS ? squares[first + lane_index()] : 0.0f;
-        }
-      }
-    }
+  // The squares of the warp's tokens are asked for ahead of the activations, and added up behind them.
+  __device__ void load_squares(Squares& squares) const {
 #pragma unroll
     for (int i = 0; i < WARP_TOKENS; ++i) {
-      const float scale = rsqrtf(sum_lanes(sums[i]) / Weights::COLUMNS + inputs.eps);
-      if (i * WARPS + warp_index() < tokens && lane_index() == 0) {
-        shared.scales[i * WARPS + warp_index()] = inputs.squares ? scale : 1.0f;
+      const int token = i * WARPS + warp_index();
+      const float* row = inputs.squares + (first_token + token) * STREAM_STRIPS;
+#pragma unroll
+      for (int j = 0; j < LANE_SQUARES; ++j) {
+        const int strip = j * WARP + lane_index();
+        squares[i][j] = inputs.squares && token < tokens && strip < STREAM_STRIPS ? row[strip] : 0.0f;
+      }
+    }
+  }
+
+  // The factor that finishes each token's RMS norm.
+  __device__ void find_scales(const Squares& squares) const {
+#pragma unroll
+    for (int i = 0; i < WARP_TOKENS; ++i) {
+      float sum = 0.0f;
+#pragma unroll
+      for (int j = 0; j < LANE_SQUARES; ++j) {
+        sum += squares[i][j];
+      }
+      const int token = i * WARPS + warp_index();
+      const float scale = rsqrtf(sum_lanes(sum) * (1.0f / Weights::COLUMNS) + inputs.eps);
+      if (token < tokens && lane_index() == 0) {
+        shared.scales[token] = inputs.squares ? scale : 1.0f;
       }
     }
   }
@@ -226,6 +231,10 @@ struct Block {
     }
     release_next_kernel();
     wait_for_previous_kernel();
+    Squares squares;
+    if constexpr (Epilogue::READS_STREAM) {
+      load_squares(squares);
+    }
 #pragma unroll 1
     for (int i = 0; i < DEPTH; ++i) {
       if (i < stages) {
@@ -242,8 +251,11 @@ struct Block {
     if constexpr (ROUNDS == 1) {  // more would take too many registers through the loop
       prepare(0, prepared);
     }
+    if constexpr (OVERLAPS) {
+      upcoming.prefetch(wave);
+    }
     if constexpr (Epilogue::READS_STREAM) {
-      find_scales();
+      find_scales(squares);
     }
 
     Sums sums = {};

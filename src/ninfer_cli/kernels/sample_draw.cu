@@ -128,7 +128,9 @@ __device__ inline int choose(const Draw& draw, const float* scores, u64 best, Sh
   auto log_weight = [&](u64 rank) { return (score_of(rank) - score_of(best)) / draw.temperature; };
 
   if (draw.top_k > 0) {
-    const u64 cut = find_cut(draw.top_k, shared, [&](auto visit) { for_candidates([&](u64 rank) { visit(rank, 1); }); });
+    const u64 cut = find_cut(draw.top_k, shared, [&](auto visit) {
+      for_candidates([&](u64 rank) { visit(rank, 1); });
+    });
     lowest = Largest{}(lowest, cut);
   }
   if (draw.top_p < 1.0f) {

@@ -9,7 +9,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import Card, Kernel
 from ninfer_cli.ops.cuda.inputs import Inputs
 from ninfer_cli.ops.cuda.routes import ANY_WIDTH, Routes
-from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, VECTOR, WARP, Rows, Workspace, ceil_div
+from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, TRANSIENT, VECTOR, WARP, Rows, Workspace, ceil_div
 from ninfer_cli.ops.protocol import DeltaNet
 
 HEAD_SIZE = 128
@@ -96,7 +96,7 @@ class DeltaLayer:
             )
             return output
 
-        convolved = workspace.rows("convolved", shape.tokens, self._channels).pointer
+        convolved = workspace.rows(TRANSIENT, shape.tokens, self._channels).pointer
         chunks = shape.tokens // CHUNK + workspace.limits.slots
         plans = workspace.scratch("chunk plans", chunks * spec.value_heads * PLAN_BYTES)
         workspace.launch(

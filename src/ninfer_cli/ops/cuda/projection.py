@@ -4,22 +4,22 @@ from dataclasses import dataclass
 from functools import cache
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.gpu.device import NULL, Argument, Gemm, Kernel, Pointer
+from ninfer_cli.gpu.device import NULL, Argument, Kernel, Pointer
 from ninfer_cli.ops.cuda.inputs import Inputs
-from ninfer_cli.ops.cuda.matrices import TILE_COLUMNS, TILE_ROWS, Matrix, Shape
+from ninfer_cli.ops.cuda.library import Slice, slices
+from ninfer_cli.ops.cuda.matrices import SIDE_ROWS, TILE_ROWS, Matrix, Shape
 from ninfer_cli.ops.cuda.projection_routes import Projection
 from ninfer_cli.ops.cuda.routes import Routes
-from ninfer_cli.ops.cuda.tiling import LINE_BYTES, Tiling, main_segment, project_kernel
+from ninfer_cli.ops.cuda.tiling import Lines, Tiling, project_kernel
 from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, VECTOR, WARP, Buffer, Rows, Workspace, ceil_div
 
 THREADS = 256
 """Of the kernels that only move data."""
-DEQUANTISE_WARP_TILES = 2
 DEQUANTISED_BYTES_PER_TOKEN = 96 << 10
 """The room for dequantised rows follows the prefill chunk, so a smaller chunk frees this memory too."""
-MOST_DEQUANTISED_STRIPS = 1 << 15
+MOST_DEQUANTISED_BYTES = 176 << 20
 PREFETCH_BYTES = 3 << 20
-"""How much of the next matrix a projection brings into L2."""
+"""What a projection brings into L2 ahead of time: about as much as the bus moves while a kernel wakes."""
 
 STORE_BF16, STORE_FP32, STORE_SWIGLU, ADD_TO_STREAM = "StoreBf16", "StoreFp32", "StoreSwiglu", "AddToStream"
 
@@ -80,12 +80,18 @@ class Projections:
         tokens = hidden.normed.tokens
         (_, width), (up_offset, _) = matrix.outputs
         output = self._workspace.rows("mixed", tokens, width)
-        if matrix.shape.paired and (tiling := self._route(matrix, tokens)):
+        if not matrix.shape.paired:
+            gate, _ = self.project(hidden, matrix)
+            self._gate(gate.pointer, gate.stride, VECTOR, up_offset, output)
+        elif tiling := self._route(matrix, tokens):
             self._from_stream(hidden, matrix, tiling, STORE_SWIGLU, output.pointer, output.stride)
         else:
-            gate, _ = self.project(hidden, matrix)
-            kernel = _swiglu_kernel(width, gate.stride, TILE_ROWS if matrix.shape.paired else VECTOR, up_offset)
-            self._workspace.launch(kernel, (ceil_div(width, THREADS * VECTOR), tokens, 1), gate.pointer, output.pointer)
+            normed = self._scaled(hidden)
+            for part in self._slices(matrix):
+                pairs = self._workspace.rows("projected", tokens, part.rows)
+                part.multiply(self._workspace, normed, pairs.pointer, pairs.stride, fp32=False)
+                columns = Rows(output.pointer + part.first_row // 2 * BF16_BYTES, tokens, part.rows // 2, width)
+                self._gate(pairs.pointer, pairs.stride, TILE_ROWS, SIDE_ROWS, columns)
         return output
 
     def add_projection(self, hidden: Hidden, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
@@ -112,10 +118,19 @@ class Projections:
     def _store(self, hidden: Hidden, matrix: Matrix, epilogue: str, output: Pointer) -> None:
         if tiling := self._route(matrix, hidden.normed.tokens):
             self._from_stream(hidden, matrix, tiling, epilogue, output, matrix.shape.rows)
-            return
+        else:
+            self._by_library(self._scaled(hidden), matrix, output, epilogue)
+
+    def _scaled(self, hidden: Hidden) -> Rows:
+        """The normalised stream, with nothing left for its reader to divide by."""
         if hidden.squares is not None:
             self._normalise(hidden.residual, hidden.norm, hidden.normed)
-        self._by_library(hidden.normed, matrix, output, epilogue)
+        return hidden.normed
+
+    def _gate(self, gates: Pointer, stride: int, gate_step: int, up_offset: int, output: Rows) -> None:
+        grid = (ceil_div(output.width, THREADS * VECTOR), output.tokens, 1)
+        arguments = (gates, stride, output.width, output.pointer, output.stride)
+        self._workspace.launch(_swiglu_kernel(gate_step, up_offset), grid, *arguments)
 
     def _route(self, matrix: Matrix, tokens: int) -> Tiling | None:
         if self._workspace.rehearsing:
@@ -145,49 +160,28 @@ class Projections:
             *(matrix.buffer.pointer, rows.pointer, rows.stride, rows.tokens),
             *its_arguments,
             *meeting,
-            *self._upcoming(None if tiling.overlaps else matrix.following, rows.tokens),
+            *self._prefetch(matrix, tiling, rows.tokens),
             tiling.wave,
         )
 
-    def _upcoming(self, matrix: Matrix | None, tokens: int) -> tuple[Argument, ...]:
-        """The first bytes of each strip that the next projection's first blocks will read."""
-        tiling = None if matrix is None else self._routes.pick(Projection(matrix.shape), tokens)
-        if matrix is None or tiling is None:
-            return NULL, 0, 0, 0
-        shape, segment = matrix.shape, main_segment(matrix.shape)
-        index, strip_bytes = shape.segments.index(segment), shape.strip_bytes(segment.format)
-        runs = min(segment.strips, tiling.wave * tiling.rings[index].block_strips)
-        lines = min(PREFETCH_BYTES // runs, strip_bytes) // LINE_BYTES
-        offset = sum(map(shape.segment_bytes, shape.segments[:index]))
-        return matrix.buffer.pointer + offset, runs if lines else 0, lines, strip_bytes
+    def _prefetch(self, matrix: Matrix, tiling: Tiling, tokens: int) -> tuple[Argument, ...]:
+        """What comes after the rings if they are filled early, and otherwise the start of the next projection."""
+        lines = Lines(0, 0, 0, 0)
+        if tiling.overlaps:
+            lines = tiling.lines(PREFETCH_BYTES, past_rings=True)
+        elif matrix.following and (following := self._routes.pick(Projection(matrix.following.shape), tokens)):
+            matrix, lines = matrix.following, following.lines(PREFETCH_BYTES, past_rings=False)
+        return matrix.buffer.pointer + lines.offset, lines.runs, lines.run_lines, lines.stride
+
+    def _slices(self, matrix: Matrix) -> list[Slice]:
+        room = self._workspace.limits.pass_tokens * DEQUANTISED_BYTES_PER_TOKEN
+        return slices(matrix, min(room, MOST_DEQUANTISED_BYTES))
 
     def _by_library(self, rows: Rows, matrix: Matrix, output: Pointer, epilogue: str) -> None:
-        """Dequantise as many strips as there is room for, multiply by them, and repeat."""
-        workspace, shape = self._workspace, matrix.shape
-        padded = shape.strip_tiles * TILE_COLUMNS
-        strip_bytes = TILE_ROWS * padded * BF16_BYTES
-        room = workspace.limits.pass_tokens * DEQUANTISED_BYTES_PER_TOKEN // strip_bytes
-        step = ceil_div(shape.strips, ceil_div(shape.strips, min(max(room, 1), MOST_DEQUANTISED_STRIPS)))
-        dense = workspace.scratch("dequantised", step * strip_bytes)
-        for first in range(0, shape.strips, step):
-            strips = min(step, shape.strips - first)
-            grid = (ceil_div(shape.strip_tiles, THREADS // WARP * DEQUANTISE_WARP_TILES), strips, 1)
-            workspace.launch(_dequantise_kernel(shape), grid, matrix.buffer.pointer, first, dense)
-            workspace.gemm(
-                Gemm(
-                    tokens=rows.tokens,
-                    rows=strips * TILE_ROWS,
-                    columns=shape.columns,
-                    x=rows.pointer,
-                    x_stride=rows.stride,
-                    weights=dense,
-                    weights_stride=padded,
-                    y=output + first * TILE_ROWS * (BF16_BYTES if epilogue == STORE_BF16 else FP32_BYTES),
-                    y_stride=shape.rows,
-                    y_is_fp32=epilogue != STORE_BF16,
-                    accumulate=epilogue == ADD_TO_STREAM,
-                )
-            )
+        fp32 = epilogue != STORE_BF16
+        for part in self._slices(matrix):
+            first = output + part.first_row * (FP32_BYTES if fp32 else BF16_BYTES)
+            part.multiply(self._workspace, rows, first, matrix.shape.rows, fp32, add=epilogue == ADD_TO_STREAM)
 
 
 @cache
@@ -196,15 +190,10 @@ def _embed_kernel(shape: Shape) -> Kernel:
 
 
 @cache
-def _dequantise_kernel(shape: Shape) -> Kernel:
-    return Kernel.of("dequantise", THREADS, Weights=shape.type_name(), WARP_TILES=DEQUANTISE_WARP_TILES)
-
-
-@cache
 def _norm_kernel(width: int) -> Kernel:
     return Kernel.of("rms_norm", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=width)
 
 
 @cache
-def _swiglu_kernel(width: int, stride: int, gate_step: int, up_offset: int) -> Kernel:
-    return Kernel.of("swiglu", THREADS, WIDTH=width, STRIDE=stride, GATE_STEP=gate_step, UP_OFFSET=up_offset)
+def _swiglu_kernel(gate_step: int, up_offset: int) -> Kernel:
+    return Kernel.of("swiglu", THREADS, GATE_STEP=gate_step, UP_OFFSET=up_offset)

@@ -1,7 +1,8 @@
-"""The candidate schedules of a projection, and which is the default."""
+"""The candidate schedules of a projection, and which is the default. The orders come from sweeps on an H100."""
 
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import NamedTuple
 
 from ninfer_cli.gpu.device import Card
 from ninfer_cli.ops.cuda.matrices import Shape
@@ -18,42 +19,48 @@ LIBRARY_FROM = 256
 """The first band whose default is to dequantise and call cuBLAS."""
 MOST_CANDIDATES = 10
 
-# Narrow forms, best first: row warps, warp strips, warp tiles, resident blocks.
+
+class Form(NamedTuple):
+    """A `Schedule` but for its tokens and splits. Lists of forms have the best first."""
+
+    row_warps: int
+    column_warps: int
+    warp_strips: int
+    warp_tiles: int
+    resident: int
+
+
+def _forms(*rows: tuple[int, int, int, int, int]) -> list[Form]:
+    return [Form(*row) for row in rows]
+
+
 TALL_STRIPS = 5
 """For each multiprocessor. In a taller matrix a block's warps can divide rows, and read the activations less often."""
-TALL_COLUMN_WARPS = 4
-TALL_FORMS = (
-    (1, 2, 1, 4),
-    (2, 2, 1, 2),
-    (2, 3, 1, 3),
-    (3, 3, 1, 2),
-    (2, 2, 1, 3),
-    (2, 4, 1, 2),
-    (2, 1, 4, 2),
-    (2, 2, 2, 1),
+TALL_SINGLE_FORM = Form(1, 4, 2, 1, 4)
+TALL_SERIAL_FORM = Form(2, 4, 1, 4, 2)
+"""The best for a single token where kernels overlap, and where they do not."""
+TALL_FORMS = _forms((2, 4, 2, 1, 2), (2, 4, 4, 1, 2), (2, 4, 1, 4, 2), (2, 4, 2, 2, 1), (1, 4, 1, 1, 1))
+TALL_CROWDED_FORMS = _forms((3, 4, 3, 1, 2), (2, 4, 3, 1, 3), (2, 4, 2, 1, 3))
+"""Their threads have registers for eight tokens, and not for sixteen."""
+FLAT_SERIAL_FORM = Form(1, 8, 1, 2, 2)
+FLAT_SINGLE_FORMS = _forms((1, 8, 1, 2, 3), (1, 8, 1, 3, 3), FLAT_SERIAL_FORM, (1, 8, 1, 1, 4))
+FLAT_FORMS = _forms(
+    (1, 8, 3, 2, 1), (1, 8, 2, 2, 2), (2, 8, 1, 2, 2), (1, 8, 2, 1, 2), (1, 8, 2, 1, 1), (1, 8, 1, 1, 1)
 )
-FLAT_COLUMN_WARPS = 8
-FLAT_FORMS = ((1, 3, 2, 1), (1, 2, 2, 2), (2, 1, 2, 2), (1, 2, 1, 2), (1, 4, 1, 1), (1, 2, 1, 1), (1, 1, 1, 2))
-FLAT_ONE_TOKEN_FORMS = ((1, 1, 2, 3), (1, 1, 2, 2), (1, 1, 3, 3), (1, 2, 2, 2), (1, 3, 1, 1), (1, 1, 1, 4))
-SERIAL_TALL_FORM, SERIAL_FLAT_FORM = (2, 1, 4, 2), (1, 1, 2, 2)
-"""The best for one token where kernels do not overlap."""
-SMALLEST_FORM = (1, 1, 1, 1)
 FULL_WAVE = 0.8
 """A grid that fills this much of the card at once has no stragglers, which beats the order of the forms."""
 
-# Wide forms by a block's tokens, best first: row warps, column warps, warp strips, resident blocks.
 WIDE_FORMS = {
-    32: ((2, 4, 2, 2), (3, 2, 3, 2), (4, 2, 1, 2), (2, 2, 3, 3), (4, 2, 2, 1), (3, 4, 3, 1), (2, 2, 1, 1)),
-    64: ((2, 2, 2, 2), (6, 2, 2, 1), (4, 2, 2, 1), (3, 4, 2, 1), (4, 2, 1, 2), (2, 2, 1, 1)),
+    32: _forms((2, 4, 2, 2, 2), (3, 2, 3, 1, 2), (4, 2, 1, 2, 2), (4, 2, 2, 2, 1), (3, 4, 2, 2, 1), (2, 2, 1, 2, 1)),
+    64: _forms((2, 2, 2, 2, 2), (6, 2, 2, 2, 1), (4, 2, 2, 2, 1), (3, 4, 2, 2, 1), (4, 2, 1, 2, 2), (2, 2, 1, 2, 1)),
 }
-WIDE_WARP_TILES = 2
 SPLITS = (1, 2, 3, 4)
 SPLIT_TILES = 24
 """The fewest tiles of a strip that are worth a block of their own."""
 SPLIT_COST_TILES = 80
 """What it costs blocks to meet, as tiles that one of them could have multiplied instead."""
 RANK_COST = 0.03
-"""How much slower a form is taken to be than the one before it."""
+"""How much slower a wide form is taken to be than the one before it."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +86,7 @@ class Projection:
 
 @cache
 def _direct(card: Card, shape: Shape, band: int) -> dict[str, Tiling]:
+    """Those whose blocks are as many to a multiprocessor as they are meant to be."""
     schedules = _narrow(card, shape, band) if band <= NARROW_TOKENS else _wide(card, shape, band)
     tilings: dict[str, Tiling] = {}
     for schedule in schedules:
@@ -89,38 +97,45 @@ def _direct(card: Card, shape: Shape, band: int) -> dict[str, Tiling]:
 
 
 def _narrow(card: Card, shape: Shape, tokens: int) -> list[Schedule]:
-    tall = shape.strips >= TALL_STRIPS * card.multiprocessors
-    forms = [*(TALL_FORMS if tall else FLAT_FORMS if tokens > 1 else FLAT_ONE_TOKEN_FORMS), SMALLEST_FORM]
-    if tokens == 1 and not card.overlaps:
-        forms.insert(0, SERIAL_TALL_FORM if tall else SERIAL_FLAT_FORM)
-    schedules = [
-        Schedule(tokens, row_warps, TALL_COLUMN_WARPS if tall else FLAT_COLUMN_WARPS, strips, tiles, resident)
-        for row_warps, strips, tiles, resident in forms
-        if row_warps * strips <= ceil_div(shape.strips, card.multiprocessors)
-        and (tokens == 1 or not tall or row_warps > 1 or resident == 1)
-    ]
+    if shape.strips >= TALL_STRIPS * card.multiprocessors:
+        schedules = _tall(card, shape, tokens)
+    else:
+        single = FLAT_SINGLE_FORMS if card.overlaps else [FLAT_SERIAL_FORM, *FLAT_SINGLE_FORMS]
+        schedules = [
+            Schedule(tokens, *form)
+            for form in (single + FLAT_FORMS if tokens == 1 else FLAT_FORMS)
+            if form.row_warps * form.warp_strips <= ceil_div(shape.strips, card.multiprocessors)
+        ]
+    if tokens == NARROW_TOKENS and not any(tile(card, shape, schedule).wave for schedule in schedules):
+        return _narrow(card, shape, tokens // 2)  # two blocks of half the tokens sum as one would
+    return schedules
 
+
+def _tall(card: Card, shape: Shape, tokens: int) -> list[Schedule]:
     def fills_one_wave(schedule: Schedule) -> bool:
         tiling = tile(card, shape, schedule)
         return FULL_WAVE * tiling.wave <= tiling.shares <= tiling.wave
 
-    if tall and card.overlaps:
-        schedules.sort(key=fills_one_wave, reverse=True)
-    # Two blocks of half the tokens sum as one would, and fit the cards with least shared memory.
-    return schedules + (_narrow(card, shape, tokens // 2) if tokens == NARROW_TOKENS else [])
+    forms = TALL_FORMS if tokens == NARROW_TOKENS else TALL_FORMS + TALL_CROWDED_FORMS
+    if tokens == 1:
+        forms = [TALL_SINGLE_FORM if card.overlaps else TALL_SERIAL_FORM, *forms]
+    schedules = [Schedule(tokens, *form) for form in forms]
+    return sorted(schedules, key=fills_one_wave, reverse=True) if card.overlaps else schedules
 
 
 def _wide(card: Card, shape: Shape, band: int) -> list[Schedule]:
     """These are bound by arithmetic, so the best is the one that leaves its busiest multiprocessor the least work."""
     tokens = min(band, BLOCK_TOKENS)
     costs = {}
-    for rank, (row_warps, column_warps, strips, resident) in enumerate(WIDE_FORMS[tokens]):
-        whole = Schedule(tokens, row_warps, column_warps, strips, WIDE_WARP_TILES, resident)
+    for rank, form in enumerate(WIDE_FORMS[tokens]):
+        whole = Schedule(tokens, *form)
         blocks = tile(card, shape, whole).shares * ceil_div(band, tokens)
         for splits in SPLITS:
-            spare_room = blocks * (splits - 1) < resident * card.multiprocessors
+            spare_room = blocks * (splits - 1) < form.resident * card.multiprocessors
             if splits == 1 or (spare_room and band <= LIBRARY_FROM and shape.strip_tiles >= splits * SPLIT_TILES):
-                turns = max(ceil_div(blocks * splits, card.multiprocessors), resident)
-                tiles = turns * row_warps * strips * shape.strip_tiles / splits + (splits > 1) * SPLIT_COST_TILES
-                costs[replace(whole, splits=splits)] = tiles * (1 + RANK_COST * rank)
+                turns = max(ceil_div(blocks * splits, card.multiprocessors), form.resident)
+                tiles = turns * form.row_warps * form.warp_strips * shape.strip_tiles / splits
+                costs[replace(whole, splits=splits)] = (tiles + (splits > 1) * SPLIT_COST_TILES) * (
+                    1 + RANK_COST * rank
+                )
     return sorted(costs, key=costs.__getitem__)

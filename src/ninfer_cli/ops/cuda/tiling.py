@@ -51,6 +51,16 @@ class Ring:
     depth: int
 
 
+@dataclass(frozen=True)
+class Lines:
+    """Runs of cache lines at even distances in a matrix."""
+
+    offset: int
+    runs: int
+    run_lines: int
+    stride: int
+
+
 @dataclass(frozen=True, eq=False)
 class Tiling:
     schedule: Schedule
@@ -62,8 +72,19 @@ class Tiling:
     """Blocks that the card runs at once; 0 if one does not fit."""
     overlaps: bool
 
+    def lines(self, size: int, past_rings: bool) -> Lines:
+        """About `size` bytes that the first blocks read first, or first once their rings are spent."""
+        shape, segment = self.shape, _main_segment(self.shape)
+        index, strip_bytes = shape.segments.index(segment), shape.strip_bytes(segment.format)
+        ring = self.rings[index]
+        skipped = min(ring.depth * ring.stage_tiles * tile_bytes(segment.format), strip_bytes) if past_rings else 0
+        runs = min(segment.strips, self.wave * ring.block_strips)
+        lines = min(size // runs, strip_bytes - skipped) // LINE_BYTES
+        offset = sum(map(shape.segment_bytes, shape.segments[:index])) + skipped
+        return Lines(offset, runs if lines else 0, lines, strip_bytes)
 
-def main_segment(shape: Shape) -> Segment:
+
+def _main_segment(shape: Shape) -> Segment:
     return max(shape.segments, key=shape.segment_bytes)
 
 
@@ -105,7 +126,7 @@ def tile(card: Card, shape: Shape, schedule: Schedule) -> Tiling:
 
 
 def _ring(card: Card, shape: Shape, segment: Segment, schedule: Schedule, room: int) -> Ring:
-    ratio = tile_bytes(main_segment(shape).format) / tile_bytes(segment.format)
+    ratio = tile_bytes(_main_segment(shape).format) / tile_bytes(segment.format)
     block_strips = schedule.row_warps * max(int(schedule.warp_strips * min(ratio, 1) + 0.25), 1)
     warp_tiles = min(schedule.warp_tiles, ceil_div(shape.strip_tiles, schedule.column_warps))
     if not card.has_bf16:

@@ -17,6 +17,8 @@ VECTOR = 8
 """bf16 values in one 16-byte access."""
 BF16_BYTES = 2
 FP32_BYTES = 4
+TRANSIENT = "transient"
+"""The scratch buffer for what an operation needs only until it returns."""
 
 
 def ceil_div(value: int, divisor: int) -> int:
