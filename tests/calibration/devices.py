@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from ninfer_cli.gpu.device import Card, Kernel, Pointer
+from ninfer_cli.gpu.device import Kernel, Pointer
 from tests.emulator import EmulatedDevice
 
-H100 = Card("NVIDIA H100 80GB HBM3", 90, 132, 227 << 10, overlaps=True)
 LIBRARY = Kernel.of("library", 0)
 """Stands for a product by cuBLAS."""
 LAUNCH_SECONDS = 1e-3

@@ -14,9 +14,10 @@ from ninfer_cli.engine.calibration import calibration, full
 from ninfer_cli.gpu import cuda_device
 from ninfer_cli.gpu.profile_file import profile_path
 from ninfer_cli.ops.cuda.loading import Loader
-from tests.calibration.devices import H100, LAUNCH_SECONDS, IdleDevice, Workshop
+from tests.calibration.devices import LAUNCH_SECONDS, IdleDevice, Workshop
 from tests.calibration.test_start import start, uneven
 from tests.golden.models import CONFIGS
+from tests.kernels.devices import H100
 
 TINY = random_artifact(CONFIGS["qwen35"])
 

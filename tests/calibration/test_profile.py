@@ -20,7 +20,7 @@ from ninfer_cli.gpu.device import Card
 from ninfer_cli.gpu.profile import read_profile
 from ninfer_cli.gpu.profile_entry import Route, hardware_class, make_entry
 from ninfer_cli.gpu.profile_file import as_text, check_writable, new_document, profile_path, save_routes
-from tests.calibration.devices import H100
+from tests.kernels.devices import H100
 
 RTX = Card("NVIDIA GeForce RTX 3090", 86, 82, 99 << 10)
 ROUTES = {"a": Route("1", ((1, "fast"), (8, ""))), "b": Route("2", ((64, "cublas"),))}

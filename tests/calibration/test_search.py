@@ -18,9 +18,10 @@ from ninfer_cli.engine.calibration.slicing import slice_model
 from ninfer_cli.engine.calibration.survey import Scope, survey_model
 from ninfer_cli.ops.cuda import projection
 from ninfer_cli.ops.cuda.tiling import project_kernel
-from tests.calibration.devices import H100, LAUNCH_SECONDS, IdleDevice, TimedEmulator, Workshop
+from tests.calibration.devices import LAUNCH_SECONDS, IdleDevice, TimedEmulator, Workshop
 from tests.emulator import DEFAULT_CARD
 from tests.golden.models import CONFIGS, seeded_artifact
+from tests.kernels.devices import H100
 
 RULES = Rules(repeat=3)
 EPILOGUES = (projection.STORE_BF16, projection.STORE_FP32, projection.STORE_SWIGLU, projection.ADD_TO_STREAM)

@@ -16,8 +16,9 @@ from ninfer_cli.gpu.profile_file import profile_path
 from ninfer_cli.ops.cuda import attention
 from ninfer_cli.ops.cuda.loading import Loader
 from ninfer_cli.ops.cuda.routes import choice
-from tests.calibration.devices import H100, LAUNCH_SECONDS, IdleDevice, Workshop
+from tests.calibration.devices import LAUNCH_SECONDS, IdleDevice, Workshop
 from tests.golden.models import CONFIGS, TOKEN_IDS, VOCABULARY, golden, seeded_artifact
+from tests.kernels.devices import H100
 from tests.support.backends import GPU
 
 MODEL = random_artifact(CONFIGS["llama"])

@@ -1,15 +1,12 @@
-"""The twins of the primitives, against the PTX ISA's definitions."""
+"""The twins of the primitives, against the PTX ISA's definitions. tests/tiers has the matrix instructions."""
 
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from ninfer_cli.gpu import cuda_device
-from ninfer_cli.gpu.compiler import INCLUDE_PATH
 from ninfer_cli.gpu.device import Kernel
 from tests.emulator import EmulatedDevice
 from tests.emulator.transfers import get, put
@@ -18,76 +15,11 @@ SOURCES = Path(__file__).parent / "kernels"
 THREADS = 64
 WARPS = THREADS // 32
 
-# The ISA's groupID and threadID_in_group, as columns that broadcast against the number of an element.
-GROUP = np.arange(32)[:, None] >> 2
-IN_GROUP = np.arange(32)[:, None] % 4
-
-REGISTERS = np.dtype(
-    [
-        ("a", np.uint16, 8),
-        ("b", np.uint16, 4),
-        ("c", np.float32, 4),
-        ("loaded", np.uint16, (4, 2)),
-        ("loaded_transposed", np.uint16, (4, 2)),
-        ("a0_transposed", np.uint16, 2),
-    ]
-)
-
 
 @pytest.fixture
-def device(request, monkeypatch):
-    """The emulator, unless a test asks for the GPU."""
-    real = getattr(request, "param", None) == "gpu"
-    if real:
-        with_sources = partial(cuda_device.KernelCache, include_path=(*INCLUDE_PATH, SOURCES))
-        monkeypatch.setattr(cuda_device, "KernelCache", with_sources)
-    with closing(cuda_device.CudaDevice(0) if real else EmulatedDevice(sources=SOURCES)) as device:
+def device():
+    with closing(EmulatedDevice(sources=SOURCES)) as device:
         yield device
-
-
-def a_fragments(a):
-    i = np.arange(8)
-    rows = np.where((i < 2) | ((i >= 4) & (i < 6)), GROUP, GROUP + 8)
-    return a[..., rows, IN_GROUP * 2 + (i & 1) + np.where(i >= 4, 8, 0)]
-
-
-def b_fragments(b):
-    i = np.arange(4)
-    return b[..., IN_GROUP * 2 + (i & 1) + np.where(i >= 2, 8, 0), GROUP]
-
-
-def c_fragments(c):
-    i = np.arange(4)
-    return c[..., np.where(i < 2, GROUP, GROUP + 8), IN_GROUP * 2 + (i & 1)]
-
-
-def square_fragments(matrix):
-    """Four neighbouring threads hold a row of an 8 x 8 matrix."""
-    return matrix[..., GROUP, IN_GROUP * 2 + np.arange(2)]
-
-
-@pytest.mark.parametrize("device", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
-def test_matrix_instructions_have_the_documented_fragments(device):
-    random = np.random.default_rng(0)
-    a, b, c = (random.integers(-99, 99, (WARPS, 16, n)).astype(np.float32) for n in (16, 8, 8))
-    a_bits = a.astype(bfloat16).view(np.uint16)
-    rows = random.integers(0, 1 << 16, (THREADS, 8), np.uint16)
-    row_of_thread = random.permutation(THREADS).astype(np.int32)
-    registers = np.zeros((WARPS, 32), REGISTERS)
-    registers["a"] = a_fragments(a_bits)
-    registers["b"] = b_fragments(b.astype(bfloat16).view(np.uint16))
-    registers["c"] = c_fragments(c)
-
-    for _ in range(2):
-        arguments = [put(device, array) for array in (registers, rows, row_of_thread)]
-        device.launch(Kernel.of("matrix_instructions", THREADS, rows.nbytes), (1, 1, 1), arguments)
-        result = get(device, arguments[0], registers.shape, REGISTERS)
-
-        matrices = rows[row_of_thread].reshape(WARPS, 4, 8, 8)
-        np.testing.assert_array_equal(result["c"], c_fragments(a @ b + c))
-        np.testing.assert_array_equal(result["loaded"].swapaxes(1, 2), square_fragments(matrices))
-        np.testing.assert_array_equal(result["loaded_transposed"].swapaxes(1, 2), square_fragments(matrices.mT))
-        np.testing.assert_array_equal(result["a0_transposed"], square_fragments(a_bits[:, :8, :8].mT))
 
 
 def test_shuffles_and_votes(device):

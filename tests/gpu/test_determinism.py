@@ -1,9 +1,13 @@
 """Graphs and programmatic dependent launch change when kernels run, never what they compute."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 
 from ninfer_cli.artifact.synthetic import synthetic_artifact
+from ninfer_cli.gpu.cuda_device import CudaDevice
+from ninfer_cli.gpu.tiers import TIERS
 from ninfer_cli.ops.batch import Sampling, Span
 from tests.support.backends import finish, gpu
 
@@ -40,6 +44,9 @@ def plain(artifact):
 
 @pytest.mark.parametrize(("graphs", "pdl"), [(True, False), (False, True), (True, True)], ids=["graphs", "pdl", "both"])
 def test_the_bits_are_those_of_plain_launches(artifact, plain, graphs, pdl):
+    with closing(CudaDevice(0)) as device:
+        if pdl and not TIERS[device.card.tier].overlaps:
+            pytest.skip(f"tier {device.card.tier} has no programmatic dependent launch")
     (tokens, bits), (plain_tokens, plain_bits) = decode(artifact, graphs, pdl), plain
     print(
         f"graphs {graphs}, PDL {pdl}: {np.sum(tokens != plain_tokens)} of {STEPS} tokens and "

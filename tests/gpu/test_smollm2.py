@@ -1,6 +1,5 @@
 """Real weights on the GPU, against the reference on the same file."""
 
-import numpy as np
 import pytest
 
 from ninfer_cli.artifact.container import Artifact
@@ -8,6 +7,7 @@ from ninfer_cli.engine.engine import Engine
 from ninfer_cli.text.tokenizer import Tokenizer
 from tests.golden.smollm2 import PASSAGE, converted
 from tests.support.backends import GPU, REFERENCE, Driver
+from tests.support.scores import divergences
 
 pytestmark = pytest.mark.gpu
 
@@ -17,11 +17,6 @@ MAX_MEAN_KL = 0.005
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return converted("q4", tmp_path_factory.mktemp("smollm2"))
-
-
-def log_softmax(logits):
-    shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
 def test_it_names_the_capital_of_france(model):
@@ -35,11 +30,11 @@ def test_its_predictions_are_those_of_the_reference(model):
     with Artifact.open(model) as artifact:
         ids = Tokenizer(artifact.resource).encode(PASSAGE)
         with REFERENCE.runtime(artifact) as runtime:
-            expected = log_softmax(runtime.logits(ids))
+            expected = runtime.logits(ids)
         with GPU.runtime(artifact) as runtime:
             logits = {chunk: Driver(runtime).logits(ids, [chunk]) for chunk in (len(ids), 8, 1)}
-    divergences = []
+    means = []
     for chunk, actual in logits.items():
-        divergences.append(np.mean(np.sum(np.exp(expected) * (expected - log_softmax(actual)), axis=-1)))
-        print(f"{len(ids)} tokens in passes of {chunk}: mean KL divergence {divergences[-1]:.5f}")
-    assert all(divergence < MAX_MEAN_KL for divergence in divergences)
+        means.append(divergences(expected, actual).mean())
+        print(f"{len(ids)} tokens in passes of {chunk}: mean KL divergence {means[-1]:.5f}")
+    assert all(mean < MAX_MEAN_KL for mean in means)

@@ -18,7 +18,7 @@ from tests.kernels.weights import bf16_matrix
 OUTPUT_ALIGNMENT = 16
 """Each output of a projection starts at a multiple of this many columns."""
 LIBRARY_TOKENS = 513
-"""A pass this wide is multiplied by the library, whatever the matrix and the card."""
+"""A pass this wide is multiplied by the library, whatever the matrix, on every card that has bf16."""
 EDGES = (1, 8, 16, 32, 64, 128, 192, 256, 512)
 """The widths after which a route may change."""
 
@@ -31,9 +31,10 @@ def prompt(tokens):
 class Probe:
     """Declare weights on `ops`, `start` with a forward pass that may `feed` and `keep`, and `run` batches."""
 
-    def __init__(self, device, pass_tokens, slots=1, public_tokens=1):
+    def __init__(self, device, pass_tokens, slots=1, public_tokens=1, kv_dtype="bf16", routes=None):
         self.device = device
-        self.ops = CudaBackend(device, Limits(pass_tokens, slots, public_tokens), graphs=False)
+        limits = Limits(pass_tokens, slots, public_tokens, kv_dtype=kv_dtype)
+        self.ops = CudaBackend(device, limits, graphs=False, routes=routes)
         self._inputs = None
         self._kept = []
 

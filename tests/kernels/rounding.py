@@ -7,11 +7,27 @@ BF16_UNIT = 2.0**-8
 """The largest relative error of rounding to bf16."""
 FP32_SLACK = 2.0**-18
 """For a few dozen fp32 operations, approximate exponentials and roots among them."""
+FP16_LARGEST = 65504
+FP16_UNDERFLOW = 2.0**-25
+"""The largest error of rounding to fp16 below its normal range, however small the value."""
 DEVIATIONS = 6
 
 
 def to_bf16(values):
     return np.asarray(values, np.float32).astype(bfloat16).astype(np.float32)
+
+
+def as_weights(values, card):
+    """What a card holds of unquantised weights: bf16, or the nearest fp16 to that, saturating."""
+    rounded = to_bf16(values)
+    if card.has_bf16:
+        return rounded
+    return np.clip(rounded, -FP16_LARGEST, FP16_LARGEST).astype(np.float16).astype(np.float32)
+
+
+def underflow(squares):
+    """Like `scatter`, when each term's coefficient is off by `FP16_UNDERFLOW`. `squares` is of what they multiply."""
+    return DEVIATIONS * FP16_UNDERFLOW * np.sqrt(squares / 3)
 
 
 def scatter(squares):

@@ -30,6 +30,12 @@ class Heads:
     def __str__(self):
         return f"{self.heads}:{self.kv_heads}x{self.size}"
 
+    @property
+    def widths(self):
+        """Those of the query, key, value and any gate."""
+        counts = (self.heads, self.kv_heads, self.kv_heads, self.heads)
+        return [self.size * count for count in (counts if self.gated else counts[:3])]
+
     def attention(self, sharpness=1):
         random, pairs = np.random.default_rng(0), np.arange(self.rotated // 2)
         norms = random.uniform(0.5, 1.5, (2, self.size)).astype(np.float32)
@@ -97,8 +103,7 @@ def assert_attended(actual, attention, positions, query, key, value, gate=None):
 def check(device, heads, passes, sharpness=1, positions=None, after_nan=False):
     """Scores have a deviation of about `sharpness`."""
     random, attention, lengths = np.random.default_rng(1), heads.attention(sharpness), totals(passes)
-    widths = [heads.size * count for count in (heads.heads, heads.kv_heads, heads.kv_heads, heads.heads)]
-    widths = widths if heads.gated else widths[:3]
+    widths = heads.widths
     probe = Probe(device, max(map(sum, passes)), slots=len(lengths))
     layer = probe.ops.attention_layer(attention)
     pages = sum(map(pages_for, lengths)) + SPARE_PAGES

@@ -62,16 +62,16 @@ def test_a_driver_without_a_gpu(monkeypatch):
 
 def test_no_bindings(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
-    assert_refused(NoGpuError, r"not installed.*ninfer-cli\[cuda13\]")
+    assert_refused(NoGpuError, r"not installed.*pip install '\.\[cuda13\]'")
 
 
 def test_no_cupy():
-    assert_refused(NoGpuError, r"CuPy is missing.*ninfer-cli\[cuda13\]")
+    assert_refused(NoGpuError, r"CuPy is missing.*pip install '\.\[cuda13\]'")
 
 
 def test_a_card_that_is_too_old(machine):
-    machine.major, machine.minor = 7, 5
-    assert_refused(NoGpuError, "Test card is sm_75.*sm_80")
+    machine.major, machine.minor = 6, 1
+    assert_refused(NoGpuError, "sm_70 or newer.*sm_61")
 
 
 @pytest.mark.parametrize("index", [-1, 1])

@@ -10,7 +10,7 @@ from ninfer_cli.engine.pools import pages_for
 from ninfer_cli.ops.protocol import DeltaNet
 from tests.kernels.devices import DryDevice, card
 from tests.kernels.probe import Probe
-from tests.kernels.rounding import BF16_UNIT, FP32_SLACK, assert_within, scatter, to_bf16
+from tests.kernels.rounding import BF16_UNIT, FP32_SLACK, assert_within, scatter, to_bf16, underflow
 from tests.kernels.sequences import alone, run_passes, totals
 
 SIZE = 128
@@ -55,7 +55,11 @@ def sigmoid(x):
 
 
 def recurrence(delta, inputs):
-    """[tokens, heads, SIZE] outputs, and the size of the terms that each one is summed from."""
+    """[tokens, heads, SIZE] outputs, the size of the terms that each one is summed from, and what fp16 may lose.
+
+    Gates can make any coefficient of a chunk underflow. One multiplies each token's value and one its write, and the
+    state and the writes themselves are multiplied by a query that is shorter than 1.
+    """
     a, b, *channels, z = (values.astype(np.float64) for values in inputs)
     length, group = len(z), delta.value_heads // delta.key_heads
     padded = np.pad(np.concatenate(channels, axis=1), ((TAPS - 1, 0), (0, 0)))
@@ -67,13 +71,14 @@ def recurrence(delta, inputs):
     decay = np.exp(-np.exp(delta.a_log.astype(np.float64)) * np.logaddexp(0, a + delta.dt_bias))
 
     state = np.zeros((delta.value_heads, SIZE, SIZE))
-    read, terms, writes = (np.empty_like(value) for _ in range(3))
+    read, terms, writes, multiplied = (np.empty_like(value) for _ in range(4))
     for t in range(length):
         state *= decay[t, :, None, None]
         recent = slice(max(t + 1 - CHUNK, 0), t + 1)
         writes[recent.start : t] *= decay[t, :, None]
         writes[t] = sigmoid(b[t])[:, None] * (value[t] - np.einsum("hvk,hk->hv", state, key[t]))
         state += writes[t, :, :, None] * key[t, :, None, :]
+        multiplied[t] = value[t] ** 2 + writes[t] ** 2
         read[t] = np.einsum("hvk,hk->hv", state, query[t])
         by_token = np.sum((np.sum(key[recent] * query[t], -1, keepdims=True) * writes[recent]) ** 2, axis=0)
         by_key = np.einsum("hvk,hk->hv", state**2, query[t] ** 2)
@@ -81,7 +86,10 @@ def recurrence(delta, inputs):
     z = z.reshape(read.shape)
     gain = delta.norm * z * sigmoid(z) / np.sqrt(np.mean(read**2, axis=-1, keepdims=True) + delta.eps)
     squares = np.maximum(read**2, terms)
-    return gain * read, np.abs(gain) * np.sqrt(np.maximum(squares, squares.mean(axis=-1, keepdims=True)))
+    size = np.sqrt(np.maximum(squares, squares.mean(axis=-1, keepdims=True)))
+    in_chunk = np.cumsum(multiplied, axis=0)
+    in_chunk[CHUNK:] -= in_chunk[:-CHUNK]
+    return gain * read, np.abs(gain) * size, np.abs(gain) * underflow(in_chunk + 1)
 
 
 class Layer:
@@ -103,9 +111,12 @@ class Layer:
     def check(self, passes, inputs=None):
         inputs = inputs or [random_inputs(self._delta, length, seed) for seed, length in enumerate(totals(passes))]
         for own, output in zip(inputs, self.run(passes, inputs), strict=True):
-            expected, size = recurrence(self._delta, own)
-            drift = STEP_SLACK if np.max(passes) == 1 else scatter(CHUNK_ROUNDINGS)
-            assert_within(output.reshape(expected.shape), expected, BF16_UNIT * np.abs(expected) + drift * size)
+            expected, size, lost = recurrence(self._delta, own)
+            chunked = np.max(passes) > 1
+            bound = BF16_UNIT * np.abs(expected) + (scatter(CHUNK_ROUNDINGS) if chunked else STEP_SLACK) * size
+            if chunked and not self._probe.device.card.has_bf16:
+                bound += lost
+            assert_within(output.reshape(expected.shape), expected, bound)
 
 
 def check(device, delta, passes, inputs=None):

@@ -9,7 +9,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.ops.cuda import loading
 from tests.kernels.devices import DryDevice, card
 from tests.kernels.probe import LIBRARY_TOKENS, Probe, prompt
-from tests.kernels.rounding import to_bf16
+from tests.kernels.rounding import as_weights, to_bf16
 from tests.kernels.weights import bf16_matrix, every_code, from_planes, joined, random_matrix
 
 ROWS, COLUMNS = 216, 208
@@ -39,7 +39,7 @@ def assert_read_exactly(device, parameter, expected):
 
     ids = np.arange(LIBRARY_TOKENS) % ROWS
     embedded, projected = probe.run(prompt(ids))
-    assert device.gemms > 0
+    assert (device.gemms > 0) == device.card.has_bf16
     assert_array_equal(embedded, expected[ids])
     assert_array_equal(projected, to_bf16(columns[ids]))
 
@@ -53,7 +53,8 @@ def test_every_code_under_every_kind_of_scale(hardware, format):
 @pytest.mark.parametrize("format", [BF16, FP16, FP32], ids=lambda format: format.name)
 def test_floats_are_rounded_to_bf16(hardware, format):
     parameter = random_matrix(format, ROWS, COLUMNS, np.random.default_rng(0))
-    assert_read_exactly(hardware.open(), parameter, to_bf16(parameter.decode()))
+    device = hardware.open()
+    assert_read_exactly(device, parameter, as_weights(parameter.decode(), device.card))
 
 
 @pytest.mark.parametrize(
@@ -66,7 +67,8 @@ def test_a_binding_of_two_parts(hardware, cut, exact):
     first, second = (every_code(Q5, 2 * ROWS, COLUMNS, random) for _ in range(2))
     skip = 3 * COLUMNS
     parameter = joined(COLUMNS, (first, skip, skip + cut), (second, cut, ROWS * COLUMNS))
-    assert_read_exactly(hardware.open(), parameter, parameter.decode() if exact else to_bf16(parameter.decode()))
+    device, values = hardware.open(), parameter.decode()
+    assert_read_exactly(device, parameter, values if exact else as_weights(values, device.card))
 
 
 def test_a_matrix_that_is_loaded_in_more_blocks_than_there_are_buffers(hardware, monkeypatch):

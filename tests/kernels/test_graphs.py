@@ -54,10 +54,11 @@ def test_changing_shapes_run_eagerly_and_a_forgotten_one_is_captured_again(hardw
     assert [run(2) for _ in range(3)] == ["eager", "eager", "captured"]
 
 
-def test_passes_with_library_products_are_never_captured(hardware):
+def test_wide_passes_are_captured_only_where_they_have_no_library_products(hardware):
     device = hardware.open()
     run = passes_of(device)
-    assert {run(LIBRARY_TOKENS) for _ in range(5)} == {"eager"}
+    later = ["eager"] * 2 if device.card.has_bf16 else ["captured", "replayed"]
+    assert [run(LIBRARY_TOKENS) for _ in range(4)] == ["eager", "eager", *later]
     assert [run(2) for _ in range(3)] == ["eager", "eager", "captured"]
 
 

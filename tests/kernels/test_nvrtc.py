@@ -87,12 +87,18 @@ def test_every_schedule_fits_its_card(capability):
         assert kernel.threads <= MOST_THREADS, kernel
 
 
+def test_each_file_and_format_compiles_for_sm_90():
+    assert_compile_without_spills(covering_set(90), 90)
+
+
+@pytest.mark.all_targets
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_all_kernels_compile_for_sm_90(shard):
-    kernels = list(dict.fromkeys(usual_kernels(90) + covering_set(90)))
+    kernels = list(dict.fromkeys(usual_kernels(90)))
     assert_compile_without_spills(kernels[shard::SHARDS], 90)
 
 
+@pytest.mark.all_targets
 @pytest.mark.parametrize("capability", [tier for tier in TIERS if tier != 90], ids="sm_{}".format)
 def test_each_file_and_format_compiles_for_the_other_cards(capability):
     if capability in (70, 120):  # no one version of NVRTC serves both, so .ci/run installs two in turn

@@ -7,7 +7,7 @@ import pytest
 
 from ninfer_cli.artifact.formats import BF16, Q4, Q5, Q6, Q8
 from tests.kernels.probe import EDGES, LIBRARY_TOKENS, Probe, prompt
-from tests.kernels.rounding import BF16_UNIT, FP32_SLACK, assert_within, scatter, to_bf16
+from tests.kernels.rounding import BF16_UNIT, FP32_SLACK, as_weights, assert_within, scatter, to_bf16
 from tests.kernels.weights import bf16_matrix, joined, random_matrix
 
 VOCABULARY = 48
@@ -49,20 +49,22 @@ def normalise(stream, factor):
 class Layer:
     """Embeds, adds a projection of given rows to the stream, and reads the sum by whatever matrices it has.
 
-    Token t's stream, and what is added to it, are about `sizes[t]` large.
+    Token t's stream, and what is added to it, are about `sizes[t]` large. Where the table is fp16, only what is added
+    reaches sizes outside its range.
     """
 
     def __init__(self, device, down, fused=(), gated=(), head=None, sizes=(1,)):
         self._random = random = np.random.default_rng(0)
         width, inner = down.shape
         self._sizes = np.resize(np.array(sizes, np.float32), VOCABULARY)[:, None]
-        self._table = to_bf16(self._sizes * random.standard_normal((VOCABULARY, width)))
+        table = self._sizes * random.standard_normal((VOCABULARY, width))
+        self._table = as_weights(table, device.card)
         self._factor = random.uniform(0.5, 2, width).astype(np.float32)
         self._down, self._head = down.decode(), head and head.decode()
         self._fused, self._gated = ([parameter.decode() for parameter in group] for group in (fused, gated))
         self._probe = probe = Probe(device, LIBRARY_TOKENS)
         ops = probe.ops
-        table, down = ops.matrix(bf16_matrix(self._table)), ops.matrix(down)
+        table, down = ops.matrix(bf16_matrix(table)), ops.matrix(down)
         fused, gated = fused and ops.matrix(*fused), gated and ops.gated_matrix(*gated)
         first_norm, norm = ops.norm(np.ones(width, np.float32), 1.0), ops.norm(self._factor, EPS)
 
@@ -84,7 +86,7 @@ class Layer:
         gemms = self._probe.device.gemms
         stream, *outputs = self._probe.run(prompt(ids), rows, logits=self._head is not None)
         by_library = self._probe.device.gemms > gemms
-        assert by_library or tokens < LIBRARY_TOKENS
+        assert tokens < LIBRARY_TOKENS or by_library == self._probe.device.card.has_bf16
 
         # The library is given weights that are rounded to bf16. Direct products round nothing but their input.
         added = product(rows, self._down, by_library)
@@ -168,6 +170,8 @@ def test_a_wide_stream_is_normalised_across_split_columns(hardware):
 def test_a_matrix_that_is_dequantised_in_several_rounds(hardware, monkeypatch):
     monkeypatch.setattr("ninfer_cli.ops.cuda.projection.DEQUANTISED_BYTES_PER_TOKEN", 48)
     device = hardware.open()
+    if not device.card.has_bf16:
+        pytest.skip("a card without bf16 dequantises nothing")
     layer = small_layer(device)
     layer.check(LIBRARY_TOKENS)
     assert device.gemms > 6

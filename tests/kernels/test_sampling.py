@@ -8,6 +8,7 @@ import pytest
 
 from ninfer_cli.artifact.synthetic_text import QWEN_ROWS
 from ninfer_cli.ops.batch import LAST_SAMPLED, NOT_FINITE, Sampling, Span
+from ninfer_cli.ops.cuda.matrices import TILE_COLUMNS
 from ninfer_cli.ops.reference.sampling import draw
 from tests.kernels.probe import Probe
 from tests.kernels.rounding import to_bf16
@@ -20,8 +21,8 @@ VOCABULARY, PUBLIC = 1400, 1333
 QWEN_PUBLIC = 248_077
 SCORE_STEP = 2.0**-9
 """Multiples of this below 128 are the sum of two bf16."""
-GAIN = 2.0**60
-"""Of the head's input, so that a finite weight can give an infinite logit and leave the other rows alone."""
+HUGE_INPUT, HUGE_WEIGHT = 2.0**120, 2.0**15
+"""Their product overflows, so a finite weight can give an infinite logit and leave the other rows alone."""
 WEIGHT_STEP = 2.0**-31
 """The device adds up each candidate's share of the weight in multiples of this, rounded down."""
 CUT_SLACK = 2.0**-20
@@ -29,18 +30,28 @@ CUT_SLACK = 2.0**-20
 PAGES = np.zeros(64, np.int32)
 
 
+def exact_head(scores):
+    """A head, and the size of its input in each column. Kind k has the columns k, k + KINDS, and so on."""
+    infinite = np.isinf(scores)
+    others = np.where(infinite, 0, scores)
+    columns = [to_bf16(others), others - to_bf16(others)]
+    if infinite.any():  # The huge inputs get a tile of their own, as a tile's fp16 operands share a scale.
+        overflowing = np.where(infinite, np.copysign(HUGE_WEIGHT, scores), 0)
+        columns += [np.zeros((TILE_COLUMNS - 2 * KINDS, scores.shape[1])), overflowing, np.zeros_like(scores)]
+    head = np.concatenate(columns).T
+    return head, np.where(np.arange(head.shape[1]) < TILE_COLUMNS, 1, HUGE_INPUT).astype(np.float32)
+
+
 class Sampler:
     """A model whose logits after token t are exactly `scores[t % KINDS]`, with the reference's counts beside it."""
 
     def __init__(self, device, scores, public=PUBLIC):
         self.scores = np.asarray(scores, np.float32)
-        finite = np.nan_to_num(self.scores, nan=0, posinf=0, neginf=0)
-        high = np.where(np.isinf(self.scores), np.sign(self.scores) * GAIN**2, to_bf16(self.scores) / GAIN)
-        head = np.concatenate([high, (finite - to_bf16(finite)) / GAIN]).T
+        head, inputs = exact_head(self.scores)
         probe = Probe(device, 4 * SLOTS, SLOTS, public)
         self.ops = ops = probe.ops
-        table = ops.matrix(bf16_matrix(np.tile(np.eye(KINDS), (VOCABULARY // KINDS, 2))))
-        norm = ops.norm(np.full(2 * KINDS, GAIN / np.sqrt(KINDS), np.float32), 0)
+        table = ops.matrix(bf16_matrix(np.tile(np.eye(KINDS), (VOCABULARY // KINDS, len(inputs) // KINDS))))
+        norm = ops.norm(inputs * np.float32(KINDS**-0.5), 0)
         probe.start(lambda batch: ops.embed(batch, table, norm), ops.matrix(bf16_matrix(head)), len(PAGES))
         self._samplings = [None] * SLOTS
         self._counts = np.zeros((SLOTS, public), np.int32)

@@ -14,7 +14,7 @@ from ninfer_cli.ops.cuda.projection_routes import LIBRARY_FROM
 from ninfer_cli.ops.cuda.scoring import ScoredRows, Scorer, read_scores
 from ninfer_cli.ops.cuda.workspace import Rows, Workspace
 from ninfer_cli.ops.protocol import Baseline
-from tests.kernels.devices import DryDevice, card
+from tests.kernels.devices import H100, DryDevice
 from tests.kernels.dry_models import qwen_27b, smollm2, start_dry
 from tests.support.scores import divergences, log_softmax
 
@@ -22,7 +22,6 @@ PUBLIC = 9001
 """More than two steps of a block, and not a whole number of vectors."""
 STRIDE = 9008
 SLICE_ROWS = 2
-H100 = card(132, 227, 90)
 
 
 class GivenLogits:

@@ -15,7 +15,7 @@ from tests.kernels.rounding import BF16_UNIT, FP32_SLACK, assert_within, to_bf16
 from tests.kernels.sequences import alone, run_passes, totals
 from tests.kernels.test_attention import LLAMA, QWEN, WIDE, Heads, attend, prepared
 from tests.kv import int8_format
-from tests.kv.layers import on_reference, start_int8, widths
+from tests.kv.layers import on_reference, start_int8
 from tests.support.backends import rms
 
 OUTLIER = 30
@@ -25,7 +25,7 @@ SHARED_KIB = {LLAMA: 99, WIDE: 99, QWEN: 227}
 
 def random_inputs(heads, lengths, sharpness=1):
     """Values differ in size from group to group, so that a wrong scale shows."""
-    random, sizes = np.random.default_rng(1), list(zip(widths(heads), (sharpness, 1, 1, 3), strict=False))
+    random, sizes = np.random.default_rng(1), list(zip(heads.widths, (sharpness, 1, 1, 3), strict=False))
     inputs = [[random.normal(0, size, (length, width)) for width, size in sizes] for length in lengths]
     for _, _, value, *_ in inputs:
         groups = value.reshape(-1, int8_format.GROUP)

@@ -11,11 +11,12 @@ from ninfer_cli.ops.reference.attention import AttentionLayer
 from ninfer_cli.ops.reference.kv_formats import KV_FORMATS
 from tests.emulator.transfers import get
 from tests.kernels.devices import DryDevice, card
+from tests.kernels.probe import Probe
 from tests.kernels.rounding import to_bf16
 from tests.kernels.sequences import alone
 from tests.kernels.test_attention import Heads
 from tests.kv import int8_format
-from tests.kv.layers import on_reference, probe_for, start_int8, whole_span
+from tests.kv.layers import on_reference, start_int8, whole_span
 
 TOKENS = 70
 UNTURNED = np.zeros((3, TOKENS), np.int32)
@@ -77,7 +78,7 @@ def test_the_reference_stores_what_the_format_decodes_to(size):
 @pytest.mark.parametrize(("kv_dtype", "token_bytes"), [("bf16", 1024), ("int8", 528)])
 @pytest.mark.parametrize("size", SIZES)
 def test_bytes_in_a_page(kv_dtype, token_bytes, size):
-    ops = probe_for(DryDevice(card(4, 99)), kv_dtype).ops
+    ops = Probe(DryDevice(card(4, 99)), 1, kv_dtype=kv_dtype).ops
     ops.attention_layer(plain_heads(size).attention())
     assert ops.workspace.page_bytes == 2 * PAGE_TOKENS * token_bytes * size // 256
 
@@ -89,7 +90,7 @@ def test_other_head_sizes_are_refused(size):
     with pytest.raises(NinferError, match=line):
         AttentionLayer(attention, "int8")
     with pytest.raises(NinferError, match=line):
-        probe_for(DryDevice(card(4, 99)), "int8").ops.attention_layer(attention)
+        Probe(DryDevice(card(4, 99)), 1, kv_dtype="int8").ops.attention_layer(attention)
 
 
 def test_an_unknown_format_is_refused():

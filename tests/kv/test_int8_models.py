@@ -13,8 +13,7 @@ CHUNKS = [39, 1]
 
 
 def int8_logits(kind, name):
-    kind = replace(kind, make=lambda limits, make=kind.make: make(replace(limits, kv_dtype="int8")))
-    with kind.runtime(seeded_artifact(name)) as runtime:
+    with kind.runtime(seeded_artifact(name), kv_dtype="int8") as runtime:
         return Driver(runtime).logits(TOKEN_IDS, CHUNKS)
 
 

@@ -5,7 +5,9 @@ import numpy as np
 
 def log_softmax(logits):
     exact = logits.astype(np.float64)
-    return exact - np.logaddexp.reduce(exact, axis=-1, keepdims=True)
+    exact -= exact.max(axis=-1, keepdims=True)
+    exact -= np.log(np.exp(exact).sum(axis=-1, keepdims=True))
+    return exact
 
 
 def target_scores(logits, token_ids):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from ninfer_cli.artifact.synthetic import synthetic_artifact
+from ninfer_cli.artifact.synthetic import config_27b, random_artifact
 from ninfer_cli.base.progress import silent
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.evaluate import self_check, self_check_errors
@@ -134,7 +134,9 @@ def test_perplexity_is_that_of_each_next_token():
 
 @pytest.mark.gpu
 def test_the_27b_shapes_pass_on_this_gpu():
-    artifact = synthetic_artifact("qwen38-27b", layers=4)
+    """The CPU repeats every product, so there is one layer of each kind, and a head just tall enough for its routes."""
+    changes = {"layer_types": ["linear_attention", "full_attention"], "vocab_size": 16_384}
+    artifact = random_artifact({**config_27b(layers=2), **changes})
     findings = self_check.check_model(artifact, RuntimeOptions(backend="cuda", device_profile="off"), silent)
     print(findings_text(findings))
     assert findings.checks

@@ -11,16 +11,30 @@ from ml_dtypes import bfloat16
 from ninfer_cli.gpu import cuda_device
 from ninfer_cli.gpu.compiler import INCLUDE_PATH
 from ninfer_cli.gpu.device import Kernel
+from ninfer_cli.gpu.tiers import TIERS, forced_tier
 from tests.emulator import EmulatedDevice
-from tests.emulator.test_primitives import REGISTERS, a_fragments, b_fragments, c_fragments, square_fragments
-from tests.emulator.test_primitives import SOURCES as EMULATOR_SOURCES
 from tests.emulator.transfers import get, put
+from tests.kernels.rounding import FP16_LARGEST
 from tests.tiers.cards import emulated_card
 
 SOURCES = Path(__file__).parent / "kernels"
 THREADS = 64
 WARPS = THREADS // 32
-FP16_LARGEST = 65504
+
+# The ISA's groupID and threadID_in_group, as columns that broadcast against the number of an element.
+GROUP = np.arange(32)[:, None] >> 2
+IN_GROUP = np.arange(32)[:, None] % 4
+
+REGISTERS = np.dtype(
+    [
+        ("a", np.uint16, 8),
+        ("b", np.uint16, 4),
+        ("c", np.float32, 4),
+        ("loaded", np.uint16, (4, 2)),
+        ("loaded_transposed", np.uint16, (4, 2)),
+        ("a0_transposed", np.uint16, 2),
+    ]
+)
 
 pytestmark = [
     pytest.mark.parametrize("tier", [70, 75, 80]),
@@ -30,22 +44,45 @@ pytestmark = [
 
 @pytest.fixture
 def open_device(real, tier, monkeypatch):
-    def open_device(sources):
-        if not real:
-            return closing(EmulatedDevice(emulated_card(tier), sources=sources))
-        with closing(cuda_device.CudaDevice(0)) as device:
-            if device.card.capability < tier:
-                pytest.skip(f"the {device.card.name} is older than tier {tier}")
+    """A GPU runs every tier that it can, unless NINFER_TIER holds it to one tier's primitives."""
+    if not real:
+        return lambda: closing(EmulatedDevice(emulated_card(tier), sources=SOURCES))
+    with closing(cuda_device.CudaDevice(0)) as device:
+        card = device.card
+    if card.capability < tier:
+        pytest.skip(f"the {card.name} is older than tier {tier}")
+    if forced_tier(card.capability) is None:
         monkeypatch.setenv("NINFER_TIER", str(tier))
-        cache = partial(cuda_device.KernelCache, include_path=(*INCLUDE_PATH, sources))
-        monkeypatch.setattr(cuda_device, "KernelCache", cache)
-        return closing(cuda_device.CudaDevice(0))
-
-    return open_device
+    elif TIERS[card.tier].primitives != TIERS[tier].primitives:
+        pytest.skip(f"tier {card.tier} is forced")
+    cache = partial(cuda_device.KernelCache, include_path=(*INCLUDE_PATH, SOURCES))
+    monkeypatch.setattr(cuda_device, "KernelCache", cache)
+    return lambda: closing(cuda_device.CudaDevice(0))
 
 
 def operand_type(tier):
     return bfloat16 if tier >= 80 else np.float16
+
+
+def a_fragments(a):
+    i = np.arange(8)
+    rows = np.where((i < 2) | ((i >= 4) & (i < 6)), GROUP, GROUP + 8)
+    return a[..., rows, IN_GROUP * 2 + (i & 1) + np.where(i >= 4, 8, 0)]
+
+
+def b_fragments(b):
+    i = np.arange(4)
+    return b[..., IN_GROUP * 2 + (i & 1) + np.where(i >= 2, 8, 0), GROUP]
+
+
+def c_fragments(c):
+    i = np.arange(4)
+    return c[..., np.where(i < 2, GROUP, GROUP + 8), IN_GROUP * 2 + (i & 1)]
+
+
+def square_fragments(matrix):
+    """Four neighbouring threads hold a row of an 8 x 8 matrix."""
+    return matrix[..., GROUP, IN_GROUP * 2 + np.arange(2)]
 
 
 def test_matrix_primitives(open_device, tier):
@@ -62,7 +99,7 @@ def test_matrix_primitives(open_device, tier):
     registers["c"] = c_fragments(c)
     matrices = rows[row_of_thread].reshape(WARPS, 4, 8, 8)
 
-    with open_device(EMULATOR_SOURCES) as device:
+    with open_device() as device:
         for _ in range(2):
             arguments = [put(device, array) for array in (registers, rows, row_of_thread)]
             device.launch(Kernel.of("matrix_instructions", THREADS, rows.nbytes), (1, 1, 1), arguments)
@@ -84,7 +121,7 @@ def test_rounding_saturation_and_subtraction(open_device, tier):
     words[8:12] = [0x7F800001, 0x7FFFFFFF, 0xFFFFFFFF, 0xFF800001]  # NaNs that adding or cutting bits would lose
     pairs = words.reshape(-1, 2)
 
-    with open_device(SOURCES) as device:
+    with open_device() as device:
         out = device.allocate(3 * 4 * len(pairs))
         device.launch(Kernel.of("convert_pairs", 256), (len(pairs) // 256, 1, 1), [out, put(device, pairs)])
         as_bf16, as_operands, difference = get(device, out, (len(pairs), 3), np.uint32).T.copy()
@@ -102,7 +139,7 @@ def test_rounding_saturation_and_subtraction(open_device, tier):
 
 def test_a_copy_that_is_not_valid_reads_nothing_and_writes_zeros(open_device):
     vectors = np.arange(1, 4 * THREADS + 1, dtype=np.uint32).reshape(THREADS, 4)
-    with open_device(SOURCES) as device:
+    with open_device() as device:
         out = device.allocate(vectors.nbytes)
         device.launch(Kernel.of("copy_some", THREADS, vectors.nbytes), (1, 1, 1), [out, put(device, vectors)])
         result = get(device, out, vectors.shape, np.uint32)
