@@ -1,0 +1,77 @@
+"""NVIDIA's compute-sanitizer finds nothing. Run with `pytest -m sanitizer`."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import ninfer_cli
+from ninfer_cli.gpu.device import KERNEL_FOLDER
+from ninfer_cli.ops.cuda.loading import Loader
+from tests.gpu.workloads import FINISHED, WORKLOADS
+from tests.kernels.devices import H100, DryDevice
+
+FILES = sorted(path.stem for path in KERNEL_FOLDER.glob("*.cu"))
+OURS = [word for name in FILES for word in ("--kernel-name", f"kne={name}")]
+TOOLS = {
+    "memcheck": ("real widths", OURS),
+    "synccheck": ("tiny", OURS),
+    # It must see the library's stores too. The int8 ring copies scales that were never written, and does not use them.
+    "initcheck": ("tiny, unquantised KV", []),
+    "racecheck": ("tiny", OURS),
+}
+# The bindings and CuPy probe for entry points that a driver may lack. The errors that matter are raised.
+COMMON = ("--error-exitcode", "1", "--print-limit", "20", "--report-api-errors", "no")
+IMPORT_PATH = Path(ninfer_cli.__file__).parents[1], Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """Each tool's process and log. They all run at once."""
+    program = shutil.which("compute-sanitizer")
+    if program is None:
+        pytest.skip("compute-sanitizer is not on PATH")
+    folder, runs = tmp_path_factory.mktemp("sanitizer"), {}
+    paths = filter(None, [*map(str, IMPORT_PATH), os.environ.get("PYTHONPATH")])
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
+    try:
+        for tool, (workload, flags) in TOOLS.items():
+            command = [program, "--tool", tool, *COMMON, *flags, sys.executable, "-m", "tests.gpu.workloads", workload]
+            log = folder / f"{tool}.txt"
+            with log.open("w") as out:
+                process = subprocess.Popen(command, stdout=out, stderr=out, env=environment, start_new_session=True)
+            runs[tool] = process, log
+        yield runs
+    finally:
+        for process, _ in runs.values():
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("tool", TOOLS)
+def test_the_tool_finds_nothing(runs, tool):
+    process, log = runs[tool]
+    status, text = process.wait(), log.read_text(errors="replace")
+    print(text)
+    assert status == 0
+    assert FINISHED in text
+    assert ("(0 errors, 0 warnings)" if tool == "racecheck" else "ERROR SUMMARY: 0 errors") in text
+
+
+@pytest.mark.parametrize("name", ["real widths", "tiny"])
+def test_a_workload_reaches_every_kernel_and_route(name, monkeypatch):
+    monkeypatch.setattr(Loader, "run", lambda *arguments: None)
+    devices = WORKLOADS[name].run(lambda: DryDevice(H100))
+    kernels = {kernel for device in devices for kernel in device.launched}
+    assert {kernel.name for kernel in kernels} == set(FILES) - {"pack", "read_memory"}
+    projections = [dict(kernel.parameters) for kernel in kernels if kernel.name == "project"]
+    assert {each["TOKENS"] for each in projections} == {1, 8, 16, 32, 64}
+    assert any(each["SPLITS"] > 1 for each in projections)
+    assert len({dict(kernel.parameters)["KV"] for kernel in kernels if kernel.name == "attention"}) == len(devices)
+    assert all(device.gemms and device.replays for device in devices)

@@ -1,0 +1,90 @@
+"""Short runs that reach every kernel of a model, for a checking tool to watch: `python -m tests.gpu.workloads NAME`."""
+
+import sys
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from ninfer_cli.artifact.synthetic import config_27b, random_artifact
+from ninfer_cli.engine.scoring import Passage, score_passages
+from ninfer_cli.gpu.cuda_device import CudaDevice
+from ninfer_cli.ops.batch import KV_DTYPES, LAST_SAMPLED, Sampling, Span
+from ninfer_cli.ops.cuda.backend import CudaBackend
+from ninfer_cli.ops.cuda.graphs import EAGER_RUNS
+from tests.golden.models import CONFIGS
+from tests.kernels.devices import WatchedDevice
+from tests.support.backends import GPU, Driver
+
+CONTEXT = 512
+PASSES = (200, 50, 20, 11, 3)
+"""The library's route, the wide ones and the narrow ones."""
+SCORED_TOKENS = 12
+SAMPLINGS = (
+    Sampling(0.8, top_k=20, top_p=0.9, presence_penalty=0.5, frequency_penalty=0.25, seed=1),
+    Sampling(1, top_p=0.8, min_p=0.01, seed=2),
+)
+FINISHED = "the workload has finished"
+
+
+@dataclass(frozen=True)
+class Workload:
+    config: dict
+    kv_dtypes: tuple[str, ...] = KV_DTYPES
+    multiprocessors: int | None = None
+    """With few of them, even a tiny model takes each block round its ring."""
+
+    def run(self, open_device):
+        """The devices that it used."""
+        artifact, public = random_artifact(self.config), self.config["vocab_size"] - 3
+        ids = np.random.default_rng(0).integers(public, size=sum(PASSES)).tolist()
+        kind = replace(GPU, make=lambda limits: CudaBackend(self._posed(open_device()), limits))
+        options = {"max_context": CONTEXT, "prefill_chunk": PASSES[0], "slots": len(SAMPLINGS)}
+        with ExitStack() as stack:
+            runtimes = []
+            for kv_dtype in self.kv_dtypes:
+                runtimes.append(stack.enter_context(kind.runtime(artifact, public, kv_dtype=kv_dtype, **options)))
+                generate(runtimes[-1], ids)
+                print(f"generated with {kv_dtype} KV", flush=True)
+            for baseline in (None, *runtimes[1:]):
+                [scores] = score_passages(runtimes[0], [Passage(ids[:SCORED_TOKENS])], baseline)
+                assert np.isfinite(scores.log_probabilities).all()
+        return [runtime.backend.device for runtime in runtimes]
+
+    def _posed(self, device):
+        card = replace(device.card, multiprocessors=self.multiprocessors or device.card.multiprocessors)
+        return WatchedDevice(device, card, lazy=False)
+
+
+def generate(runtime, ids):
+    """A long sequence decodes alone until its graph is replayed, and then beside a short one."""
+    backend, driver = runtime.backend, Driver(runtime)
+    for slot, sampling in enumerate(SAMPLINGS):
+        backend.open_slot(slot, sampling)
+
+    def drawing(slot, start, end):
+        tokens = ids if slot == 0 else ids[:2]
+        span = driver.span([*tokens, *[LAST_SAMPLED] * end], start, end, slot)
+        return Span(span.tokens, span.start, slot, span.pages, sample=True)
+
+    ends = list(accumulate([*PASSES, *[1] * (EAGER_RUNS + 2)], initial=0))
+    batches = [[drawing(0, start, end)] for start, end in pairwise(ends)]
+    batches.append([drawing(0, ends[-1], ends[-1] + 1), drawing(1, 0, 2)])
+    batches.append([drawing(0, ends[-1] + 1, ends[-1] + 2), drawing(1, 2, 3)])
+    for batch in batches:
+        assert min(backend.submit(batch)()) >= 0, "a logit is not finite"
+
+
+_TINY = {**CONFIGS["qwen35"], "vocab_size": 512, "intermediate_size": 6144}
+"""Its MLP is just wide enough for blocks to split the columns."""
+
+WORKLOADS = {
+    "real widths": Workload({**config_27b(layers=4), "vocab_size": 8192}),
+    "tiny": Workload(_TINY, multiprocessors=8),
+    "tiny, unquantised KV": Workload(_TINY, ("bf16",), multiprocessors=8),
+}
+
+if __name__ == "__main__":
+    WORKLOADS[sys.argv[1]].run(lambda: CudaDevice(0))
+    print(FINISHED)
