@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.files import user_path
 from ninfer_cli.base.progress import Progress
 
 CONFIG = "config.json"
@@ -34,7 +35,7 @@ def checkpoint_files(source: str, revision: str | None, staging: Path, progress:
 
     Fetched files lie under `staging` until the block ends without an error, so a second attempt need not fetch them.
     """
-    folder = Path(os.path.expanduser(source))
+    folder = user_path(source)
     if os.path.isdir(folder):
         if revision is not None:
             raise NinferError(f"{source} is a folder, which has no revisions; leave out --revision")

@@ -11,10 +11,18 @@ from typing import BinaryIO
 from ninfer_cli.base.errors import NinferError
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """With a leading `~` expanded. Where `Path.expanduser` raises, as for an unknown "~name", it stays as it is."""
+    return Path(os.path.expanduser(path))
+
+
 def cache_folder() -> Path:
     """The user's cache folder for ninfer. It may not exist yet."""
     root = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA")
-    return (Path(root) if root else Path.home() / ".cache") / "ninfer"
+    try:
+        return (user_path(root) if root else Path.home() / ".cache") / "ninfer"
+    except RuntimeError:
+        raise NinferError("this user has no home folder for ninfer's cache; set XDG_CACHE_HOME to a folder") from None
 
 
 def decode_text(data: bytes, what: str) -> str:
@@ -26,16 +34,21 @@ def decode_text(data: bytes, what: str) -> str:
         raise NinferError(f"{what} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
 
 
-def read_text(path: Path, limit: int) -> str:
-    """The text of a file of at most `limit` bytes."""
+def read_bytes(path: Path, limit: int, remedy: str = "check that it is the right file") -> bytes:
+    """A file of at most `limit` bytes. `remedy` is the advice for a larger one."""
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
     except OSError as error:
         raise NinferError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > limit:
-        raise NinferError(f"{path} is larger than the limit of {limit:,} bytes")
-    return decode_text(data, str(path))
+        raise NinferError(f"{path} is larger than the limit of {limit:,} bytes; {remedy}")
+    return data
+
+
+def read_text(path: Path, limit: int) -> str:
+    """The text of a file of at most `limit` bytes."""
+    return decode_text(read_bytes(path, limit), str(path))
 
 
 @contextmanager

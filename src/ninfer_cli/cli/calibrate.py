@@ -26,7 +26,7 @@ def command(
     ] = None,
     device: options.Device = 0,
     out: Annotated[
-        Path | None, typer.Option("--out", "--device-profile-path", metavar="PATH", help="The profile file to update.")
+        Path | None, options.path_option("--out", "PATH", "The profile file to update.", "--device-profile-path")
     ] = None,
     print_entry: Annotated[bool, typer.Option("--print", help="Also print this card's profile on stdout.")] = False,
     repeat: Annotated[
@@ -62,7 +62,7 @@ def command(
         "linear-attention": linear_attention,
     }
     is_selected = key_filter(only, [family for family, wanted in families.items() if not wanted])
-    path = profile_path(out and out.expanduser())
+    path = profile_path(out)
     with ExitStack() as stack:
         gpu = stack.enter_context(closing(CudaDevice(device)))
         check_writable(path)

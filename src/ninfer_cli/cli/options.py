@@ -1,12 +1,12 @@
 """Options that several commands share, each declared once. Use as `backend: options.Backend = "auto"`."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.files import user_path
 from ninfer_cli.cli import console
 
 
@@ -19,16 +19,16 @@ def _known_kv_dtype(name: str | None) -> str | None:
 
 
 def _expand_user(path: Path | None) -> Path | None:
-    return path and Path(os.path.expanduser(path))  # Unlike `Path`'s, it leaves an unknown "~name" alone.
+    return path and user_path(path)
 
 
 def kv_dtype_option(flag: str, help: str) -> Any:
     return typer.Option(flag, metavar="bf16|int8", callback=_known_kv_dtype, help=help)
 
 
-def path_option(flag: str, metavar: str, help: str) -> Any:
+def path_option(flag: str, metavar: str, help: str, *aliases: str) -> Any:
     """A path that may start with `~`, which no shell has expanded if it comes from a config file."""
-    return typer.Option(flag, metavar=metavar, callback=_expand_user, readable=False, help=help)
+    return typer.Option(flag, *aliases, metavar=metavar, callback=_expand_user, readable=False, help=help)
 
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A .ninfer file, or a model's name such as smollm2-135m.")]

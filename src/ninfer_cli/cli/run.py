@@ -32,9 +32,9 @@ def _switch(name: str, help: str) -> Any:
 def command(
     model: options.Model,
     prompt: Annotated[str | None, _option("--prompt", "TEXT", "One user message.")] = None,
-    messages: Annotated[Path | None, _option("--messages", "FILE", "A conversation in JSON.")] = None,
+    messages: Annotated[Path | None, options.path_option("--messages", "FILE", "A conversation in JSON.")] = None,
     chat_template: Annotated[
-        Path | None, _option("--chat-template", "FILE", "Replaces the model's Jinja template.")
+        Path | None, options.path_option("--chat-template", "FILE", "Replaces the model's Jinja template.")
     ] = None,
     thinking: Annotated[bool, _switch("thinking", "Reason before answering, if the model can. On by default.")] = True,
     reasoning_effort: Annotated[
@@ -116,14 +116,13 @@ def command(
         device_profile=device_profile,
         device_profile_path=device_profile_path,
     )
-    template = chat_template and chat_template.expanduser()
-    _run(model, _read_input(prompt, messages), template, settings, runtime_options, print_token_ids)
+    _run(model, _read_input(prompt, messages), chat_template, settings, runtime_options, print_token_ids)
 
 
 def _read_input(prompt: str | None, messages: Path | None) -> Conversation | None:
     """None asks for a chat."""
     if messages is not None:
-        return read_conversation(messages.expanduser())
+        return read_conversation(messages)
     if prompt is None:
         if sys.stdin and sys.stdin.isatty():
             return None

@@ -4,7 +4,6 @@ import os
 import threading
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 from ninfer_cli.artifact.catalogue import resolve
 from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.files import user_path
 from ninfer_cli.base.progress import Progress, silent
 from ninfer_cli.engine.frontend import Frontend
 from ninfer_cli.engine.generation import Generation, claim
@@ -56,12 +56,13 @@ class Engine:
             cuda_graph=cuda_graph,
             kv_dtype=kv_dtype,
             device_profile=device_profile,
-            device_profile_path=None if device_profile_path is None else Path(device_profile_path),
+            device_profile_path=None if device_profile_path is None else user_path(device_profile_path),
         )
+        template = None if chat_template is None else user_path(chat_template)
         with ExitStack() as opened:
             artifact = opened.enter_context(Artifact.open(resolve(model, progress or silent)))
             with driver_starting(backend):
-                self._frontend = Frontend(artifact.resource, None if chat_template is None else Path(chat_template))
+                self._frontend = Frontend(artifact.resource, template)
             self._runtime = Runtime(artifact, options, self._frontend.tokenizer.public_tokens, progress or silent)
             opened.callback(self._runtime.close)
             self._opened: ExitStack | None = opened.pop_all()

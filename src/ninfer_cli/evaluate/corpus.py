@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.base.files import decode_text, read_text
+from ninfer_cli.base.files import decode_text, read_bytes, read_text
 from ninfer_cli.text.strict_json import parse_json
 from ninfer_cli.text.tokenizer import MAX_TEXT_CHARACTERS
 
@@ -121,7 +121,7 @@ def _check_unique(ids: list[str], where: str) -> None:
 
 def _read_stream(entry: Entry) -> Stream:
     """A file that matches its digest is as its author meant it. Any other may have been saved again since."""
-    path, data = entry.path, _read_bytes(entry.path)
+    path, data = entry.path, read_bytes(entry.path, MAX_TEXT_BYTES, "split it into streams")
     text = decode_text(data, str(path))
     if "\0" in text:
         raise NinferError(f"{path} is not text, as it holds NUL bytes; save it as UTF-8")
@@ -133,17 +133,6 @@ def _read_stream(entry: Entry) -> Stream:
         else:
             log.info("%s is scored as UTF-8 with LF line ends and no byte order mark, unlike in NInfer", path)
     return Stream(entry.id, entry.domain, absolute(path), text)
-
-
-def _read_bytes(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_TEXT_BYTES + 1)
-    except OSError as error:
-        raise NinferError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > MAX_TEXT_BYTES:
-        raise NinferError(f"{path} is larger than the limit of {MAX_TEXT_BYTES:,} bytes; split it into streams")
-    return data
 
 
 def _is_utf8(data: bytes) -> bool:
