@@ -90,6 +90,22 @@ def test_help_lists_what_works_and_imports_nothing_heavy(ninfer):
     assert "--thinking-budget" in ninfer("some.ninfer", "-h")[1]
 
 
+def test_help_is_a_word_too_and_cuts_no_summary_short(ninfer):
+    code, out, _ = ninfer("help")
+    assert (code, out) == ninfer("--help")[:2]
+    assert "..." not in out.partition("Commands:")[2]
+    assert ninfer("help", "convert") == ninfer("convert", "--help")
+
+
+def test_a_mistyped_command_is_not_taken_for_a_model_unless_it_is_one(ninfer, short, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code, out, err = ninfer("donwload", "smollm2-135m")
+    assert (code, out, err.count("\n")) == (1, "", 1)
+    assert "did you mean 'ninfer download'" in err
+    Path("donwload").write_bytes(short[0].read_bytes())
+    assert ninfer("donwload", *short[1:], "--prompt", "Hi")[0] == 0
+
+
 @pytest.mark.parametrize("name", ["serve"])
 def test_missing_commands_say_so(ninfer, name):
     for code, out, err in (ninfer(name, "m"), ninfer("m", script=f"ninfer-{name}")):
@@ -163,6 +179,9 @@ def test_reasoning_ids_and_summary_go_to_stderr(ninfer, short):
         (["--prompt", "caf\udce9"], "not valid Unicode"),
         (["--messages", "broken"], "broken is not valid JSON"),
         (["--messages", "."], "cannot read"),
+        (["--messages", "~no-such-user/chat.json"], "cannot read"),
+        (["--config", "~no-such-user/flags"], "cannot read"),
+        (["--prompt", "Hi", "--chat-template", "~no-such-user/template"], "cannot read"),
         (["--prompt", "Hi", "--chat-template", "broken"], "broken is not a valid Jinja template"),
     ],
 )

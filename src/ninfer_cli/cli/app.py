@@ -1,6 +1,8 @@
 """The Typer application, and how a script's name and arguments choose one of its commands."""
 
+import difflib
 import importlib
+import os
 from typing import Annotated
 
 import typer
@@ -12,8 +14,18 @@ from ninfer_cli.cli.console import set_up_logging, set_up_streams
 from ninfer_cli.cli.layered_command import LayeredCommand
 
 PROGRAM = "ninfer"
-COMMANDS = ("run", "download", "convert", "inspect", "bench", "perplexity", "calibrate", "compile", "doctor")
-"""Each is a module of this package with a function `command`."""
+COMMANDS = {
+    "run": "Answer a prompt, or chat.",
+    "download": "Fetch a model by name, or list the names.",
+    "convert": "Make a .ninfer file from a Hugging Face checkpoint.",
+    "inspect": "Show what a .ninfer file holds.",
+    "bench": "Time prefill and decode against the card's limits.",
+    "perplexity": "Score a text, or compare two builds of a model.",
+    "calibrate": "Tune the kernels for this GPU.",
+    "compile": "Fill the kernel cache, without a GPU.",
+    "doctor": "Describe this machine, and check a model on it.",
+}
+"""With their lines in the general help. Each is a module of this package with a function `command`."""
 DEFAULT_COMMAND = "run"
 LAYERED = ("run", "perplexity")
 """These take `--config`."""
@@ -22,6 +34,7 @@ WITH_USAGE_CODE = ("calibrate",)
 ALIASES = {"generate": "run", "calibrate-device-profile": "calibrate"}
 SCRIPTS = {"ninfer-serve": "serve", "ninfer-calibrate": "calibrate", "ninfer-perplexity": "perplexity"}
 HELP_FLAGS = ["--help", "-h"]
+TYPO_LIKENESS = 0.8
 
 
 def dispatch(script: str, arguments: list[str]) -> int:
@@ -34,7 +47,7 @@ def dispatch(script: str, arguments: list[str]) -> int:
     name, rest = choose_command(script, arguments)
     if name is not None and name not in COMMANDS:
         raise NinferError(f"version {ninfer_cli.__version__} does not have the {name} command; see '{PROGRAM} --help'")
-    group = typer.main.get_command(_application(COMMANDS if name is None else (name,)))
+    group = typer.main.get_command(_application(tuple(COMMANDS) if name is None else (name,)))
     try:
         # Not `group.main`, which swallows Ctrl-C and closed pipes.
         with group.make_context(PROGRAM, rest if name is None else [name, *rest]) as context:
@@ -53,9 +66,14 @@ def choose_command(script: str, arguments: list[str]) -> tuple[str | None, list[
         return SCRIPTS[script], arguments
     if not arguments or arguments[0] in HELP_FLAGS:
         return None, HELP_FLAGS[:1]
+    if arguments[0] == "help":
+        return choose_command(script, [*arguments[1:2], HELP_FLAGS[0]])
     name = ALIASES.get(arguments[0], arguments[0])
     if name in COMMANDS or name in SCRIPTS.values():
         return name, arguments[1:]
+    near = difflib.get_close_matches(name, [*COMMANDS, *ALIASES], n=1, cutoff=TYPO_LIKENESS)
+    if near and name.isalpha() and not os.path.isfile(name):
+        raise NinferError(f"there is no command or model {name!r}; did you mean '{PROGRAM} {near[0]}'?")
     return DEFAULT_COMMAND, arguments
 
 
@@ -67,9 +85,12 @@ def _application(names: tuple[str, ...]) -> typer.Typer:
     application.callback()(_root)
     for name in names:
         command = importlib.import_module(f"{__package__}.{name}").command
-        application.command(name, cls=LayeredCommand if name in LAYERED else None)(command)
+        application.command(name, short_help=COMMANDS[name], cls=LayeredCommand if name in LAYERED else None)(command)
     return application
 
 
 def _root(version: Annotated[bool, typer.Option("--version", help="Print the version and exit.")] = False) -> None:
-    """Run quantised language models on your GPU. 'ninfer MODEL ...' is short for 'ninfer run MODEL ...'."""
+    """Run quantised language models on your GPU. 'ninfer MODEL ...' is short for 'ninfer run MODEL ...'.
+
+    To begin: ninfer smollm2-135m --prompt "What is the capital of France?"
+    """

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.base.files import read_text
+from ninfer_cli.base.files import read_text, user_path
 from ninfer_cli.cli import foreign_flags
 from ninfer_cli.cli.config_file import MAX_FILE_BYTES, parse_config
 
@@ -100,7 +100,7 @@ def merge(own_flags: Mapping[str, Flag], arguments: list[str]) -> Merged:
         return Merged({"help": command_line["help"]}, [])
     paths = command_line.pop(CONFIG).values if CONFIG in command_line else ()
     merged: Layer = {}
-    for layer in (*(_file(flags, Path(str(path)).expanduser()) for path in paths), command_line):
+    for layer in (*(_file(flags, user_path(str(path))) for path in paths), command_line):
         for first, second in _contradictions(layer, layer):
             raise second.error(f"{first} contradicts {second}; leave one out")
         dropped = {earlier.flag.name for earlier, _ in _contradictions(merged, layer)}
@@ -198,7 +198,8 @@ def _look_up(flags: Mapping[str, Flag], spelling: str, origin: str | None) -> Fl
     shown = spelling[:60] if origin or spelling.startswith("-") else f"--{spelling[:60]}"
     if missing := foreign_flags.missing_family(spelling):
         raise _error(origin, _refusal(shown, missing))
-    near = difflib.get_close_matches(spelling[:60], flags, n=1)
+    refused = {name for name, foreign in foreign_flags.FLAGS.items() if foreign.missing}
+    near = difflib.get_close_matches(spelling[:60], [key for key, flag in flags.items() if flag.name not in refused], 1)
     advice = f"did you mean {'' if origin else '--'}{near[0]}?" if near else "see --help"
     raise _error(origin, f"there is no option {shown}; {advice}")
 
