@@ -1,6 +1,7 @@
 """`ninfer convert`."""
 
 import json
+import signal
 import tracemalloc
 
 import ml_dtypes
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.writer import Writer
 from tests.artifact.mock_hub import COMMIT, REPOSITORY, as_the_hub
 from tests.artifact.tools import Terminal, decode_all
 from tests.support.checkpoints import LLAMA, QWEN, random_tensors, write_checkpoint
@@ -226,6 +228,18 @@ def test_damaged_folders(ninfer, folder, out, name, damage, words):
     else:
         (folder / name).unlink()
     assert words in ninfer.fails("convert", folder, out)
+
+
+def test_termination_leaves_no_temporary_file(ninfer, folder, out, monkeypatch):
+    def terminate(*_):
+        assert signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL, "the signal would end the tests"
+        signal.raise_signal(signal.SIGTERM)
+
+    write_checkpoint(folder, LLAMA)
+    monkeypatch.setattr(Writer, "write", terminate)
+    assert ninfer.run("convert", folder, out) == (128 + signal.SIGTERM, "", "")
+    assert not list(out.parent.glob(f"*{out.name}*"))
+    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
 
 
 def test_wrong_arguments(ninfer, folder, out):

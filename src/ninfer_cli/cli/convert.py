@@ -7,6 +7,7 @@ import typer
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli.console import progress_bars
+from ninfer_cli.cli.termination import unwinding_on_termination
 
 
 def command(
@@ -17,11 +18,15 @@ def command(
         typer.Option("--recipe", help="The weights' formats. groupwise-int is NInfer's mix of 4, 5 and 8 bits."),
     ] = "q8",
     revision: Annotated[
-        str | None, typer.Option("--revision", help="A repository's branch, tag or commit.", show_default="main")
+        str | None,
+        typer.Option("--revision", metavar="REF", help="A repository's branch, tag or commit; main by default."),
     ] = None,
-    name: Annotated[str | None, typer.Option("--name", help="The model's name.", show_default="from SOURCE")] = None,
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="The model's name; that of SOURCE by default.")
+    ] = None,
     max_file_bytes: Annotated[
-        int | None, typer.Option("--max-file-bytes", min=1 << 20, help="Split the output into files of this size.")
+        int | None,
+        typer.Option("--max-file-bytes", metavar="N", min=1 << 20, help="Split the output into files of this size."),
     ] = None,
 ) -> None:
     """Make a .ninfer file from a dense Qwen3.5 or Llama checkpoint in Hugging Face's layout, and print its path."""
@@ -32,6 +37,10 @@ def command(
 
     if out.suffix != ".ninfer":
         raise NinferError(f"the output {out} must end in .ninfer; the order is `ninfer convert SOURCE OUT.ninfer`")
-    with progress_bars() as progress, checkpoint_files(source, revision, staging_folder(), progress) as files:
+    with (
+        unwinding_on_termination(),
+        progress_bars() as progress,
+        checkpoint_files(source, revision, staging_folder(), progress) as files,
+    ):
         convert(files, out, RECIPES[recipe], progress, name=name, file_limit=max_file_bytes)
     print(out)

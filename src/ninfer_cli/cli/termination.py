@@ -1,0 +1,30 @@
+"""Lets a command that writes large temporary files remove them when it is told to stop."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import NoReturn
+
+SIGNAL_EXIT_BASE = 128
+_STOPS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
+
+@contextmanager
+def unwinding_on_termination() -> Iterator[None]:
+    """`kill` and a closed terminal unwind the block as Ctrl-C does, unless they are ignored, as under `nohup`.
+
+    Not for work on the GPU: Python handles no signal during a call that hangs, so the process would outlive `kill`.
+    """
+    fatal = [number for number in _STOPS if signal.getsignal(number) is signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, _exit)
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _exit(number: int, frame: FrameType | None) -> NoReturn:
+    raise SystemExit(SIGNAL_EXIT_BASE + number)
