@@ -7,6 +7,7 @@ import random
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -202,3 +203,28 @@ def test_smollm2(tmp_path, monkeypatch):
         assert artifact.directory.provenance["revision"] == catalogue()["smollm2-135m"].revision
         assert artifact.parameter("text/output_head", (49_152, 576)).parts[0].tensor.format.name == "q8_g32_fp16"
         assert b"<|im_start|>" in artifact.resource("chat_template.jinja")
+
+
+def test_a_user_without_a_home_folder_is_told_what_to_set(ninfer, monkeypatch):
+    for variable in ("NINFER_MODEL_DIR", "XDG_CACHE_HOME", "LOCALAPPDATA"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setattr(os.path, "expanduser", os.fspath)  # What it does for such a user.
+    assert "set XDG_CACHE_HOME" in ninfer.fails("inspect", "smollm2-135m")
+
+
+def test_a_downloaded_model_is_found_by_its_file_name_from_any_folder(ninfer, hub, path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "ninfer download big`" in ninfer.fails("inspect", "big.ninfer")
+    ninfer.succeeds("download", "big")
+    assert resolve("big.ninfer") == path
+    (tmp_path / "big.ninfer").write_bytes(b"the user's own")
+    assert resolve("big.ninfer").read_bytes() == b"the user's own"
+
+
+def test_a_model_that_cannot_run_says_so_before_it_is_fetched(ninfer, hub, path, monkeypatch):
+    monkeypatch.setitem(ENTRIES, "big", replace(ENTRIES["big"], needs="experts"))
+    assert "needs experts" in ninfer.fails("inspect", "big")
+    assert "cannot be run" in ninfer.succeeds("download")
+    code, _, err = ninfer.run("download", "big")
+    assert (code, path.read_bytes()) == (0, DATA)
+    assert "needs experts" in err.splitlines()[0]

@@ -10,7 +10,7 @@ from pathlib import Path
 from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.artifact.recipes import RECIPES
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.base.files import cache_folder
+from ninfer_cli.base.files import cache_folder, user_path
 from ninfer_cli.base.progress import Progress, silent
 
 log = logging.getLogger("ninfer")
@@ -25,6 +25,8 @@ class Published:
     file: str
     bytes: int
     sha256: str
+    needs: str | None = None
+    """What this version lacks to run it."""
 
 
 @dataclass(frozen=True)
@@ -49,16 +51,20 @@ def catalogue() -> dict[str, Published | Converted]:
 def model_folder() -> Path:
     """Where named models are kept. It may not exist yet."""
     folder = os.environ.get("NINFER_MODEL_DIR")
-    return Path(os.path.expanduser(folder)) if folder else cache_folder() / "models"
+    return user_path(folder) if folder else cache_folder() / "models"
 
 
 def resolve(model: str | os.PathLike[str], progress: Progress = silent) -> Path:
-    """The artifact that a path or a catalogue name stands for. A small model that is not here yet is fetched."""
+    """The artifact that a path, a catalogue name or the name of its file stands for.
+
+    A small model that is not here yet is fetched.
+    """
     name = os.fspath(model)
-    given = Path(os.path.expanduser(name))
+    given = user_path(name)
     if os.path.isfile(given):
         return given
     entries = catalogue()
+    name = next((known for known, entry in entries.items() if entry.file == name), name)
     if name not in entries:
         if os.path.isdir(given):
             raise NinferError(f"{given} is a folder; name a .ninfer file, or make one with `ninfer convert`")
@@ -69,6 +75,8 @@ def resolve(model: str | os.PathLike[str], progress: Progress = silent) -> Path:
     path = model_folder() / entry.file
     if os.path.isfile(path):
         return path
+    if isinstance(entry, Published) and entry.needs:
+        raise NinferError(f"{name} is not in {path.parent}, and {_cannot_run(entry)}; choose another model")
     if isinstance(entry, Published):
         raise NinferError(
             f"{name} is not in {path.parent}; fetch its {entry.bytes / 1e9:.1f} GB with `ninfer download {name}`"
@@ -87,6 +95,8 @@ def fetch(name: str, progress: Progress = silent, *, force: bool = False) -> Pat
         )
     entry = entries[name]
     path = model_folder() / entry.file
+    if isinstance(entry, Published) and entry.needs:
+        log.warning("%s can be inspected, but %s", name, _cannot_run(entry))
     with exclusive(path):
         if force or not os.path.isfile(path):
             _make(entry, name, path, progress)
@@ -98,6 +108,10 @@ def fetch(name: str, progress: Progress = silent, *, force: bool = False) -> Pat
 def staging_folder() -> Path:
     """Where a repository's files wait to be converted."""
     return model_folder() / "checkpoints"
+
+
+def _cannot_run(entry: Published) -> str:
+    return f"running it needs {entry.needs}, which this version does not have"
 
 
 def _make(entry: Published | Converted, name: str, path: Path, progress: Progress) -> None:

@@ -5,11 +5,12 @@ from typing import Annotated
 import typer
 
 from ninfer_cli.cli.console import progress_bars
+from ninfer_cli.cli.termination import unwinding_on_termination
 
 
 def command(
     name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="The model's name. Without one, the names are listed.")
+        str | None, typer.Argument(metavar="NAME", help="The model's name. Without one, the names are listed.")
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it is there already.")] = False,
 ) -> None:
@@ -17,7 +18,7 @@ def command(
     from ninfer_cli.artifact.catalogue import Published, catalogue, fetch, model_folder
 
     if name is not None:
-        with progress_bars() as progress:
+        with unwinding_on_termination(), progress_bars() as progress:
             path = fetch(name, progress, force=force)
         print(path)
         return
@@ -25,5 +26,6 @@ def command(
     width = max(map(len, entries))
     for known, entry in entries.items():
         size = f"{entry.bytes / 1e9:.1f} GB" if isinstance(entry, Published) else f"converted to {entry.recipe}"
+        caveat = "; cannot be run" if isinstance(entry, Published) and entry.needs else ""
         path = model_folder() / entry.file
-        print(f"{known:{width}}  {entry.repository} ({size}){f', at {path}' if path.is_file() else ''}")
+        print(f"{known:{width}}  {entry.repository} ({size}{caveat}){f', at {path}' if path.is_file() else ''}")
