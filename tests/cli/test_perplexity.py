@@ -1,6 +1,8 @@
 """`ninfer-perplexity` as its users and their scripts meet it."""
 
+import errno
 import json
+import os
 import re
 import sys
 from pathlib import Path
@@ -170,6 +172,21 @@ def test_against_gives_what_a_quantisation_costs(perplexity, models):
     assert f"\nkl divergence: {figures['kl_divergence']:.6f} +/- " in outcome[1]
 
 
+@pytest.mark.parametrize("output", [(), ("--output", "new/folder"), ("--output", "mine")])
+def test_a_full_disk_costs_only_the_report_and_leaves_no_folder(perplexity, models, monkeypatch, output):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    Path("mine").mkdir()
+    monkeypatch.setattr(os, "fsync", full)
+    code, out, err = perplexity(models["bf16"], "--text", "text.txt", *output)
+    assert (code, err.count("\n")) == (1, 1)
+    assert "report.json: No space left" in err
+    assert re.search(r"^overall +\d+ +[\d.]+ +[\d.]+$", out, re.MULTILINE)
+    assert "report:" not in out
+    assert sorted(map(str, Path().rglob("*"))) == ["mine", "text.txt"]
+
+
 def test_two_tokens_have_a_perplexity_but_no_standard_error(perplexity, models):
     Path("text.txt").write_text("<|im_start|><|im_end|>")
     overall = report_of(perplexity(models["bf16"], "--text", "text.txt"))["overall"]
@@ -188,7 +205,7 @@ def test_a_baseline_that_does_not_fit_beside_the_model_is_refused(perplexity, mo
     code, out, err = perplexity(models["q4"], "--text", "text.txt", "--against", models["bf16"], "--output", "out")
     assert (code, out, err.count("\n")) == (1, "", 1)
     assert "--against holds both models at once, and the second does not fit: not enough memory" in err
-    assert not list(Path("out").iterdir())
+    assert not Path("out").exists()
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def command(
     from ninfer_cli.engine.options import RuntimeOptions
     from ninfer_cli.evaluate.perplexity import choose_subjects, prepare, run_perplexity
     from ninfer_cli.evaluate.perplexity_report import as_json, as_text
-    from ninfer_cli.evaluate.report_folder import check_unused, make_folder
+    from ninfer_cli.evaluate.report_folder import check_unused, report_path
     from ninfer_cli.evaluate.windows import Windowing
 
     began = perf_counter()
@@ -81,11 +81,15 @@ def command(
         with driver_starting(backend):
             task = prepare(*choose_subjects(artifact, kv_dtype, baseline, against_kv_dtype), texts, windowing)
             read_seconds += perf_counter() - resolved
-        report_path = make_folder(task, output)
+        path = opened.enter_context(report_path(task, output))
         result = run_perplexity(task, settings, progress)
-    with replacing(report_path) as file:
-        file.write(as_json(result, read_seconds, perf_counter() - began).encode())
-    print(as_text(result, str(report_path)))
+        try:
+            with replacing(path) as file:
+                file.write(as_json(result, read_seconds, perf_counter() - began).encode())
+        except NinferError:
+            print(as_text(result, None))  # The figures may have taken hours.
+            raise
+    print(as_text(result, str(path)))
 
 
 def _read_texts(text: Path | None, manifest: Path | None, quick: bool) -> "Corpus":

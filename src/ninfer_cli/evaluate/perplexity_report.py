@@ -27,12 +27,12 @@ def signature(artifact: Artifact) -> str:
     return hashlib.sha256(json.dumps(tensors).encode()).hexdigest()[:SIGNATURE_DIGITS]
 
 
-def as_text(result: Result, report_path: str) -> str:
+def as_text(result: Result, report_path: str | None) -> str:
     """Added lines stand between the table and the last two, where neither a table's reader nor `tail` meets them."""
     task, overall = result.task, result.overall
     windows = f"{task.windowing.context}/{task.windowing.step}" + " (disjoint windows)" * task.windowing.disjoint
     tallies = [*result.domains.items(), ("overall", overall)]
-    quoted_path = report_path.replace("\\", "\\\\").replace('"', '\\"')
+    quoted_path = report_path and report_path.replace("\\", "\\\\").replace('"', '\\"')
     return "\n".join(
         [
             "Perplexity result",
@@ -46,7 +46,7 @@ def as_text(result: Result, report_path: str) -> str:
             f"standard error: {overall.perplexity * overall.nll.standard_error:.6f}",
             *_comparison_lines(result),
             f"score rate: {overall.nll.count / result.score_seconds:.1f} tok/s",
-            f'report: "{quoted_path}"',
+            *([f'report: "{quoted_path}"'] if quoted_path else []),
         ]
     )
 

@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
@@ -21,23 +23,40 @@ def check_unused(folder: Path) -> None:
         raise NinferError(f"{folder} exists and is not an empty folder; give --output a new or an empty one")
 
 
-def make_folder(task: Task, chosen: Path | None) -> Path:
-    """Make the folder before the work, so that one that cannot be written wastes none. Returns the report's path."""
+@contextmanager
+def report_path(task: Task, chosen: Path | None) -> Iterator[Path]:
+    """The folder is made before the work, so that one that cannot be written wastes none. A failure takes it away."""
+    wanted = chosen or _default_parent(task)
+    made = [folder for folder in (wanted, *wanted.parents) if not os.path.lexists(folder)]
     try:
-        folder = chosen or _new_default(task)
+        folder = _make(wanted, timed=chosen is None)
+        if folder != wanted:
+            made.insert(0, folder)
+        if not os.access(folder, os.W_OK):
+            raise NinferError(f"cannot write in {folder}; give another --output")
+        yield absolute(folder) / REPORT_NAME
+    except BaseException:
+        for folder in made:
+            with suppress(OSError):  # Another run may have put something there.
+                folder.rmdir()
+        raise
+
+
+def _make(folder: Path, *, timed: bool) -> Path:
+    try:
         folder.mkdir(parents=True, exist_ok=True)
+        return _make_timed(folder) if timed else folder
     except OSError as error:
         raise NinferError(f"cannot make the folder {error.filename}: {error.strerror}; give another --output") from None
-    if not os.access(folder, os.W_OK):
-        raise NinferError(f"cannot write in {folder}; give another --output")
-    return absolute(folder) / REPORT_NAME
 
 
-def _new_default(task: Task) -> Path:
+def _default_parent(task: Task) -> Path:
     model, corpus = task.model, task.corpus
     parts = model.artifact.name, signature(model.artifact), KV_NAMES[model.kv_dtype], corpus.id, corpus.mode
-    parent = DEFAULT_ROOT.joinpath(*map(_safe, parts))
-    parent.mkdir(parents=True, exist_ok=True)
+    return DEFAULT_ROOT.joinpath(*map(_safe, parts))
+
+
+def _make_timed(parent: Path) -> Path:
     time, numbers = datetime.now(UTC).strftime("%Y%m%d-%H%M%S"), count(2)
     folder = parent / time
     while True:
