@@ -103,6 +103,11 @@ def test_stop_ids(config, expected):
     assert Tokenizer(resources(generation_config=config).get).stop_ids == expected
 
 
+def test_of_a_key_that_a_resource_repeats_the_last_counts():
+    files = {**resources(), "generation_config.json": b'{"eos_token_id": 7, "eos_token_id": 8}'}
+    assert Tokenizer(files.get).stop_ids == {8}
+
+
 @pytest.mark.parametrize(
     ("stem", "document"),
     [

@@ -10,8 +10,8 @@ MAX_DEPTH = 64
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def parse_json(text: str, what: str) -> Any:
-    """Parse a document that `check_value` accepts and that repeats no key."""
+def parse_json(text: str, what: str, *, last_key_wins: bool = False) -> Any:
+    """Parse a document that `check_value` accepts and that, unless `last_key_wins`, repeats no key."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         members: dict[str, Any] = {}
@@ -22,7 +22,7 @@ def parse_json(text: str, what: str) -> Any:
         return members
 
     try:
-        value = json.loads(text, object_pairs_hook=unique)
+        value = json.loads(text, object_pairs_hook=None if last_key_wins else unique)
     except json.JSONDecodeError as error:
         raise NinferError(
             f"{what} is not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}"

@@ -137,7 +137,8 @@ def _damaged(name: str, reason: object) -> NinferError:
 def _json_resource(resources: Resources, name: str) -> dict[str, Any]:
     data = resources(name)
     what = f"the model's {name}"
-    document = {} if data is None else parse_json(decode_text(data, what), what)
+    # Read as transformers reads it: a file that was edited by hand may repeat a key, and now cannot be mended.
+    document = {} if data is None else parse_json(decode_text(data, what), what, last_key_wins=True)
     if not isinstance(document, dict):
         raise _damaged(name, "it is not an object")
     return document
