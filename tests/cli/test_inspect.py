@@ -17,6 +17,7 @@ def test_json(ninfer, tmp_path):
     summary = json.loads(ninfer.succeeds("inspect", write_model(tmp_path / "model.ninfer"), "--json"))
     text = summary["components"]["text"]
     assert (summary["name"], summary["version"], text["config"]) == ("random", 3, CONFIG)
+    assert summary["schema_version"] == 1
     formats = {entry["format"]: entry for entry in summary["formats"]}
     assert set(formats) == {"q4_g64_fp16", "q5_g64_fp16", "q8_g32_fp16", "bf16", "fp32"}
     assert formats["q8_g32_fp16"]["values"] == 2 * 320 * 128

@@ -9,11 +9,15 @@ from ninfer_cli.artifact.directory import Binding, Directory
 from ninfer_cli.artifact.formats import find_format
 from ninfer_cli.artifact.framing import VERSION, FileStore
 
+SCHEMA_VERSION = 1
+"""Raised when a key changes its meaning or goes away."""
+
 
 def summarise(artifact: Artifact) -> dict[str, Any]:
     """A JSON document. It covers formats and auxiliaries that we cannot run, and files that are missing."""
     directory = artifact.directory
     return {
+        "schema_version": SCHEMA_VERSION,
         "name": artifact.name,
         "path": str(artifact.path),
         "version": VERSION,
