@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.engine.lengths import check_length
 from ninfer_cli.engine.settings import Settings
 from ninfer_cli.ops.batch import Sampling
 from ninfer_cli.text.messages import Conversation
@@ -21,13 +22,7 @@ class Request:
     tokenizer: Tokenizer
 
     def check_fits(self, context: int) -> None:
-        length = len(self.prompt.token_ids)
-        if length >= context:
-            problem = "more than" if length > context else "which leaves no room to answer in"
-            raise NinferError(
-                f"the prompt has {length:,} tokens, {problem} the context of {context:,}; "
-                "shorten it or raise --max-context"
-            )
+        check_length(len(self.prompt.token_ids), context, spare=1)
 
 
 class Frontend:

@@ -11,6 +11,7 @@ import numpy as np
 from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress, silent
+from ninfer_cli.engine.lengths import check_length
 from ninfer_cli.engine.memory import fit_model
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.engine.pools import pages_for
@@ -86,7 +87,7 @@ class Runtime:
         """Queue a prompt for at most `limit` draws, or as many as the context has room for."""
         self._check_open()
         prompt = self._valid_ids(prompt_ids)
-        self._check_length(len(prompt), spare=1)
+        check_length(len(prompt), self.max_context, spare=1)
         return self._scheduler.add(prompt, sampling, limit)
 
     def extend(self, sequence: Sequence, forced_ids: Iterable[int], limit: int) -> None:
@@ -126,7 +127,7 @@ class Runtime:
         """Hold a slot and pages for tokens that the caller runs itself. Gives their `Span` from a start to an end."""
         self._check_open()
         ids = self._valid_ids(token_ids)
-        self._check_length(len(ids), spare=0)
+        check_length(len(ids), self.max_context, spare=0)
         slots, pages = self._scheduler.slots, self._scheduler.pages
         if not slots.free or pages.free < pages_for(len(ids)):
             raise NinferError("the model is busy generating; finish or close that before asking for logits")
@@ -175,13 +176,3 @@ class Runtime:
             if not 0 <= token < self.vocab_size:
                 raise NinferError(f"token id {token} is outside the model's vocabulary, 0 to {self.vocab_size - 1}")
         return ids
-
-    def _check_length(self, length: int, spare: int) -> None:
-        if not length:
-            raise NinferError("the prompt is empty; give at least one token")
-        if length + spare > self.max_context:
-            problem = "more than" if length > self.max_context else "which leaves no room to answer in"
-            raise NinferError(
-                f"the prompt has {length:,} tokens, {problem} the context of {self.max_context:,}; "
-                "shorten it or raise --max-context"
-            )

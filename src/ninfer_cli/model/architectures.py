@@ -1,5 +1,6 @@
 """Chooses the code for an artifact from its config, never from its name."""
 
+from ninfer_cli.artifact.architectures import LLAMA, QWEN35
 from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.model.config import LlamaConfig, Qwen35Config
 from ninfer_cli.model.decoder import Decoder, Weights
@@ -7,9 +8,6 @@ from ninfer_cli.model.fields import Fields
 from ninfer_cli.model.llama import build_llama
 from ninfer_cli.model.qwen35 import build_qwen35
 from ninfer_cli.ops.protocol import Ops
-
-QWEN35 = "Qwen3_5ForCausalLM"
-LLAMA = "LlamaForCausalLM"
 
 
 def read_config(artifact: Artifact) -> Qwen35Config | LlamaConfig:

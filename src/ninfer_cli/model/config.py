@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
+from ninfer_cli.artifact.architectures import FULL_ATTENTION, LINEAR_ATTENTION
 from ninfer_cli.model.fields import Fields
 
-FULL_ATTENTION = "full_attention"
-LINEAR_ATTENTION = "linear_attention"
 POSITION_AXES = 3
 """Time, height and width."""
 
