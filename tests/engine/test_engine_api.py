@@ -81,6 +81,7 @@ def test_one_stop_needs_no_list(engine):
         ("Hi", {"max_new": 1.5}, "max-new must be"),
         ("Hi", {"seed": -1}, "seed must be"),
         ("Hi", {"stop": ""}, "each stop must be"),
+        ("Hi", {"stop_token_ids": [None]}, "a stop token id must be a whole number"),
         ("Hi", {"stop_token_ids": [VOCABULARY]}, "outside the model's vocabulary"),
         ("Hi", {"reasoning_effort": "extreme"}, "choose one of"),
         ("Hi", {"thinking": False, "thinking_budget": 5}, "needs thinking"),
@@ -103,3 +104,8 @@ def test_a_closed_engine_refuses_work(path):
     for work in (unfinished.read, lambda: engine.generate("Hi"), lambda: engine.logits([1])):
         with pytest.raises(NinferError, match="closed"):
             work()
+
+
+def test_a_list_of_texts_is_not_tokenized_as_one(engine):
+    with pytest.raises(NinferError, match="one string, not a list"):
+        engine.tokenize(["12", "34"])

@@ -139,6 +139,8 @@ class Engine:
 
     def tokenize(self, text: str) -> list[int]:
         """The ids of `text`, with no template and nothing added. Spellings of control tokens become those tokens."""
+        if not isinstance(text, str):  # The library would take a list of two for a pair of texts.
+            raise NinferError(f"the text must be one string, not a {type(text).__name__}")
         check_value(text, "the text")
         return self._frontend.tokenizer.encode(text)
 

@@ -58,9 +58,11 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name, (least, most) in _REAL_RANGES.items():
-            _check_range(name, getattr(self, name), Real, least, most)
+            if (value := getattr(self, name)) is not None:
+                _check_range(name, value, Real, least, most)
         for name, (least, most) in _WHOLE_RANGES.items():
-            _check_range(name, getattr(self, name), Integral, least, most)
+            if (value := getattr(self, name)) is not None:
+                _check_range(name, value, Integral, least, most)
         for token_id in self.stop_token_ids:
             _check_range("a stop token id", token_id, Integral, 0, MAX_COUNT)
         _check_stops("stop", self.stop)
@@ -91,7 +93,7 @@ class Settings:
 
 
 def _check_range(name: str, value: Any, kind: type[Any], least: int, most: int) -> None:
-    if value is not None and not (isinstance(value, kind) and least <= value <= most):
+    if not (isinstance(value, kind) and least <= value <= most):
         number = "a whole number" if kind is Integral else "a number"
         raise NinferError(f"{name.replace('_', '-')} must be {number} from {least} to {most:,}, not {value!r}")
 
