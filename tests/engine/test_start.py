@@ -14,7 +14,7 @@ from ninfer_cli.ops.reference import ReferenceBackend
 from tests.golden.models import VOCABULARY, seeded_artifact
 
 WEIGHTS, HEADROOM, FULL_SCRATCH = 1000, 512, 1024
-"""In MiB, as are a page (1), a slot's state (10) and a token's scratch (1/4)."""
+"""In MiB, as are a page (1), a slot's state (10) and a token's scratch (1/8)."""
 BASE = WEIGHTS + 10 + HEADROOM
 NATIVE = 65_536
 
@@ -23,7 +23,7 @@ def start(free, native=NATIVE, page=MIB, **options):
     class Sized(ReferenceBackend):
         def plan(self, model):
             super().plan(model)
-            state, scratch = self._limits.slots * 10 * MIB, self._limits.pass_tokens * MIB // 4
+            state, scratch = self._limits.slots * 10 * MIB, self._limits.pass_tokens * MIB // 8
             return MemoryPlan(WEIGHTS * MIB, state, scratch, page, free * MIB)
 
     artifact = seeded_artifact("llama", max_position_embeddings=native)
@@ -33,20 +33,20 @@ def start(free, native=NATIVE, page=MIB, **options):
 @pytest.mark.parametrize(
     ("free", "settings", "context", "pages", "chunk"),
     [
-        (9000, {}, NATIVE, 1024, 4096),
-        (9000, {"slots": 3}, NATIVE, 3072, 4096),
+        (9000, {}, NATIVE, 1024, 8192),
+        (9000, {"slots": 3}, NATIVE, 3072, 8192),
         (9000, {"native": 1000}, 1000, 16, 1024),
         (9000, {"max_context": 100}, 100, 2, 128),
-        (9000, {"kv_capacity": 5000}, 5000, 79, 4096),
-        (9000, {"kv_capacity": 6400, "max_context": 640, "slots": 2}, 640, 100, 4096),
+        (9000, {"kv_capacity": 5000}, 5000, 79, 5056),
+        (9000, {"kv_capacity": 6400, "max_context": 640, "slots": 2}, 640, 100, 6400),
         (9000, {"prefill_chunk": 2, "slots": 5, "max_context": 64}, 64, 5, 5),
-        (BASE + FULL_SCRATCH + 600, {}, 600 * 64, 600, 4096),
-        (BASE + FULL_SCRATCH + 600, {"kv_headroom_mib": 412}, 700 * 64, 700, 4096),
-        (BASE + FULL_SCRATCH + 100, {}, 612 * 64, 612, 2048),
-        (BASE + FULL_SCRATCH + 100, {"prefill_chunk": 4096}, 6400, 100, 4096),
-        (BASE + FULL_SCRATCH + 600, {"max_context": NATIVE}, NATIVE, 1024, 2048),
-        (BASE + 64 + 3, {}, 192, 3, 256),
-        (BASE + FULL_SCRATCH, {"page": 0}, NATIVE, 1024, 4096),
+        (BASE + FULL_SCRATCH + 600, {}, 600 * 64, 600, 8192),
+        (BASE + FULL_SCRATCH + 600, {"kv_headroom_mib": 412}, 700 * 64, 700, 8192),
+        (BASE + FULL_SCRATCH + 100, {}, 612 * 64, 612, 4096),
+        (BASE + FULL_SCRATCH + 100, {"prefill_chunk": 8192}, 6400, 100, 8192),
+        (BASE + FULL_SCRATCH + 600, {"max_context": NATIVE}, NATIVE, 1024, 4096),
+        (BASE + 32 + 3, {}, 192, 3, 256),
+        (BASE + FULL_SCRATCH, {"page": 0}, NATIVE, 1024, 8192),
     ],
 )
 def test_sizes_follow_the_free_memory(free, settings, context, pages, chunk):
@@ -55,11 +55,11 @@ def test_sizes_follow_the_free_memory(free, settings, context, pages, chunk):
 
 
 def test_too_little_memory_names_a_context_that_then_fits():
-    free = BASE + 64 + 20
+    free = BASE + 32 + 20
     with pytest.raises(NinferError) as refusal:
         start(free, max_context=6400)
     message = str(refusal.value)
-    assert f"{(BASE + 64 + 100) * MIB:,} bytes" in message
+    assert f"{(BASE + 32 + 100) * MIB:,} bytes" in message
     assert f"{free * MIB:,} bytes" in message
     assert "\n" not in message
     advised = int(re.search(r"--max-context (\d+)", message)[1])

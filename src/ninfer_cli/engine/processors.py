@@ -13,7 +13,7 @@ from ninfer_cli.ops.cuda.routes import Table
 from ninfer_cli.ops.protocol import Backend
 from ninfer_cli.ops.reference import ReferenceBackend
 
-GPU_PREFILL_CHUNK = 4096
+GPU_PREFILL_CHUNK = 8192
 CPU_PREFILL_CHUNK = 256
 
 MakeBackend = Callable[[Limits], Backend]
