@@ -158,6 +158,7 @@ def test_the_command_on_the_cpu_shows_no_limits(ninfer_bench, tmp_path):
         ("--synthetic qwen38-27b --batch 100000", "number of sequences"),
         ("--synthetic qwen38-27b --depth 1,,2", "--depth takes"),
         ("--synthetic qwen38-27b --score-tokens 1", "--score-tokens takes 2 or more"),
+        ("--synthetic qwen38-27b --prompt-tokens 0 --new-tokens 0 --breakdown", "needs a pass to break down"),
         ("--synthetic qwen38-27b --prompt-tokens 8k", "--prompt-tokens takes"),
         ("--synthetic qwen38-27b --prompt-tokens 0 --new-tokens 0", "nothing to time"),
     ],

@@ -23,6 +23,9 @@ def command(
         typer.Option(min=0, max=1 << 24, metavar="N", help="Random tokens to score as perplexity does; 0 for none."),
     ] = 0,
     repeat: Annotated[int, typer.Option(min=1, help="Runs of each case. The median is reported.")] = 3,
+    breakdown: Annotated[
+        bool, typer.Option("--breakdown", help="Also time each kernel in one pass of each prefill and decode case.")
+    ] = False,
     json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
     backend: options.Backend = "auto",
     device: options.Device = 0,
@@ -50,6 +53,7 @@ def command(
         new_tokens=new_tokens,
         repeat=repeat,
         score_tokens=score_tokens,
+        breakdown=breakdown,
     )
     settings = RuntimeOptions(
         backend=backend,

@@ -1,26 +1,32 @@
 """The speed benchmark: which cases run, and each one's rate beside the card's limit."""
 
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count, product
 from statistics import median
 from time import perf_counter
-from typing import TYPE_CHECKING
 
 from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress, silent
+from ninfer_cli.engine.calibration.scenes import Scene
 from ninfer_cli.engine.pools import pages_for
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
-from ninfer_cli.evaluate.timing import WARM_UP_STEPS, decode_draws, time_decode, time_prefill, time_scoring
+from ninfer_cli.evaluate.breakdown import Breakdown, Profiler
+from ninfer_cli.evaluate.timing import (
+    WARM_UP_STEPS,
+    decode_draws,
+    last_context,
+    time_decode,
+    time_prefill,
+    time_scoring,
+)
 from ninfer_cli.evaluate.windows import Window, Windowing
 from ninfer_cli.evaluate.work import count_work
 from ninfer_cli.model import read_config
 from ninfer_cli.ops.batch import PAGE_TOKENS
-from ninfer_cli.ops.reference import ReferenceBackend
-
-if TYPE_CHECKING:
-    from ninfer_cli.ops.cuda.ceilings import Ceilings
+from ninfer_cli.ops.cuda.backend import CudaBackend
+from ninfer_cli.ops.cuda.ceilings import Ceilings, measure_ceilings
 
 
 @dataclass(frozen=True)
@@ -34,10 +40,14 @@ class Cases:
     repeat: int
     score_tokens: int = 0
     """The length of a stream that is scored in perplexity's default windows."""
+    breakdown: bool = False
+    """Whether one pass of each prefill and decode case is also timed kernel by kernel."""
 
     def __post_init__(self) -> None:
         if self.score_tokens == 1:
             raise NinferError("--score-tokens takes 2 or more, as the first token is not scored")
+        if self.breakdown and not self.prefills and not self.decodes:
+            raise NinferError("--breakdown needs a pass to break down; give --prompt-tokens or --new-tokens above 0")
 
     @property
     def windows(self) -> list[Window]:
@@ -87,12 +97,23 @@ class Report:
     model: str
     random_weights: bool
     processor: str
-    ceilings: "Ceilings | None"
+    ceilings: Ceilings | None
     prefill_chunk: int
     kv_dtype: str
     load_seconds: float
     memory: Memory
     rates: list[Rate]
+    breakdowns: list[Breakdown]
+
+
+@dataclass
+class _Timings:
+    """Seconds for each run of each case."""
+
+    prefills: list[list[float]] = field(default_factory=list)
+    decodes: list[list[float]] = field(default_factory=list)
+    scoring: list[float] = field(default_factory=list)
+    breakdowns: list[Breakdown] = field(default_factory=list)
 
 
 def run_bench(
@@ -103,22 +124,22 @@ def run_bench(
     vocab_size = read_config(artifact).decoder.vocab_size
     with closing(Runtime(artifact, _sized_for(cases, options), vocab_size, progress)) as runtime:
         load_seconds = perf_counter() - began
-        prefills, decodes, scoring = _time_cases(runtime, cases, progress)
+        timings = _time_cases(runtime, cases, options.cuda_graph, progress)
         plan, free = runtime.plan, _free_gpu_bytes(runtime)
     held = None if free is None else plan.free - free
     ceilings = None if free is None else _measure_ceilings(options.device)
 
     work, rates = count_work(artifact, options.kv_dtype), []
     prefill_limit = ceilings.bf16_flops / work.prompt_flops if ceilings else None
-    for tokens, seconds in zip(cases.prefills, prefills, strict=True):
+    for tokens, seconds in zip(cases.prefills, timings.prefills, strict=True):
         rates.append(Rate("prefill", 1, 0, tokens, seconds, prefill_limit))
-    for (batch, depth), seconds in zip(cases.decodes, decodes, strict=True):
+    for (batch, depth), seconds in zip(cases.decodes, timings.decodes, strict=True):
         middle = depth + WARM_UP_STEPS + cases.new_tokens * cases.repeat / 2
         limit = batch * ceilings.read_bytes_per_second / work.step_bytes(batch, middle) if ceilings else None
         rates.append(Rate("decode", batch, depth, cases.new_tokens, seconds, limit))
-    if scoring:
+    if timings.scoring:
         tokens = sum(window.end - window.begin for window in cases.windows)
-        rates.append(Rate("score", 1, 0, tokens, scoring, prefill_limit))
+        rates.append(Rate("score", 1, 0, tokens, timings.scoring, prefill_limit))
     return Report(
         model=artifact.name,
         random_weights=random_weights,
@@ -129,6 +150,7 @@ def run_bench(
         load_seconds=load_seconds,
         memory=Memory(plan.weights, runtime.kv_pages * plan.page, plan.state, held),
         rates=rates,
+        breakdowns=timings.breakdowns,
     )
 
 
@@ -147,36 +169,52 @@ def _sized_for(cases: Cases, options: RuntimeOptions) -> RuntimeOptions:
     )
 
 
-def _time_cases(
-    runtime: Runtime, cases: Cases, progress: Progress
-) -> tuple[list[list[float]], list[list[float]], list[float]]:
-    done, total = count(), (len(cases.prefills) + len(cases.decodes) + bool(cases.score_tokens)) * (1 + cases.repeat)
+def _time_cases(runtime: Runtime, cases: Cases, graphs: bool, progress: Progress) -> _Timings:
+    """A pass is broken down straight after its case, whose caches it needs."""
+    total = (len(cases.prefills) + len(cases.decodes)) * (1 + cases.repeat + cases.breakdown)
+    total += bool(cases.score_tokens) * (1 + cases.repeat)
+    done, timings = count(), _Timings()
+    chunks = [_last_whole_chunk(tokens, runtime.prefill_chunk) for tokens in cases.prefills]
+    steps = [Scene(batch, 1, last_context(depth, cases.new_tokens, cases.repeat)) for batch, depth in cases.decodes]
+    shapes = [(scene.spans, scene.tokens) for scene in chunks + steps]
+    profiler = Profiler(runtime.backend, graphs, shapes) if cases.breakdown else None
 
     def tick() -> None:
         progress("timing", next(done), total, "runs")
 
+    def break_down(scene: Scene) -> None:
+        if profiler:
+            timings.breakdowns.append(profiler.break_down(scene))
+            tick()
+
     tick()
-    return (
-        [time_prefill(runtime, tokens, cases.repeat, tick) for tokens in cases.prefills],
-        [time_decode(runtime, batch, depth, cases.new_tokens, cases.repeat, tick) for batch, depth in cases.decodes],
-        time_scoring(runtime, cases.windows, cases.repeat, tick) if cases.score_tokens else [],
-    )
+    for tokens, chunk in zip(cases.prefills, chunks, strict=True):
+        timings.prefills.append(time_prefill(runtime, tokens, cases.repeat, tick))
+        if profiler and chunk.context + chunk.tokens < tokens:  # the latest pass was the prompt's remainder
+            time_prefill(runtime, chunk.context + chunk.tokens, 0, lambda: None)
+        break_down(chunk)
+    for (batch, depth), step in zip(cases.decodes, steps, strict=True):
+        timings.decodes.append(time_decode(runtime, batch, depth, cases.new_tokens, cases.repeat, tick))
+        break_down(step)
+    if cases.score_tokens:
+        timings.scoring = time_scoring(runtime, cases.windows, cases.repeat, tick)
+    return timings
+
+
+def _last_whole_chunk(tokens: int, chunk: int) -> Scene:
+    """Or the whole prompt, if it is shorter."""
+    width = min(tokens, chunk)
+    return Scene(1, width, (tokens // width - 1) * width)
 
 
 def _free_gpu_bytes(runtime: Runtime) -> int | None:
     """None on the CPU."""
-    if isinstance(runtime.backend, ReferenceBackend):
-        return None
-    from ninfer_cli.ops.cuda.backend import CudaBackend
-
-    assert isinstance(runtime.backend, CudaBackend)
-    return runtime.backend.device.free_bytes()
+    return runtime.backend.device.free_bytes() if isinstance(runtime.backend, CudaBackend) else None
 
 
-def _measure_ceilings(index: int) -> "Ceilings":
+def _measure_ceilings(index: int) -> Ceilings:
     """On a device of its own, so that it takes none of the model's memory."""
     from ninfer_cli.gpu.cuda_device import CudaDevice
-    from ninfer_cli.ops.cuda.ceilings import measure_ceilings
 
     with closing(CudaDevice(index)) as device:
         return measure_ceilings(device)

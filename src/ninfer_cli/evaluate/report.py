@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 from ninfer_cli.engine.memory import GIB
 from ninfer_cli.evaluate.bench import Memory, Rate, Report
+from ninfer_cli.evaluate.breakdown_report import breakdown_cells, breakdown_document, breakdown_title
 
 SCHEMA_VERSION = 1
 """Raised when a key changes its meaning or goes away."""
@@ -13,7 +14,9 @@ SCHEMA_VERSION = 1
 def as_json(report: Report) -> str:
     """The fields of `Report`, with each rate's median `tokens_per_second` added."""
     rates = [{**asdict(rate), "tokens_per_second": rate.tokens_per_second} for rate in report.rates]
-    return json.dumps({"schema_version": SCHEMA_VERSION, **asdict(report), "rates": rates}, indent=2)
+    breakdowns = [breakdown_document(each, report.ceilings) for each in report.breakdowns] if report.ceilings else []
+    document = {"schema_version": SCHEMA_VERSION, **asdict(report), "rates": rates, "breakdowns": breakdowns}
+    return json.dumps(document, indent=2)
 
 
 def as_text(report: Report) -> str:
@@ -24,7 +27,11 @@ def as_text(report: Report) -> str:
         bandwidth, flops = report.ceilings.read_bytes_per_second, report.ceilings.bf16_flops
         lines.append(f"measured on this card: reads {bandwidth / 1e9:,.0f} GB/s, bf16 {flops / 1e12:,.0f} TFLOP/s")
         header += ["limit", "of limit"]
-    return "\n".join([*lines, "", *_table([header, *map(_row, report.rates)]), "", _memory(report.memory)])
+    lines += ["", *_table([header, *map(_row, report.rates)])]
+    if report.ceilings:
+        for breakdown in report.breakdowns:
+            lines += ["", breakdown_title(breakdown), *_table(breakdown_cells(breakdown, report.ceilings))]
+    return "\n".join([*lines, "", _memory(report.memory)])
 
 
 def _row(rate: Rate) -> list[str]:
@@ -43,7 +50,7 @@ def _row(rate: Rate) -> list[str]:
 
 def _table(rows: list[list[str]]) -> list[str]:
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows]
+    return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows]
 
 
 def _memory(memory: Memory) -> str:

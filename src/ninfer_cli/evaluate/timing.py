@@ -24,6 +24,11 @@ def decode_draws(steps: int, repeat: int) -> int:
     return 1 + WARM_UP_STEPS + steps * repeat + 1
 
 
+def last_context(depth: int, steps: int, repeat: int) -> int:
+    """The tokens that each sequence has cached before the last pass of `time_decode`."""
+    return max(depth, 1) + decode_draws(steps, repeat) - 2
+
+
 def time_prefill(runtime: Runtime, tokens: int, repeat: int, tick: Callable[[], None]) -> list[float]:
     """Seconds from adding a prompt to having its first token, for each run after one that warms up."""
     seconds = []

@@ -23,18 +23,19 @@ MOST_PASSES = 50
 class Race:
     """The tapes share their inputs, so a race ends when the device is given another pass. The first is the baseline.
 
-    They run as graphs where the engine's would: if neither they nor the baseline call a library.
+    They run as graphs where the engine's would: if it has `graphs`, and neither they nor the baseline call a library.
     """
 
-    def __init__(self, device: Device, clock: Clock, tapes: Mapping[str, Tape]) -> None:
+    def __init__(self, device: Device, clock: Clock, tapes: Mapping[str, Tape], graphs: bool = True) -> None:
         self._device = device
         self._clock = clock
         self._baseline = next(iter(tapes))
         self._runners: dict[str, Callable[[], None]] = {}
         device.load({kernel for tape in tapes.values() for kernel in tape.kernels}, silent)
+        graphs = graphs and tapes[self._baseline].capturable
         for name, tape in tapes.items():
             play = partial(tape.play, device)
-            self._runners[name] = device.capture(play) if tape.capturable and tapes[self._baseline].capturable else play
+            self._runners[name] = device.capture(play) if graphs and tape.capturable else play
             self._runners[name]()  # a first run uploads the graph, or loads the library
         one_pass = max(self._sample(self._baseline, 1), SAMPLE_SECONDS / MOST_PASSES)
         self._passes = ceil(SAMPLE_SECONDS / one_pass)
