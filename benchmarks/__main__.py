@@ -1,0 +1,58 @@
+"""`python -m benchmarks`."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.harness import Harness
+from benchmarks.measure import SECTIONS, measure
+from benchmarks.render import render
+from ninfer_cli.base.errors import NinferError
+
+ROOT = Path(__file__).parent.parent
+
+
+def main(arguments: list[str]) -> int:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    if bool(options.llama_bench) != bool(options.gguf):
+        parser.error("--llama-bench and --gguf go together")
+    names = options.only.split(",") if options.only else [n for n in SECTIONS if n != "llama" or options.gguf]
+    if unknown := [name for name in names if name not in SECTIONS]:
+        parser.error(f"there is no section {unknown[0]!r}; choose from {', '.join(SECTIONS)}")
+    if "llama" in names and not options.gguf:
+        parser.error("the section llama needs --llama-bench and --gguf")
+
+    failed = []
+    try:
+        if options.step != "render":
+            with tempfile.TemporaryDirectory(prefix="ninfer-benchmarks-", dir=options.folder) as folder:
+                harness = Harness(Path(folder), options.timeout, options.llama_bench, options.gguf)
+                failed = measure(harness, names, options.results)
+        if options.step != "measure":
+            render(options.results, options.page)
+    except (NinferError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    if failed:
+        print(f"error: measure these again with --only {','.join(failed)}", file=sys.stderr)
+    return int(bool(failed))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m benchmarks", description="Regenerate the figures of the docs.")
+    add = parser.add_argument
+    add("step", nargs="?", choices=("measure", "render"), help="measure needs the GPU; by default both run")
+    add("--only", metavar="NAME,...", help=f"sections to measure, in this order: {', '.join(SECTIONS)}")
+    add("--results", type=Path, default=ROOT / "benchmarks/results.json", help="the file that sections merge into")
+    add("--page", type=Path, default=ROOT / "docs/performance.md", help="the page with the markers")
+    add("--folder", type=Path, help="where the section start may put 17 GB for a while")
+    add("--timeout", type=float, default=300, metavar="SECONDS", help="for each command (default: %(default)s)")
+    add("--llama-bench", type=Path, metavar="PROGRAM", help="llama.cpp's benchmark")
+    add("--gguf", type=Path, metavar="FILE", help="the 27B for it")
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,29 @@
+"""Figures of other software that were measured once, on one H100. Tables mark them as quoted."""
+
+MARK = "†"
+CARD = "one H100 80GB HBM3 (132 SMs, 700 W, CUDA 13.0)"
+
+LLAMA_CPP = {
+    ("decode", 1, 0): 90.3,
+    ("decode", 1, 32_768): 82.9,
+    ("prefill", 1, 0): 3294.0,
+    ("decode", 8, 512): 574.0,
+    ("decode", 32, 512): 869.0,
+}
+"""Tokens a second on the 27B, by kind, batch and depth."""
+LLAMA_CPP_NOTE = (
+    f"{MARK} Quoted from an earlier measurement on {CARD}, not from this run: llama.cpp commit `f5e6915c2` (in the "
+    "`llama-cpp-python` 0.3.38 source package), CUDA build for sm_90, flash attention, F16 KV, on random weights with "
+    "the official recipe's bits for each role, which ggml's blocks make about 3% larger. Each figure is the best over "
+    "the Q4_0/Q5_0 and Q4_K/Q5_K mixes and micro-batches of 512 to 4,096. Commands: `llama-bench -fa 1 -n 128`, the "
+    "same with `-d 32768`, `llama-bench -fa 1 -p 8192 -b 4096 -ub 2048`, and "
+    "`llama-batched-bench -npp 512 -ntg 128 -npl 8` and `-npl 32`."
+)
+
+KERNELS = {
+    "prefill attention": ("cuDNN", 1.25e-3),
+    "decode attention": ("best library kernel", 0.205e-3),
+    "prefill delta": ("flash-linear-attention 0.6.2", 0.92e-3),
+}
+"""Seconds for one layer of the 27B."""
+KERNELS_NOTE = f"{MARK} Quoted from an earlier measurement on {CARD}, not from this run."

@@ -1,0 +1,53 @@
+"""What the sections share: a folder, the peer's files, and the way that commands are run."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from ninfer_cli.base.errors import NinferError
+
+Document: TypeAlias = dict[str, Any]
+
+MODEL = "qwen38-27b"
+NINFER = (sys.executable, "-m", "ninfer_cli")
+
+
+@dataclass(frozen=True)
+class Harness:
+    folder: Path
+    """Removed at the end."""
+    timeout: float
+    llama_bench: Path | None = None
+    gguf: Path | None = None
+
+    def run_json(self, command: Sequence[str], variables: Mapping[str, str] | None = None) -> Any:
+        """A process of its own gives back all its GPU memory, and cannot take the other sections down."""
+        try:
+            done = subprocess.run(
+                command,
+                env={**os.environ, **(variables or {})},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=self.timeout,
+            )
+        except subprocess.TimeoutExpired:
+            raise self.too_slow(command) from None
+        check_exit(command, done.returncode, done.stderr)
+        return json.loads(done.stdout)
+
+    def too_slow(self, command: Sequence[str]) -> NinferError:
+        return NinferError(f"{shlex.join(command)} took over {self.timeout:g} s; raise --timeout")
+
+
+def check_exit(command: Sequence[str], code: int, errors: str) -> None:
+    if code:
+        last_lines = "\n".join(errors.strip().splitlines()[-12:])
+        raise NinferError(f"{shlex.join(command)} exited with {code}:\n{last_lines}")

@@ -1,0 +1,67 @@
+"""Runs sections one after another, and saves each as it ends."""
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from time import perf_counter
+
+from benchmarks.harness import MODEL, NINFER, Document, Harness
+from benchmarks.llama_cpp import measure_llama_cpp
+from benchmarks.results import Results
+from benchmarks.start import measure_start, model_file
+from ninfer_cli.base.errors import NinferError
+
+PROMPT_TOKENS, LONG_DEPTH, BATCH_DEPTH = 8192, 32_768, 512
+ONLY_DECODE = "--prompt-tokens 0 --prefill-chunk 1 --device-profile off"
+"""A chunk of one token compiles no kernel that a decode step does not use."""
+BENCHES = {
+    "single": ("", f"--prompt-tokens {PROMPT_TOKENS} --depth 0,{LONG_DEPTH} --breakdown"),
+    "batches": ("", f"--prompt-tokens 0 --batch 8,32 --depth {BATCH_DEPTH} --new-tokens 43 --breakdown"),
+    "defaults": ("", f"--prompt-tokens {PROMPT_TOKENS} --device-profile off"),
+    "scoring": ("", "--kv-dtype int8 --prompt-tokens 4096 --new-tokens 0 --score-tokens 8192 --repeat 2"),
+    "tier86": ("86", ONLY_DECODE),
+    "tier75": ("75", ONLY_DECODE),
+}
+"""NINFER_TIER and the flags of `ninfer bench`. Three runs of 43 steps cover the context that llama.cpp's 128 do."""
+PROGRAMS = {"kernels": "benchmarks.our_kernels", "libraries": "benchmarks.library_kernels"}
+SECTIONS = (*BENCHES, *PROGRAMS, "start", "llama")
+
+
+def measure(harness: Harness, names: Sequence[str], path: Path) -> list[str]:
+    """Returns the sections that failed."""
+    results = Results.read(path) if path.exists() else Results()
+    results.write(path)  # so that a path which cannot be written costs no GPU time
+    runners: dict[str, Callable[[], Document]] = {"llama": partial(measure_llama_cpp, harness)}
+    runners |= {name: partial(_bench, harness, *bench) for name, bench in BENCHES.items()}
+    runners |= {name: partial(harness.run_json, [sys.executable, "-m", module]) for name, module in PROGRAMS.items()}
+    with ExitStack() as stack:
+        if "start" in names:
+            runners["start"] = partial(measure_start, harness, stack.enter_context(model_file(harness.folder)))
+        for name in names:
+            _run_section(name, runners[name], results)
+            results.write(path)
+    return [name for name in names if name in results.failures]
+
+
+def _run_section(name: str, run: Callable[[], Document], results: Results) -> None:
+    began = perf_counter()
+    try:
+        section = run()
+    except Exception as error:
+        results.failures[name] = str(error) if isinstance(error, NinferError) else repr(error)
+        outcome = f"failed: {results.failures[name]}"
+    else:
+        results.sections[name] = {"date": datetime.now(UTC).date().isoformat(), **section}
+        results.failures.pop(name, None)
+        rates = (f"{rate['kind']} {rate['tokens_per_second']:,.1f} tok/s" for rate in section.get("rates", ()))
+        outcome = ", ".join(rates) or "done"
+    print(f"{name} ({perf_counter() - began:.0f} s): {outcome}", file=sys.stderr, flush=True)
+
+
+def _bench(harness: Harness, tier: str, flags: str) -> Document:
+    arguments = f"bench --synthetic {MODEL} {flags}"
+    report = harness.run_json([*NINFER, *arguments.split(), "--backend", "cuda", "--json"], {"NINFER_TIER": tier})
+    return {"commands": [f"{f'NINFER_TIER={tier} ' if tier else ''}ninfer {arguments}"], **report}

@@ -1,0 +1,38 @@
+"""Prints the time of our kernels for each operation of `layer.py`, from breakdowns of the 27B's first layers."""
+
+import json
+from collections.abc import Callable
+
+from benchmarks.harness import MODEL, Document
+from benchmarks.layer import CONTEXT, MLP_MATRICES, PROMPT_TOKENS
+from ninfer_cli.artifact.synthetic import FULL_ATTENTION_INTERVAL, synthetic_artifact
+from ninfer_cli.engine.options import RuntimeOptions
+from ninfer_cli.evaluate.bench import Cases, run_bench
+from ninfer_cli.evaluate.breakdown import Breakdown
+from ninfer_cli.evaluate.breakdown_work import Task
+from ninfer_cli.evaluate.timing import last_context
+
+LAYERS = FULL_ATTENTION_INTERVAL
+"""One has attention. So few make the long context quick to fill."""
+
+
+def measure_our_kernels() -> Document:
+    depth = CONTEXT - last_context(1, steps=1, repeat=1)
+    cases = Cases((PROMPT_TOKENS,), (1,), (depth,), new_tokens=1, repeat=1, breakdown=True)
+    options = RuntimeOptions(backend="cuda", prefill_chunk=PROMPT_TOKENS)
+    report = run_bench(synthetic_artifact(MODEL, layers=LAYERS), options, cases, random_weights=True)
+    chunk, step = report.breakdowns
+    seconds = {"prefill delta": _cost(chunk, lambda task: task.kernel in ("delta_prepare", "delta_scan"), LAYERS - 1)}
+    for kind, breakdown in (("prefill", chunk), ("decode", step)):
+        seconds[f"{kind} attention"] = _cost(breakdown, lambda task: task.kernel in ("attention", "attention_merge"), 1)
+        for name, matrix in MLP_MATRICES.items():
+            seconds[f"{kind} {name}"] = sum(row.seconds for row in breakdown.rows if row.task.matrix == matrix) / LAYERS
+    return {"processor": report.processor, "seconds": seconds}
+
+
+def _cost(breakdown: Breakdown, wanted: Callable[[Task], bool], layers: int) -> float:
+    return sum(row.seconds for row in breakdown.rows if wanted(row.task)) / layers
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure_our_kernels()))

@@ -1,0 +1,166 @@
+"""The Markdown that goes between markers. A block is empty if its sections have not been measured."""
+
+from collections.abc import Iterable, Sequence
+from statistics import median
+
+from benchmarks import baseline
+from benchmarks.harness import Document
+from benchmarks.layer import TITLES
+from benchmarks.rates import case_of, headlines, rates_of, speed, title_of
+from benchmarks.results import Results
+from ninfer_cli.engine.memory import GIB
+
+
+def speed_table(results: Results) -> list[str]:
+    if not (lines := headlines(results)):
+        return []
+    rows = [
+        [line.title, speed(line.ours), speed(line.limit), f"{line.ours / line.limit:.0%}", line.peer_text, ratio]
+        for line in lines
+        for ratio in [f"{line.ours / line.peer:.2f}x"]
+    ]
+    table = _table(["tok/s", "ninfer", "Limit", "Of limit", "llama.cpp", "Ratio"], rows)
+    ceilings = (results.sections.get("single") or results.sections["batches"])["ceilings"]
+    limits = (
+        f"The limits follow from this card's measured {ceilings['read_bytes_per_second'] / 1e9:,.0f} GB/s of reads "
+        f"and {ceilings['bf16_flops'] / 1e12:,.0f} TFLOP/s in bf16."
+    )
+    notes = [baseline.LLAMA_CPP_NOTE] if any(line.peer_is_quoted for line in lines) else []
+    return [table, limits, *_sources(results, "single", "batches", "llama"), *notes]
+
+
+def profile_table(results: Results) -> list[str]:
+    calibrated = {case_of(rate): rate["tokens_per_second"] for rate in rates_of(results, "single")}
+    rows = [
+        [title_of(rate), speed(off), speed(auto), f"{auto / off - 1:+.1%}"]
+        for rate in rates_of(results, "defaults")
+        if (auto := calibrated.get(case_of(rate))) and (off := rate["tokens_per_second"])
+    ]
+    header = ["tok/s", "`--device-profile off`", "`auto`", "Gain"]
+    return [_table(header, rows), *_sources(results, "defaults", "single")] if rows else []
+
+
+def tiers_table(results: Results) -> list[str]:
+    codes = {"defaults": "The card's own tier", "tier86": "Tier 86", "tier75": "Tier 75"}
+    rows = [
+        [code, *_against_limit(rate)]
+        for name, code in codes.items()
+        for rate in rates_of(results, name)
+        if rate["kind"] == "decode"
+    ]
+    header = ["Decode, default routes", "tok/s", "Of limit"]
+    return [_table(header, rows), *_sources(results, *codes)] if rows else []
+
+
+def scoring_table(results: Results) -> list[str]:
+    if not (rates := rates_of(results, "scoring")):
+        return []
+    prefill, _ = rates
+    rows = [
+        [title_of(rate), *_against_limit(rate), f"{rate['tokens_per_second'] / prefill['tokens_per_second']:.0%}"]
+        for rate in rates
+    ]
+    return [_table(["With int8 KV", "tok/s", "Of limit", "Of prefill"], rows), *_sources(results, "scoring")]
+
+
+def memory_table(results: Results) -> list[str]:
+    rows = []
+    for name in ("single", "batches"):
+        if section := results.sections.get(name):
+            parts = [section["memory"][part] for part in ("weights", "kv", "state")]
+            sizes = [*parts, section["memory"]["held"] - sum(parts), section["memory"]["held"]]
+            rows.append([title_of(section["rates"][-1]), *(f"{size / GIB:.2f}" for size in sizes)])
+    header = ["GPU memory, GiB", "Weights", "KV", "State", "Other", "Held"]
+    return [_table(header, rows), *_sources(results, "single", "batches")] if rows else []
+
+
+def start_table(results: Results) -> list[str]:
+    if not (section := results.sections.get("start")):
+        return []
+    rows = [
+        [
+            title,
+            f"{median(run['seconds'] for run in section[caches]):.1f} s",
+            f"{max(run['private_bytes'] for run in section[caches]) / GIB:.2f} GiB",
+        ]
+        for caches, title in (("warm", "Warm"), ("empty", "Empty"))
+    ]
+    table = _table(["Kernel cache and user's profile", "Command to first token", "Peak private host memory"], rows)
+    host = f"The file has {section['file_bytes'] / 1e9:.1f} GB and was just written; the host has {section['cores']}"
+    return [table, f"{host} cores.", *_sources(results, "start")]
+
+
+def kernels_table(results: Results) -> list[str]:
+    if not (section := results.sections.get("kernels")):
+        return []
+    libraries, rows, notes = results.sections.get("libraries", {}), [], []
+    for operation, title in TITLES.items():
+        ours = section["seconds"][operation]
+        if timed := libraries.get("seconds", {}).get(operation):
+            library, mark = min(timed, key=timed.get), ""
+            theirs = timed[library]
+        elif operation in baseline.KERNELS:
+            (library, theirs), mark = baseline.KERNELS[operation], f" {baseline.MARK}"
+            notes = [baseline.KERNELS_NOTE]
+        else:
+            rows.append([title, f"{ours * 1e3:.3f}", "", "", ""])
+            continue
+        rows.append([title, f"{ours * 1e3:.3f}", f"{theirs * 1e3:.3f}{mark}", f"{ours / theirs:.2f}x", library])
+    table = _table(["One layer of the 27B", "ninfer, ms", "Library, ms", "Time ratio", "Library"], rows)
+    method = (
+        "Our time is what a pass saves without the kernels. It includes decoding the quantised weights, and "
+        "DeltaNet's convolution. A library's is that of the fastest one installed, called back to back."
+    )
+    return [table, method, *_sources(results, "kernels", "libraries"), *notes]
+
+
+def find_breakdown(results: Results, name: str, index: int) -> Document | None:
+    return results.sections[name]["breakdowns"][index] if name in results.sections else None
+
+
+def breakdown_table(results: Results, name: str, index: int) -> list[str]:
+    if not (breakdown := find_breakdown(results, name, index)):
+        return []
+
+    def times(seconds: float) -> list[str]:
+        return [f"{seconds * 1e3:,.3f}", f"{seconds / breakdown['seconds']:.1%}"]
+
+    rows = [[f"`{row['name']}`", str(row["calls"]), *times(row["seconds"]), *_rate(row)] for row in breakdown["rows"]]
+    rows.append(["Unexplained", "", *times(breakdown["unexplained_seconds"]), "", ""])
+    rows.append(["Whole pass", "", *times(breakdown["seconds"]), "", ""])
+    header = [pass_title(breakdown), "Calls", "ms", "Of pass", "Rate", "Of limit"]
+    return [_table(header, rows), *_sources(results, name)]
+
+
+def pass_title(breakdown: Document) -> str:
+    what = "Decode step" if breakdown["kind"] == "decode" else f"Chunk of {breakdown['tokens']:,} tokens"
+    what += f" of {breakdown['batch']} sequences" if breakdown["batch"] > 1 else ""
+    return what + (f" after {breakdown['context']:,} tokens" if breakdown["context"] else "")
+
+
+def _rate(row: Document) -> list[str]:
+    if row["share_of_limit"] is None:
+        return ["", ""]
+    work, unit = (row["bytes"] / 1e9, "GB/s") if row["bound"] == "memory" else (row["flops"] / 1e12, "TFLOP/s")
+    return [f"{work / row['seconds']:,.0f} {unit}", f"{row['share_of_limit']:.0%}"]
+
+
+def _against_limit(rate: Document) -> list[str]:
+    return [speed(rate["tokens_per_second"]), f"{rate['tokens_per_second'] / rate['limit']:.0%}"]
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(cells)} |" for cells in (header, *rows)]
+    return "\n".join([lines[0], "|---|" + "---:|" * (len(header) - 1), *lines[1:]])
+
+
+def _sources(results: Results, *names: str) -> list[str]:
+    """The commands, each with its own hardware, since sections may come from different runs."""
+    lines = []
+    for name in names:
+        if section := results.sections.get(name):
+            versions = {"PyTorch": section.get("torch"), "commit": section.get("commit")}
+            facts = [section["processor"], *(f"{label} {value}" for label, value in versions.items() if value)]
+            commands = section.get("commands", [f"python -m benchmarks measure --only {name}"])
+            lines += [f"- `{command}` ({', '.join([*facts, section['date']])})" for command in commands]
+    return ["\n".join(lines)]

@@ -1,0 +1,131 @@
+"""`python -m benchmarks`, with its commands run in this process on a device that computes nothing."""
+
+import json
+import os
+import re
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks import our_kernels, start
+from benchmarks.__main__ import main
+from benchmarks.harness import NINFER, Harness
+from benchmarks.render import NOT_MEASURED, PLOTS, TABLES
+from benchmarks.results import Results
+from ninfer_cli.artifact import synthetic
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.cli.app import dispatch
+from ninfer_cli.evaluate import bench
+from ninfer_cli.ops.cuda.ceilings import Ceilings
+from ninfer_cli.ops.cuda.loading import Loader
+from tests.calibration.devices import IdleDevice, Workshop
+from tests.golden.models import CONFIGS
+from tests.kernels.devices import H100
+
+LIBRARIES = {"processor": "A card", "torch": "2", "seconds": {"prefill attention": {"slow": 0.009, "fast": 0.002}}}
+LLAMA_TEST = {"gpu_info": "A card", "build_commit": "abc", "n_depth": 0}
+FIRST_TOKEN = "import sys; print('token'); print('summary  backend  A card', file=sys.stderr)"
+
+
+@pytest.fixture
+def benchmarks(tmp_path):
+    """Runs the command on a page with every block, and gives its exit code and the blocks."""
+    page = tmp_path / "performance.md"
+    page.write_text("".join(f"Prose.\n<!-- benchmarks:{name} -->old<!-- /benchmarks -->\n" for name in TABLES | PLOTS))
+
+    def run(*arguments):
+        code = main([*arguments, "--results", str(tmp_path / "results.json"), "--page", str(page)])
+        return code, dict(re.findall(r"Prose.\n<!-- benchmarks:(\S+) -->\s*(.*?)\s*<!-- /", page.read_text(), re.S))
+
+    return run
+
+
+@pytest.fixture
+def commands(monkeypatch, capsys):
+    """Stands in for the processes. Gives a set of words: a command that has one of them fails."""
+    monkeypatch.setattr("ninfer_cli.gpu.cuda_device.CudaDevice", Workshop(IdleDevice, H100).open)
+    monkeypatch.setattr("ninfer_cli.engine.calibration.startup.starting_routes", lambda *arguments: {})
+    monkeypatch.setattr("ninfer_cli.cli.console.log.handlers", [])
+    monkeypatch.setattr(bench, "_measure_ceilings", lambda index: Ceilings(3e12, 7e14))
+    monkeypatch.setattr(Loader, "run", lambda *arguments: None)
+    monkeypatch.setattr(synthetic, "LAYERS_27B", our_kernels.LAYERS)
+    failing = set()
+
+    def run_json(harness, command, variables=None):
+        if failing & {*command, *(variables or {}).values()}:
+            raise NinferError("the GPU failed")
+        if command[0] == "llama-bench":
+            decodes = command[command.index("-p") + 1] == "0"
+            return [{**LLAMA_TEST, "n_gen": 128 * decodes, "avg_ts": 12.5 if decodes else 1234}]
+        if command[-1].startswith("benchmarks."):
+            return our_kernels.measure_our_kernels() if command[-1].endswith("our_kernels") else LIBRARIES
+        assert dispatch("ninfer", command[len(NINFER) :]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    monkeypatch.setattr(Harness, "run_json", run_json)
+    return failing
+
+
+@pytest.fixture
+def tiny_file(monkeypatch):
+    artifact = synthetic.random_artifact({**CONFIGS["llama"], "vocab_size": 512})
+    monkeypatch.setattr(start, "synthetic_artifact", lambda name: artifact)
+
+
+@pytest.mark.usefixtures("commands", "tiny_file")
+def test_one_command_fills_every_block_and_marks_what_it_quotes(benchmarks, monkeypatch, tmp_path):
+    monkeypatch.setattr(start, "NINFER", (sys.executable, "-c", FIRST_TOKEN))
+    code, blocks = benchmarks("--llama-bench", "llama-bench", "--gguf", "27b.gguf")
+    assert (code, list(blocks)) == (0, [*TABLES, *PLOTS])
+    assert not [name for name, text in blocks.items() if text in ("old", NOT_MEASURED)]
+    assert re.findall(r"% \| ([^|]+) \| [\d.]+x", blocks["speed"]) == ["12.5", "82.9 †", "574 †", "869 †", "1,234"]
+    assert re.findall(r"\| ([\d.]+(?: †)?) \| \S+x \|", blocks["kernels"]) == ["2.000", "0.205 †", "0.920 †"]
+    titles = [blocks[f"breakdown-{name}"].split(" | ")[0] for name in ("prefill", "decode", "long", "8", "32")]
+    assert titles[0].startswith("| Chunk of ")
+    assert titles[1:] == [
+        "| Decode step after 393 tokens",
+        "| Decode step after 33,160 tokens",
+        "| Decode step of 8 sequences after 649 tokens",
+        "| Decode step of 32 sequences after 649 tokens",
+    ]
+    for name in PLOTS:
+        [file] = re.findall(r"\]\((.+)\)", blocks[name])
+        assert ElementTree.parse(tmp_path / file).getroot().tag.endswith("svg")
+    assert benchmarks("render") == (0, blocks)
+
+
+def test_a_failing_section_loses_neither_the_others_nor_its_earlier_figures(benchmarks, commands, tmp_path):
+    assert benchmarks("measure", "--only", "tier86")[0] == 0
+    commands.add("86")
+    code, blocks = benchmarks("--only", "tier86,tier75")
+    results = Results.read(tmp_path / "results.json")
+    assert (code, list(results.sections), results.failures) == (1, ["tier86", "tier75"], {"tier86": "the GPU failed"})
+    assert [name for name, text in blocks.items() if text != NOT_MEASURED] == ["tiers"]
+    commands.clear()
+    assert benchmarks("measure", "--only", "tier86")[0] == 0
+    assert not Results.read(tmp_path / "results.json").failures
+
+
+@pytest.mark.usefixtures("tiny_file")
+def test_a_start_that_fails_is_reported_with_its_error_and_leaves_no_file(benchmarks, monkeypatch, tmp_path):
+    monkeypatch.setattr(start, "NINFER", (sys.executable, "-c", "raise SystemExit('no driver')"))
+    assert benchmarks("measure", "--only", "start", "--folder", str(tmp_path))[0] == 1
+    assert Results.read(tmp_path / "results.json").failures["start"].endswith("exited with 1:\nno driver")
+    assert sorted(os.listdir(tmp_path)) == ["performance.md", "results.json"]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("No markers.", "needs pairs of markers"),
+        ("<!-- benchmarks:speed --> Prose. <!-- benchmarks:start --><!-- /benchmarks -->", "needs pairs of markers"),
+        ("<!-- benchmarks:sped --><!-- /benchmarks -->", "asks for the block 'sped'"),
+    ],
+)
+def test_a_page_with_bad_markers_is_left_alone(benchmarks, tmp_path, capsys, text, words):
+    Results().write(tmp_path / "results.json")
+    (tmp_path / "performance.md").write_text(text)
+    assert benchmarks("render")[0] == 1
+    assert words in capsys.readouterr().err
+    assert (tmp_path / "performance.md").read_text() == text
