@@ -27,6 +27,7 @@ _RUNTIME_FLAGS = ("-O3", "-Wall", "-Wextra", "-fno-semantic-interposition")
 _KERNEL_FLAGS = (
     *("-O1", "-nostdlib", "-fvisibility=hidden", "-fwrapv", "-fno-asynchronous-unwind-tables"),
     *("-Werror=return-type", "-fsanitize=alignment,bounds,shift-exponent", "-fno-sanitize-recover=all"),
+    "-Werror=pedantic",  # NVRTC refuses the host compiler's extensions, such as arrays of no elements
 )
 
 
