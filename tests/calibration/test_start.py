@@ -3,6 +3,7 @@
 import json
 import zlib
 from contextlib import closing
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -73,6 +74,7 @@ def test_a_shipped_entry_spares_the_calibration(workshop, shipped):
 
 
 def test_more_slots_or_another_model_add_to_the_entry(workshop):
+    workshop.card = replace(H100, multiprocessors=4)  # on a larger card, tiny matrices leave nothing to choose
     narrow, _ = start(workshop)
     workshop.cost = lambda kernel, grid: LAUNCH_SECONDS**2 / uneven(kernel, grid)
     wide, measured = start(workshop, slots=3)
