@@ -18,10 +18,10 @@ from tests.kernels.devices import H100, DryDevice
 FILES = sorted(path.stem for path in KERNEL_FOLDER.glob("*.cu"))
 OURS = [word for name in FILES for word in ("--kernel-name", f"kne={name}")]
 TOOLS = {
-    "memcheck": ("real widths", OURS),
+    "memcheck": ("real-widths", OURS),
     "synccheck": ("tiny", OURS),
     # It must see the library's stores too. The int8 ring copies scales that were never written, and does not use them.
-    "initcheck": ("tiny, unquantised KV", []),
+    "initcheck": ("tiny-unquantised", []),
     "racecheck": ("tiny", OURS),
 }
 # The bindings and CuPy probe for entry points that a driver may lack. The errors that matter are raised.
@@ -64,7 +64,7 @@ def test_the_tool_finds_nothing(runs, tool):
     assert ("(0 errors, 0 warnings)" if tool == "racecheck" else "ERROR SUMMARY: 0 errors") in text
 
 
-@pytest.mark.parametrize("name", ["real widths", "tiny"])
+@pytest.mark.parametrize("name", ["real-widths", "tiny"])
 def test_a_workload_reaches_every_kernel_and_route(name, monkeypatch):
     monkeypatch.setattr(Loader, "run", lambda *arguments: None)
     devices = WORKLOADS[name].run(lambda: DryDevice(H100))

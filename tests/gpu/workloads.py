@@ -80,9 +80,9 @@ _TINY = {**CONFIGS["qwen35"], "vocab_size": 512, "intermediate_size": 6144}
 """Its MLP is just wide enough for blocks to split the columns."""
 
 WORKLOADS = {
-    "real widths": Workload({**config_27b(layers=4), "vocab_size": 8192}),
+    "real-widths": Workload({**config_27b(layers=4), "vocab_size": 8192}),
     "tiny": Workload(_TINY, multiprocessors=8),
-    "tiny, unquantised KV": Workload(_TINY, ("bf16",), multiprocessors=8),
+    "tiny-unquantised": Workload(_TINY, ("bf16",), multiprocessors=8),
 }
 
 if __name__ == "__main__":
