@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from ninfer_cli.engine.pools import pages_for
+from ninfer_cli.engine.processors import GPU_PREFILL_CHUNK
 from ninfer_cli.gpu.device import NULL
 from ninfer_cli.ops.batch import Limits, Span
 from ninfer_cli.ops.cuda.inputs import ROW_SCORE
@@ -103,9 +104,14 @@ def test_scoring_needs_nothing_that_was_not_rehearsed(model, pass_tokens):
 
 
 def test_the_27b_scores_wide_slices_in_the_memory_that_it_has_anyway(monkeypatch):
-    limits = Limits(4096, 1, 248_077)
+    limits = Limits(GPU_PREFILL_CHUNK, 1, 248_077)
     backend, plan = start_dry(DryDevice(H100), qwen_27b(), limits)
     monkeypatch.setattr(Scorer, "rehearse", lambda scorer, hidden: None)
     _, without = start_dry(DryDevice(H100), qwen_27b(), limits)
     assert backend.score_rows >= LIBRARY_FROM
     assert plan.scratch <= 1.01 * without.scratch
+
+
+def test_the_27b_scores_wide_slices_in_the_default_window():
+    backend, _ = start_dry(DryDevice(H100), qwen_27b(), Limits(4096, 1, 248_077))
+    assert backend.score_rows >= LIBRARY_FROM

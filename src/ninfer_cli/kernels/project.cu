@@ -12,7 +12,7 @@
 #include "project_ring.cuh"
 
 constexpr int STREAM_STRIPS = Weights::COLUMNS / TILE_ROWS;  // of the residual stream, when that is the input
-constexpr int LANE_SQUARES = ceil_div(STREAM_STRIPS, WARP);
+constexpr int LANE_SQUARES = ceil_div(Weights::COLUMNS, TILE_ROWS * WARP);
 constexpr int WARP_TOKENS = ceil_div(TOKENS, WARPS);
 using Squares = float[WARP_TOKENS][LANE_SQUARES];
 

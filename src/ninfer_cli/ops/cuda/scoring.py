@@ -10,12 +10,14 @@ from ninfer_cli.gpu.device import NULL, Bytes, Kernel, Pointer
 from ninfer_cli.ops.cuda.inputs import INT, ROW_SCORE
 from ninfer_cli.ops.cuda.matrices import Matrix
 from ninfer_cli.ops.cuda.projection import Hidden, Projections
-from ninfer_cli.ops.cuda.projection_routes import BANDS
+from ninfer_cli.ops.cuda.projection_routes import BANDS, LIBRARY_FROM
 from ninfer_cli.ops.cuda.sampling import RANK_BYTES
 from ninfer_cli.ops.cuda.workspace import FP32_BYTES, WARP, Workspace, ceil_div
 from ninfer_cli.ops.protocol import Scores
 
 WARPS = 16
+WIDE_SLICES_FROM = 4096
+"""With passes this long memory is not short, and a slice gets enough rows for cuBLAS."""
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,11 @@ class _Slice:
 
 class Scorer:
     def __init__(self, workspace: Workspace, projections: Projections, head: Matrix, room: int) -> None:
-        """`room` is the bytes that a slice of logits may take."""
+        """`room` is the bytes that a slice of logits may take at no cost."""
         public = workspace.limits.public_tokens
-        self.slice_rows = min(room // (head.shape.rows * FP32_BYTES), workspace.limits.pass_tokens)
+        tokens = workspace.limits.pass_tokens
+        least = LIBRARY_FROM if tokens >= WIDE_SLICES_FROM else 0
+        self.slice_rows = min(max(room // (head.shape.rows * FP32_BYTES), least), tokens)
         self._workspace = workspace
         self._projections = projections
         self._head = head
