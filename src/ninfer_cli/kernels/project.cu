@@ -261,19 +261,19 @@ struct Block {
     Sums sums = {};
     const int last_request = max(stages - DEPTH, 0);
 #pragma unroll 1
-    for (int i = 0, slot = 0, spent = 0; i < stages; ++i) {
+    for (int i = 0, slot = 0; i < stages; ++i) {
       wait_copies<DEPTH - 2>();
       __syncthreads();
       if (i > 0 && i <= last_request) {
-        tile_feed.request(shared.ring[spent]);
-        input_feed.request(shared.ring[spent]);
+        Slot& spent = shared.ring[slot == 0 ? DEPTH - 1 : slot - 1];
+        tile_feed.request(spent);
+        input_feed.request(spent);
       }
       commit_copies();
       if (!OVERLAPS && i == min(last_request + 1, stages - 1)) {
         upcoming.prefetch(wave);
       }
       shared.ring[slot].multiply(first + i, sums);
-      spent = slot;
       slot = slot + 1 == DEPTH ? 0 : slot + 1;
     }
 

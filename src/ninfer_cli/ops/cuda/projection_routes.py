@@ -55,7 +55,7 @@ WIDE_FORMS = {
     64: _forms((2, 2, 2, 2, 2), (6, 2, 2, 2, 1), (4, 2, 2, 2, 1), (3, 4, 2, 2, 1), (4, 2, 1, 2, 2), (2, 2, 1, 2, 1)),
 }
 ROOMY_THREADS = 256
-"""With more on a multiprocessor, the widest block of a format with two scales a tile has too few registers."""
+"""With more on a multiprocessor, a warp has registers for only one strip of a format with two scales a tile."""
 SPLITS = (1, 2, 3, 4)
 SPLIT_TILES = 24
 """The fewest tiles of a strip that are worth a block of their own."""
@@ -132,7 +132,7 @@ def _wide(card: Card, shape: Shape, band: int) -> list[Schedule]:
     costs = {}
     for rank, form in enumerate(WIDE_FORMS[tokens]):
         whole = Schedule(tokens, *form)
-        if two_scales and tokens == BLOCK_TOKENS and whole.threads * form.resident > ROOMY_THREADS:
+        if two_scales and form.warp_strips > 1 and whole.threads * form.resident > ROOMY_THREADS:
             continue
         blocks = tile(card, shape, whole).shares * ceil_div(band, tokens)
         for splits in SPLITS:
