@@ -5,9 +5,9 @@ from functools import cache
 from typing import NamedTuple
 
 from ninfer_cli.gpu.device import Card
-from ninfer_cli.ops.cuda.matrices import TILE_COLUMNS, Shape
+from ninfer_cli.ops.cuda.matrices import Shape
 from ninfer_cli.ops.cuda.routes import ANY_WIDTH
-from ninfer_cli.ops.cuda.tiling import Schedule, Tiling, tile
+from ninfer_cli.ops.cuda.tiling import Schedule, Tiling, main_segment, tile
 from ninfer_cli.ops.cuda.workspace import ceil_div
 
 BANDS = (1, 8, 16, 32, 64, 128, 192, 256, 512, ANY_WIDTH)
@@ -54,8 +54,9 @@ WIDE_FORMS = {
     32: _forms((2, 4, 2, 2, 2), (3, 2, 3, 1, 2), (4, 2, 1, 2, 2), (4, 2, 2, 2, 1), (3, 4, 2, 2, 1), (2, 2, 1, 2, 1)),
     64: _forms((2, 2, 2, 2, 2), (6, 2, 2, 2, 1), (4, 2, 2, 2, 1), (3, 4, 2, 2, 1), (4, 2, 1, 2, 2), (2, 2, 1, 2, 1)),
 }
+BULKY_BITS = 8
 ROOMY_THREADS = 256
-"""With more on a multiprocessor, a warp has registers for only one strip of a format with two scales a tile."""
+"""With more on a multiprocessor, a warp has registers for only one strip of a bulky format."""
 SPLITS = (1, 2, 3, 4)
 SPLIT_TILES = 24
 """The fewest tiles of a strip that are worth a block of their own."""
@@ -128,11 +129,11 @@ def _tall(card: Card, shape: Shape, tokens: int) -> list[Schedule]:
 def _wide(card: Card, shape: Shape, band: int) -> list[Schedule]:
     """These are bound by arithmetic, so the best is the one that leaves its busiest multiprocessor the least work."""
     tokens = min(band, BLOCK_TOKENS)
-    two_scales = any(0 < segment.format.group < TILE_COLUMNS for segment in shape.segments)
+    bulky = main_segment(shape).format.bits >= BULKY_BITS
     costs = {}
     for rank, form in enumerate(WIDE_FORMS[tokens]):
         whole = Schedule(tokens, *form)
-        if two_scales and form.warp_strips > 1 and whole.threads * form.resident > ROOMY_THREADS:
+        if bulky and form.warp_strips > 1 and whole.threads * form.resident > ROOMY_THREADS:
             continue
         blocks = tile(card, shape, whole).shares * ceil_div(band, tokens)
         for splits in SPLITS:

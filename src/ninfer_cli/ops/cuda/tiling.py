@@ -74,7 +74,7 @@ class Tiling:
 
     def lines(self, size: int, past_rings: bool) -> Lines:
         """About `size` bytes that the first blocks read first, or first once their rings are spent."""
-        shape, segment = self.shape, _main_segment(self.shape)
+        shape, segment = self.shape, main_segment(self.shape)
         index, strip_bytes = shape.segments.index(segment), shape.strip_bytes(segment.format)
         ring = self.rings[index]
         skipped = min(ring.depth * ring.stage_tiles * tile_bytes(segment.format), strip_bytes) if past_rings else 0
@@ -84,7 +84,7 @@ class Tiling:
         return Lines(offset, runs if lines else 0, lines, strip_bytes)
 
 
-def _main_segment(shape: Shape) -> Segment:
+def main_segment(shape: Shape) -> Segment:
     return max(shape.segments, key=shape.segment_bytes)
 
 
@@ -126,7 +126,7 @@ def tile(card: Card, shape: Shape, schedule: Schedule) -> Tiling:
 
 
 def _ring(card: Card, shape: Shape, segment: Segment, schedule: Schedule, room: int) -> Ring:
-    ratio = tile_bytes(_main_segment(shape).format) / tile_bytes(segment.format)
+    ratio = tile_bytes(main_segment(shape).format) / tile_bytes(segment.format)
     block_strips = schedule.row_warps * max(int(schedule.warp_strips * min(ratio, 1) + 0.25), 1)
     warp_tiles = min(schedule.warp_tiles, ceil_div(shape.strip_tiles, schedule.column_warps))
     if not card.has_bf16:
