@@ -15,12 +15,14 @@ from benchmarks.start import measure_start, model_file
 from ninfer_cli.base.errors import NinferError
 
 PROMPT_TOKENS, LONG_DEPTH, BATCH_DEPTH = 8192, 32_768, 512
+BATCHES = f"--prompt-tokens 0 --batch 8,32 --depth {BATCH_DEPTH} --new-tokens 43"
 ONLY_DECODE = "--prompt-tokens 0 --prefill-chunk 1 --device-profile off"
 """A chunk of one token compiles no kernel that a decode step does not use."""
 BENCHES = {
     "single": ("", f"--prompt-tokens {PROMPT_TOKENS} --depth 0,{LONG_DEPTH} --breakdown"),
-    "batches": ("", f"--prompt-tokens 0 --batch 8,32 --depth {BATCH_DEPTH} --new-tokens 43 --breakdown"),
+    "batches": ("", f"{BATCHES} --breakdown"),
     "defaults": ("", f"--prompt-tokens {PROMPT_TOKENS} --device-profile off"),
+    "batch-defaults": ("", f"{BATCHES} --device-profile off"),
     "scoring": ("", "--kv-dtype int8 --prompt-tokens 4096 --new-tokens 0 --score-tokens 8192 --repeat 2"),
     "tier86": ("86", ONLY_DECODE),
     "tier75": ("75", ONLY_DECODE),

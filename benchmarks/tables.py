@@ -30,14 +30,14 @@ def speed_table(results: Results) -> list[str]:
 
 
 def profile_table(results: Results) -> list[str]:
-    calibrated = {case_of(rate): rate["tokens_per_second"] for rate in rates_of(results, "single")}
+    calibrated = {case_of(rate): rate["tokens_per_second"] for rate in rates_of(results, "single", "batches")}
     rows = [
         [title_of(rate), speed(off), speed(auto), f"{auto / off - 1:+.1%}"]
-        for rate in rates_of(results, "defaults")
+        for rate in rates_of(results, "defaults", "batch-defaults")
         if (auto := calibrated.get(case_of(rate))) and (off := rate["tokens_per_second"])
     ]
     header = ["tok/s", "`--device-profile off`", "`auto`", "Gain"]
-    return [_table(header, rows), *_sources(results, "defaults", "single")] if rows else []
+    return [_table(header, rows), *_sources(results, "defaults", "batch-defaults")] if rows else []
 
 
 def tiers_table(results: Results) -> list[str]:

@@ -8,9 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress, silent
@@ -18,6 +16,7 @@ from ninfer_cli.gpu.compiler import primitives_folder
 from ninfer_cli.gpu.device import KERNEL_FOLDER, Argument, Bytes, Card, Gemm, Grid, Kernel, Pointer
 from tests.emulator.errors import EmulatorError
 from tests.emulator.memory import ALIGNMENT, POISON, Memory, round_up
+from tests.emulator.products import multiply
 from tests.emulator.program import Program, load_program, runtime
 
 DEFAULT_CARD = Card("Emulated GPU", capability=80, multiprocessors=4, block_shared_bytes=99 << 10)
@@ -118,13 +117,7 @@ class EmulatedDevice:
 
     def gemm(self, gemm: Gemm) -> None:
         self._refuse_in_capture("gemm")
-        bf16 = ml_dtypes.bfloat16
-        x = self._matrix(gemm.x, gemm.tokens, gemm.columns, gemm.x_stride, bf16)
-        weights = self._matrix(gemm.weights, gemm.rows, gemm.columns, gemm.weights_stride, bf16)
-        y = self._matrix(gemm.y, gemm.tokens, gemm.rows, gemm.y_stride, np.float32 if gemm.y_is_fp32 else bf16)
-        with np.errstate(all="ignore"):
-            product = x.astype(np.float32) @ weights.astype(np.float32).T
-            y[:] = product + y.astype(np.float32) if gemm.accumulate else product
+        multiply(gemm, self._memory.view)
 
     def capture(self, record: Callable[[], None]) -> Callable[[], None]:
         self._refuse_in_capture("capture")
@@ -188,13 +181,6 @@ class EmulatedDevice:
         if mistake is not None:
             mistake = re.sub(r"\b0x[0-9a-f]+", lambda match: self._memory.describe(int(match[0], 16)), mistake)
             raise EmulatorError(f"{kernel.name}: {mistake}\n{kernel}, grid {grid}")
-
-    def _matrix(self, start: Pointer, rows: int, columns: int, stride: int, dtype: DTypeLike) -> NDArray:
-        item = np.dtype(dtype).itemsize
-        if stride < columns or start % item:
-            raise EmulatorError(f"a gemm operand of {columns} columns has stride {stride} and address {start:#x}")
-        data = self._memory.view(start, ((rows - 1) * stride + columns) * item)
-        return np.ndarray((rows, columns), dtype, data, strides=(stride * item, item))
 
 
 def _check_host_bytes(array: Bytes) -> None:

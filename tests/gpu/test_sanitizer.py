@@ -20,7 +20,7 @@ OURS = [word for name in FILES for word in ("--kernel-name", f"kne={name}")]
 TOOLS = {
     "memcheck": ("real-widths", OURS),
     "synccheck": ("tiny", OURS),
-    # It must see the library's stores too. The int8 ring copies scales that were never written, and does not use them.
+    # The int8 ring copies scales that were never written, and does not use them.
     "initcheck": ("tiny-unquantised", []),
     "racecheck": ("tiny", OURS),
 }

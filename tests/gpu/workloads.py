@@ -13,6 +13,8 @@ from ninfer_cli.gpu.cuda_device import CudaDevice
 from ninfer_cli.ops.batch import KV_DTYPES, LAST_SAMPLED, Sampling, Span
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.graphs import EAGER_RUNS
+from tests.emulator.products import multiply
+from tests.emulator.transfers import get
 from tests.golden.models import CONFIGS
 from tests.kernels.devices import WatchedDevice
 from tests.support.backends import GPU, Driver
@@ -28,12 +30,29 @@ SAMPLINGS = (
 FINISHED = "the workload has finished"
 
 
+class HostProducts(WatchedDevice):
+    """Keeps cuBLAS off the GPU. initcheck does not see its kernels' bulk stores, and racecheck cannot run them."""
+
+    def gemm(self, gemm):
+        self.gemms += 1
+        copies = {}
+
+        def fetch(start, size):
+            copies[start] = get(self._device, start, size, np.uint8)
+            return copies[start]
+
+        multiply(gemm, fetch)
+        self.upload(gemm.y, copies[gemm.y])
+        self.mark()()
+
+
 @dataclass(frozen=True)
 class Workload:
     config: dict
     kv_dtypes: tuple[str, ...] = KV_DTYPES
     multiprocessors: int | None = None
     """With few of them, even a tiny model takes each block round its ring."""
+    watcher: type = WatchedDevice
 
     def run(self, open_device):
         """The devices that it used."""
@@ -54,7 +73,7 @@ class Workload:
 
     def _posed(self, device):
         card = replace(device.card, multiprocessors=self.multiprocessors or device.card.multiprocessors)
-        return WatchedDevice(device, card, lazy=False)
+        return self.watcher(device, card, lazy=False)
 
 
 def generate(runtime, ids):
@@ -81,8 +100,8 @@ _TINY = {**CONFIGS["qwen35"], "vocab_size": 512, "intermediate_size": 6144}
 
 WORKLOADS = {
     "real-widths": Workload({**config_27b(layers=4), "vocab_size": 8192}),
-    "tiny": Workload(_TINY, multiprocessors=8),
-    "tiny-unquantised": Workload(_TINY, ("bf16",), multiprocessors=8),
+    "tiny": Workload(_TINY, multiprocessors=8, watcher=HostProducts),
+    "tiny-unquantised": Workload(_TINY, ("bf16",), multiprocessors=8, watcher=HostProducts),
 }
 
 if __name__ == "__main__":

@@ -1,0 +1,29 @@
+"""A library product in NumPy."""
+
+from collections.abc import Callable
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ninfer_cli.gpu.device import Bytes, Gemm, Pointer
+from tests.emulator.errors import EmulatorError
+
+
+def multiply(gemm: Gemm, memory: Callable[[Pointer, int], Bytes]) -> None:
+    """`memory(start, size)` gives those bytes. The result is written into the ones that it gives for `gemm.y`."""
+
+    def matrix(start: Pointer, rows: int, columns: int, stride: int, dtype: DTypeLike) -> NDArray:
+        item = np.dtype(dtype).itemsize
+        if stride < columns or start % item:
+            raise EmulatorError(f"a gemm operand of {columns} columns has stride {stride} and address {start:#x}")
+        data = memory(start, ((rows - 1) * stride + columns) * item)
+        return np.ndarray((rows, columns), dtype, data, strides=(stride * item, item))
+
+    bf16 = ml_dtypes.bfloat16
+    x = matrix(gemm.x, gemm.tokens, gemm.columns, gemm.x_stride, bf16)
+    weights = matrix(gemm.weights, gemm.rows, gemm.columns, gemm.weights_stride, bf16)
+    y = matrix(gemm.y, gemm.tokens, gemm.rows, gemm.y_stride, np.float32 if gemm.y_is_fp32 else bf16)
+    with np.errstate(all="ignore"):
+        product = x.astype(np.float32) @ weights.astype(np.float32).T
+        y[:] = product + y.astype(np.float32) if gemm.accumulate else product
