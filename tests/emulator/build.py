@@ -4,10 +4,13 @@ import fcntl
 import hashlib
 import os
 import shlex
+import shutil
 import subprocess
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+
+import pytest
 
 from ninfer_cli.gpu.compiler import SourceTree
 from ninfer_cli.gpu.device import Kernel
@@ -43,6 +46,8 @@ def build_kernel(kernel: Kernel, folders: Sequence[Path]) -> Path:
 
 @cache
 def _compiler_version() -> str:
+    if not os.environ.get("CXX") and shutil.which(COMPILER[0]) is None:
+        pytest.skip("the kernel emulator needs a C++ compiler; install g++ or set CXX")
     try:
         return subprocess.run([*COMPILER, "--version"], capture_output=True, text=True, check=True).stdout
     except (OSError, subprocess.CalledProcessError) as error:
