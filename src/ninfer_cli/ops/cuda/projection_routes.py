@@ -57,6 +57,8 @@ WIDE_FORMS = {
 BULKY_BITS = 8
 ROOMY_THREADS = 256
 """With more on a multiprocessor, a warp has registers for only one strip of a bulky format."""
+VOLTA = 70
+"""Its products take more registers, so in the widest block that holds however few the threads."""
 SPLITS = (1, 2, 3, 4)
 SPLIT_TILES = 24
 """The fewest tiles of a strip that are worth a block of their own."""
@@ -133,7 +135,8 @@ def _wide(card: Card, shape: Shape, band: int) -> list[Schedule]:
     costs = {}
     for rank, form in enumerate(WIDE_FORMS[tokens]):
         whole = Schedule(tokens, *form)
-        if bulky and form.warp_strips > 1 and whole.threads * form.resident > ROOMY_THREADS:
+        crowded = whole.threads * form.resident > ROOMY_THREADS or (card.tier, tokens) == (VOLTA, BLOCK_TOKENS)
+        if bulky and form.warp_strips > 1 and crowded:
             continue
         blocks = tile(card, shape, whole).shares * ceil_div(band, tokens)
         for splits in SPLITS:
