@@ -1,0 +1,1 @@
+"""HTTP: one module a protocol, each translating to and from one request type."""
