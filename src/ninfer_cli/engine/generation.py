@@ -4,12 +4,26 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Self
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.frontend import Request
-from ninfer_cli.engine.reply import Chunk, FinishReason, Reply
+from ninfer_cli.engine.reply import FinishReason, Piece, Reply
 from ninfer_cli.engine.runtime import Runtime
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chunk:
+    """New tokens, and the text that they made certain. Within a chunk the reasoning came before the answer."""
+
+    text: str
+    reasoning: str
+    token_ids: tuple[int, ...]
+
+
+def _chunk(piece: Piece) -> Chunk:
+    return Chunk(text=piece.text, reasoning=piece.reasoning, token_ids=piece.token_ids)
 
 
 def claim(turn: threading.Lock) -> None:
@@ -121,7 +135,7 @@ class Generation:
             if self._reply is not None and self._reply.finish_reason is None:
                 held_back = self._reply.cancel()
                 if held_back.text or held_back.reasoning:
-                    self._unread.append(held_back)
+                    self._unread.append(_chunk(held_back))
         finally:
             if self._has_turn:
                 self._turn.release()
@@ -149,7 +163,7 @@ class Generation:
                 if reply.finish_reason is None:
                     self._last_token = time.perf_counter()
                     self._first_token = self._first_token or self._last_token
-                    self._unread += reply.take(token_id)
+                    self._unread += map(_chunk, reply.take(token_id))
         except BaseException:
             self.close()
             raise

@@ -7,6 +7,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.frontend import Request
 from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.ops.batch import NOT_FINITE
+from ninfer_cli.text.calls import CallDelta
 from ninfer_cli.text.output import OutputParser
 from ninfer_cli.text.thinking import ANSWER_GAP, BUDGET_SPENT
 from ninfer_cli.text.tokenizer import Detokenizer
@@ -14,13 +15,24 @@ from ninfer_cli.text.tokenizer import Detokenizer
 FinishReason = Literal["stop-token", "stop-string", "output-limit", "context-capacity", "cancelled"]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Chunk:
-    """New tokens, and the text that they made certain. Within a chunk the reasoning came before the answer."""
+@dataclass(frozen=True)
+class TokenLogprob:
+    token_id: int
+    log_probability: float
+    best: tuple[tuple[int, float], ...]
+    """The likeliest ids with their log probabilities, best first."""
 
-    text: str
-    reasoning: str
-    token_ids: tuple[int, ...]
+
+@dataclass(frozen=True)
+class Piece:
+    """New tokens, and what they made certain: first reasoning, then text, then calls."""
+
+    reasoning: str = ""
+    text: str = ""
+    calls: tuple[CallDelta, ...] = ()
+    token_ids: tuple[int, ...] = ()
+    logprobs: tuple[TokenLogprob, ...] = ()
+    """Of the answer's tokens, if the settings ask for them."""
 
 
 class Reply:
@@ -29,6 +41,9 @@ class Reply:
     def __init__(self, runtime: Runtime, request: Request) -> None:
         settings, tokenizer, prompt = request.settings, request.tokenizer, request.prompt
         self.finish_reason: FinishReason | None = None
+        self.reasoning_tokens = 0
+        self.made_calls = False
+        """Whether the reply ended of its own accord, with at least one complete call."""
         self._runtime = runtime
         self._tokenizer = tokenizer
         self._raw = settings.raw_output
@@ -53,7 +68,7 @@ class Reply:
     def stop_string(self) -> str | None:
         return self._parser.matched_stop
 
-    def take(self, token_id: int) -> list[Chunk]:
+    def take(self, token_id: int) -> list[Piece]:
         """Accept the next sampled token. The sequence is released as soon as the reply is finished."""
         if token_id == NOT_FINITE:
             raise NinferError(
@@ -72,19 +87,19 @@ class Reply:
             self._runtime.release(self.sequence)
         return chunks
 
-    def cancel(self) -> Chunk:
+    def cancel(self) -> Piece:
         """End an unfinished reply here, and give up the text that was held back."""
         self.finish_reason = "cancelled"
         self._runtime.release(self.sequence)
         delta = self._parser.feed("", last=True)
-        return Chunk(text=delta.answer, reasoning=delta.reasoning, token_ids=())
+        return Piece(text=delta.answer, reasoning=delta.reasoning, token_ids=())
 
     def _reasoning_end(self) -> list[int]:
         if not self._parser.in_reasoning:
             return []
         return self._tokenizer.encode(ANSWER_GAP if self._parser.closing else BUDGET_SPENT)
 
-    def _append(self, token_ids: list[int], *, stops: bool) -> Chunk:
+    def _append(self, token_ids: list[int], *, stops: bool) -> Piece:
         self._left -= len(token_ids)
         last = stops or not self._left
         text = "" if stops else "".join(map(self._characters.feed, token_ids))
@@ -97,4 +112,4 @@ class Reply:
                 answer += self._tokenizer.decode(token_ids)
         elif last:
             self.finish_reason = self._at_limit
-        return Chunk(text=answer, reasoning=reasoning, token_ids=tuple(token_ids))
+        return Piece(text=answer, reasoning=reasoning, token_ids=tuple(token_ids))

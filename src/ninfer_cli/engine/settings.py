@@ -1,10 +1,10 @@
 """What a caller may ask of one generation, and the sampling presets that fill in the rest."""
 
 import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.ops.batch import Sampling
@@ -30,7 +30,7 @@ _REAL_RANGES = {
 _WHOLE_RANGES = {
     "top_k": (0, MAX_COUNT),
     "seed": (0, 2**SEED_BITS - 1),
-    "max_new": (1, MAX_COUNT),
+    "max_new": (0, MAX_COUNT),
     "thinking_budget": (1, MAX_COUNT),
 }
 
@@ -40,6 +40,7 @@ class Settings:
     """None means the preset's value, the template's effort, no limit, or a random seed."""
 
     max_new: int | None = None
+    """0 reads the prompt and generates nothing."""
     thinking: bool = True
     reasoning_effort: str | None = None
     thinking_budget: int | None = None
@@ -55,6 +56,23 @@ class Settings:
     reasoning_stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     raw_output: bool = False
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    top_logprobs: int | None = None
+    """None asks for no log probabilities, and 0 for only those of the tokens drawn."""
+    ignore_eos: bool = False
+    json_schema: dict[str, Any] | None = None
+    """What the answer must fit. `{"type": "object"}` is JSON mode."""
+    parse_tools: bool = False
+    """Whether calls to the conversation's tools are delivered as calls, or left in the text."""
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    tool_name: str | None = None
+    """Forces a call to this tool."""
+    parallel_tool_calls: bool = True
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    """More for the chat template to read, such as `preserve_thinking`."""
+    continue_final: bool = False
+    """Whether a final assistant message is continued in place. Otherwise a new turn follows it."""
+    cache_prompt: bool = True
 
     def __post_init__(self) -> None:
         for name, (least, most) in _REAL_RANGES.items():

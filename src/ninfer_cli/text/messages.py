@@ -1,6 +1,6 @@
 """Conversations: checking what users give, and putting it in the one shape that templates get."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,8 @@ class Conversation:
 
     messages: list[Message]
     tools: list[dict[str, Any]]
+    markers: tuple[int, ...] = ()
+    """Indices of the messages that the client marked as cache points."""
 
 
 def read_conversation(path: Path) -> Conversation:
@@ -48,7 +50,7 @@ def from_prompt(prompt: str, tools: object = None) -> Conversation:
     return parse_conversation([{"role": "user", "content": prompt}], tools)
 
 
-def parse_conversation(messages: object, tools: object = None) -> Conversation:
+def parse_conversation(messages: object, tools: object = None, markers: Iterable[int] = ()) -> Conversation:
     """Check messages and tools in OpenAI's shape. The arguments are left as they were."""
     check_value([messages, tools], "the conversation")
     if not isinstance(messages, list | tuple) or not messages:
@@ -56,6 +58,7 @@ def parse_conversation(messages: object, tools: object = None) -> Conversation:
     return Conversation(
         [_message(message, f"messages[{index}]") for index, message in enumerate(messages)],
         [_tool(tool, f"tools[{index}]") for index, tool in enumerate(_array(tools, "tools"))],
+        tuple(markers),
     )
 
 

@@ -30,6 +30,8 @@ class Prompt:
     token_ids: list[int]
     in_reasoning: bool
     """Whether the prompt has opened the reasoning, so that output starts inside it."""
+    places: tuple[int, ...] = ()
+    """Token counts at which later prompts are likely to branch off, in rising order."""
 
 
 def read_template(path: Path) -> Program:
