@@ -1,6 +1,7 @@
 """`ninfer bench`."""
 
 import re
+from contextlib import closing
 from typing import Annotated
 
 import typer
@@ -8,19 +9,38 @@ import typer
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli import console, options
 
+ONLY_WITH_URL = ("api_key", "cached_turn", "long_prompt")
+ALSO_WITH_URL = ("url", "depth", "batch", "new_tokens", "repeat", "json", "log_level")
+"""Every other flag sets up or times an engine in this process."""
+URL_DEPTH = "512"
+
 
 def command(
+    context: typer.Context,
     model: Annotated[str | None, typer.Argument(metavar="MODEL", help="A .ninfer file, or a model's name.")] = None,
     synthetic: Annotated[
         str | None, typer.Option(metavar="NAME", help="Random weights of an official model's shapes: qwen38-27b.")
     ] = None,
+    url: Annotated[
+        str | None, typer.Option("--url", metavar="URL", help="Load a running server with streamed requests instead.")
+    ] = None,
+    api_key: Annotated[str | None, typer.Option(metavar="KEY", help="That server's key.")] = None,
     prompt_tokens: Annotated[str, typer.Option(metavar="N,...", help="Prompt lengths to time; 0 for none.")] = "2048",
-    depth: Annotated[str, typer.Option(metavar="N,...", help="Tokens in the context before decoding.")] = "0",
+    depth: Annotated[
+        str | None,
+        typer.Option(metavar="N,...", help=f"Tokens in the context before decoding: 0, or {URL_DEPTH} with --url."),
+    ] = None,
     batch: Annotated[str, typer.Option(metavar="N,...", help="Sequences that decode together, at each depth.")] = "1",
     new_tokens: Annotated[int, typer.Option(min=0, help="Decode steps in one run; 0 for none.")] = 128,
     score_tokens: Annotated[
         int,
         typer.Option(min=0, max=1 << 24, metavar="N", help="Random tokens to score as perplexity does; 0 for none."),
+    ] = 0,
+    cached_turn: Annotated[
+        int, typer.Option(min=0, metavar="N", help="With --url: time short turns on a conversation of N tokens.")
+    ] = 0,
+    long_prompt: Annotated[
+        int, typer.Option(min=0, metavar="N", help="With --url: watch running streams while N tokens are prefilled.")
     ] = 0,
     repeat: Annotated[int, typer.Option(min=1, help="Runs of each case. The median is reported.")] = 3,
     breakdown: Annotated[
@@ -38,6 +58,19 @@ def command(
     log_level: options.LogLevel = "info",
 ) -> None:
     """Time prefill and decode by the wall clock, sampling included, beside the card's measured limits."""
+    console.set_up_logging(log_level)
+    _refuse_stray_flags(context, with_url=url is not None)
+    batches = _numbers("--batch", batch, least=1)
+    depths = _numbers("--depth", ("0" if url is None else URL_DEPTH) if depth is None else depth, least=0)
+    if url is not None:
+        from ninfer_cli.evaluate import load, load_client, load_report
+
+        load_cases = load.LoadCases(batches, depths, new_tokens, repeat, cached_turn, long_prompt)
+        with closing(load_client.Server(url, api_key)) as server, console.progress_bars() as progress:
+            loaded = load.run_load(server, load_cases, progress)
+        print(load_report.as_json(loaded) if json else load_report.as_text(loaded))
+        return
+
     from ninfer_cli.artifact.catalogue import resolve
     from ninfer_cli.artifact.container import Artifact
     from ninfer_cli.artifact.synthetic import synthetic_artifact
@@ -45,11 +78,10 @@ def command(
     from ninfer_cli.evaluate.bench import Cases, run_bench
     from ninfer_cli.evaluate.report import as_json, as_text
 
-    console.set_up_logging(log_level)
     cases = Cases(
         prompt_tokens=_numbers("--prompt-tokens", prompt_tokens, least=0),
-        batches=_numbers("--batch", batch, least=1),
-        depths=_numbers("--depth", depth, least=0),
+        batches=batches,
+        depths=depths,
         new_tokens=new_tokens,
         repeat=repeat,
         score_tokens=score_tokens,
@@ -71,10 +103,22 @@ def command(
         elif synthetic is not None and model is None:
             artifact = synthetic_artifact(synthetic)
         else:
-            raise NinferError("give either a MODEL or --synthetic qwen38-27b")
+            raise NinferError("give either a MODEL or --synthetic qwen38-27b, or the --url of a server")
         with artifact:
             report = run_bench(artifact, settings, cases, synthetic is not None, progress)
     print(as_json(report) if json else as_text(report))
+
+
+def _refuse_stray_flags(context: typer.Context, with_url: bool) -> None:
+    for parameter in context.command.params:
+        name = parameter.name or ""
+        if context.params[name] == parameter.default:
+            continue
+        flag = "/".join([*parameter.opts[:1], *parameter.secondary_opts]) if name != "model" else "MODEL"
+        if with_url and name not in ONLY_WITH_URL + ALSO_WITH_URL:
+            raise NinferError(f"{flag} does not apply to a running server; leave out either it or --url")
+        if not with_url and name in ONLY_WITH_URL:
+            raise NinferError(f"{flag} needs the --url of a running server")
 
 
 def _numbers(flag: str, text: str, least: int) -> tuple[int, ...]:

@@ -27,10 +27,10 @@ def as_text(report: Report) -> str:
         bandwidth, flops = report.ceilings.read_bytes_per_second, report.ceilings.bf16_flops
         lines.append(f"measured on this card: reads {bandwidth / 1e9:,.0f} GB/s, bf16 {flops / 1e12:,.0f} TFLOP/s")
         header += ["limit", "of limit"]
-    lines += ["", *_table([header, *map(_row, report.rates)])]
+    lines += ["", *aligned([header, *map(_row, report.rates)])]
     if report.ceilings:
         for breakdown in report.breakdowns:
-            lines += ["", breakdown_title(breakdown), *_table(breakdown_cells(breakdown, report.ceilings))]
+            lines += ["", breakdown_title(breakdown), *aligned(breakdown_cells(breakdown, report.ceilings))]
     return "\n".join([*lines, "", _memory(report.memory)])
 
 
@@ -48,7 +48,7 @@ def _row(rate: Rate) -> list[str]:
     return [*row, f"{rate.limit:,.1f}", f"{rate.tokens_per_second / rate.limit:.0%}"] if rate.limit else row
 
 
-def _table(rows: list[list[str]]) -> list[str]:
+def aligned(rows: list[list[str]]) -> list[str]:
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows]
 
