@@ -1,0 +1,125 @@
+// The conversation and the box to write in.
+
+import { Answer } from "./answer.js";
+import { streamChat } from "./api.js";
+import { settings } from "./settings.js";
+import { build, node } from "./tree.js";
+
+const FOLLOW_PIXELS = 48; // A reader this near the end is carried along as the answer grows.
+const ADVICE = {
+  context_length_exceeded: "This chat no longer fits the model's context. Shorten the message, or start a new chat.",
+  invalid_api_key: "The server refused the API key. Enter it under Settings.",
+};
+
+const [turns, scroller, form, field, send, stop, announcer] = [
+  "turns", "scroller", "composer", "message", "send", "stop", "announcer",
+].map((id) => document.getElementById(id));
+
+let history = [];
+let running = null; // The AbortController of the answer that is on its way.
+let unanswered = null; // A turn that got nothing. It is not in the history, and the next one takes its place.
+let serverReady = false;
+
+export function setServerReady(ready) {
+  serverReady = ready;
+  updateControls();
+}
+
+async function ask(content) {
+  const question = { role: "user", content };
+  const answer = new Answer();
+  const turn = build(node("section", [node("p", [content], { class: "question" })]));
+  turn.append(answer.element);
+  unanswered?.remove();
+  turns.append(turn);
+  const { signal } = (running = new AbortController());
+  announcer.textContent = "";
+  setDraft("");
+  scroller.scrollTop = scroller.scrollHeight;
+
+  let failure = null;
+  try {
+    await receive(answer, [...history, question], signal);
+  } catch (error) {
+    if (!signal.aborted) failure = ADVICE[error.details?.code] ?? error.message;
+  }
+  following(() => (failure ? answer.fail(failure) : answer.end(signal.aborted ? "stopped" : "stop")));
+  running = null;
+  if (turn.isConnected) record(turn, question, answer);
+  updateControls();
+}
+
+async function receive(answer, messages, signal) {
+  const request = {
+    messages: settings.system.trim() ? [{ role: "system", content: settings.system }, ...messages] : messages,
+    ...(settings.temperature !== "" && { temperature: Number(settings.temperature) }),
+    ...(settings.thinking && { enable_thinking: settings.thinking === "on" }),
+  };
+  let frame = null;
+  for await (const chunk of streamChat(request, settings.key, signal)) {
+    answer.take(chunk);
+    frame ??= requestAnimationFrame(() => {
+      frame = null;
+      following(() => answer.draw());
+    });
+  }
+}
+
+function record(turn, question, answer) {
+  if (answer.text) {
+    const reasoning = answer.reasoning && { reasoning_content: answer.reasoning };
+    history.push(question, { role: "assistant", content: answer.text, ...reasoning });
+    announcer.textContent = answer.body.textContent;
+  } else {
+    unanswered = turn;
+    if (!field.value) setDraft(question.content);
+  }
+}
+
+function following(change) {
+  const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < FOLLOW_PIXELS;
+  change();
+  if (atEnd) scroller.scrollTop = scroller.scrollHeight;
+}
+
+function setDraft(text) {
+  field.value = text;
+  fitField();
+}
+
+function fitField() {
+  field.style.height = "auto";
+  field.style.height = `${field.scrollHeight}px`;
+  updateControls();
+}
+
+function updateControls() {
+  const focused = document.activeElement;
+  send.disabled = !serverReady || !field.value.trim();
+  send.hidden = Boolean(running);
+  stop.hidden = !running;
+  if ([send, stop].includes(focused) && focused.hidden) field.focus();
+}
+
+form.addEventListener("submit", (event) => {
+  event.preventDefault();
+  if (!running && !send.disabled) ask(field.value);
+});
+field.addEventListener("input", fitField);
+field.addEventListener("keydown", (event) => {
+  const onScreenKeyboard = matchMedia("(hover: none)").matches; // It has no Shift+Enter.
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing || onScreenKeyboard) return;
+  event.preventDefault();
+  form.requestSubmit();
+});
+stop.addEventListener("click", () => running?.abort());
+document.addEventListener("keydown", (event) => {
+  if (event.key === "Escape" && !event.isComposing && !document.querySelector("dialog[open]")) running?.abort();
+});
+document.getElementById("new-chat").addEventListener("click", () => {
+  running?.abort();
+  history = [];
+  turns.replaceChildren();
+  announcer.textContent = "";
+  field.focus();
+});
