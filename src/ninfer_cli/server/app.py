@@ -1,0 +1,61 @@
+"""Puts the routes together."""
+
+import importlib
+import importlib.util
+from collections.abc import Awaitable, Callable
+
+from fastapi import FastAPI, Request
+from fastapi.routing import APIRoute
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+from starlette.types import ASGIApp
+
+from ninfer_cli.server import metrics, status
+from ninfer_cli.server.errors import ApiError
+from ninfer_cli.server.guard import Guard
+from ninfer_cli.server.ledger import Ledger
+from ninfer_cli.server.options import ServerOptions
+from ninfer_cli.server.readiness import Readiness
+from ninfer_cli.server.webui import with_web_page
+
+_MISSING = {
+    "reranking": "/rerank /reranking /v1/rerank /v1/reranking",
+    "embeddings": "/embedding /embeddings /v1/embeddings",
+    "loading and unloading models": "/models/load /models/unload /models/sleep /models/sse",
+    "suspending a model": "/v1/models/{id}/suspend /v1/models/{id}/resume /v1/models/{id}/residency",
+    "saving and restoring slots": "/slots/{id}",
+}
+"""Routes that other servers have, by the feature that they need."""
+
+
+def make_app(options: ServerOptions, readiness: Readiness) -> ASGIApp:
+    names = ("openai_chat", "openai_completions", "llama_cpp", "anthropic_messages", "openai_responses")
+    found = [f"{__package__}.{name}" for name in names if importlib.util.find_spec(f"{__package__}.{name}")]
+    routers = [module.router for module in (*map(importlib.import_module, found), status, metrics)]
+    app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
+    for feature, paths in _MISSING.items():
+        for path in paths.split():
+            app.add_route(path, _refusal(feature), methods=["GET", "POST"])
+    for router in routers:
+        app.include_router(router)
+    routes = [route for router in routers for route in router.routes if isinstance(route, APIRoute)]
+    app.state.routes = sorted(f"{method} {route.path_format}" for route in routes for method in route.methods or ())
+    app.state.readiness = readiness
+    app.state.ledger = ledger = Ledger(options.request_log)
+    app.add_middleware(Guard, options, readiness, ledger)
+    return with_web_page(app, options.webui_dir) if options.webui else app
+
+
+def _refusal(feature: str) -> Callable[[Request], Awaitable[Response]]:
+    async def refuse(http: Request) -> Response:
+        raise ApiError(501, "not_implemented", f"this route needs {feature}, which this version does not have")
+
+    return refuse
+
+
+async def _no_route(http: Request, problem: HTTPException) -> Response:
+    route = f"{http.method} {http.scope['path'][:100]}"
+    code = "method_not_allowed" if problem.status_code == 405 else "not_found"
+    error = ApiError(problem.status_code, code, f"there is no route {route}; GET /v1 lists them")
+    error.headers.update(problem.headers or {})
+    raise error

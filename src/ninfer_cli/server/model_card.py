@@ -1,0 +1,49 @@
+"""The facts that routes tell about the model being served."""
+
+import time
+from dataclasses import dataclass
+from typing import Self
+
+from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.summary import summarise
+from ninfer_cli.engine.runtime import Runtime
+from ninfer_cli.model import read_config
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    id: str
+    """The public name."""
+    file: str
+    created: int
+    """When it was loaded, in Unix time."""
+    context: int
+    """As served."""
+    native_context: int
+    slots: int
+    kv_dtype: str
+    vocab_size: int
+    hidden_size: int
+    parameters: int
+    bytes: int
+    format: str
+    """The one that holds most of the bytes."""
+
+    @classmethod
+    def of(cls, artifact: Artifact, runtime: Runtime, id: str | None) -> Self:
+        summary = summarise(artifact)
+        text = summary["components"]["text"]
+        return cls(
+            id=id or artifact.name,
+            file=artifact.path.name,
+            created=int(time.time()),
+            context=runtime.max_context,
+            native_context=runtime.native_context,
+            slots=runtime.slots,
+            kv_dtype=runtime.kv_dtype,
+            vocab_size=runtime.vocab_size,
+            hidden_size=read_config(artifact).decoder.hidden_size,
+            parameters=text["values"],
+            bytes=text["bytes"],
+            format=summary["formats"][0]["format"],
+        )

@@ -1,0 +1,40 @@
+"""Whether there is a model to serve."""
+
+from typing import TYPE_CHECKING
+
+from ninfer_cli.server.errors import ApiError
+
+if TYPE_CHECKING:
+    from ninfer_cli.server.gateway import Gateway
+
+RETRY_SECONDS = 2
+
+
+class Readiness:
+    def __init__(self) -> None:
+        self.gateway: Gateway | None = None
+        self.closed: ApiError | None = None
+        self._progress = "starting", 0, 0, ""
+
+    def report(self, stage: str, done: int, total: int, unit: str) -> None:
+        """A `Progress` for the loading thread."""
+        self._progress = stage, done, total, unit
+
+    def require(self) -> "Gateway":
+        if self.closed is not None:
+            raise self.closed
+        if self.gateway is not None:
+            return self.gateway
+        stage, done, total, unit = self._progress
+        share = f", {100 * done // total}%" if total else ""
+        error = ApiError(503, "model_loading", f"the model is loading ({stage}{share}); try again shortly")
+        error.headers["retry-after"] = str(RETRY_SECONDS)
+        error.details["progress"] = {"stage": stage, "done": done, "total": total, "unit": unit}
+        raise error
+
+    def close(self, error: ApiError) -> None:
+        """From now on every request, open or new, gets `error`."""
+        if self.closed is None:
+            self.closed = error
+            if self.gateway is not None:
+                self.gateway.close(error)

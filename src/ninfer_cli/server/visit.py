@@ -1,0 +1,32 @@
+"""What is known of one HTTP request while it is served."""
+
+import secrets
+import time
+from dataclasses import dataclass, field
+
+from starlette.types import Scope
+
+from ninfer_cli.engine.service_job import Job
+from ninfer_cli.server.errors import ApiError
+
+SCOPE_KEY = "ninfer.visit"
+
+
+@dataclass
+class Visit:
+    method: str
+    path: str
+    anthropic: bool
+    """Whether its client expects Anthropic's errors."""
+    keep_alive_seconds: float
+    id: str = field(default_factory=lambda: f"req_{secrets.token_hex(12)}")
+    began: float = field(default_factory=time.perf_counter)
+    status: int | None = None
+    """None until the response has begun."""
+    error: ApiError | None = None
+    jobs: list[Job] = field(default_factory=list)
+
+    @staticmethod
+    def of(scope: Scope) -> "Visit":
+        visit: Visit = scope[SCOPE_KEY]
+        return visit

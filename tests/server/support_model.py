@@ -1,0 +1,121 @@
+"""A tiny random hybrid model with Qwen's control tokens, and a template that keeps the rules of Qwen's own."""
+
+import json
+from functools import cache
+
+from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.recipes import resource_id
+from ninfer_cli.artifact.synthetic import config_27b, random_artifact
+from ninfer_cli.artifact.synthetic_text import SPARE_ROWS, text_resources
+from ninfer_cli.text.tokenizer import Tokenizer
+
+NAME = "tiny"
+VOCABULARY = 1024
+NATIVE_CONTEXT = 65_536
+TOOL_TAGS = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
+CONFIG = config_27b() | {
+    "vocab_size": VOCABULARY,
+    "max_position_embeddings": NATIVE_CONTEXT,
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+}
+
+TEMPLATE = r"""
+{%- if reasoning_effort is defined and reasoning_effort not in ('low', 'medium', 'xhigh') %}
+    {{- raise_exception('unknown reasoning effort') }}
+{%- endif %}
+{%- set opening = namespace(parts=[]) %}
+{%- if reasoning_effort is defined %}
+    {%- set opening.parts = ['Reasoning effort: ' + reasoning_effort] %}
+{%- endif %}
+{%- if tools %}
+    {%- set opening.parts = opening.parts + ['<tools>\n' + tools | map('tojson') | join('\n') + '\n</tools>\n'
+        + 'Call as <tool_call>\n<function=name>\n<parameter=key>\nvalue\n</parameter>\n</function>\n</tool_call>'] %}
+{%- endif %}
+{%- if messages[0].role == 'system' and messages[0].content | trim %}
+    {%- set opening.parts = opening.parts + [messages[0].content | trim] %}
+{%- endif %}
+{%- if opening.parts %}
+    {{- '<|im_start|>system\n' + opening.parts | join('\n\n') + '<|im_end|>\n' }}
+{%- endif %}
+{%- set question = namespace(at=-1) %}
+{%- for message in messages %}
+    {%- if message.role == 'user' and not (message.content | trim).startswith('<tool_response>') %}
+        {%- set question.at = loop.index0 %}
+    {%- endif %}
+{%- endfor %}
+{%- if question.at < 0 %}
+    {{- raise_exception('no user query') }}
+{%- endif %}
+{%- for message in messages %}
+    {%- set content = message.content | trim %}
+    {%- if message.role == 'system' %}
+        {{- raise_exception('the system message must be first') if not loop.first else '' }}
+    {%- elif message.role == 'user' %}
+        {{- '<|im_start|>user\n' + content + '<|im_end|>\n' }}
+    {%- elif message.role == 'assistant' %}
+        {{- '<|im_start|>assistant\n' }}
+        {%- if loop.index0 > question.at or (preserve_thinking is defined and preserve_thinking) %}
+            {{- '<think>\n' + message.get('reasoning_content', '') | trim + '\n</think>\n\n' }}
+        {%- endif %}
+        {{- content }}
+        {%- for call in message.get('tool_calls', []) %}
+            {{- ('\n\n' if content else '') if loop.first else '\n' }}
+            {{- '<tool_call>\n<function=' + call.function.name + '>\n' }}
+            {%- for key, value in call.function.arguments | items %}
+                {%- set written = value | tojson if value is iterable and value is not string else value | string %}
+                {{- '<parameter=' + key + '>\n' + written + '\n</parameter>\n' }}
+            {%- endfor %}
+            {{- '</function>\n</tool_call>' }}
+        {%- endfor %}
+        {{- '<|im_end|>\n' }}
+    {%- elif message.role == 'tool' %}
+        {{- '<|im_start|>user' if loop.previtem.role != 'tool' else '' }}
+        {{- '\n<tool_response>\n' + content + '\n</tool_response>' }}
+        {{- '<|im_end|>\n' if loop.last or loop.nextitem.role != 'tool' else '' }}
+    {%- else %}
+        {{- raise_exception('unknown role') }}
+    {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- '<|im_start|>assistant\n<think>\n' }}
+    {{- '\n</think>\n\n' if enable_thinking is defined and enable_thinking is false else '' }}
+{%- endif %}
+"""
+"""It drops the reasoning before the last question, and refuses other roles, a late system and string arguments."""
+
+
+@cache
+def resources():
+    files = text_resources(VOCABULARY) | {"chat_template.jinja": TEMPLATE.encode()}
+    config = json.loads(files["tokenizer_config.json"])
+    for token_id, tag in enumerate(TOOL_TAGS, VOCABULARY - SPARE_ROWS):
+        config["added_tokens_decoder"][str(token_id)] = {"content": tag, "special": False, "normalized": False}
+    return files | {"tokenizer_config.json": json.dumps(config).encode()}
+
+
+@cache
+def tokenizer():
+    return Tokenizer(resources().get)
+
+
+def tiny_model():
+    model = random_artifact(CONFIG, "bf16", name=NAME)
+    return Artifact(model.path, model.directory, _WithOurText(model.store))
+
+
+class _WithOurText:
+    def __init__(self, store):
+        self._store = store
+
+    def resource(self, id):
+        return next(data for name, data in resources().items() if resource_id(name) == id)
+
+    def __getattr__(self, name):
+        return getattr(self._store, name)
