@@ -29,9 +29,15 @@ class Served:
         self.failure = None
         """What `run_until_stopped` raised."""
         self.say("Hm.\n</think>\n\nHello.")
-        sizes = {"max_context": context, "slots": slots, "kv_headroom_mib": 0, "host_cache_mib": 16}
+        sizes = {
+            "max_context": context,
+            "slots": slots,
+            "prefill_chunk": 256,
+            "kv_headroom_mib": 0,
+            "host_cache_mib": 16,
+        }
         self._runtime_options = RuntimeOptions(**{**sizes, "prefix_cache": True, **(runtime or {})})
-        self._make_backend = make_backend or partial(ScriptedBackend, script=self._script)
+        self._make_backend = make_backend or self._scripted_backend
         self._before_load = before_load
         self._steps_allowed = None
         self.server = Server(ServerOptions(port=0, **options), self._load)
@@ -108,6 +114,11 @@ class Served:
     def _ids(self, parts):
         ids = [id for part in parts for id in (self.tokenizer.encode(part) if isinstance(part, str) else [part])]
         return [*ids, *self.tokenizer.encode("<|im_end|>")]
+
+    def _scripted_backend(self, limits):
+        backend = ScriptedBackend(limits)
+        backend.script = self._script
+        return backend
 
     def _script(self, prompt_ids):
         self.prompts.append(self.tokenizer.decode(prompt_ids))

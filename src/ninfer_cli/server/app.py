@@ -1,7 +1,5 @@
 """Puts the routes together."""
 
-import importlib
-import importlib.util
 from collections.abc import Awaitable, Callable
 
 from fastapi import FastAPI, Request
@@ -10,7 +8,15 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from ninfer_cli.server import metrics, status
+from ninfer_cli.server import (
+    anthropic_messages,
+    llama_cpp,
+    metrics,
+    openai_chat,
+    openai_completions,
+    openai_responses,
+    status,
+)
 from ninfer_cli.server.errors import ApiError
 from ninfer_cli.server.guard import Guard
 from ninfer_cli.server.ledger import Ledger
@@ -29,9 +35,8 @@ _MISSING = {
 
 
 def make_app(options: ServerOptions, readiness: Readiness) -> ASGIApp:
-    names = ("openai_chat", "openai_completions", "llama_cpp", "anthropic_messages", "openai_responses")
-    found = [f"{__package__}.{name}" for name in names if importlib.util.find_spec(f"{__package__}.{name}")]
-    routers = [module.router for module in (*map(importlib.import_module, found), status, metrics)]
+    modules = openai_chat, openai_completions, openai_responses, anthropic_messages, llama_cpp, status, metrics
+    routers = [module.router for module in modules]
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
     for feature, paths in _MISSING.items():
         for path in paths.split():

@@ -4,7 +4,7 @@ import json
 import math
 from typing import Annotated, Any, NoReturn, TypeVar
 
-from pydantic import BaseModel, FailFast, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 from starlette.requests import Request
 
 from ninfer_cli.base.errors import NinferError
@@ -21,7 +21,7 @@ _WHAT = "the request body"
 
 Item = TypeVar("Item")
 Body = TypeVar("Body", bound=BaseModel)
-Many = Annotated[list[Item], FailFast()]
+Many = Annotated[list[Item], Field(fail_fast=True)]
 """For every list in a model: it stops at the first bad item, where a plain one holds the GIL to describe them all."""
 
 
