@@ -109,7 +109,6 @@ def test_later_layers_win(parse, line, files, expected):
         ("m --spec mtp", [], "--spec mtp needs speculative decoding"),
         ("m", ["kv-dtype = fp8"], "line 1: .*does not have the KV format 'fp8'; choose bf16 or int8"),
         ("m", ["kv-dtype = int9"], "there is no KV format 'int9'"),
-        ("m --json", [], "--json needs"),
         ("m --vision", [], "--vision needs"),
         ("m --lora-scaled a 1", [], "--lora-scaled needs"),
     ],
@@ -126,7 +125,7 @@ def test_a_comment_after_a_value_is_kept_with_a_warning(caplog):
 
 
 def test_tuning_flags_get_one_notice_each(parse, capsys):
-    parse("m --no-prefill-a8 --log-colours off --kv-dtype bf16 --no-json")
+    parse("m --no-prefill-a8 --log-colours off --kv-dtype bf16 --no-vision")
     notices = capsys.readouterr().err.splitlines()
     assert [notice.split()[1] for notice in notices] == ["--no-prefill-a8", "--log-colours"]
     parse("m --no-prefill-a8 --log-level warning")

@@ -84,9 +84,9 @@ def test_help_lists_what_works_and_imports_nothing_heavy(ninfer):
     command = [sys.executable, "-X", "importtime", "-m", "ninfer_cli", "--help"]
     result = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, check=True)
     assert "  run " in result.stdout
-    assert "serve" not in result.stdout
+    assert "  serve " in result.stdout
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
-    assert not imported & {"numpy", "tokenizers", "jinja2", "cupy", "huggingface_hub"}
+    assert not imported & {"numpy", "tokenizers", "jinja2", "cupy", "huggingface_hub", "fastapi", "uvicorn"}
     assert "--thinking-budget" in ninfer("some.ninfer", "-h")[1]
 
 
@@ -104,13 +104,6 @@ def test_a_mistyped_command_is_not_taken_for_a_model_unless_it_is_one(ninfer, sh
     assert "did you mean 'ninfer download'" in err
     Path("donwload").write_bytes(short[0].read_bytes())
     assert ninfer("donwload", *short[1:], "--prompt", "Hi")[0] == 0
-
-
-@pytest.mark.parametrize("name", ["serve"])
-def test_missing_commands_say_so(ninfer, name):
-    for code, out, err in (ninfer(name, "m"), ninfer("m", script=f"ninfer-{name}")):
-        assert (code, out, err.count("\n")) == (1, "", 1)
-        assert f"does not have the {name} command" in err
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import logging
 import os
 import tomllib
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ninfer_cli.artifact.container import Artifact
@@ -27,6 +27,8 @@ class Published:
     sha256: str
     needs: str | None = None
     """What this version lacks to run it."""
+    profiles: dict[str, dict[str, str | int]] = field(default_factory=dict)
+    """Flags for `ninfer serve`, by the profile's name."""
 
 
 @dataclass(frozen=True)

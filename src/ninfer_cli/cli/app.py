@@ -12,10 +12,12 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli import UsageError
 from ninfer_cli.cli.console import set_up_logging, set_up_streams
 from ninfer_cli.cli.layered_command import LayeredCommand
+from ninfer_cli.cli.serve_profiles import ServeCommand
 
 PROGRAM = "ninfer"
 COMMANDS = {
     "run": "Answer a prompt, or chat.",
+    "serve": "Answer OpenAI, Anthropic and llama.cpp clients over HTTP.",
     "download": "Fetch a model by name, or list the names.",
     "convert": "Make a .ninfer file from a Hugging Face checkpoint.",
     "inspect": "Show what a .ninfer file holds.",
@@ -27,7 +29,7 @@ COMMANDS = {
 }
 """With their lines in the general help. Each is a module of this package with a function `command`."""
 DEFAULT_COMMAND = "run"
-LAYERED = ("run", "perplexity")
+LAYERED: dict[str, type[LayeredCommand]] = {"run": LayeredCommand, "perplexity": LayeredCommand, "serve": ServeCommand}
 """These take `--config`."""
 WITH_USAGE_CODE = ("calibrate",)
 """As in NInfer, bad usage of these has an exit code of its own."""
@@ -45,8 +47,6 @@ def dispatch(script: str, arguments: list[str]) -> int:
         print(f"{script if script in SCRIPTS else PROGRAM} {ninfer_cli.__version__}")
         return 0
     name, rest = choose_command(script, arguments)
-    if name is not None and name not in COMMANDS:
-        raise NinferError(f"version {ninfer_cli.__version__} does not have the {name} command; see '{PROGRAM} --help'")
     group = typer.main.get_command(_application(tuple(COMMANDS) if name is None else (name,)))
     try:
         # Not `group.main`, which swallows Ctrl-C and closed pipes.
@@ -69,7 +69,7 @@ def choose_command(script: str, arguments: list[str]) -> tuple[str | None, list[
     if arguments[0] == "help":
         return choose_command(script, [*arguments[1:2], HELP_FLAGS[0]])
     name = ALIASES.get(arguments[0], arguments[0])
-    if name in COMMANDS or name in SCRIPTS.values():
+    if name in COMMANDS:
         return name, arguments[1:]
     near = difflib.get_close_matches(name, [*COMMANDS, *ALIASES], n=1, cutoff=TYPO_LIKENESS)
     if near and name.isalpha() and not os.path.isfile(name):
@@ -85,7 +85,7 @@ def _application(names: tuple[str, ...]) -> typer.Typer:
     application.callback()(_root)
     for name in names:
         command = importlib.import_module(f"{__package__}.{name}").command
-        application.command(name, short_help=COMMANDS[name], cls=LayeredCommand if name in LAYERED else None)(command)
+        application.command(name, short_help=COMMANDS[name], cls=LAYERED.get(name))(command)
     return application
 
 

@@ -1,5 +1,6 @@
 """NInfer's flags that have no function here: those that are harmless to ignore, and those that must be refused."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 
@@ -20,7 +21,6 @@ _TABLE: tuple[tuple[str | None, str], ...] = (
     (_TUNING, "ngram-min-match= mtp-attention-window= nvfp4-w4a16 fast-prefill-kernel"),
     ("speculative decoding", "spec=none draft-tokens= lm-head-draft full-draft-head draft-model="),
     ("speculative decoding", "ngram-draft-tokens=0 lookup-ngram=0"),
-    ("structured output", "json json-schema="),
     ("image and video input", "vision vision-cpu vision-residency= vision-offload= vision-max-merged="),
     ("running on several GPUs", "devices= stage-layers="),
     ("RoPE scaling", "rope-yarn rope-yarn-factor=1 rope-scaling-factor=1 rope-scaling-original-context="),
@@ -29,20 +29,50 @@ _TABLE: tuple[tuple[str | None, str], ...] = (
     ("separate sampling after thinking", "post-thinking post-thinking-temperature= post-thinking-top-p="),
     ("separate sampling after thinking", "post-thinking-top-k= post-thinking-sampler="),
 )
+_SERVER_TABLE: tuple[tuple[str | None, str], ...] = (
+    (_TUNING, "structured-output lenient-assistant-history concurrent-prefill kv-lease-growth"),
+    (_TUNING, "use-alt-prefix-caching use-original-prefix-caching device-state-slots= device-snapshot-slots="),
+    (_TUNING, "max-private-continuations= max-shared-prefixes= auto-prefix-grid derive-session-keys"),
+    (_TUNING, "auto-long-anchors long-anchor-spacing= max-long-anchors-per-continuation= branch-anchors"),
+    (_TUNING, "endpoint-anchors max-cache-markers-per-request= recency-eviction value-aware-demote"),
+    (_TUNING, "thorough-admission-search release-diverged-checkpoints context-cost-presets= context-cache-policy="),
+    (_TUNING, "cache-taps-per-request= cache-tap-ladder= cache-tap-min-gap= cuda-graph-allowance-mib="),
+    (_TUNING, "recover-invariant-failures log-stats-interval-ms= log-stats-panel= request-log-max-mib="),
+    (_TUNING, "request-log-keep= response-store-max-records= response-store-max-mib="),
+    (_TUNING, "ngram-archive-mib= ngram-session-mib= ngram-native-sessions"),
+    (_TUNING, "media-cache-mib= media-live-mib= media-preprocess-threads="),
+    ("speculative decoding", "adaptive-mtp"),
+    ("a cache on disk", "disk-kv-path= disk-kv-gib= disk-kv-restore disk-kv-directstorage prefix-cache-file="),
+    ("a cache on disk", "slot-save-path= auto-save-evicted"),
+    ("the router for several models", "models-dir= models-preset= models-max=1 models-autoload unload-idle-seconds=0"),
+    ("suspending a model", "model-suspend sleep-idle-seconds=0 auto-resume"),
+    ("prompt grafts", "graft= default-graft="),
+    ("a second port", "stats-port="),
+    ("a proxy for MCP", "webui-mcp-proxy"),
+    ("leaving a response format unenforced", "unconstrained-response-format"),
+    ("a choice of words at the thinking budget", "thinking-budget-message="),
+)
 _FAMILIES = {
     "expert-": "placing experts",
     "tensor-": "running on several GPUs",
+    "suspend-": "suspending a model",
     "lora": "LoRA",
     "control-vector": "steering by control vectors",
     "reasoning-loop": "detecting loops in reasoning",
 }
 """Refused by the start of their names."""
 
-FLAGS = {
-    name: Foreign(missing, bool(equals), neutral or None)
-    for missing, row in _TABLE
-    for name, equals, neutral in (entry.partition("=") for entry in row.split())
-}
+
+def _by_name(table: Iterable[tuple[str | None, str]]) -> dict[str, Foreign]:
+    return {
+        name: Foreign(missing, bool(equals), neutral or None)
+        for missing, row in table
+        for name, equals, neutral in (entry.partition("=") for entry in row.split())
+    }
+
+
+FLAGS = _by_name(_TABLE)
+SERVER_FLAGS = FLAGS | _by_name(_SERVER_TABLE)
 
 
 def missing_family(name: str) -> str | None:

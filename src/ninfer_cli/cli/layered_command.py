@@ -1,10 +1,13 @@
 """Gives a Typer command `--config` files and NInfer's other flags."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import typer
 from typer.core import TyperCommand, TyperOption
 
+from ninfer_cli.cli import foreign_flags
+from ninfer_cli.cli.config_file import Entry
 from ninfer_cli.cli.console import log, set_up_logging
 from ninfer_cli.cli.layers import Flag, merge
 
@@ -12,8 +15,14 @@ from ninfer_cli.cli.layers import Flag, merge
 class LayeredCommand(TyperCommand):
     """The command declares `options.Config` and `options.LogLevel`, and finds both already applied."""
 
+    foreign = foreign_flags.FLAGS
+
+    def presets(self, given: Mapping[str, str]) -> list[list[Entry]]:
+        """Layers that go under the config files."""
+        return []
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        merged = merge(self._flags(), args)
+        merged = merge(self._flags(), self.foreign, self.presets, args)
         try:
             rest = super().parse_args(ctx, merged.arguments())
         except typer.BadParameter as error:

@@ -3,12 +3,11 @@
 import difflib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import read_text, user_path
-from ninfer_cli.cli import foreign_flags
-from ninfer_cli.cli.config_file import MAX_FILE_BYTES, parse_config
+from ninfer_cli.cli.config_file import MAX_FILE_BYTES, Entry, parse_config
+from ninfer_cli.cli.foreign_flags import Foreign, missing_family
 
 MODEL = "model"
 CONFIG = "config"
@@ -24,6 +23,7 @@ class Flag:
     switch: bool | None = None
     """The state that it sets, or None if it takes a value."""
     repeatable: bool = False
+    foreign: Foreign | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,8 @@ class Setting:
         return [word for value in self.values for word in (f"--{name}", str(value))]
 
     def __str__(self) -> str:
+        if self.flag.name == "api-key":
+            return "--api-key"
         return " ".join(self.arguments())
 
     def error(self, message: str) -> NinferError:
@@ -67,6 +69,10 @@ _CONTRADICTIONS: tuple[tuple[str, _Test, str, _Test], ...] = (
     ("thinking", _is(True), "reasoning-effort", _is("none")),
     ("thinking", _is(False), "thinking-budget", _SET),
     ("reasoning-effort", _is("none"), "thinking-budget", _SET),
+    ("thinking", _is(False), "default-reasoning-effort", _is_not("none")),
+    ("webui", _is(False), "webui-dir", _SET),
+    *(("prefix-reuse", _is(False), f"host-{name}", _SET) for name in ("cache-mib", "kv-mib", "state-slots")),
+    *(("host-cache-mib", _SET, f"host-{name}", _SET) for name in ("kv-mib", "state-slots")),
     ("kv-capacity", _is_not("auto"), "kv-headroom-mib", _SET),
     ("device", _SET, "devices", _SET),
     ("device", _SET, "stage-layers", _SET),
@@ -92,39 +98,47 @@ class Merged:
         return [*options, "--", *map(str, self.settings[MODEL].values)] if MODEL in self.settings else options
 
 
-def merge(own_flags: Mapping[str, Flag], arguments: list[str]) -> Merged:
+Presets = Callable[[Mapping[str, str]], list[list[Entry]]]
+"""From the settings that were given, by name, to layers that go under them."""
+
+
+def merge(
+    own_flags: Mapping[str, Flag], foreign_flags: Mapping[str, Foreign], presets: Presets, arguments: list[str]
+) -> Merged:
     """Files apply in order and the command line last. `own_flags` are the command's, by spelling without dashes."""
-    flags = {**_foreign_spellings(), **own_flags}
+    flags = {**_foreign_spellings(foreign_flags), **own_flags}
     command_line = _command_line(flags, arguments)
     if "help" in command_line:
         return Merged({"help": command_line["help"]}, [])
-    paths = command_line.pop(CONFIG).values if CONFIG in command_line else ()
+    paths = [user_path(str(path)) for path in (command_line.pop(CONFIG).values if CONFIG in command_line else ())]
+    files = [_layer(flags, parse_config(read_text(path, MAX_FILE_BYTES), str(path))) for path in paths]
+    given = {name: str(setting.values[0]) for layer in (*files, command_line) for name, setting in layer.items()}
     merged: Layer = {}
-    for layer in (*(_file(flags, user_path(str(path))) for path in paths), command_line):
+    for layer in (*(_layer(flags, entries) for entries in presets(given)), *files, command_line):
         for first, second in _contradictions(layer, layer):
             raise second.error(f"{first} contradicts {second}; leave one out")
         dropped = {earlier.flag.name for earlier, _ in _contradictions(merged, layer)}
         dropped |= {earlier for later, earlier in _REPLACES.items() if later in layer}
         merged = {name: setting for name, setting in merged.items() if name not in dropped} | layer
-    foreign = [merged.pop(name) for name in list(merged) if name in foreign_flags.FLAGS and name not in own_flags]
-    return Merged(merged, [str(setting) for setting in foreign if _only_tunes(setting)])
+    own = {name: setting for name, setting in merged.items() if not setting.flag.foreign}
+    return Merged(own, [str(setting) for setting in merged.values() if _only_tunes(setting)])
 
 
-def _foreign_spellings() -> dict[str, Flag]:
+def _foreign_spellings(foreign_flags: Mapping[str, Foreign]) -> dict[str, Flag]:
     spellings = {}
-    for name, foreign in foreign_flags.FLAGS.items():
-        spellings[name] = Flag(name, None if foreign.takes_value else True)
+    for name, foreign in foreign_flags.items():
+        spellings[name] = Flag(name, None if foreign.takes_value else True, foreign=foreign)
         if not foreign.takes_value:
-            spellings[f"no-{name}"] = Flag(name, False)
+            spellings[f"no-{name}"] = Flag(name, False, foreign=foreign)
     return spellings
 
 
 def _only_tunes(setting: Setting) -> bool:
-    """Whether a foreign flag deserves a notice. Raises if it asks for something that is missing."""
-    foreign = foreign_flags.FLAGS[setting.flag.name]
-    if foreign.missing and setting.values[0] not in (False, foreign.neutral):
+    """Whether it is a foreign flag that deserves a notice. Raises if it asks for something that is missing."""
+    foreign = setting.flag.foreign
+    if foreign and foreign.missing and setting.values[0] not in (False, foreign.neutral):
         raise setting.error(_refusal(str(setting), foreign.missing))
-    return not foreign.missing
+    return foreign is not None and not foreign.missing
 
 
 def _refusal(flag: str, missing: str) -> str:
@@ -167,9 +181,9 @@ def _command_line(flags: Mapping[str, Flag], arguments: list[str]) -> Layer:
     return layer
 
 
-def _file(flags: Mapping[str, Flag], path: Path) -> Layer:
+def _layer(flags: Mapping[str, Flag], entries: list[Entry]) -> Layer:
     layer: Layer = {}
-    for key, value, origin in parse_config(read_text(path, MAX_FILE_BYTES), str(path)):
+    for key, value, origin in entries:
         if key == "version":
             continue
         if key in (CONFIG, "help"):
@@ -196,10 +210,10 @@ def _look_up(flags: Mapping[str, Flag], spelling: str, origin: str | None) -> Fl
     if spelling in flags:
         return flags[spelling]
     shown = spelling[:60] if origin or spelling.startswith("-") else f"--{spelling[:60]}"
-    if missing := foreign_flags.missing_family(spelling):
+    if missing := missing_family(spelling):
         raise _error(origin, _refusal(shown, missing))
-    refused = {name for name, foreign in foreign_flags.FLAGS.items() if foreign.missing}
-    near = difflib.get_close_matches(spelling[:60], [key for key, flag in flags.items() if flag.name not in refused], 1)
+    usable = [key for key, flag in flags.items() if not (flag.foreign and flag.foreign.missing)]
+    near = difflib.get_close_matches(spelling[:60], usable, 1)
     advice = f"did you mean {'' if origin else '--'}{near[0]}?" if near else "see --help"
     raise _error(origin, f"there is no option {shown}; {advice}")
 

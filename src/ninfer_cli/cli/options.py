@@ -22,6 +22,15 @@ def _expand_user(path: Path | None) -> Path | None:
     return path and user_path(path)
 
 
+def option(flag: str, metavar: str | None, help: str, **limits: Any) -> Any:
+    """Its help names its default, if that matters."""
+    return typer.Option(flag, metavar=metavar, help=help, show_default=False, **limits)
+
+
+def switch(name: str, help: str) -> Any:
+    return option(f"--{name}/--no-{name}", None, help)
+
+
 def kv_dtype_option(flag: str, help: str) -> Any:
     return typer.Option(flag, metavar="bf16|int8", callback=_known_kv_dtype, help=help)
 
@@ -56,6 +65,18 @@ DeviceProfile = Annotated[
     typer.Option("--device-profile", help="Use this card's measured routes, ignore them, or measure them again."),
 ]
 DeviceProfilePath = Annotated[Path | None, path_option("--device-profile-path", "FILE", "The file of measured routes.")]
+ChatTemplate = Annotated[Path | None, path_option("--chat-template", "FILE", "Replaces the model's Jinja template.")]
+Thinking = Annotated[bool, switch("thinking", "Reason before answering, if the model can. On by default.")]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Greedy = Annotated[bool, switch("greedy", "Always take the best token.")]
+Temperature = Annotated[float | None, option("--temperature", "X", "0 to 2. Preset: 1 when thinking, else 0.7.")]
+TopP = Annotated[float | None, option("--top-p", "X", "0 to 1. Preset: 0.95 when thinking, else 0.8.")]
+TopK = Annotated[int | None, option("--top-k", "N", "0 keeps every token. Preset: 20.")]
+MinP = Annotated[float | None, option("--min-p", "X", "0 to 1. Preset: 0.")]
+PresencePenalty = Annotated[
+    float | None, option("--presence-penalty", "X", "-2 to 2. Preset: 0 when thinking, else 1.5.")
+]
+FrequencyPenalty = Annotated[float | None, option("--frequency-penalty", "X", "-2 to 2. Preset: 0.")]
 LogLevel = Annotated[
     console.LogLevel,
     typer.Option("--log-level", metavar="LEVEL", help="trace, debug, info, warning, error, critical or off."),

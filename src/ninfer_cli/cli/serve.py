@@ -1,0 +1,168 @@
+"""`ninfer serve`: its flags."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.cli import options
+from ninfer_cli.cli.options import option, path_option, switch
+from ninfer_cli.cli.serve_profiles import chosen_model
+from ninfer_cli.server.options import ServerOptions
+
+STATE_SLOT_MIB = 147
+"""NInfer counts its host cache in states, which have this size on a 27B."""
+NINFER_HOST_KV_MIB = 8192
+NINFER_HOST_STATE_SLOTS = 8
+MOST_SECONDS = 10**9
+
+
+def command(
+    model: Annotated[str | None, typer.Argument(metavar="MODEL", help="A .ninfer file, or a model's name.")] = None,
+    profile: Annotated[str | None, option("--profile", "NAME", "A set of flags: tuned, int8 or c8.")] = None,
+    synthetic: Annotated[str | None, option("--synthetic", "NAME", "Serve random weights, as bench does.")] = None,
+    host: Annotated[str, typer.Option("--host", metavar="ADDRESS", help="0.0.0.0 for all.")] = ServerOptions.host,
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 for any.")] = ServerOptions.port,
+    model_id: Annotated[str | None, option("--model-id", "NAME", "The model's public name.")] = None,
+    api_key: Annotated[str | None, option("--api-key", "KEY", "Require it. Or set NINFER_API_KEY.")] = None,
+    cors: Annotated[bool, switch("cors", "Let any web page use the server.")] = False,
+    webui: Annotated[bool, switch("webui", "Serve a web page at /. On by default.")] = True,
+    webui_dir: Annotated[Path | None, path_option("--webui-dir", "DIR", "Serve this page instead of ours.")] = None,
+    max_concurrency: Annotated[
+        int | None, option("--max-concurrency", "N", "Requests that run together. By default, what fits, up to 64.")
+    ] = None,
+    max_pending_requests: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Further requests that may wait.")
+    ] = ServerOptions.max_pending_requests,
+    pending_timeout_ms: Annotated[
+        int, typer.Option(min=1, max=1000 * MOST_SECONDS, metavar="N", help="How long one may wait.")
+    ] = ServerOptions.pending_timeout_ms,
+    max_request_mib: Annotated[
+        int, typer.Option(min=1, metavar="N", help="The largest body.")
+    ] = ServerOptions.max_request_mib,
+    request_log_jsonl: Annotated[
+        Path | None, path_option("--request-log-jsonl", "FILE", "Append a line of JSON for each request.")
+    ] = None,
+    prefix_reuse: Annotated[bool, switch("prefix-reuse", "Cache prompts. On by default.")] = True,
+    host_cache_mib: Annotated[
+        int | None, option("--host-cache-mib", "N", "Host memory for prompts that leave the GPU's cache.", min=0)
+    ] = None,
+    host_kv_mib: Annotated[int | None, typer.Option(min=0, hidden=True)] = None,
+    host_state_slots: Annotated[int | None, typer.Option(min=0, hidden=True)] = None,
+    chat_template: options.ChatTemplate = None,
+    thinking: options.Thinking = True,
+    default_reasoning_effort: Annotated[
+        options.Effort | None, option("--default-reasoning-effort", "LEVEL", "From none and minimal to xhigh and max.")
+    ] = None,
+    default_thinking_budget: Annotated[
+        int | None, option("--default-thinking-budget", "N", "Close the reasoning after N tokens.", min=1)
+    ] = None,
+    preserve_thinking: Annotated[bool | None, switch("preserve-thinking", "Keep old reasoning in prompts.")] = None,
+    default_max_tokens: Annotated[
+        int | None, option("--default-max-tokens", "N", "By default, output may fill the context.", min=1)
+    ] = None,
+    assistant_prefill: Annotated[bool, switch("assistant-prefill", "Continue a chat's final assistant turn.")] = False,
+    usage_chunk_choice: Annotated[bool, switch("usage-chunk-choice", "Put a blank choice in usage chunks.")] = False,
+    greedy: options.Greedy = False,
+    temperature: options.Temperature = None,
+    top_p: options.TopP = None,
+    top_k: options.TopK = None,
+    min_p: options.MinP = None,
+    presence_penalty: options.PresencePenalty = None,
+    frequency_penalty: options.FrequencyPenalty = None,
+    seed: Annotated[int | None, option("--seed", "N", "By default, a random one for each request.")] = None,
+    backend: options.Backend = "auto",
+    device: options.Device = 0,
+    max_context: options.MaxContext = None,
+    kv_capacity: options.KvCapacity = None,
+    kv_headroom_mib: options.KvHeadroom = None,
+    prefill_chunk: options.PrefillChunk = None,
+    cuda_graph: options.CudaGraph = True,
+    kv_dtype: options.KvDtype = "bf16",
+    device_profile: options.DeviceProfile = "auto",
+    device_profile_path: options.DeviceProfilePath = None,
+    config: options.Config = None,
+    log_level: options.LogLevel = "info",
+) -> None:
+    """Serve a model over HTTP. Sampling and thinking flags are defaults for requests, but --greedy overrides them."""
+    from ninfer_cli.cli.serve_process import serve
+    from ninfer_cli.engine.options import RuntimeOptions
+    from ninfer_cli.server.defaults import settings_for
+
+    if synthetic is None:
+        model = chosen_model(model, profile)
+    if (model is None) == (synthetic is None):
+        raise NinferError("give either a MODEL, as in 'ninfer serve smollm2-135m', or --synthetic qwen38-27b")
+    defaults = {
+        "max_new": default_max_tokens,
+        "thinking": thinking,
+        "reasoning_effort": default_reasoning_effort,
+        "thinking_budget": default_thinking_budget,
+        "template_variables": None if preserve_thinking is None else {"preserve_thinking": preserve_thinking},
+        "continue_final": assistant_prefill,
+        "greedy": greedy,
+        "temperature": temperature,
+        "top_p": top_p,
+        "top_k": top_k,
+        "min_p": min_p,
+        "presence_penalty": presence_penalty,
+        "frequency_penalty": frequency_penalty,
+        "seed": seed,
+    }
+    settings_for({"thinking": True}, defaults, tools=False)  # Refuses a value that is out of range.
+    server_options = ServerOptions(
+        host=host,
+        port=port,
+        model_id=model_id and model_id.encode(errors="replace").decode(),
+        api_key=_key(api_key),
+        cors=cors,
+        max_pending_requests=max_pending_requests,
+        pending_timeout_ms=pending_timeout_ms,
+        max_request_mib=max_request_mib,
+        defaults=defaults,
+        usage_chunk_choice=usage_chunk_choice,
+        request_log=request_log_jsonl,
+        webui=webui,
+        webui_dir=webui_dir,
+        stall_seconds=_stall_seconds(),
+    )
+    if host_kv_mib is not None or host_state_slots is not None:
+        states = NINFER_HOST_STATE_SLOTS if host_state_slots is None else host_state_slots
+        host_cache_mib = (NINFER_HOST_KV_MIB if host_kv_mib is None else host_kv_mib) + states * STATE_SLOT_MIB
+    runtime_options = RuntimeOptions(
+        backend=backend,
+        device=device,
+        max_context=max_context,
+        kv_capacity=options.kv_capacity_tokens(kv_capacity),
+        kv_headroom_mib=kv_headroom_mib,
+        prefill_chunk=prefill_chunk,
+        slots=max_concurrency,
+        cuda_graph=cuda_graph,
+        kv_dtype=kv_dtype,
+        device_profile=device_profile,
+        device_profile_path=device_profile_path,
+        prefix_cache=prefix_reuse,
+        host_cache_mib=host_cache_mib,
+    )
+    serve(model or synthetic or "", synthetic is not None, chat_template, runtime_options, server_options)
+
+
+def _key(flag: str | None) -> str | None:
+    """An empty key is refused, as it is most likely a variable that was never set."""
+    key = os.environ.get("NINFER_API_KEY") if flag is None else flag
+    if key is not None and (not key or key != key.strip() or not key.isprintable()):
+        raise NinferError("the API key must not be empty, nor have a line break, or a space at either end")
+    return key
+
+
+def _stall_seconds() -> float:
+    text = os.environ.get("NINFER_DEVICE_STALL_SECONDS")
+    try:
+        seconds = float(text) if text else ServerOptions.stall_seconds
+    except ValueError:
+        seconds = -1
+    if not 0 <= seconds <= MOST_SECONDS:
+        raise NinferError(f"NINFER_DEVICE_STALL_SECONDS must be a number of seconds, or 0 for no limit, not {text!r}")
+    return seconds

@@ -1,0 +1,80 @@
+"""`ninfer serve`: how it loads a model, tunes the interpreter and exits."""
+
+import gc
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+from ninfer_cli.artifact.catalogue import resolve
+from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.synthetic import synthetic_artifact
+from ninfer_cli.base.progress import Progress
+from ninfer_cli.cli import EXIT_INTERRUPTED
+from ninfer_cli.cli.console import log, progress_bars
+from ninfer_cli.engine.frontend import Frontend
+from ninfer_cli.engine.head_start import driver_starting
+from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
+from ninfer_cli.ops.reference import ReferenceBackend
+from ninfer_cli.server.access import is_loopback
+from ninfer_cli.server.options import ServerOptions
+from ninfer_cli.server.server import EngineError, Loaded, Server
+
+EXIT_ENGINE_FAILED = 2
+SWITCH_SECONDS = 0.0002
+"""The longest that the engine waits for the GIL after each call to the driver. Python's default is a whole step."""
+
+
+def serve(
+    model: str, synthetic: bool, template: Path | None, runtime_options: RuntimeOptions, options: ServerOptions
+) -> None:
+    server = Server(options, partial(_load, model, synthetic, template, runtime_options))
+    if options.api_key is None and not is_loopback(options.host):
+        log.warning("anyone who can reach %s can use it; --api-key would stop that", server.url)
+    try:
+        server.run_until_stopped()
+    except EngineError as error:
+        _leave_now(f"error: {error}", EXIT_ENGINE_FAILED)
+    except KeyboardInterrupt:
+        _leave_now("interrupted", EXIT_INTERRUPTED)
+    if server.engine.is_alive():
+        _leave_now("stopped", 0)
+    log.info("stopped")
+
+
+@contextmanager
+def _load(
+    model: str, synthetic: bool, template: Path | None, options: RuntimeOptions, tell_clients: Progress
+) -> Iterator[Loaded]:
+    with ExitStack() as opened:
+        with progress_bars() as show:
+
+            def progress(stage: str, done: int, total: int, unit: str) -> None:
+                tell_clients(stage, done, total, unit)
+                show(stage, done, total, unit)
+
+            artifact = synthetic_artifact(model) if synthetic else Artifact.open(resolve(model, progress))
+            opened.enter_context(artifact)
+            with driver_starting(options.backend):
+                frontend = Frontend(artifact.resource, template)
+                frontend.warm_up()
+            runtime = opened.enter_context(
+                closing(Runtime(artifact, options, frontend.tokenizer.public_tokens, progress))
+            )
+            progress("warming up", 0, 1, "steps")
+            runtime.warm_up()
+            progress("warming up", 1, 1, "steps")
+        gc.collect()
+        gc.freeze()  # Or each full collection would walk all that was loaded, and every stream would hiccup.
+        sys.setswitchinterval(SWITCH_SECONDS)
+        yield Loaded(artifact, frontend, runtime, on_gpu=not isinstance(runtime.backend, ReferenceBackend))
+
+
+def _leave_now(message: str, code: int) -> NoReturn:
+    """Without the interpreter's clean-up, which may wait for ever on a GPU that is hung."""
+    with suppress(OSError):
+        print(f"ninfer: {' '.join(message.splitlines())}", file=sys.stderr, flush=True)
+    os._exit(code)
