@@ -1,0 +1,75 @@
+"""llama.cpp's routes to the tokenizer and the chat template."""
+
+from fastapi import APIRouter
+from starlette.requests import Request as Http
+from starlette.responses import Response
+
+from ninfer_cli.server import llama_cpp_completion
+from ninfer_cli.server.bodies import Many
+from ninfer_cli.server.gateway import Gateway
+from ninfer_cli.server.openai_chat_request import ChatBody
+from ninfer_cli.server.openai_fields import Fields, invalid
+from ninfer_cli.server.openai_output import Json, whole
+from ninfer_cli.text.tokenizer import Tokenizer
+
+MAX_PIECES = 500_000
+
+router = APIRouter()
+router.include_router(llama_cpp_completion.router)
+
+
+class TokenizeBody(Fields):
+    content: str
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class DetokenizeBody(Fields):
+    tokens: Many[int]
+
+
+@router.post("/tokenize")
+async def tokenize(http: Http) -> Response:
+    gateway = Gateway.of(http)
+    body = await gateway.read(http, TokenizeBody)
+    return await whole(gateway, lambda: {"tokens": _tokens(body, gateway.tokenizer)})
+
+
+@router.post("/detokenize")
+async def detokenize(http: Http) -> Response:
+    gateway = Gateway.of(http)
+    body = await gateway.read(http, DetokenizeBody)
+    return await whole(gateway, lambda: {"content": _text(body.tokens, gateway.tokenizer)})
+
+
+@router.post("/apply-template")
+async def apply_template(http: Http) -> Response:
+    gateway = Gateway.of(http)
+    body = await gateway.read(http, ChatBody)
+    request = await body.prepare(gateway)
+    return await whole(gateway, lambda: {"prompt": request.prompt.text})
+
+
+def _tokens(body: TokenizeBody, tokenizer: Tokenizer) -> list[int] | list[Json]:
+    token_ids = tokenizer.encode(body.content if body.parse_special else tokenizer.as_plain(body.content))
+    if body.add_special and tokenizer.config.get("add_bos_token"):
+        token_ids = tokenizer.encode(tokenizer.named_tokens.get("bos_token", "")) + token_ids
+    if not body.with_pieces:
+        return token_ids
+    if len(token_ids) > MAX_PIECES:
+        raise invalid("with_pieces", f"gives at most {MAX_PIECES:,} tokens; shorten the content")
+    return [{"id": token_id, "piece": _piece(tokenizer.token_bytes(token_id))} for token_id in token_ids]
+
+
+def _piece(data: bytes) -> str | list[int]:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return list(data)
+
+
+def _text(token_ids: list[int], tokenizer: Tokenizer) -> str:
+    if not all(0 <= token_id < tokenizer.public_tokens for token_id in token_ids):
+        raise invalid("tokens", f"must be ids from 0 to {tokenizer.public_tokens - 1}")
+    return tokenizer.decode(token_ids)

@@ -1,0 +1,33 @@
+"""The body of a raw completion request, in OpenAI's form or llama.cpp's."""
+
+from typing import Any
+
+from ninfer_cli.engine.frontend import Request
+from ninfer_cli.server.gateway import Gateway
+from ninfer_cli.server.openai_fields import MAX_CHOICES, GenerationFields, invalid
+
+Prompt = list[str | int]
+
+
+class RawFields(GenerationFields):
+    prompt: str | list[Any]
+
+    async def prepare(self, gateway: Gateway, *, top_logprobs: int | None) -> list[Request]:
+        """A request for each prompt."""
+        settings = await gateway.work(self.generation_settings, gateway.tokenizer)
+        settings["top_logprobs"] = top_logprobs
+        if self.seed < 0:
+            settings["seed"] = None
+        return [await gateway.prepare_raw(prompt, **settings) for prompt in await gateway.work(self._prompts)]
+
+    def _prompts(self) -> list[Prompt]:
+        """An array that holds a token id is one prompt. Any other array holds several."""
+        given = self.prompt
+        if isinstance(given, str) or not given or any(type(item) is int for item in given):
+            given = [given]
+        if len(given) * self.n > MAX_CHOICES:
+            raise invalid("prompt", f"and n may ask for at most {MAX_CHOICES} choices in all")
+        prompts = [prompt if isinstance(prompt, list) else [prompt] for prompt in given]
+        if any(type(item) not in (str, int) for prompt in prompts for item in prompt):
+            raise invalid("prompt", "must be a string, an array of token ids and strings, or an array of such prompts")
+        return prompts
