@@ -63,6 +63,10 @@ class EmulatedDevice:
         self._refuse_in_capture("pinned")
         return np.full(size, POISON, np.uint8)
 
+    def mapped(self, size: int) -> Pointer:
+        self._refuse_in_capture("mapped")
+        return self._memory.add("mapped host memory", size)
+
     def upload(self, target: Pointer, source: Bytes) -> None:
         _check_host_bytes(source)
         view = self._memory.view(target, source.size)

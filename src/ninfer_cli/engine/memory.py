@@ -17,6 +17,11 @@ DEFAULT_HEADROOM_MIB = 512
 SMALLEST_PREFILL_CHUNK = 256
 AMPLE_CONTEXT = 32_768
 """A default context grows past this only into memory that is spare: prefill speed is not given up for it."""
+SLOTS_SHARE = 6
+"""By default, slots take one part in this many of the memory that the weights leave."""
+SLOT_SCRATCH_BYTES = 4 * MIB
+"""About what a slot needs besides its state."""
+IMAGES_PER_CONVERSATION = 4
 
 
 class ShortageError(NinferError):
@@ -32,6 +37,8 @@ class Layout:
     plan: MemoryPlan
     context: int
     pages: int
+    host_pages: int
+    image_pages: int
 
 
 def fit_model(
@@ -39,37 +46,49 @@ def fit_model(
 ) -> Layout:
     """Plan with ever smaller prefill chunks until the model fits. Nothing is allocated."""
     context = options.max_context or min(native_context, options.kv_capacity or native_context)
-    wanted = pages_for(options.kv_capacity) if options.kv_capacity else options.slots * pages_for(context)
-    if options.kv_capacity:
-        needed = ample = wanted
-    elif options.max_context:
-        needed, ample = pages_for(context), wanted
-    else:
-        needed, ample = 1, pages_for(min(context, AMPLE_CONTEXT))
+    needed = pages_for(options.kv_capacity or options.max_context or 1)
+    ample = max(needed, pages_for(min(context, AMPLE_CONTEXT)))
     headroom = MIB * (DEFAULT_HEADROOM_MIB if options.kv_headroom_mib is None else options.kv_headroom_mib)
 
-    chunk = min(options.prefill_chunk or processor.prefill_chunk, wanted * PAGE_TOKENS)
-    while True:
-        limits = Limits(
-            pass_tokens=max(chunk, options.slots),
-            slots=options.slots,
-            public_tokens=public_tokens,
-            kv_dtype=options.kv_dtype,
-        )
+    def planned(chunk: int, slots: int) -> tuple[Backend, Limits, MemoryPlan]:
+        limits = Limits(max(chunk, slots), slots, public_tokens, options.kv_dtype, pages_for(context))
         backend = processor.make_backend(limits)
-        plan = backend.plan(build_model(artifact, backend))
-        pages = _pages_that_fit(plan, headroom, wanted)
+        return backend, limits, backend.plan(build_model(artifact, backend))
+
+    most_pages = needed if options.kv_capacity else options.most_slots * pages_for(context)
+    chunk = min(options.prefill_chunk or processor.prefill_chunk, most_pages * PAGE_TOKENS)
+    slots = options.slots or min(_slots_that_fit(planned(chunk, 1)[-1], headroom, needed), processor.most_slots)
+    while True:
+        backend, limits, plan = planned(chunk, slots)
+        image_pages = -(-plan.state // (slots * plan.page)) if plan.page else 0
+        pages = _pages_that_fit(plan, headroom, _wanted_pages(options, slots, context, image_pages))
         if pages >= ample or options.prefill_chunk or chunk <= SMALLEST_PREFILL_CHUNK:
             break
         chunk = max(chunk // 2, SMALLEST_PREFILL_CHUNK)
 
     if pages < needed:
         raise ShortageError(_shortage(processor, options, plan, headroom, needed, pages))
-    return Layout(backend, limits, plan, min(context, pages * PAGE_TOKENS), pages)
+    host_bytes = processor.host_cache_bytes if options.host_cache_mib is None else options.host_cache_mib * MIB
+    host_pages = host_bytes // plan.page if options.prefix_cache and plan.page else 0
+    return Layout(backend, limits, plan, min(context, pages * PAGE_TOKENS), pages, host_pages, image_pages)
 
 
 def held_bytes(plan: MemoryPlan, pages: int) -> int:
     return plan.weights + plan.state + plan.scratch + pages * plan.page
+
+
+def _slots_that_fit(plan: MemoryPlan, headroom: int, pages: int) -> int:
+    """`plan` is for one slot."""
+    spare = plan.free - headroom - held_bytes(plan, pages)
+    return 1 + max(spare, 0) // SLOTS_SHARE // (plan.state + SLOT_SCRATCH_BYTES)
+
+
+def _wanted_pages(options: RuntimeOptions, slots: int, context: int, image_pages: int) -> int:
+    if options.kv_capacity:
+        return pages_for(options.kv_capacity)
+    if not options.prefix_cache:
+        return slots * pages_for(context)
+    return (slots + 1) * (pages_for(context) + IMAGES_PER_CONVERSATION * image_pages)
 
 
 def _pages_that_fit(plan: MemoryPlan, headroom: int, wanted: int) -> int:

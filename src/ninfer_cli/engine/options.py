@@ -14,6 +14,7 @@ MAX_CONTEXT = 2**24
 """Positions are rotated in fp32, which counts exactly up to here."""
 MAX_PREFILL_CHUNK = 2**15
 MAX_SLOTS = 256
+MOST_DEFAULT_SLOTS = 64
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,12 @@ class RuntimeOptions:
     """Memory to leave free."""
     prefill_chunk: int | None = None
     """Prompt tokens in one pass."""
-    slots: int = 1
+    slots: int | None = 1
     """Sequences that run together."""
+    prefix_cache: bool = False
+    """Whether prompts resume from earlier ones. A resumed run may differ from a cold one by rounding."""
+    host_cache_mib: int | None = None
+    """Host memory that the prefix cache spills to."""
     cuda_graph: bool = True
     kv_dtype: str = "bf16"
     """How the KV cache is stored."""
@@ -53,10 +58,15 @@ class RuntimeOptions:
         _check_range("max-context", self.max_context, 1, MAX_CONTEXT)
         _check_range("kv-capacity", self.kv_capacity, 1)
         _check_range("kv-headroom-mib", self.kv_headroom_mib, 0)
+        _check_range("host-cache-mib", self.host_cache_mib, 0)
         _check_range("prefill-chunk", self.prefill_chunk, 1, MAX_PREFILL_CHUNK)
         _check_range("the number of sequences", self.slots, 1, MAX_SLOTS)
         if self.kv_capacity and self.max_context and self.kv_capacity < self.max_context:
             raise NinferError(f"kv-capacity ({self.kv_capacity:,}) must be at least max-context ({self.max_context:,})")
+
+    @property
+    def most_slots(self) -> int:
+        return self.slots or MOST_DEFAULT_SLOTS
 
 
 def kv_dtype_problem(name: str) -> str | None:

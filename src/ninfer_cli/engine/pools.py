@@ -1,8 +1,11 @@
 """Who holds which KV page and state slot."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
 
 from ninfer_cli.ops.batch import PAGE_TOKENS
+from ninfer_cli.ops.protocol import Copier
 
 
 def pages_for(tokens: int) -> int:
@@ -10,19 +13,101 @@ def pages_for(tokens: int) -> int:
 
 
 class Pool:
-    """The numbers below `size`. Those given back are taken first, so that untouched memory stays untouched."""
+    """`size` numbers from `first` on. Those given back are taken first, so that untouched memory stays untouched."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, first: int = 0) -> None:
         self.size = size
-        self._free = list(range(size - 1, -1, -1))
+        self._free = list(range(first + size - 1, first - 1, -1))
 
     @property
     def free(self) -> int:
         return len(self._free)
 
-    def take(self, count: int) -> list[int]:
-        """`count` must not be above `free`."""
-        return [self._free.pop() for _ in range(count)]
+    def take(self) -> int:
+        """One must be free."""
+        return self._free.pop()
 
-    def give_back(self, numbers: Iterable[int]) -> None:
-        self._free.extend(sorted(numbers, reverse=True))
+    def give_back(self, number: int) -> None:
+        self._free.append(number)
+
+
+@dataclass(eq=False, slots=True)
+class Page:
+    """A page's contents, wherever they now are. It is free once nothing pins or keeps it."""
+
+    number: int
+    pins: int = 1
+    """Running sequences that use it. While there is one, it stays where it is."""
+    keepers: int = 0
+    """Entries of the prefix cache that have it."""
+
+
+class PageStore:
+    """The device's pages and, numbered after them, the host's. Copies are queued in order with the passes."""
+
+    def __init__(self, copier: Copier, device_pages: int, host_pages: int) -> None:
+        self.device = Pool(device_pages)
+        self.host = Pool(host_pages, first=device_pages)
+        self._copier = copier
+        self._idle: dict[Page, None] = {}
+        """Device pages that are kept but not pinned, the coldest first."""
+
+    @property
+    def idle(self) -> int:
+        return len(self._idle)
+
+    @property
+    def available(self) -> int:
+        """Device pages that are free, or would be without the cache."""
+        return self.device.free + len(self._idle)
+
+    def on_host(self, page: Page) -> bool:
+        return page.number >= self.device.size
+
+    def pin(self, pages: Iterable[Page]) -> None:
+        for page in pages:
+            page.pins += 1
+            self._idle.pop(page, None)
+
+    def unpin(self, pages: Sequence[Page]) -> None:
+        """A sequence's later pages count as colder, since fewer prompts share them."""
+        for page in reversed(pages):
+            page.pins -= 1
+            self._settle(page)
+
+    def keep(self, pages: Iterable[Page]) -> None:
+        """They must be pinned."""
+        for page in pages:
+            page.keepers += 1
+
+    def drop(self, pages: Iterable[Page]) -> None:
+        for page in pages:
+            page.keepers -= 1
+            self._settle(page)
+
+    def spill(self, count: int) -> None:
+        """Move up to `count` of the coldest idle pages to the host, as far as it has room."""
+        pages = list(islice(self._idle, min(count, self.host.free)))
+        for page in pages:
+            del self._idle[page]
+        self._move(pages, self.device, self.host)
+
+    def fetch(self, pages: Sequence[Page]) -> None:
+        """Move pinned pages from the host to free pages of the device."""
+        self._move(pages, self.host, self.device)
+
+    def _move(self, pages: Sequence[Page], source: Pool, target: Pool) -> None:
+        numbers = [page.number for page in pages]
+        for page in pages:
+            source.give_back(page.number)
+            page.number = target.take()
+        self._copier.copy_pages(numbers, [page.number for page in pages])
+
+    def _settle(self, page: Page) -> None:
+        if page.pins:
+            return
+        if not page.keepers:
+            self._idle.pop(page, None)
+            (self.host if self.on_host(page) else self.device).give_back(page.number)
+        elif not self.on_host(page):
+            self._idle.setdefault(page)

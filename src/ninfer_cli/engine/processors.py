@@ -7,14 +7,21 @@ from functools import partial
 from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.base.errors import NoGpuError
 from ninfer_cli.base.progress import Progress
-from ninfer_cli.engine.options import RuntimeOptions
+from ninfer_cli.engine.options import MOST_DEFAULT_SLOTS, RuntimeOptions
 from ninfer_cli.ops.batch import Limits
 from ninfer_cli.ops.cuda.routes import Table
 from ninfer_cli.ops.protocol import Backend
 from ninfer_cli.ops.reference import ReferenceBackend
+from ninfer_cli.ops.reference.host_memory import free_host_bytes
 
 GPU_PREFILL_CHUNK = 8192
+SERVING_PREFILL_CHUNK = 4096
+"""Nearly as fast, and a newcomer or a cancellation waits half as long."""
 CPU_PREFILL_CHUNK = 256
+CPU_SLOTS = 8
+HOST_CACHE_BYTES = 8 << 30
+HOST_CACHE_SHARE = 4
+"""Pinned memory cannot be swapped, so by default the cache takes at most one part in this many of what is free."""
 
 MakeBackend = Callable[[Limits], Backend]
 
@@ -31,6 +38,9 @@ class Processor:
     """Gives the processor up when no backend was started."""
     no_gpu: str | None = None
     """Why this is not the GPU that was hoped for."""
+    most_slots: int = CPU_SLOTS
+    host_cache_bytes: int = 0
+    """This and the slots are defaults."""
 
 
 def open_processor(
@@ -72,10 +82,21 @@ def _gpu(options: RuntimeOptions, artifact: Artifact, progress: Progress) -> Pro
 
         return CudaBackend(device, limits, graphs=options.cuda_graph, routes=routes)
 
-    return Processor(make_backend, GPU_PREFILL_CHUNK, "GPU memory", close=device.close)
+    return Processor(
+        make_backend,
+        _gpu_chunk(options),
+        "GPU memory",
+        close=device.close,
+        most_slots=MOST_DEFAULT_SLOTS,
+        host_cache_bytes=min(HOST_CACHE_BYTES, free_host_bytes() // HOST_CACHE_SHARE),
+    )
+
+
+def _gpu_chunk(options: RuntimeOptions) -> int:
+    return SERVING_PREFILL_CHUNK if options.prefix_cache and options.slots != 1 else GPU_PREFILL_CHUNK
 
 
 def _widest_pass(options: RuntimeOptions) -> int:
     """The most tokens that a pass on the GPU may come to hold."""
-    chunk = options.prefill_chunk or GPU_PREFILL_CHUNK
-    return min(chunk, options.kv_capacity or options.slots * (options.max_context or chunk))
+    chunk = options.prefill_chunk or _gpu_chunk(options)
+    return min(chunk, options.kv_capacity or options.most_slots * (options.max_context or chunk))

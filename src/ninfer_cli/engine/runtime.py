@@ -5,6 +5,7 @@ import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,17 +15,48 @@ from ninfer_cli.base.progress import Progress, silent
 from ninfer_cli.engine.lengths import check_length
 from ninfer_cli.engine.memory import fit_model
 from ninfer_cli.engine.options import RuntimeOptions
-from ninfer_cli.engine.pools import pages_for
+from ninfer_cli.engine.pools import PageStore, pages_for
+from ninfer_cli.engine.prefix_cache import PrefixCache
 from ninfer_cli.engine.processors import MakeBackend, open_processor
-from ninfer_cli.engine.scheduler import Pass, Scheduler, Sequence
+from ninfer_cli.engine.residents import Residents
+from ninfer_cli.engine.scheduler import Pass, Scheduler
+from ninfer_cli.engine.sequence import Guide, Sequence
 from ninfer_cli.model import read_config
-from ninfer_cli.ops.batch import Sampling, Span
+from ninfer_cli.ops.batch import Odds, Sampling, Span
 from ninfer_cli.ops.protocol import Floats
 from ninfer_cli.ops.reference import ReferenceBackend
 
-__all__ = ["Runtime", "RuntimeOptions", "Sequence"]
+__all__ = ["Occupancy", "Runtime", "RuntimeOptions", "Sequence"]
 
 log = logging.getLogger("ninfer")
+
+WARM_UP_DRAWS = 6
+"""Enough for a decode graph to be captured."""
+
+
+@dataclass(frozen=True)
+class Occupancy:
+    """Pages hold `PAGE_TOKENS` tokens each. The last two fields count from the start."""
+
+    slots: int
+    running: int
+    waiting: int
+    pages: int
+    pages_running: int
+    pages_cached: int
+    """Those that only the prefix cache holds."""
+    host_pages: int
+    host_pages_cached: int
+    entries: int
+    preemptions: int
+    evictions: int
+
+
+@dataclass
+class _Queued:
+    work: Pass
+    tokens: Callable[[], list[int]]
+    odds: Callable[[], list[Odds | None]]
 
 
 class Runtime:
@@ -60,7 +92,7 @@ class Runtime:
                     f"{layout.context:,}",
                     f"{config.native_context:,}",
                 )
-            layout.backend.start(layout.pages, progress)
+            layout.backend.start(layout.pages, progress, layout.host_pages)
         except BaseException:
             undo()
             raise
@@ -69,13 +101,19 @@ class Runtime:
         self.description = layout.backend.description
         self.plan = layout.plan
         self.max_context = layout.context
+        self.native_context = config.native_context
+        self.slots = layout.limits.slots
         self.kv_pages = layout.pages
         self.prefill_chunk = layout.limits.pass_tokens
         self.kv_dtype = options.kv_dtype
         self.public_tokens = public_tokens
         self.vocab_size = config.vocab_size
-        self._scheduler = Scheduler(options.slots, layout.pages, self.prefill_chunk, layout.context)
-        self._queued: deque[tuple[Pass, Callable[[], list[int]]]] = deque()
+        self._reuses = options.prefix_cache and layout.plan.page > 0
+        self._store = PageStore(self.backend, layout.pages, layout.host_pages)
+        self._cache = PrefixCache(self.backend, self._store, layout.image_pages)
+        self._residents = Residents(self.backend, self.slots, self._store, self._cache)
+        self._scheduler = Scheduler(self._residents, self.prefill_chunk)
+        self._queued: deque[_Queued] = deque()
         self._closed = False
 
     @property
@@ -83,34 +121,96 @@ class Runtime:
         """What the KV cache really holds: the reference leaves an unquantised one in fp32."""
         return "fp32" if self.kv_dtype == "bf16" and isinstance(self.backend, ReferenceBackend) else self.kv_dtype
 
-    def add(self, prompt_ids: Iterable[int], sampling: Sampling, limit: int) -> Sequence:
-        """Queue a prompt for at most `limit` draws, or as many as the context has room for."""
+    @property
+    def busy(self) -> bool:
+        """Whether `step` has work."""
+        residents = self._residents
+        return bool(self._queued) or any(each.remaining for each in (*residents.running, *residents.waiting))
+
+    def sequences(self) -> list[Sequence]:
+        """The running ones."""
+        return list(self._residents.running)
+
+    def occupancy(self) -> Occupancy:
+        store, residents = self._store, self._residents
+        return Occupancy(
+            slots=self.slots,
+            running=len(residents.running),
+            waiting=len(residents.waiting),
+            pages=store.device.size,
+            pages_running=store.device.size - store.available,
+            pages_cached=store.idle,
+            host_pages=store.host.size,
+            host_pages_cached=store.host.size - store.host.free,
+            entries=len(self._cache),
+            preemptions=residents.preemptions,
+            evictions=self._cache.evictions,
+        )
+
+    def add(
+        self,
+        prompt_ids: Iterable[int],
+        sampling: Sampling,
+        limit: int,
+        *,
+        places: Iterable[int] = (),
+        guide: Guide | None = None,
+        reuse: bool = True,
+    ) -> Sequence:
+        """Queue a prompt for at most `limit` draws, or as many as the context has room for.
+
+        `places` are lengths at which later prompts are likely to branch off. Without `reuse` the prefix cache is
+        neither read nor filled.
+        """
         self._check_open()
         prompt = self._valid_ids(prompt_ids)
         check_length(len(prompt), self.max_context, spare=1)
-        return self._scheduler.add(prompt, sampling, limit)
+        limit = self._cut(limit, len(prompt))
+        reuses = reuse and self._reuses
+        sequence = Sequence(
+            prompt, sampling, limit, limit, len(prompt), guide=guide, reuses=reuses, places=frozenset(places)
+        )
+        self._residents.enqueue(sequence)
+        return sequence
 
     def extend(self, sequence: Sequence, forced_ids: Iterable[int], limit: int) -> None:
         """Append tokens to a sequence that has delivered its limit, and allow `limit` more draws, cut likewise."""
-        self._scheduler.extend(sequence, self._valid_ids(forced_ids), limit)
+        if sequence.remaining or sequence not in self._residents:
+            raise ValueError("only a sequence that has delivered its limit, and is not released, can be extended")
+        forced = self._valid_ids(forced_ids)
+        sequence.tokens += forced
+        sequence.limit = sequence.remaining = self._cut(limit, len(sequence.tokens))
+        if sequence.limit and (forced or sequence.cached < len(sequence.tokens) - 1):
+            sequence.given = len(sequence.tokens)
+        self._residents.enqueue(sequence)
 
     def release(self, sequence: Sequence) -> None:
         """Free a sequence's slot and pages, at any time. It delivers nothing more."""
-        self._scheduler.release(sequence)
+        if self._closed:
+            sequence.reuses = False
+        self._residents.release(sequence)
 
     def step(self) -> list[tuple[Sequence, int]]:
         """Wait for one pass, and return the tokens that it drew, if any. `NOT_FINITE` ends its sequence."""
         self._check_open()
-        for sequence in self._scheduler.admit():
-            self.backend.open_slot(sequence.slot, sequence.sampling)
+        self._residents.admit()
         if not self._queued and not self._queue_next():
             return []
-        current, wait = self._queued[0]
-        if len(self._queued) == 1 and self._may_look_ahead(current):
+        current = self._queued[0]
+        if len(self._queued) == 1 and self._may_look_ahead(current.work):
             self._queue_next()
-        tokens = wait()
+        tokens, odds = current.tokens(), current.odds()
         self._queued.popleft()
-        return self._scheduler.deliver(current, tokens)
+        return self._scheduler.deliver(current.work, tokens, odds)
+
+    def warm_up(self) -> None:
+        """Run a whole chunk and a few steps, so that cuBLAS has its memory and kernels before any request comes."""
+        length = min(self.prefill_chunk, self.max_context - WARM_UP_DRAWS)
+        if length > 0 and not isinstance(self.backend, ReferenceBackend):
+            sequence = self.add([0] * length, Sampling(), WARM_UP_DRAWS, reuse=False)
+            while self.busy:
+                self.step()
+            self.release(sequence)
 
     def logits(self, token_ids: Iterable[int]) -> Floats:
         """[tokens, vocab_size], unmasked: row t scores what follows tokens 0 to t. It needs a free slot."""
@@ -128,16 +228,17 @@ class Runtime:
         self._check_open()
         ids = self._valid_ids(token_ids)
         check_length(len(ids), self.max_context, spare=0)
-        slots, pages = self._scheduler.slots, self._scheduler.pages
-        if not slots.free or pages.free < pages_for(len(ids)):
+        slots = self._residents.slots
+        if not slots.free or self._store.available < pages_for(len(ids)):
             raise NinferError("the model is busy generating; finish or close that before asking for logits")
         self._read_queued()
-        [slot], table = slots.take(1), np.array(pages.take(pages_for(len(ids))), np.int32)
+        slot, pages = slots.take(), self._cache.take(pages_for(len(ids)))
+        table = np.array([page.number for page in pages], np.int32)
         try:
             yield lambda start, end: Span(ids[start:end], start, slot, table[: pages_for(end)])
         finally:
-            slots.give_back([slot])
-            pages.give_back(table.tolist())
+            slots.give_back(slot)
+            self._store.unpin(pages)
 
     def close(self) -> None:
         if not self._closed:
@@ -149,19 +250,31 @@ class Runtime:
         """Queueing a pass early hides the host's time, but must not make a token wait.
 
         Queueing a prefill takes long, and so may the first decode pass after one, which can meet a new shape.
+        A guide must see a token before it can mask the next.
         """
+        if any(sequence.guide for sequence in current.drawing):
+            return False
         return not current.drawing or not (current.prefill or self._scheduler.prefill_is_next())
 
     def _queue_next(self) -> bool:
-        following = self._scheduler.next_pass()
-        if following is not None:
-            self._queued.append((following, self.backend.submit(following.batch)))
-        return following is not None
+        work = self._scheduler.next_pass(may_preempt=not self._queued)
+        if work is None:
+            return False
+        tokens = self.backend.submit(work.batch)
+        wants_odds = any(sequence.sampling.top_logprobs is not None for sequence in work.drawing)
+        self._queued.append(_Queued(work, tokens, self.backend.odds() if wants_odds else list))
+        if work.prefill:
+            for sequence in work.sequences:
+                self._residents.save_at_stop(sequence)
+        return True
 
     def _read_queued(self) -> None:
         """Read the backend's outstanding results, and keep them for `step`."""
-        for index, (queued, wait) in enumerate(list(self._queued)):
-            self._queued[index] = queued, wait().copy
+        for queued in self._queued:
+            queued.tokens, queued.odds = queued.tokens().copy, queued.odds().copy
+
+    def _cut(self, limit: int, length: int) -> int:
+        return max(min(limit, self.max_context - length), 0)
 
     def _check_open(self) -> None:
         if self._closed:

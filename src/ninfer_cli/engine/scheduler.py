@@ -1,160 +1,95 @@
-"""Decides what each pass holds. It knows tokens, pages and slots, and nothing of tensors."""
+"""Decides what each pass holds. It knows tokens, and nothing of tensors."""
 
-from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
+from ninfer_cli.engine.residents import Residents
+from ninfer_cli.engine.sequence import Sequence
+from ninfer_cli.ops.batch import NOT_FINITE, Odds, Span
 
-from ninfer_cli.base.errors import NinferError
-from ninfer_cli.engine.pools import Pool, pages_for
-from ninfer_cli.ops.batch import LAST_SAMPLED, NOT_FINITE, Sampling, Span
-
-NO_SLOT = -1
-DECODE_INPUT = (LAST_SAMPLED,)
-
-
-@dataclass(eq=False)
-class Sequence:
-    """A prompt and what follows it. Callers read `tokens`, `limit` and `remaining`; the rest is the scheduler's."""
-
-    tokens: list[int]
-    """The prompt, then every token delivered or forced."""
-    sampling: Sampling
-    limit: int
-    """The draws allowed by the last `add` or `extend`, cut to the context."""
-    remaining: int
-    """Those of them that are yet to be delivered."""
-    given: int
-    """The leading tokens that passes take from the host. Later ones stay on the backend, as `LAST_SAMPLED`."""
-    cached: int = 0
-    """Tokens in the caches once the passes queued so far have run."""
-    slot: int = NO_SLOT
-    pages: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))
-
-    @property
-    def final_cached(self) -> int:
-        """What `cached` comes to: the last token drawn is never fed back."""
-        return len(self.tokens) + self.remaining - 1
-
-    @property
-    def wants_pass(self) -> bool:
-        return self.remaining > 0 and self.cached < self.final_cached
-
-    @property
-    def prefilling(self) -> bool:
-        return self.cached < self.given and self.remaining > 0
+SHARED_PASS_TOKENS = 1024
+"""The most in a prefill pass while streams wait for it."""
+TOKENS_PER_DECODE = 256
+"""Streams get a decode pass for every so many tokens of other sequences' prompts."""
+MOST_PREFILL_SPANS = 16
+"""A prefill's grids are sized as if every span were the longest."""
 
 
 @dataclass(frozen=True)
 class Pass:
     batch: list[Span]
+    sequences: list[Sequence]
     drawing: list[Sequence]
     """Those whose spans sample, in order."""
     prefill: bool
 
 
 class Scheduler:
-    """First come, first served. A sequence starts once a slot and the pages for its whole limit are free.
+    """Prefill and decode passes take turns. They are not mixed, so that decoding keeps its graphs and kernels."""
 
-    Prompts go before decoding, so sequences that arrive together decode together.
-    """
-
-    def __init__(self, slots: int, pages: int, pass_tokens: int, context: int) -> None:
-        self.slots = Pool(slots)
-        self.pages = Pool(pages)
+    def __init__(self, residents: Residents, pass_tokens: int) -> None:
+        self._residents = residents
         self._pass_tokens = pass_tokens
-        self._context = context
-        self._waiting: deque[Sequence] = deque()
-        self._running: list[Sequence] = []
-
-    def add(self, prompt: list[int], sampling: Sampling, limit: int) -> Sequence:
-        limit = self._cut(limit, len(prompt))
-        sequence = Sequence(prompt, sampling, limit, remaining=limit, given=len(prompt))
-        self._waiting.append(sequence)
-        return sequence
-
-    def extend(self, sequence: Sequence, forced: list[int], limit: int) -> None:
-        if sequence.remaining or (sequence not in self._running and sequence not in self._waiting):
-            raise ValueError("only a sequence that has delivered its limit, and is not released, can be extended")
-        length = len(sequence.tokens) + len(forced)
-        limit = self._cut(limit, length)
-        if limit and sequence.slot != NO_SLOT:
-            missing = max(pages_for(length + limit - 1) - len(sequence.pages), 0)
-            if missing > self.pages.free:
-                raise NinferError("the KV cache is full; raise --kv-capacity or run fewer sequences at once")
-            sequence.pages = np.concatenate([sequence.pages, np.array(self.pages.take(missing), np.int32)])
-        sequence.tokens += forced
-        sequence.given = length
-        sequence.limit = sequence.remaining = limit
-
-    def release(self, sequence: Sequence) -> None:
-        """Passes run in order, so the slot and pages can be handed on while a queued pass still uses them."""
-        sequence.remaining = 0
-        if sequence in self._waiting:
-            self._waiting.remove(sequence)
-        elif sequence in self._running:
-            self._running.remove(sequence)
-            self.slots.give_back([sequence.slot])
-            self.pages.give_back(sequence.pages.tolist())
-
-    def admit(self) -> list[Sequence]:
-        """Give slots and pages to waiting sequences, and return those that got them."""
-        admitted = []
-        while self._waiting and self.slots.free:
-            sequence = self._waiting[0]
-            needed = pages_for(sequence.final_cached)
-            if needed > self.pages.free:
-                break
-            [sequence.slot] = self.slots.take(1)
-            sequence.pages = np.array(self.pages.take(needed), np.int32)
-            self._running.append(self._waiting.popleft())
-            admitted.append(sequence)
-        return admitted
+        self._owed = 0
+        """Prompt tokens that streams have waited for, less those that decode passes have made up for."""
 
     def prefill_is_next(self) -> bool:
-        return any(sequence.prefilling for sequence in self._running)
+        running = self._residents.running
+        if not any(sequence.prefilling for sequence in running):
+            return False
+        return self._owed < self._turn_tokens or not any(sequence.decoding for sequence in running)
 
-    def next_pass(self) -> Pass | None:
-        """The pass to queue now, if there is work. Its sequences move on as if it had run."""
-        return self._prefill_pass() if self.prefill_is_next() else self._decode_pass()
+    def next_pass(self, may_preempt: bool) -> Pass | None:
+        """The pass to queue now, if there is work and room. Its sequences move on as if it had run."""
+        if not self._residents.supply_pages(may_preempt):
+            return None
+        decoding = [sequence for sequence in self._residents.running if sequence.decoding]
+        if self.prefill_is_next():
+            following = self._prefill_pass(
+                min(self._pass_tokens, SHARED_PASS_TOKENS if decoding else self._pass_tokens)
+            )
+            self._owed = self._owed + sum(len(span.tokens) for span in following.batch) if decoding else 0
+            return following
+        self._owed = max(self._owed - self._turn_tokens, 0)
+        return Pass([each.next_span() for each in decoding], decoding, decoding, prefill=False) if decoding else None
 
-    def deliver(self, finished: Pass, tokens: list[int]) -> list[tuple[Sequence, int]]:
-        """Record a pass's tokens. Those of sequences that were released or have failed are dropped."""
+    def deliver(self, finished: Pass, tokens: list[int], odds: list[Odds | None]) -> list[tuple[Sequence, int]]:
+        """Record a pass's results. The tokens of sequences that were released are dropped."""
+        if finished.prefill:
+            for sequence, span in zip(finished.sequences, finished.batch, strict=True):
+                end = min(span.start + len(span.tokens), sequence.prompt_length)
+                sequence.processed = max(sequence.processed, end)
         delivered = []
-        for sequence, token in zip(finished.drawing, tokens, strict=True):
-            if not sequence.remaining:
-                continue
-            delivered.append((sequence, token))
+        for index, (sequence, token) in enumerate(zip(finished.drawing, tokens, strict=True)):
+            if sequence.remaining:
+                delivered.append((sequence, token))
             if token == NOT_FINITE:
-                self.release(sequence)
-            else:
+                self._residents.condemn(sequence)
+            elif sequence.remaining:
                 sequence.tokens.append(token)
+                sequence.drawn.append(token)
                 sequence.remaining -= 1
+                if odds and (own := odds[index]):
+                    sequence.odds.append(own)
         return delivered
 
-    def _cut(self, limit: int, length: int) -> int:
-        return max(min(limit, self._context - length), 0)
+    @property
+    def _turn_tokens(self) -> int:
+        return min(TOKENS_PER_DECODE, self._pass_tokens)
 
-    def _prefill_pass(self) -> Pass:
-        batch, drawing, room = [], [], self._pass_tokens
-        for sequence in self._running:
-            if room and sequence.prefilling:
-                end = min(sequence.given, sequence.cached + room)
-                room -= end - sequence.cached
-                sample = end == sequence.given
-                batch.append(_advance(sequence, sequence.tokens[sequence.cached : end], sample))
-                if sample:
-                    drawing.append(sequence)
-        return Pass(batch, drawing, prefill=True)
-
-    def _decode_pass(self) -> Pass | None:
-        drawing = [sequence for sequence in self._running if sequence.wants_pass]
-        batch = [_advance(sequence, DECODE_INPUT, sample=True) for sequence in drawing]
-        return Pass(batch, drawing, prefill=False) if batch else None
+    def _prefill_pass(self, room: int) -> Pass:
+        """Short prompts go first, but leave the oldest half of the pass."""
+        oldest, *others = (sequence for sequence in self._residents.running if sequence.prefilling)
+        kept = min(_unread(oldest), (room + 1) // 2)
+        spans = {}
+        for sequence in sorted([oldest, *sorted(others, key=_unread)[: MOST_PREFILL_SPANS - 1]], key=_unread):
+            if sequence is oldest:
+                kept = 0
+            if room > kept:
+                spans[sequence] = sequence.next_span(room - kept)
+                room -= len(spans[sequence].tokens)
+        drawing = [sequence for sequence, span in spans.items() if span.sample]
+        return Pass(list(spans.values()), list(spans), drawing, prefill=True)
 
 
-def _advance(sequence: Sequence, tokens: list[int] | tuple[int, ...], sample: bool) -> Span:
-    start = sequence.cached
-    sequence.cached += len(tokens)
-    return Span(tokens, start, sequence.slot, sequence.pages[: pages_for(sequence.cached)], sample)
+def _unread(sequence: Sequence) -> int:
+    return sequence.given - sequence.cached

@@ -23,7 +23,7 @@ EPILOGUES = {
     ADD_TO_STREAM: ("add", 2 * FP32_BYTES + BF16_BYTES),
 }
 """What each is called, and the bytes that it moves for a token and a row."""
-PROJECT_TOKENS_AT, MERGE_SPLITS_AT, SWIGLU_WIDTH_AT = 3, 1, 2
+PROJECT_TOKENS_AT, MERGE_EXTRA_PARTS_AT, SWIGLU_WIDTH_AT = 3, 2, 2
 """Places among a kernel's arguments."""
 
 
@@ -118,7 +118,8 @@ def _attention(launch: Launch, scene: Scene) -> Load:
     heads, kv_heads, size = (_number(kernel, name) for name in ("HEADS", "KV_HEADS", "HEAD_SIZE"))
     query_bytes = tokens * heads * size * BF16_BYTES
     if kernel.name == "attention_merge":
-        partial_bytes = tokens * heads * int(launch.arguments[MERGE_SPLITS_AT]) * size * FP32_BYTES
+        parts = scene.spans + int(launch.arguments[MERGE_EXTRA_PARTS_AT])
+        partial_bytes = parts * scene.tokens * heads * size * FP32_BYTES
         return Load(task, partial_bytes + (1 + _number(kernel, "GATED")) * query_bytes)
     [codec] = (codec for codec in CODECS.values() if ("KV", codec.parameter) in kernel.parameters)
     cached_bytes = 2 * kv_heads * codec.row_bytes(size)

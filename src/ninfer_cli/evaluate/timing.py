@@ -47,8 +47,11 @@ def time_decode(
 ) -> list[float]:
     """Seconds for each of `repeat` runs of decode steps, one after the other, behind prompts of `depth` tokens."""
     seconds = []
-    with _running(runtime, _random_prompts(runtime, batch, max(depth, 1)), decode_draws(steps, repeat)):
-        _collect(runtime, batch * (1 + WARM_UP_STEPS))
+    with _running(runtime, _random_prompts(runtime, batch, max(depth, 1)), limit=1) as sequences:
+        _collect(runtime, batch)  # None decodes before all have been prefilled, so every timed pass is full.
+        for sequence in sequences:
+            runtime.extend(sequence, (), decode_draws(steps, repeat) - 1)
+        _collect(runtime, batch * WARM_UP_STEPS)
         tick()
         for _ in range(repeat):
             began = perf_counter()
@@ -76,12 +79,12 @@ def _random_prompts(runtime: Runtime, count: int, tokens: int) -> list[list[int]
 
 
 @contextmanager
-def _running(runtime: Runtime, prompts: list[list[int]], limit: int) -> Iterator[None]:
+def _running(runtime: Runtime, prompts: list[list[int]], limit: int) -> Iterator[list[Sequence]]:
     sequences: list[Sequence] = []
     try:
         for seed, prompt in enumerate(prompts):
             sequences.append(runtime.add(prompt, replace(SAMPLING, seed=seed), limit))
-        yield
+        yield sequences
     finally:
         for sequence in sequences:
             runtime.release(sequence)

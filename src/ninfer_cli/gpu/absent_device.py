@@ -43,6 +43,9 @@ class AbsentDevice:
     def pinned(self, size: int) -> Bytes:
         return np.zeros(size, np.uint8)
 
+    def mapped(self, size: int) -> Pointer:
+        return NULL
+
     def upload(self, target: Pointer, source: Bytes) -> None:
         """There is no memory to write."""
 

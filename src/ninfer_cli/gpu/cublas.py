@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.errors import GpuError, NinferError
 from ninfer_cli.gpu.device import Gemm
 from ninfer_cli.gpu.toolchain import INSTALL_HINT
 
@@ -45,7 +45,7 @@ class Cublas:
                 *(COMPUTE_FP32, DEFAULT_ALGORITHM),
             )
         except self._library.CUBLASError as error:
-            raise NinferError(f"the GPU failed: {error}") from error
+            raise GpuError(f"the GPU failed: {error}") from error
 
     def close(self) -> None:
         with suppress(self._library.CUBLASError):  # as it does on a lost GPU

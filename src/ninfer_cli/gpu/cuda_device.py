@@ -10,7 +10,7 @@ from weakref import WeakSet
 
 import numpy as np
 
-from ninfer_cli.base.errors import NinferError, NoGpuError
+from ninfer_cli.base.errors import GpuError, NinferError, NoGpuError
 from ninfer_cli.base.progress import Progress, silent
 from ninfer_cli.gpu.compiler import compiler_version
 from ninfer_cli.gpu.cublas import Cublas
@@ -40,7 +40,7 @@ def _on_device(
             self._cuda.runtime.setDevice(self._index)
             return method(self, *args, **kwargs)
         except (self._cuda.runtime.CUDARuntimeError, self._cuda.driver.CUDADriverError) as error:
-            raise NinferError(f"the GPU failed: {error}") from error
+            raise GpuError(f"the GPU failed: {error}") from error
 
     return guarded
 
@@ -101,6 +101,15 @@ class CudaDevice:
         memory = self._cuda.PinnedMemoryPointer(self._cuda.PinnedMemory(size), 0)
         self._held.append(memory)
         return np.frombuffer(memory, np.uint8, size)
+
+    @_on_device
+    def mapped(self, size: int) -> Pointer:
+        try:
+            memory = self._cuda.PinnedMemory(size, self._cuda.runtime.hostAllocMapped)
+        except self._cuda.runtime.CUDARuntimeError as error:
+            raise NinferError(f"{size:,} bytes of host memory cannot be pinned; lower --host-cache-mib") from error
+        self._held.append(memory)
+        return Pointer(memory.ptr)  # 64-bit CUDA gives both sides one address space
 
     @_on_device
     def upload(self, target: Pointer, source: Bytes) -> None:

@@ -120,6 +120,9 @@ class Device(Protocol):
     def pinned(self, size: int) -> Bytes:
         """Host memory for `upload` and `download`."""
 
+    def mapped(self, size: int) -> Pointer:
+        """Pinned host memory, at the address by which kernels reach it."""
+
     def upload(self, target: Pointer, source: Bytes) -> None:
         """`source` must stay unchanged until a later mark is reached."""
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from ninfer_cli.base.errors import NinferError, NoGpuError
+from ninfer_cli.base.errors import GpuError, NinferError, NoGpuError
 from ninfer_cli.gpu.device import Card
 from ninfer_cli.gpu.tiers import TIERS, nearest_tier
 from ninfer_cli.gpu.toolchain import INSTALL_HINT
@@ -69,5 +69,5 @@ def checked(result: Sequence[Any]) -> list[Any]:
     """The values that follow the status in what a binding returns."""
     status, *values = result
     if status != 0:
-        raise NinferError(f"the GPU failed: {status.name}")
+        raise GpuError(f"the GPU failed: {status.name}")
     return values

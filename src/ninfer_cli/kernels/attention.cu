@@ -1,12 +1,12 @@
 // Causal flash attention over the paged cache, for prefill and decode alike.
 //
 // Parameters: HEADS, KV_HEADS, HEAD_SIZE, KV, GATED, ROW_WARPS, KEYS (in a tile), DEPTH.
-// Grid: (KV heads * splits, row blocks, spans).
+// Grid: (KV heads, row blocks, parts).
 //
 // A *row* is one query head of one token; the heads that share a KV head are neighbouring rows, so a decode step reads
 // each key once. ROW_WARPS warps take 16 rows each, and KEY_WARPS warps divide each tile's keys. Tiles of keys and of
-// values take turns in attention_ring.cuh. With more than one split, blocks divide the context and leave partial
-// results for attention_merge.cu.
+// values take turns in attention_ring.cuh. Where a span has several parts, they divide its context and leave
+// partial results for attention_merge.cu.
 
 #include "attention_partial.cuh"
 #include "attention_ring.cuh"
@@ -118,30 +118,32 @@ __device__ inline void gather_key_warps(Softmax& softmax, Shared& shared) {
 
 // Sets the scores of keys that lie after a row's own token to minus infinity.
 __device__ inline void hide_future(float (&scores)[SCORE_FRAGMENTS][4], int first_key, const int (&positions)[2]) {
-  const float minus_infinity = __uint_as_float(0xff800000u);
 #pragma unroll
   for (int i = 0; i < SCORE_FRAGMENTS; ++i) {
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const int key = first_key + i * MMA_COLUMNS + lane_index() % QUAD * 2 + j % 2;
-      scores[i][j] = key > positions[j / 2] ? minus_infinity : scores[i][j];
+      scores[i][j] = key > positions[j / 2] ? minus_infinity() : scores[i][j];
     }
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    attention(const Span* spans, const int* page_starts, const int* pages, const operand* queries, const bf16* gates,
-              int stride, const KV::Page* cache, float scale, Partial* partials, bf16* output) {
+    attention(const Span* spans, const Reach* reaches, int extra_parts, int longest, const int* tables,
+              const operand* queries, const bf16* gates, int stride, const KV::Page* cache, float scale,
+              Partial* partials, bf16* output) {
   release_next_kernel();
   Shared& shared = shared_memory<Shared>();
-  const Span span = spans[blockIdx.z];
-  const int* own_pages = pages + page_starts[blockIdx.z];
-  const int kv_head = blockIdx.x % KV_HEADS;
-  const int split = blockIdx.x / KV_HEADS;
-  const int splits = gridDim.x / KV_HEADS;
+  const Division division = {reaches, extra_parts, longest};
+  const int span_index = division.span_of(blockIdx.z, gridDim.z - extra_parts);
+  const Span span = spans[span_index];
+  const int* own_pages = tables + reaches[span_index].pages_at;
+  const int kv_head = blockIdx.x;
+  const int split = blockIdx.z - division.first_part(span_index);
+  const int splits = division.splits(span_index);
   const int first_row = (gridDim.y - 1 - blockIdx.y) * BLOCK_ROWS;  // the longest blocks start first
   const int rows = min(BLOCK_ROWS, span.tokens * GROUP - first_row);
-  if (rows <= 0) {
+  if (rows <= 0 || split >= splits) {
     wait_for_previous_kernel();
     return;
   }
@@ -218,10 +220,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
     const float sum = sum_lanes<QUAD>(softmax.sums[side]);
-    const u64 token = span.first_row + (first_row + own_rows[side]) / GROUP;
+    const int own_token = (first_row + own_rows[side]) / GROUP;
+    const u64 token = span.first_row + own_token;
     const int head = kv_head * GROUP + (first_row + own_rows[side]) % GROUP;
     if (own_rows[side] < rows && splits > 1) {
-      Partial& partial = partials[(token * HEADS + head) * splits + split];
+      Partial& partial = partials[division.partial_index(blockIdx.z, own_token, head)];
       partial.largest = softmax.largest[side];
       partial.sum = sum;
       if (tiles > 0) {

@@ -1,11 +1,12 @@
 // Joins the partial results of attention.cu and applies the gate.
 //
-// Parameters: HEADS, KV_HEADS, HEAD_SIZE, GATED, WARP_SPLITS (the most that a warp takes).
-// Grid: (heads, tokens). Warps divide the splits, and a lane takes eight values.
+// Parameters: HEADS, KV_HEADS, HEAD_SIZE, GATED.
+// Grid: (heads, the longest span's tokens, spans). Warps divide the splits, and a lane takes eight values.
 
 #include "attention_partial.cuh"
 
 constexpr int WARPS = THREADS / WARP;
+constexpr int WARP_SPLITS = ceil_div(MOST_SPLITS, WARPS);
 
 struct Shared {
   float values[WARPS][HEAD_SIZE];
@@ -15,12 +16,20 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    attention_merge(const Partial* partials, int splits, const bf16* gates, int stride, bf16* output) {
+    attention_merge(const Span* spans, const Reach* reaches, int extra_parts, const Partial* partials,
+                    const bf16* gates, int stride, bf16* output) {
   release_next_kernel();
-  wait_for_previous_kernel();
   Shared& shared = shared_memory<Shared>();
+  const Division division = {reaches, extra_parts, int(gridDim.y)};
+  const Span span = spans[blockIdx.z];
+  const int first_part = division.first_part(blockIdx.z);
+  const int splits = division.splits(blockIdx.z);
+  wait_for_previous_kernel();
+  if (splits == 1 || blockIdx.y >= span.tokens) {
+    return;
+  }
   const int head = blockIdx.x;
-  const u64 token = blockIdx.y;
+  const u64 token = span.first_row + blockIdx.y;
   const int column = min(lane_index() * VECTOR, HEAD_SIZE - VECTOR);
   const bool writes = threadIdx.x < HEAD_SIZE;
   const float gate = GATED && writes ? sigmoid(to_float(gates[token * stride + head * HEAD_SIZE + threadIdx.x])) : 1.0f;
@@ -33,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
   for (int i = 0; i < WARP_SPLITS; ++i) {
     const int split = i * WARPS + warp_index();
-    const Partial& partial = partials[(token * HEADS + head) * splits + min(split, splits - 1)];
+    const Partial& partial = partials[division.partial_index(first_part + min(split, splits - 1), blockIdx.y, head)];
     values[i] = Vector::load(partial.values + column);
     largest[i] = partial.largest;
     sums[i] = split < splits ? partial.sum : 0.0f;

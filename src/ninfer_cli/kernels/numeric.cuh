@@ -195,6 +195,10 @@ __device__ inline Value running_sum(Value value) {
   return value;
 }
 
+__device__ inline float minus_infinity() {
+  return __uint_as_float(0xff800000u);
+}
+
 // Combines the values of a whole block. Another barrier must come before `room` is used again.
 template <class Value, int WARPS, class Combine>
 __device__ inline Value reduce_block(Value value, Value (&room)[WARPS], Combine combine) {

@@ -9,6 +9,8 @@
 constexpr int PAGE_TOKENS = 64;
 constexpr int LAST_SAMPLED = -1;
 constexpr int NOT_FINITE = -2;
+constexpr int NO_MASK = -1;
+constexpr int NO_ODDS = -1;
 
 // One sequence's share of the pass.
 struct __align__(16) Span {
@@ -16,6 +18,12 @@ struct __align__(16) Span {
   int tokens;
   int start;  // tokens already in the caches
   int slot;
+};
+
+// A span's context. One more follows the last span's, with a share of 1.
+struct Reach {
+  int pages_at;        // where its pages are listed in the pass's *tables*, an array of ints
+  float share_before;  // of all the pass's keys, that of the spans before it
 };
 
 // One row of the activations.
@@ -37,4 +45,13 @@ struct Draw {
   float min_p;
   float presence_penalty;
   float frequency_penalty;
+  int mask_at;  // these two are places in the tables
+  int biases_at;
+  int biases;
+  int top_logprobs;
+};
+
+struct Bias {
+  int id;
+  float value;
 };

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +24,12 @@ LAST_SAMPLED = -1
 NOT_FINITE = -2
 """As a result: the logits held a NaN or an infinity."""
 
+MAX_BIASES = 1024
+MAX_TOP_LOGPROBS = 20
+
+Mask: TypeAlias = NDArray[np.uint32]
+"""Bit `id % 32` of word `id // 32` allows an id. It covers every public id, and allows at least one."""
+
 
 @dataclass(frozen=True)
 class Span:
@@ -38,6 +45,8 @@ class Span:
     """Whether to draw the token that follows."""
     positions: NDArray[np.int32] | None = None
     """[3, tokens]: time, height and width for M-RoPE. By default all three are the token's index."""
+    mask: Mask | None = None
+    """The ids that its draw may take. By default, all."""
 
 
 Batch = Sequence[Span]
@@ -48,8 +57,8 @@ Batch = Sequence[Span]
 class Sampling:
     """How a slot's tokens are drawn. In order:
 
-    1. Ids from `Limits.public_tokens` up are left out.
-    2. An id drawn n > 0 times in this slot loses `presence_penalty + n * frequency_penalty`.
+    1. Ids from `Limits.public_tokens` up are left out, and so are those that the span's mask forbids.
+    2. An id drawn n > 0 times in this slot loses `presence_penalty + n * frequency_penalty`. Then its bias is added.
     3. The `top_k` best stay (0: all). Of equal scores the lower id is the better. At temperature 0 the best wins.
     4. An id's weight is `exp((score - best) / temperature)`. Those under `min_p` go.
     5. An id stays if the ids better than it hold less than `top_p` of the weight that step 3 left. The best stays.
@@ -65,6 +74,19 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     seed: int = 0
+    biases: tuple[tuple[int, float], ...] = ()
+    """At most `MAX_BIASES` different public ids, each with a finite value."""
+    top_logprobs: int | None = None
+    """How many of the best ids the `Odds` of each draw list, up to `MAX_TOP_LOGPROBS`. None asks for no odds."""
+
+
+class Odds(NamedTuple):
+    """Natural logarithms of a softmax over the scores after step 2 of `Sampling`, at its temperature (1 for 0)."""
+
+    log_probability: float
+    """Of the token drawn."""
+    best: tuple[tuple[int, float], ...]
+    """Ids with theirs, the best first. Masked ones are left out."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +101,8 @@ class Limits:
     """Ids below this may be sampled."""
     kv_dtype: str = "bf16"
     """One of `KV_DTYPES`."""
+    span_pages: int | None = None
+    """The most pages of one span, if that is fewer than all."""
 
 
 def check_kv_dtype(kv_dtype: str, head_size: int) -> None:

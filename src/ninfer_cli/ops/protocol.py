@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.base.progress import Progress
-from ninfer_cli.ops.batch import Batch, Sampling, Span
+from ninfer_cli.ops.batch import Batch, Odds, Sampling, Span
 
 Floats: TypeAlias = NDArray[np.float32]
 
@@ -151,7 +151,20 @@ class Baseline:
     span: Span
 
 
-class Backend(Ops, Protocol):
+class Copier(Protocol):
+    """Copies that are queued in order with the passes. The host's pages are numbered after the device's."""
+
+    def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """No page is both."""
+
+    def save_state(self, slot: int, pages: Sequence[int]) -> None:
+        """Write a slot's recurrent state over pages: as few as hold its share of `MemoryPlan.state`."""
+
+    def load_state(self, slot: int, pages: Sequence[int]) -> None:
+        """The reverse, into any slot."""
+
+
+class Backend(Ops, Copier, Protocol):
     """What the engine drives. It is made with its `Limits`."""
 
     @property
@@ -165,11 +178,11 @@ class Backend(Ops, Protocol):
     def plan(self, model: Model) -> MemoryPlan:
         """Count the memory that the model needs. Nothing large is read or allocated."""
 
-    def start(self, pages: int, progress: Progress) -> None:
-        """Allocate for the planned model, with this many KV pages, and load its weights."""
+    def start(self, pages: int, progress: Progress, host_pages: int = 0) -> None:
+        """Allocate for the planned model and load its weights. Host pages serve only as the ends of copies."""
 
-    def open_slot(self, slot: int, sampling: Sampling) -> None:
-        """Give a slot to a new sequence: set its sampling and forget the tokens drawn in it.
+    def open_slot(self, slot: int, sampling: Sampling, drawn: Sequence[int] = ()) -> None:
+        """Give a slot to a sequence: set its sampling, and the tokens that count as drawn in it.
 
         A pass of its previous user may still be queued.
         """
@@ -180,6 +193,9 @@ class Backend(Ops, Protocol):
         Results are read in order, perhaps more than once, and at most two passes are unread at a time. Only public
         ids count towards `NOT_FINITE`, and the `LAST_SAMPLED` that follows it is some harmless id.
         """
+
+    def odds(self) -> Callable[[], list[Odds | None]]:
+        """Follows `submit` at once, and is read with it: for each span that samples, odds if its slot asks for them."""
 
     def logits(self, batch: Batch) -> Floats:
         """Run a pass that samples nothing, and return [tokens, vocabulary] logits, unmasked."""

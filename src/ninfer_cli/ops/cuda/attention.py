@@ -20,7 +20,8 @@ PREPARE_WARPS = 4
 WIDE_PREPARE_TOKENS = 256
 """From here on there are enough tokens to fill the GPU, and a warp takes several heads with one set of sines."""
 MERGE_WARPS = 8
-MERGE_WARP_SPLITS = 5
+MOST_SPLITS = 40
+"""As in `kernels/attention_partial.cuh`."""
 PARTIAL_HEADER_BYTES = 16
 
 
@@ -132,24 +133,29 @@ class AttentionLayer:
         schedule = self._routes.pick(AttentionOperation(self._geometry, rows <= DECODE_ROWS), shape.spans)
         row_blocks = ceil_div(rows, schedule.row_warps * MMA_ROWS)
         wanted_blocks = workspace.card.multiprocessors * schedule.blocks_per_multiprocessor
-        splits = min(
-            max(wanted_blocks // (spec.kv_heads * row_blocks * shape.spans), 1), MERGE_WARPS * MERGE_WARP_SPLITS
+        wave = wanted_blocks // (spec.kv_heads * row_blocks)
+        extra_parts = (min(max(wave // shape.spans, 1), MOST_SPLITS) - 1) * shape.spans
+        if shape.uneven and rows <= DECODE_ROWS and wave < 2 * shape.spans:
+            extra_parts = wave
+        partial_rows = (
+            wanted_blocks * schedule.row_warps * MMA_ROWS + workspace.limits.slots * spec.kv_heads * DECODE_ROWS
         )
-        partial_bytes = spec.head_size * FP32_BYTES + PARTIAL_HEADER_BYTES
-        partials = workspace.scratch("partials", wanted_blocks * schedule.row_warps * MMA_ROWS * partial_bytes)
+        partials = workspace.scratch("partials", partial_rows * (spec.head_size * FP32_BYTES + PARTIAL_HEADER_BYTES))
 
         output = workspace.rows("mixed", shape.tokens, query.width)
         gates = NULL if gate is None else gate.pointer
         workspace.launch(
             _attention_kernel(self._geometry, gate is not None, schedule),
-            (spec.kv_heads * splits, row_blocks, shape.spans),
-            *(inputs.spans, inputs.page_starts, inputs.pages, query.pointer, gates, query.stride),
+            (spec.kv_heads, row_blocks, shape.spans + extra_parts),
+            *(inputs.spans, inputs.reaches, extra_parts, shape.longest, inputs.tables),
+            *(query.pointer, gates, query.stride),
             *(self.cache.pointer, log2(e) / sqrt(spec.head_size), partials, output.pointer),
         )
-        if splits > 1:
-            kernel = _merge_kernel(self._geometry, gate is not None)
+        if extra_parts:
             workspace.launch(
-                kernel, (spec.heads, shape.tokens, 1), partials, splits, gates, query.stride, output.pointer
+                _merge_kernel(self._geometry, gate is not None),
+                (spec.heads, shape.longest, shape.spans),
+                *(inputs.spans, inputs.reaches, extra_parts, partials, gates, query.stride, output.pointer),
             )
         return output
 
@@ -200,5 +206,4 @@ def _attention_kernel(geometry: _Geometry, gated: bool, schedule: AttentionSched
 @cache
 def _merge_kernel(geometry: _Geometry, gated: bool) -> Kernel:
     shared_bytes = MERGE_WARPS * (geometry.head_size + 2) * FP32_BYTES
-    parameters = {**geometry.parameters, "GATED": gated, "WARP_SPLITS": MERGE_WARP_SPLITS}
-    return Kernel.of("attention_merge", MERGE_WARPS * WARP, shared_bytes, **parameters)
+    return Kernel.of("attention_merge", MERGE_WARPS * WARP, shared_bytes, **geometry.parameters, GATED=gated)

@@ -7,8 +7,8 @@ import numpy as np
 from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import NULL, Bytes, Device, Pointer
-from ninfer_cli.ops.batch import Batch, Limits, Sampling, Span
-from ninfer_cli.ops.cuda import matrices
+from ninfer_cli.ops.batch import Batch, Limits, Odds, Sampling, Span
+from ninfer_cli.ops.cuda import copier, matrices
 from ninfer_cli.ops.cuda.attention import AttentionLayer
 from ninfer_cli.ops.cuda.delta import DeltaLayer
 from ninfer_cli.ops.cuda.graphs import Graphs
@@ -18,7 +18,7 @@ from ninfer_cli.ops.cuda.matrices import Matrix
 from ninfer_cli.ops.cuda.projection import Hidden, Norm, Projections
 from ninfer_cli.ops.cuda.projection_routes import BANDS, BLOCK_TOKENS
 from ninfer_cli.ops.cuda.routes import Routes, Table
-from ninfer_cli.ops.cuda.sampling import Sampler
+from ninfer_cli.ops.cuda.sampling import Sampler, read_odds
 from ninfer_cli.ops.cuda.scoring import ScoredRows, Scorer, read_scores
 from ninfer_cli.ops.cuda.workspace import Rows, Workspace
 from ninfer_cli.ops.protocol import Attention, Baseline, DeltaNet, Floats, MemoryPlan, Model, Scores
@@ -33,6 +33,8 @@ class CudaBackend:
     _scorer: Scorer
     _loader: Loader
     _mailbox: Mailbox
+    _copier: copier.Copier
+    _submitted: PassShape
     _inputs: Inputs
     """Of the pass that is being launched."""
 
@@ -97,6 +99,7 @@ class CudaBackend:
             for shape in self._extreme_shapes():
                 hidden = self._forward((), NULL, shape)
                 self._draw(hidden)
+                self._sampler.weigh(self._inputs)
                 self._projections.logits(hidden, model.head, 0, min(shape.tokens, LOGITS_ROWS))
                 streams.append(hidden)
             # Slices of logits take the room that the layers' projections need anyway.
@@ -111,18 +114,28 @@ class CudaBackend:
             free=self.device.free_bytes(),
         )
 
-    def start(self, pages: int, progress: Progress) -> None:
+    def start(self, pages: int, progress: Progress, host_pages: int = 0) -> None:
         self.workspace.allocate(pages)
         self._mailbox = Mailbox(self.device, self.workspace.limits, pages)
-        self.device.load([*self.workspace.kernels, *self._loader.kernels], progress)
+        self.device.load([*self.workspace.kernels, *self._loader.kernels, copier.KERNEL], progress)
+        self._copier = copier.Copier(self.workspace, pages, host_pages)
         self._loader.run(self.device, self._staging(), progress)
 
-    def open_slot(self, slot: int, sampling: Sampling) -> None:
+    def open_slot(self, slot: int, sampling: Sampling, drawn: Sequence[int] = ()) -> None:
         self._mailbox.samplings[slot] = sampling
-        self._sampler.forget(slot)
+        self._sampler.set_counts(slot, drawn if sampling.presence_penalty or sampling.frequency_penalty else ())
+
+    def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        self._copier.copy_pages(sources, targets)
+
+    def save_state(self, slot: int, pages: Sequence[int]) -> None:
+        self._copier.save_state(slot, pages)
+
+    def load_state(self, slot: int, pages: Sequence[int]) -> None:
+        self._copier.load_state(slot, pages)
 
     def submit(self, batch: Batch) -> Callable[[], list[int]]:
-        shape = PassShape.of(batch)
+        self._submitted = shape = PassShape.of(batch)
         self._mailbox.send(batch, shape)
 
         def launch() -> None:
@@ -133,6 +146,11 @@ class CudaBackend:
         else:
             self._graphs.run(shape, launch)
         return self._mailbox.receive(self._sampler.results, shape.draws)
+
+    def odds(self) -> Callable[[], list[Odds | None]]:
+        inputs = Inputs.at(self._mailbox.pointer, self._submitted)
+        read = self._mailbox.receive_odds(self._sampler.weigh(inputs), inputs.shape.draws)
+        return lambda: read_odds(read())
 
     def logits(self, batch: Batch) -> Floats:
         shape, head = PassShape.of(batch), self._model.head
@@ -180,7 +198,7 @@ class CudaBackend:
             yield PassShape(1, tokens, tokens, 1)
         for spans in dict.fromkeys(min(width, limits.slots) for width in BANDS):
             if spans > 1:
-                yield PassShape(spans, spans, 1, spans)
+                yield PassShape(spans, spans, 1, spans, uneven=True)
 
     def _forward(self, batch: Batch, inputs: Pointer, shape: PassShape) -> Hidden:
         self._inputs = Inputs.at(inputs, shape)

@@ -5,17 +5,27 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ninfer_cli.artifact.formats import round_up
 from ninfer_cli.gpu.device import Bytes, Device, Pointer
-from ninfer_cli.ops.batch import PAGE_TOKENS, Batch, Limits, Sampling, Span
+from ninfer_cli.ops.batch import MAX_BIASES, MAX_TOP_LOGPROBS, PAGE_TOKENS, Batch, Limits, Sampling, Span
 
 SPAN = struct.Struct("<4i")
-DRAW = struct.Struct("<Q3i5f")
+REACH = struct.Struct("<if")
+DRAW = struct.Struct("<Q3i5f4i")
 TOKEN = struct.Struct("<6i")
 INT = struct.Struct("<i")
 ROW_SCORE = np.dtype([("log_probability", "<f4"), ("best_id", "<i4"), ("log_total", "<f4"), ("divergence", "<f4")])
 """What comes back for a target; see `kernels/scores.cuh`."""
+BIAS = np.dtype([("id", "<i4"), ("value", "<f4")])
+ODDS = np.dtype(
+    [("own", "<f4"), ("listed", "<i4"), ("ids", "<i4", MAX_TOP_LOGPROBS), ("theirs", "<f4", MAX_TOP_LOGPROBS)]
+)
+"""What comes back for a draw; see `kernels/sample_odds.cu`."""
+NO_MASK = NO_ODDS = -1
+MASK_WORD_BITS = 32
+UNEVEN_TOKENS = 2048
 TURNS = 4
 """Passes whose host buffers may be in use at once."""
 SMALLEST_TEMPERATURE = 1e-30
@@ -31,21 +41,25 @@ class PassShape:
     longest: int
     draws: int
     targets: int = 0
+    uneven: bool = False
+    """Whether one context is `UNEVEN_TOKENS` longer than twice their mean."""
 
     @classmethod
     def of(cls, batch: Batch, targets: int = 0) -> "PassShape":
         lengths = [len(span.tokens) for span in batch]
-        return cls(len(batch), sum(lengths), max(lengths), sum(span.sample for span in batch), targets)
+        starts = [span.start for span in batch]
+        uneven = max(starts) > 2 * sum(starts) / len(batch) + UNEVEN_TOKENS
+        return cls(len(batch), sum(lengths), max(lengths), sum(span.sample for span in batch), targets, uneven)
 
     def offsets(self) -> list[int]:
-        """Where each field of `Inputs` starts. Pages come last, as only their number depends on the context."""
+        """Where each field of `Inputs` starts. The tables come last, as only their size varies within a shape."""
         sizes = (
             self.spans * SPAN.size,
             self.draws * DRAW.size,
             self.tokens * TOKEN.size,
             self.draws * INT.size,
             self.targets * INT.size,
-            self.spans * INT.size,
+            (self.spans + 1) * REACH.size,
         )
         offsets = [0]
         for size in sizes:
@@ -63,8 +77,9 @@ class Inputs:
     tokens: Pointer
     drawn_rows: Pointer
     targets: Pointer
-    page_starts: Pointer
-    pages: Pointer
+    reaches: Pointer
+    tables: Pointer
+    """Each span's pages, and each draw's mask and biases."""
 
     @classmethod
     def at(cls, base: Pointer, shape: PassShape) -> "Inputs":
@@ -75,7 +90,20 @@ class Inputs:
 class _Turn:
     inputs: Bytes
     results: Bytes
+    odds: Bytes
     wait: Callable[[], None] = lambda: None
+
+
+@dataclass
+class _Tables:
+    ints: NDArray[np.int32]
+    used: int = 0
+
+    def append(self, values: NDArray[np.int32]) -> int:
+        """Returns where they start."""
+        start, self.used = self.used, self.used + len(values)
+        self.ints[start : self.used] = values
+        return start
 
 
 class Mailbox:
@@ -83,36 +111,41 @@ class Mailbox:
 
     def __init__(self, device: Device, limits: Limits, pages: int) -> None:
         largest = PassShape(limits.slots, limits.pass_tokens, limits.pass_tokens, limits.slots, limits.pass_tokens)
-        size = round_up(largest.offsets()[-1] + limits.slots * pages * INT.size, SPAN.size)
+        self._mask_words = -(-limits.public_tokens // MASK_WORD_BITS)
+        slot_ints = min(limits.span_pages or pages, pages) + self._mask_words + MAX_BIASES * BIAS.itemsize // INT.size
+        size = round_up(largest.offsets()[-1] + limits.slots * slot_ints * INT.size, SPAN.size)
         self.pointer = device.allocate(size)
         self.samplings = [Sampling()] * limits.slots
         self._device = device
         self._public_tokens = limits.public_tokens
-        hosts = device.pinned(TURNS * (size + limits.pass_tokens * ROW_SCORE.itemsize)).reshape(TURNS, -1)
-        self._turns = [_Turn(host[:size], host[size:]) for host in hosts]
+        odds = size + limits.pass_tokens * ROW_SCORE.itemsize
+        hosts = device.pinned(TURNS * (odds + limits.slots * ODDS.itemsize)).reshape(TURNS, -1)
+        self._turns = [_Turn(host[:size], host[size:odds], host[odds:]) for host in hosts]
 
     def send(self, batch: Batch, shape: PassShape, target_ids: Sequence[int] = ()) -> None:
         self._turns.append(self._turns.pop(0))
         turn = self._turns[-1]
         turn.wait()
         host = turn.inputs
-        spans, draws, tokens, drawn_rows, targets, page_starts, pages = shape.offsets()
+        spans, draws, tokens, drawn_rows, targets, reaches, tables_at = shape.offsets()
         if shape.targets:
             host[targets:].view(np.int32)[: shape.targets] = target_ids
-        row = draw = page = 0
+        tables = _Tables(host[tables_at:].view(np.int32))
+        all_keys = shape.tokens + sum(span.start for span in batch)
+        row = draw = keys = 0
         for index, span in enumerate(batch):
             length = len(span.tokens)
             SPAN.pack_into(host.data, spans + index * SPAN.size, row, length, span.start, span.slot)
             _write_tokens(host, tokens + row * TOKEN.size, span)
-            INT.pack_into(host.data, page_starts + index * INT.size, page)
-            host[pages:].view(np.int32)[page : page + len(span.pages)] = span.pages
-            page += len(span.pages)
+            REACH.pack_into(host.data, reaches + index * REACH.size, tables.append(span.pages), keys / all_keys)
+            keys += span.start + length
             row += length
             if span.sample:
-                DRAW.pack_into(host.data, draws + draw * DRAW.size, *self._draw(span))
+                DRAW.pack_into(host.data, draws + draw * DRAW.size, *self._draw(span, tables))
                 INT.pack_into(host.data, drawn_rows + draw * INT.size, row - 1)
                 draw += 1
-        self._device.upload(self.pointer, host[: pages + page * INT.size])
+        REACH.pack_into(host.data, reaches + len(batch) * REACH.size, 0, 1.0)
+        self._device.upload(self.pointer, host[: tables_at + tables.used * INT.size])
 
     def receive(self, results: Pointer, count: int) -> Callable[[], list[int]]:
         """As `receive_bytes`, for `count` ints."""
@@ -121,11 +154,16 @@ class Mailbox:
 
     def receive_bytes(self, results: Pointer, size: int) -> Callable[[], Bytes]:
         """Ends the pass that `send` began. The result waits for it, and gives bytes that a later pass overwrites."""
-        turn = self._turns[-1]
-        host = turn.results[:size]
-        if size:
-            self._device.download(host, results)
-        wait = turn.wait = self._device.mark()
+        return self._receive(self._turns[-1].results[:size], results)
+
+    def receive_odds(self, odds: Pointer, draws: int) -> Callable[[], Bytes]:
+        """May follow `receive`."""
+        return self._receive(self._turns[-1].odds[: draws * ODDS.itemsize], odds)
+
+    def _receive(self, host: Bytes, source: Pointer) -> Callable[[], Bytes]:
+        if host.size:
+            self._device.download(host, source)
+        wait = self._turns[-1].wait = self._device.mark()
 
         def read() -> Bytes:
             wait()
@@ -133,7 +171,7 @@ class Mailbox:
 
         return read
 
-    def _draw(self, span: Span) -> tuple[float, ...]:
+    def _draw(self, span: Span, tables: _Tables) -> tuple[float, ...]:
         sampling = self.samplings[span.slot]
         return (
             sampling.seed % 2**64,
@@ -145,6 +183,10 @@ class Mailbox:
             sampling.min_p,
             sampling.presence_penalty,
             sampling.frequency_penalty,
+            NO_MASK if span.mask is None else tables.append(span.mask[: self._mask_words].view(np.int32)),
+            tables.append(np.array(list(sampling.biases), BIAS).view(np.int32)) if sampling.biases else 0,
+            len(sampling.biases),
+            NO_ODDS if sampling.top_logprobs is None else sampling.top_logprobs,
         )
 
 

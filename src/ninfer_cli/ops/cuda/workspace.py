@@ -59,8 +59,8 @@ class Workspace:
         """How many library products have been asked for."""
         self._weights: list[Buffer] = []
         self._constants: list[tuple[Buffer, Bytes]] = []
-        self._states: list[Buffer] = []
-        self._pages: list[Buffer] = []
+        self.state_buffers: list[Buffer] = []
+        self.page_buffers: list[Buffer] = []
         self._scratch: dict[str, Buffer] = {}
 
     def weights(self, size: int) -> Buffer:
@@ -73,13 +73,13 @@ class Workspace:
         return self._constants[-1][0]
 
     def state(self, slot_bytes: int) -> Buffer:
-        self._states.append(Buffer(slot_bytes * self.limits.slots))
-        return self._states[-1]
+        self.state_buffers.append(Buffer(slot_bytes * self.limits.slots))
+        return self.state_buffers[-1]
 
     def pages(self, page_bytes: int) -> Buffer:
         """The buffer's size is that of one page."""
-        self._pages.append(Buffer(page_bytes))
-        return self._pages[-1]
+        self.page_buffers.append(Buffer(page_bytes))
+        return self.page_buffers[-1]
 
     def scratch(self, name: str, size: int) -> Pointer:
         """Memory that starts as zeros and is shared by all who use this name."""
@@ -122,11 +122,11 @@ class Workspace:
 
     @property
     def state_bytes(self) -> int:
-        return _total(self._states)
+        return _total(self.state_buffers)
 
     @property
     def page_bytes(self) -> int:
-        return _total(self._pages)
+        return _total(self.page_buffers)
 
     @property
     def scratch_bytes(self) -> int:
@@ -135,8 +135,8 @@ class Workspace:
     def allocate(self, pages: int) -> None:
         """Buffers of one kind share an allocation, since the driver rounds each one up to megabytes."""
         self._allocate_together(self._weights)
-        self._allocate_together(self._states)
-        for buffer in self._pages:
+        self._allocate_together(self.state_buffers)
+        for buffer in self.page_buffers:
             buffer.pointer = self.device.allocate(buffer.size * pages)
         for buffer in self._scratch.values():
             buffer.pointer = self.device.allocate(buffer.size)
@@ -145,7 +145,7 @@ class Workspace:
 
     def clear_states(self) -> None:
         """For passes that start in the middle of a sequence which never ran."""
-        for buffer in self._states:
+        for buffer in self.state_buffers:
             self.device.clear(buffer.pointer, buffer.size)
 
     def _allocate_together(self, buffers: list[Buffer]) -> None:

@@ -8,13 +8,13 @@ import numpy as np
 
 from ninfer_cli.artifact.parameter import Parameter, Part
 from ninfer_cli.base.progress import Progress
-from ninfer_cli.ops.batch import LAST_SAMPLED, NOT_FINITE, Batch, Limits, Sampling, Span
+from ninfer_cli.ops.batch import LAST_SAMPLED, NOT_FINITE, Batch, Limits, Odds, Sampling, Span
 from ninfer_cli.ops.protocol import Attention, Baseline, DeltaNet, Floats, MemoryPlan, Model, Scores
 from ninfer_cli.ops.reference.attention import AttentionLayer
 from ninfer_cli.ops.reference.delta import DeltaLayer
 from ninfer_cli.ops.reference.functions import FLOAT_BYTES, rms_norm, sigmoid, silu, span_rows
 from ninfer_cli.ops.reference.host_memory import free_host_bytes
-from ninfer_cli.ops.reference.sampling import draw
+from ninfer_cli.ops.reference.sampling import draw, odds
 from ninfer_cli.ops.reference.scoring import score_row
 
 LIVE_ACTIVATIONS = 4
@@ -53,17 +53,19 @@ class Hidden:
 class Sampler:
     """What a slot remembers of its draws."""
 
-    def __init__(self, sampling: Sampling, public_tokens: int) -> None:
+    def __init__(self, sampling: Sampling, public_tokens: int, drawn: Sequence[int]) -> None:
         self.sampling = sampling
-        self.counts = np.zeros(public_tokens, np.int32)
+        self.counts = np.bincount(np.array(drawn, int), minlength=public_tokens)
         self.last = 0
 
-    def draw(self, logits: Floats, position: int) -> int:
-        token = draw(logits, self.counts, self.sampling, position)
-        if token != NOT_FINITE:
-            self.counts[token] += 1
-            self.last = token
-        return token
+    def draw(self, logits: Floats, span: Span) -> tuple[int, Odds | None]:
+        token = draw(logits, self.counts, self.sampling, span.start + len(span.tokens), span.mask)
+        if token == NOT_FINITE:
+            return token, None
+        own = None if self.sampling.top_logprobs is None else odds(logits, self.counts, self.sampling, token, span.mask)
+        self.counts[token] += 1
+        self.last = token
+        return token, own
 
 
 class ReferenceBackend:
@@ -80,6 +82,7 @@ class ReferenceBackend:
         self._attention_layers: list[AttentionLayer] = []
         self._delta_layers: list[DeltaLayer] = []
         self._samplers: dict[int, Sampler] = {}
+        self._odds: list[Odds | None] = []
 
     def matrix(self, *parameters: Parameter) -> Matrix:
         self._widest = max(self._widest, sum(parameter.shape[0] for parameter in parameters))
@@ -147,8 +150,8 @@ class ReferenceBackend:
             free=free_host_bytes(),
         )
 
-    def start(self, pages: int, progress: Progress) -> None:
-        self._allocate(pages, self._limits.slots)
+    def start(self, pages: int, progress: Progress, host_pages: int = 0) -> None:
+        self._allocate(pages + host_pages, self._limits.slots)
         done, total = 0, sum(weight.size for weight in self._weights.values())
         for weight in self._weights.values():
             progress("decoding weights", done, total, "B")
@@ -156,17 +159,28 @@ class ReferenceBackend:
             done += weight.size
         progress("decoding weights", total, total, "B")
 
-    def open_slot(self, slot: int, sampling: Sampling) -> None:
-        self._samplers[slot] = Sampler(sampling, self._limits.public_tokens)
+    def open_slot(self, slot: int, sampling: Sampling, drawn: Sequence[int] = ()) -> None:
+        self._samplers[slot] = Sampler(sampling, self._limits.public_tokens, drawn)
+
+    def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        for source, target in zip(sources, targets, strict=True):
+            _pour(self._page_parts([source]), self._page_parts([target]))
+
+    def save_state(self, slot: int, pages: Sequence[int]) -> None:
+        _pour(self._state_parts(slot), self._page_parts(pages))
+
+    def load_state(self, slot: int, pages: Sequence[int]) -> None:
+        _pour(self._page_parts(pages), self._state_parts(slot))
 
     def submit(self, batch: Batch) -> Callable[[], list[int]]:
         drawing = [(span, rows.stop - 1) for span, rows in span_rows(batch) if span.sample]
         logits = self._run(batch, [row for _, row in drawing])
-        tokens = [
-            self._samplers[span.slot].draw(scores, span.start + len(span.tokens))
-            for (span, _), scores in zip(drawing, logits, strict=True)
-        ]
-        return lambda: tokens
+        draws = [self._samplers[span.slot].draw(row, span) for (span, _), row in zip(drawing, logits, strict=True)]
+        self._odds = [own for _, own in draws]
+        return [token for token, _ in draws].copy
+
+    def odds(self) -> Callable[[], list[Odds | None]]:
+        return self._odds.copy
 
     def logits(self, batch: Batch) -> Floats:
         return self._run(batch, slice(None))
@@ -194,6 +208,12 @@ class ReferenceBackend:
         for delta in self._delta_layers:
             delta.allocate(slots)
 
+    def _page_parts(self, pages: Sequence[int]) -> list[Floats]:
+        return [part[page] for page in pages for layer in self._attention_layers for part in (layer.keys, layer.values)]
+
+    def _state_parts(self, slot: int) -> list[Floats]:
+        return [part[slot] for layer in self._delta_layers for part in (layer.states, layer.histories)]
+
     def _last_logits(self, span: Span, count: int) -> Iterator[Floats]:
         """Run a pass now, and give the public logits of its last rows as they are asked for."""
         hidden: Hidden = self._model.forward([span])
@@ -207,3 +227,11 @@ class ReferenceBackend:
             hidden: Hidden = self._model.forward(batch)
             head: Matrix = self._model.head
             return hidden.normed[rows] @ head[0].values.T
+
+
+def _pour(sources: Sequence[Floats], targets: Sequence[Floats]) -> None:
+    """Copy values in order, as far as both lists reach."""
+    values = np.concatenate([np.empty(0, np.float32), *(source.reshape(-1) for source in sources)])
+    for target in targets:
+        part, values = values[: target.size], values[target.size :]
+        target.reshape(-1)[: part.size] = part

@@ -3,22 +3,22 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ninfer_cli.ops.batch import NOT_FINITE, Sampling
+from ninfer_cli.ops.batch import NOT_FINITE, Mask, Odds, Sampling
 from ninfer_cli.ops.protocol import Floats
 
 UNIFORM_BITS = 23
 
 
-def draw(logits: Floats, counts: NDArray[np.integer], sampling: Sampling, position: int) -> int:
+def draw(
+    logits: Floats, counts: NDArray[np.integer], sampling: Sampling, position: int, mask: Mask | None = None
+) -> int:
     """The token at `position`, or `NOT_FINITE`.
 
     `counts` has the number of earlier draws of each public id. Logits past those ids are not looked at.
     """
-    logits = logits[: len(counts)]
-    if not np.isfinite(logits).all():
+    if not np.isfinite(logits[: len(counts)]).all():
         return NOT_FINITE
-    presence, frequency = np.float32(sampling.presence_penalty), np.float32(sampling.frequency_penalty)
-    scores = logits - np.where(counts > 0, presence + counts.astype(np.float32) * frequency, np.float32(0))
+    scores = _scores(logits, counts, sampling, mask)
     if sampling.temperature == 0:
         return int(np.argmax(scores))
 
@@ -30,6 +30,15 @@ def draw(logits: Floats, counts: NDArray[np.integer], sampling: Sampling, positi
     stays[0] = True
     ids, exponents = ids[stays], exponents[stays]
     return int(ids[np.argmax(exponents - np.log(-np.log(uniform(sampling.seed, position, ids))))])
+
+
+def odds(logits: Floats, counts: NDArray[np.integer], sampling: Sampling, token: int, mask: Mask | None = None) -> Odds:
+    """Of the draw that gave `token`, which `counts` does not have yet."""
+    scores = _scores(logits, counts, sampling, mask)
+    exponents = (scores.astype(np.float64) - scores.max()) / (sampling.temperature or 1)
+    logs = exponents - np.log(np.exp(exponents).sum())
+    best = _best_first(scores, sampling.top_logprobs).tolist() if sampling.top_logprobs else []
+    return Odds(float(logs[token]), tuple((each, float(logs[each])) for each in best if scores[each] > -np.inf))
 
 
 def uniform(seed: int, position: int, ids: NDArray[np.integer]) -> NDArray[np.float64]:
@@ -45,6 +54,17 @@ def split_mix(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return z ^ (z >> np.uint64(31))
+
+
+def _scores(logits: Floats, counts: NDArray[np.integer], sampling: Sampling, mask: Mask | None) -> Floats:
+    presence, frequency = np.float32(sampling.presence_penalty), np.float32(sampling.frequency_penalty)
+    penalties = np.where(counts > 0, presence + counts.astype(np.float32) * frequency, np.float32(0))
+    scores: Floats = logits[: len(counts)] - penalties
+    for token, bias in sampling.biases:
+        scores[token] += np.float32(bias)
+    if mask is not None:
+        scores[np.unpackbits(mask.view(np.uint8), count=len(scores), bitorder="little") == 0] = -np.inf
+    return scores
 
 
 def _best_first(scores: Floats, count: int) -> NDArray[np.intp]:

@@ -1,0 +1,150 @@
+"""Decides which sequences hold a slot and pages: admission from the prefix cache, growth, preemption and release."""
+
+from bisect import insort
+from collections import deque
+
+from ninfer_cli.engine.pools import PageStore, Pool, pages_for
+from ninfer_cli.engine.prefix_cache import NO_MATCH, RUNG_TOKENS, Match, PrefixCache, Tokens, common_length
+from ninfer_cli.engine.sequence import Sequence
+from ninfer_cli.ops.protocol import Backend
+
+LEAST_SAVED_TOKENS = 32
+"""Fewer run in about the time of one pass, so an image would gain nothing."""
+BRANCH_TOKENS = 256
+"""A prompt is saved where it leaves an earlier one, if that would have spared it this many tokens."""
+
+
+class Residents:
+    """First come, first served. Pages are taken as they are needed, and when they run out the youngest sequence goes
+    back to the queue, to resume from the cache or to run again. The oldest always fits, so none fails for room.
+    """
+
+    def __init__(self, backend: Backend, slots: int, store: PageStore, cache: PrefixCache) -> None:
+        self.slots = Pool(slots)
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        """The oldest first."""
+        self.preemptions = 0
+        self._backend = backend
+        self._store = store
+        self._cache = cache
+        self._settled = True
+        """Whether nothing has happened since the last `admit` that could let a sequence in."""
+
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence in self.running or sequence in self.waiting
+
+    def enqueue(self, sequence: Sequence) -> None:
+        """Queue a new sequence, or note that a known one has more to do."""
+        if sequence not in self:
+            self.waiting.append(sequence)
+        self._settled = False
+
+    def admit(self) -> None:
+        if self._settled:
+            return
+        self._settled = True
+        for sequence in [sequence for sequence in self.waiting if sequence.remaining]:
+            if not self.slots.free:
+                return
+            tokens = sequence.beginning(len(sequence.tokens))
+            match = self._cache.find(tokens) if sequence.reuses else NO_MATCH
+            if sequence.reuses and self._follows_another(tokens, match.length):
+                continue
+            # A page to spare for each running sequence keeps a newcomer from being preempted at once.
+            needed = pages_for(len(tokens)) - self._cache.pages_in_use(match) + len(self.running)
+            if needed > self._store.available:
+                return
+            self._start(sequence, match)
+
+    def supply_pages(self, may_preempt: bool) -> bool:
+        """Give each running sequence the pages for its next pass. Only one with no pass queued can be preempted."""
+        while short := [(sequence, count) for sequence in self.running if (count := sequence.missing_pages)]:
+            if sum(count for _, count in short) <= self._store.available:
+                for sequence, count in short:
+                    sequence.add_pages(self._cache.take(count))
+                break
+            if not may_preempt:
+                return False
+            self.preemptions += 1
+            self.waiting.appendleft(self.running[-1])
+            self._vacate(self.running[-1])
+        return True
+
+    def save_at_stop(self, sequence: Sequence) -> None:
+        """To be called once a pass of the sequence is queued."""
+        if sequence.stops[:1] == [sequence.cached]:
+            del sequence.stops[0]
+            self._save(sequence)
+
+    def release(self, sequence: Sequence) -> None:
+        """Passes run in order, so the slot and pages can be handed on while a queued pass still uses them."""
+        sequence.remaining = 0
+        self._settled = False
+        if sequence in self.waiting:
+            self.waiting.remove(sequence)
+        elif sequence in self.running:
+            self._vacate(sequence)
+
+    def condemn(self, sequence: Sequence) -> None:
+        """Release a sequence whose state has gone bad, and forget all that it has read or left in the cache."""
+        sequence.reuses = False
+        self.release(sequence)
+        for key in sequence.entries:
+            self._cache.forget(key)
+
+    def _follows_another(self, tokens: Tokens, reusable: int) -> bool:
+        """Whether a running prompt is about to compute enough of `tokens` that it pays to wait for its image."""
+        for other in self.running:
+            if other.reuses and other.prefilling:
+                common = min(common_length(other.beginning(other.given), tokens), len(tokens) - 1)
+                if any(reusable + LEAST_SAVED_TOKENS <= stop <= common for stop in other.stops):
+                    return True
+                if common >= max(reusable, other.cached) + BRANCH_TOKENS:
+                    insort(other.stops, common)
+                    return True
+        return False
+
+    def _start(self, sequence: Sequence, match: Match) -> None:
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        sequence.slot = self.slots.take()
+        sequence.given, sequence.cached = len(sequence.tokens), match.length
+        self._backend.open_slot(sequence.slot, sequence.sampling, sequence.drawn)
+        if not sequence.started:
+            sequence.started = True
+            sequence.reused = sequence.processed = match.length
+            self._cache.weigh(match, sequence.given, sequence.places)
+        sequence.add_pages(self._cache.resume(match, sequence.slot))
+        sequence.add_pages(self._cache.take(sequence.missing_pages))
+        if match.entry is not None:
+            sequence.entries.append(match.entry.key)
+        if sequence.reuses:
+            sequence.stops = _stops(sequence, match)
+
+    def _save(self, sequence: Sequence, branched_from: bytes | None = None) -> None:
+        tokens = sequence.beginning(sequence.cached)
+        sequence.entries.append(self._cache.save(tokens, sequence.slot, sequence.pages, branched_from))
+        self._settled = False
+
+    def _vacate(self, sequence: Sequence) -> None:
+        """A pass queued ahead has fed the last token delivered, so a stop token is part of what is saved."""
+        if sequence.reuses and LEAST_SAVED_TOKENS <= sequence.cached <= len(sequence.tokens):
+            self._save(sequence, sequence.entries[-1] if sequence.entries else None)
+        self.running.remove(sequence)
+        self.slots.give_back(sequence.slot)
+        self._store.unpin(sequence.pages)
+        sequence.pages, sequence.table, sequence.stops = [], sequence.table[:0], []
+        self._settled = False
+
+
+def _stops(sequence: Sequence, match: Match) -> list[int]:
+    """Its places, where it leaves what is known, and the rungs of a long prompt."""
+    stops = set(sequence.places)
+    if match.known >= match.length + BRANCH_TOKENS:
+        stops.add(match.known)
+    distance = RUNG_TOKENS
+    while (rung := (sequence.given - distance) // RUNG_TOKENS * RUNG_TOKENS) >= match.length + RUNG_TOKENS:
+        stops.add(rung)
+        distance *= 2
+    return sorted(stop for stop in stops if max(match.length + 1, LEAST_SAVED_TOKENS) <= stop < sequence.given)
