@@ -1,0 +1,110 @@
+"""The content blocks and tools of a Messages request."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from ninfer_cli.server.bodies import Many
+from ninfer_cli.server.openai_fields import Fields
+from ninfer_cli.server.transcript import Function, by_type, text_as
+
+_KINDS: dict[str, type[Fields]] = {}
+
+
+class Block(Fields):
+    """By itself, a block of a type that is not read."""
+
+    type: str
+    cache_control: dict[str, Any] | None = None
+
+
+Blocks = Annotated[Many[Annotated[Block, by_type(_KINDS)]], text_as("text")]
+
+
+class Tool(Fields):
+    type: str = "custom"
+    name: str = ""
+    description: str = ""
+    input_schema: dict[str, Any] | None = None
+    strict: bool = False
+    defer_loading: bool = False
+
+    def function(self) -> Function:
+        parameters = self.input_schema or {"type": "object", "properties": {}}
+        function = {"name": self.name, "description": self.description, "parameters": parameters}
+        return function | {"strict": True} if self.strict else function
+
+
+class Text(Block):
+    text: str
+
+
+class Thinking(Block):
+    thinking: str = ""
+    signature: str = ""
+
+
+class ToolUse(Block):
+    id: str
+    name: str
+    input: dict[str, Any] | str = ""
+
+
+class ToolResult(Block):
+    tool_use_id: str
+    content: Blocks = Field(default_factory=list)
+    is_error: bool = False
+
+
+class ToolReference(Block):
+    tool_name: str
+
+
+class ChangedTool(Fields):
+    name: str = ""
+    definition: Tool | None = None
+
+
+class ToolChange(Block):
+    tool: ChangedTool
+
+
+class Source(Fields):
+    type: str
+    data: str = ""
+    content: Blocks = Field(default_factory=list)
+
+
+class Document(Block):
+    source: Source
+    title: str = ""
+    context: str = ""
+
+
+class SearchResult(Block):
+    source: str = ""
+    title: str = ""
+    content: Blocks = Field(default_factory=list)
+
+
+class Compaction(Block):
+    content: str = ""
+
+
+_KINDS.update(
+    text=Text,
+    thinking=Thinking,
+    tool_use=ToolUse,
+    tool_result=ToolResult,
+    tool_reference=ToolReference,
+    tool_addition=ToolChange,
+    tool_removal=ToolChange,
+    document=Document,
+    search_result=SearchResult,
+    compaction=Compaction,
+)
+
+
+class Turn(Fields):
+    role: Literal["user", "assistant", "system"]
+    content: Blocks = Field(default_factory=list)

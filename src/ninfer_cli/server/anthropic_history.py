@@ -1,0 +1,132 @@
+"""From the system prompt, messages and tools of a Messages request to a conversation."""
+
+from ninfer_cli.server import anthropic_blocks as blocks
+from ninfer_cli.server.anthropic_request import MessagesBody
+from ninfer_cli.server.errors import ApiError
+from ninfer_cli.server.transcript import PARAGRAPH, Function, Transcript, definitions, left_out, unreadable, unseal
+from ninfer_cli.text.messages import Conversation
+
+BILLING_HEADER = "x-anthropic-billing-header:"
+"""Starts a line that Claude Code puts first, and changes from one request to the next."""
+REMINDER = "<system-reminder>"
+ERROR_MARK = "Error: "
+
+_TRAINED_TOOLS = ("bash_", "browser_", "computer_", "memory_", "text_editor_")
+"""The client runs these, but only Anthropic's models know their schemas."""
+_HOSTED_SEARCH = "tool_search_tool_"
+
+
+def conversation_of(body: MessagesBody) -> Conversation:
+    body.check_supported()
+    if not body.messages:
+        raise ApiError(400, "invalid_request", "messages must not be empty", "messages")
+    if not body.tools:  # An agent would resend what is refused, so its model is told of the gap instead.
+        for block in body.messages[-1].content:
+            if block.type == "image" or (isinstance(block, blocks.Document) and not _is_text(block.source)):
+                raise unreadable(block.type, f"messages[{len(body.messages) - 1}]")
+    reader = _Reader(body.tools)
+    reader.instructions(body.system)
+    for turn in body.messages:
+        {"system": reader.instructions, "user": reader.user, "assistant": reader.assistant}[turn.role](turn.content)
+    return reader.transcript.conversation(reader.listed.values(), reader.unlisted.values())
+
+
+class _Reader:
+    def __init__(self, tools: list[blocks.Tool]) -> None:
+        self.transcript = Transcript()
+        self.listed: dict[str, Function] = {}
+        self.unlisted: dict[str, Function] = {}
+        self._loaded: set[str] = set()
+        """Unlisted tools whose definitions have been written. Each is written once, so a body cannot multiply."""
+        loadable = not any(tool.type.startswith(_HOSTED_SEARCH) for tool in tools)
+        for index, tool in enumerate(tools):
+            where = f"tools[{index}]"
+            if tool.type.startswith(_TRAINED_TOOLS):
+                message = f"{where} has the type {tool.type[:40]}, which this model does not know; give an input_schema"
+                raise ApiError(400, "invalid_request", message, where)
+            if tool.type == "custom":
+                if not tool.name or tool.name in self.listed or tool.name in self.unlisted:
+                    raise ApiError(400, "invalid_request", f"{where} needs a name that no other tool has", where)
+                (self.unlisted if tool.defer_loading and loadable else self.listed)[tool.name] = tool.function()
+
+    def instructions(self, content: list[blocks.Block]) -> None:
+        join = False
+        for block in content:
+            text = self._text(block)
+            if text.startswith(BILLING_HEADER):
+                text = text.partition("\n")[2].lstrip("\r\n")
+            if text:
+                self.transcript.say("system", text, join=join)
+                join = True
+            self._mark(block)
+
+    def user(self, content: list[blocks.Block]) -> None:
+        in_tool_round = False
+        for block in content:
+            if isinstance(block, blocks.ToolResult):
+                text = self._texts(block.content)
+                unflagged = block.is_error and "error" not in text[:20].lower()
+                self.transcript.result(block.tool_use_id, ERROR_MARK + text if unflagged else text)
+                self._mark(*block.content)
+                in_tool_round = True
+            else:
+                # As a user's turn, a reminder would be a new question, before which templates drop all reasoning.
+                text = self._text(block)
+                self.transcript.say(
+                    "system" if in_tool_round and text.startswith(REMINDER) else "user", text, join=True
+                )
+            self._mark(block)
+
+    def assistant(self, content: list[blocks.Block]) -> None:
+        """Redacted thinking and the records of hosted tools come from another server, and are passed over."""
+        for block in content:
+            match block:
+                case blocks.Text():
+                    self.transcript.answer(block.text)
+                case blocks.Thinking():
+                    self.transcript.think(unseal(block.signature) or block.thinking)
+                case blocks.ToolUse():
+                    self.transcript.call(block.id, block.name, block.input)
+                case blocks.Compaction() if block.content:
+                    self.transcript.say("user", block.content, join=True)
+            self._mark(block)
+
+    def _mark(self, *content: blocks.Block) -> None:
+        if any(block.cache_control is not None for block in content):
+            self.transcript.mark()
+
+    def _texts(self, content: list[blocks.Block], *headings: str) -> str:
+        return PARAGRAPH.join(filter(None, (*headings, *map(self._text, content))))
+
+    def _text(self, block: blocks.Block) -> str:
+        match block:
+            case blocks.Text():
+                return block.text
+            case blocks.Document() if _is_text(block.source):
+                return self._texts(block.source.content, block.title, block.context, block.source.data)
+            case blocks.SearchResult():
+                return self._texts(block.content, block.title, block.source)
+            case blocks.ToolReference():
+                return self._load(block.tool_name)
+            case blocks.ToolChange(type="tool_removal"):
+                return f"The tool {block.tool.name} is no longer available."
+            case blocks.ToolChange(tool=blocks.ChangedTool(definition=blocks.Tool(type="custom") as tool)) if tool.name:
+                if tool.name not in self.listed:
+                    self.unlisted[tool.name] = tool.function()
+                    self._loaded.discard(tool.name)
+                return self._load(tool.name)
+            case blocks.ToolChange():
+                return self._load(block.tool.name) if block.tool.name else ""
+        return left_out(block.type)
+
+    def _load(self, name: str) -> str:
+        if name in self.listed or name in self._loaded:
+            return f"The tool {name} is available, as defined above."
+        if name not in self.unlisted:
+            return f"The tool {name} is not available."
+        self._loaded.add(name)
+        return definitions([self.unlisted[name]])
+
+
+def _is_text(source: blocks.Source) -> bool:
+    return source.type in ("text", "content")

@@ -1,0 +1,100 @@
+"""From the instructions and items of a Responses request to a conversation."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from ninfer_cli.server import openai_responses_items as items
+from ninfer_cli.server.bodies import parse_body
+from ninfer_cli.server.openai_fields import invalid
+from ninfer_cli.server.openai_responses_request import ResponsesBody
+from ninfer_cli.server.openai_responses_store import Json, ResponseStore
+from ninfer_cli.server.openai_responses_tools import INPUT, SEARCH, Toolbox, flat_name
+from ninfer_cli.server.transcript import PARAGRAPH, Transcript, definitions, left_out, unreadable, unseal
+from ninfer_cli.text.messages import Conversation
+
+
+@dataclass(frozen=True)
+class Reading:
+    conversation: Conversation
+    settings: dict[str, Any]
+    toolbox: Toolbox
+    items: list[Json]
+    """All that the model is given: the previous response's input and output, then the new input."""
+
+
+def read_request(body: ResponsesBody, store: ResponseStore) -> Reading:
+    body.check_supported()
+    earlier = [] if body.previous_response_id is None else store.history(body.previous_response_id)
+    sent = store.resolve(body.input)
+    new = _parsed(sent)
+    if not (earlier or new):
+        raise invalid("input", "must not be empty")
+    _check(new, has_tools=bool(body.tools))
+
+    transcript, toolbox = Transcript(), Toolbox(body.tools)
+    if body.instructions:
+        transcript.say("system", body.instructions)
+    opening = True
+    for item in _parsed(earlier) + new:
+        opening &= item.type == "additional_tools" or (
+            isinstance(item, items.Message) and item.role in ("system", "developer")
+        )
+        _add(item, transcript, toolbox, opening=opening)
+    settings = body.settings() | toolbox.choose(body.tool_choice)
+    conversation = transcript.conversation(toolbox.listed.values(), toolbox.unlisted.values())
+    return Reading(conversation, settings, toolbox, earlier + sent)
+
+
+def _parsed(sent: list[Json]) -> list[items.Item]:
+    """What comes from the store is held to the limits of a body too."""
+    return parse_body(json.dumps({"input": sent}, ensure_ascii=False).encode(), items.Input).input
+
+
+def _check(new: list[items.Item], *, has_tools: bool) -> None:
+    for index, item in enumerate(new):
+        if item.type == "compaction_trigger":
+            raise invalid(f"input[{index}]", "asks for compaction, which is not supported; ask the model for a summary")
+    # An agent would resend what is refused, so its model is told of the gap instead.
+    if new and not has_tools and isinstance(new[-1], items.Message):
+        for part in new[-1].content:
+            if part.type in ("input_image", "input_file", "input_audio"):
+                raise unreadable(part.type, f"input[{len(new) - 1}]")
+
+
+def _add(item: items.Item, transcript: Transcript, toolbox: Toolbox, *, opening: bool) -> None:
+    """`opening` is whether only instructions have come so far."""
+    parts: list[items.Part] = []
+    match item:
+        case items.Message(role="assistant", content=parts):
+            transcript.answer(_text(parts, ""))
+        case items.Message(content=parts):
+            transcript.say("user" if item.role == "user" else "system", _text(parts))
+        case items.AgentMessage(content=parts):
+            transcript.say("user", _text(parts))
+        case items.Reasoning():
+            transcript.think(unseal(item.encrypted_content) or _text(item.content))
+        case items.FunctionCall():
+            transcript.call(item.call_id, flat_name(item.namespace, item.name), item.arguments)
+        case items.CustomCall():
+            transcript.call(item.call_id, flat_name(item.namespace, item.name), {INPUT: item.input})
+        case items.CallOutput(output=parts):
+            transcript.result(item.call_id, _text(parts))
+        case items.SearchCall(execution="client"):
+            transcript.call(item.call_id, SEARCH, item.arguments)
+        case items.LoadedTools(execution="client"):
+            transcript.result(item.call_id, definitions(toolbox.load(item.tools, listed=False)))
+        case items.LoadedTools():
+            if (functions := toolbox.load(item.tools, listed=opening)) and not opening:
+                transcript.say("system", definitions(functions))
+        case items.Item(type="compaction"):
+            transcript.say("user", left_out("compaction, a summary of earlier turns"))
+    if any(part.prompt_cache_breakpoint is not None for part in parts):
+        transcript.mark()
+
+
+def _text(parts: list[items.Part], gap: str = PARAGRAPH) -> str:
+    return gap.join(
+        part.text if part.text is not None else part.refusal or part.encrypted_content or left_out(part.type)
+        for part in parts
+    )

@@ -1,0 +1,129 @@
+"""Finished responses, kept in memory for `previous_response_id` and for reading back."""
+
+import json
+import secrets
+import threading
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any
+
+from ninfer_cli.server.errors import ApiError
+from ninfer_cli.server.openai_fields import invalid
+
+MAX_ENTRIES = 1024
+MAX_BYTES = 256 << 20
+LARGEST_SHARE = 4
+"""One entry, or all that one request refers to, may take this fraction of the bytes."""
+
+Json = dict[str, Any]
+
+
+def new_response_id() -> str:
+    return f"resp_{secrets.token_hex(16)}"
+
+
+def item_id(prefix: str, response_id: str, index: int) -> str:
+    """It holds the response's id, so that a reference to an output item needs no index."""
+    return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """Encoded, so that its size is known. It holds its whole history, and outlives the responses before it."""
+
+    response: bytes
+    inputs: bytes
+
+    @property
+    def size(self) -> int:
+        return len(self.response) + len(self.inputs)
+
+
+class ResponseStore:
+    """Drops the least recently used. Any thread may call it."""
+
+    def __init__(self, max_entries: int = MAX_ENTRIES, max_bytes: int = MAX_BYTES) -> None:
+        self.size = 0
+        self._max_entries = max_entries
+        self._max_bytes = max_bytes
+        self._entries: OrderedDict[str, _Entry] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def put(self, response: Json, inputs: list[Json]) -> bool:
+        """Whether it was small enough to keep."""
+        entry = _Entry(_encode(response), _encode(_listed(inputs, response["id"])))
+        if entry.size > self._max_bytes // LARGEST_SHARE:
+            return False
+        with self._lock:
+            self._entries[response["id"]] = entry
+            self.size += entry.size
+            while len(self._entries) > self._max_entries or self.size > self._max_bytes:
+                self.size -= self._entries.popitem(last=False)[1].size
+        return True
+
+    def response(self, response_id: str) -> bytes:
+        return self._find(response_id).response
+
+    def inputs(self, response_id: str) -> list[Json]:
+        return list(json.loads(self._find(response_id).inputs))
+
+    def history(self, response_id: str) -> list[Json]:
+        entry = self._find(response_id, "previous_response_id")
+        return [*json.loads(entry.inputs), *json.loads(entry.response)["output"]]
+
+    def delete(self, response_id: str) -> None:
+        with self._lock:
+            if response_id not in self._entries:
+                raise _missing("response", response_id, None)
+            self.size -= self._entries.pop(response_id).size
+
+    def resolve(self, inputs: list[Json]) -> list[Json]:
+        """With each reference replaced by the output item that it names."""
+        outputs: dict[str, Json] = {}
+        read = 0
+        resolved = []
+        for index, item in enumerate(inputs):
+            if item.get("type") == "item_reference" or (not item.get("type") and "id" in item and "role" not in item):
+                wanted, where = str(item.get("id")), f"input[{index}].id"
+                if wanted not in outputs:
+                    response = self._find("resp_" + wanted.partition("_")[2].partition("_")[0], where).response
+                    outputs |= {output["id"]: output for output in json.loads(response)["output"]}
+                    read += len(response)
+                if wanted not in outputs:
+                    raise _missing("item", wanted, where)
+                if read > self._max_bytes // LARGEST_SHARE:
+                    raise invalid("input", "refers to too much; send the items themselves")
+                item = outputs.pop(wanted)  # A second reference to it reads, and counts, its response again.
+            resolved.append(item)
+        return resolved
+
+    def _find(self, response_id: str, param: str | None = None) -> _Entry:
+        with self._lock:
+            if response_id not in self._entries:
+                raise _missing("response", response_id, param)
+            self._entries.move_to_end(response_id)
+            return self._entries[response_id]
+
+
+def _listed(inputs: list[Json], response_id: str) -> list[Json]:
+    """Input items in the full form in which OpenAI lists them. Pages follow ids, so those must be distinct."""
+    listed: dict[str, Json] = {}
+    for index, sent in enumerate(inputs):
+        item: Json = {"type": "message", "status": "completed"}
+        item |= {key: value for key, value in sent.items() if value is not None}
+        if not isinstance(item.get("id"), str) or item["id"] in listed:
+            item["id"] = item_id("in", response_id, index)
+        if item["type"] == "message" and isinstance(item["content"], str):
+            kind = {"type": "output_text", "annotations": []} if item["role"] == "assistant" else {"type": "input_text"}
+            item["content"] = [{**kind, "text": item["content"]}]
+        listed[item["id"]] = item
+    return list(listed.values())
+
+
+def _encode(value: object) -> bytes:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
+
+
+def _missing(what: str, wanted: str, param: str | None) -> ApiError:
+    message = f"the {what} {wanted[:64]!r} is not stored; only recent ones are, and none after a restart"
+    return ApiError(404, "response_not_found", message, param)

@@ -1,0 +1,141 @@
+"""Histories that come as typed blocks (Messages) or items (Responses), gathered into chat messages."""
+
+import base64
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import BaseModel, BeforeValidator
+
+from ninfer_cli.server.errors import ApiError
+from ninfer_cli.text.messages import Conversation, Message, parse_conversation
+
+SEAL = "ninfer-reasoning.v1:"
+PARAGRAPH = "\n\n"
+
+Function = dict[str, Any]
+"""A tool's `name`, `description` and `parameters`."""
+
+
+def by_type(kinds: Mapping[str, type[BaseModel]], untyped: str = "") -> BeforeValidator:
+    """Reads an object as the model for its `type`. Any other type is left to the field's own, more general model."""
+
+    def read(value: object) -> object:
+        kind = (value.get("type") or untyped) if isinstance(value, dict) else None
+        return kinds[kind].model_validate(value) if isinstance(kind, str) and kind in kinds else value
+
+    return BeforeValidator(read)
+
+
+def text_as(kind: str) -> BeforeValidator:
+    """Reads a string as a list of one part of that type."""
+    return BeforeValidator(lambda value: [{"type": kind, "text": value}] if isinstance(value, str) else value)
+
+
+def seal(reasoning: str) -> str:
+    """Reasoning for a client to send back without reading it. It is encoded, not encrypted."""
+    return SEAL + base64.b64encode(reasoning.encode()).decode()
+
+
+def unseal(sealed: str) -> str:
+    """Nothing for another server's seal or a damaged one, since its client will send it on every turn."""
+    try:
+        return base64.b64decode(sealed[len(SEAL) :], validate=True).decode() if sealed.startswith(SEAL) else ""
+    except ValueError:
+        return ""
+
+
+def left_out(kind: str) -> str:
+    """What the model reads in place of something that is not text. A refusal would recur on every later turn."""
+    return f"[Left out: content of the type {kind[:40]}. You can read only text; say so if it matters.]"
+
+
+def unreadable(kind: str, param: str) -> ApiError:
+    message = f"{param} has content of the type {kind[:40]}, but this server reads only text; remove it"
+    return ApiError(400, "vision_disabled", message, param)
+
+
+def definitions(functions: Iterable[Function]) -> str:
+    """Tools that are loaded in mid-conversation are written there, so that the tokens before them do not move."""
+    lines = (f"<function>{json.dumps(function, ensure_ascii=False)}</function>\n" for function in functions)
+    return f"<functions>\n{''.join(lines)}</functions>"
+
+
+@dataclass
+class _Turn:
+    role: str
+    texts: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    call_id: str = ""
+    marked: bool = False
+
+    def message(self) -> Message:
+        if self.role != "assistant":
+            identity = {"tool_call_id": self.call_id} if self.role == "tool" else {}
+            return {"role": self.role, "content": PARAGRAPH.join(self.texts), **identity}
+        reasoning = PARAGRAPH.join(self.reasoning) or None
+        content = "".join(self.texts)
+        return {"role": self.role, "content": content, "reasoning_content": reasoning, "tool_calls": self.calls}
+
+
+class Transcript:
+    """The parts of one reply become one message again, which renders as the model wrote it."""
+
+    def __init__(self) -> None:
+        self._turns: list[_Turn] = []
+
+    def say(self, role: str, text: str, *, join: bool = False) -> None:
+        """A system or user message. With `join`, more of the last one if that has the same role."""
+        if not (join and self._turns and self._turns[-1].role == role):
+            self._turns.append(_Turn(role))
+        self._turns[-1].texts.append(text)
+
+    def think(self, reasoning: str) -> None:
+        if reasoning:
+            if (last := self._reply()).texts or last.calls:
+                self._turns.append(_Turn("assistant"))
+            self._turns[-1].reasoning.append(reasoning)
+
+    def answer(self, text: str) -> None:
+        if text:
+            self._reply().texts.append(text)
+
+    def call(self, call_id: str, name: str, arguments: str | dict[str, Any]) -> None:
+        self._reply().calls.append({"id": call_id, "function": {"name": name, "arguments": arguments}})
+
+    def result(self, call_id: str, text: str) -> None:
+        self._turns.append(_Turn("tool", [text], call_id=call_id))
+
+    def mark(self) -> None:
+        """Make the latest message a cache point."""
+        if self._turns:
+            self._turns[-1].marked = True
+
+    def conversation(self, listed: Iterable[Function], unlisted: Iterable[Function]) -> Conversation:
+        """The model may call `unlisted` tools too, but the template does not get them."""
+        turns = self._with_results_in_order()
+        markers = [index for index, turn in enumerate(turns) if turn.marked]
+        return parse_conversation([turn.message() for turn in turns], _as_tools(listed), markers, _as_tools(unlisted))
+
+    def _reply(self) -> _Turn:
+        if not self._turns or self._turns[-1].role != "assistant":
+            self._turns.append(_Turn("assistant"))
+        return self._turns[-1]
+
+    def _with_results_in_order(self) -> list[_Turn]:
+        """Templates show no ids, so the model pairs results with calls by their order."""
+        ranks: dict[str, int] = {}
+        start = 0
+        places = []
+        for index, turn in enumerate(self._turns):
+            if turn.role != "tool":
+                start = index
+                ranks = {call["id"]: rank for rank, call in enumerate(turn.calls)}
+            places.append((start, ranks.get(turn.call_id, len(ranks)) if turn.role == "tool" else -1, index))
+        return [self._turns[index] for _, _, index in sorted(places)]
+
+
+def _as_tools(functions: Iterable[Function]) -> list[dict[str, Any]]:
+    return [{"type": "function", "function": function} for function in functions]
