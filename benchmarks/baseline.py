@@ -19,6 +19,10 @@ LLAMA_CPP_NOTE = (
     "same with `-d 32768`, `llama-bench -fa 1 -p 8192 -b 4096 -ub 2048`, and "
     "`llama-batched-bench -npp 512 -ntg 128 -npl 8` and `-npl 32`."
 )
+SERVER_NOTE = (
+    f"{MARK} Quoted from an earlier measurement on {CARD}, not from this run: `llama-bench` on an empty context for "
+    "one stream, and `llama-batched-bench` for the others."
+)
 
 KERNELS = {
     "prefill attention": ("cuDNN", 1.25e-3),

@@ -49,5 +49,8 @@ class Harness:
 
 def check_exit(command: Sequence[str], code: int, errors: str) -> None:
     if code:
-        last_lines = "\n".join(errors.strip().splitlines()[-12:])
-        raise NinferError(f"{shlex.join(command)} exited with {code}:\n{last_lines}")
+        raise NinferError(f"{shlex.join(command)} exited with {code}:\n{last_lines(errors)}")
+
+
+def last_lines(log: str) -> str:
+    return "\n".join(log.strip().splitlines()[-12:])

@@ -11,6 +11,7 @@ from time import perf_counter
 from benchmarks.harness import MODEL, NINFER, Document, Harness
 from benchmarks.llama_cpp import measure_llama_cpp
 from benchmarks.results import Results
+from benchmarks.server import measure_server
 from benchmarks.start import measure_start, model_file
 from ninfer_cli.base.errors import NinferError
 
@@ -29,7 +30,8 @@ BENCHES = {
 }
 """NINFER_TIER and the flags of `ninfer bench`. Three runs of 43 steps cover the context that llama.cpp's 128 do."""
 PROGRAMS = {"kernels": "benchmarks.our_kernels", "libraries": "benchmarks.library_kernels"}
-SECTIONS = (*BENCHES, *PROGRAMS, "start", "llama")
+ON_A_FILE = {"start": measure_start, "server": measure_server}
+SECTIONS = (*BENCHES, *PROGRAMS, *ON_A_FILE, "llama")
 
 
 def measure(harness: Harness, names: Sequence[str], path: Path) -> list[str]:
@@ -40,8 +42,9 @@ def measure(harness: Harness, names: Sequence[str], path: Path) -> list[str]:
     runners |= {name: partial(_bench, harness, *bench) for name, bench in BENCHES.items()}
     runners |= {name: partial(harness.run_json, [sys.executable, "-m", module]) for name, module in PROGRAMS.items()}
     with ExitStack() as stack:
-        if "start" in names:
-            runners["start"] = partial(measure_start, harness, stack.enter_context(model_file(harness.folder)))
+        if ON_A_FILE.keys() & names:
+            file = stack.enter_context(model_file(harness.folder))
+            runners |= {name: partial(run, harness, file) for name, run in ON_A_FILE.items()}
         for name in names:
             _run_section(name, runners[name], results)
             results.write(path)

@@ -14,6 +14,7 @@ TABLES: dict[str, Callable[[Results], list[str]]] = {
     "speed": tables.speed_table,
     "memory": tables.memory_table,
     "start": tables.start_table,
+    "server": tables.server_table,
     "scoring": tables.scoring_table,
     "tiers": tables.tiers_table,
     "profile": tables.profile_table,

@@ -90,6 +90,52 @@ def start_table(results: Results) -> list[str]:
     return [table, f"{host} cores.", *_sources(results, "start")]
 
 
+def server_table(results: Results) -> list[str]:
+    if not (section := results.sections.get("server")):
+        return []
+    direct = {rate["batch"]: rate for rate in section["direct"]}
+    rows = [_server_row(decode, direct[decode["streams"]]) for decode in section["decodes"]]
+    header = ["Decode, tok/s in all", "Over HTTP", "Of `ninfer bench`", "llama.cpp, without HTTP", "Limit"]
+    table = _table([*header, "With prefill", "First token", "Largest gap"], rows)
+    cold, turns, long = section["cached_turns"]["cold"], section["cached_turns"]["turns"], section["long_prompt"]
+    waits = [turn["first_token_seconds"] for turn in turns]
+    facts = [
+        f"- A turn on a cached conversation of {cold['cached_tokens'] + cold['new_tokens']:,} tokens in "
+        f"{section['cached_turns']['messages']} messages prefills {median(turn['new_tokens'] for turn in turns):,.0f} "
+        f"tokens, and gives its first token after {_milliseconds(median(waits))} (the slowest of {len(turns)}: "
+        f"{_milliseconds(max(waits))}). Uncached, the conversation takes {cold['first_token_seconds']:.2f} s.",
+        f"- While a prompt of {long['prompt']['cached_tokens'] + long['prompt']['new_tokens']:,} tokens is prefilled, "
+        f"in {long['prompt']['first_token_seconds']:.2f} s, {long['streams']} running streams go from "
+        f"{_speed_if_any(long['tokens_per_second_before'])} to {speed(long['tokens_per_second_during'])} tok/s in all, "
+        f"and wait at most {_milliseconds(long['largest_gap_seconds'])} for a token.",
+        f"- The server is ready {section['ready_seconds']:.1f} s after the command, with {section['slots']} slots.",
+    ]
+    return [table, "\n".join(facts), *_sources(results, "server"), baseline.SERVER_NOTE]
+
+
+def _server_row(decode: Document, direct: Document) -> list[str]:
+    streams, rate = decode["streams"], decode["tokens_per_second"]
+    peer = baseline.LLAMA_CPP["decode", streams, direct["depth"] if streams > 1 else 0]
+    return [
+        f"{streams} stream{'s' * (streams > 1)} after {decode['prompt_tokens']:,} tokens",
+        _speed_if_any(rate),
+        f"{rate / direct['tokens_per_second']:.1%} of {speed(direct['tokens_per_second'])}" if rate else "-",
+        f"{speed(peer)} {baseline.MARK}",
+        _speed_if_any(direct["limit"]),
+        speed(decode["overall_tokens_per_second"]),
+        _milliseconds(decode["first_token_seconds"]),
+        _milliseconds(decode["largest_gap_seconds"]),
+    ]
+
+
+def _speed_if_any(tokens_per_second: float | None) -> str:
+    return "-" if tokens_per_second is None else speed(tokens_per_second)
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:,.0f} ms"
+
+
 def kernels_table(results: Results) -> list[str]:
     if not (section := results.sections.get("kernels")):
         return []

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import our_kernels, start
+from benchmarks import our_kernels, server, start
 from benchmarks.__main__ import main
 from benchmarks.harness import NINFER, Harness
 from benchmarks.render import NOT_MEASURED, PLOTS, TABLES
@@ -71,6 +71,13 @@ def commands(monkeypatch, capsys):
 def tiny_file(monkeypatch):
     artifact = synthetic.random_artifact({**CONFIGS["llama"], "vocab_size": 512})
     monkeypatch.setattr(start, "synthetic_artifact", lambda name: artifact)
+    monkeypatch.setattr(server, "BACKEND", "cpu")
+    monkeypatch.setattr(server, "DIRECT", "--batch 1 --depth 40 --prompt-tokens 0 --new-tokens 2")
+    monkeypatch.setattr(server, "LOAD", "--depth 40 --new-tokens 4 --repeat 1 --cached-turn 100 --long-prompt 100")
+    monkeypatch.setattr("ninfer_cli.evaluate.load.TURNS", 1)
+    monkeypatch.setattr("ninfer_cli.evaluate.load.BYSTANDER_DEPTH", 40)
+    monkeypatch.setattr("ninfer_cli.evaluate.load.SETTLING_TOKENS", 4)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
 
 
 @pytest.mark.usefixtures("commands", "tiny_file")
@@ -81,6 +88,7 @@ def test_one_command_fills_every_block_and_marks_what_it_quotes(benchmarks, monk
     assert not [name for name, text in blocks.items() if text in ("old", NOT_MEASURED)]
     assert re.findall(r"% \| ([^|]+) \| [\d.]+x", blocks["speed"]) == ["12.5", "82.9 †", "574 †", "869 †", "1,234"]
     assert re.findall(r"\| ([\d.]+(?: †)?) \| \S+x \|", blocks["kernels"]) == ["2.000", "0.205 †", "0.920 †"]
+    assert re.search(r"\| 1 stream after 40 tokens \| [\d.,]+ \| [\d.]+% of [\d.,]+ \| 90.3 † \|", blocks["server"])
     titles = [blocks[f"breakdown-{name}"].split(" | ")[0] for name in ("prefill", "decode", "long", "8", "32")]
     assert titles[0].startswith("| Chunk of ")
     assert titles[1:] == [
@@ -113,6 +121,14 @@ def test_a_start_that_fails_is_reported_with_its_error_and_leaves_no_file(benchm
     assert benchmarks("measure", "--only", "start", "--folder", str(tmp_path))[0] == 1
     assert Results.read(tmp_path / "results.json").failures["start"].endswith("exited with 1:\nno driver")
     assert sorted(os.listdir(tmp_path)) == ["performance.md", "results.json"]
+
+
+@pytest.mark.usefixtures("commands", "tiny_file")
+def test_a_server_that_fails_is_reported_with_the_end_of_its_log(benchmarks, monkeypatch, tmp_path):
+    monkeypatch.setattr(Harness, "run_json", lambda *arguments: {})
+    monkeypatch.setattr(server, "NINFER", (sys.executable, "-c", "raise SystemExit('no driver')"))
+    assert benchmarks("measure", "--only", "server")[0] == 1
+    assert re.search(r"exited with 1\n.*\nno driver$", Results.read(tmp_path / "results.json").failures["server"])
 
 
 @pytest.mark.parametrize(

@@ -143,6 +143,8 @@ def _time_decode(
     for tokens in (WARM_UP_TOKENS, *[cases.new_tokens] * cases.repeat):
         with _streaming(server, [prompts.question(depth) for _ in range(batch)], tokens) as streams:
             runs.append([stream.wait() for stream in streams])
+        if (least := min(trace.tokens for trace in runs[-1])) < min(tokens, cases.new_tokens):
+            raise NinferError(f"an answer ended after {least:,} of {tokens:,} tokens, in spite of ignore_eos")
         tick()
     del runs[0]
     traces = [trace for run in runs for trace in run]
@@ -151,7 +153,7 @@ def _time_decode(
         streams=batch,
         prompt_tokens=round(median(trace.cached_tokens + trace.new_tokens for trace in traces)),
         cached_tokens=max(trace.cached_tokens for trace in traces),
-        tokens=min(trace.tokens for trace in traces),
+        tokens=cases.new_tokens,
         tokens_per_second=median(rates) if rates else None,
         overall_tokens_per_second=median(map(overall_rate, runs)),
         first_token_seconds=median(trace.first_token_seconds for trace in traces),

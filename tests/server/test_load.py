@@ -1,0 +1,61 @@
+"""`ninfer bench --url` against a real server."""
+
+import json
+import re
+
+import pytest
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.cli.app import dispatch
+from ninfer_cli.evaluate import load
+
+
+@pytest.fixture
+def bench(monkeypatch, capsys):
+    monkeypatch.setattr("ninfer_cli.cli.console.log.handlers", [])
+
+    def run(url, flags):
+        assert dispatch("ninfer", ["bench", "--url", url, *flags.split()]) == 0
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_decode_counts_tokens_that_have_no_text_and_misses_the_cache(bench, server):
+    server.say("<|endoftext|>" * 30)
+    before = server.stats()["counters"]
+    report = json.loads(bench(f"{server.url}/v1/", "--batch 1,3 --depth 200 --new-tokens 24 --repeat 1 --json"))
+    gained = {name: value - before[name] for name, value in server.stats()["counters"].items()}
+
+    assert (report["schema_version"], report["model"], report["slots"]) == (1, "tiny", 4)
+    cases = [(case["streams"], case["prompt_tokens"], case["tokens"]) for case in report["decodes"]]
+    assert cases == [(1, 200, 24), (3, 200, 24)]
+    assert (gained["generated_tokens"], gained["prompt_tokens"]) == (4 * (load.WARM_UP_TOKENS + 24), 8 * 200)
+    assert gained["cached_tokens"] == 0
+
+
+def test_each_turn_adds_200_tokens_to_a_cached_conversation(bench, server):
+    case = json.loads(bench(server.url, "--new-tokens 0 --cached-turn 2500 --json"))["cached_turns"]
+    lengths = [turn["cached_tokens"] + turn["new_tokens"] for turn in (case["cold"], *case["turns"])]
+    assert lengths == [len(server.tokenizer.encode(prompt)) for prompt in server.prompts]
+    assert lengths == list(range(2500, 3501, 200))
+    assert case["messages"] == server.prompts[0].count("<|im_end|>") > 5
+    assert all(200 <= turn["new_tokens"] < 300 for turn in case["turns"])
+
+
+def test_a_long_prompt_leaves_a_slot_for_itself_and_none_taken(bench, serve):
+    served = serve(slots=3, api_key="secret")
+    with pytest.raises(NinferError, match="give it with --api-key"):
+        bench(served.url, "")
+    text = bench(served.url, "--api-key secret --new-tokens 2 --repeat 1 --cached-turn 300 --long-prompt 1000")
+    assert re.search(r"^1 stream after 512 tokens .* ms +[\d,]+ ms$", text, re.MULTILINE)
+    assert re.search(r"^turn 5 .* ms$", text, re.MULTILINE)
+    assert "\n2 streams beside a prompt of 1,000 tokens " in text
+    served.wait_until(lambda stats: stats["requests"]["running"] == 0)
+
+
+@pytest.mark.parametrize("flag", ["--depth", "--cached-turn", "--long-prompt"])
+def test_a_case_that_cannot_fit_is_refused_before_any_runs(bench, server, flag):
+    with pytest.raises(NinferError, match=f"{flag} .*the server's context is 4,096"):
+        bench(server.url, f"{flag} 4096")
+    assert not server.prompts
