@@ -12,6 +12,7 @@ import tomllib
 from contextlib import contextmanager
 from pathlib import Path
 
+import jsonschema
 import pytest
 
 import ninfer_cli
@@ -298,3 +299,38 @@ def test_ctrl_c_in_a_chat_stops_only_the_answer(model, terminal):
             terminal.expect("ninfer: cancelled, .*> ")
         terminal.type("\x04")
         assert child.wait(HANG_SECONDS) == 0
+
+
+def test_a_json_schema_shapes_a_random_models_answer(ninfer, model, tmp_path):
+    schema = {"type": "array", "items": {"enum": ["yes", "no", 1]}, "minItems": 2, "maxItems": 3}
+    (tmp_path / "schema.json").write_text(json.dumps(schema), "utf-16")
+    arguments = model, "--backend", "cpu", "--prompt", "Hi", "--json-schema", tmp_path / "schema.json"
+    code, out, err = ninfer(*arguments)
+    assert code == 0
+    jsonschema.validate(json.loads(out), schema)
+    assert "Considering" not in err
+    code, out, err = ninfer(*arguments, "--thinking-budget", 2)
+    jsonschema.validate(json.loads(out), schema)
+    assert "Considering" in err
+
+
+def test_json_mode_starts_an_object(ninfer, short):
+    assert ninfer(*short, "--prompt", "Hi", "--json")[1].startswith("{")
+
+
+@pytest.mark.parametrize(
+    ("schema", "more", "complaint"),
+    [
+        ("{}", ["--json"], "--json"),
+        ("{}", ["--stop", "a"], "excludes stop"),
+        ("{}", ["--raw-output"], "excludes stop"),
+        ("[]", [], "must hold a JSON schema"),
+        ("{", [], "not valid JSON"),
+        ('{"not": {"const": 1}}', [], "cannot be enforced"),
+    ],
+)
+def test_json_mistakes_get_one_line(ninfer, short, tmp_path, schema, more, complaint):
+    (tmp_path / "schema.json").write_text(schema)
+    code, out, err = ninfer(*short, "--prompt", "Hi", "--json-schema", tmp_path / "schema.json", *more)
+    assert (code != 0, out, err.count("\n")) == (True, "", 1)
+    assert complaint in err

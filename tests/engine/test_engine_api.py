@@ -2,7 +2,9 @@
 
 import dataclasses
 import inspect
+import json
 
+import jsonschema
 import numpy as np
 import pytest
 
@@ -38,8 +40,12 @@ def test_the_public_names(engine):
         assert isinstance(next(generation.chunks()), ninfer_cli.Chunk)
 
 
-def test_generate_offers_every_setting():
-    assert {field.name for field in dataclasses.fields(Settings)} < set(inspect.signature(Engine.generate).parameters)
+def test_generate_offers_every_setting_but_the_servers():
+    offered = inspect.signature(Engine.generate).parameters
+    assert {field.name for field in dataclasses.fields(Settings)} - offered.keys() == {
+        *("logit_bias", "top_logprobs", "ignore_eos", "template_variables", "continue_final", "cache_prompt"),
+        *("parse_tools", "tool_choice", "tool_name", "parallel_tool_calls"),
+    }
 
 
 def test_greedy_tokens_follow_the_logits(engine):
@@ -109,3 +115,11 @@ def test_a_closed_engine_refuses_work(path):
 def test_a_list_of_texts_is_not_tokenized_as_one(engine):
     with pytest.raises(NinferError, match="one string, not a list"):
         engine.tokenize(["12", "34"])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_random_model_keeps_to_a_json_schema(engine, seed):
+    members = {"a": {"type": "string", "maxLength": 4}, "b": {"type": "boolean"}}
+    schema = {"type": "object", "properties": members, "required": ["a", "b"], "additionalProperties": False}
+    answer = engine.generate("Hi", json_schema=schema, thinking=False, seed=seed).read()
+    jsonschema.validate(json.loads(answer), schema)

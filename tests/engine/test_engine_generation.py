@@ -10,10 +10,10 @@ from ninfer_cli.engine.frontend import Frontend
 from ninfer_cli.engine.generation import Generation
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.engine.settings import Settings
-from ninfer_cli.ops.batch import LAST_SAMPLED, NOT_FINITE, Sampling
-from ninfer_cli.ops.reference import ReferenceBackend
+from ninfer_cli.ops.batch import NOT_FINITE, Sampling
 from ninfer_cli.text.messages import from_prompt
 from ninfer_cli.text.thinking import BUDGET_SPENT
+from tests.support.scripted import ScriptedBackend
 from tests.text.samples import CONFIG, resources, token, tokenizer
 
 FRONTEND = Frontend(resources().get)
@@ -21,30 +21,13 @@ FORCED = tokenizer().encode(BUDGET_SPENT)
 END = "<|im_end|>"
 
 
-class ScriptedBackend(ReferenceBackend):
-    """Draws `script`, then dots. `seen` is the sequence as a model would have read it."""
-
-    script = ()
-
-    def open_slot(self, slot, sampling):
-        self.draws, self.seen, self.last = iter(self.script), [], None
-
-    def submit(self, batch):
-        [span] = batch
-        assert span.start == len(self.seen)
-        self.seen += [self.last if given == LAST_SAMPLED else given for given in span.tokens]
-        if not span.sample:
-            return list
-        self.last = next(self.draws, token("."))
-        return [self.last].copy
-
-
 class Speaker:
     def __init__(self, script, context=256):
         options = RuntimeOptions(max_context=context, kv_headroom_mib=0)
         artifact = random_artifact(CONFIG, "bf16")
         self.runtime = Runtime(artifact, options, tokenizer().public_tokens, make_backend=ScriptedBackend)
-        self.runtime.backend.script = tokenizer().encode(script) if isinstance(script, str) else script
+        self.runtime.backend.script = lambda prompt: tokenizer().encode(script) if isinstance(script, str) else script
+        self.runtime.backend.filler = token(".")
         self.turn = threading.Lock()
 
     def start(self, **settings):
@@ -114,7 +97,7 @@ def test_the_budget_forces_the_close_into_the_model_and_the_output():
     assert generation.reasoning == "123" + BUDGET_SPENT.partition("</think>")[0]
     assert generation.token_ids == tokenizer().encode("123") + FORCED + tokenizer().encode(f"45{END}")
     whole = generation.prompt_token_ids + generation.token_ids
-    assert speaker.runtime.backend.seen[: len(whole) - 1] == whole[:-1]
+    assert speaker.runtime.backend.states[0][: len(whole) - 1] == whole[:-1]
 
 
 def test_the_budget_is_lowered_so_that_an_answer_fits():

@@ -49,6 +49,12 @@ def token(spelling):
     return token_id
 
 
+def call(name, **written):
+    """A tool call as Qwen writes one."""
+    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in written.items())
+    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+
 def endless_model():
     """A random model without stop tokens."""
     model = random_artifact(CONFIG, "bf16", name="endless")

@@ -55,7 +55,7 @@ def _remembered(generation: Generation, request: Request) -> Message:
     """The reply as a message. Raw output is parsed again, so that its control tokens do not return as text."""
     reasoning, answer = generation.reasoning, generation.text
     if request.settings.raw_output:
-        spoken = [token_id for token_id in generation.token_ids if token_id not in request.tokenizer.special_ids]
+        spoken = [token_id for token_id in generation.token_ids if token_id not in request.tokenizer.hidden_ids]
         parser = OutputParser(in_reasoning=request.prompt.in_reasoning, stop=request.settings.stop)
         reasoning, answer = parser.feed(request.tokenizer.decode(spoken), last=True)
     return {"role": "assistant", "content": answer, "reasoning_content": reasoning or None}

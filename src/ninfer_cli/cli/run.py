@@ -3,72 +3,61 @@
 import sys
 import threading
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
-
-import typer
+from typing import TYPE_CHECKING, Annotated, Any
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.base.files import decode_text
-from ninfer_cli.cli import options
+from ninfer_cli.base.files import decode_text, read_text
+from ninfer_cli.cli import UsageError, options
 from ninfer_cli.cli.console import progress_bars
+from ninfer_cli.cli.options import option, switch
 from ninfer_cli.text.messages import MAX_FILE_BYTES, Conversation, from_prompt, read_conversation
+from ninfer_cli.text.strict_json import parse_json
 
 if TYPE_CHECKING:
     from ninfer_cli.engine.options import RuntimeOptions
     from ninfer_cli.engine.settings import Settings
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-
-
-def _option(flag: str, metavar: str | None, help: str) -> Any:
-    return typer.Option(flag, metavar=metavar, help=help, show_default=False)
-
-
-def _switch(name: str, help: str) -> Any:
-    return _option(f"--{name}/--no-{name}", None, help)
-
 
 def command(
     model: options.Model,
-    prompt: Annotated[str | None, _option("--prompt", "TEXT", "One user message.")] = None,
+    prompt: Annotated[str | None, option("--prompt", "TEXT", "One user message.")] = None,
     messages: Annotated[Path | None, options.path_option("--messages", "FILE", "A conversation in JSON.")] = None,
-    chat_template: Annotated[
-        Path | None, options.path_option("--chat-template", "FILE", "Replaces the model's Jinja template.")
-    ] = None,
-    thinking: Annotated[bool, _switch("thinking", "Reason before answering, if the model can. On by default.")] = True,
+    chat_template: options.ChatTemplate = None,
+    thinking: options.Thinking = True,
     reasoning_effort: Annotated[
-        Effort | None,
-        _option("--reasoning-effort", "LEVEL", "none, minimal, low, medium, high, xhigh or max."),
+        options.Effort | None,
+        option("--reasoning-effort", "LEVEL", "none, minimal, low, medium, high, xhigh or max."),
     ] = None,
     thinking_budget: Annotated[
-        int | None, _option("--thinking-budget", "N", "Close the reasoning after N tokens.")
+        int | None, option("--thinking-budget", "N", "Close the reasoning after N tokens.")
     ] = None,
-    greedy: Annotated[bool, _switch("greedy", "Always take the best token.")] = False,
-    temperature: Annotated[
-        float | None, _option("--temperature", "X", "0 to 2. Preset: 1 when thinking, else 0.7.")
-    ] = None,
-    top_p: Annotated[float | None, _option("--top-p", "X", "0 to 1. Preset: 0.95 when thinking, else 0.8.")] = None,
-    top_k: Annotated[int | None, _option("--top-k", "N", "0 keeps every token. Preset: 20.")] = None,
-    min_p: Annotated[float | None, _option("--min-p", "X", "0 to 1. Preset: 0.")] = None,
-    presence_penalty: Annotated[
-        float | None, _option("--presence-penalty", "X", "-2 to 2. Preset: 0 when thinking, else 1.5.")
-    ] = None,
-    frequency_penalty: Annotated[float | None, _option("--frequency-penalty", "X", "-2 to 2. Preset: 0.")] = None,
-    seed: Annotated[int, _option("--seed", "N", "0 by default, so runs repeat.")] = 0,
+    greedy: options.Greedy = False,
+    temperature: options.Temperature = None,
+    top_p: options.TopP = None,
+    top_k: options.TopK = None,
+    min_p: options.MinP = None,
+    presence_penalty: options.PresencePenalty = None,
+    frequency_penalty: options.FrequencyPenalty = None,
+    seed: Annotated[int, option("--seed", "N", "0 by default, so runs repeat.")] = 0,
     max_new: Annotated[
-        int | None, _option("--max-new", "N", "The most tokens, reasoning included. No limit by default.")
+        int | None, option("--max-new", "N", "The most tokens, reasoning included. No limit by default.")
     ] = None,
-    stop: Annotated[list[str] | None, _option("--stop", "TEXT", "End at this text in the answer. Repeatable.")] = None,
+    stop: Annotated[list[str] | None, option("--stop", "TEXT", "End at this text in the answer. Repeatable.")] = None,
     reasoning_stop: Annotated[
         list[str] | None,
-        _option("--reasoning-stop", "TEXT", "End at this text in the reasoning. Repeatable."),
+        option("--reasoning-stop", "TEXT", "End at this text in the reasoning. Repeatable."),
     ] = None,
     stop_token_id: Annotated[
-        list[int] | None, _option("--stop-token-id", "ID", "End at this token. Repeatable.")
+        list[int] | None, option("--stop-token-id", "ID", "End at this token. Repeatable.")
     ] = None,
-    raw_output: Annotated[bool, _switch("raw-output", "Put reasoning and control tokens on stdout too.")] = False,
-    print_token_ids: Annotated[bool, _switch("print-token-ids", "List the generated ids on stderr.")] = False,
+    json: Annotated[bool, switch("json", "Answer with a JSON object.")] = False,
+    json_schema: Annotated[
+        Path | None, options.path_option("--json-schema", "FILE", "Answer with JSON that fits this schema.")
+    ] = None,
+    raw_output: Annotated[bool, switch("raw-output", "Put reasoning and control tokens on stdout too.")] = False,
+    print_token_ids: Annotated[bool, switch("print-token-ids", "List the generated ids on stderr.")] = False,
     backend: options.Backend = "auto",
     device: options.Device = 0,
     max_context: options.MaxContext = None,
@@ -86,9 +75,10 @@ def command(
     from ninfer_cli.engine.options import RuntimeOptions
     from ninfer_cli.engine.settings import Settings
 
+    schema = _read_schema(json, json_schema)
     settings = Settings(
         max_new=max_new,
-        thinking=thinking,
+        thinking=thinking and (schema is None or reasoning_effort is not None or thinking_budget is not None),
         reasoning_effort=reasoning_effort,
         thinking_budget=thinking_budget,
         greedy=greedy,
@@ -103,7 +93,9 @@ def command(
         reasoning_stop=reasoning_stop or (),
         stop_token_ids=stop_token_id or (),
         raw_output=raw_output,
+        json_schema=schema,
     )
+    settings.check_for_reader()
     runtime_options = RuntimeOptions(
         backend=backend,
         device=device,
@@ -116,7 +108,21 @@ def command(
         device_profile=device_profile,
         device_profile_path=device_profile_path,
     )
-    _run(model, _read_input(prompt, messages), chat_template, settings, runtime_options, print_token_ids)
+    conversation = _read_input(prompt, messages)
+    if conversation is None:
+        runtime_options = replace(runtime_options, prefix_cache=True, host_cache_mib=0)
+    _run(model, conversation, chat_template, settings, runtime_options, print_token_ids)
+
+
+def _read_schema(any_object: bool, path: Path | None) -> dict[str, Any] | None:
+    if path is None:
+        return {"type": "object"} if any_object else None
+    if any_object:
+        raise UsageError("--json and --json-schema exclude each other; give one of them")
+    schema = parse_json(read_text(path, MAX_FILE_BYTES), str(path))
+    if not isinstance(schema, dict):
+        raise NinferError(f'{path} must hold a JSON schema, which is an object such as {{"type": "object"}}')
+    return schema
 
 
 def _read_input(prompt: str | None, messages: Path | None) -> Conversation | None:

@@ -89,6 +89,7 @@ class Engine:
         prompt: str | Sequence[dict[str, Any]],
         *,
         tools: Sequence[dict[str, Any]] | None = None,
+        json_schema: dict[str, Any] | None = None,
         max_new: int | None = None,
         thinking: bool = True,
         reasoning_effort: str | None = None,
@@ -125,7 +126,9 @@ class Engine:
             reasoning_stop=_several(reasoning_stop),
             stop_token_ids=_several(stop_token_ids),
             raw_output=raw_output,
+            json_schema=json_schema,
         )
+        settings.check_for_reader()
         conversation = from_prompt(prompt, tools) if isinstance(prompt, str) else parse_conversation(prompt, tools)
         return Generation(self._runtime, self._frontend.prepare(conversation, settings), self._turn)
 

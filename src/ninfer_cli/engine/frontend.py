@@ -1,17 +1,27 @@
 """Turns conversations into requests. It needs no weights, so mistakes show before any are loaded."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Self
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.lengths import check_length
-from ninfer_cli.engine.settings import SEED_BITS, Settings
-from ninfer_cli.ops.batch import Sampling
-from ninfer_cli.text.messages import Conversation
+from ninfer_cli.engine.settings import MAX_BIAS, SEED_BITS, Settings
+from ninfer_cli.ops.batch import MAX_BIASES, Sampling
+from ninfer_cli.text.calls import CALL_OPEN, Tool, tools_by_name
+from ninfer_cli.text.errors import GrammarError
+from ninfer_cli.text.grammar import Demands
+from ninfer_cli.text.guide import Guide, GuideMaker
+from ninfer_cli.text.messages import Conversation, from_prompt
+from ninfer_cli.text.places import raw_places
+from ninfer_cli.text.segments import SegmentCache
+from ninfer_cli.text.strict_json import check_value
 from ninfer_cli.text.template import ChatTemplate, Prompt, read_template
 from ninfer_cli.text.tokenizer import Resources, Tokenizer
+from ninfer_cli.text.turn import Calling
 
 
 @dataclass(frozen=True)
@@ -22,6 +32,9 @@ class Request:
     settings: Settings
     sampling: Sampling
     tokenizer: Tokenizer
+    calling: Calling = field(default_factory=Calling)
+    guide: Guide | None = None
+    """At the start of its grammar. Each reply takes a fresh copy."""
 
     def check_fits(self, context: int) -> None:
         check_length(len(self.prompt.token_ids), context, spare=1)
@@ -32,13 +45,15 @@ class Request:
 
 
 class Frontend:
-    """A model's tokenizer, with its chat template or the one in the file `chat_template`."""
+    """A model's tokenizer, with its chat template or the one in the file `chat_template`. Any thread may call it."""
 
     def __init__(self, resources: Resources, chat_template: Path | None = None) -> None:
         self._resources = resources
         program = None if chat_template is None else read_template(chat_template)
         self.tokenizer = Tokenizer(resources)
         self._template = None if program is None else ChatTemplate(program, self.tokenizer)
+        self._guides = GuideMaker(self.tokenizer)
+        self._raw_segments = SegmentCache(self.tokenizer)
 
     @property
     def template(self) -> ChatTemplate:
@@ -47,20 +62,86 @@ class Frontend:
             self._template = ChatTemplate.of_model(self._resources, self.tokenizer)
         return self._template
 
+    def warm_up(self) -> None:
+        """Do now what would slow the first request, and the first with a grammar."""
+        self._guides.warm_up()
+        with suppress(NinferError):  # Raw prompts need no template.
+            self.template.render(from_prompt("Hello"))
+
     def prepare(self, conversation: Conversation, settings: Settings) -> Request:
-        for token_id in settings.stop_token_ids:
-            if token_id >= self.tokenizer.public_tokens:
-                last = self.tokenizer.public_tokens - 1
-                raise NinferError(f"the stop token id {token_id} is outside the model's vocabulary, 0 to {last}")
-        prompt = self.template.render(conversation, thinking=settings.thinks, effort=settings.reasoning_effort)
-        return Request(prompt, settings, settings.sampling(in_reasoning=prompt.in_reasoning), self.tokenizer)
+        self._check_settings(settings)
+        continues = settings.continue_final and conversation.ends_in_assistant_text
+        if continues and settings.json_schema is not None and conversation.messages[-1]["content"].strip():
+            raise GrammarError("a JSON schema cannot be enforced on an answer that is already begun; leave one out")
+        prompt = self.template.render(
+            conversation,
+            thinking=settings.thinks,
+            effort=settings.reasoning_effort,
+            continue_final=continues,
+            extra=settings.template_variables,
+        )
+        offered = tools_by_name([*conversation.unlisted_tools, *conversation.tools])
+        sampling = settings.sampling(in_reasoning=prompt.in_reasoning, with_tools=bool(offered))
+        if offered and settings.tool_choice == "none":
+            sampling = self._without_calls(sampling)
+        demands = Demands(
+            schema=settings.json_schema,
+            tools=_callable(offered, settings),
+            must_call=settings.tool_choice == "required" or settings.tool_name is not None,
+            one_call=settings.tool_name is not None or not settings.parallel_tool_calls,
+            xml=self.template.teaches_xml_calls,
+            in_reasoning=prompt.in_reasoning,
+        )
+        guide = self._guides.compile(demands) if demands.constrain else None
+        calling = Calling(demands.tools, settings.parallel_tool_calls, demands.constrain, demands.schema is not None)
+        return Request(prompt, settings, sampling, self.tokenizer, calling, guide)
 
     def prepare_raw(self, prompt: Sequence[str | int], settings: Settings) -> Request:
         """Texts and token ids, with no template. All of the output is answer."""
-        ids = [i for part in prompt for i in (self.tokenizer.encode(part) if isinstance(part, str) else [part])]
-        raw = Prompt(self.tokenizer.decode(ids), ids, in_reasoning=False)
-        return Request(raw, settings, settings.sampling(in_reasoning=False), self.tokenizer)
+        self._check_settings(settings)
+        texts, token_ids = [], []
+        for is_text, parts in groupby(prompt, lambda part: isinstance(part, str)):
+            if is_text:
+                for text in map(str, parts):
+                    check_value(text, "the prompt")
+                    texts.append(text)
+                    token_ids += self._raw_segments.encode(text)
+            else:
+                given = list(map(int, parts))
+                self._check_ids("the token id", given)
+                texts.append(self.tokenizer.decode(given))
+                token_ids += given
+        raw = Prompt("".join(texts), token_ids, in_reasoning=False, places=raw_places(token_ids))
+        guide = None if settings.json_schema is None else self._guides.compile(Demands(settings.json_schema))
+        return Request(raw, settings, settings.sampling(in_reasoning=False), self.tokenizer, guide=guide)
 
-    def warm_up(self) -> None:
-        """Do now what would slow the first request."""
-        _ = self.template
+    def _without_calls(self, sampling: Sampling) -> Sampling:
+        """The tools stay in the prompt, which keeps its cached start. So the model is steered from them instead."""
+        opening = self.tokenizer.encode(CALL_OPEN)
+        if len(opening) > 1 or len(sampling.biases) == MAX_BIASES:
+            return sampling
+        return replace(sampling, biases=tuple(({opening[0]: -float(MAX_BIAS)} | dict(sampling.biases)).items()))
+
+    def _check_settings(self, settings: Settings) -> None:
+        self._check_ids("the stop token id", settings.stop_token_ids)
+        self._check_ids("the biased token id", list(settings.logit_bias))
+
+    def _check_ids(self, what: str, token_ids: Sequence[int]) -> None:
+        last = self.tokenizer.public_tokens - 1
+        for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
+            if not 0 <= token_id <= last:
+                raise NinferError(f"{what} {token_id} is outside the model's vocabulary, 0 to {last}")
+
+
+def _callable(offered: dict[str, Tool], settings: Settings) -> dict[str, Tool]:
+    if settings.tool_name is not None:
+        if settings.tool_name not in offered:
+            raise GrammarError(f"the chosen tool {settings.tool_name[:64]!r} is not among the tools; declare it")
+        return {settings.tool_name: offered[settings.tool_name]}
+    if settings.tool_choice == "required" and not offered:
+        raise GrammarError("a tool call is required, but there are no tools; declare one")
+    return (
+        offered
+        if settings.tool_choice == "required" or (settings.parse_tools and settings.tool_choice == "auto")
+        else {}
+    )

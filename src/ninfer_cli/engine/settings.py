@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import Any, Literal
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.ops.batch import Sampling
+from ninfer_cli.ops.batch import MAX_BIASES, MAX_TOP_LOGPROBS, Sampling
 from ninfer_cli.text.strict_json import check_value
 from ninfer_cli.text.thinking import EFFORTS
 
@@ -17,6 +17,7 @@ ANSWERING_PRESET = Sampling(temperature=0.7, top_p=0.8, top_k=20, presence_penal
 NO_EFFORT = "none"
 SEED_BITS = 64
 MAX_COUNT = 2**31 - 1
+MAX_BIAS = 10_000
 MAX_STOPS = 256
 MAX_STOP_CHARACTERS = 1024
 
@@ -32,6 +33,7 @@ _WHOLE_RANGES = {
     "seed": (0, 2**SEED_BITS - 1),
     "max_new": (0, MAX_COUNT),
     "thinking_budget": (1, MAX_COUNT),
+    "top_logprobs": (0, MAX_TOP_LOGPROBS),
 }
 
 
@@ -83,6 +85,15 @@ class Settings:
                 _check_range(name, value, Integral, least, most)
         for token_id in self.stop_token_ids:
             _check_range("a stop token id", token_id, Integral, 0, MAX_COUNT)
+        if len(self.logit_bias) > MAX_BIASES:
+            raise NinferError(f"logit_bias may name at most {MAX_BIASES:,} tokens")
+        for token_id, bias in self.logit_bias.items():
+            _check_range("a biased token id", token_id, Integral, 0, MAX_COUNT)
+            _check_range("a logit bias", bias, Real, -MAX_BIAS, MAX_BIAS)
+        if not isinstance(self.json_schema, dict | None):
+            raise NinferError('the JSON schema must be an object, such as {"type": "object"}')
+        check_value(self.json_schema, "the JSON schema")
+        check_value(dict(self.template_variables), "a template variable")
         _check_stops("stop", self.stop)
         _check_stops("reasoning_stop", self.reasoning_stop)
         if self.reasoning_effort not in (None, NO_EFFORT, *EFFORTS):
@@ -97,11 +108,26 @@ class Settings:
     def thinks(self) -> bool:
         return bool(self.thinking) and self.reasoning_effort != NO_EFFORT
 
-    def sampling(self, *, in_reasoning: bool) -> Sampling:
-        """The preset for how the prompt ends, under the values that were given."""
+    def check_for_reader(self) -> None:
+        """Refuse what only the server's protocols have a use for: no output, or JSON that may be cut short."""
+        if self.max_new is not None:
+            _check_range("max_new", self.max_new, Integral, 1, MAX_COUNT)
+        cuts = self.stop or self.reasoning_stop or self.stop_token_ids
+        if self.json_schema is not None and (cuts or self.raw_output):
+            raise NinferError("JSON output excludes stop strings, stop tokens and raw output; leave those out")
+
+    def sampling(self, *, in_reasoning: bool, with_tools: bool = False) -> Sampling:
+        """The preset for how the prompt ends, under the values that were given.
+
+        Calls repeat their tags and copy code exactly, so with tools the preset has no presence penalty.
+        """
         given: dict[str, Any] = {
             name: float(value) for name in _REAL_RANGES if (value := getattr(self, name)) is not None
         }
+        if with_tools:
+            given.setdefault("presence_penalty", 0.0)
+        given["biases"] = tuple((int(token_id), float(bias)) for token_id, bias in self.logit_bias.items())
+        given["top_logprobs"] = self.top_logprobs
         if self.top_k is not None:
             given["top_k"] = int(self.top_k)
         if self.greedy:

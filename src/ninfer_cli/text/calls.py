@@ -1,6 +1,13 @@
-"""Tool calls, as they leave the parser."""
+"""Tools as they are declared, and calls as they leave the parser."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
+
+CALL_OPEN = "<tool_call>"
+CALL_CLOSE = "</tool_call>"
+MALFORMED_CALL = "malformed_tool_call"
+"""An unreadable call goes to this name, so that the agent's error makes the model try again."""
 
 
 @dataclass(frozen=True)
@@ -14,3 +21,22 @@ class CallDelta:
     """A fragment of JSON. Those of a call that is `done` join to one object."""
     done: bool
     """Set in the last delta of a call. A call that the output's end cut off is never done."""
+
+
+@dataclass(frozen=True)
+class Tool:
+    parameters: dict[str, Any]
+    """A JSON schema."""
+    strict: bool = False
+
+
+def tools_by_name(definitions: Iterable[dict[str, Any]]) -> dict[str, Tool]:
+    """The tools of a checked conversation."""
+    tools = {}
+    for definition in definitions:
+        function = definition.get("function", definition)
+        parameters = function.get("parameters", function.get("input_schema"))
+        tools[function["name"]] = Tool(
+            parameters if isinstance(parameters, dict) else {}, function.get("strict") is True
+        )
+    return tools

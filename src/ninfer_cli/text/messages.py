@@ -1,7 +1,7 @@
 """Conversations: checking what users give, and putting it in the one shape that templates get."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,13 @@ class Conversation:
     tools: list[dict[str, Any]]
     markers: tuple[int, ...] = ()
     """Indices of the messages that the client marked as cache points."""
+    unlisted_tools: list[dict[str, Any]] = field(default_factory=list)
+    """Tools that the messages themselves define. They may be called, but the template does not list them."""
+
+    @property
+    def ends_in_assistant_text(self) -> bool:
+        """Whether the last message is one that a model could continue."""
+        return self.messages[-1]["role"] == "assistant" and "tool_calls" not in self.messages[-1]
 
 
 def read_conversation(path: Path) -> Conversation:
@@ -50,15 +57,18 @@ def from_prompt(prompt: str, tools: object = None) -> Conversation:
     return parse_conversation([{"role": "user", "content": prompt}], tools)
 
 
-def parse_conversation(messages: object, tools: object = None, markers: Iterable[int] = ()) -> Conversation:
+def parse_conversation(
+    messages: object, tools: object = None, markers: Iterable[int] = (), unlisted_tools: object = None
+) -> Conversation:
     """Check messages and tools in OpenAI's shape. The arguments are left as they were."""
-    check_value([messages, tools], "the conversation")
+    check_value([messages, tools, unlisted_tools], "the conversation")
     if not isinstance(messages, list | tuple) or not messages:
         raise NinferError('messages must be a non-empty array such as [{"role": "user", "content": "Hello"}]')
     return Conversation(
         [_message(message, f"messages[{index}]") for index, message in enumerate(messages)],
         [_tool(tool, f"tools[{index}]") for index, tool in enumerate(_array(tools, "tools"))],
         tuple(markers),
+        [_tool(tool, f"tools[{index}]") for index, tool in enumerate(_array(unlisted_tools, "tools"))],
     )
 
 
@@ -67,13 +77,13 @@ def _message(value: object, where: str) -> Message:
     role = given.get("role")
     if not isinstance(role, str) or role not in _EXTRA_KEYS:
         raise NinferError(f"{where}.role must be one of {', '.join(_EXTRA_KEYS)}")
-    _check_keys(given, ("role", "content", *_EXTRA_KEYS[role]), where)
+    _check_keys(given, ("role", "content", "name", *_EXTRA_KEYS[role]), where)
     calls = _array(given.get("tool_calls"), f"{where}.tool_calls")
     content = given.get("content")
-    if content is None and (calls or given.get("reasoning_content")):
+    if content is None and ("content" in given or role in ("assistant", "tool")):
         content = ""
     message: Message = {"role": role, "content": _content(content, f"{where}.content")}
-    for key in ("reasoning_content", "tool_call_id"):
+    for key in ("name", "reasoning_content", "tool_call_id"):
         if given.get(key) is not None:
             message[key] = _string(given[key], f"{where}.{key}")
     if calls:
@@ -112,12 +122,12 @@ def _call(value: object, where: str) -> dict[str, Any]:
 
 def _arguments(value: object, where: str) -> dict[str, Any]:
     """A string that is no JSON object is kept as one argument: clients resend a broken call on every turn."""
-    if isinstance(value, dict):
-        return value
+    if isinstance(value, dict | None):
+        return value or {}
     if not isinstance(value, str):
         raise NinferError(f"{where} must be an object, or JSON in a string")
     try:
-        parsed = parse_json(value.strip() or "{}", where)
+        parsed = parse_json(value.strip() or "{}", where, last_key_wins=True)
     except NinferError:
         parsed = None
     return parsed if isinstance(parsed, dict) else {"arguments": value}

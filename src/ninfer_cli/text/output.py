@@ -16,7 +16,7 @@ class Delta(NamedTuple):
     answer: str = ""
 
 
-def _open_end(text: str, patterns: Sequence[str]) -> int:
+def open_end(text: str, patterns: Sequence[str]) -> int:
     """Where the longest end of `text` starts that one of `patterns` begins with."""
     longest = max(map(len, patterns), default=0)
     for start in range(max(0, len(text) - longest), len(text)):
@@ -25,7 +25,7 @@ def _open_end(text: str, patterns: Sequence[str]) -> int:
     return len(text)
 
 
-class _Stops:
+class Stops:
     """Passes text on up to the first stop string to be completed, holding back what may become one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
@@ -39,7 +39,7 @@ class _Stops:
         if found:
             _, start, self.matched = min(found)
             return text[:start]
-        certain = len(text) if last else _open_end(text, self._stops)
+        certain = len(text) if last else open_end(text, self._stops)
         self._held = text[certain:]
         return text[:certain]
 
@@ -55,10 +55,11 @@ class OutputParser:
     ) -> None:
         self.in_reasoning = in_reasoning
         self._raw = raw
-        self._in_gap = in_reasoning
+        self.in_gap = in_reasoning
+        """Whether the answer has yet to start."""
         self._held = ""
-        self._reasoning_stops = _Stops(reasoning_stop)
-        self._answer_stops = _Stops(stop)
+        self._reasoning_stops = Stops(reasoning_stop)
+        self._answer_stops = Stops(stop)
 
     @property
     def matched_stop(self) -> str | None:
@@ -79,10 +80,10 @@ class OutputParser:
             if not self.in_reasoning and self.matched_stop is None:
                 frame = THINK_CLOSE
         if not self.in_reasoning and self.matched_stop is None:
-            if self._in_gap:
+            if self.in_gap:
                 gap = len(text) - len(text.lstrip())
                 frame, text = frame + text[:gap], text[gap:]
-                self._in_gap = not text
+                self.in_gap = not text
             answer = self._answer_stops.feed(text, last=last)
         return Delta("", reasoning + frame + answer) if self._raw else Delta(reasoning, answer)
 
@@ -92,6 +93,6 @@ class OutputParser:
         if close := _CLOSE.search(text + " " if last else text):
             self.in_reasoning = False
             return text[: close.start()], text[close.end() :]
-        certain = len(text) if last else _open_end(text, (THINK_CLOSE,))
+        certain = len(text) if last else open_end(text, (THINK_CLOSE,))
         self._held = text[certain:]
         return text[:certain], ""

@@ -12,8 +12,9 @@ from typing import Any, NoReturn
 from jinja2 import TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from ninfer_cli.base.errors import NinferError
@@ -24,6 +25,10 @@ MAX_LENGTH = 1 << 27
 MAX_INTEGER_BITS = 4096
 MAX_SECONDS = 10.0
 _MAX_REASON_CHARACTERS = 300
+_SIZED = (str, list, tuple)
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_READ_ONLY = (str, LoopContext, Namespace)
+"""Jinja's slow checks find nothing to hide on these but names with an underscore."""
 
 _deadline: ContextVar[float] = ContextVar("deadline")
 
@@ -33,6 +38,7 @@ class Program:
 
     def __init__(self, source: str, name: str) -> None:
         self.name = name
+        self.source = source
         if len(source) > MAX_SOURCE_BYTES:
             raise NinferError(f"{name} is larger than the limit of {MAX_SOURCE_BYTES:,} bytes")
         environment = _Sandbox()
@@ -79,7 +85,7 @@ def _check_length(length: int) -> None:
 
 def _checked(value: Any) -> Any:
     _check_time()
-    if isinstance(value, str | list | tuple):
+    if isinstance(value, _SIZED):
         _check_length(len(value))
     return value
 
@@ -157,6 +163,17 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         self.filters.update(_timed=_timed, _checked=_checked)
         del self.globals["lipsum"]
         self.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """`message.role` is most of what a template does, and Jinja gets there by way of an exception."""
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if type(obj) in _READ_ONLY:
+            return not attr.startswith("_")
+        return super().is_safe_attribute(obj, attr, value)
 
     def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:
         _check_time()

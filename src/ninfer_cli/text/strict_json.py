@@ -38,7 +38,7 @@ def parse_json(text: str, what: str, *, last_key_wins: bool = False) -> Any:
 def check_value(value: object, what: str, depth: int = 0) -> None:
     """Refuse anything but JSON's own types, nesting past `MAX_DEPTH`, and strings that are not Unicode text."""
     if isinstance(value, str):
-        if _SURROGATE.search(value):
+        if not value.isascii() and _SURROGATE.search(value):
             raise NinferError(f"{what} is not valid Unicode text; encode it as UTF-8, with no lone surrogate")
     elif isinstance(value, dict | list | tuple):
         if depth >= MAX_DEPTH:

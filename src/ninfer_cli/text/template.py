@@ -1,6 +1,7 @@
 """From a conversation to the prompt that the model continues."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -8,18 +9,18 @@ from typing import Any, Self
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import decode_text, read_text
+from ninfer_cli.text.history import CONTINUE_HERE, arrange, plain, undisguise
 from ninfer_cli.text.messages import Conversation, Message
+from ninfer_cli.text.places import Framing
+from ninfer_cli.text.plain_mark import PLAIN_MARK
 from ninfer_cli.text.sandbox import MAX_SOURCE_BYTES, Program
+from ninfer_cli.text.segments import SegmentCache
 from ninfer_cli.text.thinking import EFFORTS, THINK_OPEN
-from ninfer_cli.text.tokenizer import PLAIN_MARK, Resources, Tokenizer
+from ninfer_cli.text.tokenizer import Resources, Tokenizer
 
-_SYSTEM_ROLES = ("system", "developer")
 _PROBE = {"role": "user", "content": "Hello"}
-
-# A late system message that the template would refuse travels as a user turn between these. Qwen's templates take
-# such a turn for a tool's result and not for a new question, so they render the turns before it as they did.
-_DISGUISE_OPEN = f"<tool_response>{PLAIN_MARK * 2}"
-_DISGUISE_CLOSE = f"{PLAIN_MARK * 2}</tool_response>"
+_REPLY = {"role": "assistant", "content": "Hi"}
+_RESULT = {"role": "tool", "content": "Done"}
 
 log = logging.getLogger("ninfer")
 
@@ -45,6 +46,7 @@ class ChatTemplate:
     def __init__(self, program: Program, tokenizer: Tokenizer) -> None:
         self._program = program
         self._tokenizer = tokenizer
+        self._segments = SegmentCache(tokenizer)
         self._warned: set[str] = set()
 
     @classmethod
@@ -60,27 +62,52 @@ class ChatTemplate:
             raise NinferError("the model has no chat template; give one with --chat-template")
         return cls(Program(source, name), tokenizer)
 
-    def render(self, conversation: Conversation, *, thinking: bool = True, effort: str | None = None) -> Prompt:
-        """The prompt for the assistant's next turn. `effort` is one of `EFFORTS`."""
-        variables: dict[str, Any] = {"enable_thinking": thinking}
+    @property
+    def teaches_xml_calls(self) -> bool:
+        """Whether calls are written with `<function=...>` tags, and not as JSON."""
+        return "<function" in self._program.source
+
+    def render(
+        self,
+        conversation: Conversation,
+        *,
+        thinking: bool = True,
+        effort: str | None = None,
+        continue_final: bool = False,
+        extra: Mapping[str, Any] | None = None,
+    ) -> Prompt:
+        """The prompt for the assistant's next turn. `effort` is one of `EFFORTS`; `extra` holds more variables."""
+        continues = continue_final and conversation.ends_in_assistant_text
+        variables: dict[str, Any] = plain(dict(extra or {}), self._tokenizer)
+        variables.update(enable_thinking=thinking and not continues, add_generation_prompt=not continues, tools=None)
         if thinking and effort is not None and self._reads("reasoning_effort") and self._efforts:
             variables["reasoning_effort"] = _nearest_effort(effort, self._efforts)
         if conversation.tools and self._reads("tools"):
-            variables["tools"] = self._plain(conversation.tools)
+            variables["tools"] = plain(conversation.tools, self._tokenizer)
+        messages = arrange(
+            conversation.messages,
+            self._tokenizer,
+            late_system=self._takes_late_system,
+            needs_question=self._needs_question,
+        )
+        if continues:
+            messages[-1]["content"] += CONTINUE_HERE
         try:
-            marked = self._run(self._arrange(conversation.messages), **variables)
+            marked = undisguise(self._run(messages, variables))
         except NinferError as error:
             raise NinferError(str(error).replace(PLAIN_MARK, "")) from None
-        marked = marked.replace(f"user\n{_DISGUISE_OPEN}", "system\n")
-        marked = marked.replace(_DISGUISE_OPEN, "").replace(_DISGUISE_CLOSE, "")
-        token_ids = self._tokenizer.encode(marked)
+        if continues:
+            marked = marked.rpartition(CONTINUE_HERE)[0]
+        token_ids = self._segments.encode(marked)
         if not token_ids:
             raise NinferError(f"{self._program.name} renders these messages as nothing; check the template")
-        return Prompt(marked.replace(PLAIN_MARK, ""), token_ids, marked.rstrip().endswith(THINK_OPEN))
+        roles = [message["role"] for message in conversation.messages] + ["assistant"] * (not continues)
+        places = self._framing.places(token_ids, roles, conversation.markers)
+        return Prompt(marked.replace(PLAIN_MARK, ""), token_ids, marked.rstrip().endswith(THINK_OPEN), places)
 
-    def _run(self, messages: list[Message], **variables: Any) -> str:
+    def _run(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
         defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **self._tokenizer.named_tokens}
-        return self._program.render({**defaults, "messages": messages, **variables})
+        return self._program.render({**defaults, **variables, "messages": messages})
 
     def _reads(self, variable: str) -> bool:
         if variable not in self._program.variables and variable not in self._warned:
@@ -90,7 +117,7 @@ class ChatTemplate:
 
     def _probe(self, messages: list[Message], **variables: Any) -> str:
         try:
-            return self._run(messages, enable_thinking=True, **variables)
+            return self._run(messages, {"enable_thinking": True, **variables})
         except NinferError:
             return ""
 
@@ -100,38 +127,21 @@ class ChatTemplate:
 
     @cached_property
     def _takes_late_system(self) -> bool:
-        reply, late = {"role": "assistant", "content": "Hi"}, {"role": "system", "content": PLAIN_MARK}
-        return PLAIN_MARK in self._probe([_PROBE, reply, late, _PROBE])
+        return PLAIN_MARK in self._probe([_PROBE, _REPLY, {"role": "system", "content": PLAIN_MARK}, _PROBE])
 
-    def _arrange(self, messages: list[Message]) -> list[Message]:
-        """Leading instructions become one system message. Later ones stay where they stand."""
-        leading = next(
-            (at for at, message in enumerate(messages) if message["role"] not in _SYSTEM_ROLES), len(messages)
-        )
-        arranged = []
-        if leading:
-            instructions = "\n\n".join(message["content"] for message in messages[:leading] if message["content"])
-            arranged.append({"role": "system", "content": self._plain(instructions)})
-        for original in messages[leading:]:
-            message = self._plain(original)
-            if message["role"] == "assistant":  # Its tags are the model's own, and templates look for them.
-                message["content"] = self._tokenizer.as_plain(original["content"], keep_tags=True)
-            elif message["role"] in _SYSTEM_ROLES and self._takes_late_system:
-                message["role"] = "system"
-            elif message["role"] in _SYSTEM_ROLES:
-                message = {"role": "user", "content": _DISGUISE_OPEN + message["content"].strip() + _DISGUISE_CLOSE}
-            arranged.append(message)
-        return arranged
+    @cached_property
+    def _needs_question(self) -> bool:
+        return not self._probe([{"role": "system", "content": "Hello"}])
 
-    def _plain(self, value: Any) -> Any:
-        """A copy in which no string spells a control token."""
-        if isinstance(value, str):
-            return self._tokenizer.as_plain(value)
-        if isinstance(value, dict):
-            return {self._plain(key): self._plain(member) for key, member in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._plain(member) for member in value]
-        return value
+    @cached_property
+    def _framing(self) -> Framing:
+        closed, opened = self._probe([_PROBE], add_generation_prompt=False), self._probe([_PROBE])
+        opener = self._tokenizer.encode(opened.removeprefix(closed)) if closed and opened.startswith(closed) else []
+        if not opener or opener[0] not in self._tokenizer.added_tokens:
+            return Framing(None, len(opener), merges_results=False)
+        spelling = self._tokenizer.decode(opener[:1])
+        one, two = (self._probe([_PROBE, _REPLY, *[_RESULT] * results]).count(spelling) for results in (1, 2))
+        return Framing(opener[0], len(opener), merges_results=one == two)
 
 
 def _nearest_effort(wanted: str, accepted: list[str]) -> str:

@@ -2,7 +2,6 @@
 
 import codecs
 import re
-import secrets
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,17 +9,11 @@ import tokenizers
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import decode_text
+from ninfer_cli.text.plain_mark import PLAIN_MARK, Marker
 from ninfer_cli.text.strict_json import parse_json
 
 Resources = Callable[[str], bytes | None]
 """A model's Hugging Face files by name."""
-
-PLAIN_MARK = f"{secrets.randbits(128):039d}"
-"""Put inside the spelling of a control token, this makes it plain text.
-
-The library looks for added tokens before it normalises, and our first normaliser deletes the mark. Random digits
-cannot be guessed by a message's author, and pass unchanged through a template's JSON, `repr` and case filters.
-"""
 
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 MAX_TEXT_CHARACTERS = 1 << 24
@@ -28,6 +21,7 @@ MAX_TEXT_CHARACTERS = 1 << 24
 MAX_CONTROL_CHARACTERS = 256
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _TAG = re.compile(r"<.+>")
+_PARSED_TAG = re.compile(r"</think>|</?(?:tool_call>|function\b|invoke\b|param\b|parameter\b)")
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _WORD_START = "\N{LOWER ONE EIGHTH BLOCK}"
 
@@ -50,13 +44,17 @@ class Tokenizer:
         _add_configured_tokens(self._inner, self.config.get("added_tokens_decoder") or {})
 
         added = self._inner.get_added_tokens_decoder()
+        self.added_tokens: dict[int, Any] = added
+        """The library's `AddedToken` records, by id."""
         self._added: dict[int, bytes] = {token_id: token.content.encode() for token_id, token in added.items()}
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.hidden_ids = frozenset(one for one in self.special_ids if not _PARSED_TAG.match(added[one].content))
+        """Special tokens that add nothing to the output. Some tokenizers flag tags that the parsers need to see."""
         controls = [token for token in added.values() if token.special or _TAG.fullmatch(token.content)]
         if any(len(token.content) > MAX_CONTROL_CHARACTERS for token in controls):
             raise _damaged("tokenizer.json", f"a control token has more than {MAX_CONTROL_CHARACTERS} characters")
-        self._special_starts = _starts_of(token.content for token in controls if token.special)
-        self._control_starts = _starts_of(token.content for token in controls)
+        self._specials = Marker(token.content for token in controls if token.special)
+        self._controls = Marker(token.content for token in controls)
         _honour_plain_mark(self._inner, controls)
 
         self.byte_level = "ByteLevel" in repr(self._inner.decoder)
@@ -77,11 +75,13 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Ids for `text` and nothing around it. Spellings of control tokens become those tokens, unless `as_plain`."""
-        if len(text) > MAX_TEXT_CHARACTERS:
-            raise NinferError(f"the prompt is longer than the limit of {MAX_TEXT_CHARACTERS:,} characters; shorten it")
+        check_size(text)
+        return self.encode_many([text])[0]
+
+    def encode_many(self, texts: list[str]) -> list[list[int]]:
         try:
             # The batch form skips offsets and releases the GIL.
-            return list(self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+            return [encoding.ids for encoding in self._inner.encode_batch_fast(texts, add_special_tokens=False)]
         except Exception as error:  # The library raises no narrower type.
             raise NinferError(f"the model's tokenizer cannot encode this text: {error}") from None
 
@@ -90,8 +90,7 @@ class Tokenizer:
 
         Control tokens are the special ones and added tags such as `</think>`. `keep_tags` leaves the latter alone.
         """
-        starts = self._special_starts if keep_tags else self._control_starts
-        return starts.sub(lambda first: first[0] + PLAIN_MARK, text)
+        return (self._specials if keep_tags else self._controls).mark(text)
 
     def token_bytes(self, token_id: int) -> bytes:
         """The UTF-8 that a token stands for, which may be part of a character."""
@@ -115,7 +114,7 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, *, keep_special: bool) -> None:
         self._tokenizer = tokenizer
-        self._hidden = frozenset() if keep_special else tokenizer.special_ids
+        self._hidden = frozenset() if keep_special else tokenizer.hidden_ids
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._padding = b"" if tokenizer.byte_level else b" "  # SentencePiece starts a text with a space of its own.
 
@@ -128,6 +127,11 @@ class Detokenizer:
 
     def finish(self) -> str:
         return self._utf8.decode(b"", final=True)
+
+
+def check_size(text: str) -> None:
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise NinferError(f"the prompt is longer than the limit of {MAX_TEXT_CHARACTERS:,} characters; shorten it")
 
 
 def _damaged(name: str, reason: object) -> NinferError:
@@ -180,23 +184,6 @@ def _honour_plain_mark(inner: Any, controls: list[Any]) -> None:
     inner.normalizer = (
         unmark if inner.normalizer is None else tokenizers.normalizers.Sequence([unmark, inner.normalizer])
     )
-
-
-def _starts_of(spellings: Iterable[str]) -> re.Pattern[str]:
-    """Matches the first character of each occurrence, and of a beginning that the template's next text could finish."""
-    rests: dict[str, list[str]] = {}
-    for spelling in spellings:
-        if len(spelling) > 1:
-            rests.setdefault(spelling[0], []).append(spelling[1:])
-    choices = []
-    for first, group in rests.items():
-        unfinished = {rest[:length] for rest in group for length in range(len(rest))}
-        choices.append(rf"{re.escape(first)}(?={_any_of(group)}|(?:{_any_of(unfinished)})\s*\Z)")
-    return re.compile("|".join(choices) or "(?!)")
-
-
-def _any_of(texts: Iterable[str]) -> str:
-    return "|".join(map(re.escape, texts))
 
 
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:

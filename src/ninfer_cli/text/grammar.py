@@ -1,0 +1,59 @@
+"""Writes what a turn must look like as a grammar, in llguidance's dialect of Lark."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ninfer_cli.text.call_grammar import CallRules, json_rule
+from ninfer_cli.text.calls import CALL_OPEN, Tool
+from ninfer_cli.text.errors import GrammarError
+from ninfer_cli.text.schema_limits import check_schemas
+from ninfer_cli.text.schemas import Schema
+
+MAX_TOOLS = 1024
+
+# As the output parser has it: whitespace must follow the tag. Python counts four more characters as such than Rust.
+_THOUGHT = r"thought[lazy]: /(?s:.*)<\/think>[\s\x1c-\x1f]/"
+
+
+@dataclass(frozen=True)
+class Demands:
+    schema: Schema | None = None
+    """What an answer that is no call must fit."""
+    tools: Mapping[str, Tool] = field(default_factory=dict)
+    """Those that may be called."""
+    must_call: bool = False
+    one_call: bool = False
+    xml: bool = True
+    in_reasoning: bool = False
+
+    @property
+    def constrain(self) -> bool:
+        return self.schema is not None or self.must_call or any(tool.strict for tool in self.tools.values())
+
+
+def write_grammar(demands: Demands, *, all_arguments: bool, padded: bool) -> str:
+    """Arguments follow their schemas for strict tools, or with `all_arguments`. `padded` allows a space first."""
+    if len(demands.tools) > MAX_TOOLS:
+        raise GrammarError(f"a forced or strict call may choose among at most {MAX_TOOLS:,} tools; offer fewer")
+    typed = {name: tool.parameters for name, tool in demands.tools.items() if tool.strict or all_arguments}
+    check_schemas([demands.schema or {}, *typed.values()])
+    rules = [_THOUGHT] if demands.in_reasoning else []
+    gap = r"thought /[ \n]{1,3}/?" if demands.in_reasoning else '" "?' if padded else ""
+    answers = []
+    if demands.tools:
+        calls = CallRules(xml=demands.xml)
+        bodies = [calls.body(name, tool, typed=name in typed) for name, tool in demands.tools.items()]
+        rules += [*calls.rules, f'call: ({" | ".join(bodies)}) "\\n</tool_call>"']
+        if demands.must_call or demands.schema is not None:
+            answers.append(f'"{CALL_OPEN}" call' + ("" if demands.one_call else f' ("\\n{CALL_OPEN}" call)*'))
+        else:
+            rules += [f"lead[lazy]: /(?s:.*){CALL_OPEN}/", "TEXT: /(?s:.*)/"]
+            answers.append("(lead call)* TEXT")
+            gap = "thought" if demands.in_reasoning else ""
+    if demands.schema is not None and not demands.must_call:
+        rules.append(f"document: {json_rule(demands.schema)}")
+        answers.append("document")
+    # Forcing keeps fixed text in the tokens that the model knows it by. A padded tokenizer would spell it wrongly.
+    options = f"%llguidance {json.dumps({'no_forcing': padded})}"
+    return "\n".join([options, f"start: {gap} ({' | '.join(answers)})", *rules])

@@ -1,0 +1,153 @@
+"""Keeps a model's output within a grammar, with llguidance."""
+
+import re
+import threading
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.text.errors import GrammarError
+from ninfer_cli.text.grammar import Demands, write_grammar
+from ninfer_cli.text.thinking import ANSWER_GAP, THINK_CLOSE
+from ninfer_cli.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+Mask = NDArray[np.uint32]
+"""Bit `id % 32` of word `id // 32` allows an id."""
+
+_MAX_REASON_CHARACTERS = 200
+_PLACE = re.compile(r"^at \d+\(\d+\): ")
+_SPECIAL = b"\xff"
+"""llguidance matches no text against a token that starts with this."""
+
+
+class Guide:
+    """One reply's place in a grammar.
+
+    All state is in the matcher, reasoning included, and no rule uses what would disable its rollback.
+    """
+
+    def __init__(self, start: "LLMatcher", tokenizer: Tokenizer, mask: Mask | None = None) -> None:
+        self._start = start
+        self._matcher = start.deep_copy()
+        self._tokenizer = tokenizer
+        self._mask = self._next_mask() if mask is None else mask
+
+    def fresh(self) -> "Guide":
+        """Another guide, from one that has taken no token."""
+        return Guide(self._start, self._tokenizer, self._mask)
+
+    def mask(self) -> Mask:
+        """What may be drawn next. It is worked out beforehand, so this cannot fail."""
+        return self._mask
+
+    @property
+    def satisfied(self) -> bool:
+        """Whether the output may end here."""
+        return self._matcher.is_accepting()
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether nothing can follow, which happens only with a model that has no stop token."""
+        return not self._tokenizer.stop_ids and not self._mask.any()
+
+    def take(self, token_id: int) -> None:
+        self._matcher.consume_token(token_id)
+        self._mask = self._next_mask()
+
+    def close_reasoning(self) -> None:
+        """Go to the answer's start. Forced tokens are not matched, as they may follow half a character."""
+        self._matcher = self._start.deep_copy()
+        self._matcher.consume_tokens(self._tokenizer.encode(THINK_CLOSE + ANSWER_GAP))
+        self._mask = self._next_mask()
+
+    def _next_mask(self) -> Mask:
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32).copy()
+        if self._matcher.is_error():
+            raise _failure(self._matcher.get_error())
+        word, bit = divmod(self._tokenizer.public_tokens, 32)
+        if int(mask[word]) >> bit & 1:
+            if not self.satisfied:
+                raise _failure("no token can go on from here")
+            mask[word] ^= 1 << bit
+            for token_id in self._tokenizer.stop_ids:
+                mask[token_id // 32] |= 1 << token_id % 32
+        return mask
+
+
+class GuideMaker:
+    """Compiles grammars for one tokenizer. Any thread may call it."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._built: LLTokenizer | None = None
+        self._lock = threading.Lock()
+
+    def warm_up(self) -> "LLTokenizer":
+        """Index the vocabulary, once. That takes a second or two for Qwen's."""
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        with self._lock:
+            if self._built is None:
+                self._built = LLTokenizer(TokenizerWrapper(_Vocabulary(self._tokenizer)))
+            return self._built
+
+    def compile(self, demands: Demands) -> Guide:
+        """Tools that are not strict follow their schemas too if a call is forced and all of those can be enforced."""
+        if demands.must_call and not all(tool.strict for tool in demands.tools.values()):
+            with suppress(GrammarError):
+                return self._compile(demands, all_arguments=True)
+        return self._compile(demands, all_arguments=False)
+
+    def _compile(self, demands: Demands, *, all_arguments: bool) -> Guide:
+        from llguidance import LLMatcher, LLParserLimits
+
+        grammar = write_grammar(demands, all_arguments=all_arguments, padded=not self._tokenizer.byte_level)
+        matcher = LLMatcher(self.warm_up(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        if matcher.is_error():
+            raise _failure(matcher.get_error())
+        guide = Guide(matcher, self._tokenizer)
+        if demands.in_reasoning and self._tokenizer.byte_level:  # What is wrong at the answer's start should show now.
+            trial = guide.fresh()
+            trial.close_reasoning()
+            for token_id in self._tokenizer.encode(ANSWER_GAP):  # The most whitespace that may come before it.
+                trial.take(token_id)
+        return guide
+
+
+class _Vocabulary:
+    """A tokenizer as llguidance asks for it. Tags are text to it, whether or not they are tokens of their own.
+
+    Its end token is one past the public ids, and stands for all of the model's stop tokens.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.eos_token_id = tokenizer.public_tokens
+        self.special_token_ids = sorted(tokenizer.hidden_ids | tokenizer.stop_ids | {self.eos_token_id})
+        self.tokens = [*map(tokenizer.token_bytes, range(tokenizer.public_tokens)), b""]
+        for token_id in self.special_token_ids:
+            self.tokens[token_id] = _SPECIAL + b"<[%d]>" % token_id
+        self._byte_ids = {data[0]: token_id for token_id, data in enumerate(self.tokens) if len(data) == 1}
+
+    def __call__(self, text: Any) -> list[int]:
+        """Tokens for text that a grammar forces, which must spell exactly that."""
+        data = text if isinstance(text, bytes) else text.encode()
+        with suppress(UnicodeDecodeError, NinferError):
+            token_ids = self._tokenizer.encode(data.decode())
+            if b"".join(self.tokens[token_id] for token_id in token_ids) == data:
+                return token_ids
+        return [self._byte_ids[byte] for byte in data if byte in self._byte_ids]
+
+
+def _failure(reason: str) -> GrammarError:
+    """The library's reason, less the place in a grammar that the client never saw."""
+    line = _PLACE.sub("", reason.strip().partition("\n")[0])[:_MAX_REASON_CHARACTERS].rstrip(": ")
+    return GrammarError(f"the JSON schema or tool choice cannot be enforced ({line}); simplify the schema")

@@ -1,0 +1,70 @@
+"""Fits any history that clients send to templates that accept less, and takes the traces out of what they render."""
+
+import re
+from typing import Any
+
+from ninfer_cli.text.messages import Message
+from ninfer_cli.text.plain_mark import PLAIN_MARK
+from ninfer_cli.text.tokenizer import Tokenizer
+
+SYSTEM_ROLES = ("system", "developer")
+_RESULT_OPEN, _RESULT_CLOSE = "<tool_response>", "</tool_response>"
+
+# A late system message that the template would refuse travels as a user turn between these. Qwen's templates take
+# such a turn for a tool's result and not for a new question, so they render the turns before it as they did.
+_DISGUISE_OPEN = f"{_RESULT_OPEN}{PLAIN_MARK * 2}"
+_DISGUISE_CLOSE = f"{PLAIN_MARK * 2}{_RESULT_CLOSE}"
+
+# Those templates also refuse a history with no question, and open no turn for a result that comes first.
+_STAND_IN = f"{PLAIN_MARK}0{PLAIN_MARK}"
+_STAND_IN_TURN = re.compile(rf"<\|im_start\|>user\n{_STAND_IN}<\|im_end\|>\n?|{_STAND_IN}")
+
+CONTINUE_HERE = f"{PLAIN_MARK}1{PLAIN_MARK}"
+"""Ends the content of a message that the model is to continue."""
+
+
+def arrange(messages: list[Message], tokenizer: Tokenizer, *, late_system: bool, needs_question: bool) -> list[Message]:
+    """Leading instructions become one system message. Later ones stay where they stand, in disguise if need be."""
+    leading = next((at for at, message in enumerate(messages) if message["role"] not in SYSTEM_ROLES), len(messages))
+    turns = []
+    for original in messages[leading:]:
+        role = original["role"]
+        # An assistant's tags are the model's own, and templates look for them.
+        content = tokenizer.as_plain(original["content"], keep_tags=role == "assistant")
+        message = {key: plain(value, tokenizer) for key, value in original.items() if key not in ("role", "content")}
+        if role in SYSTEM_ROLES and late_system:
+            role = "system"
+        elif role in SYSTEM_ROLES:
+            role, content = "user", _DISGUISE_OPEN + content.strip() + _DISGUISE_CLOSE
+        turns.append({"role": role, "content": content, **message})
+    if (turns and turns[0]["role"] == "tool") or (needs_question and not any(map(_is_question, turns))):
+        turns.insert(0, {"role": "user", "content": _STAND_IN})
+    if leading:
+        instructions = "\n\n".join(message["content"] for message in messages[:leading] if message["content"])
+        turns.insert(0, {"role": "system", "content": tokenizer.as_plain(instructions)})
+    return turns
+
+
+def undisguise(rendered: str) -> str:
+    if _DISGUISE_OPEN in rendered:
+        rendered = rendered.replace(f"user\n{_DISGUISE_OPEN}", "system\n")
+        rendered = rendered.replace(_DISGUISE_OPEN, "").replace(_DISGUISE_CLOSE, "")
+    return _STAND_IN_TURN.sub("", rendered) if _STAND_IN in rendered else rendered
+
+
+def plain(value: Any, tokenizer: Tokenizer) -> Any:
+    """A copy in which no string spells a control token."""
+    if isinstance(value, str):
+        return tokenizer.as_plain(value)
+    if isinstance(value, dict):
+        return {plain(key, tokenizer): plain(member, tokenizer) for key, member in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(member, tokenizer) for member in value]
+    return value
+
+
+def _is_question(message: Message) -> bool:
+    if message["role"] != "user":
+        return False
+    content = message["content"].strip()
+    return not (content.startswith(_RESULT_OPEN) and content.endswith(_RESULT_CLOSE))
