@@ -71,6 +71,14 @@ def test_by_default_any_profile_finds_its_kernels(ninfer, model, compiled):
     assert len(compiled) == count
 
 
+def test_a_server_needs_no_other_kernels(ninfer, model, compiled):
+    ninfer.succeeds("compile", model, "--arch", "86", "--device-profile", "off")
+    count = len(compiled)
+    for slots in (3, 64):
+        start(model, RTX_3090, slots=slots, prefix_cache=True)
+    assert len(compiled) == count
+
+
 def test_a_forced_tier_is_compiled_for_the_card(ninfer, model, compiled, monkeypatch):
     monkeypatch.setenv("NINFER_TIER", "70")
     ninfer.succeeds("compile", model, "--arch", "90", "--device-profile", "off")

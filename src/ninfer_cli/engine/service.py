@@ -101,8 +101,8 @@ class Service:
             if self._runtime.busy:
                 self._step()
             if self._news:
-                news, self._news = self._news, []
-                self._publish(news)
+                self._publish(self._news)
+                self._news = []
         self.working_since = None
 
     def _begin(self, jobs: list[Job]) -> None:
@@ -172,7 +172,8 @@ class Service:
         with self._admission:
             self._open.discard(job)
         self._before_output.pop(job, None)
-        if job.reply is not None and self._replies.pop(job.reply.sequence, None):
+        if job.reply is not None and job.reply.sequence in self._replies:
+            del self._replies[job.reply.sequence]
             self._runtime.release(job.reply.sequence)
 
     def _answer(self, answer: Future[Survey]) -> None:

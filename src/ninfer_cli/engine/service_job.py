@@ -70,7 +70,7 @@ class Job:
         reply, started, first_token, now = self.reply, self.started, self.first_token, time.perf_counter()
         return Outcome(
             finish_reason=(reply and reply.finish_reason) or "cancelled",
-            stop_string=reply and reply.stop_string,
+            stop_string=reply.stop_string if reply else None,
             made_calls=reply is not None and reply.made_calls,
             prompt_tokens=len(self.request.prompt.token_ids),
             cached_tokens=self.cached,

@@ -48,6 +48,7 @@ class Guard:
                 await _error_response(visit, visit.error)(scope, receive, send_with_headers)
         finally:
             self._ledger.record(visit)
+            visit.jobs.clear()  # An idle connection keeps its last scope.
             if visit.error is not None:  # Its frames hold the body, and this very visit.
                 visit.error.__traceback__ = None
 

@@ -1,0 +1,98 @@
+"""Mixed traffic at a server that is short of everything. NINFER_SOAK_REQUESTS=2000 makes it long; -s shows figures."""
+
+import gc
+import os
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+
+from ninfer_cli.engine.reply import Reply
+from ninfer_cli.engine.runtime import Sequence
+from ninfer_cli.engine.service_job import Job
+from ninfer_cli.server.exchange import Exchange
+from ninfer_cli.server.ledger import Ledger
+from tests.server.support import eventually
+from tests.server.support_model import tiny_model, tokenizer
+from tests.server.support_soak import Client, text_of
+from tests.support.backends import BF16_TIE, GPU, REFERENCE
+
+REQUESTS = int(os.environ.get("NINFER_SOAK_REQUESTS", 64))
+CLIENTS = 8
+ROUNDS = 4
+CONTEXT = 512
+SMALL_POOL = {"kv_capacity": 640, "prefill_chunk": 128, "host_cache_mib": 4}
+GROWTH_MIB = 24
+"""Allowed over the second half: the allocator's slack, and this test's own records."""
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """By request id: the prompt's length, all the tokens, and the presence penalty."""
+    found = {}
+
+    def record(ledger, visit, real=Ledger.record):
+        if visit.error is None and visit.jobs:
+            request, sequence = visit.jobs[0].request, visit.jobs[0].reply.sequence
+            tokens = np.array(sequence.tokens, np.int16)
+            found[visit.id] = len(request.prompt.token_ids), tokens, request.sampling.presence_penalty
+        real(ledger, visit)
+
+    monkeypatch.setattr(Ledger, "record", record)
+    return found
+
+
+def leftovers():
+    """How many of each kind of a request's objects are alive."""
+    gc.collect()
+    return Counter(type(thing) for thing in gc.get_objects() if type(thing) in (Exchange, Job, Reply, Sequence))
+
+
+def assert_near_tie(one, other):
+    """Where two runs of a prompt part, the reference scores both tokens as the best to within rounding."""
+    (start, first, penalty), (_, second, _) = one, other
+    at = next(at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    with REFERENCE.runtime(tiny_model(), max_context=CONTEXT) as runtime:
+        scores = runtime.logits(first[:at])[-1, : tokenizer().public_tokens]
+    scores[np.unique(first[start:at])] -= penalty
+    assert at >= start
+    assert scores.max() - min(scores[first[at]], scores[second[at]]) <= BF16_TIE
+
+
+@pytest.mark.parametrize("kind", [REFERENCE, pytest.param(GPU, marks=pytest.mark.gpu)], ids=lambda kind: kind.name)
+def test_soak(serve, runs, kind):
+    others = leftovers()
+    server = serve(context=CONTEXT, slots=4, max_pending_requests=3, make_backend=kind.make, runtime=SMALL_POOL)
+    clients, memory, spilled = [Client(server, seed) for seed in range(CLIENTS)], [], 0
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        with server.paused():  # Four that start together cannot all end in ten pages, however the rest is timed.
+            crowd = pool.map(Client.outgrow, clients[:4])
+            server.wait_until(lambda stats: stats["requests"]["waiting"] == 4)
+        list(crowd)
+        for _ in range(ROUNDS):
+            list(pool.map(lambda client: client.run(-(-REQUESTS // (CLIENTS * ROUNDS))), clients))
+            stats = server.wait_until(lambda stats: stats["requests"] == {"running": 0, "waiting": 0})
+            spilled = max(spilled, stats["occupancy"]["host_pages_cached"])
+            memory.append(round(psutil.Process().memory_info().rss / 2**20))
+    eventually(lambda: not leftovers() - others)
+    stats = server.stats()
+    occupancy, counters = stats["occupancy"], stats["counters"]
+    print(f"\n{sum((client.counts for client in clients), Counter())}\n{counters}\n{occupancy}\nMiB: {memory}")
+    assert (occupancy["running"], occupancy["pages_running"], counters["requests_failed"]) == (0, 0, 0)
+    assert min(counters["cached_tokens"], counters["requests_cancelled"], occupancy["preemptions"], spilled) > 0
+    assert memory[-1] - memory[ROUNDS // 2 - 1] <= GROWTH_MIB
+    server.close()
+    server.wait_for_exit()
+    assert server.failure is None
+
+    cold = serve(context=CONTEXT, slots=1, make_backend=kind.make, runtime={"prefix_cache": False})
+    answered, parted = [answer for client in clients for answer in client.answered], 0
+    for answer in answered:
+        response = cold.http.post(answer.path, json=answer.body | {"stream": False})
+        if text_of(answer.path, response) != answer.text:
+            assert not kind.fp32, answer
+            assert_near_tie(runs[answer.id], eventually(lambda id=response.headers["x-request-id"]: runs.get(id)))
+            parted += 1
+    print(f"{len(answered)} greedy answers, of which {parted} part from a cold run at a near-tie")
