@@ -11,6 +11,12 @@ from tests.server.support import HELLO, events
 
 CHAT = "/v1/chat/completions"
 THOUGHT = "Hm.\n</think>\n\n"
+CALL = {"id": "call_1", "type": "function", "function": {"name": "write", "arguments": '{"path": "a"}'}}
+ROUND = [
+    *HELLO,
+    {"role": "assistant", "content": None, "reasoning_content": "Why", "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": "call_1", "content": "ok"},
+]
 
 
 def tool(name, **properties):

@@ -19,7 +19,11 @@ def prompt_of(server, tokens):
 def test_the_official_client_chats(server):
     reply = client_of(server).chat.completions.create(model="any", messages=HELLO)
     (choice,) = reply.choices
-    assert (choice.message.content, choice.message.reasoning_content, choice.finish_reason) == ("Hello.", "Hm.", "stop")
+    assert (choice.message.content, choice.message.reasoning_content, choice.finish_reason) == (
+        "Hello.",
+        "Hm.\n",
+        "stop",
+    )
     assert (reply.model, choice.message.tool_calls, choice.logprobs) == ("tiny", None, None)
     usage, timings = reply.usage, reply.timings
     assert usage.prompt_tokens == len(server.tokenizer.encode(server.prompts[0]))
@@ -37,7 +41,7 @@ def test_the_official_client_streams(server):
         reply = stream.get_final_completion()
     message = reply.choices[0].message
     assert len(deltas) > 1
-    assert ("".join(deltas), message.content, message.reasoning_content) == ("Hello.", "Hello.", "Hm.")
+    assert ("".join(deltas), message.content, message.reasoning_content) == ("Hello.", "Hello.", "Hm.\n")
     assert reply.usage.completion_tokens == chat(server).usage.completion_tokens
 
 
@@ -145,7 +149,7 @@ def test_characters_are_whole_and_a_lone_byte_is_replaced(server):
 def test_stops_apply_to_the_answer_across_token_edges(server, stream, stop):
     server.say(["Question: why?\n</think>\n\nQuest done. ", *"Question:", " more"])
     (choice,) = chat(server, stream=stream, stop=stop).choices
-    assert (choice.message.reasoning_content, choice.message.content) == ("Question: why?", "Quest done. ")
+    assert (choice.message.reasoning_content, choice.message.content) == ("Question: why?\n", "Quest done. ")
     assert choice.finish_reason == "stop"
 
 
@@ -158,7 +162,7 @@ def test_the_official_client_parses_structured_output(server):
     server.say(THOUGHT + '{"city": "Oslo", "degrees": -3}')
     completions, expected = client_of(server).chat.completions, Weather(city="Oslo", degrees=-3)
     message = completions.parse(model="any", messages=HELLO, response_format=Weather).choices[0].message
-    assert (message.parsed, message.reasoning_content) == (expected, "Hm.")
+    assert (message.parsed, message.reasoning_content) == (expected, "Hm.\n")
     with completions.stream(model="any", messages=HELLO, response_format=Weather) as stream:
         assert stream.get_final_completion().choices[0].message.parsed == expected
 

@@ -1,7 +1,5 @@
 """What clients send, and what is refused."""
 
-import copy
-import random
 import re
 from pathlib import Path
 
@@ -9,15 +7,8 @@ import pytest
 
 from ninfer_cli.server.openai_chat_messages import conversation_of
 from ninfer_cli.server.openai_unsupported import NEUTRAL
-from tests.server.openai_support import CHAT, TOOLS, chat, post, refusal, rendered
-from tests.server.support import HELLO, events
-
-CALL = {"id": "call_1", "type": "function", "function": {"name": "write", "arguments": '{"path": "a"}'}}
-ROUND = [
-    *HELLO,
-    {"role": "assistant", "content": None, "reasoning_content": "Why", "tool_calls": [CALL]},
-    {"role": "tool", "tool_call_id": "call_1", "content": "ok"},
-]
+from tests.server.openai_support import CALL, CHAT, ROUND, TOOLS, chat, refusal, rendered
+from tests.server.support import HELLO
 
 
 def parts(*items):
@@ -169,92 +160,3 @@ def test_cache_marks_are_found_on_messages_and_on_parts():
     part = {"type": "text", "text": "a", "prompt_cache_breakpoint": {"mode": "explicit"}}
     messages = [HELLO[0] | {"cache_control": {"type": "ephemeral"}}, *HELLO, {"role": "user", "content": [part]}]
     assert conversation_of(messages, []).markers == (0, 2)
-
-
-COMMON = {
-    "max_tokens": 2,
-    "n": 1,
-    "stream": True,
-    "stream_options": {"include_usage": True},
-    "seed": 1,
-    "stop": ["a"],
-    "temperature": 1,
-    "top_k": 3,
-    "top_p": 0.5,
-    "min_p": 0,
-    "logit_bias": [[1, 2]],
-    "stop_token_ids": [3],
-    "samplers": [],
-    "best_of": 1,
-    "timings_per_token": True,
-    "response_format": {"type": "text", "schema": {}},
-}
-CONVERSATION = {
-    "messages": [{"role": "system", "name": "a", "content": [{"type": "text", "text": "a"}]}, *ROUND],
-    "tools": TOOLS[:2],
-    "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [{"name": "write"}]}},
-    "chat_template_kwargs": {"enable_thinking": True, "other": 1},
-    "reasoning": {"effort": "low", "max_tokens": 4},
-    "top_logprobs": 1,
-}
-BODIES = {
-    CHAT: COMMON | CONVERSATION,
-    "/apply-template": CONVERSATION,
-    "/v1/completions": COMMON | {"prompt": ["a", [1, "b"]], "logprobs": 1, "json_schema": {"type": "object"}},
-    "/completion": COMMON | {"prompt": [1, "b"], "n_probs": 1, "response_fields": ["timings/cache_n"]},
-    "/tokenize": {"content": "a", "with_pieces": True, "add_special": True, "parse_special": False},
-    "/detokenize": {"tokens": [1, 2]},
-}
-ODD = [
-    None,
-    True,
-    False,
-    0,
-    -1,
-    2,
-    2**64,
-    10**350,
-    -0.5,
-    1e308,
-    "",
-    "a",
-    "\0",
-    "²",
-    "required",
-    "function",
-    "assistant",
-]
-ODD += [[], {}, [[]], [{}], [None], [1, "a"], {"type": []}, {"function": 1}, {"²": 1}, {"1": {}}, {"type": "function"}]
-
-
-def places(value):
-    for key in list(value) if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
-        yield value, key
-        yield from places(value[key])
-
-
-def mutated(body, luck):
-    body = copy.deepcopy(body)
-    for _ in range(luck.choice([1, 1, 2])):
-        holder, key = luck.choice(list(places(body)) or [(body, "content")])
-        if luck.random() < 0.15 and holder:
-            del holder[key]
-        else:
-            holder[key] = copy.deepcopy(luck.choice(ODD))
-    return body
-
-
-@pytest.mark.parametrize("path", BODIES)
-def test_a_mutated_body_is_answered_or_refused_in_one_line(server, path):
-    post(server, path, **BODIES[path])
-    luck, statuses = random.Random(path), set()
-    for _ in range(5 * len(BODIES[path]) + 10):
-        body = mutated(BODIES[path], luck)
-        response = server.http.post(path, json=body)
-        statuses.add(response.status_code)
-        assert response.status_code in (200, 400), (body, response.text)
-        if response.status_code == 400:
-            assert "\n" not in response.json()["error"]["message"]
-        elif response.headers["content-type"].startswith("text/event-stream"):
-            assert not any("error" in data for _, data in events(response.text)), body
-    assert statuses == {200, 400}

@@ -12,6 +12,7 @@ def complete(server, **body):
     return Completion.model_validate_json(post(server, PATH, **body).text, strict=True)
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_the_official_client_completes_with_no_template_and_no_reasoning(server):
     server.say("<think>\nHm.\n</think>\n\nYes. END no")
     completions = client_of(server).completions

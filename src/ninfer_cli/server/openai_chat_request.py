@@ -21,15 +21,15 @@ class Reasoning(Fields):
     """OpenRouter's way to ask."""
 
     enabled: bool | None = None
-    effort: str | None = Field(None, max_length=16)
-    max_tokens: Whole | None = Field(None, ge=1, le=MAX_COUNT)
+    effort: str | None = Field(default=None, max_length=16)
+    max_tokens: Whole | None = Field(default=None, ge=1, le=MAX_COUNT)
 
 
 class Thinking(Fields):
     """Anthropic's and DeepSeek's."""
 
     type: Literal["enabled", "adaptive", "disabled"] = "enabled"
-    budget_tokens: Whole | None = Field(None, ge=1, le=MAX_COUNT)
+    budget_tokens: Whole | None = Field(default=None, ge=1, le=MAX_COUNT)
 
 
 class ChatBody(GenerationFields, ThinkingFields):

@@ -52,7 +52,7 @@ class ResponseFormat(NamedSchema):
     def constraint(self) -> dict[str, Any] | None:
         if self.type == "text":
             return None
-        schema = first(self.json_schema and self.json_schema.schema_, self.schema_)
+        schema = first(self.json_schema.schema_ if self.json_schema else None, self.schema_)
         if schema is None and self.type == "json_schema":
             raise invalid("response_format.json_schema.schema", 'is missing; give one, or use the type "json_object"')
         return {"type": "object"} if schema is None else schema
@@ -68,7 +68,9 @@ class ThinkingFields(Fields):
         None,
         ge=-1,
         le=MAX_COUNT,
-        validation_alias=AliasChoices("thinking_budget", "thinking_budget_tokens", "thinking_token_budget"),
+        validation_alias=AliasChoices(
+            "thinking_budget", "thinking_budget_tokens", "thinking_token_budget", "reasoning_budget_tokens"
+        ),
     )
     chat_template_kwargs: dict[str, Any] = {}
 
@@ -119,7 +121,7 @@ class GenerationFields(Fields):
     seed: Whole = -1
     logit_bias: dict[str, Any] | list[Any] = {}
     stop: str | Annotated[Many[str], Field(max_length=MAX_STOPS)] = []
-    stop_token_ids: Many[Whole] = Field([], max_length=MAX_STOPS)
+    stop_token_ids: Many[Annotated[Whole, Field(ge=0, le=MAX_COUNT)]] = Field([], max_length=MAX_STOPS)
     ignore_eos: bool | None = None
     cache_prompt: bool | None = None
     response_format: ResponseFormat | None = None
