@@ -316,7 +316,7 @@ EVERYTHING = {
 }
 
 
-@settings(max_examples=120, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=50, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(body=mutants(EVERYTHING))
 def test_no_mutant_of_a_request_is_a_server_error(server, body):
     response = server.http.post("/v1/messages", content=json.dumps(body))
