@@ -30,7 +30,8 @@ export class Answer {
     this.textView = new MarkdownView(this.body);
     this.fold.addEventListener("toggle", () => this.draw());
     this.element.addEventListener("click", ({ target }) => {
-      if (target.matches("button")) copy(target, target.closest(".code")?.querySelector("code").textContent ?? this.text);
+      const code = target.closest(".code")?.querySelector("code");
+      if (target.matches("button")) copy(target, code?.textContent ?? this.text);
     });
     this.draw();
   }
@@ -75,8 +76,8 @@ export class Answer {
   #status() {
     if (!this.#timings) {
       if (this.#ending) return [ENDINGS[this.#ending]];
-      const progress = this.#progress;
-      return [progress ? `Reading the prompt: ${percent(progress.processed / progress.total)}` : "Waiting for the model"];
+      const { processed, total } = this.#progress ?? {};
+      return [total ? `Reading the prompt: ${percent(processed / total)}` : "Waiting for the model"];
     }
     const { predicted_n: count, predicted_per_second: rate, prompt_n: fresh, cache_n: cached } = this.#timings;
     return [

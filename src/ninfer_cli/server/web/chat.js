@@ -88,8 +88,10 @@ function setDraft(text) {
 }
 
 function fitField() {
-  field.style.height = "auto";
-  field.style.height = `${field.scrollHeight}px`;
+  following(() => {
+    field.style.height = "auto";
+    field.style.height = `${field.scrollHeight}px`;
+  });
   updateControls();
 }
 

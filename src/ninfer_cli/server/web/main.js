@@ -20,7 +20,8 @@ async function poll() {
   refusedKey = null;
   try {
     const stats = await fetchStats(key);
-    if (model.textContent !== stats.model) document.title = `${(model.textContent = stats.model)} · ninfer`;
+    if (model.textContent !== stats.model) model.textContent = stats.model;
+    document.title = `${stats.model} · ninfer`;
     plotStats(stats);
     showState("ready");
   } catch (error) {
@@ -32,7 +33,7 @@ async function poll() {
 
 function askForKey(refused) {
   refusedKey = refused;
-  showState("locked", `${refused ? "The server refused this API key" : "The server wants its API key"}. Enter it under Settings.`);
+  showState("locked", `The server ${refused ? "refused this" : "wants its"} API key. Enter it under Settings.`);
   offerKeyField();
   openSettings();
 }

@@ -28,10 +28,12 @@ export function plotStats(stats) {
   const speed = curve((each) => each.speed / (1.1 * peak || 1));
   draw("speed", `${number(sample.speed)} tok/s`, `All requests together; peak ${number(peak)}`, speed);
   const pages = { faint: curve((each) => each.held).area, ...curve((each) => each.running) };
-  draw("kv", percent(sample.held), `${percent(sample.running)} running, ${percent(sample.held - sample.running)} cached`, pages);
+  const shares = `${percent(sample.running)} running, ${percent(sample.held - sample.running)} cached`;
+  draw("kv", percent(sample.held), shares, pages);
   const { prompt_tokens: prompts, cached_tokens: cached } = counters;
   const hits = { track: bars(() => 1), bar: bars((each) => each.hit) };
-  draw("hits", prompts ? percent(cached / prompts) : "–", `${number(cached)} of ${number(prompts)} prompt tokens`, hits);
+  const totals = `${number(cached)} of ${number(prompts)} prompt tokens`;
+  draw("hits", prompts ? percent(cached / prompts) : "–", totals, hits);
   listFacts({
     Running: `${number(stats.requests.running)} of ${number(capacity.slots)}`,
     Waiting: number(stats.requests.waiting),
