@@ -1,71 +1,16 @@
 """What the runtime asks of a backend, and when."""
 
 import random
-from contextlib import closing, suppress
 
+import numpy as np
 import pytest
 
-from ninfer_cli.base.errors import NinferError
-from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
-from ninfer_cli.ops.batch import LAST_SAMPLED, PAGE_TOKENS, Sampling
-from ninfer_cli.ops.reference import ReferenceBackend
-from tests.golden.models import VOCABULARY, seeded_artifact
+from ninfer_cli.ops.batch import Sampling
+from tests.engine.toys import following, toy_runtime
+from tests.golden.models import VOCABULARY
 from tests.support.backends import finish
 
 GREEDY = Sampling()
-ARTIFACT = seeded_artifact("llama")
-
-
-def following(tokens):
-    """A toy model whose answer depends on every token and its place."""
-    return sum(index * token for index, token in enumerate(tokens, 1)) % (VOCABULARY - 1)
-
-
-class ToyBackend(ReferenceBackend):
-    """Keeps token ids in its KV pages, holds the engine to the protocol, and logs passes and reads."""
-
-    def __init__(self, limits):
-        super().__init__(limits)
-        self.limits, self.events, self.unread, self.cache, self.last = limits, [], [], {}, {}
-
-    def start(self, pages, progress):
-        self.pages = pages
-
-    def open_slot(self, slot, sampling):
-        assert 0 <= slot < self.limits.slots
-        self.last[slot] = None
-
-    def submit(self, batch):
-        assert 0 < sum(len(span.tokens) for span in batch) <= self.limits.pass_tokens
-        assert len({span.slot for span in batch}) == len(batch)
-        assert len(self.unread) < 2
-        self.events.append([len(span.tokens) for span in batch])
-        tokens = [token for span in batch for token in self._run_span(span)]
-        self.unread.append(tokens)
-
-        def read():
-            assert self.unread.pop(0) is tokens
-            self.events.append("read")
-            return tokens
-
-        return read
-
-    def _run_span(self, span):
-        end = span.start + len(span.tokens)
-        assert len(span.pages) == -(-end // PAGE_TOKENS)
-        assert span.pages.max() < self.pages
-        pages = span.pages.tolist()
-        places = [(pages[index // PAGE_TOKENS], index % PAGE_TOKENS) for index in range(end)]
-        for place, token in zip(places[span.start :], span.tokens, strict=True):
-            self.cache[place] = self.last[span.slot] if token == LAST_SAMPLED else token
-        if span.sample:
-            self.last[span.slot] = following(self.cache[place] for place in places)
-            yield self.last[span.slot]
-
-
-def toy_runtime(**options):
-    options = RuntimeOptions(**{"max_context": 256, "kv_headroom_mib": 0, **options})
-    return closing(Runtime(ARTIFACT, options, VOCABULARY, make_backend=ToyBackend))
 
 
 def test_decoding_runs_one_pass_ahead_but_never_past_the_limit():
@@ -79,7 +24,7 @@ def test_decoding_runs_one_pass_ahead_but_never_past_the_limit():
 def test_prompts_share_passes_and_then_decode_together():
     with toy_runtime(prefill_chunk=8, slots=3) as runtime:
         finish(runtime, *(runtime.add([5] * length, GREEDY, limit) for length, limit in [(3, 3), (9, 2), (2, 3)]))
-    assert runtime.backend.events == [[3, 5], "read", [4, 2], "read", [1, 1, 1], [1, 1], "read", "read"]
+    assert runtime.backend.events == [[2, 3, 3], "read", [6], "read", [1, 1, 1], [1, 1], "read", "read"]
 
 
 def test_a_token_does_not_wait_for_another_prompt_to_be_queued():
@@ -111,15 +56,43 @@ def test_a_sequence_waits_for_pages():
         assert len(finish(runtime, second)[0]) == 2
 
 
-def test_extending_into_a_full_cache_is_refused_and_can_be_tried_again():
-    with toy_runtime(max_context=128, kv_capacity=128, slots=2) as runtime:
-        first, second = runtime.add([5] * 60, GREEDY, 2), runtime.add([6], GREEDY, 2)
-        finish(runtime, first, second)
-        with pytest.raises(NinferError, match="KV cache is full"):
-            runtime.extend(first, [1, 2, 3], 1)
-        runtime.release(second)
-        runtime.extend(first, [1, 2, 3], 1)
-        assert finish(runtime, first) == [[following(first.tokens[:65])]]
+def test_when_pages_run_out_the_youngest_gives_way_and_comes_back():
+    with toy_runtime(max_context=192, kv_capacity=256, slots=2) as runtime:
+        old, young = runtime.add([5] * 60, GREEDY, 100), runtime.add([6] * 60, GREEDY, 100)
+        finish(runtime, old)
+        assert (runtime.sequences(), runtime.occupancy().preemptions) == ([old], 1)
+        assert young.remaining
+        runtime.release(old)
+        finish(runtime, young)
+    assert all(young.tokens[index] == following(young.tokens[:index]) for index in range(60, 160))
+
+
+def test_streams_go_on_during_a_long_prompt():
+    with toy_runtime(max_context=4096, slots=2) as runtime:
+        runtime.add([5], GREEDY, 100)
+        runtime.step()
+        long = runtime.add([6] * 2500, GREEDY, 1)
+        runtime.step()
+        assert (long.started, long.processed) == (True, 1024)
+        finish(runtime, long)
+    assert runtime.backend.passes == [[1], [1024], *[[1]] * 4, [1024], *[[1]] * 4, [452]]
+
+
+def test_short_prompts_overtake_a_long_one_but_leave_it_half():
+    with toy_runtime(prefill_chunk=16, slots=4) as runtime:
+        finish(runtime, *(runtime.add([5] * length, GREEDY, 1) for length in (40, 6, 3, 7)))
+    assert runtime.backend.passes == [[3, 5, 8], [1, 7, 8], [16], [8]]
+
+
+def test_a_guide_sees_each_token_before_it_masks_the_next():
+    with toy_runtime(slots=2) as runtime:
+        seen = []
+        free = runtime.add([6], GREEDY, 9)
+        guided = runtime.add([5], GREEDY, 5, guide=lambda: np.array([4 << len(seen)] + [0] * 99, np.uint32))
+        while runtime.busy:
+            seen += [token for sequence, token in runtime.step() if sequence is guided]
+    assert seen == [2, 3, 4, 5, 6]
+    assert free.tokens[-1] == following(free.tokens[:-1])
 
 
 def test_only_a_live_sequence_at_its_limit_can_be_extended():
@@ -146,8 +119,7 @@ def test_random_traffic_gets_right_answers_and_leaks_nothing(seed):
                 runtime.release(dropped)
             for sequence in live:
                 if not sequence.remaining:
-                    with suppress(NinferError):  # The cache may be full.
-                        runtime.extend(sequence, [7] * chance.randint(0, 3), chance.randint(0, 5))
+                    runtime.extend(sequence, [7] * chance.randint(0, 3), chance.randint(0, 5))
             for sequence, token in runtime.step():
                 assert sequence in live
                 assert token == sequence.tokens[-1] == following(sequence.tokens[:-1])
@@ -156,9 +128,5 @@ def test_random_traffic_gets_right_answers_and_leaks_nothing(seed):
             runtime.release(sequence)
         assert delivered > 1000
 
-        # These start only if every page, and then every slot, is free.
-        for count, length in (2, 190), (4, 10):
-            sequences = [runtime.add([5] * length, GREEDY, 2) for _ in range(count)]
-            assert [len(answer) for answer in finish(runtime, *sequences)] == [2] * count
-            for sequence in sequences:
-                runtime.release(sequence)
+        left = runtime.occupancy()
+        assert (left.running, left.waiting, left.pages_running, left.pages_cached) == (0, 0, 0, 0)

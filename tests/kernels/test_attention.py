@@ -136,6 +136,20 @@ def test_a_long_context_is_split_between_blocks(hardware, multiprocessors, share
     check(hardware.open(multiprocessors, shared_kib), SINGLE, alone(1300, 1, 1218, 40, 1, 1, 3, 20), sharpness=2)
 
 
+@pytest.mark.parametrize(("multiprocessors", "shared_kib"), [(4, 99), (132, 227)])
+def test_one_long_context_among_short_ones_gets_most_of_the_blocks(hardware, multiprocessors, shared_kib):
+    passes = [(0, 0, 3600, 0, 0, 0), (1, 70, 0, 9, 200, 1), (1, 1, 1, 1, 1, 1), (1, 4, 2, 1, 3, 1)]
+    device, grids = hardware.open(multiprocessors, shared_kib), []
+
+    def launch(kernel, grid, arguments, overlap=True, real=device.launch):
+        grids.append((kernel.name, grid))
+        real(kernel, grid, arguments, overlap)
+
+    device.launch = launch
+    check(device, SINGLE, passes, sharpness=2)
+    assert [grid for name, grid in grids if name == "attention"][2][2] >= 6 + multiprocessors * 9 // 10
+
+
 @pytest.mark.parametrize("heads", [LLAMA, QWEN], ids=str)
 def test_scores_beyond_the_range_of_exp(hardware, heads):
     check(hardware.open(36, 99), heads, alone(100, 1, 1, 3, 30, 1), sharpness=40)

@@ -61,5 +61,4 @@ def test_planned_memory_is_what_is_allocated(model, pass_tokens, slots, pages):
     device = DryDevice(CARDS[-1])
     _, plan = start_dry(device, model(), Limits(pass_tokens, slots, PUBLIC), pages)
     planned = plan.weights + plan.state + plan.scratch + pages * plan.page
-    # A pass's own description is left to the headroom: its tokens, spans and page tables.
-    assert 0 <= device.allocated - planned <= 32 * pass_tokens + slots * (256 + 4 * pages)
+    assert device.allocated == planned

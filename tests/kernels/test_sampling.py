@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from ninfer_cli.artifact.synthetic_text import QWEN_ROWS
-from ninfer_cli.ops.batch import LAST_SAMPLED, NOT_FINITE, Sampling, Span
+from ninfer_cli.ops.batch import LAST_SAMPLED, MAX_BIASES, NOT_FINITE, Odds, Sampling, Span
 from ninfer_cli.ops.cuda.matrices import TILE_COLUMNS
-from ninfer_cli.ops.reference.sampling import draw
+from ninfer_cli.ops.reference.sampling import draw, odds
 from tests.kernels.probe import Probe
 from tests.kernels.rounding import to_bf16
 from tests.kernels.weights import bf16_matrix
@@ -57,22 +57,29 @@ class Sampler:
         self._counts = np.zeros((SLOTS, public), np.int32)
         self._last = [None] * SLOTS
 
-    def open(self, samplings):
+    def open(self, samplings, drawn=()):
         for slot, sampling in enumerate(samplings):
-            self.ops.open_slot(slot, sampling)
-            self._samplings[slot], self._counts[slot] = sampling, 0
+            self.ops.open_slot(slot, sampling, drawn)
+            self._samplings[slot] = sampling
+            self._counts[slot] = np.bincount(np.array(drawn, int), minlength=self._counts.shape[1])
 
     def check(self, batch):
         """Returns the tokens."""
-        tokens = self.ops.submit(batch)()
-        for span, token in zip([span for span in batch if span.sample], tokens, strict=True):
+        read = self.ops.submit(batch)
+        all_odds, tokens = self.ops.odds()(), read()
+        for span, token, own_odds in zip([span for span in batch if span.sample], tokens, all_odds, strict=True):
             sampling, counts = self._samplings[span.slot], self._counts[span.slot]
             kind = (self._last[span.slot] if span.tokens[-1] == LAST_SAMPLED else span.tokens[-1]) % KINDS
             position = span.start + len(span.tokens)
-            expected = draw(self.scores[kind], counts, sampling, position)
+            expected = draw(self.scores[kind], counts, sampling, position, span.mask)
             if token != expected:
-                allowed = {draw(self.scores[kind], counts, near, position) for near in nearby(sampling, len(counts))}
+                others = nearby(sampling, len(counts))
+                allowed = {draw(self.scores[kind], counts, near, position, span.mask) for near in others}
                 assert token in allowed, f"{sampling} draws {expected} from row {kind} at {position}"
+            if token == NOT_FINITE or sampling.top_logprobs is None:
+                assert own_odds is None
+            else:
+                assert_odds(own_odds, odds(self.scores[kind], counts, sampling, token, span.mask))
             if token != NOT_FINITE:
                 counts[token] += 1
                 self._last[span.slot] = token
@@ -85,6 +92,16 @@ class Sampler:
             self.open(samplings[first : first + SLOTS])
             tokens += self.check(step(kinds[first : first + SLOTS], first))
         return tokens
+
+
+def assert_odds(actual, expected):
+    assert [token for token, _ in actual.best] == [token for token, _ in expected.best]
+    values = [[each.log_probability, *(value for _, value in each.best)] for each in (actual, expected)]
+    np.testing.assert_allclose(*values, rtol=1e-5, atol=1e-5, equal_nan=False)
+
+
+def mask_of(ids, public=PUBLIC):
+    return np.packbits(np.isin(np.arange(-(-public // 32) * 32), ids), bitorder="little").view(np.uint32)
 
 
 def nearby(sampling, public):
@@ -149,6 +166,40 @@ def test_penalties_count_each_slots_own_draws_until_it_is_opened_again(hardware)
     assert len({tokens[0] for tokens in runs[0]}) > 1
 
 
+def test_a_sequence_that_comes_back_keeps_its_penalties(hardware):
+    sampler = Sampler(hardware.open(), varied_scores())
+    sampler.open([Sampling(frequency_penalty=0.5)], drawn=[PUBLIC - 1] * 3 + [PUBLIC - 2])
+    assert sampler.check(step([7])) == [PUBLIC - 3]
+
+
+@pytest.mark.parametrize(
+    "sampling", [Sampling(), Sampling(0.8, 20, 0.9), Sampling(1.5)], ids=["greedy", "cut", "whole"]
+)
+def test_masks_biases_and_odds(hardware, sampling):
+    random, sampler = np.random.default_rng(3), Sampler(hardware.open(), varied_scores())
+    many = tuple((int(token), float(random.integers(-8, 8))) for token in random.permutation(PUBLIC)[:MAX_BIASES])
+    biases = [(), ((PUBLIC - 1, 100.0),), many, ((0, -100.0), (255, 3.0), (256, 3.0))] * 2
+    listed = [20, 0, 5, None, 20, 1, None, 20]
+    pairs = zip(biases, listed, strict=True)
+    sampler.open([replace(sampling, presence_penalty=1, biases=own, top_logprobs=count) for own, count in pairs])
+    choices = [None, [0], [PUBLIC - 1], [31, 32, 700], range(0, PUBLIC, 3), range(256, 512), None, range(PUBLIC)]
+    for start in range(4):
+        allowed = choices[start:] + choices[:start]
+        masks = [None if ids is None else mask_of(ids) for ids in allowed]
+        tokens = sampler.check([replace(span, mask=masks[span.slot]) for span in step(range(KINDS), start)])
+        assert all(ids is None or token in ids for token, ids in zip(tokens, allowed, strict=True))
+
+
+def test_odds_by_hand(hardware):
+    scores = np.full((KINDS, VOCABULARY), -100.0)
+    scores[:, [9, 600, 3]] = 2, 1, 1
+    sampler = Sampler(hardware.open(), scores)
+    sampler.open([Sampling(0.5, top_k=1, top_logprobs=3)])
+    sampler.ops.submit(step([0]))
+    total = np.log(1 + 2 * np.exp(-2))
+    assert_odds(sampler.ops.odds()()[0], Odds(-total, ((9, -total), (3, -2 - total), (600, -2 - total))))
+
+
 def test_ragged_passes_draw_from_the_last_row_of_the_spans_that_ask(hardware):
     sampler = Sampler(hardware.open(), varied_scores())
     sampler.open([Sampling(1, 20, seed=slot) for slot in range(SLOTS)])
@@ -163,7 +214,7 @@ def test_an_infinite_public_logit_fails_only_its_own_draw(hardware):
     scores[0, 0], scores[1, 700], scores[2, PUBLIC - 1] = np.inf, -np.inf, np.inf
     scores[3, PUBLIC], scores[4, -1] = np.inf, np.nan
     sampler = Sampler(hardware.open(), scores)
-    for sampling in (Sampling(), Sampling(1, 20, 0.8)):
+    for sampling in (Sampling(), Sampling(1, 20, 0.8, top_logprobs=2)):
         tokens = sampler.check_each([sampling] * KINDS, range(KINDS))
         assert [token == NOT_FINITE for token in tokens] == [True] * 3 + [False] * 5
 
@@ -181,7 +232,7 @@ def test_the_real_vocabulary(hardware):
     sampler = Sampler(hardware.open(), varied_scores(QWEN_ROWS, QWEN_PUBLIC), QWEN_PUBLIC)
     cuts = (20, 0.95), (0, 0.8), (969, 1), (5000, 0.8), (0, 1), (20, 0.8), (1, 1), (0, 0.999)
     for turn in range(KINDS if hardware.real else 1):
-        sampler.check_each([Sampling(1, *cut, seed=turn) for cut in cuts], np.roll(range(KINDS), turn))
+        sampler.check_each([Sampling(1, *cut, seed=turn, top_logprobs=20) for cut in cuts], np.roll(range(KINDS), turn))
 
 
 def test_draws_follow_the_distribution(hardware):

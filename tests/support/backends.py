@@ -113,5 +113,5 @@ def finish(runtime, *sequences):
         if not any(sequence.remaining for sequence in sequences):
             return list(tokens.values())
         for sequence, token in runtime.step():
-            tokens[sequence].append(token)
+            tokens.get(sequence, []).append(token)
     raise AssertionError("the sequences never finished")

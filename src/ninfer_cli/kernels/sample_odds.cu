@@ -44,6 +44,7 @@ __device__ inline void strike_out(u64 taken, const float* scores, Shared& shared
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     sample_odds(const Draw* draws, const float* all_scores, const u64* slice_ranks, const int* tokens, Odds* all_odds) {
+  wait_for_previous_kernel();
   Shared& shared = shared_memory<Shared>();
   const Draw draw = draws[blockIdx.x];
   const float* scores = all_scores + u64(blockIdx.x) * STRIDE;

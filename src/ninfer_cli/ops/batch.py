@@ -101,8 +101,8 @@ class Limits:
     """Ids below this may be sampled."""
     kv_dtype: str = "bf16"
     """One of `KV_DTYPES`."""
-    span_pages: int | None = None
-    """The most pages of one span, if that is fewer than all."""
+    span_pages: int = 1 << 14
+    """The most pages of one span."""
 
 
 def check_kv_dtype(kv_dtype: str, head_size: int) -> None:

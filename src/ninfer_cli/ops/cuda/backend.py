@@ -95,6 +95,8 @@ class CudaBackend:
         self._loader = Loader(list(self._matrices.values()))
         with workspace.rehearsal():
             self._staging()
+            Mailbox.place(workspace)
+            copier.Copier.place(workspace)
             streams = []
             for shape in self._extreme_shapes():
                 hidden = self._forward((), NULL, shape)
@@ -116,7 +118,7 @@ class CudaBackend:
 
     def start(self, pages: int, progress: Progress, host_pages: int = 0) -> None:
         self.workspace.allocate(pages)
-        self._mailbox = Mailbox(self.device, self.workspace.limits, pages)
+        self._mailbox = Mailbox(self.workspace)
         self.device.load([*self.workspace.kernels, *self._loader.kernels, copier.KERNEL], progress)
         self._copier = copier.Copier(self.workspace, pages, host_pages)
         self._loader.run(self.device, self._staging(), progress)

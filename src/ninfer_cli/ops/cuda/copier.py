@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ninfer_cli.gpu.device import NULL, Bytes, Kernel
+from ninfer_cli.gpu.device import NULL, Bytes, Kernel, Pointer
 from ninfer_cli.ops.cuda.workspace import Workspace, ceil_div
 
 KERNEL = Kernel.of("copy_runs", 256)
@@ -46,9 +46,14 @@ class Copier:
         self._workspace = workspace
         self._pages = pages
         self._host = device.mapped(host_pages * workspace.page_bytes) if host_pages else NULL
-        self._runs = device.allocate(LAUNCH_RUNS * RUN_BYTES)
+        self._runs = self.place(workspace)
         lists = device.pinned(TURNS * LAUNCH_RUNS * RUN_BYTES).reshape(TURNS, -1)
         self._turns: list[tuple[Bytes, Callable[[], None]]] = [(each, lambda: None) for each in lists]
+
+    @staticmethod
+    def place(workspace: Workspace) -> Pointer:
+        """Of the list on the device."""
+        return workspace.scratch("runs", LAUNCH_RUNS * RUN_BYTES)
 
     def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         self._copy(self._of_pages(sources), self._of_pages(targets))

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ninfer_cli.artifact.formats import round_up
-from ninfer_cli.gpu.device import Bytes, Device, Pointer
+from ninfer_cli.gpu.device import Bytes, Pointer
 from ninfer_cli.ops.batch import MAX_BIASES, MAX_TOP_LOGPROBS, PAGE_TOKENS, Batch, Limits, Sampling, Span
+from ninfer_cli.ops.cuda.workspace import Workspace, ceil_div
 
 SPAN = struct.Struct("<4i")
 REACH = struct.Struct("<if")
@@ -109,18 +110,29 @@ class _Tables:
 class Mailbox:
     """The device buffer that passes read their inputs from, and the pinned ones that inputs and results go through."""
 
-    def __init__(self, device: Device, limits: Limits, pages: int) -> None:
-        largest = PassShape(limits.slots, limits.pass_tokens, limits.pass_tokens, limits.slots, limits.pass_tokens)
-        self._mask_words = -(-limits.public_tokens // MASK_WORD_BITS)
-        slot_ints = min(limits.span_pages or pages, pages) + self._mask_words + MAX_BIASES * BIAS.itemsize // INT.size
-        size = round_up(largest.offsets()[-1] + limits.slots * slot_ints * INT.size, SPAN.size)
-        self.pointer = device.allocate(size)
+    def __init__(self, workspace: Workspace) -> None:
+        device, limits = workspace.device, workspace.limits
+        size = self.size(limits)
+        self.pointer = self.place(workspace)
+        self._mask_words = ceil_div(limits.public_tokens, MASK_WORD_BITS)
         self.samplings = [Sampling()] * limits.slots
         self._device = device
         self._public_tokens = limits.public_tokens
         odds = size + limits.pass_tokens * ROW_SCORE.itemsize
         hosts = device.pinned(TURNS * (odds + limits.slots * ODDS.itemsize)).reshape(TURNS, -1)
         self._turns = [_Turn(host[:size], host[size:odds], host[odds:]) for host in hosts]
+
+    @classmethod
+    def place(cls, workspace: Workspace) -> Pointer:
+        return workspace.scratch("inputs", cls.size(workspace.limits))
+
+    @staticmethod
+    def size(limits: Limits) -> int:
+        largest = PassShape(limits.slots, limits.pass_tokens, limits.pass_tokens, limits.slots, limits.pass_tokens)
+        ints = limits.span_pages + ceil_div(limits.public_tokens, MASK_WORD_BITS)
+        return round_up(
+            largest.offsets()[-1] + limits.slots * (ints * INT.size + MAX_BIASES * BIAS.itemsize), SPAN.size
+        )
 
     def send(self, batch: Batch, shape: PassShape, target_ids: Sequence[int] = ()) -> None:
         self._turns.append(self._turns.pop(0))
