@@ -71,15 +71,15 @@ class Sampler:
             sampling, counts = self._samplings[span.slot], self._counts[span.slot]
             kind = (self._last[span.slot] if span.tokens[-1] == LAST_SAMPLED else span.tokens[-1]) % KINDS
             position = span.start + len(span.tokens)
-            expected = draw(self.scores[kind], counts, sampling, position, span.mask)
+            expected = draw(self.scores[kind], counts, sampling, position, *span.masks)
             if token != expected:
                 others = nearby(sampling, len(counts))
-                allowed = {draw(self.scores[kind], counts, near, position, span.mask) for near in others}
+                allowed = {draw(self.scores[kind], counts, near, position, *span.masks) for near in others}
                 assert token in allowed, f"{sampling} draws {expected} from row {kind} at {position}"
             if token == NOT_FINITE or sampling.top_logprobs is None:
                 assert own_odds is None
             else:
-                assert_odds(own_odds, odds(self.scores[kind], counts, sampling, token, span.mask))
+                assert_odds(own_odds, odds(self.scores[kind], counts, sampling, token, *span.masks))
             if token != NOT_FINITE:
                 counts[token] += 1
                 self._last[span.slot] = token
@@ -186,7 +186,7 @@ def test_masks_biases_and_odds(hardware, sampling):
     for start in range(4):
         allowed = choices[start:] + choices[:start]
         masks = [None if ids is None else mask_of(ids) for ids in allowed]
-        tokens = sampler.check([replace(span, mask=masks[span.slot]) for span in step(range(KINDS), start)])
+        tokens = sampler.check([replace(span, masks=[masks[span.slot]]) for span in step(range(KINDS), start)])
         assert all(ids is None or token in ids for token, ids in zip(tokens, allowed, strict=True))
 
 

@@ -114,8 +114,9 @@ class ScriptedBackend(ReferenceBackend):
         self.states[span.slot] = tokens
         if span.sample:
             token = self.choose(slot, tokens)
-            if span.mask is not None and token >= 0 and not int(span.mask[token // 32]) >> token % 32 & 1:
-                allowed = int.from_bytes(span.mask.tobytes(), "little")
+            mask = span.masks[0] if span.masks else None
+            if mask is not None and token >= 0 and not int(mask[token // 32]) >> token % 32 & 1:
+                allowed = int.from_bytes(mask.tobytes(), "little")
                 token = (allowed & -allowed).bit_length() - 1
             slot.last = max(token, 0)
             count = slot.sampling.top_logprobs

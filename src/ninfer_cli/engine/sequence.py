@@ -85,5 +85,5 @@ class Sequence:
         tokens = self.tokens[start : min(self.given, start + room, *self.stops[:1])] if self.prefilling else None
         self.cached += len(tokens or DECODE_INPUT)
         sample = self.cached >= self.given
-        mask = self.guide() if sample and self.guide else None
-        return Span(tokens or DECODE_INPUT, start, self.slot, self.table[: pages_for(self.cached)], sample, mask=mask)
+        masks = [self.guide()] if sample and self.guide else []
+        return Span(tokens or DECODE_INPUT, start, self.slot, self.table[: pages_for(self.cached)], sample, masks=masks)

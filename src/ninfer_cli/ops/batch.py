@@ -24,11 +24,21 @@ LAST_SAMPLED = -1
 NOT_FINITE = -2
 """As a result: the logits held a NaN or an infinity."""
 
+MAX_DRAFTS = 15
+"""With its anchor that makes 16 tokens, up to which the GPU gives one sequence the same bits at any width."""
+MAX_VERIFIED_TOKENS = 64
+"""In one verifying pass, and in a drafter's own passes."""
+
 MAX_BIASES = 1024
 MAX_TOP_LOGPROBS = 20
 
 Mask: TypeAlias = NDArray[np.uint32]
 """Bit `id % 32` of word `id // 32` allows an id. It covers every public id, and allows at least one."""
+
+
+def drafted(number: int) -> int:
+    """As an input: the slot's draft of this number, counted from 1, which the host may not have read."""
+    return LAST_SAMPLED - number
 
 
 @dataclass(frozen=True)
@@ -40,13 +50,17 @@ class Span:
     """Tokens of this sequence already in the caches. At 0, whatever the slot held before is ignored."""
     slot: int
     pages: NDArray[np.int32]
-    """The KV page of each `PAGE_TOKENS` tokens, through the last of `tokens`."""
+    """The KV page of each `PAGE_TOKENS` tokens, through the last of `tokens` and any that a drafter runs after it."""
     sample: bool = False
     """Whether to draw the token that follows."""
     positions: NDArray[np.int32] | None = None
     """[3, tokens]: time, height and width for M-RoPE. By default all three are the token's index."""
-    mask: Mask | None = None
-    """The ids that its draw may take. By default, all."""
+    masks: Sequence[Mask | None] = ()
+    """The ids that each of its draws may take. By default, all."""
+    usable: int = 0
+    """In a verifying pass, the most drafts that may be accepted. Any others only fill the span up."""
+    following: int = LAST_SAMPLED
+    """For a drafter: the token after a span that does not sample."""
 
 
 Batch = Sequence[Span]
@@ -65,6 +79,10 @@ class Sampling:
     6. The winner has the largest `(score - best) / temperature - log(-log(u))`, where
        `u = ((mix(mix(mix(seed) ^ position) ^ id) >> 41) + 0.5) / 2**23`, `position` is the new token's index in its
        sequence, and `mix` is one step of SplitMix64, its increment included.
+
+    A draw that judges a draft d which was itself drawn from q replaces step 6, where p is the distribution that step 5
+    left. d wins if `u * q(d) < p(d)`, with 2**33 as the id in `u`. Otherwise the winner has the largest
+    `log(p - q) - log(-log(u))` of the ids with p > q, and d if there is none. Drafts are drawn with id + 2**32 in `u`.
     """
 
     temperature: float = 0.0
@@ -103,6 +121,13 @@ class Limits:
     """One of `KV_DTYPES`."""
     span_pages: int = 1 << 14
     """The most pages of one span."""
+    drafts: int = 0
+    """The most that a span of a verifying pass has, and that a drafter proposes. 0 for no speculation."""
+
+    @property
+    def verified_tokens(self) -> int:
+        """The most in a verifying pass. `pass_tokens` is at least this."""
+        return min(self.slots * (1 + self.drafts), MAX_VERIFIED_TOKENS) if self.drafts else 0
 
 
 def check_kv_dtype(kv_dtype: str, head_size: int) -> None:

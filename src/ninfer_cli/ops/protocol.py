@@ -4,9 +4,9 @@ A backend lives through three stages: a model declares its weights and layers, `
 and passes run. Each operation is the size of one fused kernel.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,9 @@ from numpy.typing import NDArray
 from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.ops.batch import Batch, Odds, Sampling, Span
+
+if TYPE_CHECKING:
+    from ninfer_cli.ops.drafting import Drafter
 
 Floats: TypeAlias = NDArray[np.float32]
 
@@ -29,7 +32,7 @@ Hidden: TypeAlias = Any
 
 @dataclass(frozen=True)
 class Attention:
-    """Causal softmax attention with rotary positions."""
+    """Softmax attention with rotary positions."""
 
     heads: int
     kv_heads: int
@@ -44,6 +47,10 @@ class Attention:
     """[head_size]: the factor after each head's RMS norm, any +1 included. None for no norm."""
     key_norm: Floats | None
     eps: float
+    causal: bool = True
+    """Otherwise a token also sees the rest of its span, and the cache is never quantised. That is for drafters."""
+    window: int | None = None
+    """A token sees only keys that are fewer places away. The cache is then part of the slot's state, and not paged."""
 
 
 @dataclass(frozen=True)
@@ -175,7 +182,7 @@ class Backend(Ops, Copier, Protocol):
     def score_rows(self) -> int:
         """The most rows of logits that `score` holds at a time. It is known after `plan`."""
 
-    def plan(self, model: Model) -> MemoryPlan:
+    def plan(self, model: Model, drafter: "Drafter | None" = None) -> MemoryPlan:
         """Count the memory that the model needs. Nothing large is read or allocated."""
 
     def start(self, pages: int, progress: Progress, host_pages: int = 0) -> None:
@@ -194,8 +201,32 @@ class Backend(Ops, Copier, Protocol):
         ids count towards `NOT_FINITE`, and the `LAST_SAMPLED` that follows it is some harmless id.
         """
 
+    def verify(self, batch: Batch) -> Callable[[], list[list[int]]]:
+        """Queue a pass whose spans each hold an *anchor* and the same number of drafts, and draw after every token.
+
+        Each draw is the one that plain decoding would make there. The result gives a span's draws up to the first that
+        is not its next draft, or `usable` + 1 of them. Only those count as drawn, and the last becomes `LAST_SAMPLED`.
+        Recurrent state stays as it was until `commit`.
+        """
+
+    def commit(self, counts: Mapping[int, int]) -> None:
+        """For these slots of the latest verifying pass, move the state past that many of its tokens, from 1 up.
+
+        Each slot is committed at most once: before it is used or saved, and before the next verifying pass.
+        """
+
     def odds(self) -> Callable[[], list[Odds | None]]:
-        """Follows `submit` at once, and is read with it: for each span that samples, odds if its slot asks for them."""
+        """Follows `submit` or `verify` at once: for each draw, given or not, odds if its slot asks for them."""
+
+    def draft(self, count: int) -> None:
+        """With a drafter, this follows every `submit` or `verify` and its `odds`. Spans that drew get `count` drafts.
+
+        They last until the slot's next pass. The spans' pages must reach `count` + 1 tokens past their last, and
+        spans times (`count` + 1) must be within `Limits.verified_tokens`, unless `count` is 0.
+        """
+
+    def read_drafts(self, slot: int) -> list[int]:
+        """Wait for all that is queued, and return the slot's `Limits.drafts` drafts. Those never proposed mean nothing."""
 
     def logits(self, batch: Batch) -> Floats:
         """Run a pass that samples nothing, and return [tokens, vocabulary] logits, unmasked."""

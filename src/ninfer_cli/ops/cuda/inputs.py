@@ -184,7 +184,7 @@ class Mailbox:
         return read
 
     def _draw(self, span: Span, tables: _Tables) -> tuple[float, ...]:
-        sampling = self.samplings[span.slot]
+        sampling, mask = self.samplings[span.slot], span.masks[0] if span.masks else None
         return (
             sampling.seed % 2**64,
             span.slot,
@@ -195,7 +195,7 @@ class Mailbox:
             sampling.min_p,
             sampling.presence_penalty,
             sampling.frequency_penalty,
-            NO_MASK if span.mask is None else tables.append(span.mask[: self._mask_words].view(np.int32)),
+            NO_MASK if mask is None else tables.append(mask[: self._mask_words].view(np.int32)),
             tables.append(np.array(list(sampling.biases), BIAS).view(np.int32)) if sampling.biases else 0,
             len(sampling.biases),
             NO_ODDS if sampling.top_logprobs is None else sampling.top_logprobs,

@@ -59,10 +59,11 @@ class Sampler:
         self.last = 0
 
     def draw(self, logits: Floats, span: Span) -> tuple[int, Odds | None]:
-        token = draw(logits, self.counts, self.sampling, span.start + len(span.tokens), span.mask)
+        mask = span.masks[0] if span.masks else None
+        token = draw(logits, self.counts, self.sampling, span.start + len(span.tokens), mask)
         if token == NOT_FINITE:
             return token, None
-        own = None if self.sampling.top_logprobs is None else odds(logits, self.counts, self.sampling, token, span.mask)
+        own = None if self.sampling.top_logprobs is None else odds(logits, self.counts, self.sampling, token, mask)
         self.counts[token] += 1
         self.last = token
         return token, own

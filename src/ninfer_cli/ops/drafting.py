@@ -1,0 +1,97 @@
+"""The interface between drafters and backends.
+
+A drafter runs after every pass of the model. It takes in that pass's tokens, and then proposes drafts for each span
+that drew. They stay on the backend, where a later pass takes them as `drafted(number)`. A drafter decides only how fast
+the model runs, never what it says.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ninfer_cli.ops.batch import LAST_SAMPLED, Batch
+from ninfer_cli.ops.protocol import Floats, Hidden, Layer, Matrix, Norm, Ops, Rows
+
+SELECTOR_CANDIDATES = 16
+
+Head: TypeAlias = Layer
+Convolution: TypeAlias = Layer
+
+
+@dataclass(frozen=True)
+class Selector:
+    """Scores a candidate c after a token p as `logit[c] + sum(predecessor[p] * (projection h) * successor[c])`."""
+
+    projection: Matrix
+    predecessor: Matrix
+    successor: Matrix
+
+
+class DraftOps(Ops, Protocol):
+    """What a drafter is written against."""
+
+    def draft_head(self, matrix: Matrix, token_ids: NDArray[np.int32] | None) -> Head:
+        """Declare a head whose row r scores `token_ids[r]`, or else id r. Only public ids are proposed."""
+
+    def convolution(self, base: Floats, projection: Matrix, group: int) -> Convolution:
+        """Declare two convolutions over a span's tokens, one for a branch's input and one for its output.
+
+        `base` is [side, tap, width], tap 1 taking the token before. `projection` gives each token's additions to it,
+        as [side, tap, width / group].
+        """
+
+    def ahead(self, offset: int, tokens: Sequence[int], following: int = LAST_SAMPLED) -> Batch:
+        """A batch of the drafter's own, with a span for each one of the model's pass that drew.
+
+        It starts `offset` after that span's last accepted token, so 0 is where `LAST_SAMPLED` stands. The tokens after
+        the first are all the same. Its first operation must be `embed` or `pair_with_next`.
+        """
+
+    def pair_with_next(
+        self, batch: Batch, hidden: Hidden, table: Matrix, token_norm: Norm, hidden_norm: Norm
+    ) -> tuple[Hidden, Rows]:
+        """A stream of zeros, and each token's `[token_norm(table[the next token]), hidden_norm(normalised stream)]`.
+
+        A span's last accepted token is followed by the one drawn, or else by `Span.following`. Uses up `hidden`.
+        """
+
+    def last_accepted(self, hidden: Hidden) -> Hidden:
+        """Of a stream over the model's pass, the row of the last accepted token of each span that drew."""
+
+    def keep_features(self, hidden: Hidden, index: int, count: int) -> None:
+        """Keep the residual stream as the part `index` of `count` in each token's features."""
+
+    def project_features(self, matrix: Matrix, norm: Norm) -> Hidden:
+        """A new stream: the matrix times the features of the model's pass."""
+
+    def append_context(self, batch: Batch, layer: Layer, key: Rows, value: Rows) -> None:
+        """Normalise, rotate and cache as `attend` does, without attending."""
+
+    def convolve(self, batch: Batch, hidden: Hidden, convolution: Convolution) -> Hidden:
+        """The same stream, whose normalised form has gone through side 0. All spans have one length."""
+
+    def add_convolved(
+        self, batch: Batch, hidden: Hidden, rows: Rows, matrix: Matrix, convolution: Convolution, norm: Norm
+    ) -> Hidden:
+        """As `add_projection`, through side 1 of the convolution last given to `convolve`."""
+
+    def propose_best(self, hidden: Hidden, head: Head, first: int) -> None:
+        """`hidden` has as many rows for each span that drew. The best id of its row i becomes draft `first + i`.
+
+        There is no draft 0: that row is passed over. Of equal scores the lower row of the head wins.
+        """
+
+    def propose_chain(self, hidden: Hidden, head: Head, selector: Selector) -> None:
+        """As `propose_best` from 0, but each draft is chosen after the one before, among its row's best candidates.
+
+        At temperature 0 the best score wins, and of equal ones the better candidate. Otherwise the draft is drawn from
+        q, the softmax of the scores at the slot's temperature, and is verified by rejection: see `Sampling`.
+        """
+
+
+class Drafter(Protocol):
+    def draft(self, batch: Batch, hidden: Hidden, count: int) -> None:
+        """Take in the model's pass and its final stream, and propose `count` drafts, which may be none."""
