@@ -88,7 +88,7 @@ class Client:
         return " ".join("".join(self._random.choices("abcdefgh", k=3)) for _ in range(self._random.randint(1, 12)))
 
     def _body(self, path, messages):
-        limit, thinks = self._random.choice((1, 4, 8, 16, 70)), self._random.random() < 0.5
+        limit, thinks = self._random.choice((1, 4, 8, 16, 32)), self._random.random() < 0.5
         transcript = "".join(f"{message['role']}: {message['content']}\n" for message in messages)
         fields = {
             CHAT: {"messages": messages, "max_tokens": limit, "enable_thinking": thinks},

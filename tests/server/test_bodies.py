@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from ninfer_cli.server import bodies
-from ninfer_cli.server.bodies import MAX_CONTAINERS, MAX_VALUES, Many, parse_body, parse_document
+from ninfer_cli.server.bodies import MAX_CONTAINERS, MAX_KEYS, MAX_VALUES, Many, parse_body, parse_document
 from ninfer_cli.server.errors import ApiError
 from tests.server.support import HELLO
 from tests.text.samples import quick
@@ -28,6 +28,7 @@ BAD = {
     "infinity": (b'{"temperature": -1e999}', "too large"),
     "giant integer": (b'{"seed": ' + b"9" * 100_000 + b"}", "digits"),
     "millions of numbers": (b'{"a": [' + b"0," * 2_000_000 + b"0]}", f"more than {MAX_VALUES:,} values"),
+    "a million keys": (b"{" + b'"":0,' * 1_000_000 + b'"":0}', f"more than {MAX_KEYS:,} keys"),
     "a million arrays": (b'{"a": [' + b"[]," * 1_000_000 + b"0]}", f"more than {MAX_CONTAINERS:,} arrays"),
 }
 AWKWARD = st.text('\\",[{}]é\n', max_size=8)

@@ -21,7 +21,8 @@ from tests.support.backends import BF16_TIE, GPU, REFERENCE
 
 REQUESTS = int(os.environ.get("NINFER_SOAK_REQUESTS", 64))
 CLIENTS = 8
-ROUNDS = 4
+TURNS = 8
+"""Requests of each client in one round."""
 CONTEXT = 512
 SMALL_POOL = {"kv_capacity": 640, "prefill_chunk": 128, "host_cache_mib": 4}
 GROWTH_MIB = 24
@@ -42,6 +43,10 @@ def runs(monkeypatch):
 
     monkeypatch.setattr(Ledger, "record", record)
     return found
+
+
+def resident_mib():
+    return psutil.Process().memory_info().rss >> 20
 
 
 def leftovers():
@@ -67,22 +72,22 @@ def test_soak(serve, runs, kind):
     server = serve(context=CONTEXT, slots=4, max_pending_requests=3, make_backend=kind.make, runtime=SMALL_POOL)
     clients, memory, spilled = [Client(server, seed) for seed in range(CLIENTS)], [], 0
     with ThreadPoolExecutor(CLIENTS) as pool:
-        with server.paused():  # Four that start together cannot all end in ten pages, however the rest is timed.
-            crowd = pool.map(Client.outgrow, clients[:4])
-            server.wait_until(lambda stats: stats["requests"]["waiting"] == 4)
-        list(crowd)
-        for _ in range(ROUNDS):
-            list(pool.map(lambda client: client.run(-(-REQUESTS // (CLIENTS * ROUNDS))), clients))
+        for _ in range(-(-REQUESTS // (CLIENTS * TURNS))):
+            with server.paused():  # Four that start together cannot all end in ten pages, however the rest is timed.
+                crowd = pool.map(Client.outgrow, clients[:4])
+                server.wait_until(lambda stats: stats["requests"]["waiting"] == 4)
+            list(crowd)
+            memory.append(resident_mib())
+            list(pool.map(lambda client: client.run(TURNS), clients))
             stats = server.wait_until(lambda stats: stats["requests"] == {"running": 0, "waiting": 0})
             spilled = max(spilled, stats["occupancy"]["host_pages_cached"])
-            memory.append(round(psutil.Process().memory_info().rss / 2**20))
     eventually(lambda: not leftovers() - others)
     stats = server.stats()
     occupancy, counters = stats["occupancy"], stats["counters"]
     print(f"\n{sum((client.counts for client in clients), Counter())}\n{counters}\n{occupancy}\nMiB: {memory}")
     assert (occupancy["running"], occupancy["pages_running"], counters["requests_failed"]) == (0, 0, 0)
     assert min(counters["cached_tokens"], counters["requests_cancelled"], occupancy["preemptions"], spilled) > 0
-    assert memory[-1] - memory[ROUNDS // 2 - 1] <= GROWTH_MIB
+    assert resident_mib() - memory[len(memory) // 2] <= GROWTH_MIB
     server.close()
     server.wait_for_exit()
     assert server.failure is None

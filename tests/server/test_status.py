@@ -120,8 +120,10 @@ def test_thinking_defaults_never_contradict_a_request(asked, flags, expected):
 
 
 def test_defaults_reach_requests_and_props(serve):
-    server = serve(defaults={"thinking": False, "max_new": 2, "top_k": 7})
+    server = serve(defaults={"thinking": False, "max_new": 2, "top_k": 7, "continue_final": True})
     assert server.http.post(CHAT, json={"messages": HELLO}).json()["usage"]["completion_tokens"] == 2
     assert server.prompts[0].endswith("</think>\n\n")
     assert server.http.post(CHAT, json={"messages": HELLO, "max_tokens": 3}).json()["usage"]["completion_tokens"] == 3
+    server.http.post(CHAT, json={"messages": [*HELLO, {"role": "assistant", "content": "Well"}]})
+    assert server.prompts[-1].endswith("Well")
     assert server.http.get("/props").json()["default_generation_settings"]["params"]["top_k"] == 7

@@ -11,6 +11,8 @@ from ninfer_cli.cli.foreign_flags import Foreign, missing_family
 
 MODEL = "model"
 CONFIG = "config"
+LIKENESS = 0.7
+"""Of an unknown option to one that is worth suggesting."""
 _MODEL_KEYS = (MODEL, "artifact")
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
@@ -213,7 +215,7 @@ def _look_up(flags: Mapping[str, Flag], spelling: str, origin: str | None) -> Fl
     if missing := missing_family(spelling):
         raise _error(origin, _refusal(shown, missing))
     usable = [key for key, flag in flags.items() if not (flag.foreign and flag.foreign.missing)]
-    near = difflib.get_close_matches(spelling[:60], usable, 1)
+    near = difflib.get_close_matches(spelling[:60], usable, 1, LIKENESS)
     advice = f"did you mean {'' if origin else '--'}{near[0]}?" if near else "see --help"
     raise _error(origin, f"there is no option {shown}; {advice}")
 

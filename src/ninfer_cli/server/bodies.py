@@ -13,6 +13,7 @@ from ninfer_cli.text.strict_json import MAX_DEPTH, check_value
 
 MAX_VALUES = 500_000
 MAX_CONTAINERS = 100_000
+MAX_KEYS = 100_000
 MAX_DIGITS = 400
 """The largest double has 309."""
 _SLICE_BYTES = 1 << 16
@@ -67,7 +68,7 @@ def parse_document(data: bytes) -> dict[str, Any]:
 
 def _check_counts(data: bytes) -> None:
     """Count what stands outside strings, in slices that let other threads run."""
-    commas = containers = 0
+    commas = containers = keys = 0
     in_string, carried = 0, b""
     for start in range(0, len(data), _SLICE_BYTES):
         text = (carried + data[start : start + _SLICE_BYTES]).replace(b"\\\\", b"")
@@ -77,6 +78,9 @@ def _check_counts(data: bytes) -> None:
         in_string = (in_string + len(parts) - 1) % 2
         commas += outside.count(b",")
         containers += outside.count(b"[") + outside.count(b"{")
+        keys += outside.count(b":")
+        if keys > MAX_KEYS:
+            raise _invalid(f"has more than {MAX_KEYS:,} keys")
         if containers > MAX_CONTAINERS:
             raise _invalid(f"has more than {MAX_CONTAINERS:,} arrays and objects")
         if commas >= MAX_VALUES:
