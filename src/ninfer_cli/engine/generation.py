@@ -11,6 +11,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.frontend import Request
 from ninfer_cli.engine.reply import FinishReason, Piece, Reply
 from ninfer_cli.engine.runtime import Runtime
+from ninfer_cli.engine.speculation import Acceptance
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +99,10 @@ class Generation:
     def decode_seconds(self) -> float:
         """From the first token to the latest, by the wall clock."""
         return self._last_token - self._first_token
+
+    @property
+    def _acceptance(self) -> Acceptance:
+        return Acceptance() if self._reply is None else self._reply.acceptance
 
     def __iter__(self) -> Self:
         return self

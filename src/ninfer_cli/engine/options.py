@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.engine.ranges import check_range
+from ninfer_cli.engine.speculation import Speculation
 from ninfer_cli.ops.batch import KV_DTYPES
 
 BACKENDS = ("auto", "cuda", "cpu")
@@ -44,6 +46,7 @@ class RuntimeOptions:
     """Whether the card's measured routes are used (auto), left aside (off) or measured again (calibrate)."""
     device_profile_path: Path | None = None
     """The file of those routes, if not the default one."""
+    speculation: Speculation | None = None
 
     def __post_init__(self) -> None:
         if self.backend not in BACKENDS:
@@ -54,13 +57,13 @@ class RuntimeOptions:
             raise NinferError(
                 f"device-profile must be one of {', '.join(DEVICE_PROFILES)}, not {self.device_profile!r}"
             )
-        _check_range("device", self.device, 0)
-        _check_range("max-context", self.max_context, 1, MAX_CONTEXT)
-        _check_range("kv-capacity", self.kv_capacity, 1)
-        _check_range("kv-headroom-mib", self.kv_headroom_mib, 0)
-        _check_range("host-cache-mib", self.host_cache_mib, 0)
-        _check_range("prefill-chunk", self.prefill_chunk, 1, MAX_PREFILL_CHUNK)
-        _check_range("the number of sequences", self.slots, 1, MAX_SLOTS)
+        check_range("device", self.device, 0)
+        check_range("max-context", self.max_context, 1, MAX_CONTEXT)
+        check_range("kv-capacity", self.kv_capacity, 1)
+        check_range("kv-headroom-mib", self.kv_headroom_mib, 0)
+        check_range("host-cache-mib", self.host_cache_mib, 0)
+        check_range("prefill-chunk", self.prefill_chunk, 1, MAX_PREFILL_CHUNK)
+        check_range("the number of sequences", self.slots, 1, MAX_SLOTS)
         if self.kv_capacity and self.max_context and self.kv_capacity < self.max_context:
             raise NinferError(f"kv-capacity ({self.kv_capacity:,}) must be at least max-context ({self.max_context:,})")
 
@@ -75,9 +78,3 @@ def kv_dtype_problem(name: str) -> str | None:
         return None
     problem = "this version does not have the" if name in MISSING_KV_DTYPES else "there is no"
     return f"{problem} KV format {name!r}; choose {' or '.join(KV_DTYPES)}"
-
-
-def _check_range(name: str, value: int | None, least: int, most: int | None = None) -> None:
-    if value is not None and (not isinstance(value, int) or value < least or (most is not None and value > most)):
-        wanted = f"from {least} up" if most is None else f"from {least} to {most:,}"
-        raise NinferError(f"{name} must be a whole number {wanted}, not {value!r}")

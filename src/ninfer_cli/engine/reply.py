@@ -6,6 +6,7 @@ from typing import Literal
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.frontend import Request
 from ninfer_cli.engine.runtime import Runtime
+from ninfer_cli.engine.speculation import Acceptance
 from ninfer_cli.ops.batch import NOT_FINITE
 from ninfer_cli.text.calls import CallDelta
 from ninfer_cli.text.thinking import ANSWER_GAP, BUDGET_SPENT
@@ -80,6 +81,10 @@ class Reply:
     @property
     def stop_string(self) -> str | None:
         return self._parser.matched_stop
+
+    @property
+    def acceptance(self) -> Acceptance:
+        return self.sequence.acceptance
 
     @property
     def made_calls(self) -> bool:

@@ -99,6 +99,7 @@ class Runtime:
 
         self.backend = layout.backend
         self.description = layout.backend.description
+        self.drafter: str | None = None
         self.plan = layout.plan
         self.max_context = layout.context
         self.native_context = config.native_context

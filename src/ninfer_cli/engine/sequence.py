@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ninfer_cli.engine.pools import Page, pages_for
+from ninfer_cli.engine.speculation import Acceptance
 from ninfer_cli.ops.batch import LAST_SAMPLED, Mask, Odds, Sampling, Span
 
 NO_SLOT = -1
@@ -38,6 +39,7 @@ class Sequence:
     """Tokens of the prompt that are done, those included."""
     odds: deque[Odds] = field(default_factory=deque)
     """One for each token delivered, if the sampling asks for them."""
+    acceptance: Acceptance = field(default_factory=Acceptance)
     slot: int = NO_SLOT
 
     guide: Guide | None = None

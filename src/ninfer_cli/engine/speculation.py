@@ -1,0 +1,103 @@
+"""The settings of speculative decoding, and its figures."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.engine.ranges import check_range
+from ninfer_cli.ops.batch import MAX_DRAFTS
+
+DRAFT_TOKENS = {"dflash2": 7, "dflash": 7, "mtp": 3}
+"""Each drafter's default count. The best drafter comes first."""
+KINDS = ("mtp", "dflash", "dflash2", "ngram", "auto")
+NGRAM_MIN_MATCH = 12
+SHORTEST_MATCH = 4
+LONGEST_MATCH = 64
+
+
+@dataclass(frozen=True)
+class Method:
+    """A `Speculation` as one artifact serves it."""
+
+    drafter: str | None = None
+    drafts: int = 0
+    """The most that the drafter proposes."""
+    proposal_head: bool = False
+    adaptive: bool = False
+    copies: int = 0
+    """The most tokens in a copy."""
+    min_match: int = NGRAM_MIN_MATCH
+
+    @property
+    def name(self) -> str | None:
+        return self.drafter or ("ngram" if self.copies else None)
+
+    @property
+    def most_drafts(self) -> int:
+        return max(self.drafts, self.copies)
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """None leaves a setting at its default. The counts are checked by `method`, which can say what the file holds."""
+
+    kind: str
+    draft_tokens: int | None = None
+    """With "ngram" it stands for `ngram_draft_tokens`."""
+    proposal_head: bool | None = None
+    """By default it is used if it is stored."""
+    adaptive: bool = False
+    """With "auto" it always is."""
+    ngram_draft_tokens: int | None = None
+    ngram_min_match: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.kind not in KINDS:
+            raise NinferError(f"there is no drafter {self.kind!r}; choose one of {', '.join(KINDS)}")
+        check_range("ngram-min-match", self.ngram_min_match, SHORTEST_MATCH, LONGEST_MATCH)
+
+    def method(self, held: Sequence[str], has_proposal_head: bool) -> Method:
+        """For an artifact that holds these drafters."""
+        try:
+            return self._method(held, has_proposal_head)
+        except NinferError as error:
+            parts = [*held, *["a proposal head"] * has_proposal_head]
+            holds = ", ".join(parts) if parts else "no drafter, but --spec ngram needs none"
+            raise NinferError(f"{error}; this file holds {holds}") from None
+
+    def _method(self, held: Sequence[str], has_proposal_head: bool) -> Method:
+        kind = next((name for name in DRAFT_TOKENS if name in held), "ngram") if self.kind == "auto" else self.kind
+        if kind != "ngram" and kind not in held:
+            raise NinferError(f"--spec {kind} needs that drafter's weights")
+        if self.proposal_head and (kind == "ngram" or not has_proposal_head):
+            raise NinferError("--lm-head-draft needs a drafter and a proposal head")
+        check_range("draft-tokens", self.draft_tokens, 1, MAX_DRAFTS)
+        check_range("ngram-draft-tokens", self.ngram_draft_tokens, int(self.kind == "ngram"), MAX_DRAFTS)
+        copies = MAX_DRAFTS if self.ngram_draft_tokens is None else self.ngram_draft_tokens
+        adaptive, min_match = self.adaptive or self.kind == "auto", self.ngram_min_match or NGRAM_MIN_MATCH
+        if kind == "ngram":
+            return Method(adaptive=adaptive, copies=min(copies, self.draft_tokens or copies), min_match=min_match)
+        head = has_proposal_head and self.proposal_head is not False
+        return Method(kind, self.draft_tokens or DRAFT_TOKENS[kind], head, adaptive, copies, min_match)
+
+
+@dataclass
+class Acceptance:
+    """Of the rounds in which a sequence had drafts to verify. Copies count as drafts."""
+
+    rounds: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    by_position: list[int] = field(default_factory=list)
+    """How often the first draft was accepted, the second, and so on."""
+
+    def record(self, drafted: int, accepted: int) -> None:
+        self.rounds += 1
+        self.drafted += drafted
+        self.accepted += accepted
+        self.by_position += [0] * (drafted - len(self.by_position))
+        for position in range(accepted):
+            self.by_position[position] += 1
+
+    def copy(self) -> "Acceptance":
+        return replace(self, by_position=list(self.by_position))
