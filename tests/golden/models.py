@@ -10,7 +10,7 @@ import numpy as np
 
 from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.artifact.directory import Component, Directory, TensorRecord
-from ninfer_cli.artifact.formats import BF16, FP32, Q4, Q5, Q6
+from ninfer_cli.artifact.formats import BF16, FP32, INT32, Q4, Q5, Q6, Q8
 
 FOLDER = Path(__file__).parent
 VOCABULARY = 128
@@ -59,6 +59,37 @@ CONFIGS = {
     },
 }
 
+PROPOSAL_ROWS = 80
+_DFLASH = {
+    "model_type": "qwen3",
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "sliding_window": 64,
+    "rms_norm_eps": 1e-5,
+    "rope_parameters": {"rope_theta": 1e4},
+}
+_FEATURES = {"target_layer_ids": [1, 0], "mask_token_id": VOCABULARY - 3}
+_SELECTOR = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 64, "selector_top_k": 16}
+DRAFTER_CONFIGS = {
+    "mtp": {"architectures": ["Qwen3_5MTP"]},
+    "dflash": {
+        **_DFLASH,
+        "architectures": ["DFlashDraftModel"],
+        "head_dim": 64,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "dflash_config": _FEATURES,
+    },
+    "dflash2": {
+        **_DFLASH,
+        "architectures": ["DFlash2DraftModel"],
+        "head_dim": 128,
+        "layer_types": ["sliding_attention"] * 2,
+        "dflash_config": _FEATURES | _SELECTOR,
+    },
+}
+
 
 def golden(name):
     """`logits` for `TOKEN_IDS`, and for Qwen3.5 `mrope_logits` for the first of them at `MROPE_POSITIONS`."""
@@ -66,15 +97,23 @@ def golden(name):
         return dict(arrays)
 
 
-def seeded_artifact(name, poisoned=False, **changes):
-    """The model, with `changes` to its config. In a poisoned Qwen3.5, `UNUSED_TOKEN`'s embedding is NaN."""
+def seeded_artifact(name, poisoned=False, drafters=(), **changes):
+    """The model, with `changes` to its config. In a poisoned Qwen3.5, `UNUSED_TOKEN`'s embedding is NaN.
+
+    With `drafters` it has those components too, and a proposal head. They leave the text model as it is.
+    """
     store = _SeededStore()
     if name == "qwen35":
         _fill_qwen35(store, CONFIGS[name], poisoned)
     else:
         _fill_llama(store, CONFIGS[name])
     config = {key: value for key, value in {**CONFIGS[name], **changes}.items() if value is not None}
-    directory = Directory({"text": Component(config)}, store.records, {}, store.bindings, (), {}, {})
+    components = {"text": Component(config, proposal=_fill_proposal(store, CONFIGS[name]) if drafters else None)}
+    for kind in drafters:
+        store.begin(kind)
+        (_fill_mtp if kind == "mtp" else _fill_dflash)(store, CONFIGS[name] | DRAFTER_CONFIGS[kind])
+        components[kind] = Component(DRAFTER_CONFIGS[kind], target="text")
+    directory = Directory(components, store.records, {}, store.bindings, (), {}, {})
     return Artifact(Path(f"{name}.ninfer"), directory, store)
 
 
@@ -131,19 +170,68 @@ def _fill_llama(store, config):
         _fill_mlp(store, layer, config)
 
 
-def _fill_mlp(store, layer, config):
+def _fill_mlp(store, layer, config, coarse=Q4, fine=Q5):
     hidden, inner = config["hidden_size"], config["intermediate_size"]
-    store.matrix(f"{layer}/mlp/gate", Q4, inner, hidden)
-    store.matrix(f"{layer}/mlp/up", Q4, inner, hidden)
-    store.matrix(f"{layer}/mlp/down", Q5, hidden, inner)
+    store.matrix(f"{layer}/mlp/gate", coarse, inner, hidden)
+    store.matrix(f"{layer}/mlp/up", coarse, inner, hidden)
+    store.matrix(f"{layer}/mlp/down", fine, hidden, inner)
+
+
+def _fill_proposal(store, config):
+    store.begin("proposal")
+    store.matrix("head", Q4, PROPOSAL_ROWS, config["hidden_size"], gain=LOGIT_DEVIATION)
+    store.plain("token_ids", INT32, store.random.permutation(VOCABULARY)[:PROPOSAL_ROWS])
+    return {"domain": "indexed", "rows": PROPOSAL_ROWS}
+
+
+def _fill_mtp(store, config):
+    hidden = config["hidden_size"]
+    store.matrix("input_projection", Q8, hidden, 2 * hidden)
+    for name in "embedding_norm", "hidden_norm", "final_norm":
+        store.normal(name, BF16, 0, 0.2, hidden)
+    _fill_draft_layer(store, "layers/0", config, 0, ("query", "gate"), ("key", "value"))
+
+
+def _fill_dflash(store, config):
+    hidden, own = config["hidden_size"], config["dflash_config"]
+    store.matrix("feature_projection", Q8, hidden, len(own["target_layer_ids"]) * hidden)
+    for name in "context_norm", "final_norm":
+        store.normal(name, BF16, 1, 0.2, hidden)
+    for layer in ("layers/0", "layers/1"):
+        _fill_draft_layer(store, layer, config, 1, ("query",), ("key", "value", "context_key", "context_value"))
+    if rank := own.get("selector_rank"):
+        for branch in (f"layers/{layer}/{name}_conv" for layer in (0, 1) for name in ("attention", "mlp")):
+            store.normal(f"{branch}/base_kernel", BF16, np.array([[0.8], [0.3]]), 0.2, 2, 2, hidden)
+            rows = 4 * hidden // own["conv_group_size"]
+            store.normal(f"{branch}/kernel_projection", BF16, 0, 0.2 * hidden**-0.5, rows, hidden)
+        store.normal("candidate_selector/hidden_projection", BF16, 0, hidden**-0.5, rank, hidden)
+        for book in "predecessor", "successor":
+            store.normal(f"candidate_selector/{book}_codebook", BF16, 0, 0.5, VOCABULARY, rank)
+
+
+def _fill_draft_layer(store, layer, config, unit, like_query, like_key):
+    """`unit` is what a norm stores for a factor of 1."""
+    hidden, head = config["hidden_size"], config["head_dim"]
+    queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
+    for name in "input_norm", "post_attention_norm":
+        store.normal(f"{layer}/{name}", BF16, unit, 0.2, hidden)
+    for name in "query_norm", "key_norm":
+        store.normal(f"{layer}/attention/{name}", BF16, unit + 0.3, 0.2, head)
+    for role in (*like_query, *like_key):
+        store.matrix(f"{layer}/attention/{role}", Q8, queries if role in like_query else keys, hidden)
+    store.matrix(f"{layer}/attention/output", Q8, hidden, queries, gain=2)
+    _fill_mlp(store, layer, config, Q8, Q8)
 
 
 class _SeededStore:
-    """Random tensors in memory, each bound to its own name under `text/`."""
+    """Random tensors in memory, each bound to its own name under `text/`, or under the component last begun."""
 
     def __init__(self):
-        self.random = np.random.RandomState(0)
+        self.random, self._component = np.random.RandomState(0), "text"
         self.records, self.bindings, self._data = {}, {}, {}
+
+    def begin(self, component):
+        self.random, self._component = np.random.RandomState(list(component.encode())), component
 
     def matrix(self, name, format, rows, columns, gain=1):
         """Uniform codes under scales of either sign. The matrix multiplies an input's RMS by about `gain`."""
@@ -152,6 +240,8 @@ class _SeededStore:
         padded = scale_bytes // 2 * format.group
         for plane in planes:
             plane[:, plane.shape[1] * columns // padded :] = 0
+        if format == Q8:
+            planes[0][planes[0] == 0x80] = 0  # That code does not occur.
         scales = self.random.uniform(0.5, 1.5, (rows, scale_bytes // 2))
         scales *= self.random.choice([-1, 1], scales.shape) * gain * (12 / columns) ** 0.5 / 2**format.bits
         scales[:, columns // format.group :] = 0
@@ -164,12 +254,14 @@ class _SeededStore:
         self.plain(name, format, self.random.normal(mean, deviation, shape))
 
     def plain(self, name, format, values):
-        words = values.astype(np.float32).astype(ml_dtypes.bfloat16 if format == BF16 else "<f4")
+        words = values.astype(np.float32).astype({BF16: ml_dtypes.bfloat16, FP32: "<f4", INT32: "<i4"}[format])
         self._add(name, format, values.shape, words.tobytes())
 
     def _add(self, name, format, shape, data):
-        self.records[name] = TensorRecord(shape, format.name, format.layout, len(data))
-        self.bindings[f"text/{name}"], self._data[name] = name, data
+        binding = f"{self._component}/{name}"
+        id = binding.removeprefix("text/")
+        self.records[id] = TensorRecord(shape, format.name, format.layout, len(data))
+        self.bindings[binding], self._data[id] = id, data
 
     def require(self, id):
         assert id in self._data

@@ -1,6 +1,6 @@
 """The weights that a text config implies: their binding names and shapes, and where a checkpoint keeps them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
@@ -9,6 +9,11 @@ QWEN35 = "Qwen3_5ForCausalLM"
 LLAMA = "LlamaForCausalLM"
 FULL_ATTENTION = "full_attention"
 LINEAR_ATTENTION = "linear_attention"
+SLIDING_ATTENTION = "sliding_attention"
+
+MTP, DFLASH, DFLASH2 = "mtp", "dflash", "dflash2"
+DRAFTERS = {MTP: "Qwen3_5MTP", DFLASH: "DFlashDraftModel", DFLASH2: "DFlash2DraftModel"}
+"""Each drafter's component, and the architecture that its config names."""
 
 EMBEDDING = "text/token_embedding"
 HEAD = "text/output_head"
@@ -27,6 +32,12 @@ class Kind(Enum):
     CONVOLUTION = auto()
     A_LOG = auto()
     DT_BIAS = auto()
+    PLAIN_PROJECTION = auto()
+    """DFlash2's projections for its convolutions and its selector. They are never quantised."""
+    BASE_KERNEL = auto()
+    CODEBOOK = auto()
+    PROPOSAL = auto()
+    TOKEN_IDS = auto()
 
 
 @dataclass(frozen=True)
@@ -50,30 +61,47 @@ class Weight:
     source: Source
     input: str | None = None
     """The activation that a matrix multiplies."""
+    same_as: str | None = None
+    """The binding whose stored values it shares."""
+
+    @property
+    def component(self) -> str:
+        return self.name.partition("/")[0]
 
 
 def weights(config: Mapping[str, Any]) -> list[Weight]:
     """Every binding of a dense Qwen3.5 or Llama model, in the order of the forward pass."""
     llama = config["architectures"] == [LLAMA]
     table = config["vocab_size"], config["hidden_size"]
-    result = [_whole(EMBEDDING, "embed_tokens.weight", Kind.VOCABULARY, table)]
+    result = [whole(EMBEDDING, "embed_tokens.weight", Kind.VOCABULARY, table)]
     for layer in range(config["num_hidden_layers"]):
-        prefix = f"text/layers/{layer}/"
-        for weight in _llama_layer(config) if llama else _qwen_layer(config, config["layer_types"][layer]):
-            source = replace(weight.source, name=f"layers.{layer}.{weight.source.name}")
-            input = weight.input and prefix + weight.input
-            result.append(replace(weight, name=prefix + weight.name, source=source, input=input))
-    result.append(_whole("text/final_norm", "norm.weight", Kind.NORM_FACTOR if llama else Kind.NORM_OFFSET, table[1:]))
-    result.append(_whole(HEAD, "lm_head.weight", Kind.VOCABULARY, table, "text/final_hidden"))
+        own = _llama_layer(config) if llama else qwen_layer(config, config["layer_types"][layer])
+        result += under(f"text/layers/{layer}/", f"layers.{layer}.", own)
+    result.append(whole("text/final_norm", "norm.weight", Kind.NORM_FACTOR if llama else Kind.NORM_OFFSET, table[1:]))
+    result.append(whole(HEAD, "lm_head.weight", Kind.VOCABULARY, table, "text/final_hidden"))
     return result
 
 
-def _whole(name: str, source: str, kind: Kind, shape: tuple[int, ...], input: str | None = None) -> Weight:
+def under(prefix: str, source_prefix: str, members: Iterable[Weight]) -> list[Weight]:
+    """The weights with prefixes before their names, in the artifact and in the checkpoint."""
+    return [
+        replace(
+            weight,
+            name=prefix + weight.name,
+            source=replace(weight.source, name=source_prefix + weight.source.name),
+            input=weight.input and prefix + weight.input,
+            same_as=weight.same_as and prefix + weight.same_as,
+        )
+        for weight in members
+    ]
+
+
+def whole(name: str, source: str, kind: Kind, shape: tuple[int, ...], input: str | None = None) -> Weight:
     return Weight(name, shape, kind, Source(source, shape), input)
 
 
-def _projection(name: str, module: str, rows: int, columns: int, input: str = "mixer_input") -> Weight:
-    return _whole(name, f"{module}.weight", Kind.PROJECTION, (rows, columns), input)
+def projection(name: str, module: str, rows: int, columns: int, input: str = "mixer_input") -> Weight:
+    return whole(name, f"{module}.weight", Kind.PROJECTION, (rows, columns), input)
 
 
 def _mixer_rows(name: str, fused: Source, *runs: range) -> Weight:
@@ -81,31 +109,31 @@ def _mixer_rows(name: str, fused: Source, *runs: range) -> Weight:
     return Weight(name, shape, Kind.PROJECTION, replace(fused, rows=runs), "mixer_input")
 
 
-def _mlp(config: Mapping[str, Any], input: str, product: str) -> Iterator[Weight]:
+def mlp(config: Mapping[str, Any], input: str, product: str) -> Iterator[Weight]:
     hidden, inner = config["hidden_size"], config["intermediate_size"]
-    yield _projection("mlp/gate", "mlp.gate_proj", inner, hidden, input)
-    yield _projection("mlp/up", "mlp.up_proj", inner, hidden, input)
-    yield _projection("mlp/down", "mlp.down_proj", hidden, inner, product)
+    yield projection("mlp/gate", "mlp.gate_proj", inner, hidden, input)
+    yield projection("mlp/up", "mlp.up_proj", inner, hidden, input)
+    yield projection("mlp/down", "mlp.down_proj", hidden, inner, product)
 
 
 def _llama_layer(config: Mapping[str, Any]) -> Iterator[Weight]:
     hidden, size = config["hidden_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
-    yield _whole("input_norm", "input_layernorm.weight", Kind.NORM_FACTOR, (hidden,))
-    yield _projection("attention/query", "self_attn.q_proj", queries, hidden)
-    yield _projection("attention/key", "self_attn.k_proj", keys, hidden)
-    yield _projection("attention/value", "self_attn.v_proj", keys, hidden)
-    yield _projection("attention/output", "self_attn.o_proj", hidden, queries, "attention_output")
-    yield _whole("ffn_norm", "post_attention_layernorm.weight", Kind.NORM_FACTOR, (hidden,))
-    yield from _mlp(config, "mlp_input", "mlp_product")
+    yield whole("input_norm", "input_layernorm.weight", Kind.NORM_FACTOR, (hidden,))
+    yield projection("attention/query", "self_attn.q_proj", queries, hidden)
+    yield projection("attention/key", "self_attn.k_proj", keys, hidden)
+    yield projection("attention/value", "self_attn.v_proj", keys, hidden)
+    yield projection("attention/output", "self_attn.o_proj", hidden, queries, "attention_output")
+    yield whole("ffn_norm", "post_attention_layernorm.weight", Kind.NORM_FACTOR, (hidden,))
+    yield from mlp(config, "mlp_input", "mlp_product")
 
 
-def _qwen_layer(config: Mapping[str, Any], layer_type: str) -> Iterator[Weight]:
+def qwen_layer(config: Mapping[str, Any], layer_type: str) -> Iterator[Weight]:
     hidden = config["hidden_size"]
-    yield _whole("input_norm", "input_layernorm.weight", Kind.NORM_OFFSET, (hidden,))
+    yield whole("input_norm", "input_layernorm.weight", Kind.NORM_OFFSET, (hidden,))
     yield from _gated_attention(config) if layer_type == FULL_ATTENTION else _delta_net(config)
-    yield _whole("post_attention_norm", "post_attention_layernorm.weight", Kind.NORM_OFFSET, (hidden,))
-    yield from _mlp(config, "ffn_input", "mlp/product")
+    yield whole("post_attention_norm", "post_attention_layernorm.weight", Kind.NORM_OFFSET, (hidden,))
+    yield from mlp(config, "ffn_input", "mlp/product")
 
 
 def _gated_attention(config: Mapping[str, Any]) -> Iterator[Weight]:
@@ -115,12 +143,12 @@ def _gated_attention(config: Mapping[str, Any]) -> Iterator[Weight]:
     fused = Source("self_attn.q_proj.weight", (2 * queries, hidden))
     heads = range(0, 2 * queries, 2 * size)
     yield _mixer_rows("attention/query", fused, *(range(head, head + size) for head in heads))
-    yield _projection("attention/key", "self_attn.k_proj", keys, hidden)
+    yield projection("attention/key", "self_attn.k_proj", keys, hidden)
     yield _mixer_rows("attention/gate", fused, *(range(head + size, head + 2 * size) for head in heads))
-    yield _projection("attention/value", "self_attn.v_proj", keys, hidden)
-    yield _whole("attention/query_norm", "self_attn.q_norm.weight", Kind.NORM_OFFSET, (size,))
-    yield _whole("attention/key_norm", "self_attn.k_norm.weight", Kind.NORM_OFFSET, (size,))
-    yield _projection("attention/output", "self_attn.o_proj", hidden, queries, "attention/gated_output")
+    yield projection("attention/value", "self_attn.v_proj", keys, hidden)
+    yield whole("attention/query_norm", "self_attn.q_norm.weight", Kind.NORM_OFFSET, (size,))
+    yield whole("attention/key_norm", "self_attn.k_norm.weight", Kind.NORM_OFFSET, (size,))
+    yield projection("attention/output", "self_attn.o_proj", hidden, queries, "attention/gated_output")
 
 
 def _delta_net(config: Mapping[str, Any]) -> Iterator[Weight]:
@@ -132,12 +160,12 @@ def _delta_net(config: Mapping[str, Any]) -> Iterator[Weight]:
     yield _mixer_rows("gdn/query", fused, range(keys))
     yield _mixer_rows("gdn/key", fused, range(keys, 2 * keys))
     yield _mixer_rows("gdn/value", fused, range(2 * keys, channels))
-    yield _projection("gdn/z", "linear_attn.in_proj_z", values, hidden)
-    yield _whole("gdn/a_projection", "linear_attn.in_proj_a.weight", Kind.HEAD_GATE, (heads, hidden), "mixer_input")
-    yield _whole("gdn/b_projection", "linear_attn.in_proj_b.weight", Kind.HEAD_GATE, (heads, hidden), "mixer_input")
-    yield _whole("gdn/a_log", "linear_attn.A_log", Kind.A_LOG, (heads,))
-    yield _whole("gdn/dt_bias", "linear_attn.dt_bias", Kind.DT_BIAS, (heads,))
+    yield projection("gdn/z", "linear_attn.in_proj_z", values, hidden)
+    yield whole("gdn/a_projection", "linear_attn.in_proj_a.weight", Kind.HEAD_GATE, (heads, hidden), "mixer_input")
+    yield whole("gdn/b_projection", "linear_attn.in_proj_b.weight", Kind.HEAD_GATE, (heads, hidden), "mixer_input")
+    yield whole("gdn/a_log", "linear_attn.A_log", Kind.A_LOG, (heads,))
+    yield whole("gdn/dt_bias", "linear_attn.dt_bias", Kind.DT_BIAS, (heads,))
     convolution = Source("linear_attn.conv1d.weight", (channels, 1, taps))
     yield Weight("gdn/convolution", (taps, channels), Kind.CONVOLUTION, convolution)
-    yield _whole("gdn/norm", "linear_attn.norm.weight", Kind.NORM_FACTOR, (config["linear_value_head_dim"],))
-    yield _projection("gdn/output", "linear_attn.out_proj", hidden, values, "gdn/gated_output")
+    yield whole("gdn/norm", "linear_attn.norm.weight", Kind.NORM_FACTOR, (config["linear_value_head_dim"],))
+    yield projection("gdn/output", "linear_attn.out_proj", hidden, values, "gdn/gated_output")

@@ -71,7 +71,7 @@ def convert(
         if config["tie_word_embeddings"] and not implied_head:
             config["tie_word_embeddings"] = _equal(checkpoint, embedding, head)
         origin = {"source": files.label, "revision": files.commit} if files.commit else {}
-        directory, parents = plan(name or files.name or path.stem, config, recipe, resources, **origin)
+        directory, parents = plan(name or files.name or path.stem, config, recipe, resources, None, 0, **origin)
         with writing(
             path, directory, {resource_id(role): data for role, data in resources.items()}, file_limit
         ) as writer:

@@ -1,13 +1,14 @@
 """Recipes: which format each weight gets, and which weights share a stored tensor."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
 from ninfer_cli.artifact.architectures import EMBEDDING, HEAD, LLAMA, Kind, Weight, weights
 from ninfer_cli.artifact.directory import RAW_BYTES, Binding, Component, Directory, Span, TensorRecord, Use
-from ninfer_cli.artifact.formats import BF16, FP32, Q4, Q5, Q8, Format
+from ninfer_cli.artifact.drafter_weights import PROPOSAL_HEAD, drafter_weights, proposal_weights
+from ninfer_cli.artifact.formats import BF16, FP32, INT32, Q4, Q5, Q8, Format
 from ninfer_cli.base.errors import NinferError
 
 
@@ -22,12 +23,14 @@ class Recipe:
     """For the other projections."""
     vocabulary: Format
     """For the embedding and the head."""
+    drafter: Format = Q8
+    """For a drafter's projections."""
 
 
 RECIPES = {
     recipe.name: recipe
     for recipe in (
-        Recipe("bf16", BF16, BF16, BF16),
+        Recipe("bf16", BF16, BF16, BF16, BF16),
         Recipe("q8", Q8, Q8, Q8),
         Recipe("q4", Q4, Q4, Q4),
         Recipe("groupwise-int", Q4, Q5, Q8),
@@ -43,6 +46,12 @@ FOLLOWERS = {
     "mlp/up": "mlp/gate",
 }
 """A key's rows follow its value's in one stored tensor, as in NInfer's own files."""
+DRAFTER_FOLLOWERS = {
+    "attention/key": "attention/query",
+    "attention/gate": "attention/query",
+    "attention/value": "attention/query",
+    "mlp/up": "mlp/gate",
+}
 
 
 @dataclass(frozen=True)
@@ -71,26 +80,45 @@ def resource_id(role: str) -> str:
 
 
 def plan(
-    name: str, config: Mapping[str, Any], recipe: Recipe, roles: Iterable[str], **provenance: str
+    name: str,
+    config: Mapping[str, Any],
+    recipe: Recipe,
+    roles: Iterable[str],
+    drafters: Mapping[str, Mapping[str, Any]] | None = None,
+    proposal_rows: int = 0,
+    **provenance: str,
 ) -> tuple[Directory, dict[str, Parent]]:
-    """The directory of a text model with resources in these roles, and what each of its tensors holds, by id."""
+    """The directory of a text model with resources in these roles, and what each of its tensors holds, by id.
+
+    `drafters` has the config of each further component.
+    """
+    drafters = drafters or {}
     model = weights(config)
-    tied = config.get("tie_word_embeddings", False)
-    stored = [weight for weight in model if not (tied and weight.name == HEAD)]
+    if config.get("tie_word_embeddings", False):
+        model = [replace(weight, same_as=EMBEDDING) if weight.name == HEAD else weight for weight in model]
+    for kind, own in drafters.items():
+        model += drafter_weights(kind, own, config)
+    if proposal_rows:
+        model += proposal_weights(proposal_rows, config)
     parents = {
         f"weight/{index:06}": Parent(_format(members[0], recipe, config), tuple(members))
-        for index, members in enumerate(_groups(stored))
+        for index, members in enumerate(_groups([weight for weight in model if not weight.same_as]))
     }
     bindings = {name: binding for id, parent in parents.items() for name, binding in _bindings(id, parent).items()}
-    if tied:
-        bindings[HEAD] = bindings[EMBEDDING]
+    bindings |= {weight.name: bindings[weight.same_as] for weight in model if weight.same_as}
+    uses = [(weight.name, weight.input) for weight in model if weight.input]
+    uses += [(head, f"{kind}/final_hidden") for head in (HEAD, PROPOSAL_HEAD) if head in bindings for kind in drafters]
     resources = {role: resource_id(role) for role in roles}
+    proposal = {"domain": "indexed", "rows": proposal_rows} if proposal_rows else None
     directory = Directory(
-        components={"text": Component(config, resources)},
+        components={
+            "text": Component(config, resources, proposal=proposal),
+            **{kind: Component(own, target="text") for kind, own in drafters.items()},
+        },
         tensors={id: _record(parent) for id, parent in parents.items()},
         encodings=dict.fromkeys(resources.values(), RAW_BYTES),
         bindings=bindings,
-        uses=tuple(Use(weight.name, weight.input, "A16Only") for weight in model if weight.input),
+        uses=tuple(Use(parameter, input, "A16Only") for parameter, input in uses),
         metadata={"name": name},
         provenance={"converter": "ninfer-cli", "recipe": recipe.name, **provenance},
     )
@@ -100,7 +128,8 @@ def plan(
 def _groups(stored: list[Weight]) -> list[list[Weight]]:
     groups: dict[str, list[Weight]] = {}
     for weight in stored:
-        leaders = (weight.name.removesuffix(a) + b for a, b in FOLLOWERS.items() if weight.name.endswith(a))
+        followers = FOLLOWERS if weight.component == "text" else DRAFTER_FOLLOWERS
+        leaders = (weight.name.removesuffix(a) + b for a, b in followers.items() if weight.name.endswith(a))
         leader = next((name for name in leaders if name in groups), weight.name)
         groups.setdefault(leader, []).append(weight)
     return list(groups.values())
@@ -110,12 +139,18 @@ def _format(weight: Weight, recipe: Recipe, config: Mapping[str, Any]) -> Format
     match weight.kind:
         case Kind.VOCABULARY:
             return recipe.vocabulary
+        case Kind.PROJECTION if weight.component != "text":
+            return recipe.drafter
         case Kind.PROJECTION:
             return recipe.coarse if weight.name.endswith(COARSE) else recipe.fine
         case Kind.A_LOG | Kind.DT_BIAS:
             return FP32
+        case Kind.PROPOSAL:
+            return Q4
+        case Kind.TOKEN_IDS:
+            return INT32
         case _:
-            return FP32 if config["architectures"] == [LLAMA] else BF16
+            return FP32 if config["architectures"] == [LLAMA] and weight.component == "text" else BF16
 
 
 def _record(parent: Parent) -> TensorRecord:

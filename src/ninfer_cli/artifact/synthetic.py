@@ -1,6 +1,6 @@
 """Artifacts with random weights that exist only in memory, for benchmarks and tests."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ninfer_cli.artifact.architectures import FULL_ATTENTION, LINEAR_ATTENTION, QWEN35
+from ninfer_cli.artifact.architectures import FULL_ATTENTION, LINEAR_ATTENTION, MTP, QWEN35
 from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.artifact.formats import Q6
 from ninfer_cli.artifact.recipes import RECIPES, Parent, Recipe, find_recipe, plan, resource_id
+from ninfer_cli.artifact.synthetic_drafters import PROPOSAL_ROWS_27B, drafter_27b, small_drafter
 from ninfer_cli.artifact.synthetic_text import QWEN_ROWS, ROLES, text_resources
 from ninfer_cli.artifact.synthetic_weights import RandomWeights
 from ninfer_cli.base.errors import NinferError
@@ -51,20 +52,47 @@ def config_27b(layers: int = LAYERS_27B) -> dict[str, Any]:
     }
 
 
-def synthetic_artifact(name: str, *, layers: int | None = None, seed: int = 0) -> Artifact:
-    """The text component of an official artifact, with its config, tensors and formats, but random weights."""
+def synthetic_artifact(
+    name: str, *, layers: int | None = None, seed: int = 0, drafters: Sequence[str] = ()
+) -> Artifact:
+    """The text component of an official artifact, with its config, tensors and formats, but random weights.
+
+    With `drafters` it has those components too, and a proposal head.
+    """
     if name not in OFFICIAL_RECIPES:
         raise NinferError(f"there is no synthetic model {name!r}; choose one of {', '.join(OFFICIAL_RECIPES)}")
     if layers is not None and not 1 <= layers <= LAYERS_27B:
         raise NinferError(f"{name} has from 1 to {LAYERS_27B} layers, not {layers}")
-    return random_artifact(config_27b(layers or LAYERS_27B), OFFICIAL_RECIPES[name], seed, name=f"synthetic-{name}")
+    config = config_27b(layers or LAYERS_27B)
+    configs = {kind: drafter_27b(kind, config["num_hidden_layers"]) for kind in drafters}
+    return _artifact(f"synthetic-{name}", config, OFFICIAL_RECIPES[name], seed, configs, PROPOSAL_ROWS_27B)
 
 
 def random_artifact(
-    config: Mapping[str, Any], recipe: str | Recipe = "groupwise-int", seed: int = 0, *, name: str = "random"
+    config: Mapping[str, Any],
+    recipe: str | Recipe = "groupwise-int",
+    seed: int = 0,
+    *,
+    name: str = "random",
+    drafters: Sequence[str] = (),
 ) -> Artifact:
-    """A model with any dense Qwen3.5 or Llama config, given as an artifact holds it."""
-    directory, parents = plan(name, config, find_recipe(recipe) if isinstance(recipe, str) else recipe, ROLES)
+    """A model with any dense Qwen3.5 or Llama config, given as an artifact holds it, and with small `drafters`."""
+    if MTP in drafters and "rope_parameters" not in config:
+        raise NinferError("only a Qwen3.5 model with attention can have an mtp drafter")
+    recipe = find_recipe(recipe) if isinstance(recipe, str) else recipe
+    configs = {kind: small_drafter(kind, config) for kind in drafters}
+    return _artifact(name, config, recipe, seed, configs, config["vocab_size"] // 2)
+
+
+def _artifact(
+    name: str,
+    config: Mapping[str, Any],
+    recipe: Recipe,
+    seed: int,
+    drafters: Mapping[str, Mapping[str, Any]],
+    proposal_rows: int,
+) -> Artifact:
+    directory, parents = plan(name, config, recipe, ROLES, drafters, proposal_rows if drafters else 0)
     return Artifact(Path(name), directory, _RandomStore(config, parents, seed))
 
 

@@ -24,6 +24,7 @@ UNIT = 8
 POOL_UNITS = 1_048_573
 POOL_SCALES = 262_139
 SCALE_SPREAD = 0.3
+POOLED = Kind.VOCABULARY, Kind.PROJECTION, Kind.PLAIN_PROJECTION, Kind.CODEBOOK, Kind.PROPOSAL
 
 NORM_DEVIATION = 0.1
 TAP_DEVIATION = 0.5
@@ -86,9 +87,11 @@ class RandomWeights:
         # An embedding row is as large as what a layer adds to it, unless the same table is the head.
         deviation = 1.0 if name == EMBEDDING and not self._tied else 1 / sqrt(columns)
         kind = parent.members[0].kind
+        if kind is Kind.CODEBOOK:
+            deviation = sqrt(deviation)  # Two rows are multiplied, and add about as much to a score as its logit.
         pools: tuple[Bytes, ...]
         # Padding columns must hold zeros, which a pool cannot give.
-        if kind not in (Kind.VOCABULARY, Kind.PROJECTION) or rows * columns <= SMALL or columns % ROW_SPLIT_COLUMNS:
+        if kind not in POOLED or rows * columns <= SMALL or columns % ROW_SPLIT_COLUMNS:
             pools = encode(format, _draw(kind, (rows, columns), deviation, random))
             phases = [0] * len(pools)
         elif format.layout == ROW_SPLIT:
@@ -137,9 +140,13 @@ def _draw(kind: Kind, shape: tuple[int, int], deviation: float, random: np.rando
     if kind is Kind.DT_BIAS:
         steps = np.exp(random.uniform(log(TIME_STEPS[0]), log(TIME_STEPS[1]), shape))
         return np.log(np.expm1(steps)).astype(np.float32)
+    if kind is Kind.TOKEN_IDS:
+        # A proposal head has about half the vocabulary's rows, and the last ids are not public.
+        return random.choice(shape[1] * 3 // 2, shape, replace=False).astype(np.float32)
     mean, deviation = {
         Kind.NORM_OFFSET: (0, NORM_DEVIATION),
         Kind.NORM_FACTOR: (1, NORM_DEVIATION),
         Kind.CONVOLUTION: (0, TAP_DEVIATION),
+        Kind.BASE_KERNEL: (TAP_DEVIATION, NORM_DEVIATION),
     }.get(kind, (0, deviation))
     return random.standard_normal(shape, np.float32) * np.float32(deviation) + np.float32(mean)

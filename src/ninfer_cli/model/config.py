@@ -43,18 +43,16 @@ class AttentionConfig:
     """How many of the rotated pairs follow each position axis."""
 
     @classmethod
-    def read_plain(cls, fields: Fields) -> "AttentionConfig":
+    def read_plain(cls, fields: Fields, theta: float) -> "AttentionConfig":
         """Rotation of the whole head by the token's index."""
         heads, kv_heads, head_size = _read_heads(fields)
-        return cls(heads, kv_heads, head_size, head_size, fields.positive("rope_theta"), (head_size // 2, 0, 0))
+        return cls(heads, kv_heads, head_size, head_size, theta, (head_size // 2, 0, 0))
 
     @classmethod
     def read_multimodal(cls, fields: Fields) -> "AttentionConfig":
         """Rotation of a part of the head by three positions."""
         heads, kv_heads, head_size = _read_heads(fields)
-        rope = fields.nested("rope_parameters")
-        if rope.values.get("rope_type", "default") != "default":
-            rope.refuse("rope_type", "'default', as scaled positions are not supported")
+        rope = unscaled_rope(fields)
         share = rope.positive("partial_rotary_factor")
         rotated = round(head_size * share) if share <= 1 else 0
         if rotated == 0 or rotated % 2:
@@ -63,6 +61,13 @@ class AttentionConfig:
         if any(type(pairs) is not int or pairs < 0 for pairs in sections) or sum(sections) != rotated // 2:
             rope.refuse("mrope_section", f"whole numbers that add up to {rotated // 2}")
         return cls(heads, kv_heads, head_size, rotated, rope.positive("rope_theta"), tuple(sections))
+
+
+def unscaled_rope(fields: Fields) -> Fields:
+    rope = fields.nested("rope_parameters")
+    if rope.values.get("rope_type", "default") != "default":
+        rope.refuse("rope_type", "'default', as scaled positions are not supported")
+    return rope
 
 
 def _read_heads(fields: Fields) -> tuple[int, int, int]:
@@ -122,4 +127,4 @@ class LlamaConfig:
         for feature in ("rope_scaling", "attention_bias", "mlp_bias"):
             if fields.values.get(feature):
                 fields.refuse(feature, "absent, as it is not supported")
-        return cls(DecoderConfig.read(fields), AttentionConfig.read_plain(fields))
+        return cls(DecoderConfig.read(fields), AttentionConfig.read_plain(fields, fields.positive("rope_theta")))

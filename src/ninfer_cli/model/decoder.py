@@ -1,6 +1,6 @@
 """The pre-norm decoder that both architectures are: a mixer and a SwiGLU in each layer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -47,6 +47,7 @@ class Block:
         self, ops: Ops, weights: Weights, config: DecoderConfig, input_norm: Norm, mixer: Mixer, mlp_norm: Norm
     ) -> None:
         hidden, inner = config.hidden_size, config.intermediate_size
+        self._ops = ops
         self.input_norm = input_norm
         self.mixer = mixer
         self.mlp_norm = mlp_norm
@@ -54,6 +55,12 @@ class Block:
             weights.matrix("mlp/gate", inner, hidden), weights.matrix("mlp/up", inner, hidden)
         )
         self.down = ops.matrix(weights.matrix("mlp/down", hidden, inner))
+
+    def forward(self, batch: Batch, hidden: Hidden, next_norm: Norm) -> Hidden:
+        """Each norm is fused into the operation before it, so a layer ends by applying the next layer's."""
+        ops = self._ops
+        hidden = ops.add_projection(hidden, self.mixer.mix(batch, hidden), self.mixer.output, self.mlp_norm)
+        return ops.add_projection(hidden, ops.swiglu(hidden, self.gate_up), self.down, next_norm)
 
 
 class Decoder:
@@ -68,16 +75,20 @@ class Decoder:
         self.head = ops.matrix(weights.matrix("output_head", config.vocab_size, config.hidden_size))
         self._ops = ops
         self._blocks = blocks
-        # Each norm is fused into the operation before it, so a layer ends by applying the next layer's.
         self._next_norms = [*(block.input_norm for block in blocks[1:]), final_norm]
+        self._taps: list[list[Callable[[Hidden], None]]] = [[] for _ in blocks]
+
+    def tap(self, layer: int, keep: Callable[[Hidden], None]) -> None:
+        """Have every pass show `keep` the stream after this layer."""
+        self._taps[layer].append(keep)
 
     def forward(self, batch: Batch) -> Hidden:
         """The stream after the last layer, under the final norm."""
-        ops = self._ops
-        hidden = ops.embed(batch, self.embedding, self._blocks[0].input_norm)
-        for block, next_norm in zip(self._blocks, self._next_norms, strict=True):
-            hidden = ops.add_projection(hidden, block.mixer.mix(batch, hidden), block.mixer.output, block.mlp_norm)
-            hidden = ops.add_projection(hidden, ops.swiglu(hidden, block.gate_up), block.down, next_norm)
+        hidden = self._ops.embed(batch, self.embedding, self._blocks[0].input_norm)
+        for block, next_norm, taps in zip(self._blocks, self._next_norms, self._taps, strict=True):
+            hidden = block.forward(batch, hidden, next_norm)
+            for keep in taps:
+                keep(hidden)
         return hidden
 
 

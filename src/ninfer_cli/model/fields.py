@@ -34,6 +34,16 @@ class Fields:
             self.refuse(key, f"a multiple of {multiple_of}")
         return value
 
+    def index(self, key: str, size: int) -> int:
+        value = self.values.get(key)
+        if type(value) is not int or not 0 <= value < size:
+            self.refuse(key, f"a whole number from 0 to {size - 1:,}")
+        return value
+
+    def exactly(self, key: str, wanted: object) -> None:
+        if self.values.get(key) != wanted:
+            self.refuse(key, repr(wanted))
+
     def positive(self, key: str) -> float:
         value = self.values.get(key)
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= sys.float_info.max:

@@ -10,7 +10,7 @@ class GatedAttention:
     def __init__(self, ops: Ops, weights: Weights, decoder: DecoderConfig, config: AttentionConfig) -> None:
         hidden, queries, keys = decoder.hidden_size, config.heads * config.head_size, config.kv_heads * config.head_size
         self._ops = ops
-        self._inputs = ops.matrix(
+        self.inputs = ops.matrix(
             weights.matrix("query", queries, hidden),
             weights.matrix("key", keys, hidden),
             weights.matrix("gate", queries, hidden),
@@ -18,12 +18,12 @@ class GatedAttention:
         )
         query_norm = 1 + weights.values("query_norm", config.head_size)
         key_norm = 1 + weights.values("key_norm", config.head_size)
-        self._layer = ops.attention_layer(rotary_attention(config, decoder.eps, query_norm, key_norm))
+        self.layer = ops.attention_layer(rotary_attention(config, decoder.eps, query_norm, key_norm))
         self.output = ops.matrix(weights.matrix("output", hidden, queries))
 
     def mix(self, batch: Batch, hidden: Hidden) -> Rows:
-        query, key, gate, value = self._ops.project(hidden, self._inputs)
-        return self._ops.attend(batch, self._layer, query, key, value, gate)
+        query, key, gate, value = self._ops.project(hidden, self.inputs)
+        return self._ops.attend(batch, self.layer, query, key, value, gate)
 
 
 class GatedDeltaNet:

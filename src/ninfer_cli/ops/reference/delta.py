@@ -21,6 +21,7 @@ class DeltaLayer:
         self._state_shape = (delta.value_heads, delta.value_size, delta.key_size)
         self._history_shape = (taps - 1, channels)
         self.slot_bytes = (math.prod(self._state_shape) + math.prod(self._history_shape)) * FLOAT_BYTES
+        self._records: dict[int, tuple[Span, Floats, Floats, Floats]] = {}
         self.allocate(0)
 
     def allocate(self, slots: int) -> None:
@@ -29,8 +30,23 @@ class DeltaLayer:
 
     def advance(self, span: Span, channels: Floats, z: Floats, a: Floats, b: Floats) -> Floats:
         """Run one span, whose `channels` are query, key and value side by side."""
-        delta, count = self.delta, len(span.tokens)
-        state, history = self.states[span.slot], self.histories[span.slot]
+        read = self._recur(self.states[span.slot], self.histories[span.slot], span, channels, a, b)
+        return self._gated(read, z)
+
+    def verify(self, span: Span, channels: Floats, z: Floats, a: Floats, b: Floats) -> Floats:
+        """As `advance`, but the slot's state stays, and the inputs are recorded for `commit`."""
+        self._records[span.slot] = span, channels, a, b
+        read = self._recur(self.states[span.slot].copy(), self.histories[span.slot].copy(), span, channels, a, b)
+        return self._gated(read, z)
+
+    def commit(self, slot: int, count: int) -> None:
+        """Replay the first of the recorded tokens."""
+        span, channels, a, b = self._records.pop(slot)
+        self._recur(self.states[slot], self.histories[slot], span, channels[:count], a[:count], b[:count])
+
+    def _recur(self, state: Floats, history: Floats, span: Span, channels: Floats, a: Floats, b: Floats) -> Floats:
+        """Move `state` and `history` on, and return what each token reads: [tokens, value_heads, value_size]."""
+        delta, count = self.delta, len(channels)
         if span.start == 0:
             state[:], history[:] = 0, 0
 
@@ -47,8 +63,10 @@ class DeltaLayer:
             error = value[t, :, :, None] - state @ key[t, :, :, None]
             state += beta[t, :, None, None] * error * key[t, :, None, :]
             read[t] = (state @ query[t, :, :, None])[..., 0]
-        read /= np.float32(math.sqrt(delta.key_size))
-        return rms_norm(read, delta.norm, delta.eps).reshape(count, -1) * silu(z)
+        return read / np.float32(math.sqrt(delta.key_size))
+
+    def _gated(self, read: Floats, z: Floats) -> Floats:
+        return rms_norm(read, self.delta.norm, self.delta.eps).reshape(z.shape) * silu(z)
 
     def _convolve(self, history: Floats, channels: Floats) -> Floats:
         """The causal convolution and its SiLU. `history` moves on to the last inputs."""

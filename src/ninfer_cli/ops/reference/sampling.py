@@ -1,5 +1,7 @@
 """Drawing a token, step by step as `Sampling` defines it."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -7,10 +9,24 @@ from ninfer_cli.ops.batch import NOT_FINITE, Mask, Odds, Sampling
 from ninfer_cli.ops.protocol import Floats
 
 UNIFORM_BITS = 23
+DRAFT_IDS = 1 << 32
+"""Added to the ids whose uniform numbers draw a draft."""
+JUDGING_ID = 1 << 33
+
+
+class Draft(NamedTuple):
+    token: int
+    chances: tuple[NDArray[np.int32], NDArray[np.float64]] | None = None
+    """If it was drawn: the candidates, and the probability of each."""
 
 
 def draw(
-    logits: Floats, counts: NDArray[np.integer], sampling: Sampling, position: int, mask: Mask | None = None
+    logits: Floats,
+    counts: NDArray[np.integer],
+    sampling: Sampling,
+    position: int,
+    mask: Mask | None = None,
+    judged: Draft | None = None,
 ) -> int:
     """The token at `position`, or `NOT_FINITE`.
 
@@ -22,14 +38,29 @@ def draw(
     if sampling.temperature == 0:
         return int(np.argmax(scores))
 
-    ids = _best_first(scores, sampling.top_k or len(scores))
+    ids = best_first(scores, sampling.top_k or len(scores))
     exponents = (scores[ids].astype(np.float64) - scores[ids[0]]) / sampling.temperature
     weights = np.exp(exponents)
     ahead = np.concatenate([[0], np.cumsum(weights)[:-1]])
     stays = (weights >= sampling.min_p) & (ahead < sampling.top_p * weights.sum())
     stays[0] = True
     ids, exponents = ids[stays], exponents[stays]
-    return int(ids[np.argmax(exponents - np.log(-np.log(uniform(sampling.seed, position, ids))))])
+    if judged is None or judged.chances is None:
+        return int(ids[_winner(exponents, sampling.seed, position, ids)])
+    p, q = np.zeros((2, len(scores)))
+    p[ids] = weights[stays] / weights[stays].sum()
+    np.put(q, *judged.chances)
+    return _judge(judged.token, p, q, sampling.seed, position)
+
+
+def draw_draft(ids: NDArray[np.int32], scores: Floats, sampling: Sampling, position: int) -> Draft:
+    """One of these candidates. Of the sampling, only the temperature and the seed count."""
+    if sampling.temperature == 0:
+        return Draft(int(ids[np.argmax(scores)]))
+    exponents = (scores.astype(np.float64) - scores.max()) / sampling.temperature
+    weights = np.exp(exponents)
+    token = ids[_winner(exponents, sampling.seed, position, ids.astype(np.int64) + DRAFT_IDS)]
+    return Draft(int(token), (ids, weights / weights.sum()))
 
 
 def odds(logits: Floats, counts: NDArray[np.integer], sampling: Sampling, token: int, mask: Mask | None = None) -> Odds:
@@ -37,7 +68,7 @@ def odds(logits: Floats, counts: NDArray[np.integer], sampling: Sampling, token:
     scores = _scores(logits, counts, sampling, mask)
     exponents = (scores.astype(np.float64) - scores.max()) / (sampling.temperature or 1)
     logs = exponents - np.log(np.exp(exponents).sum())
-    best = _best_first(scores, sampling.top_logprobs).tolist() if sampling.top_logprobs else []
+    best = best_first(scores, sampling.top_logprobs).tolist() if sampling.top_logprobs else []
     return Odds(float(logs[token]), tuple((each, float(logs[each])) for each in best if scores[each] > -np.inf))
 
 
@@ -56,6 +87,19 @@ def split_mix(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return z ^ (z >> np.uint64(31))
 
 
+def _winner(logs: NDArray[np.float64], seed: int, position: int, ids: NDArray[np.integer]) -> int:
+    """An index, with a probability in proportion to `exp(logs)`."""
+    return int(np.argmax(logs - np.log(-np.log(uniform(seed, position, ids)))))
+
+
+def _judge(token: int, p: NDArray[np.float64], q: NDArray[np.float64], seed: int, position: int) -> int:
+    """Turn a draw from q into one from p, keeping it as often as can be."""
+    ids = np.flatnonzero(p > q)
+    if uniform(seed, position, np.array([JUDGING_ID]))[0] * q[token] < p[token] or not len(ids):
+        return token
+    return int(ids[_winner(np.log(p[ids] - q[ids]), seed, position, ids)])
+
+
 def _scores(logits: Floats, counts: NDArray[np.integer], sampling: Sampling, mask: Mask | None) -> Floats:
     presence, frequency = np.float32(sampling.presence_penalty), np.float32(sampling.frequency_penalty)
     penalties = np.where(counts > 0, presence + counts.astype(np.float32) * frequency, np.float32(0))
@@ -67,7 +111,7 @@ def _scores(logits: Floats, counts: NDArray[np.integer], sampling: Sampling, mas
     return scores
 
 
-def _best_first(scores: Floats, count: int) -> NDArray[np.intp]:
+def best_first(scores: Floats, count: int) -> NDArray[np.intp]:
     """The ids of the `count` highest scores. Of equal scores the lower id comes first."""
     cut = max(len(scores) - count, 0)
     candidates = np.flatnonzero(scores >= np.partition(scores, cut)[cut])

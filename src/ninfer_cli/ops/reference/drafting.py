@@ -1,0 +1,136 @@
+"""The `DraftOps` protocol in fp32."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.ops.batch import LAST_SAMPLED, Batch, Limits, Span, drafted
+from ninfer_cli.ops.drafting import SELECTOR_CANDIDATES, Selector
+from ninfer_cli.ops.protocol import Floats
+from ninfer_cli.ops.reference.attention import AttentionLayer
+from ninfer_cli.ops.reference.functions import span_rows
+from ninfer_cli.ops.reference.ops import Hidden, Matrix, Norm, ReferenceOps
+from ninfer_cli.ops.reference.sampling import Draft, best_first, draw_draft
+
+
+@dataclass(frozen=True)
+class Head:
+    matrix: Matrix
+    rows: NDArray[np.intp]
+    """Those that score public ids."""
+    ids: NDArray[np.int32]
+    """Of `rows`."""
+
+
+@dataclass
+class Convolution:
+    base: Floats
+    projection: Matrix
+    group: int
+    kernels: Floats = field(init=False)
+    """[tokens, side, tap, width], for the stream last given to `convolve`."""
+
+    def apply(self, batch: Batch, side: int, rows: Floats) -> Floats:
+        before = np.zeros_like(rows)
+        for _, at in span_rows(batch):
+            before[at][1:] = rows[at][:-1]
+        return self.kernels[:, side, 0] * rows + self.kernels[:, side, 1] * before
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """A span of the model's pass that drew."""
+
+    span: Span
+    position: int
+    """Of the token that it drew last."""
+    row: int
+    """Of the pass: that of its last accepted token."""
+
+
+class ReferenceDraftOps(ReferenceOps):
+    def __init__(self, limits: Limits) -> None:
+        super().__init__(limits)
+        self._drawn: list[Drawn] = []
+        self._features: dict[int, Floats] = {}
+
+    def draft_head(self, matrix: Matrix, token_ids: NDArray[np.int32] | None) -> Head:
+        ids = np.arange(matrix[0].parameter.shape[0], dtype=np.int32) if token_ids is None else token_ids
+        rows = np.flatnonzero(ids < self._limits.public_tokens)
+        if not len(rows):
+            raise NinferError("the proposal head scores none of the tokenizer's ids; use --full-draft-head")
+        return Head(matrix, rows, ids[rows])
+
+    def convolution(self, base: Floats, projection: Matrix, group: int) -> Convolution:
+        return Convolution(base, projection, group)
+
+    def ahead(self, offset: int, tokens: Sequence[int], following: int = LAST_SAMPLED) -> Batch:
+        return [
+            Span(tokens, drawn.position + offset, drawn.span.slot, drawn.span.pages, following=following)
+            for drawn in self._drawn
+        ]
+
+    def pair_with_next(
+        self, batch: Batch, hidden: Hidden, table: Matrix, token_norm: Norm, hidden_norm: Norm
+    ) -> tuple[Hidden, Floats]:
+        ids = [id for span in batch for id in self._ids(span.slot, [*span.tokens[1:], span.following])]
+        zeros = np.zeros_like(hidden.residual)
+        return Hidden(zeros, zeros), np.hstack([token_norm(table[0].values[ids]), hidden_norm(hidden.normed)])
+
+    def last_accepted(self, hidden: Hidden) -> Hidden:
+        rows = [drawn.row for drawn in self._drawn]
+        return Hidden(hidden.residual[rows], hidden.normed[rows])
+
+    def keep_features(self, hidden: Hidden, index: int, count: int) -> None:
+        self._features[index] = hidden.residual
+
+    def project_features(self, matrix: Matrix, norm: Norm) -> Hidden:
+        features = np.hstack([self._features[index] for index in sorted(self._features)])
+        return Hidden.of(features @ matrix[0].values.T, norm)
+
+    def append_context(self, batch: Batch, layer: AttentionLayer, key: Floats, value: Floats) -> None:
+        for span, at in span_rows(batch):
+            layer.append(span, key[at], value[at])
+
+    def convolve(self, batch: Batch, hidden: Hidden, convolution: Convolution) -> Hidden:
+        (additions,) = self.project(hidden, convolution.projection)
+        additions = additions.reshape(len(additions), *convolution.base.shape[:2], -1)
+        convolution.kernels = convolution.base + np.repeat(additions, convolution.group, axis=-1)
+        return replace(hidden, normed=convolution.apply(batch, 0, hidden.normed))
+
+    def add_convolved(
+        self, batch: Batch, hidden: Hidden, rows: Floats, matrix: Matrix, convolution: Convolution, norm: Norm
+    ) -> Hidden:
+        return Hidden.of(hidden.residual + convolution.apply(batch, 1, rows @ matrix[0].values.T), norm)
+
+    def propose_best(self, hidden: Hidden, head: Head, first: int) -> None:
+        logits = self._public_logits(hidden, head)
+        for drawn, number, row in self._proposed_rows(hidden, first):
+            self._samplers[drawn.span.slot].drafts[drafted(number)] = Draft(int(head.ids[logits[row].argmax()]))
+
+    def propose_chain(self, hidden: Hidden, head: Head, selector: Selector) -> None:
+        logits, (gates,) = self._public_logits(hidden, head), self.project(hidden, selector.projection)
+        predecessors, successors = selector.predecessor[0].values, selector.successor[0].values
+        for drawn, number, row in self._proposed_rows(hidden, 0):
+            sampler, best = self._samplers[drawn.span.slot], best_first(logits[row], SELECTOR_CANDIDATES)
+            ids, previous = head.ids[best], sampler.held(drafted(number - 1))
+            scores = np.nan_to_num(logits[row, best] + successors[ids] @ (predecessors[previous] * gates[row]))
+            sampler.drafts[drafted(number)] = draw_draft(ids, scores, sampler.sampling, drawn.position + number)
+
+    def stream_logits(self, hidden: Hidden, matrix: Matrix) -> Floats:
+        """Any stream through any matrix, unmasked."""
+        return hidden.normed @ matrix[0].values.T
+
+    def _public_logits(self, hidden: Hidden, head: Head) -> Floats:
+        """A drafter whose numbers are not finite only drafts badly."""
+        return np.nan_to_num(self.stream_logits(hidden, head.matrix)[:, head.rows])
+
+    def _proposed_rows(self, hidden: Hidden, first: int) -> Iterator[tuple[Drawn, int, int]]:
+        """(span, draft number, row of the stream), each span's in order."""
+        each = len(hidden.normed) // len(self._drawn)
+        for index, drawn in enumerate(self._drawn):
+            for number in range(max(first, 1), first + each):
+                yield drawn, number, index * each + number - first

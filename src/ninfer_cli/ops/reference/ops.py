@@ -1,0 +1,115 @@
+"""The `Ops` protocol in fp32. Rows are plain [tokens, width] arrays."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ninfer_cli.artifact.parameter import Parameter, Part
+from ninfer_cli.ops.batch import Batch, Limits
+from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats
+from ninfer_cli.ops.reference.attention import AttentionLayer
+from ninfer_cli.ops.reference.delta import DeltaLayer
+from ninfer_cli.ops.reference.functions import FLOAT_BYTES, rms_norm, sigmoid, silu, span_rows
+from ninfer_cli.ops.reference.sampler import Sampler
+
+
+class Weight:
+    """A parameter, and once the backend has started its decoded values."""
+
+    values: Floats
+
+    def __init__(self, parameter: Parameter) -> None:
+        self.parameter = parameter
+        self.size = math.prod(parameter.shape) * FLOAT_BYTES
+
+
+Matrix = tuple[Weight, ...]
+
+
+@dataclass(frozen=True)
+class Norm:
+    factor: Floats
+    eps: float
+
+    def __call__(self, rows: Floats) -> Floats:
+        return rms_norm(rows, self.factor, self.eps)
+
+
+@dataclass(frozen=True)
+class Hidden:
+    residual: Floats
+    normed: Floats
+
+    @classmethod
+    def of(cls, residual: Floats, norm: Norm) -> "Hidden":
+        return cls(residual, norm(residual))
+
+
+class ReferenceOps:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._weights: dict[tuple[tuple[int, ...], tuple[Part, ...]], Weight] = {}
+        self._widest = 0
+        self._attention_layers: list[AttentionLayer] = []
+        self._delta_layers: list[DeltaLayer] = []
+        self._samplers: dict[int, Sampler] = {}
+        self._verifying = False
+
+    def matrix(self, *parameters: Parameter) -> Matrix:
+        self._widest = max(self._widest, sum(parameter.shape[0] for parameter in parameters))
+        return tuple(self._weights.setdefault((each.shape, each.parts), Weight(each)) for each in parameters)
+
+    def gated_matrix(self, gate: Parameter, up: Parameter) -> Matrix:
+        return self.matrix(gate, up)
+
+    def norm(self, factor: Floats, eps: float) -> Norm:
+        return Norm(factor, eps)
+
+    def attention_layer(self, attention: Attention) -> AttentionLayer:
+        self._attention_layers.append(AttentionLayer(attention, kv_dtype=self._limits.kv_dtype))
+        return self._attention_layers[-1]
+
+    def delta_layer(self, delta: DeltaNet) -> DeltaLayer:
+        self._delta_layers.append(DeltaLayer(delta))
+        return self._delta_layers[-1]
+
+    def embed(self, batch: Batch, table: Matrix, norm: Norm) -> Hidden:
+        ids = [id for span in batch for id in self._ids(span.slot, span.tokens)]
+        return Hidden.of(table[0].values[ids], norm)
+
+    def project(self, hidden: Hidden, matrix: Matrix) -> Sequence[Floats]:
+        return [hidden.normed @ weight.values.T for weight in matrix]
+
+    def swiglu(self, hidden: Hidden, matrix: Matrix) -> Floats:
+        gate, up = self.project(hidden, matrix)
+        return silu(gate) * up
+
+    def add_projection(self, hidden: Hidden, rows: Floats, matrix: Matrix, norm: Norm) -> Hidden:
+        return Hidden.of(hidden.residual + rows @ matrix[0].values.T, norm)
+
+    def attend(
+        self, batch: Batch, layer: AttentionLayer, query: Floats, key: Floats, value: Floats, gate: Floats | None
+    ) -> Floats:
+        attended = np.concatenate([layer.attend(span, query[at], key[at], value[at]) for span, at in span_rows(batch)])
+        return attended if gate is None else attended * sigmoid(gate)
+
+    def delta(
+        self,
+        batch: Batch,
+        layer: DeltaLayer,
+        query: Floats,
+        key: Floats,
+        value: Floats,
+        z: Floats,
+        a: Floats,
+        b: Floats,
+    ) -> Floats:
+        channels = np.concatenate([query, key, value], axis=1)
+        run = layer.verify if self._verifying else layer.advance
+        return np.concatenate([run(span, channels[at], z[at], a[at], b[at]) for span, at in span_rows(batch)])
+
+    def _ids(self, slot: int, tokens: Sequence[int]) -> list[int]:
+        """With the ids that `LAST_SAMPLED` and `drafted` stand for."""
+        return [token if token >= 0 else self._samplers[slot].held(token) for token in tokens]

@@ -1,0 +1,59 @@
+"""What a slot remembers of its draws and drafts."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ninfer_cli.ops.batch import LAST_SAMPLED, MAX_DRAFTS, NOT_FINITE, Mask, Odds, Sampling, Span, drafted
+from ninfer_cli.ops.protocol import Floats
+from ninfer_cli.ops.reference.sampling import Draft, draw, odds
+
+
+class Sampler:
+    def __init__(self, sampling: Sampling, public_tokens: int, drawn: Sequence[int]) -> None:
+        self.sampling = sampling
+        self.drafts = {drafted(number): Draft(0) for number in range(1, MAX_DRAFTS + 1)}
+        """By the input that stands for each."""
+        self._counts = np.bincount(np.array(drawn, int), minlength=public_tokens)
+        self._last = 0
+
+    def held(self, token: int) -> int:
+        """The id of `LAST_SAMPLED` or of a draft."""
+        return self._last if token == LAST_SAMPLED else self.drafts[token].token
+
+    def draw(self, logits: Floats, span: Span) -> tuple[int, Odds | None]:
+        """After a span's last token."""
+        mask = span.masks[0] if span.masks else None
+        token, own = self._draw(logits, self._counts, span.start + len(span.tokens), mask, None)
+        self._keep([token])
+        return token, own
+
+    def verify(self, logits: Floats, span: Span, ids: Sequence[int]) -> tuple[list[int], list[Odds | None]]:
+        """Draw after each of a span's tokens, which are `ids`. Returns the draws that count, and the odds of all."""
+        counts, draws = self._counts.copy(), []
+        for index, (row, following) in enumerate(zip(logits, [*span.tokens[1:], LAST_SAMPLED], strict=True)):
+            if index and ids[index] < len(counts):
+                counts[ids[index]] += 1
+            mask = span.masks[index] if index < len(span.masks) else None
+            draws.append(self._draw(row, counts, span.start + index + 1, mask, self.drafts.get(following)))
+        accepted = 0
+        while accepted < span.usable and draws[accepted][0] == ids[accepted + 1]:
+            accepted += 1
+        tokens = [token for token, _ in draws[: accepted + 1]]
+        self._keep(tokens)
+        return tokens, [own for _, own in draws]
+
+    def _draw(
+        self, logits: Floats, counts: NDArray[np.integer], position: int, mask: Mask | None, judged: Draft | None
+    ) -> tuple[int, Odds | None]:
+        token = draw(logits, counts, self.sampling, position, mask, judged)
+        if token == NOT_FINITE or self.sampling.top_logprobs is None:
+            return token, None
+        return token, odds(logits, counts, self.sampling, token, mask)
+
+    def _keep(self, tokens: Sequence[int]) -> None:
+        for token in tokens:
+            if token != NOT_FINITE:
+                self._counts[token] += 1
+                self._last = token
