@@ -55,12 +55,12 @@ class Wanderer(ScriptedBackend):
 
     wanders = False
 
-    def _run_span(self, span):
-        if self.wanders and span.masks and span.masks[0] is not None:
-            allowed = int.from_bytes(span.masks[0].tobytes(), "little")
-            luck = random.Random(zlib.crc32(f"{self.slots[span.slot].sampling.seed} {span.start}".encode()))
+    def _draw(self, slot, tokens, mask):
+        if self.wanders and mask is not None:
+            allowed = int.from_bytes(mask.tobytes(), "little")
+            luck = random.Random(zlib.crc32(f"{slot.sampling.seed} {len(tokens) - 1}".encode()))
             self.filler = luck.choice([token for token in range(allowed.bit_length()) if allowed >> token & 1])
-        return super()._run_span(span)
+        return super()._draw(slot, tokens, mask)
 
 
 class Model:

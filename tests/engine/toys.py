@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from dataclasses import replace
+from functools import cache
 
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from tests.golden.models import VOCABULARY, seeded_artifact
@@ -15,22 +16,41 @@ def following(tokens):
     return sum(index * token for index, token in enumerate(tokens, 1)) % (VOCABULARY - 1)
 
 
-def toy_runtime(image_pages=IMAGE_PAGES, **options):
-    class Toy(ScriptedBackend):
-        """`events` has each pass's lengths, and "read" when a result is waited for."""
+@cache
+def drafting_artifact():
+    return seeded_artifact("qwen35", drafters=("mtp", "dflash", "dflash2"), max_position_embeddings=1 << 16)
 
-        def plan(self, model):
-            self.events, self.image_pages = [], image_pages
-            page = 2**20 // PAGES_PER_MIB
-            return replace(super().plan(model), page=page, state=self.limits.slots * image_pages * page)
 
-        def choose(self, slot, tokens):
-            return following(tokens)
+class Toy(ScriptedBackend):
+    """`events` has each pass's lengths, and "read" when a result is waited for."""
 
-        def submit(self, batch):
-            read = super().submit(batch)
-            self.events.append(self.passes[-1])
-            return lambda: self.events.append("read") or read()
+    rule = staticmethod(following)
+
+    def plan(self, model, drafter=None):
+        self.events, page = [], 2**20 // PAGES_PER_MIB
+        return replace(super().plan(model, drafter), page=page, state=self.limits.slots * self.image_pages * page)
+
+    def choose(self, slot, tokens):
+        return self.rule(tokens)
+
+    def foresee(self, slot, tokens, count):
+        tokens = list(tokens)
+        for _ in range(count):
+            tokens.append(self.rule(tokens))
+        return tokens[len(tokens) - count :]
+
+    def _result(self, tokens):
+        read = super()._result(tokens)
+        self.events.append(self.passes[-1])
+        return lambda: self.events.append("read") or read()
+
+
+def toy_runtime(image_pages=IMAGE_PAGES, kind=Toy, clock=float, **options):
+    def make(limits):
+        backend = kind(limits)
+        backend.image_pages = image_pages
+        return backend
 
     options = RuntimeOptions(**{"max_context": 256, "kv_headroom_mib": 0, **options})
-    return closing(Runtime(ARTIFACT, options, VOCABULARY, make_backend=Toy))
+    artifact = drafting_artifact() if options.speculation else ARTIFACT
+    return closing(Runtime(artifact, options, VOCABULARY, make_backend=make, clock=clock))

@@ -1,11 +1,14 @@
 """A backend without weights, for tests of everything above the kernels."""
 
-from dataclasses import dataclass, replace
+import random
+from dataclasses import dataclass, field, replace
+from itertools import islice
 
-from ninfer_cli.ops.batch import LAST_SAMPLED, PAGE_TOKENS, Odds
+from ninfer_cli.ops.batch import LAST_SAMPLED, PAGE_TOKENS, Odds, drafted
 from ninfer_cli.ops.reference import ReferenceBackend
 
 IMAGE_PAGES = 3
+SCRIBBLE = -9
 
 
 @dataclass
@@ -14,6 +17,23 @@ class _Slot:
     drawn: list
     draws: object = None
     last: int | None = None
+    following: int | None = None
+    drafts: list = field(default_factory=list)
+    uncommitted: bool = False
+
+
+class _Script:
+    """An iterable that a drafter can look ahead in."""
+
+    def __init__(self, tokens):
+        self._tokens, self._ahead = iter(tokens), []
+
+    def peek(self, count):
+        self._ahead += islice(self._tokens, max(count - len(self._ahead), 0))
+        return self._ahead[:count]
+
+    def take(self, filler):
+        return self._ahead.pop(0) if self.peek(1) else filler
 
 
 class ScriptedBackend(ReferenceBackend):
@@ -23,9 +43,12 @@ class ScriptedBackend(ReferenceBackend):
     its place. Pages hold token ids and a slot's state is the tokens that it has read, so a pass fails an assertion if
     the engine gives it a wrong page or state, as it does if the engine breaks another rule of `Backend`.
     It passes for a hybrid model whatever the artifact is, unless `image_pages` is 0.
+
+    With an artifact that holds a drafter, each draft is what will be drawn there with the chance `accuracy`.
     """
 
     filler = 0
+    accuracy = 1.0
     image_pages = IMAGE_PAGES
 
     def __init__(self, limits):
@@ -33,6 +56,13 @@ class ScriptedBackend(ReferenceBackend):
         self.limits = limits
         self.passes = []
         """The lengths of each pass's spans."""
+        self.rounds = []
+        """The same, of the verifying passes alone."""
+        self.proposals = []
+        """The count of each `draft`."""
+        self.has_drafter = False
+        self._luck = random.Random(0)
+        self._latest, self._verified, self._before_draft = [], {}, False
         self.slots, self.states, self.pages, self._scripts = {}, {}, {}, {}
         self._unread, self._odds = [], []
 
@@ -42,12 +72,18 @@ class ScriptedBackend(ReferenceBackend):
     def choose(self, slot, tokens):
         """The token that follows `tokens`, before any mask."""
         if slot.draws is None:
-            slot.draws = self._resumed_script(slot, tokens) if slot.drawn else iter(self.script(tokens))
+            slot.draws = self._resumed_script(slot, tokens) if slot.drawn else _Script(self.script(tokens))
             self._scripts[id(slot.drawn)] = slot.drawn, tokens, slot.draws
-        return next(slot.draws, self.filler)
+        return slot.draws.take(self.filler)
 
-    def plan(self, model):
+    def foresee(self, slot, tokens, count):
+        """The `count` tokens that `choose` will give after `tokens`."""
+        return [*(slot.draws.peek(count) if slot.draws else ()), *[self.filler] * count][:count]
+
+    def plan(self, model, drafter=None):
         plan = super().plan(model)
+        self.has_drafter = drafter is not None
+        assert self.limits.pass_tokens >= max(self.limits.slots, self.limits.verified_tokens)
         return replace(plan, state=self.limits.slots * self.image_pages * plan.page)
 
     def start(self, pages, progress, host_pages=0):
@@ -58,25 +94,62 @@ class ScriptedBackend(ReferenceBackend):
         self.slots[slot] = _Slot(sampling, drawn)
 
     def submit(self, batch):
-        assert 0 < sum(len(span.tokens) for span in batch) <= self.limits.pass_tokens
-        assert len({span.slot for span in batch}) == len(batch)
-        assert len(self._unread) < 2
+        assert all(len(span.masks) <= span.sample and min(span.tokens) >= LAST_SAMPLED for span in batch)
+        self._begin(batch)
+        drawn = []
         for span in batch:
-            written = set(span.pages[span.start // PAGE_TOKENS :].tolist())
-            assert all(written.isdisjoint(other.pages.tolist()) for other in batch if other is not span)
-        self.passes.append([len(span.tokens) for span in batch])
-        self._odds = []
-        tokens = [token for span in batch for token in self._run_span(span)]
-        self._unread.append(tokens)
+            slot, tokens = self.slots[span.slot], self._write(span)
+            self.states[span.slot] = tokens
+            if span.sample:
+                drawn.append(self._draw(slot, tokens, span.masks[0] if span.masks else None))
+                self._latest.append((span, tokens))
+            else:
+                slot.following = span.following
+                self._latest.append((span, None))
+        return self._result(drawn)
 
-        def read():
-            assert self._unread.pop(0) is tokens
-            return tokens
+    def verify(self, batch):
+        [width] = {len(span.tokens) for span in batch}
+        assert 1 < width <= 1 + self.limits.drafts
+        assert len(batch) * width <= self.limits.verified_tokens
+        assert not self._unread
+        self._begin(batch)
+        self.rounds.append(self.passes[-1])
+        self._verified = {}
+        return self._result([self._verify_span(span) for span in batch])
 
-        return read
+    def commit(self, counts):
+        assert counts
+        assert not self._before_draft
+        for slot, count in counts.items():
+            start, tokens = self._verified.pop(slot)
+            assert self.slots[slot].uncommitted
+            assert 1 <= count <= len(tokens) - start
+            self.states[slot], self.slots[slot].uncommitted = tokens[: start + count], False
 
     def odds(self):
+        assert self._before_draft or not self.has_drafter
         return self._odds.copy
+
+    def draft(self, count):
+        assert self._before_draft
+        assert 0 <= count <= self.limits.drafts
+        assert not count or len(self._latest) * (count + 1) <= self.limits.verified_tokens
+        self._before_draft = False
+        self.proposals.append(count)
+        for span, tokens in self._latest:
+            slot, end, own = self.slots[span.slot], span.start + len(span.tokens), count and count + 1
+            assert len(span.pages) == -(-(end + own) // PAGE_TOKENS)
+            self._store(span.pages, end, [SCRIBBLE] * own)
+            if tokens is not None:
+                slot.drafts = [
+                    max(token, 0) if self._luck.random() < self.accuracy else (token + 1) % self.limits.public_tokens
+                    for token in self.foresee(slot, [*tokens, slot.last], count)
+                ]
+
+    def read_drafts(self, slot):
+        assert not self._before_draft
+        return [*self.slots[slot].drafts, *[SCRIBBLE] * self.limits.drafts][: self.limits.drafts]
 
     def copy_pages(self, sources, targets):
         assert all(0 <= page < self.all_pages for page in (*sources, *targets))
@@ -86,6 +159,8 @@ class ScriptedBackend(ReferenceBackend):
 
     def save_state(self, slot, pages):
         assert len(pages) == self.image_pages
+        assert not self._before_draft
+        assert not self.slots[slot].uncommitted
         for part, page in enumerate(pages):
             self.pages[page] = {"part": part, "state": tuple(self.states[slot])}
 
@@ -99,27 +174,75 @@ class ScriptedBackend(ReferenceBackend):
         """A sequence that was preempted comes back with the same list of drawn tokens."""
         return self._scripts[id(slot.drawn)][2]
 
-    def _run_span(self, span):
-        slot, end, pages = self.slots[span.slot], span.start + len(span.tokens), span.pages.tolist()
-        assert len(pages) == -(-end // PAGE_TOKENS)
-        assert max(pages) < self.device_pages
-        given = [slot.last if token == LAST_SAMPLED else token for token in span.tokens]
-        for index, token in enumerate(given, span.start):
-            if index % PAGE_TOKENS == 0:
-                self.pages[pages[index // PAGE_TOKENS]] = {}
-            self.pages[pages[index // PAGE_TOKENS]][index % PAGE_TOKENS] = token
+    def _begin(self, batch):
+        assert 0 < sum(len(span.tokens) for span in batch) <= self.limits.pass_tokens
+        assert len({span.slot for span in batch}) == len(batch)
+        assert len(self._unread) < 2
+        assert not self._before_draft
+        for span in batch:
+            written = set(span.pages[span.start // PAGE_TOKENS :].tolist())
+            assert all(written.isdisjoint(other.pages.tolist()) for other in batch if other is not span)
+        self.passes.append([len(span.tokens) for span in batch])
+        self._odds, self._latest, self._before_draft = [], [], self.has_drafter
+
+    def _result(self, tokens):
+        self._unread.append(tokens)
+
+        def read():
+            assert self._unread[0] is tokens
+            return self._unread.pop(0)
+
+        return read
+
+    def _write(self, span):
+        """Put a span in its pages, and return all the tokens that they then hold."""
+        slot, end = self.slots[span.slot], span.start + len(span.tokens)
+        pages = span.pages.tolist()[: -(-end // PAGE_TOKENS)]
+        assert len(pages) * PAGE_TOKENS >= end
+        assert len(pages) == len(span.pages) or self.has_drafter
+        assert len(span.pages) <= self.limits.span_pages
+        assert max(span.pages) < self.device_pages
+        assert not slot.uncommitted
+        held = {LAST_SAMPLED: slot.last} | {drafted(at): token for at, token in enumerate(slot.drafts, 1)}
+        given = [held[token] if token < 0 else token for token in span.tokens]
+        assert slot.following in (None, given[0])
+        slot.following, slot.drafts = None, []
+        self._store(pages, span.start, given)
         tokens = [token for page in pages for token in self.pages[page].values()][:end]
         if span.start and self.image_pages:
             assert self.states[span.slot] == tokens[: span.start]
-        self.states[span.slot] = tokens
-        if span.sample:
-            token = self.choose(slot, tokens)
-            mask = span.masks[0] if span.masks else None
-            if mask is not None and token >= 0 and not int(mask[token // 32]) >> token % 32 & 1:
-                allowed = int.from_bytes(mask.tobytes(), "little")
-                token = (allowed & -allowed).bit_length() - 1
-            slot.last = max(token, 0)
-            count = slot.sampling.top_logprobs
-            best = tuple(((token + rank) % self.limits.public_tokens, -0.5 - rank) for rank in range(count or 0))
-            self._odds.append(None if count is None else Odds(-0.5, best))
-            yield token
+        return tokens
+
+    def _store(self, pages, start, tokens):
+        for index, token in enumerate(tokens, start):
+            if index % PAGE_TOKENS == 0:
+                self.pages[int(pages[index // PAGE_TOKENS])] = {}
+            self.pages[int(pages[index // PAGE_TOKENS])][index % PAGE_TOKENS] = token
+
+    def _verify_span(self, span):
+        assert span.sample
+        assert 0 <= span.usable < len(span.tokens)
+        assert len(span.masks) in (0, len(span.tokens))
+        assert all(token >= 0 or token == drafted(at) for at, token in enumerate(span.tokens))
+        slot, tokens, drawn = self.slots[span.slot], self._write(span), []
+        for at in range(span.usable + 1):
+            read = tokens[: span.start + at + 1]
+            drawn.append(self._draw(slot, read, span.masks[at] if span.masks else None))
+            if tokens[len(read) :][:1] != drawn[-1:]:
+                break
+        self._odds += [None] * (len(span.tokens) - len(drawn))
+        self._verified[span.slot], slot.uncommitted = (span.start, read), True
+        self._latest.append((span, read))
+        return drawn
+
+    def _draw(self, slot, tokens, mask):
+        token = self.choose(slot, tokens)
+        if mask is not None and token >= 0 and not int(mask[token // 32]) >> token % 32 & 1:
+            allowed = int.from_bytes(mask.tobytes(), "little")
+            assert allowed
+            token = (allowed & -allowed).bit_length() - 1
+        slot.last = max(token, 0)
+        count = slot.sampling.top_logprobs
+        best = tuple(((token + rank) % self.limits.public_tokens, -0.5 - rank) for rank in range(count or 0))
+        self._odds.append(None if count is None else Odds(-0.5, best))
+        return token

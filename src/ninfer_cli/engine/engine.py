@@ -19,6 +19,7 @@ from ninfer_cli.engine.generation import Generation, claim
 from ninfer_cli.engine.head_start import driver_starting
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.engine.settings import Settings
+from ninfer_cli.engine.speculation import Speculation
 from ninfer_cli.text.messages import from_prompt, parse_conversation
 from ninfer_cli.text.strict_json import check_value
 
@@ -43,9 +44,14 @@ class Engine:
         kv_dtype: str = "bf16",
         device_profile: str = "auto",
         device_profile_path: str | os.PathLike[str] | None = None,
+        spec: str | None = None,
+        draft_tokens: int | None = None,
         chat_template: str | os.PathLike[str] | None = None,
         progress: Progress | None = None,
     ) -> None:
+        speculation = None if spec in (None, "none") else Speculation(str(spec), draft_tokens)
+        if speculation is None and draft_tokens is not None:
+            raise NinferError('draft_tokens needs a drafter; add spec="auto"')
         options = RuntimeOptions(
             backend=backend,
             device=device,
@@ -57,12 +63,13 @@ class Engine:
             kv_dtype=kv_dtype,
             device_profile=device_profile,
             device_profile_path=None if device_profile_path is None else user_path(device_profile_path),
+            speculation=speculation,
         )
         template = None if chat_template is None else user_path(chat_template)
         with ExitStack() as opened:
             artifact = opened.enter_context(Artifact.open(resolve(model, progress or silent)))
             with driver_starting(backend):
-                self._frontend = Frontend(artifact.resource, template)
+                self._frontend = Frontend(artifact.resource, template, copies=speculation is not None)
             self._runtime = Runtime(artifact, options, self._frontend.tokenizer.public_tokens, progress or silent)
             opened.callback(self._runtime.close)
             self._opened: ExitStack | None = opened.pop_all()

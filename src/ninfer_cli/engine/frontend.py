@@ -15,6 +15,7 @@ from ninfer_cli.text.calls import CALL_OPEN, Tool, tools_by_name
 from ninfer_cli.text.errors import GrammarError
 from ninfer_cli.text.grammar import Demands
 from ninfer_cli.text.guide import Guide, GuideMaker
+from ninfer_cli.text.listings import listings
 from ninfer_cli.text.messages import Conversation, from_prompt
 from ninfer_cli.text.places import raw_places
 from ninfer_cli.text.segments import SegmentCache
@@ -35,6 +36,8 @@ class Request:
     calling: Calling = field(default_factory=Calling)
     guide: Guide | None = None
     """At the start of its grammar. Each reply takes a fresh copy."""
+    listings: Sequence[list[int]] = ()
+    """Numbered lines of tool results without their numbers, for n-gram copies."""
 
     def check_fits(self, context: int) -> None:
         check_length(len(self.prompt.token_ids), context, spare=1)
@@ -47,7 +50,9 @@ class Request:
 class Frontend:
     """A model's tokenizer, with its chat template or the one in the file `chat_template`. Any thread may call it."""
 
-    def __init__(self, resources: Resources, chat_template: Path | None = None) -> None:
+    def __init__(self, resources: Resources, chat_template: Path | None = None, copies: bool = False) -> None:
+        """`copies` says that the runtime speculates, and so has a use for `Request.listings`."""
+        self._copies = copies
         self._resources = resources
         program = None if chat_template is None else read_template(chat_template)
         self.tokenizer = Tokenizer(resources)
@@ -94,7 +99,9 @@ class Frontend:
         )
         guide = self._guides.compile(demands) if demands.constrain else None
         calling = Calling(demands.tools, settings.parallel_tool_calls, demands.constrain, demands.schema is not None)
-        return Request(prompt, settings, sampling, self.tokenizer, calling, guide)
+        texts = listings(conversation.messages) if self._copies else []
+        listed = [self._raw_segments.encode(text) for text in texts]
+        return Request(prompt, settings, sampling, self.tokenizer, calling, guide, listed)
 
     def prepare_raw(self, prompt: Sequence[str | int], settings: Settings) -> Request:
         """Texts and token ids, with no template. All of the output is answer."""

@@ -1,14 +1,18 @@
 """Fits the context, the KV cache and the prefill chunk into the free memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import cast
 
 from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.engine.pools import pages_for
 from ninfer_cli.engine.processors import Processor
+from ninfer_cli.engine.speculation import Method
 from ninfer_cli.model import build_model
+from ninfer_cli.model.drafters import build_drafter, has_proposal_head, held_drafters
 from ninfer_cli.ops.batch import PAGE_TOKENS, Limits
+from ninfer_cli.ops.drafting import DraftOps
 from ninfer_cli.ops.protocol import Backend, MemoryPlan
 
 MIB = 2**20
@@ -41,6 +45,12 @@ class Layout:
     image_pages: int
 
 
+def choose_method(artifact: Artifact, options: RuntimeOptions) -> Method:
+    if options.speculation is None:
+        return Method()
+    return options.speculation.method(held_drafters(artifact), has_proposal_head(artifact))
+
+
 def fit_model(
     artifact: Artifact, processor: Processor, options: RuntimeOptions, native_context: int, public_tokens: int
 ) -> Layout:
@@ -49,11 +59,13 @@ def fit_model(
     needed = pages_for(options.kv_capacity or options.max_context or 1)
     ample = max(needed, pages_for(min(context, AMPLE_CONTEXT)))
     headroom = MIB * (DEFAULT_HEADROOM_MIB if options.kv_headroom_mib is None else options.kv_headroom_mib)
+    method = choose_method(artifact, options)
 
     def planned(chunk: int, slots: int) -> tuple[Backend, Limits, MemoryPlan]:
-        limits = Limits(max(chunk, slots), slots, public_tokens, options.kv_dtype, pages_for(context))
+        limits = Limits(chunk, slots, public_tokens, options.kv_dtype, pages_for(context), method.most_drafts)
+        limits = replace(limits, pass_tokens=max(chunk, slots, limits.verified_tokens))
         backend = processor.make_backend(limits)
-        return backend, limits, backend.plan(build_model(artifact, backend))
+        return backend, limits, plan_model(artifact, backend, method)
 
     most_pages = needed if options.kv_capacity else options.most_slots * pages_for(context)
     chunk = min(options.prefill_chunk or processor.prefill_chunk, most_pages * PAGE_TOKENS)
@@ -71,6 +83,14 @@ def fit_model(
     host_bytes = processor.host_cache_bytes if options.host_cache_mib is None else options.host_cache_mib * MIB
     host_pages = host_bytes // plan.page if options.prefix_cache and plan.page else 0
     return Layout(backend, limits, plan, min(context, pages * PAGE_TOKENS), pages, host_pages, image_pages)
+
+
+def plan_model(artifact: Artifact, backend: Backend, method: Method) -> MemoryPlan:
+    decoder = build_model(artifact, backend)
+    if method.drafter is None:
+        return backend.plan(decoder)
+    ops = cast(DraftOps, backend)
+    return backend.plan(decoder, build_drafter(artifact, ops, decoder, method.drafter, method.proposal_head))
 
 
 def held_bytes(plan: MemoryPlan, pages: int) -> int:

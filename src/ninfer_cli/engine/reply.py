@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.engine.copies import Sources
 from ninfer_cli.engine.frontend import Request
 from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.engine.speculation import Acceptance
@@ -62,6 +63,7 @@ class Reply:
 
         room = runtime.max_context - len(prompt.token_ids)
         self._left = room if settings.max_new is None else min(settings.max_new, room)
+        self._longest = len(prompt.token_ids) + self._left
         self._at_limit: FinishReason = "output-limit" if self._left == settings.max_new else "context-capacity"
         self._draws = max(self._left, 1)
         """What the runtime may still draw before it needs to be told more."""
@@ -74,8 +76,9 @@ class Reply:
             request.sampling,
             self._draws,
             places=prompt.places,
-            guide=None if self._guide is None else self._guide.mask,
+            guide=None if self._guide is None else self._guide.masks,
             reuse=settings.cache_prompt,
+            sources=Sources(request.listings, tokenizer.hidden_ids),
         )
 
     @property
@@ -92,7 +95,12 @@ class Reply:
         return self.finish_reason in ("stop-token", "stop-string") and self._parser.complete_calls > 0
 
     def take(self, token_id: int) -> list[Piece]:
-        """Accept the next sampled token. The sequence is released as soon as the reply is finished, or has failed."""
+        """Accept the next sampled token. The sequence is released as soon as the reply is finished, or has failed.
+
+        Later tokens of the same step are passed over.
+        """
+        if self.finish_reason is not None:
+            return []
         try:
             return self._take(token_id)
         except NinferError:
@@ -100,14 +108,17 @@ class Reply:
             raise
         finally:
             if self.finish_reason is not None:
-                self._runtime.release(self.sequence)
+                self._release()
 
     def cancel(self) -> Piece:
         """End an unfinished reply here, and give up the text that was held back."""
         self.finish_reason = "cancelled"
-        self._runtime.release(self.sequence)
+        self._release()
         parts = self._parser.feed("", last=True)
         return Piece("".join(part.reasoning for part in parts), "".join(part.text for part in parts))
+
+    def _release(self) -> None:
+        self._runtime.release(self.sequence, self._longest - self._left)
 
     def _take(self, token_id: int) -> list[Piece]:
         if token_id == NOT_FINITE:

@@ -19,7 +19,10 @@ class Residents:
     back to the queue, to resume from the cache or to run again. The oldest always fits, so none fails for room.
     """
 
-    def __init__(self, backend: Backend, slots: int, store: PageStore, cache: PrefixCache) -> None:
+    def __init__(
+        self, backend: Backend, slots: int, store: PageStore, cache: PrefixCache, context: int, margin: int
+    ) -> None:
+        """Each sequence holds pages for `margin` tokens more than its next plain pass needs, within the `context`."""
         self.slots = Pool(slots)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
@@ -28,6 +31,10 @@ class Residents:
         self._backend = backend
         self._store = store
         self._cache = cache
+        self._context = context
+        self._margin = margin
+        self._uncommitted: dict[Sequence, int] = {}
+        """The tokens of the latest round that are counted in `cached`, but are not in the slot's state yet."""
         self._settled = True
         """Whether nothing has happened since the last `admit` that could let a sequence in."""
 
@@ -52,14 +59,14 @@ class Residents:
             if sequence.reuses and self._follows_another(tokens, match.length):
                 continue
             # A page to spare for each running sequence keeps a newcomer from being preempted at once.
-            needed = pages_for(len(tokens)) - self._cache.pages_in_use(match) + len(self.running)
+            needed = self._pages_for(len(tokens)) - self._cache.pages_in_use(match) + len(self.running)
             if needed > self._store.available:
                 return
             self._start(sequence, match)
 
     def supply_pages(self, may_preempt: bool) -> bool:
         """Give each running sequence the pages for its next pass. Only one with no pass queued can be preempted."""
-        while short := [(sequence, count) for sequence in self.running if (count := sequence.missing_pages)]:
+        while short := [(sequence, count) for sequence in self.running if (count := self._missing(sequence)) > 0]:
             if sum(count for _, count in short) <= self._store.available:
                 for sequence, count in short:
                     sequence.add_pages(self._cache.take(count))
@@ -77,8 +84,24 @@ class Residents:
             del sequence.stops[0]
             self._save(sequence)
 
-    def release(self, sequence: Sequence) -> None:
+    def accept(self, sequence: Sequence, start: int, count: int) -> None:
+        """Keep so many tokens of a round. They are committed late, so that `release` can still cut them."""
+        sequence.cached = start + count
+        self._uncommitted[sequence] = count
+
+    def commit(self) -> None:
+        """To be called before a pass is queued."""
+        if self._uncommitted:
+            self._backend.commit({sequence.slot: count for sequence, count in self._uncommitted.items()})
+            self._uncommitted.clear()
+
+    def release(self, sequence: Sequence, length: int | None = None) -> None:
         """Passes run in order, so the slot and pages can be handed on while a queued pass still uses them."""
+        if length is not None and length < sequence.cached and (count := self._uncommitted.get(sequence)):
+            start = sequence.cached - count
+            kept = max(length - start, 1)
+            sequence.acceptance.withdraw(count - 1, kept - 1)
+            self.accept(sequence, start, kept)
         sequence.remaining = 0
         self._settled = False
         if sequence in self.waiting:
@@ -92,6 +115,12 @@ class Residents:
         self.release(sequence)
         for key in sequence.entries:
             self._cache.forget(key)
+
+    def _pages_for(self, length: int) -> int:
+        return pages_for(min(length + self._margin, self._context))
+
+    def _missing(self, sequence: Sequence) -> int:
+        return self._pages_for(sequence.next_length) - len(sequence.pages)
 
     def _follows_another(self, tokens: Tokens, reusable: int) -> bool:
         """Whether a running prompt is about to compute enough of `tokens` that it pays to wait for its image."""
@@ -116,7 +145,7 @@ class Residents:
             sequence.reused = sequence.processed = match.length
             self._cache.weigh(match, sequence.given, sequence.places)
         sequence.add_pages(self._cache.resume(match, sequence.slot))
-        sequence.add_pages(self._cache.take(sequence.missing_pages))
+        sequence.add_pages(self._cache.take(self._missing(sequence)))
         if match.entry is not None:
             sequence.entries.append(match.entry.key)
         if sequence.reuses:
@@ -129,7 +158,10 @@ class Residents:
 
     def _vacate(self, sequence: Sequence) -> None:
         """A pass queued ahead has fed the last token delivered, so a stop token is part of what is saved."""
+        count = self._uncommitted.pop(sequence, 0)
         if sequence.reuses and LEAST_SAVED_TOKENS <= sequence.cached <= len(sequence.tokens):
+            if count:
+                self._backend.commit({sequence.slot: count})
             self._save(sequence, sequence.entries[-1] if sequence.entries else None)
         self.running.remove(sequence)
         self.slots.give_back(sequence.slot)

@@ -2,7 +2,7 @@
 
 import logging
 import operator
-from collections import deque
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,17 +12,21 @@ import numpy as np
 from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress, silent
+from ninfer_cli.engine.copies import NO_SOURCES, CopyFinder, Sources
 from ninfer_cli.engine.lengths import check_length
-from ninfer_cli.engine.memory import fit_model
+from ninfer_cli.engine.memory import choose_method, fit_model
 from ninfer_cli.engine.options import RuntimeOptions
+from ninfer_cli.engine.pacing import Clock, Pacer
+from ninfer_cli.engine.pipeline import Pipeline
 from ninfer_cli.engine.pools import PageStore, pages_for
 from ninfer_cli.engine.prefix_cache import PrefixCache
 from ninfer_cli.engine.processors import MakeBackend, open_processor
 from ninfer_cli.engine.residents import Residents
-from ninfer_cli.engine.scheduler import Pass, Scheduler
+from ninfer_cli.engine.rounds import Rounds
+from ninfer_cli.engine.scheduler import Scheduler
 from ninfer_cli.engine.sequence import Guide, Sequence
 from ninfer_cli.model import read_config
-from ninfer_cli.ops.batch import Odds, Sampling, Span
+from ninfer_cli.ops.batch import Sampling, Span
 from ninfer_cli.ops.protocol import Floats
 from ninfer_cli.ops.reference import ReferenceBackend
 
@@ -30,8 +34,9 @@ __all__ = ["Occupancy", "Runtime", "RuntimeOptions", "Sequence"]
 
 log = logging.getLogger("ninfer")
 
-WARM_UP_DRAWS = 6
+WARM_UP_STEPS = 6
 """Enough for a decode graph to be captured."""
+ALWAYS_ZERO = Sampling(biases=((0, 1e4),))
 
 
 @dataclass(frozen=True)
@@ -52,13 +57,6 @@ class Occupancy:
     evictions: int
 
 
-@dataclass
-class _Queued:
-    work: Pass
-    tokens: Callable[[], list[int]]
-    odds: Callable[[], list[Odds | None]]
-
-
 class Runtime:
     """Add sequences, call `step` for their tokens, and release each one when done. Stops are the caller's job.
 
@@ -72,6 +70,7 @@ class Runtime:
         public_tokens: int,
         progress: Progress = silent,
         make_backend: MakeBackend | None = None,
+        clock: Clock = time.perf_counter,
     ) -> None:
         config = read_config(artifact).decoder
         if not 0 < public_tokens <= config.vocab_size:
@@ -79,6 +78,7 @@ class Runtime:
                 f"the tokenizer has {public_tokens:,} tokens but the model scores {config.vocab_size:,}; "
                 "download or convert it again"
             )
+        self.method = method = choose_method(artifact, options)
         processor = open_processor(options, artifact, progress, make_backend)
         undo = processor.close
         try:
@@ -99,7 +99,7 @@ class Runtime:
 
         self.backend = layout.backend
         self.description = layout.backend.description
-        self.drafter: str | None = None
+        self.drafter = method.name
         self.plan = layout.plan
         self.max_context = layout.context
         self.native_context = config.native_context
@@ -112,9 +112,13 @@ class Runtime:
         self._reuses = options.prefix_cache and layout.plan.page > 0
         self._store = PageStore(self.backend, layout.pages, layout.host_pages)
         self._cache = PrefixCache(self.backend, self._store, layout.image_pages)
-        self._residents = Residents(self.backend, self.slots, self._store, self._cache)
-        self._scheduler = Scheduler(self._residents, self.prefill_chunk)
-        self._queued: deque[_Queued] = deque()
+        self._residents = Residents(self.backend, self.slots, self._store, self._cache, layout.context, method.margin)
+        self._pacer = Pacer(method.drafts, clock) if method.adaptive else None
+        rounds = None
+        if method.most_drafts:
+            rounds = Rounds(method, layout.limits.verified_tokens, layout.context, self.backend, self._pacer)
+        scheduler = Scheduler(self._residents, self.prefill_chunk, rounds)
+        self._pipeline = Pipeline(self.backend, self._residents, scheduler, method.drafter is not None, self._pacer)
         self._closed = False
 
     @property
@@ -125,8 +129,8 @@ class Runtime:
     @property
     def busy(self) -> bool:
         """Whether `step` has work."""
-        residents = self._residents
-        return bool(self._queued) or any(each.remaining for each in (*residents.running, *residents.waiting))
+        known = (*self._residents.running, *self._residents.waiting)
+        return bool(self._pipeline.queued) or any(each.remaining for each in known)
 
     def sequences(self) -> list[Sequence]:
         """The running ones."""
@@ -157,6 +161,7 @@ class Runtime:
         places: Iterable[int] = (),
         guide: Guide | None = None,
         reuse: bool = True,
+        sources: Sources = NO_SOURCES,
     ) -> Sequence:
         """Queue a prompt for at most `limit` draws, or as many as the context has room for.
 
@@ -171,6 +176,8 @@ class Runtime:
         sequence = Sequence(
             prompt, sampling, limit, limit, len(prompt), guide=guide, reuses=reuses, places=frozenset(places)
         )
+        if self.method.copies:
+            sequence.copies = CopyFinder(self.method.copies, self.method.min_match, sources)
         self._residents.enqueue(sequence)
         return sequence
 
@@ -185,33 +192,32 @@ class Runtime:
             sequence.given = len(sequence.tokens)
         self._residents.enqueue(sequence)
 
-    def release(self, sequence: Sequence) -> None:
-        """Free a sequence's slot and pages, at any time. It delivers nothing more."""
+    def release(self, sequence: Sequence, length: int | None = None) -> None:
+        """Free a sequence's slot and pages, at any time. It delivers nothing more.
+
+        `length`, which counts the prompt, says where in its latest step's tokens it ended. Only so much is saved.
+        """
         if self._closed:
             sequence.reuses = False
-        self._residents.release(sequence)
+        self._residents.release(sequence, length)
+        sequence.copies = None
+        if length is not None:
+            del sequence.tokens[length:]
 
     def step(self) -> list[tuple[Sequence, int]]:
         """Wait for one pass, and return the tokens that it drew, if any. `NOT_FINITE` ends its sequence."""
         self._check_open()
-        self._residents.admit()
-        if not self._queued and not self._queue_next():
-            return []
-        current = self._queued[0]
-        if len(self._queued) == 1 and self._may_look_ahead(current.work):
-            self._queue_next()
-        tokens, odds = current.tokens(), current.odds()
-        self._queued.popleft()
-        return self._scheduler.deliver(current.work, tokens, odds)
+        return self._pipeline.step()
 
     def warm_up(self) -> None:
-        """Run a whole chunk and a few steps, so that cuBLAS has its memory and kernels before any request comes."""
-        length = min(self.prefill_chunk, self.max_context - WARM_UP_DRAWS)
-        if length > 0 and not isinstance(self.backend, ReferenceBackend):
-            sequence = self.add([0] * length, Sampling(), WARM_UP_DRAWS, reuse=False)
-            while self.busy:
-                self.step()
-            self.release(sequence)
+        """Run a whole chunk, a few steps and rounds of copies, so that no request pays for their first use."""
+        if isinstance(self.backend, ReferenceBackend):
+            return
+        self._rehearse(self.prefill_chunk, Sampling(), copies=False)
+        if self.method.copies:
+            self._rehearse(2 * self.method.min_match, ALWAYS_ZERO, copies=True)
+        if self._pacer:
+            self._pacer.forget_acceptance()
 
     def logits(self, token_ids: Iterable[int]) -> Floats:
         """[tokens, vocab_size], unmasked: row t scores what follows tokens 0 to t. It needs a free slot."""
@@ -232,7 +238,8 @@ class Runtime:
         slots = self._residents.slots
         if not slots.free or self._store.available < pages_for(len(ids)):
             raise NinferError("the model is busy generating; finish or close that before asking for logits")
-        self._read_queued()
+        self._pipeline.read_queued()
+        self._residents.commit()
         slot, pages = slots.take(), self._cache.take(pages_for(len(ids)))
         table = np.array([page.number for page in pages], np.int32)
         try:
@@ -244,35 +251,17 @@ class Runtime:
     def close(self) -> None:
         if not self._closed:
             self._closed = True
-            self._queued.clear()
+            self._pipeline.queued.clear()
             self.backend.close()
 
-    def _may_look_ahead(self, current: Pass) -> bool:
-        """Queueing a pass early hides the host's time, but must not make a token wait.
-
-        Queueing a prefill takes long, and so may the first decode pass after one, which can meet a new shape.
-        A guide must see a token before it can mask the next.
-        """
-        if any(sequence.guide for sequence in current.drawing):
-            return False
-        return not current.drawing or not (current.prefill or self._scheduler.prefill_is_next())
-
-    def _queue_next(self) -> bool:
-        work = self._scheduler.next_pass(may_preempt=not self._queued)
-        if work is None:
-            return False
-        tokens = self.backend.submit(work.batch)
-        wants_odds = any(sequence.sampling.top_logprobs is not None for sequence in work.drawing)
-        self._queued.append(_Queued(work, tokens, self.backend.odds() if wants_odds else list))
-        if work.prefill:
-            for sequence in work.sequences:
-                self._residents.save_at_stop(sequence)
-        return True
-
-    def _read_queued(self) -> None:
-        """Read the backend's outstanding results, and keep them for `step`."""
-        for queued in self._queued:
-            queued.tokens, queued.odds = queued.tokens().copy, queued.odds().copy
+    def _rehearse(self, length: int, sampling: Sampling, copies: bool) -> None:
+        draws = WARM_UP_STEPS * (1 + (self.method.copies if copies else self.method.drafts))
+        if (length := min(length, self.max_context - draws)) > 0:
+            sequence = self.add([0] * length, sampling, draws, reuse=False)
+            sequence.copies = sequence.copies if copies else None
+            while self.busy:
+                self.step()
+            self.release(sequence)
 
     def _cut(self, limit: int, length: int) -> int:
         return max(min(limit, self.max_context - length), 0)

@@ -8,15 +8,19 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from ninfer_cli.engine.copies import CopyFinder
 from ninfer_cli.engine.pools import Page, pages_for
 from ninfer_cli.engine.speculation import Acceptance
 from ninfer_cli.ops.batch import LAST_SAMPLED, Mask, Odds, Sampling, Span
 
 NO_SLOT = -1
-DECODE_INPUT = (LAST_SAMPLED,)
+DECODE_INPUT = [LAST_SAMPLED]
 
-Guide: TypeAlias = Callable[[], Mask | None]
-"""Gives the ids that the next draw may take. It is asked once the caller has had every earlier token."""
+Guide: TypeAlias = Callable[[list[int]], list[Mask]]
+"""Gives the ids that the next draw may take, and then those after each of some drafts, as far as these are allowed.
+
+It is asked once the caller has had every earlier token, and must not raise.
+"""
 
 
 @dataclass(eq=False)
@@ -43,6 +47,9 @@ class Sequence:
     slot: int = NO_SLOT
 
     guide: Guide | None = None
+    copies: CopyFinder | None = None
+    drafts: int = 0
+    """What the drafter proposed after its latest draw."""
     reuses: bool = False
     places: frozenset[int] = frozenset()
     """Lengths at which the caller expects later prompts to branch off."""
@@ -70,9 +77,9 @@ class Sequence:
         return self.remaining > 0 and self.given <= self.cached < len(self.tokens) + self.remaining - 1
 
     @property
-    def missing_pages(self) -> int:
-        """For the tokens that it has been given, or for its next decode pass."""
-        return max(pages_for(self.cached + 1 if self.decoding else self.given) - len(self.pages), 0)
+    def next_length(self) -> int:
+        """With the tokens that it has been given, or after its next plain decode pass."""
+        return self.cached + 1 if self.decoding else self.given
 
     def beginning(self, length: int) -> NDArray[np.int32]:
         return np.array(self.tokens[:length], np.int32)
@@ -81,11 +88,26 @@ class Sequence:
         self.pages += pages
         self.table = np.concatenate([self.table, np.array([page.number for page in pages], np.int32)])
 
-    def next_span(self, room: int = 1) -> Span:
-        """Move on by one span: up to `room` given tokens that pass no stop, or else the last token drawn."""
+    def take(self, token: int, odds: Odds | None) -> None:
+        self.tokens.append(token)
+        self.drawn.append(token)
+        self.remaining -= 1
+        if odds:
+            self.odds.append(odds)
+
+    def advance(self, tokens: int, proposals: int) -> tuple[int, NDArray[np.int32]]:
+        """Move on. Returns a span's start, and its pages with room for the drafter's `proposals`."""
         start = self.cached
-        tokens = self.tokens[start : min(self.given, start + room, *self.stops[:1])] if self.prefilling else None
-        self.cached += len(tokens or DECODE_INPUT)
-        sample = self.cached >= self.given
-        masks = [self.guide()] if sample and self.guide else []
-        return Span(tokens or DECODE_INPUT, start, self.slot, self.table[: pages_for(self.cached)], sample, masks=masks)
+        self.cached += tokens
+        return start, self.table[: pages_for(self.cached + proposals + 1 if proposals else self.cached)]
+
+    def prefill_tokens(self, room: int) -> list[int]:
+        """Up to `room` given tokens that pass no stop."""
+        return self.tokens[self.cached : min(self.given, self.cached + room, *self.stops[:1])]
+
+    def next_span(self, tokens: list[int], proposals: int) -> Span:
+        """Move on by its `prefill_tokens`, or by `DECODE_INPUT`."""
+        start, pages = self.advance(len(tokens), proposals)
+        if self.cached < self.given:
+            return Span(tokens, start, self.slot, pages, following=self.tokens[self.cached])
+        return Span(tokens, start, self.slot, pages, sample=True, masks=self.guide([]) if self.guide else ())

@@ -24,6 +24,7 @@ class Method:
     """The most that the drafter proposes."""
     proposal_head: bool = False
     adaptive: bool = False
+    """Whether it may be asked for fewer."""
     copies: int = 0
     """The most tokens in a copy."""
     min_match: int = NGRAM_MIN_MATCH
@@ -35,6 +36,11 @@ class Method:
     @property
     def most_drafts(self) -> int:
         return max(self.drafts, self.copies)
+
+    @property
+    def margin(self) -> int:
+        """The most tokens that a round and the drafting after it reach past a plain pass."""
+        return self.most_drafts + (self.drafts + 1 if self.drafts else 0)
 
 
 @dataclass(frozen=True)
@@ -74,10 +80,11 @@ class Speculation:
         check_range("draft-tokens", self.draft_tokens, 1, MAX_DRAFTS)
         check_range("ngram-draft-tokens", self.ngram_draft_tokens, int(self.kind == "ngram"), MAX_DRAFTS)
         copies = MAX_DRAFTS if self.ngram_draft_tokens is None else self.ngram_draft_tokens
-        adaptive, min_match = self.adaptive or self.kind == "auto", self.ngram_min_match or NGRAM_MIN_MATCH
+        min_match = self.ngram_min_match or NGRAM_MIN_MATCH
         if kind == "ngram":
-            return Method(adaptive=adaptive, copies=min(copies, self.draft_tokens or copies), min_match=min_match)
+            return Method(copies=min(copies, self.draft_tokens or copies), min_match=min_match)
         head = has_proposal_head and self.proposal_head is not False
+        adaptive = self.adaptive or self.kind == "auto"
         return Method(kind, self.draft_tokens or DRAFT_TOKENS[kind], head, adaptive, copies, min_match)
 
 
@@ -98,6 +105,12 @@ class Acceptance:
         self.by_position += [0] * (drafted - len(self.by_position))
         for position in range(accepted):
             self.by_position[position] += 1
+
+    def withdraw(self, accepted: int, kept: int) -> None:
+        """The output ended inside the latest round."""
+        self.accepted -= accepted - kept
+        for position in range(kept, accepted):
+            self.by_position[position] -= 1
 
     def copy(self) -> "Acceptance":
         return replace(self, by_position=list(self.by_position))

@@ -2,6 +2,7 @@
 
 import re
 import threading
+from collections import deque
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -36,15 +37,34 @@ class Guide:
         self._start = start
         self._matcher = start.deep_copy()
         self._tokenizer = tokenizer
+        self._taken: list[int] = []
+        self._foreseen: deque[tuple[int, Mask]] = deque()
+        """The latest drafts, each with the mask that follows it."""
         self._mask = self._next_mask() if mask is None else mask
 
     def fresh(self) -> "Guide":
         """Another guide, from one that has taken no token."""
         return Guide(self._start, self._tokenizer, self._mask)
 
-    def mask(self) -> Mask:
-        """What may be drawn next. It is worked out beforehand, so this cannot fail."""
-        return self._mask
+    def masks(self, drafts: list[int]) -> list[Mask]:
+        """What may be drawn next, and then after each draft up to the first that is forbidden or ends the output.
+
+        The guide stays where it is. This cannot fail: a draft that leads to an error counts as forbidden.
+        """
+        masks, consumed = [self._mask], 0
+        with suppress(GrammarError):
+            for token_id in drafts:
+                if token_id in self._tokenizer.stop_ids or not _allows(masks[-1], token_id):
+                    break
+                self._matcher.consume_token(token_id)
+                consumed += 1
+                if not (mask := self._next_mask()).any():
+                    break
+                masks.append(mask)
+        if consumed and (self._matcher.is_error() or not self._matcher.rollback(consumed)):
+            self._replay()
+        self._foreseen = deque(zip(drafts, masks[1:], strict=False))
+        return masks
 
     @property
     def satisfied(self) -> bool:
@@ -58,13 +78,23 @@ class Guide:
 
     def take(self, token_id: int) -> None:
         self._matcher.consume_token(token_id)
-        self._mask = self._next_mask()
+        self._taken.append(token_id)
+        if self._foreseen and self._foreseen[0][0] == token_id:
+            self._mask = self._foreseen.popleft()[1]
+        else:
+            self._foreseen.clear()
+            self._mask = self._next_mask()
 
     def close_reasoning(self) -> None:
         """Go to the answer's start. Forced tokens are not matched, as they may follow half a character."""
-        self._matcher = self._start.deep_copy()
-        self._matcher.consume_tokens(self._tokenizer.encode(THINK_CLOSE + ANSWER_GAP))
+        self._taken = self._tokenizer.encode(THINK_CLOSE + ANSWER_GAP)
+        self._foreseen.clear()
+        self._replay()
         self._mask = self._next_mask()
+
+    def _replay(self) -> None:
+        self._matcher = self._start.deep_copy()
+        self._matcher.consume_tokens(self._taken)
 
     def _next_mask(self) -> Mask:
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32).copy()
@@ -78,6 +108,10 @@ class Guide:
             for token_id in self._tokenizer.stop_ids:
                 mask[token_id // 32] |= 1 << token_id % 32
         return mask
+
+
+def _allows(mask: Mask, token_id: int) -> bool:
+    return token_id // 32 < len(mask) and bool(int(mask[token_id // 32]) >> token_id % 32 & 1)
 
 
 class GuideMaker:

@@ -1,0 +1,159 @@
+"""Chooses how many drafts to verify, from how many are accepted and what passes cost."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from statistics import median_low
+from typing import NamedTuple, TypeAlias
+
+Clock: TypeAlias = Callable[[], float]
+
+COUNTS = (0, 1, 2, 3, 5, 7, 11)
+"""The choices under the most that is allowed. Each is a CUDA graph for each batch size."""
+STINT_PASSES = 8
+"""A choice stands for this long."""
+WORTHWHILE_GAIN = 1.05
+PROBE_SHARE = 0.004
+"""What may be lost in trying one of the other counts now and then."""
+LEAST_PROBE_LOSS = 0.1
+FIRST_PLAIN_PROBE_PASSES = 64
+"""Every other cost can be guessed from a neighbour's, but not that of having no round at all."""
+
+FIRST_RUNS = 3
+"""A shape is slow while it runs eagerly and is captured."""
+TIMINGS = 7
+LEAST_TIMINGS = 3
+CALLER_SHARE = 0.3
+"""A pass is not timed if more of its time than this went by outside `step`."""
+
+PRIOR_ACCEPTANCE = 0.7
+MEMORY = 15 / 16
+"""What evidence keeps of its weight from one round to the next."""
+
+
+class Shape(NamedTuple):
+    """Of a decode pass."""
+
+    batch: int
+    verified: int
+    proposed: int
+
+
+class Chances:
+    """The chance of each draft, given that the ones before it were accepted, over all sequences.
+
+    A position that has not been seen lately is taken to be like the one before.
+    """
+
+    def __init__(self, most: int) -> None:
+        self._tried = [0.0] * most
+        self._passed = [0.0] * most
+
+    def record(self, outcomes: Iterable[tuple[int, int]]) -> None:
+        """Of one round: the drafts offered and accepted for each sequence."""
+        self._tried = [MEMORY * weight for weight in self._tried]
+        self._passed = [MEMORY * weight for weight in self._passed]
+        for offered, accepted in outcomes:
+            for position in range(min(accepted + 1, offered)):
+                self._tried[position] += 1
+                self._passed[position] += position < accepted
+
+    def tokens(self) -> list[float]:
+        """What a sequence can expect of a pass with 0, 1, 2... drafts."""
+        expected, survival, chance = [1.0], 1.0, PRIOR_ACCEPTANCE
+        for tried, passed in zip(self._tried, self._passed, strict=True):
+            chance = (passed + chance) / (tried + 1)
+            survival *= chance
+            expected.append(expected[-1] + survival)
+        return expected
+
+
+@dataclass
+class _Table:
+    """Of one batch size, by count of drafts."""
+
+    chosen: int | None = None
+    in_use: int = 0
+    """Differs from `chosen` during a probe."""
+    passes: int = 0
+    next_review: int = 0
+    last_used: Counter[int] = field(default_factory=Counter)
+    runs: Counter[int] = field(default_factory=Counter)
+    seconds: defaultdict[int, deque[float]] = field(default_factory=lambda: defaultdict(partial(deque, maxlen=TIMINGS)))
+
+
+class Pacer:
+    """A pass costs the time from the result before it to its own, since the host's work and the GPU's overlap."""
+
+    def __init__(self, most: int, clock: Clock) -> None:
+        self._most = most
+        self._chances = Chances(most)
+        self._clock = clock
+        self._tables: defaultdict[int, _Table] = defaultdict(_Table)
+        self._previous: Shape | None = None
+        self._began = self._ended = 0.0
+
+    def count(self, batch: int, most: int) -> int:
+        """For a batch size, which always comes with the same `most`."""
+        table = self._tables[batch]
+        if table.passes >= table.next_review:
+            table.next_review = table.passes + STINT_PASSES
+            table.in_use = self._review(table, batch, most)
+            table.last_used[table.in_use] = table.next_review
+        return table.in_use
+
+    def forget_acceptance(self) -> None:
+        self._chances = Chances(self._most)
+        for table in self._tables.values():
+            table.chosen, table.next_review = None, 0
+
+    def begin_step(self) -> None:
+        self._began = self._clock()
+
+    def end_step(self, shape: Shape | None, outcomes: list[tuple[int, int]]) -> None:
+        """There is no shape for a prefill or a round of copies. `outcomes` are as `Chances` takes them."""
+        now = self._clock()
+        seconds, outside = now - self._ended, self._began - self._ended
+        steady = shape == self._previous
+        self._previous, self._ended = shape, now
+        if outcomes:
+            self._chances.record(outcomes)
+        if shape is None:
+            return
+        table = self._tables[shape.batch]
+        table.passes += 1
+        if shape.verified == shape.proposed:
+            table.runs[shape.verified] += 1
+            if steady and table.runs[shape.verified] > FIRST_RUNS and outside < CALLER_SHARE * seconds:
+                table.seconds[shape.verified].append(seconds)
+
+    def _review(self, table: _Table, batch: int, most: int) -> int:
+        measured = {count: median_low(times) for count, times in table.seconds.items() if len(times) >= LEAST_TIMINGS}
+        tokens, counts = self._chances.tokens(), [*(count for count in COUNTS if count < most), most]
+        rates = {count: tokens[count] / _cost(measured, batch, count) for count in counts}
+        best = max(rates, key=rates.__getitem__)
+        if table.chosen is None or rates[best] > WORTHWHILE_GAIN * rates[table.chosen]:
+            table.chosen = best
+        if table.in_use != table.chosen:
+            return table.chosen
+        if table.passes >= FIRST_PLAIN_PROBE_PASSES and not table.runs[0]:
+            return 0
+        for count, rate in rates.items():
+            loss = max(1 - rate / rates[table.chosen], LEAST_PROBE_LOSS)
+            if PROBE_SHARE * (table.passes - table.last_used[count]) >= STINT_PASSES * loss:
+                return count
+        return table.chosen
+
+
+def _cost(measured: dict[int, float], batch: int, count: int) -> float:
+    """Scaled from the nearest count that has been timed."""
+    if not measured:
+        return _usual_cost(batch, count)
+    nearest = min(measured, key=lambda other: abs(other - count))
+    return measured[nearest] * _usual_cost(batch, count) / _usual_cost(batch, nearest)
+
+
+def _usual_cost(batch: int, count: int) -> float:
+    """A first guess, in plain steps."""
+    return 1.1 + count * (0.04 + 0.01 * batch) if count else 1.0
