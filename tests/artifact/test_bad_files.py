@@ -9,11 +9,13 @@ from hypothesis import strategies as st
 
 from ninfer_cli.artifact.architectures import weights
 from ninfer_cli.artifact.checkpoint_config import UnsupportedError, artifact_config
+from ninfer_cli.artifact.checkpoint_dflash import MismatchError, dflash_config
 from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.artifact.documents import MalformedError
+from ninfer_cli.artifact.drafter_weights import drafter_weights
 from ninfer_cli.artifact.summary import summarise
 from ninfer_cli.base.errors import NinferError
-from tests.artifact.tools import CONFIG, decode_all, edit_directory, join_file, split_file, write_model
+from tests.artifact.tools import CONFIG, DFLASH2, decode_all, edit_directory, join_file, split_file, write_model
 from tests.support.checkpoints import LLAMA, QWEN
 
 HEAD = "text/output_head"
@@ -238,6 +240,24 @@ def test_any_change_to_a_checkpoint_config_is_understood_or_refused(config):
         try:
             model = weights(artifact_config(changed))
         except (MalformedError, UnsupportedError) as error:
+            message = str(error)
+        else:
+            assert all(type(size) is int and size > 0 for weight in model for size in weight.shape)
+            return
+        assert message.isprintable()
+
+    check()
+
+
+def test_any_change_to_a_dflash_config_is_understood_or_refused():
+    @QUICK
+    @given(st.sampled_from([*routes(DFLASH2), ("rope_parameters",), ("hidden_act",)]), VALUES)
+    def check(route, value):
+        changed = copy.deepcopy(DFLASH2)
+        place(changed, route, value)
+        try:
+            model = drafter_weights(*dflash_config(changed, CONFIG), CONFIG)
+        except (MalformedError, UnsupportedError, MismatchError) as error:
             message = str(error)
         else:
             assert all(type(size) is int and size > 0 for weight in model for size in weight.shape)

@@ -10,6 +10,7 @@ from ninfer_cli.artifact.architectures import Kind, weights
 from ninfer_cli.artifact.checkpoint_config import artifact_config
 from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.artifact.recipes import RECIPES
+from ninfer_cli.artifact.summary import summarise
 from ninfer_cli.artifact.synthetic import random_artifact, synthetic_artifact
 from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.base.errors import NinferError
@@ -27,6 +28,30 @@ def large():
 @pytest.mark.parametrize(("name", "head"), [("qwen38-27b", 1_350_860_800), ("qwen36-27b", 993_280_000)])
 def test_the_tensors_have_the_official_size(name, head):
     assert sum(tensor.bytes for tensor in synthetic_artifact(name).directory.tensors.values()) == BODY_27B + 2 * head
+
+
+def test_the_drafters_have_the_official_size():
+    summary = summarise(synthetic_artifact("qwen38-27b", drafters=("mtp", "dflash2")))
+    assert summary["components"]["mtp"]["bytes"] == 451_267_584
+    assert summary["components"]["dflash2"]["bytes"] == 2_226_792_960
+    assert summary["proposal_head"]["bytes"] == 357_040_128
+    vision = 295_711_648
+    assert sum(entry["bytes"] for entry in summary["formats"]) == 20_424_296_864 - vision
+
+
+def test_drafters_leave_the_text_model_as_it_is_and_can_be_saved(tmp_path):
+    write_artifact(random_artifact(CONFIG, drafters=("mtp", "dflash", "dflash2")), tmp_path / "model.ninfer")
+    expected = decode_all(random_artifact(CONFIG))
+    with Artifact.open(tmp_path / "model.ninfer") as saved:
+        assert saved.components == ("text", "mtp", "dflash", "dflash2")
+        assert all(np.array_equal(values, expected[name]) for name, values in decode_all(saved).items())
+
+
+def test_the_proposal_head_has_different_public_ids():
+    artifact = synthetic_artifact("qwen38-27b", layers=4, drafters=["mtp"])
+    ids = np.unique(artifact.parameter("proposal/token_ids", (131_072,)).decode())
+    assert len(ids) == 131_072
+    assert 0 <= ids[0] < ids[-1] < 248_077
 
 
 def test_matrices_have_unit_gain_zero_mean_and_unrelated_rows(large):
@@ -83,5 +108,7 @@ def test_wrong_names_and_depths_are_refused():
         synthetic_artifact("qwen")
     with pytest.raises(NinferError, match="from 1 to 64 layers"):
         synthetic_artifact("qwen38-27b", layers=0)
+    with pytest.raises(NinferError, match="choose from mtp, dflash, dflash2"):
+        synthetic_artifact("qwen38-27b", drafters=["eagle"])
     with pytest.raises(NinferError, match="no recipe 'q3'"):
         random_artifact(CONFIG, "q3")

@@ -9,11 +9,11 @@ import pytest
 from ninfer_cli.artifact.architectures import EMBEDDING, HEAD, weights
 from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.artifact.convert import convert
+from ninfer_cli.artifact.drafter_weights import drafter_weights
 from ninfer_cli.artifact.recipes import RECIPES
 from ninfer_cli.artifact.sources import checkpoint_files
 from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.base.progress import silent
-from tests.artifact.tools import decode_all
 from tests.support.checkpoints import write_checkpoint
 from tests.support.fixtures import upstream
 
@@ -69,15 +69,17 @@ def test_groupwise_int_gives_the_bytes_and_uses_of_the_official_recipe(tmp_path)
     """Quantising decoded values gives the same codes and scales again, so these stand in for the checkpoint."""
     with Artifact.open(upstream("tiny-dense")[0]) as theirs:
         config = dict(theirs.config())
-        write_checkpoint(tmp_path / "checkpoint", config, state_dict(config, decode_all(theirs)))
+        model = weights(config) + drafter_weights("mtp", {}, config)
+        write_checkpoint(tmp_path / "checkpoint", config, state_dict(theirs, model))
         with checkpoint_files(str(tmp_path / "checkpoint"), None, tmp_path, silent) as files:
             convert(files, tmp_path / "ours.ninfer", RECIPES["groupwise-int"])
         with Artifact.open(tmp_path / "ours.ninfer") as ours:
             assert ours.config() == config
-            for weight in weights(config):
+            assert ours.directory.components["mtp"] == theirs.directory.components["mtp"]
+            for weight in model:
                 assert stored_form(ours, weight) == stored_form(theirs, weight), weight.name
-            text_uses = {(u.parameter, u.input, u.policy) for u in theirs.directory.uses if u.input.startswith("text/")}
-            assert {(u.parameter, u.input, u.policy) for u in ours.directory.uses} == text_uses
+            uses = {(u.parameter, u.input, u.policy) for u in theirs.directory.uses if u.parameter != "proposal/head"}
+            assert {(u.parameter, u.input, u.policy) for u in ours.directory.uses} == uses
 
 
 def stored_form(artifact, weight):
@@ -85,11 +87,11 @@ def stored_form(artifact, weight):
     return part.begin, part.end, part.tensor.shape, part.tensor.format, artifact.store.resource(part.tensor.id)
 
 
-def state_dict(config, values):
+def state_dict(artifact, model):
     tensors = {}
-    for weight in weights(config):
-        source, value = weight.source, values[weight.name]
-        name = source.name if weight.name == HEAD else f"model.{source.name}"
+    for weight in model:
+        source, value = weight.source, artifact.parameter(weight.name, weight.shape).decode()
+        name = source.name if weight.name == HEAD or weight.component == "mtp" else f"model.{source.name}"
         tensor = tensors.setdefault(name, np.empty(source.shape, np.float32))
         rows = [row for run in source.rows for row in run] if source.rows else slice(None)
         tensor[rows] = value.T[:, None] if tensor.ndim == 3 else value

@@ -15,6 +15,31 @@ from ninfer_cli.cli import main
 from tests.support.checkpoints import QWEN
 
 CONFIG = artifact_config(QWEN)
+DFLASH2 = {
+    "architectures": ["DFlash2DraftModel"],
+    "model_type": "qwen3",
+    "hidden_size": 128,
+    "vocab_size": 320,
+    "intermediate_size": 192,
+    "num_hidden_layers": 1,
+    "num_target_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "layer_types": ["sliding_attention"],
+    "sliding_window": 64,
+    "rope_theta": 10_000_000,
+    "dflash_config": {
+        "target_layer_ids": [0, 1],
+        "mask_token_id": 319,
+        "block_size": 8,
+        "conv_kernel_size": 2,
+        "conv_group_size": 16,
+        "selector_rank": 64,
+        "selector_top_k": 16,
+    },
+}
+"""The `config.json` of a drafter that fits `CONFIG`."""
 
 
 def write_model(path, **options):

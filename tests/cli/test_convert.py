@@ -90,7 +90,7 @@ def assert_holds(path, config, tensors, error=0):
 @pytest.mark.parametrize("config", [LLAMA, QWEN], ids=["llama", "qwen"])
 @pytest.mark.parametrize(("recipe", "steps"), [("bf16", np.inf), ("q8", 127), ("q4", 7), ("groupwise-int", 7)])
 def test_recipes(ninfer, folder, out, monkeypatch, config, recipe, steps):
-    monkeypatch.setattr("ninfer_cli.artifact.convert.BLOCK_VALUES", 9000)
+    monkeypatch.setattr("ninfer_cli.artifact.convert_tensors.BLOCK_VALUES", 9000)
     tensors = write_checkpoint(folder, config)
     assert ninfer.succeeds("convert", folder, out, "--recipe", recipe) == f"{out}\n"
     assert_holds(out, config, tensors, error=0.501 / steps)
@@ -107,7 +107,9 @@ def test_other_types_round_to_bf16(ninfer, folder, out, dtype):
 def test_a_sharded_multimodal_checkpoint(ninfer, folder, out):
     tensors = write_checkpoint(folder, QWEN, shards=3, multimodal=True)
     code, _, err = ninfer.run("convert", folder, out, "--recipe", "bf16", "--max-file-bytes", 1 << 20)
-    assert (code, err) == (0, "ninfer: converted the text model only, and skipped: mtp, vision\n")
+    assert code == 0
+    assert "leaving out the MTP block, which lacks mtp." in err
+    assert err.endswith("ninfer: converted the text model only, and skipped: mtp, vision\n")
     assert_holds(out, QWEN, tensors)
     assert out.with_name("model.ninfer.part-0001").exists()
 
@@ -155,7 +157,7 @@ def test_a_base_model_saved_by_powershell(ninfer, folder, out):
 
 
 def test_memory_does_not_grow_with_a_tensor(ninfer, folder, out, monkeypatch):
-    monkeypatch.setattr("ninfer_cli.artifact.convert.BLOCK_VALUES", 1 << 14)
+    monkeypatch.setattr("ninfer_cli.artifact.convert_tensors.BLOCK_VALUES", 1 << 14)
     monkeypatch.setattr("ninfer_cli.artifact.checkpoint_text.MAX_RESOURCE_BYTES", 1 << 16)
     tensors = write_checkpoint(folder, LLAMA | {"intermediate_size": 16_384, "num_hidden_layers": 1})
     tracemalloc.start()

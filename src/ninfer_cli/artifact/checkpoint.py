@@ -20,6 +20,7 @@ INDEX = "model.safetensors.index.json"
 HEAD = "lm_head.weight"
 PREFIXES = ("model.language_model.", "model.")
 """Of the text model's tensors, in a multimodal and in a text-only checkpoint."""
+MTP_PREFIX = "mtp."
 OTHER_COMPONENTS = {"model.visual.": "vision", "visual.": "vision", "mtp.": "mtp", "model.mtp.": "mtp"}
 DERIVED = ".rotary_emb.inv_freq"
 """Old checkpoints store these, though they follow from the config."""
@@ -45,10 +46,12 @@ class Checkpoint:
 
     def full_name(self, source: Source) -> str:
         """The tensor's name in this checkpoint."""
+        if source.name.startswith(MTP_PREFIX):
+            return nested if (nested := f"model.{source.name}") in self._shard_of else source.name
         return source.name if source.name == HEAD else self._prefix + source.name
 
     def others(self, sources: Iterable[Source]) -> list[str]:
-        """The components beside the text model. Refuses a tensor that belongs to neither."""
+        """The components that have tensors beside these. Refuses a tensor that belongs to none."""
         components = set()
         for name in sorted(self._shard_of.keys() - {self.full_name(source) for source in sources}):
             if component := next((id for prefix, id in OTHER_COMPONENTS.items() if name.startswith(prefix)), None):

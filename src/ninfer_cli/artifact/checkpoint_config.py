@@ -43,25 +43,29 @@ def artifact_config(checkpoint: Config) -> dict[str, Any]:
     """The config of the text component. Raises `UnsupportedError` or `MalformedError`."""
     settings = text_settings(checkpoint)
     architecture = _architecture(settings)
-    for key, feature in _FEATURES.items():
-        if settings.get(key):
-            raise UnsupportedError(f"{feature} ({key})")
-    for key in ("hidden_act", "output_gate_type"):
-        if settings.get(key, "silu") not in _SILU:
-            raise UnsupportedError(f"the activation {quoted(settings[key])} ({key})")
+    check_features(settings)
     tied = settings.get("tie_word_embeddings", False)
     if not isinstance(tied, bool):
         raise MalformedError(f"tie_word_embeddings must be true or false, not {quoted(tied)}")
     config = {
         "architectures": [architecture],
         "model_type": "llama" if architecture == LLAMA else "qwen3_5_text",
-        **{key: _size(settings, key) for key in ("hidden_size", "vocab_size", "intermediate_size")},
-        "num_hidden_layers": _size(settings, "num_hidden_layers", MAX_COUNT),
-        "max_position_embeddings": _size(settings, "max_position_embeddings", MAX_POSITIONS),
+        **{key: size(settings, key) for key in ("hidden_size", "vocab_size", "intermediate_size")},
+        "num_hidden_layers": size(settings, "num_hidden_layers", MAX_COUNT),
+        "max_position_embeddings": size(settings, "max_position_embeddings", MAX_POSITIONS),
         "tie_word_embeddings": tied,
-        "rms_norm_eps": _real(settings, "rms_norm_eps", 1e-6),
+        "rms_norm_eps": real(settings, "rms_norm_eps", 1e-6),
     }
     return config | (_llama(settings) if architecture == LLAMA else _qwen(settings))
+
+
+def check_features(settings: Config) -> None:
+    for key, feature in _FEATURES.items():
+        if settings.get(key):
+            raise UnsupportedError(f"{feature} ({key})")
+    for key in ("hidden_act", "output_gate_type"):
+        if settings.get(key, "silu") not in _SILU:
+            raise UnsupportedError(f"the activation {quoted(settings[key])} ({key})")
 
 
 def _architecture(settings: Config) -> str:
@@ -76,11 +80,11 @@ def _architecture(settings: Config) -> str:
     return LLAMA if name == LLAMA else QWEN35
 
 
-def _size(settings: Config, key: str, most: int = MAX_DIMENSION, default: int | None = None) -> int:
+def size(settings: Config, key: str, most: int = MAX_DIMENSION, default: int | None = None) -> int:
     return as_size(settings.get(key, default), key, most=most)
 
 
-def _real(settings: Config, key: str, default: float) -> float:
+def real(settings: Config, key: str, default: float) -> float:
     """A positive number, rounded to fp32 as NInfer stores it."""
     value = settings.get(key, default)
     limits = np.finfo(np.float32)
@@ -89,7 +93,7 @@ def _real(settings: Config, key: str, default: float) -> float:
     return float(np.float32(value))
 
 
-def _rope(settings: Config) -> dict[str, Any]:
+def rope_settings(settings: Config) -> dict[str, Any]:
     """The rotary settings, wherever the version of transformers that wrote the file put them."""
     rope = {key: settings[key] for key in ("rope_theta", "partial_rotary_factor") if key in settings}
     for key in ("rope_parameters", "rope_scaling"):
@@ -100,43 +104,48 @@ def _rope(settings: Config) -> dict[str, Any]:
     return rope
 
 
-def _attention(settings: Config) -> dict[str, int]:
-    heads = _size(settings, "num_attention_heads", MAX_COUNT)
-    kv_heads = _size(settings, "num_key_value_heads", MAX_COUNT, heads)
-    size = _size(settings, "head_dim", default=settings["hidden_size"] // heads)
+def attention_sizes(settings: Config) -> dict[str, int]:
+    heads = size(settings, "num_attention_heads", MAX_COUNT)
+    kv_heads = size(settings, "num_key_value_heads", MAX_COUNT, heads)
+    head_size = size(settings, "head_dim", default=settings["hidden_size"] // heads)
     if heads % kv_heads:
         raise MalformedError("num_attention_heads must be a multiple of num_key_value_heads")
-    if size % 2:
+    if head_size % 2:
         raise MalformedError("head_dim must be even")
-    return {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": size}
+    return {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_size}
+
+
+def layer_types(settings: Config, usual: list[str], known: tuple[str, ...]) -> list[str]:
+    types = as_list(settings.get("layer_types", usual), "layer_types")
+    if len(types) != len(usual):
+        raise MalformedError(f"layer_types has {len(types)} entries for {len(usual)} layers")
+    for kind in types:
+        if kind not in known:
+            raise UnsupportedError(f"the layer type {quoted(kind)}")
+    return types
 
 
 def _llama(settings: Config) -> dict[str, Any]:
-    rope = _rope(settings)
-    if _real(rope, "partial_rotary_factor", 1) != 1:
+    rope = rope_settings(settings)
+    if real(rope, "partial_rotary_factor", 1) != 1:
         raise UnsupportedError("partial rotation in a Llama model (partial_rotary_factor)")
     keys = "bos_token_id", "eos_token_id", "pad_token_id"
     tokens = {key: settings[key] for key in keys if type(settings.get(key)) is int and settings[key] >= 0}
-    return {**_attention(settings), "rope_theta": _real(rope, "rope_theta", 10_000), "qk_layout": "neox", **tokens}
+    return {**attention_sizes(settings), "rope_theta": real(rope, "rope_theta", 10_000), "qk_layout": "neox", **tokens}
 
 
 def _qwen(settings: Config) -> dict[str, Any]:
     layers = settings["num_hidden_layers"]
-    interval = _size(settings, "full_attention_interval", default=4)
+    interval = size(settings, "full_attention_interval", default=4)
     usual = [LINEAR_ATTENTION if (layer + 1) % interval else FULL_ATTENTION for layer in range(layers)]
-    types = as_list(settings.get("layer_types", usual), "layer_types")
-    if len(types) != layers:
-        raise MalformedError(f"layer_types has {len(types)} entries for {layers} layers")
-    for kind in types:
-        if kind not in (FULL_ATTENTION, LINEAR_ATTENTION):
-            raise UnsupportedError(f"the layer type {quoted(kind)}")
+    types = layer_types(settings, usual, (FULL_ATTENTION, LINEAR_ATTENTION))
     config: dict[str, Any] = {"layer_types": types}
     if FULL_ATTENTION in types:
         config |= _qwen_attention(settings)
     if LINEAR_ATTENTION in types:
         for key in ("linear_num_key_heads", "linear_num_value_heads", "linear_conv_kernel_dim"):
-            config[key] = _size(settings, key, MAX_COUNT)
-        config |= {key: _size(settings, key) for key in ("linear_key_head_dim", "linear_value_head_dim")}
+            config[key] = size(settings, key, MAX_COUNT)
+        config |= {key: size(settings, key) for key in ("linear_key_head_dim", "linear_value_head_dim")}
         if config["linear_num_value_heads"] % config["linear_num_key_heads"]:
             raise MalformedError("linear_num_value_heads must be a multiple of linear_num_key_heads")
     return config
@@ -145,13 +154,13 @@ def _qwen(settings: Config) -> dict[str, Any]:
 def _qwen_attention(settings: Config) -> dict[str, Any]:
     if not settings.get("attn_output_gate", True):
         raise UnsupportedError("attention without an output gate (attn_output_gate)")
-    rope = _rope(settings)
+    rope = rope_settings(settings)
     sections = as_list(rope.get("mrope_section", [11, 11, 10]), "mrope_section")
     if len(sections) != 3:
         raise MalformedError("mrope_section must have three entries")
     parameters = {
-        "rope_theta": _real(rope, "rope_theta", 10_000),
-        "partial_rotary_factor": _real(rope, "partial_rotary_factor", 0.25),
-        "mrope_section": [as_size(size, "an entry of mrope_section", 0, MAX_DIMENSION) for size in sections],
+        "rope_theta": real(rope, "rope_theta", 10_000),
+        "partial_rotary_factor": real(rope, "partial_rotary_factor", 0.25),
+        "mrope_section": [as_size(pairs, "an entry of mrope_section", 0, MAX_DIMENSION) for pairs in sections],
     }
-    return {**_attention({"head_dim": 256, **settings}), "rope_parameters": parameters}
+    return {**attention_sizes({"head_dim": 256, **settings}), "rope_parameters": parameters}

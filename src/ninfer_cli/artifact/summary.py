@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from math import prod
 from typing import Any
 
+from ninfer_cli.artifact.architectures import DRAFTERS
 from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.artifact.directory import Binding, Directory
 from ninfer_cli.artifact.formats import find_format
@@ -23,6 +24,8 @@ def summarise(artifact: Artifact) -> dict[str, Any]:
         "version": VERSION,
         "files": _files(artifact.store) if isinstance(artifact.store, FileStore) else [],
         "components": {id: _component(directory, id) for id in directory.components},
+        "drafters": [kind for kind in DRAFTERS if kind in directory.components],
+        "proposal_head": None if directory.components["text"].proposal is None else _bound(directory, "proposal"),
         "formats": _formats(directory),
         "auxiliaries": sorted({role for use in directory.uses for role in use.auxiliaries}),
         "metadata": directory.metadata,
@@ -50,14 +53,18 @@ def _totals(directory: Directory, ids: Iterable[str]) -> dict[str, int]:
     }
 
 
+def _bound(directory: Directory, prefix: str) -> dict[str, int]:
+    bindings = (binding for name, binding in directory.bindings.items() if name.startswith(f"{prefix}/"))
+    return _totals(directory, {tensor for binding in bindings for tensor in _tensor_ids(binding)})
+
+
 def _component(directory: Directory, id: str) -> dict[str, Any]:
     component = directory.components[id]
-    bindings = (binding for name, binding in directory.bindings.items() if name.startswith(f"{id}/"))
     return {
         "config": component.config,
         "resources": list(component.resources),
         "proposal": component.proposal,
-        **_totals(directory, {tensor for binding in bindings for tensor in _tensor_ids(binding)}),
+        **_bound(directory, id),
     }
 
 

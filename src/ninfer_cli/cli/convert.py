@@ -1,5 +1,6 @@
 """`ninfer convert`."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -24,6 +25,10 @@ def command(
     name: Annotated[
         str | None, typer.Option("--name", metavar="NAME", help="The model's name; that of SOURCE by default.")
     ] = None,
+    dflash: Annotated[
+        str | None,
+        typer.Option("--dflash", metavar="PATH", help="Attach this DFlash or DFlash2 drafter: a folder or repository."),
+    ] = None,
     max_file_bytes: Annotated[
         int | None,
         typer.Option("--max-file-bytes", metavar="N", min=1 << 20, help="Split the output into files of this size."),
@@ -37,10 +42,13 @@ def command(
 
     if out.suffix != ".ninfer":
         raise NinferError(f"the output {out} must end in .ninfer; the order is `ninfer convert SOURCE OUT.ninfer`")
+    if dflash == source:
+        raise NinferError("SOURCE is the model, and --dflash takes its drafter, which is another checkpoint")
     with (
         unwinding_on_termination(),
         progress_bars() as progress,
         checkpoint_files(source, revision, staging_folder(), progress) as files,
+        checkpoint_files(dflash, None, staging_folder(), progress) if dflash is not None else nullcontext() as drafter,
     ):
-        convert(files, out, RECIPES[recipe], progress, name=name, file_limit=max_file_bytes)
+        convert(files, out, RECIPES[recipe], progress, name=name, file_limit=max_file_bytes, dflash=drafter)
     print(out)

@@ -18,7 +18,7 @@ def command(
     model: options.Model,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
-    """Show a model's files, components, formats and config, without reading its weights."""
+    """Show a model's files, components, drafters, formats and config, without reading its weights."""
     from ninfer_cli.artifact.catalogue import resolve
     from ninfer_cli.artifact.container import Artifact
     from ninfer_cli.artifact.summary import summarise
@@ -43,6 +43,10 @@ def _report(summary: Mapping[str, Any]) -> Iterator[str]:
             for id, part in summary["components"].items()
         ],
     )
+    drafting = [[kind, summary["components"][kind]["bytes"], f"--spec {kind}"] for kind in summary["drafters"]]
+    if summary["proposal_head"]:
+        drafting.append(["proposal head", summary["proposal_head"]["bytes"], "--lm-head-draft"])
+    yield from _table(["Drafting", "Bytes", "Flag"], drafting)
     yield from _table(
         ["Format", "Tensors", "Values", "Bytes", ""],
         [

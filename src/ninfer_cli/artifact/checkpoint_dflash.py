@@ -1,0 +1,81 @@
+"""From a DFlash checkpoint's `config.json` to a component's config, for the model that it is to draft for."""
+
+from typing import Any
+
+from ninfer_cli.artifact.architectures import DFLASH, DFLASH2, DRAFTERS, FULL_ATTENTION, SLIDING_ATTENTION
+from ninfer_cli.artifact.checkpoint_config import (
+    MAX_COUNT,
+    Config,
+    UnsupportedError,
+    attention_sizes,
+    check_features,
+    layer_types,
+    real,
+    rope_settings,
+    size,
+)
+from ninfer_cli.artifact.documents import as_list, as_mapping, as_size, quoted
+
+FIXED = {"conv_kernel_size": 2, "selector_top_k": 16}
+"""The only values of these settings that DFlash2 runs with."""
+
+
+class MismatchError(Exception):
+    """The drafter was made for another model. The message says how that shows."""
+
+
+def dflash_config(checkpoint: Config, text: Config) -> tuple[str, dict[str, Any]]:
+    """The component's id and config. Raises `UnsupportedError`, `MalformedError` or `MismatchError`."""
+    settings = {key: value for key, value in checkpoint.items() if value is not None}
+    name = as_list(settings.get("architectures"), "architectures")[0]
+    kind = next((kind for kind in (DFLASH, DFLASH2) if name == DRAFTERS[kind]), None)
+    if kind is None:
+        raise UnsupportedError(f"the architecture {quoted(name)}")
+    check_features(settings)
+    own = as_mapping(settings.get("dflash_config"), "dflash_config")
+    if settings.get("is_causal") or own.get("causal"):
+        raise UnsupportedError("causal attention within a block")
+    _check_sizes(settings, text)
+
+    layers = size(settings, "num_hidden_layers", MAX_COUNT)
+    types = layer_types(settings, [FULL_ATTENTION] * layers, (FULL_ATTENTION, SLIDING_ATTENTION))
+    return kind, {
+        "architectures": [name],
+        "model_type": "qwen3",
+        "intermediate_size": size(settings, "intermediate_size"),
+        "num_hidden_layers": layers,
+        **attention_sizes({"head_dim": 128, **settings}),
+        "layer_types": types,
+        **({"sliding_window": size(settings, "sliding_window")} if SLIDING_ATTENTION in types else {}),
+        "max_position_embeddings": text["max_position_embeddings"],
+        "rms_norm_eps": real(settings, "rms_norm_eps", 1e-6),
+        "rope_parameters": {"rope_theta": real(rope_settings(settings), "rope_theta", 10_000)},
+        "dflash_config": _inputs(own, text) | (_selector(own, text) if kind == DFLASH2 else {}),
+    }
+
+
+def _check_sizes(settings: Config, text: Config) -> None:
+    sizes = {key: (size(settings, key), text[key]) for key in ("hidden_size", "vocab_size")}
+    layers = text["num_hidden_layers"]
+    sizes["num_target_layers"] = size(settings, "num_target_layers", default=layers), layers
+    for key, (own, wanted) in sizes.items():
+        if own != wanted:
+            raise MismatchError(f"its {key} is {own:,}, and the model's is {wanted:,}")
+
+
+def _inputs(own: Config, text: Config) -> dict[str, Any]:
+    ids = as_list(own.get("target_layer_ids"), "target_layer_ids")
+    last = max(as_size(id, "an entry of target_layer_ids", 0, MAX_COUNT) for id in ids)
+    if last >= text["num_hidden_layers"]:
+        raise MismatchError(f"it reads layer {last}, and the model's are 0 to {text['num_hidden_layers'] - 1}")
+    mask = as_size(own.get("mask_token_id"), "mask_token_id", 0, text["vocab_size"] - 1)
+    return {"target_layer_ids": ids, "mask_token_id": mask}
+
+
+def _selector(own: Config, text: Config) -> dict[str, int]:
+    for key, wanted in FIXED.items():
+        if size(own, key) != wanted:
+            raise UnsupportedError(f"a {key} of {own[key]}, and not {wanted}")
+    if text["hidden_size"] % size(own, "conv_group_size"):
+        raise UnsupportedError("a conv_group_size that does not divide hidden_size")
+    return {**FIXED, **{key: size(own, key) for key in ("conv_group_size", "selector_rank")}}
