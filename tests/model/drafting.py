@@ -1,0 +1,99 @@
+"""Drives a backend with a drafter directly, and shows the logits that its drafts come from."""
+
+from contextlib import closing, contextmanager
+
+import numpy as np
+
+from ninfer_cli.base.progress import silent
+from ninfer_cli.engine.pools import pages_for
+from ninfer_cli.model import build_model
+from ninfer_cli.model.drafters import build_drafter
+from ninfer_cli.ops.batch import Limits, Sampling, Span
+
+CONTEXT = 256
+DRAFTS = 15
+
+
+class _Watched:
+    """Stands between a drafter and its backend, and notes the logits of the streams that it proposes from."""
+
+    def __init__(self, backend):
+        self._backend = backend
+        self.watching = False
+        self.proposed, self.whole = [], None
+
+    def __getattr__(self, name):
+        return getattr(self._backend, name)
+
+    def draft_head(self, matrix, token_ids):
+        self._matrix, self.token_ids = matrix, token_ids
+        return self._backend.draft_head(matrix, token_ids)
+
+    def last_accepted(self, hidden):
+        if self.watching:
+            self.whole = self._backend.stream_logits(hidden, self._matrix)
+        return self._backend.last_accepted(hidden)
+
+    def propose_best(self, hidden, *arguments):
+        self._note(hidden)
+        self._backend.propose_best(hidden, *arguments)
+
+    def propose_chain(self, hidden, *arguments):
+        self._note(hidden)
+        self._backend.propose_chain(hidden, *arguments)
+
+    def _note(self, hidden):
+        if self.watching:
+            self.proposed.append(self._backend.stream_logits(hidden, self._matrix))
+
+
+class Rig:
+    """Each slot's pages lie scattered over the cache, and `image` is pages for one saved state."""
+
+    def __init__(self, backend, artifact, kind, proposal_head, limits):
+        self.backend, self.watched, self.public_tokens = backend, _Watched(backend), limits.public_tokens
+        model = build_model(artifact, backend)
+        self.plan = backend.plan(model, kind and build_drafter(artifact, self.watched, model, kind, proposal_head))
+        own = limits.slots * pages_for(CONTEXT)
+        self.image = list(range(own, own - (-self.plan.state // limits.slots // self.plan.page)))
+        self.tables = np.random.default_rng(0).permutation(own).astype(np.int32).reshape(limits.slots, -1)
+        backend.start(own + len(self.image), silent)
+        self.watched.watching = True
+        for slot in range(limits.slots):
+            backend.open_slot(slot, Sampling())
+
+    def span(self, tokens, start, slot=0, **options):
+        pages = self.tables[slot, : pages_for(start + len(tokens) + 1 + DRAFTS)]
+        return Span([int(token) for token in tokens], start, slot, pages, **options)
+
+    def only(self, token):
+        """A mask that forces a draw."""
+        mask = np.zeros(-(-self.public_tokens // 32), np.uint32)
+        mask[token // 32] = 1 << int(token) % 32
+        return mask
+
+    def forced(self, tokens, start, end, slot=0):
+        """Tokens `start` to `end` of a sequence, as a span that draws the next."""
+        return self.span(tokens[start:end], start, slot, sample=True, masks=[self.only(tokens[end])])
+
+    def take_in(self, tokens, ends, slot=0):
+        """Run a sequence's first tokens, in passes that end at `ends` and draw nothing."""
+        for start, end in zip([0, *ends], ends, strict=False):
+            self.backend.submit([self.span(tokens[start:end], start, slot, following=int(tokens[end]))])()
+            self.backend.draft(0)
+
+    def draft(self, count):
+        """The logits of each stream that the drafter proposed from."""
+        self.watched.proposed = []
+        self.backend.draft(count)
+        return self.watched.proposed
+
+
+@contextmanager
+def started(backend_kind, artifact, kind, proposal_head=False, public_tokens=None, slots=1, **limits):
+    """A `Rig`. `kind` may be None, for no drafter."""
+    public_tokens = public_tokens or artifact.config()["vocab_size"]
+    limits = Limits(160, slots, public_tokens, span_pages=pages_for(CONTEXT), drafts=DRAFTS, **limits)
+    with closing(backend_kind.make(limits)) as backend:
+        backend._graphs = None  # A replayed graph would pass the drafter's code by.
+        yield Rig(backend, artifact, kind, proposal_head, limits)
