@@ -9,7 +9,7 @@ from ninfer_cli.engine.pools import pages_for
 from ninfer_cli.engine.processors import GPU_PREFILL_CHUNK
 from ninfer_cli.gpu.device import NULL
 from ninfer_cli.ops.batch import Limits, Span
-from ninfer_cli.ops.cuda.inputs import ROW_SCORE
+from ninfer_cli.ops.cuda.mailbox import ROW_SCORE
 from ninfer_cli.ops.cuda.projection import Hidden
 from ninfer_cli.ops.cuda.projection_routes import LIBRARY_FROM
 from ninfer_cli.ops.cuda.scoring import ScoredRows, Scorer, read_scores

@@ -59,6 +59,7 @@ def fit_model(
     needed = pages_for(options.kv_capacity or options.max_context or 1)
     ample = max(needed, pages_for(min(context, AMPLE_CONTEXT)))
     headroom = MIB * (DEFAULT_HEADROOM_MIB if options.kv_headroom_mib is None else options.kv_headroom_mib)
+    headroom = max(headroom, processor.least_headroom)
     method = choose_method(artifact, options)
 
     def planned(chunk: int, slots: int) -> tuple[Backend, Limits, MemoryPlan]:
@@ -124,7 +125,7 @@ def _shortage(
     if fitting:
         flag = "--kv-capacity" if options.kv_capacity else "--max-context"
         advice = f"a context of {fitting * PAGE_TOKENS:,} tokens would fit ({flag} {fitting * PAGE_TOKENS})"
-    elif _pages_that_fit(plan, 0, 1):
+    elif _pages_that_fit(plan, processor.least_headroom, 1):
         advice = "no context would fit; free some memory or lower --kv-headroom-mib"
     else:
         advice = "no context would fit; free some memory or use a smaller model"

@@ -19,6 +19,8 @@ SERVING_PREFILL_CHUNK = 4096
 """Nearly as fast, and a newcomer or a cancellation waits half as long."""
 CPU_PREFILL_CHUNK = 256
 CPU_SLOTS = 8
+DRIVER_BYTES = 256 << 20
+"""What the driver takes after the start: 1 MiB for each graph that is kept, and the rest for cuBLAS and kernels."""
 HOST_CACHE_BYTES = 8 << 30
 HOST_CACHE_SHARE = 4
 """Pinned memory cannot be swapped, so by default the cache takes at most one part in this many of what is free."""
@@ -41,6 +43,7 @@ class Processor:
     most_slots: int = CPU_SLOTS
     host_cache_bytes: int = 0
     """This and the slots are defaults."""
+    least_headroom: int = 0
 
 
 def open_processor(
@@ -87,6 +90,7 @@ def _gpu(options: RuntimeOptions, artifact: Artifact, progress: Progress) -> Pro
         _gpu_chunk(options),
         "GPU memory",
         close=device.close,
+        least_headroom=DRIVER_BYTES,
         most_slots=MOST_DEFAULT_SLOTS,
         host_cache_bytes=min(HOST_CACHE_BYTES, free_host_bytes() // HOST_CACHE_SHARE),
     )

@@ -70,5 +70,5 @@ class AbsentDevice:
     def gemm(self, gemm: Gemm) -> NoReturn:
         raise AssertionError("an absent card multiplies nothing")
 
-    def capture(self, record: Callable[[], None]) -> NoReturn:
+    def capture(self, record: Callable[[], object]) -> NoReturn:
         raise AssertionError("an absent card has no graphs")

@@ -161,7 +161,7 @@ class CudaDevice:
             self._cublas.multiply(gemm)
 
     @_on_device
-    def capture(self, record: Callable[[], None]) -> Callable[[], None]:
+    def capture(self, record: Callable[[], object]) -> Callable[[], None]:
         self._stream.begin_capture()
         try:
             record()

@@ -140,7 +140,7 @@ class Device(Protocol):
     def gemm(self, gemm: Gemm) -> None:
         """Queue a library product. It cannot be captured."""
 
-    def capture(self, record: Callable[[], None]) -> Callable[[], None]:
+    def capture(self, record: Callable[[], object]) -> Callable[[], None]:
         """Record the launches of `record` without running them. The result queues them all."""
 
     def mark(self) -> Callable[[], None]:

@@ -1,12 +1,14 @@
-// Causal flash attention over the paged cache, for prefill and decode alike.
+// Flash attention over the paged cache, for prefill and decode alike.
 //
-// Parameters: HEADS, KV_HEADS, HEAD_SIZE, KV, GATED, ROW_WARPS, KEYS (in a tile), DEPTH.
+// Parameters: HEADS, KV_HEADS, HEAD_SIZE, KV, RING_PAGES, CAUSAL, WINDOW (0 for none), GATED, ROW_WARPS,
+// KEYS (in a tile), DEPTH.
 // Grid: (KV heads, row blocks, parts).
 //
 // A *row* is one query head of one token; the heads that share a KV head are neighbouring rows, so a decode step reads
 // each key once. ROW_WARPS warps take 16 rows each, and KEY_WARPS warps divide each tile's keys. Tiles of keys and of
-// values take turns in attention_ring.cuh. Where a span has several parts, they divide its context and leave
-// partial results for attention_merge.cu.
+// values take turns in attention_ring.cuh. Where a span has several parts, they take its tiles in turn and leave
+// partial results for attention_merge.cu. Which part and warp a key goes to does not depend on where the span ends, so a
+// token gets the same bits alone and among drafts.
 
 #include "attention_partial.cuh"
 #include "attention_ring.cuh"
@@ -18,7 +20,7 @@ constexpr int BLOCK_ROWS = ROW_WARPS * MMA_ROWS;
 constexpr int WARP_KEYS = KEYS / KEY_WARPS;
 constexpr int SCORE_FRAGMENTS = WARP_KEYS / MMA_COLUMNS;
 constexpr int OUTPUT_FRAGMENTS = HEAD_SIZE / MMA_COLUMNS;
-static_assert(PAGE_TOKENS % KEYS == 0 && WARP_KEYS % MMA_DEPTH == 0 && (ROW_WARPS == 1 || KEY_WARPS == 1));
+static_assert(PAGE_TOKENS % KEYS == 0 && WARP_KEYS % MMA_DEPTH == 0);
 
 // A lane's share of the running softmax of rows g and g + 8.
 struct Softmax {
@@ -60,7 +62,7 @@ struct Softmax {
   }
 };
 
-// A Softmax on its way to the first warp.
+// A Softmax on its way to the first key warp.
 struct Handover {
   float4 outputs[OUTPUT_FRAGMENTS][WARP];
   float4 totals[WARP];
@@ -70,7 +72,7 @@ struct Shared {
   PaddedRow<HEAD_SIZE> queries[BLOCK_ROWS];
   union {
     KvRing ring;
-    Handover handovers[KEY_WARPS > 1 ? KEY_WARPS - 1 : 1];
+    Handover handovers[KEY_WARPS > 1 ? ROW_WARPS : 1][KEY_WARPS > 1 ? KEY_WARPS - 1 : 1];
   };
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -78,9 +80,11 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 // Adds the other key warps' results to the first one's.
 __device__ inline void gather_key_warps(Softmax& softmax, Shared& shared) {
   const int lane = lane_index();
+  const int key_warp = warp_index() % KEY_WARPS;
+  auto& handovers = shared.handovers[warp_index() / KEY_WARPS];
   __syncthreads();
-  if (warp_index() > 0) {
-    Handover& own = shared.handovers[warp_index() - 1];
+  if (key_warp > 0) {
+    Handover& own = handovers[key_warp - 1];
 #pragma unroll
     for (int i = 0; i < OUTPUT_FRAGMENTS; ++i) {
       const float(&fragment)[4] = softmax.outputs[i];
@@ -89,18 +93,18 @@ __device__ inline void gather_key_warps(Softmax& softmax, Shared& shared) {
     own.totals[lane] = make_float4(softmax.largest[0], softmax.largest[1], softmax.sums[0], softmax.sums[1]);
   }
   __syncthreads();
-  if (warp_index() > 0) {
+  if (key_warp > 0) {
     return;
   }
   float top[2] = {softmax.largest[0], softmax.largest[1]};
-  for (const Handover& other : shared.handovers) {
+  for (const Handover& other : handovers) {
     top[0] = fmaxf(top[0], other.totals[lane].x);
     top[1] = fmaxf(top[1], other.totals[lane].y);
   }
   softmax.raise_largest(0, top[0]);
   softmax.raise_largest(1, top[1]);
 #pragma unroll 1
-  for (const Handover& other : shared.handovers) {
+  for (const Handover& other : handovers) {
     const float4 totals = other.totals[lane];
     const float shrink[2] = {fast_exp2(totals.x - top[0]), fast_exp2(totals.y - top[1])};
     softmax.sums[0] += totals.z * shrink[0];
@@ -116,14 +120,16 @@ __device__ inline void gather_key_warps(Softmax& softmax, Shared& shared) {
   }
 }
 
-// Sets the scores of keys that lie after a row's own token to minus infinity.
-__device__ inline void hide_future(float (&scores)[SCORE_FRAGMENTS][4], int first_key, const int (&positions)[2]) {
+// Sets the scores of keys that a row's token does not see to minus infinity.
+__device__ inline void hide(float (&scores)[SCORE_FRAGMENTS][4], int first_key, int keys, const int (&positions)[2]) {
 #pragma unroll
   for (int i = 0; i < SCORE_FRAGMENTS; ++i) {
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const int key = first_key + i * MMA_COLUMNS + lane_index() % QUAD * 2 + j % 2;
-      scores[i][j] = key > positions[j / 2] ? minus_infinity() : scores[i][j];
+      const int lead = key - positions[j / 2];
+      const bool hidden = (CAUSAL ? lead > 0 : key >= keys) || (WINDOW && (lead >= WINDOW || -lead >= WINDOW));
+      scores[i][j] = hidden ? minus_infinity() : scores[i][j];
     }
   }
 }
@@ -147,21 +153,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     wait_for_previous_kernel();
     return;
   }
-  const int keys = span.start + (first_row + rows - 1) / GROUP + 1;
-  const int split_tiles = ceil_div(ceil_div(keys, KEYS), splits);
-  const int first_tile = split * split_tiles;
-  const int tiles = min(split_tiles, ceil_div(keys, KEYS) - first_tile);
+  const int keys = span.start + (CAUSAL ? (first_row + rows - 1) / GROUP + 1 : span.tokens);
+  const int first_tile = split + (WINDOW ? max(span.start - WINDOW + 1, 0) / KEYS : 0);
+  const int tiles = ceil_div(ceil_div(keys, KEYS) - first_tile, splits);
+  auto first_key_of = [&](int tile) { return (first_tile + tile * splits) * KEYS; };
 
   auto request = [&](int turn) {
     if (turn < 2 * tiles) {
-      const int first_key = (first_tile + turn / 2) * KEYS;
-      const KV::Page& page = cache[page_index(own_pages[first_key / PAGE_TOKENS], kv_head)];
+      const int first_key = first_key_of(turn / 2);
+      const int number = RING_PAGES ? ring_page(span.slot, first_key) : own_pages[first_key / PAGE_TOKENS];
+      const KV::Page& page = cache[page_index(number, kv_head)];
       KV::request(shared.ring.slots[turn % KvRing::SLOTS], page, turn % 2, first_key % PAGE_TOKENS, keys - first_key);
     }
   };
 
   // Tiles from earlier passes need not wait. The first group of copies holds all of these and the queries.
-  if ((first_tile + DEPTH / 2) * KEYS > span.start) {
+  if (first_key_of(min(DEPTH / 2, tiles) - 1) + KEYS > span.start) {
     wait_for_previous_kernel();
   }
 #pragma unroll 1
@@ -189,13 +196,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   Softmax softmax;
 #pragma unroll 1
   for (int tile = 0; tile < tiles; ++tile) {
-    const int valid = keys - (first_tile + tile) * KEYS;
+    const int valid = keys - first_key_of(tile);
     const auto& key_tile = shared.ring.take(2 * tile, valid, request);
     float scores[SCORE_FRAGMENTS][4] = {};
     KvRing::Reader::score(scores, shared.queries + warp_row, key_tile, warp_key, valid);
-    const int first_key = (first_tile + tile) * KEYS + warp_key;
-    if (first_key + WARP_KEYS - 1 > first_position) {
-      hide_future(scores, first_key, positions);
+    const int first_key = first_key_of(tile) + warp_key;
+    if (WINDOW || first_key + WARP_KEYS - 1 > first_position) {
+      hide(scores, first_key, keys, positions);
     }
     softmax.weigh(scores, scale);
 
@@ -212,7 +219,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     if (tiles > 0) {
       gather_key_warps(softmax, shared);
     }
-    if (warp_index() > 0) {
+    if (warp_index() % KEY_WARPS > 0) {
       return;
     }
   }

@@ -1,8 +1,9 @@
 // Normalises, rotates and transforms queries in place, leaving operands, does the same to keys, and appends keys and
 // values to the cache.
 //
-// Parameters: HEADS, KV_HEADS, HEAD_SIZE, KV, ROTATED, NORMED, WARP_HEADS.
-// Grid: (tokens, all heads / (warps * WARP_HEADS)). A warp takes a head at a time, and a lane eight values of it.
+// Parameters: HEADS, KV_HEADS, HEAD_SIZE, KV, RING_PAGES, CAUSAL, ROTATED, NORMED, WARP_HEADS, FIRST_HEAD (HEADS to
+// leave the queries out).
+// Grid: (tokens, heads / (warps * WARP_HEADS)). A warp takes a head at a time, and a lane eight values of it.
 
 #include "kv_cache.cuh"
 
@@ -25,7 +26,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
                       float eps, KV::Page* cache) {
   release_next_kernel();
   const Token& token = tokens[blockIdx.x];
-  const int page = token.cache_row / PAGE_TOKENS;
+  const int page = RING_PAGES ? ring_page(token.slot, token.index) : token.cache_row / PAGE_TOKENS;
+  const bool overwritten = RING_PAGES && token.later >= RING_PAGES * PAGE_TOKENS;
   const int place = token.cache_row % PAGE_TOKENS;
   const int lane = lane_index();
   const int column = min(lane, HEAD_LANES - 1) * VECTOR;
@@ -37,15 +39,18 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
   for (int i = 0; i < VECTOR; ++i) {
     const int pair = lane % HALF_LANES * VECTOR + i;
-    const float angle = turns ? token.positions[axes[pair]] * frequencies[pair] : 0.0f;
+    const float angle = turns ? (CAUSAL ? token.positions[axes[pair]] : token.index) * frequencies[pair] : 0.0f;
     sine_and_cosine(leads ? -angle : angle, sines.at[i], cosines.at[i]);
   }
   const Vector query_factor = NORMED ? Vector::load(query_norm + column) : Vector{};
   const Vector key_factor = NORMED ? Vector::load(key_norm + column) : Vector{};
   wait_for_previous_kernel();
+  if (overwritten) {
+    return;
+  }
 
   const u64 row = u64(blockIdx.x) * stride + column;
-  const int first_head = (blockIdx.y * (THREADS / WARP) + warp_index()) * WARP_HEADS;
+  const int first_head = FIRST_HEAD + (blockIdx.y * (THREADS / WARP) + warp_index()) * WARP_HEADS;
   for (int head = first_head; head < min(first_head + WARP_HEADS, HEADS + KV_HEADS); ++head) {
     const bool is_query = head < HEADS;
     const int kv_head = head - HEADS;

@@ -44,5 +44,5 @@ struct Ring<Codec, true> {
   }
 };
 
-// With several row warps, each would otherwise decode every key.
-using KvRing = Ring<KV, KV::CODED && (ROW_WARPS > 1)>;
+// Where all warps read all keys, each would otherwise decode them.
+using KvRing = Ring<KV, KV::CODED && ROW_WARPS * WARP == THREADS>;

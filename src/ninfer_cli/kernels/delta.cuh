@@ -1,7 +1,8 @@
 // What the Gated DeltaNet kernels share. Needs the parameters KEY_HEADS, VALUE_HEADS and TAPS.
 //
-// The state is [slot][value head][value][key] of fp32. The convolution's history is [slot][TAPS][CHANNELS] of bf16: a
-// ring that keeps the input of position p in row p % TAPS, so a step never writes a row that it reads.
+// The state is [slot][value head][value][key] of fp32. The convolution's history is [slot][HISTORY][CHANNELS] of bf16:
+// a ring that keeps the input of position p in row p % HISTORY. It has TAPS rows and one for each draft, so a step
+// never writes a row that it reads, and rejected drafts overwrite nothing that is needed.
 // Neither is ever cleared; what lies before position 0 counts as zero.
 #pragma once
 
@@ -20,8 +21,21 @@ __device__ inline u64 state_offset(int slot, int head) {
   return (u64(slot) * VALUE_HEADS + head) * SIZE * SIZE;
 }
 
+template <int ROWS>
 __device__ inline u64 history_offset(int slot, int position) {
-  return (u64(slot) * TAPS + position % TAPS) * CHANNELS;
+  return (u64(slot) * ROWS + position % ROWS) * CHANNELS;
+}
+
+// What one token does to one head's state: S <- decay S + writes key^T.
+struct __align__(16) Record {
+  float key[SIZE];
+  float writes[SIZE];
+  float decay;
+};
+
+__device__ inline float4 advanced(const float4& state, float decay, float write, const float4& key) {
+  return make_float4(fmaf(write, key.x, decay * state.x), fmaf(write, key.y, decay * state.y),
+                     fmaf(write, key.z, decay * state.z), fmaf(write, key.w, decay * state.w));
 }
 
 // The logarithm of a token's decay. `rate` is -exp(a_log).

@@ -1,6 +1,6 @@
 // The part of Gated DeltaNet's prefill that needs no state: the convolution, the L2 norms, and each chunk's plan.
 //
-// Parameters: KEY_HEADS, VALUE_HEADS, TAPS.
+// Parameters: KEY_HEADS, VALUE_HEADS, TAPS, HISTORY.
 // Grid: (key heads, chunks, spans). A block takes a key head's query and key and the GROUP value heads that use them.
 // In the convolution a thread takes eight channels of eight tokens; then a warp plans each value head.
 
@@ -37,14 +37,14 @@ __device__ inline void convolve(const Span& span, const bf16* channels, int stri
     if (token >= 0 && token < span.tokens) {
       inputs[i] = load_as<uint4>(own + u64(token) * stride);
     } else if (token < 0 && span.start + token >= 0) {
-      inputs[i] = load_as<uint4>(history + history_offset(span.slot, span.start + token) + channel);
+      inputs[i] = load_as<uint4>(history + history_offset<HISTORY>(span.slot, span.start + token) + channel);
     }
   }
   // The one thread that reads a channel's history is the one that renews it.
   if (first == 0) {
     for (int token = max(span.tokens - (TAPS - 1), 0); token < span.tokens; ++token) {
       const uint4 input = load_as<uint4>(own + u64(token) * stride);
-      store_as(history + history_offset(span.slot, span.start + token) + channel, input);
+      store_as(history + history_offset<HISTORY>(span.slot, span.start + token) + channel, input);
     }
   }
 

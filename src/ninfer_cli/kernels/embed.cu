@@ -1,4 +1,4 @@
-// Starts the residual stream with each token's row of the embedding.
+// Starts the residual stream with each token's row of the embedding, or with that of the token after it.
 //
 // Parameters: Weights.
 // Grid: (tokens). A thread stands in for one of the four lanes that hold the row in a tile.
@@ -6,11 +6,11 @@
 #include "pass.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    embed(const u8* weights, const Token* tokens, const int* last_sampled, float* residual) {
+    embed(const u8* weights, const Token* tokens, int next, const Upcoming* upcoming, float* residual) {
   release_next_kernel();
   wait_for_previous_kernel();
   const Token& token = tokens[blockIdx.x];
-  const int id = token.id == LAST_SAMPLED ? last_sampled[token.slot] : token.id;
+  const int id = resolve(next ? token.next : token.id, upcoming[token.slot]);
   const bool bottom = id % TILE_ROWS >= SIDE_ROWS;
   float* row = residual + u64(blockIdx.x) * Weights::COLUMNS;
 

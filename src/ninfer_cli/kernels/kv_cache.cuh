@@ -1,4 +1,5 @@
-// A layer's KV cache: [page][KV head] of KV::Page. Needs the parameters KV_HEADS, HEAD_SIZE and KV.
+// A layer's KV cache: [page][KV head] of KV::Page. Needs the parameters KV_HEADS, HEAD_SIZE, KV and RING_PAGES.
+// If that is not 0, the layer sees only a window, and each slot has so many pages of its own that it goes round.
 //
 // KV is the *codec* of the cache's format, a struct in kv/ with these members:
 //
@@ -21,6 +22,10 @@
 
 constexpr int KEYS_PLANE = 0;
 constexpr int VALUES_PLANE = 1;
+
+__device__ inline int ring_page(int slot, int index) {
+  return slot * RING_PAGES + index / PAGE_TOKENS % max(RING_PAGES, 1);
+}
 
 __device__ inline u64 page_index(int page, int kv_head) {
   return u64(page) * KV_HEADS + kv_head;

@@ -1,38 +1,23 @@
-// output = factor * rms(residual), for all rows or for those that `rows` lists.
+// output = factor * rms(residual), for all rows or for those that `rows` lists. `copy`, if given, gets them as they are.
 //
 // Parameters: WIDTH.
-// Grid: (rows). A row stays in registers between its sum and its scaling.
+// Grid: (rows).
 
-constexpr int ROUNDS = ceil_div(WIDTH, THREADS * VECTOR);
+#include "row_norm.cuh"
 
-struct Shared {
-  float sums[THREADS / WARP];
-};
-static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(sizeof(Sums) <= SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    rms_norm(const float* residual, const int* rows, const float* factor, float eps, bf16* output) {
+    rms_norm(const float* residual, const int* rows, const float* factor, float eps, bf16* output, float* copy) {
   release_next_kernel();
-  const float* row = residual + u64(rows ? rows[blockIdx.x] : blockIdx.x) * WIDTH;
+  const float* source = residual + u64(rows ? rows[blockIdx.x] : blockIdx.x) * WIDTH;
   wait_for_previous_kernel();
 
-  Vector values[ROUNDS];
-  float squares = 0.0f;
-#pragma unroll
-  for (int i = 0; i < ROUNDS; ++i) {
-    const int column = (i * THREADS + threadIdx.x) * VECTOR;
-    if (column < WIDTH) {
-      const Vector value = Vector::load(row + column);
-      squares += value.sum_of_squares();
-      values[i] = value * Vector::load(factor + column);
-    }
+  BlockRow row;
+  row.load(source);
+  if (copy) {
+    row.store(copy + u64(blockIdx.x) * WIDTH);
   }
-  const float scale = rsqrtf(reduce_block(squares, shared_memory<Shared>().sums, Sum{}) / WIDTH + eps);
-#pragma unroll
-  for (int i = 0; i < ROUNDS; ++i) {
-    const int column = (i * THREADS + threadIdx.x) * VECTOR;
-    if (column < WIDTH) {
-      (values[i] * scale).store(output + u64(blockIdx.x) * WIDTH + column);
-    }
-  }
+  row.normalise(factor, eps, shared_memory<Sums>());
+  row.store(output + u64(blockIdx.x) * WIDTH);
 }

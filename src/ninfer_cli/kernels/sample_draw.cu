@@ -1,13 +1,14 @@
 // Draws a token by the rules of `Sampling` in ops/batch.py.
 //
-// Parameters: PUBLIC_TOKENS, STRIDE (of a row of scores and of counts).
+// Parameters: PUBLIC_TOKENS, STRIDE (of a row of scores).
 // Grid: (draws).
 //
 // Nothing is sorted. Top-k and top-p each come down to a lowest rank, which a radix search finds, and the draw is an
 // arg max with Gumbel noise. The k best tokens lie in the k best slices, so with a small k little else is read.
 // Weights are summed as integers, so the result does not depend on the order of the additions.
 
-#include "ranks.cuh"
+#include "noise.cuh"
+#include "slices.cuh"
 
 constexpr int WARPS = THREADS / WARP;
 constexpr int DIGIT_BITS = 8;
@@ -17,7 +18,7 @@ constexpr float WHOLE = 2147483648.0f;  // a weight of 1 in fixed point
 
 struct Shared {
   u64 slice_ranks[SLICES];
-  u64 reductions[3][WARPS];
+  u64 reductions[4][WARPS];
   int live_slices[SLICES];
   u32 weights[BUCKETS];
   u32 counts[BUCKETS];
@@ -83,20 +84,40 @@ __device__ inline u64 find_cut(u32 target, Shared& shared, ForEach for_each) {
   return cut;
 }
 
-__device__ inline u64 mix(u64 x) {  // SplitMix64
-  x += 0x9e3779b97f4a7c15ull;
-  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ull;
-  x = (x ^ x >> 27) * 0x94d049bb133111ebull;
-  return x ^ x >> 31;
+__device__ inline float chance_of(int id, const Proposal& proposal) {
+  float chance = 0.0f;
+#pragma unroll
+  for (int i = 0; i < CANDIDATES; ++i) {
+    chance += proposal.ids[i] == id ? proposal.chances[i] : 0.0f;
+  }
+  return chance;
 }
 
-__device__ inline float gumbel_noise(u64 stream, int id) {
-  constexpr int UNIFORM_BITS = 23;
-  const float uniform = (u32(mix(stream ^ id) >> (64 - UNIFORM_BITS)) + 0.5f) / (1 << UNIFORM_BITS);
-  return -logf(-logf(uniform));
+// Accepts a draft or draws from what the drafter left out. for_each(visit) calls visit(id, log weight).
+template <class ForEach>
+__device__ inline int judge(const Draw& draw, const Upcoming& upcoming, Shared& shared, ForEach for_each) {
+  const Noise noise(draw.seed, draw.position);
+  const int draft = upcoming.ids[draw.proposal];
+  u64 total = 0;
+  for_each([&](int, float log_weight) { total += u32(expf(log_weight) * WHOLE); });
+  const float share = WHOLE / reduce_block(total, shared.reductions[2], Sum{});
+
+  u64 winner = 0;
+  for_each([&](int id, float log_weight) {
+    const float p = expf(log_weight) * share;
+    const float q = chance_of(id, upcoming.proposals[draw.proposal]);
+    if (id == draft && noise.uniform(ACCEPTANCE_ID) * q < p) {
+      winner = rank_of(-minus_infinity(), id);
+    } else if (p > q) {
+      winner = Largest{}(winner, rank_of(logf(p - q) + noise.gumbel(id), id));
+    }
+  });
+  winner = reduce_block(winner, shared.reductions[3], Largest{});
+  return winner ? id_of(winner) : draft;
 }
 
-__device__ inline int choose(const Draw& draw, const float* scores, u64 best, Shared& shared) {
+__device__ inline int choose(const Draw& draw, const float* scores, u64 best, const Upcoming& upcoming,
+                             Shared& shared) {
   u64 lowest = 0;
   if (draw.top_k > 0 && draw.top_k < SLICES) {
     lowest = find_cut(draw.top_k, shared, [&](auto visit) {
@@ -143,18 +164,24 @@ __device__ inline int choose(const Draw& draw, const float* scores, u64 best, Sh
     lowest = Largest{}(lowest, cut);
   }
 
-  const u64 stream = mix(mix(draw.seed) ^ draw.position);
+  auto for_survivors = [&](auto visit) {
+    for_candidates([&](u64 rank) {
+      if (expf(log_weight(rank)) >= draw.min_p) {
+        visit(id_of(rank), log_weight(rank));
+      }
+    });
+  };
+  if (draw.proposal) {
+    return judge(draw, upcoming, shared, for_survivors);
+  }
+  const Noise noise(draw.seed, draw.position);
   u64 winner = 0;
-  for_candidates([&](u64 rank) {
-    if (expf(log_weight(rank)) >= draw.min_p) {
-      winner = Largest{}(winner, rank_of(log_weight(rank) + gumbel_noise(stream, id_of(rank)), id_of(rank)));
-    }
-  });
+  for_survivors([&](int id, float weight) { winner = Largest{}(winner, rank_of(weight + noise.gumbel(id), id)); });
   return id_of(reduce_block(winner, shared.reductions[2], Largest{}));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    sample_draw(const Draw* draws, const float* scores, const u64* slice_ranks, int* counts, int* last_sampled,
+    sample_draw(const Draw* draws, const float* scores, const u64* slice_ranks, const Upcoming* upcoming,
                 int* results) {
   release_next_kernel();
   Shared& shared = shared_memory<Shared>();
@@ -171,13 +198,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
   best = reduce_block(best, shared.reductions[0], Largest{});
 
-  int id = 0;  // after a failure, the pass already queued still needs a token to embed
-  if (best != NOT_FINITE_RANK) {
-    id = draw.temperature == 0.0f ? id_of(best) : choose(draw, scores + u64(blockIdx.x) * STRIDE, best, shared);
+  int id = best == NOT_FINITE_RANK ? NOT_FINITE : id_of(best);
+  if (id != NOT_FINITE && draw.temperature > 0.0f) {
+    id = choose(draw, scores + u64(blockIdx.x) * STRIDE, best, upcoming[draw.slot], shared);
   }
   if (threadIdx.x == 0) {
-    results[blockIdx.x] = best == NOT_FINITE_RANK ? NOT_FINITE : id;
-    last_sampled[draw.slot] = id;
-    atomicAdd(counts + u64(draw.slot) * STRIDE + id, 1);
+    results[blockIdx.x] = id;
   }
 }

@@ -3,16 +3,28 @@
 // Parameters: PUBLIC_TOKENS, STRIDE (of a row of logits and of counts).
 // Grid: (slices / warps, draws). A warp takes a slice, and a lane eight ids, which is one byte of a mask.
 
-#include "ranks.cuh"
+#include "slices.cuh"
 
 constexpr u32 ALL_ALLOWED = 0xff;
 
-__device__ inline Vector penalties_from(int first, const Draw& draw, const int* counts) {
+__device__ inline Vector penalties_from(int first, const Draw& draw, const int* all_counts, const Token* tokens,
+                                        const Upcoming& upcoming) {
+  int counts[VECTOR];
+#pragma unroll
+  for (int i = 0; i < VECTOR; ++i) {
+    counts[i] = all_counts[u64(draw.slot) * STRIDE + first + i];
+  }
+  for (int back = 0; back < draw.drafts_before; ++back) {
+    const int draft = resolve(tokens[draw.row - back].id, upcoming);
+#pragma unroll
+    for (int i = 0; i < VECTOR; ++i) {
+      counts[i] += draft == first + i;
+    }
+  }
   Vector penalties;
 #pragma unroll
   for (int i = 0; i < VECTOR; ++i) {
-    const int count = counts[u64(draw.slot) * STRIDE + first + i];
-    penalties.at[i] = count > 0 ? draw.presence_penalty + count * draw.frequency_penalty : 0.0f;
+    penalties.at[i] = counts[i] > 0 ? draw.presence_penalty + counts[i] * draw.frequency_penalty : 0.0f;
   }
   return penalties;
 }
@@ -30,7 +42,8 @@ __device__ inline Vector biases_from(int first, const Draw& draw, const int* tab
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    sample_scores(const Draw* draws, const int* tables, const int* counts, float* logits, u64* slice_ranks) {
+    sample_scores(const Draw* draws, const int* tables, const Token* tokens, const Upcoming* upcoming,
+                  const int* counts, float* logits, u64* slice_ranks) {
   release_next_kernel();
   const Draw draw = draws[blockIdx.y];
   const int slice = blockIdx.x * (THREADS / WARP) + warp_index();
@@ -38,9 +51,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const bool inside = first < PUBLIC_TOKENS;
   const bool penalised = draw.presence_penalty != 0.0f || draw.frequency_penalty != 0.0f;
   const bool masked = draw.mask_at != NO_MASK;
-  const Vector penalties = penalised && inside ? penalties_from(first, draw, counts) : Vector{};
+  const Vector penalties =
+      penalised && inside ? penalties_from(first, draw, counts, tokens, upcoming[draw.slot]) : Vector{};
   const Vector biases = biases_from(first, draw, tables);
-  const u32 allowed = masked && inside ? reinterpret_cast<const u8*>(tables + draw.mask_at)[first / VECTOR] : ALL_ALLOWED;
+  const u8* mask = reinterpret_cast<const u8*>(tables + draw.mask_at);
+  const u32 allowed = masked && inside ? mask[first / VECTOR] : ALL_ALLOWED;
   wait_for_previous_kernel();
 
   u64 best = 0;

@@ -3,7 +3,7 @@
 // Parameters: PUBLIC_TOKENS.
 // Grid: (rows). A row is read twice, first for its best logit and then for the sum relative to that.
 
-#include "ranks.cuh"
+#include "slices.cuh"
 #include "scores.cuh"
 
 struct Shared {

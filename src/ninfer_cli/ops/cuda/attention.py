@@ -1,14 +1,14 @@
 """Launches attention over the paged KV cache."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from math import e, log2, sqrt
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import NULL, Card, Kernel
-from ninfer_cli.ops.batch import check_kv_dtype
+from ninfer_cli.ops.batch import MAX_DRAFTS, MAX_VERIFIED_TOKENS, PAGE_TOKENS, check_kv_dtype
 from ninfer_cli.ops.cuda.attention_codecs import CODECS, OPERANDS, Codec
-from ninfer_cli.ops.cuda.inputs import Inputs
+from ninfer_cli.ops.cuda.inputs import Inputs, PassShape
 from ninfer_cli.ops.cuda.routes import ANY_WIDTH, Routes
 from ninfer_cli.ops.cuda.workspace import FP32_BYTES, VECTOR, WARP, Rows, Workspace, ceil_div
 from ninfer_cli.ops.protocol import Attention
@@ -31,6 +31,17 @@ class _Geometry:
     kv_heads: int
     head_size: int
     kv_dtype: str = "bf16"
+    causal: bool = True
+    window: int = 0
+
+    @property
+    def ring_pages(self) -> int:
+        """A window starts anywhere in a page, and rejected drafts reach past its end."""
+        return self.window and ceil_div(self.window, PAGE_TOKENS) + 2
+
+    @property
+    def cache_parameters(self) -> dict[str, bool | int | str]:
+        return {"KV": self.codec.parameter, "RING_PAGES": self.ring_pages, "CAUSAL": self.causal}
 
     @property
     def codec(self) -> Codec:
@@ -79,8 +90,8 @@ PREFILL_SCHEDULES = (
     AttentionSchedule(3, 1, 32, 2),
 )
 """In each list, the first that fits the card is the default."""
-DECODE_ROWS = 2 * MMA_ROWS
-"""The most rows, for each KV head, of a span that counts as decode."""
+DECODE_TOKENS = 1 + MAX_DRAFTS
+"""The most of a span that counts as decode."""
 
 
 @dataclass(frozen=True)
@@ -115,31 +126,30 @@ class AttentionLayer:
                 f"heads of {spec.head_size} with {spec.rotated} rotated need --backend cpu; "
                 f"the GPU takes multiples of {HEAD_STEP} up to {LARGEST_HEAD}"
             )
-        check_kv_dtype(workspace.limits.kv_dtype, spec.head_size)
+        kv_dtype = workspace.limits.kv_dtype if spec.causal else "bf16"
+        check_kv_dtype(kv_dtype, spec.head_size)
         self._workspace = workspace
         self._routes = routes
         self._spec = spec
-        self._geometry = _Geometry(spec.heads, spec.kv_heads, spec.head_size, workspace.limits.kv_dtype)
+        self._geometry = _Geometry(spec.heads, spec.kv_heads, spec.head_size, kv_dtype, spec.causal, spec.window or 0)
         self._rotation = [workspace.constant(spec.frequencies), workspace.constant(spec.axes)]
         self._norms = [workspace.constant(norm) for norm in (spec.query_norm, spec.key_norm) if norm is not None]
-        self.cache = workspace.pages(spec.kv_heads * self._geometry.codec.page_bytes(spec.head_size))
+        page_bytes, ring = spec.kv_heads * self._geometry.codec.page_bytes(spec.head_size), self._geometry.ring_pages
+        self.cache = workspace.state(ring * page_bytes) if ring else workspace.pages(page_bytes)
 
     def attend(self, inputs: Inputs, query: Rows, key: Rows, value: Rows, gate: Rows | None) -> Rows:
         """All four are columns of one projection, so they share a stride."""
         workspace, spec, shape = self._workspace, self._spec, inputs.shape
-        self._prepare(inputs, query, key, value)
+        self.prepare(inputs, query, key, value)
 
         rows = shape.longest * spec.heads // spec.kv_heads
-        schedule = self._routes.pick(AttentionOperation(self._geometry, rows <= DECODE_ROWS), shape.spans)
+        schedule = self._schedule(shape, rows)
         row_blocks = ceil_div(rows, schedule.row_warps * MMA_ROWS)
         wanted_blocks = workspace.card.multiprocessors * schedule.blocks_per_multiprocessor
-        wave = wanted_blocks // (spec.kv_heads * row_blocks)
-        extra_parts = (min(max(wave // shape.spans, 1), MOST_SPLITS) - 1) * shape.spans
-        if shape.uneven and rows <= DECODE_ROWS and wave < 2 * shape.spans:
-            extra_parts = wave
-        partial_rows = (
-            wanted_blocks * schedule.row_warps * MMA_ROWS + workspace.limits.slots * spec.kv_heads * DECODE_ROWS
-        )
+        extra_parts = self._extra_parts(shape, wanted_blocks // spec.kv_heads, row_blocks)
+        # A wave's worth, and what one span or an uneven pass may have beyond it.
+        beyond = max(MOST_SPLITS * DECODE_TOKENS, workspace.limits.slots) * spec.heads
+        partial_rows = wanted_blocks * schedule.row_warps * MMA_ROWS + beyond
         partials = workspace.scratch("partials", partial_rows * (spec.head_size * FP32_BYTES + PARTIAL_HEADER_BYTES))
 
         output = workspace.rows("mixed", shape.tokens, query.width)
@@ -159,14 +169,37 @@ class AttentionLayer:
             )
         return output
 
-    def _prepare(self, inputs: Inputs, query: Rows, key: Rows, value: Rows) -> None:
+    def _schedule(self, shape: PassShape, rows: int) -> AttentionSchedule:
+        """A decode schedule divides keys in the same way for any number of rows, so drafts do not change its sums."""
+        decode = shape.longest <= DECODE_TOKENS
+        schedule = self._routes.pick(AttentionOperation(self._geometry, decode), shape.spans)
+        if decode and rows > MMA_ROWS:
+            doubled = replace(schedule, row_warps=2)
+            if _shared_bytes(self._geometry, doubled) <= self._workspace.card.block_shared_bytes:
+                return doubled
+        return schedule
+
+    def _extra_parts(self, shape: PassShape, wave: int, row_blocks: int) -> int:
+        """`wave` is the blocks for each KV head that fill the card."""
+        decode = shape.longest <= DECODE_TOKENS
+        if shape.spans > 1 or not decode:
+            wave //= row_blocks
+        if shape.uneven and wave < 2 * shape.spans and decode and self._is_narrow(shape):
+            return wave
+        return (min(max(wave // shape.spans, 1), MOST_SPLITS) - 1) * shape.spans
+
+    def _is_narrow(self, shape: PassShape) -> bool:
+        return shape.spans * shape.longest <= max(self._workspace.limits.slots, MAX_VERIFIED_TOKENS)
+
+    def prepare(self, inputs: Inputs, query: Rows | None, key: Rows, value: Rows) -> None:
         spec, tokens = self._spec, inputs.shape.tokens
-        heads = spec.heads + spec.kv_heads
+        first_head = spec.heads if query is None else 0
+        heads = spec.heads + spec.kv_heads - first_head
         warp_heads = ceil_div(heads, PREPARE_WARPS) if tokens >= WIDE_PREPARE_TOKENS else 1
         self._workspace.launch(
-            _prepare_kernel(self._geometry, spec.rotated, bool(self._norms), warp_heads),
+            _prepare_kernel(self._geometry, spec.rotated, bool(self._norms), warp_heads, first_head),
             (tokens, ceil_div(heads, PREPARE_WARPS * warp_heads), 1),
-            *(inputs.tokens, query.pointer, key.pointer, value.pointer, query.stride),
+            *(inputs.tokens, NULL if query is None else query.pointer, key.pointer, value.pointer, key.stride),
             *(table.pointer for table in self._rotation),
             *([norm.pointer for norm in self._norms] or [NULL, NULL]),
             *(spec.eps, self.cache.pointer),
@@ -176,16 +209,25 @@ class AttentionLayer:
 def _shared_bytes(geometry: _Geometry, schedule: AttentionSchedule) -> int:
     head_size = geometry.head_size
     slot = geometry.codec.tile_bytes(head_size, schedule.keys)
-    being_read = OPERANDS.tile_bytes(head_size, schedule.keys) if schedule.row_warps > 1 else slot
+    being_read = OPERANDS.tile_bytes(head_size, schedule.keys) if schedule.key_warps == 1 else slot
     ring = (schedule.depth - 1) * slot + being_read
-    handovers = max(schedule.key_warps - 1, 1) * (head_size + VECTOR) * MMA_ROWS * FP32_BYTES
+    handovers = max((schedule.key_warps - 1) * schedule.row_warps, 1) * (head_size + VECTOR) * MMA_ROWS * FP32_BYTES
     return OPERANDS.tile_bytes(head_size, schedule.row_warps * MMA_ROWS) + max(ring, handovers)
 
 
 @cache
-def _prepare_kernel(geometry: _Geometry, rotated: int, normed: bool, warp_heads: int) -> Kernel:
-    parameters = {**geometry.parameters, "ROTATED": rotated, "NORMED": normed, "WARP_HEADS": warp_heads}
-    return Kernel.of("attention_prepare", PREPARE_WARPS * WARP, 0, KV=geometry.codec.parameter, **parameters)
+def _prepare_kernel(geometry: _Geometry, rotated: int, normed: bool, warp_heads: int, first_head: int) -> Kernel:
+    return Kernel.of(
+        "attention_prepare",
+        PREPARE_WARPS * WARP,
+        0,
+        **geometry.parameters,
+        **geometry.cache_parameters,
+        ROTATED=rotated,
+        NORMED=normed,
+        WARP_HEADS=warp_heads,
+        FIRST_HEAD=first_head,
+    )
 
 
 @cache
@@ -195,7 +237,8 @@ def _attention_kernel(geometry: _Geometry, gated: bool, schedule: AttentionSched
         schedule.row_warps * schedule.key_warps * WARP,
         _shared_bytes(geometry, schedule),
         **geometry.parameters,
-        KV=geometry.codec.parameter,
+        **geometry.cache_parameters,
+        WINDOW=geometry.window,
         GATED=gated,
         ROW_WARPS=schedule.row_warps,
         KEYS=schedule.keys,

@@ -1,109 +1,71 @@
 """The `Backend` that runs our kernels on a `Device`."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
-from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import NULL, Bytes, Device, Pointer
 from ninfer_cli.ops.batch import Batch, Limits, Odds, Sampling, Span
-from ninfer_cli.ops.cuda import copier, matrices
-from ninfer_cli.ops.cuda.attention import AttentionLayer
-from ninfer_cli.ops.cuda.delta import DeltaLayer
+from ninfer_cli.ops.cuda import copier
+from ninfer_cli.ops.cuda.delta import Committer
+from ninfer_cli.ops.cuda.draft_ops import CudaDraftOps
 from ninfer_cli.ops.cuda.graphs import Graphs
-from ninfer_cli.ops.cuda.inputs import ROW_SCORE, Inputs, Mailbox, PassShape
+from ninfer_cli.ops.cuda.inputs import INT, Inputs, PassShape
 from ninfer_cli.ops.cuda.loading import Loader
+from ninfer_cli.ops.cuda.mailbox import ROW_SCORE, Mailbox
 from ninfer_cli.ops.cuda.matrices import Matrix
-from ninfer_cli.ops.cuda.projection import Hidden, Norm, Projections
-from ninfer_cli.ops.cuda.projection_routes import BANDS, BLOCK_TOKENS
-from ninfer_cli.ops.cuda.routes import Routes, Table
-from ninfer_cli.ops.cuda.sampling import Sampler, read_odds
+from ninfer_cli.ops.cuda.projection import Hidden
+from ninfer_cli.ops.cuda.projection_routes import BLOCK_TOKENS
+from ninfer_cli.ops.cuda.rehearsal import extreme_shapes, most_drafts
+from ninfer_cli.ops.cuda.routes import Table
+from ninfer_cli.ops.cuda.sampling import UPCOMING_BYTES, Sampler, read_accepted, read_odds
 from ninfer_cli.ops.cuda.scoring import ScoredRows, Scorer, read_scores
-from ninfer_cli.ops.cuda.workspace import Rows, Workspace
-from ninfer_cli.ops.protocol import Attention, Baseline, DeltaNet, Floats, MemoryPlan, Model, Scores
+from ninfer_cli.ops.drafting import Drafter
+from ninfer_cli.ops.protocol import Baseline, Floats, MemoryPlan, Model, Scores
 
 LOGITS_ROWS = BLOCK_TOKENS
 """`logits` goes through the head this many rows at a time."""
 
+Result = TypeVar("Result")
 
-class CudaBackend:
+
+class CudaBackend(CudaDraftOps):
     _model: Model
-    _sampler: Sampler
+    _drafter: Drafter | None
     _scorer: Scorer
     _loader: Loader
     _mailbox: Mailbox
     _copier: copier.Copier
-    _submitted: PassShape
-    _inputs: Inputs
-    """Of the pass that is being launched."""
+    _committer: Committer
+    _drafts: Bytes
+    _stream: Hidden
+    """What the model's latest pass ended with."""
 
     def __init__(self, device: Device, limits: Limits, graphs: bool = True, routes: Table | None = None) -> None:
-        self.device = device
+        super().__init__(device, limits, routes)
         self.description = device.card.name
-        self.routes = Routes(device.card, routes)
-        self.workspace = Workspace(device, limits)
-        self._projections = Projections(self.workspace, self.routes)
         self._graphs = Graphs(self.workspace) if graphs else None
-        self._matrices: dict[Hashable, Matrix] = {}
+        self._verified_rows: dict[int, int] = {}
+        """Where each slot's span began in the latest verifying pass."""
 
     @property
     def score_rows(self) -> int:
         return self._scorer.slice_rows
 
-    def matrix(self, *parameters: Parameter) -> Matrix:
-        return self._keep(parameters, matrices.stack(parameters))
-
-    def gated_matrix(self, gate: Parameter, up: Parameter) -> Matrix:
-        return self._keep((gate, up), matrices.pair(gate, up))
-
-    def norm(self, factor: Floats, eps: float) -> Norm:
-        return Norm(self.workspace.constant(factor), float(eps))
-
-    def attention_layer(self, attention: Attention) -> AttentionLayer:
-        return AttentionLayer(self.workspace, self.routes, attention)
-
-    def delta_layer(self, delta: DeltaNet) -> DeltaLayer:
-        return DeltaLayer(self.workspace, self.routes, delta)
-
-    def embed(self, batch: Batch, table: Matrix, norm: Norm) -> Hidden:
-        return self._projections.embed(self._inputs, self._sampler.last_sampled, table, norm)
-
-    def project(self, hidden: Hidden, matrix: Matrix) -> list[Rows]:
-        return self._projections.project(hidden, matrix)
-
-    def swiglu(self, hidden: Hidden, matrix: Matrix) -> Rows:
-        return self._projections.swiglu(hidden, matrix)
-
-    def add_projection(self, hidden: Hidden, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
-        return self._projections.add_projection(hidden, rows, matrix, norm)
-
-    def attend(
-        self, batch: Batch, layer: AttentionLayer, query: Rows, key: Rows, value: Rows, gate: Rows | None
-    ) -> Rows:
-        return layer.attend(self._inputs, query, key, value, gate)
-
-    def delta(
-        self, batch: Batch, layer: DeltaLayer, query: Rows, key: Rows, value: Rows, z: Rows, a: Rows, b: Rows
-    ) -> Rows:
-        return layer.advance(self._inputs, query, z, a, b)
-
-    def plan(self, model: Model) -> MemoryPlan:
+    def plan(self, model: Model, drafter: Drafter | None = None) -> MemoryPlan:
         workspace = self.workspace
-        self._model = model
+        self._model, self._drafter = model, drafter
         self._sampler = Sampler(workspace, model.head.shape.rows)
         self._loader = Loader(list(self._matrices.values()))
+        self._committer = Committer(workspace, self._delta_layers)
         with workspace.rehearsal():
             self._staging()
-            Mailbox.place(workspace)
-            copier.Copier.place(workspace)
-            streams = []
-            for shape in self._extreme_shapes():
-                hidden = self._forward((), NULL, shape)
-                self._draw(hidden)
-                self._sampler.weigh(self._inputs)
-                self._projections.logits(hidden, model.head, 0, min(shape.tokens, LOGITS_ROWS))
-                streams.append(hidden)
+            Mailbox.places(workspace)
+            self._committer.rehearse()
+            streams = [self._rehearse(shape) for shape in extreme_shapes(workspace.limits)]
             # Slices of logits take the room that the layers' projections need anyway.
             self._scorer = Scorer(workspace, self._projections, model.head, workspace.room("projected"))
             for hidden in streams:
@@ -120,7 +82,9 @@ class CudaBackend:
         self.workspace.allocate(pages)
         self._mailbox = Mailbox(self.workspace)
         self.device.load([*self.workspace.kernels, *self._loader.kernels, copier.KERNEL], progress)
-        self._copier = copier.Copier(self.workspace, pages, host_pages)
+        self._copier = copier.Copier(self.workspace, self._mailbox, pages, host_pages)
+        self._committer.start()
+        self._drafts = self.device.pinned((1 + self.workspace.limits.drafts) * INT.size)
         self._loader.run(self.device, self._staging(), progress)
 
     def open_slot(self, slot: int, sampling: Sampling, drawn: Sequence[int] = ()) -> None:
@@ -137,32 +101,47 @@ class CudaBackend:
         self._copier.load_state(slot, pages)
 
     def submit(self, batch: Batch) -> Callable[[], list[int]]:
-        self._submitted = shape = PassShape.of(batch)
-        self._mailbox.send(batch, shape)
+        return self._queue(batch, PassShape.of(batch))
 
-        def launch() -> None:
-            self._draw(self._forward(batch, self._mailbox.pointer, shape))
+    def verify(self, batch: Batch) -> Callable[[], list[list[int]]]:
+        shape = PassShape.of(batch, verifies=True)
+        self._verified_rows = {span.slot: index * shape.longest for index, span in enumerate(batch)}
+        read = self._queue(batch, shape)
+        return lambda: read_accepted(read(), shape.longest)
 
-        if self._graphs is None:
-            launch()
-        else:
-            self._graphs.run(shape, launch)
-        return self._mailbox.receive(self._sampler.results, shape.draws)
+    def commit(self, counts: Mapping[int, int]) -> None:
+        commits = [(slot, self._verified_rows.pop(slot), count) for slot, count in counts.items()]
+        self._committer.commit(self._mailbox, commits)
 
     def odds(self) -> Callable[[], list[Odds | None]]:
-        inputs = Inputs.at(self._mailbox.pointer, self._submitted)
-        read = self._mailbox.receive_odds(self._sampler.weigh(inputs), inputs.shape.draws)
+        read = self._mailbox.receive_odds(self._sampler.weigh(self._pass), self._pass.shape.draws)
         return lambda: read_odds(read())
 
+    def draft(self, count: int) -> None:
+        shape = self._pass.shape
+        count = count if shape.drawers else 0
+        self._run((shape, count), partial(self._launch_drafter, self._stream, count))
+
+    def read_drafts(self, slot: int) -> list[int]:
+        self.device.download(self._drafts, self._sampler.upcoming + slot * UPCOMING_BYTES)
+        self.device.mark()()
+        drafts: list[int] = self._drafts.view(np.int32)[1:].tolist()
+        return drafts
+
     def logits(self, batch: Batch) -> Floats:
-        shape, head = PassShape.of(batch), self._model.head
+        shape = PassShape.of(batch)
         self._mailbox.send(batch, shape)
-        hidden = self._forward(batch, self._mailbox.pointer, shape)
-        logits = np.empty((shape.tokens, head.shape.rows), np.float32)
-        for first in range(0, shape.tokens, LOGITS_ROWS):
+        logits = self.stream_logits(self._forward(batch, self._mailbox.pointer, shape), self._model.head)
+        self._mailbox.receive(NULL, 0)()
+        return logits
+
+    def stream_logits(self, hidden: Hidden, head: Matrix) -> Floats:
+        """Wait for a stream's logits through any head."""
+        logits = np.empty((hidden.normed.tokens, head.shape.rows), np.float32)
+        for first in range(0, len(logits), LOGITS_ROWS):
             rows = logits[first : first + LOGITS_ROWS]
             self.device.download(rows.view(np.uint8), self._projections.logits(hidden, head, first, len(rows)))
-        self._mailbox.receive(NULL, 0)()
+        self.device.mark()()
         return logits[:, : head.outputs[0][1]]
 
     def score(self, span: Span, targets: Sequence[int], baseline: Baseline | None = None) -> Callable[[], Scores]:
@@ -183,24 +162,40 @@ class CudaBackend:
         if self._graphs is not None:
             self._graphs.clear()
 
-    def _keep(self, parameters: Sequence[Parameter], matrix: Matrix) -> Matrix:
-        key = (matrix.shape, *((parameter.shape, parameter.parts) for parameter in parameters))
-        if key not in self._matrices:
-            matrix.buffer = self.workspace.weights(matrix.shape.size)
-            self._matrices[key] = matrix
-        return self._matrices[key]
-
     def _staging(self) -> Pointer:
         return self.workspace.scratch("projected", self._loader.staging_bytes)
 
-    def _extreme_shapes(self) -> Iterator[PassShape]:
-        """The largest pass of each route, as a prefill and as a decode step."""
-        limits = self.workspace.limits
-        for tokens in dict.fromkeys(min(width, limits.pass_tokens) for width in BANDS):
-            yield PassShape(1, tokens, tokens, 1)
-        for spans in dict.fromkeys(min(width, limits.slots) for width in BANDS):
-            if spans > 1:
-                yield PassShape(spans, spans, 1, spans, uneven=True)
+    def _rehearse(self, shape: PassShape) -> Hidden:
+        self._pass = Inputs.at(NULL, shape)
+        hidden = self._launch_pass((), NULL, shape)
+        self._sampler.weigh(self._pass)
+        self._projections.logits(hidden, self._model.head, 0, min(shape.tokens, LOGITS_ROWS))
+        if self._drafter is not None:
+            for count in {0, most_drafts(self.workspace.limits, shape)}:
+                self._launch_drafter(hidden, count)
+        return hidden
+
+    def _queue(self, batch: Batch, shape: PassShape) -> Callable[[], list[int]]:
+        self._mailbox.send(batch, shape, judges=self._draws_drafts)
+        self._pass = Inputs.at(self._mailbox.pointer, shape)
+        self._stream = self._run(shape, partial(self._launch_pass, batch, self._mailbox.pointer, shape))
+        return self._mailbox.receive(self._sampler.results, shape.draws)
+
+    def _run(self, key: Hashable, launches: Callable[[], Result]) -> Result:
+        return launches() if self._graphs is None else self._graphs.run(key, launches)
+
+    def _launch_pass(self, batch: Batch, inputs: Pointer, shape: PassShape) -> Hidden:
+        hidden = drawn = self._forward(batch, inputs, shape)
+        if shape.draws:
+            if shape.draws < shape.tokens:
+                drawn = self._projections.select(hidden, self._inputs.drawn_rows, shape.draws)
+            self._sampler.draw(self._inputs, self._projections.logits(drawn, self._model.head, 0, shape.draws))
+        return hidden
+
+    def _launch_drafter(self, hidden: Hidden, count: int) -> None:
+        assert self._drafter is not None
+        self._inputs = self._pass
+        self._drafter.draft((), hidden, count)
 
     def _forward(self, batch: Batch, inputs: Pointer, shape: PassShape) -> Hidden:
         self._inputs = Inputs.at(inputs, shape)
@@ -215,11 +210,3 @@ class CudaBackend:
 
     def _receive_scores(self, count: int) -> Callable[[], Bytes]:
         return self._mailbox.receive_bytes(self._scorer.results, count * ROW_SCORE.itemsize)
-
-    def _draw(self, hidden: Hidden) -> None:
-        inputs, draws = self._inputs, self._inputs.shape.draws
-        if not draws:
-            return
-        if draws < inputs.shape.tokens:
-            hidden = self._projections.select(hidden, inputs.drawn_rows, draws)
-        self._sampler.draw(inputs, self._projections.logits(hidden, self._model.head, 0, draws))

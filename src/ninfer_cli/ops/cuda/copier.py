@@ -4,22 +4,21 @@ A page has a piece in each attention layer's buffer, and a state one in each Del
 whole. A copy is a list of runs, each of which lies within one piece on both sides.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ninfer_cli.gpu.device import NULL, Bytes, Kernel, Pointer
+from ninfer_cli.gpu.device import NULL, Kernel
+from ninfer_cli.ops.cuda.mailbox import LIST_BYTES, Mailbox
 from ninfer_cli.ops.cuda.workspace import Workspace, ceil_div
 
 KERNEL = Kernel.of("copy_runs", 256)
 BLOCK_BYTES = 64 << 10
 """About what one block copies."""
 RUN_BYTES = 24
-LAUNCH_RUNS = 2048
-TURNS = 16
-"""Launches that may be queued before the host has to wait for the first."""
+LAUNCH_RUNS = LIST_BYTES // RUN_BYTES
 
 Numbers: TypeAlias = NDArray[np.int64]
 
@@ -40,20 +39,12 @@ class _Pieces(NamedTuple):
 
 
 class Copier:
-    def __init__(self, workspace: Workspace, pages: int, host_pages: int) -> None:
+    def __init__(self, workspace: Workspace, mailbox: Mailbox, pages: int, host_pages: int) -> None:
         """The workspace must be allocated."""
-        device = workspace.device
         self._workspace = workspace
+        self._mailbox = mailbox
         self._pages = pages
-        self._host = device.mapped(host_pages * workspace.page_bytes) if host_pages else NULL
-        self._runs = self.place(workspace)
-        lists = device.pinned(TURNS * LAUNCH_RUNS * RUN_BYTES).reshape(TURNS, -1)
-        self._turns: list[tuple[Bytes, Callable[[], None]]] = [(each, lambda: None) for each in lists]
-
-    @staticmethod
-    def place(workspace: Workspace) -> Pointer:
-        """Of the list on the device."""
-        return workspace.scratch("runs", LAUNCH_RUNS * RUN_BYTES)
+        self._host = workspace.device.mapped(host_pages * workspace.page_bytes) if host_pages else NULL
 
     def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         self._copy(self._of_pages(sources), self._of_pages(targets))
@@ -82,14 +73,6 @@ class Copier:
         cuts = cuts[cuts <= min(source.sizes.sum(), target.sizes.sum())]
         runs = np.stack([source.locate(cuts[:-1]), target.locate(cuts[:-1]), np.diff(cuts)], axis=1)
         for first in range(0, len(runs), LAUNCH_RUNS):
-            self._launch(runs[first : first + LAUNCH_RUNS])
-
-    def _launch(self, runs: Numbers) -> None:
-        device = self._workspace.device
-        host, wait = self._turns.pop(0)
-        wait()
-        host[: runs.nbytes] = runs.reshape(-1).view(np.uint8)
-        device.upload(self._runs, host[: runs.nbytes])
-        grid = (len(runs), ceil_div(int(runs[:, -1].max()), BLOCK_BYTES), 1)
-        self._workspace.launch(KERNEL, grid, self._runs, overlap=False)
-        self._turns.append((host, device.mark()))
+            part = runs[first : first + LAUNCH_RUNS]
+            grid = (len(part), ceil_div(int(part[:, -1].max()), BLOCK_BYTES), 1)
+            self._workspace.launch(KERNEL, grid, self._mailbox.send_list(part), overlap=False)

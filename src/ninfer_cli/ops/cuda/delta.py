@@ -1,13 +1,15 @@
-"""Launches Gated DeltaNet: one fused step for decode, and chunks for everything longer."""
+"""Launches Gated DeltaNet: one fused step for decoding and verifying, and chunks for everything longer."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.gpu.device import Card, Kernel
+from ninfer_cli.gpu.device import NULL, Card, Kernel, Pointer
 from ninfer_cli.ops.cuda.inputs import Inputs
+from ninfer_cli.ops.cuda.mailbox import Mailbox
 from ninfer_cli.ops.cuda.routes import ANY_WIDTH, Routes
 from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, TRANSIENT, VECTOR, WARP, Rows, Workspace, ceil_div
 from ninfer_cli.ops.protocol import DeltaNet
@@ -28,12 +30,17 @@ def _chunk_bytes(width: int) -> int:
     return CHUNK * (width + VECTOR) * BF16_BYTES
 
 
+RECORD_BYTES = (2 * HEAD_SIZE + 4) * FP32_BYTES
+STEP_SHARED_BYTES = (5 * HEAD_SIZE + 4) * FP32_BYTES
+POINTER_BYTES = 8
 PLAN_BYTES = 3 * _chunk_bytes(CHUNK) + 2 * CHUNK * FP32_BYTES
 
 
 @dataclass(frozen=True)
 class _Kernels:
     step: Kernel
+    verify: Kernel
+    commit: Kernel
     prepare: Kernel
     finish: Kernel
 
@@ -64,7 +71,7 @@ class ScanOperation:
 
 
 class DeltaLayer:
-    def __init__(self, workspace: Workspace, routes: Routes, spec: DeltaNet) -> None:
+    def __init__(self, workspace: Workspace, routes: Routes, spec: DeltaNet, index: int) -> None:
         taps, self._channels = spec.convolution.shape
         sizes_fit = spec.key_size == spec.value_size == HEAD_SIZE
         if not sizes_fit or taps > MOST_TAPS or spec.value_heads > LARGEST_GROUP * spec.key_heads:
@@ -76,23 +83,32 @@ class DeltaLayer:
         self._routes = routes
         self._spec = spec
         self._scan = ScanOperation(spec.key_heads, spec.value_heads, taps)
-        self._kernels = _kernels(spec.key_heads, spec.value_heads, taps)
+        self._index = index
+        self.heads = spec.value_heads
+        self.kernels = _kernels(spec.key_heads, spec.value_heads, taps, workspace.limits.drafts)
         self._weights = [workspace.constant(values) for values in (spec.convolution, -np.exp(spec.a_log), spec.dt_bias)]
         self._factor = workspace.constant(spec.norm)
-        self.history = workspace.state(taps * self._channels * BF16_BYTES)
+        self.history = workspace.state((taps + workspace.limits.drafts) * self._channels * BF16_BYTES)
         self.states = workspace.state(spec.value_heads * HEAD_SIZE * HEAD_SIZE * FP32_BYTES)
+
+    @property
+    def records(self) -> Pointer:
+        """What each token of a verifying pass would do to the state."""
+        size = self._workspace.limits.verified_tokens * self.heads * RECORD_BYTES
+        return self._workspace.scratch(f"records {self._index}", size)
 
     def advance(self, inputs: Inputs, channels: Rows, z: Rows, a: Rows, b: Rows) -> Rows:
         """All are columns of one projection, in which keys and values follow the queries at `channels`."""
-        workspace, spec, shape, kernels = self._workspace, self._spec, inputs.shape, self._kernels
+        workspace, spec, shape, kernels = self._workspace, self._spec, inputs.shape, self.kernels
         output = workspace.rows("mixed", shape.tokens, z.width)
         weights = [buffer.pointer for buffer in self._weights]
-        if shape.longest == 1:
+        if shape.longest == 1 or shape.verifies:
             workspace.launch(
-                kernels.step,
+                kernels.verify if shape.verifies else kernels.step,
                 (spec.value_heads, shape.spans, 1),
                 *(inputs.spans, channels.pointer, z.pointer, a.pointer, b.pointer, z.stride, *weights),
-                *(self._factor.pointer, spec.eps, self.history.pointer, self.states.pointer, output.pointer),
+                *(self._factor.pointer, spec.eps, self.history.pointer, self.states.pointer),
+                *(self.records if shape.verifies else NULL, output.pointer),
             )
             return output
 
@@ -119,13 +135,51 @@ class DeltaLayer:
         return output
 
 
+class Committer:
+    """Applies the records of a verifying pass, to all layers in one launch."""
+
+    def __init__(self, workspace: Workspace, layers: Sequence[DeltaLayer]) -> None:
+        self._workspace = workspace
+        self._layers = layers if workspace.limits.drafts else []
+
+    def rehearse(self) -> None:
+        self._launch(NULL, 1)
+
+    def start(self) -> None:
+        if self._layers:
+            table = np.array([(layer.states.pointer, layer.records) for layer in self._layers], np.int64)
+            self._workspace.device.upload(self._table, table.reshape(-1).view(np.uint8))
+            self._workspace.device.mark()()
+
+    def commit(self, mailbox: Mailbox, commits: Sequence[tuple[int, int, int]]) -> None:
+        """Each is a slot, the first row of its span, and the tokens to keep."""
+        if self._layers and commits:
+            self._launch(mailbox.send_list(np.array(commits, np.int32)), len(commits))
+
+    @property
+    def _table(self) -> Pointer:
+        return self._workspace.scratch("delta layers", len(self._layers) * 2 * POINTER_BYTES)
+
+    def _launch(self, commits: Pointer, count: int) -> None:
+        if self._layers:
+            [(kernel, heads)] = {(layer.kernels.commit, layer.heads) for layer in self._layers}
+            self._workspace.launch(kernel, (heads, len(self._layers), count), self._table, commits, overlap=False)
+
+
 @cache
-def _kernels(key_heads: int, value_heads: int, taps: int) -> _Kernels:
+def _kernels(key_heads: int, value_heads: int, taps: int, drafts: int) -> _Kernels:
     heads = {"KEY_HEADS": key_heads, "VALUE_HEADS": value_heads, "TAPS": taps}
     prepare_threads = (2 + value_heads // key_heads) * PREPARE_PART_THREADS
     prepare_bytes = 2 * _chunk_bytes(HEAD_SIZE) + 2 * CHUNK * (CHUNK + 4) * FP32_BYTES
+    history = taps + drafts
+
+    def step(tokens: int) -> Kernel:
+        return Kernel.of("delta_step", THREADS, tokens * STEP_SHARED_BYTES, **heads, HISTORY=history, TOKENS=tokens)
+
     return _Kernels(
-        step=Kernel.of("delta_step", THREADS, 4 * HEAD_SIZE * FP32_BYTES, **heads),
-        prepare=Kernel.of("delta_prepare", prepare_threads, prepare_bytes, **heads),
+        step=step(1),
+        verify=step(1 + drafts),
+        commit=Kernel.of("delta_commit", THREADS, 0, **heads),
+        prepare=Kernel.of("delta_prepare", prepare_threads, prepare_bytes, **heads, HISTORY=history),
         finish=Kernel.of("delta_finish", THREADS, 0, **heads),
     )

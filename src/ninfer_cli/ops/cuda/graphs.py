@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from ninfer_cli.ops.cuda.workspace import Workspace
 
@@ -10,12 +11,15 @@ EAGER_RUNS = 2
 """A shape has proved stable once it has run this often."""
 REMEMBERED_SHAPES = 128
 
+Result = TypeVar("Result")
+
 
 @dataclass
 class _History:
     runs: int = 0
     capturable: bool = True
     replay: Callable[[], None] | None = None
+    result: Any = None
 
 
 class Graphs:
@@ -25,8 +29,8 @@ class Graphs:
         self._workspace = workspace
         self._shapes: OrderedDict[Hashable, _History] = OrderedDict()
 
-    def run(self, shape: Hashable, launches: Callable[[], None]) -> None:
-        """`launches` must do the same whenever `shape` is the same."""
+    def run(self, shape: Hashable, launches: Callable[[], Result]) -> Result:
+        """`launches` must do and return the same whenever `shape` is the same."""
         history = self._shapes.setdefault(shape, _History())
         self._shapes.move_to_end(shape)
         if len(self._shapes) > REMEMBERED_SHAPES:
@@ -36,11 +40,13 @@ class Graphs:
             history.replay = self._workspace.device.capture(launches)
         if history.replay is not None:
             history.replay()
-            return
-        gemms = self._workspace.gemms
-        launches()
-        history.runs += 1
-        history.capturable = self._workspace.gemms == gemms
+        else:
+            gemms = self._workspace.gemms
+            history.result = launches()
+            history.runs += 1
+            history.capturable = self._workspace.gemms == gemms
+        result: Result = history.result
+        return result
 
     def clear(self) -> None:
         self._shapes.clear()

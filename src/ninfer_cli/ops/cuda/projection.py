@@ -52,7 +52,7 @@ class Projections:
         self._routes = routes
         self._previous: Matrix | None = None
 
-    def embed(self, inputs: Inputs, last_sampled: Pointer, table: Matrix, norm: Norm) -> Hidden:
+    def embed(self, inputs: Inputs, upcoming: Pointer, table: Matrix, norm: Norm) -> Hidden:
         tokens, width = inputs.shape.tokens, table.shape.columns
         if width % TILE_ROWS:
             raise NinferError(
@@ -61,19 +61,39 @@ class Projections:
         self._previous = None
         residual = self._workspace.scratch("residual", tokens * width * FP32_BYTES)
         # A pass's first kernel does not overlap, so that later ones may read early what previous passes wrote.
-        arguments = (table.buffer.pointer, inputs.tokens, last_sampled, residual)
-        self._workspace.launch(_embed_kernel(table.shape), (tokens, 1, 1), *arguments, overlap=False)
+        self.look_up(table, inputs.tokens, tokens, upcoming, residual, overlap=False)
         return self._normalise(residual, norm, self._workspace.rows("normed", tokens, width))
 
-    def select(self, hidden: Hidden, rows: Pointer, count: int) -> Hidden:
-        """The listed rows of the stream, which can be projected but no longer added to."""
+    def look_up(
+        self,
+        table: Matrix,
+        tokens: Pointer,
+        count: int,
+        upcoming: Pointer,
+        output: Pointer,
+        following: bool = False,
+        overlap: bool = True,
+    ) -> None:
+        """The table's row, in fp32, for each `Token` or for the one that follows it."""
+        arguments = (table.buffer.pointer, tokens, int(following), upcoming, output)
+        self._workspace.launch(_embed_kernel(table.shape), (count, 1, 1), *arguments, overlap=overlap)
+
+    def select(self, hidden: Hidden, rows: Pointer, count: int, residual: Pointer = NULL) -> Hidden:
+        """The listed rows of the stream. They can be added to only if they are given a `residual` of their own."""
         normed = self._workspace.rows("normed", count, hidden.normed.width)
-        return self._normalise(hidden.residual, hidden.norm, normed, rows)
+        self._normalise(hidden.residual, hidden.norm, normed, rows, residual)
+        return Hidden(residual, hidden.norm, normed)
+
+    def start_stream(self, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
+        """A new stream that holds `matrix rows`."""
+        residual = self._workspace.scratch("residual", rows.tokens * matrix.shape.rows * FP32_BYTES)
+        self.store(Hidden(NULL, norm, rows), matrix, STORE_FP32, residual)
+        return self._normalise(residual, norm, self._workspace.rows("normed", rows.tokens, matrix.shape.rows))
 
     def project(self, hidden: Hidden, matrix: Matrix) -> list[Rows]:
         tokens = hidden.normed.tokens
         output = self._workspace.rows("projected", tokens, matrix.shape.rows)
-        self._store(hidden, matrix, STORE_BF16, output.pointer)
+        self.store(hidden, matrix, STORE_BF16, output.pointer)
         return [Rows(output.pointer + row * BF16_BYTES, tokens, rows, output.stride) for row, rows in matrix.outputs]
 
     def swiglu(self, hidden: Hidden, matrix: Matrix) -> Rows:
@@ -86,7 +106,7 @@ class Projections:
         elif tiling := self._route(matrix, tokens):
             self._from_stream(hidden, matrix, tiling, STORE_SWIGLU, output.pointer, output.stride)
         else:
-            normed = self._scaled(hidden)
+            normed = self.scaled(hidden)
             for part in self._slices(matrix):
                 pairs = self._workspace.rows("projected", tokens, part.rows)
                 part.multiply(self._workspace, normed, pairs.pointer, pairs.stride, fp32=False)
@@ -107,21 +127,23 @@ class Projections:
     def logits(self, hidden: Hidden, head: Matrix, first: int, count: int) -> Pointer:
         """[count, head.shape.rows] of fp32, for rows of the stream that have not been projected yet."""
         output = self._workspace.scratch("projected", count * head.shape.rows * FP32_BYTES)
-        self._store(hidden.rows(first, count), head, STORE_FP32, output)
+        self.store(hidden.rows(first, count), head, STORE_FP32, output)
         return output
 
-    def _normalise(self, residual: Pointer, norm: Norm, normed: Rows, rows: Pointer = NULL) -> Hidden:
-        arguments = (residual, rows, norm.factor.pointer, norm.eps, normed.pointer)
+    def _normalise(
+        self, residual: Pointer, norm: Norm, normed: Rows, rows: Pointer = NULL, copy: Pointer = NULL
+    ) -> Hidden:
+        arguments = (residual, rows, norm.factor.pointer, norm.eps, normed.pointer, copy)
         self._workspace.launch(_norm_kernel(normed.width), (normed.tokens, 1, 1), *arguments)
         return Hidden(residual, norm, normed)
 
-    def _store(self, hidden: Hidden, matrix: Matrix, epilogue: str, output: Pointer) -> None:
+    def store(self, hidden: Hidden, matrix: Matrix, epilogue: str, output: Pointer) -> None:
         if tiling := self._route(matrix, hidden.normed.tokens):
             self._from_stream(hidden, matrix, tiling, epilogue, output, matrix.shape.rows)
         else:
-            self._by_library(self._scaled(hidden), matrix, output, epilogue)
+            self._by_library(self.scaled(hidden), matrix, output, epilogue)
 
-    def _scaled(self, hidden: Hidden) -> Rows:
+    def scaled(self, hidden: Hidden) -> Rows:
         """The normalised stream, with nothing left for its reader to divide by."""
         if hidden.squares is not None:
             self._normalise(hidden.residual, hidden.norm, hidden.normed)

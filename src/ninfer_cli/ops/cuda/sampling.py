@@ -1,21 +1,30 @@
-"""Launches the kernels that draw tokens, and owns what they remember of each slot."""
+"""Launches the kernels that draw and accept tokens, and owns what they remember of each slot."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from ninfer_cli.gpu.device import NULL, Bytes, Kernel, Pointer
-from ninfer_cli.ops.batch import MAX_TOP_LOGPROBS, Odds
-from ninfer_cli.ops.cuda.inputs import NO_ODDS, ODDS, Inputs
+from ninfer_cli.ops.batch import MAX_DRAFTS, MAX_TOP_LOGPROBS, Odds
+from ninfer_cli.ops.cuda.inputs import NO_ODDS, Inputs, most_draws
+from ninfer_cli.ops.cuda.mailbox import ODDS
 from ninfer_cli.ops.cuda.workspace import VECTOR, WARP, Workspace, ceil_div
+from ninfer_cli.ops.drafting import SELECTOR_CANDIDATES
 
 SLICE = WARP * VECTOR
 SCORE_WARPS = 8
 DRAW_THREADS = 512
 INT_BYTES = 4
 RANK_BYTES = 8
-DRAW_FIXED_BYTES = 2560
+DRAW_FIXED_BYTES = 2688
 """The shared memory of `sample_draw.cu` that does not grow with the vocabulary."""
+UPCOMING_BYTES = (1 + MAX_DRAFTS) * (1 + 2 * SELECTOR_CANDIDATES) * INT_BYTES
+REJECTED = -1
+
+
+def ranking_bytes(slices: int) -> int:
+    """Shared memory for any kernel that searches so many slices."""
+    return slices * (RANK_BYTES + INT_BYTES) + DRAW_FIXED_BYTES
 
 
 class Sampler:
@@ -25,23 +34,33 @@ class Sampler:
         self._workspace = workspace
         self._counts_bytes = stride * INT_BYTES
         self._slices = ceil_div(public, SLICE)
-        shared_bytes = self._slices * (RANK_BYTES + INT_BYTES) + DRAW_FIXED_BYTES
-        sizes = {"PUBLIC_TOKENS": public, "STRIDE": stride}
+        sizes, shared_bytes = {"PUBLIC_TOKENS": public, "STRIDE": stride}, ranking_bytes(self._slices)
         self._score = Kernel.of("sample_scores", SCORE_WARPS * WARP, 0, **sizes)
         self._draw = Kernel.of("sample_draw", DRAW_THREADS, shared_bytes, **sizes)
+        self._accept = Kernel.of("sample_accept", WARP, 0, STRIDE=stride)
         self._odds = Kernel.of("sample_odds", DRAW_THREADS, shared_bytes, **sizes, MOST_LISTED=MAX_TOP_LOGPROBS)
         self._scores = NULL
         """Where draws leave their scores. It is the same for every pass."""
 
     @property
-    def last_sampled(self) -> Pointer:
-        """A token for each slot."""
-        return self._for_each_slot("last sampled", INT_BYTES)
+    def upcoming(self) -> Pointer:
+        """Each slot's last token and drafts; see `kernels/pass.cuh`."""
+        return self._for_each_slot("upcoming", UPCOMING_BYTES)
+
+    @property
+    def anchors(self) -> Pointer:
+        """For each span that drew, the index in its sequence of the token that it drew last."""
+        return self._for_each_slot("anchors", INT_BYTES)
+
+    @property
+    def last_rows(self) -> Pointer:
+        """And the row which that token was drawn from."""
+        return self._for_each_slot("last rows", INT_BYTES)
 
     @property
     def results(self) -> Pointer:
-        """A token for each draw of the latest pass."""
-        return self._for_each_slot("results", INT_BYTES)
+        """A token or `REJECTED` for each draw of the latest pass."""
+        return self._for_each_draw("results", INT_BYTES)
 
     def set_counts(self, slot: int, drawn: Sequence[int]) -> None:
         device, counts = self._workspace.device, self._counts + slot * self._counts_bytes
@@ -52,22 +71,31 @@ class Sampler:
             device.mark()()
 
     def draw(self, inputs: Inputs, logits: Pointer) -> None:
-        draws, launch, ranks = inputs.shape.draws, self._workspace.launch, self._ranks
+        shape, launch = inputs.shape, self._workspace.launch
         self._scores = logits
-        grid = (ceil_div(self._slices, SCORE_WARPS), draws, 1)
-        launch(self._score, grid, inputs.draws, inputs.tables, self._counts, logits, ranks)
-        launch(self._draw, (draws, 1, 1), inputs.draws, logits, ranks, self._counts, self.last_sampled, self.results)
+        launch(
+            self._score,
+            (ceil_div(self._slices, SCORE_WARPS), shape.draws, 1),
+            *(inputs.draws, inputs.tables, inputs.tokens, self.upcoming, self._counts, logits, self._ranks),
+        )
+        launch(self._draw, (shape.draws, 1, 1), inputs.draws, logits, self._ranks, self.upcoming, self.results)
+        launch(
+            self._accept,
+            (shape.drawers, 1, 1),
+            *(inputs.drawers, inputs.draws, inputs.tokens, self.results, self._counts),
+            *(self.upcoming, self.anchors, self.last_rows),
+        )
 
     def weigh(self, inputs: Inputs) -> Pointer:
         """`ODDS` for each draw of the pass that was queued last."""
-        odds = self._for_each_slot("odds", ODDS.itemsize)
+        odds = self._for_each_draw("odds", ODDS.itemsize)
         arguments = (inputs.draws, self._scores, self._ranks, self.results, odds)
         self._workspace.launch(self._odds, (inputs.shape.draws, 1, 1), *arguments, overlap=False)
         return odds
 
     @property
     def _ranks(self) -> Pointer:
-        return self._for_each_slot("slice ranks", self._slices * RANK_BYTES)
+        return self._for_each_draw("slice ranks", self._slices * RANK_BYTES)
 
     @property
     def _counts(self) -> Pointer:
@@ -75,6 +103,14 @@ class Sampler:
 
     def _for_each_slot(self, name: str, size: int) -> Pointer:
         return self._workspace.scratch(name, self._workspace.limits.slots * size)
+
+    def _for_each_draw(self, name: str, size: int) -> Pointer:
+        return self._workspace.scratch(name, most_draws(self._workspace.limits) * size)
+
+
+def read_accepted(results: list[int], width: int) -> list[list[int]]:
+    spans = (results[first : first + width] for first in range(0, len(results), width))
+    return [[token for token in span if token != REJECTED] for span in spans]
 
 
 def read_odds(data: Bytes) -> list[Odds | None]:

@@ -7,7 +7,8 @@ from itertools import pairwise
 import numpy as np
 
 from ninfer_cli.gpu.device import NULL, Bytes, Kernel, Pointer
-from ninfer_cli.ops.cuda.inputs import INT, ROW_SCORE
+from ninfer_cli.ops.cuda.inputs import INT
+from ninfer_cli.ops.cuda.mailbox import ROW_SCORE
 from ninfer_cli.ops.cuda.matrices import Matrix
 from ninfer_cli.ops.cuda.projection import Hidden, Projections
 from ninfer_cli.ops.cuda.projection_routes import BANDS, LIBRARY_FROM

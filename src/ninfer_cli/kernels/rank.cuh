@@ -1,14 +1,6 @@
-// How the two sampling kernels order tokens. Needs the parameter PUBLIC_TOKENS.
-//
-// A token's *rank* is an integer that grows with its score and, for equal scores, falls with its id, so no two are
-// equal. The vocabulary is cut into slices, and a slice's best rank says whether it can matter at all.
+// A token's *rank* is an integer that grows with its score and, for equal scores, falls with its id. No two are equal.
 #pragma once
 
-#include "pass.cuh"
-
-constexpr int SLICE = WARP * VECTOR;
-constexpr int SLICES = ceil_div(PUBLIC_TOKENS, SLICE);
-constexpr u64 NOT_FINITE_RANK = ~0ull;
 constexpr u32 FLOAT_SIGN = 0x80000000u;
 
 __device__ inline u64 rank_of(float score, int id) {

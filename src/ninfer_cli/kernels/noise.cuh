@@ -1,0 +1,27 @@
+// The random numbers of `Sampling` in ops/batch.py. Each depends only on a seed, a position and an id.
+#pragma once
+
+constexpr u64 DRAFT_IDS = 1ull << 32;  // added to an id when a drafter draws
+constexpr u64 ACCEPTANCE_ID = 1ull << 33;
+
+__device__ inline u64 mix(u64 x) {  // SplitMix64
+  x += 0x9e3779b97f4a7c15ull;
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ull;
+  x = (x ^ x >> 27) * 0x94d049bb133111ebull;
+  return x ^ x >> 31;
+}
+
+struct Noise {
+  u64 stream;
+
+  __device__ Noise(u64 seed, int position) : stream(mix(mix(seed) ^ position)) {}
+
+  __device__ float uniform(u64 id) const {
+    constexpr int BITS = 23;
+    return (u32(mix(stream ^ id) >> (64 - BITS)) + 0.5f) / (1 << BITS);
+  }
+
+  __device__ float gumbel(u64 id) const {
+    return -logf(-logf(uniform(id)));
+  }
+};

@@ -1,0 +1,76 @@
+"""`Ops` on a `Device`. A batch is never looked at: kernels read the pass's inputs on the device."""
+
+from collections.abc import Hashable, Sequence
+
+from ninfer_cli.artifact.parameter import Parameter
+from ninfer_cli.gpu.device import Device
+from ninfer_cli.ops.batch import Batch, Limits
+from ninfer_cli.ops.cuda import matrices
+from ninfer_cli.ops.cuda.attention import AttentionLayer
+from ninfer_cli.ops.cuda.delta import DeltaLayer
+from ninfer_cli.ops.cuda.inputs import Inputs
+from ninfer_cli.ops.cuda.matrices import Matrix
+from ninfer_cli.ops.cuda.projection import Hidden, Norm, Projections
+from ninfer_cli.ops.cuda.routes import Routes, Table
+from ninfer_cli.ops.cuda.sampling import Sampler
+from ninfer_cli.ops.cuda.workspace import Rows, Workspace
+from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats
+
+
+class CudaOps:
+    _sampler: Sampler
+    _inputs: Inputs
+    """Of the pass that is being launched."""
+
+    def __init__(self, device: Device, limits: Limits, routes: Table | None) -> None:
+        self.device = device
+        self.routes = Routes(device.card, routes)
+        self.workspace = Workspace(device, limits)
+        self._projections = Projections(self.workspace, self.routes)
+        self._matrices: dict[Hashable, Matrix] = {}
+        self._delta_layers: list[DeltaLayer] = []
+
+    def matrix(self, *parameters: Parameter) -> Matrix:
+        return self._keep(parameters, matrices.stack(parameters))
+
+    def gated_matrix(self, gate: Parameter, up: Parameter) -> Matrix:
+        return self._keep((gate, up), matrices.pair(gate, up))
+
+    def norm(self, factor: Floats, eps: float) -> Norm:
+        return Norm(self.workspace.constant(factor), float(eps))
+
+    def attention_layer(self, attention: Attention) -> AttentionLayer:
+        return AttentionLayer(self.workspace, self.routes, attention)
+
+    def delta_layer(self, delta: DeltaNet) -> DeltaLayer:
+        self._delta_layers.append(DeltaLayer(self.workspace, self.routes, delta, len(self._delta_layers)))
+        return self._delta_layers[-1]
+
+    def embed(self, batch: Batch, table: Matrix, norm: Norm) -> Hidden:
+        return self._projections.embed(self._inputs, self._sampler.upcoming, table, norm)
+
+    def project(self, hidden: Hidden, matrix: Matrix) -> list[Rows]:
+        return self._projections.project(hidden, matrix)
+
+    def swiglu(self, hidden: Hidden, matrix: Matrix) -> Rows:
+        return self._projections.swiglu(hidden, matrix)
+
+    def add_projection(self, hidden: Hidden, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
+        return self._projections.add_projection(hidden, rows, matrix, norm)
+
+    def attend(
+        self, batch: Batch, layer: AttentionLayer, query: Rows, key: Rows, value: Rows, gate: Rows | None
+    ) -> Rows:
+        return layer.attend(self._inputs, query, key, value, gate)
+
+    def delta(
+        self, batch: Batch, layer: DeltaLayer, query: Rows, key: Rows, value: Rows, z: Rows, a: Rows, b: Rows
+    ) -> Rows:
+        return layer.advance(self._inputs, query, z, a, b)
+
+    def _keep(self, parameters: Sequence[Parameter], matrix: Matrix) -> Matrix:
+        key = (matrix.shape, *((parameter.shape, parameter.parts) for parameter in parameters))
+        if key not in self._matrices:
+            matrix.buffer = self.workspace.weights(matrix.shape.size)
+            self._matrices[key] = matrix
+        return self._matrices[key]

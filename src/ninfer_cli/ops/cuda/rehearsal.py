@@ -1,0 +1,30 @@
+"""The passes to rehearse, so that every kernel is known and every scratch buffer large enough."""
+
+from collections.abc import Iterator
+
+from ninfer_cli.ops.batch import Limits
+from ninfer_cli.ops.cuda.attention import DECODE_TOKENS
+from ninfer_cli.ops.cuda.inputs import PassShape
+from ninfer_cli.ops.cuda.projection_routes import BANDS
+
+
+def extreme_shapes(limits: Limits) -> Iterator[PassShape]:
+    """The largest pass of each route: as a prefill, as a decode step, as several short prompts and as a round."""
+    for tokens in dict.fromkeys(min(width, limits.pass_tokens) for width in BANDS):
+        yield PassShape(1, tokens, tokens, 1)
+    for spans in dict.fromkeys(min(width, limits.slots) for width in BANDS):
+        if spans > 1:
+            yield PassShape(spans, spans, 1, spans, uneven=True)
+            yield PassShape(spans, spans, min(DECODE_TOKENS, limits.pass_tokens), spans)
+    rounds = [(spans, width) for spans in range(1, limits.slots + 1) for width in range(2, limits.drafts + 2)]
+    for tokens in dict.fromkeys(min(width, limits.verified_tokens) for width in BANDS):
+        if fitting := [(spans * width, width, spans) for spans, width in rounds if spans * width <= tokens]:
+            tokens, width, spans = max(fitting)
+            yield PassShape(spans, tokens, width, tokens, verifies=True)
+
+
+def most_drafts(limits: Limits, shape: PassShape) -> int:
+    """That may be proposed after a pass. After a round, as many as it had: its shape is then the drafter's too."""
+    if shape.verifies:
+        return shape.longest - 1
+    return max(min(limits.drafts, limits.verified_tokens // shape.drawers - 1), 0)
