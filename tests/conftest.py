@@ -1,4 +1,8 @@
+import os
+
 import pytest
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Tiny matrices lose by threads, and tests run side by side.
 
 pytest.register_assert_rewrite("tests.support")
 
