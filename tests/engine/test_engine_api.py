@@ -56,6 +56,23 @@ def test_greedy_tokens_follow_the_logits(engine):
     REFERENCE.assert_greedy(generation.token_ids, logits[-8:, : VOCABULARY - 5])
 
 
+def test_copies_change_no_token(engine, path):
+    options = {"greedy": True, "presence_penalty": 0, "max_new": 120}
+    with Engine(path, backend="cpu", max_context=256, spec="auto", draft_tokens=7) as copying:
+        fast, plain = (each.generate("Hi", **options) for each in (copying, engine))
+        assert (fast.read(), fast.token_ids) == (plain.read(), plain.token_ids)
+    assert len(fast._acceptance.by_position) == 7
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [({"spec": "eagle"}, "choose one of"), ({"spec": "mtp"}, "holds no drafter"), ({"draft_tokens": 3}, "needs")],
+)
+def test_a_drafter_that_cannot_be_had_is_refused(path, options, complaint):
+    with pytest.raises(NinferError, match=complaint):
+        Engine(path, backend="cpu", **options)
+
+
 def test_upstream_logits():
     path, expected = upstream("tiny-dense")
     with Engine(str(path), "cpu", prefill_chunk=64) as engine:

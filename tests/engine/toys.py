@@ -54,3 +54,17 @@ def toy_runtime(image_pages=IMAGE_PAGES, kind=Toy, clock=float, **options):
     options = RuntimeOptions(**{"max_context": 256, "kv_headroom_mib": 0, **options})
     artifact = drafting_artifact() if options.speculation else ARTIFACT
     return closing(Runtime(artifact, options, VOCABULARY, make_backend=make, clock=clock))
+
+
+class Oracle:
+    """In place of a `CopyFinder`: copies from `truth`, each spoiled after the next of `lengths`, and then none."""
+
+    def __init__(self, truth, width, lengths):
+        self._truth, self._width, self._lengths = truth, width, list(lengths)
+        self._copies = {}
+
+    def propose(self, tokens):
+        if len(tokens) not in self._copies and self._lengths:
+            right, copy = self._lengths.pop(0), (self._truth[len(tokens) :] + [1] * self._width)[: self._width]
+            self._copies[len(tokens)] = [token ^ (at == right) for at, token in enumerate(copy)]
+        return self._copies.get(len(tokens), [])

@@ -16,6 +16,7 @@ CANDIDATES = 8
 """The most places of a prompt that one lookup compares, the latest first."""
 GOOD_COPY_TOKENS = 3
 """A copy that goes wrong sooner was not worth its round."""
+FIRST_REST_TOKENS = 16
 LONGEST_REST_TOKENS = 256
 
 _PLACE_BITS = 26
@@ -59,8 +60,10 @@ class CopyFinder:
         self._copy: list[int] = []
         self._distance = 0
         """From the latest copy back to its source. The source is kept while none matches better."""
+        self._right = 0
+        """Tokens foretold since the last that was not."""
         self._rest = 0
-        """Doubles with each copy that fails."""
+        """Tokens without a lookup if this copy fails. It doubles with each that does."""
         self._rests_until = 0
 
     def propose(self, tokens: list[int]) -> list[int]:
@@ -78,12 +81,16 @@ class CopyFinder:
         return self._copy
 
     def _judge(self, followed: list[int]) -> None:
-        pairs = list(zip(self._copy[:GOOD_COPY_TOKENS], followed, strict=False))
-        if any(guess != token for guess, token in pairs):
-            self._rests_until = self._known + len(followed) + self._rest
-            self._rest = min(max(2 * self._rest, self._most), LONGEST_REST_TOKENS)
-        elif len(pairs) == min(GOOD_COPY_TOKENS, self._most):
-            self._rest = 0
+        for guess, token in zip(self._copy, followed, strict=False):
+            if guess != token:
+                if self._right < GOOD_COPY_TOKENS:
+                    self._rests_until = self._known + len(followed) + self._rest
+                    self._rest = min(max(2 * self._rest, FIRST_REST_TOKENS), LONGEST_REST_TOKENS)
+                self._right = 0
+                return
+            self._right += 1
+            if self._right == GOOD_COPY_TOKENS:
+                self._rest = 0
 
     def _index_all(self, new: list[int]) -> None:
         self._tokens += new

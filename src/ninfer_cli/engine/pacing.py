@@ -15,10 +15,10 @@ STINT_PASSES = 8
 """A choice stands for this long."""
 WORTHWHILE_GAIN = 1.05
 PROBE_SHARE = 0.004
-"""What may be lost in trying one of the other counts now and then."""
+"""What may be lost on each probe: a stint of plain passes, or of a count next to the chosen one."""
 LEAST_PROBE_LOSS = 0.1
-FIRST_PLAIN_PROBE_PASSES = 64
-"""Every other cost can be guessed from a neighbour's, but not that of having no round at all."""
+FIRST_PROBE_PASSES = 64
+"""A count that has never run is tried sooner, as its cost is only a guess."""
 
 FIRST_RUNS = 3
 """A shape is slow while it runs eagerly and is captured."""
@@ -137,11 +137,11 @@ class Pacer:
             table.chosen = best
         if table.in_use != table.chosen:
             return table.chosen
-        if table.passes >= FIRST_PLAIN_PROBE_PASSES and not table.runs[0]:
-            return 0
-        for count, rate in rates.items():
-            loss = max(1 - rate / rates[table.chosen], LEAST_PROBE_LOSS)
-            if PROBE_SHARE * (table.passes - table.last_used[count]) >= STINT_PASSES * loss:
+        at = counts.index(table.chosen)
+        for count in (0, *counts[max(at - 1, 0) : at + 2]):
+            loss = max(1 - rates[count] / rates[table.chosen], LEAST_PROBE_LOSS)
+            wait = STINT_PASSES * loss / PROBE_SHARE if table.runs[count] else FIRST_PROBE_PASSES
+            if table.passes - table.last_used[count] >= wait:
                 return count
         return table.chosen
 
