@@ -1,19 +1,23 @@
-"""Graphs and programmatic dependent launch change when kernels run, never what they compute."""
+"""Graphs, programmatic dependent launch and drafts change when kernels run, never what they compute."""
 
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from ninfer_cli.artifact.synthetic import synthetic_artifact
+from ninfer_cli.engine.speculation import Speculation
 from ninfer_cli.gpu.cuda_device import CudaDevice
 from ninfer_cli.gpu.tiers import TIERS
 from ninfer_cli.ops.batch import Sampling, Span
+from tests.engine.toys import Oracle
 from tests.support.backends import finish, gpu
 
 pytestmark = pytest.mark.gpu
 
 PROMPT_TOKENS = 300
+LONG_PROMPT_TOKENS = 4400
 STEPS = 1000
 SAMPLING = Sampling(temperature=1.0, top_k=20, top_p=0.95, presence_penalty=0.5, seed=7)
 
@@ -27,7 +31,7 @@ def decode(artifact, graphs, pdl):
             sequence = runtime.add(prompt, SAMPLING, STEPS)
             [tokens] = finish(runtime, sequence)
             assert len(tokens) == STEPS
-            logits = runtime.backend.logits([Span(tokens[-1:], sequence.cached, sequence.slot, sequence.pages)])
+            logits = runtime.backend.logits([Span(tokens[-1:], sequence.cached, sequence.slot, sequence.table)])
     assert np.isfinite(logits).all()
     return np.array(tokens), logits.view(np.uint32)
 
@@ -54,3 +58,29 @@ def test_the_bits_are_those_of_plain_launches(artifact, plain, graphs, pdl):
     )
     np.testing.assert_array_equal(tokens, plain_tokens)
     np.testing.assert_array_equal(bits, plain_bits)
+
+
+@pytest.mark.parametrize("kv_dtype", ["bf16", "int8"])
+def test_drafts_of_every_width_give_the_bits_of_plain_decoding(kv_dtype):
+    """At the real widths, behind a prompt long enough for every block of the attention to have several tiles."""
+    artifact, sampling = (
+        synthetic_artifact("qwen38-27b", layers=4, drafters=("mtp",)),
+        replace(SAMPLING, top_logprobs=3),
+    )
+    prompt = np.random.default_rng(0).integers(artifact.config()["vocab_size"], size=LONG_PROMPT_TOKENS).tolist()
+
+    def run(runtime, copies=None):
+        sequence = runtime.add(prompt, sampling, 150)
+        sequence.copies = copies
+        finish(runtime, sequence)
+        runtime.release(sequence)
+        return sequence
+
+    options = {"max_context": LONG_PROMPT_TOKENS + 200, "kv_dtype": kv_dtype}
+    with gpu().runtime(artifact, **options) as runtime:
+        plain = run(runtime)
+    with gpu().runtime(artifact, speculation=Speculation("mtp", 2), **options) as runtime:
+        for width in (3, 7, 15):
+            sequence = run(runtime, Oracle(plain.tokens, width, [width, *range(width)] * 9))
+            assert sequence.acceptance.by_position[width - 1] > 0
+            assert (sequence.tokens, sequence.odds) == (plain.tokens, plain.odds)

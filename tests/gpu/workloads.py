@@ -9,6 +9,7 @@ import numpy as np
 
 from ninfer_cli.artifact.synthetic import config_27b, random_artifact
 from ninfer_cli.engine.scoring import Passage, score_passages
+from ninfer_cli.engine.speculation import Speculation
 from ninfer_cli.gpu.cuda_device import CudaDevice
 from ninfer_cli.ops.batch import KV_DTYPES, LAST_SAMPLED, Sampling, Span
 from ninfer_cli.ops.cuda.backend import CudaBackend
@@ -17,7 +18,7 @@ from tests.emulator.products import multiply
 from tests.emulator.transfers import get
 from tests.golden.models import CONFIGS
 from tests.kernels.devices import WatchedDevice
-from tests.support.backends import GPU, Driver
+from tests.support.backends import GPU, Driver, finish
 
 CONTEXT = 512
 PASSES = (200, 50, 20, 11, 3)
@@ -53,10 +54,11 @@ class Workload:
     multiprocessors: int | None = None
     """With few of them, even a tiny model takes each block round its ring."""
     watcher: type = WatchedDevice
+    drafters: tuple[str, ...] = ("mtp", "dflash2")
 
     def run(self, open_device):
         """The devices that it used."""
-        artifact, public = random_artifact(self.config), self.config["vocab_size"] - 3
+        artifact, public = random_artifact(self.config, drafters=self.drafters), self.config["vocab_size"] - 3
         ids = np.random.default_rng(0).integers(public, size=sum(PASSES)).tolist()
         kind = replace(GPU, make=lambda limits: CudaBackend(self._posed(open_device()), limits))
         options = {"max_context": CONTEXT, "prefill_chunk": PASSES[0], "slots": len(SAMPLINGS)}
@@ -69,6 +71,16 @@ class Workload:
             for baseline in (None, *runtimes[1:]):
                 [scores] = score_passages(runtimes[0], [Passage(ids[:SCORED_TOKENS])], baseline)
                 assert np.isfinite(scores.log_probabilities).all()
+            for drafter in self.drafters:
+                serving = {
+                    "prefix_cache": True,
+                    "host_cache_mib": 64,
+                    "speculation": Speculation(drafter, 3),
+                    **options,
+                }
+                runtimes.append(stack.enter_context(kind.runtime(artifact, public, kv_capacity=CONTEXT, **serving)))
+                speculate(runtimes[-1], ids)
+                print(f"speculated with {drafter}", flush=True)
         return [runtime.backend.device for runtime in runtimes]
 
     def _posed(self, device):
@@ -93,6 +105,14 @@ def generate(runtime, ids):
     batches.append([drawing(0, ends[-1] + 1, ends[-1] + 2), drawing(1, 2, 3)])
     for batch in batches:
         assert min(backend.submit(batch)()) >= 0, "a logit is not finite"
+
+
+def speculate(runtime, ids):
+    """Two sequences in rounds, the second from an image of the first that has been to the host."""
+    first = runtime.add(ids[:72], replace(SAMPLINGS[0], top_logprobs=2, biases=((1, 1.0),)), 3, places=[70])
+    second = runtime.add(ids[:70] + ids[:2], SAMPLINGS[1], 3)
+    assert min(map(min, finish(runtime, first, second))) >= 0
+    assert (second.reused, first.acceptance.rounds > 0) == (70, True)
 
 
 _TINY = {**CONFIGS["qwen35"], "vocab_size": 512, "intermediate_size": 6144}

@@ -6,6 +6,7 @@ from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.artifact.synthetic import random_artifact, synthetic_artifact
 from ninfer_cli.base.progress import silent
 from ninfer_cli.model import build_model
+from ninfer_cli.model.drafters import build_drafter
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from tests.golden.models import CONFIGS
 
@@ -32,19 +33,21 @@ class _Blank:
             np.frombuffer(out, np.uint8).fill(0)
 
 
-def qwen_27b(name="qwen38-27b"):
+def qwen_27b(name="qwen38-27b", drafters=()):
     """Four layers have every shape that the whole model has."""
-    return synthetic_artifact(name, layers=4)
+    return synthetic_artifact(name, layers=4, drafters=drafters)
 
 
 def smollm2(recipe="bf16"):
     return random_artifact(SMOLLM2, recipe)
 
 
-def start_dry(device, artifact, limits, pages=1):
+def start_dry(device, artifact, limits, pages=1, drafter=None):
     """The backend and its plan."""
     backend = CudaBackend(device, limits, graphs=False)
-    plan = backend.plan(build_model(Artifact(artifact.path, artifact.directory, _Blank()), backend))
+    blank = Artifact(artifact.path, artifact.directory, _Blank())
+    model = build_model(blank, backend)
+    plan = backend.plan(model, drafter and build_drafter(blank, backend, model, drafter, proposal_head=False))
     assert device.allocated == 0, "planning allocates nothing"
     backend.start(pages, silent)
     return backend, plan

@@ -9,7 +9,7 @@ from ninfer_cli.base.errors import NoGpuError
 from ninfer_cli.gpu.compiler import check_target, compile_kernel
 from ninfer_cli.gpu.device import KERNEL_FOLDER
 from ninfer_cli.gpu.tiers import TIERS
-from ninfer_cli.ops.batch import Limits
+from ninfer_cli.ops.batch import MAX_DRAFTS, Limits
 from ninfer_cli.ops.cuda.ceilings import measure_ceilings
 from ninfer_cli.ops.cuda.matrices import DECODERS
 from tests.kernels.devices import DryDevice, card
@@ -33,6 +33,15 @@ def kernels_of(capability, model, *arguments):
 
 
 @cache
+def drafting_kernels(capability):
+    device = DryDevice(CARDS[capability])
+    for drafter in ("mtp", "dflash2"):
+        device.allocated = 0
+        start_dry(device, qwen_27b(drafters=(drafter,)), Limits(2048, 1, 248_077, drafts=MAX_DRAFTS), drafter=drafter)
+    return list(device.loaded)
+
+
+@cache
 def benchmark_kernels():
     device = DryDevice(CARDS[90])
     measure_ceilings(device)
@@ -40,7 +49,8 @@ def benchmark_kernels():
 
 
 def usual_kernels(capability):
-    return [*kernels_of(capability, qwen_27b), *kernels_of(capability, smollm2), *benchmark_kernels()]
+    plain = [*kernels_of(capability, qwen_27b), *kernels_of(capability, smollm2)]
+    return plain + drafting_kernels(capability) + benchmark_kernels()
 
 
 def all_kernels(capability):
