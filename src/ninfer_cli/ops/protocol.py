@@ -6,7 +6,7 @@ and passes run. Each operation is the size of one fused kernel.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -69,6 +69,30 @@ class DeltaNet:
     eps: float
 
 
+class Expert(NamedTuple):
+    """`down (silu(gate h) * (up h))`."""
+
+    gate: Parameter
+    up: Parameter
+    down: Parameter
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Each token goes through its `top` best experts, weighted by a softmax of their scores, and the shared one.
+
+    Of equal scores the lower id is the better. A score that is NaN gives a result that is NaN.
+    """
+
+    router: Parameter
+    """[experts, hidden]."""
+    experts: Sequence[Expert]
+    top: int
+    shared: Expert
+    shared_score: Parameter
+    """[1, hidden]: the shared expert's weight is the sigmoid of this."""
+
+
 class Ops(Protocol):
     """What a model is written against."""
 
@@ -87,6 +111,9 @@ class Ops(Protocol):
     def delta_layer(self, delta: DeltaNet) -> Layer:
         """Declare a layer with a recurrent state for each slot."""
 
+    def mixture_layer(self, mixture: Mixture) -> Layer:
+        """Declare a mixture of experts."""
+
     def embed(self, batch: Batch, table: Matrix, norm: Norm) -> Hidden:
         """Start the residual stream. Every pass begins with this."""
 
@@ -98,6 +125,9 @@ class Ops(Protocol):
 
     def add_projection(self, hidden: Hidden, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
         """Add `matrix rows` to the stream, and normalise the sum for whatever reads it next. Uses up `hidden`."""
+
+    def add_mixture(self, hidden: Hidden, layer: Layer, norm: Norm) -> Hidden:
+        """As `add_projection`, for the mixture's output on the normalised stream."""
 
     def attend(self, batch: Batch, layer: Layer, query: Rows, key: Rows, value: Rows, gate: Rows | None) -> Rows:
         """Normalise and rotate, append to the KV cache, attend, and multiply by `sigmoid(gate)`."""
