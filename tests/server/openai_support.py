@@ -10,7 +10,6 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from tests.server.support import HELLO, events
 
 CHAT = "/v1/chat/completions"
-THOUGHT = "Hm.\n</think>\n\n"
 CALL = {"id": "call_1", "type": "function", "function": {"name": "write", "arguments": '{"path": "a"}'}}
 ROUND = [
     *HELLO,
@@ -25,12 +24,6 @@ def tool(name, **properties):
 
 
 TOOLS = [tool("write", path="string", text="string", force="boolean", line="integer"), tool("clock"), tool("rest")]
-
-
-def call(name, **arguments):
-    """As the model writes it."""
-    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
-    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
 
 def calls_of(choice):

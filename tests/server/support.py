@@ -18,7 +18,18 @@ from tests.support.scripted import ScriptedBackend
 
 PATIENCE_SECONDS = 60
 """Only a test that is failing waits this long."""
+THOUGHT = "Hm.\n</think>\n\n"
 HELLO = [{"role": "user", "content": "Hello"}]
+
+
+GENERATING = {
+    "/v1/chat/completions": lambda text: {"messages": [{"role": "user", "content": text}]},
+    "/v1/messages": lambda text: {"messages": [{"role": "user", "content": text}]},
+    "/v1/responses": lambda text: {"input": text},
+    "/v1/completions": lambda text: {"prompt": text},
+    "/completion": lambda text: {"prompt": text},
+}
+"""Each route that generates, with the body that asks it about a text."""
 
 
 class Served:

@@ -60,6 +60,7 @@ TEMPLATE = r"""
     {%- elif message.role == 'user' %}
         {{- '<|im_start|>user\n' + content + '<|im_end|>\n' }}
     {%- elif message.role == 'assistant' %}
+        {%- set content = content if 'reasoning_content' in message else content.split('</think>')[-1] %}
         {{- '<|im_start|>assistant\n' }}
         {%- if loop.index0 > question.at or (preserve_thinking is defined and preserve_thinking) %}
             {{- '<think>\n' + message.get('reasoning_content', '') | trim + '\n</think>\n\n' }}
@@ -88,7 +89,10 @@ TEMPLATE = r"""
     {{- '\n</think>\n\n' if enable_thinking is defined and enable_thinking is false else '' }}
 {%- endif %}
 """
-"""It drops the reasoning before the last question, and refuses other roles, a late system and string arguments."""
+"""It drops the reasoning before the last question, and looks for it in an answer that comes without any.
+
+It refuses other roles, a late system and string arguments.
+"""
 
 
 @cache

@@ -7,10 +7,11 @@ import anthropic
 import pydantic
 import pytest
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
-from hypothesis import HealthCheck, given, settings
 
-from tests.server.support import HELLO, events
-from tests.server.support_agents import PAGE_TOKENS, READ_SCHEMA, THOUGHT, call, mutants
+from ninfer_cli.ops.batch import PAGE_TOKENS
+from tests.server.support import HELLO, THOUGHT, events
+from tests.server.support_agents import READ_SCHEMA, mutants
+from tests.text.samples import call
 
 READ = {"name": "read", "description": "Reads a file.", "input_schema": READ_SCHEMA}
 STOP = {"name": "stop", "input_schema": {"type": "object", "properties": {}}}
@@ -316,12 +317,11 @@ EVERYTHING = {
 }
 
 
-@settings(max_examples=50, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
-@given(body=mutants(EVERYTHING))
-def test_no_mutant_of_a_request_is_a_server_error(server, body):
-    response = server.http.post("/v1/messages", content=json.dumps(body))
-    assert response.status_code in (200, 400)
-    if response.status_code == 400:
-        ErrorResponse.model_validate(response.json(), strict=True)
-    else:
-        assert "event: error" not in response.text
+def test_no_mutant_of_a_request_is_a_server_error(server):
+    for body in mutants(EVERYTHING, 80):
+        response = server.http.post("/v1/messages", content=json.dumps(body))
+        assert response.status_code in (200, 400)
+        if response.status_code == 400:
+            ErrorResponse.model_validate(response.json(), strict=True)
+        else:
+            assert "event: error" not in response.text

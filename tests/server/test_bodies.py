@@ -1,5 +1,6 @@
 """Bad bodies, against the parser and against every route that takes one."""
 
+import gzip
 import json
 from contextlib import closing
 
@@ -66,6 +67,18 @@ def test_wrong_types_are_named(server, route):
     response = server.http.post(route, json={"model": "m", "messages": 7, "prompt": True, "input": 7})
     assert response.status_code == 400
     assert message_of(response).startswith(("messages", "prompt", "input"))
+
+
+def test_a_mistake_is_told_in_json_s_terms(server):
+    for route in ("/v1/chat/completions", "/v1/messages"):
+        response = server.http.post(route, json={"messages": ["Hello"]})
+        assert message_of(response) == "messages[0]: Input should be an object"
+
+
+def test_a_compressed_body_is_called_that(server):
+    data = gzip.compress(json.dumps({"messages": HELLO}).encode())
+    response = server.http.post("/v1/messages", content=data, headers={"content-encoding": "gzip"})
+    assert (response.status_code, "compressed" in message_of(response)) == (415, True)
 
 
 def test_a_body_is_json_whatever_its_type_and_may_have_a_mark(server):

@@ -75,7 +75,7 @@ def test_an_id_outside_the_vocabulary_is_refused(server, token):
     assert refusal(server, "/detokenize", tokens=[token])["param"].startswith("tokens")
 
 
-def test_apply_template_gives_the_prompt_that_chat_runs_whatever_its_length(server):
+def test_apply_template_gives_the_prompt_that_chat_runs_even_past_the_context(server):
     chat(server, tools=TOOLS, reasoning_effort="low")
     assert server.prompts == [rendered(server, tools=TOOLS, reasoning_effort="low")]
     assert "\x01" * 5000 in rendered(server, [{"role": "user", "content": "\x01" * 5000}])

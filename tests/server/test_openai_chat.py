@@ -4,8 +4,8 @@ import openai
 import pydantic
 import pytest
 
-from tests.server.openai_support import CHAT, THOUGHT, chat, client_of, refusal, streamed
-from tests.server.support import HELLO
+from tests.server.openai_support import CHAT, chat, client_of, refusal, streamed
+from tests.server.support import HELLO, THOUGHT
 
 both_ways = pytest.mark.parametrize("stream", [False, True])
 

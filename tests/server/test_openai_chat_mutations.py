@@ -1,12 +1,12 @@
 """No body gets a 5xx, on any of the routes that share these fields."""
 
-import copy
-import random
+import json
 
 import pytest
 
 from tests.server.openai_support import CHAT, ROUND, TOOLS, post
 from tests.server.support import events
+from tests.server.support_agents import mutants
 
 COMMON = {
     "max_tokens": 2,
@@ -37,57 +37,19 @@ CONVERSATION = {
 BODIES = {
     CHAT: COMMON | CONVERSATION,
     "/apply-template": CONVERSATION,
-    "/v1/completions": COMMON | {"prompt": ["a", [1, "b"]], "logprobs": 1, "json_schema": {"type": "object"}},
+    "/v1/completions": COMMON | {"prompt": ["a", [1, "b"]], "logprobs": 1, "json_schema": {"enum": [1, 2]}},
     "/completion": COMMON | {"prompt": [1, "b"], "n_probs": 1, "response_fields": ["timings/cache_n"]},
     "/tokenize": {"content": "a", "with_pieces": True, "add_special": True, "parse_special": False},
     "/detokenize": {"tokens": [1, 2]},
 }
-ODD = [
-    None,
-    True,
-    False,
-    0,
-    -1,
-    2,
-    2**64,
-    10**350,
-    -0.5,
-    1e308,
-    "",
-    "a",
-    "\0",
-    "²",
-    "required",
-    "function",
-    "assistant",
-]
-ODD += [[], {}, [[]], [{}], [None], [1, "a"], {"type": []}, {"function": 1}, {"²": 1}, {"1": {}}, {"type": "function"}]
-
-
-def places(value):
-    for key in list(value) if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
-        yield value, key
-        yield from places(value[key])
-
-
-def mutated(body, luck):
-    body = copy.deepcopy(body)
-    for _ in range(luck.choice([1, 1, 2])):
-        holder, key = luck.choice(list(places(body)) or [(body, "content")])
-        if luck.random() < 0.15 and holder:
-            del holder[key]
-        else:
-            holder[key] = copy.deepcopy(luck.choice(ODD))
-    return body
 
 
 @pytest.mark.parametrize("path", BODIES)
 def test_a_mutated_body_is_answered_or_refused_in_one_line(server, path):
     post(server, path, **BODIES[path])
-    luck, statuses = random.Random(path), set()
-    for _ in range(5 * len(BODIES[path]) + 10):
-        body = mutated(BODIES[path], luck)
-        response = server.http.post(path, json=body)
+    statuses = set()
+    for body in mutants(BODIES[path], 5 * len(BODIES[path]) + 10):
+        response = server.http.post(path, content=json.dumps(body))
         statuses.add(response.status_code)
         assert response.status_code in (200, 400), (body, response.text)
         if response.status_code == 400:

@@ -2,8 +2,9 @@ import json
 
 import pytest
 
-from tests.server.openai_support import CHAT, THOUGHT, TOOLS, call, calls_of, chat, client_of, rendered, streamed
-from tests.server.support import HELLO
+from tests.server.openai_support import CHAT, TOOLS, calls_of, chat, client_of, rendered, streamed
+from tests.server.support import HELLO, THOUGHT
+from tests.text.samples import call
 
 both_ways = pytest.mark.parametrize("stream", [False, True])
 

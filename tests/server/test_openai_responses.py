@@ -6,11 +6,12 @@ from contextlib import closing
 import openai
 import pydantic
 import pytest
-from hypothesis import HealthCheck, given, settings
 from openai.types import responses as types
 
-from tests.server.support import HELLO, events
-from tests.server.support_agents import PAGE_TOKENS, READ_SCHEMA, THOUGHT, call, mutants
+from ninfer_cli.ops.batch import PAGE_TOKENS
+from tests.server.support import HELLO, THOUGHT, events
+from tests.server.support_agents import READ_SCHEMA, mutants
+from tests.text.samples import call
 
 READ = {"type": "function", "name": "read", "description": "Reads a file.", "parameters": READ_SCHEMA, "strict": False}
 STOP = {"type": "function", "name": "stop", "parameters": {"type": "object", "properties": {}}, "strict": False}
@@ -312,12 +313,11 @@ EVERYTHING = {
 }
 
 
-@settings(max_examples=50, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
-@given(body=mutants(EVERYTHING))
-def test_no_mutant_of_a_request_is_a_server_error(server, body):
-    response = server.http.post("/v1/responses", content=json.dumps(body))
-    assert response.status_code in (200, 400, 404)
-    if response.status_code == 200:
-        assert "event: error" not in response.text
-    else:
-        openai.types.ErrorObject.model_validate(response.json()["error"], strict=True)
+def test_no_mutant_of_a_request_is_a_server_error(server):
+    for body in mutants(EVERYTHING, 80):
+        response = server.http.post("/v1/responses", content=json.dumps(body))
+        assert response.status_code in (200, 400, 404)
+        if response.status_code == 200:
+            assert "event: error" not in response.text
+        else:
+            openai.types.ErrorObject.model_validate(response.json()["error"], strict=True)

@@ -15,26 +15,31 @@ OPENING = len("<|im_start|>assistant\n<think>\n") // 3
 
 
 @pytest.fixture(scope="module")
-def ask():
+def server():
+    with closing(Served(slots=2, make_backend=ReferenceBackend)) as served:
+        yield served
+
+
+@pytest.fixture
+def ask(server):
     """Gives the tokens in the prompt, and those that were cached."""
-    with closing(Served(slots=2, make_backend=ReferenceBackend)) as server:
-        answered = {"thinking_budget": 2, "max_tokens": len(server.tokenizer.encode(BUDGET_SPENT)) + 5}
+    answered = {"thinking_budget": 2, "max_tokens": len(server.tokenizer.encode(BUDGET_SPENT)) + 5}
 
-        def post(body):
-            return server.http.post("/v1/chat/completions", json=body).raise_for_status().json()
+    def post(body):
+        return server.http.post("/v1/chat/completions", json=body).raise_for_status().json()
 
-        def ask(messages, check=False, **fields):
-            body = {"messages": messages, "temperature": 0, "ignore_eos": True, "max_tokens": 2, **fields}
-            body |= {**answered, "logprobs": True, "top_logprobs": 3, "temperature": 1, "top_k": 1} if check else {}
-            warm = post(body)
-            if check:
-                cold = post(body | {"cache_prompt": False})
-                assert cold["timings"]["cache_n"] == 0
-                assert warm["choices"][0]["message"] == cold["choices"][0]["message"]
-                assert odds(warm) == pytest.approx(odds(cold), abs=1e-3) != []
-            return warm["usage"]["prompt_tokens"], warm["usage"]["prompt_tokens_details"]["cached_tokens"]
+    def ask(messages, check=False, **fields):
+        body = {"messages": messages, "temperature": 0, "ignore_eos": True, "max_tokens": 2, **fields}
+        body |= {**answered, "logprobs": True, "top_logprobs": 3, "temperature": 1, "top_k": 1} if check else {}
+        warm = post(body)
+        if check:
+            cold = post(body | {"cache_prompt": False})
+            assert cold["timings"]["cache_n"] == 0
+            assert warm["choices"][0]["message"] == cold["choices"][0]["message"]
+            assert odds(warm) == pytest.approx(odds(cold), abs=1e-3) != []
+        return warm["usage"]["prompt_tokens"], warm["usage"]["prompt_tokens_details"]["cached_tokens"]
 
-        yield ask
+    return ask
 
 
 def odds(reply):
@@ -83,6 +88,18 @@ def test_a_late_system_message_moves_no_earlier_token(ask):
     history, length = chat(ask, "trains", 5)
     _, cached = ask([*history, said("system", "Be brief."), said("user", "And then?")], check=True)
     assert cached >= length - OPENING
+
+
+def test_a_changed_billing_header_hits_in_full(server):
+    def post(header):
+        system = [{"type": "text", "text": text} for text in (f"x-anthropic-billing-header: cch={header};", "8" * 200)]
+        body = {"system": system, "messages": [said("user", "Hello")], "temperature": 0, "max_tokens": 4}
+        return server.http.post("/v1/messages", json=body).raise_for_status().json()
+
+    cold, warm = post("1a2b3"), post("4c5d6")
+    opener = server.tokenizer.encode("<|im_start|>assistant\n<think>\n\n</think>\n\n")
+    assert warm["usage"]["input_tokens"] <= len(opener) < 200 <= cold["usage"]["input_tokens"]
+    assert warm["content"] == cold["content"]
 
 
 def test_a_new_conversation_shares_the_system_prompt(ask):

@@ -8,7 +8,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from ninfer_cli.server.defaults import settings_for
-from tests.server.support import HELLO, eventually
+from ninfer_cli.text.sandbox import Program
+from ninfer_cli.text.template import ChatTemplate
+from tests.server.support import GENERATING, HELLO, eventually
 from tests.server.support_model import NATIVE_CONTEXT
 
 CHAT = "/v1/chat/completions"
@@ -21,6 +23,17 @@ def test_models_and_props_give_the_context_being_served(server):
     assert (model["meta"]["n_ctx"], model["meta"]["n_ctx_train"]) == (4096, NATIVE_CONTEXT)
     props = server.http.get("/props").json()
     assert (props["default_generation_settings"]["n_ctx"], props["total_slots"]) == (4096, 4)
+
+
+def test_the_index_lists_every_protocol_s_routes(server):
+    assert {f"POST {path}" for path in GENERATING} <= set(server.http.get("/v1").json()["routes"])
+
+
+@pytest.mark.parametrize(("source", "temperature"), [("<think>", 1.0), ("Answer:", 0.7), ("{{ 1 / 0 }}", 0.7)])
+def test_props_give_the_preset_that_a_chat_would_get(server, monkeypatch, source, temperature):
+    template = ChatTemplate(Program(source, "t"), server.tokenizer)
+    monkeypatch.setattr(server.server.readiness.gateway._frontend, "_template", template)
+    assert server.http.get("/props").json()["default_generation_settings"]["params"]["temperature"] == temperature
 
 
 def test_overflow_is_worded_as_agents_expect_and_comes_before_any_stream(server):

@@ -49,7 +49,7 @@ def token(spelling):
     return token_id
 
 
-def call(name, **written):
+def call(name, /, **written):
     """A tool call as Qwen writes one."""
     parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in written.items())
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"

@@ -1,6 +1,7 @@
 """Agents' histories on a template with Qwen's rules: what renders, where prompts branch, and what is tokenised."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
@@ -76,6 +77,30 @@ def test_a_final_assistant_message_is_continued_only_on_request():
     assert turns_before_places(continued) == [1]
     assert render(history).text.endswith(f"It is<|im_end|>\n{OPENER}")
     assert render([USER, CALL], continue_final=True) == render([USER, CALL])
+
+
+@pytest.mark.parametrize(
+    ("content", "reasoning", "answer"),
+    [
+        ("Write `</think>` to end it.", "", "Write `</think>` to end it."),
+        ("Like so:\n<think>\na\n</think>\nb", "", "Like so:\n<think>\na\n</think>\nb"),
+        ("<think>\nHm\n</think>\n\nUse </think>.", "Hm", "Use </think>."),
+        (" <think>Hm</think>A", "Hm", "A"),
+        ("Hm\n</think>\n\nA", "Hm", "A"),
+    ],
+)
+def test_reasoning_in_an_answer_is_told_from_a_mention_of_its_tag(content, reasoning, answer):
+    history = [USER, {"role": "assistant", "content": content}]
+    assert f"{OPENER}{reasoning}\n</think>\n\n{answer}<|im_end|>" in render(history).text
+    assert f"<|im_start|>assistant\n{answer}<|im_end|>" in render([*history, USER]).text
+    assert render(history, source="{{ messages[1].content }}").text == content
+
+
+@pytest.mark.parametrize(("ids", "order"), [("cab", "abc"), ("xba", "abx"), ("yx", "yx")])
+def test_results_are_put_in_the_order_of_their_calls(ids, order):
+    calls = {"role": "assistant", "tool_calls": [{"id": id, "name": "f"} for id in "abc"]}
+    results = [{"role": "tool", "tool_call_id": id, "content": id} for id in ids]
+    assert re.findall(r"<tool_response>\n(.)", render([USER, calls, *results]).text) == list(order)
 
 
 def test_more_variables_reach_the_template_but_replace_none_of_ours():

@@ -2,7 +2,7 @@
 
 from ninfer_cli.server import anthropic_blocks as blocks
 from ninfer_cli.server.anthropic_request import MessagesBody
-from ninfer_cli.server.errors import ApiError
+from ninfer_cli.server.openai_fields import invalid
 from ninfer_cli.server.transcript import PARAGRAPH, Function, Transcript, definitions, left_out, unreadable, unseal
 from ninfer_cli.text.messages import Conversation
 
@@ -19,7 +19,7 @@ _HOSTED_SEARCH = "tool_search_tool_"
 def conversation_of(body: MessagesBody) -> Conversation:
     body.check_supported()
     if not body.messages:
-        raise ApiError(400, "invalid_request", "messages must not be empty", "messages")
+        raise invalid("messages", "must not be empty")
     if not body.tools:  # An agent would resend what is refused, so its model is told of the gap instead.
         for block in body.messages[-1].content:
             if block.type == "image" or (isinstance(block, blocks.Document) and not _is_text(block.source)):
@@ -42,11 +42,11 @@ class _Reader:
         for index, tool in enumerate(tools):
             where = f"tools[{index}]"
             if tool.type.startswith(_TRAINED_TOOLS):
-                message = f"{where} has the type {tool.type[:40]}, which this model does not know; give an input_schema"
-                raise ApiError(400, "invalid_request", message, where)
+                problem = f"has the type {tool.type[:40]}, which this model does not know; give an input_schema"
+                raise invalid(where, problem)
             if tool.type == "custom":
                 if not tool.name or tool.name in self.listed or tool.name in self.unlisted:
-                    raise ApiError(400, "invalid_request", f"{where} needs a name that no other tool has", where)
+                    raise invalid(where, "needs a name that no other tool has")
                 (self.unlisted if tool.defer_loading and loadable else self.listed)[tool.name] = tool.function()
 
     def instructions(self, content: list[blocks.Block]) -> None:

@@ -1,16 +1,18 @@
 """Anthropic's Messages API."""
 
+from typing import Any
+
 from fastapi import APIRouter
 from starlette.requests import Request as Http
 from starlette.responses import JSONResponse, Response
 
-from ninfer_cli.engine.frontend import Request
 from ninfer_cli.server.anthropic_history import conversation_of
 from ninfer_cli.server.anthropic_reply import PING, MessageEvents, whole_message
 from ninfer_cli.server.anthropic_request import MessagesBody
 from ninfer_cli.server.errors import ApiError
 from ninfer_cli.server.gateway import Gateway, request_id
 from ninfer_cli.server.sse import EventStream, frame
+from ninfer_cli.text.messages import Conversation
 
 router = APIRouter()
 
@@ -19,7 +21,8 @@ router = APIRouter()
 async def create_message(http: Http) -> Response:
     gateway = Gateway.of(http)
     body = await gateway.read(http, MessagesBody)
-    exchange = gateway.start(http, await _prepare(gateway, body))
+    conversation, settings = await gateway.work(_translate, body, gateway)
+    exchange = gateway.start(http, await gateway.prepare(conversation, **settings))
     model = body.model or gateway.model.id
     if not body.stream:
         (answer,) = await exchange.collect()
@@ -35,10 +38,10 @@ async def create_message(http: Http) -> Response:
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(http: Http) -> Response:
     gateway = Gateway.of(http)
-    request = await _prepare(gateway, await gateway.read(http, MessagesBody))
-    return JSONResponse({"input_tokens": len(request.prompt.token_ids)})
+    conversation, settings = await gateway.work(_translate, await gateway.read(http, MessagesBody), gateway)
+    return JSONResponse({"input_tokens": await gateway.count(conversation, **settings)})
 
 
-async def _prepare(gateway: Gateway, body: MessagesBody) -> Request:
-    conversation = await gateway.work(conversation_of, body)
-    return await gateway.prepare(conversation, **body.settings(conversation, gateway.options.defaults))
+def _translate(body: MessagesBody, gateway: Gateway) -> tuple[Conversation, dict[str, Any]]:
+    conversation = conversation_of(body)
+    return conversation, body.settings(conversation, gateway.options.defaults)

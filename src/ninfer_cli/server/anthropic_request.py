@@ -5,10 +5,11 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from ninfer_cli.engine.settings import MAX_COUNT, MAX_STOPS
 from ninfer_cli.server.anthropic_blocks import Blocks, Tool, Turn
 from ninfer_cli.server.bodies import Many
-from ninfer_cli.server.errors import ApiError
-from ninfer_cli.server.openai_fields import Fields
+from ninfer_cli.server.openai_fields import Fields, SamplingFields, Whole, invalid
+from ninfer_cli.server.openai_unsupported import unsupported
 from ninfer_cli.text.messages import Conversation
 
 _CHOICES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
@@ -22,7 +23,7 @@ class ToolChoice(Fields):
 
 class ThinkingConfig(Fields):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: int | None = None
+    budget_tokens: Whole | None = Field(None, ge=1, le=MAX_COUNT)
     display: str = ""
 
 
@@ -45,16 +46,13 @@ class ContextManagement(Fields):
     edits: Many[ContextEdit] = Field(default_factory=list)
 
 
-class MessagesBody(Fields):
+class MessagesBody(SamplingFields):
     model: str = ""
     messages: Many[Turn]
     system: Blocks = Field(default_factory=list)
-    max_tokens: int | None = Field(None, ge=0)
+    max_tokens: Whole | None = Field(None, ge=0)
     stream: bool = False
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    stop_sequences: Many[str] | None = None
+    stop_sequences: Many[str] = Field([], max_length=MAX_STOPS)
     tools: Many[Tool] = Field(default_factory=list)
     tool_choice: ToolChoice = ToolChoice()
     thinking: ThinkingConfig | None = None
@@ -70,21 +68,16 @@ class MessagesBody(Fields):
 
     def check_supported(self) -> None:
         if self.tool_choice.type == "tool" and not self.tool_choice.name:
-            raise ApiError(400, "invalid_request", "tool_choice.name is missing", "tool_choice.name")
+            raise invalid("tool_choice.name", "is missing")
         for name in ("thread", "compaction"):
             if getattr(self, name) is not None:
-                raise ApiError(400, f"{name}_not_supported", f"{name} is not supported; send the whole history", name)
+                raise unsupported(name, "send the whole history")
 
     def settings(self, conversation: Conversation, defaults: Mapping[str, Any]) -> dict[str, Any]:
         """Keywords for `Gateway.prepare`. `defaults` are the server's."""
-        last, choice = conversation.messages[-1], self.tool_choice
+        choice = self.tool_choice
         wanted = self.output_config.format or self.output_format
-        return {
-            "max_new": self.max_tokens,
-            "temperature": self.temperature,
-            "top_p": self.top_p,
-            "top_k": self.top_k,
-            "stop": self.stop_sequences,
+        return self.sampling_settings(self.max_tokens, self.stop_sequences) | {
             "json_schema": wanted and wanted.json_schema,
             "parse_tools": bool(conversation.tools or conversation.unlisted_tools),
             "tool_choice": _CHOICES[choice.type],
@@ -94,7 +87,7 @@ class MessagesBody(Fields):
             "thinking_budget": self.thinking and self.thinking.budget_tokens,
             "reasoning_effort": self.output_config.effort,
             "template_variables": {"preserve_thinking": True} if self._keeps_thinking() else {},
-            "continue_final": last["role"] == "assistant" and bool(last["content"]) and "tool_calls" not in last,
+            "continue_final": conversation.ends_in_assistant_text and bool(conversation.messages[-1]["content"]),
         }
 
     def _thinks(self, defaults: Mapping[str, Any]) -> bool | None:

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp
 from ninfer_cli.server import (
     anthropic_messages,
     llama_cpp,
+    llama_cpp_completion,
     metrics,
     openai_chat,
     openai_completions,
@@ -35,8 +36,8 @@ _MISSING = {
 
 
 def make_app(options: ServerOptions, readiness: Readiness) -> ASGIApp:
-    modules = openai_chat, openai_completions, openai_responses, anthropic_messages, llama_cpp, status, metrics
-    routers = [module.router for module in modules]
+    protocols = openai_chat, openai_completions, openai_responses, anthropic_messages, llama_cpp_completion
+    routers = [module.router for module in (*protocols, llama_cpp, status, metrics)]
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
     for feature, paths in _MISSING.items():
         for path in paths.split():

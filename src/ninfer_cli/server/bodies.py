@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from typing import Annotated, Any, NoReturn, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
@@ -14,19 +15,24 @@ from ninfer_cli.text.strict_json import MAX_DEPTH, check_value
 MAX_VALUES = 500_000
 MAX_CONTAINERS = 100_000
 MAX_KEYS = 100_000
+MAX_ITEMS = 16_384
+"""Of a list of messages, blocks, tools or the like."""
 MAX_DIGITS = 400
 """The largest double has 309."""
 _SLICE_BYTES = 1 << 16
 _MOST_EXPLAINED_ERRORS = 2_000
 _WHAT = "the request body"
+_PYTHON_TERM = re.compile(r"a valid dictionary( or instance of \w+)?")
 
 Item = TypeVar("Item")
 Body = TypeVar("Body", bound=BaseModel)
-Many = Annotated[list[Item], Field(fail_fast=True)]
+Many = Annotated[list[Item], Field(fail_fast=True, max_length=MAX_ITEMS)]
 """For every list in a model: it stops at the first bad item, where a plain one holds the GIL to describe them all."""
 
 
 async def receive_body(http: Request, limit: int) -> bytes:
+    if http.headers.get("content-encoding", "").lower() not in ("", "identity"):
+        raise ApiError(415, "encoding_not_supported", f"{_WHAT} is compressed; send it with no content-encoding")
     declared = http.headers.get("content-length", "")
     if declared.isdecimal() and int(declared) > limit:
         raise _too_large(limit)
@@ -122,7 +128,7 @@ def _explained(error: ValidationError, document: dict[str, Any]) -> ApiError:
     ]
     steps, message = max(problems, key=lambda problem: len(problem[0]))
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:60]}" for step in steps).removeprefix(".")
-    message = message.removeprefix("Value error, ")[:300]
+    message = _PYTHON_TERM.sub("an object", message.removeprefix("Value error, "))[:300]
     return ApiError(400, "invalid_request", f"{param}: {message}" if param else message, param or None)
 
 

@@ -9,6 +9,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.lengths import ContextOverflowError
 from ninfer_cli.engine.service import OverloadedError, QueueTimeoutError
 from ninfer_cli.text.errors import GrammarError
+from ninfer_cli.text.excess import FarTooLongError
 
 OVERLOADED = "server_overloaded"
 QUEUE_TIMEOUT = "request_queue_timeout"
@@ -64,6 +65,8 @@ def as_api_error(error: Exception) -> ApiError:
             return error
         case ContextOverflowError():
             return _overflow(error.tokens, error.context)
+        case FarTooLongError():
+            return _overflow(error.tokens, error.context, note=" (the count is an estimate)")
         case GrammarError():
             return ApiError(400, "response_format_not_supported", str(error))
         case OverloadedError():
@@ -84,12 +87,12 @@ def origin_of(error: BaseException) -> str:
     return " from ".join([type(error).__name__, *(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames)])
 
 
-def _overflow(tokens: int, context: int) -> ApiError:
+def _overflow(tokens: int, context: int, note: str = "") -> ApiError:
     """Agents compact their history only on the wording that they know."""
     message = (
-        f"This model's maximum context length is {context} tokens. However, your messages resulted in {tokens} tokens, "
-        "which leaves no room to answer. Please reduce the length of the messages."
+        f"This model's maximum context length is {context} tokens. However, your messages resulted in {tokens} tokens"
+        f"{note}, which leaves no room to answer. Please reduce the length of the messages."
     )
     error = ApiError(400, "context_length_exceeded", message, "messages")
-    error.anthropic_message = f"prompt is too long: {tokens} tokens > {min(context, tokens - 1)} maximum"
+    error.anthropic_message = f"prompt is too long: {tokens} tokens > {min(context, tokens - 1)} maximum{note}"
     return error

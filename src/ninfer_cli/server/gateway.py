@@ -12,15 +12,18 @@ return JSONResponse(reply_of(await exchange.collect()))
 import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, TypeVar, TypeVarTuple
 
 from starlette.requests import Request as Http
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.frontend import Frontend, Request
+from ninfer_cli.engine.lengths import ContextOverflowError
 from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.engine.service import News, QueueTimeoutError, Service, Survey
 from ninfer_cli.engine.service_job import Job
+from ninfer_cli.engine.settings import Settings
 from ninfer_cli.server.bodies import Body, parse_body, receive_body
 from ninfer_cli.server.defaults import settings_for
 from ninfer_cli.server.errors import ApiError, as_api_error
@@ -29,6 +32,7 @@ from ninfer_cli.server.model_card import ModelCard
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.visit import Visit
 from ninfer_cli.text.errors import GrammarError
+from ninfer_cli.text.excess import FarTooLongError, refuse_excess
 from ninfer_cli.text.messages import Conversation
 
 WORKERS = 4
@@ -90,17 +94,24 @@ class Gateway:
         return await self._loop.run_in_executor(self._workers, function, *arguments)
 
     async def prepare(self, conversation: Conversation, **settings: Any) -> Request:
-        """Render and tokenise, whatever the length. Keywords are fields of `Settings`; None takes the server's default.
+        """Render and tokenise, unless it is far too long. Keywords are fields of `Settings`; None takes the default.
 
         `thinking=False` drops an effort and a budget, and either of those turns thinking on if `thinking` is None.
         """
         complete = settings_for(settings, self.options.defaults, tools=bool(conversation.tools))
-        return await self.work(self._frontend.prepare, conversation, complete)
+        return await self.work(self._frontend.prepare, replace(conversation, context=self.model.context), complete)
+
+    async def count(self, conversation: Conversation, **settings: Any) -> int:
+        """The length of what `prepare` makes, or an estimate if that is far too long."""
+        try:
+            return len((await self.prepare(conversation, **settings)).prompt.token_ids)
+        except FarTooLongError as error:
+            return error.tokens
 
     async def prepare_raw(self, prompt: Sequence[str | int], **settings: Any) -> Request:
-        """Like `prepare`, for texts and token ids with no template."""
+        """Like `prepare`, for texts and token ids with no template. One that does not fit is refused at once."""
         complete = settings_for({**settings, "thinking": False}, self.options.defaults, tools=False)
-        return await self.work(self._frontend.prepare_raw, prompt, complete)
+        return await self.work(self._prepare_raw, prompt, complete)
 
     def start(self, http: Http, requests: Request | Sequence[Request], n: int = 1) -> Exchange:
         """Queue `n` choices of each request, in that order. Overflow and overload raise here, before any stream."""
@@ -134,6 +145,15 @@ class Gateway:
         for answer in self._surveys:
             if not answer.done():
                 answer.set_exception(error)
+
+    def _prepare_raw(self, prompt: Sequence[str | int], settings: Settings) -> Request:
+        texts, context = [part for part in prompt if isinstance(part, str)], self.model.context
+        refuse_excess("".join(texts), self.tokenizer, context)
+        if (ids := len(prompt) - len(texts)) > context:  # Preparing would spell them all out.
+            raise ContextOverflowError(ids + sum(map(len, self.tokenizer.encode_many(texts))), context)
+        request = self._frontend.prepare_raw(prompt, settings)
+        request.check_fits(context)
+        return request
 
     def _publish(self, news: News) -> None:
         """On the engine's thread."""

@@ -1,32 +1,31 @@
 """llama.cpp's routes to the tokenizer and the chat template."""
 
 from fastapi import APIRouter
+from pydantic import Field
 from starlette.requests import Request as Http
 from starlette.responses import Response
 
-from ninfer_cli.server import llama_cpp_completion
-from ninfer_cli.server.bodies import Many
 from ninfer_cli.server.gateway import Gateway
 from ninfer_cli.server.openai_chat_request import ChatBody
 from ninfer_cli.server.openai_fields import Fields, invalid
 from ninfer_cli.server.openai_output import Json, whole
 from ninfer_cli.text.tokenizer import Tokenizer
 
+MAX_CHARACTERS = 1 << 22
 MAX_PIECES = 500_000
 
 router = APIRouter()
-router.include_router(llama_cpp_completion.router)
 
 
 class TokenizeBody(Fields):
-    content: str
+    content: str = Field(max_length=MAX_CHARACTERS)
     add_special: bool = False
     parse_special: bool = True
     with_pieces: bool = False
 
 
 class DetokenizeBody(Fields):
-    tokens: Many[int]
+    tokens: list[int] = Field(fail_fast=True)
 
 
 @router.post("/tokenize")

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ninfer_cli.engine.frontend import Request
+from ninfer_cli.server.bodies import MAX_ITEMS
 from ninfer_cli.server.gateway import Gateway
 from ninfer_cli.server.openai_fields import MAX_CHOICES, GenerationFields, invalid
 
@@ -30,4 +31,6 @@ class RawFields(GenerationFields):
         prompts = [prompt if isinstance(prompt, list) else [prompt] for prompt in given]
         if any(type(item) not in (str, int) for prompt in prompts for item in prompt):
             raise invalid("prompt", "must be a string, an array of token ids and strings, or an array of such prompts")
+        if sum(type(item) is str for prompt in prompts for item in prompt) > MAX_ITEMS:
+            raise invalid("prompt", f"may hold at most {MAX_ITEMS:,} strings; join them")
         return prompts

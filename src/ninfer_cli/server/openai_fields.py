@@ -1,5 +1,6 @@
-"""Request fields that OpenAI's and llama.cpp's routes have in common. Each group gives keywords for `Settings`."""
+"""Request fields that several routes have in common. Each group gives keywords for `Settings`."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -104,14 +105,9 @@ class StreamOptions(Fields):
     include_usage: bool = False
 
 
-class GenerationFields(Fields):
-    """What chat and raw completions both take."""
+class SamplingFields(Fields):
+    """What every generating route takes."""
 
-    model: str = ""
-    max_completion_tokens: Whole | None = Field(None, ge=-1)
-    max_tokens: Whole | None = Field(None, ge=-1)
-    n_predict: Whole | None = Field(None, ge=-1)
-    n: Whole = Field(1, ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: Whole | None = Field(None, ge=-1, le=MAX_COUNT)
@@ -119,6 +115,30 @@ class GenerationFields(Fields):
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     seed: Whole = -1
+
+    def sampling_settings(self, limit: int | None, stops: Sequence[str] = ()) -> dict[str, Any]:
+        """-1 is the server's own limit, no top-k, and a random seed."""
+        return {
+            "max_new": None if limit is None or limit < 0 else min(limit, MAX_COUNT),
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "top_k": self.top_k and max(self.top_k, 0),
+            "min_p": self.min_p,
+            "presence_penalty": self.presence_penalty,
+            "frequency_penalty": self.frequency_penalty,
+            "seed": None if self.seed == -1 else self.seed % 2**SEED_BITS,
+            "stop": [stop for stop in stops if stop] or None,
+        }
+
+
+class GenerationFields(SamplingFields):
+    """What chat and raw completions both take."""
+
+    model: str = ""
+    max_completion_tokens: Whole | None = Field(None, ge=-1)
+    max_tokens: Whole | None = Field(None, ge=-1)
+    n_predict: Whole | None = Field(None, ge=-1)
+    n: Whole = Field(1, ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
     logit_bias: dict[str, Any] | list[Any] = {}
     stop: str | Annotated[Many[str], Field(max_length=MAX_STOPS)] = []
     stop_token_ids: Many[Annotated[Whole, Field(ge=0, le=MAX_COUNT)]] = Field([], max_length=MAX_STOPS)
@@ -138,23 +158,13 @@ class GenerationFields(Fields):
         return given
 
     def generation_settings(self, tokenizer: Tokenizer) -> dict[str, Any]:
-        """-1 is the server's own limit, no top-k, and a random seed."""
         limit = first(self.max_completion_tokens, self.max_tokens, self.n_predict)
         schema = self.response_format and self.response_format.constraint()
         if schema is not None and self.json_schema is not None:
             raise invalid("json_schema", "and response_format both constrain the answer; give only one")
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        return {
-            "max_new": None if limit is None or limit < 0 else min(limit, MAX_COUNT),
-            "temperature": self.temperature,
-            "top_p": self.top_p,
-            "top_k": self.top_k and max(self.top_k, 0),
-            "min_p": self.min_p,
-            "presence_penalty": self.presence_penalty,
-            "frequency_penalty": self.frequency_penalty,
-            "seed": None if self.seed == -1 else self.seed % 2**SEED_BITS,
+        return self.sampling_settings(limit, stops) | {
             "logit_bias": _biases(self.logit_bias, tokenizer) or None,
-            "stop": [stop for stop in stops if stop] or None,
             "stop_token_ids": self.stop_token_ids or None,
             "ignore_eos": self.ignore_eos,
             "cache_prompt": self.cache_prompt,

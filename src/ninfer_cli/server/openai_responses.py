@@ -7,16 +7,15 @@ from fastapi import APIRouter
 from starlette.requests import Request as Http
 from starlette.responses import JSONResponse, Response
 
-from ninfer_cli.engine.frontend import Request
-from ninfer_cli.server.errors import ApiError
 from ninfer_cli.server.exchange import Exchange, Outcome, Piece
 from ninfer_cli.server.gateway import Gateway
 from ninfer_cli.server.openai_fields import invalid
 from ninfer_cli.server.openai_output import whole
-from ninfer_cli.server.openai_responses_history import Reading, read_request
+from ninfer_cli.server.openai_responses_history import read_request
 from ninfer_cli.server.openai_responses_reply import ResponseWriter
 from ninfer_cli.server.openai_responses_request import ResponsesBody
 from ninfer_cli.server.openai_responses_store import Json, ResponseStore
+from ninfer_cli.server.openai_unsupported import unsupported
 from ninfer_cli.server.sse import EventStream, frame
 
 DEFAULT_PAGE = 20
@@ -30,7 +29,8 @@ _stores: WeakKeyDictionary[Gateway, ResponseStore] = WeakKeyDictionary()
 async def create_response(http: Http) -> Response:
     gateway = Gateway.of(http)
     body = await gateway.read(http, ResponsesBody)
-    reading, request = await _prepare(gateway, body)
+    reading = await gateway.work(read_request, body, _store(gateway))
+    request = await gateway.prepare(reading.conversation, **reading.settings)
     exchange = gateway.start(http, request)
     sampling = request.sampling
     echo = body.echo() | {"model": gateway.model.id, "temperature": sampling.temperature, "top_p": sampling.top_p}
@@ -49,18 +49,19 @@ async def create_response(http: Http) -> Response:
 @router.post("/v1/responses/input_tokens")
 async def count_input_tokens(http: Http) -> Response:
     gateway = Gateway.of(http)
-    _, request = await _prepare(gateway, await gateway.read(http, ResponsesBody))
-    return JSONResponse({"object": "response.input_tokens", "input_tokens": len(request.prompt.token_ids)})
+    reading = await gateway.work(read_request, await gateway.read(http, ResponsesBody), _store(gateway))
+    tokens = await gateway.count(reading.conversation, **reading.settings)
+    return JSONResponse({"object": "response.input_tokens", "input_tokens": tokens})
 
 
 @router.post("/v1/responses/compact")
 async def compact() -> Response:
-    raise ApiError(400, "compaction_not_supported", "compaction is not supported; ask the model for a summary")
+    raise unsupported("compaction", "ask the model for a summary")
 
 
 @router.post("/v1/responses/{id}/cancel")
 async def cancel() -> Response:
-    raise ApiError(400, "background_not_supported", "no response runs in the background; close its connection")
+    raise unsupported("background", "close the connection to cancel a response")
 
 
 @router.get("/v1/responses/{id}")
@@ -85,11 +86,6 @@ async def list_input_items(http: Http, id: str) -> Response:
 
 def _store(gateway: Gateway) -> ResponseStore:
     return _stores.setdefault(gateway, ResponseStore())
-
-
-async def _prepare(gateway: Gateway, body: ResponsesBody) -> tuple[Reading, Request]:
-    reading = await gateway.work(read_request, body, _store(gateway))
-    return reading, await gateway.prepare(reading.conversation, **reading.settings)
 
 
 async def _events(

@@ -4,11 +4,20 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from ninfer_cli.ops.batch import MAX_TOP_LOGPROBS
 from ninfer_cli.server.bodies import Many
-from ninfer_cli.server.errors import ApiError
-from ninfer_cli.server.openai_fields import Fields, ResponseFormat, ThinkingFields, Whole, first, invalid
+from ninfer_cli.server.openai_fields import (
+    Fields,
+    ResponseFormat,
+    SamplingFields,
+    ThinkingFields,
+    Whole,
+    first,
+    invalid,
+)
 from ninfer_cli.server.openai_responses_items import Tools
 from ninfer_cli.server.openai_responses_tools import in_force
+from ninfer_cli.server.openai_unsupported import unsupported
 
 _UNSUPPORTED = {
     "background": "leave it out and wait for the response",
@@ -31,7 +40,7 @@ class TextConfig(Fields):
     format: ResponseFormat | None = None
 
 
-class ResponsesBody(ThinkingFields):
+class ResponsesBody(SamplingFields, ThinkingFields):
     model: str = ""
     input: Annotated[Many[dict[str, Any]], BeforeValidator(_as_items)] = Field(default_factory=list)
     """As sent, for the store. They are checked once their references have been looked up."""
@@ -40,10 +49,7 @@ class ResponsesBody(ThinkingFields):
     store: bool = True
     stream: bool = False
     max_output_tokens: Whole | None = Field(None, ge=0)
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: Whole | None = None
-    top_logprobs: Whole | None = None
+    top_logprobs: Whole = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     include: Many[str] = Field(default_factory=list)
     metadata: dict[str, Any] = Field(default_factory=dict)
     reasoning: ReasoningConfig = ReasoningConfig()
@@ -63,7 +69,7 @@ class ResponsesBody(ThinkingFields):
     def check_supported(self) -> None:
         for name, advice in _UNSUPPORTED.items():
             if getattr(self, name):
-                raise ApiError(400, f"{name}_not_supported", f"{name} is not supported; {advice}", name)
+                raise unsupported(name, advice)
 
     def settings(self) -> dict[str, Any]:
         """Keywords for `Gateway.prepare`, but for those about tools."""
@@ -74,13 +80,11 @@ class ResponsesBody(ThinkingFields):
         if self.reasoning.context in ("all_turns", "current_turn"):
             thinking["template_variables"].setdefault("preserve_thinking", self.reasoning.context == "all_turns")
         logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
-        return thinking | {
+        return {
+            **self.sampling_settings(self.max_output_tokens),
+            **thinking,
             "reasoning_effort": first(self.reasoning.effort, thinking["reasoning_effort"]),
-            "max_new": self.max_output_tokens,
-            "temperature": self.temperature,
-            "top_p": self.top_p,
-            "top_k": self.top_k,
-            "top_logprobs": (self.top_logprobs or 0) if logprobs else None,
+            "top_logprobs": self.top_logprobs if logprobs else None,
             "json_schema": wanted and wanted.constraint(),
             "parallel_tool_calls": self.parallel_tool_calls,
         }
@@ -93,7 +97,7 @@ class ResponsesBody(ThinkingFields):
             "background": False,
             "truncation": "disabled",
             "max_output_tokens": self.max_output_tokens,
-            "top_logprobs": self.top_logprobs or 0,
+            "top_logprobs": self.top_logprobs,
             "metadata": self.metadata,
             "reasoning": {"effort": self.reasoning.effort, "summary": None},
             "text": self.sent_text,

@@ -8,6 +8,7 @@ from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response
 
 import ninfer_cli
+from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.service import Survey
 from ninfer_cli.engine.service_job import Job
 from ninfer_cli.ops.batch import PAGE_TOKENS
@@ -16,6 +17,7 @@ from ninfer_cli.server.errors import ApiError
 from ninfer_cli.server.gateway import Gateway
 from ninfer_cli.server.ledger import Ledger
 from ninfer_cli.server.model_card import ModelCard
+from ninfer_cli.text.messages import from_prompt
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty")
 
@@ -54,7 +56,10 @@ async def model(http: Request, id: str) -> Response:
 async def props(http: Request) -> Response:
     gateway = Gateway.of(http)
     card, settings = gateway.model, settings_for({}, gateway.options.defaults, tools=False)
-    sampling = settings.sampling(in_reasoning=settings.thinks)
+    try:  # The preset depends on whether the template opens the reasoning.
+        sampling = (await gateway.prepare(from_prompt("Hello"))).sampling
+    except NinferError:
+        sampling = settings.sampling(in_reasoning=False)
     params = {name: getattr(sampling, name) for name in _SAMPLING}
     params |= {"seed": -1 if settings.seed is None else settings.seed, "n_predict": settings.max_new or -1}
     return JSONResponse(

@@ -115,26 +115,14 @@ class Transcript:
 
     def conversation(self, listed: Iterable[Function], unlisted: Iterable[Function]) -> Conversation:
         """The model may call `unlisted` tools too, but the template does not get them."""
-        turns = self._with_results_in_order()
-        markers = [index for index, turn in enumerate(turns) if turn.marked]
-        return parse_conversation([turn.message() for turn in turns], _as_tools(listed), markers, _as_tools(unlisted))
+        messages = [turn.message() for turn in self._turns]
+        markers = [index for index, turn in enumerate(self._turns) if turn.marked]
+        return parse_conversation(messages, _as_tools(listed), markers, _as_tools(unlisted))
 
     def _reply(self) -> _Turn:
         if not self._turns or self._turns[-1].role != "assistant":
             self._turns.append(_Turn("assistant"))
         return self._turns[-1]
-
-    def _with_results_in_order(self) -> list[_Turn]:
-        """Templates show no ids, so the model pairs results with calls by their order."""
-        ranks: dict[str, int] = {}
-        start = 0
-        places = []
-        for index, turn in enumerate(self._turns):
-            if turn.role != "tool":
-                start = index
-                ranks = {call["id"]: rank for rank, call in enumerate(turn.calls)}
-            places.append((start, ranks.get(turn.call_id, len(ranks)) if turn.role == "tool" else -1, index))
-        return [self._turns[index] for _, _, index in sorted(places)]
 
 
 def _as_tools(functions: Iterable[Function]) -> list[dict[str, Any]]:

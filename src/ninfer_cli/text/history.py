@@ -1,10 +1,12 @@
 """Fits any history that clients send to templates that accept less, and takes the traces out of what they render."""
 
 import re
+from itertools import groupby
 from typing import Any
 
 from ninfer_cli.text.messages import Message
 from ninfer_cli.text.plain_mark import PLAIN_MARK
+from ninfer_cli.text.thinking import THINK_CLOSE, THINK_OPEN
 from ninfer_cli.text.tokenizer import Tokenizer
 
 SYSTEM_ROLES = ("system", "developer")
@@ -19,6 +21,9 @@ _DISGUISE_CLOSE = f"{PLAIN_MARK * 2}{_RESULT_CLOSE}"
 _STAND_IN = f"{PLAIN_MARK}0{PLAIN_MARK}"
 _STAND_IN_TURN = re.compile(rf"<\|im_start\|>user\n{_STAND_IN}<\|im_end\|>\n?|{_STAND_IN}")
 
+# A prompt that opens the reasoning leaves only its closing tag, on a line of its own, in a reply that nobody parsed.
+_INLINE_CLOSE = re.compile(rf"\n{THINK_CLOSE}(?=\n|\Z)")
+
 CONTINUE_HERE = f"{PLAIN_MARK}1{PLAIN_MARK}"
 """Ends the content of a message that the model is to continue."""
 
@@ -27,7 +32,7 @@ def arrange(messages: list[Message], tokenizer: Tokenizer, *, late_system: bool,
     """Leading instructions become one system message. Later ones stay where they stand, in disguise if need be."""
     leading = next((at for at, message in enumerate(messages) if message["role"] not in SYSTEM_ROLES), len(messages))
     turns = []
-    for original in messages[leading:]:
+    for original in _with_results_in_order(messages[leading:]):
         role = original["role"]
         # An assistant's tags are the model's own, and templates look for them.
         content = tokenizer.as_plain(original["content"], keep_tags=role == "assistant")
@@ -43,6 +48,24 @@ def arrange(messages: list[Message], tokenizer: Tokenizer, *, late_system: bool,
         instructions = "\n\n".join(message["content"] for message in messages[:leading] if message["content"])
         turns.insert(0, {"role": "system", "content": tokenizer.as_plain(instructions)})
     return turns
+
+
+def with_reasoning_apart(message: Message) -> Message:
+    """For templates that read `reasoning_content`.
+
+    Without it, some of Qwen's drop all of an answer up to any mention of the closing tag. Others do not look for
+    reasoning in the text, and put a second, empty block before it.
+    """
+    content = message["content"]
+    if message["role"] != "assistant" or "reasoning_content" in message or THINK_CLOSE not in content:
+        return message
+    if content.lstrip().startswith(THINK_OPEN):
+        reasoning, _, content = content.lstrip().removeprefix(THINK_OPEN).partition(THINK_CLOSE)
+    elif (close := _INLINE_CLOSE.search(content)) and THINK_OPEN not in content[: close.start()]:
+        reasoning, content = content[: close.start()], content[close.end() :]
+    else:
+        return message | {"reasoning_content": ""}
+    return message | {"content": content.lstrip("\n"), "reasoning_content": reasoning.strip("\n")}
 
 
 def undisguise(rendered: str) -> str:
@@ -61,6 +84,16 @@ def plain(value: Any, tokenizer: Tokenizer) -> Any:
     if isinstance(value, list | tuple):
         return [plain(member, tokenizer) for member in value]
     return value
+
+
+def _with_results_in_order(messages: list[Message]) -> list[Message]:
+    """Templates show no ids, so the model pairs results with calls by their order."""
+    ordered: list[Message] = []
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        calls = ordered[-1].get("tool_calls", ()) if are_results and ordered else ()
+        ranks = {call["id"]: rank for rank, call in enumerate(calls) if call.get("id")}
+        ordered += sorted(run, key=lambda message: ranks.get(message.get("tool_call_id"), len(calls)))
+    return ordered
 
 
 def _is_question(message: Message) -> bool:

@@ -1,6 +1,7 @@
 """Conversations: checking what users give, and putting it in the one shape that templates get."""
 
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,9 @@ from ninfer_cli.base.files import read_text
 from ninfer_cli.text.strict_json import check_value, parse_json
 
 MAX_FILE_BYTES = 64 << 20
+MAX_CALLS = 16_384
+MAX_ARGUMENT_MARKS = 400_000
+"""Commas and opening brackets in all the arguments that come as strings. They bound how long parsing holds the GIL."""
 MEDIA_TYPES = ("image", "image_url", "video", "video_url")
 _EXTRA_KEYS = {
     "system": (),
@@ -32,6 +36,8 @@ class Conversation:
     """Indices of the messages that the client marked as cache points."""
     unlisted_tools: list[dict[str, Any]] = field(default_factory=list)
     """Tools that the messages themselves define. They may be called, but the template does not list them."""
+    context: int | None = None
+    """If given, a prompt that is far longer than so many tokens is refused before it is tokenised."""
 
     @property
     def ends_in_assistant_text(self) -> bool:
@@ -64,8 +70,10 @@ def parse_conversation(
     check_value([messages, tools, unlisted_tools], "the conversation")
     if not isinstance(messages, list | tuple) or not messages:
         raise NinferError('messages must be a non-empty array such as [{"role": "user", "content": "Hello"}]')
+    checked = [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    _parse_arguments([call["function"] for message in checked for call in message.get("tool_calls", ())])
     return Conversation(
-        [_message(message, f"messages[{index}]") for index, message in enumerate(messages)],
+        checked,
         [_tool(tool, f"tools[{index}]") for index, tool in enumerate(_array(tools, "tools"))],
         tuple(markers),
         [_tool(tool, f"tools[{index}]") for index, tool in enumerate(_array(unlisted_tools, "tools"))],
@@ -116,21 +124,25 @@ def _call(value: object, where: str) -> dict[str, Any]:
         where += ".function"
         function = _object(call["function"], where)
     name = _string(function.get("name"), f"{where}.name")
-    arguments = _arguments(function.get("arguments"), f"{where}.arguments")
-    return {**identity, "type": "function", "function": {"name": name, "arguments": arguments}}
+    arguments = function.get("arguments")
+    if not isinstance(arguments, dict | str | None):
+        raise NinferError(f"{where}.arguments must be an object, or JSON in a string")
+    return {**identity, "type": "function", "function": {"name": name, "arguments": arguments or {}}}
 
 
-def _arguments(value: object, where: str) -> dict[str, Any]:
+def _parse_arguments(functions: list[dict[str, Any]]) -> None:
     """A string that is no JSON object is kept as one argument: clients resend a broken call on every turn."""
-    if isinstance(value, dict | None):
-        return value or {}
-    if not isinstance(value, str):
-        raise NinferError(f"{where} must be an object, or JSON in a string")
-    try:
-        parsed = parse_json(value.strip() or "{}", where, last_key_wins=True)
-    except NinferError:
-        parsed = None
-    return parsed if isinstance(parsed, dict) else {"arguments": value}
+    if len(functions) > MAX_CALLS:
+        raise NinferError(f"the messages hold more than {MAX_CALLS:,} tool calls; shorten the history")
+    marks = 0
+    for function in functions:
+        if isinstance(text := function["arguments"], str):
+            marks += sum(map(text.count, ",[{"))
+            parsed = None
+            if marks <= MAX_ARGUMENT_MARKS:
+                with suppress(NinferError):
+                    parsed = parse_json(text.strip() or "{}", "the arguments", last_key_wins=True)
+            function["arguments"] = parsed if isinstance(parsed, dict) else {"arguments": text}
 
 
 def _tool(value: object, where: str) -> dict[str, Any]:

@@ -9,7 +9,8 @@ from typing import Any, Self
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import decode_text, read_text
-from ninfer_cli.text.history import CONTINUE_HERE, arrange, plain, undisguise
+from ninfer_cli.text.excess import refuse_excess
+from ninfer_cli.text.history import CONTINUE_HERE, arrange, plain, undisguise, with_reasoning_apart
 from ninfer_cli.text.messages import Conversation, Message
 from ninfer_cli.text.places import Framing
 from ninfer_cli.text.plain_mark import PLAIN_MARK
@@ -84,8 +85,9 @@ class ChatTemplate:
             variables["reasoning_effort"] = _nearest_effort(effort, self._efforts)
         if conversation.tools and self._reads("tools"):
             variables["tools"] = plain(conversation.tools, self._tokenizer)
+        reads_reasoning = "reasoning_content" in self._program.source
         messages = arrange(
-            conversation.messages,
+            list(map(with_reasoning_apart, conversation.messages)) if reads_reasoning else conversation.messages,
             self._tokenizer,
             late_system=self._takes_late_system,
             needs_question=self._needs_question,
@@ -98,6 +100,8 @@ class ChatTemplate:
             raise NinferError(str(error).replace(PLAIN_MARK, "")) from None
         if continues:
             marked = marked.rpartition(CONTINUE_HERE)[0]
+        if conversation.context is not None:
+            refuse_excess(marked, self._tokenizer, conversation.context)
         token_ids = self._segments.encode(marked)
         if not token_ids:
             raise NinferError(f"{self._program.name} renders these messages as nothing; check the template")
