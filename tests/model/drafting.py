@@ -3,15 +3,24 @@
 from contextlib import closing, contextmanager
 
 import numpy as np
+import pytest
 
 from ninfer_cli.base.progress import silent
 from ninfer_cli.engine.pools import pages_for
 from ninfer_cli.model import build_model
 from ninfer_cli.model.drafters import build_drafter
 from ninfer_cli.ops.batch import Limits, Sampling, Span
+from tests.support.backends import EMULATOR, GPU, REFERENCE
 
 CONTEXT = 256
 DRAFTS = 15
+
+on_every_backend = pytest.mark.parametrize(
+    "backend",
+    [REFERENCE, pytest.param(EMULATOR, marks=pytest.mark.slow), pytest.param(GPU, marks=pytest.mark.gpu)],
+    ids=lambda kind: kind.name,
+)
+"""As the `backend` fixture, for tests whose kernels the emulator would compile for them alone."""
 
 
 class _Watched:

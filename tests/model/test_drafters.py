@@ -8,7 +8,7 @@ import pytest
 from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.ops.batch import LAST_SAMPLED, Sampling
 from tests.golden.models import TOKEN_IDS, VOCABULARY, golden, seeded_artifact
-from tests.model.drafting import started
+from tests.model.drafting import on_every_backend, started
 from tests.model.formulas import Formulas, gumbel
 from tests.support.backends import BF16_TIE, FP32_MAX_ERROR, REFERENCE
 from tests.support.fixtures import upstream
@@ -70,6 +70,7 @@ def test_the_formulas_give_the_logits_of_transformers():
 
 
 @pytest.mark.parametrize(("kind", "proposal_head"), [("mtp", True), ("dflash", False), ("dflash2", True)])
+@on_every_backend
 def test_drafts_follow_the_formulas_through_a_sequence(backend, kind, proposal_head):
     """The long text laps a window's ring within one pass. The short one crosses a page's edge and fills the window."""
     long, short = TEXTS
@@ -101,6 +102,7 @@ def test_drafts_follow_the_formulas_through_a_sequence(backend, kind, proposal_h
         check_drafts(backend, rig, kind, 2, {0: (long, end + 1)})
 
 
+@on_every_backend
 def test_a_chain_is_drawn_at_the_slots_temperature_and_ignores_its_filters(backend):
     text, sampling = TEXTS[1], Sampling(temperature=2.5, top_k=1, presence_penalty=2, seed=11)
     with started(backend, seeded_artifact("qwen35", drafters=["dflash2"]), "dflash2", public_tokens=PUBLIC) as rig:
@@ -109,6 +111,7 @@ def test_a_chain_is_drawn_at_the_slots_temperature_and_ignores_its_filters(backe
         check_drafts(backend, rig, "dflash2", 15, {0: (text, 5)}, sampling)
 
 
+@on_every_backend
 def test_a_window_is_state_and_a_full_layer_is_pages(backend):
     """Also, a Llama model takes a DFlash drafter, whose caches stay unquantised."""
     artifact, plans = seeded_artifact("llama", drafters=["dflash"]), {}
@@ -121,6 +124,7 @@ def test_a_window_is_state_and_a_full_layer_is_pages(backend):
 
 
 @pytest.mark.parametrize("proposal_head", [False, True], ids=["full-head", "proposal-head"])
+@on_every_backend
 def test_mtp_gives_the_logits_of_transformers(backend, proposal_head):
     path, expected = upstream("tiny-dense")
     tokens, first = expected["token_ids"], 133 if proposal_head else 0

@@ -8,7 +8,7 @@ import pytest
 from ninfer_cli.ops.batch import LAST_SAMPLED, NOT_FINITE, Sampling, drafted
 from ninfer_cli.ops.reference import sampling as reference_sampling
 from tests.golden.models import TOKEN_IDS, UNUSED_TOKEN, VOCABULARY, seeded_artifact
-from tests.model.drafting import started
+from tests.model.drafting import on_every_backend, started
 from tests.model.formulas import Formulas, gumbel, softmax, uniform
 from tests.support.backends import GPU, REFERENCE
 
@@ -90,6 +90,7 @@ def chi_squared(tokens, p):
     return np.sum((seen - expected) ** 2 / expected)
 
 
+@on_every_backend
 def test_a_drawn_draft_is_judged_by_the_stated_rule(backend):
     (p, q, _), (drafts, tokens), expected = distributions(), judged_drafts(backend, SLOTS), []
     rest = np.flatnonzero(p > q)
