@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 
 from ninfer_cli.artifact.formats import (
     BF16,
+    Q2,
     ROW_SPLIT,
     ROW_SPLIT_COLUMNS,
     WORD_TYPES,
@@ -28,7 +29,7 @@ def largest_code(format: Format) -> int:
 
 
 def encode(format: Format, values: Floats) -> tuple[Bytes, ...]:
-    """The [rows, row bytes] planes of [rows, columns] values, in a row-split or contiguous format."""
+    """The [rows, row bytes] planes of [rows, columns] values, in a contiguous format or as row-split integers."""
     if format.layout == ROW_SPLIT:
         codes, scales = quantise(format, values)
         return *pack(format, codes), scales.view(np.uint8)
@@ -55,17 +56,17 @@ def quantise(format: Format, values: Floats) -> tuple[NDArray[np.int8], NDArray[
     # Multiplying by the rounded reciprocal picks other codes than dividing would, now and then.
     groups *= (1 / np.where(scales == 0, 1, scales).astype(np.float32))[..., None]
     np.rint(padded, out=padded)
-    np.clip(padded, -top if format.bits == 8 else -top - 1, top, out=padded)
+    np.clip(padded, -top if format.bits in (2, 8) else -top - 1, top, out=padded)
     return padded.astype(np.int8), scales
 
 
 def pack(format: Format, codes: NDArray[np.int8]) -> tuple[Bytes, Bytes]:
     """The base and high planes of [rows, a multiple of 8] codes."""
-    words = codes.view(np.uint8)
+    words = (codes + np.int8(1) if format == Q2 else codes).view(np.uint8)
     if format.bits == 8:
         return words, words[:, :0]
     high = _pack_fields(words, 4, format.bits - 4) if format.bits > 4 else words[:, :0]
-    return _pack_fields(words, 0, 4), high
+    return _pack_fields(words, 0, min(format.bits, 4)), high
 
 
 def _pack_fields(words: Bytes, lowest: int, bits: int) -> Bytes:

@@ -1,0 +1,63 @@
+"""The block types of ggml. The `gguf` package decodes all that it knows; it is slow to import, so that happens late."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Q2_0, PTQ1_0 = 42, 143
+
+TYPES = (
+    # ggml's number, name, bits of a code, values of a block, bytes of a block
+    (2, "q4_0", 4, 32, 18),
+    (3, "q4_1", 4, 32, 20),
+    (6, "q5_0", 5, 32, 22),
+    (7, "q5_1", 5, 32, 24),
+    (8, "q8_0", 8, 32, 34),
+    (10, "q2_k", 2, 256, 84),
+    (11, "q3_k", 3, 256, 110),
+    (12, "q4_k", 4, 256, 144),
+    (13, "q5_k", 5, 256, 176),
+    (14, "q6_k", 6, 256, 210),
+    (16, "iq2_xxs", 2, 256, 66),
+    (17, "iq2_xs", 2, 256, 74),
+    (18, "iq3_xxs", 3, 256, 98),
+    (19, "iq1_s", 1, 256, 50),
+    (20, "iq4_nl", 4, 32, 18),
+    (21, "iq3_s", 3, 256, 110),
+    (22, "iq2_s", 2, 256, 82),
+    (23, "iq4_xs", 4, 256, 136),
+    (29, "iq1_m", 1, 256, 56),
+    (39, "mxfp4", 4, 32, 17),
+    (40, "nvfp4", 4, 64, 36),
+    (Q2_0, "q2_0", 2, 64, 18),
+    (PTQ1_0, "ptq1_0", 2, 128, 28),
+)
+
+_TERNARY_RUNS = (0, 16, 5), (16, 24, 5), (24, 26, 4)
+"""Bytes of a PTQ1_0 block, and how many digits each holds. A run gives all its first digits, then its second."""
+
+
+def decode(type: int, blocks: NDArray[np.uint8]) -> NDArray[np.float32]:
+    """[blocks, values] from [blocks, bytes]."""
+    if type == Q2_0:
+        codes = blocks[:, 2:, None] >> np.arange(0, 8, 2, dtype=np.uint8) & 3
+        return _less_one(codes.reshape(len(blocks), -1), blocks[:, :2])
+    if type == PTQ1_0:
+        shifted = [blocks[:, begin:end] * np.uint8(3**t) for begin, end, digits in _TERNARY_RUNS for t in range(digits)]
+        return _less_one(np.hstack(shifted).astype(np.uint16) * 3 >> 8, blocks[:, -2:])
+    from gguf import GGMLQuantizationType, quants
+
+    # The package works through its input a few rows at a time, so one long row is much the fastest.
+    return quants.dequantize(blocks.reshape(1, -1), GGMLQuantizationType(type)).reshape(len(blocks), -1)
+
+
+def grid(name: str) -> NDArray[np.int8]:
+    """[entries, 4 or 8]: the runs of values that the codes of an IQ type choose from."""
+    from gguf import quants
+
+    type = getattr(quants, name.upper())
+    type.init_grid()
+    return np.asarray(type.grid, np.int8).reshape(type.grid_shape)
+
+
+def _less_one(codes: NDArray[np.integer], scales: NDArray[np.uint8]) -> NDArray[np.float32]:
+    return (codes.astype(np.float32) - np.float32(1)) * scales.copy().view("<f2").astype(np.float32)
