@@ -9,6 +9,7 @@ from functools import partial
 
 import httpx
 
+from ninfer_cli.cli.speculation_flags import synthetic_drafters
 from ninfer_cli.engine.frontend import Frontend
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.server.options import ServerOptions
@@ -111,8 +112,9 @@ class Served:
     def _load(self, progress):
         if self._before_load is not None:
             self._before_load(progress)
-        artifact, public = tiny_model(), self.tokenizer.public_tokens
-        frontend = Frontend(artifact.resource)
+        drafters = synthetic_drafters(self._runtime_options.speculation)
+        artifact, public = tiny_model(drafters), self.tokenizer.public_tokens
+        frontend = Frontend(artifact.resource, copies=self._runtime_options.speculation is not None)
         with closing(Runtime(artifact, self._runtime_options, public, make_backend=self._make_backend)) as runtime:
             self.runtime = runtime
             runtime.step = partial(self._step, runtime.step)

@@ -109,8 +109,8 @@ def tokenizer():
     return Tokenizer(resources().get)
 
 
-def tiny_model():
-    model = random_artifact(CONFIG, "bf16", name=NAME)
+def tiny_model(drafters=()):
+    model = random_artifact(CONFIG, "bf16", name=NAME, drafters=drafters)
     return Artifact(model.path, model.directory, _WithOurText(model.store))
 
 

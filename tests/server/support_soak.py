@@ -11,7 +11,7 @@ from tests.server.support import events
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 COMPLETIONS, LLAMA = "/v1/completions", "/completion"
 PATHS = (CHAT, MESSAGES, RESPONSES, COMPLETIONS, LLAMA)
-KINDS = {"greedy": 60, "sampled": 10, "hang-up": 14, "bad": 10, "overflow": 6}
+KINDS = {"greedy": 50, "repeating": 10, "sampled": 10, "hang-up": 14, "bad": 10, "overflow": 6}
 OVERLOADED = (429, 529)
 BAD_BODIES = (
     b'{"messages": [',
@@ -48,13 +48,18 @@ class Client:
                 self._expect(400, path, self._random.choice(BAD_BODIES))
             elif kind == "overflow":
                 self._expect(400, path, json.dumps(self._body(path, [{"role": "user", "content": "7" * 2000}])))
+            elif kind == "repeating":  # A choice of two tokens gives copies that are sometimes right.
+                self._complete(20, n_predict=40, logit_bias=dict.fromkeys(self._server.tokenizer.encode("01"), 50))
             else:
                 self._converse(kind, path)
 
     def outgrow(self):
         """A greedy request that starts in one page and ends in three."""
-        prompt = "".join(self._random.choices("0123456789", k=62))
-        body = {"prompt": prompt, "n_predict": 72, "temperature": 0, "ignore_eos": True}
+        self._complete(62 - self._server.runtime.method.margin, n_predict=72)
+
+    def _complete(self, digits, **fields):
+        prompt = "".join(self._random.choices("0123456789", k=digits))
+        body = {"prompt": prompt, "temperature": 0, "ignore_eos": True, **fields}
         response = self._expect(200, LLAMA, json.dumps(body))
         self.answered.append(Answered(response.headers["x-request-id"], LLAMA, body, text_of(LLAMA, response)))
 

@@ -12,6 +12,7 @@ import pytest
 from ninfer_cli.engine.reply import Reply
 from ninfer_cli.engine.runtime import Sequence
 from ninfer_cli.engine.service_job import Job
+from ninfer_cli.engine.speculation import Speculation
 from ninfer_cli.server.exchange import Exchange
 from ninfer_cli.server.ledger import Ledger
 from tests.server.support import eventually
@@ -25,20 +26,21 @@ TURNS = 8
 """Requests of each client in one round."""
 CONTEXT = 512
 SMALL_POOL = {"kv_capacity": 640, "prefill_chunk": 128, "host_cache_mib": 4}
+MTP_AND_COPIES = Speculation("mtp", 2, ngram_min_match=4)
 GROWTH_MIB = 24
 """Allowed over the second half: the allocator's slack, and this test's own records."""
 
 
 @pytest.fixture
 def runs(monkeypatch):
-    """By request id: the prompt's length, all the tokens, and the presence penalty."""
+    """By request id: the prompt's length, all the tokens, and the sampling."""
     found = {}
 
     def record(ledger, visit, real=Ledger.record):
         if visit.error is None and visit.jobs:
             request, sequence = visit.jobs[0].request, visit.jobs[0].reply.sequence
             tokens = np.array(sequence.tokens, np.int16)
-            found[visit.id] = len(request.prompt.token_ids), tokens, request.sampling.presence_penalty
+            found[visit.id] = len(request.prompt.token_ids), tokens, request.sampling
         real(ledger, visit)
 
     monkeypatch.setattr(Ledger, "record", record)
@@ -57,19 +59,23 @@ def leftovers():
 
 def assert_near_tie(one, other):
     """Where two runs of a prompt part, the reference scores both tokens as the best to within rounding."""
-    (start, first, penalty), (_, second, _) = one, other
+    (start, first, sampling), (_, second, _) = one, other
     at = next(at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     with REFERENCE.runtime(tiny_model(), max_context=CONTEXT) as runtime:
         scores = runtime.logits(first[:at])[-1, : tokenizer().public_tokens]
-    scores[np.unique(first[start:at])] -= penalty
+    scores[np.unique(first[start:at])] -= sampling.presence_penalty
+    for token_id, bias in sampling.biases:
+        scores[token_id] += bias
     assert at >= start
     assert scores.max() - min(scores[first[at]], scores[second[at]]) <= BF16_TIE
 
 
+@pytest.mark.parametrize("speculation", [None, MTP_AND_COPIES], ids=["plain", "speculating"])
 @pytest.mark.parametrize("kind", [REFERENCE, pytest.param(GPU, marks=pytest.mark.gpu)], ids=lambda kind: kind.name)
-def test_soak(serve, runs, kind):
+def test_soak(serve, runs, kind, speculation):
     others = leftovers()
-    server = serve(context=CONTEXT, slots=4, max_pending_requests=3, make_backend=kind.make, runtime=SMALL_POOL)
+    runtime = SMALL_POOL | {"speculation": speculation}
+    server = serve(context=CONTEXT, slots=4, max_pending_requests=3, make_backend=kind.make, runtime=runtime)
     clients, memory, spilled = [Client(server, seed) for seed in range(CLIENTS)], [], 0
     with ThreadPoolExecutor(CLIENTS) as pool:
         for _ in range(-(-REQUESTS // (CLIENTS * TURNS))):
@@ -87,6 +93,7 @@ def test_soak(serve, runs, kind):
     print(f"\n{sum((client.counts for client in clients), Counter())}\n{counters}\n{occupancy}\nMiB: {memory}")
     assert (occupancy["running"], occupancy["pages_running"], counters["requests_failed"]) == (0, 0, 0)
     assert min(counters["cached_tokens"], counters["requests_cancelled"], occupancy["preemptions"], spilled) > 0
+    assert (0 < counters["accepted_tokens"] < counters["drafted_tokens"]) == bool(speculation)
     assert resident_mib() - memory[len(memory) // 2] <= GROWTH_MIB
     server.close()
     server.wait_for_exit()

@@ -12,6 +12,7 @@ from ninfer_cli.base.errors import GpuError, NinferError
 from ninfer_cli.engine.reply import Reply
 from ninfer_cli.engine.runtime import Occupancy, Runtime, Sequence
 from ninfer_cli.engine.service_job import Event, Job, Progress
+from ninfer_cli.engine.speculation import Acceptance
 
 News = list[tuple[Job, Event | Exception]]
 """What one step brought. An `Outcome` or an exception is the last of its job."""
@@ -34,6 +35,10 @@ class Totals:
     prefilled_tokens: int = 0
     """Prompt tokens computed so far."""
     generated_tokens: int = 0
+    draft_rounds: int = 0
+    """One for each sequence that had drafts in a step."""
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -123,7 +128,7 @@ class Service:
         for job, sequence in list(self._before_output.items()):
             self._follow_prompt(job, sequence, began, now)
         for sequence, token_id in drawn:
-            if sequence in self._replies:
+            if sequence in self._replies:  # Its reply may have ended at an earlier token of this step.
                 self._take(*self._replies[sequence], token_id, now)
 
     def _follow_prompt(self, job: Job, sequence: Sequence, began: float, now: float) -> None:
@@ -154,6 +159,7 @@ class Service:
         except Exception as error:
             self._fail(job, error)
             return
+        self._count_drafts(job, reply.acceptance)
         for piece in pieces:
             job.generated += len(piece.token_ids)
             self._totals.generated_tokens += len(piece.token_ids)
@@ -161,6 +167,12 @@ class Service:
         if reply.finish_reason is not None:
             self._end(job)
             self._news.append((job, job.outcome()))
+
+    def _count_drafts(self, job: Job, acceptance: Acceptance) -> None:
+        self._totals.draft_rounds += acceptance.rounds - job.draft_rounds
+        self._totals.drafted_tokens += acceptance.drafted - job.drafted
+        self._totals.accepted_tokens += acceptance.accepted - job.accepted
+        job.draft_rounds, job.drafted, job.accepted = acceptance.rounds, acceptance.drafted, acceptance.accepted
 
     def _fail(self, job: Job, error: Exception) -> None:
         if isinstance(error, GpuError):

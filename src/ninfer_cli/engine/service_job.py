@@ -31,6 +31,9 @@ class Outcome:
     completion_tokens: int
     """The reasoning and the stop token included."""
     reasoning_tokens: int
+    drafted_tokens: int
+    """Drafts that were verified, copies included."""
+    accepted_tokens: int
     queue_seconds: float
     prompt_seconds: float
     decode_seconds: float
@@ -46,6 +49,8 @@ class Outcome:
             **_rates("prompt", fresh, self.prompt_seconds),
             "predicted_n": self.completion_tokens,
             **_rates("predicted", max(self.completion_tokens - 1, 0), self.decode_seconds),
+            "draft_n": self.drafted_tokens,
+            "draft_n_accepted": self.accepted_tokens,
         }
 
 
@@ -61,6 +66,7 @@ class Job:
         self.cached = 0
         self.processed = 0
         self.generated = 0
+        self.draft_rounds = self.drafted = self.accepted = 0
         self.submitted = time.perf_counter()
         self.started: float | None = None
         self.first_token: float | None = None
@@ -76,6 +82,8 @@ class Job:
             cached_tokens=self.cached,
             completion_tokens=self.generated,
             reasoning_tokens=reply.reasoning_tokens if reply else 0,
+            drafted_tokens=self.drafted,
+            accepted_tokens=self.accepted,
             queue_seconds=(started or now) - self.submitted,
             prompt_seconds=(first_token or now) - started if started else 0.0,
             decode_seconds=self.last_token - first_token if first_token else 0.0,

@@ -82,7 +82,7 @@ class Exchange:
         return [answers[choice] for choice in sorted(answers)]
 
     def timings(self, choice: int = 0) -> dict[str, float]:
-        """`Outcome.timings` so far. They may be a token ahead of the reader."""
+        """`Outcome.timings` so far. They may be a step ahead of the reader."""
         return self.jobs[choice].outcome().timings
 
     def put(self, choice: int, event: Event) -> None:

@@ -104,8 +104,10 @@ def _figures(outcomes: list[Outcome]) -> str:
         return ""
     first, timings = outcomes[0], outcomes[0].timings
     prompt_rate = f" at {timings['prompt_per_second']:,.0f} tok/s" if first.completion_tokens else ""
+    drafts = f"{first.accepted_tokens:,} of {first.drafted_tokens:,} drafts accepted, " if first.drafted_tokens else ""
     return (
         f": prompt {first.prompt_tokens:,} ({first.cached_tokens:,} cached){prompt_rate}, "
-        f"output {first.completion_tokens:,} at {timings['predicted_per_second']:,.1f} tok/s, {first.finish_reason}"
+        f"output {first.completion_tokens:,} at {timings['predicted_per_second']:,.1f} tok/s, {drafts}"
+        + first.finish_reason
         + (f" (the first of {len(outcomes)} choices)" if len(outcomes) > 1 else "")
     )

@@ -42,6 +42,9 @@ class _Figures:
             ("ninfer:prefix_cache_query_tokens", "Prompt tokens, cached or not.", totals.prompt_tokens),
             ("ninfer:prefix_cache_hit_tokens", "Prompt tokens taken from the cache.", totals.cached_tokens),
             ("ninfer:prefix_cache_evictions", "Entries dropped from the cache.", occupancy.evictions),
+            ("ninfer:draft_rounds", "Steps of a sequence in which it had drafts.", totals.draft_rounds),
+            ("ninfer:draft_tokens", "Drafts that were verified, copies included.", totals.drafted_tokens),
+            ("ninfer:draft_accepted_tokens", "Those that were accepted.", totals.accepted_tokens),
             ("ninfer:preemptions", "Sequences set aside for lack of pages.", occupancy.preemptions),
         )
         gauges = (

@@ -22,6 +22,7 @@ class ModelCard:
     native_context: int
     slots: int
     kv_dtype: str
+    drafter: str | None
     vocab_size: int
     hidden_size: int
     parameters: int
@@ -41,6 +42,7 @@ class ModelCard:
             native_context=runtime.native_context,
             slots=runtime.slots,
             kv_dtype=runtime.kv_dtype,
+            drafter=runtime.drafter,
             vocab_size=runtime.vocab_size,
             hidden_size=read_config(artifact).decoder.hidden_size,
             parameters=text["values"],

@@ -64,7 +64,7 @@ async def props(http: Request) -> Response:
     params |= {"seed": -1 if settings.seed is None else settings.seed, "n_predict": settings.max_new or -1}
     return JSONResponse(
         {
-            "default_generation_settings": {"n_ctx": card.context, "speculative": False, "params": params},
+            "default_generation_settings": {"n_ctx": card.context, "speculative": bool(card.drafter), "params": params},
             "total_slots": card.slots,
             "model_alias": card.id,
             "model_path": card.file,
@@ -127,7 +127,7 @@ def _model(card: ModelCard) -> dict[str, Any]:
 
 
 def _slot(id: int, card: ModelCard, job: Job | None) -> dict[str, Any]:
-    slot = {"id": id, "n_ctx": card.context, "speculative": False, "is_processing": job is not None}
+    slot = {"id": id, "n_ctx": card.context, "speculative": bool(card.drafter), "is_processing": job is not None}
     if job is None:
         return slot
     return slot | {
@@ -150,6 +150,7 @@ def _load(http: Request, survey: Survey) -> dict[str, Any]:
             "max_context": gateway.model.context,
             "kv_tokens": occupancy.pages * PAGE_TOKENS,
             "kv_dtype": gateway.model.kv_dtype,
+            "drafter": gateway.model.drafter,
             "page_tokens": PAGE_TOKENS,
             "max_pending_requests": gateway.options.max_pending_requests,
         },
