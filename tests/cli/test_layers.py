@@ -75,8 +75,15 @@ def test_the_syntax_of_a_file(parse, encoding):
         (
             "m --spec none --no-vision",
             ["spec = mtp\ndraft-tokens = 3\nvision = true\nvision-residency = cpu"],
-            {"model": "m"},
+            {"model": "m", "spec": "none", "draft_tokens": None},
         ),
+        (
+            "m --spec none",
+            ["spec = auto\nlm-head-draft = true\nadaptive-mtp = true\nngram-draft-tokens = 9\nlookup-ngram = 5"],
+            {"lm_head_draft": False, "adaptive": False, "ngram_draft_tokens": None, "lookup_ngram": 0},
+        ),
+        ("m --spec ngram", ["spec = mtp\nlm-head-draft = true"], {"spec": "ngram", "lm_head_draft": False}),
+        ("m --full-draft-head", ["spec = mtp\nlm-head-draft = true"], {"spec": "mtp", "lm_head_draft": False}),
         ("m --device 1", ["devices = 0,1"], {"device": 1}),
     ],
 )
@@ -106,7 +113,8 @@ def test_later_layers_win(parse, line, files, expected):
         ("m --prompt", [], "--prompt needs a value"),
         ("m --greedy=1", [], "takes no value"),
         ("m hello", [], "--prompt"),
-        ("m --spec mtp", [], "--spec mtp needs speculative decoding"),
+        ("m", ["spec = eagle"], "line 1: .*'mtp', 'dflash', 'dflash2', 'ngram', 'auto', 'none'"),
+        ("m --spec dflash --draft-model a", [], "--draft-model a needs loading a drafter"),
         ("m", ["kv-dtype = fp8"], "line 1: .*does not have the KV format 'fp8'; choose bf16 or int8"),
         ("m", ["kv-dtype = int9"], "there is no KV format 'int9'"),
         ("m --vision", [], "--vision needs"),

@@ -22,6 +22,7 @@ from ninfer_cli.base.progress import silent
 from ninfer_cli.cli import foreign_flags, serve_process
 from ninfer_cli.cli.app import dispatch
 from ninfer_cli.cli.console import log
+from ninfer_cli.engine.speculation import Speculation
 from tests.server.support import HELLO, PATIENCE_SECONDS, events, eventually
 from tests.support.checkpoints import LLAMA, write_checkpoint
 
@@ -87,6 +88,11 @@ def flags(monkeypatch):
         ("m --preserve-thinking", {}, {"template_variables": {"preserve_thinking": True}}),
         ("m --spec none --models-max 1", {"DEVICE_STALL_SECONDS": "0"}, {"stall_seconds": 0}),
         ("qwen38-27b --profile tuned", {"SPEC": "none"}, {"kv_dtype": "int8", "max_context": None, "slots": None}),
+        ("qwen38-27b --profile tuned", {"SPEC": "none"}, {"speculation": None}),
+        ("qwen38-27b --profile tuned", {}, {"speculation": Speculation("dflash2")}),
+        ("qwen38-27b --profile tuned", {"SPEC": "mtp"}, {"speculation": Speculation("mtp")}),
+        ("qwen38-27b --profile c8", {"DRAFT_TOKENS": "5"}, {"speculation": Speculation("mtp", 5)}),
+        ("qwen38-27b --profile int8 --spec none", {"DRAFT_TOKENS": "5"}, {"speculation": None}),
         ("some/qwen3_8_27b.ninfer --profile c8", {}, {"slots": 8, "max_context": 8192}),
         (
             "qwen38-27b --profile int8 --port 2",
@@ -115,7 +121,8 @@ def test_flags_profiles_and_overrides(flags, line, environment, expected):
         ("m", {"DEVICE_STALL_SECONDS": "nan"}, "NINFER_DEVICE_STALL_SECONDS must be"),
         ("m --profile tuned", {}, "--profile is for qwen38-27b"),
         ("qwen38-27b --profile fast", {}, "choose one of tuned, int8, c8"),
-        ("qwen38-27b --profile tuned", {"SPEC": "mtp"}, "NINFER_SPEC: --spec mtp needs speculative decoding"),
+        ("qwen38-27b --profile tuned", {"SPEC": "eagle"}, "NINFER_SPEC: .*'mtp', 'dflash'"),
+        ("m --adaptive-mtp", {}, "--adaptive-mtp needs --spec"),
         ("qwen38-27b --profile tuned", {"CONTEXT": "big"}, "NINFER_CONTEXT: .*--max-context"),
     ],
 )

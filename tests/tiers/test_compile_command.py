@@ -5,14 +5,18 @@ from functools import partial
 import pytest
 
 from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.synthetic import random_artifact
+from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.base.progress import silent
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
+from ninfer_cli.engine.speculation import Speculation
 from ninfer_cli.gpu import kernel_cache
 from ninfer_cli.gpu.compiler import Compiled
 from ninfer_cli.gpu.device import Card
 from ninfer_cli.gpu.kernel_cache import KernelCache
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.text.tokenizer import Tokenizer
+from tests.golden.models import CONFIGS
 from tests.kernels.devices import DryDevice
 from tests.tiers.machine import Machine, remove_driver
 
@@ -77,6 +81,17 @@ def test_a_server_needs_no_other_kernels(ninfer, model, compiled):
     for slots in (3, 64):
         start(model, RTX_3090, slots=slots, prefix_cache=True)
     assert len(compiled) == count
+
+
+@pytest.mark.parametrize("spec", ["mtp", "dflash2"])
+def test_a_speculating_run_or_server_needs_no_other_kernels(ninfer, compiled, tmp_path, spec):
+    model = tmp_path / "drafting.ninfer"
+    write_artifact(random_artifact({**CONFIGS["qwen35"], "vocab_size": 512}, drafters=("mtp", "dflash2")), model)
+    ninfer.succeeds("compile", model, "--arch", "86", "--spec", spec, "--device-profile", "off")
+    count = len(compiled)
+    for slots in (1, 3, 64):
+        start(model, RTX_3090, slots=slots, speculation=Speculation(spec))
+        assert compiled[count:] == []
 
 
 def test_a_forced_tier_is_compiled_for_the_card(ninfer, model, compiled, monkeypatch):

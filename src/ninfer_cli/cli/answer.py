@@ -9,9 +9,8 @@ from typing import TextIO
 
 from ninfer_cli.engine.generation import Generation
 from ninfer_cli.engine.runtime import Runtime
+from ninfer_cli.engine.speculation import Acceptance
 from ninfer_cli.ops.batch import Sampling
-
-LABEL_WIDTH = 18
 
 
 class _Stream:
@@ -83,8 +82,23 @@ def print_summary(model: str, runtime: Runtime, sampling: Sampling, generation: 
         "prefill speed": _speed(prompt_tokens, generation.prefill_seconds),
         "decode speed": decode_speed(generation),
     }
+    if runtime.drafter:
+        rows |= {f"{runtime.drafter} {label}": value for label, value in _drafts(generation._acceptance).items()}
+    width = max(map(len, rows))
     for label, value in rows.items():
-        print(f"summary  {label:<{LABEL_WIDTH}}{value}", file=sys.stderr)
+        print(f"summary  {label:<{width}}  {value}", file=sys.stderr)
+
+
+def _drafts(acceptance: Acceptance) -> dict[str, int | str]:
+    rounds, drafted, accepted = acceptance.rounds, acceptance.drafted, acceptance.accepted
+    return {
+        "rounds": rounds,
+        "drafted tokens": drafted,
+        "accepted tokens": accepted,
+        "acceptance rate": f"{accepted / drafted:.1%}" if drafted else "n/a",
+        "acceptance length": f"{1 + accepted / rounds:.2f} tok/round" if rounds else "n/a",
+        "accepted by pos": ",".join(map(str, acceptance.by_position)) or "n/a",
+    }
 
 
 def decode_speed(generation: Generation) -> str:

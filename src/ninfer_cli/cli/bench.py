@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.cli import console, options
+from ninfer_cli.cli import console, options, speculation_flags
 
 ONLY_WITH_URL = ("api_key", "cached_turn", "long_prompt")
 ALSO_WITH_URL = ("url", "depth", "batch", "new_tokens", "repeat", "json", "log_level")
@@ -47,6 +47,14 @@ def command(
         bool, typer.Option("--breakdown", help="Also time each kernel in one pass of each prefill and decode case.")
     ] = False,
     json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+    spec: speculation_flags.Spec = "none",
+    draft_tokens: speculation_flags.DraftTokens = None,
+    lm_head_draft: speculation_flags.LmHeadDraft = False,
+    full_draft_head: speculation_flags.FullDraftHead = False,
+    adaptive: speculation_flags.Adaptive = False,
+    ngram_draft_tokens: speculation_flags.NgramDraftTokens = None,
+    ngram_min_match: speculation_flags.NgramMinMatch = None,
+    lookup_ngram: speculation_flags.LookupNgram = 0,
     backend: options.Backend = "auto",
     device: options.Device = 0,
     kv_headroom_mib: options.KvHeadroom = None,
@@ -87,6 +95,9 @@ def command(
         score_tokens=score_tokens,
         breakdown=breakdown,
     )
+    speculation = speculation_flags.chosen(
+        spec, draft_tokens, lm_head_draft, full_draft_head, adaptive, ngram_draft_tokens, ngram_min_match, lookup_ngram
+    )
     settings = RuntimeOptions(
         backend=backend,
         device=device,
@@ -96,12 +107,13 @@ def command(
         kv_dtype=kv_dtype,
         device_profile=device_profile,
         device_profile_path=device_profile_path,
+        speculation=speculation,
     )
     with console.progress_bars() as progress:
         if model is not None and synthetic is None:
             artifact = Artifact.open(resolve(model, progress))
         elif synthetic is not None and model is None:
-            artifact = synthetic_artifact(synthetic)
+            artifact = synthetic_artifact(synthetic, drafters=speculation_flags.synthetic_drafters(speculation))
         else:
             raise NinferError("give either a MODEL or --synthetic qwen38-27b, or the --url of a server")
         with artifact:

@@ -2,12 +2,13 @@
 
 import re
 from contextlib import closing
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.cli import console, options
+from ninfer_cli.cli import console, options, speculation_flags
 
 if TYPE_CHECKING:
     from ninfer_cli.artifact.container import Artifact
@@ -29,6 +30,14 @@ def command(
     prefill_chunk: options.PrefillChunk = None,
     kv_dtype: options.KvDtype = "bf16",
     device_profile: options.DeviceProfile = "auto",
+    spec: speculation_flags.Spec = "none",
+    draft_tokens: speculation_flags.DraftTokens = None,
+    lm_head_draft: speculation_flags.LmHeadDraft = False,
+    full_draft_head: speculation_flags.FullDraftHead = False,
+    adaptive: speculation_flags.Adaptive = False,
+    ngram_draft_tokens: speculation_flags.NgramDraftTokens = None,
+    ngram_min_match: speculation_flags.NgramMinMatch = None,
+    lookup_ngram: speculation_flags.LookupNgram = 0,
     log_level: options.LogLevel = "info",
 ) -> None:
     """Fill the kernel cache for a model and a card, without a GPU.
@@ -37,26 +46,32 @@ def command(
     """
     from ninfer_cli.artifact.catalogue import resolve
     from ninfer_cli.artifact.container import Artifact
-    from ninfer_cli.engine.options import RuntimeOptions
+    from ninfer_cli.engine.options import MOST_DEFAULT_SLOTS, RuntimeOptions
     from ninfer_cli.gpu.absent_device import absent_card
     from ninfer_cli.gpu.compiler import check_target
     from ninfer_cli.gpu.kernel_cache import KernelCache
     from ninfer_cli.gpu.tiers import TIERS, nearest_tier
 
     console.set_up_logging(log_level)
+    speculation = speculation_flags.chosen(
+        spec, draft_tokens, lm_head_draft, full_draft_head, adaptive, ngram_draft_tokens, ngram_min_match, lookup_ngram
+    )
     settings = RuntimeOptions(
         max_context=max_context,
         kv_capacity=options.kv_capacity_tokens(kv_capacity),
         prefill_chunk=prefill_chunk,
         kv_dtype=kv_dtype,
         device_profile=device_profile,
+        speculation=speculation,
     )
     card = absent_card(_capability(arch), multiprocessors)
     check_target(card.capability)
     cache = KernelCache(card.capability, tier=card.tier)
     cache.require_folder()
     with console.progress_bars() as progress, Artifact.open(resolve(model, progress)) as artifact:
-        kernels = _kernels(artifact, settings, card)
+        # Rounds of many sequences take kernels that those of one do not.
+        starts = [replace(settings, slots=slots) for slots in ((1, MOST_DEFAULT_SLOTS) if speculation else (1,))]
+        kernels = list(dict.fromkeys(kernel for start in starts for kernel in _kernels(artifact, start, card)))
         if multiprocessors is None:
             usual = TIERS[nearest_tier(card.capability)].usual_card
             message = "assuming the %s's %s multiprocessors; for another card give --multiprocessors"
@@ -80,10 +95,11 @@ def _kernels(artifact: "Artifact", settings: "RuntimeOptions", card: "Card") -> 
     from functools import partial
 
     from ninfer_cli.base.progress import silent
-    from ninfer_cli.engine.memory import fit_model
+    from ninfer_cli.engine.memory import choose_method, fit_model
     from ninfer_cli.engine.processors import open_processor
     from ninfer_cli.gpu.absent_device import AbsentDevice, CannotLoadError
     from ninfer_cli.model import build_model, read_config
+    from ninfer_cli.model.drafters import build_drafter
     from ninfer_cli.ops.cuda.backend import CudaBackend
     from ninfer_cli.text.tokenizer import Tokenizer
 
@@ -95,13 +111,17 @@ def _kernels(artifact: "Artifact", settings: "RuntimeOptions", card: "Card") -> 
     limits = fit_model(artifact, processor, settings, native_context, public_tokens).limits
     with closing(CudaBackend(AbsentDevice(card), limits)) as backend:
         decoder, picked = build_model(artifact, backend), backend.routes.picked
-        backend.plan(decoder)
+        method = choose_method(artifact, settings)
+        drafter = (
+            build_drafter(artifact, backend, decoder, method.drafter, method.proposal_head) if method.drafter else None
+        )
+        backend.plan(decoder, drafter)
         if settings.device_profile != "off":
             # A backend keeps the kernels of all its plans, so each round plans with every operation's next candidate.
             candidates = {pick: list(pick[0].candidates(card, pick[1]).values()) for pick in picked}
             for place in range(1, max(map(len, candidates.values()))):
                 picked.update({pick: choices[place % len(choices)] for pick, choices in candidates.items()})
-                backend.plan(decoder)
+                backend.plan(decoder, drafter)
         try:
             backend.start(1, silent)
         except CannotLoadError as stop:

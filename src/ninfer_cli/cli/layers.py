@@ -80,9 +80,12 @@ _CONTRADICTIONS: tuple[tuple[str, _Test, str, _Test], ...] = (
     ("device", _SET, "stage-layers", _SET),
     *(
         ("spec", _is("none"), name, _SET)
-        for name in ("draft-tokens", "lm-head-draft", "full-draft-head", "draft-model")
+        for name in ("draft-tokens", "lm-head-draft", "full-draft-head", "adaptive-mtp", "draft-model")
     ),
     *(("spec", _is("none"), name, _is_not("0")) for name in ("ngram-draft-tokens", "lookup-ngram")),
+    ("spec", _is("ngram"), "lm-head-draft", _SET),
+    ("spec", _is("ngram"), "ngram-draft-tokens", _is("0")),
+    ("lm-head-draft", _SET, "full-draft-head", _SET),
     *(("vision", _is(False), f"vision-{name}", _SET) for name in ("cpu", "residency", "offload", "max-merged")),
 )
 _REPLACES = {"temperature": "greedy"}

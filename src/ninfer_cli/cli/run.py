@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import decode_text, read_text
-from ninfer_cli.cli import UsageError, options
+from ninfer_cli.cli import UsageError, options, speculation_flags
 from ninfer_cli.cli.console import progress_bars
 from ninfer_cli.cli.options import option, switch
 from ninfer_cli.text.messages import MAX_FILE_BYTES, Conversation, from_prompt, read_conversation
@@ -58,6 +58,14 @@ def command(
     ] = None,
     raw_output: Annotated[bool, switch("raw-output", "Put reasoning and control tokens on stdout too.")] = False,
     print_token_ids: Annotated[bool, switch("print-token-ids", "List the generated ids on stderr.")] = False,
+    spec: speculation_flags.Spec = "none",
+    draft_tokens: speculation_flags.DraftTokens = None,
+    lm_head_draft: speculation_flags.LmHeadDraft = False,
+    full_draft_head: speculation_flags.FullDraftHead = False,
+    adaptive: speculation_flags.Adaptive = False,
+    ngram_draft_tokens: speculation_flags.NgramDraftTokens = None,
+    ngram_min_match: speculation_flags.NgramMinMatch = None,
+    lookup_ngram: speculation_flags.LookupNgram = 0,
     backend: options.Backend = "auto",
     device: options.Device = 0,
     max_context: options.MaxContext = None,
@@ -96,6 +104,9 @@ def command(
         json_schema=schema,
     )
     settings.check_for_reader()
+    speculation = speculation_flags.chosen(
+        spec, draft_tokens, lm_head_draft, full_draft_head, adaptive, ngram_draft_tokens, ngram_min_match, lookup_ngram
+    )
     runtime_options = RuntimeOptions(
         backend=backend,
         device=device,
@@ -107,6 +118,7 @@ def command(
         kv_dtype=kv_dtype,
         device_profile=device_profile,
         device_profile_path=device_profile_path,
+        speculation=speculation,
     )
     conversation = _read_input(prompt, messages)
     if conversation is None:
@@ -161,7 +173,7 @@ def _run(
         path = resolve(model, progress)
     with Artifact.open(path) as artifact:
         with driver_starting(runtime_options.backend):
-            frontend = Frontend(artifact.resource, template)
+            frontend = Frontend(artifact.resource, template, copies=runtime_options.speculation is not None)
             # Before the weights load. A chat has no prompt yet, so its template and stops are tried on a greeting.
             request = frontend.prepare(conversation or from_prompt("Hello"), settings)
             if context := runtime_options.max_context or runtime_options.kv_capacity:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.cli import options
+from ninfer_cli.cli import options, speculation_flags
 from ninfer_cli.cli.options import option, path_option, switch
 from ninfer_cli.cli.serve_profiles import chosen_model
 from ninfer_cli.server.options import ServerOptions
@@ -73,6 +73,14 @@ def command(
     presence_penalty: options.PresencePenalty = None,
     frequency_penalty: options.FrequencyPenalty = None,
     seed: Annotated[int | None, option("--seed", "N", "By default, a random one for each request.")] = None,
+    spec: speculation_flags.Spec = "none",
+    draft_tokens: speculation_flags.DraftTokens = None,
+    lm_head_draft: speculation_flags.LmHeadDraft = False,
+    full_draft_head: speculation_flags.FullDraftHead = False,
+    adaptive: speculation_flags.Adaptive = False,
+    ngram_draft_tokens: speculation_flags.NgramDraftTokens = None,
+    ngram_min_match: speculation_flags.NgramMinMatch = None,
+    lookup_ngram: speculation_flags.LookupNgram = 0,
     backend: options.Backend = "auto",
     device: options.Device = 0,
     max_context: options.MaxContext = None,
@@ -131,6 +139,9 @@ def command(
     if host_kv_mib is not None or host_state_slots is not None:
         states = NINFER_HOST_STATE_SLOTS if host_state_slots is None else host_state_slots
         host_cache_mib = (NINFER_HOST_KV_MIB if host_kv_mib is None else host_kv_mib) + states * STATE_SLOT_MIB
+    speculation = speculation_flags.chosen(
+        spec, draft_tokens, lm_head_draft, full_draft_head, adaptive, ngram_draft_tokens, ngram_min_match, lookup_ngram
+    )
     runtime_options = RuntimeOptions(
         backend=backend,
         device=device,
@@ -143,6 +154,7 @@ def command(
         kv_dtype=kv_dtype,
         device_profile=device_profile,
         device_profile_path=device_profile_path,
+        speculation=speculation,
         prefix_cache=prefix_reuse,
         host_cache_mib=host_cache_mib,
     )

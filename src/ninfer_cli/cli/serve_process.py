@@ -15,6 +15,7 @@ from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.cli import EXIT_INTERRUPTED
 from ninfer_cli.cli.console import log, progress_bars
+from ninfer_cli.cli.speculation_flags import synthetic_drafters
 from ninfer_cli.engine.frontend import Frontend
 from ninfer_cli.engine.head_start import driver_starting
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
@@ -56,10 +57,13 @@ def _load(
                 tell_clients(stage, done, total, unit)
                 show(stage, done, total, unit)
 
-            artifact = synthetic_artifact(model) if synthetic else Artifact.open(resolve(model, progress))
+            if synthetic:
+                artifact = synthetic_artifact(model, drafters=synthetic_drafters(options.speculation))
+            else:
+                artifact = Artifact.open(resolve(model, progress))
             opened.enter_context(artifact)
             with driver_starting(options.backend):
-                frontend = Frontend(artifact.resource, template)
+                frontend = Frontend(artifact.resource, template, copies=options.speculation is not None)
                 frontend.warm_up()
             runtime = opened.enter_context(
                 closing(Runtime(artifact, options, frontend.tokenizer.public_tokens, progress))

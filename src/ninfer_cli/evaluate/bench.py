@@ -1,5 +1,6 @@
 """The speed benchmark: which cases run, and each one's rate beside the card's limit."""
 
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import count, product
@@ -10,13 +11,17 @@ from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress, silent
 from ninfer_cli.engine.calibration.scenes import Scene
-from ninfer_cli.engine.pools import pages_for
+from ninfer_cli.engine.memory import choose_method
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
+from ninfer_cli.engine.speculation import Method
 from ninfer_cli.evaluate.breakdown import Breakdown, Profiler
+from ninfer_cli.evaluate.rounds import RoundCost, measure_rounds
 from ninfer_cli.evaluate.timing import (
     WARM_UP_STEPS,
     decode_draws,
     last_context,
+    round_draws,
+    sized_for,
     time_decode,
     time_prefill,
     time_scoring,
@@ -24,7 +29,6 @@ from ninfer_cli.evaluate.timing import (
 from ninfer_cli.evaluate.windows import Window, Windowing
 from ninfer_cli.evaluate.work import count_work
 from ninfer_cli.model import read_config
-from ninfer_cli.ops.batch import PAGE_TOKENS
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.ceilings import Ceilings, measure_ceilings
 
@@ -93,7 +97,19 @@ class Memory:
 
 
 @dataclass(frozen=True)
+class Speculating:
+    """The prefill and decode cases again, on a second load of the model, with speculation."""
+
+    method: Method
+    memory: Memory
+    prefills: list[Rate]
+    rounds: list[RoundCost]
+
+
+@dataclass(frozen=True)
 class Report:
+    """All but `speculation` is measured with no drafter."""
+
     model: str
     random_weights: bool
     processor: str
@@ -104,6 +120,7 @@ class Report:
     memory: Memory
     rates: list[Rate]
     breakdowns: list[Breakdown]
+    speculation: Speculating | None = None
 
 
 @dataclass
@@ -119,15 +136,25 @@ class _Timings:
 def run_bench(
     artifact: Artifact, options: RuntimeOptions, cases: Cases, random_weights: bool, progress: Progress = silent
 ) -> Report:
-    """Load the model once, with room for the largest case, and time them all."""
+    """Load the model with room for the largest case, and time them all; then again with the speculation, if any."""
+    if options.speculation is None:
+        return _run_plain(artifact, options, cases, random_weights, progress)
+    choose_method(artifact, options)  # Refuses before the first load.
+    if not cases.prefills and not cases.decodes:
+        raise NinferError("--spec needs a pass to time; give --prompt-tokens or --new-tokens above 0")
+    report = _run_plain(artifact, replace(options, speculation=None), cases, random_weights, progress)
+    return replace(report, speculation=_run_speculating(artifact, options, cases, report, progress))
+
+
+def _run_plain(
+    artifact: Artifact, options: RuntimeOptions, cases: Cases, random_weights: bool, progress: Progress
+) -> Report:
     began = perf_counter()
-    vocab_size = read_config(artifact).decoder.vocab_size
-    with closing(Runtime(artifact, _sized_for(cases, options), vocab_size, progress)) as runtime:
+    with closing(_load(artifact, options, cases, progress)) as runtime:
         load_seconds = perf_counter() - began
         timings = _time_cases(runtime, cases, options.cuda_graph, progress)
-        plan, free = runtime.plan, _free_gpu_bytes(runtime)
-    held = None if free is None else plan.free - free
-    ceilings = None if free is None else _measure_ceilings(options.device)
+        memory = _memory(runtime)
+    ceilings = None if memory.held is None else _measure_ceilings(options.device)
 
     work, rates = count_work(artifact, options.kv_dtype), []
     prefill_limit = ceilings.bf16_flops / work.prompt_flops if ceilings else None
@@ -148,46 +175,66 @@ def run_bench(
         prefill_chunk=runtime.prefill_chunk,
         kv_dtype=options.kv_dtype,
         load_seconds=load_seconds,
-        memory=Memory(plan.weights, runtime.kv_pages * plan.page, plan.state, held),
+        memory=memory,
         rates=rates,
         breakdowns=timings.breakdowns,
     )
 
 
-def _sized_for(cases: Cases, options: RuntimeOptions) -> RuntimeOptions:
-    draws = decode_draws(cases.new_tokens, cases.repeat)
+def _run_speculating(
+    artifact: Artifact, options: RuntimeOptions, cases: Cases, plain: Report, progress: Progress
+) -> Speculating:
+    rates = [rate for rate in plain.rates if rate.kind != "score"]
+    prefills, rounds = [], []
+    with closing(_load(artifact, options, replace(cases, score_tokens=0), progress)) as runtime:
+        tick = _ticker(progress, "timing with drafts", len(rates) * (1 + cases.repeat))
+        for rate in rates:
+            if rate.kind == "prefill":
+                prefills.append(replace(rate, seconds=time_prefill(runtime, rate.tokens, cases.repeat, tick)))
+            else:
+                step = median(rate.seconds) / rate.tokens
+                rounds.append(measure_rounds(runtime, rate.batch, rate.depth, rate.tokens, cases.repeat, step, tick))
+        return Speculating(runtime.method, _memory(runtime), prefills, rounds)
+
+
+def _load(artifact: Artifact, options: RuntimeOptions, cases: Cases, progress: Progress) -> Runtime:
+    draws = (round_draws if options.speculation else decode_draws)(cases.new_tokens, cases.repeat)
     loads = [(1, tokens + 1) for tokens in cases.prefills]
     loads += [(batch, max(depth, 1) + draws) for batch, depth in cases.decodes]
     loads += [(1, window.end) for window in cases.windows[:1]]
     if not loads:
         raise NinferError("there is nothing to time; give --prompt-tokens, --new-tokens or --score-tokens above 0")
-    return replace(
-        options,
-        slots=max(batch for batch, _ in loads),
-        max_context=max(length for _, length in loads),
-        kv_capacity=max(batch * pages_for(length) for batch, length in loads) * PAGE_TOKENS,
-    )
+    return Runtime(artifact, sized_for(loads, options), read_config(artifact).decoder.vocab_size, progress)
+
+
+def _memory(runtime: Runtime) -> Memory:
+    plan, free = runtime.plan, _free_gpu_bytes(runtime)
+    return Memory(plan.weights, runtime.kv_pages * plan.page, plan.state, None if free is None else plan.free - free)
+
+
+def _ticker(progress: Progress, stage: str, total: int) -> Callable[[], None]:
+    """Shows the stage at 0, and a run further at each call."""
+    done = count(1)
+    progress(stage, 0, total, "runs")
+    return lambda: progress(stage, next(done), total, "runs")
 
 
 def _time_cases(runtime: Runtime, cases: Cases, graphs: bool, progress: Progress) -> _Timings:
     """A pass is broken down straight after its case, whose caches it needs."""
     total = (len(cases.prefills) + len(cases.decodes)) * (1 + cases.repeat + cases.breakdown)
     total += bool(cases.score_tokens) * (1 + cases.repeat)
-    done, timings = count(), _Timings()
+    timings = _Timings()
     chunks = [_last_whole_chunk(tokens, runtime.prefill_chunk) for tokens in cases.prefills]
     steps = [Scene(batch, 1, last_context(depth, cases.new_tokens, cases.repeat)) for batch, depth in cases.decodes]
     shapes = [(scene.spans, scene.tokens) for scene in chunks + steps]
     profiler = Profiler(runtime.backend, graphs, shapes) if cases.breakdown else None
-
-    def tick() -> None:
-        progress("timing", next(done), total, "runs")
+    tick = _ticker(progress, "timing", total)
 
     def break_down(scene: Scene) -> None:
         if profiler:
             timings.breakdowns.append(profiler.break_down(scene))
             tick()
 
-    tick()
     for tokens, chunk in zip(cases.prefills, chunks, strict=True):
         timings.prefills.append(time_prefill(runtime, tokens, cases.repeat, tick))
         if profiler and chunk.context + chunk.tokens < tokens:  # the latest pass was the prompt's remainder

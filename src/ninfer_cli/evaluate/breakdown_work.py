@@ -15,7 +15,7 @@ from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, ceil_div
 
 LIBRARY = "cuBLAS"
 SAMPLING = "sampling"
-"""Both of its kernels: the second takes an address from what the first found, so it cannot run alone."""
+"""All of its kernels: each takes an address from what the one before found, so it cannot run alone."""
 EPILOGUES = {
     STORE_BF16: ("", BF16_BYTES),
     STORE_FP32: ("logits", FP32_BYTES),
@@ -162,6 +162,6 @@ def _small(launch: Launch) -> Load:
             return Load(task, y * int(launch.arguments[SWIGLU_WIDTH_AT]) * 3 * BF16_BYTES)
         case "sample_scores":
             return Load(Task(SAMPLING), y * _number(kernel, "PUBLIC_TOKENS") * FP32_BYTES)
-        case "sample_draw":
+        case "sample_draw" | "sample_accept":
             return Load(Task(SAMPLING))
     return Load(task)

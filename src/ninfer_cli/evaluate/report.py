@@ -2,10 +2,12 @@
 
 import json
 from dataclasses import asdict
+from typing import Any
 
 from ninfer_cli.engine.memory import GIB
-from ninfer_cli.evaluate.bench import Memory, Rate, Report
+from ninfer_cli.evaluate.bench import Memory, Rate, Report, Speculating
 from ninfer_cli.evaluate.breakdown_report import breakdown_cells, breakdown_document, breakdown_title
+from ninfer_cli.evaluate.rounds import RoundCost
 
 SCHEMA_VERSION = 1
 """Raised when a key changes its meaning or goes away."""
@@ -13,10 +15,21 @@ SCHEMA_VERSION = 1
 
 def as_json(report: Report) -> str:
     """The fields of `Report`, with each rate's median `tokens_per_second` added."""
-    rates = [{**asdict(rate), "tokens_per_second": rate.tokens_per_second} for rate in report.rates]
+    rates = _documents(report.rates)
     breakdowns = [breakdown_document(each, report.ceilings) for each in report.breakdowns] if report.ceilings else []
-    document = {"schema_version": SCHEMA_VERSION, **asdict(report), "rates": rates, "breakdowns": breakdowns}
+    document: dict[str, Any] = {
+        "schema_version": SCHEMA_VERSION,
+        **asdict(report),
+        "rates": rates,
+        "breakdowns": breakdowns,
+    }
+    if report.speculation:
+        document["speculation"]["prefills"] = _documents(report.speculation.prefills)
     return json.dumps(document, indent=2)
+
+
+def _documents(rates: list[Rate]) -> list[dict[str, Any]]:
+    return [{**asdict(rate), "tokens_per_second": rate.tokens_per_second} for rate in rates]
 
 
 def as_text(report: Report) -> str:
@@ -31,7 +44,42 @@ def as_text(report: Report) -> str:
     if report.ceilings:
         for breakdown in report.breakdowns:
             lines += ["", breakdown_title(breakdown), *aligned(breakdown_cells(breakdown, report.ceilings))]
-    return "\n".join([*lines, "", _memory(report.memory)])
+    lines += ["", _memory(report.memory)]
+    return "\n".join(lines + (_speculation(report.speculation, header) if report.speculation else []))
+
+
+def _speculation(speculating: Speculating, header: list[str]) -> list[str]:
+    method, rounds = speculating.method, speculating.rounds
+    parts = {
+        f"{method.drafts} drafts": method.drafter,
+        "the proposal head": method.proposal_head,
+        f"copies of up to {method.copies} tokens": method.copies,
+        "adaptive": method.adaptive,
+    }
+    lines = ["", f"with {method.name}: {', '.join(filter(parts.get, parts))}"]
+    if speculating.prefills:
+        lines += ["", *aligned([header, *map(_row, speculating.prefills)])]
+    if rounds:
+        columns = ["a whole round", "ms", "plain step, ms", "plain steps", "drafted", "accepted", "tok/s"]
+        lines += ["", *aligned([columns, *map(_round_row, rounds)])]
+    projections = [
+        f"projection, not measured: {_decode_name(cost.batch, cost.depth)}: {ahead.tokens_per_second:,.1f} tok/s "
+        f"if a round gave NInfer's published {ahead.assumed_tokens_per_round:g} tokens"
+        for cost in rounds
+        if (ahead := cost.projection)
+    ]
+    return [*lines, *[""] * bool(projections), *projections, "", _memory(speculating.memory)]
+
+
+def _round_row(cost: RoundCost) -> list[str]:
+    figures = cost.seconds * 1e3, cost.plain_seconds * 1e3, cost.plain_steps
+    cells = [f"{figure:,.2f}" for figure in (*figures, cost.drafted_per_round, cost.accepted_per_round)]
+    return [_decode_name(cost.batch, cost.depth), *cells, f"{cost.tokens_per_second:,.1f}"]
+
+
+def _decode_name(batch: int, depth: int) -> str:
+    name = "decode" + (f" after {depth:,} tokens" if depth else "")
+    return name + (f", {batch} sequences in all" if batch > 1 else "")
 
 
 def _row(rate: Rate) -> list[str]:
@@ -40,8 +88,7 @@ def _row(rate: Rate) -> list[str]:
     elif rate.kind == "score":
         name = f"scoring of {rate.tokens:,} input tokens"
     else:
-        name = "decode" + (f" after {rate.depth:,} tokens" if rate.depth else "")
-        name += f", {rate.batch} sequences in all" if rate.batch > 1 else ""
+        name = _decode_name(rate.batch, rate.depth)
     tokens = rate.batch * rate.tokens
     speeds = rate.tokens_per_second, tokens / max(rate.seconds), tokens / min(rate.seconds)
     row = [name, *(f"{speed:,.1f}" for speed in speeds)]

@@ -2,21 +2,51 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from time import perf_counter
 
 import numpy as np
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.engine.runtime import Runtime, Sequence
+from ninfer_cli.engine.pools import pages_for
+from ninfer_cli.engine.runtime import Runtime, RuntimeOptions, Sequence
 from ninfer_cli.engine.scoring import score_passages
 from ninfer_cli.evaluate.windows import Window
-from ninfer_cli.ops.batch import NOT_FINITE, Sampling
+from ninfer_cli.ops.batch import MAX_DRAFTS, NOT_FINITE, PAGE_TOKENS, Sampling
 
 SAMPLING = Sampling(temperature=1.0, top_k=20, top_p=0.95)
 """The thinking preset."""
 WARM_UP_STEPS = 8
 """Enough for a decode graph to be captured, and for the queue to fill."""
+
+
+@dataclass
+class Stretch:
+    """One run of speculative rounds. The last three are sums over its sequences."""
+
+    seconds: float = 0.0
+    rounds: int = 0
+    tokens: int = 0
+    drafted: int = 0
+    accepted: int = 0
+
+
+def sized_for(loads: list[tuple[int, int]], options: RuntimeOptions) -> RuntimeOptions:
+    """With just the room for each of these counts of sequences of a length, one after the other.
+
+    A sequence is admitted only if each running one has a page to spare.
+    """
+    return replace(
+        options,
+        slots=max(batch for batch, _ in loads),
+        max_context=max(length for _, length in loads),
+        kv_capacity=max(batch * (pages_for(length) + 1) - 1 for batch, length in loads) * PAGE_TOKENS,
+    )
+
+
+def round_draws(tokens: int, repeat: int) -> int:
+    """The most that `time_rounds` draws for a sequence, and a round more, so that no limit narrows a timed one."""
+    return 1 + (WARM_UP_STEPS + 2) * (1 + MAX_DRAFTS) + repeat * (tokens + MAX_DRAFTS)
 
 
 def decode_draws(steps: int, repeat: int) -> int:
@@ -47,10 +77,7 @@ def time_decode(
 ) -> list[float]:
     """Seconds for each of `repeat` runs of decode steps, one after the other, behind prompts of `depth` tokens."""
     seconds = []
-    with _running(runtime, _random_prompts(runtime, batch, max(depth, 1)), limit=1) as sequences:
-        _collect(runtime, batch)  # None decodes before all have been prefilled, so every timed pass is full.
-        for sequence in sequences:
-            runtime.extend(sequence, (), decode_draws(steps, repeat) - 1)
+    with _decoding(runtime, batch, depth, decode_draws(steps, repeat)):
         _collect(runtime, batch * WARM_UP_STEPS)
         tick()
         for _ in range(repeat):
@@ -60,6 +87,21 @@ def time_decode(
             tick()
         _collect(runtime, batch)
     return seconds
+
+
+def time_rounds(
+    runtime: Runtime, batch: int, depth: int, tokens: int, repeat: int, tick: Callable[[], None]
+) -> list[Stretch]:
+    """As `time_decode`, with speculation. A run ends with the round in which some sequence has gained `tokens`."""
+    runs = []
+    with _decoding(runtime, batch, depth, round_draws(tokens, repeat)) as sequences:
+        for _ in range(WARM_UP_STEPS):
+            _collect(runtime, 1)
+        tick()
+        for _ in range(repeat):
+            runs.append(_stretch(runtime, sequences, tokens))
+            tick()
+    return runs
 
 
 def time_scoring(runtime: Runtime, windows: list[Window], repeat: int, tick: Callable[[], None]) -> list[float]:
@@ -90,7 +132,31 @@ def _running(runtime: Runtime, prompts: list[list[int]], limit: int) -> Iterator
             runtime.release(sequence)
 
 
+@contextmanager
+def _decoding(runtime: Runtime, batch: int, depth: int, draws: int) -> Iterator[list[Sequence]]:
+    with _running(runtime, _random_prompts(runtime, batch, max(depth, 1)), limit=1) as sequences:
+        _collect(runtime, batch)  # None decodes before all have been prefilled, so every timed pass is full.
+        for sequence in sequences:
+            runtime.extend(sequence, (), draws - 1)
+        yield sequences
+
+
+def _stretch(runtime: Runtime, sequences: list[Sequence], tokens: int) -> Stretch:
+    before = [(each, len(each.tokens), each.acceptance.copy()) for each in sequences]
+    run, began = Stretch(), perf_counter()
+    while all(len(each.tokens) - length < tokens for each, length, _ in before):
+        _collect(runtime, 1)
+        run.rounds += 1
+    run.seconds = perf_counter() - began
+    for each, length, acceptance in before:
+        run.tokens += len(each.tokens) - length
+        run.drafted += each.acceptance.drafted - acceptance.drafted
+        run.accepted += each.acceptance.accepted - acceptance.accepted
+    return run
+
+
 def _collect(runtime: Runtime, tokens: int) -> None:
+    """Step until this many have come."""
     while tokens > 0:
         for _, token in runtime.step():
             if token == NOT_FINITE:
