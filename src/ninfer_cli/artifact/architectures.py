@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import Any
 
 QWEN35 = "Qwen3_5ForCausalLM"
+QWEN35_MOE = "Qwen3_5MoeForCausalLM"
 LLAMA = "LlamaForCausalLM"
 FULL_ATTENTION = "full_attention"
 LINEAR_ATTENTION = "linear_attention"
@@ -14,6 +15,7 @@ SLIDING_ATTENTION = "sliding_attention"
 MTP, DFLASH, DFLASH2 = "mtp", "dflash", "dflash2"
 DRAFTERS = {MTP: "Qwen3_5MTP", DFLASH: "DFlashDraftModel", DFLASH2: "DFlash2DraftModel"}
 """Each drafter's component, and the architecture that its config names."""
+MOE_MTP = "Qwen3_5MoeMTP"
 
 EMBEDDING = "text/token_embedding"
 HEAD = "text/output_head"
@@ -26,6 +28,8 @@ class Kind(Enum):
     PROJECTION = auto()
     HEAD_GATE = auto()
     """Gated DeltaNet's projections to one value a head. They steer the decay and are never quantised."""
+    ROUTER = auto()
+    """The scores of a mixture's experts. They are never quantised."""
     NORM_OFFSET = auto()
     """A norm's factor less one."""
     NORM_FACTOR = auto()
@@ -49,6 +53,8 @@ class Source:
     shape: tuple[int, ...]
     rows: tuple[range, ...] | None = None
     """The runs of rows to take, in order. None for all."""
+    stack: int = 0
+    """For an expert's matrix, which may be a slice of a tensor of all experts: how many there are."""
 
 
 @dataclass(frozen=True)
@@ -69,14 +75,24 @@ class Weight:
         return self.name.partition("/")[0]
 
 
+def has_experts(config: Mapping[str, Any]) -> bool:
+    return bool(config.get("architectures") == [QWEN35_MOE])
+
+
+def drafter_architecture(kind: str, text: Mapping[str, Any]) -> str:
+    """What the config of a drafter for this text model names."""
+    return MOE_MTP if kind == MTP and has_experts(text) else DRAFTERS[kind]
+
+
 def weights(config: Mapping[str, Any]) -> list[Weight]:
-    """Every binding of a dense Qwen3.5 or Llama model, in the order of the forward pass."""
+    """Every binding of a Qwen3.5 or Llama model, in the order of the forward pass."""
     llama = config["architectures"] == [LLAMA]
     table = config["vocab_size"], config["hidden_size"]
     result = [whole(EMBEDDING, "embed_tokens.weight", Kind.VOCABULARY, table)]
+    types = [FULL_ATTENTION] * config["num_hidden_layers"] if llama else config["layer_types"]
+    own = {type: list(_llama_layer(config) if llama else qwen_layer(config, type)) for type in set(types)}
     for layer in range(config["num_hidden_layers"]):
-        own = _llama_layer(config) if llama else qwen_layer(config, config["layer_types"][layer])
-        result += under(f"text/layers/{layer}/", f"layers.{layer}.", own)
+        result += under(f"text/layers/{layer}/", f"layers.{layer}.", own[types[layer]])
     result.append(whole("text/final_norm", "norm.weight", Kind.NORM_FACTOR if llama else Kind.NORM_OFFSET, table[1:]))
     result.append(whole(HEAD, "lm_head.weight", Kind.VOCABULARY, table, "text/final_hidden"))
     return result
@@ -85,10 +101,11 @@ def weights(config: Mapping[str, Any]) -> list[Weight]:
 def under(prefix: str, source_prefix: str, members: Iterable[Weight]) -> list[Weight]:
     """The weights with prefixes before their names, in the artifact and in the checkpoint."""
     return [
-        replace(
-            weight,
-            name=prefix + weight.name,
-            source=replace(weight.source, name=source_prefix + weight.source.name),
+        Weight(
+            prefix + weight.name,
+            weight.shape,
+            weight.kind,
+            Source(source_prefix + weight.source.name, weight.source.shape, weight.source.rows, weight.source.stack),
             input=weight.input and prefix + weight.input,
             same_as=weight.same_as and prefix + weight.same_as,
         )
@@ -116,6 +133,22 @@ def mlp(config: Mapping[str, Any], input: str, product: str) -> Iterator[Weight]
     yield projection("mlp/down", "mlp.down_proj", hidden, inner, product)
 
 
+def _mixture(config: Mapping[str, Any]) -> Iterator[Weight]:
+    hidden, experts = config["hidden_size"], config["num_experts"]
+
+    def expert(name: str, module: str, inner: int, stack: int) -> Iterator[Weight]:
+        for role in ("gate", "up", "down"):
+            shape, input = ((hidden, inner), f"{name}/product") if role == "down" else ((inner, hidden), "ffn_input")
+            source = Source(f"{module}.{role}_proj.weight", shape, stack=stack)
+            yield Weight(f"{name}/{role}", shape, Kind.PROJECTION, source, input)
+
+    yield whole("moe/router", "mlp.gate.weight", Kind.ROUTER, (experts, hidden), "ffn_input")
+    yield whole("moe/shared_score", "mlp.shared_expert_gate.weight", Kind.ROUTER, (1, hidden), "ffn_input")
+    for id in range(experts):
+        yield from expert(f"moe/experts/{id}", f"mlp.experts.{id}", config["moe_intermediate_size"], experts)
+    yield from expert("moe/shared", "mlp.shared_expert", config["shared_expert_intermediate_size"], 0)
+
+
 def _llama_layer(config: Mapping[str, Any]) -> Iterator[Weight]:
     hidden, size = config["hidden_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
@@ -133,7 +166,7 @@ def qwen_layer(config: Mapping[str, Any], layer_type: str) -> Iterator[Weight]:
     yield whole("input_norm", "input_layernorm.weight", Kind.NORM_OFFSET, (hidden,))
     yield from _gated_attention(config) if layer_type == FULL_ATTENTION else _delta_net(config)
     yield whole("post_attention_norm", "post_attention_layernorm.weight", Kind.NORM_OFFSET, (hidden,))
-    yield from mlp(config, "ffn_input", "mlp/product")
+    yield from _mixture(config) if has_experts(config) else mlp(config, "ffn_input", "mlp/product")
 
 
 def _gated_attention(config: Mapping[str, Any]) -> Iterator[Weight]:

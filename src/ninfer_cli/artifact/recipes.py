@@ -1,14 +1,15 @@
 """Recipes: which format each weight gets, and which weights share a stored tensor."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
-from ninfer_cli.artifact.architectures import EMBEDDING, HEAD, LLAMA, Kind, Weight, weights
+from ninfer_cli.artifact.architectures import EMBEDDING, HEAD, LLAMA, Kind, Weight, has_experts, weights
 from ninfer_cli.artifact.directory import RAW_BYTES, Binding, Component, Directory, Span, TensorRecord, Use
 from ninfer_cli.artifact.drafter_weights import PROPOSAL_HEAD, drafter_weights, proposal_weights
-from ninfer_cli.artifact.formats import BF16, FP32, INT32, Q4, Q5, Q8, Format
+from ninfer_cli.artifact.formats import BF16, FP32, INT32, Q4, Q5, Q6, Q8, Format
 from ninfer_cli.base.errors import NinferError
 
 
@@ -25,15 +26,25 @@ class Recipe:
     """For the embedding and the head."""
     drafter: Format = Q8
     """For a drafter's projections."""
+    exceptions: tuple[tuple[str, Format], ...] = ()
+    """Patterns of bindings' names. A stored tensor gets the format of the first that its first member matches."""
+    for_experts: "Recipe | None" = None
+    """What takes this recipe's place in a mixture of experts."""
 
 
+_OFFICIAL_EXPERTS = (
+    (r"text/layers/\d+/moe/experts/\d+/gate", Q4),
+    (r"text/layers/(34|38|39)/moe/experts/\d+/down", Q6),
+    (r"text/layers/\d+/moe/experts/\d+/down", Q5),
+    (HEAD, Q6),
+)
 RECIPES = {
     recipe.name: recipe
     for recipe in (
         Recipe("bf16", BF16, BF16, BF16, BF16),
         Recipe("q8", Q8, Q8, Q8),
         Recipe("q4", Q4, Q4, Q4),
-        Recipe("groupwise-int", Q4, Q5, Q8),
+        Recipe("groupwise-int", Q4, Q5, Q8, for_experts=Recipe("groupwise-int", Q8, Q8, Q8, Q8, _OFFICIAL_EXPERTS)),
     )
 }
 
@@ -52,6 +63,15 @@ DRAFTER_FOLLOWERS = {
     "attention/value": "attention/query",
     "mlp/up": "mlp/gate",
 }
+MIXTURE_FOLLOWERS = {
+    **DRAFTER_FOLLOWERS,
+    **dict.fromkeys(("gdn/key", "gdn/value", "gdn/z"), "gdn/query"),
+    "gdn/b_projection": "gdn/a_projection",
+    "moe/shared_score": "moe/router",
+    "shared/up": "shared/gate",
+}
+EXPERTS = "/moe/experts/"
+"""A layer's experts make two stored tensors: every gate and up, and every down."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +113,8 @@ def plan(
     `drafters` has the config of each further component.
     """
     drafters = drafters or {}
+    if has_experts(config):
+        recipe = recipe.for_experts or recipe
     model = weights(config)
     if config.get("tie_word_embeddings", False):
         model = [replace(weight, same_as=EMBEDDING) if weight.name == HEAD else weight for weight in model]
@@ -102,7 +124,7 @@ def plan(
         model += proposal_weights(proposal_rows, config)
     parents = {
         f"weight/{index:06}": Parent(_format(members[0], recipe, config), tuple(members))
-        for index, members in enumerate(_groups([weight for weight in model if not weight.same_as]))
+        for index, members in enumerate(_groups([weight for weight in model if not weight.same_as], config))
     }
     bindings = {name: binding for id, parent in parents.items() for name, binding in _bindings(id, parent).items()}
     bindings |= {weight.name: bindings[weight.same_as] for weight in model if weight.same_as}
@@ -125,10 +147,15 @@ def plan(
     return directory, parents
 
 
-def _groups(stored: list[Weight]) -> list[list[Weight]]:
+def _groups(stored: list[Weight], config: Mapping[str, Any]) -> list[list[Weight]]:
     groups: dict[str, list[Weight]] = {}
     for weight in stored:
+        layer, is_expert, role = weight.name.partition(EXPERTS)
+        if is_expert:
+            groups.setdefault(f"{layer}{EXPERTS}{'down' if role.endswith('down') else 'gate'}", []).append(weight)
+            continue
         followers = FOLLOWERS if weight.component == "text" else DRAFTER_FOLLOWERS
+        followers = MIXTURE_FOLLOWERS if has_experts(config) else followers
         leaders = (weight.name.removesuffix(a) + b for a, b in followers.items() if weight.name.endswith(a))
         leader = next((name for name in leaders if name in groups), weight.name)
         groups.setdefault(leader, []).append(weight)
@@ -136,6 +163,9 @@ def _groups(stored: list[Weight]) -> list[list[Weight]]:
 
 
 def _format(weight: Weight, recipe: Recipe, config: Mapping[str, Any]) -> Format:
+    for pattern, format in recipe.exceptions:
+        if re.fullmatch(pattern, weight.name):
+            return format
     match weight.kind:
         case Kind.VOCABULARY:
             return recipe.vocabulary

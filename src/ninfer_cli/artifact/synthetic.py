@@ -1,27 +1,24 @@
 """Artifacts with random weights that exist only in memory, for benchmarks and tests."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ninfer_cli.artifact.architectures import FULL_ATTENTION, LINEAR_ATTENTION, MTP, QWEN35
+from ninfer_cli.artifact.architectures import FULL_ATTENTION, LINEAR_ATTENTION, MTP, QWEN35, QWEN35_MOE
 from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.artifact.formats import Q6
 from ninfer_cli.artifact.recipes import RECIPES, Parent, Recipe, find_recipe, plan, resource_id
-from ninfer_cli.artifact.synthetic_drafters import PROPOSAL_ROWS_27B, drafter_27b, small_drafter
+from ninfer_cli.artifact.synthetic_drafters import PROPOSAL_ROWS, official_drafter, small_drafter
 from ninfer_cli.artifact.synthetic_text import QWEN_ROWS, ROLES, text_resources
 from ninfer_cli.artifact.synthetic_weights import RandomWeights
 from ninfer_cli.base.errors import NinferError
 
-OFFICIAL_RECIPES = {
-    "qwen38-27b": RECIPES["groupwise-int"],
-    "qwen36-27b": replace(RECIPES["groupwise-int"], vocabulary=Q6),
-}
 LAYERS_27B = 64
+LAYERS_35B = 40
 FULL_ATTENTION_INTERVAL = 4
 
 
@@ -52,6 +49,34 @@ def config_27b(layers: int = LAYERS_27B) -> dict[str, Any]:
     }
 
 
+def config_35b(layers: int = LAYERS_35B) -> dict[str, Any]:
+    """The text config of Qwen3.6-35B-A3B, or of its first layers."""
+    return {key: value for key, value in config_27b(layers).items() if key != "intermediate_size"} | {
+        "architectures": [QWEN35_MOE],
+        "model_type": "qwen3_5_moe_text",
+        "hidden_size": 2048,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "linear_num_value_heads": 32,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+    }
+
+
+class Synthetic(NamedTuple):
+    config: Callable[[int], dict[str, Any]]
+    recipe: Recipe
+
+
+SYNTHETIC = {
+    "qwen38-27b": Synthetic(config_27b, RECIPES["groupwise-int"]),
+    "qwen36-27b": Synthetic(config_27b, replace(RECIPES["groupwise-int"], vocabulary=Q6)),
+    "qwen36-35b-a3b": Synthetic(config_35b, RECIPES["groupwise-int"]),
+}
+
+
 def synthetic_artifact(
     name: str, *, layers: int | None = None, seed: int = 0, drafters: Sequence[str] = ()
 ) -> Artifact:
@@ -59,13 +84,15 @@ def synthetic_artifact(
 
     With `drafters` it has those components too, and a proposal head.
     """
-    if name not in OFFICIAL_RECIPES:
-        raise NinferError(f"there is no synthetic model {name!r}; choose one of {', '.join(OFFICIAL_RECIPES)}")
-    if layers is not None and not 1 <= layers <= LAYERS_27B:
-        raise NinferError(f"{name} has from 1 to {LAYERS_27B} layers, not {layers}")
-    config = config_27b(layers or LAYERS_27B)
-    configs = {kind: drafter_27b(kind, config["num_hidden_layers"]) for kind in drafters}
-    return _artifact(f"synthetic-{name}", config, OFFICIAL_RECIPES[name], seed, configs, PROPOSAL_ROWS_27B)
+    if name not in SYNTHETIC:
+        raise NinferError(f"there is no synthetic model {name!r}; choose one of {', '.join(SYNTHETIC)}")
+    model = SYNTHETIC[name]
+    most = LAYERS_35B if model.config is config_35b else LAYERS_27B
+    if layers is not None and not 1 <= layers <= most:
+        raise NinferError(f"{name} has from 1 to {most} layers, not {layers}")
+    config = model.config(layers or most)
+    configs = {kind: official_drafter(kind, config) for kind in drafters}
+    return _artifact(f"synthetic-{name}", config, model.recipe, seed, configs, PROPOSAL_ROWS)
 
 
 def random_artifact(
@@ -76,7 +103,7 @@ def random_artifact(
     name: str = "random",
     drafters: Sequence[str] = (),
 ) -> Artifact:
-    """A model with any dense Qwen3.5 or Llama config, given as an artifact holds it, and with small `drafters`."""
+    """A model with any Qwen3.5 or Llama config, given as an artifact holds it, and with small `drafters`."""
     if MTP in drafters and "rope_parameters" not in config:
         raise NinferError("only a Qwen3.5 model with attention can have an mtp drafter")
     recipe = find_recipe(recipe) if isinstance(recipe, str) else recipe

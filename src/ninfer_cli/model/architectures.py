@@ -1,6 +1,6 @@
 """Chooses the code for an artifact from its config, never from its name."""
 
-from ninfer_cli.artifact.architectures import LLAMA, QWEN35
+from ninfer_cli.artifact.architectures import LLAMA, QWEN35, QWEN35_MOE
 from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.model.config import LlamaConfig, Qwen35Config
 from ninfer_cli.model.decoder import Decoder, Weights
@@ -14,9 +14,9 @@ def read_config(artifact: Artifact) -> Qwen35Config | LlamaConfig:
     """The validated config of the text model."""
     fields = Fields(artifact.config())
     architectures = fields.values.get("architectures")
-    if architectures not in ([QWEN35], [LLAMA]):
-        fields.refuse("architectures", f"['{QWEN35}'] (dense, without experts) or ['{LLAMA}']")
-    return Qwen35Config.read(fields) if architectures == [QWEN35] else LlamaConfig.read(fields)
+    if architectures not in ([QWEN35], [QWEN35_MOE], [LLAMA]):
+        fields.refuse("architectures", f"['{QWEN35}'], ['{QWEN35_MOE}'] or ['{LLAMA}']")
+    return LlamaConfig.read(fields) if architectures == [LLAMA] else Qwen35Config.read(fields)
 
 
 def build_model(artifact: Artifact, ops: Ops) -> Decoder:

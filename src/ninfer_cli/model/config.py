@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ninfer_cli.artifact.architectures import FULL_ATTENTION, LINEAR_ATTENTION
+from ninfer_cli.artifact.architectures import FULL_ATTENTION, LINEAR_ATTENTION, has_experts
 from ninfer_cli.model.fields import Fields
 
 POSITION_AXES = 3
@@ -10,11 +10,28 @@ POSITION_AXES = 3
 
 
 @dataclass(frozen=True)
+class MixtureConfig:
+    experts: int
+    top: int
+    """How many of them a token goes through."""
+    expert_size: int
+    shared_size: int
+
+    @classmethod
+    def read(cls, fields: Fields) -> "MixtureConfig":
+        experts, top = fields.count("num_experts"), fields.count("num_experts_per_tok")
+        if top > experts:
+            fields.refuse("num_experts_per_tok", f"at most the {experts:,} of num_experts")
+        return cls(experts, top, fields.count("moe_intermediate_size"), fields.count("shared_expert_intermediate_size"))
+
+
+@dataclass(frozen=True)
 class DecoderConfig:
     """What every architecture has."""
 
     hidden_size: int
-    intermediate_size: int
+    mlp: int | MixtureConfig
+    """The inner size of each layer's SwiGLU, or the experts in its place."""
     vocab_size: int
     layers: int
     native_context: int
@@ -24,7 +41,7 @@ class DecoderConfig:
     def read(cls, fields: Fields) -> "DecoderConfig":
         return cls(
             hidden_size=fields.count("hidden_size"),
-            intermediate_size=fields.count("intermediate_size"),
+            mlp=MixtureConfig.read(fields) if has_experts(fields.values) else fields.count("intermediate_size"),
             vocab_size=fields.count("vocab_size"),
             layers=fields.count("num_hidden_layers"),
             native_context=fields.count("max_position_embeddings"),

@@ -1,4 +1,4 @@
-"""The pre-norm decoder that both architectures are: a mixer and a SwiGLU in each layer."""
+"""The pre-norm decoder that every architecture is: each layer has a mixer, and a SwiGLU or a mixture of them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,9 +8,9 @@ import numpy as np
 
 from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.artifact.parameter import Parameter
-from ninfer_cli.model.config import POSITION_AXES, AttentionConfig, DecoderConfig
+from ninfer_cli.model.config import POSITION_AXES, AttentionConfig, DecoderConfig, MixtureConfig
 from ninfer_cli.ops.batch import Batch
-from ninfer_cli.ops.protocol import Attention, Floats, Hidden, Matrix, Norm, Ops, Rows
+from ninfer_cli.ops.protocol import Attention, Expert, Floats, Hidden, Matrix, Mixture, Norm, Ops, Rows
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,10 @@ class Weights:
     def matrix(self, name: str, rows: int, columns: int) -> Parameter:
         return self.artifact.parameter(f"{self.prefix}/{name}", (rows, columns))
 
+    def swiglu(self, name: str, hidden: int, inner: int) -> Expert:
+        gate, up = self.matrix(f"{name}/gate", inner, hidden), self.matrix(f"{name}/up", inner, hidden)
+        return Expert(gate, up, self.matrix(f"{name}/down", hidden, inner))
+
     def values(self, name: str, *shape: int) -> Floats:
         """A small parameter, decoded."""
         return np.asarray(self.artifact.parameter(f"{self.prefix}/{name}", shape).decode(), np.float32)
@@ -40,27 +44,53 @@ class Mixer(Protocol):
         """The input of `output`."""
 
 
+class Swiglu:
+    def __init__(self, ops: Ops, weights: Weights, hidden: int, inner: int) -> None:
+        gate, up, down = weights.swiglu("mlp", hidden, inner)
+        self._ops = ops
+        self.gate_up = ops.gated_matrix(gate, up)
+        self.down = ops.matrix(down)
+
+    def add(self, hidden: Hidden, norm: Norm) -> Hidden:
+        return self._ops.add_projection(hidden, self._ops.swiglu(hidden, self.gate_up), self.down, norm)
+
+
+class Experts:
+    def __init__(self, ops: Ops, weights: Weights, hidden: int, config: MixtureConfig) -> None:
+        self._ops = ops
+        self._layer = ops.mixture_layer(
+            Mixture(
+                router=weights.matrix("moe/router", config.experts, hidden),
+                experts=[
+                    weights.swiglu(f"moe/experts/{id}", hidden, config.expert_size) for id in range(config.experts)
+                ],
+                top=config.top,
+                shared=weights.swiglu("moe/shared", hidden, config.shared_size),
+                shared_score=weights.matrix("moe/shared_score", 1, hidden),
+            )
+        )
+
+    def add(self, hidden: Hidden, norm: Norm) -> Hidden:
+        return self._ops.add_mixture(hidden, self._layer, norm)
+
+
 class Block:
     """One layer's declared weights."""
 
     def __init__(
         self, ops: Ops, weights: Weights, config: DecoderConfig, input_norm: Norm, mixer: Mixer, mlp_norm: Norm
     ) -> None:
-        hidden, inner = config.hidden_size, config.intermediate_size
+        hidden, mlp = config.hidden_size, config.mlp
         self._ops = ops
         self.input_norm = input_norm
         self.mixer = mixer
         self.mlp_norm = mlp_norm
-        self.gate_up = ops.gated_matrix(
-            weights.matrix("mlp/gate", inner, hidden), weights.matrix("mlp/up", inner, hidden)
-        )
-        self.down = ops.matrix(weights.matrix("mlp/down", hidden, inner))
+        self.mlp = Swiglu(ops, weights, hidden, mlp) if isinstance(mlp, int) else Experts(ops, weights, hidden, mlp)
 
     def forward(self, batch: Batch, hidden: Hidden, next_norm: Norm) -> Hidden:
         """Each norm is fused into the operation before it, so a layer ends by applying the next layer's."""
-        ops = self._ops
-        hidden = ops.add_projection(hidden, self.mixer.mix(batch, hidden), self.mixer.output, self.mlp_norm)
-        return ops.add_projection(hidden, ops.swiglu(hidden, self.gate_up), self.down, next_norm)
+        hidden = self._ops.add_projection(hidden, self.mixer.mix(batch, hidden), self.mixer.output, self.mlp_norm)
+        return self.mlp.add(hidden, next_norm)
 
 
 class Decoder:

@@ -6,7 +6,7 @@ Its context is not its own past. Each layer caches keys and values made from the
 from dataclasses import replace
 from functools import partial
 
-from ninfer_cli.model.decoder import Block, Decoder, Weights, rotary_attention
+from ninfer_cli.model.decoder import Block, Decoder, Swiglu, Weights, rotary_attention
 from ninfer_cli.model.dflash_config import SIDES, TAPS, DFlashConfig
 from ninfer_cli.ops.batch import LAST_SAMPLED, Batch
 from ninfer_cli.ops.drafting import Convolution, DraftOps, Head, Selector
@@ -40,6 +40,7 @@ class DFlashBlock(Block):
     """In DFlash2, what goes into and comes out of each branch is convolved with the token before."""
 
     mixer: BlockAttention
+    mlp: Swiglu
     _ops: DraftOps
 
     def __init__(self, ops: DraftOps, weights: Weights, config: DFlashConfig, window: int | None) -> None:
@@ -59,7 +60,8 @@ class DFlashBlock(Block):
         hidden = ops.convolve(batch, hidden, around_mixer)
         hidden = ops.add_convolved(batch, hidden, mixer.mix(batch, hidden), mixer.output, around_mixer, self.mlp_norm)
         hidden = ops.convolve(batch, hidden, around_mlp)
-        return ops.add_convolved(batch, hidden, ops.swiglu(hidden, self.gate_up), self.down, around_mlp, next_norm)
+        product = ops.swiglu(hidden, self.mlp.gate_up)
+        return ops.add_convolved(batch, hidden, product, self.mlp.down, around_mlp, next_norm)
 
 
 class DFlash:

@@ -44,7 +44,7 @@ class DFlashConfig:
     def read(cls, fields: Fields, target: DecoderConfig, selects: bool) -> "DFlashConfig":
         decoder = replace(
             target,
-            intermediate_size=fields.count("intermediate_size"),
+            mlp=fields.count("intermediate_size"),
             layers=fields.count("num_hidden_layers"),
             eps=fields.positive("rms_norm_eps"),
         )

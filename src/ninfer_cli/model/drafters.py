@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ninfer_cli.artifact.architectures import DFLASH2, DRAFTERS, MTP
+from ninfer_cli.artifact.architectures import DFLASH2, DRAFTERS, MTP, drafter_architecture
 from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.model.architectures import read_config
@@ -29,8 +29,7 @@ def build_drafter(artifact: Artifact, ops: DraftOps, decoder: Decoder, kind: str
     if kind not in (held := held_drafters(artifact)):
         raise NinferError(f"{artifact.path} has no {kind} drafter; it holds {' and '.join(held) or 'none'}")
     fields, text = Fields(artifact.config(kind), f"{kind}."), read_config(artifact)
-    if fields.values.get("architectures") != [DRAFTERS[kind]]:
-        fields.refuse("architectures", f"['{DRAFTERS[kind]}'] (dense, without experts)")
+    fields.exactly("architectures", [drafter_architecture(kind, artifact.config())])
     head = _proposal_head(artifact, ops, text.decoder) if proposal_head else ops.draft_head(decoder.head, None)
     weights = Weights(artifact, kind)
     if kind != MTP:

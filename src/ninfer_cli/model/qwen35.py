@@ -1,4 +1,4 @@
-"""Qwen3.5 dense text: Gated DeltaNet layers with a gated attention layer every so often."""
+"""Qwen3.5 text: Gated DeltaNet layers with a gated attention layer every so often."""
 
 from ninfer_cli.model.config import AttentionConfig, DecoderConfig, DeltaConfig, Qwen35Config
 from ninfer_cli.model.decoder import Block, Decoder, Mixer, Weights, rotary_attention

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ninfer_cli.artifact.container import Artifact
-from ninfer_cli.artifact.synthetic import OFFICIAL_RECIPES, synthetic_artifact
+from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.engine.calibration.calibration import Calibration, is_measured
@@ -26,7 +26,7 @@ FAMILIES = {
 
 def official_models() -> list[Artifact]:
     """Random weights in the shapes of the official 27Bs, which differ only in their heads."""
-    return [synthetic_artifact(name, layers=LEADING_LAYERS) for name in OFFICIAL_RECIPES]
+    return [synthetic_artifact(name, layers=LEADING_LAYERS) for name in ("qwen38-27b", "qwen36-27b")]
 
 
 def key_filter(only: str, skipped_families: Sequence[str]) -> Callable[[str], bool]:

@@ -8,10 +8,11 @@ import numpy as np
 
 from ninfer_cli.artifact.parameter import Parameter, Part
 from ninfer_cli.ops.batch import Batch, Limits
-from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats
+from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Mixture
 from ninfer_cli.ops.reference.attention import AttentionLayer
 from ninfer_cli.ops.reference.delta import DeltaLayer
 from ninfer_cli.ops.reference.functions import FLOAT_BYTES, rms_norm, sigmoid, silu, span_rows
+from ninfer_cli.ops.reference.mixture import MixtureLayer
 from ninfer_cli.ops.reference.sampler import Sampler
 
 
@@ -75,6 +76,9 @@ class ReferenceOps:
         self._delta_layers.append(DeltaLayer(delta))
         return self._delta_layers[-1]
 
+    def mixture_layer(self, mixture: Mixture) -> MixtureLayer:
+        return MixtureLayer(mixture, self.matrix)
+
     def embed(self, batch: Batch, table: Matrix, norm: Norm) -> Hidden:
         ids = [id for span in batch for id in self._ids(span.slot, span.tokens)]
         return Hidden.of(table[0].values[ids], norm)
@@ -88,6 +92,9 @@ class ReferenceOps:
 
     def add_projection(self, hidden: Hidden, rows: Floats, matrix: Matrix, norm: Norm) -> Hidden:
         return Hidden.of(hidden.residual + rows @ matrix[0].values.T, norm)
+
+    def add_mixture(self, hidden: Hidden, layer: MixtureLayer, norm: Norm) -> Hidden:
+        return Hidden.of(hidden.residual + layer(hidden.normed), norm)
 
     def attend(
         self, batch: Batch, layer: AttentionLayer, query: Floats, key: Floats, value: Floats, gate: Floats | None

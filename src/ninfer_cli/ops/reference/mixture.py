@@ -1,0 +1,41 @@
+"""A mixture of experts in fp32."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ninfer_cli.ops.protocol import Floats, Mixture
+from ninfer_cli.ops.reference.functions import sigmoid, silu
+
+
+class Decoded(Protocol):
+    values: Floats
+
+
+def route(scores: Floats, top: int) -> tuple[NDArray[np.intp], Floats]:
+    """Each token's experts, the best first, and their weights. A NaN among its scores makes its weights NaN."""
+    chosen = np.argsort(-scores, axis=1, kind="stable")[:, :top]
+    odds = np.exp(np.take_along_axis(scores, chosen, axis=1) - scores.max(axis=1, keepdims=True))
+    return chosen, odds / odds.sum(axis=1, keepdims=True)
+
+
+class MixtureLayer:
+    def __init__(self, mixture: Mixture, declare: Callable[..., Sequence[Decoded]]) -> None:
+        self._top = mixture.top
+        self._router, self._shared_score = declare(mixture.router, mixture.shared_score)
+        self._experts = [declare(*expert) for expert in mixture.experts]
+        self._shared = declare(*mixture.shared)
+
+    def __call__(self, rows: Floats) -> Floats:
+        chosen, weights = route(rows @ self._router.values.T, self._top)
+        result = sigmoid(rows @ self._shared_score.values.T) * _swiglu(rows, *self._shared)
+        for expert in np.unique(chosen):
+            tokens, ranks = np.nonzero(chosen == expert)
+            result[tokens] += weights[tokens, ranks, None] * _swiglu(rows[tokens], *self._experts[expert])
+        return result
+
+
+def _swiglu(rows: Floats, gate: Decoded, up: Decoded, down: Decoded) -> Floats:
+    return (silu(rows @ gate.values.T) * (rows @ up.values.T)) @ down.values.T
