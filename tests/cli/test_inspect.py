@@ -27,13 +27,16 @@ def test_json(ninfer, tmp_path):
 def test_a_file_that_cannot_run_is_still_described(ninfer, tmp_path):
     def spoil(directory):
         directory["objects"][-1]["format"] = "t2\x1b[2J"
-        directory["uses"][-1]["auxiliaries"] = {"hadamard_signs": {"object": "weight/000001"}}
+        directory["uses"][-1]["auxiliaries"] = {
+            role: {"object": "weight/000001"} for role in ("novel", "input_columns")
+        }
         directory["files"].append({"path": "rest", "payload_bytes": 1234})
 
     edit_directory(write_model(tmp_path / "model.ninfer"), spoil)
     lines = [" ".join(line.split()) for line in ninfer.succeeds("inspect", tmp_path / "model.ninfer").splitlines()]
     assert "'t2\\x1b[2J' 1 40,960 43,520 not supported" in lines
-    assert "hadamard_signs not supported" in lines
+    assert "novel not supported" in lines
+    assert "input_columns" in lines
     assert "rest 1,234 missing" in lines
     assert "layer_types 1 linear_attention, 1 full_attention" in lines
 

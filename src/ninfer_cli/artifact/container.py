@@ -6,15 +6,20 @@ from math import prod
 from pathlib import Path
 from typing import Any, Self
 
-from ninfer_cli.artifact.directory import RAW_BYTES, Component, Directory, Span
+from ninfer_cli.artifact.directory import RAW_BYTES, Binding, Component, Directory, Span
 from ninfer_cli.artifact.documents import quoted
 from ninfer_cli.artifact.formats import find_format
 from ninfer_cli.artifact.framing import FileStore
 from ninfer_cli.artifact.parameter import Parameter, Part, Store, Tensor
+from ninfer_cli.artifact.transforms import TRANSFORMS, Rotation, Transform, TransformError
 from ninfer_cli.base.errors import NinferError
 
 IGNORABLE_AUXILIARIES = frozenset({"activation_input_divisor"})
 """These only calibrate quantised activations. Leaving out any other role gives wrong results."""
+SUPPORTED_AUXILIARIES = IGNORABLE_AUXILIARIES | set(TRANSFORMS)
+EMBEDDING, HEAD = "text/token_embedding", "text/output_head"
+TERNARY_FORMATS = frozenset({"t2_g128_fp16", "gguf_ptq1_0"})
+"""An embedding in one of these is rotated as the head is, though it has no use to say so."""
 
 
 class Artifact:
@@ -24,12 +29,11 @@ class Artifact:
         self.path = path
         self.directory = directory
         self.store = store
-        self._unsupported_auxiliary = {
-            use.parameter: role
-            for use in directory.uses
-            for role in use.auxiliaries
-            if role not in IGNORABLE_AUXILIARIES
-        }
+        self._auxiliaries: dict[str, list[tuple[str, Binding]]] = {}
+        for use in directory.uses:
+            for role, binding in use.auxiliaries.items():
+                if role not in IGNORABLE_AUXILIARIES:
+                    self._auxiliaries.setdefault(use.parameter, []).append((role, binding))
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
@@ -81,19 +85,37 @@ class Artifact:
         binding = self.directory.bindings.get(name)
         if binding is None:
             raise NinferError(f"{self.path} lacks the parameter {name}; download or convert it again")
-        if (role := self._unsupported_auxiliary.get(name)) is not None:
-            raise NinferError(
-                f"{self.path}: {name} needs the auxiliary {quoted(role)}, which is not supported; "
-                "use another build of this model, or make one with `ninfer convert`"
-            )
+        parts = self._parts(name, binding, shape)
+        if name == EMBEDDING and all(part.tensor.format.name in TERNARY_FORMATS for part in parts):
+            of_head = self._transform(HEAD, shape)
+            return Parameter(name, shape, parts, of_head if isinstance(of_head, Rotation) else None)
+        return Parameter(name, shape, parts, self._transform(name, shape))
+
+    def _transform(self, name: str, shape: tuple[int, ...]) -> Transform | None:
+        """A matrix is stored for one kind of input, so what any of its uses asks for holds for all."""
+        transforms = {self._read_transform(name, shape, *auxiliary) for auxiliary in self._auxiliaries.get(name, ())}
+        if len(transforms) > 1:
+            roles = " and ".join(sorted(quoted(transform.role) for transform in transforms))
+            raise self._unsupported(f"{name} needs two different auxiliaries, {roles}")
+        return transforms.pop() if transforms else None
+
+    def _read_transform(self, name: str, shape: tuple[int, ...], role: str, binding: Binding) -> Transform:
+        if role not in TRANSFORMS or len(shape) != 2:
+            raise self._unsupported(f"{name} needs the auxiliary {quoted(role)}")
+        what = f"the auxiliary {quoted(role)} of {name}"
+        try:
+            return TRANSFORMS[role].of(Parameter(what, shape[1:], self._parts(what, binding, shape[1:])).decode())
+        except TransformError as error:
+            raise NinferError(f"{self.path} is corrupt: {what} {error}; download or convert it again") from None
+
+    def _parts(self, name: str, binding: Binding, shape: tuple[int, ...]) -> tuple[Part, ...]:
         if isinstance(binding, str):
             if (stored := self.directory.tensors[binding].shape) != shape:
                 raise self._mismatch(name, f"the shape {list(stored)}", shape)
             binding = (Span(binding, 0, prod(shape)),)
         elif (count := sum(span.end - span.begin for span in binding)) != prod(shape):
             raise self._mismatch(name, f"{count:,} values", shape)
-        parts = (Part(self._tensor(span.id, name), span.begin, span.end) for span in _merged(binding))
-        return Parameter(name, shape, tuple(parts))
+        return tuple(Part(self._tensor(span.id, name), span.begin, span.end) for span in _merged(binding))
 
     def _component(self, id: str) -> Component:
         if id not in self.directory.components:
@@ -106,13 +128,18 @@ class Artifact:
             "download or convert it again"
         )
 
+    def _unsupported(self, what: str) -> NinferError:
+        return NinferError(
+            f"{self.path}: {what}, which is not supported; "
+            "use another build of this model, or make one with `ninfer convert`"
+        )
+
     def _tensor(self, id: str, parameter: str) -> Tensor:
         record = self.directory.tensors[id]
         format = find_format(record.format, record.layout)
         if format is None:
-            raise NinferError(
-                f"{self.path}: {parameter} has the format {quoted(record.format)} in layout {quoted(record.layout)}, "
-                "which is not supported; use another build of this model, or make one with `ninfer convert`"
+            raise self._unsupported(
+                f"{parameter} has the format {quoted(record.format)} in layout {quoted(record.layout)}"
             )
         self.store.require(id)
         return Tensor(id, record.shape, format, self.store, record.divisors)

@@ -1,7 +1,7 @@
 """Stored tensors, and the model parameters that are cut from them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any, Protocol, TypeAlias
 
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ninfer_cli.artifact.formats import BLOCK_SCALE, CONTIGUOUS, DIVISOR_BYTES, TILE_ROWS, Floats, Format, round_up
+from ninfer_cli.artifact.transforms import Transform
 
 Writable: TypeAlias = memoryview | bytearray | NDArray[Any]
 
@@ -59,12 +60,9 @@ class Tensor:
         view = (out.data if isinstance(out, np.ndarray) else memoryview(out)).cast("B")
         if len(view) < self.rows_bytes(count):
             raise ValueError(f"{count} rows of {self.id} need {self.rows_bytes(count)} bytes, not {len(view)}")
-        sources = self.format.plane_offsets(rows, columns)
-        targets = self.format.plane_offsets(count, columns)
-        for source, target, size in zip(sources, targets, self.format.row_bytes(columns), strict=True):
-            if size and count:
-                self.store.read_into(self.id, source + first * size, view[target : target + count * size])
-        return targets
+        starts, sizes = self.format.plane_offsets(count, columns), self.format.row_bytes(columns)
+        self._fill_planes(first, count, [view[at : at + count * size] for at, size in zip(starts, sizes, strict=True)])
+        return starts
 
     def decode_into(self, begin: int, out: Floats) -> None:
         """Fill the flat array `out` with the values from `begin` on, counted in C order."""
@@ -72,6 +70,12 @@ class Tensor:
         for start in range(begin, end, DECODE_BLOCK):
             stop = min(start + DECODE_BLOCK, end)
             out[start - begin : stop - begin] = self._decode(start, stop)
+
+    def _fill_planes(self, first: int, count: int, planes: list[memoryview]) -> None:
+        sources, sizes = self.format.plane_offsets(*self.shape), self.format.row_bytes(self.shape[1])
+        for source, size, plane in zip(sources, sizes, planes, strict=True):
+            if size and count:
+                self.store.read_into(self.id, source + first * size, plane)
 
     def _decode(self, begin: int, end: int) -> Floats:
         if self.format.layout == CONTIGUOUS:
@@ -118,22 +122,38 @@ class Part:
 
 @dataclass(frozen=True)
 class Parameter:
-    """A model's weight: its parts, joined and reshaped. Two bindings of the same stored values have equal parts."""
+    """A model's weight: its parts, joined and reshaped. Two bindings of the same stored values are equal."""
 
-    name: str
+    name: str = field(compare=False)
     shape: tuple[int, ...]
     parts: tuple[Part, ...]
+    transform: Transform | None = None
+    """What the input needs before the stored values multiply it."""
+
+    @property
+    def stored(self) -> "Parameter":
+        """The values as they lie in the parts, for a backend that transforms the input itself."""
+        return replace(self, transform=None)
+
+    @property
+    def stored_bytes(self) -> int:
+        """Each part's share of its tensor."""
+        size = 0
+        for part in self.parts:
+            tensor = part.tensor
+            size += tensor.format.size(tensor.shape, tensor.divisors) * (part.end - part.begin) // prod(tensor.shape)
+        return size
 
     def decode(self) -> Floats:
-        """All values."""
-        return self._decode(0, prod(self.shape)).reshape(self.shape)
+        """All values, with the transform folded in: they multiply the input as it is."""
+        return self._folded(self._decode(0, prod(self.shape)).reshape(self.shape))
 
     def decode_rows(self, first: int, count: int) -> Floats:
         """`decode()[first : first + count]`, reading only those rows."""
         if not 0 <= first <= first + count <= self.shape[0]:
             raise ValueError(f"rows {first}..{first + count} are outside {self.name}, which has {self.shape[0]}")
         width = prod(self.shape[1:])
-        return self._decode(first * width, (first + count) * width).reshape(count, *self.shape[1:])
+        return self._folded(self._decode(first * width, (first + count) * width).reshape(count, *self.shape[1:]))
 
     def row_runs(self) -> tuple[RowRun, ...] | None:
         """The parts as rows, or None unless each is whole rows of a matrix as wide as this one."""
@@ -145,6 +165,9 @@ class Parameter:
         ):
             return None
         return tuple(RowRun(p.tensor, p.begin // columns, (p.end - p.begin) // columns) for p in self.parts)
+
+    def _folded(self, rows: Floats) -> Floats:
+        return rows if self.transform is None else self.transform.undo(rows)
 
     def _decode(self, begin: int, end: int) -> Floats:
         values = np.empty(end - begin, np.float32)

@@ -29,7 +29,7 @@ def command(
 
 
 def _report(summary: Mapping[str, Any]) -> Iterator[str]:
-    from ninfer_cli.artifact.container import IGNORABLE_AUXILIARIES
+    from ninfer_cli.artifact.container import SUPPORTED_AUXILIARIES
 
     yield f"{_cell(summary['name'])} (.ninfer version {summary['version']})"
     yield from _table(
@@ -55,7 +55,7 @@ def _report(summary: Mapping[str, Any]) -> Iterator[str]:
         ],
     )
     yield from _table(
-        ["Auxiliary", ""], [[role, _note(role in IGNORABLE_AUXILIARIES)] for role in summary["auxiliaries"]]
+        ["Auxiliary", ""], [[role, _note(role in SUPPORTED_AUXILIARIES)] for role in summary["auxiliaries"]]
     )
     config = summary["components"]["text"]["config"]
     yield from _table(["Text config", ""], [[key, _setting(key, value)] for key, value in config.items()])

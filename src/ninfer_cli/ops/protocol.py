@@ -6,12 +6,14 @@ and passes run. Each operation is the size of one fused kernel.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ninfer_cli.artifact.parameter import Parameter
+from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.ops.batch import Batch, Odds, Sampling, Span
 
@@ -91,6 +93,14 @@ class Mixture:
     shared: Expert
     shared_score: Parameter
     """[1, hidden]: the shared expert's weight is the sigmoid of this."""
+
+    def __post_init__(self) -> None:
+        for parameter in chain((self.router, self.shared_score), self.shared, *self.experts):
+            if parameter.transform is not None:
+                raise NinferError(
+                    f"{parameter.name} has {parameter.transform.role}, which is not supported in a mixture of experts; "
+                    "use another build of this model"
+                )
 
 
 class Ops(Protocol):

@@ -10,6 +10,7 @@ import numpy as np
 
 from ninfer_cli.artifact.formats import BF16, CONTIGUOUS, Q4, Q5, Q6, Q8, Format
 from ninfer_cli.artifact.parameter import Parameter, RowRun
+from ninfer_cli.artifact.transforms import Transform
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import Bytes
 from ninfer_cli.ops.cuda.workspace import VECTOR, Buffer, ceil_div
@@ -139,6 +140,8 @@ class Matrix:
     buffer: Buffer = field(init=False)
     following: "Matrix | None" = None
     """The matrix that a pass reads next, as rehearsals found."""
+    transform: Transform | None = None
+    """What its input needs first."""
 
     def placed_pieces(self) -> Iterator[tuple[int, Piece]]:
         """Each piece with its offset in bytes."""

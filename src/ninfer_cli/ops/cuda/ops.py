@@ -1,6 +1,6 @@
 """`Ops` on a `Device`. A batch is never looked at: kernels read the pass's inputs on the device."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.gpu.device import Device
@@ -13,6 +13,7 @@ from ninfer_cli.ops.cuda.matrices import Matrix
 from ninfer_cli.ops.cuda.projection import Hidden, Norm, Projections
 from ninfer_cli.ops.cuda.routes import Routes, Table
 from ninfer_cli.ops.cuda.sampling import Sampler
+from ninfer_cli.ops.cuda.transforms import on_one_input
 from ninfer_cli.ops.cuda.workspace import Rows, Workspace
 from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats
 
@@ -31,10 +32,10 @@ class CudaOps:
         self._delta_layers: list[DeltaLayer] = []
 
     def matrix(self, *parameters: Parameter) -> Matrix:
-        return self._keep(parameters, matrices.stack(parameters))
+        return self._keep(parameters, matrices.stack)
 
     def gated_matrix(self, gate: Parameter, up: Parameter) -> Matrix:
-        return self._keep((gate, up), matrices.pair(gate, up))
+        return self._keep((gate, up), lambda stored: matrices.pair(*stored))
 
     def norm(self, factor: Floats, eps: float) -> Norm:
         return Norm(self.workspace.constant(factor), float(eps))
@@ -68,9 +69,13 @@ class CudaOps:
     ) -> Rows:
         return layer.advance(self._inputs, query, z, a, b)
 
-    def _keep(self, parameters: Sequence[Parameter], matrix: Matrix) -> Matrix:
-        key = (matrix.shape, *((parameter.shape, parameter.parts) for parameter in parameters))
+    def _keep(self, parameters: Sequence[Parameter], lay_out: Callable[[list[Parameter]], Matrix]) -> Matrix:
+        stored, transform = on_one_input(parameters)
+        matrix = lay_out(stored)
+        key = (matrix.shape, *parameters)
         if key not in self._matrices:
+            matrix.transform = transform
+            self._projections.transforms.declare(transform)
             matrix.buffer = self.workspace.weights(matrix.shape.size)
             self._matrices[key] = matrix
         return self._matrices[key]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 
+from ninfer_cli.artifact.transforms import Rotation
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import NULL, Argument, Kernel, Pointer
 from ninfer_cli.ops.cuda.inputs import Inputs
@@ -11,6 +12,7 @@ from ninfer_cli.ops.cuda.matrices import SIDE_ROWS, TILE_ROWS, Matrix, Shape
 from ninfer_cli.ops.cuda.projection_routes import Projection
 from ninfer_cli.ops.cuda.routes import Routes
 from ninfer_cli.ops.cuda.tiling import Lines, Tiling, project_kernel
+from ninfer_cli.ops.cuda.transforms import Transforms
 from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, VECTOR, WARP, Buffer, Rows, Workspace, ceil_div
 
 THREADS = 256
@@ -51,6 +53,7 @@ class Projections:
         self._workspace = workspace
         self._routes = routes
         self._previous: Matrix | None = None
+        self.transforms = Transforms(workspace)
 
     def embed(self, inputs: Inputs, upcoming: Pointer, table: Matrix, norm: Norm) -> Hidden:
         tokens, width = inputs.shape.tokens, table.shape.columns
@@ -75,8 +78,14 @@ class Projections:
         overlap: bool = True,
     ) -> None:
         """The table's row, in fp32, for each `Token` or for the one that follows it."""
-        arguments = (table.buffer.pointer, tokens, int(following), upcoming, output)
+        if not isinstance(table.transform, Rotation | None):
+            raise NinferError(f"a table of tokens has {table.transform.role}; only --backend cpu can run it")
+        width = table.shape.columns
+        stored = output if table.transform is None else self.transforms.rotated_rows(count, width)
+        arguments = (table.buffer.pointer, tokens, int(following), upcoming, stored)
         self._workspace.launch(_embed_kernel(table.shape), (count, 1, 1), *arguments, overlap=overlap)
+        if table.transform is not None:
+            self.transforms.unrotate(table.transform, count, width, output)
 
     def select(self, hidden: Hidden, rows: Pointer, count: int, residual: Pointer = NULL) -> Hidden:
         """The listed rows of the stream. They can be added to only if they are given a `residual` of their own."""
@@ -106,7 +115,7 @@ class Projections:
         elif tiling := self._route(matrix, tokens):
             self._from_stream(hidden, matrix, tiling, STORE_SWIGLU, output.pointer, output.stride)
         else:
-            normed = self.scaled(hidden)
+            normed = self.transforms.apply(matrix.transform, self.scaled(hidden))
             for part in self._slices(matrix):
                 pairs = self._workspace.rows("projected", tokens, part.rows)
                 part.multiply(self._workspace, normed, pairs.pointer, pairs.stride, fp32=False)
@@ -168,7 +177,7 @@ class Projections:
         self._directly(hidden.normed, matrix, tiling, epilogue, *scaling, output, stride, NULL, NULL, NULL)
 
     def _directly(self, rows: Rows, matrix: Matrix, tiling: Tiling, epilogue: str, *its_arguments: Argument) -> None:
-        workspace = self._workspace
+        workspace, rows = self._workspace, self.transforms.apply(matrix.transform, rows)
         splits, token_blocks = tiling.schedule.splits, ceil_div(rows.tokens, tiling.schedule.tokens)
         meeting = (NULL, NULL)
         if splits > 1:
@@ -200,7 +209,7 @@ class Projections:
         return slices(matrix, min(room, MOST_DEQUANTISED_BYTES))
 
     def _by_library(self, rows: Rows, matrix: Matrix, output: Pointer, epilogue: str) -> None:
-        fp32 = epilogue != STORE_BF16
+        rows, fp32 = self.transforms.apply(matrix.transform, rows), epilogue != STORE_BF16
         for part in self._slices(matrix):
             first = output + part.first_row * (FP32_BYTES if fp32 else BF16_BYTES)
             part.multiply(self._workspace, rows, first, matrix.shape.rows, fp32, add=epilogue == ADD_TO_STREAM)

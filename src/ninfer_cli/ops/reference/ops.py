@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ninfer_cli.artifact.parameter import Parameter, Part
+from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.ops.batch import Batch, Limits
 from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Mixture
 from ninfer_cli.ops.reference.attention import AttentionLayer
@@ -51,7 +51,7 @@ class Hidden:
 class ReferenceOps:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._weights: dict[tuple[tuple[int, ...], tuple[Part, ...]], Weight] = {}
+        self._weights: dict[Parameter, Weight] = {}
         self._widest = 0
         self._attention_layers: list[AttentionLayer] = []
         self._delta_layers: list[DeltaLayer] = []
@@ -60,7 +60,7 @@ class ReferenceOps:
 
     def matrix(self, *parameters: Parameter) -> Matrix:
         self._widest = max(self._widest, sum(parameter.shape[0] for parameter in parameters))
-        return tuple(self._weights.setdefault((each.shape, each.parts), Weight(each)) for each in parameters)
+        return tuple(self._weights.setdefault(each, Weight(each)) for each in parameters)
 
     def gated_matrix(self, gate: Parameter, up: Parameter) -> Matrix:
         return self.matrix(gate, up)
