@@ -1,8 +1,9 @@
 """The tensors of a Hugging Face checkpoint, read a few rows at a time."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401  Teaches NumPy the bfloat16 that safetensors asks it for.
 import numpy as np
@@ -25,6 +26,17 @@ OTHER_COMPONENTS = {"model.visual.": "vision", "visual.": "vision", "mtp.": "mtp
 DERIVED = ".rotary_emb.inv_freq"
 """Old checkpoints store these, though they follow from the config."""
 TYPES = ("BF16", "F16", "F32")
+EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<id>\d+)\.(?P<role>gate|up|down)_proj\.weight")
+
+
+class _Place(NamedTuple):
+    """The tensor that holds a source."""
+
+    name: str
+    shape: tuple[int, ...]
+    expert: int | None = None
+    """The slice, where all experts share the tensor."""
+    first_row: int = 0
 
 
 class Checkpoint:
@@ -46,6 +58,18 @@ class Checkpoint:
 
     def full_name(self, source: Source) -> str:
         """The tensor's name in this checkpoint."""
+        return self._place(source).name
+
+    def _place(self, source: Source) -> _Place:
+        name = self._prefixed(source)
+        if source.stack and (match := EXPERT.fullmatch(name)):
+            role, (rows, columns) = match["role"], source.shape
+            fused, height = ("down_proj", rows) if role == "down" else ("gate_up_proj", 2 * rows)
+            if (stack := f"{match['experts']}.{fused}") in self._shard_of:
+                return _Place(stack, (source.stack, height, columns), int(match["id"]), rows if role == "up" else 0)
+        return _Place(name, source.shape)
+
+    def _prefixed(self, source: Source) -> str:
         if source.name.startswith(MTP_PREFIX):
             return nested if (nested := f"model.{source.name}") in self._shard_of else source.name
         return source.name if source.name == HEAD else self._prefix + source.name
@@ -63,7 +87,7 @@ class Checkpoint:
 
     def require(self, source: Source) -> None:
         """Refuse a tensor that is absent, or has the wrong shape or type."""
-        name, label = self.full_name(source), self._files.label
+        (name, wanted, *_), label = self._place(source), self._files.label
         if name not in self._shard_of:
             raise NinferError(f"{label} lacks the tensor {name}, which its config asks for")
         try:
@@ -72,15 +96,19 @@ class Checkpoint:
             raise NinferError(f"{self._shard_of[name]} of {label} lacks the tensor {name}; fetch it again") from None
         if tensor.get_dtype() not in TYPES:
             raise NinferError(f"{name} of {label} is {tensor.get_dtype()}; convert from bf16, fp16 or fp32 weights")
-        if tuple(shape := tensor.get_shape()) != source.shape:
+        if tuple(shape := tensor.get_shape()) != wanted:
             raise NinferError(
-                f"{name} of {label} has the shape {quoted(shape)}, but its config asks for {list(source.shape)}"
+                f"{name} of {label} has the shape {quoted(shape)}, but its config asks for {list(wanted)}"
             )
 
     def rows(self, source: Source, rows: range) -> Floats:
         """Consecutive rows of a tensor that passed `require`."""
-        name = self.full_name(source)
-        return np.asarray(self._shards[self._shard_of[name]].get_slice(name)[rows.start : rows.stop], np.float32)
+        name, _, expert, first = self._place(source)
+        tensor, wanted = (
+            self._shards[self._shard_of[name]].get_slice(name),
+            slice(first + rows.start, first + rows.stop),
+        )
+        return np.asarray(tensor[wanted] if expert is None else tensor[expert, wanted], np.float32)
 
     def _read_index(self) -> dict[str, str]:
         index = read_document(self._files, INDEX)

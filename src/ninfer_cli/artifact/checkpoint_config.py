@@ -5,20 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from ninfer_cli.artifact.architectures import FULL_ATTENTION, LINEAR_ATTENTION, LLAMA, QWEN35
+from ninfer_cli.artifact.architectures import FULL_ATTENTION, LINEAR_ATTENTION, LLAMA, QWEN35, QWEN35_MOE
 from ninfer_cli.artifact.documents import MalformedError, as_list, as_mapping, as_size, quoted
 
 MAX_COUNT = 1024
 """Of layers, heads and convolution taps."""
+MAX_EXPERT_MATRICES = 1 << 18
+"""Over all layers. The 35B-A3B has 30,720."""
 MAX_DIMENSION = 1 << 24
 MAX_POSITIONS = 2**31 - 1
 
-_QWEN35_NAMES = (QWEN35, "Qwen3_5ForConditionalGeneration")
-_ARCHITECTURE_OF_TYPE = {"llama": LLAMA, "qwen3_5": QWEN35, "qwen3_5_text": QWEN35}
+_TYPES = {LLAMA: "llama", QWEN35: "qwen3_5_text", QWEN35_MOE: "qwen3_5_moe_text"}
+_MULTIMODAL = {"Qwen3_5ForConditionalGeneration": QWEN35, "Qwen3_5MoeForConditionalGeneration": QWEN35_MOE}
+_ARCHITECTURE_OF_TYPE = {type: name for name, text in _TYPES.items() for type in (text, text.removesuffix("_text"))}
 _FEATURES = {
     "attention_bias": "biases",
     "mlp_bias": "biases",
-    "num_experts": "a mixture of experts",
     "quantization_config": "weights that are already quantised",
 }
 """Settings that must be absent or false, and what they stand for."""
@@ -49,8 +51,9 @@ def artifact_config(checkpoint: Config) -> dict[str, Any]:
         raise MalformedError(f"tie_word_embeddings must be true or false, not {quoted(tied)}")
     config = {
         "architectures": [architecture],
-        "model_type": "llama" if architecture == LLAMA else "qwen3_5_text",
-        **{key: size(settings, key) for key in ("hidden_size", "vocab_size", "intermediate_size")},
+        "model_type": _TYPES[architecture],
+        **{key: size(settings, key) for key in ("hidden_size", "vocab_size")},
+        **(_experts(settings) if architecture == QWEN35_MOE else _dense(settings)),
         "num_hidden_layers": size(settings, "num_hidden_layers", MAX_COUNT),
         "max_position_embeddings": size(settings, "max_position_embeddings", MAX_POSITIONS),
         "tie_word_embeddings": tied,
@@ -75,9 +78,28 @@ def _architecture(settings: Config) -> str:
         name = _ARCHITECTURE_OF_TYPE.get(str(settings.get("model_type")), settings.get("model_type"))
     if name is None:
         raise MalformedError("it names neither architectures nor a model_type")
-    if name not in (LLAMA, *_QWEN35_NAMES):
+    if name not in (*_TYPES, *_MULTIMODAL):
         raise UnsupportedError(f"the architecture {quoted(name)}")
-    return LLAMA if name == LLAMA else QWEN35
+    return _MULTIMODAL.get(name, str(name))
+
+
+def _dense(settings: Config) -> dict[str, int]:
+    if settings.get("num_experts"):
+        raise UnsupportedError("experts in a dense architecture (num_experts)")
+    return {"intermediate_size": size(settings, "intermediate_size")}
+
+
+def _experts(settings: Config) -> dict[str, int]:
+    if settings.get("mlp_only_layers"):
+        raise UnsupportedError("dense layers among those with experts (mlp_only_layers)")
+    if not settings.get("norm_topk_prob", True):
+        raise UnsupportedError("experts' weights that do not add up to one (norm_topk_prob)")
+    experts = size(settings, "num_experts", MAX_EXPERT_MATRICES // (3 * size(settings, "num_hidden_layers", MAX_COUNT)))
+    return {
+        "num_experts": experts,
+        "num_experts_per_tok": size(settings, "num_experts_per_tok", experts),
+        **{key: size(settings, key) for key in ("moe_intermediate_size", "shared_expert_intermediate_size")},
+    }
 
 
 def size(settings: Config, key: str, most: int = MAX_DIMENSION, default: int | None = None) -> int:

@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from ninfer_cli.artifact.architectures import DRAFTERS, MTP, Weight, weights
+from ninfer_cli.artifact.architectures import MTP, Weight, drafter_architecture, weights
 from ninfer_cli.artifact.checkpoint import Checkpoint
 from ninfer_cli.artifact.checkpoint_config import UnsupportedError, artifact_config, text_settings
 from ninfer_cli.artifact.checkpoint_dflash import MismatchError, dflash_config
@@ -49,7 +49,7 @@ def convert(
         if MTP in skipped and (block := _whole_mtp(checkpoint, config)):
             for weight in block:
                 checkpoint.require(weight.source)
-            drafters[MTP], checkpoints[MTP] = {"architectures": [DRAFTERS[MTP]]}, checkpoint
+            drafters[MTP], checkpoints[MTP] = {"architectures": [drafter_architecture(MTP, config)]}, checkpoint
             skipped.remove(MTP)
 
         origin = {"source": files.label, "revision": files.commit} if files.commit else {}
@@ -83,7 +83,7 @@ def _read_config(files: Files) -> tuple[dict[str, Any], dict[str, Any]]:
         raise NinferError(f"{CONFIG} of {files.label} is broken: {error}") from None
     except UnsupportedError as error:
         raise NinferError(
-            f"cannot convert {files.label}: it uses {error}; only plain dense Qwen3.5 and Llama models are supported"
+            f"cannot convert {files.label}: it uses {error}; only plain Qwen3.5 and Llama models are supported"
         ) from None
 
 

@@ -10,10 +10,12 @@ import numpy as np
 
 from ninfer_cli.artifact.architectures import FULL_ATTENTION, LINEAR_ATTENTION, MTP, QWEN35, QWEN35_MOE
 from ninfer_cli.artifact.container import Artifact
-from ninfer_cli.artifact.formats import Q6
+from ninfer_cli.artifact.drafter_weights import PROPOSAL_HEAD
+from ninfer_cli.artifact.formats import FORMATS, FP8_ROWS, NVFP4, Q6, T2
 from ninfer_cli.artifact.recipes import RECIPES, Parent, Recipe, find_recipe, plan, resource_id
 from ninfer_cli.artifact.synthetic_drafters import PROPOSAL_ROWS, official_drafter, small_drafter
 from ninfer_cli.artifact.synthetic_text import QWEN_ROWS, ROLES, text_resources
+from ninfer_cli.artifact.synthetic_transforms import with_transforms
 from ninfer_cli.artifact.synthetic_weights import RandomWeights
 from ninfer_cli.base.errors import NinferError
 
@@ -70,10 +72,19 @@ class Synthetic(NamedTuple):
     recipe: Recipe
 
 
+_Q4_K, _Q5_K, _Q8_0 = (FORMATS[f"gguf_{name}"] for name in ("q4_k", "q5_k", "q8_0"))
+_NVFP4_MLPS = r"text/layers/([1-4]?\d|5[0-5])/mlp/.*"
+"""Those of layers 0 to 55."""
+
 SYNTHETIC = {
     "qwen38-27b": Synthetic(config_27b, RECIPES["groupwise-int"]),
     "qwen36-27b": Synthetic(config_27b, replace(RECIPES["groupwise-int"], vocabulary=Q6)),
     "qwen36-35b-a3b": Synthetic(config_35b, RECIPES["groupwise-int"]),
+    "qwen38-27b-gguf": Synthetic(config_27b, Recipe("gguf", _Q4_K, _Q5_K, _Q8_0, _Q8_0, ((PROPOSAL_HEAD, _Q4_K),))),
+    "qwen38-27b-nvfp4": Synthetic(
+        config_27b, Recipe("nvfp4", FP8_ROWS, FP8_ROWS, FP8_ROWS, exceptions=((_NVFP4_MLPS, NVFP4),))
+    ),
+    "bonsai2-27b": Synthetic(config_27b, Recipe("ternary", T2, T2, T2, exceptions=((PROPOSAL_HEAD, T2),))),
 }
 
 
@@ -92,7 +103,7 @@ def synthetic_artifact(
         raise NinferError(f"{name} has from 1 to {most} layers, not {layers}")
     config = model.config(layers or most)
     configs = {kind: official_drafter(kind, config) for kind in drafters}
-    return _artifact(f"synthetic-{name}", config, model.recipe, seed, configs, PROPOSAL_ROWS)
+    return _artifact(f"synthetic-{name}", config, model.recipe, seed, configs, PROPOSAL_ROWS, transforms=True)
 
 
 def random_artifact(
@@ -102,13 +113,17 @@ def random_artifact(
     *,
     name: str = "random",
     drafters: Sequence[str] = (),
+    transforms: bool = False,
 ) -> Artifact:
-    """A model with any Qwen3.5 or Llama config, given as an artifact holds it, and with small `drafters`."""
+    """A model with any Qwen3.5 or Llama config, given as an artifact holds it, and with small `drafters`.
+
+    With `transforms`, the inputs of its ternary and ggml matrices are rotated and permuted as in published files.
+    """
     if MTP in drafters and "rope_parameters" not in config:
         raise NinferError("only a Qwen3.5 model with attention can have an mtp drafter")
     recipe = find_recipe(recipe) if isinstance(recipe, str) else recipe
     configs = {kind: small_drafter(kind, config) for kind in drafters}
-    return _artifact(name, config, recipe, seed, configs, config["vocab_size"] // 2)
+    return _artifact(name, config, recipe, seed, configs, config["vocab_size"] // 2, transforms)
 
 
 def _artifact(
@@ -118,15 +133,20 @@ def _artifact(
     seed: int,
     drafters: Mapping[str, Mapping[str, Any]],
     proposal_rows: int,
+    transforms: bool,
 ) -> Artifact:
     directory, parents = plan(name, config, recipe, ROLES, drafters, proposal_rows if drafters else 0)
-    return Artifact(Path(name), directory, _RandomStore(config, parents, seed))
+    directory, auxiliaries = with_transforms(directory, seed) if transforms else (directory, {})
+    return Artifact(Path(name), directory, _RandomStore(config, parents, auxiliaries, seed))
 
 
 class _RandomStore:
     """A `Store` that makes each object when it is first read."""
 
-    def __init__(self, config: Mapping[str, Any], parents: Mapping[str, Parent], seed: int) -> None:
+    def __init__(
+        self, config: Mapping[str, Any], parents: Mapping[str, Parent], auxiliaries: Mapping[str, bytes], seed: int
+    ) -> None:
+        self._auxiliaries = auxiliaries
         self._vocab_size = config["vocab_size"]
         self._weights = RandomWeights(parents, seed, tied=config.get("tie_word_embeddings", False))
 
@@ -138,7 +158,10 @@ class _RandomStore:
         """Every object can be read."""
 
     def read_into(self, id: str, offset: int, out: memoryview) -> None:
-        self._weights.read_into(id, offset, out)
+        if id in self._auxiliaries:
+            out[:] = self._auxiliaries[id][offset : offset + len(out)]
+        else:
+            self._weights.read_into(id, offset, out)
 
     def resource(self, id: str) -> bytes:
         return self._resources[id]

@@ -13,8 +13,22 @@ from math import log, prod, sqrt
 import numpy as np
 
 from ninfer_cli.artifact.architectures import EMBEDDING, Kind
-from ninfer_cli.artifact.formats import ROW_SPLIT, ROW_SPLIT_COLUMNS, Bytes, Floats, Format
+from ninfer_cli.artifact.formats import (
+    CONTIGUOUS,
+    FP8_INTERLEAVED,
+    NVFP4,
+    Q4,
+    Q5,
+    Q6,
+    Q8,
+    ROW_SPLIT,
+    ROW_SPLIT_COLUMNS,
+    Bytes,
+    Floats,
+    Format,
+)
 from ninfer_cli.artifact.quantise import encode, largest_code, pack
+from ninfer_cli.artifact.random_rows import nvfp4_divisor, random_rows
 from ninfer_cli.artifact.recipes import Parent
 
 SMALL = 1 << 18
@@ -23,6 +37,9 @@ UNIT = 8
 """The fewest codes that fill whole bytes in every plane."""
 POOL_UNITS = 1_048_573
 POOL_SCALES = 262_139
+POOL_BLOCKS = 65_521, 262_139
+"""For other formats than `GROUPED`: the first, unless a matrix has more rows."""
+GROUPED = Q4, Q5, Q6, Q8
 SCALE_SPREAD = 0.3
 POOLED = Kind.VOCABULARY, Kind.PROJECTION, Kind.PLAIN_PROJECTION, Kind.CODEBOOK, Kind.PROPOSAL, Kind.ROUTER
 
@@ -91,7 +108,15 @@ class RandomWeights:
             deviation = sqrt(deviation)  # Two rows are multiplied, and add about as much to a score as its logit.
         pools: tuple[Bytes, ...]
         # Padding columns must hold zeros, which a pool cannot give.
-        if kind not in POOLED or rows * columns <= SMALL or columns % ROW_SPLIT_COLUMNS:
+        whole = kind not in POOLED or rows * columns <= SMALL or columns % ROW_SPLIT_COLUMNS
+        if format.layout != CONTIGUOUS and format not in GROUPED:
+            if whole or format == FP8_INTERLEAVED:
+                pools, block = random_rows(format, rows, columns, deviation, random), 0
+            else:
+                pools = self._blocks(format, deviation, POOL_BLOCKS[rows > POOL_BLOCKS[0]])
+                block = int(random.integers(len(pools[0])))
+            phases = [block * pool.shape[1] for pool in pools]
+        elif whole:
             pools = encode(format, _draw(kind, (rows, columns), deviation, random))
             phases = [0] * len(pools)
         elif format.layout == ROW_SPLIT:
@@ -102,7 +127,18 @@ class RandomWeights:
             pools = self._values(format, deviation)
             phases = [int(random.integers(POOL_UNITS)) * pools[0].shape[1]]
         layout = zip(format.plane_offsets(rows, columns), format.row_bytes(columns), pools, phases, strict=True)
-        return [_Plane(offset, rows * size, pool.ravel(), phase) for offset, size, pool, phase in layout]
+        planes = [_Plane(offset, rows * size, pool.ravel(), phase) for offset, size, pool, phase in layout]
+        if format == NVFP4:
+            divisor = np.array([nvfp4_divisor(deviation)], "<f4").view(np.uint8)
+            planes.append(_Plane(format.planes_bytes(rows, columns), len(divisor), divisor))
+        return planes
+
+    def _blocks(self, format: Format, deviation: float, count: int) -> tuple[Bytes, ...]:
+        key = f"blocks {format.name} {deviation} {count}"
+        if key not in self._pools:
+            columns = ROW_SPLIT_COLUMNS if format.layout == ROW_SPLIT else format.group or UNIT
+            self._pools[key] = random_rows(format, count, columns, deviation, self._random(key))
+        return self._pools[key]
 
     def _codes(self, format: Format, embedding: bool) -> tuple[Bytes, ...]:
         """Base and high pools. The embedding has its own: a row that matched a token's would give one huge output."""
