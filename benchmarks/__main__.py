@@ -18,17 +18,20 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     if bool(options.llama_bench) != bool(options.gguf):
         parser.error("--llama-bench and --gguf go together")
-    names = options.only.split(",") if options.only else [n for n in SECTIONS if n != "llama" or options.gguf]
+    files = {"llama": options.gguf, "copies": options.smollm2}
+    names = options.only.split(",") if options.only else [name for name in SECTIONS if files.get(name, True)]
     if unknown := [name for name in names if name not in SECTIONS]:
         parser.error(f"there is no section {unknown[0]!r}; choose from {', '.join(SECTIONS)}")
     if "llama" in names and not options.gguf:
         parser.error("the section llama needs --llama-bench and --gguf")
+    if "copies" in names and not (options.smollm2 and options.smollm2.is_file()):
+        parser.error("the section copies needs --smollm2 with the path of a .ninfer file")
 
     failed = []
     try:
         if options.step != "render":
             with tempfile.TemporaryDirectory(prefix="ninfer-benchmarks-", dir=options.folder) as folder:
-                harness = Harness(Path(folder), options.timeout, options.llama_bench, options.gguf)
+                harness = Harness(Path(folder), options.timeout, options.llama_bench, options.gguf, options.smollm2)
                 failed = measure(harness, names, options.results)
         if options.step != "measure":
             render(options.results, options.page)
@@ -51,6 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--timeout", type=float, default=300, metavar="SECONDS", help="for each command (default: %(default)s)")
     add("--llama-bench", type=Path, metavar="PROGRAM", help="llama.cpp's benchmark")
     add("--gguf", type=Path, metavar="FILE", help="the 27B for it")
+    add("--smollm2", type=Path, metavar="FILE", help="SmolLM2's real weights, for the section copies")
     return parser
 
 

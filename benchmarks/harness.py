@@ -25,6 +25,7 @@ class Harness:
     timeout: float
     llama_bench: Path | None = None
     gguf: Path | None = None
+    smollm2: Path | None = None
 
     def run_json(self, command: Sequence[str], variables: Mapping[str, str] | None = None) -> Any:
         """A process of its own gives back all its GPU memory, and cannot take the other sections down."""

@@ -1,7 +1,7 @@
 """Runs sections one after another, and saves each as it ends."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from functools import partial
@@ -29,9 +29,13 @@ BENCHES = {
     "tier75": ("75", ONLY_DECODE),
 }
 """NINFER_TIER and the flags of `ninfer bench`. Three runs of 43 steps cover the context that llama.cpp's 128 do."""
-PROGRAMS = {"kernels": "benchmarks.our_kernels", "libraries": "benchmarks.library_kernels"}
+PROGRAMS = {
+    "speculation": "benchmarks.speculation",
+    "kernels": "benchmarks.our_kernels",
+    "libraries": "benchmarks.library_kernels",
+}
 ON_A_FILE = {"start": measure_start, "server": measure_server}
-SECTIONS = (*BENCHES, *PROGRAMS, *ON_A_FILE, "llama")
+SECTIONS = (*BENCHES, *PROGRAMS, *ON_A_FILE, "copies", "llama")
 
 
 def measure(harness: Harness, names: Sequence[str], path: Path) -> list[str]:
@@ -39,6 +43,7 @@ def measure(harness: Harness, names: Sequence[str], path: Path) -> list[str]:
     results = Results.read(path) if path.exists() else Results()
     results.write(path)  # so that a path which cannot be written costs no GPU time
     runners: dict[str, Callable[[], Document]] = {"llama": partial(measure_llama_cpp, harness)}
+    runners["copies"] = partial(harness.run_json, [sys.executable, "-m", "benchmarks.copies", str(harness.smollm2)])
     runners |= {name: partial(_bench, harness, *bench) for name, bench in BENCHES.items()}
     runners |= {name: partial(harness.run_json, [sys.executable, "-m", module]) for name, module in PROGRAMS.items()}
     with ExitStack() as stack:
@@ -61,9 +66,17 @@ def _run_section(name: str, run: Callable[[], Document], results: Results) -> No
     else:
         results.sections[name] = {"date": datetime.now(UTC).date().isoformat(), **section}
         results.failures.pop(name, None)
-        rates = (f"{rate['kind']} {rate['tokens_per_second']:,.1f} tok/s" for rate in section.get("rates", ()))
-        outcome = ", ".join(rates) or "done"
+        outcome = ", ".join(_figures(section)) or "done"
     print(f"{name} ({perf_counter() - began:.0f} s): {outcome}", file=sys.stderr, flush=True)
+
+
+def _figures(section: Document) -> Iterator[str]:
+    for rate in section.get("rates", ()):
+        yield f"{rate['kind']} {rate['tokens_per_second']:,.1f} tok/s"
+    for cost in section.get("rounds", ()):
+        yield f"{cost['drafter']} {cost['seconds'] * 1e3:.2f} ms ({cost['plain_steps']:.2f} steps)"
+    for prompt in section.get("prompts", ()):
+        yield f"{prompt['plain']:,.0f} to {prompt['ngram']:,.0f} tok/s" + " with OTHER TEXT" * (not prompt["same_text"])
 
 
 def _bench(harness: Harness, tier: str, flags: str) -> Document:

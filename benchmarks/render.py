@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from benchmarks import plots, tables
+from benchmarks import plots, speculation_tables, tables
 from benchmarks.results import Results
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import replacing
@@ -15,6 +15,8 @@ TABLES: dict[str, Callable[[Results], list[str]]] = {
     "memory": tables.memory_table,
     "start": tables.start_table,
     "server": tables.server_table,
+    "speculation": speculation_tables.rounds_table,
+    "copies": speculation_tables.copies_table,
     "scoring": tables.scoring_table,
     "tiers": tables.tiers_table,
     "profile": tables.profile_table,

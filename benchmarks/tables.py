@@ -19,14 +19,14 @@ def speed_table(results: Results) -> list[str]:
         for line in lines
         for ratio in [f"{line.ours / line.peer:.2f}x"]
     ]
-    table = _table(["tok/s", "ninfer", "Limit", "Of limit", "llama.cpp", "Ratio"], rows)
+    figures = table(["tok/s", "ninfer", "Limit", "Of limit", "llama.cpp", "Ratio"], rows)
     ceilings = (results.sections.get("single") or results.sections["batches"])["ceilings"]
     limits = (
         f"The limits follow from this card's measured {ceilings['read_bytes_per_second'] / 1e9:,.0f} GB/s of reads "
         f"and {ceilings['bf16_flops'] / 1e12:,.0f} TFLOP/s in bf16."
     )
     notes = [baseline.LLAMA_CPP_NOTE] if any(line.peer_is_quoted for line in lines) else []
-    return [table, limits, *_sources(results, "single", "batches", "llama"), *notes]
+    return [figures, limits, *sources(results, "single", "batches", "llama"), *notes]
 
 
 def profile_table(results: Results) -> list[str]:
@@ -37,7 +37,7 @@ def profile_table(results: Results) -> list[str]:
         if (auto := calibrated.get(case_of(rate))) and (off := rate["tokens_per_second"])
     ]
     header = ["tok/s", "`--device-profile off`", "`auto`", "Gain"]
-    return [_table(header, rows), *_sources(results, "defaults", "batch-defaults")] if rows else []
+    return [table(header, rows), *sources(results, "defaults", "batch-defaults")] if rows else []
 
 
 def tiers_table(results: Results) -> list[str]:
@@ -49,7 +49,7 @@ def tiers_table(results: Results) -> list[str]:
         if rate["kind"] == "decode"
     ]
     header = ["Decode, default routes", "tok/s", "Of limit"]
-    return [_table(header, rows), *_sources(results, *codes)] if rows else []
+    return [table(header, rows), *sources(results, *codes)] if rows else []
 
 
 def scoring_table(results: Results) -> list[str]:
@@ -60,7 +60,7 @@ def scoring_table(results: Results) -> list[str]:
         [title_of(rate), *_against_limit(rate), f"{rate['tokens_per_second'] / prefill['tokens_per_second']:.0%}"]
         for rate in rates
     ]
-    return [_table(["With int8 KV", "tok/s", "Of limit", "Of prefill"], rows), *_sources(results, "scoring")]
+    return [table(["With int8 KV", "tok/s", "Of limit", "Of prefill"], rows), *sources(results, "scoring")]
 
 
 def memory_table(results: Results) -> list[str]:
@@ -71,7 +71,7 @@ def memory_table(results: Results) -> list[str]:
             sizes = [*parts, section["memory"]["held"] - sum(parts), section["memory"]["held"]]
             rows.append([title_of(section["rates"][-1]), *(f"{size / GIB:.2f}" for size in sizes)])
     header = ["GPU memory, GiB", "Weights", "KV", "State", "Other", "Held"]
-    return [_table(header, rows), *_sources(results, "single", "batches")] if rows else []
+    return [table(header, rows), *sources(results, "single", "batches")] if rows else []
 
 
 def start_table(results: Results) -> list[str]:
@@ -85,9 +85,9 @@ def start_table(results: Results) -> list[str]:
         ]
         for caches, title in (("warm", "Warm"), ("empty", "Empty"))
     ]
-    table = _table(["Kernel cache and user's profile", "Command to first token", "Peak private host memory"], rows)
+    figures = table(["Kernel cache and user's profile", "Command to first token", "Peak private host memory"], rows)
     host = f"The file has {section['file_bytes'] / 1e9:.1f} GB and was just written; the host has {section['cores']}"
-    return [table, f"{host} cores.", *_sources(results, "start")]
+    return [figures, f"{host} cores.", *sources(results, "start")]
 
 
 def server_table(results: Results) -> list[str]:
@@ -96,7 +96,7 @@ def server_table(results: Results) -> list[str]:
     direct = {rate["batch"]: rate for rate in section["direct"]}
     rows = [_server_row(decode, direct[decode["streams"]]) for decode in section["decodes"]]
     header = ["Decode, tok/s in all", "Over HTTP", "Of `ninfer bench`", "llama.cpp, without HTTP", "Limit"]
-    table = _table([*header, "With prefill", "First token", "Largest gap"], rows)
+    figures = table([*header, "With prefill", "First token", "Largest gap"], rows)
     cold, turns, long = section["cached_turns"]["cold"], section["cached_turns"]["turns"], section["long_prompt"]
     waits = [turn["first_token_seconds"] for turn in turns]
     facts = [
@@ -110,7 +110,7 @@ def server_table(results: Results) -> list[str]:
         f"and wait at most {_milliseconds(long['largest_gap_seconds'])} for a token.",
         f"- The server is ready {section['ready_seconds']:.1f} s after the command, with {section['slots']} slots.",
     ]
-    return [table, "\n".join(facts), *_sources(results, "server"), baseline.SERVER_NOTE]
+    return [figures, "\n".join(facts), *sources(results, "server"), baseline.SERVER_NOTE]
 
 
 def _server_row(decode: Document, direct: Document) -> list[str]:
@@ -152,12 +152,12 @@ def kernels_table(results: Results) -> list[str]:
             rows.append([title, f"{ours * 1e3:.3f}", "", "", ""])
             continue
         rows.append([title, f"{ours * 1e3:.3f}", f"{theirs * 1e3:.3f}{mark}", f"{ours / theirs:.2f}x", library])
-    table = _table(["One layer of the 27B", "ninfer, ms", "Library, ms", "Time ratio", "Library"], rows)
+    figures = table(["One layer of the 27B", "ninfer, ms", "Library, ms", "Time ratio", "Library"], rows)
     method = (
         "Our time is what a pass saves without the kernels. It includes decoding the quantised weights, and "
         "DeltaNet's convolution. A library's is that of the fastest one installed, called back to back."
     )
-    return [table, method, *_sources(results, "kernels", "libraries"), *notes]
+    return [figures, method, *sources(results, "kernels", "libraries"), *notes]
 
 
 def find_breakdown(results: Results, name: str, index: int) -> Document | None:
@@ -175,7 +175,7 @@ def breakdown_table(results: Results, name: str, index: int) -> list[str]:
     rows.append(["Unexplained", "", *times(breakdown["unexplained_seconds"]), "", ""])
     rows.append(["Whole pass", "", *times(breakdown["seconds"]), "", ""])
     header = [pass_title(breakdown), "Calls", "ms", "Of pass", "Rate", "Of limit"]
-    return [_table(header, rows), *_sources(results, name)]
+    return [table(header, rows), *sources(results, name)]
 
 
 def pass_title(breakdown: Document) -> str:
@@ -195,12 +195,12 @@ def _against_limit(rate: Document) -> list[str]:
     return [speed(rate["tokens_per_second"]), f"{rate['tokens_per_second'] / rate['limit']:.0%}"]
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [f"| {' | '.join(cells)} |" for cells in (header, *rows)]
     return "\n".join([lines[0], "|---|" + "---:|" * (len(header) - 1), *lines[1:]])
 
 
-def _sources(results: Results, *names: str) -> list[str]:
+def sources(results: Results, *names: str) -> list[str]:
     """The commands, each with its own hardware, since sections may come from different runs."""
     lines = []
     for name in names:

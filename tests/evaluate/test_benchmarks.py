@@ -4,16 +4,18 @@ import json
 import os
 import re
 import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import our_kernels, server, start
+from benchmarks import copies, our_kernels, server, speculation, start
 from benchmarks.__main__ import main
 from benchmarks.harness import NINFER, Harness
 from benchmarks.render import NOT_MEASURED, PLOTS, TABLES
 from benchmarks.results import Results
 from ninfer_cli.artifact import synthetic
+from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli.app import dispatch
 from ninfer_cli.evaluate import bench
@@ -58,6 +60,10 @@ def commands(monkeypatch, capsys):
         if command[0] == "llama-bench":
             decodes = command[command.index("-p") + 1] == "0"
             return [{**LLAMA_TEST, "n_gen": 128 * decodes, "avg_ts": 12.5 if decodes else 1234}]
+        if command[-1] == "benchmarks.speculation":
+            return json.loads(json.dumps(speculation.measure_speculation()))
+        if command[-2] == "benchmarks.copies":
+            return json.loads(json.dumps(copies.measure_copies(Path(command[-1]))))
         if command[-1].startswith("benchmarks."):
             return our_kernels.measure_our_kernels() if command[-1].endswith("our_kernels") else LIBRARIES
         assert dispatch("ninfer", command[len(NINFER) :]) == 0
@@ -80,15 +86,34 @@ def tiny_file(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
 
 
+@pytest.fixture
+def small_model(monkeypatch, tmp_path):
+    """Its file. The sections on speculation run it on the CPU, since they need tokens that are really drawn."""
+
+    def artifact(name, drafters=()):
+        return synthetic.random_artifact({**CONFIGS["qwen35"], "vocab_size": 512}, drafters=drafters)
+
+    for name, value in {"BACKEND": "cpu", "DECODES": ((1, 9), (2, 9)), "TOKENS": 2, "REPEAT": 1}.items():
+        monkeypatch.setattr(speculation, name, value)
+    for name, value in {"BACKEND": "cpu", "PROMPTS": {"Digits": ("1 2 3", 0)}, "MAX_NEW": 4, "RUNS": 1}.items():
+        monkeypatch.setattr(copies, name, value)
+    monkeypatch.setattr(speculation, "synthetic_artifact", artifact)
+    write_artifact(artifact("small"), tmp_path / "small.ninfer")
+    return str(tmp_path / "small.ninfer")
+
+
 @pytest.mark.usefixtures("commands", "tiny_file")
-def test_one_command_fills_every_block_and_marks_what_it_quotes(benchmarks, monkeypatch, tmp_path):
+def test_one_command_fills_every_block_and_marks_what_it_quotes(benchmarks, small_model, monkeypatch, tmp_path):
     monkeypatch.setattr(start, "NINFER", (sys.executable, "-c", FIRST_TOKEN))
-    code, blocks = benchmarks("--llama-bench", "llama-bench", "--gguf", "27b.gguf")
+    code, blocks = benchmarks("--llama-bench", "llama-bench", "--gguf", "27b.gguf", "--smollm2", small_model)
     assert (code, list(blocks)) == (0, [*TABLES, *PLOTS])
     assert not [name for name, text in blocks.items() if text in ("old", NOT_MEASURED)]
     assert re.findall(r"% \| ([^|]+) \| [\d.]+x", blocks["speed"]) == ["12.5", "82.9 †", "574 †", "869 †", "1,234"]
     assert re.findall(r"\| ([\d.]+(?: †)?) \| \S+x \|", blocks["kernels"]) == ["2.000", "0.205 †", "0.920 †"]
     assert re.search(r"\| 1 stream after 40 tokens \| [\d.,]+ \| [\d.]+% of [\d.,]+ \| 90.3 † \|", blocks["server"])
+    rounds = re.findall(r"\| (\w+), (\d) drafts, .* of (\S+) \| \S+ at (\S+) a round", blocks["speculation"])
+    assert rounds == [*[("MTP", "3", "3.0", "2.75")] * 2, *[("DFlash2", "7", "7.0", "3.5")] * 2]
+    assert re.search(r"\| Digits, .* \| 4 \| .*x \| 0 of 0 \| yes \|", blocks["copies"])
     titles = [blocks[f"breakdown-{name}"].split(" | ")[0] for name in ("prefill", "decode", "long", "8", "32")]
     assert titles[0].startswith("| Chunk of ")
     assert titles[1:] == [
