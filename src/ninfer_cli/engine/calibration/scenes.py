@@ -5,6 +5,7 @@ from typing import Any
 
 from ninfer_cli.ops.batch import PAGE_TOKENS, Limits
 from ninfer_cli.ops.cuda.attention import AttentionOperation
+from ninfer_cli.ops.cuda.mixture_routes import MixtureOperation
 from ninfer_cli.ops.cuda.projection_routes import Projection
 from ninfer_cli.ops.cuda.routes import Operation
 
@@ -61,7 +62,7 @@ def course_for(operation: Operation[Any], band: int, is_head: bool, limits: Limi
         return Scene(spans, tokens, context(SHORT_CONTEXT), draws=is_head)
 
     narrowest = max((last for last in operation.bands if last < band), default=0) + 1
-    if isinstance(operation, Projection):
+    if isinstance(operation, Projection | MixtureOperation):
         widest = min(band, limits.pass_tokens, max(PROJECTION_TOKENS, narrowest))
         return _course([step_or_prompt(widest)], [step_or_prompt(narrowest)])
     if isinstance(operation, AttentionOperation) and operation.decode:

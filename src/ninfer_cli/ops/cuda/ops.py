@@ -10,12 +10,13 @@ from ninfer_cli.ops.cuda.attention import AttentionLayer
 from ninfer_cli.ops.cuda.delta import DeltaLayer
 from ninfer_cli.ops.cuda.inputs import Inputs
 from ninfer_cli.ops.cuda.matrices import Matrix
+from ninfer_cli.ops.cuda.mixture import Bank, MixtureLayer, MixtureWeights
 from ninfer_cli.ops.cuda.projection import Hidden, Norm, Projections
 from ninfer_cli.ops.cuda.routes import Routes, Table
 from ninfer_cli.ops.cuda.sampling import Sampler
 from ninfer_cli.ops.cuda.transforms import on_one_input
 from ninfer_cli.ops.cuda.workspace import Rows, Workspace
-from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats
+from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Mixture
 
 
 class CudaOps:
@@ -47,6 +48,20 @@ class CudaOps:
         self._delta_layers.append(DeltaLayer(self.workspace, self.routes, delta, len(self._delta_layers)))
         return self._delta_layers[-1]
 
+    def mixture_layer(self, mixture: Mixture) -> MixtureLayer:
+        weights = MixtureWeights(
+            router=self.matrix(mixture.router, mixture.shared_score),
+            ups=Bank.of([matrices.pair(expert.gate, expert.up) for expert in mixture.experts]),
+            downs=Bank.of([matrices.stack([expert.down]) for expert in mixture.experts]),
+            shared_up=self.gated_matrix(mixture.shared.gate, mixture.shared.up),
+            shared_down=self.matrix(mixture.shared.down),
+            top=mixture.top,
+        )
+        for bank in (weights.ups, weights.downs):
+            bank.matrix.buffer = self.workspace.weights(bank.matrix.shape.size)
+            self._matrices[bank] = bank.matrix
+        return MixtureLayer(self.workspace, self.routes, self._projections, weights)
+
     def embed(self, batch: Batch, table: Matrix, norm: Norm) -> Hidden:
         return self._projections.embed(self._inputs, self._sampler.upcoming, table, norm)
 
@@ -58,6 +73,9 @@ class CudaOps:
 
     def add_projection(self, hidden: Hidden, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
         return self._projections.add_projection(hidden, rows, matrix, norm)
+
+    def add_mixture(self, hidden: Hidden, layer: MixtureLayer, norm: Norm) -> Hidden:
+        return layer.add(hidden, norm)
 
     def attend(
         self, batch: Batch, layer: AttentionLayer, query: Rows, key: Rows, value: Rows, gate: Rows | None
