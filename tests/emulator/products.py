@@ -20,10 +20,13 @@ def multiply(gemm: Gemm, memory: Callable[[Pointer, int], Bytes]) -> None:
         data = memory(start, ((rows - 1) * stride + columns) * item)
         return np.ndarray((rows, columns), dtype, data, strides=(stride * item, item))
 
-    bf16 = ml_dtypes.bfloat16
-    x = matrix(gemm.x, gemm.tokens, gemm.columns, gemm.x_stride, bf16)
-    weights = matrix(gemm.weights, gemm.rows, gemm.columns, gemm.weights_stride, bf16)
-    y = matrix(gemm.y, gemm.tokens, gemm.rows, gemm.y_stride, np.float32 if gemm.y_is_fp32 else bf16)
+    operand = {"bf16": ml_dtypes.bfloat16, "fp8": ml_dtypes.float8_e4m3fn, "int8": np.int8}[gemm.operands]
+    x = matrix(gemm.x, gemm.tokens, gemm.columns, gemm.x_stride, operand)
+    weights = matrix(gemm.weights, gemm.rows, gemm.columns, gemm.weights_stride, operand)
+    if gemm.operands == "int8":
+        matrix(gemm.y, gemm.tokens, gemm.rows, gemm.y_stride, np.int32)[:] = x.astype(float) @ weights.astype(float).T
+        return
+    y = matrix(gemm.y, gemm.tokens, gemm.rows, gemm.y_stride, np.float32 if gemm.y_is_fp32 else ml_dtypes.bfloat16)
     with np.errstate(all="ignore"):
         product = x.astype(np.float32) @ weights.astype(np.float32).T
         y[:] = product + y.astype(np.float32) if gemm.accumulate else product

@@ -14,6 +14,7 @@ from ninfer_cli.base.errors import GpuError, NinferError, NoGpuError
 from ninfer_cli.base.progress import Progress, silent
 from ninfer_cli.gpu.compiler import compiler_version
 from ninfer_cli.gpu.cublas import Cublas
+from ninfer_cli.gpu.cublas_lt import WORKSPACE_BYTES, CublasLt
 from ninfer_cli.gpu.device import Argument, Bytes, Gemm, Grid, Kernel, Pointer
 from ninfer_cli.gpu.driver import checked, cuda_version, describe_card, find_handle, open_driver, setting
 from ninfer_cli.gpu.kernel_cache import KernelCache
@@ -157,6 +158,9 @@ class CudaDevice:
 
     @_on_device
     def gemm(self, gemm: Gemm) -> None:
+        if gemm.operands != "bf16":
+            self._cublas_lt.multiply(gemm)
+            return
         with self._stream:  # CuPy binds the handle to the current stream at every call
             self._cublas.multiply(gemm)
 
@@ -184,6 +188,7 @@ class CudaDevice:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object([self._stream, *self._held, *self._lent]))
         if cublas := vars(self).pop("_cublas", None):
             cublas.close()
+        vars(self).pop("_cublas_lt", None)
         self._functions.clear()
         self._held.clear()
 
@@ -198,6 +203,10 @@ class CudaDevice:
     @cached_property
     def _cublas(self) -> Cublas:
         return Cublas()
+
+    @cached_property
+    def _cublas_lt(self) -> CublasLt:
+        return CublasLt(self._stream.ptr, self.allocate(WORKSPACE_BYTES))
 
 
 def _import_cupy() -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol, TypeAlias
+from typing import Literal, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from ninfer_cli.gpu.tiers import TIERS, forced_tier, nearest_tier
 KERNEL_FOLDER = Path(__file__).parent.parent / "kernels"
 
 Bytes: TypeAlias = NDArray[np.uint8]
+Operands: TypeAlias = Literal["bf16", "fp8", "int8"]
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ Grid: TypeAlias = tuple[int, int, int]
 
 @dataclass(frozen=True)
 class Gemm:
-    """`y[tokens, rows] (+)= x[tokens, columns] weights[rows, columns]^T`. Inputs are bf16; strides count elements."""
+    """`y[tokens, rows] (+)= x[tokens, columns] weights[rows, columns]^T`. Strides count elements."""
 
     tokens: int
     rows: int
@@ -104,6 +105,8 @@ class Gemm:
     y_is_fp32: bool
     """Otherwise bf16."""
     accumulate: bool
+    operands: Operands = "bf16"
+    """8-bit ones never accumulate, and int8 gives int32."""
 
 
 class Device(Protocol):

@@ -54,8 +54,12 @@ class Slice:
 
 def slices(matrix: Matrix, room: int) -> list[Slice]:
     """As few and as even as `room` bytes of dequantised rows allow."""
+    return even_slices(matrix, room // (matrix.shape.strip_tiles * TILE_ROWS * TILE_COLUMNS * BF16_BYTES))
+
+
+def even_slices(matrix: Matrix, most: int) -> list[Slice]:
+    """Of at most so many strips."""
     strips = matrix.shape.strips
-    most = room // (matrix.shape.strip_tiles * TILE_ROWS * TILE_COLUMNS * BF16_BYTES)
     step = ceil_div(strips, ceil_div(strips, min(max(most, 1), MOST_STRIPS)))
     return [Slice(matrix, first, min(step, strips - first)) for first in range(0, strips, step)]
 
