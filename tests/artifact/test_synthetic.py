@@ -39,6 +39,37 @@ def test_the_drafters_have_the_official_size():
     assert sum(entry["bytes"] for entry in summary["formats"]) == 20_424_296_864 - vision
 
 
+def test_the_mixture_has_the_official_size():
+    summary = summarise(synthetic_artifact("qwen36-35b-a3b", drafters=("mtp", "dflash")))
+    sizes = {id: component["bytes"] for id, component in summary["components"].items()}
+    assert sizes == {"text": 20_498_117_632 + 540_344_320, "mtp": 897_934_336, "dflash": 410_053_632}
+    assert summary["proposal_head"]["bytes"] == 143_130_624
+
+
+def test_the_ternary_model_has_the_published_size_and_is_rotated():
+    artifact = synthetic_artifact("bonsai2-27b")
+    embedding = 248_320 * 5120 * 17 // 64
+    assert summarise(artifact)["components"]["text"]["bytes"] - embedding == 6_852_050_944
+    assert artifact.parameter("text/token_embedding", (248_320, 5120)).transform.role == "hadamard_signs"
+    assert artifact.parameter("text/layers/0/gdn/a_projection", (48, 5120)).transform is None
+
+
+def test_the_nvfp4_model_is_the_published_file_less_what_is_not_text():
+    summary = summarise(synthetic_artifact("qwen38-27b-nvfp4", drafters=("mtp", "dflash2")))
+    vision, resources = 295_711_648, 12_837_937
+    directory = 23_719_715_844 - vision - resources - sum(entry["bytes"] for entry in summary["formats"])
+    assert 0 < directory < 500_000
+
+
+@pytest.mark.parametrize("name", ["qwen38-27b-gguf", "qwen38-27b-nvfp4", "bonsai2-27b"])
+def test_other_formats_have_unit_gain(name):
+    artifact = synthetic_artifact(name, layers=1)
+    for role, shape in ("gdn/output", (5120, 6144)), ("mlp/up", (17_408, 5120)):
+        rows = artifact.parameter(f"text/layers/0/{role}", shape).decode_rows(shape[0] - 64, 64) * np.sqrt(shape[1])
+        assert 0.9 <= rows.std() <= 1.1
+        assert abs(rows.mean()) <= 0.05
+
+
 def test_drafters_leave_the_text_model_as_it_is_and_can_be_saved(tmp_path):
     write_artifact(random_artifact(CONFIG, drafters=("mtp", "dflash", "dflash2")), tmp_path / "model.ninfer")
     expected = decode_all(random_artifact(CONFIG))

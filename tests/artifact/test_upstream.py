@@ -65,17 +65,18 @@ def test_a_copy_has_the_same_directory_and_bytes(name, tmp_path):
                 assert copy.store.resource(id) == original.store.resource(id)
 
 
-def test_groupwise_int_gives_the_bytes_and_uses_of_the_official_recipe(tmp_path):
+@pytest.mark.parametrize("name", ["tiny-dense", "tiny-moe"])
+def test_groupwise_int_gives_the_bytes_and_uses_of_the_official_recipe(name, tmp_path):
     """Quantising decoded values gives the same codes and scales again, so these stand in for the checkpoint."""
-    with Artifact.open(upstream("tiny-dense")[0]) as theirs:
+    with Artifact.open(upstream(name)[0]) as theirs:
         config = dict(theirs.config())
-        model = weights(config) + drafter_weights("mtp", {}, config)
+        model = weights(config) + (drafter_weights("mtp", {}, config) if "mtp" in theirs.components else [])
         write_checkpoint(tmp_path / "checkpoint", config, state_dict(theirs, model))
         with checkpoint_files(str(tmp_path / "checkpoint"), None, tmp_path, silent) as files:
             convert(files, tmp_path / "ours.ninfer", RECIPES["groupwise-int"])
         with Artifact.open(tmp_path / "ours.ninfer") as ours:
             assert ours.config() == config
-            assert ours.directory.components["mtp"] == theirs.directory.components["mtp"]
+            assert ours.directory.components.get("mtp") == theirs.directory.components.get("mtp")
             for weight in model:
                 assert stored_form(ours, weight) == stored_form(theirs, weight), weight.name
             uses = {(u.parameter, u.input, u.policy) for u in theirs.directory.uses if u.parameter != "proposal/head"}

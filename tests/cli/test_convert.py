@@ -175,7 +175,7 @@ def test_memory_does_not_grow_with_a_tensor(ninfer, folder, out, monkeypatch):
         ({"attention_bias": True}, "biases (attention_bias)"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "RoPE scaling of the type 'llama3'"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "RoPE scaling of the type 'yarn'"),
-        ({"architectures": ["Qwen3_5MoeForCausalLM"]}, "architecture 'Qwen3_5MoeForCausalLM'"),
+        ({"architectures": ["MixtralForCausalLM"]}, "architecture 'MixtralForCausalLM'"),
         ({"architectures": None, "model_type": "gpt2"}, "architecture 'gpt2'"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"quantization_config": {"bits": 4}}, "already quantised"),

@@ -59,6 +59,17 @@ CONFIGS = {
     },
 }
 
+MOE = "qwen35moe"
+MOE_CONFIG = {key: value for key, value in CONFIGS["qwen35"].items() if key != "intermediate_size"} | {
+    "architectures": ["Qwen3_5MoeForCausalLM"],
+    "model_type": "qwen3_5_moe_text",
+    "num_experts": 11,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 128,
+    "shared_expert_intermediate_size": 128,
+}
+"""Apart from `CONFIGS`, which many tests loop over. It has the mixers of "qwen35", and so their kernels."""
+
 PROPOSAL_ROWS = 80
 _DFLASH = {
     "model_type": "qwen3",
@@ -92,7 +103,10 @@ DRAFTER_CONFIGS = {
 
 
 def golden(name):
-    """`logits` for `TOKEN_IDS`, and for Qwen3.5 `mrope_logits` for the first of them at `MROPE_POSITIONS`."""
+    """`logits` for `TOKEN_IDS`, and for Qwen3.5 `mrope_logits` for the first of them at `MROPE_POSITIONS`.
+
+    `MOE` has `mtp_logits` in their place, and the `margins` and `mtp_margins` of its routers.
+    """
     with np.load(FOLDER / f"{name}.npz") as arrays:
         return dict(arrays)
 
@@ -102,17 +116,18 @@ def seeded_artifact(name, poisoned=False, drafters=(), **changes):
 
     With `drafters` it has those components too, and a proposal head. They leave the text model as it is.
     """
-    store = _SeededStore()
-    if name == "qwen35":
-        _fill_qwen35(store, CONFIGS[name], poisoned)
+    store, text = _SeededStore(), MOE_CONFIG if name == MOE else CONFIGS[name]
+    if name == "llama":
+        _fill_llama(store, text)
     else:
-        _fill_llama(store, CONFIGS[name])
-    config = {key: value for key, value in {**CONFIGS[name], **changes}.items() if value is not None}
-    components = {"text": Component(config, proposal=_fill_proposal(store, CONFIGS[name]) if drafters else None)}
+        _fill_qwen35(store, text, poisoned)
+    config = {key: value for key, value in {**text, **changes}.items() if value is not None}
+    components = {"text": Component(config, proposal=_fill_proposal(store, text) if drafters else None)}
     for kind in drafters:
         store.begin(kind)
-        (_fill_mtp if kind == "mtp" else _fill_dflash)(store, CONFIGS[name] | DRAFTER_CONFIGS[kind])
-        components[kind] = Component(DRAFTER_CONFIGS[kind], target="text")
+        own = {"architectures": ["Qwen3_5MoeMTP"]} if (name, kind) == (MOE, "mtp") else DRAFTER_CONFIGS[kind]
+        (_fill_mtp if kind == "mtp" else _fill_dflash)(store, text | own)
+        components[kind] = Component(own, target="text")
     directory = Directory(components, store.records, {}, store.bindings, (), {}, {})
     return Artifact(Path(f"{name}.ninfer"), directory, store)
 
@@ -171,10 +186,21 @@ def _fill_llama(store, config):
 
 
 def _fill_mlp(store, layer, config, coarse=Q4, fine=Q5):
-    hidden, inner = config["hidden_size"], config["intermediate_size"]
-    store.matrix(f"{layer}/mlp/gate", coarse, inner, hidden)
-    store.matrix(f"{layer}/mlp/up", coarse, inner, hidden)
-    store.matrix(f"{layer}/mlp/down", fine, hidden, inner)
+    hidden = config["hidden_size"]
+
+    def swiglu(name, inner, coarse, fine, gain=1):
+        store.matrix(f"{layer}/{name}/gate", coarse, inner, hidden)
+        store.matrix(f"{layer}/{name}/up", coarse, inner, hidden)
+        store.matrix(f"{layer}/{name}/down", fine, hidden, inner, gain)
+
+    if "intermediate_size" in config:
+        swiglu("mlp", config["intermediate_size"], coarse, fine)
+        return
+    store.normal(f"{layer}/moe/router", BF16, 0, hidden**-0.5, config["num_experts"], hidden)
+    store.normal(f"{layer}/moe/shared_score", BF16, 0, hidden**-0.5, 1, hidden)
+    for expert in range(config["num_experts"]):
+        swiglu(f"moe/experts/{expert}", config["moe_intermediate_size"], coarse, fine, gain=1.5)
+    swiglu("moe/shared", config["shared_expert_intermediate_size"], Q8, Q8)
 
 
 def _fill_proposal(store, config):

@@ -1,20 +1,26 @@
-"""Rewrites the golden logits. With torch and transformers installed: `python -m tests.golden.regenerate`."""
+"""Rewrites golden logits. With torch and transformers installed: `python -m tests.golden.regenerate [NAME...]`."""
+
+import sys
 
 import numpy as np
 
-from tests.golden.models import CONFIGS, FOLDER, MROPE_POSITIONS, TOKEN_IDS, seeded_artifact
+from tests.golden.models import CONFIGS, FOLDER, MOE, MROPE_POSITIONS, TOKEN_IDS, seeded_artifact
 from tests.support.transformers_oracle import Oracle
 
 
-def main():
-    for name in CONFIGS:
-        oracle = Oracle(seeded_artifact(name))
+def main(names):
+    for name in names:
+        oracle = Oracle(seeded_artifact(name, drafters=["mtp"] if name == MOE else []))
         arrays = {"logits": oracle.logits(TOKEN_IDS)}
         if name == "qwen35":
             arrays["mrope_logits"] = oracle.logits(TOKEN_IDS[: MROPE_POSITIONS.shape[1]], positions=MROPE_POSITIONS)
+        if name == MOE:
+            arrays["margins"] = oracle.margins()
+            arrays["mtp_logits"] = oracle.mtp_logits(TOKEN_IDS)
+            arrays["mtp_margins"] = oracle.margins()
         np.savez(FOLDER / f"{name}.npz", **arrays)
         print(f"{name}: logits with a standard deviation of {arrays['logits'].std():.2f}")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:] or [*CONFIGS, MOE])

@@ -22,7 +22,7 @@ def test_a_model_gives_its_sizes(name):
 @pytest.mark.parametrize(
     ("name", "changes", "words"),
     [
-        ("qwen35", {"architectures": ["Qwen3_5MoeForCausalLM"]}, "Qwen3_5MoeForCausalLM"),
+        ("qwen35", {"architectures": ["Qwen3_5MoeForCausalLM"]}, "num_experts in its config is missing"),
         ("qwen35", {"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
         ("qwen35", {"architectures": None}, "architectures in its config is missing"),
         ("qwen35", {"architectures": "x\n" * 10_000}, "architectures"),

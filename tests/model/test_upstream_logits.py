@@ -1,11 +1,11 @@
 """Files in NInfer's own packing give the logits of transformers."""
 
+import numpy as np
 import pytest
 
 from ninfer_cli.artifact.container import Artifact
-from ninfer_cli.base.errors import NinferError
-from ninfer_cli.model import read_config
-from tests.support.backends import REFERENCE, Driver
+from tests.model.drafting import on_every_backend
+from tests.support.backends import BF16_RMS_ERROR, BF16_SAME_ARGMAX, Driver, rms
 from tests.support.fixtures import upstream
 
 
@@ -25,13 +25,19 @@ def test_tiny_dense_at_image_positions(backend, chunks):
 
 
 @pytest.mark.parametrize("name", ["tiny-sharded", "tiny-nvfp4"])
-def test_other_packings_on_the_reference(name):
+@on_every_backend
+def test_other_packings(backend, name):
     path, expected = upstream(name)
-    with Artifact.open(path) as artifact, REFERENCE.runtime(artifact, prefill_chunk=5) as runtime:
-        REFERENCE.assert_logits(runtime.logits(expected["token_ids"]), expected["logits"])
+    with Artifact.open(path) as artifact, backend.runtime(artifact) as runtime:
+        backend.assert_logits(Driver(runtime).logits(expected["token_ids"], [5, 1]), expected["logits"])
 
 
-def test_experts_are_refused_by_name():
-    path, _ = upstream("tiny-moe")
-    with Artifact.open(path) as artifact, pytest.raises(NinferError, match="Qwen3_5MoeForCausalLM"):
-        read_config(artifact)
+@pytest.mark.parametrize("chunks", [[150], [1]], ids=["one-pass", "token-by-token"])
+@on_every_backend
+def test_tiny_moe(backend, chunks):
+    path, expected = upstream("tiny-moe")
+    with Artifact.open(path) as artifact, backend.runtime(artifact) as runtime:
+        logits = Driver(runtime).logits(expected["token_ids"], chunks)
+    backend.assert_routed_logits(logits, expected["logits"], expected["router_margin"])
+    assert rms(logits - expected["logits"]) <= BF16_RMS_ERROR
+    assert np.mean(logits.argmax(-1) == expected["logits"].argmax(-1)) >= BF16_SAME_ARGMAX

@@ -1,0 +1,76 @@
+"""The 35B-A3B's experts at their real widths, against transformers in fp32 on the same weights.
+
+The 8th and 9th of 256 scores are so close that rounding gives many tokens another expert in some layer. So the rows
+whose routing is clear in every layer are held to the dense model's limit, and the rest to what such a swap can do.
+"""
+
+import numpy as np
+import pytest
+
+from ninfer_cli.artifact.synthetic import synthetic_artifact
+from ninfer_cli.ops.batch import Sampling
+from tests.gpu.test_real_widths import MAX_GREEDY_SHORTFALL, MAX_RMS_ERROR
+from tests.support.backends import GPU, Driver, finish, rms
+
+pytestmark = pytest.mark.gpu
+
+PROMPT_TOKENS = 2000
+SCORED_PROMPT_TOKENS = 300
+DECODE_STEPS = 96
+CLEAR_MARGIN = 0.025
+"""Scores deviate by about 1, and rounding moves them by about 0.01."""
+MIN_CLEAR_ROWS = 5
+SWAPPED_RMS_ERROR = 0.06
+OUTLYING_ERROR = 0.12
+WORST_ERROR = 0.3
+"""These three are shares of the logits' standard deviation. Swaps in every layer give about 0.15."""
+OUTLYING_SHARE = 0.05
+
+
+def test_prefill_and_decode_agree_with_transformers():
+    torch = pytest.importorskip("torch")
+    compare(GPU, synthetic_artifact("qwen36-35b-a3b", layers=4), "cuda")
+    torch.cuda.empty_cache()
+
+
+def compare(backend, artifact, device):
+    from tests.support.transformers_oracle import Oracle
+
+    prompt = np.random.default_rng(0).integers(artifact.config()["vocab_size"], size=PROMPT_TOKENS).tolist()
+    first_scored = PROMPT_TOKENS - SCORED_PROMPT_TOKENS
+    with backend.runtime(artifact, max_context=PROMPT_TOKENS + DECODE_STEPS) as runtime:
+        # First as users run it, with graphs and sampling; then the same tokens again, for their logits.
+        sequence = runtime.add(prompt, Sampling(), DECODE_STEPS)
+        [answer] = finish(runtime, sequence)
+        runtime.release(sequence)
+        assert min(answer) >= 0
+
+        driver = Driver(runtime)
+        for start in range(0, first_scored, runtime.prefill_chunk):
+            end = min(start + runtime.prefill_chunk, first_scored)
+            runtime.backend.submit([driver.span(prompt, start, end)])()
+        prefill = driver.logits(prompt, [SCORED_PROMPT_TOKENS], start=first_scored)
+        decode = driver.logits(prompt + answer, [1], start=PROMPT_TOKENS)
+
+    oracle = Oracle(artifact, device)
+    expected = oracle.logits(prompt + answer, last=SCORED_PROMPT_TOKENS + DECODE_STEPS)
+    deviation = expected.std()
+    errors = rms(np.concatenate([prefill, decode]) - expected, axis=-1) / deviation
+    clear = oracle.margins().min(axis=0)[first_scored:] >= CLEAR_MARGIN
+    drawn_from = expected[SCORED_PROMPT_TOKENS - 1 : -1]
+    shortfall = (drawn_from.max(-1) - drawn_from[np.arange(DECODE_STEPS), answer]) / deviation
+    stages = {"prefill": slice(SCORED_PROMPT_TOKENS), "decode": slice(SCORED_PROMPT_TOKENS, None)}
+    for stage, rows in stages.items():
+        print(
+            f"{stage}, as shares of the logits' deviation: RMS error {rms(errors[rows][clear[rows]]):.2%} in the "
+            f"{clear[rows].sum()} rows with clear routing and {rms(errors[rows]):.2%} in all; the median row has "
+            f"{np.median(errors[rows]):.2%} and the worst {errors[rows].max():.2%}"
+        )
+    print(f"{np.sum(shortfall == 0)} of {DECODE_STEPS} greedy tokens are the same")
+    for rows in stages.values():
+        assert clear[rows].sum() >= MIN_CLEAR_ROWS
+        assert rms(errors[rows][clear[rows]]) <= MAX_RMS_ERROR
+        assert rms(errors[rows]) <= SWAPPED_RMS_ERROR
+        assert np.mean(errors[rows] > OUTLYING_ERROR) <= OUTLYING_SHARE
+    assert errors.max() <= WORST_ERROR
+    assert np.mean(shortfall > MAX_GREEDY_SHORTFALL) <= OUTLYING_SHARE

@@ -1,0 +1,75 @@
+"""A mixture of experts gives the logits of transformers, and so does its MTP layer."""
+
+import numpy as np
+import pytest
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.model import read_config
+from ninfer_cli.ops.batch import LAST_SAMPLED
+from ninfer_cli.ops.reference.mixture import route
+from tests.golden.models import MOE, TOKEN_IDS, UNUSED_TOKEN, golden, seeded_artifact
+from tests.model.drafting import on_every_backend, started
+from tests.support.backends import REFERENCE, Driver
+
+
+@pytest.mark.parametrize("chunks", [[80], [2, 19, 1, 41, 8], [1]], ids=["one-pass", "chunks", "token-by-token"])
+def test_logits(backend, chunks):
+    expected = golden(MOE)
+    with backend.runtime(seeded_artifact(MOE)) as runtime:
+        logits = Driver(runtime).logits(TOKEN_IDS, chunks)
+    backend.assert_routed_logits(logits, expected["logits"], expected["margins"])
+
+
+def test_a_nan_reaches_only_its_own_sequence(backend):
+    expected = golden(MOE)
+    with backend.runtime(seeded_artifact(MOE, poisoned=True), slots=2) as runtime:
+        driver = Driver(runtime)
+        logits = runtime.backend.logits([driver.span([UNUSED_TOKEN], 0, 1, slot=1), driver.span(TOKEN_IDS, 0, 40)])
+    assert np.isnan(logits[0]).all()
+    backend.assert_routed_logits(logits[1:], expected["logits"][:40], expected["margins"][:, :40])
+
+
+@on_every_backend
+def test_mtp(backend):
+    expected = golden(MOE)
+    with started(backend, seeded_artifact(MOE, drafters=["mtp"]), "mtp") as rig:
+        rig.backend.submit([rig.forced(TOKEN_IDS, 0, len(TOKEN_IDS) - 1)])()
+        rig.draft(1)
+    backend.assert_routed_logits(rig.watched.whole, expected["mtp_logits"], expected["mtp_margins"])
+
+
+@pytest.mark.parametrize("kind", ["mtp", "dflash"])
+def test_drafts_are_verified_into_the_models_own_tokens(kind):
+    artifact, prompt = seeded_artifact(MOE, drafters=[kind]), TOKEN_IDS[:20]
+    with started(REFERENCE, artifact, kind) as rig:
+        text = [*prompt, *rig.backend.submit([rig.span(prompt, 0, sample=True)])()]
+        for _ in range(3):
+            assert np.isfinite(rig.draft(3)).all()
+            drafts = rig.backend.read_drafts(0)[:3]
+            [drawn] = rig.backend.verify([rig.span([LAST_SAMPLED, *drafts], len(text) - 1, sample=True, usable=3)])()
+            rig.backend.commit({0: len(drawn)})
+            text += drawn
+    with REFERENCE.runtime(artifact) as runtime:
+        REFERENCE.assert_greedy(text[len(prompt) :], runtime.logits(text)[len(prompt) - 1 : -1])
+
+
+def test_a_tie_goes_to_the_lower_id_and_a_nan_spoils_its_token():
+    scores = np.zeros((2, 288), np.float32)
+    scores[0, 287], scores[1, 200] = np.log(2), np.nan
+    chosen, weights = route(scores, 3)
+    assert chosen[0].tolist() == [287, 0, 1]
+    assert weights[0] == pytest.approx([0.5, 0.25, 0.25])
+    assert np.isnan(weights[1]).all()
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"num_experts_per_tok": 12}, "num_experts_per_tok in its config is 12, but must be at most the 11"),
+        ({"num_experts": 0}, "num_experts in its config is 0"),
+        ({"shared_expert_intermediate_size": None}, "shared_expert_intermediate_size in its config is missing"),
+    ],
+)
+def test_a_bad_config_is_refused(changes, words):
+    with pytest.raises(NinferError, match=words):
+        read_config(seeded_artifact(MOE, **changes))
