@@ -73,7 +73,6 @@ BYTES = {
     "v1": (lambda data: b"NINFER\0\1" + data[8:16], "version 1 file, and only version 3"),
     "v2": (lambda data: b"NINFER\0\2" + data[8:], "version 2 file, and only version 3"),
     "v4": (lambda data: b"NINFER\0\4" + data[8:], "version 4 file, and only version 3 is supported; upgrade"),
-    "gguf": (lambda data: b"GGUF" + data[4:], "it is a GGUF file"),
     "lfs": (lambda data: b"version 1\noid sha256:0\n", "Git LFS pointer"),
     "web page": (lambda data: b"<html>", "not a .ninfer model"),
     "continuation": (lambda data: b"NINPRT" + data[6:], "it is a continuation"),

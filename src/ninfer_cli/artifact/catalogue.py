@@ -69,9 +69,9 @@ def resolve(model: str | os.PathLike[str], progress: Progress = silent) -> Path:
     name = next((known for known, entry in entries.items() if entry.file == name), name)
     if name not in entries:
         if os.path.isdir(given):
-            raise NinferError(f"{given} is a folder; name a .ninfer file, or make one with `ninfer convert`")
+            raise NinferError(f"{given} is a folder; name a .ninfer or .gguf file, or make one with `ninfer convert`")
         raise NinferError(
-            f"there is no model {name!r}: give the path of a .ninfer file, or one of {', '.join(entries)}"
+            f"there is no model {name!r}: give the path of a .ninfer or .gguf file, or one of {', '.join(entries)}"
         )
     entry = entries[name]
     path = model_folder() / entry.file

@@ -10,6 +10,8 @@ from ninfer_cli.artifact.directory import RAW_BYTES, Binding, Component, Directo
 from ninfer_cli.artifact.documents import quoted
 from ninfer_cli.artifact.formats import find_format
 from ninfer_cli.artifact.framing import FileStore
+from ninfer_cli.artifact.gguf_files import is_gguf
+from ninfer_cli.artifact.gguf_store import GgufStore
 from ninfer_cli.artifact.parameter import Parameter, Part, Store, Tensor
 from ninfer_cli.artifact.transforms import TRANSFORMS, Rotation, Transform, TransformError
 from ninfer_cli.base.errors import NinferError
@@ -37,8 +39,8 @@ class Artifact:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
-        """Check the headers, the directory and the files' lengths. No weight is read."""
-        store = FileStore(Path(path))
+        """Check the headers, the directory and the lengths of a .ninfer or GGUF model. No weight is read."""
+        store = GgufStore(Path(path)) if is_gguf(Path(path)) else FileStore(Path(path))
         return cls(store.path, store.directory, store)
 
     def close(self) -> None:

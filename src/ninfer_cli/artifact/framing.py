@@ -27,7 +27,6 @@ MAX_RESOURCE_BYTES = 256 << 20
 
 _FETCH_AGAIN = "download or convert it again"
 _FOREIGN = {
-    b"GGUF": "it is a GGUF file; use `ninfer convert` on the model's safetensors checkpoint",
     b"version ": "it is a Git LFS pointer; fetch the real file with `git lfs pull`",
     PART_MAGIC[:-1]: "it is a continuation; name the artifact's first file",
 }

@@ -9,6 +9,8 @@ from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.artifact.directory import Binding, Directory
 from ninfer_cli.artifact.formats import find_format
 from ninfer_cli.artifact.framing import VERSION, FileStore
+from ninfer_cli.artifact.gguf_store import GgufStore
+from ninfer_cli.artifact.parameter import Store
 
 SCHEMA_VERSION = 1
 """Raised when a key changes its meaning or goes away."""
@@ -16,13 +18,14 @@ SCHEMA_VERSION = 1
 
 def summarise(artifact: Artifact) -> dict[str, Any]:
     """A JSON document. It covers formats and auxiliaries that we cannot run, and files that are missing."""
-    directory = artifact.directory
+    directory, store = artifact.directory, artifact.store
     return {
         "schema_version": SCHEMA_VERSION,
         "name": artifact.name,
         "path": str(artifact.path),
-        "version": VERSION,
-        "files": _files(artifact.store) if isinstance(artifact.store, FileStore) else [],
+        "container": "gguf" if isinstance(store, GgufStore) else "ninfer",
+        "version": store.version if isinstance(store, GgufStore) else VERSION,
+        "files": _files(store),
         "components": {id: _component(directory, id) for id in directory.components},
         "drafters": [kind for kind in DRAFTERS if kind in directory.components],
         "proposal_head": None if directory.components["text"].proposal is None else _bound(directory, "proposal"),
@@ -33,7 +36,11 @@ def summarise(artifact: Artifact) -> dict[str, Any]:
     }
 
 
-def _files(store: FileStore) -> list[dict[str, Any]]:
+def _files(store: Store) -> list[dict[str, Any]]:
+    if isinstance(store, GgufStore):
+        return [{"name": name, "payload_bytes": size, "present": True} for name, size in store.payloads.items()]
+    if not isinstance(store, FileStore):
+        return []
     return [
         {"name": name or store.path.name, "payload_bytes": size, "present": index not in store.missing}
         for index, (name, size) in enumerate(store.placement.files)

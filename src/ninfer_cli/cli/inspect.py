@@ -31,7 +31,7 @@ def command(
 def _report(summary: Mapping[str, Any]) -> Iterator[str]:
     from ninfer_cli.artifact.container import SUPPORTED_AUXILIARIES
 
-    yield f"{_cell(summary['name'])} (.ninfer version {summary['version']})"
+    yield f"{_cell(summary['name'])} (.{summary['container']} version {summary['version']})"
     yield from _table(
         ["File", "Payload bytes", ""],
         [[file["name"], file["payload_bytes"], "" if file["present"] else "missing"] for file in summary["files"]],
