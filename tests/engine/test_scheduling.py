@@ -130,3 +130,11 @@ def test_random_traffic_gets_right_answers_and_leaks_nothing(seed):
 
         left = runtime.occupancy()
         assert (left.running, left.waiting, left.pages_running, left.pages_cached) == (0, 0, 0, 0)
+
+
+def test_64_sequences_decode_in_one_pass():
+    with toy_runtime(slots=64, max_context=128) as runtime:
+        sequences = [runtime.add([seed] * 3, GREEDY, 9) for seed in range(64)]
+        finish(runtime, *sequences)
+    assert [1] * 64 in runtime.backend.passes
+    assert all(sequence.tokens[-1] == following(sequence.tokens[:-1]) for sequence in sequences)
