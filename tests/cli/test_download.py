@@ -7,7 +7,6 @@ import random
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import pytest
 
@@ -219,12 +218,3 @@ def test_a_downloaded_model_is_found_by_its_file_name_from_any_folder(ninfer, hu
     assert resolve("big.ninfer") == path
     (tmp_path / "big.ninfer").write_bytes(b"the user's own")
     assert resolve("big.ninfer").read_bytes() == b"the user's own"
-
-
-def test_a_model_that_cannot_run_says_so_before_it_is_fetched(ninfer, hub, path, monkeypatch):
-    monkeypatch.setitem(ENTRIES, "big", replace(ENTRIES["big"], needs="experts"))
-    assert "needs experts" in ninfer.fails("inspect", "big")
-    assert "cannot be run" in ninfer.succeeds("download")
-    code, _, err = ninfer.run("download", "big")
-    assert (code, path.read_bytes()) == (0, DATA)
-    assert "needs experts" in err.splitlines()[0]

@@ -1,7 +1,8 @@
 """The 35B-A3B's experts at their real widths, against transformers in fp32 on the same weights.
 
-The 8th and 9th of 256 scores are so close that rounding gives many tokens another expert in some layer. So the rows
-whose routing is clear in every layer are held to the dense model's limit, and the rest to what such a swap can do.
+The 8th and 9th of 256 scores are so close that rounding gives many tokens another expert in some layer. Later tokens
+feel that too. So the median of the rows whose own routing is clear in every layer is held to the dense model's limit,
+and all rows to what such swaps can do.
 """
 
 import numpy as np
@@ -20,10 +21,11 @@ DECODE_STEPS = 96
 CLEAR_MARGIN = 0.025
 """Scores deviate by about 1, and rounding moves them by about 0.01."""
 MIN_CLEAR_ROWS = 5
-SWAPPED_RMS_ERROR = 0.06
-OUTLYING_ERROR = 0.12
+SWAPPED_RMS_ERROR = 0.07
+OUTLYING_ERROR = 0.15
 WORST_ERROR = 0.3
-"""These three are shares of the logits' standard deviation. Swaps in every layer give about 0.15."""
+"""These three are shares of the logits' standard deviation. Rounding to bf16 gives an RMS of 0.045 and a
+worst row of 0.15; leaving out the 8th expert gives 0.11 in every row."""
 OUTLYING_SHARE = 0.05
 
 
@@ -69,7 +71,7 @@ def compare(backend, artifact, device):
     print(f"{np.sum(shortfall == 0)} of {DECODE_STEPS} greedy tokens are the same")
     for rows in stages.values():
         assert clear[rows].sum() >= MIN_CLEAR_ROWS
-        assert rms(errors[rows][clear[rows]]) <= MAX_RMS_ERROR
+        assert np.median(errors[rows][clear[rows]]) <= MAX_RMS_ERROR
         assert rms(errors[rows]) <= SWAPPED_RMS_ERROR
         assert np.mean(errors[rows] > OUTLYING_ERROR) <= OUTLYING_SHARE
     assert errors.max() <= WORST_ERROR

@@ -25,8 +25,6 @@ class Published:
     file: str
     bytes: int
     sha256: str
-    needs: str | None = None
-    """What this version lacks to run it."""
     profiles: dict[str, dict[str, str | int]] = field(default_factory=dict)
     """Flags for `ninfer serve`, by the profile's name."""
 
@@ -77,8 +75,6 @@ def resolve(model: str | os.PathLike[str], progress: Progress = silent) -> Path:
     path = model_folder() / entry.file
     if os.path.isfile(path):
         return path
-    if isinstance(entry, Published) and entry.needs:
-        raise NinferError(f"{name} is not in {path.parent}, and {_cannot_run(entry)}; choose another model")
     if isinstance(entry, Published):
         raise NinferError(
             f"{name} is not in {path.parent}; fetch its {entry.bytes / 1e9:.1f} GB with `ninfer download {name}`"
@@ -97,8 +93,6 @@ def fetch(name: str, progress: Progress = silent, *, force: bool = False) -> Pat
         )
     entry = entries[name]
     path = model_folder() / entry.file
-    if isinstance(entry, Published) and entry.needs:
-        log.warning("%s can be inspected, but %s", name, _cannot_run(entry))
     with exclusive(path):
         if force or not os.path.isfile(path):
             _make(entry, name, path, progress)
@@ -110,10 +104,6 @@ def fetch(name: str, progress: Progress = silent, *, force: bool = False) -> Pat
 def staging_folder() -> Path:
     """Where a repository's files wait to be converted."""
     return model_folder() / "checkpoints"
-
-
-def _cannot_run(entry: Published) -> str:
-    return f"running it needs {entry.needs}, which this version does not have"
 
 
 def _make(entry: Published | Converted, name: str, path: Path, progress: Progress) -> None:

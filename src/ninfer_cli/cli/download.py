@@ -26,6 +26,5 @@ def command(
     width = max(map(len, entries))
     for known, entry in entries.items():
         size = f"{entry.bytes / 1e9:.1f} GB" if isinstance(entry, Published) else f"converted to {entry.recipe}"
-        caveat = "; cannot be run" if isinstance(entry, Published) and entry.needs else ""
         path = model_folder() / entry.file
-        print(f"{known:{width}}  {entry.repository} ({size}{caveat}){f', at {path}' if path.is_file() else ''}")
+        print(f"{known:{width}}  {entry.repository} ({size}){f', at {path}' if path.is_file() else ''}")
