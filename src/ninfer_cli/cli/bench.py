@@ -17,7 +17,9 @@ URL_DEPTH = "512"
 
 def command(
     context: typer.Context,
-    model: Annotated[str | None, typer.Argument(metavar="MODEL", help="A .ninfer file, or a model's name.")] = None,
+    model: Annotated[
+        str | None, typer.Argument(metavar="MODEL", help="A .ninfer or .gguf file, or a model's name.")
+    ] = None,
     synthetic: Annotated[
         str | None, typer.Option(metavar="NAME", help="Random weights of an official model's shapes: qwen38-27b.")
     ] = None,

@@ -10,7 +10,7 @@ from ninfer_cli.cli import EXIT_FAILURE, console, options
 
 def command(
     model: Annotated[
-        str | None, typer.Argument(metavar="MODEL", help="A .ninfer file, or a model's name, to check here.")
+        str | None, typer.Argument(metavar="MODEL", help="A .ninfer or .gguf file, or a model's name, to check here.")
     ] = None,
     backend: options.Backend = "auto",
     device: options.Device = 0,

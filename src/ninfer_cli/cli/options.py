@@ -40,7 +40,9 @@ def path_option(flag: str, metavar: str, help: str, *aliases: str) -> Any:
     return typer.Option(flag, *aliases, metavar=metavar, callback=_expand_user, readable=False, help=help)
 
 
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A .ninfer file, or a model's name such as smollm2-135m.")]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A .ninfer or .gguf file, or a model's name such as smollm2-135m.")
+]
 Backend = Annotated[
     Literal["auto", "cuda", "cpu"], typer.Option("--backend", help="Where to run. auto takes the GPU if one is usable.")
 ]

@@ -20,7 +20,9 @@ MOST_SECONDS = 10**9
 
 
 def command(
-    model: Annotated[str | None, typer.Argument(metavar="MODEL", help="A .ninfer file, or a model's name.")] = None,
+    model: Annotated[
+        str | None, typer.Argument(metavar="MODEL", help="A .ninfer or .gguf file, or a model's name.")
+    ] = None,
     profile: Annotated[str | None, option("--profile", "NAME", "A set of flags: tuned, int8 or c8.")] = None,
     synthetic: Annotated[str | None, option("--synthetic", "NAME", "Serve random weights, as bench does.")] = None,
     host: Annotated[str, typer.Option("--host", metavar="ADDRESS", help="0.0.0.0 for all.")] = ServerOptions.host,

@@ -25,7 +25,7 @@ from ninfer_cli.text.strict_json import check_value
 
 
 class Engine:
-    """A loaded model: a `.ninfer` file, or a name such as `smollm2-135m`.
+    """A loaded model: a `.ninfer` or `.gguf` file, or a name such as `smollm2-135m`.
 
     Options are named after the flags of `ninfer run`. One generation runs at a time.
     """
