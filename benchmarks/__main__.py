@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.harness import Harness
-from benchmarks.measure import SECTIONS, measure
+from benchmarks.measure import GROUPS, SECTIONS, measure
 from benchmarks.render import render
 from ninfer_cli.base.errors import NinferError
 
@@ -20,8 +20,9 @@ def main(arguments: list[str]) -> int:
         parser.error("--llama-bench and --gguf go together")
     files = {"llama": options.gguf, "copies": options.smollm2}
     names = options.only.split(",") if options.only else [name for name in SECTIONS if files.get(name, True)]
+    names = [section for name in names for section in GROUPS.get(name, [name])]
     if unknown := [name for name in names if name not in SECTIONS]:
-        parser.error(f"there is no section {unknown[0]!r}; choose from {', '.join(SECTIONS)}")
+        parser.error(f"there is no section {unknown[0]!r}; choose from {', '.join([*SECTIONS, *GROUPS])}")
     if "llama" in names and not options.gguf:
         parser.error("the section llama needs --llama-bench and --gguf")
     if "copies" in names and not (options.smollm2 and options.smollm2.is_file()):
@@ -47,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks", description="Regenerate the figures of the docs.")
     add = parser.add_argument
     add("step", nargs="?", choices=("measure", "render"), help="measure needs the GPU; by default both run")
-    add("--only", metavar="NAME,...", help=f"sections to measure, in this order: {', '.join(SECTIONS)}")
+    add("--only", metavar="NAME,...", help=f"sections to measure, in this order: {', '.join([*SECTIONS, *GROUPS])}")
     add("--results", type=Path, default=ROOT / "benchmarks/results.json", help="the file that sections merge into")
     add("--page", type=Path, default=ROOT / "docs/performance.md", help="the page with the markers")
     add("--folder", type=Path, help="where the sections start and server may put 17 GB for a while")

@@ -19,6 +19,18 @@ LLAMA_CPP_NOTE = (
     "same with `-d 32768`, `llama-bench -fa 1 -p 8192 -b 4096 -ub 2048`, and "
     "`llama-batched-bench -npp 512 -ntg 128 -npl 8` and `-npl 32`."
 )
+OTHER_MODELS = {
+    ("mixture", "decode", 1): 223.0,
+    ("mixture", "decode", 8): 986.0,
+    ("mixture", "prefill", 1): 12_014.0,
+    ("gguf", "decode", 1): 80.4,
+}
+"""llama.cpp's tokens a second, by section, kind and batch."""
+OTHER_MODELS_NOTE = (
+    f"{MARK} Quoted from an earlier measurement on {CARD}, not from this run: llama.cpp commit `f5e6915c2` with the "
+    "commands and settings given for the 27B. The 35B-A3B was in Q4_0/Q5_0 blocks, with micro-batches of 4,096. One "
+    "sequence decoded from an empty context."
+)
 SERVER_NOTE = (
     f"{MARK} Quoted from an earlier measurement on {CARD}, not from this run: `llama-bench` on an empty context for "
     "one stream, and `llama-batched-bench` for the others."

@@ -29,13 +29,23 @@ BENCHES = {
     "tier75": ("75", ONLY_DECODE),
 }
 """NINFER_TIER and the flags of `ninfer bench`. Three runs of 43 steps cover the context that llama.cpp's 128 do."""
+MODELS = {
+    "mixture": ("qwen36-35b-a3b", f"--prompt-tokens {PROMPT_TOKENS} --batch 1,8 --depth {BATCH_DEPTH} --new-tokens 43"),
+    "gguf": ("qwen38-27b-gguf", "--prompt-tokens 0"),
+    "ternary": ("bonsai2-27b", "--prompt-tokens 0"),
+}
+"""Other synthetic models, and the flags of `ninfer bench`."""
 PROGRAMS = {
     "speculation": "benchmarks.speculation",
     "kernels": "benchmarks.our_kernels",
     "libraries": "benchmarks.library_kernels",
+    "kv": "benchmarks.kv",
+    "fit-16": "benchmarks.fit 16",
+    "fit-24": "benchmarks.fit 24",
 }
 ON_A_FILE = {"start": measure_start, "server": measure_server}
-SECTIONS = (*BENCHES, *PROGRAMS, *ON_A_FILE, "copies", "llama")
+SECTIONS = (*BENCHES, *MODELS, *PROGRAMS, *ON_A_FILE, "copies", "llama")
+GROUPS = {"models": tuple(MODELS), "fit": ("fit-16", "fit-24")}
 
 
 def measure(harness: Harness, names: Sequence[str], path: Path) -> list[str]:
@@ -44,8 +54,10 @@ def measure(harness: Harness, names: Sequence[str], path: Path) -> list[str]:
     results.write(path)  # so that a path which cannot be written costs no GPU time
     runners: dict[str, Callable[[], Document]] = {"llama": partial(measure_llama_cpp, harness)}
     runners["copies"] = partial(harness.run_json, [sys.executable, "-m", "benchmarks.copies", str(harness.smollm2)])
-    runners |= {name: partial(_bench, harness, *bench) for name, bench in BENCHES.items()}
-    runners |= {name: partial(harness.run_json, [sys.executable, "-m", module]) for name, module in PROGRAMS.items()}
+    runners |= {name: partial(_bench, harness, MODEL, flags, tier) for name, (tier, flags) in BENCHES.items()}
+    runners |= {name: partial(_bench, harness, model, flags) for name, (model, flags) in MODELS.items()}
+    for name, program in PROGRAMS.items():
+        runners[name] = partial(harness.run_json, [sys.executable, "-m", *program.split()])
     with ExitStack() as stack:
         if ON_A_FILE.keys() & names:
             file = stack.enter_context(model_file(harness.folder))
@@ -73,13 +85,15 @@ def _run_section(name: str, run: Callable[[], Document], results: Results) -> No
 def _figures(section: Document) -> Iterator[str]:
     for rate in section.get("rates", ()):
         yield f"{rate['kind']} {rate['tokens_per_second']:,.1f} tok/s"
+    for format in section.get("formats", ()):
+        yield f"{format['kv_dtype']} {format['tokens_per_second']:,.1f} tok/s"
     for cost in section.get("rounds", ()):
         yield f"{cost['drafter']} {cost['seconds'] * 1e3:.2f} ms ({cost['plain_steps']:.2f} steps)"
     for prompt in section.get("prompts", ()):
         yield f"{prompt['plain']:,.0f} to {prompt['ngram']:,.0f} tok/s" + " with OTHER TEXT" * (not prompt["same_text"])
 
 
-def _bench(harness: Harness, tier: str, flags: str) -> Document:
-    arguments = f"bench --synthetic {MODEL} {flags}"
+def _bench(harness: Harness, model: str, flags: str, tier: str = "") -> Document:
+    arguments = f"bench --synthetic {model} {flags}"
     report = harness.run_json([*NINFER, *arguments.split(), "--backend", "cuda", "--json"], {"NINFER_TIER": tier})
     return {"commands": [f"{f'NINFER_TIER={tier} ' if tier else ''}ninfer {arguments}"], **report}

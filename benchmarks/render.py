@@ -5,13 +5,16 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from benchmarks import plots, speculation_tables, tables
+from benchmarks import kv_tables, model_tables, plots, speculation_tables, tables
 from benchmarks.results import Results
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import replacing
 
 TABLES: dict[str, Callable[[Results], list[str]]] = {
     "speed": tables.speed_table,
+    "models": model_tables.models_table,
+    "kv": kv_tables.formats_table,
+    "fit": kv_tables.fit_table,
     "memory": tables.memory_table,
     "start": tables.start_table,
     "server": tables.server_table,

@@ -1,6 +1,7 @@
 import json
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 
 from ninfer_cli.artifact.synthetic import random_artifact, synthetic_artifact
@@ -95,7 +96,7 @@ def test_on_a_gpu_each_rate_stands_beside_its_limit(monkeypatch):
     middle = 70 + timing.WARM_UP_STEPS + 4
     ceilings = Ceilings(4 * work.step_bytes(3, middle), 20 * work.prompt_flops)
     monkeypatch.setattr(bench, "_free_gpu_bytes", lambda runtime: runtime.plan.free - 2**30)
-    monkeypatch.setattr(bench, "_measure_ceilings", lambda index: ceilings)
+    monkeypatch.setattr(bench, "card_ceilings", lambda index: ceilings)
     report = bench.run_bench(artifact, CPU, CASES, random_weights=True)
 
     lines = [" ".join(line.split()) for line in as_text(report).splitlines()]
@@ -166,3 +167,35 @@ def test_the_command_on_the_cpu_shows_no_limits(ninfer_bench, tmp_path):
 def test_bad_arguments_get_one_line(ninfer_bench, arguments, words):
     with pytest.raises(NinferError, match=words):
         ninfer_bench(*arguments.split())
+
+
+def test_a_mixture_counts_only_the_experts_that_a_step_reads():
+    work = count_work(synthetic_artifact("qwen36-35b-a3b"))
+    small_parameters, routed = 2_323_456, 11_408_506_880 + 6_517_948_416 + 629_145_600
+    alone = work.step_bytes(1, 0) - 2 * work.state_bytes
+    assert alone == pytest.approx(2_522_379_264 - small_parameters, abs=1)
+    random = np.random.default_rng(0)
+    distinct = np.mean([len(np.unique(random.random((8, 256)).argsort()[:, :8])) for _ in range(300)])
+    more = work.step_bytes(8, 0) - 16 * work.state_bytes - alone
+    assert more == pytest.approx(routed * (distinct - 8) / 256, rel=0.01)
+    mixers = 30 * (12_288 + 64 + 4096) + 10 * (9216 + 4096)
+    assert work.prompt_flops == 2 * 2048 * (mixers + 40 * (257 + 9 * 3 * 512))
+
+
+def test_a_deep_context_is_filled_with_copies_of_its_first_pages(monkeypatch):
+    monkeypatch.setattr(timing, "REAL_TOKENS", 128)
+    spans, copies, submit, copy_pages = [], {}, ReferenceBackend.submit, ReferenceBackend.copy_pages
+    monkeypatch.setattr(ReferenceBackend, "submit", lambda self, batch: spans.extend(batch) or submit(self, batch))
+    monkeypatch.setattr(
+        ReferenceBackend,
+        "copy_pages",
+        lambda self, old, new: copies.update(zip(new, old, strict=True)) or copy_pages(self, old, new),
+    )
+    cases = bench.Cases(prompt_tokens=(), batches=(2,), depths=(450,), new_tokens=1, repeat=1)
+    bench.run_bench(seeded_artifact("llama"), CPU, cases, random_weights=True)
+    for slot in range(2):
+        own = [span for span in spans if span.slot == slot]
+        assert sum(len(span.tokens) for span in own if not span.sample) < 192
+        assert [span.start for span in own if span.sample][:3] == [449, 450, 451]
+        first, second, *rest = own[-1].pages.tolist()
+        assert [copies[page] for page in rest] == [first, second] * 3

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import copies, our_kernels, server, speculation, start
+from benchmarks import copies, fit, kv, our_kernels, server, speculation, start
 from benchmarks.__main__ import main
 from benchmarks.harness import NINFER, Harness
 from benchmarks.render import NOT_MEASURED, PLOTS, TABLES
@@ -19,6 +19,7 @@ from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli.app import dispatch
 from ninfer_cli.evaluate import bench
+from ninfer_cli.ops.batch import KV_DTYPES
 from ninfer_cli.ops.cuda.ceilings import Ceilings
 from ninfer_cli.ops.cuda.loading import Loader
 from tests.calibration.devices import IdleDevice, Workshop
@@ -49,9 +50,10 @@ def commands(monkeypatch, capsys):
     monkeypatch.setattr("ninfer_cli.gpu.cuda_device.CudaDevice", Workshop(IdleDevice, H100).open)
     monkeypatch.setattr("ninfer_cli.engine.calibration.startup.starting_routes", lambda *arguments: {})
     monkeypatch.setattr("ninfer_cli.cli.console.log.handlers", [])
-    monkeypatch.setattr(bench, "_measure_ceilings", lambda index: Ceilings(3e12, 7e14))
+    monkeypatch.setattr(bench, "card_ceilings", lambda index: Ceilings(3e12, 7e14))
     monkeypatch.setattr(Loader, "run", lambda *arguments: None)
     monkeypatch.setattr(synthetic, "LAYERS_27B", our_kernels.LAYERS)
+    monkeypatch.setattr(synthetic, "LAYERS_35B", 1)
     failing = set()
 
     def run_json(harness, command, variables=None):
@@ -62,6 +64,10 @@ def commands(monkeypatch, capsys):
             return [{**LLAMA_TEST, "n_gen": 128 * decodes, "avg_ts": 12.5 if decodes else 1234}]
         if command[-1] == "benchmarks.speculation":
             return json.loads(json.dumps(speculation.measure_speculation()))
+        if command[-1] == "benchmarks.kv":
+            return json.loads(json.dumps(kv.measure_kv()))
+        if command[-2] == "benchmarks.fit":
+            return json.loads(json.dumps(fit.measure_fit(command[-1])))
         if command[-2] == "benchmarks.copies":
             return json.loads(json.dumps(copies.measure_copies(Path(command[-1]))))
         if command[-1].startswith("benchmarks."):
@@ -97,7 +103,11 @@ def small_model(monkeypatch, tmp_path):
         monkeypatch.setattr(speculation, name, value)
     for name, value in {"BACKEND": "cpu", "PROMPTS": {"Digits": ("1 2 3", 0)}, "MAX_NEW": 4, "RUNS": 1}.items():
         monkeypatch.setattr(copies, name, value)
+    for name, value in {"BACKEND": "cpu", "DEPTH": 200, "PREFILL_CHUNK": 32, "TOKENS": 1, "REPEAT": 1}.items():
+        monkeypatch.setattr(kv, name, value)
+    monkeypatch.setattr("ninfer_cli.evaluate.timing.REAL_TOKENS", 64)
     monkeypatch.setattr(speculation, "synthetic_artifact", artifact)
+    monkeypatch.setattr(kv, "synthetic_artifact", artifact)
     write_artifact(artifact("small"), tmp_path / "small.ninfer")
     return str(tmp_path / "small.ninfer")
 
@@ -114,6 +124,9 @@ def test_one_command_fills_every_block_and_marks_what_it_quotes(benchmarks, smal
     rounds = re.findall(r"\| (\w+), (\d) drafts, .* of (\S+) \| \S+ at (\S+) a round", blocks["speculation"])
     assert rounds == [*[("MTP", "3", "3.0", "2.75")] * 2, *[("DFlash2", "7", "7.0", "3.5")] * 2]
     assert re.search(r"\| Digits, .* \| 4 \| .*x \| 0 of 0 \| yes \|", blocks["copies"])
+    assert re.findall(r"% \| ([^|]+) \|", blocks["models"]) == ["223.0 †", "986 †", "12,014 †", "80.4 †", "-"]
+    assert re.findall(r"\| `(\S+)` \| [\d,]+ \|", blocks["kv"]) == list(KV_DTYPES)
+    assert "| `int8` | 1,056 |" in blocks["kv"]
     titles = [blocks[f"breakdown-{name}"].split(" | ")[0] for name in ("prefill", "decode", "long", "8", "32")]
     assert titles[0].startswith("| Chunk of ")
     assert titles[1:] == [
@@ -126,6 +139,19 @@ def test_one_command_fills_every_block_and_marks_what_it_quotes(benchmarks, smal
         [file] = re.findall(r"\]\((.+)\)", blocks[name])
         assert ElementTree.parse(tmp_path / file).getroot().tag.endswith("svg")
     assert benchmarks("render") == (0, blocks)
+
+
+@pytest.mark.usefixtures("commands")
+def test_the_whole_27b_fits_the_small_cards(benchmarks, monkeypatch):
+    monkeypatch.setattr(synthetic, "LAYERS_27B", 64)
+    monkeypatch.setattr(IdleDevice, "memory", 80 << 30)
+    code, blocks = benchmarks("--only", "fit")
+    rows = re.findall(r"--max-context (\d+)` \| (\S+) \| (\S+) \| (\S+) \|", blocks["fit"])
+    assert (code, [(context, free, prompt) for context, free, _, prompt in rows]) == (
+        0,
+        [("4096", "15.40", "4,032"), ("262208", "23.00", "262,144")],
+    )
+    assert all(14 < float(held) < float(free) for _, free, held, _ in rows)
 
 
 def test_a_failing_section_loses_neither_the_others_nor_its_earlier_figures(benchmarks, commands, tmp_path):

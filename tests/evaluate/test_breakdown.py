@@ -31,7 +31,7 @@ def run_on(monkeypatch, device, artifact, cases, **settings):
     options = RuntimeOptions(**settings)
     make_backend = partial(CudaBackend, device, graphs=options.cuda_graph)
     monkeypatch.setattr(bench, "Runtime", partial(Runtime, make_backend=make_backend))
-    monkeypatch.setattr(bench, "_measure_ceilings", lambda index: CEILINGS)
+    monkeypatch.setattr(bench, "card_ceilings", lambda index: CEILINGS)
     return bench.run_bench(artifact, options, cases, random_weights=True)
 
 
@@ -134,3 +134,22 @@ def test_the_cpu_has_no_kernels_to_time():
     cases = bench.Cases((8,), (1,), (0,), new_tokens=0, repeat=1, breakdown=True)
     with pytest.raises(NinferError, match="this run is on the CPU"):
         bench.run_bench(seeded_artifact("llama"), RuntimeOptions(backend="cpu"), cases, random_weights=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "tasks"),
+    [
+        ("qwen36-35b-a3b", {"moe_route", "moe_up", "moe_down", "project_experts", "project 272x2048 bf16 logits"}),
+        ("bonsai2-27b", {"rotate", "project 16480x5120 bf16+t2", "project 248320x5120 t2 logits"}),
+        ("qwen38-27b-gguf", {"permute", "project 34816x5120 q4_k swiglu", "dequantise 5120x6144 q5_k"}),
+        ("qwen38-27b-nvfp4", {"project 34816x5120 nvfp4 swiglu", "project 5120x6144 fp8 add"}),
+    ],
+)
+def test_mixtures_transforms_and_other_formats_have_their_rows(monkeypatch, name, tasks):
+    workshop = Workshop(IdleDevice, H100)
+    monkeypatch.setattr(Loader, "run", lambda *arguments: None)
+    monkeypatch.setattr(breakdown, "perf_counter", workshop.clock)
+    cases = bench.Cases((1024,), (1,), (0,), new_tokens=1, repeat=1, breakdown=True)
+    report = run_on(monkeypatch, workshop.open(), synthetic_artifact(name, layers=2), cases)
+    assert {str(row.task) for each in report.breakdowns for row in each.rows} >= tasks
+    assert [each.unexplained_seconds for each in report.breakdowns] == pytest.approx([0, 0], abs=1e-9)

@@ -6,7 +6,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from ninfer_cli.artifact.synthetic import config_27b, random_artifact
+from ninfer_cli.artifact.formats import T2
+from ninfer_cli.artifact.recipes import Recipe
+from ninfer_cli.artifact.synthetic import config_27b, config_35b, random_artifact
 from ninfer_cli.base.progress import silent
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.evaluate import self_check, self_check_errors
@@ -15,6 +17,7 @@ from ninfer_cli.evaluate.self_check_report import findings_text
 from ninfer_cli.gpu import cuda_device
 from ninfer_cli.gpu.device import KERNEL_FOLDER
 from ninfer_cli.gpu.kernel_cache import default_folder
+from tests.golden.models import CONFIGS
 from tests.tiers.cards import LazyDevice, emulated_card
 from tests.tiers.machine import Machine, remove_driver
 
@@ -115,6 +118,30 @@ def test_a_nan_is_a_mismatch_and_an_absurd_perplexity(ninfer, model, plant):
     code, out, _ = ninfer.run("doctor", model, *QUICK)
     assert (code, mismatches(out)[0]) == (1, "DeltaNet")
     assert re.match(r"perplexity nan .* ABSURD", headings(out)["passage"])
+
+
+@pytest.mark.slow
+def test_a_mixture_is_checked_and_a_wrong_one_named(plant):
+    experts = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 128}
+    config = config_35b(1) | CONFIGS["qwen35"] | experts | {"shared_expert_intermediate_size": 128}
+    config |= {key: config_35b()[key] for key in ("architectures", "model_type")} | {"vocab_size": 512}
+    options = RuntimeOptions(device_profile="off", prefill_chunk=7)
+    findings = self_check.check_model(random_artifact(config), options, silent)
+    assert re.search(r"^ok +layers/0/moe \(q.*moe_route", findings_text(findings), re.MULTILINE)
+    assert not findings.mismatches
+    plant("moe_route.cu", r"\bsigmoid\(", "silu(")
+    findings = self_check.check_model(random_artifact(config), options, silent)
+    assert set(mismatches(findings_text(findings))) == {"layers/0/moe"}
+
+
+@pytest.mark.slow
+def test_a_rotated_model_is_checked_and_a_wrong_rotation_named(plant):
+    wide = {"hidden_size": 1024, "intermediate_size": 1024, "num_attention_heads": 16, "num_hidden_layers": 1}
+    artifact = random_artifact(CONFIGS["llama"] | wide | {"vocab_size": 512}, Recipe("t2", T2, T2, T2), transforms=True)
+    options = RuntimeOptions(device_profile="off", prefill_chunk=1)
+    assert not self_check.check_model(artifact, options, silent).mismatches
+    plant("rotate.cu", r"quarter & warp_index", "quarter ^ warp_index")
+    assert self_check.check_model(artifact, options, silent).mismatches[0].name == "embedding"
 
 
 def test_without_a_gpu_the_passage_still_exposes_random_weights(ninfer, model, monkeypatch):

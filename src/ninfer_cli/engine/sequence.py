@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ninfer_cli.engine.copies import CopyFinder
 from ninfer_cli.engine.pools import Page, pages_for
 from ninfer_cli.engine.speculation import Acceptance
-from ninfer_cli.ops.batch import LAST_SAMPLED, Mask, Odds, Sampling, Span
+from ninfer_cli.ops.batch import LAST_SAMPLED, PAGE_TOKENS, Mask, Odds, Sampling, Span
 
 NO_SLOT = -1
 DECODE_INPUT = [LAST_SAMPLED]
@@ -100,6 +100,12 @@ class Sequence:
         start = self.cached
         self.cached += tokens
         return start, self.table[: pages_for(self.cached + proposals + 1 if proposals else self.cached)]
+
+    def skip_prompt(self) -> tuple[list[int], list[int]]:
+        """For benchmarks: move on to the last given token. Returns whole cached pages to copy, and those to fill."""
+        whole, self.cached = self.cached // PAGE_TOKENS, self.given - 1
+        skipped = self.table[whole : pages_for(self.cached)]
+        return np.resize(self.table[:whole], len(skipped)).tolist(), skipped.tolist()
 
     def prefill_tokens(self, room: int) -> list[int]:
         """Up to `room` given tokens that pass no stop."""

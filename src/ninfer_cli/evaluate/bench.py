@@ -154,7 +154,7 @@ def _run_plain(
         load_seconds = perf_counter() - began
         timings = _time_cases(runtime, cases, options.cuda_graph, progress)
         memory = _memory(runtime)
-    ceilings = None if memory.held is None else _measure_ceilings(options.device)
+    ceilings = None if memory.held is None else card_ceilings(options.device)
 
     work, rates = count_work(artifact, options.kv_dtype), []
     prefill_limit = ceilings.bf16_flops / work.prompt_flops if ceilings else None
@@ -259,7 +259,7 @@ def _free_gpu_bytes(runtime: Runtime) -> int | None:
     return runtime.backend.device.free_bytes() if isinstance(runtime.backend, CudaBackend) else None
 
 
-def _measure_ceilings(index: int) -> Ceilings:
+def card_ceilings(index: int) -> Ceilings:
     """On a device of its own, so that it takes none of the model's memory."""
     from ninfer_cli.gpu.cuda_device import CudaDevice
 

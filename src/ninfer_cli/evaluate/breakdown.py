@@ -130,7 +130,8 @@ def _record(backend: CudaBackend, spans: int, tokens: int) -> Tape:
 
 
 def _head_start(tasks: Sequence[Task]) -> int:
-    first = next(index for index, task in enumerate(tasks) if task.makes_logits)
+    """Routers make logits too, but the head's come last."""
+    first = tasks.index(next(task for task in reversed(tasks) if task.makes_logits))
     return first - 1 if tasks[first].kernel == LIBRARY else first  # with the step that dequantises for it
 
 

@@ -4,11 +4,13 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from ninfer_cli.artifact.transforms import ROTATION_BLOCK
 from ninfer_cli.engine.calibration.scenes import Scene
 from ninfer_cli.engine.calibration.tape import Launch
+from ninfer_cli.evaluate.work import short_names
 from ninfer_cli.gpu.device import Gemm, Kernel
 from ninfer_cli.ops.cuda.attention_codecs import CODECS
-from ninfer_cli.ops.cuda.delta import CHUNK, HEAD_SIZE, PLAN_BYTES
+from ninfer_cli.ops.cuda.delta import CHUNK, FP16_BYTES, HEAD_SIZE, PLAN_BYTES
 from ninfer_cli.ops.cuda.matrices import DECODERS, TILE_ROWS, Segment, Shape
 from ninfer_cli.ops.cuda.projection import ADD_TO_STREAM, STORE_BF16, STORE_FP32, STORE_SWIGLU
 from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, ceil_div
@@ -23,7 +25,7 @@ EPILOGUES = {
     ADD_TO_STREAM: ("add", 2 * FP32_BYTES + BF16_BYTES),
 }
 """What each is called, and the bytes that it moves for a token and a row."""
-PROJECT_TOKENS_AT, MERGE_EXTRA_PARTS_AT, SWIGLU_WIDTH_AT = 3, 2, 2
+PROJECT_TOKENS_AT, MERGE_EXTRA_PARTS_AT, SWIGLU_WIDTH_AT, PERMUTE_WIDTH_AT = 3, 2, 2, 4
 """Places among a kernel's arguments."""
 
 
@@ -88,7 +90,7 @@ def _shape(kernel: Kernel) -> Shape:
 
 
 def _matrix_task(kernel: str, shape: Shape, epilogue: str = "") -> Task:
-    formats = "+".join(dict.fromkeys(segment.format.name.split("_")[0] for segment in shape.segments))
+    formats = short_names(segment.format for segment in shape.segments)
     return Task(kernel, (shape.rows, shape.columns), formats, epilogue)
 
 
@@ -122,7 +124,7 @@ def _attention(launch: Launch, scene: Scene) -> Load:
         partial_bytes = parts * scene.tokens * heads * size * FP32_BYTES
         return Load(task, partial_bytes + (1 + _number(kernel, "GATED")) * query_bytes)
     [codec] = (codec for codec in CODECS.values() if ("KV", codec.parameter) in kernel.parameters)
-    cached_bytes = 2 * kv_heads * codec.row_bytes(size)
+    cached_bytes = kv_heads * codec.token_bytes(size)
     if kernel.name == "attention_prepare":
         return Load(task, 2 * query_bytes + tokens * (2 * kv_heads * size * BF16_BYTES + cached_bytes))
     moved = scene.spans * (scene.context + scene.tokens) * cached_bytes + (2 + _number(kernel, "GATED")) * query_bytes
@@ -134,7 +136,8 @@ def _delta(kernel: Kernel, scene: Scene) -> Load:
     task, tokens, heads = Task(kernel.name), scene.spans * scene.tokens, _number(kernel, "VALUE_HEADS")
     value_bytes = tokens * heads * HEAD_SIZE * BF16_BYTES
     channel_bytes = value_bytes + 2 * tokens * _number(kernel, "KEY_HEADS") * HEAD_SIZE * BF16_BYTES
-    state_bytes = scene.spans * heads * HEAD_SIZE * HEAD_SIZE * FP32_BYTES
+    state_value_bytes = FP16_BYTES if dict(kernel.parameters).get("HALF_STATE") else FP32_BYTES
+    state_bytes = scene.spans * heads * HEAD_SIZE * HEAD_SIZE * state_value_bytes
     plan_bytes = scene.spans * ceil_div(scene.tokens, CHUNK) * heads * PLAN_BYTES
     match kernel.name:
         case "delta_step":
@@ -160,6 +163,10 @@ def _small(launch: Launch) -> Load:
             return Load(task, x * _number(kernel, "WIDTH") * (FP32_BYTES + BF16_BYTES))
         case "swiglu":
             return Load(task, y * int(launch.arguments[SWIGLU_WIDTH_AT]) * 3 * BF16_BYTES)
+        case "rotate":
+            return Load(task, x * y * ROTATION_BLOCK * 2 * (FP32_BYTES if _number(kernel, "UNDO") else BF16_BYTES))
+        case "permute":
+            return Load(task, x * int(launch.arguments[PERMUTE_WIDTH_AT]) * 2 * BF16_BYTES)
         case "sample_scores":
             return Load(Task(SAMPLING), y * _number(kernel, "PUBLIC_TOKENS") * FP32_BYTES)
         case "sample_draw" | "sample_accept":

@@ -14,7 +14,7 @@ from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.engine.pools import pages_for
 from ninfer_cli.engine.processors import MakeBackend, open_processor
 from ninfer_cli.engine.runtime import Runtime
-from ninfer_cli.evaluate.self_check_errors import product_errors
+from ninfer_cli.evaluate.self_check_errors import mixture_errors, product_errors
 from ninfer_cli.evaluate.self_check_passage import ABSURD_PERPLEXITY, PASSAGE, perplexity
 from ninfer_cli.evaluate.self_check_watch import Check, WatchedBackend
 from ninfer_cli.model import read_config
@@ -97,7 +97,10 @@ def _compare(backend: WatchedBackend, spans: Sequence[Span], public_tokens: int,
     matrices = [check for check in backend.checks.values() if check.products]
     for done, check in enumerate(matrices):
         progress("Repeating it on the CPU", done, len(matrices), "matrix")
-        check.errors = product_errors(check.parameters, check.gated, check.products)
+        if check.mixture:
+            check.errors = mixture_errors(check.mixture, check.products)
+        else:
+            check.errors = product_errors(check.parameters, check.gated, check.products)
         check.products = []
     progress("Repeating it on the CPU", len(matrices), len(matrices), "matrix")
     return [*backend.checks.values(), _check_sampling(backend, spans[0].tokens[0], public_tokens)]

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ninfer_cli.artifact.parameter import Parameter
-from ninfer_cli.ops.protocol import Floats
+from ninfer_cli.ops.cuda.transforms import on_one_input
+from ninfer_cli.ops.protocol import Floats, Mixture
 from ninfer_cli.ops.reference.functions import silu
+from ninfer_cli.ops.reference.mixture import MixtureLayer
 
 PRODUCT_TOLERANCE = 0.03
 """bf16 keeps an input or a weight to 0.2%, and the worst of millions of sums is off by several times that."""
@@ -19,6 +21,8 @@ STEEPEST_SILU = 1.1
 LEAST_SPREAD = 0.1
 """As a share of the token's mean. An output that is next to nothing need not be exact."""
 TINY = 1e-30
+ROUTING_TIE = 0.02
+"""As a share of the size of their terms: a router's scores that are this close may change places by rounding."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,9 @@ def product_errors(parameters: Sequence[Parameter], gated: bool, products: Seque
     The matrix is decoded once, a block of rows at a time, so memory does not grow with it.
     """
     inputs = np.concatenate([product.inputs for product in products])
+    # The terms that are rounded are those of the stored values and the transformed input.
+    parameters, transform = on_one_input(parameters)
+    inputs = inputs if transform is None else transform.apply(inputs)
     squares = np.square(inputs)
     worst = np.zeros(len(inputs), np.float32)
     step, column = max(BLOCK_VALUES // inputs.shape[1], 1), 0
@@ -55,8 +62,37 @@ def product_errors(parameters: Sequence[Parameter], gated: bool, products: Seque
             size = np.abs(expected) + spread + LEAST_SPREAD * spread.mean(axis=1, keepdims=True) + TINY
             worst = np.maximum(worst, (errors / size).max(axis=1))
             column += count
+    return _worst_of_each(products, worst)
+
+
+def mixture_errors(mixture: Mixture, products: Sequence[Product]) -> list[float]:
+    """For each product, as `mixer_error`. A token that might fairly have chosen other experts need only be finite."""
+    inputs = np.concatenate([product.inputs for product in products])
+    expected = MixtureLayer(mixture, lambda *parameters: [_Unkept(each) for each in parameters])(inputs)
+    errors = np.linalg.norm(_differences(products, slice(None), expected), axis=1)
+    errors /= np.linalg.norm(expected, axis=1) + TINY
+    if mixture.top < len(mixture.experts):
+        scores, spread = _expected(inputs, np.square(inputs), [mixture.router.decode()])
+        ranked = -np.sort(-scores, axis=1)
+        errors *= ranked[:, mixture.top - 1] - ranked[:, mixture.top] > ROUTING_TIE * spread.max(axis=1)
+    return _worst_of_each(products, errors)
+
+
+@dataclass(frozen=True)
+class _Unkept:
+    """A matrix that is decoded when it is used, so that one expert is in memory at a time."""
+
+    parameter: Parameter
+
+    @property
+    def values(self) -> Floats:
+        return self.parameter.decode()
+
+
+def _worst_of_each(products: Sequence[Product], errors: Floats) -> list[float]:
+    """`errors` has one for each token."""
     ends = np.cumsum([len(product.inputs) for product in products])
-    return [float(tokens.max()) for tokens in np.split(worst, ends[:-1])]
+    return [float(tokens.max()) for tokens in np.split(errors, ends[:-1])]
 
 
 def _expected(inputs: Floats, squares: Floats, weights: Sequence[Floats]) -> tuple[Floats, Floats]:

@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 
 from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.evaluate.self_check_errors import MIXER_TOLERANCE, PRODUCT_TOLERANCE, Product, mixer_error
+from ninfer_cli.evaluate.work import short_names
 from ninfer_cli.gpu.device import Argument, Device, Gemm, Grid, Kernel, Pointer
 from ninfer_cli.ops.batch import Batch
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.matrices import Matrix
 from ninfer_cli.ops.cuda.projection import Hidden, Norm
 from ninfer_cli.ops.cuda.workspace import Rows
-from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Layer, MemoryPlan, Model
+from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Layer, MemoryPlan, Mixture, Model
 from ninfer_cli.ops.reference import ReferenceBackend
 from ninfer_cli.ops.reference.functions import rms_norm
 
@@ -40,12 +41,13 @@ class Check:
     tolerance: float
     parameters: Sequence[Parameter] = ()
     gated: bool = False
+    mixture: Mixture | None = None
     widths: list[int] = field(default_factory=list)
     kernels: list[list[Kernel | str]] = field(default_factory=list)
     errors: list[float] = field(default_factory=list)
     """These three have an item for each pass."""
     products: list[Product] = field(default_factory=list)
-    """For a matrix, what its errors are worked out from once the passes are over."""
+    """For a matrix or a mixture, what its errors are worked out from once the passes are over."""
 
 
 class _Recorder:
@@ -84,6 +86,7 @@ class WatchedBackend:
         self._parameters: dict[int, Sequence[Parameter]] = {}
         self._factors: dict[int, Floats] = {}
         self._twins: dict[int, Layer] = {}
+        self._mixtures: dict[int, Check] = {}
         self._first_of_kind: dict[Hashable, object] = {}
 
     def __getattr__(self, name: str) -> Any:
@@ -118,6 +121,14 @@ class WatchedBackend:
             self._twins[id(layer)].allocate(1)
         return layer
 
+    def mixture_layer(self, mixture: Mixture) -> Layer:
+        layer = self._backend.mixture_layer(mixture)
+        parameters = (*mixture.experts[0], *mixture.shared)
+        if self._is_first(layer, "mixture", *(part.tensor.format for each in parameters for part in each.parts)):
+            name = f"{mixture.router.name.removeprefix('text/').rpartition('/')[0]} ({_formats(parameters)})"
+            self._mixtures[id(layer)] = Check(name, PRODUCT_TOLERANCE, mixture=mixture)
+        return layer
+
     def plan(self, model: Model) -> MemoryPlan:
         self._head = model.head
         return self._backend.plan(model)
@@ -145,6 +156,17 @@ class WatchedBackend:
         else:
             before, inputs = self._stream(hidden), self._rows(rows)[_kept(rows.tokens)]
             result = self.run(check, rows.tokens, lambda: self._backend.add_projection(hidden, rows, matrix, norm))
+            check.products.append(Product(inputs, self._stream(result) - before, np.abs(before) * STREAM_ROUNDING))
+        self._last_stream = result
+        return result
+
+    def add_mixture(self, hidden: Hidden, layer: Layer, norm: Norm) -> Hidden:
+        if not (self.watching and id(layer) in self._mixtures):
+            result = self._backend.add_mixture(hidden, layer, norm)
+        else:
+            check = self.checks.setdefault(id(layer), self._mixtures[id(layer)])
+            before, inputs = self._stream(hidden), self._normed(hidden)
+            result = self.run(check, hidden.normed.tokens, lambda: self._backend.add_mixture(hidden, layer, norm))
             check.products.append(Product(inputs, self._stream(result) - before, np.abs(before) * STREAM_ROUNDING))
         self._last_stream = result
         return result
@@ -242,5 +264,8 @@ def _label(parameters: Sequence[Parameter]) -> str:
     """Like `layers/0/mlp/gate+up (q4)`."""
     first, *others = (parameter.name for parameter in parameters)
     names = "+".join([first.removeprefix("text/"), *(name.rpartition("/")[2] for name in others)])
-    formats = (part.tensor.format.name.partition("_")[0] for parameter in parameters for part in parameter.parts)
-    return f"{names} ({'+'.join(dict.fromkeys(formats))})"
+    return f"{names} ({_formats(parameters)})"
+
+
+def _formats(parameters: Sequence[Parameter]) -> str:
+    return short_names(part.tensor.format for parameter in parameters for part in parameter.parts)

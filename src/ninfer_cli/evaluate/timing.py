@@ -18,6 +18,8 @@ SAMPLING = Sampling(temperature=1.0, top_k=20, top_p=0.95)
 """The thinking preset."""
 WARM_UP_STEPS = 8
 """Enough for a decode graph to be captured, and for the queue to fill."""
+REAL_TOKENS = 4096
+"""Past about so many, the context before a decode is copies of their pages, which take as long to read as any."""
 
 
 @dataclass
@@ -73,11 +75,14 @@ def time_prefill(runtime: Runtime, tokens: int, repeat: int, tick: Callable[[], 
 
 
 def time_decode(
-    runtime: Runtime, batch: int, depth: int, steps: int, repeat: int, tick: Callable[[], None]
+    runtime: Runtime, batch: int, depth: int, steps: int, repeat: int, tick: Callable[[], None], whole: bool = False
 ) -> list[float]:
-    """Seconds for each of `repeat` runs of decode steps, one after the other, behind prompts of `depth` tokens."""
+    """Seconds for each of `repeat` runs of decode steps, one after the other, behind prompts of `depth` tokens.
+
+    With `whole`, all of those are prefilled, however many they are.
+    """
     seconds = []
-    with _decoding(runtime, batch, depth, decode_draws(steps, repeat)):
+    with _decoding(runtime, batch, depth, decode_draws(steps, repeat), whole):
         _collect(runtime, batch * WARM_UP_STEPS)
         tick()
         for _ in range(repeat):
@@ -133,9 +138,14 @@ def _running(runtime: Runtime, prompts: list[list[int]], limit: int) -> Iterator
 
 
 @contextmanager
-def _decoding(runtime: Runtime, batch: int, depth: int, draws: int) -> Iterator[list[Sequence]]:
+def _decoding(runtime: Runtime, batch: int, depth: int, draws: int, whole: bool = False) -> Iterator[list[Sequence]]:
     with _running(runtime, _random_prompts(runtime, batch, max(depth, 1)), limit=1) as sequences:
-        _collect(runtime, batch)  # None decodes before all have been prefilled, so every timed pass is full.
+        # None decodes before all have been prefilled, so every timed pass is full.
+        while any(sequence.remaining for sequence in sequences):
+            _step(runtime)
+            for sequence in sequences:
+                if not whole and REAL_TOKENS <= sequence.cached < sequence.given - 1:
+                    runtime.backend.copy_pages(*sequence.skip_prompt())
         for sequence in sequences:
             runtime.extend(sequence, (), draws - 1)
         yield sequences
@@ -158,7 +168,12 @@ def _stretch(runtime: Runtime, sequences: list[Sequence], tokens: int) -> Stretc
 def _collect(runtime: Runtime, tokens: int) -> None:
     """Step until this many have come."""
     while tokens > 0:
-        for _, token in runtime.step():
-            if token == NOT_FINITE:
-                raise NinferError("the model's logits are not finite, so a timing would mean nothing; check the file")
-            tokens -= 1
+        tokens -= _step(runtime)
+
+
+def _step(runtime: Runtime) -> int:
+    """How many tokens came."""
+    tokens = [token for _, token in runtime.step()]
+    if NOT_FINITE in tokens:
+        raise NinferError("the model's logits are not finite, so a timing would mean nothing; check the file")
+    return len(tokens)

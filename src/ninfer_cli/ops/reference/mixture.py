@@ -11,7 +11,8 @@ from ninfer_cli.ops.reference.functions import sigmoid, silu
 
 
 class Decoded(Protocol):
-    values: Floats
+    @property
+    def values(self) -> Floats: ...
 
 
 def route(scores: Floats, top: int) -> tuple[NDArray[np.intp], Floats]:
