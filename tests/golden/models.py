@@ -63,12 +63,14 @@ MOE = "qwen35moe"
 MOE_CONFIG = {key: value for key, value in CONFIGS["qwen35"].items() if key != "intermediate_size"} | {
     "architectures": ["Qwen3_5MoeForCausalLM"],
     "model_type": "qwen3_5_moe_text",
-    "num_experts": 11,
-    "num_experts_per_tok": 3,
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
     "moe_intermediate_size": 128,
     "shared_expert_intermediate_size": 128,
 }
 """Apart from `CONFIGS`, which many tests loop over. It has the mixers of "qwen35", and so their kernels."""
+ROUTER_SEEDS = {"text/layers/0": 23498, "text/layers/1": 34639, "mtp/layers/0": 37395}
+"""Chosen so that no choice for `TOKEN_IDS` is near a tie, which rounding might settle the other way."""
 
 PROPOSAL_ROWS = 80
 _DFLASH = {
@@ -105,7 +107,7 @@ DRAFTER_CONFIGS = {
 def golden(name):
     """`logits` for `TOKEN_IDS`, and for Qwen3.5 `mrope_logits` for the first of them at `MROPE_POSITIONS`.
 
-    `MOE` has `mtp_logits` in their place, and the `margins` and `mtp_margins` of its routers.
+    `MOE` has `mtp_logits` in their place.
     """
     with np.load(FOLDER / f"{name}.npz") as arrays:
         return dict(arrays)
@@ -196,7 +198,8 @@ def _fill_mlp(store, layer, config, coarse=Q4, fine=Q5):
     if "intermediate_size" in config:
         swiglu("mlp", config["intermediate_size"], coarse, fine)
         return
-    store.normal(f"{layer}/moe/router", BF16, 0, hidden**-0.5, config["num_experts"], hidden)
+    router = np.random.RandomState(ROUTER_SEEDS[f"{store.component}/{layer}"])
+    store.plain(f"{layer}/moe/router", BF16, router.normal(0, hidden**-0.5, (config["num_experts"], hidden)))
     store.normal(f"{layer}/moe/shared_score", BF16, 0, hidden**-0.5, 1, hidden)
     for expert in range(config["num_experts"]):
         swiglu(f"moe/experts/{expert}", config["moe_intermediate_size"], coarse, fine, gain=1.5)
@@ -253,11 +256,11 @@ class _SeededStore:
     """Random tensors in memory, each bound to its own name under `text/`, or under the component last begun."""
 
     def __init__(self):
-        self.random, self._component = np.random.RandomState(0), "text"
+        self.random, self.component = np.random.RandomState(0), "text"
         self.records, self.bindings, self._data = {}, {}, {}
 
     def begin(self, component):
-        self.random, self._component = np.random.RandomState(list(component.encode())), component
+        self.random, self.component = np.random.RandomState(list(component.encode())), component
 
     def matrix(self, name, format, rows, columns, gain=1):
         """Uniform codes under scales of either sign. The matrix multiplies an input's RMS by about `gain`."""
@@ -284,7 +287,7 @@ class _SeededStore:
         self._add(name, format, values.shape, words.tobytes())
 
     def _add(self, name, format, shape, data):
-        binding = f"{self._component}/{name}"
+        binding = f"{self.component}/{name}"
         id = binding.removeprefix("text/")
         self.records[id] = TensorRecord(shape, format.name, format.layout, len(data))
         self.bindings[binding], self._data[id] = id, data

@@ -7,6 +7,8 @@ import numpy as np
 from tests.golden.models import CONFIGS, FOLDER, MOE, MROPE_POSITIONS, TOKEN_IDS, seeded_artifact
 from tests.support.transformers_oracle import Oracle
 
+CLEAR_MARGIN = 0.04
+
 
 def main(names):
     for name in names:
@@ -15,9 +17,9 @@ def main(names):
         if name == "qwen35":
             arrays["mrope_logits"] = oracle.logits(TOKEN_IDS[: MROPE_POSITIONS.shape[1]], positions=MROPE_POSITIONS)
         if name == MOE:
-            arrays["margins"] = oracle.margins()
+            assert oracle.margins().min() >= CLEAR_MARGIN, "choose other ROUTER_SEEDS"
             arrays["mtp_logits"] = oracle.mtp_logits(TOKEN_IDS)
-            arrays["mtp_margins"] = oracle.margins()
+            assert oracle.margins().min() >= CLEAR_MARGIN, "choose other ROUTER_SEEDS"
         np.savez(FOLDER / f"{name}.npz", **arrays)
         print(f"{name}: logits with a standard deviation of {arrays['logits'].std():.2f}")
 

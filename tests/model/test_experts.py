@@ -14,28 +14,25 @@ from tests.support.backends import REFERENCE, Driver
 
 @pytest.mark.parametrize("chunks", [[80], [2, 19, 1, 41, 8], [1]], ids=["one-pass", "chunks", "token-by-token"])
 def test_logits(backend, chunks):
-    expected = golden(MOE)
     with backend.runtime(seeded_artifact(MOE)) as runtime:
         logits = Driver(runtime).logits(TOKEN_IDS, chunks)
-    backend.assert_routed_logits(logits, expected["logits"], expected["margins"])
+    backend.assert_logits(logits, golden(MOE)["logits"])
 
 
 def test_a_nan_reaches_only_its_own_sequence(backend):
-    expected = golden(MOE)
     with backend.runtime(seeded_artifact(MOE, poisoned=True), slots=2) as runtime:
         driver = Driver(runtime)
         logits = runtime.backend.logits([driver.span([UNUSED_TOKEN], 0, 1, slot=1), driver.span(TOKEN_IDS, 0, 40)])
     assert np.isnan(logits[0]).all()
-    backend.assert_routed_logits(logits[1:], expected["logits"][:40], expected["margins"][:, :40])
+    backend.assert_logits(logits[1:], golden(MOE)["logits"][:40])
 
 
 @on_every_backend
 def test_mtp(backend):
-    expected = golden(MOE)
     with started(backend, seeded_artifact(MOE, drafters=["mtp"]), "mtp") as rig:
         rig.backend.submit([rig.forced(TOKEN_IDS, 0, len(TOKEN_IDS) - 1)])()
         rig.draft(1)
-    backend.assert_routed_logits(rig.watched.whole, expected["mtp_logits"], expected["mtp_margins"])
+    backend.assert_logits(rig.watched.whole, golden(MOE)["mtp_logits"])
 
 
 @pytest.mark.parametrize("kind", ["mtp", "dflash"])
@@ -65,7 +62,7 @@ def test_a_tie_goes_to_the_lower_id_and_a_nan_spoils_its_token():
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"num_experts_per_tok": 12}, "num_experts_per_tok in its config is 12, but must be at most the 11"),
+        ({"num_experts_per_tok": 7}, "num_experts_per_tok in its config is 7, but must be at most the 6"),
         ({"num_experts": 0}, "num_experts in its config is 0"),
         ({"shared_expert_intermediate_size": None}, "shared_expert_intermediate_size in its config is missing"),
     ],

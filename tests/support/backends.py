@@ -21,9 +21,6 @@ BF16_TIE = 0.5
 """Logits this close may change places under bf16 activations."""
 ARGMAX_ROWS = 50
 """A share of equal argmaxes means little over fewer rows."""
-BF16_CLEAR_MARGIN = 0.04
-"""Experts whose scores are closer than this may change places under bf16 activations."""
-BF16_REROUTED_ROWS = 0.1
 
 
 @dataclass(frozen=True)
@@ -49,15 +46,6 @@ class BackendKind:
         assert rms(actual - expected, axis=-1).max() <= BF16_TIE, "one row is far off"
         if len(expected) >= ARGMAX_ROWS:
             assert np.mean(actual.argmax(-1) == expected.argmax(-1)) >= BF16_SAME_ARGMAX
-
-    def assert_routed_logits(self, actual, expected, margins):
-        """For experts. `margins` is [layers, rows]; a few of the rows that are near a tie in some layer may be off."""
-        clear = margins.min(axis=0) >= (0 if self.fp32 else BF16_CLEAR_MARGIN)
-        assert clear.mean() >= 0.5
-        self.assert_logits(actual[clear], expected[clear])
-        errors = rms(actual - expected, axis=-1)
-        assert np.mean(errors > BF16_TIE) <= BF16_REROUTED_ROWS
-        assert errors.max() <= expected.std()
 
     def assert_greedy(self, tokens, expected):
         """Each token is the best of its row of logits, or tied with the best to within rounding."""
