@@ -115,7 +115,7 @@ def test_later_layers_win(parse, line, files, expected):
         ("m hello", [], "--prompt"),
         ("m", ["spec = eagle"], "line 1: .*'mtp', 'dflash', 'dflash2', 'ngram', 'auto', 'none'"),
         ("m --spec dflash --draft-model a", [], "--draft-model a needs loading a drafter"),
-        ("m", ["kv-dtype = fp8"], "line 1: .*does not have the KV format 'fp8'; choose bf16 or int8"),
+        ("m", ["kv-dtype = fp5"], "line 1: .*no KV format 'fp5'; choose one of bf16, int8, fp8"),
         ("m", ["kv-dtype = int9"], "there is no KV format 'int9'"),
         ("m --vision", [], "--vision needs"),
         ("m --lora-scaled a 1", [], "--lora-scaled needs"),

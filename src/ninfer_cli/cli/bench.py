@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.cli import console, options, speculation_flags
+from ninfer_cli.cli import console, model_flags, options, speculation_flags
 
 ONLY_WITH_URL = ("api_key", "cached_turn", "long_prompt")
 ALSO_WITH_URL = ("url", "depth", "batch", "new_tokens", "repeat", "json", "log_level")
@@ -63,6 +63,14 @@ def command(
     prefill_chunk: options.PrefillChunk = None,
     cuda_graph: options.CudaGraph = True,
     kv_dtype: options.KvDtype = "bf16",
+    rope_yarn: model_flags.RopeYarn = False,
+    rope_yarn_factor: model_flags.RopeYarnFactor = 1.0,
+    gdn_state_fp16: model_flags.GdnStateFp16 = False,
+    embedding_q4: model_flags.EmbeddingQ4 = False,
+    embedding_q6: model_flags.EmbeddingQ6 = False,
+    lm_head_q4: model_flags.LmHeadQ4 = False,
+    lm_head_q6: model_flags.LmHeadQ6 = False,
+    mtp_experts_q4: model_flags.MtpExpertsQ4 = False,
     device_profile: options.DeviceProfile = "auto",
     device_profile_path: options.DeviceProfilePath = None,
     log_level: options.LogLevel = "info",
@@ -107,9 +115,14 @@ def command(
         prefill_chunk=prefill_chunk,
         cuda_graph=cuda_graph,
         kv_dtype=kv_dtype,
+        rope_yarn=rope_yarn,
+        rope_yarn_factor=rope_yarn_factor,
         device_profile=device_profile,
         device_profile_path=device_profile_path,
         speculation=speculation,
+    )
+    settings = model_flags.with_precision(
+        settings, gdn_state_fp16, embedding_q4, embedding_q6, lm_head_q4, lm_head_q6, mtp_experts_q4
     )
     with console.progress_bars() as progress:
         if model is not None and synthetic is None:

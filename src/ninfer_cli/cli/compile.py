@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.cli import console, options, speculation_flags
+from ninfer_cli.cli import console, model_flags, options, speculation_flags
 
 if TYPE_CHECKING:
     from ninfer_cli.artifact.container import Artifact
@@ -29,6 +29,14 @@ def command(
     kv_capacity: options.KvCapacity = None,
     prefill_chunk: options.PrefillChunk = None,
     kv_dtype: options.KvDtype = "bf16",
+    rope_yarn: model_flags.RopeYarn = False,
+    rope_yarn_factor: model_flags.RopeYarnFactor = 1.0,
+    gdn_state_fp16: model_flags.GdnStateFp16 = False,
+    embedding_q4: model_flags.EmbeddingQ4 = False,
+    embedding_q6: model_flags.EmbeddingQ6 = False,
+    lm_head_q4: model_flags.LmHeadQ4 = False,
+    lm_head_q6: model_flags.LmHeadQ6 = False,
+    mtp_experts_q4: model_flags.MtpExpertsQ4 = False,
     device_profile: options.DeviceProfile = "auto",
     spec: speculation_flags.Spec = "none",
     draft_tokens: speculation_flags.DraftTokens = None,
@@ -61,8 +69,13 @@ def command(
         kv_capacity=options.kv_capacity_tokens(kv_capacity),
         prefill_chunk=prefill_chunk,
         kv_dtype=kv_dtype,
+        rope_yarn=rope_yarn,
+        rope_yarn_factor=rope_yarn_factor,
         device_profile=device_profile,
         speculation=speculation,
+    )
+    settings = model_flags.with_precision(
+        settings, gdn_state_fp16, embedding_q4, embedding_q6, lm_head_q4, lm_head_q6, mtp_experts_q4
     )
     card = absent_card(_capability(arch), multiprocessors)
     check_target(card.capability)
@@ -95,7 +108,7 @@ def _kernels(artifact: "Artifact", settings: "RuntimeOptions", card: "Card") -> 
     from functools import partial
 
     from ninfer_cli.base.progress import silent
-    from ninfer_cli.engine.memory import choose_method, fit_model
+    from ninfer_cli.engine.memory import as_loaded, choose_method, fit_model
     from ninfer_cli.engine.processors import open_processor
     from ninfer_cli.gpu.absent_device import AbsentDevice, CannotLoadError
     from ninfer_cli.model import build_model, read_config
@@ -103,6 +116,7 @@ def _kernels(artifact: "Artifact", settings: "RuntimeOptions", card: "Card") -> 
     from ninfer_cli.ops.cuda.backend import CudaBackend
     from ninfer_cli.text.tokenizer import Tokenizer
 
+    artifact = as_loaded(artifact, settings)
     processor = open_processor(settings, artifact, silent, partial(CudaBackend, AbsentDevice(card)))
     native_context, public_tokens = (
         read_config(artifact).decoder.native_context,

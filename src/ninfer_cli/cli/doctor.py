@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.cli import EXIT_FAILURE, console, options
+from ninfer_cli.cli import EXIT_FAILURE, console, model_flags, options
 
 
 def command(
@@ -16,6 +16,14 @@ def command(
     device: options.Device = 0,
     prefill_chunk: options.PrefillChunk = None,
     kv_dtype: options.KvDtype = "bf16",
+    rope_yarn: model_flags.RopeYarn = False,
+    rope_yarn_factor: model_flags.RopeYarnFactor = 1.0,
+    gdn_state_fp16: model_flags.GdnStateFp16 = False,
+    embedding_q4: model_flags.EmbeddingQ4 = False,
+    embedding_q6: model_flags.EmbeddingQ6 = False,
+    lm_head_q4: model_flags.LmHeadQ4 = False,
+    lm_head_q6: model_flags.LmHeadQ6 = False,
+    mtp_experts_q4: model_flags.MtpExpertsQ4 = False,
     device_profile: options.DeviceProfile = "auto",
     device_profile_path: options.DeviceProfilePath = None,
     log_level: options.LogLevel = "info",
@@ -35,15 +43,20 @@ def command(
         device=device,
         prefill_chunk=prefill_chunk,
         kv_dtype=kv_dtype,
+        rope_yarn=rope_yarn,
+        rope_yarn_factor=rope_yarn_factor,
         device_profile=device_profile,
         device_profile_path=device_profile_path,
+    )
+    settings = model_flags.with_precision(
+        settings, gdn_state_fp16, embedding_q4, embedding_q6, lm_head_q4, lm_head_q6, mtp_experts_q4
     )
     # Printed first, so that a report has it even if the GPU fails further on.
     print(headed(describe_machine(device, device_profile_path)), flush=True)
     if model is None:
         return
     with console.progress_bars() as progress, Artifact.open(resolve(model, progress)) as artifact:
-        print(headed({"model": f"{artifact.name}, {kv_dtype} KV"}), end="\n\n", flush=True)
+        print(headed({"model": f"{artifact.name}, {settings.kv_dtype} KV"}), end="\n\n", flush=True)
         try:
             findings = check_model(artifact, settings, progress)
         except CompileError as error:

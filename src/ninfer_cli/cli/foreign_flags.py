@@ -22,9 +22,8 @@ _TABLE: tuple[tuple[str | None, str], ...] = (
     ("loading a drafter from a file of its own", "draft-model="),
     ("image and video input", "vision vision-cpu vision-residency= vision-offload= vision-max-merged="),
     ("running on several GPUs", "devices= stage-layers="),
-    ("RoPE scaling", "rope-yarn rope-yarn-factor=1 rope-scaling-factor=1 rope-scaling-original-context="),
-    ("a change of precision while loading", "embedding-q4 embedding-q6 lm-head-q4 lm-head-q6 mtp-experts-q4"),
-    ("computing at a lower precision", "gdn-state-fp16 mlp-a8-decode nvfp4-w4a8-int"),
+    ("RoPE scaling other than YaRN", "rope-scaling-factor=1 rope-scaling-original-context="),
+    ("computing at a lower precision", "mlp-a8-decode nvfp4-w4a8-int"),
     ("separate sampling after thinking", "post-thinking post-thinking-temperature= post-thinking-top-p="),
     ("separate sampling after thinking", "post-thinking-top-k= post-thinking-sampler="),
 )

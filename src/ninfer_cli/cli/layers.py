@@ -76,6 +76,7 @@ _CONTRADICTIONS: tuple[tuple[str, _Test, str, _Test], ...] = (
     *(("prefix-reuse", _is(False), f"host-{name}", _SET) for name in ("cache-mib", "kv-mib", "state-slots")),
     *(("host-cache-mib", _SET, f"host-{name}", _SET) for name in ("kv-mib", "state-slots")),
     ("kv-capacity", _is_not("auto"), "kv-headroom-mib", _SET),
+    *((f"{matrix}-q4", _SET, f"{matrix}-q6", _SET) for matrix in ("embedding", "lm-head")),
     ("device", _SET, "devices", _SET),
     ("device", _SET, "stage-layers", _SET),
     *(

@@ -32,7 +32,7 @@ def switch(name: str, help: str) -> Any:
 
 
 def kv_dtype_option(flag: str, help: str) -> Any:
-    return typer.Option(flag, metavar="bf16|int8", callback=_known_kv_dtype, help=help)
+    return typer.Option(flag, metavar="FORMAT", callback=_known_kv_dtype, help=help)
 
 
 def path_option(flag: str, metavar: str, help: str, *aliases: str) -> Any:
@@ -61,7 +61,9 @@ KvHeadroom = Annotated[
 ]
 PrefillChunk = Annotated[int | None, typer.Option("--prefill-chunk", metavar="N", help="Prompt tokens in one pass.")]
 CudaGraph = Annotated[bool, typer.Option("--cuda-graph/--no-cuda-graph", help="Replay decode steps as CUDA graphs.")]
-KvDtype = Annotated[str, kv_dtype_option("--kv-dtype", "How the KV cache is stored.")]
+KvDtype = Annotated[
+    str, kv_dtype_option("--kv-dtype", "bf16, int8, fp8, rk8v4, k8v4, nvfp4, rk4v4 or rk2v4-e8, largest first.")
+]
 DeviceProfile = Annotated[
     Literal["auto", "off", "calibrate"],
     typer.Option("--device-profile", help="Use this card's measured routes, ignore them, or measure them again."),

@@ -9,7 +9,7 @@ import typer
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import replacing
-from ninfer_cli.cli import options
+from ninfer_cli.cli import model_flags, options
 from ninfer_cli.cli.console import progress_bars
 
 if TYPE_CHECKING:
@@ -42,6 +42,14 @@ def command(
     device: options.Device = 0,
     kv_headroom_mib: options.KvHeadroom = None,
     prefill_chunk: options.PrefillChunk = None,
+    rope_yarn: model_flags.RopeYarn = False,
+    rope_yarn_factor: model_flags.RopeYarnFactor = 1.0,
+    gdn_state_fp16: model_flags.GdnStateFp16 = False,
+    embedding_q4: model_flags.EmbeddingQ4 = False,
+    embedding_q6: model_flags.EmbeddingQ6 = False,
+    lm_head_q4: model_flags.LmHeadQ4 = False,
+    lm_head_q6: model_flags.LmHeadQ6 = False,
+    mtp_experts_q4: model_flags.MtpExpertsQ4 = False,
     device_profile: options.DeviceProfile = "auto",
     device_profile_path: options.DeviceProfilePath = None,
     config: options.Config = None,
@@ -51,7 +59,7 @@ def command(
     from ninfer_cli.artifact.catalogue import resolve
     from ninfer_cli.artifact.container import Artifact
     from ninfer_cli.engine.head_start import driver_starting
-    from ninfer_cli.engine.options import RuntimeOptions
+    from ninfer_cli.engine.options import RuntimeOptions, served_kv_dtype
     from ninfer_cli.evaluate.perplexity import choose_subjects, prepare, run_perplexity
     from ninfer_cli.evaluate.perplexity_report import as_json, as_text
     from ninfer_cli.evaluate.report_folder import check_unused, report_path
@@ -64,11 +72,17 @@ def command(
         device=device,
         kv_headroom_mib=kv_headroom_mib,
         prefill_chunk=prefill_chunk,
+        rope_yarn=rope_yarn,
+        rope_yarn_factor=rope_yarn_factor,
         device_profile=device_profile,
         device_profile_path=device_profile_path,
     )
+    settings = model_flags.with_precision(
+        settings, gdn_state_fp16, embedding_q4, embedding_q6, lm_head_q4, lm_head_q6, mtp_experts_q4
+    )
     if against_kv_dtype and against is None:
         raise NinferError("--against-kv-dtype needs --against MODEL, which may be the same model")
+    kv_dtype, against_kv_dtype = (name and served_kv_dtype(name) for name in (kv_dtype, against_kv_dtype))
     if output:
         check_unused(output)
     texts = _read_texts(text, corpus, quick)

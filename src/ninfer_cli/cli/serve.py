@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.cli import options, speculation_flags
+from ninfer_cli.cli import model_flags, options, speculation_flags
 from ninfer_cli.cli.options import option, path_option, switch
 from ninfer_cli.cli.serve_profiles import chosen_model
 from ninfer_cli.server.options import ServerOptions
@@ -91,6 +91,14 @@ def command(
     prefill_chunk: options.PrefillChunk = None,
     cuda_graph: options.CudaGraph = True,
     kv_dtype: options.KvDtype = "bf16",
+    rope_yarn: model_flags.RopeYarn = False,
+    rope_yarn_factor: model_flags.RopeYarnFactor = 1.0,
+    gdn_state_fp16: model_flags.GdnStateFp16 = False,
+    embedding_q4: model_flags.EmbeddingQ4 = False,
+    embedding_q6: model_flags.EmbeddingQ6 = False,
+    lm_head_q4: model_flags.LmHeadQ4 = False,
+    lm_head_q6: model_flags.LmHeadQ6 = False,
+    mtp_experts_q4: model_flags.MtpExpertsQ4 = False,
     device_profile: options.DeviceProfile = "auto",
     device_profile_path: options.DeviceProfilePath = None,
     config: options.Config = None,
@@ -154,11 +162,16 @@ def command(
         slots=max_concurrency,
         cuda_graph=cuda_graph,
         kv_dtype=kv_dtype,
+        rope_yarn=rope_yarn,
+        rope_yarn_factor=rope_yarn_factor,
         device_profile=device_profile,
         device_profile_path=device_profile_path,
         speculation=speculation,
         prefix_cache=prefix_reuse,
         host_cache_mib=host_cache_mib,
+    )
+    runtime_options = model_flags.with_precision(
+        runtime_options, gdn_state_fp16, embedding_q4, embedding_q6, lm_head_q4, lm_head_q6, mtp_experts_q4
     )
     serve(model or synthetic or "", synthetic is not None, chat_template, runtime_options, server_options)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.requantised import requantised
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.engine.pools import pages_for
@@ -45,6 +46,11 @@ class Layout:
     image_pages: int
 
 
+def as_loaded(artifact: Artifact, options: RuntimeOptions) -> Artifact:
+    """With the matrices that are asked for at fewer bits."""
+    return requantised(artifact, options.embedding_bits, options.lm_head_bits, 4 if options.mtp_experts_q4 else None)
+
+
 def choose_method(artifact: Artifact, options: RuntimeOptions) -> Method:
     if options.speculation is None:
         return Method()
@@ -55,7 +61,8 @@ def fit_model(
     artifact: Artifact, processor: Processor, options: RuntimeOptions, native_context: int, public_tokens: int
 ) -> Layout:
     """Plan with ever smaller prefill chunks until the model fits. Nothing is allocated."""
-    context = options.max_context or min(native_context, options.kv_capacity or native_context)
+    reach = options.reach(native_context)
+    context = options.max_context or min(reach, options.kv_capacity or reach)
     needed = pages_for(options.kv_capacity or options.max_context or 1)
     ample = max(needed, pages_for(min(context, AMPLE_CONTEXT)))
     headroom = MIB * (DEFAULT_HEADROOM_MIB if options.kv_headroom_mib is None else options.kv_headroom_mib)
@@ -64,6 +71,7 @@ def fit_model(
 
     def planned(chunk: int, slots: int) -> tuple[Backend, Limits, MemoryPlan]:
         limits = Limits(chunk, slots, public_tokens, options.kv_dtype, pages_for(context), method.most_drafts)
+        limits = replace(limits, state_fp16=options.gdn_state_fp16, yarn=options.yarn(native_context))
         limits = replace(limits, pass_tokens=max(chunk, slots, limits.verified_tokens))
         backend = processor.make_backend(limits)
         return backend, limits, plan_model(artifact, backend, method)

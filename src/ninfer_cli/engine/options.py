@@ -1,17 +1,22 @@
 """The settings of a runtime."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.ranges import check_range
 from ninfer_cli.engine.speculation import Speculation
-from ninfer_cli.ops.batch import KV_DTYPES
+from ninfer_cli.ops.batch import KV_DTYPES, Yarn
+
+log = logging.getLogger("ninfer")
 
 BACKENDS = ("auto", "cuda", "cpu")
 DEVICE_PROFILES = ("auto", "off", "calibrate")
-MISSING_KV_DTYPES = ("fp8", "rk8v4", "rk4v4", "rk4v4-e8", "rk2v4-e8", "nvfp4", "k8v4", "bf16p")
-"""NInfer's other formats."""
+KV_STAND_INS = {"rk4v4-e8": "rk4v4", "bf16p": "bf16"}
+"""NInfer's other formats, and ours that serve them with no more error."""
+LOWERED_BITS = (4, 6)
+MAX_YARN_FACTOR = 4
 MAX_CONTEXT = 2**24
 """Positions are rotated in fp32, which counts exactly up to here."""
 MAX_PREFILL_CHUNK = 2**15
@@ -42,6 +47,15 @@ class RuntimeOptions:
     cuda_graph: bool = True
     kv_dtype: str = "bf16"
     """How the KV cache is stored."""
+    rope_yarn: bool = False
+    """Whether YaRN stretches positions to a `max_context` past the native one."""
+    rope_yarn_factor: float = 1.0
+    """Above 1, YaRN's factor at any context."""
+    gdn_state_fp16: bool = False
+    embedding_bits: int | None = None
+    lm_head_bits: int | None = None
+    """These matrices are quantised again as they load, if that makes them smaller."""
+    mtp_experts_q4: bool = False
     device_profile: str = "auto"
     """Whether the card's measured routes are used (auto), left aside (off) or measured again (calibrate)."""
     device_profile_path: Path | None = None
@@ -53,6 +67,13 @@ class RuntimeOptions:
             raise NinferError(f"there is no backend {self.backend!r}; choose one of {', '.join(BACKENDS)}")
         if problem := kv_dtype_problem(self.kv_dtype):
             raise NinferError(problem)
+        object.__setattr__(self, "kv_dtype", served_kv_dtype(self.kv_dtype))
+        factor: object = self.rope_yarn_factor
+        if not (isinstance(factor, int | float) and 1 <= factor <= MAX_YARN_FACTOR):
+            raise NinferError(f"rope-yarn-factor must be a number from 1 to {MAX_YARN_FACTOR}, not {factor!r}")
+        for name, bits in (("embedding_bits", self.embedding_bits), ("lm_head_bits", self.lm_head_bits)):
+            if bits not in (None, *LOWERED_BITS):
+                raise NinferError(f"{name} must be 4, 6 or None, not {bits!r}")
         if self.device_profile not in DEVICE_PROFILES:
             raise NinferError(
                 f"device-profile must be one of {', '.join(DEVICE_PROFILES)}, not {self.device_profile!r}"
@@ -71,10 +92,26 @@ class RuntimeOptions:
     def most_slots(self) -> int:
         return self.slots or MOST_DEFAULT_SLOTS
 
+    def yarn(self, native_context: int) -> Yarn | None:
+        factor = self.rope_yarn_factor
+        if factor == 1 and self.rope_yarn and self.max_context:
+            factor = self.max_context / native_context
+        return Yarn(factor, native_context) if factor > 1 else None
+
+    def reach(self, native_context: int) -> int:
+        """The context that the model is good for."""
+        yarn = self.yarn(native_context)
+        return round(yarn.factor * native_context) if yarn else native_context
+
 
 def kv_dtype_problem(name: str) -> str | None:
     """Why a KV format cannot be had, or None if it can."""
-    if name in KV_DTYPES:
+    if name in (*KV_DTYPES, *KV_STAND_INS):
         return None
-    problem = "this version does not have the" if name in MISSING_KV_DTYPES else "there is no"
-    return f"{problem} KV format {name!r}; choose {' or '.join(KV_DTYPES)}"
+    return f"there is no KV format {name!r}; choose one of {', '.join(KV_DTYPES)}"
+
+
+def served_kv_dtype(name: str) -> str:
+    if name in KV_STAND_INS:
+        log.info("the KV format %s is served by %s, which is as accurate", name, KV_STAND_INS[name])
+    return KV_STAND_INS.get(name, name)

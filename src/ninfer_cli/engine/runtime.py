@@ -14,7 +14,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress, silent
 from ninfer_cli.engine.copies import NO_SOURCES, CopyFinder, Sources
 from ninfer_cli.engine.lengths import check_length
-from ninfer_cli.engine.memory import choose_method, fit_model
+from ninfer_cli.engine.memory import as_loaded, choose_method, fit_model
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.engine.pacing import Clock, Pacer
 from ninfer_cli.engine.pipeline import Pipeline
@@ -78,6 +78,7 @@ class Runtime:
                 f"the tokenizer has {public_tokens:,} tokens but the model scores {config.vocab_size:,}; "
                 "download or convert it again"
             )
+        artifact = as_loaded(artifact, options)
         self.method = method = choose_method(artifact, options)
         processor = open_processor(options, artifact, progress, make_backend)
         undo = processor.close
@@ -86,12 +87,7 @@ class Runtime:
             undo = layout.backend.close
             if processor.no_gpu:
                 log.warning("running on the CPU: %s", processor.no_gpu)
-            if layout.context > config.native_context:
-                log.warning(
-                    "a context of %s tokens is past the %s that the model was trained for; expect worse answers there",
-                    f"{layout.context:,}",
-                    f"{config.native_context:,}",
-                )
+            _warn_of_context(layout.context, config.native_context, options)
             layout.backend.start(layout.pages, progress, layout.host_pages)
         except BaseException:
             undo()
@@ -103,6 +99,7 @@ class Runtime:
         self.plan = layout.plan
         self.max_context = layout.context
         self.native_context = config.native_context
+        self.yarn = layout.limits.yarn
         self.slots = layout.limits.slots
         self.kv_pages = layout.pages
         self.prefill_chunk = layout.limits.pass_tokens
@@ -279,3 +276,12 @@ class Runtime:
             if not 0 <= token < self.vocab_size:
                 raise NinferError(f"token id {token} is outside the model's vocabulary, 0 to {self.vocab_size - 1}")
         return ids
+
+
+def _warn_of_context(context: int, native: int, options: RuntimeOptions) -> None:
+    if context > (reach := options.reach(native)):
+        limit = "the model was trained for" if reach == native else "YaRN stretches to"
+        message = "a context of %s tokens is past the %s that %s; expect worse answers there%s"
+        log.warning(message, f"{context:,}", f"{reach:,}", limit, ", or add --rope-yarn" * (reach == native))
+    elif options.rope_yarn and reach == native:
+        log.info("--rope-yarn does nothing within the native context; give a --max-context past %s", f"{native:,}")

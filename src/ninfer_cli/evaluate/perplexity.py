@@ -77,7 +77,7 @@ class ScoredStream:
 @dataclass(frozen=True)
 class Result:
     task: Task
-    device: int
+    options: RuntimeOptions
     processor: str
     kv_storage: str
     prefill_chunk: int
@@ -143,7 +143,7 @@ def run_perplexity(task: Task, options: RuntimeOptions, progress: Progress = sil
     both = runtime, baseline or runtime
     return Result(
         task=task,
-        device=options.device,
+        options=options,
         processor=runtime.description,
         kv_storage=runtime.kv_storage,
         prefill_chunk=min(each.prefill_chunk for each in both),
@@ -189,6 +189,8 @@ def _tokenizes_alike(model: Artifact, tokenizer: Tokenizer, streams: Sequence[Cu
 
 
 def _load(task: Task, subject: Subject, options: RuntimeOptions, progress: Progress) -> Runtime:
+    if subject is not task.model:  # So that the comparison shows what these cost.
+        options = replace(options, gdn_state_fp16=False, embedding_bits=None, lm_head_bits=None)
     try:
         return Runtime(subject.artifact, replace(options, kv_dtype=subject.kv_dtype), task.public_tokens, progress)
     except ShortageError as error:

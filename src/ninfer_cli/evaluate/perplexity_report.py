@@ -15,7 +15,16 @@ SCHEMA_VERSION = 4
 """NInfer's."""
 EXTENSION_VERSION = 1
 """Of the added keys. Raised when one changes its meaning or goes away."""
-KV_NAMES = {"bf16": "bf16", "int8": "int8-g64"}
+KV_NAMES = {
+    "bf16": "bf16",
+    "int8": "int8-g64",
+    "fp8": "fp8-e4m3-r256",
+    "rk8v4": "rotated-k8g64-v4g32",
+    "rk4v4": "rotated-lloyd4g64-v4g32",
+    "rk2v4-e8": "rotated-k2e8g64-v4g32",
+    "nvfp4": "nvfp4",
+    "k8v4": "k8v4",
+}
 SIGNATURE_DIGITS = 16
 NAME_WIDTH = 24
 COLUMN_WIDTH = 16
@@ -52,7 +61,7 @@ def as_text(result: Result, report_path: str | None) -> str:
 
 
 def as_json(result: Result, read_seconds: float, total_seconds: float) -> str:
-    task = result.task
+    task, options = result.task, result.options
     windowing = task.windowing
     input_tokens = sum(window.end - window.begin for stream in task.streams for window in stream.windows)
     report = {
@@ -68,13 +77,13 @@ def as_json(result: Result, read_seconds: float, total_seconds: float) -> str:
         },
         "execution": {
             "purpose": "causal_scoring",
-            "device": result.device,
+            "device": options.device,
             "context_tokens": windowing.context,
             "stride_tokens": windowing.step,
             "windows": "disjoint" if windowing.disjoint else "sliding",
             "kv_dtype": KV_NAMES[task.model.kv_dtype],
-            "rope_yarn": False,
-            "rope_yarn_factor": 1.0,
+            "rope_yarn": options.rope_yarn,
+            "rope_yarn_factor": options.rope_yarn_factor,
             "rope_scaling_factor": 1.0,
             "rope_scaling_original_context": 0,
             "fast_prefill_kernel": False,
@@ -82,6 +91,9 @@ def as_json(result: Result, read_seconds: float, total_seconds: float) -> str:
             "score_tile_tokens": result.score_rows,
             "processor": result.processor,
             "kv_storage": result.kv_storage,
+            "gdn_state_fp16": options.gdn_state_fp16,
+            "embedding_bits": options.embedding_bits,
+            "lm_head_bits": options.lm_head_bits,
         },
         "timing": {
             "load_seconds": result.load_seconds,

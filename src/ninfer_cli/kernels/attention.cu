@@ -223,6 +223,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
       return;
     }
   }
+  if constexpr (KV::ROTATES_VALUES) {
+    hadamard_rows(softmax.outputs);  // it is linear, so partial results can be merged afterwards
+  }
   const int column = lane_index() % QUAD * 2;
 #pragma unroll
   for (int side = 0; side < 2; ++side) {

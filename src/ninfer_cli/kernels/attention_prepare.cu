@@ -23,7 +23,7 @@ __device__ inline void sine_and_cosine(float angle, float& sine, float& cosine) 
 extern "C" __global__ void __launch_bounds__(THREADS)
     attention_prepare(const Token* tokens, bf16* queries, const bf16* keys, const bf16* values, int stride,
                       const float* frequencies, const int* axes, const float* query_norm, const float* key_norm,
-                      float eps, KV::Page* cache) {
+                      float eps, float amplitude, KV::Page* cache) {
   release_next_kernel();
   const Token& token = tokens[blockIdx.x];
   const int page = RING_PAGES ? ring_page(token.slot, token.index) : token.cache_row / PAGE_TOKENS;
@@ -42,6 +42,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const float angle = turns ? (CAUSAL ? token.positions[axes[pair]] : token.index) * frequencies[pair] : 0.0f;
     sine_and_cosine(leads ? -angle : angle, sines.at[i], cosines.at[i]);
   }
+  sines = sines * amplitude;
+  cosines = cosines * amplitude;
   const Vector query_factor = NORMED ? Vector::load(query_norm + column) : Vector{};
   const Vector key_factor = NORMED ? Vector::load(key_norm + column) : Vector{};
   wait_for_previous_kernel();

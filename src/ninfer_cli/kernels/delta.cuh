@@ -1,6 +1,6 @@
 // What the Gated DeltaNet kernels share. Needs the parameters KEY_HEADS, VALUE_HEADS and TAPS.
 //
-// The state is [slot][value head][value][key] of fp32. The convolution's history is [slot][HISTORY][CHANNELS] of bf16:
+// The state is [slot][value head][value][key]. The convolution's history is [slot][HISTORY][CHANNELS] of bf16:
 // a ring that keeps the input of position p in row p % HISTORY. It has TAPS rows and one for each draft, so a step
 // never writes a row that it reads, and rejected drafts overwrite nothing that is needed.
 // Neither is ever cleared; what lies before position 0 counts as zero.

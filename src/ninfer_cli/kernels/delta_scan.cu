@@ -1,6 +1,6 @@
 // Carries Gated DeltaNet's state through a span's chunks, by the equations in delta.cuh.
 //
-// Parameters: KEY_HEADS, VALUE_HEADS, TAPS, DEPTH.
+// Parameters: KEY_HEADS, VALUE_HEADS, TAPS, HALF_STATE, DEPTH.
 // Grid: (SIZE / BLOCK_VALUES, value heads, spans).
 //
 // Rows of the state do not affect one another, so a warp keeps 16 of them in its accumulators from the first chunk to
@@ -8,6 +8,7 @@
 // exchange nothing. Chunks arrive through a ring of DEPTH stages.
 
 #include "delta.cuh"
+#include "delta_state.cuh"
 
 constexpr int BLOCK_VALUES = THREADS / WARP * MMA_ROWS;
 constexpr int OUTPUT_WIDTH = VALUE_HEADS * SIZE;
@@ -118,7 +119,7 @@ __device__ inline void store_outputs(bf16* own, const ByToken& outputs, int toke
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    delta_scan(const Span* spans, const operand* mixed, const ChunkPlan* plans, float* states, bf16* output) {
+    delta_scan(const Span* spans, const operand* mixed, const ChunkPlan* plans, Cell* states, bf16* output) {
   release_next_kernel();
   Shared& shared = shared_memory<Shared>();
   const Span span = spans[blockIdx.z];
@@ -128,12 +129,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   const int column = lane_index() % QUAD * 2;
   const int first_value = blockIdx.x * BLOCK_VALUES + warp_index() * MMA_ROWS;
 
-  float* stored = states + state_offset(span.slot, head) + (first_value + g) * SIZE + column;
+  Cell* stored = states + state_offset(span.slot, head) + (first_value + g) * SIZE + column;
   auto stored_pair = [&](int i) { return stored + i % 2 * MMA_ROWS / 2 * SIZE + i / 2 * MMA_COLUMNS; };
   State state;
 #pragma unroll
   for (int i = 0; i < KEY_FRAGMENTS * 2; ++i) {
-    const float2 pair = span.start > 0 ? load_as<float2>(stored_pair(i)) : float2{};
+    const float2 pair = span.start > 0 ? stored_pair(i)->load<float2>() : float2{};
     state[i / 2][i % 2 * 2] = pair.x;
     state[i / 2][i % 2 * 2 + 1] = pair.y;
   }
@@ -179,6 +180,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 
 #pragma unroll
   for (int i = 0; i < KEY_FRAGMENTS * 2; ++i) {
-    store_as(stored_pair(i), make_float2(state[i / 2][i % 2 * 2], state[i / 2][i % 2 * 2 + 1]));
+    stored_pair(i)->store(make_float2(state[i / 2][i % 2 * 2], state[i / 2][i % 2 * 2 + 1]));
   }
 }

@@ -1,6 +1,6 @@
 // Gated DeltaNet a token at a time: convolution, state update and gated norm.
 //
-// Parameters: KEY_HEADS, VALUE_HEADS, TAPS, HISTORY, TOKENS (the most of a span).
+// Parameters: KEY_HEADS, VALUE_HEADS, TAPS, HISTORY, HALF_STATE, TOKENS (the most of a span).
 // Grid: (value heads, spans). A block holds its head's state in registers, and loads it before it waits for the
 // projection. Eight lanes share a row of the state, each with four keys of every 32.
 //
@@ -9,6 +9,7 @@
 // compiler to fuse with a sum.
 
 #include "delta.cuh"
+#include "delta_state.cuh"
 
 constexpr bool VERIFIES = TOKENS > 1;
 constexpr int LANES = 8;
@@ -58,10 +59,17 @@ __device__ inline void load_row(Row& row, const float* source) {
   }
 }
 
-__device__ inline void store_row(float* target, const Row& row) {
+__device__ inline void load_row(Row& row, const Cell* source) {
 #pragma unroll
   for (int i = 0; i < QUADS; ++i) {
-    store_as(target + quad_at(i), row[i]);
+    row[i] = source[quad_at(i)].load<float4>();
+  }
+}
+
+__device__ inline void store_row(Cell* target, const Row& row) {
+#pragma unroll
+  for (int i = 0; i < QUADS; ++i) {
+    target[quad_at(i)].store(row[i]);
   }
 }
 
@@ -89,7 +97,8 @@ __device__ inline void advance(Row (&state)[ROUNDS], Step& step, Record* record)
     }
 #pragma unroll
     for (int i = 0; i < QUADS; ++i) {
-      state[round][i] = advanced(state[round][i], decay, write, key[i]);
+      const float4 next = advanced(state[round][i], decay, write, key[i]);
+      state[round][i] = VERIFIES ? Cell::kept(next) : next;
     }
   }
   if (VERIFIES && threadIdx.x < SIZE) {
@@ -103,13 +112,13 @@ __device__ inline void advance(Row (&state)[ROUNDS], Step& step, Record* record)
 extern "C" __global__ void __launch_bounds__(THREADS, VERIFIES ? 1 : 2)
     delta_step(const Span* spans, const bf16* channels, const bf16* z, const bf16* a, const bf16* b, int stride,
                const float* convolution, const float* rates, const float* biases, const float* factor, float eps,
-               bf16* history, float* states, Record* records, bf16* output) {
+               bf16* history, Cell* states, Record* records, bf16* output) {
   release_next_kernel();
   Shared& shared = shared_memory<Shared>();
   const Span span = spans[blockIdx.y];
   const int tokens = VERIFIES ? span.tokens : 1;
   const int head = blockIdx.x;
-  float* stored = states + state_offset(span.slot, head) + threadIdx.x / LANES * SIZE;
+  Cell* stored = states + state_offset(span.slot, head) + threadIdx.x / LANES * SIZE;
   Row state[ROUNDS] = {};
   if (span.start > 0) {
 #pragma unroll

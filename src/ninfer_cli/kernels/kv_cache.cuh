@@ -1,7 +1,7 @@
 // A layer's KV cache: [page][KV head] of KV::Page. Needs the parameters KV_HEADS, HEAD_SIZE, KV and RING_PAGES.
 // If that is not 0, the layer sees only a window, and each slot has so many pages of its own that it goes round.
 //
-// KV is the *codec* of the cache's format, a struct in kv/ with these members:
+// KV is the *codec* of the cache's format, a struct with these members:
 //
 //   Page                  one KV head's keys and values, its two *planes*, for PAGE_TOKENS tokens
 //   transform(x)          an orthogonal map that queries and keys both go through
@@ -10,6 +10,7 @@
 //   request(tile, page, plane, first_token, valid)    the block starts copying a tile
 //   score(scores, queries, tile, first, valid)        scores += 16 queries times the keys from row `first` on
 //   mix(outputs, weights, tile, first, valid)         outputs += weights times the 16 values from row `first` on
+//   ROTATES_VALUES        whether `append` puts values through the Hadamard transform, which outputs must undo
 //   CODED                 whether a tile holds something other than operands; if so there is also
 //   expand(operands, tile, plane, valid)              the block decodes a tile into one of Bf16Kv
 //
@@ -18,10 +19,21 @@
 #pragma once
 
 #include "kv/bf16.cuh"
+#include "kv/e8.cuh"
+#include "kv/fp8.cuh"
+#include "kv/int4.cuh"
 #include "kv/int8.cuh"
+#include "kv/levels.cuh"
+#include "kv/packed.cuh"
+#include "kv/paired.cuh"
 
-constexpr int KEYS_PLANE = 0;
-constexpr int VALUES_PLANE = 1;
+struct Int8Kv : PairedKv<kv::Int8, kv::Int8> {};
+struct Fp8Kv : PairedKv<kv::Packed<kv::Fp8>, kv::Packed<kv::Fp8>> {};
+struct Rk8v4Kv : PairedKv<kv::Int8, kv::Packed<kv::Int4>> {};
+struct Rk4v4Kv : PairedKv<kv::Packed<kv::Lloyd>, kv::Packed<kv::Int4>> {};
+struct Rk2v4Kv : PairedKv<kv::E8Keys, kv::Packed<kv::Int4>> {};
+struct Nvfp4Kv : PairedKv<kv::Packed<kv::Fp4>, kv::Packed<kv::Fp4>, true> {};
+struct K8v4Kv : PairedKv<kv::Packed<kv::Fp8>, kv::Packed<kv::Fp4>, true> {};
 
 __device__ inline int ring_page(int slot, int index) {
   return slot * RING_PAGES + index / PAGE_TOKENS % max(RING_PAGES, 1);

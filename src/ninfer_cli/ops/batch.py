@@ -12,7 +12,7 @@ from ninfer_cli.base.errors import NinferError
 PAGE_TOKENS = 64
 """Tokens in one page of the KV cache."""
 
-KV_DTYPES = ("bf16", "int8")
+KV_DTYPES = ("bf16", "int8", "fp8", "rk8v4", "rk4v4", "rk2v4-e8", "nvfp4", "k8v4")
 """The formats that keys and values may be cached in."""
 
 QUANTISED_HEAD_SIZES = (64, 128, 256)
@@ -107,6 +107,13 @@ class Odds(NamedTuple):
     """Ids with theirs, the best first. Masked ones are left out."""
 
 
+class Yarn(NamedTuple):
+    """Stretches rotary positions to `factor` times the context that the model was trained for."""
+
+    factor: float
+    native_context: int
+
+
 @dataclass(frozen=True)
 class Limits:
     """What a backend plans its buffers for."""
@@ -123,6 +130,10 @@ class Limits:
     """The most pages of one span."""
     drafts: int = 0
     """The most that a span of a verifying pass has, and that a drafter proposes. 0 for no speculation."""
+    state_fp16: bool = False
+    """Whether DeltaNet's state is rounded to fp16 after each span, and each token that is verified."""
+    yarn: Yarn | None = None
+    """For the causal attention layers."""
 
     @property
     def verified_tokens(self) -> int:

@@ -53,6 +53,8 @@ class Attention:
     """Otherwise a token also sees the rest of its span, and the cache is never quantised. That is for drafters."""
     window: int | None = None
     """A token sees only keys that are fewer places away. The cache is then part of the slot's state, and not paged."""
+    amplitude: float = 1.0
+    """Multiplies the rotated values."""
 
 
 @dataclass(frozen=True)

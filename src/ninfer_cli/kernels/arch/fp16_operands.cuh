@@ -1,6 +1,7 @@
 // Numbers on the tiers whose tensor cores take fp16, and which have no instruction for bf16.
 #pragma once
 
+#include "arch/halves.cuh"
 #include "arch/ptx/fp16.cuh"
 
 constexpr bool OPERANDS_ARE_BF16 = false;
@@ -20,13 +21,7 @@ __device__ inline u32 pack_pair(float low, float high) {
   return __byte_perm(round_to_upper_half(low), round_to_upper_half(high), UPPER_HALVES);
 }
 
-// A comparison lets NaN through, where fminf and fmaxf would drop it.
-__device__ inline float clamp_to_fp16(float value) {
-  constexpr float LARGEST = 65504.0f;
-  return fabsf(value) > LARGEST ? copysignf(LARGEST, value) : value;
-}
-
 // Two floats as a pair of operands. Values beyond fp16's range saturate.
 __device__ inline u32 pack_operands(float low, float high) {
-  return pack_halves(clamp_to_fp16(low), clamp_to_fp16(high));
+  return pack_saturated_halves(low, high);
 }

@@ -4,8 +4,12 @@
 #include "../fragments.cuh"
 #include "../pass.cuh"
 
+constexpr int KEYS_PLANE = 0;
+constexpr int VALUES_PLANE = 1;
+
 struct Bf16Kv {
   static constexpr bool CODED = false;
+  static constexpr bool ROTATES_VALUES = false;
 
   struct Page {
     operand planes[2][PAGE_TOKENS][HEAD_SIZE];

@@ -12,6 +12,7 @@ from ninfer_cli.ops.cuda.inputs import Inputs, PassShape
 from ninfer_cli.ops.cuda.routes import ANY_WIDTH, Routes
 from ninfer_cli.ops.cuda.workspace import FP32_BYTES, VECTOR, WARP, Rows, Workspace, ceil_div
 from ninfer_cli.ops.protocol import Attention
+from ninfer_cli.ops.yarn import stretched
 
 MMA_ROWS = 16
 HEAD_STEP = 16
@@ -130,7 +131,7 @@ class AttentionLayer:
         check_kv_dtype(kv_dtype, spec.head_size)
         self._workspace = workspace
         self._routes = routes
-        self._spec = spec
+        self._spec = spec = stretched(spec, workspace.limits.yarn)
         self._geometry = _Geometry(spec.heads, spec.kv_heads, spec.head_size, kv_dtype, spec.causal, spec.window or 0)
         self._rotation = [workspace.constant(spec.frequencies), workspace.constant(spec.axes)]
         self._norms = [workspace.constant(norm) for norm in (spec.query_norm, spec.key_norm) if norm is not None]
@@ -202,7 +203,7 @@ class AttentionLayer:
             *(inputs.tokens, NULL if query is None else query.pointer, key.pointer, value.pointer, key.stride),
             *(table.pointer for table in self._rotation),
             *([norm.pointer for norm in self._norms] or [NULL, NULL]),
-            *(spec.eps, self.cache.pointer),
+            *(spec.eps, spec.amplitude, self.cache.pointer),
         )
 
 

@@ -9,11 +9,23 @@ ROW_PADDING_BYTES = 16
 
 
 @dataclass(frozen=True)
+class Coding:
+    """Of one plane."""
+
+    code_bits: int
+    scale_bytes: int = 0
+    group: int | None = None
+    """The values that share a scale, if not a whole head."""
+
+    def row_bytes(self, head_size: int) -> int:
+        return head_size * self.code_bits // 8 + head_size // (self.group or head_size) * self.scale_bytes
+
+
+@dataclass(frozen=True)
 class Codec:
     struct: str
-    code_bits: int
-    scale_bits: float
-    """For each value."""
+    keys: Coding
+    values: Coding
 
     @property
     def parameter(self) -> str:
@@ -23,19 +35,36 @@ class Codec:
     @property
     def coded(self) -> bool:
         """Whether values must be decoded before tensor cores can take them."""
-        return self.scale_bits > 0
+        return self.keys.scale_bytes > 0
 
-    def row_bytes(self, head_size: int) -> int:
-        """Those of one key, or one value."""
-        return int(head_size * (self.code_bits + self.scale_bits)) // 8
+    def token_bytes(self, head_size: int) -> int:
+        """Those of one key and one value."""
+        return self.keys.row_bytes(head_size) + self.values.row_bytes(head_size)
 
     def page_bytes(self, head_size: int) -> int:
         """For each KV head."""
-        return 2 * PAGE_TOKENS * self.row_bytes(head_size)
+        return PAGE_TOKENS * self.token_bytes(head_size)
 
     def tile_bytes(self, head_size: int, rows: int) -> int:
-        return rows * (self.row_bytes(head_size) + ROW_PADDING_BYTES)
+        """A tile holds either plane."""
+        return rows * (max(self.keys.row_bytes(head_size), self.values.row_bytes(head_size)) + ROW_PADDING_BYTES)
 
 
-OPERANDS = Codec("Bf16Kv", code_bits=16, scale_bits=0)
-CODECS = {"bf16": OPERANDS, "int8": Codec("Int8Kv", code_bits=8, scale_bits=16 / 64)}
+_INT8 = Coding(8, scale_bytes=2, group=64)
+_INT4 = Coding(4, scale_bytes=2, group=32)
+_FP8 = Coding(8, scale_bytes=2)
+_FP4 = Coding(4, scale_bytes=1, group=16)
+_LLOYD = Coding(4, scale_bytes=2, group=64)
+_E8_ROOT = Coding(2, scale_bytes=2, group=64)
+
+OPERANDS = Codec("Bf16Kv", Coding(16), Coding(16))
+CODECS = {
+    "bf16": OPERANDS,
+    "int8": Codec("Int8Kv", _INT8, _INT8),
+    "fp8": Codec("Fp8Kv", _FP8, _FP8),
+    "rk8v4": Codec("Rk8v4Kv", _INT8, _INT4),
+    "rk4v4": Codec("Rk4v4Kv", _LLOYD, _INT4),
+    "rk2v4-e8": Codec("Rk2v4Kv", _E8_ROOT, _INT4),
+    "nvfp4": Codec("Nvfp4Kv", _FP4, _FP4),
+    "k8v4": Codec("K8v4Kv", _FP8, _FP4),
+}

@@ -33,6 +33,7 @@ def _chunk_bytes(width: int) -> int:
 RECORD_BYTES = (2 * HEAD_SIZE + 4) * FP32_BYTES
 STEP_SHARED_BYTES = (5 * HEAD_SIZE + 4) * FP32_BYTES
 POINTER_BYTES = 8
+FP16_BYTES = 2
 PLAN_BYTES = 3 * _chunk_bytes(CHUNK) + 2 * CHUNK * FP32_BYTES
 
 
@@ -52,6 +53,7 @@ class ScanOperation:
     key_heads: int
     value_heads: int
     taps: int
+    state_fp16: bool = False
     bands = (ANY_WIDTH,)
 
     @property
@@ -65,7 +67,7 @@ class ScanOperation:
             shared_bytes = depth * (2 * _chunk_bytes(HEAD_SIZE) + _chunk_bytes(warps * WARP_VALUES) + PLAN_BYTES)
             if shared_bytes <= card.block_shared_bytes:
                 kernels[f"w{warps}-d{depth}"] = Kernel.of(
-                    "delta_scan", warps * WARP, shared_bytes, **heads, DEPTH=depth
+                    "delta_scan", warps * WARP, shared_bytes, **heads, HALF_STATE=self.state_fp16, DEPTH=depth
                 )
         return kernels
 
@@ -82,14 +84,17 @@ class DeltaLayer:
         self._workspace = workspace
         self._routes = routes
         self._spec = spec
-        self._scan = ScanOperation(spec.key_heads, spec.value_heads, taps)
+        state_fp16 = workspace.limits.state_fp16
+        self._scan = ScanOperation(spec.key_heads, spec.value_heads, taps, state_fp16)
         self._index = index
         self.heads = spec.value_heads
-        self.kernels = _kernels(spec.key_heads, spec.value_heads, taps, workspace.limits.drafts)
+        self.kernels = _kernels(spec.key_heads, spec.value_heads, taps, workspace.limits.drafts, state_fp16)
         self._weights = [workspace.constant(values) for values in (spec.convolution, -np.exp(spec.a_log), spec.dt_bias)]
         self._factor = workspace.constant(spec.norm)
         self.history = workspace.state((taps + workspace.limits.drafts) * self._channels * BF16_BYTES)
-        self.states = workspace.state(spec.value_heads * HEAD_SIZE * HEAD_SIZE * FP32_BYTES)
+        self.states = workspace.state(
+            spec.value_heads * HEAD_SIZE * HEAD_SIZE * (FP16_BYTES if state_fp16 else FP32_BYTES)
+        )
 
     @property
     def records(self) -> Pointer:
@@ -167,19 +172,20 @@ class Committer:
 
 
 @cache
-def _kernels(key_heads: int, value_heads: int, taps: int, drafts: int) -> _Kernels:
+def _kernels(key_heads: int, value_heads: int, taps: int, drafts: int, state_fp16: bool) -> _Kernels:
     heads = {"KEY_HEADS": key_heads, "VALUE_HEADS": value_heads, "TAPS": taps}
     prepare_threads = (2 + value_heads // key_heads) * PREPARE_PART_THREADS
     prepare_bytes = 2 * _chunk_bytes(HEAD_SIZE) + 2 * CHUNK * (CHUNK + 4) * FP32_BYTES
     history = taps + drafts
+    stateful = {**heads, "HALF_STATE": state_fp16}
 
     def step(tokens: int) -> Kernel:
-        return Kernel.of("delta_step", THREADS, tokens * STEP_SHARED_BYTES, **heads, HISTORY=history, TOKENS=tokens)
+        return Kernel.of("delta_step", THREADS, tokens * STEP_SHARED_BYTES, **stateful, HISTORY=history, TOKENS=tokens)
 
     return _Kernels(
         step=step(1),
         verify=step(1 + drafts),
-        commit=Kernel.of("delta_commit", THREADS, 0, **heads),
+        commit=Kernel.of("delta_commit", THREADS, 0, **stateful),
         prepare=Kernel.of("delta_prepare", prepare_threads, prepare_bytes, **heads, HISTORY=history),
         finish=Kernel.of("delta_finish", THREADS, 0, **heads),
     )

@@ -43,7 +43,7 @@ class AttentionLayer:
     def append(self, span: Span, key: Floats, value: Floats) -> tuple[Floats, Floats]:
         """Cache one span, and return its keys and values as stored."""
         keys = self._format.stored_keys(self._prepare(span, key, self.attention.key_norm))
-        values = self._format.stored_values(value.reshape(keys.shape))
+        values = self._format.stored_values(self._format.transform_values(value.reshape(keys.shape)))
         kept = slice(None) if self.paged else slice(-self._length, None)
         places = self._places(span, _indices(span)[kept])
         self.keys[places], self.values[places] = keys[kept], values[kept]
@@ -65,7 +65,7 @@ class AttentionLayer:
             block = slice(first, first + QUERY_BLOCK)
             end = own[block][-1] + 1 - oldest if attention.causal else None
             blocks.append(_attention(query[block], keys[:end], values[:end], self._unseen(own[block], seen[:end])))
-        return np.concatenate(blocks)
+        return self._format.transform_values(np.concatenate(blocks)).reshape(len(own), -1)
 
     def _places(self, span: Span, indices: Indices) -> tuple[Indices | int, Indices]:
         return span.pages[indices // PAGE_TOKENS] if self.paged else span.slot, indices % self._length
@@ -84,7 +84,7 @@ class AttentionLayer:
         if norm is not None:
             heads = rms_norm(heads, norm, attention.eps)
         angles = (positions[attention.axes].T.astype(np.float32) * attention.frequencies)[:, None, :]
-        cos, sin = np.cos(angles), np.sin(angles)
+        cos, sin = attention.amplitude * np.cos(angles), attention.amplitude * np.sin(angles)
         u, v, still = np.split(heads, [attention.rotated // 2, attention.rotated], axis=-1)
         return self._format.transform(np.concatenate([u * cos - v * sin, v * cos + u * sin, still], axis=-1))
 
@@ -94,11 +94,11 @@ def _indices(span: Span) -> Indices:
 
 
 def _attention(query: Floats, keys: Floats, values: Floats, unseen: NDArray[np.bool_]) -> Floats:
-    """The queries are [tokens, heads, size], and keys and values [context, kv_heads, size]."""
+    """The queries and the result are [tokens, heads, size], and keys and values [context, kv_heads, size]."""
     count, (_, kv_heads, size) = len(query), keys.shape
     grouped = query.reshape(count, kv_heads, -1, size).transpose(1, 2, 0, 3)  # [kv_heads, group, tokens, size]
     scores = grouped @ keys.transpose(1, 2, 0)[:, None] / np.float32(math.sqrt(size))
     scores = np.where(unseen, np.float32(-np.inf), scores)
     weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
     attended: Floats = weights @ values.transpose(1, 0, 2)[:, None] / weights.sum(axis=-1, keepdims=True)
-    return attended.transpose(2, 0, 1, 3).reshape(count, -1)
+    return attended.transpose(2, 0, 1, 3).reshape(query.shape)

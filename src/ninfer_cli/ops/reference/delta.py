@@ -10,13 +10,15 @@ from ninfer_cli.ops.reference.functions import FLOAT_BYTES, rms_norm, sigmoid, s
 
 UNIT_LENGTH_EPS = np.float32(1e-6)
 """Fixed by the architecture, whatever the norms' epsilon is."""
+LARGEST_HALF = 65504
 
 
 class DeltaLayer:
     """`states` is [slots, value_heads, value_size, key_size]; `histories` is [slots, taps - 1, channels]."""
 
-    def __init__(self, delta: DeltaNet) -> None:
+    def __init__(self, delta: DeltaNet, state_fp16: bool = False) -> None:
         self.delta = delta
+        self._state_fp16 = state_fp16
         taps, channels = delta.convolution.shape
         self._state_shape = (delta.value_heads, delta.value_size, delta.key_size)
         self._history_shape = (taps - 1, channels)
@@ -30,7 +32,7 @@ class DeltaLayer:
 
     def advance(self, span: Span, channels: Floats, z: Floats, a: Floats, b: Floats) -> Floats:
         """Run one span, whose `channels` are query, key and value side by side."""
-        read = self._recur(self.states[span.slot], self.histories[span.slot], span, channels, a, b)
+        read = self._recur(self.states[span.slot], self.histories[span.slot], span, channels, a, b, steps=False)
         return self._gated(read, z)
 
     def verify(self, span: Span, channels: Floats, z: Floats, a: Floats, b: Floats) -> Floats:
@@ -44,8 +46,13 @@ class DeltaLayer:
         span, channels, a, b = self._records.pop(slot)
         self._recur(self.states[slot], self.histories[slot], span, channels[:count], a[:count], b[:count])
 
-    def _recur(self, state: Floats, history: Floats, span: Span, channels: Floats, a: Floats, b: Floats) -> Floats:
-        """Move `state` and `history` on, and return what each token reads: [tokens, value_heads, value_size]."""
+    def _recur(
+        self, state: Floats, history: Floats, span: Span, channels: Floats, a: Floats, b: Floats, steps: bool = True
+    ) -> Floats:
+        """Move `state` and `history` on, and return what each token reads: [tokens, value_heads, value_size].
+
+        With `steps`, the state is stored after each token, as in decoding.
+        """
         delta, count = self.delta, len(channels)
         if span.start == 0:
             state[:], history[:] = 0, 0
@@ -63,6 +70,8 @@ class DeltaLayer:
             error = value[t, :, :, None] - state @ key[t, :, :, None]
             state += beta[t, :, None, None] * error * key[t, :, None, :]
             read[t] = (state @ query[t, :, :, None])[..., 0]
+            if self._state_fp16 and (steps or t == count - 1):
+                state[:] = np.clip(state, -LARGEST_HALF, LARGEST_HALF).astype(np.float16)
         return read / np.float32(math.sqrt(delta.key_size))
 
     def _gated(self, read: Floats, z: Floats) -> Floats:

@@ -8,36 +8,12 @@ from functools import cache
 import numpy as np
 
 from ninfer_cli.ops.protocol import Floats
-
-INT8_GROUP = 64
-INT8_LIMIT = np.float32(127)
-LARGEST_SCALE = np.float32(np.finfo(np.float16).max)
-
-
-@dataclass(frozen=True)
-class KvFormat:
-    """Each function takes and returns [..., head_size]."""
-
-    transform: Callable[[Floats], Floats]
-    """Orthogonal, and applied to queries and keys alike, so it leaves scores as they are."""
-    stored_keys: Callable[[Floats], Floats]
-    stored_values: Callable[[Floats], Floats]
+from ninfer_cli.ops.reference import kv_codings
 
 
 def hadamard(heads: Floats) -> Floats:
     """Spreads an outlier over the whole head, so that it does not set one group's scale alone."""
     return heads @ _hadamard_matrix(heads.shape[-1])
-
-
-def through_int8(heads: Floats) -> Floats:
-    """Encode and decode. A group that holds a NaN or an infinity becomes all NaN, and huge values saturate."""
-    groups = heads.reshape(*heads.shape[:-1], -1, INT8_GROUP)
-    largest = np.abs(groups).max(axis=-1, keepdims=True)
-    scales = np.where(np.isfinite(largest), np.minimum(largest / INT8_LIMIT, LARGEST_SCALE), np.nan)
-    scales = scales.astype(np.float16).astype(np.float32)
-    codes = np.rint(np.divide(groups, scales, out=np.zeros_like(groups), where=scales > 0))
-    decoded: Floats = np.clip(codes, -INT8_LIMIT, INT8_LIMIT) * scales
-    return decoded.reshape(heads.shape)
 
 
 @cache
@@ -52,8 +28,26 @@ def _unchanged(heads: Floats) -> Floats:
     return heads
 
 
+@dataclass(frozen=True)
+class KvFormat:
+    """Each function takes and returns [..., head_size]."""
+
+    stored_keys: Callable[[Floats], Floats]
+    stored_values: Callable[[Floats], Floats]
+    transform: Callable[[Floats], Floats] = hadamard
+    """Orthogonal, and applied to queries and keys alike, so it leaves scores as they are."""
+    transform_values: Callable[[Floats], Floats] = _unchanged
+    """Its own inverse, and applied to values and outputs."""
+
+
 KV_FORMATS = {
-    "bf16": KvFormat(_unchanged, _unchanged, _unchanged),
-    "int8": KvFormat(hadamard, through_int8, through_int8),
+    "bf16": KvFormat(_unchanged, _unchanged, transform=_unchanged),
+    "int8": KvFormat(kv_codings.int8, kv_codings.int8),
+    "fp8": KvFormat(kv_codings.fp8, kv_codings.fp8),
+    "rk8v4": KvFormat(kv_codings.int8, kv_codings.int4),
+    "rk4v4": KvFormat(kv_codings.lloyd, kv_codings.int4),
+    "rk2v4-e8": KvFormat(kv_codings.e8_root, kv_codings.int4),
+    "nvfp4": KvFormat(kv_codings.fp4, kv_codings.fp4, transform_values=hadamard),
+    "k8v4": KvFormat(kv_codings.fp8, kv_codings.fp4, transform_values=hadamard),
 }
 """The reference leaves "bf16" in fp32."""

@@ -14,6 +14,7 @@ from ninfer_cli.ops.reference.delta import DeltaLayer
 from ninfer_cli.ops.reference.functions import FLOAT_BYTES, rms_norm, sigmoid, silu, span_rows
 from ninfer_cli.ops.reference.mixture import MixtureLayer
 from ninfer_cli.ops.reference.sampler import Sampler
+from ninfer_cli.ops.yarn import stretched
 
 
 class Weight:
@@ -69,11 +70,11 @@ class ReferenceOps:
         return Norm(factor, eps)
 
     def attention_layer(self, attention: Attention) -> AttentionLayer:
-        self._attention_layers.append(AttentionLayer(attention, kv_dtype=self._limits.kv_dtype))
+        self._attention_layers.append(AttentionLayer(stretched(attention, self._limits.yarn), self._limits.kv_dtype))
         return self._attention_layers[-1]
 
     def delta_layer(self, delta: DeltaNet) -> DeltaLayer:
-        self._delta_layers.append(DeltaLayer(delta))
+        self._delta_layers.append(DeltaLayer(delta, self._limits.state_fp16))
         return self._delta_layers[-1]
 
     def mixture_layer(self, mixture: Mixture) -> MixtureLayer:

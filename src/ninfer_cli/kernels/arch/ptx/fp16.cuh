@@ -1,15 +1,6 @@
 // Arithmetic on fp16, for the tiers without bf16.
 #pragma once
 
-// Two floats as a pair of fp16, rounded to nearest even. Too large a value becomes an infinity.
-__device__ inline u32 pack_halves(float low, float high) {
-  u32 pair;
-  asm("{.reg .f16 low, high; cvt.rn.f16.f32 low, %1; cvt.rn.f16.f32 high, %2; mov.b32 %0, {low, high};}"
-      : "=r"(pair)
-      : "f"(low), "f"(high));
-  return pair;
-}
-
 // a * b + c on pairs of operands. Subnormal values count, and cost nothing extra.
 __device__ inline u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
   u32 result;

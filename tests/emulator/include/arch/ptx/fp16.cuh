@@ -3,11 +3,10 @@
 
 #include "builtins.h"
 
-using emulator::pack_halves;
-
 // It rounds twice, to a float and to an fp16, which differs from the instruction only if the first is inexact.
 inline u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
   using emulator::half_to_float;
+  using emulator::pack_halves;
   return pack_halves(half_to_float(a) * half_to_float(b) + half_to_float(c),
                      half_to_float(a >> 16) * half_to_float(b >> 16) + half_to_float(c >> 16));
 }

@@ -1,0 +1,65 @@
+// How Gated DeltaNet's state is stored: in fp32, or with the parameter HALF_STATE in fp16, which saturates.
+#pragma once
+
+#include "arch/halves.cuh"
+
+template <bool HALF>
+struct StateCell {
+  float value;
+
+  template <class Floats>
+  __device__ Floats load() const {
+    return load_as<Floats>(this);
+  }
+
+  template <class Floats>
+  __device__ void store(const Floats& values) {
+    store_as(this, values);
+  }
+
+  // What would be loaded if it were stored.
+  __device__ static float4 kept(const float4& values) {
+    return values;
+  }
+};
+
+template <>
+struct StateCell<true> {
+  u16 half;
+
+  template <class Floats>
+  __device__ Floats load() const {
+    return unpack(load_as<decltype(pack(Floats{}))>(this));
+  }
+
+  template <class Floats>
+  __device__ void store(const Floats& values) {
+    store_as(this, pack(values));
+  }
+
+  __device__ static float4 kept(const float4& values) {
+    return unpack(pack(values));
+  }
+
+ private:
+  __device__ static u32 pack(const float2& values) {
+    return pack_saturated_halves(values.x, values.y);
+  }
+
+  __device__ static uint2 pack(const float4& values) {
+    return make_uint2(pack_saturated_halves(values.x, values.y), pack_saturated_halves(values.z, values.w));
+  }
+
+  __device__ static float2 unpack(u32 pair) {
+    return make_float2(half_to_float(u16(pair)), half_to_float(u16(pair >> 16)));
+  }
+
+  __device__ static float4 unpack(uint2 pairs) {
+    const float2 first = unpack(pairs.x);
+    const float2 second = unpack(pairs.y);
+    return make_float4(first.x, first.y, second.x, second.y);
+  }
+};
+
+// One number of a state. `load` and `store` move a float2 or a float4 from it on.
+using Cell = StateCell<HALF_STATE>;

@@ -1,0 +1,66 @@
+// A quantised KV format: one kind of plane for keys, and one for values. kv_cache.cuh describes the members.
+// Queries and keys go through the Hadamard transform, and so do values if ROTATES.
+#pragma once
+
+#include "../hadamard.cuh"
+#include "bf16.cuh"
+
+template <class Keys, class Values, bool ROTATES = false>
+struct PairedKv {
+  static constexpr bool CODED = true;
+  static constexpr bool ROTATES_VALUES = ROTATES;
+
+  struct Page {
+    typename Keys::Stored keys;
+    typename Values::Stored values;
+  };
+
+  template <int KEYS>
+  union Tile {
+    typename Keys::template Tile<KEYS> keys;
+    typename Values::template Tile<KEYS> values;
+  };
+
+  __device__ static Vector transform(const Vector& x) {
+    return Keys::arrange(hadamard<HEAD_SIZE>(x));
+  }
+
+  __device__ static void append(Page& page, int plane, int token, const Vector& x) {
+    if (plane == KEYS_PLANE) {
+      Keys::append(page.keys, token, x);
+    } else {
+      Values::append(page.values, token, ROTATES ? hadamard<HEAD_SIZE>(x) : x);
+    }
+  }
+
+  template <int KEYS>
+  __device__ static void request(Tile<KEYS>& tile, const Page& page, int plane, int first_token, int valid) {
+    if (plane == KEYS_PLANE) {
+      Keys::request(tile.keys, page.keys, first_token, valid);
+    } else {
+      Values::request(tile.values, page.values, first_token, valid);
+    }
+  }
+
+  template <int FRAGMENTS, int KEYS>
+  __device__ static void score(float (&scores)[FRAGMENTS][4], const PaddedRow<HEAD_SIZE>* queries,
+                               const Tile<KEYS>& tile, int first, int valid) {
+    static_assert(FRAGMENTS == 2, "a warp that reads codes takes 16 keys");
+    Keys::score(scores, queries, tile.keys, first, valid);
+  }
+
+  template <int FRAGMENTS, int KEYS>
+  __device__ static void mix(float (&outputs)[FRAGMENTS][4], const u32 (&weights)[4], const Tile<KEYS>& tile,
+                             int first, int valid) {
+    Values::mix(outputs, weights, tile.values, first, valid);
+  }
+
+  template <int KEYS>
+  __device__ static void expand(Bf16Kv::Tile<KEYS>& operands, const Tile<KEYS>& tile, int plane, int valid) {
+    if (plane == KEYS_PLANE) {
+      Keys::expand(operands.rows, tile.keys, valid);
+    } else {
+      Values::expand(operands.rows, tile.values, valid);
+    }
+  }
+};

@@ -1,0 +1,75 @@
+// How a plane of codes is laid out, whatever its coding.
+//
+// A row is cut into *pieces* of eight 16-bit *units*. A unit has a *field* for each of 16 / BITS codes, and field j of
+// unit u is column 8j + u of its piece. ldmatrix moves units as it moves operands, so field j of a register's two
+// halves is one pair of a B fragment, for keys and for transposed values. Scales follow the rows, as [group][token].
+#pragma once
+
+#include "../fragments.cuh"
+#include "../pass.cuh"
+#include "rounding.cuh"
+
+namespace kv {
+
+template <int BITS, int GROUP_SIZE, class Scale>
+struct Plane {
+  static constexpr int FIELDS = 16 / BITS;
+  static constexpr int UNITS = HEAD_SIZE / FIELDS;
+  static constexpr int PIECES = UNITS / VECTOR;
+  static constexpr int PIECE_SIZE = FIELDS * VECTOR;
+  static constexpr int GROUPS = ceil_div(HEAD_SIZE, GROUP_SIZE);
+
+  struct Stored {
+    u16 units[PAGE_TOKENS][UNITS];
+    Scale scales[GROUPS][PAGE_TOKENS];
+  };
+
+  template <int KEYS>
+  struct Tile {
+    PaddedRow<UNITS> units[KEYS];
+    Scale scales[GROUPS][KEYS];
+
+    // Scales are copied many tokens at a time, so the unwritten ones are left out here.
+    __device__ float scale(int group, int row, int valid) const {
+      const float stored = scales[group][row].value();
+      return row < valid ? stored : 0.0f;
+    }
+  };
+
+  // The order in which the plane wants the values of queries and keys.
+  __device__ static Vector arrange(const Vector& x) {
+    return x;
+  }
+
+  // `fields` are the lane's codes, each at its place in a unit. The lanes of a piece join theirs.
+  __device__ static void store(Stored& stored, int token, const u32 (&fields)[VECTOR], Scale scale) {
+    u32 words[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      words[i] = reduce_lanes<FIELDS>(fields[2 * i] | fields[2 * i + 1] << 16, [](u32 a, u32 b) { return a | b; });
+    }
+    const int column = lane_index() * VECTOR;
+    if (column < HEAD_SIZE && column % PIECE_SIZE == 0) {
+      store_as(&stored.units[token][column / FIELDS], make_uint4(words[0], words[1], words[2], words[3]));
+    }
+    if (column < HEAD_SIZE && column % GROUP_SIZE == 0) {
+      stored.scales[column / GROUP_SIZE][token] = scale;
+    }
+  }
+
+  template <int KEYS>
+  __device__ static void request(Tile<KEYS>& tile, const Stored& stored, int first_token, int valid) {
+    constexpr int COPY_SCALES = VECTOR_BYTES / sizeof(Scale);
+    constexpr int GROUP_COPIES = KEYS / COPY_SCALES;
+    static_assert(HEAD_SIZE % GROUP_SIZE == 0 && GROUPS * GROUP_COPIES <= THREADS);
+    const u16* first = stored.units[first_token];
+    request_rows(tile.units, valid, [&](int row) { return first + row * UNITS; });
+    if (threadIdx.x < GROUPS * GROUP_COPIES) {
+      const int group = threadIdx.x / GROUP_COPIES;
+      const int row = threadIdx.x % GROUP_COPIES * COPY_SCALES;
+      copy_async(&tile.scales[group][row], &stored.scales[group][first_token + row]);
+    }
+  }
+};
+
+}  // namespace kv

@@ -1,0 +1,111 @@
+"""The codings of keys and values. Each function encodes [..., head_size] and decodes it again.
+
+Scales saturate, and a group that holds a NaN or an infinity becomes all NaN.
+"""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from itertools import combinations, product
+from typing import Any
+
+import numpy as np
+from ml_dtypes import float4_e2m1fn, float8_e4m3fn
+
+from ninfer_cli.ops.protocol import Floats
+
+LARGEST_HALF = 65504
+LARGEST_E4M3 = 448
+LARGEST_E2M1 = 6
+LLOYD_LEVELS = np.array([6, 18, 31, 44, 58, 75, 96, 127], np.float32)
+LLOYD_THRESHOLDS = np.array([0.25825, 0.52245, 0.79960, 1.09930, 1.43715, 1.84355, 2.40080], np.float32)
+E8_BLOCK = 8
+E8_SHORTEST = 0.08
+
+Coding = Callable[[Floats], Floats]
+
+
+def _in_groups(size: int | None) -> Callable[[Coding], Coding]:
+    """Lets a function of finite [groups, size] take heads. None makes each head one group."""
+
+    def decorate(function: Coding) -> Coding:
+        @wraps(function)
+        def coding(heads: Floats) -> Floats:
+            groups = heads.reshape(-1, size or heads.shape[-1])
+            finite = np.isfinite(groups).all(axis=-1, keepdims=True)
+            with np.errstate(over="ignore", divide="ignore"):
+                decoded = function(np.where(finite, groups, 0))
+            return np.where(finite, decoded, np.nan).astype(np.float32).reshape(heads.shape)
+
+        return coding
+
+    return decorate
+
+
+@_in_groups(64)
+def int8(groups: Floats) -> Floats:
+    return _integers(groups, 127)
+
+
+@_in_groups(32)
+def int4(groups: Floats) -> Floats:
+    return _integers(groups, 7)
+
+
+@_in_groups(None)
+def fp8(groups: Floats) -> Floats:
+    scales = _rounded(_largest(groups) / LARGEST_E4M3, np.float16, 2.0**-24, LARGEST_HALF)
+    return _rounded(groups / scales, float8_e4m3fn, -LARGEST_E4M3, LARGEST_E4M3) * scales
+
+
+@_in_groups(16)
+def fp4(groups: Floats) -> Floats:
+    scales = _rounded(_largest(groups) / LARGEST_E2M1, float8_e4m3fn, 2.0**-9, LARGEST_E4M3)
+    return _rounded(groups / scales, float4_e2m1fn, -LARGEST_E2M1, LARGEST_E2M1) * scales
+
+
+@_in_groups(64)
+def lloyd(groups: Floats) -> Floats:
+    rms = np.sqrt(np.mean(groups * groups, axis=-1, keepdims=True))
+    levels = LLOYD_LEVELS[(np.abs(groups)[..., None] >= rms[..., None] * LLOYD_THRESHOLDS).sum(axis=-1)]
+    codes: Floats = np.where(groups < 0, -levels, levels)
+    fitted = np.sum(groups * codes, axis=-1, keepdims=True) / np.sum(codes * codes, axis=-1, keepdims=True)
+    return codes * _rounded(fitted, np.float16, 0, LARGEST_HALF)
+
+
+@_in_groups(64)
+def e8_root(groups: Floats) -> Floats:
+    """In float64, a root with two places leaves exactly as much in both, and the first gets the nudge."""
+    scales = _rounded(_largest(groups) / 7, np.float16, 0, LARGEST_HALF)[..., None]
+    blocks = groups.astype(np.float64).reshape(len(groups), -1, E8_BLOCK)
+    roots = _e8_roots()[np.argmax(blocks @ _e8_roots().T, axis=-1)]
+    left = blocks - roots * np.sum(blocks * roots, axis=-1, keepdims=True) / 2
+    nudges = (np.arange(E8_BLOCK) == np.argmax(np.abs(left), axis=-1, keepdims=True)) * np.where(left < 0, -1, 1)
+    ratios = np.sqrt(np.mean(blocks * blocks, axis=-1, keepdims=True)) / np.where(scales > 0, scales, 1)
+    lengths = np.clip(np.rint(3 * np.log2(ratios) + 8), 1, 15)
+    codes = np.rint((4 * roots + nudges) * 2 ** ((lengths - 8) / 3) / 2) * (ratios >= E8_SHORTEST)
+    decoded: Floats = (codes * scales).reshape(groups.shape)
+    return decoded
+
+
+def _largest(groups: Floats) -> Floats:
+    largest: Floats = np.abs(groups).max(axis=-1, keepdims=True)
+    return largest
+
+
+def _rounded(values: Floats, kind: Any, least: float, most: float) -> Floats:
+    return np.clip(values, least, most).astype(kind).astype(np.float32)
+
+
+def _integers(groups: Floats, limit: int) -> Floats:
+    scales = _rounded(_largest(groups) / limit, np.float16, 0, LARGEST_HALF)
+    codes = np.rint(np.divide(groups, scales, out=np.zeros_like(groups), where=scales > 0))
+    decoded: Floats = np.clip(codes, -limit, limit) * scales
+    return decoded
+
+
+@cache
+def _e8_roots() -> Floats:
+    axes = np.eye(E8_BLOCK)
+    sparse = [a * i + b * j for i, j in combinations(axes, 2) for a, b in product((-1, 1), repeat=2)]
+    dense = [signs for signs in product((0.5, -0.5), repeat=E8_BLOCK) if signs.count(-0.5) % 2 == 0]
+    return np.array([*sparse, *dense], np.float32)
