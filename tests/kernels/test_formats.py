@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from ninfer_cli.artifact.formats import BF16, FP8_ROWS, FP16, FP32, NVFP4, Q4, Q5, Q6, Q8
+from ninfer_cli.artifact.formats import BF16, FP16, FP32, Q4, Q5, Q6, Q8
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.ops.cuda import loading
 from tests.kernels.devices import DryDevice, card
@@ -91,13 +91,9 @@ def test_tied_weights_are_kept_once():
     assert weight_bytes(table, other) >= weight_bytes(table) + ROWS * COLUMNS
 
 
-@pytest.mark.parametrize(
-    ("format", "columns", "cause"),
-    [(FP8_ROWS, 128, FP8_ROWS.name), (NVFP4, 128, NVFP4.name), (BF16, 100, "multiple of 8")],
-)
-def test_what_the_gpu_cannot_read_is_refused_by_name(format, columns, cause):
+def test_what_the_gpu_cannot_read_is_refused_by_name():
     ops = Probe(DryDevice(card(4, 99)), 1).ops
-    parameter = from_planes(format, (128, columns), [], name="mlp/up")
+    parameter = from_planes(BF16, (128, 100), [], name="mlp/up")
     for declare in (lambda: ops.matrix(parameter), lambda: ops.gated_matrix(parameter, parameter)):
-        with pytest.raises(NinferError, match=rf"\Amlp/up .*{cause}.*--backend cpu.*\Z"):
+        with pytest.raises(NinferError, match=r"\Amlp/up .*multiple of 8.*--backend cpu.*\Z"):
             declare()

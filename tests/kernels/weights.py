@@ -20,11 +20,13 @@ class _Bytes:
         np.frombuffer(out, np.uint8)[:] = self._data[offset : offset + len(out)]
 
 
-def from_planes(format, shape, planes, name="weights"):
-    data = np.zeros(format.size(shape), np.uint8)
+def from_planes(format, shape, planes, name="weights", divisors=()):
+    count = max(len(divisors), 1)
+    data = np.zeros(format.size(shape, count), np.uint8)
+    data[len(data) - 4 * len(divisors) :] = np.array(divisors, "<f4").view(np.uint8)
     for offset, plane in zip(format.plane_offsets(*shape), planes, strict=False):
         data[offset : offset + plane.size] = plane.ravel()
-    return Parameter(name, shape, (Part(Tensor(name, shape, format, _Bytes(data)), 0, shape[0] * shape[1]),))
+    return Parameter(name, shape, (Part(Tensor(name, shape, format, _Bytes(data), count), 0, shape[0] * shape[1]),))
 
 
 def bf16_matrix(values):

@@ -56,8 +56,8 @@ class Format:
 
     @property
     def short_name(self) -> str:
-        """As in the keys of routes: q4, fp8, gg_q4_k."""
-        return self.name.replace("gguf_", "gg_") if self.layout == GGUF_BLOCKS else self.name.split("_")[0]
+        """As in the keys of routes: q4, fp8, q4_k."""
+        return self.name.removeprefix("gguf_") if self.layout == GGUF_BLOCKS else self.name.split("_")[0]
 
     def row_bytes(self, columns: int) -> tuple[int, ...]:
         """Bytes of one row in each plane. Row-split formats have (base, high, scale), and high may be empty."""
@@ -155,6 +155,14 @@ def find_format(name: str, layout: str) -> Format | None:
     return format if format is not None and format.layout == layout else None
 
 
+def untile_scales(scales: Bytes) -> Bytes:
+    """Block scales of whole tiles, [rows, row bytes], put in the order of rows and columns."""
+    rows = len(scales)
+    # Within a tile the order is row % 32, row // 32, and then a word with the row's four scales.
+    tiles = scales.view(np.uint32).reshape(rows // TILE_ROWS, -1, 32, TILE_ROWS // 32)
+    return np.ascontiguousarray(tiles.transpose(0, 3, 2, 1)).reshape(rows, -1).view(np.uint8)
+
+
 def _widen_bf16(data: Bytes) -> Floats:
     words = data.view("<u2").astype(np.uint32)
     words <<= 16
@@ -201,9 +209,6 @@ def _decode_row_split(format: Format, base: Bytes, high: Bytes, scales: Bytes) -
 
 
 def _decode_block_scale(format: Format, codes: Bytes, scales: Bytes) -> Floats:
-    rows = len(codes)
-    # Within a tile the order is row % 32, row // 32, group.
-    tiles = scales.reshape(rows // TILE_ROWS, -1, 32, TILE_ROWS // 32, TILE_COLUMNS // format.group)
-    by_row = tiles.transpose(0, 3, 2, 1, 4).reshape(rows, -1, 1)
+    rows, by_row = len(codes), untile_scales(scales)[..., None]
     groups: Floats = _E2M1[_unpack(codes, 4)].reshape(rows, -1, format.group) * _e4m3()[by_row]
     return groups.reshape(rows, -1)

@@ -93,10 +93,11 @@ class Tensor:
         planes = [data[at : at + count * size].reshape(count, size) for at, size in zip(offsets, sizes, strict=True)]
         values = self.format.decode(planes, columns)
         if self.format.layout == BLOCK_SCALE:
-            values /= self._row_divisors()[first : first + count, None]
+            values /= self.row_divisors()[first : first + count, None]
         return values.ravel()[begin - first * columns : end - first * columns]
 
-    def _row_divisors(self) -> Floats:
+    def row_divisors(self) -> Floats:
+        """Of a block-scaled matrix."""
         data = np.empty(self.divisors * DIVISOR_BYTES, np.uint8)
         self.store.read_into(self.id, self.format.planes_bytes(*self.shape), data.data)
         return np.repeat(data.view("<f4"), self.shape[0] // self.divisors)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ninfer_cli.base.progress import Progress
+from ninfer_cli.gpu.format_sources import format_sources
 from ninfer_cli.gpu.tiers import TIERS, forced_tier, nearest_tier
 
 KERNEL_FOLDER = Path(__file__).parent.parent / "kernels"
@@ -68,7 +69,7 @@ class Kernel:
 
     def source(self) -> str:
         """The translation unit. The compiler supplies `primitives.cuh`, which differs by tier."""
-        lines = ['#include "prelude.cuh"']
+        lines = ['#include "prelude.cuh"', *format_sources(v for _, v in self.parameters if isinstance(v, str))]
         for name, value in (("THREADS", self.threads), ("SHARED_BYTES", self.shared_bytes), *self.parameters):
             if isinstance(value, str):
                 lines.append(f"using {name} = {value};")

@@ -1,12 +1,13 @@
 // Turns rows as an artifact stores them into tiles.
 //
-// Parameters: Format, COLUMNS, PAIRED.
+// Parameters: Format, TILE_BYTES (what the host takes a tile to be), COLUMNS, PAIRED.
 // Grid: (tiles of a strip / warps, strips); a warp makes one tile.
 //
 // Each side of a tile has planes of its own. If PAIRED they are the gate and up matrices, and a strip holds eight rows
 // of each; otherwise they are the same planes. Rows and columns past the end become zeros.
 
 constexpr int STRIP_TILES = ceil_div(COLUMNS, TILE_COLUMNS);
+static_assert(Format::BYTES == TILE_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     pack(u8* strips, int rows, const u8* top_base, const u8* top_high, const u8* top_scales, const u8* bottom_base,
@@ -19,7 +20,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (tile >= STRIP_TILES) {
     return;
   }
-  StoredRun runs[HALVES][SIDES] = {};
+  decltype(Format::read<COLUMNS>(planes[0], 0, 0)) runs[HALVES][SIDES] = {};
 #pragma unroll
   for (int side = 0; side < SIDES; ++side) {
     const int row = (PAIRED ? strip : strip * SIDES + side) * SIDE_ROWS + lane / ROW_LANES;

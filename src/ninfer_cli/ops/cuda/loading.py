@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from ninfer_cli.artifact.formats import round_up
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import Bytes, Device, Kernel, Pointer
-from ninfer_cli.ops.cuda.matrices import DECODERS, Matrix, Piece
+from ninfer_cli.ops.cuda.decoders import DECODERS
+from ninfer_cli.ops.cuda.matrices import Matrix, Piece, staged_bytes, tile_bytes
 from ninfer_cli.ops.cuda.workspace import ALIGNMENT, WARP, ceil_div
 
 BLOCK_BYTES = 8 << 20
@@ -39,7 +40,7 @@ class _Block:
     @property
     def source_bytes(self) -> int:
         """Of each source."""
-        return round_up(self.piece.format.planes_bytes(self.rows, self.matrix.shape.columns), ALIGNMENT)
+        return round_up(staged_bytes(self.piece.format, self.rows, self.matrix.shape.columns), ALIGNMENT)
 
     @property
     def size(self) -> int:
@@ -51,6 +52,7 @@ class _Block:
             "pack",
             PACK_WARPS * WARP,
             Format=DECODERS[self.piece.format],
+            TILE_BYTES=tile_bytes(self.piece.format),
             COLUMNS=self.matrix.shape.columns,
             PAIRED=len(self.piece.sources) == 2,
         )

@@ -8,24 +8,27 @@ from itertools import groupby
 import ml_dtypes
 import numpy as np
 
-from ninfer_cli.artifact.formats import BF16, CONTIGUOUS, Q4, Q5, Q6, Q8, Format
-from ninfer_cli.artifact.parameter import Parameter, RowRun
+from ninfer_cli.artifact import formats
+from ninfer_cli.artifact.formats import BF16, DIVISOR_BYTES, NVFP4, Format, round_up, untile_scales
+from ninfer_cli.artifact.parameter import Parameter, RowRun, Tensor
 from ninfer_cli.artifact.transforms import Transform
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import Bytes
+from ninfer_cli.ops.cuda.decoders import DECODERS, TILE_ROW_BYTES
 from ninfer_cli.ops.cuda.workspace import VECTOR, Buffer, ceil_div
 
 TILE_ROWS = 16
 TILE_COLUMNS = 64
 SIDE_ROWS = TILE_ROWS // 2
 
-DECODERS = {BF16: "Bfloat", Q4: "Grouped<4>", Q5: "Grouped<5>", Q6: "Grouped<6>", Q8: "Grouped<8>"}
-"""The struct in `kernels/formats/` for each format."""
-
 
 def tile_bytes(format: Format) -> int:
-    scales = TILE_COLUMNS // format.group if format.group else 0
-    return TILE_ROWS * (TILE_COLUMNS * format.bits // 8 + 2 * scales)
+    return TILE_ROWS * TILE_ROW_BYTES[format]
+
+
+def staged_bytes(format: Format, rows: int, columns: int) -> int:
+    """What a source's `read` fills."""
+    return format.planes_bytes(rows, columns) + (rows * DIVISOR_BYTES if format == NVFP4 else 0)
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,25 @@ class StoredRows:
         return self.run.count
 
     def read(self, first: int, count: int, out: Bytes) -> tuple[int, ...]:
+        if self.format == NVFP4:
+            return _read_nvfp4(self.run.tensor, self.run.first + first, count, out)
         return self.run.tensor.read_rows(self.run.first + first, count, out)
+
+
+def _read_nvfp4(tensor: Tensor, first: int, count: int, out: Bytes) -> tuple[int, ...]:
+    """Any rows, as three plain planes: codes, scales, and the reciprocal of each row's divisor."""
+    rows, columns = tensor.shape
+    code_bytes, scale_bytes = NVFP4.row_bytes(columns)
+    skipped = first % formats.TILE_ROWS
+    tiled = np.empty((round_up(skipped + count, formats.TILE_ROWS), scale_bytes), np.uint8)
+    tiled_at = NVFP4.plane_offsets(rows, columns)[1] + (first - skipped) * scale_bytes
+    tensor.store.read_into(tensor.id, tiled_at, tiled.reshape(-1).data)
+    tensor.store.read_into(tensor.id, first * code_bytes, out[: count * code_bytes].data)
+    scales_at, factors_at = NVFP4.plane_offsets(count, columns)[1], NVFP4.planes_bytes(count, columns)
+    out[scales_at:factors_at] = untile_scales(tiled)[skipped : skipped + count].reshape(-1)
+    factors = np.reciprocal(tensor.row_divisors()[first : first + count]).view(np.uint8)
+    out[factors_at : factors_at + len(factors)] = factors
+    return 0, scales_at, factors_at
 
 
 @dataclass(frozen=True)
@@ -177,13 +198,14 @@ def _shape(first: Parameter, pieces: Sequence[Piece]) -> Shape:
 
 
 def _sources(parameter: Parameter) -> list[Source]:
-    for part in parameter.parts:
-        format = part.tensor.format
-        if format not in DECODERS and format.layout != CONTIGUOUS:
-            raise NinferError(f"{parameter.name} is {format.name}, which only --backend cpu can run in this version")
     if parameter.shape[1] % VECTOR:
         raise NinferError(f"{parameter.name} is not a multiple of {VECTOR} columns wide; only --backend cpu can run it")
     runs = parameter.row_runs()
-    if runs and all(run.tensor.format in DECODERS for run in runs) and not any(r.count % TILE_ROWS for r in runs[:-1]):
+    if runs and all(map(_can_be_packed, runs)) and not any(run.count % TILE_ROWS for run in runs[:-1]):
         return [StoredRows(run) for run in runs]
     return [RoundedRows(parameter)]
+
+
+def _can_be_packed(run: RowRun) -> bool:
+    """The rows of a tile's side must share their divisor."""
+    return run.tensor.format in DECODERS and (run.tensor.divisors == 1 or run.first % SIDE_ROWS == 0)

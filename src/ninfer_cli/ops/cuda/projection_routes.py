@@ -77,7 +77,7 @@ class Projection:
 
     @property
     def key(self) -> str:
-        rows = "+".join(f"{part.format.name.split('_')[0]}:{part.strips}" for part in self.shape.segments)
+        rows = "+".join(f"{part.format.short_name}:{part.strips}" for part in self.shape.segments)
         return f"{'swiglu' if self.shape.paired else 'project'}/{self.shape.columns}/{rows}"
 
     def candidates(self, card: Card, band: int) -> dict[str, Tiling | None]:

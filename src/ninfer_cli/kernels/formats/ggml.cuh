@@ -1,0 +1,227 @@
+// Reads the blocks of ggml, other than those with grids. A block type has VALUES, SIZE in bytes, the Layout of its
+// tiles, and read(block, first), which gives the run that starts at value `first`.
+#pragma once
+
+#include "scalings.cuh"
+
+namespace formats {
+
+constexpr int SUPER_BLOCK = 256;
+
+template <class Block>
+struct Ggml : Block::Layout {
+  template <int COLUMNS>
+  __device__ static Run read(const Planes& planes, int row, int column) {
+    const u64 block = u64(row) * (COLUMNS / Block::VALUES) + column / Block::VALUES;
+    return Block::read(planes.base + block * Block::SIZE, column % Block::VALUES);
+  }
+};
+
+// The codes of Q4_0 to Q5_1, less their middle: fifth bits if there are any, then the low four.
+template <int BITS>
+__device__ inline int small_block_code(const u8* bytes, int k) {
+  if constexpr (BITS == 4) {
+    return read_layered<4, 16>(bytes, k) - 8;
+  } else {
+    return (read_layered<4, 16>(bytes + 4, k) | read_field<1>(bytes, k) << 4) - 16;
+  }
+}
+
+// Scale, codes.
+template <int BITS>
+struct SymmetricBlock {
+  static constexpr int VALUES = 32;
+  static constexpr int SIZE = 2 + VALUES * BITS / 8;
+  using Layout = Tiles<Integers<BITS>, Scales<HALVES>>;
+
+  __device__ static Run read(const u8* block, int first) {
+    return read_run(first, read_u16(block), [&](int k) {
+      return BITS == 8 ? block[2 + k] : small_block_code<BITS>(block + 2, k);
+    });
+  }
+};
+
+// Scale, minimum, codes.
+template <int BITS>
+struct MinimumBlock {
+  static constexpr int VALUES = 32;
+  static constexpr int SIZE = 4 + VALUES * BITS / 8;
+  using Layout = Tiles<Integers<BITS>, Offsets<1 << (BITS - 1)>>;
+
+  __device__ static Run read(const u8* block, int first) {
+    const u16 scale = read_u16(block);
+    const bool flat = half_to_float(scale) == 0.0f;
+    Run run = read_run(first, scale, [&](int k) { return flat ? 0 : small_block_code<BITS>(block + 4, k); });
+    run.step = 1;
+    run.low_scale = read_u16(block + 2);
+    run.low_step = -1;
+    return run;
+  }
+};
+
+struct BlockQ2_K {
+  static constexpr int VALUES = SUPER_BLOCK;
+  static constexpr int CODES = 16, SCALE = 80, LOW_SCALE = 82, SIZE = 84;
+  using Layout = Tiles<Integers<2>, SteppedMinimums<2>>;
+
+  __device__ static Run read(const u8* block, int first) {
+    Run run = read_run(first, read_u16(block + SCALE), [&](int k) { return read_layered<2, 32>(block + CODES, k) - 2; });
+    run.step = block[first / 16] % 16;
+    run.low_scale = read_u16(block + LOW_SCALE);
+    run.low_step = block[first / 16] / 16;
+    return run;
+  }
+};
+
+struct BlockQ3_K {
+  static constexpr int VALUES = SUPER_BLOCK;
+  static constexpr int LOW_BITS = 32, STEPS = 96, STEPS_HIGH = 104, SCALE = 108, SIZE = 110;
+  using Layout = Tiles<Integers<3>, Steps<QUARTER_COLUMNS, u32>>;
+
+  __device__ static Run read(const u8* block, int first) {
+    Run run = read_run(first, read_u16(block + SCALE), [&](int k) {
+      return (read_layered<2, 32>(block + LOW_BITS, k) | read_layered<1, 32>(block, k) << 2) - 4;
+    });
+    const int group = first / 16;
+    run.step = (read_layered<4, 8>(block + STEPS, group) | read_layered<2, 4>(block + STEPS_HIGH, group) << 4) - 32;
+    return run;
+  }
+};
+
+// Q4_K and Q5_K.
+template <int BITS>
+struct MinimumSuperBlock {
+  static constexpr int VALUES = SUPER_BLOCK;
+  static constexpr int LOW_SCALE = 2, STEPS = 4, HIGH_BITS = 16;
+  static constexpr int SIZE = HIGH_BITS + VALUES * BITS / 8;
+  static constexpr int LOW_BITS = SIZE - VALUES / 2;
+  static constexpr int MIDDLE = 1 << (BITS - 1);
+  using Layout = Tiles<Integers<BITS>, SteppedOffsets<MIDDLE>>;
+
+  // Four bytes start with the first four steps (which = 0), and four with the low steps. The other four of each have
+  // their top two bits above those, and their low four in the last four bytes.
+  __device__ static int six_bits(const u8* bytes, int group, int which) {
+    const int own = bytes[4 * which + group % 4];
+    return group < 4 ? own % 64 : own / 64 * 16 | (bytes[8 + group % 4] >> 4 * which) % 16;
+  }
+
+  __device__ static Run read(const u8* block, int first) {
+    Run run = read_run(first, read_u16(block), [&](int k) {
+      const int high = BITS == 5 ? read_layered<1, 32>(block + HIGH_BITS, k) : 0;
+      return (read_layered<4, 32>(block + LOW_BITS, k) | high << 4) - MIDDLE;
+    });
+    run.step = six_bits(block + STEPS, first / 32, 0);
+    run.low_scale = read_u16(block + LOW_SCALE);
+    run.low_step = six_bits(block + STEPS, first / 32, 1);
+    return run;
+  }
+};
+
+struct BlockQ6_K {
+  static constexpr int VALUES = SUPER_BLOCK;
+  static constexpr int HIGH_BITS = 128, STEPS = 192, SCALE = 208, SIZE = 210;
+  using Layout = Tiles<Integers<6>, Steps<QUARTER_COLUMNS, u32>>;
+
+  __device__ static Run read(const u8* block, int first) {
+    Run run = read_run(first, read_u16(block + SCALE), [&](int k) {
+      return (read_layered<4, 64>(block, k) | read_layered<2, 32>(block + HIGH_BITS, k) << 4) - 32;
+    });
+    run.step = static_cast<signed char>(block[STEPS + first / 16]);
+    return run;
+  }
+};
+
+struct BlockIQ4_NL {
+  static constexpr int VALUES = 32;
+  static constexpr int CODES = 2, SIZE = 18;
+  using Layout = Tiles<Levels, Scales<HALVES>>;
+
+  __device__ static Run read(const u8* block, int first) {
+    return read_run(first, read_u16(block), [&](int k) { return read_layered<4, 16>(block + CODES, k); });
+  }
+};
+
+struct BlockIQ4_XS {
+  static constexpr int VALUES = SUPER_BLOCK;
+  static constexpr int STEPS_HIGH = 2, STEPS = 4, CODES = 8, SIZE = 136;
+  using Layout = Tiles<Levels, Steps<HALF_COLUMNS, u32>>;
+
+  __device__ static Run read(const u8* block, int first) {
+    Run run = read_run(first, read_u16(block), [&](int k) { return read_layered<4, 16>(block + CODES, k); });
+    run.step = (read_field<4>(block + STEPS, first / 32) | read_field<2>(block + STEPS_HIGH, first / 32) << 4) - 32;
+    return run;
+  }
+};
+
+struct BlockMxfp4 {
+  static constexpr int VALUES = 32;
+  static constexpr int CODES = 1, SIZE = 17;
+  using Layout = Tiles<E2M1, Scales<HALVES, true>>;
+
+  __device__ static Run read(const u8* block, int first) {
+    return read_run(first, widen_e8m0(block[0]), [&](int k) { return read_layered<4, 16>(block + CODES, k); });
+  }
+};
+
+struct BlockNvfp4 {
+  static constexpr int VALUES = 64;
+  static constexpr int CODES = 4, SIZE = 36;
+  static constexpr int NOT_A_NUMBER = 0x7f;
+  using Layout = Tiles<RawE2M1, FloatSteps>;
+
+  __device__ static Run read(const u8* block, int first) {
+    Run run = read_run(first, __float_as_uint(1.0f), [&](int k) { return read_layered<4, 8>(block + CODES, k); });
+    run.step = block[first / 16] == NOT_A_NUMBER ? 0 : block[first / 16];
+    return run;
+  }
+};
+
+struct BlockQ2_0 {
+  static constexpr int VALUES = 64;
+  static constexpr int CODES = 2, SIZE = 18;
+  using Layout = Tiles<Integers<2>, Scales<1>>;
+
+  __device__ static Run read(const u8* block, int first) {
+    return read_negated(first, read_u16(block), [&](int k) { return read_field<2>(block + CODES, k); });
+  }
+};
+
+// Bytes are fractions in base 3. Sixteen bytes give their first digits, then their second and so on; then eight do,
+// and then two.
+struct BlockPtq1_0 {
+  static constexpr int VALUES = 128;
+  static constexpr int SCALE = 26, SIZE = 28;
+  static constexpr int DIGITS = 5;
+  using Layout = Tiles<Integers<2>, Scales<1>>;
+
+  __device__ static Run read(const u8* block, int first) {
+    const int start = first < 16 * DIGITS ? 0 : first < 24 * DIGITS ? 16 : 24;
+    const int width = start == 0 ? 16 : start == 16 ? 8 : 2;
+    return read_run(first - start * DIGITS, read_u16(block + SCALE), [&](int k) {
+      u8 fraction = block[start + k % width];
+      for (int digit = 0; digit < k / width; ++digit) {
+        fraction *= 3;
+      }
+      return fraction * 3 / 256 - 1;
+    });
+  }
+};
+
+using Q4_0 = Ggml<SymmetricBlock<4>>;
+using Q5_0 = Ggml<SymmetricBlock<5>>;
+using Q8_0 = Ggml<SymmetricBlock<8>>;
+using Q4_1 = Ggml<MinimumBlock<4>>;
+using Q5_1 = Ggml<MinimumBlock<5>>;
+using Q2_K = Ggml<BlockQ2_K>;
+using Q3_K = Ggml<BlockQ3_K>;
+using Q4_K = Ggml<MinimumSuperBlock<4>>;
+using Q5_K = Ggml<MinimumSuperBlock<5>>;
+using Q6_K = Ggml<BlockQ6_K>;
+using IQ4_NL = Ggml<BlockIQ4_NL>;
+using IQ4_XS = Ggml<BlockIQ4_XS>;
+using MXFP4 = Ggml<BlockMxfp4>;
+using NVFP4 = Ggml<BlockNvfp4>;
+using Q2_0 = Ggml<BlockQ2_0>;
+using PTQ1_0 = Ggml<BlockPtq1_0>;
+
+}  // namespace formats
