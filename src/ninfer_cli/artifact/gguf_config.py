@@ -39,7 +39,7 @@ def gguf_config(own: Metadata, vocab_size: int, tensors: Collection[str]) -> dic
     hidden, heads = size(own, "embedding_length"), size(own, "attention.head_count", MAX_COUNT)
     head_size = size(own, "attention.key_length", default=hidden // heads)
     _check_features(own, head_size, tensors)
-    settings = {
+    settings: dict[str, Any] = {
         "model_type": MODEL_TYPES[own["architecture"]],
         "hidden_size": hidden,
         "vocab_size": vocab_size,

@@ -80,8 +80,10 @@ def _copy_gguf(source: Path, out: Path | None, name: str | None, file_limit: int
     from ninfer_cli.artifact.gguf_files import model_name
     from ninfer_cli.artifact.writer import write_artifact
 
-    if out is None and os.path.exists(out := source.with_name(f"{model_name(source)}.ninfer")):
-        raise NinferError(f"{out} exists; to replace it, name it: `ninfer convert SOURCE OUT.ninfer`")
+    if out is None:
+        out = source.with_name(f"{model_name(source)}.ninfer")
+        if os.path.exists(out):
+            raise NinferError(f"{out} exists; to replace it, name it: `ninfer convert SOURCE OUT.ninfer`")
     with unwinding_on_termination(), progress_bars() as progress, Artifact.open(source) as artifact:
         directory = replace(artifact.directory, metadata={"name": name or artifact.name})
         write_artifact(Artifact(source, directory, artifact.store), out, progress, file_limit)
