@@ -17,6 +17,7 @@ from ninfer_cli.artifact.documents import (
     quoted,
 )
 from ninfer_cli.artifact.formats import ALIGNMENT, find_format
+from ninfer_cli.base.garbage import uncollected
 
 MAX_DIMENSIONS = 16
 RAW_BYTES = "raw_bytes_v1"
@@ -92,6 +93,7 @@ class Placement:
     """(name, payload bytes). The entry file comes first and has no name."""
 
 
+@uncollected()
 def parse_directory(data: bytes) -> tuple[Directory, Placement]:
     """Check a directory against every rule that needs no model config. Raises `MalformedError`."""
     required = ("components", "objects", "bindings", "uses", "files")

@@ -18,6 +18,7 @@ from ninfer_cli.artifact.synthetic_text import QWEN_ROWS, ROLES, text_resources
 from ninfer_cli.artifact.synthetic_transforms import with_transforms
 from ninfer_cli.artifact.synthetic_weights import RandomWeights
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.garbage import uncollected
 
 LAYERS_27B = 64
 LAYERS_35B = 40
@@ -126,6 +127,7 @@ def random_artifact(
     return _artifact(name, config, recipe, seed, configs, config["vocab_size"] // 2, transforms)
 
 
+@uncollected()
 def _artifact(
     name: str,
     config: Mapping[str, Any],

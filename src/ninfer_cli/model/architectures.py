@@ -2,6 +2,7 @@
 
 from ninfer_cli.artifact.architectures import LLAMA, QWEN35, QWEN35_MOE
 from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.base.garbage import uncollected
 from ninfer_cli.model.config import LlamaConfig, Qwen35Config
 from ninfer_cli.model.decoder import Decoder, Weights
 from ninfer_cli.model.fields import Fields
@@ -19,6 +20,7 @@ def read_config(artifact: Artifact) -> Qwen35Config | LlamaConfig:
     return LlamaConfig.read(fields) if architectures == [LLAMA] else Qwen35Config.read(fields)
 
 
+@uncollected()
 def build_model(artifact: Artifact, ops: Ops) -> Decoder:
     """Declare the text model on a backend. Only the small parameters are read."""
     config, weights = read_config(artifact), Weights(artifact, "text")
