@@ -24,6 +24,7 @@ BENCHES = {
     "batches": ("", f"{BATCHES} --breakdown"),
     "defaults": ("", f"--prompt-tokens {PROMPT_TOKENS} --device-profile off"),
     "batch-defaults": ("", f"{BATCHES} --device-profile off"),
+    "narrow": ("", f"--prompt-tokens {PROMPT_TOKENS} --new-tokens 0 --prefill-a8"),
     "scoring": ("", "--kv-dtype int8 --prompt-tokens 4096 --new-tokens 0 --score-tokens 8192 --repeat 2"),
     "tier86": ("86", ONLY_DECODE),
     "tier75": ("75", ONLY_DECODE),

@@ -133,10 +133,10 @@ def test_a_comment_after_a_value_is_kept_with_a_warning(caplog):
 
 
 def test_tuning_flags_get_one_notice_each(parse, capsys):
-    parse("m --no-prefill-a8 --log-colours off --kv-dtype bf16 --no-vision")
+    parse("m --no-prefill-cublas --log-colours off --kv-dtype bf16 --no-vision")
     notices = capsys.readouterr().err.splitlines()
-    assert [notice.split()[1] for notice in notices] == ["--no-prefill-a8", "--log-colours"]
-    parse("m --no-prefill-a8 --log-level warning")
+    assert [notice.split()[1] for notice in notices] == ["--no-prefill-cublas", "--log-colours"]
+    parse("m --no-prefill-cublas --log-level warning")
     assert capsys.readouterr().err == ""
 
 

@@ -11,7 +11,7 @@ from ninfer_cli.artifact.synthetic import config_27b, random_artifact
 from ninfer_cli.engine.scoring import Passage, score_passages
 from ninfer_cli.engine.speculation import Speculation
 from ninfer_cli.gpu.cuda_device import CudaDevice
-from ninfer_cli.ops.batch import KV_DTYPES, LAST_SAMPLED, Sampling, Span
+from ninfer_cli.ops.batch import LAST_SAMPLED, Sampling, Span
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.graphs import EAGER_RUNS
 from tests.emulator.products import multiply
@@ -50,7 +50,7 @@ class HostProducts(WatchedDevice):
 @dataclass(frozen=True)
 class Workload:
     config: dict
-    kv_dtypes: tuple[str, ...] = KV_DTYPES
+    kv_dtypes: tuple[str, ...] = ("bf16", "int8")
     multiprocessors: int | None = None
     """With few of them, even a tiny model takes each block round its ring."""
     watcher: type = WatchedDevice

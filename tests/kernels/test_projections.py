@@ -1,11 +1,12 @@
 """Projections, SwiGLU, residual adds and the norms between them, against float64."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
 
 from ninfer_cli.artifact.formats import BF16, Q4, Q5, Q6, Q8
+from tests.kernels.devices import H100, DryDevice
 from tests.kernels.probe import EDGES, LIBRARY_TOKENS, Probe, prompt
 from tests.kernels.rounding import BF16_UNIT, FP32_SLACK, as_weights, assert_within, scatter, to_bf16
 from tests.kernels.weights import bf16_matrix, joined, random_matrix
@@ -14,6 +15,9 @@ VOCABULARY = 48
 EPS = 1e-6
 SILU_SLOPE = 1.1
 """The steepest that SiLU gets."""
+FP8_ROUNDINGS = 2 * 16**2
+INT8_ROUNDINGS = 2 * 4**2
+"""As many roundings to bf16 have the variance of one of each operand. INT8's step is a 32nd of a normal row's size."""
 
 
 @dataclass
@@ -53,7 +57,7 @@ class Layer:
     reaches sizes outside its range.
     """
 
-    def __init__(self, device, down, fused=(), gated=(), head=None, sizes=(1,)):
+    def __init__(self, device, down, fused=(), gated=(), head=None, sizes=(1,), prefill_a8=False):
         self._random = random = np.random.default_rng(0)
         width, inner = down.shape
         self._sizes = np.resize(np.array(sizes, np.float32), VOCABULARY)[:, None]
@@ -62,7 +66,8 @@ class Layer:
         self._factor = random.uniform(0.5, 2, width).astype(np.float32)
         self._down, self._head = down.decode(), head and head.decode()
         self._fused, self._gated = ([parameter.decode() for parameter in group] for group in (fused, gated))
-        self._probe = probe = Probe(device, LIBRARY_TOKENS)
+        self._probe = probe = Probe(device, LIBRARY_TOKENS, prefill_a8=prefill_a8)
+        self._library_roundings = 1 + prefill_a8 * (FP8_ROUNDINGS if device.card.tier >= 89 else INT8_ROUNDINGS)
         ops = probe.ops
         table, down = ops.matrix(bf16_matrix(table)), ops.matrix(down)
         fused, gated = fused and ops.matrix(*fused), gated and ops.gated_matrix(*gated)
@@ -89,12 +94,13 @@ class Layer:
         assert tokens < LIBRARY_TOKENS or by_library == self._probe.device.card.has_bf16
 
         # The library is given weights that are rounded to bf16. Direct products round nothing but their input.
-        added = product(rows, self._down, by_library)
+        roundings = by_library * self._library_roundings
+        added = product(rows, self._down, roundings)
         assert_within(stream, self._table[ids] + added.values, added.bound + FP32_SLACK * np.abs(self._table[ids]))
         normed = normalise(stream, self._factor)
-        expected = [product(normed, weights, 1 + by_library).rounded() for weights in self._fused]
+        expected = [product(normed, weights, 1 + roundings).rounded() for weights in self._fused]
         if self._gated:
-            expected.append(swiglu(*(product(normed, weights, 1 + by_library).rounded() for weights in self._gated)))
+            expected.append(swiglu(*(product(normed, weights, 1 + roundings).rounded() for weights in self._gated)))
         if self._head is not None:
             expected.append(product(normed, self._head, 1))
         for estimate, actual in zip(expected, outputs, strict=True):
@@ -116,6 +122,23 @@ def small_layer(device, gated=None, **options):
         head=matrices(208, (Q6, 77))[0],
         **options,
     )
+
+
+@pytest.mark.parametrize("tier", [80, 89], ids=["int8", "fp8"])
+def test_a_long_prompt_at_8_bits(hardware, tier):
+    device = hardware.open()
+    device.card = replace(device.card, tier=min(tier, device.card.tier) if hardware.real else tier)
+    layer = small_layer(device, sizes=(1, 2.0**-12, 2.0**12), prefill_a8=True)
+    layer.check(LIBRARY_TOKENS)
+    layer.check(3)
+
+
+def test_8_bits_are_for_matrices_whose_every_parameter_allows_them_unless_asked():
+    strict, other = matrices(64, (Q4, 16), (Q4, 32))
+    lenient = replace(other, allows_a8=True)
+    for wish, expected in (None, [False, True, False]), (True, [True] * 3), (False, [False] * 3):
+        ops = Probe(DryDevice(H100), 1, prefill_a8=wish).ops
+        assert [ops.matrix(*group).narrow for group in ([strict], [lenient], [strict, lenient])] == expected
 
 
 def test_widths_around_every_edge(hardware):

@@ -16,6 +16,7 @@ from ninfer_cli.artifact.parameter import Parameter, Part, Store, Tensor
 from ninfer_cli.artifact.transforms import TRANSFORMS, Rotation, Transform, TransformError
 from ninfer_cli.base.errors import NinferError
 
+NARROW_POLICIES = ("AllowA8", "AllowA4")
 IGNORABLE_AUXILIARIES = frozenset({"activation_input_divisor"})
 """These only calibrate quantised activations. Leaving out any other role gives wrong results."""
 SUPPORTED_AUXILIARIES = IGNORABLE_AUXILIARIES | set(TRANSFORMS)
@@ -32,6 +33,8 @@ class Artifact:
         self.directory = directory
         self.store = store
         self._auxiliaries: dict[str, list[tuple[str, Binding]]] = {}
+        strict = {use.parameter for use in directory.uses if use.policy not in NARROW_POLICIES}
+        self._allow_a8 = {use.parameter for use in directory.uses} - strict
         for use in directory.uses:
             for role, binding in use.auxiliaries.items():
                 if role not in IGNORABLE_AUXILIARIES:
@@ -91,7 +94,7 @@ class Artifact:
         if name == EMBEDDING and all(part.tensor.format.name in TERNARY_FORMATS for part in parts):
             of_head = self._transform(HEAD, shape)
             return Parameter(name, shape, parts, of_head if isinstance(of_head, Rotation) else None)
-        return Parameter(name, shape, parts, self._transform(name, shape))
+        return Parameter(name, shape, parts, self._transform(name, shape), name in self._allow_a8)
 
     def _transform(self, name: str, shape: tuple[int, ...]) -> Transform | None:
         """A matrix is stored for one kind of input, so what any of its uses asks for holds for all."""

@@ -130,6 +130,8 @@ class Parameter:
     parts: tuple[Part, ...]
     transform: Transform | None = None
     """What the input needs before the stored values multiply it."""
+    allows_a8: bool = field(default=False, compare=False)
+    """Whether all its uses permit 8-bit activations."""
 
     @property
     def stored(self) -> "Parameter":

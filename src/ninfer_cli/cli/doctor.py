@@ -43,6 +43,7 @@ def command(
         device=device,
         prefill_chunk=prefill_chunk,
         kv_dtype=kv_dtype,
+        prefill_a8=False,  # Its rounding would pass for a fault.
         rope_yarn=rope_yarn,
         rope_yarn_factor=rope_yarn_factor,
         device_profile=device_profile,

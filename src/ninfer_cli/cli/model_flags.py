@@ -11,6 +11,9 @@ if TYPE_CHECKING:
 
 RopeYarn = Annotated[bool, switch("rope-yarn", "Stretch positions with YaRN to a context past the model's own.")]
 RopeYarnFactor = Annotated[float, option("--rope-yarn-factor", "X", "YaRN at this factor, 1 to 4, for any context.")]
+PrefillA8 = Annotated[
+    bool | None, switch("prefill-a8", "Multiply long prompts at 8 bits. By default, where the file allows it.")
+]
 GdnStateFp16 = Annotated[bool, switch("gdn-state-fp16", "Keep DeltaNet's state in fp16, at half the size.")]
 EmbeddingQ4 = Annotated[bool, switch("embedding-q4", "Load the embedding at 4 bits.")]
 EmbeddingQ6 = Annotated[bool, switch("embedding-q6", "Load the embedding at 6 bits.")]

@@ -20,6 +20,8 @@ MIB = 2**20
 GIB = 2**30
 DEFAULT_HEADROOM_MIB = 512
 SMALLEST_PREFILL_CHUNK = 256
+LAST_RESORT_CHUNK, LAST_RESORT_HEADROOM = 128, 128 * MIB
+"""For a GPU on which the model would otherwise be refused. Such passes need no cuBLAS, so the driver takes less."""
 AMPLE_CONTEXT = 32_768
 """A default context grows past this only into memory that is spare: prefill speed is not given up for it."""
 SLOTS_SHARE = 6
@@ -71,6 +73,7 @@ def fit_model(
 
     def planned(chunk: int, slots: int) -> tuple[Backend, Limits, MemoryPlan]:
         limits = Limits(chunk, slots, public_tokens, options.kv_dtype, pages_for(context), method.most_drafts)
+        limits = replace(limits, prefill_a8=options.prefill_a8)
         limits = replace(limits, state_fp16=options.gdn_state_fp16, yarn=options.yarn(native_context))
         limits = replace(limits, pass_tokens=max(chunk, slots, limits.verified_tokens))
         backend = processor.make_backend(limits)
@@ -88,7 +91,13 @@ def fit_model(
         chunk = max(chunk // 2, SMALLEST_PREFILL_CHUNK)
 
     if pages < needed:
-        raise ShortageError(_shortage(processor, options, plan, headroom, needed, pages))
+        shortage = ShortageError(_shortage(processor, options, plan, headroom, needed, pages))
+        if not processor.least_headroom or options.prefill_chunk or options.kv_headroom_mib is not None:
+            raise shortage
+        backend, limits, plan = planned(min(chunk, LAST_RESORT_CHUNK), slots)
+        pages = _pages_that_fit(plan, LAST_RESORT_HEADROOM, _wanted_pages(options, slots, context, image_pages))
+        if pages < needed:
+            raise shortage
     host_bytes = processor.host_cache_bytes if options.host_cache_mib is None else options.host_cache_mib * MIB
     host_pages = host_bytes // plan.page if options.prefix_cache and plan.page else 0
     return Layout(backend, limits, plan, min(context, pages * PAGE_TOKENS), pages, host_pages, image_pages)

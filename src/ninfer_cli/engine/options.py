@@ -51,6 +51,8 @@ class RuntimeOptions:
     """Whether YaRN stretches positions to a `max_context` past the native one."""
     rope_yarn_factor: float = 1.0
     """Above 1, YaRN's factor at any context."""
+    prefill_a8: bool | None = None
+    """Whether long prompts are multiplied at 8 bits. None: where the artifact allows it."""
     gdn_state_fp16: bool = False
     embedding_bits: int | None = None
     lm_head_bits: int | None = None

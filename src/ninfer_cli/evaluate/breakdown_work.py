@@ -67,6 +67,9 @@ def loads_of(steps: Iterable[Launch | Gemm], scene: Scene) -> Iterator[Load]:
         elif step.kernel.name == "dequantise":
             dequantised = _shape(step.kernel)
             yield _dequantise(step, dequantised)
+        elif step.kernel.name == "narrow_weights":
+            dequantised = _shape(step.kernel)
+            yield Load(_matrix_task(step.kernel.name, dequantised))
         elif step.kernel.name == "project":
             yield _project(step)
         elif step.kernel.name.startswith("attention"):
@@ -109,8 +112,9 @@ def _dequantise(launch: Launch, shape: Shape) -> Load:
 
 def _library(gemm: Gemm, shape: Shape) -> Load:
     epilogue, _ = EPILOGUES[ADD_TO_STREAM if gemm.accumulate else STORE_FP32 if gemm.y_is_fp32 else STORE_BF16]
+    operand_bytes = BF16_BYTES if gemm.operands == "bf16" else 1
     output_bytes = (FP32_BYTES if gemm.y_is_fp32 else BF16_BYTES) * (1 + gemm.accumulate)
-    moved = (gemm.tokens + gemm.rows) * gemm.columns * BF16_BYTES + gemm.tokens * gemm.rows * output_bytes
+    moved = (gemm.tokens + gemm.rows) * gemm.columns * operand_bytes + gemm.tokens * gemm.rows * output_bytes
     task = Task(LIBRARY, (shape.rows, shape.columns), epilogue=epilogue)
     return Load(task, moved, 2 * gemm.tokens * gemm.rows * gemm.columns)
 

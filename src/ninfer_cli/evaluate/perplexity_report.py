@@ -91,6 +91,7 @@ def as_json(result: Result, read_seconds: float, total_seconds: float) -> str:
             "score_tile_tokens": result.score_rows,
             "processor": result.processor,
             "kv_storage": result.kv_storage,
+            "prefill_a8": options.prefill_a8,
             "gdn_state_fp16": options.gdn_state_fp16,
             "embedding_bits": options.embedding_bits,
             "lm_head_bits": options.lm_head_bits,

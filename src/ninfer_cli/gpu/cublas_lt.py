@@ -50,7 +50,9 @@ class CublasLt:
 
             self._library = ctypes.CDLL(load_nvidia_dynamic_lib("cublasLt").abs_path)
         except (ImportError, OSError, RuntimeError) as error:
-            raise NinferError(f"cuBLASLt cannot be loaded ({error}); pass --no-prefill-a8, or {INSTALL_HINT}") from error
+            raise NinferError(
+                f"cuBLASLt cannot be loaded ({error}); pass --no-prefill-a8, or {INSTALL_HINT}"
+            ) from error
         self._stream = c_void_p(stream)
         self._workspace = c_void_p(workspace)
         self._handle = self._create("")

@@ -17,7 +17,7 @@ from ninfer_cli.ops.batch import KV_DTYPES
 WHOLE_SCOPE = Scope()
 FAMILIES = {
     "ternary": ("ternary/",),
-    "groupwise": ("project/", "swiglu/"),
+    "groupwise": ("project/", "swiglu/", "experts/"),
     "attention": ("attention/",),
     "linear-attention": ("delta/",),
 }

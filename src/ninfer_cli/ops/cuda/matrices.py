@@ -163,6 +163,8 @@ class Matrix:
     """The matrix that a pass reads next, as rehearsals found."""
     transform: Transform | None = None
     """What its input needs first."""
+    narrow: bool = False
+    """Whether the library multiplies it at 8 bits."""
 
     def placed_pieces(self) -> Iterator[tuple[int, Piece]]:
         """Each piece with its offset in bytes."""

@@ -92,6 +92,8 @@ class CudaOps:
         matrix = lay_out(stored)
         key = (matrix.shape, *parameters)
         if key not in self._matrices:
+            wish = self.workspace.limits.prefill_a8
+            matrix.narrow = all(parameter.allows_a8 for parameter in parameters) if wish is None else wish
             matrix.transform = transform
             self._projections.transforms.declare(transform)
             matrix.buffer = self.workspace.weights(matrix.shape.size)

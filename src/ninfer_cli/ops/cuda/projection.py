@@ -7,8 +7,9 @@ from ninfer_cli.artifact.transforms import Rotation
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import NULL, Argument, Kernel, Pointer
 from ninfer_cli.ops.cuda.inputs import Inputs
-from ninfer_cli.ops.cuda.library import Slice, slices
+from ninfer_cli.ops.cuda.library import slices
 from ninfer_cli.ops.cuda.matrices import SIDE_ROWS, TILE_ROWS, Matrix, Shape
+from ninfer_cli.ops.cuda.narrow import Target, multiply_narrow
 from ninfer_cli.ops.cuda.projection_routes import Projection
 from ninfer_cli.ops.cuda.routes import Routes
 from ninfer_cli.ops.cuda.tiling import Lines, Tiling, project_kernel
@@ -114,9 +115,11 @@ class Projections:
             self._gate(gate.pointer, gate.stride, VECTOR, up_offset, output)
         elif tiling := self._route(matrix, tokens):
             self._from_stream(hidden, matrix, tiling, STORE_SWIGLU, output.pointer, output.stride)
+        elif matrix.narrow:
+            self._narrow(self.scaled(hidden), matrix, Target(STORE_SWIGLU, output.pointer, width, BF16_BYTES))
         else:
             normed = self.transforms.apply(matrix.transform, self.scaled(hidden))
-            for part in self._slices(matrix):
+            for part in slices(matrix, self._room):
                 pairs = self._workspace.rows("projected", tokens, part.rows)
                 part.multiply(self._workspace, normed, pairs.pointer, pairs.stride, fp32=False)
                 columns = Rows(output.pointer + part.first_row // 2 * BF16_BYTES, tokens, part.rows // 2, width)
@@ -204,14 +207,23 @@ class Projections:
             matrix, lines = matrix.following, following.lines(PREFETCH_BYTES, past_rings=False)
         return matrix.buffer.pointer + lines.offset, lines.runs, lines.run_lines, lines.stride
 
-    def _slices(self, matrix: Matrix) -> list[Slice]:
-        room = self._workspace.limits.pass_tokens * DEQUANTISED_BYTES_PER_TOKEN
-        return slices(matrix, min(room, MOST_DEQUANTISED_BYTES))
+    @property
+    def _room(self) -> int:
+        """For the rows that the library is given at a time."""
+        return min(self._workspace.limits.pass_tokens * DEQUANTISED_BYTES_PER_TOKEN, MOST_DEQUANTISED_BYTES)
+
+    def _narrow(self, rows: Rows, matrix: Matrix, target: Target) -> None:
+        multiply_narrow(self._workspace, self.transforms.apply(matrix.transform, rows), matrix, target, self._room)
 
     def _by_library(self, rows: Rows, matrix: Matrix, output: Pointer, epilogue: str) -> None:
-        rows, fp32 = self.transforms.apply(matrix.transform, rows), epilogue != STORE_BF16
-        for part in self._slices(matrix):
-            first = output + part.first_row * (FP32_BYTES if fp32 else BF16_BYTES)
+        fp32 = epilogue != STORE_BF16
+        value_bytes = FP32_BYTES if fp32 else BF16_BYTES
+        if matrix.narrow and epilogue != STORE_FP32:  # Logits and routers keep their precision.
+            self._narrow(rows, matrix, Target(epilogue, output, matrix.shape.rows, value_bytes))
+            return
+        rows = self.transforms.apply(matrix.transform, rows)
+        for part in slices(matrix, self._room):
+            first = output + part.first_row * value_bytes
             part.multiply(self._workspace, rows, first, matrix.shape.rows, fp32, add=epilogue == ADD_TO_STREAM)
 
 
