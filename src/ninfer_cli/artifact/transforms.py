@@ -76,7 +76,9 @@ TRANSFORMS: dict[str, type[Transform]] = {Rotation.role: Rotation, Permutation.r
 
 def _hadamard(rows: Floats) -> Floats:
     squares = (rows.reshape(-1, _FACTOR) @ _factor()).reshape(-1, _FACTOR, _FACTOR)
-    return (_factor() @ squares).reshape(rows.shape) / np.float32(_FACTOR)
+    result: Floats = (_factor() @ squares).reshape(rows.shape)
+    result /= _FACTOR
+    return result
 
 
 @cache

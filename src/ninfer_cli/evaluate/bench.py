@@ -11,7 +11,7 @@ from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress, silent
 from ninfer_cli.engine.calibration.scenes import Scene
-from ninfer_cli.engine.memory import choose_method
+from ninfer_cli.engine.memory import as_loaded, choose_method
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.engine.speculation import Method
 from ninfer_cli.evaluate.breakdown import Breakdown, Profiler
@@ -156,7 +156,7 @@ def _run_plain(
         memory = _memory(runtime)
     ceilings = None if memory.held is None else card_ceilings(options.device)
 
-    work, rates = count_work(artifact, options.kv_dtype), []
+    work, rates = count_work(as_loaded(artifact, options), options.kv_dtype, options.gdn_state_fp16), []
     prefill_limit = ceilings.bf16_flops / work.prompt_flops if ceilings else None
     for tokens, seconds in zip(cases.prefills, timings.prefills, strict=True):
         rates.append(Rate("prefill", 1, 0, tokens, seconds, prefill_limit))

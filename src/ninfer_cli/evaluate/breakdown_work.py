@@ -10,8 +10,9 @@ from ninfer_cli.engine.calibration.tape import Launch
 from ninfer_cli.evaluate.work import short_names
 from ninfer_cli.gpu.device import Gemm, Kernel
 from ninfer_cli.ops.cuda.attention_codecs import CODECS
+from ninfer_cli.ops.cuda.decoders import DECODERS
 from ninfer_cli.ops.cuda.delta import CHUNK, FP16_BYTES, HEAD_SIZE, PLAN_BYTES
-from ninfer_cli.ops.cuda.matrices import DECODERS, TILE_ROWS, Segment, Shape
+from ninfer_cli.ops.cuda.matrices import TILE_ROWS, Segment, Shape
 from ninfer_cli.ops.cuda.projection import ADD_TO_STREAM, STORE_BF16, STORE_FP32, STORE_SWIGLU
 from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, ceil_div
 

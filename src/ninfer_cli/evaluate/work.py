@@ -8,7 +8,7 @@ from math import prod
 import numpy as np
 
 from ninfer_cli.artifact.container import Artifact
-from ninfer_cli.artifact.formats import GGUF_BLOCKS, Format
+from ninfer_cli.artifact.formats import Format
 from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.model import build_model
 from ninfer_cli.ops.batch import Limits
@@ -70,8 +70,7 @@ def count_work(artifact: Artifact, kv_dtype: str = "bf16", state_fp16: bool = Fa
 
 def short_names(formats: Iterable[Format]) -> str:
     """Like `bf16+q4+q5_k`."""
-    names = (each.name[len("gguf_") :] if each.layout == GGUF_BLOCKS else each.name.split("_")[0] for each in formats)
-    return "+".join(dict.fromkeys(names))
+    return "+".join(dict.fromkeys(format.short_name for format in formats))
 
 
 def _values(parameters: Iterable[Parameter]) -> int:

@@ -15,7 +15,8 @@ constexpr float QUARTERS_GAIN = 0.5f;  // 1 / sqrt(QUARTERS)
 
 static_assert(THREADS == QUARTERS * WARP);
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+// Without the second bound, the compiler saves registers by waiting for some loads before it asks for the rest.
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     rotate(const Value* input, int input_stride, const bf16* signs, Value* output) {
   release_next_kernel();
   const int first_column = blockIdx.y * BLOCK + lane_index() * VECTOR;
