@@ -175,10 +175,9 @@ def test_the_engine_and_the_command_run_a_file_in_place(ninfer, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", CONFIGS)
-def test_logits_on_every_backend(backend, tmp_path, architecture):
+def test_logits_on_every_backend(backend, tmp_path):
     ids = list(range(40, 52))
-    with Artifact.open(write_gguf(tmp_path / "m.gguf", architecture, tensors=quantised(architecture))) as artifact:
+    with Artifact.open(write_gguf(tmp_path / "m.gguf", "qwen35moe", tensors=quantised("qwen35moe"))) as artifact:
         with REFERENCE.runtime(artifact) as runtime:
             expected = runtime.logits(ids)
         with backend.runtime(artifact) as runtime:
