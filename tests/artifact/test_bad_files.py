@@ -179,7 +179,8 @@ def test_a_file_that_shrinks_while_open(path):
 @pytest.mark.parametrize(
     ("route", "value", "words"),
     [
-        (["objects", -1, "format"], "t2_g128_fp16", "format 't2_g128_fp16'"),
+        (["objects", -1, "format"], "gguf_tq1_0", "format 'gguf_tq1_0'"),
+        (["objects", -1, "layout"], "gguf_blocks_v1", "layout 'gguf_blocks_v1'"),
         (["objects", -1, "layout"], "tiled_v9", "layout 'tiled_v9'"),
         (["uses", -1, "auxiliaries"], {"hadamard_signs": {"object": "weight/000001"}}, "auxiliary 'hadamard_signs'"),
         (["uses", -1, "auxiliaries"], {"novel": {"object": "weight/000001"}}, "auxiliary 'novel'"),

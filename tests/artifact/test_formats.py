@@ -1,14 +1,36 @@
 """Decoders against the format's definition, value by value, and quantisers against the decoders."""
 
+from operator import attrgetter
+
+import gguf
 import ml_dtypes
 import numpy as np
 import pytest
 
-from ninfer_cli.artifact.formats import BF16, FP8_ROWS, FP16, FP32, INT32, NVFP4, Q4, Q5, Q6, Q8
+from ninfer_cli.artifact.formats import (
+    BF16,
+    FORMATS,
+    FP8_INTERLEAVED,
+    FP8_ROWS,
+    FP16,
+    FP32,
+    GGML_IDS,
+    INT32,
+    MXFP8,
+    NVFP4,
+    Q2,
+    Q4,
+    Q5,
+    Q6,
+    Q8,
+    T2,
+)
 from ninfer_cli.artifact.parameter import Parameter, Part, Tensor
 from ninfer_cli.artifact.quantise import UnrepresentableError, encode, quantise
+from ninfer_cli.artifact.random_rows import nvfp4_divisor, random_rows
 
-GROUPED = pytest.mark.parametrize("format", [Q4, Q5, Q6, Q8], ids=lambda format: format.name)
+NAME = attrgetter("name")
+GROUPED = pytest.mark.parametrize("format", [Q4, Q5, Q6, Q8], ids=NAME)
 
 
 class Memory:
@@ -73,6 +95,71 @@ def test_fp8_rows_with_every_code():
     scales = np.array([[0.5], [3]], ml_dtypes.bfloat16)
     expected = e4m3(codes) * scales.astype(np.float32)
     assert np.array_equal(stored(FP8_ROWS, codes.shape, [codes, scales]).decode(), expected)
+
+
+def test_fp8_rows_that_end_in_their_scales():
+    codes = np.array([range(0x7F), range(0x80, 0xFF)], np.uint8)
+    scales = np.array([[0.5], [3]], "<f2")
+    parameter = stored(FP8_INTERLEAVED, codes.shape, [np.hstack([codes, scales.view(np.uint8)])])
+    assert np.array_equal(parameter.decode(), e4m3(codes) * scales)
+    assert np.array_equal(parameter.decode_rows(1, 1), e4m3(codes[1:]) * 3)
+
+
+@pytest.mark.parametrize(("format", "levels"), [(T2, {0: 0, 1: 1, 3: -1}), (Q2, {0: -1, 1: 0, 2: 1, 3: 2})])
+def test_two_bits(format, levels):
+    random = np.random.default_rng(0)
+    words = random.choice(list(levels), (3, 256))
+    base = (words.reshape(3, -1, 4) << [0, 2, 4, 6]).sum(axis=2).astype(np.uint8)
+    scales = random.standard_normal((3, 256 // format.group)).astype("<f2")
+    expected = [[levels[words[n, k]] * float(scales[n, k // format.group]) for k in range(130)] for n in range(3)]
+    assert stored(format, (3, 130), [base, scales]).decode().tolist() == expected
+
+
+def test_mxfp8():
+    codes = np.resize(np.array([*range(0x7F), *range(0x80, 0xFF)], np.uint8), (2, 128))
+    exponents = np.array([[0, 1, 120, 127], [128, 140, 200, 127]], np.uint8)
+    expected = e4m3(codes) * 2.0 ** (exponents.repeat(32, axis=1) - 127.0)
+    assert np.array_equal(stored(MXFP8, (2, 120), [codes, exponents]).decode(), expected[:, :120])
+
+
+@pytest.mark.parametrize(
+    "format", [each for each in GGML_IDS if each.name not in ("gguf_q2_0", "gguf_ptq1_0")], ids=NAME
+)
+def test_ggml_types_are_those_of_the_gguf_package(format):
+    type = gguf.GGMLQuantizationType(GGML_IDS[format])
+    assert type.name == {FP16: "F16", FP32: "F32"}.get(format, format.short_name.upper())
+    [blocks] = random_rows(format, 3, 512, 1.0, np.random.default_rng(0))
+    assert np.array_equal(stored(format, (3, 512), [blocks]).decode_rows(1, 2), gguf.dequantize(blocks, type)[1:])
+
+
+def test_q2_0():
+    [block] = random_rows(FORMATS["gguf_q2_0"], 1, 64, 1.0, np.random.default_rng(0))[0]
+    scale = float(block[:2].view("<f2")[0])
+    expected = [scale * ((int(block[2 + j // 4]) >> 2 * (j % 4) & 3) - 1) for j in range(64)]
+    assert stored(FORMATS["gguf_q2_0"], (1, 64), [block]).decode().tolist() == [expected]
+
+
+def test_ptq1_0():
+    [block] = random_rows(FORMATS["gguf_ptq1_0"], 1, 128, 1.0, np.random.default_rng(0))[0]
+    expected = np.full(128, np.nan)
+    for first_value, first_byte, count, digits in (0, 0, 16, 5), (80, 16, 8, 5), (120, 24, 2, 4):
+        for t, m in np.ndindex(digits, count):
+            expected[first_value + count * t + m] = ((int(block[first_byte + m]) * 3**t & 255) * 3 >> 8) - 1
+    expected *= float(block[26:].view("<f2")[0])
+    assert np.array_equal(stored(FORMATS["gguf_ptq1_0"], (1, 128), [block]).decode(), [expected])
+
+
+def test_rows_are_whole_blocks():
+    assert FORMATS["gguf_q4_k"].holds((3, 512))
+    assert not FORMATS["gguf_q4_k"].holds((4, 384))
+
+
+@pytest.mark.parametrize("format", [each for each in FORMATS.values() if each != INT32], ids=NAME)
+def test_random_rows_have_the_spread_that_is_asked_for(format):
+    values = format.decode(random_rows(format, 128, 512, 0.02, np.random.default_rng(0)), 512)
+    values = values / (nvfp4_divisor(0.02) if format == NVFP4 else 1)
+    assert values.std() == pytest.approx(0.02, rel=0.1)
+    assert abs(values.mean()) < 0.001
 
 
 def test_nvfp4_with_two_divisors():

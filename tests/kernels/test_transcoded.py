@@ -1,6 +1,6 @@
 """The formats that packing rewrites, from random stored bytes to the weights that kernels see.
 
-The embedding shows a row's weights in fp32, and one table holds every format. tests/artifact checks the host's decoders.
+The embedding shows a row's weights in fp32, and one table holds every format. tests/artifact checks the host's side.
 """
 
 from contextlib import closing
@@ -29,7 +29,7 @@ COMMON = [formats.T2, NVFP4, FORMATS["gguf_q4_k"], FORMATS["gguf_iq3_s"]]
 FP16_UNIT = 2.0**-11
 LARGEST = 1e30
 
-ROUNDED = {"gguf_q6_k", "gguf_iq2_xs", "gguf_iq2_s", "gguf_iq1_m"}
+ROUNDED = {"gguf_q6_k", "gguf_iq2_xs", "gguf_iq2_s"}
 """A code times its step may have more bits than an operand."""
 MINIMUMS = {
     # Where the scale and the minimum's scale lie, and (begin, end, byte) of what makes every code the middle one.

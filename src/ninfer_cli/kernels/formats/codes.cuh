@@ -129,7 +129,7 @@ struct Levels {
 //
 // A run is its entries' numbers and then SIGN_BITS bits. With 8 of those each value has a sign; with 7 the last sign
 // makes their count even; a single one says whether the run is moved down or up (IQ1, whose grid holds 0, 8 and 16
-// for -1, 0 and 1). A lane's runs are one string of bits: whole words, and after every lane's words the bytes left over.
+// for -1, 0 and 1). A lane's runs are one string of bits: whole words, then (after those of all lanes) odd bytes.
 template <class Grid, int SIGN_BITS, int SHIFT>
 struct GridRuns {
   static constexpr int ENTRIES = VECTOR / Grid::WIDTH;

@@ -65,7 +65,9 @@ struct BlockQ2_K {
   using Layout = Tiles<Integers<2>, SteppedMinimums<2>>;
 
   __device__ static Run read(const u8* block, int first) {
-    Run run = read_run(first, read_u16(block + SCALE), [&](int k) { return read_layered<2, 32>(block + CODES, k) - 2; });
+    Run run = read_run(first, read_u16(block + SCALE), [&](int k) {
+      return read_layered<2, 32>(block + CODES, k) - 2;
+    });
     run.step = block[first / 16] % 16;
     run.low_scale = read_u16(block + LOW_SCALE);
     run.low_step = block[first / 16] / 16;

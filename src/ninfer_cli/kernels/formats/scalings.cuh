@@ -88,7 +88,8 @@ struct Steps {
       if constexpr (COLUMNS == HALF_COLUMNS) {
         tile.scales[half][side] *= BITS == 8 ? stored - BYTE_BIAS : 2 * stored + 1;
       } else {
-        const u32 step = BITS == 8 ? from_biased_bytes(spread_bytes(word, run, run)) : from_bytes((2 * stored + 1) * BOTH);
+        const u32 step =
+            BITS == 8 ? from_biased_bytes(spread_bytes(word, run, run)) : from_bytes((2 * stored + 1) * BOTH);
         adjust(tile, half, side, step);
         tile.scales[half][side] *= GAIN;
       }
@@ -211,7 +212,7 @@ struct SteppedMinimums {
 };
 
 // For RawE2M1: an unsigned E4M3 step for every 16 columns, then an fp32 scale for each side, which its rows share.
-// A code times its step is an operand exactly. The steps are made as large as operands can be, since raw codes are tiny.
+// A code times its step is an operand exactly. Raw codes are tiny, so steps are made as large as they can be.
 struct FloatSteps {
   using Words = Records<u32, QUARTER_COLUMNS>;
   static constexpr int GROUPS = 1;

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
+from ninfer_cli.artifact.formats import GGUF_BLOCKS
 from ninfer_cli.gpu.device import Card
 from ninfer_cli.ops.cuda.matrices import Shape
 from ninfer_cli.ops.cuda.routes import ANY_WIDTH
@@ -42,6 +43,9 @@ TALL_SERIAL_FORM = Form(2, 4, 1, 4, 2)
 TALL_FORMS = _forms((2, 4, 2, 1, 2), (2, 4, 4, 1, 2), (2, 4, 1, 4, 2), (2, 4, 2, 2, 1), (1, 4, 1, 1, 1))
 TALL_CROWDED_FORMS = _forms((3, 4, 3, 1, 2), (2, 4, 3, 1, 3), (2, 4, 2, 1, 3))
 """Their threads have registers for eight tokens, and not for sixteen."""
+SLIM_BITS = 2
+"""With codes this small a stage can have twice the tiles, and what it costs to turn the ring counts half as much."""
+MOST_WARP_TILES = 4
 FLAT_SERIAL_FORM = Form(1, 8, 1, 2, 2)
 FLAT_SINGLE_FORMS = _forms((1, 8, 1, 2, 3), (1, 8, 1, 3, 3), FLAT_SERIAL_FORM, (1, 8, 1, 1, 4))
 FLAT_FORMS = _forms(
@@ -124,14 +128,23 @@ def _tall(card: Card, shape: Shape, tokens: int) -> list[Schedule]:
     forms = TALL_FORMS if tokens == NARROW_TOKENS else TALL_FORMS + TALL_CROWDED_FORMS
     if tokens == 1:
         forms = [TALL_SINGLE_FORM if card.overlaps else TALL_SERIAL_FORM, *forms]
+    if main_segment(shape).format.bits <= SLIM_BITS and card.has_bf16 and tokens < NARROW_TOKENS:
+        doubled = [form._replace(warp_tiles=min(2 * form.warp_tiles, MOST_WARP_TILES)) for form in forms]
+        forms = [form for both in zip(doubled, forms, strict=True) for form in both]
     schedules = [Schedule(tokens, *form) for form in forms]
     return sorted(schedules, key=fills_one_wave, reverse=True) if card.overlaps else schedules
+
+
+def is_bulky(shape: Shape) -> bool:
+    """Whether decoding takes many registers: for wide codes, or for the steps and offsets of ggml's blocks."""
+    blocks = any(segment.format.layout == GGUF_BLOCKS for segment in shape.segments)
+    return blocks or main_segment(shape).format.bits >= BULKY_BITS
 
 
 def _wide(card: Card, shape: Shape, band: int) -> list[Schedule]:
     """These are bound by arithmetic, so the best is the one that leaves its busiest multiprocessor the least work."""
     tokens = min(band, BLOCK_TOKENS)
-    bulky = main_segment(shape).format.bits >= BULKY_BITS
+    bulky = is_bulky(shape)
     costs = {}
     for rank, form in enumerate(WIDE_FORMS[tokens]):
         whole = Schedule(tokens, *form)
