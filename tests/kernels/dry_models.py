@@ -19,17 +19,23 @@ SMOLLM2 = {
     "num_key_value_heads": 3,
     "tie_word_embeddings": True,
 }
-SMALL_BYTES = 1 << 18
+SMALL_BYTES = 1 << 19
 
 
 class _Blank:
-    """A `Store` of zeros, which does not trouble to write those that only the device would see."""
+    """A `Store` of zeros, which does not write those that only the device would see. Auxiliaries are real."""
+
+    def __init__(self, artifact):
+        self._store = artifact.store
+        self._real = {id for use in artifact.directory.uses for id in use.auxiliaries.values()}
 
     def require(self, id):
         pass
 
     def read_into(self, id, offset, out):
-        if len(out) <= SMALL_BYTES:
+        if id in self._real:
+            self._store.read_into(id, offset, out)
+        elif len(out) <= SMALL_BYTES:
             np.frombuffer(out, np.uint8).fill(0)
 
 
@@ -45,7 +51,7 @@ def smollm2(recipe="bf16"):
 def start_dry(device, artifact, limits, pages=1, drafter=None):
     """The backend and its plan."""
     backend = CudaBackend(device, limits, graphs=False)
-    blank = Artifact(artifact.path, artifact.directory, _Blank())
+    blank = Artifact(artifact.path, artifact.directory, _Blank(artifact))
     model = build_model(blank, backend)
     plan = backend.plan(model, drafter and build_drafter(blank, backend, model, drafter, proposal_head=False))
     assert device.allocated == 0, "planning allocates nothing"

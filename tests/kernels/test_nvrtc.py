@@ -1,24 +1,28 @@
 """The kernels of real models compile for each card that users have, and fit it. No GPU is needed."""
 
-import re
 from functools import cache
+from itertools import product
 
 import pytest
 
+from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.errors import NoGpuError
 from ninfer_cli.gpu.compiler import check_target, compile_kernel
-from ninfer_cli.gpu.device import KERNEL_FOLDER
+from ninfer_cli.gpu.device import KERNEL_FOLDER, Kernel
 from ninfer_cli.gpu.tiers import TIERS
-from ninfer_cli.ops.batch import MAX_DRAFTS, Limits
+from ninfer_cli.ops.batch import KV_DTYPES, MAX_DRAFTS, Limits
+from ninfer_cli.ops.cuda.attention_codecs import CODECS
 from ninfer_cli.ops.cuda.ceilings import measure_ceilings
-from ninfer_cli.ops.cuda.matrices import DECODERS
+from ninfer_cli.ops.cuda.decoders import DECODERS
+from ninfer_cli.ops.cuda.matrices import Segment, Shape
+from ninfer_cli.ops.cuda.transforms import PERMUTE
 from tests.kernels.devices import DryDevice, card
 from tests.kernels.dry_models import qwen_27b, smollm2, start_dry
 
 CARDS = {tier: card(usual.multiprocessors, usual.block_shared_bytes >> 10, tier) for tier, usual in TIERS.items()}
 FILES = sorted(path.stem for path in KERNEL_FOLDER.glob("*.cu"))
-HOT = {"project", "attention", "delta_step", "delta_scan", "dequantise"}
-LIBRARY_ROUTE = {"dequantise", "swiglu"}
+HOT = {"project", "attention", "delta_step", "delta_scan", "dequantise", "project_experts", "moe_up", "moe_down"}
+LIBRARY_ROUTE = {"dequantise", "swiglu", "narrow_inputs", "narrow_weights", "narrow_finish"}
 """The files around cuBLAS, which cards without bf16 do not call."""
 MOST_THREADS = 1024
 SHARDS = 4
@@ -48,6 +52,25 @@ def benchmark_kernels():
     return list(device.launched)
 
 
+@cache
+def other_kernels(capability):
+    """Mixtures, 8-bit prefill, rotation, each KV format and each weight format."""
+    device = DryDevice(CARDS[capability])
+
+    def start(artifact, pass_tokens=64, **limits):
+        device.allocated = 0
+        start_dry(device, artifact, Limits(pass_tokens, 1, 248_077, **limits))
+
+    start(synthetic_artifact("qwen36-35b-a3b", layers=1), 2048)
+    start(synthetic_artifact("bonsai2-27b", layers=1), 2048, prefill_a8=True, state_fp16=True)
+    for name in ("qwen38-27b-gguf", "qwen38-27b-nvfp4"):
+        start(synthetic_artifact(name, layers=1))
+    for kv_dtype in KV_DTYPES:
+        start(qwen_27b(), kv_dtype=kv_dtype)
+    every_format = Shape(256, tuple(Segment(format, 1) for format in DECODERS))
+    return [*device.loaded, PERMUTE, Kernel.of("embed", 256, Weights=every_format.type_name())]
+
+
 def usual_kernels(capability):
     plain = [*kernels_of(capability, qwen_27b), *kernels_of(capability, smollm2)]
     return plain + drafting_kernels(capability) + benchmark_kernels()
@@ -55,23 +78,25 @@ def usual_kernels(capability):
 
 def all_kernels(capability):
     others = [*kernels_of(capability, qwen_27b, "qwen36-27b"), *kernels_of(capability, smollm2, "q4")]
-    return usual_kernels(capability) + others
+    return usual_kernels(capability) + others + other_kernels(capability)
 
 
 def features(kernel):
-    """Its file, and the formats that it multiplies by."""
-    formats = re.findall("|".join(DECODERS.values()), kernel.source()) if kernel.name == "project" else []
-    return {kernel.name, *formats}
+    """Its file, and the formats of weights or KV that it reads."""
+    source = kernel.source()
+    formats = [(kernel.name, name) for name in DECODERS.values() if f"Segment<{name}," in source]
+    codecs = [(kernel.name, name) for name, codec in CODECS.items() if codec.parameter in source]
+    return {kernel.name, *codecs, *(formats if kernel.name in ("project", "embed") else ())}
 
 
 def covering_set(capability):
-    """For each file and format, the kernel with the most shared memory, which tends to have the most registers too."""
+    """For each feature, the kernel with the most shared memory, which tends to have the most registers too."""
     chosen = {}
-    for kernel in sorted(all_kernels(capability), key=lambda kernel: -kernel.shared_bytes):
-        for feature in sorted(features(kernel)):
+    for kernel in sorted(all_kernels(capability), key=lambda kernel: (-kernel.shared_bytes, -len(features(kernel)))):
+        for feature in features(kernel):
             chosen.setdefault(feature, kernel)
     unused = set() if CARDS[capability].has_bf16 else LIBRARY_ROUTE
-    assert chosen.keys() == {*FILES, *DECODERS.values()} - unused
+    assert chosen.keys() >= {*FILES, *product(["embed"], DECODERS.values()), *product(["attention"], CODECS)} - unused
     return list(dict.fromkeys(chosen.values()))
 
 
@@ -86,10 +111,11 @@ def assert_compile_without_spills(kernels, capability):
 
 
 def test_every_file_is_used_by_a_real_model_or_the_benchmark():
-    assert sorted({kernel.name for kernel in usual_kernels(90)}) == FILES
+    assert sorted({kernel.name for kernel in all_kernels(90)}) == FILES
     assert set(FILES) >= HOT
 
 
+@pytest.mark.all_targets
 @pytest.mark.parametrize("capability", CARDS)
 def test_every_schedule_fits_its_card(capability):
     for kernel in all_kernels(capability):
@@ -97,20 +123,16 @@ def test_every_schedule_fits_its_card(capability):
         assert kernel.threads <= MOST_THREADS, kernel
 
 
-def test_each_file_and_format_compiles_for_sm_90():
-    assert_compile_without_spills(covering_set(90), 90)
-
-
 @pytest.mark.all_targets
 @pytest.mark.parametrize("shard", range(SHARDS))
-def test_all_kernels_compile_for_sm_90(shard):
+def test_the_usual_kernels_compile_for_sm_90(shard):
     kernels = list(dict.fromkeys(usual_kernels(90)))
     assert_compile_without_spills(kernels[shard::SHARDS], 90)
 
 
 @pytest.mark.all_targets
-@pytest.mark.parametrize("capability", [tier for tier in TIERS if tier != 90], ids="sm_{}".format)
-def test_each_file_and_format_compiles_for_the_other_cards(capability):
+@pytest.mark.parametrize("capability", TIERS, ids="sm_{}".format)
+def test_each_file_and_format_compiles_for_each_card(capability):
     if capability in (70, 120):  # no one version of NVRTC serves both, so .ci/run installs two in turn
         try:
             check_target(capability)
