@@ -53,7 +53,8 @@ def starts(hub):
 
 def test_every_name_is_pinned():
     entries = catalogue()
-    assert list(entries) == ["smollm2-135m", "qwen38-27b", "qwen36-27b", "qwen36-35b-a3b"]
+    assert list(entries)[:4] == ["smollm2-135m", "qwen38-27b", "qwen36-27b", "qwen36-35b-a3b"]
+    assert len({entry.file for entry in entries.values()}) == len(entries)
     assert all(re.fullmatch("[0-9a-f]{40}", entry.revision) for entry in entries.values())
     assert all(re.fullmatch("[0-9a-f]{64}", entry.sha256) for entry in entries.values() if isinstance(entry, Published))
 

@@ -60,8 +60,8 @@ def test_the_bits_are_those_of_plain_launches(artifact, plain, graphs, pdl):
     np.testing.assert_array_equal(bits, plain_bits)
 
 
-@pytest.mark.parametrize("kv_dtype", ["bf16", "int8"])
-def test_drafts_of_every_width_give_the_bits_of_plain_decoding(kv_dtype):
+@pytest.mark.parametrize(("kv_dtype", "state_fp16"), [("bf16", False), ("int8", False), ("rk4v4", True)])
+def test_drafts_of_every_width_give_the_bits_of_plain_decoding(kv_dtype, state_fp16):
     """At the real widths, behind a prompt long enough for every block of the attention to have several tiles."""
     artifact, sampling = (
         synthetic_artifact("qwen38-27b", layers=4, drafters=("mtp",)),
@@ -76,7 +76,7 @@ def test_drafts_of_every_width_give_the_bits_of_plain_decoding(kv_dtype):
         runtime.release(sequence)
         return sequence
 
-    options = {"max_context": LONG_PROMPT_TOKENS + 200, "kv_dtype": kv_dtype}
+    options = {"max_context": LONG_PROMPT_TOKENS + 200, "kv_dtype": kv_dtype, "gdn_state_fp16": state_fp16}
     with gpu().runtime(artifact, **options) as runtime:
         plain = run(runtime)
     with gpu().runtime(artifact, speculation=Speculation("mtp", 2), **options) as runtime:

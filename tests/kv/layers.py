@@ -10,16 +10,16 @@ from tests.kernels.sequences import totals
 from tests.kernels.test_attention import SPARE_PAGES
 
 
-def start_int8(device, heads, attention, passes):
+def start_layer(device, heads, attention, passes, kv_dtype="int8", first_page=0):
     """(probe, layer, pages), with room for the passes."""
     lengths = totals(passes)
-    probe = Probe(device, max(map(sum, passes)), len(lengths), kv_dtype="int8")
+    probe = Probe(device, max(map(sum, passes)), len(lengths), kv_dtype=kv_dtype)
     layer = probe.ops.attention_layer(attention)
 
     def mix(batch, query, key, value, gate=None):
         return probe.ops.attend(batch, layer, query, key, value, gate)
 
-    pages = sum(map(pages_for, lengths)) + SPARE_PAGES
+    pages = first_page + sum(map(pages_for, lengths)) + SPARE_PAGES
     probe.start_mixer(heads.widths, mix, pages)
     return probe, layer, pages
 

@@ -15,7 +15,7 @@ from tests.kernels.rounding import BF16_UNIT, FP32_SLACK, assert_within, to_bf16
 from tests.kernels.sequences import alone, run_passes, totals
 from tests.kernels.test_attention import LLAMA, QWEN, WIDE, Heads, attend, prepared
 from tests.kv import int8_format
-from tests.kv.layers import on_reference, start_int8
+from tests.kv.layers import on_reference, start_layer
 from tests.support.backends import rms
 
 OUTLIER = 30
@@ -50,7 +50,7 @@ def assert_attended(actual, attention, query, key, value, gate=None):
 
 def check(device, heads, passes, sharpness=1, inputs=None, after_nan=False):
     attention, inputs = heads.attention(sharpness), inputs or random_inputs(heads, totals(passes), sharpness)
-    probe, _, pages = start_int8(device, heads, attention, passes)
+    probe, _, pages = start_layer(device, heads, attention, passes)
     if after_nan:
         spoiled = run_passes(probe, passes, [[rows * np.nan for rows in own] for own in inputs], pages)
         assert all(np.isnan(output).all() for output in spoiled)
@@ -117,7 +117,7 @@ def test_one_number_that_is_not_finite_reaches_the_output(hardware, spoiled, poi
     passes, attention = alone(5, 20, 1), LLAMA.attention()
     (inputs,) = random_inputs(LLAMA, totals(passes))
     inputs[spoiled][4, 9] = poison
-    probe, _, pages = start_int8(hardware.open(4, 99), LLAMA, attention, passes)
+    probe, _, pages = start_layer(hardware.open(4, 99), LLAMA, attention, passes)
     for output in (*run_passes(probe, passes, [inputs], pages), on_reference(attention, *inputs)[0]):
         of_first_kv_head, of_second = np.split(output[4:], 2, axis=1)
         assert np.isnan(of_first_kv_head).all()

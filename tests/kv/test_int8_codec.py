@@ -16,7 +16,7 @@ from tests.kernels.rounding import to_bf16
 from tests.kernels.sequences import alone
 from tests.kernels.test_attention import Heads
 from tests.kv import int8_format
-from tests.kv.layers import on_reference, start_int8, whole_span
+from tests.kv.layers import on_reference, start_layer, whole_span
 
 TOKENS = 70
 UNTURNED = np.zeros((3, TOKENS), np.int32)
@@ -47,7 +47,7 @@ def hard_inputs(size):
 def cached(device, size, keys, values):
     """(codes, scales) of the keys and of the values, read from the device's pages."""
     heads = plain_heads(size)
-    probe, layer, _ = start_int8(device, heads, heads.attention(), alone(TOKENS))
+    probe, layer, _ = start_layer(device, heads, heads.attention(), alone(TOKENS))
     probe.run([whole_span(TOKENS, UNTURNED)], *(rows.reshape(TOKENS, -1) for rows in (0 * keys, keys, values)))
     plane = [("codes", np.uint8, (PAGE_TOKENS, size // 16, 8, 2)), ("scales", np.float16, (size // 64, PAGE_TOKENS))]
     pages = get(device, layer.cache.pointer, (pages_for(TOKENS), heads.kv_heads, 2), np.dtype(plane))
