@@ -24,6 +24,7 @@ from ninfer_cli.artifact.formats import (
     Q6,
     Q8,
     T2,
+    UINT16,
 )
 from ninfer_cli.artifact.parameter import Parameter, Part, Tensor
 from ninfer_cli.artifact.quantise import UnrepresentableError, encode, quantise
@@ -149,12 +150,16 @@ def test_ptq1_0():
     assert np.array_equal(stored(FORMATS["gguf_ptq1_0"], (1, 128), [block]).decode(), [expected])
 
 
+def test_uint16():
+    assert stored(UINT16, (1, 2), [np.array([7, 65535], "<u2")]).decode().tolist() == [[7, 65535]]
+
+
 def test_rows_are_whole_blocks():
     assert FORMATS["gguf_q4_k"].holds((3, 512))
     assert not FORMATS["gguf_q4_k"].holds((4, 384))
 
 
-@pytest.mark.parametrize("format", [each for each in FORMATS.values() if each != INT32], ids=NAME)
+@pytest.mark.parametrize("format", [each for each in FORMATS.values() if each not in (INT32, UINT16)], ids=NAME)
 def test_random_rows_have_the_spread_that_is_asked_for(format):
     values = format.decode(random_rows(format, 128, 512, 0.02, np.random.default_rng(0)), 512)
     values = values / (nvfp4_divisor(0.02) if format == NVFP4 else 1)

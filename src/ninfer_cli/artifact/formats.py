@@ -124,6 +124,7 @@ BF16 = Format("bf16", CONTIGUOUS, 16)
 FP16 = Format("fp16", CONTIGUOUS, 16)
 FP32 = Format("fp32", CONTIGUOUS, 32)
 INT32 = Format("int32", CONTIGUOUS, 32)
+UINT16 = Format("uint16", CONTIGUOUS, 16)
 Q4 = Format("q4_g64_fp16", ROW_SPLIT, 4, 64)
 Q5 = Format("q5_g64_fp16", ROW_SPLIT, 5, 64)
 Q6 = Format("q6_g64_fp16", ROW_SPLIT, 6, 64)
@@ -143,9 +144,9 @@ GGML_IDS = {format: id for id, format in GGML_TYPES.items()}
 
 FORMATS = {
     format.name: format
-    for format in (*GGML_IDS, INT32, Q4, Q5, Q6, Q8, T2, Q2, MXFP8, FP8_ROWS, FP8_INTERLEAVED, NVFP4)
+    for format in (*GGML_IDS, INT32, UINT16, Q4, Q5, Q6, Q8, T2, Q2, MXFP8, FP8_ROWS, FP8_INTERLEAVED, NVFP4)
 }
-WORD_TYPES = {FP16: "<f2", FP32: "<f4", INT32: "<i4"}
+WORD_TYPES = {FP16: "<f2", FP32: "<f4", INT32: "<i4", UINT16: "<u2"}
 """The contiguous formats that NumPy has a type for."""
 
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from ninfer_cli.gpu.device import Card
 from ninfer_cli.ops.cuda.matrices import Shape
-from ninfer_cli.ops.cuda.projection_routes import BULKY_BITS, NARROW_TOKENS, VOLTA, Form, Projection
+from ninfer_cli.ops.cuda.projection_routes import NARROW_TOKENS, VOLTA, Form, Projection, is_bulky
 from ninfer_cli.ops.cuda.routes import ANY_WIDTH
-from ninfer_cli.ops.cuda.tiling import Schedule, Tiling, main_segment, tile
+from ninfer_cli.ops.cuda.tiling import Schedule, Tiling, tile
 
 DIRECT = "direct"
 DIRECT_TOKENS = 64
@@ -51,7 +51,7 @@ class MixtureOperation:
             return {DIRECT: None}
         share = GROUP_ROOM * min(band, LONG_PROMPT) * self.top / self.experts
         pairs = next((size for size in GROUP_SIZES if size >= share), GROUP_SIZES[-1])
-        tight = card.tier == VOLTA or any(main_segment(each).format.bits >= BULKY_BITS for each in (self.up, self.down))
+        tight = card.tier == VOLTA or is_bulky(self.up) or is_bulky(self.down)
         found: dict[str, Grouping | None] = {}
         for schedule in (Schedule(pairs, *form) for form in FORMS if form.warp_strips == 1 or not tight):
             grouping = Grouping(tile(card, self.up, schedule), tile(card, self.down, schedule))
