@@ -60,4 +60,7 @@ def grid(name: str) -> NDArray[np.int8]:
 
 
 def _less_one(codes: NDArray[np.integer], scales: NDArray[np.uint8]) -> NDArray[np.float32]:
-    return (codes.astype(np.float32) - np.float32(1)) * scales.copy().view("<f2").astype(np.float32)
+    values = codes.astype(np.float32)
+    values -= 1
+    values *= scales.copy().view("<f2").astype(np.float32)
+    return values

@@ -70,7 +70,7 @@ def _around(middle: float, shape: tuple[int, int], random: np.random.Generator) 
 def _fp8_codes(shape: tuple[int, int], random: np.random.Generator) -> Bytes:
     menu = np.clip(random.standard_normal(128) * FP8_DEVIATION, -448, 448)
     codes: Bytes = np.concatenate([menu, -menu]).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
-    return codes[random.integers(0, 256, shape, np.uint8)]
+    return np.take(codes, random.integers(0, 256, shape, np.uint8))
 
 
 def _exponents(scale: float, shape: tuple[int, int], random: np.random.Generator) -> Bytes:
