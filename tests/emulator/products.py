@@ -29,4 +29,7 @@ def multiply(gemm: Gemm, memory: Callable[[Pointer, int], Bytes]) -> None:
     y = matrix(gemm.y, gemm.tokens, gemm.rows, gemm.y_stride, np.float32 if gemm.y_is_fp32 else ml_dtypes.bfloat16)
     with np.errstate(all="ignore"):
         product = x.astype(np.float32) @ weights.astype(np.float32).T
+        if gemm.x_scales:
+            product *= matrix(gemm.x_scales, gemm.tokens, 1, 1, np.float32)
+            product *= matrix(gemm.weights_scales, 1, gemm.rows, gemm.rows, np.float32)
         y[:] = product + y.astype(np.float32) if gemm.accumulate else product

@@ -124,7 +124,7 @@ def small_layer(device, gated=None, **options):
     )
 
 
-@pytest.mark.parametrize("tier", [80, 89], ids=["int8", "fp8"])
+@pytest.mark.parametrize("tier", [80, 89, 90], ids=["int8", "fp8", "fp8 scaled by the library"])
 def test_a_long_prompt_at_8_bits(hardware, tier):
     device = hardware.open()
     device.card = replace(device.card, tier=min(tier, device.card.tier) if hardware.real else tier)

@@ -2,7 +2,7 @@
 
 import ctypes
 from ctypes import byref, c_float, c_int, c_int8, c_int64, c_size_t, c_void_p
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from ninfer_cli.base.errors import GpuError, NinferError
@@ -13,7 +13,9 @@ from ninfer_cli.gpu.toolchain import INSTALL_HINT
 FP32, INT8, INT32, BF16, E4M3 = 0, 3, 10, 14, 28
 COMPUTE_FP32, COMPUTE_INT32 = 68, 72
 TRANSPOSE_FIRST, FAST_ACCUMULATION = 3, 25
+WEIGHTS_SCALES, X_SCALES, WEIGHTS_SCALE_MODE, X_SCALE_MODE = 17, 18, 31, 32
 TRANSPOSED = 1
+OUTER_VECTOR = 3
 
 KEPT_LAYOUTS = 256
 WORKSPACE_BYTES = 32 << 20
@@ -56,7 +58,7 @@ class CublasLt:
         self._stream = c_void_p(stream)
         self._workspace = c_void_p(workspace)
         self._handle = self._create("")
-        self._operations = {operands: self._operation(operands) for operands in TYPES}
+        self._operation = cache(self._new_operation)
         self._layout = lru_cache(KEPT_LAYOUTS)(self._new_layout)
 
     def multiply(self, gemm: Gemm) -> None:
@@ -64,18 +66,25 @@ class CublasLt:
         types = TYPES[gemm.operands]
         weights = c_void_p(gemm.weights), self._layout(types.operand, gemm.columns, gemm.rows, gemm.weights_stride)
         x = c_void_p(gemm.x), self._layout(types.operand, gemm.columns, gemm.tokens, gemm.x_stride)
-        y = c_void_p(gemm.y), self._layout(types.result, gemm.rows, gemm.tokens, gemm.y_stride)
-        one, zero = byref(types.scalar_type(1)), byref(types.scalar_type(0))
+        y = (
+            c_void_p(gemm.y),
+            self._layout(FP32 if gemm.y_is_fp32 else types.result, gemm.rows, gemm.tokens, gemm.y_stride),
+        )
+        alpha, beta = byref(types.scalar_type(1)), byref(types.scalar_type(gemm.accumulate))
+        operation = self._operation(gemm.operands, gemm.weights_scales, gemm.x_scales)
         self._call(
             "Matmul",
-            *(self._handle, self._operations[gemm.operands], one, *weights, *x, zero, *y, *y),
+            *(self._handle, operation, alpha, *weights, *x, beta, *y, *y),
             *(None, self._workspace, c_size_t(WORKSPACE_BYTES), self._stream),
         )
 
-    def _operation(self, operands: str) -> _Owned:
+    def _new_operation(self, operands: str, weights_scales: Pointer, x_scales: Pointer) -> _Owned:
         operation = self._create("MatmulDesc", TYPES[operands].compute, TYPES[operands].scalar)
-        settings = (TRANSPOSE_FIRST, c_int(TRANSPOSED)), (FAST_ACCUMULATION, c_int8(operands == "fp8"))
-        for attribute, value in settings:
+        settings: dict[int, Any] = {TRANSPOSE_FIRST: c_int(TRANSPOSED), FAST_ACCUMULATION: c_int8(operands == "fp8")}
+        if x_scales:
+            settings |= {WEIGHTS_SCALE_MODE: c_int(OUTER_VECTOR), X_SCALE_MODE: c_int(OUTER_VECTOR)}
+            settings |= {WEIGHTS_SCALES: c_void_p(weights_scales), X_SCALES: c_void_p(x_scales)}
+        for attribute, value in settings.items():
             self._call("MatmulDescSetAttribute", operation, attribute, byref(value), c_size_t(ctypes.sizeof(value)))
         return operation
 

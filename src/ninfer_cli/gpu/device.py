@@ -107,7 +107,10 @@ class Gemm:
     """Otherwise bf16."""
     accumulate: bool
     operands: Operands = "bf16"
-    """8-bit ones never accumulate, and int8 gives int32."""
+    """int8 gives int32, and never accumulates."""
+    x_scales: Pointer = NULL
+    weights_scales: Pointer = NULL
+    """fp32 factors for each token and each row. Only fp8 on sm_90 may have them."""
 
 
 class Device(Protocol):

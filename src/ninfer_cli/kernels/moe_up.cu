@@ -1,6 +1,6 @@
 // silu(gate h) * (up h) for each of a token's experts and for the shared one, side by side in a row of the output.
 //
-// Parameters: Weights (one expert's paired strips), SharedWeights, TOP.
+// Parameters: Weights (one expert's paired strips), SharedWeights, TOP, ROOM_BYTES.
 // Grid: (the shared expert's strips and then those of the TOP chosen, tokens). Warps divide a strip's tiles.
 
 #include "moe.cuh"
@@ -10,21 +10,13 @@ constexpr int WARPS = THREADS / WARP;
 constexpr int STRIPS = Weights::ROWS / TILE_ROWS;
 constexpr int SHARED_STRIPS = SharedWeights::ROWS / TILE_ROWS;
 constexpr int STREAM_STRIPS = Weights::COLUMNS / TILE_ROWS;
+constexpr int LANE_SQUARES = ceil_div(STREAM_STRIPS, WARP);
 
 struct Shared {
+  Room rooms[WARPS];
   float2 sums[WARPS][SIDE_ROWS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
-
-// The factor that finishes the token's RMS norm; see epilogues.cuh.
-__device__ inline float stream_scale(const float* squares, float eps) {
-  float sum = 0.0f;
-#pragma unroll
-  for (int first = 0; first < STREAM_STRIPS; first += WARP) {
-    sum += first + lane_index() < STREAM_STRIPS ? squares[first + lane_index()] : 0.0f;
-  }
-  return rsqrtf(sum_lanes(sum) * (1.0f / Weights::COLUMNS) + eps);
-}
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     moe_up(const u8* bank, int expert_bytes, const u8* shared_expert, const Choice* choices, const bf16* normed,
@@ -33,20 +25,35 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const int token = blockIdx.y;
   const int chosen_strip = int(blockIdx.x) - SHARED_STRIPS;
   const bf16* input = normed + token * Weights::COLUMNS;
-  if (chosen_strip < 0) {
-    prefetch_strip<SharedWeights>(shared_expert, blockIdx.x, threadIdx.x, THREADS);
-  }
-  wait_for_previous_kernel();
-  release_next_kernel();  // only now, so that moe_down.cu may read the choices early
+  Room& room = shared.rooms[warp_index()];
 
-  const u8* expert = bank + u64(choices[token * (TOP + 1) + max(chosen_strip, 0) / STRIPS].expert) * expert_bytes;
-  if (chosen_strip >= 0) {
-    prefetch_strip<Weights>(expert, chosen_strip % STRIPS, threadIdx.x, THREADS);
+  // The first warp finishes the token's RMS norm; see epilogues.cuh.
+  float own_squares[LANE_SQUARES] = {};
+  auto ready = [&] {
+    wait_for_previous_kernel();
+    release_next_kernel();  // only now, so that moe_down.cu may read the choices early
+#pragma unroll
+    for (int i = 0; i < LANE_SQUARES; ++i) {
+      const int strip = i * WARP + lane_index();
+      if (squares && warp_index() == 0 && strip < STREAM_STRIPS) {
+        own_squares[i] = squares[token * STREAM_STRIPS + strip];
+      }
+    }
+  };
+  float2 own;
+  if (chosen_strip < 0) {
+    own = multiply_strip<SharedWeights, WARPS>(shared_expert, blockIdx.x, warp_index(), input, room, ready);
+  } else {
+    wait_for_previous_kernel();
+    const u8* expert = bank + u64(choices[token * (TOP + 1) + chosen_strip / STRIPS].expert) * expert_bytes;
+    own = multiply_strip<Weights, WARPS>(expert, chosen_strip % STRIPS, warp_index(), input, room, ready);
   }
-  const float scale = squares && warp_index() == 0 ? stream_scale(squares + token * STREAM_STRIPS, eps) : 1.0f;
-  const float2 own = chosen_strip < 0
-                         ? multiply_strip<SharedWeights, WARPS>(shared_expert, blockIdx.x, input, warp_index())
-                         : multiply_strip<Weights, WARPS>(expert, chosen_strip % STRIPS, input, warp_index());
+  float sum = 0.0f;
+#pragma unroll
+  for (int i = 0; i < LANE_SQUARES; ++i) {
+    sum += own_squares[i];
+  }
+  const float scale = squares ? rsqrtf(fmaf(sum_lanes(sum), 1.0f / Weights::COLUMNS, eps)) : 1.0f;
   if (lane_index() % ROW_LANES == 0) {
     shared.sums[warp_index()][lane_index() / ROW_LANES] = own;
   }

@@ -5,18 +5,21 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.gpu.device import NULL, Kernel, Pointer
-from ninfer_cli.ops.cuda.matrices import SIDE_ROWS, TILE_ROWS, Matrix, Shape
+from ninfer_cli.gpu.device import NULL, Card, Kernel, Pointer
+from ninfer_cli.ops.cuda.matrices import SIDE_ROWS, TILE_COLUMNS, TILE_ROWS, Matrix, Shape, tile_bytes
 from ninfer_cli.ops.cuda.mixture_routes import Grouping, MixtureOperation
 from ninfer_cli.ops.cuda.projection import STORE_BF16, STORE_FP32, STORE_SWIGLU, THREADS, Hidden, Norm, Projections
 from ninfer_cli.ops.cuda.routes import Routes
 from ninfer_cli.ops.cuda.tiling import Tiling, project_kernel
-from ninfer_cli.ops.cuda.workspace import FP32_BYTES, WARP, Rows, Workspace, ceil_div
+from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, WARP, Rows, Workspace, ceil_div
 
 ROUTE_WARPS = 4
 UP_WARPS = 4
 GROUP_THREADS = 1024
 MOST_EXPERTS = 2048
+MOST_TOP = 23
+MOST_ROOMS_BYTES = 80 << 10
+VECTOR_BYTES = 16
 INT_BYTES = 4
 CHOICE_BYTES = 8
 GROUP_BYTES = 12
@@ -70,9 +73,9 @@ class MixtureLayer:
         (_, experts), (shared_at, _) = weights.router.outputs
         if not (weights.ups.shape.paired and weights.shared_up.shape.paired):
             raise NinferError("an expert's gate and up are stored in different formats; only --backend cpu can run it")
-        if weights.top >= WARP or experts > MOST_EXPERTS:
+        if weights.top > MOST_TOP or experts > MOST_EXPERTS:
             raise NinferError(
-                f"{weights.top} of {experts:,} experts need --backend cpu; the GPU takes {WARP - 1} of {MOST_EXPERTS:,}"
+                f"{weights.top} of {experts:,} experts need --backend cpu; the GPU takes {MOST_TOP} of {MOST_EXPERTS:,}"
             )
         self._workspace = workspace
         self._routes = routes
@@ -80,7 +83,7 @@ class MixtureLayer:
         self._weights = weights
         self._operation = MixtureOperation(weights.ups.shape, weights.downs.shape, experts, weights.top)
         shared = weights.shared_up.shape, weights.shared_down.shape
-        self._kernels = _kernels(self._operation, *shared, weights.router.shape.rows, shared_at)
+        self._kernels = _kernels(workspace.card, self._operation, *shared, weights.router.shape.rows, shared_at)
 
     def add(self, hidden: Hidden, norm: Norm) -> Hidden:
         choices = self._choose(hidden)
@@ -157,22 +160,31 @@ class MixtureLayer:
 
 @cache
 def _kernels(
-    operation: MixtureOperation, shared_up: Shape, shared_down: Shape, stride: int, shared_at: int
+    card: Card, operation: MixtureOperation, shared_up: Shape, shared_down: Shape, stride: int, shared_at: int
 ) -> _Kernels:
     top, width = operation.top, operation.up.columns
 
-    def direct(name: str, warps: int, shape: Shape, shared: Shape) -> Kernel:
-        types = {"Weights": shape.type_name(), "SharedWeights": shared.type_name()}
-        return Kernel.of(name, warps * WARP, warps * SUMS_BYTES, **types, TOP=top)
+    def direct(name: str, warps: int, shapes: tuple[Shape, Shape], wanted_bytes: int) -> Kernel:
+        most = min(MOST_ROOMS_BYTES, card.block_shared_bytes) // warps - SUMS_BYTES
+        room = max(min(wanted_bytes, most), *map(_staged_tile_bytes, shapes)) // VECTOR_BYTES * VECTOR_BYTES
+        types = {"Weights": shapes[0].type_name(), "SharedWeights": shapes[1].type_name()}
+        return Kernel.of(name, warps * WARP, warps * (room + SUMS_BYTES), **types, TOP=top, ROOM_BYTES=room)
 
+    up_bytes = ceil_div(operation.up.strip_tiles, UP_WARPS) * _staged_tile_bytes(operation.up)
+    down_bytes = operation.down.strip_tiles * _staged_tile_bytes(operation.down)
     scores = {"STRIDE": stride, "SHARED_AT": shared_at}
     return _Kernels(
         route=Kernel.of("moe_route", ROUTE_WARPS * WARP, 0, EXPERTS=operation.experts, TOP=top, **scores),
-        up=direct("moe_up", UP_WARPS, operation.up, shared_up),
-        down=direct("moe_down", top + 1, operation.down, shared_down),
+        up=direct("moe_up", UP_WARPS, (operation.up, shared_up), up_bytes),
+        down=direct("moe_down", top + 1, (operation.down, shared_down), down_bytes),
         spread=Kernel.of("moe_spread", THREADS, 0, WIDTH=width, TOP=top),
         combine=Kernel.of("moe_combine", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=width, TOP=top),
     )
+
+
+def _staged_tile_bytes(shape: Shape) -> int:
+    """Of its largest tile and that tile's inputs."""
+    return max(tile_bytes(segment.format) for segment in shape.segments) + TILE_COLUMNS * BF16_BYTES
 
 
 @cache

@@ -1,6 +1,6 @@
 """The library's route with 8-bit operands: FP8 from sm_89 on, and INT8 before. See `kernels/narrow.cuh`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from ninfer_cli.gpu.device import Gemm, Kernel, Operands, Pointer
@@ -9,6 +9,8 @@ from ninfer_cli.ops.cuda.matrices import TILE_COLUMNS, TILE_ROWS, Matrix, Shape
 from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, TRANSIENT, VECTOR, WARP, Rows, Workspace, ceil_div
 
 FP8_TIER = 89
+SCALING_TIER = 90
+"""The one on which the library can scale by token and row itself, which saves a pass over the sums."""
 THREADS = 256
 WEIGHT_THREADS = 512
 SUM_BYTES_PER_TOKEN = 36 << 10
@@ -46,13 +48,19 @@ def multiply_narrow(workspace: Workspace, x: Rows, matrix: Matrix, target: Targe
     for part in even_slices(matrix, min(room // columns, SUM_BYTES_PER_TOKEN // codec.sum_bytes) // TILE_ROWS):
         weights = workspace.scratch(TRANSIENT, part.rows * columns)
         row_scales = workspace.scratch("row scales", part.rows * FP32_BYTES)
-        sums = workspace.scratch("narrow sums", tokens * part.rows * codec.sum_bytes)
         arguments = (matrix.buffer.pointer, part.first, weights, row_scales)
         workspace.launch(_weights_kernel(shape, codec), (part.strips, 1, 1), *arguments)
-        operands = (inputs, columns, weights, columns)
-        workspace.gemm(Gemm(tokens, part.rows, columns, *operands, sums, part.rows, False, False, codec.operands))
+
         width = part.rows // rows_per_value
         output = target.pointer + part.first_row // rows_per_value * target.value_bytes
+        adds = target.value_bytes == FP32_BYTES
+        operands = (inputs, columns, weights, columns)
+        gemm = Gemm(tokens, part.rows, columns, *operands, output, target.stride, adds, adds, codec.operands)
+        if workspace.card.tier == SCALING_TIER and not shape.paired:
+            workspace.gemm(replace(gemm, x_scales=token_scales, weights_scales=row_scales))
+            continue
+        sums = workspace.scratch("narrow sums", tokens * part.rows * codec.sum_bytes)
+        workspace.gemm(replace(gemm, y=sums, y_stride=part.rows, y_is_fp32=False, accumulate=False))
         workspace.launch(
             _finish_kernel(target.epilogue, codec),
             (ceil_div(width, THREADS * VECTOR), tokens, 1),
