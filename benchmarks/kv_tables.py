@@ -6,9 +6,19 @@ from benchmarks.results import Results
 from benchmarks.tables import sources, table
 from ninfer_cli.engine.memory import GIB
 
-KV_PERPLEXITY: dict[str, float] = {}
+KV_PERPLEXITY: dict[str, float] = {
+    "int8": 0.0002,
+    "fp8": 0.0013,
+    "rk8v4": 0.0095,
+    "k8v4": 0.0065,
+    "nvfp4": 0.0537,
+    "rk4v4": 0.0644,
+    "rk2v4-e8": 8.1007,
+}
 """The change against bf16, as a share. It takes real weights, so it is measured apart."""
-KV_PERPLEXITY_NOTE = "The perplexity is that of SmolLM2, as [the KV cache](kv-cache.md) describes."
+KV_PERPLEXITY_NOTE = (
+    "The perplexity is that of SmolLM2, which loses far more than a large model: see [the KV cache](kv-cache.md)."
+)
 FITS = "fit-16", "fit-24"
 
 

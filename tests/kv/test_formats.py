@@ -140,6 +140,9 @@ def test_fp16_operands(kv_dtype):
     turing = card(2, 64, capability=75)
     with closing(WatchedDevice(EmulatedDevice(turing), turing, lazy=True)) as device:
         check(device, kv_dtype, LLAMA, (1, 2, 2, 1))
+        huge = hard_heads(LLAMA.kv_heads, LLAMA.size, tokens=5).reshape(5, -1)
+        outputs, _ = run(device, kv_dtype, LLAMA, [np.ones((5, LLAMA.widths[0])), huge, huge], (1, 2, 2))
+    assert np.isfinite(outputs).all(), "what is past fp16's range saturates"
 
 
 @pytest.mark.gpu

@@ -6,10 +6,10 @@ Scales saturate, and a group that holds a NaN or an infinity becomes all NaN.
 from collections.abc import Callable
 from functools import cache, wraps
 from itertools import combinations, product
-from typing import Any
 
 import numpy as np
 from ml_dtypes import float4_e2m1fn, float8_e4m3fn
+from numpy.typing import DTypeLike, NDArray
 
 from ninfer_cli.ops.protocol import Floats
 
@@ -92,8 +92,8 @@ def _largest(groups: Floats) -> Floats:
     return largest
 
 
-def _rounded(values: Floats, kind: Any, least: float, most: float) -> Floats:
-    return np.clip(values, least, most).astype(kind).astype(np.float32)
+def _rounded(values: NDArray[np.floating], kind: DTypeLike, least: float, most: float) -> Floats:
+    return np.asarray(np.clip(values, least, most).astype(kind), np.float32)
 
 
 def _integers(groups: Floats, limit: int) -> Floats:
