@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from ninfer_cli.engine.pools import pages_for
+from ninfer_cli.gpu.compiler import compile_kernel
 from ninfer_cli.ops.batch import PAGE_TOKENS
+from ninfer_cli.ops.cuda import attention as launcher
 from ninfer_cli.ops.cuda.attention_codecs import CODECS
 from ninfer_cli.ops.reference.kv_formats import KV_FORMATS
 from tests.emulator import EmulatedDevice
@@ -15,7 +17,7 @@ from tests.kernels.devices import WatchedDevice, card
 from tests.kernels.rounding import BF16_UNIT, DEVIATIONS, FP32_SLACK, assert_within, to_bf16
 from tests.kernels.sequences import alone
 from tests.kernels.test_attention import LLAMA, QWEN, WIDE, attend, prepared
-from tests.kv.definitions import CODINGS, FORMATS, ROTATE_VALUES, through
+from tests.kv.definitions import CODINGS, FORMATS, ROOTS, ROTATE_VALUES, through
 from tests.kv.int8_format import rotate
 from tests.kv.layers import on_reference, start_layer, whole_span
 from tests.kv.pages import stored
@@ -166,3 +168,11 @@ def test_the_reference_stores_what_a_coding_decodes_to(coding, size):
 @pytest.mark.parametrize(("kv_dtype", "token_bytes"), TOKEN_BYTES.items())
 def test_bytes_in_a_page(kv_dtype, token_bytes):
     assert CODECS[kv_dtype].page_bytes(256) == PAGE_TOKENS * token_bytes
+
+
+@pytest.mark.slow
+def test_the_table_of_roots_is_in_the_compiled_kernel():
+    """The emulator cannot show this: NVRTC drops some initialisers without a word."""
+    kernel = launcher._prepare_kernel(launcher._Geometry(1, 1, 64, "rk2v4-e8"), 64, False, 1, 0)
+    nibbles = ((4 * ROOTS + 8) @ 16 ** np.arange(8)).astype(np.uint32)
+    assert nibbles.tobytes() in compile_kernel(kernel, 90).cubin

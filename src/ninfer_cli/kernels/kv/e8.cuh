@@ -15,17 +15,19 @@ namespace kv {
 struct Roots {
   static constexpr int SPARSE = 112;
   static constexpr u32 ZEROS = 0x11111111u * Int4::CODE_OFFSET;
-  u32 nibbles[256] = {};  // four times each root, as Int4 codes
+  u32 nibbles[256];  // four times each root, as Int4 codes
 
   __device__ static constexpr int sparse_number(int i, int j, bool i_plus, bool j_plus) {
     return 4 * (i * (2 * VECTOR - 1 - i) / 2 + j - i - 1) + 2 * i_plus + j_plus;
   }
 
-  __device__ constexpr Roots() {
+  // Not a constructor: NVRTC leaves a table that has one as zeros.
+  __device__ static constexpr Roots all() {
+    Roots roots = {};
     for (int i = 0; i < VECTOR; ++i) {
       for (int j = i + 1; j < VECTOR; ++j) {
         for (int plus = 0; plus < 4; ++plus) {
-          nibbles[sparse_number(i, j, plus / 2, plus % 2)] = ZEROS + at(i, 4, plus / 2) + at(j, 4, plus % 2);
+          roots.nibbles[sparse_number(i, j, plus / 2, plus % 2)] = ZEROS + at(i, 4, plus / 2) + at(j, 4, plus % 2);
         }
       }
     }
@@ -37,8 +39,9 @@ struct Roots {
         odd = odd != minus;
         root += at(i, 2, !minus);
       }
-      nibbles[SPARSE + minuses] = root;
+      roots.nibbles[SPARSE + minuses] = root;
     }
+    return roots;
   }
 
   // What adds or subtracts `amount` in nibble i.
@@ -48,7 +51,7 @@ struct Roots {
 };
 
 __device__ inline u32 root_nibbles(u32 number) {
-  static constexpr Roots ROOTS;
+  static constexpr Roots ROOTS = Roots::all();
   return ROOTS.nibbles[number];
 }
 
