@@ -8,6 +8,7 @@ import typer
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli import console, model_flags, options, speculation_flags
+from ninfer_cli.cli.flag_groups import with_flag_groups
 
 ONLY_WITH_URL = ("api_key", "cached_turn", "long_prompt")
 ALSO_WITH_URL = ("url", "depth", "batch", "new_tokens", "repeat", "json", "log_level")
@@ -15,6 +16,7 @@ ALSO_WITH_URL = ("url", "depth", "batch", "new_tokens", "repeat", "json", "log_l
 URL_DEPTH = "512"
 
 
+@with_flag_groups
 def command(
     context: typer.Context,
     model: Annotated[
@@ -49,29 +51,15 @@ def command(
         bool, typer.Option("--breakdown", help="Also time each kernel in one pass of each prefill and decode case.")
     ] = False,
     json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
-    spec: speculation_flags.Spec = "none",
-    draft_tokens: speculation_flags.DraftTokens = None,
-    lm_head_draft: speculation_flags.LmHeadDraft = False,
-    full_draft_head: speculation_flags.FullDraftHead = False,
-    adaptive: speculation_flags.Adaptive = False,
-    ngram_draft_tokens: speculation_flags.NgramDraftTokens = None,
-    ngram_min_match: speculation_flags.NgramMinMatch = None,
-    lookup_ngram: speculation_flags.LookupNgram = 0,
+    drafting: speculation_flags.Flags = speculation_flags.DEFAULTS,
     backend: options.Backend = "auto",
     device: options.Device = 0,
     kv_headroom_mib: options.KvHeadroom = None,
     prefill_chunk: options.PrefillChunk = None,
     cuda_graph: options.CudaGraph = True,
     kv_dtype: options.KvDtype = "bf16",
-    rope_yarn: model_flags.RopeYarn = False,
-    rope_yarn_factor: model_flags.RopeYarnFactor = 1.0,
     prefill_a8: model_flags.PrefillA8 = None,
-    gdn_state_fp16: model_flags.GdnStateFp16 = False,
-    embedding_q4: model_flags.EmbeddingQ4 = False,
-    embedding_q6: model_flags.EmbeddingQ6 = False,
-    lm_head_q4: model_flags.LmHeadQ4 = False,
-    lm_head_q6: model_flags.LmHeadQ6 = False,
-    mtp_experts_q4: model_flags.MtpExpertsQ4 = False,
+    numerics: model_flags.Flags = model_flags.DEFAULTS,
     device_profile: options.DeviceProfile = "auto",
     device_profile_path: options.DeviceProfilePath = None,
     log_level: options.LogLevel = "info",
@@ -106,9 +94,7 @@ def command(
         score_tokens=score_tokens,
         breakdown=breakdown,
     )
-    speculation = speculation_flags.chosen(
-        spec, draft_tokens, lm_head_draft, full_draft_head, adaptive, ngram_draft_tokens, ngram_min_match, lookup_ngram
-    )
+    speculation = speculation_flags.chosen(drafting)
     settings = RuntimeOptions(
         backend=backend,
         device=device,
@@ -117,15 +103,11 @@ def command(
         cuda_graph=cuda_graph,
         kv_dtype=kv_dtype,
         prefill_a8=prefill_a8,
-        rope_yarn=rope_yarn,
-        rope_yarn_factor=rope_yarn_factor,
         device_profile=device_profile,
         device_profile_path=device_profile_path,
         speculation=speculation,
     )
-    settings = model_flags.with_precision(
-        settings, gdn_state_fp16, embedding_q4, embedding_q6, lm_head_q4, lm_head_q6, mtp_experts_q4
-    )
+    settings = numerics.applied(settings)
     with console.progress_bars() as progress:
         if model is not None and synthetic is None:
             artifact = Artifact.open(resolve(model, progress))

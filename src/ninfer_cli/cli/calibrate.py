@@ -36,8 +36,8 @@ def command(
         float, typer.Option(metavar="F", callback=_fraction, help="The part of its time that a winner must save.")
     ] = 0.03,
     only: Annotated[str, typer.Option(metavar="PREFIX", help="Tune only the operations whose keys start so.")] = "",
-    ternary: Annotated[bool, typer.Option(help="Tune ternary projections. This version has none.")] = True,
-    groupwise: Annotated[bool, typer.Option(help="Tune projections.")] = True,
+    ternary: Annotated[bool, typer.Option(help="Accepted for NInfer. Ternary weights count as groupwise.")] = True,
+    groupwise: Annotated[bool, typer.Option(help="Tune projections and experts.")] = True,
     attention: Annotated[bool, typer.Option(help="Tune attention.")] = True,
     linear_attention: Annotated[bool, typer.Option(help="Tune Gated DeltaNet.")] = True,
     detail: Annotated[bool, typer.Option("--detail", help="List every candidate, with its gain and its fate.")] = False,

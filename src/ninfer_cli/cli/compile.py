@@ -9,6 +9,7 @@ import typer
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli import console, model_flags, options, speculation_flags
+from ninfer_cli.cli.flag_groups import with_flag_groups
 
 if TYPE_CHECKING:
     from ninfer_cli.artifact.container import Artifact
@@ -19,6 +20,7 @@ MOST_MULTIPROCESSORS = 1024
 MULTIPROCESSORS_HELP = "Schedules depend on it; 'ninfer doctor' prints it. By default, that of the tier's usual card."
 
 
+@with_flag_groups
 def command(
     model: options.Model,
     arch: Annotated[str, typer.Option(metavar="NN", help="The card's compute capability: 86, 8.6 or sm_86.")],
@@ -29,24 +31,10 @@ def command(
     kv_capacity: options.KvCapacity = None,
     prefill_chunk: options.PrefillChunk = None,
     kv_dtype: options.KvDtype = "bf16",
-    rope_yarn: model_flags.RopeYarn = False,
-    rope_yarn_factor: model_flags.RopeYarnFactor = 1.0,
     prefill_a8: model_flags.PrefillA8 = None,
-    gdn_state_fp16: model_flags.GdnStateFp16 = False,
-    embedding_q4: model_flags.EmbeddingQ4 = False,
-    embedding_q6: model_flags.EmbeddingQ6 = False,
-    lm_head_q4: model_flags.LmHeadQ4 = False,
-    lm_head_q6: model_flags.LmHeadQ6 = False,
-    mtp_experts_q4: model_flags.MtpExpertsQ4 = False,
+    numerics: model_flags.Flags = model_flags.DEFAULTS,
     device_profile: options.DeviceProfile = "auto",
-    spec: speculation_flags.Spec = "none",
-    draft_tokens: speculation_flags.DraftTokens = None,
-    lm_head_draft: speculation_flags.LmHeadDraft = False,
-    full_draft_head: speculation_flags.FullDraftHead = False,
-    adaptive: speculation_flags.Adaptive = False,
-    ngram_draft_tokens: speculation_flags.NgramDraftTokens = None,
-    ngram_min_match: speculation_flags.NgramMinMatch = None,
-    lookup_ngram: speculation_flags.LookupNgram = 0,
+    drafting: speculation_flags.Flags = speculation_flags.DEFAULTS,
     log_level: options.LogLevel = "info",
 ) -> None:
     """Fill the kernel cache for a model and a card, without a GPU.
@@ -62,23 +50,17 @@ def command(
     from ninfer_cli.gpu.tiers import TIERS, nearest_tier
 
     console.set_up_logging(log_level)
-    speculation = speculation_flags.chosen(
-        spec, draft_tokens, lm_head_draft, full_draft_head, adaptive, ngram_draft_tokens, ngram_min_match, lookup_ngram
-    )
+    speculation = speculation_flags.chosen(drafting)
     settings = RuntimeOptions(
         max_context=max_context,
         kv_capacity=options.kv_capacity_tokens(kv_capacity),
         prefill_chunk=prefill_chunk,
         kv_dtype=kv_dtype,
         prefill_a8=prefill_a8,
-        rope_yarn=rope_yarn,
-        rope_yarn_factor=rope_yarn_factor,
         device_profile=device_profile,
         speculation=speculation,
     )
-    settings = model_flags.with_precision(
-        settings, gdn_state_fp16, embedding_q4, embedding_q6, lm_head_q4, lm_head_q6, mtp_experts_q4
-    )
+    settings = numerics.applied(settings)
     card = absent_card(_capability(arch), multiprocessors)
     check_target(card.capability)
     cache = KernelCache(card.capability, tier=card.tier)

@@ -6,8 +6,10 @@ import typer
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli import EXIT_FAILURE, console, model_flags, options
+from ninfer_cli.cli.flag_groups import with_flag_groups
 
 
+@with_flag_groups
 def command(
     model: Annotated[
         str | None, typer.Argument(metavar="MODEL", help="A .ninfer or .gguf file, or a model's name, to check here.")
@@ -16,14 +18,7 @@ def command(
     device: options.Device = 0,
     prefill_chunk: options.PrefillChunk = None,
     kv_dtype: options.KvDtype = "bf16",
-    rope_yarn: model_flags.RopeYarn = False,
-    rope_yarn_factor: model_flags.RopeYarnFactor = 1.0,
-    gdn_state_fp16: model_flags.GdnStateFp16 = False,
-    embedding_q4: model_flags.EmbeddingQ4 = False,
-    embedding_q6: model_flags.EmbeddingQ6 = False,
-    lm_head_q4: model_flags.LmHeadQ4 = False,
-    lm_head_q6: model_flags.LmHeadQ6 = False,
-    mtp_experts_q4: model_flags.MtpExpertsQ4 = False,
+    numerics: model_flags.Flags = model_flags.DEFAULTS,
     device_profile: options.DeviceProfile = "auto",
     device_profile_path: options.DeviceProfilePath = None,
     log_level: options.LogLevel = "info",
@@ -44,14 +39,10 @@ def command(
         prefill_chunk=prefill_chunk,
         kv_dtype=kv_dtype,
         prefill_a8=False,  # Its rounding would pass for a fault.
-        rope_yarn=rope_yarn,
-        rope_yarn_factor=rope_yarn_factor,
         device_profile=device_profile,
         device_profile_path=device_profile_path,
     )
-    settings = model_flags.with_precision(
-        settings, gdn_state_fp16, embedding_q4, embedding_q6, lm_head_q4, lm_head_q6, mtp_experts_q4
-    )
+    settings = numerics.applied(settings)
     # Printed first, so that a report has it even if the GPU fails further on.
     print(headed(describe_machine(device, device_profile_path)), flush=True)
     if model is None:

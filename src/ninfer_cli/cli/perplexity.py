@@ -11,11 +11,13 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import replacing
 from ninfer_cli.cli import model_flags, options
 from ninfer_cli.cli.console import progress_bars
+from ninfer_cli.cli.flag_groups import with_flag_groups
 
 if TYPE_CHECKING:
     from ninfer_cli.evaluate.corpus import Corpus
 
 
+@with_flag_groups
 def command(
     model: options.Model,
     text: Annotated[Path | None, options.path_option("--text", "FILE", "One text to score.")] = None,
@@ -42,15 +44,8 @@ def command(
     device: options.Device = 0,
     kv_headroom_mib: options.KvHeadroom = None,
     prefill_chunk: options.PrefillChunk = None,
-    rope_yarn: model_flags.RopeYarn = False,
-    rope_yarn_factor: model_flags.RopeYarnFactor = 1.0,
     prefill_a8: model_flags.PrefillA8 = None,
-    gdn_state_fp16: model_flags.GdnStateFp16 = False,
-    embedding_q4: model_flags.EmbeddingQ4 = False,
-    embedding_q6: model_flags.EmbeddingQ6 = False,
-    lm_head_q4: model_flags.LmHeadQ4 = False,
-    lm_head_q6: model_flags.LmHeadQ6 = False,
-    mtp_experts_q4: model_flags.MtpExpertsQ4 = False,
+    numerics: model_flags.Flags = model_flags.DEFAULTS,
     device_profile: options.DeviceProfile = "auto",
     device_profile_path: options.DeviceProfilePath = None,
     config: options.Config = None,
@@ -74,14 +69,10 @@ def command(
         kv_headroom_mib=kv_headroom_mib,
         prefill_chunk=prefill_chunk,
         prefill_a8=prefill_a8,
-        rope_yarn=rope_yarn,
-        rope_yarn_factor=rope_yarn_factor,
         device_profile=device_profile,
         device_profile_path=device_profile_path,
     )
-    settings = model_flags.with_precision(
-        settings, gdn_state_fp16, embedding_q4, embedding_q6, lm_head_q4, lm_head_q6, mtp_experts_q4
-    )
+    settings = numerics.applied(settings)
     if against_kv_dtype and against is None:
         raise NinferError("--against-kv-dtype needs --against MODEL, which may be the same model")
     kv_dtype, against_kv_dtype = (name and served_kv_dtype(name) for name in (kv_dtype, against_kv_dtype))

@@ -11,6 +11,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import decode_text, read_text
 from ninfer_cli.cli import UsageError, model_flags, options, speculation_flags
 from ninfer_cli.cli.console import progress_bars
+from ninfer_cli.cli.flag_groups import with_flag_groups
 from ninfer_cli.cli.options import option, switch
 from ninfer_cli.text.messages import MAX_FILE_BYTES, Conversation, from_prompt, read_conversation
 from ninfer_cli.text.strict_json import parse_json
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from ninfer_cli.engine.settings import Settings
 
 
+@with_flag_groups
 def command(
     model: options.Model,
     prompt: Annotated[str | None, option("--prompt", "TEXT", "One user message.")] = None,
@@ -58,14 +60,7 @@ def command(
     ] = None,
     raw_output: Annotated[bool, switch("raw-output", "Put reasoning and control tokens on stdout too.")] = False,
     print_token_ids: Annotated[bool, switch("print-token-ids", "List the generated ids on stderr.")] = False,
-    spec: speculation_flags.Spec = "none",
-    draft_tokens: speculation_flags.DraftTokens = None,
-    lm_head_draft: speculation_flags.LmHeadDraft = False,
-    full_draft_head: speculation_flags.FullDraftHead = False,
-    adaptive: speculation_flags.Adaptive = False,
-    ngram_draft_tokens: speculation_flags.NgramDraftTokens = None,
-    ngram_min_match: speculation_flags.NgramMinMatch = None,
-    lookup_ngram: speculation_flags.LookupNgram = 0,
+    drafting: speculation_flags.Flags = speculation_flags.DEFAULTS,
     backend: options.Backend = "auto",
     device: options.Device = 0,
     max_context: options.MaxContext = None,
@@ -74,15 +69,8 @@ def command(
     prefill_chunk: options.PrefillChunk = None,
     cuda_graph: options.CudaGraph = True,
     kv_dtype: options.KvDtype = "bf16",
-    rope_yarn: model_flags.RopeYarn = False,
-    rope_yarn_factor: model_flags.RopeYarnFactor = 1.0,
     prefill_a8: model_flags.PrefillA8 = None,
-    gdn_state_fp16: model_flags.GdnStateFp16 = False,
-    embedding_q4: model_flags.EmbeddingQ4 = False,
-    embedding_q6: model_flags.EmbeddingQ6 = False,
-    lm_head_q4: model_flags.LmHeadQ4 = False,
-    lm_head_q6: model_flags.LmHeadQ6 = False,
-    mtp_experts_q4: model_flags.MtpExpertsQ4 = False,
+    numerics: model_flags.Flags = model_flags.DEFAULTS,
     device_profile: options.DeviceProfile = "auto",
     device_profile_path: options.DeviceProfilePath = None,
     config: options.Config = None,
@@ -113,9 +101,7 @@ def command(
         json_schema=schema,
     )
     settings.check_for_reader()
-    speculation = speculation_flags.chosen(
-        spec, draft_tokens, lm_head_draft, full_draft_head, adaptive, ngram_draft_tokens, ngram_min_match, lookup_ngram
-    )
+    speculation = speculation_flags.chosen(drafting)
     runtime_options = RuntimeOptions(
         backend=backend,
         device=device,
@@ -126,15 +112,11 @@ def command(
         cuda_graph=cuda_graph,
         kv_dtype=kv_dtype,
         prefill_a8=prefill_a8,
-        rope_yarn=rope_yarn,
-        rope_yarn_factor=rope_yarn_factor,
         device_profile=device_profile,
         device_profile_path=device_profile_path,
         speculation=speculation,
     )
-    runtime_options = model_flags.with_precision(
-        runtime_options, gdn_state_fp16, embedding_q4, embedding_q6, lm_head_q4, lm_head_q6, mtp_experts_q4
-    )
+    runtime_options = numerics.applied(runtime_options)
     conversation = _read_input(prompt, messages)
     if conversation is None:
         runtime_options = replace(runtime_options, prefix_cache=True, host_cache_mib=0)

@@ -8,6 +8,7 @@ import typer
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli import model_flags, options, speculation_flags
+from ninfer_cli.cli.flag_groups import with_flag_groups
 from ninfer_cli.cli.options import option, path_option, switch
 from ninfer_cli.cli.serve_profiles import chosen_model
 from ninfer_cli.server.options import ServerOptions
@@ -19,6 +20,7 @@ NINFER_HOST_STATE_SLOTS = 8
 MOST_SECONDS = 10**9
 
 
+@with_flag_groups
 def command(
     model: Annotated[
         str | None, typer.Argument(metavar="MODEL", help="A .ninfer or .gguf file, or a model's name.")
@@ -75,14 +77,7 @@ def command(
     presence_penalty: options.PresencePenalty = None,
     frequency_penalty: options.FrequencyPenalty = None,
     seed: Annotated[int | None, option("--seed", "N", "By default, a random one for each request.")] = None,
-    spec: speculation_flags.Spec = "none",
-    draft_tokens: speculation_flags.DraftTokens = None,
-    lm_head_draft: speculation_flags.LmHeadDraft = False,
-    full_draft_head: speculation_flags.FullDraftHead = False,
-    adaptive: speculation_flags.Adaptive = False,
-    ngram_draft_tokens: speculation_flags.NgramDraftTokens = None,
-    ngram_min_match: speculation_flags.NgramMinMatch = None,
-    lookup_ngram: speculation_flags.LookupNgram = 0,
+    drafting: speculation_flags.Flags = speculation_flags.DEFAULTS,
     backend: options.Backend = "auto",
     device: options.Device = 0,
     max_context: options.MaxContext = None,
@@ -91,15 +86,8 @@ def command(
     prefill_chunk: options.PrefillChunk = None,
     cuda_graph: options.CudaGraph = True,
     kv_dtype: options.KvDtype = "bf16",
-    rope_yarn: model_flags.RopeYarn = False,
-    rope_yarn_factor: model_flags.RopeYarnFactor = 1.0,
     prefill_a8: model_flags.PrefillA8 = None,
-    gdn_state_fp16: model_flags.GdnStateFp16 = False,
-    embedding_q4: model_flags.EmbeddingQ4 = False,
-    embedding_q6: model_flags.EmbeddingQ6 = False,
-    lm_head_q4: model_flags.LmHeadQ4 = False,
-    lm_head_q6: model_flags.LmHeadQ6 = False,
-    mtp_experts_q4: model_flags.MtpExpertsQ4 = False,
+    numerics: model_flags.Flags = model_flags.DEFAULTS,
     device_profile: options.DeviceProfile = "auto",
     device_profile_path: options.DeviceProfilePath = None,
     config: options.Config = None,
@@ -150,9 +138,7 @@ def command(
     if host_kv_mib is not None or host_state_slots is not None:
         states = NINFER_HOST_STATE_SLOTS if host_state_slots is None else host_state_slots
         host_cache_mib = (NINFER_HOST_KV_MIB if host_kv_mib is None else host_kv_mib) + states * STATE_SLOT_MIB
-    speculation = speculation_flags.chosen(
-        spec, draft_tokens, lm_head_draft, full_draft_head, adaptive, ngram_draft_tokens, ngram_min_match, lookup_ngram
-    )
+    speculation = speculation_flags.chosen(drafting)
     runtime_options = RuntimeOptions(
         backend=backend,
         device=device,
@@ -164,17 +150,13 @@ def command(
         cuda_graph=cuda_graph,
         kv_dtype=kv_dtype,
         prefill_a8=prefill_a8,
-        rope_yarn=rope_yarn,
-        rope_yarn_factor=rope_yarn_factor,
         device_profile=device_profile,
         device_profile_path=device_profile_path,
         speculation=speculation,
         prefix_cache=prefix_reuse,
         host_cache_mib=host_cache_mib,
     )
-    runtime_options = model_flags.with_precision(
-        runtime_options, gdn_state_fp16, embedding_q4, embedding_q6, lm_head_q4, lm_head_q6, mtp_experts_q4
-    )
+    runtime_options = numerics.applied(runtime_options)
     serve(model or synthetic or "", synthetic is not None, chat_template, runtime_options, server_options)
 
 

@@ -1,5 +1,6 @@
 """The flags of speculative decoding, which `run`, `serve`, `bench` and `compile` share."""
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from ninfer_cli.base.errors import NinferError
@@ -28,34 +29,43 @@ NgramMinMatch = Annotated[
 LookupNgram = Annotated[int, option("--lookup-ngram", "N", "NInfer's older flag for copying.", min=0, hidden=True)]
 
 
-def chosen(
-    spec: str,
-    draft_tokens: int | None,
-    lm_head_draft: bool,
-    full_draft_head: bool,
-    adaptive: bool,
-    ngram_draft_tokens: int | None,
-    ngram_min_match: int | None,
-    lookup_ngram: int,
-) -> "Speculation | None":
+@dataclass(frozen=True)
+class Flags:
+    """Use as `drafting: speculation_flags.Flags = speculation_flags.DEFAULTS`, under `with_flag_groups`."""
+
+    spec: Spec = "none"
+    draft_tokens: DraftTokens = None
+    lm_head_draft: LmHeadDraft = False
+    full_draft_head: FullDraftHead = False
+    adaptive: Adaptive = False
+    ngram_draft_tokens: NgramDraftTokens = None
+    ngram_min_match: NgramMinMatch = None
+    lookup_ngram: LookupNgram = 0
+
+
+DEFAULTS = Flags()
+
+
+def chosen(flags: Flags) -> "Speculation | None":
     """The counts are checked when the model is opened, where an error can say what it holds."""
     from ninfer_cli.engine.speculation import LONGEST_MATCH, SHORTEST_MATCH, Speculation
     from ninfer_cli.ops.batch import MAX_DRAFTS
 
-    if lm_head_draft and full_draft_head:
+    spec, ngram_draft_tokens, ngram_min_match = flags.spec, flags.ngram_draft_tokens, flags.ngram_min_match
+    if flags.lm_head_draft and flags.full_draft_head:
         raise NinferError("--lm-head-draft contradicts --full-draft-head; leave one out")
-    if lookup_ngram:
+    if flags.lookup_ngram:
         spec = "ngram" if spec == "none" else spec
         ngram_draft_tokens = ngram_draft_tokens or None
         if ngram_min_match is None:
-            ngram_min_match = min(max(lookup_ngram, SHORTEST_MATCH), LONGEST_MATCH)
+            ngram_min_match = min(max(flags.lookup_ngram, SHORTEST_MATCH), LONGEST_MATCH)
         log.info("--lookup-ngram is served by n-gram copying, as --spec %s --ngram-min-match %d", spec, ngram_min_match)
     if spec == "none":
         given = {
-            "--draft-tokens": draft_tokens is not None,
-            "--lm-head-draft": lm_head_draft,
-            "--full-draft-head": full_draft_head,
-            "--adaptive-mtp": adaptive,
+            "--draft-tokens": flags.draft_tokens is not None,
+            "--lm-head-draft": flags.lm_head_draft,
+            "--full-draft-head": flags.full_draft_head,
+            "--adaptive-mtp": flags.adaptive,
             "--ngram-draft-tokens": ngram_draft_tokens,
         }
         for flag in filter(given.get, given):
@@ -66,8 +76,8 @@ def chosen(
     if ngram_draft_tokens is not None and MAX_DRAFTS < ngram_draft_tokens <= NINFER_MOST_COPIED:
         log.info("--ngram-draft-tokens %d is lowered to %d, the longest copy here", ngram_draft_tokens, MAX_DRAFTS)
         ngram_draft_tokens = MAX_DRAFTS
-    proposal_head = lm_head_draft if lm_head_draft or full_draft_head else None
-    return Speculation(spec, draft_tokens, proposal_head, adaptive, ngram_draft_tokens, ngram_min_match)
+    proposal_head = flags.lm_head_draft if flags.lm_head_draft or flags.full_draft_head else None
+    return Speculation(spec, flags.draft_tokens, proposal_head, flags.adaptive, ngram_draft_tokens, ngram_min_match)
 
 
 def synthetic_drafters(speculation: "Speculation | None") -> tuple[str, ...]:
