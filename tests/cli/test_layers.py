@@ -126,8 +126,24 @@ def test_mistakes_are_named(parse, line, files, complaint):
         parse(line, *files)
 
 
-def test_a_comment_after_a_value_is_kept_with_a_warning(caplog):
-    entries = parse_config("stop = END  # a note\nstop = 'a # b'\nstop = ### b", "f")
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("secret # a note", "secret"),
+        ("secret\t;a note", "secret"),
+        ('"se # cret"  # the "main" key', "se # cret"),
+        ("se#cr;et", "se#cr;et"),
+        ("#secret", "#secret"),
+        ("# to be chosen", ""),
+    ],
+)
+def test_a_comment_may_follow_a_value(text, value, caplog):
+    assert [entry.value for entry in parse_config(f"api-key = {text}", "f")] == [value]
+    assert not caplog.messages
+
+
+def test_unquoted_free_text_keeps_its_comment_with_a_warning(caplog):
+    entries = parse_config("stop = END  # a note\nstop = 'a # b' # a note\nstop = ### b", "f")
     assert [entry.value for entry in entries] == ["END  # a note", "a # b", "### b"]
     assert [message.split(":")[0] for message in caplog.messages] == ["f, line 1"]
 

@@ -8,8 +8,10 @@ from ninfer_cli.cli.console import log
 
 MAX_FILE_BYTES = 1 << 20
 _COMMENT_STARTS = ("#", ";")
-_LIKE_COMMENT = re.compile(r"\s[#;]\s")
-_QUOTES = ("'", '"')
+_COMMENT = re.compile(r"\s[#;]|^[#;](\s|$)")
+_QUOTED = re.compile(r"""(['"])(.*?)\1(\s+[#;].*)?""")
+_FREE_TEXT = ("prompt", "stop", "reasoning-stop")
+"""Their values may well hold what looks like a comment."""
 
 
 class Entry(NamedTuple):
@@ -31,9 +33,19 @@ def parse_config(text: str, name: str) -> list[Entry]:
         key, equals, value = (part.strip() for part in line.partition("="))
         if not (key and equals) or "\0" in line:
             raise NinferError(f"{origin}: expected 'key = value', as in 'max-context = 8192' or 'greedy = true'")
-        if len(value) > 1 and value[0] in _QUOTES and value[0] == value[-1]:
-            value = value[1:-1]
-        elif _LIKE_COMMENT.search(value):
-            log.warning("%s: the whole of %r is the value; a comment needs a line of its own", origin, value[:60])
-        entries.append(Entry(key.lower().replace("_", "-").removeprefix("--"), value, origin))
+        key = key.lower().replace("_", "-").removeprefix("--")
+        entries.append(Entry(key, _bare_value(key, value, origin), origin))
     return entries
+
+
+def _bare_value(key: str, text: str, origin: str) -> str:
+    """Without its quotes and its comment."""
+    if quoted := _QUOTED.fullmatch(text):
+        return quoted[2]
+    comment = _COMMENT.search(text)
+    if comment is None:
+        return text
+    if key in _FREE_TEXT:
+        log.warning("%s: the whole of %r is the value; quote it if a comment follows", origin, text[:60])
+        return text
+    return text[: comment.start()].rstrip()
