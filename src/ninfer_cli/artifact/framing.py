@@ -10,7 +10,8 @@ from contextlib import ExitStack
 from itertools import accumulate
 from pathlib import Path
 
-from ninfer_cli.artifact.directory import Directory, Placement, parse_directory
+from ninfer_cli.artifact.directory import Directory, Placement
+from ninfer_cli.artifact.directory_reading import parse_directory
 from ninfer_cli.artifact.documents import MalformedError, quoted
 from ninfer_cli.artifact.formats import round_up
 from ninfer_cli.base.errors import NinferError

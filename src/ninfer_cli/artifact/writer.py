@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ninfer_cli.artifact.container import Artifact
-from ninfer_cli.artifact.directory import Directory, Placement, directory_json
+from ninfer_cli.artifact.directory import Directory, Placement
+from ninfer_cli.artifact.directory_writing import directory_json
 from ninfer_cli.artifact.formats import ALIGNMENT, round_up
 from ninfer_cli.artifact.framing import ENTRY_MAGIC, HEADER, PAGE, PART_MAGIC, split_range
 from ninfer_cli.base.errors import NinferError
