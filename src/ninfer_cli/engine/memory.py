@@ -6,6 +6,7 @@ from typing import cast
 from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.artifact.requantised import requantised
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.units import GIB, MIB
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.engine.pools import pages_for
 from ninfer_cli.engine.processors import Processor
@@ -16,8 +17,6 @@ from ninfer_cli.ops.batch import PAGE_TOKENS, Limits
 from ninfer_cli.ops.drafting import DraftOps
 from ninfer_cli.ops.protocol import Backend, MemoryPlan
 
-MIB = 2**20
-GIB = 2**30
 DEFAULT_HEADROOM_MIB = 512
 SMALLEST_PREFILL_CHUNK = 256
 LAST_RESORT_CHUNK, LAST_RESORT_HEADROOM = 128, 128 * MIB

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from ninfer_cli.engine.memory import GIB
+from ninfer_cli.base.units import GIB
 from ninfer_cli.evaluate.bench import Memory, Rate, Report, Speculating
 from ninfer_cli.evaluate.breakdown_report import breakdown_cells, breakdown_document, breakdown_title
 from ninfer_cli.evaluate.rounds import RoundCost

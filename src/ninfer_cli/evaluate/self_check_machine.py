@@ -9,6 +9,7 @@ from pathlib import Path
 
 import ninfer_cli
 from ninfer_cli.base.errors import NinferError, NoGpuError
+from ninfer_cli.base.units import KIB, MIB
 from ninfer_cli.gpu import cuda_device
 from ninfer_cli.gpu.compiler import check_target, compiler_version
 from ninfer_cli.gpu.device import Card
@@ -16,10 +17,9 @@ from ninfer_cli.gpu.driver import cuda_version, describe_card, find_handle, open
 from ninfer_cli.gpu.kernel_cache import default_folder
 from ninfer_cli.gpu.profile import read_profile
 from ninfer_cli.gpu.profile_file import profile_path
-from ninfer_cli.gpu.tiers import KIB, TIERS, architecture, nearest_tier
+from ninfer_cli.gpu.tiers import TIERS, architecture, nearest_tier
 from ninfer_cli.gpu.toolchain import driver_version
 
-MIB = 1 << 20
 PACKAGES = ("numpy", "cuda-bindings", "cupy-cuda13x", "cupy-cuda12x")
 SETTINGS = ("NINFER_TIER", "NINFER_PDL", "NINFER_CUDA_SYNC", "CUDA_VISIBLE_DEVICES")
 

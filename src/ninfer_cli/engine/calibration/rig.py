@@ -8,6 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from ninfer_cli.base.progress import Progress
+from ninfer_cli.base.units import MIB
 from ninfer_cli.engine.calibration.outputs import matches, read_output
 from ninfer_cli.engine.calibration.race import Clock, Race
 from ninfer_cli.engine.calibration.scenes import Scene
@@ -25,7 +26,6 @@ from ninfer_cli.ops.protocol import Floats
 Lineup: TypeAlias = Mapping[Target, str]
 """The targets that do not take their default."""
 
-MIB = 1 << 20
 CONTEXT_BYTES = 512 * MIB
 """The most KV cache that contexts are read from. Longer ones are cut, and those of a batch overlap."""
 COLD_BYTES = 256 * MIB
