@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -13,3 +14,12 @@ from tests.support.backends import EMULATOR, GPU, REFERENCE  # noqa: E402
 def backend(request):
     """Each `BackendKind` in turn."""
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def _forget_logging():
+    """A command that runs in this process points the log at stderr, where servers' threads would go on writing."""
+    yield
+    log = logging.getLogger("ninfer")
+    log.handlers = []
+    log.setLevel(logging.NOTSET)

@@ -1,7 +1,6 @@
 """What the tests of model files share."""
 
 import json
-import logging
 import struct
 import sys
 
@@ -76,7 +75,6 @@ class Terminal:
 
     def __init__(self, monkeypatch, capsys):
         self._monkeypatch, self._capsys = monkeypatch, capsys
-        monkeypatch.setattr(logging.getLogger("ninfer"), "handlers", [])
         monkeypatch.setattr("ninfer_cli.cli.console.QUIET_SECONDS", float("inf"))
 
     def run(self, *arguments):

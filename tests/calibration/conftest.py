@@ -11,7 +11,6 @@ def shipped(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.delenv("NINFER_DEVICE_PROFILES", raising=False)
     monkeypatch.setattr(profile, "SHIPPED_FOLDER", tmp_path / "shipped")
-    monkeypatch.setattr(logging.getLogger("ninfer"), "handlers", [])
     return tmp_path / "shipped"
 
 

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli import foreign_flags, run
 from ninfer_cli.cli.config_file import parse_config
-from ninfer_cli.cli.console import log
 from ninfer_cli.cli.layered_command import LayeredCommand
 from tests.text.samples import quick
 
@@ -21,8 +20,6 @@ COMMAND = typer.main.get_command(_application)
 def parse(tmp_path, monkeypatch):
     """The values that the command gets from config files with these texts, and then this command line."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(log, "handlers", [])
-    level = log.level
 
     def parse(line, *files, encoding="utf-8"):
         arguments = line.split()
@@ -31,8 +28,7 @@ def parse(tmp_path, monkeypatch):
             arguments += ["--config", f"{number}.conf"]
         return COMMAND.make_context("ninfer", arguments).params
 
-    yield parse
-    log.setLevel(level)
+    return parse
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.formats import DIVISOR_BYTES
 from ninfer_cli.artifact.synthetic import random_artifact, synthetic_artifact
 from ninfer_cli.base.progress import silent
 from ninfer_cli.model import build_model
@@ -23,17 +24,25 @@ SMALL_BYTES = 1 << 19
 
 
 class _Blank:
-    """A `Store` of zeros, which does not write those that only the device would see. Auxiliaries are real."""
+    """A `Store` of zeros, which does not write those that only the device would see.
+
+    Auxiliaries are real, and so are NVFP4's divisors, which the host divides by.
+    """
 
     def __init__(self, artifact):
         self._store = artifact.store
         self._real = {id for use in artifact.directory.uses for id in use.auxiliaries.values()}
+        self._divisors = {
+            (id, tensor.bytes - tensor.divisors * DIVISOR_BYTES)
+            for id, tensor in artifact.directory.tensors.items()
+            if tensor.format == "nvfp4"
+        }
 
     def require(self, id):
         pass
 
     def read_into(self, id, offset, out):
-        if id in self._real:
+        if id in self._real or (id, offset) in self._divisors:
             self._store.read_into(id, offset, out)
         elif len(out) <= SMALL_BYTES:
             np.frombuffer(out, np.uint8).fill(0)
