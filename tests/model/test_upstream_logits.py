@@ -9,11 +9,20 @@ from tests.support.backends import BF16_RMS_ERROR, BF16_SAME_ARGMAX, BF16_TIE, F
 from tests.support.fixtures import upstream
 
 
-@pytest.mark.parametrize("chunks", [[150], [37, 70, 2, 9], [1]], ids=["one-pass", "chunks", "token-by-token"])
-def test_tiny_dense(backend, chunks):
+def check_tiny_dense(backend, chunks):
     path, expected = upstream("tiny-dense")
     with Artifact.open(path) as artifact, backend.runtime(artifact) as runtime:
         backend.assert_logits(Driver(runtime).logits(expected["token_ids"], chunks), expected["logits"])
+
+
+def test_tiny_dense(backend):
+    check_tiny_dense(backend, [37, 70, 2, 9])
+
+
+@pytest.mark.parametrize("chunks", [[150], [1]], ids=["one-pass", "token-by-token"])
+@on_every_backend
+def test_tiny_dense_at_the_extreme_widths(backend, chunks):
+    check_tiny_dense(backend, chunks)
 
 
 @pytest.mark.parametrize("chunks", [[28], [13, 1]], ids=["one-pass", "chunks"])

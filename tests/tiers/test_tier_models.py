@@ -12,7 +12,8 @@ from tests.tiers.cards import emulated
 CHUNKS = [2, 60, 1, 1, 8, 8]
 """Decode, and the narrow and wide projections."""
 FAR_BEYOND_FP16 = 1e7
-OLD_TIERS = [pytest.param(emulated(tier), id=str(tier)) for tier in (70, 75)]
+OLD_TIERS = [pytest.param(emulated(70), id="70", marks=pytest.mark.slow), pytest.param(emulated(75), id="75")]
+"""Volta differs from Turing only in its primitives, which `test_tier_primitives.py` covers in less time."""
 
 
 @pytest.mark.parametrize("kind", OLD_TIERS)
