@@ -55,6 +55,19 @@ def test_no_pass_needs_what_was_not_rehearsed(model, card, pass_tokens, slots):
     assert np.all(np.array(list(device.launched.values())) <= MAX_GRID)
 
 
+@pytest.mark.parametrize("drafter", ["mtp", "dflash2"])
+@pytest.mark.parametrize(("slots", "drafts"), [(3, 15), (64, 3)])
+def test_no_drafting_needs_what_was_not_rehearsed(drafter, slots, drafts):
+    device, limits = DryDevice(CARDS[1]), Limits(256, slots, PUBLIC, drafts=drafts)
+    backend, _ = start_dry(device, qwen_27b(drafters=[drafter]), limits, drafter=drafter)
+    loaded, pages = set(device.loaded), np.zeros(1, np.int32)
+    for spans in range(1, slots + 1):
+        backend.submit([Span([0], 0, slot, pages, sample=True) for slot in range(spans)])
+        for count in range(min(1 + drafts, limits.verified_tokens // spans)):
+            backend.draft(count)
+            assert device.launched.keys() <= loaded, f"{count} drafts for {spans} spans"
+
+
 @each_model
 @pytest.mark.parametrize(("pass_tokens", "slots", "pages"), [(1, 1, 1), (256, 3, 50), (8192, 8, 4096)])
 def test_planned_memory_is_what_is_allocated(model, pass_tokens, slots, pages):

@@ -19,7 +19,7 @@ from ninfer_cli.ops.cuda.mailbox import ROW_SCORE, Mailbox
 from ninfer_cli.ops.cuda.matrices import Matrix
 from ninfer_cli.ops.cuda.projection import Hidden
 from ninfer_cli.ops.cuda.projection_routes import BLOCK_TOKENS
-from ninfer_cli.ops.cuda.rehearsal import extreme_shapes, most_drafts
+from ninfer_cli.ops.cuda.rehearsal import drafting_shapes, extreme_shapes, most_drafts
 from ninfer_cli.ops.cuda.routes import Table
 from ninfer_cli.ops.cuda.sampling import UPCOMING_BYTES, Sampler, read_accepted, read_odds
 from ninfer_cli.ops.cuda.scoring import ScoredRows, Scorer, read_scores
@@ -66,6 +66,10 @@ class CudaBackend(CudaDraftOps):
             Mailbox.places(workspace)
             self._committer.rehearse()
             streams = [self._rehearse(shape) for shape in extreme_shapes(workspace.limits)]
+            if drafter is not None:
+                for shape, count in drafting_shapes(workspace.limits):
+                    self._pass = Inputs.at(NULL, shape)
+                    self._launch_drafter(streams[0].rows(0, shape.tokens), count)
             # Slices of logits take the room that the layers' projections need anyway.
             self._scorer = Scorer(workspace, self._projections, model.head, workspace.room("projected"))
             for hidden in streams:

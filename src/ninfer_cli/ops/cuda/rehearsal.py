@@ -23,6 +23,15 @@ def extreme_shapes(limits: Limits) -> Iterator[PassShape]:
             yield PassShape(spans, tokens, width, tokens, verifies=True)
 
 
+def drafting_shapes(limits: Limits) -> Iterator[tuple[PassShape, int]]:
+    """Decode steps, and the drafts after them. A drafter's own passes are largest where a count just fits a batch."""
+    fullest = (limits.verified_tokens // (1 + count) for count in range(1, limits.drafts + 1))
+    for spans in dict.fromkeys(min(spans, limits.slots) for spans in (*BANDS, *fullest)):
+        shape = PassShape(spans, spans, 1, spans)
+        if most := most_drafts(limits, shape):
+            yield from ((shape, count) for count in {1, most})
+
+
 def most_drafts(limits: Limits, shape: PassShape) -> int:
     """That may be proposed after a pass. After a round, as many as it had: its shape is then the drafter's too."""
     if shape.verifies:
