@@ -32,8 +32,8 @@ BENCHES = {
 """NINFER_TIER and the flags of `ninfer bench`. Three runs of 43 steps cover the context that llama.cpp's 128 do."""
 MODELS = {
     "mixture": ("qwen36-35b-a3b", f"--prompt-tokens {PROMPT_TOKENS} --batch 1,8 --depth {BATCH_DEPTH} --new-tokens 43"),
-    "gguf": ("qwen38-27b-gguf", "--prompt-tokens 0"),
-    "ternary": ("bonsai2-27b", "--prompt-tokens 0"),
+    "gguf": ("qwen38-27b-gguf", ONLY_DECODE),
+    "ternary": ("bonsai2-27b", ONLY_DECODE),
 }
 """Other synthetic models, and the flags of `ninfer bench`."""
 PROGRAMS = {

@@ -22,6 +22,7 @@ TABLES: dict[str, Callable[[Results], list[str]]] = {
     "copies": speculation_tables.copies_table,
     "scoring": tables.scoring_table,
     "tiers": tables.tiers_table,
+    "narrow": tables.narrow_table,
     "profile": tables.profile_table,
     "kernels": tables.kernels_table,
     "breakdown-prefill": partial(tables.breakdown_table, name="single", index=0),

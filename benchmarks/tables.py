@@ -40,6 +40,16 @@ def profile_table(results: Results) -> list[str]:
     return [table(header, rows), *sources(results, "defaults", "batch-defaults")] if rows else []
 
 
+def narrow_table(results: Results) -> list[str]:
+    rows = [
+        [f"{title_of(rate)}, {operands}", speed(rate["tokens_per_second"])]
+        for name, operands in (("single", "bf16"), ("narrow", "FP8"))
+        for rate in rates_of(results, name)
+        if rate["kind"] == "prefill"
+    ]
+    return [table(["The 27B", "tok/s"], rows), *sources(results, "narrow")] if rates_of(results, "narrow") else []
+
+
 def tiers_table(results: Results) -> list[str]:
     codes = {"defaults": "The card's own tier", "tier86": "Tier 86", "tier75": "Tier 75"}
     rows = [

@@ -22,7 +22,7 @@ from tests.kernels.devices import H100
 from tests.tiers.cards import LazyDevice
 
 CEILINGS = Ceilings(read_bytes_per_second=3e12, bf16_flops=7e14)
-SECONDS = {"project": 2e-3, "library": 3e-3, "attention": 5e-3}
+SECONDS = {"project": 2e-3, "library": 3e-3, "attention": 5e-3, "attention_hopper": 5e-3}
 OTHER_SECONDS = 1e-3
 LAYERS = 8
 

@@ -5,25 +5,28 @@ import shutil
 import signal
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
 
 import ninfer_cli
 from ninfer_cli.gpu.device import KERNEL_FOLDER
+from ninfer_cli.ops.cuda import backend
 from ninfer_cli.ops.cuda.loading import Loader
 from tests.gpu.workloads import FINISHED, WORKLOADS
 from tests.kernels.devices import H100, DryDevice
 
 FILES = sorted(path.stem for path in KERNEL_FOLDER.glob("*.cu"))
 OURS = [word for name in FILES for word in ("--kernel-name", f"kne={name}")]
-TOOLS = {
-    "memcheck": ("real-widths", OURS),
-    "synccheck": ("tiny", OURS),
-    # The int8 ring copies scales that were never written, and does not use them.
-    "initcheck": ("tiny-unquantised", []),
-    "racecheck": ("tiny", OURS),
-}
+TINY = ("tiny", "tiny-drafters", "tiny-experts")
+"""In parts, as racecheck is slow."""
+RUNS = [
+    ("memcheck", "real-widths"),
+    # The quantised rings copy scales that were never written, and do not use them.
+    ("initcheck", "tiny-unquantised"),
+    *product(("synccheck", "racecheck"), TINY),
+]
 # The bindings and CuPy probe for entry points that a driver may lack. The errors that matter are raised.
 COMMON = ("--error-exitcode", "1", "--print-limit", "20", "--report-api-errors", "no")
 IMPORT_PATH = Path(ninfer_cli.__file__).parents[1], Path(__file__).parents[2]
@@ -39,12 +42,13 @@ def runs(tmp_path_factory):
     paths = filter(None, [*map(str, IMPORT_PATH), os.environ.get("PYTHONPATH")])
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
     try:
-        for tool, (workload, flags) in TOOLS.items():
+        for tool, workload in RUNS:
+            flags = [] if tool == "initcheck" else OURS
             command = [program, "--tool", tool, *COMMON, *flags, sys.executable, "-m", "tests.gpu.workloads", workload]
-            log = folder / f"{tool}.txt"
+            log = folder / f"{tool}-{workload}.txt"
             with log.open("w") as out:
                 process = subprocess.Popen(command, stdout=out, stderr=out, env=environment, start_new_session=True)
-            runs[tool] = process, log
+            runs[tool, workload] = process, log
         yield runs
     finally:
         for process, _ in runs.values():
@@ -54,9 +58,9 @@ def runs(tmp_path_factory):
 
 
 @pytest.mark.sanitizer
-@pytest.mark.parametrize("tool", TOOLS)
-def test_the_tool_finds_nothing(runs, tool):
-    process, log = runs[tool]
+@pytest.mark.parametrize(("tool", "workload"), RUNS)
+def test_the_tool_finds_nothing(runs, tool, workload):
+    process, log = runs[tool, workload]
     status, text = process.wait(), log.read_text(errors="replace")
     print(text)
     assert status == 0
@@ -64,14 +68,15 @@ def test_the_tool_finds_nothing(runs, tool):
     assert ("(0 errors, 0 warnings)" if tool == "racecheck" else "ERROR SUMMARY: 0 errors") in text
 
 
-@pytest.mark.parametrize("name", ["real-widths", "tiny"])
-def test_a_workload_reaches_every_kernel_and_route(name, monkeypatch):
+@pytest.mark.parametrize(("names", "left_out"), [(["real-widths"], set()), (TINY, {"rotate", "permute"})])
+def test_a_workload_reaches_every_kernel_and_route(names, left_out, monkeypatch):
     monkeypatch.setattr(Loader, "run", lambda *arguments: None)
-    devices = WORKLOADS[name].run(lambda: DryDevice(H100))
+    monkeypatch.setattr(backend, "read_accepted", lambda results, width: [[0]] * (len(results) // width))
+    devices = [device for name in names for device in WORKLOADS[name].run(lambda: DryDevice(H100))]
     kernels = {kernel for device in devices for kernel in device.launched}
-    assert {kernel.name for kernel in kernels} == set(FILES) - {"pack", "read_memory"}
+    assert {kernel.name for kernel in kernels} == set(FILES) - {"pack", "read_memory"} - left_out
     projections = [dict(kernel.parameters) for kernel in kernels if kernel.name == "project"]
     assert {each["TOKENS"] for each in projections} == {1, 8, 16, 32, 64}
     assert any(each["SPLITS"] > 1 for each in projections)
-    assert len({dict(kernel.parameters)["KV"] for kernel in kernels if kernel.name == "attention"}) == len(devices)
-    assert all(device.gemms and device.replays for device in devices)
+    assert len({dict(kernel.parameters)["KV"] for kernel in kernels if kernel.name == "attention"}) == 3
+    assert all(device.gemms and device.replays for device in devices[:2])

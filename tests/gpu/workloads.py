@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from ninfer_cli.artifact.synthetic import config_27b, random_artifact
+from ninfer_cli.artifact.synthetic import SYNTHETIC, config_27b, config_35b, random_artifact
 from ninfer_cli.engine.scoring import Passage, score_passages
 from ninfer_cli.engine.speculation import Speculation
 from ninfer_cli.gpu.cuda_device import CudaDevice
@@ -16,7 +16,7 @@ from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.graphs import EAGER_RUNS
 from tests.emulator.products import multiply
 from tests.emulator.transfers import get
-from tests.golden.models import CONFIGS
+from tests.golden.models import CONFIGS, MOE_CONFIG
 from tests.kernels.devices import WatchedDevice
 from tests.support.backends import GPU, Driver, finish
 
@@ -55,6 +55,8 @@ class Workload:
     """With few of them, even a tiny model takes each block round its ring."""
     watcher: type = WatchedDevice
     drafters: tuple[str, ...] = ("mtp", "dflash2")
+    others: tuple = ()
+    """Further models: a config, a recipe and options."""
 
     def run(self, open_device):
         """The devices that it used."""
@@ -68,19 +70,19 @@ class Workload:
                 runtimes.append(stack.enter_context(kind.runtime(artifact, public, kv_dtype=kv_dtype, **options)))
                 generate(runtimes[-1], ids)
                 print(f"generated with {kv_dtype} KV", flush=True)
-            for baseline in (None, *runtimes[1:]):
+            for baseline in [None, *runtimes[1:]] if runtimes else []:
                 [scores] = score_passages(runtimes[0], [Passage(ids[:SCORED_TOKENS])], baseline)
                 assert np.isfinite(scores.log_probabilities).all()
             for drafter in self.drafters:
-                serving = {
-                    "prefix_cache": True,
-                    "host_cache_mib": 64,
-                    "speculation": Speculation(drafter, 3),
-                    **options,
-                }
+                serving = {"prefix_cache": True, "host_cache_mib": 64, "speculation": Speculation(drafter, 3)} | options
                 runtimes.append(stack.enter_context(kind.runtime(artifact, public, kv_capacity=CONTEXT, **serving)))
                 speculate(runtimes[-1], ids)
                 print(f"speculated with {drafter}", flush=True)
+            for config, recipe, own in self.others:
+                other = random_artifact(config | {"vocab_size": self.config["vocab_size"]}, recipe, transforms=True)
+                runtimes.append(stack.enter_context(kind.runtime(other, public, **own, **options)))
+                generate(runtimes[-1], ids)
+                print(f"generated with {own}", flush=True)
         return [runtime.backend.device for runtime in runtimes]
 
     def _posed(self, device):
@@ -109,6 +111,10 @@ def generate(runtime, ids):
 
 def speculate(runtime, ids):
     """Two sequences in rounds, the second from an image of the first that has been to the host."""
+    workspace = runtime.backend.workspace
+    workspace.clear_states()  # Copies take whole pages and rings, written or not, which initcheck would report.
+    for buffer in workspace.page_buffers:
+        workspace.device.clear(buffer.pointer, buffer.size * runtime.kv_pages)
     first = runtime.add(ids[:72], replace(SAMPLINGS[0], top_logprobs=2, biases=((1, 1.0),)), 3, places=[70])
     second = runtime.add(ids[:70] + ids[:2], SAMPLINGS[1], 3)
     assert min(map(min, finish(runtime, first, second))) >= 0
@@ -118,10 +124,22 @@ def speculate(runtime, ids):
 _TINY = {**CONFIGS["qwen35"], "vocab_size": 512, "intermediate_size": 6144}
 """Its MLP is just wide enough for blocks to split the columns."""
 
+_NARROW = {"prefill_a8": True, "gdn_state_fp16": True}
+_REAL_OTHERS = (
+    (config_35b(layers=4), "groupwise-int", {"kv_dtype": "rk4v4"}),
+    (config_27b(layers=1), SYNTHETIC["bonsai2-27b"].recipe, _NARROW),
+    (config_27b(layers=1), SYNTHETIC["qwen38-27b-gguf"].recipe, {}),
+)
+_SMALL = {"multiprocessors": 8, "watcher": HostProducts}
+
 WORKLOADS = {
-    "real-widths": Workload({**config_27b(layers=4), "vocab_size": 8192}),
-    "tiny": Workload(_TINY, multiprocessors=8, watcher=HostProducts),
-    "tiny-unquantised": Workload(_TINY, ("bf16",), multiprocessors=8, watcher=HostProducts),
+    "real-widths": Workload({**config_27b(layers=4), "vocab_size": 8192}, others=_REAL_OTHERS),
+    "tiny": Workload(_TINY, drafters=(), **_SMALL),
+    "tiny-drafters": Workload({**_TINY, "intermediate_size": 128}, (), **_SMALL),
+    "tiny-experts": Workload(
+        _TINY, (), drafters=(), others=((MOE_CONFIG, "groupwise-int", {"kv_dtype": "rk4v4", **_NARROW}),), **_SMALL
+    ),
+    "tiny-unquantised": Workload(_TINY, ("bf16",), others=((MOE_CONFIG, "groupwise-int", _NARROW),), **_SMALL),
 }
 
 if __name__ == "__main__":

@@ -62,6 +62,9 @@ class DryDevice:
     def pinned(self, size):
         return np.zeros(size, np.uint8)
 
+    def mapped(self, size):
+        return Pointer(1 << 50)
+
     def load(self, kernels, progress):
         self.loaded |= dict.fromkeys(kernels)
 

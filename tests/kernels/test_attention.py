@@ -147,7 +147,7 @@ def test_one_long_context_among_short_ones_gets_most_of_the_blocks(hardware, mul
 
     device.launch = launch
     check(device, SINGLE, passes, sharpness=2)
-    assert [grid for name, grid in grids if name == "attention"][2][2] >= 6 + multiprocessors * 9 // 10
+    assert [grid for name, grid in grids if name == "attention"][-2][2] >= 6 + multiprocessors * 9 // 10
 
 
 @pytest.mark.parametrize("heads", [LLAMA, QWEN], ids=str)
@@ -171,9 +171,10 @@ def test_pages_that_held_nan_can_be_used_again(hardware):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("hardware", ["gpu"], indirect=True)
-def test_heads_that_fill_a_gpu(hardware):
+@pytest.mark.parametrize("size", [128, 256])
+def test_heads_that_fill_a_gpu(hardware, size):
     passes = [(600, 1, 100), (1, 1, 1), (300, 70, 1), (1, 0, 0), (4, 4, 4)]
-    check(hardware.open(), Heads(24, 4, 256, 64, gated=True, normed=True), passes, sharpness=2)
+    check(hardware.open(), Heads(24, 4, size, 64, gated=True, normed=True), [*passes, (40, 0, 0)], 2, after_nan=True)
 
 
 @pytest.mark.parametrize(("size", "rotated"), [(72, 64), (64, 24), (512, 64)])

@@ -21,7 +21,8 @@ from tests.kernels.dry_models import qwen_27b, smollm2, start_dry
 
 CARDS = {tier: card(usual.multiprocessors, usual.block_shared_bytes >> 10, tier) for tier, usual in TIERS.items()}
 FILES = sorted(path.stem for path in KERNEL_FOLDER.glob("*.cu"))
-HOT = {"project", "attention", "delta_step", "delta_scan", "dequantise", "project_experts", "moe_up", "moe_down"}
+HOT = {"project", "project_experts", "dequantise", "attention", "attention_hopper", "delta_step", "delta_scan"}
+HOT |= {"moe_up", "moe_down"}
 LIBRARY_ROUTE = {"dequantise", "swiglu", "narrow_inputs", "narrow_weights", "narrow_finish"}
 """The files around cuBLAS, which cards without bf16 do not call."""
 MOST_THREADS = 1024
@@ -96,6 +97,7 @@ def covering_set(capability):
         for feature in features(kernel):
             chosen.setdefault(feature, kernel)
     unused = set() if CARDS[capability].has_bf16 else LIBRARY_ROUTE
+    unused = unused if capability == 90 else unused | {"attention_hopper"}
     assert chosen.keys() >= {*FILES, *product(["embed"], DECODERS.values()), *product(["attention"], CODECS)} - unused
     return list(dict.fromkeys(chosen.values()))
 

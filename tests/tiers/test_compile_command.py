@@ -14,6 +14,7 @@ from ninfer_cli.gpu import kernel_cache
 from ninfer_cli.gpu.compiler import Compiled
 from ninfer_cli.gpu.device import Card
 from ninfer_cli.gpu.kernel_cache import KernelCache
+from ninfer_cli.gpu.tiers import architecture
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.text.tokenizer import Tokenizer
 from tests.golden.models import CONFIGS
@@ -61,7 +62,8 @@ def test_without_a_profile_it_compiles_just_what_a_start_loads(ninfer, model, co
     backend = start(model, card, **options)
     assert compiled == expected, "the start compiled more"
     assert set(compiled) == {(kernel, card.capability, card.tier) for kernel in backend.device.loaded}
-    assert f"{len(compiled)} kernels for sm_{card.capability} (tier {card.tier}, {card.multiprocessors} multi" in out
+    target = architecture(card.capability)
+    assert f"{len(compiled)} kernels for {target} (tier {card.tier}, {card.multiprocessors} multi" in out
 
 
 def test_by_default_any_profile_finds_its_kernels(ninfer, model, compiled):

@@ -1,6 +1,7 @@
 """`ninfer doctor`, with the emulator as its GPU."""
 
 import re
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -42,7 +43,7 @@ def plant(monkeypatch, tmp_path):
         text, count = re.subn(pattern, wrong, (KERNEL_FOLDER / name).read_text())
         assert count, f"{name} no longer has {pattern}"
         sources = tmp_path / "planted"
-        sources.mkdir()
+        shutil.copytree(KERNEL_FOLDER, sources)  # A header is first sought beside the file that includes it.
         (sources / name).write_text(text)
 
     return plant
@@ -91,7 +92,7 @@ def test_sound_kernels_pass_on_every_route(ninfer, model, plant):
     [
         pytest.param(
             (
-                "project.cu",
+                "project_block.cuh",
                 r"Epilogue::finish\(outputs, place,",
                 r"if (place.strip == 1 && place.g == 3 && "
                 r"Weights::ROWS == 512) { continue; } \g<0>",
@@ -109,7 +110,7 @@ def test_a_wrong_kernel_is_named(ninfer, model, plant, mistake, blamed, widths):
     code, out, _ = ninfer.run("doctor", model, *QUICK)
     assert (code, mismatches(out)) == (1, blamed)
     assert re.findall(r"in a pass of (\d+):", out) == widths
-    assert f"  {mistake[0].removesuffix('.cu')} THREADS=" in out
+    assert f"  {mistake[0].removesuffix('.cu').removesuffix('_block.cuh')} THREADS=" in out
     assert headings(out)["result"].startswith("FAILED: the GPU does not agree")
 
 

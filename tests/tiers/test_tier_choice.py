@@ -23,7 +23,8 @@ def card_of(monkeypatch, *machine):
 @pytest.mark.parametrize(
     ("capability", "tier", "target"),
     [
-        *((tier, tier, f"sm_{tier}") for tier in (70, 75, 80, 86, 89, 90, 100)),
+        *((tier, tier, f"sm_{tier}") for tier in (70, 75, 80, 86, 89, 100)),
+        (90, 90, "sm_90a"),
         (120, 120, "sm_120a"),
         (72, 70, "sm_72"),
         (87, 86, "sm_87"),

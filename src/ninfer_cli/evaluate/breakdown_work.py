@@ -121,7 +121,7 @@ def _library(gemm: Gemm, shape: Shape) -> Load:
 
 
 def _attention(launch: Launch, scene: Scene) -> Load:
-    kernel, task, tokens = launch.kernel, Task(launch.kernel.name), scene.spans * scene.tokens
+    kernel, task, tokens = launch.kernel, Task(launch.kernel.name.removesuffix("_hopper")), scene.spans * scene.tokens
     heads, kv_heads, size = (_number(kernel, name) for name in ("HEADS", "KV_HEADS", "HEAD_SIZE"))
     query_bytes = tokens * heads * size * BF16_BYTES
     if kernel.name == "attention_merge":

@@ -63,4 +63,4 @@ def forced_tier(capability: int) -> int | None:
 
 def architecture(capability: int) -> str:
     """What the compiler is asked for. It follows the card, whatever the tier."""
-    return "sm_120a" if capability == 120 else f"sm_{capability}"
+    return f"sm_{capability}a" if capability in (90, 120) else f"sm_{capability}"

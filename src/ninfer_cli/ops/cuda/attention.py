@@ -10,7 +10,7 @@ from ninfer_cli.ops.batch import MAX_DRAFTS, MAX_VERIFIED_TOKENS, PAGE_TOKENS, c
 from ninfer_cli.ops.cuda.attention_codecs import CODECS, OPERANDS, Codec
 from ninfer_cli.ops.cuda.inputs import Inputs, PassShape
 from ninfer_cli.ops.cuda.routes import ANY_WIDTH, Routes
-from ninfer_cli.ops.cuda.workspace import FP32_BYTES, VECTOR, WARP, Rows, Workspace, ceil_div
+from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, VECTOR, WARP, Rows, Workspace, ceil_div
 from ninfer_cli.ops.protocol import Attention
 from ninfer_cli.ops.yarn import stretched
 
@@ -45,6 +45,10 @@ class _Geometry:
         return {"KV": self.codec.parameter, "RING_PAGES": self.ring_pages, "CAUSAL": self.causal}
 
     @property
+    def suits_warpgroups(self) -> bool:
+        return self.causal and not self.codec.coded and self.head_size % SLAB_COLUMNS == 0
+
+    @property
     def codec(self) -> Codec:
         return CODECS[self.kv_dtype]
 
@@ -61,9 +65,13 @@ class AttentionSchedule:
     depth: int
     blocks_per_multiprocessor: int = 1
     """The context is split until the grid is this large."""
+    warpgroups: bool = False
+    """Whether it is `attention_hopper.cu`."""
 
     @property
     def name(self) -> str:
+        if self.warpgroups:
+            return "wgmma"
         return f"w{self.row_warps}x{self.key_warps}-k{self.keys}-d{self.depth}-b{self.blocks_per_multiprocessor}"
 
 
@@ -91,6 +99,10 @@ PREFILL_SCHEDULES = (
     AttentionSchedule(3, 1, 32, 2),
 )
 """In each list, the first that fits the card is the default."""
+HOPPER = 90
+HOPPER_SCHEDULE = AttentionSchedule(8, 1, 64, 4, warpgroups=True)
+SLAB_COLUMNS = 64
+SWIZZLE_BYTES = 1024
 DECODE_TOKENS = 1 + MAX_DRAFTS
 """The most of a span that counts as decode."""
 
@@ -112,10 +124,14 @@ class AttentionOperation:
         return (1, 8, ANY_WIDTH) if self.decode else (ANY_WIDTH,)
 
     def candidates(self, card: Card, band: int) -> dict[str, AttentionSchedule]:
-        for_decode = CODED_DECODE_SCHEDULES if self.geometry.codec.coded else DECODE_SCHEDULES
+        geometry, schedules = self.geometry, list(PREFILL_SCHEDULES)
+        if self.decode:
+            schedules = list(CODED_DECODE_SCHEDULES if geometry.codec.coded else DECODE_SCHEDULES)
+        elif card.capability == card.tier == HOPPER and geometry.suits_warpgroups:
+            schedules.insert(0, HOPPER_SCHEDULE)
         return {
             schedule.name: schedule
-            for schedule in (for_decode if self.decode else PREFILL_SCHEDULES)
+            for schedule in schedules
             if _shared_bytes(self.geometry, schedule) <= card.block_shared_bytes
         }
 
@@ -209,6 +225,8 @@ class AttentionLayer:
 
 def _shared_bytes(geometry: _Geometry, schedule: AttentionSchedule) -> int:
     head_size = geometry.head_size
+    if schedule.warpgroups:
+        return (schedule.row_warps * MMA_ROWS + schedule.depth * schedule.keys) * head_size * BF16_BYTES + SWIZZLE_BYTES
     slot = geometry.codec.tile_bytes(head_size, schedule.keys)
     being_read = OPERANDS.tile_bytes(head_size, schedule.keys) if schedule.key_warps == 1 else slot
     ring = (schedule.depth - 1) * slot + being_read
@@ -234,7 +252,7 @@ def _prepare_kernel(geometry: _Geometry, rotated: int, normed: bool, warp_heads:
 @cache
 def _attention_kernel(geometry: _Geometry, gated: bool, schedule: AttentionSchedule) -> Kernel:
     return Kernel.of(
-        "attention",
+        "attention_hopper" if schedule.warpgroups else "attention",
         schedule.row_warps * schedule.key_warps * WARP,
         _shared_bytes(geometry, schedule),
         **geometry.parameters,
