@@ -14,7 +14,7 @@ from ninfer_cli.engine.calibration import startup
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.gpu import cuda_device
 from ninfer_cli.gpu.profile_file import profile_path
-from ninfer_cli.ops.cuda import attention
+from ninfer_cli.ops.cuda import attention_routes
 from ninfer_cli.ops.cuda.loading import Loader
 from ninfer_cli.ops.cuda.routes import choice
 from tests.calibration.devices import LAUNCH_SECONDS, IdleDevice, Workshop
@@ -88,8 +88,10 @@ def test_more_slots_or_another_model_add_to_the_entry(workshop):
 def test_changed_candidates_are_measured_again(workshop, monkeypatch, warnings):
     start(workshop)
     catalog = json.loads(profile_path().read_text())["devices"][0]["calibration"]["route_catalog"]
-    candidates = attention.AttentionOperation.candidates
-    monkeypatch.setattr(attention.AttentionOperation, "candidates", lambda *its: dict([*candidates(*its).items()][1:]))
+    candidates = attention_routes.AttentionOperation.candidates
+    monkeypatch.setattr(
+        attention_routes.AttentionOperation, "candidates", lambda *its: dict([*candidates(*its).items()][1:])
+    )
     assert start(workshop)[1]
     [warning] = warnings()
     assert "stale route attention/" in warning

@@ -10,6 +10,7 @@ from ninfer_cli.engine.pools import pages_for
 from ninfer_cli.gpu.compiler import compile_kernel
 from ninfer_cli.ops.batch import PAGE_TOKENS
 from ninfer_cli.ops.cuda import attention as launcher
+from ninfer_cli.ops.cuda import attention_routes
 from ninfer_cli.ops.cuda.attention_codecs import CODECS
 from ninfer_cli.ops.reference.kv_formats import KV_FORMATS
 from tests.emulator import EmulatedDevice
@@ -173,6 +174,6 @@ def test_bytes_in_a_page(kv_dtype, token_bytes):
 @pytest.mark.slow
 def test_the_table_of_roots_is_in_the_compiled_kernel():
     """The emulator cannot show this: NVRTC drops some initialisers without a word."""
-    kernel = launcher._prepare_kernel(launcher._Geometry(1, 1, 64, "rk2v4-e8"), 64, False, 1, 0)
+    kernel = launcher._prepare_kernel(attention_routes.Geometry(1, 1, 64, "rk2v4-e8"), 64, False, 1, 0)
     nibbles = ((4 * ROOTS + 8) @ 16 ** np.arange(8)).astype(np.uint32)
     assert nibbles.tobytes() in compile_kernel(kernel, 90).cubin

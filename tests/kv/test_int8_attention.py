@@ -9,6 +9,7 @@ from ninfer_cli.gpu.compiler import compile_kernel
 from ninfer_cli.gpu.tiers import TIERS
 from ninfer_cli.ops.batch import KV_DTYPES
 from ninfer_cli.ops.cuda import attention as launcher
+from ninfer_cli.ops.cuda import attention_routes
 from tests.emulator import EmulatedDevice
 from tests.kernels.devices import WatchedDevice, card
 from tests.kernels.rounding import BF16_UNIT, FP32_SLACK, assert_within, to_bf16
@@ -134,8 +135,8 @@ def test_heads_that_fill_a_gpu(hardware):
 @pytest.mark.parametrize("capability", TIERS)
 def test_every_card_has_a_route_for_each_format(capability):
     shared_kib = TIERS[capability].block_shared_bytes >> 10
-    geometries = [launcher._Geometry(24, 4, 256, kv_dtype) for kv_dtype in KV_DTYPES]
-    operations = [launcher.AttentionOperation(each, decode) for each in geometries for decode in (True, False)]
+    geometries = [attention_routes.Geometry(24, 4, 256, kv_dtype) for kv_dtype in KV_DTYPES]
+    operations = [attention_routes.AttentionOperation(each, decode) for each in geometries for decode in (True, False)]
     assert len({operation.key for operation in operations}) == len(operations)
     for operation in operations:
         schedules = operation.candidates(card(4, shared_kib, capability), operation.bands[0]).values()
@@ -145,6 +146,6 @@ def test_every_card_has_a_route_for_each_format(capability):
 
 @pytest.mark.parametrize("decode", [True, False], ids=["decode", "prefill"])
 def test_the_largest_heads_fit_the_registers(decode):
-    operation = launcher.AttentionOperation(launcher._Geometry(24, 4, 256, "int8"), decode)
+    operation = attention_routes.AttentionOperation(attention_routes.Geometry(24, 4, 256, "int8"), decode)
     default, *_ = operation.candidates(card(132, 227, 90), operation.bands[0]).values()
     assert compile_kernel(launcher._attention_kernel(operation.geometry, True, default), 90).spill_bytes == 0

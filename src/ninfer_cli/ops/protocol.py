@@ -268,7 +268,7 @@ class Backend(Ops, Copier, Protocol):
         """
 
     def read_drafts(self, slot: int) -> list[int]:
-        """Wait for all that is queued, and return the slot's `Limits.drafts` drafts. Those never proposed mean nothing."""
+        """Wait for queued work, and return the slot's `Limits.drafts` drafts. Those never proposed mean nothing."""
 
     def logits(self, batch: Batch) -> Floats:
         """Run a pass that samples nothing, and return [tokens, vocabulary] logits, unmasked."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ninfer_cli.ops.batch import PAGE_TOKENS, Limits
-from ninfer_cli.ops.cuda.attention import AttentionOperation
+from ninfer_cli.ops.cuda.attention_routes import AttentionOperation
 from ninfer_cli.ops.cuda.mixture_routes import MixtureOperation
 from ninfer_cli.ops.cuda.projection_routes import Projection
 from ninfer_cli.ops.cuda.routes import Operation

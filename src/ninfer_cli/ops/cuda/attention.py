@@ -1,20 +1,26 @@
 """Launches attention over the paged KV cache."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from math import e, log2, sqrt
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.gpu.device import NULL, Card, Kernel
-from ninfer_cli.ops.batch import MAX_DRAFTS, MAX_VERIFIED_TOKENS, PAGE_TOKENS, check_kv_dtype
-from ninfer_cli.ops.cuda.attention_codecs import CODECS, OPERANDS, Codec
+from ninfer_cli.gpu.device import NULL, Kernel
+from ninfer_cli.ops.batch import MAX_VERIFIED_TOKENS, check_kv_dtype
+from ninfer_cli.ops.cuda.attention_routes import (
+    DECODE_TOKENS,
+    MMA_ROWS,
+    AttentionOperation,
+    AttentionSchedule,
+    Geometry,
+    shared_bytes_of,
+)
 from ninfer_cli.ops.cuda.inputs import Inputs, PassShape
-from ninfer_cli.ops.cuda.routes import ANY_WIDTH, Routes
-from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, VECTOR, WARP, Rows, Workspace, ceil_div
+from ninfer_cli.ops.cuda.routes import Routes
+from ninfer_cli.ops.cuda.workspace import FP32_BYTES, WARP, Rows, Workspace, ceil_div
 from ninfer_cli.ops.protocol import Attention
 from ninfer_cli.ops.yarn import stretched
 
-MMA_ROWS = 16
 HEAD_STEP = 16
 LARGEST_HEAD = 256
 PREPARE_WARPS = 4
@@ -24,116 +30,6 @@ MERGE_WARPS = 8
 MOST_SPLITS = 40
 """As in `kernels/attention_partial.cuh`."""
 PARTIAL_HEADER_BYTES = 16
-
-
-@dataclass(frozen=True)
-class _Geometry:
-    heads: int
-    kv_heads: int
-    head_size: int
-    kv_dtype: str = "bf16"
-    causal: bool = True
-    window: int = 0
-
-    @property
-    def ring_pages(self) -> int:
-        """A window starts anywhere in a page, and rejected drafts reach past its end."""
-        return self.window and ceil_div(self.window, PAGE_TOKENS) + 2
-
-    @property
-    def cache_parameters(self) -> dict[str, bool | int | str]:
-        return {"KV": self.codec.parameter, "RING_PAGES": self.ring_pages, "CAUSAL": self.causal}
-
-    @property
-    def suits_warpgroups(self) -> bool:
-        return self.causal and not self.codec.coded and self.head_size % SLAB_COLUMNS == 0
-
-    @property
-    def codec(self) -> Codec:
-        return CODECS[self.kv_dtype]
-
-    @property
-    def parameters(self) -> dict[str, int]:
-        return {"HEADS": self.heads, "KV_HEADS": self.kv_heads, "HEAD_SIZE": self.head_size}
-
-
-@dataclass(frozen=True)
-class AttentionSchedule:
-    row_warps: int
-    key_warps: int
-    keys: int
-    depth: int
-    blocks_per_multiprocessor: int = 1
-    """The context is split until the grid is this large."""
-    warpgroups: bool = False
-    """Whether it is `attention_hopper.cu`."""
-
-    @property
-    def name(self) -> str:
-        if self.warpgroups:
-            return "wgmma"
-        return f"w{self.row_warps}x{self.key_warps}-k{self.keys}-d{self.depth}-b{self.blocks_per_multiprocessor}"
-
-
-DECODE_SCHEDULES = (
-    AttentionSchedule(1, 4, 64, 5),
-    AttentionSchedule(1, 2, 32, 5),
-    AttentionSchedule(1, 2, 32, 3),
-    AttentionSchedule(1, 4, 64, 3),
-    AttentionSchedule(1, 4, 64, 3, 2),
-    AttentionSchedule(1, 2, 32, 3, 3),
-)
-CODED_DECODE_SCHEDULES = (
-    AttentionSchedule(1, 4, 64, 5),
-    AttentionSchedule(1, 4, 64, 3),
-    AttentionSchedule(1, 4, 64, 7),
-    AttentionSchedule(1, 4, 64, 5, 2),
-    AttentionSchedule(1, 4, 64, 3, 2),
-    AttentionSchedule(1, 2, 32, 5, 3),
-)
-"""Tiles of codes are smaller, so a deeper ring keeps as many bytes on their way."""
-PREFILL_SCHEDULES = (
-    AttentionSchedule(4, 1, 64, 2),
-    AttentionSchedule(8, 1, 64, 3),
-    AttentionSchedule(4, 1, 32, 3),
-    AttentionSchedule(3, 1, 32, 2),
-)
-"""In each list, the first that fits the card is the default."""
-HOPPER = 90
-HOPPER_SCHEDULE = AttentionSchedule(8, 1, 64, 4, warpgroups=True)
-SLAB_COLUMNS = 64
-SWIZZLE_BYTES = 1024
-DECODE_TOKENS = 1 + MAX_DRAFTS
-"""The most of a span that counts as decode."""
-
-
-@dataclass(frozen=True)
-class AttentionOperation:
-    """An `Operation` whose width is the number of spans."""
-
-    geometry: _Geometry
-    decode: bool
-
-    @property
-    def key(self) -> str:
-        shape, phase = self.geometry, "decode" if self.decode else "prefill"
-        return f"attention/{phase}/{shape.kv_dtype}/{shape.heads}x{shape.kv_heads}x{shape.head_size}"
-
-    @property
-    def bands(self) -> tuple[int, ...]:
-        return (1, 8, ANY_WIDTH) if self.decode else (ANY_WIDTH,)
-
-    def candidates(self, card: Card, band: int) -> dict[str, AttentionSchedule]:
-        geometry, schedules = self.geometry, list(PREFILL_SCHEDULES)
-        if self.decode:
-            schedules = list(CODED_DECODE_SCHEDULES if geometry.codec.coded else DECODE_SCHEDULES)
-        elif card.capability == card.tier == HOPPER and geometry.suits_warpgroups:
-            schedules.insert(0, HOPPER_SCHEDULE)
-        return {
-            schedule.name: schedule
-            for schedule in schedules
-            if _shared_bytes(self.geometry, schedule) <= card.block_shared_bytes
-        }
 
 
 class AttentionLayer:
@@ -148,7 +44,7 @@ class AttentionLayer:
         self._workspace = workspace
         self._routes = routes
         self._spec = spec = stretched(spec, workspace.limits.yarn)
-        self._geometry = _Geometry(spec.heads, spec.kv_heads, spec.head_size, kv_dtype, spec.causal, spec.window or 0)
+        self._geometry = Geometry(spec.heads, spec.kv_heads, spec.head_size, kv_dtype, spec.causal, spec.window or 0)
         self._rotation = [workspace.constant(spec.frequencies), workspace.constant(spec.axes)]
         self._norms = [workspace.constant(norm) for norm in (spec.query_norm, spec.key_norm) if norm is not None]
         page_bytes, ring = spec.kv_heads * self._geometry.codec.page_bytes(spec.head_size), self._geometry.ring_pages
@@ -192,7 +88,7 @@ class AttentionLayer:
         schedule = self._routes.pick(AttentionOperation(self._geometry, decode), shape.spans)
         if decode and rows > MMA_ROWS:
             doubled = replace(schedule, row_warps=2)
-            if _shared_bytes(self._geometry, doubled) <= self._workspace.card.block_shared_bytes:
+            if shared_bytes_of(self._geometry, doubled) <= self._workspace.card.block_shared_bytes:
                 return doubled
         return schedule
 
@@ -223,19 +119,8 @@ class AttentionLayer:
         )
 
 
-def _shared_bytes(geometry: _Geometry, schedule: AttentionSchedule) -> int:
-    head_size = geometry.head_size
-    if schedule.warpgroups:
-        return (schedule.row_warps * MMA_ROWS + schedule.depth * schedule.keys) * head_size * BF16_BYTES + SWIZZLE_BYTES
-    slot = geometry.codec.tile_bytes(head_size, schedule.keys)
-    being_read = OPERANDS.tile_bytes(head_size, schedule.keys) if schedule.key_warps == 1 else slot
-    ring = (schedule.depth - 1) * slot + being_read
-    handovers = max((schedule.key_warps - 1) * schedule.row_warps, 1) * (head_size + VECTOR) * MMA_ROWS * FP32_BYTES
-    return OPERANDS.tile_bytes(head_size, schedule.row_warps * MMA_ROWS) + max(ring, handovers)
-
-
 @cache
-def _prepare_kernel(geometry: _Geometry, rotated: int, normed: bool, warp_heads: int, first_head: int) -> Kernel:
+def _prepare_kernel(geometry: Geometry, rotated: int, normed: bool, warp_heads: int, first_head: int) -> Kernel:
     return Kernel.of(
         "attention_prepare",
         PREPARE_WARPS * WARP,
@@ -250,11 +135,11 @@ def _prepare_kernel(geometry: _Geometry, rotated: int, normed: bool, warp_heads:
 
 
 @cache
-def _attention_kernel(geometry: _Geometry, gated: bool, schedule: AttentionSchedule) -> Kernel:
+def _attention_kernel(geometry: Geometry, gated: bool, schedule: AttentionSchedule) -> Kernel:
     return Kernel.of(
         "attention_hopper" if schedule.warpgroups else "attention",
         schedule.row_warps * schedule.key_warps * WARP,
-        _shared_bytes(geometry, schedule),
+        shared_bytes_of(geometry, schedule),
         **geometry.parameters,
         **geometry.cache_parameters,
         WINDOW=geometry.window,
@@ -266,6 +151,6 @@ def _attention_kernel(geometry: _Geometry, gated: bool, schedule: AttentionSched
 
 
 @cache
-def _merge_kernel(geometry: _Geometry, gated: bool) -> Kernel:
+def _merge_kernel(geometry: Geometry, gated: bool) -> Kernel:
     shared_bytes = MERGE_WARPS * (geometry.head_size + 2) * FP32_BYTES
     return Kernel.of("attention_merge", MERGE_WARPS * WARP, shared_bytes, **geometry.parameters, GATED=gated)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ninfer_cli.ops.batch import Limits
-from ninfer_cli.ops.cuda.attention import DECODE_TOKENS
+from ninfer_cli.ops.cuda.attention_routes import DECODE_TOKENS
 from ninfer_cli.ops.cuda.inputs import PassShape
 from ninfer_cli.ops.cuda.projection_routes import BANDS
 
