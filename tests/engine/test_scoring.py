@@ -1,9 +1,11 @@
 """The scorer of each backend, against float64 arithmetic on logits."""
 
+import os
+
 import numpy as np
 import pytest
 
-from ninfer_cli.artifact.synthetic import synthetic_artifact
+from ninfer_cli.artifact.synthetic import random_artifact, synthetic_artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.scoring import Passage, score_passages
 from ninfer_cli.ops.batch import Sampling
@@ -12,6 +14,7 @@ from ninfer_cli.text.tokenizer import Tokenizer
 from tests.golden.models import TOKEN_IDS, UNUSED_TOKEN, golden, seeded_artifact
 from tests.support.backends import BF16_RMS_ERROR, BF16_TIE, FP32_MAX_ERROR, GPU, REFERENCE, finish, rms
 from tests.support.scores import divergences, target_scores
+from tests.support.shapes import NARROW_27B
 
 PUBLIC = 125
 """Below the vocabulary, and not a whole number of vectors."""
@@ -111,7 +114,8 @@ def test_bad_passages_are_refused_and_leave_the_runtime_usable():
 @pytest.mark.gpu
 def test_a_long_window_over_the_real_vocabulary():
     """Its logits would be past 32-bit offsets, and 12 GB."""
-    artifact = synthetic_artifact("qwen38-27b", layers=4)
+    slow = os.environ.get("NINFER_TIER") == "70"  # A newer card takes minutes over the real widths with Volta's mma.
+    artifact = random_artifact(NARROW_27B) if slow else synthetic_artifact("qwen38-27b", layers=4)
     public = Tokenizer(artifact.resource).public_tokens
     ids = np.random.default_rng(0).integers(public, size=LONG_WINDOW).tolist()
     with (

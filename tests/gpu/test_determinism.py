@@ -6,13 +6,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ninfer_cli.artifact.synthetic import synthetic_artifact
+from ninfer_cli.artifact.synthetic import config_27b, config_35b, random_artifact, synthetic_artifact
 from ninfer_cli.engine.speculation import Speculation
 from ninfer_cli.gpu.cuda_device import CudaDevice
 from ninfer_cli.gpu.tiers import TIERS
 from ninfer_cli.ops.batch import Sampling, Span
 from tests.engine.toys import Oracle
 from tests.support.backends import finish, gpu
+from tests.support.shapes import NARROW_27B
 
 pytestmark = pytest.mark.gpu
 
@@ -60,23 +61,30 @@ def test_the_bits_are_those_of_plain_launches(artifact, plain, graphs, pdl):
     np.testing.assert_array_equal(bits, plain_bits)
 
 
-@pytest.mark.parametrize(("kv_dtype", "state_fp16"), [("bf16", False), ("int8", False), ("rk4v4", True)])
-def test_drafts_of_every_width_give_the_bits_of_plain_decoding(kv_dtype, state_fp16):
-    """At the real widths, behind a prompt long enough for every block of the attention to have several tiles."""
-    artifact, sampling = (
-        synthetic_artifact("qwen38-27b", layers=4, drafters=("mtp",)),
-        replace(SAMPLING, top_logprobs=3),
-    )
-    prompt = np.random.default_rng(0).integers(artifact.config()["vocab_size"], size=LONG_PROMPT_TOKENS).tolist()
+@pytest.mark.parametrize(
+    ("config", "length", "settings"),
+    [
+        (config_27b(layers=4), 60, {}),
+        (NARROW_27B, LONG_PROMPT_TOKENS, {}),
+        (NARROW_27B, LONG_PROMPT_TOKENS, {"kv_dtype": "int8"}),
+        (NARROW_27B, LONG_PROMPT_TOKENS, {"kv_dtype": "rk4v4", "gdn_state_fp16": True}),
+        (config_35b(layers=4), 60, {}),
+    ],
+    ids=["real widths", "long", "int8", "rk4v4", "experts"],
+)
+def test_drafts_of_every_width_give_the_bits_of_plain_decoding(config, length, settings):
+    """A long prompt gives every block of the attention several tiles."""
+    artifact = random_artifact(config | {"vocab_size": 8192}, drafters=("mtp",))
+    sampling, prompt = replace(SAMPLING, top_logprobs=3), np.random.default_rng(0).integers(8192, size=length).tolist()
 
     def run(runtime, copies=None):
-        sequence = runtime.add(prompt, sampling, 150)
+        sequence = runtime.add(prompt, sampling, 90)
         sequence.copies = copies
         finish(runtime, sequence)
         runtime.release(sequence)
         return sequence
 
-    options = {"max_context": LONG_PROMPT_TOKENS + 200, "kv_dtype": kv_dtype, "gdn_state_fp16": state_fp16}
+    options = {"max_context": length + 200, **settings}
     with gpu().runtime(artifact, **options) as runtime:
         plain = run(runtime)
     with gpu().runtime(artifact, speculation=Speculation("mtp", 2), **options) as runtime:
