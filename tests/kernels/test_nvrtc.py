@@ -42,7 +42,7 @@ def drafting_kernels(capability):
     device = DryDevice(CARDS[capability])
     for drafter in ("mtp", "dflash2"):
         device.allocated = 0
-        start_dry(device, qwen_27b(drafters=(drafter,)), Limits(2048, 1, 248_077, drafts=MAX_DRAFTS), drafter=drafter)
+        start_dry(device, qwen_27b(drafters=(drafter,)), Limits(2048, 4, 248_077, drafts=MAX_DRAFTS), drafter=drafter)
     return list(device.loaded)
 
 

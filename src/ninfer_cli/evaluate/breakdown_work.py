@@ -13,7 +13,7 @@ from ninfer_cli.ops.cuda.attention_codecs import CODECS
 from ninfer_cli.ops.cuda.decoders import DECODERS
 from ninfer_cli.ops.cuda.delta import CHUNK, FP16_BYTES, HEAD_SIZE, PLAN_BYTES
 from ninfer_cli.ops.cuda.matrices import TILE_ROWS, Segment, Shape
-from ninfer_cli.ops.cuda.projection import ADD_TO_STREAM, STORE_BF16, STORE_FP32, STORE_SWIGLU
+from ninfer_cli.ops.cuda.projection import ADD_TO_STREAM, STORE_BF16, STORE_BRANCH, STORE_FP32, STORE_SWIGLU
 from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, ceil_div
 
 LIBRARY = "cuBLAS"
@@ -22,6 +22,7 @@ SAMPLING = "sampling"
 EPILOGUES = {
     STORE_BF16: ("", BF16_BYTES),
     STORE_FP32: ("logits", FP32_BYTES),
+    STORE_BRANCH: ("", FP32_BYTES),
     STORE_SWIGLU: ("swiglu", BF16_BYTES // 2),
     ADD_TO_STREAM: ("add", 2 * FP32_BYTES + BF16_BYTES),
 }

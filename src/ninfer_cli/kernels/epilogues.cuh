@@ -56,6 +56,11 @@ struct StoreFp32 : Store {
   }
 };
 
+// For an input that is not the stream, and may be too wide for its squares to fit in registers.
+struct StoreBranch : StoreFp32 {
+  static constexpr bool READS_STREAM = false;
+};
+
 // For paired strips: gate on top, up below.
 struct StoreSwiglu : Store {
   __device__ static void finish(const Outputs& outputs, Place place, Prepared, const float (&sums)[SIDES]) {

@@ -12,7 +12,7 @@ from ninfer_cli.ops.cuda.attention import AttentionLayer
 from ninfer_cli.ops.cuda.inputs import Inputs, PassShape
 from ninfer_cli.ops.cuda.matrices import Matrix
 from ninfer_cli.ops.cuda.ops import CudaOps
-from ninfer_cli.ops.cuda.projection import STORE_BF16, STORE_FP32, THREADS, Hidden, Norm
+from ninfer_cli.ops.cuda.projection import STORE_BF16, STORE_BRANCH, THREADS, Hidden, Norm
 from ninfer_cli.ops.cuda.proposals import DraftHead, Proposer
 from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, TRANSIENT, WARP, Buffer, Rows
 from ninfer_cli.ops.drafting import Selector
@@ -100,7 +100,7 @@ class CudaDraftOps(CudaOps):
         self, batch: Batch, hidden: Hidden, rows: Rows, matrix: Matrix, convolution: Convolution, norm: Norm
     ) -> Hidden:
         branch = self.workspace.scratch("projected", rows.tokens * matrix.shape.rows * FP32_BYTES)
-        self._projections.store(Hidden(NULL, norm, rows), matrix, STORE_FP32, branch)
+        self._projections.store(Hidden(NULL, norm, rows), matrix, STORE_BRANCH, branch)
         normed = self.workspace.rows("normed", rows.tokens, hidden.normed.width)
         self._convolve(convolution, "float", branch, normed, hidden.residual, *_arguments(norm))
         return Hidden(hidden.residual, norm, normed)

@@ -25,6 +25,7 @@ PREFETCH_BYTES = 3 << 20
 """What a projection brings into L2 ahead of time: about as much as the bus moves while a kernel wakes."""
 
 STORE_BF16, STORE_FP32, STORE_SWIGLU, ADD_TO_STREAM = "StoreBf16", "StoreFp32", "StoreSwiglu", "AddToStream"
+STORE_BRANCH = "StoreBranch"
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class Projections:
     def start_stream(self, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
         """A new stream that holds `matrix rows`."""
         residual = self._workspace.scratch("residual", rows.tokens * matrix.shape.rows * FP32_BYTES)
-        self.store(Hidden(NULL, norm, rows), matrix, STORE_FP32, residual)
+        self.store(Hidden(NULL, norm, rows), matrix, STORE_BRANCH, residual)
         return self._normalise(residual, norm, self._workspace.rows("normed", rows.tokens, matrix.shape.rows))
 
     def project(self, hidden: Hidden, matrix: Matrix) -> list[Rows]:
@@ -218,7 +219,7 @@ class Projections:
     def _by_library(self, rows: Rows, matrix: Matrix, output: Pointer, epilogue: str) -> None:
         fp32 = epilogue != STORE_BF16
         value_bytes = FP32_BYTES if fp32 else BF16_BYTES
-        if matrix.narrow and epilogue != STORE_FP32:  # Logits and routers keep their precision.
+        if matrix.narrow and epilogue in (STORE_BF16, ADD_TO_STREAM):  # Logits and routers keep their precision.
             self._narrow(rows, matrix, Target(epilogue, output, matrix.shape.rows, value_bytes))
             return
         rows = self.transforms.apply(matrix.transform, rows)
