@@ -1,6 +1,6 @@
 // Adds the weighted outputs of a token's experts to the residual stream, from the rows that moe_up.cu made.
 //
-// Parameters: Weights (one expert's), SharedWeights, TOP, ROOM_BYTES.
+// Parameters: Weights (one expert's), SharedWeights, TOP, ROOM_BYTES, RESIDENT (blocks; 0 lets the compiler choose).
 // Grid: (strips of the stream, tokens). Warp k takes the strip of choice k, and the last warp the shared expert's.
 
 #include "moe.cuh"
@@ -15,7 +15,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     moe_down(const u8* bank, int expert_bytes, const u8* shared_expert, const Choice* choices, const bf16* rows,
              float* residual, const float* factor, bf16* normed, float* squares) {
   Shared& shared = shared_memory<Shared>();

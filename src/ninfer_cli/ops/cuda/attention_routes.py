@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ninfer_cli.gpu.device import Card
 from ninfer_cli.ops.batch import MAX_DRAFTS, PAGE_TOKENS
 from ninfer_cli.ops.cuda.attention_codecs import CODECS, OPERANDS, Codec
+from ninfer_cli.ops.cuda.projection_routes import VOLTA
 from ninfer_cli.ops.cuda.routes import ANY_WIDTH
 from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, VECTOR, ceil_div
 
@@ -84,6 +85,8 @@ PREFILL_SCHEDULES = (
     AttentionSchedule(3, 1, 32, 2),
 )
 """In each list, the first that fits the card is the default."""
+VOLTA_CODED_SCHEDULE = AttentionSchedule(2, 2, 32, 3)
+"""Volta's products leave too few registers to decode a tile for the whole block."""
 HOPPER = 90
 HOPPER_SCHEDULE = AttentionSchedule(8, 1, 64, 4, warpgroups=True)
 SLAB_COLUMNS = 64
@@ -114,6 +117,8 @@ class AttentionOperation:
             schedules = list(CODED_DECODE_SCHEDULES if geometry.codec.coded else DECODE_SCHEDULES)
         elif card.capability == card.tier == HOPPER and geometry.suits_warpgroups:
             schedules.insert(0, HOPPER_SCHEDULE)
+        elif card.tier == VOLTA and geometry.codec.coded:
+            schedules.insert(0, VOLTA_CODED_SCHEDULE)
         return {
             schedule.name: schedule
             for schedule in schedules

@@ -9,6 +9,7 @@ from ninfer_cli.gpu.device import NULL, Card, Kernel, Pointer
 from ninfer_cli.ops.cuda.matrices import SIDE_ROWS, TILE_COLUMNS, TILE_ROWS, Matrix, Shape, tile_bytes
 from ninfer_cli.ops.cuda.mixture_routes import Grouping, MixtureOperation
 from ninfer_cli.ops.cuda.projection import STORE_BF16, STORE_FP32, STORE_SWIGLU, THREADS, Hidden, Norm, Projections
+from ninfer_cli.ops.cuda.projection_routes import VOLTA
 from ninfer_cli.ops.cuda.routes import Routes
 from ninfer_cli.ops.cuda.tiling import Tiling, project_kernel
 from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, WARP, Rows, Workspace, ceil_div
@@ -164,19 +165,20 @@ def _kernels(
 ) -> _Kernels:
     top, width = operation.top, operation.up.columns
 
-    def direct(name: str, warps: int, shapes: tuple[Shape, Shape], wanted_bytes: int) -> Kernel:
+    def direct(name: str, warps: int, shapes: tuple[Shape, Shape], wanted_bytes: int, **more: int) -> Kernel:
         most = min(MOST_ROOMS_BYTES, card.block_shared_bytes) // warps - SUMS_BYTES
         room = max(min(wanted_bytes, most), *map(_staged_tile_bytes, shapes)) // VECTOR_BYTES * VECTOR_BYTES
         types = {"Weights": shapes[0].type_name(), "SharedWeights": shapes[1].type_name()}
-        return Kernel.of(name, warps * WARP, warps * (room + SUMS_BYTES), **types, TOP=top, ROOM_BYTES=room)
+        return Kernel.of(name, warps * WARP, warps * (room + SUMS_BYTES), **types, TOP=top, ROOM_BYTES=room, **more)
 
     up_bytes = ceil_div(operation.up.strip_tiles, UP_WARPS) * _staged_tile_bytes(operation.up)
     down_bytes = operation.down.strip_tiles * _staged_tile_bytes(operation.down)
+    resident = 1 if card.tier == VOLTA else 0  # its shared memory holds one block, which may take all the registers
     scores = {"STRIDE": stride, "SHARED_AT": shared_at}
     return _Kernels(
         route=Kernel.of("moe_route", ROUTE_WARPS * WARP, 0, EXPERTS=operation.experts, TOP=top, **scores),
         up=direct("moe_up", UP_WARPS, (operation.up, shared_up), up_bytes),
-        down=direct("moe_down", top + 1, (operation.down, shared_down), down_bytes),
+        down=direct("moe_down", top + 1, (operation.down, shared_down), down_bytes, RESIDENT=resident),
         spread=Kernel.of("moe_spread", THREADS, 0, WIDTH=width, TOP=top),
         combine=Kernel.of("moe_combine", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=width, TOP=top),
     )

@@ -144,7 +144,7 @@ def is_bulky(shape: Shape) -> bool:
 def _wide(card: Card, shape: Shape, band: int) -> list[Schedule]:
     """These are bound by arithmetic, so the best is the one that leaves its busiest multiprocessor the least work."""
     tokens = min(band, BLOCK_TOKENS)
-    bulky = is_bulky(shape)
+    bulky = is_bulky(shape) or (card.tier == VOLTA and any(part.format.bits >= BULKY_BITS for part in shape.segments))
     costs = {}
     for rank, form in enumerate(WIDE_FORMS[tokens]):
         whole = Schedule(tokens, *form)
