@@ -1,4 +1,4 @@
-"""The calibration that `ninfer calibrate` runs: every band, and every KV format."""
+"""The calibration that `ninfer calibrate` runs: every band, and the usual KV formats."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,9 +12,10 @@ from ninfer_cli.engine.calibration.slicing import LEADING_LAYERS
 from ninfer_cli.engine.calibration.survey import Scope, survey_model
 from ninfer_cli.gpu.device import Device
 from ninfer_cli.gpu.profile import Profile
-from ninfer_cli.ops.batch import KV_DTYPES
 
 WHOLE_SCOPE = Scope()
+USUAL_KV_DTYPES = ("bf16", "int8", "rk4v4")
+"""Each adds several seconds, so any other is measured when an engine first starts with it."""
 FAMILIES = {
     "ternary": ("ternary/",),
     "groupwise": ("project/", "swiglu/", "experts/"),
@@ -44,12 +45,12 @@ def calibrate_models(
     scope: Scope = WHOLE_SCOPE,
 ) -> None:
     """An operation that several models or KV formats share is measured once. `device` is only planned on."""
-    for kv_dtype in KV_DTYPES:
+    for kv_dtype in USUAL_KV_DTYPES:
         for artifact in artifacts:
             try:
                 survey = survey_model(artifact, device, replace(scope, kv_dtype=kv_dtype))
             except NinferError:
-                if kv_dtype == KV_DTYPES[0]:
+                if kv_dtype == USUAL_KV_DTYPES[0]:
                     raise
                 continue  # the model's heads cannot be held in this format
             selected = (target for target in survey.targets if is_selected(target.key))
