@@ -112,7 +112,8 @@ def test_the_page_shows_loading_then_asks_for_the_key_then_notices_a_stop(visit,
 
     with served.paused():
         answer = send(page, "Still there?")
-        served.wait_until(lambda stats: sum(stats["requests"].values()))
+        # The browser sends nothing unless the test is waiting on the page, since `visit` checks each request.
+        expect(page.locator("#facts")).to_contain_text("Waiting1")
         served.server.stop()
         expect(answer.get_by_role("alert")).to_contain_text("The server is stopping")
     expect(page.get_by_role("status")).to_have_text("Offline")
