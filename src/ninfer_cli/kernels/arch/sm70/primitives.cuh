@@ -15,7 +15,6 @@ constexpr int SIDE = 8;
 // For __byte_perm(x, y, ...).
 constexpr u32 LOW_HALVES = 0x5410;
 constexpr u32 HIGH_HALVES = 0x7632;
-constexpr u32 SWAPPED_HALVES = 0x1032;
 
 __device__ inline int lane() {
   return threadIdx.x % WARP;
@@ -25,10 +24,10 @@ __device__ inline int lane() {
 //
 // The eight lanes of an m8n8k4 already hold four rows of A, and in the end want those same rows of C. So A and C stay
 // where they are, and only B is shuffled. The instruction's k is the lane's c. It takes the two halves of a register
-// of A for two rows, so even lanes receive the products of low halves, and odd lanes those of high halves. Even lanes
-// keep d[0..3], whose columns come from the lower half of the warp, and odd lanes keep d[4..7], from the upper half.
-// Each half of the warp therefore gives the k of B that its receivers see in A. A second instruction, with all halves
-// swapped, adds the other k.
+// of A for two rows, whose products go to even and to odd lanes. Even lanes keep d[0..3], whose columns come from the
+// lower half of the warp, and odd lanes keep d[4..7], from the upper half.
+// Both halves are given the same value, so that every column adds its even k and then its odd k. A token's sums then
+// do not depend on its place among the columns.
 __device__ inline void multiply_pairs(float (&d)[8], u32 top, u32 bottom, u32 b) {
   const int upper = lane() / (WARP / 2);
   u32 columns[4];
@@ -37,12 +36,12 @@ __device__ inline void multiply_pairs(float (&d)[8], u32 top, u32 bottom, u32 b)
     const int column = i / 2 * 4 + upper * 2 + i % 2;
     columns[i] = __shfl_sync(ALL_LANES, b, column * QUAD + lane() % QUAD);
   }
-  const u32 first = upper ? HIGH_HALVES : LOW_HALVES;
-  const u32 second = upper ? LOW_HALVES : HIGH_HALVES;
-  mma_m8n8k4(d, make_uint2(top, bottom),
-             make_uint2(__byte_perm(columns[0], columns[1], first), __byte_perm(columns[2], columns[3], first)));
-  mma_m8n8k4(d, make_uint2(__byte_perm(top, 0, SWAPPED_HALVES), __byte_perm(bottom, 0, SWAPPED_HALVES)),
-             make_uint2(__byte_perm(columns[0], columns[1], second), __byte_perm(columns[2], columns[3], second)));
+#pragma unroll
+  for (int parity = 0; parity < 2; ++parity) {
+    const u32 halves = parity == 0 ? LOW_HALVES : HIGH_HALVES;
+    mma_m8n8k4(d, make_uint2(__byte_perm(top, top, halves), __byte_perm(bottom, bottom, halves)),
+               make_uint2(__byte_perm(columns[0], columns[1], halves), __byte_perm(columns[2], columns[3], halves)));
+  }
 }
 
 }  // namespace volta
