@@ -110,6 +110,23 @@ def test_matrix_primitives(open_device, tier):
             np.testing.assert_array_equal(result["a0_transposed"], square_fragments(a_bits[:, :8, :8].mT))
 
 
+def test_a_product_gives_equal_rows_and_columns_equal_bits(open_device, tier):
+    """A token must get the same sums wherever it stands among its drafts."""
+    random, operand = np.random.default_rng(0), operand_type(tier)
+    row, column = (random.standard_normal((WARPS, 16)) * 2.0 ** random.integers(-6, 7, (WARPS, 16)) for _ in range(2))
+    registers = np.zeros((WARPS, 32), REGISTERS)
+    registers["a"] = a_fragments(np.repeat(row[:, None, :], 16, axis=1).astype(operand).view(np.uint16))
+    registers["b"] = b_fragments(np.repeat(column[:, :, None], 8, axis=2).astype(operand).view(np.uint16))
+    rows, row_of_thread = np.zeros((THREADS, 8), np.uint16), np.arange(THREADS, dtype=np.int32)
+
+    with open_device() as device:
+        arguments = [put(device, array) for array in (registers, rows, row_of_thread)]
+        device.launch(Kernel.of("matrix_instructions", THREADS, rows.nbytes), (1, 1, 1), arguments)
+        sums = get(device, arguments[0], registers.shape, REGISTERS)["c"].reshape(WARPS, -1)
+    assert sums.all()
+    assert (sums == sums[:, :1]).all()
+
+
 def test_rounding_saturation_and_subtraction(open_device, tier):
     random, operand = np.random.default_rng(0), operand_type(tier)
     anything = random.integers(0, 1 << 32, 1 << 14, np.uint32)
