@@ -71,6 +71,7 @@ class Served:
     @contextmanager
     def paused(self):
         """The engine takes requests but no steps, except as many as are allowed by calling what this gives."""
+        eventually(lambda: not self.runtime.busy)  # A pass queued for an earlier request would use a step up.
         self._steps_allowed = allowed = threading.Semaphore(0)
         try:
             yield allowed.release
