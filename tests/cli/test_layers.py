@@ -105,7 +105,7 @@ def test_later_layers_win(parse, line, files, expected):
         ("m", ["config = 0.conf"], "belongs on the command line"),
         ("m --config absent.conf", [], "cannot read absent.conf"),
         ("m --promt a", [], "did you mean --prompt"),
-        ("m --visoin", [], "no option --visoin; see --help"),
+        ("m --lroa-x", [], "no option --lroa-x; see --help"),
         ("m --prompt", [], "--prompt needs a value"),
         ("m --greedy=1", [], "takes no value"),
         ("m hello", [], "--prompt"),
@@ -113,7 +113,7 @@ def test_later_layers_win(parse, line, files, expected):
         ("m --spec dflash --draft-model a", [], "--draft-model a needs loading a drafter"),
         ("m", ["kv-dtype = fp5"], "line 1: .*no KV format 'fp5'; choose one of bf16, int8, fp8"),
         ("m", ["kv-dtype = int9"], "there is no KV format 'int9'"),
-        ("m --vision", [], "--vision needs"),
+        ("m --post-thinking", [], "--post-thinking needs"),
         ("m --lora-scaled a 1", [], "--lora-scaled needs"),
     ],
 )

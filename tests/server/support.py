@@ -115,7 +115,7 @@ class Served:
             self._before_load(progress)
         drafters = synthetic_drafters(self._runtime_options.speculation)
         artifact, public = tiny_model(drafters), self.tokenizer.public_tokens
-        frontend = Frontend(artifact.resource, copies=self._runtime_options.speculation is not None)
+        frontend = Frontend.of(artifact, None, self._runtime_options)
         with closing(Runtime(artifact, self._runtime_options, public, make_backend=self._make_backend)) as runtime:
             self.runtime = runtime
             runtime.step = partial(self._step, runtime.step)

@@ -64,7 +64,7 @@ def flags(monkeypatch):
     def flags(line, **environment):
         found = {}
 
-        def serve(model, synthetic, template, runtime, server):
+        def serve(model, synthetic, template, runtime, server, replication):
             found.update({"model": model, **vars(runtime), **vars(server), **server.defaults})
 
         monkeypatch.setattr(serve_process, "serve", serve)
@@ -125,7 +125,7 @@ def test_flags_profiles_and_overrides(flags, line, environment, expected):
         ("m --api-key=", {}, "must not be empty"),
         ("m --no-prefix-reuse --host-cache-mib 1", {}, "contradicts"),
         ("m --host-cache-mib 1 --host-kv-mib 1", {}, "contradicts"),
-        ("m --disk-kv-path x", {}, "--disk-kv-path x needs a cache on disk"),
+        ("m --slot-save-path x", {}, "--slot-save-path x needs saving slots by name"),
         ("--models-dir x", {}, "--models-dir x needs the router"),
         ("m", {"DEVICE_STALL_SECONDS": "nan"}, "NINFER_DEVICE_STALL_SECONDS must be"),
         ("m --profile tuned", {}, "--profile is for qwen38-27b"),

@@ -47,6 +47,11 @@ Backend = Annotated[
     Literal["auto", "cuda", "cpu"], typer.Option("--backend", help="Where to run. auto takes the GPU if one is usable.")
 ]
 Device = Annotated[int, typer.Option("--device", metavar="N", help="The GPU's index.")]
+Devices = Annotated[str | None, option("--devices", "N,N,...", "Spread the layers over these GPUs, in this order.")]
+StageLayers = Annotated[
+    str | None, option("--stage-layers", "N,N,...", "The layers of each of them. By default, by their free memory.")
+]
+"""Pass these two through `whole_numbers`."""
 MaxContext = Annotated[
     int | None,
     typer.Option("--max-context", metavar="N", help="Tokens of prompt and output together. By default, what fits."),
@@ -97,6 +102,19 @@ def kv_capacity_tokens(value: str | None) -> int | None:
     """The number of tokens that `--kv-capacity` asks for, or None to size the cache from free memory."""
     if value is None or value == "auto":
         return None
-    if not (value.isascii() and value.isdigit() and len(value) < 20 and int(value) > 0):
+    if not (_is_whole(value) and int(value) > 0):
         raise NinferError(f"--kv-capacity takes a positive number of tokens or auto, not {value!r}")
     return int(value)
+
+
+def whole_numbers(flag: str, value: str | None) -> tuple[int, ...]:
+    if value is None:
+        return ()
+    words = [word.strip() for word in value.split(",")]
+    if not all(map(_is_whole, words)):
+        raise NinferError(f"{flag} takes whole numbers with commas between them, not {value!r}")
+    return tuple(map(int, words))
+
+
+def _is_whole(word: str) -> bool:
+    return word.isascii() and word.isdigit() and len(word) < 20

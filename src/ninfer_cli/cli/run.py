@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import decode_text, read_text
-from ninfer_cli.cli import UsageError, model_flags, options, speculation_flags
+from ninfer_cli.cli import UsageError, model_flags, options, runtime_flags, speculation_flags
 from ninfer_cli.cli.console import progress_bars
 from ninfer_cli.cli.flag_groups import with_flag_groups
 from ninfer_cli.cli.options import option, switch
@@ -61,23 +61,12 @@ def command(
     raw_output: Annotated[bool, switch("raw-output", "Put reasoning and control tokens on stdout too.")] = False,
     print_token_ids: Annotated[bool, switch("print-token-ids", "List the generated ids on stderr.")] = False,
     drafting: speculation_flags.Flags = speculation_flags.DEFAULTS,
-    backend: options.Backend = "auto",
-    device: options.Device = 0,
-    max_context: options.MaxContext = None,
-    kv_capacity: options.KvCapacity = None,
-    kv_headroom_mib: options.KvHeadroom = None,
-    prefill_chunk: options.PrefillChunk = None,
-    cuda_graph: options.CudaGraph = True,
-    kv_dtype: options.KvDtype = "bf16",
-    prefill_a8: model_flags.PrefillA8 = None,
+    sizes: runtime_flags.Flags = runtime_flags.DEFAULTS,
     numerics: model_flags.Flags = model_flags.DEFAULTS,
-    device_profile: options.DeviceProfile = "auto",
-    device_profile_path: options.DeviceProfilePath = None,
     config: options.Config = None,
     log_level: options.LogLevel = "info",
 ) -> None:
     """Answer a prompt, a messages file or piped text; with none of them, chat. Alias: generate."""
-    from ninfer_cli.engine.options import RuntimeOptions
     from ninfer_cli.engine.settings import Settings
 
     schema = _read_schema(json, json_schema)
@@ -101,22 +90,7 @@ def command(
         json_schema=schema,
     )
     settings.check_for_reader()
-    speculation = speculation_flags.chosen(drafting)
-    runtime_options = RuntimeOptions(
-        backend=backend,
-        device=device,
-        max_context=max_context,
-        kv_capacity=options.kv_capacity_tokens(kv_capacity),
-        kv_headroom_mib=kv_headroom_mib,
-        prefill_chunk=prefill_chunk,
-        cuda_graph=cuda_graph,
-        kv_dtype=kv_dtype,
-        prefill_a8=prefill_a8,
-        device_profile=device_profile,
-        device_profile_path=device_profile_path,
-        speculation=speculation,
-    )
-    runtime_options = numerics.applied(runtime_options)
+    runtime_options = replace(numerics.applied(sizes.chosen()), speculation=speculation_flags.chosen(drafting))
     conversation = _read_input(prompt, messages)
     if conversation is None:
         runtime_options = replace(runtime_options, prefix_cache=True, host_cache_mib=0)
@@ -170,7 +144,7 @@ def _run(
         path = resolve(model, progress)
     with Artifact.open(path) as artifact:
         with driver_starting(runtime_options.backend):
-            frontend = Frontend(artifact.resource, template, copies=runtime_options.speculation is not None)
+            frontend = Frontend.of(artifact, template, runtime_options)
             # Before the weights load. A chat has no prompt yet, so its template and stops are tried on a greeting.
             request = frontend.prepare(conversation or from_prompt("Hello"), settings)
             if context := runtime_options.max_context or runtime_options.kv_capacity:

@@ -1,13 +1,14 @@
 """`ninfer serve`: its flags."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.cli import model_flags, options, speculation_flags
+from ninfer_cli.cli import disk_flags, model_flags, options, replica_flags, runtime_flags, speculation_flags
 from ninfer_cli.cli.flag_groups import with_flag_groups
 from ninfer_cli.cli.options import option, path_option, switch
 from ninfer_cli.cli.serve_profiles import chosen_model
@@ -55,6 +56,8 @@ def command(
     ] = None,
     host_kv_mib: Annotated[int | None, typer.Option(min=0, hidden=True)] = None,
     host_state_slots: Annotated[int | None, typer.Option(min=0, hidden=True)] = None,
+    disk: disk_flags.Flags = disk_flags.DEFAULTS,
+    replication: replica_flags.Flags = replica_flags.DEFAULTS,
     chat_template: options.ChatTemplate = None,
     thinking: options.Thinking = True,
     default_reasoning_effort: Annotated[
@@ -78,24 +81,13 @@ def command(
     frequency_penalty: options.FrequencyPenalty = None,
     seed: Annotated[int | None, option("--seed", "N", "By default, a random one for each request.")] = None,
     drafting: speculation_flags.Flags = speculation_flags.DEFAULTS,
-    backend: options.Backend = "auto",
-    device: options.Device = 0,
-    max_context: options.MaxContext = None,
-    kv_capacity: options.KvCapacity = None,
-    kv_headroom_mib: options.KvHeadroom = None,
-    prefill_chunk: options.PrefillChunk = None,
-    cuda_graph: options.CudaGraph = True,
-    kv_dtype: options.KvDtype = "bf16",
-    prefill_a8: model_flags.PrefillA8 = None,
+    sizes: runtime_flags.Flags = runtime_flags.DEFAULTS,
     numerics: model_flags.Flags = model_flags.DEFAULTS,
-    device_profile: options.DeviceProfile = "auto",
-    device_profile_path: options.DeviceProfilePath = None,
     config: options.Config = None,
     log_level: options.LogLevel = "info",
 ) -> None:
     """Serve a model over HTTP. Sampling and thinking flags are defaults for requests, but --greedy overrides them."""
     from ninfer_cli.cli.serve_process import serve
-    from ninfer_cli.engine.options import RuntimeOptions
     from ninfer_cli.server.defaults import settings_for
 
     if synthetic is None:
@@ -138,26 +130,15 @@ def command(
     if host_kv_mib is not None or host_state_slots is not None:
         states = NINFER_HOST_STATE_SLOTS if host_state_slots is None else host_state_slots
         host_cache_mib = (NINFER_HOST_KV_MIB if host_kv_mib is None else host_kv_mib) + states * STATE_SLOT_MIB
-    speculation = speculation_flags.chosen(drafting)
-    runtime_options = RuntimeOptions(
-        backend=backend,
-        device=device,
-        max_context=max_context,
-        kv_capacity=options.kv_capacity_tokens(kv_capacity),
-        kv_headroom_mib=kv_headroom_mib,
-        prefill_chunk=prefill_chunk,
+    runtime_options = replace(
+        numerics.applied(sizes.chosen()),
         slots=max_concurrency,
-        cuda_graph=cuda_graph,
-        kv_dtype=kv_dtype,
-        prefill_a8=prefill_a8,
-        device_profile=device_profile,
-        device_profile_path=device_profile_path,
-        speculation=speculation,
+        speculation=speculation_flags.chosen(drafting),
         prefix_cache=prefix_reuse,
         host_cache_mib=host_cache_mib,
+        disk=disk.chosen(),
     )
-    runtime_options = numerics.applied(runtime_options)
-    serve(model or synthetic or "", synthetic is not None, chat_template, runtime_options, server_options)
+    serve(model or synthetic or "", synthetic is not None, chat_template, runtime_options, server_options, replication)
 
 
 def _key(flag: str | None) -> str | None:

@@ -13,7 +13,7 @@ from ninfer_cli.artifact.catalogue import resolve
 from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.progress import Progress
-from ninfer_cli.cli import EXIT_INTERRUPTED
+from ninfer_cli.cli import EXIT_INTERRUPTED, replica_flags
 from ninfer_cli.cli.console import log, progress_bars
 from ninfer_cli.cli.speculation_flags import synthetic_drafters
 from ninfer_cli.engine.frontend import Frontend
@@ -30,7 +30,12 @@ SWITCH_SECONDS = 0.0002
 
 
 def serve(
-    model: str, synthetic: bool, template: Path | None, runtime_options: RuntimeOptions, options: ServerOptions
+    model: str,
+    synthetic: bool,
+    template: Path | None,
+    runtime_options: RuntimeOptions,
+    options: ServerOptions,
+    replication: replica_flags.Flags,
 ) -> None:
     server = Server(options, partial(_load, model, synthetic, template, runtime_options))
     if options.api_key is None and not is_loopback(options.host):
@@ -63,7 +68,7 @@ def _load(
                 artifact = Artifact.open(resolve(model, progress))
             opened.enter_context(artifact)
             with driver_starting(options.backend):
-                frontend = Frontend(artifact.resource, template, copies=options.speculation is not None)
+                frontend = Frontend.of(artifact, template, options)
                 frontend.warm_up()
             runtime = opened.enter_context(
                 closing(Runtime(artifact, options, frontend.tokenizer.public_tokens, progress))

@@ -7,8 +7,10 @@ from itertools import groupby
 from pathlib import Path
 from typing import Self
 
+from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.lengths import check_length
+from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.engine.settings import MAX_BIAS, SEED_BITS, Settings
 from ninfer_cli.ops.batch import MAX_BIASES, Sampling
 from ninfer_cli.text.calls import CALL_OPEN, Tool, tools_by_name
@@ -59,6 +61,11 @@ class Frontend:
         self._template = None if program is None else ChatTemplate(program, self.tokenizer)
         self._guides = GuideMaker(self.tokenizer)
         self._raw_segments = SegmentCache(self.tokenizer)
+
+    @classmethod
+    def of(cls, artifact: Artifact, chat_template: Path | None, options: RuntimeOptions) -> Self:
+        """For a runtime with these options."""
+        return cls(artifact.resource, chat_template, copies=options.speculation is not None)
 
     @property
     def template(self) -> ChatTemplate:

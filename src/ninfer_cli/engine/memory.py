@@ -6,6 +6,7 @@ from typing import cast
 from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.artifact.requantised import requantised
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.progress import Progress
 from ninfer_cli.base.units import GIB, MIB
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.engine.pools import pages_for
@@ -16,6 +17,7 @@ from ninfer_cli.model.drafters import build_drafter, has_proposal_head, held_dra
 from ninfer_cli.ops.batch import PAGE_TOKENS, Limits
 from ninfer_cli.ops.drafting import DraftOps
 from ninfer_cli.ops.protocol import Backend, MemoryPlan
+from ninfer_cli.ops.vision import Tower
 
 DEFAULT_HEADROOM_MIB = 512
 SMALLEST_PREFILL_CHUNK = 256
@@ -45,6 +47,12 @@ class Layout:
     pages: int
     host_pages: int
     image_pages: int
+    tower: Tower | None = None
+
+    def start(self, progress: Progress) -> None:
+        self.backend.start(self.pages, progress, self.host_pages)
+        if self.tower:
+            self.tower.start(progress)
 
 
 def as_loaded(artifact: Artifact, options: RuntimeOptions) -> Artifact:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.engine.disk_options import DiskOptions
 from ninfer_cli.engine.ranges import check_range
 from ninfer_cli.engine.speculation import Speculation
 from ninfer_cli.ops.batch import KV_DTYPES, Yarn
@@ -22,6 +23,35 @@ MAX_CONTEXT = 2**24
 MAX_PREFILL_CHUNK = 2**15
 MAX_SLOTS = 256
 MOST_DEFAULT_SLOTS = 64
+MAX_STAGES = 8
+RESIDENCIES = ("resident", "overlay", "cpu")
+LEAST_MERGED, MOST_MERGED = 64, 16_384
+CPU_RESIDENCY_MERGED = 256
+"""NInfer's default where its tower runs on the CPU."""
+
+
+@dataclass(frozen=True)
+class Vision:
+    overlay: bool = False
+    """Whether the tower waits in host memory, and borrows the GPU's from the model while it runs."""
+    max_merged: int = MOST_MERGED
+    """The most tokens for one image or video."""
+
+    def __post_init__(self) -> None:
+        check_range("vision-max-merged", self.max_merged, LEAST_MERGED, MOST_MERGED)
+
+    @classmethod
+    def asked(cls, wanted: bool, residency: str | None, max_merged: int | None) -> "Vision | None":
+        if residency not in (None, *RESIDENCIES):
+            raise NinferError(f"vision-residency must be one of {', '.join(RESIDENCIES)}, not {residency!r}")
+        if not wanted:
+            if residency is not None or max_merged is not None:
+                raise NinferError("--vision-residency and --vision-max-merged need --vision")
+            return None
+        if residency == "cpu":
+            log.info("--vision-residency cpu is served by overlay, which also leaves the GPU's memory to the model")
+        usual = CPU_RESIDENCY_MERGED if residency == "cpu" else MOST_MERGED
+        return cls(residency in ("overlay", "cpu"), usual if max_merged is None else max_merged)
 
 
 @dataclass(frozen=True)
@@ -30,6 +60,10 @@ class RuntimeOptions:
 
     backend: str = "auto"
     device: int = 0
+    devices: tuple[int, ...] = ()
+    """In place of `device`: a GPU for each stage of a pipeline. One may have several stages."""
+    stage_layers: tuple[int, ...] = ()
+    """How many layers each stage has. By default, as their free memory suggests."""
     max_context: int | None = None
     """Tokens in one sequence, prompt and output together."""
     kv_capacity: int | None = None
@@ -63,6 +97,8 @@ class RuntimeOptions:
     device_profile_path: Path | None = None
     """The file of those routes, if not the default one."""
     speculation: Speculation | None = None
+    vision: Vision | None = None
+    disk: DiskOptions | None = None
 
     def __post_init__(self) -> None:
         if self.backend not in BACKENDS:

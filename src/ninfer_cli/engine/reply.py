@@ -76,6 +76,7 @@ class Reply:
             request.sampling,
             self._draws,
             places=prompt.places,
+            pictures=prompt.pictures,
             guide=None if self._guide is None else self._guide.masks,
             reuse=settings.cache_prompt,
             sources=Sources(request.listings, tokenizer.hidden_ids),

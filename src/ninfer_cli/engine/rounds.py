@@ -80,7 +80,7 @@ class Rounds:
             masks += [None] * (width - usable)
         tokens = [LAST_SAMPLED, *offer.tokens, *[PADDING] * (width - len(offer.tokens))]
         start, pages = sequence.advance(len(tokens), proposals)
-        return Span(tokens, start, sequence.slot, pages, sample=True, masks=masks, usable=usable)
+        return Span(tokens, start, sequence.slot, pages, sample=True, masks=masks, usable=usable, shift=sequence.shift)
 
     def _room(self, batch: int) -> int:
         return self._verified_tokens // batch - 1

@@ -11,12 +11,14 @@ import numpy as np
 
 from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.picture import Placed
 from ninfer_cli.base.progress import Progress, silent
 from ninfer_cli.engine.copies import NO_SOURCES, CopyFinder, Sources
 from ninfer_cli.engine.lengths import check_length
 from ninfer_cli.engine.memory import as_loaded, choose_method, fit_model
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.engine.pacing import Clock, Pacer
+from ninfer_cli.engine.pictures import Pictures
 from ninfer_cli.engine.pipeline import Pipeline
 from ninfer_cli.engine.pools import PageStore, pages_for
 from ninfer_cli.engine.prefix_cache import PrefixCache
@@ -88,7 +90,7 @@ class Runtime:
             if processor.no_gpu:
                 log.warning("running on the CPU: %s", processor.no_gpu)
             _warn_of_context(layout.context, config.native_context, options)
-            layout.backend.start(layout.pages, progress, layout.host_pages)
+            layout.start(progress)
         except BaseException:
             undo()
             raise
@@ -96,6 +98,8 @@ class Runtime:
         self.backend = layout.backend
         self.description = layout.backend.description
         self.drafter = method.name
+        self.vision = options.vision
+        self._tower = layout.tower
         self.plan = layout.plan
         self.max_context = layout.context
         self.native_context = config.native_context
@@ -156,6 +160,7 @@ class Runtime:
         limit: int,
         *,
         places: Iterable[int] = (),
+        pictures: Iterable[Placed] = (),
         guide: Guide | None = None,
         reuse: bool = True,
         sources: Sources = NO_SOURCES,
@@ -173,6 +178,10 @@ class Runtime:
         sequence = Sequence(
             prompt, sampling, limit, limit, len(prompt), guide=guide, reuses=reuses, places=frozenset(places)
         )
+        if placed := list(pictures):
+            if self._tower is None:
+                raise NinferError("the prompt has an image or a video, which needs --vision")
+            sequence.pictures = Pictures(placed, self._tower)
         if self.method.copies:
             sequence.copies = CopyFinder(self.method.copies, self.method.min_match, sources)
         self._residents.enqueue(sequence)
@@ -197,7 +206,7 @@ class Runtime:
         if self._closed:
             sequence.reuses = False
         self._residents.release(sequence, length)
-        sequence.copies = None
+        sequence.copies = sequence.pictures = None
         if length is not None:
             del sequence.tokens[length:]
 
@@ -213,6 +222,8 @@ class Runtime:
         self._rehearse(self.prefill_chunk, Sampling(), copies=False)
         if self.method.copies:
             self._rehearse(2 * self.method.min_match, ALWAYS_ZERO, copies=True)
+        if self._tower:
+            self._tower.warm_up()
         if self._pacer:
             self._pacer.forget_acceptance()
 

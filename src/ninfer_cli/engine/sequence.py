@@ -2,13 +2,14 @@
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ninfer_cli.engine.copies import CopyFinder
+from ninfer_cli.engine.pictures import Pictures
 from ninfer_cli.engine.pools import Page, pages_for
 from ninfer_cli.engine.speculation import Acceptance
 from ninfer_cli.ops.batch import LAST_SAMPLED, PAGE_TOKENS, Mask, Odds, Sampling, Span
@@ -47,6 +48,7 @@ class Sequence:
     slot: int = NO_SLOT
 
     guide: Guide | None = None
+    pictures: Pictures | None = None
     copies: CopyFinder | None = None
     drafts: int = 0
     """What the drafter proposed after its latest draw."""
@@ -81,8 +83,17 @@ class Sequence:
         """With the tokens that it has been given, or after its next plain decode pass."""
         return self.cached + 1 if self.decoding else self.given
 
+    @property
+    def shift(self) -> int:
+        """Of the positions of the tokens after its last picture."""
+        return self.pictures.shift if self.pictures else 0
+
     def beginning(self, length: int) -> NDArray[np.int32]:
-        return np.array(self.tokens[:length], np.int32)
+        """As the prefix cache knows it."""
+        tokens = np.array(self.tokens[:length], np.int32)
+        if self.pictures:
+            self.pictures.sign(tokens)
+        return tokens
 
     def add_pages(self, pages: list[Page]) -> None:
         self.pages += pages
@@ -115,5 +126,14 @@ class Sequence:
         """Move on by its `prefill_tokens`, or by `DECODE_INPUT`."""
         start, pages = self.advance(len(tokens), proposals)
         if self.cached < self.given:
-            return Span(tokens, start, self.slot, pages, following=self.tokens[self.cached])
-        return Span(tokens, start, self.slot, pages, sample=True, masks=self.guide([]) if self.guide else ())
+            span = Span(tokens, start, self.slot, pages, following=self.tokens[self.cached], shift=self.shift)
+        else:
+            masks = self.guide([]) if self.guide else ()
+            span = Span(tokens, start, self.slot, pages, sample=True, masks=masks, shift=self.shift)
+        if self.pictures and start < self.pictures.end:
+            positions, embedded = (
+                self.pictures.positions(start, self.cached),
+                self.pictures.embedded(start, self.cached),
+            )
+            return replace(span, positions=positions, embedded=embedded)
+        return span

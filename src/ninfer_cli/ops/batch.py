@@ -41,6 +41,13 @@ def drafted(number: int) -> int:
     return LAST_SAMPLED - number
 
 
+class Embedded(NamedTuple):
+    """Takes the place of the embedding's rows for a span's tokens from `first` on."""
+
+    first: int
+    rows: NDArray[np.float32]
+
+
 @dataclass(frozen=True)
 class Span:
     """One sequence's share of a pass."""
@@ -54,13 +61,15 @@ class Span:
     sample: bool = False
     """Whether to draw the token that follows."""
     positions: NDArray[np.int32] | None = None
-    """[3, tokens]: time, height and width for M-RoPE. By default all three are the token's index."""
+    """[3, tokens]: time, height and width for M-RoPE. By default all three are the token's index plus `shift`."""
     masks: Sequence[Mask | None] = ()
     """The ids that each of its draws may take. By default, all."""
     usable: int = 0
     """In a verifying pass, the most drafts that may be accepted. Any others only fill the span up."""
     following: int = LAST_SAMPLED
     """For a drafter: the token after a span that does not sample."""
+    shift: int = 0
+    embedded: Sequence[Embedded] = ()
 
 
 Batch = Sequence[Span]

@@ -212,6 +212,12 @@ class Copier(Protocol):
     def load_state(self, slot: int, pages: Sequence[int]) -> None:
         """The reverse, into any slot."""
 
+    def host_page(self, page: int) -> Sequence[NDArray[np.uint8]]:
+        """The memory of a host page, in pieces. Any thread may use it while no queued copy does, and until `close`."""
+
+    def mark(self) -> Callable[[], None]:
+        """The result, which any thread may call until `close`, waits for everything queued so far."""
+
 
 class Backend(Ops, Copier, Protocol):
     """What the engine drives. It is made with its `Limits`."""

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import decode_text, read_text
+from ninfer_cli.base.picture import Placed
 from ninfer_cli.text.excess import refuse_excess
 from ninfer_cli.text.history import CONTINUE_HERE, arrange, plain, undisguise, with_reasoning_apart
 from ninfer_cli.text.messages import Conversation, Message
@@ -34,6 +35,7 @@ class Prompt:
     """Whether the prompt has opened the reasoning, so that output starts inside it."""
     places: tuple[int, ...] = ()
     """Token counts at which later prompts are likely to branch off, in rising order."""
+    pictures: tuple[Placed, ...] = ()
 
 
 def read_template(path: Path) -> Program:

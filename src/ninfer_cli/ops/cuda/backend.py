@@ -104,6 +104,12 @@ class CudaBackend(CudaDraftOps):
     def load_state(self, slot: int, pages: Sequence[int]) -> None:
         self._copier.load_state(slot, pages)
 
+    def host_page(self, page: int) -> Sequence[Bytes]:
+        return [self._copier.host_page(page)]
+
+    def mark(self) -> Callable[[], None]:
+        return self.device.mark()
+
     def submit(self, batch: Batch) -> Callable[[], list[int]]:
         return self._queue(batch, PassShape.of(batch))
 

@@ -4,13 +4,14 @@ A page has a piece in each attention layer's buffer, and a state one in each Del
 whole. A copy is a list of runs, each of which lies within one piece on both sides.
 """
 
+import ctypes
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ninfer_cli.gpu.device import NULL, Kernel
+from ninfer_cli.gpu.device import NULL, Bytes, Kernel
 from ninfer_cli.ops.cuda.mailbox import LIST_BYTES, Mailbox
 from ninfer_cli.ops.cuda.workspace import Workspace, ceil_div
 
@@ -54,6 +55,11 @@ class Copier:
 
     def load_state(self, slot: int, pages: Sequence[int]) -> None:
         self._copy(self._of_pages(pages), self._of_slot(slot))
+
+    def host_page(self, page: int) -> Bytes:
+        size = self._workspace.page_bytes
+        memory = (ctypes.c_uint8 * size).from_address(self._host + (page - self._pages) * size)
+        return np.frombuffer(memoryview(memory), np.uint8)
 
     def _of_pages(self, pages: Sequence[int]) -> _Pieces:
         buffers, numbers = self._workspace.page_buffers, np.array(pages, np.int64)[:, None]

@@ -79,7 +79,7 @@ class AttentionLayer:
     def _prepare(self, span: Span, rows: Floats, norm: Floats | None) -> Floats:
         """Split into [tokens, heads, head_size], normalise, rotate, and transform as the format asks."""
         attention = self.attention
-        positions = np.tile(_indices(span), (3, 1)) if span.positions is None else span.positions
+        positions = np.tile(_indices(span) + span.shift, (3, 1)) if span.positions is None else span.positions
         heads = rows.reshape(len(rows), -1, attention.head_size)
         if norm is not None:
             heads = rms_norm(heads, norm, attention.eps)

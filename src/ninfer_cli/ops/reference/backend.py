@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.ops.batch import LAST_SAMPLED, Batch, Limits, Odds, Sampling, Span
@@ -68,6 +69,12 @@ class ReferenceBackend(ReferenceDraftOps):
 
     def load_state(self, slot: int, pages: Sequence[int]) -> None:
         _pour(self._page_parts(pages), self._state_parts(slot))
+
+    def host_page(self, page: int) -> Sequence[NDArray[np.uint8]]:
+        return [part.reshape(-1).view(np.uint8) for part in self._page_parts([page])]
+
+    def mark(self) -> Callable[[], None]:
+        return lambda: None
 
     def submit(self, batch: Batch) -> Callable[[], list[int]]:
         self._taken_in = [replace(span, following=LAST_SAMPLED) if span.sample else span for span in batch]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,8 +41,7 @@ class Convolution:
         return self.kernels[:, side, 0] * rows + self.kernels[:, side, 1] * before
 
 
-@dataclass(frozen=True)
-class Drawn:
+class Drawn(NamedTuple):
     """A span of the model's pass that drew."""
 
     span: Span
@@ -69,8 +69,8 @@ class ReferenceDraftOps(ReferenceOps):
 
     def ahead(self, offset: int, tokens: Sequence[int], following: int = LAST_SAMPLED) -> Batch:
         return [
-            Span(tokens, drawn.position + offset, drawn.span.slot, drawn.span.pages, following=following)
-            for drawn in self._drawn
+            Span(tokens, position + offset, span.slot, span.pages, following=following, shift=span.shift)
+            for span, position, _ in self._drawn
         ]
 
     def pair_with_next(

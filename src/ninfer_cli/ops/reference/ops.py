@@ -82,7 +82,11 @@ class ReferenceOps:
 
     def embed(self, batch: Batch, table: Matrix, norm: Norm) -> Hidden:
         ids = [id for span in batch for id in self._ids(span.slot, span.tokens)]
-        return Hidden.of(table[0].values[ids], norm)
+        stream = table[0].values[ids]
+        for span, at in span_rows(batch):
+            for first, rows in span.embedded:
+                stream[at][first : first + len(rows)] = rows
+        return Hidden.of(stream, norm)
 
     def project(self, hidden: Hidden, matrix: Matrix) -> Sequence[Floats]:
         return [hidden.normed @ weight.values.T for weight in matrix]

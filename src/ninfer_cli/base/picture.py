@@ -1,0 +1,39 @@
+"""An image, or two frames of a video, as the vision tower takes it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+CHANNELS = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Picture:
+    """A grid of tokens, row after row. Each token stands for a square of patches, likewise row after row."""
+
+    rows: int
+    columns: int
+    patches: NDArray[np.uint8]
+    """[rows, columns, patches in a token, CHANNELS, frames * pixels of a patch]. A still image repeats its frame."""
+    mean: tuple[float, ...]
+    deviation: tuple[float, ...]
+    """For each channel: the tower is given `(byte / 255 - mean) / deviation`."""
+    digest: bytes
+    """32 bytes that differ whenever any of the above does."""
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.columns
+
+
+class Placed(NamedTuple):
+    """A picture in a prompt, whose tokens from `start` on are placeholders for it."""
+
+    start: int
+    picture: Picture
+
+    @property
+    def end(self) -> int:
+        return self.start + self.picture.tokens

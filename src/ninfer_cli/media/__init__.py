@@ -1,0 +1,1 @@
+"""Images and video, from their sources to what the vision tower takes."""

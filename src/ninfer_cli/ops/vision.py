@@ -1,0 +1,89 @@
+"""The interface between the vision tower and backends.
+
+A tower runs between two passes, on one picture. Its result goes to the host, and comes back in a `Span`.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from ninfer_cli.artifact.parameter import Parameter
+from ninfer_cli.base.picture import Picture
+from ninfer_cli.base.progress import Progress
+from ninfer_cli.ops.protocol import Floats
+
+
+class Linear(NamedTuple):
+    """`weights x + bias`. Several weights are stacked."""
+
+    weights: tuple[Parameter, ...]
+    bias: Floats
+
+
+class LayerNorm(NamedTuple):
+    factor: Floats
+    bias: Floats
+
+
+class Mlp(NamedTuple):
+    """`down gelu(up norm(x))`."""
+
+    norm: LayerNorm
+    up: Linear
+    down: Linear
+
+
+class VisionBlock(NamedTuple):
+    """Adds `output attention(inputs norm(x))` to the stream, and then its MLP, whose GELU is the tanh form."""
+
+    norm: LayerNorm
+    inputs: Linear
+    """Queries, keys and values."""
+    output: Linear
+    mlp: Mlp
+
+
+@dataclass(frozen=True)
+class TowerWeights:
+    """Each patch starts as `embedding pixels`, plus `places` interpolated bilinearly to the picture's grid.
+
+    In a block every patch sees all the others. Value i of a head turns with value i + head_size / 2: the first half
+    of those pairs by the patch's row, and the second by its column. The merger norms each patch, takes a token's
+    patches side by side, and has the exact GELU.
+    """
+
+    width: int
+    heads: int
+    merge: int
+    """The side of a token, in patches."""
+    eps: float
+    frequencies: Floats
+    """[head_size / 4]: radians per row or column."""
+    embedding: Linear
+    places: Floats
+    """[side, side, width]: its corners lie on the picture's corner patches."""
+    blocks: tuple[VisionBlock, ...]
+    merger: Mlp
+
+    @property
+    def head_size(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def linears(self) -> list[Linear]:
+        inner = [each for block in self.blocks for each in (block.inputs, block.output, block.mlp.up, block.mlp.down)]
+        return [self.embedding, *inner, self.merger.up, self.merger.down]
+
+
+class Tower(Protocol):
+    @property
+    def held_bytes(self) -> int:
+        """What it will keep of the backend's memory."""
+
+    def start(self, progress: Progress) -> None:
+        """Follows the backend's own start."""
+
+    def warm_up(self) -> None:
+        """Do now what would slow the first picture."""
+
+    def encode(self, picture: Picture) -> Floats:
+        """Wait for queued work, and return [tokens, hidden size]."""
