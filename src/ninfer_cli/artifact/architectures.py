@@ -42,6 +42,9 @@ class Kind(Enum):
     CODEBOOK = auto()
     PROPOSAL = auto()
     TOKEN_IDS = auto()
+    BIAS = auto()
+    POSITIONS = auto()
+    """What a vision tower adds to a patch for its place."""
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,8 @@ def convert(
         origin = {"source": files.label, "revision": files.commit} if files.commit else {}
         if dflash is not None and dflash.commit:
             origin |= {"dflash_source": dflash.label, "dflash_revision": dflash.commit}
-        directory, parents = plan(name or files.name or path.stem, config, recipe, resources, drafters, 0, **origin)
+        name = name or files.name or path.stem
+        directory, parents = plan(name, config, recipe, resources, drafters, 0, None, **origin)
         with writing(
             path, directory, {resource_id(role): data for role, data in resources.items()}, file_limit
         ) as writer:

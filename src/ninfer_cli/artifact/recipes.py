@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from ninfer_cli.artifact.architectures import EMBEDDING, HEAD, LLAMA, Kind, Weight, has_experts, weights
 from ninfer_cli.artifact.directory import RAW_BYTES, Binding, Component, Directory, Span, TensorRecord, Use
 from ninfer_cli.artifact.drafter_weights import PROPOSAL_HEAD, drafter_weights, proposal_weights
 from ninfer_cli.artifact.formats import BF16, FP32, INT32, Q4, Q5, Q6, Q8, Format
+from ninfer_cli.artifact.vision_weights import VISION, vision_weights
 from ninfer_cli.base.errors import NinferError
 
 
@@ -30,6 +31,8 @@ class Recipe:
     """Patterns of bindings' names. A stored tensor gets the format of the first that its first member matches."""
     for_experts: "Recipe | None" = None
     """What takes this recipe's place in a mixture of experts."""
+    tower: Format | None = None
+    """For a vision tower's projections. None gives `OFFICIAL_TOWER`."""
 
 
 _OFFICIAL_EXPERTS = (
@@ -38,11 +41,17 @@ _OFFICIAL_EXPERTS = (
     (r"text/layers/\d+/moe/experts/\d+/down", Q5),
     (HEAD, Q6),
 )
+OFFICIAL_TOWER = (
+    (r"vision/patch_embedding", Q6),
+    (r"vision/layers/\d+/(attention/query|mlp/fc1)", Q4),
+    (r"vision/layers/.*", Q5),
+    (r"vision/merger/.*", Q8),
+)
 RECIPES = {
     recipe.name: recipe
     for recipe in (
-        Recipe("bf16", BF16, BF16, BF16, BF16),
-        Recipe("q8", Q8, Q8, Q8),
+        Recipe("bf16", BF16, BF16, BF16, BF16, tower=BF16),
+        Recipe("q8", Q8, Q8, Q8, tower=Q8),
         Recipe("q4", Q4, Q4, Q4),
         Recipe("groupwise-int", Q4, Q5, Q8, for_experts=Recipe("groupwise-int", Q8, Q8, Q8, Q8, _OFFICIAL_EXPERTS)),
     )
@@ -70,6 +79,10 @@ MIXTURE_FOLLOWERS = {
     "moe/shared_score": "moe/router",
     "shared/up": "shared/gate",
 }
+TOWER_FOLLOWERS = {
+    **dict.fromkeys(("attention/key", "attention/value"), "attention/query"),
+    **dict.fromkeys(("attention/key_bias", "attention/value_bias"), "attention/query_bias"),
+}
 EXPERTS = "/moe/experts/"
 """A layer's experts make two stored tensors: every gate and up, and every down."""
 
@@ -87,6 +100,18 @@ class Parent:
         return sum(member.shape[0] for member in self.members), *self.members[0].shape[1:]
 
 
+class Tower(NamedTuple):
+    """A vision component."""
+
+    config: Mapping[str, Any]
+    resources: Mapping[str, bytes]
+    """By role."""
+
+    def objects(self) -> dict[str, bytes]:
+        """The resources by id."""
+        return {resource_id(role, VISION): data for role, data in self.resources.items()}
+
+
 def find_recipe(name: str) -> Recipe:
     """The recipe of that name."""
     if name not in RECIPES:
@@ -94,9 +119,9 @@ def find_recipe(name: str) -> Recipe:
     return RECIPES[name]
 
 
-def resource_id(role: str) -> str:
-    """The id that we give to a resource of the text component."""
-    return f"resource/text/{role}"
+def resource_id(role: str, component: str = "text") -> str:
+    """The id that we give to a resource."""
+    return f"resource/{component}/{role}"
 
 
 def plan(
@@ -106,11 +131,12 @@ def plan(
     roles: Iterable[str],
     drafters: Mapping[str, Mapping[str, Any]] | None = None,
     proposal_rows: int = 0,
+    tower: Tower | None = None,
     **provenance: str,
 ) -> tuple[Directory, dict[str, Parent]]:
     """The directory of a text model with resources in these roles, and what each of its tensors holds, by id.
 
-    `drafters` has the config of each further component.
+    `drafters` has the config of each drafter.
     """
     drafters = drafters or {}
     if has_experts(config):
@@ -122,6 +148,8 @@ def plan(
         model += drafter_weights(kind, own, config)
     if proposal_rows:
         model += proposal_weights(proposal_rows, config)
+    if tower:
+        model += vision_weights(tower.config, config)
     parents = {
         f"weight/{index:06}": Parent(_format(members[0], recipe, config), tuple(members))
         for index, members in enumerate(_groups([weight for weight in model if not weight.same_as], config))
@@ -132,13 +160,15 @@ def plan(
     uses += [(head, f"{kind}/final_hidden") for head in (HEAD, PROPOSAL_HEAD) if head in bindings for kind in drafters]
     resources = {role: resource_id(role) for role in roles}
     proposal = {"domain": "indexed", "rows": proposal_rows} if proposal_rows else None
+    components = {"text": Component(config, resources, proposal=proposal)}
+    components |= {kind: Component(own, target="text") for kind, own in drafters.items()}
+    if tower:
+        ids = {role: resource_id(role, VISION) for role in tower.resources}
+        components[VISION] = Component(tower.config, ids, target="text")
     directory = Directory(
-        components={
-            "text": Component(config, resources, proposal=proposal),
-            **{kind: Component(own, target="text") for kind, own in drafters.items()},
-        },
+        components=components,
         tensors={id: _record(parent) for id, parent in parents.items()},
-        encodings=dict.fromkeys(resources.values(), RAW_BYTES),
+        encodings={id: RAW_BYTES for component in components.values() for id in component.resources.values()},
         bindings=bindings,
         uses=tuple(Use(parameter, input, "A16Only") for parameter, input in uses),
         metadata={"name": name},
@@ -156,6 +186,7 @@ def _groups(stored: list[Weight], config: Mapping[str, Any]) -> list[list[Weight
             continue
         followers = FOLLOWERS if weight.component == "text" else DRAFTER_FOLLOWERS
         followers = MIXTURE_FOLLOWERS if has_experts(config) else followers
+        followers = TOWER_FOLLOWERS if weight.component == VISION else followers
         leaders = (weight.name.removesuffix(a) + b for a, b in followers.items() if weight.name.endswith(a))
         leader = next((name for name in leaders if name in groups), weight.name)
         groups.setdefault(leader, []).append(weight)
@@ -169,6 +200,8 @@ def _format(weight: Weight, recipe: Recipe, config: Mapping[str, Any]) -> Format
     match weight.kind:
         case Kind.VOCABULARY:
             return recipe.vocabulary
+        case Kind.PROJECTION if weight.component == VISION:
+            return recipe.tower or next(own for pattern, own in OFFICIAL_TOWER if re.fullmatch(pattern, weight.name))
         case Kind.PROJECTION if weight.component != "text":
             return recipe.drafter
         case Kind.PROJECTION:

@@ -12,11 +12,13 @@ from ninfer_cli.artifact.architectures import FULL_ATTENTION, LINEAR_ATTENTION, 
 from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.artifact.drafter_weights import PROPOSAL_HEAD
 from ninfer_cli.artifact.formats import FORMATS, FP8_ROWS, NVFP4, Q6, T2
-from ninfer_cli.artifact.recipes import RECIPES, Parent, Recipe, find_recipe, plan, resource_id
+from ninfer_cli.artifact.recipes import RECIPES, Parent, Recipe, Tower, find_recipe, plan, resource_id
 from ninfer_cli.artifact.synthetic_drafters import PROPOSAL_ROWS, official_drafter, small_drafter
 from ninfer_cli.artifact.synthetic_text import QWEN_ROWS, ROLES, text_resources
 from ninfer_cli.artifact.synthetic_transforms import with_transforms
+from ninfer_cli.artifact.synthetic_vision import OFFICIAL_TOWER, SMALL_TOWER, vision_resources
 from ninfer_cli.artifact.synthetic_weights import RandomWeights
+from ninfer_cli.artifact.vision_weights import vision_type
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.garbage import uncollected
 
@@ -90,11 +92,11 @@ SYNTHETIC = {
 
 
 def synthetic_artifact(
-    name: str, *, layers: int | None = None, seed: int = 0, drafters: Sequence[str] = ()
+    name: str, *, layers: int | None = None, seed: int = 0, drafters: Sequence[str] = (), vision: bool = False
 ) -> Artifact:
     """The text component of an official artifact, with its config, tensors and formats, but random weights.
 
-    With `drafters` it has those components too, and a proposal head.
+    With `drafters` it has those components too, and a proposal head. With `vision` it has the official tower.
     """
     if name not in SYNTHETIC:
         raise NinferError(f"there is no synthetic model {name!r}; choose one of {', '.join(SYNTHETIC)}")
@@ -104,7 +106,8 @@ def synthetic_artifact(
         raise NinferError(f"{name} has from 1 to {most} layers, not {layers}")
     config = model.config(layers or most)
     configs = {kind: official_drafter(kind, config) for kind in drafters}
-    return _artifact(f"synthetic-{name}", config, model.recipe, seed, configs, PROPOSAL_ROWS, transforms=True)
+    tower = _tower(OFFICIAL_TOWER, config) if vision else None
+    return _artifact(f"synthetic-{name}", config, model.recipe, seed, configs, PROPOSAL_ROWS, tower, transforms=True)
 
 
 def random_artifact(
@@ -115,16 +118,25 @@ def random_artifact(
     name: str = "random",
     drafters: Sequence[str] = (),
     transforms: bool = False,
+    vision: bool | Mapping[str, int] = False,
 ) -> Artifact:
     """A model with any Qwen3.5 or Llama config, given as an artifact holds it, and with small `drafters`.
 
     With `transforms`, the inputs of its ternary and ggml matrices are rotated and permuted as in published files.
+    With `vision` it has a small tower, whose config a mapping amends.
     """
     if MTP in drafters and "rope_parameters" not in config:
         raise NinferError("only a Qwen3.5 model with attention can have an mtp drafter")
+    if vision is not False and "rope_parameters" not in config:
+        raise NinferError("only a Qwen3.5 model with attention can have a vision tower")
     recipe = find_recipe(recipe) if isinstance(recipe, str) else recipe
     configs = {kind: small_drafter(kind, config) for kind in drafters}
-    return _artifact(name, config, recipe, seed, configs, config["vocab_size"] // 2, transforms)
+    tower = None if vision is False else _tower({**SMALL_TOWER, **({} if vision is True else vision)}, config)
+    return _artifact(name, config, recipe, seed, configs, config["vocab_size"] // 2, tower, transforms)
+
+
+def _tower(sizes: Mapping[str, int], text: Mapping[str, Any]) -> Tower:
+    return Tower({"model_type": vision_type(text), **sizes}, vision_resources(sizes))
 
 
 @uncollected()
@@ -135,26 +147,34 @@ def _artifact(
     seed: int,
     drafters: Mapping[str, Mapping[str, Any]],
     proposal_rows: int,
+    tower: Tower | None,
     transforms: bool,
 ) -> Artifact:
-    directory, parents = plan(name, config, recipe, ROLES, drafters, proposal_rows if drafters else 0)
+    directory, parents = plan(name, config, recipe, ROLES, drafters, proposal_rows if drafters else 0, tower)
     directory, auxiliaries = with_transforms(directory, seed) if transforms else (directory, {})
-    return Artifact(Path(name), directory, _RandomStore(config, parents, auxiliaries, seed))
+    return Artifact(Path(name), directory, _RandomStore(config, tower, parents, auxiliaries, seed))
 
 
 class _RandomStore:
     """A `Store` that makes each object when it is first read."""
 
     def __init__(
-        self, config: Mapping[str, Any], parents: Mapping[str, Parent], auxiliaries: Mapping[str, bytes], seed: int
+        self,
+        config: Mapping[str, Any],
+        tower: Tower | None,
+        parents: Mapping[str, Parent],
+        auxiliaries: Mapping[str, bytes],
+        seed: int,
     ) -> None:
         self._auxiliaries = auxiliaries
+        self._tower = tower
         self._vocab_size = config["vocab_size"]
         self._weights = RandomWeights(parents, seed, tied=config.get("tie_word_embeddings", False))
 
     @cached_property
     def _resources(self) -> dict[str, bytes]:
-        return {resource_id(role): data for role, data in text_resources(self._vocab_size).items()}
+        text = text_resources(self._vocab_size, vision=bool(self._tower))
+        return {resource_id(role): data for role, data in text.items()} | (self._tower.objects() if self._tower else {})
 
     def require(self, id: str) -> None:
         """Every object can be read."""

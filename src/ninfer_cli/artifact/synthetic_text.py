@@ -8,18 +8,32 @@ ROLES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "gene
 
 QWEN_ROWS, QWEN_IDS = 248_320, 248_077
 QWEN_ADDED = 33
-"""Qwen's last ids are added tokens. The first three are `CONTROL`, and `THINKING` starts at `QWEN_THINKING`."""
-QWEN_THINKING = 24
+"""Qwen's last ids are added tokens. The first three are `CONTROL`."""
+QWEN_MEDIA, QWEN_THINKING = 9, 24
+"""Where `MEDIA` and `THINKING` start among them."""
 SPARE_ROWS = 5
 """Other vocabularies leave this many rows without a token, as real ones leave some."""
 
 CONTROL = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 THINKING = ("<think>", "</think>")
+MEDIA = ("<|vision_start|>", "<|vision_end|>", "<|vision_pad|>", "<|image_pad|>", "<|video_pad|>")
 SPACE = "\u0120"
 """How byte-level BPE spells a space."""
 
 TEMPLATE = r"""{%- for message in messages %}
-    {{- '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }}
+    {{- '<|im_start|>' + message.role + '\n' }}
+    {%- for part in ([{'text': message.content}] if message.content is string else message.content) %}
+        {%- set video = 'video' in part or part.type == 'video' %}
+        {%- if video or 'image' in part or 'image_url' in part or part.type == 'image' %}
+            {%- if message.role == 'system' %}
+                {{- raise_exception('A system message holds only text.') }}
+            {%- endif %}
+            {{- '<|vision_start|>' + ('<|video_pad|>' if video else '<|image_pad|>') + '<|vision_end|>' }}
+        {%- else %}
+            {{- part.text }}
+        {%- endif %}
+    {%- endfor %}
+    {{- '<|im_end|>\n' }}
 {%- endfor %}
 {%- if add_generation_prompt %}
     {{- '<|im_start|>assistant\n<think>\n' }}
@@ -30,13 +44,17 @@ TEMPLATE = r"""{%- for message in messages %}
 """
 
 
-def text_resources(vocab_size: int) -> dict[str, bytes]:
-    """The four text resources, by role, for a model with this many embedding rows."""
-    added = [*CONTROL, *THINKING]
+def text_resources(vocab_size: int, *, vision: bool = False) -> dict[str, bytes]:
+    """The four text resources, by role, for a model with this many embedding rows.
+
+    Qwen's vocabulary always has the `MEDIA` tokens. In another, `vision` puts them in place of the last words.
+    """
+    added = [*(MEDIA if vision else ()), *CONTROL, *THINKING]
     ids = vocab_size - SPARE_ROWS
     if vocab_size == QWEN_ROWS:
         ids = QWEN_IDS
         added = [*CONTROL, *(f"<|reserved_{index}|>" for index in range(len(CONTROL), QWEN_ADDED))]
+        added[QWEN_MEDIA : QWEN_MEDIA + len(MEDIA)] = MEDIA
         added[QWEN_THINKING : QWEN_THINKING + len(THINKING)] = THINKING
     first_added = ids - len(added)
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)

@@ -45,6 +45,7 @@ POOLED = Kind.VOCABULARY, Kind.PROJECTION, Kind.PLAIN_PROJECTION, Kind.CODEBOOK,
 
 NORM_DEVIATION = 0.1
 TAP_DEVIATION = 0.5
+POSITION_DEVIATION = 0.5
 DECAY_RATES = 0.5, 16.0
 """Bounds of `exp(a_log)`."""
 TIME_STEPS = 1e-3, 1e-1
@@ -182,6 +183,8 @@ def _draw(kind: Kind, shape: tuple[int, int], deviation: float, random: np.rando
     mean, deviation = {
         Kind.NORM_OFFSET: (0, NORM_DEVIATION),
         Kind.NORM_FACTOR: (1, NORM_DEVIATION),
+        Kind.BIAS: (0, NORM_DEVIATION),
+        Kind.POSITIONS: (0, POSITION_DEVIATION),
         Kind.CONVOLUTION: (0, TAP_DEVIATION),
         Kind.BASE_KERNEL: (TAP_DEVIATION, NORM_DEVIATION),
     }.get(kind, (0, deviation))
