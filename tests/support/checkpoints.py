@@ -50,6 +50,18 @@ QWEN = {
     "tie_word_embeddings": False,
 }
 
+TOWER = {
+    "depth": 2,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_heads": 2,
+    "patch_size": 4,
+    "temporal_patch_size": 2,
+    "spatial_merge_size": 2,
+    "num_position_embeddings": 9,
+    "out_hidden_size": QWEN["hidden_size"],
+}
+
 
 def tensor_shapes(config):
     """The state dict of transformers' text-only model, as names and shapes."""
@@ -98,6 +110,25 @@ def _linear_shapes(config):
         "linear_attn.norm.weight": (config["linear_value_head_dim"],),
         "linear_attn.out_proj.weight": (hidden, values),
     }
+
+
+def tower_shapes(vision):
+    """The state dict of transformers' tower, as names and shapes."""
+    width, inner, side = vision["hidden_size"], vision["intermediate_size"], vision["patch_size"]
+    merged = width * vision["spatial_merge_size"] ** 2
+    block = {"norm1": (width,), "norm2": (width,), "attn.qkv": (3 * width, width), "attn.proj": (width, width)}
+    block |= {"mlp.linear_fc1": (inner, width), "mlp.linear_fc2": (width, inner)}
+    modules = {
+        "patch_embed.proj": (width, 3, vision["temporal_patch_size"], side, side),
+        **{f"blocks.{index}.{name}": shape for index in range(vision["depth"]) for name, shape in block.items()},
+        "merger.norm": (width,),
+        "merger.linear_fc1": (merged, merged),
+        "merger.linear_fc2": (vision["out_hidden_size"], merged),
+    }
+    shapes = {"model.visual.pos_embed.weight": (vision["num_position_embeddings"], width)}
+    for name, shape in modules.items():
+        shapes |= {f"model.visual.{name}.weight": shape, f"model.visual.{name}.bias": shape[:1]}
+    return shapes
 
 
 def random_tensors(config, seed=0, dtype=ml_dtypes.bfloat16):

@@ -21,7 +21,8 @@ INDEX = "model.safetensors.index.json"
 HEAD = "lm_head.weight"
 PREFIXES = ("model.language_model.", "model.")
 """Of the text model's tensors, in a multimodal and in a text-only checkpoint."""
-MTP_PREFIX = "mtp."
+BESIDE_TEXT = ("mtp.", "visual.")
+"""These components lie under `model.`, or at the top."""
 OTHER_COMPONENTS = {"model.visual.": "vision", "visual.": "vision", "mtp.": "mtp", "model.mtp.": "mtp"}
 DERIVED = ".rotary_emb.inv_freq"
 """Old checkpoints store these, though they follow from the config."""
@@ -70,7 +71,7 @@ class Checkpoint:
         return _Place(name, source.shape)
 
     def _prefixed(self, source: Source) -> str:
-        if source.name.startswith(MTP_PREFIX):
+        if source.name.startswith(BESIDE_TEXT):
             return nested if (nested := f"model.{source.name}") in self._shard_of else source.name
         return source.name if source.name == HEAD else self._prefix + source.name
 

@@ -10,11 +10,13 @@ from ninfer_cli.artifact.checkpoint import Checkpoint
 from ninfer_cli.artifact.checkpoint_config import UnsupportedError, artifact_config, text_settings
 from ninfer_cli.artifact.checkpoint_dflash import MismatchError, dflash_config
 from ninfer_cli.artifact.checkpoint_text import TEMPLATE, read_document, text_resources
+from ninfer_cli.artifact.checkpoint_vision import whole_tower
 from ninfer_cli.artifact.convert_tensors import equal_tensors, write_tensors
 from ninfer_cli.artifact.documents import MalformedError
 from ninfer_cli.artifact.drafter_weights import drafter_weights
 from ninfer_cli.artifact.recipes import Recipe, plan, resource_id
 from ninfer_cli.artifact.sources import CONFIG, Files
+from ninfer_cli.artifact.vision_weights import VISION
 from ninfer_cli.artifact.writer import writing
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress, silent
@@ -32,12 +34,14 @@ def convert(
     file_limit: int | None = None,
     dflash: Files | None = None,
 ) -> None:
-    """Write the checkpoint's text model and MTP block, and the drafter in `dflash`, to `path`.
+    """Write the checkpoint's text model, MTP block and vision tower, and the drafter in `dflash`, to `path`.
 
     The configs are judged before any weight is fetched.
     """
-    config, settings = _read_config(files)
+    document = _read_document(files)
+    config, settings = _read_config(files, document)
     resources = text_resources(files, settings)
+    objects = {resource_id(role): data for role, data in resources.items()}
     drafters, checkpoints = {}, {}
     with ExitStack() as stack:
         if dflash is not None:
@@ -51,18 +55,22 @@ def convert(
                 checkpoint.require(weight.source)
             drafters[MTP], checkpoints[MTP] = {"architectures": [drafter_architecture(MTP, config)]}, checkpoint
             skipped.remove(MTP)
+        tower = whole_tower(files, checkpoint, document, config) if VISION in skipped else None
+        if tower:
+            checkpoints[VISION] = checkpoint
+            objects |= tower.objects()
+            skipped.remove(VISION)
 
         origin = {"source": files.label, "revision": files.commit} if files.commit else {}
         if dflash is not None and dflash.commit:
             origin |= {"dflash_source": dflash.label, "dflash_revision": dflash.commit}
         name = name or files.name or path.stem
-        directory, parents = plan(name, config, recipe, resources, drafters, 0, None, **origin)
-        with writing(
-            path, directory, {resource_id(role): data for role, data in resources.items()}, file_limit
-        ) as writer:
+        directory, parents = plan(name, config, recipe, resources, drafters, 0, tower, **origin)
+        with writing(path, directory, objects, file_limit) as writer:
             write_tensors(checkpoints, parents, writer, progress)
-    if skipped or drafters:
-        what = f"with {' and '.join(sorted(drafters))}" if drafters else "only"
+    carried = sorted(checkpoints.keys() - {"text"})
+    if skipped or carried:
+        what = f"with {' and '.join(carried)}" if carried else "only"
         log.info("converted the text model %s%s", what, f", and skipped: {', '.join(skipped)}" if skipped else "")
     if TEMPLATE not in resources:
         log.warning("%s has no chat template; give one with --chat-template when you run it", files.label)
@@ -75,9 +83,8 @@ def _read_document(files: Files) -> dict[str, Any]:
     return document[1]
 
 
-def _read_config(files: Files) -> tuple[dict[str, Any], dict[str, Any]]:
+def _read_config(files: Files, document: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The artifact's config, and the checkpoint's settings for its text model."""
-    document = _read_document(files)
     try:
         return artifact_config(document), text_settings(document)
     except MalformedError as error:

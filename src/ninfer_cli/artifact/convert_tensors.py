@@ -67,8 +67,9 @@ def _encode(checkpoint: Checkpoint, block: _Block, parent: Parent) -> tuple[Byte
     values = checkpoint.rows(source, block.rows)
     if block.weight.kind is Kind.CONVOLUTION:
         values = values[:, 0].T
+    columns = parent.shape[-1] if len(parent.shape) > 1 else 1  # Vectors may be joined, so each value is a row.
     try:
-        return encode(parent.format, values.reshape(-1, values.shape[-1]))
+        return encode(parent.format, values.reshape(-1, columns))
     except UnrepresentableError:
         raise NinferError(
             f"{checkpoint.full_name(source)} holds a NaN, an infinity or a value too large for {parent.format.name}; "

@@ -16,9 +16,9 @@ from ninfer_cli.artifact.recipes import RECIPES, Parent, Recipe, Tower, find_rec
 from ninfer_cli.artifact.synthetic_drafters import PROPOSAL_ROWS, official_drafter, small_drafter
 from ninfer_cli.artifact.synthetic_text import QWEN_ROWS, ROLES, text_resources
 from ninfer_cli.artifact.synthetic_transforms import with_transforms
-from ninfer_cli.artifact.synthetic_vision import OFFICIAL_TOWER, SMALL_TOWER, vision_resources
+from ninfer_cli.artifact.synthetic_vision import SMALL_SIZES, vision_resources
 from ninfer_cli.artifact.synthetic_weights import RandomWeights
-from ninfer_cli.artifact.vision_weights import vision_type
+from ninfer_cli.artifact.vision_weights import OFFICIAL_SIZES, vision_type
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.garbage import uncollected
 
@@ -106,7 +106,7 @@ def synthetic_artifact(
         raise NinferError(f"{name} has from 1 to {most} layers, not {layers}")
     config = model.config(layers or most)
     configs = {kind: official_drafter(kind, config) for kind in drafters}
-    tower = _tower(OFFICIAL_TOWER, config) if vision else None
+    tower = _tower(OFFICIAL_SIZES, config) if vision else None
     return _artifact(f"synthetic-{name}", config, model.recipe, seed, configs, PROPOSAL_ROWS, tower, transforms=True)
 
 
@@ -131,7 +131,7 @@ def random_artifact(
         raise NinferError("only a Qwen3.5 model with attention can have a vision tower")
     recipe = find_recipe(recipe) if isinstance(recipe, str) else recipe
     configs = {kind: small_drafter(kind, config) for kind in drafters}
-    tower = None if vision is False else _tower({**SMALL_TOWER, **({} if vision is True else vision)}, config)
+    tower = None if vision is False else _tower({**SMALL_SIZES, **({} if vision is True else vision)}, config)
     return _artifact(name, config, recipe, seed, configs, config["vocab_size"] // 2, tower, transforms)
 
 

@@ -4,19 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ninfer_cli.artifact.vision_weights import IMAGE_PREPROCESSOR, VIDEO_PREPROCESSOR
+from ninfer_cli.artifact.vision_weights import IMAGE_PREPROCESSOR, OFFICIAL_SIZES, VIDEO_PREPROCESSOR
 
-OFFICIAL_TOWER = {
-    "depth": 27,
-    "hidden_size": 1152,
-    "intermediate_size": 4304,
-    "num_heads": 16,
-    "patch_size": 16,
-    "temporal_patch_size": 2,
-    "spatial_merge_size": 2,
-    "num_position_embeddings": 2304,
-}
-SMALL_TOWER = OFFICIAL_TOWER | {
+SMALL_SIZES = OFFICIAL_SIZES | {
     "depth": 2,
     "hidden_size": 144,
     "intermediate_size": 176,

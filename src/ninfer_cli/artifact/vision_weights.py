@@ -9,6 +9,17 @@ from ninfer_cli.artifact.architectures import Kind, Source, Weight, has_experts,
 VISION = "vision"
 IMAGE_PREPROCESSOR, VIDEO_PREPROCESSOR = "preprocessor_config.json", "video_preprocessor_config.json"
 CHANNELS = 3
+OFFICIAL_SIZES = {
+    "depth": 27,
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "num_heads": 16,
+    "patch_size": 16,
+    "temporal_patch_size": 2,
+    "spatial_merge_size": 2,
+    "num_position_embeddings": 2304,
+}
+"""All the sizes in a config, with the values of the published models."""
 
 Config = Mapping[str, Any]
 
