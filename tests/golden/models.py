@@ -102,6 +102,18 @@ DRAFTER_CONFIGS = {
         "dflash_config": _FEATURES | _SELECTOR,
     },
 }
+VISION_CONFIG = {
+    "model_type": "qwen3_5_vision",
+    "depth": 2,
+    "hidden_size": 144,
+    "intermediate_size": 176,
+    "num_heads": 2,
+    "patch_size": 4,
+    "temporal_patch_size": 2,
+    "spatial_merge_size": 2,
+    "num_position_embeddings": 25,
+}
+"""Like the real tower, it has heads of 72 and an MLP that ends inside a tile."""
 
 
 def golden(name):
@@ -113,10 +125,10 @@ def golden(name):
         return dict(arrays)
 
 
-def seeded_artifact(name, poisoned=False, drafters=(), **changes):
+def seeded_artifact(name, poisoned=False, drafters=(), vision=False, **changes):
     """The model, with `changes` to its config. In a poisoned Qwen3.5, `UNUSED_TOKEN`'s embedding is NaN.
 
-    With `drafters` it has those components too, and a proposal head. They leave the text model as it is.
+    With `drafters` it has those components too, and a proposal head. They and `vision` leave the text model as it is.
     """
     store, text = _SeededStore(), MOE_CONFIG if name == MOE else CONFIGS[name]
     if name == "llama":
@@ -130,6 +142,10 @@ def seeded_artifact(name, poisoned=False, drafters=(), **changes):
         own = {"architectures": ["Qwen3_5MoeMTP"]} if (name, kind) == (MOE, "mtp") else DRAFTER_CONFIGS[kind]
         (_fill_mtp if kind == "mtp" else _fill_dflash)(store, text | own)
         components[kind] = Component(own, target="text")
+    if vision:
+        store.begin("vision")
+        _fill_vision(store, VISION_CONFIG, text["hidden_size"])
+        components["vision"] = Component(VISION_CONFIG, target="text")
     directory = Directory(components, store.records, {}, store.bindings, (), {}, {})
     return Artifact(Path(f"{name}.ninfer"), directory, store)
 
@@ -252,6 +268,32 @@ def _fill_draft_layer(store, layer, config, unit, like_query, like_key):
     _fill_mlp(store, layer, config, Q8, Q8)
 
 
+def _fill_vision(store, config, hidden):
+    width, inner, merged = config["hidden_size"], config["intermediate_size"], 4 * config["hidden_size"]
+
+    def linear(name, format, rows, columns, gain=1):
+        store.matrix(name, format, rows, columns, gain)
+        store.normal(f"{name}_bias", BF16, 0, 0.3, rows)
+
+    def norm(name):
+        store.normal(f"{name}_weight", BF16, 1, 0.2, width)
+        store.normal(f"{name}_bias", BF16, 0, 0.2, width)
+
+    linear("patch_embedding", Q6, width, 3 * 2 * config["patch_size"] ** 2)
+    store.normal("position_embedding", BF16, 0.5, 1, config["num_position_embeddings"], width)
+    for layer in (f"layers/{index}" for index in range(config["depth"])):
+        norm(f"{layer}/norm1")
+        for role in "query", "key", "value":
+            linear(f"{layer}/attention/{role}", Q4, width, width, gain=1.4)
+        linear(f"{layer}/attention/output", Q5, width, width)
+        norm(f"{layer}/norm2")
+        linear(f"{layer}/mlp/fc1", Q4, inner, width)
+        linear(f"{layer}/mlp/fc2", Q5, width, inner)
+    norm("merger/norm")
+    linear("merger/fc1", Q8, merged, merged)
+    linear("merger/fc2", Q8, hidden, merged)
+
+
 class _SeededStore:
     """Random tensors in memory, each bound to its own name under `text/`, or under the component last begun."""
 
@@ -273,7 +315,7 @@ class _SeededStore:
             planes[0][planes[0] == 0x80] = 0  # That code does not occur.
         scales = self.random.uniform(0.5, 1.5, (rows, scale_bytes // 2))
         scales *= self.random.choice([-1, 1], scales.shape) * gain * (12 / columns) ** 0.5 / 2**format.bits
-        scales[:, columns // format.group :] = 0
+        scales[:, -(-columns // format.group) :] = 0
         data = bytearray(format.size((rows, columns)))
         for offset, plane in zip(format.plane_offsets(rows, columns), [*planes, scales.astype("<f2")], strict=True):
             data[offset : offset + plane.nbytes] = plane.tobytes()

@@ -5,13 +5,26 @@ import sys
 import numpy as np
 
 from tests.golden.models import CONFIGS, FOLDER, MOE, MROPE_POSITIONS, TOKEN_IDS, seeded_artifact
+from tests.golden.scenes import SCENES, VISION
 from tests.support.transformers_oracle import Oracle
+from tests.support.transformers_vision import VisionOracle
 
 CLEAR_MARGIN = 0.04
 
 
+def regenerate_vision():
+    oracle, arrays = VisionOracle(seeded_artifact("qwen35", vision=True)), {}
+    for name, scene in SCENES.items():
+        arrays[f"{name}_features"] = oracle.features(scene.pictures, scene.video)
+        arrays[f"{name}_logits"] = oracle.watch(*scene)
+    np.savez(FOLDER / f"{VISION}.npz", **arrays)
+
+
 def main(names):
     for name in names:
+        if name == VISION:
+            regenerate_vision()
+            continue
         oracle = Oracle(seeded_artifact(name, drafters=["mtp"] if name == MOE else []))
         arrays = {"logits": oracle.logits(TOKEN_IDS)}
         if name == "qwen35":
@@ -25,4 +38,4 @@ def main(names):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or [*CONFIGS, MOE])
+    main(sys.argv[1:] or [*CONFIGS, MOE, VISION])

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from ninfer_cli.artifact.synthetic import synthetic_artifact
-from ninfer_cli.ops.batch import Sampling
 from tests.gpu.test_real_widths import MAX_GREEDY_SHORTFALL, MAX_RMS_ERROR
-from tests.support.backends import GPU, Driver, finish, rms
+from tests.support.backends import GPU, rms
+from tests.support.long_runs import LongRun
 
 pytestmark = pytest.mark.gpu
 
@@ -38,29 +38,10 @@ def test_prefill_and_decode_agree_with_transformers():
 def compare(backend, artifact, device):
     from tests.support.transformers_oracle import Oracle
 
-    prompt = np.random.default_rng(0).integers(artifact.config()["vocab_size"], size=PROMPT_TOKENS).tolist()
-    first_scored = PROMPT_TOKENS - SCORED_PROMPT_TOKENS
-    with backend.runtime(artifact, max_context=PROMPT_TOKENS + DECODE_STEPS) as runtime:
-        # First as users run it, with graphs and sampling; then the same tokens again, for their logits.
-        sequence = runtime.add(prompt, Sampling(), DECODE_STEPS)
-        [answer] = finish(runtime, sequence)
-        runtime.release(sequence)
-        assert min(answer) >= 0
-
-        driver = Driver(runtime)
-        for start in range(0, first_scored, runtime.prefill_chunk):
-            end = min(start + runtime.prefill_chunk, first_scored)
-            runtime.backend.submit([driver.span(prompt, start, end)])()
-        prefill = driver.logits(prompt, [SCORED_PROMPT_TOKENS], start=first_scored)
-        decode = driver.logits(prompt + answer, [1], start=PROMPT_TOKENS)
-
+    run = LongRun.of(backend, artifact, PROMPT_TOKENS, SCORED_PROMPT_TOKENS, DECODE_STEPS)
     oracle = Oracle(artifact, device)
-    expected = oracle.logits(prompt + answer, last=SCORED_PROMPT_TOKENS + DECODE_STEPS)
-    deviation = expected.std()
-    errors = rms(np.concatenate([prefill, decode]) - expected, axis=-1) / deviation
-    clear = oracle.margins().min(axis=0)[first_scored:] >= CLEAR_MARGIN
-    drawn_from = expected[SCORED_PROMPT_TOKENS - 1 : -1]
-    shortfall = (drawn_from.max(-1) - drawn_from[np.arange(DECODE_STEPS), answer]) / deviation
+    errors, shortfall = run.against(oracle)
+    clear = oracle.margins().min(axis=0)[-len(errors) :] >= CLEAR_MARGIN
     stages = {"prefill": slice(SCORED_PROMPT_TOKENS), "decode": slice(SCORED_PROMPT_TOKENS, None)}
     for stage, rows in stages.items():
         print(

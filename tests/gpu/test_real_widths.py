@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from ninfer_cli.artifact.synthetic import synthetic_artifact
-from ninfer_cli.ops.batch import Sampling
 from tests.golden.models import VOCABULARY, seeded_artifact
-from tests.support.backends import GPU, REFERENCE, Driver, finish, rms
+from tests.support.backends import GPU, REFERENCE, Driver, rms
+from tests.support.long_runs import LongRun
 
 pytestmark = pytest.mark.gpu
 
@@ -23,31 +23,12 @@ def test_prefill_and_decode_agree_with_transformers():
     from tests.support.transformers_oracle import Oracle
 
     artifact = synthetic_artifact("qwen38-27b", layers=4)
-    prompt = np.random.default_rng(0).integers(artifact.config()["vocab_size"], size=PROMPT_TOKENS).tolist()
-    first_scored = PROMPT_TOKENS - SCORED_PROMPT_TOKENS
-    with GPU.runtime(artifact, max_context=PROMPT_TOKENS + DECODE_STEPS) as runtime:
-        # First as users run it, with graphs and sampling; then the same tokens again, for their logits.
-        sequence = runtime.add(prompt, Sampling(), DECODE_STEPS)
-        [answer] = finish(runtime, sequence)
-        runtime.release(sequence)
-        assert min(answer) >= 0
-
-        driver = Driver(runtime)
-        for start in range(0, first_scored, runtime.prefill_chunk):
-            end = min(start + runtime.prefill_chunk, first_scored)
-            runtime.backend.submit([driver.span(prompt, start, end)])()
-        prefill = driver.logits(prompt, [SCORED_PROMPT_TOKENS], start=first_scored)
-        decode = driver.logits(prompt + answer, [1], start=PROMPT_TOKENS)
-
-    expected = Oracle(artifact, "cuda").logits(prompt + answer, last=SCORED_PROMPT_TOKENS + DECODE_STEPS)
+    run = LongRun.of(GPU, artifact, PROMPT_TOKENS, SCORED_PROMPT_TOKENS, DECODE_STEPS)
+    errors, shortfall = run.against(Oracle(artifact, "cuda"))
     torch.cuda.empty_cache()
-    deviation = expected.std()
-    errors = rms(np.concatenate([prefill, decode]) - expected, axis=-1) / deviation
     prefill_error, decode_error = map(rms, np.split(errors, [SCORED_PROMPT_TOKENS]))
-    drawn_from = expected[SCORED_PROMPT_TOKENS - 1 : -1]
-    shortfall = (drawn_from.max(-1) - drawn_from[np.arange(DECODE_STEPS), answer]) / deviation
     print(
-        f"as shares of the logits' deviation ({deviation:.2f}): RMS error {prefill_error:.2%} in prefill, "
+        f"as shares of the logits' deviation: RMS error {prefill_error:.2%} in prefill, "
         f"{decode_error:.2%} in decode, {errors.max():.2%} in the worst row; {np.sum(shortfall == 0)} of "
         f"{DECODE_STEPS} greedy tokens are the same, and none is more than {shortfall.max():.2%} behind"
     )

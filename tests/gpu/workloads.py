@@ -8,6 +8,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from ninfer_cli.artifact.synthetic import SYNTHETIC, config_27b, config_35b, random_artifact
+from ninfer_cli.engine.options import Vision
 from ninfer_cli.engine.scoring import Passage, score_passages
 from ninfer_cli.engine.speculation import Speculation
 from ninfer_cli.gpu.cuda_device import CudaDevice
@@ -17,6 +18,7 @@ from ninfer_cli.ops.cuda.graphs import EAGER_RUNS
 from tests.emulator.products import multiply
 from tests.emulator.transfers import get
 from tests.golden.models import CONFIGS, MOE_CONFIG
+from tests.golden.scenes import noise
 from tests.kernels.devices import WatchedDevice
 from tests.support.backends import GPU, Driver, finish
 
@@ -79,9 +81,12 @@ class Workload:
                 speculate(runtimes[-1], ids)
                 print(f"speculated with {drafter}", flush=True)
             for config, recipe, own in self.others:
-                other = random_artifact(config | {"vocab_size": self.config["vocab_size"]}, recipe, transforms=True)
+                sized = config | {"vocab_size": self.config["vocab_size"]}
+                other = random_artifact(sized, recipe, transforms=True, vision="vision" in own)
                 runtimes.append(stack.enter_context(kind.runtime(other, public, **own, **options)))
                 generate(runtimes[-1], ids)
+                if "vision" in own:
+                    runtimes[-1]._tower.encode(noise(5, 7, patch_size=16))
                 print(f"generated with {own}", flush=True)
         return [runtime.backend.device for runtime in runtimes]
 
@@ -125,8 +130,9 @@ _TINY = {**CONFIGS["qwen35"], "vocab_size": 512, "intermediate_size": 6144}
 """Its MLP is just wide enough for blocks to split the columns."""
 
 _NARROW = {"prefill_a8": True, "gdn_state_fp16": True}
+_SEEING = {**_NARROW, "vision": Vision(False, 64)}
 _REAL_OTHERS = (
-    (config_35b(layers=4), "groupwise-int", {"kv_dtype": "rk4v4"}),
+    (config_35b(layers=4), "groupwise-int", {"kv_dtype": "rk4v4", "vision": Vision(True, 64)}),
     (config_27b(layers=1), SYNTHETIC["bonsai2-27b"].recipe, _NARROW),
     (config_27b(layers=1), SYNTHETIC["qwen38-27b-gguf"].recipe, {}),
 )
@@ -137,9 +143,9 @@ WORKLOADS = {
     "tiny": Workload(_TINY, drafters=(), **_SMALL),
     "tiny-drafters": Workload({**_TINY, "intermediate_size": 128}, (), **_SMALL),
     "tiny-experts": Workload(
-        _TINY, (), drafters=(), others=((MOE_CONFIG, "groupwise-int", {"kv_dtype": "rk4v4", **_NARROW}),), **_SMALL
+        _TINY, (), drafters=(), others=((MOE_CONFIG, "groupwise-int", {"kv_dtype": "rk4v4", **_SEEING}),), **_SMALL
     ),
-    "tiny-unquantised": Workload(_TINY, ("bf16",), others=((MOE_CONFIG, "groupwise-int", _NARROW),), **_SMALL),
+    "tiny-unquantised": Workload(_TINY, ("bf16",), others=((MOE_CONFIG, "groupwise-int", _SEEING),), **_SMALL),
 }
 
 if __name__ == "__main__":

@@ -6,8 +6,10 @@ from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.artifact.formats import DIVISOR_BYTES
 from ninfer_cli.artifact.synthetic import random_artifact, synthetic_artifact
 from ninfer_cli.base.progress import silent
+from ninfer_cli.engine.options import MOST_MERGED
 from ninfer_cli.model import build_model
 from ninfer_cli.model.drafters import build_drafter
+from ninfer_cli.model.vision import read_tower
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from tests.golden.models import CONFIGS
 
@@ -65,4 +67,6 @@ def start_dry(device, artifact, limits, pages=1, drafter=None):
     plan = backend.plan(model, drafter and build_drafter(blank, backend, model, drafter, proposal_head=False))
     assert device.allocated == 0, "planning allocates nothing"
     backend.start(pages, silent)
+    if "vision" in artifact.components:
+        backend.tower(read_tower(blank), MOST_MERGED, overlay=False).start(silent)
     return backend, plan

@@ -55,14 +55,14 @@ def benchmark_kernels():
 
 @cache
 def other_kernels(capability):
-    """Mixtures, 8-bit prefill, rotation, each KV format and each weight format."""
+    """Mixtures, vision, 8-bit prefill, rotation, each KV format and each weight format."""
     device = DryDevice(CARDS[capability])
 
     def start(artifact, pass_tokens=64, **limits):
         device.allocated = 0
         start_dry(device, artifact, Limits(pass_tokens, 1, 248_077, **limits))
 
-    start(synthetic_artifact("qwen36-35b-a3b", layers=1), 2048)
+    start(synthetic_artifact("qwen36-35b-a3b", layers=1, vision=True), 2048)
     start(synthetic_artifact("bonsai2-27b", layers=1), 2048, prefill_a8=True, state_fp16=True)
     for name in ("qwen38-27b-gguf", "qwen38-27b-nvfp4"):
         start(synthetic_artifact(name, layers=1))

@@ -14,6 +14,7 @@ from ninfer_cli.engine.processors import Processor
 from ninfer_cli.engine.speculation import Method
 from ninfer_cli.model import build_model
 from ninfer_cli.model.drafters import build_drafter, has_proposal_head, held_drafters
+from ninfer_cli.model.vision import read_tower
 from ninfer_cli.ops.batch import PAGE_TOKENS, Limits
 from ninfer_cli.ops.drafting import DraftOps
 from ninfer_cli.ops.protocol import Backend, MemoryPlan
@@ -78,19 +79,25 @@ def fit_model(
     headroom = max(headroom, processor.least_headroom)
     method = choose_method(artifact, options)
 
-    def planned(chunk: int, slots: int) -> tuple[Backend, Limits, MemoryPlan]:
+    tower_weights = read_tower(artifact) if options.vision else None
+
+    def planned(chunk: int, slots: int) -> tuple[Backend, Tower | None, Limits, MemoryPlan]:
         limits = Limits(chunk, slots, public_tokens, options.kv_dtype, pages_for(context), method.most_drafts)
         limits = replace(limits, prefill_a8=options.prefill_a8)
         limits = replace(limits, state_fp16=options.gdn_state_fp16, yarn=options.yarn(native_context))
         limits = replace(limits, pass_tokens=max(chunk, slots, limits.verified_tokens))
         backend = processor.make_backend(limits)
-        return backend, limits, plan_model(artifact, backend, method)
+        plan = plan_model(artifact, backend, method)
+        if options.vision is None or tower_weights is None:
+            return backend, None, limits, plan
+        tower = backend.tower(tower_weights, min(options.vision.max_merged, context), options.vision.overlay)
+        return backend, tower, limits, replace(plan, weights=plan.weights + tower.held_bytes)
 
     most_pages = needed if options.kv_capacity else options.most_slots * pages_for(context)
     chunk = min(options.prefill_chunk or processor.prefill_chunk, most_pages * PAGE_TOKENS)
     slots = options.slots or min(_slots_that_fit(planned(chunk, 1)[-1], headroom, needed), processor.most_slots)
     while True:
-        backend, limits, plan = planned(chunk, slots)
+        backend, tower, limits, plan = planned(chunk, slots)
         image_pages = -(-plan.state // (slots * plan.page)) if plan.page else 0
         pages = _pages_that_fit(plan, headroom, _wanted_pages(options, slots, context, image_pages))
         if pages >= ample or options.prefill_chunk or chunk <= SMALLEST_PREFILL_CHUNK:
@@ -101,13 +108,13 @@ def fit_model(
         shortage = ShortageError(_shortage(processor, options, plan, headroom, needed, pages))
         if not processor.least_headroom or options.prefill_chunk or options.kv_headroom_mib is not None:
             raise shortage
-        backend, limits, plan = planned(min(chunk, LAST_RESORT_CHUNK), slots)
+        backend, tower, limits, plan = planned(min(chunk, LAST_RESORT_CHUNK), slots)
         pages = _pages_that_fit(plan, LAST_RESORT_HEADROOM, _wanted_pages(options, slots, context, image_pages))
         if pages < needed:
             raise shortage
     host_bytes = processor.host_cache_bytes if options.host_cache_mib is None else options.host_cache_mib * MIB
     host_pages = host_bytes // plan.page if options.prefix_cache and plan.page else 0
-    return Layout(backend, limits, plan, min(context, pages * PAGE_TOKENS), pages, host_pages, image_pages)
+    return Layout(backend, limits, plan, min(context, pages * PAGE_TOKENS), pages, host_pages, image_pages, tower)
 
 
 def plan_model(artifact: Artifact, backend: Backend, method: Method) -> MemoryPlan:

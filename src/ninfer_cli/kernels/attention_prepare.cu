@@ -6,19 +6,11 @@
 // Grid: (tokens, heads / (warps * WARP_HEADS)). A warp takes a head at a time, and a lane eight values of it.
 
 #include "kv_cache.cuh"
+#include "rotation.cuh"
 
 constexpr int HEAD_LANES = HEAD_SIZE / VECTOR;
 constexpr int HALF_LANES = ROTATED / 2 / VECTOR;  // a lane's partner in the rotation is this far away
 static_assert(HEAD_LANES <= WARP && ROTATED % (2 * VECTOR) == 0);
-
-// The library's own reduction of large angles needs local memory.
-__device__ inline void sine_and_cosine(float angle, float& sine, float& cosine) {
-  constexpr float TURN_HIGH = 6.2831854820251465f;
-  constexpr float TURN_LOW = -1.7484556000744883e-7f;
-  const float turns = rintf(angle * (1.0f / TURN_HIGH));
-  const float rest = fmaf(-turns, TURN_LOW, fmaf(-turns, TURN_HIGH, angle));
-  sincospif(rest * (2.0f / TURN_HIGH), &sine, &cosine);
-}
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     attention_prepare(const Token* tokens, bf16* queries, const bf16* keys, const bf16* values, int stride,

@@ -7,12 +7,14 @@
 static_assert(THREADS == WARP && MAX_DRAFTS < WARP);
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    draft_inputs(const Drawer* drawers, const Span* spans, const Reach* reaches, const int* tables, const int* anchors,
-                 int offset, int width, int first_id, int other_id, int following, Span* own_spans, Reach* own_reaches,
-                 Token* own_tokens) {
+    draft_inputs(const Drawer* drawers, const Span* spans, const Reach* reaches, const Token* tokens, const int* tables,
+                 const int* anchors, int offset, int width, int first_id, int other_id, int following, Span* own_spans,
+                 Reach* own_reaches, Token* own_tokens) {
   const int index = drawers[blockIdx.x].span;
   const int slot = spans[index].slot;
   const Reach reach = reaches[index];
+  const Token& last = tokens[spans[index].first_row + spans[index].tokens - 1];
+  const int shift = last.positions[0] - last.index;  // after a picture, positions lag behind
   wait_for_previous_kernel();
 
   const int start = anchors[blockIdx.x] + offset;
@@ -23,7 +25,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const int cache_row = tables[reach.pages_at + position / PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS;
     own_tokens[blockIdx.x * width + lane] = {
         lane ? other_id : first_id, later ? other_id : following, slot, cache_row, position, later,
-        {position, position, position}};
+        {position + shift, position + shift, position + shift}};
   }
   if (lane == 0) {
     own_spans[blockIdx.x] = {int(blockIdx.x) * width, width, start, slot};

@@ -129,6 +129,15 @@ struct Vector {
     return product;
   }
 
+  __device__ Vector operator+(const Vector& other) const {
+    Vector sum;
+#pragma unroll
+    for (int i = 0; i < VECTOR; ++i) {
+      sum.at[i] = at[i] + other.at[i];
+    }
+    return sum;
+  }
+
   template <class Function>
   __device__ Vector map(Function function) const {
     Vector result;

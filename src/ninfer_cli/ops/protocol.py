@@ -19,6 +19,7 @@ from ninfer_cli.ops.batch import Batch, Odds, Sampling, Span
 
 if TYPE_CHECKING:
     from ninfer_cli.ops.drafting import Drafter
+    from ninfer_cli.ops.vision import Tower, TowerWeights
 
 Floats: TypeAlias = NDArray[np.float32]
 
@@ -232,6 +233,9 @@ class Backend(Ops, Copier, Protocol):
 
     def plan(self, model: Model, drafter: "Drafter | None" = None) -> MemoryPlan:
         """Count the memory that the model needs. Nothing large is read or allocated."""
+
+    def tower(self, weights: "TowerWeights", most_tokens: int, overlay: bool) -> "Tower":
+        """After `plan`: a tower for pictures of up to so many tokens. An `overlay` borrows memory if it can."""
 
     def start(self, pages: int, progress: Progress, host_pages: int = 0) -> None:
         """Allocate for the planned model and load its weights. Host pages serve only as the ends of copies."""

@@ -175,6 +175,7 @@ inline u32 __funnelshift_r(u32 low, u32 high, u32 shift) {
 extern "C" {
 float copysignf(float, float) noexcept;
 float exp2f(float) noexcept;
+float erff(float) noexcept;
 float expf(float) noexcept;
 float fabsf(float) noexcept;
 float floorf(float) noexcept;

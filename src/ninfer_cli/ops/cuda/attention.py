@@ -5,7 +5,7 @@ from functools import cache
 from math import e, log2, sqrt
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.gpu.device import NULL, Kernel
+from ninfer_cli.gpu.device import NULL, Kernel, Pointer
 from ninfer_cli.ops.batch import MAX_VERIFIED_TOKENS, check_kv_dtype
 from ninfer_cli.ops.cuda.attention_routes import (
     DECODE_TOKENS,
@@ -32,52 +32,41 @@ MOST_SPLITS = 40
 PARTIAL_HEADER_BYTES = 16
 
 
-class AttentionLayer:
-    def __init__(self, workspace: Workspace, routes: Routes, spec: Attention) -> None:
-        if spec.head_size % HEAD_STEP or spec.rotated % HEAD_STEP or spec.head_size > LARGEST_HEAD:
-            raise NinferError(
-                f"heads of {spec.head_size} with {spec.rotated} rotated need --backend cpu; "
-                f"the GPU takes multiples of {HEAD_STEP} up to {LARGEST_HEAD}"
-            )
-        kv_dtype = workspace.limits.kv_dtype if spec.causal else "bf16"
-        check_kv_dtype(kv_dtype, spec.head_size)
+class Attender:
+    """Attends with queries, and a cache, that are prepared."""
+
+    def __init__(self, workspace: Workspace, routes: Routes, geometry: Geometry) -> None:
         self._workspace = workspace
         self._routes = routes
-        self._spec = spec = stretched(spec, workspace.limits.yarn)
-        self._geometry = Geometry(spec.heads, spec.kv_heads, spec.head_size, kv_dtype, spec.causal, spec.window or 0)
-        self._rotation = [workspace.constant(spec.frequencies), workspace.constant(spec.axes)]
-        self._norms = [workspace.constant(norm) for norm in (spec.query_norm, spec.key_norm) if norm is not None]
-        page_bytes, ring = spec.kv_heads * self._geometry.codec.page_bytes(spec.head_size), self._geometry.ring_pages
-        self.cache = workspace.state(ring * page_bytes) if ring else workspace.pages(page_bytes)
+        self._geometry = geometry
 
-    def attend(self, inputs: Inputs, query: Rows, key: Rows, value: Rows, gate: Rows | None) -> Rows:
-        """All four are columns of one projection, so they share a stride."""
-        workspace, spec, shape = self._workspace, self._spec, inputs.shape
-        self.prepare(inputs, query, key, value)
-
-        rows = shape.longest * spec.heads // spec.kv_heads
+    def attend(self, inputs: Inputs, cache: Pointer, query: Rows, gate: Rows | None) -> Rows:
+        workspace, geometry, shape = self._workspace, self._geometry, inputs.shape
+        rows = shape.longest * geometry.heads // geometry.kv_heads
         schedule = self._schedule(shape, rows)
         row_blocks = ceil_div(rows, schedule.row_warps * MMA_ROWS)
         wanted_blocks = workspace.card.multiprocessors * schedule.blocks_per_multiprocessor
-        extra_parts = self._extra_parts(shape, wanted_blocks // spec.kv_heads, row_blocks)
+        extra_parts = self._extra_parts(shape, wanted_blocks // geometry.kv_heads, row_blocks)
         # A wave's worth, and what one span or an uneven pass may have beyond it.
-        beyond = max(MOST_SPLITS * DECODE_TOKENS, workspace.limits.slots) * spec.heads
+        beyond = max(MOST_SPLITS * DECODE_TOKENS, workspace.limits.slots) * geometry.heads
         partial_rows = wanted_blocks * schedule.row_warps * MMA_ROWS + beyond
-        partials = workspace.scratch("partials", partial_rows * (spec.head_size * FP32_BYTES + PARTIAL_HEADER_BYTES))
+        partials = workspace.scratch(
+            "partials", partial_rows * (geometry.head_size * FP32_BYTES + PARTIAL_HEADER_BYTES)
+        )
 
         output = workspace.rows("mixed", shape.tokens, query.width)
         gates = NULL if gate is None else gate.pointer
         workspace.launch(
-            _attention_kernel(self._geometry, gate is not None, schedule),
-            (spec.kv_heads, row_blocks, shape.spans + extra_parts),
+            _attention_kernel(geometry, gate is not None, schedule),
+            (geometry.kv_heads, row_blocks, shape.spans + extra_parts),
             *(inputs.spans, inputs.reaches, extra_parts, shape.longest, inputs.tables),
             *(query.pointer, gates, query.stride),
-            *(self.cache.pointer, log2(e) / sqrt(spec.head_size), partials, output.pointer),
+            *(cache, log2(e) / sqrt(geometry.head_size), partials, output.pointer),
         )
         if extra_parts:
             workspace.launch(
-                _merge_kernel(self._geometry, gate is not None),
-                (spec.heads, shape.longest, shape.spans),
+                _merge_kernel(geometry, gate is not None),
+                (geometry.heads, shape.longest, shape.spans),
                 *(inputs.spans, inputs.reaches, extra_parts, partials, gates, query.stride, output.pointer),
             )
         return output
@@ -103,6 +92,30 @@ class AttentionLayer:
 
     def _is_narrow(self, shape: PassShape) -> bool:
         return shape.spans * shape.longest <= max(self._workspace.limits.slots, MAX_VERIFIED_TOKENS)
+
+
+class AttentionLayer:
+    def __init__(self, workspace: Workspace, routes: Routes, spec: Attention) -> None:
+        if spec.head_size % HEAD_STEP or spec.rotated % HEAD_STEP or spec.head_size > LARGEST_HEAD:
+            raise NinferError(
+                f"heads of {spec.head_size} with {spec.rotated} rotated need --backend cpu; "
+                f"the GPU takes multiples of {HEAD_STEP} up to {LARGEST_HEAD}"
+            )
+        kv_dtype = workspace.limits.kv_dtype if spec.causal else "bf16"
+        check_kv_dtype(kv_dtype, spec.head_size)
+        self._workspace = workspace
+        self._spec = spec = stretched(spec, workspace.limits.yarn)
+        self._geometry = Geometry(spec.heads, spec.kv_heads, spec.head_size, kv_dtype, spec.causal, spec.window or 0)
+        self._attender = Attender(workspace, routes, self._geometry)
+        self._rotation = [workspace.constant(spec.frequencies), workspace.constant(spec.axes)]
+        self._norms = [workspace.constant(norm) for norm in (spec.query_norm, spec.key_norm) if norm is not None]
+        page_bytes, ring = self._geometry.page_bytes, self._geometry.ring_pages
+        self.cache = workspace.state(ring * page_bytes) if ring else workspace.pages(page_bytes)
+
+    def attend(self, inputs: Inputs, query: Rows, key: Rows, value: Rows, gate: Rows | None) -> Rows:
+        """All four are columns of one projection, so they share a stride."""
+        self.prepare(inputs, query, key, value)
+        return self._attender.attend(inputs, self.cache.pointer, query, gate)
 
     def prepare(self, inputs: Inputs, query: Rows | None, key: Rows, value: Rows) -> None:
         spec, tokens = self._spec, inputs.shape.tokens

@@ -27,6 +27,10 @@ class Geometry:
         return self.window and ceil_div(self.window, PAGE_TOKENS) + 2
 
     @property
+    def page_bytes(self) -> int:
+        return self.kv_heads * self.codec.page_bytes(self.head_size)
+
+    @property
     def cache_parameters(self) -> dict[str, bool | int | str]:
         return {"KV": self.codec.parameter, "RING_PAGES": self.ring_pages, "CAUSAL": self.causal}
 

@@ -23,8 +23,10 @@ from ninfer_cli.ops.cuda.rehearsal import drafting_shapes, extreme_shapes, most_
 from ninfer_cli.ops.cuda.routes import Table
 from ninfer_cli.ops.cuda.sampling import UPCOMING_BYTES, Sampler, read_accepted, read_odds
 from ninfer_cli.ops.cuda.scoring import ScoredRows, Scorer, read_scores
+from ninfer_cli.ops.cuda.vision import CudaTower
 from ninfer_cli.ops.drafting import Drafter
 from ninfer_cli.ops.protocol import Baseline, Floats, MemoryPlan, Model, Scores
+from ninfer_cli.ops.vision import Tower, TowerWeights
 
 LOGITS_ROWS = BLOCK_TOKENS
 """`logits` goes through the head this many rows at a time."""
@@ -81,6 +83,9 @@ class CudaBackend(CudaDraftOps):
             page=workspace.page_bytes,
             free=self.device.free_bytes(),
         )
+
+    def tower(self, weights: TowerWeights, most_tokens: int, overlay: bool) -> Tower:
+        return CudaTower(self.workspace, weights, most_tokens, overlay)
 
     def start(self, pages: int, progress: Progress, host_pages: int = 0) -> None:
         self.workspace.allocate(pages)
@@ -188,7 +193,8 @@ class CudaBackend(CudaDraftOps):
     def _queue(self, batch: Batch, shape: PassShape) -> Callable[[], list[int]]:
         self._mailbox.send(batch, shape, judges=self._draws_drafts)
         self._pass = Inputs.at(self._mailbox.pointer, shape)
-        self._stream = self._run(shape, partial(self._launch_pass, batch, self._mailbox.pointer, shape))
+        launches = partial(self._launch_pass, batch, self._mailbox.pointer, shape)
+        self._stream = launches() if any(span.embedded for span in batch) else self._run(shape, launches)
         return self._mailbox.receive(self._sampler.results, shape.draws)
 
     def _run(self, key: Hashable, launches: Callable[[], Result]) -> Result:

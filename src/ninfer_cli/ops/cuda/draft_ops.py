@@ -48,7 +48,7 @@ class CudaDraftOps(CudaOps):
         self.workspace.launch(
             INPUTS_KERNEL,
             (spans, 1, 1),
-            *(model.drawers, model.spans, model.reaches, model.tables, self._sampler.anchors),
+            *(model.drawers, model.spans, model.reaches, model.tokens, model.tables, self._sampler.anchors),
             *(offset, width, tokens[0], tokens[-1], following, own.spans, own.reaches, own.tokens),
         )
         self._inputs = replace(own, tables=model.tables)

@@ -147,7 +147,7 @@ class Packer:
                 index, later = span.start + place, count - 1 - place
                 cache_row = int(span.pages[index // PAGE_TOKENS]) * PAGE_TOKENS + index % PAGE_TOKENS
                 following = span.tokens[place + 1] if later else span.following
-                fields = (token, following, span.slot, cache_row, index, later, index, index, index)
+                fields = (token, following, span.slot, cache_row, index, later, *(index + span.shift,) * 3)
                 TOKEN.pack_into(self._data, offset + place * TOKEN.size, *fields)
             return
         indices = np.arange(span.start, span.start + count)
@@ -159,7 +159,7 @@ class Packer:
         cache_rows[:] = span.pages[indices // PAGE_TOKENS] * PAGE_TOKENS + indices % PAGE_TOKENS
         own_indices[:] = indices
         laters[:] = indices[-1] - indices
-        table[:, -3:] = indices[:, None] if span.positions is None else span.positions.T
+        table[:, -3:] = indices[:, None] + span.shift if span.positions is None else span.positions.T
 
     def _pack_draws(self, index: int, row: int, span: Span, sampling: Sampling, judges: bool) -> None:
         at, length = self._at, len(span.tokens)

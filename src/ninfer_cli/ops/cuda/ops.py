@@ -1,4 +1,4 @@
-"""`Ops` on a `Device`. A batch is never looked at: kernels read the pass's inputs on the device."""
+"""`Ops` on a `Device`. Kernels read a pass's inputs on the device, so a batch is looked at only for its pictures."""
 
 from collections.abc import Callable, Hashable, Sequence
 
@@ -63,7 +63,7 @@ class CudaOps:
         return MixtureLayer(self.workspace, self.routes, self._projections, weights)
 
     def embed(self, batch: Batch, table: Matrix, norm: Norm) -> Hidden:
-        return self._projections.embed(self._inputs, self._sampler.upcoming, table, norm)
+        return self._projections.embed(batch, self._inputs, self._sampler.upcoming, table, norm)
 
     def project(self, hidden: Hidden, matrix: Matrix) -> list[Rows]:
         return self._projections.project(hidden, matrix)

@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
+
 from ninfer_cli.artifact.transforms import Rotation
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import NULL, Argument, Kernel, Pointer
+from ninfer_cli.ops.batch import Batch
 from ninfer_cli.ops.cuda.inputs import Inputs
 from ninfer_cli.ops.cuda.library import slices
 from ninfer_cli.ops.cuda.matrices import SIDE_ROWS, TILE_ROWS, Matrix, Shape
@@ -57,7 +60,7 @@ class Projections:
         self._previous: Matrix | None = None
         self.transforms = Transforms(workspace)
 
-    def embed(self, inputs: Inputs, upcoming: Pointer, table: Matrix, norm: Norm) -> Hidden:
+    def embed(self, batch: Batch, inputs: Inputs, upcoming: Pointer, table: Matrix, norm: Norm) -> Hidden:
         tokens, width = inputs.shape.tokens, table.shape.columns
         if width % TILE_ROWS:
             raise NinferError(
@@ -67,6 +70,11 @@ class Projections:
         residual = self._workspace.scratch("residual", tokens * width * FP32_BYTES)
         # A pass's first kernel does not overlap, so that later ones may read early what previous passes wrote.
         self.look_up(table, inputs.tokens, tokens, upcoming, residual, overlap=False)
+        row = 0
+        for span in batch:
+            for first, rows in span.embedded:
+                self._workspace.device.upload(residual + (row + first) * width * FP32_BYTES, rows.view(np.uint8))
+            row += len(span.tokens)
         return self._normalise(residual, norm, self._workspace.rows("normed", tokens, width))
 
     def look_up(

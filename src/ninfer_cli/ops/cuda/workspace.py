@@ -118,7 +118,15 @@ class Workspace:
 
     @property
     def weight_bytes(self) -> int:
-        return _total(self._weights) + _total([buffer for buffer, _ in self._constants])
+        return self.matrix_memory.size + self.constant_memory.size
+
+    @property
+    def matrix_memory(self) -> Buffer:
+        return _joined(self._weights)
+
+    @property
+    def constant_memory(self) -> Buffer:
+        return _joined([buffer for buffer, _ in self._constants])
 
     @property
     def state_bytes(self) -> int:
@@ -137,9 +145,9 @@ class Workspace:
         self._allocate_together(self._weights)
         self._allocate_together(self.state_buffers)
         for buffer in self.page_buffers:
-            buffer.pointer = self.device.allocate(buffer.size * pages)
+            buffer.pointer = self._take(buffer.size * pages)
         for buffer in self._scratch.values():
-            buffer.pointer = self.device.allocate(buffer.size)
+            buffer.pointer = self._take(buffer.size)
             self.device.clear(buffer.pointer, buffer.size)
         self._upload_constants()
 
@@ -148,8 +156,11 @@ class Workspace:
         for buffer in self.state_buffers:
             self.device.clear(buffer.pointer, buffer.size)
 
+    def _take(self, size: int) -> Pointer:
+        return self.device.allocate(size)
+
     def _allocate_together(self, buffers: list[Buffer]) -> None:
-        pointer = self.device.allocate(_total(buffers)) if buffers else NULL
+        pointer = self._take(_total(buffers)) if buffers else NULL
         for buffer in buffers:
             buffer.pointer = pointer
             pointer += buffer.size
@@ -168,3 +179,8 @@ class Workspace:
 
 def _total(buffers: list[Buffer]) -> int:
     return sum(buffer.size for buffer in buffers)
+
+
+def _joined(buffers: list[Buffer]) -> Buffer:
+    """Buffers that are allocated together, as one."""
+    return Buffer(_total(buffers), buffers[0].pointer if buffers else NULL)

@@ -16,6 +16,8 @@ from ninfer_cli.ops.reference.host_memory import free_host_bytes
 from ninfer_cli.ops.reference.ops import Hidden, Matrix
 from ninfer_cli.ops.reference.sampler import Sampler
 from ninfer_cli.ops.reference.scoring import score_row
+from ninfer_cli.ops.reference.vision import ReferenceTower
+from ninfer_cli.ops.vision import Tower, TowerWeights
 
 __all__ = ["Matrix", "ReferenceBackend"]
 
@@ -47,6 +49,9 @@ class ReferenceBackend(ReferenceDraftOps):
             page=sum(layer.page_bytes for layer in self._attention_layers),
             free=free_host_bytes(),
         )
+
+    def tower(self, weights: TowerWeights, most_tokens: int, overlay: bool) -> Tower:
+        return ReferenceTower(weights)
 
     def start(self, pages: int, progress: Progress, host_pages: int = 0) -> None:
         self._allocate(pages + host_pages, self._limits.slots)

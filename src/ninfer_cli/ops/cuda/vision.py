@@ -1,0 +1,213 @@
+"""The vision tower on a `Device`. It has a workspace of its own, and shares the model's projections and attention."""
+
+from math import ceil, sqrt
+
+import numpy as np
+
+from ninfer_cli.artifact.formats import round_up
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.picture import CHANNELS, Picture
+from ninfer_cli.base.progress import Progress
+from ninfer_cli.gpu.device import NULL, Argument, Bytes, Kernel, Pointer
+from ninfer_cli.ops.batch import PAGE_TOKENS, Limits
+from ninfer_cli.ops.cuda import matrices
+from ninfer_cli.ops.cuda.attention import HEAD_STEP, LARGEST_HEAD, Attender
+from ninfer_cli.ops.cuda.attention_routes import DECODE_TOKENS, Geometry
+from ninfer_cli.ops.cuda.inputs import REACH, SPAN, Inputs, PassShape
+from ninfer_cli.ops.cuda.loading import Loader
+from ninfer_cli.ops.cuda.overlay import Overlay
+from ninfer_cli.ops.cuda.projection import STORE_BF16, Hidden, Norm, Projections
+from ninfer_cli.ops.cuda.projection_routes import BANDS
+from ninfer_cli.ops.cuda.routes import Routes
+from ninfer_cli.ops.cuda.workspace import FP32_BYTES, VECTOR, WARP, Buffer, Rows, Workspace, ceil_div
+from ninfer_cli.ops.protocol import Floats
+from ninfer_cli.ops.vision import LayerNorm, Linear, Mlp, TowerWeights
+
+THREADS = 256
+LEAST_ROWS = BANDS[-2] + 1
+"""Products take at least so many rows, and any past a small picture's are ignored. So one route serves every size."""
+IDENTITY, TANH_GELU, EXACT_GELU = range(3)
+"""As in `kernels/vision_activate.cu`."""
+NO_NORM = Norm(Buffer(0), 0.0)
+SCALINGS_BYTES = 32
+"""Room for the three `Scaling`s of `kernels/vision_embed.cu`, which begin a picture's inputs."""
+
+
+class _Linear:
+    def __init__(self, workspace: Workspace, linear: Linear) -> None:
+        if linear.bias.size % VECTOR or any(parameter.transform for parameter in linear.weights):
+            raise NinferError(f"{linear.weights[0].name} has a shape or a rotation that only --backend cpu can run")
+        self.matrix = matrices.stack(linear.weights)
+        self.matrix.buffer = workspace.weights(self.matrix.shape.size)
+        self.bias = workspace.constant(linear.bias)
+
+
+class _Norm:
+    def __init__(self, workspace: Workspace, norm: LayerNorm) -> None:
+        self.factor, self.bias = workspace.constant(norm.factor), workspace.constant(norm.bias)
+
+
+class _Mlp:
+    def __init__(self, workspace: Workspace, mlp: Mlp) -> None:
+        self.norm, self.up, self.down = (
+            _Norm(workspace, mlp.norm),
+            _Linear(workspace, mlp.up),
+            _Linear(workspace, mlp.down),
+        )
+
+
+class CudaTower:
+    """Four scratch buffers take turns: "residual", "normed" for what enters a product, "projected" for wide results
+    and "mixed" for narrow ones.
+    """
+
+    def __init__(self, lender: Workspace, weights: TowerWeights, most_tokens: int, overlay: bool) -> None:
+        """`lender` is the model's workspace, with its weights declared."""
+        size, self._token_patches = weights.head_size, weights.merge**2
+        self._patch_values = weights.embedding.weights[0].shape[1]
+        if size % VECTOR or size > LARGEST_HEAD or self._patch_values % (CHANNELS * VECTOR):
+            raise NinferError(f"a vision tower with heads of {size} and these patches needs --backend cpu")
+        most_patches = most_tokens * self._token_patches
+        self._weights = weights
+        self._workspace = workspace = Overlay(lender, Limits(max(most_patches, LEAST_ROWS), 1, 1))
+        routes = Routes(lender.card)
+        self._projections = Projections(workspace, routes)
+        self._geometry = Geometry(weights.heads, weights.heads, round_up(size, HEAD_STEP), causal=False)
+        self._attender = Attender(workspace, routes, self._geometry)
+        self._pages = workspace.constant(np.arange(ceil_div(most_patches, PAGE_TOKENS), dtype=np.int32))
+        self._frequencies, self._places = workspace.constant(weights.frequencies), workspace.constant(weights.places)
+        self._embedding = _Linear(workspace, weights.embedding)
+        self._blocks = [
+            (_Norm(workspace, norm), _Linear(workspace, inputs), _Linear(workspace, output), _Mlp(workspace, mlp))
+            for norm, inputs, output, mlp in weights.blocks
+        ]
+        self._merger = _Mlp(workspace, weights.merger)
+        inner = [each for _, inputs, output, mlp in self._blocks for each in (inputs, output, mlp.up, mlp.down)]
+        self._loader = Loader([each.matrix for each in (self._embedding, *inner, self._merger.up, self._merger.down)])
+        with workspace.rehearsal():
+            self._staging()
+            for tokens in (ceil(2 * PAGE_TOKENS / self._token_patches), most_tokens):  # The small one splits its keys.
+                self._launch(1, min(tokens, most_tokens))
+        self.held_bytes = workspace.settle(borrow=overlay)
+
+    def start(self, progress: Progress) -> None:
+        workspace = self._workspace
+        workspace.device.load([*workspace.kernels, *self._loader.kernels], progress)
+        with workspace.loading():
+            self._loader.run(workspace.device, self._staging(), progress)
+
+    def warm_up(self) -> None:
+        blank = np.zeros((1, 1, self._token_patches, CHANNELS, self._patch_values // CHANNELS), np.uint8)
+        self.encode(Picture(1, 1, blank, (0.0,) * CHANNELS, (1.0,) * CHANNELS, b""))
+
+    def encode(self, picture: Picture) -> Floats:
+        workspace, patches = self._workspace, picture.tokens * self._token_patches
+        features = np.empty((picture.tokens, self._weights.merger.down.bias.size), np.float32)
+        inputs, pixels = self._places_for(patches)
+        with workspace.in_place():
+            workspace.device.upload(inputs, _packed(picture, patches))
+            workspace.device.upload(pixels, np.ascontiguousarray(picture.patches).reshape(-1))
+            workspace.device.download(features.view(np.uint8), self._launch(picture.rows, picture.columns))
+            arrived = workspace.device.mark()
+        arrived()
+        return features
+
+    def _staging(self) -> Pointer:
+        return self._workspace.scratch("projected", self._loader.staging_bytes)
+
+    def _places_for(self, patches: int) -> tuple[Pointer, Pointer]:
+        """Where `_packed` goes, and where the patches' bytes do."""
+        inputs = self._workspace.scratch("inputs", SCALINGS_BYTES + SPAN.size + 2 * REACH.size)
+        return inputs, self._workspace.scratch("mixed", patches * self._patch_values)
+
+    def _launch(self, rows: int, columns: int) -> Pointer:
+        """Returns where the features are."""
+        tokens, patches = rows * columns, rows * columns * self._token_patches
+        branch, source = self._embed(rows, columns), self._embedding
+        for norm, inputs, output, mlp in self._blocks:
+            heads = self._multiply(self._add(branch, source, norm), inputs, "projected")
+            branch = self._multiply(self._attend(heads, inputs, columns), output, "mixed")
+            branch, source = self._mlp(self._add(branch, output, mlp.norm), mlp, TANH_GELU), mlp.down
+        normed = self._add(branch, source, self._merger.norm)
+        merged = self._rows("normed", tokens, normed.width * patches // tokens)
+        result = self._mlp(merged, self._merger, EXACT_GELU)
+        features = self._workspace.scratch("residual", tokens * result.width * FP32_BYTES)
+        self._activate(result, self._merger.down, IDENTITY, "float", features, result.width)
+        return features
+
+    def _embed(self, rows: int, columns: int) -> Rows:
+        weights, patches = self._weights, rows * columns * self._token_patches
+        (scalings, source), pixels = self._places_for(patches), self._rows("projected", patches, self._patch_values)
+        sizes = {"SIDE": len(weights.places), "CHANNEL_VALUES": self._patch_values // CHANNELS}
+        self._workspace.launch(
+            Kernel.of("vision_embed", THREADS, 0, MERGE=weights.merge, WIDTH=weights.width, **sizes),
+            (patches, 1, 1),
+            *(source, scalings, self._places.pointer, rows, columns, pixels.pointer, self._residual(patches)),
+            overlap=False,
+        )
+        return self._multiply(pixels, self._embedding, "mixed")
+
+    def _add(self, branch: Rows, source: _Linear, norm: _Norm) -> Rows:
+        """Add what `source` gave to the stream. Returns the stream's norm."""
+        normed = self._rows("normed", branch.tokens, branch.width)
+        self._for_each(
+            Kernel.of("vision_norm", THREADS, 2 * THREADS // WARP * FP32_BYTES, WIDTH=branch.width),
+            branch,
+            *(branch.stride, source.bias.pointer, self._residual(branch.tokens)),
+            *(norm.factor.pointer, norm.bias.pointer, self._weights.eps, normed.pointer),
+        )
+        return normed
+
+    def _attend(self, heads: Rows, source: _Linear, columns: int) -> Rows:
+        weights, geometry, patches = self._weights, self._geometry, heads.tokens
+        sizes = {"HEADS": weights.heads, "HEAD_SIZE": geometry.head_size, "TRUE_SIZE": weights.head_size}
+        queries = self._rows("normed", patches, weights.heads * geometry.head_size)
+        cache = self._workspace.scratch("cache", ceil_div(patches, PAGE_TOKENS) * geometry.page_bytes)
+        shared_bytes, (part_stride, _) = (3 * weights.width + weights.head_size) * FP32_BYTES, source.matrix.outputs[1]
+        self._for_each(
+            Kernel.of("vision_heads", THREADS, shared_bytes, MERGE=weights.merge, PART_STRIDE=part_stride, **sizes),
+            heads,
+            *(heads.stride, source.bias.pointer, self._frequencies.pointer, columns),
+            *(sqrt(geometry.head_size / weights.head_size), queries.pointer, cache),
+        )
+        span = self._places_for(patches)[0] + SCALINGS_BYTES
+        shape = PassShape(1, patches, max(patches, DECODE_TOKENS + 1), 0)
+        inputs = Inputs(shape, span, NULL, NULL, NULL, NULL, NULL, span + SPAN.size, self._pages.pointer)
+        attended = self._attender.attend(inputs, cache, queries, None)
+        joined = self._rows("normed", patches, weights.width)
+        self._for_each(Kernel.of("vision_join", THREADS, 0, **sizes), attended, joined.pointer)
+        return joined
+
+    def _mlp(self, normed: Rows, mlp: _Mlp, gelu: int) -> Rows:
+        inner = self._multiply(normed, mlp.up, "projected")
+        self._activate(inner, mlp.up, gelu, "bf16", inner.pointer, inner.stride)
+        return self._multiply(inner, mlp.down, "mixed")
+
+    def _activate(self, rows: Rows, source: _Linear, activation: int, kind: str, output: Pointer, stride: int) -> None:
+        kernel = Kernel.of("vision_activate", THREADS, WIDTH=rows.width, ACTIVATION=activation, Output=kind)
+        self._for_each(kernel, rows, rows.stride, source.bias.pointer, output, stride)
+
+    def _multiply(self, rows: Rows, linear: _Linear, buffer: str) -> Rows:
+        """Without the bias, which the result's reader adds."""
+        matrix = linear.matrix
+        output = self._rows(buffer, rows.tokens, matrix.shape.rows)
+        filled = Rows(rows.pointer, max(rows.tokens, LEAST_ROWS), rows.width, rows.stride)
+        self._projections.store(Hidden(NULL, NO_NORM, filled), matrix, STORE_BF16, output.pointer)
+        return Rows(output.pointer, rows.tokens, sum(matrix.outputs[-1]), output.stride)
+
+    def _rows(self, buffer: str, count: int, width: int) -> Rows:
+        return Rows(self._workspace.rows(buffer, max(count, LEAST_ROWS), width).pointer, count, width, width)
+
+    def _residual(self, patches: int) -> Pointer:
+        return self._workspace.scratch("residual", patches * self._weights.width * FP32_BYTES)
+
+    def _for_each(self, kernel: Kernel, rows: Rows, *arguments: Argument) -> None:
+        self._workspace.launch(kernel, (rows.tokens, 1, 1), rows.pointer, *arguments)
+
+
+def _packed(picture: Picture, patches: int) -> Bytes:
+    """The scalings, and then the one span of attention with its reaches."""
+    pairs = zip(picture.mean, picture.deviation, strict=True)
+    scalings = np.array([(1 / (255 * deviation), -mean / deviation) for mean, deviation in pairs], np.float32)
+    span = SPAN.pack(0, patches, 0, 0) + REACH.pack(0, 0.0) + REACH.pack(0, 1.0)
+    return np.frombuffer(scalings.tobytes().ljust(SCALINGS_BYTES, b"\0") + span, np.uint8)
