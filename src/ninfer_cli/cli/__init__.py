@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -19,11 +20,20 @@ class UsageError(NinferError):
 
 def main() -> NoReturn:
     """Run the command that `sys.argv` names, and exit."""
+
+    def command() -> int:
+        from ninfer_cli.cli.app import dispatch  # Late, so that an early Ctrl-C is caught.
+
+        return dispatch(Path(sys.argv[0]).stem, sys.argv[1:])
+
+    exit_after(command)
+
+
+def exit_after(command: Callable[[], int]) -> NoReturn:
+    """Exit with the code that `command` returns, or with that of its failure."""
     try:
         try:
-            from ninfer_cli.cli.app import dispatch  # Late, so that an early Ctrl-C is caught below.
-
-            code = dispatch(Path(sys.argv[0]).stem, sys.argv[1:])
+            code = command()
         finally:
             if sys.stdout:
                 sys.stdout.flush()

@@ -3,9 +3,11 @@
 import difflib
 import importlib
 import os
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, cast
 
 import typer
+from typer.core import TyperGroup
 
 import ninfer_cli
 from ninfer_cli.base.errors import NinferError
@@ -26,6 +28,7 @@ COMMANDS = {
     "calibrate": "Tune the kernels for this GPU.",
     "compile": "Fill the kernel cache, without a GPU.",
     "doctor": "Describe this machine, and check a model on it.",
+    "completion": "Print a script of completions for bash, zsh or fish.",
 }
 """With their lines in the general help. Each is a module of this package with a function `command`."""
 DEFAULT_COMMAND = "run"
@@ -39,15 +42,12 @@ HELP_FLAGS = ["--help", "-h"]
 TYPO_LIKENESS = 0.8
 
 
-def dispatch(script: str, arguments: list[str]) -> int:
+def dispatch(script: str, arguments: list[str], layered: Mapping[str, type[LayeredCommand]] = LAYERED) -> int:
     """Run one command line and return its exit code."""
     set_up_streams()
     set_up_logging("info")
-    if arguments[:1] == ["--version"]:
-        print(f"{script if script in SCRIPTS else PROGRAM} {ninfer_cli.__version__}")
-        return 0
     name, rest = choose_command(script, arguments)
-    group = typer.main.get_command(_application(tuple(COMMANDS) if name is None else (name,)))
+    group = command_group(script, tuple(COMMANDS) if name is None else (name,), layered)
     try:
         # Not `group.main`, which swallows Ctrl-C and closed pipes.
         with group.make_context(PROGRAM, rest if name is None else [name, *rest]) as context:
@@ -56,7 +56,8 @@ def dispatch(script: str, arguments: list[str]) -> int:
         return done.exit_code
     except typer.TyperException as error:
         kind = UsageError if name in WITH_USAGE_CODE else NinferError
-        raise kind(f"{error.format_message().rstrip('.')}; see '{PROGRAM} {name} --help'") from None
+        message = error.format_message().replace("\n\t", " ").rstrip(".")
+        raise kind(f"{message}; see '{PROGRAM} {name} --help'") from None
     return 0
 
 
@@ -77,20 +78,34 @@ def choose_command(script: str, arguments: list[str]) -> tuple[str | None, list[
     return DEFAULT_COMMAND, arguments
 
 
-def _application(names: tuple[str, ...]) -> typer.Typer:
-    """Only the commands that may run are imported."""
+def command_group(
+    script: str, names: tuple[str, ...], layered: Mapping[str, type[LayeredCommand]] = LAYERED
+) -> TyperGroup:
+    """Only the commands that may run are imported. Each gets the group's `--version`."""
+
+    def print_version(asked: bool) -> None:
+        if asked:
+            print(f"{script if script in SCRIPTS else PROGRAM} {ninfer_cli.__version__}")
+            raise typer.Exit
+
+    version_option = typer.Option(
+        "--version", help="Print the version and exit.", callback=print_version, is_eager=True, expose_value=False
+    )
+
+    def root(version: Annotated[bool, version_option] = False) -> None:
+        """Run quantised language models on your GPU. 'ninfer MODEL ...' is short for 'ninfer run MODEL ...'.
+
+        To begin: ninfer smollm2-135m --prompt "What is the capital of France?"
+        """
+
     application = typer.Typer(
         add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": HELP_FLAGS}
     )
-    application.callback()(_root)
+    application.callback()(root)
     for name in names:
         command = importlib.import_module(f"{__package__}.{name}").command
-        application.command(name, short_help=COMMANDS[name], cls=LAYERED.get(name))(command)
-    return application
-
-
-def _root(version: Annotated[bool, typer.Option("--version", help="Print the version and exit.")] = False) -> None:
-    """Run quantised language models on your GPU. 'ninfer MODEL ...' is short for 'ninfer run MODEL ...'.
-
-    To begin: ninfer smollm2-135m --prompt "What is the capital of France?"
-    """
+        application.command(name, short_help=COMMANDS[name], cls=layered.get(name))(command)
+    group = cast(TyperGroup, typer.main.get_command(application))
+    for each in group.commands.values():
+        each.params += group.params
+    return group

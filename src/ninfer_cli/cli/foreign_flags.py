@@ -18,11 +18,10 @@ _TABLE: tuple[tuple[str | None, str], ...] = (
     # "name" is a switch, "name=" takes a value, and "name=x" asks for nothing new when that value is x.
     (_TUNING, "prefill-cublas prefill-cublas-projections gumbel-sampling invariant-attention"),
     (_TUNING, "wddm-evictable-budget cuda-backend= embedding-residency= gpu-clock-floor= log-colours="),
-    (_TUNING, "mtp-attention-window= nvfp4-w4a16 fast-prefill-kernel"),
+    (_TUNING, "mtp-attention-window= nvfp4-w4a16 fast-prefill-kernel mlp-a8-decode"),
     ("loading a drafter from a file of its own", "draft-model="),
-    (_TUNING, "vision-cpu vision-offload="),
     ("RoPE scaling other than YaRN", "rope-scaling-factor=1 rope-scaling-original-context="),
-    ("computing at a lower precision", "mlp-a8-decode nvfp4-w4a8-int"),
+    ("computing at a lower precision", "nvfp4-w4a8-int"),
     ("separate sampling after thinking", "post-thinking post-thinking-temperature= post-thinking-top-p="),
     ("separate sampling after thinking", "post-thinking-top-k= post-thinking-sampler="),
 )

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Literal
 
+import typer
+
 from ninfer_cli.cli import model_flags, options
 from ninfer_cli.cli.options import option, switch
 
@@ -33,8 +35,18 @@ class Flags:
     vision_max_merged: Annotated[
         int | None, option("--vision-max-merged", "N", "The most tokens for an image or a video: 64 to 16384.")
     ] = None
+    vision_cpu: Annotated[bool, typer.Option("--vision-cpu/--no-vision-cpu", hidden=True)] = False
+    vision_offload: Annotated[Literal["on", "off"] | None, typer.Option("--vision-offload", hidden=True)] = None
+    """NInfer's other spellings: `--vision --vision-residency cpu`, and `overlay` or `resident`."""
     device_profile: options.DeviceProfile = "auto"
     device_profile_path: options.DeviceProfilePath = None
+
+    def __post_init__(self) -> None:
+        if self.vision_cpu:
+            object.__setattr__(self, "vision", True)
+            object.__setattr__(self, "vision_residency", "cpu")
+        elif self.vision_offload:
+            object.__setattr__(self, "vision_residency", "overlay" if self.vision_offload == "on" else "resident")
 
     def chosen(self) -> "RuntimeOptions":
         from ninfer_cli.engine.options import RuntimeOptions, Vision

@@ -3,10 +3,12 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli import foreign_flags
 from ninfer_cli.cli.config_file import Entry
+from ninfer_cli.cli.console import log
 from ninfer_cli.cli.layered_command import LayeredCommand
 
 OVERRIDES = {
@@ -23,10 +25,16 @@ OVERRIDES = {
     "NINFER_DRAFT_TOKENS": "draft-tokens",
     "NINFER_VISION": "vision",
     "NINFER_VISION_RESIDENCY": "vision-residency",
-    "NINFER_GRAFTS": "graft",
     "NINFER_DEFAULT_GRAFT": "default-graft",
 }
-"""Read only with a profile: Kubernetes, for one, sets NINFER_PORT to a URL for a service of that name."""
+"""Read only with a profile or in the container, as NInfer's server itself does not read them."""
+SWITCHES = ("spec", "vision")
+"""Their overrides come last, so that turning one off drops the overrides of its details."""
+WITHOUT_EFFECT = {
+    "NINFER_FALLBACK": "the context is fitted to the free memory, unless NINFER_CONTEXT fixes it",
+    "NINFER_SERVER": "this program is the server",
+    **dict.fromkeys(("NINFER_GRAFTS", "NINFER_GRAFT_DIR"), "this version loads no grafts"),
+}
 
 
 class ServeCommand(LayeredCommand):
@@ -36,8 +44,22 @@ class ServeCommand(LayeredCommand):
         if "profile" not in given:
             return []
         model = given.get("synthetic") or given.get("model") or os.environ.get("NINFER_MODEL", "")
-        overrides = [Entry(flag, os.environ[name], name) for name, flag in OVERRIDES.items() if os.environ.get(name)]
-        return [_profile(model, given["profile"]), overrides]
+        return [_profile(model, given["profile"]), *overrides()]
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        rest = super().parse_args(ctx, args)
+        for name, reason in WITHOUT_EFFECT.items():
+            if ctx.params["profile"] and os.environ.get(name):
+                log.info("%s has no effect: %s", name, reason)
+        return rest
+
+
+def overrides() -> list[list[Entry]]:
+    """The layers that the environment gives."""
+    entries = [Entry(flag, os.environ[name], name) for name, flag in OVERRIDES.items() if os.environ.get(name)]
+    # Kubernetes sets NINFER_PORT to such a URL for a service named ninfer.
+    entries = [entry for entry in entries if not entry.value.startswith("tcp://")]
+    return [[entry for entry in entries if (entry.key in SWITCHES) == last] for last in (False, True)]
 
 
 def chosen_model(model: str | None, profile: str | None) -> str | None:
@@ -49,14 +71,23 @@ def chosen_model(model: str | None, profile: str | None) -> str | None:
     return model
 
 
-def _profile(model: str, name: str) -> list[Entry]:
+def profiles_of(model: str) -> Mapping[str, Mapping[str, str | int]]:
     """`model` is a name in the catalogue, or a path to that entry's file."""
     from ninfer_cli.artifact.catalogue import Published, catalogue
 
-    entries = {known: entry for known, entry in catalogue().items() if isinstance(entry, Published) and entry.profiles}
-    entry = entries.get(model) or next((each for each in entries.values() if each.file == Path(model).name), None)
-    if entry is None:
-        raise NinferError(f"--profile is for {', '.join(entries)}; name that, and any other file in NINFER_MODEL")
-    if name not in entry.profiles:
-        raise NinferError(f"there is no profile {name!r}; choose one of {', '.join(entry.profiles)}")
-    return [Entry(flag, str(value), f"the profile {name}") for flag, value in entry.profiles[name].items()]
+    for name, entry in catalogue().items():
+        if isinstance(entry, Published) and (model == name or Path(model).name == entry.file):
+            return entry.profiles
+    return {}
+
+
+def _profile(model: str, name: str) -> list[Entry]:
+    from ninfer_cli.artifact.catalogue import catalogue
+
+    profiles = profiles_of(model)
+    if not profiles:
+        known = ", ".join(filter(profiles_of, catalogue()))
+        raise NinferError(f"--profile is for {known}; name that, and any other file in NINFER_MODEL")
+    if name not in profiles:
+        raise NinferError(f"there is no profile {name!r}; choose one of {', '.join(profiles)}")
+    return [Entry(flag, str(value), f"the profile {name}") for flag, value in profiles[name].items()]
