@@ -1,14 +1,20 @@
 """A backend without weights, for tests of everything above the kernels."""
 
 import random
+import threading
+from collections import deque
 from dataclasses import dataclass, field, replace
 from itertools import islice
+
+import numpy as np
 
 from ninfer_cli.ops.batch import LAST_SAMPLED, PAGE_TOKENS, Odds, drafted
 from ninfer_cli.ops.reference import ReferenceBackend
 
 IMAGE_PAGES = 3
 SCRIBBLE = -9
+HOST_PAGE_WORDS = 4098
+"""Room for a state of 4,096 tokens."""
 
 
 @dataclass
@@ -65,6 +71,7 @@ class ScriptedBackend(ReferenceBackend):
         self._latest, self._verified, self._before_draft = [], {}, False
         self.slots, self.states, self.pages, self._scripts = {}, {}, {}, {}
         self._unread, self._odds = [], []
+        self._exposed, self._unfinished, self._finished, self._finishing = {}, deque(), 0, threading.Lock()
 
     def script(self, prompt_ids):
         return ()
@@ -155,7 +162,29 @@ class ScriptedBackend(ReferenceBackend):
         assert all(0 <= page < self.all_pages for page in (*sources, *targets))
         assert set(sources).isdisjoint(targets)
         for source, target in zip(sources, targets, strict=True):
-            self.pages[target] = dict(self.pages.get(source, {}))
+            page = self._upload(self._exposed[source]) if source in self._exposed else self.pages.get(source, {})
+            if target in self._exposed:
+                self._download(page, self._exposed[target])
+            else:
+                self.pages[target] = dict(page)
+
+    def host_page(self, page):
+        """Copies into it land, and those out of it are checked, only when a later mark is waited for."""
+        assert self.device_pages <= page < self.all_pages
+        words = self._exposed.setdefault(page, np.full(HOST_PAGE_WORDS, SCRIBBLE, np.int32))
+        return np.split(words.view(np.uint8), [100])
+
+    def mark(self):
+        with self._finishing:
+            copies = self._finished + len(self._unfinished)
+
+        def wait():
+            with self._finishing:
+                while self._finished < copies:
+                    self._finished += 1
+                    self._unfinished.popleft()()
+
+        return wait
 
     def save_state(self, slot, pages):
         assert len(pages) == self.image_pages
@@ -169,6 +198,21 @@ class ScriptedBackend(ReferenceBackend):
         for page in pages:
             assert self.pages[page]["state"] == self.pages[pages[0]]["state"]
             self.states[slot] = list(self.pages[page]["state"])
+
+    def _download(self, page, words):
+        values = page.get("state", tuple(page.values()))
+        packed = np.array([page.get("part", -1) + 1, len(values), *values], np.int32)
+        words.fill(SCRIBBLE)
+        self._unfinished.append(lambda: np.copyto(words[: len(packed)], packed))
+
+    def _upload(self, words):
+        def check():
+            assert np.array_equal(words, sent), "a host page changed during its copy"
+
+        sent = words.copy()
+        self._unfinished.append(check)
+        part, values = int(sent[0]) - 1, sent[2 : 2 + sent[1]].tolist()
+        return dict(enumerate(values)) if part < 0 else {"part": part, "state": tuple(values)}
 
     def _resumed_script(self, slot, tokens):
         """A sequence that was preempted comes back with the same list of drawn tokens."""

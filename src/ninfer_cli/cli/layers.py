@@ -74,6 +74,7 @@ _CONTRADICTIONS: tuple[tuple[str, _Test, str, _Test], ...] = (
     ("thinking", _is(False), "default-reasoning-effort", _is_not("none")),
     ("webui", _is(False), "webui-dir", _SET),
     *(("prefix-reuse", _is(False), f"host-{name}", _SET) for name in ("cache-mib", "kv-mib", "state-slots")),
+    *(("prefix-reuse", _is(False), f"disk-kv-{name}", _SET) for name in ("path", "gib", "restore")),
     *(("host-cache-mib", _SET, f"host-{name}", _SET) for name in ("kv-mib", "state-slots")),
     ("kv-capacity", _is_not("auto"), "kv-headroom-mib", _SET),
     *((f"{matrix}-q4", _SET, f"{matrix}-q6", _SET) for matrix in ("embedding", "lm-head")),

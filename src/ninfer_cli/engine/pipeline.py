@@ -39,7 +39,18 @@ class Pipeline:
             self._pacer.begin_step()
         self._residents.admit()
         if not self.queued and not self._queue_next():
+            self._residents.tend_disk(idle=True)
             return []
+        delivered = self._finish_pass()
+        self._residents.tend_disk()
+        return delivered
+
+    def read_queued(self) -> None:
+        """Read the backend's outstanding results, and keep them for `step`."""
+        for queued in self.queued:
+            queued.tokens, queued.odds = queued.tokens().copy, queued.odds().copy
+
+    def _finish_pass(self) -> list[tuple[Sequence, int]]:
         current = self.queued[0]
         if len(self.queued) == 1 and self._may_look_ahead(current.work):
             self._queue_next()
@@ -50,11 +61,6 @@ class Pipeline:
         if current.work.round:
             return self._scheduler.deliver_round(current.work, current.work.round, tokens, odds)
         return self._scheduler.deliver(current.work, tokens, odds)
-
-    def read_queued(self) -> None:
-        """Read the backend's outstanding results, and keep them for `step`."""
-        for queued in self.queued:
-            queued.tokens, queued.odds = queued.tokens().copy, queued.odds().copy
 
     def _may_look_ahead(self, current: Pass) -> bool:
         """Queueing a pass early hides the host's time, but must not make a token wait.

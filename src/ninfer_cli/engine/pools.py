@@ -31,13 +31,13 @@ class Pool:
         self._free.append(number)
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Page:
     """A page's contents, wherever they now are. It is free once nothing pins or keeps it."""
 
     number: int
     pins: int = 1
-    """Running sequences that use it. While there is one, it stays where it is."""
+    """Running sequences, or a restore from disk, that use it. While there is one, it stays where it is."""
     keepers: int = 0
     """Entries of the prefix cache that have it."""
 

@@ -38,6 +38,8 @@ class Entry:
     branched_from: bytes | None
     """For the end of an answer, the key of the last entry in its prompt."""
     worth: float = 0.0
+    forgotten: bool = False
+    """Once it is, its pages may hold anything."""
 
     @property
     def tokens(self) -> Tokens:
@@ -79,9 +81,13 @@ class PrefixCache:
         self._entries: dict[bytes, Entry] = {}
         """The least recently used first."""
         self._floor = 0.0
+        self._reserved: list[Page] = []
 
     def __len__(self) -> int:
         return len(self._entries)
+
+    def get(self, key: bytes) -> Entry | None:
+        return self._entries.get(key)
 
     def take(self, count: int) -> list[Page]:
         """Pinned device pages. That many must be available."""
@@ -103,7 +109,7 @@ class PrefixCache:
 
     def pages_in_use(self, match: Match) -> int:
         """Those of the match that running sequences hold already, and so cost nothing."""
-        return sum(page.pins > 0 for page in _whole_pages(match))
+        return sum(page.pins > 0 and not self._store.on_host(page) for page in _whole_pages(match))
 
     def resume(self, match: Match, slot: int) -> list[Page]:
         """Put the match's state in a slot, and return its KV, pinned. A page that is not full is copied."""
@@ -158,8 +164,39 @@ class PrefixCache:
         self._use(self._entries[key])
         return key
 
+    def reserve(self, key: bytes, held: Sequence[Page | None]) -> Entry | None:
+        """Pin pages for an entry that is to be filled from elsewhere, if there is room. It has those that are `held`.
+
+        There is one at a time, until `release_reserved`.
+        """
+        self._reserved = [page for page in held if page]
+        self._store.pin(self._reserved)
+        if (count := held.count(None)) <= self._store.available:
+            new = self.take(count)
+            self._reserved += new
+            if (image := self._room_for_image()) is not None:
+                pages = [page or new.pop() for page in held]
+                self._reserved = pages + image
+                return Entry(key, pages, image, None)
+        self.release_reserved()
+        return None
+
+    def adopt(self, entry: Entry) -> None:
+        """Keep the reserved entry, now that it is filled."""
+        if entry.key not in self._entries:
+            if len(self._entries) == MOST_ENTRIES:
+                self._evict(self._least_worth())
+            self._entries[entry.key] = entry
+            self._store.keep(entry.pages + entry.image)
+        self._use(self._entries[entry.key])
+
+    def release_reserved(self) -> None:
+        self._store.unpin(self._reserved)
+        self._reserved = []
+
     def forget(self, key: bytes) -> None:
         if entry := self._entries.pop(key, None):
+            entry.forgotten = True
             self._store.drop(entry.pages + entry.image)
 
     def _use(self, entry: Entry) -> None:
@@ -182,7 +219,7 @@ class PrefixCache:
         store, count = self._store, self._image_pages
         if count <= store.available:
             return self.take(count)
-        if count > store.host.size:
+        if count > store.host.size - sum(map(store.on_host, self._reserved)):
             return None
         while store.host.free < count:
             self._evict(self._least_worth())

@@ -3,6 +3,7 @@
 from bisect import insort
 from collections import deque
 
+from ninfer_cli.engine.disk.tier import DiskTier
 from ninfer_cli.engine.pools import PageStore, Pool, pages_for
 from ninfer_cli.engine.prefix_cache import NO_MATCH, RUNG_TOKENS, Match, PrefixCache, Tokens, common_length
 from ninfer_cli.engine.sequence import Sequence
@@ -17,10 +18,19 @@ BRANCH_TOKENS = 256
 class Residents:
     """First come, first served. Pages are taken as they are needed, and when they run out the youngest sequence goes
     back to the queue, to resume from the cache or to run again. The oldest always fits, so none fails for room.
+
+    A sequence that waits for the disk is overtaken, but has a slot kept for it.
     """
 
     def __init__(
-        self, backend: Backend, slots: int, store: PageStore, cache: PrefixCache, context: int, margin: int
+        self,
+        backend: Backend,
+        slots: int,
+        store: PageStore,
+        cache: PrefixCache,
+        context: int,
+        margin: int,
+        disk: DiskTier | None,
     ) -> None:
         """Each sequence holds pages for `margin` tokens more than its next plain pass needs, within the `context`."""
         self.slots = Pool(slots)
@@ -31,6 +41,7 @@ class Residents:
         self._backend = backend
         self._store = store
         self._cache = cache
+        self._disk = disk
         self._context = context
         self._margin = margin
         self._uncommitted: dict[Sequence, int] = {}
@@ -51,9 +62,13 @@ class Residents:
         if self._settled:
             return
         self._settled = True
+        delayed = 0
         for sequence in [sequence for sequence in self.waiting if sequence.remaining]:
-            if not self.slots.free:
+            if self.slots.free <= delayed:
                 return
+            if self._disk and self._disk.is_restoring(sequence):
+                delayed += 1
+                continue
             tokens = sequence.beginning(len(sequence.tokens))
             match = self._cache.find(tokens) if sequence.reuses else NO_MATCH
             if sequence.reuses and self._follows_another(tokens, match.length):
@@ -62,7 +77,22 @@ class Residents:
             needed = self._pages_for(len(tokens)) - self._cache.pages_in_use(match) + len(self.running)
             if needed > self._store.available:
                 return
-            self._start(sequence, match)
+            if self._disk and sequence.reuses and self._disk.delays(sequence, tokens, match.length):
+                delayed += 1
+            else:
+                self._start(sequence, match)
+
+    def tend_disk(self, idle: bool = False) -> None:
+        """To be called when no pass is unread that was queued before the latest `release`."""
+        if self._disk and self._disk.tend(idle):
+            self._settled = False
+
+    def abandon_restore(self) -> bool:
+        """Take back the pages that are being filled from the disk, if there are any."""
+        if self._disk is None or not self._disk.abandon():
+            return False
+        self._settled = False
+        return True
 
     def supply_pages(self, may_preempt: bool) -> bool:
         """Give each running sequence the pages for its next pass. Only one with no pass queued can be preempted."""
@@ -71,6 +101,8 @@ class Residents:
                 for sequence, count in short:
                     sequence.add_pages(self._cache.take(count))
                 break
+            if self.abandon_restore():
+                continue
             if not may_preempt:
                 return False
             self.preemptions += 1
@@ -108,6 +140,10 @@ class Residents:
             self.waiting.remove(sequence)
         elif sequence in self.running:
             self._vacate(sequence)
+        if self._disk and self._disk.is_restoring(sequence):
+            self.abandon_restore()
+        if self._disk and sequence.reuses:
+            self._disk.offer(sequence.entries)
 
     def condemn(self, sequence: Sequence) -> None:
         """Release a sequence whose state has gone bad, and forget all that it has read or left in the cache."""
@@ -115,6 +151,8 @@ class Residents:
         self.release(sequence)
         for key in sequence.entries:
             self._cache.forget(key)
+        if self._disk:
+            self._disk.condemn(sequence.entries)
 
     def _pages_for(self, length: int) -> int:
         return pages_for(min(length + self._margin, self._context))
@@ -163,6 +201,8 @@ class Residents:
             if count:
                 self._backend.commit({sequence.slot: count})
             self._save(sequence, sequence.entries[-1] if sequence.entries else None)
+        if self._disk and not sequence.reuses:
+            self._disk.wipe([page for page in sequence.pages if page.pins == 1 and not page.keepers])
         self.running.remove(sequence)
         self.slots.give_back(sequence.slot)
         self._store.unpin(sequence.pages)

@@ -4,16 +4,20 @@ import logging
 import operator
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ninfer_cli.artifact.container import Artifact
-from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.errors import GpuError, NinferError
 from ninfer_cli.base.picture import Placed
 from ninfer_cli.base.progress import Progress, silent
 from ninfer_cli.engine.copies import NO_SOURCES, CopyFinder, Sources
+from ninfer_cli.engine.disk.folder import prepare
+from ninfer_cli.engine.disk.key import key_of
+from ninfer_cli.engine.disk.staging import staging_pages
+from ninfer_cli.engine.disk.tier import FLUSH_SECONDS, JOIN_SECONDS, DiskTier
 from ninfer_cli.engine.lengths import check_length
 from ninfer_cli.engine.memory import as_loaded, choose_method, fit_model
 from ninfer_cli.engine.options import RuntimeOptions
@@ -43,7 +47,7 @@ ALWAYS_ZERO = Sampling(biases=((0, 1e4),))
 
 @dataclass(frozen=True)
 class Occupancy:
-    """Pages hold `PAGE_TOKENS` tokens each. The last two fields count from the start."""
+    """Pages hold `PAGE_TOKENS` tokens each. Preemptions, evictions and the last five count from the start."""
 
     slots: int
     running: int
@@ -57,6 +61,17 @@ class Occupancy:
     entries: int
     preemptions: int
     evictions: int
+    disk_entries: int = 0
+    """Those for this model and these settings."""
+    disk_bytes: int = 0
+    """Of the whole folder."""
+    disk_pending: int = 0
+    """Entries that are being written, or may be soon."""
+    disk_writes: int = 0
+    disk_written_bytes: int = 0
+    disk_restores: int = 0
+    disk_restored_tokens: int = 0
+    disk_failures: int = 0
 
 
 class Runtime:
@@ -80,6 +95,8 @@ class Runtime:
                 f"the tokenizer has {public_tokens:,} tokens but the model scores {config.vocab_size:,}; "
                 "download or convert it again"
             )
+        if options.disk:
+            prepare(options.disk.path)
         artifact = as_loaded(artifact, options)
         self.method = method = choose_method(artifact, options)
         processor = open_processor(options, artifact, progress, make_backend)
@@ -90,7 +107,16 @@ class Runtime:
             if processor.no_gpu:
                 log.warning("running on the CPU: %s", processor.no_gpu)
             _warn_of_context(layout.context, config.native_context, options)
-            layout.start(progress)
+            self._reuses = options.prefix_cache and layout.plan.page > 0
+            staging = staging_pages(layout.plan.page) if options.disk and self._reuses else 0
+            replace(layout, host_pages=layout.host_pages + staging).start(progress)
+            self._store = PageStore(layout.backend, layout.pages, layout.host_pages)
+            self._cache = PrefixCache(layout.backend, self._store, layout.image_pages)
+            self._disk = None
+            if options.disk and staging:
+                first = layout.pages + layout.host_pages
+                key, pages = key_of(artifact, options, layout, method.drafter, first), range(first, first + staging)
+                self._disk = DiskTier(options.disk, key, layout.backend, self._cache, pages, layout.image_pages)
         except BaseException:
             undo()
             raise
@@ -110,17 +136,18 @@ class Runtime:
         self.kv_dtype = options.kv_dtype
         self.public_tokens = public_tokens
         self.vocab_size = config.vocab_size
-        self._reuses = options.prefix_cache and layout.plan.page > 0
-        self._store = PageStore(self.backend, layout.pages, layout.host_pages)
-        self._cache = PrefixCache(self.backend, self._store, layout.image_pages)
-        self._residents = Residents(self.backend, self.slots, self._store, self._cache, layout.context, method.margin)
+        self.closing_seconds = FLUSH_SECONDS + JOIN_SECONDS if self._disk else 0.0
+        """The longest that `close` waits for the disk."""
+        self._residents = Residents(
+            self.backend, self.slots, self._store, self._cache, layout.context, method.margin, self._disk
+        )
         self._pacer = Pacer(method.drafts, clock) if method.adaptive else None
         rounds = None
         if method.most_drafts:
             rounds = Rounds(method, layout.limits.verified_tokens, layout.context, self.backend, self._pacer)
         scheduler = Scheduler(self._residents, self.prefill_chunk, rounds)
         self._pipeline = Pipeline(self.backend, self._residents, scheduler, method.drafter is not None, self._pacer)
-        self._closed = False
+        self._closed = self._failed = False
 
     @property
     def kv_storage(self) -> str:
@@ -138,8 +165,8 @@ class Runtime:
         return list(self._residents.running)
 
     def occupancy(self) -> Occupancy:
-        store, residents = self._store, self._residents
-        return Occupancy(
+        store, residents, disk = self._store, self._residents, self._disk
+        in_memory = Occupancy(
             slots=self.slots,
             running=len(residents.running),
             waiting=len(residents.waiting),
@@ -151,6 +178,19 @@ class Runtime:
             entries=len(self._cache),
             preemptions=residents.preemptions,
             evictions=self._cache.evictions,
+        )
+        if disk is None:
+            return in_memory
+        return replace(
+            in_memory,
+            disk_pending=disk.pending,
+            disk_entries=len(disk.folder.records),
+            disk_bytes=disk.folder.size,
+            disk_writes=disk.figures.writes,
+            disk_written_bytes=disk.figures.written_bytes,
+            disk_restores=disk.figures.restores,
+            disk_restored_tokens=disk.figures.restored_tokens,
+            disk_failures=disk.figures.failures,
         )
 
     def add(
@@ -213,7 +253,20 @@ class Runtime:
     def step(self) -> list[tuple[Sequence, int]]:
         """Wait for one pass, and return the tokens that it drew, if any. `NOT_FINITE` ends its sequence."""
         self._check_open()
-        return self._pipeline.step()
+        self._failed = True
+        drawn = self._pipeline.step()
+        self._failed = False
+        return drawn
+
+    def tend(self) -> None:
+        """Queue the copies that the disk is waiting for. `step` does this too."""
+        if not self._closed and not self._pipeline.queued:
+            self._residents.tend_disk()
+
+    def on_errand(self, wake: Callable[[], None]) -> None:
+        """Have `wake` called, from any thread, when `tend` has something to do."""
+        if self._disk:
+            self._disk.errands.wake = wake
 
     def warm_up(self) -> None:
         """Run a whole chunk, a few steps and rounds of copies, so that no request pays for their first use."""
@@ -244,6 +297,7 @@ class Runtime:
         ids = self._valid_ids(token_ids)
         check_length(len(ids), self.max_context, spare=0)
         slots = self._residents.slots
+        self._residents.abandon_restore()
         if not slots.free or self._store.available < pages_for(len(ids)):
             raise NinferError("the model is busy generating; finish or close that before asking for logits")
         self._pipeline.read_queued()
@@ -257,10 +311,25 @@ class Runtime:
             self._store.unpin(pages)
 
     def close(self) -> None:
-        if not self._closed:
-            self._closed = True
+        if self._closed:
+            return
+        self._closed = True
+        try:
+            if self._disk and not self._failed:
+                with suppress(GpuError):
+                    self._flush(self._disk)
+        finally:
             self._pipeline.queued.clear()
-            self.backend.close()
+            if self._disk is None or self._disk.close():
+                self.backend.close()
+
+    def _flush(self, disk: DiskTier) -> None:
+        """Sequences that are cut short are saved too, once their last passes have shown no NaN."""
+        for sequence in (*self._residents.waiting, *self._residents.running):
+            self._residents.release(sequence)
+        while self._pipeline.queued:
+            self._pipeline.step()
+        disk.flush()
 
     def _rehearse(self, length: int, sampling: Sampling, copies: bool) -> None:
         draws = WARM_UP_STEPS * (1 + (self.method.copies if copies else self.method.drafts))

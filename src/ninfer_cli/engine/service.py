@@ -72,6 +72,7 @@ class Service:
         self._news: News = []
         self._totals = Totals()
         self._stopping = False
+        runtime.on_errand(self._wake)
 
     def submit(self, jobs: list[Job]) -> None:
         """Queue all of the jobs, or none."""
@@ -92,7 +93,7 @@ class Service:
 
     def stop(self) -> None:
         self._stopping = True
-        self._orders.put(lambda: None)
+        self._wake()
 
     def run(self) -> None:
         """Work until stopped. If this raises, the runtime is of no more use."""
@@ -108,7 +109,11 @@ class Service:
             if self._news:
                 self._publish(self._news)
                 self._news = []
+            self._runtime.tend()
         self.working_since = None
+
+    def _wake(self) -> None:
+        self._orders.put(lambda: None)
 
     def _begin(self, jobs: list[Job]) -> None:
         for job in jobs:

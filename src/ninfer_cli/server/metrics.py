@@ -46,6 +46,11 @@ class _Figures:
             ("ninfer:draft_tokens", "Drafts that were verified, copies included.", totals.drafted_tokens),
             ("ninfer:draft_accepted_tokens", "Those that were accepted.", totals.accepted_tokens),
             ("ninfer:preemptions", "Sequences set aside for lack of pages.", occupancy.preemptions),
+            ("ninfer:disk_writes", "Entries of the prefix cache written to disk.", occupancy.disk_writes),
+            ("ninfer:disk_written_bytes", "Bytes of their pages.", occupancy.disk_written_bytes),
+            ("ninfer:disk_restores", "Entries read back.", occupancy.disk_restores),
+            ("ninfer:disk_restored_tokens", "Their tokens.", occupancy.disk_restored_tokens),
+            ("ninfer:disk_failures", "Reads and writes that failed.", occupancy.disk_failures),
         )
         gauges = (
             ("llamacpp:prompt_tokens_seconds", "Mean tok/s.", _rate(totals.prefilled_tokens, ledger.prompt_seconds)),
@@ -59,6 +64,9 @@ class _Figures:
             ("ninfer:kv_pages_cached", "Those that only the prefix cache holds.", occupancy.pages_cached),
             ("ninfer:host_pages", "Pages of the host pool.", occupancy.host_pages),
             ("ninfer:host_pages_cached", "Those in use.", occupancy.host_pages_cached),
+            ("ninfer:disk_entries", "Entries on disk for this model and these settings.", occupancy.disk_entries),
+            ("ninfer:disk_bytes", "The size of their folder.", occupancy.disk_bytes),
+            ("ninfer:disk_pending", "Entries that are being written, or may be soon.", occupancy.disk_pending),
             ("ninfer:uptime_seconds", "Time since the start.", ledger.uptime),
         )
         yield from (CounterMetricFamily(*counter) for counter in counters)

@@ -1,0 +1,58 @@
+"""How the disk's threads get the engine's thread to do what only it may."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+
+class Errands:
+    """They run in the order in which they were asked for. After `close` each raises `CancelledError`."""
+
+    def __init__(self) -> None:
+        self.wake: Callable[[], None] = lambda: None
+        self.closed = False
+        self._queue: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
+        self._asking = threading.Lock()
+        self._waiting = threading.Lock()
+
+    def ask(self, errand: Callable[[], Result]) -> Future[Result]:
+        answer: Future[Result] = Future()
+        with self._asking:
+            if self.closed:
+                raise CancelledError
+            self._queue.put((errand, answer))
+        self.wake()
+        return answer
+
+    def tell(self, errand: Callable[[], None]) -> None:
+        with suppress(CancelledError):
+            self.ask(errand)
+
+    def wait_for_copies(self, answer: Future[Callable[[], None] | None]) -> None:
+        """Of an errand that gives a `Copier.mark`, or None if its work is no longer wanted."""
+        mark = answer.result()
+        if mark is None:
+            raise CancelledError
+        with self._waiting:  # The driver spins while it waits, and one core is enough for that.
+            mark()
+
+    def run(self, patience: float = 0) -> None:
+        """Run those that there are, or wait so many seconds for one."""
+        with suppress(Empty):
+            for _ in range(max(self._queue.qsize(), patience > 0)):
+                errand, answer = self._queue.get(timeout=patience)
+                try:
+                    answer.set_result(errand())
+                finally:
+                    answer.cancel()
+
+    def close(self) -> None:
+        with self._asking:
+            self.closed = True
+        while not self._queue.empty():
+            self._queue.get()[1].cancel()
