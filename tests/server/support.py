@@ -37,7 +37,8 @@ class Served:
     """Its model writes what `say` gives it, unless `make_backend` is a real one."""
 
     def __init__(self, context=4096, slots=4, *, runtime=None, make_backend=None, before_load=None, **options):
-        self.tokenizer = tokenizer()
+        self._vision = "vision" in (runtime or {})
+        self.tokenizer = tokenizer(self._vision)
         self.failure = None
         """What `run_until_stopped` raised."""
         self.say("Hm.\n</think>\n\nHello.")
@@ -114,7 +115,7 @@ class Served:
         if self._before_load is not None:
             self._before_load(progress)
         drafters = synthetic_drafters(self._runtime_options.speculation)
-        artifact, public = tiny_model(drafters), self.tokenizer.public_tokens
+        artifact, public = tiny_model(drafters, self._vision), self.tokenizer.public_tokens
         frontend = Frontend.of(artifact, None, self._runtime_options)
         with closing(Runtime(artifact, self._runtime_options, public, make_backend=self._make_backend)) as runtime:
             self.runtime = runtime

@@ -27,6 +27,11 @@ CONFIG = config_27b() | {
 }
 
 TEMPLATE = r"""
+{%- macro shown(content) %}
+    {%- for part in ([{'text': content}] if content is string else content) %}
+        {{- part.text if 'text' in part else '<|vision_start|><|' + part.type + '_pad|><|vision_end|>' }}
+    {%- endfor %}
+{%- endmacro %}
 {%- if reasoning_effort is defined and reasoning_effort not in ('low', 'medium', 'xhigh') %}
     {{- raise_exception('unknown reasoning effort') }}
 {%- endif %}
@@ -46,7 +51,7 @@ TEMPLATE = r"""
 {%- endif %}
 {%- set question = namespace(at=-1) %}
 {%- for message in messages %}
-    {%- if message.role == 'user' and not (message.content | trim).startswith('<tool_response>') %}
+    {%- if message.role == 'user' and not (shown(message.content) | trim).startswith('<tool_response>') %}
         {%- set question.at = loop.index0 %}
     {%- endif %}
 {%- endfor %}
@@ -54,7 +59,7 @@ TEMPLATE = r"""
     {{- raise_exception('no user query') }}
 {%- endif %}
 {%- for message in messages %}
-    {%- set content = message.content | trim %}
+    {%- set content = shown(message.content) | trim %}
     {%- if message.role == 'system' %}
         {{- raise_exception('the system message must be first') if not loop.first else '' }}
     {%- elif message.role == 'user' %}
@@ -96,8 +101,8 @@ It refuses other roles, a late system and string arguments.
 
 
 @cache
-def resources():
-    files = text_resources(VOCABULARY) | {"chat_template.jinja": TEMPLATE.encode()}
+def resources(vision=False):
+    files = text_resources(VOCABULARY, vision=vision) | {"chat_template.jinja": TEMPLATE.encode()}
     config = json.loads(files["tokenizer_config.json"])
     for token_id, tag in enumerate(TOOL_TAGS, VOCABULARY - SPARE_ROWS):
         config["added_tokens_decoder"][str(token_id)] = {"content": tag, "special": False, "normalized": False}
@@ -105,21 +110,22 @@ def resources():
 
 
 @cache
-def tokenizer():
-    return Tokenizer(resources().get)
+def tokenizer(vision=False):
+    return Tokenizer(resources(vision).get)
 
 
-def tiny_model(drafters=()):
-    model = random_artifact(CONFIG, "bf16", name=NAME, drafters=drafters)
-    return Artifact(model.path, model.directory, _WithOurText(model.store))
+def tiny_model(drafters=(), vision=False):
+    model = random_artifact(CONFIG, "bf16", name=NAME, drafters=drafters, vision=vision)
+    return Artifact(model.path, model.directory, _WithOurText(model.store, resources(vision)))
 
 
 class _WithOurText:
-    def __init__(self, store):
+    def __init__(self, store, files):
         self._store = store
+        self._files = {resource_id(name): data for name, data in files.items()}
 
     def resource(self, id):
-        return next(data for name, data in resources().items() if resource_id(name) == id)
+        return self._files.get(id) or self._store.resource(id)
 
     def __getattr__(self, name):
         return getattr(self._store, name)

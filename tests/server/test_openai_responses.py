@@ -224,7 +224,7 @@ def test_what_cannot_be_read_does_not_end_an_agent_s_conversation(server):
         {"type": "agent_message", "author": "/root", "content": [{"type": "x", "encrypted_content": "Do this."}]},
     ]
     prompt = prompt_of(server, history, tools=[READ], client_metadata={"a": "b"}, text={"verbosity": "low"})
-    assert prompt.count("[Left out: content of the type input_image") == 2
+    assert prompt.count("[Left out: content of the type image") == 2
     assert "<|im_start|>user\nDo this." in prompt
     assert "AAAA" not in prompt
 

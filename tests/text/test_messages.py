@@ -49,7 +49,7 @@ def test_calls_take_one_shape(arguments, expected, nested):
         ('[{"role": "user"}]', r"messages\[0\].content must be"),
         ('[{"role": "user", "content": "", "tool_calls": []}]', "unknown key 'tool_calls'"),
         ('[{"role": "user", "content": "a", "content": "b"}]', "'content' twice"),
-        ('[{"role": "user", "content": [{"type": "image_url", "image_url": "a.png"}]}]', "type image_url"),
+        ('[{"role": "user", "content": [{"type": "image_url", "image_url": 1}]}]', "image_url must be a string"),
         ('[{"role": "user", "content": "\\ud83d"}]', "lone surrogate"),
         ('{"messages": [{"role": "user", "content": ""}], "tools": [{}]}', r"tools\[0\].name"),
         pytest.param("[" * 100 + "]" * 100, "nested more than", id="deep"),

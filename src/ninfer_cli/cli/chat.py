@@ -4,6 +4,7 @@ import importlib
 import sys
 import threading
 from contextlib import suppress
+from typing import Any
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli.answer import decode_speed, print_token_ids, stream_answer
@@ -12,6 +13,7 @@ from ninfer_cli.engine.frontend import Frontend, Request
 from ninfer_cli.engine.generation import Generation
 from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.engine.settings import Settings
+from ninfer_cli.media.access import TRUSTED
 from ninfer_cli.text.messages import Message, parse_conversation
 from ninfer_cli.text.output import OutputParser
 
@@ -19,6 +21,7 @@ PROMPT = "> "
 MORE_PROMPT = ". "
 CONTINUATION = "\\"
 CLEAR = "/clear"
+ATTACH = ("/image", "/video")
 
 
 def chat(frontend: Frontend, runtime: Runtime, settings: Settings, *, token_ids: bool) -> None:
@@ -26,18 +29,26 @@ def chat(frontend: Frontend, runtime: Runtime, settings: Settings, *, token_ids:
     log.info(
         "Ctrl-C stops an answer, Ctrl-D leaves, %s starts afresh, a final %s continues a line", CLEAR, CONTINUATION
     )
+    if runtime.vision:
+        log.info("%s or %s, then a path or a URL, adds it to the next message", *ATTACH)
     if sys.stdout.isatty():
         with suppress(ImportError):
             importlib.import_module("readline")  # Gives `input` editing and history.
     history: list[Message] = []
+    attached: list[dict[str, Any]] = []
     turn = threading.Lock()
     while (text := _read_message()) is not None:
+        command, _, source = text.strip().partition(" ")
         if text.strip() == CLEAR:
-            history.clear()
+            history, attached = [], []
+        elif command in ATTACH and runtime.vision:
+            kind = command.removeprefix("/")
+            attached.append({"type": kind, kind: source.strip().strip("'\"")})  # Terminals quote a dropped file.
         elif text.strip():
-            question = {"role": "user", "content": text}
+            question = {"role": "user", "content": [*attached, {"type": "text", "text": text}]}
+            attached = []
             try:
-                request = frontend.prepare(parse_conversation([*history, question]), settings)
+                request = frontend.prepare(parse_conversation([*history, question]), settings, TRUSTED)
                 generation = Generation(runtime, request, turn)
             except NinferError as error:
                 log.error("%s%s", error, f" (or start afresh with {CLEAR})" if history else "")

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import warnings
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from ninfer_cli.cli import UsageError, model_flags, options, runtime_flags, spec
 from ninfer_cli.cli.console import progress_bars
 from ninfer_cli.cli.flag_groups import with_flag_groups
 from ninfer_cli.cli.options import option, switch
+from ninfer_cli.media.access import TRUSTED
 from ninfer_cli.text.messages import MAX_FILE_BYTES, Conversation, from_prompt, read_conversation
 from ninfer_cli.text.strict_json import parse_json
 
@@ -140,14 +142,18 @@ def _run(
     from ninfer_cli.engine.head_start import driver_starting
     from ninfer_cli.engine.runtime import Runtime
 
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # Of damage that is passed over, or refused in our own words.
+    context = runtime_options.max_context or runtime_options.kv_capacity
+    if conversation is not None and conversation.attachments:
+        conversation = replace(conversation, context=context)
     with progress_bars() as progress:
         path = resolve(model, progress)
     with Artifact.open(path) as artifact:
         with driver_starting(runtime_options.backend):
             frontend = Frontend.of(artifact, template, runtime_options)
             # Before the weights load. A chat has no prompt yet, so its template and stops are tried on a greeting.
-            request = frontend.prepare(conversation or from_prompt("Hello"), settings)
-            if context := runtime_options.max_context or runtime_options.kv_capacity:
+            request = frontend.prepare(conversation or from_prompt("Hello"), settings, TRUSTED)
+            if context:
                 request.check_fits(context)
         with progress_bars() as progress:
             runtime = Runtime(artifact, runtime_options, frontend.tokenizer.public_tokens, progress)

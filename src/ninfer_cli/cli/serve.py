@@ -1,7 +1,9 @@
 """`ninfer serve`: its flags."""
 
 import os
+import warnings
 from dataclasses import replace
+from ipaddress import ip_network
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +14,8 @@ from ninfer_cli.cli import disk_flags, model_flags, options, replica_flags, runt
 from ninfer_cli.cli.flag_groups import with_flag_groups
 from ninfer_cli.cli.options import option, path_option, switch
 from ninfer_cli.cli.serve_profiles import chosen_model
-from ninfer_cli.server.options import ServerOptions
+from ninfer_cli.media.access import Access
+from ninfer_cli.server.options import VISION_REQUEST_MIB, ServerOptions
 
 STATE_SLOT_MIB = 147
 """NInfer counts its host cache in states, which have this size on a 27B."""
@@ -45,8 +48,15 @@ def command(
         int, typer.Option(min=1, max=1000 * MOST_SECONDS, metavar="N", help="How long one may wait.")
     ] = ServerOptions.pending_timeout_ms,
     max_request_mib: Annotated[
-        int, typer.Option(min=1, metavar="N", help="The largest body.")
-    ] = ServerOptions.max_request_mib,
+        int | None, option("--max-request-mib", "N", "The largest body: 32 by default, or 128 with --vision.", min=1)
+    ] = None,
+    allow_media_urls: Annotated[
+        bool, switch("allow-media-urls", "Fetch images and video from URLs on the public internet.")
+    ] = False,
+    allow_media_network: Annotated[
+        list[str] | None,
+        option("--allow-media-network", "CIDR", "Let those URLs reach this address or network too. Repeatable."),
+    ] = None,
     request_log_jsonl: Annotated[
         Path | None, path_option("--request-log-jsonl", "FILE", "Append a line of JSON for each request.")
     ] = None,
@@ -119,7 +129,8 @@ def command(
         cors=cors,
         max_pending_requests=max_pending_requests,
         pending_timeout_ms=pending_timeout_ms,
-        max_request_mib=max_request_mib,
+        max_request_mib=max_request_mib or (VISION_REQUEST_MIB if sizes.vision else ServerOptions.max_request_mib),
+        media=_media_access(allow_media_urls, allow_media_network or []),
         defaults=defaults,
         usage_chunk_choice=usage_chunk_choice,
         request_log=request_log_jsonl,
@@ -138,6 +149,7 @@ def command(
         host_cache_mib=host_cache_mib,
         disk=disk.chosen(),
     )
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # Or clients could fill the log with them.
     serve(model or synthetic or "", synthetic is not None, chat_template, runtime_options, server_options, replication)
 
 
@@ -147,6 +159,15 @@ def _key(flag: str | None) -> str | None:
     if key is not None and (not key or key != key.strip() or not key.isprintable()):
         raise NinferError("the API key must not be empty, nor have a line break, or a space at either end")
     return key
+
+
+def _media_access(urls: bool, networks: list[str]) -> Access:
+    if networks and not urls:
+        raise NinferError("--allow-media-network needs --allow-media-urls")
+    try:
+        return Access(urls=urls, networks=tuple(map(ip_network, networks)))
+    except ValueError as error:
+        raise NinferError(f"--allow-media-network: {error}; give one such as 192.168.1.7 or 192.168.1.0/24") from None
 
 
 def _stall_seconds() -> float:

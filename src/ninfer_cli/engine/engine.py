@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -17,9 +18,11 @@ from ninfer_cli.base.progress import Progress, silent
 from ninfer_cli.engine.frontend import Frontend
 from ninfer_cli.engine.generation import Generation, claim
 from ninfer_cli.engine.head_start import driver_starting
+from ninfer_cli.engine.options import Vision
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.engine.settings import Settings
 from ninfer_cli.engine.speculation import Speculation
+from ninfer_cli.media.access import TRUSTED
 from ninfer_cli.text.messages import from_prompt, parse_conversation
 from ninfer_cli.text.strict_json import check_value
 
@@ -53,6 +56,9 @@ class Engine:
         device_profile_path: str | os.PathLike[str] | None = None,
         spec: str | None = None,
         draft_tokens: int | None = None,
+        vision: bool = False,
+        vision_residency: str | None = None,
+        vision_max_merged: int | None = None,
         chat_template: str | os.PathLike[str] | None = None,
         progress: Progress | None = None,
     ) -> None:
@@ -78,12 +84,13 @@ class Engine:
             device_profile=device_profile,
             device_profile_path=None if device_profile_path is None else user_path(device_profile_path),
             speculation=speculation,
+            vision=Vision.asked(vision, vision_residency, vision_max_merged),
         )
         template = None if chat_template is None else user_path(chat_template)
         with ExitStack() as opened:
             artifact = opened.enter_context(Artifact.open(resolve(model, progress or silent)))
             with driver_starting(backend):
-                self._frontend = Frontend(artifact.resource, template, copies=speculation is not None)
+                self._frontend = Frontend.of(artifact, template, options)
             self._runtime = Runtime(artifact, options, self._frontend.tokenizer.public_tokens, progress or silent)
             opened.callback(self._runtime.close)
             self._opened: ExitStack | None = opened.pop_all()
@@ -128,7 +135,10 @@ class Engine:
         stop_token_ids: Iterable[int] | None = None,
         raw_output: bool = False,
     ) -> Generation:
-        """Stream the answer to one user message, or to a list of messages. A bad argument raises at once."""
+        """Stream the answer to one user message, or to a list of messages. A bad argument raises at once.
+
+        The paths and URLs that image and video parts name are read, whatever they are.
+        """
         self._check_open()
         settings = Settings(
             max_new=max_new,
@@ -151,7 +161,9 @@ class Engine:
         )
         settings.check_for_reader()
         conversation = from_prompt(prompt, tools) if isinstance(prompt, str) else parse_conversation(prompt, tools)
-        return Generation(self._runtime, self._frontend.prepare(conversation, settings), self._turn)
+        if conversation.attachments:
+            conversation = replace(conversation, context=self.max_context)
+        return Generation(self._runtime, self._frontend.prepare(conversation, settings, TRUSTED), self._turn)
 
     def logits(self, token_ids: Iterable[int]) -> NDArray[np.float32]:
         """`[tokens, vocab_size]`, unmasked: row t scores the token that follows tokens 0 to t."""

@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.lengths import check_length
-from ninfer_cli.engine.options import RuntimeOptions
+from ninfer_cli.engine.options import MAX_CONTEXT, RuntimeOptions
 from ninfer_cli.engine.settings import MAX_BIAS, SEED_BITS, Settings
+from ninfer_cli.media.access import DATA_ONLY, Access
+from ninfer_cli.model.vision_config import VISION, read_vision_config
 from ninfer_cli.ops.batch import MAX_BIASES, Sampling
 from ninfer_cli.text.calls import CALL_OPEN, Tool, tools_by_name
 from ninfer_cli.text.errors import GrammarError
@@ -25,6 +28,9 @@ from ninfer_cli.text.strict_json import check_value
 from ninfer_cli.text.template import ChatTemplate, Prompt, read_template
 from ninfer_cli.text.tokenizer import Resources, Tokenizer
 from ninfer_cli.text.turn import Calling
+
+if TYPE_CHECKING:
+    from ninfer_cli.media.reader import MediaReader
 
 
 @dataclass(frozen=True)
@@ -61,11 +67,15 @@ class Frontend:
         self._template = None if program is None else ChatTemplate(program, self.tokenizer)
         self._guides = GuideMaker(self.tokenizer)
         self._raw_segments = SegmentCache(self.tokenizer)
+        self._media: MediaReader | None = None
 
     @classmethod
     def of(cls, artifact: Artifact, chat_template: Path | None, options: RuntimeOptions) -> Self:
         """For a runtime with these options."""
-        return cls(artifact.resource, chat_template, copies=options.speculation is not None)
+        frontend = cls(artifact.resource, chat_template, copies=options.speculation is not None)
+        if options.vision is not None:
+            frontend._media = _media_reader(artifact, frontend.tokenizer, options.vision.max_merged)
+        return frontend
 
     @property
     def template(self) -> ChatTemplate:
@@ -80,8 +90,12 @@ class Frontend:
         with suppress(NinferError):  # Raw prompts need no template.
             self.template.render(from_prompt("Hello"))
 
-    def prepare(self, conversation: Conversation, settings: Settings) -> Request:
+    def prepare(self, conversation: Conversation, settings: Settings, access: Access = DATA_ONLY) -> Request:
+        """`access` says where the conversation's images and video may come from."""
         self._check_settings(settings)
+        if conversation.attachments and self._media is None:
+            first = conversation.attachments[0]
+            raise NinferError(f"the {first.kind} in {first.where} needs --vision (vision=True in Python)")
         continues = settings.continue_final and conversation.ends_in_assistant_text
         if continues and settings.json_schema is not None and conversation.messages[-1]["content"].strip():
             raise GrammarError("a JSON schema cannot be enforced on an answer that is already begun; leave one out")
@@ -108,6 +122,9 @@ class Frontend:
         calling = Calling(demands.tools, settings.parallel_tool_calls, demands.constrain, demands.schema is not None)
         texts = listings(conversation.messages) if self._copies else []
         listed = [self._raw_segments.encode(text) for text in texts]
+        if prompt.attachments and self._media is not None:
+            fits = partial(check_length, context=conversation.context or MAX_CONTEXT, spare=0)
+            prompt = self._media.fill(prompt, access, fits)
         return Request(prompt, settings, sampling, self.tokenizer, calling, guide, listed)
 
     def prepare_raw(self, prompt: Sequence[str | int], settings: Settings) -> Request:
@@ -145,6 +162,15 @@ class Frontend:
         for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
             if not 0 <= token_id <= last:
                 raise NinferError(f"{what} {token_id} is outside the model's vocabulary, 0 to {last}")
+
+
+def _media_reader(artifact: Artifact, tokenizer: Tokenizer, most_tokens: int) -> "MediaReader":
+    from ninfer_cli.media.reader import MediaReader
+    from ninfer_cli.media.recipe import Geometry
+
+    tower = read_vision_config(artifact)
+    geometry = Geometry(tower.patch_size, tower.frames, tower.merge)
+    return MediaReader(partial(artifact.resource, component=VISION), tokenizer, geometry, most_tokens)
 
 
 def _callable(offered: dict[str, Tool], settings: Settings) -> dict[str, Tool]:

@@ -72,7 +72,20 @@ class ToolChange(Block):
 class Source(Fields):
     type: str
     data: str = ""
+    url: str = ""
     content: Blocks = Field(default_factory=list)
+
+
+class Media(Block):
+    """An image, or in the same shape a video, which Anthropic does not have."""
+
+    source: Source = Source(type="none")
+
+    @property
+    def uri(self) -> str | None:
+        if self.source.type == "base64":
+            return f"data:;base64,{self.source.data}"
+        return self.source.url if self.source.type == "url" else None
 
 
 class Document(Block):
@@ -99,6 +112,8 @@ _KINDS.update(
     tool_reference=ToolReference,
     tool_addition=ToolChange,
     tool_removal=ToolChange,
+    image=Media,
+    video=Media,
     document=Document,
     search_result=SearchResult,
     compaction=Compaction,

@@ -3,7 +3,8 @@
 from ninfer_cli.server import anthropic_blocks as blocks
 from ninfer_cli.server.anthropic_request import MessagesBody
 from ninfer_cli.server.openai_fields import invalid
-from ninfer_cli.server.transcript import PARAGRAPH, Function, Transcript, definitions, left_out, unreadable, unseal
+from ninfer_cli.server.transcript import PARAGRAPH, Function, Transcript, definitions, left_out, unseal
+from ninfer_cli.text.attachments import Kind, has_mark, join_parts
 from ninfer_cli.text.messages import Conversation
 
 BILLING_HEADER = "x-anthropic-billing-header:"
@@ -16,24 +17,26 @@ _TRAINED_TOOLS = ("bash_", "browser_", "computer_", "memory_", "text_editor_")
 _HOSTED_SEARCH = "tool_search_tool_"
 
 
-def conversation_of(body: MessagesBody) -> Conversation:
+def conversation_of(body: MessagesBody, *, vision: bool = False) -> Conversation:
     body.check_supported()
     if not body.messages:
         raise invalid("messages", "must not be empty")
-    if not body.tools:  # An agent would resend what is refused, so its model is told of the gap instead.
-        for block in body.messages[-1].content:
-            if block.type == "image" or (isinstance(block, blocks.Document) and not _is_text(block.source)):
-                raise unreadable(block.type, f"messages[{len(body.messages) - 1}]")
-    reader = _Reader(body.tools)
+    reader = _Reader(body.tools, vision)
     reader.instructions(body.system)
-    for turn in body.messages:
+    for index, turn in enumerate(body.messages):
+        reader.where = f"messages[{index}]" if turn.role == "user" else None
+        # An agent would resend what is refused, so its model is told of the gap instead.
+        reader.lenient = bool(body.tools) or index < len(body.messages) - 1
         {"system": reader.instructions, "user": reader.user, "assistant": reader.assistant}[turn.role](turn.content)
     return reader.transcript.conversation(reader.listed.values(), reader.unlisted.values())
 
 
 class _Reader:
-    def __init__(self, tools: list[blocks.Tool]) -> None:
-        self.transcript = Transcript()
+    def __init__(self, tools: list[blocks.Tool], vision: bool) -> None:
+        self.transcript = Transcript(vision=vision)
+        self.where: str | None = None
+        """The message being read, if it may hold images and video."""
+        self.lenient = True
         self.listed: dict[str, Function] = {}
         self.unlisted: dict[str, Function] = {}
         self._loaded: set[str] = set()
@@ -64,17 +67,16 @@ class _Reader:
         in_tool_round = False
         for block in content:
             if isinstance(block, blocks.ToolResult):
-                text = self._texts(block.content)
+                text = self._texts(block.content, optional=True)
                 unflagged = block.is_error and "error" not in text[:20].lower()
                 self.transcript.result(block.tool_use_id, ERROR_MARK + text if unflagged else text)
                 self._mark(*block.content)
                 in_tool_round = True
             else:
                 # As a user's turn, a reminder would be a new question, before which templates drop all reasoning.
-                text = self._text(block)
-                self.transcript.say(
-                    "system" if in_tool_round and text.startswith(REMINDER) else "user", text, join=True
-                )
+                text = self._text(block, optional=self.lenient)
+                reminder = in_tool_round and text.startswith(REMINDER) and not has_mark(text)
+                self.transcript.say("system" if reminder else "user", text, join=True)
             self._mark(block)
 
     def assistant(self, content: list[blocks.Block]) -> None:
@@ -95,17 +97,23 @@ class _Reader:
         if any(block.cache_control is not None for block in content):
             self.transcript.mark()
 
-    def _texts(self, content: list[blocks.Block], *headings: str) -> str:
-        return PARAGRAPH.join(filter(None, (*headings, *map(self._text, content))))
+    def _texts(self, content: list[blocks.Block], *headings: str, optional: bool) -> str:
+        texts = (self._text(block, optional=optional) for block in content)
+        return join_parts(filter(None, (*headings, *texts)), PARAGRAPH)
 
-    def _text(self, block: blocks.Block) -> str:
+    def _text(self, block: blocks.Block, *, optional: bool = True) -> str:
         match block:
             case blocks.Text():
                 return block.text
-            case blocks.Document() if _is_text(block.source):
-                return self._texts(block.source.content, block.title, block.context, block.source.data)
+            case blocks.Media() if self.where:
+                kind: Kind = "image" if block.type == "image" else "video"
+                return self.transcript.attach(kind, block.uri, self.where, optional=optional)
+            case blocks.Document(source=blocks.Source(type="text" | "content") as source):
+                return self._texts(source.content, block.title, block.context, source.data, optional=optional)
+            case blocks.Document() if self.where:
+                return self.transcript.pass_over(block.type, self.where, optional=optional)
             case blocks.SearchResult():
-                return self._texts(block.content, block.title, block.source)
+                return self._texts(block.content, block.title, block.source, optional=optional)
             case blocks.ToolReference():
                 return self._load(block.tool_name)
             case blocks.ToolChange(type="tool_removal"):
@@ -126,7 +134,3 @@ class _Reader:
             return f"The tool {name} is not available."
         self._loaded.add(name)
         return definitions([self.unlisted[name]])
-
-
-def _is_text(source: blocks.Source) -> bool:
-    return source.type in ("text", "content")

@@ -43,5 +43,5 @@ async def count_tokens(http: Http) -> Response:
 
 
 def _translate(body: MessagesBody, gateway: Gateway) -> tuple[Conversation, dict[str, Any]]:
-    conversation = conversation_of(body)
+    conversation = conversation_of(body, vision=gateway.model.vision)
     return conversation, body.settings(conversation, gateway.options.defaults)

@@ -8,6 +8,7 @@ from typing import Any
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.lengths import ContextOverflowError
 from ninfer_cli.engine.service import OverloadedError, QueueTimeoutError
+from ninfer_cli.media.errors import BudgetError, MediaBusyError, MediaError, TooLargeError
 from ninfer_cli.text.errors import GrammarError
 from ninfer_cli.text.excess import FarTooLongError
 
@@ -69,7 +70,13 @@ def as_api_error(error: Exception) -> ApiError:
             return _overflow(error.tokens, error.context, note=" (the count is an estimate)")
         case GrammarError():
             return ApiError(400, "response_format_not_supported", str(error))
-        case OverloadedError():
+        case BudgetError():
+            return ApiError(400, "media_budget_exceeded", str(error))
+        case TooLargeError():
+            return ApiError(400, "media_budget_exceeded", str(error), error.where)
+        case MediaError():
+            return ApiError(400, "invalid_media", str(error), error.where)
+        case OverloadedError() | MediaBusyError():
             overloaded = ApiError(429, OVERLOADED, str(error))
             overloaded.headers["retry-after"] = "1"
             return overloaded
@@ -79,6 +86,11 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(400, "invalid_request", str(error))
     log.error("a request failed: %s", origin_of(error))
     return ApiError(500, "internal_error", "the server failed on this request; its log says where")
+
+
+def vision_disabled(where: str, what: str) -> ApiError:
+    message = f"{where} has {what}, but this server reads only text; remove it, or start the server with --vision"
+    return ApiError(400, "vision_disabled", message, where)
 
 
 def origin_of(error: BaseException) -> str:

@@ -26,7 +26,7 @@ from ninfer_cli.engine.service_job import Job
 from ninfer_cli.engine.settings import Settings
 from ninfer_cli.server.bodies import Body, parse_body, receive_body
 from ninfer_cli.server.defaults import settings_for
-from ninfer_cli.server.errors import ApiError, as_api_error
+from ninfer_cli.server.errors import ApiError, as_api_error, vision_disabled
 from ninfer_cli.server.exchange import Exchange
 from ninfer_cli.server.model_card import ModelCard
 from ninfer_cli.server.options import ServerOptions
@@ -71,6 +71,8 @@ class Gateway:
         self._frontend = frontend
         self._loop = loop
         self._workers = ThreadPoolExecutor(WORKERS, "prepare")
+        self._media_workers = ThreadPoolExecutor(WORKERS, "media")
+        """Apart, so that text does not wait behind a download or a video."""
         self._readers: dict[Job, tuple[Exchange, int]] = {}
         self._surveys: set[asyncio.Future[Survey]] = set()
         self._closed: ApiError | None = None
@@ -99,13 +101,18 @@ class Gateway:
         `thinking=False` drops an effort and a budget, and either of those turns thinking on if `thinking` is None.
         """
         complete = settings_for(settings, self.options.defaults, tools=bool(conversation.tools))
-        return await self.work(self._frontend.prepare, replace(conversation, context=self.model.context), complete)
+        conversation = replace(conversation, context=self.model.context)
+        if conversation.attachments and not self.model.vision:
+            raise vision_disabled(conversation.attachments[0].where, "an image or a video")
+        workers = self._media_workers if conversation.attachments else self._workers
+        access = self.options.media
+        return await self._loop.run_in_executor(workers, self._frontend.prepare, conversation, complete, access)
 
     async def count(self, conversation: Conversation, **settings: Any) -> int:
         """The length of what `prepare` makes, or an estimate if that is far too long."""
         try:
             return len((await self.prepare(conversation, **settings)).prompt.token_ids)
-        except FarTooLongError as error:
+        except (FarTooLongError, ContextOverflowError) as error:
             return error.tokens
 
     async def prepare_raw(self, prompt: Sequence[str | int], **settings: Any) -> Request:

@@ -29,6 +29,7 @@ class ModelCard:
     bytes: int
     format: str
     """The one that holds most of the bytes."""
+    vision: bool = False
 
     @classmethod
     def of(cls, artifact: Artifact, runtime: Runtime, id: str | None) -> Self:
@@ -48,4 +49,5 @@ class ModelCard:
             parameters=text["values"],
             bytes=text["bytes"],
             format=summary["formats"][0]["format"],
+            vision=runtime.vision is not None,
         )

@@ -4,7 +4,8 @@ from typing import Any
 
 from ninfer_cli.server.errors import ApiError
 from ninfer_cli.server.openai_fields import invalid
-from ninfer_cli.text.messages import MEDIA_TYPES, Conversation, Message, parse_conversation
+from ninfer_cli.text.attachments import Attachments
+from ninfer_cli.text.messages import MEDIA_TYPES, Conversation, Message, attach_part, parse_conversation
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -15,21 +16,23 @@ _CACHE_KEYS = ("cache_control", "prompt_cache_breakpoint")
 
 
 def conversation_of(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> Conversation:
-    plain = [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
-    return parse_conversation(plain, tools, [index for index, message in enumerate(messages) if _marked(message)])
+    attached = Attachments()
+    plain = [_message(message, f"messages[{index}]", attached) for index, message in enumerate(messages)]
+    markers = [index for index, message in enumerate(messages) if _marked(message)]
+    return parse_conversation(plain, tools, markers, attachments=attached)
 
 
-def _message(given: dict[str, Any], where: str) -> Message:
+def _message(given: dict[str, Any], where: str, attached: Attachments) -> Message:
     """Members that say nothing to the model, such as `annotations`, are dropped."""
     role = given.get("role")
     if role not in _ROLES:
         raise invalid(f"{where}.role", f"must be one of {', '.join(_ROLES)}")
-    if given.get("images"):
-        raise _no_vision(f"{where}.images")
     content = given.get("content")
     if content is None and role not in ("assistant", "tool", "function"):
         raise invalid(f"{where}.content", "is missing")
-    text, reasoning = _content(content, f"{where}.content")
+    text, reasoning = _content(content, f"{where}.content", attached)
+    if given.get("images"):
+        text = _ollama_images(given["images"], f"{where}.images", attached) + text
     message: Message = {"role": "tool" if role == "function" else role, "content": text}
     if given.get("name"):
         message["name"] = given["name"]
@@ -43,7 +46,7 @@ def _message(given: dict[str, Any], where: str) -> Message:
     return message
 
 
-def _content(content: object, where: str) -> tuple[str, str]:
+def _content(content: object, where: str, attached: Attachments) -> tuple[str, str]:
     """The text and the reasoning."""
     if isinstance(content, str | None):
         return content or "", ""
@@ -62,12 +65,19 @@ def _content(content: object, where: str) -> tuple[str, str]:
         elif kind in _REASONING_TYPES:
             thoughts.append(_string(part.get(kind) or part.get("text") or "", f"{at}.{kind}"))
         elif kind in MEDIA_TYPES:
-            raise _no_vision(at)
+            texts.append(attach_part(part, at, attached))
         elif kind in _OTHER_MEDIA_TYPES:
-            raise ApiError(400, "invalid_media", f"{at} has the type {kind}, but the model reads only text", at)
+            raise ApiError(400, "invalid_media", f"{at} has the type {kind}, which the model cannot read", at)
         else:
-            raise invalid(f"{at}.type", 'must be "text"')
+            raise invalid(f"{at}.type", 'must be "text", "image_url" or "video_url"')
     return "".join(texts), "".join(thoughts)
+
+
+def _ollama_images(images: object, where: str, attached: Attachments) -> str:
+    if not isinstance(images, list) or not all(isinstance(image, str) for image in images):
+        raise invalid(where, "must be an array of strings in base64")
+    uris = (image if image.startswith("data:") else f"data:;base64,{image}" for image in images)
+    return "".join(attached.mark("image", uri, where) for uri in uris)
 
 
 def _marked(message: dict[str, Any]) -> bool:
@@ -80,7 +90,3 @@ def _string(value: object, where: str) -> str:
     if not isinstance(value, str):
         raise invalid(where, "must be a string")
     return value
-
-
-def _no_vision(where: str) -> ApiError:
-    return ApiError(400, "vision_disabled", f"{where} is an image or a video, but this server reads only text", where)

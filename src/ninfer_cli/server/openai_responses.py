@@ -29,7 +29,7 @@ _stores: WeakKeyDictionary[Gateway, ResponseStore] = WeakKeyDictionary()
 async def create_response(http: Http) -> Response:
     gateway = Gateway.of(http)
     body = await gateway.read(http, ResponsesBody)
-    reading = await gateway.work(read_request, body, _store(gateway))
+    reading = await gateway.work(read_request, body, _store(gateway), gateway.model.vision)
     request = await gateway.prepare(reading.conversation, **reading.settings)
     exchange = gateway.start(http, request)
     sampling = request.sampling
@@ -49,7 +49,8 @@ async def create_response(http: Http) -> Response:
 @router.post("/v1/responses/input_tokens")
 async def count_input_tokens(http: Http) -> Response:
     gateway = Gateway.of(http)
-    reading = await gateway.work(read_request, await gateway.read(http, ResponsesBody), _store(gateway))
+    body = await gateway.read(http, ResponsesBody)
+    reading = await gateway.work(read_request, body, _store(gateway), gateway.model.vision)
     tokens = await gateway.count(reading.conversation, **reading.settings)
     return JSONResponse({"object": "response.input_tokens", "input_tokens": tokens})
 

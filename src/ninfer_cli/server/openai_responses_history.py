@@ -1,7 +1,9 @@
 """From the instructions and items of a Responses request to a conversation."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ninfer_cli.server import openai_responses_items as items
@@ -10,8 +12,11 @@ from ninfer_cli.server.openai_fields import invalid
 from ninfer_cli.server.openai_responses_request import ResponsesBody
 from ninfer_cli.server.openai_responses_store import Json, ResponseStore
 from ninfer_cli.server.openai_responses_tools import INPUT, SEARCH, Toolbox, flat_name
-from ninfer_cli.server.transcript import PARAGRAPH, Transcript, definitions, left_out, unreadable, unseal
+from ninfer_cli.server.transcript import PARAGRAPH, Transcript, definitions, left_out, unseal
+from ninfer_cli.text.attachments import Kind, join_parts
 from ninfer_cli.text.messages import Conversation
+
+_MEDIA: dict[str, Kind] = {"input_image": "image", "input_video": "video"}
 
 
 @dataclass(frozen=True)
@@ -23,24 +28,29 @@ class Reading:
     """All that the model is given: the previous response's input and output, then the new input."""
 
 
-def read_request(body: ResponsesBody, store: ResponseStore) -> Reading:
+def read_request(body: ResponsesBody, store: ResponseStore, vision: bool = False) -> Reading:
     body.check_supported()
     earlier = [] if body.previous_response_id is None else store.history(body.previous_response_id)
     sent = store.resolve(body.input)
     new = _parsed(sent)
     if not (earlier or new):
         raise invalid("input", "must not be empty")
-    _check(new, has_tools=bool(body.tools))
+    for index, item in enumerate(new):
+        if item.type == "compaction_trigger":
+            raise invalid(f"input[{index}]", "asks for compaction, which is not supported; ask the model for a summary")
 
-    transcript, toolbox = Transcript(), Toolbox(body.tools)
+    transcript, toolbox = Transcript(vision=vision), Toolbox(body.tools)
     if body.instructions:
         transcript.say("system", body.instructions)
     opening = True
-    for item in _parsed(earlier) + new:
+    for index, item in enumerate(_parsed(earlier) + new, -len(earlier)):
         opening &= item.type == "additional_tools" or (
             isinstance(item, items.Message) and item.role in ("system", "developer")
         )
-        _add(item, transcript, toolbox, opening=opening)
+        # An agent would resend what is refused, so its model is told of the gap instead.
+        optional = bool(body.tools) or not (0 <= index == len(new) - 1 and isinstance(item, items.Message))
+        shown = partial(_with_media, transcript, f"input[{index}]" if index >= 0 else "the previous response", optional)
+        _add(item, transcript, toolbox, shown, opening=opening)
     settings = body.settings() | toolbox.choose(body.tool_choice)
     conversation = transcript.conversation(toolbox.listed.values(), toolbox.unlisted.values())
     return Reading(conversation, settings, toolbox, earlier + sent)
@@ -51,27 +61,23 @@ def _parsed(sent: list[Json]) -> list[items.Item]:
     return parse_body(json.dumps({"input": sent}, ensure_ascii=False).encode(), items.Input).input
 
 
-def _check(new: list[items.Item], *, has_tools: bool) -> None:
-    for index, item in enumerate(new):
-        if item.type == "compaction_trigger":
-            raise invalid(f"input[{index}]", "asks for compaction, which is not supported; ask the model for a summary")
-    # An agent would resend what is refused, so its model is told of the gap instead.
-    if new and not has_tools and isinstance(new[-1], items.Message):
-        for part in new[-1].content:
-            if part.type in ("input_image", "input_file", "input_audio"):
-                raise unreadable(part.type, f"input[{len(new) - 1}]")
-
-
-def _add(item: items.Item, transcript: Transcript, toolbox: Toolbox, *, opening: bool) -> None:
-    """`opening` is whether only instructions have come so far."""
+def _add(
+    item: items.Item,
+    transcript: Transcript,
+    toolbox: Toolbox,
+    shown: Callable[[list[items.Part]], str],
+    *,
+    opening: bool,
+) -> None:
+    """`shown` is for parts that may be images or video. `opening` is whether only instructions have come so far."""
     parts: list[items.Part] = []
     match item:
         case items.Message(role="assistant", content=parts):
             transcript.answer(_text(parts, ""))
+        case items.Message(role="user", content=parts) | items.AgentMessage(content=parts):
+            transcript.say("user", shown(parts))
         case items.Message(content=parts):
-            transcript.say("user" if item.role == "user" else "system", _text(parts))
-        case items.AgentMessage(content=parts):
-            transcript.say("user", _text(parts))
+            transcript.say("system", _text(parts))
         case items.Reasoning():
             transcript.think(unseal(item.encrypted_content) or _text(item.content))
         case items.FunctionCall():
@@ -79,7 +85,7 @@ def _add(item: items.Item, transcript: Transcript, toolbox: Toolbox, *, opening:
         case items.CustomCall():
             transcript.call(item.call_id, flat_name(item.namespace, item.name), {INPUT: item.input})
         case items.CallOutput(output=parts):
-            transcript.result(item.call_id, _text(parts))
+            transcript.result(item.call_id, shown(parts))
         case items.SearchCall(execution="client"):
             transcript.call(item.call_id, SEARCH, item.arguments)
         case items.LoadedTools(execution="client"):
@@ -91,6 +97,18 @@ def _add(item: items.Item, transcript: Transcript, toolbox: Toolbox, *, opening:
             transcript.say("user", left_out("compaction, a summary of earlier turns"))
     if any(part.prompt_cache_breakpoint is not None for part in parts):
         transcript.mark()
+
+
+def _with_media(transcript: Transcript, where: str, optional: bool, parts: list[items.Part]) -> str:
+    texts = []
+    for part in parts:
+        if part.type in _MEDIA:
+            texts.append(transcript.attach(_MEDIA[part.type], part.source, where, optional=optional))
+        elif part.type in ("input_file", "input_audio"):
+            texts.append(transcript.pass_over(part.type, where, optional=optional))
+        else:
+            texts.append(_text([part]))
+    return join_parts(texts, PARAGRAPH)
 
 
 def _text(parts: list[items.Part], gap: str = PARAGRAPH) -> str:

@@ -54,13 +54,25 @@ class Namespace(Declared):
 Tools = Many[Annotated[Tool, by_type(_MEMBERS | {"namespace": Namespace, "tool_search": ToolSearch})]]
 
 
+class Link(Fields):
+    url: str
+
+
 class Part(Fields):
     type: str
     text: str | None = None
     refusal: str | None = None
     encrypted_content: str | None = None
     """Codex puts a plain task here when one of its agents writes to another."""
+    image_url: str | Link | None = None
+    video_url: str | Link | None = None
+    """Of an `input_video`, which OpenAI does not have."""
     prompt_cache_breakpoint: dict[str, Any] | None = None
+
+    @property
+    def source(self) -> str | None:
+        given = self.image_url or self.video_url
+        return given.url if isinstance(given, Link) else given
 
 
 Parts = Annotated[Many[Part], text_as("input_text")]

@@ -3,7 +3,7 @@
 import json
 import secrets
 import threading
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +14,11 @@ MAX_ENTRIES = 1024
 MAX_BYTES = 256 << 20
 LARGEST_SHARE = 4
 """One entry, or all that one request refers to, may take this fraction of the bytes."""
+LEAST_SHARED_BYTES = 4096
 
 Json = dict[str, Any]
+Spot = tuple[int, str, int, str]
+"""Where a data URI stands: an item, its member that holds parts, a part, and the part's member."""
 
 
 def new_response_id() -> str:
@@ -33,10 +36,19 @@ class _Entry:
 
     response: bytes
     inputs: bytes
+    media: dict[Spot, str]
+    """Taken out of the inputs, so that the entries of one conversation can share them."""
 
     @property
     def size(self) -> int:
+        """Without the media."""
         return len(self.response) + len(self.inputs)
+
+    def whole_inputs(self) -> list[Json]:
+        inputs: list[Json] = json.loads(self.inputs)
+        for (item, parts, part, key), uri in self.media.items():
+            inputs[item][parts][part][key] = uri
+        return inputs
 
 
 class ResponseStore:
@@ -47,35 +59,44 @@ class ResponseStore:
         self._max_entries = max_entries
         self._max_bytes = max_bytes
         self._entries: OrderedDict[str, _Entry] = OrderedDict()
+        self._media: dict[str, str] = {}
+        """The one copy of each data URI."""
+        self._uses: Counter[str] = Counter()
         self._lock = threading.Lock()
 
     def put(self, response: Json, inputs: list[Json]) -> bool:
         """Whether it was small enough to keep."""
-        entry = _Entry(_encode(response), _encode(_listed(inputs, response["id"])))
-        if entry.size > self._max_bytes // LARGEST_SHARE:
+        listed = _listed(inputs, response["id"])
+        media = _take_media(listed)
+        entry = _Entry(_encode(response), _encode(listed), media)
+        if entry.size + sum(map(len, media.values())) > self._max_bytes // LARGEST_SHARE:
             return False
         with self._lock:
             self._entries[response["id"]] = entry
             self.size += entry.size
+            for spot, uri in media.items():
+                self.size += 0 if uri in self._media else len(uri)
+                media[spot] = shared = self._media.setdefault(uri, uri)
+                self._uses[shared] += 1
             while len(self._entries) > self._max_entries or self.size > self._max_bytes:
-                self.size -= self._entries.popitem(last=False)[1].size
+                self._drop(next(iter(self._entries)))
         return True
 
     def response(self, response_id: str) -> bytes:
         return self._find(response_id).response
 
     def inputs(self, response_id: str) -> list[Json]:
-        return list(json.loads(self._find(response_id).inputs))
+        return self._find(response_id).whole_inputs()
 
     def history(self, response_id: str) -> list[Json]:
         entry = self._find(response_id, "previous_response_id")
-        return [*json.loads(entry.inputs), *json.loads(entry.response)["output"]]
+        return [*entry.whole_inputs(), *json.loads(entry.response)["output"]]
 
     def delete(self, response_id: str) -> None:
         with self._lock:
             if response_id not in self._entries:
                 raise _missing("response", response_id, None)
-            self.size -= self._entries.pop(response_id).size
+            self._drop(response_id)
 
     def resolve(self, inputs: list[Json]) -> list[Json]:
         """With each reference replaced by the output item that it names."""
@@ -96,6 +117,15 @@ class ResponseStore:
                 item = outputs.pop(wanted)  # A second reference to it reads, and counts, its response again.
             resolved.append(item)
         return resolved
+
+    def _drop(self, response_id: str) -> None:
+        entry = self._entries.pop(response_id)
+        self.size -= entry.size
+        for uri in entry.media.values():
+            self._uses[uri] -= 1
+            if not self._uses[uri]:
+                del self._uses[uri], self._media[uri]
+                self.size -= len(uri)
 
     def _find(self, response_id: str, param: str | None = None) -> _Entry:
         with self._lock:
@@ -118,6 +148,21 @@ def _listed(inputs: list[Json], response_id: str) -> list[Json]:
             item["content"] = [{**kind, "text": item["content"]}]
         listed[item["id"]] = item
     return list(listed.values())
+
+
+def _take_media(listed: list[Json]) -> dict[Spot, str]:
+    """Gives the items new lists of parts, in which each long URI is blank."""
+    media = {}
+    for index, item in enumerate(listed):
+        for member in ("content", "output"):
+            if isinstance(item.get(member), list):
+                item[member] = parts = list(item[member])
+                for at, part in enumerate(parts):
+                    for key in ("image_url", "video_url") if isinstance(part, dict) else ():
+                        if isinstance(uri := part.get(key), str) and len(uri) > LEAST_SHARED_BYTES and uri.isascii():
+                            media[index, member, at, key] = uri
+                            parts[at] = parts[at] | {key: ""}
+    return media
 
 
 def _encode(value: object) -> bytes:

@@ -5,6 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ninfer_cli.media.access import DATA_ONLY, Access
+
+VISION_REQUEST_MIB = 128
+"""Images come again with every turn, in base64."""
+
 
 @dataclass(frozen=True)
 class ServerOptions:
@@ -19,6 +24,7 @@ class ServerOptions:
     """Requests that may wait, beyond one for each slot."""
     pending_timeout_ms: int = 600_000
     max_request_mib: int = 32
+    media: Access = DATA_ONLY
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """Fields of `Settings`, for requests that leave them out."""
     usage_chunk_choice: bool = False

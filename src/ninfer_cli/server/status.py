@@ -68,7 +68,7 @@ async def props(http: Request) -> Response:
             "total_slots": card.slots,
             "model_alias": card.id,
             "model_path": card.file,
-            "modalities": {"vision": False, "audio": False},
+            "modalities": {"vision": card.vision, "video": card.vision, "audio": False},
             "build_info": f"ninfer {ninfer_cli.__version__}",
         }
     )
@@ -103,6 +103,7 @@ async def stats(http: Request) -> Response:
 
 def _model(card: ModelCard) -> dict[str, Any]:
     """With the members of both OpenAI's model and Anthropic's."""
+    inputs = ["text", "image", "video"] if card.vision else ["text"]
     return {
         "id": card.id,
         "object": "model",
@@ -112,8 +113,8 @@ def _model(card: ModelCard) -> dict[str, Any]:
         "display_name": card.id,
         "created_at": datetime.fromtimestamp(card.created, UTC).isoformat(),
         **dict.fromkeys(("max_model_len", "context_window", "context_length", "max_input_tokens"), card.context),
-        "modalities": {"vision": False},
-        "architecture": {"input_modalities": ["text"], "output_modalities": ["text"]},
+        "modalities": {"vision": card.vision},
+        "architecture": {"input_modalities": inputs, "output_modalities": ["text"]},
         "meta": {
             "n_vocab": card.vocab_size,
             "n_ctx": card.context,
@@ -151,6 +152,8 @@ def _load(http: Request, survey: Survey) -> dict[str, Any]:
             "kv_tokens": occupancy.pages * PAGE_TOKENS,
             "kv_dtype": gateway.model.kv_dtype,
             "drafter": gateway.model.drafter,
+            "vision": gateway.model.vision,
+            "max_request_mib": gateway.options.max_request_mib,
             "page_tokens": PAGE_TOKENS,
             "max_pending_requests": gateway.options.max_pending_requests,
         },

@@ -8,7 +8,8 @@ from typing import Any
 
 from pydantic import BaseModel, BeforeValidator
 
-from ninfer_cli.server.errors import ApiError
+from ninfer_cli.server.errors import ApiError, vision_disabled
+from ninfer_cli.text.attachments import Attachments, Kind, join_parts
 from ninfer_cli.text.messages import Conversation, Message, parse_conversation
 
 SEAL = "ninfer-reasoning.v1:"
@@ -47,13 +48,8 @@ def unseal(sealed: str) -> str:
 
 
 def left_out(kind: str) -> str:
-    """What the model reads in place of something that is not text. A refusal would recur on every later turn."""
-    return f"[Left out: content of the type {kind[:40]}. You can read only text; say so if it matters.]"
-
-
-def unreadable(kind: str, param: str) -> ApiError:
-    message = f"{param} has content of the type {kind[:40]}, but this server reads only text; remove it"
-    return ApiError(400, "vision_disabled", message, param)
+    """What the model reads in place of something that it cannot. A refusal would recur on every later turn."""
+    return f"[Left out: content of the type {kind[:40]}. You cannot read it; say so if it matters.]"
 
 
 def definitions(functions: Iterable[Function]) -> str:
@@ -74,7 +70,7 @@ class _Turn:
     def message(self) -> Message:
         if self.role != "assistant":
             identity = {"tool_call_id": self.call_id} if self.role == "tool" else {}
-            return {"role": self.role, "content": PARAGRAPH.join(self.texts), **identity}
+            return {"role": self.role, "content": join_parts(self.texts, PARAGRAPH), **identity}
         reasoning = PARAGRAPH.join(self.reasoning) or None
         content = "".join(self.texts)
         return {"role": self.role, "content": content, "reasoning_content": reasoning, "tool_calls": self.calls}
@@ -83,8 +79,30 @@ class _Turn:
 class Transcript:
     """The parts of one reply become one message again, which renders as the model wrote it."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, vision: bool) -> None:
+        self._vision = vision
         self._turns: list[_Turn] = []
+        self._attached = Attachments()
+
+    def attach(self, kind: Kind, source: str | None, where: str, *, optional: bool) -> str:
+        """The text that stands for an image or a video."""
+        if self._vision and source is not None:
+            return self._attached.mark(kind, source, where, optional=optional)
+        if self._vision and not optional:
+            raise ApiError(
+                400, "invalid_media", f"the {kind} in {where} has no data or URL; files are not stored", where
+            )
+        if not optional:
+            raise vision_disabled(where, f"content of the type {kind}")
+        return left_out(kind)
+
+    def pass_over(self, kind: str, where: str, *, optional: bool) -> str:
+        """The text that stands for a document or a sound."""
+        if optional:
+            return left_out(kind)
+        readable = "text, images and video" if self._vision else "text"
+        message = f"{where} has content of the type {kind}, but this server reads only {readable}; remove it"
+        raise ApiError(400, "invalid_media" if self._vision else "vision_disabled", message, where)
 
     def say(self, role: str, text: str, *, join: bool = False) -> None:
         """A system or user message. With `join`, more of the last one if that has the same role."""
@@ -117,7 +135,7 @@ class Transcript:
         """The model may call `unlisted` tools too, but the template does not get them."""
         messages = [turn.message() for turn in self._turns]
         markers = [index for index, turn in enumerate(self._turns) if turn.marked]
-        return parse_conversation(messages, _as_tools(listed), markers, _as_tools(unlisted))
+        return parse_conversation(messages, _as_tools(listed), markers, _as_tools(unlisted), self._attached)
 
     def _reply(self) -> _Turn:
         if not self._turns or self._turns[-1].role != "assistant":

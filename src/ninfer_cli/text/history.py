@@ -1,9 +1,11 @@
 """Fits any history that clients send to templates that accept less, and takes the traces out of what they render."""
 
 import re
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
+from ninfer_cli.text.attachments import Attachment, has_mark, split_marks
 from ninfer_cli.text.messages import Message
 from ninfer_cli.text.plain_mark import PLAIN_MARK
 from ninfer_cli.text.thinking import THINK_CLOSE, THINK_OPEN
@@ -66,6 +68,25 @@ def with_reasoning_apart(message: Message) -> Message:
     else:
         return message | {"reasoning_content": ""}
     return message | {"content": content.lstrip("\n"), "reasoning_content": reasoning.strip("\n")}
+
+
+def with_parts(
+    messages: list[Message], attachments: Sequence[Attachment], tokenizer: Tokenizer
+) -> tuple[list[Message], tuple[Attachment, ...]]:
+    """Each content that has marks becomes a list of parts. Templates see no source, so their order is given too."""
+    ordered: list[Attachment] = []
+
+    def part(piece: str | int) -> dict[str, str]:
+        if isinstance(piece, str):
+            return {"type": "text", "text": tokenizer.as_plain(piece)}  # It has a new end, which may begin a token.
+        ordered.append(attachments[piece])
+        return {"type": ordered[-1].kind, ordered[-1].kind: ""}
+
+    parted = [
+        one | {"content": list(map(part, split_marks(one["content"])))} if has_mark(one["content"]) else one
+        for one in messages
+    ]
+    return parted, tuple(ordered)
 
 
 def undisguise(rendered: str) -> str:

@@ -8,13 +8,15 @@ from typing import Any
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import read_text
+from ninfer_cli.text.attachments import Attachment, Attachments, Kind, has_mark
 from ninfer_cli.text.strict_json import check_value, parse_json
 
 MAX_FILE_BYTES = 64 << 20
 MAX_CALLS = 16_384
 MAX_ARGUMENT_MARKS = 400_000
 """Commas and opening brackets in all the arguments that come as strings. They bound how long parsing holds the GIL."""
-MEDIA_TYPES = ("image", "image_url", "video", "video_url")
+MEDIA_TYPES: dict[str, Kind] = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}
+MEDIA_ROLES = ("user", "tool")
 _EXTRA_KEYS = {
     "system": (),
     "developer": (),
@@ -38,6 +40,8 @@ class Conversation:
     """Tools that the messages themselves define. They may be called, but the template does not list them."""
     context: int | None = None
     """If given, a prompt that is far longer than so many tokens is refused before it is tokenised."""
+    attachments: tuple[Attachment, ...] = ()
+    """The images and videos that marks in the contents stand for."""
 
     @property
     def ends_in_assistant_text(self) -> bool:
@@ -64,23 +68,41 @@ def from_prompt(prompt: str, tools: object = None) -> Conversation:
 
 
 def parse_conversation(
-    messages: object, tools: object = None, markers: Iterable[int] = (), unlisted_tools: object = None
+    messages: object,
+    tools: object = None,
+    markers: Iterable[int] = (),
+    unlisted_tools: object = None,
+    attachments: Iterable[Attachment] = (),
 ) -> Conversation:
-    """Check messages and tools in OpenAI's shape. The arguments are left as they were."""
+    """Check messages and tools in OpenAI's shape. The arguments are left as they were.
+
+    `attachments` are those whose marks the messages already hold.
+    """
     check_value([messages, tools, unlisted_tools], "the conversation")
     if not isinstance(messages, list | tuple) or not messages:
         raise NinferError('messages must be a non-empty array such as [{"role": "user", "content": "Hello"}]')
-    checked = [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    attached = Attachments(attachments)
+    checked = [_message(message, f"messages[{index}]", attached) for index, message in enumerate(messages)]
     _parse_arguments([call["function"] for message in checked for call in message.get("tool_calls", ())])
     return Conversation(
         checked,
         [_tool(tool, f"tools[{index}]") for index, tool in enumerate(_array(tools, "tools"))],
         tuple(markers),
         [_tool(tool, f"tools[{index}]") for index, tool in enumerate(_array(unlisted_tools, "tools"))],
+        attachments=tuple(attached),
     )
 
 
-def _message(value: object, where: str) -> Message:
+def attach_part(part: dict[str, Any], where: str, attached: Attachments) -> str:
+    """The mark for a part of one of the `MEDIA_TYPES`, whose source stands under the name of its type."""
+    source = part.get(part["type"])
+    source = source.get("url") if isinstance(source, dict) else source
+    if not isinstance(source, str):
+        raise NinferError(f'{where}.{part["type"]} must be a string, or an object such as {{"url": "data:..."}}')
+    return attached.mark(MEDIA_TYPES[part["type"]], source, where)
+
+
+def _message(value: object, where: str, attached: Attachments) -> Message:
     given = _object(value, where)
     role = given.get("role")
     if not isinstance(role, str) or role not in _EXTRA_KEYS:
@@ -90,7 +112,9 @@ def _message(value: object, where: str) -> Message:
     content = given.get("content")
     if content is None and ("content" in given or role in ("assistant", "tool")):
         content = ""
-    message: Message = {"role": role, "content": _content(content, f"{where}.content")}
+    message: Message = {"role": role, "content": _content(content, f"{where}.content", attached)}
+    if attached and role not in MEDIA_ROLES and has_mark(message["content"]):
+        raise NinferError(f"{where} has an image or a video, which only a user or tool message may have; move it")
     for key in ("name", "reasoning_content", "tool_call_id"):
         if given.get(key) is not None:
             message[key] = _string(given[key], f"{where}.{key}")
@@ -99,20 +123,22 @@ def _message(value: object, where: str) -> Message:
     return message
 
 
-def _content(value: object, where: str) -> str:
+def _content(value: object, where: str, attached: Attachments) -> str:
     if isinstance(value, str):
         return value
     if not isinstance(value, list | tuple):
         raise NinferError(f"{where} must be a string or an array of parts")
-    return "".join(_part(part, f"{where}[{index}]") for index, part in enumerate(value))
+    return "".join(_part(part, f"{where}[{index}]", attached) for index, part in enumerate(value))
 
 
-def _part(value: object, where: str) -> str:
+def _part(value: object, where: str, attached: Attachments) -> str:
     part = _object(value, where)
-    if part.get("type") in MEDIA_TYPES:
-        raise NinferError(f"{where} has the type {part['type']}, but this version reads only text; remove that part")
-    if part.get("type") != "text":
-        raise NinferError(f'{where}.type must be "text"')
+    kind = part.get("type")
+    if isinstance(kind, str) and kind in MEDIA_TYPES:
+        _check_keys(part, ("type", kind), where)
+        return attach_part(part, where, attached)
+    if kind != "text":
+        raise NinferError(f"{where}.type must be one of text, {', '.join(MEDIA_TYPES)}")
     _check_keys(part, ("type", "text"), where)
     return _string(part.get("text"), f"{where}.text")
 

@@ -10,8 +10,9 @@ from typing import Any, Self
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import decode_text, read_text
 from ninfer_cli.base.picture import Placed
+from ninfer_cli.text.attachments import Attachment
 from ninfer_cli.text.excess import refuse_excess
-from ninfer_cli.text.history import CONTINUE_HERE, arrange, plain, undisguise, with_reasoning_apart
+from ninfer_cli.text.history import CONTINUE_HERE, arrange, plain, undisguise, with_parts, with_reasoning_apart
 from ninfer_cli.text.messages import Conversation, Message
 from ninfer_cli.text.places import Framing
 from ninfer_cli.text.plain_mark import PLAIN_MARK
@@ -19,6 +20,8 @@ from ninfer_cli.text.sandbox import MAX_SOURCE_BYTES, Program
 from ninfer_cli.text.segments import SegmentCache
 from ninfer_cli.text.thinking import EFFORTS, THINK_OPEN
 from ninfer_cli.text.tokenizer import Resources, Tokenizer
+
+NO_MEDIA_ADVICE = "give --chat-template one that renders images and video as Qwen3.5's does"
 
 _PROBE = {"role": "user", "content": "Hello"}
 _REPLY = {"role": "assistant", "content": "Hi"}
@@ -36,6 +39,8 @@ class Prompt:
     places: tuple[int, ...] = ()
     """Token counts at which later prompts are likely to branch off, in rising order."""
     pictures: tuple[Placed, ...] = ()
+    attachments: tuple[Attachment, ...] = ()
+    """Those that are still one placeholder each, in order. A runtime needs them turned into `pictures`."""
 
 
 def read_template(path: Path) -> Program:
@@ -96,9 +101,14 @@ class ChatTemplate:
         )
         if continues:
             messages[-1]["content"] += CONTINUE_HERE
+        parted, attachments = messages, conversation.attachments
+        if attachments:
+            parted, attachments = with_parts(messages, attachments, self._tokenizer)
         try:
-            marked = undisguise(self._run(messages, variables))
+            marked = undisguise(self._run(parted, variables))
         except NinferError as error:
+            if attachments and self._probe(messages, **variables):
+                raise NinferError(f"{self._program.name} takes only text here; {NO_MEDIA_ADVICE}") from None
             raise NinferError(str(error).replace(PLAIN_MARK, "")) from None
         if continues:
             marked = marked.rpartition(CONTINUE_HERE)[0]
@@ -109,7 +119,8 @@ class ChatTemplate:
             raise NinferError(f"{self._program.name} renders these messages as nothing; check the template")
         roles = [message["role"] for message in conversation.messages] + ["assistant"] * (not continues)
         places = self._framing.places(token_ids, roles, conversation.markers)
-        return Prompt(marked.replace(PLAIN_MARK, ""), token_ids, marked.rstrip().endswith(THINK_OPEN), places)
+        in_reasoning = marked.rstrip().endswith(THINK_OPEN)
+        return Prompt(marked.replace(PLAIN_MARK, ""), token_ids, in_reasoning, places, attachments=attachments)
 
     def _run(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
         defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **self._tokenizer.named_tokens}
@@ -121,7 +132,7 @@ class ChatTemplate:
             log.warning("%s has no use for %s; going on without", self._program.name, variable)
         return variable in self._program.variables
 
-    def _probe(self, messages: list[Message], **variables: Any) -> str:
+    def _probe(self, messages: list[Message], /, **variables: Any) -> str:
         try:
             return self._run(messages, {"enable_thinking": True, **variables})
         except NinferError:

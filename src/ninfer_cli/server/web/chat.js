@@ -2,6 +2,7 @@
 
 import { Answer } from "./answer.js";
 import { streamChat } from "./api.js";
+import * as attachments from "./attachments.js";
 import { settings } from "./settings.js";
 import { build, node } from "./tree.js";
 
@@ -25,10 +26,12 @@ export function setServerReady(ready) {
   updateControls();
 }
 
-async function ask(content) {
-  const question = { role: "user", content };
+async function ask(text) {
+  const files = attachments.takeAttachments();
+  const question = { role: "user" };
   const answer = new Answer();
-  const turn = build(node("section", [node("p", [content], { class: "question" })]));
+  const turn = build(node("section", [node("div", [], { class: "sent" }), node("p", [text], { class: "question" })]));
+  turn.firstChild.append(...files.map((item) => attachments.preview(item, true)));
   turn.append(answer.element);
   unanswered?.remove();
   turns.append(turn);
@@ -39,13 +42,14 @@ async function ask(content) {
 
   let failure = null;
   try {
+    question.content = await attachments.contentOf(files, text, history);
     await receive(answer, [...history, question], signal);
   } catch (error) {
     if (!signal.aborted) failure = ADVICE[error.details?.code] ?? error.message;
   }
   following(() => (failure ? answer.fail(failure) : answer.end(signal.aborted ? "stopped" : "stop")));
   running = null;
-  if (turn.isConnected) record(turn, question, answer);
+  if (turn.isConnected) record(turn, question, answer, { text, files });
   updateControls();
 }
 
@@ -65,14 +69,16 @@ async function receive(answer, messages, signal) {
   }
 }
 
-function record(turn, question, answer) {
+function record(turn, question, answer, draft) {
   if (answer.text) {
     const reasoning = answer.reasoning && { reasoning_content: answer.reasoning };
     history.push(question, { role: "assistant", content: answer.text, ...reasoning });
     announcer.textContent = answer.body.textContent;
   } else {
     unanswered = turn;
-    if (!field.value) setDraft(question.content);
+    if (!field.value) setDraft(draft.text);
+    turn.firstChild.replaceChildren();
+    following(() => attachments.handBack(draft.files));
   }
 }
 
@@ -97,7 +103,7 @@ function fitField() {
 
 function updateControls() {
   const focused = document.activeElement;
-  send.disabled = !serverReady || !field.value.trim();
+  send.disabled = !serverReady || !(field.value.trim() || attachments.hasAttachments());
   send.hidden = Boolean(running);
   stop.hidden = !running;
   if ([send, stop].includes(focused) && focused.hidden) field.focus();
@@ -107,6 +113,7 @@ form.addEventListener("submit", (event) => {
   event.preventDefault();
   if (!running && !send.disabled) ask(field.value);
 });
+attachments.onAttachmentsChange(updateControls);
 field.addEventListener("input", fitField);
 field.addEventListener("keydown", (event) => {
   const onScreenKeyboard = matchMedia("(hover: none)").matches; // It has no Shift+Enter.
@@ -122,6 +129,7 @@ document.getElementById("new-chat").addEventListener("click", () => {
   running?.abort();
   history = [];
   turns.replaceChildren();
+  attachments.forgetSent();
   announcer.textContent = "";
   field.focus();
 });

@@ -1,6 +1,7 @@
 // Asks the server how it is every second, and shows the answer: plots, loading progress, or what is wrong.
 
 import { fetchStats } from "./api.js";
+import { offerAttachments } from "./attachments.js";
 import { setServerReady } from "./chat.js";
 import { number, sentence } from "./format.js";
 import { plotStats } from "./plots.js";
@@ -23,6 +24,7 @@ async function poll() {
     if (model.textContent !== stats.model) model.textContent = stats.model;
     document.title = `${stats.model} · ninfer`;
     plotStats(stats);
+    offerAttachments(stats.capacity);
     showState("ready");
   } catch (error) {
     if (error.status === 401) askForKey(key);

@@ -1,0 +1,22 @@
+"""Refusals of images and video."""
+
+from ninfer_cli.base.errors import NinferError
+
+
+class MediaError(NinferError):
+    """One image or video cannot be used."""
+
+    where: str | None = None
+    """Which one, once that is known."""
+
+
+class TooLargeError(MediaError):
+    """One is past a limit."""
+
+
+class BudgetError(NinferError):
+    """A prompt's images and video together are past a limit."""
+
+
+class MediaBusyError(NinferError):
+    """Other prompts' pictures take all the memory that pictures may have."""

@@ -1,0 +1,93 @@
+"""Puts the pictures of its attachments into a prompt."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import replace
+
+from ninfer_cli.base.picture import Placed
+from ninfer_cli.media import limits
+from ninfer_cli.media.access import Access
+from ninfer_cli.media.cache import ClipCache
+from ninfer_cli.media.clips import Clip, Outline, Planned, plan_image, plan_video
+from ninfer_cli.media.errors import BudgetError, MediaError
+from ninfer_cli.media.layout import Placeholders
+from ninfer_cli.media.recipe import Geometry, read_recipe
+from ninfer_cli.media.sources import read_source
+from ninfer_cli.text.attachments import Attachment
+from ninfer_cli.text.template import Prompt
+from ninfer_cli.text.tokenizer import Resources, Tokenizer
+
+Content = Planned | Clip | str
+"""A text is what the model reads in place of an attachment that failed."""
+
+
+class MediaReader:
+    """`resources` are the tower's, and `most_tokens` is for one image or video. Any thread may call it."""
+
+    def __init__(self, resources: Resources, tokenizer: Tokenizer, geometry: Geometry, most_tokens: int) -> None:
+        self._image = read_recipe(resources, "image", geometry, most_tokens)
+        self._video = read_recipe(resources, "video", geometry, most_tokens)
+        self._placeholders = Placeholders(tokenizer)
+        self._cache = ClipCache()
+
+    def fill(self, prompt: Prompt, access: Access, check_length: Callable[[int], None]) -> Prompt:
+        """`check_length` may refuse the whole prompt's length, which it is given before anything is decoded."""
+        if len(prompt.attachments) > limits.MAX_ITEMS:
+            raise BudgetError(f"the messages hold more than {limits.MAX_ITEMS} images and videos; send fewer")
+        found, budget = self._placeholders.find(prompt), limits.Budget()
+        planned = [self._plan(one, access, budget) for one in prompt.attachments]
+        outlines = [_outline(content) for _, content in planned]
+        tokens = sum(outline.tokens for outline in outlines if isinstance(outline, Outline))
+        if tokens > limits.MAX_TOKENS:
+            check_length(len(prompt.token_ids) + tokens)  # Agents compact their history only on that error.
+            problem = f"the images and video come to {tokens:,} tokens, more than {limits.MAX_TOKENS:,}"
+            raise BudgetError(f"{problem}; send fewer, or lower --vision-max-merged")
+        check_length(len(self._placeholders.widen(prompt, found, outlines).token_ids))
+
+        clips = [self._decode(one, *plan, budget) for one, plan in zip(prompt.attachments, planned, strict=True)]
+        layout = self._placeholders.widen(prompt, found, list(map(_outline, clips)))
+        pictures = [picture for clip in clips if isinstance(clip, Clip) for picture in clip.pictures]
+        placed = tuple(Placed(*each) for each in zip(layout.starts, pictures, strict=True))
+        return replace(prompt, token_ids=layout.token_ids, places=layout.places, pictures=placed, attachments=())
+
+    def _plan(self, attachment: Attachment, access: Access, budget: limits.Budget) -> tuple[bytes, Content]:
+        """With its key in the cache."""
+        budget.check_time()
+        try:
+            data = read_source(attachment.source, access)
+            budget.spend(len(data))
+            key = attachment.kind.encode() + hashlib.sha256(data).digest()
+            if clip := self._cache.get(key):
+                return key, clip
+            if attachment.kind == "image":
+                return key, plan_image(data, self._image)
+            return key, plan_video(data, self._video, budget)
+        except MediaError as error:
+            return b"", _left_out(attachment, error)
+
+    def _decode(self, attachment: Attachment, key: bytes, content: Content, budget: limits.Budget) -> Clip | str:
+        if not isinstance(content, Planned):
+            return content
+        if clip := self._cache.get(key):  # It came earlier in this prompt, or in another meanwhile.
+            return clip
+        budget.check_time()
+        self._cache.check_room()
+        try:
+            clip = Clip(content.outline, tuple(content.decode()))
+        except MediaError as error:
+            return _left_out(attachment, error)
+        self._cache.put(key, clip)
+        return clip
+
+
+def _outline(content: Content) -> Outline | str:
+    return content if isinstance(content, str) else content.outline
+
+
+def _left_out(attachment: Attachment, error: MediaError) -> str:
+    """Raises unless it is optional."""
+    if attachment.optional:
+        return f"[Left out: the {attachment.kind} here cannot be read, as {error}.]"
+    located = type(error)(f"cannot use the {attachment.kind} in {attachment.where}: {error}")
+    located.where = attachment.where
+    raise located from None

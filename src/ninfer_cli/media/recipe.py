@@ -1,0 +1,114 @@
+"""How a model wants its images and video prepared, from its two preprocessor files."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.files import decode_text
+from ninfer_cli.base.picture import CHANNELS
+from ninfer_cli.text.attachments import Kind
+from ninfer_cli.text.strict_json import parse_json
+from ninfer_cli.text.tokenizer import Resources
+
+FILES = {"image": "preprocessor_config.json", "video": "video_preprocessor_config.json"}
+_QWEN_PIXELS = {"image": (65_536, 16_777_216), "video": (4096, 25_165_824)}
+"""The least and the most in Qwen3.5's own files, whose values stand in for any that a file lacks."""
+
+Count = Annotated[int, Field(ge=1, le=1 << 40)]
+Frames = Annotated[int, Field(ge=1, le=1 << 16)]
+Mean = Annotated[float, Field(ge=-1e3, le=1e3)]
+Deviation = Annotated[float, Field(ge=1e-3, le=1e3)]
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Of the tower's tokens."""
+
+    patch_size: int
+    frames: int
+    merge: int
+
+    @property
+    def side(self) -> int:
+        """A token's, in pixels."""
+        return self.patch_size * self.merge
+
+
+@dataclass(frozen=True)
+class Recipe:
+    geometry: Geometry
+    most_tokens: int
+    least_pixels: int
+    most_pixels: int
+    """For a video these count all of its sampled frames."""
+    mean: tuple[float, ...]
+    deviation: tuple[float, ...]
+    rate: float
+    least_frames: int
+    most_frames: int
+    frame_tokens: int | None
+    """If set, the most for one frame of a video."""
+
+
+class _Size(BaseModel):
+    shortest_edge: Count | None = None
+    longest_edge: Count | None = None
+    """Despite their names, these are areas."""
+
+
+class _File(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    size: _Size = _Size()
+    min_pixels: Count | None = None
+    max_pixels: Count | None = None
+    patch_size: int | None = None
+    temporal_patch_size: int | None = None
+    merge_size: int | None = None
+    do_normalize: bool = True
+    image_mean: list[Mean] = Field([0.5] * CHANNELS, min_length=CHANNELS, max_length=CHANNELS)
+    image_std: list[Deviation] = Field([0.5] * CHANNELS, min_length=CHANNELS, max_length=CHANNELS)
+    do_resize: Literal[True] = True
+    resample: Literal[3] = 3
+    """Bicubic."""
+    do_rescale: Literal[True] = True
+    rescale_factor: float = Field(1 / 255, gt=1 / 255.1, lt=1 / 254.9)
+    fps: float = Field(2, gt=0, le=1000)
+    min_frames: Frames = 4
+    max_frames: Frames = 768
+    cap_pixels_per_frame: bool = False
+    max_video_tokens: Count = 768
+
+
+def read_recipe(resources: Resources, kind: Kind, geometry: Geometry, most_tokens: int) -> Recipe:
+    what, data = f"the model's {FILES[kind]}", resources(FILES[kind])
+    document = {} if data is None else parse_json(decode_text(data, what), what, last_key_wins=True)
+    if not isinstance(document, dict):
+        raise _unusable(what, "it is not an object")
+    try:
+        file = _File.model_validate({key: value for key, value in document.items() if value is not None})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise _unusable(what, f"{problem['loc'][0]}: {problem['msg']}") from None
+    stated = file.patch_size, file.temporal_patch_size, file.merge_size
+    for theirs, ours in zip(stated, (geometry.patch_size, geometry.frames, geometry.merge), strict=True):
+        if theirs not in (None, ours):
+            raise _unusable(what, "its patches are not those of the vision tower")
+    return Recipe(
+        geometry,
+        most_tokens,
+        least_pixels=file.min_pixels or file.size.shortest_edge or _QWEN_PIXELS[kind][0],
+        most_pixels=file.max_pixels or file.size.longest_edge or _QWEN_PIXELS[kind][1],
+        mean=tuple(file.image_mean) if file.do_normalize else (0.0,) * CHANNELS,
+        deviation=tuple(file.image_std) if file.do_normalize else (1.0,) * CHANNELS,
+        rate=file.fps,
+        least_frames=file.min_frames,
+        most_frames=file.max_frames,
+        frame_tokens=file.max_video_tokens if file.cap_pixels_per_frame else None,
+    )
+
+
+def _unusable(what: str, reason: str) -> NinferError:
+    return NinferError(f"{what} is unusable ({reason}); download or convert the model again, or leave out --vision")

@@ -1,0 +1,52 @@
+"""Images and video in messages. Each leaves a mark in its message's text, and is a part again for the template."""
+
+import re
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+Kind = Literal["image", "video"]
+
+_MARK_START = f"[{secrets.token_hex(16)}:"
+"""No message's author can guess it."""
+_MARK = re.compile(rf"{re.escape(_MARK_START)}(\d+)\]")
+_FINAL_MARK = re.compile(rf"{_MARK.pattern}\Z")
+_MOST_MARK_CHARACTERS = 64
+
+
+@dataclass(frozen=True, repr=False)
+class Attachment:
+    kind: Kind
+    source: str
+    """A data URI, a URL or a path."""
+    where: str
+    """Its place in what the user sent, for errors."""
+    optional: bool = False
+    """Whether, if it cannot be read, the model is told so and the prompt goes on without it."""
+
+
+class Attachments(list[Attachment]):
+    def mark(self, kind: Kind, source: str, where: str, *, optional: bool = False) -> str:
+        """Add one, and give the text that stands for it."""
+        self.append(Attachment(kind, source, where, optional))
+        return f"{_MARK_START}{len(self) - 1}]"
+
+
+def has_mark(text: str) -> bool:
+    return _MARK_START in text
+
+
+def split_marks(text: str) -> list[str | int]:
+    """Texts, and the indices of the attachments between them."""
+    return [int(piece) if at % 2 else piece for at, piece in enumerate(_MARK.split(text)) if piece]
+
+
+def join_parts(texts: Iterable[str], gap: str) -> str:
+    """With `gap` between two texts, but not beside an attachment, where the model is used to none."""
+    pieces: list[str] = []
+    for text in texts:
+        if pieces and not (text.startswith(_MARK_START) or _FINAL_MARK.search(pieces[-1][-_MOST_MARK_CHARACTERS:])):
+            pieces.append(gap)
+        pieces.append(text)
+    return "".join(pieces)

@@ -1,0 +1,82 @@
+"""Images and video through `Engine`, `ninfer run` and the chat, on the reference backend."""
+
+import io
+import json
+import sys
+from ipaddress import ip_network
+
+import pytest
+
+from ninfer_cli import Engine, NinferError
+from ninfer_cli.artifact.writer import write_artifact
+from ninfer_cli.cli import serve_process
+from ninfer_cli.cli.app import dispatch
+from ninfer_cli.media.access import DATA_ONLY, Access
+from tests.media.samples import movie, part, png, user
+from tests.server.support_model import tiny_model
+
+FLAGS = "--backend cpu --max-context 512 --max-new 4 --greedy --no-thinking --print-token-ids"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vision")
+    write_artifact(tiny_model(vision=True), folder / "model.ninfer")
+    (folder / "a cat.png").write_bytes(png(1, 512, 512))
+    (folder / "walk.mkv").write_bytes(movie())
+    return folder
+
+
+@pytest.fixture(scope="module")
+def engine(folder):
+    with Engine(folder / "model.ninfer", "cpu", max_context=512, vision=True, vision_max_merged=64) as engine:
+        yield engine
+
+
+def answer(engine, *parts):
+    generation = engine.generate([user(*parts)], max_new=4, greedy=True, thinking=False)
+    generation.read()
+    return generation.token_ids
+
+
+def run(arguments, capsys):
+    dispatch("ninfer", ["model.ninfer", *FLAGS.split(), *arguments.split()])
+    return capsys.readouterr().err
+
+
+def test_the_engine_s_answer_follows_the_pixels_and_not_the_source(engine, folder):
+    cat = answer(engine, {"type": "image", "image": str(folder / "a cat.png")})
+    assert answer(engine, part(png(1, 512, 512))) == cat
+    assert any(answer(engine, part(png(seed, 512, 512))) != cat for seed in (2, 3, 4))
+    with pytest.raises(NinferError, match="more than the context of 512"):
+        answer(engine, *[part(png())] * 8)
+
+
+def test_a_messages_file_and_a_chat_name_files(engine, folder, monkeypatch, capsys):
+    monkeypatch.chdir(folder)
+    message = user({"type": "image", "image": "a cat.png"}, part("walk.mkv", "video"), "What?")
+    expected = "generated ids " + " ".join(map(str, answer(engine, *message["content"])))
+    (folder / "messages.json").write_text(json.dumps([message]))
+    assert expected in run("--messages messages.json --vision --vision-max-merged 64", capsys)
+    with pytest.raises(NinferError, match="needs --vision"):
+        run("--messages messages.json", capsys)
+
+    keys = io.StringIO("/image absent.png\nWhat?\n/image 'a cat.png'\n/video walk.mkv\nWhat?\n")
+    keys.isatty = lambda: True
+    monkeypatch.setattr(sys, "stdin", keys)
+    log = run("--vision --vision-max-merged 64", capsys)
+    assert "cannot read absent.png" in log
+    assert expected in log
+
+
+def test_the_server_s_flags(monkeypatch):
+    served = []
+    monkeypatch.setattr(serve_process, "serve", lambda *arguments: served.append(arguments[4]))
+    listed = "--allow-media-urls --allow-media-network 10.0.0.0/8 --allow-media-network fd00::1"
+    for flags in ("", "--vision", f"--vision --max-request-mib 9 {listed}"):
+        dispatch("ninfer-serve", ["model.ninfer", *flags.split()])
+    access = Access(urls=True, networks=(ip_network("10.0.0.0/8"), ip_network("fd00::1/128")))
+    assert [(one.max_request_mib, one.media) for one in served] == [(32, DATA_ONLY), (128, DATA_ONLY), (9, access)]
+    for flags, complaint in ((listed.partition(" ")[2], "needs --allow-media-urls"), (f"{listed}x", "give one such")):
+        with pytest.raises(NinferError, match=complaint):
+            dispatch("ninfer-serve", ["model.ninfer", "--vision", *flags.split()])
