@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Sequence
@@ -46,6 +47,7 @@ class EmulatedDevice:
         self._recording: list[Callable[[], None]] | None = None
         self._unfinished_transfers: deque[Callable[[], None]] = deque()
         self._finished_transfers = 0
+        self._finishing = threading.Lock()
 
     def free_bytes(self) -> int:
         return self._capacity - sum(self._allocations)
@@ -141,14 +143,20 @@ class EmulatedDevice:
 
     def mark(self) -> Callable[[], None]:
         self._refuse_in_capture("mark")
-        transfers = self._finished_transfers + len(self._unfinished_transfers)
+        with self._finishing:
+            transfers = self._finished_transfers + len(self._unfinished_transfers)
 
         def wait() -> None:
-            while self._finished_transfers < transfers:
-                self._finished_transfers += 1
-                self._unfinished_transfers.popleft()()
+            with self._finishing:
+                while self._finished_transfers < transfers:
+                    self._finished_transfers += 1
+                    self._unfinished_transfers.popleft()()
 
         return wait
+
+    def follow(self, mark: Callable[[], None]) -> None:
+        self._refuse_in_capture("follow")
+        mark()
 
     def close(self) -> None:
         self._memory = Memory()

@@ -82,4 +82,4 @@ class DryDevice:
     def _ignore(self, *arguments):
         pass
 
-    upload = download = clear = gemm = close = _ignore
+    upload = download = clear = follow = gemm = close = _ignore

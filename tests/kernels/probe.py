@@ -39,7 +39,7 @@ class Probe:
         self._kept = []
 
     def start(self, forward, head, pages=None):
-        self.plan = self.ops.plan(SimpleNamespace(forward=forward, head=head))
+        self.plan = self.ops.plan(SimpleNamespace(forward=lambda batch, _: forward(batch), head=head))
         self.ops.start(pages or pages_for(self.ops.workspace.limits.pass_tokens), silent)
 
     def start_mixer(self, widths, mix, pages):

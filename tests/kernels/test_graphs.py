@@ -27,7 +27,7 @@ def passes_of(device):
         ops.project(hidden, table)
         return hidden
 
-    ops.plan(SimpleNamespace(forward=forward, head=table))
+    ops.plan(SimpleNamespace(forward=lambda batch, _: forward(batch), head=table))
     ops.start(pages_for(LIBRARY_TOKENS), silent)
 
     def run(tokens):

@@ -28,7 +28,7 @@ def summarise(artifact: Artifact) -> dict[str, Any]:
         "files": _files(store),
         "components": {id: _component(directory, id) for id in directory.components},
         "drafters": [kind for kind in DRAFTERS if kind in directory.components],
-        "proposal_head": None if directory.components["text"].proposal is None else _bound(directory, "proposal"),
+        "proposal_head": None if directory.components["text"].proposal is None else bound_totals(directory, "proposal/"),
         "formats": _formats(directory),
         "auxiliaries": sorted({role for use in directory.uses for role in use.auxiliaries}),
         "metadata": directory.metadata,
@@ -60,8 +60,9 @@ def _totals(directory: Directory, ids: Iterable[str]) -> dict[str, int]:
     }
 
 
-def _bound(directory: Directory, prefix: str) -> dict[str, int]:
-    bindings = (binding for name, binding in directory.bindings.items() if name.startswith(f"{prefix}/"))
+def bound_totals(directory: Directory, prefix: str) -> dict[str, int]:
+    """Of the tensors behind the bindings whose names start so."""
+    bindings = (binding for name, binding in directory.bindings.items() if name.startswith(prefix))
     return _totals(directory, {tensor for binding in bindings for tensor in _tensor_ids(binding)})
 
 
@@ -71,7 +72,7 @@ def _component(directory: Directory, id: str) -> dict[str, Any]:
         "config": component.config,
         "resources": list(component.resources),
         "proposal": component.proposal,
-        **_bound(directory, id),
+        **bound_totals(directory, f"{id}/"),
     }
 
 

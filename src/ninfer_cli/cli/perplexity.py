@@ -42,6 +42,8 @@ def command(
     ] = None,
     backend: options.Backend = "auto",
     device: options.Device = 0,
+    devices: options.Devices = None,
+    stage_layers: options.StageLayers = None,
     kv_headroom_mib: options.KvHeadroom = None,
     prefill_chunk: options.PrefillChunk = None,
     prefill_a8: model_flags.PrefillA8 = None,
@@ -66,6 +68,8 @@ def command(
     settings = RuntimeOptions(
         backend=backend,
         device=device,
+        devices=options.whole_numbers("--devices", devices),
+        stage_layers=options.whole_numbers("--stage-layers", stage_layers),
         kv_headroom_mib=kv_headroom_mib,
         prefill_chunk=prefill_chunk,
         prefill_a8=prefill_a8,

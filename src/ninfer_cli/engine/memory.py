@@ -91,14 +91,14 @@ def fit_model(
         if options.vision is None or tower_weights is None:
             return backend, None, limits, plan
         tower = backend.tower(tower_weights, min(options.vision.max_merged, context), options.vision.overlay)
-        return backend, tower, limits, replace(plan, weights=plan.weights + tower.held_bytes)
+        return backend, tower, limits, _holding(plan, tower.held_bytes)
 
     most_pages = needed if options.kv_capacity else options.most_slots * pages_for(context)
     chunk = min(options.prefill_chunk or processor.prefill_chunk, most_pages * PAGE_TOKENS)
     slots = options.slots or min(_slots_that_fit(planned(chunk, 1)[-1], headroom, needed), processor.most_slots)
     while True:
         backend, tower, limits, plan = planned(chunk, slots)
-        image_pages = -(-plan.state // (slots * plan.page)) if plan.page else 0
+        image_pages = plan.image_pages(slots)
         pages = _pages_that_fit(plan, headroom, _wanted_pages(options, slots, context, image_pages))
         if pages >= ample or options.prefill_chunk or chunk <= SMALLEST_PREFILL_CHUNK:
             break
@@ -118,7 +118,7 @@ def fit_model(
 
 
 def plan_model(artifact: Artifact, backend: Backend, method: Method) -> MemoryPlan:
-    decoder = build_model(artifact, backend)
+    decoder = build_model(artifact, backend, backend.earlier)
     if method.drafter is None:
         return backend.plan(decoder)
     ops = cast(DraftOps, backend)
@@ -129,8 +129,15 @@ def held_bytes(plan: MemoryPlan, pages: int) -> int:
     return plan.weights + plan.state + plan.scratch + pages * plan.page
 
 
+def _holding(plan: MemoryPlan, size: int) -> MemoryPlan:
+    parts = plan.parts and (_holding(plan.parts[0], size), *plan.parts[1:])
+    return replace(plan, weights=plan.weights + size, parts=parts)
+
+
 def _slots_that_fit(plan: MemoryPlan, headroom: int, pages: int) -> int:
     """`plan` is for one slot."""
+    if plan.parts:
+        return min(_slots_that_fit(part, headroom, pages) for part in plan.parts)
     spare = plan.free - headroom - held_bytes(plan, pages)
     return 1 + max(spare, 0) // SLOTS_SHARE // (plan.state + SLOT_SCRATCH_BYTES)
 
@@ -144,6 +151,8 @@ def _wanted_pages(options: RuntimeOptions, slots: int, context: int, image_pages
 
 
 def _pages_that_fit(plan: MemoryPlan, headroom: int, wanted: int) -> int:
+    if plan.parts:
+        return min(_pages_that_fit(part, headroom, wanted) for part in plan.parts)
     spare = plan.free - headroom - held_bytes(plan, 0)
     if spare < 0:
         return 0
@@ -160,8 +169,13 @@ def _shortage(
         advice = "no context would fit; free some memory or lower --kv-headroom-mib"
     else:
         advice = "no context would fit; free some memory or use a smaller model"
+    memory = processor.memory
+    if len(plan.parts) > 1:
+        gpus = zip(dict.fromkeys(options.devices), plan.parts, strict=True)
+        gpu, plan = min(gpus, key=lambda each: each[1].free - held_bytes(each[1], needed))
+        memory, advice = f"{memory} on device {gpu}", f"{advice}, or give it fewer --stage-layers"
     message = (
-        f"not enough {processor.memory}: {_amount(held_bytes(plan, needed) + headroom)} needed for "
+        f"not enough {memory}: {_amount(held_bytes(plan, needed) + headroom)} needed for "
         f"{needed * PAGE_TOKENS:,} tokens with {headroom // MIB:,} MiB of headroom, {_amount(plan.free)} free; {advice}"
     )
     return f"{message} (no usable GPU: {processor.no_gpu})" if processor.no_gpu else message

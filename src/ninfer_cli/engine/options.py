@@ -116,7 +116,12 @@ class RuntimeOptions:
             raise NinferError(
                 f"device-profile must be one of {', '.join(DEVICE_PROFILES)}, not {self.device_profile!r}"
             )
-        check_range("device", self.device, 0)
+        for device in (self.device, *self.devices):
+            check_range("device", device, 0)
+        if len(self.devices) > MAX_STAGES:
+            raise NinferError(f"--devices takes at most {MAX_STAGES} stages, not {len(self.devices)}")
+        if self.stage_layers and (len(self.stage_layers) != len(self.devices) or min(self.stage_layers) < 1):
+            raise NinferError("--stage-layers needs --devices, and a positive count for each of them")
         check_range("max-context", self.max_context, 1, MAX_CONTEXT)
         check_range("kv-capacity", self.kv_capacity, 1)
         check_range("kv-headroom-mib", self.kv_headroom_mib, 0)
@@ -129,6 +134,12 @@ class RuntimeOptions:
     @property
     def most_slots(self) -> int:
         return self.slots or MOST_DEFAULT_SLOTS
+
+    def check_stages(self, layers: int) -> None:
+        if self.stage_layers and sum(self.stage_layers) != layers:
+            raise NinferError(f"--stage-layers adds up to {sum(self.stage_layers)}, but the model has {layers} layers")
+        if len(self.devices) > layers:
+            raise NinferError(f"--devices names {len(self.devices)} stages, but the model has only {layers} layers")
 
     def yarn(self, native_context: int) -> Yarn | None:
         factor = self.rope_yarn_factor

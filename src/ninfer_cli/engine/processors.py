@@ -1,6 +1,8 @@
 """Chooses what to compute on."""
 
+import logging
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,11 +10,14 @@ from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.base.errors import NoGpuError
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.engine.options import MOST_DEFAULT_SLOTS, RuntimeOptions
+from ninfer_cli.model import read_config
 from ninfer_cli.ops.batch import Limits
 from ninfer_cli.ops.cuda.routes import Table
 from ninfer_cli.ops.protocol import Backend
 from ninfer_cli.ops.reference import ReferenceBackend
 from ninfer_cli.ops.reference.host_memory import free_host_bytes
+
+log = logging.getLogger("ninfer")
 
 GPU_PREFILL_CHUNK = 8192
 SERVING_PREFILL_CHUNK = 4096
@@ -49,47 +54,56 @@ class Processor:
 def open_processor(
     options: RuntimeOptions, artifact: Artifact, progress: Progress, make_backend: MakeBackend | None = None
 ) -> Processor:
+    options.check_stages(read_config(artifact).decoder.layers)
     if make_backend is not None:
         return Processor(make_backend, GPU_PREFILL_CHUNK, "memory")
     if options.backend == "cpu":
-        return _cpu()
+        return _cpu(options)
     try:
         return _gpu(options, artifact, progress)
     except NoGpuError as error:
         if options.backend == "cuda":
             raise
-        return _cpu(no_gpu=str(error))
+        return _cpu(options, no_gpu=str(error))
 
 
-def _cpu(no_gpu: str | None = None) -> Processor:
+def _cpu(options: RuntimeOptions, no_gpu: str | None = None) -> Processor:
+    if len(options.devices) > 1:
+        log.info("on the CPU, the stages of --devices run as one")
     return Processor(ReferenceBackend, CPU_PREFILL_CHUNK, "memory to run on the CPU", no_gpu=no_gpu)
 
 
 def _gpu(options: RuntimeOptions, artifact: Artifact, progress: Progress) -> Processor:
+    from ninfer_cli.engine.stages import split_layers
     from ninfer_cli.gpu.cuda_device import CudaDevice
 
-    device = CudaDevice(options.device)
-    routes: Table = {}
-    try:
+    gpus, routes = options.devices or (options.device,), dict[int, Table]()
+    with ExitStack() as opened:
+        devices = [opened.enter_context(closing(CudaDevice(gpu))) for gpu in gpus]
         if options.device_profile != "off":
             from ninfer_cli.engine.calibration.startup import starting_routes
 
-            open_device = partial(CudaDevice, options.device)
-            routes = starting_routes(options, artifact, _widest_pass(options), device, open_device, progress)
-    except BaseException:
-        device.close()
-        raise
+            for gpu, device in dict(zip(gpus, devices, strict=True)).items():
+                open_device = partial(CudaDevice, gpu)
+                routes[gpu] = starting_routes(options, artifact, _widest_pass(options), device, open_device, progress)
+        if len(devices) > 1:
+            counts = split_layers(artifact, options, [device.free_bytes() for device in devices])
+        close = opened.pop_all().close
 
     def make_backend(limits: Limits) -> Backend:
         from ninfer_cli.ops.cuda.backend import CudaBackend
+        from ninfer_cli.ops.cuda.stages import Place, StagedBackend
 
-        return CudaBackend(device, limits, graphs=options.cuda_graph, routes=routes)
+        if len(devices) == 1:
+            return CudaBackend(devices[0], limits, graphs=options.cuda_graph, routes=routes.get(gpus[0]))
+        places = [Place(*each, routes.get(each[-1])) for each in zip(devices, counts, gpus, strict=True)]
+        return StagedBackend(places, limits, graphs=options.cuda_graph)
 
     return Processor(
         make_backend,
         _gpu_chunk(options),
         "GPU memory",
-        close=device.close,
+        close=close,
         least_headroom=DRIVER_BYTES,
         most_slots=MOST_DEFAULT_SLOTS,
         host_cache_bytes=min(HOST_CACHE_BYTES, free_host_bytes() // HOST_CACHE_SHARE),

@@ -77,7 +77,7 @@ def as_json(result: Result, read_seconds: float, total_seconds: float) -> str:
         },
         "execution": {
             "purpose": "causal_scoring",
-            "device": options.device,
+            "device": (*options.devices, options.device)[0],
             "context_tokens": windowing.context,
             "stride_tokens": windowing.step,
             "windows": "disjoint" if windowing.disjoint else "sliding",

@@ -55,6 +55,9 @@ class AbsentDevice:
     def mark(self) -> Callable[[], None]:
         return lambda: None
 
+    def follow(self, mark: Callable[[], None]) -> None:
+        """There is no work to hold back."""
+
     def close(self) -> None:
         """Nothing is held."""
 

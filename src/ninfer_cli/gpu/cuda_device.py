@@ -4,6 +4,7 @@ import ctypes
 import threading
 import warnings
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 from weakref import WeakSet
@@ -44,6 +45,15 @@ def _on_device(
             raise GpuError(f"the GPU failed: {error}") from error
 
     return guarded
+
+
+@dataclass(eq=False)
+class _Mark:
+    event: Any
+    wait: Callable[[], None]
+
+    def __call__(self) -> None:
+        self.wait()
 
 
 class CudaDevice:
@@ -177,7 +187,12 @@ class CudaDevice:
     def mark(self) -> Callable[[], None]:
         event = self._cuda.Event(block=self._blocking, disable_timing=True)
         event.record(self._stream)
-        return self._lend(partial(self._call, event.synchronize))
+        return self._lend(_Mark(event, partial(self._call, event.synchronize)))
+
+    @_on_device
+    def follow(self, mark: Callable[[], None]) -> None:
+        assert isinstance(mark, _Mark)
+        self._stream.wait_event(mark.event)
 
     def close(self) -> None:
         try:

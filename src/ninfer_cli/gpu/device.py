@@ -153,4 +153,7 @@ class Device(Protocol):
     def mark(self) -> Callable[[], None]:
         """The result waits for everything queued so far."""
 
+    def follow(self, mark: Callable[[], None]) -> None:
+        """Hold later work back until another device has reached its mark. The host does not wait."""
+
     def close(self) -> None: ...

@@ -1,14 +1,16 @@
 """Chooses the code for an artifact from its config, never from its name."""
 
+from collections.abc import Sequence
+
 from ninfer_cli.artifact.architectures import LLAMA, QWEN35, QWEN35_MOE
 from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.base.garbage import uncollected
 from ninfer_cli.model.config import LlamaConfig, Qwen35Config
 from ninfer_cli.model.decoder import Decoder, Weights
 from ninfer_cli.model.fields import Fields
-from ninfer_cli.model.llama import build_llama
-from ninfer_cli.model.qwen35 import build_qwen35
-from ninfer_cli.ops.protocol import Ops
+from ninfer_cli.model.llama import llama_parts
+from ninfer_cli.model.qwen35 import qwen35_parts
+from ninfer_cli.ops.protocol import Ops, Share
 
 
 def read_config(artifact: Artifact) -> Qwen35Config | LlamaConfig:
@@ -21,9 +23,15 @@ def read_config(artifact: Artifact) -> Qwen35Config | LlamaConfig:
 
 
 @uncollected()
-def build_model(artifact: Artifact, ops: Ops) -> Decoder:
-    """Declare the text model on a backend. Only the small parameters are read."""
+def build_model(artifact: Artifact, ops: Ops, earlier: Sequence[Share] = ()) -> Decoder:
+    """Declare the text model on a backend, and on the stages before it. Only the small parameters are read."""
     config, weights = read_config(artifact), Weights(artifact, "text")
-    if isinstance(config, Qwen35Config):
-        return build_qwen35(ops, weights, config)
-    return build_llama(ops, weights, config)
+
+    def declare(ops: Ops, before: Decoder | None, layers: int | None) -> Decoder:
+        parts = qwen35_parts(ops, config) if isinstance(config, Qwen35Config) else llama_parts(ops, config)
+        return Decoder(ops, weights, config.decoder, parts, before, layers)
+
+    before = None
+    for share in earlier:
+        before = declare(share.ops, before, share.layers)
+    return declare(ops, before, None)

@@ -1,8 +1,9 @@
 """The pre-norm decoder that every architecture is: each layer has a mixer, and a SwiGLU or a mixture of them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from functools import cached_property
+from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.model.config import POSITION_AXES, AttentionConfig, DecoderConfig, MixtureConfig
 from ninfer_cli.ops.batch import Batch
+from ninfer_cli.ops.drafting import DraftOps
 from ninfer_cli.ops.protocol import Attention, Expert, Floats, Hidden, Matrix, Mixture, Norm, Ops, Rows
 
 
@@ -93,33 +95,63 @@ class Block:
         return self.mlp.add(hidden, next_norm)
 
 
+class Architecture(NamedTuple):
+    """How a model declares its parts."""
+
+    norm: Callable[[Weights, str], Norm]
+    block: Callable[[Weights, int], Block]
+
+
 class Decoder:
-    """A language model, declared on one backend."""
+    """A language model's layers on one backend or stage: `count` of them, after those of the `earlier` stage."""
 
     def __init__(
-        self, ops: Ops, weights: Weights, config: DecoderConfig, blocks: Sequence[Block], final_norm: Norm
+        self,
+        ops: Ops,
+        weights: Weights,
+        config: DecoderConfig,
+        parts: Architecture,
+        earlier: "Decoder | None",
+        count: int | None,
     ) -> None:
+        """Without a count it has the rest of them, and the head."""
+        first = earlier.layers.stop if earlier else 0
+        self.layers: range = range(first, config.layers if count is None else first + count)
+        self.earlier = earlier
         self.vocab_size = config.vocab_size
         self.native_context = config.native_context
-        self.embedding = ops.matrix(weights.matrix("token_embedding", config.vocab_size, config.hidden_size))
-        self.head = ops.matrix(weights.matrix("output_head", config.vocab_size, config.hidden_size))
-        self._ops = ops
-        self._blocks = blocks
-        self._next_norms = [*(block.input_norm for block in blocks[1:]), final_norm]
-        self._taps: list[list[Callable[[Hidden], None]]] = [[] for _ in blocks]
+        self._ops, self._weights, self._hidden_size = ops, weights, config.hidden_size
+        self._blocks = [parts.block(weights.under(f"layers/{index}"), index) for index in self.layers]
+        last_norm = parts.norm(weights, "final_norm" if count is None else f"layers/{self.layers.stop}/input_norm")
+        self.input_norm = self._blocks[0].input_norm
+        self._next_norms = [*(block.input_norm for block in self._blocks[1:]), last_norm]
+        self._taps: list[list[tuple[int, int]]] = [[] for _ in self._blocks]
+        self._first_table = None if earlier else self.embedding
+        self.head: Matrix = self._table("output_head") if count is None else None
 
-    def tap(self, layer: int, keep: Callable[[Hidden], None]) -> None:
-        """Have every pass show `keep` the stream after this layer."""
-        self._taps[layer].append(keep)
+    @cached_property
+    def embedding(self) -> Matrix:
+        """A later stage declares a copy only if its drafter asks for one."""
+        return self._table("token_embedding")
 
-    def forward(self, batch: Batch) -> Hidden:
-        """The stream after the last layer, under the final norm."""
-        hidden = self._ops.embed(batch, self.embedding, self._blocks[0].input_norm)
+    def tap(self, layer: int, index: int, count: int) -> None:
+        """Have every pass keep the stream after this layer, as `DraftOps.keep_features` does."""
+        if self.earlier and layer < self.layers.start:
+            self.earlier.tap(layer, index, count)
+        else:
+            self._taps[layer - self.layers.start].append((index, count))
+
+    def forward(self, batch: Batch, hidden: Hidden | None = None) -> Hidden:
+        if hidden is None:
+            hidden = self._ops.embed(batch, self._first_table, self.input_norm)
         for block, next_norm, taps in zip(self._blocks, self._next_norms, self._taps, strict=True):
             hidden = block.forward(batch, hidden, next_norm)
-            for keep in taps:
-                keep(hidden)
+            for index, count in taps:
+                cast(DraftOps, self._ops).keep_features(hidden, index, count)
         return hidden
+
+    def _table(self, name: str) -> Matrix:
+        return self._ops.matrix(self._weights.matrix(name, self.vocab_size, self._hidden_size))
 
 
 def rotary_attention(

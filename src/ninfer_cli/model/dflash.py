@@ -4,7 +4,6 @@ Its context is not its own past. Each layer caches keys and values made from the
 """
 
 from dataclasses import replace
-from functools import partial
 
 from ninfer_cli.model.decoder import Block, Decoder, Swiglu, Weights, rotary_attention
 from ninfer_cli.model.dflash_config import SIDES, TAPS, DFlashConfig
@@ -80,7 +79,7 @@ class DFlash:
         self._next_norms = [*(block.input_norm for block in self._blocks[1:]), final_norm]
         self._selector = _selector(ops, weights, config, config.selector.rank) if config.selector else None
         for index, layer in enumerate(config.target_layers):
-            decoder.tap(layer, partial(ops.keep_features, index=index, count=features))
+            decoder.tap(layer, index, features)
 
     def draft(self, batch: Batch, hidden: Hidden, count: int) -> None:
         ops = self._ops

@@ -1,7 +1,7 @@
 """Llama: grouped-query attention in every layer."""
 
 from ninfer_cli.model.config import AttentionConfig, DecoderConfig, LlamaConfig
-from ninfer_cli.model.decoder import Block, Decoder, Weights, rotary_attention
+from ninfer_cli.model.decoder import Architecture, Block, Weights, rotary_attention
 from ninfer_cli.ops.batch import Batch
 from ninfer_cli.ops.protocol import Hidden, Norm, Ops, Rows
 
@@ -23,15 +23,14 @@ class PlainAttention:
         return self._ops.attend(batch, self._layer, query, key, value, None)
 
 
-def build_llama(ops: Ops, weights: Weights, config: LlamaConfig) -> Decoder:
+def llama_parts(ops: Ops, config: LlamaConfig) -> Architecture:
     decoder = config.decoder
 
     def norm(owner: Weights, name: str) -> Norm:
         return ops.norm(owner.values(name, decoder.hidden_size), decoder.eps)
 
-    def block(layer: Weights) -> Block:
+    def block(layer: Weights, index: int) -> Block:
         mixer = PlainAttention(ops, layer.under("attention"), decoder, config.attention)
         return Block(ops, layer, decoder, norm(layer, "input_norm"), mixer, norm(layer, "ffn_norm"))
 
-    blocks = [block(weights.under(f"layers/{index}")) for index in range(decoder.layers)]
-    return Decoder(ops, weights, decoder, blocks, norm(weights, "final_norm"))
+    return Architecture(norm, block)

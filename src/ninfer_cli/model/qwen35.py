@@ -1,7 +1,7 @@
 """Qwen3.5 text: Gated DeltaNet layers with a gated attention layer every so often."""
 
 from ninfer_cli.model.config import AttentionConfig, DecoderConfig, DeltaConfig, Qwen35Config
-from ninfer_cli.model.decoder import Block, Decoder, Mixer, Weights, rotary_attention
+from ninfer_cli.model.decoder import Architecture, Block, Mixer, Weights, rotary_attention
 from ninfer_cli.ops.batch import Batch
 from ninfer_cli.ops.protocol import DeltaNet, Hidden, Norm, Ops, Rows
 
@@ -59,19 +59,18 @@ class GatedDeltaNet:
         return self._ops.delta(batch, self._layer, query, key, value, z, a, b)
 
 
-def build_qwen35(ops: Ops, weights: Weights, config: Qwen35Config) -> Decoder:
+def qwen35_parts(ops: Ops, config: Qwen35Config) -> Architecture:
     decoder = config.decoder
 
     def norm(owner: Weights, name: str) -> Norm:
         return ops.norm(1 + owner.values(name, decoder.hidden_size), decoder.eps)
 
-    def block(layer: Weights, shape: AttentionConfig | DeltaConfig) -> Block:
+    def block(layer: Weights, index: int) -> Block:
         mixer: Mixer
-        if isinstance(shape, AttentionConfig):
+        if isinstance(shape := config.mixers[index], AttentionConfig):
             mixer = GatedAttention(ops, layer.under("attention"), decoder, shape)
         else:
             mixer = GatedDeltaNet(ops, layer.under("gdn"), decoder, shape)
         return Block(ops, layer, decoder, norm(layer, "input_norm"), mixer, norm(layer, "post_attention_norm"))
 
-    blocks = [block(weights.under(f"layers/{index}"), shape) for index, shape in enumerate(config.mixers)]
-    return Decoder(ops, weights, decoder, blocks, norm(weights, "final_norm"))
+    return Architecture(norm, block)

@@ -149,15 +149,30 @@ class Ops(Protocol):
         """Advance each sequence's state over its tokens."""
 
 
+class Share(NamedTuple):
+    """A stage of a pipeline, and how many of the model's layers are to be declared on it."""
+
+    ops: Ops
+    layers: int
+
+
 class Model(Protocol):
-    """A forward pass over `Ops`."""
+    """A forward pass over `Ops`, or that through the layers of one stage."""
+
+    @property
+    def earlier(self) -> "Model | None":
+        """The stage before this one."""
+
+    @property
+    def input_norm(self) -> Norm:
+        """That of the first layer."""
 
     @property
     def head(self) -> Matrix:
         """The matrix that turns the final stream into logits."""
 
-    def forward(self, batch: Batch) -> Hidden:
-        """The stream after the last layer, under the final norm."""
+    def forward(self, batch: Batch, hidden: Hidden | None = None) -> Hidden:
+        """The stream after the last layer, under the norm that follows it. A later stage is given the earlier's."""
 
 
 @dataclass(frozen=True)
@@ -172,6 +187,19 @@ class MemoryPlan:
     page: int
     """One KV page, over all layers."""
     free: int
+    parts: tuple["MemoryPlan", ...] = ()
+    """If these are sums over several GPUs, each one's own. The first has any vision tower."""
+    least_image_pages: int = 0
+
+    @classmethod
+    def total(cls, plans: Sequence["MemoryPlan"]) -> "MemoryPlan":
+        sizes = [(plan.weights, plan.state, plan.scratch, plan.page, plan.free) for plan in plans]
+        weights, state, scratch, page, free = map(sum, zip(*sizes, strict=True))
+        return cls(weights, state, scratch, page, free)
+
+    def image_pages(self, slots: int) -> int:
+        """The pages that a slot's state takes."""
+        return max(-(-self.state // (slots * self.page)), self.least_image_pages) if self.page else 0
 
 
 @dataclass(frozen=True)
@@ -208,7 +236,7 @@ class Copier(Protocol):
         """No page is both."""
 
     def save_state(self, slot: int, pages: Sequence[int]) -> None:
-        """Write a slot's recurrent state over pages: as few as hold its share of `MemoryPlan.state`."""
+        """Write a slot's recurrent state over pages: `MemoryPlan.image_pages` of them."""
 
     def load_state(self, slot: int, pages: Sequence[int]) -> None:
         """The reverse, into any slot."""
@@ -226,6 +254,10 @@ class Backend(Ops, Copier, Protocol):
     @property
     def description(self) -> str:
         """The processor's name, for people."""
+
+    @property
+    def earlier(self) -> Sequence[Share]:
+        """The stages that come before its own layers."""
 
     @property
     def score_rows(self) -> int:

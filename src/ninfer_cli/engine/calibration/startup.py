@@ -45,7 +45,8 @@ def starting_routes(
     again = options.device_profile == "calibrate"
     targets = [target for target in survey.targets if again or not is_measured(target, known)]
     # A model that cannot fit is about to be refused, and should not be made to wait for that.
-    if not targets or survey.model.layer_bytes + survey.model.other_bytes > device.free_bytes():
+    free = device.free_bytes() * len(set(options.devices) or [options.device])
+    if not targets or survey.model.layer_bytes + survey.model.other_bytes > free:
         return as_table(known)
 
     _log.info("calibrating the %s for this model; --device-profile off skips this", device.card.name)

@@ -1,21 +1,16 @@
 """The `Backend` that runs our kernels on a `Device`."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import NULL, Bytes, Device, Pointer
-from ninfer_cli.ops.batch import Batch, Limits, Odds, Sampling, Span
-from ninfer_cli.ops.cuda import copier
-from ninfer_cli.ops.cuda.delta import Committer
-from ninfer_cli.ops.cuda.draft_ops import CudaDraftOps
-from ninfer_cli.ops.cuda.graphs import Graphs
+from ninfer_cli.ops.batch import Batch, Limits, Odds, Sampling, Span, has_pictures
 from ninfer_cli.ops.cuda.inputs import INT, Inputs, PassShape
-from ninfer_cli.ops.cuda.loading import Loader
-from ninfer_cli.ops.cuda.mailbox import ROW_SCORE, Mailbox
+from ninfer_cli.ops.cuda.layers import CudaLayers
+from ninfer_cli.ops.cuda.mailbox import ROW_SCORE
 from ninfer_cli.ops.cuda.matrices import Matrix
 from ninfer_cli.ops.cuda.projection import Hidden
 from ninfer_cli.ops.cuda.projection_routes import BLOCK_TOKENS
@@ -23,33 +18,24 @@ from ninfer_cli.ops.cuda.rehearsal import drafting_shapes, extreme_shapes, most_
 from ninfer_cli.ops.cuda.routes import Table
 from ninfer_cli.ops.cuda.sampling import UPCOMING_BYTES, Sampler, read_accepted, read_odds
 from ninfer_cli.ops.cuda.scoring import ScoredRows, Scorer, read_scores
-from ninfer_cli.ops.cuda.vision import CudaTower
 from ninfer_cli.ops.drafting import Drafter
-from ninfer_cli.ops.protocol import Baseline, Floats, MemoryPlan, Model, Scores
-from ninfer_cli.ops.vision import Tower, TowerWeights
+from ninfer_cli.ops.protocol import Baseline, Floats, MemoryPlan, Model, Scores, Share
 
 LOGITS_ROWS = BLOCK_TOKENS
 """`logits` goes through the head this many rows at a time."""
 
-Result = TypeVar("Result")
 
-
-class CudaBackend(CudaDraftOps):
-    _model: Model
+class CudaBackend(CudaLayers):
+    earlier: Sequence[Share] = ()
     _drafter: Drafter | None
     _scorer: Scorer
-    _loader: Loader
-    _mailbox: Mailbox
-    _copier: copier.Copier
-    _committer: Committer
     _drafts: Bytes
     _stream: Hidden
     """What the model's latest pass ended with."""
 
     def __init__(self, device: Device, limits: Limits, graphs: bool = True, routes: Table | None = None) -> None:
-        super().__init__(device, limits, routes)
+        super().__init__(device, limits, graphs, routes)
         self.description = device.card.name
-        self._graphs = Graphs(self.workspace) if graphs else None
         self._verified_rows: dict[int, int] = {}
         """Where each slot's span began in the latest verifying pass."""
 
@@ -59,14 +45,10 @@ class CudaBackend(CudaDraftOps):
 
     def plan(self, model: Model, drafter: Drafter | None = None) -> MemoryPlan:
         workspace = self.workspace
-        self._model, self._drafter = model, drafter
+        self.adopt(model)
+        self._drafter = drafter
         self._sampler = Sampler(workspace, model.head.shape.rows)
-        self._loader = Loader(list(self._matrices.values()))
-        self._committer = Committer(workspace, self._delta_layers)
         with workspace.rehearsal():
-            self._staging()
-            Mailbox.places(workspace)
-            self._committer.rehearse()
             streams = [self._rehearse(shape) for shape in extreme_shapes(workspace.limits)]
             if drafter is not None:
                 for shape, count in drafting_shapes(workspace.limits):
@@ -76,44 +58,15 @@ class CudaBackend(CudaDraftOps):
             self._scorer = Scorer(workspace, self._projections, model.head, workspace.room("projected"))
             for hidden in streams:
                 self._scorer.rehearse(hidden)
-        return MemoryPlan(
-            weights=workspace.weight_bytes,
-            state=workspace.state_bytes,
-            scratch=workspace.scratch_bytes,
-            page=workspace.page_bytes,
-            free=self.device.free_bytes(),
-        )
-
-    def tower(self, weights: TowerWeights, most_tokens: int, overlay: bool) -> Tower:
-        return CudaTower(self.workspace, weights, most_tokens, overlay)
+        return self.memory
 
     def start(self, pages: int, progress: Progress, host_pages: int = 0) -> None:
-        self.workspace.allocate(pages)
-        self._mailbox = Mailbox(self.workspace)
-        self.device.load([*self.workspace.kernels, *self._loader.kernels, copier.KERNEL], progress)
-        self._copier = copier.Copier(self.workspace, self._mailbox, pages, host_pages)
-        self._committer.start()
+        super().start(pages, progress, host_pages)
         self._drafts = self.device.pinned((1 + self.workspace.limits.drafts) * INT.size)
-        self._loader.run(self.device, self._staging(), progress)
 
     def open_slot(self, slot: int, sampling: Sampling, drawn: Sequence[int] = ()) -> None:
         self._mailbox.samplings[slot] = sampling
         self._sampler.set_counts(slot, drawn if sampling.presence_penalty or sampling.frequency_penalty else ())
-
-    def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        self._copier.copy_pages(sources, targets)
-
-    def save_state(self, slot: int, pages: Sequence[int]) -> None:
-        self._copier.save_state(slot, pages)
-
-    def load_state(self, slot: int, pages: Sequence[int]) -> None:
-        self._copier.load_state(slot, pages)
-
-    def host_page(self, page: int) -> Sequence[Bytes]:
-        return [self._copier.host_page(page)]
-
-    def mark(self) -> Callable[[], None]:
-        return self.device.mark()
 
     def submit(self, batch: Batch) -> Callable[[], list[int]]:
         return self._queue(batch, PassShape.of(batch))
@@ -125,8 +78,7 @@ class CudaBackend(CudaDraftOps):
         return lambda: read_accepted(read(), shape.longest)
 
     def commit(self, counts: Mapping[int, int]) -> None:
-        commits = [(slot, self._verified_rows.pop(slot), count) for slot, count in counts.items()]
-        self._committer.commit(self._mailbox, commits)
+        self.commit_rows([(slot, self._verified_rows.pop(slot), count) for slot, count in counts.items()])
 
     def odds(self) -> Callable[[], list[Odds | None]]:
         read = self._mailbox.receive_odds(self._sampler.weigh(self._pass), self._pass.shape.draws)
@@ -146,7 +98,8 @@ class CudaBackend(CudaDraftOps):
     def logits(self, batch: Batch) -> Floats:
         shape = PassShape.of(batch)
         self._mailbox.send(batch, shape)
-        logits = self.stream_logits(self._forward(batch, self._mailbox.pointer, shape), self._model.head)
+        hidden = self._forward(batch, self._mailbox.pointer, shape, self._arrival(batch, shape))
+        logits = self.stream_logits(hidden, self._model.head)
         self._mailbox.receive(NULL, 0)()
         return logits
 
@@ -172,17 +125,9 @@ class CudaBackend(CudaDraftOps):
         read, read_theirs = self._receive_scores(len(targets)), other._receive_scores(len(targets))
         return lambda: read_scores(read(), read_theirs())
 
-    def close(self) -> None:
-        self.device.close()
-        if self._graphs is not None:
-            self._graphs.clear()
-
-    def _staging(self) -> Pointer:
-        return self.workspace.scratch("projected", self._loader.staging_bytes)
-
     def _rehearse(self, shape: PassShape) -> Hidden:
         self._pass = Inputs.at(NULL, shape)
-        hidden = self._launch_pass((), NULL, shape)
+        hidden = self._launch_pass((), NULL, shape, self._arrival((), shape))
         self._sampler.weigh(self._pass)
         self._projections.logits(hidden, self._model.head, 0, min(shape.tokens, LOGITS_ROWS))
         if self._drafter is not None:
@@ -193,15 +138,12 @@ class CudaBackend(CudaDraftOps):
     def _queue(self, batch: Batch, shape: PassShape) -> Callable[[], list[int]]:
         self._mailbox.send(batch, shape, judges=self._draws_drafts)
         self._pass = Inputs.at(self._mailbox.pointer, shape)
-        launches = partial(self._launch_pass, batch, self._mailbox.pointer, shape)
-        self._stream = launches() if any(span.embedded for span in batch) else self._run(shape, launches)
+        launches = partial(self._launch_pass, batch, self._mailbox.pointer, shape, self._arrival(batch, shape))
+        self._stream = self._run(shape, launches, replayable=not has_pictures(batch))
         return self._mailbox.receive(self._sampler.results, shape.draws)
 
-    def _run(self, key: Hashable, launches: Callable[[], Result]) -> Result:
-        return launches() if self._graphs is None else self._graphs.run(key, launches)
-
-    def _launch_pass(self, batch: Batch, inputs: Pointer, shape: PassShape) -> Hidden:
-        hidden = drawn = self._forward(batch, inputs, shape)
+    def _launch_pass(self, batch: Batch, inputs: Pointer, shape: PassShape, arrived: Hidden | None) -> Hidden:
+        hidden = drawn = self._forward(batch, inputs, shape, arrived)
         if shape.draws:
             if shape.draws < shape.tokens:
                 drawn = self._projections.select(hidden, self._inputs.drawn_rows, shape.draws)
@@ -213,15 +155,10 @@ class CudaBackend(CudaDraftOps):
         self._inputs = self._pass
         self._drafter.draft((), hidden, count)
 
-    def _forward(self, batch: Batch, inputs: Pointer, shape: PassShape) -> Hidden:
-        self._inputs = Inputs.at(inputs, shape)
-        hidden: Hidden = self._model.forward(batch)
-        return hidden
-
     def _scored_rows(self, span: Span, targets: Sequence[int]) -> ScoredRows:
         shape = PassShape.of([span], len(targets))
         self._mailbox.send([span], shape, targets)
-        hidden = self._forward([span], self._mailbox.pointer, shape)
+        hidden = self._forward([span], self._mailbox.pointer, shape, self._arrival([span], shape))
         return ScoredRows(hidden.rows(shape.tokens - shape.targets, shape.targets), self._inputs.targets)
 
     def _receive_scores(self, count: int) -> Callable[[], Bytes]:

@@ -34,6 +34,8 @@ class CudaDraftOps(CudaOps):
     """Of the model's latest pass."""
     _draws_drafts = False
     """Whether drafts come from `propose_chain`, which the rehearsal shows."""
+    feature_bytes = 0
+    """Of a token, once this stage or an earlier one has kept any."""
 
     def draft_head(self, matrix: Matrix, token_ids: NDArray[np.int32] | None) -> DraftHead:
         return DraftHead(self.workspace, matrix, token_ids)
@@ -78,6 +80,7 @@ class CudaDraftOps(CudaOps):
     def keep_features(self, hidden: Hidden, index: int, count: int) -> None:
         tokens, width = hidden.normed.tokens, hidden.normed.width
         features = self.workspace.rows("features", tokens, count * width)
+        self.feature_bytes = features.width * BF16_BYTES
         arguments = (hidden.residual, features.pointer + index * width * BF16_BYTES, features.stride)
         self.workspace.launch(Kernel.of("draft_features", THREADS, WIDTH=width), (tokens, 1, 1), *arguments)
 

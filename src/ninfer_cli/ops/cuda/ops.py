@@ -13,7 +13,7 @@ from ninfer_cli.ops.cuda.matrices import Matrix
 from ninfer_cli.ops.cuda.mixture import Bank, MixtureLayer, MixtureWeights
 from ninfer_cli.ops.cuda.projection import Hidden, Norm, Projections
 from ninfer_cli.ops.cuda.routes import Routes, Table
-from ninfer_cli.ops.cuda.sampling import Sampler
+from ninfer_cli.ops.cuda.sampling import Sampler, upcoming_of
 from ninfer_cli.ops.cuda.transforms import on_one_input
 from ninfer_cli.ops.cuda.workspace import Rows, Workspace
 from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Mixture
@@ -63,7 +63,7 @@ class CudaOps:
         return MixtureLayer(self.workspace, self.routes, self._projections, weights)
 
     def embed(self, batch: Batch, table: Matrix, norm: Norm) -> Hidden:
-        return self._projections.embed(batch, self._inputs, self._sampler.upcoming, table, norm)
+        return self._projections.embed(batch, self._inputs, upcoming_of(self.workspace).pointer, table, norm)
 
     def project(self, hidden: Hidden, matrix: Matrix) -> list[Rows]:
         return self._projections.project(hidden, matrix)

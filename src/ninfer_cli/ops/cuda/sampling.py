@@ -8,7 +8,7 @@ from ninfer_cli.gpu.device import NULL, Bytes, Kernel, Pointer
 from ninfer_cli.ops.batch import MAX_DRAFTS, MAX_TOP_LOGPROBS, Odds
 from ninfer_cli.ops.cuda.inputs import NO_ODDS, Inputs, most_draws
 from ninfer_cli.ops.cuda.mailbox import ODDS
-from ninfer_cli.ops.cuda.workspace import VECTOR, WARP, Workspace, ceil_div
+from ninfer_cli.ops.cuda.workspace import VECTOR, WARP, Buffer, Workspace, ceil_div
 from ninfer_cli.ops.drafting import SELECTOR_CANDIDATES
 
 SLICE = WARP * VECTOR
@@ -25,6 +25,12 @@ REJECTED = -1
 def ranking_bytes(slices: int) -> int:
     """Shared memory for any kernel that searches so many slices."""
     return slices * (RANK_BYTES + INT_BYTES) + DRAW_FIXED_BYTES
+
+
+def upcoming_of(workspace: Workspace) -> Buffer:
+    """Each slot's last token and drafts; see `kernels/pass.cuh`."""
+    size = workspace.limits.slots * UPCOMING_BYTES
+    return Buffer(size, workspace.scratch("upcoming", size))
 
 
 class Sampler:
@@ -44,8 +50,7 @@ class Sampler:
 
     @property
     def upcoming(self) -> Pointer:
-        """Each slot's last token and drafts; see `kernels/pass.cuh`."""
-        return self._for_each_slot("upcoming", UPCOMING_BYTES)
+        return upcoming_of(self._workspace).pointer
 
     @property
     def anchors(self) -> Pointer:

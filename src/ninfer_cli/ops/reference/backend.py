@@ -28,6 +28,7 @@ LIVE_ACTIVATIONS = 4
 class ReferenceBackend(ReferenceDraftOps):
     description = "CPU (NumPy reference)"
     score_rows = 128
+    earlier = ()
     _model: Model
     _drafter: Drafter | None
     _stream: Hidden

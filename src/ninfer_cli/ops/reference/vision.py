@@ -39,7 +39,7 @@ class ReferenceTower:
         rows, columns = (row * weights.merge + inner_row).ravel(), (column * weights.merge + inner_column).ravel()
         angles = np.hstack([np.outer(axis.astype(np.float32), weights.frequencies) for axis in (rows, columns)])
         with np.errstate(all="ignore"):  # A NaN is reported where it is sampled.
-            pixels = ((picture.patches.astype(np.float32) / 255 - mean) / deviation).reshape(len(rows), -1)
+            pixels = ((picture.patches / 255 - mean) / deviation).astype(np.float32).reshape(len(rows), -1)
             stream = self._linear(weights.embedding, pixels) + _interpolated(weights.places, rows, columns)
             for block in weights.blocks:
                 attended = self._attend(self._linear(block.inputs, self._norm(block.norm, stream)), angles)
@@ -79,7 +79,7 @@ def _interpolated(places: Floats, rows: NDArray[np.intp], columns: NDArray[np.in
     def shares(count: int) -> Floats:
         """[count, side]: how much of each line of `places` a line of patches takes."""
         distances = np.linspace(0, len(places) - 1, count)[:, None] - np.arange(len(places))
-        return np.maximum(1 - np.abs(distances), 0).astype(np.float32)
+        return np.asarray(np.maximum(1 - np.abs(distances), 0), np.float32)
 
     by_row = np.tensordot(shares(rows.max() + 1), places, 1)
     interpolated: Floats = (shares(columns.max() + 1) @ by_row)[rows, columns]

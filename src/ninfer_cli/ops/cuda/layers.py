@@ -1,0 +1,105 @@
+"""Layers of a model on one `Device`, with their caches. A backend is this and a head."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeVar
+
+from ninfer_cli.base.progress import Progress
+from ninfer_cli.gpu.device import Bytes, Device, Pointer
+from ninfer_cli.ops.batch import Batch, Limits
+from ninfer_cli.ops.cuda import copier
+from ninfer_cli.ops.cuda.delta import Committer
+from ninfer_cli.ops.cuda.draft_ops import CudaDraftOps
+from ninfer_cli.ops.cuda.graphs import Graphs
+from ninfer_cli.ops.cuda.inputs import Inputs, PassShape
+from ninfer_cli.ops.cuda.loading import Loader
+from ninfer_cli.ops.cuda.mailbox import Mailbox
+from ninfer_cli.ops.cuda.projection import Hidden
+from ninfer_cli.ops.cuda.routes import Table
+from ninfer_cli.ops.cuda.vision import CudaTower
+from ninfer_cli.ops.protocol import MemoryPlan, Model
+from ninfer_cli.ops.vision import Tower, TowerWeights
+
+Result = TypeVar("Result")
+
+
+class CudaLayers(CudaDraftOps):
+    _model: Model
+    _loader: Loader
+    _mailbox: Mailbox
+    _copier: copier.Copier
+    _committer: Committer
+
+    def __init__(self, device: Device, limits: Limits, graphs: bool = True, routes: Table | None = None) -> None:
+        super().__init__(device, limits, routes)
+        self._graphs = Graphs(self.workspace) if graphs else None
+
+    @property
+    def memory(self) -> MemoryPlan:
+        workspace = self.workspace
+        return MemoryPlan(
+            weights=workspace.weight_bytes,
+            state=workspace.state_bytes,
+            scratch=workspace.scratch_bytes,
+            page=workspace.page_bytes,
+            free=self.device.free_bytes(),
+        )
+
+    def adopt(self, model: Model) -> None:
+        """Once everything is declared, and before its passes are rehearsed."""
+        self._model = model
+        self._loader = Loader(list(self._matrices.values()))
+        self._committer = Committer(self.workspace, self._delta_layers)
+        with self.workspace.rehearsal():
+            self._staging()
+            Mailbox.places(self.workspace)
+            self._committer.rehearse()
+
+    def tower(self, weights: TowerWeights, most_tokens: int, overlay: bool) -> Tower:
+        return CudaTower(self.workspace, weights, most_tokens, overlay)
+
+    def start(self, pages: int, progress: Progress, host_pages: int = 0) -> None:
+        self.workspace.allocate(pages)
+        self._mailbox = Mailbox(self.workspace)
+        self.device.load([*self.workspace.kernels, *self._loader.kernels, copier.KERNEL], progress)
+        self._copier = copier.Copier(self.workspace, self._mailbox, pages, host_pages)
+        self._committer.start()
+        self._loader.run(self.device, self._staging(), progress)
+
+    def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        self._copier.copy_pages(sources, targets)
+
+    def save_state(self, slot: int, pages: Sequence[int]) -> None:
+        self._copier.save_state(slot, pages)
+
+    def load_state(self, slot: int, pages: Sequence[int]) -> None:
+        self._copier.load_state(slot, pages)
+
+    def host_page(self, page: int) -> Sequence[Bytes]:
+        return [self._copier.host_page(page)]
+
+    def mark(self) -> Callable[[], None]:
+        return self.device.mark()
+
+    def commit_rows(self, commits: Sequence[tuple[int, int, int]]) -> None:
+        """Each is a slot, the first row of its span in the latest verifying pass, and the tokens to keep."""
+        self._committer.commit(self._mailbox, commits)
+
+    def close(self) -> None:
+        self.device.close()
+        if self._graphs is not None:
+            self._graphs.clear()
+
+    def _arrival(self, batch: Batch, shape: PassShape) -> Hidden | None:
+        """Queue the pass on the stages before this one, if there are any, and bring their stream here."""
+        return None
+
+    def _forward(self, batch: Batch, inputs: Pointer, shape: PassShape, arrived: Hidden | None) -> Hidden:
+        self._inputs = Inputs.at(inputs, shape)
+        hidden: Hidden = self._model.forward(batch, arrived)
+        return hidden
+
+    def _staging(self) -> Pointer:
+        return self.workspace.scratch("projected", self._loader.staging_bytes)
+
+    def _run(self, key: Hashable, launches: Callable[[], Result], replayable: bool = True) -> Result:
+        return self._graphs.run(key, launches) if replayable and self._graphs is not None else launches()

@@ -1,0 +1,35 @@
+"""Carries memory from one device to another through the host, in order with the work of both."""
+
+from collections.abc import Callable, Sequence
+
+from ninfer_cli.gpu.device import Bytes, Device, Pointer
+from ninfer_cli.ops.cuda.workspace import Buffer
+
+
+class Link:
+    """It needs no peer access, which most desktop cards lack, and the host never waits for it."""
+
+    def __init__(self, sender: Device, receiver: Device) -> None:
+        self._sender, self._receiver = sender, receiver
+        self._size = 0
+        self._host: Bytes
+        self._emptied: Callable[[], None] | None = None
+
+    def rehearse(self, sources: Sequence[Buffer]) -> None:
+        self._size = max(self._size, sum(source.size for source in sources))
+
+    def start(self) -> None:
+        self._host = self._sender.pinned(self._size)
+
+    def carry(self, sources: Sequence[Buffer], targets: Sequence[Pointer]) -> None:
+        if self._emptied is not None:
+            self._sender.follow(self._emptied)
+        rest, pieces = self._host, []
+        for source in sources:
+            pieces.append(rest[: source.size])
+            rest = rest[source.size :]
+            self._sender.download(pieces[-1], source.pointer)
+        self._receiver.follow(self._sender.mark())
+        for piece, target in zip(pieces, targets, strict=True):
+            self._receiver.upload(target, piece)
+        self._emptied = self._receiver.mark()

@@ -1,0 +1,196 @@
+"""A backend whose layers are spread over a pipeline of devices.
+
+The last stage is the backend itself: it has the head, the sampler and any drafter. Each earlier one runs its own graph,
+and hands on the stream exactly as the next layer would have found it. So stages change no bit of a result.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
+
+from ninfer_cli.artifact.formats import round_up
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.progress import Progress
+from ninfer_cli.gpu.device import NULL, Bytes, Device
+from ninfer_cli.ops.batch import Batch, Limits, has_pictures
+from ninfer_cli.ops.cuda.backend import CudaBackend
+from ninfer_cli.ops.cuda.inputs import PassShape
+from ninfer_cli.ops.cuda.layers import CudaLayers
+from ninfer_cli.ops.cuda.link import Link
+from ninfer_cli.ops.cuda.matrices import TILE_ROWS
+from ninfer_cli.ops.cuda.projection import Hidden
+from ninfer_cli.ops.cuda.routes import Table
+from ninfer_cli.ops.cuda.sampling import upcoming_of
+from ninfer_cli.ops.cuda.workspace import ALIGNMENT, BF16_BYTES, FP32_BYTES, Buffer, Rows, Workspace, ceil_div
+from ninfer_cli.ops.drafting import Drafter
+from ninfer_cli.ops.protocol import MemoryPlan, Model, Share
+from ninfer_cli.ops.vision import Tower, TowerWeights
+
+
+class Place(NamedTuple):
+    """Where a stage runs."""
+
+    device: Device
+    layers: int
+    gpu: Hashable
+    """Stages with the same one share its memory."""
+    routes: Table | None = None
+
+
+class _Stage(CudaLayers):
+    """Any but the last."""
+
+    def __init__(self, place: Place, limits: Limits, graphs: bool, earlier: "_Stage | None", later: Device) -> None:
+        super().__init__(place.device, limits, graphs, place.routes)
+        self.link = Link(place.device, later)
+        self._earlier = earlier
+
+    def hand_to(self, receiver: Workspace, model: Model, batch: Batch, shape: PassShape) -> Hidden:
+        """Queue the pass as far as here. Returns the stream as `model`, the receiver's layers, will find it."""
+        if receiver.rehearsing:
+            with self.workspace.rehearsal():
+                hidden = self._forward((), NULL, shape, self._arrival((), shape))
+        else:
+            self._mailbox.send(batch, shape)
+            launches = partial(self._forward, batch, self._mailbox.pointer, shape, self._arrival(batch, shape))
+            hidden = self._run(shape, launches, replayable=not has_pictures(batch))
+            self._mailbox.receive(NULL, 0)
+        width = hidden.normed.width
+        parts = {
+            "residual": (hidden.residual, width * FP32_BYTES),
+            "normed": (hidden.normed.pointer, width * BF16_BYTES),
+        }
+        if hidden.squares is not None:
+            parts["squares"] = hidden.squares, width // TILE_ROWS * FP32_BYTES
+        if self.feature_bytes:
+            parts["features"] = self.workspace.scratch("features", 0), self.feature_bytes
+        sources = [Buffer(shape.tokens * size, pointer) for pointer, size in parts.values()]
+        targets = {name: receiver.scratch(name, shape.tokens * size) for name, (_, size) in parts.items()}
+        if receiver.rehearsing:
+            self.link.rehearse(sources)
+        else:
+            self.link.carry(sources, list(targets.values()))
+        normed = Rows(targets["normed"], shape.tokens, width, width)
+        return Hidden(targets["residual"], model.input_norm, normed, targets.get("squares"))
+
+    def _arrival(self, batch: Batch, shape: PassShape) -> Hidden | None:
+        if self._earlier is None:
+            return None
+        hidden = self._earlier.hand_to(self.workspace, self._model, batch, shape)
+        self.feature_bytes = self.feature_bytes or self._earlier.feature_bytes
+        return hidden
+
+
+class StagedBackend(CudaBackend):
+    def __init__(self, places: Sequence[Place], limits: Limits, graphs: bool = True) -> None:
+        """There are at least two places."""
+        super().__init__(places[-1].device, limits, graphs, places[-1].routes)
+        self._stages: list[_Stage] = []
+        for place, later in pairwise(places):
+            self._stages.append(_Stage(place, limits, graphs, self._stages[-1] if self._stages else None, later.device))
+        self._gpus = [place.gpu for place in places]
+        self._return = Link(self.device, places[0].device)
+        """Brings sampled tokens and drafts to the embedding."""
+        self.earlier = [Share(stage, place.layers) for stage, place in zip(self._stages, places, strict=False)]
+        self.description = " + ".join(f"{place.device.card.name} ({place.layers} layers)" for place in places)
+
+    @property
+    def _all(self) -> list[CudaLayers]:
+        return [*self._stages, self]
+
+    def plan(self, model: Model, drafter: Drafter | None = None) -> MemoryPlan:
+        part: Model | None = model
+        for stage in reversed(self._stages):
+            part = part and part.earlier
+            assert part is not None
+            stage.adopt(part)
+        super().plan(model, drafter)
+        self._return.rehearse([upcoming_of(self.workspace)])
+        image_pages = _give_room_for_images([stage.workspace for stage in self._all])
+        by_gpu: dict[Hashable, list[MemoryPlan]] = {}
+        for gpu, each in zip(self._gpus, self._all, strict=True):
+            by_gpu.setdefault(gpu, []).append(each.memory)
+        parts = tuple(replace(MemoryPlan.total(plans), free=plans[0].free) for plans in by_gpu.values())
+        return replace(MemoryPlan.total(parts), parts=parts, least_image_pages=image_pages)
+
+    def tower(self, weights: TowerWeights, most_tokens: int, overlay: bool) -> Tower:
+        return self._stages[0].tower(weights, most_tokens, overlay)
+
+    def start(self, pages: int, progress: Progress, host_pages: int = 0) -> None:
+        for stage in self._stages:
+            stage.start(pages, progress, host_pages)
+            stage.link.start()
+        super().start(pages, progress, host_pages)
+        self._return.start()
+
+    def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        for stage in self._all:
+            CudaLayers.copy_pages(stage, sources, targets)
+
+    def save_state(self, slot: int, pages: Sequence[int]) -> None:
+        for stage in self._all:
+            CudaLayers.save_state(stage, slot, pages)
+
+    def load_state(self, slot: int, pages: Sequence[int]) -> None:
+        for stage in self._all:
+            CudaLayers.load_state(stage, slot, pages)
+
+    def commit_rows(self, commits: Sequence[tuple[int, int, int]]) -> None:
+        for stage in self._all:
+            CudaLayers.commit_rows(stage, commits)
+
+    def host_page(self, page: int) -> Sequence[Bytes]:
+        return [piece for stage in self._all for piece in CudaLayers.host_page(stage, page)]
+
+    def mark(self) -> Callable[[], None]:
+        marks = [stage.device.mark() for stage in self._all]
+
+        def wait() -> None:
+            for mark in marks:
+                mark()
+
+        return wait
+
+    def submit(self, batch: Batch) -> Callable[[], list[int]]:
+        """A pass that draws nothing counts as done when it has left the first stage, so that chunks fill them all."""
+        read = super().submit(batch)
+        if any(span.sample for span in batch):
+            return read
+        left = self._stages[0].mark()
+
+        def nothing() -> list[int]:
+            left()
+            return []
+
+        return nothing
+
+    def close(self) -> None:
+        for stage in self._all:  # One stage's pinned memory may be in use by another.
+            with suppress(NinferError):
+                stage.device.mark()()
+        for stage in self._all:
+            CudaLayers.close(stage)
+
+    def _arrival(self, batch: Batch, shape: PassShape) -> Hidden | None:
+        if any(min(span.tokens) < 0 for span in batch):
+            self._return.carry([upcoming_of(self.workspace)], [upcoming_of(self._stages[0].workspace).pointer])
+        return self._stages[-1].hand_to(self.workspace, self._model, batch, shape)
+
+
+def _give_room_for_images(workspaces: Sequence[Workspace]) -> int:
+    """Each stage keeps its part of an image in its own part of the pages, so one without attention is given some.
+
+    Returns the pages that an image then takes.
+    """
+    sizes = [(each, each.state_bytes // each.limits.slots) for each in workspaces]
+    count = max((ceil_div(state, each.page_bytes) for each, state in sizes if each.page_bytes), default=None)
+    if count is None:
+        return 0
+    count = max(count, ceil_div(sum(state for _, state in sizes), sum(each.page_bytes for each in workspaces)))
+    for each, state in sizes:
+        if state and not each.page_bytes:
+            each.pages(round_up(ceil_div(state, count), ALIGNMENT))
+    return count
