@@ -24,7 +24,8 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// Adds the other key warps' results to the first one's.
+// Adds the other key warps' results to the first one's. Each is a sum of two products, and fmaf says which is rounded
+// first: left to itself the compiler chooses differently for rows g and g + 8, so a token's bits depend on its row.
 __device__ inline void gather_key_warps(Softmax& softmax, Shared& shared) {
   const int lane = lane_index();
   const int key_warp = warp_index() % KEY_WARPS;
@@ -54,15 +55,15 @@ __device__ inline void gather_key_warps(Softmax& softmax, Shared& shared) {
   for (const Handover& other : handovers) {
     const float4 totals = other.totals[lane];
     const float shrink[2] = {fast_exp2(totals.x - top[0]), fast_exp2(totals.y - top[1])};
-    softmax.sums[0] += totals.z * shrink[0];
-    softmax.sums[1] += totals.w * shrink[1];
+    softmax.sums[0] = fmaf(totals.z, shrink[0], softmax.sums[0]);
+    softmax.sums[1] = fmaf(totals.w, shrink[1], softmax.sums[1]);
 #pragma unroll
     for (int i = 0; i < OUTPUT_FRAGMENTS; ++i) {
       const float4 fragment = other.outputs[i][lane];
-      softmax.outputs[i][0] += fragment.x * shrink[0];
-      softmax.outputs[i][1] += fragment.y * shrink[0];
-      softmax.outputs[i][2] += fragment.z * shrink[1];
-      softmax.outputs[i][3] += fragment.w * shrink[1];
+      softmax.outputs[i][0] = fmaf(fragment.x, shrink[0], softmax.outputs[i][0]);
+      softmax.outputs[i][1] = fmaf(fragment.y, shrink[0], softmax.outputs[i][1]);
+      softmax.outputs[i][2] = fmaf(fragment.z, shrink[1], softmax.outputs[i][2]);
+      softmax.outputs[i][3] = fmaf(fragment.w, shrink[1], softmax.outputs[i][3]);
     }
   }
 }
