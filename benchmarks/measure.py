@@ -45,7 +45,7 @@ PROGRAMS = {
     "fit-24": "benchmarks.fit 24",
 }
 ON_A_FILE = {"start": measure_start, "server": measure_server}
-SECTIONS = (*BENCHES, *MODELS, *PROGRAMS, *ON_A_FILE, "copies", "llama")
+SECTIONS = (*BENCHES, *MODELS, *PROGRAMS, *ON_A_FILE, "disk", "copies", "llama")
 GROUPS = {"models": tuple(MODELS), "fit": ("fit-16", "fit-24")}
 
 
@@ -59,6 +59,8 @@ def measure(harness: Harness, names: Sequence[str], path: Path) -> list[str]:
     runners |= {name: partial(_bench, harness, model, flags) for name, (model, flags) in MODELS.items()}
     for name, program in PROGRAMS.items():
         runners[name] = partial(harness.run_json, [sys.executable, "-m", *program.split()])
+    in_folder = {"TMPDIR": str(harness.folder)}
+    runners["disk"] = partial(harness.run_json, [sys.executable, "-m", "benchmarks.disk"], in_folder)
     with ExitStack() as stack:
         if ON_A_FILE.keys() & names:
             file = stack.enter_context(model_file(harness.folder))
@@ -92,6 +94,8 @@ def _figures(section: Document) -> Iterator[str]:
         yield f"{cost['drafter']} {cost['seconds'] * 1e3:.2f} ms ({cost['plain_steps']:.2f} steps)"
     for prompt in section.get("prompts", ()):
         yield f"{prompt['plain']:,.0f} to {prompt['ngram']:,.0f} tok/s" + " with OTHER TEXT" * (not prompt["same_text"])
+    for source, first in section.get("first_tokens", {}).items():
+        yield f"{source} {first['seconds']:.2f} s" + " with ANOTHER ANSWER" * (not section["same_answer"])
 
 
 def _bench(harness: Harness, model: str, flags: str, tier: str = "") -> Document:

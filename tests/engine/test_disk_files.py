@@ -13,6 +13,7 @@ import pytest
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.disk import folder as folders
+from ninfer_cli.engine.disk import readers
 from ninfer_cli.engine.disk.formats import DamagedError, Place, Record
 from tests.engine.disks import PAGE_BYTES, ask, files, held_up, settle, toy_on_disk
 from tests.engine.test_disk_tier import CHAT, stored
@@ -76,6 +77,18 @@ def test_an_earlier_turn_serves_when_the_latest_is_damaged(folder, caplog):
     flip(next(path for path in files(folder, ".pages") if path not in earlier), 99)
     assert reused(folder, longer) == [700]
     assert [record.levelname for record in caplog.records if "damaged" in record.message] == ["WARNING"]
+
+
+def test_a_shortage_of_file_handles_costs_a_miss_and_no_file(folder, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    stored(folder, CHAT)
+    before = set(files(folder))
+    monkeypatch.setattr(readers, "open", refuse, raising=False)
+    with toy_on_disk(folder) as runtime:
+        assert ask(runtime, CHAT + OPENER).reused == 0
+    assert before < set(files(folder))
 
 
 def test_the_folder_may_be_deleted_under_a_server(folder):

@@ -130,6 +130,7 @@ def test_a_restart_changes_no_bit_of_the_next_turn(folder, kind, case):
         prompt = answer(runtime, TOKEN_IDS[:66], limit=3).tokens + TOKEN_IDS[:3]
         expected = next_turn(runtime)
     with kind.runtime(artifact, **options, slots=2) as runtime:
+        answer(runtime, TOKEN_IDS[3:8], limit=2, reuse=False)
         assert next_turn(runtime) == expected
         assert runtime.occupancy().disk_restored_tokens == expected[0] == 68
     assert all(np.isfinite(odds[0]) for odds in expected[2])

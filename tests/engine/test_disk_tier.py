@@ -13,7 +13,7 @@ from ninfer_cli.engine.disk.backlog import Backlog
 from ninfer_cli.engine.prefix_cache import SUPERSEDED, Entry
 from ninfer_cli.engine.speculation import Speculation
 from ninfer_cli.ops.batch import NOT_FINITE
-from tests.engine.disks import GREEDY, PAGE_BYTES, answer, ask, files, held_up, settle, toy_on_disk, until
+from tests.engine.disks import GREEDY, PAGE_BYTES, ask, files, held_up, settle, toy_on_disk, until
 from tests.engine.test_prefix_cache import OPENER, text
 from tests.engine.toys import following
 
@@ -207,12 +207,10 @@ def test_a_state_that_went_bad_leaves_nothing_on_disk_nor_its_source(folder, ima
     assert files(folder) == []
 
 
-def test_a_request_that_keeps_out_of_the_cache_leaves_nothing_in_the_pages_of_others(folder):
+def test_a_request_that_keeps_out_of_the_cache_leaves_nothing_for_the_entries_of_others(folder):
     with toy_on_disk(folder) as runtime:
-        stored_pages = runtime.backend.pages
-        answer(runtime, CHAT, reuse=False)
-        assert len(stored_pages) == 11
-        assert not any(stored_pages.values())
+        ask(runtime, CHAT, reuse=False)
+        assert (list(runtime.backend.pages.values()), runtime.backend.states) == ([{}] * 11, {0: []})
     assert files(folder) == []
 
 

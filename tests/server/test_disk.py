@@ -108,7 +108,7 @@ def test_a_kill_during_a_write_costs_only_that_entry_and_a_stop_costs_nothing(tm
     safe, lost = text(600, 0), text(600, 1)
     with serving(model, folder, HANG_IN_THE_SECOND_WRITE) as (process, client):
         _, expected = complete(client, safe)
-        eventually(lambda: client.get("/stats").json()["occupancy"]["disk_entries"])
+        eventually(lambda: list(folder.glob("*/*.entry")))  # No request wakes the engine meanwhile.
         whole = set(files(folder))
         _, expected_lost = complete(client, lost)
         assert any("hanging" in line for line in process.stderr)

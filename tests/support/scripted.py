@@ -194,6 +194,9 @@ class ScriptedBackend(ReferenceBackend):
             self.pages[page] = {"part": part, "state": tuple(self.states[slot])}
 
     def load_state(self, slot, pages):
+        if pages and all(page in self._exposed or not self.pages[page] for page in pages):
+            self.states[slot] = []
+            return
         assert [self.pages[page]["part"] for page in pages] == list(range(self.image_pages))
         for page in pages:
             assert self.pages[page]["state"] == self.pages[pages[0]]["state"]

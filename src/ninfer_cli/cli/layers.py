@@ -89,6 +89,8 @@ _CONTRADICTIONS: tuple[tuple[str, _Test, str, _Test], ...] = (
     ("spec", _is("ngram"), "ngram-draft-tokens", _is("0")),
     ("lm-head-draft", _SET, "full-draft-head", _SET),
     *(("vision", _is(False), f"vision-{name}", _SET) for name in ("cpu", "residency", "offload", "max-merged")),
+    ("vision-cpu", _SET, "vision-residency", _is_not("cpu")),
+    *(("vision-offload", _SET, f"vision-{name}", _SET) for name in ("residency", "cpu")),
 )
 _REPLACES = {"temperature": "greedy"}
 """A later layer's key drops an earlier layer's value, though the two may stand in one layer."""

@@ -92,13 +92,16 @@ class DiskTier:
             self.folder.shun(keys)
             self._writer.purge(keys)
 
-    def wipe(self, pages: list[Page]) -> None:
-        """A page is written whole, with what its last user left past an entry's end. These are to leave nothing."""
-        if pages and not self.errands.closed:
-            first, *rest = (page.number for page in pages)
-            self._copier.copy_pages([self._staging.blank], [first])
-            if rest:
-                self._copier.copy_pages([first] * len(rest), rest)
+    def wipe(self, pages: list[Page], slot: int) -> None:
+        """Pages and images are written whole, with what earlier users left in them. This user is to leave nothing."""
+        if self.errands.closed:
+            return
+        blank = self._staging.blank
+        for part in (pages[:1], pages[1:]):  # The device's own memory is the faster source.
+            if part:
+                self._copier.copy_pages([blank] * len(part), [page.number for page in part])
+                blank = part[0].number
+        self._copier.load_state(slot, [blank] * self._image_pages)
 
     def is_restoring(self, sequence: Sequence) -> bool:
         return self._restore is not None and self._restore.sequence is sequence
