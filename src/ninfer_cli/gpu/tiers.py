@@ -7,6 +7,7 @@ from ninfer_cli.base.errors import NinferError, NoGpuError
 
 KIB = 1 << 10
 VARIABLE = "NINFER_TIER"
+VOLTA, HOPPER = 70, 90
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from ninfer_cli.gpu.device import Card
+from ninfer_cli.gpu.tiers import HOPPER, VOLTA
 from ninfer_cli.ops.batch import MAX_DRAFTS, PAGE_TOKENS
 from ninfer_cli.ops.cuda.attention_codecs import CODECS, OPERANDS, Codec
-from ninfer_cli.ops.cuda.projection_routes import VOLTA
 from ninfer_cli.ops.cuda.routes import ANY_WIDTH
 from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, VECTOR, ceil_div
 
@@ -91,7 +91,6 @@ PREFILL_SCHEDULES = (
 """In each list, the first that fits the card is the default."""
 VOLTA_CODED_SCHEDULE = AttentionSchedule(2, 2, 32, 3)
 """Volta's products leave too few registers to decode a tile for the whole block."""
-HOPPER = 90
 HOPPER_SCHEDULE = AttentionSchedule(8, 1, 64, 4, warpgroups=True)
 SLAB_COLUMNS = 64
 SWIZZLE_BYTES = 1024

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ninfer_cli.artifact.formats import GGUF_BLOCKS
 from ninfer_cli.gpu.device import Card
+from ninfer_cli.gpu.tiers import VOLTA
 from ninfer_cli.ops.cuda.matrices import Shape
 from ninfer_cli.ops.cuda.routes import ANY_WIDTH
 from ninfer_cli.ops.cuda.tiling import Schedule, Tiling, main_segment, tile
@@ -60,9 +61,8 @@ WIDE_FORMS = {
 }
 BULKY_BITS = 8
 ROOMY_THREADS = 256
-"""With more on a multiprocessor, a warp has registers for only one strip of a bulky format."""
-VOLTA = 70
-"""Its products take more registers, so in the widest block that holds however few the threads."""
+"""With more on a multiprocessor, a warp has registers for only one strip of a bulky format. Volta's products take
+more registers, so in its widest block that holds however few the threads."""
 SPLITS = (1, 2, 3, 4)
 SPLIT_TILES = 24
 """The fewest tiles of a strip that are worth a block of their own."""
