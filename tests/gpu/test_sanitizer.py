@@ -11,13 +11,12 @@ from pathlib import Path
 import pytest
 
 import ninfer_cli
-from ninfer_cli.gpu.device import KERNEL_FOLDER
 from ninfer_cli.ops.cuda import backend
 from ninfer_cli.ops.cuda.loading import Loader
 from tests.gpu.workloads import FINISHED, WORKLOADS
 from tests.kernels.devices import H100, DryDevice
+from tests.kernels.test_nvrtc import FILES, FP4_ROUTE
 
-FILES = sorted(path.stem for path in KERNEL_FOLDER.glob("*.cu"))
 OURS = [word for name in FILES for word in ("--kernel-name", f"kne={name}")]
 TINY = ("tiny", "tiny-drafters", "tiny-experts")
 """In parts, as racecheck is slow."""
@@ -74,7 +73,7 @@ def test_a_workload_reaches_every_kernel_and_route(names, left_out, monkeypatch)
     monkeypatch.setattr(backend, "read_accepted", lambda results, width: [[0]] * (len(results) // width))
     devices = [device for name in names for device in WORKLOADS[name].run(lambda: DryDevice(H100))]
     kernels = {kernel for device in devices for kernel in device.launched}
-    assert {kernel.name for kernel in kernels} == set(FILES) - {"pack", "read_memory"} - left_out
+    assert {kernel.name for kernel in kernels} == set(FILES) - {"pack", "read_memory"} - FP4_ROUTE - left_out
     projections = [dict(kernel.parameters) for kernel in kernels if kernel.name == "project"]
     assert {each["TOKENS"] for each in projections} == {1, 8, 16, 32, 64}
     assert any(each["SPLITS"] > 1 for each in projections)

@@ -22,9 +22,10 @@ from tests.kernels.dry_models import qwen_27b, smollm2, start_dry
 CARDS = {tier: card(usual.multiprocessors, usual.block_shared_bytes >> 10, tier) for tier, usual in TIERS.items()}
 FILES = sorted(path.stem for path in KERNEL_FOLDER.glob("*.cu"))
 HOT = {"project", "project_experts", "dequantise", "attention", "attention_hopper", "delta_step", "delta_scan"}
-HOT |= {"moe_up", "moe_down"}
+HOT |= {"moe_up", "moe_down", "fp4_product"}
 LIBRARY_ROUTE = {"dequantise", "swiglu", "narrow_inputs", "narrow_weights", "narrow_finish"}
 """The files around cuBLAS, which cards without bf16 do not call."""
+FP4_ROUTE = {"fp4_inputs", "fp4_weights", "fp4_product"}
 MOST_THREADS = 1024
 SHARDS = 4
 """So that several test processes can share the work."""
@@ -66,6 +67,8 @@ def other_kernels(capability):
     start(synthetic_artifact("bonsai2-27b", layers=1), 2048, prefill_a8=True, state_fp16=True)
     for name in ("qwen38-27b-gguf", "qwen38-27b-nvfp4"):
         start(synthetic_artifact(name, layers=1))
+    if capability == 120:
+        start(synthetic_artifact("qwen38-27b-nvfp4", layers=1), 2048, prefill_a4=True)
     for kv_dtype in KV_DTYPES:
         start(qwen_27b(), kv_dtype=kv_dtype)
     every_format = Shape(256, tuple(Segment(format, 1) for format in DECODERS))
@@ -98,6 +101,7 @@ def covering_set(capability):
             chosen.setdefault(feature, kernel)
     unused = set() if CARDS[capability].has_bf16 else LIBRARY_ROUTE
     unused = unused if capability == 90 else unused | {"attention_hopper"}
+    unused = unused if capability == 120 else unused | FP4_ROUTE
     assert chosen.keys() >= {*FILES, *product(["embed"], DECODERS.values()), *product(["attention"], CODECS)} - unused
     return list(dict.fromkeys(chosen.values()))
 
@@ -113,7 +117,7 @@ def assert_compile_without_spills(kernels, capability):
 
 
 def test_every_file_is_used_by_a_real_model_or_the_benchmark():
-    assert sorted({kernel.name for kernel in all_kernels(90)}) == FILES
+    assert sorted({kernel.name for kernel in (*all_kernels(90), *other_kernels(120))}) == FILES
     assert set(FILES) >= HOT
 
 

@@ -42,6 +42,7 @@ void ballot(u32 mask, u32* vote, Site site);
 void mma(float* c, const u32* a, u32 b0, u32 b1, Site site);
 void mma_m16n8k8(float* c, u32 top, u32 bottom, u32 b, Site site);
 void mma_m8n8k4(float* d, u32 a0, u32 a1, u32 b0, u32 b1, Site site);
+void mma_fp4(float* c, const u32* a_then_b, u32 a_steps, u32 b_steps, Site site);
 void load_matrices(u32* matrices, const void* row, bool transposed, Site site);
 void transpose_matrix(u32* matrix, Site site);
 

@@ -24,6 +24,7 @@ struct {
   const void* row[WARP];
   u32 a[MATRICES][WARP];
   u32 b[2][WARP];
+  u32 steps[2][WARP];  // of A and of B
 } operands;
 
 template <class T>
@@ -197,6 +198,39 @@ __attribute__((noinline)) void compute_m8n8k4(u32) {
   }
 }
 
+// Code `index` of a register of E2M1 codes, times the step that goes with its k.
+float fp4_value(u32 codes, int index, u32 steps, int k) {
+  constexpr float LEVELS[] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
+  const u32 code = codes >> 4 * index & 15;
+  const u32 step = steps >> 8 * (k / 16) & 127;
+  const float magnitude = step < 8 ? __builtin_ldexpf(step, -9) : __builtin_ldexpf(8 + step % 8, int(step / 8) - 10);
+  return (step == 127 ? __builtin_nanf("") : magnitude) * (code < 8 ? LEVELS[code] : -LEVELS[code - 8]);
+}
+
+__attribute__((noinline)) void compute_fp4(u32) {
+  constexpr int DEPTH = 64;
+  float a[2 * SIDE][DEPTH];
+  float b[SIDE][DEPTH];
+  for (int g = 0; g < SIDE; ++g) {
+    for (int k = 0; k < DEPTH; ++k) {
+      const int lane = QUAD * g + k / SIDE % QUAD;
+      const int half = k / (DEPTH / 2);
+      a[g][k] = fp4_value(operands.a[2 * half][lane], k % SIDE, operands.steps[0][QUAD * g], k);
+      a[g + SIDE][k] = fp4_value(operands.a[2 * half + 1][lane], k % SIDE, operands.steps[0][QUAD * g + 1], k);
+      b[g][k] = fp4_value(operands.b[half][lane], k % SIDE, operands.steps[1][QUAD * g], k);
+    }
+  }
+  for (int lane = 0; lane < WARP; ++lane) {
+    for (int i = 0; i < 4; ++i) {
+      float sum = 0.0f;
+      for (int k = 0; k < DEPTH; ++k) {
+        sum += a[lane / QUAD + i / 2 * SIDE][k] * b[lane % QUAD * 2 + i % 2][k];
+      }
+      result<float>(lane)[i] += sum;
+    }
+  }
+}
+
 // Gives each lane its pair of a matrix, as register `number` of its result.
 template <bool TRANSPOSED>
 void distribute(const u16 (&matrix)[SIDE][SIDE], int number) {
@@ -271,6 +305,19 @@ void mma_m8n8k4(float* d, u32 a0, u32 a1, u32 b0, u32 b1, Site site) {
   operands.b[0][lane] = b0;
   operands.b[1][lane] = b1;
   meet<compute_m8n8k4>(MMA, ALL_LANES, site);
+}
+
+void mma_fp4(float* c, const u32* a_then_b, u32 a_steps, u32 b_steps, Site site) {
+  const int lane = current_lane();
+  operands.result[lane] = c;
+  for (int matrix = 0; matrix < MATRICES; ++matrix) {
+    operands.a[matrix][lane] = a_then_b[matrix];
+  }
+  operands.b[0][lane] = a_then_b[MATRICES];
+  operands.b[1][lane] = a_then_b[MATRICES + 1];
+  operands.steps[0][lane] = a_steps;
+  operands.steps[1][lane] = b_steps;
+  meet<compute_fp4>(MMA, ALL_LANES, site);
 }
 
 void load_matrices(u32* matrices, const void* row, bool transposed, Site site) {

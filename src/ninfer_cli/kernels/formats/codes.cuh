@@ -77,6 +77,24 @@ struct Floats {
     }
     LaneWords<BITS>::store(bytes, lane, words);
   }
+
+  // Of codes that fit eight to a word: each run's as they were stored, the first lowest.
+  __device__ static void read_runs(const u8* bytes, int lane, u32 (&runs)[LANE_RUNS]) {
+    u32 words[BITS];
+    LaneWords<BITS>::load(bytes, lane, words);
+    for_runs([&](int half, int side) {
+      u32 run = 0;
+#pragma unroll
+      for (int i = 0; i < RUN_PAIRS; ++i) {
+        const int pair = pair_index(half, side, i);
+        const u32 word = words[pair / FIELDS];
+        const u32 signs = (word << pair % FIELDS & NEGATIVE) >> (16 - BITS);
+        const u32 codes = (word >> pair % FIELDS * MAGNITUDE_BITS & MAGNITUDES) | signs;
+        run |= ((codes & 0xffff) | codes >> 16 << BITS) << 2 * BITS * i;
+      }
+      runs[run_index(half, side)] = run;
+    });
+  }
 };
 
 using E4M3 = Floats<4, 3>;

@@ -165,6 +165,8 @@ class Matrix:
     """What its input needs first."""
     narrow: bool = False
     """Whether the library multiplies it at 8 bits."""
+    fp4: bool = False
+    """Whether, in the library's place, it is multiplied at 4."""
 
     def placed_pieces(self) -> Iterator[tuple[int, Piece]]:
         """Each piece with its offset in bytes."""

@@ -8,6 +8,7 @@ from ninfer_cli.ops.batch import Batch, Limits
 from ninfer_cli.ops.cuda import matrices
 from ninfer_cli.ops.cuda.attention import AttentionLayer
 from ninfer_cli.ops.cuda.delta import DeltaLayer
+from ninfer_cli.ops.cuda.fp4 import has_fp4, suits_fp4
 from ninfer_cli.ops.cuda.inputs import Inputs
 from ninfer_cli.ops.cuda.matrices import Matrix
 from ninfer_cli.ops.cuda.mixture import Bank, MixtureLayer, MixtureWeights
@@ -94,6 +95,7 @@ class CudaOps:
         if key not in self._matrices:
             wish = self.workspace.limits.prefill_a8
             matrix.narrow = all(parameter.allows_a8 for parameter in parameters) if wish is None else wish
+            matrix.fp4 = self.workspace.limits.prefill_a4 and has_fp4(self.device.card) and suits_fp4(matrix.shape)
             matrix.transform = transform
             self._projections.transforms.declare(transform)
             matrix.buffer = self.workspace.weights(matrix.shape.size)

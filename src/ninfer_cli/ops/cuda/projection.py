@@ -9,6 +9,7 @@ from ninfer_cli.artifact.transforms import Rotation
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import NULL, Argument, Kernel, Pointer
 from ninfer_cli.ops.batch import Batch
+from ninfer_cli.ops.cuda.fp4 import multiply_fp4
 from ninfer_cli.ops.cuda.inputs import Inputs
 from ninfer_cli.ops.cuda.library import slices
 from ninfer_cli.ops.cuda.matrices import SIDE_ROWS, TILE_ROWS, Matrix, Shape
@@ -124,7 +125,7 @@ class Projections:
             self._gate(gate.pointer, gate.stride, VECTOR, up_offset, output)
         elif tiling := self._route(matrix, tokens):
             self._from_stream(hidden, matrix, tiling, STORE_SWIGLU, output.pointer, output.stride)
-        elif matrix.narrow:
+        elif matrix.narrow or matrix.fp4:
             self._narrow(self.scaled(hidden), matrix, Target(STORE_SWIGLU, output.pointer, width, BF16_BYTES))
         else:
             normed = self.transforms.apply(matrix.transform, self.scaled(hidden))
@@ -222,12 +223,19 @@ class Projections:
         return min(self._workspace.limits.pass_tokens * DEQUANTISED_BYTES_PER_TOKEN, MOST_DEQUANTISED_BYTES)
 
     def _narrow(self, rows: Rows, matrix: Matrix, target: Target) -> None:
-        multiply_narrow(self._workspace, self.transforms.apply(matrix.transform, rows), matrix, target, self._room)
+        rows = self.transforms.apply(matrix.transform, rows)
+        if matrix.fp4:
+            multiply_fp4(self._workspace, rows, matrix, target)
+        else:
+            multiply_narrow(self._workspace, rows, matrix, target, self._room)
 
     def _by_library(self, rows: Rows, matrix: Matrix, output: Pointer, epilogue: str) -> None:
         fp32 = epilogue != STORE_BF16
         value_bytes = FP32_BYTES if fp32 else BF16_BYTES
-        if matrix.narrow and epilogue in (STORE_BF16, ADD_TO_STREAM):  # Logits and routers keep their precision.
+        if (matrix.narrow or matrix.fp4) and epilogue in (
+            STORE_BF16,
+            ADD_TO_STREAM,
+        ):  # Logits and routers keep their precision.
             self._narrow(rows, matrix, Target(epilogue, output, matrix.shape.rows, value_bytes))
             return
         rows = self.transforms.apply(matrix.transform, rows)

@@ -1,0 +1,44 @@
+// Writes an NVFP4 matrix as the tiles of fp4_operands.cuh, and a scale for each side of each strip. Nothing is rounded.
+//
+// Parameters: Weights.
+// Grid: (strips). A warp takes a tile at a time.
+
+#include "formats/fp4_operands.cuh"
+
+using formats::FloatSteps;
+using formats::RawE2M1;
+
+// The steps of row g of one side. Each stored word has those of one quarter of both halves.
+__device__ inline u32 row_steps(const u8* stored, int g, int side) {
+  u32 steps = 0;
+#pragma unroll
+  for (int step = 0; step < TILE_STEPS; ++step) {
+    const u32 word = FloatSteps::Words::load(stored, g * ROW_LANES + step % 2 * FloatSteps::Words::LANES);
+    steps |= (word >> 8 * formats::run_index(step / 2, side) & 0xff) << 8 * step;
+  }
+  return steps;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    fp4_weights(const u8* weights, WeightTile* tiles, float2* scales) {
+  release_next_kernel();
+  wait_for_previous_kernel();
+  const int strip = blockIdx.x;
+  const int lane = lane_index();
+  const u8* first = weights + u64(strip) * Weights::STRIP_TILES * formats::Nvfp4::BYTES;
+  for (int tile = warp_index(); tile < Weights::STRIP_TILES; tile += THREADS / WARP) {
+    const u8* stored = first + tile * formats::Nvfp4::BYTES;
+    u32 runs[formats::LANE_RUNS];
+    RawE2M1::read_runs(stored, lane, runs);
+    WeightTile& own = tiles[tile_index<BLOCK_STRIPS>(strip, tile, Weights::STRIP_TILES)];
+    own.codes[lane] = make_uint4(runs[0], runs[1], runs[2], runs[3]);
+    if (lane < TILE_ROWS) {
+      own.steps[lane / SIDES][lane % SIDES] = row_steps(stored + RawE2M1::BYTES, lane / SIDES, lane % SIDES);
+    }
+  }
+  if (threadIdx.x == 0) {
+    constexpr float TO_TRUE_SCALE = GAIN / FloatSteps::SHORTFALL;
+    const float2 stored = load_as<float2>(first + RawE2M1::BYTES + FloatSteps::Words::BYTES);
+    scales[strip] = make_float2(stored.x * TO_TRUE_SCALE, stored.y * TO_TRUE_SCALE);
+  }
+}
