@@ -34,8 +34,8 @@ def split(left, right, dtype=np.uint8):
 @pytest.mark.parametrize(
     ("mode", "format"),
     [
-        *(("RGB", format) for format in ("PNG", "JPEG", "WEBP", "GIF", "AVIF", "BMP", "TIFF")),
-        *[("P", "PNG"), ("RGBA", "WEBP"), ("CMYK", "JPEG"), ("CMYK", "TIFF")],
+        *(("RGB", format) for format in ("PNG", "JPEG", "WEBP", "GIF", "AVIF", "BMP")),
+        *[("P", "PNG"), ("RGBA", "WEBP"), ("CMYK", "JPEG")],
     ],
 )
 def test_colours_survive(mode, format):
@@ -56,8 +56,6 @@ def test_colours_survive(mode, format):
         (split(False, True, bool), "PNG", {}, [[0] * 3, WHITE]),
         (split(30 * 257, 200 * 257, np.uint16), "PNG", {}, [[30] * 3, [200] * 3]),
         (split(7, 200 * 257, np.uint16), "PNG", {"transparency": 7}, [WHITE, [200] * 3]),
-        (split(30 * 257, 200 * 257, ">u2"), "TIFF", {}, [[30] * 3, [200] * 3]),
-        (split(0.25, 0.5, np.float32), "TIFF", {}, [[0] * 3, WHITE]),
         (FLAG, "GIF", {"save_all": True, "append_images": [FLAG.rotate(180)]}, [RED, BLUE]),
         (FLAG, "JPEG", {"exif": b"Exif\0\0II*\0\xff\xff\xff\x7f", "subsampling": 0}, [RED, BLUE]),
     ],
@@ -66,7 +64,7 @@ def test_alpha_grey_depth_and_animation(image, format, options, expected):
     assert np.abs(halves(saved(image, format, **options)) - expected).max() <= 1
 
 
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
 def test_a_photograph_is_turned_upright(format):
     upright = pattern(64, 96)
     stored = {2: upright[:, ::-1], 3: np.rot90(upright, 2), 6: np.rot90(upright), 8: np.rot90(upright, -1)}
@@ -80,7 +78,7 @@ def test_a_photograph_is_turned_upright(format):
         assert np.abs(frames_of(picture).astype(int) - upright).max() <= 4
 
 
-@pytest.mark.parametrize("format", ["EPS", "PPM", "ICO", "TGA"])
+@pytest.mark.parametrize("format", ["EPS", "PPM", "ICO", "TIFF"])
 def test_other_formats_are_refused(format):
     with pytest.raises(MediaError, match="it is no PNG"):
         image_size(saved(FLAG, format))
@@ -96,7 +94,7 @@ def test_a_size_past_the_limits_is_refused_from_the_header(width, height):
 
 @quick
 @given(
-    format=st.sampled_from(["PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF"]),
+    format=st.sampled_from(["PNG", "JPEG", "WEBP", "GIF", "BMP"]),
     changes=st.dictionaries(st.integers(0, 999), st.integers(0, 255), max_size=4),
     cut=st.none() | st.integers(0, 999),
 )

@@ -33,12 +33,11 @@ def test_chosen_pasted_and_dropped_files_are_shown_and_sent(visit, serve):
     tray = page.get_by_role("list", name="Attachments")
     choose(page, ("a.png", "image/png", png(1)), ("b.png", "image/png", png(2)), ("c.txt", "text/plain", b"c"))
     expect(page.get_by_role("alert")).to_have_text("c.txt is neither an image nor a video.")
-    page.evaluate(HAND_OVER, ["paste", "d.tif", "image/tiff", list(saved(pattern(8, 8), "TIFF"))])
+    page.evaluate(HAND_OVER, ["paste", "d.png", "image/png", list(png(0, 8, 8))])
     page.evaluate(HAND_OVER, ["drop", "e.webm", "video/webm", list(clip)])
     page.get_by_role("button", name="Remove a.png").click()
     expect(tray.get_by_role("listitem")).to_have_count(3)
     expect(tray.get_by_role("img", name="b.png")).to_have_js_property("naturalWidth", 256)
-    expect(tray.get_by_text("d.tif")).to_be_visible()
     expect(tray.locator("video")).to_have_js_property("videoWidth", 96)
 
     with page.expect_request("**/chat/completions") as sent:
@@ -48,6 +47,9 @@ def test_chosen_pasted_and_dropped_files_are_shown_and_sent(visit, serve):
     assert parts[0]["image_url"]["url"].partition(",")[2] == uri(png(2)).partition(",")[2]
     expect(tray).to_be_hidden()
     expect(page.locator("#turns").get_by_role("img", name="b.png")).to_be_visible()
+    choose(page, ("f.mkv", "", b"what no browser shows"))
+    expect(tray.get_by_text("f.mkv")).to_be_visible()
+    page.get_by_role("button", name="Remove f.mkv").click()
     chat(page, "And?")
     assert [prompt.count("<|image_pad|>") for prompt in served.prompts] == [128, 128]
 

@@ -10,8 +10,8 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from ninfer_cli.media import limits
 from ninfer_cli.media.errors import MediaError, TooLargeError
 
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "AVIF", "BMP", "TIFF")
-"""Pillow reads many more, one of them by running Ghostscript."""
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "AVIF", "BMP")
+"""Pillow reads many more, but one by running Ghostscript, and TIFF with a library that writes to stderr."""
 
 
 def image_size(data: bytes) -> tuple[int, int]:
@@ -26,7 +26,7 @@ def decode_image(data: bytes) -> Image.Image:
         image.load()
         with suppress(Exception):  # Viewers pass over damaged EXIF too.
             ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith(("I", "F")):
+        if image.mode.startswith("I"):
             return _eight_bits(image).convert("RGB")
         if not image.has_transparency_data:
             return image.convert("RGB")
@@ -36,14 +36,12 @@ def decode_image(data: bytes) -> Image.Image:
 
 
 def _eight_bits(grey: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255. Types of 32 bits have no agreed white, so their range is stretched."""
-    values = np.nan_to_num(np.array(grey, np.float32), copy=False, posinf=0, neginf=0)
-    black, white = (0.0, 65535.0) if grey.mode.startswith("I;16") else (float(values.min()), float(values.max()))
+    """Pillow's own conversion clips at 255."""
+    values = np.asarray(grey)
+    levels = (values >> 8).astype(np.uint8)
     if "transparency" in grey.info:
-        values[values == grey.info["transparency"]] = white
-    values -= black
-    values *= 255 / (white - black or 1)
-    return Image.fromarray(values.round().astype(np.uint8))
+        levels[values == grey.info["transparency"]] = 255
+    return Image.fromarray(levels)
 
 
 @contextmanager
@@ -58,6 +56,6 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
     except Image.DecompressionBombError:
         raise TooLargeError(f"it has more than {limits.MAX_IMAGE_PIXELS:,} pixels; scale it down") from None
     except UnidentifiedImageError:
-        raise MediaError("it is no PNG, JPEG, WebP, GIF, AVIF, BMP or TIFF; save it as one of those") from None
+        raise MediaError("it is no PNG, JPEG, WebP, GIF, AVIF or BMP; save it as one of those") from None
     except Exception:  # Pillow's readers raise whatever their parsing runs into.
         raise MediaError("it is damaged or cut short; save it again") from None
