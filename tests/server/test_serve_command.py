@@ -131,6 +131,8 @@ def test_flags_profiles_and_overrides(flags, line, environment, expected):
         ("m --profile tuned", {}, "--profile is for qwen38-27b"),
         ("qwen38-27b --profile fast", {}, "choose one of tuned, int8, c8"),
         ("qwen38-27b --profile tuned", {"SPEC": "eagle"}, "NINFER_SPEC: .*'mtp', 'dflash'"),
+        ("m --replicas 0", {}, "--replicas"),
+        ("m --ray-address auto", {}, "--ray-address needs --replicas"),
         ("m --adaptive-mtp", {}, "--adaptive-mtp needs --spec"),
         ("qwen38-27b --profile tuned", {"CONTEXT": "big"}, "NINFER_CONTEXT: .*--max-context"),
     ],

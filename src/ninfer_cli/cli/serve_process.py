@@ -21,8 +21,9 @@ from ninfer_cli.engine.head_start import driver_starting
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.ops.reference import ReferenceBackend
 from ninfer_cli.server.access import is_loopback
+from ninfer_cli.server.host import EngineError, Host
 from ninfer_cli.server.options import ServerOptions
-from ninfer_cli.server.server import EngineError, Loaded, Server
+from ninfer_cli.server.server import Loaded, Server
 
 EXIT_ENGINE_FAILED = 2
 SWITCH_SECONDS = 0.0002
@@ -37,7 +38,22 @@ def serve(
     options: ServerOptions,
     replication: replica_flags.Flags,
 ) -> None:
-    server = Server(options, partial(_load, model, synthetic, template, runtime_options))
+    load = partial(_load, model, synthetic, template, runtime_options)
+    if replication.replicas is None:
+        _run(Server(options, load), options)
+        return
+    from ninfer_cli.server.replicas.deployment import deploy
+    from ninfer_cli.server.replicas.front import Front
+    from ninfer_cli.server.replicas.placement import Placement
+
+    placement = Placement.of(replication.replicas, replication.ray_address, runtime_options)
+    with progress_bars() as show:
+        if not synthetic and placement.address is None:  # Known or fetched before a cluster is started for it.
+            resolve(model, show)
+        _run(Front(options, placement.count, partial(deploy, placement, load), show), options)
+
+
+def _run(server: Host, options: ServerOptions) -> None:
     if options.api_key is None and not is_loopback(options.host):
         log.warning("anyone who can reach %s can use it; --api-key would stop that", server.url)
     try:
@@ -63,7 +79,8 @@ def _load(
                 show(stage, done, total, unit)
 
             if synthetic:
-                artifact = synthetic_artifact(model, drafters=synthetic_drafters(options.speculation))
+                drafters = synthetic_drafters(options.speculation)
+                artifact = synthetic_artifact(model, drafters=drafters, vision=options.vision is not None)
             else:
                 artifact = Artifact.open(resolve(model, progress))
             opened.enter_context(artifact)

@@ -35,7 +35,7 @@ _MISSING = {
 """Routes that other servers have, by the feature that they need."""
 
 
-def make_app(options: ServerOptions, readiness: Readiness) -> ASGIApp:
+def make_app(options: ServerOptions, readiness: Readiness, ledger: Ledger) -> ASGIApp:
     protocols = openai_chat, openai_completions, openai_responses, anthropic_messages, llama_cpp_completion
     routers = [module.router for module in (*protocols, llama_cpp, status, metrics)]
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
@@ -47,7 +47,7 @@ def make_app(options: ServerOptions, readiness: Readiness) -> ASGIApp:
     routes = [route for router in routers for route in router.routes if isinstance(route, APIRoute)]
     app.state.routes = sorted(f"{method} {route.path_format}" for route in routes for method in route.methods or ())
     app.state.readiness = readiness
-    app.state.ledger = ledger = Ledger(options.request_log)
+    app.state.ledger = ledger
     app.add_middleware(Guard, options, readiness, ledger)
     return with_web_page(app, options.webui_dir) if options.webui else app
 

@@ -1,18 +1,24 @@
 """Whether there is a model to serve."""
 
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from ninfer_cli.server.errors import ApiError
-
-if TYPE_CHECKING:
-    from ninfer_cli.server.gateway import Gateway
 
 RETRY_SECONDS = 2
 
 
+class Serving(Protocol):
+    """A `Gateway`, or the replicas that each have one."""
+
+    @property
+    def busy(self) -> bool: ...
+
+    def close(self, error: ApiError) -> None: ...
+
+
 class Readiness:
     def __init__(self) -> None:
-        self.gateway: Gateway | None = None
+        self.gateway: Serving | None = None
         self.closed: ApiError | None = None
         self._progress = "starting", 0, 0, ""
 
@@ -20,7 +26,7 @@ class Readiness:
         """A `Progress` for the loading thread."""
         self._progress = stage, done, total, unit
 
-    def require(self) -> "Gateway":
+    def require(self) -> Serving:
         if self.closed is not None:
             raise self.closed
         if self.gateway is not None:

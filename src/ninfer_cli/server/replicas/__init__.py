@@ -1,0 +1,1 @@
+"""Several servers behind one port, placed and kept alive by Ray Serve."""

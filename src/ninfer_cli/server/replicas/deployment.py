@@ -1,0 +1,125 @@
+"""The life of our application on a Ray cluster."""
+
+import logging
+import os
+import secrets
+import time
+from collections.abc import Callable, Generator
+from typing import Any
+
+import ninfer_cli
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.server.host import EngineError
+from ninfer_cli.server.options import ServerOptions
+from ninfer_cli.server.replicas import cluster
+from ninfer_cli.server.replicas.news import Letter, Ready
+from ninfer_cli.server.replicas.placement import Placement, without_ray
+from ninfer_cli.server.server import Load
+
+TAKE_SECONDS = 0.5
+STATUS_SECONDS = 2
+HEALTH_PERIOD_SECONDS = 1
+HEALTH_TIMEOUT_SECONDS = 15
+STOP_SECONDS = 45
+"""Enough to write the prefix cache to disk."""
+START_ATTEMPTS = 3
+
+log = logging.getLogger("ninfer")
+
+
+def deploy(
+    placement: Placement, load: Load, options: ServerOptions, stopping: Callable[[], bool]
+) -> Generator[list[Letter], None, None]:
+    """A `Deploy` but for its first two arguments. Ray pickles `load`."""
+    with cluster.connected(placement.address, placement.count, gpus=placement.gpus > 0):
+        import ray
+
+        try:
+            from ray import serve
+        except ImportError:
+            raise without_ray() from None
+
+        logging.getLogger("ray.serve").disabled = True
+        gpus = _gpus_each(placement, int(ray.cluster_resources().get("GPU", 0)))
+        if stopping():
+            return
+        name, before = f"ninfer-{secrets.token_hex(4)}", serve.status()
+        try:
+            mailbox = _mailbox()
+            try:
+                _run(name, placement.count, gpus, load, options, mailbox)
+                yield from _listen(name, mailbox, stopping)
+            finally:
+                serve.delete(name)
+                if placement.address and not (before.applications or before.proxies or serve.status().applications):
+                    serve.shutdown()  # Whoever comes next would find it without its proxies.
+            yield ray.get(mailbox.take.remote(0))
+        except (ray.exceptions.RayError, serve.exceptions.RayServeException) as error:
+            raise EngineError(f"the Ray cluster has failed: {_last_line(str(error))}") from None
+
+
+def _gpus_each(placement: Placement, in_cluster: int) -> int:
+    gpus = placement.gpus_each(in_cluster)
+    if in_cluster < placement.count * gpus:
+        log.warning("the cluster has %d GPUs of the %d needed; waiting for more", in_cluster, placement.count * gpus)
+    return gpus
+
+
+def _mailbox() -> Any:
+    """On the front's machine, so that the loss of no other takes it."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    from ninfer_cli.server.replicas.mailbox import Mailbox
+
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    return ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here, enable_task_events=False).remote()
+
+
+def _run(name: str, count: int, gpus: int, load: Load, options: ServerOptions, mailbox: Any) -> None:
+    from ray import serve
+
+    from ninfer_cli.server.replicas.replica_actor import ModelReplica, Orders
+
+    deployment = serve.deployment(
+        num_replicas=count,
+        ray_actor_options={"num_cpus": 1, "num_gpus": gpus},
+        health_check_period_s=HEALTH_PERIOD_SECONDS,
+        health_check_timeout_s=HEALTH_TIMEOUT_SECONDS,
+        graceful_shutdown_wait_loop_s=0,
+        graceful_shutdown_timeout_s=STOP_SECONDS,
+        max_constructor_retry_count=START_ATTEMPTS,
+    )(ModelReplica)
+    orders = Orders(options, load, os.getcwd(), log.getEffectiveLevel(), ninfer_cli.__version__)
+    serve.start(proxy_location="Disabled")
+    target = serve.RunTarget(deployment.bind(orders, mailbox), name=name, route_prefix=None)
+    serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
+
+
+def _listen(name: str, mailbox: Any, stopping: Callable[[], bool]) -> Generator[list[Letter], None, None]:
+    import ray
+
+    started, due = False, time.monotonic() + STATUS_SECONDS
+    while not stopping():
+        letters = ray.get(mailbox.take.remote(TAKE_SECONDS))
+        started = started or any(isinstance(news, Ready) for _, news in letters)
+        yield letters
+        if not letters and time.monotonic() > due:
+            _check(name, started)
+            due = time.monotonic() + STATUS_SECONDS
+
+
+def _check(name: str, started: bool) -> None:
+    """For what no replica can report: that none could be made, or that someone has deleted them."""
+    from ray import serve
+
+    application = serve.status().applications.get(name)
+    if application is None:
+        raise EngineError(f"the application {name} was deleted from the Ray cluster")
+    if application.status == "DEPLOY_FAILED" and not started:
+        reasons = [deployment.message for deployment in application.deployments.values()]
+        raise NinferError(f"Ray could not start a replica: {_last_line(''.join(reasons) or application.message)}")
+
+
+def _last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2]

@@ -1,0 +1,55 @@
+"""A replica's own server, which tells the front how it fares."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.server.errors import origin_of
+from ninfer_cli.server.model_card import ModelCard
+from ninfer_cli.server.options import ServerOptions
+from ninfer_cli.server.replicas.ledgers import ReplicaLedger
+from ninfer_cli.server.replicas.news import Failed, Loading, News, Ready
+from ninfer_cli.server.server import Load, Server
+
+PROGRESS_SECONDS = 0.25
+
+
+class Member(Server):
+    """It listens on any free port of `host`, and runs from `thread.start()` until it is stopped or fails."""
+
+    def __init__(self, options: ServerOptions, host: str, load: Load, tell: Callable[[News], None]) -> None:
+        super().__init__(replace(options, host=host, port=0), load, ReplicaLedger(options.request_log, tell))
+        self.thread = threading.Thread(target=self._live, name="server", daemon=True)
+        self.problem: str | None = None
+        self._tell = tell
+        self._stage = ""
+        self._told_at = 0.0
+
+    def _live(self) -> None:
+        try:
+            self.run_until_stopped()
+        except BaseException as error:
+            self.problem = _reason(error)
+            self._tell(Failed(self.problem))
+
+    def _announce(self, card: ModelCard) -> None:
+        self._tell(Ready(self.url, os.getpid(), card.id, card.slots, card.context))
+
+    def _report(self, stage: str, done: int, total: int, unit: str) -> None:
+        super()._report(stage, done, total, unit)
+        now = time.monotonic()
+        if stage != self._stage or done >= total or now - self._told_at > PROGRESS_SECONDS:
+            self._stage, self._told_at = stage, now
+            self._tell(Loading(stage, done, total, unit))
+
+
+def _reason(error: BaseException) -> str:
+    match error:
+        case NinferError() | OSError():
+            return str(error)
+        case MemoryError():
+            return "out of memory; use fewer --replicas, a smaller model or a smaller --max-context"
+    return origin_of(error)

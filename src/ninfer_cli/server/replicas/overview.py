@@ -1,0 +1,120 @@
+"""The routes for operators that speak for all replicas at once."""
+
+import asyncio
+import json
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.parser import text_string_to_metric_families
+from starlette.responses import JSONResponse, Response
+
+from ninfer_cli.server.errors import ApiError
+from ninfer_cli.server.replicas.fleet import Fleet, Replica
+from ninfer_cli.server.replicas.link import Link, UnreachableError
+from ninfer_cli.server.replicas.news import Loading, Ready
+from ninfer_cli.server.replicas.relay import none_reachable
+
+PATHS = ("/stats", "/v1/load", "/slots", "/props", "/metrics")
+_NOT_SUMMED = {
+    "max_context": min,
+    "max_request_mib": min,
+    "page_tokens": min,
+    "timeout_ms": min,
+    "uptime_seconds": max,
+    "longest_wait_seconds": max,
+}
+
+Json = dict[str, Any]
+
+
+async def overview(path: str, fleet: Fleet, link: Link) -> Response:
+    texts = await _ask_all(path, fleet, link)
+    if path == "/metrics":
+        return Response(generate_latest(_Series(fleet, texts)), media_type=CONTENT_TYPE_LATEST)
+    answers = {replica: json.loads(text) for replica, text in texts.items()}
+    if path == "/slots":
+        slots = [slot | {"replica": replica.number} for replica, some in answers.items() for slot in some]
+        return JSONResponse([slot | {"id": id} for id, slot in enumerate(slots)])
+    if path == "/props":
+        narrowest = min(answers.values(), key=lambda props: props["default_generation_settings"]["n_ctx"])
+        return JSONResponse(narrowest | {"total_slots": sum(props["total_slots"] for props in answers.values())})
+    return JSONResponse(_load(fleet, answers))
+
+
+async def _ask_all(path: str, fleet: Fleet, link: Link) -> dict[Replica, str]:
+    """Those that fail meanwhile are left out."""
+
+    async def read(replica: Replica) -> str | None:
+        async with link.ask(replica, "GET", path.encode()) as response:
+            data = await response.aread()
+        return data.decode() if response.is_success else None
+
+    async def attempt(replica: Replica) -> str | None:
+        try:
+            return await replica.attend(read(replica))
+        except (ApiError, UnreachableError):
+            return None
+
+    replicas = sorted(fleet.require(), key=lambda replica: replica.number)
+    texts = await asyncio.gather(*map(attempt, replicas))
+    ready = fleet.require()
+    found = {replica: text for replica, text in zip(replicas, texts, strict=True) if text and replica in ready}
+    if not found:
+        raise none_reachable()
+    return found
+
+
+def _load(fleet: Fleet, answers: dict[Replica, Json]) -> Json:
+    """Counters keep what a replica had done before it was lost, so that they never fall."""
+    for replica, answer in answers.items():
+        replica.counters |= Counter(answer["counters"])
+    counted = sum((each.counters for each in fleet.replicas.values()), fleet.past_counters + fleet.ledger.counts)
+    total: Json = _combined("", list(answers.values()))
+    replicas = sorted(fleet.replicas.values(), key=lambda replica: replica.number)
+    return total | {
+        "uptime_seconds": round(fleet.ledger.uptime, 3),
+        "counters": {name: counted[name] for name in total["counters"]},
+        "replicas_wanted": fleet.wanted,
+        "replicas": [_described(replica) | answers.get(replica, {}) for replica in replicas],
+    }
+
+
+def _combined(name: str, values: list[Any]) -> Any:
+    first = values[0]
+    if isinstance(first, dict):
+        return {key: _combined(key, [value[key] for value in values]) for key in first}
+    if all(type(value) in (int, float) for value in values):
+        return _NOT_SUMMED[name](values) if name in _NOT_SUMMED else sum(values)
+    return first
+
+
+def _described(replica: Replica) -> Json:
+    match replica.state:
+        case Ready(url=url, pid=pid):
+            return {"replica": replica.number, "state": "ready", "url": url, "pid": pid}
+        case Loading() as progress:
+            return {"replica": replica.number, "state": "loading", "progress": asdict(progress)}
+    return {"replica": replica.number, "state": "failed"}
+
+
+@dataclass(frozen=True)
+class _Series:
+    fleet: Fleet
+    texts: dict[Replica, str]
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, Metric] = {}
+        for replica, text in self.texts.items():
+            for family in text_string_to_metric_families(text):
+                merged = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+                for sample in family.samples:
+                    merged.add_sample(sample.name, sample.labels | {"replica": str(replica.number)}, sample.value)
+        for name, count in self.fleet.ledger.counts.items():
+            families[f"ninfer:{name}"].add_sample(f"ninfer:{name}_total", {"replica": "front"}, count)
+        yield from families.values()
+        yield GaugeMetricFamily("ninfer:replicas_wanted", "Replicas asked for.", self.fleet.wanted)
+        yield GaugeMetricFamily("ninfer:replicas_ready", "Those that answer.", len(self.texts))

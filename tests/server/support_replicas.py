@@ -1,0 +1,15 @@
+"""A load that Ray's processes can import."""
+
+from ninfer_cli.base.errors import GpuError
+from ninfer_cli.cli.serve_process import _load
+from ninfer_cli.engine.reply import Reply
+
+
+def fragile_load(*arguments):
+    """Its engine fails at the first token."""
+
+    def take(*_):
+        raise GpuError("the GPU is lost")
+
+    Reply.take = take
+    return _load(*arguments)
