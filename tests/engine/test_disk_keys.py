@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import closing
 from dataclasses import fields
 
 import numpy as np
@@ -12,12 +13,14 @@ from ninfer_cli.artifact.identity import identity
 from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.base.progress import silent
-from ninfer_cli.engine.options import RuntimeOptions
+from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.engine.speculation import Speculation
+from ninfer_cli.gpu import cuda_device
 from ninfer_cli.ops.batch import Sampling
+from tests.emulator import EmulatedDevice
 from tests.engine.disks import answer, on_disk, toy_on_disk, until
 from tests.engine.toys import Toy
-from tests.golden.models import CONFIGS, TOKEN_IDS, seeded_artifact
+from tests.golden.models import CONFIGS, TOKEN_IDS, VOCABULARY, seeded_artifact
 from tests.support.backends import EMULATOR, GPU, REFERENCE
 
 KEYED = {
@@ -134,3 +137,20 @@ def test_a_restart_changes_no_bit_of_the_next_turn(folder, kind, case):
         assert next_turn(runtime) == expected
         assert runtime.occupancy().disk_restored_tokens == expected[0] == 68
     assert all(np.isfinite(odds[0]) for odds in expected[2])
+
+
+@pytest.mark.parametrize(
+    "card", [pytest.param("emulator", marks=pytest.mark.slow), pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def test_stages_read_the_entries_of_the_same_split_only(folder, monkeypatch, card):
+    if card == "emulator":
+        monkeypatch.setattr(cuda_device, "CudaDevice", lambda index: EmulatedDevice(memory=2 << 30))
+    artifact, answers = seeded_artifact("qwen35"), []
+    for split in ((1, 1), (1, 1), ()):
+        sizes = {"max_context": 256, "kv_headroom_mib": 0, "devices": (0,) * len(split), "stage_layers": split}
+        options = RuntimeOptions(backend="cuda", device_profile="off", **sizes, **on_disk(folder))
+        with closing(Runtime(artifact, options, VOCABULARY)) as runtime:
+            sequence = runtime.add(TOKEN_IDS[:70], Sampling(top_logprobs=5), 3, places=[67])
+            until(lambda: not runtime.busy, runtime.step)
+        answers.append((sequence.reused, list(sequence.odds)))
+    assert answers == [(reused, answers[0][1]) for reused in (0, 67, 0)]

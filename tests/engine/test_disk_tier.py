@@ -93,6 +93,18 @@ def test_each_turn_writes_only_its_new_pages_even_after_a_restart(folder):
     assert written == [25 + 1 + 3, *[5 + 1 + 3] * 3]
 
 
+def test_a_page_that_fills_after_it_was_written_is_written_again(folder):
+    with toy_on_disk(folder, slots=2) as runtime:
+        growing = runtime.add(CHAT[:305], GREEDY, 1, places=[300])
+        until(lambda: not runtime.busy, runtime.step)
+        assert ask(runtime, CHAT[:300] + OPENER).reused == 300
+        assert settle(runtime).disk_entries == 1
+        runtime.extend(growing, text(400, 1), 1)
+        until(lambda: not runtime.busy, runtime.step)
+    with toy_on_disk(folder) as runtime:
+        assert ask(runtime, growing.tokens).reused == 706
+
+
 def test_conversations_that_began_alike_share_those_pages_again(folder):
     chats = [text(640, 0) + text(300, seed) for seed in (1, 2)]
     with toy_on_disk(folder) as runtime:
@@ -159,6 +171,29 @@ def test_a_restore_gives_way_to_a_running_sequence_that_needs_pages(folder, monk
         runtime.release(running)
         until(lambda: not waiting.remaining, runtime.step)
         assert (waiting.reused, runtime.occupancy().disk_failures) == (0, 0)
+
+
+def test_pages_that_a_restore_holds_on_the_host_still_need_room_on_the_device(folder, monkeypatch):
+    system = text(640, 0)
+    stored(folder, system, system + text(100, 1))
+    with toy_on_disk(folder, max_context=1024, kv_capacity=1024, host_cache_mib=2, slots=3) as runtime:
+        assert ask(runtime, system + OPENER).reused == 640
+        ask(runtime, text(1000, 2), reuse=False)
+        with held_up(monkeypatch, "read_page"):
+            prompts = (text(150, 3), system + text(100, 1) + OPENER, [*system, 9])
+            sequences = [runtime.add(prompt, GREEDY, 1) for prompt in prompts]
+            until(lambda: not sequences[0].remaining, runtime.step)
+            assert [sequence.started for sequence in sequences] == [True, False, False]
+        runtime.release(sequences[0])
+        until(lambda: not runtime.busy, runtime.step)
+        assert [sequence.reused for sequence in sequences] == [0, 740, 640]
+
+
+def test_a_restore_that_has_no_room_for_its_image_leaves_memory_to_serve(folder):
+    stored(folder, CHAT)
+    with toy_on_disk(folder, max_context=768, kv_capacity=768) as runtime:
+        ask(runtime, CHAT[:100], limit=1)
+        assert ask(runtime, CHAT + OPENER).reused == 100
 
 
 def test_a_disk_that_hangs_costs_a_miss_and_its_readers_keep_their_memory(folder, monkeypatch, caplog):

@@ -165,21 +165,20 @@ class PrefixCache:
         return key
 
     def reserve(self, key: bytes, held: Sequence[Page | None]) -> Entry | None:
-        """Pin pages for an entry that is to be filled from elsewhere, if there is room. It has those that are `held`.
+        """Pin pages for an entry that is to be filled from elsewhere. It shares those that are `held`.
 
-        There is one at a time, until `release_reserved`.
+        There is one at a time, until `release_reserved`. Where there is no room, nothing is evicted.
         """
         self._reserved = [page for page in held if page]
         self._store.pin(self._reserved)
-        if (count := held.count(None)) <= self._store.available:
-            new = self.take(count)
-            self._reserved += new
-            if (image := self._room_for_image()) is not None:
-                pages = [page or new.pop() for page in held]
-                self._reserved = pages + image
-                return Entry(key, pages, image, None)
-        self.release_reserved()
-        return None
+        spare = self._store.available - held.count(None)
+        if spare < 0 or self._image_pages > max(spare, self._host_room):
+            self.release_reserved()
+            return None
+        new = iter(self.take(held.count(None)))
+        entry = Entry(key, [page or next(new) for page in held], self._room_for_image() or [], None)
+        self._reserved = entry.pages + entry.image
+        return entry
 
     def adopt(self, entry: Entry) -> None:
         """Keep the reserved entry, now that it is filled."""
@@ -215,11 +214,16 @@ class PrefixCache:
         self._store.unpin(held)
         return copy
 
+    @property
+    def _host_room(self) -> int:
+        """The host's pages that are free, or would be without the entries."""
+        return self._store.host.size - sum(map(self._store.on_host, self._reserved))
+
     def _room_for_image(self) -> list[Page] | None:
         store, count = self._store, self._image_pages
         if count <= store.available:
             return self.take(count)
-        if count > store.host.size - sum(map(store.on_host, self._reserved)):
+        if count > self._host_room:
             return None
         while store.host.free < count:
             self._evict(self._least_worth())
