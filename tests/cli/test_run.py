@@ -8,7 +8,6 @@ import select
 import signal
 import subprocess
 import sys
-import tomllib
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -22,7 +21,6 @@ from ninfer_cli.cli import console
 from ninfer_cli.engine import runtime
 from tests.text.samples import endless_model
 
-ROOT = Path(__file__).parents[2]
 HANG_SECONDS = 120
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(ninfer_cli.__file__).parents[1]), "TERM": "dumb"}
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals, pipes and terminals")
@@ -76,7 +74,7 @@ def summary(stderr):
 
 
 def test_version(ninfer):
-    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    version = ninfer_cli.__version__
     assert ninfer("--version") == (0, f"ninfer {version}\n", "")
     assert ninfer("--version", script="ninfer-serve") == (0, f"ninfer-serve {version}\n", "")
 

@@ -28,7 +28,9 @@ def summarise(artifact: Artifact) -> dict[str, Any]:
         "files": _files(store),
         "components": {id: _component(directory, id) for id in directory.components},
         "drafters": [kind for kind in DRAFTERS if kind in directory.components],
-        "proposal_head": None if directory.components["text"].proposal is None else bound_totals(directory, "proposal/"),
+        "proposal_head": None
+        if directory.components["text"].proposal is None
+        else bound_totals(directory, "proposal/"),
         "formats": _formats(directory),
         "auxiliaries": sorted({role for use in directory.uses for role in use.auxiliaries}),
         "metadata": directory.metadata,

@@ -13,7 +13,7 @@ import ninfer_cli
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli import UsageError
 from ninfer_cli.cli.console import set_up_logging, set_up_streams
-from ninfer_cli.cli.layered_command import LayeredCommand
+from ninfer_cli.cli.layered_command import Command, LayeredCommand
 from ninfer_cli.cli.serve_profiles import ServeCommand
 
 PROGRAM = "ninfer"
@@ -81,7 +81,7 @@ def choose_command(script: str, arguments: list[str]) -> tuple[str | None, list[
 def command_group(
     script: str, names: tuple[str, ...], layered: Mapping[str, type[LayeredCommand]] = LAYERED
 ) -> TyperGroup:
-    """Only the commands that may run are imported. Each gets the group's `--version`."""
+    """Only the commands that may run are imported."""
 
     def print_version(asked: bool) -> None:
         if asked:
@@ -104,8 +104,5 @@ def command_group(
     application.callback()(root)
     for name in names:
         command = importlib.import_module(f"{__package__}.{name}").command
-        application.command(name, short_help=COMMANDS[name], cls=layered.get(name))(command)
-    group = cast(TyperGroup, typer.main.get_command(application))
-    for each in group.commands.values():
-        each.params += group.params
-    return group
+        application.command(name, short_help=COMMANDS[name], cls=layered.get(name, Command))(command)
+    return cast(TyperGroup, typer.main.get_command(application))

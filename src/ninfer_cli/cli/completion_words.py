@@ -43,7 +43,7 @@ def _following(script: str, arguments: list[str], is_flag: bool) -> Suggestions:
     if name is None:
         return Suggestions([])
     group = command_group(script, (name,))
-    parameters, context = group.commands[name].params, typer.Context(group)
+    parameters, context = [*group.commands[name].params, *group.params], typer.Context(group)
     options = {flag: each for each in parameters if isinstance(each, TyperOption) for flag in each.opts}
     positional = [each for each in parameters if isinstance(each, TyperArgument)]
     pending = None

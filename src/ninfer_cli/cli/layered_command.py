@@ -12,7 +12,14 @@ from ninfer_cli.cli.console import log, set_up_logging
 from ninfer_cli.cli.layers import Flag, merge
 
 
-class LayeredCommand(TyperCommand):
+class Command(TyperCommand):
+    """It takes its group's options too, as it takes `--help`."""
+
+    def get_params(self, ctx: Any) -> list[Any]:
+        return [*super().get_params(ctx), *(ctx.parent.command.params if ctx.parent else ())]
+
+
+class LayeredCommand(Command):
     """The command declares `options.Config` and `options.LogLevel`, and finds both already applied."""
 
     foreign = foreign_flags.FLAGS
@@ -36,7 +43,7 @@ class LayeredCommand(TyperCommand):
         return rest
 
     def _flags(self) -> dict[str, Flag]:
-        flags = {"help": Flag("help", True)}
+        flags = {name: Flag(name, True) for name in ("help", "version")}
         for option in self.params:
             if isinstance(option, TyperOption):
                 name = option.opts[0].removeprefix("--")
