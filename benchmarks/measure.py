@@ -41,6 +41,7 @@ PROGRAMS = {
     "kernels": "benchmarks.our_kernels",
     "libraries": "benchmarks.library_kernels",
     "kv": "benchmarks.kv",
+    "vision": "benchmarks.vision",
     "fit-16": "benchmarks.fit 16",
     "fit-24": "benchmarks.fit 24",
 }
@@ -94,6 +95,8 @@ def _figures(section: Document) -> Iterator[str]:
         yield f"{cost['drafter']} {cost['seconds'] * 1e3:.2f} ms ({cost['plain_steps']:.2f} steps)"
     for prompt in section.get("prompts", ()):
         yield f"{prompt['plain']:,.0f} to {prompt['ngram']:,.0f} tok/s" + " with OTHER TEXT" * (not prompt["same_text"])
+    for tower in section.get("towers", ()):
+        yield f"{tower['residency']} {tower['seconds'] * 1e3:.1f} ms"
     for source, first in section.get("first_tokens", {}).items():
         yield f"{source} {first['seconds']:.2f} s" + " with ANOTHER ANSWER" * (not section["same_answer"])
 

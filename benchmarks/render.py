@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from benchmarks import kv_tables, model_tables, plots, speculation_tables, tables
+from benchmarks import kv_tables, model_tables, plots, speculation_tables, tables, wait_tables
 from benchmarks.results import Results
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import replacing
@@ -20,6 +20,8 @@ TABLES: dict[str, Callable[[Results], list[str]]] = {
     "server": tables.server_table,
     "speculation": speculation_tables.rounds_table,
     "copies": speculation_tables.copies_table,
+    "vision": wait_tables.vision_table,
+    "disk": wait_tables.disk_table,
     "scoring": tables.scoring_table,
     "tiers": tables.tiers_table,
     "narrow": tables.narrow_table,

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import copies, fit, kv, our_kernels, server, speculation, start
+from benchmarks import copies, disk, fit, kv, our_kernels, server, speculation, start, vision
 from benchmarks.__main__ import main
 from benchmarks.harness import NINFER, Harness
 from benchmarks.render import NOT_MEASURED, PLOTS, TABLES
@@ -66,6 +66,10 @@ def commands(monkeypatch, capsys):
             return json.loads(json.dumps(speculation.measure_speculation()))
         if command[-1] == "benchmarks.kv":
             return json.loads(json.dumps(kv.measure_kv()))
+        if command[-1] == "benchmarks.vision":
+            return json.loads(json.dumps(vision.measure_vision()))
+        if command[-1] == "benchmarks.disk":
+            return json.loads(json.dumps(disk.measure_disk()))
         if command[-2] == "benchmarks.fit":
             return json.loads(json.dumps(fit.measure_fit(command[-1])))
         if command[-2] == "benchmarks.copies":
@@ -96,8 +100,8 @@ def tiny_file(monkeypatch):
 def small_model(monkeypatch, tmp_path):
     """Its file. The sections on speculation run it on the CPU, since they need tokens that are really drawn."""
 
-    def artifact(name, drafters=()):
-        return synthetic.random_artifact({**CONFIGS["qwen35"], "vocab_size": 512}, drafters=drafters)
+    def artifact(name, layers=None, **components):
+        return synthetic.random_artifact({**CONFIGS["qwen35"], "vocab_size": 512}, **components)
 
     for name, value in {"BACKEND": "cpu", "DECODES": ((1, 9), (2, 9)), "TOKENS": 2, "REPEAT": 1}.items():
         monkeypatch.setattr(speculation, name, value)
@@ -106,8 +110,12 @@ def small_model(monkeypatch, tmp_path):
     for name, value in {"BACKEND": "cpu", "DEPTH": 200, "PREFILL_CHUNK": 32, "TOKENS": 1, "REPEAT": 1}.items():
         monkeypatch.setattr(kv, name, value)
     monkeypatch.setattr("ninfer_cli.evaluate.timing.REAL_TOKENS", 64)
-    monkeypatch.setattr(speculation, "synthetic_artifact", artifact)
-    monkeypatch.setattr(kv, "synthetic_artifact", artifact)
+    for name, value in {"BACKEND": "cpu", "SIDE_PIXELS": 64, "REPEAT": 1}.items():
+        monkeypatch.setattr(vision, name, value)
+    for name, value in {"BACKEND": "cpu", "TOKENS": 100, "ANSWER_TOKENS": 2}.items():
+        monkeypatch.setattr(disk, name, value)
+    for section in (speculation, kv, vision, disk):
+        monkeypatch.setattr(section, "synthetic_artifact", artifact)
     write_artifact(artifact("small"), tmp_path / "small.ninfer")
     return str(tmp_path / "small.ninfer")
 
@@ -127,6 +135,9 @@ def test_one_command_fills_every_block_and_marks_what_it_quotes(benchmarks, smal
     assert re.findall(r"% \| ([^|]+) \|", blocks["models"]) == ["223.0 †", "986 †", "12,014 †", "80.4 †", "-"]
     assert re.findall(r"\| `(\S+)` \| [\d,]+ \|", blocks["kv"]) == list(KV_DTYPES)
     assert "| `int8` | 1,056 |" in blocks["kv"]
+    assert re.findall(r"\| `(\w+)` \| [\d.]+ \|", blocks["vision"]) == ["resident", "overlay"]
+    assert re.findall(r"\| ([a-z ]+) \| [\d.]+ \|", blocks["disk"]) == ["prefill", "page cache", "cold disk"]
+    assert "The answers are the same." in blocks["disk"]
     titles = [blocks[f"breakdown-{name}"].split(" | ")[0] for name in ("prefill", "decode", "long", "8", "32")]
     assert titles[0].startswith("| Chunk of ")
     assert titles[1:] == [

@@ -28,8 +28,8 @@ def compare(kind, artifact, device, grids):
     most = max(64, *(picture.tokens for picture in pictures))
     for overlay in (False, True):
         with kind.runtime(artifact, max_context=2 * most, vision=Vision(overlay, most)) as runtime:
-            assert (runtime._tower.held_bytes == 0) == overlay
-            found[overlay] = [runtime._tower.encode(each) for each in pictures], runtime.logits([1, 2, 3])
+            assert (runtime.tower.held_bytes == 0) == overlay
+            found[overlay] = [runtime.tower.encode(each) for each in pictures], runtime.logits([1, 2, 3])
     np.testing.assert_equal(found[True], found[False])
 
     oracle = VisionOracle(artifact, device)

@@ -86,7 +86,7 @@ class Workload:
                 runtimes.append(stack.enter_context(kind.runtime(other, public, **own, **options)))
                 generate(runtimes[-1], ids)
                 if "vision" in own:
-                    runtimes[-1]._tower.encode(noise(5, 7, patch_size=16))
+                    runtimes[-1].tower.encode(noise(5, 7, patch_size=16))
                 print(f"generated with {own}", flush=True)
         return [runtime.backend.device for runtime in runtimes]
 

@@ -36,8 +36,8 @@ def assert_answers(kind, shown, sequence):
 
 
 def count_encodings(runtime):
-    encode, seen = runtime._tower.encode, []
-    runtime._tower.encode = lambda picture: (seen.append(picture), encode(picture))[1]
+    encode, seen = runtime.tower.encode, []
+    runtime.tower.encode = lambda picture: (seen.append(picture), encode(picture))[1]
     return seen
 
 

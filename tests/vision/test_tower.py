@@ -31,7 +31,7 @@ def assert_features(kind, actual, expected):
 
 def scene_logits(runtime, token_ids, pictures, chunks):
     """In passes that end at these tokens, and then token by token."""
-    driver, shown, rows = Driver(runtime), Pictures(pictures, runtime._tower), []
+    driver, shown, rows = Driver(runtime), Pictures(pictures, runtime.tower), []
     ends = [*chunks, *range(chunks[-1] + 1, len(token_ids) + 1)]
     for start, end in zip([0, *ends], ends, strict=False):
         span = replace(driver.span(token_ids, start, end), shift=shown.shift)
@@ -45,7 +45,7 @@ def scene_logits(runtime, token_ids, pictures, chunks):
 def test_features_and_logits(backend, name):
     (token_ids, pictures, _), expected = SCENES[name], golden(VISION)
     with backend.runtime(seeded_artifact("qwen35", vision=True), vision=SMALL) as runtime:
-        features = np.concatenate([runtime._tower.encode(each.picture) for each in pictures])
+        features = np.concatenate([runtime.tower.encode(each.picture) for each in pictures])
         logits = scene_logits(runtime, token_ids, pictures, [2, 9, 10, len(token_ids) - 3])
     assert_features(backend, features, expected[f"{name}_features"])
     backend.assert_logits(logits, expected[f"{name}_logits"])
@@ -56,7 +56,7 @@ def test_features_and_logits(backend, name):
 def test_features_on_tiers_without_the_library(tier):
     kind = emulated(tier)
     with kind.runtime(seeded_artifact("qwen35", vision=True), vision=SMALL) as runtime:
-        features = runtime._tower.encode(SCENES["image"].pictures[0].picture)
+        features = runtime.tower.encode(SCENES["image"].pictures[0].picture)
     assert_features(kind, features, golden(VISION)["image_features"])
 
 
@@ -64,8 +64,8 @@ def test_features_on_tiers_without_the_library(tier):
 def test_an_overlay_takes_no_memory_and_leaves_the_model_as_it_was(kind):
     artifact, pictures = seeded_artifact("qwen35", vision=True), [noise(5, 8), noise(1, 2), noise(6, 3)]
     with kind.runtime(artifact, vision=SMALL) as runtime:
-        expected, logits = [runtime._tower.encode(each) for each in pictures], runtime.logits(TOKEN_IDS[:8])
-        needed, resident_weights = runtime._tower.held_bytes, runtime.plan.weights
+        expected, logits = [runtime.tower.encode(each) for each in pictures], runtime.logits(TOKEN_IDS[:8])
+        needed, resident_weights = runtime.tower.held_bytes, runtime.plan.weights
 
     def large(limits):
         """The tiny model's weights, and after them as much again as the tower needs."""
@@ -75,11 +75,11 @@ def test_an_overlay_takes_no_memory_and_leaves_the_model_as_it_was(kind):
         return backend
 
     with replace(kind, make=large).runtime(artifact, vision=replace(SMALL, overlay=True)) as runtime:
-        assert (runtime._tower.held_bytes, runtime.plan.weights) == (0, resident_weights)
+        assert (runtime.tower.held_bytes, runtime.plan.weights) == (0, resident_weights)
         memory, device = runtime.backend.workspace.matrix_memory, runtime.backend.device
         before = get(device, memory.pointer, memory.size, np.uint8)
         for picture, features in zip(pictures, expected, strict=True):
-            np.testing.assert_array_equal(runtime._tower.encode(picture), features)
+            np.testing.assert_array_equal(runtime.tower.encode(picture), features)
             np.testing.assert_array_equal(get(device, memory.pointer, memory.size, np.uint8), before)
         np.testing.assert_array_equal(runtime.logits(TOKEN_IDS[:8]), logits)
 

@@ -125,7 +125,7 @@ class Runtime:
         self.description = layout.backend.description
         self.drafter = method.name
         self.vision = options.vision
-        self._tower = layout.tower
+        self.tower = layout.tower
         self.plan = layout.plan
         self.max_context = layout.context
         self.native_context = config.native_context
@@ -219,9 +219,9 @@ class Runtime:
             prompt, sampling, limit, limit, len(prompt), guide=guide, reuses=reuses, places=frozenset(places)
         )
         if placed := list(pictures):
-            if self._tower is None:
+            if self.tower is None:
                 raise NinferError("the prompt has an image or a video, which needs --vision")
-            sequence.pictures = Pictures(placed, self._tower)
+            sequence.pictures = Pictures(placed, self.tower)
         if self.method.copies:
             sequence.copies = CopyFinder(self.method.copies, self.method.min_match, sources)
         self._residents.enqueue(sequence)
@@ -275,8 +275,8 @@ class Runtime:
         self._rehearse(self.prefill_chunk, Sampling(), copies=False)
         if self.method.copies:
             self._rehearse(2 * self.method.min_match, ALWAYS_ZERO, copies=True)
-        if self._tower:
-            self._tower.warm_up()
+        if self.tower:
+            self.tower.warm_up()
         if self._pacer:
             self._pacer.forget_acceptance()
 
