@@ -1,5 +1,6 @@
 """`ninfer doctor`."""
 
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -38,11 +39,10 @@ def command(
         device=device,
         prefill_chunk=prefill_chunk,
         kv_dtype=kv_dtype,
-        prefill_a8=False,  # Its rounding would pass for a fault.
         device_profile=device_profile,
         device_profile_path=device_profile_path,
     )
-    settings = numerics.applied(settings)
+    settings = replace(numerics.applied(settings), prefill_a8=False, prefill_a4=False)  # They would pass for faults.
     # Printed first, so that a report has it even if the GPU fails further on.
     print(headed(describe_machine(device, device_profile_path)), flush=True)
     if model is None:

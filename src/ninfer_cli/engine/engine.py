@@ -39,6 +39,7 @@ class Engine:
         backend: str = "auto",
         *,
         device: int = 0,
+        devices: Sequence[int] = (),
         max_context: int | None = None,
         kv_capacity: int | None = None,
         kv_headroom_mib: int | None = None,
@@ -68,6 +69,7 @@ class Engine:
         options = RuntimeOptions(
             backend=backend,
             device=device,
+            devices=tuple(devices),
             max_context=max_context,
             kv_capacity=kv_capacity,
             kv_headroom_mib=kv_headroom_mib,

@@ -87,6 +87,8 @@ class RuntimeOptions:
     """Above 1, YaRN's factor at any context."""
     prefill_a8: bool | None = None
     """Whether long prompts are multiplied at 8 bits. None: where the artifact allows it."""
+    prefill_a4: bool = False
+    """Whether long prompts are multiplied by NVFP4 matrices at 4 bits, on a card that can."""
     gdn_state_fp16: bool = False
     embedding_bits: int | None = None
     lm_head_bits: int | None = None

@@ -76,6 +76,7 @@ def _cpu(options: RuntimeOptions, no_gpu: str | None = None) -> Processor:
 def _gpu(options: RuntimeOptions, artifact: Artifact, progress: Progress) -> Processor:
     from ninfer_cli.engine.stages import split_layers
     from ninfer_cli.gpu.cuda_device import CudaDevice
+    from ninfer_cli.ops.cuda.fp4 import has_fp4
 
     gpus, routes = options.devices or (options.device,), dict[int, Table]()
     with ExitStack() as opened:
@@ -86,6 +87,8 @@ def _gpu(options: RuntimeOptions, artifact: Artifact, progress: Progress) -> Pro
             for gpu, device in dict(zip(gpus, devices, strict=True)).items():
                 open_device = partial(CudaDevice, gpu)
                 routes[gpu] = starting_routes(options, artifact, _widest_pass(options), device, open_device, progress)
+        if options.prefill_a4 and not any(has_fp4(device.card) for device in devices):
+            log.warning("--prefill-a4 has no effect: it needs an sm_120 card, such as an RTX 5090")
         if len(devices) > 1:
             counts = split_layers(artifact, options, [device.free_bytes() for device in devices])
         close = opened.pop_all().close
