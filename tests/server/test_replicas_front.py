@@ -77,7 +77,7 @@ class Fronted:
         for member in self.members:
             member.close()
 
-    def _deploy(self, options, stopping):
+    def _deploy(self, options, stopping, on_death):
         self._options.put(options)
         while not stopping():
             with suppress(queue.Empty):

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import secrets
+import shutil
 import socket
 import subprocess
 import sys
@@ -38,7 +39,7 @@ serve_process._load = fragile_load
 CLUSTER = """
 import sys
 from ninfer_cli.server.replicas.cluster import connected
-with connected(None, 2):
+with connected(None, 2, False, print):
     import ray
     from ray import serve
     serve.start(proxy_location="Disabled")
@@ -92,12 +93,24 @@ class Program:
         assert all(line.startswith("ninfer: ") for line in self.lines), self.lines
         return code, self.lines[-1].strip()
 
+    def folder(self):
+        """That of the cluster that it runs, if any."""
+        for process in self.family():
+            with suppress(psutil.NoSuchProcess):
+                for word in process.cmdline():
+                    if word.startswith("--temp_dir="):
+                        return Path(word.partition("=")[2])
+        return None
+
     def close(self):
+        folder = self.folder()
         for process in (self.process, *self.family()):
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         self.process.wait()
         eventually(lambda: not any(map(alive, self._family)))
+        if folder:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 class Serving(Program):
@@ -105,6 +118,9 @@ class Serving(Program):
         sizes = ["--max-concurrency", 4, "--kv-headroom-mib", 0, "--host-cache-mib", 0]
         super().__init__(program, ["serve", model, "--port", 0, "--backend", "cpu", *sizes, *flags], **environment)
         self.http = httpx.Client(timeout=PATIENCE_SECONDS, trust_env=False, headers={"x-api-key": "key"})
+
+    def stats(self):
+        return self.http.get("/stats").json()
 
     def ready(self, count):
         """The replicas, once so many are ready."""
@@ -114,7 +130,7 @@ class Serving(Program):
             if not (found := re.search(r"listening on (.*)", "".join(self.lines))):
                 return None
             self.url = self.http.base_url = found[1]
-            replicas = self.http.get("/stats").json().get("replicas", [])
+            replicas = self.stats().get("replicas", [])
             return [each["state"] for each in replicas if "capacity" in each] == ["ready"] * count and replicas
 
         return eventually(probe)
@@ -153,11 +169,11 @@ def test_two_replicas_on_a_cluster_of_our_own(started, model, tmp_path):  # noqa
         decoy.setblocking(False)
         with pytest.raises(BlockingIOError):
             decoy.accept()
-    folder = check_privacy(served, replicas)
+    check_privacy(served, replicas)
     check_second_turns(served)
     check_a_kill(served)
 
-    family = served.family()
+    family, folder = served.family(), served.folder()
     with served.endless("Until the end") as response:
         served.process.terminate()
         assert events(response.read().decode())[-1][1]["error"]["code"] == "server_shutting_down"
@@ -171,7 +187,6 @@ def test_two_replicas_on_a_cluster_of_our_own(started, model, tmp_path):  # noqa
 
 
 def check_privacy(served, replicas):
-    """Gives the cluster's folder."""
     import grpc
 
     exposed, commands = [], []
@@ -189,7 +204,6 @@ def check_privacy(served, replicas):
             with pytest.raises(grpc.RpcError) as refusal:
                 channel.unary_unary("/ray.serve.ASGIService/HandleRequest")(b"", timeout=PATIENCE_SECONDS)
             assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
-    return Path(next(word for word in commands if word.startswith("--temp_dir=")).partition("=")[2])
 
 
 def check_second_turns(served):
@@ -218,26 +232,26 @@ def check_second_turns(served):
         assert second.usage.input_tokens_details.cached_tokens > first.usage.input_tokens - 32
         assert client.responses.retrieve(first.id).id == first.id
     eventually(lambda: [each["counters"]["requests"] for each in served.ready(2)] == [6, 6])
+    eventually(lambda: not served.stats()["requests"]["running"])
 
 
 def check_a_kill(served):
     client, _ = served.clients()
     doomed = client.chat.completions.create(model="m", messages=HELLO, stream=True, extra_body={"ignore_eos": True})
+    pids = {each["pid"] for each in served.ready(2)}
     victim = eventually(lambda: next((each for each in served.ready(2) if each["requests"]["running"]), None))
-    with served.endless("Spare me") as spared:
+    with served.endless("Spare me"):
         served.descendant(victim["pid"]).kill()
         with pytest.raises(openai.APIError) as failure:
             list(doomed)
         assert failure.value.code == "replica_lost"
         assert client.chat.completions.create(model="m", messages=HELLO, max_tokens=2).usage.completion_tokens
-        survivor = eventually(
-            lambda: next((each for each in served.http.get("/stats").json()["replicas"] if "capacity" in each), None)
-        )
-        assert (survivor["requests"]["running"], survivor["counters"]["requests_failed"]) == (1, 0)
-        assert not any('"error"' in line for line, _ in zip(spared.iter_lines(), range(10), strict=False))
+        eventually(lambda: served.stats()["requests"]["running"] == 1)
+        before = served.stats()["counters"]
+        eventually(lambda: served.stats()["counters"]["generated_tokens"] > before["generated_tokens"])
+        assert (before["requests_failed"], before["requests_cancelled"]) == (1, 0)
 
-    [successor] = [each["pid"] for each in served.ready(2) if each["pid"] != survivor["pid"]]
-    assert successor != victim["pid"]
+    assert len(pids & {each["pid"] for each in served.ready(2)}) == 1
     for text in ("One", "Two"):
         client.chat.completions.create(model="m", messages=[{"role": "user", "content": text}], max_tokens=2)
     assert all(each["counters"]["generated_tokens"] for each in served.ready(2))
@@ -264,7 +278,7 @@ def test_on_a_cluster_that_runs_already(started, model, tmp_path):  # noqa: F811
     [first] = served.ready(1)
     assert served.http.post(CHAT, json={"messages": HELLO}).json()["error"]["code"] == "engine_failed"
     second = eventually(lambda: (found := served.ready(1)[-1])["pid"] != first["pid"] and found)
-    assert any("the GPU is lost" in line for line in served.lines)
+    eventually(lambda: "is down, and Ray will replace it: the GPU is lost" in "".join(served.lines))
 
     orphan = cluster.descendant(second["pid"])
     served.process.kill()

@@ -6,14 +6,20 @@ import secrets
 import shutil
 import socket
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
+
+import psutil
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.server.replicas.placement import AUTO, split_address
 
 CONNECT_SECONDS = 10
+WATCH_SECONDS = 0.2
+MOST_FOLDER_BYTES = 20
+"""Ray's sockets are far below its folder, and a socket's path has about 100."""
 OBJECT_STORE_BYTES = 80 << 20
 """Near the least that Ray allows. No request passes through it."""
 
@@ -26,12 +32,15 @@ _ENVIRONMENT = {
 
 
 @contextmanager
-def connected(address: str | None, cpus: int = 1, *, gpus: bool = False) -> Iterator[None]:
-    """Enter it before anything imports Ray, which reads its environment once. `cpus` and `gpus` are for our own."""
+def connected(address: str | None, cpus: int, gpus: bool, on_death: Callable[[], None]) -> Iterator[None]:
+    """Enter it before anything imports Ray, which reads its environment once.
+
+    With no address the cluster is our own, and the other arguments apply. `on_death` is called from another thread.
+    """
     os.environ.update(_ENVIRONMENT)
     inherited = os.environ.pop("RAY_ADDRESS", None)
     if address is None:
-        with _own(cpus, gpus):
+        with _own(cpus, gpus, on_death):
             yield
     else:
         with _joined(inherited if inherited and address == AUTO else address):
@@ -39,26 +48,58 @@ def connected(address: str | None, cpus: int = 1, *, gpus: bool = False) -> Iter
 
 
 @contextmanager
-def _own(cpus: int, gpus: bool) -> Iterator[None]:
+def _own(cpus: int, gpus: bool, on_death: Callable[[], None]) -> Iterator[None]:
     """Ray Serve opens a port on every interface in each replica, and other users can reach loopback: hence a token."""
     os.environ["RAY_AUTH_MODE"] = "token"
     os.environ["RAY_AUTH_TOKEN"] = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
     _leave_out_the_dashboard()
-    folder = tempfile.mkdtemp(prefix="ninfer-")
+    too_deep = os.name == "posix" and len(os.fsencode(tempfile.gettempdir())) > MOST_FOLDER_BYTES
+    folder = tempfile.mkdtemp(prefix="ninfer-", dir="/tmp" if too_deep else None)
+
+    def died() -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        on_death()
+
     try:
-        with _session(
-            "cannot start Ray",
-            address="local",
-            num_cpus=cpus,
-            num_gpus=None if gpus else 0,
-            resources={"TPU": 0},  # Or on finding one it would ask the cloud's metadata service about it.
-            object_store_memory=OBJECT_STORE_BYTES,
-            include_dashboard=False,
-            _temp_dir=folder,
+        with (
+            _session(
+                "cannot start Ray",
+                address="local",
+                num_cpus=cpus,
+                num_gpus=None if gpus else 0,
+                resources={"TPU": 0},  # Or on finding one it would ask the cloud's metadata service about it.
+                object_store_memory=OBJECT_STORE_BYTES,
+                include_dashboard=False,
+                _temp_dir=folder,
+            ),
+            _watched(died),
         ):
             yield
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _watched(on_death: Callable[[], None]) -> Iterator[None]:
+    """Without either of its main processes, calls to Ray hang. A service manager may signal them along with us."""
+    vital = [child for child in psutil.Process().children() if child.name().startswith(("gcs_server", "raylet"))]
+    over = threading.Event()
+
+    def watch() -> None:
+        with suppress(psutil.NoSuchProcess):
+            while all(process.status() != psutil.STATUS_ZOMBIE for process in vital):
+                if over.wait(WATCH_SECONDS):
+                    return
+        if not over.is_set():
+            for process in vital:
+                _kill_tree(process)
+            on_death()
+
+    threading.Thread(target=watch, name="cluster", daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
 
 
 @contextmanager
@@ -85,6 +126,13 @@ def _session(failure: str, **settings: Any) -> Iterator[None]:
         yield
     finally:
         ray.shutdown(wait_for_processes=True)
+
+
+def _kill_tree(root: psutil.Process) -> None:
+    with suppress(psutil.NoSuchProcess):
+        for process in (*root.children(recursive=True), root):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 def _leave_out_the_dashboard() -> None:

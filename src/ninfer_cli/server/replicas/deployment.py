@@ -28,10 +28,10 @@ log = logging.getLogger("ninfer")
 
 
 def deploy(
-    placement: Placement, load: Load, options: ServerOptions, stopping: Callable[[], bool]
+    placement: Placement, load: Load, options: ServerOptions, stopping: Callable[[], bool], on_death: Callable[[], None]
 ) -> Generator[list[Letter], None, None]:
     """A `Deploy` but for its first two arguments. Ray pickles `load`."""
-    with cluster.connected(placement.address, placement.count, gpus=placement.gpus > 0):
+    with cluster.connected(placement.address, placement.count, placement.gpus > 0, on_death):
         import ray
 
         try:

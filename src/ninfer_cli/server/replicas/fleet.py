@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.server.errors import ApiError
-from ninfer_cli.server.exchange import client_gone
 from ninfer_cli.server.host import EngineError
 from ninfer_cli.server.readiness import RETRY_SECONDS, Readiness
 from ninfer_cli.server.replicas.ledgers import REPLICA_LOST, FrontLedger
@@ -20,6 +19,7 @@ from ninfer_cli.server.replicas.news import Failed, Gone, Loading, Logged, News,
 
 MOST_FAILED_LOADS = 3
 """In a row, for each replica, while none is ready."""
+_CUT_SHORT = ("client_disconnected", "server_shutting_down")
 
 Result = TypeVar("Result")
 log = logging.getLogger("ninfer")
@@ -99,8 +99,8 @@ class Fleet:
             self.replicas[sender] = Replica(sender, next(n for n in itertools.count() if n not in taken))
         replica = self.replicas[sender]
         match news:
-            case Logged() | Recorded() if self._readiness.closed and client_gone().code in news.text:
-                pass  # It was the front that hung up, and it has recorded why.
+            case Logged() | Recorded() if self._readiness.closed and any(code in news.text for code in _CUT_SHORT):
+                pass  # The front ended that request first, and has recorded it.
             case Logged():
                 _say(news.level, f"replica {replica.number}: {news.text}")
             case Recorded():

@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress, silent
 from ninfer_cli.server.guard import Guard
-from ninfer_cli.server.host import Host
+from ninfer_cli.server.host import EngineError, Host
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.readiness import Readiness
 from ninfer_cli.server.replicas import overview
@@ -27,8 +27,11 @@ from ninfer_cli.server.webui import with_web_page
 
 TAKE_DOWN_SECONDS = 60
 
-Deploy = Callable[[ServerOptions, Callable[[], bool]], Generator[list[Letter], None, None]]
-"""Runs replicas with these options and yields their news, until the function says to take them down."""
+Deploy = Callable[[ServerOptions, Callable[[], bool], Callable[[], None]], Generator[list[Letter], None, None]]
+"""Runs replicas with these options and yields their news, until the first function says to take them down.
+
+It calls the second if their cluster has died, and may then never return.
+"""
 
 log = logging.getLogger("ninfer")
 
@@ -39,6 +42,7 @@ class Front(Host):
         guarded = Guard(self._answer, options, readiness, ledger)
         super().__init__(with_web_page(guarded, options.webui_dir) if options.webui else guarded, options, readiness)
         self._deploy = deploy
+        self._abandoned = False
         self._replica_options = replace(options, api_key=key, cors=False, webui=False)
         self._fleet = Fleet(count, readiness, ledger, show)
         self._link = Link(key)
@@ -48,7 +52,7 @@ class Front(Host):
         """The loop goes on while the replicas are taken down, for their last lines and for a further signal."""
         await super().shutdown(sockets)
         deadline = time.monotonic() + TAKE_DOWN_SECONDS
-        while self.engine.is_alive() and not self.force_exit and time.monotonic() < deadline:
+        while self.engine.is_alive() and not (self.force_exit or self._abandoned) and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
         await asyncio.sleep(0)
 
@@ -60,9 +64,15 @@ class Front(Host):
             await self._relay(scope, receive, send)
 
     def _work(self) -> None:
-        with closing(self._deploy(self._replica_options, lambda: self.should_exit)) as post:
+        with closing(
+            self._deploy(self._replica_options, lambda: self.readiness.closed is not None, self._abandon)
+        ) as post:
             for letters in post:
                 self._loop.call_soon_threadsafe(self._read, letters)
+
+    def _abandon(self) -> None:
+        self._abandoned = True
+        self._fail(EngineError("the Ray cluster has died; start the server again"))
 
     def _read(self, letters: list[Letter]) -> None:
         for sender, news in letters:

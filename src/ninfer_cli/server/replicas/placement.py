@@ -42,7 +42,7 @@ class Placement:
             return 0
         if self.address is None and in_cluster < self.count * self.gpus:
             raise NinferError(
-                f"--replicas {self.count} needs {self.count * self.gpus} GPUs, and Ray finds {in_cluster} here; "
+                f"Ray finds {in_cluster} GPUs here, and --replicas {self.count} needs {self.count * self.gpus}; "
                 "ask for fewer, give --ray-address, or use --backend cpu"
             )
         return self.gpus

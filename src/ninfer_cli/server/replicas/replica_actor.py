@@ -23,6 +23,7 @@ from ninfer_cli.server.server import Load
 
 BEAT_SECONDS = 1.0
 POLL_SECONDS = 0.05
+CLOSE_SECONDS = 30
 
 log = logging.getLogger("ninfer")
 
@@ -92,7 +93,7 @@ class _Post(logging.Handler):
 
     def close(self) -> None:
         self._closing.set()
-        self._thread.join(5 * BEAT_SECONDS)
+        self._thread.join(CLOSE_SECONDS)
 
     def _run(self) -> None:
         """A mailbox dies with its front. Left alone, replicas would then hold their GPUs for ever."""
@@ -101,8 +102,8 @@ class _Post(logging.Handler):
             self._call("watch", sender, self._actor)
             while not (self._closing.is_set() and self._unsent.empty()):
                 self._call("put", sender, self._gather())
-        except ActorDiedError:
-            serve.delete(self._context.app_name)
+        except ActorDiedError:  # On another thread, as the deletion waits for this one.
+            threading.Thread(target=serve.delete, args=[self._context.app_name], daemon=True).start()
 
     def _call(self, method: str, *arguments: object) -> None:
         while True:
