@@ -1,6 +1,6 @@
 """The vision tower on a `Device`. It has a workspace of its own, and shares the model's projections and attention."""
 
-from math import ceil, sqrt
+from math import sqrt
 
 import numpy as np
 
@@ -86,8 +86,8 @@ class CudaTower:
         self._loader = Loader([each.matrix for each in (self._embedding, *inner, self._merger.up, self._merger.down)])
         with workspace.rehearsal():
             self._staging()
-            for tokens in (ceil(2 * PAGE_TOKENS / self._token_patches), most_tokens):  # The small one splits its keys.
-                self._launch(1, min(tokens, most_tokens))
+            for tokens in (1, most_tokens):  # The smallest splits its keys if any does.
+                self._launch(1, tokens)
         self.held_bytes = workspace.settle(borrow=overlay)
 
     def start(self, progress: Progress) -> None:
