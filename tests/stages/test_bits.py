@@ -119,6 +119,27 @@ def test_the_host_queues_a_prompt_without_waiting_for_the_last_stage(monkeypatch
         assert (sequence.cached, set(waits)) == (8 * TURNS, {runtime.backend.earlier[0].ops.device})
 
 
+def test_no_kernel_overlaps_the_upload_before_it(monkeypatch):
+    """A picture's rows arrive in the middle of a pass, and a later stage has no embedding to begin with."""
+    after_uploads = set()
+
+    class Watcher(DryDevice):
+        uploaded = False
+
+        def upload(self, target, source):
+            self.uploaded = True
+
+        def launch(self, kernel, grid, arguments, overlap=True):
+            if self.uploaded:
+                after_uploads.add((kernel.name, overlap))
+            self.uploaded = False
+
+    monkeypatch.setattr(cuda_device, "CudaDevice", lambda index: Watcher(H100))
+    with opened(seeded_artifact("qwen35", vision=True), (1, 1), vision=SMALL, cuda_graph=False) as runtime:
+        answers(runtime, SCENES["image"].token_ids, pictures=SCENES["image"].pictures)
+    assert after_uploads == {(name, False) for name in ("pack", "vision_embed", "embed", "rms_norm", "project")}
+
+
 @pytest.mark.slow
 def test_three_stages_behind_a_prompt_that_the_library_multiplies(devices):
     config = CONFIGS["qwen35"] | {"num_hidden_layers": 4, "layer_types": CONFIGS["qwen35"]["layer_types"] * 2}

@@ -75,6 +75,7 @@ class Projections:
         for span in batch:
             for first, rows in span.embedded:
                 self._workspace.device.upload(residual + (row + first) * width * FP32_BYTES, rows.view(np.uint8))
+                self._workspace.forbid_overlap()
             row += len(span.tokens)
         return self._normalise(residual, norm, self._workspace.rows("normed", tokens, width))
 

@@ -57,6 +57,7 @@ class Workspace:
         self.rehearsing = False
         self.gemms = 0
         """How many library products have been asked for."""
+        self._may_overlap = True
         self._weights: list[Buffer] = []
         self._constants: list[tuple[Buffer, Bytes]] = []
         self.state_buffers: list[Buffer] = []
@@ -106,10 +107,15 @@ class Workspace:
             self.rehearsing = False
 
     def launch(self, kernel: Kernel, grid: Grid, *arguments: Argument, overlap: bool = True) -> None:
+        overlap, self._may_overlap = overlap and self._may_overlap, True
         if self.rehearsing:
             self.kernels[kernel] = None
         else:
             self.device.launch(kernel, grid, arguments, overlap)
+
+    def forbid_overlap(self) -> None:
+        """For the next kernel, whichever it is: it follows a copy."""
+        self._may_overlap = False
 
     def gemm(self, gemm: Gemm) -> None:
         self.gemms += 1
