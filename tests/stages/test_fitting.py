@@ -11,7 +11,7 @@ from ninfer_cli.base.progress import silent
 from ninfer_cli.base.units import GIB
 from ninfer_cli.cli.options import whole_numbers
 from ninfer_cli.engine.memory import fit_model, held_bytes
-from ninfer_cli.engine.options import RuntimeOptions
+from ninfer_cli.engine.options import RuntimeOptions, Vision
 from ninfer_cli.engine.processors import open_processor
 from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.engine.speculation import Speculation
@@ -25,18 +25,19 @@ TWO = RuntimeOptions(backend="cuda", devices=(0, 1), device_profile="off")
 
 @pytest.fixture(scope="module")
 def artifact():
-    return synthetic_artifact("qwen38-27b", drafters=["dflash2"])
+    return synthetic_artifact("qwen38-27b", drafters=["dflash2"], vision=True)
+
+
+def with_free(gib):
+    device = DryDevice(card(82, 99, 86))
+    device.free_bytes = lambda: int(gib * GIB)
+    return device
 
 
 @pytest.fixture
 def fit(artifact, monkeypatch):
     def fit(options, *gib):
-        def open_device(index):
-            device = DryDevice(card(82, 99, 86))
-            device.free_bytes = lambda: int(gib[index] * GIB)
-            return device
-
-        monkeypatch.setattr(cuda_device, "CudaDevice", open_device)
+        monkeypatch.setattr(cuda_device, "CudaDevice", lambda index: with_free(gib[index]))
         return fit_model(artifact, open_processor(options, artifact, silent), options, 262_144, 248_077)
 
     return fit
@@ -48,13 +49,15 @@ def fit(artifact, monkeypatch):
         ((24, 24), {}, [32, 32]),
         ((24, 12), {}, [44, 20]),
         ((16, 16), {"speculation": Speculation("dflash2")}, [36, 28]),
+        ((11.5, 11.5), {"vision": Vision()}, [28, 36]),
+        ((11.5, 11.5), {"vision": Vision(overlay=True)}, [32, 32]),
         ((24, 24, 16), {"devices": (0, 0, 1)}, [16, 20, 28]),
         ((24, 0), {}, [60, 4]),
         ((24, 24), {"stage_layers": (1, 63)}, (1, 63)),
     ],
 )
 def test_layers_follow_the_spare_memory(artifact, gib, changes, expected):
-    assert split_layers(artifact, replace(TWO, **changes), [size * GIB for size in gib]) == expected
+    assert split_layers(artifact, replace(TWO, **changes), list(map(with_free, gib))) == expected
 
 
 def test_every_stage_gets_a_layer():

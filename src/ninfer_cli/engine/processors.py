@@ -90,7 +90,7 @@ def _gpu(options: RuntimeOptions, artifact: Artifact, progress: Progress) -> Pro
         if options.prefill_a4 and not any(has_fp4(device.card) for device in devices):
             log.warning("--prefill-a4 has no effect: it needs an sm_120 card, such as an RTX 5090")
         if len(devices) > 1:
-            counts = split_layers(artifact, options, [device.free_bytes() for device in devices])
+            counts = split_layers(artifact, options, devices)
         close = opened.pop_all().close
 
     def make_backend(limits: Limits) -> Backend:
