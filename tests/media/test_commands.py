@@ -69,6 +69,14 @@ def test_a_messages_file_and_a_chat_name_files(engine, folder, monkeypatch, caps
     assert expected in log
 
 
+def test_the_command_line_can_turn_off_the_urls_of_a_config_file(monkeypatch, tmp_path):
+    served, config = [], tmp_path / "server.conf"
+    monkeypatch.setattr(serve_process, "serve", lambda *arguments: served.append(arguments[4]))
+    config.write_text("allow-media-urls = true\nallow-media-network = 10.0.0.0/8")
+    dispatch("ninfer-serve", ["model.ninfer", "--config", str(config), "--no-allow-media-urls"])
+    assert served[0].media == DATA_ONLY
+
+
 def test_the_server_s_flags(monkeypatch):
     served = []
     monkeypatch.setattr(serve_process, "serve", lambda *arguments: served.append(arguments[4]))

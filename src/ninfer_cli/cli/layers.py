@@ -73,6 +73,7 @@ _CONTRADICTIONS: tuple[tuple[str, _Test, str, _Test], ...] = (
     ("reasoning-effort", _is("none"), "thinking-budget", _SET),
     ("thinking", _is(False), "default-reasoning-effort", _is_not("none")),
     ("webui", _is(False), "webui-dir", _SET),
+    ("allow-media-urls", _is(False), "allow-media-network", _SET),
     *(("prefix-reuse", _is(False), f"host-{name}", _SET) for name in ("cache-mib", "kv-mib", "state-slots")),
     *(("prefix-reuse", _is(False), f"disk-kv-{name}", _SET) for name in ("path", "gib", "restore")),
     *(("host-cache-mib", _SET, f"host-{name}", _SET) for name in ("kv-mib", "state-slots")),
