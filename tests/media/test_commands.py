@@ -69,6 +69,18 @@ def test_a_messages_file_and_a_chat_name_files(engine, folder, monkeypatch, caps
     assert expected in log
 
 
+@pytest.mark.parametrize(
+    ("flags", "typed", "complaint"), [("", "/image cat.png", "needs --vision"), ("--vision", "/video ", "needs a path")]
+)
+def test_a_chat_does_not_answer_a_command_that_it_cannot_obey(folder, monkeypatch, capsys, flags, typed, complaint):
+    monkeypatch.chdir(folder)
+    keys = io.StringIO(f"{typed}\nHello\n")
+    keys.isatty = lambda: True
+    monkeypatch.setattr(sys, "stdin", keys)
+    log = run(flags, capsys)
+    assert (complaint in log, log.count("generated ids")) == (True, 1)
+
+
 def test_the_command_line_can_turn_off_the_urls_of_a_config_file(monkeypatch, tmp_path):
     served, config = [], tmp_path / "server.conf"
     monkeypatch.setattr(serve_process, "serve", lambda *arguments: served.append(arguments[4]))

@@ -41,7 +41,11 @@ def chat(frontend: Frontend, runtime: Runtime, settings: Settings, *, token_ids:
         command, _, source = text.strip().partition(" ")
         if text.strip() == CLEAR:
             history, attached = [], []
-        elif command in ATTACH and runtime.vision:
+        elif command in ATTACH and not runtime.vision:
+            log.error("%s needs --vision; start the chat again with it", command)
+        elif command in ATTACH and not source:
+            log.error("%s needs a path or a URL after it", command)
+        elif command in ATTACH:
             kind = command.removeprefix("/")
             attached.append({"type": kind, kind: source.strip().strip("'\"")})  # Terminals quote a dropped file.
         elif text.strip():
