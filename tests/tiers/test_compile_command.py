@@ -8,6 +8,7 @@ from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.base.progress import silent
+from ninfer_cli.engine.options import Vision
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.engine.speculation import Speculation
 from ninfer_cli.gpu import kernel_cache
@@ -94,6 +95,16 @@ def test_a_speculating_run_or_server_needs_no_other_kernels(ninfer, compiled, tm
     for slots in (1, 3, 64):
         start(model, RTX_3090, slots=slots, speculation=Speculation(spec))
         assert compiled[count:] == []
+
+
+def test_a_start_with_vision_needs_no_other_kernels(ninfer, compiled, tmp_path):
+    model = tmp_path / "seeing.ninfer"
+    write_artifact(random_artifact({**CONFIGS["qwen35"], "vocab_size": 512}, vision=True), model)
+    ninfer.succeeds("compile", model, "--arch", "86", "--vision")
+    count = len(compiled)
+    for vision in (Vision(), Vision(overlay=True, max_merged=64)):
+        start(model, RTX_3090, vision=vision)
+    assert compiled[count:] == []
 
 
 def test_a_forced_tier_is_compiled_for_the_card(ninfer, model, compiled, monkeypatch):

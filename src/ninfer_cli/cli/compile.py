@@ -1,6 +1,7 @@
 """`ninfer compile`."""
 
 import re
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
@@ -32,6 +33,7 @@ def command(
     prefill_chunk: options.PrefillChunk = None,
     kv_dtype: options.KvDtype = "bf16",
     prefill_a8: model_flags.PrefillA8 = None,
+    vision: options.Vision = False,
     numerics: model_flags.Flags = model_flags.DEFAULTS,
     device_profile: options.DeviceProfile = "auto",
     drafting: speculation_flags.Flags = speculation_flags.DEFAULTS,
@@ -43,7 +45,7 @@ def command(
     """
     from ninfer_cli.artifact.catalogue import resolve
     from ninfer_cli.artifact.container import Artifact
-    from ninfer_cli.engine.options import MOST_DEFAULT_SLOTS, RuntimeOptions
+    from ninfer_cli.engine.options import MOST_DEFAULT_SLOTS, RuntimeOptions, Vision
     from ninfer_cli.gpu.absent_device import absent_card
     from ninfer_cli.gpu.compiler import check_target
     from ninfer_cli.gpu.kernel_cache import KernelCache
@@ -59,6 +61,7 @@ def command(
         prefill_a8=prefill_a8,
         device_profile=device_profile,
         speculation=speculation,
+        vision=Vision() if vision else None,
     )
     settings = numerics.applied(settings)
     card = absent_card(_capability(arch), multiprocessors)
@@ -94,7 +97,7 @@ def _kernels(artifact: "Artifact", settings: "RuntimeOptions", card: "Card") -> 
     from ninfer_cli.base.progress import silent
     from ninfer_cli.engine.memory import as_loaded, choose_method, fit_model
     from ninfer_cli.engine.processors import open_processor
-    from ninfer_cli.gpu.absent_device import AbsentDevice, CannotLoadError
+    from ninfer_cli.gpu.absent_device import AbsentDevice
     from ninfer_cli.model import build_model, read_config
     from ninfer_cli.model.drafters import build_drafter
     from ninfer_cli.ops.cuda.backend import CudaBackend
@@ -106,8 +109,9 @@ def _kernels(artifact: "Artifact", settings: "RuntimeOptions", card: "Card") -> 
         read_config(artifact).decoder.native_context,
         Tokenizer(artifact.resource).public_tokens,
     )
-    limits = fit_model(artifact, processor, settings, native_context, public_tokens).limits
-    with closing(CudaBackend(AbsentDevice(card), limits)) as backend:
+    layout = fit_model(artifact, processor, settings, native_context, public_tokens)
+    kernels = _asked_for(partial(layout.tower.start, silent)) if layout.tower else []
+    with closing(CudaBackend(AbsentDevice(card), layout.limits)) as backend:
         decoder, picked = build_model(artifact, backend), backend.routes.picked
         method = choose_method(artifact, settings)
         drafter = (
@@ -120,8 +124,14 @@ def _kernels(artifact: "Artifact", settings: "RuntimeOptions", card: "Card") -> 
             for place in range(1, max(map(len, candidates.values()))):
                 picked.update({pick: choices[place % len(choices)] for pick, choices in candidates.items()})
                 backend.plan(decoder, drafter)
-        try:
-            backend.start(1, silent)
-        except CannotLoadError as stop:
-            return stop.kernels
-    raise AssertionError("the backend started without loading a kernel")
+        return kernels + _asked_for(partial(backend.start, 1, silent))
+
+
+def _asked_for(start: Callable[[], None]) -> list["Kernel"]:
+    from ninfer_cli.gpu.absent_device import CannotLoadError
+
+    try:
+        start()
+    except CannotLoadError as stop:
+        return stop.kernels
+    raise AssertionError("it started without loading a kernel")

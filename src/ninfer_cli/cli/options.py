@@ -69,6 +69,7 @@ CudaGraph = Annotated[bool, typer.Option("--cuda-graph/--no-cuda-graph", help="R
 KvDtype = Annotated[
     str, kv_dtype_option("--kv-dtype", "bf16, int8, fp8, rk8v4, k8v4, nvfp4, rk4v4 or rk2v4-e8, largest first.")
 ]
+Vision = Annotated[bool, switch("vision", "Take images and video.")]
 DeviceProfile = Annotated[
     Literal["auto", "off", "calibrate"],
     typer.Option("--device-profile", help="Use this card's measured routes, ignore them, or measure them again."),

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from ninfer_cli.cli import model_flags, options
-from ninfer_cli.cli.options import option, switch
+from ninfer_cli.cli.options import option
 
 if TYPE_CHECKING:
     from ninfer_cli.engine.options import RuntimeOptions
@@ -27,7 +27,7 @@ class Flags:
     cuda_graph: options.CudaGraph = True
     kv_dtype: options.KvDtype = "bf16"
     prefill_a8: model_flags.PrefillA8 = None
-    vision: Annotated[bool, switch("vision", "Take images and video.")] = False
+    vision: options.Vision = False
     vision_residency: Annotated[
         Literal["resident", "overlay", "cpu"] | None,
         option("--vision-residency", "WHERE", "resident, or overlay to borrow the GPU's memory for each image."),
