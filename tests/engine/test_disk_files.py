@@ -195,8 +195,8 @@ def test_everything_is_private_whatever_the_umask(folder):
 
 
 def test_a_folder_that_is_not_private_is_refused(folder, monkeypatch):
-    def refused(path, complaint):
-        with pytest.raises(NinferError, match=f"{complaint}; .*--disk-kv-path"):
+    def refused(path, complaint, advice=""):
+        with pytest.raises(NinferError, match=f"{complaint}; {advice}give --disk-kv-path"):
             toy_on_disk(path)
 
     folder.mkdir()
@@ -205,7 +205,7 @@ def test_a_folder_that_is_not_private_is_refused(folder, monkeypatch):
     refused(folder / "file/below", "not a directory")
     for mode in (0o770, 0o1707):
         folder.chmod(mode)
-        refused(folder, "others can write to it")
+        refused(folder, "others can write to it", "run chmod 700 on it, or ")
     folder.chmod(0o700)
     monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
     refused(folder, "it belongs to another user")

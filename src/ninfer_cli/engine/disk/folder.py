@@ -19,8 +19,6 @@ from io import BufferedIOBase
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock, Timeout
-
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.disk.formats import (
     BLOCK,
@@ -43,6 +41,8 @@ SPARE_BYTES, SPARE_SHARE = 256 << 20, 20
 LOCK_SECONDS = 0.1
 PASSING_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 """These say nothing about the file."""
+SHARED = "others can write to it"
+"""As with any folder made under a umask of 002, which is usual on Ubuntu."""
 
 
 class _File(NamedTuple):
@@ -62,7 +62,8 @@ def prepare(path: Path) -> None:
     if problem is None and not os.access(path, os.R_OK | os.W_OK | os.X_OK):
         problem = "it cannot be written"
     if problem:
-        raise NinferError(f"cannot keep the prefix cache in {path}: {problem}; give --disk-kv-path a new folder")
+        advice = ("run chmod 700 on it, or " if problem == SHARED else "") + "give --disk-kv-path a new folder"
+        raise NinferError(f"cannot keep the prefix cache in {path}: {problem}; {advice}")
 
 
 def _not_private(status: os.stat_result) -> str | None:
@@ -70,7 +71,7 @@ def _not_private(status: os.stat_result) -> str | None:
         return None
     if status.st_uid != os.geteuid():
         return "it belongs to another user"
-    return "others can write to it" if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH) else None
+    return SHARED if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH) else None
 
 
 class Folder:
@@ -122,6 +123,8 @@ class Folder:
     @contextmanager
     def locked(self, given_up: Callable[[], bool]) -> Iterator[None]:
         """Wait for other servers, and scan. The rest of the methods need this."""
+        from filelock import FileLock, Timeout
+
         prepare(self.root)
         lock = FileLock(self.root / LOCK, mode=0o600)
         while not lock.is_locked:
