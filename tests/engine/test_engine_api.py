@@ -73,6 +73,12 @@ def test_a_drafter_that_cannot_be_had_is_refused(path, options, complaint):
         Engine(path, backend="cpu", **options)
 
 
+@pytest.mark.parametrize("options", [{"devices": 2}, {"devices": "0,1"}, {"device": 1, "devices": [0, 1]}])
+def test_devices_are_a_list_in_place_of_device(path, options):
+    with pytest.raises(NinferError, match="devices"):
+        Engine(path, backend="cpu", **options)
+
+
 def test_upstream_logits():
     path, expected = upstream("tiny-dense")
     with Engine(str(path), "cpu", prefill_chunk=64) as engine:

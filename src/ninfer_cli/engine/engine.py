@@ -39,7 +39,7 @@ class Engine:
         backend: str = "auto",
         *,
         device: int = 0,
-        devices: Sequence[int] = (),
+        devices: Sequence[int] | None = None,
         max_context: int | None = None,
         kv_capacity: int | None = None,
         kv_headroom_mib: int | None = None,
@@ -66,10 +66,14 @@ class Engine:
         speculation = None if spec in (None, "none") else Speculation(str(spec), draft_tokens)
         if speculation is None and draft_tokens is not None:
             raise NinferError('draft_tokens needs a drafter; add spec="auto"')
+        if isinstance(devices, str) or not isinstance(devices, Iterable | None):
+            raise NinferError(f"devices must be a list of GPUs such as [0, 1], not {devices!r}")
+        if device and devices:
+            raise NinferError("device contradicts devices; leave one out")
         options = RuntimeOptions(
             backend=backend,
             device=device,
-            devices=tuple(devices),
+            devices=tuple(devices or ()),
             max_context=max_context,
             kv_capacity=kv_capacity,
             kv_headroom_mib=kv_headroom_mib,
