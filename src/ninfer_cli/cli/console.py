@@ -4,6 +4,7 @@ import io
 import logging
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Literal, NoReturn
@@ -45,6 +46,7 @@ def set_up_logging(level: LogLevel) -> None:
     """Send the package's log to stderr, one line a record."""
     log.handlers = [_StderrHandler()]
     log.setLevel(_EXTRA_LEVELS.get(level) or level.upper())
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # Of damage that is passed over, or refused in our own words.
 
 
 @contextmanager

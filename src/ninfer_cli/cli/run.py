@@ -2,7 +2,6 @@
 
 import sys
 import threading
-import warnings
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +26,9 @@ if TYPE_CHECKING:
 def command(
     model: options.Model,
     prompt: Annotated[str | None, option("--prompt", "TEXT", "One user message.")] = None,
-    messages: Annotated[Path | None, options.path_option("--messages", "FILE", "A conversation in JSON.")] = None,
+    messages: Annotated[
+        Path | None, options.path_option("--messages", "FILE", "A conversation in JSON. It may name images and video.")
+    ] = None,
     chat_template: options.ChatTemplate = None,
     thinking: options.Thinking = True,
     reasoning_effort: Annotated[
@@ -142,7 +143,6 @@ def _run(
     from ninfer_cli.engine.head_start import driver_starting
     from ninfer_cli.engine.runtime import Runtime
 
-    warnings.filterwarnings("ignore", module=r"PIL\.")  # Of damage that is passed over, or refused in our own words.
     context = runtime_options.max_context or runtime_options.kv_capacity
     if conversation is not None and conversation.attachments:
         conversation = replace(conversation, context=context)

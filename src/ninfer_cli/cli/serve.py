@@ -1,7 +1,6 @@
 """`ninfer serve`: its flags."""
 
 import os
-import warnings
 from dataclasses import replace
 from ipaddress import ip_network
 from pathlib import Path
@@ -149,7 +148,6 @@ def command(
         host_cache_mib=host_cache_mib,
         disk=disk.chosen(),
     )
-    warnings.filterwarnings("ignore", module=r"PIL\.")  # Or clients could fill the log with them.
     serve(model or synthetic or "", synthetic is not None, chat_template, runtime_options, server_options, replication)
 
 
