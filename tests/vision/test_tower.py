@@ -12,6 +12,9 @@ from ninfer_cli.engine.pictures import Pictures
 from ninfer_cli.model import build_model
 from ninfer_cli.model.vision import read_tower
 from ninfer_cli.ops.batch import Limits
+from ninfer_cli.ops.cuda.overlay import Overlay
+from ninfer_cli.ops.cuda.workspace import Workspace
+from tests.emulator import EmulatedDevice
 from tests.emulator.transfers import get
 from tests.golden.models import TOKEN_IDS, VISION_CONFIG, golden, seeded_artifact
 from tests.golden.scenes import SCENES, VISION, noise
@@ -82,6 +85,29 @@ def test_an_overlay_takes_no_memory_and_leaves_the_model_as_it_was(kind):
             np.testing.assert_array_equal(runtime.tower.encode(picture), features)
             np.testing.assert_array_equal(get(device, memory.pointer, memory.size, np.uint8), before)
         np.testing.assert_array_equal(runtime.logits(TOKEN_IDS[:8]), logits)
+
+
+def test_an_overlay_that_is_interrupted_as_it_moves_in_gives_the_weights_back(monkeypatch):
+    device, limits = EmulatedDevice(), Limits(1, 1, 1)
+    lender = Workspace(device, limits)
+    lent, overlay = lender.weights(1024), Overlay(lender, limits)
+    own = overlay.weights(256)
+    overlay.constant(np.ones(1, np.float32))
+    overlay.settle(borrow=True)
+    lender.allocate(0)
+    device.upload(lent.pointer, np.ones(lent.size, np.uint8))
+    with overlay.loading():
+        device.clear(own.pointer, own.size)
+
+    def interrupted(target, source):
+        monkeypatch.undo()
+        device.upload(target, source)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(device, "upload", interrupted)
+    with pytest.raises(KeyboardInterrupt), overlay.in_place():
+        pass
+    assert set(get(device, lent.pointer, lent.size, np.uint8)) == {1}
 
 
 def test_an_overlay_on_too_small_a_model_is_resident():

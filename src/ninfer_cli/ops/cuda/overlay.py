@@ -45,9 +45,9 @@ class Overlay(Workspace):
     @contextmanager
     def in_place(self) -> Iterator[None]:
         """The lender must queue nothing meanwhile."""
-        for pointer, data in self._own:
-            self.device.upload(pointer, data)
         try:
+            for pointer, data in self._own:
+                self.device.upload(pointer, data)
             yield
         finally:
             if self._borrows:
