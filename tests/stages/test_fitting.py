@@ -82,6 +82,13 @@ def test_a_refusal_names_the_card_that_is_short(fit):
         fit(replace(TWO, stage_layers=(8, 56), prefill_chunk=1024), 11.5, 11.5)
 
 
+def test_a_refusal_names_the_overlay_which_then_fits(fit):
+    options = replace(TWO, devices=(), prefill_chunk=1024, max_context=20_000, vision=Vision())
+    with pytest.raises(NinferError, match="--vision-residency overlay frees"):
+        fit(options, 18.5)
+    assert fit(replace(options, vision=Vision(overlay=True)), 18.5).context == 20_000
+
+
 @pytest.mark.parametrize(
     ("devices", "layers", "complaint"),
     [

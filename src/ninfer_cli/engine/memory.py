@@ -174,6 +174,8 @@ def _shortage(
         gpus = zip(dict.fromkeys(options.devices), plan.parts, strict=True)
         gpu, plan = min(gpus, key=lambda each: each[1].free - held_bytes(each[1], needed))
         memory, advice = f"{memory} on device {gpu}", f"{advice}, or give it fewer --stage-layers"
+    if processor.least_headroom and options.vision and not options.vision.overlay:
+        advice += "; --vision-residency overlay frees what the vision tower holds"
     message = (
         f"not enough {memory}: {_amount(held_bytes(plan, needed) + headroom)} needed for "
         f"{needed * PAGE_TOKENS:,} tokens with {headroom // MIB:,} MiB of headroom, {_amount(plan.free)} free; {advice}"
