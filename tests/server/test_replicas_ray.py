@@ -198,6 +198,8 @@ def check_privacy(served, replicas):
                 if connection.status == psutil.CONN_LISTEN and not is_loopback(connection.laddr.ip):
                     exposed.append((process.pid, connection.laddr.port))
     assert not any(word.endswith("dashboard.py") for word in commands)
+    logs = {path.name for path in served.folder().glob("session_latest/logs/*")}
+    assert logs & {"raylet.out", "dashboard.log"} == {"raylet.out"}
     for pid, port in exposed:
         assert pid in [each["pid"] for each in replicas]
         with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:

@@ -55,28 +55,38 @@ def _own(cpus: int, gpus: bool, on_death: Callable[[], None]) -> Iterator[None]:
     _leave_out_the_dashboard()
     too_deep = os.name == "posix" and len(os.fsencode(tempfile.gettempdir())) > MOST_FOLDER_BYTES
     folder = tempfile.mkdtemp(prefix="ninfer-", dir="/tmp" if too_deep else None)
+    family: list[psutil.Process] = []
+
+    def clear_up() -> None:
+        """Ray's agents can outlive their node by a minute."""
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        shutil.rmtree(folder, ignore_errors=True)
 
     def died() -> None:
-        shutil.rmtree(folder, ignore_errors=True)
+        family.extend(psutil.Process().children(recursive=True))
+        clear_up()
         on_death()
 
     try:
-        with (
-            _session(
-                "cannot start Ray",
-                address="local",
-                num_cpus=cpus,
-                num_gpus=None if gpus else 0,
-                resources={"TPU": 0},  # Or on finding one it would ask the cloud's metadata service about it.
-                object_store_memory=OBJECT_STORE_BYTES,
-                include_dashboard=False,
-                _temp_dir=folder,
-            ),
-            _watched(died),
+        with _session(
+            "cannot start Ray",
+            address="local",
+            num_cpus=cpus,
+            num_gpus=None if gpus else 0,
+            resources={"TPU": 0},  # Or on finding one it would ask the cloud's metadata service about it.
+            object_store_memory=OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            _temp_dir=folder,
         ):
-            yield
+            try:
+                with _watched(died):
+                    yield
+            finally:
+                family.extend(psutil.Process().children(recursive=True))
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        clear_up()
 
 
 @contextmanager
@@ -91,8 +101,6 @@ def _watched(on_death: Callable[[], None]) -> Iterator[None]:
                 if over.wait(WATCH_SECONDS):
                     return
         if not over.is_set():
-            for process in vital:
-                _kill_tree(process)
             on_death()
 
     threading.Thread(target=watch, name="cluster", daemon=True).start()
@@ -126,13 +134,6 @@ def _session(failure: str, **settings: Any) -> Iterator[None]:
         yield
     finally:
         ray.shutdown(wait_for_processes=True)
-
-
-def _kill_tree(root: psutil.Process) -> None:
-    with suppress(psutil.NoSuchProcess):
-        for process in (*root.children(recursive=True), root):
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
 
 
 def _leave_out_the_dashboard() -> None:

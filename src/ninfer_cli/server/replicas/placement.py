@@ -56,4 +56,4 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 def without_ray() -> NinferError:
-    return NinferError("--replicas needs Ray Serve; install it with: pip install 'ninfer-cli[ray]'")
+    return NinferError("--replicas needs Ray Serve; in the checkout, run pip install '.[ray]'")
