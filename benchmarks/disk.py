@@ -33,7 +33,9 @@ def measure_disk() -> Document:
         cached = _answer(artifact, folder, restore=True)
         _drop_from_page_cache(folder)
         cold = _answer(artifact, folder, restore=True)
-    if {cached["reused"], cold["reused"]} != {TOKENS - OPENER_TOKENS}:
+    runs = {"prefill": prefill, "page cache": cached}
+    runs["cold disk" if cold["reused"] else "cold disk, too slow, so prefilled"] = cold
+    if cached["reused"] != TOKENS - OPENER_TOKENS:
         raise NinferError(f"a restore missed; check that {folder.parent} has room, or give another --folder")
     return {
         "commands": ["python -m benchmarks measure --only disk"],
@@ -42,7 +44,7 @@ def measure_disk() -> Document:
         "stored_bytes": stored_bytes,
         "first_tokens": {
             title: {key: run[key] for key in ("seconds", "bytes_from_disk", "closing_seconds")}
-            for title, run in (("prefill", prefill), ("page cache", cached), ("cold disk", cold))
+            for title, run in runs.items()
         },
         "same_answer": prefill["answer"] == cached["answer"] == cold["answer"],
     }

@@ -109,18 +109,12 @@ class CudaDevice:
 
     @_on_device
     def pinned(self, size: int) -> Bytes:
-        memory = self._cuda.PinnedMemoryPointer(self._cuda.PinnedMemory(size), 0)
-        self._held.append(memory)
-        return np.frombuffer(memory, np.uint8, size)
+        return np.frombuffer(self._cuda.PinnedMemoryPointer(self._pin(size, 0), 0), np.uint8, size)
 
     @_on_device
     def mapped(self, size: int) -> Pointer:
-        try:
-            memory = self._cuda.PinnedMemory(size, self._cuda.runtime.hostAllocMapped)
-        except self._cuda.runtime.CUDARuntimeError as error:
-            raise NinferError(f"{size:,} bytes of host memory cannot be pinned; lower --host-cache-mib") from error
-        self._held.append(memory)
-        return Pointer(memory.ptr)  # 64-bit CUDA gives both sides one address space
+        """64-bit CUDA gives both sides one address space."""
+        return Pointer(self._pin(size, self._cuda.runtime.hostAllocMapped).ptr)
 
     @_on_device
     def upload(self, target: Pointer, source: Bytes) -> None:
@@ -206,6 +200,14 @@ class CudaDevice:
         vars(self).pop("_cublas_lt", None)
         self._functions.clear()
         self._held.clear()
+
+    def _pin(self, size: int, flags: int) -> Any:
+        try:
+            self._held.append(self._cuda.PinnedMemory(size, flags))
+        except self._cuda.runtime.CUDARuntimeError as error:
+            message = f"{size:,} bytes of host memory cannot be pinned; free some, or lower --host-cache-mib"
+            raise NinferError(message) from error
+        return self._held[-1]
 
     def _lend(self, call: Callable[[], None]) -> Callable[[], None]:
         self._lent.add(call)
