@@ -30,7 +30,9 @@ class VisionConfig:
 
 def read_vision_config(artifact: Artifact) -> VisionConfig:
     if VISION not in artifact.components:
-        raise NinferError(f"{artifact.path} has no vision tower; run it with --no-vision (NINFER_VISION=off)")
+        raise NinferError(
+            f"{artifact.path} has no vision tower; run it with --no-vision, or NINFER_VISION=off for a profile"
+        )
     fields = Fields(artifact.config(VISION), f"{VISION}.")
     if fields.values.get("model_type") not in MODEL_TYPES:
         fields.refuse("model_type", " or ".join(MODEL_TYPES))
