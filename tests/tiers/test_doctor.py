@@ -10,8 +10,10 @@ import pytest
 from ninfer_cli.artifact.formats import T2
 from ninfer_cli.artifact.recipes import Recipe
 from ninfer_cli.artifact.synthetic import config_27b, config_35b, random_artifact
+from ninfer_cli.artifact.vision_weights import OFFICIAL_SIZES
+from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.base.progress import silent
-from ninfer_cli.engine.options import RuntimeOptions
+from ninfer_cli.engine.options import RuntimeOptions, Vision
 from ninfer_cli.evaluate import self_check, self_check_errors
 from ninfer_cli.evaluate.self_check_passage import perplexity
 from ninfer_cli.evaluate.self_check_report import findings_text
@@ -145,6 +147,20 @@ def test_a_rotated_model_is_checked_and_a_wrong_rotation_named(plant):
     assert self_check.check_model(artifact, options, silent).mismatches[0].name == "embedding"
 
 
+@pytest.mark.slow
+def test_a_tower_is_checked_and_a_wrong_one_named(ninfer, model, plant, tmp_path, monkeypatch):
+    monkeypatch.setattr(self_check, "PICTURE_TOKENS", 72)
+    path = tmp_path / "seeing.ninfer"
+    write_artifact(random_artifact({**CONFIGS["qwen35"], "vocab_size": 512}, vision=True), path)
+    out = ninfer.succeeds("doctor", path, "--vision", *QUICK)
+    (kernels,) = re.findall(r"^ok +vision tower .*\d  (.*)$", out, re.MULTILINE)
+    assert set(kernels.split(", ")) >= {"attention", *(file.stem for file in KERNEL_FOLDER.glob("vision_*.cu"))}
+    plant("vision_heads.cu", r"patch.row : patch.column", "patch.column : patch.row")
+    code, out, _ = ninfer.run("doctor", path, "--vision", *QUICK)
+    assert (code, mismatches(out)) == (1, ["vision"])
+    assert re.findall(r"in a pass of (\d+):", out) == ["72", "2"]
+
+
 def test_without_a_gpu_the_passage_still_exposes_random_weights(ninfer, model, monkeypatch):
     remove_driver(monkeypatch)
     code, out, _ = ninfer.run("doctor", model)
@@ -164,8 +180,9 @@ def test_perplexity_is_that_of_each_next_token():
 def test_the_27b_shapes_pass_on_this_gpu():
     """The CPU repeats every product, so there is one layer of each kind, and a head just tall enough for its routes."""
     changes = {"layer_types": ["linear_attention", "full_attention"], "vocab_size": 16_384}
-    artifact = random_artifact({**config_27b(layers=2), **changes})
-    findings = self_check.check_model(artifact, RuntimeOptions(backend="cuda", device_profile="off"), silent)
+    artifact = random_artifact({**config_27b(layers=2), **changes}, vision=OFFICIAL_SIZES | {"depth": 1})
+    options = RuntimeOptions(backend="cuda", device_profile="off", vision=Vision())
+    findings = self_check.check_model(artifact, options, silent)
     print(findings_text(findings))
-    assert findings.checks
+    assert findings.checks[-1].name == "vision tower"
     assert not findings.mismatches

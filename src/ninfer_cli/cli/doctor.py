@@ -19,6 +19,7 @@ def command(
     device: options.Device = 0,
     prefill_chunk: options.PrefillChunk = None,
     kv_dtype: options.KvDtype = "bf16",
+    vision: Annotated[bool, options.switch("vision", "Check the vision tower too.")] = False,
     numerics: model_flags.Flags = model_flags.DEFAULTS,
     device_profile: options.DeviceProfile = "auto",
     device_profile_path: options.DeviceProfilePath = None,
@@ -27,7 +28,7 @@ def command(
     """Describe the card and toolchain. With a MODEL, check its kernels against the reference and score a passage."""
     from ninfer_cli.artifact.catalogue import resolve
     from ninfer_cli.artifact.container import Artifact
-    from ninfer_cli.engine.options import RuntimeOptions
+    from ninfer_cli.engine.options import RuntimeOptions, Vision
     from ninfer_cli.evaluate.self_check import check_model
     from ninfer_cli.evaluate.self_check_machine import describe_machine
     from ninfer_cli.evaluate.self_check_report import findings_text, headed
@@ -39,6 +40,7 @@ def command(
         device=device,
         prefill_chunk=prefill_chunk,
         kv_dtype=kv_dtype,
+        vision=Vision() if vision else None,
         device_profile=device_profile,
         device_profile_path=device_profile_path,
     )

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import cycle, islice
 from typing import cast
 
@@ -10,12 +11,13 @@ import numpy as np
 
 from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.base.progress import Progress
-from ninfer_cli.engine.options import RuntimeOptions
+from ninfer_cli.engine.options import RuntimeOptions, Vision
 from ninfer_cli.engine.pools import pages_for
 from ninfer_cli.engine.processors import MakeBackend, open_processor
 from ninfer_cli.engine.runtime import Runtime
-from ninfer_cli.evaluate.self_check_errors import mixture_errors, product_errors
+from ninfer_cli.evaluate.self_check_errors import MIXER_TOLERANCE, mixer_error, mixture_errors, product_errors
 from ninfer_cli.evaluate.self_check_passage import ABSURD_PERPLEXITY, PASSAGE, perplexity
+from ninfer_cli.evaluate.self_check_tower import PICTURE_TOKENS, TwinTowers
 from ninfer_cli.evaluate.self_check_watch import Check, WatchedBackend
 from ninfer_cli.model import read_config
 from ninfer_cli.ops.batch import Limits, Sampling, Span
@@ -56,7 +58,8 @@ def check_model(
     context = min(read_config(artifact).decoder.native_context, sum(WIDTHS))
     token_ids = tokenizer.encode(PASSAGE)[: min(context, PASSAGE_TOKENS)]
     chunk = min(options.prefill_chunk or WIDTHS[0], WIDTHS[0])
-    options = replace(options, max_context=context, prefill_chunk=chunk, cuda_graph=False)
+    vision = options.vision and Vision(max_merged=PICTURE_TOKENS)
+    options = replace(options, max_context=context, prefill_chunk=chunk, cuda_graph=False, vision=vision)
     processor = open_processor(options, artifact, progress, make_backend)
 
     def watched(limits: Limits) -> Backend:
@@ -72,6 +75,8 @@ def check_model(
         if isinstance(backend, WatchedBackend):
             with np.errstate(all="ignore"):  # a NaN is a finding
                 checks = _compare(backend, list(_spans(token_ids, runtime)), tokenizer.public_tokens, progress)
+                if backend.towers:
+                    checks.append(_check_tower(backend, backend.towers, progress))
         return Findings(runtime.description, checks, len(token_ids) - 1, score)
 
 
@@ -116,4 +121,12 @@ def _check_sampling(backend: WatchedBackend, token: int, public_tokens: int) -> 
         (drawn,) = backend.run(check, 1, lambda: backend.submit([replace(prompt, sample=True)]))()
         check.kernels[-1] = [kernel for kernel in check.kernels[-1] if getattr(kernel, "name", "").startswith("sample")]
         check.errors.append(float(drawn != draw(logits, np.zeros(public_tokens, np.int32), sampling, position=1)))
+    return check
+
+
+def _check_tower(backend: WatchedBackend, towers: TwinTowers, progress: Progress) -> Check:
+    check = Check("vision tower", MIXER_TOLERANCE)
+    for picture, expected in towers.cases(progress):
+        features = backend.run(check, picture.tokens, partial(towers.on_gpu.encode, picture))
+        check.errors.append(mixer_error(features, expected))
     return check

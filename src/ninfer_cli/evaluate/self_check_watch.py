@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.evaluate.self_check_errors import MIXER_TOLERANCE, PRODUCT_TOLERANCE, Product, mixer_error
+from ninfer_cli.evaluate.self_check_tower import TwinTowers
 from ninfer_cli.evaluate.work import short_names
 from ninfer_cli.gpu.device import Argument, Device, Gemm, Grid, Kernel, Pointer
 from ninfer_cli.ops.batch import Batch
@@ -23,6 +24,7 @@ from ninfer_cli.ops.cuda.workspace import Rows
 from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Layer, MemoryPlan, Mixture, Model
 from ninfer_cli.ops.reference import ReferenceBackend
 from ninfer_cli.ops.reference.functions import rms_norm
+from ninfer_cli.ops.vision import Tower, TowerWeights
 
 KEPT_TOKENS = 24
 """Of each pass through a matrix: the first, the last, and others spread evenly between."""
@@ -78,6 +80,7 @@ class WatchedBackend:
     def __init__(self, backend: CudaBackend, pages: int) -> None:
         self.watching = False
         self.checks: dict[Hashable, Check] = {}
+        self.towers: TwinTowers | None = None
         self._backend = backend
         self._pages = pages
         self._recorder = _Recorder(backend.workspace.device)
@@ -132,6 +135,10 @@ class WatchedBackend:
     def plan(self, model: Model) -> MemoryPlan:
         self._head = model.head
         return self._backend.plan(model)
+
+    def tower(self, weights: TowerWeights, most_tokens: int, overlay: bool) -> Tower:
+        self.towers = TwinTowers(self._backend, weights, most_tokens)
+        return self.towers.on_gpu
 
     def embed(self, batch: Batch, table: Matrix, norm: Norm) -> Hidden:
         if not self.watching:
