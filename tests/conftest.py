@@ -2,8 +2,15 @@ import logging
 import os
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Tiny matrices lose by threads, and tests run side by side.
+
+# Every property test is seeded, and none depends on the clock.
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
 
 pytest.register_assert_rewrite("tests.support")
 

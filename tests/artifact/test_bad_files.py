@@ -20,7 +20,7 @@ from tests.support.checkpoints import LLAMA, QWEN
 
 HEAD = "text/output_head"
 HEAD_SHAPE = 320, 128
-QUICK = settings(max_examples=150, derandomize=True, deadline=None, database=None)
+QUICK = settings(max_examples=150)
 VALUES = st.recursive(
     st.none()
     | st.booleans()

@@ -19,7 +19,6 @@ from tests.artifact.gguf_models import Type, finish, vocabulary, write_gguf
 from tests.artifact.tools import Terminal
 
 Value = gguf.GGUFValueType
-SEEDED = {"derandomize": True, "deadline": None, "database": None}
 SCALARS = {
     **{Value[f"UINT{bits}"]: st.integers(0, 2**bits - 1) for bits in (8, 16, 32, 64)},
     **{Value[f"INT{bits}"]: st.integers(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (8, 16, 32, 64)},
@@ -49,7 +48,7 @@ def refusal(monkeypatch, capsys):
     return lambda path: Terminal(monkeypatch, capsys).fails("inspect", path)
 
 
-@settings(max_examples=40, **SEEDED)
+@settings(max_examples=40)
 @given(
     metadata=st.dictionaries(NAMES, VALUES, max_size=5),
     shapes=st.dictionaries(NAMES, st.lists(st.integers(1, 3), min_size=1, max_size=4), min_size=1, max_size=3),
@@ -74,7 +73,7 @@ def test_what_the_package_writes_is_read_back(folder, metadata, shapes, alignmen
             parse_header(data[:end])
 
 
-@settings(max_examples=120, **SEEDED)
+@settings(max_examples=120)
 @given(name=st.sampled_from(["llama", "qwen35moe"]), data=st.data())
 def test_a_damaged_header_opens_or_is_refused(folder, sound, name, data):
     whole, path = sound[name], folder / f"damaged-{name}.gguf"
@@ -91,7 +90,7 @@ def test_a_damaged_header_opens_or_is_refused(folder, sound, name, data):
         assert Tokenizer(artifact.resource).public_tokens <= read_config(artifact).decoder.vocab_size
 
 
-@settings(max_examples=50, **SEEDED)
+@settings(max_examples=50)
 @given(data=st.data())
 def test_metadata_of_any_type_opens_or_is_refused(folder, sound, data):
     header = parse_header(sound["qwen35moe"])

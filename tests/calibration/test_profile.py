@@ -33,10 +33,7 @@ THEIRS = {
     "routes": {"a": [[4, 'their "own"']]},
     "unknown": [1.5, None],
 }
-SEEDED = settings(
-    derandomize=True,
-    database=None,
-    deadline=None,
+QUICK = settings(
     max_examples=150,
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
@@ -237,14 +234,14 @@ def places(node, trail=()):
     return [place for key, child in items for place in [(*trail, key), *places(child, (*trail, key))]]
 
 
-@SEEDED
+@QUICK
 @given(st.dictionaries(st.text(), ANY_ROUTE, max_size=3))
 def test_any_routes_are_read_as_they_were_written(path, routes):
     path.write_text(as_text(new_document([make_entry(RTX, routes, {})])))
     assert routes_in(path, digests={key: route.digest for key, route in routes.items()}) == routes
 
 
-@SEEDED
+@QUICK
 @given(st.sampled_from(places(new_document([make_entry(RTX, ROUTES, {})]))), ANY_JSON)
 def test_any_value_anywhere_gives_sound_routes_or_none_and_saving_mends_or_refuses(path, place, value):
     document = new_document([make_entry(RTX, ROUTES, {})])

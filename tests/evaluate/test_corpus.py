@@ -79,7 +79,7 @@ def test_mistakes_are_named(place, value, complaint):
         parse_with(place, value)
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@settings(max_examples=300)
 @given(st.sampled_from(PLACES), json_values)
 def test_any_value_anywhere_is_refused_in_a_line_or_stays_in_the_folder(place, value):
     try:

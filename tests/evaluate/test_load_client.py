@@ -64,7 +64,7 @@ def test_streams_that_took_turns_have_no_joint_rate():
     assert joint_rate([trace((1, 1), (2, 2)), trace((3, 1), (4, 2))]) is None
 
 
-@settings(derandomize=True, max_examples=50)
+@settings(max_examples=50)
 @given(st.lists(st.from_regex(rb"[!-~]{1,8}", fullmatch=True)), st.lists(st.integers(0, 99)), st.booleans())
 def test_events_survive_any_cut(values, cuts, crlf):
     stream = b"".join(b": keep-alive\n\ndata: %s\n\n" % value for value in values)

@@ -1,11 +1,9 @@
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.evaluate.windows import Window, Windowing
-
-seeded = settings(derandomize=True, database=None, deadline=None)
 
 
 def test_the_default_windows():
@@ -19,7 +17,6 @@ def test_the_default_windows():
     assert Windowing().windows(1) == []
 
 
-@seeded
 @given(st.integers(2, 200), st.integers(2, 40), st.data())
 def test_sliding_windows_score_every_token_but_the_first_once(tokens, context, data):
     stride = data.draw(st.integers(1, context - 1))
@@ -34,7 +31,6 @@ def test_sliding_windows_score_every_token_but_the_first_once(tokens, context, d
     assert all(window.end - window.target_begin <= stride for window in windows[1:])
 
 
-@seeded
 @given(st.integers(0, 200), st.integers(2, 40))
 def test_disjoint_windows_are_whole_and_back_to_back(tokens, context):
     windows = Windowing(context, disjoint=True).windows(tokens)

@@ -54,7 +54,7 @@ def test_listed_items_have_distinct_ids():
     assert len({item["id"] for item in listed}) == 3
 
 
-@settings(max_examples=100, derandomize=True, deadline=None)
+@settings(max_examples=100)
 @given(key=st.text(max_size=5), text=st.text(st.sampled_from('au0"\\\n\x01é🙂')), size=st.integers(1, 7))
 def test_freeform_input_is_read_however_it_is_split(key, text, size):
     arguments, reader = json.dumps({key: text, "another": "value"}, ensure_ascii=False), FreeformInput()

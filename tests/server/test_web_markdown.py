@@ -75,7 +75,7 @@ def test_each_construct_gives_its_elements(page):
     assert {text: page.evaluate(STRUCTURE, text) for text in expected} == expected
 
 
-@settings(max_examples=300, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=300, suppress_health_check=list(HealthCheck))
 @given(st.lists(st.sampled_from(PIECES), min_size=8, max_size=60))
 def test_any_text_looks_the_same_streamed_as_whole_and_holds_nothing_active(page, pieces):
     script = """(pieces) => {

@@ -28,7 +28,7 @@ CONFIG = {
     "rope_theta": 1e5,
 }
 
-quick = settings(derandomize=True, max_examples=150, deadline=None, database=None)
+quick = settings(max_examples=150)
 
 
 def resources(**replaced):
