@@ -1,10 +1,16 @@
 import logging
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Tiny matrices lose by threads, and tests run side by side.
+
+# A runner in the background ignores SIGINT. Children inherit that, but not a handler. Resetting it with `preexec_fn`
+# would run Python in the fork of a process with threads, which can hang.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, lambda *arguments: None)
 
 # Every property test is seeded, and none depends on the clock.
 settings.register_profile(

@@ -59,10 +59,7 @@ def short(model):
 def process(model, *arguments, **streams):
     command = [sys.executable, "-m", "ninfer_cli", model, "--backend", "cpu", "--no-thinking", *arguments]
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **streams}
-    # A test runner in the background ignores SIGINT, and its children would too.
-    with subprocess.Popen(
-        command, env=ENVIRONMENT, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **streams
-    ) as child:
+    with subprocess.Popen(command, env=ENVIRONMENT, **streams) as child:
         try:
             yield child
         finally:

@@ -42,14 +42,12 @@ OTHER = Kernel.of("other", 32)
 ELF = b"\x7fELF"
 
 FETCH_SCRIPT = """
-import signal
 import sys
 from pathlib import Path
 from ninfer_cli.gpu.compiler import INCLUDE_PATH
 from ninfer_cli.gpu.device import Kernel
 from ninfer_cli.gpu.kernel_cache import KernelCache
 
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 folder, sources, count = sys.argv[1:]
 kernels = [Kernel.of("fill", 32, VALUE=value) for value in range(int(count))]
 try:

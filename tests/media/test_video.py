@@ -1,8 +1,11 @@
 """Containers, sampling in time, and what FFmpeg may not do."""
 
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -10,6 +13,7 @@ from hypothesis import strategies as st
 from ninfer_cli.media import limits
 from ninfer_cli.media.clips import plan_video
 from ninfer_cli.media.errors import BudgetError, MediaError
+from tests.engine.disks import until
 from tests.media.samples import filmed, frames_of, movie, pattern, png, recipe, site
 from tests.text.samples import quick
 
@@ -54,6 +58,18 @@ def test_two_frames_a_second_come_from_any_container(kind):
 @pytest.mark.parametrize(("count", "expected"), [(1, [0, 0]), (3, [0, 1, 2, 2]), (25, [0, 6, 12, 18, 24, 24])])
 def test_the_last_frame_completes_its_pair(count, expected):
     assert numbers(watch(filmed(greys(count)))[1]) == expected
+
+
+def test_no_thread_of_ffmpeg_outlives_a_video():
+    """Each of a server's workers would keep one for every core, and a later fork would hang on them."""
+
+    def foreign_threads():
+        return {each.id for each in psutil.Process().threads()} - {each.native_id for each in threading.enumerate()}
+
+    data, before = filmed(greys(4)), foreign_threads()
+    with ThreadPoolExecutor(1) as worker:
+        worker.submit(watch, data).result()
+        until(lambda: foreign_threads() <= before)
 
 
 def test_a_recording_with_pauses_is_sampled_by_time():

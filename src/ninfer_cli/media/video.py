@@ -79,7 +79,10 @@ def decode_frames(data: bytes, indices: Sequence[int], budget: limits.Budget) ->
 
 
 def _upright(frame: "VideoFrame") -> Image.Image:
-    image = Image.fromarray(frame.to_ndarray(format="rgb24"))
+    from av.video.reformatter import VideoReformatter
+
+    # The frame's own methods would leave a converter, with a thread for each core, in the calling thread.
+    image = Image.fromarray(VideoReformatter().reformat(frame, format="rgb24").to_ndarray())
     return image.rotate(90 * round(frame.rotation / 90), expand=True)
 
 
