@@ -1,7 +1,7 @@
 import pytest
 
 from ninfer_cli.engine.disk import backlog, staging, tier, writer
-from tests.engine.disks import PATIENCE_SECONDS
+from tests.support.waiting import PATIENCE_SECONDS
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """Runtimes with a folder, and ways to wait for their threads."""
 
 import threading
-import time
 from contextlib import contextmanager
 
 from ninfer_cli.base.units import GIB
@@ -10,10 +9,10 @@ from ninfer_cli.engine.disk_options import DiskOptions
 from ninfer_cli.ops.batch import Sampling
 from tests.engine.toys import following, toy_runtime
 from tests.support.scripted import HOST_PAGE_WORDS
+from tests.support.waiting import PATIENCE_SECONDS, eventually
 
 GREEDY = Sampling()
 PAGE_BYTES = 4 * HOST_PAGE_WORDS
-PATIENCE_SECONDS = 60
 
 
 def on_disk(folder, pages=None, restore=True):
@@ -26,22 +25,15 @@ def toy_on_disk(folder, pages=None, restore=True, **options):
     return toy_runtime(**{"max_context": 4096, **on_disk(folder, pages, restore), **options})
 
 
-def until(condition, work=lambda: time.sleep(0.001)):
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        work()
-
-
 def settle(runtime, condition=None):
     """Tend an idle runtime until the condition holds, by default until it has nothing more to write."""
-    until(lambda: runtime.tend() or (condition() if condition else not runtime.occupancy().disk_pending))
+    eventually(lambda: runtime.tend() or (condition() if condition else not runtime.occupancy().disk_pending))
     return runtime.occupancy()
 
 
 def answer(runtime, prompt, places=(), limit=5, **options):
     sequence = runtime.add(prompt, GREEDY, limit, places=places, **options)
-    until(lambda: not sequence.remaining, runtime.step)
+    eventually(lambda: not sequence.remaining, runtime.step)
     runtime.release(sequence)
     return sequence
 

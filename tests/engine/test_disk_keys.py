@@ -18,10 +18,11 @@ from ninfer_cli.engine.speculation import Speculation
 from ninfer_cli.gpu import cuda_device
 from ninfer_cli.ops.batch import Sampling
 from tests.emulator import EmulatedDevice
-from tests.engine.disks import answer, on_disk, toy_on_disk, until
+from tests.engine.disks import answer, on_disk, toy_on_disk
 from tests.engine.toys import Toy
 from tests.golden.models import CONFIGS, TOKEN_IDS, VOCABULARY, seeded_artifact
 from tests.support.backends import EMULATOR, GPU, REFERENCE
+from tests.support.waiting import eventually
 
 KEYED = {
     "kv_dtype": {"kv_dtype": "int8"},
@@ -125,7 +126,7 @@ def test_a_restart_changes_no_bit_of_the_next_turn(folder, kind, case):
 
     def next_turn(runtime):
         sequence = runtime.add(prompt, Sampling(top_logprobs=5), 4)
-        until(lambda: not runtime.busy, runtime.step)
+        eventually(lambda: not runtime.busy, runtime.step)
         sequence.reuses = False
         runtime.release(sequence)
         return sequence.reused, sequence.tokens, list(sequence.odds), sequence.acceptance
@@ -152,6 +153,6 @@ def test_stages_read_the_entries_of_the_same_split_only(folder, monkeypatch, car
         options = RuntimeOptions(backend="cuda", device_profile="off", **sizes, **on_disk(folder))
         with closing(Runtime(artifact, options, VOCABULARY)) as runtime:
             sequence = runtime.add(TOKEN_IDS[:70], Sampling(top_logprobs=5), 3, places=[67])
-            until(lambda: not runtime.busy, runtime.step)
+            eventually(lambda: not runtime.busy, runtime.step)
         answers.append((sequence.reused, list(sequence.odds)))
     assert answers == [(reused, answers[0][1]) for reused in (0, 67, 0)]

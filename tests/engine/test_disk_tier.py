@@ -13,9 +13,10 @@ from ninfer_cli.engine.disk.backlog import Backlog
 from ninfer_cli.engine.prefix_cache import SUPERSEDED, Entry
 from ninfer_cli.engine.speculation import Speculation
 from ninfer_cli.ops.batch import NOT_FINITE
-from tests.engine.disks import GREEDY, PAGE_BYTES, ask, files, held_up, settle, toy_on_disk, until
+from tests.engine.disks import GREEDY, PAGE_BYTES, ask, files, held_up, settle, toy_on_disk
 from tests.engine.test_prefix_cache import OPENER, text
 from tests.engine.toys import following
+from tests.support.waiting import eventually
 
 CHAT = text(700, 0)
 
@@ -96,11 +97,11 @@ def test_each_turn_writes_only_its_new_pages_even_after_a_restart(folder):
 def test_a_page_that_fills_after_it_was_written_is_written_again(folder):
     with toy_on_disk(folder, slots=2) as runtime:
         growing = runtime.add(CHAT[:305], GREEDY, 1, places=[300])
-        until(lambda: not runtime.busy, runtime.step)
+        eventually(lambda: not runtime.busy, runtime.step)
         assert ask(runtime, CHAT[:300] + OPENER).reused == 300
         assert settle(runtime).disk_entries == 1
         runtime.extend(growing, text(400, 1), 1)
-        until(lambda: not runtime.busy, runtime.step)
+        eventually(lambda: not runtime.busy, runtime.step)
     with toy_on_disk(folder) as runtime:
         assert ask(runtime, growing.tokens).reused == 706
 
@@ -112,7 +113,7 @@ def test_conversations_that_began_alike_share_those_pages_again(folder):
             ask(runtime, chat, places=[640], limit=1)
     with toy_on_disk(folder, slots=2) as runtime:
         sequences = [runtime.add(chat + OPENER, GREEDY, 1) for chat in chats]
-        until(lambda: not runtime.busy, runtime.step)
+        eventually(lambda: not runtime.busy, runtime.step)
         assert [sequence.reused for sequence in sequences] == [940, 940]
         assert runtime.occupancy().pages_running == 14 + 4 + 2
 
@@ -121,7 +122,7 @@ def test_prompts_that_arrive_together_read_once(folder):
     stored(folder, CHAT)
     with toy_on_disk(folder, slots=3) as runtime:
         sequences = [runtime.add([*CHAT, seed], GREEDY, 2) for seed in range(3)]
-        until(lambda: not runtime.busy, runtime.step)
+        eventually(lambda: not runtime.busy, runtime.step)
         assert ([sequence.reused for sequence in sequences], runtime.occupancy().disk_restores) == ([700] * 3, 1)
 
 
@@ -130,9 +131,9 @@ def test_streams_go_on_and_others_overtake_during_a_restore_but_leave_it_a_slot(
     with toy_on_disk(folder, slots=2) as runtime:
         with held_up(monkeypatch, "read_page"):
             waiting, first, second = (runtime.add(each, GREEDY, 30) for each in (CHAT + OPENER, [5], [6]))
-            until(lambda: not first.remaining, runtime.step)
+            eventually(lambda: not first.remaining, runtime.step)
             assert (waiting.started, second.started, runtime.busy) == (False, False, True)
-        until(lambda: not waiting.remaining, runtime.step)
+        eventually(lambda: not waiting.remaining, runtime.step)
     assert waiting.reused == 700
 
 
@@ -151,13 +152,13 @@ def test_cancelling_during_a_restore_frees_everything(folder, monkeypatch):
     with toy_on_disk(folder, max_context=1024, kv_capacity=1024) as runtime:
         with held_up(monkeypatch, "read_page") as reading:
             sequence = runtime.add(CHAT + OPENER, GREEDY, 5)
-            until(reading.is_set, runtime.step)
+            eventually(reading.is_set, runtime.step)
             assert runtime.occupancy().pages_running == 11 + 3
             runtime.release(sequence)
             assert (runtime.occupancy().pages_running, runtime.occupancy().entries, runtime.busy) == (0, 0, False)
             other = runtime.add(text(500, 1), GREEDY, 400)
             runtime.step()
-        until(lambda: not other.remaining, runtime.step)
+        eventually(lambda: not other.remaining, runtime.step)
         runtime.release(other)
         assert other.tokens[-1] == following(other.tokens[:-1])
         assert ask(runtime, CHAT + OPENER).reused == 700
@@ -167,9 +168,9 @@ def test_a_restore_gives_way_to_a_running_sequence_that_needs_pages(folder, monk
     stored(folder, CHAT)
     with toy_on_disk(folder, max_context=1024, kv_capacity=1024, slots=2) as runtime, held_up(monkeypatch, "read_page"):
         running, waiting = runtime.add([5], GREEDY, 400), runtime.add(CHAT + OPENER, GREEDY, 2)
-        until(lambda: not running.remaining, runtime.step)
+        eventually(lambda: not running.remaining, runtime.step)
         runtime.release(running)
-        until(lambda: not waiting.remaining, runtime.step)
+        eventually(lambda: not waiting.remaining, runtime.step)
         assert (waiting.reused, runtime.occupancy().disk_failures) == (0, 0)
 
 
@@ -182,10 +183,10 @@ def test_pages_that_a_restore_holds_on_the_host_still_need_room_on_the_device(fo
         with held_up(monkeypatch, "read_page"):
             prompts = (text(150, 3), system + text(100, 1) + OPENER, [*system, 9])
             sequences = [runtime.add(prompt, GREEDY, 1) for prompt in prompts]
-            until(lambda: not sequences[0].remaining, runtime.step)
+            eventually(lambda: not sequences[0].remaining, runtime.step)
             assert [sequence.started for sequence in sequences] == [True, False, False]
         runtime.release(sequences[0])
-        until(lambda: not runtime.busy, runtime.step)
+        eventually(lambda: not runtime.busy, runtime.step)
         assert [sequence.reused for sequence in sequences] == [0, 740, 640]
 
 
@@ -201,19 +202,19 @@ def test_a_disk_that_hangs_costs_a_miss_and_its_readers_keep_their_memory(folder
     with held_up(monkeypatch, "read_page") as reading, toy_on_disk(folder) as runtime:
         runtime.backend.close = lambda: pytest.fail("the host pages were freed under a reader")
         sequence = runtime.add(CHAT + OPENER, GREEDY, 2)
-        until(reading.is_set, runtime.step)
+        eventually(reading.is_set, runtime.step)
         monkeypatch.setattr(tier, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 999))
         monkeypatch.setattr(tier, "JOIN_SECONDS", 0)
-        until(lambda: not sequence.remaining, runtime.step)
+        eventually(lambda: not sequence.remaining, runtime.step)
         assert sequence.reused == 0
     assert "the disk is too slow" in caplog.text
-    until(lambda: not any(thread.name.startswith("disk") for thread in threading.enumerate()))
+    eventually(lambda: not any(thread.name.startswith("disk") for thread in threading.enumerate()))
 
 
 def test_a_stop_saves_running_sequences_and_gives_up_at_its_limit(folder, monkeypatch):
     with toy_on_disk(folder) as runtime:
         sequence = runtime.add(CHAT, GREEDY, 100)
-        until(lambda: len(sequence.tokens) == 720, runtime.step)
+        eventually(lambda: len(sequence.tokens) == 720, runtime.step)
     with toy_on_disk(folder) as runtime:
         assert ask(runtime, sequence.tokens + OPENER, limit=1).reused == 720
         kept = set(files(folder))
@@ -231,14 +232,14 @@ def test_a_state_that_went_bad_leaves_nothing_on_disk_nor_its_source(folder, ima
     with toy_on_disk(folder, image_pages=image_pages) as runtime:
         prompt = CHAT[: 700 if image_pages else 500] + text(400, 1)
         failing = runtime.add(prompt, GREEDY, 9, places=[len(prompt) - 10])
-        until(lambda: len(failing.tokens) == len(prompt) + 2, runtime.step)
+        eventually(lambda: len(failing.tokens) == len(prompt) + 2, runtime.step)
         assert failing.reused
         runtime.backend.choose = lambda slot, tokens: NOT_FINITE
         runtime.step()
         if released_first:
             runtime.release(failing)
             runtime.tend()
-        until(lambda: not runtime.busy, runtime.step)
+        eventually(lambda: not runtime.busy, runtime.step)
     assert files(folder) == []
 
 
@@ -313,7 +314,7 @@ def test_random_traffic_over_restarts_is_right_and_leaks_nothing(
                         settle(runtime)
             for sequence in live:
                 runtime.release(sequence)
-            until(lambda: not runtime.busy, runtime.step)
+            eventually(lambda: not runtime.busy, runtime.step)
             left = settle(runtime)
             assert (left.running, left.waiting, left.pages_running, left.disk_failures) == (0, 0, 0, 0)
             for key in list(runtime._cache._entries):

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from ninfer_cli.media import limits
 from ninfer_cli.media.clips import plan_video
 from ninfer_cli.media.errors import BudgetError, MediaError
-from tests.engine.disks import until
 from tests.media.samples import filmed, frames_of, movie, pattern, png, recipe, site
+from tests.support.waiting import eventually
 from tests.text.samples import quick
 
 H264 = "libx264", "yuv420p"
@@ -69,7 +69,7 @@ def test_no_thread_of_ffmpeg_outlives_a_video():
     data, before = filmed(greys(4)), foreign_threads()
     with ThreadPoolExecutor(1) as worker:
         worker.submit(watch, data).result()
-        until(lambda: foreign_threads() <= before)
+        eventually(lambda: foreign_threads() <= before)
 
 
 def test_a_recording_with_pauses_is_sampled_by_time():

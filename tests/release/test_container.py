@@ -20,7 +20,8 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli import UsageError, serve_process
 from ninfer_cli.cli.container import start
 from tests.artifact.mock_hub import COMMIT, REPOSITORY, as_the_hub
-from tests.server.support import HELLO, PATIENCE_SECONDS
+from tests.server.support import HELLO
+from tests.support.waiting import PATIENCE_SECONDS
 
 DOCKERFILE = Path(__file__).parents[2] / "Dockerfile"
 

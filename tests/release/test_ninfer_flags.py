@@ -21,7 +21,7 @@ from ninfer_cli.cli.serve_profiles import profiles_of
 from ninfer_cli.engine.options import Vision
 from ninfer_cli.ops.reference.host_memory import free_host_bytes
 from ninfer_cli.server.server import Server
-from tests.server.support import PATIENCE_SECONDS
+from tests.support.waiting import PATIENCE_SECONDS
 
 DENSE, MIXTURE = "qwen3_8_27b.ninfer", "qwen3_6_35b_a3b.ninfer"
 MTP3 = "--spec mtp --draft-tokens 3 --lm-head-draft"

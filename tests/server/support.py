@@ -3,7 +3,6 @@
 import json
 import socket
 import threading
-import time
 from contextlib import closing, contextmanager
 from functools import partial
 
@@ -16,8 +15,8 @@ from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.server import Loaded, Server
 from tests.server.support_model import tiny_model, tokenizer
 from tests.support.scripted import ScriptedBackend
+from tests.support.waiting import PATIENCE_SECONDS, eventually
 
-PATIENCE_SECONDS = 60
 """Only a test that is failing waits this long."""
 THOUGHT = "Hm.\n</think>\n\n"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -138,15 +137,6 @@ class Served:
     def _script(self, prompt_ids):
         self.prompts.append(self.tokenizer.decode(prompt_ids))
         return self._replies.pop(0) if len(self._replies) > 1 else self._replies[0]
-
-
-def eventually(probe):
-    """Call `probe` until it gives something true, and return that."""
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not (found := probe()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.005)
-    return found
 
 
 def events(text):

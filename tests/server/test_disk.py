@@ -22,7 +22,7 @@ from ninfer_cli.engine.options import RuntimeOptions
 from tests.engine.disks import files
 from tests.engine.test_prefix_cache import text
 from tests.golden.models import CONFIGS
-from tests.server.support import PATIENCE_SECONDS, eventually
+from tests.support.waiting import PATIENCE_SECONDS, eventually
 
 PATIENT = """
 from ninfer_cli.engine.disk import backlog, tier

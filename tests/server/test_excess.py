@@ -12,8 +12,9 @@ from ninfer_cli.server.bodies import MAX_ITEMS
 from ninfer_cli.text import messages
 from ninfer_cli.text.excess import MIN_CHARACTERS, FarTooLongError, refuse_excess
 from ninfer_cli.text.tokenizer import MAX_TEXT_CHARACTERS, Tokenizer
-from tests.server.support import GENERATING, HELLO, PATIENCE_SECONDS, events
+from tests.server.support import GENERATING, HELLO, events
 from tests.server.support_model import tokenizer
+from tests.support.waiting import PATIENCE_SECONDS
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 LENGTH = 1_000_000

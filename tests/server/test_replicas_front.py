@@ -25,7 +25,8 @@ from ninfer_cli.server.replicas.member import Member
 from ninfer_cli.server.replicas.news import Failed, Gone, Loading
 from ninfer_cli.server.replicas.streams import Events
 from tests.server import support
-from tests.server.support import GENERATING, HELLO, PATIENCE_SECONDS, Served, events, eventually
+from tests.server.support import GENERATING, HELLO, Served, events
+from tests.support.waiting import PATIENCE_SECONDS, eventually
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 

@@ -22,6 +22,7 @@ import pytest
 from ninfer_cli.server.access import is_loopback
 from tests.server.support import HELLO, events
 from tests.server.test_serve_command import model  # noqa: F401
+from tests.support import waiting
 
 pytestmark = pytest.mark.ray
 
@@ -51,11 +52,7 @@ with connected(None, 2, False, print):
 
 
 def eventually(probe):
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not (found := probe()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.1)
-    return found
+    return waiting.eventually(probe, lambda: time.sleep(0.1), PATIENCE_SECONDS)
 
 
 def alive(process):

@@ -23,8 +23,9 @@ from ninfer_cli.cli import foreign_flags, serve_process
 from ninfer_cli.cli.app import dispatch
 from ninfer_cli.cli.console import log
 from ninfer_cli.engine.speculation import Speculation
-from tests.server.support import HELLO, PATIENCE_SECONDS, events, eventually
+from tests.server.support import HELLO, events
 from tests.support.checkpoints import LLAMA, write_checkpoint
+from tests.support.waiting import PATIENCE_SECONDS, eventually
 
 CHAT = "/v1/chat/completions"
 STREAM = {"messages": HELLO, "stream": True, "ignore_eos": True}

@@ -15,7 +15,8 @@ from ninfer_cli.server.exchange import Exchange, Piece
 from ninfer_cli.server.server import EngineError
 from ninfer_cli.server.sse import EventStream, frame
 from ninfer_cli.server.visit import SCOPE_KEY, Visit
-from tests.server.support import HELLO, events, eventually
+from tests.server.support import HELLO, events
+from tests.support.waiting import eventually
 
 CHAT, MESSAGES = "/v1/chat/completions", "/v1/messages"
 BODY = {"model": "m", "messages": HELLO}

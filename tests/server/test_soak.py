@@ -15,10 +15,10 @@ from ninfer_cli.engine.service_job import Job
 from ninfer_cli.engine.speculation import Speculation
 from ninfer_cli.server.exchange import Exchange
 from ninfer_cli.server.ledger import Ledger
-from tests.server.support import eventually
 from tests.server.support_model import tiny_model, tokenizer
 from tests.server.support_soak import Client, text_of
 from tests.support.backends import BF16_TIE, GPU, REFERENCE
+from tests.support.waiting import eventually
 
 REQUESTS = int(os.environ.get("NINFER_SOAK_REQUESTS", 64))
 CLIENTS = 8

@@ -10,8 +10,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from ninfer_cli.engine.speculation import Speculation
-from tests.server.support import HELLO, Served, events, eventually
+from tests.server.support import HELLO, Served, events
 from tests.server.support_soak import CHAT, LLAMA, MESSAGES, PATHS, RESPONSES, text_of
+from tests.support.waiting import eventually
 
 DRAFTS = 7
 SCHEMA = {

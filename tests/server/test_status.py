@@ -10,8 +10,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from ninfer_cli.server.defaults import settings_for
 from ninfer_cli.text.sandbox import Program
 from ninfer_cli.text.template import ChatTemplate
-from tests.server.support import GENERATING, HELLO, eventually
+from tests.server.support import GENERATING, HELLO
 from tests.server.support_model import NATIVE_CONTEXT
+from tests.support.waiting import eventually
 
 CHAT = "/v1/chat/completions"
 

@@ -17,8 +17,9 @@ from ninfer_cli.server.gateway import WORKERS
 from ninfer_cli.server.openai_responses_store import ResponseStore, new_response_id
 from tests.media.samples import IMAGE, VIDEO, movie, part, png, site, text, uri, user
 from tests.server.openai_support import CHAT, chat, client_of, refusal, rendered
-from tests.server.support import PATIENCE_SECONDS, Served, eventually
+from tests.server.support import Served
 from tests.server.support_agents import mutants
+from tests.support.waiting import PATIENCE_SECONDS, eventually
 
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 LOOK = {"name": "look", "description": ""}

@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.server.chromium import browser, visit  # noqa: F401
-from tests.server.support import PATIENCE_SECONDS
+from tests.support.waiting import PATIENCE_SECONDS
 
 # ruff: noqa: F811
 
