@@ -5,6 +5,7 @@ import logging
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import pytest
 
@@ -128,11 +129,12 @@ def test_one_failure_leaves_the_others_running(server, pool, monkeypatch, caplog
 
 @pytest.mark.parametrize("error", [GpuError("the GPU is lost"), IndexError(), None], ids=["gpu", "bug", "stall"])
 def test_a_dead_engine_fails_open_requests_and_stops_the_server(serve, pool, error):
-    server, released = serve(stall_seconds=0 if error else 0.05), threading.Event()
+    server, released = serve(), threading.Event()
 
     def step():
         if error:
             raise error
+        server.server._options = replace(server.server._options, stall_seconds=0.01)  # Set-up may take longer.
         released.wait()
         return []
 
