@@ -17,7 +17,6 @@ from tests.server.support_model import tiny_model, tokenizer
 from tests.support.scripted import ScriptedBackend
 from tests.support.waiting import PATIENCE_SECONDS, eventually
 
-"""Only a test that is failing waits this long."""
 THOUGHT = "Hm.\n</think>\n\n"
 HELLO = [{"role": "user", "content": "Hello"}]
 
