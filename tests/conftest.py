@@ -1,5 +1,7 @@
+import importlib
 import logging
 import os
+import pkgutil
 import signal
 
 import pytest
@@ -20,7 +22,19 @@ settings.load_profile("seeded")
 
 pytest.register_assert_rewrite("tests.support")
 
+import ninfer_cli  # noqa: E402
 from tests.support.backends import EMULATOR, GPU, REFERENCE  # noqa: E402
+
+NOT_TO_IMPORT = (".__main__", ".replicas.mailbox", ".replicas.replica_actor")
+"""The first runs the command, and the others import Ray."""
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _import_the_package():
+    """The package imports much of itself late. A module first imported under a test's patch would keep the patch."""
+    for module in pkgutil.walk_packages(ninfer_cli.__path__, "ninfer_cli."):
+        if not module.name.endswith(NOT_TO_IMPORT):
+            importlib.import_module(module.name)
 
 
 @pytest.fixture(params=[REFERENCE, EMULATOR, pytest.param(GPU, marks=pytest.mark.gpu)], ids=lambda kind: kind.name)

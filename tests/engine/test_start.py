@@ -115,7 +115,7 @@ def no_gpu(monkeypatch):
     def refuse(index):
         raise NoGpuError("there is no NVIDIA driver")
 
-    monkeypatch.setitem(sys.modules, "ninfer_cli.gpu.cuda_device", SimpleNamespace(CudaDevice=refuse))
+    monkeypatch.setattr("ninfer_cli.gpu.cuda_device.CudaDevice", refuse)
 
 
 @pytest.mark.usefixtures("no_gpu")
@@ -152,8 +152,9 @@ def test_a_failed_start_closes_the_device_once(monkeypatch, stage, failure):
     setattr(Failing, stage, fail)
     device = SimpleNamespace(close=lambda: closed.append(True))
     monkeypatch.setattr("ninfer_cli.engine.calibration.startup.starting_routes", lambda *arguments: None)
-    monkeypatch.setitem(sys.modules, "ninfer_cli.gpu.cuda_device", SimpleNamespace(CudaDevice=lambda index: device))
-    monkeypatch.setitem(sys.modules, "ninfer_cli.ops.cuda.backend", SimpleNamespace(CudaBackend=Failing))
+    monkeypatch.setattr("ninfer_cli.gpu.cuda_device.CudaDevice", lambda index: device)
+    monkeypatch.setattr("ninfer_cli.ops.cuda.backend.CudaBackend", Failing)
     with pytest.raises(failure):
         Runtime(seeded_artifact("llama"), RuntimeOptions(backend="cuda", device_profile="off"), VOCABULARY)
     assert closed == [True]
+    assert sys.modules["ninfer_cli.ops.cuda.stages"].CudaBackend is not Failing, "later tests would get the stand-in"
