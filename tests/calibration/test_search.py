@@ -59,6 +59,7 @@ class TestOnTheEmulator:
     def survey(self, workshop):
         return survey_model(seeded_artifact("qwen35", max_position_embeddings=64), workshop.open(), Scope(1, 8))
 
+    @pytest.mark.slow
     def test_a_faster_candidate_wins_though_the_layers_before_it_have_state(self, workshop, survey):
         target, name = duel(survey, "swiglu/", band=8)
         workshop.cost = taking(0.9, kernels_of(target, name))

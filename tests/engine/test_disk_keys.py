@@ -112,9 +112,7 @@ CASES = {
 def kinds():
     for case in CASES:
         yield pytest.param(REFERENCE, case, id=f"reference-{case}")
-        yield pytest.param(
-            EMULATOR, case, id=f"emulator-{case}", marks=[pytest.mark.slow] * (CASES[case][1] is not None)
-        )
+        yield pytest.param(EMULATOR, case, id=f"emulator-{case}", marks=pytest.mark.slow)
         yield pytest.param(GPU, case, id=f"gpu-{case}", marks=pytest.mark.gpu)
 
 

@@ -120,6 +120,7 @@ def small_model(monkeypatch, tmp_path):
     return str(tmp_path / "small.ninfer")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("commands", "tiny_file")
 def test_one_command_fills_every_block_and_marks_what_it_quotes(benchmarks, small_model, monkeypatch, tmp_path):
     monkeypatch.setattr(start, "NINFER", (sys.executable, "-c", FIRST_TOKEN))

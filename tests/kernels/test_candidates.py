@@ -49,6 +49,7 @@ def candidate_logits(kind, band, tokens):
     return results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ROWS)
 def test_narrow_candidates_are_right_and_give_a_token_the_same_bits(kind):
     widths = {band: max(band - 3, 1) for band in BANDS if band <= NARROW_TOKENS}

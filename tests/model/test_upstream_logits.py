@@ -15,6 +15,7 @@ def check_tiny_dense(backend, chunks):
         backend.assert_logits(Driver(runtime).logits(expected["token_ids"], chunks), expected["logits"])
 
 
+@on_every_backend
 def test_tiny_dense(backend):
     check_tiny_dense(backend, [37, 70, 2, 9])
 

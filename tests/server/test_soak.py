@@ -70,6 +70,7 @@ def assert_near_tie(one, other):
     assert scores.max() - min(scores[first[at]], scores[second[at]]) <= BF16_TIE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("speculation", [None, MTP_AND_COPIES], ids=["plain", "speculating"])
 @pytest.mark.parametrize("kind", [REFERENCE, pytest.param(GPU, marks=pytest.mark.gpu)], ids=lambda kind: kind.name)
 def test_soak(serve, runs, kind, speculation):

@@ -67,6 +67,7 @@ def test_answers_logits_and_scores(devices, name):
     assert_alike(work, seeded_artifact(name), (1, 1), slots=2, prefill_chunk=8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drafter", ["mtp", "dflash2"])
 def test_drafts(devices, drafter):
     """The drafter's own are seldom accepted, so the true continuation is offered too."""

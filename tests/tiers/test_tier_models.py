@@ -16,6 +16,7 @@ OLD_TIERS = [pytest.param(emulated(70), id="70", marks=pytest.mark.slow), pytest
 """Volta differs from Turing only in its primitives, which `test_tier_primitives.py` covers in less time."""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", OLD_TIERS)
 @pytest.mark.parametrize("name", CONFIGS)
 def test_logits(kind, name):
