@@ -61,6 +61,7 @@ def test_narrow_candidates_are_right_and_give_a_token_the_same_bits(kind):
             assert logits.tobytes() == widest[: len(logits)].tobytes(), f"{name} for up to {band} tokens"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("band", [band for band in BANDS if NARROW_TOKENS < band <= BLOCK_TOKENS])
 def test_wide_candidates_are_right(band):
     """Wider bands take more blocks of the same forms."""

@@ -124,6 +124,7 @@ def small_layer(device, gated=None, **options):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tier", [80, 89, 90], ids=["int8", "fp8", "fp8 scaled by the library"])
 def test_a_long_prompt_at_8_bits(hardware, tier):
     device = hardware.open()
@@ -141,6 +142,7 @@ def test_8_bits_are_for_matrices_whose_every_parameter_allows_them_unless_asked(
         assert [ops.matrix(*group).narrow for group in ([strict], [lenient], [strict, lenient])] == expected
 
 
+@pytest.mark.slow
 def test_widths_around_every_edge(hardware):
     layer = small_layer(hardware.open())
     for edge in EDGES:

@@ -96,6 +96,7 @@ def test_a_prefix_comes_back_from_the_host_to_a_stage_without_attention(devices)
     assert reused == 34
 
 
+@pytest.mark.slow
 def test_pictures(devices):
     def work(runtime):
         return answers(runtime, SCENES["several"].token_ids, draws=2, pictures=SCENES["several"].pictures)

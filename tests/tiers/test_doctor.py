@@ -107,6 +107,7 @@ def test_sound_kernels_pass_on_every_route(ninfer, model, plant):
         pytest.param(("sample_draw.cu", r"\bdraw\.position\b", "0"), ["sampling"], ["1", "1"], id="sampling"),
     ],
 )
+@pytest.mark.slow
 def test_a_wrong_kernel_is_named(ninfer, model, plant, mistake, blamed, widths):
     plant(*mistake)
     code, out, _ = ninfer.run("doctor", model, *QUICK)
