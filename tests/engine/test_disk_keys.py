@@ -21,7 +21,7 @@ from tests.emulator import EmulatedDevice
 from tests.engine.disks import answer, on_disk, toy_on_disk
 from tests.engine.toys import Toy
 from tests.golden.models import CONFIGS, TOKEN_IDS, VOCABULARY, seeded_artifact
-from tests.support.backends import EMULATOR, GPU, REFERENCE
+from tests.model.drafting import on_every_backend
 from tests.support.waiting import eventually
 
 KEYED = {
@@ -109,15 +109,9 @@ CASES = {
 }
 
 
-def kinds():
-    for case in CASES:
-        yield pytest.param(REFERENCE, case, id=f"reference-{case}")
-        yield pytest.param(EMULATOR, case, id=f"emulator-{case}", marks=pytest.mark.slow)
-        yield pytest.param(GPU, case, id=f"gpu-{case}", marks=pytest.mark.gpu)
-
-
-@pytest.mark.parametrize(("kind", "case"), list(kinds()))
-def test_a_restart_changes_no_bit_of_the_next_turn(folder, kind, case):
+@pytest.mark.parametrize("case", CASES)
+@on_every_backend
+def test_a_restart_changes_no_bit_of_the_next_turn(folder, backend, case):
     name, drafter, options = CASES[case]
     artifact = seeded_artifact(name, drafters=(drafter,) if drafter else ())
     options = options | on_disk(folder) | {"speculation": drafter and Speculation(drafter)}
@@ -129,10 +123,10 @@ def test_a_restart_changes_no_bit_of_the_next_turn(folder, kind, case):
         runtime.release(sequence)
         return sequence.reused, sequence.tokens, list(sequence.odds), sequence.acceptance
 
-    with kind.runtime(artifact, **options) as runtime:
+    with backend.runtime(artifact, **options) as runtime:
         prompt = answer(runtime, TOKEN_IDS[:66], limit=3).tokens + TOKEN_IDS[:3]
         expected = next_turn(runtime)
-    with kind.runtime(artifact, **options, slots=2) as runtime:
+    with backend.runtime(artifact, **options, slots=2) as runtime:
         answer(runtime, TOKEN_IDS[3:8], limit=2, reuse=False)
         assert next_turn(runtime) == expected
         assert runtime.occupancy().disk_restored_tokens == expected[0] == 68

@@ -10,19 +10,14 @@ from ninfer_cli.ops.batch import Sampling
 from tests.engine.test_runtime import logits_before
 from tests.engine.toys import Oracle, drafting_artifact
 from tests.golden.models import TOKEN_IDS, seeded_artifact
-from tests.support.backends import EMULATOR, FP32_MAX_ERROR, GPU, REFERENCE, finish
+from tests.model.drafting import on_every_backend
+from tests.support.backends import EMULATOR, FP32_MAX_ERROR, finish
 
 GREEDY = Sampling(top_logprobs=5)
 SEEDED = Sampling(1.5, top_k=40, top_p=0.98, presence_penalty=1.5, frequency_penalty=0.5, seed=7, top_logprobs=5)
 PROMPT = TOKEN_IDS[:62]
 """The first round crosses into the second page."""
 CACHE = {"prefix_cache": True, "host_cache_mib": 0, "max_context": 128}
-
-own_kernels = pytest.mark.parametrize(
-    "backend",
-    [REFERENCE, pytest.param(EMULATOR, marks=pytest.mark.slow), pytest.param(GPU, marks=pytest.mark.gpu)],
-    ids=lambda kind: kind.name,
-)
 
 
 def run(runtime, sampling, limit, copies=None, prompt=PROMPT):
@@ -57,7 +52,7 @@ def test_a_draft_spoiled_at_each_position_leaves_plain_decoding_as_it_is(backend
                 assert_same(backend, sequence, plain)
 
 
-@own_kernels
+@on_every_backend
 def test_rounds_follow_one_another_without_drift(backend):
     lengths = [2, 0, 3, 1] if backend is EMULATOR else [5, 0, 7, 7, 1, 3, 6, 2, 4]
     limit = 2 + sum(lengths) + len(lengths)
@@ -70,7 +65,7 @@ def test_rounds_follow_one_another_without_drift(backend):
         assert_same(backend, sequence, plain)
 
 
-@own_kernels
+@on_every_backend
 def test_members_of_a_batch_accept_different_lengths(backend):
     artifact, prompts, limit = seeded_artifact("qwen35"), [PROMPT, TOKEN_IDS[7:9], TOKEN_IDS[20:41], TOKEN_IDS[3:8]], 7
     samplings = [GREEDY, SEEDED, replace(SEEDED, seed=8), GREEDY]
@@ -108,7 +103,7 @@ def test_the_state_that_is_saved_ends_where_the_output_did(backend):
 
 
 @pytest.mark.parametrize("kind", ["mtp", "dflash", "dflash2"])
-@own_kernels
+@on_every_backend
 def test_each_drafter_gives_what_plain_decoding_does(backend, kind):
     """With a few public ids, random drafts are often right. DFlash2 draws other tokens from the same distribution."""
     public, limit = 4, 8 if backend is EMULATOR else 40
@@ -124,7 +119,7 @@ def test_each_drafter_gives_what_plain_decoding_does(backend, kind):
         assert actual.acceptance.accepted > 0 or backend is EMULATOR
 
 
-@own_kernels
+@on_every_backend
 def test_a_drafter_runs_beside_copies_other_sequences_and_the_end_of_the_context(backend):
     artifact, prompts = drafting_artifact(), [TOKEN_IDS[:54], TOKEN_IDS[20:23]]
     options = {"max_context": 64, "kv_capacity": 256, "slots": 2, "prefill_chunk": 32}

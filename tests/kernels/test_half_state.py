@@ -6,7 +6,7 @@ import pytest
 from ninfer_cli.engine.speculation import Speculation
 from ninfer_cli.ops.reference.delta import DeltaLayer
 from tests.emulator.transfers import get
-from tests.engine.test_verifying import SEEDED, assert_same, own_kernels, run
+from tests.engine.test_verifying import SEEDED, assert_same, run
 from tests.engine.toys import Oracle
 from tests.golden.models import TOKEN_IDS, seeded_artifact
 from tests.kernels.probe import Probe
@@ -14,6 +14,7 @@ from tests.kernels.rounding import FP16_LARGEST
 from tests.kernels.sequences import alone, run_passes
 from tests.kernels.test_delta import SIZE, delta_net, input_widths, random_inputs, recurrence
 from tests.kv.layers import whole_span
+from tests.model.drafting import on_every_backend
 from tests.support.backends import rms
 
 DELTA = delta_net()
@@ -60,7 +61,7 @@ def test_it_saturates_and_keeps_nan(hardware):
         assert np.abs(state[1]).max() == FP16_LARGEST
 
 
-@own_kernels
+@on_every_backend
 def test_drafts_give_plain_decoding_s_bits(backend):
     lengths, prompt = [3, 0, 2], TOKEN_IDS[:5]
     limit = 2 + sum(lengths) + len(lengths)
