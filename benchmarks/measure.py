@@ -19,6 +19,9 @@ PROMPT_TOKENS, LONG_DEPTH, BATCH_DEPTH = 8192, 32_768, 512
 BATCHES = f"--prompt-tokens 0 --batch 8,32 --depth {BATCH_DEPTH} --new-tokens 43"
 ONLY_DECODE = "--prompt-tokens 0 --prefill-chunk 1 --device-profile off"
 """A chunk of one token compiles no kernel that a decode step does not use."""
+EDGES = (8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 1024)
+WIDTHS = f"--prompt-tokens {','.join(str(edge + past) for edge in EDGES for past in (0, 1))} --new-tokens 0 --repeat 5"
+"""Prompts on both sides of each width at which a route changes."""
 BENCHES = {
     "single": ("", f"--prompt-tokens {PROMPT_TOKENS} --depth 0,{LONG_DEPTH} --breakdown"),
     "batches": ("", f"{BATCHES} --breakdown"),
@@ -27,6 +30,9 @@ BENCHES = {
     "narrow": ("", f"--prompt-tokens {PROMPT_TOKENS} --new-tokens 0 --prefill-a8"),
     "scoring": ("", "--kv-dtype int8 --prompt-tokens 4096 --new-tokens 0 --score-tokens 8192 --repeat 2"),
     "tier86": ("86", ONLY_DECODE),
+    "widths": ("", WIDTHS),
+    "widths86": ("86", f"{WIDTHS} --device-profile off"),
+    "widths86-a8": ("86", f"{WIDTHS} --device-profile off --mlp-a8-decode"),
     "tier75": ("75", ONLY_DECODE),
 }
 """NINFER_TIER and the flags of `ninfer bench`. Three runs of 43 steps cover the context that llama.cpp's 128 do."""
@@ -34,6 +40,7 @@ MODELS = {
     "mixture": ("qwen36-35b-a3b", f"--prompt-tokens {PROMPT_TOKENS} --batch 1,8 --depth {BATCH_DEPTH} --new-tokens 43"),
     "gguf": ("qwen38-27b-gguf", ONLY_DECODE),
     "ternary": ("bonsai2-27b", ONLY_DECODE),
+    "ternary-a8": ("bonsai2-27b", f"{ONLY_DECODE} --prefill-a8"),
 }
 """Other synthetic models, and the flags of `ninfer bench`."""
 PROGRAMS = {

@@ -6,7 +6,12 @@ from benchmarks.rates import case_of, rates_of, speed, title_of
 from benchmarks.results import Results
 from benchmarks.tables import sources, table
 
-TITLES = {"mixture": "Qwen3.6-35B-A3B", "gguf": "27B as Q4_K and Q5_K", "ternary": "Ternary Bonsai 2 27B"}
+TITLES = {
+    "mixture": "Qwen3.6-35B-A3B",
+    "gguf": "27B as Q4_K and Q5_K",
+    "ternary": "Ternary Bonsai 2 27B",
+    "ternary-a8": "The same with 8-bit activations",
+}
 
 
 def models_table(results: Results) -> list[str]:

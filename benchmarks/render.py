@@ -24,6 +24,7 @@ TABLES: dict[str, Callable[[Results], list[str]]] = {
     "disk": wait_tables.disk_table,
     "scoring": tables.scoring_table,
     "tiers": tables.tiers_table,
+    "widths": tables.widths_table,
     "narrow": tables.narrow_table,
     "profile": tables.profile_table,
     "kernels": tables.kernels_table,

@@ -50,6 +50,26 @@ def narrow_table(results: Results) -> list[str]:
     return [table(["The 27B", "tok/s"], rows), *sources(results, "narrow")] if rates_of(results, "narrow") else []
 
 
+def widths_table(results: Results) -> list[str]:
+    codes = {"widths": "The card's own tier", "widths86": "Tier 86", "widths86-a8": "Tier 86, `--mlp-a8-decode`"}
+    columns = {title: rates for name, title in codes.items() if (rates := rates_of(results, name))}
+
+    def pair(rates: Sequence[Document]) -> str:
+        return " / ".join(f"{1e3 * rate['tokens'] / rate['tokens_per_second']:.1f}" for rate in rates)
+
+    if not columns:
+        return []
+    first = next(iter(columns.values()))
+    rows = [
+        [
+            f"{first[at]['tokens']:,} / {first[at + 1]['tokens']:,}",
+            *(pair(rates[at : at + 2]) for rates in columns.values()),
+        ]
+        for at in range(0, len(first), 2)
+    ]
+    return [table(["A prompt of so many tokens, ms", *columns], rows), *sources(results, *codes)]
+
+
 def tiers_table(results: Results) -> list[str]:
     codes = {"defaults": "The card's own tier", "tier86": "Tier 86", "tier75": "Tier 75"}
     rows = [

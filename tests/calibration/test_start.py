@@ -27,7 +27,7 @@ MODEL = random_artifact(CONFIGS["llama"])
 
 @cache
 def uneven(kernel, grid):
-    return LAUNCH_SECONDS * (1 + zlib.crc32(repr(kernel).encode()) % 100 / 100)
+    return LAUNCH_SECONDS * (1 + zlib.crc32(repr(kernel).encode()) % 10_000 / 10_000)
 
 
 @pytest.fixture

@@ -29,6 +29,7 @@ KEYED = {
     "rope_yarn": {"rope_yarn": True, "max_context": 3 << 16, "kv_capacity": 3 << 16},
     "rope_yarn_factor": {"rope_yarn_factor": 2},
     "prefill_a8": {"prefill_a8": True},
+    "mlp_a8_decode": {"mlp_a8_decode": True},
     "prefill_a4": {"prefill_a4": True},
     "gdn_state_fp16": {"gdn_state_fp16": True},
     "embedding_bits": {"embedding_bits": 4},

@@ -18,11 +18,11 @@ from ninfer_cli.ops.cuda.loading import Loader
 from tests.calibration.devices import IdleDevice, Workshop
 from tests.emulator import DEFAULT_CARD
 from tests.golden.models import seeded_artifact
-from tests.kernels.devices import H100
+from tests.kernels.devices import H100, wgmma_first
 from tests.tiers.cards import LazyDevice
 
 CEILINGS = Ceilings(read_bytes_per_second=3e12, bf16_flops=7e14)
-SECONDS = {"project": 2e-3, "library": 3e-3, "attention": 5e-3, "attention_hopper": 5e-3}
+SECONDS = {"project": 2e-3, "project_hopper": 2e-3, "library": 3e-3, "attention": 5e-3, "attention_hopper": 5e-3}
 OTHER_SECONDS = 1e-3
 LAYERS = 8
 
@@ -54,14 +54,15 @@ def total(rows, field, kernel):
     return sum(getattr(row, field) for row in rows if row.task.kernel == kernel)
 
 
+@wgmma_first()
 def test_each_row_gets_the_time_of_its_own_launches(idle_27b):
-    report = idle_27b(prompt_tokens=(1100,), batches=(1, 256), depths=(0, 9), new_tokens=2, prefill_chunk=512)
+    report = idle_27b(prompt_tokens=(8300,), batches=(1, 256), depths=(0, 9), new_tokens=2, prefill_chunk=4096)
     assert [(each.scene.spans, each.scene.tokens, each.scene.context, each.graph) for each in report.breakdowns] == [
-        (1, 512, 512, False),
+        (1, 4096, 4096, False),
         (1, 1, 11, True),
         (1, 1, 19, True),
-        (256, 1, 11, False),
-        (256, 1, 19, False),
+        (256, 1, 11, True),
+        (256, 1, 19, True),
     ]
     for each in report.breakdowns:
         for row in each.rows:
@@ -74,12 +75,12 @@ def test_each_row_gets_the_time_of_its_own_launches(idle_27b):
 
 @pytest.mark.parametrize("kv_dtype", ["bf16", "int8"])
 def test_the_rows_add_up_to_the_work_that_the_artifact_implies(idle_27b, kv_dtype):
-    report = idle_27b(prompt_tokens=(1024,), batches=(2,), depths=(2000,), new_tokens=1, kv_dtype=kv_dtype)
+    report = idle_27b(prompt_tokens=(4096,), batches=(2,), depths=(2000,), new_tokens=1, kv_dtype=kv_dtype)
     chunk, step = report.breakdowns
     work = count_work(synthetic_artifact("qwen38-27b", layers=LAYERS), kv_dtype)
-    assert total(chunk.rows, "flops", "cuBLAS") == 1024 * work.prompt_flops
-    assert total(chunk.rows, "flops", "attention") == 2 * 4 * 24 * 256 * sum(range(1025))
-    assert total(chunk.rows, "bytes", "swiglu") == LAYERS * 1024 * 3 * 17_408 * 2
+    assert total(chunk.rows, "flops", "cuBLAS") == 4096 * work.prompt_flops
+    assert total(chunk.rows, "flops", "attention") == 2 * 4 * 24 * 256 * sum(range(4097))
+    assert total(chunk.rows, "bytes", "swiglu") == LAYERS * 4096 * 3 * 17_408 * 2
     assert total(step.rows, "bytes", "project") == pytest.approx(work.weight_bytes, rel=0.01)
     assert total(step.rows, "bytes", "delta_step") == pytest.approx(2 * 2 * work.state_bytes, rel=0.01)
     assert total(step.rows, "bytes", "attention") == pytest.approx(2 * 2010 * work.kv_bytes, rel=0.01)
@@ -149,7 +150,7 @@ def test_mixtures_transforms_and_other_formats_have_their_rows(monkeypatch, name
     workshop = Workshop(IdleDevice, H100)
     monkeypatch.setattr(Loader, "run", lambda *arguments: None)
     monkeypatch.setattr(breakdown, "perf_counter", workshop.clock)
-    cases = bench.Cases((1024,), (1,), (0,), new_tokens=1, repeat=1, breakdown=True)
+    cases = bench.Cases((4096,), (1,), (0,), new_tokens=1, repeat=1, breakdown=True)
     report = run_on(monkeypatch, workshop.open(), synthetic_artifact(name, layers=2), cases)
     assert {str(row.task) for each in report.breakdowns for row in each.rows} >= tasks
     assert [each.unexplained_seconds for each in report.breakdowns] == pytest.approx([0, 0], abs=1e-9)

@@ -18,7 +18,7 @@ from tests.kernels.devices import H100, DryDevice
 from tests.kernels.test_nvrtc import FILES, FP4_ROUTE
 
 OURS = [word for name in FILES for word in ("--kernel-name", f"kne={name}")]
-TINY = ("tiny", "tiny-drafters", "tiny-experts")
+TINY = ("tiny", "tiny-integers", "tiny-drafters", "tiny-experts")
 """In parts, as racecheck is slow."""
 RUNS = [
     ("memcheck", "real-widths"),
@@ -67,7 +67,9 @@ def test_the_tool_finds_nothing(runs, tool, workload):
     assert ("(0 errors, 0 warnings)" if tool == "racecheck" else "ERROR SUMMARY: 0 errors") in text
 
 
-@pytest.mark.parametrize(("names", "left_out"), [(["real-widths"], set()), (TINY, {"rotate", "permute"})])
+@pytest.mark.parametrize(
+    ("names", "left_out"), [(["real-widths"], set()), (TINY, {"rotate", "permute", "join_splits"})]
+)
 def test_a_workload_reaches_every_kernel_and_route(names, left_out, monkeypatch):
     monkeypatch.setattr(Loader, "run", lambda *arguments: None)
     monkeypatch.setattr(backend, "read_accepted", lambda results, width: [[0]] * (len(results) // width))
@@ -75,7 +77,8 @@ def test_a_workload_reaches_every_kernel_and_route(names, left_out, monkeypatch)
     kernels = {kernel for device in devices for kernel in device.launched}
     assert {kernel.name for kernel in kernels} == set(FILES) - {"pack", "read_memory"} - FP4_ROUTE - left_out
     projections = [dict(kernel.parameters) for kernel in kernels if kernel.name == "project"]
-    assert {each["TOKENS"] for each in projections} == {1, 8, 16, 32, 64}
+    assert {each["TOKENS"] for each in projections} == {1, 8, 16, 32, 48, 64}
     assert any(each["SPLITS"] > 1 for each in projections)
     assert len({dict(kernel.parameters)["KV"] for kernel in kernels if kernel.name == "attention"}) == 3
-    assert all(device.gemms and device.replays for device in devices[:2])
+    assert all(device.replays for device in devices[:2])
+    assert any(device.gemms for device in devices)

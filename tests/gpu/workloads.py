@@ -19,11 +19,11 @@ from tests.emulator.products import multiply
 from tests.emulator.transfers import get
 from tests.golden.models import CONFIGS, MOE_CONFIG
 from tests.golden.scenes import noise
-from tests.kernels.devices import WatchedDevice
+from tests.kernels.devices import WatchedDevice, wgmma_first
 from tests.support.backends import GPU, Driver, finish
 
 CONTEXT = 512
-PASSES = (200, 50, 20, 11, 3)
+PASSES = (200, 50, 35, 20, 11, 3)
 """The library's route, the wide ones and the narrow ones."""
 SCORED_TOKENS = 12
 SAMPLINGS = (
@@ -60,11 +60,13 @@ class Workload:
     others: tuple = ()
     """Further models: a config, a recipe and options."""
 
+    @wgmma_first()
     def run(self, open_device):
         """The devices that it used."""
         artifact, public = random_artifact(self.config, drafters=self.drafters), self.config["vocab_size"] - 3
         ids = np.random.default_rng(0).integers(public, size=sum(PASSES)).tolist()
         kind = replace(GPU, make=lambda limits: CudaBackend(self._posed(open_device()), limits))
+        without_wgmma = replace(GPU, make=lambda limits: CudaBackend(self._posed(open_device(), 89), limits))
         options = {"max_context": CONTEXT, "prefill_chunk": PASSES[0], "slots": len(SAMPLINGS)}
         with ExitStack() as stack:
             runtimes = []
@@ -83,15 +85,17 @@ class Workload:
             for config, recipe, own in self.others:
                 sized = config | {"vocab_size": self.config["vocab_size"]}
                 other = random_artifact(sized, recipe, transforms=True, vision="vision" in own)
-                runtimes.append(stack.enter_context(kind.runtime(other, public, **own, **options)))
+                posed = without_wgmma if own.get("mlp_a8_decode") else kind
+                runtimes.append(stack.enter_context(posed.runtime(other, public, **own, **options)))
                 generate(runtimes[-1], ids)
                 if "vision" in own:
                     runtimes[-1].tower.encode(noise(5, 7, patch_size=16))
                 print(f"generated with {own}", flush=True)
         return [runtime.backend.device for runtime in runtimes]
 
-    def _posed(self, device):
+    def _posed(self, device, capability=None):
         card = replace(device.card, multiprocessors=self.multiprocessors or device.card.multiprocessors)
+        card = replace(card, capability=capability or card.capability)
         return self.watcher(device, card, lazy=False)
 
 
@@ -126,14 +130,17 @@ def speculate(runtime, ids):
     assert (second.reused, first.acceptance.rounds > 0) == (70, True)
 
 
-_TINY = {**CONFIGS["qwen35"], "vocab_size": 512, "intermediate_size": 6144}
-"""Its MLP is just wide enough for blocks to split the columns."""
+_TINY = {**CONFIGS["qwen35"], "vocab_size": 512, "intermediate_size": 8192}
+"""Its MLP is just wide enough for wgmma, and for blocks to split the columns."""
 
 _NARROW = {"prefill_a8": True, "gdn_state_fp16": True}
+_INTEGERS = {"mlp_a8_decode": True}
+"""Its card poses as one without wgmma."""
 _SEEING = {**_NARROW, "vision": Vision(False, 64)}
 _REAL_OTHERS = (
     (config_35b(layers=4), "groupwise-int", {"kv_dtype": "rk4v4", "vision": Vision(True, 64)}),
     (config_27b(layers=1), SYNTHETIC["bonsai2-27b"].recipe, _NARROW),
+    (config_27b(layers=1), "groupwise-int", _NARROW | _INTEGERS),
     (config_27b(layers=1), SYNTHETIC["qwen38-27b-gguf"].recipe, {}),
 )
 _SMALL = {"multiprocessors": 8, "watcher": HostProducts}
@@ -141,6 +148,7 @@ _SMALL = {"multiprocessors": 8, "watcher": HostProducts}
 WORKLOADS = {
     "real-widths": Workload({**config_27b(layers=4), "vocab_size": 8192}, others=_REAL_OTHERS),
     "tiny": Workload(_TINY, drafters=(), **_SMALL),
+    "tiny-integers": Workload(_TINY, (), drafters=(), others=((_TINY, "groupwise-int", _INTEGERS),), **_SMALL),
     "tiny-drafters": Workload({**_TINY, "intermediate_size": 128}, (), **_SMALL),
     "tiny-experts": Workload(
         _TINY, (), drafters=(), others=((MOE_CONFIG, "groupwise-int", {"kv_dtype": "rk4v4", **_SEEING}),), **_SMALL

@@ -15,8 +15,8 @@ class Hardware:
         self.real = real
         self._stack = stack
 
-    def open(self, multiprocessors=None, shared_kib=None):
-        """A real GPU poses as the card that is asked for, as far as its own shared memory allows."""
+    def open(self, multiprocessors=None, shared_kib=None, capability=80):
+        """A real GPU poses as the card that is asked for, as far as its own shared memory allows. It keeps its tier."""
         if self.real:
             device = CudaDevice(0)
             own = device.card
@@ -29,7 +29,7 @@ class Hardware:
             )
             watched = WatchedDevice(device, posed, lazy=False)
         else:
-            device = EmulatedDevice(card(multiprocessors or 4, shared_kib or 99))
+            device = EmulatedDevice(card(multiprocessors or 4, shared_kib or 99, capability))
             watched = WatchedDevice(device, device.card, lazy=True)
         return self._stack.enter_context(closing(watched))
 

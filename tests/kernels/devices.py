@@ -1,8 +1,12 @@
 """Devices that show what a backend asks of them."""
 
+from contextlib import contextmanager
+from unittest.mock import patch
+
 import numpy as np
 
 from ninfer_cli.gpu.device import Card, Pointer
+from ninfer_cli.ops.cuda import attention_routes, projection_routes
 
 H100 = Card("NVIDIA H100 80GB HBM3", 90, 132, 227 << 10, overlaps=True)
 
@@ -11,12 +15,21 @@ def card(multiprocessors, shared_kib, capability=80):
     return Card("Test card", capability, multiprocessors, shared_kib << 10, overlaps=capability >= 90)
 
 
+@contextmanager
+def wgmma_first():
+    """Makes Hopper's own kernels the defaults wherever they are candidates. It also serves as a decorator."""
+    with patch.object(projection_routes, "HOPPER_FROM", 0), patch.object(attention_routes, "HOPPER_RANK", 0):
+        yield
+
+
 class WatchedDevice:
     """Counts what reaches a device. If `lazy`, only the kernels that are launched get compiled."""
 
     def __init__(self, device, card, lazy):
         self.card = card
         self.gemms = self.captures = self.replays = 0
+        self.names = set()
+        """Of the kernels that were launched."""
         self._device = device
         self._lazy = lazy
 
@@ -26,6 +39,10 @@ class WatchedDevice:
     def load(self, kernels, progress):
         if not self._lazy:
             self._device.load(kernels, progress)
+
+    def launch(self, kernel, grid, arguments, overlap=True):
+        self.names.add(kernel.name)
+        self._device.launch(kernel, grid, arguments, overlap)
 
     def gemm(self, gemm):
         self.gemms += 1

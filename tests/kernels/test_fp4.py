@@ -9,9 +9,9 @@ from ml_dtypes import float4_e2m1fn, float8_e4m3fn
 from ninfer_cli.artifact.formats import NVFP4, Q4
 from ninfer_cli.ops.cuda.fp4 import has_fp4
 from tests.kernels.devices import H100, DryDevice, card
+from tests.kernels.layer import product, swiglu
 from tests.kernels.probe import LIBRARY_TOKENS, Probe, prompt
 from tests.kernels.rounding import FP32_SLACK, assert_within, to_bf16
-from tests.kernels.test_projections import product, swiglu
 from tests.kernels.weights import bf16_matrix, from_planes, joined, random_matrix
 
 WIDTH, LARGEST = 128, 6 * 448

@@ -1,5 +1,6 @@
 """The kernels of real models compile for each card that users have, and fit it. No GPU is needed."""
 
+import re
 from functools import cache
 from itertools import product
 
@@ -16,15 +17,16 @@ from ninfer_cli.ops.cuda.ceilings import measure_ceilings
 from ninfer_cli.ops.cuda.decoders import DECODERS
 from ninfer_cli.ops.cuda.matrices import Segment, Shape
 from ninfer_cli.ops.cuda.transforms import PERMUTE
-from tests.kernels.devices import DryDevice, card
+from tests.kernels.devices import DryDevice, card, wgmma_first
 from tests.kernels.dry_models import qwen_27b, smollm2, start_dry
 
 CARDS = {tier: card(usual.multiprocessors, usual.block_shared_bytes >> 10, tier) for tier, usual in TIERS.items()}
 FILES = sorted(path.stem for path in KERNEL_FOLDER.glob("*.cu"))
 HOT = {"project", "project_experts", "dequantise", "attention", "attention_hopper", "delta_step", "delta_scan"}
-HOT |= {"moe_up", "moe_down", "fp4_product"}
-LIBRARY_ROUTE = {"dequantise", "swiglu", "narrow_inputs", "narrow_weights", "narrow_finish"}
-"""The files around cuBLAS, which cards without bf16 do not call."""
+HOT |= {"moe_up", "moe_down", "fp4_product", "project_hopper"}
+LIBRARY_ROUTE = {"dequantise", "swiglu", "narrow_inputs", "narrow_weights", "narrow_finish", "byte_inputs"}
+"""The files around cuBLAS and the integer products, which cards without bf16 do not have."""
+HOPPER_ROUTE = {"attention_hopper", "project_hopper", "arrange", "join_splits", "add_splits"}
 FP4_ROUTE = {"fp4_inputs", "fp4_weights", "fp4_product"}
 MOST_THREADS = 1024
 SHARDS = 4
@@ -55,16 +57,19 @@ def benchmark_kernels():
 
 
 @cache
+@wgmma_first()
 def other_kernels(capability):
     """Mixtures, vision, 8-bit prefill, rotation, each KV format and each weight format."""
     device = DryDevice(CARDS[capability])
 
-    def start(artifact, pass_tokens=64, **limits):
+    def start(artifact, pass_tokens=64, public_tokens=248_077, **limits):
         device.allocated = 0
-        start_dry(device, artifact, Limits(pass_tokens, 1, 248_077, **limits))
+        start_dry(device, artifact, Limits(pass_tokens, 1, public_tokens, **limits))
 
     start(synthetic_artifact("qwen36-35b-a3b", layers=1, vision=True), 2048)
     start(synthetic_artifact("bonsai2-27b", layers=1), 2048, prefill_a8=True, state_fp16=True)
+    start(synthetic_artifact("qwen38-27b", layers=1), mlp_a8_decode=True)
+    start(smollm2("q4"), mlp_a8_decode=True, public_tokens=49_152)
     for name in ("qwen38-27b-gguf", "qwen38-27b-nvfp4"):
         start(synthetic_artifact(name, layers=1))
     if capability == 120:
@@ -86,11 +91,12 @@ def all_kernels(capability):
 
 
 def features(kernel):
-    """Its file, and the formats of weights or KV that it reads."""
+    """Its file, the formats of weights or KV that it reads, and the codes that it multiplies as integers."""
     source = kernel.source()
     formats = [(kernel.name, name) for name in DECODERS.values() if f"Segment<{name}," in source]
     codecs = [(kernel.name, name) for name, codec in CODECS.items() if codec.parameter in source]
-    return {kernel.name, *codecs, *(formats if kernel.name in ("project", "embed") else ())}
+    integers = [("integers", bits) for bits in re.findall(r"Segment<\S+(?:, \d+){4}, ([1-8])>", source)]
+    return {kernel.name, *codecs, *integers, *(formats if kernel.name in ("project", "embed") else ())}
 
 
 def covering_set(capability):
@@ -100,7 +106,7 @@ def covering_set(capability):
         for feature in features(kernel):
             chosen.setdefault(feature, kernel)
     unused = set() if CARDS[capability].has_bf16 else LIBRARY_ROUTE
-    unused = unused if capability == 90 else unused | {"attention_hopper"}
+    unused = unused if capability == 90 else unused | HOPPER_ROUTE
     unused = unused if capability == 120 else unused | FP4_ROUTE
     assert chosen.keys() >= {*FILES, *product(["embed"], DECODERS.values()), *product(["attention"], CODECS)} - unused
     return list(dict.fromkeys(chosen.values()))

@@ -44,7 +44,8 @@ def command(
         device_profile=device_profile,
         device_profile_path=device_profile_path,
     )
-    settings = replace(numerics.applied(settings), prefill_a8=False, prefill_a4=False)  # They would pass for faults.
+    # Narrow activations would pass for faults.
+    settings = replace(numerics.applied(settings), prefill_a8=False, prefill_a4=False, mlp_a8_decode=False)
     # Printed first, so that a report has it even if the GPU fails further on.
     print(headed(describe_machine(device, device_profile_path)), flush=True)
     if model is None:

@@ -18,7 +18,7 @@ _TABLE: tuple[tuple[str | None, str], ...] = (
     # "name" is a switch, "name=" takes a value, and "name=x" asks for nothing new when that value is x.
     (_TUNING, "prefill-cublas prefill-cublas-projections gumbel-sampling invariant-attention"),
     (_TUNING, "wddm-evictable-budget cuda-backend= embedding-residency= gpu-clock-floor= log-colours="),
-    (_TUNING, "mtp-attention-window= nvfp4-w4a16 fast-prefill-kernel mlp-a8-decode"),
+    (_TUNING, "mtp-attention-window= nvfp4-w4a16 fast-prefill-kernel"),
     ("loading a drafter from a file of its own", "draft-model="),
     ("RoPE scaling other than YaRN", "rope-scaling-factor=1 rope-scaling-original-context="),
     ("computing at a lower precision", "nvfp4-w4a8-int"),

@@ -28,6 +28,9 @@ class Flags:
     prefill_a4: Annotated[
         bool, switch("prefill-a4", "Multiply long prompts by NVFP4 weights at 4 bits, on sm_120. Untried on one.")
     ] = False
+    mlp_a8_decode: Annotated[
+        bool, switch("mlp-a8-decode", "Multiply the MLP at 8 bits in steps of over 16 tokens.")
+    ] = False
     gdn_state_fp16: Annotated[bool, switch("gdn-state-fp16", "Halve DeltaNet's state by keeping it in fp16.")] = False
     embedding_q4: Annotated[bool, switch("embedding-q4", "Load the embedding at 4 bits.")] = False
     embedding_q6: Annotated[bool, switch("embedding-q6", "Load the embedding at 6 bits.")] = False
@@ -41,6 +44,7 @@ class Flags:
             rope_yarn=self.rope_yarn,
             rope_yarn_factor=self.rope_yarn_factor,
             prefill_a4=self.prefill_a4,
+            mlp_a8_decode=self.mlp_a8_decode,
             gdn_state_fp16=self.gdn_state_fp16,
             embedding_bits=_bits("embedding", self.embedding_q4, self.embedding_q6),
             lm_head_bits=_bits("lm-head", self.lm_head_q4, self.lm_head_q6),

@@ -84,6 +84,7 @@ def fit_model(
     def planned(chunk: int, slots: int) -> tuple[Backend, Tower | None, Limits, MemoryPlan]:
         limits = Limits(chunk, slots, public_tokens, options.kv_dtype, pages_for(context), method.most_drafts)
         limits = replace(limits, prefill_a8=options.prefill_a8, prefill_a4=options.prefill_a4)
+        limits = replace(limits, mlp_a8_decode=options.mlp_a8_decode)
         limits = replace(limits, state_fp16=options.gdn_state_fp16, yarn=options.yarn(native_context))
         limits = replace(limits, pass_tokens=max(chunk, slots, limits.verified_tokens))
         backend = processor.make_backend(limits)

@@ -87,6 +87,8 @@ class RuntimeOptions:
     """Above 1, YaRN's factor at any context."""
     prefill_a8: bool | None = None
     """Whether long prompts are multiplied at 8 bits. None: where the artifact allows it."""
+    mlp_a8_decode: bool = False
+    """Whether the MLP of a large batch is multiplied at 8 bits."""
     prefill_a4: bool = False
     """Whether long prompts are multiplied by NVFP4 matrices at 4 bits, on a card that can."""
     gdn_state_fp16: bool = False

@@ -12,8 +12,8 @@ from ninfer_cli.gpu.device import Gemm, Kernel
 from ninfer_cli.ops.cuda.attention_codecs import CODECS
 from ninfer_cli.ops.cuda.decoders import DECODERS
 from ninfer_cli.ops.cuda.delta import CHUNK, FP16_BYTES, HEAD_SIZE, PLAN_BYTES
+from ninfer_cli.ops.cuda.epilogues import ADD_TO_STREAM, STORE_BF16, STORE_BRANCH, STORE_FP32, STORE_SWIGLU
 from ninfer_cli.ops.cuda.matrices import TILE_ROWS, Segment, Shape
-from ninfer_cli.ops.cuda.projection import ADD_TO_STREAM, STORE_BF16, STORE_BRANCH, STORE_FP32, STORE_SWIGLU
 from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, ceil_div
 
 LIBRARY = "cuBLAS"
@@ -27,7 +27,8 @@ EPILOGUES = {
     ADD_TO_STREAM: ("add", 2 * FP32_BYTES + BF16_BYTES),
 }
 """What each is called, and the bytes that it moves for a token and a row."""
-PROJECT_TOKENS_AT, MERGE_EXTRA_PARTS_AT, SWIGLU_WIDTH_AT, PERMUTE_WIDTH_AT = 3, 2, 2, 4
+PROJECT_TOKENS_AT = {"project": 3, "project_hopper": 2}
+MERGE_EXTRA_PARTS_AT, ROWS_WIDTH_AT, PERMUTE_WIDTH_AT = 2, 2, 4
 """Places among a kernel's arguments."""
 
 
@@ -72,7 +73,7 @@ def loads_of(steps: Iterable[Launch | Gemm], scene: Scene) -> Iterator[Load]:
         elif step.kernel.name == "narrow_weights":
             dequantised = _shape(step.kernel)
             yield Load(_matrix_task(step.kernel.name, dequantised))
-        elif step.kernel.name == "project":
+        elif step.kernel.name in PROJECT_TOKENS_AT:
             yield _project(step)
         elif step.kernel.name.startswith("attention"):
             yield _attention(step, scene)
@@ -100,7 +101,7 @@ def _matrix_task(kernel: str, shape: Shape, epilogue: str = "") -> Task:
 
 
 def _project(launch: Launch) -> Load:
-    shape, tokens = _shape(launch.kernel), int(launch.arguments[PROJECT_TOKENS_AT])
+    shape, tokens = _shape(launch.kernel), int(launch.arguments[PROJECT_TOKENS_AT[launch.kernel.name]])
     epilogue, output_bytes = EPILOGUES[str(dict(launch.kernel.parameters)["Epilogue"])]
     moved = shape.size + tokens * (shape.columns * BF16_BYTES + shape.rows * output_bytes)
     return Load(_matrix_task("project", shape, epilogue), moved, 2 * tokens * shape.rows * shape.columns)
@@ -168,11 +169,21 @@ def _small(launch: Launch) -> Load:
         case "rms_norm":
             return Load(task, x * _number(kernel, "WIDTH") * (FP32_BYTES + BF16_BYTES))
         case "swiglu":
-            return Load(task, y * int(launch.arguments[SWIGLU_WIDTH_AT]) * 3 * BF16_BYTES)
+            return Load(task, y * int(launch.arguments[ROWS_WIDTH_AT]) * 3 * BF16_BYTES)
         case "rotate":
             return Load(task, x * y * ROTATION_BLOCK * 2 * (FP32_BYTES if _number(kernel, "UNDO") else BF16_BYTES))
         case "permute":
             return Load(task, x * int(launch.arguments[PERMUTE_WIDTH_AT]) * 2 * BF16_BYTES)
+        case "arrange":
+            return Load(task, x * int(launch.arguments[ROWS_WIDTH_AT]) * 2 * BF16_BYTES)
+        case "byte_inputs":
+            return Load(task, x * int(launch.arguments[ROWS_WIDTH_AT]) * (BF16_BYTES + 1))
+        case "join_splits":
+            _, output_bytes = EPILOGUES[str(dict(kernel.parameters)["Epilogue"])]
+            return Load(task, x * _number(kernel, "ROWS") * (_number(kernel, "SPLITS") * FP32_BYTES + output_bytes))
+        case "add_splits":
+            value_bytes = (_number(kernel, "SPLITS") + 2) * FP32_BYTES + 2 * BF16_BYTES
+            return Load(task, x * _number(kernel, "WIDTH") * value_bytes)
         case "sample_scores":
             return Load(Task(SAMPLING), y * _number(kernel, "PUBLIC_TOKENS") * FP32_BYTES)
         case "sample_draw" | "sample_accept":

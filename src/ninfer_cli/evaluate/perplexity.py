@@ -190,8 +190,8 @@ def _tokenizes_alike(model: Artifact, tokenizer: Tokenizer, streams: Sequence[Cu
 
 def _load(task: Task, subject: Subject, options: RuntimeOptions, progress: Progress) -> Runtime:
     if subject is not task.model:  # So that the comparison shows what these cost.
-        options = replace(options, prefill_a8=False, prefill_a4=False, gdn_state_fp16=False)
-        options = replace(options, embedding_bits=None, lm_head_bits=None)
+        options = replace(options, prefill_a8=False, prefill_a4=False, mlp_a8_decode=False)
+        options = replace(options, gdn_state_fp16=False, embedding_bits=None, lm_head_bits=None)
     try:
         return Runtime(subject.artifact, replace(options, kv_dtype=subject.kv_dtype), task.public_tokens, progress)
     except ShortageError as error:

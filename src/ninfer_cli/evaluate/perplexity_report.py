@@ -92,6 +92,7 @@ def as_json(result: Result, read_seconds: float, total_seconds: float) -> str:
             "processor": result.processor,
             "kv_storage": result.kv_storage,
             "prefill_a8": options.prefill_a8,
+            "mlp_a8_decode": options.mlp_a8_decode,
             "prefill_a4": options.prefill_a4,
             "gdn_state_fp16": options.gdn_state_fp16,
             "embedding_bits": options.embedding_bits,

@@ -27,7 +27,7 @@ from ninfer_cli.ops.protocol import Backend
 from ninfer_cli.ops.reference.sampling import draw
 from ninfer_cli.text.tokenizer import Tokenizer
 
-WIDTHS = (BANDS[-2] + 1, *(band - 1 for band in reversed(BANDS[1:-1])), 1, 1)
+WIDTHS = (*(band + 1 for band in reversed(BANDS[1:-1])), BANDS[1] - 1, 1, 1)
 """A pass for each band of routes, none of them whole tiles. Decode comes last, when the context is long."""
 SAMPLINGS = (Sampling(), Sampling(1.0, seed=1), Sampling(0.8, top_k=20, top_p=0.9, min_p=0.01, seed=2))
 PASSAGE_TOKENS = 320

@@ -23,10 +23,15 @@ struct Softmax {
   float largest[2] = {LOWEST_SCORE, LOWEST_SCORE};
   float sums[2] = {};  // of this lane's keys only
 
-  __device__ void raise_largest(int side, float value) {
+  // Returns what the outputs must shrink by.
+  __device__ float raise_sums(int side, float value) {
     const float shrink = fast_exp2(largest[side] - value);
     largest[side] = value;
     sums[side] *= shrink;
+    return shrink;
+  }
+
+  __device__ void shrink_outputs(int side, float shrink) {
 #pragma unroll
     for (int i = 0; i < OUTPUT_FRAGMENTS; ++i) {
       outputs[i][2 * side] *= shrink;
@@ -34,8 +39,13 @@ struct Softmax {
     }
   }
 
-  // Turns scores into weights. `scale` makes them base-2 exponents.
-  __device__ void weigh(float (&scores)[SCORE_FRAGMENTS][4], float scale) {
+  __device__ void raise_largest(int side, float value) {
+    shrink_outputs(side, raise_sums(side, value));
+  }
+
+  // Turns scores into weights. `scale` makes them base-2 exponents, and `raise` stands for raise_largest.
+  template <class Raise>
+  __device__ void weigh(float (&scores)[SCORE_FRAGMENTS][4], float scale, Raise raise) {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       float top = LOWEST_SCORE;
@@ -45,7 +55,7 @@ struct Softmax {
       }
       top = reduce_lanes<QUAD>(top, Largest{}) * scale;
       if (__any_sync(ALL_LANES, top > largest[side])) {
-        raise_largest(side, fmaxf(top, largest[side]));
+        raise(side, fmaxf(top, largest[side]));
       }
 #pragma unroll
       for (int i = 0; i < 2 * SCORE_FRAGMENTS; ++i) {

@@ -9,8 +9,9 @@
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     project(const u8* weights, const bf16* input, int input_stride, int tokens, const float* input_squares, float eps,
             void* output, int output_stride, const float* factor, bf16* normed, float* squares, float2* split_sums,
-            int* arrivals, const u8* upcoming, int runs, int run_lines, int run_stride, int wave) {
-  const Inputs inputs = {input, input_stride, tokens, input_squares, eps};
+            int* arrivals, const u8* upcoming, int runs, int run_lines, int run_stride, int wave,
+            const u8* input_bytes) {
+  const Inputs inputs = {input, input_stride, tokens, input_squares, eps, input_bytes};
   const Outputs outputs = {output, output_stride, factor, normed, squares};
   Weights::with_share(weights, blockIdx.z, [&](auto segment, Share share) {
     const Block<decltype(segment)> block = {share, inputs, outputs, {split_sums, arrivals}};

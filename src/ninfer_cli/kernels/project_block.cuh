@@ -6,6 +6,7 @@
 // weights instead.
 #pragma once
 
+#include "project_bytes.cuh"
 #include "project_ring.cuh"
 
 constexpr int STREAM_STRIPS = Weights::COLUMNS / TILE_ROWS;  // of the residual stream, when that is the input
@@ -13,39 +14,16 @@ constexpr int LANE_SQUARES = ceil_div(Weights::COLUMNS, TILE_ROWS * WARP);
 constexpr int WARP_TOKENS = ceil_div(TOKENS, WARPS);
 using Squares = float[WARP_TOKENS][LANE_SQUARES];
 
-struct Inputs {
-  const bf16* values;
-  int stride;
-  int tokens;
-  const float* squares;  // null if the values need no scaling
-  float eps;
-};
-
-// Runs of cache lines at even distances.
-struct Lines {
-  const u8* bytes;
-  int runs;
-  int run_lines;
-  int run_stride;
-
-  // `wave` blocks share the work: the first where kernels overlap, and otherwise the last.
-  __device__ void prefetch(int wave) const {
-    const int all_blocks = gridDim.z * SPLITS * gridDim.x;
-    const int blocks = min(wave, all_blocks);
-    const int first_block = OVERLAPS ? 0 : all_blocks - blocks;
-    const int block = (blockIdx.z * SPLITS + blockIdx.y) * gridDim.x + blockIdx.x - first_block;
-    if (block < 0 || block >= blocks) {
-      return;
-    }
-#pragma unroll 1
-    for (int run = warp_index() * blocks + block; run < runs; run += WARPS * blocks) {
-#pragma unroll 1
-      for (int line = lane_index(); line < run_lines; line += WARP) {
-        prefetch_to_l2(bytes + u64(run) * run_stride + line * LINE_BYTES);
-      }
-    }
+// `wave` blocks share the work: the first where kernels overlap, and otherwise the last.
+__device__ inline void prefetch_in_wave(const Lines& lines, int wave) {
+  const int all_blocks = gridDim.z * SPLITS * gridDim.x;
+  const int blocks = min(wave, all_blocks);
+  const int first_block = OVERLAPS ? 0 : all_blocks - blocks;
+  const int block = (blockIdx.z * SPLITS + blockIdx.y) * gridDim.x + blockIdx.x - first_block;
+  if (block >= 0 && block < blocks) {
+    lines.prefetch(block, blocks);
   }
-};
+}
 
 // Where blocks that split the columns meet.
 struct Meeting {
@@ -110,6 +88,17 @@ struct Block {
       const float scale = rsqrtf(sum_lanes(sum) * (1.0f / Weights::COLUMNS) + inputs.eps);
       if (token < tokens && lane_index() == 0) {
         shared.scales[token] = inputs.squares ? scale : 1.0f;
+      }
+    }
+  }
+
+  // Adds the products of this warp's tiles. `stage` is the slot's place in the strip.
+  __device__ static void multiply(const Slot& slot, int stage, Sums& sums) {
+#pragma unroll
+    for (int round = 0; round < Slot::TILES / COLUMN_WARPS; ++round) {
+      const int tile = round * COLUMN_WARPS + column_warp();
+      if (Slot::ALWAYS_WHOLE || stage * Slot::TILES + tile < Weights::STRIP_TILES) {
+        slot.multiply_tile(tile, sums);
       }
     }
   }
@@ -211,7 +200,8 @@ struct Block {
     for (int i = 0; i < BATCH; ++i) {
       const Place place = place_of(first_round + i);
       const float scale = Epilogue::READS_STREAM && place.valid ? shared.scales[place.token - first_token] : 1.0f;
-      Epilogue::finish(outputs, place, prepared[i], {totals[i].x * (scale * GAIN), totals[i].y * (scale * GAIN)});
+      const float factor = scale * Slot::SUMS_GAIN;
+      Epilogue::finish(outputs, place, prepared[i], {totals[i].x * factor, totals[i].y * factor});
     }
   }
 
@@ -220,7 +210,7 @@ struct Block {
     const int first = SPLITS == 1 ? 0 : blockIdx.y * STAGES / SPLITS;
     const int stages = SPLITS == 1 ? STAGES : (blockIdx.y + 1) * STAGES / SPLITS - first;
     TileFeed<Part> tile_feed(share, first);
-    InputFeed<Part> input_feed(inputs.values + u64(first_token) * inputs.stride, inputs.stride, tokens, first);
+    InputFeed<Part> input_feed(inputs, first_token, tokens, first);
     // Stage i is group i of the copies, except that the tiles asked for before the wait are all in the first.
 #pragma unroll 1
     for (int i = 0; i < min(EARLY_STAGES, stages); ++i) {
@@ -249,7 +239,7 @@ struct Block {
       prepare(0, prepared);
     }
     if constexpr (OVERLAPS) {
-      upcoming.prefetch(wave);
+      prefetch_in_wave(upcoming, wave);
     }
     if constexpr (Epilogue::READS_STREAM) {
       find_scales(squares);
@@ -268,9 +258,9 @@ struct Block {
       }
       commit_copies();
       if (!OVERLAPS && i == min(last_request + 1, stages - 1)) {
-        upcoming.prefetch(wave);
+        prefetch_in_wave(upcoming, wave);
       }
-      shared.ring[slot].multiply(first + i, sums);
+      multiply(shared.ring[slot], first + i, sums);
       slot = slot + 1 == DEPTH ? 0 : slot + 1;
     }
 

@@ -5,11 +5,12 @@
 // token's products are summed depends on COLUMN_WARPS and SPLITS, and not on TOKENS or the size of a stage.
 #pragma once
 
+#include "prefetch.cuh"
+
 constexpr int WARPS = THREADS / WARP;
 constexpr int COLUMN_WARPS = WARPS / ROW_WARPS;
 constexpr int MMA_TOKENS = 8;
 constexpr int TOKEN_TILES = ceil_div(TOKENS, MMA_TOKENS);
-constexpr int LINE_BYTES = 128;
 constexpr int TILE_RUNS = TILE_COLUMNS / VECTOR;
 constexpr int PADDING_FLOATS = 16;
 
@@ -25,49 +26,62 @@ __device__ inline float tile_scale(const Vector& values) {
   return __uint_as_float(__float_as_uint(fminf(fmaxf(largest, 1e-30f), 1e37f)) & EXPONENT_BITS);
 }
 
+struct Inputs {
+  const bf16* values;
+  int stride;
+  int tokens;
+  const float* squares;  // null if the values need no scaling
+  float eps;
+  const u8* bytes;  // the same values, for segments that are multiplied as integers
+};
+
+// The weights of a stage.
 template <class Part>
-struct __align__(LINE_BYTES) Stage {
+struct Strips {
   using Format = typename Part::Format;
   static constexpr int TILES = Part::STAGE_TILES;
   static constexpr int COLUMNS = TILES * TILE_COLUMNS;
   static constexpr int WARP_STRIPS = Part::BLOCK_STRIPS / ROW_WARPS;
   static constexpr bool ALWAYS_WHOLE = Weights::COLUMNS % COLUMNS == 0;
   static_assert(TILES % COLUMN_WARPS == 0 && Part::BLOCK_STRIPS % ROW_WARPS == 0);
-  static_assert(OPERANDS_ARE_BF16 || TILES <= PADDING_FLOATS);
 
   using Sums = float[WARP_STRIPS][TOKEN_TILES][4];
 
-  // The padding of a token's row puts its neighbour in other banks. With fp16 operands it holds a scale for each tile.
-  struct Row {
-    operand values[COLUMNS];
-    float scales[PADDING_FLOATS];
-  };
-
   u8 tiles[Part::BLOCK_STRIPS][TILES * Format::BYTES];
-  Row inputs[TOKENS];
 
   // The first strip of this warp's team.
   __device__ static int team_strip() {
     return ROW_WARPS == 1 ? 0 : threadIdx.x / (COLUMN_WARPS * WARP) * WARP_STRIPS;
   }
 
-  // Adds the products of this warp's tiles. `index` is the stage's place in the strip.
-  __device__ void multiply(int index, Sums& sums) const {
-#pragma unroll
-    for (int round = 0; round < TILES / COLUMN_WARPS; ++round) {
-      const int tile = round * COLUMN_WARPS + column_warp();
-      if (ALWAYS_WHOLE || index * TILES + tile < Weights::STRIP_TILES) {
-        multiply_tile(tile, sums);
-      }
-    }
+  __device__ const u8* own_tile(int strip, int tile) const {
+    return tiles[team_strip() + strip] + tile * Format::BYTES;
   }
+};
 
-  __device__ void multiply_tile(int tile, Sums& sums) const {
+// project_bytes.cuh has the stage and the feed for integers.
+template <class Part, bool INTEGERS = (Part::CODE_BITS > 0)>
+struct __align__(LINE_BYTES) Stage : Strips<Part> {
+  using Base = Strips<Part>;
+  using Format = typename Part::Format;
+  static constexpr int WARP_STRIPS = Base::WARP_STRIPS;
+  static constexpr float SUMS_GAIN = GAIN;
+  static_assert(OPERANDS_ARE_BF16 || Base::TILES <= PADDING_FLOATS);
+
+  // The padding of a token's row puts its neighbour in other banks. With fp16 operands it holds a scale for each tile.
+  struct Row {
+    operand values[Base::COLUMNS];
+    float scales[PADDING_FLOATS];
+  };
+
+  Row inputs[TOKENS];
+
+  __device__ void multiply_tile(int tile, typename Base::Sums& sums) const {
     const u32 lane = lane_index();
     Tile decoded[WARP_STRIPS];
 #pragma unroll
     for (int strip = 0; strip < WARP_STRIPS; ++strip) {
-      decoded[strip] = Format::decode(tiles[team_strip() + strip] + tile * Format::BYTES, lane);
+      decoded[strip] = Format::decode(this->own_tile(strip, tile), lane);
     }
 #pragma unroll
     for (int t = 0; t < TOKEN_TILES; ++t) {
@@ -132,7 +146,7 @@ struct TileFeed {
 };
 
 // The same for the activations. LANES threads copy a token's row.
-template <class Part>
+template <class Part, bool INTEGERS = (Part::CODE_BITS > 0)>
 struct InputFeed {
   using Slot = Stage<Part>;
   static constexpr int ROW_RUNS = Slot::COLUMNS / VECTOR;
@@ -152,11 +166,11 @@ struct InputFeed {
   int column;
   const bf16* source;
 
-  __device__ InputFeed(const bf16* values, int stride, int tokens, int stage)
+  __device__ InputFeed(const Inputs& inputs, int first_token, int tokens, int stage)
       : tokens(tokens),
-        stride(stride),
+        stride(inputs.stride),
         column(stage * Slot::COLUMNS + in_stage),
-        source(values + (token * stride + column)) {}
+        source(inputs.values + u64(first_token) * stride + (token * stride + column)) {}
 
   __device__ void request(Slot& slot) {
 #pragma unroll

@@ -1,11 +1,12 @@
 // output = Had(signs * input) on each block of 1024 values, or with UNDO its inverse, signs * Had(input).
 //
-// Parameters: Value (bf16 or float), UNDO.
+// Parameters: Value (bf16 or float), UNDO, CODE_BITS (if not 0, the output is also written as for byte_inputs.cu).
 // Grid: (tokens, width / 1024).
 //
-// In a decode step only latency counts, so warps share nothing. Each loads all four quarters of the block, and adds them
-// up with the signs that the Hadamard matrix has for its own quarter. What is left is a transform within the warp.
+// In a decode step only latency counts, so warps share nothing. Each loads all four quarters of the block, and adds
+// them up with the signs that the Hadamard matrix has for its own quarter. The rest is a transform in the warp.
 
+#include "byte_inputs.cuh"
 #include "hadamard.cuh"
 
 constexpr int BLOCK = 1024;
@@ -17,7 +18,7 @@ static_assert(THREADS == QUARTERS * WARP);
 
 // Without the second bound, the compiler saves registers by waiting for some loads before it asks for the rest.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    rotate(const Value* input, int input_stride, const bf16* signs, Value* output) {
+    rotate(const Value* input, int input_stride, const bf16* signs, Value* output, u8* bytes, int block_tokens) {
   release_next_kernel();
   const int first_column = blockIdx.y * BLOCK + lane_index() * VECTOR;
   const int own_column = first_column + warp_index() * QUARTER;
@@ -48,4 +49,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     rotated = rotated * Vector::load(signs + own_column);
   }
   rotated.store(output + u64(blockIdx.x) * gridDim.y * BLOCK + own_column);
+  if constexpr (CODE_BITS > 0) {
+    const ByteInputs codes = {bytes, block_tokens, int(gridDim.y) * (BLOCK / TILE_COLUMNS)};
+    codes.store<CODE_BITS>(blockIdx.x, own_column, rotated);
+  }
 }

@@ -145,8 +145,10 @@ class Limits:
     """The most that a span of a verifying pass has, and that a drafter proposes. 0 for no speculation."""
     prefill_a8: bool | None = False
     """Whether wide passes may round their operands to 8 bits. None leaves it to each parameter's `allows_a8`."""
+    mlp_a8_decode: bool = False
+    """Whether a dense MLP's inputs are rounded to 8 bits in passes that are wide, but too narrow for the library."""
     prefill_a4: bool = False
-    """Whether they round the inputs of NVFP4 matrices to that format too, on a card that can multiply it."""
+    """Whether wide passes round the inputs of NVFP4 matrices to that format too, on a card that can multiply it."""
     state_fp16: bool = False
     """Whether DeltaNet's state is rounded to fp16 after each span, and each token that is verified."""
     yarn: Yarn | None = None

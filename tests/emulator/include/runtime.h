@@ -33,6 +33,9 @@ void* shared_memory(u64 layout_bytes, Site site);
 u32 shared_address(const void* pointer, Site site);
 void wait_for_previous_kernel();
 
+// Lets the other warps run, for a thread that polls. It fails after too many `tries`.
+void give_way(int tries, Site site);
+
 // These suspend the thread until the others have arrived. Results come back through pointers.
 void sync_block(bool vote, Site site);
 bool any_voted_in_block();
@@ -42,11 +45,13 @@ void ballot(u32 mask, u32* vote, Site site);
 void mma(float* c, const u32* a, u32 b0, u32 b1, Site site);
 void mma_m16n8k8(float* c, u32 top, u32 bottom, u32 b, Site site);
 void mma_m8n8k4(float* d, u32 a0, u32 a1, u32 b0, u32 b1, Site site);
+void mma_bytes(int* c, const u32* a, u32 b0, u32 b1, Site site);
 void mma_fp4(float* c, const u32* a_then_b, u32 a_steps, u32 b_steps, Site site);
 void load_matrices(u32* matrices, const void* row, bool transposed, Site site);
 void transpose_matrix(u32* matrix, Site site);
 
 void copy_async(void* shared, const void* global, bool valid, Site site);
+void copy_bulk(void* shared, const void* global, int bytes, Site site);
 void commit_copies();
 void wait_copies(int pending);
 

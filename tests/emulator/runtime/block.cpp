@@ -43,7 +43,17 @@ int first_ready_thread() {
        thread.operation, warp.at_warp_operation, warp.at_barrier, returned);
 }
 
-// No thread is ready, so all that have not returned must be at the barrier.
+bool wake_polling_threads() {
+  bool any = false;
+  for (int number = 0; number < warp_count; ++number) {
+    any |= warps[number].polling != 0;
+    warps[number].ready = warps[number].polling;
+    warps[number].polling = 0;
+  }
+  return any;
+}
+
+// No thread is ready or polls, so all that have not returned must be at the barrier.
 void open_barrier() {
   for (int number = 0; number < warp_count; ++number) {
     Warp& warp = warps[number];
@@ -62,7 +72,9 @@ void open_barrier() {
 void leave_warp() {
   int next = first_ready_thread();
   if (next < 0) {
-    open_barrier();
+    if (!wake_polling_threads()) {
+      open_barrier();
+    }
     next = first_ready_thread();
   }
   if (next < 0) {
@@ -77,7 +89,7 @@ void run_block() {
   for (int number = 0; number < warp_count; ++number) {
     const u32 remaining = launch.threads - number * WARP;
     const u32 lanes = remaining >= WARP ? ~0u : (1u << remaining) - 1;
-    warps[number] = {lanes, lanes, 0, 0};
+    warps[number] = {lanes, lanes, 0, 0, 0};
   }
   for (u32 thread = 0; thread < launch.threads; ++thread) {
     reset_fibre(threads[thread].fibre, thread, run_thread);
@@ -97,6 +109,15 @@ void sync_block(bool vote, Site site) {
   note_wait("__syncthreads", site);
   voted_at_this_barrier |= vote;
   current_warp().at_barrier |= 1u << current_lane();
+  suspend();
+}
+
+void give_way(int tries, Site site) {
+  constexpr int MOST_TRIES = 100;
+  if (tries == MOST_TRIES) {
+    fail(site, "what it polls for never happens");
+  }
+  current_warp().polling |= 1u << current_lane();
   suspend();
 }
 

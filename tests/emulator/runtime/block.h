@@ -29,6 +29,7 @@ struct Warp {
   u32 ready;
   u32 at_warp_operation;
   u32 at_barrier;
+  u32 polling;
 };
 
 #pragma GCC visibility push(hidden)

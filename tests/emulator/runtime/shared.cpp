@@ -70,6 +70,15 @@ void copy_async(void* shared, const void* global, bool valid, Site site) {
   memset(shared, POISON, ROW_BYTES);
 }
 
+void copy_bulk(void* shared, const void* global, int bytes, Site site) {
+  check_shared_row(shared, "the start of a bulk copy's target", site);
+  check_shared_row(static_cast<char*>(shared) + bytes - ROW_BYTES, "the end of a bulk copy's target", site);
+  if (reinterpret_cast<u64>(global) % ROW_BYTES != 0) {
+    fail(site, "the source of a bulk copy is misaligned: address 0x%llx", reinterpret_cast<u64>(global));
+  }
+  memcpy(shared, global, bytes);
+}
+
 void commit_copies() {
   ++queues[thread_index.x].groups;
 }

@@ -69,6 +69,16 @@ inline void meet(Operation operation, u32 mask, Site site) {
   warp.ready |= mask;
 }
 
+inline void leave_fragments(void* c, const u32* a, u32 b0, u32 b1) {
+  const int lane = current_lane();
+  operands.result[lane] = c;
+  for (int matrix = 0; matrix < MATRICES; ++matrix) {
+    operands.a[matrix][lane] = a[matrix];
+  }
+  operands.b[0][lane] = b0;
+  operands.b[1][lane] = b1;
+}
+
 void compute_nothing(u32) {}
 
 // A lane that reads from outside the mask gets poison.
@@ -143,6 +153,25 @@ __attribute__((noinline)) void compute_mma(u32) {
         const int column = 2 * c + element % 2;
         fragment[element] += sums[element / 2][column / PART][column % PART];
       }
+    }
+  }
+}
+
+// The same for signed bytes, four to a register.
+__attribute__((noinline)) void compute_bytes(u32) {
+  signed char a[MATRICES][SIDE][4 * QUAD];
+  signed char b[2][SIDE][4 * QUAD];
+  memcpy(a, operands.a, sizeof(a));
+  memcpy(b, operands.b, sizeof(b));
+  for (int lane = 0; lane < WARP; ++lane) {
+    for (int element = 0; element < 4; ++element) {
+      int sum = 0;
+      for (int half = 0; half < 2; ++half) {
+        for (int k = 0; k < 4 * QUAD; ++k) {
+          sum += a[2 * half + element / 2][lane / QUAD][k] * b[half][2 * (lane % QUAD) + element % 2][k];
+        }
+      }
+      result<int>(lane)[element] += sum;
     }
   }
 }
@@ -278,14 +307,13 @@ void ballot(u32 mask, u32* vote, Site site) {
 }
 
 void mma(float* c, const u32* a, u32 b0, u32 b1, Site site) {
-  const int lane = current_lane();
-  operands.result[lane] = c;
-  for (int matrix = 0; matrix < MATRICES; ++matrix) {
-    operands.a[matrix][lane] = a[matrix];
-  }
-  operands.b[0][lane] = b0;
-  operands.b[1][lane] = b1;
+  leave_fragments(c, a, b0, b1);
   meet<compute_mma>(MMA, ALL_LANES, site);
+}
+
+void mma_bytes(int* c, const u32* a, u32 b0, u32 b1, Site site) {
+  leave_fragments(c, a, b0, b1);
+  meet<compute_bytes>(MMA, ALL_LANES, site);
 }
 
 void mma_m16n8k8(float* c, u32 top, u32 bottom, u32 b, Site site) {
@@ -308,15 +336,9 @@ void mma_m8n8k4(float* d, u32 a0, u32 a1, u32 b0, u32 b1, Site site) {
 }
 
 void mma_fp4(float* c, const u32* a_then_b, u32 a_steps, u32 b_steps, Site site) {
-  const int lane = current_lane();
-  operands.result[lane] = c;
-  for (int matrix = 0; matrix < MATRICES; ++matrix) {
-    operands.a[matrix][lane] = a_then_b[matrix];
-  }
-  operands.b[0][lane] = a_then_b[MATRICES];
-  operands.b[1][lane] = a_then_b[MATRICES + 1];
-  operands.steps[0][lane] = a_steps;
-  operands.steps[1][lane] = b_steps;
+  leave_fragments(c, a_then_b, a_then_b[MATRICES], a_then_b[MATRICES + 1]);
+  operands.steps[0][current_lane()] = a_steps;
+  operands.steps[1][current_lane()] = b_steps;
   meet<compute_fp4>(MMA, ALL_LANES, site);
 }
 

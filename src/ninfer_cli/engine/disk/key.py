@@ -31,6 +31,7 @@ def key_of(artifact: Artifact, options: RuntimeOptions, layout: Layout, drafter:
         "yarn": limits.yarn,
         "state_fp16": limits.state_fp16,
         "prefill_a8": limits.prefill_a8,
+        "mlp_a8_decode": limits.mlp_a8_decode,
         "prefill_a4": limits.prefill_a4,
         "embedding_bits": options.embedding_bits,
         "lm_head_bits": options.lm_head_bits,

@@ -4,14 +4,16 @@
 
 #include "tile.cuh"
 
-// STRIPS strips, of which a block takes BLOCK_STRIPS. The last two numbers shape the ring of project.cu.
-template <class Format_, int STRIPS_, int BLOCK_STRIPS_ = 1, int STAGE_TILES_ = 0, int DEPTH_ = 0>
+// STRIPS strips, of which a block takes BLOCK_STRIPS. The next two numbers shape the ring of project.cu,
+// which multiplies them as integers if it is told the bits of their codes.
+template <class Format_, int STRIPS_, int BLOCK_STRIPS_ = 1, int STAGE_TILES_ = 0, int DEPTH_ = 0, int CODE_BITS_ = 0>
 struct Segment {
   using Format = Format_;
   static constexpr int STRIPS = STRIPS_;
   static constexpr int BLOCK_STRIPS = BLOCK_STRIPS_;
   static constexpr int STAGE_TILES = STAGE_TILES_;
   static constexpr int DEPTH = DEPTH_;
+  static constexpr int CODE_BITS = CODE_BITS_;
 };
 
 // A block's share of a matrix.

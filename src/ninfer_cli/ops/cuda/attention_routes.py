@@ -6,8 +6,9 @@ from ninfer_cli.gpu.device import Card
 from ninfer_cli.gpu.tiers import HOPPER, VOLTA
 from ninfer_cli.ops.batch import MAX_DRAFTS, PAGE_TOKENS
 from ninfer_cli.ops.cuda.attention_codecs import CODECS, OPERANDS, Codec
+from ninfer_cli.ops.cuda.hopper_routes import GROUP_WARPS, SPARE_BYTES
 from ninfer_cli.ops.cuda.routes import ANY_WIDTH
-from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, VECTOR, ceil_div
+from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, VECTOR, WARP, ceil_div
 
 MMA_ROWS = 16
 
@@ -59,6 +60,10 @@ class AttentionSchedule:
     """Whether it is `attention_hopper.cu`."""
 
     @property
+    def threads(self) -> int:
+        return (self.row_warps * self.key_warps + self.warpgroups * GROUP_WARPS) * WARP
+
+    @property
     def name(self) -> str:
         if self.warpgroups:
             return "wgmma"
@@ -91,9 +96,10 @@ PREFILL_SCHEDULES = (
 """In each list, the first that fits the card is the default."""
 VOLTA_CODED_SCHEDULE = AttentionSchedule(2, 2, 32, 3)
 """Volta's products leave too few registers to decode a tile for the whole block."""
-HOPPER_SCHEDULE = AttentionSchedule(8, 1, 64, 4, warpgroups=True)
+HOPPER_SCHEDULE = AttentionSchedule(8, 1, 64, 5, warpgroups=True)
+HOPPER_RANK = 1
+"""Its place among the candidates. It has not run on a card, so only calibration may choose it."""
 SLAB_COLUMNS = 64
-SWIZZLE_BYTES = 1024
 DECODE_TOKENS = 1 + MAX_DRAFTS
 """The most of a span that counts as decode."""
 
@@ -119,7 +125,7 @@ class AttentionOperation:
         if self.decode:
             schedules = list(CODED_DECODE_SCHEDULES if geometry.codec.coded else DECODE_SCHEDULES)
         elif card.capability == card.tier == HOPPER and geometry.suits_warpgroups:
-            schedules.insert(0, HOPPER_SCHEDULE)
+            schedules.insert(HOPPER_RANK, HOPPER_SCHEDULE)
         elif card.tier == VOLTA and geometry.codec.coded:
             schedules.insert(0, VOLTA_CODED_SCHEDULE)
         return {
@@ -132,7 +138,7 @@ class AttentionOperation:
 def shared_bytes_of(geometry: Geometry, schedule: AttentionSchedule) -> int:
     head_size = geometry.head_size
     if schedule.warpgroups:
-        return (schedule.row_warps * MMA_ROWS + schedule.depth * schedule.keys) * head_size * BF16_BYTES + SWIZZLE_BYTES
+        return (schedule.row_warps * MMA_ROWS + schedule.depth * schedule.keys) * head_size * BF16_BYTES + SPARE_BYTES
     slot = geometry.codec.tile_bytes(head_size, schedule.keys)
     being_read = OPERANDS.tile_bytes(head_size, schedule.keys) if schedule.key_warps == 1 else slot
     ring = (schedule.depth - 1) * slot + being_read

@@ -42,6 +42,13 @@ _ALL = {
     **{FORMATS[f"gguf_{name}"]: (f"formats::{name.upper()}<Grid_{name}>", size) for name, size in _GRID_BLOCKS.items()},
 }
 
+_PLAIN_BLOCK_BITS = {"q4_0": 4, "q5_0": 5, "q8_0": 8, "q2_0": 2, "ptq1_0": 2}
+
+CODE_BITS: dict[Format, int] = {
+    **{format: format.bits for format in (formats.Q4, formats.Q5, formats.Q6, formats.Q8, formats.T2, formats.Q2)},
+    **{FORMATS[f"gguf_{name}"]: bits for name, bits in _PLAIN_BLOCK_BITS.items()},
+}
+"""Of the formats whose tiles are whole numbers and scales, which `kernels/project_bytes.cuh` can multiply."""
 DECODERS: dict[Format, str] = {format: name for format, (name, _) in _ALL.items()}
 TILE_ROW_BYTES: dict[Format, int] = {format: size for format, (_, size) in _ALL.items()}
 """A tile's bytes for each of its rows. `pack.cu` does not compile if one is wrong."""

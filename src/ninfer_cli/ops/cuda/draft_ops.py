@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 from ninfer_cli.gpu.device import NULL, Argument, Kernel, Pointer
 from ninfer_cli.ops.batch import LAST_SAMPLED, Batch
 from ninfer_cli.ops.cuda.attention import AttentionLayer
+from ninfer_cli.ops.cuda.epilogues import STORE_BF16, STORE_BRANCH
 from ninfer_cli.ops.cuda.inputs import Inputs, PassShape
 from ninfer_cli.ops.cuda.matrices import Matrix
 from ninfer_cli.ops.cuda.ops import CudaOps
-from ninfer_cli.ops.cuda.projection import STORE_BF16, STORE_BRANCH, THREADS, Hidden, Norm
+from ninfer_cli.ops.cuda.projection import THREADS, Hidden, Norm
 from ninfer_cli.ops.cuda.proposals import DraftHead, Proposer
 from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, TRANSIENT, WARP, Buffer, Rows
 from ninfer_cli.ops.drafting import Selector
@@ -93,11 +94,11 @@ class CudaDraftOps(CudaOps):
 
     def convolve(self, batch: Batch, hidden: Hidden, convolution: Convolution) -> Hidden:
         normed = self._projections.scaled(hidden)
-        hidden = replace(hidden, squares=None)
+        hidden = replace(hidden, normed=normed, squares=None)
         self._projections.store(hidden, convolution.projection, STORE_BF16, self._additions(convolution).pointer)
         output = self.workspace.rows("convolved", normed.tokens, normed.width)
         self._convolve(convolution, "bf16", normed.pointer, output, NULL, NULL, 0.0)
-        return replace(hidden, normed=output)
+        return Hidden(hidden.residual, hidden.norm, output)
 
     def add_convolved(
         self, batch: Batch, hidden: Hidden, rows: Rows, matrix: Matrix, convolution: Convolution, norm: Norm

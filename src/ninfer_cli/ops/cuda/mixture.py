@@ -7,9 +7,10 @@ from functools import cache
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import NULL, Card, Kernel, Pointer
 from ninfer_cli.gpu.tiers import VOLTA
+from ninfer_cli.ops.cuda.epilogues import STORE_BF16, STORE_FP32, STORE_SWIGLU
 from ninfer_cli.ops.cuda.matrices import SIDE_ROWS, TILE_COLUMNS, TILE_ROWS, Matrix, Shape, tile_bytes
 from ninfer_cli.ops.cuda.mixture_routes import Grouping, MixtureOperation
-from ninfer_cli.ops.cuda.projection import STORE_BF16, STORE_FP32, STORE_SWIGLU, THREADS, Hidden, Norm, Projections
+from ninfer_cli.ops.cuda.projection import THREADS, Hidden, Norm, Projections
 from ninfer_cli.ops.cuda.routes import Routes
 from ninfer_cli.ops.cuda.tiling import Tiling, project_kernel
 from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, WARP, Rows, Workspace, ceil_div
@@ -154,9 +155,9 @@ class MixtureLayer:
             self._kernels.combine,
             (tokens, 1, 1),
             *(choices, places, wide.pointer, shared.pointer),
-            *(hidden.residual, norm.factor.pointer, norm.eps, normed.pointer),
+            *(hidden.residual, norm.factor.pointer, norm.eps, hidden.normed.pointer),
         )
-        return Hidden(hidden.residual, norm, normed)
+        return Hidden(hidden.residual, norm, hidden.normed)
 
 
 @cache

@@ -7,14 +7,17 @@ from ninfer_cli.gpu.device import Device
 from ninfer_cli.ops.batch import Batch, Limits
 from ninfer_cli.ops.cuda import matrices
 from ninfer_cli.ops.cuda.attention import AttentionLayer
+from ninfer_cli.ops.cuda.decoders import CODE_BITS
 from ninfer_cli.ops.cuda.delta import DeltaLayer
 from ninfer_cli.ops.cuda.fp4 import has_fp4, suits_fp4
 from ninfer_cli.ops.cuda.inputs import Inputs
 from ninfer_cli.ops.cuda.matrices import Matrix
 from ninfer_cli.ops.cuda.mixture import Bank, MixtureLayer, MixtureWeights
 from ninfer_cli.ops.cuda.projection import Hidden, Norm, Projections
+from ninfer_cli.ops.cuda.projection_routes import NARROW_TOKENS
 from ninfer_cli.ops.cuda.routes import Routes, Table
 from ninfer_cli.ops.cuda.sampling import Sampler, upcoming_of
+from ninfer_cli.ops.cuda.tiling import SLIM_BITS, Lines, main_segment
 from ninfer_cli.ops.cuda.transforms import on_one_input
 from ninfer_cli.ops.cuda.workspace import Rows, Workspace
 from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Mixture
@@ -81,12 +84,16 @@ class CudaOps:
     def attend(
         self, batch: Batch, layer: AttentionLayer, query: Rows, key: Rows, value: Rows, gate: Rows | None
     ) -> Rows:
-        return layer.attend(self._inputs, query, key, value, gate)
+        return layer.attend(self._inputs, query, key, value, gate, self._upcoming)
 
     def delta(
         self, batch: Batch, layer: DeltaLayer, query: Rows, key: Rows, value: Rows, z: Rows, a: Rows, b: Rows
     ) -> Rows:
-        return layer.advance(self._inputs, query, z, a, b)
+        return layer.advance(self._inputs, query, z, a, b, self._upcoming)
+
+    @property
+    def _upcoming(self) -> Lines:
+        return self._projections.upcoming(self._inputs.shape)
 
     def _keep(self, parameters: Sequence[Parameter], lay_out: Callable[[list[Parameter]], Matrix]) -> Matrix:
         stored, transform = on_one_input(parameters)
@@ -95,9 +102,19 @@ class CudaOps:
         if key not in self._matrices:
             wish = self.workspace.limits.prefill_a8
             matrix.narrow = all(parameter.allows_a8 for parameter in parameters) if wish is None else wish
+            matrix.integers_from = self._integers_from(matrix, parameters[0])
             matrix.fp4 = self.workspace.limits.prefill_a4 and has_fp4(self.device.card) and suits_fp4(matrix.shape)
             matrix.transform = transform
             self._projections.transforms.declare(transform)
             matrix.buffer = self.workspace.weights(matrix.shape.size)
             self._matrices[key] = matrix
         return self._matrices[key]
+
+    def _integers_from(self, matrix: Matrix, first: Parameter) -> int | None:
+        """Decoding the slimmest codes is what bounds even one token. Others wait for memory until a pass is wide."""
+        bits = CODE_BITS.get(main_segment(matrix.shape).format)
+        if bits is None or not self.device.card.has_bf16:
+            return None
+        if bits == SLIM_BITS and matrix.narrow:
+            return 1
+        return NARROW_TOKENS + 1 if self.workspace.limits.mlp_a8_decode and "/mlp/" in first.name else None

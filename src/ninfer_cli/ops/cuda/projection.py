@@ -1,6 +1,6 @@
 """Launches everything that reads a matrix, and the norms between."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -9,15 +9,25 @@ from ninfer_cli.artifact.transforms import Rotation
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import NULL, Argument, Kernel, Pointer
 from ninfer_cli.ops.batch import Batch
+from ninfer_cli.ops.cuda.epilogues import ADD_TO_STREAM, STORE_BF16, STORE_BRANCH, STORE_FP32, STORE_SWIGLU
 from ninfer_cli.ops.cuda.fp4 import multiply_fp4
-from ninfer_cli.ops.cuda.inputs import Inputs
+from ninfer_cli.ops.cuda.hopper import HopperProducts
+from ninfer_cli.ops.cuda.hopper_routes import HopperTiling
+from ninfer_cli.ops.cuda.inputs import Inputs, PassShape
 from ninfer_cli.ops.cuda.library import slices
 from ninfer_cli.ops.cuda.matrices import SIDE_ROWS, TILE_ROWS, Matrix, Shape
 from ninfer_cli.ops.cuda.narrow import Target, multiply_narrow
-from ninfer_cli.ops.cuda.projection_routes import Projection
+from ninfer_cli.ops.cuda.projection_routes import (
+    LAST_DIRECT_BAND,
+    LIBRARY_FROM,
+    NARROW_TOKENS,
+    Projection,
+    Route,
+    with_integers,
+)
 from ninfer_cli.ops.cuda.routes import Routes
-from ninfer_cli.ops.cuda.tiling import Lines, Tiling, project_kernel
-from ninfer_cli.ops.cuda.transforms import Transforms
+from ninfer_cli.ops.cuda.tiling import NO_LINES, Lines, Tiling, byte_tile_bytes, project_kernel
+from ninfer_cli.ops.cuda.transforms import NO_BYTES, ByteInputs, Transforms
 from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, VECTOR, WARP, Buffer, Rows, Workspace, ceil_div
 
 THREADS = 256
@@ -27,9 +37,8 @@ DEQUANTISED_BYTES_PER_TOKEN = 96 << 10
 MOST_DEQUANTISED_BYTES = 176 << 20
 PREFETCH_BYTES = 3 << 20
 """What a projection brings into L2 ahead of time: about as much as the bus moves while a kernel wakes."""
-
-STORE_BF16, STORE_FP32, STORE_SWIGLU, ADD_TO_STREAM = "StoreBf16", "StoreFp32", "StoreSwiglu", "AddToStream"
-STORE_BRANCH = "StoreBranch"
+MIXER_PREFETCH_BYTES = 12 << 20
+"""The same for attention and DeltaNet, which leave the bus idle for as long as they take."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,8 @@ class Hidden:
     normed: Rows
     squares: Pointer | None = None
     """If given, `normed` has yet to be divided by the root mean of these. See `kernels/epilogues.cuh`."""
+    arranged: Pointer | None = None
+    """A copy of `normed` for `project_hopper.cu`."""
 
     def rows(self, first: int, count: int) -> "Hidden":
         width = self.normed.width
@@ -59,6 +70,7 @@ class Projections:
         self._workspace = workspace
         self._routes = routes
         self._previous: Matrix | None = None
+        self._hopper = HopperProducts(workspace)
         self.transforms = Transforms(workspace)
 
     def embed(self, batch: Batch, inputs: Inputs, upcoming: Pointer, table: Matrix, norm: Norm) -> Hidden:
@@ -124,7 +136,12 @@ class Projections:
         if not matrix.shape.paired:
             gate, _ = self.project(hidden, matrix)
             self._gate(gate.pointer, gate.stride, VECTOR, up_offset, output)
-        elif tiling := self._route(matrix, tokens):
+        elif isinstance(tiling := self._route(matrix, tokens), HopperTiling):
+            inputs = self._arranged(self.scaled(hidden), hidden.arranged, matrix)
+            arranged = self._hopper.room("mixed", output)
+            self._hopper.store(inputs, tokens, matrix, tiling, STORE_SWIGLU, output.pointer, width, arranged)
+            return replace(output, arranged=arranged)
+        elif tiling:
             self._from_stream(hidden, matrix, tiling, STORE_SWIGLU, output.pointer, output.stride)
         elif matrix.narrow or matrix.fp4:
             self._narrow(self.scaled(hidden), matrix, Target(STORE_SWIGLU, output.pointer, width, BF16_BYTES))
@@ -142,6 +159,10 @@ class Projections:
         if tiling is None:
             self._by_library(rows, matrix, hidden.residual, ADD_TO_STREAM)
             return self._normalise(hidden.residual, norm, normed)
+        if isinstance(tiling, HopperTiling):
+            inputs = self._arranged(rows, rows.arranged, matrix)
+            arranged = self._hopper.add(inputs, matrix, tiling, hidden.residual, norm.factor.pointer, norm.eps, normed)
+            return Hidden(hidden.residual, norm, normed, arranged=arranged)
         squares = self._workspace.scratch("squares", rows.tokens * matrix.shape.strips * FP32_BYTES)
         outputs = (hidden.residual, normed.width, norm.factor.pointer, normed.pointer, squares)
         self._directly(rows, matrix, tiling, ADD_TO_STREAM, NULL, 0.0, *outputs)
@@ -153,6 +174,12 @@ class Projections:
         self.store(hidden.rows(first, count), head, STORE_FP32, output)
         return output
 
+    def upcoming(self, shape: PassShape) -> Lines:
+        """What a mixer should fetch of the matrix that follows it. A larger pass keeps the bus busy by itself."""
+        if self._workspace.card.overlaps or shape.spans > 1 or shape.tokens > NARROW_TOKENS or self._previous is None:
+            return NO_LINES
+        return self._start_of(self._previous.following, shape.tokens, MIXER_PREFETCH_BYTES)
+
     def _normalise(
         self, residual: Pointer, norm: Norm, normed: Rows, rows: Pointer = NULL, copy: Pointer = NULL
     ) -> Hidden:
@@ -161,28 +188,43 @@ class Projections:
         return Hidden(residual, norm, normed)
 
     def store(self, hidden: Hidden, matrix: Matrix, epilogue: str, output: Pointer) -> None:
-        if tiling := self._route(matrix, hidden.normed.tokens):
+        tokens = hidden.normed.tokens
+        if isinstance(tiling := self._route(matrix, tokens), HopperTiling):
+            inputs = self._arranged(self.scaled(hidden), hidden.arranged, matrix)
+            self._hopper.store(inputs, tokens, matrix, tiling, epilogue, output, matrix.shape.rows)
+        elif tiling:
             self._from_stream(hidden, matrix, tiling, epilogue, output, matrix.shape.rows)
         else:
             self._by_library(self.scaled(hidden), matrix, output, epilogue)
 
     def scaled(self, hidden: Hidden) -> Rows:
-        """The normalised stream, with nothing left for its reader to divide by."""
-        if hidden.squares is not None:
-            self._normalise(hidden.residual, hidden.norm, hidden.normed)
-        return hidden.normed
+        """The normalised stream, with nothing left for its reader to divide by. `hidden` stays as it is."""
+        normed = hidden.normed
+        if hidden.squares is None:
+            # Calibration changes the route before this one without another rehearsal.
+            self._workspace.rows("scaled", min(normed.tokens, LAST_DIRECT_BAND), normed.width)
+            return normed
+        rows = self._workspace.rows("scaled", normed.tokens, normed.width)
+        return self._normalise(hidden.residual, hidden.norm, rows).normed
+
+    def _arranged(self, rows: Rows, arranged: Pointer | None, matrix: Matrix) -> Pointer:
+        if matrix.transform is not None:
+            rows, arranged = self.transforms.apply(matrix.transform, rows), None
+        return self._hopper.arrange(rows, arranged)
 
     def _gate(self, gates: Pointer, stride: int, gate_step: int, up_offset: int, output: Rows) -> None:
         grid = (ceil_div(output.width, THREADS * VECTOR), output.tokens, 1)
         arguments = (gates, stride, output.width, output.pointer, output.stride)
         self._workspace.launch(_swiglu_kernel(gate_step, up_offset), grid, *arguments)
 
-    def _route(self, matrix: Matrix, tokens: int) -> Tiling | None:
-        if self._workspace.rehearsing:
-            if self._previous is not None and self._previous is not matrix:
-                self._previous.following = matrix
-            self._previous = matrix
-        return self._routes.pick(Projection(matrix.shape), tokens)
+    def _route(self, matrix: Matrix, tokens: int) -> Route:
+        if self._workspace.rehearsing and self._previous is not None and self._previous is not matrix:
+            self._previous.following = matrix
+        self._previous = matrix
+        route = self._routes.pick(Projection(matrix.shape), tokens)
+        if isinstance(route, HopperTiling) and matrix.narrow and tokens > LIBRARY_FROM:
+            return None  # That kernel has no 8-bit form.
+        return route
 
     def _from_stream(
         self, hidden: Hidden, matrix: Matrix, tiling: Tiling, epilogue: str, output: Pointer, stride: int
@@ -191,7 +233,11 @@ class Projections:
         self._directly(hidden.normed, matrix, tiling, epilogue, *scaling, output, stride, NULL, NULL, NULL)
 
     def _directly(self, rows: Rows, matrix: Matrix, tiling: Tiling, epilogue: str, *its_arguments: Argument) -> None:
-        workspace, rows = self._workspace, self.transforms.apply(matrix.transform, rows)
+        workspace, codes = self._workspace, NO_BYTES
+        if matrix.integers_from and rows.tokens >= matrix.integers_from and epilogue != STORE_FP32:
+            tiling = with_integers(workspace.card, tiling, rows.tokens)
+            codes = self._room_for_bytes(tiling, rows.tokens)
+        rows = self.transforms.apply(matrix.transform, rows, codes)
         splits, token_blocks = tiling.schedule.splits, ceil_div(rows.tokens, tiling.schedule.tokens)
         meeting = (NULL, NULL)
         if splits > 1:
@@ -206,17 +252,25 @@ class Projections:
             *its_arguments,
             *meeting,
             *self._prefetch(matrix, tiling, rows.tokens),
-            tiling.wave,
+            *(tiling.wave, codes.pointer),
         )
 
-    def _prefetch(self, matrix: Matrix, tiling: Tiling, tokens: int) -> tuple[Argument, ...]:
+    def _room_for_bytes(self, tiling: Tiling, tokens: int) -> ByteInputs:
+        block_tokens, bits = tiling.schedule.tokens, max(ring.code_bits for ring in tiling.rings)
+        size = ceil_div(tokens, block_tokens) * tiling.shape.strip_tiles * byte_tile_bytes(block_tokens)
+        return ByteInputs(self._workspace.scratch("byte inputs", size), block_tokens, bits)
+
+    def _prefetch(self, matrix: Matrix, tiling: Tiling, tokens: int) -> Lines:
         """What comes after the rings if they are filled early, and otherwise the start of the next projection."""
-        lines = Lines(0, 0, 0, 0)
         if tiling.overlaps:
-            lines = tiling.lines(PREFETCH_BYTES, past_rings=True)
-        elif matrix.following and (following := self._routes.pick(Projection(matrix.following.shape), tokens)):
-            matrix, lines = matrix.following, following.lines(PREFETCH_BYTES, past_rings=False)
-        return matrix.buffer.pointer + lines.offset, lines.runs, lines.run_lines, lines.stride
+            return tiling.lines(matrix.buffer.pointer, PREFETCH_BYTES, past_rings=True)
+        return self._start_of(matrix.following, tokens, PREFETCH_BYTES)
+
+    def _start_of(self, matrix: Matrix | None, tokens: int, size: int) -> Lines:
+        if matrix is None or not isinstance(tiling := self._routes.peek(Projection(matrix.shape), tokens), Tiling):
+            return NO_LINES
+        size = min(size, self._workspace.card.cache_bytes // 2)
+        return tiling.lines(matrix.buffer.pointer, size, past_rings=False)
 
     @property
     def _room(self) -> int:

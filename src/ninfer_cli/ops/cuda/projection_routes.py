@@ -2,24 +2,32 @@
 
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import NamedTuple
+from itertools import islice
+from typing import NamedTuple, TypeAlias
 
 from ninfer_cli.artifact.formats import GGUF_BLOCKS
 from ninfer_cli.gpu.device import Card
 from ninfer_cli.gpu.tiers import VOLTA
+from ninfer_cli.ops.cuda.hopper_routes import HopperTiling, hopper_tilings
 from ninfer_cli.ops.cuda.matrices import Shape
 from ninfer_cli.ops.cuda.routes import ANY_WIDTH
-from ninfer_cli.ops.cuda.tiling import Schedule, Tiling, main_segment, tile
+from ninfer_cli.ops.cuda.tiling import SLIM_BITS, Schedule, Tiling, main_segment, tile
 from ninfer_cli.ops.cuda.workspace import ceil_div
 
-BANDS = (1, 8, 16, 32, 64, 128, 192, 256, 512, ANY_WIDTH)
+BANDS = (1, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 1024, ANY_WIDTH)
 NARROW_TOKENS = 16
 """Up to here a matrix's schedules all sum in the same order, so a token's result does not depend on the width."""
 BLOCK_TOKENS = 64
 LIBRARY = "cublas"
 LIBRARY_FROM = 256
 """The first band whose default is to dequantise and call cuBLAS."""
-MOST_CANDIDATES = 10
+LAST_DIRECT_BAND = 512
+"""The last with `project.cu` among its candidates, on a card that can call cuBLAS."""
+HOPPER_FROM = ANY_WIDTH
+"""The first band whose default is `project_hopper.cu`. It has not run on a card, so only calibration may choose it."""
+MOST_CANDIDATES, HOPPER_CANDIDATES = 10, 8
+
+Route: TypeAlias = Tiling | HopperTiling | None
 
 
 class Form(NamedTuple):
@@ -44,9 +52,8 @@ TALL_SERIAL_FORM = Form(2, 4, 1, 4, 2)
 TALL_FORMS = _forms((2, 4, 2, 1, 2), (2, 4, 4, 1, 2), (2, 4, 1, 4, 2), (2, 4, 2, 2, 1), (1, 4, 1, 1, 1))
 TALL_CROWDED_FORMS = _forms((3, 4, 3, 1, 2), (2, 4, 3, 1, 3), (2, 4, 2, 1, 3))
 """Their threads have registers for eight tokens, and not for sixteen."""
-SLIM_BITS = 2
-"""With codes this small a stage can have twice the tiles, and what it costs to turn the ring counts half as much."""
 MOST_WARP_TILES = 4
+"""With the slimmest codes a stage can have twice the tiles, and what it costs to turn the ring counts half as much."""
 FLAT_SERIAL_FORM = Form(1, 8, 1, 2, 2)
 FLAT_SINGLE_FORMS = _forms((1, 8, 1, 2, 3), (1, 8, 1, 3, 3), FLAT_SERIAL_FORM, (1, 8, 1, 1, 4))
 FLAT_FORMS = _forms(
@@ -55,14 +62,17 @@ FLAT_FORMS = _forms(
 FULL_WAVE = 0.8
 """A grid that fills this much of the card at once has no stragglers, which beats the order of the forms."""
 
+WIDEST_FORMS = _forms(
+    (2, 2, 2, 2, 2), (6, 2, 2, 2, 1), (4, 2, 2, 2, 1), (3, 4, 2, 2, 1), (4, 2, 1, 2, 2), (2, 2, 1, 2, 1)
+)
 WIDE_FORMS = {
     32: _forms((2, 4, 2, 2, 2), (3, 2, 3, 1, 2), (4, 2, 1, 2, 2), (4, 2, 2, 2, 1), (3, 4, 2, 2, 1), (2, 2, 1, 2, 1)),
-    64: _forms((2, 2, 2, 2, 2), (6, 2, 2, 2, 1), (4, 2, 2, 2, 1), (3, 4, 2, 2, 1), (4, 2, 1, 2, 2), (2, 2, 1, 2, 1)),
+    **dict.fromkeys((48, 64), WIDEST_FORMS),
 }
 BULKY_BITS = 8
 ROOMY_THREADS = 256
 """With more on a multiprocessor, a warp has registers for only one strip of a bulky format. Volta's products take
-more registers, so in its widest block that holds however few the threads."""
+more registers, so in its widest blocks that holds however few the threads."""
 SPLITS = (1, 2, 3, 4)
 SPLIT_TILES = 24
 """The fewest tiles of a strip that are worth a block of their own."""
@@ -84,13 +94,27 @@ class Projection:
         rows = "+".join(f"{part.format.short_name}:{part.strips}" for part in self.shape.segments)
         return f"{'swiglu' if self.shape.paired else 'project'}/{self.shape.columns}/{rows}"
 
-    def candidates(self, card: Card, band: int) -> dict[str, Tiling | None]:
-        if band == ANY_WIDTH and card.has_bf16:
-            return {LIBRARY: None}
-        direct = _direct(card, self.shape, band)
-        if band < BLOCK_TOKENS or not card.has_bf16:
-            return {**direct}
-        return {LIBRARY: None, **direct} if band >= LIBRARY_FROM else {**direct, LIBRARY: None}
+    def candidates(self, card: Card, band: int) -> dict[str, Route]:
+        direct = _direct(card, self.shape, band) if band <= LAST_DIRECT_BAND or not card.has_bf16 else {}
+        library = {LIBRARY: None} if band >= BLOCK_TOKENS and card.has_bf16 else {}
+        tilings = hopper_tilings(card, self.shape, band) if band < ANY_WIDTH else []
+        hopper = {tiling.name: tiling for tiling in tilings[:HOPPER_CANDIDATES]}
+        if hopper and band >= HOPPER_FROM:
+            return {**hopper, **dict(islice(direct.items(), 1)), **library}
+        return {**library, **direct, **hopper} if band >= LIBRARY_FROM else {**direct, **library, **hopper}
+
+
+@cache
+def with_integers(card: Card, tiling: Tiling, tokens: int) -> Tiling:
+    """Its schedule for 8-bit inputs, or the next best if that would run out of registers."""
+    others = _direct(card, tiling.shape, next(band for band in BANDS if tokens <= band)).values()
+    schedules = (each.schedule for each in (tiling, *others))
+    roomy = (each for each in schedules if each.tokens < BLOCK_TOKENS or each.warp_strips == 1 or not _is_crowded(each))
+    return tile(card, tiling.shape, next(roomy, tiling.schedule), integers=True)
+
+
+def _is_crowded(schedule: Schedule) -> bool:
+    return schedule.threads * schedule.resident > ROOMY_THREADS
 
 
 @cache
@@ -143,12 +167,12 @@ def is_bulky(shape: Shape) -> bool:
 
 def _wide(card: Card, shape: Shape, band: int) -> list[Schedule]:
     """These are bound by arithmetic, so the best is the one that leaves its busiest multiprocessor the least work."""
-    tokens = min(band, BLOCK_TOKENS)
+    tokens = band // ceil_div(band, BLOCK_TOKENS) if band < LIBRARY_FROM else BLOCK_TOKENS
     bulky = is_bulky(shape) or (card.tier == VOLTA and any(part.format.bits >= BULKY_BITS for part in shape.segments))
     costs = {}
     for rank, form in enumerate(WIDE_FORMS[tokens]):
         whole = Schedule(tokens, *form)
-        crowded = whole.threads * form.resident > ROOMY_THREADS or (card.tier, tokens) == (VOLTA, BLOCK_TOKENS)
+        crowded = _is_crowded(whole) or (card.tier == VOLTA and tokens > min(WIDE_FORMS))
         if bulky and form.warp_strips > 1 and crowded:
             continue
         blocks = tile(card, shape, whole).shares * ceil_div(band, tokens)

@@ -42,12 +42,26 @@ class Routes:
         """Is told the operation and band of every pick, which is how calibration knows whose launches follow."""
 
     def pick(self, operation: Operation[Candidate], width: int) -> Candidate:
-        band = next(band for band in operation.bands if width <= band)
         if self.watcher is not None:
-            self.watcher(operation, band)
+            self.watcher(operation, self._band(operation, width))
+        return self.peek(operation, width)
+
+    def peek(self, operation: Operation[Candidate], width: int) -> Candidate:
+        """What `pick` gives, for one who is not about to launch it."""
+        band = self._band(operation, width)
         if (operation, band) not in self.picked:
             candidates = operation.candidates(self._card, band)
             name = choice(self._table.get(operation.key, ()), band)
             self.picked[operation, band] = candidates[name if name in candidates else next(iter(candidates))]
         candidate: Candidate = self.picked[operation, band]
         return candidate
+
+    def _band(self, operation: Operation[Any], width: int) -> int:
+        return next(band for band in operation.bands if width <= band)
+
+
+class WidestRoutes(Routes):
+    """One route for every width."""
+
+    def _band(self, operation: Operation[Any], width: int) -> int:
+        return ANY_WIDTH

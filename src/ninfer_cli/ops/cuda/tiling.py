@@ -2,14 +2,17 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from ninfer_cli.artifact.formats import round_up
-from ninfer_cli.gpu.device import Card, Kernel
+from ninfer_cli.gpu.device import NULL, Card, Kernel, Pointer
 from ninfer_cli.gpu.tiers import TIERS
+from ninfer_cli.ops.cuda.decoders import CODE_BITS
 from ninfer_cli.ops.cuda.matrices import SIDE_ROWS, TILE_COLUMNS, Segment, Shape, tile_bytes
-from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, WARP, ceil_div
+from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, VECTOR, WARP, ceil_div
 
 LINE_BYTES = 128
+SLIM_BITS = 2
 ROW_PADDING_BYTES = 64
 BLOCK_OVERHEAD_BYTES = 1024
 """Shared memory that the driver takes for each block."""
@@ -42,23 +45,26 @@ class Schedule:
         return self.row_warps * self.column_warps * WARP
 
 
-@dataclass(frozen=True)
-class Ring:
+class Ring(NamedTuple):
     """A segment's template arguments."""
 
     block_strips: int
     stage_tiles: int
     depth: int
+    code_bits: int = 0
+    """If not 0, it is multiplied as integers."""
 
 
-@dataclass(frozen=True)
-class Lines:
-    """Runs of cache lines at even distances in a matrix."""
+class Lines(NamedTuple):
+    """Runs of cache lines at even distances in a matrix, as the arguments for `kernels/prefetch.cuh`."""
 
-    offset: int
+    pointer: Pointer
     runs: int
     run_lines: int
     stride: int
+
+
+NO_LINES = Lines(NULL, 0, 0, 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +78,7 @@ class Tiling:
     """Blocks that the card runs at once; 0 if one does not fit."""
     overlaps: bool
 
-    def lines(self, size: int, past_rings: bool) -> Lines:
+    def lines(self, weights: Pointer, size: int, past_rings: bool) -> Lines:
         """About `size` bytes that the first blocks read first, or first once their rings are spent."""
         shape, segment = self.shape, main_segment(self.shape)
         index, strip_bytes = shape.segments.index(segment), shape.strip_bytes(segment.format)
@@ -81,11 +87,22 @@ class Tiling:
         runs = min(segment.strips, self.wave * ring.block_strips)
         lines = min(size // runs, strip_bytes - skipped) // LINE_BYTES
         offset = sum(map(shape.segment_bytes, shape.segments[:index])) + skipped
-        return Lines(offset, runs if lines else 0, lines, strip_bytes)
+        return Lines(weights + offset, runs if lines else 0, lines, strip_bytes)
 
 
 def main_segment(shape: Shape) -> Segment:
     return max(shape.segments, key=shape.segment_bytes)
+
+
+def code_bits(shape: Shape, segment: Segment) -> int:
+    """0 unless it can share the main segment's 8-bit inputs, whose order is different for the slimmest codes."""
+    bits, main_bits = (CODE_BITS.get(each.format, 0) for each in (segment, main_segment(shape)))
+    return bits if main_bits and (bits == SLIM_BITS) == (main_bits == SLIM_BITS) else 0
+
+
+def byte_tile_bytes(block_tokens: int) -> int:
+    """As in `kernels/byte_inputs.cuh`."""
+    return block_tokens * TILE_COLUMNS + round_up(block_tokens * FP32_BYTES, VECTOR * BF16_BYTES)
 
 
 @cache
@@ -95,7 +112,7 @@ def project_kernel(tiling: Tiling, epilogue: str) -> Kernel:
         "project",
         schedule.threads,
         tiling.shared_bytes,
-        Weights=tiling.shape.type_name([(ring.block_strips, ring.stage_tiles, ring.depth) for ring in tiling.rings]),
+        Weights=tiling.shape.type_name(tiling.rings),
         Epilogue=epilogue,
         TOKENS=schedule.tokens,
         ROW_WARPS=schedule.row_warps,
@@ -106,16 +123,17 @@ def project_kernel(tiling: Tiling, epilogue: str) -> Kernel:
 
 
 @cache
-def tile(card: Card, shape: Shape, schedule: Schedule) -> Tiling:
+def tile(card: Card, shape: Shape, schedule: Schedule, integers: bool = False) -> Tiling:
+    """With `integers`, the segments that can take 8-bit inputs do."""
     tokens, all_shared = schedule.tokens, card.block_shared_bytes + BLOCK_OVERHEAD_BYTES
     scales_bytes = round_up(tokens * FP32_BYTES, LINE_BYTES)
     room = all_shared // schedule.resident - BLOCK_OVERHEAD_BYTES - scales_bytes
     rings = []
     shares = largest = 0
     for segment in shape.segments:
-        ring = _ring(card, shape, segment, schedule, room)
+        ring = _ring(card, shape, segment, schedule, room, code_bits(shape, segment) if integers else 0)
         sums_bytes = schedule.column_warps * tokens * (ring.block_strips * SIDE_ROWS + 1) * 2 * FP32_BYTES
-        ring_bytes = ring.depth * _stage_bytes(segment, tokens, ring.block_strips, ring.stage_tiles)
+        ring_bytes = ring.depth * _stage_bytes(segment, tokens, ring.block_strips, ring.stage_tiles, ring.code_bits)
         largest = max(largest, ring_bytes, round_up(sums_bytes, LINE_BYTES))
         shares += ceil_div(segment.strips, ring.block_strips)
         rings.append(ring)
@@ -125,7 +143,7 @@ def tile(card: Card, shape: Shape, schedule: Schedule) -> Tiling:
     return Tiling(schedule, shape, tuple(rings), shares, shared_bytes, resident * card.multiprocessors, card.overlaps)
 
 
-def _ring(card: Card, shape: Shape, segment: Segment, schedule: Schedule, room: int) -> Ring:
+def _ring(card: Card, shape: Shape, segment: Segment, schedule: Schedule, room: int, bits: int) -> Ring:
     ratio = tile_bytes(main_segment(shape).format) / tile_bytes(segment.format)
     block_strips = schedule.row_warps * max(int(schedule.warp_strips * min(ratio, 1) + 0.25), 1)
     warp_tiles = min(schedule.warp_tiles, ceil_div(shape.strip_tiles, schedule.column_warps))
@@ -133,7 +151,7 @@ def _ring(card: Card, shape: Shape, segment: Segment, schedule: Schedule, room: 
         warp_tiles = min(warp_tiles, MOST_SCALED_TILES // schedule.column_warps)
 
     def depth() -> int:
-        return room // _stage_bytes(segment, schedule.tokens, block_strips, warp_tiles * schedule.column_warps)
+        return room // _stage_bytes(segment, schedule.tokens, block_strips, warp_tiles * schedule.column_warps, bits)
 
     wanted = 3 if card.has_bf16 else 2
     while warp_tiles > 1 and depth() < wanted:
@@ -141,9 +159,12 @@ def _ring(card: Card, shape: Shape, segment: Segment, schedule: Schedule, room: 
     stage_tiles = warp_tiles * schedule.column_warps
     # Where copies are not asynchronous, a deeper ring would hold nothing more in flight.
     useful = ceil_div(shape.strip_tiles, stage_tiles * schedule.splits) if card.has_bf16 else wanted
-    return Ring(block_strips, stage_tiles, max(min(depth(), useful), 2))
+    return Ring(block_strips, stage_tiles, max(min(depth(), useful), 2), bits)
 
 
-def _stage_bytes(segment: Segment, tokens: int, block_strips: int, stage_tiles: int) -> int:
-    inputs = tokens * (stage_tiles * TILE_COLUMNS * BF16_BYTES + ROW_PADDING_BYTES)
+def _stage_bytes(segment: Segment, tokens: int, block_strips: int, stage_tiles: int, bits: int) -> int:
+    if bits:
+        inputs = stage_tiles * byte_tile_bytes(tokens)
+    else:
+        inputs = tokens * (stage_tiles * TILE_COLUMNS * BF16_BYTES + ROW_PADDING_BYTES)
     return round_up(block_strips * stage_tiles * tile_bytes(segment.format) + inputs, LINE_BYTES)

@@ -13,19 +13,17 @@ from ninfer_cli.ops.batch import PAGE_TOKENS, Limits
 from ninfer_cli.ops.cuda import matrices
 from ninfer_cli.ops.cuda.attention import HEAD_STEP, LARGEST_HEAD, Attender
 from ninfer_cli.ops.cuda.attention_routes import DECODE_TOKENS, Geometry
+from ninfer_cli.ops.cuda.epilogues import STORE_BF16
 from ninfer_cli.ops.cuda.inputs import REACH, SPAN, Inputs, PassShape
 from ninfer_cli.ops.cuda.loading import Loader
 from ninfer_cli.ops.cuda.overlay import Overlay
-from ninfer_cli.ops.cuda.projection import STORE_BF16, Hidden, Norm, Projections
-from ninfer_cli.ops.cuda.projection_routes import BANDS
-from ninfer_cli.ops.cuda.routes import Routes
+from ninfer_cli.ops.cuda.projection import Hidden, Norm, Projections
+from ninfer_cli.ops.cuda.routes import Routes, WidestRoutes
 from ninfer_cli.ops.cuda.workspace import FP32_BYTES, VECTOR, WARP, Buffer, Rows, Workspace, ceil_div
 from ninfer_cli.ops.protocol import Floats
 from ninfer_cli.ops.vision import LayerNorm, Linear, Mlp, TowerWeights
 
 THREADS = 256
-LEAST_ROWS = BANDS[-2] + 1
-"""Products take at least so many rows, and any past a small picture's are ignored. So one route serves every size."""
 IDENTITY, TANH_GELU, EXACT_GELU = range(3)
 """As in `kernels/vision_activate.cu`."""
 NO_NORM = Norm(Buffer(0), 0.0)
@@ -69,9 +67,9 @@ class CudaTower:
             raise NinferError(f"a vision tower with heads of {size} and these patches needs --backend cpu")
         most_patches = most_tokens * self._token_patches
         self._weights = weights
-        self._workspace = workspace = Overlay(lender, Limits(max(most_patches, LEAST_ROWS), 1, 1))
+        self._workspace = workspace = Overlay(lender, Limits(most_patches, 1, 1))
         routes = Routes(lender.card)
-        self._projections = Projections(workspace, routes)
+        self._projections = Projections(workspace, WidestRoutes(lender.card))
         self._geometry = Geometry(weights.heads, weights.heads, round_up(size, HEAD_STEP), causal=False)
         self._attender = Attender(workspace, routes, self._geometry)
         self._pages = workspace.constant(np.arange(ceil_div(most_patches, PAGE_TOKENS), dtype=np.int32))
@@ -129,7 +127,7 @@ class CudaTower:
             branch = self._multiply(self._attend(heads, inputs, columns), output, "mixed")
             branch, source = self._mlp(self._add(branch, output, mlp.norm), mlp, TANH_GELU), mlp.down
         normed = self._add(branch, source, self._merger.norm)
-        merged = self._rows("normed", tokens, normed.width * patches // tokens)
+        merged = self._workspace.rows("normed", tokens, normed.width * patches // tokens)
         result = self._mlp(merged, self._merger, EXACT_GELU)
         features = self._workspace.scratch("residual", tokens * result.width * FP32_BYTES)
         self._activate(result, self._merger.down, IDENTITY, "float", features, result.width)
@@ -137,7 +135,8 @@ class CudaTower:
 
     def _embed(self, rows: int, columns: int) -> Rows:
         weights, patches = self._weights, rows * columns * self._token_patches
-        (scalings, source), pixels = self._places_for(patches), self._rows("projected", patches, self._patch_values)
+        scalings, source = self._places_for(patches)
+        pixels = self._workspace.rows("projected", patches, self._patch_values)
         sizes = {"SIDE": len(weights.places), "CHANNEL_VALUES": self._patch_values // CHANNELS}
         self._workspace.launch(
             Kernel.of("vision_embed", THREADS, 0, MERGE=weights.merge, WIDTH=weights.width, **sizes),
@@ -149,7 +148,7 @@ class CudaTower:
 
     def _add(self, branch: Rows, source: _Linear, norm: _Norm) -> Rows:
         """Add what `source` gave to the stream. Returns the stream's norm."""
-        normed = self._rows("normed", branch.tokens, branch.width)
+        normed = self._workspace.rows("normed", branch.tokens, branch.width)
         self._for_each(
             Kernel.of("vision_norm", THREADS, 2 * THREADS // WARP * FP32_BYTES, WIDTH=branch.width),
             branch,
@@ -161,7 +160,7 @@ class CudaTower:
     def _attend(self, heads: Rows, source: _Linear, columns: int) -> Rows:
         weights, geometry, patches = self._weights, self._geometry, heads.tokens
         sizes = {"HEADS": weights.heads, "HEAD_SIZE": geometry.head_size, "TRUE_SIZE": weights.head_size}
-        queries = self._rows("normed", patches, weights.heads * geometry.head_size)
+        queries = self._workspace.rows("normed", patches, weights.heads * geometry.head_size)
         cache = self._workspace.scratch("cache", ceil_div(patches, PAGE_TOKENS) * geometry.page_bytes)
         shared_bytes, (part_stride, _) = (3 * weights.width + weights.head_size) * FP32_BYTES, source.matrix.outputs[1]
         self._for_each(
@@ -174,7 +173,7 @@ class CudaTower:
         shape = PassShape(1, patches, max(patches, DECODE_TOKENS + 1), 0)
         inputs = Inputs(shape, span, NULL, NULL, NULL, NULL, NULL, span + SPAN.size, self._pages.pointer)
         attended = self._attender.attend(inputs, cache, queries, None)
-        joined = self._rows("normed", patches, weights.width)
+        joined = self._workspace.rows("normed", patches, weights.width)
         self._for_each(Kernel.of("vision_join", THREADS, 0, **sizes), attended, joined.pointer)
         return joined
 
@@ -190,13 +189,9 @@ class CudaTower:
     def _multiply(self, rows: Rows, linear: _Linear, buffer: str) -> Rows:
         """Without the bias, which the result's reader adds."""
         matrix = linear.matrix
-        output = self._rows(buffer, rows.tokens, matrix.shape.rows)
-        filled = Rows(rows.pointer, max(rows.tokens, LEAST_ROWS), rows.width, rows.stride)
-        self._projections.store(Hidden(NULL, NO_NORM, filled), matrix, STORE_BF16, output.pointer)
+        output = self._workspace.rows(buffer, rows.tokens, matrix.shape.rows)
+        self._projections.store(Hidden(NULL, NO_NORM, rows), matrix, STORE_BF16, output.pointer)
         return Rows(output.pointer, rows.tokens, sum(matrix.outputs[-1]), output.stride)
-
-    def _rows(self, buffer: str, count: int, width: int) -> Rows:
-        return Rows(self._workspace.rows(buffer, max(count, LEAST_ROWS), width).pointer, count, width, width)
 
     def _residual(self, patches: int) -> Pointer:
         return self._workspace.scratch("residual", patches * self._weights.width * FP32_BYTES)

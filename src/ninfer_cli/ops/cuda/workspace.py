@@ -41,6 +41,8 @@ class Rows:
     tokens: int
     width: int
     stride: int
+    arranged: Pointer | None = None
+    """A copy for `project_hopper.cu`. Only what a SwiGLU returns may have one."""
 
 
 class Workspace:

@@ -1,67 +1,56 @@
 // Hopper's wgmma, for which four warps multiply 64 rows together while they go on with other work. It needs sm_90a.
-// Sums and operands in registers are laid out as for mma, 16 rows to a warp. The emulator has no twin of these.
+// Sums and operands in registers are laid out as for mma, 16 rows to a warp.
 #pragma once
 
-constexpr int WARPGROUP = 4 * WARP;
-constexpr int SLAB_COLUMNS = 64;
-constexpr int SWIZZLE_ROWS = 8;
-constexpr int SWIZZLE_BYTES = SWIZZLE_ROWS * SLAB_COLUMNS * sizeof(operand);
+#include "slab.cuh"
 
-// Operands in shared memory, aligned to SWIZZLE_BYTES. A row's eight runs are permuted by the row's low bits.
-template <int ROWS>
-struct Slab {
-  uint4 runs[ROWS][SLAB_COLUMNS / VECTOR];
-
-  __device__ uint4* run(int row, int index) {
-    return &runs[row][index ^ row % SWIZZLE_ROWS];
-  }
-};
-
-// How the instruction finds part of a slab: the low half of its descriptor, which holds the address.
-struct SlabPlace {
-  u32 bits;
-
-  __device__ static SlabPlace of(const void* slab) {
-    return {shared_address(slab) / VECTOR_BYTES};
-  }
-
-  // `row` is a multiple of 8, and may reach into the slabs that follow; `column` is a multiple of 16.
-  __device__ SlabPlace at(int row, int column) const {
-    return {bits + (row * SLAB_COLUMNS + column) / VECTOR};
-  }
-
-  __device__ u64 descriptor() const {
-    constexpr u64 GROUP_STRIDE = u64(SWIZZLE_BYTES / VECTOR_BYTES) << 32;
-    constexpr u64 SWIZZLE_128 = 1ull << 62;
-    return SWIZZLE_128 | GROUP_STRIDE | bits;
-  }
-};
-
-#define SUM_NAMES                                                                                           \
-  "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, " \
-  "%22, %23, %24, %25, %26, %27, %28, %29, %30, %31}"
+// The places and the registers of so many fragments.
+#define NAMES_4 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define NAMES_6 NAMES_4 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define NAMES_8 NAMES_6 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define NAMES_12 NAMES_8 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define NAMES_16 NAMES_12 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define FRAGMENT(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
-#define SUMS FRAGMENT(0), FRAGMENT(1), FRAGMENT(2), FRAGMENT(3), FRAGMENT(4), FRAGMENT(5), FRAGMENT(6), FRAGMENT(7)
+#define SUMS_4 FRAGMENT(0), FRAGMENT(1), FRAGMENT(2), FRAGMENT(3)
+#define SUMS_6 SUMS_4, FRAGMENT(4), FRAGMENT(5)
+#define SUMS_8 SUMS_6, FRAGMENT(6), FRAGMENT(7)
+#define SUMS_12 SUMS_8, FRAGMENT(8), FRAGMENT(9), FRAGMENT(10), FRAGMENT(11)
+#define SUMS_16 SUMS_12, FRAGMENT(12), FRAGMENT(13), FRAGMENT(14), FRAGMENT(15)
 
 // sums[m][n] (+)= sum over k < 16 of a[m][k] * b[n][k], for eight fragments of n.
 __device__ inline void start_by_rows(float (*sums)[4], SlabPlace a, SlabPlace b, bool adds) {
   asm volatile("{.reg .pred adds; setp.ne.b32 adds, %34, 0;"
-               "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 " SUM_NAMES ", %32, %33, adds, 1, 1, 0, 0;}"
-               : SUMS
+               "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" NAMES_8 "}, %32, %33, adds, 1, 1, 0, 0;}"
+               : SUMS_8
                : "l"(a.descriptor()), "l"(b.descriptor()), "r"(int(adds)));
 }
 
 // sums[m][n] += sum over k < 16 of a[m][k] * b[k][n].
 __device__ inline void start_by_columns(float (*sums)[4], const u32 (&a)[4], SlabPlace b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 " SUM_NAMES
-               ", {%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
-               : SUMS
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" NAMES_8
+               "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
+               : SUMS_8
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()));
 }
 
-#undef SUMS
-#undef FRAGMENT
-#undef SUM_NAMES
+// start_by_rows for any of these counts of fragments, with `a` in registers.
+template <int FRAGMENTS>
+__device__ inline void start_held_rows(float (*sums)[4], const u32 (&a)[4], SlabPlace b, bool adds);
+
+#define START_HELD_ROWS(COUNT, N, A_AND_B, ADDS)                                                                   \
+  template <>                                                                                                      \
+  __device__ inline void start_held_rows<COUNT>(float(*sums)[4], const u32(&a)[4], SlabPlace b, bool adds) {       \
+    asm volatile("{.reg .pred adds; setp.ne.b32 adds, " ADDS ", 0; wgmma.mma_async.sync.aligned.m64n" N "k16"      \
+                 ".f32.bf16.bf16 {" NAMES_##COUNT "}, " A_AND_B ", adds, 1, 1, 0;}"                                \
+                 : SUMS_##COUNT                                                                                    \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "r"(int(adds)));               \
+  }
+
+START_HELD_ROWS(4, "32", "{%16, %17, %18, %19}, %20", "%21")
+START_HELD_ROWS(6, "48", "{%24, %25, %26, %27}, %28", "%29")
+START_HELD_ROWS(8, "64", "{%32, %33, %34, %35}, %36", "%37")
+START_HELD_ROWS(12, "96", "{%48, %49, %50, %51}, %52", "%53")
+START_HELD_ROWS(16, "128", "{%64, %65, %66, %67}, %68", "%69")
 
 // Keeps the compiler from moving a use of these registers across this place.
 template <int FRAGMENTS>
@@ -89,12 +78,24 @@ __device__ inline void commit_products() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
+// Until at most PENDING of the latest committed groups are unfinished.
+template <int PENDING>
 __device__ inline void wait_products() {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-// A barrier for the block, which warps may reach at different places. Products then see what all had stored.
-template <int BLOCK_THREADS>
+// Lets later products see all of shared memory that this thread can see.
 __device__ inline void share_with_products() {
-  asm volatile("fence.proxy.async.shared::cta; barrier.sync 1, %0;" ::"n"(BLOCK_THREADS) : "memory");
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Warpgroups of a block may trade registers. Each says how many a thread is to have from here on.
+template <int REGISTERS>
+__device__ inline void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+template <int REGISTERS>
+__device__ inline void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }

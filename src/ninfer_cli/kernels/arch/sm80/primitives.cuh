@@ -11,6 +11,7 @@
 
 #include "arch/ptx/async_copies.cuh"
 #include "arch/ptx/bf16.cuh"
+#include "arch/ptx/integers.cuh"
 #include "arch/ptx/matrix_moves.cuh"
 
 // An *operand* is the 16-bit float that this tier's tensor cores take. Activations between kernels are always bf16.

@@ -1,0 +1,49 @@
+// How the products of arch/ptx/warpgroups.cuh find operands in shared memory.
+#pragma once
+
+constexpr int WARPGROUP = 4 * WARP;
+constexpr int SLAB_COLUMNS = 64;
+constexpr int SWIZZLE_ROWS = 8;
+constexpr int SWIZZLE_BYTES = SWIZZLE_ROWS * SLAB_COLUMNS * sizeof(operand);
+
+// A row's eight runs are permuted by the row's low bits.
+__device__ inline int swizzled(int row, int index) {
+  return index ^ row % SWIZZLE_ROWS;
+}
+
+// The block's shared memory from its first place that suits a slab. The launch must allow SWIZZLE_BYTES for that.
+template <class Layout>
+__device__ inline Layout& swizzled_memory() {
+  u8* unaligned = &shared_memory<u8>();
+  return *reinterpret_cast<Layout*>(unaligned + -shared_address(unaligned) % SWIZZLE_BYTES);
+}
+
+// Aligned to SWIZZLE_BYTES.
+template <int ROWS>
+struct Slab {
+  uint4 runs[ROWS][SLAB_COLUMNS / VECTOR];
+
+  __device__ uint4* run(int row, int index) {
+    return &runs[row][swizzled(row, index)];
+  }
+};
+
+// How the instruction finds part of a slab: the low half of its descriptor, which holds the address.
+struct SlabPlace {
+  u32 bits;
+
+  __device__ static SlabPlace of(const void* slab) {
+    return {shared_address(slab) / VECTOR_BYTES};
+  }
+
+  // `row` is a multiple of 8, and may reach into the slabs that follow; `column` is a multiple of 16.
+  __device__ SlabPlace at(int row, int column) const {
+    return {bits + (row * SLAB_COLUMNS + column) / VECTOR};
+  }
+
+  __device__ u64 descriptor() const {
+    constexpr u64 GROUP_STRIDE = u64(SWIZZLE_BYTES / VECTOR_BYTES) << 32;
+    constexpr u64 SWIZZLE_128 = 1ull << 62;
+    return SWIZZLE_128 | GROUP_STRIDE | bits;
+  }
+};

@@ -1,0 +1,7 @@
+"""The names of the types in `kernels/epilogues.cuh`."""
+
+STORE_BF16 = "StoreBf16"
+STORE_FP32 = "StoreFp32"
+STORE_BRANCH = "StoreBranch"
+STORE_SWIGLU = "StoreSwiglu"
+ADD_TO_STREAM = "AddToStream"

@@ -1,0 +1,75 @@
+"""Projections on wgmma, against float64."""
+
+from dataclasses import replace
+
+import pytest
+
+from ninfer_cli.artifact.formats import BF16, Q4, Q5, Q6, Q8
+from ninfer_cli.ops.cuda import hopper_routes
+from ninfer_cli.ops.cuda.hopper_routes import FORMS, hopper_tilings
+from ninfer_cli.ops.cuda.matrices import Segment, Shape
+from tests.kernels.devices import H100, wgmma_first
+from tests.kernels.layer import Layer, matrices
+
+MOST_EXACT_TOKENS = 64
+"""Wider blocks round each weight to bf16, as the library's route does."""
+WIDTH, INNER = 256, 2304
+"""The second takes every ring round."""
+
+
+@pytest.fixture
+def hopper(hardware, monkeypatch):
+    """A device on which even these small matrices take the route."""
+    device = hardware.open(4, 227, 90)
+    if not device.card.capability == device.card.tier == 90:
+        pytest.skip("wgmma is Hopper's")
+    monkeypatch.setattr(hopper_routes, "LEAST_WEIGHTS", 0)
+    with wgmma_first():
+        yield device
+
+
+def only(monkeypatch, form, splits):
+    monkeypatch.setattr(hopper_routes, "FORMS", [form])
+    monkeypatch.setattr(hopper_routes, "SPLIT_TILES", 1)
+    monkeypatch.setattr(hopper_routes, "_cycles", lambda card, tiling, band: abs(tiling.splits - splits))
+
+
+def check(layer, form, tokens):
+    layer.check(tokens, roundings=int(form.tokens > MOST_EXACT_TOKENS))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", FORMS, ids=lambda form: "-".join(map(str, form)))
+def test_every_form_goes_round_its_ring(hopper, monkeypatch, form):
+    only(monkeypatch, form, 1)
+    check(Layer(hopper, *matrices(INNER, (Q5, 80))), form, form.tokens - 3)
+    assert "project_hopper" in hopper.names
+    assert "project" not in hopper.names
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("tokens", "splits"), [(64, 1), (128, 3)])
+def test_every_store_and_mixed_formats(hopper, monkeypatch, tokens, splits):
+    """The last block of tokens is short, and so are the last blocks of rows. Only the first input is not arranged."""
+    form = next(form for form in FORMS if form.tokens == tokens)
+    only(monkeypatch, form, splits)
+    layer = Layer(
+        hopper,
+        *matrices(INNER // 4, (Q5, WIDTH)),
+        fused=matrices(WIDTH, (BF16, 3), (Q4, 152), (Q8, 40)),
+        gated=matrices(WIDTH, (Q4, 136), (Q4, 136)),
+        sizes=(1e15, 1, 1e-12, 0),
+    )
+    check(layer, form, 2 * tokens - 5)
+    assert ("join_splits" in hopper.names) == (splits > 1)
+    assert "project" not in hopper.names
+
+
+def test_only_large_matrices_on_hopper_take_it():
+    large, small, ragged = (Shape(columns, (Segment(Q6, 320),)) for columns in (6144, 1024, 6144 + 8))
+    assert hopper_tilings(H100, large, 64)
+    assert not hopper_tilings(H100, large, 16), "drafts must give the bits of a single token"
+    assert not hopper_tilings(H100, small, 64)
+    assert not hopper_tilings(H100, ragged, 64)
+    assert not hopper_tilings(replace(H100, tier=86), large, 64)
+    assert not hopper_tilings(replace(H100, capability=100, tier=100), large, 64)
