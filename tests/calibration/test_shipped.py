@@ -1,7 +1,5 @@
 """The profile in the package."""
 
-import pytest
-
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.engine.calibration.calibration import is_measured
 from ninfer_cli.engine.calibration.survey import Scope, survey_model
@@ -10,7 +8,6 @@ from ninfer_cli.gpu.profile import SHIPPED_FOLDER, read_profile
 from tests.kernels.devices import H100, DryDevice
 
 
-@pytest.mark.xfail(strict=True, reason="its projections and bf16 prefill attention predate their candidates")
 def test_an_h100_starts_the_27b_without_calibrating(monkeypatch):
     """After a change to the candidates, make the profile again as docs/calibration.md says."""
     monkeypatch.setattr(profile, "SHIPPED_FOLDER", SHIPPED_FOLDER)

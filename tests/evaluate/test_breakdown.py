@@ -18,7 +18,7 @@ from ninfer_cli.ops.cuda.loading import Loader
 from tests.calibration.devices import IdleDevice, Workshop
 from tests.emulator import DEFAULT_CARD
 from tests.golden.models import seeded_artifact
-from tests.kernels.devices import H100, wgmma_first
+from tests.kernels.devices import H100
 from tests.tiers.cards import LazyDevice
 
 CEILINGS = Ceilings(read_bytes_per_second=3e12, bf16_flops=7e14)
@@ -54,7 +54,6 @@ def total(rows, field, kernel):
     return sum(getattr(row, field) for row in rows if row.task.kernel == kernel)
 
 
-@wgmma_first()
 def test_each_row_gets_the_time_of_its_own_launches(idle_27b):
     report = idle_27b(prompt_tokens=(8300,), batches=(1, 256), depths=(0, 9), new_tokens=2, prefill_chunk=4096)
     assert [(each.scene.spans, each.scene.tokens, each.scene.context, each.graph) for each in report.breakdowns] == [

@@ -19,7 +19,7 @@ from tests.emulator.products import multiply
 from tests.emulator.transfers import get
 from tests.golden.models import CONFIGS, MOE_CONFIG
 from tests.golden.scenes import noise
-from tests.kernels.devices import WatchedDevice, wgmma_first
+from tests.kernels.devices import WatchedDevice
 from tests.support.backends import GPU, Driver, finish
 
 CONTEXT = 512
@@ -60,7 +60,6 @@ class Workload:
     others: tuple = ()
     """Further models: a config, a recipe and options."""
 
-    @wgmma_first()
     def run(self, open_device):
         """The devices that it used."""
         artifact, public = random_artifact(self.config, drafters=self.drafters), self.config["vocab_size"] - 3

@@ -1,25 +1,14 @@
 """Devices that show what a backend asks of them."""
 
-from contextlib import contextmanager
-from unittest.mock import patch
-
 import numpy as np
 
 from ninfer_cli.gpu.device import Card, Pointer
-from ninfer_cli.ops.cuda import attention_routes, projection_routes
 
 H100 = Card("NVIDIA H100 80GB HBM3", 90, 132, 227 << 10, overlaps=True)
 
 
 def card(multiprocessors, shared_kib, capability=80):
     return Card("Test card", capability, multiprocessors, shared_kib << 10, overlaps=capability >= 90)
-
-
-@contextmanager
-def wgmma_first():
-    """Makes Hopper's own kernels the defaults wherever they are candidates. It also serves as a decorator."""
-    with patch.object(projection_routes, "HOPPER_FROM", 0), patch.object(attention_routes, "HOPPER_RANK", 0):
-        yield
 
 
 class WatchedDevice:

@@ -8,7 +8,7 @@ import pytest
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.pools import pages_for
 from ninfer_cli.ops.protocol import Attention
-from tests.kernels.devices import DryDevice, card, wgmma_first
+from tests.kernels.devices import DryDevice, card
 from tests.kernels.probe import Probe
 from tests.kernels.rounding import BF16_UNIT, FP32_SLACK, assert_within, scatter, to_bf16
 from tests.kernels.sequences import alone, run_passes, totals
@@ -171,7 +171,6 @@ def test_pages_that_held_nan_can_be_used_again(hardware):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("heads", "multiprocessors"), [(LLAMA, 36), (QWEN, 1)], ids=str)
-@wgmma_first()
 def test_hopper_s_prefill_goes_round_its_ring_whole_and_split(hardware, heads, multiprocessors):
     device = hardware.open(multiprocessors, 227, 90)
     check(device, heads, [(20, 0), (190, 70), (40, 1)], sharpness=2, after_nan=True)
@@ -181,7 +180,6 @@ def test_hopper_s_prefill_goes_round_its_ring_whole_and_split(hardware, heads, m
 @pytest.mark.gpu
 @pytest.mark.parametrize("hardware", ["gpu"], indirect=True)
 @pytest.mark.parametrize("size", [128, 256])
-@wgmma_first()
 def test_heads_that_fill_a_gpu(hardware, size):
     passes = [(600, 1, 100), (1, 1, 1), (300, 70, 1), (1, 0, 0), (4, 4, 4)]
     check(hardware.open(), Heads(24, 4, size, 64, gated=True, normed=True), [*passes, (40, 0, 0)], 2, after_nan=True)

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 from ninfer_cli.artifact.formats import BF16, Q4, Q5, Q6, Q8
-from ninfer_cli.ops.cuda import hopper_routes
+from ninfer_cli.ops.cuda import hopper_routes, projection_routes
 from ninfer_cli.ops.cuda.hopper_routes import FORMS, hopper_tilings
 from ninfer_cli.ops.cuda.matrices import Segment, Shape
-from tests.kernels.devices import H100, wgmma_first
+from tests.kernels.devices import H100
 from tests.kernels.layer import Layer, matrices
 
 MOST_EXACT_TOKENS = 64
@@ -24,8 +24,8 @@ def hopper(hardware, monkeypatch):
     if not device.card.capability == device.card.tier == 90:
         pytest.skip("wgmma is Hopper's")
     monkeypatch.setattr(hopper_routes, "LEAST_WEIGHTS", 0)
-    with wgmma_first():
-        yield device
+    monkeypatch.setattr(projection_routes, "HOPPER_FROM", 0)
+    return device
 
 
 def only(monkeypatch, form, splits):

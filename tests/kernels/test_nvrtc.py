@@ -17,7 +17,7 @@ from ninfer_cli.ops.cuda.ceilings import measure_ceilings
 from ninfer_cli.ops.cuda.decoders import DECODERS
 from ninfer_cli.ops.cuda.matrices import Segment, Shape
 from ninfer_cli.ops.cuda.transforms import PERMUTE
-from tests.kernels.devices import DryDevice, card, wgmma_first
+from tests.kernels.devices import DryDevice, card
 from tests.kernels.dry_models import qwen_27b, smollm2, start_dry
 
 CARDS = {tier: card(usual.multiprocessors, usual.block_shared_bytes >> 10, tier) for tier, usual in TIERS.items()}
@@ -57,7 +57,6 @@ def benchmark_kernels():
 
 
 @cache
-@wgmma_first()
 def other_kernels(capability):
     """Mixtures, vision, 8-bit prefill, rotation, each KV format and each weight format."""
     device = DryDevice(CARDS[capability])

@@ -5,11 +5,9 @@
 // Grid: (KV heads, row blocks, parts).
 //
 // Tiles of keys and of values take turns in attention_ring.cuh. attention_block.cuh has the terms.
-// A block that has read its last tile fetches some of the next matrix into L2.
 
 #include "attention_block.cuh"
 #include "attention_ring.cuh"
-#include "prefetch.cuh"
 
 // A Softmax on its way to the first key warp.
 struct Handover {
@@ -73,7 +71,7 @@ __device__ inline void gather_key_warps(Softmax& softmax, Shared& shared) {
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     attention(const Span* spans, const Reach* reaches, int extra_parts, int longest, const int* tables,
               const operand* queries, const bf16* gates, int stride, const KV::Page* cache, float scale,
-              Partial* partials, bf16* output, const u8* upcoming, int runs, int run_lines, int run_stride) {
+              Partial* partials, bf16* output) {
   release_next_kernel();
   Shared& shared = shared_memory<Shared>();
   const Task task = {{reaches, extra_parts, longest}, spans};
@@ -130,7 +128,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     }
   }
 
-  Lines{upcoming, runs, run_lines, run_stride}.prefetch(blockIdx.z * KV_HEADS + blockIdx.x, gridDim.z * KV_HEADS);
   if constexpr (KEY_WARPS > 1) {
     if (task.tiles > 0) {
       gather_key_warps(softmax, shared);

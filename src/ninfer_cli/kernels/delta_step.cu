@@ -2,8 +2,7 @@
 //
 // Parameters: KEY_HEADS, VALUE_HEADS, TAPS, HISTORY, HALF_STATE, TOKENS (the most of a span).
 // Grid: (value heads, spans). A block holds its head's state in registers, and loads it before it waits for the
-// projection. Eight lanes share a row of the state, each with four keys of every 32. Blocks past the last head fetch
-// the start of the next matrix into L2.
+// projection. Eight lanes share a row of the state, each with four keys of every 32.
 //
 // With one token the new state is stored. With more, they are an anchor and drafts: the state is left as it was, and
 // each token's update is recorded for delta_commit.cu. Both must give the same bits, so no product is left for the
@@ -11,7 +10,6 @@
 
 #include "delta.cuh"
 #include "delta_state.cuh"
-#include "prefetch.cuh"
 
 constexpr bool VERIFIES = TOKENS > 1;
 constexpr int LANES = 8;
@@ -114,14 +112,8 @@ __device__ inline void advance(Row (&state)[ROUNDS], Step& step, Record* record)
 extern "C" __global__ void __launch_bounds__(THREADS, VERIFIES ? 1 : 2)
     delta_step(const Span* spans, const bf16* channels, const bf16* z, const bf16* a, const bf16* b, int stride,
                const float* convolution, const float* rates, const float* biases, const float* factor, float eps,
-               bf16* history, Cell* states, Record* records, bf16* output, const u8* upcoming, int runs,
-               int run_lines, int run_stride) {
+               bf16* history, Cell* states, Record* records, bf16* output) {
   release_next_kernel();
-  if (blockIdx.x >= VALUE_HEADS) {
-    Lines{upcoming, runs, run_lines, run_stride}.prefetch(blockIdx.x - VALUE_HEADS, gridDim.x - VALUE_HEADS);
-    wait_for_previous_kernel();
-    return;
-  }
   Shared& shared = shared_memory<Shared>();
   const Span span = spans[blockIdx.y];
   const int tokens = VERIFIES ? span.tokens : 1;

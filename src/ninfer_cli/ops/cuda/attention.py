@@ -17,7 +17,6 @@ from ninfer_cli.ops.cuda.attention_routes import (
 )
 from ninfer_cli.ops.cuda.inputs import Inputs, PassShape
 from ninfer_cli.ops.cuda.routes import Routes
-from ninfer_cli.ops.cuda.tiling import NO_LINES, Lines
 from ninfer_cli.ops.cuda.workspace import FP32_BYTES, WARP, Rows, Workspace, ceil_div
 from ninfer_cli.ops.protocol import Attention
 from ninfer_cli.ops.yarn import stretched
@@ -41,9 +40,7 @@ class Attender:
         self._routes = routes
         self._geometry = geometry
 
-    def attend(
-        self, inputs: Inputs, cache: Pointer, query: Rows, gate: Rows | None, upcoming: Lines = NO_LINES
-    ) -> Rows:
+    def attend(self, inputs: Inputs, cache: Pointer, query: Rows, gate: Rows | None) -> Rows:
         workspace, geometry, shape = self._workspace, self._geometry, inputs.shape
         rows = shape.longest * geometry.heads // geometry.kv_heads
         schedule = self._schedule(shape, rows)
@@ -65,7 +62,6 @@ class Attender:
             *(inputs.spans, inputs.reaches, extra_parts, shape.longest, inputs.tables),
             *(query.pointer, gates, query.stride),
             *(cache, log2(e) / sqrt(geometry.head_size), partials, output.pointer),
-            *(() if schedule.warpgroups else upcoming),
         )
         if extra_parts:
             workspace.launch(
@@ -116,10 +112,10 @@ class AttentionLayer:
         page_bytes, ring = self._geometry.page_bytes, self._geometry.ring_pages
         self.cache = workspace.state(ring * page_bytes) if ring else workspace.pages(page_bytes)
 
-    def attend(self, inputs: Inputs, query: Rows, key: Rows, value: Rows, gate: Rows | None, upcoming: Lines) -> Rows:
+    def attend(self, inputs: Inputs, query: Rows, key: Rows, value: Rows, gate: Rows | None) -> Rows:
         """All four are columns of one projection, so they share a stride."""
         self.prepare(inputs, query, key, value)
-        return self._attender.attend(inputs, self.cache.pointer, query, gate, upcoming)
+        return self._attender.attend(inputs, self.cache.pointer, query, gate)
 
     def prepare(self, inputs: Inputs, query: Rows | None, key: Rows, value: Rows) -> None:
         spec, tokens = self._spec, inputs.shape.tokens

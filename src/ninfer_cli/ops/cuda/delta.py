@@ -11,7 +11,6 @@ from ninfer_cli.gpu.device import NULL, Card, Kernel, Pointer
 from ninfer_cli.ops.cuda.inputs import Inputs
 from ninfer_cli.ops.cuda.mailbox import Mailbox
 from ninfer_cli.ops.cuda.routes import ANY_WIDTH, Routes
-from ninfer_cli.ops.cuda.tiling import Lines
 from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, TRANSIENT, VECTOR, WARP, Rows, Workspace, ceil_div
 from ninfer_cli.ops.protocol import DeltaNet
 
@@ -20,7 +19,6 @@ CHUNK = 32
 MOST_TAPS = 8
 LARGEST_GROUP = 8
 THREADS = 256
-PREFETCHING_BLOCKS = 40
 WARP_VALUES = 16
 SCAN_FORMS = ((4, 4), (4, 3), (4, 2), (8, 2), (8, 3), (2, 3), (2, 2))
 """Warps and ring depth. The first that fits the card is the default."""
@@ -104,7 +102,7 @@ class DeltaLayer:
         size = self._workspace.limits.verified_tokens * self.heads * RECORD_BYTES
         return self._workspace.scratch(f"records {self._index}", size)
 
-    def advance(self, inputs: Inputs, channels: Rows, z: Rows, a: Rows, b: Rows, upcoming: Lines) -> Rows:
+    def advance(self, inputs: Inputs, channels: Rows, z: Rows, a: Rows, b: Rows) -> Rows:
         """All are columns of one projection, in which keys and values follow the queries at `channels`."""
         workspace, spec, shape, kernels = self._workspace, self._spec, inputs.shape, self.kernels
         output = workspace.rows("mixed", shape.tokens, z.width)
@@ -112,10 +110,10 @@ class DeltaLayer:
         if shape.longest == 1 or shape.verifies:
             workspace.launch(
                 kernels.verify if shape.verifies else kernels.step,
-                (spec.value_heads + (PREFETCHING_BLOCKS if upcoming.runs else 0), shape.spans, 1),
+                (spec.value_heads, shape.spans, 1),
                 *(inputs.spans, channels.pointer, z.pointer, a.pointer, b.pointer, z.stride, *weights),
                 *(self._factor.pointer, spec.eps, self.history.pointer, self.states.pointer),
-                *(self.records if shape.verifies else NULL, output.pointer, *upcoming),
+                *(self.records if shape.verifies else NULL, output.pointer),
             )
             return output
 

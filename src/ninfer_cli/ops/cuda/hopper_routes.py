@@ -1,4 +1,4 @@
-"""The schedules of `project_hopper.cu`, and what each is expected to cost. The costs are estimates for an H100."""
+"""The schedules of `project_hopper.cu`, and a model of their costs that is fitted to a sweep on an H100."""
 
 from dataclasses import dataclass
 from math import gcd
@@ -26,14 +26,27 @@ class Form(NamedTuple):
     resident: int
 
 
-_FORMS_BY_TOKENS = {
-    (32, 48, 64): ((2, 4, 1), (2, 2, 2), (3, 4, 1), (4, 4, 1), (4, 2, 1), (5, 2, 1)),
-    (96, 128): ((2, 2, 1), (2, 4, 1), (2, 1, 2), (3, 2, 1), (4, 2, 1)),
-    (96,): ((5, 2, 1),),
-    (192, 256): ((2, 1, 1), (2, 2, 1), (3, 1, 1)),
-}
-FORMS = [Form(tokens, *rest) for widths, rests in _FORMS_BY_TOKENS.items() for tokens in widths for rest in rests]
-"""With more warpgroups than these, the sums do not fit in registers."""
+FORMS = [
+    Form(32, 2, 2, 2),
+    Form(32, 2, 4, 1),
+    Form(32, 4, 4, 1),
+    Form(32, 5, 2, 1),
+    Form(48, 2, 4, 1),
+    Form(48, 4, 4, 1),
+    Form(48, 5, 2, 1),
+    Form(64, 2, 4, 1),
+    Form(64, 3, 4, 1),
+    Form(64, 5, 2, 1),
+    Form(96, 2, 4, 1),
+    Form(96, 5, 2, 1),
+    Form(128, 2, 2, 1),
+    Form(128, 3, 2, 1),
+    Form(128, 4, 2, 1),
+    Form(192, 2, 2, 1),
+    Form(256, 2, 2, 1),
+    Form(256, 3, 1, 1),
+]
+"""Each is the best, or nearly, for some matrix and width of the 27B."""
 MOST_SPLITS = 8
 SPLIT_TILES = 8
 """The fewest tiles of a strip that are worth a block of their own."""
@@ -41,12 +54,12 @@ MOST_SUMS_BYTES = 64 << 20
 """Of all splits together."""
 
 # A warpgroup's cycles for a tile: for each token, and once.
-TOKEN_CYCLES, DECODE_CYCLES = 2.0, 30
+TOKEN_CYCLES, DECODE_CYCLES = 1.5, 84
 # What other warpgroups do not hide, for each tile and each stage.
-TILE_WAIT_CYCLES, STAGE_WAIT_CYCLES = 30, 60
-BLOCK_CYCLES, JOIN_CYCLES = 3000, 2000
+TILE_WAIT_CYCLES, STAGE_WAIT_CYCLES = 4.1, 380
+BLOCK_CYCLES, JOIN_CYCLES = 8200, 11000
 # The bytes that a multiprocessor moves in a cycle while all others do too: weights, all reads, and sums out and back.
-MEMORY_BYTES, CACHE_BYTES, SUMS_BYTES = 13, 24, 12
+MEMORY_BYTES, CACHE_BYTES, SUMS_BYTES = 15, 96, 5.6
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,7 +17,7 @@ from ninfer_cli.ops.cuda.projection import Hidden, Norm, Projections
 from ninfer_cli.ops.cuda.projection_routes import NARROW_TOKENS
 from ninfer_cli.ops.cuda.routes import Routes, Table
 from ninfer_cli.ops.cuda.sampling import Sampler, upcoming_of
-from ninfer_cli.ops.cuda.tiling import SLIM_BITS, Lines, main_segment
+from ninfer_cli.ops.cuda.tiling import SLIM_BITS, main_segment
 from ninfer_cli.ops.cuda.transforms import on_one_input
 from ninfer_cli.ops.cuda.workspace import Rows, Workspace
 from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Mixture
@@ -84,16 +84,12 @@ class CudaOps:
     def attend(
         self, batch: Batch, layer: AttentionLayer, query: Rows, key: Rows, value: Rows, gate: Rows | None
     ) -> Rows:
-        return layer.attend(self._inputs, query, key, value, gate, self._upcoming)
+        return layer.attend(self._inputs, query, key, value, gate)
 
     def delta(
         self, batch: Batch, layer: DeltaLayer, query: Rows, key: Rows, value: Rows, z: Rows, a: Rows, b: Rows
     ) -> Rows:
-        return layer.advance(self._inputs, query, z, a, b, self._upcoming)
-
-    @property
-    def _upcoming(self) -> Lines:
-        return self._projections.upcoming(self._inputs.shape)
+        return layer.advance(self._inputs, query, z, a, b)
 
     def _keep(self, parameters: Sequence[Parameter], lay_out: Callable[[list[Parameter]], Matrix]) -> Matrix:
         stored, transform = on_one_input(parameters)

@@ -13,14 +13,13 @@ from ninfer_cli.ops.cuda.epilogues import ADD_TO_STREAM, STORE_BF16, STORE_BRANC
 from ninfer_cli.ops.cuda.fp4 import multiply_fp4
 from ninfer_cli.ops.cuda.hopper import HopperProducts
 from ninfer_cli.ops.cuda.hopper_routes import HopperTiling
-from ninfer_cli.ops.cuda.inputs import Inputs, PassShape
+from ninfer_cli.ops.cuda.inputs import Inputs
 from ninfer_cli.ops.cuda.library import slices
 from ninfer_cli.ops.cuda.matrices import SIDE_ROWS, TILE_ROWS, Matrix, Shape
 from ninfer_cli.ops.cuda.narrow import Target, multiply_narrow
 from ninfer_cli.ops.cuda.projection_routes import (
     LAST_DIRECT_BAND,
     LIBRARY_FROM,
-    NARROW_TOKENS,
     Projection,
     Route,
     with_integers,
@@ -36,9 +35,8 @@ DEQUANTISED_BYTES_PER_TOKEN = 96 << 10
 """The room for dequantised rows follows the prefill chunk, so a smaller chunk frees this memory too."""
 MOST_DEQUANTISED_BYTES = 176 << 20
 PREFETCH_BYTES = 3 << 20
-"""What a projection brings into L2 ahead of time: about as much as the bus moves while a kernel wakes."""
-MIXER_PREFETCH_BYTES = 12 << 20
-"""The same for attention and DeltaNet, which leave the bus idle for as long as they take."""
+"""What a projection brings into L2 ahead of time: about as much as the bus moves while a kernel wakes.
+Fetching more during attention and DeltaNet gains nothing on an H100."""
 
 
 @dataclass(frozen=True)
@@ -174,12 +172,6 @@ class Projections:
         self.store(hidden.rows(first, count), head, STORE_FP32, output)
         return output
 
-    def upcoming(self, shape: PassShape) -> Lines:
-        """What a mixer should fetch of the matrix that follows it. A larger pass keeps the bus busy by itself."""
-        if self._workspace.card.overlaps or shape.spans > 1 or shape.tokens > NARROW_TOKENS or self._previous is None:
-            return NO_LINES
-        return self._start_of(self._previous.following, shape.tokens, MIXER_PREFETCH_BYTES)
-
     def _normalise(
         self, residual: Pointer, norm: Norm, normed: Rows, rows: Pointer = NULL, copy: Pointer = NULL
     ) -> Hidden:
@@ -218,9 +210,10 @@ class Projections:
         self._workspace.launch(_swiglu_kernel(gate_step, up_offset), grid, *arguments)
 
     def _route(self, matrix: Matrix, tokens: int) -> Route:
-        if self._workspace.rehearsing and self._previous is not None and self._previous is not matrix:
-            self._previous.following = matrix
-        self._previous = matrix
+        if self._workspace.rehearsing:
+            if self._previous is not None and self._previous is not matrix:
+                self._previous.following = matrix
+            self._previous = matrix
         route = self._routes.pick(Projection(matrix.shape), tokens)
         if isinstance(route, HopperTiling) and matrix.narrow and tokens > LIBRARY_FROM:
             return None  # That kernel has no 8-bit form.
@@ -264,13 +257,10 @@ class Projections:
         """What comes after the rings if they are filled early, and otherwise the start of the next projection."""
         if tiling.overlaps:
             return tiling.lines(matrix.buffer.pointer, PREFETCH_BYTES, past_rings=True)
-        return self._start_of(matrix.following, tokens, PREFETCH_BYTES)
-
-    def _start_of(self, matrix: Matrix | None, tokens: int, size: int) -> Lines:
-        if matrix is None or not isinstance(tiling := self._routes.peek(Projection(matrix.shape), tokens), Tiling):
-            return NO_LINES
-        size = min(size, self._workspace.card.cache_bytes // 2)
-        return tiling.lines(matrix.buffer.pointer, size, past_rings=False)
+        following = matrix.following
+        if following and isinstance(its := self._routes.peek(Projection(following.shape), tokens), Tiling):
+            return its.lines(following.buffer.pointer, PREFETCH_BYTES, past_rings=False)
+        return NO_LINES
 
     @property
     def _room(self) -> int:

@@ -23,8 +23,8 @@ LIBRARY_FROM = 256
 """The first band whose default is to dequantise and call cuBLAS."""
 LAST_DIRECT_BAND = 512
 """The last with `project.cu` among its candidates, on a card that can call cuBLAS."""
-HOPPER_FROM = ANY_WIDTH
-"""The first band whose default is `project_hopper.cu`. It has not run on a card, so only calibration may choose it."""
+HOPPER_FROM = 48
+"""The first band whose default is `project_hopper.cu`, where the card and the matrix suit it."""
 MOST_CANDIDATES, HOPPER_CANDIDATES = 10, 8
 
 Route: TypeAlias = Tiling | HopperTiling | None
@@ -49,6 +49,8 @@ TALL_STRIPS = 5
 TALL_SINGLE_FORM = Form(1, 4, 2, 1, 4)
 TALL_SERIAL_FORM = Form(2, 4, 1, 4, 2)
 """The best for a single token where kernels overlap, and where they do not."""
+MIXED_SERIAL_FORM = Form(2, 4, 2, 2, 1)
+"""The latter for a matrix of several formats."""
 TALL_FORMS = _forms((2, 4, 2, 1, 2), (2, 4, 4, 1, 2), (2, 4, 1, 4, 2), (2, 4, 2, 2, 1), (1, 4, 1, 1, 1))
 TALL_CROWDED_FORMS = _forms((3, 4, 3, 1, 2), (2, 4, 3, 1, 3), (2, 4, 2, 1, 3))
 """Their threads have registers for eight tokens, and not for sixteen."""
@@ -151,7 +153,8 @@ def _tall(card: Card, shape: Shape, tokens: int) -> list[Schedule]:
 
     forms = TALL_FORMS if tokens == NARROW_TOKENS else TALL_FORMS + TALL_CROWDED_FORMS
     if tokens == 1:
-        forms = [TALL_SINGLE_FORM if card.overlaps else TALL_SERIAL_FORM, *forms]
+        serial = TALL_SERIAL_FORM if len(shape.segments) == 1 else MIXED_SERIAL_FORM
+        forms = [TALL_SINGLE_FORM if card.overlaps else serial, *forms]
     if main_segment(shape).format.bits <= SLIM_BITS and card.has_bf16 and tokens < NARROW_TOKENS:
         doubled = [form._replace(warp_tiles=min(2 * form.warp_tiles, MOST_WARP_TILES)) for form in forms]
         forms = [form for both in zip(doubled, forms, strict=True) for form in both]
