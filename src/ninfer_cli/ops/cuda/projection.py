@@ -210,10 +210,9 @@ class Projections:
         self._workspace.launch(_swiglu_kernel(gate_step, up_offset), grid, *arguments)
 
     def _route(self, matrix: Matrix, tokens: int) -> Route:
-        if self._workspace.rehearsing:
-            if self._previous is not None and self._previous is not matrix:
-                self._previous.following = matrix
-            self._previous = matrix
+        if self._workspace.rehearsing and self._previous is not None and self._previous is not matrix:
+            self._previous.following = matrix
+        self._previous = matrix
         route = self._routes.pick(Projection(matrix.shape), tokens)
         if isinstance(route, HopperTiling) and matrix.narrow and tokens > LIBRARY_FROM:
             return None  # That kernel has no 8-bit form.
@@ -257,10 +256,12 @@ class Projections:
         """What comes after the rings if they are filled early, and otherwise the start of the next projection."""
         if tiling.overlaps:
             return tiling.lines(matrix.buffer.pointer, PREFETCH_BYTES, past_rings=True)
-        following = matrix.following
-        if following and isinstance(its := self._routes.peek(Projection(following.shape), tokens), Tiling):
-            return its.lines(following.buffer.pointer, PREFETCH_BYTES, past_rings=False)
-        return NO_LINES
+        return self._start_of(matrix.following, tokens, PREFETCH_BYTES)
+
+    def _start_of(self, matrix: Matrix | None, tokens: int, size: int) -> Lines:
+        if matrix is None or not isinstance(tiling := self._routes.peek(Projection(matrix.shape), tokens), Tiling):
+            return NO_LINES
+        return tiling.lines(matrix.buffer.pointer, size, past_rings=False)
 
     @property
     def _room(self) -> int:
