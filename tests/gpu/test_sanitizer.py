@@ -80,5 +80,5 @@ def test_a_workload_reaches_every_kernel_and_route(names, left_out, monkeypatch)
     assert {each["TOKENS"] for each in projections} == {1, 8, 16, 32, 48, 64}
     assert any(each["SPLITS"] > 1 for each in projections)
     assert len({dict(kernel.parameters)["KV"] for kernel in kernels if kernel.name == "attention"}) == 3
-    assert all(device.replays for device in devices[:2])
+    assert all((device.gemms or "project_hopper" in device.names) and device.replays for device in devices[:2])
     assert any(device.gemms for device in devices)

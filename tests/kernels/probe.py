@@ -18,7 +18,7 @@ from tests.kernels.weights import bf16_matrix
 OUTPUT_ALIGNMENT = 16
 """Each output of a projection starts at a multiple of this many columns."""
 LIBRARY_TOKENS = 513
-"""A pass this wide is multiplied by the library, whatever the matrix, on every card that has bf16."""
+"""A pass this wide is multiplied by the library on every card that has bf16, unless Hopper has a large matrix."""
 EDGES = (1, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512)
 """The widths after which a route may change."""
 
