@@ -14,15 +14,15 @@ from benchmarks.results import Results
 from benchmarks.server import measure_server
 from benchmarks.start import measure_start, model_file
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.ops.cuda.projection_routes import BANDS
+from ninfer_cli.ops.cuda.projection_routes import STEPS
 
 PROMPT_TOKENS, LONG_DEPTH, BATCH_DEPTH = 8192, 32_768, 512
 BATCHES = f"--prompt-tokens 0 --batch 8,32 --depth {BATCH_DEPTH} --new-tokens 43"
 ONLY_DECODE = "--prompt-tokens 0 --prefill-chunk 1 --device-profile off"
 """A chunk of one token compiles no kernel that a decode step does not use."""
-EDGES = BANDS[1:-1]
+EDGES = STEPS[1:-1]
 WIDTHS = f"--prompt-tokens {','.join(str(edge + past) for edge in EDGES for past in (0, 1))} --new-tokens 0 --repeat 5"
-"""Prompts on both sides of each width at which a route changes."""
+"""Prompts on both sides of each width at which a route or its blocks change."""
 BENCHES = {
     "single": ("", f"--prompt-tokens {PROMPT_TOKENS} --depth 0,{LONG_DEPTH} --breakdown"),
     "batches": ("", f"{BATCHES} --breakdown"),

@@ -17,10 +17,14 @@ class WatchedDevice:
     def __init__(self, device, card, lazy):
         self.card = card
         self.gemms = self.captures = self.replays = 0
-        self.names = set()
-        """Of the kernels that were launched."""
+        self.kernels = set()
+        """Those that were launched."""
         self._device = device
         self._lazy = lazy
+
+    @property
+    def names(self):
+        return {kernel.name for kernel in self.kernels}
 
     def __getattr__(self, name):
         return getattr(self._device, name)
@@ -30,7 +34,7 @@ class WatchedDevice:
             self._device.load(kernels, progress)
 
     def launch(self, kernel, grid, arguments, overlap=True):
-        self.names.add(kernel.name)
+        self.kernels.add(kernel)
         self._device.launch(kernel, grid, arguments, overlap)
 
     def gemm(self, gemm):

@@ -48,6 +48,18 @@ def test_every_form_goes_round_its_ring(hopper, monkeypatch, form):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("most", "tokens", "narrowed"), [(96, 141, 80), (128, 99, 112), (192, 130, 144), (256, 258, 160), (256, 386, 224)]
+)
+def test_blocks_shrink_to_the_tokens(hopper, monkeypatch, most, tokens, narrowed):
+    form = next(form for form in FORMS if form.tokens == most)
+    only(monkeypatch, form, 1)
+    check(Layer(hopper, *matrices(INNER // 4, (Q5, 80))), form, tokens)
+    widths = {dict(kernel.parameters)["TOKENS"] for kernel in hopper.kernels if kernel.name == "project_hopper"}
+    assert widths == {narrowed}
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("tokens", "splits"), [(64, 1), (128, 3)])
 def test_every_store_and_mixed_formats(hopper, monkeypatch, tokens, splits):
     """The last block of tokens is short, and so are the last blocks of rows. Only the first input is not arranged."""

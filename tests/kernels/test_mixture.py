@@ -84,9 +84,9 @@ def check(device, mixture, widths, routes=None):
 
 
 def test_both_routes_with_tied_scores_and_a_count_that_is_no_power_of_two(hardware):
-    streams = check(hardware.open(), mixture_of(exact_router()), [1, 5, 16, 17, 32])
-    for narrow in streams[:2]:
-        np.testing.assert_array_equal(narrow, streams[2][: len(narrow)])
+    streams = check(hardware.open(), mixture_of(exact_router()), [1, 2, 9, 16, 17, 32])
+    for narrow in streams[:3]:
+        np.testing.assert_array_equal(narrow, streams[3][: len(narrow)])
 
 
 @pytest.mark.slow

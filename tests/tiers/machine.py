@@ -21,7 +21,6 @@ class Machine:
             "COMPUTE_CAPABILITY_MAJOR": self.capability // 10,
             "COMPUTE_CAPABILITY_MINOR": self.capability % 10,
             "MULTIPROCESSOR_COUNT": 12,
-            "L2_CACHE_SIZE": 6 << 20,
             "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": self.shared_kib << 10,
         }
         functions = {

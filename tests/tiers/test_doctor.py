@@ -133,7 +133,7 @@ def test_a_mixture_is_checked_and_a_wrong_one_named(plant):
     findings = self_check.check_model(random_artifact(config), options, silent)
     assert re.search(r"^ok +layers/0/moe \(q.*moe_route", findings_text(findings), re.MULTILINE)
     assert not findings.mismatches
-    plant("moe_route.cu", r"\bsigmoid\(", "silu(")
+    plant("moe_choices.cuh", r"\bsigmoid\(", "silu(")
     findings = self_check.check_model(random_artifact(config), options, silent)
     assert set(mismatches(findings_text(findings))) == {"layers/0/moe"}
 

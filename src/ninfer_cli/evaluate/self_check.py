@@ -22,13 +22,13 @@ from ninfer_cli.evaluate.self_check_watch import Check, WatchedBackend
 from ninfer_cli.model import read_config
 from ninfer_cli.ops.batch import Limits, Sampling, Span
 from ninfer_cli.ops.cuda.backend import CudaBackend
-from ninfer_cli.ops.cuda.projection_routes import BANDS
+from ninfer_cli.ops.cuda.projection_routes import STEPS
 from ninfer_cli.ops.protocol import Backend
 from ninfer_cli.ops.reference.sampling import draw
 from ninfer_cli.text.tokenizer import Tokenizer
 
-WIDTHS = (*(band + 1 for band in reversed(BANDS[1:-1])), BANDS[1] - 1, 1, 1)
-"""A pass for each band of routes, none of them whole tiles. Decode comes last, when the context is long."""
+WIDTHS = (*(step + 1 for step in reversed(STEPS[1:-1])), STEPS[1] - 1, 1, 1)
+"""A pass for each step of the routes, none of them whole tiles. Decode comes last, when the context is long."""
 SAMPLINGS = (Sampling(), Sampling(1.0, seed=1), Sampling(0.8, top_k=20, top_p=0.9, min_p=0.01, seed=2))
 PASSAGE_TOKENS = 320
 """The most that are scored, however finely the tokenizer cuts."""

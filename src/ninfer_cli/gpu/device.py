@@ -32,8 +32,6 @@ class Card:
     """Whether a kernel starts before the previous one ends, by programmatic dependent launch."""
     tier: int = 0
     """The key in `TIERS` of the code that it runs. Left out, it is the nearest to `capability`."""
-    cache_bytes: int = 6 << 20
-    """The size of L2."""
 
     def __post_init__(self) -> None:
         if not self.tier:

@@ -54,7 +54,6 @@ def describe_card(driver: Any, handle: Any) -> Card:
         multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
         block_shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         overlaps=setting("NINFER_PDL", ("0", "1"), "1") == "1" and TIERS[nearest_tier(capability)].overlaps,
-        cache_bytes=attribute("L2_CACHE_SIZE"),
     )
     return card.with_forced_tier()
 

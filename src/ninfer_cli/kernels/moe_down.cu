@@ -1,9 +1,10 @@
 // Adds the weighted outputs of a token's experts to the residual stream, from the rows that moe_up.cu made.
 //
-// Parameters: Weights (one expert's), SharedWeights, TOP, ROOM_BYTES, RESIDENT (blocks; 0 lets the compiler choose).
+// Parameters: Weights (one expert's), SharedWeights, ROOM_BYTES, RESIDENT (blocks; 0 lets the compiler choose), and
+// those of moe_choices.cuh.
 // Grid: (strips of the stream, tokens). Warp k takes the strip of choice k, and the last warp the shared expert's.
 
-#include "moe.cuh"
+#include "moe_choices.cuh"
 #include "moe_strip.cuh"
 
 constexpr int ROW_WIDTH = SharedWeights::COLUMNS + TOP * Weights::COLUMNS;
@@ -12,17 +13,18 @@ static_assert(THREADS == (TOP + 1) * WARP);
 struct Shared {
   Room rooms[TOP + 1];
   float2 sums[TOP + 1][SIDE_ROWS];
+  Choices choices;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    moe_down(const u8* bank, int expert_bytes, const u8* shared_expert, const Choice* choices, const bf16* rows,
-             float* residual, const float* factor, bf16* normed, float* squares) {
+    moe_down(const u8* bank, int expert_bytes, const u8* shared_expert, const float* scores, const Choices* choices,
+             const bf16* rows, float* residual, const float* factor, bf16* normed, float* squares) {
   Shared& shared = shared_memory<Shared>();
   const int strip = blockIdx.x;
   const int token = blockIdx.y;
   const bool chosen = warp_index() < TOP;
-  const Choice choice = choices[token * (TOP + 1) + warp_index()];
+  const Choice choice = Routing{scores, choices}.choice(token, warp_index(), shared.choices);
   const u8* expert = bank + u64(choice.expert) * expert_bytes;
   const Outputs outputs = {residual, Weights::ROWS, factor, normed, squares};
   const Place place = {token, strip, lane_index() % SIDE_ROWS, threadIdx.x < SIDE_ROWS};

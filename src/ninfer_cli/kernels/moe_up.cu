@@ -1,9 +1,9 @@
 // silu(gate h) * (up h) for each of a token's experts and for the shared one, side by side in a row of the output.
 //
-// Parameters: Weights (one expert's paired strips), SharedWeights, TOP, ROOM_BYTES.
+// Parameters: Weights (one expert's paired strips), SharedWeights, ROOM_BYTES, and those of moe_choices.cuh.
 // Grid: (the shared expert's strips and then those of the TOP chosen, tokens). Warps divide a strip's tiles.
 
-#include "moe.cuh"
+#include "moe_choices.cuh"
 #include "moe_strip.cuh"
 
 constexpr int WARPS = THREADS / WARP;
@@ -15,12 +15,13 @@ constexpr int LANE_SQUARES = ceil_div(STREAM_STRIPS, WARP);
 struct Shared {
   Room rooms[WARPS];
   float2 sums[WARPS][SIDE_ROWS];
+  int expert;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    moe_up(const u8* bank, int expert_bytes, const u8* shared_expert, const Choice* choices, const bf16* normed,
-           const float* squares, float eps, bf16* output) {
+    moe_up(const u8* bank, int expert_bytes, const u8* shared_expert, const float* scores, const Choices* choices,
+           const bf16* normed, const float* squares, float eps, bf16* output) {
   Shared& shared = shared_memory<Shared>();
   const int token = blockIdx.y;
   const int chosen_strip = int(blockIdx.x) - SHARED_STRIPS;
@@ -31,7 +32,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   float own_squares[LANE_SQUARES] = {};
   auto ready = [&] {
     wait_for_previous_kernel();
-    release_next_kernel();  // only now, so that moe_down.cu may read the choices early
+    release_next_kernel();  // only now, so that moe_down.cu may read the scores and choices early
 #pragma unroll
     for (int i = 0; i < LANE_SQUARES; ++i) {
       const int strip = i * WARP + lane_index();
@@ -45,7 +46,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     own = multiply_strip<SharedWeights, WARPS>(shared_expert, blockIdx.x, warp_index(), input, room, ready);
   } else {
     wait_for_previous_kernel();
-    const u8* expert = bank + u64(choices[token * (TOP + 1) + chosen_strip / STRIPS].expert) * expert_bytes;
+    const Routing routing = {scores, choices};
+    const u8* expert = bank + u64(routing.expert(token, chosen_strip / STRIPS, shared.expert)) * expert_bytes;
     own = multiply_strip<Weights, WARPS>(expert, chosen_strip % STRIPS, warp_index(), input, room, ready);
   }
   float sum = 0.0f;

@@ -183,6 +183,10 @@ struct Largest {
     return fmaxf(a, b);
   }
 
+  __device__ u32 operator()(u32 a, u32 b) const {
+    return a > b ? a : b;
+  }
+
   __device__ u64 operator()(u64 a, u64 b) const {
     return a > b ? a : b;
   }

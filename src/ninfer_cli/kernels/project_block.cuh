@@ -14,6 +14,14 @@ constexpr int LANE_SQUARES = ceil_div(Weights::COLUMNS, TILE_ROWS * WARP);
 constexpr int WARP_TOKENS = ceil_div(TOKENS, WARPS);
 using Squares = float[WARP_TOKENS][LANE_SQUARES];
 
+// Runs of cache lines at even distances.
+struct Lines {
+  const u8* bytes;
+  int runs;
+  int run_lines;
+  int run_stride;
+};
+
 // `wave` blocks share the work: the first where kernels overlap, and otherwise the last.
 __device__ inline void prefetch_in_wave(const Lines& lines, int wave) {
   const int all_blocks = gridDim.z * SPLITS * gridDim.x;
@@ -21,7 +29,13 @@ __device__ inline void prefetch_in_wave(const Lines& lines, int wave) {
   const int first_block = OVERLAPS ? 0 : all_blocks - blocks;
   const int block = (blockIdx.z * SPLITS + blockIdx.y) * gridDim.x + blockIdx.x - first_block;
   if (block >= 0 && block < blocks) {
-    lines.prefetch(block, blocks);
+#pragma unroll 1
+    for (int run = warp_index() * blocks + block; run < lines.runs; run += WARPS * blocks) {
+#pragma unroll 1
+      for (int line = lane_index(); line < lines.run_lines; line += WARP) {
+        prefetch_to_l2(lines.bytes + u64(run) * lines.run_stride + line * LINE_BYTES);
+      }
+    }
   }
 }
 

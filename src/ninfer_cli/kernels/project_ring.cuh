@@ -5,8 +5,7 @@
 // token's products are summed depends on COLUMN_WARPS and SPLITS, and not on TOKENS or the size of a stage.
 #pragma once
 
-#include "prefetch.cuh"
-
+constexpr int LINE_BYTES = 128;
 constexpr int WARPS = THREADS / WARP;
 constexpr int COLUMN_WARPS = WARPS / ROW_WARPS;
 constexpr int MMA_TOKENS = 8;

@@ -97,8 +97,6 @@ PREFILL_SCHEDULES = (
 VOLTA_CODED_SCHEDULE = AttentionSchedule(2, 2, 32, 3)
 """Volta's products leave too few registers to decode a tile for the whole block."""
 HOPPER_SCHEDULE = AttentionSchedule(8, 1, 64, 5, warpgroups=True)
-HOPPER_RANK = 0
-"""Its place among the candidates."""
 SLAB_COLUMNS = 64
 DECODE_TOKENS = 1 + MAX_DRAFTS
 """The most of a span that counts as decode."""
@@ -125,7 +123,7 @@ class AttentionOperation:
         if self.decode:
             schedules = list(CODED_DECODE_SCHEDULES if geometry.codec.coded else DECODE_SCHEDULES)
         elif card.capability == card.tier == HOPPER and geometry.suits_warpgroups:
-            schedules.insert(HOPPER_RANK, HOPPER_SCHEDULE)
+            schedules.insert(0, HOPPER_SCHEDULE)
         elif card.tier == VOLTA and geometry.codec.coded:
             schedules.insert(0, VOLTA_CODED_SCHEDULE)
         return {

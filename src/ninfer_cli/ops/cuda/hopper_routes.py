@@ -47,6 +47,8 @@ FORMS = [
     Form(256, 3, 1, 1),
 ]
 """Each is the best, or nearly, for some matrix and width of the 27B."""
+BLOCK_WIDTHS = (32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256)
+"""The tokens of a block that `kernels/arch/ptx/warpgroups.cuh` has products for."""
 MOST_SPLITS = 8
 SPLIT_TILES = 8
 """The fewest tiles of a strip that are worth a block of their own."""
@@ -94,6 +96,12 @@ def hopper_tilings(card: Card, shape: Shape, band: int) -> list[HopperTiling]:
     forms = (form for form in FORMS if band % form.tokens == 0)
     tilings = (_tile(card, shape, form, splits) for form in forms for splits in range(1, max(most_splits, 1) + 1))
     return sorted(filter(None, tilings), key=lambda tiling: _cycles(card, tiling, band))
+
+
+def narrowed(card: Card, tiling: HopperTiling, tokens: int) -> HopperTiling:
+    """Its blocks take as few tokens as they can, and at least these."""
+    form = tiling.form._replace(tokens=next(width for width in BLOCK_WIDTHS if tokens <= width))
+    return _tile(card, tiling.shape, form, tiling.splits) or tiling
 
 
 def _tile(card: Card, shape: Shape, form: Form, splits: int) -> HopperTiling | None:

@@ -25,8 +25,10 @@ VECTOR_BYTES = 16
 INT_BYTES = 4
 CHOICE_BYTES = 8
 GROUP_BYTES = 12
-SUMS_BYTES = SIDE_ROWS * 2 * FP32_BYTES
-"""Of one warp in `moe_up.cu` and `moe_down.cu`."""
+WARP_BYTES = SIDE_ROWS * 2 * FP32_BYTES + VECTOR_BYTES
+"""The sums and the choice of one warp in `moe_up.cu` and `moe_down.cu`."""
+SELF_ROUTED_TOKENS = 4
+"""Up to here the blocks of those two choose the experts themselves, which saves a launch."""
 
 
 @dataclass(frozen=True)
@@ -88,37 +90,35 @@ class MixtureLayer:
         self._kernels = _kernels(workspace.card, self._operation, *shared, weights.router.shape.rows, shared_at)
 
     def add(self, hidden: Hidden, norm: Norm) -> Hidden:
-        choices = self._choose(hidden)
-        grouping = self._routes.pick(self._operation, hidden.normed.tokens)
-        return (
-            self._directly(hidden, choices, norm)
-            if grouping is None
-            else self._grouped(hidden, choices, norm, grouping)
-        )
-
-    def _choose(self, hidden: Hidden) -> Pointer:
         workspace, router, tokens = self._workspace, self._weights.router, hidden.normed.tokens
         scores = workspace.scratch("router scores", tokens * router.shape.rows * FP32_BYTES)
         self._projections.store(hidden, router, STORE_FP32, scores)
+        choices = self._choose(scores, tokens) if tokens > SELF_ROUTED_TOKENS else NULL
+        if grouping := self._routes.pick(self._operation, tokens):
+            return self._grouped(hidden, choices, norm, grouping)
+        return self._directly(hidden, scores, choices, norm)
+
+    def _choose(self, scores: Pointer, tokens: int) -> Pointer:
+        workspace = self._workspace
         choices = workspace.scratch("choices", tokens * (self._weights.top + 1) * CHOICE_BYTES)
         workspace.launch(self._kernels.route, (ceil_div(tokens, ROUTE_WARPS), 1, 1), scores, tokens, choices)
         return choices
 
-    def _directly(self, hidden: Hidden, choices: Pointer, norm: Norm) -> Hidden:
+    def _directly(self, hidden: Hidden, scores: Pointer, choices: Pointer, norm: Norm) -> Hidden:
         workspace, weights, normed = self._workspace, self._weights, hidden.normed
         strips = weights.shared_up.shape.strips + weights.top * weights.ups.shape.strips
         rows = workspace.rows("mixed", normed.tokens, strips * SIDE_ROWS)
         workspace.launch(
             self._kernels.up,
             (strips, normed.tokens, 1),
-            *(*weights.ups.arguments, weights.shared_up.buffer.pointer, choices),
+            *(*weights.ups.arguments, weights.shared_up.buffer.pointer, scores, choices),
             *(normed.pointer, hidden.squares or NULL, hidden.norm.eps, rows.pointer),
         )
         squares = workspace.scratch("squares", normed.tokens * normed.width // TILE_ROWS * FP32_BYTES)
         workspace.launch(
             self._kernels.down,
             (normed.width // TILE_ROWS, normed.tokens, 1),
-            *(*weights.downs.arguments, weights.shared_down.buffer.pointer, choices, rows.pointer),
+            *(*weights.downs.arguments, weights.shared_down.buffer.pointer, scores, choices, rows.pointer),
             *(hidden.residual, norm.factor.pointer, normed.pointer, squares),
         )
         return Hidden(hidden.residual, norm, normed, squares)
@@ -165,19 +165,19 @@ def _kernels(
     card: Card, operation: MixtureOperation, shared_up: Shape, shared_down: Shape, stride: int, shared_at: int
 ) -> _Kernels:
     top, width = operation.top, operation.up.columns
+    routing = {"EXPERTS": operation.experts, "TOP": top, "STRIDE": stride, "SHARED_AT": shared_at}
 
     def direct(name: str, warps: int, shapes: tuple[Shape, Shape], wanted_bytes: int, **more: int) -> Kernel:
-        most = min(MOST_ROOMS_BYTES, card.block_shared_bytes) // warps - SUMS_BYTES
+        most = min(MOST_ROOMS_BYTES, card.block_shared_bytes) // warps - WARP_BYTES
         room = max(min(wanted_bytes, most), *map(_staged_tile_bytes, shapes)) // VECTOR_BYTES * VECTOR_BYTES
         types = {"Weights": shapes[0].type_name(), "SharedWeights": shapes[1].type_name()}
-        return Kernel.of(name, warps * WARP, warps * (room + SUMS_BYTES), **types, TOP=top, ROOM_BYTES=room, **more)
+        return Kernel.of(name, warps * WARP, warps * (room + WARP_BYTES), **types, **routing, ROOM_BYTES=room, **more)
 
     up_bytes = ceil_div(operation.up.strip_tiles, UP_WARPS) * _staged_tile_bytes(operation.up)
     down_bytes = operation.down.strip_tiles * _staged_tile_bytes(operation.down)
     resident = 1 if card.tier == VOLTA else 0  # its shared memory holds one block, which may take all the registers
-    scores = {"STRIDE": stride, "SHARED_AT": shared_at}
     return _Kernels(
-        route=Kernel.of("moe_route", ROUTE_WARPS * WARP, 0, EXPERTS=operation.experts, TOP=top, **scores),
+        route=Kernel.of("moe_route", ROUTE_WARPS * WARP, 0, **routing),
         up=direct("moe_up", UP_WARPS, (operation.up, shared_up), up_bytes),
         down=direct("moe_down", top + 1, (operation.down, shared_down), down_bytes, RESIDENT=resident),
         spread=Kernel.of("moe_spread", THREADS, 0, WIDTH=width, TOP=top),

@@ -20,8 +20,10 @@ from ninfer_cli.ops.cuda.narrow import Target, multiply_narrow
 from ninfer_cli.ops.cuda.projection_routes import (
     LAST_DIRECT_BAND,
     LIBRARY_FROM,
+    STEPS,
     Projection,
     Route,
+    fitted,
     with_integers,
 )
 from ninfer_cli.ops.cuda.routes import Routes
@@ -216,7 +218,7 @@ class Projections:
         route = self._routes.pick(Projection(matrix.shape), tokens)
         if isinstance(route, HopperTiling) and matrix.narrow and tokens > LIBRARY_FROM:
             return None  # That kernel has no 8-bit form.
-        return route
+        return route and fitted(self._workspace.card, route, self._routes.round_up(tokens, STEPS))
 
     def _from_stream(
         self, hidden: Hidden, matrix: Matrix, tiling: Tiling, epilogue: str, output: Pointer, stride: int
@@ -256,12 +258,12 @@ class Projections:
         """What comes after the rings if they are filled early, and otherwise the start of the next projection."""
         if tiling.overlaps:
             return tiling.lines(matrix.buffer.pointer, PREFETCH_BYTES, past_rings=True)
-        return self._start_of(matrix.following, tokens, PREFETCH_BYTES)
-
-    def _start_of(self, matrix: Matrix | None, tokens: int, size: int) -> Lines:
-        if matrix is None or not isinstance(tiling := self._routes.peek(Projection(matrix.shape), tokens), Tiling):
-            return NO_LINES
-        return tiling.lines(matrix.buffer.pointer, size, past_rings=False)
+        following = matrix.following
+        if following is not None and isinstance(
+            route := self._routes.pick(Projection(following.shape), tokens), Tiling
+        ):
+            return route.lines(following.buffer.pointer, PREFETCH_BYTES, past_rings=False)
+        return NO_LINES
 
     @property
     def _room(self) -> int:

@@ -8,13 +8,15 @@ from typing import NamedTuple, TypeAlias
 from ninfer_cli.artifact.formats import GGUF_BLOCKS
 from ninfer_cli.gpu.device import Card
 from ninfer_cli.gpu.tiers import VOLTA
-from ninfer_cli.ops.cuda.hopper_routes import HopperTiling, hopper_tilings
+from ninfer_cli.ops.cuda.hopper_routes import HopperTiling, hopper_tilings, narrowed
 from ninfer_cli.ops.cuda.matrices import Shape
 from ninfer_cli.ops.cuda.routes import ANY_WIDTH
 from ninfer_cli.ops.cuda.tiling import SLIM_BITS, Schedule, Tiling, main_segment, tile
 from ninfer_cli.ops.cuda.workspace import ceil_div
 
 BANDS = (1, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 1024, ANY_WIDTH)
+STEPS = tuple(sorted((*BANDS, 24, 112, 144, 320, 384, 448, 576, 768)))
+"""The bands, cut further. A band's route serves all its steps, with blocks of only as many tokens as each needs."""
 NARROW_TOKENS = 16
 """Up to here a matrix's schedules all sum in the same order, so a token's result does not depend on the width."""
 BLOCK_TOKENS = 64
@@ -71,6 +73,7 @@ WIDE_FORMS = {
     32: _forms((2, 4, 2, 2, 2), (3, 2, 3, 1, 2), (4, 2, 1, 2, 2), (4, 2, 2, 2, 1), (3, 4, 2, 2, 1), (2, 2, 1, 2, 1)),
     **dict.fromkeys((48, 64), WIDEST_FORMS),
 }
+BLOCK_WIDTHS = (24, *WIDE_FORMS)
 BULKY_BITS = 8
 ROOMY_THREADS = 256
 """With more on a multiprocessor, a warp has registers for only one strip of a bulky format. Volta's products take
@@ -104,6 +107,17 @@ class Projection:
         if hopper and band >= HOPPER_FROM:
             return {**hopper, **dict(islice(direct.items(), 1)), **library}
         return {**library, **direct, **hopper} if band >= LIBRARY_FROM else {**direct, **library, **hopper}
+
+
+@cache
+def fitted(card: Card, tiling: Tiling | HopperTiling, step: int) -> Tiling | HopperTiling:
+    """With the narrowest blocks that take the step's tokens in no more of them."""
+    most = tiling.form.tokens if isinstance(tiling, HopperTiling) else tiling.schedule.tokens
+    needed = ceil_div(step, ceil_div(step, most))
+    if isinstance(tiling, HopperTiling):
+        return narrowed(card, tiling, needed)
+    tokens = next(width for width in BLOCK_WIDTHS if needed <= width)
+    return tile(card, tiling.shape, replace(tiling.schedule, tokens=tokens)) if tokens < most else tiling
 
 
 @cache

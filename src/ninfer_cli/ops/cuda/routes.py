@@ -42,13 +42,9 @@ class Routes:
         """Is told the operation and band of every pick, which is how calibration knows whose launches follow."""
 
     def pick(self, operation: Operation[Candidate], width: int) -> Candidate:
+        band = self.round_up(width, operation.bands)
         if self.watcher is not None:
-            self.watcher(operation, self._band(operation, width))
-        return self.peek(operation, width)
-
-    def peek(self, operation: Operation[Candidate], width: int) -> Candidate:
-        """What `pick` gives, for one who is not about to launch it."""
-        band = self._band(operation, width)
+            self.watcher(operation, band)
         if (operation, band) not in self.picked:
             candidates = operation.candidates(self._card, band)
             name = choice(self._table.get(operation.key, ()), band)
@@ -56,12 +52,12 @@ class Routes:
         candidate: Candidate = self.picked[operation, band]
         return candidate
 
-    def _band(self, operation: Operation[Any], width: int) -> int:
-        return next(band for band in operation.bands if width <= band)
+    def round_up(self, width: int, limits: Sequence[int]) -> int:
+        return next(limit for limit in limits if width <= limit)
 
 
 class WidestRoutes(Routes):
     """One route for every width."""
 
-    def _band(self, operation: Operation[Any], width: int) -> int:
+    def round_up(self, width: int, limits: Sequence[int]) -> int:
         return ANY_WIDTH

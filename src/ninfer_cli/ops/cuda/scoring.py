@@ -11,7 +11,7 @@ from ninfer_cli.ops.cuda.inputs import INT
 from ninfer_cli.ops.cuda.mailbox import ROW_SCORE
 from ninfer_cli.ops.cuda.matrices import Matrix
 from ninfer_cli.ops.cuda.projection import Hidden, Projections
-from ninfer_cli.ops.cuda.projection_routes import BANDS, LIBRARY_FROM
+from ninfer_cli.ops.cuda.projection_routes import LIBRARY_FROM, STEPS
 from ninfer_cli.ops.cuda.sampling import RANK_BYTES
 from ninfer_cli.ops.cuda.workspace import FP32_BYTES, WARP, Workspace, ceil_div
 from ninfer_cli.ops.protocol import Scores
@@ -59,7 +59,7 @@ class Scorer:
 
     def rehearse(self, hidden: Hidden) -> None:
         """The largest slice of each of the head's routes."""
-        for count in dict.fromkeys(min(band, self.slice_rows, hidden.normed.tokens) for band in BANDS):
+        for count in dict.fromkeys(min(step, self.slice_rows, hidden.normed.tokens) for step in STEPS):
             scored = self._score_slice(ScoredRows(hidden, NULL), 0, count)
             self._diverge(scored, scored, count)
 

@@ -56,7 +56,7 @@ class Ring(NamedTuple):
 
 
 class Lines(NamedTuple):
-    """Runs of cache lines at even distances in a matrix, as the arguments for `kernels/prefetch.cuh`."""
+    """Runs of cache lines at even distances in a matrix, as in `kernels/project_block.cuh`."""
 
     pointer: Pointer
     runs: int

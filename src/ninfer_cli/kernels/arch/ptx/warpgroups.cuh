@@ -8,14 +8,20 @@
 #define NAMES_4 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define NAMES_6 NAMES_4 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define NAMES_8 NAMES_6 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define NAMES_12 NAMES_8 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
-#define NAMES_16 NAMES_12 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES_9 NAMES_8 ", %32, %33, %34, %35"
+#define NAMES_10 NAMES_9 ", %36, %37, %38, %39"
+#define NAMES_12 NAMES_10 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define NAMES_14 NAMES_12 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define NAMES_16 NAMES_14 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define FRAGMENT(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
 #define SUMS_4 FRAGMENT(0), FRAGMENT(1), FRAGMENT(2), FRAGMENT(3)
 #define SUMS_6 SUMS_4, FRAGMENT(4), FRAGMENT(5)
 #define SUMS_8 SUMS_6, FRAGMENT(6), FRAGMENT(7)
-#define SUMS_12 SUMS_8, FRAGMENT(8), FRAGMENT(9), FRAGMENT(10), FRAGMENT(11)
-#define SUMS_16 SUMS_12, FRAGMENT(12), FRAGMENT(13), FRAGMENT(14), FRAGMENT(15)
+#define SUMS_9 SUMS_8, FRAGMENT(8)
+#define SUMS_10 SUMS_9, FRAGMENT(9)
+#define SUMS_12 SUMS_10, FRAGMENT(10), FRAGMENT(11)
+#define SUMS_14 SUMS_12, FRAGMENT(12), FRAGMENT(13)
+#define SUMS_16 SUMS_14, FRAGMENT(14), FRAGMENT(15)
 
 // sums[m][n] (+)= sum over k < 16 of a[m][k] * b[n][k], for eight fragments of n.
 __device__ inline void start_by_rows(float (*sums)[4], SlabPlace a, SlabPlace b, bool adds) {
@@ -49,7 +55,10 @@ __device__ inline void start_held_rows(float (*sums)[4], const u32 (&a)[4], Slab
 START_HELD_ROWS(4, "32", "{%16, %17, %18, %19}, %20", "%21")
 START_HELD_ROWS(6, "48", "{%24, %25, %26, %27}, %28", "%29")
 START_HELD_ROWS(8, "64", "{%32, %33, %34, %35}, %36", "%37")
+START_HELD_ROWS(9, "72", "{%36, %37, %38, %39}, %40", "%41")
+START_HELD_ROWS(10, "80", "{%40, %41, %42, %43}, %44", "%45")
 START_HELD_ROWS(12, "96", "{%48, %49, %50, %51}, %52", "%53")
+START_HELD_ROWS(14, "112", "{%56, %57, %58, %59}, %60", "%61")
 START_HELD_ROWS(16, "128", "{%64, %65, %66, %67}, %68", "%69")
 
 // Keeps the compiler from moving a use of these registers across this place.

@@ -6,6 +6,7 @@
 
 #include "arch/fp16_operands.cuh"
 #include "arch/plain_copies.cuh"
+#include "arch/plain_reductions.cuh"
 
 namespace volta {
 

@@ -6,6 +6,7 @@
 
 #include "arch/fp16_operands.cuh"
 #include "arch/plain_copies.cuh"
+#include "arch/plain_reductions.cuh"
 
 __device__ inline void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   mma_m16n8k8(c, a[0], a[1], b0);

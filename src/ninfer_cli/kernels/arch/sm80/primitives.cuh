@@ -13,6 +13,7 @@
 #include "arch/ptx/bf16.cuh"
 #include "arch/ptx/integers.cuh"
 #include "arch/ptx/matrix_moves.cuh"
+#include "arch/ptx/reductions.cuh"
 
 // An *operand* is the 16-bit float that this tier's tensor cores take. Activations between kernels are always bf16.
 constexpr bool OPERANDS_ARE_BF16 = true;
