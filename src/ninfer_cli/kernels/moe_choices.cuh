@@ -61,7 +61,7 @@ struct Routing {
     }
   }
 
-  // These two are for a whole block. With few tokens, it costs each less to choose for itself than a kernel would.
+  // These two are for a whole block. With one token, it costs each less to choose for itself than a kernel would.
   __device__ Choice choice(int token, int index, Choices& room) const {
     if (choices) {
       return choices[token][index];
