@@ -28,7 +28,7 @@ GROUP_BYTES = 12
 WARP_BYTES = SIDE_ROWS * 2 * FP32_BYTES + VECTOR_BYTES
 """The sums and the choice of one warp in `moe_up.cu` and `moe_down.cu`."""
 SELF_ROUTED_TOKENS = 1
-"""Up to here the blocks of those two choose the experts themselves, which saves a launch. With more it gains nothing."""
+"""Up to here those two choose the experts themselves, which saves a launch. Past it that gains nothing."""
 
 
 @dataclass(frozen=True)
