@@ -1,6 +1,7 @@
 // silu(gate h) * (up h) for each of a token's experts and for the shared one, side by side in a row of the output.
 //
-// Parameters: Weights (one expert's paired strips), SharedWeights, ROOM_BYTES, and those of moe_choices.cuh.
+// Parameters: Weights (one expert's paired strips), SharedWeights, ROOM_BYTES, RESIDENT (as in moe_down.cu), and those
+// of moe_choices.cuh.
 // Grid: (the shared expert's strips and then those of the TOP chosen, tokens). Warps divide a strip's tiles.
 
 #include "moe_choices.cuh"
@@ -19,7 +20,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     moe_up(const u8* bank, int expert_bytes, const u8* shared_expert, const float* scores, const Choices* choices,
            const bf16* normed, const float* squares, float eps, bf16* output) {
   Shared& shared = shared_memory<Shared>();

@@ -176,9 +176,10 @@ def _kernels(
     up_bytes = ceil_div(operation.up.strip_tiles, UP_WARPS) * _staged_tile_bytes(operation.up)
     down_bytes = operation.down.strip_tiles * _staged_tile_bytes(operation.down)
     resident = 1 if card.tier == VOLTA else 0  # its shared memory holds one block, which may take all the registers
+    up_resident = 1 if card.capability == VOLTA else 0  # left to choose, the compiler spills for that target
     return _Kernels(
         route=Kernel.of("moe_route", ROUTE_WARPS * WARP, 0, **routing),
-        up=direct("moe_up", UP_WARPS, (operation.up, shared_up), up_bytes),
+        up=direct("moe_up", UP_WARPS, (operation.up, shared_up), up_bytes, RESIDENT=up_resident),
         down=direct("moe_down", top + 1, (operation.down, shared_down), down_bytes, RESIDENT=resident),
         spread=Kernel.of("moe_spread", THREADS, 0, WIDTH=width, TOP=top),
         combine=Kernel.of("moe_combine", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=width, TOP=top),

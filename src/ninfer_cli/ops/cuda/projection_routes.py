@@ -116,6 +116,8 @@ def fitted(card: Card, tiling: Tiling | HopperTiling, step: int) -> Tiling | Hop
     needed = ceil_div(step, ceil_div(step, most))
     if isinstance(tiling, HopperTiling):
         return narrowed(card, tiling, needed)
+    if card.capability == VOLTA and most == BLOCK_TOKENS:
+        return tiling  # Narrower, its stages would be longer, and spill on that target.
     tokens = next(width for width in BLOCK_WIDTHS if needed <= width)
     return tile(card, tiling.shape, replace(tiling.schedule, tokens=tokens)) if tokens < most else tiling
 
