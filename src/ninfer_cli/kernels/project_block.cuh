@@ -20,24 +20,25 @@ struct Lines {
   int runs;
   int run_lines;
   int run_stride;
-};
 
-// `wave` blocks share the work: the first where kernels overlap, and otherwise the last.
-__device__ inline void prefetch_in_wave(const Lines& lines, int wave) {
-  const int all_blocks = gridDim.z * SPLITS * gridDim.x;
-  const int blocks = min(wave, all_blocks);
-  const int first_block = OVERLAPS ? 0 : all_blocks - blocks;
-  const int block = (blockIdx.z * SPLITS + blockIdx.y) * gridDim.x + blockIdx.x - first_block;
-  if (block >= 0 && block < blocks) {
+  // `wave` blocks share the work: the first where kernels overlap, and otherwise the last.
+  __device__ void prefetch(int wave) const {
+    const int all_blocks = gridDim.z * SPLITS * gridDim.x;
+    const int blocks = min(wave, all_blocks);
+    const int first_block = OVERLAPS ? 0 : all_blocks - blocks;
+    const int block = (blockIdx.z * SPLITS + blockIdx.y) * gridDim.x + blockIdx.x - first_block;
+    if (block < 0 || block >= blocks) {
+      return;
+    }
 #pragma unroll 1
-    for (int run = warp_index() * blocks + block; run < lines.runs; run += WARPS * blocks) {
+    for (int run = warp_index() * blocks + block; run < runs; run += WARPS * blocks) {
 #pragma unroll 1
-      for (int line = lane_index(); line < lines.run_lines; line += WARP) {
-        prefetch_to_l2(lines.bytes + u64(run) * lines.run_stride + line * LINE_BYTES);
+      for (int line = lane_index(); line < run_lines; line += WARP) {
+        prefetch_to_l2(bytes + u64(run) * run_stride + line * LINE_BYTES);
       }
     }
   }
-}
+};
 
 // Where blocks that split the columns meet.
 struct Meeting {
@@ -253,7 +254,7 @@ struct Block {
       prepare(0, prepared);
     }
     if constexpr (OVERLAPS) {
-      prefetch_in_wave(upcoming, wave);
+      upcoming.prefetch(wave);
     }
     if constexpr (Epilogue::READS_STREAM) {
       find_scales(squares);
@@ -272,7 +273,7 @@ struct Block {
       }
       commit_copies();
       if (!OVERLAPS && i == min(last_request + 1, stages - 1)) {
-        prefetch_in_wave(upcoming, wave);
+        upcoming.prefetch(wave);
       }
       multiply(shared.ring[slot], first + i, sums);
       slot = slot + 1 == DEPTH ? 0 : slot + 1;

@@ -166,21 +166,21 @@ def _kernels(
 ) -> _Kernels:
     top, width = operation.top, operation.up.columns
     routing = {"EXPERTS": operation.experts, "TOP": top, "STRIDE": stride, "SHARED_AT": shared_at}
+    resident = 1 if card.tier == VOLTA else 0  # a block may take all the registers, or its products would spill
 
-    def direct(name: str, warps: int, shapes: tuple[Shape, Shape], wanted_bytes: int, **more: int) -> Kernel:
+    def direct(name: str, warps: int, shapes: tuple[Shape, Shape], wanted_bytes: int) -> Kernel:
         most = min(MOST_ROOMS_BYTES, card.block_shared_bytes) // warps - WARP_BYTES
         room = max(min(wanted_bytes, most), *map(_staged_tile_bytes, shapes)) // VECTOR_BYTES * VECTOR_BYTES
         types = {"Weights": shapes[0].type_name(), "SharedWeights": shapes[1].type_name()}
-        return Kernel.of(name, warps * WARP, warps * (room + WARP_BYTES), **types, **routing, ROOM_BYTES=room, **more)
+        shared_bytes = warps * (room + WARP_BYTES)
+        return Kernel.of(name, warps * WARP, shared_bytes, **types, **routing, ROOM_BYTES=room, RESIDENT=resident)
 
     up_bytes = ceil_div(operation.up.strip_tiles, UP_WARPS) * _staged_tile_bytes(operation.up)
     down_bytes = operation.down.strip_tiles * _staged_tile_bytes(operation.down)
-    resident = 1 if card.tier == VOLTA else 0  # its shared memory holds one block, which may take all the registers
-    up_resident = 1 if card.capability == VOLTA else 0  # left to choose, the compiler spills for that target
     return _Kernels(
         route=Kernel.of("moe_route", ROUTE_WARPS * WARP, 0, **routing),
-        up=direct("moe_up", UP_WARPS, (operation.up, shared_up), up_bytes, RESIDENT=up_resident),
-        down=direct("moe_down", top + 1, (operation.down, shared_down), down_bytes, RESIDENT=resident),
+        up=direct("moe_up", UP_WARPS, (operation.up, shared_up), up_bytes),
+        down=direct("moe_down", top + 1, (operation.down, shared_down), down_bytes),
         spread=Kernel.of("moe_spread", THREADS, 0, WIDTH=width, TOP=top),
         combine=Kernel.of("moe_combine", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=width, TOP=top),
     )

@@ -212,9 +212,10 @@ class Projections:
         self._workspace.launch(_swiglu_kernel(gate_step, up_offset), grid, *arguments)
 
     def _route(self, matrix: Matrix, tokens: int) -> Route:
-        if self._workspace.rehearsing and self._previous is not None and self._previous is not matrix:
-            self._previous.following = matrix
-        self._previous = matrix
+        if self._workspace.rehearsing:
+            if self._previous is not None and self._previous is not matrix:
+                self._previous.following = matrix
+            self._previous = matrix
         route = self._routes.pick(Projection(matrix.shape), tokens)
         if isinstance(route, HopperTiling) and matrix.narrow and tokens > LIBRARY_FROM:
             return None  # That kernel has no 8-bit form.
@@ -258,11 +259,10 @@ class Projections:
         """What comes after the rings if they are filled early, and otherwise the start of the next projection."""
         if tiling.overlaps:
             return tiling.lines(matrix.buffer.pointer, PREFETCH_BYTES, past_rings=True)
-        following = matrix.following
-        if following is not None and isinstance(
-            route := self._routes.pick(Projection(following.shape), tokens), Tiling
-        ):
-            return route.lines(following.buffer.pointer, PREFETCH_BYTES, past_rings=False)
+        if following := matrix.following:
+            route = self._routes.pick(Projection(following.shape), tokens)
+            if isinstance(route, Tiling):
+                return route.lines(following.buffer.pointer, PREFETCH_BYTES, past_rings=False)
         return NO_LINES
 
     @property
