@@ -32,8 +32,8 @@ BENCHES = {
     "scoring": ("", "--kv-dtype int8 --prompt-tokens 4096 --new-tokens 0 --score-tokens 8192 --repeat 2"),
     "tier86": ("86", ONLY_DECODE),
     "widths": ("", WIDTHS),
-    "widths86": ("86", f"{WIDTHS} --device-profile off"),
-    "widths86-a8": ("86", f"{WIDTHS} --device-profile off --mlp-a8-decode"),
+    "widths86": ("86", WIDTHS),
+    "widths86-a8": ("86", f"{WIDTHS} --mlp-a8-decode"),
     "tier75": ("75", ONLY_DECODE),
 }
 """NINFER_TIER and the flags of `ninfer bench`. Three runs of 43 steps cover the context that llama.cpp's 128 do."""

@@ -17,6 +17,7 @@ from ninfer_cli.engine.calibration.search import Rules
 from ninfer_cli.engine.calibration.slicing import slice_model
 from ninfer_cli.engine.calibration.survey import Scope, survey_model
 from ninfer_cli.ops.cuda import projection
+from ninfer_cli.ops.cuda.projection_routes import BANDS, STEPS, fitted
 from ninfer_cli.ops.cuda.tiling import project_kernel
 from tests.calibration.devices import LAUNCH_SECONDS, IdleDevice, TimedEmulator, Workshop
 from tests.emulator import DEFAULT_CARD
@@ -28,7 +29,10 @@ EPILOGUES = (projection.STORE_BF16, projection.STORE_FP32, projection.STORE_SWIG
 
 
 def kernels_of(target, name):
-    return {project_kernel(target.candidates[name], epilogue) for epilogue in EPILOGUES}
+    """At each step of its band."""
+    tiling, before = target.candidates[name], max(last for last in (0, *BANDS) if last < target.band)
+    tilings = [fitted(H100, tiling, step) for step in STEPS if before < step <= target.band]
+    return {project_kernel(each, epilogue) for each in tilings for epilogue in EPILOGUES}
 
 
 def duel(survey, prefix, band=1, challenger=None):

@@ -77,7 +77,7 @@ def test_a_workload_reaches_every_kernel_and_route(names, left_out, monkeypatch)
     kernels = {kernel for device in devices for kernel in device.launched}
     assert {kernel.name for kernel in kernels} == set(FILES) - {"pack", "read_memory"} - FP4_ROUTE - left_out
     projections = [dict(kernel.parameters) for kernel in kernels if kernel.name == "project"]
-    assert {each["TOKENS"] for each in projections} == {1, 8, 16, 24, 32, 48, 64}
+    assert {each["TOKENS"] for each in projections} == {1, 8, 16, 24, 32, 40, 48, 56, 64}
     assert any(each["SPLITS"] > 1 for each in projections)
     assert len({dict(kernel.parameters)["KV"] for kernel in kernels if kernel.name == "attention"}) == 3
     assert all((device.gemms or "project_hopper" in device.names) and device.replays for device in devices[:2])

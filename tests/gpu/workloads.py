@@ -23,7 +23,7 @@ from tests.kernels.devices import WatchedDevice
 from tests.support.backends import GPU, Driver, finish
 
 CONTEXT = 512
-PASSES = (200, 50, 35, 27, 20, 11, 3)
+PASSES = (258, 58, 50, 42, 35, 27, 20, 11, 3)
 """The library's route, the wide ones and the narrow ones."""
 SCORED_TOKENS = 12
 SAMPLINGS = (

@@ -62,7 +62,7 @@ def test_narrow_candidates_are_right_and_give_a_token_the_same_bits(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("band", "tokens"), [(32, 21), (32, 29), (48, 45), (64, 61)])
+@pytest.mark.parametrize(("band", "tokens"), [(32, 21), (32, 29), (48, 37), (48, 45), (64, 53), (64, 61)])
 def test_wide_candidates_are_right(band, tokens):
     """Wider bands take more blocks of the same forms."""
     names = candidate_logits("flat", band, tokens)

@@ -90,12 +90,15 @@ def all_kernels(capability):
 
 
 def features(kernel):
-    """Its file, the formats of weights or KV that it reads, and the codes that it multiplies as integers."""
+    """Its file, the formats of weights or KV that it reads, the codes that it multiplies as integers, and whether it is
+    a wide ternary block with half the registers, which Volta is the first to run out of."""
     source = kernel.source()
     formats = [(kernel.name, name) for name in DECODERS.values() if f"Segment<{name}," in source]
     codecs = [(kernel.name, name) for name, codec in CODECS.items() if codec.parameter in source]
     integers = [("integers", bits) for bits in re.findall(r"Segment<\S+(?:, \d+){4}, ([1-8])>", source)]
-    return {kernel.name, *codecs, *integers, *(formats if kernel.name in ("project", "embed") else ())}
+    values = dict(kernel.parameters)
+    tight = ["tight"] if "T2," in source and (values.get("TOKENS"), values.get("RESIDENT")) == (32, 2) else []
+    return {kernel.name, *codecs, *integers, *tight, *(formats if kernel.name in ("project", "embed") else ())}
 
 
 def covering_set(capability):

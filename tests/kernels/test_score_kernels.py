@@ -11,7 +11,7 @@ from ninfer_cli.gpu.device import NULL
 from ninfer_cli.ops.batch import Limits, Span
 from ninfer_cli.ops.cuda.mailbox import ROW_SCORE
 from ninfer_cli.ops.cuda.projection import Hidden
-from ninfer_cli.ops.cuda.projection_routes import LIBRARY_FROM
+from ninfer_cli.ops.cuda.projection_routes import LIBRARY_PAST
 from ninfer_cli.ops.cuda.scoring import ScoredRows, Scorer, read_scores
 from ninfer_cli.ops.cuda.workspace import Rows, Workspace
 from ninfer_cli.ops.protocol import Baseline
@@ -108,10 +108,10 @@ def test_the_27b_scores_wide_slices_in_the_memory_that_it_has_anyway(monkeypatch
     backend, plan = start_dry(DryDevice(H100), qwen_27b(), limits)
     monkeypatch.setattr(Scorer, "rehearse", lambda scorer, hidden: None)
     _, without = start_dry(DryDevice(H100), qwen_27b(), limits)
-    assert backend.score_rows >= LIBRARY_FROM
+    assert backend.score_rows >= LIBRARY_PAST
     assert plan.scratch <= 1.01 * without.scratch
 
 
 def test_the_27b_scores_wide_slices_in_the_default_window():
     backend, _ = start_dry(DryDevice(H100), qwen_27b(), Limits(4096, 1, 248_077))
-    assert backend.score_rows >= LIBRARY_FROM
+    assert backend.score_rows >= LIBRARY_PAST

@@ -19,7 +19,7 @@ from ninfer_cli.ops.cuda.matrices import SIDE_ROWS, TILE_ROWS, Matrix, Shape
 from ninfer_cli.ops.cuda.narrow import Target, multiply_narrow
 from ninfer_cli.ops.cuda.projection_routes import (
     LAST_DIRECT_BAND,
-    LIBRARY_FROM,
+    LIBRARY_PAST,
     STEPS,
     Projection,
     Route,
@@ -217,7 +217,7 @@ class Projections:
                 self._previous.following = matrix
             self._previous = matrix
         route = self._routes.pick(Projection(matrix.shape), tokens)
-        if isinstance(route, HopperTiling) and matrix.narrow and tokens > LIBRARY_FROM:
+        if isinstance(route, HopperTiling) and matrix.narrow and tokens > LIBRARY_PAST:
             return None  # That kernel has no 8-bit form.
         return route and fitted(self._workspace.card, route, self._routes.round_up(tokens, STEPS))
 

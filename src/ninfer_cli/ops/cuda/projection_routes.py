@@ -15,14 +15,14 @@ from ninfer_cli.ops.cuda.tiling import SLIM_BITS, Schedule, Tiling, main_segment
 from ninfer_cli.ops.cuda.workspace import ceil_div
 
 BANDS = (1, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 1024, ANY_WIDTH)
-STEPS = tuple(sorted((*BANDS, 24, 112, 144, 320, 384, 448, 576, 768)))
+STEPS = tuple(sorted((*BANDS, 24, 40, 56, 80, 112, 144, 168, 224, 320, 384, 448, 576, 768)))
 """The bands, cut further. A band's route serves all its steps, with blocks of only as many tokens as each needs."""
 NARROW_TOKENS = 16
 """Up to here a matrix's schedules all sum in the same order, so a token's result does not depend on the width."""
 BLOCK_TOKENS = 64
 LIBRARY = "cublas"
-LIBRARY_FROM = 256
-"""The first band whose default is to dequantise and call cuBLAS."""
+LIBRARY_PAST = 256
+"""The default of wider bands is to dequantise and call cuBLAS."""
 LAST_DIRECT_BAND = 512
 """The last with `project.cu` among its candidates, on a card that can call cuBLAS."""
 HOPPER_FROM = 48
@@ -73,11 +73,11 @@ WIDE_FORMS = {
     32: _forms((2, 4, 2, 2, 2), (3, 2, 3, 1, 2), (4, 2, 1, 2, 2), (4, 2, 2, 2, 1), (3, 4, 2, 2, 1), (2, 2, 1, 2, 1)),
     **dict.fromkeys((48, 64), WIDEST_FORMS),
 }
-BLOCK_WIDTHS = (24, *WIDE_FORMS)
+BLOCK_WIDTHS = (24, 32, 40, 48, 56, 64)
 BULKY_BITS = 8
 ROOMY_THREADS = 256
 """With more on a multiprocessor, a warp has registers for only one strip of a bulky format. Volta's products take
-more registers, so in its widest blocks that holds however few the threads."""
+more registers, so there the slimmest codes count too, and in its widest blocks however few the threads."""
 SPLITS = (1, 2, 3, 4)
 SPLIT_TILES = 24
 """The fewest tiles of a strip that are worth a block of their own."""
@@ -106,7 +106,7 @@ class Projection:
         hopper = {tiling.name: tiling for tiling in tilings[:HOPPER_CANDIDATES]}
         if hopper and band >= HOPPER_FROM:
             return {**hopper, **dict(islice(direct.items(), 1)), **library}
-        return {**library, **direct, **hopper} if band >= LIBRARY_FROM else {**direct, **library, **hopper}
+        return {**library, **direct, **hopper} if band > LIBRARY_PAST else {**direct, **library, **hopper}
 
 
 @cache
@@ -116,10 +116,12 @@ def fitted(card: Card, tiling: Tiling | HopperTiling, step: int) -> Tiling | Hop
     needed = ceil_div(step, ceil_div(step, most))
     if isinstance(tiling, HopperTiling):
         return narrowed(card, tiling, needed)
-    if card.capability == VOLTA and most == BLOCK_TOKENS:
-        return tiling  # Narrower, its stages would be longer, and spill on that target.
     tokens = next(width for width in BLOCK_WIDTHS if needed <= width)
-    return tile(card, tiling.shape, replace(tiling.schedule, tokens=tokens)) if tokens < most else tiling
+    if tokens >= most:
+        return tiling
+    # The room that is freed deepens the ring. Longer stages would take more registers than the form was chosen for.
+    warp_tiles = tiling.main_ring.stage_tiles // tiling.schedule.column_warps
+    return tile(card, tiling.shape, replace(tiling.schedule, tokens=tokens, warp_tiles=warp_tiles))
 
 
 @cache
@@ -186,8 +188,9 @@ def is_bulky(shape: Shape) -> bool:
 
 def _wide(card: Card, shape: Shape, band: int) -> list[Schedule]:
     """These are bound by arithmetic, so the best is the one that leaves its busiest multiprocessor the least work."""
-    tokens = band // ceil_div(band, BLOCK_TOKENS) if band < LIBRARY_FROM else BLOCK_TOKENS
-    bulky = is_bulky(shape) or (card.tier == VOLTA and any(part.format.bits >= BULKY_BITS for part in shape.segments))
+    tokens = band // ceil_div(band, BLOCK_TOKENS) if band <= LIBRARY_PAST else BLOCK_TOKENS
+    middling = all(SLIM_BITS < part.format.bits < BULKY_BITS for part in shape.segments)
+    bulky = is_bulky(shape) or (card.tier == VOLTA and not middling)
     costs = {}
     for rank, form in enumerate(WIDE_FORMS[tokens]):
         whole = Schedule(tokens, *form)
@@ -197,7 +200,7 @@ def _wide(card: Card, shape: Shape, band: int) -> list[Schedule]:
         blocks = tile(card, shape, whole).shares * ceil_div(band, tokens)
         for splits in SPLITS:
             spare_room = blocks * (splits - 1) < form.resident * card.multiprocessors
-            if splits == 1 or (spare_room and band <= LIBRARY_FROM and shape.strip_tiles >= splits * SPLIT_TILES):
+            if splits == 1 or (spare_room and band <= LIBRARY_PAST and shape.strip_tiles >= splits * SPLIT_TILES):
                 turns = max(ceil_div(blocks * splits, card.multiprocessors), form.resident)
                 tiles = turns * form.row_warps * form.warp_strips * shape.strip_tiles / splits
                 costs[replace(whole, splits=splits)] = (tiles + (splits > 1) * SPLIT_COST_TILES) * (

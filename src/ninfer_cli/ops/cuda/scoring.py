@@ -11,14 +11,14 @@ from ninfer_cli.ops.cuda.inputs import INT
 from ninfer_cli.ops.cuda.mailbox import ROW_SCORE
 from ninfer_cli.ops.cuda.matrices import Matrix
 from ninfer_cli.ops.cuda.projection import Hidden, Projections
-from ninfer_cli.ops.cuda.projection_routes import LIBRARY_FROM, STEPS
+from ninfer_cli.ops.cuda.projection_routes import LIBRARY_PAST, STEPS
 from ninfer_cli.ops.cuda.sampling import RANK_BYTES
 from ninfer_cli.ops.cuda.workspace import FP32_BYTES, WARP, Workspace, ceil_div
 from ninfer_cli.ops.protocol import Scores
 
 WARPS = 16
 WIDE_SLICES_FROM = 4096
-"""With passes this long memory is not short, and a slice gets enough rows for cuBLAS."""
+"""With passes this long memory is not short, and a slice gets enough rows to repay decoding the head."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Scorer:
         """`room` is the bytes that a slice of logits may take at no cost."""
         public = workspace.limits.public_tokens
         tokens = workspace.limits.pass_tokens
-        least = LIBRARY_FROM if tokens >= WIDE_SLICES_FROM else 0
+        least = LIBRARY_PAST if tokens >= WIDE_SLICES_FROM else 0
         self.slice_rows = min(max(room // (head.shape.rows * FP32_BYTES), least), tokens)
         self._workspace = workspace
         self._projections = projections

@@ -78,11 +78,14 @@ class Tiling:
     """Blocks that the card runs at once; 0 if one does not fit."""
     overlaps: bool
 
+    @property
+    def main_ring(self) -> Ring:
+        return self.rings[self.shape.segments.index(main_segment(self.shape))]
+
     def lines(self, weights: Pointer, size: int, past_rings: bool) -> Lines:
         """About `size` bytes that the first blocks read first, or first once their rings are spent."""
-        shape, segment = self.shape, main_segment(self.shape)
+        shape, segment, ring = self.shape, main_segment(self.shape), self.main_ring
         index, strip_bytes = shape.segments.index(segment), shape.strip_bytes(segment.format)
-        ring = self.rings[index]
         skipped = min(ring.depth * ring.stage_tiles * tile_bytes(segment.format), strip_bytes) if past_rings else 0
         runs = min(segment.strips, self.wave * ring.block_strips)
         lines = min(size // runs, strip_bytes - skipped) // LINE_BYTES
