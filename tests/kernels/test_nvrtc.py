@@ -91,13 +91,14 @@ def all_kernels(capability):
 
 def features(kernel):
     """Its file, the formats of weights or KV that it reads, the codes that it multiplies as integers, and whether it is
-    a wide ternary block with half the registers, which Volta is the first to run out of."""
+    a wide block that decodes ternary weights to floats with half the registers, which are few for Volta."""
     source = kernel.source()
     formats = [(kernel.name, name) for name in DECODERS.values() if f"Segment<{name}," in source]
     codecs = [(kernel.name, name) for name, codec in CODECS.items() if codec.parameter in source]
     integers = [("integers", bits) for bits in re.findall(r"Segment<\S+(?:, \d+){4}, ([1-8])>", source)]
     values = dict(kernel.parameters)
-    tight = ["tight"] if "T2," in source and (values.get("TOKENS"), values.get("RESIDENT")) == (32, 2) else []
+    halved = (values.get("TOKENS"), values.get("RESIDENT")) == (32, 2)
+    tight = ["tight"] if halved and "T2," in source and not integers else []
     return {kernel.name, *codecs, *integers, *tight, *(formats if kernel.name in ("project", "embed") else ())}
 
 

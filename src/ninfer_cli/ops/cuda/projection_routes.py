@@ -78,6 +78,8 @@ BULKY_BITS = 8
 ROOMY_THREADS = 256
 """With more on a multiprocessor, a warp has registers for only one strip of a bulky format. Volta's products take
 more registers, so there the slimmest codes count too, and in its widest blocks however few the threads."""
+CROWDED_INTEGER_TOKENS = 48
+"""In wider blocks every format is bulky when it is multiplied as integers."""
 SPLITS = (1, 2, 3, 4)
 SPLIT_TILES = 24
 """The fewest tiles of a strip that are worth a block of their own."""
@@ -127,10 +129,12 @@ def fitted(card: Card, tiling: Tiling | HopperTiling, step: int) -> Tiling | Hop
 @cache
 def with_integers(card: Card, tiling: Tiling, tokens: int) -> Tiling:
     """Its schedule for 8-bit inputs, or the next best if that would run out of registers."""
-    others = _direct(card, tiling.shape, next(band for band in BANDS if tokens <= band)).values()
-    schedules = (each.schedule for each in (tiling, *others))
-    roomy = (each for each in schedules if each.tokens < BLOCK_TOKENS or each.warp_strips == 1 or not _is_crowded(each))
-    return tile(card, tiling.shape, next(roomy, tiling.schedule), integers=True)
+    schedule = tiling.schedule
+    if schedule.tokens > CROWDED_INTEGER_TOKENS:
+        others = _direct(card, tiling.shape, next(band for band in BANDS if tokens <= band)).values()
+        schedules = (replace(each.schedule, tokens=schedule.tokens) for each in (tiling, *others))
+        schedule = next((each for each in schedules if each.warp_strips == 1 or not _is_crowded(each)), schedule)
+    return tile(card, tiling.shape, schedule, integers=True)
 
 
 def _is_crowded(schedule: Schedule) -> bool:
