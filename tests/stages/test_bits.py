@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 from ninfer_cli.artifact.synthetic import config_27b, random_artifact
+from ninfer_cli.engine.pools import pages_for
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.engine.scoring import Passage, score_passages
 from ninfer_cli.engine.speculation import Speculation
 from ninfer_cli.gpu import cuda_device
-from ninfer_cli.ops.batch import Sampling
+from ninfer_cli.ops.batch import PAGE_TOKENS, Sampling
 from ninfer_cli.ops.cuda.mailbox import TURNS
 from tests.emulator import EmulatedDevice
 from tests.engine.toys import Oracle
@@ -156,4 +157,6 @@ def test_real_widths_with_chunks_in_flight(drafter):
     artifact = random_artifact(config_27b(layers=8) | {"vocab_size": 8192}, drafters=[drafter] if drafter else [])
     prompts = np.random.default_rng(0).integers(8192, size=(3, 2500)).tolist()
     options = {"max_context": 3000, "slots": 3, "prefill_chunk": 512, "speculation": drafter and Speculation(drafter)}
+    # On a crowded card the cache would shrink, and the first answer, which `answers` keeps, would block the others.
+    options["kv_capacity"] = 3 * pages_for(3000) * PAGE_TOKENS
     assert_alike(lambda runtime: answers(runtime, *prompts, draws=200), artifact, (3, 1, 4), **options)

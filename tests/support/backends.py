@@ -114,4 +114,4 @@ def finish(runtime, *sequences):
             return list(tokens.values())
         for sequence, token in runtime.step():
             tokens.get(sequence, []).append(token)
-    raise AssertionError("the sequences never finished")
+    raise AssertionError(f"the sequences never finished: {runtime.occupancy()}")
