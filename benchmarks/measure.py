@@ -30,7 +30,7 @@ BENCHES = {
     "batch-defaults": ("", f"{BATCHES} --device-profile off"),
     "narrow": ("", f"--prompt-tokens {PROMPT_TOKENS} --new-tokens 0 --prefill-a8"),
     "scoring": ("", "--kv-dtype int8 --prompt-tokens 4096 --new-tokens 0 --score-tokens 8192 --repeat 2"),
-    "tier86": ("86", ONLY_DECODE),
+    "tier86": ("86", "--prompt-tokens 0"),
     "widths": ("", WIDTHS),
     "widths86": ("86", WIDTHS),
     "widths86-a8": ("86", f"{WIDTHS} --mlp-a8-decode"),

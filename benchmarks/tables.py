@@ -71,14 +71,14 @@ def widths_table(results: Results) -> list[str]:
 
 
 def tiers_table(results: Results) -> list[str]:
-    codes = {"defaults": "The card's own tier", "tier86": "Tier 86", "tier75": "Tier 75"}
+    codes = {"single": "The card's own tier", "tier86": "Tier 86", "tier75": "Tier 75, not calibrated"}
     rows = [
         [code, *_against_limit(rate)]
         for name, code in codes.items()
         for rate in rates_of(results, name)
-        if rate["kind"] == "decode"
+        if rate["kind"] == "decode" and not rate["depth"]
     ]
-    header = ["Decode, default routes", "tok/s", "Of limit"]
+    header = ["Decode", "tok/s", "Of limit"]
     return [table(header, rows), *sources(results, *codes)] if rows else []
 
 

@@ -22,8 +22,8 @@ from tests.golden.scenes import noise
 from tests.kernels.devices import WatchedDevice
 from tests.support.backends import GPU, Driver, finish
 
-CONTEXT = 512
-PASSES = (258, 58, 50, 42, 35, 27, 20, 11, 3)
+CONTEXT = 704
+PASSES = (258, 90, 67, 58, 50, 42, 35, 27, 20, 11, 3)
 """The library's route, the wide ones and the narrow ones."""
 SCORED_TOKENS = 12
 SAMPLINGS = (

@@ -19,7 +19,7 @@ OUTPUT_ALIGNMENT = 16
 """Each output of a projection starts at a multiple of this many columns."""
 LIBRARY_TOKENS = 513
 """A pass this wide is multiplied by the library on every card that has bf16, unless Hopper has a large matrix."""
-EDGES = (1, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 128, 144, 192, 256, 512)
+EDGES = (1, 8, 16, 24, 32, 40, 48, 56, 64, 72, 80, 96, 128, 144, 160, 192, 216, 240, 256, 512)
 """The widths after which a route may change."""
 
 

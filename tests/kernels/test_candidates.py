@@ -8,7 +8,8 @@ import pytest
 
 from ninfer_cli.artifact.formats import Q4
 from ninfer_cli.ops.cuda import matrices
-from ninfer_cli.ops.cuda.projection_routes import BANDS, BLOCK_TOKENS, NARROW_TOKENS, Projection
+from ninfer_cli.ops.cuda.projection_routes import BANDS, NARROW_TOKENS, Projection
+from ninfer_cli.ops.cuda.wide_routes import LARGE_TOKENS
 from tests.emulator import EmulatedDevice
 from tests.kernels.devices import WatchedDevice, card
 from tests.kernels.probe import Probe, prompt
@@ -20,7 +21,7 @@ COLUMNS = 3152
 """Enough to go round the rings and to be split, with a quarter of a tile left over."""
 ROWS = {"flat": 7 * 16 - 5, "tall": 19 * 16 - 5}
 """On `CARD` these are offered the largest forms of their kind, and leave the last block short."""
-SIGNS = np.random.default_rng(0).choice([-1, 1], (BLOCK_TOKENS, COLUMNS))
+SIGNS = np.random.default_rng(0).choice([-1, 1], (LARGE_TOKENS, COLUMNS))
 """The embedding. Its rows have a root mean square of 1, so the norm only multiplies them by `FACTOR`."""
 FACTOR = to_bf16(np.random.default_rng(1).lognormal(0, 2, COLUMNS))
 
@@ -62,7 +63,9 @@ def test_narrow_candidates_are_right_and_give_a_token_the_same_bits(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("band", "tokens"), [(32, 21), (32, 29), (48, 37), (48, 45), (64, 53), (64, 61)])
+@pytest.mark.parametrize(
+    ("band", "tokens"), [(32, 21), (32, 29), (48, 37), (48, 45), (64, 53), (64, 61), (96, 69), (96, 93)]
+)
 def test_wide_candidates_are_right(band, tokens):
     """Wider bands take more blocks of the same forms."""
     names = candidate_logits("flat", band, tokens)

@@ -25,13 +25,14 @@ def hopper(hardware, monkeypatch):
         pytest.skip("wgmma is Hopper's")
     monkeypatch.setattr(hopper_routes, "LEAST_WEIGHTS", 0)
     monkeypatch.setattr(projection_routes, "HOPPER_FROM", 0)
+    monkeypatch.setattr(projection_routes, "_hopper", projection_routes._hopper.__wrapped__)
     return device
 
 
 def only(monkeypatch, form, splits):
     monkeypatch.setattr(hopper_routes, "FORMS", [form])
     monkeypatch.setattr(hopper_routes, "SPLIT_TILES", 1)
-    monkeypatch.setattr(hopper_routes, "_cycles", lambda card, tiling, band: abs(tiling.splits - splits))
+    monkeypatch.setattr(projection_routes, "hopper_cycles", lambda card, tiling, tokens: abs(tiling.splits - splits))
 
 
 def check(layer, form, tokens):
@@ -49,7 +50,8 @@ def test_every_form_goes_round_its_ring(hopper, monkeypatch, form):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("most", "tokens", "narrowed"), [(96, 141, 80), (128, 99, 112), (192, 130, 144), (256, 258, 160), (256, 386, 224)]
+    ("most", "tokens", "narrowed"),
+    [(96, 141, 80), (128, 99, 112), (192, 130, 144), (256, 258, 144), (256, 290, 160), (256, 386, 224)],
 )
 def test_blocks_shrink_to_the_tokens(hopper, monkeypatch, most, tokens, narrowed):
     form = next(form for form in FORMS if form.tokens == most)

@@ -13,11 +13,11 @@ from ninfer_cli.ops.cuda.layers import CudaLayers
 from ninfer_cli.ops.cuda.mailbox import ROW_SCORE
 from ninfer_cli.ops.cuda.matrices import Matrix
 from ninfer_cli.ops.cuda.projection import Hidden
-from ninfer_cli.ops.cuda.projection_routes import BLOCK_TOKENS
 from ninfer_cli.ops.cuda.rehearsal import drafting_shapes, extreme_shapes, most_drafts
 from ninfer_cli.ops.cuda.routes import Table
 from ninfer_cli.ops.cuda.sampling import UPCOMING_BYTES, Sampler, read_accepted, read_odds
 from ninfer_cli.ops.cuda.scoring import ScoredRows, Scorer, read_scores
+from ninfer_cli.ops.cuda.wide_routes import BLOCK_TOKENS
 from ninfer_cli.ops.drafting import Drafter
 from ninfer_cli.ops.protocol import Baseline, Floats, MemoryPlan, Model, Scores, Share
 

@@ -43,8 +43,9 @@ FORMS = [
     Form(128, 3, 2, 1),
     Form(128, 4, 2, 1),
     Form(192, 2, 2, 1),
+    Form(192, 3, 2, 1),
     Form(256, 2, 2, 1),
-    Form(256, 3, 1, 1),
+    Form(256, 3, 2, 1),
 ]
 """Each is the best, or nearly, for some matrix and width of the 27B."""
 BLOCK_WIDTHS = (32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256)
@@ -86,7 +87,6 @@ class HopperTiling:
 
 
 def hopper_tilings(card: Card, shape: Shape, band: int) -> list[HopperTiling]:
-    """The cheapest first."""
     if not card.capability == card.tier == HOPPER or card.block_shared_bytes < TIERS[HOPPER].block_shared_bytes:
         return []
     if shape.columns % TILE_COLUMNS or shape.rows * shape.columns < LEAST_WEIGHTS * card.multiprocessors:
@@ -95,7 +95,7 @@ def hopper_tilings(card: Card, shape: Shape, band: int) -> list[HopperTiling]:
     most_splits = min(MOST_SPLITS, shape.strip_tiles // SPLIT_TILES, MOST_SUMS_BYTES // sums_bytes)
     forms = (form for form in FORMS if band % form.tokens == 0)
     tilings = (_tile(card, shape, form, splits) for form in forms for splits in range(1, max(most_splits, 1) + 1))
-    return sorted(filter(None, tilings), key=lambda tiling: _cycles(card, tiling, band))
+    return list(filter(None, tilings))
 
 
 def narrowed(card: Card, tiling: HopperTiling, tokens: int) -> HopperTiling:
@@ -123,16 +123,17 @@ def _tile(card: Card, shape: Shape, form: Form, splits: int) -> HopperTiling | N
     return HopperTiling(form, splits, shape, tuple(rings), needed + SPARE_BYTES)
 
 
-def _cycles(card: Card, tiling: HopperTiling, tokens: int) -> float:
+def hopper_cycles(card: Card, tiling: HopperTiling, tokens: int) -> float:
     """Those of the busiest multiprocessor."""
     form, shape = tiling.form, tiling.shape
-    token_blocks = tokens // form.tokens
+    token_blocks = ceil_div(tokens, form.tokens)
     blocks = tiling.shares * tiling.splits * token_blocks
     turns = ceil_div(blocks, card.multiprocessors)
     crowding = blocks / (turns * card.multiprocessors)
     weight_bytes = form.warpgroups * GROUP_WARPS * tile_bytes(main_segment(shape).format)
     products = form.tokens * TOKEN_CYCLES + DECODE_CYCLES
-    waits = (TILE_WAIT_CYCLES + STAGE_WAIT_CYCLES / form.stage_tiles) / min(form.resident, turns)
+    stage_tiles = tiling.rings[shape.segments.index(main_segment(shape))].stage_tiles
+    waits = (TILE_WAIT_CYCLES + STAGE_WAIT_CYCLES / stage_tiles) / min(form.resident, turns)
     tile_cycles = max(
         form.warpgroups * products + waits,
         crowding * weight_bytes / token_blocks / MEMORY_BYTES,

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from ninfer_cli.gpu.device import Card
 from ninfer_cli.gpu.tiers import VOLTA
 from ninfer_cli.ops.cuda.matrices import Shape
-from ninfer_cli.ops.cuda.projection_routes import NARROW_TOKENS, Form, Projection, is_bulky
+from ninfer_cli.ops.cuda.projection_routes import NARROW_TOKENS, Projection
 from ninfer_cli.ops.cuda.routes import ANY_WIDTH
-from ninfer_cli.ops.cuda.tiling import Schedule, Tiling, tile
+from ninfer_cli.ops.cuda.tiling import Form, Schedule, Tiling, tile
+from ninfer_cli.ops.cuda.wide_routes import is_bulky
 
 DIRECT = "direct"
 DIRECT_TOKENS = 64

@@ -230,7 +230,7 @@ class Projections:
     def _directly(self, rows: Rows, matrix: Matrix, tiling: Tiling, epilogue: str, *its_arguments: Argument) -> None:
         workspace, codes = self._workspace, NO_BYTES
         if matrix.integers_from and rows.tokens >= matrix.integers_from and epilogue != STORE_FP32:
-            tiling = with_integers(workspace.card, tiling, rows.tokens)
+            tiling = with_integers(workspace.card, tiling, self._routes.round_up(rows.tokens, STEPS))
             codes = self._room_for_bytes(tiling, rows.tokens)
         rows = self.transforms.apply(matrix.transform, rows, codes)
         splits, token_blocks = tiling.schedule.splits, ceil_div(rows.tokens, tiling.schedule.tokens)

@@ -45,6 +45,20 @@ class Schedule:
         return self.row_warps * self.column_warps * WARP
 
 
+class Form(NamedTuple):
+    """A `Schedule` but for its tokens and splits. Lists of forms have the best first."""
+
+    row_warps: int
+    column_warps: int
+    warp_strips: int
+    warp_tiles: int
+    resident: int
+
+
+def forms(*rows: tuple[int, int, int, int, int]) -> list[Form]:
+    return [Form(*row) for row in rows]
+
+
 class Ring(NamedTuple):
     """A segment's template arguments."""
 
