@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ninfer_cli.engine.calibration.search import BandResult, Outcome
 from ninfer_cli.engine.calibration.survey import Target
-from ninfer_cli.ops.cuda.routes import ANY_WIDTH
+from ninfer_cli.ops.cuda.routes import ANY_WIDTH, first_width
 
 HEADER = ("Operation", "Widths", "Default", "Time", "Chosen", "Gain", "")
 RIGHT_ALIGNED = ("Widths", "Time", "Gain")
@@ -38,7 +38,7 @@ def _rows(outcome: Outcome, detail: bool) -> Iterator[tuple[str, ...]]:
 
 
 def _widths(target: Target) -> str:
-    first = max((last for last in target.operation.bands if last < target.band), default=0) + 1
+    first = first_width(target.operation.bands, target.band)
     if target.band == ANY_WIDTH:
         return f"{first}+"
     return str(first) if first == target.band else f"{first}-{target.band}"

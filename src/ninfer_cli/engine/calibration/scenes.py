@@ -7,7 +7,7 @@ from ninfer_cli.ops.batch import PAGE_TOKENS, Limits
 from ninfer_cli.ops.cuda.attention_routes import AttentionOperation
 from ninfer_cli.ops.cuda.mixture_routes import MixtureOperation
 from ninfer_cli.ops.cuda.projection_routes import Projection
-from ninfer_cli.ops.cuda.routes import Operation
+from ninfer_cli.ops.cuda.routes import Operation, first_width
 
 SHORT_CONTEXT = 256
 LONG_CONTEXT = 32_768
@@ -61,7 +61,7 @@ def course_for(operation: Operation[Any], band: int, is_head: bool, limits: Limi
         spans, tokens = (width, 1) if width <= limits.slots else (1, width)
         return Scene(spans, tokens, context(SHORT_CONTEXT), draws=is_head)
 
-    narrowest = max((last for last in operation.bands if last < band), default=0) + 1
+    narrowest = first_width(operation.bands, band)
     if isinstance(operation, Projection | MixtureOperation):
         widest = min(band, limits.pass_tokens, max(PROJECTION_TOKENS, narrowest))
         return _course([step_or_prompt(widest)], [step_or_prompt(narrowest)])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ninfer_cli.gpu.device import Card
 from ninfer_cli.gpu.tiers import HOPPER, TIERS
 from ninfer_cli.ops.cuda.matrices import TILE_COLUMNS, TILE_ROWS, Segment, Shape, tile_bytes
-from ninfer_cli.ops.cuda.tiling import BLOCK_OVERHEAD_BYTES, Ring, main_segment
+from ninfer_cli.ops.cuda.tiling import BLOCK_OVERHEAD_BYTES, Ring, main_index, main_segment
 from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, WARP, ceil_div
 
 GROUP_WARPS = 4
@@ -132,7 +132,7 @@ def hopper_cycles(card: Card, tiling: HopperTiling, tokens: int) -> float:
     crowding = blocks / (turns * card.multiprocessors)
     weight_bytes = form.warpgroups * GROUP_WARPS * tile_bytes(main_segment(shape).format)
     products = form.tokens * TOKEN_CYCLES + DECODE_CYCLES
-    stage_tiles = tiling.rings[shape.segments.index(main_segment(shape))].stage_tiles
+    stage_tiles = tiling.rings[main_index(shape)].stage_tiles
     waits = (TILE_WAIT_CYCLES + STAGE_WAIT_CYCLES / stage_tiles) / min(form.resident, turns)
     tile_cycles = max(
         form.warpgroups * products + waits,

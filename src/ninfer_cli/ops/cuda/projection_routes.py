@@ -9,7 +9,7 @@ from typing import TypeAlias, TypeVar
 from ninfer_cli.gpu.device import Card
 from ninfer_cli.ops.cuda.hopper_routes import HopperTiling, hopper_cycles, hopper_tilings, narrowed
 from ninfer_cli.ops.cuda.matrices import Shape
-from ninfer_cli.ops.cuda.routes import ANY_WIDTH
+from ninfer_cli.ops.cuda.routes import ANY_WIDTH, first_width
 from ninfer_cli.ops.cuda.tiling import SLIM_BITS, Form, Schedule, Tiling, forms, main_segment, tile
 from ninfer_cli.ops.cuda.wide_routes import (
     BLOCK_TOKENS,
@@ -112,8 +112,8 @@ def with_integers(card: Card, tiling: Tiling, step: int) -> Tiling:
 
 def _cheapest_first(card: Card, tilings: Iterable[Tiled], band: int) -> list[Tiled]:
     """By the cost of a token at both ends of the band, so that a band's first step is no cliff."""
-    before = max((last for last in BANDS if last < band), default=0)
-    ends = (next(step for step in STEPS if step > before), band)
+    first = first_width(BANDS, band)
+    ends = (next(step for step in STEPS if first <= step), band)
 
     def token_cycles(tiling: Tiled, step: int) -> float:
         own = fitted(card, tiling, step)

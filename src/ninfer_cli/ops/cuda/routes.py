@@ -32,6 +32,10 @@ def choice(rows: Sequence[tuple[int, str]], band: int) -> str:
     return next((name for last, name in rows if band <= last), "")
 
 
+def first_width(bands: Sequence[int], band: int) -> int:
+    return max((last for last in bands if last < band), default=0) + 1
+
+
 class Routes:
     def __init__(self, card: Card, table: Table | None = None) -> None:
         self._card = card

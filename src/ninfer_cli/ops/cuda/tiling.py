@@ -94,12 +94,12 @@ class Tiling:
 
     @property
     def main_ring(self) -> Ring:
-        return self.rings[self.shape.segments.index(main_segment(self.shape))]
+        return self.rings[main_index(self.shape)]
 
     def lines(self, weights: Pointer, size: int, past_rings: bool) -> Lines:
         """About `size` bytes that the first blocks read first, or first once their rings are spent."""
         shape, segment, ring = self.shape, main_segment(self.shape), self.main_ring
-        index, strip_bytes = shape.segments.index(segment), shape.strip_bytes(segment.format)
+        index, strip_bytes = main_index(shape), shape.strip_bytes(segment.format)
         skipped = min(ring.depth * ring.stage_tiles * tile_bytes(segment.format), strip_bytes) if past_rings else 0
         runs = min(segment.strips, self.wave * ring.block_strips)
         lines = min(size // runs, strip_bytes - skipped) // LINE_BYTES
@@ -109,6 +109,10 @@ class Tiling:
 
 def main_segment(shape: Shape) -> Segment:
     return max(shape.segments, key=shape.segment_bytes)
+
+
+def main_index(shape: Shape) -> int:
+    return shape.segments.index(main_segment(shape))
 
 
 def code_bits(shape: Shape, segment: Segment) -> int:

@@ -27,7 +27,7 @@ SMALL_HOPPER_FORM = Form(2, 2, 3, 2, 3)
 FORMS = forms((2, 2, 2, 2, 2), (6, 2, 2, 2, 1), (4, 2, 2, 2, 1), (3, 4, 2, 2, 1), (4, 2, 1, 2, 2), (2, 2, 1, 2, 1))
 ROOMY_FORMS = forms((4, 1, 2, 2, 2), (8, 1, 2, 2, 1), (4, 2, 1, 2, 1))
 ROOMY_TIERS = (86, 89, 90, 120)
-"""For the others, the compiler runs out of registers in large blocks and in teams of one warp."""
+"""On the others, large blocks and teams of one warp run out of registers, or on Turing of shared memory."""
 BULKY_BITS = 8
 ROOMY_THREADS = 256
 """With more on a multiprocessor, or in a large block, a warp has registers for only one strip of a bulky format.
