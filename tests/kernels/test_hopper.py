@@ -8,6 +8,8 @@ from ninfer_cli.artifact.formats import BF16, Q4, Q5, Q6, Q8
 from ninfer_cli.ops.cuda import hopper_routes, projection_routes
 from ninfer_cli.ops.cuda.hopper_routes import FORMS, hopper_tilings
 from ninfer_cli.ops.cuda.matrices import Segment, Shape
+from ninfer_cli.ops.cuda.projection_routes import Projection, fitted
+from ninfer_cli.ops.cuda.routes import Routes
 from tests.kernels.devices import H100
 from tests.kernels.layer import Layer, matrices
 
@@ -87,3 +89,18 @@ def test_only_large_matrices_on_hopper_take_it():
     assert not hopper_tilings(H100, ragged, 64)
     assert not hopper_tilings(replace(H100, tier=86), large, 64)
     assert not hopper_tilings(replace(H100, capability=100, tier=100), large, 64)
+
+
+def test_the_widest_bands_take_the_blocks_that_an_h100_ran_fastest():
+    swiglu = Projection(Shape(5120, (Segment(Q4, 2176),), paired=True))
+    defaults = {band: next(iter(swiglu.candidates(H100, band).values())) for band in (512, 1024)}
+    assert defaults[512].name == "wgmma-n256-g3-t2-b1-s1"
+    assert defaults[1024].name == "wgmma-n256-g2-t2-b1-s1"
+    assert fitted(H100, defaults[1024], 896).form.tokens == 224
+
+
+def test_calibration_may_choose_cublas_for_1024_tokens_though_it_loses_at_513():
+    down = Projection(Shape(17408, (Segment(Q5, 320),)))
+    routes = Routes(H100, {down.key: [(768, ""), (1024, "cublas")]})
+    assert routes.pick(down, 513).name.startswith("wgmma")
+    assert routes.pick(down, 1024) is None

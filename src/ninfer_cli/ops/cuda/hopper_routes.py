@@ -58,6 +58,8 @@ MOST_SUMS_BYTES = 64 << 20
 
 # A warpgroup's cycles for a tile: for each token, and once.
 TOKEN_CYCLES, DECODE_CYCLES = 1.5, 84
+CRAMPED_SUMS, CRAMPED_COST = 3 * 256, 1.1
+"""With this many warpgroups times tokens, registers hold only half a tile's operands, and products take longer."""
 # What other warpgroups do not hide, for each tile and each stage.
 TILE_WAIT_CYCLES, STAGE_WAIT_CYCLES = 4.1, 380
 BLOCK_CYCLES, JOIN_CYCLES = 8200, 11000
@@ -131,7 +133,8 @@ def hopper_cycles(card: Card, tiling: HopperTiling, tokens: int) -> float:
     turns = ceil_div(blocks, card.multiprocessors)
     crowding = blocks / (turns * card.multiprocessors)
     weight_bytes = form.warpgroups * GROUP_WARPS * tile_bytes(main_segment(shape).format)
-    products = form.tokens * TOKEN_CYCLES + DECODE_CYCLES
+    cramped = form.warpgroups * form.tokens >= CRAMPED_SUMS
+    products = (form.tokens * TOKEN_CYCLES + DECODE_CYCLES) * (CRAMPED_COST if cramped else 1)
     stage_tiles = tiling.rings[main_index(shape)].stage_tiles
     waits = (TILE_WAIT_CYCLES + STAGE_WAIT_CYCLES / stage_tiles) / min(form.resident, turns)
     tile_cycles = max(

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import islice
 from typing import TypeAlias, TypeVar
 
 from ninfer_cli.gpu.device import Card
@@ -24,8 +23,8 @@ from ninfer_cli.ops.cuda.wide_routes import (
 )
 from ninfer_cli.ops.cuda.workspace import ceil_div
 
-BANDS = (1, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 1024, ANY_WIDTH)
-STEPS = tuple(sorted((*BANDS, 24, 40, 56, 72, 80, 112, 144, 160, 216, 240, 288, 320, 384, 448, 576, 768)))
+BANDS = (1, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 768, 1024, ANY_WIDTH)
+STEPS = tuple(sorted((*BANDS, 24, 40, 56, 72, 80, 112, 144, 160, 216, 240, 288, 320, 384, 448, 576, 672, 896)))
 """The bands, cut further. A band's route serves all its steps, with blocks of only as many tokens as each needs."""
 NARROW_TOKENS = 16
 """Up to here a matrix's schedules all sum in the same order, so a token's result does not depend on the width."""
@@ -35,7 +34,7 @@ LIBRARY_PAST = 256
 LAST_DIRECT_BAND = 512
 """The last with `project.cu` among its candidates, on a card that can call cuBLAS."""
 HOPPER_FROM = 48
-"""The first band whose default is `project_hopper.cu`, where the card and the matrix suit it."""
+"""The first band in which `project_hopper.cu` replaces `project.cu`, where the card and the matrix suit it."""
 MOST_CANDIDATES, HOPPER_CANDIDATES = 10, 8
 
 Route: TypeAlias = Tiling | HopperTiling | None
@@ -74,12 +73,12 @@ class Projection:
         return f"{'swiglu' if self.shape.paired else 'project'}/{self.shape.columns}/{rows}"
 
     def candidates(self, card: Card, band: int) -> dict[str, Route]:
-        direct = _direct(card, self.shape, band) if band <= LAST_DIRECT_BAND or not card.has_bf16 else {}
         library = {LIBRARY: None} if band >= BLOCK_TOKENS and card.has_bf16 else {}
         hopper = _hopper(card, self.shape, band) if band < ANY_WIDTH else {}
         if hopper and band >= HOPPER_FROM:
-            return {**hopper, **dict(islice(direct.items(), 1)), **library}
-        return {**library, **direct, **hopper} if band > LIBRARY_PAST else {**direct, **library, **hopper}
+            return {**hopper, **library}
+        direct = _direct(card, self.shape, band) if band <= LAST_DIRECT_BAND or not card.has_bf16 else {}
+        return {**library, **direct} if band > LIBRARY_PAST else {**direct, **library, **hopper}
 
 
 @cache

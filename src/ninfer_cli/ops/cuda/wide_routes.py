@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from ninfer_cli.artifact.formats import GGUF_BLOCKS, round_up
 from ninfer_cli.gpu.device import Card
-from ninfer_cli.gpu.tiers import HOPPER, VOLTA
+from ninfer_cli.gpu.tiers import VOLTA
 from ninfer_cli.ops.cuda.matrices import Shape
-from ninfer_cli.ops.cuda.tiling import SLIM_BITS, Form, Schedule, Tiling, forms, main_segment, tile
+from ninfer_cli.ops.cuda.tiling import SLIM_BITS, Schedule, Tiling, forms, main_segment, tile
 from ninfer_cli.ops.cuda.workspace import WARP, ceil_div
 
 MMA_TOKENS = 8
@@ -15,6 +15,7 @@ SMALL_TOKENS, BLOCK_TOKENS, LARGE_TOKENS = 32, 64, 96
 """The most in a block of `SMALL_FORMS`, of `FORMS`, and of those that are not crowded on `ROOMY_TIERS`."""
 SMALL_FORMS = forms(
     (2, 4, 2, 2, 2),
+    (2, 2, 3, 2, 3),
     (3, 2, 3, 1, 2),
     (4, 2, 1, 2, 2),
     (4, 2, 2, 2, 1),
@@ -22,8 +23,6 @@ SMALL_FORMS = forms(
     (4, 2, 1, 2, 1),
     (2, 2, 1, 2, 1),
 )
-SMALL_HOPPER_FORM = Form(2, 2, 3, 2, 3)
-"""The best for the 27B's SwiGLU on an H100. It comes second on that tier, and is untried on others."""
 FORMS = forms((2, 2, 2, 2, 2), (6, 2, 2, 2, 1), (4, 2, 2, 2, 1), (3, 4, 2, 2, 1), (4, 2, 1, 2, 2), (2, 2, 1, 2, 1))
 ROOMY_FORMS = forms((4, 1, 2, 2, 2), (8, 1, 2, 2, 1), (4, 2, 1, 2, 1))
 ROOMY_TIERS = (86, 89, 90, 120)
@@ -68,8 +67,7 @@ def block_tokens(tokens: int, most: int) -> int:
 def balanced_schedules(card: Card, shape: Shape, band: int, most_splits: int) -> list[Schedule]:
     """The first is the one that leaves its busiest multiprocessor the fewest tiles."""
     tokens, costs = block_tokens(band, BLOCK_TOKENS), {}
-    small = [SMALL_FORMS[0], SMALL_HOPPER_FORM, *SMALL_FORMS[1:]] if card.tier == HOPPER else SMALL_FORMS
-    for rank, form in enumerate(small if tokens <= SMALL_TOKENS else FORMS):
+    for rank, form in enumerate(SMALL_FORMS if tokens <= SMALL_TOKENS else FORMS):
         for schedule in _splittings(card, shape, Schedule(tokens, *form), band, most_splits):
             strips = _turns(card, tile(card, shape, schedule), band) * form.row_warps * form.warp_strips
             tiles = strips * shape.strip_tiles / schedule.splits + (schedule.splits > 1) * MEETING_TILES
