@@ -99,7 +99,7 @@ def test_the_widest_bands_take_the_blocks_that_an_h100_ran_fastest():
     assert fitted(H100, defaults[1024], 896).form.tokens == 224
 
 
-def test_calibration_may_choose_cublas_for_1024_tokens_though_it_loses_at_513():
+def test_a_profile_can_give_1024_tokens_to_cublas_and_leave_513_with_wgmma():
     down = Projection(Shape(17408, (Segment(Q5, 320),)))
     routes = Routes(H100, {down.key: [(768, ""), (1024, "cublas")]})
     assert routes.pick(down, 513).name.startswith("wgmma")
