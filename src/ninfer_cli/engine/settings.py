@@ -75,6 +75,8 @@ class Settings:
     continue_final: bool = False
     """Whether a final assistant message is continued in place. Otherwise a new turn follows it."""
     cache_prompt: bool = True
+    cache_salt: str | None = None
+    """Requests share cached prefixes only if their salts are equal."""
 
     def __post_init__(self) -> None:
         for name, (least, most) in _REAL_RANGES.items():
