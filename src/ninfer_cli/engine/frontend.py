@@ -25,7 +25,8 @@ from ninfer_cli.text.messages import Conversation, from_prompt
 from ninfer_cli.text.places import raw_places
 from ninfer_cli.text.segments import SegmentCache
 from ninfer_cli.text.strict_json import check_value
-from ninfer_cli.text.template import ChatTemplate, Prompt, read_template
+from ninfer_cli.text.template import ChatTemplate, Prompt
+from ninfer_cli.text.template_file import read_template
 from ninfer_cli.text.tokenizer import Resources, Tokenizer
 from ninfer_cli.text.turn import Calling
 

@@ -4,11 +4,10 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Self
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.base.files import decode_text, read_text
+from ninfer_cli.base.files import decode_text
 from ninfer_cli.base.picture import Placed
 from ninfer_cli.text.attachments import Attachment
 from ninfer_cli.text.excess import refuse_excess
@@ -16,8 +15,9 @@ from ninfer_cli.text.history import CONTINUE_HERE, arrange, plain, undisguise, w
 from ninfer_cli.text.messages import Conversation, Message
 from ninfer_cli.text.places import Framing
 from ninfer_cli.text.plain_mark import PLAIN_MARK
-from ninfer_cli.text.sandbox import MAX_SOURCE_BYTES, Program
+from ninfer_cli.text.sandbox import Program
 from ninfer_cli.text.segments import SegmentCache
+from ninfer_cli.text.template_file import template_in
 from ninfer_cli.text.thinking import EFFORTS, THINK_OPEN
 from ninfer_cli.text.tokenizer import Resources, Tokenizer
 
@@ -43,11 +43,6 @@ class Prompt:
     """Those that are still one placeholder each, in order. A runtime needs them turned into `pictures`."""
 
 
-def read_template(path: Path) -> Program:
-    """A user's own template."""
-    return Program(read_text(path, MAX_SOURCE_BYTES), str(path))
-
-
 class ChatTemplate:
     """Renders any history that clients send, also with templates that accept less."""
 
@@ -62,11 +57,8 @@ class ChatTemplate:
         """The model's `chat_template.jinja`, or else the template in its `tokenizer_config.json`."""
         name = "the model's chat template"
         data = resources("chat_template.jinja")
-        source = decode_text(data, name) if data else tokenizer.config.get("chat_template")
-        if isinstance(source, list):
-            defaults = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
-            source = next(defaults, {}).get("template")
-        if not isinstance(source, str):
+        source = decode_text(data, name) if data else template_in(tokenizer.config)
+        if source is None:
             raise NinferError("the model has no chat template; give one with --chat-template")
         return cls(Program(source, name), tokenizer)
 
