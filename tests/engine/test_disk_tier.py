@@ -10,7 +10,7 @@ import pytest
 
 from ninfer_cli.engine.disk import backlog, staging, tier
 from ninfer_cli.engine.disk.backlog import Backlog
-from ninfer_cli.engine.prefix_cache import SUPERSEDED, Entry
+from ninfer_cli.engine.prefix_cache import SUPERSEDED, UNSALTED, Entry
 from ninfer_cli.engine.speculation import Speculation
 from ninfer_cli.ops.batch import NOT_FINITE
 from tests.engine.disks import GREEDY, PAGE_BYTES, ask, files, held_up, settle, toy_on_disk
@@ -251,7 +251,7 @@ def test_a_request_that_keeps_out_of_the_cache_leaves_nothing_for_the_entries_of
 
 
 def entry(length):
-    return Entry(np.zeros(length, np.int32).tobytes(), [], [], None)
+    return Entry(UNSALTED + np.zeros(length, np.int32).tobytes(), [], [], None)
 
 
 def taken(queue, now, stopping=False, size=0):

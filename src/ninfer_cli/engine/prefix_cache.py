@@ -5,6 +5,7 @@ KV can be cut at any token, but recurrent state cannot. So an *entry* is a prefi
 A model without recurrent state has empty images, and resumes from any part of an entry.
 """
 
+import hashlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from math import inf
@@ -26,12 +27,24 @@ RUNG_TOKENS = 4096
 FETCH_PAGES = 64
 """Pages come back from the host this many at a time, which frees room there for those that they displace."""
 SUPERSEDED = -inf
+SALT_BYTES = 32
+UNSALTED = bytes(SALT_BYTES)
+
+
+def salt_digest(salt: str | None) -> bytes:
+    """The cache knows a request's salt only by this digest."""
+    return UNSALTED if salt is None else hashlib.sha256(salt.encode(errors="surrogatepass")).digest()
+
+
+def tokens_of(key: bytes) -> Tokens:
+    """An entry's key is the digest of its salt, followed by its tokens."""
+    return np.frombuffer(key, np.int32, offset=SALT_BYTES)
 
 
 @dataclass(eq=False)
 class Entry:
     key: bytes
-    """The tokens."""
+    """The digest of the salt, and then the tokens."""
     pages: list[Page]
     """The last may hold other tokens after the entry's own."""
     image: list[Page]
@@ -43,7 +56,7 @@ class Entry:
 
     @property
     def tokens(self) -> Tokens:
-        return np.frombuffer(self.key, np.int32)
+        return tokens_of(self.key)
 
 
 class Match(NamedTuple):
@@ -94,10 +107,13 @@ class PrefixCache:
         self._make_room(count)
         return [Page(self._store.device.take()) for _ in range(count)]
 
-    def find(self, prompt: Tokens) -> Match:
-        """The entry that leaves the least of `prompt` to run, which is at least its last token."""
+    def find(self, key: bytes) -> Match:
+        """Of the entries with the salt of a prompt's key, find the one that leaves the fewest tokens, but not none."""
         best, saved, known, prefixes = None, 0, 0, []
+        salt, prompt = key[:SALT_BYTES], tokens_of(key)
         for entry in self._entries.values():
+            if not entry.key.startswith(salt):
+                continue
             common = common_length(entry.tokens, prompt)
             known = max(known, common)
             usable = min(common, len(prompt) - 1)
@@ -148,21 +164,19 @@ class PrefixCache:
                 if entry.branched_from == match.entry.key:
                     entry.worth = SUPERSEDED
 
-    def save(self, tokens: Tokens, slot: int, pages: Sequence[Page], branched_from: bytes | None = None) -> bytes:
-        """Keep a running sequence as it is after `tokens`, if there is room. Returns its key."""
-        key = tokens.tobytes()
+    def save(self, key: bytes, slot: int, pages: Sequence[Page], branched_from: bytes | None = None) -> None:
+        """Keep a running sequence as it is after the tokens of `key`, if there is room."""
         if key not in self._entries:
             if len(self._entries) == MOST_ENTRIES:
                 self._evict(self._least_worth())
             image = self._room_for_image()
             if image is None:
-                return key
+                return
             self._copier.save_state(slot, [page.number for page in image])
-            self._entries[key] = Entry(key, list(pages[: pages_for(len(tokens))]), image, branched_from)
+            self._entries[key] = Entry(key, list(pages[: pages_for(len(tokens_of(key)))]), image, branched_from)
             self._store.keep(self._entries[key].pages + image)
             self._store.unpin(image)
         self._use(self._entries[key])
-        return key
 
     def reserve(self, key: bytes, held: Sequence[Page | None]) -> Entry | None:
         """Pin pages for an entry that is to be filled from elsewhere. It shares those that are `held`.

@@ -5,7 +5,7 @@ from collections import deque
 
 from ninfer_cli.engine.disk.tier import DiskTier
 from ninfer_cli.engine.pools import PageStore, Pool, pages_for
-from ninfer_cli.engine.prefix_cache import NO_MATCH, RUNG_TOKENS, Match, PrefixCache, Tokens, common_length
+from ninfer_cli.engine.prefix_cache import NO_MATCH, RUNG_TOKENS, Match, PrefixCache, common_length, tokens_of
 from ninfer_cli.engine.sequence import Sequence
 from ninfer_cli.ops.protocol import Backend
 
@@ -69,15 +69,15 @@ class Residents:
             if self._disk and self._disk.is_restoring(sequence):
                 delayed += 1
                 continue
-            tokens = sequence.beginning(len(sequence.tokens))
-            match = self._cache.find(tokens) if sequence.reuses else NO_MATCH
-            if sequence.reuses and self._follows_another(tokens, match.length):
+            key = sequence.cache_key(len(sequence.tokens))
+            match = self._cache.find(key) if sequence.reuses else NO_MATCH
+            if sequence.reuses and self._follows_another(key, match.length):
                 continue
             # A page to spare for each running sequence keeps a newcomer from being preempted at once.
-            needed = self._pages_for(len(tokens)) - self._cache.pages_in_use(match) + len(self.running)
+            needed = self._pages_for(len(sequence.tokens)) - self._cache.pages_in_use(match) + len(self.running)
             if needed > self._store.available:
                 return
-            if self._disk and sequence.reuses and self._disk.delays(sequence, tokens, match.length):
+            if self._disk and sequence.reuses and self._disk.delays(sequence, key, match.length):
                 delayed += 1
             else:
                 self._start(sequence, match)
@@ -160,11 +160,12 @@ class Residents:
     def _missing(self, sequence: Sequence) -> int:
         return self._pages_for(sequence.next_length) - len(sequence.pages)
 
-    def _follows_another(self, tokens: Tokens, reusable: int) -> bool:
-        """Whether a running prompt is about to compute enough of `tokens` that it pays to wait for its image."""
+    def _follows_another(self, key: bytes, reusable: int) -> bool:
+        """Whether a running prompt with the same salt is about to compute enough of this one that it pays to wait."""
+        tokens = tokens_of(key)
         for other in self.running:
-            if other.reuses and other.prefilling:
-                common = min(common_length(other.beginning(other.given), tokens), len(tokens) - 1)
+            if other.reuses and other.prefilling and key.startswith(other.salt):
+                common = min(common_length(tokens_of(other.cache_key(other.given)), tokens), len(tokens) - 1)
                 if any(reusable + LEAST_SAVED_TOKENS <= stop <= common for stop in other.stops):
                     return True
                 if common >= max(reusable, other.cached) + BRANCH_TOKENS:
@@ -190,8 +191,9 @@ class Residents:
             sequence.stops = _stops(sequence, match)
 
     def _save(self, sequence: Sequence, branched_from: bytes | None = None) -> None:
-        tokens = sequence.beginning(sequence.cached)
-        sequence.entries.append(self._cache.save(tokens, sequence.slot, sequence.pages, branched_from))
+        key = sequence.cache_key(sequence.cached)
+        self._cache.save(key, sequence.slot, sequence.pages, branched_from)
+        sequence.entries.append(key)
         self._settled = False
 
     def _vacate(self, sequence: Sequence) -> None:

@@ -25,7 +25,7 @@ from ninfer_cli.engine.pacing import Clock, Pacer
 from ninfer_cli.engine.pictures import Pictures
 from ninfer_cli.engine.pipeline import Pipeline
 from ninfer_cli.engine.pools import PageStore, pages_for
-from ninfer_cli.engine.prefix_cache import PrefixCache
+from ninfer_cli.engine.prefix_cache import PrefixCache, salt_digest
 from ninfer_cli.engine.processors import MakeBackend, open_processor
 from ninfer_cli.engine.residents import Residents
 from ninfer_cli.engine.rounds import Rounds
@@ -203,12 +203,13 @@ class Runtime:
         pictures: Iterable[Placed] = (),
         guide: Guide | None = None,
         reuse: bool = True,
+        salt: str | None = None,
         sources: Sources = NO_SOURCES,
     ) -> Sequence:
         """Queue a prompt for at most `limit` draws, or as many as the context has room for.
 
         `places` are lengths at which later prompts are likely to branch off. Without `reuse` the prefix cache is
-        neither read nor filled.
+        neither read nor filled. Sequences share cached prefixes only if their salts are equal.
         """
         self._check_open()
         prompt = self._valid_ids(prompt_ids)
@@ -218,6 +219,7 @@ class Runtime:
         sequence = Sequence(
             prompt, sampling, limit, limit, len(prompt), guide=guide, reuses=reuses, places=frozenset(places)
         )
+        sequence.salt = salt_digest(salt)
         if placed := list(pictures):
             if self.tower is None:
                 raise NinferError("the prompt has an image or a video, which needs --vision")

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ninfer_cli.engine.copies import CopyFinder
 from ninfer_cli.engine.pictures import Pictures
 from ninfer_cli.engine.pools import Page, pages_for
+from ninfer_cli.engine.prefix_cache import UNSALTED
 from ninfer_cli.engine.speculation import Acceptance
 from ninfer_cli.ops.batch import LAST_SAMPLED, PAGE_TOKENS, Mask, Odds, Sampling, Span
 
@@ -53,6 +54,8 @@ class Sequence:
     drafts: int = 0
     """What the drafter proposed after its latest draw."""
     reuses: bool = False
+    salt: bytes = UNSALTED
+    """The digest of its cache salt."""
     places: frozenset[int] = frozenset()
     """Lengths at which the caller expects later prompts to branch off."""
     stops: list[int] = field(default_factory=list)
@@ -88,12 +91,12 @@ class Sequence:
         """Of the positions of the tokens after its last picture."""
         return self.pictures.shift if self.pictures else 0
 
-    def beginning(self, length: int) -> NDArray[np.int32]:
-        """As the prefix cache knows it."""
+    def cache_key(self, length: int) -> bytes:
+        """The prefix cache knows the first `length` tokens by this key."""
         tokens = np.array(self.tokens[:length], np.int32)
         if self.pictures:
             self.pictures.sign(tokens)
-        return tokens
+        return self.salt + tokens.tobytes()
 
     def add_pages(self, pages: list[Page]) -> None:
         self.pages += pages

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ninfer_cli.engine.disk.folder import Folder
 from ninfer_cli.engine.disk.formats import TOKEN_BYTES, Record
-from ninfer_cli.engine.prefix_cache import Tokens, common_length
+from ninfer_cli.engine.prefix_cache import SALT_BYTES, common_length, tokens_of
 
 
 class Found(NamedTuple):
@@ -13,10 +13,13 @@ class Found(NamedTuple):
     """The tokens that it saves."""
 
 
-def longest(folder: Folder, tokens: Tokens, image_pages: int, beyond: int = 0) -> Found | None:
-    """The record that holds the most of `tokens`, if that is more than `beyond`. One with an image is used whole."""
-    best, key = None, tokens.tobytes()
-    needed = key[: (beyond + 1) * TOKEN_BYTES]
+def longest(folder: Folder, key: bytes, image_pages: int, beyond: int = 0) -> Found | None:
+    """Find the record with the key's salt that holds the most of its tokens, if that is more than `beyond`.
+
+    A record with an image is used whole.
+    """
+    best, tokens = None, tokens_of(key)
+    needed = shortened(key, beyond + 1)
     for record in folder.records:
         if beyond >= len(tokens):
             break
@@ -24,5 +27,9 @@ def longest(folder: Folder, tokens: Tokens, image_pages: int, beyond: int = 0) -
             continue
         if record.image_pages == image_pages and folder.trusts(record):
             beyond = common_length(record.tokens, tokens)
-            best, needed = Found(record, beyond), key[: (beyond + 1) * TOKEN_BYTES]
+            best, needed = Found(record, beyond), shortened(key, beyond + 1)
     return best
+
+
+def shortened(key: bytes, tokens: int) -> bytes:
+    return key[: SALT_BYTES + tokens * TOKEN_BYTES]

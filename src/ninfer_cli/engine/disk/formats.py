@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ninfer_cli.engine.pools import pages_for
-from ninfer_cli.engine.prefix_cache import Tokens
+from ninfer_cli.engine.prefix_cache import SALT_BYTES, UNSALTED, Tokens, tokens_of
 
 VERSION = 1
 ID_BYTES = 16
@@ -24,6 +24,8 @@ TOKEN_BYTES = 4
 BLOCK, RECORD, UNFINISHED = ".pages", ".entry", ".tmp"
 BLOCK_MAGIC = b"NINKVP\0" + bytes([VERSION])
 RECORD_MAGIC = b"NINKVE\0" + bytes([VERSION])
+SALTED_MAGIC = b"NINKVS\0" + bytes([VERSION])
+"""Such a record has the digest of its salt before its tokens."""
 HEADER = struct.Struct(f"<8s{ID_BYTES}sII")
 """Magic; the key; the number of tokens; the number of pages in the image."""
 PLACE = struct.Struct(f"<{ID_BYTES}sII")
@@ -51,13 +53,13 @@ class Place(NamedTuple):
 class Record:
     name: str
     key: bytes
-    """The tokens, as in an `Entry`."""
+    """The digest of the salt and the tokens, as in an `Entry`."""
     packed_places: bytes
 
     @classmethod
-    def of(cls, tokens: bytes, places: Iterable[Place]) -> "Record":
+    def of(cls, key: bytes, places: Iterable[Place]) -> "Record":
         packed = (PLACE.pack(bytes.fromhex(block.removesuffix(BLOCK)), *rest) for block, *rest in places)
-        return cls(new_name(RECORD), tokens, b"".join(packed))
+        return cls(new_name(RECORD), key, b"".join(packed))
 
     @classmethod
     def parse(cls, name: str, data: bytes, key: str) -> "Record":
@@ -66,22 +68,24 @@ class Record:
         if len(body) < HEADER.size or data[len(body) :] != CHECKSUM.pack(zlib.crc32(body)):
             raise DamagedError("its checksum is wrong")
         magic, own_key, length, image_pages = HEADER.unpack_from(body)
-        end = HEADER.size + length * TOKEN_BYTES
+        salted = magic == SALTED_MAGIC
+        end = HEADER.size + salted * SALT_BYTES + length * TOKEN_BYTES
         size = end + (pages_for(length) + image_pages) * PLACE.size
-        if (magic, own_key.hex(), len(body)) != (RECORD_MAGIC, key, size) or not length:
+        if magic not in (RECORD_MAGIC, SALTED_MAGIC) or (own_key.hex(), len(body)) != (key, size) or not length:
             raise DamagedError("its header is wrong")
         if len(set(PLACE.iter_unpack(body[end:]))) < pages_for(length) + image_pages:
             raise DamagedError("it names a page twice")
-        return cls(name, body[HEADER.size : end], body[end:])
+        return cls(name, (b"" if salted else UNSALTED) + body[HEADER.size : end], body[end:])
 
     def encode(self, key: str) -> bytes:
-        header = HEADER.pack(RECORD_MAGIC, bytes.fromhex(key), len(self.tokens), self.image_pages)
-        body = header + self.key + self.packed_places
+        magic = RECORD_MAGIC if self.key.startswith(UNSALTED) else SALTED_MAGIC
+        header = HEADER.pack(magic, bytes.fromhex(key), len(self.tokens), self.image_pages)
+        body = header + self.key.removeprefix(UNSALTED) + self.packed_places
         return body + CHECKSUM.pack(zlib.crc32(body))
 
     @property
     def tokens(self) -> Tokens:
-        return np.frombuffer(self.key, np.int32)
+        return tokens_of(self.key)
 
     @property
     def image_pages(self) -> int:
@@ -100,8 +104,8 @@ def new_name(suffix: str) -> str:
     return uuid.uuid4().hex + suffix
 
 
-def record_bytes(tokens: int, pages: int) -> int:
-    return HEADER.size + tokens * TOKEN_BYTES + pages * PLACE.size + CHECKSUM.size
+def record_bytes(key: bytes, pages: int) -> int:
+    return HEADER.size + len(key.removeprefix(UNSALTED)) + pages * PLACE.size + CHECKSUM.size
 
 
 def write_page(file: BufferedIOBase, pieces: Pieces) -> int:

@@ -8,7 +8,7 @@ from weakref import WeakSet
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.units import GIB
-from ninfer_cli.engine.disk.catalogue import Found, longest
+from ninfer_cli.engine.disk.catalogue import Found, longest, shortened
 from ninfer_cli.engine.disk.errands import Errands
 from ninfer_cli.engine.disk.figures import Figures
 from ninfer_cli.engine.disk.folder import Folder
@@ -19,7 +19,7 @@ from ninfer_cli.engine.disk.staging import Staging
 from ninfer_cli.engine.disk.writer import Writer
 from ninfer_cli.engine.disk_options import DiskOptions
 from ninfer_cli.engine.pools import Page, pages_for
-from ninfer_cli.engine.prefix_cache import Entry, PrefixCache, Tokens
+from ninfer_cli.engine.prefix_cache import Entry, PrefixCache
 from ninfer_cli.engine.sequence import Sequence
 from ninfer_cli.ops.batch import PAGE_TOKENS
 from ninfer_cli.ops.protocol import Copier
@@ -106,11 +106,12 @@ class DiskTier:
     def is_restoring(self, sequence: Sequence) -> bool:
         return self._restore is not None and self._restore.sequence is sequence
 
-    def delays(self, sequence: Sequence, tokens: Tokens, reusable: int) -> bool:
+    def delays(self, sequence: Sequence, key: bytes, reusable: int) -> bool:
         """Whether a sequence that could start with so many tokens from memory should wait for the disk."""
         if not self._restores or sequence in self._tried or time.monotonic() < self._paused_until:
             return False
-        found = longest(self.folder, tokens[:-1], self._image_pages, beyond=reusable + LEAST_RESTORED - 1)
+        key = shortened(key, len(sequence.tokens) - 1)
+        found = longest(self.folder, key, self._image_pages, beyond=reusable + LEAST_RESTORED - 1)
         if found is None:
             return False
         return self._restore is not None or self._begin(sequence, found, reusable)
@@ -176,7 +177,7 @@ class DiskTier:
         held = [self._shelved.page_at(place) for place in own]
         if held.count(None) > READ_PER_SAVED * pages_for(length - reusable):
             return False
-        entry = self._cache.reserve(record.tokens[:length].tobytes(), held)
+        entry = self._cache.reserve(shortened(record.key, length), held)
         if entry is None:
             return False
         load = [(place, page) for place, page, had in zip(own, entry.pages, held, strict=True) if had is None]

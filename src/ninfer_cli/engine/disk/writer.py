@@ -98,7 +98,7 @@ class Writer(threading.Thread):
 
     def _gain(self, entry: Entry) -> int:
         """To ask counts as a use of an entry that is there already."""
-        found = longest(self._folder, entry.tokens, self._image_pages)
+        found = longest(self._folder, entry.key, self._image_pages)
         gain = len(entry.tokens) - (found.length if found else 0)
         if found and not gain:
             self._folder.touch(found.record)
@@ -134,7 +134,7 @@ class Writer(threading.Thread):
         shared = sum(index < whole for index in new)
         runs = [new[first : min(first + BLOCK_PAGES, shared)] for first in range(0, shared, BLOCK_PAGES)]
         runs += [new[shared:]] if new[shared:] else []
-        size = len(new) * page_bytes + len(runs) * len(BLOCK_MAGIC) + record_bytes(len(entry.tokens), len(pages))
+        size = len(new) * page_bytes + len(runs) * len(BLOCK_MAGIC) + record_bytes(entry.key, len(pages))
         folder.make_room(size, kept={place.block for place in places.values()})
         staged = self._staged(entry, [pages[index] for index in new])
         for run in runs:
