@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from ninfer_cli.server import bodies
 from ninfer_cli.server.bodies import MAX_CONTAINERS, MAX_KEYS, MAX_VALUES, Many, parse_body, parse_document
 from ninfer_cli.server.errors import ApiError
-from tests.server.support import HELLO
+from tests.server.support import GENERATING, HELLO
 from tests.text.samples import quick
 
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/completion", "/apply-template")
@@ -64,9 +64,10 @@ def test_bad_json_gets_a_400_in_the_shape_of_its_protocol(server, name):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_wrong_types_are_named(server, route):
-    response = server.http.post(route, json={"model": "m", "messages": 7, "prompt": True, "input": 7})
+    [name] = GENERATING.get(route, GENERATING[ROUTES[0]])("")
+    response = server.http.post(route, json={"model": "m", name: 7})
     assert response.status_code == 400
-    assert message_of(response).startswith(("messages", "prompt", "input"))
+    assert message_of(response).startswith(f"{name}: Input should be")
 
 
 def test_a_mistake_is_told_in_json_s_terms(server):

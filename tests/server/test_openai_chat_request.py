@@ -8,7 +8,7 @@ import pytest
 from ninfer_cli.server.openai_chat_messages import conversation_of
 from ninfer_cli.server.openai_unsupported import NEUTRAL
 from tests.server.openai_support import CALL, CHAT, ROUND, TOOLS, chat, refusal, rendered
-from tests.server.support import HELLO
+from tests.server.support import GENERATING, HELLO
 
 
 def parts(*items):
@@ -46,7 +46,7 @@ def test_nulls_hints_and_neutral_values_change_nothing(server):
 @pytest.mark.parametrize("path", [CHAT, "/v1/completions", "/completion"])
 def test_what_would_change_the_result_is_refused_by_name(server, path):
     for name, value in [*((name, 0.5) for name in NEUTRAL), ("best_of", 3), ("samplers", ["temperature", "top_k"])]:
-        error = refusal(server, path, messages=HELLO, prompt="a", **{name: value})
+        error = refusal(server, path, **GENERATING[path]("a"), **{name: value})
         assert (error["code"], error["param"]) == (f"{name}_not_supported", name)
         assert name in error["message"]
 

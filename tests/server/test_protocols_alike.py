@@ -38,6 +38,6 @@ def test_hanging_up_frees_the_slot(server, path, stream):
 def test_a_huge_schema_is_refused(server, path):
     schema = {"properties": {f"p{number}": {} for number in range(5000)}}
     wanted = {"type": "json_schema", "schema": schema}
-    fields = {"response_format": wanted, "output_format": wanted, "text": {"format": wanted}}
+    fields = {"response_format": wanted}
     response = server.http.post(path, content=json.dumps(GENERATING[path]("Hello") | fields))
     assert (response.status_code, "4,096 properties" in response.json()["error"]["message"]) == (400, True)

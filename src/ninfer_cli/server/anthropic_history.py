@@ -18,7 +18,6 @@ _HOSTED_SEARCH = "tool_search_tool_"
 
 
 def conversation_of(body: MessagesBody, *, vision: bool = False) -> Conversation:
-    body.check_supported()
     if not body.messages:
         raise invalid("messages", "must not be empty")
     reader = _Reader(body.tools, vision)

@@ -44,4 +44,4 @@ async def count_tokens(http: Http) -> Response:
 
 def _translate(body: MessagesBody, gateway: Gateway) -> tuple[Conversation, dict[str, Any]]:
     conversation = conversation_of(body, vision=gateway.model.vision)
-    return conversation, body.settings(conversation, gateway.options.defaults)
+    return conversation, body.settings(conversation, gateway.tokenizer, gateway.options.defaults)

@@ -22,7 +22,12 @@ MAX_DIGITS = 400
 _SLICE_BYTES = 1 << 16
 _MOST_EXPLAINED_ERRORS = 2_000
 _WHAT = "the request body"
-_PYTHON_TERM = re.compile(r"a valid dictionary( or instance of \w+)?")
+_JSON_TERMS = {
+    r"a valid dictionary( or instance of \w+)?": "an object",
+    "a valid list": "an array",
+    " after validation": "",
+}
+_SHOULD_BE = "Input should be "
 
 Item = TypeVar("Item")
 Body = TypeVar("Body", bound=BaseModel)
@@ -119,16 +124,22 @@ def _too_large(limit: int) -> ApiError:
 
 
 def _explained(error: ValidationError, document: dict[str, Any]) -> ApiError:
-    """A union fails in each of its branches. The one that got deepest into the document is the one that was meant."""
+    """A union fails in each of its branches, so this picks the branch that was meant.
+
+    That one got deepest into the document, and takes the value's type. If none takes it, the message names them all.
+    """
     if error.error_count() > _MOST_EXPLAINED_ERRORS:
         return ApiError(400, "invalid_request", f"{_WHAT} has {error.error_count():,} values of the wrong kind")
-    problems = [
-        (_steps(problem["loc"], document, missing=problem["type"] == "missing"), problem["msg"])
-        for problem in error.errors(include_url=False, include_context=False, include_input=False)
-    ]
-    steps, message = max(problems, key=lambda problem: len(problem[0]))
+    problems = error.errors(include_url=False, include_context=False, include_input=False)
+    places = [_steps(problem["loc"], document, missing=problem["type"] == "missing") for problem in problems]
+    steps = max(places, key=len)
+    branches = [problem for problem, place in zip(problems, places, strict=True) if place == steps]
+    meant = [problem for problem in branches if not problem["type"].endswith("_type")][:1] or branches
+    message = " or ".join(dict.fromkeys(problem["msg"] for problem in meant)).replace(f" or {_SHOULD_BE}", " or ")
+    for python_term, json_term in _JSON_TERMS.items():
+        message = re.sub(python_term, json_term, message)
+    message = message.removeprefix("Value error, ")[:300]
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:60]}" for step in steps).removeprefix(".")
-    message = _PYTHON_TERM.sub("an object", message.removeprefix("Value error, "))[:300]
     return ApiError(400, "invalid_request", f"{param}: {message}" if param else message, param or None)
 
 

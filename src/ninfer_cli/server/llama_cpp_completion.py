@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Annotated
 
 from fastapi import APIRouter
-from pydantic import Field
+from pydantic import AliasChoices, Field
 from starlette.requests import Request as Http
 from starlette.responses import Response
 
@@ -27,7 +27,7 @@ router = APIRouter()
 
 
 class CompletionBody(RawFields):
-    n_probs: Whole = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    n_probs: Whole = Field(0, ge=0, le=MAX_TOP_LOGPROBS, validation_alias=AliasChoices("n_probs", "logprobs"))
     return_tokens: bool = False
     response_fields: Many[Annotated[str, Field(max_length=256)]] = Field([], max_length=MAX_RESPONSE_FIELDS)
 

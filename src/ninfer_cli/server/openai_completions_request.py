@@ -5,12 +5,12 @@ from typing import Any
 from ninfer_cli.engine.frontend import Request
 from ninfer_cli.server.bodies import MAX_ITEMS
 from ninfer_cli.server.gateway import Gateway
-from ninfer_cli.server.openai_fields import MAX_CHOICES, GenerationFields, invalid
+from ninfer_cli.server.openai_fields import MAX_CHOICES, ChoiceFields, invalid
 
 Prompt = list[str | int]
 
 
-class RawFields(GenerationFields):
+class RawFields(ChoiceFields):
     prompt: str | list[Any]
 
     async def prepare(self, gateway: Gateway, *, top_logprobs: int | None) -> list[Request]:

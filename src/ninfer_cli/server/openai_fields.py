@@ -1,6 +1,6 @@
 """Request fields that several routes have in common. Each group gives keywords for `Settings`."""
 
-from collections.abc import Sequence
+from functools import cache
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -14,7 +14,10 @@ from ninfer_cli.text.tokenizer import Tokenizer
 
 MAX_CHOICES = 128
 MAX_BIAS_CHARACTERS = 256
+MAX_SALT_CHARACTERS = 1024
 BAN = -100.0
+RANDOM_SEEDS = (-1, 2**32 - 1)
+"""llama.cpp's seed has 32 bits, so its clients also write -1 as an unsigned number."""
 
 Value = TypeVar("Value")
 Whole = Annotated[int, BeforeValidator(lambda value: int(value) if type(value) is float and not value % 1 else value)]
@@ -50,64 +53,25 @@ class ResponseFormat(NamedSchema):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
-    def constraint(self) -> dict[str, Any] | None:
+    def constraint(self, where: str) -> dict[str, Any] | None:
         if self.type == "text":
             return None
         schema = first(self.json_schema.schema_ if self.json_schema else None, self.schema_)
         if schema is None and self.type == "json_schema":
-            raise invalid("response_format.json_schema.schema", 'is missing; give one, or use the type "json_object"')
+            member = "json_schema.schema" if where == "response_format" else "schema"
+            raise invalid(f"{where}.{member}", 'is missing; give one, or use the type "json_object"')
         return {"type": "object"} if schema is None else schema
 
 
-class ThinkingFields(Fields):
-    """The extensions by which clients steer reasoning and the chat template."""
+class GenerationFields(Fields):
+    """Every generating route takes these fields, and refuses the known ones that its own body does not declare."""
 
-    enable_thinking: bool | None = None
-    preserve_thinking: bool | None = None
-    reasoning_effort: str | None = Field(None, max_length=16)
-    thinking_budget: Whole | None = Field(
-        None,
-        ge=-1,
-        le=MAX_COUNT,
-        validation_alias=AliasChoices(
-            "thinking_budget", "thinking_budget_tokens", "thinking_token_budget", "reasoning_budget_tokens"
-        ),
-    )
-    chat_template_kwargs: dict[str, Any] = {}
-
-    def thinking_settings(self) -> dict[str, Any]:
-        """A budget of 0 turns thinking off, and -1 is none given."""
-        variables = dict(self.chat_template_kwargs)
-        thinking = self._agreed(variables, "enable_thinking", bool)
-        effort = self._agreed(variables, "reasoning_effort", str)
-        if (preserve := self._agreed(variables, "preserve_thinking", bool)) is not None:
-            variables["preserve_thinking"] = preserve
-        return {
-            "thinking": False if self.thinking_budget == 0 else thinking,
-            "reasoning_effort": effort,
-            "thinking_budget": None if self.thinking_budget in (0, -1) else self.thinking_budget,
-            "template_variables": variables,
-        }
-
-    def _agreed(self, variables: dict[str, Any], name: str, kind: type[Value]) -> Value | None:
-        """Take out a variable that is also a field."""
-        outer, inner = getattr(self, name), variables.pop(name, None)
-        if inner is not None and not isinstance(inner, kind):
-            raise invalid(
-                f"chat_template_kwargs.{name}", "must be " + ("true or false" if kind is bool else "a string")
-            )
-        if None not in (outer, inner) and outer != inner:
-            raise invalid(name, f"and chat_template_kwargs.{name} disagree; give only one")
-        return first(outer, inner)
-
-
-class StreamOptions(Fields):
-    include_usage: bool = False
-
-
-class SamplingFields(Fields):
-    """What every generating route takes."""
-
+    model: str = ""
+    stream: bool = False
+    max_output_tokens: Whole | None = Field(None, ge=0)
+    max_completion_tokens: Whole | None = Field(None, ge=-1)
+    max_tokens: Whole | None = Field(None, ge=-1)
+    n_predict: Whole | None = Field(None, ge=-1)
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: Whole | None = Field(None, ge=-1, le=MAX_COUNT)
@@ -115,61 +79,82 @@ class SamplingFields(Fields):
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     seed: Whole = -1
+    logit_bias: dict[str, Any] | list[Any] = {}
+    stop: str | Annotated[Many[str], Field(max_length=MAX_STOPS)] = []
+    stop_sequences: Many[str] = Field([], max_length=MAX_STOPS)
+    stop_token_ids: Many[Annotated[Whole, Field(ge=0, le=MAX_COUNT)]] = Field([], max_length=MAX_STOPS)
+    ignore_eos: bool | None = None
+    cache_prompt: bool | None = None
+    cache_salt: str | None = Field(None, min_length=1, max_length=MAX_SALT_CHARACTERS)
+    response_format: ResponseFormat | None = None
+    json_schema: dict[str, Any] | None = None
 
-    def sampling_settings(self, limit: int | None, stops: Sequence[str] = ()) -> dict[str, Any]:
-        """-1 is the server's own limit, no top-k, and a random seed."""
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, given: dict[str, Any]) -> dict[str, Any]:
+        refuse_unsupported(given, _declared(cls))
+        return given
+
+    @property
+    def max_new(self) -> int | None:
+        """The limit on output tokens. A request's -1 leaves it to the server."""
+        limit = first(self.max_output_tokens, self.max_completion_tokens, self.max_tokens, self.n_predict)
+        return None if limit is None or limit < 0 else min(limit, MAX_COUNT)
+
+    def formats(self) -> dict[str, ResponseFormat | None]:
+        """Give each field that can ask for a format, by its name."""
+        return {"response_format": self.response_format}
+
+    def generation_settings(self, tokenizer: Tokenizer) -> dict[str, Any]:
+        """Give keywords for `Settings`."""
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
         return {
-            "max_new": None if limit is None or limit < 0 else min(limit, MAX_COUNT),
+            "max_new": self.max_new,
             "temperature": self.temperature,
             "top_p": self.top_p,
             "top_k": self.top_k and max(self.top_k, 0),
             "min_p": self.min_p,
             "presence_penalty": self.presence_penalty,
             "frequency_penalty": self.frequency_penalty,
-            "seed": None if self.seed == -1 else self.seed % 2**SEED_BITS,
-            "stop": [stop for stop in stops if stop] or None,
+            "seed": None if self.seed in RANDOM_SEEDS else self.seed % 2**SEED_BITS,
+            "logit_bias": _biases(self.logit_bias, tokenizer) or None,
+            "stop": [stop for stop in dict.fromkeys(stops + self.stop_sequences) if stop] or None,
+            "stop_token_ids": self.stop_token_ids or None,
+            "ignore_eos": self.ignore_eos,
+            "cache_prompt": self.cache_prompt,
+            "cache_salt": self.cache_salt,
+            "json_schema": self._schema(),
         }
 
+    def _schema(self) -> dict[str, Any] | None:
+        chosen, schema = "json_schema", self.json_schema
+        for name, wanted in self.formats().items():
+            if wanted is not None and (other := wanted.constraint(name)) is not None:
+                if schema not in (None, other):
+                    raise invalid(chosen, f"and {name} both constrain the answer; give only one")
+                chosen, schema = name, other
+        return schema
 
-class GenerationFields(SamplingFields):
-    """What chat and raw completions both take."""
 
-    model: str = ""
-    max_completion_tokens: Whole | None = Field(None, ge=-1)
-    max_tokens: Whole | None = Field(None, ge=-1)
-    n_predict: Whole | None = Field(None, ge=-1)
+class StreamOptions(Fields):
+    include_usage: bool = False
+
+
+class ChoiceFields(GenerationFields):
+    """Chat and raw completions take these fields too, since their replies have room for choices and timings."""
+
     n: Whole = Field(1, ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
-    logit_bias: dict[str, Any] | list[Any] = {}
-    stop: str | Annotated[Many[str], Field(max_length=MAX_STOPS)] = []
-    stop_token_ids: Many[Annotated[Whole, Field(ge=0, le=MAX_COUNT)]] = Field([], max_length=MAX_STOPS)
-    ignore_eos: bool | None = None
-    cache_prompt: bool | None = None
-    response_format: ResponseFormat | None = None
-    json_schema: dict[str, Any] | None = None
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     timings_per_token: bool = False
     return_progress: bool = False
 
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unsupported(cls, given: dict[str, Any]) -> dict[str, Any]:
-        refuse_unsupported(given)
-        return given
 
-    def generation_settings(self, tokenizer: Tokenizer) -> dict[str, Any]:
-        limit = first(self.max_completion_tokens, self.max_tokens, self.n_predict)
-        schema = self.response_format and self.response_format.constraint()
-        if schema is not None and self.json_schema is not None:
-            raise invalid("json_schema", "and response_format both constrain the answer; give only one")
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        return self.sampling_settings(limit, stops) | {
-            "logit_bias": _biases(self.logit_bias, tokenizer) or None,
-            "stop_token_ids": self.stop_token_ids or None,
-            "ignore_eos": self.ignore_eos,
-            "cache_prompt": self.cache_prompt,
-            "json_schema": first(schema, self.json_schema),
-        }
+@cache
+def _declared(model: type[BaseModel]) -> set[str]:
+    """Give the names of a model's fields, with their other spellings."""
+    aliases = [field.validation_alias for field in model.model_fields.values()]
+    spellings = (str(name) for alias in aliases if isinstance(alias, AliasChoices) for name in alias.choices)
+    return {*model.model_fields, *spellings}
 
 
 def _biases(given: dict[str, Any] | list[Any], tokenizer: Tokenizer) -> dict[int, float]:

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from ninfer_cli.engine.reply import TokenLogprob
 from ninfer_cli.server.exchange import Exchange, Outcome, Piece, Progress
 from ninfer_cli.server.gateway import Gateway
-from ninfer_cli.server.openai_fields import GenerationFields
+from ninfer_cli.server.openai_fields import ChoiceFields
 from ninfer_cli.server.sse import frame
 from ninfer_cli.text.tokenizer import Tokenizer
 
@@ -46,7 +46,7 @@ async def whole(gateway: Gateway, build: Callable[[], object]) -> Response:
 
 
 async def chunks(
-    exchange: Exchange, body: GenerationFields, head: Json, choices: Choices, *, usage_choice: bool
+    exchange: Exchange, body: ChoiceFields, head: Json, choices: Choices, *, usage_choice: bool
 ) -> AsyncIterator[str]:
     """OpenAI's stream. Its last JSON chunk has `timings`. `usage_choice` is for clients that need a choice in each."""
     indices = range(len(exchange.jobs))

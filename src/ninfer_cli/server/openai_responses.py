@@ -29,7 +29,7 @@ _stores: WeakKeyDictionary[Gateway, ResponseStore] = WeakKeyDictionary()
 async def create_response(http: Http) -> Response:
     gateway = Gateway.of(http)
     body = await gateway.read(http, ResponsesBody)
-    reading = await gateway.work(read_request, body, _store(gateway), gateway.model.vision)
+    reading = await gateway.work(read_request, body, _store(gateway), gateway.tokenizer, gateway.model.vision)
     request = await gateway.prepare(reading.conversation, **reading.settings)
     exchange = gateway.start(http, request)
     sampling = request.sampling
@@ -50,7 +50,7 @@ async def create_response(http: Http) -> Response:
 async def count_input_tokens(http: Http) -> Response:
     gateway = Gateway.of(http)
     body = await gateway.read(http, ResponsesBody)
-    reading = await gateway.work(read_request, body, _store(gateway), gateway.model.vision)
+    reading = await gateway.work(read_request, body, _store(gateway), gateway.tokenizer, gateway.model.vision)
     tokens = await gateway.count(reading.conversation, **reading.settings)
     return JSONResponse({"object": "response.input_tokens", "input_tokens": tokens})
 

@@ -15,6 +15,7 @@ from ninfer_cli.server.openai_responses_tools import INPUT, SEARCH, Toolbox, fla
 from ninfer_cli.server.transcript import PARAGRAPH, Transcript, definitions, left_out, unseal
 from ninfer_cli.text.attachments import Kind, join_parts
 from ninfer_cli.text.messages import Conversation
+from ninfer_cli.text.tokenizer import Tokenizer
 
 _MEDIA: dict[str, Kind] = {"input_image": "image", "input_video": "video"}
 
@@ -28,8 +29,7 @@ class Reading:
     """All that the model is given: the previous response's input and output, then the new input."""
 
 
-def read_request(body: ResponsesBody, store: ResponseStore, vision: bool = False) -> Reading:
-    body.check_supported()
+def read_request(body: ResponsesBody, store: ResponseStore, tokenizer: Tokenizer, vision: bool = False) -> Reading:
     earlier = [] if body.previous_response_id is None else store.history(body.previous_response_id)
     sent = store.resolve(body.input)
     new = _parsed(sent)
@@ -51,9 +51,9 @@ def read_request(body: ResponsesBody, store: ResponseStore, vision: bool = False
         optional = bool(body.tools) or not (0 <= index == len(new) - 1 and isinstance(item, items.Message))
         shown = partial(_with_media, transcript, f"input[{index}]" if index >= 0 else "the previous response", optional)
         _add(item, transcript, toolbox, shown, opening=opening)
-    settings = body.settings() | toolbox.choose(body.tool_choice)
+    tool_settings = toolbox.choose(body.tool_choice)
     conversation = transcript.conversation(toolbox.listed.values(), toolbox.unlisted.values())
-    return Reading(conversation, settings, toolbox, earlier + sent)
+    return Reading(conversation, body.settings(conversation, tokenizer) | tool_settings, toolbox, earlier + sent)
 
 
 def _parsed(sent: list[Json]) -> list[items.Item]:
