@@ -15,7 +15,7 @@ KINDS = {"greedy": 50, "repeating": 10, "sampled": 10, "hang-up": 14, "bad": 10,
 OVERLOADED = (429, 529)
 BAD_BODIES = (
     b'{"messages": [',
-    rb'{"prompt": "\ud800"}',
+    b'{"prompt": "\xff"}',
     b"[" * 5000,
     b'{"temperature": NaN}',
     b'{"messages": 1, "prompt": {}, "input": 1}',

@@ -112,8 +112,10 @@ def test_an_agent_s_screenshot_is_seen_and_a_broken_one_does_not_stop_it(seeing,
             {"type": "function_call_output", "call_id": "a", "output": [text("Here"), *map(item, shots)]},
         ],
     )
+    made = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "look", "arguments": "{}"}}]}
+    chat(seeing, messages=[user("Go"), made, {"role": "tool", "content": [text("Here"), *map(part, shots)]}])
     shown = f"<tool_response>\nHere<|vision_start|>{'<|image_pad|>' * 64}<|vision_end|>[Left out: the image here cannot"
-    assert [shown in prompt for prompt in seeing.prompts] == [True, True]
+    assert [shown in prompt for prompt in seeing.prompts] == [True, True, True]
 
 
 def test_the_next_turn_reuses_an_image_but_another_image_does_not(seeing):

@@ -50,7 +50,6 @@ def test_calls_take_one_shape(arguments, expected, nested):
         ('[{"role": "user", "content": "", "tool_calls": []}]', "unknown key 'tool_calls'"),
         ('[{"role": "user", "content": "a", "content": "b"}]', "'content' twice"),
         ('[{"role": "user", "content": [{"type": "image_url", "image_url": 1}]}]', "image_url must be a string"),
-        ('[{"role": "user", "content": "\\ud83d"}]', "lone surrogate"),
         ('{"messages": [{"role": "user", "content": ""}], "tools": [{}]}', r"tools\[0\].name"),
         pytest.param("[" * 100 + "]" * 100, "nested more than", id="deep"),
         pytest.param("[" * 100_000, "nested more than", id="deeper than the stack"),
@@ -94,3 +93,39 @@ def test_any_json_is_refused_or_reaches_a_fixed_point(given_messages, tools):
         return
     assert all(isinstance(message["content"], str) for message in conversation.messages)
     assert parse_conversation(conversation.messages, conversation.tools) == conversation
+
+
+def test_half_a_character_is_replaced_in_a_file_and_in_a_list(tmp_path):
+    made = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": r'{"k\udc00": "\ud83d"}'}]}
+    document = {"messages": [made, {"role": "tool", "content": "cut \ud83d"}], "tools": [{"name": "f\ud83d"}]}
+    (tmp_path / "chat.json").write_text(json.dumps(document))
+    for conversation in (read_conversation(tmp_path / "chat.json"), parse_conversation(**document)):
+        assert conversation.messages[0]["tool_calls"][0]["function"]["arguments"] == {"k\ufffd": "\ufffd"}
+        assert (conversation.messages[1]["content"], conversation.tools) == ("cut \ufffd", [{"name": "f\ufffd"}])
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {"content": "No.", "refusal": None, "annotations": [], "audio": None, "function_call": None, "new": None},
+        {"content": None, "refusal": "No.", "tool_calls": None},
+        {"content": "No.", "parsed": {"a": 1}, "audio": {"id": "a"}, "annotations": [{"type": "url_citation"}]},
+        {"content": [{"type": "text", "text": "No.", "citations": None, "cache_control": {"type": "ephemeral"}}]},
+        {"content": [{"type": "redacted_thinking", "data": "z"}, {"type": "output_text", "text": "No."}]},
+    ],
+)
+def test_a_reply_is_read_as_clients_dump_it(reply):
+    conversation = parse_conversation([{"role": "assistant", **reply}, HELLO])
+    assert conversation.messages[0] == {"role": "assistant", "content": "No."}
+
+
+def test_a_misspelt_key_is_refused_in_any_message_since_its_text_would_be_lost():
+    with pytest.raises(NinferError, match=r"messages\[0\] has the unknown key 'contnet'"):
+        parse_conversation([{"role": "assistant", "contnet": "No."}, HELLO])
+
+
+def test_a_message_that_holds_itself_is_refused():
+    looped = {"role": "tool"}
+    looped["content"] = [looped, looped]
+    with pytest.raises(NinferError, match="nested more than"):
+        parse_conversation([looped])

@@ -1,17 +1,19 @@
 """The content blocks and tools of a Messages request."""
 
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, ValidationError
 
-from ninfer_cli.server.bodies import Many
+from ninfer_cli.server.bodies import MAX_ITEMS, Many
+from ninfer_cli.server.history_fields import LENIENT, HistoryFields, by_type, text_as
 from ninfer_cli.server.openai_fields import Fields
-from ninfer_cli.server.transcript import Function, by_type, text_as
+from ninfer_cli.server.transcript import Function
 
 _KINDS: dict[str, type[Fields]] = {}
 
 
-class Block(Fields):
+class Block(HistoryFields):
     """By itself, a block of a type that is not read."""
 
     type: str
@@ -60,16 +62,16 @@ class ToolReference(Block):
     tool_name: str
 
 
-class ChangedTool(Fields):
+class ChangedTool(HistoryFields):
     name: str = ""
     definition: Tool | None = None
 
 
 class ToolChange(Block):
-    tool: ChangedTool
+    tool: ChangedTool = ChangedTool()
 
 
-class Source(Fields):
+class Source(HistoryFields):
     type: str
     data: str = ""
     url: str = ""
@@ -89,7 +91,7 @@ class Media(Block):
 
 
 class Document(Block):
-    source: Source
+    source: Source = Source(type="none")
     title: str = ""
     context: str = ""
 
@@ -120,6 +122,26 @@ _KINDS.update(
 )
 
 
-class Turn(Fields):
+class Turn(HistoryFields):
     role: Literal["user", "assistant", "system"]
     content: Blocks = Field(default_factory=list)
+
+    @property
+    def has_results(self) -> bool:
+        return any(isinstance(block, ToolResult) for block in self.content)
+
+
+def _read_history(turns: object) -> object:
+    """Read the earlier turns, and a last one with tool results, leniently. The field names any error that remains."""
+    if not isinstance(turns, list) or len(turns) > MAX_ITEMS:
+        return turns
+    read = list(turns)
+    with suppress(ValidationError):
+        for index, given in enumerate(turns):
+            turn = Turn.model_validate(given, context=LENIENT)
+            if index < len(turns) - 1 or turn.has_results:
+                read[index] = turn
+    return read
+
+
+Turns = Annotated[Many[Turn], BeforeValidator(_read_history)]

@@ -3,8 +3,8 @@
 from ninfer_cli.server import anthropic_blocks as blocks
 from ninfer_cli.server.anthropic_request import MessagesBody
 from ninfer_cli.server.openai_fields import invalid
-from ninfer_cli.server.transcript import PARAGRAPH, Function, Transcript, definitions, left_out, unseal
-from ninfer_cli.text.attachments import Kind, has_mark, join_parts
+from ninfer_cli.server.transcript import PARAGRAPH, Function, Transcript, definitions, unseal
+from ninfer_cli.text.attachments import Kind, has_mark, join_parts, left_out
 from ninfer_cli.text.messages import Conversation
 
 BILLING_HEADER = "x-anthropic-billing-header:"
@@ -64,7 +64,7 @@ class _Reader:
 
     def user(self, content: list[blocks.Block]) -> None:
         in_tool_round = False
-        for block in content:
+        for block in content or [blocks.Text(type="text", text="")]:
             if isinstance(block, blocks.ToolResult):
                 text = self._texts(block.content, optional=True)
                 unflagged = block.is_error and "error" not in text[:20].lower()

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from ninfer_cli.server.anthropic_blocks import Blocks, Tool, Turn
+from ninfer_cli.server.anthropic_blocks import Blocks, Tool, Turns
 from ninfer_cli.server.bodies import Many
 from ninfer_cli.server.conversation_fields import ConversationFields
 from ninfer_cli.server.openai_fields import Fields, Whole, invalid
@@ -31,7 +31,7 @@ class ContextManagement(Fields):
 
 
 class MessagesBody(ConversationFields):
-    messages: Many[Turn]
+    messages: Turns
     system: Blocks = Field(default_factory=list)
     max_tokens: Whole | None = Field(None, ge=0)
     tools: Many[Tool] = Field(default_factory=list)

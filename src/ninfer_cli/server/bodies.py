@@ -3,14 +3,14 @@
 import json
 import math
 import re
-from typing import Annotated, Any, NoReturn, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 from starlette.requests import Request
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.server.errors import ApiError
-from ninfer_cli.text.strict_json import MAX_DEPTH, check_value
+from ninfer_cli.text.strict_json import MAX_DEPTH, OddNumber, repaired
 
 MAX_VALUES = 500_000
 MAX_CONTAINERS = 100_000
@@ -22,6 +22,7 @@ MAX_DIGITS = 400
 _SLICE_BYTES = 1 << 16
 _MOST_EXPLAINED_ERRORS = 2_000
 _WHAT = "the request body"
+_HISTORIES = ("messages", "input")
 _JSON_TERMS = {
     r"a valid dictionary( or instance of \w+)?": "an object",
     "a valid list": "an array",
@@ -59,11 +60,19 @@ def parse_body(data: bytes, model: type[Body]) -> Body:
 
 
 def parse_document(data: bytes) -> dict[str, Any]:
-    """The parser holds the GIL, so its work is bounded first. The last of a repeated key wins."""
+    """The parser holds the GIL, so its work is bounded first. The last of a repeated key wins.
+
+    A history may hold whatever a model or a tool wrote, so there an odd number or too deep a value becomes text.
+    """
     _check_counts(data)
     try:
-        document = json.loads(data.decode("utf-8-sig"), parse_int=_whole, parse_float=_real, parse_constant=_constant)
-        check_value(document, _WHAT)
+        document = json.loads(data.decode("utf-8-sig"), parse_int=_whole, parse_float=_real, parse_constant=OddNumber)
+        if not isinstance(document, dict):
+            raise _invalid("must be a JSON object")
+        return {
+            repaired(key, _WHAT): repaired(value, _WHAT, 1, lenient=key in _HISTORIES)
+            for key, value in document.items()
+        }
     except UnicodeDecodeError as error:
         raise _invalid(f"is not UTF-8 at byte {error.start}") from None
     except json.JSONDecodeError as error:
@@ -72,9 +81,6 @@ def parse_document(data: bytes) -> dict[str, Any]:
         raise _invalid(f"is nested more than {MAX_DEPTH} levels deep") from None
     except NinferError as error:
         raise ApiError(400, "invalid_json", str(error)) from None
-    if not isinstance(document, dict):
-        raise _invalid("must be a JSON object")
-    return document
 
 
 def _check_counts(data: bytes) -> None:
@@ -98,20 +104,12 @@ def _check_counts(data: bytes) -> None:
             raise _invalid(f"has more than {MAX_VALUES:,} values")
 
 
-def _whole(text: str) -> int:
-    if len(text) > MAX_DIGITS:
-        raise _invalid(f"holds a number of more than {MAX_DIGITS} digits")
-    return int(text)
+def _whole(text: str) -> int | OddNumber:
+    return int(text) if len(text) <= MAX_DIGITS else OddNumber(text)
 
 
-def _real(text: str) -> float:
-    if len(text) > MAX_DIGITS or not math.isfinite(value := float(text)):
-        raise _invalid("holds a number that is too large or too long")
-    return value
-
-
-def _constant(text: str) -> NoReturn:
-    raise _invalid(f"holds {text}, which JSON does not have")
+def _real(text: str) -> float | OddNumber:
+    return value if len(text) <= MAX_DIGITS and math.isfinite(value := float(text)) else OddNumber(text)
 
 
 def _invalid(problem: str) -> ApiError:

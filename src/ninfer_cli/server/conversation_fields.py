@@ -73,7 +73,7 @@ class ConversationFields(GenerationFields):
     def conversation_settings(
         self, conversation: Conversation, tokenizer: Tokenizer, *, continues: bool | None = None
     ) -> dict[str, Any]:
-        """Give keywords for `Settings`. `continue_final_message` beats `continues`, and that beats the server's flag."""
+        """Give keywords for `Settings`. `continue_final_message` beats `continues`, which beats the server's flag."""
         if self.continue_final_message is not None:
             continues = self.continue_final_message
         if continues and conversation.messages[-1]["role"] != "assistant":

@@ -11,6 +11,7 @@ from ninfer_cli.engine.service import OverloadedError, QueueTimeoutError
 from ninfer_cli.media.errors import BudgetError, MediaBusyError, MediaError, TooLargeError
 from ninfer_cli.text.errors import GrammarError
 from ninfer_cli.text.excess import FarTooLongError
+from ninfer_cli.text.message_reader import MessageError
 
 OVERLOADED = "server_overloaded"
 QUEUE_TIMEOUT = "request_queue_timeout"
@@ -82,6 +83,8 @@ def as_api_error(error: Exception) -> ApiError:
             return overloaded
         case QueueTimeoutError():
             return ApiError(503, QUEUE_TIMEOUT, str(error))
+        case MessageError():
+            return ApiError(400, "invalid_request", str(error), error.where)
         case NinferError():
             return ApiError(400, "invalid_request", str(error))
     log.error("a request failed: %s", origin_of(error))

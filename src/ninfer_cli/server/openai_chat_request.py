@@ -24,14 +24,14 @@ class ChatBody(ChoiceFields, ConversationFields):
     top_logprobs: Whole = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
 
     async def prepare(self, gateway: Gateway) -> Request:
-        conversation, settings = await gateway.work(self.translate, gateway.tokenizer)
+        conversation, settings = await gateway.work(self.translate, gateway.tokenizer, gateway.model.vision)
         return await gateway.prepare(conversation, **settings)
 
-    def translate(self, tokenizer: Tokenizer) -> tuple[Conversation, dict[str, Any]]:
+    def translate(self, tokenizer: Tokenizer, vision: bool) -> tuple[Conversation, dict[str, Any]]:
         if self.top_logprobs and self.logprobs is False:
             raise invalid("top_logprobs", "needs logprobs to be true")
         tools, tool_settings = choose_tools(function_tools(self.tools), self.tool_choice)
-        conversation = conversation_of(self.messages, tools)
+        conversation = conversation_of(self.messages, tools, vision=vision)
         continues = True if self.messages[-1].get("prefix") is True else None
         return conversation, {
             **self.conversation_settings(conversation, tokenizer, continues=continues),

@@ -12,8 +12,8 @@ from ninfer_cli.server.openai_fields import invalid
 from ninfer_cli.server.openai_responses_request import ResponsesBody
 from ninfer_cli.server.openai_responses_store import Json, ResponseStore
 from ninfer_cli.server.openai_responses_tools import INPUT, SEARCH, Toolbox, flat_name
-from ninfer_cli.server.transcript import PARAGRAPH, Transcript, definitions, left_out, unseal
-from ninfer_cli.text.attachments import Kind, join_parts
+from ninfer_cli.server.transcript import PARAGRAPH, Transcript, definitions, unseal
+from ninfer_cli.text.attachments import Kind, join_parts, left_out
 from ninfer_cli.text.messages import Conversation
 from ninfer_cli.text.tokenizer import Tokenizer
 
@@ -35,9 +35,9 @@ def read_request(body: ResponsesBody, store: ResponseStore, tokenizer: Tokenizer
     new = _parsed(sent)
     if not (earlier or new):
         raise invalid("input", "must not be empty")
-    for index, item in enumerate(new):
-        if item.type == "compaction_trigger":
-            raise invalid(f"input[{index}]", "asks for compaction, which is not supported; ask the model for a summary")
+    if new and new[-1].type == "compaction_trigger":
+        problem = "asks for compaction, which is not supported; ask the model for a summary"
+        raise invalid(f"input[{len(new) - 1}]", problem)
 
     transcript, toolbox = Transcript(vision=vision), Toolbox(body.tools)
     if body.instructions:

@@ -1,12 +1,13 @@
 """The input items and tools of a Responses request."""
 
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from ninfer_cli.server.bodies import Many
+from ninfer_cli.server.history_fields import LENIENT, HistoryFields, by_type, text_as
 from ninfer_cli.server.openai_fields import Fields
-from ninfer_cli.server.transcript import by_type, text_as
 
 MAX_NAME_CHARACTERS = 256
 
@@ -58,7 +59,7 @@ class Link(Fields):
     url: str
 
 
-class Part(Fields):
+class Part(HistoryFields):
     type: str
     text: str | None = None
     refusal: str | None = None
@@ -78,7 +79,7 @@ class Part(Fields):
 Parts = Annotated[Many[Part], text_as("input_text")]
 
 
-class Item(Fields):
+class Item(HistoryFields):
     """By itself, an item of a type that is not read, such as the record of a hosted tool."""
 
     type: str = "message"
@@ -143,5 +144,20 @@ _ITEMS: dict[str, type[Fields]] = {
 }
 
 
+_AnyItem = Annotated[Item, by_type(_ITEMS, untyped="message")]
+_ITEM: TypeAdapter[Item] = TypeAdapter(_AnyItem)
+
+
+def _read_history(sent: list[object]) -> list[object]:
+    """Read every item leniently, except a final message. The field names any error that remains."""
+    read = list(sent)
+    with suppress(ValidationError):
+        for index, given in enumerate(sent):
+            item = _ITEM.validate_python(given, context=LENIENT)
+            if index < len(sent) - 1 or not isinstance(item, Message):
+                read[index] = item
+    return read
+
+
 class Input(Fields):
-    input: Many[Annotated[Item, by_type(_ITEMS, untyped="message")]]
+    input: Annotated[Many[_AnyItem], BeforeValidator(_read_history)]

@@ -4,6 +4,7 @@ import json
 import secrets
 import threading
 from collections import Counter, OrderedDict
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ MAX_BYTES = 256 << 20
 LARGEST_SHARE = 4
 """One entry, or all that one request refers to, may take this fraction of the bytes."""
 LEAST_SHARED_BYTES = 4096
+_LOST = {"role": "system", "content": "[Left out: a part of your earlier reply that is no longer stored.]"}
 
 Json = dict[str, Any]
 Spot = tuple[int, str, int, str]
@@ -90,7 +92,7 @@ class ResponseStore:
 
     def history(self, response_id: str) -> list[Json]:
         entry = self._find(response_id, "previous_response_id")
-        return [*entry.whole_inputs(), *json.loads(entry.response)["output"]]
+        return [*entry.whole_inputs(), *_output_of(entry.response)]
 
     def delete(self, response_id: str) -> None:
         with self._lock:
@@ -99,7 +101,10 @@ class ResponseStore:
             self._drop(response_id)
 
     def resolve(self, inputs: list[Json]) -> list[Json]:
-        """With each reference replaced by the output item that it names."""
+        """Replace each reference by the output item that it names.
+
+        If that is gone, a note takes its place, since the client will resend the reference. Only the last is refused.
+        """
         outputs: dict[str, Json] = {}
         read = 0
         resolved = []
@@ -107,14 +112,15 @@ class ResponseStore:
             if item.get("type") == "item_reference" or (not item.get("type") and "id" in item and "role" not in item):
                 wanted, where = str(item.get("id")), f"input[{index}].id"
                 if wanted not in outputs:
-                    response = self._find("resp_" + wanted.partition("_")[2].partition("_")[0], where).response
-                    outputs |= {output["id"]: output for output in json.loads(response)["output"]}
-                    read += len(response)
-                if wanted not in outputs:
+                    with suppress(ApiError):
+                        response = self._find("resp_" + wanted.partition("_")[2].partition("_")[0]).response
+                        outputs |= {output["id"]: output for output in _output_of(response)}
+                        read += len(response)
+                if wanted not in outputs and index == len(inputs) - 1:
                     raise _missing("item", wanted, where)
                 if read > self._max_bytes // LARGEST_SHARE:
                     raise invalid("input", "refers to too much; send the items themselves")
-                item = outputs.pop(wanted)  # A second reference to it reads, and counts, its response again.
+                item = outputs.pop(wanted, _LOST)  # A second reference to it reads, and counts, its response again.
             resolved.append(item)
         return resolved
 
@@ -135,6 +141,15 @@ class ResponseStore:
             return self._entries[response_id]
 
 
+def _output_of(response: bytes) -> list[Json]:
+    """Give the output items without their log probabilities, which could take a history past the limits of a body."""
+    output: list[Json] = json.loads(response)["output"]
+    for item in output:
+        for part in item.get("content", ()):
+            part.get("logprobs", []).clear()
+    return output
+
+
 def _listed(inputs: list[Json], response_id: str) -> list[Json]:
     """Input items in the full form in which OpenAI lists them. Pages follow ids, so those must be distinct."""
     listed: dict[str, Json] = {}
@@ -143,7 +158,7 @@ def _listed(inputs: list[Json], response_id: str) -> list[Json]:
         item |= {key: value for key, value in sent.items() if value is not None}
         if not isinstance(item.get("id"), str) or item["id"] in listed:
             item["id"] = item_id("in", response_id, index)
-        if item["type"] == "message" and isinstance(item["content"], str):
+        if item["type"] == "message" and isinstance(item.get("content"), str):
             kind = {"type": "output_text", "annotations": []} if item["role"] == "assistant" else {"type": "input_text"}
             item["content"] = [{**kind, "text": item["content"]}]
         listed[item["id"]] = item

@@ -2,14 +2,12 @@
 
 import base64
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic import BaseModel, BeforeValidator
-
 from ninfer_cli.server.errors import ApiError, vision_disabled
-from ninfer_cli.text.attachments import Attachments, Kind, join_parts
+from ninfer_cli.text.attachments import Attachments, Kind, join_parts, left_out
 from ninfer_cli.text.messages import Conversation, Message, parse_conversation
 
 SEAL = "ninfer-reasoning.v1:"
@@ -17,21 +15,6 @@ PARAGRAPH = "\n\n"
 
 Function = dict[str, Any]
 """A tool's `name`, `description` and `parameters`."""
-
-
-def by_type(kinds: Mapping[str, type[BaseModel]], untyped: str = "") -> BeforeValidator:
-    """Reads an object as the model for its `type`. Any other type is left to the field's own, more general model."""
-
-    def read(value: object) -> object:
-        kind = (value.get("type") or untyped) if isinstance(value, dict) else None
-        return kinds[kind].model_validate(value) if isinstance(kind, str) and kind in kinds else value
-
-    return BeforeValidator(read)
-
-
-def text_as(kind: str) -> BeforeValidator:
-    """Reads a string as a list of one part of that type."""
-    return BeforeValidator(lambda value: [{"type": kind, "text": value}] if isinstance(value, str) else value)
 
 
 def seal(reasoning: str) -> str:
@@ -45,11 +28,6 @@ def unseal(sealed: str) -> str:
         return base64.b64decode(sealed[len(SEAL) :], validate=True).decode() if sealed.startswith(SEAL) else ""
     except ValueError:
         return ""
-
-
-def left_out(kind: str) -> str:
-    """What the model reads in place of something that it cannot. A refusal would recur on every later turn."""
-    return f"[Left out: content of the type {kind[:40]}. You cannot read it; say so if it matters.]"
 
 
 def definitions(functions: Iterable[Function]) -> str:

@@ -33,6 +33,11 @@ class Attachments(list[Attachment]):
         return f"{_MARK_START}{len(self) - 1}]"
 
 
+def left_out(kind: str) -> str:
+    """What the model reads in place of something that it cannot. A refusal would recur on every later turn."""
+    return f"[Left out: content of the type {kind[:40]}. You cannot read it; say so if it matters.]"
+
+
 def has_mark(text: str) -> bool:
     return _MARK_START in text
 
