@@ -7,6 +7,7 @@ import anthropic
 import pytest
 
 from ninfer_cli.server import bodies
+from ninfer_cli.text.calls import MALFORMED_CALL
 from ninfer_cli.text.messages import parse_conversation, read_conversation
 from tests.server.openai_support import CHAT, TOOLS, chat, client_of
 from tests.server.support import HELLO, THOUGHT
@@ -200,3 +201,14 @@ def test_the_sdks_dumps_of_a_response_and_a_message_go_back(server):
         with client.messages.stream(**asked) as stream:
             message = stream.get_final_message().model_dump(warnings=False)
     assert WRITTEN in prompt_of(server, MESSAGES, [*HELLO, message], tools=tools)
+
+
+@each_protocol
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_call_to_a_name_that_is_not_among_the_tools_is_delivered(server, path, stream):
+    server.say("</think>\n\n<tool_call>\n???\n</tool_call>")
+    tools = [{"type": "custom" if path == MESSAGES else "function", "name": "f"}]
+    response = server.http.post(path, content=body_of(path, HELLO, tools=tools, stream=stream, enable_thinking=True))
+    assert response.status_code == 200
+    assert f'"name":"{MALFORMED_CALL}"' in response.text
+    assert "event: error" not in response.text
