@@ -106,9 +106,11 @@ def test_a_template_that_loses_an_image_is_refused(tmp_path, body):
 def test_images_need_vision_and_a_role_that_may_have_them(reader):
     with pytest.raises(NinferError, match=r"image in messages\[0\].content\[1\] needs --vision"):
         prompt_of(Frontend(resources().get), user("a", part(png())))
-    for role in ("system", "assistant"):
+    system, reply = ({"role": role, "content": [part(png())]} for role in ("system", "assistant"))
+    for messages in ([system, user("a")], [user("a"), reply]):
         with pytest.raises(NinferError, match="only a user or tool message"):
-            prompt_of(reader, {"role": role, "content": [part(png())]}, user("a"))
+            prompt_of(reader, *messages)
+    assert not prompt_of(reader, system, user("a"), reply, user("b")).pictures
 
 
 def test_a_large_image_is_scaled_to_its_tokens():

@@ -35,7 +35,7 @@ class MessageError(NinferError):
 
 
 class MessageReader:
-    """Only the last message is refused for what it holds, and only if it is not a tool's result.
+    """Only new messages are refused for what they hold: the last, unless it is a tool's result, and new instructions.
 
     Clients resend the others on every turn, so a refusal would end the conversation. There, a value of the wrong type
     is read as its JSON text, and a part of an unknown type becomes a line that says what was left out.
@@ -47,8 +47,11 @@ class MessageReader:
         """Whether the message that is being read is one of those others."""
 
     def read(self, messages: Sequence[object]) -> list[dict[str, Any]]:
-        last = len(messages) - 1
-        return [self._message(one, f"messages[{index}]", index == last) for index, one in enumerate(messages)]
+        answered = any(isinstance(one, dict) and one.get("role") == "assistant" for one in messages)
+        return [
+            self._message(one, f"messages[{index}]", last=index == len(messages) - 1, answered=answered)
+            for index, one in enumerate(messages)
+        ]
 
     def attach(self, kind: Kind, source: str, where: str) -> str:
         """Give the text that stands for an image or a video."""
@@ -66,7 +69,7 @@ class MessageReader:
             if value is not None and key not in allowed and key not in _METADATA_KEYS:
                 raise MessageError(where, f"has the unknown key {str(key)[:40]!r}; it may have {', '.join(allowed)}")
 
-    def _message(self, given: object, where: str, last: bool) -> dict[str, Any]:
+    def _message(self, given: object, where: str, *, last: bool, answered: bool) -> dict[str, Any]:
         if not isinstance(given, dict):
             raise MessageError(where, "must be an object")
         role = given.get("role")
@@ -75,7 +78,8 @@ class MessageReader:
         keys = ("role", "content", "name", "images", *_ROLE_KEYS[role])
         self.check_keys(given, keys, where)
         role = "tool" if role == "function" else role
-        self.lenient = not last or role == "tool"
+        new = last or (role in ("system", "developer") and not answered)
+        self.lenient = role == "tool" or not new
         if "content" not in given and role != "assistant" and not self.lenient:
             raise MessageError(f"{where}.content", "must be a string or an array of parts")
 
