@@ -121,6 +121,24 @@ def test_a_drafter_is_attached(ninfer, model, tmp_path, out, kind, config, sourc
     assert json.loads(ninfer.succeeds("inspect", out, "--json"))["drafters"] == [kind]
 
 
+@pytest.mark.parametrize(
+    ("changes", "stored"),
+    [
+        ({}, [True]),
+        ({"is_causal": None}, [True]),
+        ({"is_causal": False}, None),
+        ({"dflash_config": OWN | {"causal": False}}, None),
+        ({"layer_types": ["full_attention"], "dflash_config": OWN | {"causal": True}}, [True]),
+    ],
+)
+def test_causal_layers_are_stored(ninfer, model, tmp_path, out, changes, stored):
+    write_drafter(tmp_path / "drafter", DFLASH2 | changes, SOURCES | UNQUANTISED)
+    ninfer.succeeds("convert", model, out, "--dflash", tmp_path / "drafter")
+    with Artifact.open(out) as artifact:
+        assert artifact.config("dflash2")["dflash_config"].get("causal_layers") == stored
+        assert_declares(artifact, "dflash2")
+
+
 def test_a_drafter_comes_from_a_repository(ninfer, hub, model, tmp_path, out):
     write_drafter(tmp_path / "drafter", DFLASH, SOURCES)
     hub.files = {path.name: path.read_bytes() for path in (tmp_path / "drafter").iterdir()}
@@ -144,7 +162,7 @@ def test_a_drafter_comes_from_a_repository(ninfer, hub, model, tmp_path, out):
         ({"dflash_config": None}, "dflash_config must be an object"),
         ({"architectures": ["Qwen3ForCausalLM"]}, "architecture 'Qwen3ForCausalLM'; --dflash takes"),
         ({"architectures": ["DFlashDraftModel"]}, "its config has no place for it"),
-        ({"is_causal": True}, "causal attention"),
+        ({"is_causal": "no"}, "is_causal must be true or false"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "RoPE scaling"),
         ({"sliding_window": None}, "sliding_window must be an integer"),
     ],

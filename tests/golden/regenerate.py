@@ -1,9 +1,13 @@
-"""Rewrites golden logits. With torch and transformers installed: `python -m tests.golden.regenerate [NAME...]`."""
+"""Rewrites golden logits. With torch and transformers installed: `python -m tests.golden.regenerate [NAME...]`.
+
+`drafters` also needs `pip install --no-deps dflash==0.1.0`.
+"""
 
 import sys
 
 import numpy as np
 
+from tests.golden.drafters import ANCHOR, CASES, COUNT, DRAFTERS, PEAKS
 from tests.golden.models import CONFIGS, FOLDER, MOE, MROPE_POSITIONS, TOKEN_IDS, seeded_artifact
 from tests.golden.scenes import SCENES, VISION
 from tests.support.transformers_oracle import Oracle
@@ -20,10 +24,25 @@ def regenerate_vision():
     np.savez(FOLDER / f"{VISION}.npz", **arrays)
 
 
+def regenerate_drafters():
+    from tests.support.dflash_oracle import authors_drafts
+
+    arrays = {}
+    for name, case in CASES.items():
+        results = authors_drafts(
+            case.artifact(), case.kind, case.checkpoint_config, TOKEN_IDS[: ANCHOR + 1], COUNT, PEAKS
+        )
+        arrays |= zip([f"{name}_logits", f"{name}_scores", f"{name}_peaks"], results, strict=True)
+    np.savez(FOLDER / f"{DRAFTERS}.npz", **arrays)
+
+
 def main(names):
     for name in names:
         if name == VISION:
             regenerate_vision()
+            continue
+        if name == DRAFTERS:
+            regenerate_drafters()
             continue
         oracle = Oracle(seeded_artifact(name, drafters=["mtp"] if name == MOE else []))
         arrays = {"logits": oracle.logits(TOKEN_IDS)}
@@ -38,4 +57,4 @@ def main(names):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or [*CONFIGS, MOE, VISION])
+    main(sys.argv[1:] or [*CONFIGS, MOE, VISION, DRAFTERS])

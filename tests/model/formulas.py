@@ -1,6 +1,6 @@
 """Qwen3.5 and its drafters, straight from their formulas in float64. Nothing is cached, batched or shared with ninfer.
 
-There are no published outputs of DFlash to test against, so this is a second reading of the same description.
+They follow a whole sequence of rounds. `test_golden_drafts.py` compares one round with the code of DFlash's authors.
 """
 
 from functools import cache
@@ -137,15 +137,17 @@ class Formulas:
         for index, layer_type in enumerate(config["layer_types"]):
             layer = f"{kind}/layers/{index}"
             window = config["sliding_window"] if layer_type == "sliding_attention" else np.inf
+            reach = window, 1 if (kind, layer_type) == ("dflash", "sliding_attention") else window
             n = self.norm(f"{layer}/input_norm", x)
             conv = self._convolution(f"{layer}/attention_conv", n)
-            x = x + conv(1, self._block_attention(f"{layer}/attention", config, window, c, conv(0, n)))
+            x = x + conv(1, self._block_attention(f"{layer}/attention", config, reach, c, conv(0, n)))
             m = self.norm(f"{layer}/post_attention_norm", x)
             conv = self._convolution(f"{layer}/mlp_conv", m)
             x = x + conv(1, self.mlp(layer, conv(0, m)))
         return self.norm(f"{kind}/final_norm", x)[1:]
 
-    def _block_attention(self, name, config, window, c, n):
+    def _block_attention(self, name, config, reach, c, n):
+        """A token sees keys that are fewer than `reach[0]` places behind it and `reach[1]` ahead."""
         size, at = config["head_dim"], np.arange(len(c) + len(n))
         theta, own = config["rope_parameters"]["rope_theta"], at[len(c) :]
         q = self.times(f"{name}/query", n).reshape(len(n), -1, size)
@@ -155,7 +157,8 @@ class Formulas:
         )
         q = rope(self.norm(f"{name}/query_norm", q), own, theta, size)
         k = rope(self.norm(f"{name}/key_norm", k.reshape(len(at), -1, size)), at, theta, size)
-        return self.times(f"{name}/output", attention(q, k, v.reshape(k.shape), abs(own[:, None] - at) < window))
+        visible = (own[:, None] - at < reach[0]) & (at - own[:, None] < reach[1])
+        return self.times(f"{name}/output", attention(q, k, v.reshape(k.shape), visible))
 
     def _convolution(self, name, normed):
         if name.startswith("dflash/"):

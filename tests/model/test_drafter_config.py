@@ -58,6 +58,8 @@ def test_what_a_file_holds_is_named():
         ("dflash2", {"dflash_config": OWN | {"conv_kernel_size": 3}}, "conv_kernel_size in its config is 3"),
         ("dflash2", {"dflash_config": OWN | {"conv_group_size": 48}}, "a divisor of 128"),
         ("dflash2", {"dflash_config": OWN | {"selector_top_k": 8}}, "must be 16"),
+        ("dflash2", {"dflash_config": OWN | {"causal_layers": [True]}}, "causal_layers in its config is [True]"),
+        ("dflash2", {"dflash_config": OWN | {"causal_layers": [1, "no"]}}, "a list of true and false"),
     ],
 )
 def test_a_bad_config_gets_one_line(kind, changes, words):

@@ -14,7 +14,7 @@ from ninfer_cli.artifact.checkpoint_config import (
     rope_settings,
     size,
 )
-from ninfer_cli.artifact.documents import as_list, as_mapping, as_size, quoted
+from ninfer_cli.artifact.documents import MalformedError, as_list, as_mapping, as_size, quoted
 
 FIXED = {"conv_kernel_size": 2, "selector_top_k": 16}
 """The only values of these settings that DFlash2 runs with."""
@@ -33,12 +33,11 @@ def dflash_config(checkpoint: Config, text: Config) -> tuple[str, dict[str, Any]
         raise UnsupportedError(f"the architecture {quoted(name)}")
     check_features(settings)
     own = as_mapping(settings.get("dflash_config"), "dflash_config")
-    if settings.get("is_causal") or own.get("causal"):
-        raise UnsupportedError("causal attention within a block")
     _check_sizes(settings, text)
 
     layers = size(settings, "num_hidden_layers", MAX_COUNT)
-    types = layer_types(settings, [FULL_ATTENTION] * layers, (FULL_ATTENTION, SLIDING_ATTENTION))
+    types = _layer_types(settings, layers)
+    own = settings | {key: value for key, value in own.items() if value is not None}
     return kind, {
         "architectures": [name],
         "model_type": "qwen3",
@@ -50,8 +49,35 @@ def dflash_config(checkpoint: Config, text: Config) -> tuple[str, dict[str, Any]
         "max_position_embeddings": text["max_position_embeddings"],
         "rms_norm_eps": real(settings, "rms_norm_eps", 1e-6),
         "rope_parameters": {"rope_theta": real(rope_settings(settings), "rope_theta", 10_000)},
-        "dflash_config": _inputs(own, text) | (_selector(own, text) if kind == DFLASH2 else {}),
+        "dflash_config": _inputs(own, text)
+        | _causality(own, kind, types)
+        | (_selector(own, text) if kind == DFLASH2 else {}),
     }
+
+
+def default_causal_layers(kind: str, types: list[str]) -> list[bool]:
+    """Which layers are causal in an artifact that has no `causal_layers`, such as those of NInfer's converter.
+
+    The published DFlash checkpoints leave `is_causal` out, and the DFlash2 ones set it to false.
+    """
+    return [kind == DFLASH and layer == SLIDING_ATTENTION for layer in types]
+
+
+def _causality(own: Config, kind: str, types: list[str]) -> dict[str, list[bool]]:
+    """Unless the config says otherwise, sliding layers are causal and full ones are not. `causal` is vLLM's key."""
+    key = "is_causal" if "is_causal" in own else "causal"
+    flags = [own.get(key, layer == SLIDING_ATTENTION) for layer in types]
+    if type(flags[0]) is not bool:
+        raise MalformedError(f"{key} must be true or false, not {quoted(own[key])}")
+    return {} if flags == default_causal_layers(kind, types) else {"causal_layers": flags}
+
+
+def _layer_types(settings: Config, layers: int) -> list[str]:
+    """Where the config lists none, they follow from `max_window_layers`, as in the Qwen3 of transformers."""
+    first = as_size(settings.get("max_window_layers", 28), "max_window_layers", 0)
+    slides = settings.get("use_sliding_window")
+    usual = [SLIDING_ATTENTION if slides and layer >= first else FULL_ATTENTION for layer in range(layers)]
+    return layer_types(settings, usual, (FULL_ATTENTION, SLIDING_ATTENTION))
 
 
 def _check_sizes(settings: Config, text: Config) -> None:

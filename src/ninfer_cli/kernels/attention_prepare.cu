@@ -1,8 +1,8 @@
 // Normalises, rotates and transforms queries in place, leaving operands, does the same to keys, and appends keys and
 // values to the cache.
 //
-// Parameters: HEADS, KV_HEADS, HEAD_SIZE, KV, RING_PAGES, CAUSAL, ROTATED, NORMED, WARP_HEADS, FIRST_HEAD (HEADS to
-// leave the queries out).
+// Parameters: HEADS, KV_HEADS, HEAD_SIZE, KV, RING_PAGES, ROTATED, BY_INDEX (rotate by a token's index, not its M-RoPE
+// positions), NORMED, WARP_HEADS, FIRST_HEAD (HEADS to leave the queries out).
 // Grid: (tokens, heads / (warps * WARP_HEADS)). A warp takes a head at a time, and a lane eight values of it.
 
 #include "kv_cache.cuh"
@@ -31,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
   for (int i = 0; i < VECTOR; ++i) {
     const int pair = lane % HALF_LANES * VECTOR + i;
-    const float angle = turns ? (CAUSAL ? token.positions[axes[pair]] : token.index) * frequencies[pair] : 0.0f;
+    const float angle = turns ? (BY_INDEX ? token.index : token.positions[axes[pair]]) * frequencies[pair] : 0.0f;
     sine_and_cosine(leads ? -angle : angle, sines.at[i], cosines.at[i]);
   }
   sines = sines * amplitude;

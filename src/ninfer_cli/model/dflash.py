@@ -13,9 +13,9 @@ from ninfer_cli.ops.protocol import Hidden, Norm, Rows
 
 
 class BlockAttention:
-    """A token sees the context and the whole block."""
+    """A token sees the context and the whole block, or in a causal layer the block up to itself."""
 
-    def __init__(self, ops: DraftOps, weights: Weights, config: DFlashConfig, window: int | None) -> None:
+    def __init__(self, ops: DraftOps, weights: Weights, config: DFlashConfig, index: int) -> None:
         shape, hidden = config.attention, config.decoder.hidden_size
         queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
         self._ops = ops
@@ -27,7 +27,9 @@ class BlockAttention:
         self.context = weights.matrix("context_key", keys, hidden), weights.matrix("context_value", keys, hidden)
         query_norm, key_norm = (weights.values(name, shape.head_size) for name in ("query_norm", "key_norm"))
         attention = rotary_attention(shape, config.decoder.eps, query_norm, key_norm)
-        self.layer = ops.attention_layer(replace(attention, causal=False, window=window))
+        self.layer = ops.block_attention_layer(
+            replace(attention, causal=config.causal_layers[index], window=config.windows[index])
+        )
         self.output = ops.matrix(weights.matrix("output", hidden, queries))
 
     def mix(self, batch: Batch, hidden: Hidden) -> Rows:
@@ -42,9 +44,9 @@ class DFlashBlock(Block):
     mlp: Swiglu
     _ops: DraftOps
 
-    def __init__(self, ops: DraftOps, weights: Weights, config: DFlashConfig, window: int | None) -> None:
+    def __init__(self, ops: DraftOps, weights: Weights, config: DFlashConfig, index: int) -> None:
         input_norm, mlp_norm = (_norm(ops, weights, config, name) for name in ("input_norm", "post_attention_norm"))
-        mixer = BlockAttention(ops, weights.under("attention"), config, window)
+        mixer = BlockAttention(ops, weights.under("attention"), config, index)
         super().__init__(ops, weights, config.decoder, input_norm, mixer, mlp_norm)
         self._convolutions = [
             _convolution(ops, weights.under(name), config.decoder.hidden_size, config.selector.group)
@@ -71,8 +73,7 @@ class DFlash:
         self._features = ops.matrix(weights.matrix("feature_projection", hidden, features * hidden))
         self._context_norm = _norm(ops, weights, config, "context_norm")
         self._blocks = [
-            DFlashBlock(ops, weights.under(f"layers/{index}"), config, window)
-            for index, window in enumerate(config.windows)
+            DFlashBlock(ops, weights.under(f"layers/{index}"), config, index) for index in range(config.decoder.layers)
         ]
         self._context = ops.matrix(*(parameter for block in self._blocks for parameter in block.mixer.context))
         final_norm = _norm(ops, weights, config, "final_norm")

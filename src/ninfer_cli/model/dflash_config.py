@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from ninfer_cli.artifact.architectures import FULL_ATTENTION, SLIDING_ATTENTION
+from ninfer_cli.artifact.architectures import DFLASH2, FULL_ATTENTION, SLIDING_ATTENTION
+from ninfer_cli.artifact.checkpoint_dflash import default_causal_layers
 from ninfer_cli.model.config import AttentionConfig, DecoderConfig, unscaled_rope
 from ninfer_cli.model.fields import Fields
 from ninfer_cli.ops.drafting import SELECTOR_CANDIDATES
@@ -36,30 +37,39 @@ class DFlashConfig:
     attention: AttentionConfig
     windows: tuple[int | None, ...]
     """One for each layer."""
+    causal_layers: tuple[bool, ...]
     target_layers: tuple[int, ...]
     mask_token: int
     selector: SelectorConfig | None
 
     @classmethod
-    def read(cls, fields: Fields, target: DecoderConfig, selects: bool) -> "DFlashConfig":
+    def read(cls, fields: Fields, target: DecoderConfig, kind: str) -> "DFlashConfig":
         decoder = replace(
             target,
             mlp=fields.count("intermediate_size"),
             layers=fields.count("num_hidden_layers"),
             eps=fields.positive("rms_norm_eps"),
         )
-        kinds = fields.items("layer_types", decoder.layers)
-        if any(kind not in (FULL_ATTENTION, SLIDING_ATTENTION) for kind in kinds):
+        types = fields.items("layer_types", decoder.layers)
+        if any(layer not in (FULL_ATTENTION, SLIDING_ATTENTION) for layer in types):
             fields.refuse("layer_types", f"a list of '{FULL_ATTENTION}' and '{SLIDING_ATTENTION}'")
         own = fields.nested("dflash_config")
         return cls(
             decoder=decoder,
             attention=AttentionConfig.read_plain(fields, unscaled_rope(fields).positive("rope_theta")),
-            windows=tuple(fields.count("sliding_window") if kind == SLIDING_ATTENTION else None for kind in kinds),
+            windows=tuple(fields.count("sliding_window") if layer == SLIDING_ATTENTION else None for layer in types),
+            causal_layers=_causal_layers(own, default_causal_layers(kind, types)),
             target_layers=_target_layers(own, target.layers),
             mask_token=own.index("mask_token_id", target.vocab_size),
-            selector=SelectorConfig.read(own, target.hidden_size) if selects else None,
+            selector=SelectorConfig.read(own, target.hidden_size) if kind == DFLASH2 else None,
         )
+
+
+def _causal_layers(fields: Fields, default: list[bool]) -> tuple[bool, ...]:
+    flags = fields.items("causal_layers", len(default)) if "causal_layers" in fields.values else default
+    if any(type(flag) is not bool for flag in flags):
+        fields.refuse("causal_layers", "a list of true and false")
+    return tuple(flags)
 
 
 def _target_layers(fields: Fields, layers: int) -> tuple[int, ...]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ninfer_cli.artifact.architectures import DFLASH2, DRAFTERS, MTP, drafter_architecture
+from ninfer_cli.artifact.architectures import DRAFTERS, MTP, drafter_architecture
 from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.model.architectures import read_config
@@ -33,7 +33,7 @@ def build_drafter(artifact: Artifact, ops: DraftOps, decoder: Decoder, kind: str
     head = _proposal_head(artifact, ops, text.decoder) if proposal_head else ops.draft_head(decoder.head, None)
     weights = Weights(artifact, kind)
     if kind != MTP:
-        return DFlash(ops, weights, DFlashConfig.read(fields, text.decoder, kind == DFLASH2), decoder, head)
+        return DFlash(ops, weights, DFlashConfig.read(fields, text.decoder, kind), decoder, head)
     if not isinstance(text, Qwen35Config):
         raise NinferError(f"cannot run the mtp drafter of {artifact.path}: only Qwen3.5 models have one")
     return Mtp(ops, weights, text.decoder, AttentionConfig.read_multimodal(Fields(artifact.config())), decoder, head)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ninfer_cli.ops.batch import LAST_SAMPLED, Batch
-from ninfer_cli.ops.protocol import Floats, Hidden, Layer, Matrix, Norm, Ops, Rows
+from ninfer_cli.ops.protocol import Attention, Floats, Hidden, Layer, Matrix, Norm, Ops, Rows
 
 SELECTOR_CANDIDATES = 16
 
@@ -35,6 +35,9 @@ class DraftOps(Ops, Protocol):
 
     def draft_head(self, matrix: Matrix, token_ids: NDArray[np.int32] | None) -> Head:
         """Declare a head whose row r scores `token_ids[r]`, or else id r. Only public ids are proposed."""
+
+    def block_attention_layer(self, attention: Attention) -> Layer:
+        """Declare a DFlash layer. It rotates by each token's index, and takes neither YaRN nor the KV format."""
 
     def convolution(self, base: Floats, projection: Matrix, group: int) -> Convolution:
         """Declare two convolutions over a span's tokens, one for a branch's input and one for its output.

@@ -19,7 +19,6 @@ from ninfer_cli.ops.cuda.inputs import Inputs, PassShape
 from ninfer_cli.ops.cuda.routes import Routes
 from ninfer_cli.ops.cuda.workspace import FP32_BYTES, WARP, Rows, Workspace, ceil_div
 from ninfer_cli.ops.protocol import Attention
-from ninfer_cli.ops.yarn import stretched
 
 HEAD_STEP = 16
 LARGEST_HEAD = 256
@@ -95,16 +94,19 @@ class Attender:
 
 
 class AttentionLayer:
-    def __init__(self, workspace: Workspace, routes: Routes, spec: Attention) -> None:
+    def __init__(
+        self, workspace: Workspace, routes: Routes, spec: Attention, kv_dtype: str, by_index: bool = False
+    ) -> None:
+        """With `by_index` a token is rotated by its index in the sequence, and not by its M-RoPE positions."""
         if spec.head_size % HEAD_STEP or spec.rotated % HEAD_STEP or spec.head_size > LARGEST_HEAD:
             raise NinferError(
                 f"heads of {spec.head_size} with {spec.rotated} rotated need --backend cpu; "
                 f"the GPU takes multiples of {HEAD_STEP} up to {LARGEST_HEAD}"
             )
-        kv_dtype = workspace.limits.kv_dtype if spec.causal else "bf16"
         check_kv_dtype(kv_dtype, spec.head_size)
         self._workspace = workspace
-        self._spec = spec = stretched(spec, workspace.limits.yarn)
+        self._spec = spec
+        self._by_index = by_index
         self._geometry = Geometry(spec.heads, spec.kv_heads, spec.head_size, kv_dtype, spec.causal, spec.window or 0)
         self._attender = Attender(workspace, routes, self._geometry)
         self._rotation = [workspace.constant(spec.frequencies), workspace.constant(spec.axes)]
@@ -123,7 +125,7 @@ class AttentionLayer:
         heads = spec.heads + spec.kv_heads - first_head
         warp_heads = ceil_div(heads, PREPARE_WARPS) if tokens >= WIDE_PREPARE_TOKENS else 1
         self._workspace.launch(
-            _prepare_kernel(self._geometry, spec.rotated, bool(self._norms), warp_heads, first_head),
+            _prepare_kernel(self._geometry, spec.rotated, self._by_index, bool(self._norms), warp_heads, first_head),
             (tokens, ceil_div(heads, PREPARE_WARPS * warp_heads), 1),
             *(inputs.tokens, NULL if query is None else query.pointer, key.pointer, value.pointer, key.stride),
             *(table.pointer for table in self._rotation),
@@ -133,7 +135,9 @@ class AttentionLayer:
 
 
 @cache
-def _prepare_kernel(geometry: Geometry, rotated: int, normed: bool, warp_heads: int, first_head: int) -> Kernel:
+def _prepare_kernel(
+    geometry: Geometry, rotated: int, by_index: bool, normed: bool, warp_heads: int, first_head: int
+) -> Kernel:
     return Kernel.of(
         "attention_prepare",
         PREPARE_WARPS * WARP,
@@ -141,6 +145,7 @@ def _prepare_kernel(geometry: Geometry, rotated: int, normed: bool, warp_heads: 
         **geometry.parameters,
         **geometry.cache_parameters,
         ROTATED=rotated,
+        BY_INDEX=by_index,
         NORMED=normed,
         WARP_HEADS=warp_heads,
         FIRST_HEAD=first_head,
@@ -155,6 +160,7 @@ def _attention_kernel(geometry: Geometry, gated: bool, schedule: AttentionSchedu
         shared_bytes_of(geometry, schedule),
         **geometry.parameters,
         **geometry.cache_parameters,
+        CAUSAL=geometry.causal,
         WINDOW=geometry.window,
         GATED=gated,
         ROW_WARPS=schedule.row_warps,

@@ -33,11 +33,11 @@ class Geometry:
 
     @property
     def cache_parameters(self) -> dict[str, bool | int | str]:
-        return {"KV": self.codec.parameter, "RING_PAGES": self.ring_pages, "CAUSAL": self.causal}
+        return {"KV": self.codec.parameter, "RING_PAGES": self.ring_pages}
 
     @property
     def suits_warpgroups(self) -> bool:
-        return self.causal and not self.codec.coded and self.head_size % SLAB_COLUMNS == 0
+        return self.causal and not self.window and not self.codec.coded and self.head_size % SLAB_COLUMNS == 0
 
     @property
     def codec(self) -> Codec:

@@ -17,7 +17,7 @@ from ninfer_cli.ops.cuda.projection import THREADS, Hidden, Norm
 from ninfer_cli.ops.cuda.proposals import DraftHead, Proposer
 from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, TRANSIENT, WARP, Buffer, Rows
 from ninfer_cli.ops.drafting import Selector
-from ninfer_cli.ops.protocol import Floats
+from ninfer_cli.ops.protocol import Attention, Floats
 
 INPUTS_KERNEL = Kernel.of("draft_inputs", WARP)
 SUMS_BYTES = THREADS // WARP * FP32_BYTES
@@ -40,6 +40,9 @@ class CudaDraftOps(CudaOps):
 
     def draft_head(self, matrix: Matrix, token_ids: NDArray[np.int32] | None) -> DraftHead:
         return DraftHead(self.workspace, matrix, token_ids)
+
+    def block_attention_layer(self, attention: Attention) -> AttentionLayer:
+        return AttentionLayer(self.workspace, self.routes, attention, "bf16", by_index=True)
 
     def convolution(self, base: Floats, projection: Matrix, group: int) -> Convolution:
         return Convolution(self.workspace.constant(base), projection, group)

@@ -21,6 +21,7 @@ from ninfer_cli.ops.cuda.tiling import SLIM_BITS, main_segment
 from ninfer_cli.ops.cuda.transforms import on_one_input
 from ninfer_cli.ops.cuda.workspace import Rows, Workspace
 from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Mixture
+from ninfer_cli.ops.yarn import stretched
 
 
 class CudaOps:
@@ -46,7 +47,8 @@ class CudaOps:
         return Norm(self.workspace.constant(factor), float(eps))
 
     def attention_layer(self, attention: Attention) -> AttentionLayer:
-        return AttentionLayer(self.workspace, self.routes, attention)
+        limits = self.workspace.limits
+        return AttentionLayer(self.workspace, self.routes, stretched(attention, limits.yarn), limits.kv_dtype)
 
     def delta_layer(self, delta: DeltaNet) -> DeltaLayer:
         self._delta_layers.append(DeltaLayer(self.workspace, self.routes, delta, len(self._delta_layers)))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.ops.batch import LAST_SAMPLED, Batch, Limits, Span, drafted
 from ninfer_cli.ops.drafting import SELECTOR_CANDIDATES, Selector
-from ninfer_cli.ops.protocol import Floats
+from ninfer_cli.ops.protocol import Attention, Floats
 from ninfer_cli.ops.reference.attention import AttentionLayer
 from ninfer_cli.ops.reference.functions import span_rows
 from ninfer_cli.ops.reference.ops import Hidden, Matrix, Norm, ReferenceOps
@@ -41,6 +41,13 @@ class Convolution:
         return self.kernels[:, side, 0] * rows + self.kernels[:, side, 1] * before
 
 
+class BlockAttentionLayer(AttentionLayer):
+    """An attention layer that rotates by each token's index, whatever positions pictures give it."""
+
+    def _prepare(self, span: Span, rows: Floats, norm: Floats | None) -> Floats:
+        return super()._prepare(replace(span, positions=None, shift=0), rows, norm)
+
+
 class Drawn(NamedTuple):
     """A span of the model's pass that drew."""
 
@@ -63,6 +70,10 @@ class ReferenceDraftOps(ReferenceOps):
         if not len(rows):
             raise NinferError("the proposal head scores none of the tokenizer's ids; use --full-draft-head")
         return Head(matrix, rows, ids[rows])
+
+    def block_attention_layer(self, attention: Attention) -> AttentionLayer:
+        self._attention_layers.append(BlockAttentionLayer(attention))
+        return self._attention_layers[-1]
 
     def convolution(self, base: Floats, projection: Matrix, group: int) -> Convolution:
         return Convolution(base, projection, group)
