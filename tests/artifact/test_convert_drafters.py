@@ -163,6 +163,8 @@ def test_a_drafter_comes_from_a_repository(ninfer, hub, model, tmp_path, out):
         ({"architectures": ["Qwen3ForCausalLM"]}, "architecture 'Qwen3ForCausalLM'; --dflash takes"),
         ({"architectures": ["DFlashDraftModel"]}, "its config has no place for it"),
         ({"is_causal": "no"}, "is_causal must be true or false"),
+        ({"dflash_config": OWN | {"sample_from_anchor": True}}, "it uses sample_from_anchor = True; --dflash takes"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor = 0.5"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "RoPE scaling"),
         ({"sliding_window": None}, "sliding_window must be an integer"),
     ],

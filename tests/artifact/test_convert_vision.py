@@ -145,6 +145,8 @@ def test_the_preprocessors_are_found_as_by_transformers(ninfer, tmp_path, out, f
         ({"vision": TOWER | {"hidden_act": "relu"}}, "hidden_act 'relu'"),
         ({"vision": TOWER | {"deepstack_visual_indexes": [1]}}, "deepstack"),
         ({"vision": TOWER | {"rope_parameters": {"rope_theta": 100}}}, "rope_parameters"),
+        ({"vision": TOWER | {"rope_theta": 100}}, "rope_parameters"),
+        ({"vision": TOWER | {"rope_scaling": {"type": "yarn"}}}, "rope_parameters"),
         ({"vision": TOWER | {"num_heads": 16}}, "multiple of 4"),
         ({"vision": None}, "vision_config must be an object"),
     ],

@@ -5,7 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from ninfer_cli.artifact.architectures import FULL_ATTENTION, LINEAR_ATTENTION, LLAMA, QWEN35, QWEN35_MOE
+from ninfer_cli.artifact.architectures import (
+    FULL_ATTENTION,
+    LINEAR_ATTENTION,
+    LLAMA,
+    QWEN35,
+    QWEN35_MOE,
+    SLIDING_ATTENTION,
+)
 from ninfer_cli.artifact.documents import MalformedError, as_list, as_mapping, as_size, quoted
 
 MAX_COUNT = 1024
@@ -25,6 +32,13 @@ _FEATURES = {
 }
 """Settings that must be absent or false, and what they stand for."""
 _SILU = ("silu", "swish")
+_NEUTRAL = {
+    **dict.fromkeys(("logit_scale", "logits_scaling", "embedding_multiplier", "residual_multiplier"), (1,)),
+    **dict.fromkeys(("final_logit_softcapping", "attn_logit_softcapping"), (0,)),
+    **dict.fromkeys(("attention_multiplier", "attention_chunk_size", "clip_qkv"), ()),
+    "rope_interleaved": (False,),
+}
+"""Settings that change the maths, each with the values at which it does not."""
 
 Config = Mapping[str, Any]
 
@@ -46,6 +60,9 @@ def artifact_config(checkpoint: Config) -> dict[str, Any]:
     settings = text_settings(checkpoint)
     architecture = _architecture(settings)
     check_features(settings)
+    check_neutral(settings, {"is_causal": (True,)})
+    if settings.get("use_sliding_window", True):
+        check_window(settings, "sliding_window", size(settings, "max_position_embeddings", MAX_POSITIONS))
     tied = settings.get("tie_word_embeddings", False)
     if not isinstance(tied, bool):
         raise MalformedError(f"tie_word_embeddings must be true or false, not {quoted(tied)}")
@@ -69,6 +86,21 @@ def check_features(settings: Config) -> None:
     for key in ("hidden_act", "output_gate_type"):
         if settings.get(key, "silu") not in _SILU:
             raise UnsupportedError(f"the activation {quoted(settings[key])} ({key})")
+    check_neutral(settings, _NEUTRAL)
+
+
+def check_neutral(settings: Config, neutral: Mapping[str, tuple[object, ...]]) -> None:
+    """Refuse each key of `neutral` that is set to anything but null or one of its values there."""
+    for key, values in neutral.items():
+        if settings.get(key) not in (None, *values):
+            raise UnsupportedError(f"{key} = {quoted(settings[key])}")
+
+
+def check_window(settings: Config, key: str, context: int) -> None:
+    """Refuse a sliding window that is shorter than the context. One of 0 or less stands for none."""
+    window = settings.get(key, 0)
+    if type(window) is not int or 0 < window < context:
+        raise UnsupportedError(f"a sliding window ({key} = {quoted(window)})")
 
 
 def _architecture(settings: Config) -> str:
@@ -123,6 +155,7 @@ def rope_settings(settings: Config) -> dict[str, Any]:
         if (kind := nested.get("rope_type") or nested.get("type") or "default") != "default":
             raise UnsupportedError(f"RoPE scaling of the type {quoted(kind)}")
         rope |= nested
+    check_neutral(rope, {"mrope_interleaved": (True,), FULL_ATTENTION: (), SLIDING_ATTENTION: ()})
     return rope
 
 
@@ -148,6 +181,7 @@ def layer_types(settings: Config, usual: list[str], known: tuple[str, ...]) -> l
 
 
 def _llama(settings: Config) -> dict[str, Any]:
+    layer_types(settings, [FULL_ATTENTION] * settings["num_hidden_layers"], (FULL_ATTENTION,))
     rope = rope_settings(settings)
     if real(rope, "partial_rotary_factor", 1) != 1:
         raise UnsupportedError("partial rotation in a Llama model (partial_rotary_factor)")

@@ -9,6 +9,7 @@ from ninfer_cli.artifact.checkpoint_config import (
     UnsupportedError,
     attention_sizes,
     check_features,
+    check_neutral,
     layer_types,
     real,
     rope_settings,
@@ -18,6 +19,12 @@ from ninfer_cli.artifact.documents import MalformedError, as_list, as_mapping, a
 
 FIXED = {"conv_kernel_size": 2, "selector_top_k": 16}
 """The only values of these settings that DFlash2 runs with."""
+_NEUTRAL = {
+    **dict.fromkeys(("output_multiplier", "input_embedding_scale", "attention_value_scale"), (1,)),
+    **dict.fromkeys(("sample_from_anchor", "shift_label", "attention_sink_bias"), (False,)),
+    "use_aux_hidden_state": (True,),
+}
+"""Settings of drafters that change the maths, each with the values at which it does not."""
 
 
 class MismatchError(Exception):
@@ -31,13 +38,15 @@ def dflash_config(checkpoint: Config, text: Config) -> tuple[str, dict[str, Any]
     kind = next((kind for kind in (DFLASH, DFLASH2) if name == DRAFTERS[kind]), None)
     if kind is None:
         raise UnsupportedError(f"the architecture {quoted(name)}")
-    check_features(settings)
-    own = as_mapping(settings.get("dflash_config"), "dflash_config")
+    # The authors' code looks for a drafter's own keys in `dflash_config`, and then at the top.
+    nested = as_mapping(settings.get("dflash_config"), "dflash_config")
+    own = settings | {key: value for key, value in nested.items() if value is not None}
     _check_sizes(settings, text)
 
     layers = size(settings, "num_hidden_layers", MAX_COUNT)
     types = _layer_types(settings, layers)
-    own = settings | {key: value for key, value in own.items() if value is not None}
+    for scope in settings, own:
+        _check_features(scope, types)
     return kind, {
         "architectures": [name],
         "model_type": "qwen3",
@@ -78,6 +87,17 @@ def _layer_types(settings: Config, layers: int) -> list[str]:
     slides = settings.get("use_sliding_window")
     usual = [SLIDING_ATTENTION if slides and layer >= first else FULL_ATTENTION for layer in range(layers)]
     return layer_types(settings, usual, (FULL_ATTENTION, SLIDING_ATTENTION))
+
+
+def _check_features(settings: Config, types: list[str]) -> None:
+    check_features(settings)
+    check_neutral(settings, _NEUTRAL)
+    check_neutral(rope_settings(settings), {"partial_rotary_factor": (1,)})
+    # Engines differ on which key wins where these contradict `layer_types` and `sliding_window`.
+    if SLIDING_ATTENTION in types:
+        check_neutral(settings, {"use_sliding_window": (True,), "swa_window_size": (settings.get("sliding_window"),)})
+    else:
+        check_neutral(settings, {"use_swa": (False,)})
 
 
 def _check_sizes(settings: Config, text: Config) -> None:

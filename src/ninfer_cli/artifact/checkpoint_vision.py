@@ -54,8 +54,10 @@ def _config(document: Config, text: Config) -> dict[str, Any]:
     for key, usual in ("hidden_act", "gelu_pytorch_tanh"), ("in_channels", CHANNELS), ("deepstack_visual_indexes", []):
         if settings.get(key) not in (None, usual):
             raise UnsupportedError(f"the unsupported {key} {quoted(settings[key])}")
-    rope = as_mapping(settings.get("rope_parameters") or {}, "the tower's rope_parameters")
-    if real(rope, "rope_theta", ROPE_THETA) != ROPE_THETA or rope.get("rope_type") not in (None, "default", "axial"):
+    nested = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+    rope = {"rope_theta": settings.get("rope_theta") or ROPE_THETA} | as_mapping(nested, "the tower's rope_parameters")
+    kind = rope.get("rope_type", rope.get("type"))
+    if real(rope, "rope_theta", ROPE_THETA) != ROPE_THETA or kind not in (None, "default", "axial"):
         raise UnsupportedError(f"the unsupported rope_parameters {quoted(rope)}")
     config = {key: size(settings, key, default=usual) for key, usual in OFFICIAL_SIZES.items()}
     config |= {key: size(config, key, MAX_COUNT) for key in _COUNTS}

@@ -10,12 +10,23 @@ from ninfer_cli.artifact.checkpoint_config import (
     MAX_POSITIONS,
     UnsupportedError,
     artifact_config,
+    check_neutral,
+    check_window,
     real,
     size,
 )
 from ninfer_cli.artifact.documents import MalformedError, as_list, as_size, quoted
 
 MODEL_TYPES = {"llama": "llama", "qwen35": "qwen3_5_text", "qwen35moe": "qwen3_5_moe_text"}
+_NEUTRAL = {
+    **dict.fromkeys(("attention.scale", "attention.clamp_kqv", "attention.max_alibi_bias"), (0,)),
+    **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping"), (0,)),
+    **dict.fromkeys(("logit_scale", "embedding_scale", "residual_scale", "expert_weights_scale"), (0, 1)),
+    **dict.fromkeys(("attention.causal", "expert_weights_norm"), (True,)),
+    "rope.scaling.attn_factor": (1,),
+    "expert_gating_func": (0, 1),  # unset, or softmax
+}
+"""Keys that change the maths, each with the values at which it does not. To llama.cpp a scale of 0 is unset."""
 
 Metadata = Mapping[str, Any]
 
@@ -72,10 +83,8 @@ def _check_features(own: Metadata, head_size: int, tensors: Collection[str]) -> 
         raise UnsupportedError("RoPE scaling by frequency, as in Llama 3.1 (rope_freqs.weight)")
     if own.get("expert_count") and own["architecture"] != "qwen35moe":
         raise UnsupportedError(f"a mixture of experts in a {own['architecture']} model (expert_count)")
-    usual = {"attention.value_length": head_size, "attention.causal": True, "attention.scale": 0}
-    for key, value in usual.items():
-        if own.get(key, value) != value:
-            raise UnsupportedError(f"{key} = {quoted(own[key])}")
+    check_neutral(own, {**_NEUTRAL, "attention.value_length": (head_size,)})
+    check_window(own, "attention.sliding_window", size(own, "context_length", MAX_POSITIONS))
 
 
 def _mixture(own: Metadata) -> dict[str, int]:
