@@ -43,7 +43,7 @@ def kernels_of(capability, model, *arguments):
 @cache
 def drafting_kernels(capability):
     device = DryDevice(CARDS[capability])
-    for drafter in ("mtp", "dflash2"):
+    for drafter in ("mtp", "dflash", "dflash2"):
         device.allocated = 0
         start_dry(device, qwen_27b(drafters=(drafter,)), Limits(2048, 4, 248_077, drafts=MAX_DRAFTS), drafter=drafter)
     return list(device.loaded)

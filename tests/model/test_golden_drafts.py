@@ -28,6 +28,13 @@ def assert_as_the_authors(backend, name, artifact):
     backend.assert_greedy(drafts[:end], scores[:end])
 
 
+def silence_attention(artifact):
+    """Make the model's attention add zeros, so that the drafter's features depend on no positions and no cache."""
+    artifact.store.begin("text")
+    for name in "layers/0/attention/output", "layers/1/attention/output":
+        artifact.store.matrix(name, Q4, *artifact.store.records[name].shape, gain=0)
+
+
 @pytest.mark.parametrize("name", CASES)
 @on_every_backend
 def test_drafts_are_those_of_the_authors(backend, name):
@@ -77,10 +84,3 @@ def test_a_drafter_rotates_by_index_whatever_the_positions_of_pictures(backend, 
             rig.backend.submit([replace(rig.forced(TOKEN_IDS, 0, ANCHOR), positions=positions)])()
             results.append(rig.draft(COUNT)[0])
     assert np.array_equal(*results)
-
-
-def silence_attention(artifact):
-    """Make the model's attention add zeros, so that the drafter's features depend on no positions and no cache."""
-    artifact.store.begin("text")
-    for name in "layers/0/attention/output", "layers/1/attention/output":
-        artifact.store.matrix(name, Q4, *artifact.store.records[name].shape, gain=0)

@@ -5,20 +5,12 @@ import torch
 import transformers
 from dflash import model as authors
 
-from tests.support.transformers_oracle import Oracle
+from tests.support.transformers_oracle import LAYER_BINDINGS, Oracle
 
 RENAMED = {
     "fc.weight": "feature_projection",
     "hidden_norm.weight": "context_norm",
-    "input_layernorm": "input_norm",
-    "post_attention_layernorm": "post_attention_norm",
-    "self_attn.q_proj": "attention/query",
-    "self_attn.k_proj": "attention/key",
-    "self_attn.v_proj": "attention/value",
-    "self_attn.o_proj": "attention/output",
-    "self_attn.q_norm": "attention/query_norm",
-    "self_attn.k_norm": "attention/key_norm",
-    "_proj.weight": "",
+    **LAYER_BINDINGS,
     ".weight": "",
     ".": "/",
 }
