@@ -11,6 +11,7 @@ services:
     # Each is passed on if it is set.
     environment:
       - NINFER_API_KEY
+      - NINFER_ALLOW_HOST
       - NINFER_MODEL
       - NINFER_CHAT_TEMPLATE
       - NINFER_CONTEXT

@@ -1,12 +1,13 @@
 """Keys, web pages, paths and headers."""
 
+import socket
+
 import httpx
 import pytest
-from starlette.datastructures import Headers
 
 import ninfer_cli
-from ninfer_cli.server.access import check_origin
-from ninfer_cli.server.errors import ApiError
+from ninfer_cli.server import access
+from ninfer_cli.server.options import ServerOptions
 from tests.server.support import HELLO
 
 KEY = "sesame-4711"
@@ -38,25 +39,71 @@ def test_without_a_key_only_our_own_page_may_post(server):
 
 
 @pytest.mark.parametrize(
-    ("origin", "host", "address", "allowed"),
+    ("origin", "host", "code"),
     [
-        ("http://localhost:8080", "localhost:8080", "127.0.0.1", True),
-        ("http://[::1]:8080", "[::1]:8080", "::1", True),
-        ("http://box.example:8080", "box.example:8080", "192.0.2.1", True),
-        ("http://rebound.example:8080", "rebound.example:8080", "127.0.0.1", False),
-        ("http://localhost:3000", "localhost:8080", "127.0.0.1", False),
-        ("http://page.example", "box.example:8080", "192.0.2.1", False),
-        ("null", "localhost:8080", "127.0.0.1", False),
-        ("http://[", "[", "127.0.0.1", False),
+        ("http://localhost:8080", "localhost:8080", None),
+        ("http://[::1]:8080", "[::1]:8080", None),
+        ("http://box.local:8080", "box.local:8080", None),
+        ("http://rebound.example:8080", "rebound.example:8080", "host_not_allowed"),
+        ("http://localhost:3000", "localhost:8080", "origin_not_allowed"),
+        ("http://page.example", "box:8080", "origin_not_allowed"),
+        ("null", "localhost:8080", "origin_not_allowed"),
+        ("http://[", "localhost", "origin_not_allowed"),
     ],
 )
-def test_which_origins_are_ours(origin, host, address, allowed):
-    headers = Headers({"origin": origin, "host": host})
-    if allowed:
-        check_origin(headers, address)
-    else:
-        with pytest.raises(ApiError, match="--cors"):
-            check_origin(headers, address)
+def test_which_origins_are_ours(server, origin, host, code):
+    reply = server.http.get("/v1", headers={"origin": origin, "host": host}).json()
+    assert reply.get("error", {}).get("code") == code
+
+
+@pytest.mark.parametrize("cors", [False, True])
+def test_without_a_key_a_foreign_host_is_refused_on_every_route(serve, cors):
+    server = serve(cors=cors, allowed_hosts=("llm.example",))
+    for route in [*server.http.get("/v1").json()["routes"], "GET /", "GET /absent", f"OPTIONS {CHAT}"]:
+        method, path = route.split()
+        response = server.http.request(method, path, headers={"host": "rebound.example:8080"})
+        assert response.status_code == 403, route
+        assert method == "HEAD" or "--allow-host rebound.example " in response.json()["error"]["message"]
+    listed = {"host": "LLM.example", "origin": "https://llm.example"}
+    assert [server.http.get(path, headers=listed).status_code for path in ("/", "/slots")] == [200, 200]
+
+
+def test_with_a_key_any_host_will_do(serve):
+    server, headers = serve(api_key=KEY), {"host": "llm.example", "x-api-key": KEY}
+    assert [server.http.get(path, headers=headers).status_code for path in ("/", "/slots")] == [200, 200]
+
+
+@pytest.fixture
+def named_machine(monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "Box.lan")
+    monkeypatch.setattr(access, "_full_name", lambda: "box.corp.example")
+    return ServerOptions(host="Bound.example", allowed_hosts=("llm.example",))
+
+
+@pytest.mark.parametrize(
+    "host",
+    "127.0.0.1:8080 192.0.2.1 [::1]:80 [2001:db8::1] localhost localhost.:80 ninfer:8080 my_service a.b.localhost "  # noqa: SIM905
+    "printer.local host.docker.internal:8080 ninfer.default.svc.cluster.local box.lan BOX.corp.example:1 "
+    "bound.example llm.example.:443".split(),
+)
+def test_hosts_that_no_stranger_can_point_here(named_machine, host):
+    assert access.accepts_host(host, named_machine)
+
+
+@pytest.mark.parametrize(
+    "host",
+    "rebound.example localhost.rebound.example 127.0.0.1.rebound.example box.rebound.example a.llm.example "  # noqa: SIM905
+    "rebound.notlocal a.local.example example. rebound.example@localhost localhost:80@rebound.example [ "
+    "[rebound.example] rebound.example/.local".split(),
+)
+def test_hosts_that_a_stranger_might(named_machine, host):
+    assert not access.accepts_host(host, named_machine)
+
+
+def test_a_client_that_names_no_host_is_no_browser(server):
+    with server.connect() as connection:
+        connection.sendall(b"GET /health HTTP/1.0\r\n\r\n")
+        assert connection.recv(12) == b"HTTP/1.1 200"
 
 
 def test_cors_answers_preflights_and_marks_errors_too(serve):

@@ -169,6 +169,14 @@ def test_a_replica_takes_only_the_key_of_its_front(pair):
     assert pair.members[0].http.get("/stats", headers={"x-api-key": "key"}).status_code == 401
 
 
+def test_the_front_checks_the_host_and_its_replicas_answer_whatever_it_accepts(fronted):
+    served = fronted(count=1, started=1, allowed_hosts=("llm.example",))
+    for path in ("/", "/health", "/slots", "/v1/models"):
+        replies = [served.http.get(path, headers={"host": host}) for host in ("rebound.example", "llm.example")]
+        assert [reply.status_code for reply in replies] == [403, 200], path
+    assert served.members[0].http.get("/slots", headers={"host": "rebound.example"}).status_code == 401
+
+
 def test_a_large_body_is_traced_off_the_event_loop(pair, monkeypatch):
     trace, entered, released = relay.trace, threading.Event(), threading.Event()
 

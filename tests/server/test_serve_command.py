@@ -84,6 +84,8 @@ def flags(monkeypatch):
         ("m", {"PORT": "tcp://service", "MODEL": "other"}, {"port": 8080, "model": "m"}),
         ("", {"MODEL": "m", "API_KEY": "k"}, {"model": "m", "api_key": "k"}),
         ("m --no-prefix-reuse --no-webui --max-concurrency 9", {}, {"prefix_cache": False, "webui": False, "slots": 9}),
+        ("m --allow-host A.example:80 --allow-host b.x,c.x", {}, {"allowed_hosts": ("a.example", "b.x", "c.x")}),
+        ("qwen38-27b --profile c8", {"ALLOW_HOST": "a.x, b.x"}, {"allowed_hosts": ("a.x", "b.x")}),
         ("m --host-kv-mib 100 --host-state-slots 2", {}, {"host_cache_mib": 394}),
         ("m --default-max-tokens 5 --top-k 99 --no-thinking", {}, {"max_new": 5, "top_k": 99, "thinking": False}),
         ("m --preserve-thinking", {}, {"template_variables": {"preserve_thinking": True}}),
@@ -123,6 +125,8 @@ def test_flags_profiles_and_overrides(flags, line, environment, expected):
         ("m --temperature 3", {}, "temperature must be"),
         ("m --port 70000", {}, "--port"),
         ("m --max-concurrency 0", {}, "from 1 to"),
+        ("m --allow-host https://a.example", {}, "--allow-host takes names"),
+        ("m --allow-host *", {}, "--allow-host takes names"),
         ("m --api-key=", {}, "must not be empty"),
         ("m --no-prefix-reuse --host-cache-mib 1", {}, "contradicts"),
         ("m --host-cache-mib 1 --host-kv-mib 1", {}, "contradicts"),
@@ -147,6 +151,11 @@ def test_a_config_file_stands_between_the_profile_and_the_command_line(flags, tm
     (tmp_path / "a.conf").write_text("model = qwen38-27b\nprofile = c8\nmax-concurrency = 3\nport = 1\ncors = true")
     found = flags(f"--config {tmp_path / 'a.conf'} --port 2")
     assert [found[name] for name in ("slots", "port", "cors", "prefill_chunk")] == [3, 2, True, 512]
+
+
+def test_a_config_file_lists_hosts(flags, tmp_path):
+    (tmp_path / "a.conf").write_text("allow-host = a.example\nallow-host = b.example")
+    assert flags(f"m --config {tmp_path / 'a.conf'}")["allowed_hosts"] == ("a.example", "b.example")
 
 
 def test_profiles_need_no_notice_and_tuning_flags_get_one_each(flags, capsys):

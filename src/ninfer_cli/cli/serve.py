@@ -34,6 +34,9 @@ def command(
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 for any.")] = ServerOptions.port,
     model_id: Annotated[str | None, option("--model-id", "NAME", "The model's public name.")] = None,
     api_key: Annotated[str | None, option("--api-key", "KEY", "Require it. Or set NINFER_API_KEY.")] = None,
+    allow_host: Annotated[
+        list[str] | None, option("--allow-host", "NAME", "With no key, answer to this domain name too. Repeatable.")
+    ] = None,
     cors: Annotated[bool, switch("cors", "Let any web page use the server.")] = False,
     webui: Annotated[bool, switch("webui", "Serve a web page at /. On by default.")] = True,
     webui_dir: Annotated[Path | None, path_option("--webui-dir", "DIR", "Serve this page instead of ours.")] = None,
@@ -125,6 +128,7 @@ def command(
         port=port,
         model_id=model_id and model_id.encode(errors="replace").decode(),
         api_key=_key(api_key),
+        allowed_hosts=_allowed_hosts(allow_host or []),
         cors=cors,
         max_pending_requests=max_pending_requests,
         pending_timeout_ms=pending_timeout_ms,
@@ -157,6 +161,18 @@ def _key(flag: str | None) -> str | None:
     if key is not None and (not key or key != key.strip() or not key.isprintable()):
         raise NinferError("the API key must not be empty, nor have a line break, or a space at either end")
     return key
+
+
+def _allowed_hosts(values: list[str]) -> tuple[str, ...]:
+    """A value may hold several names, so that one environment variable can list them all."""
+    from ninfer_cli.server.access import host_name
+
+    names = []
+    for given in " ".join(values).replace(",", " ").split():
+        if not (name := host_name(given)):
+            raise NinferError(f"--allow-host takes names such as llm.example.com, not {given[:100]!r}")
+        names.append(name)
+    return tuple(names)
 
 
 def _media_access(urls: bool, networks: list[str]) -> Access:

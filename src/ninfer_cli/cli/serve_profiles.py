@@ -14,6 +14,7 @@ from ninfer_cli.cli.layered_command import LayeredCommand
 OVERRIDES = {
     "NINFER_HOST": "host",
     "NINFER_PORT": "port",
+    "NINFER_ALLOW_HOST": "allow-host",
     "NINFER_CHAT_TEMPLATE": "chat-template",
     "NINFER_CONTEXT": "max-context",
     "NINFER_CONCURRENCY": "max-concurrency",

@@ -19,11 +19,10 @@ from ninfer_cli.server import (
     status,
 )
 from ninfer_cli.server.errors import ApiError
-from ninfer_cli.server.guard import Guard
+from ninfer_cli.server.guard import Guard, with_page
 from ninfer_cli.server.ledger import Ledger
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.readiness import Readiness
-from ninfer_cli.server.webui import with_web_page
 
 _MISSING = {
     "reranking": "/rerank /reranking /v1/rerank /v1/reranking",
@@ -49,7 +48,7 @@ def make_app(options: ServerOptions, readiness: Readiness, ledger: Ledger) -> AS
     app.state.readiness = readiness
     app.state.ledger = ledger
     app.add_middleware(Guard, options, readiness, ledger)
-    return with_web_page(app, options.webui_dir) if options.webui else app
+    return with_page(app, options)
 
 
 def _refusal(feature: str) -> Callable[[Request], Awaitable[Response]]:

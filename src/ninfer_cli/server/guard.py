@@ -6,13 +6,14 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 import ninfer_cli
-from ninfer_cli.server.access import check_key, check_origin, preflight_headers
+from ninfer_cli.server.access import accepts_host, check_host, check_key, check_origin, preflight_headers
 from ninfer_cli.server.errors import ApiError, as_api_error
 from ninfer_cli.server.exchange import client_gone
 from ninfer_cli.server.ledger import Ledger
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.readiness import Readiness
 from ninfer_cli.server.visit import SCOPE_KEY, Visit
+from ninfer_cli.server.webui import with_web_page
 
 HEALTH_PATHS = ("/health", "/v1/health")
 _CORS_HEADERS = [(b"access-control-allow-origin", b"*"), (b"access-control-expose-headers", b"*")]
@@ -54,14 +55,28 @@ class Guard:
 
     def _handler(self, scope: Scope, headers: Headers) -> ASGIApp:
         options = self._options
+        check_host(headers, options)
         if options.api_key is None and not options.cors:
-            check_origin(headers, scope["server"][0])
+            check_origin(headers)
         if scope["method"] == "OPTIONS":
             return Response(status_code=204, headers=preflight_headers(headers) if options.cors else None)
         if options.api_key is not None and scope["path"] not in HEALTH_PATHS:
             check_key(headers, options.api_key)
         self._readiness.require()
         return self._app
+
+
+def with_page(guarded: ASGIApp, options: ServerOptions) -> ASGIApp:
+    """Adds the web page, if there is one. It needs no key, but a foreign host goes on to the guard's refusal."""
+    if not options.webui:
+        return guarded
+    page = with_web_page(guarded, options.webui_dir)
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        app = page if accepts_host(Headers(scope=scope).get("host", ""), options) else guarded
+        await app(scope, receive, send)
+
+    return serve
 
 
 def _plain_path(path: str) -> str:

@@ -19,6 +19,8 @@ class ServerOptions:
     model_id: str | None = None
     """The model's public name, if not the one in its file."""
     api_key: str | None = field(default=None, repr=False)
+    allowed_hosts: tuple[str, ...] = ()
+    """More names, in lower case, by which a server with no key may be reached."""
     cors: bool = False
     max_pending_requests: int = 256
     """Requests that may wait, beyond one for each slot."""

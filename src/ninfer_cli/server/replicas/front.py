@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress, silent
-from ninfer_cli.server.guard import Guard
+from ninfer_cli.server.guard import Guard, with_page
 from ninfer_cli.server.host import EngineError, Host
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.readiness import Readiness
@@ -23,7 +23,6 @@ from ninfer_cli.server.replicas.ledgers import FrontLedger
 from ninfer_cli.server.replicas.link import Link
 from ninfer_cli.server.replicas.news import Letter, Ready
 from ninfer_cli.server.replicas.relay import Relay
-from ninfer_cli.server.webui import with_web_page
 
 TAKE_DOWN_SECONDS = 60
 
@@ -40,7 +39,7 @@ class Front(Host):
     def __init__(self, options: ServerOptions, count: int, deploy: Deploy, show: Progress = silent) -> None:
         readiness, ledger, key = Readiness(), FrontLedger(options.request_log), secrets.token_hex(32)
         guarded = Guard(self._answer, options, readiness, ledger)
-        super().__init__(with_web_page(guarded, options.webui_dir) if options.webui else guarded, options, readiness)
+        super().__init__(with_page(guarded, options), options, readiness)
         self._deploy = deploy
         self._abandoned = False
         self._replica_options = replace(options, api_key=key, cors=False, webui=False)
