@@ -177,6 +177,14 @@ def test_the_front_checks_the_host_and_its_replicas_answer_whatever_it_accepts(f
     assert served.members[0].http.get("/slots", headers={"host": "rebound.example"}).status_code == 401
 
 
+def test_the_front_gives_up_on_a_body_that_never_comes(pair, monkeypatch):
+    with pair.connect() as connection:
+        connection.sendall(b"POST /tokenize HTTP/1.1\r\nhost: x\r\nx-api-key: key\r\ncontent-length: 9\r\n\r\n")
+        assert pair.http.get("/health").status_code == 200
+        monkeypatch.setattr("ninfer_cli.server.connections.REQUEST_SECONDS", 0)
+        assert connection.recv(12) == b"HTTP/1.1 408"
+
+
 def test_a_large_body_is_traced_off_the_event_loop(pair, monkeypatch):
     trace, entered, released = relay.trace, threading.Event(), threading.Event()
 

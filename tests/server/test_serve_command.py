@@ -247,3 +247,20 @@ def test_a_lost_gpu_is_exit_2(start):
     response = client.post(CHAT, content=json.dumps({"messages": HELLO}))
     assert (response.status_code, response.json()["error"]["code"]) == (503, "engine_failed")
     assert ending(process) == (2, "ninfer: error: the GPU is lost")
+
+
+@pytest.mark.parametrize(
+    "prelude", ["", "import os\nheld = [os.dup(2) for _ in range(200)]"], ids=["connections", "other files"]
+)
+def test_more_silent_connections_than_files_lock_nobody_out(start, prelude):
+    process, client = start(f"import resource\nresource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))\n{prelude}")
+    beginnings = b"", b"GET /he", b"POST /tokenize HTTP/1.1\r\nhost: x\r\ncontent-length: 9\r\n\r\n{"
+    with ExitStack() as held:
+        for index in range(60 if prelude else 300):
+            connection = held.enter_context(socket.create_connection(("127.0.0.1", client.base_url.port)))
+            connection.sendall(beginnings[index % 3])
+        assert client.post(CHAT, json={"messages": HELLO, "max_tokens": 1}).status_code == 200
+        process.terminate()
+        lines = process.stderr.read().splitlines()
+    assert [line for line in lines if not line.startswith("ninfer: ")] == []
+    assert sum("ulimit -n" in line for line in lines) == 1

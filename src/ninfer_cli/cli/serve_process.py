@@ -21,6 +21,7 @@ from ninfer_cli.engine.head_start import driver_starting
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.ops.reference import ReferenceBackend
 from ninfer_cli.server.access import is_loopback
+from ninfer_cli.server.connections import raise_file_limit
 from ninfer_cli.server.host import EngineError, Host
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.server import Loaded, Server
@@ -38,6 +39,7 @@ def serve(
     options: ServerOptions,
     replication: replica_flags.Flags,
 ) -> None:
+    raise_file_limit()
     load = partial(_load, model, synthetic, template, runtime_options)
     if replication.replicas is None:
         _run(Server(options, load), options)

@@ -44,7 +44,7 @@ class Guard:
         try:
             await self._handler(scope, headers)(scope, receive, send_with_headers)
         except Exception as error:
-            visit.error = client_gone() if isinstance(error, ClientDisconnect) else as_api_error(error)
+            visit.error = (visit.error or client_gone()) if isinstance(error, ClientDisconnect) else as_api_error(error)
             if visit.status is None:
                 await _error_response(visit, visit.error)(scope, receive, send_with_headers)
         finally:

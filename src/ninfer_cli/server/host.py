@@ -9,12 +9,15 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
+from functools import partial
 from types import FrameType
+from typing import cast
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.server.connections import IDLE_SECONDS, Connection, Connections
 from ninfer_cli.server.errors import ApiError
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.readiness import Readiness
@@ -22,8 +25,11 @@ from ninfer_cli.server.readiness import Readiness
 GRACE_SECONDS = 3
 """How long a stop waits for clients to take their last bytes, and again for the engine."""
 CONFIRM_SECONDS = 5
-IDLE_CONNECTION_SECONDS = 120
-"""Longer than clients keep one, so that none sends on a connection that we are closing."""
+BACKLOG = 2048
+ACCEPTS_AT_ONCE = 16
+"""asyncio accepts this many before any of them counts against the limit on connections."""
+SWEEP_TICKS = 10
+"""Deadlines are checked once in this many of uvicorn's ticks, which take 0.1 s."""
 
 log = logging.getLogger("ninfer")
 
@@ -34,8 +40,12 @@ class EngineError(NinferError):
 
 class Host(uvicorn.Server, ABC):
     def __init__(self, app: ASGIApp, options: ServerOptions, readiness: Readiness) -> None:
+        self.connections = Connections()
         config = uvicorn.Config(
             app,
+            loop="asyncio",
+            http=cast(type[asyncio.Protocol], partial(Connection, self.connections)),
+            backlog=ACCEPTS_AT_ONCE,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -43,7 +53,7 @@ class Host(uvicorn.Server, ABC):
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            timeout_keep_alive=IDLE_CONNECTION_SECONDS,
+            timeout_keep_alive=IDLE_SECONDS,
             timeout_graceful_shutdown=GRACE_SECONDS,
         )
         super().__init__(config)
@@ -88,9 +98,16 @@ class Host(uvicorn.Server, ABC):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self._loop = asyncio.get_running_loop()
+        self._loop.set_exception_handler(self.connections.on_loop_error)
         await super().startup(sockets)
+        self._listener.listen(BACKLOG)  # asyncio has cut the kernel's queue to ACCEPTS_AT_ONCE.
         log.info("listening on %s", self.url)
         self.engine.start()
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % SWEEP_TICKS == 0:
+            self.connections.close_overdue()
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self.readiness.close(self._farewell())
@@ -122,7 +139,7 @@ def _listen(host: str, port: int) -> socket.socket:
     try:
         choices = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, address = min(choices, key=lambda choice: choice[0] != socket.AF_INET)
-        listener = socket.create_server(address[:2], family=family, backlog=2048)
+        listener = socket.create_server(address[:2], family=family, backlog=BACKLOG)
     except UnicodeError:
         raise NinferError(f"cannot listen on {host[:100]!r}: it is no host name; choose another --host") from None
     except OSError as error:

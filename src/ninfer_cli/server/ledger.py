@@ -13,6 +13,7 @@ from prometheus_client import Histogram
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.service_job import Outcome
+from ninfer_cli.server.connections import REQUEST_TIMEOUT
 from ninfer_cli.server.exchange import CLIENT_GONE
 from ninfer_cli.server.visit import Visit
 
@@ -45,7 +46,7 @@ class Ledger:
         return time.monotonic() - self._began
 
     def record(self, visit: Visit) -> None:
-        """Reads, such as the web page's polling, show only at the debug level."""
+        """Reads, such as the web page's polling, show only at the debug level. So do timeouts, which come in floods."""
         outcomes = [job.outcome() for job in visit.jobs]
         is_read = visit.method in ("GET", "HEAD", "OPTIONS")
         path = quote(visit.path[:_MOST_PATH_CHARACTERS], errors="replace")
@@ -55,8 +56,9 @@ class Ledger:
             self._write(visit, path, seconds, outcomes)
         ending = f"{visit.status} {visit.error.code}" if visit.error else visit.status
         line = f"{visit.id} {visit.method} {path} {ending} in {seconds:.2f} s{_figures(outcomes)}"
+        quiet = is_read or visit.status == REQUEST_TIMEOUT
         with suppress(OSError):  # Nobody reads stderr any more.
-            log.log(logging.DEBUG if is_read else logging.INFO, "%s", line)
+            log.log(logging.DEBUG if quiet else logging.INFO, "%s", line)
 
     def _count(self, visit: Visit, outcomes: list[Outcome]) -> None:
         self.counts["requests"] += bool(outcomes)
