@@ -225,3 +225,16 @@ def test_without_ray_the_extra_is_named(monkeypatch):
     monkeypatch.setattr(placement, "find_spec", lambda name: None)
     with pytest.raises(NinferError, match=r"pip install .*\[ray\]"):
         Placement.of(2, None, RuntimeOptions())
+
+
+@pytest.mark.parametrize("client", [chat, claude_code, codex, completion, token_ids])
+def test_a_guess_under_another_salt_is_not_drawn_to_the_replica_that_has_the_prompt(client):
+    def send(salt, *texts):
+        path, body = client(*texts)
+        return desk.send(path, body | {"cache_salt": salt})
+
+    desk = Desk(count=8)
+    holder = send("mine", "Secret")
+    for salt in ("theirs", None):
+        assert holder not in (send(salt, "Secret"), send(salt, "Secret", "Answer", "More"))
+    assert send("mine", "Secret", "Answer", "More") == holder

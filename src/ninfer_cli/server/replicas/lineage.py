@@ -55,20 +55,22 @@ def trace(path: str, body: bytes, lengths: Iterable[int]) -> Lineage:
         document = parse_document(body)
     except ApiError:
         return Lineage()
+    # Where a request is sent must not show that a caller with another salt has sent the same text.
+    salt = _hasher(str(document.get("cache_salt") or "").encode()).digest()
     if path in COMPLETIONS:
-        return _of_prompt(document.get("prompt"), lengths)
+        return _of_prompt(salt, document.get("prompt"), lengths)
     if path in CHATS:
-        return _of_turns(document.get("system"), _objects(document.get("messages")))
+        return _of_turns(salt, document.get("system"), _objects(document.get("messages")))
     sent = document.get("input")
     items = [{"role": "user", "content": sent}] if isinstance(sent, str) else _objects(sent)
     if needed := document.get("previous_response_id") or next(_referred(items), None):
         return Lineage(stored=digest_of(str(needed)))
-    return _of_turns(document.get("instructions"), items) if path == RESPONSES else Lineage()
+    return _of_turns(salt, document.get("instructions"), items) if path == RESPONSES else Lineage()
 
 
-def _of_turns(system: Any, turns: list[dict[str, Any]]) -> Lineage:
+def _of_turns(salt: bytes, system: Any, turns: list[dict[str, Any]]) -> Lineage:
     """Instructions alone make no digest: many conversations share them."""
-    hasher, kinds = _hasher(b"t"), []
+    hasher, kinds = _hasher(b"t" + salt), []
     digests: list[bytes] = []
     for turn in [{"role": "system", "content": system}, *turns]:
         kind, texts = _kind(turn), list(_texts(turn))
@@ -85,12 +87,12 @@ def _of_turns(system: Any, turns: list[dict[str, Any]]) -> Lineage:
     return Lineage(tuple(digests[:split]), tuple(digests[split:]), tuple(marks))
 
 
-def _of_prompt(prompt: Any, lengths: Iterable[int]) -> Lineage:
+def _of_prompt(salt: bytes, prompt: Any, lengths: Iterable[int]) -> Lineage:
     """A raw prompt has no turns, so it is cut wherever an earlier one ended."""
     text = memoryview(b"\xfe".join(_texts(prompt)))
     if len(text) < LEAST_PROMPT_BYTES:
         return Lineage()
-    hasher, digests, start = _hasher(b"p"), [], 0
+    hasher, digests, start = _hasher(b"p" + salt), [], 0
     for end in [*sorted(length for length in lengths if length < len(text)), len(text)]:
         hasher.update(text[start:end])
         digests.append(hasher.digest())
