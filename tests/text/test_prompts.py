@@ -1,6 +1,7 @@
 """Agents' histories on a template with Qwen's rules: what renders, where prompts branch, and what is tokenised."""
 
 import json
+import random
 import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -178,6 +179,17 @@ pieces = ["<l>", "<r>", "<w>", "<s>", "<o>", "<|im_end|>", "<think>", "<", f"<{P
 def test_segments_give_the_ids_of_a_whole_encode(kind, text):
     whole, cached = awkward(kind)
     assert cached.encode(text) == cached.encode(text) == whole.encode(text)
+
+
+@pytest.mark.parametrize("kind", ["byte-level", "metaspace"])
+def test_slices_give_the_ids_of_a_whole_encode(kind, monkeypatch):
+    monkeypatch.setattr(segments, "SLICE_CHARACTERS", 400)
+    monkeypatch.setattr(segments, "OVERLAP_CHARACTERS", 100)
+    (whole, cached), luck = awkward(kind), random.Random(0)
+    words = [*pieces, "7", " the", "Hello", "\u4e2d", "\U0001f600", "="]
+    for _ in range(60):
+        text = "".join(word * luck.choice([1, 1, 1, 2, 5, 300 // len(word)]) for word in luck.choices(words, k=40))
+        assert segments.encode_in_slices(whole, text).tolist() == cached.encode(text) == whole.encode(text)
 
 
 def test_the_cache_is_bounded_and_shared_by_threads(monkeypatch):

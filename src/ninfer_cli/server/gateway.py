@@ -24,7 +24,8 @@ from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.engine.service import News, QueueTimeoutError, Service, Survey
 from ninfer_cli.engine.service_job import Job
 from ninfer_cli.engine.settings import Settings
-from ninfer_cli.server.bodies import Body, parse_body, receive_body
+from ninfer_cli.server.admission import TURNS, Admission, end_turn
+from ninfer_cli.server.bodies import Body, parse_body
 from ninfer_cli.server.defaults import settings_for
 from ninfer_cli.server.errors import ApiError, as_api_error, vision_disabled
 from ninfer_cli.server.exchange import Exchange
@@ -68,9 +69,11 @@ class Gateway:
             max_pending=options.max_pending_requests,
             pending_seconds=options.pending_timeout_ms / 1000,
         )
+        self.admission = Admission(options.max_request_mib)
         self._frontend = frontend
         self._loop = loop
-        self._workers = ThreadPoolExecutor(WORKERS, "prepare")
+        self._workers = ThreadPoolExecutor(WORKERS + TURNS, "prepare")
+        """Large requests use at most `TURNS` of them."""
         self._media_workers = ThreadPoolExecutor(WORKERS, "media")
         """Apart, so that text does not wait behind a download or a video."""
         self._readers: dict[Job, tuple[Exchange, int]] = {}
@@ -88,7 +91,9 @@ class Gateway:
 
     async def read(self, http: Http, model: type[Body]) -> Body:
         """The body as a pydantic model. Its strings are Unicode text, and its numbers finite."""
-        data = await receive_body(http, self.options.max_request_mib << 20)
+        data = await self.admission.receive(http)
+        if self._closed is not None:
+            raise self._closed
         return parse_body(data, model) if len(data) <= SMALL_BODY_BYTES else await self.work(parse_body, data, model)
 
     async def work(self, function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
@@ -104,7 +109,10 @@ class Gateway:
         conversation = replace(conversation, context=self.model.context)
         if conversation.attachments and not self.model.vision:
             raise vision_disabled(conversation.attachments[0].where, "an image or a video")
-        workers = self._media_workers if conversation.attachments else self._workers
+        workers = self._workers
+        if conversation.attachments:
+            end_turn()
+            workers = self._media_workers
         access = self.options.media
         return await self._loop.run_in_executor(workers, self._frontend.prepare, conversation, complete, access)
 
@@ -133,7 +141,9 @@ class Gateway:
         self.service.submit(jobs)
         exchange = Exchange(jobs, http.receive, self._forget)
         self._readers.update({job: (exchange, choice) for choice, job in enumerate(jobs)})
-        Visit.of(http.scope).jobs += jobs
+        visit = Visit.of(http.scope)
+        visit.jobs += jobs
+        visit.preparation.close()
         return exchange
 
     async def survey(self) -> Survey:

@@ -35,6 +35,7 @@ class Guard:
 
         async def send_with_headers(message: Message) -> None:
             if visit.status is None:
+                visit.preparation.close()
                 visit.status = message["status"]
                 names = (b"x-request-id", b"request-id") if anthropic else (b"x-request-id",)
                 ids = [(name, visit.id.encode()) for name in names]
@@ -48,6 +49,7 @@ class Guard:
             if visit.status is None:
                 await _error_response(visit, visit.error)(scope, receive, send_with_headers)
         finally:
+            visit.preparation.close()
             self._ledger.record(visit)
             visit.jobs.clear()  # An idle connection keeps its last scope.
             if visit.error is not None:  # Its frames hold the body, and this very visit.

@@ -1,5 +1,7 @@
 """llama.cpp's routes to the tokenizer and the chat template."""
 
+from collections.abc import Sequence
+
 from fastapi import APIRouter
 from pydantic import Field
 from starlette.requests import Request as Http
@@ -9,10 +11,12 @@ from ninfer_cli.server.gateway import Gateway
 from ninfer_cli.server.openai_chat_request import ChatBody
 from ninfer_cli.server.openai_fields import Fields, invalid
 from ninfer_cli.server.openai_output import Json, whole
+from ninfer_cli.text.segments import encode_in_slices
 from ninfer_cli.text.tokenizer import Tokenizer
 
 MAX_CHARACTERS = 1 << 22
 MAX_PIECES = 500_000
+_IDS_AT_ONCE = 1 << 14
 
 router = APIRouter()
 
@@ -32,7 +36,10 @@ class DetokenizeBody(Fields):
 async def tokenize(http: Http) -> Response:
     gateway = Gateway.of(http)
     body = await gateway.read(http, TokenizeBody)
-    return await whole(gateway, lambda: {"tokens": _tokens(body, gateway.tokenizer)})
+    token_ids = await gateway.work(_token_ids, body, gateway.tokenizer)
+    if body.with_pieces:
+        return await whole(gateway, lambda: {"tokens": _pieces(token_ids, gateway.tokenizer)})
+    return Response(await gateway.work(_tokens_json, token_ids), media_type="application/json")
 
 
 @router.post("/detokenize")
@@ -50,12 +57,20 @@ async def apply_template(http: Http) -> Response:
     return await whole(gateway, lambda: {"prompt": request.prompt.text})
 
 
-def _tokens(body: TokenizeBody, tokenizer: Tokenizer) -> list[int] | list[Json]:
-    token_ids = tokenizer.encode(body.content if body.parse_special else tokenizer.as_plain(body.content))
+def _token_ids(body: TokenizeBody, tokenizer: Tokenizer) -> Sequence[int]:
+    token_ids = encode_in_slices(tokenizer, body.content if body.parse_special else tokenizer.as_plain(body.content))
     if body.add_special and tokenizer.config.get("add_bos_token"):
-        token_ids = tokenizer.encode(tokenizer.named_tokens.get("bos_token", "")) + token_ids
-    if not body.with_pieces:
-        return token_ids
+        return encode_in_slices(tokenizer, tokenizer.named_tokens.get("bos_token", "")) + token_ids
+    return token_ids
+
+
+def _tokens_json(token_ids: Sequence[int]) -> bytes:
+    """A JSON encoder would hold an object for each of millions of ids at once."""
+    parts = (token_ids[start : start + _IDS_AT_ONCE] for start in range(0, len(token_ids), _IDS_AT_ONCE))
+    return b'{"tokens":[%s]}' % b",".join(",".join(map(str, part)).encode() for part in parts)
+
+
+def _pieces(token_ids: Sequence[int], tokenizer: Tokenizer) -> list[Json]:
     if len(token_ids) > MAX_PIECES:
         raise invalid("with_pieces", f"gives at most {MAX_PIECES:,} tokens; shorten the content")
     return [{"id": token_id, "piece": _piece(tokenizer.token_bytes(token_id))} for token_id in token_ids]

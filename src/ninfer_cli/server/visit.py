@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from starlette.types import Scope
@@ -25,6 +26,8 @@ class Visit:
     """None until the response has begun."""
     error: ApiError | None = None
     jobs: list[Job] = field(default_factory=list)
+    preparation: ExitStack = field(default_factory=ExitStack)
+    """What `Admission` has granted. It is closed when generation or the response begins, or the request ends."""
 
     @staticmethod
     def of(scope: Scope) -> "Visit":

@@ -1,9 +1,10 @@
-"""Tokenises only what is new in a prompt: a conversation comes back whole on every turn."""
+"""Tokenises a text in parts: that bounds the memory, and lets a cache skip the earlier turns of a conversation."""
 
 import re
 import threading
 from array import array
 from collections import OrderedDict
+from collections.abc import Iterator
 from itertools import pairwise
 
 from ninfer_cli.text.tokenizer import Tokenizer, check_size
@@ -12,6 +13,10 @@ MAX_CHARACTERS = 1 << 24
 """What the cache holds: some four million tokens, in 30 to 130 MB."""
 _ENTRY_CHARACTERS = 128
 """What an entry's own memory counts as."""
+SLICE_CHARACTERS = 1 << 18
+"""The most that the tokenizer is given at once. It takes up to 300 bytes of memory for each character."""
+OVERLAP_CHARACTERS = 1024
+_CUTS_TRIED = 128
 
 
 class SegmentCache:
@@ -34,8 +39,12 @@ class SegmentCache:
         segments = [text[start:end] for start, end in pairwise(edges)]
         with self._lock:
             found = {segment: self._known[segment] for segment in segments if segment in self._known}
-        if new := [segment for segment in dict.fromkeys(segments) if segment not in found]:
-            found |= {one: array("I", ids) for one, ids in zip(new, self._tokenizer.encode_many(new), strict=True)}
+        for batch in _batches([segment for segment in dict.fromkeys(segments) if segment not in found]):
+            if len(batch) == 1:
+                found[batch[0]] = encode_in_slices(self._tokenizer, batch[0])
+            else:
+                encoded = self._tokenizer.encode_many(batch)
+                found |= {one: array("I", ids) for one, ids in zip(batch, encoded, strict=True)}
         self._remember(found)
         whole = array("I")
         for segment in segments:
@@ -52,6 +61,51 @@ class SegmentCache:
                     self._size += len(segment) + _ENTRY_CHARACTERS
             while self._size > MAX_CHARACTERS:
                 self._size -= len(self._known.popitem(last=False)[0]) + _ENTRY_CHARACTERS
+
+
+def encode_in_slices(tokenizer: Tokenizer, text: str) -> "array[int]":
+    """Return the ids that `Tokenizer.encode` gives, without the memory that it takes for a long text.
+
+    Slices overlap, and are joined only where both give the same ids. A slice with no such place is made longer.
+    """
+    check_size(text)
+    whole, start, length = array("I"), 0, SLICE_CHARACTERS
+    while start + length < len(text):
+        part = text[start : start + length]
+        ids = tokenizer.encode(part)
+        if overlap := _overlap(tokenizer, part, ids):
+            characters, tokens = overlap
+            whole.extend(ids[:-tokens])
+            start, length = start + length - characters, SLICE_CHARACTERS
+        else:
+            length *= 4
+    whole.extend(tokenizer.encode(text[start:]))
+    return whole
+
+
+def _overlap(tokenizer: Tokenizer, text: str, ids: list[int]) -> tuple[int, int] | None:
+    """Return the characters and tokens in an end of `text` that, encoded alone, gives the last of `ids`."""
+    if text[-OVERLAP_CHARACTERS:].isspace():  # How a run of white space is split depends on how it ends.
+        return None
+    for characters in range(OVERLAP_CHARACTERS, OVERLAP_CHARACTERS + _CUTS_TRIED):
+        last = tokenizer.encode(text[-characters:])
+        if ids[-len(last) :] == last:
+            return characters, len(last)
+    return None
+
+
+def _batches(texts: list[str]) -> Iterator[list[str]]:
+    """Group `texts` up to the length of a slice. A longer one stands alone."""
+    batch: list[str] = []
+    size = 0
+    for text in texts:
+        if batch and size + len(text) > SLICE_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+        batch.append(text)
+        size += len(text)
+    if batch:
+        yield batch
 
 
 def _safe_cuts(tokenizer: Tokenizer) -> list[str]:

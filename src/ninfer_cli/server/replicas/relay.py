@@ -10,7 +10,7 @@ from functools import partial
 from starlette.requests import Request
 from starlette.types import Message, Receive, Scope, Send
 
-from ninfer_cli.server.bodies import receive_body
+from ninfer_cli.server.admission import TURNS, Admission
 from ninfer_cli.server.errors import ApiError
 from ninfer_cli.server.exchange import CLIENT_GONE, client_gone
 from ninfer_cli.server.gateway import SMALL_BODY_BYTES, WORKERS
@@ -33,18 +33,20 @@ class Relay:
     def __init__(self, fleet: Fleet, link: Link, max_request_mib: int) -> None:
         self._fleet = fleet
         self._link = link
-        self._limit = max_request_mib << 20
+        self._admission = Admission(max_request_mib)
         self._router = Router()
-        self._workers = ThreadPoolExecutor(WORKERS, "trace")
+        self._workers = ThreadPoolExecutor(WORKERS + TURNS, "trace")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = await receive_body(Request(scope, receive), self._limit) if scope["method"] == "POST" else b""
+        body = await self._admission.receive(Request(scope, receive)) if scope["method"] == "POST" else b""
         tracing = partial(trace, scope["path"], body, tuple(self._router.lengths))
         if len(body) <= SMALL_BODY_BYTES:
             lineage = tracing()
         else:
             lineage = await asyncio.get_running_loop().run_in_executor(self._workers, tracing)
-        answer, hang_up = _Answer(Visit.of(scope), send), asyncio.create_task(_hang_up(receive))
+        visit = Visit.of(scope)
+        visit.preparation.close()
+        answer, hang_up = _Answer(visit, send), asyncio.create_task(_hang_up(receive))
         try:
             await self._pass_on(scope, body, lineage, answer, hang_up)
         except ApiError as error:
