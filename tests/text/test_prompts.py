@@ -192,10 +192,18 @@ def test_slices_give_the_ids_of_a_whole_encode(kind, monkeypatch):
         assert segments.encode_in_slices(whole, text).tolist() == cached.encode(text) == whole.encode(text)
 
 
+def test_segments_are_shared_only_within_a_salt(monkeypatch):
+    cached, encoded, encode_many = SegmentCache(tokenizer()), [], tokenizer().encode_many
+    monkeypatch.setattr(tokenizer(), "encode_many", lambda texts: encoded.extend(texts) or encode_many(texts))
+    for salt in ("mine", "theirs", None, "mine", None):
+        cached.encode("A secret", salt)
+    assert encoded == ["A secret"] * 3
+
+
 def test_the_cache_is_bounded_and_shared_by_threads(monkeypatch):
     monkeypatch.setattr(segments, "MAX_CHARACTERS", 1000)
     cached = SegmentCache(tokenizer())
     texts = ["".join(f"<|im_start|>{json.dumps([turn % 7, at])}" for at in range(turn % 11)) for turn in range(200)]
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(cached.encode, texts)) == [tokenizer().encode(text) for text in texts]
-    assert 0 < sum(map(len, cached._known)) <= cached._size <= 1000
+    assert 0 < sum(len(text) for _, text in cached._known) <= cached._size <= 1000

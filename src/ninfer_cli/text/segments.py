@@ -29,38 +29,40 @@ class SegmentCache:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._cuts = re.compile("|".join(map(re.escape, _safe_cuts(tokenizer))) or "(?!)")
-        self._known: OrderedDict[str, array[int]] = OrderedDict()
+        self._known: OrderedDict[tuple[int, str], array[int]] = OrderedDict()
         self._size = 0
         self._lock = threading.Lock()
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, salt: str | None = None) -> list[int]:
+        """Only calls with equal salts share segments, since a quick reply shows that a text has been sent before."""
         check_size(text)
+        owner = hash(salt)
         edges = [0, *(match.start() for match in self._cuts.finditer(text)), len(text)]
         segments = [text[start:end] for start, end in pairwise(edges)]
         with self._lock:
-            found = {segment: self._known[segment] for segment in segments if segment in self._known}
+            found = {segment: self._known[owner, segment] for segment in segments if (owner, segment) in self._known}
         for batch in _batches([segment for segment in dict.fromkeys(segments) if segment not in found]):
             if len(batch) == 1:
                 found[batch[0]] = encode_in_slices(self._tokenizer, batch[0])
             else:
                 encoded = self._tokenizer.encode_many(batch)
                 found |= {one: array("I", ids) for one, ids in zip(batch, encoded, strict=True)}
-        self._remember(found)
+        self._remember(owner, found)
         whole = array("I")
         for segment in segments:
             whole += found[segment]
         return whole.tolist()
 
-    def _remember(self, segments: dict[str, "array[int]"]) -> None:
+    def _remember(self, owner: int, segments: dict[str, "array[int]"]) -> None:
         with self._lock:
             for segment, ids in segments.items():
-                if segment in self._known:
-                    self._known.move_to_end(segment)
+                if (owner, segment) in self._known:
+                    self._known.move_to_end((owner, segment))
                 else:
-                    self._known[segment] = ids
+                    self._known[owner, segment] = ids
                     self._size += len(segment) + _ENTRY_CHARACTERS
             while self._size > MAX_CHARACTERS:
-                self._size -= len(self._known.popitem(last=False)[0]) + _ENTRY_CHARACTERS
+                self._size -= len(self._known.popitem(last=False)[0][1]) + _ENTRY_CHARACTERS
 
 
 def encode_in_slices(tokenizer: Tokenizer, text: str) -> "array[int]":
