@@ -243,13 +243,6 @@ def test_a_state_that_went_bad_leaves_nothing_on_disk_nor_its_source(folder, ima
     assert files(folder) == []
 
 
-def test_a_request_that_keeps_out_of_the_cache_leaves_nothing_for_the_entries_of_others(folder):
-    with toy_on_disk(folder) as runtime:
-        ask(runtime, CHAT, reuse=False)
-        assert (list(runtime.backend.pages.values()), runtime.backend.states) == ([{}] * 11, {0: []})
-    assert files(folder) == []
-
-
 def entry(length):
     return Entry(UNSALTED + np.zeros(length, np.int32).tobytes(), [], [], None)
 

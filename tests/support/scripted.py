@@ -174,6 +174,15 @@ class ScriptedBackend(ReferenceBackend):
         words = self._exposed.setdefault(page, np.full(HOST_PAGE_WORDS, SCRIBBLE, np.int32))
         return np.split(words.view(np.uint8), [100])
 
+    def clear_stale_kv(self, page, tokens):
+        words = self._exposed[page]
+        assert words[0] == 0
+        assert words[1] >= tokens
+        words[1], words[2 + tokens :] = tokens, 0
+
+    def clear_stale_state(self, page, index, length):
+        assert self._exposed[page][:2].tolist() == [index + 1, length]
+
     def mark(self):
         with self._finishing:
             copies = self._finished + len(self._unfinished)
@@ -194,9 +203,6 @@ class ScriptedBackend(ReferenceBackend):
             self.pages[page] = {"part": part, "state": tuple(self.states[slot])}
 
     def load_state(self, slot, pages):
-        if pages and all(page in self._exposed or not self.pages[page] for page in pages):
-            self.states[slot] = []
-            return
         assert [self.pages[page]["part"] for page in pages] == list(range(self.image_pages))
         for page in pages:
             assert self.pages[page]["state"] == self.pages[pages[0]]["state"]

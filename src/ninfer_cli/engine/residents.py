@@ -203,8 +203,6 @@ class Residents:
             if count:
                 self._backend.commit({sequence.slot: count})
             self._save(sequence, sequence.entries[-1] if sequence.entries else None)
-        if self._disk and not sequence.reuses:
-            self._disk.wipe([page for page in sequence.pages if page.pins == 1 and not page.keepers], sequence.slot)
         self.running.remove(sequence)
         self.slots.give_back(sequence.slot)
         self._store.unpin(sequence.pages)

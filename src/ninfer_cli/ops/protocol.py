@@ -244,6 +244,12 @@ class Copier(Protocol):
     def host_page(self, page: int) -> Sequence[NDArray[np.uint8]]:
         """The memory of a host page, in pieces. Any thread may use it while no queued copy does, and until `close`."""
 
+    def clear_stale_kv(self, page: int, tokens: int) -> None:
+        """Zero all of a host page but the KV of its first `tokens`. The rules of `host_page` apply."""
+
+    def clear_stale_state(self, page: int, index: int, length: int) -> None:
+        """Zero what a sequence of `length` tokens does not use, in a host page that holds page `index` of its state."""
+
     def mark(self) -> Callable[[], None]:
         """The result, which any thread may call until `close`, waits for everything queued so far."""
 

@@ -20,7 +20,7 @@ class Tray(NamedTuple):
 
 
 def staging_pages(page_bytes: int) -> int:
-    return 1 + min(max(STAGING_BYTES // page_bytes, LEAST_PAGES), MOST_PAGES)
+    return min(max(STAGING_BYTES // page_bytes, LEAST_PAGES), MOST_PAGES)
 
 
 class Staging:
@@ -28,11 +28,7 @@ class Staging:
         def tray(numbers: range) -> Tray:
             return Tray(list(numbers), [copier.host_page(number) for number in numbers])
 
-        self.blank, pages = pages[0], pages[1:]
-        """A page of zeros."""
-        for piece in copier.host_page(self.blank):
-            piece.fill(0)
-        self.page_bytes = sum(piece.nbytes for piece in copier.host_page(self.blank))
+        self.page_bytes = sum(piece.nbytes for piece in copier.host_page(pages[0]))
         size = max(len(pages) // WRITER_SHARE, 1)
         self.writing = [tray(pages[:size]), tray(pages[size : 2 * size])]
         pages = pages[2 * size :]

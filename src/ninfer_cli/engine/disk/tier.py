@@ -18,7 +18,7 @@ from ninfer_cli.engine.disk.shelved import Shelved
 from ninfer_cli.engine.disk.staging import Staging
 from ninfer_cli.engine.disk.writer import Writer
 from ninfer_cli.engine.disk_options import DiskOptions
-from ninfer_cli.engine.pools import Page, pages_for
+from ninfer_cli.engine.pools import pages_for
 from ninfer_cli.engine.prefix_cache import Entry, PrefixCache
 from ninfer_cli.engine.sequence import Sequence
 from ninfer_cli.ops.batch import PAGE_TOKENS
@@ -60,7 +60,6 @@ class DiskTier:
         self.figures = figures = Figures(options.path)
         self.errands = errands = Errands()
         self._restores = options.restore
-        self._copier = copier
         self._cache = cache
         self._image_pages = image_pages
         self._staging = staging = Staging(copier, pages)
@@ -91,17 +90,6 @@ class DiskTier:
         if keys := frozenset(keys):
             self.folder.shun(keys)
             self._writer.purge(keys)
-
-    def wipe(self, pages: list[Page], slot: int) -> None:
-        """Pages and images are written whole, with what earlier users left in them. This user is to leave nothing."""
-        if self.errands.closed:
-            return
-        blank = self._staging.blank
-        for part in (pages[:1], pages[1:]):  # The device's own memory is the faster source.
-            if part:
-                self._copier.copy_pages([blank] * len(part), [page.number for page in part])
-                blank = part[0].number
-        self._copier.load_state(slot, [blank] * self._image_pages)
 
     def is_restoring(self, sequence: Sequence) -> bool:
         return self._restore is not None and self._restore.sequence is sequence

@@ -128,7 +128,7 @@ class Writer(threading.Thread):
         """Whole pages that an earlier turn wrote stay where they are. The last page and the image get a block apart."""
         folder, page_bytes = self._folder, self._staging.page_bytes
         pages, whole = entry.pages + entry.image, len(entry.tokens) // PAGE_TOKENS
-        known = enumerate(map(self._shelved.place_of, pages))
+        known = enumerate(map(self._shelved.place_of, pages[:whole]))
         places = {index: place for index, place in known if place and folder.has_block(place.block)}
         new = [index for index in range(len(pages)) if index not in places]
         shared = sum(index < whole for index in new)
@@ -136,7 +136,7 @@ class Writer(threading.Thread):
         runs += [new[shared:]] if new[shared:] else []
         size = len(new) * page_bytes + len(runs) * len(BLOCK_MAGIC) + record_bytes(entry.key, len(pages))
         folder.make_room(size, kept={place.block for place in places.values()})
-        staged = self._staged(entry, [pages[index] for index in new])
+        staged = self._staged(entry, new)
         for run in runs:
             with folder.create(name := new_name(BLOCK)) as file:
                 file.write(BLOCK_MAGIC)
@@ -147,14 +147,15 @@ class Writer(threading.Thread):
         self._errands.ask(partial(self._shelved.note, pages[:whole], ordered[:whole])).result()
         return ordered
 
-    def _staged(self, entry: Entry, pages: list[Page]) -> Iterator[Pieces]:
-        """One tray is filled while the other is written."""
-        trays = self._staging.writing
+    def _staged(self, entry: Entry, indices: list[int]) -> Iterator[Pieces]:
+        """Bring these of the entry's pages to the host. One tray is filled while the other is written."""
+        trays, pages = self._staging.writing, entry.pages + entry.image
         size = len(trays[0].numbers)
-        parts = [pages[first : first + size] for first in range(0, len(pages), size)]
+        parts = [indices[first : first + size] for first in range(0, len(indices), size)]
 
         def ask(index: int) -> Future[Callable[[], None] | None]:
-            return self._errands.ask(partial(self._download, entry, parts[index], trays[index % 2]))
+            own = [pages[at] for at in parts[index]]
+            return self._errands.ask(partial(self._download, entry, own, trays[index % 2]))
 
         following = ask(0)
         for index, part in enumerate(parts):
@@ -162,7 +163,17 @@ class Writer(threading.Thread):
             if index + 1 < len(parts):
                 following = ask(index + 1)
             self._errands.wait_for_copies(filled)
-            yield from trays[index % 2].pieces[: len(part)]
+            for at, number, pieces in zip(part, *trays[index % 2], strict=False):
+                self._clear_stale(entry, at, number)
+                yield pieces
+
+    def _clear_stale(self, entry: Entry, index: int, host_page: int) -> None:
+        """Whatever the entry does not use of a page may come from other conversations, and must not be written."""
+        length = len(entry.tokens)
+        if index < len(entry.pages):
+            self._copier.clear_stale_kv(host_page, min(length - index * PAGE_TOKENS, PAGE_TOKENS))
+        else:
+            self._copier.clear_stale_state(host_page, index - len(entry.pages), length)
 
     def _download(self, entry: Entry, pages: list[Page], tray: Tray) -> Callable[[], None] | None:
         """On the engine's thread, which alone knows where the pages now are."""

@@ -1,12 +1,14 @@
 """Launches attention over the paged KV cache."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from math import e, log2, sqrt
+
+import numpy as np
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import NULL, Kernel, Pointer
-from ninfer_cli.ops.batch import MAX_VERIFIED_TOKENS, check_kv_dtype
+from ninfer_cli.ops.batch import MAX_VERIFIED_TOKENS, PAGE_TOKENS, check_kv_dtype
 from ninfer_cli.ops.cuda.attention_routes import (
     DECODE_TOKENS,
     MMA_ROWS,
@@ -19,6 +21,7 @@ from ninfer_cli.ops.cuda.inputs import Inputs, PassShape
 from ninfer_cli.ops.cuda.routes import Routes
 from ninfer_cli.ops.cuda.workspace import FP32_BYTES, WARP, Rows, Workspace, ceil_div
 from ninfer_cli.ops.protocol import Attention
+from ninfer_cli.ops.stale_bytes import Flags, Region
 
 HEAD_STEP = 16
 LARGEST_HEAD = 256
@@ -111,8 +114,7 @@ class AttentionLayer:
         self._attender = Attender(workspace, routes, self._geometry)
         self._rotation = [workspace.constant(spec.frequencies), workspace.constant(spec.axes)]
         self._norms = [workspace.constant(norm) for norm in (spec.query_norm, spec.key_norm) if norm is not None]
-        page_bytes, ring = self._geometry.page_bytes, self._geometry.ring_pages
-        self.cache = workspace.state(ring * page_bytes) if ring else workspace.pages(page_bytes)
+        self.cache = (workspace.state if spec.window else workspace.pages)(_cache_region(self._geometry))
 
     def attend(self, inputs: Inputs, query: Rows, key: Rows, value: Rows, gate: Rows | None) -> Rows:
         """All four are columns of one projection, so they share a stride."""
@@ -132,6 +134,17 @@ class AttentionLayer:
             *([norm.pointer for norm in self._norms] or [NULL, NULL]),
             *(spec.eps, spec.amplitude, self.cache.pointer),
         )
+
+
+def _cache_region(geometry: Geometry) -> Region:
+    """Describe one page of a layer's cache, or with a window one slot's ring of pages."""
+    pages, reach = geometry.ring_pages or 1, geometry.window or PAGE_TOKENS
+    return Region(pages * geometry.page_bytes, pages * PAGE_TOKENS, reach, partial(_byte_flags, geometry))
+
+
+def _byte_flags(geometry: Geometry, tokens: Flags) -> Flags:
+    head = geometry.codec.byte_flags(geometry.head_size, tokens.reshape(-1, PAGE_TOKENS))
+    return np.tile(head, geometry.kv_heads).reshape(-1)
 
 
 @cache

@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from ninfer_cli.ops.batch import PAGE_TOKENS
+from ninfer_cli.ops.stale_bytes import Flags
 
 ROW_PADDING_BYTES = 16
 """What each row of a tile gains in shared memory."""
@@ -44,6 +47,14 @@ class Codec:
     def page_bytes(self, head_size: int) -> int:
         """For each KV head."""
         return PAGE_TOKENS * self.token_bytes(head_size)
+
+    def byte_flags(self, head_size: int, tokens: Flags) -> Flags:
+        """Give each byte of one KV head's pages the flag of its token. `tokens` is [pages, PAGE_TOKENS]."""
+        parts = []
+        for plane in (self.keys, self.values):
+            parts.append(tokens.repeat(head_size * plane.code_bits // 8, axis=1))
+            parts += [tokens.repeat(plane.scale_bytes, axis=1)] * (head_size // (plane.group or head_size))
+        return np.concatenate(parts, axis=1)
 
     def tile_bytes(self, head_size: int, rows: int) -> int:
         """A tile holds either plane."""

@@ -13,6 +13,7 @@ from ninfer_cli.ops.cuda.mailbox import Mailbox
 from ninfer_cli.ops.cuda.routes import ANY_WIDTH, Routes
 from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, TRANSIENT, VECTOR, WARP, Rows, Workspace, ceil_div
 from ninfer_cli.ops.protocol import DeltaNet
+from ninfer_cli.ops.stale_bytes import Region
 
 HEAD_SIZE = 128
 CHUNK = 32
@@ -91,9 +92,10 @@ class DeltaLayer:
         self.kernels = _kernels(spec.key_heads, spec.value_heads, taps, workspace.limits.drafts, state_fp16)
         self._weights = [workspace.constant(values) for values in (spec.convolution, -np.exp(spec.a_log), spec.dt_bias)]
         self._factor = workspace.constant(spec.norm)
-        self.history = workspace.state((taps + workspace.limits.drafts) * self._channels * BF16_BYTES)
+        rows = taps + workspace.limits.drafts
+        self.history = workspace.state(Region(rows * self._channels * BF16_BYTES, rows, reach=taps - 1))
         self.states = workspace.state(
-            spec.value_heads * HEAD_SIZE * HEAD_SIZE * (FP16_BYTES if state_fp16 else FP32_BYTES)
+            Region(spec.value_heads * HEAD_SIZE * HEAD_SIZE * (FP16_BYTES if state_fp16 else FP32_BYTES))
         )
 
     @property

@@ -17,6 +17,7 @@ from ninfer_cli.ops.cuda.projection import Hidden
 from ninfer_cli.ops.cuda.routes import Table
 from ninfer_cli.ops.cuda.vision import CudaTower
 from ninfer_cli.ops.protocol import MemoryPlan, Model
+from ninfer_cli.ops.stale_bytes import clear_stale
 from ninfer_cli.ops.vision import Tower, TowerWeights
 
 Result = TypeVar("Result")
@@ -76,6 +77,12 @@ class CudaLayers(CudaDraftOps):
 
     def host_page(self, page: int) -> Sequence[Bytes]:
         return [self._copier.host_page(page)]
+
+    def clear_stale_kv(self, page: int, tokens: int) -> None:
+        clear_stale([self._copier.host_page(page)], self.workspace.page_regions, tokens)
+
+    def clear_stale_state(self, page: int, index: int, length: int) -> None:
+        clear_stale([self._copier.host_page(page)], self.workspace.state_regions, length, index)
 
     def mark(self) -> Callable[[], None]:
         return self.device.mark()

@@ -27,6 +27,7 @@ from ninfer_cli.ops.cuda.sampling import upcoming_of
 from ninfer_cli.ops.cuda.workspace import ALIGNMENT, BF16_BYTES, FP32_BYTES, Buffer, Rows, Workspace, ceil_div
 from ninfer_cli.ops.drafting import Drafter
 from ninfer_cli.ops.protocol import MemoryPlan, Model, Share
+from ninfer_cli.ops.stale_bytes import Region
 from ninfer_cli.ops.vision import Tower, TowerWeights
 
 
@@ -145,6 +146,14 @@ class StagedBackend(CudaBackend):
     def host_page(self, page: int) -> Sequence[Bytes]:
         return [piece for stage in self._all for piece in CudaLayers.host_page(stage, page)]
 
+    def clear_stale_kv(self, page: int, tokens: int) -> None:
+        for stage in self._all:
+            CudaLayers.clear_stale_kv(stage, page, tokens)
+
+    def clear_stale_state(self, page: int, index: int, length: int) -> None:
+        for stage in self._all:
+            CudaLayers.clear_stale_state(stage, page, index, length)
+
     def mark(self) -> Callable[[], None]:
         marks = [stage.device.mark() for stage in self._all]
 
@@ -192,5 +201,5 @@ def _give_room_for_images(workspaces: Sequence[Workspace]) -> int:
     count = max(count, ceil_div(sum(state for _, state in sizes), sum(each.page_bytes for each in workspaces)))
     for each, state in sizes:
         if state and not each.page_bytes:
-            each.pages(round_up(ceil_div(state, count), ALIGNMENT))
+            each.pages(Region(round_up(ceil_div(state, count), ALIGNMENT), reach=0))
     return count

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ninfer_cli.artifact.formats import round_up
 from ninfer_cli.gpu.device import NULL, Argument, Bytes, Device, Gemm, Grid, Kernel, Pointer
 from ninfer_cli.ops.batch import Limits
+from ninfer_cli.ops.stale_bytes import Region
 
 ALIGNMENT = 256
 WARP = 32
@@ -64,6 +65,9 @@ class Workspace:
         self._constants: list[tuple[Buffer, Bytes]] = []
         self.state_buffers: list[Buffer] = []
         self.page_buffers: list[Buffer] = []
+        self.state_regions: list[Region] = []
+        self.page_regions: list[Region] = []
+        """These two describe each of those buffers for one slot or one page."""
         self._scratch: dict[str, Buffer] = {}
 
     def weights(self, size: int) -> Buffer:
@@ -75,13 +79,15 @@ class Workspace:
         self._constants.append((Buffer(round_up(data.size, ALIGNMENT)), data))
         return self._constants[-1][0]
 
-    def state(self, slot_bytes: int) -> Buffer:
-        self.state_buffers.append(Buffer(slot_bytes * self.limits.slots))
+    def state(self, region: Region) -> Buffer:
+        self.state_regions.append(region)
+        self.state_buffers.append(Buffer(region.size * self.limits.slots))
         return self.state_buffers[-1]
 
-    def pages(self, page_bytes: int) -> Buffer:
+    def pages(self, region: Region) -> Buffer:
         """The buffer's size is that of one page."""
-        self.page_buffers.append(Buffer(page_bytes))
+        self.page_regions.append(region)
+        self.page_buffers.append(Buffer(region.size))
         return self.page_buffers[-1]
 
     def scratch(self, name: str, size: int) -> Pointer:

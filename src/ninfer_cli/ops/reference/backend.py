@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ninfer_cli.base.progress import Progress
-from ninfer_cli.ops.batch import LAST_SAMPLED, Batch, Limits, Odds, Sampling, Span
+from ninfer_cli.ops.batch import LAST_SAMPLED, PAGE_TOKENS, Batch, Limits, Odds, Sampling, Span
 from ninfer_cli.ops.drafting import Drafter
 from ninfer_cli.ops.protocol import Baseline, Floats, MemoryPlan, Model, Scores
 from ninfer_cli.ops.reference.drafting import Drawn, ReferenceDraftOps
@@ -17,6 +17,7 @@ from ninfer_cli.ops.reference.ops import Hidden, Matrix
 from ninfer_cli.ops.reference.sampler import Sampler
 from ninfer_cli.ops.reference.scoring import score_row
 from ninfer_cli.ops.reference.vision import ReferenceTower
+from ninfer_cli.ops.stale_bytes import Region, clear_stale
 from ninfer_cli.ops.vision import Tower, TowerWeights
 
 __all__ = ["Matrix", "ReferenceBackend"]
@@ -78,6 +79,17 @@ class ReferenceBackend(ReferenceDraftOps):
 
     def host_page(self, page: int) -> Sequence[NDArray[np.uint8]]:
         return [part.reshape(-1).view(np.uint8) for part in self._page_parts([page])]
+
+    def clear_stale_kv(self, page: int, tokens: int) -> None:
+        pieces = self.host_page(page)
+        clear_stale(pieces, [Region(piece.size, PAGE_TOKENS, PAGE_TOKENS) for piece in pieces], tokens)
+
+    def clear_stale_state(self, page: int, index: int, length: int) -> None:
+        regions = [Region(layer.slot_bytes) for layer in self._delta_layers]
+        for layer in self._attention_layers:
+            if window := layer.attention.window:
+                regions += [Region(ring[0].nbytes, len(ring[0]), window) for ring in (layer.keys, layer.values)]
+        clear_stale(self.host_page(page), regions, length, index)
 
     def mark(self) -> Callable[[], None]:
         return lambda: None
