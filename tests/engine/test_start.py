@@ -12,6 +12,7 @@ from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.ops.protocol import MemoryPlan
 from ninfer_cli.ops.reference import ReferenceBackend
 from tests.golden.models import VOCABULARY, seeded_artifact
+from tests.kernels.devices import H100
 
 WEIGHTS, HEADROOM, FULL_SCRATCH = 1000, 512, 1024
 """In MiB, as are a page (1), a slot's state (10) and a token's scratch (1/8)."""
@@ -150,7 +151,7 @@ def test_a_failed_start_closes_the_device_once(monkeypatch, stage, failure):
         raise failure
 
     setattr(Failing, stage, fail)
-    device = SimpleNamespace(close=lambda: closed.append(True))
+    device = SimpleNamespace(card=H100, close=lambda: closed.append(True))
     monkeypatch.setattr("ninfer_cli.engine.calibration.startup.starting_routes", lambda *arguments: None)
     monkeypatch.setattr("ninfer_cli.gpu.cuda_device.CudaDevice", lambda index: device)
     monkeypatch.setattr("ninfer_cli.ops.cuda.backend.CudaBackend", Failing)

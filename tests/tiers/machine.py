@@ -21,6 +21,8 @@ class Machine:
             "COMPUTE_CAPABILITY_MAJOR": self.capability // 10,
             "COMPUTE_CAPABILITY_MINOR": self.capability % 10,
             "MULTIPROCESSOR_COUNT": 12,
+            "INTEGRATED": 0,
+            "KERNEL_EXEC_TIMEOUT": 0,
             "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": self.shared_kib << 10,
         }
         functions = {

@@ -1,5 +1,6 @@
 """Fits the context, the KV cache and the prefill chunk into the free memory."""
 
+import logging
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -19,6 +20,8 @@ from ninfer_cli.ops.batch import PAGE_TOKENS, Limits
 from ninfer_cli.ops.drafting import DraftOps
 from ninfer_cli.ops.protocol import Backend, MemoryPlan
 from ninfer_cli.ops.vision import Tower
+
+log = logging.getLogger("ninfer")
 
 DEFAULT_HEADROOM_MIB = 512
 SMALLEST_PREFILL_CHUNK = 256
@@ -77,6 +80,9 @@ def fit_model(
     ample = max(needed, pages_for(min(context, AMPLE_CONTEXT)))
     headroom = MIB * (DEFAULT_HEADROOM_MIB if options.kv_headroom_mib is None else options.kv_headroom_mib)
     headroom = max(headroom, processor.least_headroom)
+    wished = max(headroom, processor.shared_headroom) if options.kv_headroom_mib is None else headroom
+    host_bytes = _host_cache_bytes(processor, options)
+    beside = host_bytes if processor.integrated else 0
     method = choose_method(artifact, options)
 
     tower_weights = read_tower(artifact) if options.vision else None
@@ -89,6 +95,7 @@ def fit_model(
         limits = replace(limits, pass_tokens=max(chunk, slots, limits.verified_tokens))
         backend = processor.make_backend(limits)
         plan = plan_model(artifact, backend, method)
+        plan = replace(plan, free=plan.free - beside)
         if options.vision is None or tower_weights is None:
             return backend, None, limits, plan
         tower = backend.tower(tower_weights, min(options.vision.max_merged, context), options.vision.overlay)
@@ -96,25 +103,27 @@ def fit_model(
 
     most_pages = needed if options.kv_capacity else options.most_slots * pages_for(context)
     chunk = min(options.prefill_chunk or processor.prefill_chunk, most_pages * PAGE_TOKENS)
-    slots = options.slots or min(_slots_that_fit(planned(chunk, 1)[-1], headroom, needed), processor.most_slots)
+    slots = options.slots or min(_slots_that_fit(planned(chunk, 1)[-1], wished, needed), processor.most_slots)
     while True:
         backend, tower, limits, plan = planned(chunk, slots)
         image_pages = plan.image_pages(slots)
-        pages = _pages_that_fit(plan, headroom, _wanted_pages(options, slots, context, image_pages))
+        wanted = _wanted_pages(options, slots, context, image_pages)
+        pages = _pages_that_fit(plan, wished, wanted)
         if pages >= ample or options.prefill_chunk or chunk <= SMALLEST_PREFILL_CHUNK:
             break
         chunk = max(chunk // 2, SMALLEST_PREFILL_CHUNK)
 
+    # What is wished beyond the usual headroom gives way to the context, so it never causes a refusal.
+    pages = max(pages, _pages_that_fit(plan, headroom, min(wanted, ample)))
     if pages < needed:
         shortage = ShortageError(_shortage(processor, options, plan, headroom, needed, pages))
         if not processor.least_headroom or options.prefill_chunk or options.kv_headroom_mib is not None:
             raise shortage
         backend, tower, limits, plan = planned(min(chunk, LAST_RESORT_CHUNK), slots)
-        pages = _pages_that_fit(plan, LAST_RESORT_HEADROOM, _wanted_pages(options, slots, context, image_pages))
+        pages = _pages_that_fit(plan, LAST_RESORT_HEADROOM, wanted)
         if pages < needed:
             raise shortage
-    host_bytes = processor.host_cache_bytes if options.host_cache_mib is None else options.host_cache_mib * MIB
-    host_pages = host_bytes // plan.page if options.prefix_cache and plan.page else 0
+    host_pages = host_bytes // plan.page if plan.page else 0
     return Layout(backend, limits, plan, min(context, pages * PAGE_TOKENS), pages, host_pages, image_pages, tower)
 
 
@@ -128,6 +137,20 @@ def plan_model(artifact: Artifact, backend: Backend, method: Method) -> MemoryPl
 
 def held_bytes(plan: MemoryPlan, pages: int) -> int:
     return plan.weights + plan.state + plan.scratch + pages * plan.page
+
+
+def _host_cache_bytes(processor: Processor, options: RuntimeOptions) -> int:
+    """Pageable memory is granted whether or not it exists, so a cache that the host cannot hold is cut here."""
+    if not options.prefix_cache:
+        return 0
+    if options.host_cache_mib is None:
+        return processor.host_cache_bytes
+    asked, most = options.host_cache_mib * MIB, processor.most_host_cache_bytes
+    if most is None or asked <= most:
+        return asked
+    message = "--host-cache-mib %d is more than the %d MiB that are free; using %d"
+    log.warning(message, options.host_cache_mib, most // MIB, processor.host_cache_bytes // MIB)
+    return processor.host_cache_bytes
 
 
 def _holding(plan: MemoryPlan, size: int) -> MemoryPlan:

@@ -8,14 +8,16 @@ from functools import partial
 
 from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.base.errors import NoGpuError
+from ninfer_cli.base.host_memory import free_host_bytes
 from ninfer_cli.base.progress import Progress
+from ninfer_cli.base.units import MIB
 from ninfer_cli.engine.options import MOST_DEFAULT_SLOTS, RuntimeOptions
+from ninfer_cli.gpu.device import Device
 from ninfer_cli.model import read_config
 from ninfer_cli.ops.batch import Limits
 from ninfer_cli.ops.cuda.routes import Table
 from ninfer_cli.ops.protocol import Backend
 from ninfer_cli.ops.reference import ReferenceBackend
-from ninfer_cli.ops.reference.host_memory import free_host_bytes
 
 log = logging.getLogger("ninfer")
 
@@ -29,6 +31,10 @@ DRIVER_BYTES = 256 << 20
 HOST_CACHE_BYTES = 8 << 30
 HOST_CACHE_SHARE = 4
 """Pinned memory cannot be swapped, so by default the cache takes at most one part in this many of what is free."""
+DESKTOP_HEADROOM = 1536 * MIB
+"""A desktop's windows come and go. Under Windows, a card that is full spills to host memory and slows to a crawl."""
+INTEGRATED_HEADROOM_SHARE = 16
+"""An integrated GPU leaves one part in this many of the free memory to the system and to this process."""
 
 MakeBackend = Callable[[Limits], Backend]
 
@@ -49,6 +55,11 @@ class Processor:
     host_cache_bytes: int = 0
     """This and the slots are defaults."""
     least_headroom: int = 0
+    shared_headroom: int = 0
+    """The default headroom where a desktop or the system uses the same memory."""
+    integrated: bool = False
+    """Whether it is a GPU whose memory is the host's."""
+    most_host_cache_bytes: int | None = None
 
 
 def open_processor(
@@ -102,6 +113,7 @@ def _gpu(options: RuntimeOptions, artifact: Artifact, progress: Progress) -> Pro
         places = [Place(*each, routes.get(each[-1])) for each in zip(devices, counts, gpus, strict=True)]
         return StagedBackend(places, limits, graphs=options.cuda_graph)
 
+    free_host, integrated = free_host_bytes(), any(device.card.integrated for device in devices)
     return Processor(
         make_backend,
         _gpu_chunk(options),
@@ -109,8 +121,17 @@ def _gpu(options: RuntimeOptions, artifact: Artifact, progress: Progress) -> Pro
         close=close,
         least_headroom=DRIVER_BYTES,
         most_slots=MOST_DEFAULT_SLOTS,
-        host_cache_bytes=min(HOST_CACHE_BYTES, free_host_bytes() // HOST_CACHE_SHARE),
+        host_cache_bytes=0 if integrated else min(HOST_CACHE_BYTES, free_host // HOST_CACHE_SHARE),
+        shared_headroom=max(map(_shared_headroom, devices)),
+        integrated=integrated,
+        most_host_cache_bytes=free_host,
     )
+
+
+def _shared_headroom(device: Device) -> int:
+    if device.card.integrated:
+        return max(DESKTOP_HEADROOM, device.free_bytes() // INTEGRATED_HEADROOM_SHARE)
+    return DESKTOP_HEADROOM if device.card.has_desktop else 0
 
 
 def _gpu_chunk(options: RuntimeOptions) -> int:

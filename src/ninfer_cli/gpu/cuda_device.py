@@ -1,6 +1,7 @@
 """A real GPU: CuPy for memory, streams, graphs and cuBLAS, and the driver API for launches with attributes."""
 
 import ctypes
+import logging
 import threading
 import warnings
 from collections.abc import Callable, Collection, Sequence
@@ -12,15 +13,21 @@ from weakref import WeakSet
 import numpy as np
 
 from ninfer_cli.base.errors import GpuError, NinferError, NoGpuError
+from ninfer_cli.base.host_memory import free_host_bytes
 from ninfer_cli.base.progress import Progress, silent
+from ninfer_cli.base.units import MIB
 from ninfer_cli.gpu.compiler import compiler_version
 from ninfer_cli.gpu.cublas import Cublas
 from ninfer_cli.gpu.cublas_lt import WORKSPACE_BYTES, CublasLt
 from ninfer_cli.gpu.device import Argument, Bytes, Gemm, Grid, Kernel, Pointer
-from ninfer_cli.gpu.driver import checked, cuda_version, describe_card, find_handle, open_driver, setting
+from ninfer_cli.gpu.driver import checked, cuda_version, describe_card, find_handle, open_driver, setting, under_wsl
 from ninfer_cli.gpu.kernel_cache import KernelCache
 from ninfer_cli.gpu.toolchain import INSTALL_HINT, check_compiler, check_driver
 
+log = logging.getLogger("ninfer")
+
+WSL_LARGEST_PINNED = 32 * MIB
+"""WSL2 may refuse to pin more than 500 MB in all, and a refusal can spoil later requests, so none is risked."""
 SYNC_FLAGS = {"auto": 0, "spin": 1, "yield": 2, "blocking": 4}
 """The driver's context flags for each value of NINFER_CUDA_SYNC."""
 ALL_SHARED = 100
@@ -85,6 +92,7 @@ class CudaDevice:
         self._cache = KernelCache(self.card.capability, tier=self.card.tier)
         self._functions: dict[Kernel, Any] = {}
         self._held: list[Any] = []
+        self._warned_of_pinning = False
         self._lent: WeakSet[Callable[[], None]] = WeakSet()
         """The graphs and marks that callers hold."""
         self._overlap = self._driver.CUlaunchAttribute()
@@ -93,7 +101,9 @@ class CudaDevice:
 
     @_on_device
     def free_bytes(self) -> int:
-        return int(self._cuda.runtime.memGetInfo()[0])
+        """On an integrated GPU the driver counts the page cache as used, though the system gives it up on demand."""
+        free = int(self._cuda.runtime.memGetInfo()[0])
+        return max(free, free_host_bytes()) if self.card.integrated else free
 
     @_on_device
     def allocate(self, size: int) -> Pointer:
@@ -108,13 +118,15 @@ class CudaDevice:
         return Pointer(memory.ptr)
 
     @_on_device
-    def pinned(self, size: int) -> Bytes:
-        return np.frombuffer(self._cuda.PinnedMemoryPointer(self._pin(size, 0), 0), np.uint8, size)
+    def pinned(self, size: int) -> Bytes | None:
+        memory = self._pin(size, 0)
+        return None if memory is None else np.frombuffer(self._cuda.PinnedMemoryPointer(memory, 0), np.uint8, size)
 
     @_on_device
-    def mapped(self, size: int) -> Pointer:
+    def mapped(self, size: int) -> Pointer | None:
         """64-bit CUDA gives both sides one address space."""
-        return Pointer(self._pin(size, self._cuda.runtime.hostAllocMapped).ptr)
+        memory = self._pin(size, self._cuda.runtime.hostAllocMapped)
+        return None if memory is None else Pointer(memory.ptr)
 
     @_on_device
     def upload(self, target: Pointer, source: Bytes) -> None:
@@ -202,11 +214,15 @@ class CudaDevice:
         self._held.clear()
 
     def _pin(self, size: int, flags: int) -> Any:
+        if size > WSL_LARGEST_PINNED and under_wsl():
+            return None
         try:
             self._held.append(self._cuda.PinnedMemory(size, flags))
         except self._cuda.runtime.CUDARuntimeError as error:
-            message = f"{size:,} bytes of host memory cannot be pinned; free some, or lower --host-cache-mib"
-            raise NinferError(message) from error
+            if not self._warned_of_pinning:
+                log.warning("cannot pin %s bytes of host memory, so copies will be slower: %s", f"{size:,}", error)
+            self._warned_of_pinning = True
+            return None
         return self._held[-1]
 
     def _lend(self, call: Callable[[], None]) -> Callable[[], None]:

@@ -32,6 +32,10 @@ class Card:
     """Whether a kernel starts before the previous one ends, by programmatic dependent launch."""
     tier: int = 0
     """The key in `TIERS` of the code that it runs. Left out, it is the nearest to `capability`."""
+    integrated: bool = False
+    """Whether its memory is the host's, as on a DGX Spark."""
+    has_desktop: bool = False
+    """Whether a desktop draws on it, and so takes more of its memory at any time."""
 
     def __post_init__(self) -> None:
         if not self.tier:
@@ -124,11 +128,11 @@ class Device(Protocol):
     def allocate(self, size: int) -> Pointer:
         """Uninitialised memory, aligned to 256 bytes, that lasts until `close`."""
 
-    def pinned(self, size: int) -> Bytes:
-        """Host memory for `upload` and `download`."""
+    def pinned(self, size: int) -> Bytes | None:
+        """Host memory for an `upload` or `download` that the host does not wait for, or None if it cannot be pinned."""
 
-    def mapped(self, size: int) -> Pointer:
-        """Pinned host memory, at the address by which kernels reach it."""
+    def mapped(self, size: int) -> Pointer | None:
+        """Pinned host memory, at the address by which kernels reach it, or None if it cannot be pinned."""
 
     def upload(self, target: Pointer, source: Bytes) -> None:
         """`source` must stay unchanged until a later mark is reached."""
@@ -157,3 +161,12 @@ class Device(Protocol):
         """Hold later work back until another device has reached its mark. The host does not wait."""
 
     def close(self) -> None: ...
+
+
+def host_buffer(device: Device, size: int) -> Bytes:
+    """Allocate host memory for `upload` and `download`: pinned if it can be, and otherwise pageable.
+
+    A copy with pageable memory may make the host wait for queued work. Kernels and graphs cannot use such memory.
+    """
+    pinned = device.pinned(size)
+    return np.empty(size, np.uint8) if pinned is None else pinned

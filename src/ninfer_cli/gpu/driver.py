@@ -1,6 +1,7 @@
 """What the NVIDIA driver says about itself and its cards. Asking makes no context and needs no CuPy."""
 
 import os
+import platform
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -54,8 +55,15 @@ def describe_card(driver: Any, handle: Any) -> Card:
         multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
         block_shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         overlaps=setting("NINFER_PDL", ("0", "1"), "1") == "1" and TIERS[nearest_tier(capability)].overlaps,
+        integrated=bool(attribute("INTEGRATED")),
+        has_desktop=under_wsl() or bool(attribute("KERNEL_EXEC_TIMEOUT")),  # A display's watchdog sets that limit.
     )
     return card.with_forced_tier()
+
+
+def under_wsl() -> bool:
+    """Whether Linux runs under Windows. A container shares the kernel, whose name tells."""
+    return "microsoft" in platform.release().lower()
 
 
 def setting(variable: str, choices: Collection[str], default: str) -> str:

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from ninfer_cli.base.progress import Progress
-from ninfer_cli.gpu.device import NULL, Bytes, Device, Pointer
+from ninfer_cli.gpu.device import NULL, Bytes, Device, Pointer, host_buffer
 from ninfer_cli.ops.batch import Batch, Limits, Odds, Sampling, Span, has_pictures
 from ninfer_cli.ops.cuda.inputs import INT, Inputs, PassShape
 from ninfer_cli.ops.cuda.layers import CudaLayers
@@ -62,7 +62,7 @@ class CudaBackend(CudaLayers):
 
     def start(self, pages: int, progress: Progress, host_pages: int = 0) -> None:
         super().start(pages, progress, host_pages)
-        self._drafts = self.device.pinned((1 + self.workspace.limits.drafts) * INT.size)
+        self._drafts = host_buffer(self.device, (1 + self.workspace.limits.drafts) * INT.size)
 
     def open_slot(self, slot: int, sampling: Sampling, drawn: Sequence[int] = ()) -> None:
         self._mailbox.samplings[slot] = sampling

@@ -7,7 +7,7 @@ from statistics import median
 
 import numpy as np
 
-from ninfer_cli.gpu.device import Device, Gemm, Kernel, Pointer
+from ninfer_cli.gpu.device import Device, Gemm, Kernel, Pointer, host_buffer
 from ninfer_cli.ops.cuda.workspace import BF16_BYTES
 
 BUFFER_BYTES = 1 << 30
@@ -41,7 +41,7 @@ def measure_ceilings(device: Device) -> Ceilings:
 
 def _random_values(device: Device) -> Pointer:
     """Zeros would draw less power, and run faster than any real product."""
-    buffer, pattern = device.allocate(BUFFER_BYTES), device.pinned(PATTERN_BYTES)
+    buffer, pattern = device.allocate(BUFFER_BYTES), host_buffer(device, PATTERN_BYTES)
     values = np.random.default_rng(0).standard_normal(PATTERN_BYTES // BF16_BYTES, np.float32)
     pattern.view(np.uint16)[:] = values.view(np.uint32) >> 16
     for offset in range(0, BUFFER_BYTES, PATTERN_BYTES):

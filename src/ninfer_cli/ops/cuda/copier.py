@@ -2,6 +2,8 @@
 
 A page has a piece in each attention layer's buffer, and a state one in each DeltaNet buffer. On the host, pages are
 whole. A copy is a list of runs, each of which lies within one piece on both sides.
+
+Kernels cannot reach pageable memory. If the host's pages could not be pinned, the driver copies their runs instead.
 """
 
 import ctypes
@@ -11,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ninfer_cli.gpu.device import NULL, Bytes, Kernel
+from ninfer_cli.gpu.device import NULL, Bytes, Kernel, Pointer
 from ninfer_cli.ops.cuda.mailbox import LIST_BYTES, Mailbox
 from ninfer_cli.ops.cuda.workspace import Workspace, ceil_div
 
@@ -45,7 +47,10 @@ class Copier:
         self._workspace = workspace
         self._mailbox = mailbox
         self._pages = pages
-        self._host = workspace.device.mapped(host_pages * workspace.page_bytes) if host_pages else NULL
+        size = host_pages * workspace.page_bytes
+        mapped = workspace.device.mapped(size) if size else NULL
+        self._pageable = np.empty(size if mapped is None else 0, np.uint8)
+        self._host = self._pageable.ctypes.data if mapped is None else mapped
 
     def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         self._copy(self._of_pages(sources), self._of_pages(targets))
@@ -58,8 +63,7 @@ class Copier:
 
     def host_page(self, page: int) -> Bytes:
         size = self._workspace.page_bytes
-        memory = (ctypes.c_uint8 * size).from_address(self._host + (page - self._pages) * size)
-        return np.frombuffer(memoryview(memory), np.uint8)
+        return _host_bytes(self._host + (page - self._pages) * size, size)
 
     def _of_pages(self, pages: Sequence[int]) -> _Pieces:
         buffers, numbers = self._workspace.page_buffers, np.array(pages, np.int64)[:, None]
@@ -78,7 +82,30 @@ class Copier:
         cuts = np.union1d(np.append(source.ends, 0), target.ends)
         cuts = cuts[cuts <= min(source.sizes.sum(), target.sizes.sum())]
         runs = np.stack([source.locate(cuts[:-1]), target.locate(cuts[:-1]), np.diff(cuts)], axis=1)
+        pageable = (runs[:, :2] >= self._host) & (runs[:, :2] < self._host + self._pageable.size)
+        by_driver = pageable.any(axis=1)
+        self._launch(runs[~by_driver])
+        if by_driver.any():
+            self._transfer(runs[by_driver], pageable[by_driver])
+
+    def _launch(self, runs: Numbers) -> None:
         for first in range(0, len(runs), LAUNCH_RUNS):
             part = runs[first : first + LAUNCH_RUNS]
             grid = (len(part), ceil_div(int(part[:, -1].max()), BLOCK_BYTES), 1)
             self._workspace.launch(KERNEL, grid, self._mailbox.send_list(part), overlap=False)
+
+    def _transfer(self, runs: Numbers, pageable: NDArray[np.bool_]) -> None:
+        """Copy runs that have an end in pageable memory, and wait, so that the next such copy can read it at once."""
+        device = self._workspace.device
+        for (source, target, size), (from_host, to_host) in zip(runs.tolist(), pageable.tolist(), strict=True):
+            if from_host and to_host:
+                ctypes.memmove(target, source, size)
+            elif from_host:
+                device.upload(Pointer(target), _host_bytes(source, size))
+            else:
+                device.download(_host_bytes(target, size), Pointer(source))
+        device.mark()()
+
+
+def _host_bytes(address: int, size: int) -> Bytes:
+    return np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), np.uint8)

@@ -1,4 +1,4 @@
-"""Brings matrices to the GPU: threads read rows into pinned memory while the GPU copies and repacks earlier ones."""
+"""Brings matrices to the GPU: threads read rows into host memory while the GPU copies and repacks earlier ones."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ninfer_cli.artifact.formats import round_up
 from ninfer_cli.base.progress import Progress
-from ninfer_cli.gpu.device import Bytes, Device, Kernel, Pointer
+from ninfer_cli.gpu.device import Bytes, Device, Kernel, Pointer, host_buffer
 from ninfer_cli.ops.cuda.decoders import DECODERS
 from ninfer_cli.ops.cuda.matrices import Matrix, Piece, staged_bytes, tile_bytes
 from ninfer_cli.ops.cuda.workspace import ALIGNMENT, WARP, ceil_div
@@ -78,7 +78,7 @@ class Loader:
         total, done = sum(block.size for block in self._blocks), 0
         progress(STAGE, 0, total, "B")
         count = min(READERS + COPIES_IN_FLIGHT, len(self._blocks))
-        idle = deque(device.pinned(count * self.staging_bytes).reshape(count, -1))
+        idle = deque(host_buffer(device, count * self.staging_bytes).reshape(count, -1))
         unread = deque(self._blocks)
         reading: deque[tuple[_Block, Bytes, Future[list[int]]]] = deque()
         copying: deque[tuple[Bytes, Callable[[], None]]] = deque()
@@ -98,7 +98,7 @@ class Loader:
                     done += block.size
                     progress(STAGE, done, total, "B")
         finally:
-            device.mark()()  # the pinned memory must outlive the copies
+            device.mark()()  # the host memory must outlive the copies
 
 
 def _pack(device: Device, block: _Block, host: Bytes, staging: Pointer, planes: list[int]) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ninfer_cli.gpu.device import Bytes, Pointer
+from ninfer_cli.gpu.device import Bytes, Pointer, host_buffer
 from ninfer_cli.ops.batch import MAX_TOP_LOGPROBS, Batch, Sampling
 from ninfer_cli.ops.cuda.inputs import INT, Packer, PassShape, most_bytes, most_draws
 from ninfer_cli.ops.cuda.workspace import Workspace
@@ -42,9 +42,9 @@ class Mailbox:
         self._public_tokens = limits.public_tokens
         results = most_bytes(limits)
         odds = results + limits.pass_tokens * ROW_SCORE.itemsize
-        hosts = device.pinned(TURNS * (odds + most_draws(limits) * ODDS.itemsize)).reshape(TURNS, -1)
+        hosts = host_buffer(device, TURNS * (odds + most_draws(limits) * ODDS.itemsize)).reshape(TURNS, -1)
         self._turns = [_Turn(host[:results], host[results:odds], host[odds:]) for host in hosts]
-        lists = device.pinned(LIST_TURNS * LIST_BYTES).reshape(LIST_TURNS, -1)
+        lists = host_buffer(device, LIST_TURNS * LIST_BYTES).reshape(LIST_TURNS, -1)
         self._lists: list[tuple[Bytes, Callable[[], None]]] = [(host, lambda: None) for host in lists]
 
     @staticmethod

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ninfer_cli.gpu.device import Bytes, Pointer
+from ninfer_cli.gpu.device import Bytes, Pointer, host_buffer
 from ninfer_cli.ops.batch import Limits
 from ninfer_cli.ops.cuda.workspace import Buffer, Workspace
 
 
 class Overlay(Workspace):
-    """If it borrows, pinned host memory holds its own weights, and a copy of those that it covers. Its scratch then
+    """If it borrows, host memory holds its own weights, and a copy of those that it covers. Its scratch then
     starts with arbitrary bytes, and only as much of it as was asked for is put back.
     """
 
@@ -68,7 +68,7 @@ class Overlay(Workspace):
         return self._lender.matrix_memory.pointer + (self._taken - size)
 
     def _copy_of(self, buffer: Buffer) -> Bytes:
-        copy = self.device.pinned(buffer.size)
+        copy = host_buffer(self.device, buffer.size)
         self.device.download(copy, buffer.pointer)
         self.device.mark()()
         return copy

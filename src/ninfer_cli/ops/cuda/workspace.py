@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ninfer_cli.artifact.formats import round_up
-from ninfer_cli.gpu.device import NULL, Argument, Bytes, Device, Gemm, Grid, Kernel, Pointer
+from ninfer_cli.gpu.device import NULL, Argument, Bytes, Device, Gemm, Grid, Kernel, Pointer, host_buffer
 from ninfer_cli.ops.batch import Limits
 from ninfer_cli.ops.stale_bytes import Region
 
@@ -184,7 +184,7 @@ class Workspace:
         if not buffers:
             return
         self._allocate_together(buffers)
-        image = self.device.pinned(_total(buffers))
+        image = host_buffer(self.device, _total(buffers))
         for buffer, data in self._constants:
             image[buffer.pointer - buffers[0].pointer :][: data.size] = data
         self.device.upload(buffers[0].pointer, image)

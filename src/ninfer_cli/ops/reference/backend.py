@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from ninfer_cli.base.host_memory import free_host_bytes
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.ops.batch import LAST_SAMPLED, PAGE_TOKENS, Batch, Limits, Odds, Sampling, Span
 from ninfer_cli.ops.drafting import Drafter
 from ninfer_cli.ops.protocol import Baseline, Floats, MemoryPlan, Model, Scores
 from ninfer_cli.ops.reference.drafting import Drawn, ReferenceDraftOps
 from ninfer_cli.ops.reference.functions import FLOAT_BYTES, span_rows
-from ninfer_cli.ops.reference.host_memory import free_host_bytes
 from ninfer_cli.ops.reference.ops import Hidden, Matrix
 from ninfer_cli.ops.reference.sampler import Sampler
 from ninfer_cli.ops.reference.scoring import score_row
