@@ -15,6 +15,7 @@ from ninfer_cli.artifact.directory import Directory, Placement
 from ninfer_cli.artifact.directory_writing import directory_json
 from ninfer_cli.artifact.formats import ALIGNMENT, round_up
 from ninfer_cli.artifact.framing import ENTRY_MAGIC, HEADER, PAGE, PART_MAGIC, split_range
+from ninfer_cli.artifact.leftovers import PART_INFIX, removing_leftovers
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import replacing
 from ninfer_cli.base.progress import Progress, silent
@@ -59,19 +60,22 @@ def writing(
 ) -> Iterator[Writer]:
     """Make an artifact with these resources (by id), whose tensors the block writes. It appears whole or not at all.
 
-    With `file_limit`, what does not fit in that many bytes goes to continuation files.
+    With `file_limit`, what does not fit in that many bytes goes to continuation files. They never take the
+    name of an existing file, so an older model at `path` stays whole until the one rename of the entry file.
     """
     if os.path.isdir(path):
         raise NinferError(f"cannot write {path}: it is a folder; name a .ninfer file")
     extents = _extents(directory, resources)
-    text, placement = _frame(path.name, directory, extents, file_limit)
     artifact_id = uuid.uuid4().bytes
+    text, placement = _frame(path.name, "", directory, extents, file_limit)
+    if any(name and os.path.lexists(path.with_name(name)) for name, _ in placement.files):
+        text, placement = _frame(path.name, f"-{artifact_id.hex()[:8]}", directory, extents, file_limit)
     heads = [HEADER.pack(ENTRY_MAGIC, len(text), artifact_id) + text]
     heads += [
         HEADER.pack(PART_MAGIC, index, artifact_id).ljust(PAGE, b"\0") for index in range(1, len(placement.files))
     ]
-    require_room(path.parent, sum(map(len, heads)) + sum(size for _, size in placement.files), path.name)
-    with ExitStack() as stack:
+    with removing_leftovers(path), ExitStack() as stack:
+        require_room(path.parent, sum(map(len, heads)) + sum(size for _, size in placement.files), path.name)
         files = []
         # The stack unwinds backwards, so the entry file gets its name only when all its continuations have theirs.
         for head, (name, size) in zip(heads, placement.files, strict=True):
@@ -121,24 +125,25 @@ def _extents(directory: Directory, resources: Mapping[str, bytes]) -> dict[str, 
 
 
 def _frame(
-    name: str, directory: Directory, extents: Mapping[str, tuple[int, int]], file_limit: int | None
+    name: str, tag: str, directory: Directory, extents: Mapping[str, tuple[int, int]], file_limit: int | None
 ) -> tuple[bytes, Placement]:
     """The directory's text, padded up to the payload. It lists the files, whose sizes depend on its own length."""
     payload = max(map(sum, extents.values()))
     start = PAGE
     while True:
-        placement = Placement(extents, _files(name, payload, start, file_limit))
+        placement = Placement(extents, _files(name, tag, payload, start, file_limit))
         text = json.dumps(directory_json(directory, placement), separators=(",", ":"), allow_nan=False).encode()
         if HEADER.size + len(text) <= start:
             return text.ljust(start - HEADER.size), placement
         start = round_up(HEADER.size + len(text), PAGE)
 
 
-def _files(name: str, payload: int, start: int, file_limit: int | None) -> tuple[tuple[str | None, int], ...]:
+def _files(name: str, tag: str, payload: int, start: int, file_limit: int | None) -> tuple[tuple[str | None, int], ...]:
     if file_limit is None or start + payload <= file_limit:
         return ((None, payload),)
     first, later = (file_limit - start) // PAGE * PAGE, (file_limit - PAGE) // PAGE * PAGE
     if first <= 0:
         raise NinferError(f"files of {file_limit:,} bytes cannot hold the directory of {name}; allow larger ones")
     offsets = enumerate(range(first, payload, later), start=1)
-    return (None, first), *((f"{name}.part-{index:04}", min(later, payload - offset)) for index, offset in offsets)
+    parts = ((f"{name}{PART_INFIX}{index:04}{tag}", min(later, payload - offset)) for index, offset in offsets)
+    return (None, first), *parts
