@@ -4,14 +4,17 @@ import re
 import threading
 from collections import deque
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.text.answer_schema import answer_schema
 from ninfer_cli.text.errors import GrammarError
 from ninfer_cli.text.grammar import Demands, write_grammar
+from ninfer_cli.text.inert_keywords import without_inert_keywords
 from ninfer_cli.text.thinking import ANSWER_GAP, THINK_CLOSE
 from ninfer_cli.text.tokenizer import Tokenizer
 
@@ -25,6 +28,14 @@ _MAX_REASON_CHARACTERS = 200
 _PLACE = re.compile(r"^at \d+\(\d+\): ")
 _SPECIAL = b"\xff"
 """llguidance matches no text against a token that starts with this."""
+_PARSER_LIMITS: dict[str, Any] = {
+    "max_items_in_row": 1 << 20,
+    "step_max_items": 1 << 26,
+    "step_lexer_fuel": 1 << 24,
+    "max_lexer_states": 1 << 21,
+}
+"""Running out of these fails a reply in mid-stream, so they are sized for the largest schemas that `schema_limits` lets
+through. They stay finite because a mask is computed on the thread that serves every request."""
 
 
 class Guide:
@@ -133,6 +144,7 @@ class GuideMaker:
 
     def compile(self, demands: Demands) -> Guide:
         """Tools that are not strict follow their schemas too if a call is forced and all of those can be enforced."""
+        demands = _enforceable(demands)
         if demands.must_call and not all(tool.strict for tool in demands.tools.values()):
             with suppress(GrammarError):
                 return self._compile(demands, all_arguments=True)
@@ -142,7 +154,9 @@ class GuideMaker:
         from llguidance import LLMatcher, LLParserLimits
 
         grammar = write_grammar(demands, all_arguments=all_arguments, padded=not self._tokenizer.byte_level)
-        matcher = LLMatcher(self.warm_up(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher = LLMatcher(
+            self.warm_up(), grammar, log_level=0, limits=LLParserLimits(**_PARSER_LIMITS, verbose_errors=False)
+        )
         if matcher.is_error():
             raise _failure(matcher.get_error())
         guide = Guide(matcher, self._tokenizer)
@@ -152,6 +166,15 @@ class GuideMaker:
             for token_id in self._tokenizer.encode(ANSWER_GAP):  # The most whitespace that may come before it.
                 trial.take(token_id)
         return guide
+
+
+def _enforceable(demands: Demands) -> Demands:
+    """Return the same demands, with schemas in the form that llguidance takes."""
+    schema = None if demands.schema is None else without_inert_keywords(answer_schema(demands.schema))
+    tools = {
+        name: replace(tool, parameters=without_inert_keywords(tool.parameters)) for name, tool in demands.tools.items()
+    }
+    return replace(demands, schema=schema, tools=tools)
 
 
 class _Vocabulary:

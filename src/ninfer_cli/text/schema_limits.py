@@ -13,8 +13,11 @@ MAX_CHARACTERS = 1 << 19
 MAX_PROPERTIES = 4096
 MAX_PATTERN_PROPERTIES = 32
 MAX_PATTERNS = 256
+MAX_ALTERNATIVES = 1024
+"""Objects, arrays and references that compete in an `anyOf` or a `oneOf`. The parser follows all of them at once."""
 MAX_REFERENCE_DEPTH = 1000
 """The sum, over the targets of `$ref`, of how deep the deepest one to each stands. It bounds the recursion."""
+_STRUCTURE = ("properties", "required", "additionalProperties", "items", "prefixItems", "$ref")
 
 
 def check_schemas(schemas: Iterable[Schema]) -> None:
@@ -29,12 +32,21 @@ def check_schemas(schemas: Iterable[Schema]) -> None:
             if isinstance(patterns := node.get("patternProperties"), dict):
                 total["patternProperties"] += len(patterns)
             total["patterns"] += isinstance(node.get("pattern"), str)
+            total["alternatives"] += _alternatives(node.get("anyOf")) + _alternatives(node.get("oneOf"))
             if isinstance(target := node.get("$ref"), str):
                 depths[target] = max(depth, depths.get(target, 0))
         _check(sum(depths.values()), MAX_REFERENCE_DEPTH, "levels of $ref")
         _check(total["properties"], MAX_PROPERTIES, "properties")
         _check(total["patternProperties"], MAX_PATTERN_PROPERTIES, "patternProperties")
         _check(total["patterns"], MAX_PATTERNS, "patterns")
+        _check(total["alternatives"], MAX_ALTERNATIVES, "alternatives that are objects, arrays or references")
+
+
+def _alternatives(choices: object) -> int:
+    """A lone object beside null or a string competes with nothing."""
+    schemas = [one for one in choices if isinstance(one, dict)] if isinstance(choices, list) else []
+    count = sum(not one.keys().isdisjoint(_STRUCTURE) for one in schemas)
+    return count if count > 1 else 0
 
 
 def _objects(value: Any, depth: int) -> Iterator[tuple[Schema, int]]:
