@@ -33,7 +33,7 @@ def _clean(value: Any, renumber: bool) -> Any:
         return [_clean(member, renumber) for member in value]
     if not isinstance(value, dict):
         return value
-    schema = {}
+    schema: Schema = {}
     for key, member in value.items():
         if key in _HOLD_NAMED_SCHEMAS and isinstance(member, dict):
             schema[key] = {name: _clean(one, renumber) for name, one in member.items()}
