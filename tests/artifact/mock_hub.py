@@ -22,7 +22,8 @@ class MockHub(ThreadingHTTPServer):
         self.files = {}
         self.storage_url = self.url
         self.faults = []
-        """One for each coming GET of content: a status, ("cut", bytes to send), "flip" or "ignore range"."""
+        """One for each coming GET of content: a status, (status, headers), ("cut", bytes to send), "flip" or
+        "ignore range"."""
         self.downloads = []
         """(file, first byte) of each GET of content."""
         self.authorisations = set()
@@ -64,6 +65,8 @@ class _Handler(BaseHTTPRequestHandler):
         match fault:
             case int(status):
                 return self._reply(status)
+            case (int(status), headers):
+                return self._reply(status, headers)
             case ("cut", count):
                 sent = count
             case "flip":

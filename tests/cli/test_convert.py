@@ -278,6 +278,15 @@ def test_files_in_the_hugging_face_cache_are_not_fetched(ninfer, hub, out, tmp_p
     assert (snapshot / "model.safetensors").exists()
 
 
+def test_a_damaged_file_in_the_hugging_face_cache_is_fetched_again(ninfer, hub, out, tmp_path):
+    snapshot = tmp_path / "hub-cache" / "models--someone--tiny" / "snapshots" / COMMIT
+    write_checkpoint(snapshot, LLAMA)
+    hub.files = {path.name: path.read_bytes() for path in snapshot.iterdir()}
+    (snapshot / "model.safetensors").write_bytes(hub.files["model.safetensors"][:-1000] + bytes(1000))
+    ninfer.succeeds("convert", REPOSITORY, out)
+    assert hub.downloads == [("model.safetensors", 0)]
+
+
 def test_an_unsupported_repository_is_refused_before_its_weights_are_fetched(ninfer, hub, out):
     hub.files = {"config.json": json.dumps(LLAMA | {"mlp_bias": True}).encode(), "model.safetensors": b"large"}
     assert "biases" in ninfer.fails("convert", REPOSITORY, out)

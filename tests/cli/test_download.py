@@ -7,10 +7,12 @@ import random
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
-from ninfer_cli.artifact.catalogue import Converted, Published, catalogue, fetch, resolve
+from ninfer_cli.artifact.catalogue import Converted, Published, catalogue, content_sha256, fetch, resolve
 from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.base.errors import NinferError
 from tests.artifact.mock_hub import COMMIT, REPOSITORY, TOKEN, as_the_hub, running
@@ -20,7 +22,7 @@ from tests.support.checkpoints import LLAMA, write_checkpoint
 DATA = random.Random(0).randbytes(300_000)
 ENTRIES = {
     "big": Published(REPOSITORY, COMMIT, "big.ninfer", len(DATA), hashlib.sha256(DATA).hexdigest()),
-    "small": Converted(REPOSITORY, COMMIT, "small.ninfer", "q8"),
+    "small": Converted(REPOSITORY, COMMIT, "small.ninfer", "q8", ""),
 }
 
 
@@ -83,11 +85,48 @@ def test_progress_runs_from_nothing_to_all(hub):
         ([("cut", 1000), "ignore range"], [0, 1000]),
     ],
 )
-def test_passing_faults_are_overcome(ninfer, hub, path, faults, expected):
+def test_passing_faults_are_overcome(ninfer, hub, path, pauses, faults, expected):
     hub.faults = list(faults)
     ninfer.succeeds("download", "big")
     assert starts(hub) == expected
     assert contents(path.parent) == {"big.ninfer": DATA}
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The seconds that the downloader has slept, on a clock that stands at the start of 2026."""
+    pauses = []
+    monkeypatch.setattr("ninfer_cli.artifact.hub.time", SimpleNamespace(sleep=pauses.append, time=lambda: 1767225600))
+    return pauses
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "seconds"),
+    [
+        (429, {"Retry-After": "40"}, 40),
+        (503, {"Retry-After": "Thu, 01 Jan 2026 00:02:00 GMT"}, 120),
+        (429, {"RateLimit": '"resolvers";r=0;t=255'}, 255),
+        (429, {"Retry-After": "soon"}, 60),
+        (429, {}, 60),
+        (503, {"RateLimit": '"resolvers";r=2999;t=255'}, 0),
+        (503, {"Retry-After": "-5"}, 0),
+    ],
+)
+def test_the_hub_is_left_alone_for_as_long_as_it_asks(ninfer, hub, path, pauses, status, headers, seconds):
+    hub.faults = [(status, headers)] * 2
+    code, _, err = ninfer.run("download", "big")
+    assert (code, pauses, path.read_bytes()) == (0, [seconds] * 2, DATA)
+    assert (f"waiting {seconds} s" in err) == bool(seconds)
+
+
+def test_a_rate_limit_that_does_not_lift_is_named(ninfer, hub, pauses):
+    hub.faults = [(429, {"Retry-After": "86400"})]
+    assert "86,400 s" in ninfer.fails("download", "big")
+    assert pauses == []
+    hub.faults = [429] * 3
+    code, _, err = ninfer.run("download", "big")
+    assert code == 1
+    assert "HF_TOKEN" in err.splitlines()[-1]
 
 
 def test_the_next_run_resumes_after_an_outage(ninfer, hub, path):
@@ -184,16 +223,21 @@ def test_a_large_model_is_not_fetched_unasked(tmp_path, monkeypatch):
         resolve("qwen38-27b")
 
 
-def test_a_small_model_is_fetched_and_converted_on_first_use(ninfer, hub, tmp_path):
+def test_a_small_model_is_fetched_and_converted_on_first_use(ninfer, hub, tmp_path, monkeypatch):
     write_checkpoint(tmp_path / "checkpoint", LLAMA)
     hub.files = contents(tmp_path / "checkpoint")
     with Artifact.open(resolve("small")) as artifact:
         assert (artifact.name, artifact.directory.provenance["recipe"]) == ("small", "q8")
+        monkeypatch.setitem(ENTRIES, "small", replace(ENTRIES["small"], content_sha256=content_sha256(artifact)))
+    ninfer.succeeds("download", "small", "--force")
     hub.files = {}
     assert resolve("small") == tmp_path / "models" / "small.ninfer"
     ninfer.succeeds("download", "small")
-    resolve("small").write_bytes(b"spoilt")
-    assert "--force" in ninfer.fails("download", "small")
+    whole = resolve("small").read_bytes()
+    zeroed = [whole[:at] + bytes(8) + whole[at + 8 :] for at in (whole.index(b"<|im_end|>"), len(whole) // 2)]
+    for damaged in (*zeroed, whole[:-1], b"spoilt"):
+        resolve("small").write_bytes(damaged)
+        assert "--force" in ninfer.fails("download", "small")
 
 
 @pytest.mark.download
@@ -201,6 +245,7 @@ def test_smollm2(tmp_path, monkeypatch):
     monkeypatch.setenv("NINFER_MODEL_DIR", str(tmp_path))
     with Artifact.open(resolve("smollm2-135m")) as artifact:
         assert artifact.directory.provenance["revision"] == catalogue()["smollm2-135m"].revision
+        assert content_sha256(artifact) == catalogue()["smollm2-135m"].content_sha256
         assert artifact.parameter("text/output_head", (49_152, 576)).parts[0].tensor.format.name == "q8_g32_fp16"
         assert b"<|im_start|>" in artifact.resource("chat_template.jinja")
 

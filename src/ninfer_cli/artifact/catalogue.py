@@ -1,5 +1,6 @@
 """The models that have names, and where they are kept."""
 
+import hashlib
 import logging
 import os
 import tomllib
@@ -37,6 +38,8 @@ class Converted:
     revision: str
     file: str
     recipe: str
+    content_sha256: str
+    """The digest of the converted file's resources and tensors. Its header has a random id, so it is left out."""
 
 
 def catalogue() -> dict[str, Published | Converted]:
@@ -106,6 +109,18 @@ def staging_folder() -> Path:
     return model_folder() / "checkpoints"
 
 
+def content_sha256(artifact: Artifact) -> str:
+    """Return the digest of an artifact's resources and tensors. Each is read whole, so this is for small models."""
+    digest = hashlib.sha256()
+    for id in artifact.directory.encodings:
+        digest.update(artifact.store.resource(id))
+    for id, tensor in artifact.directory.tensors.items():
+        data = memoryview(bytearray(tensor.bytes))
+        artifact.store.read_into(id, 0, data)
+        digest.update(data)
+    return digest.hexdigest()
+
+
 def _make(entry: Published | Converted, name: str, path: Path, progress: Progress) -> None:
     from ninfer_cli.artifact.convert import convert
     from ninfer_cli.artifact.hub import RemoteFile, Repository
@@ -127,6 +142,6 @@ def _is_intact(entry: Published | Converted, path: Path, progress: Progress) -> 
         return path.stat().st_size == entry.bytes and file_sha256(path, progress) == entry.sha256
     try:
         with Artifact.open(path) as artifact:
-            return artifact.directory.provenance.get("revision") == entry.revision
+            return content_sha256(artifact) == entry.content_sha256
     except NinferError:
         return False

@@ -6,8 +6,9 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from email.utils import mktime_tz, parsedate_tz
 from http import HTTPStatus
 from pathlib import Path
 from typing import BinaryIO, TypeVar
@@ -23,6 +24,10 @@ from ninfer_cli.base.progress import Progress
 TIMEOUT = httpx.Timeout(120, connect=15)
 PAUSES = (1.0, 2.0, 4.0)
 """Seconds before each further attempt. An attempt that gets somewhere starts the list again."""
+RATE_LIMIT_PAUSE = 60
+"""Seconds to wait after a 429 that names no time."""
+MAX_PAUSE = 900
+"""The Hub counts requests in windows of five minutes. A far longer wait is reported and not sat out."""
 HASH_BLOCK = 8 << 20
 
 log = logging.getLogger("ninfer")
@@ -41,7 +46,25 @@ class RemoteFile:
 
 
 class _TransientError(Exception):
-    """A failure that another attempt may not meet."""
+    """A failure that another attempt may not meet. `wait` is how many seconds the server wants before that."""
+
+    def __init__(self, reason: str, wait: int = 0) -> None:
+        super().__init__(reason)
+        self.wait = wait
+
+
+def _requested_wait(response: httpx.Response) -> int:
+    """Return the seconds in `Retry-After`, which may be a date, or else those until the Hub's `RateLimit` resets."""
+    after = response.headers.get("retry-after", "")
+    if re.fullmatch("[0-9]{1,18}", after):
+        return int(after)
+    with suppress(ValueError, OverflowError):
+        if date := parsedate_tz(after):
+            return max(0, mktime_tz(date) - int(time.time()))
+    if response.status_code != HTTPStatus.TOO_MANY_REQUESTS:
+        return 0
+    reset = re.search(r";\s*t=([0-9]{1,18})", response.headers.get("ratelimit", ""))
+    return int(reset[1]) if reset else RATE_LIMIT_PAUSE
 
 
 @contextmanager
@@ -178,12 +201,18 @@ class Repository:
             except (httpx.HTTPError, _TransientError) as error:
                 if position() > furthest:
                     pauses, furthest = iter(PAUSES), position()
-                if (pause := next(pauses, None)) is None:
+                wait = error.wait if isinstance(error, _TransientError) else 0
+                if (pause := next(pauses, None)) is None or wait > MAX_PAUSE:
+                    remedy = (
+                        f"wait {wait:,} s or set HF_TOKEN for a higher rate limit," if wait else "check the connection"
+                    )
                     raise NinferError(
                         f"cannot fetch {name} of {self.id}: {str(error) or type(error).__name__}; "
-                        "check the connection and run the command again to resume"
+                        f"{remedy} and run the command again to resume"
                     ) from None
-                time.sleep(pause)
+                if wait:
+                    log.info("the Hub is busy (%s); waiting %d s before the next attempt", error, wait)
+                time.sleep(wait + pause)
 
     def _head(self, name: str, revision: str) -> httpx.Headers | None:
         """The headers along the redirects, which are followed until a size is known."""
@@ -234,6 +263,6 @@ class Repository:
                 f"the Hub refuses {self.id} ({status}): it is absent, private or gated; check the name, or set HF_TOKEN"
             )
         if response.is_server_error or response.status_code == HTTPStatus.TOO_MANY_REQUESTS:
-            raise _TransientError(status)
+            raise _TransientError(status, _requested_wait(response))
         if not response.is_success:
             raise NinferError(f"cannot fetch {name} of {self.id}: {status}; check HF_ENDPOINT and proxies")

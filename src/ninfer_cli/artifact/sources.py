@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from ninfer_cli.base.errors import NinferError
@@ -51,10 +52,10 @@ def checkpoint_files(source: str, revision: str | None, staging: Path, progress:
 
 @contextmanager
 def repository_files(id: str, revision: str, staging: Path, progress: Progress) -> Iterator[Files]:
-    """The files of a repository at a branch, tag or commit. Those in the Hugging Face cache are not fetched again."""
+    """The files of a repository at a branch, tag or commit. Intact ones in the Hugging Face cache are used there."""
     from huggingface_hub import try_to_load_from_cache
 
-    from ninfer_cli.artifact.hub import Repository, exclusive
+    from ninfer_cli.artifact.hub import Repository, exclusive, file_sha256
 
     if not REPOSITORY_ID.fullmatch(id):
         raise NinferError(f"{id} is neither a folder nor a Hugging Face repository of the form OWNER/NAME")
@@ -66,12 +67,14 @@ def repository_files(id: str, revision: str, staging: Path, progress: Progress) 
         commit = config.commit
         folder = staging / f"{id.replace('/', '--')}--{commit}"
 
+        @cache
         def find(name: str) -> Path | None:
-            if isinstance(cached := try_to_load_from_cache(id, name, revision=commit), str):
-                return Path(cached)
             if not os.path.isfile(folder / name):
                 if (remote := repository.describe(name, commit)) is None:
                     return None
+                cached = try_to_load_from_cache(id, name, revision=commit)
+                if isinstance(cached, str) and remote.sha256 in (None, file_sha256(Path(cached), progress)):
+                    return Path(cached)
                 repository.download(remote, folder / name, progress)
             return folder / name
 
