@@ -4,6 +4,7 @@ import io
 import json
 import sys
 from ipaddress import ip_network
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +12,7 @@ from ninfer_cli import Engine, NinferError
 from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.cli import serve_process
 from ninfer_cli.cli.app import dispatch
+from ninfer_cli.media import sources
 from ninfer_cli.media.access import DATA_ONLY, Access
 from tests.media.samples import movie, part, png, user
 from tests.server.support_model import tiny_model
@@ -33,8 +35,8 @@ def engine(folder):
         yield engine
 
 
-def answer(engine, *parts):
-    generation = engine.generate([user(*parts)], max_new=4, greedy=True, thinking=False)
+def answer(engine, *parts, **options):
+    generation = engine.generate([user(*parts)], max_new=4, greedy=True, thinking=False, **options)
     generation.read()
     return generation.token_ids
 
@@ -45,17 +47,41 @@ def run(arguments, capsys):
 
 
 def test_the_engine_s_answer_follows_the_pixels_and_not_the_source(engine, folder):
-    cat = answer(engine, {"type": "image", "image": str(folder / "a cat.png")})
+    cat = answer(engine, {"type": "image", "image": folder / "a cat.png"})
     assert answer(engine, part(png(1, 512, 512))) == cat
     assert any(answer(engine, part(png(seed, 512, 512))) != cat for seed in (2, 3, 4))
     with pytest.raises(NinferError, match="more than the context of 512"):
         answer(engine, *[part(png())] * 8)
 
 
+def test_the_engine_reads_no_path_or_url_in_a_string_unless_the_caller_allows_it(engine, folder, monkeypatch):
+    fetched, cat = [], folder / "a cat.png"
+    monkeypatch.setattr(sources, "fetch", lambda url, access: fetched.append(url) or cat.read_bytes())
+    expected = answer(engine, part(cat.read_bytes()))
+    for source in (str(cat), cat.as_uri(), "https://pictures.test/cat.png"):
+        named = {"type": "image_url", "image_url": {"url": source}}
+        with pytest.raises(NinferError, match=r"pathlib\.Path.*trust_media_sources=True"):
+            answer(engine, named)
+        assert fetched == []
+        assert answer(engine, named, trust_media_sources=True) == expected
+
+
+def test_a_path_object_grants_that_file_alone(engine, folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    Path("data:cat").write_bytes(png())
+    granted = {"type": "image_url", "image_url": {"url": Path("data:cat")}}
+    assert answer(engine, granted) == answer(engine, part(png()))
+    assert granted["image_url"]["url"] == Path("data:cat")
+    with pytest.raises(NinferError, match=r"content\[1\].*trust_media_sources"):
+        answer(engine, granted, {"type": "image", "image": str(folder / "a cat.png")})
+    with pytest.raises(NinferError, match="Path"):
+        answer(engine, {"type": "text", "text": Path("data:cat")})
+
+
 def test_a_messages_file_and_a_chat_name_files(engine, folder, monkeypatch, capsys):
     monkeypatch.chdir(folder)
     message = user({"type": "image", "image": "a cat.png"}, part("walk.mkv", "video"), "What?")
-    expected = "generated ids " + " ".join(map(str, answer(engine, *message["content"])))
+    expected = "generated ids " + " ".join(map(str, answer(engine, *message["content"], trust_media_sources=True)))
     (folder / "messages.json").write_text(json.dumps([message]))
     assert expected in run("--messages messages.json --vision --vision-max-merged 64", capsys)
     with pytest.raises(NinferError, match="needs --vision"):

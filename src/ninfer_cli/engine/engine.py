@@ -23,6 +23,7 @@ from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.engine.settings import Settings
 from ninfer_cli.engine.speculation import Speculation
 from ninfer_cli.media.access import TRUSTED
+from ninfer_cli.media.grants import grant_paths
 from ninfer_cli.text.messages import from_prompt, parse_conversation
 from ninfer_cli.text.strict_json import check_value
 
@@ -140,10 +141,12 @@ class Engine:
         reasoning_stop: str | Iterable[str] | None = None,
         stop_token_ids: Iterable[int] | None = None,
         raw_output: bool = False,
+        trust_media_sources: bool = False,
     ) -> Generation:
         """Stream the answer to one user message, or to a list of messages. A bad argument raises at once.
 
-        The paths and URLs that image and video parts name are read, whatever they are.
+        An image or a video is a data URI or a `pathlib.Path`. With `trust_media_sources`, any path or URL that a
+        message names in a string is read too.
         """
         self._check_open()
         settings = Settings(
@@ -166,10 +169,12 @@ class Engine:
             json_schema=json_schema,
         )
         settings.check_for_reader()
-        conversation = from_prompt(prompt, tools) if isinstance(prompt, str) else parse_conversation(prompt, tools)
+        messages, granted = grant_paths(prompt)
+        conversation = from_prompt(prompt, tools) if isinstance(prompt, str) else parse_conversation(messages, tools)
         if conversation.attachments:
             conversation = replace(conversation, context=self.max_context)
-        return Generation(self._runtime, self._frontend.prepare(conversation, settings, TRUSTED), self._turn)
+        request = self._frontend.prepare(conversation, settings, TRUSTED if trust_media_sources else granted)
+        return Generation(self._runtime, request, self._turn)
 
     def logits(self, token_ids: Iterable[int]) -> NDArray[np.float32]:
         """`[tokens, vocab_size]`, unmasked: row t scores the token that follows tokens 0 to t."""

@@ -26,6 +26,10 @@ class Access:
     urls: bool = False
     networks: tuple[Network, ...] = ()
     """Where URLs may lead besides the public internet."""
+    files: frozenset[str] = frozenset()
+    """Absolute paths that may be read although the author is not trusted."""
+    refusal: str | None = None
+    """The message for any other path or URL, in place of the server's."""
 
     def reaches(self, address: Address) -> bool:
         if isinstance(address, IPv6Address) and (address.ipv4_mapped is not None or address in _NAT64):

@@ -26,10 +26,12 @@ def read_source(source: str, access: Access) -> bytes:
         return _decode(source)
     if scheme in ("http", "https"):
         if not access.urls:
-            raise MediaError("this server fetches no URLs; send a data URI, or start it with --allow-media-urls")
+            raise MediaError(
+                access.refusal or "this server fetches no URLs; send a data URI, or start it with --allow-media-urls"
+            )
         return fetch(source, access)
-    if not access.trusted:
-        raise MediaError(f"this server reads no files; send {_DATA_URI}")
+    if not access.trusted and source not in access.files:
+        raise MediaError(access.refusal or f"this server reads no files; send {_DATA_URI}")
     if not 0 < len(source) <= _MOST_PATH_CHARACTERS or not source.isprintable():
         raise MediaError(f"it must be a path, an http(s) URL or {_DATA_URI}")
     try:
