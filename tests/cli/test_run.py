@@ -17,7 +17,7 @@ import pytest
 import ninfer_cli
 from ninfer_cli import cli
 from ninfer_cli.artifact.writer import write_artifact
-from ninfer_cli.cli import console
+from ninfer_cli.cli import console, piped_text
 from ninfer_cli.engine import runtime
 from tests.text.samples import endless_model
 
@@ -58,7 +58,7 @@ def short(model):
 @contextmanager
 def process(model, *arguments, **streams):
     command = [sys.executable, "-m", "ninfer_cli", model, "--backend", "cpu", "--no-thinking", *arguments]
-    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **streams}
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **streams}
     with subprocess.Popen(command, env=ENVIRONMENT, **streams) as child:
         try:
             yield child
@@ -138,6 +138,45 @@ def test_every_way_to_ask_gives_the_same_answer(ninfer, short, tmp_path):
     ):
         assert (code, out) == (0, expected)
     assert ninfer(*flags, "--prompt", "Hi é", "--seed", 1)[1] != expected
+
+
+def prompt_tokens(model, script):
+    """Of each run in a shell script, where "$@" is the command. The script's own stdin is an idle pipe."""
+    command = [sys.executable, "-m", "ninfer_cli", model, "--backend", "cpu", "--max-new", "1", "--prompt", "Hi"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(["sh", "-c", script, "sh", *command], env=ENVIRONMENT, cwd=model.parent, **pipes) as shell:
+        shell.wait(HANG_SECONDS)
+        return [int(count) for count in re.findall(rb"prompt tokens +(\d+)", shell.stderr.read())]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_piped_text_follows_the_prompt_unless_stdin_is_idle_or_has_another_use(model):
+    with ninfer_cli.Engine(model, "cpu") as engine:
+        alone, joined = (len(engine.generate(text).prompt_token_ids) for text in ("Hi", "Hi\n\na\nb"))
+        untouched = len(engine.generate("Hi", thinking=False).prompt_token_ids)
+    (model.parent / "lines").write_text("a\nb\n")
+    (model.parent / "schema").write_text("{}")
+    script = (
+        '"$@"; cat lines | "$@"; "$@" < lines; { read line; "$@"; } < lines; "$@" --json-schema /dev/stdin < schema'
+    )
+    assert prompt_tokens(model, script) == [alone, joined, joined, alone, untouched]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_a_slow_command_before_the_pipe_is_waited_for(monkeypatch):
+    def release_at_the_third_poll(*arguments):
+        polls.append(arguments)
+        if len(polls) == 3:
+            producer.stdin.write(b"late")
+            producer.stdin.close()
+        return poll(*arguments)
+
+    polls, poll = [], select.select
+    monkeypatch.setattr(piped_text, "IDLE_SECONDS", 0.01)
+    monkeypatch.setattr(select, "select", release_at_the_third_poll)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as producer:
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(producer.stdout))
+        assert piped_text.text_beside_prompt([]) == "late"
 
 
 def test_reasoning_ids_and_summary_go_to_stderr(ninfer, short):
@@ -296,6 +335,37 @@ def test_ctrl_c_in_a_chat_stops_only_the_answer(model, terminal):
         assert child.wait(HANG_SECONDS) == 0
 
 
+@posix
+def test_control_codes_stay_text_on_a_terminal_and_exact_in_a_pipe(model, terminal, tmp_path):
+    with ninfer_cli.Engine(model, "cpu") as engine:
+        answer = engine.generate("Hi", thinking=False, max_new=200, seed=0).read()
+    assert re.search("[\x01-\x08]", answer)
+    with process(model, "--prompt", "Hi", "--max-new", "200") as child:
+        assert child.communicate(timeout=HANG_SECONDS)[0] == (answer.removesuffix("\n") + "\n").encode()
+    with process(model, "--prompt", "Hi", "--max-new", "200", **terminal.streams):
+        screen = terminal.expect(".*summary  model")[0].replace(console.ERASE_LINE.encode(), b"")
+    assert re.search(rb"\\x0[1-8]", screen)
+    assert not re.search(rb"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]|\xc2[\x80-\x9f]", screen)
+
+    (tmp_path / "template").write_text("{{ raise_exception('\x1b]52;c;aGk=\x07') }}")
+    with process(model, "--prompt", "Hi", "--chat-template", tmp_path / "template", **terminal.streams):
+        assert rb"\x1b]52;c;aGk=\x07" in terminal.expect("error: .*\n")[0]
+
+
+def test_log_lines_and_progress_bars_escape_their_text_but_not_their_own_codes(monkeypatch):
+    screen = io.StringIO()
+    screen.isatty = lambda: True
+    monkeypatch.setattr(sys, "stderr", screen)
+    monkeypatch.setattr(console, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(console.log, "handlers", [])
+    console.set_up_streams()
+    console.set_up_logging("info")
+    console.log.info("a\x1bb")
+    with console.progress_bars() as progress:
+        progress("c\x1bd", 1, 2, "B")
+    assert screen.getvalue().startswith("\r\x1b[Kninfer: a\\x1bb\n\rc\\x1bd")
+
+
 def test_a_json_schema_shapes_a_random_models_answer(ninfer, model, tmp_path):
     schema = {"type": "array", "items": {"enum": ["yes", "no", 1]}, "minItems": 2, "maxItems": 3}
     (tmp_path / "schema.json").write_text(json.dumps(schema), "utf-16")
@@ -309,8 +379,24 @@ def test_a_json_schema_shapes_a_random_models_answer(ninfer, model, tmp_path):
     assert "Considering" in err
 
 
-def test_json_mode_starts_an_object(ninfer, short):
-    assert ninfer(*short, "--prompt", "Hi", "--json")[1].startswith("{")
+@pytest.mark.parametrize(("flag", "limit"), [("--max-new", 1), ("--max-context", 64)])
+def test_json_that_is_cut_short_is_a_failure(ninfer, model, tmp_path, flag, limit):
+    (tmp_path / "schema.json").write_text('{"type": "object", "required": ["%s"]}' % ("k1" * 99))
+    arguments = model, "--backend", "cpu", "--prompt", "Hi", flag, limit
+    for json_flags in [["--json-schema", tmp_path / "schema.json"]] + [["--json"]] * (limit == 1):
+        code, out, err = ninfer(*arguments, *json_flags)
+        assert (code, out[0]) == (1, "{")
+        assert re.fullmatch(f"ninfer: error: .*incomplete.*{flag}", err.splitlines()[-1])
+
+
+def test_openai_s_wrapper_around_a_schema_is_enforced(ninfer, short, tmp_path):
+    wrapper = {"name": "answer", "strict": True, "schema": {"const": [1]}}
+    (tmp_path / "schema.json").write_text(json.dumps(wrapper))
+    code, out, _ = ninfer(*short[:3], "--prompt", "Hi", "--json-schema", tmp_path / "schema.json")
+    assert (code, json.loads(out)) == (0, [1])
+    with ninfer_cli.Engine(short[0], "cpu") as engine:
+        response_format = {"type": "json_schema", "json_schema": wrapper}
+        assert json.loads(engine.generate("Hi", json_schema=response_format, thinking=False).read()) == [1]
 
 
 @pytest.mark.parametrize(

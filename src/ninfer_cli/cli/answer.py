@@ -1,12 +1,14 @@
 """Shows one generation: the answer on stdout, and the reasoning and summary on stderr."""
 
+import json
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import TextIO
 
+from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.generation import Generation
 from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.engine.speculation import Acceptance
@@ -62,6 +64,17 @@ def _cancel_on_interrupt(generation: Generation) -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGINT, previous)
+
+
+def require_whole_json(generation: Generation) -> None:
+    """Fail if a limit cut a JSON answer short. A bare number at a limit may have had more digits to come."""
+    if generation.finish_reason == "stop-token":
+        return
+    with suppress(ValueError, RecursionError):
+        if type(json.loads(generation.text)) not in (int, float):
+            return
+    flag = "--max-new" if generation.finish_reason == "output-limit" else "--max-context"
+    raise NinferError(f"the JSON answer is incomplete, as it reached the token limit; ask for less, or raise {flag}")
 
 
 def print_token_ids(generation: Generation) -> None:

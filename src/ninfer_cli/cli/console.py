@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import sys
 import time
 import warnings
@@ -10,6 +11,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Literal, NoReturn
 
 from ninfer_cli.base.progress import Progress, silent
+from ninfer_cli.cli.terminal import EscapingStream, escape_controls, unescaped
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -27,19 +29,27 @@ log = logging.getLogger("ninfer")
 
 
 def set_up_streams() -> None:
-    """Redirected output is UTF-8 whatever the locale, and no character can make a write fail."""
+    """Redirected output is UTF-8 whatever the locale, and no character can make a write fail.
+
+    On a terminal, control codes are shown as text, whichever module prints them.
+    """
     sys.stdout = sys.stdout or io.StringIO()  # None if the process was started without it.
     sys.stderr = sys.stderr or io.StringIO()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="replace")
+    sys.stdout, sys.stderr = (
+        EscapingStream(unescaped(one)) if one.isatty() else one for one in (sys.stdout, sys.stderr)
+    )
+    os.environ["PYTHON_COLORS"] = "0"  # A traceback's colours would be spelt out too.
 
 
 class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        erase = ERASE_LINE if sys.stderr.isatty() else ""  # A progress bar may be on this line.
+        if sys.stderr.isatty():
+            unescaped(sys.stderr).write(ERASE_LINE)  # A progress bar may be on this line.
         level = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
-        print(f"{erase}ninfer: {level}{record.getMessage()}", file=sys.stderr, flush=True)
+        print(f"ninfer: {level}{record.getMessage()}", file=sys.stderr, flush=True)
 
 
 def set_up_logging(level: LogLevel) -> None:
@@ -75,7 +85,7 @@ class _Bars:
 
         if stage not in self._bars:
             self._bars[stage] = tqdm(
-                desc=stage,
+                desc=escape_controls(stage),
                 total=total,
                 initial=done,
                 unit=unit if unit == "B" else f" {unit}",
@@ -83,7 +93,7 @@ class _Bars:
                 delay=QUIET_SECONDS,
                 leave=False,
                 dynamic_ncols=True,
-                file=sys.stderr,
+                file=unescaped(sys.stderr),
             )
         bar = self._bars[stage]
         bar.total = total

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.base.files import decode_text, read_text
+from ninfer_cli.base.files import read_text
 from ninfer_cli.cli import UsageError, model_flags, options, runtime_flags, speculation_flags
 from ninfer_cli.cli.console import progress_bars
 from ninfer_cli.cli.flag_groups import with_flag_groups
 from ninfer_cli.cli.options import option, switch
+from ninfer_cli.cli.piped_text import piped_text, text_beside_prompt
 from ninfer_cli.media.access import TRUSTED
 from ninfer_cli.text.messages import MAX_FILE_BYTES, Conversation, from_prompt, read_conversation
 from ninfer_cli.text.strict_json import parse_json
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 @with_flag_groups
 def command(
     model: options.Model,
-    prompt: Annotated[str | None, option("--prompt", "TEXT", "One user message.")] = None,
+    prompt: Annotated[str | None, option("--prompt", "TEXT", "One user message. Piped text follows it.")] = None,
     messages: Annotated[
         Path | None, options.path_option("--messages", "FILE", "A conversation in JSON. It may name images and video.")
     ] = None,
@@ -94,7 +95,9 @@ def command(
     )
     settings.check_for_reader()
     runtime_options = replace(numerics.applied(sizes.chosen()), speculation=speculation_flags.chosen(drafting))
-    conversation = _read_input(prompt, messages)
+    conversation = _read_input(
+        prompt, messages, [path for path in (json_schema, chat_template, *(config or ())) if path]
+    )
     if conversation is None:
         runtime_options = replace(runtime_options, prefix_cache=True, host_cache_mib=0)
     _run(model, conversation, chat_template, settings, runtime_options, print_token_ids)
@@ -111,17 +114,16 @@ def _read_schema(any_object: bool, path: Path | None) -> dict[str, Any] | None:
     return schema
 
 
-def _read_input(prompt: str | None, messages: Path | None) -> Conversation | None:
-    """None asks for a chat."""
+def _read_input(prompt: str | None, messages: Path | None, named_files: list[str | Path]) -> Conversation | None:
+    """None asks for a chat. One of `named_files` may be /dev/stdin, which then holds no prompt."""
     if messages is not None:
         return read_conversation(messages)
     if prompt is None:
         if sys.stdin and sys.stdin.isatty():
             return None
-        data = sys.stdin.buffer.read(MAX_FILE_BYTES + 1) if sys.stdin else b""
-        if len(data) > MAX_FILE_BYTES:
-            raise NinferError(f"the piped prompt is larger than the limit of {MAX_FILE_BYTES:,} bytes")
-        prompt = decode_text(data, "the piped prompt").rstrip("\n")
+        prompt = piped_text()
+    else:
+        prompt = "\n\n".join(filter(None, (prompt, text_beside_prompt(named_files))))
     if not prompt.strip():
         raise NinferError("the prompt is empty; give --prompt or --messages, pipe text in, or chat on a terminal")
     return from_prompt(prompt)
@@ -168,3 +170,5 @@ def _run(
             answer.print_summary(artifact.name, runtime, request.sampling, generation)
             if generation.finish_reason == "cancelled":
                 raise KeyboardInterrupt
+            if settings.json_schema is not None:
+                answer.require_whole_json(generation)
