@@ -11,6 +11,9 @@ from ninfer_cli.artifact.architectures import MTP, weights
 from ninfer_cli.artifact.container import Artifact
 from ninfer_cli.artifact.drafter_weights import drafter_weights
 from ninfer_cli.artifact.synthetic_text import text_resources
+from ninfer_cli.engine.frontend import Frontend
+from ninfer_cli.engine.options import RuntimeOptions
+from ninfer_cli.engine.settings import Settings
 from ninfer_cli.text.tokenizer import Tokenizer
 from tests.artifact.gguf_models import CONFIGS, Type, dealt, gguf_tensors, state_dict, write_gguf
 from tests.artifact.tools import Terminal
@@ -143,6 +146,16 @@ def test_the_tokenizer_is_that_of_the_checkpoint(tmp_path):
     assert tokenizer.encode(TEXT) == expected.encode(TEXT)
     assert tokenizer.encode(tokenizer.as_plain(TEXT)) == expected.encode(expected.as_plain(TEXT))
     assert tokenizer.decode(tokenizer.encode(TEXT)) == TEXT
+
+
+def test_the_files_sampling_is_the_default(ninfer, tmp_path):
+    stated = {"general.sampling.temp": 0.6, "general.sampling.top_p": 0.9, "general.sampling.top_k": 7}
+    path = write_gguf(tmp_path / "a.gguf", "llama", stated)
+    ninfer.succeeds("convert", path)
+    for file in (path, tmp_path / "a.ninfer"):
+        with Artifact.open(file) as artifact:
+            sampling = Frontend.of(artifact, None, RuntimeOptions()).prepare_raw(["a"], Settings()).sampling
+        assert (sampling.temperature, sampling.top_p, sampling.top_k) == (0.6, 0.9, 7)
 
 
 def test_sentencepiece_joins_the_best_score_first(tmp_path):

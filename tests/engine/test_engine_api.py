@@ -43,7 +43,15 @@ def test_the_public_names(engine):
 def test_generate_offers_every_setting_but_the_servers():
     offered = inspect.signature(Engine.generate).parameters
     assert {field.name for field in dataclasses.fields(Settings)} - offered.keys() == {
-        *("logit_bias", "top_logprobs", "ignore_eos", "template_variables", "continue_final", "cache_prompt"),
+        *(
+            "logit_bias",
+            "top_logprobs",
+            "ignore_eos",
+            "template_variables",
+            "continue_final",
+            "cache_prompt",
+            "cache_salt",
+        ),
         *("parse_tools", "tool_choice", "tool_name", "parallel_tool_calls"),
     }
 

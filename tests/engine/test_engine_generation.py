@@ -10,7 +10,7 @@ from ninfer_cli.engine.frontend import Frontend
 from ninfer_cli.engine.generation import Generation
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.engine.settings import Settings
-from ninfer_cli.ops.batch import NOT_FINITE, Sampling
+from ninfer_cli.ops.batch import NOT_FINITE
 from ninfer_cli.text.messages import from_prompt
 from ninfer_cli.text.thinking import BUDGET_SPENT
 from tests.support.scripted import ScriptedBackend
@@ -150,19 +150,6 @@ def test_a_second_stream_waits_its_turn():
     assert [first.read(), second.read()] == ["12", "12"]
 
 
-@pytest.mark.parametrize(
-    ("settings", "expected"),
-    [
-        ({}, Sampling(temperature=1.0, top_p=0.95, top_k=20)),
-        ({"thinking": False}, Sampling(temperature=0.7, top_p=0.8, top_k=20, presence_penalty=1.5)),
-        ({"thinking": False, "top_k": 0, "presence_penalty": 0}, Sampling(temperature=0.7, top_p=0.8)),
-        ({"greedy": True, "temperature": 2, "top_k": 500}, Sampling(top_p=0.95, top_k=500)),
-    ],
-)
-def test_presets_fill_in_what_is_not_given(settings, expected):
-    assert FRONTEND.prepare(from_prompt("Hi"), Settings(seed=0, **settings)).sampling == expected
-
-
 def test_a_model_that_cannot_think_just_answers(tmp_path):
     (tmp_path / "plain.jinja").write_text("{{ messages[0].content }}")
     request = Frontend(resources().get, tmp_path / "plain.jinja").prepare(
@@ -170,4 +157,3 @@ def test_a_model_that_cannot_think_just_answers(tmp_path):
     )
     speaker = Speaker(f"123{END}")
     assert Generation(speaker.runtime, request, speaker.turn).read() == "123"
-    assert request.sampling.temperature == 0.7

@@ -16,12 +16,13 @@ from ninfer_cli.engine.lengths import ContextOverflowError
 from ninfer_cli.engine.reply import Reply
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.engine.settings import Settings
+from ninfer_cli.model.presets import QWEN35_PRESETS
 from ninfer_cli.text import schema_limits
 from ninfer_cli.text.errors import GrammarError
 from ninfer_cli.text.messages import from_prompt, parse_conversation
 from tests.server.support_model import TEMPLATE
 from tests.support.scripted import ScriptedBackend
-from tests.text.samples import CONFIG, VOCABULARY, call, resources
+from tests.text.samples import CONFIG, VOCABULARY, call, resources, without_stops
 
 END = "<|im_end|>"
 TAGS = ["plain text", "added", "special"]
@@ -64,8 +65,12 @@ class Wanderer(ScriptedBackend):
 
 
 class Model:
-    def __init__(self, tags, xml, stop_tokens):
-        files = resources() | {"chat_template.jinja": (TEMPLATE if xml else TEMPLATE.replace("<func", "<")).encode()}
+    def __init__(self, tags, xml, stop_tokens, opens):
+        template = TEMPLATE if xml else TEMPLATE.replace("<function=", "<function-")
+        if not opens:  # As Qwen3's template does, leave the opening tag to the model.
+            template = template.replace(r"assistant\n<think>\n'", r"assistant\n'")
+            template = template.replace(r"{{- '\n</think>", r"{{- '<think>\n\n</think>")
+        files = resources() | {"chat_template.jinja": template.encode()}
         config = json.loads(files["tokenizer_config.json"])
         for token_id, tag in enumerate(
             ("<tool_call>", "</tool_call>") * (tags != "plain text"), VOCABULARY - SPARE_ROWS
@@ -73,8 +78,8 @@ class Model:
             config["added_tokens_decoder"][str(token_id)] = {"content": tag, "special": tags == "special"}
         files["tokenizer_config.json"] = json.dumps(config).encode()
         if not stop_tokens:
-            files["generation_config.json"] = b'{"eos_token_id": []}'
-        self.frontend = Frontend(files.get)
+            files = without_stops(files)
+        self.frontend = Frontend(files.get, presets=QWEN35_PRESETS)
         self.tokenizer = self.frontend.tokenizer
         options = RuntimeOptions(max_context=2048, kv_headroom_mib=0, prefix_cache=True, host_cache_mib=0)
         self.artifact = random_artifact(CONFIG, "bf16")
@@ -113,8 +118,8 @@ class Outcome:
 
 
 @cache
-def model(tags="added", xml=True, stop_tokens=True):
-    return Model(tags, xml, stop_tokens)
+def model(tags="added", xml=True, stop_tokens=True, opens=True):
+    return Model(tags, xml, stop_tokens, opens)
 
 
 @pytest.mark.parametrize("tags", TAGS)
@@ -125,7 +130,71 @@ def test_calls_arrive_however_their_tags_are_spelled_and_strings_are_never_quote
     outcome = model(tags).answer(script, TOOLS, thinking=True, tool_choice=choice)
     assert (outcome.reasoning, outcome.text, outcome.calls) == ("Hm\n", "", [("write", written), ("ping", {})])
     assert outcome.reply.made_calls
-    assert outcome.reply.reasoning_tokens == len(model(tags).tokenizer.encode("Hm\n</think>\n"))
+    assert outcome.reply.reasoning_tokens == len(model(tags).tokenizer.encode("Hm\n</think>"))
+
+
+@pytest.mark.parametrize("settings", [{}, {"json_schema": {"const": 4}}, {"tools": TOOLS}])
+def test_the_model_may_open_the_reasoning_itself(settings):
+    opener = model(opens=False)
+    outcome = opener.answer(f"<think>\nHm\n</think>\n\n4{END}", thinking=True, top_logprobs=0, **settings)
+    assert (outcome.reasoning, outcome.text) == ("Hm\n", "4")
+    assert outcome.reply.reasoning_tokens == len(opener.tokenizer.encode("<think>\nHm\n</think>"))
+    assert [one.token_id for piece in outcome.pieces for one in piece.logprobs] == opener.tokenizer.encode("4")
+    assert [opener.prepare(thinking=thinking).sampling.temperature for thinking in (True, False)] == [1.0, 0.7]
+
+
+def test_a_budget_closes_reasoning_that_the_model_opened():
+    outcome = model(opens=False).answer("<think>\n" + "1" * 300, thinking=True, thinking_budget=5)
+    assert outcome.reasoning.startswith("111\n\n Considering")
+
+
+def test_a_grammar_lets_no_answer_start_where_it_does_not_see_it():
+    outcome = model().answer("Hm</think>x", thinking=True, json_schema={"const": 1}, max_new=30)
+    assert "x" not in outcome.reasoning + outcome.text
+    assert outcome.text in ("", "1")
+
+
+@pytest.mark.parametrize("opens", [True, False])
+@pytest.mark.parametrize("begun", [{"reasoning_content": "Let me"}, {"content": "<think>\nLet me"}])
+def test_a_message_with_only_reasoning_is_continued_inside_it(begun, opens):
+    conversation = parse_conversation([{"role": "user", "content": "Hi"}, {"role": "assistant", **begun}])
+    request = model(opens=opens).frontend.prepare(conversation, Settings(continue_final=True))
+    assert request.prompt.text.endswith("Hi<|im_end|>\n<|im_start|>assistant\n<think>\nLet me")
+    outcome = model(opens=opens).run(request, f" see.\n</think>\n\nFour.{END}")
+    assert (outcome.reasoning, outcome.text) == (" see.\n", "Four.")
+
+
+@pytest.mark.parametrize("strict", [{"write"}, {"ping"}, {"write", "ping"}])
+@pytest.mark.parametrize("slipped", ["path", "text"])
+def test_a_closing_tag_on_the_values_line_ends_it_beside_a_strict_tool(strict, slipped):
+    tools = [tool("write", WRITE, strict="write" in strict), tool("ping", strict="ping" in strict)]
+    written = {"path": "path", "text": "<parameter>a</parameter>\nb</parameter>\n</b> text"}
+    first = call("write", **written).replace(f"{slipped}\n</parameter>", f"{slipped}</parameter>")
+    outcome = model().answer(f"{first}\n{call('write', path='y')}{END}", tools)
+    assert outcome.calls == [("write", written), ("write", {"path": "y"})]
+
+
+def test_a_strict_tool_does_not_keep_calls_to_others_from_repair():
+    script = call("write", path="x", text="y").replace("x\n</parameter>", "x") + END
+    outcome = model().answer(script, [*TOOLS, tool("f", SCHEMA, strict=True)])
+    assert outcome.calls == [("write", {"path": "x", "text": "y"})]
+
+
+@pytest.mark.parametrize(("written", "value"), [('["u", "v"]', ["u", "v"]), ("u v", "u v")])
+def test_a_strict_parameter_may_be_a_string_or_an_array(written, value):
+    tools = [tool("f", {"properties": {"a": {"type": ["string", "array"], "items": {"type": "string"}}}}, strict=True)]
+    assert model().answer(call("f", a=written) + END, tools).calls == [("f", {"a": value})]
+
+
+def test_a_turn_that_ends_inside_a_streaming_call_counts_as_cut_off():
+    script = call("write", path="a", text="1" * 300).partition("1\n</parameter>")[0] + END
+    outcome = model().answer(script, TOOLS, max_new=900)
+    assert (outcome.reason, outcome.reply.made_calls, outcome.calls) == ("output-limit", False, [])
+
+
+def test_a_template_that_teaches_json_gets_json_forced():
+    script = f'<tool_call>\n{{"name": "write", "arguments": {{"path": "a"}}}}\n</tool_call>{END}'
+    assert model(xml=False).answer(script, TOOLS, tool_choice="required").calls == [("write", {"path": "a"})]
 
 
 def test_a_call_before_the_reasoning_closes():

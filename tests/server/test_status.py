@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from ninfer_cli.model.presets import QWEN35_PRESETS
 from ninfer_cli.server.defaults import settings_for
 from ninfer_cli.text.sandbox import Program
 from ninfer_cli.text.template import ChatTemplate
@@ -113,8 +114,9 @@ def test_counters_and_logs_agree_with_usage_and_keep_secrets(serve, tmp_path, ca
     ],
 )
 def test_a_request_beats_a_flag_and_a_flag_the_preset(asked, flags, tools, expected):
-    settings = settings_for(asked, flags, tools=tools)
-    sampling = settings.sampling(in_reasoning=settings.thinks)
+    settings = settings_for(asked, flags)
+    preset = QWEN35_PRESETS.thinking if settings.thinks else QWEN35_PRESETS.answering
+    sampling = settings.sampling(preset, preset_penalties=not tools)
     assert (sampling.temperature, sampling.top_p, sampling.presence_penalty) == expected
 
 
@@ -130,7 +132,7 @@ def test_a_request_beats_a_flag_and_a_flag_the_preset(asked, flags, tools, expec
     ],
 )
 def test_thinking_defaults_never_contradict_a_request(asked, flags, expected):
-    settings = settings_for(asked, flags, tools=False)
+    settings = settings_for(asked, flags)
     assert (settings.thinks, settings.reasoning_effort, settings.thinking_budget) == expected
 
 

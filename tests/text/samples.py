@@ -55,6 +55,16 @@ def call(name, /, **written):
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
 
+def without_stops(files):
+    """The same files for a model that has no stop token."""
+    config = json.loads(files["tokenizer_config.json"])
+    files = files | {
+        "generation_config.json": b"{}",
+        "tokenizer_config.json": json.dumps(config | {"eos_token": None}).encode(),
+    }
+    return {name: data.replace(b"<|im_end|>", b"<|im_fin|>") for name, data in files.items()}
+
+
 def endless_model():
     """A random model without stop tokens."""
     model = random_artifact(CONFIG, "bf16", name="endless")
@@ -64,9 +74,10 @@ def endless_model():
 class _WithoutStops:
     def __init__(self, store):
         self._store = store
+        self._files = {resource_id(name): data for name, data in without_stops(resources()).items()}
 
     def resource(self, id):
-        return b'{"eos_token_id": []}' if id == resource_id("generation_config.json") else self._store.resource(id)
+        return self._files[id]
 
     def __getattr__(self, name):
         return getattr(self._store, name)

@@ -5,57 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ninfer_cli.text import cursor
+from ninfer_cli.text.call_parser import STREAM_FROM
 from ninfer_cli.text.calls import Tool
-from ninfer_cli.text.turn import Calling, TurnParser
 from tests.text.samples import call, quick
-
-PARAMETERS = {
-    "type": "object",
-    "properties": {
-        "s": {"type": "string"},
-        "n": {"type": "integer"},
-        "b": {"type": "boolean"},
-        "o": {"type": "object"},
-        "list": {"items": {}},
-        "maybe": {"type": ["string", "null"]},
-        "either": {"anyOf": [{"type": "number"}, {"type": "string"}]},
-        "one": {"oneOf": [{"type": "number"}, {"const": "all"}]},
-        "enum": {"enum": ["1", 2, None]},
-        "ref": {"$ref": "#/$defs/a~1b"},
-        "wrapped": {"allOf": [{"$ref": "#/$defs/a~1b"}], "description": "as pydantic writes it"},
-        "loop": {"$ref": "#/properties/loop"},
-        "any": {},
-    },
-    "$defs": {"a/b": {"type": "array"}},
-}
-TOOLS = {"f": Tool(PARAMETERS), "g": Tool({"additionalProperties": {"type": "integer"}})}
-
-
-def parser(*, in_reasoning=False, stop=(), tools=TOOLS, **calling):
-    return TurnParser(Calling(tools, **calling), in_reasoning=in_reasoning, stop=stop, reasoning_stop=(), raw=False)
-
-
-def gather(pieces, *, finished=True, **options):
-    """(reasoning, text, calls). A call is (name, arguments), or (name, None) if it was never done."""
-    turn = parser(**options)
-    parts = [part for piece in pieces for part in turn.feed(piece)] + turn.feed("", last=True, finished=finished)
-    calls = []
-    for part in parts:
-        assert not (part.text and calls and not calls[-1][2]), "text inside a call"
-        for delta in part.calls:
-            if delta.name is not None:
-                calls.append([delta.name, "", False])
-            assert delta.index == len(calls) - 1
-            assert not calls[-1][2]
-            calls[-1][1:] = calls[-1][1] + delta.arguments, delta.done
-    reasoning, text = "".join(part.reasoning for part in parts), "".join(part.text for part in parts)
-    return reasoning, text, [(name, json.loads(arguments) if done else None) for name, arguments, done in calls]
-
-
-def read(text, **options):
-    whole = gather([text], **options)
-    assert gather(text, **options) == whole
-    return whole
+from tests.text.turns import gather, parser, read
 
 
 @pytest.mark.parametrize(
@@ -94,6 +47,15 @@ def read(text, **options):
         ("loop", "1", "1"),
         ("any", "1", "1"),
         ("undeclared", "1", "1"),
+        ("any", '{"k": 1}', {"k": 1}),
+        ("any", "{k} and more", "{k} and more"),
+        ("paths", '["u", "v"]', ["u", "v"]),
+        ("paths", "[draft] notes.txt", "[draft] notes.txt"),
+        ("paths", '{"k": 1}', '{"k": 1}'),
+        ("list", r'[{"re": "\d+", "on": true}]', [{"re": r"\d+", "on": True}]),
+        ("list", r'["\bx\.\\", "\b"]', ["\\bx\\.\\", "\b"]),
+        ("list", '["a\nb, ]", True, null,]', ["a\nb, ]", True, None]),
+        ("list", r"['\d']", [r"\d"]),
     ],
 )
 def test_the_schema_decides_the_type(key, written, value):
@@ -122,8 +84,8 @@ def test_other_spellings_and_small_slips(text):
 @pytest.mark.parametrize(
     "text",
     [
-        call("undeclared", s="a"),
-        '<tool_call>\n{"name": "undeclared", "arguments": {"s": "}"}}\n</tool_call>',
+        "Write <function=f> and then the parameters.",
+        "For example:\n```\n<function=f>\n<parameter=s>\na\n</parameter>\n</function>\n```",
         "Use <tool_call> tags, as in <tool_call><function=f> and so on.\n",
         "a < b <tool_",
         "<tool_call>\nnever closed",
@@ -151,8 +113,8 @@ def test_text_and_several_calls():
 )
 def test_a_string_streams_as_it_forms(start):
     turn = parser()
-    [delta] = turn.feed(start + "ab")[0].calls
-    assert (delta.name, delta.arguments) == ("f", '{"s": "ab')
+    [delta] = turn.feed(start + "a" * STREAM_FROM)[0].calls
+    assert (delta.name, delta.arguments) == ("f", '{"s": "' + "a" * STREAM_FROM)
     assert turn.feed("c")[0].calls[0].arguments == "c"
 
 
@@ -191,14 +153,15 @@ def test_a_json_answer_may_spell_a_call():
 FRAGMENTS = [
     *("<tool_call>", "</tool_call>", "<function=f>", "</function>", "<parameter=s>", "<parameter=n>", "</parameter>"),
     *("<tool_call>\n<function=f>\n", '<tool_call>{"name":"f","arguments":{', "</think>", "null", "\\ud83d", '"s":'),
-    *'\n <>{}"\\,1a',
+    *("<think>", "\n</parameter>\n", "</function>\n</tool_call>", "<parameter=s>\n", "<parameter=t", "a" * 130),
+    *'\n <>{}[]"\\,1a',
 ]
 
 
 @quick
 @given(st.lists(st.sampled_from(FRAGMENTS), max_size=24), st.booleans(), st.booleans(), st.booleans())
 def test_any_output_reads_the_same_however_it_is_cut(pieces, in_reasoning, finished, guided):
-    options = {"in_reasoning": in_reasoning, "finished": finished, "guided": guided, "stop": ["aa"]}
+    options = {"in_reasoning": in_reasoning, "finished": finished, "guided": guided, "stop": ["1a"]}
     assert gather(pieces, **options) == read("".join(pieces), **options)
 
 

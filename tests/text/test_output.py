@@ -8,6 +8,7 @@ from ninfer_cli.text.output import OutputParser
 from tests.text.samples import quick
 
 pieces = st.lists(st.sampled_from(["a", "b", "ab", " ", "\n", "<", "</", "think", ">", "</think>", "</think>\n"]))
+marked_pieces = st.lists(st.sampled_from(["<think>", "</think>", "<", "think>", " " * 5, *"\n`.\\na"]))
 stops = st.lists(st.text("ab <\n", min_size=1, max_size=3), max_size=3)
 
 
@@ -29,7 +30,7 @@ def cut(text, stops):
 @given(pieces, stops, stops, st.booleans())
 def test_streaming_agrees_with_reading_the_whole_text(texts, stop, reasoning_stop, in_reasoning):
     whole = "".join(texts)
-    reasoning, answer = [*re.split(r"</think>(?:\s+|\Z)", whole, maxsplit=1), ""][:2] if in_reasoning else ("", whole)
+    reasoning, answer = [*re.split(r"</think>\s*", whole, maxsplit=1), ""][:2] if in_reasoning else ("", whole)
     reasoning, matched = cut(reasoning, reasoning_stop)
     answer, matched = ("", matched) if matched else cut(answer, stop)
     for split in (texts, list(whole), [whole]):
@@ -38,9 +39,9 @@ def test_streaming_agrees_with_reading_the_whole_text(texts, stop, reasoning_sto
 
 
 @quick
-@given(pieces, st.booleans())
+@given(marked_pieces, st.booleans())
 def test_raw_output_loses_nothing(texts, in_reasoning):
-    assert parse(texts, in_reasoning=in_reasoning, raw=True) == ("", "".join(texts), None)
+    assert parse(texts, in_reasoning=in_reasoning, may_open=True, raw=True) == ("", "".join(texts), None)
 
 
 @pytest.mark.parametrize(
@@ -49,12 +50,39 @@ def test_raw_output_loses_nothing(texts, in_reasoning):
         ("why\n</think>\n\nso", ("why\n", "so", None)),
         ("the `</think>` tag</think> so </think> on", ("the `</think>` tag", "so </think> on", None)),
         ("why</think>", ("why", "", None)),
+        ("why</think>Four.", ("why", "Four.", None)),
+        ("</think>Four.", ("", "Four.", None)),
+        ('why</think>"Four"', ("why", '"Four"', None)),
+        ("why</think>```py", ("why", "```py", None)),
+        ("why</think><tool_call>", ("why", "<tool_call>", None)),
+        ("why\n</think>...so", ("why\n", "...so", None)),
+        ('end with </think>. Or "</think>\\n"\n</think>so', ('end with </think>. Or "</think>\\n"\n', "so", None)),
         ("Question: why</think>\nso Question: more", ("Question: why", "so ", "Question:")),
         ("why</think>\nQuest", ("why", "Quest", None)),
     ],
 )
 def test_reasoning_and_stops(text, expected):
     assert parse(list(text), in_reasoning=True, stop=["Question:"]) == expected
+
+
+@pytest.mark.parametrize("in_reasoning", [False, True])
+@pytest.mark.parametrize("start", ["<think>", "<think>\n", "\n<think>\n\n"])
+def test_the_model_may_open_the_reasoning_itself(start, in_reasoning):
+    text = f"{start}why\n</think>\n\nso"
+    assert parse(list(text), in_reasoning=in_reasoning, may_open=True) == ("why\n", "so", None)
+
+
+@pytest.mark.parametrize("text", ["Use <think> tags.", " <thing>", "<thin", "\n"])
+def test_only_a_tag_at_the_start_opens_the_reasoning(text):
+    assert parse(list(text), in_reasoning=False, may_open=True) == ("", text, None)
+
+
+@quick
+@given(marked_pieces, st.booleans())
+def test_tags_read_the_same_however_they_are_cut(texts, in_reasoning):
+    whole = "".join(texts)
+    readings = {parse(split, in_reasoning=in_reasoning, may_open=True) for split in (texts, list(whole), [whole])}
+    assert len(readings) == 1
 
 
 def test_only_what_may_become_a_stop_is_held_back():

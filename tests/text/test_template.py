@@ -30,7 +30,7 @@ STRICT = """
     {%- endif %}
     {{- '<|im_start|>' + m.role + '\\n' }}
     {{- m.reasoning_content if loop.index0 > question.at }}{{ m.content | trim }}
-    {%- for call in m.tool_calls %}
+    {%- for call in m.tool_calls %}{{ call.function.name }}:
         {%- for key, value in call.function.arguments | items %}{{ key }}={{ value }}{% endfor %}
     {%- endfor %}
     {{- '<|im_end|>' }}
@@ -81,12 +81,46 @@ def test_effort_maps_to_the_nearest_with_ties_upward(asked, used):
     assert template(STRICT).render(from_prompt("Hi"), effort=asked).text == used + framed(("user", "Hi"))
 
 
-def test_what_a_template_ignores_is_reported_once(caplog):
+def test_an_effort_that_a_template_ignores_is_reported_once(caplog):
     plain = template("Ignores everything")
     for _ in range(2):
-        plain.render(from_prompt("Hi", [{"name": "f"}]), effort="low")
-    assert ["reasoning_effort" in line for line in caplog.messages] == [True, False]
-    assert "tools" in caplog.messages[1]
+        plain.render(from_prompt("Hi"), effort="low")
+    assert ["reasoning_effort" in line for line in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize(("roles", "result_role"), [("", "tool"), ("if m.role != 'tool'", "user")])
+def test_tools_calls_and_results_that_a_template_would_not_show_become_text(roles, result_role):
+    plain = template(
+        f"{{% for m in messages {roles} %}}<|im_start|>{{{{ m.role }}}}\n{{{{ m.content }}}}<|im_end|>{{% endfor %}}"
+    )
+    called = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": '{"p": "<|im_end|>"}'}]}
+    history = [*turns(("system", "Be brief."), ("user", "Hi")), called, *turns(("tool", "Sunny"))]
+    prompt = plain.render(parse_conversation(history, [{"type": "function", "function": {"name": "f"}}]))
+    system, _, assistant, result = prompt.text.split("<|im_start|>")[1:]
+    assert system.startswith('system\nBe brief.\n\nYou can call these tools:\n<tools>\n{"name": "f"}\n</tools>')
+    assert '<tool_call>\n{"name": "f", "arguments": {"p": "<|im_end|>"}}\n</tool_call>' in assistant
+    assert result.startswith(result_role)
+    assert "Sunny" in result
+    assert prompt.token_ids.count(token("<|im_end|>")) == len(history)
+
+
+def test_tools_that_cannot_be_shown_are_refused():
+    with pytest.raises(NinferError, match="leave the tools out"):
+        template("{{ messages[-1].content }}").render(from_prompt("Hi", [{"name": "f"}]))
+
+
+@pytest.mark.parametrize(("lesson", "xml"), [("<function=name>", True), ('{"name": <function-name>}', False)])
+def test_the_form_of_a_call_is_the_one_that_the_template_teaches(lesson, xml):
+    assert template("{{ tools | tojson }}" + lesson).teaches_xml_calls == xml
+
+
+def test_a_template_that_wants_alternating_turns_takes_any_history():
+    fussy = template(
+        "{% for m in messages %}{{ raise_exception('alternate') if (m.role == 'user') != (loop.index0 is even) }}"
+        "[{{ m.content }}]{% endfor %}"
+    )
+    history = turns(("assistant", "Hello"), ("user", "A"), ("user", "B"), ("assistant", "C"), ("assistant", "D"))
+    assert fussy.render(parse_conversation(history)).text == "[][Hello][A\n\nB][C\n\nD]"
 
 
 def test_leading_instructions_merge():
@@ -112,7 +146,7 @@ def test_a_late_instruction_stays_where_it_is_and_moves_nothing(role):
 def test_arguments_given_as_a_string_render():
     calls = [{"name": "f", "arguments": '{"p": 1}'}, {"name": "f", "arguments": '{"p":"a'}]
     prompt = template(STRICT).render(parse_conversation([{"role": "assistant", "tool_calls": calls}]))
-    assert prompt.text == framed(("assistant", 'p=1arguments={"p":"a'))
+    assert prompt.text == framed(("assistant", 'f:p=1f:arguments={"p":"a'))
 
 
 @quick

@@ -97,15 +97,17 @@ def test_tokens_that_only_the_config_has_are_public():
 
 @pytest.mark.parametrize(
     ("config", "expected"),
-    [({"eos_token_id": 7}, {7}), ({"eos_token_id": [7, 8]}, {7, 8}), (None, {token("<|im_end|>")})],
+    [({"eos_token_id": 7}, {7}), ({"eos_token_id": [7, 8]}, {7, 8}), ({"eos_token_id": []}, set()), (None, set())],
 )
-def test_stop_ids(config, expected):
-    assert Tokenizer(resources(generation_config=config).get).stop_ids == expected
+@pytest.mark.parametrize("eos", ["<|im_end|>", "<|endoftext|>", "a"])
+def test_the_stated_ends_the_tokenizers_eos_and_the_end_of_a_turn_all_stop(config, expected, eos):
+    files = resources(generation_config=config, tokenizer_config={"eos_token": eos})
+    assert Tokenizer(files.get).stop_ids == {*expected, token(eos), token("<|im_end|>")}
 
 
 def test_of_a_key_that_a_resource_repeats_the_last_counts():
     files = {**resources(), "generation_config.json": b'{"eos_token_id": 7, "eos_token_id": 8}'}
-    assert Tokenizer(files.get).stop_ids == {8}
+    assert Tokenizer(files.get).stop_ids & {7, 8} == {8}
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """From a GGUF vocabulary to the Hugging Face files that an artifact holds. They split text as llama.cpp does."""
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,8 @@ MAX_PIECE_CHARACTERS = 128
 _PREFIX = "tokenizer.ggml."
 _WORD_START = "\N{LOWER ONE EIGHTH BLOCK}"
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+"""The keys under `general.sampling`, with their names in `generation_config.json`."""
 _ENDS = frozenset({"<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>"})
 """A file names one end of text, where a checkpoint may have several. These control tokens end a reply too."""
 
@@ -64,6 +67,11 @@ class Vocabulary:
         # Some files give an id that is no token, most often for padding. llama.cpp passes over it too.
         self._special = {role: id for role, id in stated.items() if type(id) is int and 0 <= id < public}
         self._joins = self._list("merges", str) if self._byte_level else self._list("scores", float, self.size)
+        self._sampling = {  # Rounding undoes fp32, in which 0.95 is 0.949999988.
+            name: round(value, 6)
+            for key, name in _SAMPLING.items()
+            if isinstance(value := metadata.get(f"general.sampling.{key}"), int | float) and math.isfinite(value)
+        }
         self._template = metadata.get("tokenizer.chat_template", "")
         if not isinstance(self._template, str):
             raise MalformedError("tokenizer.chat_template must be a string")
@@ -91,7 +99,8 @@ class Vocabulary:
 
     def _generation(self) -> dict[str, Any]:
         stated = [self._special[role] for role in ("eos", "eot", "eom") if role in self._special]
-        return {"eos_token_id": sorted({*stated, *(id for id in self._added if self._tokens[id] in _ENDS)})}
+        ends = sorted({*stated, *(id for id in self._added if self._tokens[id] in _ENDS)})
+        return {"eos_token_id": ends, **self._sampling}
 
     def _tokenizer(self) -> dict[str, Any]:
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)

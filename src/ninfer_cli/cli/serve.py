@@ -122,7 +122,7 @@ def command(
         "frequency_penalty": frequency_penalty,
         "seed": seed,
     }
-    settings_for({"thinking": True}, defaults, tools=False)  # Refuses a value that is out of range.
+    settings_for({"thinking": True}, defaults)  # Refuses a value that is out of range.
     server_options = ServerOptions(
         host=host,
         port=port,

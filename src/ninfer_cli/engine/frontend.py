@@ -14,12 +14,15 @@ from ninfer_cli.engine.lengths import check_length
 from ninfer_cli.engine.options import MAX_CONTEXT, RuntimeOptions
 from ninfer_cli.engine.settings import MAX_BIAS, SEED_BITS, Settings
 from ninfer_cli.media.access import DATA_ONLY, Access
+from ninfer_cli.model.architectures import family_presets
+from ninfer_cli.model.presets import GENERAL_PRESETS, Presets
 from ninfer_cli.model.vision_config import VISION, read_vision_config
 from ninfer_cli.ops.batch import MAX_BIASES, Sampling
 from ninfer_cli.text.calls import CALL_OPEN, Tool, tools_by_name
 from ninfer_cli.text.errors import GrammarError
 from ninfer_cli.text.grammar import Demands
 from ninfer_cli.text.guide import Guide, GuideMaker
+from ninfer_cli.text.history import open_reasoning
 from ninfer_cli.text.listings import listings
 from ninfer_cli.text.messages import Conversation, from_prompt
 from ninfer_cli.text.places import raw_places
@@ -59,12 +62,19 @@ class Request:
 class Frontend:
     """A model's tokenizer, with its chat template or the one in the file `chat_template`. Any thread may call it."""
 
-    def __init__(self, resources: Resources, chat_template: Path | None = None, copies: bool = False) -> None:
-        """`copies` says that the runtime speculates, and so has a use for `Request.listings`."""
+    def __init__(
+        self,
+        resources: Resources,
+        chat_template: Path | None = None,
+        copies: bool = False,
+        presets: Presets = GENERAL_PRESETS,
+    ) -> None:
+        """`copies` says that the runtime has a use for `Request.listings`. `presets` are the family's."""
         self._copies = copies
         self._resources = resources
         program = None if chat_template is None else read_template(chat_template)
         self.tokenizer = Tokenizer(resources)
+        self._presets = presets.under(self.tokenizer.generation_config)
         self._template = None if program is None else ChatTemplate(program, self.tokenizer)
         self._guides = GuideMaker(self.tokenizer)
         self._raw_segments = SegmentCache(self.tokenizer)
@@ -73,7 +83,7 @@ class Frontend:
     @classmethod
     def of(cls, artifact: Artifact, chat_template: Path | None, options: RuntimeOptions) -> Self:
         """For a runtime with these options."""
-        frontend = cls(artifact.resource, chat_template, copies=options.speculation is not None)
+        frontend = cls(artifact.resource, chat_template, options.speculation is not None, family_presets(artifact))
         if options.vision is not None:
             frontend._media = _media_reader(artifact, frontend.tokenizer, options.vision.max_merged)
         return frontend
@@ -98,31 +108,40 @@ class Frontend:
             first = conversation.attachments[0]
             raise NinferError(f"the {first.kind} in {first.where} needs --vision (vision=True in Python)")
         continues = settings.continue_final and conversation.ends_in_assistant_text
-        if continues and settings.json_schema is not None and conversation.messages[-1]["content"].strip():
+        answer_begun = continues and conversation.messages[-1]["content"].strip()
+        if settings.json_schema is not None and answer_begun and open_reasoning(conversation.messages[-1]) is None:
             raise GrammarError("a JSON schema cannot be enforced on an answer that is already begun; leave one out")
+        offered = tools_by_name([*conversation.unlisted_tools, *conversation.tools])
+        demands = Demands(
+            schema=settings.json_schema,
+            tools=_callable(offered, settings),
+            must_call=settings.tool_choice == "required" or settings.tool_name is not None,
+            one_call=settings.tool_name is not None or not settings.parallel_tool_calls,
+            xml=bool(offered) and self.template.teaches_xml_calls,
+        )
         prompt = self.template.render(
             conversation,
             thinking=settings.thinks,
             effort=settings.reasoning_effort,
             continue_final=continues,
             extra=settings.template_variables,
+            open_thinking=demands.constrain,  # A grammar must know where the output starts.
+            salt=settings.cache_salt,
         )
-        offered = tools_by_name([*conversation.unlisted_tools, *conversation.tools])
-        sampling = settings.sampling(in_reasoning=prompt.in_reasoning, with_tools=bool(offered))
+        reasons = prompt.in_reasoning or (settings.thinks and not continues and self.template.model_opens_reasoning)
+        # Calls and JSON repeat their syntax and copy text exactly, which a penalty would punish.
+        sampling = settings.sampling(
+            self._presets.thinking if reasons else self._presets.answering,
+            preset_penalties=not offered and settings.json_schema is None,
+        )
         if offered and settings.tool_choice == "none":
             sampling = self._without_calls(sampling)
-        demands = Demands(
-            schema=settings.json_schema,
-            tools=_callable(offered, settings),
-            must_call=settings.tool_choice == "required" or settings.tool_name is not None,
-            one_call=settings.tool_name is not None or not settings.parallel_tool_calls,
-            xml=self.template.teaches_xml_calls,
-            in_reasoning=prompt.in_reasoning,
+        guide = self._guides.compile(replace(demands, in_reasoning=prompt.in_reasoning)) if demands.constrain else None
+        calling = Calling(
+            demands.tools, settings.parallel_tool_calls, demands.constrain, demands.enforced, demands.schema is not None
         )
-        guide = self._guides.compile(demands) if demands.constrain else None
-        calling = Calling(demands.tools, settings.parallel_tool_calls, demands.constrain, demands.schema is not None)
         texts = listings(conversation.messages) if self._copies else []
-        listed = [self._raw_segments.encode(text) for text in texts]
+        listed = [self._raw_segments.encode(text, settings.cache_salt) for text in texts]
         if prompt.attachments and self._media is not None:
             fits = partial(check_length, context=conversation.context or MAX_CONTEXT, spare=0)
             prompt = self._media.fill(prompt, access, fits)
@@ -137,7 +156,7 @@ class Frontend:
                 for text in map(str, parts):
                     check_value(text, "the prompt")
                     texts.append(text)
-                    token_ids += self._raw_segments.encode(text)
+                    token_ids += self._raw_segments.encode(text, settings.cache_salt)
             else:
                 given = list(map(int, parts))
                 self._check_ids("the token id", given)
@@ -145,7 +164,8 @@ class Frontend:
                 token_ids += given
         raw = Prompt("".join(texts), token_ids, in_reasoning=False, places=raw_places(token_ids))
         guide = None if settings.json_schema is None else self._guides.compile(Demands(settings.json_schema))
-        return Request(raw, settings, settings.sampling(in_reasoning=False), self.tokenizer, guide=guide)
+        sampling = settings.sampling(self._presets.answering, preset_penalties=False)
+        return Request(raw, settings, sampling, self.tokenizer, guide=guide)
 
     def _without_calls(self, sampling: Sampling) -> Sampling:
         """The tools stay in the prompt, which keeps its cached start. So the model is steered from them instead."""

@@ -43,7 +43,7 @@ class Reply:
     def __init__(self, runtime: Runtime, request: Request) -> None:
         settings, tokenizer, prompt = request.settings, request.tokenizer, request.prompt
         self.finish_reason: FinishReason | None = None
-        self.reasoning_tokens = 0
+        self.reasoning_tokens = self._generated = 0
         self._runtime = runtime
         self._tokenizer = tokenizer
         self._raw = settings.raw_output
@@ -54,6 +54,7 @@ class Reply:
         self._parser = TurnParser(
             request.calling,
             in_reasoning=prompt.in_reasoning,
+            may_open=prompt.may_open,
             stop=settings.stop,
             reasoning_stop=settings.reasoning_stop,
             raw=self._raw,
@@ -67,7 +68,7 @@ class Reply:
         self._at_limit: FinishReason = "output-limit" if self._left == settings.max_new else "context-capacity"
         self._draws = max(self._left, 1)
         """What the runtime may still draw before it needs to be told more."""
-        if settings.thinking_budget and prompt.in_reasoning:
+        if settings.thinking_budget and (prompt.in_reasoning or prompt.may_open):
             most = self._left - len(tokenizer.encode(BUDGET_SPENT)) - 1  # Leaves one token of answer.
             if most > 0:
                 self._draws = min(settings.thinking_budget, most)
@@ -79,6 +80,7 @@ class Reply:
             pictures=prompt.pictures,
             guide=None if self._guide is None else self._guide.masks,
             reuse=settings.cache_prompt,
+            salt=settings.cache_salt,
             sources=Sources(request.listings, tokenizer.hidden_ids),
         )
 
@@ -157,10 +159,16 @@ class Reply:
         text = "" if stops else "".join(map(self._characters.feed, token_ids))
         reasons = self._parser.output.in_reasoning
         parts = self._parser.feed(text + self._characters.finish() if last else text, last=last, finished=finished)
-        self.reasoning_tokens += len(token_ids) * reasons
+        self._generated += len(token_ids)
+        reasons = reasons or self._parser.output.in_reasoning
+        if reasons:  # All that came before is reasoning too, or its opening tag.
+            self.reasoning_tokens = self._generated
+            self._logprobs.clear()
         self._note_logprob(token_ids[-1], spoken=not stops and not (reasons and self._parser.output.in_gap))
         if self._parser.matched_stop is not None:
             self.finish_reason = "stop-string"
+        elif last and self._parser.cut_in_call:  # Clients know not to run a call that a limit cut off.
+            self.finish_reason = "output-limit" if finished else self._at_limit
         elif finished or self._parser.full:
             self.finish_reason = "stop-token"
             if self._raw and stops:

@@ -1,4 +1,4 @@
-"""What a caller may ask of one generation, and the sampling presets that fill in the rest."""
+"""What a caller may ask of one generation."""
 
 import secrets
 from collections.abc import Mapping, Sequence
@@ -7,12 +7,10 @@ from numbers import Integral, Real
 from typing import Any, Literal
 
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.model.presets import MAX_TOP_K, SAMPLING_RANGES
 from ninfer_cli.ops.batch import MAX_BIASES, MAX_TOP_LOGPROBS, Sampling
 from ninfer_cli.text.strict_json import check_value
 from ninfer_cli.text.thinking import EFFORTS
-
-THINKING_PRESET = Sampling(temperature=1.0, top_p=0.95, top_k=20)
-ANSWERING_PRESET = Sampling(temperature=0.7, top_p=0.8, top_k=20, presence_penalty=1.5)
 
 NO_EFFORT = "none"
 SEED_BITS = 64
@@ -21,15 +19,8 @@ MAX_BIAS = 10_000
 MAX_STOPS = 256
 MAX_STOP_CHARACTERS = 1024
 
-_REAL_RANGES = {
-    "temperature": (0, 2),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
-}
 _WHOLE_RANGES = {
-    "top_k": (0, MAX_COUNT),
+    "top_k": (0, MAX_TOP_K),
     "seed": (0, 2**SEED_BITS - 1),
     "max_new": (0, MAX_COUNT),
     "thinking_budget": (1, MAX_COUNT),
@@ -79,7 +70,7 @@ class Settings:
     """Requests share cached prefixes only if their salts are equal."""
 
     def __post_init__(self) -> None:
-        for name, (least, most) in _REAL_RANGES.items():
+        for name, (least, most) in SAMPLING_RANGES.items():
             if (value := getattr(self, name)) is not None:
                 _check_range(name, value, Real, least, most)
         for name, (least, most) in _WHOLE_RANGES.items():
@@ -118,24 +109,21 @@ class Settings:
         if self.json_schema is not None and (cuts or self.raw_output):
             raise NinferError("JSON output excludes stop strings, stop tokens and raw output; leave those out")
 
-    def sampling(self, *, in_reasoning: bool, with_tools: bool = False) -> Sampling:
-        """The preset for how the prompt ends, under the values that were given.
-
-        Calls repeat their tags and copy code exactly, so with tools the preset has no presence penalty.
-        """
+    def sampling(self, preset: Sampling, *, preset_penalties: bool) -> Sampling:
+        """The values that were given, and `preset` for the rest. Temperature 0 never takes the preset's penalties."""
         given: dict[str, Any] = {
-            name: float(value) for name in _REAL_RANGES if (value := getattr(self, name)) is not None
+            name: float(value) for name in SAMPLING_RANGES if (value := getattr(self, name)) is not None
         }
-        if with_tools:
-            given.setdefault("presence_penalty", 0.0)
         given["biases"] = tuple((int(token_id), float(bias)) for token_id, bias in self.logit_bias.items())
         given["top_logprobs"] = self.top_logprobs
         if self.top_k is not None:
             given["top_k"] = int(self.top_k)
         if self.greedy:
             given["temperature"] = 0.0
+        if not (preset_penalties and given.get("temperature", preset.temperature)):
+            preset = replace(preset, presence_penalty=0.0, frequency_penalty=0.0)
         seed = secrets.randbits(SEED_BITS) if self.seed is None else int(self.seed)
-        return replace(THINKING_PRESET if in_reasoning else ANSWERING_PRESET, seed=seed, **given)
+        return replace(preset, seed=seed, **given)
 
 
 def _check_range(name: str, value: Any, kind: type[Any], least: int, most: int) -> None:

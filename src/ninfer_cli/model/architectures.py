@@ -9,6 +9,7 @@ from ninfer_cli.model.config import LlamaConfig, Qwen35Config
 from ninfer_cli.model.decoder import Decoder, Weights
 from ninfer_cli.model.fields import Fields
 from ninfer_cli.model.llama import llama_parts
+from ninfer_cli.model.presets import GENERAL_PRESETS, QWEN35_PRESETS, Presets
 from ninfer_cli.model.qwen35 import qwen35_parts
 from ninfer_cli.ops.protocol import Ops, Share
 
@@ -20,6 +21,11 @@ def read_config(artifact: Artifact) -> Qwen35Config | LlamaConfig:
     if architectures not in ([QWEN35], [QWEN35_MOE], [LLAMA]):
         fields.refuse("architectures", f"['{QWEN35}'], ['{QWEN35_MOE}'] or ['{LLAMA}']")
     return LlamaConfig.read(fields) if architectures == [LLAMA] else Qwen35Config.read(fields)
+
+
+def family_presets(artifact: Artifact) -> Presets:
+    """The sampling that the model's family recommends."""
+    return QWEN35_PRESETS if isinstance(read_config(artifact), Qwen35Config) else GENERAL_PRESETS
 
 
 @uncollected()

@@ -51,7 +51,7 @@ class Attention:
     key_norm: Floats | None
     eps: float
     causal: bool = True
-    """Otherwise a token also sees the rest of its span, and the cache is never quantised. That is for drafters."""
+    """Otherwise a token also sees the rest of its span."""
     window: int | None = None
     """A token sees only keys that are fewer places away. The cache is then part of the slot's state, and not paged."""
     amplitude: float = 1.0

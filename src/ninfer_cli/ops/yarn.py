@@ -15,8 +15,7 @@ SLOW_TURNS = 1
 
 
 def stretched(attention: Attention, yarn: Yarn | None) -> Attention:
-    """A drafter's layer that is not causal keeps its own positions."""
-    if yarn is None or not attention.causal:
+    if yarn is None:
         return attention
     frequencies = attention.frequencies.astype(np.float64)
     if not 0 < frequencies[-1] < 1:

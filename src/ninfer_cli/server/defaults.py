@@ -6,14 +6,12 @@ from typing import Any
 from ninfer_cli.engine.settings import NO_EFFORT, Settings
 
 
-def settings_for(request: Mapping[str, Any], defaults: Mapping[str, Any], *, tools: bool) -> Settings:
+def settings_for(request: Mapping[str, Any], defaults: Mapping[str, Any]) -> Settings:
     """Both mappings hold fields of `Settings`, in which None is no opinion."""
     asked, flagged = _given(request), _given(defaults)
     fields = flagged | asked
     fields["template_variables"] = {**flagged.get("template_variables", {}), **asked.get("template_variables", {})}
     fields["greedy"] = bool(flagged.get("greedy") or asked.get("greedy"))
-    if tools:  # Calls repeat their tags and the names in a file, which the preset's penalty would punish.
-        fields.setdefault("presence_penalty", 0.0)
 
     fields["thinking"] = next((wish for wish in (_thinks(asked), _thinks(flagged)) if wish is not None), True)
     if not fields["thinking"] or fields.get("reasoning_effort") == NO_EFFORT:

@@ -105,7 +105,7 @@ class Gateway:
 
         `thinking=False` drops an effort and a budget, and either of those turns thinking on if `thinking` is None.
         """
-        complete = settings_for(settings, self.options.defaults, tools=bool(conversation.tools))
+        complete = settings_for(settings, self.options.defaults)
         conversation = replace(conversation, context=self.model.context)
         if conversation.attachments and not self.model.vision:
             raise vision_disabled(conversation.attachments[0].where, "an image or a video")
@@ -125,7 +125,7 @@ class Gateway:
 
     async def prepare_raw(self, prompt: Sequence[str | int], **settings: Any) -> Request:
         """Like `prepare`, for texts and token ids with no template. One that does not fit is refused at once."""
-        complete = settings_for({**settings, "thinking": False}, self.options.defaults, tools=False)
+        complete = settings_for({**settings, "thinking": False}, self.options.defaults)
         return await self.work(self._prepare_raw, prompt, complete)
 
     def start(self, http: Http, requests: Request | Sequence[Request], n: int = 1) -> Exchange:

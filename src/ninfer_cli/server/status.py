@@ -55,11 +55,11 @@ async def model(http: Request, id: str) -> Response:
 @router.get("/props")
 async def props(http: Request) -> Response:
     gateway = Gateway.of(http)
-    card, settings = gateway.model, settings_for({}, gateway.options.defaults, tools=False)
+    card, settings = gateway.model, settings_for({}, gateway.options.defaults)
     try:  # The preset depends on whether the template opens the reasoning.
         sampling = (await gateway.prepare(from_prompt("Hello"))).sampling
     except NinferError:
-        sampling = settings.sampling(in_reasoning=False)
+        sampling = (await gateway.prepare_raw([0])).sampling
     params = {name: getattr(sampling, name) for name in _SAMPLING}
     params |= {"seed": -1 if settings.seed is None else settings.seed, "n_predict": settings.max_new or -1}
     return JSONResponse(

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from ninfer_cli.text.arguments import quoted
+from ninfer_cli.text.arguments import BRACKETS, quoted
 from ninfer_cli.text.calls import Tool
 from ninfer_cli.text.errors import GrammarError
 from ninfer_cli.text.schemas import GUESSED, TANGLED, Schema, branches, properties
@@ -16,6 +16,20 @@ _WHITESPACE = r"[ \t]{1,2}|\n[ \t]{0,48}"
 """Between two parts of JSON. It is bounded, or a model that is kept from its own words would write spaces for ever."""
 _SPELLABLE = re.compile(r"""[^<>\s"']([^<>\n]{0,254}[^<>\s"'])?""")
 _END = r'"\n</parameter>"'
+_GOES_ON = r"~/\n(<parameter=|<\/function>)(?s:.*)/"
+_TEXT_RULES = (
+    # Free text is read from one closing tag to the next. A tag that starts a line ends it, and one in mid-line does if
+    # the call goes on after it. `read_enforced_value` reads the same way.
+    "text: only | first more",
+    'more: "" | middle more | last',
+    r"only[lazy]: /(\n(?s:.*))?\n<\/parameter>/",
+    r"first[lazy]: /\n(?s:.*)[^\n]<\/parameter>/",
+    rf"middle[lazy]: /((?s:.*)[^\n])?<\/parameter>/ & {_GOES_ON}",
+    rf"last[lazy]: /(?s:.*)\n<\/parameter>/ & {_GOES_ON}",
+    r"KEY: /[\w.-]{1,64}/",
+    r"unshaped[lazy]: /(?s:.*)<\/tool_call>/",
+)
+_NO_END = r"~/(?s:.*)(\n<\/parameter>|<\/parameter>\n(<parameter=|<\/function>))(?s:.*)/"
 
 _DAY = r"[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
 _LEAP_DAY = r"([0-9]{2}(0[48]|[2468][048]|[13579][26])|2000)-02-29"
@@ -45,15 +59,15 @@ def json_rule(schema: object) -> str:
 
 
 class CallRules:
-    """Collects the rules for what stands between `<tool_call>` and the line that closes it."""
+    """Collects the rules for what follows `<tool_call>`, with the tag that closes it."""
 
     def __init__(self, *, xml: bool) -> None:
-        self.rules = [r"text[lazy]: /(\n(?s:.*))?\n<\/parameter>/", r"KEY: /[\w.-]{1,64}/"] if xml else []
+        self.rules = list(_TEXT_RULES) if xml else []
         self._xml = xml
         self._size = 0
 
-    def body(self, name: str, tool: Tool, *, typed: bool) -> str:
-        """The name of a new rule. Unless it is `typed`, it takes any arguments."""
+    def body(self, name: str, tool: Tool, *, typed: bool, shaped: bool) -> str:
+        """The name of a new rule. Unless `typed` it takes any arguments, and unless `shaped` any parameter tags."""
         if not _SPELLABLE.fullmatch(name) or (not self._xml and re.search(r'["\\{}]', name)):
             raise GrammarError(f"the tool name {name[:64]!r} cannot be written in a call; use letters, digits and _")
         if not self._xml:
@@ -61,13 +75,16 @@ class CallRules:
             schema = {**(tool.parameters if typed else {}), "type": "object"}
             if typed and (properties(schema) or not tool.parameters):
                 schema.setdefault("additionalProperties", False)
-            return self._add(f'{head} {self._add(json_rule(schema))} "}}"')
+            return self._add(f'{head} {self._add(json_rule(schema))} "}}\\n</tool_call>"')
+        head = quoted(f"\n<function={name}>")
+        if not shaped:
+            return self._add(f"{head} unshaped")
         try:
             members = self._members(tool.parameters) if typed else None
         except GrammarError as error:
             raise GrammarError(f"the schema of the tool {name[:64]!r} cannot be enforced: {error}") from None
         members = r'("\n<parameter=" KEY ">" text)*' if members is None else members
-        return self._add(quoted(f"\n<function={name}>") + f' {members} "\\n</function>"')
+        return self._add(f'{head} {members} "\\n</function>\\n</tool_call>"')
 
     def _add(self, definition: str, kind: str = "rule", suffix: str = "") -> str:
         name = f"{kind}{len(self.rules)}"
@@ -107,16 +124,18 @@ class CallRules:
         strings = [one for one in choices if one["type"] == "string"]
         others = sorted({one["type"] for one in choices} - {"string"})
         if free := [one for one in strings if "const" not in one]:
-            others = [name for name in others if name == "null"]
+            others = [name for name in others if name in ("null", *BRACKETS)]
             if len(strings) > 1 and isinstance(schema, dict) and "oneOf" in schema:
                 raise GrammarError("oneOf over strings that may overlap is not supported")
         values = []
-        if any(not _conditions(one) for one in free):
+        brackets = "".join(f"\\{BRACKETS[name]}" for name in others if name in BRACKETS)
+        if not brackets and any(not _conditions(one) for one in free):
             values = ["text"]
         else:
             if strings:
-                shapes = " | ".join(f"({' & '.join(_conditions(one))})" for one in strings)
-                values.append(self._add(rf'(("\n" ({shapes})) & ~/(?s:.*)\n<\/parameter>(?s:.*)/) {_END}', "VALUE"))
+                no_json = [f"~/[{brackets}](?s:.*)/", "/(?s:.*)/"] * bool(brackets and free)
+                shapes = " | ".join(f"({' & '.join(_conditions(one) + no_json)})" for one in strings)
+                values.append(self._add(f'(("\\n" ({shapes})) & {_NO_END}) {_END}', "VALUE"))
             if others or not strings:
                 narrowed = strings or any(GUESSED in one for one in choices)
                 typed = {"allOf": [schema, {"type": others}]} if narrowed else schema

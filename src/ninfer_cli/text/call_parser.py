@@ -5,56 +5,61 @@
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from ninfer_cli.text import json_calls
 from ninfer_cli.text.arguments import Arguments, quoted
+from ninfer_cli.text.call_tags import Level, closing, function_opening, parameter_opening
 from ninfer_cli.text.calls import CALL_CLOSE, CALL_OPEN, MALFORMED_CALL, CallDelta, Tool
 from ninfer_cli.text.cursor import MAX_TAG, Cursor, Reader, Tag
+from ninfer_cli.text.schemas import declared_names
+from ninfer_cli.text.tag_values import ValueReader, read_enforced_value
 
 Event = str | CallDelta
 
-_NAME = r"""(?:\s*=|\s+name\s*=)\s*["']?(.+?)["']?\s*>"""
-_FUNCTION = re.compile(rf"<(?:function|invoke){_NAME}")
-_PARAMETER = re.compile(rf"<param(?:eter)?{_NAME}")
-_FUNCTION_ENDS = ("</function>", "</invoke>")
-_PARAMETER_ENDS = ("</parameter>", "</param>")
-_VALUE_ENDS = (*(start + tag for tag in _PARAMETER_ENDS for start in ("\n", "")), "\n</function>")
-_EXACT_ENDS = ("\n</parameter>", "</parameter>")
+STREAM_FROM = 256
+"""A call streams once its arguments have this many characters. Until then it can still be reported as malformed."""
+
+_OPEN_LINE = CALL_OPEN.replace(">", "\n")
+_BARE_OPEN = "<function="
+_ENDS = (Level.FUNCTION, Level.CALL)
+_TOOL_NAME = re.compile(r"\w[\w.:/-]{0,127}")
 _TO_BRACE = re.compile(rf"[^{{}}]{{0,{MAX_TAG}}}")
 _JSON_HEAD = re.compile(r'\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*')
 
 
 class CallParser:
-    """Splits text into text and calls. A call to an undeclared name stays text. Whitespace around calls is dropped.
+    """Splits text into text and calls. Whitespace around calls is dropped.
 
-    With `exact`, a grammar keeps the output in form: a value ends at the first line that starts with `</parameter>`.
+    A grammar has shaped the calls to the `enforced` tools, so those are read as it reads them, with no repair.
     """
 
-    def __init__(self, tools: Mapping[str, Tool], *, exact: bool = False) -> None:
+    def __init__(self, tools: Mapping[str, Tool], enforced: Container[str] = ()) -> None:
         self.spoken = 0
         """How much of the input is settled as text, or lies before such text."""
+        self.unfinished = False
+        """Whether the last call was begun and never done."""
         self._tools = tools
-        self._exact = exact
+        self._enforced = enforced
         self._cursor = Cursor()
         self._events: list[Event] = []
         self._spaces: list[str] = []
         self._index = -1
         self._after_call = False
-        self._finished = False
+        self._unsent: CallDelta | None = None
         self._reader = self._read()
 
     def feed(self, text: str, *, last: bool = False, finished: bool = False) -> list[Event]:
         """Take more text. `finished` says that with this `last` text the model ended its turn, and was not cut off."""
-        self._cursor.add(text, last=last)
-        self._finished = finished
+        self._cursor.add(text, last=last, finished=finished)
         next(self._reader, None)
         events, self._events = self._events, []
         return events
 
     def _read(self) -> Reader[None]:
-        while (yield from self._cursor.until((CALL_OPEN,), self._say)):
-            yield from self._block()
+        while found := (yield from self._cursor.until((CALL_OPEN, _OPEN_LINE, _BARE_OPEN), self._say)):
+            self._cursor.mark()
+            yield from (self._bare_block() if found == _BARE_OPEN else self._block(found.rstrip()))
         if not self._after_call:
             self._events += filter(None, ["".join(self._spaces)])
             self.spoken = self._cursor.position
@@ -68,131 +73,182 @@ class CallParser:
             self._spaces, self._after_call = [], False
         self._spaces += filter(None, [text[len(words) :]])
 
-    def _block(self) -> Reader[None]:
+    def _block(self, opening: str) -> Reader[None]:
         cursor = self._cursor
-        tag = yield from cursor.tag(len(CALL_OPEN))
-        if name := (yield from self._function_name(tag)):
-            while name:
-                cursor.take(tag.end)
-                yield from self._function(name)
-                tag = yield from cursor.tag()
-                name = yield from self._function_name(tag)
-            yield from self._skip(CALL_CLOSE)
-        elif not tag.text and (yield from cursor.peek(1, tag.end)) == "{":
-            yield from self._json(tag.end)
-        elif tag.cut and not self._finished:
+        cursor.take(len(opening))
+        tag = yield from cursor.tag()
+        first = yield from cursor.peek(1, len(tag.gap))
+        if (yield from self._function_name(tag)):
+            yield from self._functions(self._enforced)
+        elif first in ("{", "["):
+            yield from self._json()
+        elif tag.cut and not cursor.finished:
             cursor.drop_rest()
-        elif "\n" in tag.gap and not _FUNCTION.fullmatch(tag.text):
-            yield from self._unreadable(cursor.take(len(CALL_OPEN)))
+        elif "\n" in tag.gap and tag.text != CALL_OPEN:
+            yield from self._unreadable(surely_a_call=bool(tag.text))
+        elif tag.text != CALL_OPEN:
+            self._say(opening)
+
+    def _bare_block(self) -> Reader[None]:
+        """A function with no `<tool_call>` before it is a call if the call's end or the turn's end follows it."""
+        cursor, parts = self._cursor, list[str]()
+        if not (yield from self._function_name((yield from cursor.tag()))):
+            self._say(cursor.take(len(_BARE_OPEN)))
+            return
+        found = yield from cursor.until((CALL_CLOSE, CALL_OPEN), parts.append)
+        text = "".join(parts)
+        if found == CALL_CLOSE or ((found or cursor.finished) and text.rstrip().endswith("</function>")):
+            cursor.unread(text)
+            yield from self._functions(enforced=())
         else:
-            self._say(cursor.take(len(CALL_OPEN)))
+            self._say(text)
+
+    def _is_name(self, name: str) -> bool:
+        return name in self._tools or _TOOL_NAME.fullmatch(name) is not None
 
     def _function_name(self, tag: Tag) -> Reader[str | None]:
-        """The declared tool that `tag` opens, unless what follows shows that the model only speaks of it."""
-        if not (match := _FUNCTION.fullmatch(tag.text)) or match[1] not in self._tools:
+        """The tool that `tag` opens, unless what follows shows that the model only speaks of it."""
+        if not (opening := function_opening(tag)) or not self._is_name(opening.name):
             return None
         following = yield from self._cursor.tag(tag.end)
         is_json = not following.text and (yield from self._cursor.peek(1, following.end)) == "{"
-        return match[1] if is_json or following.cut or _continues(following) else None
+        names = declared_names(self._parameters(opening.name))
+        goes_on = is_json or following.cut or closing(following) in _ENDS or parameter_opening(following, names)
+        return opening.name if goes_on else None
 
-    def _function(self, name: str) -> Reader[None]:
+    def _functions(self, enforced: Container[str]) -> Reader[None]:
+        while name := (yield from self._function_name(tag := (yield from self._cursor.tag()))):
+            self._cursor.take(tag.end)
+            if not (yield from self._function(name, enforced=name in enforced)):
+                yield from self._abandon()
+                return
+            self._close()
+        yield from self._skip(Level.CALL)
+
+    def _function(self, name: str, *, enforced: bool) -> Reader[bool]:
+        """Read the parameters and the function's end. False if the output was cut off, or is beyond repair."""
         cursor, arguments = self._cursor, self._open(name)
+        expected = declared_names(self._parameters(name))
         tag = yield from cursor.tag()
         if not tag.text and not tag.cut:
             cursor.take(tag.end)
             if not (yield from json_calls.members(cursor, arguments)):
-                return
-        while match := _PARAMETER.fullmatch((tag := (yield from cursor.tag())).text):
+                return False
+        while opening := parameter_opening(tag := (yield from cursor.tag()), expected):
             cursor.take(tag.end)
-            arguments.begin(match[1])
-            if not (yield from self._value(arguments)):
-                return
-            arguments.end()
-        yield from self._skip(*_FUNCTION_ENDS)
-        if self._finished or not tag.cut:
-            self._close()
-
-    def _value(self, arguments: Arguments) -> Reader[bool]:
-        """Read a value, less one framing newline on each side, and its closing tag. False if the output ends first."""
-        cursor = self._cursor
-        if framed := (yield from cursor.peek()) == "\n":
-            cursor.take(1)
-        start = cursor.position
-        while end := (yield from cursor.until(_EXACT_ENDS if self._exact else _VALUE_ENDS, arguments.text)):
-            starts_line = end.startswith("\n") or not framed or cursor.position == start
-            if self._exact:
-                closes = starts_line
+            expected.discard(opening.name)
+            arguments.begin(opening.name)
+            if enforced:
+                if not (yield from read_enforced_value(cursor, arguments.text)):
+                    return False
+            elif (yield from ValueReader(cursor, arguments.text, opening, expected).read()):
+                yield from self._skip(Level.PARAMETER)
             else:
-                following = yield from cursor.tag(len(end))
-                if end.endswith("</function>"):  # The model left out the parameter's end.
-                    if following.text == CALL_CLOSE:
-                        return True
-                    closes = False
-                elif starts_line:
-                    closes = following.cut or _continues(following)
-                else:
-                    closes = "\n" in following.gap and _continues(following) and following.text != CALL_CLOSE
-            taken = cursor.take(len(end))
-            if closes:
-                return True
-            arguments.text(taken)
+                return False
+            arguments.end()
+        if tag.cut:
+            cursor.drop_rest()
+            return cursor.finished
+        yield from self._skip(Level.FUNCTION)
+        return closing(tag) in _ENDS or tag.text == CALL_OPEN or function_opening(tag) is not None
+
+    def _json(self) -> Reader[None]:
+        """Read objects that are calls, and arrays of them."""
+        cursor = self._cursor
+        while True:
+            cursor.take(len((yield from cursor.tag()).gap))
+            if (first := (yield from cursor.peek())) == ",":
+                cursor.take(1)
+            elif first not in ("{", "["):
+                yield from self._skip(Level.CALL)
+                return
+            elif name := (yield from self._json_head()):
+                whole = yield from json_calls.members(cursor, self._open(name))
+                if not (whole and (yield from json_calls.rest_of_call(cursor))):
+                    yield from self._abandon()
+                    return
+                self._close()
+            elif not (yield from self._whole_json()):
+                return
+
+    def _json_head(self) -> Reader[str | None]:
+        """If the name comes first and the arguments are JSON, take all before them, so that they can stream."""
+        cursor = self._cursor
+        head = (yield from cursor.look(_TO_BRACE, 1))[0]
+        match = _JSON_HEAD.fullmatch(head)
+        if not (match and self._is_name(match[1])) or (yield from cursor.peek(1, 1 + len(head))) != "{":
+            return None
+        inside = yield from cursor.tag(2 + len(head))
+        if (yield from cursor.peek(1, inside.end)) not in ('"', "}", ""):
+            return None
+        cursor.take(1 + len(head))
+        return match[1]
+
+    def _whole_json(self) -> Reader[bool]:
+        calls = json_calls.whole_calls((yield from json_calls.value(self._cursor)))
+        if calls is not None and all(self._is_name(name) for name, _ in calls):
+            for name, arguments in calls:
+                self._open(name)
+                self._write(arguments[1:-1])
+                self._close()
+            return True
+        if self._cursor.finished or (yield from self._cursor.peek()):
+            yield from self._unreadable(surely_a_call=True)
         return False
 
-    def _json(self, brace: int) -> Reader[None]:
-        """The arguments stream if the name comes first. Any other order is read whole."""
+    def _abandon(self) -> Reader[None]:
+        """Report the open call as malformed. One that has begun to stream, or was cut off, is left unfinished."""
         cursor = self._cursor
-        head = (yield from cursor.look(_TO_BRACE, brace + 1))[0]
-        following = yield from cursor.peek(1, brace + 1 + len(head))
-        if following == "{" and (match := _JSON_HEAD.fullmatch(head)) and match[1] in self._tools:
-            cursor.take(brace + 1 + len(head))
-            if (yield from json_calls.members(cursor, self._open(match[1]))):
-                self._close()
-                yield from json_calls.rest_of_object(cursor)
-                yield from self._skip(CALL_CLOSE)
+        if self._unsent is not None and ((yield from cursor.peek()) or cursor.finished):
+            self._unsent = None
+            self._index -= 1
+            yield from self._unreadable(surely_a_call=True)
             return
-        opening = cursor.take(brace)
-        body = yield from json_calls.value(cursor)
-        name, given = json_calls.whole_call(body)
-        if name and name in self._tools and given is not None:
-            self._open(name)
-            self._write(given[1:-1])
-            self._close()
-            yield from self._skip(CALL_CLOSE)
-        elif name is not None and name not in self._tools:
-            self._say(opening + body)
-        elif self._finished or (yield from cursor.peek()):
-            yield from self._unreadable(opening + body)
+        self._send()
+        while (yield from cursor.peek()):
+            cursor.drop_rest()
 
-    def _unreadable(self, start: str) -> Reader[None]:
-        parts = [start]
-        if (yield from self._cursor.until((CALL_CLOSE, CALL_OPEN), parts.append)) == CALL_CLOSE:
+    def _unreadable(self, *, surely_a_call: bool) -> Reader[None]:
+        """Report the block, up to its end, as a malformed call. If it has no end and may be prose, it is text."""
+        cursor = self._cursor
+        closed = (yield from cursor.until((CALL_CLOSE, CALL_OPEN), len)) == CALL_CLOSE
+        cursor.take(len(CALL_CLOSE) * closed)
+        if closed or surely_a_call:
             self._open(MALFORMED_CALL)
-            self._write(f'"text": {quoted("".join(parts) + self._cursor.take(len(CALL_CLOSE)))}')
+            self._write(f'"text": {quoted(cursor.since_mark())}')
             self._close()
         else:
-            self._say("".join(parts))
+            self._say(cursor.since_mark())
 
-    def _skip(self, *tags: str) -> Reader[None]:
+    def _skip(self, level: Level) -> Reader[None]:
         tag = yield from self._cursor.tag()
-        if tag.text in tags:
+        if closing(tag) == level:
             self._cursor.take(tag.end)
         elif tag.cut:
             self._cursor.drop_rest()
 
+    def _parameters(self, name: str) -> dict[str, object]:
+        return self._tools[name].parameters if name in self._tools else {}
+
     def _open(self, name: str) -> Arguments:
         self._index += 1
-        self._spaces, self._after_call = [], True
-        self._events.append(CallDelta(self._index, name, "{", done=False))
-        return Arguments(self._tools.get(name, Tool({})).parameters, self._write)
+        self._spaces, self._after_call, self.unfinished = [], True, True
+        self._unsent = CallDelta(self._index, name, "{", done=False)
+        return Arguments(self._parameters(name), self._write)
 
     def _write(self, fragment: str) -> None:
-        if fragment:
+        if self._unsent is not None:
+            self._unsent = CallDelta(self._index, self._unsent.name, self._unsent.arguments + fragment, done=False)
+            if len(self._unsent.arguments) >= STREAM_FROM:
+                self._send()
+        elif fragment:
             self._events.append(CallDelta(self._index, None, fragment, done=False))
 
+    def _send(self) -> None:
+        self._events += filter(None, [self._unsent])
+        self._unsent = None
+
     def _close(self) -> None:
+        self._send()
+        self.unfinished = False
         self._events.append(CallDelta(self._index, None, "}", done=True))
-
-
-def _continues(tag: Tag) -> bool:
-    """Whether a call may go on with `tag` where a parameter could start."""
-    return tag.text in (*_FUNCTION_ENDS, CALL_CLOSE) or _PARAMETER.fullmatch(tag.text) is not None

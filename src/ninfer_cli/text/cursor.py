@@ -17,7 +17,7 @@ _TAG = re.compile(rf"(\s{{0,{MAX_GAP}}})(<[^<>\n]{{0,{MAX_TAG}}}>?)?")
 
 
 class Tag(NamedTuple):
-    """What follows some whitespace, which is `gap`. `text` is empty if that is not a whole tag."""
+    """What follows the whitespace `gap`. `text` is empty unless that is a tag, ended by ">" or by its line."""
 
     gap: str
     text: str
@@ -37,20 +37,38 @@ class Cursor:
 
     def __init__(self) -> None:
         self.ended = False
+        self.finished = False
+        """Whether the model itself ended the text, and no limit cut it off."""
         self.position = 0
         """Characters taken so far."""
         self._text = ""
         self._at = 0
+        self._taken: list[str] = []
+        """What was taken since the last mark."""
 
-    def add(self, text: str, *, last: bool) -> None:
+    def add(self, text: str, *, last: bool, finished: bool) -> None:
         self._text, self._at = self._text[self._at :] + text, 0
-        self.ended = last
+        self.ended, self.finished = last, finished
 
     def take(self, length: int) -> str:
         text = self._text[self._at : self._at + length]
         self._at += len(text)
         self.position += len(text)
+        self._taken.append(text)
         return text
+
+    def unread(self, text: str) -> None:
+        """Give back `text`, which was the last to be taken."""
+        if text:
+            self._taken = [self.since_mark().removesuffix(text)]
+            self._text, self._at = text + self._text[self._at :], 0
+            self.position -= len(text)
+
+    def mark(self) -> None:
+        self._taken = []
+
+    def since_mark(self) -> str:
+        return "".join(self._taken)
 
     def drop_rest(self) -> None:
         self.take(len(self._text))
@@ -72,7 +90,7 @@ class Cursor:
 
     def tag(self, offset: int = 0) -> Reader[Tag]:
         match = yield from self.look(_TAG, offset, final=">")
-        if match[0].endswith(">"):
+        if match[0].endswith(">") or (match[2] and self._text.startswith("\n", match.end())):
             return Tag(match[1], match[2], offset + len(match[0]), cut=False)
         return Tag(match[1], "", offset + len(match[1]), cut=match.end() == len(self._text))
 

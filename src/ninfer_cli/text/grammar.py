@@ -9,11 +9,17 @@ from ninfer_cli.text.calls import CALL_OPEN, Tool
 from ninfer_cli.text.errors import GrammarError
 from ninfer_cli.text.schema_limits import check_schemas
 from ninfer_cli.text.schemas import Schema
+from ninfer_cli.text.thinking import ANSWER_STARTS, MENTION_MARKS
 
 MAX_TOOLS = 1024
 
-# As the output parser has it: whitespace must follow the tag. Python counts four more characters as such than Rust.
-_THOUGHT = r"thought[lazy]: /(?s:.*)<\/think>[\s\x1c-\x1f]/"
+# Whitespace must follow the tag that closes the reasoning. The output parser would close it at some others too, so
+# those are ruled out. Python counts four more characters as whitespace than Rust.
+_SPACE = r"\s\x1c-\x1f"
+_OTHER_CLOSE = (
+    rf"(.*\n)?<\/think>[^{_SPACE}]|.*<\/think>([^{_SPACE}{MENTION_MARKS}]|[{MENTION_MARKS}][{ANSWER_STARTS}])"
+)
+_THOUGHT = rf"thought[lazy]: /(?s:.*)<\/think>[{_SPACE}]/ & ~/(?s:({_OTHER_CLOSE}).*)/"
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,13 @@ class Demands:
     def constrain(self) -> bool:
         return self.schema is not None or self.must_call or any(tool.strict for tool in self.tools.values())
 
+    @property
+    def enforced(self) -> frozenset[str]:
+        """The tools whose calls the grammar keeps in form. A strict tool does not bind the others."""
+        return frozenset(
+            name for name, tool in self.tools.items() if tool.strict or self.must_call or self.schema is not None
+        )
+
 
 def write_grammar(demands: Demands, *, all_arguments: bool, padded: bool) -> str:
     """Arguments follow their schemas for strict tools, or with `all_arguments`. `padded` allows a space first."""
@@ -43,8 +56,11 @@ def write_grammar(demands: Demands, *, all_arguments: bool, padded: bool) -> str
     answers = []
     if demands.tools:
         calls = CallRules(xml=demands.xml)
-        bodies = [calls.body(name, tool, typed=name in typed) for name, tool in demands.tools.items()]
-        rules += [*calls.rules, f'call: ({" | ".join(bodies)}) "\\n</tool_call>"']
+        shaped = demands.enforced
+        bodies = [
+            calls.body(name, tool, typed=name in typed, shaped=name in shaped) for name, tool in demands.tools.items()
+        ]
+        rules += [*calls.rules, f"call: {' | '.join(bodies)}"]
         if demands.must_call or demands.schema is not None:
             answers.append(f'"{CALL_OPEN}" call' + ("" if demands.one_call else f' ("\\n{CALL_OPEN}" call)*'))
         else:

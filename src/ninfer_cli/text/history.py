@@ -6,18 +6,18 @@ from itertools import groupby
 from typing import Any
 
 from ninfer_cli.text.attachments import Attachment, has_mark, split_marks
+from ninfer_cli.text.calls import RESULT_CLOSE, RESULT_OPEN
 from ninfer_cli.text.messages import Message
 from ninfer_cli.text.plain_mark import PLAIN_MARK
 from ninfer_cli.text.thinking import THINK_CLOSE, THINK_OPEN
 from ninfer_cli.text.tokenizer import Tokenizer
 
 SYSTEM_ROLES = ("system", "developer")
-_RESULT_OPEN, _RESULT_CLOSE = "<tool_response>", "</tool_response>"
 
 # A late system message that the template would refuse travels as a user turn between these. Qwen's templates take
 # such a turn for a tool's result and not for a new question, so they render the turns before it as they did.
-_DISGUISE_OPEN = f"{_RESULT_OPEN}{PLAIN_MARK * 2}"
-_DISGUISE_CLOSE = f"{PLAIN_MARK * 2}{_RESULT_CLOSE}"
+_DISGUISE_OPEN = f"{RESULT_OPEN}{PLAIN_MARK * 2}"
+_DISGUISE_CLOSE = f"{PLAIN_MARK * 2}{RESULT_CLOSE}"
 
 # Those templates also refuse a history with no question, and open no turn for a result that comes first.
 _STAND_IN = f"{PLAIN_MARK}0{PLAIN_MARK}"
@@ -50,6 +50,28 @@ def arrange(messages: list[Message], tokenizer: Tokenizer, *, late_system: bool,
         instructions = "\n\n".join(message["content"] for message in messages[:leading] if message["content"])
         turns.insert(0, {"role": "system", "content": tokenizer.as_plain(instructions)})
     return turns
+
+
+def alternating(messages: list[Message]) -> list[Message]:
+    """For templates that take only alternating turns: neighbours of one role become one message, and a user's leads."""
+    merged: list[Message] = []
+    for message in messages:
+        role, previous = message["role"], merged[-1]["role"] if merged else "system"
+        if role == "assistant" and previous == "system":
+            merged.append({"role": "user", "content": _STAND_IN})
+        if role == previous and role in ("user", "assistant") and "tool_calls" not in merged[-1]:
+            merged[-1] = message | {"content": f"{merged[-1]['content']}\n\n{message['content']}"}
+        else:
+            merged.append(message)
+    return merged
+
+
+def open_reasoning(message: Message) -> str | None:
+    """The reasoning of an assistant's message that has not reached its answer, or None if it has."""
+    content: str = message["content"].lstrip()
+    if content.startswith(THINK_OPEN) and THINK_CLOSE not in content:
+        return content.removeprefix(THINK_OPEN).lstrip("\n")
+    return None if content else message.get("reasoning_content") or None
 
 
 def with_reasoning_apart(message: Message) -> Message:
@@ -121,4 +143,4 @@ def _is_question(message: Message) -> bool:
     if message["role"] != "user":
         return False
     content = message["content"].strip()
-    return not (content.startswith(_RESULT_OPEN) and content.endswith(_RESULT_CLOSE))
+    return not (content.startswith(RESULT_OPEN) and content.endswith(RESULT_CLOSE))

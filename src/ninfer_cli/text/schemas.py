@@ -56,6 +56,11 @@ def property_branches(parameters: Schema, key: str) -> list[Schema]:
     return branches({"anyOf": declared or others}, parameters)
 
 
+def declared_names(parameters: Schema) -> set[str]:
+    """The names of the members that the schema of an object declares."""
+    return {key for one in branches(parameters, parameters) for key in properties(one)}
+
+
 def properties(schema: Schema) -> Schema:
     members = schema.get("properties")
     return members if isinstance(members, dict) else {}

@@ -16,6 +16,8 @@ Resources = Callable[[str], bytes | None]
 """A model's Hugging Face files by name."""
 
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+TURN_ENDS = ("<|im_end|>", "<|eot_id|>")
+"""Templates end a turn with these. A fine-tuned model's files often name only its base model's end of text."""
 MAX_TEXT_CHARACTERS = 1 << 24
 """Some four million tokens. Encoding takes many times a text's size in memory."""
 MAX_CONTROL_CHARACTERS = 256
@@ -62,16 +64,18 @@ class Tokenizer:
         """Ids below this have a spelling. The model's matrices may have more rows."""
         self.named_tokens = _named_tokens(self.config)
         """Spellings by the names that templates use, such as `bos_token`."""
-        self.stop_ids = self._stop_ids(_json_resource(resources, "generation_config.json"))
+        self.generation_config = _json_resource(resources, "generation_config.json")
+        self.stop_ids = self._stop_ids()
 
-    def _stop_ids(self, generation_config: dict[str, Any]) -> frozenset[int]:
-        ids = generation_config.get("eos_token_id")
-        if ids is None:
-            ids = self._inner.token_to_id(self.named_tokens.get("eos_token", ""))
-        ids = [] if ids is None else ids if isinstance(ids, list) else [ids]
+    def _stop_ids(self) -> frozenset[int]:
+        """The end tokens of `generation_config.json`, the tokenizer's EOS, and the special tokens that end a turn."""
+        stated = self.generation_config.get("eos_token_id")
+        ids = [] if stated is None else stated if isinstance(stated, list) else [stated]
         if not all(type(token_id) is int and 0 <= token_id < self.public_tokens for token_id in ids):
             raise _damaged("generation_config.json", "eos_token_id is not a token id or a list of them")
-        return frozenset(ids)
+        eos = self._inner.token_to_id(self.named_tokens.get("eos_token", ""))
+        turn_ends = (one for one in self.special_ids if self.added_tokens[one].content in TURN_ENDS)
+        return frozenset({*ids, eos, *turn_ends} - {None})
 
     def encode(self, text: str) -> list[int]:
         """Ids for `text` and nothing around it. Spellings of control tokens become those tokens, unless `as_plain`."""

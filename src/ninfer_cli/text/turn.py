@@ -17,6 +17,8 @@ class Calling:
     parallel: bool = True
     guided: bool = False
     """Whether a grammar shapes the output. It does not see into the reasoning, so calls there do not count."""
+    enforced: frozenset[str] = frozenset()
+    """The tools whose arguments the grammar shapes."""
     or_json: bool = False
     """Whether an answer that does not start with a call is a JSON document, whose strings may spell anything."""
 
@@ -68,22 +70,38 @@ class TurnParser:
     """Stop strings watch the answer's text, and never the inside of a call."""
 
     def __init__(
-        self, calling: Calling, *, in_reasoning: bool, stop: Sequence[str], reasoning_stop: Sequence[str], raw: bool
+        self,
+        calling: Calling,
+        *,
+        in_reasoning: bool,
+        may_open: bool = False,
+        stop: Sequence[str],
+        reasoning_stop: Sequence[str],
+        raw: bool,
     ) -> None:
         self.complete_calls = 0
         tools = {} if raw else calling.tools
         self.output = OutputParser(
-            in_reasoning=in_reasoning, stop=() if tools else stop, reasoning_stop=reasoning_stop, raw=raw
+            in_reasoning=in_reasoning,
+            may_open=may_open,
+            stop=() if tools else stop,
+            reasoning_stop=reasoning_stop,
+            raw=raw,
         )
         self._calling = calling
         self._stops = Stops(stop if tools else ())
-        self._calls = CallParser(tools, exact=calling.guided) if tools else None
-        self._early = _EarlyCalls(tools) if tools and in_reasoning and not calling.guided else None
+        self._calls = CallParser(tools, calling.enforced) if tools else None
+        self._early = _EarlyCalls(tools) if tools and (in_reasoning or may_open) and not calling.guided else None
         self._undecided = calling.or_json
 
     @property
     def matched_stop(self) -> str | None:
         return self.output.matched_stop or self._stops.matched
+
+    @property
+    def cut_in_call(self) -> bool:
+        """Whether the output, once it has ended, leaves a call unfinished."""
+        return self._calls is not None and self._calls.unfinished and not self.full
 
     @property
     def full(self) -> bool:

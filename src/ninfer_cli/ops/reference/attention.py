@@ -25,7 +25,6 @@ class AttentionLayer:
     """
 
     def __init__(self, attention: Attention, kv_dtype: str = "bf16") -> None:
-        kv_dtype = kv_dtype if attention.causal else "bf16"
         check_kv_dtype(kv_dtype, attention.head_size)
         self.attention = attention
         self.paged = attention.window is None

@@ -1,0 +1,57 @@
+"""Default sampling: what a model's own files recommend, over what its family does."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ninfer_cli.ops.batch import Sampling
+
+SAMPLING_RANGES = {
+    "temperature": (0, 2),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+}
+MAX_TOP_K = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Presets:
+    """The sampling of a turn with reasoning, and of one without."""
+
+    thinking: Sampling
+    answering: Sampling
+    thinking_only: tuple[Mapping[str, float], ...] = ()
+    """Values that the family's own files state although they are meant for thinking alone."""
+
+    def under(self, generation_config: Mapping[str, Any]) -> "Presets":
+        """These presets, with the values of a `generation_config.json` in place of their own."""
+        stated = _stated(generation_config)
+        answering = self.answering if stated in self.thinking_only else replace(self.answering, **stated)
+        return Presets(replace(self.thinking, **stated), answering)
+
+
+_LLAMA_CPP = Sampling(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05)
+GENERAL_PRESETS = Presets(_LLAMA_CPP, _LLAMA_CPP)
+"""llama.cpp's defaults, for a family that recommends none."""
+
+QWEN35_PRESETS = Presets(
+    thinking=Sampling(temperature=1.0, top_k=20, top_p=0.95),
+    answering=Sampling(temperature=0.7, top_k=20, top_p=0.8, presence_penalty=1.5),
+    thinking_only=tuple({"temperature": temperature, "top_k": 20, "top_p": 0.95} for temperature in (0.6, 1.0)),
+)
+
+
+def _stated(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The file's sampling values. They are advice, so one that is out of range is passed over."""
+    stated: dict[str, Any] = {
+        name: float(config[name])
+        for name, (least, most) in SAMPLING_RANGES.items()
+        if type(config.get(name)) in (int, float) and least <= config[name] <= most
+    }
+    if type(config.get("top_k")) is int and config["top_k"] <= MAX_TOP_K:
+        stated["top_k"] = max(config["top_k"], 0)  # vLLM writes "all" as -1.
+    if config.get("do_sample") is False:
+        stated["temperature"] = 0.0
+    return stated
