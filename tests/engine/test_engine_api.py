@@ -51,6 +51,7 @@ def test_generate_offers_every_setting_but_the_servers():
             "continue_final",
             "cache_prompt",
             "cache_salt",
+            "forbidden_tools",
         ),
         *("parse_tools", "tool_choice", "tool_name", "parallel_tool_calls"),
     }

@@ -65,7 +65,7 @@ class Wanderer(ScriptedBackend):
 
 
 class Model:
-    def __init__(self, tags, xml, stop_tokens, opens):
+    def __init__(self, tags, xml, stop_tokens, opens=True):
         template = TEMPLATE if xml else TEMPLATE.replace("<function=", "<function-")
         if not opens:  # As Qwen3's template does, leave the opening tag to the model.
             template = template.replace(r"assistant\n<think>\n'", r"assistant\n'")
@@ -335,7 +335,6 @@ def test_the_deepest_references_within_the_limit_compile():
 @pytest.mark.parametrize(
     "parameters",
     [
-        {"properties": {"a": {"type": "string", "format": "unknown"}}},
         {"properties": {"a": {"type": "string", "not": {"const": "x"}}}},
         {"properties": {"a": {"type": "array", "uniqueItems": True}}},
         {"properties": {"a>": {}}},

@@ -95,6 +95,23 @@ def test_a_messages_file_and_a_chat_name_files(engine, folder, monkeypatch, caps
     assert expected in log
 
 
+def test_a_chat_goes_on_after_an_image_s_file_has_gone(folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(folder)
+    (image := tmp_path / "cat.png").write_bytes((folder / "a cat.png").read_bytes())
+
+    class Keys(io.StringIO):
+        def isatty(self):
+            return True
+
+        def readline(self):
+            if (line := super().readline()) == "And?\n":
+                image.unlink()
+            return line
+
+    monkeypatch.setattr(sys, "stdin", Keys(f"/image {image}\nWhat?\nAnd?\n"))
+    assert run("--vision --vision-max-merged 64 --no-thinking", capsys).count("generated ids") == 2
+
+
 @pytest.mark.parametrize(
     ("flags", "typed", "complaint"), [("", "/image cat.png", "needs --vision"), ("--vision", "/video ", "needs a path")]
 )

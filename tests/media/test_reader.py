@@ -156,6 +156,18 @@ def test_an_overflow_is_counted_exactly_before_decoding(decoded, reader):
     assert error.value.tokens == len(prompt_of(reader, message).token_ids)
 
 
+@pytest.mark.parametrize(("limit", "value"), [("MAX_ITEMS", 1), ("MAX_TOKENS", 127)])
+def test_the_oldest_optional_images_make_room_past_a_limit(reader, monkeypatch, limit, value):
+    monkeypatch.setattr(limits, limit, value)
+    conversation = parse_conversation([user(part(png(1))), ANSWER, user(part(png(2)))])
+    first, second = conversation.attachments
+    prompt = reader.prepare(
+        replace(conversation, attachments=(replace(first, optional=True), second)), Settings()
+    ).prompt
+    [placed] = prompt.pictures
+    assert "[Left out: an image or video" in reader.tokenizer.decode(prompt.token_ids[: placed.start])
+
+
 @pytest.mark.parametrize("broken", [b"nonsense", png(5)[:-500]], ids=["header", "pixels"])
 def test_an_optional_image_that_fails_becomes_a_note(reader, broken):
     conversation = parse_conversation([user(part(broken), part(png(1))), ANSWER, user("And?")], markers=[0])

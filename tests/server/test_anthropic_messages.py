@@ -123,7 +123,7 @@ def test_a_tool_loop_renders_each_reply_as_it_was_written(server, ask, display):
 
 
 def test_events_have_the_client_s_types_and_nest(server):
-    server.say(f"{THOUGHT}Looking.\n\n{call('read', path='a long path ' * 4)}")
+    server.say(f"{THOUGHT}Looking.\n\n{call('read', path='a long path ' * 25)}")
     body = {"messages": HELLO, "tools": [READ], "thinking": THINK, "stream": True}
     sent = events(server.http.post("/v1/messages?beta=true", json=body).text)
     assert all(EVENT.validate_python(data, strict=True).type == name for name, data in sent)

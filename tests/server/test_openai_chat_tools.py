@@ -41,7 +41,7 @@ def test_the_official_client_runs_a_tool_loop(server, stream):
 
 
 def test_a_call_is_streamed_as_it_forms(server):
-    text = "many words " * 10
+    text = "many words " * 30
     server.say(THOUGHT + "I will.\n\n" + call("write", text=text))
     deltas = [chunk["choices"][0]["delta"] for chunk in streamed(server, CHAT, messages=HELLO, tools=TOOLS)]
     first, *rest = [made for delta in deltas for made in delta.get("tool_calls", ())]
@@ -113,8 +113,14 @@ def test_a_required_call_binds_a_model_that_would_write_prose(server, choice, na
 def test_only_allowed_tools_are_called(server):
     server.say(THOUGHT + call("clock"))
     assert calls_of(chat(server, tools=TOOLS, tool_choice=allowed("auto", "clock")).choices[0]) == [("clock", {})]
-    assert calls_of(chat(server, tools=TOOLS, tool_choice=allowed("auto", "write")).choices[0]) == []
+    refused = calls_of(chat(server, tools=TOOLS, tool_choice=allowed("auto", "write")).choices[0])
+    assert refused == [("malformed_tool_call", {"text": call("clock")})]
     assert '"clock"' not in server.prompts[1]
+
+
+def test_a_call_to_a_tool_that_was_never_offered_reaches_the_agent(server):
+    server.say(THOUGHT + call("other", a="1"))
+    assert calls_of(chat(server, tools=TOOLS).choices[0]) == [("other", {"a": "1"})]
 
 
 def test_parallel_calls_can_be_turned_off(server):

@@ -97,12 +97,12 @@ def test_a_chat(server, client, ask):
 
 
 def test_the_client_s_stream_helper_accumulates(server, client):
-    server.say(f"{THOUGHT}Looking.\n\n{call('read', path='a long path ' * 4)}")
+    server.say(f"{THOUGHT}Looking.\n\n{call('read', path='a long path ' * 25)}")
     with client.responses.stream(model="any", input="Hello", tools=[READ]) as stream:
         snapshots = [event.snapshot for event in stream if event.type == "response.function_call_arguments.delta"]
         response = stream.get_final_response()
     assert len(snapshots) > 4
-    assert json.loads(snapshots[-1]) == json.loads(response.output[-1].arguments) == {"path": "a long path " * 4}
+    assert json.loads(snapshots[-1]) == json.loads(response.output[-1].arguments) == {"path": "a long path " * 25}
     assert response.output_text.strip() == "Looking."
 
 
@@ -181,7 +181,8 @@ def test_a_forced_call_is_made_by_a_model_that_would_rather_talk(server, ask, to
 def test_a_tool_that_is_not_allowed_is_not_called(server, ask):
     server.say(THOUGHT + call("stop"))
     choice = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "read"}]}
-    assert [item.type for item in ask(tools=[READ, STOP], tool_choice=choice).output] == ["reasoning", "message"]
+    assert [item.name for item in ask(tools=[READ, STOP], tool_choice=choice).output[1:]] == ["malformed_tool_call"]
+    assert [item.name for item in ask(tools=[READ]).output[1:]] == ["stop"]
 
 
 def test_the_limit_inside_a_call_leaves_it_incomplete_and_the_history_usable(server, ask):

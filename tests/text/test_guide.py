@@ -76,6 +76,23 @@ def test_keywords_that_rule_out_nothing_are_taken_and_the_rest_still_holds(form,
     assert not fits(form, whole, {"format": bad})
 
 
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("rule", "good", "bad"),
+    [
+        ({"maxLength": 200}, "a\n<b>\n</p>", "a" * 201),
+        ({"maxLength": 100_000, "pattern": "b"}, "a\n<b>", "a"),
+        ({"format": "duration"}, "P1DT2H", "P1H"),
+        ({"format": "ipv6"}, "fe80::1", "1::2::3"),
+    ],
+    ids=["short", "long", "duration", "ipv6"],
+)
+def test_a_constrained_string_runs_to_the_end(form, rule, good, bad):
+    schema = {"type": "object", "properties": {"a": STRING | rule}}
+    assert fits(form, schema, {"a": good})
+    assert not fits(form, schema, {"a": bad})
+
+
 class Inner(pydantic.BaseModel):
     secret: pydantic.SecretStr
 

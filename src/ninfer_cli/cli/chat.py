@@ -4,6 +4,7 @@ import importlib
 import sys
 import threading
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from ninfer_cli.base.errors import NinferError
@@ -14,7 +15,7 @@ from ninfer_cli.engine.generation import Generation
 from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.engine.settings import Settings
 from ninfer_cli.media.access import TRUSTED
-from ninfer_cli.text.messages import Message, parse_conversation
+from ninfer_cli.text.messages import Conversation, Message, parse_conversation
 from ninfer_cli.text.output import OutputParser
 
 PROMPT = "> "
@@ -52,7 +53,7 @@ def chat(frontend: Frontend, runtime: Runtime, settings: Settings, *, token_ids:
             question = {"role": "user", "content": [*attached, {"type": "text", "text": text}]}
             attached = []
             try:
-                request = frontend.prepare(parse_conversation([*history, question]), settings, TRUSTED)
+                request = frontend.prepare(_conversation(history, question), settings, TRUSTED)
                 generation = Generation(runtime, request, turn)
             except NinferError as error:
                 log.error("%s%s", error, f" (or start afresh with {CLEAR})" if history else "")
@@ -66,12 +67,21 @@ def chat(frontend: Frontend, runtime: Runtime, settings: Settings, *, token_ids:
                 history += [question, reply]
 
 
+def _conversation(history: list[Message], question: Message) -> Conversation:
+    """Media of earlier turns is optional, as its file may have gone since."""
+    conversation = parse_conversation([*history, question])
+    earlier = len(conversation.attachments) - (len(question["content"]) - 1)
+    attachments = (replace(one, optional=at < earlier) for at, one in enumerate(conversation.attachments))
+    return replace(conversation, attachments=tuple(attachments))
+
+
 def _remembered(generation: Generation, request: Request) -> Message:
     """The reply as a message. Raw output is parsed again, so that its control tokens do not return as text."""
     reasoning, answer = generation.reasoning, generation.text
     if request.settings.raw_output:
         spoken = [token_id for token_id in generation.token_ids if token_id not in request.tokenizer.hidden_ids]
-        parser = OutputParser(in_reasoning=request.prompt.in_reasoning, stop=request.settings.stop)
+        prompt = request.prompt
+        parser = OutputParser(in_reasoning=prompt.in_reasoning, may_open=prompt.may_open, stop=request.settings.stop)
         reasoning, answer = parser.feed(request.tokenizer.decode(spoken), last=True)
     return {"role": "assistant", "content": answer, "reasoning_content": reasoning or None}
 

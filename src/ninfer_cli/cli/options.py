@@ -79,14 +79,12 @@ ChatTemplate = Annotated[Path | None, path_option("--chat-template", "FILE", "Re
 Thinking = Annotated[bool, switch("thinking", "Reason before answering, if the model can. On by default.")]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Greedy = Annotated[bool, switch("greedy", "Always take the best token.")]
-Temperature = Annotated[float | None, option("--temperature", "X", "0 to 2. Preset: 1 when thinking, else 0.7.")]
-TopP = Annotated[float | None, option("--top-p", "X", "0 to 1. Preset: 0.95 when thinking, else 0.8.")]
-TopK = Annotated[int | None, option("--top-k", "N", "0 keeps every token. Preset: 20.")]
-MinP = Annotated[float | None, option("--min-p", "X", "0 to 1. Preset: 0.")]
-PresencePenalty = Annotated[
-    float | None, option("--presence-penalty", "X", "-2 to 2. Preset: 0 when thinking, else 1.5.")
-]
-FrequencyPenalty = Annotated[float | None, option("--frequency-penalty", "X", "-2 to 2. Preset: 0.")]
+Temperature = Annotated[float | None, option("--temperature", "X", "0 to 2. Default: the model's.")]
+TopP = Annotated[float | None, option("--top-p", "X", "0 to 1. Default: the model's.")]
+TopK = Annotated[int | None, option("--top-k", "N", "0 keeps every token. Default: the model's.")]
+MinP = Annotated[float | None, option("--min-p", "X", "0 to 1. Default: the model's.")]
+PresencePenalty = Annotated[float | None, option("--presence-penalty", "X", "-2 to 2. Default: the model's.")]
+FrequencyPenalty = Annotated[float | None, option("--frequency-penalty", "X", "-2 to 2. Default: the model's.")]
 LogLevel = Annotated[
     console.LogLevel,
     typer.Option("--log-level", metavar="LEVEL", help="trace, debug, info, warning, error, critical or off."),

@@ -138,7 +138,12 @@ class Frontend:
             sampling = self._without_calls(sampling)
         guide = self._guides.compile(replace(demands, in_reasoning=prompt.in_reasoning)) if demands.constrain else None
         calling = Calling(
-            demands.tools, settings.parallel_tool_calls, demands.constrain, demands.enforced, demands.schema is not None
+            demands.tools,
+            parallel=settings.parallel_tool_calls,
+            guided=demands.constrain,
+            enforced=demands.enforced,
+            forbidden=settings.forbidden_tools,
+            or_json=demands.schema is not None,
         )
         texts = listings(conversation.messages) if self._copies else []
         listed = [self._raw_segments.encode(text, settings.cache_salt) for text in texts]

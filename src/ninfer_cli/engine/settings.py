@@ -60,6 +60,8 @@ class Settings:
     tool_choice: Literal["auto", "none", "required"] = "auto"
     tool_name: str | None = None
     """Forces a call to this tool."""
+    forbidden_tools: frozenset[str] = frozenset()
+    """Tools that the client has but does not allow now. It would run a call to one, so that counts as malformed."""
     parallel_tool_calls: bool = True
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     """More for the chat template to read, such as `preserve_thinking`."""

@@ -19,6 +19,7 @@ from ninfer_cli.text.tokenizer import Resources, Tokenizer
 
 Content = Planned | Clip | str
 """A text is what the model reads in place of an attachment that failed."""
+_CROWDED_OUT = (b"", "[Left out: an image or video, to make room for later ones.]")
 
 
 class MediaReader:
@@ -32,14 +33,23 @@ class MediaReader:
 
     def fill(self, prompt: Prompt, access: Access, check_length: Callable[[int], None]) -> Prompt:
         """`check_length` may refuse the whole prompt's length, which it is given before anything is decoded."""
-        if len(prompt.attachments) > limits.MAX_ITEMS:
+        surplus = len(prompt.attachments) - limits.MAX_ITEMS
+        if not all(one.optional for one in prompt.attachments[: max(surplus, 0)]):
             raise BudgetError(f"the messages hold more than {limits.MAX_ITEMS} images and videos; send fewer")
         found, budget = self._placeholders.find(prompt), limits.Budget()
-        planned = [self._plan(one, access, budget) for one in prompt.attachments]
+        planned = [
+            _CROWDED_OUT if at < surplus else self._plan(one, access, budget)
+            for at, one in enumerate(prompt.attachments)
+        ]
         outlines = [_outline(content) for _, content in planned]
         tokens = sum(outline.tokens for outline in outlines if isinstance(outline, Outline))
         if tokens > limits.MAX_TOKENS:
             check_length(len(prompt.token_ids) + tokens)  # Agents compact their history only on that error.
+        for at, outline in enumerate(outlines[:-1]):
+            if tokens > limits.MAX_TOKENS and prompt.attachments[at].optional and isinstance(outline, Outline):
+                tokens -= outline.tokens
+                planned[at], outlines[at] = _CROWDED_OUT, _CROWDED_OUT[1]
+        if tokens > limits.MAX_TOKENS:
             problem = f"the images and video come to {tokens:,} tokens, more than {limits.MAX_TOKENS:,}"
             raise BudgetError(f"{problem}; send fewer, or lower --vision-max-merged")
         check_length(len(self._placeholders.widen(prompt, found, outlines).token_ids))

@@ -82,7 +82,12 @@ class Toolbox:
             raise invalid("tool_choice", 'must be "none", "auto", "required", a tool or allowed_tools')
         if mode == "required" and not (self.listed or self.unlisted):
             raise invalid("tool_choice", "requires a call, but to no function or custom tool; hosted ones do not run")
-        return {"parse_tools": bool(self.listed or self.unlisted), "tool_choice": mode, "tool_name": forced}
+        return {
+            "parse_tools": bool(self.listed or self.unlisted),
+            "tool_choice": mode,
+            "tool_name": forced,
+            "forbidden_tools": frozenset(self.targets.keys() - self.listed.keys() - self.unlisted.keys()),
+        }
 
     def _named(self, references: list[dict[str, Any]]) -> set[str]:
         """A tool in a namespace may go by its own name, unless a tool outside has it."""

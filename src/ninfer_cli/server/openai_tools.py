@@ -27,7 +27,7 @@ def function_tools(tools: list[Tool]) -> list[Tool]:
 
 def choose_tools(tools: list[Tool], choice: str | dict[str, Any]) -> tuple[list[Tool], dict[str, Any]]:
     """The function tools to offer, and keywords for `Settings`."""
-    name = None
+    name, declared = None, {tool["function"]["name"] for tool in tools}
     if isinstance(choice, str):
         mode = choice
     elif choice.get("type") == "allowed_tools":
@@ -47,7 +47,8 @@ def choose_tools(tools: list[Tool], choice: str | dict[str, Any]) -> tuple[list[
         raise invalid("tool_choice", _CHOICES)
     if mode == "required" and not tools:
         raise invalid("tool_choice", "requires a call, but there is no function in tools")
-    return tools, {"parse_tools": bool(tools), "tool_choice": mode, "tool_name": name}
+    forbidden = frozenset(declared - {tool["function"]["name"] for tool in tools})
+    return tools, {"parse_tools": bool(tools), "tool_choice": mode, "tool_name": name, "forbidden_tools": forbidden}
 
 
 def _allowed(given: object, tools: list[Tool]) -> tuple[str, set[str]]:

@@ -29,13 +29,22 @@ _TEXT_RULES = (
     r"KEY: /[\w.-]{1,64}/",
     r"unshaped[lazy]: /(?s:.*)<\/tool_call>/",
 )
-_NO_END = r"~/(?s:.*)(\n<\/parameter>|<\/parameter>\n(<parameter=|<\/function>))(?s:.*)/"
+_NO_END = r"~(/(?s:.*)(\n<\/parameter>|<\/parameter>\n(<parameter=|<\/function>))/ ~/[^\s\S]/)"
+"""Text with no end of a value in it. Bytes follow that end, as characters exhaust llguidance beside a `maxLength`."""
 
 _DAY = r"[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
 _LEAP_DAY = r"([0-9]{2}(0[48]|[2468][048]|[13579][26])|2000)-02-29"
 _TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]{1,9})?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
 _HOST = r"[A-Za-z0-9]+(-+[A-Za-z0-9]+)*(\.[A-Za-z0-9]+(-+[A-Za-z0-9]+)*)*"
 _OCTET = r"(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
+_PERIOD = r"([0-9]+Y([0-9]+M([0-9]+D)?)?|[0-9]+M([0-9]+D)?|[0-9]+D)"
+_CLOCK = r"T([0-9]+H([0-9]+M([0-9]+S)?)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
+
+
+def _hex_groups(most: int) -> str:
+    return f"([0-9a-fA-F]{{1,4}}(:[0-9a-fA-F]{{1,4}}){{0,{most - 1}}})?" if most else ""
+
+
 _FORMATS = {
     "date": f"{_DAY}|{_LEAP_DAY}",
     "time": _TIME,
@@ -44,6 +53,9 @@ _FORMATS = {
     "hostname": _HOST,
     "email": rf"[A-Za-z0-9_%+-]+(\.[A-Za-z0-9_%+-]+)*@{_HOST}",
     "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "ipv6": "[0-9a-fA-F]{1,4}(:[0-9a-fA-F]{1,4}){7}|"
+    + "|".join(f"{_hex_groups(before)}::{_hex_groups(7 - before)}" for before in range(8)),
+    "duration": rf"P([0-9]+W|{_PERIOD}({_CLOCK})?|{_CLOCK})",
     "uri": r"[A-Za-z][A-Za-z0-9+.-]*:([A-Za-z0-9._~:/?#@!$&'()*+,;=-]|%[0-9A-Fa-f]{2})+",
 }
 _APPLICATORS = frozenset((TANGLED, "not", "if", "$dynamicRef"))

@@ -31,16 +31,20 @@ _JSON_HEAD = re.compile(r'\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parame
 class CallParser:
     """Splits text into text and calls. Whitespace around calls is dropped.
 
-    A grammar has shaped the calls to the `enforced` tools, so those are read as it reads them, with no repair.
+    A grammar has shaped the calls to the `enforced` tools, so those are read as it reads them, with no repair. A call
+    to a `forbidden` name is malformed.
     """
 
-    def __init__(self, tools: Mapping[str, Tool], enforced: Container[str] = ()) -> None:
+    def __init__(
+        self, tools: Mapping[str, Tool], enforced: Container[str] = (), forbidden: Container[str] = ()
+    ) -> None:
         self.spoken = 0
         """How much of the input is settled as text, or lies before such text."""
         self.unfinished = False
         """Whether the last call was begun and never done."""
         self._tools = tools
         self._enforced = enforced
+        self._forbidden = forbidden
         self._cursor = Cursor()
         self._events: list[Event] = []
         self._spaces: list[str] = []
@@ -104,7 +108,7 @@ class CallParser:
             self._say(text)
 
     def _is_name(self, name: str) -> bool:
-        return name in self._tools or _TOOL_NAME.fullmatch(name) is not None
+        return name in self._tools or (name not in self._forbidden and _TOOL_NAME.fullmatch(name) is not None)
 
     def _function_name(self, tag: Tag) -> Reader[str | None]:
         """The tool that `tag` opens, unless what follows shows that the model only speaks of it."""

@@ -19,6 +19,8 @@ class Calling:
     """Whether a grammar shapes the output. It does not see into the reasoning, so calls there do not count."""
     enforced: frozenset[str] = frozenset()
     """The tools whose arguments the grammar shapes."""
+    forbidden: frozenset[str] = frozenset()
+    """The names whose calls are reported as malformed."""
     or_json: bool = False
     """Whether an answer that does not start with a call is a JSON document, whose strings may spell anything."""
 
@@ -35,8 +37,8 @@ class Part:
 class _EarlyCalls:
     """Holds back calls made in the reasoning. They count only if the turn ends with no answer."""
 
-    def __init__(self, tools: Mapping[str, Tool]) -> None:
-        self._parser = CallParser(tools)
+    def __init__(self, calling: Calling) -> None:
+        self._parser = CallParser(calling.tools, forbidden=calling.forbidden)
         self._held: list[str] = []
         self._released = 0
         self._latest: list[CallDelta] = []
@@ -90,8 +92,8 @@ class TurnParser:
         )
         self._calling = calling
         self._stops = Stops(stop if tools else ())
-        self._calls = CallParser(tools, calling.enforced) if tools else None
-        self._early = _EarlyCalls(tools) if tools and (in_reasoning or may_open) and not calling.guided else None
+        self._calls = CallParser(tools, calling.enforced, calling.forbidden) if tools else None
+        self._early = _EarlyCalls(calling) if tools and (in_reasoning or may_open) and not calling.guided else None
         self._undecided = calling.or_json
 
     @property
