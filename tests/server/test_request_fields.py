@@ -136,7 +136,12 @@ def test_values_that_ask_for_nothing_pass(settings_of, path):
     idle = {name: values[0] for name, values in NEUTRAL.items() if values}
     idle |= {"n": 1, "echo": False, "tools": [], "n_probs": 0, "return_progress": False, "chat_template_kwargs": {}}
     idle |= {"store": True, "metadata": {"user_id": "u"}, "stream_options": {"include_usage": True}, "novelty": 1}
-    assert settings_of(path, **idle) == settings_of(path)
+    assert settings_of(path, **idle) == settings_of(path, logprobs=False) == settings_of(path)
+
+
+@pytest.mark.parametrize("fields", [{"n_probs": 3}, {"logprobs": 3}, {"n_probs": 0, "logprobs": 3}])
+def test_llama_cpp_s_route_takes_either_name_for_alternatives(settings_of, fields):
+    assert settings_of(LLAMA, **fields).top_logprobs == 3
 
 
 @each_route

@@ -4,19 +4,17 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Annotated
 
 from fastapi import APIRouter
-from pydantic import AliasChoices, Field
+from pydantic import Field
 from starlette.requests import Request as Http
 from starlette.responses import Response
 
 from ninfer_cli.engine.frontend import Request
 from ninfer_cli.engine.reply import TokenLogprob
-from ninfer_cli.ops.batch import MAX_TOP_LOGPROBS
 from ninfer_cli.server.bodies import Many
 from ninfer_cli.server.exchange import Answer, Exchange, Outcome, Piece
 from ninfer_cli.server.gateway import Gateway
 from ninfer_cli.server.model_card import ModelCard
-from ninfer_cli.server.openai_completions_request import RawFields
-from ninfer_cli.server.openai_fields import Whole
+from ninfer_cli.server.openai_completions_request import Alternatives, RawFields
 from ninfer_cli.server.openai_output import Json, prompt_progress, token_odds, whole
 from ninfer_cli.server.sse import EventStream, frame
 
@@ -27,7 +25,7 @@ router = APIRouter()
 
 
 class CompletionBody(RawFields):
-    n_probs: Whole = Field(0, ge=0, le=MAX_TOP_LOGPROBS, validation_alias=AliasChoices("n_probs", "logprobs"))
+    n_probs: Alternatives = 0
     return_tokens: bool = False
     response_fields: Many[Annotated[str, Field(max_length=256)]] = Field([], max_length=MAX_RESPONSE_FIELDS)
 
@@ -37,7 +35,7 @@ class CompletionBody(RawFields):
 async def completion(http: Http) -> Response:
     gateway = Gateway.of(http)
     body = await gateway.read(http, CompletionBody)
-    requests = await body.prepare(gateway, top_logprobs=body.n_probs or None)
+    requests = await body.prepare(gateway, top_logprobs=body.n_probs or body.logprobs or None)
     exchange = gateway.start(http, requests, body.n)
     if body.stream:
         return EventStream(exchange, _frames(exchange, body, gateway.model))

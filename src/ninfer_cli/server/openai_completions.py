@@ -4,17 +4,14 @@ import codecs
 from collections.abc import Sequence
 
 from fastapi import APIRouter
-from pydantic import Field
 from starlette.requests import Request as Http
 from starlette.responses import Response
 
 from ninfer_cli.engine.frontend import Request
 from ninfer_cli.engine.reply import TokenLogprob
-from ninfer_cli.ops.batch import MAX_TOP_LOGPROBS
 from ninfer_cli.server.exchange import Answer, Piece
 from ninfer_cli.server.gateway import Gateway
 from ninfer_cli.server.openai_completions_request import RawFields
-from ninfer_cli.server.openai_fields import Whole
 from ninfer_cli.server.openai_output import LEAST_LOGPROB, Json, chunks, envelope, finish_reason, totals, whole
 from ninfer_cli.server.openai_unsupported import unsupported
 from ninfer_cli.server.sse import EventStream
@@ -25,7 +22,6 @@ router = APIRouter()
 
 class CompletionBody(RawFields):
     echo: bool = False
-    logprobs: Whole | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
 
 
 @router.post("/v1/completions")

@@ -1,17 +1,23 @@
 """The body of a raw completion request, in OpenAI's form or llama.cpp's."""
 
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
 
 from ninfer_cli.engine.frontend import Request
+from ninfer_cli.ops.batch import MAX_TOP_LOGPROBS
 from ninfer_cli.server.bodies import MAX_ITEMS
 from ninfer_cli.server.gateway import Gateway
-from ninfer_cli.server.openai_fields import MAX_CHOICES, ChoiceFields, invalid
+from ninfer_cli.server.openai_fields import MAX_CHOICES, ChoiceFields, Whole, invalid
 
 Prompt = list[str | int]
+Alternatives = Annotated[Whole, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
 class RawFields(ChoiceFields):
     prompt: str | list[Any]
+    logprobs: Annotated[Alternatives | None, BeforeValidator(lambda value: None if value is False else value)] = None
+    """False asks for none, as on the other routes."""
 
     async def prepare(self, gateway: Gateway, *, top_logprobs: int | None) -> list[Request]:
         """A request for each prompt."""
