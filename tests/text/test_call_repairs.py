@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from ninfer_cli.text.call_parser import STREAM_FROM
 from ninfer_cli.text.calls import MALFORMED_CALL
+from ninfer_cli.text.cursor import Cursor
 from tests.text.samples import call
-from tests.text.turns import parser, read
+from tests.text.turns import gather, parser, read
 
 OPEN = "<tool_call>\n<function=f>\n"
 CLOSE = "\n</function>\n</tool_call>"
@@ -112,6 +113,29 @@ def test_the_limit_inside_a_quoted_call_finishes_nothing():
     text = call("f", s=QUOTES[0])
     for length in range(text.index("For"), text.rindex("\n</parameter>")):
         assert read(text[:length], finished=False)[2] == [("f", None)]
+
+
+def test_an_enforced_value_ends_where_the_next_parameter_opens():
+    assert read(f"{OPEN}<parameter=s>\nx\n<parameter=t>\ny\n</parameter>{CLOSE}", guided=True) == ("", "", [BOTH])
+    unchecked = f"{OPEN}<parameter=s>\nx\n<parameter=n>\ny\n</parameter>{CLOSE}"
+    assert read(unchecked, guided=True) == ("", "", [(MALFORMED_CALL, {"text": unchecked})])
+    quote = "x\n<parameter=other>\n<parameter=t> opens it"
+    assert read(call("f", s=quote), guided=True) == ("", "", [("f", {"s": quote})])
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [f"{OPEN}<parameter=s>\nx\n</tool_call>\ntext\n", "<parameter=s>\nx\n</parameter\n<parameter=t>\nx</parameter>"],
+)
+def test_a_model_that_loops_costs_linear_work(loop, monkeypatch):
+    taken, take = [], Cursor.take
+    monkeypatch.setattr(Cursor, "take", lambda cursor, length: taken.append(length) or take(cursor, length))
+    work = []
+    for times in (80, 240):
+        gather([OPEN + loop * times])
+        work.append(len(taken))
+        taken.clear()
+    assert work[1] < 5 * work[0]
 
 
 def test_many_calls_with_text_between_are_all_read():

@@ -12,7 +12,7 @@ from ninfer_cli.text.arguments import Arguments, quoted
 from ninfer_cli.text.call_tags import Level, closing, function_opening, parameter_opening
 from ninfer_cli.text.calls import CALL_CLOSE, CALL_OPEN, MALFORMED_CALL, CallDelta, Tool
 from ninfer_cli.text.cursor import MAX_TAG, Cursor, Reader, Tag
-from ninfer_cli.text.schemas import declared_names
+from ninfer_cli.text.schemas import declared_names, is_any_string, property_branches
 from ninfer_cli.text.tag_values import ValueReader, read_enforced_value
 
 Event = str | CallDelta
@@ -31,8 +31,8 @@ _JSON_HEAD = re.compile(r'\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parame
 class CallParser:
     """Splits text into text and calls. Whitespace around calls is dropped.
 
-    A grammar has shaped the calls to the `enforced` tools, so those are read as it reads them, with no repair. A call
-    to a `forbidden` name is malformed.
+    A grammar has shaped the calls to the `enforced` tools, so those get no repair that could break their schemas. A
+    call to a `forbidden` name is malformed.
     """
 
     def __init__(
@@ -143,7 +143,8 @@ class CallParser:
             expected.discard(opening.name)
             arguments.begin(opening.name)
             if enforced:
-                if not (yield from read_enforced_value(cursor, arguments.text)):
+                following = yield from read_enforced_value(cursor, arguments.text, expected)
+                if following is None or (following and not self._take_any_text(name, opening.name, following)):
                     return False
             elif (yield from ValueReader(cursor, arguments.text, opening, expected).read()):
                 yield from self._skip(Level.PARAMETER)
@@ -155,6 +156,10 @@ class CallParser:
             return cursor.finished
         yield from self._skip(Level.FUNCTION)
         return closing(tag) in _ENDS or tag.text == CALL_OPEN or function_opening(tag) is not None
+
+    def _take_any_text(self, name: str, *keys: str) -> bool:
+        """Whether any string fits each of these parameters, so that a repair cannot break the tool's schema."""
+        return all(any(map(is_any_string, property_branches(self._parameters(name), key))) for key in keys)
 
     def _json(self) -> Reader[None]:
         """Read objects that are calls, and arrays of them."""

@@ -41,6 +41,9 @@ class Cursor:
         """Whether the model itself ended the text, and no limit cut it off."""
         self.position = 0
         """Characters taken so far."""
+        self.passes = 0.0
+        """How many times over the text has been given back to be read again."""
+        self._given_back = self._furthest = 0
         self._text = ""
         self._at = 0
         self._taken: list[str] = []
@@ -62,6 +65,9 @@ class Cursor:
         if text:
             self._taken = [self.since_mark().removesuffix(text)]
             self._text, self._at = text + self._text[self._at :], 0
+            self._given_back += len(text)
+            self._furthest = max(self._furthest, self.position)
+            self.passes = self._given_back / self._furthest
             self.position -= len(text)
 
     def mark(self) -> None:

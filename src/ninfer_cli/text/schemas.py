@@ -56,6 +56,11 @@ def property_branches(parameters: Schema, key: str) -> list[Schema]:
     return branches({"anyOf": declared or others}, parameters)
 
 
+def is_any_string(branch: Schema) -> bool:
+    """Whether every string fits one of the alternatives that `branches` gives."""
+    return branch["type"] == "string" and not branch.keys() & {"const", "minLength", "maxLength", "pattern", "format"}
+
+
 def declared_names(parameters: Schema) -> set[str]:
     """The names of the members that the schema of an object declares."""
     return {key for one in branches(parameters, parameters) for key in properties(one)}

@@ -13,9 +13,12 @@ from ninfer_cli.text.cursor import Cursor, Reader, Tag
 
 MAX_LATER_CALLS = 32
 """The search for a well-formed end gives up this many calls after a plausible one, which keeps the work linear."""
+MAX_PASSES = 32
+"""Once such searches have read the output this many times over, as when a model loops, the first end is taken."""
 
 _CLOSE = "</parameter>"
-_ENFORCED_FOLLOWERS = ("\n<parameter=", "\n</function>")
+_NEXT = "\n<parameter="
+_ENFORCED_FOLLOWERS = (_NEXT, "\n</function>")
 _MARKS = tuple(start + tag for start in ("\n", "") for tag in STARTS)
 
 
@@ -32,21 +35,30 @@ class _End(IntEnum):
     """Some closing tags start a line, and text follows them."""
 
 
-def read_enforced_value(cursor: Cursor, sink: Callable[[str], None]) -> Reader[bool]:
-    """Read a value and its closing tag exactly as the grammar does. False if the output ends first."""
+def read_enforced_value(cursor: Cursor, sink: Callable[[str], None], expected: Container[str]) -> Reader[str | None]:
+    """Read a value and its closing tag as the grammar does, and give "". None if the output ends first.
+
+    The grammar takes a line that opens an `expected` parameter for text. Here the value ends, and that name is given.
+    """
     if (yield from cursor.peek()) == "\n":
         cursor.take(1)
     start = cursor.position
-    while end := (yield from cursor.until(("\n" + _CLOSE, _CLOSE), sink)):
+    while end := (yield from cursor.until(("\n" + _CLOSE, _CLOSE, _NEXT), sink)):
+        if end == _NEXT:
+            opening = parameter_opening(tag := (yield from cursor.tag()))
+            if opening and opening.name in expected and (yield from cursor.peek(1, tag.end)) == "\n":
+                return opening.name
+            sink(cursor.take(len(end)))
+            continue
         closes = end != _CLOSE or cursor.position == start
         if not closes:
             following = yield from cursor.tag(len(end))
             closes = (following.gap + following.text).startswith(_ENFORCED_FOLLOWERS)
         cursor.take(len(end))
         if closes:
-            return True
+            return ""
         sink(end)
-    return False
+    return None
 
 
 class ValueReader:
@@ -83,7 +95,7 @@ class ValueReader:
                 self._note_closing(run, following)
             else:
                 yield from self._note_opening(tag)
-            if _End.WELL_FORMED in self._ends:
+            if _End.WELL_FORMED in self._ends or (self._ends and cursor.passes > MAX_PASSES):
                 break
             self._keep(cursor.take(max(one.end for one in (tag, *run.values())) + (not tag.text)))
         return self._settle()
