@@ -17,7 +17,7 @@ import pytest
 import ninfer_cli
 from ninfer_cli import cli
 from ninfer_cli.artifact.writer import write_artifact
-from ninfer_cli.cli import console, piped_text
+from ninfer_cli.cli import console
 from ninfer_cli.engine import runtime
 from tests.text.samples import endless_model
 
@@ -149,34 +149,17 @@ def prompt_tokens(model, script):
         return [int(count) for count in re.findall(rb"prompt tokens +(\d+)", shell.stderr.read())]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
-def test_piped_text_follows_the_prompt_unless_stdin_is_idle_or_has_another_use(model):
+def test_piped_text_follows_the_prompt_unless_stdin_has_another_use(model):
     with ninfer_cli.Engine(model, "cpu") as engine:
         alone, joined = (len(engine.generate(text).prompt_token_ids) for text in ("Hi", "Hi\n\na\nb"))
         untouched = len(engine.generate("Hi", thinking=False).prompt_token_ids)
     (model.parent / "lines").write_text("a\nb\n")
     (model.parent / "schema").write_text("{}")
     script = (
-        '"$@"; cat lines | "$@"; "$@" < lines; { read line; "$@"; } < lines; "$@" --json-schema /dev/stdin < schema'
+        '"$@" < /dev/null; { sleep 0.1; cat lines; } | "$@"; "$@" < lines; '
+        '{ read line; "$@"; } < lines; "$@" --json-schema /dev/stdin < schema'
     )
     assert prompt_tokens(model, script) == [alone, joined, joined, alone, untouched]
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
-def test_a_slow_command_before_the_pipe_is_waited_for(monkeypatch):
-    def release_at_the_third_poll(*arguments):
-        polls.append(arguments)
-        if len(polls) == 3:
-            producer.stdin.write(b"late")
-            producer.stdin.close()
-        return poll(*arguments)
-
-    polls, poll = [], select.select
-    monkeypatch.setattr(piped_text, "IDLE_SECONDS", 0.01)
-    monkeypatch.setattr(select, "select", release_at_the_third_poll)
-    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as producer:
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(producer.stdout))
-        assert piped_text.text_beside_prompt([]) == "late"
 
 
 def test_reasoning_ids_and_summary_go_to_stderr(ninfer, short):

@@ -156,6 +156,13 @@ def test_an_overflow_is_counted_exactly_before_decoding(decoded, reader):
     assert error.value.tokens == len(prompt_of(reader, message).token_ids)
 
 
+def test_only_equal_salts_share_a_decoded_image(decoded):
+    reader, conversation = frontend(), parse_conversation([user(part(png(1)))])
+    for salt in ("a", "a", "b"):
+        reader.prepare(conversation, Settings(cache_salt=salt))
+    assert len(decoded) == 2
+
+
 @pytest.mark.parametrize(("limit", "value"), [("MAX_ITEMS", 1), ("MAX_TOKENS", 127)])
 def test_the_oldest_optional_images_make_room_past_a_limit(reader, monkeypatch, limit, value):
     monkeypatch.setattr(limits, limit, value)

@@ -88,6 +88,7 @@ QUOTES = [
     "<parameter=t>\nb\n</parameter>",
     '<tool_call>\n{"name": "f"}\n</tool_call>\n<tool_call>\n{"name": "g"}\n</tool_call>',
     '<parameter name="a">1</parameter>\n<parameter name="b">\n2\n</parameter>\n<param name="c" value="3"/>',
+    "Use <parameter=t>\nfor the second.",
     "<t>\n<params>\n</t>",
     '<function name="f">\n</function>',
     'OPEN = "<parameter=t>"\nEND = "</parameter></function></tool_call>"',
@@ -109,6 +110,18 @@ def test_text_after_such_a_call_stays_text(text):
     assert read(call("f", s=text) + "\nDone.") == ("", "Done.", [("f", {"s": text})])
 
 
+def test_an_enforced_value_that_ran_past_the_calls_end_is_malformed():
+    text = call("f", s="x\n</tool_call>")
+    assert read(text, guided=True) == ("", "", [(MALFORMED_CALL, {"text": text})])
+    quoted = '<tool_call>\n{"name": "f"}\n</tool_call>'
+    assert read(call("f", s=quoted), guided=True) == ("", "", [("f", {"s": quoted})])
+
+
+def test_an_enforced_value_that_the_grammar_cut_at_a_quoted_tag_is_malformed():
+    text = call("f", s="For example:\n<tool_call>\n<function=f>\n<parameter=t>\na")
+    assert read(text, guided=True) == ("", "", [(MALFORMED_CALL, {"text": text})])
+
+
 def test_the_limit_inside_a_quoted_call_finishes_nothing():
     text = call("f", s=QUOTES[0])
     for length in range(text.index("For"), text.rindex("\n</parameter>")):
@@ -119,7 +132,7 @@ def test_an_enforced_value_ends_where_the_next_parameter_opens():
     assert read(f"{OPEN}<parameter=s>\nx\n<parameter=t>\ny\n</parameter>{CLOSE}", guided=True) == ("", "", [BOTH])
     unchecked = f"{OPEN}<parameter=s>\nx\n<parameter=n>\ny\n</parameter>{CLOSE}"
     assert read(unchecked, guided=True) == ("", "", [(MALFORMED_CALL, {"text": unchecked})])
-    quote = "x\n<parameter=other>\n<parameter=t> opens it"
+    quote = "x\n<parameter=t> opens it"
     assert read(call("f", s=quote), guided=True) == ("", "", [("f", {"s": quote})])
 
 

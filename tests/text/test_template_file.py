@@ -14,10 +14,9 @@ NAMED = [{"name": "tool_use", "template": "other"}, {"name": "default", "templat
     [
         ("chat_template.jinja", SOURCE),
         ("chat_template.json", json.dumps({"chat_template": SOURCE})),
-        ("chat_template.json.txt", json.dumps({"chat_template": SOURCE}, indent=2)),
         ("tokenizer_config.json", json.dumps({"tokens": "x" * (2 << 20), "chat_template": NAMED})),
     ],
-    ids=["jinja", "json", "renamed", "large"],
+    ids=["jinja", "json", "large"],
 )
 def test_a_template_is_read_from_each_file_that_it_is_published_in(tmp_path, name, text):
     (tmp_path / name).write_text(text)

@@ -149,7 +149,7 @@ class Frontend:
         listed = [self._raw_segments.encode(text, settings.cache_salt) for text in texts]
         if prompt.attachments and self._media is not None:
             fits = partial(check_length, context=conversation.context or MAX_CONTEXT, spare=0)
-            prompt = self._media.fill(prompt, access, fits)
+            prompt = self._media.fill(prompt, access, fits, settings.cache_salt)
         return Request(prompt, settings, sampling, self.tokenizer, calling, guide, listed)
 
     def prepare_raw(self, prompt: Sequence[str | int], settings: Settings) -> Request:

@@ -31,14 +31,19 @@ class MediaReader:
         self._placeholders = Placeholders(tokenizer)
         self._cache = ClipCache()
 
-    def fill(self, prompt: Prompt, access: Access, check_length: Callable[[int], None]) -> Prompt:
-        """`check_length` may refuse the whole prompt's length, which it is given before anything is decoded."""
+    def fill(
+        self, prompt: Prompt, access: Access, check_length: Callable[[int], None], salt: str | None = None
+    ) -> Prompt:
+        """`check_length` may refuse the whole prompt's length, which it is given before anything is decoded.
+
+        Only prompts of one `salt` share decoded files.
+        """
         surplus = len(prompt.attachments) - limits.MAX_ITEMS
         if not all(one.optional for one in prompt.attachments[: max(surplus, 0)]):
             raise BudgetError(f"the messages hold more than {limits.MAX_ITEMS} images and videos; send fewer")
         found, budget = self._placeholders.find(prompt), limits.Budget()
         planned = [
-            _CROWDED_OUT if at < surplus else self._plan(one, access, budget)
+            _CROWDED_OUT if at < surplus else self._plan(one, access, budget, salt)
             for at, one in enumerate(prompt.attachments)
         ]
         outlines = [_outline(content) for _, content in planned]
@@ -60,13 +65,15 @@ class MediaReader:
         placed = tuple(Placed(*each) for each in zip(layout.starts, pictures, strict=True))
         return replace(prompt, token_ids=layout.token_ids, places=layout.places, pictures=placed, attachments=())
 
-    def _plan(self, attachment: Attachment, access: Access, budget: limits.Budget) -> tuple[bytes, Content]:
+    def _plan(
+        self, attachment: Attachment, access: Access, budget: limits.Budget, salt: str | None
+    ) -> tuple[bytes, Content]:
         """With its key in the cache."""
         budget.check_time()
         try:
             data = read_source(attachment.source, access)
             budget.spend(len(data))
-            key = attachment.kind.encode() + hashlib.sha256(data).digest()
+            key = repr((attachment.kind, salt)).encode() + hashlib.sha256(data).digest()
             if clip := self._cache.get(key):
                 return key, clip
             if attachment.kind == "image":

@@ -8,7 +8,7 @@ from collections.abc import Callable, Container
 from enum import IntEnum
 
 from ninfer_cli.text.call_tags import STARTS, Level, Opening, closing_run, function_opening, parameter_opening
-from ninfer_cli.text.calls import CALL_OPEN
+from ninfer_cli.text.calls import CALL_CLOSE, CALL_OPEN
 from ninfer_cli.text.cursor import Cursor, Reader, Tag
 
 MAX_LATER_CALLS = 32
@@ -39,15 +39,24 @@ def read_enforced_value(cursor: Cursor, sink: Callable[[str], None], expected: C
     """Read a value and its closing tag as the grammar does, and give "". None if the output ends first.
 
     The grammar takes a line that opens an `expected` parameter for text. Here the value ends, and that name is given.
+    The result is None too where the grammar's end is not the model's: past a line that closes the call, or at the
+    closing tag of a quoted parameter.
     """
     if (yield from cursor.peek()) == "\n":
         cursor.take(1)
-    start = cursor.position
-    while end := (yield from cursor.until(("\n" + _CLOSE, _CLOSE, _NEXT), sink)):
+    start, quotes_call, overran = cursor.position, False, False
+    while end := (yield from cursor.until(("\n" + _CLOSE, _CLOSE, _NEXT, CALL_OPEN, "\n" + CALL_CLOSE), sink)):
+        if end.endswith((CALL_OPEN, CALL_CLOSE)):
+            quotes_call |= end == CALL_OPEN
+            overran |= not quotes_call
+            sink(cursor.take(len(end)))
+            continue
         if end == _NEXT:
             opening = parameter_opening(tag := (yield from cursor.tag()))
-            if opening and opening.name in expected and (yield from cursor.peek(1, tag.end)) == "\n":
-                return opening.name
+            if opening and (yield from cursor.peek(1, tag.end)) == "\n":
+                overran |= quotes_call or opening.name not in expected
+                if not overran:
+                    return opening.name
             sink(cursor.take(len(end)))
             continue
         closes = end != _CLOSE or cursor.position == start
@@ -56,7 +65,7 @@ def read_enforced_value(cursor: Cursor, sink: Callable[[str], None], expected: C
             closes = (following.gap + following.text).startswith(_ENFORCED_FOLLOWERS)
         cursor.take(len(end))
         if closes:
-            return ""
+            return None if overran else ""
         sink(end)
     return None
 
@@ -124,7 +133,7 @@ class ValueReader:
         ends_line = (yield from self._cursor.peek(1, tag.end)) == "\n"
         opening = parameter_opening(tag, self._expected)
         if opening and self._of_this_call(opening):
-            at_edge = self._starts_line(tag) or self._on_tag_line or ends_line
+            at_edge = self._starts_line(tag) or self._on_tag_line
             if at_edge and opening.name in self._expected and not self._in_quoted_call:
                 self._note(_End.TAG_MISSING)
             self._quoted_parameters += ends_line

@@ -1,6 +1,5 @@
 """Reads a chat template from the files that it is published in."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,12 @@ from ninfer_cli.text.strict_json import parse_json
 
 MAX_FILE_BYTES = 16 << 20
 """A `tokenizer_config.json` lists the added tokens too, so it can be far larger than its template."""
-_JSON_OBJECT = re.compile(r'\s*\{\s*"\w+"\s*:')
 
 
 def read_template(path: Path) -> Program:
     """Compile a Jinja file, or the template in a `chat_template.json` or a `tokenizer_config.json`."""
     text = read_text(path, MAX_FILE_BYTES)
-    if path.suffix.lower() != ".json" and not (_JSON_OBJECT.match(text) and '"chat_template"' in text):
+    if path.suffix.lower() != ".json":
         return Program(text, str(path))
     config = parse_json(text, str(path), last_key_wins=True)
     source = template_in(config) if isinstance(config, dict) else None
