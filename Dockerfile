@@ -26,7 +26,7 @@ WORKDIR /cache
 VOLUME ["/models", "/cache"]
 EXPOSE 8080
 # A first start also compiles kernels and measures the card.
-HEALTHCHECK --interval=30s --timeout=15s --start-period=15m CMD ["python", "-m", "ninfer_cli.cli.container", "health"]
+HEALTHCHECK --interval=30s --timeout=15s --start-period=15m CMD ["python", "-m", "ninfer_cli.cli.docker_entry", "health"]
 # Process 1 ignores a signal that it has no handler for, so tini takes that place.
-ENTRYPOINT ["tini", "--", "python", "-m", "ninfer_cli.cli.container"]
+ENTRYPOINT ["tini", "--", "python", "-m", "ninfer_cli.cli.docker_entry"]
 CMD ["run", "qwen38-27b"]

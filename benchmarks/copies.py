@@ -9,14 +9,14 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.harness import Document
-from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.summary import summarise
-from ninfer_cli.engine.frontend import Frontend, Request
-from ninfer_cli.engine.generation import Generation
+from ninfer_cli.engine.request.frontend import Frontend, Request
+from ninfer_cli.engine.request.generation import Generation
+from ninfer_cli.engine.request.settings import Settings
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
-from ninfer_cli.engine.settings import Settings
-from ninfer_cli.engine.speculation import Speculation
-from ninfer_cli.text.messages import from_prompt
+from ninfer_cli.engine.spec.config import Speculation
+from ninfer_cli.text.prompt.messages import from_prompt
 
 BACKEND = "cuda"
 CONTEXT = 2048

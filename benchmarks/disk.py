@@ -11,10 +11,10 @@ import numpy as np
 import psutil
 
 from benchmarks.harness import MODEL, Document
-from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.engine.disk_options import DiskOptions
+from ninfer_cli.engine.cache.disk.options import DiskOptions
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.model import read_config
 from ninfer_cli.ops.batch import Sampling

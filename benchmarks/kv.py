@@ -9,9 +9,9 @@ from statistics import median
 from benchmarks.harness import MODEL, Document
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
-from ninfer_cli.evaluate import bench
-from ninfer_cli.evaluate.timing import decode_draws, sized_for, time_decode
-from ninfer_cli.evaluate.work import count_work
+from ninfer_cli.evaluate.bench import run as bench
+from ninfer_cli.evaluate.bench.roofline import count_work
+from ninfer_cli.evaluate.bench.timing import decode_draws, sized_for, time_decode
 from ninfer_cli.model import read_config
 from ninfer_cli.ops.batch import KV_DTYPES
 

@@ -14,7 +14,7 @@ from benchmarks.results import Results
 from benchmarks.server import measure_server
 from benchmarks.start import measure_start, model_file
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.ops.cuda.projection_routes import STEPS
+from ninfer_cli.ops.cuda.gemm.configs.select import STEPS
 
 PROMPT_TOKENS, LONG_DEPTH, BATCH_DEPTH = 8192, 32_768, 512
 BATCHES = f"--prompt-tokens 0 --batch 8,32 --depth {BATCH_DEPTH} --new-tokens 43"

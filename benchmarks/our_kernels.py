@@ -7,10 +7,10 @@ from benchmarks.harness import MODEL, Document
 from benchmarks.layer import CONTEXT, MLP_MATRICES, PROMPT_TOKENS
 from ninfer_cli.artifact.synthetic import FULL_ATTENTION_INTERVAL, synthetic_artifact
 from ninfer_cli.engine.options import RuntimeOptions
-from ninfer_cli.evaluate.bench import Cases, run_bench
-from ninfer_cli.evaluate.breakdown import Breakdown
-from ninfer_cli.evaluate.breakdown_work import Task
-from ninfer_cli.evaluate.timing import last_context
+from ninfer_cli.evaluate.bench.run import Cases, run_bench
+from ninfer_cli.evaluate.bench.timing import last_context
+from ninfer_cli.evaluate.breakdown.roofline import Task
+from ninfer_cli.evaluate.breakdown.run import Breakdown
 
 LAYERS = FULL_ATTENTION_INTERVAL
 """One has attention. So few make the long context quick to fill."""

@@ -13,9 +13,9 @@ from statistics import median
 from benchmarks.harness import MODEL, Document
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
-from ninfer_cli.engine.speculation import Speculation
-from ninfer_cli.evaluate.rounds import measure_rounds
-from ninfer_cli.evaluate.timing import round_draws, sized_for, time_decode
+from ninfer_cli.engine.spec.config import Speculation
+from ninfer_cli.evaluate.bench.speculation import measure_rounds
+from ninfer_cli.evaluate.bench.timing import round_draws, sized_for, time_decode
 from ninfer_cli.model import read_config
 
 BACKEND = "cuda"

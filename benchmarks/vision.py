@@ -9,11 +9,11 @@ import numpy as np
 
 from benchmarks.harness import MODEL, Document
 from ninfer_cli.artifact.synthetic import synthetic_artifact
-from ninfer_cli.base.picture import CHANNELS, Picture
+from ninfer_cli.base.image import CHANNELS, Picture
 from ninfer_cli.engine.options import Vision
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.model import read_config
-from ninfer_cli.model.vision_config import read_vision_config
+from ninfer_cli.model.vision.config import read_vision_config
 
 BACKEND = "cuda"
 SIDE_PIXELS = 1024

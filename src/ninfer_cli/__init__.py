@@ -7,12 +7,12 @@ from ninfer_cli.base.errors import NinferError
 
 if TYPE_CHECKING:
     from ninfer_cli.engine.engine import Engine
-    from ninfer_cli.engine.generation import Chunk, Generation
+    from ninfer_cli.engine.request.generation import Chunk, Generation
 
 __all__ = ["Chunk", "Engine", "Generation", "NinferError", "__version__"]
 __version__ = "0.1.0"
 
-_LAZY = {"Chunk": "engine.generation", "Engine": "engine.engine", "Generation": "engine.generation"}
+_LAZY = {"Chunk": "engine.request.generation", "Engine": "engine.engine", "Generation": "engine.request.generation"}
 """Imported on first use, so that the command line starts without NumPy."""
 
 

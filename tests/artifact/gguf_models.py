@@ -6,10 +6,10 @@ import gguf
 import ml_dtypes
 import numpy as np
 
-from ninfer_cli.artifact.architectures import MTP, Kind, weights
-from ninfer_cli.artifact.checkpoint_config import artifact_config
-from ninfer_cli.artifact.drafter_weights import drafter_weights
-from ninfer_cli.artifact.synthetic_text import TEMPLATE, text_resources
+from ninfer_cli.artifact.families.drafters import drafter_weights
+from ninfer_cli.artifact.families.weights import MTP, Kind, weights
+from ninfer_cli.artifact.hf.config import artifact_config
+from ninfer_cli.artifact.synthetic.text import TEMPLATE, text_resources
 from tests.support import checkpoints
 
 Type = gguf.GGMLQuantizationType

@@ -107,5 +107,5 @@ def as_the_hub(monkeypatch, folder):
             monkeypatch.setenv(name, value)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(folder / "hub-cache"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr("ninfer_cli.artifact.hub.PAUSES", (0, 0))
+        monkeypatch.setattr("ninfer_cli.artifact.hub.download.PAUSES", (0, 0))
         yield hub

@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ninfer_cli.artifact.architectures import weights
-from ninfer_cli.artifact.checkpoint_config import UnsupportedError, artifact_config
-from ninfer_cli.artifact.checkpoint_dflash import MismatchError, dflash_config
-from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.documents import MalformedError
-from ninfer_cli.artifact.drafter_weights import drafter_weights
+from ninfer_cli.artifact.families.drafters import drafter_weights
+from ninfer_cli.artifact.families.weights import weights
+from ninfer_cli.artifact.hf.config import UnsupportedError, artifact_config
+from ninfer_cli.artifact.hf.dflash import MismatchError, dflash_config
 from ninfer_cli.artifact.summary import summarise
 from ninfer_cli.base.errors import NinferError
 from tests.artifact.tools import CONFIG, DFLASH2, decode_all, edit_directory, join_file, split_file, write_model

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.parameter import RowRun
-from ninfer_cli.artifact.quantise import encode
+from ninfer_cli.artifact.quant.quantise import encode
 from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.base.errors import NinferError
 from tests.artifact.tools import CONFIG, decode_all, edit_directory, write_model

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.model import build_model
 from ninfer_cli.model.drafters import build_drafter
 from ninfer_cli.ops.batch import Limits

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.model import read_config
 from tests.artifact.tools import Terminal
 from tests.support.checkpoints import QWEN, random_tensors, write_checkpoint
@@ -57,7 +57,7 @@ def state_dict(fused):
 
 @pytest.mark.parametrize("fused", [[], list(LAYERS)[:2], list(LAYERS)], ids=["apart", "but-mtp", "fused"])
 def test_every_expert_keeps_its_values(ninfer, tmp_path, monkeypatch, fused):
-    monkeypatch.setattr("ninfer_cli.artifact.convert_tensors.BLOCK_VALUES", 3000)
+    monkeypatch.setattr("ninfer_cli.artifact.convert.tensors.BLOCK_VALUES", 3000)
     tensors, bindings = state_dict(fused)
     write_checkpoint(tmp_path / "checkpoint", CONFIG, tensors, shards=2)
     ninfer.succeeds("convert", tmp_path / "checkpoint", tmp_path / "model.ninfer", "--recipe", "bf16")

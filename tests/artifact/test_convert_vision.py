@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.artifact import Artifact
 from tests.artifact.tools import Terminal
 from tests.support.checkpoints import QWEN, TOWER, tower_shapes, write_checkpoint
 
@@ -90,7 +90,7 @@ def official_steps(name):
     ],
 )
 def test_recipes(ninfer, tmp_path, out, monkeypatch, recipe, steps):
-    monkeypatch.setattr("ninfer_cli.artifact.convert_tensors.BLOCK_VALUES", 3000)
+    monkeypatch.setattr("ninfer_cli.artifact.convert.tensors.BLOCK_VALUES", 3000)
     tensors = write_multimodal(tmp_path)
     assert ninfer.run("convert", tmp_path, out, "--recipe", recipe)[::2] == (
         0,

@@ -7,7 +7,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from ninfer_cli.artifact.formats import (
+from ninfer_cli.artifact.parameter import Parameter, Part, Tensor
+from ninfer_cli.artifact.quant.formats import (
     BF16,
     FORMATS,
     FP8_INTERLEAVED,
@@ -26,9 +27,8 @@ from ninfer_cli.artifact.formats import (
     T2,
     UINT16,
 )
-from ninfer_cli.artifact.parameter import Parameter, Part, Tensor
-from ninfer_cli.artifact.quantise import UnrepresentableError, encode, quantise
-from ninfer_cli.artifact.random_rows import nvfp4_divisor, random_rows
+from ninfer_cli.artifact.quant.quantise import UnrepresentableError, encode, quantise
+from ninfer_cli.artifact.synthetic.random_rows import nvfp4_divisor, random_rows
 
 NAME = attrgetter("name")
 GROUPED = pytest.mark.parametrize("format", [Q4, Q5, Q6, Q8], ids=NAME)

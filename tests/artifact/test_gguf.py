@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 from ninfer_cli import Engine
-from ninfer_cli.artifact.architectures import MTP, weights
-from ninfer_cli.artifact.container import Artifact
-from ninfer_cli.artifact.drafter_weights import drafter_weights
-from ninfer_cli.artifact.synthetic_text import text_resources
-from ninfer_cli.engine.frontend import Frontend
+from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.families.drafters import drafter_weights
+from ninfer_cli.artifact.families.weights import MTP, weights
+from ninfer_cli.artifact.synthetic.text import text_resources
 from ninfer_cli.engine.options import RuntimeOptions
-from ninfer_cli.engine.settings import Settings
-from ninfer_cli.text.tokenizer import Tokenizer
+from ninfer_cli.engine.request.frontend import Frontend
+from ninfer_cli.engine.request.settings import Settings
+from ninfer_cli.text.tokens.tokenizer import Tokenizer
 from tests.artifact.gguf_models import CONFIGS, Type, dealt, gguf_tensors, state_dict, write_gguf
 from tests.artifact.tools import Terminal
 from tests.support.backends import REFERENCE

@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ninfer_cli.artifact.container import Artifact
-from ninfer_cli.artifact.gguf_header import MAX_HEADER_BYTES, EndedError, parse_header
+from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.gguf.header import MAX_HEADER_BYTES, EndedError, parse_header
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.model.architectures import read_config
-from ninfer_cli.text.tokenizer import Tokenizer
+from ninfer_cli.text.tokens.tokenizer import Tokenizer
 from tests.artifact.gguf_models import Type, finish, vocabulary, write_gguf
 from tests.artifact.tools import Terminal
 
@@ -98,7 +98,7 @@ def test_metadata_of_any_type_opens_or_is_refused(folder, sound, data):
     value = data.draw(VALUES)[1]
     for key in data.draw(st.lists(st.sampled_from([*header.metadata, *optional]), min_size=1, max_size=2)):
         header.metadata[key] = value
-    parsing = mock.patch("ninfer_cli.artifact.gguf_files.parse_header", return_value=header)
+    parsing = mock.patch("ninfer_cli.artifact.gguf.files.parse_header", return_value=header)
     with parsing, suppress(NinferError), Artifact.open(folder / "sound.gguf") as artifact:
         assert Tokenizer(artifact.resource).public_tokens <= read_config(artifact).decoder.vocab_size
 

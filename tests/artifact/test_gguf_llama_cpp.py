@@ -15,10 +15,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ninfer_cli.artifact.container import Artifact
-from ninfer_cli.artifact.gguf_header import parse_header
-from ninfer_cli.artifact.gguf_text import Vocabulary
-from ninfer_cli.text.tokenizer import Tokenizer
+from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.gguf.header import parse_header
+from ninfer_cli.artifact.gguf.text import Vocabulary
+from ninfer_cli.text.tokens.tokenizer import Tokenizer
 from tests.artifact.gguf_models import CONFIGS, state_dict
 from tests.artifact.test_gguf import assert_same_model
 from tests.golden.smollm2 import PASSAGE, REPOSITORY

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.artifact.writer import write_artifact
 from tests.artifact.tools import CONFIG, decode_all

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ninfer_cli.artifact import recoded
-from ninfer_cli.artifact.container import EMBEDDING, HEAD
-from ninfer_cli.artifact.formats import Q4, Q6, Q8, T2
-from ninfer_cli.artifact.quantise import encode
-from ninfer_cli.artifact.recipes import RECIPES, Recipe
-from ninfer_cli.artifact.requantised import requantised
+from ninfer_cli.artifact.artifact import EMBEDDING, HEAD
+from ninfer_cli.artifact.convert.recipes import RECIPES, Recipe
+from ninfer_cli.artifact.quant import recoded
+from ninfer_cli.artifact.quant.formats import Q4, Q6, Q8, T2
+from ninfer_cli.artifact.quant.quantise import encode
+from ninfer_cli.artifact.quant.requantised import requantised
 from ninfer_cli.artifact.synthetic import config_35b, random_artifact, synthetic_artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.model import build_model

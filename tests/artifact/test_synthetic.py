@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
-from ninfer_cli.artifact.architectures import Kind, weights
-from ninfer_cli.artifact.checkpoint_config import artifact_config
-from ninfer_cli.artifact.container import Artifact
-from ninfer_cli.artifact.recipes import RECIPES
+from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.convert.recipes import RECIPES
+from ninfer_cli.artifact.families.weights import Kind, weights
+from ninfer_cli.artifact.hf.config import artifact_config
 from ninfer_cli.artifact.summary import summarise
 from ninfer_cli.artifact.synthetic import random_artifact, synthetic_artifact
 from ninfer_cli.artifact.writer import write_artifact
@@ -124,7 +124,7 @@ def test_a_seed_fixes_the_values():
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_pooled_and_padded_matrices_are_saved_as_they_are_served(tmp_path, monkeypatch, recipe):
     for name, value in {"SMALL": 0, "POOL_UNITS": 1009, "POOL_SCALES": 101}.items():
-        monkeypatch.setattr(f"ninfer_cli.artifact.synthetic_weights.{name}", value)
+        monkeypatch.setattr(f"ninfer_cli.artifact.synthetic.weights.{name}", value)
     monkeypatch.setattr("ninfer_cli.artifact.writer.COPY_BLOCK", 999)
     served = random_artifact(artifact_config(LLAMA | {"hidden_size": 128, "head_dim": 64, "vocab_size": 301}), recipe)
     write_artifact(served, tmp_path / "model.ninfer")

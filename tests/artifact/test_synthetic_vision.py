@@ -7,7 +7,7 @@ import pytest
 from jinja2 import Template
 from tokenizers import Tokenizer
 
-from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.summary import summarise
 from ninfer_cli.artifact.synthetic import random_artifact, synthetic_artifact
 from ninfer_cli.artifact.writer import write_artifact

@@ -6,12 +6,12 @@ from math import prod
 import numpy as np
 import pytest
 
-from ninfer_cli.artifact.architectures import EMBEDDING, HEAD, weights
-from ninfer_cli.artifact.container import Artifact
-from ninfer_cli.artifact.convert import convert
-from ninfer_cli.artifact.drafter_weights import drafter_weights
-from ninfer_cli.artifact.recipes import RECIPES
-from ninfer_cli.artifact.sources import checkpoint_files
+from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.convert.recipes import RECIPES
+from ninfer_cli.artifact.convert.run import convert
+from ninfer_cli.artifact.families.drafters import drafter_weights
+from ninfer_cli.artifact.families.weights import EMBEDDING, HEAD, weights
+from ninfer_cli.artifact.hub.sources import checkpoint_files
 from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.base.progress import silent
 from tests.support.checkpoints import write_checkpoint

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from ninfer_cli.artifact.architectures import weights
-from ninfer_cli.artifact.checkpoint_config import artifact_config
+from ninfer_cli.artifact.families.weights import weights
+from ninfer_cli.artifact.hf.config import artifact_config
 from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.cli import main
@@ -75,7 +75,7 @@ class Terminal:
 
     def __init__(self, monkeypatch, capsys):
         self._monkeypatch, self._capsys = monkeypatch, capsys
-        monkeypatch.setattr("ninfer_cli.cli.console.QUIET_SECONDS", float("inf"))
+        monkeypatch.setattr("ninfer_cli.cli.terminal.console.QUIET_SECONDS", float("inf"))
 
     def run(self, *arguments):
         """(exit code, stdout, stderr)."""

@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from ninfer_cli.gpu import profile
+from ninfer_cli.gpu.profile import lookup as profile
 
 
 @pytest.fixture(autouse=True)

@@ -9,11 +9,12 @@ from typer.testing import CliRunner
 
 from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.cli import calibrate
-from ninfer_cli.engine.calibration import calibration, full
+from ninfer_cli.cli.commands import calibrate
+from ninfer_cli.engine.autotune import full
+from ninfer_cli.engine.autotune import tuner as calibration
 from ninfer_cli.gpu import cuda_device
-from ninfer_cli.gpu.profile_file import profile_path
-from ninfer_cli.ops.cuda.loading import Loader
+from ninfer_cli.gpu.profile.file import profile_path
+from ninfer_cli.ops.cuda.weights.loader import Loader
 from tests.calibration.devices import LAUNCH_SECONDS, IdleDevice, Workshop
 from tests.calibration.test_start import start, uneven
 from tests.golden.models import CONFIGS
@@ -86,7 +87,7 @@ def test_selecting_nothing_is_a_warning():
 
 
 def test_a_model_is_tuned_in_its_own_shapes(tmp_path, monkeypatch):
-    from ninfer_cli.artifact.container import Artifact
+    from ninfer_cli.artifact.artifact import Artifact
 
     (path := tmp_path / "tiny.ninfer").touch()
     monkeypatch.setattr(Artifact, "open", {path: TINY}.get)

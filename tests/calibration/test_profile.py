@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 
 import ninfer_cli
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.gpu import profile_file
 from ninfer_cli.gpu.device import Card
-from ninfer_cli.gpu.profile import read_profile
-from ninfer_cli.gpu.profile_entry import Route, hardware_class, make_entry
-from ninfer_cli.gpu.profile_file import as_text, check_writable, new_document, profile_path, save_routes
+from ninfer_cli.gpu.profile import file as profile_file
+from ninfer_cli.gpu.profile.entry import Route, hardware_class, make_entry
+from ninfer_cli.gpu.profile.file import as_text, check_writable, new_document, profile_path, save_routes
+from ninfer_cli.gpu.profile.lookup import read_profile
 from tests.kernels.devices import H100
 
 RTX = Card("NVIDIA GeForce RTX 3090", 86, 82, 99 << 10)
@@ -191,8 +191,8 @@ RIVAL = """
 import sys
 from pathlib import Path
 from ninfer_cli.gpu.device import Card
-from ninfer_cli.gpu.profile_entry import Route
-from ninfer_cli.gpu.profile_file import save_routes
+from ninfer_cli.gpu.profile.entry import Route
+from ninfer_cli.gpu.profile.file import save_routes
 
 print(flush=True)
 sys.stdin.read()

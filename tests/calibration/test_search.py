@@ -5,20 +5,20 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ninfer_cli.artifact.formats import Q8
-from ninfer_cli.artifact.recipes import RECIPES
+from ninfer_cli.artifact.convert.recipes import RECIPES
+from ninfer_cli.artifact.quant.formats import Q8
 from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.base.progress import silent
-from ninfer_cli.engine.calibration import search
-from ninfer_cli.engine.calibration.calibration import Calibration
-from ninfer_cli.engine.calibration.outputs import matches
-from ninfer_cli.engine.calibration.rig import Rig
-from ninfer_cli.engine.calibration.search import Rules
-from ninfer_cli.engine.calibration.slicing import slice_model
-from ninfer_cli.engine.calibration.survey import Scope, survey_model
-from ninfer_cli.ops.cuda import projection
-from ninfer_cli.ops.cuda.projection_routes import BANDS, STEPS, fitted
-from ninfer_cli.ops.cuda.tiling import project_kernel
+from ninfer_cli.engine.autotune import search
+from ninfer_cli.engine.autotune.harness import Rig
+from ninfer_cli.engine.autotune.outputs import matches
+from ninfer_cli.engine.autotune.plan import Scope, survey_model
+from ninfer_cli.engine.autotune.search import Rules
+from ninfer_cli.engine.autotune.slicing import slice_model
+from ninfer_cli.engine.autotune.tuner import Calibration
+from ninfer_cli.ops.cuda.gemm import launch as projection
+from ninfer_cli.ops.cuda.gemm.configs.select import BANDS, STEPS, fitted
+from ninfer_cli.ops.cuda.gemm.tiling import project_kernel
 from tests.calibration.devices import LAUNCH_SECONDS, IdleDevice, TimedEmulator, Workshop
 from tests.emulator import DEFAULT_CARD
 from tests.golden.models import CONFIGS, seeded_artifact

@@ -1,10 +1,10 @@
 """The profile in the package."""
 
 from ninfer_cli.artifact.synthetic import synthetic_artifact
-from ninfer_cli.engine.calibration.calibration import is_measured
-from ninfer_cli.engine.calibration.survey import Scope, survey_model
-from ninfer_cli.gpu import profile
-from ninfer_cli.gpu.profile import SHIPPED_FOLDER, read_profile
+from ninfer_cli.engine.autotune.plan import Scope, survey_model
+from ninfer_cli.engine.autotune.tuner import is_measured
+from ninfer_cli.gpu.profile import lookup as profile
+from ninfer_cli.gpu.profile.lookup import SHIPPED_FOLDER, read_profile
 from tests.kernels.devices import H100, DryDevice
 
 

@@ -10,13 +10,13 @@ import pytest
 
 from ninfer_cli.artifact.synthetic import random_artifact, synthetic_artifact
 from ninfer_cli.base.progress import silent
-from ninfer_cli.engine.calibration import startup
+from ninfer_cli.engine.autotune import startup
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.gpu import cuda_device
-from ninfer_cli.gpu.profile_file import profile_path
-from ninfer_cli.ops.cuda import attention_routes
-from ninfer_cli.ops.cuda.loading import Loader
-from ninfer_cli.ops.cuda.routes import choice
+from ninfer_cli.gpu.profile.file import profile_path
+from ninfer_cli.ops.cuda.attention import configs as attention_routes
+from ninfer_cli.ops.cuda.runtime.dispatch import choice
+from ninfer_cli.ops.cuda.weights.loader import Loader
 from tests.calibration.devices import LAUNCH_SECONDS, IdleDevice, Workshop
 from tests.golden.models import CONFIGS, TOKEN_IDS, VOCABULARY, golden, seeded_artifact
 from tests.kernels.devices import H100

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.writer import Writer
 from tests.artifact.mock_hub import COMMIT, REPOSITORY, as_the_hub
 from tests.artifact.tools import Terminal, decode_all
@@ -90,7 +90,7 @@ def assert_holds(path, config, tensors, error=0):
 @pytest.mark.parametrize("config", [LLAMA, QWEN], ids=["llama", "qwen"])
 @pytest.mark.parametrize(("recipe", "steps"), [("bf16", np.inf), ("q8", 127), ("q4", 7), ("groupwise-int", 7)])
 def test_recipes(ninfer, folder, out, monkeypatch, config, recipe, steps):
-    monkeypatch.setattr("ninfer_cli.artifact.convert_tensors.BLOCK_VALUES", 9000)
+    monkeypatch.setattr("ninfer_cli.artifact.convert.tensors.BLOCK_VALUES", 9000)
     tensors = write_checkpoint(folder, config)
     assert ninfer.succeeds("convert", folder, out, "--recipe", recipe) == f"{out}\n"
     assert_holds(out, config, tensors, error=0.501 / steps)
@@ -157,8 +157,8 @@ def test_a_base_model_saved_by_powershell(ninfer, folder, out):
 
 
 def test_memory_does_not_grow_with_a_tensor(ninfer, folder, out, monkeypatch):
-    monkeypatch.setattr("ninfer_cli.artifact.convert_tensors.BLOCK_VALUES", 1 << 14)
-    monkeypatch.setattr("ninfer_cli.artifact.checkpoint_text.MAX_RESOURCE_BYTES", 1 << 16)
+    monkeypatch.setattr("ninfer_cli.artifact.convert.tensors.BLOCK_VALUES", 1 << 14)
+    monkeypatch.setattr("ninfer_cli.artifact.hf.text.MAX_RESOURCE_BYTES", 1 << 16)
     tensors = write_checkpoint(folder, LLAMA | {"intermediate_size": 16_384, "num_hidden_layers": 1})
     tracemalloc.start()
     try:

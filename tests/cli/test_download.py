@@ -12,8 +12,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from ninfer_cli.artifact.catalogue import Converted, Published, catalogue, content_sha256, fetch, resolve
-from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.hub.catalogue import Converted, Published, catalogue, content_sha256, fetch, resolve
 from ninfer_cli.base.errors import NinferError
 from tests.artifact.mock_hub import COMMIT, REPOSITORY, TOKEN, as_the_hub, running
 from tests.artifact.tools import Terminal
@@ -33,7 +33,7 @@ def ninfer(monkeypatch, capsys):
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    monkeypatch.setattr("ninfer_cli.artifact.catalogue.catalogue", lambda: ENTRIES)
+    monkeypatch.setattr("ninfer_cli.artifact.hub.catalogue.catalogue", lambda: ENTRIES)
     with as_the_hub(monkeypatch, tmp_path) as hub:
         hub.files["big.ninfer"] = DATA
         yield hub
@@ -96,7 +96,9 @@ def test_passing_faults_are_overcome(ninfer, hub, path, pauses, faults, expected
 def pauses(monkeypatch):
     """The seconds that the downloader has slept, on a clock that stands at the start of 2026."""
     pauses = []
-    monkeypatch.setattr("ninfer_cli.artifact.hub.time", SimpleNamespace(sleep=pauses.append, time=lambda: 1767225600))
+    monkeypatch.setattr(
+        "ninfer_cli.artifact.hub.download.time", SimpleNamespace(sleep=pauses.append, time=lambda: 1767225600)
+    )
     return pauses
 
 

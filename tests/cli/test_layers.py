@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.cli import foreign_flags, run
-from ninfer_cli.cli.config_file import parse_config
-from ninfer_cli.cli.layered_command import LayeredCommand
+from ninfer_cli.cli.commands import run
+from ninfer_cli.cli.config import ninfer_compat as foreign_flags
+from ninfer_cli.cli.config.command import LayeredCommand
+from ninfer_cli.cli.config.file import parse_config
 from tests.text.samples import quick
 
 _application = typer.Typer(add_completion=False)

@@ -13,9 +13,9 @@ import pytest
 from ninfer_cli import Engine, cli
 from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.artifact.writer import write_artifact
-from ninfer_cli.cli import console
+from ninfer_cli.cli.terminal import console
 from ninfer_cli.ops.reference import backend as reference
-from ninfer_cli.text.tokenizer import Tokenizer
+from ninfer_cli.text.tokens.tokenizer import Tokenizer
 from tests.golden.models import CONFIGS
 from tests.golden.smollm2 import PASSAGE, REPOSITORY, converted
 from tests.support.scores import divergences, target_scores
@@ -236,7 +236,7 @@ def test_a_baseline_that_does_not_fit_beside_the_model_is_refused(perplexity, mo
     ],
 )
 def test_mistakes_get_one_line_before_the_model_loads(perplexity, models, monkeypatch, arguments, content, complaint):
-    monkeypatch.setattr("ninfer_cli.evaluate.perplexity.Runtime", lambda *_: pytest.fail("the model was loaded"))
+    monkeypatch.setattr("ninfer_cli.evaluate.perplexity.run.Runtime", lambda *_: pytest.fail("the model was loaded"))
     Path("bad").write_bytes(content)
     code, out, err = perplexity(*(word.format(**models) for word in arguments.split()))
     assert (code, out, err.count("\n")) == (1, "", 1)

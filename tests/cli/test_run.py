@@ -17,7 +17,7 @@ import pytest
 import ninfer_cli
 from ninfer_cli import cli
 from ninfer_cli.artifact.writer import write_artifact
-from ninfer_cli.cli import console
+from ninfer_cli.cli.terminal import console
 from ninfer_cli.engine import runtime
 from tests.text.samples import endless_model
 

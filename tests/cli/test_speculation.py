@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from ninfer_cli.cli import run
-from ninfer_cli.engine.speculation import Speculation
+from ninfer_cli.cli.commands import run
+from ninfer_cli.engine.spec.config import Speculation
 from tests.artifact.tools import Terminal
 from tests.support.fixtures import upstream
 

@@ -4,7 +4,7 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ninfer_cli.cli.terminal import EscapingStream
+from ninfer_cli.cli.terminal.escaping import EscapingStream
 from tests.text.samples import quick
 
 

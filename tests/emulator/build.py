@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from ninfer_cli.gpu.compiler import SourceTree
+from ninfer_cli.gpu.compile.nvrtc import SourceTree
 from ninfer_cli.gpu.device import Kernel
 from tests.emulator.errors import EmulatorError
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress, silent
-from ninfer_cli.gpu.compiler import primitives_folder
+from ninfer_cli.gpu.compile.nvrtc import primitives_folder
 from ninfer_cli.gpu.device import KERNEL_FOLDER, Argument, Bytes, Card, Gemm, Grid, Kernel, Pointer
 from tests.emulator.errors import EmulatorError
 from tests.emulator.memory import ALIGNMENT, POISON, Memory, round_up

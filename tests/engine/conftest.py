@@ -1,6 +1,6 @@
 import pytest
 
-from ninfer_cli.engine.disk import backlog, staging, tier, writer
+from ninfer_cli.engine.cache.disk import backlog, staging, tier, writer
 from tests.support.waiting import PATIENCE_SECONDS
 
 

@@ -4,8 +4,8 @@ import threading
 from contextlib import contextmanager
 
 from ninfer_cli.base.units import GIB
-from ninfer_cli.engine.disk import readers, writer
-from ninfer_cli.engine.disk_options import DiskOptions
+from ninfer_cli.engine.cache.disk import readers, writer
+from ninfer_cli.engine.cache.disk.options import DiskOptions
 from ninfer_cli.ops.batch import Sampling
 from tests.engine.toys import following, toy_runtime
 from tests.support.scripted import HOST_PAGE_WORDS

@@ -5,7 +5,7 @@ from random import Random
 import numpy as np
 import pytest
 
-from ninfer_cli.engine.speculation import Speculation
+from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.ops.batch import Sampling
 from tests.golden.models import MOE, TOKEN_IDS, seeded_artifact
 from tests.model.drafting import on_every_backend

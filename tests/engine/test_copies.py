@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ninfer_cli.engine.copies import CopyFinder, Sources
-from ninfer_cli.text.listings import listings
+from ninfer_cli.engine.spec.ngram import CopyFinder, Sources
+from ninfer_cli.text.prompt.listings import listings
 from tests.text.samples import quick
 
 TEXT = list(range(100, 200))

@@ -12,9 +12,9 @@ import zlib
 import pytest
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.engine.disk import folder as folders
-from ninfer_cli.engine.disk import readers
-from ninfer_cli.engine.disk.formats import DamagedError, Place, Record
+from ninfer_cli.engine.cache.disk import folder as folders
+from ninfer_cli.engine.cache.disk import readers
+from ninfer_cli.engine.cache.disk.formats import DamagedError, Place, Record
 from tests.engine.disks import PAGE_BYTES, ask, files, held_up, settle, toy_on_disk
 from tests.engine.test_disk_tier import CHAT, stored
 from tests.engine.test_prefix_cache import OPENER, text

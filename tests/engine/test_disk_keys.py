@@ -8,13 +8,13 @@ from dataclasses import fields
 import numpy as np
 import pytest
 
-from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.identity import identity
 from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.base.progress import silent
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
-from ninfer_cli.engine.speculation import Speculation
+from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.gpu import cuda_device
 from ninfer_cli.ops.batch import Sampling
 from tests.emulator import EmulatedDevice
@@ -59,7 +59,7 @@ def shelf(folder, **options):
 
 
 def test_every_option_is_known_to_change_the_key_or_not(folder):
-    """A new option belongs in engine/disk/key.py if it changes what a page or an image holds."""
+    """A new option belongs in engine/cache/disk/key.py if it changes what a page or an image holds."""
     known = {*KEYED, *KEYED_BY_THE_BACKEND, *NOT_KEYED, "prefix_cache", "disk"}
     assert known == {field.name for field in fields(RuntimeOptions)}
     usual = shelf(folder)

@@ -5,8 +5,8 @@ from functools import partial
 import numpy as np
 import pytest
 
-from ninfer_cli.engine.disk.formats import BLOCK_MAGIC, Record
-from ninfer_cli.engine.speculation import Speculation
+from ninfer_cli.engine.cache.disk.formats import BLOCK_MAGIC, Record
+from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.gpu.cuda_device import CudaDevice
 from ninfer_cli.ops.batch import KV_DTYPES, Sampling
 from ninfer_cli.ops.cuda.stages import Place, StagedBackend

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from ninfer_cli.engine.disk import backlog, staging, tier
-from ninfer_cli.engine.disk.backlog import Backlog
-from ninfer_cli.engine.prefix_cache import SUPERSEDED, UNSALTED, Entry
-from ninfer_cli.engine.speculation import Speculation
+from ninfer_cli.engine.cache.disk import backlog, staging, tier
+from ninfer_cli.engine.cache.disk.backlog import Backlog
+from ninfer_cli.engine.cache.prefix import SUPERSEDED, UNSALTED, Entry
+from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.ops.batch import NOT_FINITE
 from tests.engine.disks import GREEDY, PAGE_BYTES, ask, files, held_up, settle, toy_on_disk
 from tests.engine.test_prefix_cache import OPENER, text

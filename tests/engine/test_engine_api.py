@@ -11,7 +11,7 @@ import pytest
 import ninfer_cli
 from ninfer_cli import Engine, NinferError
 from ninfer_cli.artifact.writer import write_artifact
-from ninfer_cli.engine.settings import Settings
+from ninfer_cli.engine.request.settings import Settings
 from tests.support.backends import REFERENCE
 from tests.support.fixtures import upstream
 from tests.text.samples import VOCABULARY, endless_model

@@ -6,13 +6,13 @@ import pytest
 
 from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.engine.frontend import Frontend
-from ninfer_cli.engine.generation import Generation
+from ninfer_cli.engine.request.frontend import Frontend
+from ninfer_cli.engine.request.generation import Generation
+from ninfer_cli.engine.request.settings import Settings
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
-from ninfer_cli.engine.settings import Settings
 from ninfer_cli.ops.batch import NOT_FINITE
-from ninfer_cli.text.messages import from_prompt
-from ninfer_cli.text.thinking import BUDGET_SPENT
+from ninfer_cli.text.output.thinking import BUDGET_SPENT
+from ninfer_cli.text.prompt.messages import from_prompt
 from tests.support.scripted import ScriptedBackend
 from tests.text.samples import CONFIG, resources, token, tokenizer
 

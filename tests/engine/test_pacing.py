@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from ninfer_cli.engine.speculation import Speculation
+from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.ops.batch import Sampling
 from tests.engine.toys import Toy, toy_runtime
 

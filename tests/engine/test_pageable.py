@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from ninfer_cli.engine.options import LEAST_MERGED, Vision
-from ninfer_cli.engine.speculation import Speculation
+from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.gpu.cuda_device import CudaDevice
 from ninfer_cli.ops.batch import Sampling
 from ninfer_cli.ops.cuda.backend import CudaBackend
-from ninfer_cli.ops.cuda.link import Link
+from ninfer_cli.ops.cuda.runtime.link import Link
+from ninfer_cli.ops.cuda.runtime.workspace import Buffer
 from ninfer_cli.ops.cuda.stages import Place, StagedBackend
-from ninfer_cli.ops.cuda.workspace import Buffer
 from tests.emulator import EmulatedDevice
 from tests.emulator.transfers import get, put
 from tests.engine.disks import answer, files, on_disk

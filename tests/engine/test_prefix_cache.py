@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from ninfer_cli.engine.prefix_cache import RUNG_TOKENS
+from ninfer_cli.engine.cache.prefix import RUNG_TOKENS
 from ninfer_cli.ops.batch import NOT_FINITE, Sampling
 from tests.engine.toys import following, toy_runtime
 from tests.golden.models import VOCABULARY

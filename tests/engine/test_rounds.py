@@ -8,7 +8,7 @@ import pytest
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
-from ninfer_cli.engine.speculation import Acceptance, Method, Speculation
+from ninfer_cli.engine.spec.config import Acceptance, Method, Speculation
 from ninfer_cli.ops.batch import NOT_FINITE, Sampling, drafted
 from tests.engine.test_prefix_cache import ask, text
 from tests.engine.toys import ARTIFACT, Oracle, Toy, drafting_artifact, following, toy_runtime

@@ -10,7 +10,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.scoring import Passage, score_passages
 from ninfer_cli.ops.batch import Sampling
 from ninfer_cli.ops.reference import ReferenceBackend
-from ninfer_cli.text.tokenizer import Tokenizer
+from ninfer_cli.text.tokens.tokenizer import Tokenizer
 from tests.golden.models import TOKEN_IDS, UNUSED_TOKEN, golden, seeded_artifact
 from tests.support.backends import BF16_RMS_ERROR, BF16_TIE, FP32_MAX_ERROR, GPU, REFERENCE, finish, rms
 from tests.support.scores import divergences, target_scores

@@ -12,14 +12,14 @@ from cuda.bindings import driver
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.progress import silent
 from ninfer_cli.base.units import GIB, MIB
-from ninfer_cli.engine import processors
-from ninfer_cli.engine.disk_options import DiskOptions
-from ninfer_cli.engine.memory import fit_model, held_bytes
+from ninfer_cli.engine.cache.disk.options import DiskOptions
+from ninfer_cli.engine.load import backends as processors
+from ninfer_cli.engine.load.memory import fit_model, held_bytes
 from ninfer_cli.engine.options import RuntimeOptions, Vision
 from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.gpu import cuda_device
 from ninfer_cli.gpu.cuda_device import CudaDevice
-from ninfer_cli.ops.cuda.loading import _Block
+from ninfer_cli.ops.cuda.weights.loader import _Block
 from tests.golden.models import VOCABULARY, seeded_artifact
 from tests.kernels.devices import DryDevice
 from tests.tiers.machine import SUCCESS, Machine

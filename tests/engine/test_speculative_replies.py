@@ -6,11 +6,11 @@ from functools import cache
 import pytest
 
 from ninfer_cli.artifact.synthetic import random_artifact
-from ninfer_cli.engine.frontend import Frontend
+from ninfer_cli.engine.request.frontend import Frontend
+from ninfer_cli.engine.request.settings import Settings
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
-from ninfer_cli.engine.settings import Settings
-from ninfer_cli.engine.speculation import Speculation
-from ninfer_cli.text.messages import parse_conversation
+from ninfer_cli.engine.spec.config import Speculation
+from ninfer_cli.text.prompt.messages import parse_conversation
 from tests.engine.test_replies import END, SCHEMA, TOOLS, Model, Wanderer, model
 from tests.golden.models import CONFIGS
 from tests.text.samples import VOCABULARY, call, resources

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ninfer_cli.engine.speculation import Speculation
+from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.ops.batch import Sampling
 from tests.engine.test_runtime import logits_before
 from tests.engine.toys import Oracle, drafting_artifact

@@ -9,10 +9,11 @@ from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli.app import dispatch
 from ninfer_cli.engine.runtime import RuntimeOptions
-from ninfer_cli.evaluate import bench, timing
-from ninfer_cli.evaluate.report import as_json, as_text
-from ninfer_cli.evaluate.windows import Windowing
-from ninfer_cli.evaluate.work import count_work
+from ninfer_cli.evaluate.bench import run as bench
+from ninfer_cli.evaluate.bench import timing
+from ninfer_cli.evaluate.bench.report import as_json, as_text
+from ninfer_cli.evaluate.bench.roofline import count_work
+from ninfer_cli.evaluate.perplexity.windows import Windowing
 from ninfer_cli.ops.reference import ReferenceBackend
 from tests.golden.models import CONFIGS, seeded_artifact
 
@@ -46,7 +47,7 @@ def pass_clock(monkeypatch):
 
 @pytest.fixture
 def ninfer_bench(monkeypatch, capsys):
-    monkeypatch.setattr("ninfer_cli.cli.console.log.handlers", [])
+    monkeypatch.setattr("ninfer_cli.cli.terminal.console.log.handlers", [])
 
     def run(*arguments):
         assert dispatch("ninfer", ["bench", *map(str, arguments)]) == 0

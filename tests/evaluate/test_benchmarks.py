@@ -18,10 +18,10 @@ from ninfer_cli.artifact import synthetic
 from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli.app import dispatch
-from ninfer_cli.evaluate import bench
+from ninfer_cli.evaluate.bench import run as bench
 from ninfer_cli.ops.batch import KV_DTYPES
-from ninfer_cli.ops.cuda.ceilings import Ceilings
-from ninfer_cli.ops.cuda.loading import Loader
+from ninfer_cli.ops.cuda.peaks import Ceilings
+from ninfer_cli.ops.cuda.weights.loader import Loader
 from tests.calibration.devices import IdleDevice, Workshop
 from tests.golden.models import CONFIGS
 from tests.kernels.devices import H100
@@ -48,8 +48,8 @@ def benchmarks(tmp_path):
 def commands(monkeypatch, capsys):
     """Stands in for the processes. Gives a set of words: a command that has one of them fails."""
     monkeypatch.setattr("ninfer_cli.gpu.cuda_device.CudaDevice", Workshop(IdleDevice, H100).open)
-    monkeypatch.setattr("ninfer_cli.engine.calibration.startup.starting_routes", lambda *arguments: {})
-    monkeypatch.setattr("ninfer_cli.cli.console.log.handlers", [])
+    monkeypatch.setattr("ninfer_cli.engine.autotune.startup.starting_routes", lambda *arguments: {})
+    monkeypatch.setattr("ninfer_cli.cli.terminal.console.log.handlers", [])
     monkeypatch.setattr(bench, "card_ceilings", lambda index: Ceilings(3e12, 7e14))
     monkeypatch.setattr(Loader, "run", lambda *arguments: None)
     monkeypatch.setattr(synthetic, "LAYERS_27B", our_kernels.LAYERS)
@@ -90,9 +90,9 @@ def tiny_file(monkeypatch):
     monkeypatch.setattr(server, "BACKEND", "cpu")
     monkeypatch.setattr(server, "DIRECT", "--batch 1 --depth 40 --prompt-tokens 0 --new-tokens 2")
     monkeypatch.setattr(server, "LOAD", "--depth 40 --new-tokens 4 --repeat 1 --cached-turn 100 --long-prompt 100")
-    monkeypatch.setattr("ninfer_cli.evaluate.load.TURNS", 1)
-    monkeypatch.setattr("ninfer_cli.evaluate.load.BYSTANDER_DEPTH", 40)
-    monkeypatch.setattr("ninfer_cli.evaluate.load.SETTLING_TOKENS", 4)
+    monkeypatch.setattr("ninfer_cli.evaluate.serving.run.TURNS", 1)
+    monkeypatch.setattr("ninfer_cli.evaluate.serving.run.BYSTANDER_DEPTH", 40)
+    monkeypatch.setattr("ninfer_cli.evaluate.serving.run.SETTLING_TOKENS", 4)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
 
 
@@ -109,7 +109,7 @@ def small_model(monkeypatch, tmp_path):
         monkeypatch.setattr(copies, name, value)
     for name, value in {"BACKEND": "cpu", "DEPTH": 200, "PREFILL_CHUNK": 32, "TOKENS": 1, "REPEAT": 1}.items():
         monkeypatch.setattr(kv, name, value)
-    monkeypatch.setattr("ninfer_cli.evaluate.timing.REAL_TOKENS", 64)
+    monkeypatch.setattr("ninfer_cli.evaluate.bench.timing.REAL_TOKENS", 64)
     for name, value in {"BACKEND": "cpu", "SIDE_PIXELS": 64, "REPEAT": 1}.items():
         monkeypatch.setattr(vision, name, value)
     for name, value in {"BACKEND": "cpu", "TOKENS": 100, "ANSWER_TOKENS": 2}.items():

@@ -7,14 +7,15 @@ import pytest
 
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.engine.calibration.race import Race
+from ninfer_cli.engine.autotune.timing import Race
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
-from ninfer_cli.evaluate import bench, breakdown
-from ninfer_cli.evaluate.report import as_json, as_text
-from ninfer_cli.evaluate.work import count_work
+from ninfer_cli.evaluate.bench import run as bench
+from ninfer_cli.evaluate.bench.report import as_json, as_text
+from ninfer_cli.evaluate.bench.roofline import count_work
+from ninfer_cli.evaluate.breakdown import run as breakdown
 from ninfer_cli.ops.cuda.backend import CudaBackend
-from ninfer_cli.ops.cuda.ceilings import Ceilings
-from ninfer_cli.ops.cuda.loading import Loader
+from ninfer_cli.ops.cuda.peaks import Ceilings
+from ninfer_cli.ops.cuda.weights.loader import Loader
 from tests.calibration.devices import IdleDevice, Workshop
 from tests.emulator import DEFAULT_CARD
 from tests.golden.models import seeded_artifact

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.evaluate import corpus
-from ninfer_cli.evaluate.corpus import parse_manifest, read_corpus, read_custom
+from ninfer_cli.evaluate.perplexity import corpus
+from ninfer_cli.evaluate.perplexity.corpus import parse_manifest, read_corpus, read_custom
 
 MANIFEST = {
     "corpus_id": "tiny-v1",

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli.app import dispatch
-from ninfer_cli.evaluate.load_client import MAX_LINE_BYTES, Server, Stream, event_data
-from ninfer_cli.evaluate.load_trace import Trace, joint_rate, overall_rate
+from ninfer_cli.evaluate.serving.client import MAX_LINE_BYTES, Server, Stream, event_data
+from ninfer_cli.evaluate.serving.trace import Trace, joint_rate, overall_rate
 
 
 def trace(*arrivals):

@@ -7,7 +7,8 @@ import pytest
 
 from ninfer_cli.artifact import synthetic
 from ninfer_cli.engine.runtime import Runtime
-from ninfer_cli.evaluate import bench, timing
+from ninfer_cli.evaluate.bench import run as bench
+from ninfer_cli.evaluate.bench import timing
 from tests.artifact.tools import Terminal
 from tests.golden.models import CONFIGS
 from tests.support.scripted import ScriptedBackend

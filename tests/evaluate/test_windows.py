@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.evaluate.windows import Window, Windowing
+from ninfer_cli.evaluate.perplexity.windows import Window, Windowing
 
 
 def test_the_default_windows():

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from ninfer_cli.artifact.checkpoint_dflash import dflash_config
-from ninfer_cli.artifact.directory import Component
-from ninfer_cli.artifact.formats import Q8
+from ninfer_cli.artifact.hf.dflash import dflash_config
+from ninfer_cli.artifact.ninfer.directory import Component
+from ninfer_cli.artifact.quant.formats import Q8
 from tests.golden.models import CONFIGS, DRAFTER_CONFIGS, TOKEN_IDS, seeded_artifact
 
 DRAFTERS = "drafters"

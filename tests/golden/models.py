@@ -8,9 +8,9 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from ninfer_cli.artifact.container import Artifact
-from ninfer_cli.artifact.directory import Component, Directory, TensorRecord
-from ninfer_cli.artifact.formats import BF16, FP32, INT32, Q4, Q5, Q6, Q8
+from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.ninfer.directory import Component, Directory, TensorRecord
+from ninfer_cli.artifact.quant.formats import BF16, FP32, INT32, Q4, Q5, Q6, Q8
 
 FOLDER = Path(__file__).parent
 VOCABULARY = 128

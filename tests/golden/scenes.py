@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ninfer_cli.base.picture import CHANNELS, Picture, Placed
+from ninfer_cli.base.image import CHANNELS, Picture, Placed
 from tests.golden.models import TOKEN_IDS, VISION_CONFIG
 
 VISION = "vision"

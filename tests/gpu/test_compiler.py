@@ -14,10 +14,11 @@ import pytest
 
 from ninfer_cli.base.errors import NoGpuError
 from ninfer_cli.base.progress import silent
-from ninfer_cli.gpu import compiler, kernel_cache
-from ninfer_cli.gpu.compiler import INCLUDE_PATH, CompileError, SourceTree, compile_kernel, compiler_version
+from ninfer_cli.gpu.compile import cache as kernel_cache
+from ninfer_cli.gpu.compile import nvrtc as compiler
+from ninfer_cli.gpu.compile.cache import KernelCache
+from ninfer_cli.gpu.compile.nvrtc import INCLUDE_PATH, CompileError, SourceTree, compile_kernel, compiler_version
 from ninfer_cli.gpu.device import KERNEL_FOLDER, Kernel
-from ninfer_cli.gpu.kernel_cache import KernelCache
 
 SOURCES = {
     "fill.cu": """
@@ -44,9 +45,9 @@ ELF = b"\x7fELF"
 FETCH_SCRIPT = """
 import sys
 from pathlib import Path
-from ninfer_cli.gpu.compiler import INCLUDE_PATH
+from ninfer_cli.gpu.compile.nvrtc import INCLUDE_PATH
 from ninfer_cli.gpu.device import Kernel
-from ninfer_cli.gpu.kernel_cache import KernelCache
+from ninfer_cli.gpu.compile.cache import KernelCache
 
 folder, sources, count = sys.argv[1:]
 kernels = [Kernel.of("fill", 32, VALUE=value) for value in range(int(count))]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ninfer_cli.artifact.synthetic import config_27b, config_35b, random_artifact, synthetic_artifact
-from ninfer_cli.engine.speculation import Speculation
+from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.gpu.cuda_device import CudaDevice
 from ninfer_cli.gpu.tiers import TIERS
 from ninfer_cli.ops.batch import Sampling, Span

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ninfer_cli.artifact.synthetic import synthetic_artifact
-from ninfer_cli.base.picture import Placed
+from ninfer_cli.base.image import Placed
 from ninfer_cli.engine.options import Vision
 from tests.golden.scenes import noise
 from tests.support.backends import GPU, rms

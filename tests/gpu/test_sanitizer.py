@@ -12,7 +12,7 @@ import pytest
 
 import ninfer_cli
 from ninfer_cli.ops.cuda import backend
-from ninfer_cli.ops.cuda.loading import Loader
+from ninfer_cli.ops.cuda.weights.loader import Loader
 from tests.gpu.workloads import FINISHED, WORKLOADS
 from tests.kernels.devices import H100, DryDevice
 from tests.kernels.test_nvrtc import FILES, FP4_ROUTE

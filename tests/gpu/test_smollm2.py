@@ -2,9 +2,9 @@
 
 import pytest
 
-from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.engine.engine import Engine
-from ninfer_cli.text.tokenizer import Tokenizer
+from ninfer_cli.text.tokens.tokenizer import Tokenizer
 from tests.golden.smollm2 import PASSAGE, converted
 from tests.support.backends import GPU, REFERENCE, Driver
 from tests.support.scores import divergences

@@ -10,11 +10,11 @@ import numpy as np
 from ninfer_cli.artifact.synthetic import SYNTHETIC, config_27b, config_35b, random_artifact
 from ninfer_cli.engine.options import Vision
 from ninfer_cli.engine.scoring import Passage, score_passages
-from ninfer_cli.engine.speculation import Speculation
+from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.gpu.cuda_device import CudaDevice
 from ninfer_cli.ops.batch import LAST_SAMPLED, Sampling, Span
 from ninfer_cli.ops.cuda.backend import CudaBackend
-from ninfer_cli.ops.cuda.graphs import EAGER_RUNS
+from ninfer_cli.ops.cuda.runtime.graphs import EAGER_RUNS
 from tests.emulator.products import multiply
 from tests.emulator.transfers import get
 from tests.golden.models import CONFIGS, MOE_CONFIG

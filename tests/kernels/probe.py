@@ -5,13 +5,13 @@ from types import SimpleNamespace
 import numpy as np
 from ml_dtypes import bfloat16
 
-from ninfer_cli.artifact.formats import round_up
+from ninfer_cli.artifact.quant.formats import round_up
 from ninfer_cli.base.progress import silent
-from ninfer_cli.engine.pools import pages_for
+from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.gpu.device import NULL
 from ninfer_cli.ops.batch import Limits, Span
 from ninfer_cli.ops.cuda.backend import CudaBackend
-from ninfer_cli.ops.cuda.workspace import Rows
+from ninfer_cli.ops.cuda.runtime.workspace import Rows
 from tests.emulator.transfers import get, put
 from tests.kernels.weights import bf16_matrix
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ninfer_cli.engine.pools import pages_for
+from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.ops.batch import Span
 
 

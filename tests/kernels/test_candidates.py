@@ -6,10 +6,10 @@ from functools import cache, partial
 import numpy as np
 import pytest
 
-from ninfer_cli.artifact.formats import Q4
-from ninfer_cli.ops.cuda import matrices
-from ninfer_cli.ops.cuda.projection_routes import BANDS, NARROW_TOKENS, Projection
-from ninfer_cli.ops.cuda.wide_routes import LARGE_TOKENS
+from ninfer_cli.artifact.quant.formats import Q4
+from ninfer_cli.ops.cuda.gemm.configs.large_m import LARGE_TOKENS
+from ninfer_cli.ops.cuda.gemm.configs.select import BANDS, NARROW_TOKENS, Projection
+from ninfer_cli.ops.cuda.weights import layout as matrices
 from tests.emulator import EmulatedDevice
 from tests.kernels.devices import WatchedDevice, card
 from tests.kernels.probe import Probe, prompt

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.engine.pools import pages_for
+from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.ops.protocol import DeltaNet
 from tests.kernels.devices import DryDevice, card
 from tests.kernels.probe import Probe

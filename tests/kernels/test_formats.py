@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from ninfer_cli.artifact.formats import BF16, FP16, FP32, Q4, Q5, Q6, Q8
+from ninfer_cli.artifact.quant.formats import BF16, FP16, FP32, Q4, Q5, Q6, Q8
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.ops.cuda import loading
+from ninfer_cli.ops.cuda.weights import loader as loading
 from tests.kernels.devices import DryDevice, card
 from tests.kernels.probe import LIBRARY_TOKENS, Probe, prompt
 from tests.kernels.rounding import as_weights, to_bf16

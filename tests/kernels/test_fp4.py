@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from ml_dtypes import float4_e2m1fn, float8_e4m3fn
 
-from ninfer_cli.artifact.formats import NVFP4, Q4
-from ninfer_cli.ops.cuda.fp4 import has_fp4
+from ninfer_cli.artifact.quant.formats import NVFP4, Q4
+from ninfer_cli.ops.cuda.gemm.fp4 import has_fp4
 from tests.kernels.devices import H100, DryDevice, card
 from tests.kernels.layer import product, swiglu
 from tests.kernels.probe import LIBRARY_TOKENS, Probe, prompt

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import numpy as np
 
 from ninfer_cli.base.progress import silent
-from ninfer_cli.engine.pools import pages_for
+from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.model import build_model
 from ninfer_cli.ops.batch import LAST_SAMPLED, Limits, Sampling, Span
-from ninfer_cli.ops.cuda import graphs
 from ninfer_cli.ops.cuda.backend import CudaBackend
+from ninfer_cli.ops.cuda.runtime import graphs
 from tests.golden.models import TOKEN_IDS, VOCABULARY, seeded_artifact
 from tests.kernels.probe import LIBRARY_TOKENS, prompt
 from tests.kernels.weights import bf16_matrix

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ninfer_cli.engine.speculation import Speculation
+from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.ops.reference.delta import DeltaLayer
 from tests.emulator.transfers import get
 from tests.engine.test_verifying import SEEDED, assert_same, run

@@ -4,12 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from ninfer_cli.artifact.formats import BF16, Q4, Q5, Q6, Q8
-from ninfer_cli.ops.cuda import hopper_routes, projection_routes
-from ninfer_cli.ops.cuda.hopper_routes import FORMS, hopper_tilings
-from ninfer_cli.ops.cuda.matrices import Segment, Shape
-from ninfer_cli.ops.cuda.projection_routes import Projection, fitted
-from ninfer_cli.ops.cuda.routes import Routes
+from ninfer_cli.artifact.quant.formats import BF16, Q4, Q5, Q6, Q8
+from ninfer_cli.ops.cuda.gemm.configs import select as projection_routes
+from ninfer_cli.ops.cuda.gemm.configs import wgmma as hopper_routes
+from ninfer_cli.ops.cuda.gemm.configs.select import Projection, fitted
+from ninfer_cli.ops.cuda.gemm.configs.wgmma import FORMS, hopper_tilings
+from ninfer_cli.ops.cuda.runtime.dispatch import Routes
+from ninfer_cli.ops.cuda.weights.layout import Segment, Shape
 from tests.kernels.devices import H100
 from tests.kernels.layer import Layer, matrices
 

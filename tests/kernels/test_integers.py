@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ninfer_cli.artifact.formats import BF16, Q4, Q5, T2
-from ninfer_cli.artifact.random_rows import random_rows
-from ninfer_cli.artifact.transforms import ROTATION_BLOCK, Rotation
-from ninfer_cli.ops.cuda.decoders import CODE_BITS
+from ninfer_cli.artifact.quant.formats import BF16, Q4, Q5, T2
+from ninfer_cli.artifact.quant.transforms import ROTATION_BLOCK, Rotation
+from ninfer_cli.artifact.synthetic.random_rows import random_rows
+from ninfer_cli.ops.cuda.weights.decoders import CODE_BITS
 from tests.kernels.devices import H100, DryDevice, card
 from tests.kernels.layer import INT8_ROUNDINGS, Layer, matrices, product
 from tests.kernels.probe import Probe, prompt

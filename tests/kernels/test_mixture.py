@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from ninfer_cli.artifact.formats import BF16, Q4, Q5, Q8
+from ninfer_cli.artifact.quant.formats import BF16, Q4, Q5, Q8
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.ops.cuda.mixture_routes import DIRECT
-from ninfer_cli.ops.cuda.routes import ANY_WIDTH
+from ninfer_cli.ops.cuda.moe.configs import DIRECT
+from ninfer_cli.ops.cuda.runtime.dispatch import ANY_WIDTH
 from ninfer_cli.ops.protocol import Expert, Mixture
 from tests.kernels.devices import DryDevice, card
 from tests.kernels.probe import Probe, prompt

@@ -8,15 +8,15 @@ import pytest
 
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.errors import NoGpuError
-from ninfer_cli.gpu.compiler import check_target, compile_kernel
+from ninfer_cli.gpu.compile.nvrtc import check_target, compile_kernel
 from ninfer_cli.gpu.device import KERNEL_FOLDER, Kernel
 from ninfer_cli.gpu.tiers import TIERS
 from ninfer_cli.ops.batch import KV_DTYPES, MAX_DRAFTS, Limits
-from ninfer_cli.ops.cuda.attention_codecs import CODECS
-from ninfer_cli.ops.cuda.ceilings import measure_ceilings
-from ninfer_cli.ops.cuda.decoders import DECODERS
-from ninfer_cli.ops.cuda.matrices import Segment, Shape
-from ninfer_cli.ops.cuda.transforms import PERMUTE
+from ninfer_cli.ops.cuda.attention.codecs import CODECS
+from ninfer_cli.ops.cuda.gemm.transforms import PERMUTE
+from ninfer_cli.ops.cuda.peaks import measure_ceilings
+from ninfer_cli.ops.cuda.weights.decoders import DECODERS
+from ninfer_cli.ops.cuda.weights.layout import Segment, Shape
 from tests.kernels.devices import DryDevice, card
 from tests.kernels.dry_models import qwen_27b, smollm2, start_dry
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from ninfer_cli.engine.pools import pages_for
+from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.ops.batch import Limits, Sampling, Span
-from ninfer_cli.ops.cuda.projection_routes import STEPS
+from ninfer_cli.ops.cuda.gemm.configs.select import STEPS
 from tests.emulator.device import MAX_GRID
 from tests.kernels.devices import DryDevice, card
 from tests.kernels.dry_models import qwen_27b, smollm2, start_dry

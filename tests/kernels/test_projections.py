@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from ninfer_cli.artifact.formats import BF16, Q4, Q5, Q6, Q8
-from ninfer_cli.ops.cuda.matrices import stack
-from ninfer_cli.ops.cuda.projection_routes import LIBRARY, Projection
+from ninfer_cli.artifact.quant.formats import BF16, Q4, Q5, Q6, Q8
+from ninfer_cli.ops.cuda.gemm.configs.select import LIBRARY, Projection
+from ninfer_cli.ops.cuda.weights.layout import stack
 from tests.kernels.devices import H100, DryDevice
 from tests.kernels.layer import Layer, matrices
 from tests.kernels.probe import EDGES, LIBRARY_TOKENS, Probe
@@ -105,7 +105,7 @@ def test_a_direct_product_may_read_a_stream_that_the_library_has_read(hardware):
 
 
 def test_a_matrix_that_is_dequantised_in_several_rounds(hardware, monkeypatch):
-    monkeypatch.setattr("ninfer_cli.ops.cuda.projection.DEQUANTISED_BYTES_PER_TOKEN", 48)
+    monkeypatch.setattr("ninfer_cli.ops.cuda.gemm.launch.DEQUANTISED_BYTES_PER_TOKEN", 48)
     device = hardware.open()
     if not device.card.has_bf16:
         pytest.skip("a card without bf16 dequantises nothing")

@@ -6,9 +6,9 @@ from itertools import product
 import numpy as np
 import pytest
 
-from ninfer_cli.artifact.synthetic_text import QWEN_ROWS
+from ninfer_cli.artifact.synthetic.text import QWEN_ROWS
 from ninfer_cli.ops.batch import LAST_SAMPLED, MAX_BIASES, NOT_FINITE, Odds, Sampling, Span
-from ninfer_cli.ops.cuda.matrices import TILE_COLUMNS
+from ninfer_cli.ops.cuda.weights.layout import TILE_COLUMNS
 from ninfer_cli.ops.reference.sampling import draw, odds
 from tests.kernels.probe import Probe
 from tests.kernels.rounding import to_bf16

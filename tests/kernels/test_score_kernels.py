@@ -5,15 +5,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from ninfer_cli.engine.pools import pages_for
-from ninfer_cli.engine.processors import GPU_PREFILL_CHUNK
+from ninfer_cli.engine.cache.pools import pages_for
+from ninfer_cli.engine.load.backends import GPU_PREFILL_CHUNK
 from ninfer_cli.gpu.device import NULL
 from ninfer_cli.ops.batch import Limits, Span
-from ninfer_cli.ops.cuda.mailbox import ROW_SCORE
-from ninfer_cli.ops.cuda.projection import Hidden
-from ninfer_cli.ops.cuda.projection_routes import LIBRARY_PAST
+from ninfer_cli.ops.cuda.gemm.configs.select import LIBRARY_PAST
+from ninfer_cli.ops.cuda.gemm.launch import Hidden
+from ninfer_cli.ops.cuda.runtime.staging import ROW_SCORE
+from ninfer_cli.ops.cuda.runtime.workspace import Rows, Workspace
 from ninfer_cli.ops.cuda.scoring import ScoredRows, Scorer, read_scores
-from ninfer_cli.ops.cuda.workspace import Rows, Workspace
 from ninfer_cli.ops.protocol import Baseline
 from tests.kernels.devices import H100, DryDevice
 from tests.kernels.dry_models import qwen_27b, smollm2, start_dry

@@ -6,9 +6,9 @@ import pytest
 
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.units import GIB
-from ninfer_cli.engine.memory import as_loaded, fit_model
+from ninfer_cli.engine.load.backends import DRIVER_BYTES, GPU_PREFILL_CHUNK, Processor
+from ninfer_cli.engine.load.memory import as_loaded, fit_model
 from ninfer_cli.engine.options import RuntimeOptions
-from ninfer_cli.engine.processors import DRIVER_BYTES, GPU_PREFILL_CHUNK, Processor
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from tests.kernels.devices import H100, DryDevice
 

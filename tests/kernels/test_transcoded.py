@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from ninfer_cli.artifact import formats
-from ninfer_cli.artifact.formats import FORMATS, GGML_IDS, GGUF_BLOCKS, NVFP4
-from ninfer_cli.artifact.ggml_blocks import PTQ1_0, Q2_0
-from ninfer_cli.artifact.random_rows import random_rows
-from ninfer_cli.ops.cuda.decoders import DECODERS
-from ninfer_cli.ops.cuda.matrices import stack, tile_bytes
+from ninfer_cli.artifact.quant import formats
+from ninfer_cli.artifact.quant.formats import FORMATS, GGML_IDS, GGUF_BLOCKS, NVFP4
+from ninfer_cli.artifact.quant.ggml_blocks import PTQ1_0, Q2_0
+from ninfer_cli.artifact.synthetic.random_rows import random_rows
+from ninfer_cli.ops.cuda.weights.decoders import DECODERS
+from ninfer_cli.ops.cuda.weights.layout import stack, tile_bytes
 from tests.emulator import EmulatedDevice
 from tests.kernels.devices import WatchedDevice, card
 from tests.kernels.probe import LIBRARY_TOKENS, Probe, prompt

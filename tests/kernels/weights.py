@@ -3,9 +3,9 @@
 import numpy as np
 from ml_dtypes import bfloat16
 
-from ninfer_cli.artifact.formats import BF16, ROW_SPLIT_COLUMNS, round_up
 from ninfer_cli.artifact.parameter import Parameter, Part, Tensor
-from ninfer_cli.artifact.quantise import encode, pack
+from ninfer_cli.artifact.quant.formats import BF16, ROW_SPLIT_COLUMNS, round_up
+from ninfer_cli.artifact.quant.quantise import encode, pack
 
 SPECIAL_SCALES = np.array([2.0**-24, -(2.0**-24), 1023 * 2.0**-24, 2.0**-14, 65504, -65504, 0, -1], np.float16)
 

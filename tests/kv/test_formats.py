@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ninfer_cli.engine.pools import pages_for
-from ninfer_cli.gpu.compiler import compile_kernel
+from ninfer_cli.engine.cache.pools import pages_for
+from ninfer_cli.gpu.compile.nvrtc import compile_kernel
 from ninfer_cli.ops.batch import PAGE_TOKENS
-from ninfer_cli.ops.cuda import attention as launcher
-from ninfer_cli.ops.cuda import attention_routes
-from ninfer_cli.ops.cuda.attention_codecs import CODECS
+from ninfer_cli.ops.cuda.attention import configs as attention_routes
+from ninfer_cli.ops.cuda.attention import launch as launcher
+from ninfer_cli.ops.cuda.attention.codecs import CODECS
 from ninfer_cli.ops.reference.kv_formats import KV_FORMATS
 from tests.emulator import EmulatedDevice
 from tests.kernels.devices import WatchedDevice, card

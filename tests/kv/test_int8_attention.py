@@ -5,11 +5,11 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from ninfer_cli.gpu.compiler import compile_kernel
+from ninfer_cli.gpu.compile.nvrtc import compile_kernel
 from ninfer_cli.gpu.tiers import TIERS
 from ninfer_cli.ops.batch import KV_DTYPES
-from ninfer_cli.ops.cuda import attention as launcher
-from ninfer_cli.ops.cuda import attention_routes
+from ninfer_cli.ops.cuda.attention import configs as attention_routes
+from ninfer_cli.ops.cuda.attention import launch as launcher
 from tests.emulator import EmulatedDevice
 from tests.kernels.devices import WatchedDevice, card
 from tests.kernels.rounding import BF16_UNIT, FP32_SLACK, assert_within, to_bf16

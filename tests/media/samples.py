@@ -13,8 +13,8 @@ import av
 import numpy as np
 from PIL import Image
 
-from ninfer_cli.engine.frontend import Frontend
 from ninfer_cli.engine.options import RuntimeOptions, Vision
+from ninfer_cli.engine.request.frontend import Frontend
 from ninfer_cli.media.recipe import FILES, Geometry, read_recipe
 from tests.server.support_model import tiny_model
 

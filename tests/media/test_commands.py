@@ -10,8 +10,8 @@ import pytest
 
 from ninfer_cli import Engine, NinferError
 from ninfer_cli.artifact.writer import write_artifact
-from ninfer_cli.cli import serve_process
 from ninfer_cli.cli.app import dispatch
+from ninfer_cli.cli.commands import serve_process
 from ninfer_cli.media import sources
 from ninfer_cli.media.access import DATA_ONLY, Access
 from tests.media.samples import movie, part, png, user

@@ -14,12 +14,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.engine.settings import Settings
+from ninfer_cli.engine.request.settings import Settings
 from ninfer_cli.media.clips import plan_image
 from ninfer_cli.media.recipe import read_recipe
 from ninfer_cli.media.sizing import image_grid, sample_frames, video_grid
 from ninfer_cli.media.video import Footage
-from ninfer_cli.text.messages import parse_conversation
+from ninfer_cli.text.prompt.messages import parse_conversation
 from tests.media.samples import GEOMETRY, filmed, frontend, part, pattern, png, recipe, saved, user
 from tests.text.samples import quick
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ninfer_cli.base.progress import silent
-from ninfer_cli.engine.pools import pages_for
+from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.model import build_model
 from ninfer_cli.model.drafters import build_drafter
 from ninfer_cli.ops.batch import Limits, Sampling, Span

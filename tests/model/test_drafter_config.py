@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from ninfer_cli.artifact.directory import Component
+from ninfer_cli.artifact.ninfer.directory import Component
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.model import build_model

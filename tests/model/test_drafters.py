@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.ops.batch import LAST_SAMPLED, Sampling
 from tests.golden.models import TOKEN_IDS, VOCABULARY, golden, seeded_artifact
 from tests.model.drafting import on_every_backend, started

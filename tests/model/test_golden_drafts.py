@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ninfer_cli.artifact.directory import Component
-from ninfer_cli.artifact.formats import Q4
+from ninfer_cli.artifact.ninfer.directory import Component
+from ninfer_cli.artifact.quant.formats import Q4
 from ninfer_cli.ops.batch import Yarn
 from tests.golden.drafters import ANCHOR, CASES, COUNT, DRAFTERS, drafted
 from tests.golden.models import DRAFTER_CONFIGS, TOKEN_IDS, golden

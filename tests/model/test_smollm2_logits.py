@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.artifact import Artifact
 from tests.golden.smollm2 import PASSAGE, REPOSITORY, converted
 from tests.support.backends import REFERENCE
 

@@ -15,10 +15,11 @@ import httpx
 import pytest
 
 import ninfer_cli
-from ninfer_cli.artifact.catalogue import Published
+from ninfer_cli.artifact.hub.catalogue import Published
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.cli import UsageError, serve_process
-from ninfer_cli.cli.container import start
+from ninfer_cli.cli import UsageError
+from ninfer_cli.cli.commands import serve_process
+from ninfer_cli.cli.docker_entry import start
 from tests.artifact.mock_hub import COMMIT, REPOSITORY, as_the_hub
 from tests.server.support import HELLO
 from tests.support.waiting import PATIENCE_SECONDS
@@ -91,7 +92,7 @@ def test_the_commands_that_do_not_serve(tmp_path, capsys):
 
 def test_download_fills_the_model_folder(monkeypatch, tmp_path):
     entry = Published(REPOSITORY, COMMIT, "a.ninfer", 4, hashlib.sha256(b"data").hexdigest())
-    monkeypatch.setattr("ninfer_cli.artifact.catalogue.catalogue", lambda: {"a": entry})
+    monkeypatch.setattr("ninfer_cli.artifact.hub.catalogue.catalogue", lambda: {"a": entry})
     with as_the_hub(monkeypatch, tmp_path) as hub:
         hub.files["a.ninfer"] = b"data"
         assert start(["download", "a"]) == 0

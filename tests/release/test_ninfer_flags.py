@@ -12,13 +12,13 @@ import httpx
 import pytest
 from PIL import Image
 
-from ninfer_cli.artifact.catalogue import catalogue
+from ninfer_cli.artifact.hub.catalogue import catalogue
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.host_memory import free_host_bytes
 from ninfer_cli.base.units import GIB
-from ninfer_cli.cli import serve_process
 from ninfer_cli.cli.app import dispatch
-from ninfer_cli.cli.serve_profiles import profiles_of
+from ninfer_cli.cli.commands import serve_process
+from ninfer_cli.cli.config.profiles import profiles_of
 from ninfer_cli.engine.options import Vision
 from ninfer_cli.server.server import Server
 from tests.support.waiting import PATIENCE_SECONDS

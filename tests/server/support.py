@@ -8,8 +8,8 @@ from functools import partial
 
 import httpx
 
-from ninfer_cli.cli.speculation_flags import synthetic_drafters
-from ninfer_cli.engine.frontend import Frontend
+from ninfer_cli.cli.flags.speculation import synthetic_drafters
+from ninfer_cli.engine.request.frontend import Frontend
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.server import Loaded, Server

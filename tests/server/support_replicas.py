@@ -1,8 +1,8 @@
 """A load that Ray's processes can import."""
 
 from ninfer_cli.base.errors import GpuError
-from ninfer_cli.cli.serve_process import _load
-from ninfer_cli.engine.reply import Reply
+from ninfer_cli.cli.commands.serve_process import _load
+from ninfer_cli.engine.request.reply import Reply
 
 
 def fragile_load(*arguments):

@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 import ninfer_cli
-from ninfer_cli.server import access
+from ninfer_cli.server.http import access
 from ninfer_cli.server.options import ServerOptions
 from tests.server.support import HELLO
 

@@ -7,10 +7,11 @@ from contextlib import contextmanager
 
 import pytest
 
-from ninfer_cli.server import admission, gateway
-from ninfer_cli.server.admission import SIZE_CLASSES
-from ninfer_cli.text.segments import SLICE_CHARACTERS
-from ninfer_cli.text.tokenizer import Tokenizer
+from ninfer_cli.server import served_model as gateway
+from ninfer_cli.server.http import body_queue as admission
+from ninfer_cli.server.http.body_queue import SIZE_CLASSES
+from ninfer_cli.text.tokens.segments import SLICE_CHARACTERS
+from ninfer_cli.text.tokens.tokenizer import Tokenizer
 from tests.server.support import HELLO
 from tests.support.waiting import PATIENCE_SECONDS, eventually
 

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
-from ninfer_cli.server import bodies
-from ninfer_cli.server.bodies import MAX_CONTAINERS, MAX_KEYS, MAX_VALUES, Many, parse_body, parse_document
-from ninfer_cli.server.errors import ApiError
+from ninfer_cli.server.http import bodies
+from ninfer_cli.server.http.bodies import MAX_CONTAINERS, MAX_KEYS, MAX_VALUES, Many, parse_body, parse_document
+from ninfer_cli.server.http.errors import ApiError
 from tests.server.support import GENERATING, HELLO
 from tests.text.samples import quick
 

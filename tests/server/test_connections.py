@@ -7,8 +7,8 @@ from http.client import HTTPResponse
 
 import pytest
 
-from ninfer_cli.server import connections
-from ninfer_cli.server.connections import IDLE_SECONDS, LEAST_BYTES_PER_SECOND, REQUEST_SECONDS
+from ninfer_cli.server.http import connections
+from ninfer_cli.server.http.connections import IDLE_SECONDS, LEAST_BYTES_PER_SECOND, REQUEST_SECONDS
 from tests.server.support import HELLO
 from tests.support.waiting import eventually
 

@@ -15,9 +15,9 @@ from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import silent
-from ninfer_cli.cli import serve_process
 from ninfer_cli.cli.app import dispatch
-from ninfer_cli.engine.disk_options import DiskOptions
+from ninfer_cli.cli.commands import serve_process
+from ninfer_cli.engine.cache.disk.options import DiskOptions
 from ninfer_cli.engine.options import RuntimeOptions
 from tests.engine.disks import files
 from tests.engine.test_prefix_cache import text
@@ -25,12 +25,13 @@ from tests.golden.models import CONFIGS
 from tests.support.waiting import PATIENCE_SECONDS, eventually
 
 PATIENT = """
-from ninfer_cli.engine.disk import backlog, tier
+from ninfer_cli.engine.cache.disk import backlog
+from ninfer_cli.engine.cache.disk import tier
 backlog.REST_SECONDS, tier.RESTORE_SECONDS = 0, 60
 """
 HANG_IN_THE_SECOND_WRITE = """
 import sys, threading
-from ninfer_cli.engine.disk import writer
+from ninfer_cli.engine.cache.disk import writer
 real, blocks = writer.write_page, set()
 def write_page(file, pieces):
     blocks.add(file.name)

@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ninfer_cli.server import gateway
-from ninfer_cli.server.bodies import MAX_ITEMS
-from ninfer_cli.text import messages
-from ninfer_cli.text.excess import MIN_CHARACTERS, FarTooLongError, refuse_excess
-from ninfer_cli.text.tokenizer import MAX_TEXT_CHARACTERS, Tokenizer
+from ninfer_cli.server import served_model as gateway
+from ninfer_cli.server.http.bodies import MAX_ITEMS
+from ninfer_cli.text.prompt import messages
+from ninfer_cli.text.tokens.length_check import MIN_CHARACTERS, FarTooLongError, refuse_excess
+from ninfer_cli.text.tokens.tokenizer import MAX_TEXT_CHARACTERS, Tokenizer
 from tests.server.support import GENERATING, HELLO, events
 from tests.server.support_model import tokenizer
 from tests.support.waiting import PATIENCE_SECONDS

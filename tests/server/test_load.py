@@ -7,12 +7,12 @@ import pytest
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli.app import dispatch
-from ninfer_cli.evaluate import load
+from ninfer_cli.evaluate.serving import run as load
 
 
 @pytest.fixture
 def bench(monkeypatch, capsys):
-    monkeypatch.setattr("ninfer_cli.cli.console.log.handlers", [])
+    monkeypatch.setattr("ninfer_cli.cli.terminal.console.log.handlers", [])
 
     def run(url, flags):
         assert dispatch("ninfer", ["bench", "--url", url, *flags.split()]) == 0

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from ninfer_cli.server.openai_chat_messages import conversation_of
-from ninfer_cli.server.openai_unsupported import NEUTRAL
+from ninfer_cli.server.api.chat.messages import conversation_of
+from ninfer_cli.server.api.common.unsupported import NEUTRAL
 from tests.server.openai_support import CALL, CHAT, ROUND, TOOLS, chat, refusal, rendered
 from tests.server.support import GENERATING, HELLO
 

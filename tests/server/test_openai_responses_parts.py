@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ninfer_cli.server.errors import ApiError
-from ninfer_cli.server.openai_responses_freeform import FreeformInput
-from ninfer_cli.server.openai_responses_store import ResponseStore, item_id, new_response_id
+from ninfer_cli.server.api.responses.freeform import FreeformInput
+from ninfer_cli.server.api.responses.store import ResponseStore, item_id, new_response_id
+from ninfer_cli.server.http.errors import ApiError
 
 
 def put(store, text="", inputs=()):

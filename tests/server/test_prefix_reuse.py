@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from ninfer_cli.ops.reference import ReferenceBackend
-from ninfer_cli.text.thinking import BUDGET_SPENT
+from ninfer_cli.text.output.thinking import BUDGET_SPENT
 from tests.server.support import Served
 
 TOOLS = [{"type": "function", "function": {"name": "ls", "parameters": {"properties": {"at": {"type": "integer"}}}}}]

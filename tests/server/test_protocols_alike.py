@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from ninfer_cli.engine.service import Service
+from ninfer_cli.engine.service.worker import Service
 from tests.server.support import GENERATING
 
 pytestmark = pytest.mark.parametrize("path", GENERATING)

@@ -19,10 +19,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.server.host import EngineError
 from ninfer_cli.server.options import ServerOptions
-from ninfer_cli.server.replicas import relay
-from ninfer_cli.server.replicas.front import Front
+from ninfer_cli.server.replicas import proxy as relay
+from ninfer_cli.server.replicas.heartbeat import Failed, Gone, Loading
 from ninfer_cli.server.replicas.member import Member
-from ninfer_cli.server.replicas.news import Failed, Gone, Loading
+from ninfer_cli.server.replicas.router import Front
 from ninfer_cli.server.replicas.streams import Events
 from tests.server import support
 from tests.server.support import GENERATING, HELLO, Served, events
@@ -181,7 +181,7 @@ def test_the_front_gives_up_on_a_body_that_never_comes(pair, monkeypatch):
     with pair.connect() as connection:
         connection.sendall(b"POST /tokenize HTTP/1.1\r\nhost: x\r\nx-api-key: key\r\ncontent-length: 9\r\n\r\n")
         assert pair.http.get("/health").status_code == 200
-        monkeypatch.setattr("ninfer_cli.server.connections.REQUEST_SECONDS", 0)
+        monkeypatch.setattr("ninfer_cli.server.http.connections.REQUEST_SECONDS", 0)
         assert connection.recv(12) == b"HTTP/1.1 408"
 
 

@@ -19,7 +19,7 @@ import openai
 import psutil
 import pytest
 
-from ninfer_cli.server.access import is_loopback
+from ninfer_cli.server.http.access import is_loopback
 from tests.server.support import HELLO, events
 from tests.server.test_serve_command import model  # noqa: F401
 from tests.support import waiting
@@ -32,7 +32,7 @@ CHAT = "/v1/chat/completions"
 SYSTEM = "Answer with care. " * 30
 SERVE = "from ninfer_cli.cli import main; main()"
 SERVE_FRAGILE = f"""
-from ninfer_cli.cli import serve_process
+from ninfer_cli.cli.commands import serve_process
 from tests.server.support_replicas import fragile_load
 serve_process._load = fragile_load
 {SERVE}

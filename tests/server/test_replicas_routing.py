@@ -8,11 +8,12 @@ import pytest
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.options import RuntimeOptions
-from ninfer_cli.server.replicas import placement, routing
-from ninfer_cli.server.replicas.fleet import Replica
-from ninfer_cli.server.replicas.lineage import GENERATING, Lineage, digest_of, trace
+from ninfer_cli.server.replicas import placement
+from ninfer_cli.server.replicas import policy as routing
+from ninfer_cli.server.replicas.affinity import GENERATING, Lineage, digest_of, trace
 from ninfer_cli.server.replicas.placement import Placement
-from ninfer_cli.server.replicas.routing import Router
+from ninfer_cli.server.replicas.policy import Router
+from ninfer_cli.server.replicas.pool import Replica
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 SYSTEM = "You are a careful assistant. " * 40

@@ -4,12 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from ninfer_cli.engine.service import Service
-from ninfer_cli.server import llama_cpp_completion, openai_completions
-from ninfer_cli.server.anthropic_request import MessagesBody
-from ninfer_cli.server.openai_chat_request import ChatBody
-from ninfer_cli.server.openai_responses_request import ResponsesBody
-from ninfer_cli.server.openai_unsupported import NEUTRAL
+from ninfer_cli.engine.service.worker import Service
+from ninfer_cli.server.api.anthropic.request import MessagesBody
+from ninfer_cli.server.api.chat.request import ChatBody
+from ninfer_cli.server.api.common.unsupported import NEUTRAL
+from ninfer_cli.server.api.completions import llama_cpp as llama_cpp_completion
+from ninfer_cli.server.api.completions import openai as openai_completions
+from ninfer_cli.server.api.responses.request import ResponsesBody
 from tests.server.support import GENERATING, HELLO
 
 CHAT, MESSAGES, RESPONSES, COMPLETIONS, LLAMA = GENERATING

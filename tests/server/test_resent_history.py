@@ -6,9 +6,9 @@ from contextlib import closing
 import anthropic
 import pytest
 
-from ninfer_cli.server import bodies
-from ninfer_cli.text.calls import MALFORMED_CALL
-from ninfer_cli.text.messages import parse_conversation, read_conversation
+from ninfer_cli.server.http import bodies
+from ninfer_cli.text.prompt.messages import parse_conversation, read_conversation
+from ninfer_cli.text.tools.calls import MALFORMED_CALL
 from tests.server.openai_support import CHAT, TOOLS, chat, client_of
 from tests.server.support import HELLO, THOUGHT
 from tests.server.support_agents import mutants

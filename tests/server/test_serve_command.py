@@ -13,16 +13,17 @@ from pathlib import Path
 import httpx
 import pytest
 
-from ninfer_cli.artifact.catalogue import Published, catalogue
-from ninfer_cli.artifact.convert import convert
-from ninfer_cli.artifact.recipes import RECIPES
-from ninfer_cli.artifact.sources import checkpoint_files
+from ninfer_cli.artifact.convert.recipes import RECIPES
+from ninfer_cli.artifact.convert.run import convert
+from ninfer_cli.artifact.hub.catalogue import Published, catalogue
+from ninfer_cli.artifact.hub.sources import checkpoint_files
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import silent
-from ninfer_cli.cli import foreign_flags, serve_process
 from ninfer_cli.cli.app import dispatch
-from ninfer_cli.cli.console import log
-from ninfer_cli.engine.speculation import Speculation
+from ninfer_cli.cli.commands import serve_process
+from ninfer_cli.cli.config import ninfer_compat as foreign_flags
+from ninfer_cli.cli.terminal.console import log
+from ninfer_cli.engine.spec.config import Speculation
 from tests.server.support import HELLO, events
 from tests.support.checkpoints import LLAMA, write_checkpoint
 from tests.support.waiting import PATIENCE_SECONDS, eventually
@@ -31,14 +32,14 @@ CHAT = "/v1/chat/completions"
 STREAM = {"messages": HELLO, "stream": True, "ignore_eos": True}
 LOSE_THE_GPU = """
 from ninfer_cli.base.errors import GpuError
-from ninfer_cli.engine.reply import Reply
+from ninfer_cli.engine.request.reply import Reply
 def take(*arguments):
     raise GpuError("the GPU is lost")
 Reply.take = take
 """
 LOAD_FOR_EVER = """
 import time
-from ninfer_cli.cli import serve_process
+from ninfer_cli.cli.commands import serve_process
 def load(artifact, options, public_tokens, progress):
     while True:
         progress("loading weights", 1, 2, "B")

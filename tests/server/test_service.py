@@ -10,12 +10,12 @@ from dataclasses import replace
 import pytest
 
 from ninfer_cli.base.errors import GpuError
-from ninfer_cli.engine.reply import Reply
+from ninfer_cli.engine.request.reply import Reply
 from ninfer_cli.ops.batch import NOT_FINITE
-from ninfer_cli.server.exchange import Exchange, Piece
+from ninfer_cli.server.http.context import SCOPE_KEY, Visit
+from ninfer_cli.server.http.sse import EventStream, frame
+from ninfer_cli.server.response_stream import Exchange, Piece
 from ninfer_cli.server.server import EngineError
-from ninfer_cli.server.sse import EventStream, frame
-from ninfer_cli.server.visit import SCOPE_KEY, Visit
 from tests.server.support import HELLO, events
 from tests.support.waiting import eventually
 

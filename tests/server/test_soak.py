@@ -9,12 +9,12 @@ import numpy as np
 import psutil
 import pytest
 
-from ninfer_cli.engine.reply import Reply
+from ninfer_cli.engine.request.reply import Reply
 from ninfer_cli.engine.runtime import Sequence
-from ninfer_cli.engine.service_job import Job
-from ninfer_cli.engine.speculation import Speculation
-from ninfer_cli.server.exchange import Exchange
-from ninfer_cli.server.ledger import Ledger
+from ninfer_cli.engine.service.job import Job
+from ninfer_cli.engine.spec.config import Speculation
+from ninfer_cli.server.http.request_log import Ledger
+from ninfer_cli.server.response_stream import Exchange
 from tests.server.support_model import tiny_model, tokenizer
 from tests.server.support_soak import Client, text_of
 from tests.support.backends import BF16_TIE, GPU, REFERENCE

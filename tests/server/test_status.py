@@ -9,8 +9,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from ninfer_cli.model.presets import QWEN35_PRESETS
 from ninfer_cli.server.defaults import settings_for
-from ninfer_cli.text.sandbox import Program
-from ninfer_cli.text.template import ChatTemplate
+from ninfer_cli.text.prompt.sandbox import Program
+from ninfer_cli.text.prompt.template import ChatTemplate
 from tests.server.support import GENERATING, HELLO
 from tests.server.support_model import NATIVE_CONTEXT
 from tests.support.waiting import eventually

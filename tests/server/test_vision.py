@@ -13,8 +13,8 @@ import pytest
 from ninfer_cli.engine.options import Vision
 from ninfer_cli.media import limits
 from ninfer_cli.media.access import Access
-from ninfer_cli.server.gateway import WORKERS
-from ninfer_cli.server.openai_responses_store import ResponseStore, new_response_id
+from ninfer_cli.server.api.responses.store import ResponseStore, new_response_id
+from ninfer_cli.server.served_model import WORKERS
 from tests.media.samples import IMAGE, VIDEO, movie, part, png, site, text, uri, user
 from tests.server.openai_support import CHAT, chat, client_of, refusal, rendered
 from tests.server.support import Served

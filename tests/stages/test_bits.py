@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from ninfer_cli.artifact.synthetic import config_27b, random_artifact
-from ninfer_cli.engine.pools import pages_for
+from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.engine.scoring import Passage, score_passages
-from ninfer_cli.engine.speculation import Speculation
+from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.gpu import cuda_device
 from ninfer_cli.ops.batch import PAGE_TOKENS, Sampling
-from ninfer_cli.ops.cuda.mailbox import TURNS
+from ninfer_cli.ops.cuda.runtime.staging import TURNS
 from tests.emulator import EmulatedDevice
 from tests.engine.toys import Oracle
 from tests.golden.models import CONFIGS, MOE, TOKEN_IDS, VOCABULARY, seeded_artifact

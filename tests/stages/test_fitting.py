@@ -9,13 +9,13 @@ from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import silent
 from ninfer_cli.base.units import GIB
-from ninfer_cli.cli.options import whole_numbers
-from ninfer_cli.engine.memory import fit_model, held_bytes
+from ninfer_cli.cli.flags.common import whole_numbers
+from ninfer_cli.engine.load.backends import open_processor
+from ninfer_cli.engine.load.layer_split import apportion, split_layers
+from ninfer_cli.engine.load.memory import fit_model, held_bytes
 from ninfer_cli.engine.options import RuntimeOptions, Vision
-from ninfer_cli.engine.processors import open_processor
 from ninfer_cli.engine.runtime import Runtime
-from ninfer_cli.engine.speculation import Speculation
-from ninfer_cli.engine.stages import apportion, split_layers
+from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.gpu import cuda_device
 from tests.golden.models import seeded_artifact
 from tests.kernels.devices import DryDevice, card

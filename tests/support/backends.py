@@ -7,7 +7,7 @@ from itertools import cycle
 
 import numpy as np
 
-from ninfer_cli.engine.pools import pages_for
+from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.model import read_config
 from ninfer_cli.ops.batch import Span

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
-from ninfer_cli.artifact.synthetic_text import text_resources
+from ninfer_cli.artifact.synthetic.text import text_resources
 
 LLAMA = {
     "architectures": ["LlamaForCausalLM"],

@@ -5,11 +5,11 @@ from functools import cache
 
 from hypothesis import settings
 
-from ninfer_cli.artifact.container import Artifact
-from ninfer_cli.artifact.recipes import resource_id
+from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.convert.recipes import resource_id
 from ninfer_cli.artifact.synthetic import random_artifact
-from ninfer_cli.artifact.synthetic_text import text_resources
-from ninfer_cli.text.tokenizer import Tokenizer
+from ninfer_cli.artifact.synthetic.text import text_resources
+from ninfer_cli.text.tokens.tokenizer import Tokenizer
 
 VOCABULARY = 512
 CONFIG = {

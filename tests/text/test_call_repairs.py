@@ -7,9 +7,9 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from ninfer_cli.text.call_parser import STREAM_FROM
-from ninfer_cli.text.calls import MALFORMED_CALL
-from ninfer_cli.text.cursor import Cursor
+from ninfer_cli.text.tools.calls import MALFORMED_CALL
+from ninfer_cli.text.tools.cursor import Cursor
+from ninfer_cli.text.tools.parser import STREAM_FROM
 from tests.text.samples import call
 from tests.text.turns import gather, parser, read
 

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ninfer_cli.text import cursor
-from ninfer_cli.text.call_parser import STREAM_FROM
-from ninfer_cli.text.calls import Tool
+from ninfer_cli.text.tools import cursor
+from ninfer_cli.text.tools.calls import Tool
+from ninfer_cli.text.tools.parser import STREAM_FROM
 from tests.text.samples import call, quick
 from tests.text.turns import gather, parser, read
 

@@ -14,12 +14,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from openai.lib._parsing import type_to_response_format_param
 
-from ninfer_cli.text.calls import Tool
 from ninfer_cli.text.errors import GrammarError
-from ninfer_cli.text.grammar import Demands
-from ninfer_cli.text.guide import GuideMaker
-from ninfer_cli.text.inert_keywords import without_inert_keywords
-from ninfer_cli.text.schema_limits import MAX_ALTERNATIVES, MAX_PROPERTIES
+from ninfer_cli.text.grammar.inert_keywords import without_inert_keywords
+from ninfer_cli.text.grammar.lark import Demands
+from ninfer_cli.text.grammar.limits import MAX_ALTERNATIVES, MAX_PROPERTIES
+from ninfer_cli.text.grammar.matcher import GuideMaker
+from ninfer_cli.text.tools.calls import Tool
 from tests.text.samples import call, quick, tokenizer
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.text import messages
-from ninfer_cli.text.messages import parse_conversation, read_conversation
+from ninfer_cli.text.prompt import messages
+from ninfer_cli.text.prompt.messages import parse_conversation, read_conversation
 from tests.text.samples import quick
 
 HELLO = {"role": "user", "content": "héllo 茶"}

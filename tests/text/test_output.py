@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ninfer_cli.text.output import OutputParser
+from ninfer_cli.text.output.reasoning import OutputParser
 from tests.text.samples import quick
 
 pieces = st.lists(st.sampled_from(["a", "b", "ab", " ", "\n", "<", "</", "think", ">", "</think>", "</think>\n"]))

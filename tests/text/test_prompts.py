@@ -11,13 +11,13 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ninfer_cli.text import segments
-from ninfer_cli.text.messages import parse_conversation
-from ninfer_cli.text.plain_mark import PLAIN_MARK
-from ninfer_cli.text.sandbox import Program
-from ninfer_cli.text.segments import SegmentCache
-from ninfer_cli.text.template import ChatTemplate
-from ninfer_cli.text.tokenizer import Tokenizer
+from ninfer_cli.text.prompt.messages import parse_conversation
+from ninfer_cli.text.prompt.sandbox import Program
+from ninfer_cli.text.prompt.template import ChatTemplate
+from ninfer_cli.text.tokens import segments
+from ninfer_cli.text.tokens.plain_mark import PLAIN_MARK
+from ninfer_cli.text.tokens.segments import SegmentCache
+from ninfer_cli.text.tokens.tokenizer import Tokenizer
 from tests.server.support_model import TEMPLATE, tokenizer
 from tests.text.samples import quick, resources
 

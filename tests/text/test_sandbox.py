@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.text import sandbox
-from ninfer_cli.text.sandbox import Program
+from ninfer_cli.text.prompt import sandbox
+from ninfer_cli.text.prompt.sandbox import Program
 from tests.text.samples import quick
 
 

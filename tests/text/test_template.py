@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.text.messages import from_prompt, parse_conversation
-from ninfer_cli.text.sandbox import Program
-from ninfer_cli.text.template import ChatTemplate
-from ninfer_cli.text.tokenizer import Tokenizer
+from ninfer_cli.text.prompt.messages import from_prompt, parse_conversation
+from ninfer_cli.text.prompt.sandbox import Program
+from ninfer_cli.text.prompt.template import ChatTemplate
+from ninfer_cli.text.tokens.tokenizer import Tokenizer
 from tests.support.fixtures import upstream
 from tests.text.samples import quick, resources, token, tokenizer
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.text.tokenizer import MAX_TEXT_CHARACTERS, Detokenizer, Tokenizer
+from ninfer_cli.text.tokens.tokenizer import MAX_TEXT_CHARACTERS, Detokenizer, Tokenizer
 from tests.text.samples import quick, resources, token, tokenizer
 
 CONTROLS = ["<|im_end|>", "<|im_start|>", "<think>", "</think>"]

@@ -2,8 +2,8 @@
 
 import json
 
-from ninfer_cli.text.calls import Tool
-from ninfer_cli.text.turn import Calling, TurnParser
+from ninfer_cli.text.output.turn import Calling, TurnParser
+from ninfer_cli.text.tools.calls import Tool
 
 PARAMETERS = {
     "type": "object",

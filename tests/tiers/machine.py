@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from cuda.bindings import driver
 
-from ninfer_cli.gpu import compiler, cuda_device
+from ninfer_cli.gpu import cuda_device
+from ninfer_cli.gpu.compile import nvrtc as compiler
 
 SUCCESS = driver.CUresult.CUDA_SUCCESS
 

@@ -4,20 +4,20 @@ from functools import partial
 
 import pytest
 
-from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.base.progress import silent
 from ninfer_cli.engine.options import Vision
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
-from ninfer_cli.engine.speculation import Speculation
-from ninfer_cli.gpu import kernel_cache
-from ninfer_cli.gpu.compiler import Compiled
+from ninfer_cli.engine.spec.config import Speculation
+from ninfer_cli.gpu.compile import cache as kernel_cache
+from ninfer_cli.gpu.compile.cache import KernelCache
+from ninfer_cli.gpu.compile.nvrtc import Compiled
 from ninfer_cli.gpu.device import Card
-from ninfer_cli.gpu.kernel_cache import KernelCache
 from ninfer_cli.gpu.tiers import architecture
 from ninfer_cli.ops.cuda.backend import CudaBackend
-from ninfer_cli.text.tokenizer import Tokenizer
+from ninfer_cli.text.tokens.tokenizer import Tokenizer
 from tests.golden.models import CONFIGS
 from tests.kernels.devices import DryDevice
 from tests.tiers.machine import Machine, remove_driver

@@ -7,19 +7,20 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from ninfer_cli.artifact.formats import T2
-from ninfer_cli.artifact.recipes import Recipe
+from ninfer_cli.artifact.convert.recipes import Recipe
+from ninfer_cli.artifact.families.vision import OFFICIAL_SIZES
+from ninfer_cli.artifact.quant.formats import T2
 from ninfer_cli.artifact.synthetic import config_27b, config_35b, random_artifact
-from ninfer_cli.artifact.vision_weights import OFFICIAL_SIZES
 from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.base.progress import silent
 from ninfer_cli.engine.options import RuntimeOptions, Vision
-from ninfer_cli.evaluate import self_check, self_check_errors
-from ninfer_cli.evaluate.self_check_passage import perplexity
-from ninfer_cli.evaluate.self_check_report import findings_text
+from ninfer_cli.evaluate.doctor import errors as self_check_errors
+from ninfer_cli.evaluate.doctor import run as self_check
+from ninfer_cli.evaluate.doctor.passage import perplexity
+from ninfer_cli.evaluate.doctor.report import findings_text
 from ninfer_cli.gpu import cuda_device
+from ninfer_cli.gpu.compile.cache import default_folder
 from ninfer_cli.gpu.device import KERNEL_FOLDER
-from ninfer_cli.gpu.kernel_cache import default_folder
 from tests.golden.models import CONFIGS
 from tests.tiers.cards import LazyDevice, emulated_card
 from tests.tiers.machine import Machine, remove_driver

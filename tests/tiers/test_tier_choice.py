@@ -3,12 +3,12 @@
 import pytest
 
 from ninfer_cli.base.errors import NinferError, NoGpuError
-from ninfer_cli.gpu.compiler import INCLUDE_PATH, compile_kernel, compiler_options
+from ninfer_cli.gpu.compile.nvrtc import INCLUDE_PATH, compile_kernel, compiler_options
+from ninfer_cli.gpu.compile.toolchain import check_compiler, check_driver
 from ninfer_cli.gpu.cuda_device import CudaDevice
 from ninfer_cli.gpu.device import Kernel
 from ninfer_cli.gpu.driver import describe_card, open_driver
 from ninfer_cli.gpu.tiers import TIERS
-from ninfer_cli.gpu.toolchain import check_compiler, check_driver
 from tests.tiers.machine import Machine
 
 TO_CUDA_12 = "pip uninstall -y cupy-cuda13x nvidia-cublas && pip install '.[cuda12]'"

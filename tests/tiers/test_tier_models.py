@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ninfer_cli.artifact.formats import FP32
+from ninfer_cli.artifact.quant.formats import FP32
 from ninfer_cli.ops.reference import ReferenceBackend
 from tests.golden.models import CONFIGS, TOKEN_IDS, golden, seeded_artifact
 from tests.support.backends import GPU, REFERENCE, Driver

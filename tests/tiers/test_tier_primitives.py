@@ -9,7 +9,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 from ninfer_cli.gpu import cuda_device
-from ninfer_cli.gpu.compiler import INCLUDE_PATH
+from ninfer_cli.gpu.compile.nvrtc import INCLUDE_PATH
 from ninfer_cli.gpu.device import Kernel
 from ninfer_cli.gpu.tiers import TIERS, forced_tier
 from tests.emulator import EmulatedDevice

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 from ninfer_cli.artifact.synthetic import synthetic_artifact
-from ninfer_cli.base.picture import CHANNELS, Picture
+from ninfer_cli.base.image import CHANNELS, Picture
 from ninfer_cli.base.progress import silent
 from ninfer_cli.engine.options import MOST_MERGED
-from ninfer_cli.model.vision import read_tower
+from ninfer_cli.model.vision.tower import read_tower
 from ninfer_cli.ops.batch import Limits
-from ninfer_cli.ops.cuda.loading import Loader
+from ninfer_cli.ops.cuda.runtime.workspace import Workspace
 from ninfer_cli.ops.cuda.vision import CudaTower
-from ninfer_cli.ops.cuda.workspace import Workspace
+from ninfer_cli.ops.cuda.weights.loader import Loader
 from tests.emulator.device import MAX_GRID
 from tests.kernels.devices import H100, DryDevice, card
 

@@ -7,7 +7,7 @@ import pytest
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.options import Vision
-from ninfer_cli.engine.speculation import Speculation
+from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.ops.batch import Sampling
 from tests.golden.models import TOKEN_IDS, seeded_artifact
 from tests.golden.scenes import SCENES, noise, scene

@@ -8,12 +8,12 @@ import pytest
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.options import Vision
-from ninfer_cli.engine.pictures import Pictures
+from ninfer_cli.engine.schedule.images import Pictures
 from ninfer_cli.model import build_model
-from ninfer_cli.model.vision import read_tower
+from ninfer_cli.model.vision.tower import read_tower
 from ninfer_cli.ops.batch import Limits
-from ninfer_cli.ops.cuda.overlay import Overlay
-from ninfer_cli.ops.cuda.workspace import Workspace
+from ninfer_cli.ops.cuda.runtime.overlay import Overlay
+from ninfer_cli.ops.cuda.runtime.workspace import Workspace
 from tests.emulator import EmulatedDevice
 from tests.emulator.transfers import get
 from tests.golden.models import TOKEN_IDS, VISION_CONFIG, golden, seeded_artifact

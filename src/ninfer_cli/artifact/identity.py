@@ -5,9 +5,9 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from ninfer_cli.artifact.container import Artifact
-from ninfer_cli.artifact.framing import FileStore
-from ninfer_cli.artifact.gguf_store import GgufStore
+from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.gguf.store import GgufStore
+from ninfer_cli.artifact.ninfer.framing import FileStore
 from ninfer_cli.base.errors import NinferError
 
 SAMPLED_TENSORS = 1024

@@ -8,8 +8,16 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ninfer_cli.artifact.formats import BLOCK_SCALE, CONTIGUOUS, DIVISOR_BYTES, TILE_ROWS, Floats, Format, round_up
-from ninfer_cli.artifact.transforms import Transform
+from ninfer_cli.artifact.quant.formats import (
+    BLOCK_SCALE,
+    CONTIGUOUS,
+    DIVISOR_BYTES,
+    TILE_ROWS,
+    Floats,
+    Format,
+    round_up,
+)
+from ninfer_cli.artifact.quant.transforms import Transform
 
 Writable: TypeAlias = memoryview | bytearray | NDArray[Any]
 

@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from math import prod
 from typing import Any
 
-from ninfer_cli.artifact.architectures import DRAFTERS
-from ninfer_cli.artifact.container import Artifact
-from ninfer_cli.artifact.directory import Binding, Directory
-from ninfer_cli.artifact.formats import find_format
-from ninfer_cli.artifact.framing import VERSION, FileStore
-from ninfer_cli.artifact.gguf_store import GgufStore
+from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.families.weights import DRAFTERS
+from ninfer_cli.artifact.gguf.store import GgufStore
+from ninfer_cli.artifact.ninfer.directory import Binding, Directory
+from ninfer_cli.artifact.ninfer.framing import VERSION, FileStore
 from ninfer_cli.artifact.parameter import Store
+from ninfer_cli.artifact.quant.formats import find_format
 
 SCHEMA_VERSION = 1
 """Raised when a key changes its meaning or goes away."""

@@ -10,12 +10,12 @@ from itertools import accumulate
 from pathlib import Path
 from typing import BinaryIO
 
-from ninfer_cli.artifact.container import Artifact
-from ninfer_cli.artifact.directory import Directory, Placement
-from ninfer_cli.artifact.directory_writing import directory_json
-from ninfer_cli.artifact.formats import ALIGNMENT, round_up
-from ninfer_cli.artifact.framing import ENTRY_MAGIC, HEADER, PAGE, PART_MAGIC, split_range
-from ninfer_cli.artifact.leftovers import PART_INFIX, removing_leftovers
+from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.ninfer.directory import Directory, Placement
+from ninfer_cli.artifact.ninfer.framing import ENTRY_MAGIC, HEADER, PAGE, PART_MAGIC, split_range
+from ninfer_cli.artifact.ninfer.leftovers import PART_INFIX, removing_leftovers
+from ninfer_cli.artifact.ninfer.writing import directory_json
+from ninfer_cli.artifact.quant.formats import ALIGNMENT, round_up
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import replacing
 from ninfer_cli.base.progress import Progress, silent

@@ -12,9 +12,9 @@ from typer.core import TyperGroup
 import ninfer_cli
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli import UsageError
-from ninfer_cli.cli.console import set_up_logging, set_up_streams
-from ninfer_cli.cli.layered_command import Command, LayeredCommand
-from ninfer_cli.cli.serve_profiles import ServeCommand
+from ninfer_cli.cli.config.command import Command, LayeredCommand
+from ninfer_cli.cli.config.profiles import ServeCommand
+from ninfer_cli.cli.terminal.console import set_up_logging, set_up_streams
 
 PROGRAM = "ninfer"
 COMMANDS = {
@@ -30,7 +30,7 @@ COMMANDS = {
     "doctor": "Describe this machine, and check a model on it.",
     "completion": "Print a script of completions for bash, zsh or fish.",
 }
-"""With their lines in the general help. Each is a module of this package with a function `command`."""
+"""With their lines in the general help. Each is a module in `commands/` with a function `command`."""
 DEFAULT_COMMAND = "run"
 LAYERED: dict[str, type[LayeredCommand]] = {"run": LayeredCommand, "perplexity": LayeredCommand, "serve": ServeCommand}
 """These take `--config`."""
@@ -103,6 +103,6 @@ def command_group(
     )
     application.callback()(root)
     for name in names:
-        command = importlib.import_module(f"{__package__}.{name}").command
+        command = importlib.import_module(f"{__package__}.commands.{name}").command
         application.command(name, short_help=COMMANDS[name], cls=layered.get(name, Command))(command)
     return cast(TyperGroup, typer.main.get_command(application))

@@ -10,21 +10,21 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ninfer_cli.artifact.catalogue import resolve
-from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.hub.catalogue import resolve
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import user_path
 from ninfer_cli.base.progress import Progress, silent
-from ninfer_cli.engine.frontend import Frontend
-from ninfer_cli.engine.generation import Generation, claim
-from ninfer_cli.engine.head_start import driver_starting
 from ninfer_cli.engine.options import Vision
+from ninfer_cli.engine.request.frontend import Frontend
+from ninfer_cli.engine.request.generation import Generation, claim
+from ninfer_cli.engine.request.settings import Settings
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
-from ninfer_cli.engine.settings import Settings
-from ninfer_cli.engine.speculation import Speculation
+from ninfer_cli.engine.spec.config import Speculation
+from ninfer_cli.gpu.early_init import driver_starting
 from ninfer_cli.media.access import TRUSTED
 from ninfer_cli.media.grants import grant_paths
-from ninfer_cli.text.messages import from_prompt, parse_conversation
+from ninfer_cli.text.prompt.messages import from_prompt, parse_conversation
 from ninfer_cli.text.strict_json import check_value
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.engine.disk_options import DiskOptions
+from ninfer_cli.engine.cache.disk.options import DiskOptions
 from ninfer_cli.engine.ranges import check_range
-from ninfer_cli.engine.speculation import Speculation
+from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.ops.batch import KV_DTYPES, Yarn
 
 log = logging.getLogger("ninfer")

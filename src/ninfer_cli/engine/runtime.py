@@ -9,28 +9,28 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.base.errors import GpuError, NinferError
-from ninfer_cli.base.picture import Placed
+from ninfer_cli.base.image import Placed
 from ninfer_cli.base.progress import Progress, silent
-from ninfer_cli.engine.copies import NO_SOURCES, CopyFinder, Sources
-from ninfer_cli.engine.disk.folder import prepare
-from ninfer_cli.engine.disk.key import key_of
-from ninfer_cli.engine.disk.staging import staging_pages
-from ninfer_cli.engine.disk.tier import FLUSH_SECONDS, JOIN_SECONDS, DiskTier
-from ninfer_cli.engine.lengths import check_length
-from ninfer_cli.engine.memory import as_loaded, choose_method, fit_model
+from ninfer_cli.engine.cache.disk.folder import prepare
+from ninfer_cli.engine.cache.disk.key import key_of
+from ninfer_cli.engine.cache.disk.staging import staging_pages
+from ninfer_cli.engine.cache.disk.tier import FLUSH_SECONDS, JOIN_SECONDS, DiskTier
+from ninfer_cli.engine.cache.pools import PageStore, pages_for
+from ninfer_cli.engine.cache.prefix import PrefixCache, salt_digest
+from ninfer_cli.engine.load.backends import MakeBackend, open_processor
+from ninfer_cli.engine.load.memory import as_loaded, choose_method, fit_model
 from ninfer_cli.engine.options import RuntimeOptions
-from ninfer_cli.engine.pacing import Clock, Pacer
-from ninfer_cli.engine.pictures import Pictures
-from ninfer_cli.engine.pipeline import Pipeline
-from ninfer_cli.engine.pools import PageStore, pages_for
-from ninfer_cli.engine.prefix_cache import PrefixCache, salt_digest
-from ninfer_cli.engine.processors import MakeBackend, open_processor
-from ninfer_cli.engine.residents import Residents
-from ninfer_cli.engine.rounds import Rounds
-from ninfer_cli.engine.scheduler import Scheduler
-from ninfer_cli.engine.sequence import Guide, Sequence
+from ninfer_cli.engine.request.lengths import check_length
+from ninfer_cli.engine.schedule.admission import Residents
+from ninfer_cli.engine.schedule.images import Pictures
+from ninfer_cli.engine.schedule.overlap import Pipeline
+from ninfer_cli.engine.schedule.scheduler import Scheduler
+from ninfer_cli.engine.schedule.sequence import Guide, Sequence
+from ninfer_cli.engine.spec.adaptive import Clock, Pacer
+from ninfer_cli.engine.spec.ngram import NO_SOURCES, CopyFinder, Sources
+from ninfer_cli.engine.spec.verify import Rounds
 from ninfer_cli.model import read_config
 from ninfer_cli.ops.batch import Sampling, Span
 from ninfer_cli.ops.protocol import Floats

@@ -5,8 +5,8 @@ from contextlib import suppress
 import numpy as np
 
 from ninfer_cli.base.errors import GpuError, NinferError
+from ninfer_cli.gpu.compile.toolchain import INSTALL_HINT
 from ninfer_cli.gpu.device import Gemm
-from ninfer_cli.gpu.toolchain import INSTALL_HINT
 
 # Values of cuBLAS's enumerations.
 AS_STORED, TRANSPOSED = 0, 1

@@ -6,8 +6,8 @@ from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from ninfer_cli.base.errors import GpuError, NinferError
+from ninfer_cli.gpu.compile.toolchain import INSTALL_HINT
 from ninfer_cli.gpu.device import Gemm, Pointer
-from ninfer_cli.gpu.toolchain import INSTALL_HINT
 
 # Values of the library's enumerations.
 FP32, INT8, INT32, BF16, E4M3 = 0, 3, 10, 14, 28

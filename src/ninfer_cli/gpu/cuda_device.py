@@ -16,13 +16,13 @@ from ninfer_cli.base.errors import GpuError, NinferError, NoGpuError
 from ninfer_cli.base.host_memory import free_host_bytes
 from ninfer_cli.base.progress import Progress, silent
 from ninfer_cli.base.units import MIB
-from ninfer_cli.gpu.compiler import compiler_version
+from ninfer_cli.gpu.compile.cache import KernelCache
+from ninfer_cli.gpu.compile.nvrtc import compiler_version
+from ninfer_cli.gpu.compile.toolchain import INSTALL_HINT, check_compiler, check_driver
 from ninfer_cli.gpu.cublas import Cublas
 from ninfer_cli.gpu.cublas_lt import WORKSPACE_BYTES, CublasLt
 from ninfer_cli.gpu.device import Argument, Bytes, Gemm, Grid, Kernel, Pointer
 from ninfer_cli.gpu.driver import checked, cuda_version, describe_card, find_handle, open_driver, setting, under_wsl
-from ninfer_cli.gpu.kernel_cache import KernelCache
-from ninfer_cli.gpu.toolchain import INSTALL_HINT, check_compiler, check_driver
 
 log = logging.getLogger("ninfer")
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ninfer_cli.base.progress import Progress
-from ninfer_cli.gpu.format_sources import format_sources
+from ninfer_cli.gpu.compile.format_sources import format_sources
 from ninfer_cli.gpu.tiers import TIERS, forced_tier, nearest_tier
 
 KERNEL_FOLDER = Path(__file__).parent.parent / "kernels"

@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from ninfer_cli.base.errors import GpuError, NinferError, NoGpuError
+from ninfer_cli.gpu.compile.toolchain import INSTALL_HINT
 from ninfer_cli.gpu.device import Card
 from ninfer_cli.gpu.tiers import TIERS, nearest_tier
-from ninfer_cli.gpu.toolchain import INSTALL_HINT
 
 NAME_BYTES = 256
 

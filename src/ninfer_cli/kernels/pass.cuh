@@ -1,4 +1,4 @@
-// A pass's inputs, as ops/cuda/inputs.py lays them out. They are uploaded before the pass's first kernel,
+// A pass's inputs, as ops/cuda/runtime/inputs.py lays them out. They are uploaded before the pass's first kernel,
 // so they may be read before wait_for_previous_kernel.
 //
 // So may what earlier passes left: cached keys and values, recurrent state, and counts of drawn tokens. That holds

@@ -5,7 +5,7 @@ import threading
 from collections import OrderedDict
 from weakref import WeakSet
 
-from ninfer_cli.base.picture import Picture
+from ninfer_cli.base.image import Picture
 from ninfer_cli.media import limits
 from ninfer_cli.media.clips import Clip
 from ninfer_cli.media.errors import MediaBusyError

@@ -9,7 +9,7 @@ from itertools import islice
 import numpy as np
 from PIL import Image
 
-from ninfer_cli.base.picture import CHANNELS, Picture
+from ninfer_cli.base.image import CHANNELS, Picture
 from ninfer_cli.media.images import decode_image, image_size
 from ninfer_cli.media.limits import Budget
 from ninfer_cli.media.recipe import Recipe

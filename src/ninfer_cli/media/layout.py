@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.media.clips import Outline
-from ninfer_cli.text.template import NO_MEDIA_ADVICE, Prompt
-from ninfer_cli.text.tokenizer import Tokenizer
+from ninfer_cli.text.prompt.template import NO_MEDIA_ADVICE, Prompt
+from ninfer_cli.text.tokens.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

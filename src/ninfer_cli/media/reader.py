@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import replace
 
-from ninfer_cli.base.picture import Placed
+from ninfer_cli.base.image import Placed
 from ninfer_cli.media import limits
 from ninfer_cli.media.access import Access
 from ninfer_cli.media.cache import ClipCache
@@ -13,9 +13,9 @@ from ninfer_cli.media.errors import BudgetError, MediaError
 from ninfer_cli.media.layout import Placeholders
 from ninfer_cli.media.recipe import Geometry, read_recipe
 from ninfer_cli.media.sources import read_source
-from ninfer_cli.text.attachments import Attachment
-from ninfer_cli.text.template import Prompt
-from ninfer_cli.text.tokenizer import Resources, Tokenizer
+from ninfer_cli.text.prompt.attachments import Attachment
+from ninfer_cli.text.prompt.template import Prompt
+from ninfer_cli.text.tokens.tokenizer import Resources, Tokenizer
 
 Content = Planned | Clip | str
 """A text is what the model reads in place of an attachment that failed."""

@@ -7,10 +7,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import decode_text
-from ninfer_cli.base.picture import CHANNELS
-from ninfer_cli.text.attachments import Kind
+from ninfer_cli.base.image import CHANNELS
+from ninfer_cli.text.prompt.attachments import Kind
 from ninfer_cli.text.strict_json import parse_json
-from ninfer_cli.text.tokenizer import Resources
+from ninfer_cli.text.tokens.tokenizer import Resources
 
 FILES = {"image": "preprocessor_config.json", "video": "video_preprocessor_config.json"}
 _QWEN_PIXELS = {"image": (65_536, 16_777_216), "video": (4096, 25_165_824)}

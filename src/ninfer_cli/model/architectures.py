@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from ninfer_cli.artifact.architectures import LLAMA, QWEN35, QWEN35_MOE
-from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.families.weights import LLAMA, QWEN35, QWEN35_MOE
 from ninfer_cli.base.garbage import uncollected
 from ninfer_cli.model.config import LlamaConfig, Qwen35Config
 from ninfer_cli.model.decoder import Decoder, Weights

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ninfer_cli.artifact.architectures import FULL_ATTENTION, LINEAR_ATTENTION, has_experts
+from ninfer_cli.artifact.families.weights import FULL_ATTENTION, LINEAR_ATTENTION, has_experts
 from ninfer_cli.model.fields import Fields
 
 POSITION_AXES = 3

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 
-from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.model.config import POSITION_AXES, AttentionConfig, DecoderConfig, MixtureConfig
 from ninfer_cli.ops.batch import Batch

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from ninfer_cli.artifact.parameter import Parameter
-from ninfer_cli.base.picture import Picture
+from ninfer_cli.base.image import Picture
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.ops.protocol import Floats
 

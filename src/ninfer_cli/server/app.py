@@ -8,19 +8,16 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from ninfer_cli.server import (
-    anthropic_messages,
-    llama_cpp,
-    llama_cpp_completion,
-    metrics,
-    openai_chat,
-    openai_completions,
-    openai_responses,
-    status,
-)
-from ninfer_cli.server.errors import ApiError
-from ninfer_cli.server.guard import Guard, with_page
-from ninfer_cli.server.ledger import Ledger
+from ninfer_cli.server.api import metrics, status
+from ninfer_cli.server.api import tokenize as llama_cpp
+from ninfer_cli.server.api.anthropic import routes as anthropic_messages
+from ninfer_cli.server.api.chat import routes as openai_chat
+from ninfer_cli.server.api.completions import llama_cpp as llama_cpp_completion
+from ninfer_cli.server.api.completions import openai as openai_completions
+from ninfer_cli.server.api.responses import routes as openai_responses
+from ninfer_cli.server.http.errors import ApiError
+from ninfer_cli.server.http.middleware import Guard, with_page
+from ninfer_cli.server.http.request_log import Ledger
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.readiness import Readiness
 

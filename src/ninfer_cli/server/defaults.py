@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ninfer_cli.engine.settings import NO_EFFORT, Settings
+from ninfer_cli.engine.request.settings import NO_EFFORT, Settings
 
 
 def settings_for(request: Mapping[str, Any], defaults: Mapping[str, Any]) -> Settings:

@@ -17,8 +17,8 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.server.connections import IDLE_SECONDS, Connection, Connections
-from ninfer_cli.server.errors import ApiError
+from ninfer_cli.server.http.connections import IDLE_SECONDS, Connection, Connections
+from ninfer_cli.server.http.errors import ApiError
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.readiness import Readiness
 

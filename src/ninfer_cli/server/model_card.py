@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 from typing import Self
 
-from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.summary import summarise
 from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.model import read_config

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from ninfer_cli.server.errors import ApiError
+from ninfer_cli.server.http.errors import ApiError
 
 RETRY_SECONDS = 2
 

@@ -6,19 +6,19 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 
-from ninfer_cli.artifact.container import Artifact
+from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress
-from ninfer_cli.engine.frontend import Frontend
+from ninfer_cli.engine.request.frontend import Frontend
 from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.server.app import make_app
-from ninfer_cli.server.errors import origin_of
-from ninfer_cli.server.gateway import Gateway
 from ninfer_cli.server.host import EngineError, Host
-from ninfer_cli.server.ledger import Ledger
+from ninfer_cli.server.http.errors import origin_of
+from ninfer_cli.server.http.request_log import Ledger
 from ninfer_cli.server.model_card import ModelCard
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.readiness import Readiness
+from ninfer_cli.server.served_model import Gateway
 
 log = logging.getLogger("ninfer")
 

@@ -142,7 +142,7 @@ struct Levels {
   }
 };
 
-// Runs that are one or two entries of a grid, divided by 2^SHIFT. `Grid` comes from gpu/format_sources.py: its entries
+// Runs that are one or two entries of a grid, divided by 2^SHIFT. `Grid` comes from gpu/compile/format_sources.py: its entries
 // are WIDTH bytes, and never negative.
 //
 // A run is its entries' numbers and then SIGN_BITS bits. With 8 of those each value has a sign; with 7 the last sign

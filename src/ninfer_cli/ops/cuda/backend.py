@@ -8,16 +8,16 @@ import numpy as np
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import NULL, Bytes, Device, Pointer, host_buffer
 from ninfer_cli.ops.batch import Batch, Limits, Odds, Sampling, Span, has_pictures
-from ninfer_cli.ops.cuda.inputs import INT, Inputs, PassShape
+from ninfer_cli.ops.cuda.gemm.configs.large_m import BLOCK_TOKENS
+from ninfer_cli.ops.cuda.gemm.launch import Hidden
 from ninfer_cli.ops.cuda.layers import CudaLayers
-from ninfer_cli.ops.cuda.mailbox import ROW_SCORE
-from ninfer_cli.ops.cuda.matrices import Matrix
-from ninfer_cli.ops.cuda.projection import Hidden
-from ninfer_cli.ops.cuda.rehearsal import drafting_shapes, extreme_shapes, most_drafts
-from ninfer_cli.ops.cuda.routes import Table
+from ninfer_cli.ops.cuda.runtime.dispatch import Table
+from ninfer_cli.ops.cuda.runtime.dry_run import drafting_shapes, extreme_shapes, most_drafts
+from ninfer_cli.ops.cuda.runtime.inputs import INT, Inputs, PassShape
+from ninfer_cli.ops.cuda.runtime.staging import ROW_SCORE
 from ninfer_cli.ops.cuda.sampling import UPCOMING_BYTES, Sampler, read_accepted, read_odds
 from ninfer_cli.ops.cuda.scoring import ScoredRows, Scorer, read_scores
-from ninfer_cli.ops.cuda.wide_routes import BLOCK_TOKENS
+from ninfer_cli.ops.cuda.weights.layout import Matrix
 from ninfer_cli.ops.drafting import Drafter
 from ninfer_cli.ops.protocol import Baseline, Floats, MemoryPlan, Model, Scores, Share
 

@@ -8,10 +8,19 @@ import numpy as np
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import NULL, Card, Kernel, Pointer
-from ninfer_cli.ops.cuda.inputs import Inputs
-from ninfer_cli.ops.cuda.mailbox import Mailbox
-from ninfer_cli.ops.cuda.routes import ANY_WIDTH, Routes
-from ninfer_cli.ops.cuda.workspace import BF16_BYTES, FP32_BYTES, TRANSIENT, VECTOR, WARP, Rows, Workspace, ceil_div
+from ninfer_cli.ops.cuda.runtime.dispatch import ANY_WIDTH, Routes
+from ninfer_cli.ops.cuda.runtime.inputs import Inputs
+from ninfer_cli.ops.cuda.runtime.staging import Mailbox
+from ninfer_cli.ops.cuda.runtime.workspace import (
+    BF16_BYTES,
+    FP32_BYTES,
+    TRANSIENT,
+    VECTOR,
+    WARP,
+    Rows,
+    Workspace,
+    ceil_div,
+)
 from ninfer_cli.ops.protocol import DeltaNet
 from ninfer_cli.ops.stale_bytes import Region
 

@@ -6,16 +6,16 @@ from typing import TypeVar
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import Bytes, Device, Pointer
 from ninfer_cli.ops.batch import Batch, Limits
-from ninfer_cli.ops.cuda import copier
 from ninfer_cli.ops.cuda.delta import Committer
-from ninfer_cli.ops.cuda.draft_ops import CudaDraftOps
-from ninfer_cli.ops.cuda.graphs import Graphs
-from ninfer_cli.ops.cuda.inputs import Inputs, PassShape
-from ninfer_cli.ops.cuda.loading import Loader
-from ninfer_cli.ops.cuda.mailbox import Mailbox
-from ninfer_cli.ops.cuda.projection import Hidden
-from ninfer_cli.ops.cuda.routes import Table
+from ninfer_cli.ops.cuda.draft.ops import CudaDraftOps
+from ninfer_cli.ops.cuda.gemm.launch import Hidden
+from ninfer_cli.ops.cuda.runtime import copier
+from ninfer_cli.ops.cuda.runtime.dispatch import Table
+from ninfer_cli.ops.cuda.runtime.graphs import Graphs
+from ninfer_cli.ops.cuda.runtime.inputs import Inputs, PassShape
+from ninfer_cli.ops.cuda.runtime.staging import Mailbox
 from ninfer_cli.ops.cuda.vision import CudaTower
+from ninfer_cli.ops.cuda.weights.loader import Loader
 from ninfer_cli.ops.protocol import MemoryPlan, Model
 from ninfer_cli.ops.stale_bytes import clear_stale
 from ninfer_cli.ops.vision import Tower, TowerWeights

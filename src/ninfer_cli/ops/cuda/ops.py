@@ -5,21 +5,21 @@ from collections.abc import Callable, Hashable, Sequence
 from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.gpu.device import Device
 from ninfer_cli.ops.batch import Batch, Limits
-from ninfer_cli.ops.cuda import matrices
-from ninfer_cli.ops.cuda.attention import AttentionLayer
-from ninfer_cli.ops.cuda.decoders import CODE_BITS
+from ninfer_cli.ops.cuda.attention.launch import AttentionLayer
 from ninfer_cli.ops.cuda.delta import DeltaLayer
-from ninfer_cli.ops.cuda.fp4 import has_fp4, suits_fp4
-from ninfer_cli.ops.cuda.inputs import Inputs
-from ninfer_cli.ops.cuda.matrices import Matrix
-from ninfer_cli.ops.cuda.mixture import Bank, MixtureLayer, MixtureWeights
-from ninfer_cli.ops.cuda.projection import Hidden, Norm, Projections
-from ninfer_cli.ops.cuda.projection_routes import NARROW_TOKENS
-from ninfer_cli.ops.cuda.routes import Routes, Table
+from ninfer_cli.ops.cuda.gemm.configs.select import NARROW_TOKENS
+from ninfer_cli.ops.cuda.gemm.fp4 import has_fp4, suits_fp4
+from ninfer_cli.ops.cuda.gemm.launch import Hidden, Norm, Projections
+from ninfer_cli.ops.cuda.gemm.tiling import SLIM_BITS, main_segment
+from ninfer_cli.ops.cuda.gemm.transforms import on_one_input
+from ninfer_cli.ops.cuda.moe.launch import Bank, MixtureLayer, MixtureWeights
+from ninfer_cli.ops.cuda.runtime.dispatch import Routes, Table
+from ninfer_cli.ops.cuda.runtime.inputs import Inputs
+from ninfer_cli.ops.cuda.runtime.workspace import Rows, Workspace
 from ninfer_cli.ops.cuda.sampling import Sampler, upcoming_of
-from ninfer_cli.ops.cuda.tiling import SLIM_BITS, main_segment
-from ninfer_cli.ops.cuda.transforms import on_one_input
-from ninfer_cli.ops.cuda.workspace import Rows, Workspace
+from ninfer_cli.ops.cuda.weights import layout as matrices
+from ninfer_cli.ops.cuda.weights.decoders import CODE_BITS
+from ninfer_cli.ops.cuda.weights.layout import Matrix
 from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Mixture
 from ninfer_cli.ops.yarn import stretched
 

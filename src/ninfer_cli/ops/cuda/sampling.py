@@ -6,9 +6,9 @@ import numpy as np
 
 from ninfer_cli.gpu.device import NULL, Bytes, Kernel, Pointer
 from ninfer_cli.ops.batch import MAX_DRAFTS, MAX_TOP_LOGPROBS, Odds
-from ninfer_cli.ops.cuda.inputs import NO_ODDS, Inputs, most_draws
-from ninfer_cli.ops.cuda.mailbox import ODDS
-from ninfer_cli.ops.cuda.workspace import VECTOR, WARP, Buffer, Workspace, ceil_div
+from ninfer_cli.ops.cuda.runtime.inputs import NO_ODDS, Inputs, most_draws
+from ninfer_cli.ops.cuda.runtime.staging import ODDS
+from ninfer_cli.ops.cuda.runtime.workspace import VECTOR, WARP, Buffer, Workspace, ceil_div
 from ninfer_cli.ops.drafting import SELECTOR_CANDIDATES
 
 SLICE = WARP * VECTOR

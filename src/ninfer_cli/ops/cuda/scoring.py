@@ -7,13 +7,13 @@ from itertools import pairwise
 import numpy as np
 
 from ninfer_cli.gpu.device import NULL, Bytes, Kernel, Pointer
-from ninfer_cli.ops.cuda.inputs import INT
-from ninfer_cli.ops.cuda.mailbox import ROW_SCORE
-from ninfer_cli.ops.cuda.matrices import Matrix
-from ninfer_cli.ops.cuda.projection import Hidden, Projections
-from ninfer_cli.ops.cuda.projection_routes import LIBRARY_PAST, STEPS
+from ninfer_cli.ops.cuda.gemm.configs.select import LIBRARY_PAST, STEPS
+from ninfer_cli.ops.cuda.gemm.launch import Hidden, Projections
+from ninfer_cli.ops.cuda.runtime.inputs import INT
+from ninfer_cli.ops.cuda.runtime.staging import ROW_SCORE
+from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, WARP, Workspace, ceil_div
 from ninfer_cli.ops.cuda.sampling import RANK_BYTES
-from ninfer_cli.ops.cuda.workspace import FP32_BYTES, WARP, Workspace, ceil_div
+from ninfer_cli.ops.cuda.weights.layout import Matrix
 from ninfer_cli.ops.protocol import Scores
 
 WARPS = 16

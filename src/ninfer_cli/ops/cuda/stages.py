@@ -11,20 +11,20 @@ from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
-from ninfer_cli.artifact.formats import round_up
+from ninfer_cli.artifact.quant.formats import round_up
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import NULL, Bytes, Device
 from ninfer_cli.ops.batch import Batch, Limits, has_pictures
 from ninfer_cli.ops.cuda.backend import CudaBackend
-from ninfer_cli.ops.cuda.inputs import PassShape
+from ninfer_cli.ops.cuda.gemm.launch import Hidden
 from ninfer_cli.ops.cuda.layers import CudaLayers
-from ninfer_cli.ops.cuda.link import Link
-from ninfer_cli.ops.cuda.matrices import TILE_ROWS
-from ninfer_cli.ops.cuda.projection import Hidden
-from ninfer_cli.ops.cuda.routes import Table
+from ninfer_cli.ops.cuda.runtime.dispatch import Table
+from ninfer_cli.ops.cuda.runtime.inputs import PassShape
+from ninfer_cli.ops.cuda.runtime.link import Link
+from ninfer_cli.ops.cuda.runtime.workspace import ALIGNMENT, BF16_BYTES, FP32_BYTES, Buffer, Rows, Workspace, ceil_div
 from ninfer_cli.ops.cuda.sampling import upcoming_of
-from ninfer_cli.ops.cuda.workspace import ALIGNMENT, BF16_BYTES, FP32_BYTES, Buffer, Rows, Workspace, ceil_div
+from ninfer_cli.ops.cuda.weights.layout import TILE_ROWS
 from ninfer_cli.ops.drafting import Drafter
 from ninfer_cli.ops.protocol import MemoryPlan, Model, Share
 from ninfer_cli.ops.stale_bytes import Region

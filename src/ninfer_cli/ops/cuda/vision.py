@@ -4,22 +4,22 @@ from math import sqrt
 
 import numpy as np
 
-from ninfer_cli.artifact.formats import round_up
+from ninfer_cli.artifact.quant.formats import round_up
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.base.picture import CHANNELS, Picture
+from ninfer_cli.base.image import CHANNELS, Picture
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import NULL, Argument, Bytes, Kernel, Pointer
 from ninfer_cli.ops.batch import PAGE_TOKENS, Limits
-from ninfer_cli.ops.cuda import matrices
-from ninfer_cli.ops.cuda.attention import HEAD_STEP, LARGEST_HEAD, Attender
-from ninfer_cli.ops.cuda.attention_routes import DECODE_TOKENS, Geometry
-from ninfer_cli.ops.cuda.epilogues import STORE_BF16
-from ninfer_cli.ops.cuda.inputs import REACH, SPAN, Inputs, PassShape
-from ninfer_cli.ops.cuda.loading import Loader
-from ninfer_cli.ops.cuda.overlay import Overlay
-from ninfer_cli.ops.cuda.projection import Hidden, Norm, Projections
-from ninfer_cli.ops.cuda.routes import Routes, WidestRoutes
-from ninfer_cli.ops.cuda.workspace import FP32_BYTES, VECTOR, WARP, Buffer, Rows, Workspace, ceil_div
+from ninfer_cli.ops.cuda.attention.configs import DECODE_TOKENS, Geometry
+from ninfer_cli.ops.cuda.attention.launch import HEAD_STEP, LARGEST_HEAD, Attender
+from ninfer_cli.ops.cuda.gemm.epilogues import STORE_BF16
+from ninfer_cli.ops.cuda.gemm.launch import Hidden, Norm, Projections
+from ninfer_cli.ops.cuda.runtime.dispatch import Routes, WidestRoutes
+from ninfer_cli.ops.cuda.runtime.inputs import REACH, SPAN, Inputs, PassShape
+from ninfer_cli.ops.cuda.runtime.overlay import Overlay
+from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, VECTOR, WARP, Buffer, Rows, Workspace, ceil_div
+from ninfer_cli.ops.cuda.weights import layout as matrices
+from ninfer_cli.ops.cuda.weights.loader import Loader
 from ninfer_cli.ops.protocol import Floats
 from ninfer_cli.ops.vision import LayerNorm, Linear, Mlp, TowerWeights
 

@@ -12,7 +12,7 @@ from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Mixture
 from ninfer_cli.ops.reference.attention import AttentionLayer
 from ninfer_cli.ops.reference.delta import DeltaLayer
 from ninfer_cli.ops.reference.functions import FLOAT_BYTES, rms_norm, sigmoid, silu, span_rows
-from ninfer_cli.ops.reference.mixture import MixtureLayer
+from ninfer_cli.ops.reference.moe import MixtureLayer
 from ninfer_cli.ops.reference.sampler import Sampler
 from ninfer_cli.ops.yarn import stretched
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ninfer_cli.artifact.parameter import Parameter
-from ninfer_cli.base.picture import Picture
+from ninfer_cli.base.image import Picture
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.ops.protocol import Floats
 from ninfer_cli.ops.reference.functions import FLOAT_BYTES

@@ -12,7 +12,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.server.host import EngineError
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.replicas import cluster
-from ninfer_cli.server.replicas.news import Letter, Ready
+from ninfer_cli.server.replicas.heartbeat import Letter, Ready
 from ninfer_cli.server.replicas.placement import Placement, without_ray
 from ninfer_cli.server.server import Load
 
@@ -70,7 +70,7 @@ def _mailbox() -> Any:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    from ninfer_cli.server.replicas.mailbox import Mailbox
+    from ninfer_cli.server.replicas.heartbeat_queue import Mailbox
 
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     return ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here, enable_task_events=False).remote()
@@ -79,7 +79,7 @@ def _mailbox() -> Any:
 def _run(name: str, count: int, gpus: int, load: Load, options: ServerOptions, mailbox: Any) -> None:
     from ray import serve
 
-    from ninfer_cli.server.replicas.replica_actor import ModelReplica, Orders
+    from ninfer_cli.server.replicas.actor import ModelReplica, Orders
 
     deployment = serve.deployment(
         num_replicas=count,

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.server.errors import origin_of
+from ninfer_cli.server.http.errors import origin_of
 from ninfer_cli.server.model_card import ModelCard
 from ninfer_cli.server.options import ServerOptions
-from ninfer_cli.server.replicas.ledgers import ReplicaLedger
-from ninfer_cli.server.replicas.news import Failed, Loading, News, Ready
+from ninfer_cli.server.replicas.heartbeat import Failed, Loading, News, Ready
+from ninfer_cli.server.replicas.request_log import ReplicaLedger
 from ninfer_cli.server.server import Load, Server
 
 PROGRESS_SECONDS = 0.25

@@ -2,10 +2,10 @@
 
 import json
 
-from ninfer_cli.server.errors import ApiError
-from ninfer_cli.server.replicas.lineage import RESPONSES
-from ninfer_cli.server.sse import frame, openai_error
-from ninfer_cli.server.visit import Visit
+from ninfer_cli.server.http.context import Visit
+from ninfer_cli.server.http.errors import ApiError
+from ninfer_cli.server.http.sse import frame, openai_error
+from ninfer_cli.server.replicas.affinity import RESPONSES
 
 _GAP = b"\n\n"
 _DATA = b"\ndata: "

@@ -1,0 +1,161 @@
+"""An open model file."""
+
+import os
+from collections.abc import Mapping, Sequence
+from math import prod
+from pathlib import Path
+from typing import Any, Self
+
+from ninfer_cli.artifact.documents import quoted
+from ninfer_cli.artifact.gguf.files import is_gguf
+from ninfer_cli.artifact.gguf.store import GgufStore
+from ninfer_cli.artifact.ninfer.directory import RAW_BYTES, Binding, Component, Directory, Span
+from ninfer_cli.artifact.ninfer.framing import FileStore
+from ninfer_cli.artifact.parameter import Parameter, Part, Store, Tensor
+from ninfer_cli.artifact.quant.formats import find_format
+from ninfer_cli.artifact.quant.transforms import TRANSFORMS, Rotation, Transform, TransformError
+from ninfer_cli.base.errors import NinferError
+
+NARROW_POLICIES = ("AllowA8", "AllowA4")
+IGNORABLE_AUXILIARIES = frozenset({"activation_input_divisor"})
+"""These only calibrate quantised activations. Leaving out any other role gives wrong results."""
+SUPPORTED_AUXILIARIES = IGNORABLE_AUXILIARIES | set(TRANSFORMS)
+EMBEDDING, HEAD = "text/token_embedding", "text/output_head"
+TERNARY_FORMATS = frozenset({"t2_g128_fp16", "gguf_ptq1_0"})
+"""An embedding in one of these is rotated as the head is, though it has no use to say so."""
+
+
+class Artifact:
+    """A model's config, resources and parameters. What is never asked for is never read, and may be in any format."""
+
+    def __init__(self, path: Path, directory: Directory, store: Store) -> None:
+        self.path = path
+        self.directory = directory
+        self.store = store
+        self._auxiliaries: dict[str, list[tuple[str, Binding]]] = {}
+        strict = {use.parameter for use in directory.uses if use.policy not in NARROW_POLICIES}
+        self._allow_a8 = {use.parameter for use in directory.uses} - strict
+        for use in directory.uses:
+            for role, binding in use.auxiliaries.items():
+                if role not in IGNORABLE_AUXILIARIES:
+                    self._auxiliaries.setdefault(use.parameter, []).append((role, binding))
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> Self:
+        """Check the headers, the directory and the lengths of a .ninfer or GGUF model. No weight is read."""
+        store = GgufStore(Path(path)) if is_gguf(Path(path)) else FileStore(Path(path))
+        return cls(store.path, store.directory, store)
+
+    def close(self) -> None:
+        """Close the files. Parameters cannot be read afterwards."""
+        self.store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def name(self) -> str:
+        """The model's public name, or else the file's."""
+        name = self.directory.metadata.get("name")
+        return name if isinstance(name, str) and name and name.isprintable() else self.path.stem
+
+    @property
+    def components(self) -> tuple[str, ...]:
+        """The ids of the components."""
+        return tuple(self.directory.components)
+
+    def config(self, component: str = "text") -> Mapping[str, Any]:
+        """A component's settings. Their types are for the caller to check."""
+        return self._component(component).config
+
+    def resource(self, role: str, component: str = "text") -> bytes | None:
+        """An embedded file such as `tokenizer.json`, or None if the component has none in that role."""
+        id = self._component(component).resources.get(role)
+        if id is None:
+            return None
+        if (encoding := self.directory.encodings[id]) != RAW_BYTES:
+            raise NinferError(f"{self.path} holds {role} in the unsupported encoding {quoted(encoding)}")
+        return self.store.resource(id)
+
+    def has(self, binding_name: str) -> bool:
+        """Whether a parameter of this name is bound."""
+        return binding_name in self.directory.bindings
+
+    def parameter(self, name: str, shape: Sequence[int]) -> Parameter:
+        """The parameter that the config says has this shape. Refuses one that could not be read or used rightly."""
+        shape = tuple(shape)
+        binding = self.directory.bindings.get(name)
+        if binding is None:
+            raise NinferError(f"{self.path} lacks the parameter {name}; download or convert it again")
+        parts = self._parts(name, binding, shape)
+        if name == EMBEDDING and all(part.tensor.format.name in TERNARY_FORMATS for part in parts):
+            of_head = self._transform(HEAD, shape)
+            return Parameter(name, shape, parts, of_head if isinstance(of_head, Rotation) else None)
+        return Parameter(name, shape, parts, self._transform(name, shape), name in self._allow_a8)
+
+    def _transform(self, name: str, shape: tuple[int, ...]) -> Transform | None:
+        """A matrix is stored for one kind of input, so what any of its uses asks for holds for all."""
+        transforms = {self._read_transform(name, shape, *auxiliary) for auxiliary in self._auxiliaries.get(name, ())}
+        if len(transforms) > 1:
+            roles = " and ".join(sorted(quoted(transform.role) for transform in transforms))
+            raise self._unsupported(f"{name} needs two different auxiliaries, {roles}")
+        return transforms.pop() if transforms else None
+
+    def _read_transform(self, name: str, shape: tuple[int, ...], role: str, binding: Binding) -> Transform:
+        if role not in TRANSFORMS or len(shape) != 2:
+            raise self._unsupported(f"{name} needs the auxiliary {quoted(role)}")
+        what = f"the auxiliary {quoted(role)} of {name}"
+        try:
+            return TRANSFORMS[role].of(Parameter(what, shape[1:], self._parts(what, binding, shape[1:])).decode())
+        except TransformError as error:
+            raise NinferError(f"{self.path} is corrupt: {what} {error}; download or convert it again") from None
+
+    def _parts(self, name: str, binding: Binding, shape: tuple[int, ...]) -> tuple[Part, ...]:
+        if isinstance(binding, str):
+            if (stored := self.directory.tensors[binding].shape) != shape:
+                raise self._mismatch(name, f"the shape {list(stored)}", shape)
+            binding = (Span(binding, 0, prod(shape)),)
+        elif (count := sum(span.end - span.begin for span in binding)) != prod(shape):
+            raise self._mismatch(name, f"{count:,} values", shape)
+        return tuple(Part(self._tensor(span.id, name), span.begin, span.end) for span in _merged(binding))
+
+    def _component(self, id: str) -> Component:
+        if id not in self.directory.components:
+            raise NinferError(f"{self.path} has no {id} component")
+        return self.directory.components[id]
+
+    def _mismatch(self, name: str, found: str, shape: tuple[int, ...]) -> NinferError:
+        return NinferError(
+            f"{self.path} is corrupt: {name} has {found}, but the config asks for {list(shape)}; "
+            "download or convert it again"
+        )
+
+    def _unsupported(self, what: str) -> NinferError:
+        return NinferError(
+            f"{self.path}: {what}, which is not supported; "
+            "use another build of this model, or make one with `ninfer convert`"
+        )
+
+    def _tensor(self, id: str, parameter: str) -> Tensor:
+        record = self.directory.tensors[id]
+        format = find_format(record.format, record.layout)
+        if format is None:
+            raise self._unsupported(
+                f"{parameter} has the format {quoted(record.format)} in layout {quoted(record.layout)}"
+            )
+        self.store.require(id)
+        return Tensor(id, record.shape, format, self.store, record.divisors)
+
+
+def _merged(spans: Sequence[Span]) -> list[Span]:
+    """Join runs that follow each other, so that the same values have one description."""
+    merged = [spans[0]]
+    for span in spans[1:]:
+        if (span.id, span.begin) == (merged[-1].id, merged[-1].end):
+            merged[-1] = merged[-1]._replace(end=span.end)
+        else:
+            merged.append(span)
+    return merged

@@ -1,0 +1,1 @@
+"""Converts a checkpoint to an artifact."""

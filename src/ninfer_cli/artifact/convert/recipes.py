@@ -1,0 +1,231 @@
+"""Recipes: which format each weight gets, and which weights share a stored tensor."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any, NamedTuple
+
+from ninfer_cli.artifact.families.drafters import PROPOSAL_HEAD, drafter_weights, proposal_weights
+from ninfer_cli.artifact.families.vision import VISION, vision_weights
+from ninfer_cli.artifact.families.weights import EMBEDDING, HEAD, LLAMA, Kind, Weight, has_experts, weights
+from ninfer_cli.artifact.ninfer.directory import RAW_BYTES, Binding, Component, Directory, Span, TensorRecord, Use
+from ninfer_cli.artifact.quant.formats import BF16, FP32, INT32, Q4, Q5, Q6, Q8, Format
+from ninfer_cli.base.errors import NinferError
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The formats of a model's matrices."""
+
+    name: str
+    coarse: Format
+    """For the projections in `COARSE`."""
+    fine: Format
+    """For the other projections."""
+    vocabulary: Format
+    """For the embedding and the head."""
+    drafter: Format = Q8
+    """For a drafter's projections."""
+    exceptions: tuple[tuple[str, Format], ...] = ()
+    """Patterns of bindings' names. A stored tensor gets the format of the first that its first member matches."""
+    for_experts: "Recipe | None" = None
+    """What takes this recipe's place in a mixture of experts."""
+    tower: Format | None = None
+    """For a vision tower's projections. None gives `OFFICIAL_TOWER`."""
+
+
+_OFFICIAL_EXPERTS = (
+    (r"text/layers/\d+/moe/experts/\d+/gate", Q4),
+    (r"text/layers/(34|38|39)/moe/experts/\d+/down", Q6),
+    (r"text/layers/\d+/moe/experts/\d+/down", Q5),
+    (HEAD, Q6),
+)
+OFFICIAL_TOWER = (
+    (r"vision/patch_embedding", Q6),
+    (r"vision/layers/\d+/(attention/query|mlp/fc1)", Q4),
+    (r"vision/layers/.*", Q5),
+    (r"vision/merger/.*", Q8),
+)
+RECIPES = {
+    recipe.name: recipe
+    for recipe in (
+        Recipe("bf16", BF16, BF16, BF16, BF16, tower=BF16),
+        Recipe("q8", Q8, Q8, Q8, tower=Q8),
+        Recipe("q4", Q4, Q4, Q4),
+        Recipe("groupwise-int", Q4, Q5, Q8, for_experts=Recipe("groupwise-int", Q8, Q8, Q8, Q8, _OFFICIAL_EXPERTS)),
+    )
+}
+
+COARSE = ("attention/query", "attention/key", "gdn/query", "gdn/key", "mlp/gate", "mlp/up")
+FOLLOWERS = {
+    "attention/key": "attention/query",
+    "attention/value": "attention/gate",
+    "gdn/key": "gdn/query",
+    "gdn/z": "gdn/value",
+    "mlp/up": "mlp/gate",
+}
+"""A key's rows follow its value's in one stored tensor, as in NInfer's own files."""
+DRAFTER_FOLLOWERS = {
+    "attention/key": "attention/query",
+    "attention/gate": "attention/query",
+    "attention/value": "attention/query",
+    "mlp/up": "mlp/gate",
+}
+MIXTURE_FOLLOWERS = {
+    **DRAFTER_FOLLOWERS,
+    **dict.fromkeys(("gdn/key", "gdn/value", "gdn/z"), "gdn/query"),
+    "gdn/b_projection": "gdn/a_projection",
+    "moe/shared_score": "moe/router",
+    "shared/up": "shared/gate",
+}
+TOWER_FOLLOWERS = {
+    **dict.fromkeys(("attention/key", "attention/value"), "attention/query"),
+    **dict.fromkeys(("attention/key_bias", "attention/value_bias"), "attention/query_bias"),
+}
+EXPERTS = "/moe/experts/"
+"""A layer's experts make two stored tensors: every gate and up, and every down."""
+
+
+@dataclass(frozen=True)
+class Parent:
+    """A stored tensor: the rows of its members, in order."""
+
+    format: Format
+    members: tuple[Weight, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The stored shape."""
+        return sum(member.shape[0] for member in self.members), *self.members[0].shape[1:]
+
+
+class Tower(NamedTuple):
+    """A vision component."""
+
+    config: Mapping[str, Any]
+    resources: Mapping[str, bytes]
+    """By role."""
+
+    def objects(self) -> dict[str, bytes]:
+        """The resources by id."""
+        return {resource_id(role, VISION): data for role, data in self.resources.items()}
+
+
+def find_recipe(name: str) -> Recipe:
+    """The recipe of that name."""
+    if name not in RECIPES:
+        raise NinferError(f"there is no recipe {name!r}; choose one of {', '.join(RECIPES)}")
+    return RECIPES[name]
+
+
+def resource_id(role: str, component: str = "text") -> str:
+    """The id that we give to a resource."""
+    return f"resource/{component}/{role}"
+
+
+def plan(
+    name: str,
+    config: Mapping[str, Any],
+    recipe: Recipe,
+    roles: Iterable[str],
+    drafters: Mapping[str, Mapping[str, Any]] | None = None,
+    proposal_rows: int = 0,
+    tower: Tower | None = None,
+    **provenance: str,
+) -> tuple[Directory, dict[str, Parent]]:
+    """The directory of a text model with resources in these roles, and what each of its tensors holds, by id.
+
+    `drafters` has the config of each drafter.
+    """
+    drafters = drafters or {}
+    if has_experts(config):
+        recipe = recipe.for_experts or recipe
+    model = weights(config)
+    if config.get("tie_word_embeddings", False):
+        model = [replace(weight, same_as=EMBEDDING) if weight.name == HEAD else weight for weight in model]
+    for kind, own in drafters.items():
+        model += drafter_weights(kind, own, config)
+    if proposal_rows:
+        model += proposal_weights(proposal_rows, config)
+    if tower:
+        model += vision_weights(tower.config, config)
+    parents = {
+        f"weight/{index:06}": Parent(_format(members[0], recipe, config), tuple(members))
+        for index, members in enumerate(_groups([weight for weight in model if not weight.same_as], config))
+    }
+    bindings = {name: binding for id, parent in parents.items() for name, binding in _bindings(id, parent).items()}
+    bindings |= {weight.name: bindings[weight.same_as] for weight in model if weight.same_as}
+    uses = [(weight.name, weight.input) for weight in model if weight.input]
+    uses += [(head, f"{kind}/final_hidden") for head in (HEAD, PROPOSAL_HEAD) if head in bindings for kind in drafters]
+    resources = {role: resource_id(role) for role in roles}
+    proposal = {"domain": "indexed", "rows": proposal_rows} if proposal_rows else None
+    components = {"text": Component(config, resources, proposal=proposal)}
+    components |= {kind: Component(own, target="text") for kind, own in drafters.items()}
+    if tower:
+        ids = {role: resource_id(role, VISION) for role in tower.resources}
+        components[VISION] = Component(tower.config, ids, target="text")
+    directory = Directory(
+        components=components,
+        tensors={id: _record(parent) for id, parent in parents.items()},
+        encodings={id: RAW_BYTES for component in components.values() for id in component.resources.values()},
+        bindings=bindings,
+        uses=tuple(Use(parameter, input, "A16Only") for parameter, input in uses),
+        metadata={"name": name},
+        provenance={"converter": "ninfer-cli", "recipe": recipe.name, **provenance},
+    )
+    return directory, parents
+
+
+def _groups(stored: list[Weight], config: Mapping[str, Any]) -> list[list[Weight]]:
+    groups: dict[str, list[Weight]] = {}
+    for weight in stored:
+        layer, is_expert, role = weight.name.partition(EXPERTS)
+        if is_expert:
+            groups.setdefault(f"{layer}{EXPERTS}{'down' if role.endswith('down') else 'gate'}", []).append(weight)
+            continue
+        followers = FOLLOWERS if weight.component == "text" else DRAFTER_FOLLOWERS
+        followers = MIXTURE_FOLLOWERS if has_experts(config) else followers
+        followers = TOWER_FOLLOWERS if weight.component == VISION else followers
+        leaders = (weight.name.removesuffix(a) + b for a, b in followers.items() if weight.name.endswith(a))
+        leader = next((name for name in leaders if name in groups), weight.name)
+        groups.setdefault(leader, []).append(weight)
+    return list(groups.values())
+
+
+def _format(weight: Weight, recipe: Recipe, config: Mapping[str, Any]) -> Format:
+    for pattern, format in recipe.exceptions:
+        if re.fullmatch(pattern, weight.name):
+            return format
+    match weight.kind:
+        case Kind.VOCABULARY:
+            return recipe.vocabulary
+        case Kind.PROJECTION if weight.component == VISION:
+            return recipe.tower or next(own for pattern, own in OFFICIAL_TOWER if re.fullmatch(pattern, weight.name))
+        case Kind.PROJECTION if weight.component != "text":
+            return recipe.drafter
+        case Kind.PROJECTION:
+            return recipe.coarse if weight.name.endswith(COARSE) else recipe.fine
+        case Kind.A_LOG | Kind.DT_BIAS:
+            return FP32
+        case Kind.PROPOSAL:
+            return Q4
+        case Kind.TOKEN_IDS:
+            return INT32
+        case _:
+            return FP32 if config["architectures"] == [LLAMA] and weight.component == "text" else BF16
+
+
+def _record(parent: Parent) -> TensorRecord:
+    return TensorRecord(parent.shape, parent.format.name, parent.format.layout, parent.format.size(parent.shape))
+
+
+def _bindings(id: str, parent: Parent) -> dict[str, Binding]:
+    if len(parent.members) == 1:
+        return {parent.members[0].name: id}
+    bindings: dict[str, Binding] = {}
+    end = 0
+    for member in parent.members:
+        begin, end = end, end + prod(member.shape)
+        bindings[member.name] = (Span(id, begin, end),)
+    return bindings

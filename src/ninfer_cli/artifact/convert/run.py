@@ -1,0 +1,139 @@
+"""From a Hugging Face checkpoint to an artifact."""
+
+import logging
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from ninfer_cli.artifact.convert.recipes import Recipe, plan, resource_id
+from ninfer_cli.artifact.convert.tensors import equal_tensors, write_tensors
+from ninfer_cli.artifact.documents import MalformedError
+from ninfer_cli.artifact.families.drafters import drafter_weights
+from ninfer_cli.artifact.families.vision import VISION
+from ninfer_cli.artifact.families.weights import MTP, Weight, drafter_architecture, weights
+from ninfer_cli.artifact.hf.config import UnsupportedError, artifact_config, text_settings
+from ninfer_cli.artifact.hf.dflash import MismatchError, dflash_config
+from ninfer_cli.artifact.hf.tensors import Checkpoint
+from ninfer_cli.artifact.hf.text import TEMPLATE, read_document, text_resources
+from ninfer_cli.artifact.hf.vision import whole_tower
+from ninfer_cli.artifact.hub.sources import CONFIG, Files
+from ninfer_cli.artifact.writer import writing
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.progress import Progress, silent
+
+log = logging.getLogger("ninfer")
+
+
+def convert(
+    files: Files,
+    path: Path,
+    recipe: Recipe,
+    progress: Progress = silent,
+    *,
+    name: str | None = None,
+    file_limit: int | None = None,
+    dflash: Files | None = None,
+) -> None:
+    """Write the checkpoint's text model, MTP block and vision tower, and the drafter in `dflash`, to `path`.
+
+    The configs are judged before any weight is fetched.
+    """
+    document = _read_document(files)
+    config, settings = _read_config(files, document)
+    resources = text_resources(files, settings)
+    objects = {resource_id(role): data for role, data in resources.items()}
+    drafters, checkpoints = {}, {}
+    with ExitStack() as stack:
+        if dflash is not None:
+            kind, drafters[kind] = _read_dflash_config(dflash, files, config)
+            checkpoints[kind] = stack.enter_context(closing(Checkpoint(dflash)))
+            _require(checkpoints[kind], drafter_weights(kind, drafters[kind], config))
+        checkpoints["text"] = checkpoint = stack.enter_context(closing(Checkpoint(files)))
+        skipped = _require_text(checkpoint, config)
+        if MTP in skipped and (block := _whole_mtp(checkpoint, config)):
+            for weight in block:
+                checkpoint.require(weight.source)
+            drafters[MTP], checkpoints[MTP] = {"architectures": [drafter_architecture(MTP, config)]}, checkpoint
+            skipped.remove(MTP)
+        tower = whole_tower(files, checkpoint, document, config) if VISION in skipped else None
+        if tower:
+            checkpoints[VISION] = checkpoint
+            objects |= tower.objects()
+            skipped.remove(VISION)
+
+        origin = {"source": files.label, "revision": files.commit} if files.commit else {}
+        if dflash is not None and dflash.commit:
+            origin |= {"dflash_source": dflash.label, "dflash_revision": dflash.commit}
+        name = name or files.name or path.stem
+        directory, parents = plan(name, config, recipe, resources, drafters, 0, tower, **origin)
+        with writing(path, directory, objects, file_limit) as writer:
+            write_tensors(checkpoints, parents, writer, progress)
+    carried = sorted(checkpoints.keys() - {"text"})
+    if skipped or carried:
+        what = f"with {' and '.join(carried)}" if carried else "only"
+        log.info("converted the text model %s%s", what, f", and skipped: {', '.join(skipped)}" if skipped else "")
+    if TEMPLATE not in resources:
+        log.warning("%s has no chat template; give one with --chat-template when you run it", files.label)
+
+
+def _read_document(files: Files) -> dict[str, Any]:
+    document = read_document(files, CONFIG)
+    if document is None:
+        raise NinferError(f"{files.label} has no {CONFIG}; name the folder of a Hugging Face checkpoint")
+    return document[1]
+
+
+def _read_config(files: Files, document: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The artifact's config, and the checkpoint's settings for its text model."""
+    try:
+        return artifact_config(document), text_settings(document)
+    except MalformedError as error:
+        raise NinferError(f"{CONFIG} of {files.label} is broken: {error}") from None
+    except UnsupportedError as error:
+        raise NinferError(
+            f"cannot convert {files.label}: it uses {error}; only plain Qwen3.5 and Llama models are supported"
+        ) from None
+
+
+def _read_dflash_config(files: Files, target: Files, text: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    try:
+        return dflash_config(_read_document(files), text)
+    except MalformedError as error:
+        raise NinferError(f"{CONFIG} of {files.label} is broken: {error}") from None
+    except UnsupportedError as error:
+        raise NinferError(
+            f"cannot attach {files.label}: it uses {error}; --dflash takes a plain DFlash or DFlash2 checkpoint"
+        ) from None
+    except MismatchError as error:
+        raise NinferError(
+            f"{files.label} does not fit {target.label}: {error}; use a drafter that was trained for this model"
+        ) from None
+
+
+def _require(checkpoint: Checkpoint, model: list[Weight]) -> list[str]:
+    """Refuse a checkpoint that does not hold these weights. Returns the other components that it has."""
+    others = checkpoint.others(weight.source for weight in model)
+    for weight in model:
+        checkpoint.require(weight.source)
+    return others
+
+
+def _require_text(checkpoint: Checkpoint, config: dict[str, Any]) -> list[str]:
+    """As `_require`. It unties the config's head if that is not the embedding."""
+    model = weights(config)
+    embedding, head = model[0].source, model[-1].source
+    implied_head = config["tie_word_embeddings"] and not checkpoint.has(head)
+    others = _require(checkpoint, model[:-1] if implied_head else model)
+    # Some fine-tunes keep the setting but train a head of their own.
+    if config["tie_word_embeddings"] and not implied_head:
+        config["tie_word_embeddings"] = equal_tensors(checkpoint, embedding, head)
+    return others
+
+
+def _whole_mtp(checkpoint: Checkpoint, config: dict[str, Any]) -> list[Weight]:
+    """The weights of a Qwen3.5 MTP block, or none if the checkpoint lacks some. The model runs without them."""
+    block = drafter_weights(MTP, {}, config) if "rope_parameters" in config else []
+    if absent := [weight.source.name for weight in block if not checkpoint.has(weight.source)]:
+        log.warning("leaving out the MTP block, which lacks %s", absent[0])
+        return []
+    return block

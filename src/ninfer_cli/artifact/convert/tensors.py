@@ -1,0 +1,108 @@
+"""From a checkpoint's tensors to stored ones, a block of rows at a time."""
+
+import os
+from collections import deque
+from collections.abc import Generator, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from ninfer_cli.artifact.convert.recipes import Parent
+from ninfer_cli.artifact.families.weights import Kind, Source, Weight
+from ninfer_cli.artifact.hf.tensors import Checkpoint
+from ninfer_cli.artifact.quant.formats import Bytes
+from ninfer_cli.artifact.quant.quantise import UnrepresentableError, encode
+from ninfer_cli.artifact.writer import Writer
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.progress import Progress
+
+BLOCK_VALUES = 1 << 20
+MAX_THREADS = 8
+BLOCKS_PER_THREAD = 2
+"""In flight at a time. With the two above, this bounds the memory of a conversion."""
+
+Checkpoints = Mapping[str, Checkpoint]
+"""By component."""
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Rows of a checkpoint's tensor, and the row of the stored tensor `id` where they go."""
+
+    weight: Weight
+    rows: range
+    id: str
+    first: int
+
+    @property
+    def values(self) -> int:
+        return len(self.rows) * prod(self.weight.source.shape[1:])
+
+
+def _row_blocks(source: Source) -> Iterator[range]:
+    step = max(1, BLOCK_VALUES // prod(source.shape[1:])) if len(source.shape) == 2 else source.shape[0]
+    for run in source.rows or [range(source.shape[0])]:
+        for start in range(0, len(run), step):
+            yield run[start : start + step]
+
+
+def equal_tensors(checkpoint: Checkpoint, one: Source, other: Source) -> bool:
+    return all(np.array_equal(checkpoint.rows(one, rows), checkpoint.rows(other, rows)) for rows in _row_blocks(one))
+
+
+def _blocks(parents: Mapping[str, Parent]) -> Iterator[_Block]:
+    for id, parent in parents.items():
+        first = 0
+        for weight in parent.members:
+            for rows in _row_blocks(weight.source):
+                yield _Block(weight, rows, id, first)
+                first += len(rows)
+
+
+def _encode(checkpoint: Checkpoint, block: _Block, parent: Parent) -> tuple[Bytes, ...]:
+    source = block.weight.source
+    values = checkpoint.rows(source, block.rows)
+    if block.weight.kind is Kind.CONVOLUTION:
+        values = values[:, 0].T
+    columns = parent.shape[-1] if len(parent.shape) > 1 else 1  # Vectors may be joined, so each value is a row.
+    try:
+        return encode(parent.format, values.reshape(-1, columns))
+    except UnrepresentableError:
+        raise NinferError(
+            f"{checkpoint.full_name(source)} holds a NaN, an infinity or a value too large for {parent.format.name}; "
+            "the checkpoint is damaged"
+        ) from None
+
+
+def _encoded(
+    checkpoints: Checkpoints, parents: Mapping[str, Parent]
+) -> Generator[tuple[_Block, tuple[Bytes, ...]], None, None]:
+    """Each block with its planes, in order. Threads work a few blocks ahead."""
+    threads = min(MAX_THREADS, os.cpu_count() or 1)
+    pending: deque[tuple[_Block, Future[tuple[Bytes, ...]]]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for block in _blocks(parents):
+            checkpoint = checkpoints[block.weight.component]
+            pending.append((block, pool.submit(_encode, checkpoint, block, parents[block.id])))
+            if len(pending) == threads * BLOCKS_PER_THREAD:
+                oldest, future = pending.popleft()
+                yield oldest, future.result()
+        for block, future in pending:
+            yield block, future.result()
+
+
+def write_tensors(checkpoints: Checkpoints, parents: Mapping[str, Parent], writer: Writer, progress: Progress) -> None:
+    total = sum(parent.format.size(parent.shape) for parent in parents.values())
+    values, total_values = 0, sum(prod(parent.shape) for parent in parents.values())
+    progress("Converting", 0, total, "B")
+    with closing(_encoded(checkpoints, parents)) as encoded:
+        for block, planes in encoded:
+            parent = parents[block.id]
+            offsets = parent.format.plane_offsets(prod(parent.shape[:-1]), parent.shape[-1])
+            for offset, plane in zip(offsets, planes, strict=True):
+                writer.write(block.id, offset + block.first * plane.shape[1], plane.ravel().data)
+            values += block.values
+            progress("Converting", total * values // total_values, total, "B")

@@ -1,0 +1,93 @@
+"""The weights of drafters and of the proposal head, as `architectures` gives those of a text model."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from ninfer_cli.artifact.families.weights import (
+    DFLASH2,
+    FULL_ATTENTION,
+    MTP,
+    Kind,
+    Weight,
+    mlp,
+    projection,
+    qwen_layer,
+    under,
+    whole,
+)
+
+PROPOSAL_HEAD = "proposal/head"
+
+Config = Mapping[str, Any]
+
+
+def drafter_weights(kind: str, config: Config, text: Config) -> list[Weight]:
+    """Every binding of the component `kind`, whose config this is."""
+    if kind == MTP:
+        return under("mtp/", "mtp.", _mtp(text))
+    sizes = {**config, "hidden_size": text["hidden_size"], "vocab_size": text["vocab_size"]}
+    return under(f"{kind}/", "", _dflash(sizes, selects=kind == DFLASH2))
+
+
+def proposal_weights(rows: int, text: Config) -> list[Weight]:
+    """No checkpoint holds these."""
+    return [
+        whole(PROPOSAL_HEAD, "", Kind.PROPOSAL, (rows, text["hidden_size"])),
+        whole("proposal/token_ids", "", Kind.TOKEN_IDS, (rows,)),
+    ]
+
+
+def _mtp(text: Config) -> Iterator[Weight]:
+    hidden = text["hidden_size"]
+    yield whole("embedding_norm", "pre_fc_norm_embedding.weight", Kind.NORM_OFFSET, (hidden,))
+    yield whole("hidden_norm", "pre_fc_norm_hidden.weight", Kind.NORM_OFFSET, (hidden,))
+    yield projection("input_projection", "fc", hidden, 2 * hidden, "stem_input")
+    yield from under("layers/0/", "layers.0.", qwen_layer(text, FULL_ATTENTION))
+    yield whole("final_norm", "norm.weight", Kind.NORM_OFFSET, (hidden,))
+
+
+def _dflash(config: Config, selects: bool) -> Iterator[Weight]:
+    hidden, features = config["hidden_size"], len(config["dflash_config"]["target_layer_ids"])
+    yield projection("feature_projection", "fc", hidden, features * hidden, "target_features")
+    yield whole("context_norm", "hidden_norm.weight", Kind.NORM_FACTOR, (hidden,))
+    for layer in range(config["num_hidden_layers"]):
+        yield from under(f"layers/{layer}/", f"layers.{layer}.", _dflash_layer(config))
+        if selects:
+            yield from under(f"layers/{layer}/", f"layers.{layer}.", _convolutions(config))
+    yield whole("final_norm", "norm.weight", Kind.NORM_FACTOR, (hidden,))
+    if selects:
+        yield from _selector(config)
+
+
+def _dflash_layer(config: Config) -> Iterator[Weight]:
+    hidden, size = config["hidden_size"], config["head_dim"]
+    queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
+    yield whole("input_norm", "input_layernorm.weight", Kind.NORM_FACTOR, (hidden,))
+    yield projection("attention/query", "self_attn.q_proj", queries, hidden)
+    for role, module in ("key", "self_attn.k_proj"), ("value", "self_attn.v_proj"):
+        yield (own := projection(f"attention/{role}", module, keys, hidden))
+        yield replace(own, name=f"attention/context_{role}", input="context_input", same_as=own.name)
+    yield whole("attention/query_norm", "self_attn.q_norm.weight", Kind.NORM_FACTOR, (size,))
+    yield whole("attention/key_norm", "self_attn.k_norm.weight", Kind.NORM_FACTOR, (size,))
+    yield projection("attention/output", "self_attn.o_proj", hidden, queries, "attention_output")
+    yield whole("post_attention_norm", "post_attention_layernorm.weight", Kind.NORM_FACTOR, (hidden,))
+    yield from mlp(config, "ffn_input", "mlp_product")
+
+
+def _convolutions(config: Config) -> Iterator[Weight]:
+    hidden, own = config["hidden_size"], config["dflash_config"]
+    kernel = 2, own["conv_kernel_size"], hidden
+    additions = 2 * own["conv_kernel_size"] * hidden // own["conv_group_size"], hidden
+    for name in ("attention_conv", "mlp_conv"):
+        yield whole(f"{name}/base_kernel", f"{name}.base_kernel", Kind.BASE_KERNEL, kernel)
+        source = f"{name}.kernel_projection.weight"
+        yield whole(f"{name}/kernel_projection", source, Kind.PLAIN_PROJECTION, additions, f"{name}/input")
+
+
+def _selector(config: Config) -> Iterator[Weight]:
+    rank, name = config["dflash_config"]["selector_rank"], "candidate_selector"
+    source, shape = f"{name}.hidden_projection.weight", (rank, config["hidden_size"])
+    yield whole(f"{name}/hidden_projection", source, Kind.PLAIN_PROJECTION, shape, "final_hidden")
+    for book in ("predecessor_codebook", "successor_codebook"):
+        yield whole(f"{name}/{book}", f"{name}.{book}", Kind.CODEBOOK, (config["vocab_size"], rank))

@@ -1,0 +1,1 @@
+"""Reads a GGUF model in place, as an artifact."""

@@ -1,0 +1,137 @@
+"""The files of a GGUF model, and where in them each tensor lies."""
+
+import os
+import re
+from contextlib import ExitStack
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+
+from ninfer_cli.artifact.documents import MalformedError, as_size, quoted
+from ninfer_cli.artifact.gguf.header import (
+    MAGIC,
+    MAX_ENTRIES,
+    MAX_HEADER_BYTES,
+    EndedError,
+    Entry,
+    Header,
+    VersionError,
+    parse_header,
+)
+from ninfer_cli.artifact.hf.config import UnsupportedError
+from ninfer_cli.artifact.ninfer.framing import InputFile
+from ninfer_cli.artifact.quant.formats import GGML_TYPES, Format
+from ninfer_cli.base.errors import NinferError
+
+MAX_PARTS = 256
+FETCH_AGAIN = "download it again"
+_PART_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Located:
+    """A tensor's rows, one after another from `offset`."""
+
+    name: str
+    shape: tuple[int, ...]
+    format: Format
+    file: InputFile
+    offset: int
+
+    @property
+    def row_bytes(self) -> int:
+        return self.format.size((1, self.shape[-1]))
+
+    @property
+    def bytes(self) -> int:
+        return prod(self.shape[:-1]) * self.row_bytes
+
+
+def is_gguf(path: Path) -> bool:
+    """Whether the file claims to be one, by its name or its first bytes."""
+    if not os.path.isfile(path):
+        return False
+    file = InputFile(path)
+    try:
+        return path.suffix.lower() == ".gguf" or file.read(0, min(file.size, len(MAGIC))) == MAGIC
+    finally:
+        file.close()
+
+
+def model_name(path: Path) -> str:
+    """The file's name without its ending or its number in a split."""
+    return part[1] if (part := _PART_NAME.fullmatch(path.name)) else path.stem
+
+
+def open_files(path: Path, stack: ExitStack) -> list[tuple[InputFile, Header]]:
+    """The file, and the others if it is the first of a split. The stack closes them."""
+    parts = [_open(path, stack)]
+    metadata = parts[0][1].metadata
+    count = as_size(metadata.get("split.count", 1), "split.count", 0, MAX_PARTS)
+    if count <= 1:
+        return parts
+    paths = [path.with_name(f"{model_name(path)}-{index + 1:05}-of-{count:05}.gguf") for index in range(count)]
+    if metadata.get("split.no") != 0 or path != paths[0]:
+        raise NinferError(f"{path} is one of {count} parts; name the first, which must be called {paths[0].name}")
+    for index, other in enumerate(paths[1:], start=1):
+        if not os.path.exists(other):
+            raise NinferError(f"{other} is missing; put every part of {path.name} beside it")
+        file, header = _open(other, stack)
+        if any(header.metadata.get(key) != metadata.get(key) for key in ("split.count", "split.tensors.count")) or (
+            header.metadata.get("split.no") != index
+        ):
+            raise NinferError(f"{other} is not part {index + 1} of {path.name}; fetch all parts from one source")
+        parts.append((file, Header(header.version, {}, header.entries, header.data_start)))
+        if sum(len(part.entries) for _, part in parts) > MAX_ENTRIES:
+            raise MalformedError(f"its parts have more tensors than the limit of {MAX_ENTRIES:,}")
+    return parts
+
+
+def locate(parts: list[tuple[InputFile, Header]]) -> dict[str, Located]:
+    """Every tensor by name. Each is of a known type, and has bytes of its own within its file."""
+    tensors: dict[str, Located] = {}
+    for file, header in parts:
+        end = header.data_start
+        for entry in sorted(header.entries, key=lambda entry: entry.offset):
+            tensor = Located(entry.name, entry.shape, _format(entry), file, header.data_start + entry.offset)
+            if entry.name in tensors:
+                raise MalformedError(f"the tensor {quoted(entry.name)} is listed twice")
+            if tensor.offset < end:
+                raise MalformedError(f"the tensor {quoted(entry.name)} overlaps the one before it")
+            tensors[entry.name], end = tensor, tensor.offset + tensor.bytes
+        if header.entries and file.size < end:
+            raise NinferError(f"{file.path} is cut short: it has {file.size:,} bytes and needs {end:,}; {FETCH_AGAIN}")
+    return tensors
+
+
+def _open(path: Path, stack: ExitStack) -> tuple[InputFile, Header]:
+    file = InputFile(path)
+    stack.callback(file.close)
+    data = file.read(0, min(file.size, MAX_HEADER_BYTES))
+    if data.startswith(b"version "):
+        raise NinferError(f"{path} is a Git LFS pointer; fetch the real file with `git lfs pull`")
+    try:
+        return file, parse_header(data)
+    except VersionError as error:
+        raise NinferError(
+            f"{path} is {error}, and only little-endian versions 2 and 3 are supported; use another file"
+        ) from None
+    except EndedError:
+        if file.size <= MAX_HEADER_BYTES:
+            raise NinferError(f"{path} is cut short within its header; {FETCH_AGAIN}") from None
+        reason = f"its header is longer than the limit of {MAX_HEADER_BYTES:,} bytes"
+    except MalformedError as error:
+        reason = str(error)
+    raise NinferError(f"{path} is corrupt: {reason}; {FETCH_AGAIN}")
+
+
+def _format(entry: Entry) -> Format:
+    format = GGML_TYPES.get(entry.type)
+    if format is None:
+        from gguf import GGMLQuantizationType  # Late: the package is slow to import.
+
+        name = next((known.name for known in GGMLQuantizationType if known == entry.type), entry.type)
+        raise UnsupportedError(f"the block type {name} (in {quoted(entry.name)})")
+    if not format.holds((1, entry.shape[-1])):
+        raise MalformedError(f"the rows of {quoted(entry.name)} are not whole {format.name} blocks")
+    return format

@@ -1,0 +1,154 @@
+"""The header of one GGUF file, which is untrusted: its metadata, and the list of its tensors."""
+
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ninfer_cli.artifact.documents import MalformedError, quoted
+from ninfer_cli.artifact.quant.formats import round_up
+
+MAGIC = b"GGUF"
+VERSIONS = (2, 3)
+MAX_HEADER_BYTES = 32 << 20
+"""Three times what a vocabulary of 248,320 tokens takes."""
+MAX_ENTRIES = 1 << 16
+"""Of keys, and of tensors."""
+MAX_ITEMS = 1 << 22
+"""In all arrays together."""
+MAX_DIMENSIONS = 4
+DEFAULT_ALIGNMENT = 32
+
+_STRING, _ARRAY = 8, 9
+_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+"""The `struct` code of each other type of value."""
+_LENGTH = struct.Struct("<Q")
+
+
+class EndedError(Exception):
+    """The header goes on past the bytes that were given."""
+
+
+class VersionError(Exception):
+    """The file is of the kind that the message names, whose layout we do not know."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A tensor as the header lists it."""
+
+    name: str
+    shape: tuple[int, ...]
+    """Outermost first, as NumPy has it. The file has the reverse."""
+    type: int
+    offset: int
+    """From the header's `data_start`."""
+
+
+@dataclass(frozen=True)
+class Header:
+    version: int
+    metadata: dict[str, Any]
+    """Numbers, strings and lists of either."""
+    entries: tuple[Entry, ...]
+    data_start: int
+
+
+def parse_header(data: bytes) -> Header:
+    """Parse a file's first bytes. Raises `EndedError`, `VersionError` or `MalformedError`."""
+    cursor = _Cursor(data)
+    if cursor.take(len(MAGIC)) != MAGIC:
+        raise MalformedError("it does not start with 'GGUF'")
+    version = cursor.number("I")
+    if version not in VERSIONS:
+        swapped = int.from_bytes(version.to_bytes(4, "little"), "big")
+        raise VersionError("big-endian GGUF" if swapped in VERSIONS else f"GGUF version {version}")
+    tensors, keys = cursor.count("tensors", MAX_ENTRIES), cursor.count("keys", MAX_ENTRIES)
+    metadata = {}
+    for _ in range(keys):
+        key = cursor.string()
+        if key in metadata:
+            raise MalformedError(f"the key {quoted(key)} appears twice")
+        metadata[key] = cursor.value(key)
+    alignment = metadata.get("general.alignment", DEFAULT_ALIGNMENT)
+    if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
+        raise MalformedError(f"general.alignment must be a power of two, not {quoted(alignment)}")
+    entries = tuple(_entry(cursor, alignment) for _ in range(tensors))
+    return Header(version, metadata, entries, round_up(cursor.position, alignment))
+
+
+class _Cursor:
+    def __init__(self, data: bytes) -> None:
+        self.position = 0
+        self._data = data
+        self._items = 0
+
+    def take(self, size: int) -> bytes:
+        start, self.position = self.position, self.position + size
+        if self.position > len(self._data):
+            raise EndedError
+        return self._data[start : self.position]
+
+    def number(self, code: str) -> Any:
+        return struct.unpack(f"<{code}", self.take(struct.calcsize(f"<{code}")))[0]
+
+    def count(self, what: str, most: int, code: str = "Q") -> int:
+        count: int = self.number(code)
+        if count > most:
+            raise MalformedError(f"it claims {count:,} {what}, past the limit of {most:,}")
+        return count
+
+    def string(self) -> str:
+        return self._strings(1)[0]
+
+    def value(self, key: str) -> Any:
+        type = self.number("I")
+        if type != _ARRAY:
+            return self._values(key, type, 1)[0]
+        type, count = self.number("I"), self.number("Q")
+        self._items += count
+        if self._items > MAX_ITEMS:
+            raise MalformedError(
+                f"{quoted(key)} claims {count:,} items, past the limit of {MAX_ITEMS:,} for all arrays"
+            )
+        return self._values(key, type, count)
+
+    def _values(self, key: str, type: int, count: int) -> list[Any]:
+        if type == _STRING:
+            return self._strings(count)
+        if type not in _NUMBERS:
+            what = "arrays within an array" if type == _ARRAY else f"the unknown type {type}"
+            raise MalformedError(f"{quoted(key)} has {what}")
+        code = f"<{_NUMBERS[type]}"
+        values: list[Any] = np.frombuffer(self.take(count * struct.calcsize(code)), code).tolist()
+        return values
+
+    def _strings(self, count: int) -> list[str]:
+        """Nearly all of an opening's time goes here, so the loop calls nothing of ours."""
+        data, size, end, strings = self._data, len(self._data), self.position, []
+        try:
+            for _ in range(count):
+                start = end + 8
+                end = start + _LENGTH.unpack_from(data, end)[0]
+                if end > size:
+                    raise EndedError
+                strings.append(data[start:end].decode())
+        except struct.error:
+            raise EndedError from None
+        except UnicodeDecodeError:
+            raise MalformedError(f"the string at byte {start:,} is not UTF-8") from None
+        self.position = end
+        return strings
+
+
+def _entry(cursor: _Cursor, alignment: int) -> Entry:
+    name = cursor.string()
+    dimensions = cursor.count(f"dimensions for {quoted(name)}", MAX_DIMENSIONS, "I")
+    shape = tuple(cursor.number("Q") for _ in range(dimensions))[::-1]
+    entry = Entry(name, shape, cursor.number("I"), cursor.number("Q"))
+    if not shape or 0 in shape:
+        raise MalformedError(f"the tensor {quoted(name)} is empty")
+    if entry.offset % alignment:
+        raise MalformedError(f"the tensor {quoted(name)} does not start at a multiple of {alignment}")
+    return entry

@@ -1,0 +1,146 @@
+"""From a GGUF vocabulary to the Hugging Face files that an artifact holds. They split text as llama.cpp does."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from ninfer_cli.artifact.documents import MalformedError, as_list, quoted
+from ninfer_cli.artifact.hf.config import UnsupportedError
+from ninfer_cli.artifact.hf.text import GENERATION_CONFIG, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
+
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = 1, 2, 3, 4, 5
+MAX_PIECE_CHARACTERS = 128
+"""Of a SentencePiece token, whose every division is tried."""
+
+_PREFIX = "tokenizer.ggml."
+_WORD_START = "\N{LOWER ONE EIGHTH BLOCK}"
+_NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+"""The keys under `general.sampling`, with their names in `generation_config.json`."""
+_ENDS = frozenset({"<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>"})
+"""A file names one end of text, where a checkpoint may have several. These control tokens end a reply too."""
+
+
+def _words(letters: str, digits: str) -> str:
+    return (
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|\p{{N}}{digits}"
+        rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_LLAMA3_NAMES = ("llama-bpe", "llama3", "llama-v3")
+PRE_TOKENIZERS = {
+    "gpt-2": (_GPT2,),
+    "smollm": (r"\p{N}", _GPT2),
+    "qwen2": (_words(r"\p{L}", ""),),
+    "qwen35": (_words(r"\p{L}\p{M}", ""),),
+    **dict.fromkeys(_LLAMA3_NAMES, (_words(r"\p{L}", "{1,3}"),)),
+}
+"""The patterns that cut a text into words, one after another."""
+
+
+class Vocabulary:
+    """Checked when it is made. The files are written only when they are asked for."""
+
+    def __init__(self, metadata: Mapping[str, Any]) -> None:
+        self._own = own = {key.removeprefix(_PREFIX): metadata[key] for key in metadata if key.startswith(_PREFIX)}
+        if own.get("model") not in ("gpt2", "llama"):
+            raise UnsupportedError(f"the tokenizer {quoted(own.get('model', 'none'))}")
+        self._byte_level = own["model"] == "gpt2"
+        if self._byte_level and str(own.get("pre")) not in PRE_TOKENIZERS:
+            raise UnsupportedError(f"the pre-tokenizer {quoted(own.get('pre', 'default'))}")
+        tokens = self._list("tokens", str)
+        self.size = public = len(tokens)
+        """With the unused tokens that pad the model's matrices."""
+        self._types = self._list("token_type", int, self.size)
+        while public and self._types[public - 1] == UNUSED:
+            public -= 1
+        self._tokens = [token or f"[EMPTY_{id}]" for id, token in enumerate(tokens[:public])]
+        self._ids = dict(zip(self._tokens, range(public), strict=True))
+        if len(self._ids) < public:
+            twice = next(token for id, token in enumerate(self._tokens) if self._ids[token] != id)
+            raise MalformedError(f"the token {quoted(twice)} appears twice")
+        self._added = [id for id in range(public) if self._types[id] in (UNKNOWN, CONTROL, USER_DEFINED)]
+        stated = {role: own.get(f"{role}_token_id") for role in (*_NAMED.values(), "eot", "eom")}
+        # Some files give an id that is no token, most often for padding. llama.cpp passes over it too.
+        self._special = {role: id for role, id in stated.items() if type(id) is int and 0 <= id < public}
+        self._joins = self._list("merges", str) if self._byte_level else self._list("scores", float, self.size)
+        self._sampling = {  # Rounding undoes fp32, in which 0.95 is 0.949999988.
+            name: round(value, 6)
+            for key, name in _SAMPLING.items()
+            if isinstance(value := metadata.get(f"general.sampling.{key}"), int | float) and math.isfinite(value)
+        }
+        self._template = metadata.get("tokenizer.chat_template", "")
+        if not isinstance(self._template, str):
+            raise MalformedError("tokenizer.chat_template must be a string")
+
+    @property
+    def roles(self) -> list[str]:
+        return [TOKENIZER, TOKENIZER_CONFIG, *([TEMPLATE] if self._template else []), GENERATION_CONFIG]
+
+    def resource(self, role: str) -> bytes:
+        if role == TEMPLATE:
+            return str(self._template).encode()
+        make = {TOKENIZER: self._tokenizer, TOKENIZER_CONFIG: self._config, GENERATION_CONFIG: self._generation}[role]
+        return json.dumps(make(), ensure_ascii=False, separators=(",", ":")).encode()
+
+    def _list(self, key: str, kind: type, length: int | None = None) -> list[Any]:
+        items = as_list(self._own.get(key), _PREFIX + key)
+        if type(items[0]) is not kind or length not in (None, len(items)):
+            raise MalformedError(f"{_PREFIX}{key} has items of the wrong type, or not one for each token")
+        return items
+
+    def _config(self) -> dict[str, Any]:
+        named = {name: self._tokens[self._special[role]] for name, role in _NAMED.items() if role in self._special}
+        usual = not self._byte_level or self._own["pre"] in _LLAMA3_NAMES
+        return {**named, "add_bos_token": bool(self._own.get("add_bos_token", usual))}
+
+    def _generation(self) -> dict[str, Any]:
+        stated = [self._special[role] for role in ("eos", "eot", "eom") if role in self._special]
+        ends = sorted({*stated, *(id for id in self._added if self._tokens[id] in _ENDS)})
+        return {"eos_token_id": ends, **self._sampling}
+
+    def _tokenizer(self) -> dict[str, Any]:
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        added = [
+            {"id": id, "content": self._tokens[id], **flags, "special": self._types[id] != USER_DEFINED}
+            for id in self._added
+        ]
+        return {"version": "1.0", "added_tokens": added, **(self._bpe() if self._byte_level else self._pieces())}
+
+    def _bpe(self) -> dict[str, Any]:
+        pre = self._own["pre"]
+        as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+        splits = [
+            {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+            for pattern in PRE_TOKENIZERS[pre]
+        ]
+        return {
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, as_bytes]},
+            "decoder": as_bytes,
+            "model": {"type": "BPE", "ignore_merges": pre in _LLAMA3_NAMES, "vocab": self._ids, "merges": self._joins},
+        }
+
+    def _pieces(self) -> dict[str, Any]:
+        """SentencePiece joins the neighbours that make the token of the best score, which is BPE in that order."""
+        pieces = [
+            (id, token)
+            for id, token in enumerate(self._tokens)
+            if self._types[id] == NORMAL and len(token) <= MAX_PIECE_CHARACTERS
+        ]
+        merges = [
+            (token[:cut], token[cut:])
+            for _, token in sorted(pieces, key=lambda piece: -self._joins[piece[0]])
+            for cut in range(len(token) - 1, 0, -1)
+            if token[:cut] in self._ids and token[cut:] in self._ids
+        ]
+        prefix = [{"type": "Prepend", "prepend": _WORD_START}] if self._own.get("add_space_prefix", True) else []
+        spaces = {"type": "Replace", "pattern": {"String": " "}, "content": _WORD_START}
+        back = {"type": "Replace", "pattern": {"String": _WORD_START}, "content": " "}
+        return {
+            "normalizer": {"type": "Sequence", "normalizers": [*prefix, spaces]},
+            "decoder": {"type": "Sequence", "decoders": [back, {"type": "ByteFallback"}, {"type": "Fuse"}]},
+            "model": {"type": "BPE", "byte_fallback": True, "vocab": self._ids, "merges": merges},
+        }

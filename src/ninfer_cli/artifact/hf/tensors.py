@@ -1,0 +1,139 @@
+"""The tensors of a Hugging Face checkpoint, read a few rows at a time."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes  # noqa: F401  Teaches NumPy the bfloat16 that safetensors asks it for.
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from ninfer_cli.artifact.documents import MalformedError, as_file_name, as_mapping, quoted
+from ninfer_cli.artifact.families.weights import Source
+from ninfer_cli.artifact.hf.text import read_document
+from ninfer_cli.artifact.hub.sources import Files
+from ninfer_cli.artifact.quant.formats import Floats
+from ninfer_cli.base.errors import NinferError
+
+SINGLE_FILE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+HEAD = "lm_head.weight"
+PREFIXES = ("model.language_model.", "model.")
+"""Of the text model's tensors, in a multimodal and in a text-only checkpoint."""
+BESIDE_TEXT = ("mtp.", "visual.")
+"""These components lie under `model.`, or at the top."""
+OTHER_COMPONENTS = {"model.visual.": "vision", "visual.": "vision", "mtp.": "mtp", "model.mtp.": "mtp"}
+DERIVED = ".rotary_emb.inv_freq"
+"""Old checkpoints store these, though they follow from the config."""
+TYPES = ("BF16", "F16", "F32")
+EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<id>\d+)\.(?P<role>gate|up|down)_proj\.weight")
+
+
+class _Place(NamedTuple):
+    """The tensor that holds a source."""
+
+    name: str
+    shape: tuple[int, ...]
+    expert: int | None = None
+    """The slice, where all experts share the tensor."""
+    first_row: int = 0
+
+
+class Checkpoint:
+    """Safetensors files, one or many. A shard is opened, and if need be fetched, by `require`."""
+
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self._shards: dict[str, Any] = {}
+        self._shard_of = self._read_index()
+        self._prefix = next((p for p in PREFIXES if any(name.startswith(p) for name in self._shard_of)), "")
+
+    def close(self) -> None:
+        """Unmap the files."""
+        self._shards.clear()
+
+    def has(self, source: Source) -> bool:
+        """Whether the tensor is listed."""
+        return self.full_name(source) in self._shard_of
+
+    def full_name(self, source: Source) -> str:
+        """The tensor's name in this checkpoint."""
+        return self._place(source).name
+
+    def _place(self, source: Source) -> _Place:
+        name = self._prefixed(source)
+        if source.stack and (match := EXPERT.fullmatch(name)):
+            role, (rows, columns) = match["role"], source.shape
+            fused, height = ("down_proj", rows) if role == "down" else ("gate_up_proj", 2 * rows)
+            if (stack := f"{match['experts']}.{fused}") in self._shard_of:
+                return _Place(stack, (source.stack, height, columns), int(match["id"]), rows if role == "up" else 0)
+        return _Place(name, source.shape)
+
+    def _prefixed(self, source: Source) -> str:
+        if source.name.startswith(BESIDE_TEXT):
+            return nested if (nested := f"model.{source.name}") in self._shard_of else source.name
+        return source.name if source.name == HEAD else self._prefix + source.name
+
+    def others(self, sources: Iterable[Source]) -> list[str]:
+        """The components that have tensors beside these. Refuses a tensor that belongs to none."""
+        components = set()
+        for name in sorted(self._shard_of.keys() - {self.full_name(source) for source in sources}):
+            if component := next((id for prefix, id in OTHER_COMPONENTS.items() if name.startswith(prefix)), None):
+                components.add(component)
+            elif not name.endswith(DERIVED):
+                what = "biases are not supported" if name.endswith(".bias") else "its config has no place for it"
+                raise NinferError(f"cannot convert {self._files.label}: it has the tensor {quoted(name)}, and {what}")
+        return sorted(components)
+
+    def require(self, source: Source) -> None:
+        """Refuse a tensor that is absent, or has the wrong shape or type."""
+        (name, wanted, *_), label = self._place(source), self._files.label
+        if name not in self._shard_of:
+            raise NinferError(f"{label} lacks the tensor {name}, which its config asks for")
+        try:
+            tensor = self._shard(self._shard_of[name]).get_slice(name)
+        except SafetensorError:
+            raise NinferError(f"{self._shard_of[name]} of {label} lacks the tensor {name}; fetch it again") from None
+        if tensor.get_dtype() not in TYPES:
+            raise NinferError(f"{name} of {label} is {tensor.get_dtype()}; convert from bf16, fp16 or fp32 weights")
+        if tuple(shape := tensor.get_shape()) != wanted:
+            raise NinferError(
+                f"{name} of {label} has the shape {quoted(shape)}, but its config asks for {list(wanted)}"
+            )
+
+    def rows(self, source: Source, rows: range) -> Floats:
+        """Consecutive rows of a tensor that passed `require`."""
+        name, _, expert, first = self._place(source)
+        tensor, wanted = (
+            self._shards[self._shard_of[name]].get_slice(name),
+            slice(first + rows.start, first + rows.stop),
+        )
+        return np.asarray(tensor[wanted] if expert is None else tensor[expert, wanted], np.float32)
+
+    def _read_index(self) -> dict[str, str]:
+        index = read_document(self._files, INDEX)
+        if index is None:
+            return dict.fromkeys(self._shard(SINGLE_FILE).keys(), SINGLE_FILE)
+        try:
+            shards = as_mapping(index[1].get("weight_map"), "weight_map")
+            return {name: as_file_name(shard, f"the file of {quoted(name)}") for name, shard in shards.items()}
+        except MalformedError as error:
+            raise NinferError(f"{INDEX} of {self._files.label} is broken: {error}") from None
+
+    def _shard(self, name: str) -> Any:
+        if name not in self._shards:
+            path = self._files.find(name)
+            if path is None:
+                raise NinferError(f"{self._files.label} has no {name}; the weights must be there, as safetensors")
+            self._shards[name] = _open(path)
+        return self._shards[name]
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="numpy")
+    except (SafetensorError, OSError) as error:
+        raise NinferError(
+            f"{path} is cut short or not a safetensors file ({quoted(str(error))}); fetch it again"
+        ) from None

@@ -1,0 +1,94 @@
+"""A checkpoint's vision tower: its config and its preprocessor files."""
+
+import json
+import logging
+from collections.abc import Mapping
+from math import isqrt
+from typing import Any
+
+from ninfer_cli.artifact.convert.recipes import Tower
+from ninfer_cli.artifact.documents import MalformedError, as_mapping, quoted
+from ninfer_cli.artifact.families.vision import (
+    CHANNELS,
+    IMAGE_PREPROCESSOR,
+    OFFICIAL_SIZES,
+    VIDEO_PREPROCESSOR,
+    VISION,
+    vision_type,
+    vision_weights,
+)
+from ninfer_cli.artifact.families.weights import weights
+from ninfer_cli.artifact.hf.config import MAX_COUNT, UnsupportedError, real, size
+from ninfer_cli.artifact.hf.tensors import Checkpoint
+from ninfer_cli.artifact.hf.text import read_document
+from ninfer_cli.artifact.hub.sources import CONFIG, Files
+
+log = logging.getLogger("ninfer")
+
+PROCESSOR = "processor_config.json"
+"""Where transformers 5 keeps the settings of both preprocessors."""
+ROPE_THETA = 10_000
+_COUNTS = "depth", "num_heads"
+
+Config = Mapping[str, Any]
+
+
+def whole_tower(files: Files, checkpoint: Checkpoint, document: Config, text: Config) -> Tower | None:
+    """`document` is the checkpoint's config. A tower that cannot be used is left out with a warning."""
+    try:
+        config = _config(document, text)
+        _require_tensors(checkpoint, config, text)
+        return Tower(config, _preprocessors(files))
+    except MalformedError as error:
+        log.warning("leaving out the vision tower, as %s is broken: %s", CONFIG, error)
+    except UnsupportedError as error:
+        log.warning("leaving out the vision tower, which has %s", error)
+    return None
+
+
+def _config(document: Config, text: Config) -> dict[str, Any]:
+    """What the file leaves out is as in the official tower, as it is for transformers."""
+    settings = as_mapping(document.get("vision_config"), "vision_config")
+    if "rope_parameters" not in text:
+        raise UnsupportedError("no Qwen3.5 model with attention to serve")
+    for key, usual in ("hidden_act", "gelu_pytorch_tanh"), ("in_channels", CHANNELS), ("deepstack_visual_indexes", []):
+        if settings.get(key) not in (None, usual):
+            raise UnsupportedError(f"the unsupported {key} {quoted(settings[key])}")
+    nested = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+    rope = {"rope_theta": settings.get("rope_theta") or ROPE_THETA} | as_mapping(nested, "the tower's rope_parameters")
+    kind = rope.get("rope_type", rope.get("type"))
+    if real(rope, "rope_theta", ROPE_THETA) != ROPE_THETA or kind not in (None, "default", "axial"):
+        raise UnsupportedError(f"the unsupported rope_parameters {quoted(rope)}")
+    config = {key: size(settings, key, default=usual) for key, usual in OFFICIAL_SIZES.items()}
+    config |= {key: size(config, key, MAX_COUNT) for key in _COUNTS}
+    if config["hidden_size"] % (4 * config["num_heads"]):
+        raise MalformedError("the size of the tower's heads must be a multiple of 4")
+    if isqrt(config["num_position_embeddings"]) ** 2 != config["num_position_embeddings"]:
+        raise MalformedError("num_position_embeddings must be a square")
+    return {"model_type": vision_type(text), **config}
+
+
+def _require_tensors(checkpoint: Checkpoint, config: Config, text: Config) -> None:
+    sources = [weight.source for weight in vision_weights(config, text)]
+    if absent := [source.name for source in sources if not checkpoint.has(source)]:
+        raise UnsupportedError(f"no tensor {absent[0]}")
+    if VISION in checkpoint.others([*sources, *(weight.source for weight in weights(text))]):
+        raise UnsupportedError("tensors that its config has no place for")
+    for source in sources:
+        checkpoint.require(source)
+
+
+def _preprocessors(files: Files) -> dict[str, bytes]:
+    """In transformers' order: the processor's file, each one's own, and for video the images' file."""
+    _, processor = read_document(files, PROCESSOR) or ("", {})
+
+    def find(key: str, *names: str) -> str | None:
+        if isinstance(processor.get(key), dict):
+            return json.dumps(processor[key])
+        return next((document[0] for name in names if (document := read_document(files, name))), None)
+
+    image = find("image_processor", IMAGE_PREPROCESSOR)
+    if image is None:
+        raise UnsupportedError(f"no {IMAGE_PREPROCESSOR}; copy that from the base model to keep it")
+    video = find("video_processor", VIDEO_PREPROCESSOR, IMAGE_PREPROCESSOR) or image
+    return {IMAGE_PREPROCESSOR: image.encode(errors="replace"), VIDEO_PREPROCESSOR: video.encode(errors="replace")}

@@ -1,0 +1,1 @@
+"""Models by name, and downloads from the Hugging Face Hub."""

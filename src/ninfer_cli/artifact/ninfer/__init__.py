@@ -1,0 +1,1 @@
+"""The `.ninfer` container: its files and its JSON directory."""

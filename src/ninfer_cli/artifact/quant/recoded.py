@@ -1,0 +1,55 @@
+"""Matrices that are worked out from stored ones as their rows are read, so that none is ever whole in memory."""
+
+from dataclasses import dataclass, field
+from math import prod
+
+import numpy as np
+
+from ninfer_cli.artifact.parameter import Parameter, Part, Tensor
+from ninfer_cli.artifact.quant.formats import Bytes, Floats, Format
+from ninfer_cli.artifact.quant.quantise import UnrepresentableError, encode
+from ninfer_cli.artifact.quant.transforms import Transform
+from ninfer_cli.base.errors import NinferError
+
+ENCODE_BLOCK = 1 << 19
+"""Values encoded at a time: few enough for the processor's cache, and enough that threads seldom need the GIL."""
+
+
+@dataclass(frozen=True)
+class _RecodedTensor(Tensor):
+    source: Parameter = field(kw_only=True)
+    transform: Transform | None = field(kw_only=True)
+
+    def _fill_planes(self, first: int, count: int, planes: list[memoryview]) -> None:
+        step = max(ENCODE_BLOCK // self.shape[1], 1)
+        targets = [np.frombuffer(plane, np.uint8) for plane in planes]
+        for row in range(0, count, step):
+            for target, plane in zip(targets, self._encode(first + row, min(step, count - row)), strict=True):
+                target[row * plane.shape[1] :][: plane.size] = plane.ravel()
+
+    def _decode(self, begin: int, end: int) -> Floats:
+        columns = self.shape[1]
+        first = begin // columns
+        values = self.format.decode(self._encode(first, -(-end // columns) - first), columns)
+        return values.ravel()[begin - first * columns : end - first * columns]
+
+    def _encode(self, first: int, count: int) -> tuple[Bytes, ...]:
+        if self.transform == self.source.transform:
+            values = self.source.stored.decode_rows(first, count)
+        else:
+            values = self.source.decode_rows(first, count)
+            values = values if self.transform is None else self.transform.apply(values)
+        try:
+            return encode(self.format, values)
+        except UnrepresentableError:
+            raise NinferError(
+                f"{self.source.name} has a value that is not finite, or too large for {self.format.name}; "
+                "download or convert the model again"
+            ) from None
+
+
+def recoded(parameter: Parameter, format: Format, transform: Transform | None) -> Parameter:
+    """The same matrix, but for rounding, as if it were stored in `format` for an input with `transform`."""
+    first = parameter.parts[0].tensor
+    tensor = _RecodedTensor(first.id, parameter.shape, format, first.store, source=parameter, transform=transform)
+    return Parameter(parameter.name, parameter.shape, (Part(tensor, 0, prod(parameter.shape)),), transform)

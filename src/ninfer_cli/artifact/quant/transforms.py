@@ -1,0 +1,89 @@
+"""What a matrix wants done to its input: it computes `W T x`, where T is orthogonal."""
+
+from dataclasses import dataclass, field
+from functools import cache
+from typing import ClassVar, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ninfer_cli.artifact.quant.formats import Floats
+
+ROTATION_BLOCK = 1024
+_FACTOR = 32
+"""The block's Hadamard matrix is the Kronecker square of one this wide."""
+
+
+class TransformError(ValueError):
+    """An auxiliary's values are not what its role asks for. The message continues a sentence about it."""
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """`Had(signs * x)`, on each block of `ROTATION_BLOCK` values."""
+
+    role: ClassVar[str] = "hadamard_signs"
+    data: bytes = field(repr=False)
+
+    @classmethod
+    def of(cls, values: Floats) -> Self:
+        if len(values) % ROTATION_BLOCK:
+            raise TransformError(f"is not a multiple of {ROTATION_BLOCK} long")
+        if not (np.abs(values) == 1).all():
+            raise TransformError("holds more than +1 and -1")
+        return cls(values.astype(np.int8).tobytes())
+
+    @property
+    def signs(self) -> NDArray[np.int8]:
+        return np.frombuffer(self.data, np.int8)
+
+    def apply(self, rows: Floats) -> Floats:
+        return _hadamard(rows * self.signs)
+
+    def undo(self, rows: Floats) -> Floats:
+        return _hadamard(rows) * self.signs
+
+
+@dataclass(frozen=True)
+class Permutation:
+    """`x[columns]`."""
+
+    role: ClassVar[str] = "input_columns"
+    data: bytes = field(repr=False)
+
+    @classmethod
+    def of(cls, values: Floats) -> Self:
+        if not np.array_equal(np.sort(values), np.arange(len(values))):
+            raise TransformError("does not name each column once")
+        return cls(values.astype(np.int32).tobytes())
+
+    @property
+    def columns(self) -> NDArray[np.int32]:
+        return np.frombuffer(self.data, np.int32)
+
+    def apply(self, rows: Floats) -> Floats:
+        return rows.take(self.columns, axis=-1)
+
+    def undo(self, rows: Floats) -> Floats:
+        return rows.take(np.argsort(self.columns), axis=-1)
+
+
+Transform: TypeAlias = Rotation | Permutation
+"""`apply` multiplies each row by T, and `undo` by its inverse. So `undo(W)` is the matrix that takes x as it is."""
+
+TRANSFORMS: dict[str, type[Transform]] = {Rotation.role: Rotation, Permutation.role: Permutation}
+
+
+def _hadamard(rows: Floats) -> Floats:
+    squares = (rows.reshape(-1, _FACTOR) @ _factor()).reshape(-1, _FACTOR, _FACTOR)
+    result: Floats = (_factor() @ squares).reshape(rows.shape)
+    result /= _FACTOR
+    return result
+
+
+@cache
+def _factor() -> Floats:
+    matrix = np.ones((1, 1), np.float32)
+    while len(matrix) < _FACTOR:
+        matrix = np.block([[matrix, matrix], [matrix, -matrix]])
+    return matrix

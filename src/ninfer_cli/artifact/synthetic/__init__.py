@@ -1,0 +1,192 @@
+"""Artifacts with random weights that exist only in memory, for benchmarks and tests."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.convert.recipes import RECIPES, Parent, Recipe, Tower, find_recipe, plan, resource_id
+from ninfer_cli.artifact.families.drafters import PROPOSAL_HEAD
+from ninfer_cli.artifact.families.vision import OFFICIAL_SIZES, vision_type
+from ninfer_cli.artifact.families.weights import FULL_ATTENTION, LINEAR_ATTENTION, MTP, QWEN35, QWEN35_MOE
+from ninfer_cli.artifact.quant.formats import FORMATS, FP8_ROWS, NVFP4, Q6, T2
+from ninfer_cli.artifact.synthetic.drafters import PROPOSAL_ROWS, official_drafter, small_drafter
+from ninfer_cli.artifact.synthetic.text import QWEN_ROWS, ROLES, text_resources
+from ninfer_cli.artifact.synthetic.transforms import with_transforms
+from ninfer_cli.artifact.synthetic.vision import SMALL_SIZES, vision_resources
+from ninfer_cli.artifact.synthetic.weights import RandomWeights
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.garbage import uncollected
+
+LAYERS_27B = 64
+LAYERS_35B = 40
+FULL_ATTENTION_INTERVAL = 4
+
+
+def config_27b(layers: int = LAYERS_27B) -> dict[str, Any]:
+    """The text config of Qwen3.6-27B and Qwen3.8-27B, or of their first layers."""
+    return {
+        "architectures": [QWEN35],
+        "model_type": "qwen3_5_text",
+        "hidden_size": 5120,
+        "vocab_size": QWEN_ROWS,
+        "num_hidden_layers": layers,
+        "layer_types": [
+            LINEAR_ATTENTION if (n + 1) % FULL_ATTENTION_INTERVAL else FULL_ATTENTION for n in range(layers)
+        ],
+        "max_position_embeddings": 262_144,
+        "tie_word_embeddings": False,
+        "rms_norm_eps": float(np.float32(1e-6)),
+        "num_attention_heads": 24,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]},
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 48,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+        "intermediate_size": 17_408,
+    }
+
+
+def config_35b(layers: int = LAYERS_35B) -> dict[str, Any]:
+    """The text config of Qwen3.6-35B-A3B, or of its first layers."""
+    return {key: value for key, value in config_27b(layers).items() if key != "intermediate_size"} | {
+        "architectures": [QWEN35_MOE],
+        "model_type": "qwen3_5_moe_text",
+        "hidden_size": 2048,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "linear_num_value_heads": 32,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+    }
+
+
+class Synthetic(NamedTuple):
+    config: Callable[[int], dict[str, Any]]
+    recipe: Recipe
+
+
+_Q4_K, _Q5_K, _Q8_0 = (FORMATS[f"gguf_{name}"] for name in ("q4_k", "q5_k", "q8_0"))
+_NVFP4_MLPS = r"text/layers/([1-4]?\d|5[0-5])/mlp/.*"
+"""Those of layers 0 to 55."""
+
+SYNTHETIC = {
+    "qwen38-27b": Synthetic(config_27b, RECIPES["groupwise-int"]),
+    "qwen36-27b": Synthetic(config_27b, replace(RECIPES["groupwise-int"], vocabulary=Q6)),
+    "qwen36-35b-a3b": Synthetic(config_35b, RECIPES["groupwise-int"]),
+    "qwen38-27b-gguf": Synthetic(config_27b, Recipe("gguf", _Q4_K, _Q5_K, _Q8_0, _Q8_0, ((PROPOSAL_HEAD, _Q4_K),))),
+    "qwen38-27b-nvfp4": Synthetic(
+        config_27b, Recipe("nvfp4", FP8_ROWS, FP8_ROWS, FP8_ROWS, exceptions=((_NVFP4_MLPS, NVFP4),))
+    ),
+    "bonsai2-27b": Synthetic(config_27b, Recipe("ternary", T2, T2, T2, exceptions=((PROPOSAL_HEAD, T2),))),
+}
+
+
+def synthetic_artifact(
+    name: str, *, layers: int | None = None, seed: int = 0, drafters: Sequence[str] = (), vision: bool = False
+) -> Artifact:
+    """The text component of an official artifact, with its config, tensors and formats, but random weights.
+
+    With `drafters` it has those components too, and a proposal head. With `vision` it has the official tower.
+    """
+    if name not in SYNTHETIC:
+        raise NinferError(f"there is no synthetic model {name!r}; choose one of {', '.join(SYNTHETIC)}")
+    model = SYNTHETIC[name]
+    most = LAYERS_35B if model.config is config_35b else LAYERS_27B
+    if layers is not None and not 1 <= layers <= most:
+        raise NinferError(f"{name} has from 1 to {most} layers, not {layers}")
+    config = model.config(layers or most)
+    configs = {kind: official_drafter(kind, config) for kind in drafters}
+    tower = _tower(OFFICIAL_SIZES, config) if vision else None
+    return _artifact(f"synthetic-{name}", config, model.recipe, seed, configs, PROPOSAL_ROWS, tower, transforms=True)
+
+
+def random_artifact(
+    config: Mapping[str, Any],
+    recipe: str | Recipe = "groupwise-int",
+    seed: int = 0,
+    *,
+    name: str = "random",
+    drafters: Sequence[str] = (),
+    transforms: bool = False,
+    vision: bool | Mapping[str, int] = False,
+) -> Artifact:
+    """A model with any Qwen3.5 or Llama config, given as an artifact holds it, and with small `drafters`.
+
+    With `transforms`, the inputs of its ternary and ggml matrices are rotated and permuted as in published files.
+    With `vision` it has a small tower, whose config a mapping amends.
+    """
+    if MTP in drafters and "rope_parameters" not in config:
+        raise NinferError("only a Qwen3.5 model with attention can have an mtp drafter")
+    if vision is not False and "rope_parameters" not in config:
+        raise NinferError("only a Qwen3.5 model with attention can have a vision tower")
+    recipe = find_recipe(recipe) if isinstance(recipe, str) else recipe
+    configs = {kind: small_drafter(kind, config) for kind in drafters}
+    tower = None if vision is False else _tower({**SMALL_SIZES, **({} if vision is True else vision)}, config)
+    return _artifact(name, config, recipe, seed, configs, config["vocab_size"] // 2, tower, transforms)
+
+
+def _tower(sizes: Mapping[str, int], text: Mapping[str, Any]) -> Tower:
+    return Tower({"model_type": vision_type(text), **sizes}, vision_resources(sizes))
+
+
+@uncollected()
+def _artifact(
+    name: str,
+    config: Mapping[str, Any],
+    recipe: Recipe,
+    seed: int,
+    drafters: Mapping[str, Mapping[str, Any]],
+    proposal_rows: int,
+    tower: Tower | None,
+    transforms: bool,
+) -> Artifact:
+    directory, parents = plan(name, config, recipe, ROLES, drafters, proposal_rows if drafters else 0, tower)
+    directory, auxiliaries = with_transforms(directory, seed) if transforms else (directory, {})
+    return Artifact(Path(name), directory, _RandomStore(config, tower, parents, auxiliaries, seed))
+
+
+class _RandomStore:
+    """A `Store` that makes each object when it is first read."""
+
+    def __init__(
+        self,
+        config: Mapping[str, Any],
+        tower: Tower | None,
+        parents: Mapping[str, Parent],
+        auxiliaries: Mapping[str, bytes],
+        seed: int,
+    ) -> None:
+        self._auxiliaries = auxiliaries
+        self._tower = tower
+        self._vocab_size = config["vocab_size"]
+        self._weights = RandomWeights(parents, seed, tied=config.get("tie_word_embeddings", False))
+
+    @cached_property
+    def _resources(self) -> dict[str, bytes]:
+        text = text_resources(self._vocab_size, vision=bool(self._tower))
+        return {resource_id(role): data for role, data in text.items()} | (self._tower.objects() if self._tower else {})
+
+    def require(self, id: str) -> None:
+        """Every object can be read."""
+
+    def read_into(self, id: str, offset: int, out: memoryview) -> None:
+        if id in self._auxiliaries:
+            out[:] = self._auxiliaries[id][offset : offset + len(out)]
+        else:
+            self._weights.read_into(id, offset, out)
+
+    def resource(self, id: str) -> bytes:
+        return self._resources[id]
+
+    def close(self) -> None:
+        """No file is open."""

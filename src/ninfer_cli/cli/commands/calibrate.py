@@ -1,0 +1,86 @@
+"""`ninfer calibrate`, also installed as `ninfer-calibrate`."""
+
+import sys
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ninfer_cli.cli.flags import common as options
+from ninfer_cli.cli.terminal import console
+
+FEWEST_ROUNDS = 3
+MOST_ROUNDS = 1000
+
+
+def _fraction(margin: float) -> float:
+    if not 0 <= margin < 1:
+        raise typer.BadParameter(f"it takes a fraction from 0 to below 1, such as 0.03 for 3%, not {margin:g}")
+    return margin
+
+
+def command(
+    model: Annotated[
+        str | None, typer.Argument(metavar="MODEL", help="Tune this model's shapes instead of the official 27B's.")
+    ] = None,
+    device: options.Device = 0,
+    out: Annotated[
+        Path | None, options.path_option("--out", "PATH", "The profile file to update.", "--device-profile-path")
+    ] = None,
+    print_entry: Annotated[bool, typer.Option("--print", help="Also print this card's profile on stdout.")] = False,
+    repeat: Annotated[
+        int, typer.Option(metavar="N", min=FEWEST_ROUNDS, max=MOST_ROUNDS, help="Rounds of each deciding timing.")
+    ] = 11,
+    margin: Annotated[
+        float, typer.Option(metavar="F", callback=_fraction, help="The part of its time that a winner must save.")
+    ] = 0.03,
+    only: Annotated[str, typer.Option(metavar="PREFIX", help="Tune only the operations whose keys start so.")] = "",
+    ternary: Annotated[bool, typer.Option(help="Accepted for NInfer. Ternary weights count as groupwise.")] = True,
+    groupwise: Annotated[bool, typer.Option(help="Tune projections and experts.")] = True,
+    attention: Annotated[bool, typer.Option(help="Tune attention.")] = True,
+    linear_attention: Annotated[bool, typer.Option(help="Tune Gated DeltaNet.")] = True,
+    detail: Annotated[bool, typer.Option("--detail", help="List every candidate, with its gain and its fate.")] = False,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Show only warnings and errors.")] = False,
+) -> None:
+    """Time each operation's candidate schedules on this GPU, and keep the fastest in its device profile."""
+    from ninfer_cli.artifact.artifact import Artifact
+    from ninfer_cli.artifact.hub.catalogue import resolve
+    from ninfer_cli.engine.autotune.full import calibrate_models, key_filter, official_models
+    from ninfer_cli.engine.autotune.report import as_report
+    from ninfer_cli.engine.autotune.search import Rules
+    from ninfer_cli.engine.autotune.tuner import Calibration
+    from ninfer_cli.gpu.cuda_device import CudaDevice
+    from ninfer_cli.gpu.profile.file import check_writable, profile_path
+    from ninfer_cli.gpu.profile.lookup import read_profile
+
+    console.set_up_logging("warning" if quiet else "info")
+    families = {
+        "ternary": ternary,
+        "groupwise": groupwise,
+        "attention": attention,
+        "linear-attention": linear_attention,
+    }
+    is_selected = key_filter(only, [family for family, wanted in families.items() if not wanted])
+    path = profile_path(out)
+    with ExitStack() as stack:
+        gpu = stack.enter_context(closing(CudaDevice(device)))
+        check_writable(path)
+        progress = stack.enter_context(console.progress_bars())
+        models = official_models() if model is None else [stack.enter_context(Artifact.open(resolve(model, progress)))]
+        calibration = Calibration(gpu.card, partial(CudaDevice, device), Rules(repeat, margin))
+        console.log.info("calibrating the %s", gpu.card.name)
+        try:
+            calibrate_models(calibration, gpu, models, read_profile(gpu.card, path), is_selected, progress)
+        finally:
+            if calibration.routes:
+                calibration.save(path)
+                console.log.info("saved the routes of %d operations in %s", len(calibration.routes), path)
+
+    if not calibration.results:
+        console.log.warning("no operation with a choice of schedules is selected, so nothing was measured")
+    elif not quiet:
+        print(as_report(calibration.results, detail), file=sys.stderr)
+    if print_entry:
+        print(calibration.document(), end="")

@@ -1,0 +1,200 @@
+"""`ninfer serve`: its flags."""
+
+import os
+from dataclasses import replace
+from ipaddress import ip_network
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.cli.config.profiles import chosen_model
+from ninfer_cli.cli.flags import common as options
+from ninfer_cli.cli.flags import disk as disk_flags
+from ninfer_cli.cli.flags import numerics as model_flags
+from ninfer_cli.cli.flags import replicas as replica_flags
+from ninfer_cli.cli.flags import runtime as runtime_flags
+from ninfer_cli.cli.flags import speculation as speculation_flags
+from ninfer_cli.cli.flags.common import option, path_option, switch
+from ninfer_cli.cli.flags.groups import with_flag_groups
+from ninfer_cli.media.access import Access
+from ninfer_cli.server.options import VISION_REQUEST_MIB, ServerOptions
+
+STATE_SLOT_MIB = 147
+"""NInfer counts its host cache in states, which have this size on a 27B."""
+NINFER_HOST_KV_MIB = 8192
+NINFER_HOST_STATE_SLOTS = 8
+MOST_SECONDS = 10**9
+
+
+@with_flag_groups
+def command(
+    model: Annotated[
+        str | None, typer.Argument(metavar="MODEL", help="A .ninfer or .gguf file, or a model's name.")
+    ] = None,
+    profile: Annotated[str | None, option("--profile", "NAME", "A set of flags: tuned, int8 or c8.")] = None,
+    synthetic: Annotated[str | None, option("--synthetic", "NAME", "Serve random weights, as bench does.")] = None,
+    host: Annotated[str, typer.Option("--host", metavar="ADDRESS", help="0.0.0.0 for all.")] = ServerOptions.host,
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 for any.")] = ServerOptions.port,
+    model_id: Annotated[str | None, option("--model-id", "NAME", "The model's public name.")] = None,
+    api_key: Annotated[str | None, option("--api-key", "KEY", "Require it. Or set NINFER_API_KEY.")] = None,
+    allow_host: Annotated[
+        list[str] | None, option("--allow-host", "NAME", "With no key, answer to this domain name too. Repeatable.")
+    ] = None,
+    cors: Annotated[bool, switch("cors", "Let any web page use the server.")] = False,
+    webui: Annotated[bool, switch("webui", "Serve a web page at /. On by default.")] = True,
+    webui_dir: Annotated[Path | None, path_option("--webui-dir", "DIR", "Serve this page instead of ours.")] = None,
+    max_concurrency: Annotated[
+        int | None, option("--max-concurrency", "N", "Requests that run together. By default, what fits, up to 64.")
+    ] = None,
+    max_pending_requests: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Further requests that may wait.")
+    ] = ServerOptions.max_pending_requests,
+    pending_timeout_ms: Annotated[
+        int, typer.Option(min=1, max=1000 * MOST_SECONDS, metavar="N", help="How long one may wait.")
+    ] = ServerOptions.pending_timeout_ms,
+    max_request_mib: Annotated[
+        int | None, option("--max-request-mib", "N", "The largest body: 32 by default, or 128 with --vision.", min=1)
+    ] = None,
+    allow_media_urls: Annotated[
+        bool, switch("allow-media-urls", "Fetch images and video from URLs on the public internet.")
+    ] = False,
+    allow_media_network: Annotated[
+        list[str] | None,
+        option("--allow-media-network", "CIDR", "Let those URLs reach this address or network too. Repeatable."),
+    ] = None,
+    request_log_jsonl: Annotated[
+        Path | None, path_option("--request-log-jsonl", "FILE", "Append a line of JSON for each request.")
+    ] = None,
+    prefix_reuse: Annotated[bool, switch("prefix-reuse", "Cache prompts. On by default.")] = True,
+    host_cache_mib: Annotated[
+        int | None, option("--host-cache-mib", "N", "Host memory for prompts that leave the GPU's cache.", min=0)
+    ] = None,
+    host_kv_mib: Annotated[int | None, typer.Option(min=0, hidden=True)] = None,
+    host_state_slots: Annotated[int | None, typer.Option(min=0, hidden=True)] = None,
+    disk: disk_flags.Flags = disk_flags.DEFAULTS,
+    replication: replica_flags.Flags = replica_flags.DEFAULTS,
+    chat_template: options.ChatTemplate = None,
+    thinking: options.Thinking = True,
+    default_reasoning_effort: Annotated[
+        options.Effort | None, option("--default-reasoning-effort", "LEVEL", "From none and minimal to xhigh and max.")
+    ] = None,
+    default_thinking_budget: Annotated[
+        int | None, option("--default-thinking-budget", "N", "Close the reasoning after N tokens.", min=1)
+    ] = None,
+    preserve_thinking: Annotated[bool | None, switch("preserve-thinking", "Keep old reasoning in prompts.")] = None,
+    default_max_tokens: Annotated[
+        int | None, option("--default-max-tokens", "N", "By default, output may fill the context.", min=1)
+    ] = None,
+    assistant_prefill: Annotated[bool, switch("assistant-prefill", "Continue a chat's final assistant turn.")] = False,
+    usage_chunk_choice: Annotated[bool, switch("usage-chunk-choice", "Put a blank choice in usage chunks.")] = False,
+    greedy: options.Greedy = False,
+    temperature: options.Temperature = None,
+    top_p: options.TopP = None,
+    top_k: options.TopK = None,
+    min_p: options.MinP = None,
+    presence_penalty: options.PresencePenalty = None,
+    frequency_penalty: options.FrequencyPenalty = None,
+    seed: Annotated[int | None, option("--seed", "N", "By default, a random one for each request.")] = None,
+    drafting: speculation_flags.Flags = speculation_flags.DEFAULTS,
+    sizes: runtime_flags.Flags = runtime_flags.DEFAULTS,
+    numerics: model_flags.Flags = model_flags.DEFAULTS,
+    config: options.Config = None,
+    log_level: options.LogLevel = "info",
+) -> None:
+    """Serve a model over HTTP. Sampling and thinking flags are defaults for requests, but --greedy overrides them."""
+    from ninfer_cli.cli.commands.serve_process import serve
+    from ninfer_cli.server.defaults import settings_for
+
+    if synthetic is None:
+        model = chosen_model(model, profile)
+    if (model is None) == (synthetic is None):
+        raise NinferError("give either a MODEL, as in 'ninfer serve smollm2-135m', or --synthetic qwen38-27b")
+    defaults = {
+        "max_new": default_max_tokens,
+        "thinking": thinking,
+        "reasoning_effort": default_reasoning_effort,
+        "thinking_budget": default_thinking_budget,
+        "template_variables": None if preserve_thinking is None else {"preserve_thinking": preserve_thinking},
+        "continue_final": assistant_prefill,
+        "greedy": greedy,
+        "temperature": temperature,
+        "top_p": top_p,
+        "top_k": top_k,
+        "min_p": min_p,
+        "presence_penalty": presence_penalty,
+        "frequency_penalty": frequency_penalty,
+        "seed": seed,
+    }
+    settings_for({"thinking": True}, defaults)  # Refuses a value that is out of range.
+    server_options = ServerOptions(
+        host=host,
+        port=port,
+        model_id=model_id and model_id.encode(errors="replace").decode(),
+        api_key=_key(api_key),
+        allowed_hosts=_allowed_hosts(allow_host or []),
+        cors=cors,
+        max_pending_requests=max_pending_requests,
+        pending_timeout_ms=pending_timeout_ms,
+        max_request_mib=max_request_mib or (VISION_REQUEST_MIB if sizes.vision else ServerOptions.max_request_mib),
+        media=_media_access(allow_media_urls, allow_media_network or []),
+        defaults=defaults,
+        usage_chunk_choice=usage_chunk_choice,
+        request_log=request_log_jsonl,
+        webui=webui,
+        webui_dir=webui_dir,
+        stall_seconds=_stall_seconds(),
+    )
+    if host_kv_mib is not None or host_state_slots is not None:
+        states = NINFER_HOST_STATE_SLOTS if host_state_slots is None else host_state_slots
+        host_cache_mib = (NINFER_HOST_KV_MIB if host_kv_mib is None else host_kv_mib) + states * STATE_SLOT_MIB
+    runtime_options = replace(
+        numerics.applied(sizes.chosen()),
+        slots=max_concurrency,
+        speculation=speculation_flags.chosen(drafting),
+        prefix_cache=prefix_reuse,
+        host_cache_mib=host_cache_mib,
+        disk=disk.chosen(),
+    )
+    serve(model or synthetic or "", synthetic is not None, chat_template, runtime_options, server_options, replication)
+
+
+def _key(flag: str | None) -> str | None:
+    """An empty key is refused, as it is most likely a variable that was never set."""
+    key = os.environ.get("NINFER_API_KEY") if flag is None else flag
+    if key is not None and (not key or key != key.strip() or not key.isprintable()):
+        raise NinferError("the API key must not be empty, nor have a line break, or a space at either end")
+    return key
+
+
+def _allowed_hosts(values: list[str]) -> tuple[str, ...]:
+    """A value may hold several names, so that one environment variable can list them all."""
+    from ninfer_cli.server.http.access import host_name
+
+    names = []
+    for given in " ".join(values).replace(",", " ").split():
+        if not (name := host_name(given)):
+            raise NinferError(f"--allow-host takes names such as llm.example.com, not {given[:100]!r}")
+        names.append(name)
+    return tuple(names)
+
+
+def _media_access(urls: bool, networks: list[str]) -> Access:
+    if networks and not urls:
+        raise NinferError("--allow-media-network needs --allow-media-urls")
+    try:
+        return Access(urls=urls, networks=tuple(map(ip_network, networks)))
+    except ValueError as error:
+        raise NinferError(f"--allow-media-network: {error}; give one such as 192.168.1.7 or 192.168.1.0/24") from None
+
+
+def _stall_seconds() -> float:
+    text = os.environ.get("NINFER_DEVICE_STALL_SECONDS")
+    try:
+        seconds = float(text) if text else ServerOptions.stall_seconds
+    except ValueError:
+        seconds = -1
+    if not 0 <= seconds <= MOST_SECONDS:
+        raise NinferError(f"NINFER_DEVICE_STALL_SECONDS must be a number of seconds, or 0 for no limit, not {text!r}")
+    return seconds

@@ -1,0 +1,109 @@
+"""`ninfer serve`: how it loads a model, tunes the interpreter and exits."""
+
+import gc
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.hub.catalogue import resolve
+from ninfer_cli.artifact.synthetic import synthetic_artifact
+from ninfer_cli.base.progress import Progress
+from ninfer_cli.cli import EXIT_INTERRUPTED
+from ninfer_cli.cli.flags import replicas as replica_flags
+from ninfer_cli.cli.flags.speculation import synthetic_drafters
+from ninfer_cli.cli.terminal.console import log, progress_bars
+from ninfer_cli.engine.request.frontend import Frontend
+from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
+from ninfer_cli.gpu.early_init import driver_starting
+from ninfer_cli.ops.reference import ReferenceBackend
+from ninfer_cli.server.host import EngineError, Host
+from ninfer_cli.server.http.access import is_loopback
+from ninfer_cli.server.http.connections import raise_file_limit
+from ninfer_cli.server.options import ServerOptions
+from ninfer_cli.server.server import Loaded, Server
+
+EXIT_ENGINE_FAILED = 2
+SWITCH_SECONDS = 0.0002
+"""The longest that the engine waits for the GIL after each call to the driver. Python's default is a whole step."""
+
+
+def serve(
+    model: str,
+    synthetic: bool,
+    template: Path | None,
+    runtime_options: RuntimeOptions,
+    options: ServerOptions,
+    replication: replica_flags.Flags,
+) -> None:
+    raise_file_limit()
+    load = partial(_load, model, synthetic, template, runtime_options)
+    if replication.replicas is None:
+        _run(Server(options, load), options)
+        return
+    from ninfer_cli.server.replicas.deployment import deploy
+    from ninfer_cli.server.replicas.placement import Placement
+    from ninfer_cli.server.replicas.router import Front
+
+    placement = Placement.of(replication.replicas, replication.ray_address, runtime_options)
+    with progress_bars() as show:
+        if not synthetic and placement.address is None:  # Known or fetched before a cluster is started for it.
+            resolve(model, show)
+        _run(Front(options, placement.count, partial(deploy, placement, load), show), options)
+
+
+def _run(server: Host, options: ServerOptions) -> None:
+    if options.api_key is None and not is_loopback(options.host):
+        log.warning("anyone who can reach %s can use it; --api-key would stop that", server.url)
+    try:
+        server.run_until_stopped()
+    except EngineError as error:
+        _leave_now(f"error: {error}", EXIT_ENGINE_FAILED)
+    except KeyboardInterrupt:
+        _leave_now("interrupted", EXIT_INTERRUPTED)
+    if server.engine.is_alive():
+        _leave_now("stopped", 0)
+    log.info("stopped")
+
+
+@contextmanager
+def _load(
+    model: str, synthetic: bool, template: Path | None, options: RuntimeOptions, tell_clients: Progress
+) -> Iterator[Loaded]:
+    with ExitStack() as opened:
+        with progress_bars() as show:
+
+            def progress(stage: str, done: int, total: int, unit: str) -> None:
+                tell_clients(stage, done, total, unit)
+                show(stage, done, total, unit)
+
+            if synthetic:
+                drafters = synthetic_drafters(options.speculation)
+                artifact = synthetic_artifact(model, drafters=drafters, vision=options.vision is not None)
+            else:
+                artifact = Artifact.open(resolve(model, progress))
+            opened.enter_context(artifact)
+            with driver_starting(options.backend):
+                frontend = Frontend.of(artifact, template, options)
+                frontend.warm_up()
+            runtime = opened.enter_context(
+                closing(Runtime(artifact, options, frontend.tokenizer.public_tokens, progress))
+            )
+            progress("warming up", 0, 1, "steps")
+            runtime.warm_up()
+            progress("warming up", 1, 1, "steps")
+        gc.collect()
+        gc.freeze()  # Or each full collection would walk all that was loaded, and every stream would hiccup.
+        sys.setswitchinterval(SWITCH_SECONDS)
+        yield Loaded(artifact, frontend, runtime, on_gpu=not isinstance(runtime.backend, ReferenceBackend))
+
+
+def _leave_now(message: str, code: int) -> NoReturn:
+    """Without the interpreter's clean-up, which may wait for ever on a GPU that is hung."""
+    with suppress(OSError):
+        print(f"ninfer: {' '.join(message.splitlines())}", file=sys.stderr, flush=True)
+    os._exit(code)

@@ -1,0 +1,1 @@
+"""Config files, launch profiles, and NInfer's other flags."""

@@ -1,0 +1,51 @@
+"""The syntax of `--config` files."""
+
+import re
+from typing import NamedTuple
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.cli.terminal.console import log
+
+MAX_FILE_BYTES = 1 << 20
+_COMMENT_STARTS = ("#", ";")
+_COMMENT = re.compile(r"\s[#;]|^[#;](\s|$)")
+_QUOTED = re.compile(r"""(['"])(.*?)\1(\s+[#;].*)?""")
+_FREE_TEXT = ("prompt", "stop", "reasoning-stop")
+"""Their values may well hold what looks like a comment."""
+
+
+class Entry(NamedTuple):
+    key: str
+    value: str
+    origin: str
+    """The file and line."""
+
+
+def parse_config(text: str, name: str) -> list[Entry]:
+    """The `key = value` lines. Keys come back in lower case, with hyphens between their words."""
+    entries = []
+    for number, line in enumerate(text.replace("\r", "\n").split("\n"), start=1):
+        line, origin = line.strip(), f"{name}, line {number}"
+        if not line or line.startswith(_COMMENT_STARTS):
+            continue
+        if line.startswith("["):
+            raise NinferError(f"{origin}: a config file has no sections; remove this line")
+        key, equals, value = (part.strip() for part in line.partition("="))
+        if not (key and equals) or "\0" in line:
+            raise NinferError(f"{origin}: expected 'key = value', as in 'max-context = 8192' or 'greedy = true'")
+        key = key.lower().replace("_", "-").removeprefix("--")
+        entries.append(Entry(key, _bare_value(key, value, origin), origin))
+    return entries
+
+
+def _bare_value(key: str, text: str, origin: str) -> str:
+    """Without its quotes and its comment."""
+    if quoted := _QUOTED.fullmatch(text):
+        return quoted[2]
+    comment = _COMMENT.search(text)
+    if comment is None:
+        return text
+    if key in _FREE_TEXT:
+        log.warning("%s: the whole of %r is the value; quote it if a comment follows", origin, text[:60])
+        return text
+    return text[: comment.start()].rstrip()

@@ -1,0 +1,232 @@
+"""Merges config files and the command line into one list of arguments, and settles NInfer's other flags."""
+
+import difflib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.files import read_text, user_path
+from ninfer_cli.cli.config.file import MAX_FILE_BYTES, Entry, parse_config
+from ninfer_cli.cli.config.ninfer_compat import Foreign, missing_family
+
+MODEL = "model"
+CONFIG = "config"
+LIKENESS = 0.7
+"""Of an unknown option to one that is worth suggesting."""
+_MODEL_KEYS = (MODEL, "artifact")
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+@dataclass(frozen=True)
+class Flag:
+    """What one spelling means. `name` is the setting's main spelling, without dashes."""
+
+    name: str
+    switch: bool | None = None
+    """The state that it sets, or None if it takes a value."""
+    repeatable: bool = False
+    foreign: Foreign | None = None
+
+
+@dataclass(frozen=True)
+class Setting:
+    flag: Flag
+    values: tuple[str | bool, ...]
+    origin: str | None = None
+    """The file and line, or None for the command line."""
+
+    def arguments(self) -> list[str]:
+        name = self.flag.name
+        if self.flag.switch is not None:
+            return [f"--{name}" if self.values[0] else f"--no-{name}"]
+        return [word for value in self.values for word in (f"--{name}", str(value))]
+
+    def __str__(self) -> str:
+        if self.flag.name == "api-key":
+            return "--api-key"
+        return " ".join(self.arguments())
+
+    def error(self, message: str) -> NinferError:
+        return _error(self.origin, message)
+
+
+Layer = dict[str, Setting]
+_Test = Callable[[str | bool], bool]
+
+
+def _is(wanted: str | bool) -> _Test:
+    return lambda value: value == wanted
+
+
+def _is_not(unwanted: str | bool) -> _Test:
+    return lambda value: value != unwanted
+
+
+_SET = _is_not(False)
+_CONTRADICTIONS: tuple[tuple[str, _Test, str, _Test], ...] = (
+    ("prompt", _SET, "messages", _SET),
+    ("text", _SET, "corpus", _SET),
+    ("text", _SET, "quick", _SET),
+    ("thinking", _is(False), "reasoning-effort", _is_not("none")),
+    ("thinking", _is(True), "reasoning-effort", _is("none")),
+    ("thinking", _is(False), "thinking-budget", _SET),
+    ("reasoning-effort", _is("none"), "thinking-budget", _SET),
+    ("thinking", _is(False), "default-reasoning-effort", _is_not("none")),
+    ("webui", _is(False), "webui-dir", _SET),
+    ("allow-media-urls", _is(False), "allow-media-network", _SET),
+    *(("prefix-reuse", _is(False), f"host-{name}", _SET) for name in ("cache-mib", "kv-mib", "state-slots")),
+    *(("prefix-reuse", _is(False), f"disk-kv-{name}", _SET) for name in ("path", "gib", "restore")),
+    *(("host-cache-mib", _SET, f"host-{name}", _SET) for name in ("kv-mib", "state-slots")),
+    ("kv-capacity", _is_not("auto"), "kv-headroom-mib", _SET),
+    *((f"{matrix}-q4", _SET, f"{matrix}-q6", _SET) for matrix in ("embedding", "lm-head")),
+    ("device", _SET, "devices", _SET),
+    ("device", _SET, "stage-layers", _SET),
+    *(
+        ("spec", _is("none"), name, _SET)
+        for name in ("draft-tokens", "lm-head-draft", "full-draft-head", "adaptive-mtp", "draft-model")
+    ),
+    *(("spec", _is("none"), name, _is_not("0")) for name in ("ngram-draft-tokens", "lookup-ngram")),
+    ("spec", _is("ngram"), "lm-head-draft", _SET),
+    ("spec", _is("ngram"), "ngram-draft-tokens", _is("0")),
+    ("lm-head-draft", _SET, "full-draft-head", _SET),
+    *(("vision", _is(False), f"vision-{name}", _SET) for name in ("cpu", "residency", "offload", "max-merged")),
+    ("vision-cpu", _SET, "vision-residency", _is_not("cpu")),
+    *(("vision-offload", _SET, f"vision-{name}", _SET) for name in ("residency", "cpu")),
+)
+_REPLACES = {"temperature": "greedy"}
+"""A later layer's key drops an earlier layer's value, though the two may stand in one layer."""
+
+
+@dataclass(frozen=True)
+class Merged:
+    settings: Layer
+    ignored: list[str]
+    """Flags that only tune NInfer."""
+
+    def arguments(self) -> list[str]:
+        options = [word for name, setting in self.settings.items() if name != MODEL for word in setting.arguments()]
+        return [*options, "--", *map(str, self.settings[MODEL].values)] if MODEL in self.settings else options
+
+
+Presets = Callable[[Mapping[str, str]], list[list[Entry]]]
+"""From the settings that were given, by name, to layers that go under them."""
+
+
+def merge(
+    own_flags: Mapping[str, Flag], foreign_flags: Mapping[str, Foreign], presets: Presets, arguments: list[str]
+) -> Merged:
+    """Files apply in order and the command line last. `own_flags` are the command's, by spelling without dashes."""
+    flags = {**_foreign_spellings(foreign_flags), **own_flags}
+    command_line = _command_line(flags, arguments)
+    if "help" in command_line:
+        return Merged({"help": command_line["help"]}, [])
+    paths = [user_path(str(path)) for path in (command_line.pop(CONFIG).values if CONFIG in command_line else ())]
+    files = [_layer(flags, parse_config(read_text(path, MAX_FILE_BYTES), str(path))) for path in paths]
+    given = {name: str(setting.values[0]) for layer in (*files, command_line) for name, setting in layer.items()}
+    merged: Layer = {}
+    for layer in (*(_layer(flags, entries) for entries in presets(given)), *files, command_line):
+        for first, second in _contradictions(layer, layer):
+            raise second.error(f"{first} contradicts {second}; leave one out")
+        dropped = {earlier.flag.name for earlier, _ in _contradictions(merged, layer)}
+        dropped |= {earlier for later, earlier in _REPLACES.items() if later in layer}
+        merged = {name: setting for name, setting in merged.items() if name not in dropped} | layer
+    own = {name: setting for name, setting in merged.items() if not setting.flag.foreign}
+    return Merged(own, [str(setting) for setting in merged.values() if _only_tunes(setting)])
+
+
+def _foreign_spellings(foreign_flags: Mapping[str, Foreign]) -> dict[str, Flag]:
+    spellings = {}
+    for name, foreign in foreign_flags.items():
+        spellings[name] = Flag(name, None if foreign.takes_value else True, foreign=foreign)
+        if not foreign.takes_value:
+            spellings[f"no-{name}"] = Flag(name, False, foreign=foreign)
+    return spellings
+
+
+def _only_tunes(setting: Setting) -> bool:
+    """Whether it is a foreign flag that deserves a notice. Raises if it asks for something that is missing."""
+    foreign = setting.flag.foreign
+    if foreign and foreign.missing and setting.values[0] not in (False, foreign.neutral):
+        raise setting.error(_refusal(str(setting), foreign.missing))
+    return foreign is not None and not foreign.missing
+
+
+def _refusal(flag: str, missing: str) -> str:
+    return f"{flag} needs {missing}, which this version does not have; leave it out"
+
+
+def _contradictions(one: Layer, other: Layer) -> Iterable[tuple[Setting, Setting]]:
+    for first, first_test, second, second_test in _CONTRADICTIONS:
+        for a, a_test, b, b_test in (
+            (first, first_test, second, second_test),
+            (second, second_test, first, first_test),
+        ):
+            if a in one and b in other and a_test(one[a].values[0]) and b_test(other[b].values[0]):
+                yield one[a], other[b]
+
+
+def _command_line(flags: Mapping[str, Flag], arguments: list[str]) -> Layer:
+    layer: Layer = {}
+    positional: list[str] = []
+    words = iter(arguments)
+    for word in words:
+        if word == "--":
+            positional += words
+        elif not word.startswith("-"):
+            positional.append(word)
+        else:
+            spelling, equals, value = word.partition("=")
+            flag = _look_up(flags, "help" if spelling == "-h" else spelling.removeprefix("--"), None)
+            if flag.switch is not None and equals:
+                raise NinferError(f"{spelling} is a switch and takes no value")
+            given = flag.switch if flag.switch is not None else value if equals else next(words, None)
+            if given is None:
+                raise NinferError(f"{spelling} needs a value")
+            _put(layer, Setting(flag, (given,)))
+    if len(positional) > 1:
+        advice = "give text as --prompt 'in quotes'" if "prompt" in flags else "see --help"
+        raise NinferError(f"unexpected argument {positional[1]!r} after the model; {advice}")
+    if positional:
+        _put(layer, Setting(Flag(MODEL), (positional[0],)))
+    return layer
+
+
+def _layer(flags: Mapping[str, Flag], entries: list[Entry]) -> Layer:
+    layer: Layer = {}
+    for key, value, origin in entries:
+        if key == "version":
+            continue
+        if key in (CONFIG, "help"):
+            raise _error(origin, f"--{key} belongs on the command line")
+        flag = Flag(MODEL) if key in _MODEL_KEYS else _look_up(flags, key, origin)
+        if flag.switch is not None and value.lower() not in _TRUTH:
+            raise _error(origin, f"{key} must be true or false, not {value[:40]!r}")
+        _put(layer, Setting(flag, (value if flag.switch is None else _TRUTH[value.lower()] == flag.switch,), origin))
+    return layer
+
+
+def _put(layer: Layer, setting: Setting) -> None:
+    """A value repeated on the command line replaces the first, as shell aliases expect."""
+    flag = setting.flag
+    earlier = layer.get(flag.name)
+    if earlier and flag.repeatable:
+        setting = Setting(flag, earlier.values + setting.values, earlier.origin)
+    elif earlier and earlier.values != setting.values and (setting.origin or flag.switch is not None):
+        raise setting.error(f"{earlier} contradicts {setting}; leave one out")
+    layer[flag.name] = setting
+
+
+def _look_up(flags: Mapping[str, Flag], spelling: str, origin: str | None) -> Flag:
+    if spelling in flags:
+        return flags[spelling]
+    shown = spelling[:60] if origin or spelling.startswith("-") else f"--{spelling[:60]}"
+    if missing := missing_family(spelling):
+        raise _error(origin, _refusal(shown, missing))
+    usable = [key for key, flag in flags.items() if not (flag.foreign and flag.foreign.missing)]
+    near = difflib.get_close_matches(spelling[:60], usable, 1, LIKENESS)
+    advice = f"did you mean {'' if origin else '--'}{near[0]}?" if near else "see --help"
+    raise _error(origin, f"there is no option {shown}; {advice}")
+
+
+def _error(origin: str | None, message: str) -> NinferError:
+    return NinferError(f"{origin}: {message}" if origin else message)

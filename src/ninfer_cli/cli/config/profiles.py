@@ -1,0 +1,94 @@
+"""Launch profiles: flags from `models.toml`, and the environment's overrides of them."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.cli.config import ninfer_compat as foreign_flags
+from ninfer_cli.cli.config.command import LayeredCommand
+from ninfer_cli.cli.config.file import Entry
+from ninfer_cli.cli.terminal.console import log
+
+OVERRIDES = {
+    "NINFER_HOST": "host",
+    "NINFER_PORT": "port",
+    "NINFER_ALLOW_HOST": "allow-host",
+    "NINFER_CHAT_TEMPLATE": "chat-template",
+    "NINFER_CONTEXT": "max-context",
+    "NINFER_CONCURRENCY": "max-concurrency",
+    "NINFER_KV_CAPACITY": "kv-capacity",
+    "NINFER_KV_DTYPE": "kv-dtype",
+    "NINFER_PREFILL_CHUNK": "prefill-chunk",
+    "NINFER_HOST_STATE_SLOTS": "host-state-slots",
+    "NINFER_SPEC": "spec",
+    "NINFER_DRAFT_TOKENS": "draft-tokens",
+    "NINFER_VISION": "vision",
+    "NINFER_VISION_RESIDENCY": "vision-residency",
+    "NINFER_DEFAULT_GRAFT": "default-graft",
+}
+"""Read only with a profile or in the container, as NInfer's server itself does not read them."""
+SWITCHES = ("spec", "vision")
+"""Their overrides come last, so that turning one off drops the overrides of its details."""
+WITHOUT_EFFECT = {
+    "NINFER_FALLBACK": "the context is fitted to the free memory, unless NINFER_CONTEXT fixes it",
+    "NINFER_SERVER": "this program is the server",
+    **dict.fromkeys(("NINFER_GRAFTS", "NINFER_GRAFT_DIR"), "this version loads no grafts"),
+}
+
+
+class ServeCommand(LayeredCommand):
+    foreign = foreign_flags.SERVER_FLAGS
+
+    def presets(self, given: Mapping[str, str]) -> list[list[Entry]]:
+        if "profile" not in given:
+            return []
+        model = given.get("synthetic") or given.get("model") or os.environ.get("NINFER_MODEL", "")
+        return [_profile(model, given["profile"]), *overrides()]
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        rest = super().parse_args(ctx, args)
+        for name, reason in WITHOUT_EFFECT.items():
+            if ctx.params["profile"] and os.environ.get(name):
+                log.info("%s has no effect: %s", name, reason)
+        return rest
+
+
+def overrides() -> list[list[Entry]]:
+    """The layers that the environment gives."""
+    entries = [Entry(flag, os.environ[name], name) for name, flag in OVERRIDES.items() if os.environ.get(name)]
+    # Kubernetes sets NINFER_PORT to such a URL for a service named ninfer.
+    entries = [entry for entry in entries if not entry.value.startswith("tcp://")]
+    return [[entry for entry in entries if (entry.key in SWITCHES) == last] for last in (False, True)]
+
+
+def chosen_model(model: str | None, profile: str | None) -> str | None:
+    """NINFER_MODEL stands in for a missing model, and is the file of a name that only chooses the profile."""
+    from ninfer_cli.artifact.hub.catalogue import catalogue
+
+    if model is None or (profile is not None and model in catalogue()):
+        return os.environ.get("NINFER_MODEL") or model
+    return model
+
+
+def profiles_of(model: str) -> Mapping[str, Mapping[str, str | int]]:
+    """`model` is a name in the catalogue, or a path to that entry's file."""
+    from ninfer_cli.artifact.hub.catalogue import Published, catalogue
+
+    for name, entry in catalogue().items():
+        if isinstance(entry, Published) and (model == name or Path(model).name == entry.file):
+            return entry.profiles
+    return {}
+
+
+def _profile(model: str, name: str) -> list[Entry]:
+    from ninfer_cli.artifact.hub.catalogue import catalogue
+
+    profiles = profiles_of(model)
+    if not profiles:
+        known = ", ".join(filter(profiles_of, catalogue()))
+        raise NinferError(f"--profile is for {known}; name that, and any other file in NINFER_MODEL")
+    if name not in profiles:
+        raise NinferError(f"there is no profile {name!r}; choose one of {', '.join(profiles)}")
+    return [Entry(flag, str(value), f"the profile {name}") for flag, value in profiles[name].items()]

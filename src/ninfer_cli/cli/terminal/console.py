@@ -1,0 +1,126 @@
+"""What commands show on stderr: log lines and progress."""
+
+import io
+import logging
+import os
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Literal, NoReturn
+
+from ninfer_cli.base.progress import Progress, silent
+from ninfer_cli.cli.terminal.escaping import EscapingStream, escape_controls, unescaped
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
+LogLevel = Literal["trace", "debug", "info", "warning", "error", "critical", "off"]
+_EXTRA_LEVELS = {"trace": logging.DEBUG - 5, "off": logging.CRITICAL + 10}
+
+QUIET_SECONDS = 0.5
+"""A stage that ends within this time is never shown."""
+LINE_SECONDS = 5.0
+"""The time between progress lines when stderr is not a terminal."""
+ERASE_LINE = "\r\x1b[K"
+
+log = logging.getLogger("ninfer")
+
+
+def set_up_streams() -> None:
+    """Redirected output is UTF-8 whatever the locale, and no character can make a write fail.
+
+    On a terminal, control codes are shown as text, whichever module prints them.
+    """
+    sys.stdout = sys.stdout or io.StringIO()  # None if the process was started without it.
+    sys.stderr = sys.stderr or io.StringIO()
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="replace")
+    sys.stdout, sys.stderr = (
+        EscapingStream(unescaped(one)) if one.isatty() else one for one in (sys.stdout, sys.stderr)
+    )
+    os.environ["PYTHON_COLORS"] = "0"  # A traceback's colours would be spelt out too.
+
+
+class _StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if sys.stderr.isatty():
+            unescaped(sys.stderr).write(ERASE_LINE)  # A progress bar may be on this line.
+        level = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
+        print(f"ninfer: {level}{record.getMessage()}", file=sys.stderr, flush=True)
+
+
+def set_up_logging(level: LogLevel) -> None:
+    """Send the package's log to stderr, one line a record."""
+    log.handlers = [_StderrHandler()]
+    log.setLevel(_EXTRA_LEVELS.get(level) or level.upper())
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # Of damage that is passed over, or refused in our own words.
+
+
+@contextmanager
+def progress_bars() -> Iterator[Progress]:
+    """Show progress on stderr: bars on a terminal, else an occasional line. Nothing above log level info."""
+    if log.level > logging.INFO:
+        yield silent
+    elif sys.stderr.isatty():
+        bars = _Bars()
+        try:
+            yield bars.report
+        finally:
+            bars.close()
+    else:
+        yield _Lines().report
+
+
+class _Bars:
+    """One bar for each unfinished stage. Finished ones vanish."""
+
+    def __init__(self) -> None:
+        self._bars: dict[str, tqdm[NoReturn]] = {}
+
+    def report(self, stage: str, done: int, total: int, unit: str) -> None:
+        from tqdm import tqdm
+
+        if stage not in self._bars:
+            self._bars[stage] = tqdm(
+                desc=escape_controls(stage),
+                total=total,
+                initial=done,
+                unit=unit if unit == "B" else f" {unit}",
+                unit_scale=unit == "B",
+                delay=QUIET_SECONDS,
+                leave=False,
+                dynamic_ncols=True,
+                file=unescaped(sys.stderr),
+            )
+        bar = self._bars[stage]
+        bar.total = total
+        bar.update(done - bar.n)
+        if done >= total:
+            self._bars.pop(stage).close()
+
+    def close(self) -> None:
+        while self._bars:
+            self._bars.popitem()[1].close()
+
+
+class _Lines:
+    """Progress for a log file. A stage that was shown at all is shown to its end."""
+
+    def __init__(self) -> None:
+        self._due: dict[str, float] = {}
+        self._shown: set[str] = set()
+
+    def report(self, stage: str, done: int, total: int, unit: str) -> None:
+        now = time.monotonic()
+        due = now >= self._due.setdefault(stage, now + QUIET_SECONDS)
+        if due or (done >= total and stage in self._shown):
+            amount = f"{done / 1e6:,.0f} of {total / 1e6:,.0f} MB" if unit == "B" else f"{done:,} of {total:,} {unit}"
+            print(f"ninfer: {stage}: {amount}", file=sys.stderr, flush=True)
+            self._due[stage] = now + LINE_SECONDS
+            self._shown.add(stage)
+        if done >= total:
+            del self._due[stage]
+            self._shown.discard(stage)

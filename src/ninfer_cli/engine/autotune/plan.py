@@ -1,0 +1,90 @@
+"""Finds what there is to choose for a model, without touching the GPU's memory."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.engine.autotune.slicing import Slice, slice_model
+from ninfer_cli.engine.autotune.workloads import Course, course_for
+from ninfer_cli.gpu.device import Card, Device
+from ninfer_cli.gpu.profile.entry import digest_of
+from ninfer_cli.model import build_model
+from ninfer_cli.ops.batch import Limits
+from ninfer_cli.ops.cuda.backend import CudaBackend
+from ninfer_cli.ops.cuda.gemm.configs.select import BANDS, Projection
+from ninfer_cli.ops.cuda.runtime.dispatch import Operation
+
+MOST_SLOTS = 64
+MOST_PASS_TOKENS = 4096
+SMALL_MATRIX_BYTES = 4 << 20
+"""Below this, a prompt's product takes the GPU less time than the host needs to launch it."""
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The engine that routes are wanted for. The defaults take in every band."""
+
+    slots: int = MOST_SLOTS
+    pass_tokens: int = MOST_PASS_TOKENS
+    kv_dtype: str = "bf16"
+    brief: bool = False
+    """Leaves out the widths at which a small matrix is only ever met by a prompt."""
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """An operation in one band, where it has more than one candidate."""
+
+    operation: Operation[Any]
+    key: str
+    band: int
+    candidates: Mapping[str, Any]
+    course: Course
+
+    @property
+    def default(self) -> str:
+        return next(iter(self.candidates))
+
+
+@dataclass(frozen=True)
+class Survey:
+    model: Slice
+    limits: Limits
+    targets: tuple[Target, ...]
+    """Narrow bands first."""
+    digests: Mapping[str, str]
+    """For the key of every operation that the model meets, a digest of its bands and candidates."""
+
+
+def survey_model(artifact: Artifact, device: Device, scope: Scope) -> Survey:
+    model = slice_model(artifact)
+    # Choices are kept for later engines, so a band is measured at its own ends, wherever this engine's limits fall.
+    slots = min(_band(scope.slots), MOST_SLOTS)
+    limits = Limits(
+        max(min(_band(scope.pass_tokens), MOST_PASS_TOKENS), slots), slots, model.vocab_size, scope.kv_dtype
+    )
+    backend = CudaBackend(device, limits)
+    decoder = build_model(model.artifact, backend)
+    backend.plan(decoder)
+
+    head = Projection(decoder.head.shape)
+    targets = []
+    for operation, band in sorted(backend.routes.picked, key=lambda pair: pair[1]):
+        is_small = isinstance(operation, Projection) and operation.shape.size < SMALL_MATRIX_BYTES
+        if band > slots and (operation == head or (scope.brief and is_small)):
+            continue
+        if len(candidates := operation.candidates(device.card, band)) > 1:
+            course = course_for(operation, band, operation == head, limits, model.native_context)
+            targets.append(Target(operation, operation.key, band, candidates, course))
+    operations = dict.fromkeys(operation for operation, _ in backend.routes.picked)
+    digests = {operation.key: _digest(operation, device.card) for operation in operations}
+    return Survey(model, limits, tuple(targets), digests)
+
+
+def _band(width: int) -> int:
+    return next(band for band in BANDS if width <= band)
+
+
+def _digest(operation: Operation[Any], card: Card) -> str:
+    return digest_of([(band, list(operation.candidates(card, band))) for band in operation.bands])

@@ -1,0 +1,48 @@
+"""The table of default against chosen."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from ninfer_cli.engine.autotune.plan import Target
+from ninfer_cli.engine.autotune.search import BandResult, Outcome
+from ninfer_cli.ops.cuda.runtime.dispatch import ANY_WIDTH, first_width
+
+HEADER = ("Operation", "Widths", "Default", "Time", "Chosen", "Gain", "")
+RIGHT_ALIGNED = ("Widths", "Time", "Gain")
+
+
+def as_report(results: Sequence[BandResult], detail: bool) -> str:
+    """With `detail`, each challenger has a row that says how it did."""
+    bands = [[row for outcome in result.outcomes for row in _rows(outcome, detail)] for result in results]
+    widths = [max(map(len, column)) for column in zip(HEADER, *(row for rows in bands for row in rows), strict=True)]
+
+    def line(row: Sequence[str]) -> str:
+        cells = zip(row, widths, HEADER, strict=True)
+        return "  ".join(c.rjust(n) if title in RIGHT_ALIGNED else c.ljust(n) for c, n, title in cells).rstrip()
+
+    lines = [line(HEADER)]
+    for result, rows in zip(results, bands, strict=True):
+        gain = f": {_percentages(result.pass_gains)} of the pass saved" if result.pass_gains else ""
+        lines += ["", f"{' / '.join(map(str, result.course.contests))}{gain}", *map(line, rows)]
+    outcomes = [outcome for result in results for outcome in result.outcomes]
+    changed = sum(bool(outcome.chosen) for outcome in outcomes)
+    return "\n".join([*lines, "", f"{changed} of {len(outcomes)} routes leave their default."])
+
+
+def _rows(outcome: Outcome, detail: bool) -> Iterator[tuple[str, ...]]:
+    target, gain = outcome.target, _percentages(outcome.gains.get(outcome.chosen, ()))
+    time = f"{outcome.seconds * 1e6:,.1f} us"
+    yield target.key, _widths(target), target.default, time, outcome.chosen or "the default", gain, ""
+    if detail:
+        for name in sorted(outcome.gains, key=lambda name: -sum(outcome.gains[name])):
+            yield "", "", "", "", name, _percentages(outcome.gains[name]), outcome.verdicts[name]
+
+
+def _widths(target: Target) -> str:
+    first = first_width(target.operation.bands, target.band)
+    if target.band == ANY_WIDTH:
+        return f"{first}+"
+    return str(first) if first == target.band else f"{first}-{target.band}"
+
+
+def _percentages(gains: Iterable[float]) -> str:
+    return " / ".join(f"{gain:.1%}" for gain in gains)

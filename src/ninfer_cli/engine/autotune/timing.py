@@ -1,0 +1,65 @@
+"""Times versions of one pass against each other."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from math import ceil
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ninfer_cli.base.progress import silent
+from ninfer_cli.engine.autotune.trace import Tape
+from ninfer_cli.gpu.device import Device
+
+Clock: TypeAlias = Callable[[], float]
+Seconds: TypeAlias = NDArray[np.float64]
+
+SAMPLE_SECONDS = 2e-3
+"""Passes are repeated for this long, so that the host's few microseconds of jitter do not count."""
+MOST_PASSES = 50
+
+
+class Race:
+    """The tapes share their inputs, so a race ends when the device is given another pass. The first is the baseline.
+
+    They run as graphs where the engine's would: if it has `graphs`, and neither they nor the baseline call a library.
+    """
+
+    def __init__(self, device: Device, clock: Clock, tapes: Mapping[str, Tape], graphs: bool = True) -> None:
+        self._device = device
+        self._clock = clock
+        self._baseline = next(iter(tapes))
+        self._runners: dict[str, Callable[[], None]] = {}
+        device.load({kernel for tape in tapes.values() for kernel in tape.kernels}, silent)
+        graphs = graphs and tapes[self._baseline].capturable
+        for name, tape in tapes.items():
+            play = partial(tape.play, device)
+            self._runners[name] = device.capture(play) if graphs and tape.capturable else play
+            self._runners[name]()  # a first run uploads the graph, or loads the library
+        one_pass = max(self._sample(self._baseline, 1), SAMPLE_SECONDS / MOST_PASSES)
+        self._passes = ceil(SAMPLE_SECONDS / one_pass)
+        self._rounds = 0
+
+    def run(self, names: Iterable[str], rounds: int) -> tuple[Seconds, dict[str, Seconds]]:
+        """For each round, the seconds of the baseline's pass, and the seconds that each of the others saves.
+
+        Every other round runs backwards, so that a drifting GPU clock favours no one.
+        """
+        order = [self._baseline, *names]
+        times = {name: np.empty(rounds) for name in order}
+        for index in range(rounds):
+            self._rounds += 1
+            for name in order if self._rounds % 2 else reversed(order):
+                times[name][index] = self._sample(name, self._passes)
+        baseline = times.pop(self._baseline)
+        return baseline, {name: baseline - seconds for name, seconds in times.items()}
+
+    def _sample(self, name: str, passes: int) -> float:
+        runner = self._runners[name]
+        self._device.mark()()
+        start = self._clock()
+        for _ in range(passes):
+            runner()
+        self._device.mark()()
+        return (self._clock() - start) / passes

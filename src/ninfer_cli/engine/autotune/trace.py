@@ -1,0 +1,113 @@
+"""Records what the real launchers queue in a pass, and which routed operation each launch belongs to."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, cast
+
+from ninfer_cli.gpu.device import Argument, Device, Gemm, Grid, Kernel
+from ninfer_cli.ops.cuda.runtime.dispatch import Operation
+from ninfer_cli.ops.protocol import Ops
+
+Owner: TypeAlias = tuple[Operation[Any], int]
+"""An operation and its band."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    grid: Grid
+    arguments: Sequence[Argument]
+    overlap: bool
+
+
+@dataclass
+class Tape:
+    steps: list[tuple[Owner | None, Launch | Gemm]] = field(default_factory=list)
+    results: list[tuple[Owner, int, object]] = field(default_factory=list)
+    """For each call of `Ops` that took a route: how many steps there were at its end, and what it returned."""
+
+    @property
+    def capturable(self) -> bool:
+        return not any(isinstance(step, Gemm) for _, step in self.steps)
+
+    @property
+    def kernels(self) -> set[Kernel]:
+        return {step.kernel for _, step in self.steps if isinstance(step, Launch)}
+
+    def without(self, owner: Owner) -> "Tape":
+        return Tape([(other, step) for other, step in self.steps if other != owner])
+
+    def play(self, device: Device) -> None:
+        for _, step in self.steps:
+            if isinstance(step, Gemm):
+                device.gemm(step)
+            else:
+                device.launch(step.kernel, step.grid, step.arguments, step.overlap)
+
+
+class Recorder:
+    """Stands between a model and its backend, and between the backend and its device.
+
+    A call of `Ops` picks its own route before any other, and what it launches from then on is that operation's.
+    """
+
+    def __init__(self, device: Device) -> None:
+        self._tape: Tape | None = None
+        self._owner: Owner | None = None
+        self.device = cast(Device, _Proxy(device, self._device_attribute))
+        """For the backend."""
+
+    def ops(self, backend: Ops) -> Ops:
+        """For the model."""
+        return cast(Ops, _Proxy(backend, self._ops_attribute))
+
+    def note_pick(self, operation: Operation[Any], band: int) -> None:
+        self._owner = self._owner or (operation, band)
+
+    @contextmanager
+    def recording(self) -> Iterator[Tape]:
+        """Launches go on the tape instead of the device. Copies still happen."""
+        self._tape = tape = Tape()
+        try:
+            yield tape
+        finally:
+            self._tape = None
+
+    def _device_attribute(self, name: str, attribute: Any) -> Any:
+        return attribute if self._tape is None else {"launch": self._launch, "gemm": self._add}.get(name, attribute)
+
+    def _launch(self, kernel: Kernel, grid: Grid, arguments: Sequence[Argument], overlap: bool = True) -> None:
+        self._add(Launch(kernel, grid, arguments, overlap))
+
+    def _add(self, step: Launch | Gemm) -> None:
+        assert self._tape is not None
+        self._tape.steps.append((self._owner, step))
+
+    def _ops_attribute(self, name: str, attribute: Any) -> Any:
+        if (tape := self._tape) is None or not callable(attribute):
+            return attribute
+
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            self._owner = None
+            result = attribute(*arguments, **keywords)
+            if (owner := self._take_owner()) is not None:
+                tape.results.append((owner, len(tape.steps), result))
+            return result
+
+        return call
+
+    def _take_owner(self) -> Owner | None:
+        owner, self._owner = self._owner, None
+        return owner
+
+
+class _Proxy:
+    """Has the attributes of `inner`, as `change` leaves them."""
+
+    def __init__(self, inner: object, change: Callable[[str, Any], Any]) -> None:
+        self._inner = inner
+        self._change = change
+
+    def __getattr__(self, name: str) -> Any:
+        return self._change(name, getattr(self._inner, name))

@@ -1,0 +1,87 @@
+"""One calibration of a card: what it has measured so far, and the routes that follow."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+
+import ninfer_cli
+from ninfer_cli.base.progress import Progress
+from ninfer_cli.engine.autotune.harness import Rig
+from ninfer_cli.engine.autotune.plan import Survey, Target
+from ninfer_cli.engine.autotune.search import BandResult, Outcome, Rules, Search
+from ninfer_cli.engine.autotune.timing import Clock
+from ninfer_cli.engine.autotune.workloads import Course
+from ninfer_cli.gpu.device import Card, Device
+from ninfer_cli.gpu.profile.entry import Route, make_entry
+from ninfer_cli.gpu.profile.file import as_text, new_document, save_routes
+from ninfer_cli.gpu.profile.stamp import stamp
+from ninfer_cli.ops.cuda.runtime.dispatch import Table, choice
+
+STAGE = "Calibrating"
+
+
+def as_table(routes: Mapping[str, Route]) -> Table:
+    return {key: route.rows for key, route in routes.items()}
+
+
+def overlay(routes: Mapping[str, Route], under: Mapping[str, Route]) -> dict[str, Route]:
+    return {**under, **{key: route.over(under.get(key)) for key, route in routes.items()}}
+
+
+def is_measured(target: Target, routes: Mapping[str, Route]) -> bool:
+    return target.key in routes and target.band <= routes[target.key].last_width
+
+
+class Calibration:
+    """A band's routes are taken as soon as it is settled, so those of an interrupted run can be saved."""
+
+    def __init__(
+        self, card: Card, open_device: Callable[[], Device], rules: Rules, clock: Clock = time.perf_counter
+    ) -> None:
+        self.card = card
+        self.results: list[BandResult] = []
+        self.routes: dict[str, Route] = {}
+        self._open_device = open_device
+        self._rules = rules
+        self._clock = clock
+
+    def measure(
+        self, survey: Survey, targets: Sequence[Target], known: Mapping[str, Route], progress: Progress
+    ) -> None:
+        """Choose for these of the survey's targets, while others take the `known` routes. All memory is freed again."""
+        courses: dict[Course, list[Target]] = defaultdict(list)
+        for target in targets:
+            courses[target.course].append(target)
+        done, total = 0, sum(len(target.candidates) for target in targets)
+
+        def tried(target: Target) -> None:
+            nonlocal done
+            done += len(target.candidates)
+            progress(STAGE, done, total, "candidates")
+
+        with closing(self._open_device()) as device:
+            rig = Rig(device, self._clock, survey, targets, as_table(overlay(self.routes, known)), progress)
+            search = Search(rig, self._rules)
+            progress(STAGE, 0, total, "candidates")
+            for band in courses.values():
+                result = search.settle(band, tried)
+                self.results.append(result)
+                for outcome in result.outcomes:
+                    self._take(outcome, survey.digests[outcome.target.key], known)
+
+    def save(self, path: Path) -> None:
+        save_routes(path, self.card, self.routes, stamp(ninfer_cli.__version__))
+
+    def document(self) -> str:
+        """A profile file with nothing but this calibration."""
+        return as_text(new_document([make_entry(self.card, self.routes, stamp(ninfer_cli.__version__))]))
+
+    def _take(self, outcome: Outcome, digest: str, known: Mapping[str, Route]) -> None:
+        """A route has a row for every band up to its widest, so narrower ones repeat what is in use."""
+        target = outcome.target
+        in_use = as_table(overlay(self.routes, known)).get(target.key, ())
+        narrower = [(band, choice(in_use, band)) for band in target.operation.bands if band < target.band]
+        route = Route(digest, (*narrower, (target.band, outcome.chosen)))
+        self.routes[target.key] = route.over(self.routes.get(target.key))

@@ -1,0 +1,84 @@
+"""The passes in which an operation is timed."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ninfer_cli.ops.batch import PAGE_TOKENS, Limits
+from ninfer_cli.ops.cuda.attention.configs import AttentionOperation
+from ninfer_cli.ops.cuda.gemm.configs.select import Projection
+from ninfer_cli.ops.cuda.moe.configs import MixtureOperation
+from ninfer_cli.ops.cuda.runtime.dispatch import Operation, first_width
+
+SHORT_CONTEXT = 256
+LONG_CONTEXT = 32_768
+BATCH_CONTEXT = 65_536
+"""What the long contexts of a decode step come to together."""
+ATTENTION_SPANS = 32
+"""Stands for the band of decode attention that has no end."""
+PROJECTION_TOKENS = 1024
+"""Likewise for projections."""
+SHORT_PROMPT = 128
+LONG_PROMPT = 2048
+PROMPT_CONTEXT = 8192
+"""What is cached before a later chunk of a long prompt."""
+
+
+@dataclass(frozen=True)
+class Scene:
+    """A pass of equal spans."""
+
+    spans: int
+    tokens: int
+    """Of each span."""
+    context: int
+    """Tokens before each span, in whole pages."""
+    draws: bool = False
+    """Whether the pass goes on through the head."""
+
+    def __str__(self) -> str:
+        what = f"decode of {self.spans}" if self.tokens == 1 else f"prefill of {self.tokens:,}"
+        return f"{what} after {self.context:,} tokens{', with the head' if self.draws else ''}"
+
+
+@dataclass(frozen=True)
+class Course:
+    """A winner gains in one of the contests, and loses in none of them and in none of the guards."""
+
+    contests: tuple[Scene, ...]
+    guards: tuple[Scene, ...] = ()
+    """The band's other end, which only a would-be winner is run at."""
+
+    @property
+    def scenes(self) -> tuple[Scene, ...]:
+        return self.contests + self.guards
+
+
+def course_for(operation: Operation[Any], band: int, is_head: bool, limits: Limits, native_context: int) -> Course:
+    def context(tokens: int) -> int:
+        return min(tokens, native_context) // PAGE_TOKENS * PAGE_TOKENS
+
+    def step_or_prompt(width: int) -> Scene:
+        spans, tokens = (width, 1) if width <= limits.slots else (1, width)
+        return Scene(spans, tokens, context(SHORT_CONTEXT), draws=is_head)
+
+    narrowest = first_width(operation.bands, band)
+    if isinstance(operation, Projection | MixtureOperation):
+        widest = min(band, limits.pass_tokens, max(PROJECTION_TOKENS, narrowest))
+        return _course([step_or_prompt(widest)], [step_or_prompt(narrowest)])
+    if isinstance(operation, AttentionOperation) and operation.decode:
+        most, fewest = (
+            [Scene(spans, 1, context(tokens)) for tokens in (SHORT_CONTEXT, min(LONG_CONTEXT, BATCH_CONTEXT // spans))]
+            for spans in (min(band, limits.slots, max(ATTENTION_SPANS, narrowest)), narrowest)
+        )
+        return _course(most, fewest)
+    long, short = (min(tokens, limits.pass_tokens) for tokens in (LONG_PROMPT, SHORT_PROMPT))
+    contexts = (0, PROMPT_CONTEXT) if isinstance(operation, AttentionOperation) else (0,)
+    return _course(
+        [Scene(1, long, context(tokens)) for tokens in contexts],
+        [Scene(1, short, context(tokens)) for tokens in contexts],
+    )
+
+
+def _course(contests: list[Scene], guards: list[Scene]) -> Course:
+    """A short context or chunk makes some scenes the same."""
+    return Course(tuple(dict.fromkeys(contests)), tuple(dict.fromkeys(s for s in guards if s not in contests)))

@@ -1,0 +1,254 @@
+"""The files on disk: which there are, and which go when the budget is spent.
+
+Each key has a *shelf* in the folder. Whoever adds or deletes a file holds the folder's lock, so under it a block that
+no record names is rubbish. Readers take no lock: a file that has gone is a miss.
+"""
+
+import errno
+import os
+import re
+import shutil
+import stat
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
+from io import BufferedIOBase
+from pathlib import Path
+from typing import NamedTuple
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.engine.cache.disk.formats import (
+    BLOCK,
+    MOST_RECORD_BYTES,
+    RECORD,
+    UNFINISHED,
+    VERSION,
+    DamagedError,
+    Record,
+    new_name,
+)
+
+LOCK = "ninfer-kv.lock"
+SHELF_NAME = re.compile(r"ninfer-kv([1-9][0-9]*)-([0-9a-f]{32})")
+FILE_NAME = re.compile(rf"[0-9a-f]{{32}}(\{BLOCK}|\{RECORD}|\{UNFINISHED})")
+MOST_RECORDS = 2048
+"""Bounds the time of a lookup and of a scan."""
+SPARE_BYTES, SPARE_SHARE = 256 << 20, 20
+"""Left free for everything else: so much, or of a small disk one part in so many."""
+LOCK_SECONDS = 0.1
+PASSING_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+"""These say nothing about the file."""
+SHARED = "others can write to it"
+"""As with any folder made under a umask of 002, which is usual on Ubuntu."""
+
+
+class _File(NamedTuple):
+    size: int
+    used: int
+    needs: frozenset[str] | None
+    """For what is evicted by age, the paths of the blocks that stay as long as it does."""
+
+
+def prepare(path: Path) -> None:
+    """Make the folder if it is missing, and refuse one that is of no use, or that others could fill."""
+    try:
+        path.mkdir(0o700, parents=True, exist_ok=True)
+        problem = _not_private(path.stat())
+    except OSError as error:
+        problem = "it is not a folder" if isinstance(error, FileExistsError) else str(error.strerror).lower()
+    if problem is None and not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+        problem = "it cannot be written"
+    if problem:
+        advice = ("run chmod 700 on it, or " if problem == SHARED else "") + "give --disk-kv-path a new folder"
+        raise NinferError(f"cannot keep the prefix cache in {path}: {problem}; {advice}")
+
+
+def _not_private(status: os.stat_result) -> str | None:
+    if sys.platform == "win32":
+        return None
+    if status.st_uid != os.geteuid():
+        return "it belongs to another user"
+    return SHARED if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH) else None
+
+
+class Folder:
+    """One thread changes it. Any may read `records` and `size`, and touch or shun a file."""
+
+    def __init__(self, root: Path, key: str, budget: int) -> None:
+        self.root = root
+        self.shelf = root / f"ninfer-kv{VERSION}-{key}"
+        self.records: tuple[Record, ...] = ()
+        """The whole ones on our shelf."""
+        self.budget = budget
+        self.size = 0
+        self.shunned: set[str] = set()
+        """The names of files on our shelf that must not be read, and go at the next `make_room`."""
+        self._key = key
+        self._files: dict[str, _File] = {}
+        self._own: dict[str, Record] = {}
+        """These two are by path."""
+        self._listed: set[str] = set()
+
+    def trusts(self, record: Record) -> bool:
+        return record.name not in self.shunned and self.shunned.isdisjoint(record.blocks)
+
+    def shun(self, keys: Collection[bytes]) -> None:
+        """The records of these tokens."""
+        self.shunned.update([record.name for record in self.records if record.key in keys])
+
+    def has_block(self, name: str) -> bool:
+        return self._path(name) in self._files and name not in self.shunned
+
+    def touch(self, record: Record) -> None:
+        with suppress(OSError):
+            os.utime(self.shelf / record.name, ns=(time.time_ns(),) * 2)
+
+    def refresh(self) -> None:
+        """Take note of what other servers have done on our shelf."""
+        if self._list_shelf() != self._listed:
+            self.scan()
+
+    def scan(self) -> None:
+        listed = self._list_shelf()
+        files: dict[str, _File] = {}
+        for shelf, version, key in self._shelves():
+            with suppress(FileNotFoundError):
+                files |= self._scan_shelf(shelf, version, key)
+        self._listed, self._files = listed, files
+        self._publish()
+
+    @contextmanager
+    def locked(self, given_up: Callable[[], bool]) -> Iterator[None]:
+        """Wait for other servers, and scan. The rest of the methods need this."""
+        from filelock import FileLock, Timeout
+
+        prepare(self.root)
+        lock = FileLock(self.root / LOCK, mode=0o600)
+        while not lock.is_locked:
+            if given_up():
+                raise CancelledError
+            with suppress(Timeout):
+                lock.acquire(LOCK_SECONDS)
+        try:
+            self.scan()
+            yield
+        finally:
+            lock.release()
+
+    def make_room(self, size: int = 0, kept: Collection[str] = (), obsolete: Collection[Record] = ()) -> None:
+        """Delete rubbish, and the least recently used until `size` more bytes fit. The `kept` blocks of ours stay.
+
+        Nothing is evicted for what could never fit.
+        """
+        spared = {self._path(name) for name in kept}
+        self._delete({*map(self._path, (*self.shunned.copy(), *(record.name for record in obsolete)))} - spared)
+        whole = {path: file for path, file in self._files.items() if self._is_whole(file)}
+        users = Counter(spared) + Counter(block for file in whole.values() for block in file.needs or ())
+        self._delete([path for path in self._files if path not in whole and not users[path]])
+        self._publish()
+        limit = self._limit(size + sum(self._files[path].size for path in spared)) if size else self.budget
+        count = len(whole) + bool(size)
+        for path in sorted(whole, key=lambda path: whole[path].used):
+            if self.size + size <= limit and count <= MOST_RECORDS:
+                break
+            blocks, count = whole[path].needs or frozenset(), count - 1
+            users.subtract(blocks)
+            self._delete([path, *(block for block in blocks if not users[block])])
+        self._publish()
+        for shelf, _, _ in self._shelves():
+            with suppress(OSError):
+                os.rmdir(shelf)  # Only if it is empty.
+
+    def create(self, name: str) -> BufferedIOBase:
+        if self.shelf.is_symlink():  # No scan would count its files.
+            raise NinferError(f"{self.shelf.name} is a link; remove it")
+        prepare(self.shelf)
+        return open(self.shelf / name, "xb", opener=lambda path, flags: os.open(path, flags, 0o600))
+
+    def add(self, record: Record) -> None:
+        """Its blocks must be complete. Nothing is synced: what a power cut spoils fails its checksum."""
+        temporary = new_name(UNFINISHED)
+        with self.create(temporary) as file:
+            file.write(record.encode(self._key))
+        os.replace(self.shelf / temporary, self.shelf / record.name)
+        self.touch(record)
+
+    def _path(self, name: str) -> str:
+        return os.path.join(os.fspath(self.root), self.shelf.name, name)
+
+    def _list_shelf(self) -> set[str]:
+        try:
+            return set(os.listdir(self.shelf))
+        except FileNotFoundError:
+            return set()
+
+    def _shelves(self) -> list[tuple[str, int, str]]:
+        shelves = []
+        with suppress(FileNotFoundError), os.scandir(self.root) as items:
+            for item in items:
+                if (name := SHELF_NAME.fullmatch(item.name)) and item.is_dir(follow_symlinks=False):
+                    with suppress(FileNotFoundError):
+                        if not _not_private(item.stat()):
+                            shelves.append((item.path, int(name[1]), name[2]))
+        return shelves
+
+    def _scan_shelf(self, shelf: str, version: int, key: str) -> dict[str, _File]:
+        """Another version's files cannot be understood, so each goes by its own age."""
+        files = {}
+        with os.scandir(shelf) as items:
+            for item in items:
+                if FILE_NAME.fullmatch(item.name) and item.is_file(follow_symlinks=False):
+                    with suppress(FileNotFoundError):
+                        status = item.stat()
+                        needs = self._needs(item.path, key) if version == VERSION else frozenset()
+                        files[item.path] = _File(status.st_size, status.st_mtime_ns, needs)
+        return files
+
+    def _needs(self, path: str, key: str) -> frozenset[str] | None:
+        if not path.endswith(RECORD):
+            return None
+        if path in self._files:
+            return self._files[path].needs
+        shelf, name = os.path.split(path)
+        try:
+            with open(path, "rb") as file:
+                size = min(os.fstat(file.fileno()).st_size, MOST_RECORD_BYTES)
+                record = Record.parse(name, file.read(size), key)
+        except DamagedError:
+            return None
+        except OSError as error:
+            if error.errno in PASSING_ERRORS:
+                raise
+            return None
+        if key == self._key:
+            self._own[path] = record
+        return frozenset(os.path.join(shelf, block) for block in record.blocks)
+
+    def _is_whole(self, file: _File) -> bool:
+        return file.needs is not None and file.needs <= self._files.keys()
+
+    def _limit(self, least: int) -> int:
+        """What the folder may hold, which must be `least` or more."""
+        if least > self.budget:
+            raise NinferError(f"an entry of {least:,} bytes is larger than --disk-kv-gib")
+        disk = shutil.disk_usage(self.root)
+        room = self.size + disk.free - min(SPARE_BYTES, disk.total // SPARE_SHARE)
+        if least > room:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return min(self.budget, room)
+
+    def _delete(self, paths: Iterable[str]) -> None:
+        """One that will not go, as when Windows has it open, is met again by the next scan."""
+        for path in paths:
+            if file := self._files.pop(path, None):
+                self.size -= file.size
+                with suppress(OSError):
+                    os.unlink(path)
+
+    def _publish(self) -> None:
+        self._own = {path: record for path, record in self._own.items() if path in self._files}
+        self.records = tuple(record for path, record in self._own.items() if self._is_whole(self._files[path]))
+        self.size = sum(file.size for file in self._files.values())

@@ -1,0 +1,36 @@
+"""The host pages through which everything passes between the disk and the cache."""
+
+from typing import NamedTuple
+
+from ninfer_cli.engine.cache.disk.formats import Pieces
+from ninfer_cli.ops.protocol import Copier
+
+STAGING_BYTES = 256 << 20
+LEAST_PAGES, MOST_PAGES = 4, 256
+READERS = 8
+WRITER_SHARE = 8
+"""Each of the writer's two trays has one part in this many."""
+
+
+class Tray(NamedTuple):
+    """Pages that one thread has to itself."""
+
+    numbers: list[int]
+    pieces: list[Pieces]
+
+
+def staging_pages(page_bytes: int) -> int:
+    return min(max(STAGING_BYTES // page_bytes, LEAST_PAGES), MOST_PAGES)
+
+
+class Staging:
+    def __init__(self, copier: Copier, pages: range) -> None:
+        def tray(numbers: range) -> Tray:
+            return Tray(list(numbers), [copier.host_page(number) for number in numbers])
+
+        self.page_bytes = sum(piece.nbytes for piece in copier.host_page(pages[0]))
+        size = max(len(pages) // WRITER_SHARE, 1)
+        self.writing = [tray(pages[:size]), tray(pages[size : 2 * size])]
+        pages = pages[2 * size :]
+        size = max(len(pages) // READERS, 1)
+        self.reading = [tray(pages[index * size :][:size]) for index in range(min(READERS, len(pages)))]

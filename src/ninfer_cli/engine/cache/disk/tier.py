@@ -1,0 +1,190 @@
+"""Keeps entries of the prefix cache on disk, and brings them back for the prompts that begin with them."""
+
+import logging
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from weakref import WeakSet
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.units import GIB
+from ninfer_cli.engine.cache.disk.folder import Folder
+from ninfer_cli.engine.cache.disk.formats import Place
+from ninfer_cli.engine.cache.disk.index import Found, longest, shortened
+from ninfer_cli.engine.cache.disk.options import DiskOptions
+from ninfer_cli.engine.cache.disk.page_index import Shelved
+from ninfer_cli.engine.cache.disk.readers import Readers, Reading
+from ninfer_cli.engine.cache.disk.staging import Staging
+from ninfer_cli.engine.cache.disk.stats import Figures
+from ninfer_cli.engine.cache.disk.task_queue import Errands
+from ninfer_cli.engine.cache.disk.writer import Writer
+from ninfer_cli.engine.cache.pools import pages_for
+from ninfer_cli.engine.cache.prefix import Entry, PrefixCache
+from ninfer_cli.engine.schedule.sequence import Sequence
+from ninfer_cli.ops.batch import PAGE_TOKENS
+from ninfer_cli.ops.protocol import Copier
+
+log = logging.getLogger("ninfer")
+
+LEAST_RESTORED = 32
+"""Tokens more than memory has."""
+READ_PER_SAVED = 4
+"""Computing a page takes as long as reading this many, or longer."""
+RESTORE_SECONDS = 8.0
+SLOWEST_BYTES_PER_SECOND = 500e6
+"""A restore has that long and the time of its bytes at this rate. If it takes more, none is tried for that long."""
+IDLE_SECONDS = 0.005
+"""The longest that a step with no pass to run waits for the readers."""
+FLUSH_SECONDS = 30.0
+JOIN_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class _Restore:
+    sequence: Sequence
+    entry: Entry
+    places: list[Place]
+    """Of its whole pages."""
+    reading: Reading
+    deadline: float
+
+
+class DiskTier:
+    """For the engine's thread, which never touches a file once this is made. One entry is restored at a time."""
+
+    def __init__(
+        self, options: DiskOptions, key: str, copier: Copier, cache: PrefixCache, pages: range, image_pages: int
+    ) -> None:
+        """`pages` are host pages that nothing else uses."""
+        self.folder = folder = Folder(options.path, key, int(options.gib * GIB))
+        self.figures = figures = Figures(options.path)
+        self.errands = errands = Errands()
+        self._restores = options.restore
+        self._cache = cache
+        self._image_pages = image_pages
+        self._staging = staging = Staging(copier, pages)
+        self._shelved = Shelved()
+        self._writer = Writer(folder, copier, staging, errands, self._shelved, figures, image_pages)
+        self._readers = Readers(folder, copier, staging, errands, figures)
+        self._restore: _Restore | None = None
+        self._tried: WeakSet[Sequence] = WeakSet()
+        self._paused_until = 0.0
+        self._released: list[bytes] = []
+        try:
+            folder.scan()
+        except OSError as error:
+            figures.fail("read", error)
+        log.info("%s holds %d entries for this model and these settings", options.path, len(folder.records))
+        for thread in (self._writer, *self._readers.threads):
+            thread.start()
+
+    @property
+    def pending(self) -> int:
+        return len(self._released) + self._writer.backlog.pending
+
+    def offer(self, keys: Iterable[bytes]) -> None:
+        """The entries of a sequence that has ended."""
+        self._released += sorted(keys, key=len)
+
+    def condemn(self, keys: Iterable[bytes]) -> None:
+        if keys := frozenset(keys):
+            self.folder.shun(keys)
+            self._writer.purge(keys)
+
+    def is_restoring(self, sequence: Sequence) -> bool:
+        return self._restore is not None and self._restore.sequence is sequence
+
+    def delays(self, sequence: Sequence, key: bytes, reusable: int) -> bool:
+        """Whether a sequence that could start with so many tokens from memory should wait for the disk."""
+        if not self._restores or sequence in self._tried or time.monotonic() < self._paused_until:
+            return False
+        key = shortened(key, len(sequence.tokens) - 1)
+        found = longest(self.folder, key, self._image_pages, beyond=reusable + LEAST_RESTORED - 1)
+        if found is None:
+            return False
+        return self._restore is not None or self._begin(sequence, found, reusable)
+
+    def abandon(self) -> bool:
+        """Give back the pages of the restore, if there is one. Its sequence does without."""
+        if self._restore is None:
+            return False
+        self._tried.add(self._restore.sequence)
+        self._end(self._restore)
+        return True
+
+    def tend(self, idle: bool = False) -> bool:
+        """Do what the threads have asked for, and return whether a restore has ended.
+
+        Every pass that was queued before the latest `offer` must have been read, since it may yet show a NaN.
+        """
+        if self._released:
+            self._writer.offer([entry for key in dict.fromkeys(self._released) if (entry := self._cache.get(key))])
+            self._released.clear()
+        restore = self._restore
+        self.errands.run(IDLE_SECONDS if idle and restore and restore.reading.missing else 0)
+        if restore is None:
+            return False
+        if not self.folder.trusts(restore.reading.record):  # Another record may still serve.
+            self._end(restore)
+            self._writer.purge()
+        elif not restore.reading.missing:
+            self._complete(restore)
+        elif restore.reading.failed:
+            self.abandon()
+        elif time.monotonic() > restore.deadline:
+            self.figures.fail("read", NinferError("the disk is too slow"))
+            self._paused_until = time.monotonic() + RESTORE_SECONDS
+            self.abandon()
+        return self._restore is None
+
+    def flush(self) -> None:
+        """Write what is left, for at most `FLUSH_SECONDS`. Nothing is written afterwards."""
+        self.tend()
+        if self.pending:
+            log.info("writing the prefix cache to %s, for up to %g s", self.folder.root, FLUSH_SECONDS)
+        self._writer.finish()
+        deadline = time.monotonic() + FLUSH_SECONDS
+        while self._writer.is_alive() and time.monotonic() < deadline:
+            self.errands.run(IDLE_SECONDS)
+
+    def close(self) -> bool:
+        """Returns whether the threads have ended. One that hangs on the disk still has host pages."""
+        self.abandon()
+        self.errands.close()
+        self._writer.finish()
+        self._readers.finish()
+        threads, deadline = (self._writer, *self._readers.threads), time.monotonic() + JOIN_SECONDS
+        for thread in threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+        return not any(thread.is_alive() for thread in threads)
+
+    def _begin(self, sequence: Sequence, found: Found, reusable: int) -> bool:
+        record, length = found
+        places = record.places()
+        own, image = places[: pages_for(length)], places[len(places) - self._image_pages :]
+        held = [self._shelved.page_at(place) for place in own]
+        if held.count(None) > READ_PER_SAVED * pages_for(length - reusable):
+            return False
+        entry = self._cache.reserve(shortened(record.key, length), held)
+        if entry is None:
+            return False
+        load = [(place, page) for place, page, had in zip(own, entry.pages, held, strict=True) if had is None]
+        load += zip(image, entry.image, strict=True)
+        deadline = time.monotonic() + RESTORE_SECONDS + len(load) * self._staging.page_bytes / SLOWEST_BYTES_PER_SECOND
+        reading = self._readers.read(record, load)
+        self._restore = _Restore(sequence, entry, own[: length // PAGE_TOKENS], reading, deadline)
+        return True
+
+    def _complete(self, restore: _Restore) -> None:
+        entry = restore.entry
+        self._cache.adopt(entry)
+        self._shelved.note(entry.pages[: len(restore.places)], restore.places)
+        restore.sequence.entries.append(restore.reading.record.key)  # It may be longer than the entry's.
+        self.figures.restores += 1
+        self.figures.restored_tokens += len(entry.tokens)
+        self.abandon()
+
+    def _end(self, restore: _Restore) -> None:
+        restore.reading.wanted = False
+        self._restore = None
+        self._cache.release_reserved()

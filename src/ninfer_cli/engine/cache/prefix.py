@@ -1,0 +1,265 @@
+"""Keeps what has been computed, so that a prompt which begins like an earlier one runs only its new tokens.
+
+KV can be cut at any token, but recurrent state cannot. So an *entry* is a prefix together with its KV pages and an
+*image* of the state at its end. Images are stored in pages too: one pool, one budget, and one way to the host and back.
+A model without recurrent state has empty images, and resumes from any part of an entry.
+"""
+
+import hashlib
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from math import inf
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ninfer_cli.engine.cache.pools import Page, PageStore, pages_for
+from ninfer_cli.ops.batch import PAGE_TOKENS
+from ninfer_cli.ops.protocol import Copier
+
+Tokens: TypeAlias = NDArray[np.int32]
+
+MOST_ENTRIES = 512
+"""Bounds the time of a lookup."""
+RUNG_TOKENS = 4096
+"""Images of a long history thin out towards its start, at doubling multiples of this distance from its end."""
+FETCH_PAGES = 64
+"""Pages come back from the host this many at a time, which frees room there for those that they displace."""
+SUPERSEDED = -inf
+SALT_BYTES = 32
+UNSALTED = bytes(SALT_BYTES)
+
+
+def salt_digest(salt: str | None) -> bytes:
+    """The cache knows a request's salt only by this digest."""
+    return UNSALTED if salt is None else hashlib.sha256(salt.encode(errors="surrogatepass")).digest()
+
+
+def tokens_of(key: bytes) -> Tokens:
+    """An entry's key is the digest of its salt, followed by its tokens."""
+    return np.frombuffer(key, np.int32, offset=SALT_BYTES)
+
+
+@dataclass(eq=False)
+class Entry:
+    key: bytes
+    """The digest of the salt, and then the tokens."""
+    pages: list[Page]
+    """The last may hold other tokens after the entry's own."""
+    image: list[Page]
+    branched_from: bytes | None
+    """For the end of an answer, the key of the last entry in its prompt."""
+    worth: float = 0.0
+    forgotten: bool = False
+    """Once it is, its pages may hold anything."""
+
+    @property
+    def tokens(self) -> Tokens:
+        return tokens_of(self.key)
+
+
+class Match(NamedTuple):
+    entry: Entry | None
+    length: int
+    """The tokens that `entry` saves."""
+    known: int
+    """The longest beginning that the prompt shares with any entry, image or not."""
+    prefixes: list[Entry]
+    """The entries that the prompt begins with."""
+
+
+NO_MATCH = Match(None, 0, 0, [])
+
+
+def common_length(first: Tokens, second: Tokens) -> int:
+    length = min(len(first), len(second))
+    differs = first[:length] != second[:length]
+    at = int(differs.argmax())
+    return at if differs[at] else length
+
+
+class PrefixCache:
+    """Hands out all pages, since any may have to be taken from an entry first.
+
+    Eviction is GreedyDual-Size: an entry that is used is worth the tokens that it saves for each page that it holds,
+    on top of a floor that rises to the worth of each one evicted. Many short requests thus do not flush a long chat.
+    """
+
+    def __init__(self, copier: Copier, store: PageStore, image_pages: int) -> None:
+        self.evictions = 0
+        self._copier = copier
+        self._store = store
+        self._image_pages = image_pages
+        self._entries: dict[bytes, Entry] = {}
+        """The least recently used first."""
+        self._floor = 0.0
+        self._reserved: list[Page] = []
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def get(self, key: bytes) -> Entry | None:
+        return self._entries.get(key)
+
+    def take(self, count: int) -> list[Page]:
+        """Pinned device pages. That many must be available."""
+        self._make_room(count)
+        return [Page(self._store.device.take()) for _ in range(count)]
+
+    def find(self, key: bytes) -> Match:
+        """Of the entries with the salt of a prompt's key, find the one that leaves the fewest tokens, but not none."""
+        best, saved, known, prefixes = None, 0, 0, []
+        salt, prompt = key[:SALT_BYTES], tokens_of(key)
+        for entry in self._entries.values():
+            if not entry.key.startswith(salt):
+                continue
+            common = common_length(entry.tokens, prompt)
+            known = max(known, common)
+            usable = min(common, len(prompt) - 1)
+            if common == len(entry.tokens):
+                prefixes.append(entry)
+            if usable > saved and (usable == len(entry.tokens) or not self._image_pages):
+                best, saved = entry, usable
+        return Match(best, saved, known, prefixes)
+
+    def pages_in_use(self, match: Match) -> int:
+        """Those of the match that running sequences hold already, and so cost nothing."""
+        return sum(page.pins > 0 and not self._store.on_host(page) for page in _whole_pages(match))
+
+    def resume(self, match: Match, slot: int) -> list[Page]:
+        """Put the match's state in a slot, and return its KV, pinned. A page that is not full is copied."""
+        if match.entry is None:
+            return []
+        store, entry, pages = self._store, match.entry, _whole_pages(match)
+        self._copier.load_state(slot, [page.number for page in entry.image])
+        self._use(entry)
+        store.pin(pages)
+        absent = [page for page in pages if store.on_host(page)]
+        if match.length % PAGE_TOKENS:
+            pages.append(self._duplicate(entry.pages[len(pages)]))
+        for first in range(0, len(absent), FETCH_PAGES):
+            part = absent[first : first + FETCH_PAGES]
+            self._make_room(len(part))
+            store.fetch(part)
+        return pages
+
+    def weigh(self, match: Match, length: int, places: Collection[int]) -> None:
+        """Learn from a prompt of `length` tokens which earlier entries of its conversation still matter.
+
+        Those at its `places` do, and so does one on each rung. An answer that it has rewritten does not.
+        """
+        rungs = set()
+        for entry in sorted(match.prefixes, key=lambda entry: len(entry.key)):
+            position = len(entry.tokens)
+            rung = ((length - position) // RUNG_TOKENS).bit_length()
+            if position in places or entry is match.entry:
+                self._use(entry)
+            elif rung in rungs:
+                entry.worth = SUPERSEDED
+            else:
+                rungs.add(rung)
+        if match.entry is not None and match.length not in places:
+            for entry in self._entries.values():
+                if entry.branched_from == match.entry.key:
+                    entry.worth = SUPERSEDED
+
+    def save(self, key: bytes, slot: int, pages: Sequence[Page], branched_from: bytes | None = None) -> None:
+        """Keep a running sequence as it is after the tokens of `key`, if there is room."""
+        if key not in self._entries:
+            if len(self._entries) == MOST_ENTRIES:
+                self._evict(self._least_worth())
+            image = self._room_for_image()
+            if image is None:
+                return
+            self._copier.save_state(slot, [page.number for page in image])
+            self._entries[key] = Entry(key, list(pages[: pages_for(len(tokens_of(key)))]), image, branched_from)
+            self._store.keep(self._entries[key].pages + image)
+            self._store.unpin(image)
+        self._use(self._entries[key])
+
+    def reserve(self, key: bytes, held: Sequence[Page | None]) -> Entry | None:
+        """Pin pages for an entry that is to be filled from elsewhere. It shares those that are `held`.
+
+        There is one at a time, until `release_reserved`. Where there is no room, nothing is evicted.
+        """
+        self._reserved = [page for page in held if page]
+        self._store.pin(self._reserved)
+        spare = self._store.available - held.count(None)
+        if spare < 0 or self._image_pages > max(spare, self._host_room):
+            self.release_reserved()
+            return None
+        new = iter(self.take(held.count(None)))
+        entry = Entry(key, [page or next(new) for page in held], self._room_for_image() or [], None)
+        self._reserved = entry.pages + entry.image
+        return entry
+
+    def adopt(self, entry: Entry) -> None:
+        """Keep the reserved entry, now that it is filled."""
+        if entry.key not in self._entries:
+            if len(self._entries) == MOST_ENTRIES:
+                self._evict(self._least_worth())
+            self._entries[entry.key] = entry
+            self._store.keep(entry.pages + entry.image)
+        self._use(self._entries[entry.key])
+
+    def release_reserved(self) -> None:
+        self._store.unpin(self._reserved)
+        self._reserved = []
+
+    def forget(self, key: bytes) -> None:
+        if entry := self._entries.pop(key, None):
+            entry.forgotten = True
+            self._store.drop(entry.pages + entry.image)
+
+    def _use(self, entry: Entry) -> None:
+        entry.worth = self._floor + len(entry.tokens) / (len(entry.pages) + len(entry.image))
+        self._entries[entry.key] = self._entries.pop(entry.key)
+        self._store.pin(entry.image)
+        self._store.unpin(entry.image)
+
+    def _duplicate(self, page: Page) -> Page:
+        """Making room may move or free `page`. That overwrites nothing on the device, but may on the host."""
+        source, held = page.number, [page] if self._store.on_host(page) else []
+        self._store.pin(held)
+        [copy] = self.take(1)
+        if copy.number != source:
+            self._copier.copy_pages([source], [copy.number])
+        self._store.unpin(held)
+        return copy
+
+    @property
+    def _host_room(self) -> int:
+        """The host's pages that are free, or would be without the entries."""
+        return self._store.host.size - sum(map(self._store.on_host, self._reserved))
+
+    def _room_for_image(self) -> list[Page] | None:
+        store, count = self._store, self._image_pages
+        if count <= store.available:
+            return self.take(count)
+        if count > self._host_room:
+            return None
+        while store.host.free < count:
+            self._evict(self._least_worth())
+        return [Page(store.host.take()) for _ in range(count)]
+
+    def _make_room(self, count: int) -> None:
+        store = self._store
+        while store.device.free < count:
+            least = self._least_worth()
+            if least.worth == SUPERSEDED or not store.host.free:
+                self._evict(least)
+            else:
+                store.spill(count - store.device.free)
+
+    def _least_worth(self) -> Entry:
+        return min(self._entries.values(), key=lambda entry: entry.worth)
+
+    def _evict(self, entry: Entry) -> None:
+        self._floor = max(self._floor, entry.worth)
+        self.evictions += 1
+        self.forget(entry.key)
+
+
+def _whole_pages(match: Match) -> list[Page]:
+    return [] if match.entry is None else match.entry.pages[: match.length // PAGE_TOKENS]

@@ -1,0 +1,1 @@
+"""Loads a model: chooses the backend, and fits the model into memory."""

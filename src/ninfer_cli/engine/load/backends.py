@@ -1,0 +1,144 @@
+"""Chooses what to compute on."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+
+from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.base.errors import NoGpuError
+from ninfer_cli.base.host_memory import free_host_bytes
+from ninfer_cli.base.progress import Progress
+from ninfer_cli.base.units import MIB
+from ninfer_cli.engine.options import MOST_DEFAULT_SLOTS, RuntimeOptions
+from ninfer_cli.gpu.device import Device
+from ninfer_cli.model import read_config
+from ninfer_cli.ops.batch import Limits
+from ninfer_cli.ops.cuda.runtime.dispatch import Table
+from ninfer_cli.ops.protocol import Backend
+from ninfer_cli.ops.reference import ReferenceBackend
+
+log = logging.getLogger("ninfer")
+
+GPU_PREFILL_CHUNK = 8192
+SERVING_PREFILL_CHUNK = 4096
+"""Nearly as fast, and a newcomer or a cancellation waits half as long."""
+CPU_PREFILL_CHUNK = 256
+CPU_SLOTS = 8
+DRIVER_BYTES = 256 << 20
+"""What the driver takes after the start: 1 MiB for each graph that is kept, and the rest for cuBLAS and kernels."""
+HOST_CACHE_BYTES = 8 << 30
+HOST_CACHE_SHARE = 4
+"""Pinned memory cannot be swapped, so by default the cache takes at most one part in this many of what is free."""
+DESKTOP_HEADROOM = 1536 * MIB
+"""A desktop's windows come and go. Under Windows, a card that is full spills to host memory and slows to a crawl."""
+INTEGRATED_HEADROOM_SHARE = 16
+"""An integrated GPU leaves one part in this many of the free memory to the system and to this process."""
+
+MakeBackend = Callable[[Limits], Backend]
+
+
+@dataclass(frozen=True)
+class Processor:
+    """A source of backends. Any number may be made and planned, and one started, which then owns the processor."""
+
+    make_backend: MakeBackend
+    prefill_chunk: int
+    memory: str
+    """What people call its memory."""
+    close: Callable[[], None] = lambda: None
+    """Gives the processor up when no backend was started."""
+    no_gpu: str | None = None
+    """Why this is not the GPU that was hoped for."""
+    most_slots: int = CPU_SLOTS
+    host_cache_bytes: int = 0
+    """This and the slots are defaults."""
+    least_headroom: int = 0
+    shared_headroom: int = 0
+    """The default headroom where a desktop or the system uses the same memory."""
+    integrated: bool = False
+    """Whether it is a GPU whose memory is the host's."""
+    most_host_cache_bytes: int | None = None
+
+
+def open_processor(
+    options: RuntimeOptions, artifact: Artifact, progress: Progress, make_backend: MakeBackend | None = None
+) -> Processor:
+    options.check_stages(read_config(artifact).decoder.layers)
+    if make_backend is not None:
+        return Processor(make_backend, GPU_PREFILL_CHUNK, "memory")
+    if options.backend == "cpu":
+        return _cpu(options)
+    try:
+        return _gpu(options, artifact, progress)
+    except NoGpuError as error:
+        if options.backend == "cuda":
+            raise
+        return _cpu(options, no_gpu=str(error))
+
+
+def _cpu(options: RuntimeOptions, no_gpu: str | None = None) -> Processor:
+    if len(options.devices) > 1:
+        log.info("on the CPU, the stages of --devices run as one")
+    return Processor(ReferenceBackend, CPU_PREFILL_CHUNK, "memory to run on the CPU", no_gpu=no_gpu)
+
+
+def _gpu(options: RuntimeOptions, artifact: Artifact, progress: Progress) -> Processor:
+    from ninfer_cli.engine.load.layer_split import split_layers
+    from ninfer_cli.gpu.cuda_device import CudaDevice
+    from ninfer_cli.ops.cuda.gemm.fp4 import has_fp4
+
+    gpus, routes = options.devices or (options.device,), dict[int, Table]()
+    with ExitStack() as opened:
+        devices = [opened.enter_context(closing(CudaDevice(gpu))) for gpu in gpus]
+        if options.device_profile != "off":
+            from ninfer_cli.engine.autotune.startup import starting_routes
+
+            for gpu, device in dict(zip(gpus, devices, strict=True)).items():
+                open_device = partial(CudaDevice, gpu)
+                routes[gpu] = starting_routes(options, artifact, _widest_pass(options), device, open_device, progress)
+        if options.prefill_a4 and not any(has_fp4(device.card) for device in devices):
+            log.warning("--prefill-a4 has no effect: it needs an sm_120 card, such as an RTX 5090")
+        if len(devices) > 1:
+            counts = split_layers(artifact, options, devices)
+        close = opened.pop_all().close
+
+    def make_backend(limits: Limits) -> Backend:
+        from ninfer_cli.ops.cuda.backend import CudaBackend
+        from ninfer_cli.ops.cuda.stages import Place, StagedBackend
+
+        if len(devices) == 1:
+            return CudaBackend(devices[0], limits, graphs=options.cuda_graph, routes=routes.get(gpus[0]))
+        places = [Place(*each, routes.get(each[-1])) for each in zip(devices, counts, gpus, strict=True)]
+        return StagedBackend(places, limits, graphs=options.cuda_graph)
+
+    free_host, integrated = free_host_bytes(), any(device.card.integrated for device in devices)
+    return Processor(
+        make_backend,
+        _gpu_chunk(options),
+        "GPU memory",
+        close=close,
+        least_headroom=DRIVER_BYTES,
+        most_slots=MOST_DEFAULT_SLOTS,
+        host_cache_bytes=0 if integrated else min(HOST_CACHE_BYTES, free_host // HOST_CACHE_SHARE),
+        shared_headroom=max(map(_shared_headroom, devices)),
+        integrated=integrated,
+        most_host_cache_bytes=free_host,
+    )
+
+
+def _shared_headroom(device: Device) -> int:
+    if device.card.integrated:
+        return max(DESKTOP_HEADROOM, device.free_bytes() // INTEGRATED_HEADROOM_SHARE)
+    return DESKTOP_HEADROOM if device.card.has_desktop else 0
+
+
+def _gpu_chunk(options: RuntimeOptions) -> int:
+    return SERVING_PREFILL_CHUNK if options.prefix_cache and options.slots != 1 else GPU_PREFILL_CHUNK
+
+
+def _widest_pass(options: RuntimeOptions) -> int:
+    """The most tokens that a pass on the GPU may come to hold."""
+    chunk = options.prefill_chunk or _gpu_chunk(options)
+    return min(chunk, options.kv_capacity or options.most_slots * (options.max_context or chunk))

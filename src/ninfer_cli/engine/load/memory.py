@@ -1,0 +1,211 @@
+"""Fits the context, the KV cache and the prefill chunk into the free memory."""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import cast
+
+from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.quant.requantised import requantised
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.progress import Progress
+from ninfer_cli.base.units import GIB, MIB
+from ninfer_cli.engine.cache.pools import pages_for
+from ninfer_cli.engine.load.backends import Processor
+from ninfer_cli.engine.options import RuntimeOptions
+from ninfer_cli.engine.spec.config import Method
+from ninfer_cli.model import build_model
+from ninfer_cli.model.drafters import build_drafter, has_proposal_head, held_drafters
+from ninfer_cli.model.vision.tower import read_tower
+from ninfer_cli.ops.batch import PAGE_TOKENS, Limits
+from ninfer_cli.ops.drafting import DraftOps
+from ninfer_cli.ops.protocol import Backend, MemoryPlan
+from ninfer_cli.ops.vision import Tower
+
+log = logging.getLogger("ninfer")
+
+DEFAULT_HEADROOM_MIB = 512
+SMALLEST_PREFILL_CHUNK = 256
+LAST_RESORT_CHUNK, LAST_RESORT_HEADROOM = 128, 128 * MIB
+"""For a GPU on which the model would otherwise be refused. Such passes need no cuBLAS, so the driver takes less."""
+AMPLE_CONTEXT = 32_768
+"""A default context grows past this only into memory that is spare: prefill speed is not given up for it."""
+SLOTS_SHARE = 6
+"""By default, slots take one part in this many of the memory that the weights leave."""
+SLOT_SCRATCH_BYTES = 4 * MIB
+"""About what a slot needs besides its state."""
+IMAGES_PER_CONVERSATION = 4
+
+
+class ShortageError(NinferError):
+    """The model and its context do not fit the free memory."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A planned backend, and the sizes that fit beside its model."""
+
+    backend: Backend
+    limits: Limits
+    plan: MemoryPlan
+    context: int
+    pages: int
+    host_pages: int
+    image_pages: int
+    tower: Tower | None = None
+
+    def start(self, progress: Progress) -> None:
+        self.backend.start(self.pages, progress, self.host_pages)
+        if self.tower:
+            self.tower.start(progress)
+
+
+def as_loaded(artifact: Artifact, options: RuntimeOptions) -> Artifact:
+    """With the matrices that are asked for at fewer bits."""
+    return requantised(artifact, options.embedding_bits, options.lm_head_bits, 4 if options.mtp_experts_q4 else None)
+
+
+def choose_method(artifact: Artifact, options: RuntimeOptions) -> Method:
+    if options.speculation is None:
+        return Method()
+    return options.speculation.method(held_drafters(artifact), has_proposal_head(artifact))
+
+
+def fit_model(
+    artifact: Artifact, processor: Processor, options: RuntimeOptions, native_context: int, public_tokens: int
+) -> Layout:
+    """Plan with ever smaller prefill chunks until the model fits. Nothing is allocated."""
+    reach = options.reach(native_context)
+    context = options.max_context or min(reach, options.kv_capacity or reach)
+    needed = pages_for(options.kv_capacity or options.max_context or 1)
+    ample = max(needed, pages_for(min(context, AMPLE_CONTEXT)))
+    headroom = MIB * (DEFAULT_HEADROOM_MIB if options.kv_headroom_mib is None else options.kv_headroom_mib)
+    headroom = max(headroom, processor.least_headroom)
+    wished = max(headroom, processor.shared_headroom) if options.kv_headroom_mib is None else headroom
+    host_bytes = _host_cache_bytes(processor, options)
+    beside = host_bytes if processor.integrated else 0
+    method = choose_method(artifact, options)
+
+    tower_weights = read_tower(artifact) if options.vision else None
+
+    def planned(chunk: int, slots: int) -> tuple[Backend, Tower | None, Limits, MemoryPlan]:
+        limits = Limits(chunk, slots, public_tokens, options.kv_dtype, pages_for(context), method.most_drafts)
+        limits = replace(limits, prefill_a8=options.prefill_a8, prefill_a4=options.prefill_a4)
+        limits = replace(limits, mlp_a8_decode=options.mlp_a8_decode)
+        limits = replace(limits, state_fp16=options.gdn_state_fp16, yarn=options.yarn(native_context))
+        limits = replace(limits, pass_tokens=max(chunk, slots, limits.verified_tokens))
+        backend = processor.make_backend(limits)
+        plan = plan_model(artifact, backend, method)
+        plan = replace(plan, free=plan.free - beside)
+        if options.vision is None or tower_weights is None:
+            return backend, None, limits, plan
+        tower = backend.tower(tower_weights, min(options.vision.max_merged, context), options.vision.overlay)
+        return backend, tower, limits, _holding(plan, tower.held_bytes)
+
+    most_pages = needed if options.kv_capacity else options.most_slots * pages_for(context)
+    chunk = min(options.prefill_chunk or processor.prefill_chunk, most_pages * PAGE_TOKENS)
+    slots = options.slots or min(_slots_that_fit(planned(chunk, 1)[-1], wished, needed), processor.most_slots)
+    while True:
+        backend, tower, limits, plan = planned(chunk, slots)
+        image_pages = plan.image_pages(slots)
+        wanted = _wanted_pages(options, slots, context, image_pages)
+        pages = _pages_that_fit(plan, wished, wanted)
+        if pages >= ample or options.prefill_chunk or chunk <= SMALLEST_PREFILL_CHUNK:
+            break
+        chunk = max(chunk // 2, SMALLEST_PREFILL_CHUNK)
+
+    # What is wished beyond the usual headroom gives way to the context, so it never causes a refusal.
+    pages = max(pages, _pages_that_fit(plan, headroom, min(wanted, ample)))
+    if pages < needed:
+        shortage = ShortageError(_shortage(processor, options, plan, headroom, needed, pages))
+        if not processor.least_headroom or options.prefill_chunk or options.kv_headroom_mib is not None:
+            raise shortage
+        backend, tower, limits, plan = planned(min(chunk, LAST_RESORT_CHUNK), slots)
+        pages = _pages_that_fit(plan, LAST_RESORT_HEADROOM, wanted)
+        if pages < needed:
+            raise shortage
+    host_pages = host_bytes // plan.page if plan.page else 0
+    return Layout(backend, limits, plan, min(context, pages * PAGE_TOKENS), pages, host_pages, image_pages, tower)
+
+
+def plan_model(artifact: Artifact, backend: Backend, method: Method) -> MemoryPlan:
+    decoder = build_model(artifact, backend, backend.earlier)
+    if method.drafter is None:
+        return backend.plan(decoder)
+    ops = cast(DraftOps, backend)
+    return backend.plan(decoder, build_drafter(artifact, ops, decoder, method.drafter, method.proposal_head))
+
+
+def held_bytes(plan: MemoryPlan, pages: int) -> int:
+    return plan.weights + plan.state + plan.scratch + pages * plan.page
+
+
+def _host_cache_bytes(processor: Processor, options: RuntimeOptions) -> int:
+    """Pageable memory is granted whether or not it exists, so a cache that the host cannot hold is cut here."""
+    if not options.prefix_cache:
+        return 0
+    if options.host_cache_mib is None:
+        return processor.host_cache_bytes
+    asked, most = options.host_cache_mib * MIB, processor.most_host_cache_bytes
+    if most is None or asked <= most:
+        return asked
+    message = "--host-cache-mib %d is more than the %d MiB that are free; using %d"
+    log.warning(message, options.host_cache_mib, most // MIB, processor.host_cache_bytes // MIB)
+    return processor.host_cache_bytes
+
+
+def _holding(plan: MemoryPlan, size: int) -> MemoryPlan:
+    parts = plan.parts and (_holding(plan.parts[0], size), *plan.parts[1:])
+    return replace(plan, weights=plan.weights + size, parts=parts)
+
+
+def _slots_that_fit(plan: MemoryPlan, headroom: int, pages: int) -> int:
+    """`plan` is for one slot."""
+    if plan.parts:
+        return min(_slots_that_fit(part, headroom, pages) for part in plan.parts)
+    spare = plan.free - headroom - held_bytes(plan, pages)
+    return 1 + max(spare, 0) // SLOTS_SHARE // (plan.state + SLOT_SCRATCH_BYTES)
+
+
+def _wanted_pages(options: RuntimeOptions, slots: int, context: int, image_pages: int) -> int:
+    if options.kv_capacity:
+        return pages_for(options.kv_capacity)
+    if not options.prefix_cache:
+        return slots * pages_for(context)
+    return (slots + 1) * (pages_for(context) + IMAGES_PER_CONVERSATION * image_pages)
+
+
+def _pages_that_fit(plan: MemoryPlan, headroom: int, wanted: int) -> int:
+    if plan.parts:
+        return min(_pages_that_fit(part, headroom, wanted) for part in plan.parts)
+    spare = plan.free - headroom - held_bytes(plan, 0)
+    if spare < 0:
+        return 0
+    return min(wanted, spare // plan.page) if plan.page else wanted
+
+
+def _shortage(
+    processor: Processor, options: RuntimeOptions, plan: MemoryPlan, headroom: int, needed: int, fitting: int
+) -> str:
+    if fitting:
+        flag = "--kv-capacity" if options.kv_capacity else "--max-context"
+        advice = f"a context of {fitting * PAGE_TOKENS:,} tokens would fit ({flag} {fitting * PAGE_TOKENS})"
+    elif _pages_that_fit(plan, processor.least_headroom, 1):
+        advice = "no context would fit; free some memory or lower --kv-headroom-mib"
+    else:
+        advice = "no context would fit; free some memory or use a smaller model"
+    memory = processor.memory
+    if len(plan.parts) > 1:
+        gpus = zip(dict.fromkeys(options.devices), plan.parts, strict=True)
+        gpu, plan = min(gpus, key=lambda each: each[1].free - held_bytes(each[1], needed))
+        memory, advice = f"{memory} on device {gpu}", f"{advice}, or give it fewer --stage-layers"
+    if processor.least_headroom and options.vision and not options.vision.overlay:
+        advice += "; --vision-residency overlay frees what the vision tower holds"
+    message = (
+        f"not enough {memory}: {_amount(held_bytes(plan, needed) + headroom)} needed for "
+        f"{needed * PAGE_TOKENS:,} tokens with {headroom // MIB:,} MiB of headroom, {_amount(plan.free)} free; {advice}"
+    )
+    return f"{message} (no usable GPU: {processor.no_gpu})" if processor.no_gpu else message
+
+
+def _amount(size: int) -> str:
+    return f"{size:,} bytes ({size / GIB:.1f} GiB)"

@@ -1,0 +1,1 @@
+"""One request, from its conversation to its reply."""

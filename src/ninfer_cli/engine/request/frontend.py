@@ -1,0 +1,213 @@
+"""Turns conversations into requests. It needs no weights, so mistakes show before any are loaded."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.engine.options import MAX_CONTEXT, RuntimeOptions
+from ninfer_cli.engine.request.lengths import check_length
+from ninfer_cli.engine.request.settings import MAX_BIAS, SEED_BITS, Settings
+from ninfer_cli.media.access import DATA_ONLY, Access
+from ninfer_cli.model.architectures import family_presets
+from ninfer_cli.model.presets import GENERAL_PRESETS, Presets
+from ninfer_cli.model.vision.config import VISION, read_vision_config
+from ninfer_cli.ops.batch import MAX_BIASES, Sampling
+from ninfer_cli.text.errors import GrammarError
+from ninfer_cli.text.grammar.lark import Demands
+from ninfer_cli.text.grammar.matcher import Guide, GuideMaker
+from ninfer_cli.text.output.turn import Calling
+from ninfer_cli.text.prompt.breakpoints import raw_places
+from ninfer_cli.text.prompt.history import open_reasoning
+from ninfer_cli.text.prompt.listings import listings
+from ninfer_cli.text.prompt.messages import Conversation, from_prompt
+from ninfer_cli.text.prompt.template import ChatTemplate, Prompt
+from ninfer_cli.text.prompt.template_file import read_template
+from ninfer_cli.text.strict_json import check_value
+from ninfer_cli.text.tokens.segments import SegmentCache
+from ninfer_cli.text.tokens.tokenizer import Resources, Tokenizer
+from ninfer_cli.text.tools.calls import CALL_OPEN, Tool, tools_by_name
+
+if TYPE_CHECKING:
+    from ninfer_cli.media.reader import MediaReader
+
+
+@dataclass(frozen=True)
+class Request:
+    """All that one generation needs besides a runtime."""
+
+    prompt: Prompt
+    settings: Settings
+    sampling: Sampling
+    tokenizer: Tokenizer
+    calling: Calling = field(default_factory=Calling)
+    guide: Guide | None = None
+    """At the start of its grammar. Each reply takes a fresh copy."""
+    listings: Sequence[list[int]] = ()
+    """Numbered lines of tool results without their numbers, for n-gram copies."""
+
+    def check_fits(self, context: int) -> None:
+        check_length(len(self.prompt.token_ids), context, spare=1)
+
+    def with_seed(self, seed: int) -> Self:
+        """The same request with other luck. Any whole number will do."""
+        return replace(self, sampling=replace(self.sampling, seed=seed % 2**SEED_BITS))
+
+
+class Frontend:
+    """A model's tokenizer, with its chat template or the one in the file `chat_template`. Any thread may call it."""
+
+    def __init__(
+        self,
+        resources: Resources,
+        chat_template: Path | None = None,
+        copies: bool = False,
+        presets: Presets = GENERAL_PRESETS,
+    ) -> None:
+        """`copies` says that the runtime has a use for `Request.listings`. `presets` are the family's."""
+        self._copies = copies
+        self._resources = resources
+        program = None if chat_template is None else read_template(chat_template)
+        self.tokenizer = Tokenizer(resources)
+        self._presets = presets.under(self.tokenizer.generation_config)
+        self._template = None if program is None else ChatTemplate(program, self.tokenizer)
+        self._guides = GuideMaker(self.tokenizer)
+        self._raw_segments = SegmentCache(self.tokenizer)
+        self._media: MediaReader | None = None
+
+    @classmethod
+    def of(cls, artifact: Artifact, chat_template: Path | None, options: RuntimeOptions) -> Self:
+        """For a runtime with these options."""
+        frontend = cls(artifact.resource, chat_template, options.speculation is not None, family_presets(artifact))
+        if options.vision is not None:
+            frontend._media = _media_reader(artifact, frontend.tokenizer, options.vision.max_merged)
+        return frontend
+
+    @property
+    def template(self) -> ChatTemplate:
+        """Compiled on first use: a model without one can still give logits."""
+        if self._template is None:
+            self._template = ChatTemplate.of_model(self._resources, self.tokenizer)
+        return self._template
+
+    def warm_up(self) -> None:
+        """Do now what would slow the first request, and the first with a grammar."""
+        self._guides.warm_up()
+        with suppress(NinferError):  # Raw prompts need no template.
+            self.template.render(from_prompt("Hello"))
+
+    def prepare(self, conversation: Conversation, settings: Settings, access: Access = DATA_ONLY) -> Request:
+        """`access` says where the conversation's images and video may come from."""
+        self._check_settings(settings)
+        if conversation.attachments and self._media is None:
+            first = conversation.attachments[0]
+            raise NinferError(f"the {first.kind} in {first.where} needs --vision (vision=True in Python)")
+        continues = settings.continue_final and conversation.ends_in_assistant_text
+        answer_begun = continues and conversation.messages[-1]["content"].strip()
+        if settings.json_schema is not None and answer_begun and open_reasoning(conversation.messages[-1]) is None:
+            raise GrammarError("a JSON schema cannot be enforced on an answer that is already begun; leave one out")
+        offered = tools_by_name([*conversation.unlisted_tools, *conversation.tools])
+        demands = Demands(
+            schema=settings.json_schema,
+            tools=_callable(offered, settings),
+            must_call=settings.tool_choice == "required" or settings.tool_name is not None,
+            one_call=settings.tool_name is not None or not settings.parallel_tool_calls,
+            xml=bool(offered) and self.template.teaches_xml_calls,
+        )
+        prompt = self.template.render(
+            conversation,
+            thinking=settings.thinks,
+            effort=settings.reasoning_effort,
+            continue_final=continues,
+            extra=settings.template_variables,
+            open_thinking=demands.constrain,  # A grammar must know where the output starts.
+            salt=settings.cache_salt,
+        )
+        reasons = prompt.in_reasoning or (settings.thinks and not continues and self.template.model_opens_reasoning)
+        # Calls and JSON repeat their syntax and copy text exactly, which a penalty would punish.
+        sampling = settings.sampling(
+            self._presets.thinking if reasons else self._presets.answering,
+            preset_penalties=not offered and settings.json_schema is None,
+        )
+        if offered and settings.tool_choice == "none":
+            sampling = self._without_calls(sampling)
+        guide = self._guides.compile(replace(demands, in_reasoning=prompt.in_reasoning)) if demands.constrain else None
+        calling = Calling(
+            demands.tools,
+            parallel=settings.parallel_tool_calls,
+            guided=demands.constrain,
+            enforced=demands.enforced,
+            forbidden=settings.forbidden_tools,
+            or_json=demands.schema is not None,
+        )
+        texts = listings(conversation.messages) if self._copies else []
+        listed = [self._raw_segments.encode(text, settings.cache_salt) for text in texts]
+        if prompt.attachments and self._media is not None:
+            fits = partial(check_length, context=conversation.context or MAX_CONTEXT, spare=0)
+            prompt = self._media.fill(prompt, access, fits, settings.cache_salt)
+        return Request(prompt, settings, sampling, self.tokenizer, calling, guide, listed)
+
+    def prepare_raw(self, prompt: Sequence[str | int], settings: Settings) -> Request:
+        """Texts and token ids, with no template. All of the output is answer."""
+        self._check_settings(settings)
+        texts, token_ids = [], []
+        for is_text, parts in groupby(prompt, lambda part: isinstance(part, str)):
+            if is_text:
+                for text in map(str, parts):
+                    check_value(text, "the prompt")
+                    texts.append(text)
+                    token_ids += self._raw_segments.encode(text, settings.cache_salt)
+            else:
+                given = list(map(int, parts))
+                self._check_ids("the token id", given)
+                texts.append(self.tokenizer.decode(given))
+                token_ids += given
+        raw = Prompt("".join(texts), token_ids, in_reasoning=False, places=raw_places(token_ids))
+        guide = None if settings.json_schema is None else self._guides.compile(Demands(settings.json_schema))
+        sampling = settings.sampling(self._presets.answering, preset_penalties=False)
+        return Request(raw, settings, sampling, self.tokenizer, guide=guide)
+
+    def _without_calls(self, sampling: Sampling) -> Sampling:
+        """The tools stay in the prompt, which keeps its cached start. So the model is steered from them instead."""
+        opening = self.tokenizer.encode(CALL_OPEN)
+        if len(opening) > 1 or len(sampling.biases) == MAX_BIASES:
+            return sampling
+        return replace(sampling, biases=tuple(({opening[0]: -float(MAX_BIAS)} | dict(sampling.biases)).items()))
+
+    def _check_settings(self, settings: Settings) -> None:
+        self._check_ids("the stop token id", settings.stop_token_ids)
+        self._check_ids("the biased token id", list(settings.logit_bias))
+
+    def _check_ids(self, what: str, token_ids: Sequence[int]) -> None:
+        last = self.tokenizer.public_tokens - 1
+        for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
+            if not 0 <= token_id <= last:
+                raise NinferError(f"{what} {token_id} is outside the model's vocabulary, 0 to {last}")
+
+
+def _media_reader(artifact: Artifact, tokenizer: Tokenizer, most_tokens: int) -> "MediaReader":
+    from ninfer_cli.media.reader import MediaReader
+    from ninfer_cli.media.recipe import Geometry
+
+    tower = read_vision_config(artifact)
+    geometry = Geometry(tower.patch_size, tower.frames, tower.merge)
+    return MediaReader(partial(artifact.resource, component=VISION), tokenizer, geometry, most_tokens)
+
+
+def _callable(offered: dict[str, Tool], settings: Settings) -> dict[str, Tool]:
+    if settings.tool_name is not None:
+        if settings.tool_name not in offered:
+            raise GrammarError(f"the chosen tool {settings.tool_name[:64]!r} is not among the tools; declare it")
+        return {settings.tool_name: offered[settings.tool_name]}
+    if settings.tool_choice == "required" and not offered:
+        raise GrammarError("a tool call is required, but there are no tools; declare one")
+    return (
+        offered
+        if settings.tool_choice == "required" or (settings.parse_tools and settings.tool_choice == "auto")
+        else {}
+    )

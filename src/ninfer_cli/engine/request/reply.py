@@ -1,0 +1,193 @@
+"""One request's way from sampled tokens to text: stops, limits, calls, grammars and the thinking budget."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.engine.request.frontend import Request
+from ninfer_cli.engine.runtime import Runtime
+from ninfer_cli.engine.spec.config import Acceptance
+from ninfer_cli.engine.spec.ngram import Sources
+from ninfer_cli.ops.batch import NOT_FINITE
+from ninfer_cli.text.output.thinking import ANSWER_GAP, BUDGET_SPENT
+from ninfer_cli.text.output.turn import Part, TurnParser
+from ninfer_cli.text.tokens.tokenizer import Detokenizer
+from ninfer_cli.text.tools.calls import CallDelta
+
+FinishReason = Literal["stop-token", "stop-string", "output-limit", "context-capacity", "cancelled"]
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    token_id: int
+    log_probability: float
+    best: tuple[tuple[int, float], ...]
+    """The likeliest ids with their log probabilities, best first."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    """New tokens, and what they made certain: first reasoning, then text, then calls."""
+
+    reasoning: str = ""
+    text: str = ""
+    calls: tuple[CallDelta, ...] = ()
+    token_ids: tuple[int, ...] = ()
+    logprobs: tuple[TokenLogprob, ...] = ()
+    """Of the answer's tokens, if the settings ask for them."""
+
+
+class Reply:
+    """Adds a request to a runtime. Whoever steps that runtime passes each token of `sequence` to `take`."""
+
+    def __init__(self, runtime: Runtime, request: Request) -> None:
+        settings, tokenizer, prompt = request.settings, request.tokenizer, request.prompt
+        self.finish_reason: FinishReason | None = None
+        self.reasoning_tokens = self._generated = 0
+        self._runtime = runtime
+        self._tokenizer = tokenizer
+        self._raw = settings.raw_output
+        self._guide = request.guide and request.guide.fresh()
+        ignores_eos = settings.ignore_eos and self._guide is None  # After a grammar's end there is nothing else.
+        self._stop_ids = {*settings.stop_token_ids, *(() if ignores_eos else tokenizer.stop_ids)}
+        self._characters = Detokenizer(tokenizer, keep_special=self._raw)
+        self._parser = TurnParser(
+            request.calling,
+            in_reasoning=prompt.in_reasoning,
+            may_open=prompt.may_open,
+            stop=settings.stop,
+            reasoning_stop=settings.reasoning_stop,
+            raw=self._raw,
+        )
+        self._logprobs: list[TokenLogprob] = []
+        """Of the tokens whose text is still held back."""
+
+        room = runtime.max_context - len(prompt.token_ids)
+        self._left = room if settings.max_new is None else min(settings.max_new, room)
+        self._longest = len(prompt.token_ids) + self._left
+        self._at_limit: FinishReason = "output-limit" if self._left == settings.max_new else "context-capacity"
+        self._draws = max(self._left, 1)
+        """What the runtime may still draw before it needs to be told more."""
+        if settings.thinking_budget and (prompt.in_reasoning or prompt.may_open):
+            most = self._left - len(tokenizer.encode(BUDGET_SPENT)) - 1  # Leaves one token of answer.
+            if most > 0:
+                self._draws = min(settings.thinking_budget, most)
+        self.sequence = runtime.add(
+            prompt.token_ids,
+            request.sampling,
+            self._draws,
+            places=prompt.places,
+            pictures=prompt.pictures,
+            guide=None if self._guide is None else self._guide.masks,
+            reuse=settings.cache_prompt,
+            salt=settings.cache_salt,
+            sources=Sources(request.listings, tokenizer.hidden_ids),
+        )
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._parser.matched_stop
+
+    @property
+    def acceptance(self) -> Acceptance:
+        return self.sequence.acceptance
+
+    @property
+    def made_calls(self) -> bool:
+        """Whether the reply ended of its own accord, with at least one complete call."""
+        return self.finish_reason in ("stop-token", "stop-string") and self._parser.complete_calls > 0
+
+    def take(self, token_id: int) -> list[Piece]:
+        """Accept the next sampled token. The sequence is released as soon as the reply is finished, or has failed.
+
+        Later tokens of the same step are passed over.
+        """
+        if self.finish_reason is not None:
+            return []
+        try:
+            return self._take(token_id)
+        except NinferError:
+            self.finish_reason = "cancelled"
+            raise
+        finally:
+            if self.finish_reason is not None:
+                self._release()
+
+    def cancel(self) -> Piece:
+        """End an unfinished reply here, and give up the text that was held back."""
+        self.finish_reason = "cancelled"
+        self._release()
+        parts = self._parser.feed("", last=True)
+        return Piece("".join(part.reasoning for part in parts), "".join(part.text for part in parts))
+
+    def _release(self) -> None:
+        self._runtime.release(self.sequence, self._longest - self._left)
+
+    def _take(self, token_id: int) -> list[Piece]:
+        if token_id == NOT_FINITE:
+            raise NinferError(
+                "the model's scores are not finite numbers; its file may be damaged, so download or convert it again"
+            )
+        if not self._left:  # Only the prompt was wanted.
+            self.finish_reason = self._at_limit
+            return [Piece()]
+        self._draws -= 1
+        stops = token_id in self._stop_ids and (self._guide is None or self._guide.satisfied)
+        if self._guide is not None and not stops:
+            self._guide.take(token_id)
+        pieces = self._append([token_id], stops=stops)
+        if self.finish_reason is None and not self._draws:
+            forced = self._reasoning_end()
+            if forced:
+                if self._guide is not None:
+                    self._guide.close_reasoning()
+                pieces += self._append(forced, stops=False)
+            if self.finish_reason is None:
+                self._draws = self._left
+                self._runtime.extend(self.sequence, forced, self._draws)
+        return pieces
+
+    def _reasoning_end(self) -> list[int]:
+        if not self._parser.output.in_reasoning:
+            return []
+        return self._tokenizer.encode(ANSWER_GAP if self._parser.output.closing else BUDGET_SPENT)
+
+    def _append(self, token_ids: list[int], *, stops: bool) -> list[Piece]:
+        self._left -= len(token_ids)
+        finished = stops or (self._guide is not None and self._guide.exhausted)
+        last = finished or not self._left
+        text = "" if stops else "".join(map(self._characters.feed, token_ids))
+        reasons = self._parser.output.in_reasoning
+        parts = self._parser.feed(text + self._characters.finish() if last else text, last=last, finished=finished)
+        self._generated += len(token_ids)
+        reasons = reasons or self._parser.output.in_reasoning
+        if reasons:  # All that came before is reasoning too, or its opening tag.
+            self.reasoning_tokens = self._generated
+            self._logprobs.clear()
+        self._note_logprob(token_ids[-1], spoken=not stops and not (reasons and self._parser.output.in_gap))
+        if self._parser.matched_stop is not None:
+            self.finish_reason = "stop-string"
+        elif last and self._parser.cut_in_call:  # Clients know not to run a call that a limit cut off.
+            self.finish_reason = "output-limit" if finished else self._at_limit
+        elif finished or self._parser.full:
+            self.finish_reason = "stop-token"
+            if self._raw and stops:
+                parts[-1].text += self._tokenizer.decode(token_ids)
+        elif last:
+            self.finish_reason = self._at_limit
+        return [self._piece(part, () if at else tuple(token_ids)) for at, part in enumerate(parts)]
+
+    def _note_logprob(self, token_id: int, *, spoken: bool) -> None:
+        if not self.sequence.odds:
+            return
+        odds = self.sequence.odds.popleft()
+        framing = self._parser.output.in_gap and self._tokenizer.token_bytes(token_id).isspace()
+        if spoken and not framing and (self._raw or token_id not in self._tokenizer.hidden_ids):
+            self._logprobs.append(TokenLogprob(token_id, odds.log_probability, odds.best))
+
+    def _piece(self, part: Part, token_ids: tuple[int, ...]) -> Piece:
+        """Log probabilities travel with their text. The tokens of a call have none."""
+        logprobs = tuple(self._logprobs) if part.text else ()
+        if part.text or part.calls:
+            self._logprobs.clear()
+        return Piece(part.reasoning, part.text, part.calls, token_ids, logprobs)

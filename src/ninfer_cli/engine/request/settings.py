@@ -1,0 +1,144 @@
+"""What a caller may ask of one generation."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Integral, Real
+from typing import Any, Literal
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.model.presets import MAX_TOP_K, SAMPLING_RANGES
+from ninfer_cli.ops.batch import MAX_BIASES, MAX_TOP_LOGPROBS, Sampling
+from ninfer_cli.text.output.thinking import EFFORTS
+from ninfer_cli.text.strict_json import check_value
+
+NO_EFFORT = "none"
+SEED_BITS = 64
+MAX_COUNT = 2**31 - 1
+MAX_BIAS = 10_000
+MAX_STOPS = 256
+MAX_STOP_CHARACTERS = 1024
+
+_WHOLE_RANGES = {
+    "top_k": (0, MAX_TOP_K),
+    "seed": (0, 2**SEED_BITS - 1),
+    "max_new": (0, MAX_COUNT),
+    "thinking_budget": (1, MAX_COUNT),
+    "top_logprobs": (0, MAX_TOP_LOGPROBS),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """None means the preset's value, the template's effort, no limit, or a random seed."""
+
+    max_new: int | None = None
+    """0 reads the prompt and generates nothing."""
+    thinking: bool = True
+    reasoning_effort: str | None = None
+    thinking_budget: int | None = None
+    greedy: bool = False
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+    stop: Sequence[str] = ()
+    reasoning_stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    raw_output: bool = False
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    top_logprobs: int | None = None
+    """None asks for no log probabilities, and 0 for only those of the tokens drawn."""
+    ignore_eos: bool = False
+    json_schema: dict[str, Any] | None = None
+    """What the answer must fit. `{"type": "object"}` is JSON mode."""
+    parse_tools: bool = False
+    """Whether calls to the conversation's tools are delivered as calls, or left in the text."""
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    tool_name: str | None = None
+    """Forces a call to this tool."""
+    forbidden_tools: frozenset[str] = frozenset()
+    """Tools that the client has but does not allow now. It would run a call to one, so that counts as malformed."""
+    parallel_tool_calls: bool = True
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    """More for the chat template to read, such as `preserve_thinking`."""
+    continue_final: bool = False
+    """Whether a final assistant message is continued in place. Otherwise a new turn follows it."""
+    cache_prompt: bool = True
+    cache_salt: str | None = None
+    """Requests share cached prefixes only if their salts are equal."""
+
+    def __post_init__(self) -> None:
+        for name, (least, most) in SAMPLING_RANGES.items():
+            if (value := getattr(self, name)) is not None:
+                _check_range(name, value, Real, least, most)
+        for name, (least, most) in _WHOLE_RANGES.items():
+            if (value := getattr(self, name)) is not None:
+                _check_range(name, value, Integral, least, most)
+        for token_id in self.stop_token_ids:
+            _check_range("a stop token id", token_id, Integral, 0, MAX_COUNT)
+        if len(self.logit_bias) > MAX_BIASES:
+            raise NinferError(f"logit_bias may name at most {MAX_BIASES:,} tokens")
+        for token_id, bias in self.logit_bias.items():
+            _check_range("a biased token id", token_id, Integral, 0, MAX_COUNT)
+            _check_range("a logit bias", bias, Real, -MAX_BIAS, MAX_BIAS)
+        if not isinstance(self.json_schema, dict | None):
+            raise NinferError('the JSON schema must be an object, such as {"type": "object"}')
+        check_value(self.json_schema, "the JSON schema")
+        check_value(dict(self.template_variables), "a template variable")
+        _check_stops("stop", self.stop)
+        _check_stops("reasoning_stop", self.reasoning_stop)
+        if self.reasoning_effort not in (None, NO_EFFORT, *EFFORTS):
+            choices = ", ".join((NO_EFFORT, *EFFORTS))
+            raise NinferError(f"there is no reasoning effort {self.reasoning_effort!r}; choose one of {choices}")
+        if not self.thinks and (self.thinking_budget or self.reasoning_effort in EFFORTS):
+            raise NinferError(
+                "a thinking budget or a reasoning effort needs thinking; leave it out or turn thinking on"
+            )
+
+    @property
+    def thinks(self) -> bool:
+        return bool(self.thinking) and self.reasoning_effort != NO_EFFORT
+
+    def check_for_reader(self) -> None:
+        """Refuse what only the server's protocols have a use for: no output, or JSON that may be cut short."""
+        if self.max_new is not None:
+            _check_range("max_new", self.max_new, Integral, 1, MAX_COUNT)
+        cuts = self.stop or self.reasoning_stop or self.stop_token_ids
+        if self.json_schema is not None and (cuts or self.raw_output):
+            raise NinferError("JSON output excludes stop strings, stop tokens and raw output; leave those out")
+
+    def sampling(self, preset: Sampling, *, preset_penalties: bool) -> Sampling:
+        """The values that were given, and `preset` for the rest. Temperature 0 never takes the preset's penalties."""
+        given: dict[str, Any] = {
+            name: float(value) for name in SAMPLING_RANGES if (value := getattr(self, name)) is not None
+        }
+        given["biases"] = tuple((int(token_id), float(bias)) for token_id, bias in self.logit_bias.items())
+        given["top_logprobs"] = self.top_logprobs
+        if self.top_k is not None:
+            given["top_k"] = int(self.top_k)
+        if self.greedy:
+            given["temperature"] = 0.0
+        if not (preset_penalties and given.get("temperature", preset.temperature)):
+            preset = replace(preset, presence_penalty=0.0, frequency_penalty=0.0)
+        seed = secrets.randbits(SEED_BITS) if self.seed is None else int(self.seed)
+        return replace(preset, seed=seed, **given)
+
+
+def _check_range(name: str, value: Any, kind: type[Any], least: int, most: int) -> None:
+    if not (isinstance(value, kind) and least <= value <= most):
+        number = "a whole number" if kind is Integral else "a number"
+        raise NinferError(f"{name.replace('_', '-')} must be {number} from {least} to {most:,}, not {value!r}")
+
+
+def _check_stops(name: str, stops: Sequence[str]) -> None:
+    name = name.replace("_", "-")
+    if len(stops) > MAX_STOPS:
+        raise NinferError(f"{name} may be given at most {MAX_STOPS} times")
+    for stop in stops:
+        if not (isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_CHARACTERS):
+            raise NinferError(f"each {name} must be a string of 1 to {MAX_STOP_CHARACTERS:,} characters")
+        check_value(stop, name)

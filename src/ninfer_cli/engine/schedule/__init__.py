@@ -1,0 +1,1 @@
+"""Continuous batching: admission, preemption and the contents of each pass."""

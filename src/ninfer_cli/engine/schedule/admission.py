@@ -1,0 +1,222 @@
+"""Decides which sequences hold a slot and pages: admission from the prefix cache, growth, preemption and release."""
+
+from bisect import insort
+from collections import deque
+
+from ninfer_cli.engine.cache.disk.tier import DiskTier
+from ninfer_cli.engine.cache.pools import PageStore, Pool, pages_for
+from ninfer_cli.engine.cache.prefix import NO_MATCH, RUNG_TOKENS, Match, PrefixCache, common_length, tokens_of
+from ninfer_cli.engine.schedule.sequence import Sequence
+from ninfer_cli.ops.protocol import Backend
+
+LEAST_SAVED_TOKENS = 32
+"""Fewer run in about the time of one pass, so an image would gain nothing."""
+BRANCH_TOKENS = 256
+"""A prompt is saved where it leaves an earlier one, if that would have spared it this many tokens."""
+
+
+class Residents:
+    """First come, first served. Pages are taken as they are needed, and when they run out the youngest sequence goes
+    back to the queue, to resume from the cache or to run again. The oldest always fits, so none fails for room.
+
+    A sequence that waits for the disk is overtaken, but has a slot kept for it.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        slots: int,
+        store: PageStore,
+        cache: PrefixCache,
+        context: int,
+        margin: int,
+        disk: DiskTier | None,
+    ) -> None:
+        """Each sequence holds pages for `margin` tokens more than its next plain pass needs, within the `context`."""
+        self.slots = Pool(slots)
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        """The oldest first."""
+        self.preemptions = 0
+        self._backend = backend
+        self._store = store
+        self._cache = cache
+        self._disk = disk
+        self._context = context
+        self._margin = margin
+        self._uncommitted: dict[Sequence, int] = {}
+        """The tokens of the latest round that are counted in `cached`, but are not in the slot's state yet."""
+        self._settled = True
+        """Whether nothing has happened since the last `admit` that could let a sequence in."""
+
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence in self.running or sequence in self.waiting
+
+    def enqueue(self, sequence: Sequence) -> None:
+        """Queue a new sequence, or note that a known one has more to do."""
+        if sequence not in self:
+            self.waiting.append(sequence)
+        self._settled = False
+
+    def admit(self) -> None:
+        if self._settled:
+            return
+        self._settled = True
+        delayed = 0
+        for sequence in [sequence for sequence in self.waiting if sequence.remaining]:
+            if self.slots.free <= delayed:
+                return
+            if self._disk and self._disk.is_restoring(sequence):
+                delayed += 1
+                continue
+            key = sequence.cache_key(len(sequence.tokens))
+            match = self._cache.find(key) if sequence.reuses else NO_MATCH
+            if sequence.reuses and self._follows_another(key, match.length):
+                continue
+            # A page to spare for each running sequence keeps a newcomer from being preempted at once.
+            needed = self._pages_for(len(sequence.tokens)) - self._cache.pages_in_use(match) + len(self.running)
+            if needed > self._store.available:
+                return
+            if self._disk and sequence.reuses and self._disk.delays(sequence, key, match.length):
+                delayed += 1
+            else:
+                self._start(sequence, match)
+
+    def tend_disk(self, idle: bool = False) -> None:
+        """To be called when no pass is unread that was queued before the latest `release`."""
+        if self._disk and self._disk.tend(idle):
+            self._settled = False
+
+    def abandon_restore(self) -> bool:
+        """Take back the pages that are being filled from the disk, if there are any."""
+        if self._disk is None or not self._disk.abandon():
+            return False
+        self._settled = False
+        return True
+
+    def supply_pages(self, may_preempt: bool) -> bool:
+        """Give each running sequence the pages for its next pass. Only one with no pass queued can be preempted."""
+        while short := [(sequence, count) for sequence in self.running if (count := self._missing(sequence)) > 0]:
+            if sum(count for _, count in short) <= self._store.available:
+                for sequence, count in short:
+                    sequence.add_pages(self._cache.take(count))
+                break
+            if self.abandon_restore():
+                continue
+            if not may_preempt:
+                return False
+            self.preemptions += 1
+            self.waiting.appendleft(self.running[-1])
+            self._vacate(self.running[-1])
+        return True
+
+    def save_at_stop(self, sequence: Sequence) -> None:
+        """To be called once a pass of the sequence is queued."""
+        if sequence.stops[:1] == [sequence.cached]:
+            del sequence.stops[0]
+            self._save(sequence)
+
+    def accept(self, sequence: Sequence, start: int, count: int) -> None:
+        """Keep so many tokens of a round. They are committed late, so that `release` can still cut them."""
+        sequence.cached = start + count
+        self._uncommitted[sequence] = count
+
+    def commit(self) -> None:
+        """To be called before a pass is queued."""
+        if self._uncommitted:
+            self._backend.commit({sequence.slot: count for sequence, count in self._uncommitted.items()})
+            self._uncommitted.clear()
+
+    def release(self, sequence: Sequence, length: int | None = None) -> None:
+        """Passes run in order, so the slot and pages can be handed on while a queued pass still uses them."""
+        if length is not None and length < sequence.cached and (count := self._uncommitted.get(sequence)):
+            start = sequence.cached - count
+            kept = max(length - start, 1)
+            sequence.acceptance.withdraw(count - 1, kept - 1)
+            self.accept(sequence, start, kept)
+        sequence.remaining = 0
+        self._settled = False
+        if sequence in self.waiting:
+            self.waiting.remove(sequence)
+        elif sequence in self.running:
+            self._vacate(sequence)
+        if self._disk and self._disk.is_restoring(sequence):
+            self.abandon_restore()
+        if self._disk and sequence.reuses:
+            self._disk.offer(sequence.entries)
+
+    def condemn(self, sequence: Sequence) -> None:
+        """Release a sequence whose state has gone bad, and forget all that it has read or left in the cache."""
+        sequence.reuses = False
+        self.release(sequence)
+        for key in sequence.entries:
+            self._cache.forget(key)
+        if self._disk:
+            self._disk.condemn(sequence.entries)
+
+    def _pages_for(self, length: int) -> int:
+        return pages_for(min(length + self._margin, self._context))
+
+    def _missing(self, sequence: Sequence) -> int:
+        return self._pages_for(sequence.next_length) - len(sequence.pages)
+
+    def _follows_another(self, key: bytes, reusable: int) -> bool:
+        """Whether a running prompt with the same salt is about to compute enough of this one that it pays to wait."""
+        tokens = tokens_of(key)
+        for other in self.running:
+            if other.reuses and other.prefilling and key.startswith(other.salt):
+                common = min(common_length(tokens_of(other.cache_key(other.given)), tokens), len(tokens) - 1)
+                if any(reusable + LEAST_SAVED_TOKENS <= stop <= common for stop in other.stops):
+                    return True
+                if common >= max(reusable, other.cached) + BRANCH_TOKENS:
+                    insort(other.stops, common)
+                    return True
+        return False
+
+    def _start(self, sequence: Sequence, match: Match) -> None:
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        sequence.slot = self.slots.take()
+        sequence.given, sequence.cached = len(sequence.tokens), match.length
+        self._backend.open_slot(sequence.slot, sequence.sampling, sequence.drawn)
+        if not sequence.started:
+            sequence.started = True
+            sequence.reused = sequence.processed = match.length
+            self._cache.weigh(match, sequence.given, sequence.places)
+        sequence.add_pages(self._cache.resume(match, sequence.slot))
+        sequence.add_pages(self._cache.take(self._missing(sequence)))
+        if match.entry is not None:
+            sequence.entries.append(match.entry.key)
+        if sequence.reuses:
+            sequence.stops = _stops(sequence, match)
+
+    def _save(self, sequence: Sequence, branched_from: bytes | None = None) -> None:
+        key = sequence.cache_key(sequence.cached)
+        self._cache.save(key, sequence.slot, sequence.pages, branched_from)
+        sequence.entries.append(key)
+        self._settled = False
+
+    def _vacate(self, sequence: Sequence) -> None:
+        """A pass queued ahead has fed the last token delivered, so a stop token is part of what is saved."""
+        count = self._uncommitted.pop(sequence, 0)
+        if sequence.reuses and LEAST_SAVED_TOKENS <= sequence.cached <= len(sequence.tokens):
+            if count:
+                self._backend.commit({sequence.slot: count})
+            self._save(sequence, sequence.entries[-1] if sequence.entries else None)
+        self.running.remove(sequence)
+        self.slots.give_back(sequence.slot)
+        self._store.unpin(sequence.pages)
+        sequence.pages, sequence.table, sequence.stops = [], sequence.table[:0], []
+        self._settled = False
+
+
+def _stops(sequence: Sequence, match: Match) -> list[int]:
+    """Its places, where it leaves what is known, and the rungs of a long prompt."""
+    stops = set(sequence.places)
+    if match.known >= match.length + BRANCH_TOKENS:
+        stops.add(match.known)
+    distance = RUNG_TOKENS
+    while (rung := (sequence.given - distance) // RUNG_TOKENS * RUNG_TOKENS) >= match.length + RUNG_TOKENS:
+        stops.add(rung)
+        distance *= 2
+    return sorted(stop for stop in stops if max(match.length + 1, LEAST_SAVED_TOKENS) <= stop < sequence.given)

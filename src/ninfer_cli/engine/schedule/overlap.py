@@ -1,0 +1,101 @@
+"""Queues the scheduler's passes on a backend, one ahead where it can, and reads their results."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ninfer_cli.engine.schedule.admission import Residents
+from ninfer_cli.engine.schedule.scheduler import Pass, Scheduler
+from ninfer_cli.engine.schedule.sequence import Sequence
+from ninfer_cli.engine.spec.adaptive import Pacer, Shape
+from ninfer_cli.ops.batch import Odds
+from ninfer_cli.ops.protocol import Backend
+
+
+@dataclass
+class _Queued:
+    work: Pass
+    tokens: Callable[[], list[Any]]
+    """A token for each sequence that draws, or in a round a list of them."""
+    odds: Callable[[], list[Odds | None]]
+
+
+class Pipeline:
+    """A round is alone in the queue. The host's time is hidden all the same, behind the drafting that follows it."""
+
+    def __init__(
+        self, backend: Backend, residents: Residents, scheduler: Scheduler, drafts: bool, pacer: Pacer | None
+    ) -> None:
+        self.queued: deque[_Queued] = deque()
+        self._backend = backend
+        self._residents = residents
+        self._scheduler = scheduler
+        self._drafts = drafts
+        self._pacer = pacer
+
+    def step(self) -> list[tuple[Sequence, int]]:
+        if self._pacer:
+            self._pacer.begin_step()
+        self._residents.admit()
+        if not self.queued and not self._queue_next():
+            self._residents.tend_disk(idle=True)
+            return []
+        delivered = self._finish_pass()
+        self._residents.tend_disk()
+        return delivered
+
+    def read_queued(self) -> None:
+        """Read the backend's outstanding results, and keep them for `step`."""
+        for queued in self.queued:
+            queued.tokens, queued.odds = queued.tokens().copy, queued.odds().copy
+
+    def _finish_pass(self) -> list[tuple[Sequence, int]]:
+        current = self.queued[0]
+        if len(self.queued) == 1 and self._may_look_ahead(current.work):
+            self._queue_next()
+        tokens, odds = current.tokens(), current.odds()
+        self.queued.popleft()
+        if self._pacer:
+            _report(self._pacer, current.work, tokens)
+        if current.work.round:
+            return self._scheduler.deliver_round(current.work, current.work.round, tokens, odds)
+        return self._scheduler.deliver(current.work, tokens, odds)
+
+    def _may_look_ahead(self, current: Pass) -> bool:
+        """Queueing a pass early hides the host's time, but must not make a token wait.
+
+        Queueing a prefill takes long, and so may the first decode pass after one, which can meet a new shape.
+        A guide must see a token before it can mask the next.
+        """
+        if current.round or any(sequence.guide for sequence in current.drawing):
+            return False
+        return not current.drawing or not (current.prefill or self._scheduler.prefill_is_next())
+
+    def _queue_next(self) -> bool:
+        work = self._scheduler.next_pass(ahead=bool(self.queued))
+        if work is None:
+            return False
+        backend = self._backend
+        self._residents.commit()
+        tokens = backend.verify(work.batch) if work.round else backend.submit(work.batch)
+        wants_odds = any(sequence.sampling.top_logprobs is not None for sequence in work.drawing)
+        self.queued.append(_Queued(work, tokens, backend.odds() if wants_odds else list))
+        if self._drafts:
+            backend.draft(work.proposals)
+            for sequence in work.drawing:
+                sequence.drafts = work.proposals
+        if work.prefill:
+            for sequence in work.sequences:
+                self._residents.save_at_stop(sequence)
+        return True
+
+
+def _report(pacer: Pacer, work: Pass, tokens: list[Any]) -> None:
+    """Copies say nothing of the drafter's worth or cost."""
+    width, offers = (work.round.width, work.round.offers) if work.round else (0, [])
+    timed = not work.prefill and not any(offer.copied for offer in offers)
+    pacer.end_step(
+        Shape(len(work.batch), width, work.proposals) if timed else None,
+        [(len(offer.tokens), len(tokens[at]) - 1) for at, offer in enumerate(offers) if not offer.copied],
+    )

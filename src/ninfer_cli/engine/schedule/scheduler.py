@@ -1,0 +1,133 @@
+"""Decides what each pass holds. It knows tokens, and nothing of tensors."""
+
+from dataclasses import dataclass
+
+from ninfer_cli.engine.schedule.admission import Residents
+from ninfer_cli.engine.schedule.sequence import DECODE_INPUT, Sequence
+from ninfer_cli.engine.spec.verify import Round, Rounds
+from ninfer_cli.ops.batch import NOT_FINITE, Odds, Span
+
+SHARED_PASS_TOKENS = 1024
+"""The most in a prefill pass while streams wait for it."""
+TOKENS_PER_DECODE = 256
+"""Streams get a decode pass for every so many tokens of other sequences' prompts."""
+MOST_PREFILL_SPANS = 16
+"""A prefill's grids are sized as if every span were the longest."""
+
+
+@dataclass(frozen=True)
+class Pass:
+    batch: list[Span]
+    sequences: list[Sequence]
+    drawing: list[Sequence]
+    """Those whose spans sample, in order."""
+    prefill: bool
+    proposals: int
+    """The drafts to ask a drafter for after it."""
+    round: Round | None = None
+
+
+class Scheduler:
+    """Prefill and decode passes take turns. They are not mixed, so that decoding keeps its graphs and kernels."""
+
+    def __init__(self, residents: Residents, pass_tokens: int, rounds: Rounds | None) -> None:
+        self._residents = residents
+        self._pass_tokens = pass_tokens
+        self._rounds = rounds
+        self._owed = 0
+        """Prompt tokens that streams have waited for, less those that decode passes have made up for."""
+
+    def prefill_is_next(self) -> bool:
+        running = self._residents.running
+        if not any(sequence.prefilling for sequence in running):
+            return False
+        return self._owed < self._turn_tokens or not any(sequence.decoding for sequence in running)
+
+    def next_pass(self, ahead: bool) -> Pass | None:
+        """The pass to queue now, if there is work and room. Its sequences move on as if it had run.
+
+        `ahead` says that another is still unread. There is then no round, and nothing is preempted.
+        """
+        if not self._residents.supply_pages(may_preempt=not ahead):
+            return None
+        decoding = [sequence for sequence in self._residents.running if sequence.decoding]
+        if self.prefill_is_next():
+            following = self._prefill_pass(
+                min(self._pass_tokens, SHARED_PASS_TOKENS if decoding else self._pass_tokens), len(decoding)
+            )
+            self._owed = self._owed + sum(len(span.tokens) for span in following.batch) if decoding else 0
+            return following
+        planned = self._rounds.plan(decoding) if self._rounds and decoding else None
+        if planned and ahead:
+            return None
+        self._owed = max(self._owed - self._turn_tokens, 0)
+        return self._decode_pass(decoding, planned) if decoding else None
+
+    def deliver(self, finished: Pass, tokens: list[int], odds: list[Odds | None]) -> list[tuple[Sequence, int]]:
+        """Record a pass's results. The tokens of sequences that were released are dropped."""
+        if finished.prefill:
+            for sequence, span in zip(finished.sequences, finished.batch, strict=True):
+                end = min(span.start + len(span.tokens), sequence.prompt_length)
+                sequence.processed = max(sequence.processed, end)
+        delivered: list[tuple[Sequence, int]] = []
+        for index, (sequence, token) in enumerate(zip(finished.drawing, tokens, strict=True)):
+            self._hand_over(sequence, token, odds[index] if odds else None, delivered)
+        return delivered
+
+    def deliver_round(
+        self, finished: Pass, verified: Round, draws: list[list[int]], odds: list[Odds | None]
+    ) -> list[tuple[Sequence, int]]:
+        """As `deliver`, with each sequence's tokens together."""
+        delivered: list[tuple[Sequence, int]] = []
+        for index, (sequence, tokens) in enumerate(zip(finished.drawing, draws, strict=True)):
+            if sequence.remaining:
+                self._residents.accept(sequence, finished.batch[index].start, len(tokens))
+                if offered := len(verified.offers[index].tokens):
+                    sequence.acceptance.record(offered, len(tokens) - 1)
+            for at, token in enumerate(tokens, index * (1 + verified.width)):
+                self._hand_over(sequence, token, odds[at] if odds else None, delivered)
+        return delivered
+
+    def _hand_over(
+        self, sequence: Sequence, token: int, odds: Odds | None, delivered: list[tuple[Sequence, int]]
+    ) -> None:
+        if sequence.remaining:
+            delivered.append((sequence, token))
+        if token == NOT_FINITE:
+            self._residents.condemn(sequence)
+        elif sequence.remaining:
+            sequence.take(token, odds)
+
+    @property
+    def _turn_tokens(self) -> int:
+        return min(TOKENS_PER_DECODE, self._pass_tokens)
+
+    def _decode_pass(self, decoding: list[Sequence], planned: Round | None) -> Pass:
+        rounds, width = self._rounds, planned.width if planned else 0
+        count = rounds.proposals(len(decoding), max(each.cached for each in decoding) + 1 + width) if rounds else 0
+        if rounds and planned:
+            batch = [rounds.span(*each, width, count) for each in zip(decoding, planned.offers, strict=True)]
+        else:
+            batch = [sequence.next_span(DECODE_INPUT, count) for sequence in decoding]
+        return Pass(batch, decoding, decoding, prefill=False, proposals=count, round=planned)
+
+    def _prefill_pass(self, room: int, streams: int) -> Pass:
+        """Short prompts go first, but leave the oldest half of the pass."""
+        oldest, *others = (sequence for sequence in self._residents.running if sequence.prefilling)
+        kept = min(_unread(oldest), (room + 1) // 2)
+        shares = {}
+        for sequence in sorted([oldest, *sorted(others, key=_unread)[: MOST_PREFILL_SPANS - 1]], key=_unread):
+            if sequence is oldest:
+                kept = 0
+            if room > kept:
+                shares[sequence] = sequence.prefill_tokens(room - kept)
+                room -= len(shares[sequence])
+        drawing = [sequence for sequence, tokens in shares.items() if len(tokens) == _unread(sequence)]
+        end = max(sequence.cached + len(tokens) for sequence, tokens in shares.items())
+        count = self._rounds.proposals(streams + len(shares), end) if self._rounds and drawing else 0
+        batch = [sequence.next_span(tokens, count) for sequence, tokens in shares.items()]
+        return Pass(batch, list(shares), drawing, prefill=True, proposals=count)
+
+
+def _unread(sequence: Sequence) -> int:
+    return sequence.given - sequence.cached

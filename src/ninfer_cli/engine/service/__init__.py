@@ -1,0 +1,1 @@
+"""Serves many requests on the thread that owns a runtime."""

@@ -1,0 +1,106 @@
+"""Decides what a pass verifies, and how much the drafter proposes after it.
+
+No choice here may depend on the values of the drafter's drafts: that would bias rejection sampling.
+"""
+
+from dataclasses import dataclass
+
+from ninfer_cli.engine.schedule.sequence import Sequence
+from ninfer_cli.engine.spec.adaptive import Pacer
+from ninfer_cli.engine.spec.config import Method
+from ninfer_cli.ops.batch import LAST_SAMPLED, MAX_DRAFTS, Mask, Span, drafted
+from ninfer_cli.ops.protocol import Backend
+
+COPY_WIDTHS = (3, 7, MAX_DRAFTS)
+"""Few, since each is a CUDA graph for each batch size."""
+COPIES_SHARE = 4
+"""A round is widened for copies only if they fill one part in this many of what is added."""
+PADDING = 0
+
+_DRAFTED = [drafted(number) for number in range(1, MAX_DRAFTS + 1)]
+
+
+@dataclass(frozen=True)
+class Offer:
+    """One sequence's drafts."""
+
+    tokens: list[int]
+    copied: bool
+
+
+@dataclass(frozen=True)
+class Round:
+    width: int
+    """The drafts in each span, padding included."""
+    offers: list[Offer]
+
+
+class Rounds:
+    def __init__(
+        self, method: Method, verified_tokens: int, context: int, backend: Backend, pacer: Pacer | None
+    ) -> None:
+        self._pacer = pacer
+        self._method = method
+        self._verified_tokens = verified_tokens
+        self._context = context
+        self._backend = backend
+
+    def plan(self, decoding: list[Sequence]) -> Round | None:
+        """None if a plain pass is better. It moves nothing, so it may be asked while tokens are still to come."""
+        batch = len(decoding)
+        if self._room(batch) < 1:
+            return None
+        left = self._context - max(sequence.cached for sequence in decoding) - 1
+        count = self._count(batch)
+        count *= count <= left
+        copies = [copy if len(copy := _copy(sequence)) > count else [] for sequence in decoding]
+        width = self._copy_width(copies, count, left) if any(copies) else count
+        if not width:
+            return None
+        offers = []
+        for sequence, copy in zip(decoding, copies, strict=True):
+            copied = width > count and bool(copy)
+            tokens = copy[:width] if copied else _DRAFTED[: min(sequence.drafts, count)]
+            offers.append(Offer(tokens[: sequence.remaining - 1], copied))
+        return Round(width, offers) if any(offer.tokens for offer in offers) else None
+
+    def proposals(self, batch: int, end: int) -> int:
+        """The drafts to ask for after a pass that reaches `end` tokens, for a batch of this size."""
+        count = self._count(batch)
+        return count if end + count < self._context else 0
+
+    def span(self, sequence: Sequence, offer: Offer, width: int, proposals: int) -> Span:
+        """The sequence moves on as if all were accepted. A draft that its guide forbids stays, to be rejected."""
+        usable = len(offer.tokens)
+        masks: list[Mask | None] = []
+        if sequence.guide:
+            values = self._backend.read_drafts(sequence.slot)[:usable] if usable and not offer.copied else offer.tokens
+            masks += sequence.guide(values)
+            usable = len(masks) - 1
+            masks += [None] * (width - usable)
+        tokens = [LAST_SAMPLED, *offer.tokens, *[PADDING] * (width - len(offer.tokens))]
+        start, pages = sequence.advance(len(tokens), proposals)
+        return Span(tokens, start, sequence.slot, pages, sample=True, masks=masks, usable=usable, shift=sequence.shift)
+
+    def _room(self, batch: int) -> int:
+        return self._verified_tokens // batch - 1
+
+    def _count(self, batch: int) -> int:
+        most = max(min(self._method.drafts, self._room(batch)), 0)
+        return self._pacer.count(batch, most) if self._pacer and most else most
+
+    def _copy_width(self, copies: list[list[int]], count: int, left: int) -> int:
+        """`count`, if none is worth having."""
+        most, longest = min(self._method.copies, self._room(len(copies))), max(map(len, copies))
+        chosen = count
+        for width in (min(width, most) for width in COPY_WIDTHS):
+            gained = sum(min(len(copy), width) - count for copy in copies if copy)
+            if count < width <= left and COPIES_SHARE * gained >= len(copies) * (width - count):
+                chosen = width
+            if width >= longest:
+                break
+        return chosen
+
+
+def _copy(sequence: Sequence) -> list[int]:
+    return sequence.copies.propose(sequence.tokens) if sequence.copies else []

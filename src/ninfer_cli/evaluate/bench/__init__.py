@@ -1,0 +1,1 @@
+"""`ninfer bench`: prefill and decode speed against the roofline."""

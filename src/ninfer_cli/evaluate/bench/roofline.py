@@ -1,0 +1,108 @@
+"""The least that a GPU must read and compute for a model, which sets the limits of its speed."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import chain
+from math import prod
+
+import numpy as np
+
+from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.parameter import Parameter
+from ninfer_cli.artifact.quant.formats import Format
+from ninfer_cli.model import build_model
+from ninfer_cli.ops.batch import Limits
+from ninfer_cli.ops.cuda.attention.codecs import CODECS
+from ninfer_cli.ops.protocol import Attention, DeltaNet, Layer, Mixture
+from ninfer_cli.ops.reference.attention import AttentionLayer
+from ninfer_cli.ops.reference.backend import Matrix, ReferenceBackend
+from ninfer_cli.ops.reference.delta import DeltaLayer
+
+
+@dataclass(frozen=True)
+class Experts:
+    """One layer's routed experts."""
+
+    bytes: int
+    """Of them all, as is the next."""
+    values: int
+    share: float
+    """Of them, what one token goes through."""
+
+    def bytes_read(self, batch: int) -> float:
+        """Of the distinct ones that so many tokens are expected to choose, if all are equally likely."""
+        return self.bytes * (1 - (1 - self.share) ** batch)
+
+
+@dataclass(frozen=True)
+class Work:
+    """Norms, convolutions and the embedding's one row are too small to count."""
+
+    weight_bytes: int
+    """The layers' matrices and the head, as stored, without the routed experts."""
+    state_bytes: int
+    """One sequence's recurrent state."""
+    kv_bytes: int
+    """One cached token."""
+    prompt_flops: int
+    """One token through the layers' projections and its chosen experts."""
+    experts: tuple[Experts, ...] = ()
+
+    def step_bytes(self, batch: int, depth: float) -> float:
+        """A decode step reads the weights once; each sequence reads its KV, and reads and writes its state."""
+        weights = self.weight_bytes + sum(layer.bytes_read(batch) for layer in self.experts)
+        return weights + batch * (2 * self.state_bytes + depth * self.kv_bytes)
+
+
+def count_work(artifact: Artifact, kv_dtype: str = "bf16", state_fp16: bool = False) -> Work:
+    census = _Census()
+    model = build_model(artifact, census)
+    body = [each for matrix, each in census.parameters if matrix is not model.embedding and matrix is not model.head]
+    head = [each for matrix, each in census.parameters if matrix is model.head]
+    return Work(
+        weight_bytes=sum(parameter.stored_bytes for parameter in body + head),
+        state_bytes=census.state_values * np.dtype(np.float16 if state_fp16 else np.float32).itemsize,
+        kv_bytes=sum(each.kv_heads * CODECS[kv_dtype].token_bytes(each.head_size) for each in census.attentions),
+        prompt_flops=2 * (_values(body) + round(sum(layer.values * layer.share for layer in census.experts))),
+        experts=tuple(census.experts),
+    )
+
+
+def short_names(formats: Iterable[Format]) -> str:
+    """Like `bf16+q4+q5_k`."""
+    return "+".join(dict.fromkeys(format.short_name for format in formats))
+
+
+def _values(parameters: Iterable[Parameter]) -> int:
+    return sum(prod(parameter.shape) for parameter in parameters)
+
+
+class _Census(ReferenceBackend):
+    """A backend that is never started, and notes what a model declares."""
+
+    def __init__(self) -> None:
+        super().__init__(Limits(pass_tokens=1, slots=1, public_tokens=1))
+        self.parameters: list[tuple[Matrix, Parameter]] = []
+        self.experts: list[Experts] = []
+        self.attentions: list[Attention] = []
+        self.state_values = 0
+
+    def matrix(self, *parameters: Parameter) -> Matrix:
+        matrix = super().matrix(*parameters)
+        self.parameters += [(matrix, parameter) for parameter in parameters]
+        return matrix
+
+    def mixture_layer(self, mixture: Mixture) -> Layer:
+        self.matrix(mixture.router, mixture.shared_score, *mixture.shared)
+        routed = list(chain(*mixture.experts))
+        size = sum(parameter.stored_bytes for parameter in routed)
+        self.experts.append(Experts(size, _values(routed), mixture.top / len(mixture.experts)))
+        return self.experts[-1]
+
+    def attention_layer(self, attention: Attention) -> AttentionLayer:
+        self.attentions.append(attention)
+        return super().attention_layer(attention)
+
+    def delta_layer(self, delta: DeltaNet) -> DeltaLayer:
+        self.state_values += delta.value_heads * delta.value_size * delta.key_size
+        return super().delta_layer(delta)

@@ -1,0 +1,267 @@
+"""The speed benchmark: which cases run, and each one's rate beside the card's limit."""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from itertools import count, product
+from statistics import median
+from time import perf_counter
+
+from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.progress import Progress, silent
+from ninfer_cli.engine.autotune.workloads import Scene
+from ninfer_cli.engine.load.memory import as_loaded, choose_method
+from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
+from ninfer_cli.engine.spec.config import Method
+from ninfer_cli.evaluate.bench.roofline import count_work
+from ninfer_cli.evaluate.bench.speculation import RoundCost, measure_rounds
+from ninfer_cli.evaluate.bench.timing import (
+    WARM_UP_STEPS,
+    decode_draws,
+    last_context,
+    round_draws,
+    sized_for,
+    time_decode,
+    time_prefill,
+    time_scoring,
+)
+from ninfer_cli.evaluate.breakdown.run import Breakdown, Profiler
+from ninfer_cli.evaluate.perplexity.windows import Window, Windowing
+from ninfer_cli.model import read_config
+from ninfer_cli.ops.cuda.backend import CudaBackend
+from ninfer_cli.ops.cuda.peaks import Ceilings, measure_ceilings
+
+
+@dataclass(frozen=True)
+class Cases:
+    """Prefill is timed at each prompt length, and decode at each pair of batch and depth."""
+
+    prompt_tokens: tuple[int, ...]
+    batches: tuple[int, ...]
+    depths: tuple[int, ...]
+    new_tokens: int
+    repeat: int
+    score_tokens: int = 0
+    """The length of a stream that is scored in perplexity's default windows."""
+    breakdown: bool = False
+    """Whether one pass of each prefill and decode case is also timed kernel by kernel."""
+
+    def __post_init__(self) -> None:
+        if self.score_tokens == 1:
+            raise NinferError("--score-tokens takes 2 or more, as the first token is not scored")
+        if self.breakdown and not self.prefills and not self.decodes:
+            raise NinferError("--breakdown needs a pass to break down; give --prompt-tokens or --new-tokens above 0")
+
+    @property
+    def windows(self) -> list[Window]:
+        return Windowing().windows(self.score_tokens)
+
+    @property
+    def prefills(self) -> list[int]:
+        return [tokens for tokens in self.prompt_tokens if tokens]
+
+    @property
+    def decodes(self) -> list[tuple[int, int]]:
+        return list(product(self.batches, self.depths)) if self.new_tokens else []
+
+
+@dataclass(frozen=True)
+class Rate:
+    kind: str
+    """One of "prefill", "decode" and "score"."""
+    batch: int
+    depth: int
+    """Tokens in each sequence's prompt before a decode."""
+    tokens: int
+    """Of each sequence, in one run. For scoring, the lengths of the windows, which overlap."""
+    seconds: list[float]
+    """Of each run."""
+    limit: float | None
+    """Tokens a second at the card's measured bandwidth (decode) or bf16 arithmetic (the others)."""
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.batch * self.tokens / median(self.seconds)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes."""
+
+    weights: int
+    kv: int
+    state: int
+    held: int | None
+    """How far the GPU's free memory fell from before loading to after the runs. The CUDA context is not in it."""
+
+
+@dataclass(frozen=True)
+class Speculating:
+    """The prefill and decode cases again, on a second load of the model, with speculation."""
+
+    method: Method
+    memory: Memory
+    prefills: list[Rate]
+    rounds: list[RoundCost]
+
+
+@dataclass(frozen=True)
+class Report:
+    """All but `speculation` is measured with no drafter."""
+
+    model: str
+    random_weights: bool
+    processor: str
+    ceilings: Ceilings | None
+    prefill_chunk: int
+    kv_dtype: str
+    load_seconds: float
+    memory: Memory
+    rates: list[Rate]
+    breakdowns: list[Breakdown]
+    speculation: Speculating | None = None
+
+
+@dataclass
+class _Timings:
+    """Seconds for each run of each case."""
+
+    prefills: list[list[float]] = field(default_factory=list)
+    decodes: list[list[float]] = field(default_factory=list)
+    scoring: list[float] = field(default_factory=list)
+    breakdowns: list[Breakdown] = field(default_factory=list)
+
+
+def run_bench(
+    artifact: Artifact, options: RuntimeOptions, cases: Cases, random_weights: bool, progress: Progress = silent
+) -> Report:
+    """Load the model with room for the largest case, and time them all; then again with the speculation, if any."""
+    if options.speculation is None:
+        return _run_plain(artifact, options, cases, random_weights, progress)
+    choose_method(artifact, options)  # Refuses before the first load.
+    if not cases.prefills and not cases.decodes:
+        raise NinferError("--spec needs a pass to time; give --prompt-tokens or --new-tokens above 0")
+    report = _run_plain(artifact, replace(options, speculation=None), cases, random_weights, progress)
+    return replace(report, speculation=_run_speculating(artifact, options, cases, report, progress))
+
+
+def _run_plain(
+    artifact: Artifact, options: RuntimeOptions, cases: Cases, random_weights: bool, progress: Progress
+) -> Report:
+    began = perf_counter()
+    with closing(_load(artifact, options, cases, progress)) as runtime:
+        load_seconds = perf_counter() - began
+        timings = _time_cases(runtime, cases, options.cuda_graph, progress)
+        memory = _memory(runtime)
+    ceilings = None if memory.held is None else card_ceilings(options.device)
+
+    work, rates = count_work(as_loaded(artifact, options), options.kv_dtype, options.gdn_state_fp16), []
+    prefill_limit = ceilings.bf16_flops / work.prompt_flops if ceilings else None
+    for tokens, seconds in zip(cases.prefills, timings.prefills, strict=True):
+        rates.append(Rate("prefill", 1, 0, tokens, seconds, prefill_limit))
+    for (batch, depth), seconds in zip(cases.decodes, timings.decodes, strict=True):
+        middle = depth + WARM_UP_STEPS + cases.new_tokens * cases.repeat / 2
+        limit = batch * ceilings.read_bytes_per_second / work.step_bytes(batch, middle) if ceilings else None
+        rates.append(Rate("decode", batch, depth, cases.new_tokens, seconds, limit))
+    if timings.scoring:
+        tokens = sum(window.end - window.begin for window in cases.windows)
+        rates.append(Rate("score", 1, 0, tokens, timings.scoring, prefill_limit))
+    return Report(
+        model=artifact.name,
+        random_weights=random_weights,
+        processor=runtime.description,
+        ceilings=ceilings,
+        prefill_chunk=runtime.prefill_chunk,
+        kv_dtype=options.kv_dtype,
+        load_seconds=load_seconds,
+        memory=memory,
+        rates=rates,
+        breakdowns=timings.breakdowns,
+    )
+
+
+def _run_speculating(
+    artifact: Artifact, options: RuntimeOptions, cases: Cases, plain: Report, progress: Progress
+) -> Speculating:
+    rates = [rate for rate in plain.rates if rate.kind != "score"]
+    prefills, rounds = [], []
+    with closing(_load(artifact, options, replace(cases, score_tokens=0), progress)) as runtime:
+        tick = _ticker(progress, "timing with drafts", len(rates) * (1 + cases.repeat))
+        for rate in rates:
+            if rate.kind == "prefill":
+                prefills.append(replace(rate, seconds=time_prefill(runtime, rate.tokens, cases.repeat, tick)))
+            else:
+                step = median(rate.seconds) / rate.tokens
+                rounds.append(measure_rounds(runtime, rate.batch, rate.depth, rate.tokens, cases.repeat, step, tick))
+        return Speculating(runtime.method, _memory(runtime), prefills, rounds)
+
+
+def _load(artifact: Artifact, options: RuntimeOptions, cases: Cases, progress: Progress) -> Runtime:
+    draws = (round_draws if options.speculation else decode_draws)(cases.new_tokens, cases.repeat)
+    loads = [(1, tokens + 1) for tokens in cases.prefills]
+    loads += [(batch, max(depth, 1) + draws) for batch, depth in cases.decodes]
+    loads += [(1, window.end) for window in cases.windows[:1]]
+    if not loads:
+        raise NinferError("there is nothing to time; give --prompt-tokens, --new-tokens or --score-tokens above 0")
+    return Runtime(artifact, sized_for(loads, options), read_config(artifact).decoder.vocab_size, progress)
+
+
+def _memory(runtime: Runtime) -> Memory:
+    plan, free = runtime.plan, _free_gpu_bytes(runtime)
+    return Memory(plan.weights, runtime.kv_pages * plan.page, plan.state, None if free is None else plan.free - free)
+
+
+def _ticker(progress: Progress, stage: str, total: int) -> Callable[[], None]:
+    """Shows the stage at 0, and a run further at each call."""
+    done = count(1)
+    progress(stage, 0, total, "runs")
+    return lambda: progress(stage, next(done), total, "runs")
+
+
+def _time_cases(runtime: Runtime, cases: Cases, graphs: bool, progress: Progress) -> _Timings:
+    """A pass is broken down straight after its case, whose caches it needs."""
+    total = (len(cases.prefills) + len(cases.decodes)) * (1 + cases.repeat + cases.breakdown)
+    total += bool(cases.score_tokens) * (1 + cases.repeat)
+    timings = _Timings()
+    chunks = [_last_whole_chunk(tokens, runtime.prefill_chunk) for tokens in cases.prefills]
+    steps = [Scene(batch, 1, last_context(depth, cases.new_tokens, cases.repeat)) for batch, depth in cases.decodes]
+    shapes = [(scene.spans, scene.tokens) for scene in chunks + steps]
+    profiler = Profiler(runtime.backend, graphs, shapes) if cases.breakdown else None
+    tick = _ticker(progress, "timing", total)
+
+    def break_down(scene: Scene) -> None:
+        if profiler:
+            timings.breakdowns.append(profiler.break_down(scene))
+            tick()
+
+    for tokens, chunk in zip(cases.prefills, chunks, strict=True):
+        timings.prefills.append(time_prefill(runtime, tokens, cases.repeat, tick))
+        if profiler and chunk.context + chunk.tokens < tokens:  # the latest pass was the prompt's remainder
+            time_prefill(runtime, chunk.context + chunk.tokens, 0, lambda: None)
+        break_down(chunk)
+    for (batch, depth), step in zip(cases.decodes, steps, strict=True):
+        timings.decodes.append(time_decode(runtime, batch, depth, cases.new_tokens, cases.repeat, tick))
+        break_down(step)
+    if cases.score_tokens:
+        timings.scoring = time_scoring(runtime, cases.windows, cases.repeat, tick)
+    return timings
+
+
+def _last_whole_chunk(tokens: int, chunk: int) -> Scene:
+    """Or the whole prompt, if it is shorter."""
+    width = min(tokens, chunk)
+    return Scene(1, width, (tokens // width - 1) * width)
+
+
+def _free_gpu_bytes(runtime: Runtime) -> int | None:
+    """None on the CPU."""
+    return runtime.backend.device.free_bytes() if isinstance(runtime.backend, CudaBackend) else None
+
+
+def card_ceilings(index: int) -> Ceilings:
+    """On a device of its own, so that it takes none of the model's memory."""
+    from ninfer_cli.gpu.cuda_device import CudaDevice
+
+    with closing(CudaDevice(index)) as device:
+        return measure_ceilings(device)

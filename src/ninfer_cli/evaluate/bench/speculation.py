@@ -1,0 +1,61 @@
+"""What a speculative round costs, and how much of it was accepted."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import median
+
+from ninfer_cli.engine.runtime import Runtime
+from ninfer_cli.evaluate.bench.timing import Stretch, time_rounds
+
+PUBLISHED_TOKENS = {("mtp", 3): 2.75, ("dflash2", 7): 3.5}
+"""Tokens a round that NInfer publishes for the real 27B, by drafter and count of drafts."""
+
+
+@dataclass(frozen=True)
+class Projection:
+    """Not a measurement: the rate if each round, at its measured cost, gave this many tokens."""
+
+    assumed_tokens_per_round: float
+    tokens_per_second: float
+
+
+@dataclass(frozen=True)
+class RoundCost:
+    batch: int
+    depth: int
+    seconds: float
+    """Of a whole round, in the median run."""
+    plain_seconds: float
+    """Of a decode step with no drafter loaded."""
+    plain_steps: float
+    """The first over the second."""
+    drafted_per_round: float
+    """Of one sequence, as is the next."""
+    accepted_per_round: float
+    tokens_per_second: float
+    """Of all sequences, at the acceptance that was measured."""
+    projection: Projection | None
+    runs: list[Stretch]
+
+
+def measure_rounds(
+    runtime: Runtime, batch: int, depth: int, tokens: int, repeat: int, plain_seconds: float, tick: Callable[[], None]
+) -> RoundCost:
+    runs = time_rounds(runtime, batch, depth, tokens, repeat, tick)
+    seconds, turns = median(run.seconds / run.rounds for run in runs), batch * sum(run.rounds for run in runs)
+    drafted = sum(run.drafted for run in runs) / turns
+    method = runtime.method
+    # An adaptive width, a large batch or copies may have made these rounds unlike the published ones.
+    assumed = PUBLISHED_TOKENS.get((method.name or "", method.drafts)) if round(drafted) == method.drafts else None
+    return RoundCost(
+        batch=batch,
+        depth=depth,
+        seconds=seconds,
+        plain_seconds=plain_seconds,
+        plain_steps=seconds / plain_seconds,
+        drafted_per_round=drafted,
+        accepted_per_round=sum(run.accepted for run in runs) / turns,
+        tokens_per_second=median(run.tokens / run.seconds for run in runs),
+        projection=Projection(assumed, batch * assumed / seconds) if assumed else None,
+        runs=runs,
+    )

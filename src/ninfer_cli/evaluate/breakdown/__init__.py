@@ -1,0 +1,1 @@
+"""`ninfer bench --breakdown`: the time of each kernel in a pass."""

@@ -1,0 +1,67 @@
+"""A breakdown's rows, for people and for programs."""
+
+from dataclasses import asdict
+from typing import Any
+
+from ninfer_cli.evaluate.breakdown.run import Breakdown, Row
+from ninfer_cli.ops.cuda.peaks import Ceilings
+
+HEADER = ("kernel", "calls", "ms", "of pass", "us a call", "MB", "GFLOP", "rate", "of limit")
+
+
+def breakdown_document(breakdown: Breakdown, ceilings: Ceilings) -> dict[str, Any]:
+    scene = breakdown.scene
+    return {
+        "kind": "decode" if scene.tokens == 1 else "prefill",
+        "batch": scene.spans,
+        "tokens": scene.tokens,
+        "context": scene.context,
+        "graph": breakdown.graph,
+        "seconds": breakdown.seconds,
+        "unexplained_seconds": breakdown.unexplained_seconds,
+        "rows": [_row_document(row, ceilings) for row in breakdown.rows],
+    }
+
+
+def breakdown_title(breakdown: Breakdown) -> str:
+    scene = breakdown.scene
+    what = "one decode step" if scene.tokens == 1 else f"one prefill chunk of {scene.tokens:,} tokens"
+    what += f" of {scene.spans} sequences" if scene.spans > 1 else ""
+    what += f" after {scene.context:,} tokens" if scene.context else ""
+    return f"{what}, {'as a graph' if breakdown.graph else 'launched one by one'}"
+
+
+def breakdown_cells(breakdown: Breakdown, ceilings: Ceilings) -> list[list[str]]:
+    def times(seconds: float) -> list[str]:
+        return [f"{seconds * 1e3:,.3f}", f"{seconds / breakdown.seconds:.1%}"]
+
+    table = [list(HEADER)]
+    for row in breakdown.rows:
+        work = f"{row.bytes / 1e6:,.1f}" if row.bytes else "", f"{row.flops / 1e9:,.1f}" if row.flops else ""
+        each = f"{row.seconds / row.calls * 1e6:,.1f}"
+        table.append([str(row.task), str(row.calls), *times(row.seconds), each, *work, *_speed(row, ceilings)])
+    table.append(["unexplained", "", *times(breakdown.unexplained_seconds)])
+    table.append(["whole pass", str(sum(row.calls for row in breakdown.rows)), *times(breakdown.seconds)])
+    return [cells + [""] * (len(HEADER) - len(cells)) for cells in table]
+
+
+def _speed(row: Row, ceilings: Ceilings) -> list[str]:
+    share = row.share_of_limit(ceilings)
+    if share is None:
+        return []
+    if row.is_bound_by_memory(ceilings):
+        return [f"{row.bytes / row.seconds / 1e9:,.0f} GB/s", f"{share:.0%}"]
+    return [f"{row.flops / row.seconds / 1e12:,.0f} TFLOP/s", f"{share:.0%}"]
+
+
+def _row_document(row: Row, ceilings: Ceilings) -> dict[str, Any]:
+    fields = asdict(row)
+    task = fields.pop("task")
+    return {
+        "name": str(row.task),
+        **task,
+        **fields,
+        "bound": "memory" if row.is_bound_by_memory(ceilings) else "arithmetic",
+        "limit_seconds": row.limit_seconds(ceilings),
+        "share_of_limit": row.share_of_limit(ceilings),
+    }

@@ -1,0 +1,191 @@
+"""What each launch of a pass must move and compute, from the shapes that it was compiled and launched with."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from ninfer_cli.artifact.quant.transforms import ROTATION_BLOCK
+from ninfer_cli.engine.autotune.trace import Launch
+from ninfer_cli.engine.autotune.workloads import Scene
+from ninfer_cli.evaluate.bench.roofline import short_names
+from ninfer_cli.gpu.device import Gemm, Kernel
+from ninfer_cli.ops.cuda.attention.codecs import CODECS
+from ninfer_cli.ops.cuda.delta import CHUNK, FP16_BYTES, HEAD_SIZE, PLAN_BYTES
+from ninfer_cli.ops.cuda.gemm.epilogues import ADD_TO_STREAM, STORE_BF16, STORE_BRANCH, STORE_FP32, STORE_SWIGLU
+from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, ceil_div
+from ninfer_cli.ops.cuda.weights.decoders import DECODERS
+from ninfer_cli.ops.cuda.weights.layout import TILE_ROWS, Segment, Shape
+
+LIBRARY = "cuBLAS"
+SAMPLING = "sampling"
+"""All of its kernels: each takes an address from what the one before found, so it cannot run alone."""
+EPILOGUES = {
+    STORE_BF16: ("", BF16_BYTES),
+    STORE_FP32: ("logits", FP32_BYTES),
+    STORE_BRANCH: ("", FP32_BYTES),
+    STORE_SWIGLU: ("swiglu", BF16_BYTES // 2),
+    ADD_TO_STREAM: ("add", 2 * FP32_BYTES + BF16_BYTES),
+}
+"""What each is called, and the bytes that it moves for a token and a row."""
+PROJECT_TOKENS_AT = {"project": 3, "project_hopper": 2}
+MERGE_EXTRA_PARTS_AT, ROWS_WIDTH_AT, PERMUTE_WIDTH_AT = 2, 2, 4
+"""Places among a kernel's arguments."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """Launches with equal tasks share a row of the breakdown."""
+
+    kernel: str
+    matrix: tuple[int, int] | None = None
+    """Rows and columns."""
+    formats: str = ""
+    epilogue: str = ""
+
+    def __str__(self) -> str:
+        size = "x".join(map(str, self.matrix or ()))
+        return " ".join(filter(None, (self.kernel, size, self.formats, self.epilogue)))
+
+    @property
+    def makes_logits(self) -> bool:
+        return self.epilogue == EPILOGUES[STORE_FP32][0]
+
+
+@dataclass(frozen=True)
+class Load:
+    """Each value counts once for being read and once for being written, and only products count as arithmetic."""
+
+    task: Task
+    bytes: int = 0
+    flops: int = 0
+
+
+def loads_of(steps: Iterable[Launch | Gemm], scene: Scene) -> Iterator[Load]:
+    """One for each step."""
+    dequantised = None
+    for step in steps:
+        if isinstance(step, Gemm):
+            assert dequantised is not None
+            yield _library(step, dequantised)
+        elif step.kernel.name == "dequantise":
+            dequantised = _shape(step.kernel)
+            yield _dequantise(step, dequantised)
+        elif step.kernel.name == "narrow_weights":
+            dequantised = _shape(step.kernel)
+            yield Load(_matrix_task(step.kernel.name, dequantised))
+        elif step.kernel.name in PROJECT_TOKENS_AT:
+            yield _project(step)
+        elif step.kernel.name.startswith("attention"):
+            yield _attention(step, scene)
+        elif step.kernel.name.startswith("delta"):
+            yield _delta(step.kernel, scene)
+        else:
+            yield _small(step)
+
+
+def _number(kernel: Kernel, name: str) -> int:
+    return int(dict(kernel.parameters)[name])
+
+
+def _shape(kernel: Kernel) -> Shape:
+    """The inverse of `Shape.type_name`."""
+    text = str(dict(kernel.parameters)["Weights"])
+    formats = {decoder: format for format, decoder in DECODERS.items()}
+    [columns], segments = re.findall(r"^Matrix<(\d+)", text), re.findall(r"Segment<([^,]+), (\d+)", text)
+    return Shape(int(columns), tuple(Segment(formats[decoder], int(strips)) for decoder, strips in segments))
+
+
+def _matrix_task(kernel: str, shape: Shape, epilogue: str = "") -> Task:
+    formats = short_names(segment.format for segment in shape.segments)
+    return Task(kernel, (shape.rows, shape.columns), formats, epilogue)
+
+
+def _project(launch: Launch) -> Load:
+    shape, tokens = _shape(launch.kernel), int(launch.arguments[PROJECT_TOKENS_AT[launch.kernel.name]])
+    epilogue, output_bytes = EPILOGUES[str(dict(launch.kernel.parameters)["Epilogue"])]
+    moved = shape.size + tokens * (shape.columns * BF16_BYTES + shape.rows * output_bytes)
+    return Load(_matrix_task("project", shape, epilogue), moved, 2 * tokens * shape.rows * shape.columns)
+
+
+def _dequantise(launch: Launch, shape: Shape) -> Load:
+    _, strips, _ = launch.grid
+    moved = shape.size * strips // shape.strips + strips * TILE_ROWS * shape.columns * BF16_BYTES
+    return Load(_matrix_task("dequantise", shape), moved)
+
+
+def _library(gemm: Gemm, shape: Shape) -> Load:
+    epilogue, _ = EPILOGUES[ADD_TO_STREAM if gemm.accumulate else STORE_FP32 if gemm.y_is_fp32 else STORE_BF16]
+    operand_bytes = BF16_BYTES if gemm.operands == "bf16" else 1
+    output_bytes = (FP32_BYTES if gemm.y_is_fp32 else BF16_BYTES) * (1 + gemm.accumulate)
+    moved = (gemm.tokens + gemm.rows) * gemm.columns * operand_bytes + gemm.tokens * gemm.rows * output_bytes
+    task = Task(LIBRARY, (shape.rows, shape.columns), epilogue=epilogue)
+    return Load(task, moved, 2 * gemm.tokens * gemm.rows * gemm.columns)
+
+
+def _attention(launch: Launch, scene: Scene) -> Load:
+    kernel, task, tokens = launch.kernel, Task(launch.kernel.name.removesuffix("_hopper")), scene.spans * scene.tokens
+    heads, kv_heads, size = (_number(kernel, name) for name in ("HEADS", "KV_HEADS", "HEAD_SIZE"))
+    query_bytes = tokens * heads * size * BF16_BYTES
+    if kernel.name == "attention_merge":
+        parts = scene.spans + int(launch.arguments[MERGE_EXTRA_PARTS_AT])
+        partial_bytes = parts * scene.tokens * heads * size * FP32_BYTES
+        return Load(task, partial_bytes + (1 + _number(kernel, "GATED")) * query_bytes)
+    [codec] = (codec for codec in CODECS.values() if ("KV", codec.parameter) in kernel.parameters)
+    cached_bytes = kv_heads * codec.token_bytes(size)
+    if kernel.name == "attention_prepare":
+        return Load(task, 2 * query_bytes + tokens * (2 * kv_heads * size * BF16_BYTES + cached_bytes))
+    moved = scene.spans * (scene.context + scene.tokens) * cached_bytes + (2 + _number(kernel, "GATED")) * query_bytes
+    pairs = tokens * (2 * scene.context + scene.tokens + 1) // 2  # of a query and a key that it may see
+    return Load(task, moved, 4 * pairs * heads * size)
+
+
+def _delta(kernel: Kernel, scene: Scene) -> Load:
+    task, tokens, heads = Task(kernel.name), scene.spans * scene.tokens, _number(kernel, "VALUE_HEADS")
+    value_bytes = tokens * heads * HEAD_SIZE * BF16_BYTES
+    channel_bytes = value_bytes + 2 * tokens * _number(kernel, "KEY_HEADS") * HEAD_SIZE * BF16_BYTES
+    state_value_bytes = FP16_BYTES if dict(kernel.parameters).get("HALF_STATE") else FP32_BYTES
+    state_bytes = scene.spans * heads * HEAD_SIZE * HEAD_SIZE * state_value_bytes
+    plan_bytes = scene.spans * ceil_div(scene.tokens, CHUNK) * heads * PLAN_BYTES
+    match kernel.name:
+        case "delta_step":
+            return Load(task, 2 * state_bytes + channel_bytes + 2 * value_bytes)
+        case "delta_prepare":
+            return Load(task, 2 * channel_bytes + plan_bytes)
+        case "delta_scan":  # three products with the state, and three with the chunk's plan
+            flops = 2 * tokens * heads * 3 * HEAD_SIZE * (HEAD_SIZE + CHUNK)
+            return Load(task, 2 * state_bytes + channel_bytes + plan_bytes + value_bytes, flops)
+        case "delta_finish":
+            return Load(task, 3 * value_bytes)
+    return Load(task)
+
+
+def _small(launch: Launch) -> Load:
+    """A kernel that is not known here is still timed."""
+    kernel, task, (x, y, _) = launch.kernel, Task(launch.kernel.name), launch.grid
+    match kernel.name:
+        case "embed":
+            shape = _shape(kernel)
+            return Load(task, x * (shape.size // shape.rows + shape.columns * FP32_BYTES))
+        case "rms_norm":
+            return Load(task, x * _number(kernel, "WIDTH") * (FP32_BYTES + BF16_BYTES))
+        case "swiglu":
+            return Load(task, y * int(launch.arguments[ROWS_WIDTH_AT]) * 3 * BF16_BYTES)
+        case "rotate":
+            return Load(task, x * y * ROTATION_BLOCK * 2 * (FP32_BYTES if _number(kernel, "UNDO") else BF16_BYTES))
+        case "permute":
+            return Load(task, x * int(launch.arguments[PERMUTE_WIDTH_AT]) * 2 * BF16_BYTES)
+        case "arrange":
+            return Load(task, x * int(launch.arguments[ROWS_WIDTH_AT]) * 2 * BF16_BYTES)
+        case "byte_inputs":
+            return Load(task, x * int(launch.arguments[ROWS_WIDTH_AT]) * (BF16_BYTES + 1))
+        case "join_splits":
+            _, output_bytes = EPILOGUES[str(dict(kernel.parameters)["Epilogue"])]
+            return Load(task, x * _number(kernel, "ROWS") * (_number(kernel, "SPLITS") * FP32_BYTES + output_bytes))
+        case "add_splits":
+            value_bytes = (_number(kernel, "SPLITS") + 2) * FP32_BYTES + 2 * BF16_BYTES
+            return Load(task, x * _number(kernel, "WIDTH") * value_bytes)
+        case "sample_scores":
+            return Load(Task(SAMPLING), y * _number(kernel, "PUBLIC_TOKENS") * FP32_BYTES)
+        case "sample_draw" | "sample_accept":
+            return Load(Task(SAMPLING))
+    return Load(task)

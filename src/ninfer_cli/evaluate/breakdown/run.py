@@ -1,0 +1,141 @@
+"""Where a pass's time goes. Kernels overlap, so each one's time is what the pass saves when it is left out."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from math import ceil
+from time import perf_counter
+
+import numpy as np
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.engine.autotune.timing import Race
+from ninfer_cli.engine.autotune.trace import Recorder, Tape
+from ninfer_cli.engine.autotune.workloads import Scene
+from ninfer_cli.engine.cache.pools import pages_for
+from ninfer_cli.evaluate.breakdown.roofline import LIBRARY, Task, loads_of
+from ninfer_cli.ops.batch import Span
+from ninfer_cli.ops.cuda.backend import CudaBackend
+from ninfer_cli.ops.cuda.peaks import Ceilings
+from ninfer_cli.ops.protocol import Backend
+
+ROUNDS, SLOW_ROUNDS = 4, 2
+"""Of a tape against the same without a task. They are even, so each goes first as often."""
+SLOW_SECONDS = 0.03
+"""A tape that takes longer gets `SLOW_ROUNDS`."""
+WHOLE_ROUNDS = 2
+EXCERPT_SECONDS = 0.02
+"""Of a longer pass, only the leading layers are replayed for each task."""
+BASELINE = ""
+
+
+@dataclass(frozen=True)
+class Row:
+    """All the launches of one task in one pass."""
+
+    task: Task
+    calls: int
+    seconds: float
+    """Noise can make it negative for a task of microseconds."""
+    bytes: int
+    flops: int
+
+    def is_bound_by_memory(self, ceilings: Ceilings) -> bool:
+        return self.bytes / ceilings.read_bytes_per_second >= self.flops / ceilings.bf16_flops
+
+    def limit_seconds(self, ceilings: Ceilings) -> float:
+        return max(self.bytes / ceilings.read_bytes_per_second, self.flops / ceilings.bf16_flops)
+
+    def share_of_limit(self, ceilings: Ceilings) -> float | None:
+        return self.limit_seconds(ceilings) / self.seconds if self.seconds > 0 and self.bytes else None
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    scene: Scene
+    graph: bool
+    """Whether the pass runs as a CUDA graph."""
+    seconds: float
+    """Of the whole pass."""
+    rows: list[Row]
+    """The costliest first."""
+
+    @property
+    def unexplained_seconds(self) -> float:
+        return self.seconds - sum(row.seconds for row in self.rows)
+
+
+class Profiler:
+    """Replays a backend's latest pass, on the inputs, caches and state that it left. That spoils its sequences."""
+
+    def __init__(self, backend: Backend, graphs: bool, shapes: Iterable[tuple[int, int]]) -> None:
+        """`shapes` are (spans, tokens of each). None may have run yet, as a graph's launches cannot be recorded."""
+        if not isinstance(backend, CudaBackend):
+            raise NinferError("--breakdown times GPU kernels, and this run is on the CPU; leave it out, or use a GPU")
+        self._device = backend.device
+        self._graphs = graphs
+        self._tapes = {shape: _record(backend, *shape) for shape in dict.fromkeys(shapes)}
+
+    def break_down(self, scene: Scene) -> Breakdown:
+        """`scene` describes the latest pass."""
+        tape = self._tapes[scene.spans, scene.tokens]
+        graph = self._graphs and tape.capturable
+        loads = list(loads_of((step for _, step in tape.steps), scene))
+        tasks = [load.task for load in loads]
+        whole, _ = Race(self._device, perf_counter, {BASELINE: tape}, graph).run((), WHOLE_ROUNDS)
+        seconds = float(np.median(whole))
+
+        # Where a step is left out, the next reads what some other layer left in that buffer, which is as good. But
+        # logits share the layers' buffer, and read as bf16 they hold NaNs. So the head is replayed apart.
+        head = _head_start(tasks)
+        excerpt = _excerpt_length(tasks[:head], EXCERPT_SECONDS / seconds)
+        saved: dict[Task, float] = {}
+        for part, replayed in ((slice(head, None), slice(head, None)), (slice(head), slice(excerpt))):
+            calls, replayed_calls = Counter(tasks[part]), Counter(tasks[replayed])
+            for task, saving in self._savings(Tape(tape.steps[replayed]), tasks[replayed], graph).items():
+                saved[task] = saved.get(task, 0.0) + saving * calls[task] / replayed_calls[task]
+
+        rows = []
+        for task in sorted(saved, key=saved.__getitem__, reverse=True):
+            own = [load for load in loads if load.task == task]
+            moved, flops = sum(load.bytes for load in own), sum(load.flops for load in own)
+            rows.append(Row(task, len(own), saved[task], moved, flops))
+        return Breakdown(scene, graph, seconds, rows)
+
+    def _savings(self, tape: Tape, tasks: Sequence[Task], graph: bool) -> dict[Task, float]:
+        """The baseline runs first, and so fills every buffer that the others read."""
+        kinds = dict.fromkeys(tasks)
+        tapes = {BASELINE: tape}
+        for kind in kinds:
+            tapes[str(kind)] = Tape([step for step, task in zip(tape.steps, tasks, strict=True) if task != kind])
+        race = Race(self._device, perf_counter, tapes, graph)
+        [seconds], _ = race.run((), 1)
+        rounds = SLOW_ROUNDS if seconds > SLOW_SECONDS else ROUNDS
+        return {kind: float(np.median(race.run([str(kind)], rounds)[1][str(kind)])) for kind in kinds}
+
+
+def _record(backend: CudaBackend, spans: int, tokens: int) -> Tape:
+    """A pass's launches depend only on its shape, so any tokens will do. Nothing is launched."""
+    batch = [Span([0] * tokens, 0, slot, np.zeros(pages_for(tokens), np.int32), sample=True) for slot in range(spans)]
+    workspace, device = backend.workspace, backend.workspace.device
+    recorder = Recorder(device)
+    workspace.device = recorder.device
+    try:
+        with recorder.recording() as tape:
+            backend.submit(batch)()
+    finally:
+        workspace.device = device
+    assert tape.steps, "the shape already has a graph"
+    return tape
+
+
+def _head_start(tasks: Sequence[Task]) -> int:
+    """Routers make logits too, but the head's come last."""
+    first = tasks.index(next(task for task in reversed(tasks) if task.makes_logits))
+    return first - 1 if tasks[first].kernel == LIBRARY else first  # with the step that dequantises for it
+
+
+def _excerpt_length(tasks: Sequence[Task], share: float) -> int:
+    """This share of the steps, or as many as it takes to meet every task and the step that follows it."""
+    every_task = max(map(tasks.index, set(tasks))) + 2
+    return min(max(ceil(share * len(tasks)), every_task), len(tasks))

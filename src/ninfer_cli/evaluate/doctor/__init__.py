@@ -1,0 +1,1 @@
+"""`ninfer doctor`: checks the machine, and a model's kernels against the reference."""

@@ -1,0 +1,115 @@
+"""How far the GPU's results are from the reference's. Every measure is NaN if a result is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ninfer_cli.artifact.parameter import Parameter
+from ninfer_cli.ops.cuda.gemm.transforms import on_one_input
+from ninfer_cli.ops.protocol import Floats, Mixture
+from ninfer_cli.ops.reference.functions import silu
+from ninfer_cli.ops.reference.moe import MixtureLayer
+
+PRODUCT_TOLERANCE = 0.03
+"""bf16 keeps an input or a weight to 0.2%, and the worst of millions of sums is off by several times that."""
+MIXER_TOLERANCE = 0.08
+"""Attention takes the exponential of sums of rounded products."""
+BLOCK_VALUES = 1 << 23
+"""Weights decoded at a time."""
+STEEPEST_SILU = 1.1
+LEAST_SPREAD = 0.1
+"""As a share of the token's mean. An output that is next to nothing need not be exact."""
+TINY = 1e-30
+ROUTING_TIE = 0.02
+"""As a share of the size of their terms: a router's scores that are this close may change places by rounding."""
+
+
+@dataclass(frozen=True)
+class Product:
+    """Some tokens of one multiplication by a matrix."""
+
+    inputs: Floats
+    results: Floats
+    """[tokens, the rows of the matrix's parameters, one after another], or after SwiGLU the rows of one."""
+    slack: Floats | None = None
+    """What each result may be off by for reasons of its own."""
+
+
+def mixer_error(actual: Floats, expected: Floats) -> float:
+    """The RMS error of the worst token, as a share of that token's RMS."""
+    errors = np.linalg.norm(actual - expected, axis=1) / (np.linalg.norm(expected, axis=1) + TINY)
+    return float(errors.max())
+
+
+def product_errors(parameters: Sequence[Parameter], gated: bool, products: Sequence[Product]) -> list[float]:
+    """For each product, the worst error of any result, as a share of its size and the size of its terms.
+
+    The matrix is decoded once, a block of rows at a time, so memory does not grow with it.
+    """
+    inputs = np.concatenate([product.inputs for product in products])
+    # The terms that are rounded are those of the stored values and the transformed input.
+    parameters, transform = on_one_input(parameters)
+    inputs = inputs if transform is None else transform.apply(inputs)
+    squares = np.square(inputs)
+    worst = np.zeros(len(inputs), np.float32)
+    step, column = max(BLOCK_VALUES // inputs.shape[1], 1), 0
+    for group in [parameters] if gated else [[parameter] for parameter in parameters]:
+        for first in range(0, group[0].shape[0], step):
+            count = min(step, group[0].shape[0] - first)
+            expected, spread = _expected(inputs, squares, [each.decode_rows(first, count) for each in group])
+            errors = _differences(products, slice(column, column + count), expected)
+            size = np.abs(expected) + spread + LEAST_SPREAD * spread.mean(axis=1, keepdims=True) + TINY
+            worst = np.maximum(worst, (errors / size).max(axis=1))
+            column += count
+    return _worst_of_each(products, worst)
+
+
+def mixture_errors(mixture: Mixture, products: Sequence[Product]) -> list[float]:
+    """For each product, as `mixer_error`. A token that might fairly have chosen other experts need only be finite."""
+    inputs = np.concatenate([product.inputs for product in products])
+    expected = MixtureLayer(mixture, lambda *parameters: [_Unkept(each) for each in parameters])(inputs)
+    errors = np.linalg.norm(_differences(products, slice(None), expected), axis=1)
+    errors /= np.linalg.norm(expected, axis=1) + TINY
+    if mixture.top < len(mixture.experts):
+        scores, spread = _expected(inputs, np.square(inputs), [mixture.router.decode()])
+        ranked = -np.sort(-scores, axis=1)
+        errors *= ranked[:, mixture.top - 1] - ranked[:, mixture.top] > ROUTING_TIE * spread.max(axis=1)
+    return _worst_of_each(products, errors)
+
+
+@dataclass(frozen=True)
+class _Unkept:
+    """A matrix that is decoded when it is used, so that one expert is in memory at a time."""
+
+    parameter: Parameter
+
+    @property
+    def values(self) -> Floats:
+        return self.parameter.decode()
+
+
+def _worst_of_each(products: Sequence[Product], errors: Floats) -> list[float]:
+    """`errors` has one for each token."""
+    ends = np.cumsum([len(product.inputs) for product in products])
+    return [float(tokens.max()) for tokens in np.split(errors, ends[:-1])]
+
+
+def _expected(inputs: Floats, squares: Floats, weights: Sequence[Floats]) -> tuple[Floats, Floats]:
+    """The results, and the root of the sum of their squared terms, which rounding errors grow with."""
+    sums = [inputs @ block.T for block in weights]
+    spreads = [np.sqrt(squares @ np.square(block).T) for block in weights]
+    if len(weights) == 1:
+        return sums[0], spreads[0]
+    gate, up = silu(sums[0]), sums[1]
+    return gate * up, STEEPEST_SILU * spreads[0] * np.abs(up) + np.abs(gate) * spreads[1]
+
+
+def _differences(products: Sequence[Product], columns: slice, expected: Floats) -> Floats:
+    differences, first = np.empty_like(expected), 0
+    for product in products:
+        tokens = slice(first, first + len(product.inputs))
+        slack = 0 if product.slack is None else product.slack[:, columns]
+        differences[tokens] = np.maximum(np.abs(product.results[:, columns] - expected[tokens]) - slack, 0)
+        first = tokens.stop
+    return differences

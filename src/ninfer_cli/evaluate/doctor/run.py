@@ -1,0 +1,132 @@
+"""Checks a model on this machine: each kind of kernel against the reference, and the whole against a passage."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import cycle, islice
+from typing import cast
+
+import numpy as np
+
+from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.base.progress import Progress
+from ninfer_cli.engine.cache.pools import pages_for
+from ninfer_cli.engine.load.backends import MakeBackend, open_processor
+from ninfer_cli.engine.options import RuntimeOptions, Vision
+from ninfer_cli.engine.runtime import Runtime
+from ninfer_cli.evaluate.doctor.errors import MIXER_TOLERANCE, mixer_error, mixture_errors, product_errors
+from ninfer_cli.evaluate.doctor.passage import ABSURD_PERPLEXITY, PASSAGE, perplexity
+from ninfer_cli.evaluate.doctor.tower import PICTURE_TOKENS, TwinTowers
+from ninfer_cli.evaluate.doctor.watch import Check, WatchedBackend
+from ninfer_cli.model import read_config
+from ninfer_cli.ops.batch import Limits, Sampling, Span
+from ninfer_cli.ops.cuda.backend import CudaBackend
+from ninfer_cli.ops.cuda.gemm.configs.select import STEPS
+from ninfer_cli.ops.protocol import Backend
+from ninfer_cli.ops.reference.sampling import draw
+from ninfer_cli.text.tokens.tokenizer import Tokenizer
+
+WIDTHS = (*(step + 1 for step in reversed(STEPS[1:-1])), STEPS[1] - 1, 1, 1)
+"""A pass for each step of the routes, none of them whole tiles. Decode comes last, when the context is long."""
+SAMPLINGS = (Sampling(), Sampling(1.0, seed=1), Sampling(0.8, top_k=20, top_p=0.9, min_p=0.01, seed=2))
+PASSAGE_TOKENS = 320
+"""The most that are scored, however finely the tokenizer cuts."""
+
+
+@dataclass(frozen=True)
+class Findings:
+    processor: str
+    checks: Sequence[Check]
+    """None are made on the CPU, where the reference is what runs."""
+    scored_tokens: int
+    perplexity: float
+
+    @property
+    def mismatches(self) -> list[Check]:
+        return [check for check in self.checks if not all(error <= check.tolerance for error in check.errors)]
+
+    @property
+    def absurd(self) -> bool:
+        return not self.perplexity <= ABSURD_PERPLEXITY
+
+
+def check_model(
+    artifact: Artifact, options: RuntimeOptions, progress: Progress, make_backend: MakeBackend | None = None
+) -> Findings:
+    tokenizer = Tokenizer(artifact.resource)
+    context = min(read_config(artifact).decoder.native_context, sum(WIDTHS))
+    token_ids = tokenizer.encode(PASSAGE)[: min(context, PASSAGE_TOKENS)]
+    chunk = min(options.prefill_chunk or WIDTHS[0], WIDTHS[0])
+    vision = options.vision and Vision(max_merged=PICTURE_TOKENS)
+    options = replace(options, max_context=context, prefill_chunk=chunk, cuda_graph=False, vision=vision)
+    processor = open_processor(options, artifact, progress, make_backend)
+
+    def watched(limits: Limits) -> Backend:
+        backend = processor.make_backend(limits)
+        return (
+            cast(Backend, WatchedBackend(backend, pages_for(context))) if isinstance(backend, CudaBackend) else backend
+        )
+
+    with closing(Runtime(artifact, options, tokenizer.public_tokens, progress, watched)) as runtime:
+        score = perplexity(runtime, token_ids)
+        backend: object = runtime.backend
+        checks = []
+        if isinstance(backend, WatchedBackend):
+            with np.errstate(all="ignore"):  # a NaN is a finding
+                checks = _compare(backend, list(_spans(token_ids, runtime)), tokenizer.public_tokens, progress)
+                if backend.towers:
+                    checks.append(_check_tower(backend, backend.towers, progress))
+        return Findings(runtime.description, checks, len(token_ids) - 1, score)
+
+
+def _spans(token_ids: Sequence[int], runtime: Runtime) -> Iterator[Span]:
+    """One long sequence, which starts afresh if the context is too short for it."""
+    tokens, start = cycle(token_ids), 0
+    widest = min(runtime.prefill_chunk, runtime.max_context)
+    for width in [widest, *(width for width in WIDTHS if width < widest)]:
+        if start + width > runtime.max_context:
+            start = 0
+        yield Span(list(islice(tokens, width)), start, 0, np.arange(pages_for(start + width), dtype=np.int32))
+        start += width
+
+
+def _compare(backend: WatchedBackend, spans: Sequence[Span], public_tokens: int, progress: Progress) -> list[Check]:
+    backend.watching = True
+    for done, span in enumerate(spans):
+        progress("Running each route", done, len(spans), "pass")
+        backend.logits([span])
+    progress("Running each route", len(spans), len(spans), "pass")
+    backend.watching = False
+
+    matrices = [check for check in backend.checks.values() if check.products]
+    for done, check in enumerate(matrices):
+        progress("Repeating it on the CPU", done, len(matrices), "matrix")
+        if check.mixture:
+            check.errors = mixture_errors(check.mixture, check.products)
+        else:
+            check.errors = product_errors(check.parameters, check.gated, check.products)
+        check.products = []
+    progress("Repeating it on the CPU", len(matrices), len(matrices), "matrix")
+    return [*backend.checks.values(), _check_sampling(backend, spans[0].tokens[0], public_tokens)]
+
+
+def _check_sampling(backend: WatchedBackend, token: int, public_tokens: int) -> Check:
+    """A one-token prompt has the same logits whether they are read or drawn from. Another token is an error of 1."""
+    check = Check("sampling", tolerance=0)
+    prompt = Span([token], 0, 0, np.zeros(1, np.int32))
+    (logits,) = backend.logits([prompt])
+    for sampling in SAMPLINGS:
+        backend.open_slot(0, sampling)
+        (drawn,) = backend.run(check, 1, lambda: backend.submit([replace(prompt, sample=True)]))()
+        check.kernels[-1] = [kernel for kernel in check.kernels[-1] if getattr(kernel, "name", "").startswith("sample")]
+        check.errors.append(float(drawn != draw(logits, np.zeros(public_tokens, np.int32), sampling, position=1)))
+    return check
+
+
+def _check_tower(backend: WatchedBackend, towers: TwinTowers, progress: Progress) -> Check:
+    check = Check("vision tower", MIXER_TOLERANCE)
+    for picture, expected in towers.cases(progress):
+        features = backend.run(check, picture.tokens, partial(towers.on_gpu.encode, picture))
+        check.errors.append(mixer_error(features, expected))
+    return check

@@ -1,0 +1,38 @@
+"""The vision tower on the GPU beside the reference's.
+
+Its blocks all run the same kernels, so both are cut to the first. Rounding then has no depth in which to grow.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from math import isqrt
+
+import numpy as np
+
+from ninfer_cli.base.image import CHANNELS, Picture
+from ninfer_cli.base.progress import Progress
+from ninfer_cli.ops.protocol import Backend, Floats
+from ninfer_cli.ops.reference.vision import ReferenceTower
+from ninfer_cli.ops.vision import TowerWeights
+
+PICTURE_TOKENS = 16 * 17
+"""The most. Such a picture fills a card without splitting attention's keys, which the smallest does split."""
+MEAN, DEVIATION = (0.4, 0.5, 0.6), (0.3, 0.25, 0.2)
+"""They differ by channel, so that a mix-up of channels shows."""
+
+
+class TwinTowers:
+    def __init__(self, backend: Backend, weights: TowerWeights, most_tokens: int) -> None:
+        self._weights = replace(weights, blocks=weights.blocks[:1])
+        self._most_tokens = most_tokens
+        self.on_gpu = backend.tower(self._weights, most_tokens, overlay=False)
+
+    def cases(self, progress: Progress) -> Iterator[tuple[Picture, Floats]]:
+        """Pictures of noise, each with the reference's features."""
+        reference, random = ReferenceTower(self._weights), np.random.default_rng(0)
+        reference.start(progress)
+        patch = (self._weights.merge**2, CHANNELS, self._weights.embedding.weights[0].shape[1] // CHANNELS)
+        side = isqrt(self._most_tokens)
+        for grid in ((side, self._most_tokens // side), (min(side, 2), 1)):
+            picture = Picture(*grid, random.integers(0, 256, (*grid, *patch), np.uint8), MEAN, DEVIATION, b"")
+            yield picture, reference.encode(picture)

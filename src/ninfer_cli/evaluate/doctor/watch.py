@@ -1,0 +1,278 @@
+"""A CUDA backend whose operations are watched, so that the reference can repeat each on the very same inputs.
+
+Layers of the same shapes and formats run the same kernels, so only the first of each kind is watched.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from ninfer_cli.artifact.parameter import Parameter
+from ninfer_cli.evaluate.bench.roofline import short_names
+from ninfer_cli.evaluate.doctor.errors import MIXER_TOLERANCE, PRODUCT_TOLERANCE, Product, mixer_error
+from ninfer_cli.evaluate.doctor.tower import TwinTowers
+from ninfer_cli.gpu.device import Argument, Device, Gemm, Grid, Kernel, Pointer
+from ninfer_cli.ops.batch import Batch
+from ninfer_cli.ops.cuda.backend import CudaBackend
+from ninfer_cli.ops.cuda.gemm.launch import Hidden, Norm
+from ninfer_cli.ops.cuda.runtime.workspace import Rows
+from ninfer_cli.ops.cuda.weights.layout import Matrix
+from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Layer, MemoryPlan, Mixture, Model
+from ninfer_cli.ops.reference import ReferenceBackend
+from ninfer_cli.ops.reference.functions import rms_norm
+from ninfer_cli.ops.vision import Tower, TowerWeights
+
+KEPT_TOKENS = 24
+"""Of each pass through a matrix: the first, the last, and others spread evenly between."""
+STREAM_ROUNDING = np.float32(2.0**-21)
+"""Of the residual stream, which is fp32 and may dwarf what is added to it."""
+LIBRARY = "cuBLAS"
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class Check:
+    """One operation of one layer, over all passes."""
+
+    name: str
+    tolerance: float
+    parameters: Sequence[Parameter] = ()
+    gated: bool = False
+    mixture: Mixture | None = None
+    widths: list[int] = field(default_factory=list)
+    kernels: list[list[Kernel | str]] = field(default_factory=list)
+    errors: list[float] = field(default_factory=list)
+    """These three have an item for each pass."""
+    products: list[Product] = field(default_factory=list)
+    """For a matrix or a mixture, what its errors are worked out from once the passes are over."""
+
+
+class _Recorder:
+    """A device that lists what it is asked to run."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self.launched: list[Kernel | str] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._device, name)
+
+    def launch(self, kernel: Kernel, grid: Grid, arguments: Sequence[Argument], overlap: bool = True) -> None:
+        self.launched.append(kernel)
+        self._device.launch(kernel, grid, arguments, overlap)
+
+    def gemm(self, gemm: Gemm) -> None:
+        self.launched.append(LIBRARY)
+        self._device.gemm(gemm)
+
+
+class WatchedBackend:
+    """Stands in for `backend`. While `watching`, passes must be single spans of known tokens, in slot 0."""
+
+    _head: Matrix
+    _last_stream: Hidden
+
+    def __init__(self, backend: CudaBackend, pages: int) -> None:
+        self.watching = False
+        self.checks: dict[Hashable, Check] = {}
+        self.towers: TwinTowers | None = None
+        self._backend = backend
+        self._pages = pages
+        self._recorder = _Recorder(backend.workspace.device)
+        backend.workspace.device = cast(Device, self._recorder)
+        self._reference = ReferenceBackend(backend.workspace.limits)
+        self._parameters: dict[int, Sequence[Parameter]] = {}
+        self._factors: dict[int, Floats] = {}
+        self._twins: dict[int, Layer] = {}
+        self._mixtures: dict[int, Check] = {}
+        self._first_of_kind: dict[Hashable, object] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)
+
+    def matrix(self, *parameters: Parameter) -> Matrix:
+        matrix = self._backend.matrix(*parameters)
+        self._parameters[id(matrix)] = parameters
+        return matrix
+
+    def gated_matrix(self, gate: Parameter, up: Parameter) -> Matrix:
+        matrix = self._backend.gated_matrix(gate, up)
+        self._parameters[id(matrix)] = (gate, up)
+        return matrix
+
+    def norm(self, factor: Floats, eps: float) -> Norm:
+        norm = self._backend.norm(factor, eps)
+        self._factors[id(norm)] = factor
+        return norm
+
+    def attention_layer(self, attention: Attention) -> Layer:
+        layer = self._backend.attention_layer(attention)
+        if self._is_first(layer, "attention", attention.heads, attention.kv_heads, attention.head_size):
+            self._twins[id(layer)] = self._reference.attention_layer(attention)
+            self._twins[id(layer)].allocate(self._pages)
+        return layer
+
+    def delta_layer(self, delta: DeltaNet) -> Layer:
+        layer = self._backend.delta_layer(delta)
+        if self._is_first(layer, "delta", delta.key_heads, delta.value_heads, delta.convolution.shape):
+            self._twins[id(layer)] = self._reference.delta_layer(delta)
+            self._twins[id(layer)].allocate(1)
+        return layer
+
+    def mixture_layer(self, mixture: Mixture) -> Layer:
+        layer = self._backend.mixture_layer(mixture)
+        parameters = (*mixture.experts[0], *mixture.shared)
+        if self._is_first(layer, "mixture", *(part.tensor.format for each in parameters for part in each.parts)):
+            name = f"{mixture.router.name.removeprefix('text/').rpartition('/')[0]} ({_formats(parameters)})"
+            self._mixtures[id(layer)] = Check(name, PRODUCT_TOLERANCE, mixture=mixture)
+        return layer
+
+    def plan(self, model: Model) -> MemoryPlan:
+        self._head = model.head
+        return self._backend.plan(model)
+
+    def tower(self, weights: TowerWeights, most_tokens: int, overlay: bool) -> Tower:
+        self.towers = TwinTowers(self._backend, weights, most_tokens)
+        return self.towers.on_gpu
+
+    def embed(self, batch: Batch, table: Matrix, norm: Norm) -> Hidden:
+        if not self.watching:
+            return self._backend.embed(batch, table, norm)
+        (parameter,), (span,) = self._parameters[id(table)], batch
+        check = self.checks.setdefault("embed", Check("embedding", PRODUCT_TOLERANCE))
+        hidden = self.run(check, len(span.tokens), lambda: self._backend.embed(batch, table, norm))
+        expected = np.concatenate([parameter.decode_rows(span.tokens[row], 1) for row in _kept(len(span.tokens))])
+        check.errors.append(mixer_error(self._stream(hidden), expected))
+        return hidden
+
+    def project(self, hidden: Hidden, matrix: Matrix) -> Sequence[Rows]:
+        return self._from_stream("project", hidden, matrix, lambda: self._backend.project(hidden, matrix))
+
+    def swiglu(self, hidden: Hidden, matrix: Matrix) -> Rows:
+        return self._from_stream("swiglu", hidden, matrix, lambda: [self._backend.swiglu(hidden, matrix)])[0]
+
+    def add_projection(self, hidden: Hidden, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
+        check = self._matrix_check("add", matrix)
+        if check is None:
+            result = self._backend.add_projection(hidden, rows, matrix, norm)
+        else:
+            before, inputs = self._stream(hidden), self._rows(rows)[_kept(rows.tokens)]
+            result = self.run(check, rows.tokens, lambda: self._backend.add_projection(hidden, rows, matrix, norm))
+            check.products.append(Product(inputs, self._stream(result) - before, np.abs(before) * STREAM_ROUNDING))
+        self._last_stream = result
+        return result
+
+    def add_mixture(self, hidden: Hidden, layer: Layer, norm: Norm) -> Hidden:
+        if not (self.watching and id(layer) in self._mixtures):
+            result = self._backend.add_mixture(hidden, layer, norm)
+        else:
+            check = self.checks.setdefault(id(layer), self._mixtures[id(layer)])
+            before, inputs = self._stream(hidden), self._normed(hidden)
+            result = self.run(check, hidden.normed.tokens, lambda: self._backend.add_mixture(hidden, layer, norm))
+            check.products.append(Product(inputs, self._stream(result) - before, np.abs(before) * STREAM_ROUNDING))
+        self._last_stream = result
+        return result
+
+    def attend(self, batch: Batch, layer: Layer, query: Rows, key: Rows, value: Rows, gate: Rows | None) -> Rows:
+        return self._mix(
+            "attention", self._backend.attend, self._reference.attend, batch, layer, query, key, value, gate
+        )
+
+    def delta(self, batch: Batch, layer: Layer, *inputs: Rows) -> Rows:
+        return self._mix("DeltaNet", self._backend.delta, self._reference.delta, batch, layer, *inputs)
+
+    def logits(self, batch: Batch) -> Floats:
+        self._recorder.launched = []
+        logits = self._backend.logits(batch)
+        if check := self._matrix_check("logits", self._head):
+            launched = self._recorder.launched
+            check.widths.append(len(logits))
+            check.kernels.append(launched[-2:] if launched[-1] == LIBRARY else launched[-1:])
+            check.products.append(Product(self._normed(self._last_stream), logits[_kept(len(logits))]))
+        return logits
+
+    def run(self, check: Check, width: int, operation: Callable[[], Result]) -> Result:
+        """Run an operation as a pass of `check`, to which the caller then adds an error or a product."""
+        self._recorder.launched = []
+        result = operation()
+        check.widths.append(width)
+        check.kernels.append(list(dict.fromkeys(self._recorder.launched)))
+        return result
+
+    def _is_first(self, declared: object, *kind: Hashable) -> bool:
+        return self._first_of_kind.setdefault(kind, declared) is declared
+
+    def _matrix_check(self, operation: str, matrix: Matrix) -> Check | None:
+        if not (self.watching and self._is_first(matrix, operation, matrix.shape)):
+            return None
+        parameters = self._parameters[id(matrix)]
+        check = Check(_label(parameters), PRODUCT_TOLERANCE, parameters, gated=operation == "swiglu")
+        return self.checks.setdefault((operation, matrix.shape), check)
+
+    def _from_stream(
+        self, operation: str, hidden: Hidden, matrix: Matrix, multiply: Callable[[], Sequence[Rows]]
+    ) -> Sequence[Rows]:
+        """The reference starts from the residual stream, so the norm on the way is checked too."""
+        check = self._matrix_check(operation, matrix)
+        if check is None:
+            return multiply()
+        tokens, inputs = hidden.normed.tokens, self._normed(hidden)
+        outputs = self.run(check, tokens, multiply)
+        check.products.append(Product(inputs, np.hstack([self._rows(rows)[_kept(tokens)] for rows in outputs])))
+        return outputs
+
+    def _mix(
+        self,
+        name: str,
+        on_gpu: Callable[..., Rows],
+        on_host: Callable[..., Floats],
+        batch: Batch,
+        layer: Layer,
+        *inputs: Rows | None,
+    ) -> Rows:
+        """The reference's layer sees every token that the GPU's does, so their caches and states stay alike."""
+        if not (self.watching and id(layer) in self._twins):
+            return on_gpu(batch, layer, *inputs)
+        check = self.checks.setdefault(id(layer), Check(name, MIXER_TOLERANCE))
+        expected = on_host(batch, self._twins[id(layer)], *(rows and self._rows(rows) for rows in inputs))
+        output = self.run(check, len(expected), lambda: on_gpu(batch, layer, *inputs))
+        check.errors.append(mixer_error(self._rows(output), expected))
+        return output
+
+    def _stream(self, hidden: Hidden) -> Floats:
+        """The kept tokens of the residual stream."""
+        tokens, width = hidden.normed.tokens, hidden.normed.width
+        return self._read(hidden.residual, tokens, width, width, np.dtype(np.float32))[_kept(tokens)]
+
+    def _normed(self, hidden: Hidden) -> Floats:
+        return rms_norm(self._stream(hidden), self._factors[id(hidden.norm)], hidden.norm.eps)
+
+    def _rows(self, rows: Rows) -> Floats:
+        return self._read(rows.pointer, rows.tokens, rows.width, rows.stride, np.dtype(ml_dtypes.bfloat16))
+
+    def _read(self, pointer: Pointer, tokens: int, width: int, stride: int, dtype: np.dtype[Any]) -> Floats:
+        device = self._backend.device
+        data = np.empty(tokens * stride * dtype.itemsize, np.uint8)
+        device.download(data[: len(data) - (stride - width) * dtype.itemsize], pointer)
+        device.mark()()
+        return data.view(dtype).reshape(tokens, stride)[:, :width].astype(np.float32)
+
+
+def _kept(tokens: int) -> NDArray[np.intp]:
+    return np.linspace(0, tokens - 1, min(tokens, KEPT_TOKENS)).round().astype(np.intp)
+
+
+def _label(parameters: Sequence[Parameter]) -> str:
+    """Like `layers/0/mlp/gate+up (q4)`."""
+    first, *others = (parameter.name for parameter in parameters)
+    names = "+".join([first.removeprefix("text/"), *(name.rpartition("/")[2] for name in others)])
+    return f"{names} ({_formats(parameters)})"
+
+
+def _formats(parameters: Sequence[Parameter]) -> str:
+    return short_names(part.tensor.format for parameter in parameters for part in parameter.parts)

@@ -1,0 +1,1 @@
+"""`ninfer perplexity`."""

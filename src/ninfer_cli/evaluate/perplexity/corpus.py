@@ -1,0 +1,139 @@
+"""Reads the texts to score: one file, or the streams that a manifest in NInfer's format lists."""
+
+import hashlib
+import logging
+import os
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.files import decode_text, read_bytes, read_text
+from ninfer_cli.text.strict_json import parse_json
+from ninfer_cli.text.tokens.tokenizer import MAX_TEXT_CHARACTERS
+
+MAX_MANIFEST_BYTES = 1 << 22
+MAX_TEXT_BYTES = MAX_TEXT_CHARACTERS
+MAX_NAME_CHARACTERS = 1024
+CUSTOM = "custom"
+
+log = logging.getLogger("ninfer")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A stream, as a manifest describes it."""
+
+    id: str
+    domain: str
+    path: Path
+    sha256: str | None = None
+
+
+@dataclass(frozen=True)
+class Stream:
+    id: str
+    domain: str
+    path: Path
+    text: str
+
+
+@dataclass(frozen=True)
+class Corpus:
+    id: str
+    mode: str
+    source: Path
+    streams: list[Stream]
+
+
+def read_custom(path: Path) -> Corpus:
+    name = "".join(character if character.isprintable() else "?" for character in path.name)
+    return Corpus(f"{CUSTOM}-{name}", CUSTOM, absolute(path), [_read_stream(Entry(name, CUSTOM, path))])
+
+
+def read_corpus(manifest: Path, quick: bool) -> Corpus:
+    """Only the files of the chosen mode are read."""
+    mode = "quick" if quick else "full"
+    corpus_id, entries = parse_manifest(read_text(manifest, MAX_MANIFEST_BYTES), manifest, mode)
+    return Corpus(corpus_id, mode, absolute(manifest), [_read_stream(entry) for entry in entries])
+
+
+def absolute(path: Path) -> Path:
+    """Links are left as they are."""
+    return Path(os.path.abspath(path))
+
+
+def parse_manifest(text: str, manifest: Path, mode: str) -> tuple[str, list[Entry]]:
+    """The corpus's id, and the streams of one mode in that mode's order."""
+    what = f"the manifest {manifest}"
+    document = _object(parse_json(text, what), what)
+    corpus_id = _name(document.get("corpus_id"), f"{what}: corpus_id")
+    listed = [
+        _entry(value, manifest.parent, f"{what}: streams[{index}]")
+        for index, value in enumerate(_items(document.get("streams"), f"{what}: streams"))
+    ]
+    _check_unique([entry.id for entry in listed], f"{what}: streams")
+    entries = {entry.id: entry for entry in listed}
+
+    modes, where = _object(document.get("modes"), f"{what}: modes"), f"{what}: modes.{mode}"
+    chosen = [_name(value, f"{where}[{index}]") for index, value in enumerate(_items(modes.get(mode), where))]
+    _check_unique(chosen, where)
+    for id in chosen:
+        if id not in entries:
+            raise NinferError(f"{where} names {id[:60]!r}, which is the id of no stream")
+    return corpus_id, [entries[id] for id in chosen]
+
+
+def _entry(value: object, folder: Path, where: str) -> Entry:
+    fields = _object(value, where)
+    id, domain, spelling = (_name(fields.get(key), f"{where}.{key}") for key in ("id", "domain", "path"))
+    path = PureWindowsPath(spelling)  # It takes either separator, and knows every kind of root.
+    if path.anchor or ".." in path.parts:
+        raise NinferError(f"{where}.path must be relative to the manifest and without '..', not {spelling[:200]!r}")
+    digest = fields.get("sha256")
+    return Entry(id, domain, folder.joinpath(*path.parts), digest.lower() if isinstance(digest, str) else None)
+
+
+def _object(value: object, where: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise NinferError(f"{where} must be a JSON object")
+    return value
+
+
+def _items(value: object, where: str) -> list[Any]:
+    if not isinstance(value, list) or not value:
+        raise NinferError(f"{where} must be a list that is not empty")
+    return value
+
+
+def _name(value: object, where: str) -> str:
+    if not (isinstance(value, str) and value.strip() and value.isprintable() and len(value) <= MAX_NAME_CHARACTERS):
+        raise NinferError(f"{where} must be a string of 1 to {MAX_NAME_CHARACTERS:,} printable characters")
+    return value
+
+
+def _check_unique(ids: list[str], where: str) -> None:
+    [(id, count)] = Counter(ids).most_common(1)
+    if count > 1:
+        raise NinferError(f"{where} has the id {id[:60]!r} {count} times; keep one")
+
+
+def _read_stream(entry: Entry) -> Stream:
+    """A file that matches its digest is as its author meant it. Any other may have been saved again since."""
+    path, data = entry.path, read_bytes(entry.path, MAX_TEXT_BYTES, "split it into streams")
+    text = decode_text(data, str(path))
+    if "\0" in text:
+        raise NinferError(f"{path} is not text, as it holds NUL bytes; save it as UTF-8")
+    if not text:
+        raise NinferError(f"{path} is empty; give a text of at least two tokens")
+    if text.encode() != data:
+        if hashlib.sha256(data).hexdigest() == entry.sha256 and _is_utf8(data):
+            text = data.decode()
+        else:
+            log.info("%s is scored as UTF-8 with LF line ends and no byte order mark, unlike in NInfer", path)
+    return Stream(entry.id, entry.domain, absolute(path), text)
+
+
+def _is_utf8(data: bytes) -> bool:
+    return data.decode(errors="ignore").encode() == data

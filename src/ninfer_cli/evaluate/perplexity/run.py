@@ -1,0 +1,221 @@
+"""Scores a corpus under NInfer's protocol, alone or beside a baseline model."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from time import perf_counter
+
+from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.progress import Progress, silent
+from ninfer_cli.engine.load.memory import ShortageError
+from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
+from ninfer_cli.engine.scoring import score_passages
+from ninfer_cli.evaluate.perplexity.corpus import Corpus, Stream
+from ninfer_cli.evaluate.perplexity.tally import Tally
+from ninfer_cli.evaluate.perplexity.windows import LEAST_TOKENS, Window, Windowing
+from ninfer_cli.model import read_config
+from ninfer_cli.model.config import AttentionConfig, LlamaConfig
+from ninfer_cli.ops.batch import QUANTISED_HEAD_SIZES, check_kv_dtype
+from ninfer_cli.text.tokens.tokenizer import Tokenizer
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+
+log = logging.getLogger("ninfer")
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model, and the KV format that it is scored with."""
+
+    artifact: Artifact
+    kv_dtype: str
+
+
+@dataclass(frozen=True)
+class CutStream:
+    source: Stream
+    token_ids: list[int]
+    windows: list[Window]
+
+
+@dataclass(frozen=True)
+class Task:
+    """All that is settled before a weight is loaded."""
+
+    model: Subject
+    baseline: Subject | None
+    corpus: Corpus
+    windowing: Windowing
+    public_tokens: int
+    streams: list[CutStream]
+
+
+@dataclass(frozen=True)
+class ScoredWindow:
+    window: Window
+    tally: Tally
+    seconds: float
+    """Since the previous window's result."""
+
+
+@dataclass(frozen=True)
+class ScoredStream:
+    stream: CutStream
+    windows: list[ScoredWindow]
+
+    @property
+    def tally(self) -> Tally:
+        return sum((window.tally for window in self.windows), Tally())
+
+    @property
+    def seconds(self) -> float:
+        return sum(window.seconds for window in self.windows)
+
+
+@dataclass(frozen=True)
+class Result:
+    task: Task
+    options: RuntimeOptions
+    processor: str
+    kv_storage: str
+    prefill_chunk: int
+    score_rows: int
+    load_seconds: float
+    streams: list[ScoredStream]
+
+    @property
+    def score_seconds(self) -> float:
+        return sum(stream.seconds for stream in self.streams)
+
+    @property
+    def overall(self) -> Tally:
+        return sum((stream.tally for stream in self.streams), Tally())
+
+    @property
+    def domains(self) -> dict[str, Tally]:
+        """In order of name."""
+        tallies: dict[str, Tally] = {}
+        for scored in self.streams:
+            domain = scored.stream.source.domain
+            tallies[domain] = tallies.get(domain, Tally()) + scored.tally
+        return dict(sorted(tallies.items()))
+
+
+def choose_subjects(
+    model: Artifact, kv_dtype: str | None, baseline: Artifact | None, baseline_kv_dtype: str | None
+) -> tuple[Subject, Subject | None]:
+    """The default is int8 if the heads allow it. A baseline has the model's format unless it is given one."""
+    if kv_dtype is None:
+        sizes = _head_sizes(model) | (_head_sizes(baseline) if baseline and not baseline_kv_dtype else set())
+        unfit = sizes.difference(QUANTISED_HEAD_SIZES)
+        if unfit:
+            log.info("int8 KV cannot hold heads of %d, so the KV cache is bf16", min(unfit))
+        kv_dtype = "bf16" if unfit else "int8"
+    return _subject(model, kv_dtype), _subject(baseline, baseline_kv_dtype or kv_dtype) if baseline else None
+
+
+def prepare(model: Subject, baseline: Subject | None, corpus: Corpus, windowing: Windowing) -> Task:
+    """Tokenize the corpus and cut it into windows."""
+    tokenizer = Tokenizer(model.artifact.resource)
+    streams = [_cut(stream, tokenizer.encode(stream.text), windowing) for stream in corpus.streams]
+    if baseline and not _tokenizes_alike(model.artifact, tokenizer, streams, baseline.artifact):
+        raise NinferError(
+            f"{model.artifact.path} and {baseline.artifact.path} have different tokenizers, "
+            "so their predictions cannot be compared; give --against another build of the same model"
+        )
+    return Task(model, baseline, corpus, windowing, tokenizer.public_tokens, streams)
+
+
+def run_perplexity(task: Task, options: RuntimeOptions, progress: Progress = silent) -> Result:
+    """Load the model, and the baseline beside it, with room for the longest window, and score every window."""
+    longest = max(window.end - window.begin for stream in task.streams for window in stream.windows)
+    options = replace(options, max_context=longest)
+    began = perf_counter()
+    with ExitStack() as loaded:
+        runtime = loaded.enter_context(closing(_load(task, task.model, options, progress)))
+        baseline = (
+            loaded.enter_context(closing(_load(task, task.baseline, options, progress))) if task.baseline else None
+        )
+        load_seconds = perf_counter() - began
+        streams = list(_score_streams(runtime, baseline, task.streams, progress))
+    both = runtime, baseline or runtime
+    return Result(
+        task=task,
+        options=options,
+        processor=runtime.description,
+        kv_storage=runtime.kv_storage,
+        prefill_chunk=min(each.prefill_chunk for each in both),
+        score_rows=min(each.backend.score_rows for each in both),
+        load_seconds=load_seconds,
+        streams=streams,
+    )
+
+
+def _head_sizes(artifact: Artifact) -> set[int]:
+    config = read_config(artifact)
+    mixers = (config.attention,) if isinstance(config, LlamaConfig) else config.mixers
+    return {mixer.head_size for mixer in mixers if isinstance(mixer, AttentionConfig)}
+
+
+def _subject(artifact: Artifact, kv_dtype: str) -> Subject:
+    for size in _head_sizes(artifact):
+        check_kv_dtype(kv_dtype, size)
+    return Subject(artifact, kv_dtype)
+
+
+def _cut(stream: Stream, token_ids: list[int], windowing: Windowing) -> CutStream:
+    if len(token_ids) < LEAST_TOKENS:
+        raise NinferError(f"{stream.path} has fewer than two tokens, so nothing is left to score; give a longer text")
+    windows = windowing.windows(len(token_ids))
+    if not windows:
+        raise NinferError(
+            f"{stream.path} has {len(token_ids):,} tokens, less than one window of {windowing.context:,}; "
+            "lower --context or leave out --disjoint"
+        )
+    return CutStream(stream, token_ids, windows)
+
+
+def _tokenizes_alike(model: Artifact, tokenizer: Tokenizer, streams: Sequence[CutStream], baseline: Artifact) -> bool:
+    if all(model.resource(name) == baseline.resource(name) for name in TOKENIZER_FILES):
+        return True
+    theirs = Tokenizer(baseline.resource)
+    return (
+        theirs.public_tokens == tokenizer.public_tokens
+        and all(theirs.token_bytes(id) == tokenizer.token_bytes(id) for id in range(tokenizer.public_tokens))
+        and all(theirs.encode(stream.source.text) == stream.token_ids for stream in streams)
+    )
+
+
+def _load(task: Task, subject: Subject, options: RuntimeOptions, progress: Progress) -> Runtime:
+    if subject is not task.model:  # So that the comparison shows what these cost.
+        options = replace(options, prefill_a8=False, prefill_a4=False, mlp_a8_decode=False)
+        options = replace(options, gdn_state_fp16=False, embedding_bits=None, lm_head_bits=None)
+    try:
+        return Runtime(subject.artifact, replace(options, kv_dtype=subject.kv_dtype), task.public_tokens, progress)
+    except ShortageError as error:
+        cause = "" if subject is task.model else "--against holds both models at once, and the second does not fit: "
+        raise NinferError(cause + str(error).replace("--max-context", "--context")) from None
+
+
+def _score_streams(
+    runtime: Runtime, baseline: Runtime | None, streams: Sequence[CutStream], progress: Progress
+) -> Iterator[ScoredStream]:
+    passages = (window.of(stream.token_ids) for stream in streams for window in stream.windows)
+    results = score_passages(runtime, passages, baseline)
+    done, total = 0, sum(window.end - window.target_begin for stream in streams for window in stream.windows)
+    progress("scoring", done, total, "tokens")
+    previous = perf_counter()
+    for stream in streams:
+        scored = []
+        for index, window in enumerate(stream.windows):
+            try:
+                tally = Tally.of(next(results))
+            except NinferError as error:
+                raise NinferError(f"cannot score window {index} of {stream.source.id}: {error}") from None
+            now = perf_counter()
+            scored.append(ScoredWindow(window, tally, now - previous))
+            previous, done = now, done + tally.nll.count
+            progress("scoring", done, total, "tokens")
+        yield ScoredStream(stream, scored)

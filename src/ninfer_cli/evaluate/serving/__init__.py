@@ -1,0 +1,1 @@
+"""`ninfer bench --url`: a load generator for a running server."""

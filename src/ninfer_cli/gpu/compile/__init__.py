@@ -1,0 +1,1 @@
+"""Compiles kernels with NVRTC, and caches the cubins."""

@@ -1,0 +1,1 @@
+"""Device profiles: the kernel configs that autotuning chose for a GPU."""

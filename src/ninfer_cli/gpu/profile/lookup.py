@@ -1,0 +1,80 @@
+"""Which measured routes apply to a card: the user's file first, then those that ship in the package."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ninfer_cli.artifact.documents import MalformedError
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.gpu.device import Card
+from ninfer_cli.gpu.profile.entry import Route, hardware_class, is_for, is_ours, read_entry
+from ninfer_cli.gpu.profile.file import SCHEMA_VERSION, profile_path, read_document
+
+SHIPPED_FOLDER = Path(__file__).parent / "shipped"
+"""Each `.json` file in it is what `ninfer calibrate --print` wrote on one card."""
+SHIPPED = "the built-in table"
+ADVICE = "'ninfer calibrate' measures the card again"
+
+_log = logging.getLogger("ninfer")
+
+
+@dataclass(frozen=True)
+class Layer:
+    source: str
+    """For people."""
+    routes: Mapping[str, Route]
+
+
+@dataclass(frozen=True)
+class Profile:
+    hardware_class: str
+    path: Path
+    """The user's file, which may not exist."""
+    layers: tuple[Layer, ...]
+    """An earlier one beats a later one."""
+
+    def describe(self) -> str:
+        """One line that says which profile applies."""
+        sources = ", then ".join(f"{len(layer.routes)} operations from {layer.source}" for layer in self.layers)
+        return f"{self.hardware_class}: {sources or f'none yet; the first start calibrates into {self.path}'}"
+
+    def routes(self, digests: Mapping[str, str]) -> dict[str, Route]:
+        """For those of these keys that were measured among today's candidates, which the digests stand for."""
+        found: dict[str, Route] = {}
+        for layer in self.layers:
+            present = {key: layer.routes[key] for key in digests if key in layer.routes}
+            stale = [key for key, route in present.items() if route.digest != digests[key] and key not in found]
+            if stale:
+                more = f" and {len(stale) - 1} more" if len(stale) > 1 else ""
+                level = logging.DEBUG if layer.source == SHIPPED else logging.WARNING
+                _log.log(level, "skipping the stale route %s%s in %s; %s", stale[0], more, layer.source, ADVICE)
+            for key, route in present.items():
+                if route.digest == digests[key]:
+                    found[key] = found[key].over(route) if key in found else route
+        return found
+
+
+def read_profile(card: Card, named: Path | None = None) -> Profile:
+    """`named` is the value of `--device-profile-path`. Whatever is wrong with a file is only a warning."""
+    path = profile_path(named)
+    files = [(str(path), path), *((SHIPPED, shipped) for shipped in sorted(SHIPPED_FOLDER.glob("*.json")))]
+    layers = (Layer(source, _routes_in(file, card)) for source, file in files)
+    return Profile(hardware_class(card), path, tuple(layer for layer in layers if layer.routes))
+
+
+def _routes_in(path: Path, card: Card) -> dict[str, Route]:
+    try:
+        document = read_document(path)
+        if document["schema_version"] < SCHEMA_VERSION:
+            raise NinferError(f"{path} has an older schema; {ADVICE}")
+        entries = [entry for entry in document["devices"] if is_for(entry, card)]
+        if ours := [entry for entry in entries if is_ours(entry, card)]:
+            return read_entry(ours[0])
+        if entries:
+            raise MalformedError("another program wrote it, for its own route catalog")
+    except NinferError as error:
+        _log.warning("skipping a device profile: %s", error)
+    except MalformedError as error:
+        _log.warning("skipping this card's entry in %s: %s; %s", path, error, ADVICE)
+    return {}

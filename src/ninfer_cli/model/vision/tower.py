@@ -1,0 +1,50 @@
+"""Qwen3.5's vision tower."""
+
+import numpy as np
+
+from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.base.image import CHANNELS
+from ninfer_cli.model.architectures import read_config
+from ninfer_cli.model.decoder import Weights
+from ninfer_cli.model.vision.config import ROTATION_QUARTERS, VISION, read_vision_config
+from ninfer_cli.ops.vision import LayerNorm, Linear, Mlp, TowerWeights, VisionBlock
+
+THETA = 10_000
+EPS = 1e-6
+
+
+def read_tower(artifact: Artifact) -> TowerWeights:
+    """Only the small parameters are read."""
+    config, weights = read_vision_config(artifact), Weights(artifact, VISION)
+    width, merged = config.width, config.width * config.merge**2
+
+    def linear(owner: Weights, rows: int, columns: int, *names: str) -> Linear:
+        biases = [owner.values(f"{name}_bias", rows) for name in names]
+        return Linear(tuple(owner.matrix(name, rows, columns) for name in names), np.concatenate(biases))
+
+    def norm(owner: Weights, name: str) -> LayerNorm:
+        return LayerNorm(owner.values(f"{name}_weight", width), owner.values(f"{name}_bias", width))
+
+    def block(layer: Weights) -> VisionBlock:
+        attention, mlp = layer.under("attention"), layer.under("mlp")
+        up, down = linear(mlp, config.inner, width, "fc1"), linear(mlp, width, config.inner, "fc2")
+        return VisionBlock(
+            norm=norm(layer, "norm1"),
+            inputs=linear(attention, width, width, "query", "key", "value"),
+            output=linear(attention, width, width, "output"),
+            mlp=Mlp(norm(layer, "norm2"), up, down),
+        )
+
+    merger, hidden = weights.under("merger"), read_config(artifact).decoder.hidden_size
+    steps = width // config.heads // ROTATION_QUARTERS
+    return TowerWeights(
+        width=width,
+        heads=config.heads,
+        merge=config.merge,
+        eps=EPS,
+        frequencies=(THETA ** (-np.arange(steps) / steps)).astype(np.float32),
+        embedding=linear(weights, width, CHANNELS * config.frames * config.patch_size**2, "patch_embedding"),
+        places=weights.values("position_embedding", config.places**2, width).reshape(config.places, -1, width),
+        blocks=tuple(block(weights.under(f"layers/{index}")) for index in range(config.depth)),
+        merger=Mlp(norm(merger, "norm"), linear(merger, merged, merged, "fc1"), linear(merger, hidden, merged, "fc2")),
+    )

@@ -1,0 +1,188 @@
+"""Launches attention over the paged KV cache."""
+
+from dataclasses import replace
+from functools import cache, partial
+from math import e, log2, sqrt
+
+import numpy as np
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.gpu.device import NULL, Kernel, Pointer
+from ninfer_cli.ops.batch import MAX_VERIFIED_TOKENS, PAGE_TOKENS, check_kv_dtype
+from ninfer_cli.ops.cuda.attention.configs import (
+    DECODE_TOKENS,
+    MMA_ROWS,
+    AttentionOperation,
+    AttentionSchedule,
+    Geometry,
+    shared_bytes_of,
+)
+from ninfer_cli.ops.cuda.runtime.dispatch import Routes
+from ninfer_cli.ops.cuda.runtime.inputs import Inputs, PassShape
+from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, WARP, Rows, Workspace, ceil_div
+from ninfer_cli.ops.protocol import Attention
+from ninfer_cli.ops.stale_bytes import Flags, Region
+
+HEAD_STEP = 16
+LARGEST_HEAD = 256
+PREPARE_WARPS = 4
+WIDE_PREPARE_TOKENS = 256
+"""From here on there are enough tokens to fill the GPU, and a warp takes several heads with one set of sines."""
+MERGE_WARPS = 8
+MOST_SPLITS = 40
+"""As in `kernels/attention_partial.cuh`."""
+PARTIAL_HEADER_BYTES = 16
+
+
+class Attender:
+    """Attends with queries, and a cache, that are prepared."""
+
+    def __init__(self, workspace: Workspace, routes: Routes, geometry: Geometry) -> None:
+        self._workspace = workspace
+        self._routes = routes
+        self._geometry = geometry
+
+    def attend(self, inputs: Inputs, cache: Pointer, query: Rows, gate: Rows | None) -> Rows:
+        workspace, geometry, shape = self._workspace, self._geometry, inputs.shape
+        rows = shape.longest * geometry.heads // geometry.kv_heads
+        schedule = self._schedule(shape, rows)
+        row_blocks = ceil_div(rows, schedule.row_warps * MMA_ROWS)
+        wanted_blocks = workspace.card.multiprocessors * schedule.blocks_per_multiprocessor
+        extra_parts = self._extra_parts(shape, wanted_blocks // geometry.kv_heads, row_blocks)
+        # A wave's worth, and what one span or an uneven pass may have beyond it.
+        beyond = max(MOST_SPLITS * DECODE_TOKENS, workspace.limits.slots) * geometry.heads
+        partial_rows = wanted_blocks * schedule.row_warps * MMA_ROWS + beyond
+        partials = workspace.scratch(
+            "partials", partial_rows * (geometry.head_size * FP32_BYTES + PARTIAL_HEADER_BYTES)
+        )
+
+        output = workspace.rows("mixed", shape.tokens, query.width)
+        gates = NULL if gate is None else gate.pointer
+        workspace.launch(
+            _attention_kernel(geometry, gate is not None, schedule),
+            (geometry.kv_heads, row_blocks, shape.spans + extra_parts),
+            *(inputs.spans, inputs.reaches, extra_parts, shape.longest, inputs.tables),
+            *(query.pointer, gates, query.stride),
+            *(cache, log2(e) / sqrt(geometry.head_size), partials, output.pointer),
+        )
+        if extra_parts:
+            workspace.launch(
+                _merge_kernel(geometry, gate is not None),
+                (geometry.heads, shape.longest, shape.spans),
+                *(inputs.spans, inputs.reaches, extra_parts, partials, gates, query.stride, output.pointer),
+            )
+        return output
+
+    def _schedule(self, shape: PassShape, rows: int) -> AttentionSchedule:
+        """A decode schedule divides keys in the same way for any number of rows, so drafts do not change its sums."""
+        decode = shape.longest <= DECODE_TOKENS
+        schedule = self._routes.pick(AttentionOperation(self._geometry, decode), shape.spans)
+        if decode and rows > MMA_ROWS:
+            doubled = replace(schedule, row_warps=2)
+            if shared_bytes_of(self._geometry, doubled) <= self._workspace.card.block_shared_bytes:
+                return doubled
+        return schedule
+
+    def _extra_parts(self, shape: PassShape, wave: int, row_blocks: int) -> int:
+        """`wave` is the blocks for each KV head that fill the card."""
+        decode = shape.longest <= DECODE_TOKENS
+        if shape.spans > 1 or not decode:
+            wave //= row_blocks
+        if shape.uneven and wave < 2 * shape.spans and decode and self._is_narrow(shape):
+            return wave
+        return (min(max(wave // shape.spans, 1), MOST_SPLITS) - 1) * shape.spans
+
+    def _is_narrow(self, shape: PassShape) -> bool:
+        return shape.spans * shape.longest <= max(self._workspace.limits.slots, MAX_VERIFIED_TOKENS)
+
+
+class AttentionLayer:
+    def __init__(
+        self, workspace: Workspace, routes: Routes, spec: Attention, kv_dtype: str, by_index: bool = False
+    ) -> None:
+        """With `by_index` a token is rotated by its index in the sequence, and not by its M-RoPE positions."""
+        if spec.head_size % HEAD_STEP or spec.rotated % HEAD_STEP or spec.head_size > LARGEST_HEAD:
+            raise NinferError(
+                f"heads of {spec.head_size} with {spec.rotated} rotated need --backend cpu; "
+                f"the GPU takes multiples of {HEAD_STEP} up to {LARGEST_HEAD}"
+            )
+        check_kv_dtype(kv_dtype, spec.head_size)
+        self._workspace = workspace
+        self._spec = spec
+        self._by_index = by_index
+        self._geometry = Geometry(spec.heads, spec.kv_heads, spec.head_size, kv_dtype, spec.causal, spec.window or 0)
+        self._attender = Attender(workspace, routes, self._geometry)
+        self._rotation = [workspace.constant(spec.frequencies), workspace.constant(spec.axes)]
+        self._norms = [workspace.constant(norm) for norm in (spec.query_norm, spec.key_norm) if norm is not None]
+        self.cache = (workspace.state if spec.window else workspace.pages)(_cache_region(self._geometry))
+
+    def attend(self, inputs: Inputs, query: Rows, key: Rows, value: Rows, gate: Rows | None) -> Rows:
+        """All four are columns of one projection, so they share a stride."""
+        self.prepare(inputs, query, key, value)
+        return self._attender.attend(inputs, self.cache.pointer, query, gate)
+
+    def prepare(self, inputs: Inputs, query: Rows | None, key: Rows, value: Rows) -> None:
+        spec, tokens = self._spec, inputs.shape.tokens
+        first_head = spec.heads if query is None else 0
+        heads = spec.heads + spec.kv_heads - first_head
+        warp_heads = ceil_div(heads, PREPARE_WARPS) if tokens >= WIDE_PREPARE_TOKENS else 1
+        self._workspace.launch(
+            _prepare_kernel(self._geometry, spec.rotated, self._by_index, bool(self._norms), warp_heads, first_head),
+            (tokens, ceil_div(heads, PREPARE_WARPS * warp_heads), 1),
+            *(inputs.tokens, NULL if query is None else query.pointer, key.pointer, value.pointer, key.stride),
+            *(table.pointer for table in self._rotation),
+            *([norm.pointer for norm in self._norms] or [NULL, NULL]),
+            *(spec.eps, spec.amplitude, self.cache.pointer),
+        )
+
+
+def _cache_region(geometry: Geometry) -> Region:
+    """Describe one page of a layer's cache, or with a window one slot's ring of pages."""
+    pages, reach = geometry.ring_pages or 1, geometry.window or PAGE_TOKENS
+    return Region(pages * geometry.page_bytes, pages * PAGE_TOKENS, reach, partial(_byte_flags, geometry))
+
+
+def _byte_flags(geometry: Geometry, tokens: Flags) -> Flags:
+    head = geometry.codec.byte_flags(geometry.head_size, tokens.reshape(-1, PAGE_TOKENS))
+    return np.tile(head, geometry.kv_heads).reshape(-1)
+
+
+@cache
+def _prepare_kernel(
+    geometry: Geometry, rotated: int, by_index: bool, normed: bool, warp_heads: int, first_head: int
+) -> Kernel:
+    return Kernel.of(
+        "attention_prepare",
+        PREPARE_WARPS * WARP,
+        0,
+        **geometry.parameters,
+        **geometry.cache_parameters,
+        ROTATED=rotated,
+        BY_INDEX=by_index,
+        NORMED=normed,
+        WARP_HEADS=warp_heads,
+        FIRST_HEAD=first_head,
+    )
+
+
+@cache
+def _attention_kernel(geometry: Geometry, gated: bool, schedule: AttentionSchedule) -> Kernel:
+    return Kernel.of(
+        "attention_hopper" if schedule.warpgroups else "attention",
+        schedule.threads,
+        shared_bytes_of(geometry, schedule),
+        **geometry.parameters,
+        **geometry.cache_parameters,
+        CAUSAL=geometry.causal,
+        WINDOW=geometry.window,
+        GATED=gated,
+        ROW_WARPS=schedule.row_warps,
+        KEYS=schedule.keys,
+        DEPTH=schedule.depth,
+    )
+
+
+@cache
+def _merge_kernel(geometry: Geometry, gated: bool) -> Kernel:
+    shared_bytes = MERGE_WARPS * (geometry.head_size + 2) * FP32_BYTES
+    return Kernel.of("attention_merge", MERGE_WARPS * WARP, shared_bytes, **geometry.parameters, GATED=gated)

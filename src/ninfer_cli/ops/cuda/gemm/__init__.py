@@ -1,0 +1,1 @@
+"""GEMMs with quantised weights, and the norms around them."""

@@ -1,0 +1,1 @@
+"""The candidate tile configs of a GEMM, and their default order."""

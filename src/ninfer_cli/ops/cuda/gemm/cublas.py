@@ -1,0 +1,69 @@
+"""The route for wide passes: dequantise as many strips as there is room for, let cuBLAS multiply by them, repeat."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from ninfer_cli.gpu.device import Gemm, Kernel, Pointer
+from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, TRANSIENT, WARP, Rows, Workspace, ceil_div
+from ninfer_cli.ops.cuda.weights.layout import TILE_COLUMNS, TILE_ROWS, Matrix, Shape
+
+WARPS = 8
+WARP_TILES = 2
+MOST_STRIPS = 1 << 15
+"""Keeps the grid within its limit when rows are short."""
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Strips that are dequantised together."""
+
+    matrix: Matrix
+    first: int
+    strips: int
+
+    @property
+    def first_row(self) -> int:
+        return self.first * TILE_ROWS
+
+    @property
+    def rows(self) -> int:
+        return self.strips * TILE_ROWS
+
+    def multiply(self, workspace: Workspace, x: Rows, y: Pointer, stride: int, fp32: bool, add: bool = False) -> None:
+        """`y` is where the slice's first row goes."""
+        shape = self.matrix.shape
+        dense = workspace.rows(TRANSIENT, self.rows, shape.strip_tiles * TILE_COLUMNS)
+        grid = (ceil_div(shape.strip_tiles, WARPS * WARP_TILES), self.strips, 1)
+        workspace.launch(_kernel(shape), grid, self.matrix.buffer.pointer, self.first, dense.pointer)
+        workspace.gemm(
+            Gemm(
+                tokens=x.tokens,
+                rows=self.rows,
+                columns=shape.columns,
+                x=x.pointer,
+                x_stride=x.stride,
+                weights=dense.pointer,
+                weights_stride=dense.stride,
+                y=y,
+                y_stride=stride,
+                y_is_fp32=fp32,
+                accumulate=add,
+            )
+        )
+
+
+def slices(matrix: Matrix, room: int) -> list[Slice]:
+    """As few and as even as `room` bytes of dequantised rows allow."""
+    return even_slices(matrix, room // (matrix.shape.strip_tiles * TILE_ROWS * TILE_COLUMNS * BF16_BYTES))
+
+
+def even_slices(matrix: Matrix, most: int) -> list[Slice]:
+    """Of at most so many strips."""
+    strips = matrix.shape.strips
+    step = ceil_div(strips, ceil_div(strips, min(max(most, 1), MOST_STRIPS)))
+    return [Slice(matrix, first, min(step, strips - first)) for first in range(0, strips, step)]
+
+
+@cache
+def _kernel(shape: Shape) -> Kernel:
+    return Kernel.of("dequantise", WARPS * WARP, Weights=shape.type_name(), WARP_TILES=WARP_TILES)

@@ -1,0 +1,52 @@
+"""The route for wide passes of NVFP4 matrices on sm_120a's 4-bit tensor cores. See `kernels/fp4_product.cu`."""
+
+from functools import cache
+
+from ninfer_cli.artifact.quant.formats import NVFP4, round_up
+from ninfer_cli.gpu.device import Card, Kernel
+from ninfer_cli.ops.cuda.gemm.w8a8 import Target
+from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, TRANSIENT, WARP, Rows, Workspace
+from ninfer_cli.ops.cuda.weights.layout import Matrix, Shape
+
+FP4_CAPABILITY = 120
+THREADS = 256
+BLOCK_STRIPS, BLOCK_TOKENS, GROUP_TOKENS = 8, 128, 8
+WEIGHT_TILE_BYTES, TOKEN_TILE_BYTES = 576, 288
+RING_TILES = 8
+
+
+def has_fp4(card: Card) -> bool:
+    return card.capability == card.tier == FP4_CAPABILITY
+
+
+def suits_fp4(shape: Shape) -> bool:
+    return [segment.format for segment in shape.segments] == [NVFP4]
+
+
+def multiply_fp4(workspace: Workspace, x: Rows, matrix: Matrix, target: Target) -> None:
+    shape, tiles = matrix.shape, matrix.shape.strip_tiles
+    strips, tokens = round_up(shape.strips, BLOCK_STRIPS), round_up(x.tokens, BLOCK_TOKENS)
+    inputs = workspace.scratch("narrow inputs", tokens // GROUP_TOKENS * tiles * TOKEN_TILE_BYTES)
+    token_scales = workspace.scratch("token scales", x.tokens * FP32_BYTES)
+    weights = workspace.scratch(TRANSIENT, strips * tiles * WEIGHT_TILE_BYTES)
+    strip_scales = workspace.scratch("row scales", 2 * shape.strips * FP32_BYTES)
+    round_inputs, repack, multiply = _kernels(shape, target.epilogue)
+    workspace.launch(round_inputs, (x.tokens, 1, 1), x.pointer, x.stride, inputs, token_scales)
+    workspace.launch(repack, (shape.strips, 1, 1), matrix.buffer.pointer, weights, strip_scales)
+    workspace.launch(
+        multiply,
+        (tokens // BLOCK_TOKENS, strips // BLOCK_STRIPS, 1),
+        *(weights, strip_scales, shape.strips, inputs, token_scales, x.tokens, target.pointer, target.stride),
+    )
+
+
+@cache
+def _kernels(shape: Shape, epilogue: str) -> tuple[Kernel, Kernel, Kernel]:
+    stage_tiles = 1 if shape.strip_tiles % 2 else 2
+    ring = {"TILES": shape.strip_tiles, "STAGE_TILES": stage_tiles, "DEPTH": RING_TILES // stage_tiles}
+    ring_bytes = RING_TILES * (BLOCK_STRIPS * WEIGHT_TILE_BYTES + BLOCK_TOKENS // GROUP_TOKENS * TOKEN_TILE_BYTES)
+    return (
+        Kernel.of("fp4_inputs", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=shape.columns),
+        Kernel.of("fp4_weights", THREADS, Weights=shape.type_name()),
+        Kernel.of("fp4_product", THREADS, ring_bytes, **ring, Epilogue=epilogue),
+    )

@@ -1,0 +1,316 @@
+"""Launches everything that reads a matrix, and the norms between."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+
+from ninfer_cli.artifact.quant.transforms import Rotation
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.gpu.device import NULL, Argument, Kernel, Pointer
+from ninfer_cli.ops.batch import Batch
+from ninfer_cli.ops.cuda.gemm.configs.select import (
+    LAST_DIRECT_BAND,
+    LIBRARY_PAST,
+    STEPS,
+    Projection,
+    Route,
+    fitted,
+    with_integers,
+)
+from ninfer_cli.ops.cuda.gemm.configs.wgmma import HopperTiling
+from ninfer_cli.ops.cuda.gemm.cublas import slices
+from ninfer_cli.ops.cuda.gemm.epilogues import ADD_TO_STREAM, STORE_BF16, STORE_BRANCH, STORE_FP32, STORE_SWIGLU
+from ninfer_cli.ops.cuda.gemm.fp4 import multiply_fp4
+from ninfer_cli.ops.cuda.gemm.tiling import NO_LINES, Lines, Tiling, byte_tile_bytes, project_kernel
+from ninfer_cli.ops.cuda.gemm.transforms import NO_BYTES, ByteInputs, Transforms
+from ninfer_cli.ops.cuda.gemm.w8a8 import Target, multiply_narrow
+from ninfer_cli.ops.cuda.gemm.wgmma import HopperProducts
+from ninfer_cli.ops.cuda.runtime.dispatch import Routes
+from ninfer_cli.ops.cuda.runtime.inputs import Inputs
+from ninfer_cli.ops.cuda.runtime.workspace import (
+    BF16_BYTES,
+    FP32_BYTES,
+    VECTOR,
+    WARP,
+    Buffer,
+    Rows,
+    Workspace,
+    ceil_div,
+)
+from ninfer_cli.ops.cuda.weights.layout import SIDE_ROWS, TILE_ROWS, Matrix, Shape
+
+THREADS = 256
+"""Of the kernels that only move data."""
+DEQUANTISED_BYTES_PER_TOKEN = 96 << 10
+"""The room for dequantised rows follows the prefill chunk, so a smaller chunk frees this memory too."""
+MOST_DEQUANTISED_BYTES = 176 << 20
+PREFETCH_BYTES = 3 << 20
+"""What a projection brings into L2 ahead of time: about as much as the bus moves while a kernel wakes.
+Fetching more during attention and DeltaNet gains nothing on an H100."""
+
+
+@dataclass(frozen=True)
+class Norm:
+    factor: Buffer
+    eps: float
+
+
+@dataclass(frozen=True)
+class Hidden:
+    residual: Pointer
+    """fp32, shaped like `normed`."""
+    norm: Norm
+    normed: Rows
+    squares: Pointer | None = None
+    """If given, `normed` has yet to be divided by the root mean of these. See `kernels/epilogues.cuh`."""
+    arranged: Pointer | None = None
+    """A copy of `normed` for `project_hopper.cu`."""
+
+    def rows(self, first: int, count: int) -> "Hidden":
+        width = self.normed.width
+        normed = Rows(self.normed.pointer + first * width * BF16_BYTES, count, width, width)
+        squares = None if self.squares is None else self.squares + first * width // TILE_ROWS * FP32_BYTES
+        return Hidden(self.residual + first * width * FP32_BYTES, self.norm, normed, squares)
+
+
+class Projections:
+    def __init__(self, workspace: Workspace, routes: Routes) -> None:
+        self._workspace = workspace
+        self._routes = routes
+        self._previous: Matrix | None = None
+        self._hopper = HopperProducts(workspace)
+        self.transforms = Transforms(workspace)
+
+    def embed(self, batch: Batch, inputs: Inputs, upcoming: Pointer, table: Matrix, norm: Norm) -> Hidden:
+        tokens, width = inputs.shape.tokens, table.shape.columns
+        if width % TILE_ROWS:
+            raise NinferError(
+                f"the hidden size {width} is not a multiple of {TILE_ROWS}; only --backend cpu can run it"
+            )
+        self._previous = None
+        residual = self._workspace.scratch("residual", tokens * width * FP32_BYTES)
+        # A pass's first kernel does not overlap, so that later ones may read early what previous passes wrote.
+        self.look_up(table, inputs.tokens, tokens, upcoming, residual, overlap=False)
+        row = 0
+        for span in batch:
+            for first, rows in span.embedded:
+                self._workspace.device.upload(residual + (row + first) * width * FP32_BYTES, rows.view(np.uint8))
+                self._workspace.forbid_overlap()
+            row += len(span.tokens)
+        return self._normalise(residual, norm, self._workspace.rows("normed", tokens, width))
+
+    def look_up(
+        self,
+        table: Matrix,
+        tokens: Pointer,
+        count: int,
+        upcoming: Pointer,
+        output: Pointer,
+        following: bool = False,
+        overlap: bool = True,
+    ) -> None:
+        """The table's row, in fp32, for each `Token` or for the one that follows it."""
+        if not isinstance(table.transform, Rotation | None):
+            raise NinferError(f"a table of tokens has {table.transform.role}; only --backend cpu can run it")
+        width = table.shape.columns
+        stored = output if table.transform is None else self.transforms.rotated_rows(count, width)
+        arguments = (table.buffer.pointer, tokens, int(following), upcoming, stored)
+        self._workspace.launch(_embed_kernel(table.shape), (count, 1, 1), *arguments, overlap=overlap)
+        if table.transform is not None:
+            self.transforms.unrotate(table.transform, count, width, output)
+
+    def select(self, hidden: Hidden, rows: Pointer, count: int, residual: Pointer = NULL) -> Hidden:
+        """The listed rows of the stream. They can be added to only if they are given a `residual` of their own."""
+        normed = self._workspace.rows("normed", count, hidden.normed.width)
+        self._normalise(hidden.residual, hidden.norm, normed, rows, residual)
+        return Hidden(residual, hidden.norm, normed)
+
+    def start_stream(self, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
+        """A new stream that holds `matrix rows`."""
+        residual = self._workspace.scratch("residual", rows.tokens * matrix.shape.rows * FP32_BYTES)
+        self.store(Hidden(NULL, norm, rows), matrix, STORE_BRANCH, residual)
+        return self._normalise(residual, norm, self._workspace.rows("normed", rows.tokens, matrix.shape.rows))
+
+    def project(self, hidden: Hidden, matrix: Matrix) -> list[Rows]:
+        tokens = hidden.normed.tokens
+        output = self._workspace.rows("projected", tokens, matrix.shape.rows)
+        self.store(hidden, matrix, STORE_BF16, output.pointer)
+        return [Rows(output.pointer + row * BF16_BYTES, tokens, rows, output.stride) for row, rows in matrix.outputs]
+
+    def swiglu(self, hidden: Hidden, matrix: Matrix) -> Rows:
+        tokens = hidden.normed.tokens
+        (_, width), (up_offset, _) = matrix.outputs
+        output = self._workspace.rows("mixed", tokens, width)
+        if not matrix.shape.paired:
+            gate, _ = self.project(hidden, matrix)
+            self._gate(gate.pointer, gate.stride, VECTOR, up_offset, output)
+        elif isinstance(tiling := self._route(matrix, tokens), HopperTiling):
+            inputs = self._arranged(self.scaled(hidden), hidden.arranged, matrix)
+            arranged = self._hopper.room("mixed", output)
+            self._hopper.store(inputs, tokens, matrix, tiling, STORE_SWIGLU, output.pointer, width, arranged)
+            return replace(output, arranged=arranged)
+        elif tiling:
+            self._from_stream(hidden, matrix, tiling, STORE_SWIGLU, output.pointer, output.stride)
+        elif matrix.narrow or matrix.fp4:
+            self._narrow(self.scaled(hidden), matrix, Target(STORE_SWIGLU, output.pointer, width, BF16_BYTES))
+        else:
+            normed = self.transforms.apply(matrix.transform, self.scaled(hidden))
+            for part in slices(matrix, self._room):
+                pairs = self._workspace.rows("projected", tokens, part.rows)
+                part.multiply(self._workspace, normed, pairs.pointer, pairs.stride, fp32=False)
+                columns = Rows(output.pointer + part.first_row // 2 * BF16_BYTES, tokens, part.rows // 2, width)
+                self._gate(pairs.pointer, pairs.stride, TILE_ROWS, SIDE_ROWS, columns)
+        return output
+
+    def add_projection(self, hidden: Hidden, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
+        normed, tiling = hidden.normed, self._route(matrix, rows.tokens)
+        if tiling is None:
+            self._by_library(rows, matrix, hidden.residual, ADD_TO_STREAM)
+            return self._normalise(hidden.residual, norm, normed)
+        if isinstance(tiling, HopperTiling):
+            inputs = self._arranged(rows, rows.arranged, matrix)
+            arranged = self._hopper.add(inputs, matrix, tiling, hidden.residual, norm.factor.pointer, norm.eps, normed)
+            return Hidden(hidden.residual, norm, normed, arranged=arranged)
+        squares = self._workspace.scratch("squares", rows.tokens * matrix.shape.strips * FP32_BYTES)
+        outputs = (hidden.residual, normed.width, norm.factor.pointer, normed.pointer, squares)
+        self._directly(rows, matrix, tiling, ADD_TO_STREAM, NULL, 0.0, *outputs)
+        return Hidden(hidden.residual, norm, normed, squares)
+
+    def logits(self, hidden: Hidden, head: Matrix, first: int, count: int) -> Pointer:
+        """[count, head.shape.rows] of fp32, for rows of the stream that have not been projected yet."""
+        output = self._workspace.scratch("projected", count * head.shape.rows * FP32_BYTES)
+        self.store(hidden.rows(first, count), head, STORE_FP32, output)
+        return output
+
+    def _normalise(
+        self, residual: Pointer, norm: Norm, normed: Rows, rows: Pointer = NULL, copy: Pointer = NULL
+    ) -> Hidden:
+        arguments = (residual, rows, norm.factor.pointer, norm.eps, normed.pointer, copy)
+        self._workspace.launch(_norm_kernel(normed.width), (normed.tokens, 1, 1), *arguments)
+        return Hidden(residual, norm, normed)
+
+    def store(self, hidden: Hidden, matrix: Matrix, epilogue: str, output: Pointer) -> None:
+        tokens = hidden.normed.tokens
+        if isinstance(tiling := self._route(matrix, tokens), HopperTiling):
+            inputs = self._arranged(self.scaled(hidden), hidden.arranged, matrix)
+            self._hopper.store(inputs, tokens, matrix, tiling, epilogue, output, matrix.shape.rows)
+        elif tiling:
+            self._from_stream(hidden, matrix, tiling, epilogue, output, matrix.shape.rows)
+        else:
+            self._by_library(self.scaled(hidden), matrix, output, epilogue)
+
+    def scaled(self, hidden: Hidden) -> Rows:
+        """The normalised stream, with nothing left for its reader to divide by. `hidden` stays as it is."""
+        normed = hidden.normed
+        if hidden.squares is None:
+            # Calibration changes the route before this one without another rehearsal.
+            self._workspace.rows("scaled", min(normed.tokens, LAST_DIRECT_BAND), normed.width)
+            return normed
+        rows = self._workspace.rows("scaled", normed.tokens, normed.width)
+        return self._normalise(hidden.residual, hidden.norm, rows).normed
+
+    def _arranged(self, rows: Rows, arranged: Pointer | None, matrix: Matrix) -> Pointer:
+        if matrix.transform is not None:
+            rows, arranged = self.transforms.apply(matrix.transform, rows), None
+        return self._hopper.arrange(rows, arranged)
+
+    def _gate(self, gates: Pointer, stride: int, gate_step: int, up_offset: int, output: Rows) -> None:
+        grid = (ceil_div(output.width, THREADS * VECTOR), output.tokens, 1)
+        arguments = (gates, stride, output.width, output.pointer, output.stride)
+        self._workspace.launch(_swiglu_kernel(gate_step, up_offset), grid, *arguments)
+
+    def _route(self, matrix: Matrix, tokens: int) -> Route:
+        if self._workspace.rehearsing:
+            if self._previous is not None and self._previous is not matrix:
+                self._previous.following = matrix
+            self._previous = matrix
+        route = self._routes.pick(Projection(matrix.shape), tokens)
+        if isinstance(route, HopperTiling) and matrix.narrow and tokens > LIBRARY_PAST:
+            return None  # That kernel has no 8-bit form.
+        return route and fitted(self._workspace.card, route, self._routes.round_up(tokens, STEPS))
+
+    def _from_stream(
+        self, hidden: Hidden, matrix: Matrix, tiling: Tiling, epilogue: str, output: Pointer, stride: int
+    ) -> None:
+        scaling = (hidden.squares or NULL, hidden.norm.eps)
+        self._directly(hidden.normed, matrix, tiling, epilogue, *scaling, output, stride, NULL, NULL, NULL)
+
+    def _directly(self, rows: Rows, matrix: Matrix, tiling: Tiling, epilogue: str, *its_arguments: Argument) -> None:
+        workspace, codes = self._workspace, NO_BYTES
+        if matrix.integers_from and rows.tokens >= matrix.integers_from and epilogue != STORE_FP32:
+            tiling = with_integers(workspace.card, tiling, self._routes.round_up(rows.tokens, STEPS))
+            codes = self._room_for_bytes(tiling, rows.tokens)
+        rows = self.transforms.apply(matrix.transform, rows, codes)
+        splits, token_blocks = tiling.schedule.splits, ceil_div(rows.tokens, tiling.schedule.tokens)
+        meeting = (NULL, NULL)
+        if splits > 1:
+            meeting = (
+                workspace.scratch("split sums", splits * rows.tokens * matrix.shape.rows * FP32_BYTES),
+                workspace.scratch("arrivals", token_blocks * tiling.shares * FP32_BYTES),
+            )
+        workspace.launch(
+            project_kernel(tiling, epilogue),
+            (token_blocks, splits, tiling.shares),
+            *(matrix.buffer.pointer, rows.pointer, rows.stride, rows.tokens),
+            *its_arguments,
+            *meeting,
+            *self._prefetch(matrix, tiling, rows.tokens),
+            *(tiling.wave, codes.pointer),
+        )
+
+    def _room_for_bytes(self, tiling: Tiling, tokens: int) -> ByteInputs:
+        block_tokens, bits = tiling.schedule.tokens, max(ring.code_bits for ring in tiling.rings)
+        size = ceil_div(tokens, block_tokens) * tiling.shape.strip_tiles * byte_tile_bytes(block_tokens)
+        return ByteInputs(self._workspace.scratch("byte inputs", size), block_tokens, bits)
+
+    def _prefetch(self, matrix: Matrix, tiling: Tiling, tokens: int) -> Lines:
+        """What comes after the rings if they are filled early, and otherwise the start of the next projection."""
+        if tiling.overlaps:
+            return tiling.lines(matrix.buffer.pointer, PREFETCH_BYTES, past_rings=True)
+        if following := matrix.following:
+            route = self._routes.pick(Projection(following.shape), tokens)
+            if isinstance(route, Tiling):
+                return route.lines(following.buffer.pointer, PREFETCH_BYTES, past_rings=False)
+        return NO_LINES
+
+    @property
+    def _room(self) -> int:
+        """For the rows that the library is given at a time."""
+        return min(self._workspace.limits.pass_tokens * DEQUANTISED_BYTES_PER_TOKEN, MOST_DEQUANTISED_BYTES)
+
+    def _narrow(self, rows: Rows, matrix: Matrix, target: Target) -> None:
+        rows = self.transforms.apply(matrix.transform, rows)
+        if matrix.fp4:
+            multiply_fp4(self._workspace, rows, matrix, target)
+        else:
+            multiply_narrow(self._workspace, rows, matrix, target, self._room)
+
+    def _by_library(self, rows: Rows, matrix: Matrix, output: Pointer, epilogue: str) -> None:
+        fp32 = epilogue != STORE_BF16
+        value_bytes = FP32_BYTES if fp32 else BF16_BYTES
+        if (matrix.narrow or matrix.fp4) and epilogue in (
+            STORE_BF16,
+            ADD_TO_STREAM,
+        ):  # Logits and routers keep their precision.
+            self._narrow(rows, matrix, Target(epilogue, output, matrix.shape.rows, value_bytes))
+            return
+        rows = self.transforms.apply(matrix.transform, rows)
+        for part in slices(matrix, self._room):
+            first = output + part.first_row * value_bytes
+            part.multiply(self._workspace, rows, first, matrix.shape.rows, fp32, add=epilogue == ADD_TO_STREAM)
+
+
+@cache
+def _embed_kernel(shape: Shape) -> Kernel:
+    return Kernel.of("embed", THREADS, Weights=shape.type_name())
+
+
+@cache
+def _norm_kernel(width: int) -> Kernel:
+    return Kernel.of("rms_norm", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=width)
+
+
+@cache
+def _swiglu_kernel(gate_step: int, up_offset: int) -> Kernel:
+    return Kernel.of("swiglu", THREADS, GATE_STEP=gate_step, UP_OFFSET=up_offset)

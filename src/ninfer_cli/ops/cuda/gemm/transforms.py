@@ -1,0 +1,91 @@
+"""Launches the kernels that rotate or permute a matrix's input, or round it to 8 bits.
+
+None minds its input's scale, so they commute with the last step of a norm, which the next projection does.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import ml_dtypes
+import numpy as np
+
+from ninfer_cli.artifact.parameter import Parameter
+from ninfer_cli.artifact.quant.formats import BF16
+from ninfer_cli.artifact.quant.recoded import recoded
+from ninfer_cli.artifact.quant.transforms import ROTATION_BLOCK, Rotation, Transform
+from ninfer_cli.gpu.device import NULL, Kernel, Pointer
+from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, VECTOR, Buffer, Rows, Workspace, ceil_div
+
+THREADS = ROTATION_BLOCK // VECTOR
+UNROTATE = Kernel.of("rotate", THREADS, Value="float", UNDO=True, CODE_BITS=0)
+PERMUTE = Kernel.of("permute", THREADS)
+SCRATCH = "transformed"
+
+
+@dataclass(frozen=True)
+class ByteInputs:
+    """Room for a matrix's input at 8 bits. See `kernels/byte_inputs.cuh`."""
+
+    pointer: Pointer
+    block_tokens: int
+    code_bits: int
+
+    @property
+    def arguments(self) -> tuple[Pointer, int]:
+        return self.pointer, self.block_tokens
+
+
+NO_BYTES = ByteInputs(NULL, 0, 0)
+
+
+def on_one_input(parameters: Sequence[Parameter]) -> tuple[list[Parameter], Transform | None]:
+    """The transform of the tallest, and stored rows that all want it. Those that wanted another become bf16."""
+    transform = max(parameters, key=lambda parameter: parameter.shape[0]).transform
+    alike = (each if each.transform == transform else recoded(each, BF16, transform) for each in parameters)
+    return [parameter.stored for parameter in alike], transform
+
+
+class Transforms:
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._tables: dict[Transform, Buffer] = {}
+
+    def declare(self, transform: Transform | None) -> None:
+        if transform is None or transform in self._tables:
+            return
+        table = transform.signs.astype(ml_dtypes.bfloat16) if isinstance(transform, Rotation) else transform.columns
+        self._tables[transform] = self._workspace.constant(table.view(np.int32))
+
+    def apply(self, transform: Transform | None, rows: Rows, codes: ByteInputs = NO_BYTES) -> Rows:
+        """The result lasts until the next call. It is also written to `codes`, which a rotation does as it goes."""
+        grid = (rows.tokens, ceil_div(rows.width, THREADS * VECTOR), 1)
+        if transform is not None:
+            source, rows = rows, self._workspace.rows(SCRATCH, rows.tokens, rows.width)
+            arguments = (source.pointer, source.stride, self._tables[transform].pointer, rows.pointer)
+            if isinstance(transform, Rotation):
+                self._workspace.launch(_rotate_kernel(codes.code_bits), grid, *arguments, *codes.arguments)
+                return rows
+            self._workspace.launch(PERMUTE, grid, *arguments, rows.width)
+        if codes.code_bits:
+            kernel = _bytes_kernel(codes.code_bits)
+            self._workspace.launch(kernel, grid, rows.pointer, rows.stride, rows.width, *codes.arguments)
+        return rows
+
+    def rotated_rows(self, count: int, width: int) -> Pointer:
+        """Room for the fp32 rows that `unrotate` reads."""
+        return self._workspace.scratch(SCRATCH, count * width * FP32_BYTES)
+
+    def unrotate(self, rotation: Rotation, count: int, width: int, output: Pointer) -> None:
+        arguments = (self.rotated_rows(count, width), width, self._tables[rotation].pointer, output)
+        self._workspace.launch(UNROTATE, (count, width // ROTATION_BLOCK, 1), *arguments, *NO_BYTES.arguments)
+
+
+@cache
+def _rotate_kernel(code_bits: int) -> Kernel:
+    return Kernel.of("rotate", THREADS, Value="bf16", UNDO=False, CODE_BITS=code_bits)
+
+
+@cache
+def _bytes_kernel(code_bits: int) -> Kernel:
+    return Kernel.of("byte_inputs", THREADS, CODE_BITS=code_bits)

@@ -1,0 +1,93 @@
+"""The library's route with 8-bit operands: FP8 from sm_89 on, and INT8 before. See `kernels/narrow.cuh`."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+from ninfer_cli.gpu.device import Gemm, Kernel, Operands, Pointer
+from ninfer_cli.ops.cuda.gemm.cublas import even_slices
+from ninfer_cli.ops.cuda.runtime.workspace import (
+    BF16_BYTES,
+    FP32_BYTES,
+    TRANSIENT,
+    VECTOR,
+    WARP,
+    Rows,
+    Workspace,
+    ceil_div,
+)
+from ninfer_cli.ops.cuda.weights.layout import TILE_COLUMNS, TILE_ROWS, Matrix, Shape
+
+FP8_TIER = 89
+SCALING_TIER = 90
+"""The one on which the library can scale by token and row itself, which saves a pass over the sums."""
+THREADS = 256
+WEIGHT_THREADS = 512
+SUM_BYTES_PER_TOKEN = 36 << 10
+
+
+@dataclass(frozen=True)
+class _Codec:
+    operands: Operands
+    struct: str
+    sum_bytes: int
+
+
+FP8, INT8 = _Codec("fp8", "struct Fp8Operands", BF16_BYTES), _Codec("int8", "struct Int8Operands", FP32_BYTES)
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where results go, and how: as `narrow_finish.cu` takes them."""
+
+    epilogue: str
+    pointer: Pointer
+    stride: int
+    value_bytes: int
+
+
+def multiply_narrow(workspace: Workspace, x: Rows, matrix: Matrix, target: Target, room: int) -> None:
+    """`room` is the bytes that a slice's weights may take."""
+    codec, shape, tokens = FP8 if workspace.card.tier >= FP8_TIER else INT8, matrix.shape, x.tokens
+    columns = shape.strip_tiles * TILE_COLUMNS
+    inputs = workspace.scratch("narrow inputs", tokens * columns)
+    token_scales = workspace.scratch("token scales", tokens * FP32_BYTES)
+    workspace.launch(_inputs_kernel(shape.columns, codec), (tokens, 1, 1), x.pointer, x.stride, inputs, token_scales)
+
+    rows_per_value = 2 if shape.paired else 1
+    for part in even_slices(matrix, min(room // columns, SUM_BYTES_PER_TOKEN // codec.sum_bytes) // TILE_ROWS):
+        weights = workspace.scratch(TRANSIENT, part.rows * columns)
+        row_scales = workspace.scratch("row scales", part.rows * FP32_BYTES)
+        arguments = (matrix.buffer.pointer, part.first, weights, row_scales)
+        workspace.launch(_weights_kernel(shape, codec), (part.strips, 1, 1), *arguments)
+
+        width = part.rows // rows_per_value
+        output = target.pointer + part.first_row // rows_per_value * target.value_bytes
+        adds = target.value_bytes == FP32_BYTES
+        operands = (inputs, columns, weights, columns)
+        gemm = Gemm(tokens, part.rows, columns, *operands, output, target.stride, adds, adds, codec.operands)
+        if workspace.card.tier == SCALING_TIER and not shape.paired:
+            workspace.gemm(replace(gemm, x_scales=token_scales, weights_scales=row_scales))
+            continue
+        sums = workspace.scratch("narrow sums", tokens * part.rows * codec.sum_bytes)
+        workspace.gemm(replace(gemm, y=sums, y_stride=part.rows, y_is_fp32=False, accumulate=False))
+        workspace.launch(
+            _finish_kernel(target.epilogue, codec),
+            (ceil_div(width, THREADS * VECTOR), tokens, 1),
+            *(sums, part.rows, row_scales, token_scales, width, output, target.stride),
+        )
+
+
+@cache
+def _inputs_kernel(width: int, codec: _Codec) -> Kernel:
+    return Kernel.of("narrow_inputs", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=width, Codec=codec.struct)
+
+
+@cache
+def _weights_kernel(shape: Shape, codec: _Codec) -> Kernel:
+    shared_bytes = WEIGHT_THREADS // WARP * TILE_ROWS * FP32_BYTES
+    return Kernel.of("narrow_weights", WEIGHT_THREADS, shared_bytes, Weights=shape.type_name(), Codec=codec.struct)
+
+
+@cache
+def _finish_kernel(epilogue: str, codec: _Codec) -> Kernel:
+    return Kernel.of("narrow_finish", THREADS, 0, Codec=codec.struct, Epilogue=epilogue)

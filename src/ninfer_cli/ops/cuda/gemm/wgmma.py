@@ -1,0 +1,110 @@
+"""Launches `project_hopper.cu`, and the kernels that arrange its inputs and join its splits."""
+
+from functools import cache
+
+from ninfer_cli.gpu.device import NULL, Kernel, Pointer
+from ninfer_cli.ops.cuda.gemm.configs.wgmma import HopperTiling
+from ninfer_cli.ops.cuda.gemm.epilogues import STORE_BRANCH
+from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, TRANSIENT, VECTOR, WARP, Rows, Workspace, ceil_div
+from ninfer_cli.ops.cuda.weights.layout import TILE_COLUMNS, Matrix
+
+THREADS = 128
+NORM_THREADS = 512
+ARRANGE = Kernel.of("arrange", THREADS)
+
+
+class HopperProducts:
+    """Their inputs are in the order of `kernels/arranged.cuh`. Where one feeds the next, it writes that order too."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+
+    def arrange(self, rows: Rows, ready: Pointer | None) -> Pointer:
+        """The result lasts until the next call. Room is taken even if a copy is `ready`: other routes make none."""
+        arranged = self._workspace.rows("arranged", rows.tokens, rows.width).pointer
+        if ready is not None:
+            return ready
+        grid = (rows.tokens, ceil_div(rows.width, THREADS * VECTOR), 1)
+        self._workspace.launch(ARRANGE, grid, rows.pointer, rows.stride, rows.width, arranged)
+        return arranged
+
+    def room(self, name: str, rows: Rows) -> Pointer | None:
+        """For an arranged copy of the scratch buffer of this name, if it can have one."""
+        if rows.width % TILE_COLUMNS:
+            return None
+        return self._workspace.rows(f"{name}, arranged", rows.tokens, rows.width).pointer
+
+    def store(
+        self,
+        inputs: Pointer,
+        tokens: int,
+        matrix: Matrix,
+        tiling: HopperTiling,
+        epilogue: str,
+        output: Pointer,
+        stride: int,
+        arranged: Pointer | None = None,
+    ) -> None:
+        outputs = (output, stride, arranged or NULL)
+        if tiling.splits == 1:
+            self._multiply(inputs, tokens, matrix, tiling, epilogue, outputs)
+            return
+        kernel = _join_kernel(matrix.shape.rows, tiling.splits, epilogue)
+        grid = (tokens, ceil_div(matrix.shape.strips, THREADS), 1)
+        self._workspace.launch(kernel, grid, self._split_sums(inputs, tokens, matrix, tiling), *outputs)
+
+    def add(
+        self,
+        inputs: Pointer,
+        matrix: Matrix,
+        tiling: HopperTiling,
+        residual: Pointer,
+        factor: Pointer,
+        eps: float,
+        normed: Rows,
+    ) -> Pointer | None:
+        """Adds the product to the stream and normalises that. Returns the arranged copy of `normed`."""
+        sums, arranged = self._split_sums(inputs, normed.tokens, matrix, tiling), self.room("normed", normed)
+        arguments = (sums, residual, factor, eps, normed.pointer, arranged or NULL)
+        self._workspace.launch(_add_kernel(normed.width, tiling.splits), (normed.tokens, 1, 1), *arguments)
+        return arranged
+
+    def _split_sums(self, inputs: Pointer, tokens: int, matrix: Matrix, tiling: HopperTiling) -> Pointer:
+        sums = self._workspace.scratch(TRANSIENT, tiling.splits * tokens * matrix.shape.rows * FP32_BYTES)
+        self._multiply(inputs, tokens, matrix, tiling, STORE_BRANCH, (sums, matrix.shape.rows, NULL))
+        return sums
+
+    def _multiply(
+        self,
+        inputs: Pointer,
+        tokens: int,
+        matrix: Matrix,
+        tiling: HopperTiling,
+        epilogue: str,
+        outputs: tuple[Pointer, int, Pointer],
+    ) -> None:
+        grid = (ceil_div(tokens, tiling.form.tokens), tiling.splits, tiling.shares)
+        self._workspace.launch(hopper_kernel(tiling, epilogue), grid, matrix.buffer.pointer, inputs, tokens, *outputs)
+
+
+@cache
+def hopper_kernel(tiling: HopperTiling, epilogue: str) -> Kernel:
+    return Kernel.of(
+        "project_hopper",
+        tiling.threads,
+        tiling.shared_bytes,
+        Weights=tiling.shape.type_name(tiling.rings),
+        Epilogue=epilogue,
+        TOKENS=tiling.form.tokens,
+        RESIDENT=tiling.form.resident,
+    )
+
+
+@cache
+def _join_kernel(rows: int, splits: int, epilogue: str) -> Kernel:
+    return Kernel.of("join_splits", THREADS, ROWS=rows, SPLITS=splits, Epilogue=epilogue)
+
+
+@cache
+def _add_kernel(width: int, splits: int) -> Kernel:
+    return Kernel.of("add_splits", NORM_THREADS, NORM_THREADS // WARP * FP32_BYTES, WIDTH=width, SPLITS=splits)

@@ -1,0 +1,202 @@
+"""Launches a mixture of experts; `kernels/moe.cuh` has the terms. The host never learns which experts are chosen."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.gpu.device import NULL, Card, Kernel, Pointer
+from ninfer_cli.gpu.tiers import VOLTA
+from ninfer_cli.ops.cuda.gemm.epilogues import STORE_BF16, STORE_FP32, STORE_SWIGLU
+from ninfer_cli.ops.cuda.gemm.launch import THREADS, Hidden, Norm, Projections
+from ninfer_cli.ops.cuda.gemm.tiling import Tiling, project_kernel
+from ninfer_cli.ops.cuda.moe.configs import Grouping, MixtureOperation
+from ninfer_cli.ops.cuda.runtime.dispatch import Routes
+from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, WARP, Rows, Workspace, ceil_div
+from ninfer_cli.ops.cuda.weights.layout import SIDE_ROWS, TILE_COLUMNS, TILE_ROWS, Matrix, Shape, tile_bytes
+
+ROUTE_WARPS = 4
+UP_WARPS = 4
+GROUP_THREADS = 1024
+MOST_EXPERTS = 2048
+MOST_TOP = 23
+MOST_ROOMS_BYTES = 80 << 10
+VECTOR_BYTES = 16
+INT_BYTES = 4
+CHOICE_BYTES = 8
+GROUP_BYTES = 12
+WARP_BYTES = SIDE_ROWS * 2 * FP32_BYTES + VECTOR_BYTES
+"""The sums and the choice of one warp in `moe_up.cu` and `moe_down.cu`."""
+SELF_ROUTED_TOKENS = 1
+"""Up to here those two choose the experts themselves, which saves a launch. Past it that gains nothing."""
+
+
+@dataclass(frozen=True)
+class Bank:
+    """`matrix` only loads them all. Kernels are told one expert's shape."""
+
+    matrix: Matrix
+    shape: Shape
+
+    @classmethod
+    def of(cls, experts: Sequence[Matrix]) -> "Bank":
+        shape = experts[0].shape
+        if any(expert.shape != shape for expert in experts):
+            raise NinferError("the experts of one layer are stored in different formats; only --backend cpu can run it")
+        pieces = tuple(piece for expert in experts for piece in expert.pieces)
+        return cls(Matrix(replace(shape, segments=shape.segments * len(experts)), pieces, ()), shape)
+
+    @property
+    def arguments(self) -> tuple[Pointer, int]:
+        return self.matrix.buffer.pointer, self.shape.size
+
+
+@dataclass(frozen=True)
+class MixtureWeights:
+    router: Matrix
+    """With the shared expert's score as its second output."""
+    ups: Bank
+    """Each expert's gate and up, paired."""
+    downs: Bank
+    shared_up: Matrix
+    shared_down: Matrix
+    top: int
+
+
+@dataclass(frozen=True)
+class _Kernels:
+    route: Kernel
+    up: Kernel
+    down: Kernel
+    spread: Kernel
+    combine: Kernel
+
+
+class MixtureLayer:
+    def __init__(self, workspace: Workspace, routes: Routes, projections: Projections, weights: MixtureWeights) -> None:
+        (_, experts), (shared_at, _) = weights.router.outputs
+        if not (weights.ups.shape.paired and weights.shared_up.shape.paired):
+            raise NinferError("an expert's gate and up are stored in different formats; only --backend cpu can run it")
+        if weights.top > MOST_TOP or experts > MOST_EXPERTS:
+            raise NinferError(
+                f"{weights.top} of {experts:,} experts need --backend cpu; the GPU takes {MOST_TOP} of {MOST_EXPERTS:,}"
+            )
+        self._workspace = workspace
+        self._routes = routes
+        self._projections = projections
+        self._weights = weights
+        self._operation = MixtureOperation(weights.ups.shape, weights.downs.shape, experts, weights.top)
+        shared = weights.shared_up.shape, weights.shared_down.shape
+        self._kernels = _kernels(workspace.card, self._operation, *shared, weights.router.shape.rows, shared_at)
+
+    def add(self, hidden: Hidden, norm: Norm) -> Hidden:
+        workspace, router, tokens = self._workspace, self._weights.router, hidden.normed.tokens
+        scores = workspace.scratch("router scores", tokens * router.shape.rows * FP32_BYTES)
+        self._projections.store(hidden, router, STORE_FP32, scores)
+        choices = self._choose(scores, tokens) if tokens > SELF_ROUTED_TOKENS else NULL
+        if grouping := self._routes.pick(self._operation, tokens):
+            return self._grouped(hidden, choices, norm, grouping)
+        return self._directly(hidden, scores, choices, norm)
+
+    def _choose(self, scores: Pointer, tokens: int) -> Pointer:
+        workspace = self._workspace
+        choices = workspace.scratch("choices", tokens * (self._weights.top + 1) * CHOICE_BYTES)
+        workspace.launch(self._kernels.route, (ceil_div(tokens, ROUTE_WARPS), 1, 1), scores, tokens, choices)
+        return choices
+
+    def _directly(self, hidden: Hidden, scores: Pointer, choices: Pointer, norm: Norm) -> Hidden:
+        workspace, weights, normed = self._workspace, self._weights, hidden.normed
+        strips = weights.shared_up.shape.strips + weights.top * weights.ups.shape.strips
+        rows = workspace.rows("mixed", normed.tokens, strips * SIDE_ROWS)
+        workspace.launch(
+            self._kernels.up,
+            (strips, normed.tokens, 1),
+            *(*weights.ups.arguments, weights.shared_up.buffer.pointer, scores, choices),
+            *(normed.pointer, hidden.squares or NULL, hidden.norm.eps, rows.pointer),
+        )
+        squares = workspace.scratch("squares", normed.tokens * normed.width // TILE_ROWS * FP32_BYTES)
+        workspace.launch(
+            self._kernels.down,
+            (normed.width // TILE_ROWS, normed.tokens, 1),
+            *(*weights.downs.arguments, weights.shared_down.buffer.pointer, scores, choices, rows.pointer),
+            *(hidden.residual, norm.factor.pointer, normed.pointer, squares),
+        )
+        return Hidden(hidden.residual, norm, normed, squares)
+
+    def _grouped(self, hidden: Hidden, choices: Pointer, norm: Norm, grouping: Grouping) -> Hidden:
+        workspace, weights, projections, experts = (
+            self._workspace,
+            self._weights,
+            self._projections,
+            self._operation.experts,
+        )
+        normed = projections.scaled(hidden)
+        tokens, pairs = normed.tokens, normed.tokens * weights.top
+        shared = workspace.rows("shared expert", tokens, normed.width)
+        inner = projections.swiglu(Hidden(NULL, norm, normed), weights.shared_up)
+        projections.store(Hidden(NULL, norm, inner), weights.shared_down, STORE_BF16, shared.pointer)
+
+        most_groups = min(pairs // grouping.pairs + experts, pairs)
+        places = workspace.scratch("places", pairs * INT_BYTES)
+        groups = workspace.scratch("groups", most_groups * GROUP_BYTES)
+        kernel = _group_kernel(experts, weights.top, grouping.pairs)
+        workspace.launch(kernel, (1, 1, 1), choices, tokens, most_groups, places, groups)
+        wide = workspace.rows("projected", pairs, normed.width)
+        narrow = workspace.rows("mixed", pairs, weights.downs.shape.columns)
+        workspace.launch(self._kernels.spread, (tokens, 1, 1), normed.pointer, places, wide.pointer)
+
+        def multiply(bank: Bank, tiling: Tiling, epilogue: str, source: Rows, target: Rows) -> None:
+            arguments = (*bank.arguments, groups, source.pointer, source.stride, target.pointer, target.stride)
+            workspace.launch(_experts_kernel(tiling, epilogue), (tiling.shares, most_groups, 1), *arguments)
+
+        multiply(weights.ups, grouping.up, STORE_SWIGLU, wide, narrow)
+        multiply(weights.downs, grouping.down, STORE_BF16, narrow, wide)
+        workspace.launch(
+            self._kernels.combine,
+            (tokens, 1, 1),
+            *(choices, places, wide.pointer, shared.pointer),
+            *(hidden.residual, norm.factor.pointer, norm.eps, hidden.normed.pointer),
+        )
+        return Hidden(hidden.residual, norm, hidden.normed)
+
+
+@cache
+def _kernels(
+    card: Card, operation: MixtureOperation, shared_up: Shape, shared_down: Shape, stride: int, shared_at: int
+) -> _Kernels:
+    top, width = operation.top, operation.up.columns
+    routing = {"EXPERTS": operation.experts, "TOP": top, "STRIDE": stride, "SHARED_AT": shared_at}
+    resident = 1 if card.tier == VOLTA else 0  # a block may take all the registers, or its products would spill
+
+    def direct(name: str, warps: int, shapes: tuple[Shape, Shape], wanted_bytes: int) -> Kernel:
+        most = min(MOST_ROOMS_BYTES, card.block_shared_bytes) // warps - WARP_BYTES
+        room = max(min(wanted_bytes, most), *map(_staged_tile_bytes, shapes)) // VECTOR_BYTES * VECTOR_BYTES
+        types = {"Weights": shapes[0].type_name(), "SharedWeights": shapes[1].type_name()}
+        shared_bytes = warps * (room + WARP_BYTES)
+        return Kernel.of(name, warps * WARP, shared_bytes, **types, **routing, ROOM_BYTES=room, RESIDENT=resident)
+
+    up_bytes = ceil_div(operation.up.strip_tiles, UP_WARPS) * _staged_tile_bytes(operation.up)
+    down_bytes = operation.down.strip_tiles * _staged_tile_bytes(operation.down)
+    return _Kernels(
+        route=Kernel.of("moe_route", ROUTE_WARPS * WARP, 0, **routing),
+        up=direct("moe_up", UP_WARPS, (operation.up, shared_up), up_bytes),
+        down=direct("moe_down", top + 1, (operation.down, shared_down), down_bytes),
+        spread=Kernel.of("moe_spread", THREADS, 0, WIDTH=width, TOP=top),
+        combine=Kernel.of("moe_combine", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=width, TOP=top),
+    )
+
+
+def _staged_tile_bytes(shape: Shape) -> int:
+    """Of its largest tile and that tile's inputs."""
+    return max(tile_bytes(segment.format) for segment in shape.segments) + TILE_COLUMNS * BF16_BYTES
+
+
+@cache
+def _group_kernel(experts: int, top: int, pairs: int) -> Kernel:
+    shared_bytes = (3 * experts + 1) * INT_BYTES
+    return Kernel.of("moe_group", GROUP_THREADS, shared_bytes, EXPERTS=experts, TOP=top, GROUP_PAIRS=pairs)
+
+
+@cache
+def _experts_kernel(tiling: Tiling, epilogue: str) -> Kernel:
+    return replace(project_kernel(replace(tiling, overlaps=False), epilogue), name="project_experts")

@@ -1,0 +1,1 @@
+"""What every launcher uses: memory, pass inputs, CUDA graphs and dispatch."""

@@ -1,0 +1,192 @@
+"""Lays a batch out as the structs of `kernels/pass.cuh`, for one copy to the device."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ninfer_cli.artifact.quant.formats import round_up
+from ninfer_cli.gpu.device import Bytes, Pointer
+from ninfer_cli.ops.batch import LAST_SAMPLED, MAX_BIASES, PAGE_TOKENS, Batch, Limits, Sampling, Span
+from ninfer_cli.ops.cuda.runtime.workspace import ceil_div
+
+SPAN = struct.Struct("<4i")
+REACH = struct.Struct("<if")
+DRAW = struct.Struct("<Q3i5f7i4x")
+DRAWER = struct.Struct("<4i")
+TOKEN = struct.Struct("<9i")
+INT = struct.Struct("<i")
+BIAS = np.dtype([("id", "<i4"), ("value", "<f4")])
+NO_MASK = NO_ODDS = -1
+MASK_WORD_BITS = 32
+UNEVEN_TOKENS = 2048
+FEW_TOKENS = 16
+"""Up to here a loop in Python is quicker than NumPy."""
+SMALLEST_TEMPERATURE = 1e-30
+"""Dividing by it is safe in fp32, and anything lower draws the same tokens."""
+
+
+@dataclass(frozen=True)
+class PassShape:
+    """All that a pass's launches depend on. Whatever else differs between passes is read on the device."""
+
+    spans: int
+    tokens: int
+    longest: int
+    draws: int
+    targets: int = 0
+    uneven: bool = False
+    """Whether one context is `UNEVEN_TOKENS` longer than twice their mean."""
+    verifies: bool = False
+
+    @classmethod
+    def of(cls, batch: Batch, targets: int = 0, verifies: bool = False) -> "PassShape":
+        lengths = [len(span.tokens) for span in batch]
+        starts = [span.start for span in batch]
+        uneven = max(starts) > 2 * sum(starts) / len(batch) + UNEVEN_TOKENS
+        draws = sum(lengths) if verifies else sum(span.sample for span in batch)
+        return cls(len(batch), sum(lengths), max(lengths), draws, targets, uneven, verifies)
+
+    @property
+    def drawers(self) -> int:
+        """Spans that draw."""
+        return self.spans if self.verifies else self.draws
+
+    def offsets(self) -> list[int]:
+        """Where each field of `Inputs` starts. The tables come last, as only their size varies within a shape."""
+        sizes = (
+            self.spans * SPAN.size,
+            self.draws * DRAW.size,
+            self.drawers * DRAWER.size,
+            self.tokens * TOKEN.size,
+            self.draws * INT.size,
+            self.targets * INT.size,
+            (self.spans + 1) * REACH.size,
+        )
+        offsets = [0]
+        for size in sizes:
+            offsets.append(offsets[-1] + round_up(size, SPAN.size))
+        return offsets
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A pass's arrays on the device."""
+
+    shape: PassShape
+    spans: Pointer
+    draws: Pointer
+    drawers: Pointer
+    tokens: Pointer
+    drawn_rows: Pointer
+    targets: Pointer
+    reaches: Pointer
+    tables: Pointer
+    """Each span's pages and biases, and each draw's mask."""
+
+    @classmethod
+    def at(cls, base: Pointer, shape: PassShape) -> "Inputs":
+        return cls(shape, *(base + offset for offset in shape.offsets()))
+
+
+def most_draws(limits: Limits) -> int:
+    return max(limits.slots, limits.verified_tokens)
+
+
+def most_bytes(limits: Limits) -> int:
+    tokens, draws = limits.pass_tokens, most_draws(limits)
+    tables = limits.slots * (limits.span_pages * INT.size + MAX_BIASES * BIAS.itemsize)
+    masks = draws * ceil_div(limits.public_tokens, MASK_WORD_BITS) * INT.size
+    return round_up(PassShape(limits.slots, tokens, tokens, draws, tokens).offsets()[-1] + tables + masks, SPAN.size)
+
+
+class Packer:
+    """Writes one pass into `host`."""
+
+    def __init__(self, host: Bytes, shape: PassShape, public_tokens: int) -> None:
+        self._host = host
+        self._data = host.data
+        self._shape = shape
+        self._public_tokens = public_tokens
+        self._at = Inputs.at(Pointer(0), shape)
+        self._tables = host[self._at.tables :].view(np.int32)
+        self._listed = self._drawers = self._draws = 0
+
+    def pack(self, batch: Batch, samplings: Sequence[Sampling], targets: Sequence[int], judges: bool) -> int:
+        """Returns the size. `samplings` is by slot; `judges` says whether the drafter draws its drafts."""
+        at, data = self._at, self._data
+        if targets:
+            self._host[at.targets :].view(np.int32)[: len(targets)] = targets
+        spans, reaches = int(at.spans), int(at.reaches)
+        all_keys = self._shape.tokens + sum(span.start for span in batch)
+        row = keys = 0
+        for index, span in enumerate(batch):
+            length = len(span.tokens)
+            SPAN.pack_into(data, spans + index * SPAN.size, row, length, span.start, span.slot)
+            REACH.pack_into(data, reaches + index * REACH.size, self._list(span.pages), keys / all_keys)
+            self._pack_tokens(row, span)
+            if span.sample or self._shape.verifies:
+                self._pack_draws(index, row, span, samplings[span.slot], judges)
+            keys += span.start + length
+            row += length
+        REACH.pack_into(data, reaches + len(batch) * REACH.size, 0, 1.0)
+        return int(at.tables) + self._listed * INT.size
+
+    def _list(self, values: NDArray[np.int32]) -> int:
+        """Add to the tables. Returns where."""
+        start, self._listed = self._listed, self._listed + len(values)
+        self._tables[start : self._listed] = values
+        return start
+
+    def _pack_tokens(self, row: int, span: Span) -> None:
+        offset, count = int(self._at.tokens) + row * TOKEN.size, len(span.tokens)
+        if count <= FEW_TOKENS and span.positions is None:
+            for place, token in enumerate(span.tokens):
+                index, later = span.start + place, count - 1 - place
+                cache_row = int(span.pages[index // PAGE_TOKENS]) * PAGE_TOKENS + index % PAGE_TOKENS
+                following = span.tokens[place + 1] if later else span.following
+                fields = (token, following, span.slot, cache_row, index, later, *(index + span.shift,) * 3)
+                TOKEN.pack_into(self._data, offset + place * TOKEN.size, *fields)
+            return
+        indices = np.arange(span.start, span.start + count)
+        table = self._host[offset : offset + count * TOKEN.size].view(np.int32).reshape(count, -1)
+        ids, nexts, slots, cache_rows, own_indices, laters, *_ = table.T
+        ids[:] = span.tokens
+        nexts[:] = np.append(ids[1:], span.following)
+        slots[:] = span.slot
+        cache_rows[:] = span.pages[indices // PAGE_TOKENS] * PAGE_TOKENS + indices % PAGE_TOKENS
+        own_indices[:] = indices
+        laters[:] = indices[-1] - indices
+        table[:, -3:] = indices[:, None] + span.shift if span.positions is None else span.positions.T
+
+    def _pack_draws(self, index: int, row: int, span: Span, sampling: Sampling, judges: bool) -> None:
+        at, length = self._at, len(span.tokens)
+        count = length if self._shape.verifies else 1
+        drawer = (index, self._draws, count, min(span.usable, count - 1))
+        DRAWER.pack_into(self._data, int(at.drawers) + self._drawers * DRAWER.size, *drawer)
+        self._drawers += 1
+        cuts = (
+            sampling.top_k if sampling.top_k < self._public_tokens else 0,
+            sampling.temperature and max(sampling.temperature, SMALLEST_TEMPERATURE),
+            *(sampling.top_p, sampling.min_p, sampling.presence_penalty, sampling.frequency_penalty),
+        )
+        biases_at = self._list(np.array(list(sampling.biases), BIAS).view(np.int32)) if sampling.biases else 0
+        listed = NO_ODDS if sampling.top_logprobs is None else sampling.top_logprobs
+        for before, place in enumerate(range(length - count, length)):
+            proposal = max(LAST_SAMPLED - span.tokens[place + 1], 0) if judges and place + 1 < length else 0
+            DRAW.pack_into(
+                self._data,
+                int(at.draws) + self._draws * DRAW.size,
+                *(sampling.seed % 2**64, span.slot, span.start + place + 1, *cuts),
+                *(self._list_mask(span, before), biases_at, len(sampling.biases), listed),
+                *(row + place, before, proposal),
+            )
+            INT.pack_into(self._data, int(at.drawn_rows) + self._draws * INT.size, row + place)
+            self._draws += 1
+
+    def _list_mask(self, span: Span, draw: int) -> int:
+        if draw >= len(span.masks) or (mask := span.masks[draw]) is None:
+            return NO_MASK
+        return self._list(mask[: ceil_div(self._public_tokens, MASK_WORD_BITS)].view(np.int32))

@@ -1,0 +1,92 @@
+"""The pinned buffers through which the host talks to queued work without waiting for it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ninfer_cli.gpu.device import Bytes, Pointer, host_buffer
+from ninfer_cli.ops.batch import MAX_TOP_LOGPROBS, Batch, Sampling
+from ninfer_cli.ops.cuda.runtime.inputs import INT, Packer, PassShape, most_bytes, most_draws
+from ninfer_cli.ops.cuda.runtime.workspace import Workspace
+
+ROW_SCORE = np.dtype([("log_probability", "<f4"), ("best_id", "<i4"), ("log_total", "<f4"), ("divergence", "<f4")])
+"""What comes back for a target; see `kernels/scores.cuh`."""
+ODDS = np.dtype(
+    [("own", "<f4"), ("listed", "<i4"), ("ids", "<i4", MAX_TOP_LOGPROBS), ("theirs", "<f4", MAX_TOP_LOGPROBS)]
+)
+"""What comes back for a draw; see `kernels/sample_odds.cu`."""
+TURNS = 4
+"""Passes whose host buffers may be in use at once."""
+LIST_BYTES = 48 << 10
+LIST_TURNS = 16
+
+
+@dataclass
+class _Turn:
+    inputs: Bytes
+    results: Bytes
+    odds: Bytes
+    wait: Callable[[], None] = lambda: None
+
+
+class Mailbox:
+    """Carries passes' inputs and results, and the lists that copies and commits work through."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        device, limits = workspace.device, workspace.limits
+        self.pointer, self._list = self.places(workspace)
+        self.samplings = [Sampling()] * limits.slots
+        self._device = device
+        self._public_tokens = limits.public_tokens
+        results = most_bytes(limits)
+        odds = results + limits.pass_tokens * ROW_SCORE.itemsize
+        hosts = host_buffer(device, TURNS * (odds + most_draws(limits) * ODDS.itemsize)).reshape(TURNS, -1)
+        self._turns = [_Turn(host[:results], host[results:odds], host[odds:]) for host in hosts]
+        lists = host_buffer(device, LIST_TURNS * LIST_BYTES).reshape(LIST_TURNS, -1)
+        self._lists: list[tuple[Bytes, Callable[[], None]]] = [(host, lambda: None) for host in lists]
+
+    @staticmethod
+    def places(workspace: Workspace) -> tuple[Pointer, Pointer]:
+        return workspace.scratch("inputs", most_bytes(workspace.limits)), workspace.scratch("list", LIST_BYTES)
+
+    def send(self, batch: Batch, shape: PassShape, target_ids: Sequence[int] = (), judges: bool = False) -> None:
+        self._turns.append(self._turns.pop(0))
+        turn = self._turns[-1]
+        turn.wait()
+        size = Packer(turn.inputs, shape, self._public_tokens).pack(batch, self.samplings, target_ids, judges)
+        self._device.upload(self.pointer, turn.inputs[:size])
+
+    def send_list(self, values: NDArray[np.integer]) -> Pointer:
+        """At most `LIST_BYTES`, for the next kernel, which must not overlap."""
+        host, wait = self._lists.pop(0)
+        wait()
+        host[: values.nbytes] = values.reshape(-1).view(np.uint8)
+        self._device.upload(self._list, host[: values.nbytes])
+        self._lists.append((host, self._device.mark()))
+        return self._list
+
+    def receive(self, results: Pointer, count: int) -> Callable[[], list[int]]:
+        """As `receive_bytes`, for `count` ints."""
+        read = self.receive_bytes(results, count * INT.size)
+        return lambda: read().view(np.int32).tolist()
+
+    def receive_bytes(self, results: Pointer, size: int) -> Callable[[], Bytes]:
+        """Ends the pass that `send` began. The result waits for it, and gives bytes that a later pass overwrites."""
+        return self._receive(self._turns[-1].results[:size], results)
+
+    def receive_odds(self, odds: Pointer, draws: int) -> Callable[[], Bytes]:
+        """May follow `receive`."""
+        return self._receive(self._turns[-1].odds[: draws * ODDS.itemsize], odds)
+
+    def _receive(self, host: Bytes, source: Pointer) -> Callable[[], Bytes]:
+        if host.size:
+            self._device.download(host, source)
+        wait = self._turns[-1].wait = self._device.mark()
+
+        def read() -> Bytes:
+            wait()
+            return host
+
+        return read

@@ -1,0 +1,200 @@
+"""Device memory that is planned before it exists, and the launches that use it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ninfer_cli.artifact.quant.formats import round_up
+from ninfer_cli.gpu.device import NULL, Argument, Bytes, Device, Gemm, Grid, Kernel, Pointer, host_buffer
+from ninfer_cli.ops.batch import Limits
+from ninfer_cli.ops.stale_bytes import Region
+
+ALIGNMENT = 256
+WARP = 32
+VECTOR = 8
+"""bf16 values in one 16-byte access."""
+BF16_BYTES = 2
+FP32_BYTES = 4
+TRANSIENT = "transient"
+"""The scratch buffer for what an operation needs only until it returns."""
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Its pointer is null until the workspace is allocated."""
+
+    size: int
+    pointer: Pointer = NULL
+
+
+@dataclass(frozen=True)
+class Rows:
+    """[tokens, width] of bf16."""
+
+    pointer: Pointer
+    tokens: int
+    width: int
+    stride: int
+    arranged: Pointer | None = None
+    """A copy for `project_hopper.cu`. Only what a SwiGLU returns may have one."""
+
+
+class Workspace:
+    """Passes are first *rehearsed*: they run with null pointers and launch nothing, which shows how large each scratch
+    buffer must be and which kernels are needed. So sizes are stated once, where a buffer is used.
+    """
+
+    def __init__(self, device: Device, limits: Limits) -> None:
+        self.device = device
+        self.card = device.card
+        self.limits = limits
+        self.kernels: dict[Kernel, None] = {}
+        """Those that rehearsals have met, in order."""
+        self.rehearsing = False
+        self.gemms = 0
+        """How many library products have been asked for."""
+        self._may_overlap = True
+        self._weights: list[Buffer] = []
+        self._constants: list[tuple[Buffer, Bytes]] = []
+        self.state_buffers: list[Buffer] = []
+        self.page_buffers: list[Buffer] = []
+        self.state_regions: list[Region] = []
+        self.page_regions: list[Region] = []
+        """These two describe each of those buffers for one slot or one page."""
+        self._scratch: dict[str, Buffer] = {}
+
+    def weights(self, size: int) -> Buffer:
+        self._weights.append(Buffer(round_up(size, ALIGNMENT)))
+        return self._weights[-1]
+
+    def constant(self, values: NDArray[np.float32] | NDArray[np.int32]) -> Buffer:
+        data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+        self._constants.append((Buffer(round_up(data.size, ALIGNMENT)), data))
+        return self._constants[-1][0]
+
+    def state(self, region: Region) -> Buffer:
+        self.state_regions.append(region)
+        self.state_buffers.append(Buffer(region.size * self.limits.slots))
+        return self.state_buffers[-1]
+
+    def pages(self, region: Region) -> Buffer:
+        """The buffer's size is that of one page."""
+        self.page_regions.append(region)
+        self.page_buffers.append(Buffer(region.size))
+        return self.page_buffers[-1]
+
+    def scratch(self, name: str, size: int) -> Pointer:
+        """Memory that starts as zeros and is shared by all who use this name."""
+        if self.rehearsing:
+            buffer = self._scratch.setdefault(name, Buffer(0))
+            buffer.size = max(buffer.size, round_up(size, ALIGNMENT))
+        elif size > self._scratch[name].size:
+            raise AssertionError(f"no rehearsal asked for {size} bytes of {name}")
+        return self._scratch[name].pointer
+
+    def room(self, name: str) -> int:
+        """The bytes that rehearsals have so far asked of a scratch buffer."""
+        return self._scratch[name].size
+
+    def rows(self, name: str, tokens: int, width: int) -> Rows:
+        return Rows(self.scratch(name, tokens * width * BF16_BYTES), tokens, width, width)
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        self.rehearsing = True
+        try:
+            yield
+        finally:
+            self.rehearsing = False
+
+    def launch(self, kernel: Kernel, grid: Grid, *arguments: Argument, overlap: bool = True) -> None:
+        overlap, self._may_overlap = overlap and self._may_overlap, True
+        if self.rehearsing:
+            self.kernels[kernel] = None
+        else:
+            self.device.launch(kernel, grid, arguments, overlap)
+
+    def forbid_overlap(self) -> None:
+        """For the next kernel, whichever it is: it follows a copy."""
+        self._may_overlap = False
+
+    def gemm(self, gemm: Gemm) -> None:
+        self.gemms += 1
+        if not self.rehearsing:
+            self.device.gemm(gemm)
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.matrix_memory.size + self.constant_memory.size
+
+    @property
+    def matrix_memory(self) -> Buffer:
+        return _joined(self._weights)
+
+    @property
+    def constant_memory(self) -> Buffer:
+        return _joined([buffer for buffer, _ in self._constants])
+
+    @property
+    def state_bytes(self) -> int:
+        return _total(self.state_buffers)
+
+    @property
+    def page_bytes(self) -> int:
+        return _total(self.page_buffers)
+
+    @property
+    def scratch_bytes(self) -> int:
+        return _total(list(self._scratch.values()))
+
+    def allocate(self, pages: int) -> None:
+        """Buffers of one kind share an allocation, since the driver rounds each one up to megabytes."""
+        self._allocate_together(self._weights)
+        self._allocate_together(self.state_buffers)
+        for buffer in self.page_buffers:
+            buffer.pointer = self._take(buffer.size * pages)
+        for buffer in self._scratch.values():
+            buffer.pointer = self._take(buffer.size)
+            self.device.clear(buffer.pointer, buffer.size)
+        self._upload_constants()
+
+    def clear_states(self) -> None:
+        """For passes that start in the middle of a sequence which never ran."""
+        for buffer in self.state_buffers:
+            self.device.clear(buffer.pointer, buffer.size)
+
+    def _take(self, size: int) -> Pointer:
+        return self.device.allocate(size)
+
+    def _allocate_together(self, buffers: list[Buffer]) -> None:
+        pointer = self._take(_total(buffers)) if buffers else NULL
+        for buffer in buffers:
+            buffer.pointer = pointer
+            pointer += buffer.size
+
+    def _upload_constants(self) -> None:
+        buffers = [buffer for buffer, _ in self._constants]
+        if not buffers:
+            return
+        self._allocate_together(buffers)
+        image = host_buffer(self.device, _total(buffers))
+        for buffer, data in self._constants:
+            image[buffer.pointer - buffers[0].pointer :][: data.size] = data
+        self.device.upload(buffers[0].pointer, image)
+        self.device.mark()()
+
+
+def _total(buffers: list[Buffer]) -> int:
+    return sum(buffer.size for buffer in buffers)
+
+
+def _joined(buffers: list[Buffer]) -> Buffer:
+    """Buffers that are allocated together, as one."""
+    return Buffer(_total(buffers), buffers[0].pointer if buffers else NULL)

@@ -1,0 +1,1 @@
+"""The layout of weights on the GPU, and their loading."""

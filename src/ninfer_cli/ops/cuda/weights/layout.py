@@ -1,0 +1,217 @@
+"""Where a matrix's rows lie on the GPU. `kernels/formats/` describes the layout itself."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby
+
+import ml_dtypes
+import numpy as np
+
+from ninfer_cli.artifact.parameter import Parameter, RowRun, Tensor
+from ninfer_cli.artifact.quant import formats
+from ninfer_cli.artifact.quant.formats import BF16, DIVISOR_BYTES, NVFP4, Format, round_up, untile_scales
+from ninfer_cli.artifact.quant.transforms import Transform
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.gpu.device import Bytes
+from ninfer_cli.ops.cuda.runtime.workspace import VECTOR, Buffer, ceil_div
+from ninfer_cli.ops.cuda.weights.decoders import DECODERS, TILE_ROW_BYTES
+
+TILE_ROWS = 16
+TILE_COLUMNS = 64
+SIDE_ROWS = TILE_ROWS // 2
+
+
+def tile_bytes(format: Format) -> int:
+    return TILE_ROWS * TILE_ROW_BYTES[format]
+
+
+def staged_bytes(format: Format, rows: int, columns: int) -> int:
+    """What a source's `read` fills."""
+    return format.planes_bytes(rows, columns) + (rows * DIVISOR_BYTES if format == NVFP4 else 0)
+
+
+@dataclass(frozen=True)
+class StoredRows:
+    """Rows that go to the GPU as the artifact stores them."""
+
+    run: RowRun
+
+    @property
+    def format(self) -> Format:
+        return self.run.tensor.format
+
+    @property
+    def count(self) -> int:
+        return self.run.count
+
+    def read(self, first: int, count: int, out: Bytes) -> tuple[int, ...]:
+        if self.format == NVFP4:
+            return _read_nvfp4(self.run.tensor, self.run.first + first, count, out)
+        return self.run.tensor.read_rows(self.run.first + first, count, out)
+
+
+def _read_nvfp4(tensor: Tensor, first: int, count: int, out: Bytes) -> tuple[int, ...]:
+    """Any rows, as three plain planes: codes, scales, and the reciprocal of each row's divisor."""
+    rows, columns = tensor.shape
+    code_bytes, scale_bytes = NVFP4.row_bytes(columns)
+    skipped = first % formats.TILE_ROWS
+    tiled = np.empty((round_up(skipped + count, formats.TILE_ROWS), scale_bytes), np.uint8)
+    tiled_at = NVFP4.plane_offsets(rows, columns)[1] + (first - skipped) * scale_bytes
+    tensor.store.read_into(tensor.id, tiled_at, tiled.reshape(-1).data)
+    tensor.store.read_into(tensor.id, first * code_bytes, out[: count * code_bytes].data)
+    scales_at, factors_at = NVFP4.plane_offsets(count, columns)[1], NVFP4.planes_bytes(count, columns)
+    out[scales_at:factors_at] = untile_scales(tiled)[skipped : skipped + count].reshape(-1)
+    factors = np.reciprocal(tensor.row_divisors()[first : first + count]).view(np.uint8)
+    out[factors_at : factors_at + len(factors)] = factors
+    return 0, scales_at, factors_at
+
+
+@dataclass(frozen=True)
+class RoundedRows:
+    """Rows that the host rounds to bf16: wider floats, and bindings whose parts do not meet at the edge of a strip."""
+
+    parameter: Parameter
+    format: Format = BF16
+
+    @property
+    def count(self) -> int:
+        return self.parameter.shape[0]
+
+    def read(self, first: int, count: int, out: Bytes) -> tuple[int, ...]:
+        values = self.parameter.decode_rows(first, count).reshape(-1)
+        out.view(ml_dtypes.bfloat16)[: values.size] = values.astype(np.dtype(ml_dtypes.bfloat16))
+        return (0,)
+
+
+Source = StoredRows | RoundedRows
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Strips made from one source, or from two whose rows are paired: gate on top and up below."""
+
+    sources: tuple[Source, ...]
+
+    @property
+    def format(self) -> Format:
+        return self.sources[0].format
+
+    @property
+    def strip_rows(self) -> int:
+        """Of each source."""
+        return TILE_ROWS // len(self.sources)
+
+    @property
+    def strips(self) -> int:
+        return ceil_div(self.sources[0].count, self.strip_rows)
+
+
+@dataclass(frozen=True)
+class Segment:
+    format: Format
+    strips: int
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All that a kernel is told about a matrix."""
+
+    columns: int
+    segments: tuple[Segment, ...]
+    paired: bool = False
+
+    @cached_property
+    def strips(self) -> int:
+        return sum(segment.strips for segment in self.segments)
+
+    @property
+    def rows(self) -> int:
+        return self.strips * TILE_ROWS
+
+    @property
+    def strip_tiles(self) -> int:
+        return ceil_div(self.columns, TILE_COLUMNS)
+
+    def strip_bytes(self, format: Format) -> int:
+        return self.strip_tiles * tile_bytes(format)
+
+    def segment_bytes(self, segment: Segment) -> int:
+        return segment.strips * self.strip_bytes(segment.format)
+
+    @cached_property
+    def size(self) -> int:
+        return sum(map(self.segment_bytes, self.segments))
+
+    def type_name(self, tunings: Sequence[Sequence[int]] | None = None) -> str:
+        """The C++ type, with each segment's further template arguments."""
+        segments = (
+            f"Segment<{', '.join(map(str, (DECODERS[segment.format], segment.strips, *tuning)))}>"
+            for segment, tuning in zip(self.segments, tunings or [()] * len(self.segments), strict=True)
+        )
+        return f"Matrix<{self.columns}, {', '.join(segments)}>"
+
+
+@dataclass(eq=False)
+class Matrix:
+    shape: Shape
+    pieces: tuple[Piece, ...]
+    outputs: tuple[tuple[int, int], ...]
+    """Each parameter's first row and row count. Every one starts a strip."""
+    buffer: Buffer = field(init=False)
+    following: "Matrix | None" = None
+    """The matrix that a pass reads next, as rehearsals found."""
+    transform: Transform | None = None
+    """What its input needs first."""
+    narrow: bool = False
+    """Whether the library multiplies it at 8 bits."""
+    integers_from: int | None = None
+    """The fewest tokens for which `project.cu` takes its input at 8 bits."""
+    fp4: bool = False
+    """Whether, in the library's place, it is multiplied at 4."""
+
+    def placed_pieces(self) -> Iterator[tuple[int, Piece]]:
+        """Each piece with its offset in bytes."""
+        offset = 0
+        for piece in self.pieces:
+            yield offset, piece
+            offset += piece.strips * self.shape.strip_bytes(piece.format)
+
+
+def stack(parameters: Sequence[Parameter]) -> Matrix:
+    """The parameters' rows, one after another."""
+    pieces: list[Piece] = []
+    outputs = []
+    for parameter in parameters:
+        outputs.append((sum(piece.strips for piece in pieces) * TILE_ROWS, parameter.shape[0]))
+        pieces += [Piece((source,)) for source in _sources(parameter)]
+    return Matrix(_shape(parameters[0], pieces), tuple(pieces), tuple(outputs))
+
+
+def pair(gate: Parameter, up: Parameter) -> Matrix:
+    """Paired strips if the two are stored alike, so that the product can do SwiGLU itself."""
+    gates, ups = _sources(gate), _sources(up)
+    if [(rows.format, rows.count) for rows in gates] != [(rows.format, rows.count) for rows in ups]:
+        return stack([gate, up])
+    pieces = [Piece(sources) for sources in zip(gates, ups, strict=True)]
+    return Matrix(_shape(gate, pieces), tuple(pieces), ((0, gate.shape[0]), (SIDE_ROWS, up.shape[0])))
+
+
+def _shape(first: Parameter, pieces: Sequence[Piece]) -> Shape:
+    runs = groupby(pieces, lambda piece: piece.format)
+    segments = tuple(Segment(format, sum(piece.strips for piece in run)) for format, run in runs)
+    return Shape(first.shape[1], segments, paired=len(pieces[0].sources) == 2)
+
+
+def _sources(parameter: Parameter) -> list[Source]:
+    if parameter.shape[1] % VECTOR:
+        raise NinferError(f"{parameter.name} is not a multiple of {VECTOR} columns wide; only --backend cpu can run it")
+    runs = parameter.row_runs()
+    if runs and all(map(_can_be_packed, runs)) and not any(run.count % TILE_ROWS for run in runs[:-1]):
+        return [StoredRows(run) for run in runs]
+    return [RoundedRows(parameter)]
+
+
+def _can_be_packed(run: RowRun) -> bool:
+    """The rows of a tile's side must share their divisor."""
+    return run.tensor.format in DECODERS and (run.tensor.divisors == 1 or run.first % SIDE_ROWS == 0)

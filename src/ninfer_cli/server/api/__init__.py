@@ -1,0 +1,1 @@
+"""The HTTP APIs, each translating to and from one request type."""

@@ -1,0 +1,54 @@
+"""From the messages that chat clients send, and send back, to those that a conversation holds."""
+
+from collections.abc import Collection
+from typing import Any
+
+from ninfer_cli.server.http.errors import ApiError, vision_disabled
+from ninfer_cli.text.prompt.attachments import Kind, left_out
+from ninfer_cli.text.prompt.message_reader import CACHE_KEYS, MessageReader
+from ninfer_cli.text.prompt.messages import Conversation, parse_conversation
+
+_OTHER_MEDIA_TYPES = ("input_audio", "audio_url", "file")
+
+
+def conversation_of(
+    messages: list[dict[str, Any]], tools: list[dict[str, Any]], *, vision: bool = False
+) -> Conversation:
+    reader = _ChatReader(vision=vision, tools=bool(tools))
+    # An empty `reasoning_content` would hide a <think> block in the text.
+    plain = reader.read([{key: value for key, value in one.items() if value or key == "content"} for one in messages])
+    markers = [index for index, message in enumerate(messages) if _marked(message)]
+    return parse_conversation(plain, tools, markers, attachments=reader.attached)
+
+
+class _ChatReader(MessageReader):
+    """An agent would resend what is refused, so in a request with tools its model is told of the gap instead."""
+
+    def __init__(self, *, vision: bool, tools: bool) -> None:
+        super().__init__()
+        self._vision = vision
+        self._tools = tools
+
+    def attach(self, kind: Kind, source: str, where: str) -> str:
+        optional = self.lenient or self._tools
+        if self._vision:
+            return self.attached.mark(kind, source, where, optional=optional)
+        if optional:
+            return left_out(kind)
+        raise vision_disabled(where, "an image or a video")
+
+    def pass_over(self, kind: str, where: str) -> str:
+        if self.lenient or self._tools:
+            return left_out(kind)
+        if kind in _OTHER_MEDIA_TYPES:
+            raise ApiError(400, "invalid_media", f"{where} has the type {kind}, which the model cannot read", where)
+        return super().pass_over(kind, where)
+
+    def check_keys(self, members: dict[str, Any], allowed: Collection[str], where: str) -> None:
+        """The server ignores unknown keys here, as it does in the rest of a request."""
+
+
+def _marked(message: dict[str, Any]) -> bool:
+    content = message.get("content")
+    holders = [message, *content] if isinstance(content, list) else [message]
+    return any(holder.get(key) for holder in holders if isinstance(holder, dict) for key in CACHE_KEYS)

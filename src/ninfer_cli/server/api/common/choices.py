@@ -1,0 +1,116 @@
+"""What the answers of chat and raw completions have in common."""
+
+import json
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any, Protocol
+
+from starlette.responses import Response
+
+from ninfer_cli.engine.request.reply import TokenLogprob
+from ninfer_cli.server.api.common.fields import ChoiceFields
+from ninfer_cli.server.http.sse import frame
+from ninfer_cli.server.response_stream import Exchange, Outcome, Piece, Progress
+from ninfer_cli.server.served_model import Gateway
+from ninfer_cli.text.tokens.tokenizer import Tokenizer
+
+DONE = "data: [DONE]\n\n"
+LEAST_LOGPROB = -9999.0
+"""Stands for a probability of zero, since JSON has no infinity."""
+
+Json = dict[str, Any]
+
+
+class Choices(Protocol):
+    """How a route writes the one member of a chunk's `choices`."""
+
+    def opening(self, index: int) -> Json | None: ...
+
+    def middle(self, index: int, piece: Piece) -> Json | None:
+        """None if the piece has nothing to show."""
+
+    def blank(self, index: int) -> Json: ...
+
+
+def envelope(prefix: str, kind: str, gateway: Gateway) -> Json:
+    identity = f"{prefix}-{secrets.token_hex(12)}"
+    return {"id": identity, "object": kind, "created": int(time.time()), "model": gateway.model.id}
+
+
+async def whole(gateway: Gateway, build: Callable[[], object]) -> Response:
+    """A JSON response of any size. `iterencode` lets other threads run, where `dumps` would hold the GIL throughout."""
+    encoder = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
+    content = await gateway.work(lambda: "".join(encoder.iterencode(build())).encode())
+    return Response(content, media_type="application/json")
+
+
+async def chunks(
+    exchange: Exchange, body: ChoiceFields, head: Json, choices: Choices, *, usage_choice: bool
+) -> AsyncIterator[str]:
+    """OpenAI's stream. Its last JSON chunk has `timings`. `usage_choice` is for clients that need a choice in each."""
+    indices = range(len(exchange.jobs))
+    for index in indices:
+        if opening := choices.opening(index):
+            yield frame({**head, "choices": [opening]})
+    timed = body.timings_per_token
+    counts = [0 for _ in indices]
+    outcomes = {}
+    async for index, event in exchange:
+        if isinstance(event, Piece):
+            choice = choices.middle(index, event)
+            if timed:
+                counts[index] += len(event.token_ids)
+                timings = exchange.timings(index) | {"predicted_n": counts[index]}
+                yield frame({**head, "choices": [choice or choices.blank(index)], "timings": timings})
+            elif choice:
+                yield frame({**head, "choices": [choice]})
+        elif isinstance(event, Outcome):
+            outcomes[index] = event
+            choice = choices.blank(index) | {"finish_reason": finish_reason(event)}
+            yield frame({**head, "choices": [choice], "timings": event.timings})
+        elif body.return_progress:
+            yield frame({**head, "choices": [choices.blank(index)], "prompt_progress": prompt_progress(event)})
+    if body.stream_options.include_usage:
+        padding = [choices.blank(0)] if usage_choice else []
+        yield frame({**head, "choices": padding, **totals([outcomes[index] for index in indices], body.n)})
+    yield DONE
+
+
+def finish_reason(outcome: Outcome) -> str:
+    if outcome.finish_reason in ("output-limit", "context-capacity"):
+        return "length"
+    return "tool_calls" if outcome.made_calls else "stop"
+
+
+def totals(outcomes: Sequence[Outcome], n: int) -> Json:
+    """A prompt counts once, however many choices it has. The timings are the first choice's."""
+    prompt = sum(outcome.prompt_tokens for outcome in outcomes[::n])
+    completion = sum(outcome.completion_tokens for outcome in outcomes)
+    usage = {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": sum(outcome.cached_tokens for outcome in outcomes[::n])},
+        "completion_tokens_details": {"reasoning_tokens": sum(outcome.reasoning_tokens for outcome in outcomes)},
+    }
+    return {"usage": usage, "timings": outcomes[0].timings}
+
+
+def prompt_progress(progress: Progress) -> Json:
+    milliseconds = round(1000 * progress.seconds)
+    return {"total": progress.total, "cache": progress.cached, "processed": progress.processed, "time_ms": milliseconds}
+
+
+def token_odds(logprobs: Sequence[TokenLogprob], tokenizer: Tokenizer) -> list[Json]:
+    """As chat gives them, with llama.cpp's `id`."""
+
+    def entry(token_id: int, logprob: float) -> Json:
+        data = tokenizer.token_bytes(token_id)
+        spelling = data.decode(errors="replace")
+        return {"id": token_id, "token": spelling, "bytes": list(data), "logprob": max(logprob, LEAST_LOGPROB)}
+
+    return [
+        entry(drawn.token_id, drawn.log_probability) | {"top_logprobs": [entry(*other) for other in drawn.best]}
+        for drawn in logprobs
+    ]

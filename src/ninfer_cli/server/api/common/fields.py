@@ -1,0 +1,179 @@
+"""Request fields that several routes have in common. Each group gives keywords for `Settings`."""
+
+from functools import cache
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from ninfer_cli.engine.request.settings import MAX_COUNT, MAX_STOPS, SEED_BITS
+from ninfer_cli.ops.batch import MAX_BIASES
+from ninfer_cli.server.api.common.unsupported import refuse_unsupported
+from ninfer_cli.server.http.bodies import Many
+from ninfer_cli.server.http.errors import ApiError
+from ninfer_cli.text.tokens.tokenizer import Tokenizer
+
+MAX_CHOICES = 128
+MAX_BIAS_CHARACTERS = 256
+MAX_SALT_CHARACTERS = 1024
+BAN = -100.0
+RANDOM_SEEDS = (-1, 2**32 - 1)
+"""llama.cpp's seed has 32 bits, so its clients also write -1 as an unsigned number."""
+
+Value = TypeVar("Value")
+Whole = Annotated[int, BeforeValidator(lambda value: int(value) if type(value) is float and not value % 1 else value)]
+"""Some languages write every number with a fraction."""
+
+
+def invalid(param: str, problem: str) -> ApiError:
+    return ApiError(400, "invalid_request", f"{param} {problem}", param)
+
+
+def first(*values: Value | None) -> Value | None:
+    return next((value for value in values if value is not None), None)
+
+
+class Fields(BaseModel):
+    """Types are strict, a null is a field left out, and unknown fields are ignored."""
+
+    model_config = ConfigDict(strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, given: object) -> object:
+        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+
+class NamedSchema(Fields):
+    schema_: dict[str, Any] | None = Field(None, alias="schema")
+
+
+class ResponseFormat(NamedSchema):
+    """The schema may stand under `json_schema`, or beside `type` as llama.cpp and the Responses API have it."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def constraint(self, where: str) -> dict[str, Any] | None:
+        if self.type == "text":
+            return None
+        schema = first(self.json_schema.schema_ if self.json_schema else None, self.schema_)
+        if schema is None and self.type == "json_schema":
+            member = "json_schema.schema" if where == "response_format" else "schema"
+            raise invalid(f"{where}.{member}", 'is missing; give one, or use the type "json_object"')
+        return {"type": "object"} if schema is None else schema
+
+
+class GenerationFields(Fields):
+    """Every generating route takes these fields, and refuses the known ones that its own body does not declare."""
+
+    model: str = ""
+    stream: bool = False
+    max_output_tokens: Whole | None = Field(None, ge=0)
+    max_completion_tokens: Whole | None = Field(None, ge=-1)
+    max_tokens: Whole | None = Field(None, ge=-1)
+    n_predict: Whole | None = Field(None, ge=-1)
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: Whole | None = Field(None, ge=-1, le=MAX_COUNT)
+    min_p: float | None = Field(None, ge=0, le=1)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    seed: Whole = -1
+    logit_bias: dict[str, Any] | list[Any] = {}
+    stop: str | Annotated[Many[str], Field(max_length=MAX_STOPS)] = []
+    stop_sequences: Many[str] = Field([], max_length=MAX_STOPS)
+    stop_token_ids: Many[Annotated[Whole, Field(ge=0, le=MAX_COUNT)]] = Field([], max_length=MAX_STOPS)
+    ignore_eos: bool | None = None
+    cache_prompt: bool | None = None
+    cache_salt: str | None = Field(None, min_length=1, max_length=MAX_SALT_CHARACTERS)
+    response_format: ResponseFormat | None = None
+    json_schema: dict[str, Any] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, given: dict[str, Any]) -> dict[str, Any]:
+        refuse_unsupported(given, _declared(cls))
+        return given
+
+    @property
+    def max_new(self) -> int | None:
+        """The limit on output tokens. A request's -1 leaves it to the server."""
+        limit = first(self.max_output_tokens, self.max_completion_tokens, self.max_tokens, self.n_predict)
+        return None if limit is None or limit < 0 else min(limit, MAX_COUNT)
+
+    def formats(self) -> dict[str, ResponseFormat | None]:
+        """Give each field that can ask for a format, by its name."""
+        return {"response_format": self.response_format}
+
+    def generation_settings(self, tokenizer: Tokenizer) -> dict[str, Any]:
+        """Give keywords for `Settings`."""
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        return {
+            "max_new": self.max_new,
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "top_k": self.top_k and max(self.top_k, 0),
+            "min_p": self.min_p,
+            "presence_penalty": self.presence_penalty,
+            "frequency_penalty": self.frequency_penalty,
+            "seed": None if self.seed in RANDOM_SEEDS else self.seed % 2**SEED_BITS,
+            "logit_bias": _biases(self.logit_bias, tokenizer) or None,
+            "stop": [stop for stop in dict.fromkeys(stops + self.stop_sequences) if stop] or None,
+            "stop_token_ids": self.stop_token_ids or None,
+            "ignore_eos": self.ignore_eos,
+            "cache_prompt": self.cache_prompt,
+            "cache_salt": self.cache_salt,
+            "json_schema": self._schema(),
+        }
+
+    def _schema(self) -> dict[str, Any] | None:
+        chosen, schema = "json_schema", self.json_schema
+        for name, wanted in self.formats().items():
+            if wanted is not None and (other := wanted.constraint(name)) is not None:
+                if schema not in (None, other):
+                    raise invalid(chosen, f"and {name} both constrain the answer; give only one")
+                chosen, schema = name, other
+        return schema
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+
+
+class ChoiceFields(GenerationFields):
+    """Chat and raw completions take these fields too, since their replies have room for choices and timings."""
+
+    n: Whole = Field(1, ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
+    stream_options: StreamOptions = StreamOptions()
+    timings_per_token: bool = False
+    return_progress: bool = False
+
+
+@cache
+def _declared(model: type[BaseModel]) -> set[str]:
+    """Give the names of a model's fields, with their other spellings."""
+    aliases = [field.validation_alias for field in model.model_fields.values()]
+    spellings = (str(name) for alias in aliases if isinstance(alias, AliasChoices) for name in alias.choices)
+    return {*model.model_fields, *spellings}
+
+
+def _biases(given: dict[str, Any] | list[Any], tokenizer: Tokenizer) -> dict[int, float]:
+    """OpenAI's object by token id, or llama.cpp's pairs, in which text stands for its tokens and false bans them."""
+    if len(given) > MAX_BIASES:
+        raise invalid("logit_bias", f"may have at most {MAX_BIASES:,} entries")
+    if isinstance(given, dict):
+        given = [[int(key) if key.isdecimal() and len(key) < 20 else None, bias] for key, bias in given.items()]
+    biases: dict[int, float] = {}
+    for pair in given:
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise invalid("logit_bias", "must be an object, or an array of [token, bias] pairs")
+        token, bias = pair[0], BAN if pair[1] is False else pair[1]
+        if type(bias) not in (int, float) or abs(bias) > -BAN:
+            raise invalid("logit_bias", "values must be numbers from -100 to 100, or false")
+        if isinstance(token, str) and len(token) <= MAX_BIAS_CHARACTERS:
+            biases.update(dict.fromkeys(tokenizer.encode(token), float(bias)))
+        elif type(token) is int and 0 <= token < tokenizer.public_tokens:
+            biases[token] = float(bias)
+        else:
+            raise invalid("logit_bias", f"must name tokens by their ids, 0 to {tokenizer.public_tokens - 1}")
+    return biases

@@ -1,0 +1,146 @@
+"""Request fields that would change the result, and that this server or one of its routes does not implement."""
+
+import json
+from collections.abc import Container
+from typing import Any
+
+from ninfer_cli.server.http.errors import ApiError
+
+NEUTRAL: dict[str, tuple[Any, ...]] = {
+    # Samplers
+    "repetition_penalty": (1,),
+    "repeat_penalty": (1,),
+    "length_penalty": (1,),
+    "typical_p": (1,),
+    "tfs_z": (1,),
+    "top_a": (0,),
+    "top_n_sigma": (-1, 0),
+    "dynatemp_range": (0,),
+    "dry_multiplier": (0,),
+    "xtc_probability": (0,),
+    "mirostat": (0,),
+    "min_keep": (0, 1),
+    "use_beam_search": (False,),
+    "post_thinking": (False,),
+    # Constraints
+    "grammar": ("",),
+    "regex": ("",),
+    "ebnf": ("",),
+    "guided_json": (),
+    "guided_regex": (),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "structural_tag": (),
+    "structured_outputs": ({},),
+    "allowed_token_ids": (),
+    "bad_words": ([],),
+    "min_tokens": (0,),
+    "n_indent": (0,),
+    "t_max_predict_ms": (0, -1),
+    # Input
+    "functions": ([],),
+    "function_call": ("none", "auto"),
+    "suffix": ("",),
+    "image_data": ([],),
+    "documents": ([],),
+    "chat_template": (),
+    "truncate_prompt_tokens": (),
+    "lora": ([],),
+    "graft": ("",),
+    "moderation": ({},),
+    "conversation": ("",),
+    "thread": (),
+    "compaction": (),
+    # Output
+    "audio": (),
+    "modalities": (["text"], []),
+    "reasoning_format": ("auto", "deepseek"),
+    "include_stop_str_in_output": (False,),
+    "skip_special_tokens": (True,),
+    "prompt_logprobs": (),
+    "post_sampling_probs": (False,),
+    "background": (False,),
+}
+"""The values at which each does nothing, besides null."""
+
+_ROUTE_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    # The prompt
+    "messages": ([],),
+    "prompt": ("",),
+    "input": ("", []),
+    "system": ("", []),
+    "instructions": ("",),
+    "previous_response_id": (),
+    "context_management": ({}, []),
+    # The chat template
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "parallel_tool_calls": (True,),
+    "chat_template_kwargs": ({},),
+    "continue_final_message": (False,),
+    "add_generation_prompt": (True,),
+    "enable_thinking": (),
+    "preserve_thinking": (),
+    "reasoning_effort": (),
+    "reasoning": ({},),
+    "thinking": (),
+    "thinking_budget": (-1,),
+    "thinking_budget_tokens": (-1,),
+    "thinking_token_budget": (-1,),
+    "reasoning_budget_tokens": (-1,),
+    # The reply
+    "text": ({},),
+    "output_config": ({},),
+    "output_format": (),
+    "n": (1,),
+    "n_cmpl": (1,),
+    "logprobs": (False,),
+    "top_logprobs": (0,),
+    "n_probs": (0,),
+    "echo": (False,),
+    "include": ([],),
+    "return_tokens": (False,),
+    "response_fields": ([],),
+    "timings_per_token": (False,),
+    "return_progress": (False,),
+}
+"""Only some routes implement these fields. The other routes take them at these values, or as null."""
+
+_USE_SCHEMA = "use response_format with a JSON schema"
+_INSTEAD = {
+    "repetition_penalty": "use presence_penalty or frequency_penalty",
+    "repeat_penalty": "use presence_penalty or frequency_penalty",
+    "grammar": _USE_SCHEMA,
+    "guided_json": _USE_SCHEMA,
+    "guided_choice": _USE_SCHEMA,
+    "structured_outputs": _USE_SCHEMA,
+    "functions": "use tools",
+    "function_call": "use tool_choice",
+    "background": "leave it out and wait for the response",
+    "conversation": "send the whole history, or use previous_response_id on /v1/responses",
+    "thread": "send the whole history",
+    "compaction": "send the whole history",
+}
+_USUAL_SAMPLERS = ["top_k", "top_p", "min_p", "temperature"]
+"""As they come in llama.cpp's default `samplers`, which its clients send without meaning anything by it."""
+
+
+def refuse_unsupported(body: dict[str, Any], declared: Container[str]) -> None:
+    """`declared` holds the names of the fields that the route implements."""
+    for name, neutral in (NEUTRAL | _ROUTE_NEUTRAL).items():
+        if name not in declared and body.get(name) is not None and body[name] not in neutral:
+            usual = f"leave it out or send {json.dumps(neutral[0])}" if neutral else "leave it out"
+            if name in _ROUTE_NEUTRAL:
+                usual = f"only other routes take it, so {usual}"
+            raise unsupported(name, _INSTEAD.get(name, usual))
+    if body.get("best_of") not in (None, 1, body.get("n")):
+        raise unsupported("best_of", "ask for n choices with logprobs, and pick one")
+    samplers = body.get("samplers")
+    if samplers and not (
+        isinstance(samplers, list) and [s for s in samplers if s in _USUAL_SAMPLERS] == _USUAL_SAMPLERS
+    ):
+        raise unsupported("samplers", "their order is fixed, so leave it out")
+
+
+def unsupported(name: str, way_out: str) -> ApiError:
+    return ApiError(400, f"{name}_not_supported", f"{name} is not supported; {way_out}", name)

@@ -1,0 +1,1 @@
+"""Raw completions, in OpenAI's form and llama.cpp's."""

@@ -1,0 +1,135 @@
+"""llama.cpp's own form of a raw completion."""
+
+from collections.abc import AsyncIterator, Sequence
+from typing import Annotated
+
+from fastapi import APIRouter
+from pydantic import Field
+from starlette.requests import Request as Http
+from starlette.responses import Response
+
+from ninfer_cli.engine.request.frontend import Request
+from ninfer_cli.engine.request.reply import TokenLogprob
+from ninfer_cli.server.api.common.choices import Json, prompt_progress, token_odds, whole
+from ninfer_cli.server.api.completions.request import Alternatives, RawFields
+from ninfer_cli.server.http.bodies import Many
+from ninfer_cli.server.http.sse import EventStream, frame
+from ninfer_cli.server.model_card import ModelCard
+from ninfer_cli.server.response_stream import Answer, Exchange, Outcome, Piece
+from ninfer_cli.server.served_model import Gateway
+
+MAX_RESPONSE_FIELDS = 64
+_STOP_TYPES = {"stop-token": "eos", "stop-string": "word"}
+
+router = APIRouter()
+
+
+class CompletionBody(RawFields):
+    n_probs: Alternatives = 0
+    return_tokens: bool = False
+    response_fields: Many[Annotated[str, Field(max_length=256)]] = Field([], max_length=MAX_RESPONSE_FIELDS)
+
+
+@router.post("/completion")
+@router.post("/completions")
+async def completion(http: Http) -> Response:
+    gateway = Gateway.of(http)
+    body = await gateway.read(http, CompletionBody)
+    requests = await body.prepare(gateway, top_logprobs=body.n_probs or body.logprobs or None)
+    exchange = gateway.start(http, requests, body.n)
+    if body.stream:
+        return EventStream(exchange, _frames(exchange, body, gateway.model))
+    answers = await exchange.collect()
+
+    def results() -> Json | list[Json]:
+        found = [
+            _selected(_result(index, answer, job.request, body, gateway.model), body.response_fields)
+            for index, (job, answer) in enumerate(zip(exchange.jobs, answers, strict=True))
+        ]
+        return found if len(found) > 1 else found[0]
+
+    return await whole(gateway, results)
+
+
+async def _frames(exchange: Exchange, body: CompletionBody, model: ModelCard) -> AsyncIterator[str]:
+    """A choice ends with the frame whose `stop` is true. There is no `[DONE]`."""
+    counts = [0] * len(exchange.jobs)
+    async for index, event in exchange:
+        request = exchange.jobs[index].request
+        if isinstance(event, Outcome):
+            yield frame(_selected(_last(index, event, request, model), body.response_fields))
+            continue
+        data: Json = {"index": index, "content": "", "tokens": [], "stop": False}
+        if isinstance(event, Piece):
+            counts[index] += len(event.token_ids)
+            data |= {"content": event.text, "tokens": event.token_ids, **_probabilities(event.logprobs, request)}
+            if body.timings_per_token:
+                data["timings"] = exchange.timings(index) | {"predicted_n": counts[index]}
+        elif body.return_progress:
+            data["prompt_progress"] = prompt_progress(event)
+        else:
+            continue
+        yield frame(data | {"tokens_predicted": counts[index], "tokens_evaluated": len(request.prompt.token_ids)})
+
+
+def _result(index: int, answer: Answer, request: Request, body: CompletionBody, model: ModelCard) -> Json:
+    return _last(index, answer.outcome, request, model) | {
+        "content": answer.text,
+        "tokens": answer.token_ids if body.return_tokens else [],
+        **_probabilities(answer.logprobs, request),
+    }
+
+
+def _last(index: int, outcome: Outcome, request: Request, model: ModelCard) -> Json:
+    return {
+        "index": index,
+        "content": "",
+        "tokens": [],
+        "stop": True,
+        "stop_type": _STOP_TYPES.get(outcome.finish_reason, "limit"),
+        "stopping_word": outcome.stop_string or "",
+        "truncated": outcome.finish_reason == "context-capacity",
+        "tokens_predicted": outcome.completion_tokens,
+        "tokens_evaluated": outcome.prompt_tokens,
+        "tokens_cached": outcome.cached_tokens,
+        "model": model.id,
+        "prompt": request.prompt.text,
+        "generation_settings": _generation_settings(request, model),
+        "timings": outcome.timings,
+    }
+
+
+def _generation_settings(request: Request, model: ModelCard) -> Json:
+    """What was used, after the server's flags and the preset."""
+    sampling, settings = request.sampling, request.settings
+    return {
+        "n_ctx": model.context,
+        "n_predict": -1 if settings.max_new is None else settings.max_new,
+        "seed": sampling.seed,
+        "temperature": sampling.temperature,
+        "top_k": sampling.top_k,
+        "top_p": sampling.top_p,
+        "min_p": sampling.min_p,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "logit_bias": [{"token": token_id, "bias": bias} for token_id, bias in settings.logit_bias.items()],
+        "stop": list(settings.stop),
+        "ignore_eos": settings.ignore_eos,
+        "n_probs": settings.top_logprobs or 0,
+    }
+
+
+def _probabilities(logprobs: Sequence[TokenLogprob], request: Request) -> Json:
+    return {"completion_probabilities": token_odds(logprobs, request.tokenizer)} if logprobs else {}
+
+
+def _selected(result: Json, paths: list[str]) -> Json:
+    """Only the members that `paths` name, if any. A path such as `timings/cache_n` becomes a name at the top."""
+    chosen = {}
+    for path in paths:
+        value: object = result
+        for step in path.split("/"):
+            value = value.get(step) if isinstance(value, dict) else None
+        if value is not None:
+            chosen[path] = value
+    return chosen if paths else result

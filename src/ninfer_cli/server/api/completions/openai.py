@@ -1,0 +1,101 @@
+"""OpenAI's raw completions: no chat template, and no reasoning set apart."""
+
+import codecs
+from collections.abc import Sequence
+
+from fastapi import APIRouter
+from starlette.requests import Request as Http
+from starlette.responses import Response
+
+from ninfer_cli.engine.request.frontend import Request
+from ninfer_cli.engine.request.reply import TokenLogprob
+from ninfer_cli.server.api.common.choices import LEAST_LOGPROB, Json, chunks, envelope, finish_reason, totals, whole
+from ninfer_cli.server.api.common.unsupported import unsupported
+from ninfer_cli.server.api.completions.request import RawFields
+from ninfer_cli.server.http.sse import EventStream
+from ninfer_cli.server.response_stream import Answer, Piece
+from ninfer_cli.server.served_model import Gateway
+from ninfer_cli.text.tokens.tokenizer import Tokenizer
+
+router = APIRouter()
+
+
+class CompletionBody(RawFields):
+    echo: bool = False
+
+
+@router.post("/v1/completions")
+async def completions(http: Http) -> Response:
+    gateway = Gateway.of(http)
+    body = await gateway.read(http, CompletionBody)
+    if body.echo and body.logprobs is not None:
+        raise unsupported("echo", "not together with logprobs, since the prompt's tokens are not scored")
+    requests = await body.prepare(gateway, top_logprobs=body.logprobs)
+    exchange = gateway.start(http, requests, body.n)
+    head = envelope("cmpl", "text_completion", gateway)
+    texts = _Texts([request for request in requests for _ in range(body.n)], body, gateway.tokenizer)
+    if body.stream:
+        padded = gateway.options.usage_chunk_choice
+        return EventStream(exchange, chunks(exchange, body, head, texts, usage_choice=padded))
+    answers = await exchange.collect()
+
+    def completion() -> Json:
+        choices = [texts.finished(index, answer) for index, answer in enumerate(answers)]
+        return {**head, "choices": choices, **totals([answer.outcome for answer in answers], body.n)}
+
+    return await whole(gateway, completion)
+
+
+class _Texts:
+    def __init__(self, requests: list[Request], body: CompletionBody, tokenizer: Tokenizer) -> None:
+        self._echoes = [request.prompt.text if body.echo else "" for request in requests]
+        self._scored = body.logprobs is not None
+        self._tokenizer = tokenizer
+        self._offsets = [len(request.prompt.text) for request in requests]
+        """Characters so far, the prompt's included."""
+        self._decoders = [codecs.getincrementaldecoder("utf-8")(errors="replace") for _ in requests]
+
+    def opening(self, index: int) -> Json | None:
+        return self.blank(index) | {"text": self._echoes[index]} if self._echoes[index] else None
+
+    def middle(self, index: int, piece: Piece) -> Json | None:
+        logprobs = self._logprobs(index, piece.logprobs) if piece.logprobs else None
+        if not piece.text and not logprobs:
+            return None
+        return {"index": index, "text": piece.text, "logprobs": logprobs, "finish_reason": None}
+
+    def blank(self, index: int) -> Json:
+        return {"index": index, "text": "", "logprobs": None, "finish_reason": None}
+
+    def finished(self, index: int, answer: Answer) -> Json:
+        return {
+            "index": index,
+            "text": self._echoes[index] + answer.text,
+            "logprobs": self._logprobs(index, answer.logprobs) if self._scored else None,
+            "finish_reason": finish_reason(answer.outcome),
+        }
+
+    def _logprobs(self, index: int, logprobs: Sequence[TokenLogprob]) -> Json:
+        offsets = []
+        for drawn in logprobs:
+            offsets.append(self._offsets[index])
+            self._offsets[index] += len(self._decoders[index].decode(self._tokenizer.token_bytes(drawn.token_id)))
+        return {
+            "tokens": [self._spelling(drawn.token_id) for drawn in logprobs],
+            "token_logprobs": [max(drawn.log_probability, LEAST_LOGPROB) for drawn in logprobs],
+            "top_logprobs": [self._best(drawn) for drawn in logprobs],
+            "text_offset": offsets,
+        }
+
+    def _best(self, drawn: TokenLogprob) -> dict[str, float]:
+        """The token that was drawn is always among them."""
+        pairs = (*drawn.best, (drawn.token_id, drawn.log_probability))
+        return {self._spelling(token_id): max(logprob, LEAST_LOGPROB) for token_id, logprob in pairs}
+
+    def _spelling(self, token_id: int) -> str:
+        """Spellings are keys, so parts of characters must not all become U+FFFD."""
+        data = self._tokenizer.token_bytes(token_id)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

@@ -1,0 +1,78 @@
+"""`/metrics`, for Prometheus. The `llamacpp:` series have llama.cpp's names, so that its dashboards work."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fastapi import APIRouter, Request
+from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from starlette.responses import Response
+
+from ninfer_cli.engine.service.worker import Survey
+from ninfer_cli.ops.batch import PAGE_TOKENS
+from ninfer_cli.server.http.request_log import Ledger
+from ninfer_cli.server.served_model import Gateway
+
+router = APIRouter()
+
+
+@router.get("/metrics")
+async def metrics(http: Request) -> Response:
+    figures = _Figures(await Gateway.of(http).survey(), http.app.state.ledger)
+    return Response(generate_latest(figures), media_type=CONTENT_TYPE_LATEST)
+
+
+@dataclass(frozen=True)
+class _Figures:
+    survey: Survey
+    ledger: Ledger
+
+    def collect(self) -> Iterator[Metric]:
+        totals, occupancy, ledger, counts = self.survey.totals, self.survey.occupancy, self.ledger, self.ledger.counts
+        counters = (
+            ("llamacpp:prompt_tokens", "Prompt tokens computed.", totals.prefilled_tokens),
+            ("llamacpp:prompt_seconds", "Time on the prompts of finished requests.", ledger.prompt_seconds),
+            ("llamacpp:tokens_predicted", "Tokens generated.", totals.generated_tokens),
+            ("llamacpp:tokens_predicted_seconds", "Time on the output of finished requests.", ledger.decode_seconds),
+            ("llamacpp:n_decode", "Steps of the engine.", totals.steps),
+            ("ninfer:requests", "Requests that were accepted for generation and have ended.", counts["requests"]),
+            ("ninfer:requests_failed", "Those that ended with an error.", counts["requests_failed"]),
+            ("ninfer:requests_cancelled", "Those whose client hung up.", counts["requests_cancelled"]),
+            ("ninfer:requests_rejected", "Requests that were refused.", counts["requests_rejected"]),
+            ("ninfer:prefix_cache_query_tokens", "Prompt tokens, cached or not.", totals.prompt_tokens),
+            ("ninfer:prefix_cache_hit_tokens", "Prompt tokens taken from the cache.", totals.cached_tokens),
+            ("ninfer:prefix_cache_evictions", "Entries dropped from the cache.", occupancy.evictions),
+            ("ninfer:draft_rounds", "Steps of a sequence in which it had drafts.", totals.draft_rounds),
+            ("ninfer:draft_tokens", "Drafts that were verified, copies included.", totals.drafted_tokens),
+            ("ninfer:draft_accepted_tokens", "Those that were accepted.", totals.accepted_tokens),
+            ("ninfer:preemptions", "Sequences set aside for lack of pages.", occupancy.preemptions),
+            ("ninfer:disk_writes", "Entries of the prefix cache written to disk.", occupancy.disk_writes),
+            ("ninfer:disk_written_bytes", "Bytes of their pages.", occupancy.disk_written_bytes),
+            ("ninfer:disk_restores", "Entries read back.", occupancy.disk_restores),
+            ("ninfer:disk_restored_tokens", "Their tokens.", occupancy.disk_restored_tokens),
+            ("ninfer:disk_failures", "Reads and writes that failed.", occupancy.disk_failures),
+        )
+        gauges = (
+            ("llamacpp:prompt_tokens_seconds", "Mean tok/s.", _rate(totals.prefilled_tokens, ledger.prompt_seconds)),
+            ("llamacpp:predicted_tokens_seconds", "Mean tok/s.", _rate(totals.generated_tokens, ledger.decode_seconds)),
+            ("llamacpp:requests_processing", "Sequences running.", occupancy.running),
+            ("llamacpp:requests_deferred", "Sequences waiting.", occupancy.waiting),
+            ("llamacpp:kv_cache_usage_ratio", "Share in running sequences.", occupancy.pages_running / occupancy.pages),
+            ("llamacpp:kv_cache_tokens", "Tokens in running sequences' pages.", occupancy.pages_running * PAGE_TOKENS),
+            ("ninfer:slots", "Sequences that can run together.", occupancy.slots),
+            ("ninfer:kv_pages", "Pages of the KV cache.", occupancy.pages),
+            ("ninfer:kv_pages_cached", "Those that only the prefix cache holds.", occupancy.pages_cached),
+            ("ninfer:host_pages", "Pages of the host pool.", occupancy.host_pages),
+            ("ninfer:host_pages_cached", "Those in use.", occupancy.host_pages_cached),
+            ("ninfer:disk_entries", "Entries on disk for this model and these settings.", occupancy.disk_entries),
+            ("ninfer:disk_bytes", "The size of their folder.", occupancy.disk_bytes),
+            ("ninfer:disk_pending", "Entries that are being written, or may be soon.", occupancy.disk_pending),
+            ("ninfer:uptime_seconds", "Time since the start.", ledger.uptime),
+        )
+        yield from (CounterMetricFamily(*counter) for counter in counters)
+        yield from (GaugeMetricFamily(*gauge) for gauge in gauges)
+        yield from ledger.first_token_seconds.collect()
+
+
+def _rate(tokens: int, seconds: float) -> float:
+    return tokens / seconds if seconds else 0.0

@@ -1,0 +1,157 @@
+"""The model knows only functions. Namespaces, freeform tools and tool search become functions, and calls turn back."""
+
+import logging
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from ninfer_cli.server.api.common.fields import invalid
+from ninfer_cli.server.api.common.transcript import PARAGRAPH, Function
+from ninfer_cli.server.api.responses import items
+
+SEARCH = "tool_search"
+INPUT = "input"
+"""A freeform tool's one parameter."""
+
+_TRAINED_TOOLS = ("apply_patch", "computer", "computer_use_preview", "local_shell", "shell")
+"""The client runs these, but only OpenAI's models know their schemas."""
+_NO_PARAMETERS = {"type": "object", "properties": {}}
+
+log = logging.getLogger("ninfer")
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the client is told when the model calls a function."""
+
+    item_type: str
+    name: str
+    namespace: str = ""
+
+
+def flat_name(namespace: str, name: str) -> str:
+    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+
+
+class Toolbox:
+    """A request's tools, and those that its history has loaded, by the names that the model sees."""
+
+    def __init__(self, tools: list[items.Tool]) -> None:
+        self.listed: dict[str, Function] = {}
+        self.unlisted: dict[str, Function] = {}
+        self.targets: dict[str, Target] = {}
+        loadable = any(isinstance(tool, items.ToolSearch) and tool.execution == "client" for tool in tools)
+        for index, tool in enumerate(tools):
+            if tool.type in _TRAINED_TOOLS:
+                problem = f"has the type {tool.type}, which this model does not know; declare it as a function"
+                raise invalid(f"tools[{index}]", problem)
+            for function, target, deferred in _functions(tool):
+                name = function["name"]
+                if name in self.targets:
+                    raise invalid(f"tools[{index}]", f"repeats the name {name[:64]!r}")
+                self.targets[name] = target
+                (self.unlisted if deferred and loadable else self.listed)[name] = function
+
+    def load(self, tools: list[items.Tool], *, listed: bool) -> list[Function]:
+        """Make more tools callable."""
+        functions = []
+        for tool in tools:
+            for function, target, _ in _functions(tool):
+                if (name := function["name"]) not in self.listed:
+                    self.targets[name] = target
+                    self.unlisted.pop(name, None)
+                    (self.listed if listed else self.unlisted)[name] = function
+                functions.append(function)
+        return functions
+
+    def choose(self, choice: str | dict[str, Any]) -> dict[str, Any]:
+        """Keywords for `Settings`. Tools that `allowed_tools` leaves out are dropped."""
+        mode, forced = choice, None
+        if isinstance(choice, dict):
+            allowed = choice.get("tools") if choice.get("type") == "allowed_tools" else [choice]
+            if not isinstance(allowed, list) or not all(isinstance(tool, dict) for tool in allowed):
+                raise invalid("tool_choice.tools", "must be an array of objects")
+            mode = (choice.get("mode") or "auto") if choice.get("type") == "allowed_tools" else "required"
+            names = self._named(allowed)
+            if mode == "required" and len(names) == 1:  # The prompt stays as it was, and so does its cached prefix.
+                forced = names.pop()
+            else:
+                self.listed = {name: function for name, function in self.listed.items() if name in names}
+                self.unlisted = {name: function for name, function in self.unlisted.items() if name in names}
+        if mode not in ("none", "auto", "required"):
+            raise invalid("tool_choice", 'must be "none", "auto", "required", a tool or allowed_tools')
+        if mode == "required" and not (self.listed or self.unlisted):
+            raise invalid("tool_choice", "requires a call, but to no function or custom tool; hosted ones do not run")
+        return {
+            "parse_tools": bool(self.listed or self.unlisted),
+            "tool_choice": mode,
+            "tool_name": forced,
+            "forbidden_tools": frozenset(self.targets.keys() - self.listed.keys() - self.unlisted.keys()),
+        }
+
+    def _named(self, references: list[dict[str, Any]]) -> set[str]:
+        """A tool in a namespace may go by its own name, unless a tool outside has it."""
+        names = {target.name: name for name, target in self.targets.items()} | {name: name for name in self.targets}
+        found = set()
+        for reference in references:
+            if reference.get("type") in ("function", "custom"):
+                name = flat_name(str(reference.get("namespace") or ""), str(reference.get("name")))
+                if name not in names:
+                    raise invalid("tool_choice", f"names {name[:64]!r}, which is not among the tools")
+                found.add(names[name])
+        return found
+
+
+def in_force(sent: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Checked tools as a response repeats them: without those that are ignored, or a grammar that is not enforced."""
+    tools = []
+    for tool in sent:
+        if tool["type"] == "namespace":
+            members = [member for member in tool["tools"] if member["type"] in ("function", "custom")]
+            tools.append(tool | {"tools": in_force(members)})
+        elif tool["type"] == "custom" and (tool.get("format") or {}).get("syntax") != "regex":
+            tools.append(tool | {"format": {"type": "text"}})
+        elif tool["type"] in ("function", "custom") or (tool["type"], tool.get("execution")) == (SEARCH, "client"):
+            tools.append(tool)
+    return tools
+
+
+def _functions(tool: items.Tool, namespace: str = "") -> list[tuple[Function, Target, bool]]:
+    """Each with whether it is deferred. A hosted tool gives none."""
+    match tool:
+        case items.Namespace():
+            members = [entry for member in tool.tools for entry in _functions(member, tool.name)]
+            for function, _, _ in members[:1]:
+                function["description"] = f"{tool.description}{PARAGRAPH}{function['description']}".strip()
+            return members
+        case items.FunctionTool():
+            function = _function(flat_name(namespace, tool.name), tool.description, tool.parameters)
+            function |= {"strict": True} if tool.strict else {}
+            return [(function, Target("function_call", tool.name, namespace), tool.defer_loading)]
+        case items.CustomTool():
+            function = _freeform(flat_name(namespace, tool.name), tool)
+            return [(function, Target("custom_tool_call", tool.name, namespace), tool.defer_loading)]
+        case items.ToolSearch(execution="client"):
+            return [(_function(SEARCH, tool.description, tool.parameters), Target("tool_search_call", SEARCH), False)]
+    return []
+
+
+def _function(name: str, description: str, parameters: dict[str, Any] | None) -> Function:
+    return {"name": name, "description": description, "parameters": parameters or _NO_PARAMETERS}
+
+
+def _freeform(name: str, tool: items.CustomTool) -> Function:
+    """A regular expression is enforced. A Lark grammar is only shown to the model."""
+    text, wanted = {"type": "string", "description": "The tool's whole input, as raw text."}, tool.format
+    if wanted.type == "grammar" and wanted.syntax == "regex":
+        text["pattern"] = f"^(?:{wanted.definition})$"
+    elif wanted.type == "grammar":
+        text["description"] += f" It must match this Lark grammar:\n{wanted.definition}"
+        _warn_of_lark()
+    function = _function(name, tool.description, {"type": "object", "properties": {INPUT: text}, "required": [INPUT]})
+    return function | {"strict": True} if "pattern" in text else function
+
+
+@cache
+def _warn_of_lark() -> None:
+    log.warning("a custom tool has a Lark grammar; the model is shown such grammars, but is not held to them")

@@ -1,0 +1,163 @@
+"""The routes that describe the server and its model."""
+
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import Any
+
+from fastapi import APIRouter, Request
+from starlette.responses import JSONResponse, Response
+
+import ninfer_cli
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.engine.service.job import Job
+from ninfer_cli.engine.service.worker import Survey
+from ninfer_cli.ops.batch import PAGE_TOKENS
+from ninfer_cli.server.defaults import settings_for
+from ninfer_cli.server.http.errors import ApiError
+from ninfer_cli.server.http.request_log import Ledger
+from ninfer_cli.server.model_card import ModelCard
+from ninfer_cli.server.served_model import Gateway
+from ninfer_cli.text.prompt.messages import from_prompt
+
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty")
+
+router = APIRouter()
+
+
+@router.api_route("/health", methods=["GET", "HEAD"])
+@router.api_route("/v1/health", methods=["GET", "HEAD"])
+async def health() -> Response:
+    return JSONResponse({"status": "ok", "version": ninfer_cli.__version__})
+
+
+@router.get("/v1")
+async def index(http: Request) -> Response:
+    about = {"object": "ninfer.index", "version": ninfer_cli.__version__, "model": Gateway.of(http).model.id}
+    return JSONResponse(about | {"routes": http.app.state.routes})
+
+
+@router.get("/v1/models")
+@router.get("/models")
+async def models(http: Request) -> Response:
+    card = Gateway.of(http).model
+    page = {"has_more": False, "first_id": card.id, "last_id": card.id}
+    return JSONResponse({"object": "list", "data": [_model(card)], **page})
+
+
+@router.get("/v1/models/{id:path}")
+async def model(http: Request, id: str) -> Response:
+    card = Gateway.of(http).model
+    if id != card.id:
+        raise ApiError(404, "model_not_found", f"there is no model {id[:100]!r}; this server has {card.id}", "model")
+    return JSONResponse(_model(card))
+
+
+@router.get("/props")
+async def props(http: Request) -> Response:
+    gateway = Gateway.of(http)
+    card, settings = gateway.model, settings_for({}, gateway.options.defaults)
+    try:  # The preset depends on whether the template opens the reasoning.
+        sampling = (await gateway.prepare(from_prompt("Hello"))).sampling
+    except NinferError:
+        sampling = (await gateway.prepare_raw([0])).sampling
+    params = {name: getattr(sampling, name) for name in _SAMPLING}
+    params |= {"seed": -1 if settings.seed is None else settings.seed, "n_predict": settings.max_new or -1}
+    return JSONResponse(
+        {
+            "default_generation_settings": {"n_ctx": card.context, "speculative": bool(card.drafter), "params": params},
+            "total_slots": card.slots,
+            "model_alias": card.id,
+            "model_path": card.file,
+            "modalities": {"vision": card.vision, "video": card.vision, "audio": False},
+            "build_info": f"ninfer {ninfer_cli.__version__}",
+        }
+    )
+
+
+@router.get("/slots")
+async def slots(http: Request) -> Response:
+    gateway = Gateway.of(http)
+    running = (await gateway.survey()).running
+    return JSONResponse([_slot(id, gateway.model, running.get(id)) for id in range(gateway.model.slots)])
+
+
+@router.get("/v1/load")
+async def load(http: Request) -> Response:
+    return JSONResponse(_load(http, await Gateway.of(http).survey()))
+
+
+@router.get("/stats")
+async def stats(http: Request) -> Response:
+    gateway = Gateway.of(http)
+    survey = await gateway.survey()
+    occupancy = survey.occupancy
+    queue = {
+        "waiting": occupancy.waiting,
+        "limit": gateway.options.max_pending_requests,
+        "timeout_ms": gateway.options.pending_timeout_ms,
+        "longest_wait_seconds": round(survey.longest_wait, 3),
+    }
+    engine = {"steps": survey.totals.steps, "preemptions": occupancy.preemptions, "evictions": occupancy.evictions}
+    return JSONResponse(_load(http, survey) | {"object": "ninfer.stats", "queue": queue, "engine": engine})
+
+
+def _model(card: ModelCard) -> dict[str, Any]:
+    """With the members of both OpenAI's model and Anthropic's."""
+    inputs = ["text", "image", "video"] if card.vision else ["text"]
+    return {
+        "id": card.id,
+        "object": "model",
+        "created": card.created,
+        "owned_by": "ninfer",
+        "type": "model",
+        "display_name": card.id,
+        "created_at": datetime.fromtimestamp(card.created, UTC).isoformat(),
+        **dict.fromkeys(("max_model_len", "context_window", "context_length", "max_input_tokens"), card.context),
+        "modalities": {"vision": card.vision},
+        "architecture": {"input_modalities": inputs, "output_modalities": ["text"]},
+        "meta": {
+            "n_vocab": card.vocab_size,
+            "n_ctx": card.context,
+            "n_ctx_train": card.native_context,
+            "n_embd": card.hidden_size,
+            "n_params": card.parameters,
+            "size": card.bytes,
+            "ftype": card.format,
+        },
+    }
+
+
+def _slot(id: int, card: ModelCard, job: Job | None) -> dict[str, Any]:
+    slot = {"id": id, "n_ctx": card.context, "speculative": bool(card.drafter), "is_processing": job is not None}
+    if job is None:
+        return slot
+    return slot | {
+        "n_prompt_tokens": len(job.request.prompt.token_ids),
+        "n_prompt_tokens_cache": job.cached,
+        "n_prompt_tokens_processed": job.processed,
+        "n_decoded": job.generated,
+    }
+
+
+def _load(http: Request, survey: Survey) -> dict[str, Any]:
+    gateway, occupancy = Gateway.of(http), survey.occupancy
+    ledger: Ledger = http.app.state.ledger
+    return {
+        "object": "ninfer.load",
+        "model": gateway.model.id,
+        "uptime_seconds": round(ledger.uptime, 3),
+        "capacity": {
+            "slots": occupancy.slots,
+            "max_context": gateway.model.context,
+            "kv_tokens": occupancy.pages * PAGE_TOKENS,
+            "kv_dtype": gateway.model.kv_dtype,
+            "drafter": gateway.model.drafter,
+            "vision": gateway.model.vision,
+            "max_request_mib": gateway.options.max_request_mib,
+            "page_tokens": PAGE_TOKENS,
+            "max_pending_requests": gateway.options.max_pending_requests,
+        },
+        "requests": {"running": occupancy.running, "waiting": occupancy.waiting},
+        "occupancy": asdict(occupancy),
+        "counters": {**ledger.counts, **{name: n for name, n in asdict(survey.totals).items() if name != "steps"}},
+    }

@@ -1,0 +1,89 @@
+"""llama.cpp's routes to the tokenizer and the chat template."""
+
+from collections.abc import Sequence
+
+from fastapi import APIRouter
+from pydantic import Field
+from starlette.requests import Request as Http
+from starlette.responses import Response
+
+from ninfer_cli.server.api.chat.request import ChatBody
+from ninfer_cli.server.api.common.choices import Json, whole
+from ninfer_cli.server.api.common.fields import Fields, invalid
+from ninfer_cli.server.served_model import Gateway
+from ninfer_cli.text.tokens.segments import encode_in_slices
+from ninfer_cli.text.tokens.tokenizer import Tokenizer
+
+MAX_CHARACTERS = 1 << 22
+MAX_PIECES = 500_000
+_IDS_AT_ONCE = 1 << 14
+
+router = APIRouter()
+
+
+class TokenizeBody(Fields):
+    content: str = Field(max_length=MAX_CHARACTERS)
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class DetokenizeBody(Fields):
+    tokens: list[int] = Field(fail_fast=True)
+
+
+@router.post("/tokenize")
+async def tokenize(http: Http) -> Response:
+    gateway = Gateway.of(http)
+    body = await gateway.read(http, TokenizeBody)
+    token_ids = await gateway.work(_token_ids, body, gateway.tokenizer)
+    if body.with_pieces:
+        return await whole(gateway, lambda: {"tokens": _pieces(token_ids, gateway.tokenizer)})
+    return Response(await gateway.work(_tokens_json, token_ids), media_type="application/json")
+
+
+@router.post("/detokenize")
+async def detokenize(http: Http) -> Response:
+    gateway = Gateway.of(http)
+    body = await gateway.read(http, DetokenizeBody)
+    return await whole(gateway, lambda: {"content": _text(body.tokens, gateway.tokenizer)})
+
+
+@router.post("/apply-template")
+async def apply_template(http: Http) -> Response:
+    gateway = Gateway.of(http)
+    body = await gateway.read(http, ChatBody)
+    request = await body.prepare(gateway)
+    return await whole(gateway, lambda: {"prompt": request.prompt.text})
+
+
+def _token_ids(body: TokenizeBody, tokenizer: Tokenizer) -> Sequence[int]:
+    token_ids = encode_in_slices(tokenizer, body.content if body.parse_special else tokenizer.as_plain(body.content))
+    if body.add_special and tokenizer.config.get("add_bos_token"):
+        return encode_in_slices(tokenizer, tokenizer.named_tokens.get("bos_token", "")) + token_ids
+    return token_ids
+
+
+def _tokens_json(token_ids: Sequence[int]) -> bytes:
+    """A JSON encoder would hold an object for each of millions of ids at once."""
+    parts = (token_ids[start : start + _IDS_AT_ONCE] for start in range(0, len(token_ids), _IDS_AT_ONCE))
+    return b'{"tokens":[%s]}' % b",".join(",".join(map(str, part)).encode() for part in parts)
+
+
+def _pieces(token_ids: Sequence[int], tokenizer: Tokenizer) -> list[Json]:
+    if len(token_ids) > MAX_PIECES:
+        raise invalid("with_pieces", f"gives at most {MAX_PIECES:,} tokens; shorten the content")
+    return [{"id": token_id, "piece": _piece(tokenizer.token_bytes(token_id))} for token_id in token_ids]
+
+
+def _piece(data: bytes) -> str | list[int]:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return list(data)
+
+
+def _text(token_ids: list[int], tokenizer: Tokenizer) -> str:
+    if not all(0 <= token_id < tokenizer.public_tokens for token_id in token_ids):
+        raise invalid("tokens", f"must be ids from 0 to {tokenizer.public_tokens - 1}")
+    return tokenizer.decode(token_ids)

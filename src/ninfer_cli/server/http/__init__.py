@@ -1,0 +1,1 @@
+"""What every route shares: access, bodies, errors, logging and server-sent events."""

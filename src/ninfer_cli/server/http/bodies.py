@@ -1,0 +1,151 @@
+"""Request bodies: JSON within stated limits, read into pydantic models."""
+
+import json
+import math
+import re
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError
+from starlette.requests import Request
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.server.http.errors import ApiError
+from ninfer_cli.text.strict_json import MAX_DEPTH, OddNumber, repaired
+
+MAX_VALUES = 500_000
+MAX_CONTAINERS = 100_000
+MAX_KEYS = 100_000
+MAX_ITEMS = 16_384
+"""Of a list of messages, blocks, tools or the like."""
+MAX_DIGITS = 400
+"""The largest double has 309."""
+_SLICE_BYTES = 1 << 16
+_MOST_EXPLAINED_ERRORS = 2_000
+_WHAT = "the request body"
+_HISTORIES = ("messages", "input")
+_JSON_TERMS = {
+    r"a valid dictionary( or instance of \w+)?": "an object",
+    "a valid list": "an array",
+    " after validation": "",
+}
+_SHOULD_BE = "Input should be "
+
+Item = TypeVar("Item")
+Body = TypeVar("Body", bound=BaseModel)
+Many = Annotated[list[Item], Field(fail_fast=True, max_length=MAX_ITEMS)]
+"""For every list in a model: it stops at the first bad item, where a plain one holds the GIL to describe them all."""
+
+
+async def receive_body(http: Request, limit: int) -> bytes:
+    if http.headers.get("content-encoding", "").lower() not in ("", "identity"):
+        raise ApiError(415, "encoding_not_supported", f"{_WHAT} is compressed; send it with no content-encoding")
+    declared = http.headers.get("content-length", "")
+    if declared.isdecimal() and int(declared) > limit:
+        raise _too_large(limit)
+    chunks, size = [], 0
+    async for chunk in http.stream():
+        size += len(chunk)
+        if size > limit:
+            raise _too_large(limit)
+        chunks.append(chunk)
+    return b"".join(chunks)
+
+
+def parse_body(data: bytes, model: type[Body]) -> Body:
+    document = parse_document(data)
+    try:
+        return model.model_validate(document)
+    except ValidationError as error:
+        raise _explained(error, document) from None
+
+
+def parse_document(data: bytes) -> dict[str, Any]:
+    """The parser holds the GIL, so its work is bounded first. The last of a repeated key wins.
+
+    A history may hold whatever a model or a tool wrote, so there an odd number or too deep a value becomes text.
+    """
+    _check_counts(data)
+    try:
+        document = json.loads(data.decode("utf-8-sig"), parse_int=_whole, parse_float=_real, parse_constant=OddNumber)
+        if not isinstance(document, dict):
+            raise _invalid("must be a JSON object")
+        return {
+            repaired(key, _WHAT): repaired(value, _WHAT, 1, lenient=key in _HISTORIES)
+            for key, value in document.items()
+        }
+    except UnicodeDecodeError as error:
+        raise _invalid(f"is not UTF-8 at byte {error.start}") from None
+    except json.JSONDecodeError as error:
+        raise _invalid(f"is not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}") from None
+    except RecursionError:
+        raise _invalid(f"is nested more than {MAX_DEPTH} levels deep") from None
+    except NinferError as error:
+        raise ApiError(400, "invalid_json", str(error)) from None
+
+
+def _check_counts(data: bytes) -> None:
+    """Count what stands outside strings, in slices that let other threads run."""
+    commas = containers = keys = 0
+    in_string, carried = 0, b""
+    for start in range(0, len(data), _SLICE_BYTES):
+        text = (carried + data[start : start + _SLICE_BYTES]).replace(b"\\\\", b"")
+        carried = b"\\" if text.endswith(b"\\") else b""
+        parts = text.replace(b'\\"', b"").split(b'"')
+        outside = b"".join(parts[in_string::2])
+        in_string = (in_string + len(parts) - 1) % 2
+        commas += outside.count(b",")
+        containers += outside.count(b"[") + outside.count(b"{")
+        keys += outside.count(b":")
+        if keys > MAX_KEYS:
+            raise _invalid(f"has more than {MAX_KEYS:,} keys")
+        if containers > MAX_CONTAINERS:
+            raise _invalid(f"has more than {MAX_CONTAINERS:,} arrays and objects")
+        if commas >= MAX_VALUES:
+            raise _invalid(f"has more than {MAX_VALUES:,} values")
+
+
+def _whole(text: str) -> int | OddNumber:
+    return int(text) if len(text) <= MAX_DIGITS else OddNumber(text)
+
+
+def _real(text: str) -> float | OddNumber:
+    return value if len(text) <= MAX_DIGITS and math.isfinite(value := float(text)) else OddNumber(text)
+
+
+def _invalid(problem: str) -> ApiError:
+    return ApiError(400, "invalid_json", f"{_WHAT} {problem}")
+
+
+def _too_large(limit: int) -> ApiError:
+    message = f"{_WHAT} is larger than {limit >> 20} MiB; shorten it or raise --max-request-mib"
+    return ApiError(413, "request_too_large", message)
+
+
+def _explained(error: ValidationError, document: dict[str, Any]) -> ApiError:
+    """A union fails in each of its branches, so this picks the branch that was meant.
+
+    That one got deepest into the document, and takes the value's type. If none takes it, the message names them all.
+    """
+    if error.error_count() > _MOST_EXPLAINED_ERRORS:
+        return ApiError(400, "invalid_request", f"{_WHAT} has {error.error_count():,} values of the wrong kind")
+    problems = error.errors(include_url=False, include_context=False, include_input=False)
+    places = [_steps(problem["loc"], document, missing=problem["type"] == "missing") for problem in problems]
+    steps = max(places, key=len)
+    branches = [problem for problem, place in zip(problems, places, strict=True) if place == steps]
+    meant = [problem for problem in branches if not problem["type"].endswith("_type")][:1] or branches
+    message = " or ".join(dict.fromkeys(problem["msg"] for problem in meant)).replace(f" or {_SHOULD_BE}", " or ")
+    for python_term, json_term in _JSON_TERMS.items():
+        message = re.sub(python_term, json_term, message)
+    message = message.removeprefix("Value error, ")[:300]
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:60]}" for step in steps).removeprefix(".")
+    return ApiError(400, "invalid_request", f"{param}: {message}" if param else message, param or None)
+
+
+def _steps(location: tuple[int | str, ...], value: Any, *, missing: bool) -> list[int | str]:
+    """A location without the names that pydantic gives to a union's branches."""
+    steps = []
+    for step in location[:-1] if missing else location:
+        if step in (value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()):
+            steps.append(step)
+            value = value[step]
+    return [*steps, location[-1]] if missing else steps

@@ -1,0 +1,35 @@
+"""What is known of one HTTP request while it is served."""
+
+import secrets
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from starlette.types import Scope
+
+from ninfer_cli.engine.service.job import Job
+from ninfer_cli.server.http.errors import ApiError
+
+SCOPE_KEY = "ninfer.visit"
+
+
+@dataclass
+class Visit:
+    method: str
+    path: str
+    anthropic: bool
+    """Whether its client expects Anthropic's errors."""
+    keep_alive_seconds: float
+    id: str = field(default_factory=lambda: f"req_{secrets.token_hex(12)}")
+    began: float = field(default_factory=time.perf_counter)
+    status: int | None = None
+    """None until the response has begun."""
+    error: ApiError | None = None
+    jobs: list[Job] = field(default_factory=list)
+    preparation: ExitStack = field(default_factory=ExitStack)
+    """What `Admission` has granted. It is closed when generation or the response begins, or the request ends."""
+
+    @staticmethod
+    def of(scope: Scope) -> "Visit":
+        visit: Visit = scope[SCOPE_KEY]
+        return visit

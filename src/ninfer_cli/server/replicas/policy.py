@@ -1,0 +1,84 @@
+"""Chooses a request's replica: the one that has its beginning, or else the one with the least to do."""
+
+import itertools
+import time
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import TypeVar
+from weakref import WeakKeyDictionary
+
+from ninfer_cli.server.replicas.affinity import Lineage
+from ninfer_cli.server.replicas.pool import Replica
+
+MOST_ENTRIES = 65_536
+MOST_LENGTHS = 4_096
+MOST_HOLDERS = 8
+SWAMPED = 2
+"""Open requests for each slot, at which a conversation would rather be computed again than wait."""
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
+
+class Router:
+    """Its tables drop what was least recently used."""
+
+    def __init__(self, most_entries: int = MOST_ENTRIES) -> None:
+        self.prefixes: OrderedDict[bytes, tuple[str, ...]] = OrderedDict()
+        """The ids of the replicas that were sent each."""
+        self.responses: OrderedDict[bytes, str] = OrderedDict()
+        self.lengths: OrderedDict[int, None] = OrderedDict()
+        self._most_entries = most_entries
+        self._clock = itertools.count(1)
+        self._last_begun: WeakKeyDictionary[Replica, int] = WeakKeyDictionary()
+
+    def choose(self, lineage: Lineage, replicas: Sequence[Replica]) -> Replica:
+        if lineage.stored and lineage.stored in self.responses:
+            self.responses.move_to_end(lineage.stored)
+            replicas = [replica for replica in replicas if replica.id == self.responses[lineage.stored]] or replicas
+        now = time.monotonic()
+        replicas = [replica for replica in replicas if replica.doubted_until <= now] or replicas
+        freest = self._freest(replicas)
+        if any(digest in self.prefixes for digest in lineage.answered):
+            longest = next(d for d in reversed(lineage.answered + lineage.unanswered) if d in self.prefixes)
+            holder = self._holder(longest, replicas)
+            if holder and (_load(holder) < SWAMPED or _load(freest) >= 1):
+                return holder
+        elif lineage.unanswered:  # The same request again: a retry, or a crowd that must not queue in one place.
+            holder = self._holder(lineage.unanswered[-1], replicas)
+            if holder and _load(holder) < 1 and len(holder.open) <= len(freest.open) + 1:
+                return holder
+        return freest
+
+    def note(self, lineage: Lineage, replica: Replica) -> None:
+        """`replica` is being asked to generate."""
+        if lineage.stored is None and not any(digest in self.prefixes for digest in lineage.answered):
+            self._last_begun[replica] = next(self._clock)
+        for mark in lineage.marks:
+            others = [holder for holder in self.prefixes.get(mark, ()) if holder != replica.id]
+            _put(self.prefixes, mark, (replica.id, *others)[:MOST_HOLDERS], self._most_entries)
+        if lineage.length:
+            _put(self.lengths, lineage.length, None, MOST_LENGTHS)
+
+    def note_response(self, digest: bytes, replica: Replica) -> None:
+        _put(self.responses, digest, replica.id, self._most_entries)
+
+    def _holder(self, digest: bytes, replicas: Sequence[Replica]) -> Replica | None:
+        by_id = {replica.id: replica for replica in replicas}
+        holders = [by_id[holder] for holder in self.prefixes.get(digest, ()) if holder in by_id]
+        return min(holders, key=_load, default=None)
+
+    def _freest(self, replicas: Sequence[Replica]) -> Replica:
+        """Equals take turns, so that conversations are spread even if they begin one at a time."""
+        return min(replicas, key=lambda replica: (_load(replica), self._last_begun.get(replica, 0)))
+
+
+def _load(replica: Replica) -> float:
+    return len(replica.open) / replica.slots
+
+
+def _put(table: OrderedDict[Key, Value], key: Key, value: Value, limit: int) -> None:
+    table[key] = value
+    table.move_to_end(key)
+    if len(table) > limit:
+        table.popitem(last=False)

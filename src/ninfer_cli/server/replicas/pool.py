@@ -1,0 +1,160 @@
+"""The front's picture of its replicas, kept up from their news."""
+
+import asyncio
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Coroutine
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.progress import Progress
+from ninfer_cli.server.host import EngineError
+from ninfer_cli.server.http.errors import ApiError
+from ninfer_cli.server.readiness import RETRY_SECONDS, Readiness
+from ninfer_cli.server.replicas.heartbeat import Failed, Gone, Loading, Logged, News, Ready, Recorded
+from ninfer_cli.server.replicas.request_log import REPLICA_LOST, FrontLedger
+
+MOST_FAILED_LOADS = 3
+"""In a row, for each replica, while none is ready."""
+_CUT_SHORT = ("client_disconnected", "server_shutting_down")
+
+Result = TypeVar("Result")
+log = logging.getLogger("ninfer")
+
+
+@dataclass(eq=False)
+class Replica:
+    id: str
+    number: int
+    """The lowest that was free when it came."""
+    state: Loading | Ready | Failed = field(default_factory=lambda: Loading("starting", 0, 0, ""))
+    url: str = ""
+    slots: int = 1
+    open: set[asyncio.Future[ApiError]] = field(default_factory=set)
+    """One for each request that it is answering. A result ends that request."""
+    counters: Counter[str] = field(default_factory=Counter)
+    """The last that it gave."""
+    doubted_until: float = 0.0
+    """After a connection to it fails. It takes Ray a while to see a death, and a dying process still takes calls."""
+
+    async def attend(self, work: Coroutine[Any, Any, Result], *others: asyncio.Future[ApiError]) -> Result:
+        """Await `work`, unless the replica is cut off or one of `others` comes first with an error to raise."""
+        task, cut = asyncio.create_task(work), asyncio.get_running_loop().create_future()
+        self.open.add(cut)
+        try:
+            await asyncio.wait([task, cut, *others], return_when=asyncio.FIRST_COMPLETED)
+            if task.done():
+                return task.result()
+            raise next(end.result() for end in (cut, *others) if end.done())
+        finally:
+            self.open.discard(cut)
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+
+    def cut_off(self, error: ApiError) -> None:
+        for cut in self.open:
+            if not cut.done():
+                cut.set_result(error)
+
+
+class Fleet:
+    """For use on the event loop."""
+
+    def __init__(self, wanted: int, readiness: Readiness, ledger: FrontLedger, show: Progress) -> None:
+        self.wanted = wanted
+        self.ledger = ledger
+        self.replicas: dict[str, Replica] = {}
+        self.past_counters: Counter[str] = Counter()
+        """Those of replicas that are gone."""
+        self.loads = 0
+        """That have succeeded."""
+        self._failed_loads = 0
+        self._readiness = readiness
+        self._show = show
+
+    @property
+    def ready(self) -> list[Replica]:
+        return [replica for replica in self.replicas.values() if isinstance(replica.state, Ready)]
+
+    @property
+    def busy(self) -> bool:
+        return any(replica.open for replica in self.replicas.values())
+
+    def close(self, error: ApiError) -> None:
+        for replica in self.replicas.values():
+            replica.cut_off(error)
+
+    def require(self) -> list[Replica]:
+        """The ready ones, or the error for there being none."""
+        self._readiness.require()
+        return self.ready
+
+    def hear(self, sender: str, news: News) -> None:
+        """Raises if it is no use going on."""
+        if sender not in self.replicas:
+            taken = {replica.number for replica in self.replicas.values()}
+            self.replicas[sender] = Replica(sender, next(n for n in itertools.count() if n not in taken))
+        replica = self.replicas[sender]
+        match news:
+            case Logged() | Recorded() if self._readiness.closed and any(code in news.text for code in _CUT_SHORT):
+                pass  # The front ended that request first, and has recorded it.
+            case Logged():
+                _say(news.level, f"replica {replica.number}: {news.text}")
+            case Recorded():
+                self.ledger.copy(news.text)
+            case _ if not self._readiness.closed:
+                self._change(replica, news)
+
+    def _change(self, replica: Replica, news: Loading | Ready | Failed | Gone) -> None:
+        before, name = replica.state, f"replica {replica.number}"
+        if isinstance(news, Gone):
+            del self.replicas[replica.id]
+            self.past_counters.update(replica.counters)
+            replica.cut_off(replica_lost())
+        elif not isinstance(before, Failed):
+            replica.state = news
+        self._update_readiness()
+        match news:
+            case _ if isinstance(before, Failed):
+                pass
+            case Loading():
+                with suppress(OSError):
+                    self._show(f"{name}: {news.stage}", news.done, news.total, news.unit)
+            case Ready():
+                replica.url, replica.slots = news.url, news.slots
+                self.loads, self._failed_loads = self.loads + 1, 0
+                _say(logging.INFO, f"{name} is ready: {news.slots} slots, a context of {news.context:,}")
+            case _:
+                reason = news.reason if isinstance(news, Failed) else "its process has ended"
+                if isinstance(before, Loading):
+                    self._judge_failed_load(f"{name} could not load: {reason}")
+                _say(logging.WARNING, f"{name} is down, and Ray will replace it: {reason}")
+
+    def _judge_failed_load(self, problem: str) -> None:
+        if self.loads < self.wanted:
+            raise NinferError(problem)
+        self._failed_loads += 1
+        if not self.ready and self._failed_loads >= MOST_FAILED_LOADS * self.wanted:
+            raise EngineError(f"no replica is left, and {problem}")
+
+    def _update_readiness(self) -> None:
+        self._readiness.gateway = self if self.ready else None
+        loading = [replica.state for replica in self.replicas.values() if isinstance(replica.state, Loading)]
+        if loading:
+            self._readiness.report(loading[0].stage, loading[0].done, loading[0].total, loading[0].unit)
+        else:
+            self._readiness.report("waiting for a replica", 0, 0, "")
+
+
+def replica_lost() -> ApiError:
+    error = ApiError(503, REPLICA_LOST, "the replica that had this request has stopped; send it again")
+    error.headers["retry-after"] = str(RETRY_SECONDS)
+    return error
+
+
+def _say(level: int, text: str) -> None:
+    with suppress(OSError):  # Nobody reads stderr any more.
+        log.log(level, "%s", text)

@@ -1,0 +1,136 @@
+"""Passes a request to a replica, and its answer back."""
+
+import asyncio
+import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+
+from starlette.requests import Request
+from starlette.types import Message, Receive, Scope, Send
+
+from ninfer_cli.server.http.body_queue import TURNS, Admission
+from ninfer_cli.server.http.context import Visit
+from ninfer_cli.server.http.errors import ApiError
+from ninfer_cli.server.readiness import RETRY_SECONDS
+from ninfer_cli.server.replicas.affinity import GENERATING, RESPONSES, Lineage, digest_of, trace
+from ninfer_cli.server.replicas.client import Link, UnreachableError
+from ninfer_cli.server.replicas.policy import Router
+from ninfer_cli.server.replicas.pool import Fleet, Replica
+from ninfer_cli.server.replicas.streams import Events
+from ninfer_cli.server.response_stream import CLIENT_GONE, client_gone
+from ninfer_cli.server.served_model import SMALL_BODY_BYTES, WORKERS
+
+_PASSED_ON = (b"anthropic-version", b"content-type")
+"""All that a route reads of a request's headers. The client's key goes no further than the front."""
+_OUR_OWN = (b"connection", b"date", b"transfer-encoding", b"x-request-id", b"request-id", b"x-ninfer-version")
+_RESPONSE_ID = re.compile(rb'"id":"(resp_\w+)"')
+_RESPONSE_ID_WITHIN = 256
+
+
+class Relay:
+    def __init__(self, fleet: Fleet, link: Link, max_request_mib: int) -> None:
+        self._fleet = fleet
+        self._link = link
+        self._admission = Admission(max_request_mib)
+        self._router = Router()
+        self._workers = ThreadPoolExecutor(WORKERS + TURNS, "trace")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body = await self._admission.receive(Request(scope, receive)) if scope["method"] == "POST" else b""
+        tracing = partial(trace, scope["path"], body, tuple(self._router.lengths))
+        if len(body) <= SMALL_BODY_BYTES:
+            lineage = tracing()
+        else:
+            lineage = await asyncio.get_running_loop().run_in_executor(self._workers, tracing)
+        visit = Visit.of(scope)
+        visit.preparation.close()
+        answer, hang_up = _Answer(visit, send), asyncio.create_task(_hang_up(receive))
+        try:
+            await self._pass_on(scope, body, lineage, answer, hang_up)
+        except ApiError as error:
+            if error.status == CLIENT_GONE:  # The replica has recorded it.
+                return
+            await answer.break_off(error)
+            raise
+        finally:
+            hang_up.cancel()
+        await answer.finish()
+
+    async def _pass_on(
+        self, scope: Scope, body: bytes, lineage: Lineage, answer: "_Answer", hang_up: asyncio.Future[ApiError]
+    ) -> None:
+        tried = set()
+        while untried := [replica for replica in self._fleet.require() if replica not in tried]:
+            replica = self._router.choose(lineage, untried)
+            tried.add(replica)
+            if scope["method"] == "POST" and scope["path"] in GENERATING:
+                self._router.note(lineage, replica)
+            with suppress(UnreachableError):
+                return await replica.attend(self._ask(replica, scope, body, answer), hang_up)
+        raise none_reachable()
+
+    async def _ask(self, replica: Replica, scope: Scope, body: bytes, answer: "_Answer") -> None:
+        target = scope["raw_path"] + (b"?" + scope["query_string"] if scope["query_string"] else b"")
+        headers = [(name, value or b"-") for name, value in scope["headers"] if name in _PASSED_ON]
+        if scope["path"] == RESPONSES:
+            answer.on_response_id = lambda found: self._router.note_response(digest_of(found), replica)
+        async with self._link.ask(replica, scope["method"], target, headers, body) as response:
+            await answer.begin(response.status_code, response.headers.raw)
+            async for data in response.aiter_raw():
+                await answer.add(data)
+
+
+class _Answer:
+    """Only whole events go out early. Any other reply is held, so that an error can still take its place."""
+
+    def __init__(self, visit: Visit, send: Send) -> None:
+        self.on_response_id: Callable[[str], None] | None = None
+        self._visit = visit
+        self._send = send
+        self._start: Message = {}
+        self._events: Events | None = None
+        self._held: list[bytes] = []
+
+    async def begin(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
+        named = dict(headers)
+        self._visit.id = named.get(b"x-request-id", b"").decode() or self._visit.id
+        kept = [header for header in headers if header[0].lower() not in _OUR_OWN]
+        self._start = {"type": "http.response.start", "status": status, "headers": kept}
+        if named.get(b"content-type", b"").startswith(b"text/event-stream"):
+            self._events = Events()
+            await self._send(self._start)
+
+    async def add(self, data: bytes) -> None:
+        if self._events is None:
+            self._held.append(data)
+        elif events := self._events.whole(data):
+            await self._write(events, more=True)
+
+    async def finish(self) -> None:
+        if self._events is None:
+            await self._send(self._start)
+        await self._write(b"".join(self._held), more=False)
+
+    async def break_off(self, error: ApiError) -> None:
+        if self._events is not None:
+            await self._write(self._events.ending(self._visit, error), more=False)
+
+    async def _write(self, data: bytes, *, more: bool) -> None:
+        if self.on_response_id and (found := _RESPONSE_ID.search(data, endpos=_RESPONSE_ID_WITHIN)):
+            self.on_response_id(found[1].decode())
+            self.on_response_id = None
+        await self._send({"type": "http.response.body", "body": data, "more_body": more})
+
+
+def none_reachable() -> ApiError:
+    error = ApiError(503, "replicas_unreachable", "no replica takes a connection; try again shortly")
+    error.headers["retry-after"] = str(RETRY_SECONDS)
+    return error
+
+
+async def _hang_up(receive: Receive) -> ApiError:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    return client_gone()

@@ -1,0 +1,44 @@
+"""One request log for all replicas. A request is recorded by whoever ended it, and the front writes the file."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from ninfer_cli.engine.service.job import Outcome
+from ninfer_cli.server.http.context import Visit
+from ninfer_cli.server.http.request_log import Ledger
+from ninfer_cli.server.replicas.heartbeat import News, Recorded
+
+REPLICA_LOST = "replica_lost"
+
+log = logging.getLogger("ninfer")
+
+
+class ReplicaLedger(Ledger):
+    def __init__(self, request_log: Path | None, tell: Callable[[News], None]) -> None:
+        self._tell = tell
+        super().__init__(request_log)
+
+    def _append(self, text: str) -> None:
+        if text:
+            self._tell(Recorded(text))
+
+
+class FrontLedger(Ledger):
+    def record(self, visit: Visit) -> None:
+        if visit.error is not None:
+            super().record(visit)
+
+    def copy(self, line: str) -> None:
+        try:
+            self._append(line)
+        except OSError as error:
+            if not self._warned:
+                log.warning("cannot write the request log %s: %s", self._path, error.strerror)
+            self._warned = True
+
+    def _count(self, visit: Visit, outcomes: list[Outcome]) -> None:
+        if visit.error is not None and visit.error.code == REPLICA_LOST:
+            self.counts.update(("requests", "requests_failed"))
+        else:
+            super()._count(visit, outcomes)

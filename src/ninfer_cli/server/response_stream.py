@@ -1,0 +1,128 @@
+"""The event loop's end of the jobs that one HTTP request started."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Self
+
+from starlette.types import Receive
+
+from ninfer_cli.engine.request.reply import Piece, TokenLogprob
+from ninfer_cli.engine.service.job import Event, Job, Outcome, Progress
+from ninfer_cli.server.http.errors import ApiError
+
+__all__ = ["Answer", "Call", "Event", "Exchange", "Outcome", "Piece", "Progress"]
+
+CLIENT_GONE = 499
+"""The status that logs give a request whose client hung up."""
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: str
+    """JSON, which is cut short unless the call is `done`."""
+    done: bool
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The whole of one choice."""
+
+    reasoning: str
+    text: str
+    calls: list[Call]
+    token_ids: list[int]
+    logprobs: list[TokenLogprob]
+    outcome: Outcome
+
+
+class Exchange:
+    """Iterate for `(choice, event)`, or `collect`. A choice gives `Progress`es, then `Piece`s, then one `Outcome`.
+
+    Reading raises `ApiError` once any choice has failed or the client has gone, and the others are cancelled.
+    """
+
+    def __init__(self, jobs: list[Job], receive: Receive, on_end: Callable[["Exchange"], None]) -> None:
+        self.jobs = jobs
+        self.error: ApiError | None = None
+        self.before_waiting: Callable[[], Awaitable[None]] | None = None
+        """Awaited whenever the reader has caught up, so that a stream writes once for all that it has read."""
+        self._on_end = on_end
+        self._unfinished = len(jobs)
+        self._events: deque[tuple[int, Event]] = deque()
+        self._changed = asyncio.Event()
+        self._watcher = asyncio.create_task(self._watch(receive))
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> tuple[int, Event]:
+        while not self._events:
+            if self.error is not None:
+                raise self.error
+            if not self._unfinished:
+                raise StopAsyncIteration
+            self._changed.clear()
+            if self.before_waiting is not None:
+                await self.before_waiting()
+            await self._changed.wait()
+        return self._events.popleft()
+
+    async def collect(self) -> list[Answer]:
+        """Wait for every choice's answer."""
+        pieces: list[list[Piece]] = [[] for _ in self.jobs]
+        answers = {}
+        async for choice, event in self:
+            if isinstance(event, Piece):
+                pieces[choice].append(event)
+            elif isinstance(event, Outcome):
+                answers[choice] = _joined(pieces[choice], event)
+        return [answers[choice] for choice in sorted(answers)]
+
+    def timings(self, choice: int = 0) -> dict[str, float]:
+        """`Outcome.timings` so far. They may be a step ahead of the reader."""
+        return self.jobs[choice].outcome().timings
+
+    def put(self, choice: int, event: Event) -> None:
+        self._events.append((choice, event))
+        self._changed.set()
+        if isinstance(event, Outcome):
+            self._unfinished -= 1
+            if not self._unfinished:
+                self._on_end(self)
+
+    def fail(self, error: ApiError) -> None:
+        if self._unfinished and self.error is None:
+            self.error = error
+            self._changed.set()
+            self._on_end(self)
+
+    async def _watch(self, receive: Receive) -> None:
+        """ASGI also reports a disconnect once the response is complete, so no job outlives its request."""
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self.fail(client_gone())
+
+
+def client_gone() -> ApiError:
+    return ApiError(CLIENT_GONE, "client_disconnected", "the client closed the connection")
+
+
+def _joined(pieces: list[Piece], outcome: Outcome) -> Answer:
+    deltas = [delta for piece in pieces for delta in piece.calls]
+    fragments: dict[int, list[str]] = {}
+    for delta in deltas:
+        fragments.setdefault(delta.index, []).append(delta.arguments)
+    done = {delta.index for delta in deltas if delta.done}
+    return Answer(
+        reasoning="".join(piece.reasoning for piece in pieces),
+        text="".join(piece.text for piece in pieces),
+        calls=[
+            Call(first.name, "".join(fragments[first.index]), first.index in done) for first in deltas if first.name
+        ],
+        token_ids=[token_id for piece in pieces for token_id in piece.token_ids],
+        logprobs=[logprob for piece in pieces for logprob in piece.logprobs],
+        outcome=outcome,
+    )

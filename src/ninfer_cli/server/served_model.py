@@ -1,0 +1,200 @@
+"""All that a protocol's routes need of the loaded model. A route goes like this:
+
+gateway = Gateway.of(http)
+body = await gateway.read(http, Body)
+request = await gateway.prepare(await gateway.work(conversation_of, body), max_new=body.max_tokens)
+exchange = gateway.start(http, request)
+if body.stream:
+    return EventStream(exchange, frames_of(exchange))
+return JSONResponse(reply_of(await exchange.collect()))
+"""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, TypeVar, TypeVarTuple
+
+from starlette.requests import Request as Http
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.engine.request.frontend import Frontend, Request
+from ninfer_cli.engine.request.lengths import ContextOverflowError
+from ninfer_cli.engine.request.settings import Settings
+from ninfer_cli.engine.runtime import Runtime
+from ninfer_cli.engine.service.job import Job
+from ninfer_cli.engine.service.worker import News, QueueTimeoutError, Service, Survey
+from ninfer_cli.server.defaults import settings_for
+from ninfer_cli.server.http.bodies import Body, parse_body
+from ninfer_cli.server.http.body_queue import TURNS, Admission, end_turn
+from ninfer_cli.server.http.context import Visit
+from ninfer_cli.server.http.errors import ApiError, as_api_error, vision_disabled
+from ninfer_cli.server.model_card import ModelCard
+from ninfer_cli.server.options import ServerOptions
+from ninfer_cli.server.response_stream import Exchange
+from ninfer_cli.text.errors import GrammarError
+from ninfer_cli.text.prompt.messages import Conversation
+from ninfer_cli.text.tokens.length_check import FarTooLongError, refuse_excess
+
+WORKERS = 4
+SMALL_BODY_BYTES = 8192
+"""A body up to this size is parsed sooner than it could be handed to a thread."""
+
+Result = TypeVar("Result")
+Arguments = TypeVarTuple("Arguments")
+
+
+def request_id(http: Http) -> str:
+    """The id in the response's headers and in the logs."""
+    return Visit.of(http.scope).id
+
+
+class Gateway:
+    """For use on the event loop. Routes are reached only when the model is ready and the key is right."""
+
+    def __init__(
+        self,
+        model: ModelCard,
+        frontend: Frontend,
+        runtime: Runtime,
+        options: ServerOptions,
+        loop: asyncio.AbstractEventLoop,
+    ) -> None:
+        self.model = model
+        self.tokenizer = frontend.tokenizer
+        self.options = options
+        self.service = Service(
+            runtime,
+            self._publish,
+            max_pending=options.max_pending_requests,
+            pending_seconds=options.pending_timeout_ms / 1000,
+        )
+        self.admission = Admission(options.max_request_mib)
+        self._frontend = frontend
+        self._loop = loop
+        self._workers = ThreadPoolExecutor(WORKERS + TURNS, "prepare")
+        """Large requests use at most `TURNS` of them."""
+        self._media_workers = ThreadPoolExecutor(WORKERS, "media")
+        """Apart, so that text does not wait behind a download or a video."""
+        self._readers: dict[Job, tuple[Exchange, int]] = {}
+        self._surveys: set[asyncio.Future[Survey]] = set()
+        self._closed: ApiError | None = None
+
+    @staticmethod
+    def of(http: Http) -> "Gateway":
+        gateway: Gateway = http.app.state.readiness.require()
+        return gateway
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._readers)
+
+    async def read(self, http: Http, model: type[Body]) -> Body:
+        """The body as a pydantic model. Its strings are Unicode text, and its numbers finite."""
+        data = await self.admission.receive(http)
+        if self._closed is not None:
+            raise self._closed
+        return parse_body(data, model) if len(data) <= SMALL_BODY_BYTES else await self.work(parse_body, data, model)
+
+    async def work(self, function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+        """Call a function on a worker thread, as all work that grows with the body must be."""
+        return await self._loop.run_in_executor(self._workers, function, *arguments)
+
+    async def prepare(self, conversation: Conversation, **settings: Any) -> Request:
+        """Render and tokenise, unless it is far too long. Keywords are fields of `Settings`; None takes the default.
+
+        `thinking=False` drops an effort and a budget, and either of those turns thinking on if `thinking` is None.
+        """
+        complete = settings_for(settings, self.options.defaults)
+        conversation = replace(conversation, context=self.model.context)
+        if conversation.attachments and not self.model.vision:
+            raise vision_disabled(conversation.attachments[0].where, "an image or a video")
+        workers = self._workers
+        if conversation.attachments:
+            end_turn()
+            workers = self._media_workers
+        access = self.options.media
+        return await self._loop.run_in_executor(workers, self._frontend.prepare, conversation, complete, access)
+
+    async def count(self, conversation: Conversation, **settings: Any) -> int:
+        """The length of what `prepare` makes, or an estimate if that is far too long."""
+        try:
+            return len((await self.prepare(conversation, **settings)).prompt.token_ids)
+        except (FarTooLongError, ContextOverflowError) as error:
+            return error.tokens
+
+    async def prepare_raw(self, prompt: Sequence[str | int], **settings: Any) -> Request:
+        """Like `prepare`, for texts and token ids with no template. One that does not fit is refused at once."""
+        complete = settings_for({**settings, "thinking": False}, self.options.defaults)
+        return await self.work(self._prepare_raw, prompt, complete)
+
+    def start(self, http: Http, requests: Request | Sequence[Request], n: int = 1) -> Exchange:
+        """Queue `n` choices of each request, in that order. Overflow and overload raise here, before any stream."""
+        requests = [requests] if isinstance(requests, Request) else requests
+        if self._closed is not None:
+            raise self._closed
+        if not 0 < len(requests) * n <= self.service.capacity:
+            raise ApiError(400, "invalid_request", f"ask for 1 to {self.service.capacity} choices in all", "n")
+        for request in requests:
+            request.check_fits(self.model.context)
+        jobs = [Job(request.with_seed(request.sampling.seed + index)) for request in requests for index in range(n)]
+        self.service.submit(jobs)
+        exchange = Exchange(jobs, http.receive, self._forget)
+        self._readers.update({job: (exchange, choice) for choice, job in enumerate(jobs)})
+        visit = Visit.of(http.scope)
+        visit.jobs += jobs
+        visit.preparation.close()
+        return exchange
+
+    async def survey(self) -> Survey:
+        """The engine's figures, once its present step is over."""
+        answer = asyncio.wrap_future(self.service.survey())
+        self._surveys.add(answer)
+        answer.add_done_callback(self._surveys.discard)
+        return await answer
+
+    def close(self, error: ApiError) -> None:
+        """End every open request with `error`. It does not wait for the engine, which may be hung."""
+        self._closed = error
+        self.service.stop()
+        for exchange, _ in list(self._readers.values()):
+            exchange.fail(error)
+        for answer in self._surveys:
+            if not answer.done():
+                answer.set_exception(error)
+
+    def _prepare_raw(self, prompt: Sequence[str | int], settings: Settings) -> Request:
+        texts, context = [part for part in prompt if isinstance(part, str)], self.model.context
+        refuse_excess("".join(texts), self.tokenizer, context)
+        if (ids := len(prompt) - len(texts)) > context:  # Preparing would spell them all out.
+            raise ContextOverflowError(ids + sum(map(len, self.tokenizer.encode_many(texts))), context)
+        request = self._frontend.prepare_raw(prompt, settings)
+        request.check_fits(context)
+        return request
+
+    def _publish(self, news: News) -> None:
+        """On the engine's thread."""
+        if self._closed is None:
+            self._loop.call_soon_threadsafe(self._distribute, news)
+
+    def _distribute(self, news: News) -> None:
+        for job, event in news:
+            if job in self._readers:
+                exchange, choice = self._readers[job]
+                if isinstance(event, Exception):
+                    exchange.fail(_failure(event))
+                else:
+                    exchange.put(choice, event)
+
+    def _forget(self, exchange: Exchange) -> None:
+        for job in exchange.jobs:
+            del self._readers[job]
+            if exchange.error is not None:
+                self.service.cancel(job)
+
+
+def _failure(error: Exception) -> ApiError:
+    """A request that was accepted is not to blame for the model's faults."""
+    if isinstance(error, NinferError) and not isinstance(error, QueueTimeoutError | GrammarError):
+        return ApiError(500, "generation_failed", str(error))
+    return as_api_error(error)

@@ -1,0 +1,1 @@
+"""Constrained decoding: JSON schemas and forced tool calls."""

@@ -1,0 +1,83 @@
+"""Drops the keywords of a JSON schema that rule out no value, which llguidance would refuse by their names."""
+
+import json
+from typing import Any
+
+from ninfer_cli.text.grammar.schemas import ANNOTATIONS, Schema
+
+ENFORCED_FORMATS = ("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+"""JSON Schema makes a format that a validator does not know an annotation."""
+MAX_BOUND = 9 * 10**18
+"""llguidance handles numeric bounds as 64-bit integers, so wider ones, such as a C type's range, are narrowed."""
+
+_HOLD_SCHEMAS = frozenset(
+    ("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains", "propertyNames")
+) | {"additionalProperties", "unevaluatedProperties", "allOf", "anyOf", "oneOf", "not", "if", "then", "else"}
+_HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+_APPLIES_TO = {
+    **dict.fromkeys(("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"), "array"),
+    **dict.fromkeys(("propertyNames", "unevaluatedProperties", "dependencies"), "object"),
+    **dict.fromkeys(("dependentRequired", "dependentSchemas"), "object"),
+}
+
+
+def without_inert_keywords(schema: Schema) -> Schema:
+    """Return a copy that allows the same values, but for numbers past `MAX_BOUND`. Any shape of schema is taken."""
+    cleaned: Schema = _clean(schema, renumber="/anyOf/" not in json.dumps(schema))
+    return cleaned
+
+
+def _clean(value: Any, renumber: bool) -> Any:
+    """`renumber` says that no `$ref` names a member of an `anyOf` by its index."""
+    if isinstance(value, list | tuple):
+        return [_clean(member, renumber) for member in value]
+    if not isinstance(value, dict):
+        return value
+    schema: Schema = {}
+    for key, member in value.items():
+        if key in _HOLD_NAMED_SCHEMAS and isinstance(member, dict):
+            schema[key] = {name: _clean(one, renumber) for name, one in member.items()}
+        elif key in ("minimum", "exclusiveMinimum") and type(member) in (int, float):
+            schema[key] = max(member, -MAX_BOUND)
+        elif key in ("maximum", "exclusiveMaximum") and type(member) in (int, float):
+            schema[key] = min(member, MAX_BOUND)
+        elif member is not None or key == "const":  # Serialisers write null for a keyword that is not set.
+            schema[key] = _clean(member, renumber) if key in _HOLD_SCHEMAS else member
+    if renumber and isinstance(choices := schema.get("anyOf"), list):  # zod spells `undefined` as {"not": {}}.
+        schema["anyOf"] = [one for one in choices if one != {"not": {}}] or choices
+    return {key: member for key, member in schema.items() if not _is_inert(key, member, schema)}
+
+
+def _is_inert(key: str, value: Any, schema: Schema) -> bool:
+    types = schema.get("type")
+    if key in _APPLIES_TO and types and _APPLIES_TO[key] not in (types if isinstance(types, list) else [types]):
+        return True
+    match key:
+        case "format":
+            return value not in ENFORCED_FORMATS
+        case "uniqueItems":
+            return value is False or schema.get("maxItems") in (0, 1)
+        case "contains" | "minContains" | "maxContains":
+            return "contains" not in schema or (schema.get("minContains") == 0 and "maxContains" not in schema)
+        case "propertyNames":
+            return _allows_all(value) or (_allows_all(value, "type") and value["type"] == "string")
+        case "unevaluatedProperties":
+            return _allows_all(value) or "additionalProperties" in schema
+        case "unevaluatedItems":
+            return _allows_all(value)
+        case "dependentRequired" | "dependentSchemas" | "dependencies":
+            return isinstance(value, dict) and all(one == [] or _allows_all(one) for one in value.values())
+        case "if" | "then" | "else":
+            return "if" not in schema or all(_allows_all(schema.get(branch, True)) for branch in ("then", "else"))
+        case "not":
+            return value is False
+        case "minProperties":
+            return bool(value == 0)
+        case "patternProperties" | "allOf":
+            return value in ({}, [])
+    return False
+
+
+def _allows_all(schema: object, *besides: str) -> bool:
+    """Whether a schema has only annotations, and the keywords `besides`."""
+    return schema is True or (isinstance(schema, dict) and schema.keys() - ANNOTATIONS <= set(besides))

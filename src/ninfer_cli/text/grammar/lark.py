@@ -1,0 +1,75 @@
+"""Writes what a turn must look like as a grammar, in llguidance's dialect of Lark."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ninfer_cli.text.errors import GrammarError
+from ninfer_cli.text.grammar.calls import CallRules, json_rule
+from ninfer_cli.text.grammar.limits import check_schemas
+from ninfer_cli.text.grammar.schemas import Schema
+from ninfer_cli.text.output.thinking import ANSWER_STARTS, MENTION_MARKS
+from ninfer_cli.text.tools.calls import CALL_OPEN, Tool
+
+MAX_TOOLS = 1024
+
+# Whitespace must follow the tag that closes the reasoning. The output parser would close it at some others too, so
+# those are ruled out. Python counts four more characters as whitespace than Rust.
+_SPACE = r"\s\x1c-\x1f"
+_OTHER_CLOSE = (
+    rf"(.*\n)?<\/think>[^{_SPACE}]|.*<\/think>([^{_SPACE}{MENTION_MARKS}]|[{MENTION_MARKS}][{ANSWER_STARTS}])"
+)
+_THOUGHT = rf"thought[lazy]: /(?s:.*)<\/think>[{_SPACE}]/ & ~/(?s:({_OTHER_CLOSE}).*)/"
+
+
+@dataclass(frozen=True)
+class Demands:
+    schema: Schema | None = None
+    """What an answer that is no call must fit."""
+    tools: Mapping[str, Tool] = field(default_factory=dict)
+    """Those that may be called."""
+    must_call: bool = False
+    one_call: bool = False
+    xml: bool = True
+    in_reasoning: bool = False
+
+    @property
+    def constrain(self) -> bool:
+        return self.schema is not None or self.must_call or any(tool.strict for tool in self.tools.values())
+
+    @property
+    def enforced(self) -> frozenset[str]:
+        """The tools whose calls the grammar keeps in form. A strict tool does not bind the others."""
+        return frozenset(
+            name for name, tool in self.tools.items() if tool.strict or self.must_call or self.schema is not None
+        )
+
+
+def write_grammar(demands: Demands, *, all_arguments: bool, padded: bool) -> str:
+    """Arguments follow their schemas for strict tools, or with `all_arguments`. `padded` allows a space first."""
+    if len(demands.tools) > MAX_TOOLS:
+        raise GrammarError(f"a forced or strict call may choose among at most {MAX_TOOLS:,} tools; offer fewer")
+    typed = {name: tool.parameters for name, tool in demands.tools.items() if tool.strict or all_arguments}
+    check_schemas([demands.schema or {}, *typed.values()])
+    rules = [_THOUGHT] if demands.in_reasoning else []
+    gap = r"thought /[ \n]{1,3}/?" if demands.in_reasoning else '" "?' if padded else ""
+    answers = []
+    if demands.tools:
+        calls = CallRules(xml=demands.xml)
+        shaped = demands.enforced
+        bodies = [
+            calls.body(name, tool, typed=name in typed, shaped=name in shaped) for name, tool in demands.tools.items()
+        ]
+        rules += [*calls.rules, f"call: {' | '.join(bodies)}"]
+        if demands.must_call or demands.schema is not None:
+            answers.append(f'"{CALL_OPEN}" call' + ("" if demands.one_call else f' ("\\n{CALL_OPEN}" call)*'))
+        else:
+            rules += [f"lead[lazy]: /(?s:.*){CALL_OPEN}/", "TEXT: /(?s:.*)/"]
+            answers.append("(lead call)* TEXT")
+            gap = "thought" if demands.in_reasoning else ""
+    if demands.schema is not None and not demands.must_call:
+        rules.append(f"document: {json_rule(demands.schema)}")
+        answers.append("document")
+    # Forcing keeps fixed text in the tokens that the model knows it by. A padded tokenizer would spell it wrongly.
+    options = f"%llguidance {json.dumps({'no_forcing': padded})}"
+    return "\n".join([options, f"start: {gap} ({' | '.join(answers)})", *rules])

@@ -1,0 +1,210 @@
+"""Keeps a model's output within a grammar, with llguidance."""
+
+import re
+import threading
+from collections import deque
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.text.errors import GrammarError
+from ninfer_cli.text.grammar.answer_schema import answer_schema
+from ninfer_cli.text.grammar.inert_keywords import without_inert_keywords
+from ninfer_cli.text.grammar.lark import Demands, write_grammar
+from ninfer_cli.text.output.thinking import ANSWER_GAP, THINK_CLOSE
+from ninfer_cli.text.tokens.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+Mask = NDArray[np.uint32]
+"""Bit `id % 32` of word `id // 32` allows an id."""
+
+_MAX_REASON_CHARACTERS = 200
+_PLACE = re.compile(r"^at \d+\(\d+\): ")
+_SPECIAL = b"\xff"
+"""llguidance matches no text against a token that starts with this."""
+_PARSER_LIMITS: dict[str, Any] = {
+    "max_items_in_row": 1 << 20,
+    "step_max_items": 1 << 26,
+    "step_lexer_fuel": 1 << 24,
+    "max_lexer_states": 1 << 21,
+}
+"""Running out of these fails a reply in mid-stream, so they are sized for the largest schemas that `schema_limits` lets
+through. They stay finite because a mask is computed on the thread that serves every request."""
+
+
+class Guide:
+    """One reply's place in a grammar.
+
+    All state is in the matcher, reasoning included, and no rule uses what would disable its rollback.
+    """
+
+    def __init__(self, start: "LLMatcher", tokenizer: Tokenizer, mask: Mask | None = None) -> None:
+        self._start = start
+        self._matcher = start.deep_copy()
+        self._tokenizer = tokenizer
+        self._taken: list[int] = []
+        self._foreseen: deque[tuple[int, Mask]] = deque()
+        """The latest drafts, each with the mask that follows it."""
+        self._mask = self._next_mask() if mask is None else mask
+
+    def fresh(self) -> "Guide":
+        """Another guide, from one that has taken no token."""
+        return Guide(self._start, self._tokenizer, self._mask)
+
+    def masks(self, drafts: list[int]) -> list[Mask]:
+        """What may be drawn next, and then after each draft up to the first that is forbidden or ends the output.
+
+        The guide stays where it is. This cannot fail: a draft that leads to an error counts as forbidden.
+        """
+        masks, consumed = [self._mask], 0
+        with suppress(GrammarError):
+            for token_id in drafts:
+                if token_id in self._tokenizer.stop_ids or not _allows(masks[-1], token_id):
+                    break
+                self._matcher.consume_token(token_id)
+                consumed += 1
+                if not (mask := self._next_mask()).any():
+                    break
+                masks.append(mask)
+        if consumed and (self._matcher.is_error() or not self._matcher.rollback(consumed)):
+            self._replay()
+        self._foreseen = deque(zip(drafts, masks[1:], strict=False))
+        return masks
+
+    @property
+    def satisfied(self) -> bool:
+        """Whether the output may end here."""
+        return self._matcher.is_accepting()
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether nothing can follow, which happens only with a model that has no stop token."""
+        return not self._tokenizer.stop_ids and not self._mask.any()
+
+    def take(self, token_id: int) -> None:
+        self._matcher.consume_token(token_id)
+        self._taken.append(token_id)
+        if self._foreseen and self._foreseen[0][0] == token_id:
+            self._mask = self._foreseen.popleft()[1]
+        else:
+            self._foreseen.clear()
+            self._mask = self._next_mask()
+
+    def close_reasoning(self) -> None:
+        """Go to the answer's start. Forced tokens are not matched, as they may follow half a character."""
+        self._taken = self._tokenizer.encode(THINK_CLOSE + ANSWER_GAP)
+        self._foreseen.clear()
+        self._replay()
+        self._mask = self._next_mask()
+
+    def _replay(self) -> None:
+        self._matcher = self._start.deep_copy()
+        self._matcher.consume_tokens(self._taken)
+
+    def _next_mask(self) -> Mask:
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32).copy()
+        if self._matcher.is_error():
+            raise _failure(self._matcher.get_error())
+        word, bit = divmod(self._tokenizer.public_tokens, 32)
+        if int(mask[word]) >> bit & 1:
+            if not self.satisfied:
+                raise _failure("no token can go on from here")
+            mask[word] ^= 1 << bit
+            for token_id in self._tokenizer.stop_ids:
+                mask[token_id // 32] |= 1 << token_id % 32
+        return mask
+
+
+def _allows(mask: Mask, token_id: int) -> bool:
+    return token_id // 32 < len(mask) and bool(int(mask[token_id // 32]) >> token_id % 32 & 1)
+
+
+class GuideMaker:
+    """Compiles grammars for one tokenizer. Any thread may call it."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._built: LLTokenizer | None = None
+        self._lock = threading.Lock()
+
+    def warm_up(self) -> "LLTokenizer":
+        """Index the vocabulary, once. That takes a second or two for Qwen's."""
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        with self._lock:
+            if self._built is None:
+                self._built = LLTokenizer(TokenizerWrapper(_Vocabulary(self._tokenizer)))
+            return self._built
+
+    def compile(self, demands: Demands) -> Guide:
+        """Tools that are not strict follow their schemas too if a call is forced and all of those can be enforced."""
+        demands = _enforceable(demands)
+        if demands.must_call and not all(tool.strict for tool in demands.tools.values()):
+            with suppress(GrammarError):
+                return self._compile(demands, all_arguments=True)
+        return self._compile(demands, all_arguments=False)
+
+    def _compile(self, demands: Demands, *, all_arguments: bool) -> Guide:
+        from llguidance import LLMatcher, LLParserLimits
+
+        grammar = write_grammar(demands, all_arguments=all_arguments, padded=not self._tokenizer.byte_level)
+        matcher = LLMatcher(
+            self.warm_up(), grammar, log_level=0, limits=LLParserLimits(**_PARSER_LIMITS, verbose_errors=False)
+        )
+        if matcher.is_error():
+            raise _failure(matcher.get_error())
+        guide = Guide(matcher, self._tokenizer)
+        if demands.in_reasoning and self._tokenizer.byte_level:  # What is wrong at the answer's start should show now.
+            trial = guide.fresh()
+            trial.close_reasoning()
+            for token_id in self._tokenizer.encode(ANSWER_GAP):  # The most whitespace that may come before it.
+                trial.take(token_id)
+        return guide
+
+
+def _enforceable(demands: Demands) -> Demands:
+    """Return the same demands, with schemas in the form that llguidance takes."""
+    schema = None if demands.schema is None else without_inert_keywords(answer_schema(demands.schema))
+    tools = {
+        name: replace(tool, parameters=without_inert_keywords(tool.parameters)) for name, tool in demands.tools.items()
+    }
+    return replace(demands, schema=schema, tools=tools)
+
+
+class _Vocabulary:
+    """A tokenizer as llguidance asks for it. Tags are text to it, whether or not they are tokens of their own.
+
+    Its end token is one past the public ids, and stands for all of the model's stop tokens.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.eos_token_id = tokenizer.public_tokens
+        self.special_token_ids = sorted(tokenizer.hidden_ids | tokenizer.stop_ids | {self.eos_token_id})
+        self.tokens = [*map(tokenizer.token_bytes, range(tokenizer.public_tokens)), b""]
+        for token_id in self.special_token_ids:
+            self.tokens[token_id] = _SPECIAL + b"<[%d]>" % token_id
+        self._byte_ids = {data[0]: token_id for token_id, data in enumerate(self.tokens) if len(data) == 1}
+
+    def __call__(self, text: Any) -> list[int]:
+        """Tokens for text that a grammar forces, which must spell exactly that."""
+        data = text if isinstance(text, bytes) else text.encode()
+        with suppress(UnicodeDecodeError, NinferError):
+            token_ids = self._tokenizer.encode(data.decode())
+            if b"".join(self.tokens[token_id] for token_id in token_ids) == data:
+                return token_ids
+        return [self._byte_ids[byte] for byte in data if byte in self._byte_ids]
+
+
+def _failure(reason: str) -> GrammarError:
+    """The library's reason, less the place in a grammar that the client never saw."""
+    line = _PLACE.sub("", reason.strip().partition("\n")[0])[:_MAX_REASON_CHARACTERS].rstrip(": ")
+    return GrammarError(f"the JSON schema or tool choice cannot be enforced ({line}); simplify the schema")

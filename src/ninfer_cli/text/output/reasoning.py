@@ -1,0 +1,138 @@
+"""Splits generated text into reasoning and answer, and finds stop strings. Where tokens end makes no difference."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ninfer_cli.text.output.thinking import ANSWER_STARTS, MENTION_MARKS, THINK_CLOSE, THINK_OPEN
+
+MAX_OPENING_GAP = 8
+"""The most whitespace before an opening tag."""
+_CLOSE = re.compile(
+    rf"(?<=\n){THINK_CLOSE}|{THINK_CLOSE}(?=[^{MENTION_MARKS}\\]|[{MENTION_MARKS}][{ANSWER_STARTS}]|\\[^n])"
+)
+_UNDECIDED_CLOSE = re.compile(rf"{THINK_CLOSE}[{MENTION_MARKS}\\]\Z")
+
+
+class Delta(NamedTuple):
+    """Text that is now certain. Within one delta the reasoning came first."""
+
+    reasoning: str = ""
+    answer: str = ""
+
+
+def open_end(text: str, patterns: Sequence[str]) -> int:
+    """Where the longest end of `text` starts that one of `patterns` begins with."""
+    longest = max(map(len, patterns), default=0)
+    for start in range(max(0, len(text) - longest), len(text)):
+        if any(pattern.startswith(text[start:]) for pattern in patterns):
+            return start
+    return len(text)
+
+
+class Stops:
+    """Passes text on up to the first stop string to be completed, holding back what may become one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.matched: str | None = None
+
+    def feed(self, text: str, *, last: bool) -> str:
+        text = self._held + text
+        found = [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if found:
+            _, start, self.matched = min(found)
+            return text[:start]
+        certain = len(text) if last else open_end(text, self._stops)
+        self._held = text[certain:]
+        return text[:certain]
+
+
+class OutputParser:
+    """Reasoning closes at a `</think>` that is no mention of the tag. Whitespace after either tag is dropped.
+
+    With `may_open`, a `<think>` at the start of the output opens the reasoning. With `raw`, all text counts as answer
+    and nothing is removed, but each kind of stop still watches only its own part.
+    """
+
+    def __init__(
+        self,
+        *,
+        in_reasoning: bool,
+        may_open: bool = False,
+        stop: Sequence[str] = (),
+        reasoning_stop: Sequence[str] = (),
+        raw: bool = False,
+    ) -> None:
+        self.in_reasoning = in_reasoning
+        self._raw = raw
+        self.in_gap = in_reasoning
+        """Whether the answer has yet to start."""
+        self._may_open = may_open
+        self._just_opened = False
+        self._held = ""
+        self._previous = "\n"
+        """The character before the held text."""
+        self._reasoning_stops = Stops(reasoning_stop)
+        self._answer_stops = Stops(stop)
+
+    @property
+    def matched_stop(self) -> str | None:
+        """The stop string that ended the output. Text after it is dropped."""
+        return self._reasoning_stops.matched or self._answer_stops.matched
+
+    @property
+    def closing(self) -> bool:
+        """Whether whitespace would now close the reasoning."""
+        return self._held == THINK_CLOSE
+
+    def feed(self, text: str, *, last: bool = False) -> Delta:
+        """Take more text. With `last`, nothing is held back."""
+        reasoning = frame = answer = ""
+        opening, text = self._open(text, last)
+        if self.in_reasoning and self.matched_stop is None:
+            reasoning, text = self._split(text, last)
+            reasoning = self._reasoning_stops.feed(reasoning, last=last or not self.in_reasoning)
+            if not self.in_reasoning and self.matched_stop is None:
+                frame = THINK_CLOSE
+        if not self.in_reasoning and self.matched_stop is None:
+            if self.in_gap:
+                gap = len(text) - len(text.lstrip())
+                frame, text = frame + text[:gap], text[gap:]
+                self.in_gap = not text
+            answer = self._answer_stops.feed(text, last=last)
+        return Delta("", opening + reasoning + frame + answer) if self._raw else Delta(reasoning, answer)
+
+    def _open(self, text: str, last: bool) -> tuple[str, str]:
+        """The model's own opening tag with its whitespace, and the text that is certainly not part of that."""
+        opening = ""
+        if self._may_open:
+            text, self._held = self._held + text, ""
+            start = text[:MAX_OPENING_GAP].lstrip() + text[MAX_OPENING_GAP:]
+            if start.startswith(THINK_OPEN):
+                self.in_reasoning = self.in_gap = self._just_opened = True
+                opening, tag, text = text.partition(THINK_OPEN)
+                opening += tag
+            elif THINK_OPEN.startswith(start) and not last:
+                self._held = text
+                return "", ""
+            self._may_open = False
+        if self._just_opened:
+            gap = len(text) - len(text.lstrip())
+            opening, text = opening + text[:gap], text[gap:]
+            self._just_opened = not text
+        return opening, text
+
+    def _split(self, text: str, last: bool) -> tuple[str, str]:
+        """The text that is certainly reasoning, and what follows its close."""
+        if self._may_open:
+            return "", ""
+        text, self._held = self._held + text, ""
+        if close := _CLOSE.search(self._previous + text + " " * last):
+            self.in_reasoning = False
+            return text[: close.start() - 1], text[close.end() - 1 :]
+        undecided = _UNDECIDED_CLOSE.search(text)
+        certain = len(text) if last else undecided.start() if undecided else open_end(text, (THINK_CLOSE,))
+        self._previous, self._held = (self._previous + text)[certain], text[certain:]
+        return text[:certain], ""

@@ -1,0 +1,155 @@
+"""The whole of an assistant's turn: reasoning, text and tool calls."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+
+from ninfer_cli.text.output.reasoning import OutputParser, Stops
+from ninfer_cli.text.tools.calls import MALFORMED_CALL, CallDelta, Tool
+from ninfer_cli.text.tools.parser import CallParser, Event
+
+
+@dataclass(frozen=True)
+class Calling:
+    """Which calls a turn may make."""
+
+    tools: Mapping[str, Tool] = field(default_factory=dict)
+    parallel: bool = True
+    guided: bool = False
+    """Whether a grammar shapes the output. It does not see into the reasoning, so calls there do not count."""
+    enforced: frozenset[str] = frozenset()
+    """The tools whose arguments the grammar shapes."""
+    forbidden: frozenset[str] = frozenset()
+    """The names whose calls are reported as malformed."""
+    or_json: bool = False
+    """Whether an answer that does not start with a call is a JSON document, whose strings may spell anything."""
+
+
+@dataclass
+class Part:
+    """What became certain: first reasoning, then text, then calls."""
+
+    reasoning: str = ""
+    text: str = ""
+    calls: tuple[CallDelta, ...] = ()
+
+
+class _EarlyCalls:
+    """Holds back calls made in the reasoning. They count only if the turn ends with no answer."""
+
+    def __init__(self, calling: Calling) -> None:
+        self._parser = CallParser(calling.tools, forbidden=calling.forbidden)
+        self._held: list[str] = []
+        self._released = 0
+        self._latest: list[CallDelta] = []
+        """The last run of calls with no text between them."""
+        self._superseded = False
+
+    def feed(self, text: str, *, last: bool, finished: bool) -> str:
+        self._held.append(text)
+        for event in self._parser.feed(text, last=last, finished=finished):
+            if isinstance(event, CallDelta):
+                if self._superseded:
+                    self._latest = []
+                self._latest.append(event)
+            self._superseded = isinstance(event, str)
+        if not (length := self._parser.spoken - self._released):
+            return ""
+        held = "".join(self._held)
+        self._held, self._released = [held[length:]], self._parser.spoken
+        return held[:length]
+
+    def calls(self) -> list[Event]:
+        whole = [call for call in _joined(self._latest) if call.done and call.name != MALFORMED_CALL]
+        return [replace(call, index=index) for index, call in enumerate(whole)]
+
+    def release(self) -> str:
+        held, self._held = "".join(self._held), []
+        return held
+
+
+class TurnParser:
+    """Stop strings watch the answer's text, and never the inside of a call."""
+
+    def __init__(
+        self,
+        calling: Calling,
+        *,
+        in_reasoning: bool,
+        may_open: bool = False,
+        stop: Sequence[str],
+        reasoning_stop: Sequence[str],
+        raw: bool,
+    ) -> None:
+        self.complete_calls = 0
+        tools = {} if raw else calling.tools
+        self.output = OutputParser(
+            in_reasoning=in_reasoning,
+            may_open=may_open,
+            stop=() if tools else stop,
+            reasoning_stop=reasoning_stop,
+            raw=raw,
+        )
+        self._calling = calling
+        self._stops = Stops(stop if tools else ())
+        self._calls = CallParser(tools, calling.enforced, calling.forbidden) if tools else None
+        self._early = _EarlyCalls(calling) if tools and (in_reasoning or may_open) and not calling.guided else None
+        self._undecided = calling.or_json
+
+    @property
+    def matched_stop(self) -> str | None:
+        return self.output.matched_stop or self._stops.matched
+
+    @property
+    def cut_in_call(self) -> bool:
+        """Whether the output, once it has ended, leaves a call unfinished."""
+        return self._calls is not None and self._calls.unfinished and not self.full
+
+    @property
+    def full(self) -> bool:
+        """Whether the one call that is allowed has been made. What follows it is dropped."""
+        return self.complete_calls > 0 and not self._calling.parallel
+
+    def feed(self, text: str, *, last: bool = False, finished: bool = False) -> list[Part]:
+        """Take more text, and give at least one part. `finished`: the model itself made this text the `last`."""
+        reasoning, answer = self.output.feed(text, last=last)
+        last = last or self.output.matched_stop is not None
+        events: list[Event] = []
+        if self._early is not None:
+            over = last or bool(answer)
+            finished_early = finished and not answer
+            reasoning = self._early.feed(reasoning, last=over, finished=finished_early)
+            if over:
+                events = self._early.calls() if finished_early else []
+                reasoning += "" if events else self._early.release()
+                self._early = None
+        if self._undecided and answer.strip():
+            self._undecided = False
+            self._calls = self._calls if answer.lstrip().startswith("<") else None
+        events += [answer] if self._calls is None else self._calls.feed(answer, last=last, finished=finished)
+        return self._parts(reasoning, events, last)
+
+    def _parts(self, reasoning: str, events: list[Event], last: bool) -> list[Part]:
+        parts: list[tuple[list[str], list[CallDelta]]] = [([], [])]
+        for event in [*events, None] if last else events:
+            if self.full or self._stops.matched is not None:
+                break
+            is_text = isinstance(event, str)
+            if text := self._stops.feed(event if isinstance(event, str) else "", last=not is_text):
+                if parts[-1][1]:
+                    parts.append(([], []))
+                parts[-1][0].append(text)
+            if isinstance(event, CallDelta):
+                parts[-1][1].append(event)
+                self.complete_calls += event.done
+        return [
+            Part("" if at else reasoning, "".join(texts), _joined(calls)) for at, (texts, calls) in enumerate(parts)
+        ]
+
+
+def _joined(deltas: list[CallDelta]) -> tuple[CallDelta, ...]:
+    """One delta for each call."""
+    runs = [list(run) for _, run in groupby(deltas, lambda delta: delta.index)]
+    return tuple(
+        CallDelta(run[0].index, run[0].name, "".join(delta.arguments for delta in run), run[-1].done) for run in runs
+    )

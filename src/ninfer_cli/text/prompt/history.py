@@ -1,0 +1,146 @@
+"""Fits any history that clients send to templates that accept less, and takes the traces out of what they render."""
+
+import re
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+from ninfer_cli.text.output.thinking import THINK_CLOSE, THINK_OPEN
+from ninfer_cli.text.prompt.attachments import Attachment, has_mark, split_marks
+from ninfer_cli.text.prompt.messages import Message
+from ninfer_cli.text.tokens.plain_mark import PLAIN_MARK
+from ninfer_cli.text.tokens.tokenizer import Tokenizer
+from ninfer_cli.text.tools.calls import RESULT_CLOSE, RESULT_OPEN
+
+SYSTEM_ROLES = ("system", "developer")
+
+# A late system message that the template would refuse travels as a user turn between these. Qwen's templates take
+# such a turn for a tool's result and not for a new question, so they render the turns before it as they did.
+_DISGUISE_OPEN = f"{RESULT_OPEN}{PLAIN_MARK * 2}"
+_DISGUISE_CLOSE = f"{PLAIN_MARK * 2}{RESULT_CLOSE}"
+
+# Those templates also refuse a history with no question, and open no turn for a result that comes first.
+_STAND_IN = f"{PLAIN_MARK}0{PLAIN_MARK}"
+_STAND_IN_TURN = re.compile(rf"<\|im_start\|>user\n{_STAND_IN}<\|im_end\|>\n?|{_STAND_IN}")
+
+# A prompt that opens the reasoning leaves only its closing tag, on a line of its own, in a reply that nobody parsed.
+_INLINE_CLOSE = re.compile(rf"\n{THINK_CLOSE}(?=\n|\Z)")
+
+CONTINUE_HERE = f"{PLAIN_MARK}1{PLAIN_MARK}"
+"""Ends the content of a message that the model is to continue."""
+
+
+def arrange(messages: list[Message], tokenizer: Tokenizer, *, late_system: bool, needs_question: bool) -> list[Message]:
+    """Leading instructions become one system message. Later ones stay where they stand, in disguise if need be."""
+    leading = next((at for at, message in enumerate(messages) if message["role"] not in SYSTEM_ROLES), len(messages))
+    turns = []
+    for original in _with_results_in_order(messages[leading:]):
+        role = original["role"]
+        # An assistant's tags are the model's own, and templates look for them.
+        content = tokenizer.as_plain(original["content"], keep_tags=role == "assistant")
+        message = {key: plain(value, tokenizer) for key, value in original.items() if key not in ("role", "content")}
+        if role in SYSTEM_ROLES and late_system:
+            role = "system"
+        elif role in SYSTEM_ROLES:
+            role, content = "user", _DISGUISE_OPEN + content.strip() + _DISGUISE_CLOSE
+        turns.append({"role": role, "content": content, **message})
+    if (turns and turns[0]["role"] == "tool") or (needs_question and not any(map(_is_question, turns))):
+        turns.insert(0, {"role": "user", "content": _STAND_IN})
+    if leading:
+        instructions = "\n\n".join(message["content"] for message in messages[:leading] if message["content"])
+        turns.insert(0, {"role": "system", "content": tokenizer.as_plain(instructions)})
+    return turns
+
+
+def alternating(messages: list[Message]) -> list[Message]:
+    """For templates that take only alternating turns: neighbours of one role become one message, and a user's leads."""
+    merged: list[Message] = []
+    for message in messages:
+        role, previous = message["role"], merged[-1]["role"] if merged else "system"
+        if role == "assistant" and previous == "system":
+            merged.append({"role": "user", "content": _STAND_IN})
+        if role == previous and role in ("user", "assistant") and "tool_calls" not in merged[-1]:
+            merged[-1] = message | {"content": f"{merged[-1]['content']}\n\n{message['content']}"}
+        else:
+            merged.append(message)
+    return merged
+
+
+def open_reasoning(message: Message) -> str | None:
+    """The reasoning of an assistant's message that has not reached its answer, or None if it has."""
+    content: str = message["content"].lstrip()
+    if content.startswith(THINK_OPEN) and THINK_CLOSE not in content:
+        return content.removeprefix(THINK_OPEN).lstrip("\n")
+    return None if content else message.get("reasoning_content") or None
+
+
+def with_reasoning_apart(message: Message) -> Message:
+    """For templates that read `reasoning_content`.
+
+    Without it, some of Qwen's drop all of an answer up to any mention of the closing tag. Others do not look for
+    reasoning in the text, and put a second, empty block before it.
+    """
+    content = message["content"]
+    if message["role"] != "assistant" or "reasoning_content" in message or THINK_CLOSE not in content:
+        return message
+    if content.lstrip().startswith(THINK_OPEN):
+        reasoning, _, content = content.lstrip().removeprefix(THINK_OPEN).partition(THINK_CLOSE)
+    elif (close := _INLINE_CLOSE.search(content)) and THINK_OPEN not in content[: close.start()]:
+        reasoning, content = content[: close.start()], content[close.end() :]
+    else:
+        return message | {"reasoning_content": ""}
+    return message | {"content": content.lstrip("\n"), "reasoning_content": reasoning.strip("\n")}
+
+
+def with_parts(
+    messages: list[Message], attachments: Sequence[Attachment], tokenizer: Tokenizer
+) -> tuple[list[Message], tuple[Attachment, ...]]:
+    """Each content that has marks becomes a list of parts. Templates see no source, so their order is given too."""
+    ordered: list[Attachment] = []
+
+    def part(piece: str | int) -> dict[str, str]:
+        if isinstance(piece, str):
+            return {"type": "text", "text": tokenizer.as_plain(piece)}  # It has a new end, which may begin a token.
+        ordered.append(attachments[piece])
+        return {"type": ordered[-1].kind, ordered[-1].kind: ""}
+
+    parted = [
+        one | {"content": list(map(part, split_marks(one["content"])))} if has_mark(one["content"]) else one
+        for one in messages
+    ]
+    return parted, tuple(ordered)
+
+
+def undisguise(rendered: str) -> str:
+    if _DISGUISE_OPEN in rendered:
+        rendered = rendered.replace(f"user\n{_DISGUISE_OPEN}", "system\n")
+        rendered = rendered.replace(_DISGUISE_OPEN, "").replace(_DISGUISE_CLOSE, "")
+    return _STAND_IN_TURN.sub("", rendered) if _STAND_IN in rendered else rendered
+
+
+def plain(value: Any, tokenizer: Tokenizer) -> Any:
+    """A copy in which no string spells a control token."""
+    if isinstance(value, str):
+        return tokenizer.as_plain(value)
+    if isinstance(value, dict):
+        return {plain(key, tokenizer): plain(member, tokenizer) for key, member in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(member, tokenizer) for member in value]
+    return value
+
+
+def _with_results_in_order(messages: list[Message]) -> list[Message]:
+    """Templates show no ids, so the model pairs results with calls by their order."""
+    ordered: list[Message] = []
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        calls = ordered[-1].get("tool_calls", ()) if are_results and ordered else ()
+        ranks = {call["id"]: rank for rank, call in enumerate(calls) if call.get("id")}
+        ordered += sorted(run, key=lambda message: ranks.get(message.get("tool_call_id"), len(calls)))
+    return ordered
+
+
+def _is_question(message: Message) -> bool:
+    if message["role"] != "user":
+        return False
+    content = message["content"].strip()
+    return not (content.startswith(RESULT_OPEN) and content.endswith(RESULT_CLOSE))

@@ -1,0 +1,240 @@
+"""From a conversation to the prompt that the model continues."""
+
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.files import decode_text
+from ninfer_cli.base.image import Placed
+from ninfer_cli.text.output.thinking import EFFORTS, THINK_CLOSE, THINK_OPEN
+from ninfer_cli.text.prompt.attachments import Attachment
+from ninfer_cli.text.prompt.breakpoints import Framing
+from ninfer_cli.text.prompt.history import (
+    CONTINUE_HERE,
+    alternating,
+    arrange,
+    open_reasoning,
+    plain,
+    undisguise,
+    with_parts,
+    with_reasoning_apart,
+)
+from ninfer_cli.text.prompt.messages import Conversation, Message
+from ninfer_cli.text.prompt.sandbox import Program
+from ninfer_cli.text.prompt.template_file import template_in
+from ninfer_cli.text.prompt.tool_text import with_calls_as_text, with_result_as_text, with_tools_as_text
+from ninfer_cli.text.tokens.length_check import refuse_excess
+from ninfer_cli.text.tokens.plain_mark import PLAIN_MARK
+from ninfer_cli.text.tokens.segments import SegmentCache
+from ninfer_cli.text.tokens.tokenizer import Resources, Tokenizer
+
+NO_MEDIA_ADVICE = "give --chat-template one that renders images and video as Qwen3.5's does"
+
+_PROBE = {"role": "user", "content": "Hello"}
+_REPLY = {"role": "assistant", "content": "Hi"}
+_RESULT = {"role": "tool", "content": "Done"}
+_MARKED_CALL = {"id": "a" * 9, "type": "function", "function": {"name": PLAIN_MARK, "arguments": {}}}
+_MARKED_TOOL = {
+    "type": "function",
+    "function": {"name": PLAIN_MARK, "description": "", "parameters": {"type": "object", "properties": {}}},
+}
+_TAG_FORM = re.compile(r"<(?:function|invoke)(?:=|\s+name=)")
+
+log = logging.getLogger("ninfer")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    token_ids: list[int]
+    in_reasoning: bool
+    """Whether the prompt has opened the reasoning, so that output starts inside it."""
+    places: tuple[int, ...] = ()
+    """Token counts at which later prompts are likely to branch off, in rising order."""
+    pictures: tuple[Placed, ...] = ()
+    attachments: tuple[Attachment, ...] = ()
+    """Those that are still one placeholder each, in order. A runtime needs them turned into `pictures`."""
+    may_open: bool = False
+    """Whether the output starts a turn, so that the model may open the reasoning itself."""
+
+
+class ChatTemplate:
+    """Renders any history that clients send, also with templates that accept less."""
+
+    def __init__(self, program: Program, tokenizer: Tokenizer) -> None:
+        self._program = program
+        self._tokenizer = tokenizer
+        self._segments = SegmentCache(tokenizer)
+        self._warned: set[str] = set()
+
+    @classmethod
+    def of_model(cls, resources: Resources, tokenizer: Tokenizer) -> Self:
+        """The model's `chat_template.jinja`, or else the template in its `tokenizer_config.json`."""
+        name = "the model's chat template"
+        data = resources("chat_template.jinja")
+        source = decode_text(data, name) if data else template_in(tokenizer.config)
+        if source is None:
+            raise NinferError("the model has no chat template; give one with --chat-template")
+        return cls(Program(source, name), tokenizer)
+
+    @property
+    def teaches_xml_calls(self) -> bool:
+        """Whether calls are written with `<function=...>` tags, and not as JSON."""
+        return self._shows_tools and _TAG_FORM.search(self._program.source) is not None
+
+    def render(
+        self,
+        conversation: Conversation,
+        *,
+        thinking: bool = True,
+        effort: str | None = None,
+        continue_final: bool = False,
+        extra: Mapping[str, Any] | None = None,
+        open_thinking: bool = False,
+        salt: str | None = None,
+    ) -> Prompt:
+        """The prompt for the assistant's next turn. `effort` is one of `EFFORTS`; `extra` holds more variables.
+
+        With `open_thinking`, the prompt opens the reasoning that the template would leave the model to open.
+        Only prompts of one `salt` share cached tokenisation.
+        """
+        history = conversation.messages
+        continues = continue_final and conversation.ends_in_assistant_text
+        begun = open_reasoning(history[-1]) if continues else None
+        if begun is not None:  # The turn is rendered as a new one, and what it has so far is added.
+            history, continues, thinking = history[:-1], False, True
+        variables: dict[str, Any] = plain(dict(extra or {}), self._tokenizer)
+        variables.update(enable_thinking=thinking and not continues, add_generation_prompt=not continues, tools=None)
+        if thinking and effort is not None and self._reads("reasoning_effort") and self._efforts:
+            variables["reasoning_effort"] = _nearest_effort(effort, self._efforts)
+        reads_reasoning = "reasoning_content" in self._program.source
+        messages = arrange(
+            list(map(with_reasoning_apart, history)) if reads_reasoning else history,
+            self._tokenizer,
+            late_system=self._takes_late_system,
+            needs_question=self._needs_question,
+        )
+        messages = self._with_tool_use(messages, plain(conversation.tools, self._tokenizer), variables)
+        if self._needs_alternation:
+            messages = alternating(messages)
+        if continues:
+            messages[-1]["content"] += CONTINUE_HERE
+        parted, attachments = messages, conversation.attachments
+        if attachments:
+            parted, attachments = with_parts(messages, attachments, self._tokenizer)
+        try:
+            marked = undisguise(self._run(parted, variables))
+        except NinferError as error:
+            if attachments and self._probe(messages, **variables):
+                raise NinferError(f"{self._program.name} takes only text here; {NO_MEDIA_ADVICE}") from None
+            raise NinferError(str(error).replace(PLAIN_MARK, "")) from None
+        if continues:
+            marked = marked.rpartition(CONTINUE_HERE)[0]
+        elif begun is not None or (open_thinking and thinking and self.model_opens_reasoning):
+            marked += "" if marked.rstrip().endswith(THINK_OPEN) else f"{THINK_OPEN}\n"
+        in_reasoning = marked.rstrip().endswith(THINK_OPEN)
+        marked += self._tokenizer.as_plain(begun or "")
+        if conversation.context is not None:
+            refuse_excess(marked, self._tokenizer, conversation.context)
+        token_ids = self._segments.encode(marked, salt)
+        if not token_ids:
+            raise NinferError(f"{self._program.name} renders these messages as nothing; check the template")
+        roles = [message["role"] for message in history] + ["assistant"] * (not continues)
+        places = self._framing.places(token_ids, roles, conversation.markers)
+        may_open = not (begun or (continues and history[-1]["content"].strip()))
+        text = marked.replace(PLAIN_MARK, "")
+        return Prompt(text, token_ids, in_reasoning, places, attachments=attachments, may_open=may_open)
+
+    @cached_property
+    def model_opens_reasoning(self) -> bool:
+        """Whether the template turns thinking off with an empty block, and otherwise leaves `<think>` to the model."""
+        on, off = (self._probe([_PROBE], enable_thinking=thinking).rstrip() for thinking in (True, False))
+        return off.endswith(THINK_CLOSE) and not on.endswith((THINK_OPEN, THINK_CLOSE))
+
+    def _with_tool_use(
+        self, messages: list[Message], tools: list[dict[str, Any]], variables: dict[str, Any]
+    ) -> list[Message]:
+        """Give the template the tools, calls and results, each as text if it would not show them otherwise."""
+        if tools and self._shows_tools:
+            variables["tools"] = tools
+        elif tools:
+            if not self._shows({"role": "system", "content": PLAIN_MARK}, _PROBE):
+                raise NinferError(
+                    f"{self._program.name} shows neither tools nor a system message; "
+                    "leave the tools out, or give --chat-template one that does"
+                )
+            messages = with_tools_as_text(messages, tools)
+        if any("tool_calls" in message for message in messages) and not self._shows_calls:
+            messages = list(map(with_calls_as_text, messages))
+        if any(message["role"] == "tool" for message in messages) and not self._shows_results:
+            messages = list(map(with_result_as_text, messages))
+        return messages
+
+    def _run(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
+        defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **self._tokenizer.named_tokens}
+        return self._program.render({**defaults, **variables, "messages": messages})
+
+    def _reads(self, variable: str) -> bool:
+        if variable not in self._program.variables and variable not in self._warned:
+            self._warned.add(variable)
+            log.warning("%s has no use for %s; going on without", self._program.name, variable)
+        return variable in self._program.variables
+
+    def _probe(self, messages: list[Message], /, **variables: Any) -> str:
+        try:
+            return self._run(messages, {"enable_thinking": True, **variables})
+        except NinferError:
+            return ""
+
+    @cached_property
+    def _efforts(self) -> list[str]:
+        return [effort for effort in EFFORTS if self._probe([_PROBE], reasoning_effort=effort)]
+
+    def _shows(self, *messages: Message, **variables: Any) -> bool:
+        return PLAIN_MARK in self._probe(list(messages), **variables)
+
+    @cached_property
+    def _shows_tools(self) -> bool:
+        return self._shows(_PROBE, tools=[_MARKED_TOOL])
+
+    @cached_property
+    def _shows_calls(self) -> bool:
+        return self._shows(_PROBE, _REPLY | {"tool_calls": [_MARKED_CALL]})
+
+    @cached_property
+    def _shows_results(self) -> bool:
+        call = _MARKED_CALL | {"function": {"name": "f", "arguments": {}}}
+        return self._shows(
+            _PROBE, _REPLY | {"tool_calls": [call]}, _RESULT | {"content": PLAIN_MARK, "tool_call_id": call["id"]}
+        )
+
+    @cached_property
+    def _takes_late_system(self) -> bool:
+        return self._shows(_PROBE, _REPLY, {"role": "system", "content": PLAIN_MARK}, _PROBE)
+
+    @cached_property
+    def _needs_alternation(self) -> bool:
+        return not self._probe([_PROBE, _PROBE])
+
+    @cached_property
+    def _needs_question(self) -> bool:
+        return not self._probe([{"role": "system", "content": "Hello"}])
+
+    @cached_property
+    def _framing(self) -> Framing:
+        closed, opened = self._probe([_PROBE], add_generation_prompt=False), self._probe([_PROBE])
+        opener = self._tokenizer.encode(opened.removeprefix(closed)) if closed and opened.startswith(closed) else []
+        if not opener or opener[0] not in self._tokenizer.added_tokens:
+            return Framing(None, len(opener), merges_results=False)
+        spelling = self._tokenizer.decode(opener[:1])
+        one, two = (self._probe([_PROBE, _REPLY, *[_RESULT] * results]).count(spelling) for results in (1, 2))
+        return Framing(opener[0], len(opener), merges_results=one == two)
+
+
+def _nearest_effort(wanted: str, accepted: list[str]) -> str:
+    """Of two that are equally near, the higher."""
+    return min(reversed(accepted), key=lambda effort: abs(EFFORTS.index(effort) - EFFORTS.index(wanted)))

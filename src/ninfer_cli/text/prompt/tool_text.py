@@ -1,0 +1,38 @@
+"""Tools, calls and results as message text, for chat templates that show none of them."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from ninfer_cli.text.prompt.messages import Message
+from ninfer_cli.text.tools.calls import CALL_CLOSE, CALL_OPEN, RESULT_CLOSE, RESULT_OPEN
+
+
+def with_tools_as_text(messages: list[Message], tools: Sequence[dict[str, Any]]) -> list[Message]:
+    """The messages, with the tools and the JSON form of a call added to the system message."""
+    listed = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
+    example = _call({"name": "tool_name", "arguments": {"parameter": "value"}})
+    text = f"You can call these tools:\n<tools>\n{listed}\n</tools>\n\nTo call a tool, answer in this form:\n{example}"
+    if not messages or messages[0]["role"] != "system":
+        return [{"role": "system", "content": text}, *messages]
+    return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}".lstrip()}, *messages[1:]]
+
+
+def with_calls_as_text(message: Message) -> Message:
+    """The message, with its calls at the end of its content."""
+    if "tool_calls" not in message:
+        return message
+    parts = [message["content"], *(_call(call["function"]) for call in message["tool_calls"])]
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": "\n".join(filter(None, parts))}
+
+
+def with_result_as_text(message: Message) -> Message:
+    """A tool's result as a user's message. Any other message stays as it is."""
+    if message["role"] != "tool":
+        return message
+    return {"role": "user", "content": f"{RESULT_OPEN}\n{message['content']}\n{RESULT_CLOSE}"}
+
+
+def _call(function: dict[str, Any]) -> str:
+    return f"{CALL_OPEN}\n{json.dumps(function, ensure_ascii=False)}\n{CALL_CLOSE}"

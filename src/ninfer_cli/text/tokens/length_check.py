@@ -1,0 +1,38 @@
+"""Refuses a prompt that is far too long before it is tokenised, which takes about a second for a million characters."""
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.text.tokens.tokenizer import Tokenizer
+
+MIN_CHARACTERS = 1 << 18
+"""A text up to this length is always counted exactly."""
+_SAMPLES = 32
+_SAMPLE_CHARACTERS = 128
+_SLICE_CHARACTERS = 1 << 15
+_CUT_TOKENS = 256
+"""More than a cut through a word or a control token adds to a count."""
+
+
+class FarTooLongError(NinferError):
+    """The prompt cannot fit in `context`. `tokens` is an estimate."""
+
+    def __init__(self, tokens: int, context: int) -> None:
+        super().__init__(f"the prompt has about {tokens:,} tokens, more than the context of {context:,}; shorten it")
+        self.tokens = tokens
+        self.context = context
+
+
+def refuse_excess(text: str, tokenizer: Tokenizer, context: int) -> None:
+    """Samples find a text of over twice the context. They may mislead, so it is then counted until that is full."""
+    if len(text) <= max(MIN_CHARACTERS, context):
+        return
+    starts = (index * len(text) // _SAMPLES for index in range(_SAMPLES))
+    sampled = tokenizer.encode_many([text[start : start + _SAMPLE_CHARACTERS] for start in starts])
+    rate = sum(map(len, sampled)) / (_SAMPLES * _SAMPLE_CHARACTERS)
+    if rate * len(text) <= 2 * context:
+        return
+    counted = 0
+    for slices, start in enumerate(range(0, len(text), _SLICE_CHARACTERS), 1):
+        end = min(start + _SLICE_CHARACTERS, len(text))
+        counted += len(tokenizer.encode(text[start:end]))
+        if counted - slices * _CUT_TOKENS > context:
+            raise FarTooLongError(counted + round(rate * (len(text) - end)), context)

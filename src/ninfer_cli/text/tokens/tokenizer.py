@@ -1,0 +1,196 @@
+"""Text to token ids and back."""
+
+import codecs
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import tokenizers
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.files import decode_text
+from ninfer_cli.text.strict_json import parse_json
+from ninfer_cli.text.tokens.plain_mark import PLAIN_MARK, Marker
+
+Resources = Callable[[str], bytes | None]
+"""A model's Hugging Face files by name."""
+
+NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+TURN_ENDS = ("<|im_end|>", "<|eot_id|>")
+"""Templates end a turn with these. A fine-tuned model's files often name only its base model's end of text."""
+MAX_TEXT_CHARACTERS = 1 << 24
+"""Some four million tokens. Encoding takes many times a text's size in memory."""
+MAX_CONTROL_CHARACTERS = 256
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_TAG = re.compile(r"<.+>")
+_PARSED_TAG = re.compile(r"</think>|</?(?:tool_call>|function\b|invoke\b|param\b|parameter\b)")
+_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_WORD_START = "\N{LOWER ONE EIGHTH BLOCK}"
+
+
+def _byte_alphabet() -> dict[str, bytes]:
+    """Byte-level BPE spells visible Latin-1 bytes as themselves, and the others in order from U+0100."""
+    hidden = [byte for byte in range(256) if byte <= 0x20 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
+    return {chr(0x100 + hidden.index(byte) if byte in hidden else byte): bytes([byte]) for byte in range(256)}
+
+
+_BYTE_OF = _byte_alphabet()
+
+
+class Tokenizer:
+    """A model's tokenizer. `tokenizer.json` is parsed once, by the library alone."""
+
+    def __init__(self, resources: Resources) -> None:
+        self.config = _json_resource(resources, "tokenizer_config.json")
+        self._inner = _load(resources("tokenizer.json"))
+        _add_configured_tokens(self._inner, self.config.get("added_tokens_decoder") or {})
+
+        added = self._inner.get_added_tokens_decoder()
+        self.added_tokens: dict[int, Any] = added
+        """The library's `AddedToken` records, by id."""
+        self._added: dict[int, bytes] = {token_id: token.content.encode() for token_id, token in added.items()}
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.hidden_ids = frozenset(one for one in self.special_ids if not _PARSED_TAG.match(added[one].content))
+        """Special tokens that add nothing to the output. Some tokenizers flag tags that the parsers need to see."""
+        controls = [token for token in added.values() if token.special or _TAG.fullmatch(token.content)]
+        if any(len(token.content) > MAX_CONTROL_CHARACTERS for token in controls):
+            raise _damaged("tokenizer.json", f"a control token has more than {MAX_CONTROL_CHARACTERS} characters")
+        self._specials = Marker(token.content for token in controls if token.special)
+        self._controls = Marker(token.content for token in controls)
+        _honour_plain_mark(self._inner, controls)
+
+        self.byte_level = "ByteLevel" in repr(self._inner.decoder)
+        self.public_tokens: int = self._inner.get_vocab_size(with_added_tokens=True)
+        """Ids below this have a spelling. The model's matrices may have more rows."""
+        self.named_tokens = _named_tokens(self.config)
+        """Spellings by the names that templates use, such as `bos_token`."""
+        self.generation_config = _json_resource(resources, "generation_config.json")
+        self.stop_ids = self._stop_ids()
+
+    def _stop_ids(self) -> frozenset[int]:
+        """The end tokens of `generation_config.json`, the tokenizer's EOS, and the special tokens that end a turn."""
+        stated = self.generation_config.get("eos_token_id")
+        ids = [] if stated is None else stated if isinstance(stated, list) else [stated]
+        if not all(type(token_id) is int and 0 <= token_id < self.public_tokens for token_id in ids):
+            raise _damaged("generation_config.json", "eos_token_id is not a token id or a list of them")
+        eos = self._inner.token_to_id(self.named_tokens.get("eos_token", ""))
+        turn_ends = (one for one in self.special_ids if self.added_tokens[one].content in TURN_ENDS)
+        return frozenset({*ids, eos, *turn_ends} - {None})
+
+    def encode(self, text: str) -> list[int]:
+        """Ids for `text` and nothing around it. Spellings of control tokens become those tokens, unless `as_plain`."""
+        check_size(text)
+        return self.encode_many([text])[0]
+
+    def encode_many(self, texts: list[str]) -> list[list[int]]:
+        try:
+            # The batch form skips offsets and releases the GIL.
+            return [encoding.ids for encoding in self._inner.encode_batch_fast(texts, add_special_tokens=False)]
+        except Exception as error:  # The library raises no narrower type.
+            raise NinferError(f"the model's tokenizer cannot encode this text: {error}") from None
+
+    def as_plain(self, text: str, *, keep_tags: bool = False) -> str:
+        """Mark `text` so that `encode` finds no control token in it, wherever a template puts it.
+
+        Control tokens are the special ones and added tags such as `</think>`. `keep_tags` leaves the latter alone.
+        """
+        return (self._specials if keep_tags else self._controls).mark(text)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """The UTF-8 that a token stands for, which may be part of a character."""
+        if token_id in self._added:
+            return self._added[token_id]
+        piece: str = self._inner.id_to_token(token_id) or ""
+        if self.byte_level:
+            return b"".join(_BYTE_OF.get(character) or character.encode() for character in piece)
+        if byte := _BYTE_PIECE.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace(_WORD_START, " ").encode()
+
+    def decode(self, token_ids: Iterable[int]) -> str:
+        """The text of whole tokens, special ones included."""
+        stream = Detokenizer(self, keep_special=True)
+        return "".join(map(stream.feed, token_ids)) + stream.finish()
+
+
+class Detokenizer:
+    """Turns a stream of ids into whole characters. Bytes that form no character become U+FFFD."""
+
+    def __init__(self, tokenizer: Tokenizer, *, keep_special: bool) -> None:
+        self._tokenizer = tokenizer
+        self._hidden = frozenset() if keep_special else tokenizer.hidden_ids
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._padding = b"" if tokenizer.byte_level else b" "  # SentencePiece starts a text with a space of its own.
+
+    def feed(self, token_id: int) -> str:
+        if token_id in self._hidden:
+            return ""
+        data = self._tokenizer.token_bytes(token_id).removeprefix(self._padding)
+        self._padding = b""
+        return self._utf8.decode(data)
+
+    def finish(self) -> str:
+        return self._utf8.decode(b"", final=True)
+
+
+def check_size(text: str) -> None:
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise NinferError(f"the prompt is longer than the limit of {MAX_TEXT_CHARACTERS:,} characters; shorten it")
+
+
+def _damaged(name: str, reason: object) -> NinferError:
+    return NinferError(f"the model's {name} is unusable ({reason}); download or convert the model again")
+
+
+def _json_resource(resources: Resources, name: str) -> dict[str, Any]:
+    data = resources(name)
+    what = f"the model's {name}"
+    # Read as transformers reads it: a file that was edited by hand may repeat a key, and now cannot be mended.
+    document = {} if data is None else parse_json(decode_text(data, what), what, last_key_wins=True)
+    if not isinstance(document, dict):
+        raise _damaged(name, "it is not an object")
+    return document
+
+
+def _load(data: bytes | None) -> Any:
+    if data is None:
+        raise _damaged("tokenizer.json", "it is missing")
+    try:
+        inner = tokenizers.Tokenizer.from_buffer(data.removeprefix(codecs.BOM_UTF8))
+    except (KeyboardInterrupt, MemoryError):
+        raise
+    except BaseException as error:  # A panic in the library is no Exception.
+        raise _damaged("tokenizer.json", error) from None
+    inner.no_truncation()
+    inner.no_padding()
+    return inner
+
+
+def _add_configured_tokens(inner: Any, records: Any) -> None:
+    """Add the tokens that only `tokenizer_config.json` has. The library numbers them in the order they come."""
+    try:
+        for token_id, record in sorted((int(key), record) for key, record in records.items()):
+            if inner.id_to_token(token_id) is None:
+                flags = {flag: record[flag] for flag in _TOKEN_FLAGS if flag in record}
+                inner.add_tokens([tokenizers.AddedToken(record["content"], **flags)])
+                if inner.token_to_id(record["content"]) != token_id:
+                    raise _damaged("tokenizer_config.json", f"token {token_id} does not follow the ids before it")
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
+        raise _damaged("tokenizer_config.json", "added_tokens_decoder is malformed") from None
+
+
+def _honour_plain_mark(inner: Any, controls: list[Any]) -> None:
+    late = [token for token in controls if token.normalized]  # These would be found after the mark has gone.
+    for token in late:
+        flags = {flag: getattr(token, flag) for flag in _TOKEN_FLAGS} | {"normalized": False}
+        inner.add_tokens([tokenizers.AddedToken(token.content, **flags)])
+    unmark = tokenizers.normalizers.Replace(PLAIN_MARK, "")
+    inner.normalizer = (
+        unmark if inner.normalizer is None else tokenizers.normalizers.Sequence([unmark, inner.normalizer])
+    )
+
+
+def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
+    values = {name: config.get(name) for name in NAMED_TOKENS}
+    spellings = {name: value.get("content") if isinstance(value, dict) else value for name, value in values.items()}
+    return {name: spelling for name, spelling in spellings.items() if isinstance(spelling, str)}
