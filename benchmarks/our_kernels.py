@@ -24,7 +24,9 @@ def measure_our_kernels() -> Document:
     chunk, step = report.breakdowns
     seconds = {"prefill delta": _cost(chunk, lambda task: task.kernel in ("delta_prepare", "delta_scan"), LAYERS - 1)}
     for kind, breakdown in (("prefill", chunk), ("decode", step)):
-        seconds[f"{kind} attention"] = _cost(breakdown, lambda task: task.kernel in ("attention", "attention_merge"), 1)
+        seconds[f"{kind} attention"] = _cost(
+            breakdown, lambda task: task.kernel in ("attention_flash", "attention_merge"), 1
+        )
         for name, matrix in MLP_MATRICES.items():
             seconds[f"{kind} {name}"] = sum(row.seconds for row in breakdown.rows if row.task.matrix == matrix) / LAYERS
     return {"processor": report.processor, "seconds": seconds}

@@ -135,7 +135,7 @@ class TestDecisions:
         planted, tokens = kernels_of(target, name), [0]
 
         def cost(kernel, grid):
-            if kernel.name == "embed":
+            if kernel.name == "residual_embed":
                 tokens[0] = grid[0]
             return LAUNCH_SECONDS * (1 if kernel not in planted else 0.5 if tokens[0] == 128 else narrow_share)
 

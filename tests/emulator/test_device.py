@@ -140,7 +140,10 @@ def test_gemm_follows_its_strides(device, dtype, accumulate):
 
 def test_a_build_is_reused_until_a_header_changes(tmp_path, monkeypatch):
     monkeypatch.setattr("tests.emulator.build.CACHE", tmp_path / "cache")
-    (tmp_path / "prelude.cuh").write_text("using u64 = unsigned long long;\nnamespace emulator { using ::u64; }\n")
+    (tmp_path / "common").mkdir()
+    (tmp_path / "common/prelude.cuh").write_text(
+        "using u64 = unsigned long long;\nnamespace emulator { using ::u64; }\n"
+    )
     (tmp_path / "empty.cu").write_text('#include "inner.cuh"\nextern "C" void empty() {}\n')
     (tmp_path / "inner.cuh").write_text("// one\n")
     kernel = Kernel.of("empty", 32)

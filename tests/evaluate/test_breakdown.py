@@ -23,7 +23,13 @@ from tests.kernels.devices import H100
 from tests.tiers.cards import LazyDevice
 
 CEILINGS = Ceilings(read_bytes_per_second=3e12, bf16_flops=7e14)
-SECONDS = {"project": 2e-3, "project_hopper": 2e-3, "library": 3e-3, "attention": 5e-3, "attention_hopper": 5e-3}
+SECONDS = {
+    "gemm_mma": 2e-3,
+    "gemm_wgmma": 2e-3,
+    "library": 3e-3,
+    "attention_flash": 5e-3,
+    "attention_flash_wgmma": 5e-3,
+}
 OTHER_SECONDS = 1e-3
 LAYERS = 8
 
@@ -79,11 +85,11 @@ def test_the_rows_add_up_to_the_work_that_the_artifact_implies(idle_27b, kv_dtyp
     chunk, step = report.breakdowns
     work = count_work(synthetic_artifact("qwen38-27b", layers=LAYERS), kv_dtype)
     assert total(chunk.rows, "flops", "cuBLAS") == 4096 * work.prompt_flops
-    assert total(chunk.rows, "flops", "attention") == 2 * 4 * 24 * 256 * sum(range(4097))
-    assert total(chunk.rows, "bytes", "swiglu") == LAYERS * 4096 * 3 * 17_408 * 2
-    assert total(step.rows, "bytes", "project") == pytest.approx(work.weight_bytes, rel=0.01)
+    assert total(chunk.rows, "flops", "attention_flash") == 2 * 4 * 24 * 256 * sum(range(4097))
+    assert total(chunk.rows, "bytes", "gemm_swiglu") == LAYERS * 4096 * 3 * 17_408 * 2
+    assert total(step.rows, "bytes", "gemm_mma") == pytest.approx(work.weight_bytes, rel=0.01)
     assert total(step.rows, "bytes", "delta_step") == pytest.approx(2 * 2 * work.state_bytes, rel=0.01)
-    assert total(step.rows, "bytes", "attention") == pytest.approx(2 * 2010 * work.kv_bytes, rel=0.01)
+    assert total(step.rows, "bytes", "attention_flash") == pytest.approx(2 * 2010 * work.kv_bytes, rel=0.01)
 
 
 def test_the_scene_is_that_of_the_latest_pass(idle_27b, monkeypatch):
@@ -101,12 +107,12 @@ def test_both_reports_show_the_rows_and_the_whole(idle_27b):
     lines = [" ".join(line.split()) for line in as_text(report).splitlines()]
     assert "one decode step after 10 tokens, launched one by one" in lines
     [step] = report.breakdowns
-    assert f"project 34816x5120 q4 swiglu 8 16.000 {0.016 / step.seconds:.1%} 2,000.0 758.0 2.9 47 GB/s 2%" in lines
+    assert f"gemm_mma 34816x5120 q4 swiglu 8 16.000 {0.016 / step.seconds:.1%} 2,000.0 758.0 2.9 47 GB/s 2%" in lines
     assert f"whole pass {sum(row.calls for row in step.rows)} {step.seconds * 1e3:.3f} 100.0%" in lines
     [document] = json.loads(as_json(report))["breakdowns"]
     [head] = (row for row in document["rows"] if row["epilogue"] == "logits")
     assert (head["matrix"], head["formats"], head["bound"]) == ([248_320, 5120], "q8", "memory")
-    assert head["share_of_limit"] == pytest.approx(head["bytes"] / 3e12 / SECONDS["project"])
+    assert head["share_of_limit"] == pytest.approx(head["bytes"] / 3e12 / SECONDS["gemm_mma"])
 
 
 def test_leaving_kernels_out_keeps_the_stream_finite_and_alive(monkeypatch):
@@ -140,10 +146,10 @@ def test_the_cpu_has_no_kernels_to_time():
 @pytest.mark.parametrize(
     ("name", "tasks"),
     [
-        ("qwen36-35b-a3b", {"moe_route", "moe_up", "moe_down", "project_experts", "project 272x2048 bf16 logits"}),
-        ("bonsai2-27b", {"rotate", "project 16480x5120 bf16+t2", "project 248320x5120 t2 logits"}),
-        ("qwen38-27b-gguf", {"permute", "project 34816x5120 q4_k swiglu", "dequantise 5120x6144 q5_k"}),
-        ("qwen38-27b-nvfp4", {"project 34816x5120 nvfp4 swiglu", "project 5120x6144 fp8 add"}),
+        ("qwen36-35b-a3b", {"moe_route", "moe_up", "moe_down", "gemm_grouped", "gemm_mma 272x2048 bf16 logits"}),
+        ("bonsai2-27b", {"inputs_hadamard", "gemm_mma 16480x5120 bf16+t2", "gemm_mma 248320x5120 t2 logits"}),
+        ("qwen38-27b-gguf", {"inputs_permute", "gemm_mma 34816x5120 q4_k swiglu", "weights_dequantise 5120x6144 q5_k"}),
+        ("qwen38-27b-nvfp4", {"gemm_mma 34816x5120 nvfp4 swiglu", "gemm_mma 5120x6144 fp8 add"}),
     ],
 )
 def test_mixtures_transforms_and_other_formats_have_their_rows(monkeypatch, name, tasks):

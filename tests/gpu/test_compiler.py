@@ -110,7 +110,8 @@ def test_spills_are_reported(include_path):
 
 
 def test_headers_in_the_working_folder_are_ignored(include_path, tmp_path, monkeypatch):
-    (tmp_path / "prelude.cuh").write_text("#error the wrong prelude\n")
+    (tmp_path / "common").mkdir()
+    (tmp_path / "common/prelude.cuh").write_text("#error the wrong prelude\n")
     monkeypatch.chdir(tmp_path)
     assert compile_kernel(FILL, 80, include_path).cubin.startswith(ELF)
 

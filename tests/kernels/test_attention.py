@@ -147,7 +147,7 @@ def test_one_long_context_among_short_ones_gets_most_of_the_blocks(hardware, mul
 
     device.launch = launch
     check(device, SINGLE, passes, sharpness=2)
-    assert [grid for name, grid in grids if name == "attention"][-2][2] >= 6 + multiprocessors * 9 // 10
+    assert [grid for name, grid in grids if name == "attention_flash"][-2][2] >= 6 + multiprocessors * 9 // 10
 
 
 @pytest.mark.parametrize("heads", [LLAMA, QWEN], ids=str)
@@ -174,7 +174,7 @@ def test_pages_that_held_nan_can_be_used_again(hardware):
 def test_hopper_s_prefill_goes_round_its_ring_whole_and_split(hardware, heads, multiprocessors):
     device = hardware.open(multiprocessors, 227, 90)
     check(device, heads, [(20, 0), (190, 70), (40, 1)], sharpness=2, after_nan=True)
-    assert ("attention_hopper" in device.names) == (device.card.tier == 90)
+    assert ("attention_flash_wgmma" in device.names) == (device.card.tier == 90)
 
 
 @pytest.mark.gpu

@@ -47,8 +47,8 @@ def check(layer, form, tokens):
 def test_every_form_goes_round_its_ring(hopper, monkeypatch, form):
     only(monkeypatch, form, 1)
     check(Layer(hopper, *matrices(INNER, (Q5, 80))), form, form.tokens - 3)
-    assert "project_hopper" in hopper.names
-    assert "project" not in hopper.names
+    assert "gemm_wgmma" in hopper.names
+    assert "gemm_mma" not in hopper.names
 
 
 @pytest.mark.slow
@@ -60,7 +60,7 @@ def test_blocks_shrink_to_the_tokens(hopper, monkeypatch, most, tokens, narrowed
     form = next(form for form in FORMS if form.tokens == most)
     only(monkeypatch, form, 1)
     check(Layer(hopper, *matrices(INNER // 4, (Q5, 80))), form, tokens)
-    widths = {dict(kernel.parameters)["TOKENS"] for kernel in hopper.kernels if kernel.name == "project_hopper"}
+    widths = {dict(kernel.parameters)["TOKENS"] for kernel in hopper.kernels if kernel.name == "gemm_wgmma"}
     assert widths == {narrowed}
 
 
@@ -78,8 +78,8 @@ def test_every_store_and_mixed_formats(hopper, monkeypatch, tokens, splits):
         sizes=(1e15, 1, 1e-12, 0),
     )
     check(layer, form, 2 * tokens - 5)
-    assert ("join_splits" in hopper.names) == (splits > 1)
-    assert "project" not in hopper.names
+    assert ("gemm_splitk_reduce" in hopper.names) == (splits > 1)
+    assert "gemm_mma" not in hopper.names
 
 
 def test_only_large_matrices_on_hopper_take_it():

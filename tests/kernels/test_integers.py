@@ -49,7 +49,7 @@ def added(device, weights, rows):
 
     probe.start(forward, table)
     (stream,) = probe.run(prompt([0] * len(rows)), rows)
-    assert "byte_inputs" in device.names
+    assert "inputs_int8" in device.names
     return stream
 
 
@@ -88,10 +88,10 @@ def test_an_mlp_keeps_16_bits_up_to_16_tokens(device):
         mlp_a8_decode=True,
     )
     layer.check(16)
-    assert "byte_inputs" not in device.names
+    assert "inputs_int8" not in device.names
     for tokens in (17, 65):
         layer.check(tokens, INT8_ROUNDINGS)
-    assert "byte_inputs" in device.names
+    assert "inputs_int8" in device.names
 
 
 @pytest.mark.slow
@@ -112,7 +112,7 @@ def test_a_rotation_rounds_its_own_output_and_keeps_bf16_for_unquantised_rows(de
 
     probe.start(forward, table)
     results = [probe.run(prompt(range(tokens))) for tokens in (1, 7, 16, TOKENS)]
-    assert "byte_inputs" not in device.names
+    assert "inputs_int8" not in device.names
     for outputs in results:
         rotated = had(stream[: len(outputs[0])] * rotation.signs)
         for part, output, roundings in zip(parts, outputs, (1, INT8_ROUNDINGS), strict=True):

@@ -21,13 +21,21 @@ from tests.kernels.devices import DryDevice, card
 from tests.kernels.dry_models import qwen_27b, smollm2, start_dry
 
 CARDS = {tier: card(usual.multiprocessors, usual.block_shared_bytes >> 10, tier) for tier, usual in TIERS.items()}
-FILES = sorted(path.stem for path in KERNEL_FOLDER.glob("*.cu"))
-HOT = {"project", "project_experts", "dequantise", "attention", "attention_hopper", "delta_step", "delta_scan"}
-HOT |= {"moe_up", "moe_down", "fp4_product", "project_hopper"}
-LIBRARY_ROUTE = {"dequantise", "swiglu", "narrow_inputs", "narrow_weights", "narrow_finish", "byte_inputs"}
+FILES = sorted(f"{path.parent.name}_{path.stem}" for path in KERNEL_FOLDER.glob("*/*.cu"))
+HOT = {
+    "gemm_mma",
+    "gemm_grouped",
+    "weights_dequantise",
+    "attention_flash",
+    "attention_flash_wgmma",
+    "delta_step",
+    "delta_scan",
+}
+HOT |= {"moe_up", "moe_down", "fp4_gemm", "gemm_wgmma"}
+LIBRARY_ROUTE = {"weights_dequantise", "gemm_swiglu", "w8a8_inputs", "w8a8_weights", "w8a8_epilogue", "inputs_int8"}
 """The files around cuBLAS and the integer products, which cards without bf16 do not have."""
-HOPPER_ROUTE = {"attention_hopper", "project_hopper", "arrange", "join_splits", "add_splits"}
-FP4_ROUTE = {"fp4_inputs", "fp4_weights", "fp4_product"}
+HOPPER_ROUTE = {"attention_flash_wgmma", "gemm_wgmma", "gemm_swizzle", "gemm_splitk_reduce", "gemm_splitk_residual"}
+FP4_ROUTE = {"fp4_inputs", "fp4_weights", "fp4_gemm"}
 MOST_THREADS = 1024
 SHARDS = 4
 """So that several test processes can share the work."""
@@ -76,7 +84,7 @@ def other_kernels(capability):
     for kv_dtype in KV_DTYPES:
         start(qwen_27b(), kv_dtype=kv_dtype)
     every_format = Shape(256, tuple(Segment(format, 1) for format in DECODERS))
-    return [*device.loaded, PERMUTE, Kernel.of("embed", 256, Weights=every_format.type_name())]
+    return [*device.loaded, PERMUTE, Kernel.of("residual/embed", 256, Weights=every_format.type_name())]
 
 
 def usual_kernels(capability):
@@ -99,7 +107,13 @@ def features(kernel):
     values = dict(kernel.parameters)
     halved = (values.get("TOKENS"), values.get("RESIDENT")) == (32, 2)
     tight = ["tight"] if halved and "T2," in source and not integers else []
-    return {kernel.name, *codecs, *integers, *tight, *(formats if kernel.name in ("project", "embed") else ())}
+    return {
+        kernel.name,
+        *codecs,
+        *integers,
+        *tight,
+        *(formats if kernel.name in ("gemm_mma", "residual_embed") else ()),
+    }
 
 
 def covering_set(capability):
@@ -111,7 +125,10 @@ def covering_set(capability):
     unused = set() if CARDS[capability].has_bf16 else LIBRARY_ROUTE
     unused = unused if capability == 90 else unused | HOPPER_ROUTE
     unused = unused if capability == 120 else unused | FP4_ROUTE
-    assert chosen.keys() >= {*FILES, *product(["embed"], DECODERS.values()), *product(["attention"], CODECS)} - unused
+    assert (
+        chosen.keys()
+        >= {*FILES, *product(["residual_embed"], DECODERS.values()), *product(["attention_flash"], CODECS)} - unused
+    )
     return list(dict.fromkeys(chosen.values()))
 
 

@@ -140,7 +140,9 @@ def test_no_kernel_overlaps_the_upload_before_it(monkeypatch):
     monkeypatch.setattr(cuda_device, "CudaDevice", lambda index: Watcher(H100))
     with opened(seeded_artifact("qwen35", vision=True), (1, 1), vision=SMALL, cuda_graph=False) as runtime:
         answers(runtime, SCENES["image"].token_ids, pictures=SCENES["image"].pictures)
-    assert after_uploads == {(name, False) for name in ("pack", "vision_embed", "embed", "rms_norm", "project")}
+    assert after_uploads == {
+        (name, False) for name in ("weights_pack", "vision_embed", "residual_embed", "residual_rms_norm", "gemm_mma")
+    }
 
 
 @pytest.mark.slow

@@ -86,8 +86,16 @@ def test_sound_kernels_pass_on_every_route(ninfer, model, plant):
     out = ninfer.succeeds("doctor", model, "--device-profile", "off")
     assert (headings(out)["result"], mismatches(out)) == ("passed", [])
     checked = {name for line in re.findall(r"^ok .*\d  (.*)$", out, re.MULTILINE) for name in line.split(", ")}
-    assert checked >= {"embed", "project", "dequantise", "cuBLAS", "swiglu", "attention", "attention_prepare"}
-    assert checked >= {"delta_step", "delta_prepare", "delta_scan", "delta_finish", "sample_scores", "sample_draw"}
+    assert checked >= {
+        "residual_embed",
+        "gemm_mma",
+        "weights_dequantise",
+        "cuBLAS",
+        "gemm_swiglu",
+        "attention_flash",
+        "attention_prepare",
+    }
+    assert checked >= {"delta_step", "delta_prepare", "delta_scan", "delta_finish", "sample_logits", "sample_token"}
 
 
 @pytest.mark.parametrize(
@@ -95,7 +103,7 @@ def test_sound_kernels_pass_on_every_route(ninfer, model, plant):
     [
         pytest.param(
             (
-                "project_block.cuh",
+                "gemm/mma_block.cuh",
                 r"Epilogue::finish\(outputs, place,",
                 r"if (place.strip == 1 && place.g == 3 && "
                 r"Weights::ROWS == 512) { continue; } \g<0>",
@@ -104,8 +112,8 @@ def test_sound_kernels_pass_on_every_route(ninfer, model, plant):
             ["7", "1", "1"],
             id="two rows unwritten",
         ),
-        pytest.param(("delta_step.cu", r"\bsilu\(", "sigmoid("), ["DeltaNet"], ["1", "1"], id="only in decode"),
-        pytest.param(("sample_draw.cu", r"\bdraw\.position\b", "0"), ["sampling"], ["1", "1"], id="sampling"),
+        pytest.param(("delta/step.cu", r"\bsilu\(", "sigmoid("), ["DeltaNet"], ["1", "1"], id="only in decode"),
+        pytest.param(("sample/token.cu", r"\bdraw\.position\b", "0"), ["sampling"], ["1", "1"], id="sampling"),
     ],
 )
 @pytest.mark.slow
@@ -119,7 +127,7 @@ def test_a_wrong_kernel_is_named(ninfer, model, plant, mistake, blamed, widths):
 
 
 def test_a_nan_is_a_mismatch_and_an_absurd_perplexity(ninfer, model, plant):
-    plant("delta_finish.cu", r"rsqrtf\(", "rsqrtf(-1e30f + ")
+    plant("delta/finish.cu", r"rsqrtf\(", "rsqrtf(-1e30f + ")
     code, out, _ = ninfer.run("doctor", model, *QUICK)
     assert (code, mismatches(out)[0]) == (1, "DeltaNet")
     assert re.match(r"perplexity nan .* ABSURD", headings(out)["passage"])
@@ -134,7 +142,7 @@ def test_a_mixture_is_checked_and_a_wrong_one_named(plant):
     findings = self_check.check_model(random_artifact(config), options, silent)
     assert re.search(r"^ok +layers/0/moe \(q.*moe_route", findings_text(findings), re.MULTILINE)
     assert not findings.mismatches
-    plant("moe_choices.cuh", r"\bsigmoid\(", "silu(")
+    plant("moe/top_k.cuh", r"\bsigmoid\(", "silu(")
     findings = self_check.check_model(random_artifact(config), options, silent)
     assert set(mismatches(findings_text(findings))) == {"layers/0/moe"}
 
@@ -145,7 +153,7 @@ def test_a_rotated_model_is_checked_and_a_wrong_rotation_named(plant):
     artifact = random_artifact(CONFIGS["llama"] | wide | {"vocab_size": 512}, Recipe("t2", T2, T2, T2), transforms=True)
     options = RuntimeOptions(device_profile="off", prefill_chunk=1)
     assert not self_check.check_model(artifact, options, silent).mismatches
-    plant("rotate.cu", r"quarter & warp_index", "quarter ^ warp_index")
+    plant("inputs/hadamard.cu", r"quarter & warp_index", "quarter ^ warp_index")
     assert self_check.check_model(artifact, options, silent).mismatches[0].name == "embedding"
 
 
@@ -156,8 +164,11 @@ def test_a_tower_is_checked_and_a_wrong_one_named(ninfer, model, plant, tmp_path
     write_artifact(random_artifact({**CONFIGS["qwen35"], "vocab_size": 512}, vision=True), path)
     out = ninfer.succeeds("doctor", path, "--vision", *QUICK)
     (kernels,) = re.findall(r"^ok +vision tower .*\d  (.*)$", out, re.MULTILINE)
-    assert set(kernels.split(", ")) >= {"attention", *(file.stem for file in KERNEL_FOLDER.glob("vision_*.cu"))}
-    plant("vision_heads.cu", r"patch.row : patch.column", "patch.column : patch.row")
+    assert set(kernels.split(", ")) >= {
+        "attention_flash",
+        *(f"vision_{file.stem}" for file in KERNEL_FOLDER.glob("vision/*.cu")),
+    }
+    plant("vision/heads.cu", r"patch.row : patch.column", "patch.column : patch.row")
     code, out, _ = ninfer.run("doctor", path, "--vision", *QUICK)
     assert (code, mismatches(out)) == (1, ["vision"])
     assert re.findall(r"in a pass of (\d+):", out) == ["72", "2"]

@@ -59,27 +59,32 @@ class Card:
 
 @dataclass(frozen=True)
 class Kernel:
-    """The function `name` of `kernels/<name>.cu`, with its compile-time parameters."""
+    """The kernel in `kernels/<path>.cu`, with its compile-time parameters."""
 
-    name: str
+    path: str
     threads: int
     shared_bytes: int
     parameters: tuple[tuple[str, bool | int | str], ...]
     """Numbers become constants and strings become type aliases."""
 
     @classmethod
-    def of(cls, name: str, threads: int, shared_bytes: int = 0, **parameters: bool | int | str) -> "Kernel":
-        return cls(name, threads, shared_bytes, tuple(parameters.items()))
+    def of(cls, path: str, threads: int, shared_bytes: int = 0, **parameters: bool | int | str) -> "Kernel":
+        return cls(path, threads, shared_bytes, tuple(parameters.items()))
+
+    @property
+    def name(self) -> str:
+        """The name of its function: `attention_merge` for `attention/merge`."""
+        return self.path.replace("/", "_")
 
     def source(self) -> str:
         """The translation unit. The compiler supplies `primitives.cuh`, which differs by tier."""
-        lines = ['#include "prelude.cuh"', *format_sources(v for _, v in self.parameters if isinstance(v, str))]
+        lines = ['#include "common/prelude.cuh"', *format_sources(v for _, v in self.parameters if isinstance(v, str))]
         for name, value in (("THREADS", self.threads), ("SHARED_BYTES", self.shared_bytes), *self.parameters):
             if isinstance(value, str):
                 lines.append(f"using {name} = {value};")
             else:
                 lines.append(f"constexpr {type(value).__name__} {name} = {str(value).lower()};")
-        return "\n".join([*lines, f'#include "{self.name}.cu"', ""])
+        return "\n".join([*lines, f'#include "{self.path}.cu"', ""])
 
 
 class Pointer(int):

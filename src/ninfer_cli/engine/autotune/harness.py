@@ -128,4 +128,4 @@ class Rig:
         buffer = self._device.allocate(size)
         self._device.clear(buffer, size)
         grid = (size // (READ_THREADS * READ_ROUNDS * VECTOR_BYTES), 1, 1)
-        return [Launch(Kernel.of("read_memory", READ_THREADS, ROUNDS=READ_ROUNDS), grid, (buffer, buffer), False)]
+        return [Launch(Kernel.of("memory/read", READ_THREADS, ROUNDS=READ_ROUNDS), grid, (buffer, buffer), False)]

@@ -27,7 +27,7 @@ EPILOGUES = {
     ADD_TO_STREAM: ("add", 2 * FP32_BYTES + BF16_BYTES),
 }
 """What each is called, and the bytes that it moves for a token and a row."""
-PROJECT_TOKENS_AT = {"project": 3, "project_hopper": 2}
+PROJECT_TOKENS_AT = {"gemm_mma": 3, "gemm_wgmma": 2}
 MERGE_EXTRA_PARTS_AT, ROWS_WIDTH_AT, PERMUTE_WIDTH_AT = 2, 2, 4
 """Places among a kernel's arguments."""
 
@@ -67,10 +67,10 @@ def loads_of(steps: Iterable[Launch | Gemm], scene: Scene) -> Iterator[Load]:
         if isinstance(step, Gemm):
             assert dequantised is not None
             yield _library(step, dequantised)
-        elif step.kernel.name == "dequantise":
+        elif step.kernel.name == "weights_dequantise":
             dequantised = _shape(step.kernel)
             yield _dequantise(step, dequantised)
-        elif step.kernel.name == "narrow_weights":
+        elif step.kernel.name == "w8a8_weights":
             dequantised = _shape(step.kernel)
             yield Load(_matrix_task(step.kernel.name, dequantised))
         elif step.kernel.name in PROJECT_TOKENS_AT:
@@ -104,13 +104,13 @@ def _project(launch: Launch) -> Load:
     shape, tokens = _shape(launch.kernel), int(launch.arguments[PROJECT_TOKENS_AT[launch.kernel.name]])
     epilogue, output_bytes = EPILOGUES[str(dict(launch.kernel.parameters)["Epilogue"])]
     moved = shape.size + tokens * (shape.columns * BF16_BYTES + shape.rows * output_bytes)
-    return Load(_matrix_task("project", shape, epilogue), moved, 2 * tokens * shape.rows * shape.columns)
+    return Load(_matrix_task("gemm_mma", shape, epilogue), moved, 2 * tokens * shape.rows * shape.columns)
 
 
 def _dequantise(launch: Launch, shape: Shape) -> Load:
     _, strips, _ = launch.grid
     moved = shape.size * strips // shape.strips + strips * TILE_ROWS * shape.columns * BF16_BYTES
-    return Load(_matrix_task("dequantise", shape), moved)
+    return Load(_matrix_task("weights_dequantise", shape), moved)
 
 
 def _library(gemm: Gemm, shape: Shape) -> Load:
@@ -123,7 +123,7 @@ def _library(gemm: Gemm, shape: Shape) -> Load:
 
 
 def _attention(launch: Launch, scene: Scene) -> Load:
-    kernel, task, tokens = launch.kernel, Task(launch.kernel.name.removesuffix("_hopper")), scene.spans * scene.tokens
+    kernel, task, tokens = launch.kernel, Task(launch.kernel.name.removesuffix("_wgmma")), scene.spans * scene.tokens
     heads, kv_heads, size = (_number(kernel, name) for name in ("HEADS", "KV_HEADS", "HEAD_SIZE"))
     query_bytes = tokens * heads * size * BF16_BYTES
     if kernel.name == "attention_merge":
@@ -163,29 +163,29 @@ def _small(launch: Launch) -> Load:
     """A kernel that is not known here is still timed."""
     kernel, task, (x, y, _) = launch.kernel, Task(launch.kernel.name), launch.grid
     match kernel.name:
-        case "embed":
+        case "residual_embed":
             shape = _shape(kernel)
             return Load(task, x * (shape.size // shape.rows + shape.columns * FP32_BYTES))
-        case "rms_norm":
+        case "residual_rms_norm":
             return Load(task, x * _number(kernel, "WIDTH") * (FP32_BYTES + BF16_BYTES))
-        case "swiglu":
+        case "gemm_swiglu":
             return Load(task, y * int(launch.arguments[ROWS_WIDTH_AT]) * 3 * BF16_BYTES)
-        case "rotate":
+        case "inputs_hadamard":
             return Load(task, x * y * ROTATION_BLOCK * 2 * (FP32_BYTES if _number(kernel, "UNDO") else BF16_BYTES))
-        case "permute":
+        case "inputs_permute":
             return Load(task, x * int(launch.arguments[PERMUTE_WIDTH_AT]) * 2 * BF16_BYTES)
-        case "arrange":
+        case "gemm_swizzle":
             return Load(task, x * int(launch.arguments[ROWS_WIDTH_AT]) * 2 * BF16_BYTES)
-        case "byte_inputs":
+        case "inputs_int8":
             return Load(task, x * int(launch.arguments[ROWS_WIDTH_AT]) * (BF16_BYTES + 1))
-        case "join_splits":
+        case "gemm_splitk_reduce":
             _, output_bytes = EPILOGUES[str(dict(kernel.parameters)["Epilogue"])]
             return Load(task, x * _number(kernel, "ROWS") * (_number(kernel, "SPLITS") * FP32_BYTES + output_bytes))
-        case "add_splits":
+        case "gemm_splitk_residual":
             value_bytes = (_number(kernel, "SPLITS") + 2) * FP32_BYTES + 2 * BF16_BYTES
             return Load(task, x * _number(kernel, "WIDTH") * value_bytes)
-        case "sample_scores":
+        case "sample_logits":
             return Load(Task(SAMPLING), y * _number(kernel, "PUBLIC_TOKENS") * FP32_BYTES)
-        case "sample_draw" | "sample_accept":
+        case "sample_token" | "sample_accept":
             return Load(Task(SAMPLING))
     return Load(task)

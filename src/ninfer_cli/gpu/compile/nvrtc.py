@@ -158,7 +158,7 @@ def _with_resources(cubin: bytes, name: str, log: str) -> Compiled:
     """Reads ptxas' log, which has the frame of the kernel and of each function that was not inlined."""
     registers = re.search(rf"Compiling entry function '{re.escape(name)}'.*?Used (\d+) registers", log, re.DOTALL)
     if registers is None:
-        raise CompileError(f'{name}.cu defines no extern "C" kernel called {name}:\n{log}')
+        raise CompileError(f'the source defines no extern "C" kernel called {name}:\n{log}')
     return Compiled(
         cubin,
         registers=int(registers[1]),

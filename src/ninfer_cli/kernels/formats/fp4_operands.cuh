@@ -1,4 +1,4 @@
-// The operands of fp4_product.cu: the fragments of arch/ptx/fp4.cuh, laid out so that a block reads straight runs.
+// The operands of fp4/gemm.cu: the fragments of arch/ptx/fp4.cuh, laid out so that a block reads straight runs.
 //
 // Each operand is [block][tile of 64 columns][the block's strips, or its groups of eight tokens].
 #pragma once

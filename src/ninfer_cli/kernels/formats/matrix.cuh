@@ -4,7 +4,7 @@
 
 #include "tile.cuh"
 
-// STRIPS strips, of which a block takes BLOCK_STRIPS. The next two numbers shape the ring of project.cu,
+// STRIPS strips, of which a block takes BLOCK_STRIPS. The next two numbers shape the ring of gemm/mma.cu,
 // which multiplies them as integers if it is told the bits of their codes.
 template <class Format_, int STRIPS_, int BLOCK_STRIPS_ = 1, int STAGE_TILES_ = 0, int DEPTH_ = 0, int CODE_BITS_ = 0>
 struct Segment {

@@ -1,8 +1,8 @@
-// The unquantised KV format: operands, just as the tensor cores take them. kv_cache.cuh describes the members.
+// The unquantised KV format: operands, just as the tensor cores take them. attention/kv_cache.cuh describes the members.
 #pragma once
 
-#include "../fragments.cuh"
-#include "../pass.cuh"
+#include "common/fragments.cuh"
+#include "common/pass.cuh"
 
 constexpr int KEYS_PLANE = 0;
 constexpr int VALUES_PLANE = 1;

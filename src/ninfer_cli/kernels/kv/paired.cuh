@@ -1,8 +1,8 @@
-// A quantised KV format: one kind of plane for keys, and one for values. kv_cache.cuh describes the members.
+// A quantised KV format: one kind of plane for keys, and one for values. attention/kv_cache.cuh describes the members.
 // Queries and keys go through the Hadamard transform, and so do values if ROTATES.
 #pragma once
 
-#include "../hadamard.cuh"
+#include "common/hadamard.cuh"
 #include "bf16.cuh"
 
 template <class Keys, class Values, bool ROTATES = false>

@@ -5,8 +5,8 @@
 // halves is one pair of a B fragment, for keys and for transposed values. Scales follow the rows, as [group][token].
 #pragma once
 
-#include "../fragments.cuh"
-#include "../pass.cuh"
+#include "common/fragments.cuh"
+#include "common/pass.cuh"
 #include "rounding.cuh"
 
 namespace kv {

@@ -77,7 +77,7 @@ class ScanOperation:
             shared_bytes = depth * (2 * _chunk_bytes(HEAD_SIZE) + _chunk_bytes(warps * WARP_VALUES) + PLAN_BYTES)
             if shared_bytes <= card.block_shared_bytes:
                 kernels[f"w{warps}-d{depth}"] = Kernel.of(
-                    "delta_scan", warps * WARP, shared_bytes, **heads, HALF_STATE=self.state_fp16, DEPTH=depth
+                    "delta/scan", warps * WARP, shared_bytes, **heads, HALF_STATE=self.state_fp16, DEPTH=depth
                 )
         return kernels
 
@@ -191,12 +191,12 @@ def _kernels(key_heads: int, value_heads: int, taps: int, drafts: int, state_fp1
     stateful = {**heads, "HALF_STATE": state_fp16}
 
     def step(tokens: int) -> Kernel:
-        return Kernel.of("delta_step", THREADS, tokens * STEP_SHARED_BYTES, **stateful, HISTORY=history, TOKENS=tokens)
+        return Kernel.of("delta/step", THREADS, tokens * STEP_SHARED_BYTES, **stateful, HISTORY=history, TOKENS=tokens)
 
     return _Kernels(
         step=step(1),
         verify=step(1 + drafts),
-        commit=Kernel.of("delta_commit", THREADS, 0, **stateful),
-        prepare=Kernel.of("delta_prepare", prepare_threads, prepare_bytes, **heads, HISTORY=history),
-        finish=Kernel.of("delta_finish", THREADS, 0, **heads),
+        commit=Kernel.of("delta/commit", THREADS, 0, **stateful),
+        prepare=Kernel.of("delta/prepare", prepare_threads, prepare_bytes, **heads, HISTORY=history),
+        finish=Kernel.of("delta/finish", THREADS, 0, **heads),
     )

@@ -28,7 +28,7 @@ class Ceilings:
 def measure_ceilings(device: Device) -> Ceilings:
     """Takes `BUFFER_BYTES` of the device's memory, until it is closed."""
     buffer = _random_values(device)
-    read = Kernel.of("read_memory", READ_THREADS, ROUNDS=READ_ROUNDS)
+    read = Kernel.of("memory/read", READ_THREADS, ROUNDS=READ_ROUNDS)
     grid = (BUFFER_BYTES // (READ_THREADS * READ_ROUNDS * VECTOR_BYTES), 1, 1)
     x = buffer + GEMM_ROWS * GEMM_COLUMNS * BF16_BYTES
     y = x + GEMM_TOKENS * GEMM_COLUMNS * BF16_BYTES

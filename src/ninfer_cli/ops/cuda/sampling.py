@@ -17,7 +17,7 @@ DRAW_THREADS = 512
 INT_BYTES = 4
 RANK_BYTES = 8
 DRAW_FIXED_BYTES = 2688
-"""The shared memory of `sample_draw.cu` that does not grow with the vocabulary."""
+"""The shared memory of `sample/token.cu` that does not grow with the vocabulary."""
 UPCOMING_BYTES = (1 + MAX_DRAFTS) * (1 + 2 * SELECTOR_CANDIDATES) * INT_BYTES
 REJECTED = -1
 
@@ -28,7 +28,7 @@ def ranking_bytes(slices: int) -> int:
 
 
 def upcoming_of(workspace: Workspace) -> Buffer:
-    """Each slot's last token and drafts; see `kernels/pass.cuh`."""
+    """Each slot's last token and drafts; see `kernels/common/pass.cuh`."""
     size = workspace.limits.slots * UPCOMING_BYTES
     return Buffer(size, workspace.scratch("upcoming", size))
 
@@ -41,10 +41,10 @@ class Sampler:
         self._counts_bytes = stride * INT_BYTES
         self._slices = ceil_div(public, SLICE)
         sizes, shared_bytes = {"PUBLIC_TOKENS": public, "STRIDE": stride}, ranking_bytes(self._slices)
-        self._score = Kernel.of("sample_scores", SCORE_WARPS * WARP, 0, **sizes)
-        self._draw = Kernel.of("sample_draw", DRAW_THREADS, shared_bytes, **sizes)
-        self._accept = Kernel.of("sample_accept", WARP, 0, STRIDE=stride)
-        self._odds = Kernel.of("sample_odds", DRAW_THREADS, shared_bytes, **sizes, MOST_LISTED=MAX_TOP_LOGPROBS)
+        self._score = Kernel.of("sample/logits", SCORE_WARPS * WARP, 0, **sizes)
+        self._draw = Kernel.of("sample/token", DRAW_THREADS, shared_bytes, **sizes)
+        self._accept = Kernel.of("sample/accept", WARP, 0, STRIDE=stride)
+        self._odds = Kernel.of("sample/logprobs", DRAW_THREADS, shared_bytes, **sizes, MOST_LISTED=MAX_TOP_LOGPROBS)
         self._scores = NULL
         """Where draws leave their scores. It is the same for every pass."""
 

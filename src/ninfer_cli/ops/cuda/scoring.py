@@ -49,8 +49,8 @@ class Scorer:
         self._projections = projections
         self._head = head
         shared_bytes = WARPS * (RANK_BYTES + FP32_BYTES)
-        self._targets = Kernel.of("score_targets", WARPS * WARP, shared_bytes, PUBLIC_TOKENS=public)
-        self._divergence = Kernel.of("score_divergence", WARPS * WARP, WARPS * FP32_BYTES, PUBLIC_TOKENS=public)
+        self._targets = Kernel.of("score/targets", WARPS * WARP, shared_bytes, PUBLIC_TOKENS=public)
+        self._divergence = Kernel.of("score/divergence", WARPS * WARP, WARPS * FP32_BYTES, PUBLIC_TOKENS=public)
 
     @property
     def results(self) -> Pointer:

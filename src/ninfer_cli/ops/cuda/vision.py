@@ -25,10 +25,10 @@ from ninfer_cli.ops.vision import LayerNorm, Linear, Mlp, TowerWeights
 
 THREADS = 256
 IDENTITY, TANH_GELU, EXACT_GELU = range(3)
-"""As in `kernels/vision_activate.cu`."""
+"""As in `kernels/vision/activate.cu`."""
 NO_NORM = Norm(Buffer(0), 0.0)
 SCALINGS_BYTES = 32
-"""Room for the three `Scaling`s of `kernels/vision_embed.cu`, which begin a picture's inputs."""
+"""Room for the three `Scaling`s of `kernels/vision/embed.cu`, which begin a picture's inputs."""
 
 
 class _Linear:
@@ -139,7 +139,7 @@ class CudaTower:
         pixels = self._workspace.rows("projected", patches, self._patch_values)
         sizes = {"SIDE": len(weights.places), "CHANNEL_VALUES": self._patch_values // CHANNELS}
         self._workspace.launch(
-            Kernel.of("vision_embed", THREADS, 0, MERGE=weights.merge, WIDTH=weights.width, **sizes),
+            Kernel.of("vision/embed", THREADS, 0, MERGE=weights.merge, WIDTH=weights.width, **sizes),
             (patches, 1, 1),
             *(source, scalings, self._places.pointer, rows, columns, pixels.pointer, self._residual(patches)),
             overlap=False,
@@ -150,7 +150,7 @@ class CudaTower:
         """Add what `source` gave to the stream. Returns the stream's norm."""
         normed = self._workspace.rows("normed", branch.tokens, branch.width)
         self._for_each(
-            Kernel.of("vision_norm", THREADS, 2 * THREADS // WARP * FP32_BYTES, WIDTH=branch.width),
+            Kernel.of("vision/norm", THREADS, 2 * THREADS // WARP * FP32_BYTES, WIDTH=branch.width),
             branch,
             *(branch.stride, source.bias.pointer, self._residual(branch.tokens)),
             *(norm.factor.pointer, norm.bias.pointer, self._weights.eps, normed.pointer),
@@ -164,7 +164,7 @@ class CudaTower:
         cache = self._workspace.scratch("cache", ceil_div(patches, PAGE_TOKENS) * geometry.page_bytes)
         shared_bytes, (part_stride, _) = (3 * weights.width + weights.head_size) * FP32_BYTES, source.matrix.outputs[1]
         self._for_each(
-            Kernel.of("vision_heads", THREADS, shared_bytes, MERGE=weights.merge, PART_STRIDE=part_stride, **sizes),
+            Kernel.of("vision/heads", THREADS, shared_bytes, MERGE=weights.merge, PART_STRIDE=part_stride, **sizes),
             heads,
             *(heads.stride, source.bias.pointer, self._frequencies.pointer, columns),
             *(sqrt(geometry.head_size / weights.head_size), queries.pointer, cache),
@@ -174,7 +174,7 @@ class CudaTower:
         inputs = Inputs(shape, span, NULL, NULL, NULL, NULL, NULL, span + SPAN.size, self._pages.pointer)
         attended = self._attender.attend(inputs, cache, queries, None)
         joined = self._workspace.rows("normed", patches, weights.width)
-        self._for_each(Kernel.of("vision_join", THREADS, 0, **sizes), attended, joined.pointer)
+        self._for_each(Kernel.of("vision/join", THREADS, 0, **sizes), attended, joined.pointer)
         return joined
 
     def _mlp(self, normed: Rows, mlp: _Mlp, gelu: int) -> Rows:
@@ -183,7 +183,7 @@ class CudaTower:
         return self._multiply(inner, mlp.down, "mixed")
 
     def _activate(self, rows: Rows, source: _Linear, activation: int, kind: str, output: Pointer, stride: int) -> None:
-        kernel = Kernel.of("vision_activate", THREADS, WIDTH=rows.width, ACTIVATION=activation, Output=kind)
+        kernel = Kernel.of("vision/activate", THREADS, WIDTH=rows.width, ACTIVATION=activation, Output=kind)
         self._for_each(kernel, rows, rows.stride, source.bias.pointer, output, stride)
 
     def _multiply(self, rows: Rows, linear: _Linear, buffer: str) -> Rows:

@@ -2,7 +2,7 @@
 // Sums and operands in registers are laid out as for mma, 16 rows to a warp.
 #pragma once
 
-#include "slab.cuh"
+#include "common/swizzled_tile.cuh"
 
 // The places and the registers of so many fragments.
 #define NAMES_4 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"

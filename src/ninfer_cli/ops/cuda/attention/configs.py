@@ -57,7 +57,7 @@ class AttentionSchedule:
     blocks_per_multiprocessor: int = 1
     """The context is split until the grid is this large."""
     warpgroups: bool = False
-    """Whether it is `attention_hopper.cu`."""
+    """Whether it is `attention/flash_wgmma.cu`."""
 
     @property
     def threads(self) -> int:

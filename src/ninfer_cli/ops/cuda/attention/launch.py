@@ -30,7 +30,7 @@ WIDE_PREPARE_TOKENS = 256
 """From here on there are enough tokens to fill the GPU, and a warp takes several heads with one set of sines."""
 MERGE_WARPS = 8
 MOST_SPLITS = 40
-"""As in `kernels/attention_partial.cuh`."""
+"""As in `kernels/attention/partial.cuh`."""
 PARTIAL_HEADER_BYTES = 16
 
 
@@ -152,7 +152,7 @@ def _prepare_kernel(
     geometry: Geometry, rotated: int, by_index: bool, normed: bool, warp_heads: int, first_head: int
 ) -> Kernel:
     return Kernel.of(
-        "attention_prepare",
+        "attention/prepare",
         PREPARE_WARPS * WARP,
         0,
         **geometry.parameters,
@@ -168,7 +168,7 @@ def _prepare_kernel(
 @cache
 def _attention_kernel(geometry: Geometry, gated: bool, schedule: AttentionSchedule) -> Kernel:
     return Kernel.of(
-        "attention_hopper" if schedule.warpgroups else "attention",
+        "attention/flash_wgmma" if schedule.warpgroups else "attention/flash",
         schedule.threads,
         shared_bytes_of(geometry, schedule),
         **geometry.parameters,
@@ -185,4 +185,4 @@ def _attention_kernel(geometry: Geometry, gated: bool, schedule: AttentionSchedu
 @cache
 def _merge_kernel(geometry: Geometry, gated: bool) -> Kernel:
     shared_bytes = MERGE_WARPS * (geometry.head_size + 2) * FP32_BYTES
-    return Kernel.of("attention_merge", MERGE_WARPS * WARP, shared_bytes, **geometry.parameters, GATED=gated)
+    return Kernel.of("attention/merge", MERGE_WARPS * WARP, shared_bytes, **geometry.parameters, GATED=gated)

@@ -19,7 +19,7 @@ from ninfer_cli.ops.cuda.weights.layout import Matrix
 from ninfer_cli.ops.drafting import Selector
 from ninfer_cli.ops.protocol import Attention, Floats
 
-INPUTS_KERNEL = Kernel.of("draft_inputs", WARP)
+INPUTS_KERNEL = Kernel.of("draft/inputs", WARP)
 SUMS_BYTES = THREADS // WARP * FP32_BYTES
 
 
@@ -69,7 +69,7 @@ class CudaDraftOps(CudaOps):
         self._projections.look_up(table, self._inputs.tokens, tokens, upcoming, embedded, following=True, overlap=False)
         pairs = workspace.rows("mixed", tokens, 2 * width)
         workspace.launch(
-            Kernel.of("draft_pair", THREADS, 2 * SUMS_BYTES, WIDTH=width),
+            Kernel.of("draft/pair", THREADS, 2 * SUMS_BYTES, WIDTH=width),
             (tokens, 2, 1),
             *(embedded, *_arguments(token_norm), hidden.residual, *_arguments(hidden.norm), *_arguments(hidden_norm)),
             pairs.pointer,
@@ -86,7 +86,7 @@ class CudaDraftOps(CudaOps):
         features = self.workspace.rows("features", tokens, count * width)
         self.feature_bytes = features.width * BF16_BYTES
         arguments = (hidden.residual, features.pointer + index * width * BF16_BYTES, features.stride)
-        self.workspace.launch(Kernel.of("draft_features", THREADS, WIDTH=width), (tokens, 1, 1), *arguments)
+        self.workspace.launch(Kernel.of("draft/features", THREADS, WIDTH=width), (tokens, 1, 1), *arguments)
 
     def project_features(self, matrix: Matrix, norm: Norm) -> Hidden:
         features = self.workspace.rows("features", self._pass.shape.tokens, matrix.shape.columns)
@@ -128,7 +128,7 @@ class CudaDraftOps(CudaOps):
     def _convolve(self, convolution: Convolution, kind: str, inputs: Pointer, output: Rows, *stream: Argument) -> None:
         shape, additions = self._inputs.shape, self._additions(convolution)
         self.workspace.launch(
-            Kernel.of("draft_convolve", THREADS, SUMS_BYTES, WIDTH=output.width, GROUP=convolution.group, Input=kind),
+            Kernel.of("draft/convolve", THREADS, SUMS_BYTES, WIDTH=output.width, GROUP=convolution.group, Input=kind),
             (shape.longest, shape.spans, 1),
             *(inputs, convolution.base.pointer, additions.pointer, additions.stride, *stream, output.pointer),
         )

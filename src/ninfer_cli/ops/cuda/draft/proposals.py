@@ -24,9 +24,9 @@ class DraftHead:
         self.slices = ceil_div(rows, SLICE)
         self._ids = None if token_ids is None else workspace.constant(token_ids.astype(np.int32))
         sizes = {"PUBLIC_TOKENS": rows, "STRIDE": matrix.shape.rows, "VOCABULARY": public}
-        self.find_slices = Kernel.of("draft_slices", SCORE_WARPS * WARP, 0, **sizes)
-        self.find_best = Kernel.of("draft_best", DRAW_THREADS, ranking_bytes(self.slices), **sizes)
-        self.find_candidates = Kernel.of("draft_candidates", DRAW_THREADS, ranking_bytes(self.slices), **sizes)
+        self.find_slices = Kernel.of("draft/slices", SCORE_WARPS * WARP, 0, **sizes)
+        self.find_best = Kernel.of("draft/best", DRAW_THREADS, ranking_bytes(self.slices), **sizes)
+        self.find_candidates = Kernel.of("draft/candidates", DRAW_THREADS, ranking_bytes(self.slices), **sizes)
 
     @property
     def ids(self) -> Pointer:
@@ -70,7 +70,7 @@ class Proposer:
             self.projections.look_up(table, candidates, count, upcoming, output)
         shared_bytes = (1 + MAX_DRAFTS) * SELECTOR_CANDIDATES * FP32_BYTES
         workspace.launch(
-            Kernel.of("draft_chain", SELECTOR_CANDIDATES * WARP, shared_bytes, RANK=rank),
+            Kernel.of("draft/chain", SELECTOR_CANDIDATES * WARP, shared_bytes, RANK=rank),
             (spans, 1, 1),
             *(inputs.drawers, inputs.draws, self.sampler.anchors, width, candidates, their_logits),
             *(projected.pointer, projected.stride, *codes, upcoming),

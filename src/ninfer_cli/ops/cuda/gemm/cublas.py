@@ -66,4 +66,4 @@ def even_slices(matrix: Matrix, most: int) -> list[Slice]:
 
 @cache
 def _kernel(shape: Shape) -> Kernel:
-    return Kernel.of("dequantise", WARPS * WARP, Weights=shape.type_name(), WARP_TILES=WARP_TILES)
+    return Kernel.of("weights/dequantise", WARPS * WARP, Weights=shape.type_name(), WARP_TILES=WARP_TILES)

@@ -1,4 +1,4 @@
-"""The names of the types in `kernels/epilogues.cuh`."""
+"""The names of the types in `kernels/gemm/epilogues.cuh`."""
 
 STORE_BF16 = "StoreBf16"
 STORE_FP32 = "StoreFp32"

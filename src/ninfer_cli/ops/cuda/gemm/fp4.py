@@ -1,4 +1,4 @@
-"""The route for wide passes of NVFP4 matrices on sm_120a's 4-bit tensor cores. See `kernels/fp4_product.cu`."""
+"""The route for wide passes of NVFP4 matrices on sm_120a's 4-bit tensor cores. See `kernels/fp4/gemm.cu`."""
 
 from functools import cache
 
@@ -46,7 +46,7 @@ def _kernels(shape: Shape, epilogue: str) -> tuple[Kernel, Kernel, Kernel]:
     ring = {"TILES": shape.strip_tiles, "STAGE_TILES": stage_tiles, "DEPTH": RING_TILES // stage_tiles}
     ring_bytes = RING_TILES * (BLOCK_STRIPS * WEIGHT_TILE_BYTES + BLOCK_TOKENS // GROUP_TOKENS * TOKEN_TILE_BYTES)
     return (
-        Kernel.of("fp4_inputs", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=shape.columns),
-        Kernel.of("fp4_weights", THREADS, Weights=shape.type_name()),
-        Kernel.of("fp4_product", THREADS, ring_bytes, **ring, Epilogue=epilogue),
+        Kernel.of("fp4/inputs", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=shape.columns),
+        Kernel.of("fp4/weights", THREADS, Weights=shape.type_name()),
+        Kernel.of("fp4/gemm", THREADS, ring_bytes, **ring, Epilogue=epilogue),
     )

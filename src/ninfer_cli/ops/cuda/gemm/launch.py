@@ -63,9 +63,9 @@ class Hidden:
     norm: Norm
     normed: Rows
     squares: Pointer | None = None
-    """If given, `normed` has yet to be divided by the root mean of these. See `kernels/epilogues.cuh`."""
+    """If given, `normed` has yet to be divided by the root mean of these. See `kernels/gemm/epilogues.cuh`."""
     arranged: Pointer | None = None
-    """A copy of `normed` for `project_hopper.cu`."""
+    """A copy of `normed` for `gemm/wgmma.cu`."""
 
     def rows(self, first: int, count: int) -> "Hidden":
         width = self.normed.width
@@ -303,14 +303,14 @@ class Projections:
 
 @cache
 def _embed_kernel(shape: Shape) -> Kernel:
-    return Kernel.of("embed", THREADS, Weights=shape.type_name())
+    return Kernel.of("residual/embed", THREADS, Weights=shape.type_name())
 
 
 @cache
 def _norm_kernel(width: int) -> Kernel:
-    return Kernel.of("rms_norm", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=width)
+    return Kernel.of("residual/rms_norm", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=width)
 
 
 @cache
 def _swiglu_kernel(gate_step: int, up_offset: int) -> Kernel:
-    return Kernel.of("swiglu", THREADS, GATE_STEP=gate_step, UP_OFFSET=up_offset)
+    return Kernel.of("gemm/swiglu", THREADS, GATE_STEP=gate_step, UP_OFFSET=up_offset)

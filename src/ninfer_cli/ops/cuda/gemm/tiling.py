@@ -1,4 +1,4 @@
-"""What a schedule of `project.cu` comes to for a matrix."""
+"""What a schedule of `gemm/mma.cu` comes to for a matrix."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -70,7 +70,7 @@ class Ring(NamedTuple):
 
 
 class Lines(NamedTuple):
-    """Runs of cache lines at even distances in a matrix, as in `kernels/project_block.cuh`."""
+    """Runs of cache lines at even distances in a matrix, as in `kernels/gemm/mma_block.cuh`."""
 
     pointer: Pointer
     runs: int
@@ -122,7 +122,7 @@ def code_bits(shape: Shape, segment: Segment) -> int:
 
 
 def byte_tile_bytes(block_tokens: int) -> int:
-    """As in `kernels/byte_inputs.cuh`."""
+    """As in `kernels/inputs/int8.cuh`."""
     return block_tokens * TILE_COLUMNS + round_up(block_tokens * FP32_BYTES, VECTOR * BF16_BYTES)
 
 
@@ -130,7 +130,7 @@ def byte_tile_bytes(block_tokens: int) -> int:
 def project_kernel(tiling: Tiling, epilogue: str) -> Kernel:
     schedule = tiling.schedule
     return Kernel.of(
-        "project",
+        "gemm/mma",
         schedule.threads,
         tiling.shared_bytes,
         Weights=tiling.shape.type_name(tiling.rings),

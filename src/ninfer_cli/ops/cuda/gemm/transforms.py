@@ -18,14 +18,14 @@ from ninfer_cli.gpu.device import NULL, Kernel, Pointer
 from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, VECTOR, Buffer, Rows, Workspace, ceil_div
 
 THREADS = ROTATION_BLOCK // VECTOR
-UNROTATE = Kernel.of("rotate", THREADS, Value="float", UNDO=True, CODE_BITS=0)
-PERMUTE = Kernel.of("permute", THREADS)
+UNROTATE = Kernel.of("inputs/hadamard", THREADS, Value="float", UNDO=True, CODE_BITS=0)
+PERMUTE = Kernel.of("inputs/permute", THREADS)
 SCRATCH = "transformed"
 
 
 @dataclass(frozen=True)
 class ByteInputs:
-    """Room for a matrix's input at 8 bits. See `kernels/byte_inputs.cuh`."""
+    """Room for a matrix's input at 8 bits. See `kernels/inputs/int8.cuh`."""
 
     pointer: Pointer
     block_tokens: int
@@ -83,9 +83,9 @@ class Transforms:
 
 @cache
 def _rotate_kernel(code_bits: int) -> Kernel:
-    return Kernel.of("rotate", THREADS, Value="bf16", UNDO=False, CODE_BITS=code_bits)
+    return Kernel.of("inputs/hadamard", THREADS, Value="bf16", UNDO=False, CODE_BITS=code_bits)
 
 
 @cache
 def _bytes_kernel(code_bits: int) -> Kernel:
-    return Kernel.of("byte_inputs", THREADS, CODE_BITS=code_bits)
+    return Kernel.of("inputs/int8", THREADS, CODE_BITS=code_bits)

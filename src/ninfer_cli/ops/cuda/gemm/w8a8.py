@@ -1,4 +1,4 @@
-"""The library's route with 8-bit operands: FP8 from sm_89 on, and INT8 before. See `kernels/narrow.cuh`."""
+"""The library's route with 8-bit operands: FP8 from sm_89 on, and INT8 before. See `kernels/w8a8/codecs.cuh`."""
 
 from dataclasses import dataclass, replace
 from functools import cache
@@ -37,7 +37,7 @@ FP8, INT8 = _Codec("fp8", "struct Fp8Operands", BF16_BYTES), _Codec("int8", "str
 
 @dataclass(frozen=True)
 class Target:
-    """Where results go, and how: as `narrow_finish.cu` takes them."""
+    """Where results go, and how: as `w8a8/epilogue.cu` takes them."""
 
     epilogue: str
     pointer: Pointer
@@ -79,15 +79,15 @@ def multiply_narrow(workspace: Workspace, x: Rows, matrix: Matrix, target: Targe
 
 @cache
 def _inputs_kernel(width: int, codec: _Codec) -> Kernel:
-    return Kernel.of("narrow_inputs", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=width, Codec=codec.struct)
+    return Kernel.of("w8a8/inputs", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=width, Codec=codec.struct)
 
 
 @cache
 def _weights_kernel(shape: Shape, codec: _Codec) -> Kernel:
     shared_bytes = WEIGHT_THREADS // WARP * TILE_ROWS * FP32_BYTES
-    return Kernel.of("narrow_weights", WEIGHT_THREADS, shared_bytes, Weights=shape.type_name(), Codec=codec.struct)
+    return Kernel.of("w8a8/weights", WEIGHT_THREADS, shared_bytes, Weights=shape.type_name(), Codec=codec.struct)
 
 
 @cache
 def _finish_kernel(epilogue: str, codec: _Codec) -> Kernel:
-    return Kernel.of("narrow_finish", THREADS, 0, Codec=codec.struct, Epilogue=epilogue)
+    return Kernel.of("w8a8/epilogue", THREADS, 0, Codec=codec.struct, Epilogue=epilogue)

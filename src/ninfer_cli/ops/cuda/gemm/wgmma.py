@@ -1,4 +1,4 @@
-"""Launches `project_hopper.cu`, and the kernels that arrange its inputs and join its splits."""
+"""Launches `gemm/wgmma.cu`, and the kernels that arrange its inputs and join its splits."""
 
 from functools import cache
 
@@ -10,11 +10,11 @@ from ninfer_cli.ops.cuda.weights.layout import TILE_COLUMNS, Matrix
 
 THREADS = 128
 NORM_THREADS = 512
-ARRANGE = Kernel.of("arrange", THREADS)
+ARRANGE = Kernel.of("gemm/swizzle", THREADS)
 
 
 class HopperProducts:
-    """Their inputs are in the order of `kernels/arranged.cuh`. Where one feeds the next, it writes that order too."""
+    """Their inputs are in the order of `gemm/swizzled_inputs.cuh`. Where one feeds the next, it writes that order too."""
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
@@ -90,7 +90,7 @@ class HopperProducts:
 @cache
 def hopper_kernel(tiling: HopperTiling, epilogue: str) -> Kernel:
     return Kernel.of(
-        "project_hopper",
+        "gemm/wgmma",
         tiling.threads,
         tiling.shared_bytes,
         Weights=tiling.shape.type_name(tiling.rings),
@@ -102,9 +102,11 @@ def hopper_kernel(tiling: HopperTiling, epilogue: str) -> Kernel:
 
 @cache
 def _join_kernel(rows: int, splits: int, epilogue: str) -> Kernel:
-    return Kernel.of("join_splits", THREADS, ROWS=rows, SPLITS=splits, Epilogue=epilogue)
+    return Kernel.of("gemm/splitk_reduce", THREADS, ROWS=rows, SPLITS=splits, Epilogue=epilogue)
 
 
 @cache
 def _add_kernel(width: int, splits: int) -> Kernel:
-    return Kernel.of("add_splits", NORM_THREADS, NORM_THREADS // WARP * FP32_BYTES, WIDTH=width, SPLITS=splits)
+    return Kernel.of(
+        "gemm/splitk_residual", NORM_THREADS, NORM_THREADS // WARP * FP32_BYTES, WIDTH=width, SPLITS=splits
+    )

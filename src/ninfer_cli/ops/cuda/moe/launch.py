@@ -1,4 +1,4 @@
-"""Launches a mixture of experts; `kernels/moe.cuh` has the terms. The host never learns which experts are chosen."""
+"""Launches an MoE layer; see `kernels/moe/common.cuh`. The host never learns which experts are chosen."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ INT_BYTES = 4
 CHOICE_BYTES = 8
 GROUP_BYTES = 12
 WARP_BYTES = SIDE_ROWS * 2 * FP32_BYTES + VECTOR_BYTES
-"""The sums and the choice of one warp in `moe_up.cu` and `moe_down.cu`."""
+"""The sums and the choice of one warp in `moe/up.cu` and `moe/down.cu`."""
 SELF_ROUTED_TOKENS = 1
 """Up to here those two choose the experts themselves, which saves a launch. Past it that gains nothing."""
 
@@ -168,21 +168,21 @@ def _kernels(
     routing = {"EXPERTS": operation.experts, "TOP": top, "STRIDE": stride, "SHARED_AT": shared_at}
     resident = 1 if card.tier == VOLTA else 0  # a block may take all the registers, or its products would spill
 
-    def direct(name: str, warps: int, shapes: tuple[Shape, Shape], wanted_bytes: int) -> Kernel:
+    def direct(path: str, warps: int, shapes: tuple[Shape, Shape], wanted_bytes: int) -> Kernel:
         most = min(MOST_ROOMS_BYTES, card.block_shared_bytes) // warps - WARP_BYTES
         room = max(min(wanted_bytes, most), *map(_staged_tile_bytes, shapes)) // VECTOR_BYTES * VECTOR_BYTES
         types = {"Weights": shapes[0].type_name(), "SharedWeights": shapes[1].type_name()}
         shared_bytes = warps * (room + WARP_BYTES)
-        return Kernel.of(name, warps * WARP, shared_bytes, **types, **routing, ROOM_BYTES=room, RESIDENT=resident)
+        return Kernel.of(path, warps * WARP, shared_bytes, **types, **routing, ROOM_BYTES=room, RESIDENT=resident)
 
     up_bytes = ceil_div(operation.up.strip_tiles, UP_WARPS) * _staged_tile_bytes(operation.up)
     down_bytes = operation.down.strip_tiles * _staged_tile_bytes(operation.down)
     return _Kernels(
-        route=Kernel.of("moe_route", ROUTE_WARPS * WARP, 0, **routing),
-        up=direct("moe_up", UP_WARPS, (operation.up, shared_up), up_bytes),
-        down=direct("moe_down", top + 1, (operation.down, shared_down), down_bytes),
-        spread=Kernel.of("moe_spread", THREADS, 0, WIDTH=width, TOP=top),
-        combine=Kernel.of("moe_combine", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=width, TOP=top),
+        route=Kernel.of("moe/route", ROUTE_WARPS * WARP, 0, **routing),
+        up=direct("moe/up", UP_WARPS, (operation.up, shared_up), up_bytes),
+        down=direct("moe/down", top + 1, (operation.down, shared_down), down_bytes),
+        spread=Kernel.of("moe/scatter", THREADS, 0, WIDTH=width, TOP=top),
+        combine=Kernel.of("moe/combine", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=width, TOP=top),
     )
 
 
@@ -194,9 +194,9 @@ def _staged_tile_bytes(shape: Shape) -> int:
 @cache
 def _group_kernel(experts: int, top: int, pairs: int) -> Kernel:
     shared_bytes = (3 * experts + 1) * INT_BYTES
-    return Kernel.of("moe_group", GROUP_THREADS, shared_bytes, EXPERTS=experts, TOP=top, GROUP_PAIRS=pairs)
+    return Kernel.of("moe/group", GROUP_THREADS, shared_bytes, EXPERTS=experts, TOP=top, GROUP_PAIRS=pairs)
 
 
 @cache
 def _experts_kernel(tiling: Tiling, epilogue: str) -> Kernel:
-    return replace(project_kernel(replace(tiling, overlaps=False), epilogue), name="project_experts")
+    return replace(project_kernel(replace(tiling, overlaps=False), epilogue), path="gemm/grouped")

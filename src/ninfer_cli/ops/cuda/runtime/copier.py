@@ -1,4 +1,4 @@
-"""Moves KV pages and recurrent states, on the device and to and from the host, with `kernels/copy_runs.cu`.
+"""Moves KV pages and recurrent states, on the device and to and from the host, with `kernels/memory/copy.cu`.
 
 A page has a piece in each attention layer's buffer, and a state one in each DeltaNet buffer. On the host, pages are
 whole. A copy is a list of runs, each of which lies within one piece on both sides.
@@ -17,7 +17,7 @@ from ninfer_cli.gpu.device import NULL, Bytes, Kernel, Pointer
 from ninfer_cli.ops.cuda.runtime.staging import LIST_BYTES, Mailbox
 from ninfer_cli.ops.cuda.runtime.workspace import Workspace, ceil_div
 
-KERNEL = Kernel.of("copy_runs", 256)
+KERNEL = Kernel.of("memory/copy", 256)
 BLOCK_BYTES = 64 << 10
 """About what one block copies."""
 RUN_BYTES = 24

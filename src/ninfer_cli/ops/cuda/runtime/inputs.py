@@ -1,4 +1,4 @@
-"""Lays a batch out as the structs of `kernels/pass.cuh`, for one copy to the device."""
+"""Lays a batch out as the structs of `kernels/common/pass.cuh`, for one copy to the device."""
 
 import struct
 from collections.abc import Sequence

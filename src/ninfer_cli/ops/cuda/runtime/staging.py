@@ -12,11 +12,11 @@ from ninfer_cli.ops.cuda.runtime.inputs import INT, Packer, PassShape, most_byte
 from ninfer_cli.ops.cuda.runtime.workspace import Workspace
 
 ROW_SCORE = np.dtype([("log_probability", "<f4"), ("best_id", "<i4"), ("log_total", "<f4"), ("divergence", "<f4")])
-"""What comes back for a target; see `kernels/scores.cuh`."""
+"""What comes back for a target; see `kernels/score/common.cuh`."""
 ODDS = np.dtype(
     [("own", "<f4"), ("listed", "<i4"), ("ids", "<i4", MAX_TOP_LOGPROBS), ("theirs", "<f4", MAX_TOP_LOGPROBS)]
 )
-"""What comes back for a draw; see `kernels/sample_odds.cu`."""
+"""What comes back for a draw; see `kernels/sample/logprobs.cu`."""
 TURNS = 4
 """Passes whose host buffers may be in use at once."""
 LIST_BYTES = 48 << 10

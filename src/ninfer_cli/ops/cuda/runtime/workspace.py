@@ -43,7 +43,7 @@ class Rows:
     width: int
     stride: int
     arranged: Pointer | None = None
-    """A copy for `project_hopper.cu`. Only what a SwiGLU returns may have one."""
+    """A copy for `gemm/wgmma.cu`. Only what a SwiGLU returns may have one."""
 
 
 class Workspace:

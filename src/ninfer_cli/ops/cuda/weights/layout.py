@@ -166,7 +166,7 @@ class Matrix:
     narrow: bool = False
     """Whether the library multiplies it at 8 bits."""
     integers_from: int | None = None
-    """The fewest tokens for which `project.cu` takes its input at 8 bits."""
+    """The fewest tokens for which `gemm/mma.cu` takes its input at 8 bits."""
     fp4: bool = False
     """Whether, in the library's place, it is multiplied at 4."""
 

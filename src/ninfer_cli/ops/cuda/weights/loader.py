@@ -49,7 +49,7 @@ class _Block:
     @property
     def kernel(self) -> Kernel:
         return Kernel.of(
-            "pack",
+            "weights/pack",
             PACK_WARPS * WARP,
             Format=DECODERS[self.piece.format],
             TILE_BYTES=tile_bytes(self.piece.format),

@@ -1,7 +1,7 @@
 // The host twin of kernels/arch/ptx/warpgroups.cuh, which says what each function does. A product is done at once.
 #pragma once
 
-#include "slab.cuh"
+#include "common/swizzled_tile.cuh"
 
 // The hardware permutes 16-byte runs by three bits of their address.
 inline u32 slab_value(SlabPlace place, int row, int column) {

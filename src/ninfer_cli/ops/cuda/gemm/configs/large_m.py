@@ -1,4 +1,4 @@
-"""The schedules of `project.cu` past 16 tokens, and what they are expected to cost."""
+"""The schedules of `gemm/mma.cu` past 16 tokens, and what they are expected to cost."""
 
 from collections.abc import Iterator
 from dataclasses import replace

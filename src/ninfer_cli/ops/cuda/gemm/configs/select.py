@@ -32,9 +32,9 @@ LIBRARY = "cublas"
 LIBRARY_PAST = 256
 """The default of wider bands is to dequantise and call cuBLAS."""
 LAST_DIRECT_BAND = 512
-"""The last with `project.cu` among its candidates, on a card that can call cuBLAS."""
+"""The last with `gemm/mma.cu` among its candidates, on a card that can call cuBLAS."""
 HOPPER_FROM = 48
-"""The first band in which `project_hopper.cu` replaces `project.cu`, where the card and the matrix suit it."""
+"""The first band in which `gemm/wgmma.cu` replaces `gemm/mma.cu`, where the card and the matrix suit it."""
 MOST_CANDIDATES, HOPPER_CANDIDATES = 10, 8
 
 Route: TypeAlias = Tiling | HopperTiling | None

@@ -1,4 +1,4 @@
-"""The schedules of `project_hopper.cu`, and a model of their costs that is fitted to a sweep on an H100."""
+"""The schedules of `gemm/wgmma.cu`, and a model of their costs that is fitted to a sweep on an H100."""
 
 from dataclasses import dataclass
 from math import gcd

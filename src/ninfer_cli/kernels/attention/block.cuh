@@ -1,0 +1,164 @@
+// What a block of flash attention has to do, and its running softmax. Needs the parameters of attention/flash.cu.
+//
+// A *row* is one query head of one token; the heads that share a KV head are neighbouring rows, so a decode step reads
+// each key once. ROW_WARPS warps take 16 rows each, and KEY_WARPS warps divide each tile's keys. Where a span has
+// several parts, they take its tiles in turn and leave partial results for attention/merge.cu. Which part and warp a key
+// goes to does not depend on where the span ends, so a token gets the same bits alone and among drafts.
+#pragma once
+
+#include "attention/partial.cuh"
+#include "common/fragments.cuh"
+
+constexpr int GROUP = HEADS / KV_HEADS;
+constexpr int KEY_WARPS = THREADS / WARP / ROW_WARPS;
+constexpr int BLOCK_ROWS = ROW_WARPS * MMA_ROWS;
+constexpr int WARP_KEYS = KEYS / KEY_WARPS;
+constexpr int SCORE_FRAGMENTS = WARP_KEYS / MMA_COLUMNS;
+constexpr int OUTPUT_FRAGMENTS = HEAD_SIZE / MMA_COLUMNS;
+static_assert(PAGE_TOKENS % KEYS == 0 && WARP_KEYS % MMA_DEPTH == 0);
+
+// A lane's share of the running softmax of rows g and g + 8.
+struct Softmax {
+  float outputs[OUTPUT_FRAGMENTS][4] = {};
+  float largest[2] = {LOWEST_SCORE, LOWEST_SCORE};
+  float sums[2] = {};  // of this lane's keys only
+
+  // Returns what the outputs must shrink by.
+  __device__ float raise_sums(int side, float value) {
+    const float shrink = fast_exp2(largest[side] - value);
+    largest[side] = value;
+    sums[side] *= shrink;
+    return shrink;
+  }
+
+  __device__ void shrink_outputs(int side, float shrink) {
+#pragma unroll
+    for (int i = 0; i < OUTPUT_FRAGMENTS; ++i) {
+      outputs[i][2 * side] *= shrink;
+      outputs[i][2 * side + 1] *= shrink;
+    }
+  }
+
+  __device__ void raise_largest(int side, float value) {
+    shrink_outputs(side, raise_sums(side, value));
+  }
+
+  // Turns scores into weights. `scale` makes them base-2 exponents, and `raise` stands for raise_largest.
+  template <class Raise>
+  __device__ void weigh(float (&scores)[SCORE_FRAGMENTS][4], float scale, Raise raise) {
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      float top = LOWEST_SCORE;
+#pragma unroll
+      for (int i = 0; i < SCORE_FRAGMENTS; ++i) {
+        top = fmaxf(top, fmaxf(scores[i][2 * side], scores[i][2 * side + 1]));
+      }
+      top = reduce_lanes<QUAD>(top, Largest{}) * scale;
+      if (__any_sync(ALL_LANES, top > largest[side])) {
+        raise(side, fmaxf(top, largest[side]));
+      }
+#pragma unroll
+      for (int i = 0; i < 2 * SCORE_FRAGMENTS; ++i) {
+        float& score = scores[i / 2][2 * side + i % 2];
+        score = fast_exp2(fmaf(score, scale, -largest[side]));
+        sums[side] += score;
+      }
+    }
+  }
+};
+
+// It follows from the block's place in a grid of (KV heads, row blocks, parts).
+struct Task {
+  const Division division;
+  const Span* const spans;
+  const int span_index = division.span_of(blockIdx.z, gridDim.z - division.extra_parts);
+  const Span span = spans[span_index];
+  const int kv_head = blockIdx.x;
+  const int split = blockIdx.z - division.first_part(span_index);
+  const int splits = division.splits(span_index);
+  const int first_row = (gridDim.y - 1 - blockIdx.y) * BLOCK_ROWS;  // the longest blocks start first
+  const int rows = min(BLOCK_ROWS, span.tokens * GROUP - first_row);
+  const int keys = span.start + (CAUSAL ? (first_row + rows - 1) / GROUP + 1 : span.tokens);
+  const int first_tile = split + (WINDOW ? max(span.start - WINDOW + 1, 0) / KEYS : 0);
+  const int tiles = ceil_div(ceil_div(keys, KEYS) - first_tile, splits);
+  const int warp_row = warp_index() / KEY_WARPS * MMA_ROWS;
+
+  __device__ bool is_empty() const {
+    return rows <= 0 || split >= splits;
+  }
+
+  __device__ int first_key_of(int tile) const {
+    return (first_tile + tile * splits) * KEYS;
+  }
+
+  __device__ const operand* query_of(int row, const operand* queries, int stride) const {
+    const int head = kv_head * GROUP + (first_row + row) % GROUP;
+    return queries + u64(span.first_row + (first_row + row) / GROUP) * stride + head * HEAD_SIZE;
+  }
+
+  __device__ int own_row(int side) const {
+    return warp_row + lane_index() / QUAD + side * MMA_ROWS / 2;
+  }
+
+  __device__ int position_of(int row) const {
+    return span.start + (first_row + row) / GROUP;
+  }
+
+  // Sets the scores of keys that a row's token does not see to minus infinity. `first_key` is the warp's.
+  __device__ void hide(float (&scores)[SCORE_FRAGMENTS][4], int first_key) const {
+    if (!WINDOW && first_key + WARP_KEYS - 1 <= position_of(warp_row)) {
+      return;
+    }
+    const int positions[2] = {position_of(own_row(0)), position_of(own_row(1))};
+#pragma unroll
+    for (int i = 0; i < SCORE_FRAGMENTS; ++i) {
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const int key = first_key + i * MMA_COLUMNS + lane_index() % QUAD * 2 + j % 2;
+        const int lead = key - positions[j / 2];
+        const bool hidden = (CAUSAL ? lead > 0 : key >= keys) || (WINDOW && (lead >= WINDOW || -lead >= WINDOW));
+        scores[i][j] = hidden ? minus_infinity() : scores[i][j];
+      }
+    }
+  }
+
+  // The warp's rows: as partial results, or divided and gated.
+  __device__ void store(const Softmax& softmax, const bf16* gates, int stride, Partial* partials, bf16* output) const {
+    const int column = lane_index() % QUAD * 2;
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const float sum = sum_lanes<QUAD>(softmax.sums[side]);
+      const int own_token = (first_row + own_row(side)) / GROUP;
+      const u64 token = span.first_row + own_token;
+      const int head = kv_head * GROUP + (first_row + own_row(side)) % GROUP;
+      if (own_row(side) < rows && splits > 1) {
+        Partial& partial = partials[division.partial_index(blockIdx.z, own_token, head)];
+        partial.largest = softmax.largest[side];
+        partial.sum = sum;
+        if (tiles > 0) {
+#pragma unroll
+          for (int i = 0; i < OUTPUT_FRAGMENTS; ++i) {
+            const float2 pair = make_float2(softmax.outputs[i][2 * side], softmax.outputs[i][2 * side + 1]);
+            store_as(partial.values + i * MMA_COLUMNS + column, pair);
+          }
+        }
+      } else if (own_row(side) < rows) {
+        const float inverse = 1.0f / sum;
+        const bf16* own_gates = gates + token * stride + head * HEAD_SIZE + column;
+        u32 gate_pairs[OUTPUT_FRAGMENTS];
+#pragma unroll
+        for (int i = 0; i < OUTPUT_FRAGMENTS; ++i) {
+          gate_pairs[i] = GATED ? load_as<u32>(own_gates + i * MMA_COLUMNS) : 0;
+        }
+#pragma unroll
+        for (int i = 0; i < OUTPUT_FRAGMENTS; ++i) {
+          const float low_gate = GATED ? sigmoid(low_of(gate_pairs[i])) : 1.0f;
+          const float high_gate = GATED ? sigmoid(high_of(gate_pairs[i])) : 1.0f;
+          const float low = softmax.outputs[i][2 * side] * inverse * low_gate;
+          const float high = softmax.outputs[i][2 * side + 1] * inverse * high_gate;
+          store_as(output + (token * HEADS + head) * HEAD_SIZE + i * MMA_COLUMNS + column, pack_pair(low, high));
+        }
+      }
+    }
+  }
+};

@@ -1,0 +1,84 @@
+// Joins the partial results of attention/flash.cu and applies the gate.
+//
+// Parameters: HEADS, KV_HEADS, HEAD_SIZE, GATED.
+// Grid: (heads, the longest span's tokens, spans). Warps divide the splits, and a lane takes eight values.
+
+#include "attention/partial.cuh"
+
+constexpr int WARPS = THREADS / WARP;
+constexpr int WARP_SPLITS = ceil_div(MOST_SPLITS, WARPS);
+
+struct Shared {
+  float values[WARPS][HEAD_SIZE];
+  float sums[WARPS];
+  float largest[WARPS];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    attention_merge(const Span* spans, const Reach* reaches, int extra_parts, const Partial* partials,
+                    const bf16* gates, int stride, bf16* output) {
+  release_next_kernel();
+  Shared& shared = shared_memory<Shared>();
+  const Division division = {reaches, extra_parts, int(gridDim.y)};
+  const Span span = spans[blockIdx.z];
+  const int first_part = division.first_part(blockIdx.z);
+  const int splits = division.splits(blockIdx.z);
+  wait_for_previous_kernel();
+  if (splits == 1 || blockIdx.y >= span.tokens) {
+    return;
+  }
+  const int head = blockIdx.x;
+  const u64 token = span.first_row + blockIdx.y;
+  const int column = min(lane_index() * VECTOR, HEAD_SIZE - VECTOR);
+  const bool writes = threadIdx.x < HEAD_SIZE;
+  const float gate = GATED && writes ? sigmoid(to_float(gates[token * stride + head * HEAD_SIZE + threadIdx.x])) : 1.0f;
+
+  // All loads are asked for at once, so some fetch values that were never written. Those are not used.
+  Vector values[WARP_SPLITS];
+  float largest[WARP_SPLITS];
+  float sums[WARP_SPLITS];
+  float top = LOWEST_SCORE;
+#pragma unroll
+  for (int i = 0; i < WARP_SPLITS; ++i) {
+    const int split = i * WARPS + warp_index();
+    const Partial& partial = partials[division.partial_index(first_part + min(split, splits - 1), blockIdx.y, head)];
+    values[i] = Vector::load(partial.values + column);
+    largest[i] = partial.largest;
+    sums[i] = split < splits ? partial.sum : 0.0f;
+    top = fmaxf(top, largest[i]);
+  }
+  top = reduce_block(top, shared.largest, Largest{});
+
+  Vector total = {};
+  float sum = 0.0f;
+#pragma unroll
+  for (int i = 0; i < WARP_SPLITS; ++i) {
+    if (sums[i] != 0.0f) {
+      const float shrink = fast_exp2(largest[i] - top);
+      sum = fmaf(sums[i], shrink, sum);
+#pragma unroll
+      for (int j = 0; j < VECTOR; ++j) {
+        total.at[j] = fmaf(values[i].at[j], shrink, total.at[j]);
+      }
+    }
+  }
+  if (lane_index() * VECTOR < HEAD_SIZE) {
+    total.store(shared.values[warp_index()] + column);
+  }
+  if (lane_index() == 0) {
+    shared.sums[warp_index()] = sum;
+  }
+  __syncthreads();
+
+  if (writes) {
+    float value = 0.0f;
+    float weight = 0.0f;
+#pragma unroll
+    for (int warp = 0; warp < WARPS; ++warp) {
+      value += shared.values[warp][threadIdx.x];
+      weight += shared.sums[warp];
+    }
+    output[(token * HEADS + head) * HEAD_SIZE + threadIdx.x] = to_bf16(value / weight * gate);
+  }
+}

@@ -1,0 +1,48 @@
+// How attention/flash.cu divides contexts, and what it leaves for attention/merge.cu. Needs HEADS and HEAD_SIZE.
+//
+// A pass's attention is cut into *parts*. Each span has one, and the extra ones go to the spans in proportion to their
+// contexts, so that one long context among short ones is still read by the whole GPU.
+#pragma once
+
+#include "common/pass.cuh"
+
+constexpr int MOST_SPLITS = 40;          // the parts of one span that are used
+constexpr float LOWEST_SCORE = -1e30f;  // finite, so that the difference of two is a number
+
+// What one split of the context contributes to one head's output, before the division by the sum of weights.
+struct __align__(16) Partial {
+  float values[HEAD_SIZE];
+  float largest;  // the base-2 exponent that its weights are relative to
+  float sum;      // 0 if it saw no key, and then `values` is not written
+};
+
+struct Division {
+  const Reach* reaches;
+  int extra_parts;
+  int longest;  // the most tokens of a span
+
+  __device__ int first_part(int span) const {
+    return span + int(extra_parts * reaches[span].share_before + 0.5f);
+  }
+
+  __device__ int splits(int span) const {
+    return min(first_part(span + 1) - first_part(span), MOST_SPLITS);
+  }
+
+  __device__ int span_of(int part, int spans) const {
+    int low = max(part - extra_parts, 0);
+    int high = min(part, spans - 1);
+    while (low < high) {
+      const int middle = (low + high + 1) / 2;
+      const bool reached = first_part(middle) <= part;
+      low = reached ? middle : low;
+      high = reached ? high : middle - 1;
+    }
+    return low;
+  }
+
+  // `token` counts from the span's first.
+  __device__ int partial_index(int part, int token, int head) const {
+    return (part * longest + token) * HEADS + head;
+  }
+};

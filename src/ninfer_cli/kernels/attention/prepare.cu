@@ -1,0 +1,73 @@
+// Normalises, rotates and transforms queries in place, leaving operands, does the same to keys, and appends keys and
+// values to the cache.
+//
+// Parameters: HEADS, KV_HEADS, HEAD_SIZE, KV, RING_PAGES, ROTATED, BY_INDEX (rotate by a token's index, not its M-RoPE
+// positions), NORMED, WARP_HEADS, FIRST_HEAD (HEADS to leave the queries out).
+// Grid: (tokens, heads / (warps * WARP_HEADS)). A warp takes a head at a time, and a lane eight values of it.
+
+#include "attention/kv_cache.cuh"
+#include "common/rope.cuh"
+
+constexpr int HEAD_LANES = HEAD_SIZE / VECTOR;
+constexpr int HALF_LANES = ROTATED / 2 / VECTOR;  // a lane's partner in the rotation is this far away
+static_assert(HEAD_LANES <= WARP && ROTATED % (2 * VECTOR) == 0);
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    attention_prepare(const Token* tokens, bf16* queries, const bf16* keys, const bf16* values, int stride,
+                      const float* frequencies, const int* axes, const float* query_norm, const float* key_norm,
+                      float eps, float amplitude, KV::Page* cache) {
+  release_next_kernel();
+  const Token& token = tokens[blockIdx.x];
+  const int page = RING_PAGES ? ring_page(token.slot, token.index) : token.cache_row / PAGE_TOKENS;
+  const bool overwritten = RING_PAGES && token.later >= RING_PAGES * PAGE_TOKENS;
+  const int place = token.cache_row % PAGE_TOKENS;
+  const int lane = lane_index();
+  const int column = min(lane, HEAD_LANES - 1) * VECTOR;
+  const bool turns = lane < 2 * HALF_LANES;
+  const bool leads = lane < HALF_LANES;
+
+  Vector sines;
+  Vector cosines;
+#pragma unroll
+  for (int i = 0; i < VECTOR; ++i) {
+    const int pair = lane % HALF_LANES * VECTOR + i;
+    const float angle = turns ? (BY_INDEX ? token.index : token.positions[axes[pair]]) * frequencies[pair] : 0.0f;
+    sine_and_cosine(leads ? -angle : angle, sines.at[i], cosines.at[i]);
+  }
+  sines = sines * amplitude;
+  cosines = cosines * amplitude;
+  const Vector query_factor = NORMED ? Vector::load(query_norm + column) : Vector{};
+  const Vector key_factor = NORMED ? Vector::load(key_norm + column) : Vector{};
+  wait_for_previous_kernel();
+  if (overwritten) {
+    return;
+  }
+
+  const u64 row = u64(blockIdx.x) * stride + column;
+  const int first_head = FIRST_HEAD + (blockIdx.y * (THREADS / WARP) + warp_index()) * WARP_HEADS;
+  for (int head = first_head; head < min(first_head + WARP_HEADS, HEADS + KV_HEADS); ++head) {
+    const bool is_query = head < HEADS;
+    const int kv_head = head - HEADS;
+    Vector x = Vector::load(is_query ? queries + row + head * HEAD_SIZE : keys + row + kv_head * HEAD_SIZE);
+    if (!is_query) {
+      const Vector value = Vector::load(values + row + kv_head * HEAD_SIZE);
+      KV::append(cache[page_index(page, kv_head)], VALUES_PLANE, place, value);
+    }
+    if constexpr (NORMED) {
+      const float squares = sum_lanes(lane < HEAD_LANES ? x.sum_of_squares() : 0.0f);
+      x = x * rsqrtf(squares / HEAD_SIZE + eps);
+      x = is_query ? x * query_factor : x * key_factor;
+    }
+#pragma unroll
+    for (int i = 0; i < VECTOR; ++i) {
+      const float partner = __shfl_sync(ALL_LANES, x.at[i], leads ? lane + HALF_LANES : lane - HALF_LANES);
+      x.at[i] = turns ? fmaf(partner, sines.at[i], x.at[i] * cosines.at[i]) : x.at[i];
+    }
+    x = KV::transform(x);
+    if (!is_query) {
+      KV::append(cache[page_index(page, kv_head)], KEYS_PLANE, place, x);
+    } else if (lane < HEAD_LANES) {
+      store_as(queries + row + head * HEAD_SIZE, x.operands());
+    }
+  }
+}

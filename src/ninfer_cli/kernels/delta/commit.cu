@@ -1,0 +1,47 @@
+// Moves the states of all DeltaNet layers past the accepted tokens of a verifying pass, from delta/step.cu's records.
+//
+// Parameters: KEY_HEADS, VALUE_HEADS, TAPS, HALF_STATE.
+// Grid: (value heads, layers, commits). A warp takes a row of the state at a time, and a lane four keys of it.
+
+#include "delta/common.cuh"
+#include "delta/state.cuh"
+
+constexpr int WARPS = THREADS / WARP;
+constexpr int WARP_ROWS = SIZE / WARPS;
+
+struct Layer {
+  Cell* states;
+  const Record* records;
+};
+
+struct Commit {
+  int slot;
+  int first_row;
+  int tokens;
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS) delta_commit(const Layer* layers, const Commit* commits) {
+  wait_for_previous_kernel();
+  const Layer layer = layers[blockIdx.y];
+  const Commit commit = commits[blockIdx.z];
+  const int head = blockIdx.x;
+  const int first_value = warp_index() * WARP_ROWS;
+  Cell* stored = layer.states + state_offset(commit.slot, head) + first_value * SIZE + lane_index() * 4;
+  float4 state[WARP_ROWS];
+#pragma unroll
+  for (int row = 0; row < WARP_ROWS; ++row) {
+    state[row] = stored[row * SIZE].load<float4>();
+  }
+  for (int token = 0; token < commit.tokens; ++token) {
+    const Record& record = layer.records[(commit.first_row + token) * VALUE_HEADS + head];
+    const float4 key = load_as<float4>(record.key + lane_index() * 4);
+#pragma unroll
+    for (int row = 0; row < WARP_ROWS; ++row) {
+      state[row] = Cell::kept(advanced(state[row], record.decay, record.writes[first_value + row], key));
+    }
+  }
+#pragma unroll
+  for (int row = 0; row < WARP_ROWS; ++row) {
+    stored[row * SIZE].store(state[row]);
+  }
+}

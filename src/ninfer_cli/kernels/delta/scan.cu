@@ -1,0 +1,185 @@
+// Carries Gated DeltaNet's state through a span's chunks, by the equations in delta/common.cuh.
+//
+// Parameters: KEY_HEADS, VALUE_HEADS, TAPS, HALF_STATE, DEPTH.
+// Grid: (SIZE / BLOCK_VALUES, value heads, spans).
+//
+// Rows of the state do not affect one another, so a warp keeps 16 of them in its accumulators from the first chunk to
+// the last. All its products have those rows as theirs, and each result is the next one's operand as it stands: warps
+// exchange nothing. Chunks arrive through a ring of DEPTH stages.
+
+#include "delta/common.cuh"
+#include "delta/state.cuh"
+
+constexpr int BLOCK_VALUES = THREADS / WARP * MMA_ROWS;
+constexpr int OUTPUT_WIDTH = VALUE_HEADS * SIZE;
+constexpr int KEY_FRAGMENTS = SIZE / MMA_COLUMNS;
+constexpr int TOKEN_FRAGMENTS = CHUNK / MMA_COLUMNS;
+
+struct Stage {
+  PaddedRow<SIZE> queries[CHUNK];
+  PaddedRow<SIZE> keys[CHUNK];
+  PaddedRow<BLOCK_VALUES> values[CHUNK];
+  ChunkPlan plan;
+};
+
+struct Shared {
+  Stage ring[DEPTH];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+using State = float[KEY_FRAGMENTS][4];
+using ByToken = float[TOKEN_FRAGMENTS][4];  // the warp's 16 values by the chunk's tokens
+
+__device__ inline void scale_tokens(ByToken& x, const float (&factors)[CHUNK]) {
+#pragma unroll
+  for (int i = 0; i < TOKEN_FRAGMENTS; ++i) {
+    const float2 pair = load_as<float2>(factors + i * MMA_COLUMNS + lane_index() % QUAD * 2);
+    x[i][0] *= pair.x;
+    x[i][1] *= pair.y;
+    x[i][2] *= pair.x;
+    x[i][3] *= pair.y;
+  }
+}
+
+// sums_i += sum over j of matrix_ij x_j.
+__device__ inline void mix_tokens(ByToken& sums, const ByToken& x, const PaddedRow<CHUNK>* matrix) {
+#pragma unroll
+  for (int i = 0; i < TOKEN_FRAGMENTS; i += 2) {
+    u32 fragment[4];
+    to_fragment(fragment, x[i], x[i + 1]);
+    multiply_by_rows(sums, fragment, matrix, i * MMA_COLUMNS);
+  }
+}
+
+// x = values - x.
+__device__ inline void subtract_from_values(ByToken& x, const Stage& stage) {
+  const int lane = lane_index();
+#pragma unroll
+  for (int i = 0; i < TOKEN_FRAGMENTS; i += 2) {
+    u32 pairs[4];
+    const operand* token = stage.values[(i + lane / 16) * MMA_COLUMNS + lane % 8];
+    load_matrices_transposed(pairs, token + warp_index() * MMA_ROWS + lane / 8 % 2 * VECTOR);
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      float* pair = &x[i + j / 2][j % 2 * 2];
+      const float2 values = unpack_operands(pairs[j]);
+      pair[0] = values.x - pair[0];
+      pair[1] = values.y - pair[1];
+    }
+  }
+}
+
+__device__ inline void advance(State& state, ByToken& outputs, const Stage& stage) {
+  ByToken errors = {};
+#pragma unroll
+  for (int i = 0; i < KEY_FRAGMENTS; i += 2) {
+    u32 fragment[4];
+    to_fragment(fragment, state[i], state[i + 1]);
+    multiply_by_rows(errors, fragment, stage.keys, i * MMA_COLUMNS);
+    multiply_by_rows(outputs, fragment, stage.queries, i * MMA_COLUMNS);
+  }
+  scale_tokens(errors, stage.plan.from_start);
+  scale_tokens(outputs, stage.plan.from_start);
+  subtract_from_values(errors, stage);
+
+  ByToken writes = {};
+  mix_tokens(writes, errors, stage.plan.solve);
+  mix_tokens(writes, errors, stage.plan.unmet);
+  mix_tokens(outputs, writes, stage.plan.scores);
+
+  scale_tokens(writes, stage.plan.to_end);
+  const float decay = stage.plan.from_start[CHUNK - 1];
+#pragma unroll
+  for (int i = 0; i < KEY_FRAGMENTS * 4; ++i) {
+    state[i / 4][i % 4] *= decay;
+  }
+#pragma unroll
+  for (int i = 0; i < TOKEN_FRAGMENTS; i += 2) {
+    u32 fragment[4];
+    to_fragment(fragment, writes[i], writes[i + 1]);
+    multiply_by_columns(state, fragment, stage.keys + i * MMA_COLUMNS);
+  }
+}
+
+// Transposed, a lane has two values of tokens g, g + 8, and so on. `own` is the first of them, `tokens` before the end.
+__device__ inline void store_outputs(bf16* own, const ByToken& outputs, int tokens) {
+  u32 pairs[TOKEN_FRAGMENTS][2];
+#pragma unroll
+  for (int i = 0; i < TOKEN_FRAGMENTS; ++i) {
+    pairs[i][0] = transpose_matrix(pack_pair(outputs[i][0], outputs[i][1]));
+    pairs[i][1] = transpose_matrix(pack_pair(outputs[i][2], outputs[i][3]));
+  }
+#pragma unroll
+  for (int i = 0; i < TOKEN_FRAGMENTS; ++i) {
+    if (i * MMA_COLUMNS < tokens) {
+      store_as(own + i * MMA_COLUMNS * OUTPUT_WIDTH, pairs[i][0]);
+      store_as(own + i * MMA_COLUMNS * OUTPUT_WIDTH + MMA_ROWS / 2, pairs[i][1]);
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    delta_scan(const Span* spans, const operand* mixed, const ChunkPlan* plans, Cell* states, bf16* output) {
+  release_next_kernel();
+  Shared& shared = shared_memory<Shared>();
+  const Span span = spans[blockIdx.z];
+  const int head = blockIdx.y;
+  const int chunks = ceil_div(span.tokens, CHUNK);
+  const int g = lane_index() / QUAD;
+  const int column = lane_index() % QUAD * 2;
+  const int first_value = blockIdx.x * BLOCK_VALUES + warp_index() * MMA_ROWS;
+
+  Cell* stored = states + state_offset(span.slot, head) + (first_value + g) * SIZE + column;
+  auto stored_pair = [&](int i) { return stored + i % 2 * MMA_ROWS / 2 * SIZE + i / 2 * MMA_COLUMNS; };
+  State state;
+#pragma unroll
+  for (int i = 0; i < KEY_FRAGMENTS * 2; ++i) {
+    const float2 pair = span.start > 0 ? stored_pair(i)->load<float2>() : float2{};
+    state[i / 2][i % 2 * 2] = pair.x;
+    state[i / 2][i % 2 * 2 + 1] = pair.y;
+  }
+  wait_for_previous_kernel();
+
+  auto request = [&](int chunk) {
+    if (chunk < chunks) {
+      Stage& stage = shared.ring[chunk % DEPTH];
+      const int tokens = span.tokens - chunk * CHUNK;
+      const operand* rows = mixed + u64(span.first_row + chunk * CHUNK) * CHANNELS;
+      const operand* queries = rows + head / GROUP * SIZE;
+      const operand* values = rows + VALUES_AT + head * SIZE + blockIdx.x * BLOCK_VALUES;
+      request_rows(stage.queries, tokens, [&](int token) { return queries + token * CHANNELS; });
+      request_rows(stage.keys, tokens, [&](int token) { return queries + KEYS_AT + token * CHANNELS; });
+      request_rows(stage.values, tokens, [&](int token) { return values + token * CHANNELS; });
+      const u8* plan = reinterpret_cast<const u8*>(plans + plan_index(span, blockIdx.z, chunk, head));
+#pragma unroll
+      for (int round = 0; round < ceil_div(sizeof(ChunkPlan), THREADS * VECTOR_BYTES); ++round) {
+        const u32 offset = (round * THREADS + threadIdx.x) * VECTOR_BYTES;
+        if (offset < sizeof(ChunkPlan)) {
+          copy_async(reinterpret_cast<u8*>(&stage.plan) + offset, plan + offset);
+        }
+      }
+    }
+    commit_copies();
+  };
+#pragma unroll 1
+  for (int chunk = 0; chunk < DEPTH - 1; ++chunk) {
+    request(chunk);
+  }
+
+  bf16* own_output = output + u64(span.first_row + g) * OUTPUT_WIDTH + head * SIZE + first_value + column;
+#pragma unroll 1
+  for (int chunk = 0; chunk < chunks; ++chunk) {
+    wait_copies<DEPTH - 2>();
+    __syncthreads();
+    request(chunk + DEPTH - 1);
+    ByToken outputs = {};
+    advance(state, outputs, shared.ring[chunk % DEPTH]);
+    store_outputs(own_output, outputs, span.tokens - chunk * CHUNK - g);
+    own_output += CHUNK * OUTPUT_WIDTH;
+  }
+
+#pragma unroll
+  for (int i = 0; i < KEY_FRAGMENTS * 2; ++i) {
+    stored_pair(i)->store(make_float2(state[i / 2][i % 2 * 2], state[i / 2][i % 2 * 2 + 1]));
+  }
+}

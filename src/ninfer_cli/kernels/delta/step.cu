@@ -1,0 +1,200 @@
+// Gated DeltaNet a token at a time: convolution, state update and gated norm.
+//
+// Parameters: KEY_HEADS, VALUE_HEADS, TAPS, HISTORY, HALF_STATE, TOKENS (the most of a span).
+// Grid: (value heads, spans). A block holds its head's state in registers, and loads it before it waits for the
+// projection. Eight lanes share a row of the state, each with four keys of every 32.
+//
+// With one token the new state is stored. With more, they are an anchor and drafts: the state is left as it was, and
+// each token's update is recorded for delta/commit.cu. Both must give the same bits, so no product is left for the
+// compiler to fuse with a sum.
+
+#include "delta/common.cuh"
+#include "delta/state.cuh"
+
+constexpr bool VERIFIES = TOKENS > 1;
+constexpr int LANES = 8;
+constexpr int QUADS = SIZE / LANES / 4;  // float4s of a row in a lane
+constexpr int ROUND_ROWS = THREADS / LANES;
+constexpr int ROUNDS = SIZE / ROUND_ROWS;
+constexpr int PARTS = 4;  // query, key, value, and the gate z
+constexpr int VALUE = 2;
+constexpr int GATE = 3;
+static_assert(THREADS * 2 == PARTS * SIZE);
+
+struct __align__(16) Step {
+  float parts[PARTS][SIZE];
+  float outputs[SIZE];
+  float beta;
+  float decay;
+};
+
+struct Shared {
+  Step steps[TOKENS];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+using Row = float4[QUADS];
+
+__device__ inline float dot(const float4& a, const float4& b) {
+  return fmaf(a.x, b.x, fmaf(a.y, b.y, fmaf(a.z, b.z, a.w * b.w)));
+}
+
+__device__ inline float dot(const Row& a, const Row& b) {
+  float sum = dot(a[0], b[0]);
+#pragma unroll
+  for (int i = 1; i < QUADS; ++i) {
+    sum += dot(a[i], b[i]);
+  }
+  return sum_lanes<LANES>(sum);
+}
+
+__device__ inline int quad_at(int i) {
+  return (i * LANES + threadIdx.x % LANES) * 4;
+}
+
+__device__ inline void load_row(Row& row, const float* source) {
+#pragma unroll
+  for (int i = 0; i < QUADS; ++i) {
+    row[i] = load_as<float4>(source + quad_at(i));
+  }
+}
+
+__device__ inline void load_row(Row& row, const Cell* source) {
+#pragma unroll
+  for (int i = 0; i < QUADS; ++i) {
+    row[i] = source[quad_at(i)].load<float4>();
+  }
+}
+
+__device__ inline void store_row(Cell* target, const Row& row) {
+#pragma unroll
+  for (int i = 0; i < QUADS; ++i) {
+    target[quad_at(i)].store(row[i]);
+  }
+}
+
+// The output comes from the old state: (decay S + u k^T) q = decay S q + u (k . q).
+__device__ inline void advance(Row (&state)[ROUNDS], Step& step, Record* record) {
+  Row query;
+  Row key;
+  load_row(query, step.parts[0]);
+  load_row(key, step.parts[1]);
+  const float query_scale = rsqrtf(dot(query, query) + L2_EPS) * QUERY_SCALE;
+  const float key_scale = rsqrtf(dot(key, key) + L2_EPS);
+  const float overlap = dot(query, key);
+  const float decay = step.decay;
+#pragma unroll
+  for (int round = 0; round < ROUNDS; ++round) {
+    const int value = round * ROUND_ROWS + threadIdx.x / LANES;
+    const float error = fmaf(-decay * key_scale, dot(state[round], key), step.parts[VALUE][value]);
+    const float write = step.beta * error * key_scale;
+    const float result = fmaf(write, overlap, decay * dot(state[round], query)) * query_scale;
+    if (threadIdx.x % LANES == 0) {
+      step.outputs[value] = result;
+      if constexpr (VERIFIES) {
+        record->writes[value] = write;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < QUADS; ++i) {
+      const float4 next = advanced(state[round][i], decay, write, key[i]);
+      state[round][i] = VERIFIES ? Cell::kept(next) : next;
+    }
+  }
+  if (VERIFIES && threadIdx.x < SIZE) {
+    record->key[threadIdx.x] = step.parts[1][threadIdx.x];
+    if (threadIdx.x == 0) {
+      record->decay = decay;
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, VERIFIES ? 1 : 2)
+    delta_step(const Span* spans, const bf16* channels, const bf16* z, const bf16* a, const bf16* b, int stride,
+               const float* convolution, const float* rates, const float* biases, const float* factor, float eps,
+               bf16* history, Cell* states, Record* records, bf16* output) {
+  release_next_kernel();
+  Shared& shared = shared_memory<Shared>();
+  const Span span = spans[blockIdx.y];
+  const int tokens = VERIFIES ? span.tokens : 1;
+  const int head = blockIdx.x;
+  Cell* stored = states + state_offset(span.slot, head) + threadIdx.x / LANES * SIZE;
+  Row state[ROUNDS] = {};
+  if (span.start > 0) {
+#pragma unroll
+    for (int round = 0; round < ROUNDS; ++round) {
+      load_row(state[round], stored + round * ROUND_ROWS * SIZE);
+    }
+  }
+
+  // A thread takes two columns of one part. Those of the gate load taps too, and do not use them.
+  const int part = threadIdx.x * 2 / SIZE;
+  const int column = threadIdx.x * 2 % SIZE;
+  const int channel = min(part, VALUE) * KEYS_AT + (part >= VALUE ? head : head / GROUP) * SIZE + column;
+  float2 taps[TAPS];
+  u32 inputs[TAPS - 1 + TOKENS] = {};
+#pragma unroll
+  for (int tap = 0; tap < TAPS; ++tap) {
+    const int position = span.start - (TAPS - 1) + tap;
+    taps[tap] = load_as<float2>(convolution + tap * CHANNELS + channel);
+    if (tap < TAPS - 1 && position >= 0) {
+      inputs[tap] = load_as<u32>(history + history_offset<HISTORY>(span.slot, position) + channel);
+    }
+  }
+  const float rate = rates[head];
+  const float bias = biases[head];
+  const float own_factor = factor[threadIdx.x % SIZE];
+  wait_for_previous_kernel();
+
+  const u64 first = u64(span.first_row) * stride;
+  const bf16* own = first + (part == GATE ? z + head * SIZE + column : channels + channel);
+#pragma unroll
+  for (int token = 0; token < TOKENS; ++token) {
+    if (token < tokens) {
+      inputs[TAPS - 1 + token] = load_as<u32>(own + token * stride);
+    }
+  }
+  if (const int token = THREADS - 1 - threadIdx.x; token < tokens) {
+    shared.steps[token].beta = sigmoid(to_float(b[first + token * stride + head]));
+    shared.steps[token].decay = expf(log_decay(to_float(a[first + token * stride + head]), bias, rate));
+  }
+#pragma unroll
+  for (int token = 0; token < TOKENS; ++token) {
+    if (token < tokens) {
+      const u32 newest = inputs[TAPS - 1 + token];
+      float2 sum = {};
+#pragma unroll
+      for (int tap = 0; tap < TAPS; ++tap) {
+        sum.x = fmaf(taps[tap].x, low_of(inputs[token + tap]), sum.x);
+        sum.y = fmaf(taps[tap].y, high_of(inputs[token + tap]), sum.y);
+      }
+      shared.steps[token].parts[part][column] = silu(part == GATE ? low_of(newest) : sum.x);
+      shared.steps[token].parts[part][column + 1] = silu(part == GATE ? high_of(newest) : sum.y);
+      if (part == VALUE || (part < VALUE && head % GROUP == 0)) {
+        store_as(history + history_offset<HISTORY>(span.slot, span.start + token) + channel, newest);
+      }
+    }
+  }
+  __syncthreads();
+
+#pragma unroll 1
+  for (int token = 0; token < tokens; ++token) {
+    advance(state, shared.steps[token], records + (span.first_row + token) * VALUE_HEADS + head);
+  }
+  __syncthreads();
+
+  for (int token = threadIdx.x / SIZE; token < tokens; token += THREADS / SIZE) {
+    const Step& step = shared.steps[token];
+    const int value = threadIdx.x % SIZE;
+    const float4 four = load_as<float4>(step.outputs + lane_index() * 4);
+    const float scale = rsqrtf(fmaf(sum_lanes(dot(four, four)), 1.0f / SIZE, eps));
+    const float result = step.outputs[value] * scale * own_factor * step.parts[GATE][value];
+    output[(u64(span.first_row + token) * VALUE_HEADS + head) * SIZE + value] = to_bf16(result);
+  }
+  if constexpr (!VERIFIES) {
+#pragma unroll
+    for (int round = 0; round < ROUNDS; ++round) {
+      store_row(stored + round * ROUND_ROWS * SIZE, state[round]);
+    }
+  }
+}

@@ -1,0 +1,64 @@
+// Chooses DFlash2's drafts from left to right, as `propose_chain` in ops/drafting.py describes.
+//
+// Parameters: RANK.
+// Grid: (spans that drew). Warp c scores candidate c, and then every warp makes the same choice.
+
+#include "sample/noise.cuh"
+#include "common/pass.cuh"
+#include "sample/rank.cuh"
+
+static_assert(THREADS == CANDIDATES * WARP);
+
+struct Shared {
+  float scores[MAX_DRAFTS + 1][CANDIDATES];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    draft_chain(const Drawer* drawers, const Draw* draws, const int* anchors, int width, const Token* candidates,
+                const float* logits, const bf16* projected, int stride, const float* predecessors,
+                const float* successors, Upcoming* upcoming) {
+  release_next_kernel();
+  Shared& shared = shared_memory<Shared>();
+  const Draw draw = draws[drawers[blockIdx.x].first_draw];
+  const int own = lane_index() % CANDIDATES;
+  wait_for_previous_kernel();
+
+  const int anchor = anchors[blockIdx.x];
+  int chosen = 0;
+  for (int number = 1; number < width; ++number) {
+    const int row = blockIdx.x * width + number;
+    float sum = 0.0f;
+    for (int column = lane_index() * VECTOR; column < RANK; column += WARP * VECTOR) {
+      const Vector before = Vector::load(predecessors + ((row - 1) * CANDIDATES + chosen) * RANK + column);
+      const Vector after = Vector::load(successors + (row * CANDIDATES + warp_index()) * RANK + column);
+      const Vector product = before * Vector::load(projected + row * stride + column) * after;
+#pragma unroll
+      for (int i = 0; i < VECTOR; ++i) {
+        sum += product.at[i];
+      }
+    }
+    sum = sum_lanes(sum) + logits[row * CANDIDATES + warp_index()];
+    const int id = candidates[row * CANDIDATES + own].id;
+    if (lane_index() == 0) {
+      shared.scores[number][warp_index()] = sum;
+    }
+    __syncthreads();
+
+    const float score = shared.scores[number][own];
+    const float exponent = (score - reduce_lanes<CANDIDATES>(score, Largest{})) / draw.temperature;
+    const float noise = Noise(draw.seed, anchor + number).gumbel(id + DRAFT_IDS);
+    const float weight = expf(exponent);
+    const float total = sum_lanes<CANDIDATES>(weight);
+    const bool drawn = draw.temperature > 0.0f && isfinite(total);  // a drafter gone bad must not bend the model's draw
+    chosen = id_of(reduce_lanes<CANDIDATES>(rank_of(drawn ? exponent + noise : score, own), Largest{}));
+    if (threadIdx.x < CANDIDATES) {
+      Proposal& proposal = upcoming[draw.slot].proposals[number];
+      proposal.ids[own] = id;
+      proposal.chances[own] = drawn ? weight / total : own == chosen;
+      if (own == chosen) {
+        upcoming[draw.slot].ids[number] = id;
+      }
+    }
+  }
+}

@@ -1,0 +1,32 @@
+// MTP's input: each token's [norm(the next token's embedding), norm(the normalised stream)]. The stream becomes zeros.
+//
+// Parameters: WIDTH.
+// Grid: (tokens, the two halves).
+
+#include "common/row_norm.cuh"
+
+struct Shared {
+  Sums rooms[2];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    draft_pair(const float* embedded, const float* token_factor, float token_eps, float* residual,
+               const float* stream_factor, float stream_eps, const float* hidden_factor, float hidden_eps,
+               bf16* output) {
+  release_next_kernel();
+  wait_for_previous_kernel();
+  Shared& shared = shared_memory<Shared>();
+  const u64 first = u64(blockIdx.x) * WIDTH;
+  BlockRow row;
+  if (blockIdx.y == 0) {
+    row.load(embedded + first);
+    row.normalise(token_factor, token_eps, shared.rooms[0]);
+  } else {
+    row.load(residual + first);
+    row.each([&](Vector&, int column) { Vector{}.store(residual + first + column); });
+    row.normalise(stream_factor, stream_eps, shared.rooms[0]);
+    row.normalise(hidden_factor, hidden_eps, shared.rooms[1]);
+  }
+  row.store(output + 2 * first + blockIdx.y * WIDTH);
+}

@@ -1,0 +1,28 @@
+// Finds the best rank of each slice of a drafter's logits.
+//
+// Parameters: PUBLIC_TOKENS, STRIDE, VOCABULARY.
+// Grid: (slices / warps, rows). A warp takes a slice.
+
+#include "draft/head.cuh"
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    draft_slices(const float* logits, const int* ids, u64* slice_ranks) {
+  release_next_kernel();
+  wait_for_previous_kernel();
+  const int slice = blockIdx.x * (THREADS / WARP) + warp_index();
+  const int first = slice * SLICE + lane_index() * VECTOR;
+  u64 best = 0;
+  if (first < PUBLIC_TOKENS) {
+    const Vector run = Vector::load(logits + u64(blockIdx.y) * STRIDE + first);
+#pragma unroll
+    for (int i = 0; i < VECTOR; ++i) {
+      if (first + i < PUBLIC_TOKENS) {
+        best = Largest{}(best, draft_rank(run.at[i], first + i, ids));
+      }
+    }
+  }
+  best = reduce_lanes<WARP>(best, Largest{});
+  if (lane_index() == 0 && slice < SLICES) {
+    slice_ranks[blockIdx.y * SLICES + slice] = best;
+  }
+}

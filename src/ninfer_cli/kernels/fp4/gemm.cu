@@ -1,0 +1,111 @@
+// Multiplies NVFP4 weights by NVFP4 activations on sm_120a's tensor cores.
+//
+// Parameters: TILES (of a row), STAGE_TILES (which divides it), DEPTH, Epilogue (StoreBf16, StoreSwiglu or AddToStream,
+// which here only adds).
+// Grid: (blocks of tokens, blocks of strips). A warp takes WARP_STRIPS strips for WARP_GROUPS groups of tokens, and
+// DEPTH - 1 stages are on their way while it reads one. Sums past the last strip or token are dropped.
+
+#include "formats/fp4_operands.cuh"
+
+constexpr int WARP_STRIPS = 4;
+constexpr int WARP_GROUPS = 4;
+constexpr int TOKEN_WARPS = BLOCK_GROUPS / WARP_GROUPS;
+constexpr int STAGES = TILES / STAGE_TILES;
+static_assert(THREADS == BLOCK_STRIPS / WARP_STRIPS * TOKEN_WARPS * WARP && TILES % STAGE_TILES == 0);
+
+struct Stage {
+  WeightTile weights[STAGE_TILES][BLOCK_STRIPS];
+  TokenTile tokens[STAGE_TILES][BLOCK_GROUPS];
+};
+
+using Ring = Stage[DEPTH];
+static_assert(sizeof(Ring) <= SHARED_BYTES);
+
+template <class Target>
+__device__ inline void request_run(Target& target, const void* source) {
+  constexpr int BYTES = sizeof(Target);
+#pragma unroll
+  for (int first = 0; first < BYTES; first += THREADS * VECTOR_BYTES) {
+    const int at = first + threadIdx.x * VECTOR_BYTES;
+    if (at < BYTES) {
+      copy_async(reinterpret_cast<u8*>(&target) + at, static_cast<const u8*>(source) + at);
+    }
+  }
+}
+
+template <class Storing>
+__device__ inline void finish(Storing, const Outputs& outputs, Place place, const float (&sums)[SIDES]) {
+  Storing::finish(outputs, place, {}, sums);
+}
+
+__device__ inline void finish(AddToStream, const Outputs& outputs, Place place, const float (&sums)[SIDES]) {
+  float* row = static_cast<float*>(outputs.values) + u64(place.token) * outputs.stride;
+  row[place.row(0)] += sums[0];
+  row[place.row(1)] += sums[1];
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    fp4_gemm(const WeightTile* weights, const float2* strip_scales, int strips, const TokenTile* inputs,
+                const float* token_scales, int tokens, void* output, int stride) {
+  release_next_kernel();
+  wait_for_previous_kernel();
+  Ring& ring = shared_memory<Ring>();
+  const int lane = lane_index();
+  const int g = lane / ROW_LANES;
+  const int warp_strip = warp_index() / TOKEN_WARPS * WARP_STRIPS;
+  const int warp_group = warp_index() % TOKEN_WARPS * WARP_GROUPS;
+  const int first_strip = blockIdx.y * BLOCK_STRIPS;
+  const int first_group = blockIdx.x * BLOCK_GROUPS;
+
+  auto request = [&](int stage) {
+    if (stage < STAGES) {
+      Stage& slot = ring[stage % DEPTH];
+      request_run(slot.weights, weights + tile_index<BLOCK_STRIPS>(first_strip, stage * STAGE_TILES, TILES));
+      request_run(slot.tokens, inputs + tile_index<BLOCK_GROUPS>(first_group, stage * STAGE_TILES, TILES));
+    }
+    commit_copies();
+  };
+#pragma unroll 1
+  for (int stage = 0; stage < DEPTH - 1; ++stage) {
+    request(stage);
+  }
+
+  float sums[WARP_STRIPS][WARP_GROUPS][4] = {};
+#pragma unroll 1
+  for (int stage = 0; stage < STAGES; ++stage) {
+    wait_copies<DEPTH - 2>();
+    __syncthreads();
+    request(stage + DEPTH - 1);
+    const Stage& slot = ring[stage % DEPTH];
+#pragma unroll
+    for (int tile = 0; tile < STAGE_TILES; ++tile) {
+#pragma unroll
+      for (int strip = 0; strip < WARP_STRIPS; ++strip) {
+        const WeightTile& rows = slot.weights[tile][warp_strip + strip];
+#pragma unroll
+        for (int group = 0; group < WARP_GROUPS; ++group) {
+          const TokenTile& columns = slot.tokens[tile][warp_group + group];
+          const uint2 codes = load_as<uint2>(columns.codes[g][lane % ROW_LANES]);
+          const u32 steps = load_as<u32>(columns.steps[g]);
+          mma_fp4(sums[strip][group], rows.codes[lane], rows.steps[g][lane % SIDES], codes, steps);
+        }
+      }
+    }
+  }
+
+#pragma unroll
+  for (int strip = 0; strip < WARP_STRIPS; ++strip) {
+#pragma unroll
+    for (int i = 0; i < 2 * WARP_GROUPS; ++i) {
+      const int token = (first_group + warp_group + i / 2) * GROUP_TOKENS + lane % ROW_LANES * 2 + i % 2;
+      const Place place = {token, first_strip + warp_strip + strip, g, true};
+      if (token < tokens && place.strip < strips) {
+        const float2 scales = strip_scales[place.strip];
+        const float(&fragment)[4] = sums[strip][i / 2];
+        const float top = fragment[i % 2] * scales.x * token_scales[token];
+        const float bottom = fragment[2 + i % 2] * scales.y * token_scales[token];
+        finish(Epilogue{}, Outputs{output, stride}, place, {top, bottom});
+      }
+    }
+  }
+}

@@ -1,0 +1,65 @@
+// Rounds each token's activations to NVFP4: the tiles of fp4_operands.cuh, and a scale that makes its largest step 448.
+//
+// Parameters: WIDTH, a multiple of 64.
+// Grid: (tokens). A row stays in registers while its largest value is found.
+
+#include "formats/fp4_operands.cuh"
+#include "w8a8/codecs.cuh"
+
+constexpr int TILES = WIDTH / TILE_COLUMNS;
+constexpr int ROUNDS = ceil_div(WIDTH, THREADS * VECTOR);
+constexpr float LARGEST_CODE = 6.0f;
+constexpr float SMALLEST_STEP = 0x1p-9f;
+
+struct Fp4Range {
+  static constexpr float LARGEST = LARGEST_CODE * kv::LARGEST_E4M3;
+};
+
+using Room = u32[THREADS / WARP];
+static_assert(sizeof(Room) <= SHARED_BYTES && WIDTH % TILE_COLUMNS == 0);
+
+__device__ inline u32 nearest_codes(const Vector& x, float step) {
+  constexpr u32 SIGN = 1 << (CODE_BITS - 1);
+  u32 codes = 0;
+#pragma unroll
+  for (int i = 0; i < VECTOR; ++i) {
+    const u32 level = kv::E2M1::nearest(fminf(kv::quotient(fabsf(x.at[i]), step), LARGEST_CODE));
+    codes |= (x.at[i] < 0.0f ? level | SIGN : level) << i * CODE_BITS;
+  }
+  return codes;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    fp4_inputs(const bf16* input, int input_stride, TokenTile* tiles, float* scales) {
+  release_next_kernel();
+  wait_for_previous_kernel();
+  const int token = blockIdx.x;
+  const int member = token % GROUP_TOKENS;
+  Vector values[ROUNDS];
+  Magnitude largest = {};
+#pragma unroll
+  for (int i = 0; i < ROUNDS; ++i) {
+    const int column = (i * THREADS + threadIdx.x) * VECTOR;
+    values[i] = column < WIDTH ? Vector::load(input + u64(token) * input_stride + column) : Vector{};
+    largest.include(values[i]);
+  }
+  const float scale = Magnitude{reduce_block(largest.bits, shared_memory<Room>(), LargestBits{})}.scale<Fp4Range>();
+#pragma unroll
+  for (int i = 0; i < ROUNDS; ++i) {
+    const int column = (i * THREADS + threadIdx.x) * VECTOR;
+    const Vector scaled = values[i] * fast_reciprocal(scale);
+    const float wanted = kv::largest_magnitude<STEP_COLUMNS>(scaled) / LARGEST_CODE;
+    const u32 step = kv::E4M3::nearest(fminf(fmaxf(wanted, SMALLEST_STEP), kv::LARGEST_E4M3));
+    if (column < WIDTH) {
+      TokenTile& tile = tiles[tile_index<BLOCK_GROUPS>(token / GROUP_TOKENS, column / TILE_COLUMNS, TILES)];
+      const int run = column % TILE_COLUMNS / VECTOR;
+      tile.codes[member][run % ROW_LANES][run / ROW_LANES] = nearest_codes(scaled, kv::E4M3::value_of(step));
+      if (column % STEP_COLUMNS == 0) {
+        tile.steps[member][column % TILE_COLUMNS / STEP_COLUMNS] = step;
+      }
+    }
+  }
+  if (threadIdx.x == 0) {
+    scales[token] = scale;
+  }
+}

@@ -1,0 +1,107 @@
+// The stage and the feed of gemm/mma_pipeline.cuh for segments that are multiplied as integers.
+//
+// Their tiles start with Part::CODE_BITS words a lane, laid out as in formats/grouped.cuh. Each code is moved to the
+// top of a byte. The inputs are those of inputs/int8.cuh.
+#pragma once
+
+#include "inputs/int8.cuh"
+#include "formats/parts.cuh"
+#include "gemm/mma_pipeline.cuh"
+
+template <class Part>
+struct __align__(LINE_BYTES) Stage<Part, true> : Strips<Part> {
+  using Base = Strips<Part>;
+  using Format = typename Part::Format;
+  static constexpr int BITS = Part::CODE_BITS;
+  static constexpr int LIFT = 8 - BITS;
+  static constexpr float SUMS_GAIN = 1.0f / (1 << LIFT);
+
+  struct InputTile {
+    uint4 codes[TOKENS][ROW_LANES];
+    float scales[ceil_div(TOKENS, 4) * 4];
+  };
+  static_assert(sizeof(InputTile) == byte_tile_bytes(TOKENS));
+
+  InputTile inputs[Base::TILES];
+
+  // Register `index` of the A fragment of a half.
+  __device__ static u32 four_codes(const u32 (&words)[BITS], int half, int index) {
+    constexpr u32 SIGNS = 0x80808080u;
+    u32 codes = 0;
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      const int pair = pair_index(half, index % SIDES, pair_in_word(BITS, index / SIDES, which));
+      Grouped<BITS>::for_pieces(pair, [&](int word, int from, int in_code, int width) {
+        const int to = 8 * which + LIFT + in_code;
+        const u32 moved = to > from ? words[word] << (to - from) : words[word] >> (from - to);
+        codes |= moved & Grouped<BITS>::mask(width) << to;
+      });
+    }
+    return codes ^ SIGNS;
+  }
+
+  __device__ void multiply_tile(int tile, typename Base::Sums& sums) const {
+    const u32 lane = lane_index();
+    u32 fragments[Base::WARP_STRIPS][HALVES][4];
+    Tile decoded[Base::WARP_STRIPS];  // for the scales alone
+#pragma unroll
+    for (int strip = 0; strip < Base::WARP_STRIPS; ++strip) {
+      u32 words[BITS];
+      formats::LaneWords<BITS>::load(this->own_tile(strip, tile), lane, words);
+      decoded[strip] = Format::decode(this->own_tile(strip, tile), lane);
+#pragma unroll
+      for (int i = 0; i < HALVES * 4; ++i) {
+        fragments[strip][i / 4][i % 4] = four_codes(words, i / 4, i % 4);
+      }
+    }
+#pragma unroll
+    for (int t = 0; t < TOKEN_TILES; ++t) {
+      const uint4 run = inputs[tile].codes[(t * MMA_TOKENS + lane / ROW_LANES) % TOKENS][lane % ROW_LANES];
+      const float2 scales = load_as<float2>(inputs[tile].scales + (t * MMA_TOKENS + lane % ROW_LANES * 2) % TOKENS);
+#pragma unroll
+      for (int strip = 0; strip < Base::WARP_STRIPS; ++strip) {
+#pragma unroll
+        for (int group = 0; group < Format::GROUPS; ++group) {
+          // Sums that start at COUNTER's bits are floats as they stand.
+          int counters[4] = {COUNTER_BITS, COUNTER_BITS, COUNTER_BITS, COUNTER_BITS};
+#pragma unroll
+          for (int half = group; half < HALVES; half += Format::GROUPS) {
+            mma_bytes(counters, fragments[strip][half], half ? run.z : run.x, half ? run.w : run.y);
+          }
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            const float scale = i % 2 ? scales.y : scales.x;
+            const float unscaled = fmaf(__uint_as_float(counters[i]), scale, -COUNTER * scale);
+            sums[strip][t][i] = fmaf(unscaled, decoded[strip].scales[group][i / 2], sums[strip][t][i]);
+          }
+        }
+      }
+    }
+  }
+};
+
+template <class Part>
+struct InputFeed<Part, true> {
+  using Slot = Stage<Part>;
+  static constexpr int STAGE_BYTES = Slot::TILES * byte_tile_bytes(TOKENS);
+  static constexpr int ALL_BYTES = Weights::STRIP_TILES * byte_tile_bytes(TOKENS);  // of a block of tokens
+
+  const int in_stage = threadIdx.x * VECTOR_BYTES;
+  int in_block;
+  const u8* source;
+
+  __device__ InputFeed(const Inputs& inputs, int first_token, int, int stage)
+      : in_block(stage * STAGE_BYTES + in_stage),
+        source(inputs.bytes + (first_token / TOKENS * ALL_BYTES + in_block)) {}
+
+  __device__ void request(Slot& slot) {
+#pragma unroll
+    for (int offset = 0; offset < STAGE_BYTES; offset += THREADS * VECTOR_BYTES) {
+      if (in_stage + offset < STAGE_BYTES && (Slot::ALWAYS_WHOLE || in_block + offset < ALL_BYTES)) {
+        copy_async(reinterpret_cast<u8*>(slot.inputs) + in_stage + offset, source + offset);
+      }
+    }
+    in_block += STAGE_BYTES;
+    source = opaque(source + STAGE_BYTES);
+  }
+};

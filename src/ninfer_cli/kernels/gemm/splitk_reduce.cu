@@ -1,0 +1,25 @@
+// Adds up the sums that the splits of gemm/wgmma.cu left, and stores them as one split would have.
+//
+// Parameters: ROWS, SPLITS, Epilogue.
+// Grid: (tokens, strips / THREADS).
+
+#include "gemm/strip_stores.cuh"
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    gemm_splitk_reduce(const float* sums, void* output, int output_stride, bf16* arranged) {
+  release_next_kernel();
+  wait_for_previous_kernel();
+  const int strip = blockIdx.y * THREADS + threadIdx.x;
+  if (strip >= ROWS / TILE_ROWS) {
+    return;
+  }
+  Vector top = {};
+  Vector bottom = {};
+#pragma unroll
+  for (int split = 0; split < SPLITS; ++split) {
+    const float* own = sums + u64(split * gridDim.x + blockIdx.x) * ROWS + strip * TILE_ROWS;
+    top = top + Vector::load(own);
+    bottom = bottom + Vector::load(own + SIDE_ROWS);
+  }
+  StripOutputs{output, output_stride, {arranged, int(gridDim.x)}}.store(Epilogue{}, blockIdx.x, strip, top, bottom);
+}

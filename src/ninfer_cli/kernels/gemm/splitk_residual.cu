@@ -1,0 +1,30 @@
+// Adds the sums that the splits of gemm/wgmma.cu left to the stream, and normalises it for the next projection.
+//
+// Parameters: WIDTH, SPLITS.
+// Grid: (tokens).
+
+#include "gemm/swizzled_inputs.cuh"
+#include "common/row_norm.cuh"
+
+static_assert(sizeof(Sums) <= SHARED_BYTES);
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    gemm_splitk_residual(const float* sums, float* residual, const float* factor, float eps, bf16* normed, bf16* arranged) {
+  release_next_kernel();
+  wait_for_previous_kernel();
+  const u64 row_start = u64(blockIdx.x) * WIDTH;
+  BlockRow row;
+  row.load(residual + row_start);
+  row.each([&](Vector& value, int column) {
+#pragma unroll
+    for (int split = 0; split < SPLITS; ++split) {
+      value = value + Vector::load(sums + u64(split) * gridDim.x * WIDTH + row_start + column);
+    }
+  });
+  row.store(residual + row_start);
+  row.normalise(factor, eps, shared_memory<Sums>());
+  row.store(normed + row_start);
+  if (arranged) {
+    row.each([&](Vector& value, int column) { Arranged{arranged, int(gridDim.x)}.store(blockIdx.x, column, value); });
+  }
+}

@@ -1,0 +1,33 @@
+// The stores of gemm/epilogues.cuh for a thread that holds one token's sums of a whole strip.
+#pragma once
+
+#include "gemm/swizzled_inputs.cuh"
+
+struct StripOutputs {
+  void* values;
+  int stride;
+  Arranged arranged;  // a second copy of a SwiGLU
+
+  template <class Value>
+  __device__ Value* at(int token, int column) const {
+    return static_cast<Value*>(values) + u64(token) * stride + column;
+  }
+
+  __device__ void store(StoreBf16, int token, int strip, const Vector& top, const Vector& bottom) const {
+    top.store(at<bf16>(token, strip * TILE_ROWS));
+    bottom.store(at<bf16>(token, strip * TILE_ROWS + SIDE_ROWS));
+  }
+
+  __device__ void store(StoreFp32, int token, int strip, const Vector& top, const Vector& bottom) const {
+    top.store(at<float>(token, strip * TILE_ROWS));
+    bottom.store(at<float>(token, strip * TILE_ROWS + SIDE_ROWS));
+  }
+
+  __device__ void store(StoreSwiglu, int token, int strip, const Vector& gate, const Vector& up) const {
+    const Vector product = gate.map([](float x) { return silu(x); }) * up;
+    product.store(at<bf16>(token, strip * SIDE_ROWS));
+    if (arranged.values) {
+      arranged.store(token, strip * SIDE_ROWS, product);
+    }
+  }
+};

@@ -1,0 +1,17 @@
+// output = silu(gate) * up, after a product that did not do it itself.
+//
+// Parameters: GATE_STEP and UP_OFFSET. Run i of eight gates starts at column i * GATE_STEP, and its ups UP_OFFSET
+// further: 16 and 8 for paired strips.
+// Grid: (runs of a row / THREADS, tokens).
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    gemm_swiglu(const bf16* input, int input_stride, int width, bf16* output, int output_stride) {
+  release_next_kernel();
+  wait_for_previous_kernel();
+  const int run = blockIdx.x * THREADS + threadIdx.x;
+  if (run < width / VECTOR) {
+    const bf16* gate = input + u64(blockIdx.y) * input_stride + run * GATE_STEP;
+    const Vector product = Vector::load(gate).map([](float x) { return silu(x); }) * Vector::load(gate + UP_OFFSET);
+    product.store(output + u64(blockIdx.y) * output_stride + run * VECTOR);
+  }
+}

@@ -1,0 +1,14 @@
+// Copies rows of bf16 into the order of gemm/swizzled_inputs.cuh.
+//
+// Grid: (tokens, runs of a row / THREADS).
+
+#include "gemm/swizzled_inputs.cuh"
+
+extern "C" __global__ void __launch_bounds__(THREADS) gemm_swizzle(const bf16* input, int stride, int width, bf16* output) {
+  release_next_kernel();
+  wait_for_previous_kernel();
+  const int column = (blockIdx.y * THREADS + threadIdx.x) * VECTOR;
+  if (column < width) {
+    Arranged{output, int(gridDim.x)}.store(blockIdx.x, column, Vector::load(input + u64(blockIdx.x) * stride + column));
+  }
+}

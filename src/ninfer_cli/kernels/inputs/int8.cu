@@ -1,0 +1,15 @@
+// Rounds rows of bf16 to the bytes of inputs/int8.cuh.
+//
+// Parameters: CODE_BITS (of the weights that they will meet).
+// Grid: (tokens, runs of a row / THREADS).
+
+#include "inputs/int8.cuh"
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    inputs_int8(const bf16* input, int stride, int width, u8* bytes, int block_tokens) {
+  release_next_kernel();
+  wait_for_previous_kernel();
+  const int column = (blockIdx.y * THREADS + threadIdx.x) * VECTOR;
+  const Vector values = column < width ? Vector::load(input + u64(blockIdx.x) * stride + column) : Vector{};
+  ByteInputs{bytes, block_tokens, ceil_div(width, TILE_COLUMNS)}.store<CODE_BITS>(blockIdx.x, column, values);
+}

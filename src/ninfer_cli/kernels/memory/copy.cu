@@ -1,0 +1,32 @@
+// Copies runs of bytes that lie anywhere in device memory or in pinned host memory.
+//
+// Grid: (runs, blocks that share a run). Addresses and sizes are multiples of 16, and no target overlaps a source.
+
+struct Run {
+  const uint4* source;
+  uint4* target;
+  u64 bytes;
+};
+
+constexpr int LOADS = 4;  // that a thread has in flight, since each may have to cross the PCIe bus
+
+extern "C" __global__ void __launch_bounds__(THREADS) memory_copy(const Run* runs) {
+  wait_for_previous_kernel();
+  const Run run = runs[blockIdx.x];
+  const u64 count = run.bytes / sizeof(uint4);
+  for (u64 first = blockIdx.y * LOADS * THREADS + threadIdx.x; first < count; first += gridDim.y * LOADS * THREADS) {
+    uint4 values[LOADS] = {};
+#pragma unroll
+    for (int i = 0; i < LOADS; ++i) {
+      if (first + i * THREADS < count) {
+        values[i] = run.source[first + i * THREADS];
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < LOADS; ++i) {
+      if (first + i * THREADS < count) {
+        run.target[first + i * THREADS] = values[i];
+      }
+    }
+  }
+}

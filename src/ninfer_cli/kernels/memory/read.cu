@@ -1,0 +1,19 @@
+// Reads memory and does nothing with it, to measure how fast that can be done.
+//
+// Parameters: ROUNDS.
+// Grid: (vectors / (THREADS * ROUNDS)).
+
+extern "C" __global__ void __launch_bounds__(THREADS) memory_read(const uint4* vectors, u32* sink) {
+  release_next_kernel();
+  const uint4* own = vectors + u64(blockIdx.x) * THREADS * ROUNDS + threadIdx.x;
+  u32 bits = 0;
+#pragma unroll
+  for (int round = 0; round < ROUNDS; ++round) {
+    const uint4 vector = __ldcg(own + round * THREADS);
+    bits ^= vector.x ^ vector.y ^ vector.z ^ vector.w;
+  }
+  wait_for_previous_kernel();
+  if (bits == 1) {  // rare, but the compiler cannot know, and keeps the loads
+    *sink = bits;
+  }
+}

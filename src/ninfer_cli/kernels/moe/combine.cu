@@ -1,0 +1,34 @@
+// Adds the weighted outputs of a token's pairs and of the shared expert to the residual stream, and normalises the sum.
+//
+// Parameters: WIDTH, TOP.
+// Grid: (tokens).
+
+#include "moe/common.cuh"
+#include "common/row_norm.cuh"
+
+static_assert(sizeof(Sums) <= SHARED_BYTES);
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    moe_combine(const Choice* choices, const int* places, const bf16* sorted, const bf16* shared_outputs,
+                float* residual, const float* factor, float eps, bf16* normed) {
+  release_next_kernel();
+  wait_for_previous_kernel();
+  const u64 token = blockIdx.x;
+  BlockRow row;
+  row.load(residual + token * WIDTH);
+#pragma unroll
+  for (int choice = 0; choice <= TOP; ++choice) {
+    const float weight = choices[token * (TOP + 1) + choice].weight;
+    const bf16* own = choice < TOP ? sorted + u64(places[token * TOP + choice]) * WIDTH : shared_outputs + token * WIDTH;
+    row.each([&](Vector& sum, int column) {
+      const Vector output = Vector::load(own + column);
+#pragma unroll
+      for (int i = 0; i < VECTOR; ++i) {
+        sum.at[i] = fmaf(output.at[i], weight, sum.at[i]);
+      }
+    });
+  }
+  row.store(residual + token * WIDTH);
+  row.normalise(factor, eps, shared_memory<Sums>());
+  row.store(normed + token * WIDTH);
+}

@@ -1,0 +1,72 @@
+// Sorts a pass's pairs by expert, and cuts each expert's into groups.
+//
+// Parameters: EXPERTS, TOP, GROUP_PAIRS (the most in a group).
+// Grid: (1). The order within an expert's pairs varies from run to run, and no result depends on it.
+
+#include "moe/common.cuh"
+
+struct Shared {
+  int counts[EXPERTS];
+  int next_places[EXPERTS];
+  int first_groups[EXPERTS];
+  int groups;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// The first warp turns counts into each expert's first place and first group.
+__device__ inline void find_starts(Shared& shared) {
+  int places = 0;
+  int groups = 0;
+  for (int first = 0; first < EXPERTS; first += WARP) {
+    const int expert = first + lane_index();
+    const int count = expert < EXPERTS ? shared.counts[expert] : 0;
+    const int places_through = places + running_sum(count);
+    const int groups_through = groups + running_sum(ceil_div(count, GROUP_PAIRS));
+    if (expert < EXPERTS) {
+      shared.next_places[expert] = places_through - count;
+      shared.first_groups[expert] = groups_through - ceil_div(count, GROUP_PAIRS);
+    }
+    places = __shfl_sync(ALL_LANES, places_through, WARP - 1);
+    groups = __shfl_sync(ALL_LANES, groups_through, WARP - 1);
+  }
+  if (lane_index() == 0) {
+    shared.groups = groups;
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    moe_group(const Choice* choices, int tokens, int most_groups, int* places, Group* groups) {
+  release_next_kernel();
+  Shared& shared = shared_memory<Shared>();
+  auto expert_of = [&](u32 pair) { return choices[pair / TOP * (TOP + 1) + pair % TOP].expert; };
+  for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS) {
+    shared.counts[expert] = 0;
+  }
+  __syncthreads();
+  wait_for_previous_kernel();
+
+#pragma unroll 8
+  for (int pair = threadIdx.x; pair < tokens * TOP; pair += THREADS) {
+    atomicAdd(&shared.counts[expert_of(pair)], 1);
+  }
+  __syncthreads();
+  if (warp_index() == 0) {
+    find_starts(shared);
+  }
+  __syncthreads();
+
+  for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS) {
+    Group* own = groups + shared.first_groups[expert];
+    for (int done = 0; done < shared.counts[expert]; done += GROUP_PAIRS) {
+      *own++ = {expert, shared.next_places[expert] + done, min(shared.counts[expert] - done, GROUP_PAIRS)};
+    }
+  }
+  for (int group = shared.groups + threadIdx.x; group < most_groups; group += THREADS) {
+    groups[group] = {};
+  }
+  __syncthreads();
+#pragma unroll 8
+  for (int pair = threadIdx.x; pair < tokens * TOP; pair += THREADS) {
+    places[pair] = atomicAdd(&shared.next_places[expert_of(pair)], 1);
+  }
+}

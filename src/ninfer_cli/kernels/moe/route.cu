@@ -1,0 +1,14 @@
+// Chooses each token's experts once for all the blocks that need them.
+//
+// Parameters: those of moe/top_k.cuh. Grid: (tokens / warps).
+
+#include "moe/top_k.cuh"
+
+extern "C" __global__ void __launch_bounds__(THREADS) moe_route(const float* scores, int tokens, Choices* choices) {
+  release_next_kernel();
+  wait_for_previous_kernel();
+  const int token = blockIdx.x * (THREADS / WARP) + warp_index();
+  if (token < tokens) {
+    Routing{scores}.choose(token, choices[token]);
+  }
+}

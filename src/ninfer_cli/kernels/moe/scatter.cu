@@ -1,0 +1,16 @@
+// Copies each token's row to the sorted places of its pairs.
+//
+// Parameters: WIDTH, TOP.
+// Grid: (tokens).
+
+extern "C" __global__ void __launch_bounds__(THREADS) moe_scatter(const bf16* normed, const int* places, bf16* sorted) {
+  release_next_kernel();
+  wait_for_previous_kernel();
+  for (int column = threadIdx.x * VECTOR; column < WIDTH; column += THREADS * VECTOR) {
+    const uint4 run = load_as<uint4>(normed + u64(blockIdx.x) * WIDTH + column);
+#pragma unroll
+    for (int choice = 0; choice < TOP; ++choice) {
+      store_as(sorted + u64(places[blockIdx.x * TOP + choice]) * WIDTH + column, run);
+    }
+  }
+}

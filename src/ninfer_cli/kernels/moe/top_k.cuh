@@ -1,0 +1,94 @@
+// Chooses a token's experts from the router's scores, and weighs them. A warp does it, and lane k ends with choice k.
+//
+// Needs EXPERTS, TOP, STRIDE (of a row of scores) and SHARED_AT (the place of the shared expert's score in it).
+#pragma once
+
+#include "moe/common.cuh"
+#include "sample/rank.cuh"
+
+constexpr int LANE_EXPERTS = ceil_div(EXPERTS, WARP);
+static_assert(TOP < WARP && TOP <= EXPERTS);
+
+using Choices = Choice[TOP + 1];
+
+struct Routing {
+  const float* scores;
+  const Choices* choices;  // null unless moe/route.cu has run
+
+  // The rank of choice `lane`. Even a NaN has a rank of its own, so the choices are always different experts.
+  __device__ u64 rank(int token) const {
+    constexpr u32 GONE = 0;
+    const float* row = scores + u64(token) * STRIDE;
+    u32 keys[LANE_EXPERTS];
+#pragma unroll
+    for (int i = 0; i < LANE_EXPERTS; ++i) {
+      const int expert = i * WARP + lane_index();
+      keys[i] = expert < EXPERTS ? key_of(row[expert]) : GONE;
+    }
+    u64 own = 0;
+#pragma unroll
+    for (int choice = 0; choice < TOP; ++choice) {
+      u32 best = GONE;
+#pragma unroll
+      for (int i = 0; i < LANE_EXPERTS; ++i) {
+        best = Largest{}(best, keys[i]);
+      }
+      best = largest_in_warp(best);
+      u32 first = 0;  // the lowest id with that key, inverted
+#pragma unroll
+      for (int i = LANE_EXPERTS - 1; i >= 0; --i) {
+        first = keys[i] == best ? ~u32(i * WARP + lane_index()) : first;
+      }
+      first = largest_in_warp(first);
+#pragma unroll
+      for (int i = 0; i < LANE_EXPERTS; ++i) {
+        keys[i] = ~first == i * WARP + lane_index() ? GONE : keys[i];
+      }
+      own = lane_index() == choice ? u64(best) << 32 | first : own;
+    }
+    return own;
+  }
+
+  __device__ void choose(int token, Choices& chosen) const {
+    const int lane = lane_index();
+    const float shared_score = scores[u64(token) * STRIDE + SHARED_AT];
+    const u64 own = rank(token);
+    const float top_score = __shfl_sync(ALL_LANES, score_of(own), 0);
+    const float weight = lane < TOP ? expf(score_of(own) - top_score) : 0.0f;
+    const float total = sum_lanes(weight);
+    if (lane <= TOP) {
+      chosen[lane] = lane < TOP ? Choice{id_of(own), weight / total} : Choice{0, sigmoid(shared_score)};
+    }
+  }
+
+  // These two are for a whole block. With one token, it costs each less to choose for itself than a kernel would.
+  __device__ Choice choice(int token, int index, Choices& room) const {
+    if (choices) {
+      return choices[token][index];
+    }
+    if (warp_index() == 0) {
+      choose(token, room);
+    }
+    __syncthreads();
+    return room[index];
+  }
+
+  __device__ int expert(int token, int index, int& room) const {
+    if (choices) {
+      return choices[token][index].expert;
+    }
+    if (warp_index() == 0) {
+      const u64 own = rank(token);
+      if (lane_index() == index) {
+        room = id_of(own);
+      }
+    }
+    __syncthreads();
+    return room;
+  }
+
+  // The high half of a rank. Any NaN comes first, so that it reaches the weights.
+  __device__ static u32 key_of(float score) {
+    return score == score ? rank_of(score, 0) >> 32 : ~0u;
+  }
+};

@@ -1,0 +1,75 @@
+// silu(gate h) * (up h) for each of a token's experts and for the shared one, side by side in a row of the output.
+//
+// Parameters: Weights (one expert's paired strips), SharedWeights, ROOM_BYTES, RESIDENT (as in moe/down.cu), and those
+// of moe/top_k.cuh.
+// Grid: (the shared expert's strips and then those of the TOP chosen, tokens). Warps divide a strip's tiles.
+
+#include "moe/top_k.cuh"
+#include "moe/gemv.cuh"
+
+constexpr int WARPS = THREADS / WARP;
+constexpr int STRIPS = Weights::ROWS / TILE_ROWS;
+constexpr int SHARED_STRIPS = SharedWeights::ROWS / TILE_ROWS;
+constexpr int STREAM_STRIPS = Weights::COLUMNS / TILE_ROWS;
+constexpr int LANE_SQUARES = ceil_div(STREAM_STRIPS, WARP);
+
+struct Shared {
+  Room rooms[WARPS];
+  float2 sums[WARPS][SIDE_ROWS];
+  int expert;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+    moe_up(const u8* bank, int expert_bytes, const u8* shared_expert, const float* scores, const Choices* choices,
+           const bf16* normed, const float* squares, float eps, bf16* output) {
+  Shared& shared = shared_memory<Shared>();
+  const int token = blockIdx.y;
+  const int chosen_strip = int(blockIdx.x) - SHARED_STRIPS;
+  const bf16* input = normed + token * Weights::COLUMNS;
+  Room& room = shared.rooms[warp_index()];
+
+  // The first warp finishes the token's RMS norm; see gemm/epilogues.cuh.
+  float own_squares[LANE_SQUARES] = {};
+  auto ready = [&] {
+    wait_for_previous_kernel();
+    release_next_kernel();  // only now, so that moe/down.cu may read the scores and choices early
+#pragma unroll
+    for (int i = 0; i < LANE_SQUARES; ++i) {
+      const int strip = i * WARP + lane_index();
+      if (squares && warp_index() == 0 && strip < STREAM_STRIPS) {
+        own_squares[i] = squares[token * STREAM_STRIPS + strip];
+      }
+    }
+  };
+  float2 own;
+  if (chosen_strip < 0) {
+    own = multiply_strip<SharedWeights, WARPS>(shared_expert, blockIdx.x, warp_index(), input, room, ready);
+  } else {
+    wait_for_previous_kernel();
+    const Routing routing = {scores, choices};
+    const u8* expert = bank + u64(routing.expert(token, chosen_strip / STRIPS, shared.expert)) * expert_bytes;
+    own = multiply_strip<Weights, WARPS>(expert, chosen_strip % STRIPS, warp_index(), input, room, ready);
+  }
+  float sum = 0.0f;
+#pragma unroll
+  for (int i = 0; i < LANE_SQUARES; ++i) {
+    sum += own_squares[i];
+  }
+  const float scale = squares ? rsqrtf(fmaf(sum_lanes(sum), 1.0f / Weights::COLUMNS, eps)) : 1.0f;
+  if (lane_index() % ROW_LANES == 0) {
+    shared.sums[warp_index()][lane_index() / ROW_LANES] = own;
+  }
+  __syncthreads();
+
+  if (threadIdx.x < SIDE_ROWS) {
+    float gate = 0.0f;
+    float up = 0.0f;
+#pragma unroll
+    for (int warp = 0; warp < WARPS; ++warp) {
+      gate += shared.sums[warp][threadIdx.x].x;
+      up += shared.sums[warp][threadIdx.x].y;
+    }
+    output[(token * gridDim.x + blockIdx.x) * SIDE_ROWS + threadIdx.x] = to_bf16(silu(gate * scale) * (up * scale));
+  }
+}

@@ -1,0 +1,32 @@
+// Starts the residual stream with each token's row of the embedding, or with that of the token after it.
+//
+// Parameters: Weights.
+// Grid: (tokens). A thread stands in for one of the four lanes that hold the row in a tile.
+
+#include "common/pass.cuh"
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    residual_embed(const u8* weights, const Token* tokens, int next, const Upcoming* upcoming, float* residual) {
+  release_next_kernel();
+  wait_for_previous_kernel();
+  const Token& token = tokens[blockIdx.x];
+  const int id = resolve(next ? token.next : token.id, upcoming[token.slot]);
+  const bool bottom = id % TILE_ROWS >= SIDE_ROWS;
+  float* row = residual + u64(blockIdx.x) * Weights::COLUMNS;
+
+  Weights::with_share(weights, id / TILE_ROWS, [&](auto segment, Share share) {
+    using Format = typename decltype(segment)::Format;
+    for (int i = threadIdx.x; i < Weights::STRIP_TILES * ROW_LANES; i += THREADS) {
+      const int tile = i / ROW_LANES;
+      const int lane = id % SIDE_ROWS * ROW_LANES + i % ROW_LANES;
+      const Tile decoded = Format::decode(share.bytes + tile * Format::BYTES, lane);
+#pragma unroll
+      for (int half = 0; half < HALVES; ++half) {
+        const int column = tile * TILE_COLUMNS + half * HALF_COLUMNS + i % ROW_LANES * VECTOR;
+        if (column < Weights::COLUMNS) {
+          (bottom ? decoded.weights(half, 1) : decoded.weights(half, 0)).store(row + column);
+        }
+      }
+    }
+  });
+}

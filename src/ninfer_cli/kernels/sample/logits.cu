@@ -1,0 +1,81 @@
+// Applies penalties, biases and the mask to the logits in place, and finds each slice's best rank.
+//
+// Parameters: PUBLIC_TOKENS, STRIDE (of a row of logits and of counts).
+// Grid: (slices / warps, draws). A warp takes a slice, and a lane eight ids, which is one byte of a mask.
+
+#include "sample/slices.cuh"
+
+constexpr u32 ALL_ALLOWED = 0xff;
+
+__device__ inline Vector penalties_from(int first, const Draw& draw, const int* all_counts, const Token* tokens,
+                                        const Upcoming& upcoming) {
+  int counts[VECTOR];
+#pragma unroll
+  for (int i = 0; i < VECTOR; ++i) {
+    counts[i] = all_counts[u64(draw.slot) * STRIDE + first + i];
+  }
+  for (int back = 0; back < draw.drafts_before; ++back) {
+    const int draft = resolve(tokens[draw.row - back].id, upcoming);
+#pragma unroll
+    for (int i = 0; i < VECTOR; ++i) {
+      counts[i] += draft == first + i;
+    }
+  }
+  Vector penalties;
+#pragma unroll
+  for (int i = 0; i < VECTOR; ++i) {
+    penalties.at[i] = counts[i] > 0 ? draw.presence_penalty + counts[i] * draw.frequency_penalty : 0.0f;
+  }
+  return penalties;
+}
+
+__device__ inline Vector biases_from(int first, const Draw& draw, const int* tables) {
+  Vector biases = {};
+  for (int listed = 0; listed < draw.biases; ++listed) {
+    const Bias bias = reinterpret_cast<const Bias*>(tables + draw.biases_at)[listed];
+#pragma unroll
+    for (int i = 0; i < VECTOR; ++i) {
+      biases.at[i] = bias.id == first + i ? bias.value : biases.at[i];
+    }
+  }
+  return biases;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    sample_logits(const Draw* draws, const int* tables, const Token* tokens, const Upcoming* upcoming,
+                  const int* counts, float* logits, u64* slice_ranks) {
+  release_next_kernel();
+  const Draw draw = draws[blockIdx.y];
+  const int slice = blockIdx.x * (THREADS / WARP) + warp_index();
+  const int first = slice * SLICE + lane_index() * VECTOR;
+  const bool inside = first < PUBLIC_TOKENS;
+  const bool penalised = draw.presence_penalty != 0.0f || draw.frequency_penalty != 0.0f;
+  const bool masked = draw.mask_at != NO_MASK;
+  const Vector penalties =
+      penalised && inside ? penalties_from(first, draw, counts, tokens, upcoming[draw.slot]) : Vector{};
+  const Vector biases = biases_from(first, draw, tables);
+  const u8* mask = reinterpret_cast<const u8*>(tables + draw.mask_at);
+  const u32 allowed = masked && inside ? mask[first / VECTOR] : ALL_ALLOWED;
+  wait_for_previous_kernel();
+
+  u64 best = 0;
+  if (inside) {
+    float* run = logits + u64(blockIdx.y) * STRIDE + first;
+    Vector scores = Vector::load(run);
+#pragma unroll
+    for (int i = 0; i < VECTOR; ++i) {
+      const float score = scores.at[i] - penalties.at[i] + biases.at[i];
+      scores.at[i] = allowed >> i & 1 ? score : minus_infinity();
+      if (first + i < PUBLIC_TOKENS) {
+        best = Largest{}(best, isfinite(score) ? rank_of(scores.at[i], first + i) : NOT_FINITE_RANK);
+      }
+    }
+    if (penalised || masked || draw.biases > 0) {
+      scores.store(run);
+    }
+  }
+  best = reduce_lanes<WARP>(best, Largest{});
+  if (lane_index() == 0 && slice < SLICES) {
+    slice_ranks[blockIdx.y * SLICES + slice] = best;
+  }
+}

@@ -1,0 +1,40 @@
+// Lists a row's best ranks in order, given the best of each slice: the slice that gave one is searched for its next.
+#pragma once
+
+#include "sample/slices.cuh"
+
+static_assert(THREADS >= SLICE);
+
+// It lives in shared memory, and the whole block calls each function.
+struct Ranking {
+  u64 slice_ranks[SLICES];
+  u64 reductions[2][THREADS / WARP];
+
+  __device__ void load(const u64* ranks) {
+    for (int slice = threadIdx.x; slice < SLICES; slice += THREADS) {
+      slice_ranks[slice] = ranks[slice];
+    }
+  }
+
+  // 0 if none is left.
+  __device__ u64 best() {
+    __syncthreads();
+    u64 best = 0;
+    for (int slice = threadIdx.x; slice < SLICES; slice += THREADS) {
+      best = Largest{}(best, slice_ranks[slice]);
+    }
+    return reduce_block(best, reductions[0], Largest{});
+  }
+
+  // rank_at(index) is the rank of a place in the row.
+  template <class RankAt>
+  __device__ void strike_out(u64 taken, RankAt rank_at) {
+    const int slice = taken ? id_of(taken) / SLICE : 0;
+    const int index = slice * SLICE + threadIdx.x;
+    const u64 rank = threadIdx.x < SLICE && index < PUBLIC_TOKENS ? rank_at(index) : 0;
+    const u64 next = reduce_block(rank < taken ? rank : 0, reductions[1], Largest{});
+    if (threadIdx.x == 0) {
+      slice_ranks[slice] = next;
+    }
+  }
+};

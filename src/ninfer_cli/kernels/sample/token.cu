@@ -1,0 +1,208 @@
+// Draws a token by the rules of `Sampling` in ops/batch.py.
+//
+// Parameters: PUBLIC_TOKENS, STRIDE (of a row of scores).
+// Grid: (draws).
+//
+// Nothing is sorted. Top-k and top-p each come down to a lowest rank, which a radix search finds, and the draw is an
+// arg max with Gumbel noise. The k best tokens lie in the k best slices, so with a small k little else is read.
+// Weights are summed as integers, so the result does not depend on the order of the additions.
+
+#include "sample/noise.cuh"
+#include "sample/slices.cuh"
+
+constexpr int WARPS = THREADS / WARP;
+constexpr int DIGIT_BITS = 8;
+constexpr int BUCKETS = 1 << DIGIT_BITS;
+constexpr int LANE_BUCKETS = BUCKETS / WARP;
+constexpr float WHOLE = 2147483648.0f;  // a weight of 1 in fixed point
+
+struct Shared {
+  u64 slice_ranks[SLICES];
+  u64 reductions[4][WARPS];
+  int live_slices[SLICES];
+  u32 weights[BUCKETS];
+  u32 counts[BUCKETS];
+  int live_count;
+  // What a round of the search found:
+  int digit;
+  u32 remaining;
+  bool settled;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// The first warp looks for the bucket, from the top, in which the weights reach `target`.
+__device__ inline void find_bucket(u32 target, Shared& shared) {
+  const int top = BUCKETS - 1 - lane_index() * LANE_BUCKETS;
+  u32 own = 0;
+  for (int i = 0; i < LANE_BUCKETS; ++i) {
+    own += shared.weights[top - i];
+  }
+  u32 above = running_sum(own) - own;
+  if (lane_index() == WARP - 1 && above + own < target) {  // all of it is not enough
+    shared.digit = 0;
+    shared.settled = true;
+  }
+  for (int digit = top; digit > top - LANE_BUCKETS; --digit) {
+    const u32 through = above + shared.weights[digit];
+    if (above < target && target <= through) {
+      shared.digit = digit;
+      shared.remaining = target - above;
+      shared.settled = through == target || shared.counts[digit] == 1;
+    }
+    above = through;
+  }
+}
+
+// A rank such that those at or above it are the fewest best ones that weigh `target` or more.
+// for_each(visit) calls visit(rank, weight) for this thread's candidates.
+template <class ForEach>
+__device__ inline u64 find_cut(u32 target, Shared& shared, ForEach for_each) {
+  u64 cut = 0;
+  for (int shift = 64 - DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
+    for (int digit = threadIdx.x; digit < BUCKETS; digit += THREADS) {
+      shared.weights[digit] = 0;
+      shared.counts[digit] = 0;
+    }
+    __syncthreads();
+    for_each([&](u64 rank, u32 weight) {
+      if (weight > 0 && (rank ^ cut) >> shift < BUCKETS) {
+        atomicAdd(&shared.weights[(rank >> shift) % BUCKETS], weight);
+        atomicAdd(&shared.counts[(rank >> shift) % BUCKETS], 1u);
+      }
+    });
+    __syncthreads();
+    if (warp_index() == 0) {
+      find_bucket(target, shared);
+    }
+    __syncthreads();
+    cut |= u64(shared.digit) << shift;
+    target = shared.remaining;
+    if (shared.settled) {
+      break;
+    }
+  }
+  return cut;
+}
+
+__device__ inline float chance_of(int id, const Proposal& proposal) {
+  float chance = 0.0f;
+#pragma unroll
+  for (int i = 0; i < CANDIDATES; ++i) {
+    chance += proposal.ids[i] == id ? proposal.chances[i] : 0.0f;
+  }
+  return chance;
+}
+
+// Accepts a draft or draws from what the drafter left out. for_each(visit) calls visit(id, log weight).
+template <class ForEach>
+__device__ inline int judge(const Draw& draw, const Upcoming& upcoming, Shared& shared, ForEach for_each) {
+  const Noise noise(draw.seed, draw.position);
+  const int draft = upcoming.ids[draw.proposal];
+  u64 total = 0;
+  for_each([&](int, float log_weight) { total += u32(expf(log_weight) * WHOLE); });
+  const float share = WHOLE / reduce_block(total, shared.reductions[2], Sum{});
+
+  u64 winner = 0;
+  for_each([&](int id, float log_weight) {
+    const float p = expf(log_weight) * share;
+    const float q = chance_of(id, upcoming.proposals[draw.proposal]);
+    if (id == draft && noise.uniform(ACCEPTANCE_ID) * q < p) {
+      winner = rank_of(-minus_infinity(), id);
+    } else if (p > q) {
+      winner = Largest{}(winner, rank_of(logf(p - q) + noise.gumbel(id), id));
+    }
+  });
+  winner = reduce_block(winner, shared.reductions[3], Largest{});
+  return winner ? id_of(winner) : draft;
+}
+
+__device__ inline int choose(const Draw& draw, const float* scores, u64 best, const Upcoming& upcoming,
+                             Shared& shared) {
+  u64 lowest = 0;
+  if (draw.top_k > 0 && draw.top_k < SLICES) {
+    lowest = find_cut(draw.top_k, shared, [&](auto visit) {
+      for (int slice = threadIdx.x; slice < SLICES; slice += THREADS) {
+        visit(shared.slice_ranks[slice], 1);
+      }
+    });
+  }
+  for (int slice = threadIdx.x; slice < SLICES; slice += THREADS) {
+    if (shared.slice_ranks[slice] >= lowest) {
+      shared.live_slices[atomicAdd(&shared.live_count, 1)] = slice;
+    }
+  }
+  __syncthreads();
+
+  auto for_candidates = [&](auto visit) {
+    for (int i = warp_index(); i < shared.live_count; i += WARPS) {
+      const int first = shared.live_slices[i] * SLICE + lane_index() * VECTOR;
+      const Vector run = first < PUBLIC_TOKENS ? Vector::load(scores + first) : Vector{};
+#pragma unroll
+      for (int j = 0; j < VECTOR; ++j) {
+        const u64 rank = rank_of(run.at[j], first + j);
+        if (first + j < PUBLIC_TOKENS && rank >= lowest) {
+          visit(rank);
+        }
+      }
+    }
+  };
+  auto log_weight = [&](u64 rank) { return (score_of(rank) - score_of(best)) / draw.temperature; };
+
+  if (draw.top_k > 0) {
+    const u64 cut = find_cut(draw.top_k, shared, [&](auto visit) {
+      for_candidates([&](u64 rank) { visit(rank, 1); });
+    });
+    lowest = Largest{}(lowest, cut);
+  }
+  if (draw.top_p < 1.0f) {
+    u64 total = 0;
+    for_candidates([&](u64 rank) { total += u32(expf(log_weight(rank)) * WHOLE); });
+    const float share = WHOLE * WHOLE / reduce_block(total, shared.reductions[1], Sum{});
+    const u64 cut = find_cut(max(u32(draw.top_p * WHOLE), 1u), shared, [&](auto visit) {
+      for_candidates([&](u64 rank) { visit(rank, u32(expf(log_weight(rank)) * share)); });
+    });
+    lowest = Largest{}(lowest, cut);
+  }
+
+  auto for_survivors = [&](auto visit) {
+    for_candidates([&](u64 rank) {
+      if (expf(log_weight(rank)) >= draw.min_p) {
+        visit(id_of(rank), log_weight(rank));
+      }
+    });
+  };
+  if (draw.proposal) {
+    return judge(draw, upcoming, shared, for_survivors);
+  }
+  const Noise noise(draw.seed, draw.position);
+  u64 winner = 0;
+  for_survivors([&](int id, float weight) { winner = Largest{}(winner, rank_of(weight + noise.gumbel(id), id)); });
+  return id_of(reduce_block(winner, shared.reductions[2], Largest{}));
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    sample_token(const Draw* draws, const float* scores, const u64* slice_ranks, const Upcoming* upcoming,
+                int* results) {
+  release_next_kernel();
+  Shared& shared = shared_memory<Shared>();
+  const Draw draw = draws[blockIdx.x];
+  if (threadIdx.x == 0) {
+    shared.live_count = 0;
+  }
+  wait_for_previous_kernel();
+
+  u64 best = 0;
+  for (int slice = threadIdx.x; slice < SLICES; slice += THREADS) {
+    shared.slice_ranks[slice] = slice_ranks[blockIdx.x * SLICES + slice];
+    best = Largest{}(best, shared.slice_ranks[slice]);
+  }
+  best = reduce_block(best, shared.reductions[0], Largest{});
+
+  int id = best == NOT_FINITE_RANK ? NOT_FINITE : id_of(best);
+  if (id != NOT_FINITE && draw.temperature > 0.0f) {
+    id = choose(draw, scores + u64(blockIdx.x) * STRIDE, best, upcoming[draw.slot], shared);
+  }
+  if (threadIdx.x == 0) {
+    results[blockIdx.x] = id;
+  }
+}

@@ -1,0 +1,46 @@
+// KL(p || q) for each row, where p is a baseline's distribution and q this model's. Both have been through
+// score/targets.cu.
+//
+// Parameters: PUBLIC_TOKENS.
+// Grid: (rows).
+//
+// The terms are p log(p / q) + q - p. The last two sum to zero, and cancel the rounding of both log totals to first
+// order, which would otherwise swamp the divergence of two close models.
+
+#include "score/common.cuh"
+
+struct Shared {
+  float sums[THREADS / WARP];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    score_divergence(const float* logits, int stride, RowScore* scores,
+                     const float* baseline_logits, int baseline_stride, const RowScore* baseline_scores) {
+  release_next_kernel();
+  const float* p_row = own_row(baseline_logits, baseline_stride);
+  const float* q_row = own_row(logits, stride);
+  wait_for_previous_kernel();
+
+  const float p_log_total = baseline_scores[blockIdx.x].log_total;
+  const float q_log_total = scores[blockIdx.x].log_total;
+  float sum = 0.0f;
+  for (int first = threadIdx.x * VECTOR; first < PUBLIC_TOKENS; first += BLOCK_STEP) {
+    const Vector p_run = Vector::load(p_row + first);
+    const Vector q_run = Vector::load(q_row + first);
+#pragma unroll
+    for (int i = 0; i < VECTOR; ++i) {
+      if (first + i < PUBLIC_TOKENS) {
+        const float log_p = p_run.at[i] - p_log_total;
+        const float log_q = q_run.at[i] - q_log_total;
+        const float p = expf(log_p);
+        const float q = expf(log_q);
+        sum += fmaf(p, log_p - log_q, q - p);
+      }
+    }
+  }
+  const float divergence = reduce_block(sum, shared_memory<Shared>().sums, Sum{});
+  if (threadIdx.x == 0) {
+    scores[blockIdx.x].divergence = divergence;
+  }
+}

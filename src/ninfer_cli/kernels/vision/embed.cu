@@ -1,0 +1,61 @@
+// Turns a patch's bytes into normalised pixels, and starts its row of the stream with its interpolated position.
+//
+// Parameters: MERGE, WIDTH, SIDE (of the table of positions), CHANNEL_VALUES (in a patch).
+// Grid: (patches). `rows` and `columns` count tokens.
+
+#include "vision/common.cuh"
+
+constexpr int CHANNELS = 3;
+constexpr int PATCH_VALUES = CHANNELS * CHANNEL_VALUES;
+static_assert(CHANNEL_VALUES % VECTOR == 0 && WIDTH % VECTOR == 0);
+
+// A pixel is byte * factor + offset.
+struct Scaling {
+  float factor;
+  float offset;
+};
+
+// The two lines of the table that a line of patches lies between.
+struct Between {
+  int low;
+  int high;
+  float share;  // of the high one
+
+  __device__ Between(int line, int lines) {
+    const int steps = max(lines - 1, 1);
+    low = line * (SIDE - 1) / steps;
+    high = min(low + 1, SIDE - 1);
+    share = float(line * (SIDE - 1) - low * steps) / steps;
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    vision_embed(const u8* bytes, const Scaling* scalings, const float* places, int rows, int columns, bf16* pixels,
+                 float* residual) {
+  release_next_kernel();
+  wait_for_previous_kernel();
+  const u64 first = u64(blockIdx.x) * PATCH_VALUES;
+  for (int at = threadIdx.x * VECTOR; at < PATCH_VALUES; at += THREADS * VECTOR) {
+    const Scaling scaling = scalings[at / CHANNEL_VALUES];
+    const u64 eight = load_as<u64>(bytes + first + at);
+    Vector values;
+#pragma unroll
+    for (int i = 0; i < VECTOR; ++i) {
+      values.at[i] = fmaf(float(u8(eight >> 8 * i)), scaling.factor, scaling.offset);
+    }
+    values.store(pixels + first + at);
+  }
+
+  const Patch patch = Patch::at(blockIdx.x, columns);
+  const Between down(patch.row, rows * MERGE);
+  const Between across(patch.column, columns * MERGE);
+  for (int at = threadIdx.x * VECTOR; at < WIDTH; at += THREADS * VECTOR) {
+    auto along = [&](int line) {
+      const float* start = places + line * SIDE * WIDTH + at;
+      const Vector left = Vector::load(start + across.low * WIDTH);
+      return left * (1.0f - across.share) + Vector::load(start + across.high * WIDTH) * across.share;
+    };
+    const Vector place = along(down.low) * (1.0f - down.share) + along(down.high) * down.share;
+    place.store(residual + u64(blockIdx.x) * WIDTH + at);
+  }
+}

@@ -1,0 +1,82 @@
+// The 8-bit operands of a prefill's library products. A row of weights, or a token, has one scale. A codec has
+//
+//   LARGEST          the code that a row's largest magnitude gets
+//   Sum              what the library makes of the products
+//   prepare(x)       an orthogonal map of each 32 columns, which four neighbouring lanes hold, for both operands
+//   encode(x)        the byte of a scaled value
+#pragma once
+
+#include "common/hadamard.cuh"
+#include "kv/rounding.cuh"
+
+struct Fp8Operands {
+  static constexpr float LARGEST = kv::LARGEST_E4M3;
+  using Sum = bf16;
+
+  __device__ static Vector prepare(const Vector& x) {
+    return x;
+  }
+
+  __device__ static u32 encode(float x) {
+    constexpr u32 SIGN = 0x80;
+    return kv::E4M3::nearest(fminf(fabsf(x), LARGEST)) | (__float_as_uint(x) >> 24 & SIGN);
+  }
+
+  __device__ static Vector load(const Sum* sums) {
+    return Vector::load(sums);
+  }
+};
+
+// Even steps would be too coarse beside an outlier, so a rotation spreads each over its neighbours.
+struct Int8Operands {
+  static constexpr float LARGEST = 127.0f;
+  using Sum = int;
+
+  __device__ static Vector prepare(const Vector& x) {
+    return hadamard<HALF_COLUMNS>(x);
+  }
+
+  // Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
+  __device__ static u32 encode(float x) {
+    return __float_as_uint(x + 0x1.8p23f) & 0xff;
+  }
+
+  __device__ static Vector load(const Sum* sums) {
+    const Vector bits = Vector::load(reinterpret_cast<const float*>(sums));
+    return bits.map([](float x) { return float(int(__float_as_uint(x))); });
+  }
+};
+
+// The largest magnitude so far, kept as bits so that a NaN wins and reaches the result through the scale.
+struct Magnitude {
+  u32 bits;
+
+  __device__ void include(const Vector& x) {
+#pragma unroll
+    for (int i = 0; i < VECTOR; ++i) {
+      bits = max(bits, __float_as_uint(x.at[i]) & 0x7fffffffu);
+    }
+  }
+
+  template <class Codec>
+  __device__ float scale() const {
+    constexpr u32 SMALLEST = 0x0d800000u;  // 2^-100
+    return __uint_as_float(max(bits, SMALLEST)) / Codec::LARGEST;
+  }
+};
+
+struct LargestBits {
+  __device__ u32 operator()(u32 a, u32 b) const {
+    return max(a, b);
+  }
+};
+
+template <class Codec>
+__device__ inline void store_codes(u8* address, const Vector& scaled) {
+  u32 words[2] = {};
+#pragma unroll
+  for (int i = 0; i < VECTOR; ++i) {
+    words[i / 4] |= Codec::encode(scaled.at[i]) << i % 4 * 8;
+  }
+  store_as(address, make_uint2(words[0], words[1]));
+}

@@ -1,0 +1,42 @@
+// Turns each token's activations into 8-bit operands and a scale.
+//
+// Parameters: WIDTH, Codec.
+// Grid: (tokens). A row stays in registers while its largest value is found. It is padded to whole tiles.
+
+#include "w8a8/codecs.cuh"
+
+constexpr int STRIDE = ceil_div(WIDTH, TILE_COLUMNS) * TILE_COLUMNS;
+constexpr int ROUNDS = ceil_div(STRIDE, THREADS * VECTOR);
+
+using Room = u32[THREADS / WARP];
+static_assert(sizeof(Room) <= SHARED_BYTES);
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    w8a8_inputs(const bf16* input, int input_stride, u8* codes, float* scales) {
+  release_next_kernel();
+  wait_for_previous_kernel();
+  const u64 token = blockIdx.x;
+  Vector values[ROUNDS];
+#pragma unroll
+  for (int i = 0; i < ROUNDS; ++i) {
+    const int column = (i * THREADS + threadIdx.x) * VECTOR;
+    values[i] = column < WIDTH ? Vector::load(input + token * input_stride + column) : Vector{};
+  }
+  Magnitude largest = {};
+#pragma unroll
+  for (int i = 0; i < ROUNDS; ++i) {
+    values[i] = Codec::prepare(values[i]);
+    largest.include(values[i]);
+  }
+  const float scale = Magnitude{reduce_block(largest.bits, shared_memory<Room>(), LargestBits{})}.scale<Codec>();
+#pragma unroll
+  for (int i = 0; i < ROUNDS; ++i) {
+    const int column = (i * THREADS + threadIdx.x) * VECTOR;
+    if (column < STRIDE) {
+      store_codes<Codec>(codes + token * STRIDE + column, values[i] * fast_reciprocal(scale));
+    }
+  }
+  if (threadIdx.x == 0) {
+    scales[token] = scale;
+  }
+}

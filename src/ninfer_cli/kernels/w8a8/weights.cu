@@ -1,0 +1,67 @@
+// Writes strips of a matrix as rows of 8-bit operands, each with a scale.
+//
+// Parameters: Weights, Codec.
+// Grid: (strips). A block decodes its strip twice: for the rows' largest values, and then to encode them.
+
+#include "w8a8/codecs.cuh"
+
+constexpr int WARPS = THREADS / WARP;
+constexpr int STRIDE = Weights::STRIP_TILES * TILE_COLUMNS;
+
+struct Shared {
+  u32 largest[WARPS][TILE_ROWS];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// Calls visit(side, column, values) for each of the lane's runs in the warp's tiles.
+template <class Visit>
+__device__ inline void for_runs(const u8* weights, int strip, Visit visit) {
+  Weights::with_share(weights, strip, [&](auto segment, Share share) {
+    using Format = typename decltype(segment)::Format;
+#pragma unroll 2
+    for (int tile = warp_index(); tile < Weights::STRIP_TILES; tile += WARPS) {
+      const Tile decoded = Format::decode(share.bytes + tile * Format::BYTES, lane_index());
+#pragma unroll
+      for (int i = 0; i < SIDES * HALVES; ++i) {
+        const int column = tile * TILE_COLUMNS + i % HALVES * HALF_COLUMNS + lane_index() % ROW_LANES * VECTOR;
+        visit(i / HALVES, column, Codec::prepare(decoded.weights(i % HALVES, i / HALVES)));
+      }
+    }
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    w8a8_weights(const u8* weights, int first_strip, u8* codes, float* row_scales) {
+  release_next_kernel();
+  Shared& shared = shared_memory<Shared>();
+  const int strip = first_strip + blockIdx.x;
+  const int g = lane_index() / ROW_LANES;
+  Magnitude largest[SIDES] = {};
+  for_runs(weights, strip, [&](int side, int, const Vector& values) { largest[side].include(values); });
+#pragma unroll
+  for (int side = 0; side < SIDES; ++side) {
+    const u32 bits = reduce_lanes<ROW_LANES>(largest[side].bits, LargestBits{});
+    if (lane_index() % ROW_LANES == 0) {
+      shared.largest[warp_index()][side * SIDE_ROWS + g] = bits;
+    }
+  }
+  __syncthreads();
+  wait_for_previous_kernel();
+
+  const u64 row = blockIdx.x * TILE_ROWS + g;
+  float inverses[SIDES];
+#pragma unroll
+  for (int side = 0; side < SIDES; ++side) {
+    for (int warp = 0; warp < WARPS; ++warp) {
+      largest[side].bits = max(largest[side].bits, shared.largest[warp][side * SIDE_ROWS + g]);
+    }
+    const float scale = largest[side].scale<Codec>();
+    inverses[side] = fast_reciprocal(scale);
+    if (threadIdx.x == g * ROW_LANES) {
+      row_scales[row + side * SIDE_ROWS] = scale;
+    }
+  }
+  for_runs(weights, strip, [&](int side, int column, const Vector& values) {
+    store_codes<Codec>(codes + (row + side * SIDE_ROWS) * STRIDE + column, values * inverses[side]);
+  });
+}

@@ -1,0 +1,40 @@
+// Writes strips of a matrix as plain bf16 rows, for cuBLAS.
+//
+// Parameters: Weights, WARP_TILES.
+// Grid: (tiles of a strip / (warps * WARP_TILES), strips). Rows of the output are padded to whole tiles.
+
+constexpr int WARPS = THREADS / WARP;
+constexpr int STRIDE = Weights::STRIP_TILES * TILE_COLUMNS;
+
+extern "C" __global__ void __launch_bounds__(THREADS) weights_dequantise(const u8* weights, int first_strip, bf16* output) {
+  release_next_kernel();
+  const int lane = lane_index();
+  const int first_tile = blockIdx.x * WARPS * WARP_TILES + warp_index();
+  bf16* runs = output + (u64(blockIdx.y) * TILE_ROWS + lane / ROW_LANES) * STRIDE + lane % ROW_LANES * VECTOR;
+
+  Tile tiles[WARP_TILES];
+  Weights::with_share(weights, first_strip + blockIdx.y, [&](auto segment, Share share) {
+    using Format = typename decltype(segment)::Format;
+#pragma unroll
+    for (int i = 0; i < WARP_TILES; ++i) {
+      const int tile = min(first_tile + i * WARPS, Weights::STRIP_TILES - 1);
+      tiles[i] = Format::decode(share.bytes + tile * Format::BYTES, lane);
+    }
+  });
+  wait_for_previous_kernel();
+
+#pragma unroll
+  for (int i = 0; i < WARP_TILES; ++i) {
+    const int tile = first_tile + i * WARPS;
+    if (tile < Weights::STRIP_TILES) {
+#pragma unroll
+      for (int side = 0; side < SIDES; ++side) {
+#pragma unroll
+        for (int half = 0; half < HALVES; ++half) {
+          bf16* run = runs + side * SIDE_ROWS * STRIDE + tile * TILE_COLUMNS + half * HALF_COLUMNS;
+          tiles[i].weights(half, side).store(run);
+        }
+      }
+    }
+  }
+}

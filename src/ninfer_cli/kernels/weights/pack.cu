@@ -1,0 +1,36 @@
+// Turns rows as an artifact stores them into tiles.
+//
+// Parameters: Format, TILE_BYTES (what the host takes a tile to be), COLUMNS, PAIRED.
+// Grid: (tiles of a strip / warps, strips); a warp makes one tile.
+//
+// Each side of a tile has planes of its own. If PAIRED they are the gate and up matrices, and a strip holds eight rows
+// of each; otherwise they are the same planes. Rows and columns past the end become zeros.
+
+constexpr int STRIP_TILES = ceil_div(COLUMNS, TILE_COLUMNS);
+static_assert(Format::BYTES == TILE_BYTES);
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    weights_pack(u8* strips, int rows, const u8* top_base, const u8* top_high, const u8* top_scales, const u8* bottom_base,
+         const u8* bottom_high, const u8* bottom_scales) {
+  wait_for_previous_kernel();
+  const Planes planes[SIDES] = {{top_base, top_high, top_scales}, {bottom_base, bottom_high, bottom_scales}};
+  const int lane = lane_index();
+  const int strip = blockIdx.y;
+  const int tile = blockIdx.x * (THREADS / WARP) + warp_index();
+  if (tile >= STRIP_TILES) {
+    return;
+  }
+  decltype(Format::read<COLUMNS>(planes[0], 0, 0)) runs[HALVES][SIDES] = {};
+#pragma unroll
+  for (int side = 0; side < SIDES; ++side) {
+    const int row = (PAIRED ? strip : strip * SIDES + side) * SIDE_ROWS + lane / ROW_LANES;
+#pragma unroll
+    for (int half = 0; half < HALVES; ++half) {
+      const int column = tile * TILE_COLUMNS + half * HALF_COLUMNS + lane % ROW_LANES * VECTOR;
+      if (row < rows && column < COLUMNS) {
+        runs[half][side] = Format::read<COLUMNS>(planes[side], row, column);
+      }
+    }
+  }
+  Format::write(strips + (u64(strip) * STRIP_TILES + tile) * Format::BYTES, lane, runs);
+}
