@@ -45,7 +45,7 @@ def measure_copies(path: Path) -> Document:
     prompts = []
     with Artifact.open(path) as artifact:
         frontend = Frontend(artifact.resource)
-        public = frontend.tokenizer.public_tokens
+        public = frontend.tokenizer.tokenizer_size
         with closing(Runtime(artifact, options, public)) as plain, closing(Runtime(artifact, copying, public)) as ngram:
             for title, (text, penalty) in PROMPTS.items():
                 settings = Settings(max_new=MAX_NEW, greedy=True, presence_penalty=penalty)

@@ -141,7 +141,7 @@ def test_the_tokenizer_is_that_of_the_checkpoint(tmp_path):
     with Artifact.open(write_gguf(tmp_path / "model.gguf", "llama")) as artifact:
         tokenizer = Tokenizer(artifact.resource)
         assert artifact.resource("chat_template.jinja") == text_resources(320)["chat_template.jinja"]
-    for name in ("public_tokens", "stop_ids", "special_ids"):
+    for name in ("tokenizer_size", "stop_ids", "special_ids"):
         assert getattr(tokenizer, name) == getattr(expected, name)
     assert tokenizer.encode(TEXT) == expected.encode(TEXT)
     assert tokenizer.encode(tokenizer.as_plain(TEXT)) == expected.encode(expected.as_plain(TEXT))

@@ -87,7 +87,7 @@ def test_a_damaged_header_opens_or_is_refused(folder, sound, name, data):
     with path.open("r+b") as file:
         file.write(header)
     with suppress(NinferError), Artifact.open(path) as artifact:
-        assert Tokenizer(artifact.resource).public_tokens <= read_config(artifact).decoder.vocab_size
+        assert Tokenizer(artifact.resource).tokenizer_size <= read_config(artifact).decoder.vocab_size
 
 
 @settings(max_examples=50)
@@ -100,7 +100,7 @@ def test_metadata_of_any_type_opens_or_is_refused(folder, sound, data):
         header.metadata[key] = value
     parsing = mock.patch("ninfer_cli.artifact.gguf.files.parse_header", return_value=header)
     with parsing, suppress(NinferError), Artifact.open(folder / "sound.gguf") as artifact:
-        assert Tokenizer(artifact.resource).public_tokens <= read_config(artifact).decoder.vocab_size
+        assert Tokenizer(artifact.resource).tokenizer_size <= read_config(artifact).decoder.vocab_size
 
 
 def put(data, place, code, value):

@@ -39,7 +39,7 @@ def test_the_drafters_have_the_official_size():
     assert sum(entry["bytes"] for entry in summary["formats"]) == 20_424_296_864 - vision
 
 
-def test_the_mixture_has_the_official_size():
+def test_the_moe_has_the_official_size():
     summary = summarise(synthetic_artifact("qwen36-35b-a3b", drafters=("mtp", "dflash")))
     sizes = {id: component["bytes"] for id, component in summary["components"].items()}
     assert sizes == {"text": 20_498_117_632 + 540_344_320, "mtp": 897_934_336, "dflash": 410_053_632}

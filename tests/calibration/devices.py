@@ -57,7 +57,7 @@ class IdleDevice:
 
     def __init__(self, workshop):
         self.card = workshop.card
-        self.held_bytes = self.most_bytes = 0
+        self.held_bytes = self.max_bytes = 0
         self.loaded = set()
         self._workshop = workshop
         self._captured = None
@@ -68,7 +68,7 @@ class IdleDevice:
     def allocate(self, size):
         assert self._captured is None
         self.held_bytes += size
-        self.most_bytes = max(self.most_bytes, self.held_bytes)
+        self.max_bytes = max(self.max_bytes, self.held_bytes)
         return Pointer(self.held_bytes - size + 256)
 
     def pinned(self, size):

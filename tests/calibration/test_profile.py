@@ -79,7 +79,7 @@ def test_an_entry_is_only_for_the_card_as_it_was_run(path):
         replace(H100, overlaps=False),
         replace(H100, tier=80, overlaps=False),
         replace(H100, tier=75, overlaps=False),
-        replace(H100, multiprocessors=114),
+        replace(H100, sm_count=114),
     ]
     for number, card in enumerate(variants):
         assert routes_in(path, card) == {}

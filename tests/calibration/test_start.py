@@ -74,7 +74,7 @@ def test_a_shipped_entry_spares_the_calibration(workshop, shipped):
 
 
 def test_more_slots_or_another_model_add_to_the_entry(workshop):
-    workshop.card = replace(H100, multiprocessors=4)  # on a larger card, tiny matrices leave nothing to choose
+    workshop.card = replace(H100, sm_count=4)  # on a larger card, tiny matrices leave nothing to choose
     narrow, _ = start(workshop)
     workshop.cost = lambda kernel, grid: LAUNCH_SECONDS**2 / uneven(kernel, grid)
     wide, measured = start(workshop, slots=3)
@@ -146,7 +146,7 @@ def test_the_27b_is_calibrated_in_half_of_a_16_gb_card(workshop, monkeypatch, wa
     table, _ = start(workshop, synthetic_artifact("qwen38-27b"))
     assert warnings() == []
     assert {key.split("/")[0] for key in table} == {"project", "swiglu", "attention", "delta"}
-    assert workshop.devices[-1].most_bytes < 8e9
+    assert workshop.devices[-1].max_bytes < 8e9
 
 
 @pytest.mark.parametrize("mode", ["auto", "off"])

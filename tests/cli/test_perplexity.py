@@ -86,7 +86,7 @@ def sliding(logits_of, ids, context, stride):
 def expected_logits(path, kv_dtype):
     with Engine(path, "cpu", kv_dtype=kv_dtype, max_context=64) as engine:
         ids = engine.tokenize(TEXT)
-        public = Tokenizer(random_artifact(CONFIG).resource).public_tokens
+        public = Tokenizer(random_artifact(CONFIG).resource).tokenizer_size
         return sliding(engine.logits, ids, 32, 20)[:, :public], ids
 
 

@@ -20,7 +20,7 @@ from tests.emulator.memory import ALIGNMENT, POISON, Memory, round_up
 from tests.emulator.products import multiply
 from tests.emulator.program import Program, load_program, runtime
 
-DEFAULT_CARD = Card("Emulated GPU", capability=80, multiprocessors=4, block_shared_bytes=99 << 10)
+DEFAULT_CARD = Card("Emulated GPU", capability=80, sm_count=4, block_shared_bytes=99 << 10)
 MAX_THREADS = 1024
 MAX_GRID = ((1 << 31) - 1, 65535, 65535)
 

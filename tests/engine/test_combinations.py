@@ -56,12 +56,15 @@ def errors(runtime, sequence):
         logits[:, FORBIDDEN] = -np.inf
     logs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
     answer = sequence.tokens[sequence.prompt_length :]
-    return [abs(odds.log_probability - row[id]) for row, id, odds in zip(logs, answer, sequence.odds, strict=False)]
+    return [
+        abs(logprobs.log_probability - row[id])
+        for row, id, logprobs in zip(logs, answer, sequence.logprobs, strict=False)
+    ]
 
 
 @pytest.mark.parametrize("kind", CASES)
 @on_every_backend
-def test_every_token_has_the_odds_of_a_plain_cold_pass(backend, kind):
+def test_every_token_has_the_logprobs_of_a_plain_cold_pass(backend, kind):
     name, options = CASES[kind]
     artifact = seeded_artifact(name, drafters=[kind])
     speculation = Speculation(kind, 3, ngram_draft_tokens=7, ngram_min_match=4)

@@ -122,7 +122,7 @@ def test_a_restart_changes_no_bit_of_the_next_turn(folder, backend, case):
         eventually(lambda: not runtime.busy, runtime.step)
         sequence.reuses = False
         runtime.release(sequence)
-        return sequence.reused, sequence.tokens, list(sequence.odds), sequence.acceptance
+        return sequence.reused, sequence.tokens, list(sequence.logprobs), sequence.acceptance
 
     with backend.runtime(artifact, **options) as runtime:
         prompt = answer(runtime, TOKEN_IDS[:66], limit=3).tokens + TOKEN_IDS[:3]
@@ -131,7 +131,7 @@ def test_a_restart_changes_no_bit_of_the_next_turn(folder, backend, case):
         answer(runtime, TOKEN_IDS[3:8], limit=2, reuse=False)
         assert next_turn(runtime) == expected
         assert runtime.occupancy().disk_restored_tokens == expected[0] == 68
-    assert all(np.isfinite(odds[0]) for odds in expected[2])
+    assert all(np.isfinite(logprobs[0]) for logprobs in expected[2])
 
 
 @pytest.mark.parametrize(
@@ -147,5 +147,5 @@ def test_stages_read_the_entries_of_the_same_split_only(folder, monkeypatch, car
         with closing(Runtime(artifact, options, VOCABULARY)) as runtime:
             sequence = runtime.add(TOKEN_IDS[:70], Sampling(top_logprobs=5), 3, places=[67])
             eventually(lambda: not runtime.busy, runtime.step)
-        answers.append((sequence.reused, list(sequence.odds)))
+        answers.append((sequence.reused, list(sequence.logprobs)))
     assert answers == [(reused, answers[0][1]) for reused in (0, 67, 0)]

@@ -72,7 +72,7 @@ def test_an_entry_s_bytes_do_not_depend_on_earlier_conversations(folder, backend
     def next_turn(runtime):
         sequence = runtime.add(prompt + text(3, 9), Sampling(top_logprobs=5), 4)
         eventually(lambda: not runtime.busy, runtime.step)
-        return sequence.reused, sequence.tokens, list(sequence.odds), sequence.acceptance
+        return sequence.reused, sequence.tokens, list(sequence.logprobs), sequence.acceptance
 
     for seed in (1, 2):
         with start(seed) as runtime:

@@ -39,7 +39,7 @@ def stored(folder, *prompts, **options):
     ids=["roomy", "no host pool", "images on the host"],
 )
 def test_a_conversation_resumes_after_a_restart_where_it_would_have_without(folder, monkeypatch, sizes, trays):
-    monkeypatch.setattr(staging, "MOST_PAGES", trays)
+    monkeypatch.setattr(staging, "MAX_PAGES", trays)
     with toy_on_disk(folder, **sizes) as runtime:
         first = ask(runtime, CHAT + OPENER)
     with toy_on_disk(folder, **sizes) as runtime:
@@ -282,7 +282,7 @@ def test_a_day_of_heavy_traffic_writes_only_the_allowance():
 def test_random_traffic_over_restarts_is_right_and_leaks_nothing(
     folder, monkeypatch, image_pages, host_cache_mib, speculation
 ):
-    monkeypatch.setattr(backlog, "LEAST_GAIN", 32)
+    monkeypatch.setattr(backlog, "MIN_GAIN", 32)
     chance, known, restores = random.Random(image_pages), [[]], 0
     options = {"max_context": 448, "kv_capacity": 768, "prefill_chunk": 96, "slots": 4, "image_pages": image_pages}
     options |= {"host_cache_mib": host_cache_mib, "speculation": speculation and Speculation(speculation)}

@@ -25,7 +25,7 @@ class Speaker:
     def __init__(self, script, context=256):
         options = RuntimeOptions(max_context=context, kv_headroom_mib=0)
         artifact = random_artifact(CONFIG, "bf16")
-        self.runtime = Runtime(artifact, options, tokenizer().public_tokens, make_backend=ScriptedBackend)
+        self.runtime = Runtime(artifact, options, tokenizer().tokenizer_size, make_backend=ScriptedBackend)
         self.runtime.backend.script = lambda prompt: tokenizer().encode(script) if isinstance(script, str) else script
         self.runtime.backend.filler = token(".")
         self.turn = threading.Lock()

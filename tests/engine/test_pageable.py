@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ninfer_cli.engine.options import LEAST_MERGED, Vision
+from ninfer_cli.engine.options import MIN_MERGED, Vision
 from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.gpu.cuda_device import CudaDevice
 from ninfer_cli.ops.batch import Sampling
@@ -47,8 +47,8 @@ def next_turn(runtime):
     sequence.reuses = False
     runtime.release(sequence)
     assert sequence.reused == 70
-    assert all(np.isfinite(odds[0]) for odds in sequence.odds)
-    return sequence.tokens, list(sequence.odds)
+    assert all(np.isfinite(logprobs[0]) for logprobs in sequence.logprobs)
+    return sequence.tokens, list(sequence.logprobs)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_a_vision_overlay_gives_the_same_bits(hardware):
             backend.plan = lambda *model: (backend.workspace.weights(64 << 20), plan(*model))[1]
             return backend
 
-        with replace(plain, make=with_room_to_lend).runtime(artifact, vision=Vision(True, LEAST_MERGED)) as runtime:
+        with replace(plain, make=with_room_to_lend).runtime(artifact, vision=Vision(True, MIN_MERGED)) as runtime:
             assert runtime.tower.held_bytes == 0
             results.append((runtime.tower.encode(picture), runtime.logits(TOKEN_IDS[:8])))
     for pageable, pinned in zip(*results, strict=True):
@@ -101,7 +101,7 @@ def test_a_stage_s_stream_is_in_pageable_memory_before_its_upload_is_queued():
     sources, target, link = [Buffer(64, put(sender, values))], receiver.allocate(64), Link(sender, receiver)
     sender.pinned = lambda size: None
     receiver.follow = lambda mark: None  # It holds back the GPU, and not the driver's read of pageable memory.
-    link.rehearse(sources)
+    link.dry_run(sources)
     link.start()
     link.carry(sources, [target])
     np.testing.assert_array_equal(get(receiver, target, 64, np.uint8), values)

@@ -83,7 +83,7 @@ class Model:
         self.tokenizer = self.frontend.tokenizer
         options = RuntimeOptions(max_context=2048, kv_headroom_mib=0, prefix_cache=True, host_cache_mib=0)
         self.artifact = random_artifact(CONFIG, "bf16")
-        self.runtime = Runtime(self.artifact, options, self.tokenizer.public_tokens, make_backend=Wanderer)
+        self.runtime = Runtime(self.artifact, options, self.tokenizer.tokenizer_size, make_backend=Wanderer)
 
     def prepare(self, tools=None, **settings):
         return self.frontend.prepare(from_prompt("Hi", tools), Settings(**{"parse_tools": True, **settings}))

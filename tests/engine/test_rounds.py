@@ -215,7 +215,7 @@ def test_random_traffic_in_a_small_pool_is_right_and_leaks_nothing(speculation, 
                 start = len(sequence.tokens) - len(tokens)
                 assert tokens == [repeating(sequence.tokens[:end]) for end in range(start, len(sequence.tokens))]
                 if sequence.sampling.top_logprobs:
-                    assert [sequence.odds.popleft().best[0][0] for _ in range(len(sequence.odds))] == tokens
+                    assert [sequence.logprobs.popleft().best[0][0] for _ in range(len(sequence.logprobs))] == tokens
                 if not sequence.remaining and chance.random() < 0.3:
                     runtime.extend(sequence, [7] * chance.randint(0, 3), chance.randint(0, 9))
                 elif not sequence.remaining or chance.random() < 0.01:

@@ -70,7 +70,7 @@ def test_a_nan_harms_neither_its_neighbour_nor_the_next_user_of_its_slot(backend
 
 def test_only_public_ids_are_drawn_and_penalties_start_afresh(backend):
     public, never_twice = 6, Sampling(presence_penalty=1000)
-    with backend.runtime(seeded_artifact("llama"), public_tokens=public) as runtime:
+    with backend.runtime(seeded_artifact("llama"), tokenizer_size=public) as runtime:
         answers = []
         for limit in (3, public):
             sequence = runtime.add(TOKEN_IDS[:3], never_twice, limit)

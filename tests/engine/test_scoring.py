@@ -116,7 +116,7 @@ def test_a_long_window_over_the_real_vocabulary():
     """Its logits would be past 32-bit offsets, and 12 GB."""
     slow = os.environ.get("NINFER_TIER") == "70"  # A newer card takes minutes over the real widths with Volta's mma.
     artifact = random_artifact(NARROW_27B) if slow else synthetic_artifact("qwen38-27b", layers=4)
-    public = Tokenizer(artifact.resource).public_tokens
+    public = Tokenizer(artifact.resource).tokenizer_size
     ids = np.random.default_rng(0).integers(public, size=LONG_WINDOW).tolist()
     with (
         GPU.runtime(artifact, public, max_context=LONG_WINDOW) as runtime,

@@ -45,7 +45,7 @@ def drafting(stop_tokens=True):
         max_context=2048, kv_headroom_mib=0, prefix_cache=True, host_cache_mib=0, speculation=Speculation("dflash")
     )
     artifact = random_artifact({**CONFIGS["qwen35"], "vocab_size": VOCABULARY}, "bf16", drafters=("dflash",))
-    made.runtime = Runtime(artifact, options, made.tokenizer.public_tokens, make_backend=Wanderer)
+    made.runtime = Runtime(artifact, options, made.tokenizer.tokenizer_size, make_backend=Wanderer)
     return made
 
 
@@ -89,7 +89,7 @@ def test_an_edit_is_copied_from_a_numbered_listing():
     ]
     made, copied = Model("added", True, True), []
     options = RuntimeOptions(max_context=2048, kv_headroom_mib=0, speculation=Speculation("ngram"))
-    made.runtime = Runtime(made.artifact, options, made.tokenizer.public_tokens, make_backend=Wanderer)
+    made.runtime = Runtime(made.artifact, options, made.tokenizer.tokenizer_size, make_backend=Wanderer)
     for copies in (False, True):
         request = Frontend(resources().get, copies=copies).prepare(parse_conversation(messages), Settings())
         reply = made.run(request, "\n".join(lines) + END).reply

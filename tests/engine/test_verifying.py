@@ -32,7 +32,8 @@ def assert_same(backend, actual, expected):
     """The odds show any difference of state. NumPy's products alone round differently at each width."""
     assert actual.tokens == expected.tokens
     actual_logs, expected_logs = (
-        [[odds.log_probability, *(log for _, log in odds.best)] for odds in each.odds] for each in (actual, expected)
+        [[logprobs.log_probability, *(log for _, log in logprobs.best)] for logprobs in each.logprobs]
+        for each in (actual, expected)
     )
     assert len(actual_logs) == actual.limit
     np.testing.assert_allclose(actual_logs, expected_logs, rtol=0, atol=FP32_MAX_ERROR * backend.fp32)
@@ -80,7 +81,7 @@ def test_members_of_a_batch_accept_different_lengths(backend):
     for accepted, (sequence, alone) in enumerate(zip(batch, plain, strict=True)):
         if same[accepted]:
             assert sequence.acceptance.accepted == accepted + 1
-            logs = [[odds.log_probability for odds in each.odds] for each in (sequence, alone)]
+            logs = [[logprobs.log_probability for logprobs in each.logprobs] for each in (sequence, alone)]
             np.testing.assert_allclose(*logs, atol=FP32_MAX_ERROR if backend.fp32 else 0.3)
         if sequence.sampling is GREEDY:
             backend.assert_greedy(answers[accepted], logits_before(artifact, prompts[accepted], answers[accepted]))
@@ -98,7 +99,7 @@ def test_the_state_that_is_saved_ends_where_the_output_did(backend):
         runtime.release(sequence, length)
         resumed = run(runtime, GREEDY, 2, prompt=plain.tokens[: length + 1])
     assert (resumed.reused, resumed.tokens) == (length, plain.tokens)
-    logs = [[log for _, log in odds.best] for odds in (resumed.odds[-1], plain.odds[-1])]
+    logs = [[log for _, log in logprobs.best] for logprobs in (resumed.logprobs[-1], plain.logprobs[-1])]
     np.testing.assert_allclose(*logs, atol=FP32_MAX_ERROR if backend.fp32 else 0.1)
 
 

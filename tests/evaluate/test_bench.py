@@ -170,7 +170,7 @@ def test_bad_arguments_get_one_line(ninfer_bench, arguments, words):
         ninfer_bench(*arguments.split())
 
 
-def test_a_mixture_counts_only_the_experts_that_a_step_reads():
+def test_a_moe_counts_only_the_experts_that_a_step_reads():
     work = count_work(synthetic_artifact("qwen36-35b-a3b"))
     small_parameters, routed = 2_323_456, 11_408_506_880 + 6_517_948_416 + 629_145_600
     alone = work.step_bytes(1, 0) - 2 * work.state_bytes

@@ -152,7 +152,7 @@ def test_the_cpu_has_no_kernels_to_time():
         ("qwen38-27b-nvfp4", {"gemm_mma 34816x5120 nvfp4 swiglu", "gemm_mma 5120x6144 fp8 add"}),
     ],
 )
-def test_mixtures_transforms_and_other_formats_have_their_rows(monkeypatch, name, tasks):
+def test_moe_layers_transforms_and_other_formats_have_their_rows(monkeypatch, name, tasks):
     workshop = Workshop(IdleDevice, H100)
     monkeypatch.setattr(Loader, "run", lambda *arguments: None)
     monkeypatch.setattr(breakdown, "perf_counter", workshop.clock)

@@ -91,4 +91,4 @@ def test_drafts_of_every_width_give_the_bits_of_plain_decoding(config, length, s
         for width in (3, 7, 15):
             sequence = run(runtime, Oracle(plain.tokens, width, [width, *range(width)] * 9))
             assert sequence.acceptance.by_position[width - 1] > 0
-            assert (sequence.tokens, sequence.odds) == (plain.tokens, plain.odds)
+            assert (sequence.tokens, sequence.logprobs) == (plain.tokens, plain.logprobs)

@@ -53,7 +53,7 @@ class HostProducts(WatchedDevice):
 class Workload:
     config: dict
     kv_dtypes: tuple[str, ...] = ("bf16", "int8")
-    multiprocessors: int | None = None
+    sm_count: int | None = None
     """With few of them, even a tiny model takes each block round its ring."""
     watcher: type = WatchedDevice
     drafters: tuple[str, ...] = ("mtp", "dflash2")
@@ -93,7 +93,7 @@ class Workload:
         return [runtime.backend.device for runtime in runtimes]
 
     def _posed(self, device, capability=None):
-        card = replace(device.card, multiprocessors=self.multiprocessors or device.card.multiprocessors)
+        card = replace(device.card, sm_count=self.sm_count or device.card.sm_count)
         card = replace(card, capability=capability or card.capability)
         return self.watcher(device, card, lazy=False)
 
@@ -142,7 +142,7 @@ _REAL_OTHERS = (
     (config_27b(layers=1), "groupwise-int", _NARROW | _INTEGERS),
     (config_27b(layers=1), SYNTHETIC["qwen38-27b-gguf"].recipe, {}),
 )
-_SMALL = {"multiprocessors": 8, "watcher": HostProducts}
+_SMALL = {"sm_count": 8, "watcher": HostProducts}
 
 WORKLOADS = {
     "real-widths": Workload({**config_27b(layers=4), "vocab_size": 8192}, others=_REAL_OTHERS),

@@ -15,21 +15,21 @@ class Hardware:
         self.real = real
         self._stack = stack
 
-    def open(self, multiprocessors=None, shared_kib=None, capability=80):
+    def open(self, sm_count=None, shared_kib=None, capability=80):
         """A real GPU poses as the card that is asked for, as far as its own shared memory allows. It keeps its tier."""
         if self.real:
             device = CudaDevice(0)
             own = device.card
             posed = replace(
                 own,
-                multiprocessors=multiprocessors or own.multiprocessors,
+                sm_count=sm_count or own.sm_count,
                 block_shared_bytes=min(shared_kib << 10, own.block_shared_bytes)
                 if shared_kib
                 else own.block_shared_bytes,
             )
             watched = WatchedDevice(device, posed, lazy=False)
         else:
-            device = EmulatedDevice(card(multiprocessors or 4, shared_kib or 99, capability))
+            device = EmulatedDevice(card(sm_count or 4, shared_kib or 99, capability))
             watched = WatchedDevice(device, device.card, lazy=True)
         return self._stack.enter_context(closing(watched))
 

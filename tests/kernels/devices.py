@@ -7,8 +7,8 @@ from ninfer_cli.gpu.device import Card, Pointer
 H100 = Card("NVIDIA H100 80GB HBM3", 90, 132, 227 << 10, overlaps=True)
 
 
-def card(multiprocessors, shared_kib, capability=80):
-    return Card("Test card", capability, multiprocessors, shared_kib << 10, overlaps=capability >= 90)
+def card(sm_count, shared_kib, capability=80):
+    return Card("Test card", capability, sm_count, shared_kib << 10, overlaps=capability >= 90)
 
 
 class WatchedDevice:

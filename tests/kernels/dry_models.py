@@ -6,7 +6,7 @@ from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.quant.formats import DIVISOR_BYTES
 from ninfer_cli.artifact.synthetic import random_artifact, synthetic_artifact
 from ninfer_cli.base.progress import silent
-from ninfer_cli.engine.options import MOST_MERGED
+from ninfer_cli.engine.options import MAX_MERGED
 from ninfer_cli.model import build_model
 from ninfer_cli.model.drafters import build_drafter
 from ninfer_cli.model.vision.tower import read_tower
@@ -68,5 +68,5 @@ def start_dry(device, artifact, limits, pages=1, drafter=None):
     assert device.allocated == 0, "planning allocates nothing"
     backend.start(pages, silent)
     if "vision" in artifact.components:
-        backend.tower(read_tower(blank), MOST_MERGED, overlay=False).start(silent)
+        backend.tower(read_tower(blank), MAX_MERGED, overlay=False).start(silent)
     return backend, plan

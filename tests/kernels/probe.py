@@ -31,9 +31,9 @@ def prompt(tokens):
 class Probe:
     """Declare weights on `ops`, `start` with a forward pass that may `feed` and `keep`, and `run` batches."""
 
-    def __init__(self, device, pass_tokens, slots=1, public_tokens=1, kv_dtype="bf16", routes=None, **limits):
+    def __init__(self, device, pass_tokens, slots=1, tokenizer_size=1, kv_dtype="bf16", routes=None, **limits):
         self.device = device
-        limits = Limits(pass_tokens, slots, public_tokens, kv_dtype=kv_dtype, **limits)
+        limits = Limits(pass_tokens, slots, tokenizer_size, kv_dtype=kv_dtype, **limits)
         self.ops = CudaBackend(device, limits, graphs=False, routes=routes)
         self._inputs = None
         self._kept = []

@@ -125,21 +125,21 @@ def test_prefill_and_decode_around_the_edges_of_pages(hardware, heads):
 
 
 @pytest.mark.parametrize("heads", [LLAMA, QWEN], ids=str)
-@pytest.mark.parametrize(("multiprocessors", "shared_kib"), [(4, 99), (36, 99), (132, 227)])
-def test_ragged_batches_of_prefill_and_decode(hardware, heads, multiprocessors, shared_kib):
+@pytest.mark.parametrize(("sm_count", "shared_kib"), [(4, 99), (36, 99), (132, 227)])
+def test_ragged_batches_of_prefill_and_decode(hardware, heads, sm_count, shared_kib):
     passes = [(63, 1, 0, 5), (1, 66, 2, 0), (1, 1, 1, 1), (2, 1, 0, 4), (0, 1, 30, 1), (1, 0, 1, 0)]
-    check(hardware.open(multiprocessors, shared_kib), heads, passes)
+    check(hardware.open(sm_count, shared_kib), heads, passes)
 
 
-@pytest.mark.parametrize(("multiprocessors", "shared_kib"), [(4, 99), (36, 99), (132, 227)])
-def test_a_long_context_is_split_between_blocks(hardware, multiprocessors, shared_kib):
-    check(hardware.open(multiprocessors, shared_kib), SINGLE, alone(1300, 1, 1218, 40, 1, 1, 3, 20), sharpness=2)
+@pytest.mark.parametrize(("sm_count", "shared_kib"), [(4, 99), (36, 99), (132, 227)])
+def test_a_long_context_is_split_between_blocks(hardware, sm_count, shared_kib):
+    check(hardware.open(sm_count, shared_kib), SINGLE, alone(1300, 1, 1218, 40, 1, 1, 3, 20), sharpness=2)
 
 
-@pytest.mark.parametrize(("multiprocessors", "shared_kib"), [(4, 99), (132, 227)])
-def test_one_long_context_among_short_ones_gets_most_of_the_blocks(hardware, multiprocessors, shared_kib):
+@pytest.mark.parametrize(("sm_count", "shared_kib"), [(4, 99), (132, 227)])
+def test_one_long_context_among_short_ones_gets_most_of_the_blocks(hardware, sm_count, shared_kib):
     passes = [(0, 0, 3600, 0, 0, 0), (1, 70, 0, 9, 200, 1), (1, 1, 1, 1, 1, 1), (1, 4, 2, 1, 3, 1)]
-    device, grids = hardware.open(multiprocessors, shared_kib), []
+    device, grids = hardware.open(sm_count, shared_kib), []
 
     def launch(kernel, grid, arguments, overlap=True, real=device.launch):
         grids.append((kernel.name, grid))
@@ -147,7 +147,7 @@ def test_one_long_context_among_short_ones_gets_most_of_the_blocks(hardware, mul
 
     device.launch = launch
     check(device, SINGLE, passes, sharpness=2)
-    assert [grid for name, grid in grids if name == "attention_flash"][-2][2] >= 6 + multiprocessors * 9 // 10
+    assert [grid for name, grid in grids if name == "attention_flash"][-2][2] >= 6 + sm_count * 9 // 10
 
 
 @pytest.mark.parametrize("heads", [LLAMA, QWEN], ids=str)
@@ -170,9 +170,9 @@ def test_pages_that_held_nan_can_be_used_again(hardware):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("heads", "multiprocessors"), [(LLAMA, 36), (QWEN, 1)], ids=str)
-def test_hopper_s_prefill_goes_round_its_ring_whole_and_split(hardware, heads, multiprocessors):
-    device = hardware.open(multiprocessors, 227, 90)
+@pytest.mark.parametrize(("heads", "sm_count"), [(LLAMA, 36), (QWEN, 1)], ids=str)
+def test_hopper_s_prefill_goes_round_its_ring_whole_and_split(hardware, heads, sm_count):
+    device = hardware.open(sm_count, 227, 90)
     check(device, heads, [(20, 0), (190, 70), (40, 1)], sharpness=2, after_nan=True)
     assert ("attention_flash_wgmma" in device.names) == (device.card.tier == 90)
 

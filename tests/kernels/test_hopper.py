@@ -14,7 +14,7 @@ from ninfer_cli.ops.cuda.weights.layout import Segment, Shape
 from tests.kernels.devices import H100
 from tests.kernels.layer import Layer, matrices
 
-MOST_EXACT_TOKENS = 64
+MAX_EXACT_TOKENS = 64
 """Wider blocks round each weight to bf16, as the library's route does."""
 WIDTH, INNER = 256, 2304
 """The second takes every ring round."""
@@ -26,7 +26,7 @@ def hopper(hardware, monkeypatch):
     device = hardware.open(4, 227, 90)
     if not device.card.capability == device.card.tier == 90:
         pytest.skip("wgmma is Hopper's")
-    monkeypatch.setattr(hopper_routes, "LEAST_WEIGHTS", 0)
+    monkeypatch.setattr(hopper_routes, "MIN_WEIGHTS", 0)
     monkeypatch.setattr(projection_routes, "HOPPER_FROM", 0)
     monkeypatch.setattr(projection_routes, "_hopper", projection_routes._hopper.__wrapped__)
     return device
@@ -39,7 +39,7 @@ def only(monkeypatch, form, splits):
 
 
 def check(layer, form, tokens):
-    layer.check(tokens, roundings=int(form.tokens > MOST_EXACT_TOKENS))
+    layer.check(tokens, roundings=int(form.tokens > MAX_EXACT_TOKENS))
 
 
 @pytest.mark.slow

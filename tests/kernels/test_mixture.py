@@ -7,7 +7,7 @@ from ninfer_cli.artifact.quant.formats import BF16, Q4, Q5, Q8
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.ops.cuda.moe.configs import DIRECT
 from ninfer_cli.ops.cuda.runtime.dispatch import ANY_WIDTH
-from ninfer_cli.ops.protocol import Expert, Mixture
+from ninfer_cli.ops.protocol import Expert, Moe
 from tests.kernels.devices import DryDevice, card
 from tests.kernels.probe import Probe, prompt
 from tests.kernels.rounding import assert_within, scatter, to_bf16
@@ -19,7 +19,7 @@ KINDS = 96
 """Of tokens."""
 
 
-def mixture_of(router, top=TOP, formats=(Q4, Q4, Q5)):
+def moe_of(router, top=TOP, formats=(Q4, Q4, Q5)):
     random = np.random.default_rng(0)
 
     def expert(inner, gate, up, down):
@@ -28,7 +28,7 @@ def mixture_of(router, top=TOP, formats=(Q4, Q4, Q5)):
 
     experts = [expert(INNER, *formats) for _ in router]
     shared_score = random_matrix(BF16, 1, WIDTH, random)
-    return Mixture(bf16_matrix(router), experts, top, expert(SHARED_INNER, Q8, Q8, Q8), shared_score)
+    return Moe(bf16_matrix(router), experts, top, expert(SHARED_INNER, Q8, Q8, Q8), shared_score)
 
 
 def exact_router(experts=EXPERTS):
@@ -36,7 +36,7 @@ def exact_router(experts=EXPERTS):
     return np.random.default_rng(1).integers(-1, 2, (experts, WIDTH)) / 4
 
 
-def run(device, mixture, widths, routes=None):
+def run(device, moe, widths, routes=None):
     """The inputs, and for each width the stream after the mixture. The norm leaves the inputs as they are."""
     inputs = np.random.default_rng(2).choice([-1.0, 1.0], (KINDS, WIDTH))
     probe = Probe(device, max(widths), routes=routes)
@@ -44,11 +44,11 @@ def run(device, mixture, widths, routes=None):
     table, norm, layer = (
         ops.matrix(bf16_matrix(inputs)),
         ops.norm(np.ones(WIDTH, np.float32), 0),
-        ops.mixture_layer(mixture),
+        ops.moe_layer(moe),
     )
 
     def forward(batch):
-        hidden = ops.add_mixture(ops.embed(batch, table, norm), layer, norm)
+        hidden = ops.add_moe(ops.embed(batch, table, norm), layer, norm)
         probe.keep_stream(hidden)
         return hidden
 
@@ -56,16 +56,16 @@ def run(device, mixture, widths, routes=None):
     return inputs, [probe.run(prompt(np.arange(width) % KINDS))[0] for width in widths]
 
 
-def expected(mixture, x):
+def expected(moe, x):
     """One token's stream, and the sum of the squares of the terms that may be rounded on the way."""
-    scores = mixture.router.decode().astype(np.float64) @ x
-    chosen = sorted(range(len(scores)), key=lambda expert: (-scores[expert], expert))[: mixture.top]
+    scores = moe.router.decode().astype(np.float64) @ x
+    chosen = sorted(range(len(scores)), key=lambda expert: (-scores[expert], expert))[: moe.top]
     weights = np.exp(scores[chosen]) / np.exp(scores[chosen]).sum()
-    shared_weight = 1 / (1 + np.exp(-mixture.shared_score.decode()[0] @ x))
+    shared_weight = 1 / (1 + np.exp(-moe.shared_score.decode()[0] @ x))
     total, squares = x.copy(), 0
     for weight, expert in [
-        *zip(weights, [mixture.experts[at] for at in chosen], strict=True),
-        (shared_weight, mixture.shared),
+        *zip(weights, [moe.experts[at] for at in chosen], strict=True),
+        (shared_weight, moe.shared),
     ]:
         gate, up, down = (matrix.decode().astype(np.float64) for matrix in expert)
         inner = gate @ x / (1 + np.exp(-gate @ x)) * (up @ x)
@@ -74,9 +74,9 @@ def expected(mixture, x):
     return total, squares
 
 
-def check(device, mixture, widths, routes=None):
-    inputs, streams = run(device, mixture, widths, routes)
-    wanted, squares = map(np.array, zip(*(expected(mixture, x) for x in inputs), strict=True))
+def check(device, moe, widths, routes=None):
+    inputs, streams = run(device, moe, widths, routes)
+    wanted, squares = map(np.array, zip(*(expected(moe, x) for x in inputs), strict=True))
     for stream in streams:
         kinds = np.arange(len(stream)) % KINDS
         assert_within(stream, wanted[kinds], scatter(squares[kinds]))
@@ -84,7 +84,7 @@ def check(device, mixture, widths, routes=None):
 
 
 def test_both_routes_with_tied_scores_and_a_count_that_is_no_power_of_two(hardware):
-    streams = check(hardware.open(), mixture_of(exact_router()), [1, 2, 9, 16, 17, 32])
+    streams = check(hardware.open(), moe_of(exact_router()), [1, 2, 9, 16, 17, 32])
     for narrow in streams[:3]:
         np.testing.assert_array_equal(narrow, streams[3][: len(narrow)])
 
@@ -93,16 +93,16 @@ def test_both_routes_with_tied_scores_and_a_count_that_is_no_power_of_two(hardwa
 def test_groups_of_every_size_and_experts_that_nobody_chose(hardware):
     router = exact_router()
     router[5:30] = router[4]  # Of these, only the first three can be chosen.
-    check(hardware.open(), mixture_of(router), [150, 600] if hardware.real else [150])
+    check(hardware.open(), moe_of(router), [150, 600] if hardware.real else [150])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("hardware", ["gpu"], indirect=True)
 def test_288_experts_by_every_candidate(hardware):
-    mixture = mixture_of(exact_router(288), top=8)
-    operation = Probe(DryDevice(card(4, 99)), 1).ops.mixture_layer(mixture)._operation
+    moe = moe_of(exact_router(288), top=8)
+    operation = Probe(DryDevice(card(4, 99)), 1).ops.moe_layer(moe)._operation
     for name in operation.candidates(hardware.open().card, 64):
-        check(hardware.open(), mixture, [64], {operation.key: [(ANY_WIDTH, name)]})
+        check(hardware.open(), moe, [64], {operation.key: [(ANY_WIDTH, name)]})
     assert name == DIRECT
 
 
@@ -110,7 +110,7 @@ def test_288_experts_by_every_candidate(hardware):
 def test_a_nan_score_gives_nan_and_no_bad_index(hardware, value):
     router = to_bf16(exact_router())
     router[20, 3] = value
-    _, streams = run(hardware.open(), mixture_of(router), [1, 32])
+    _, streams = run(hardware.open(), moe_of(router), [1, 32])
     assert all(np.isnan(stream).all() for stream in streams)
 
 
@@ -119,4 +119,4 @@ def test_a_nan_score_gives_nan_and_no_bad_index(hardware, value):
 )
 def test_what_the_gpu_cannot_run_is_refused(changes, words):
     with pytest.raises(NinferError, match=rf"{words}.*--backend cpu"):
-        Probe(DryDevice(card(4, 99)), 1).ops.mixture_layer(mixture_of(exact_router(), **changes))
+        Probe(DryDevice(card(4, 99)), 1).ops.moe_layer(moe_of(exact_router(), **changes))

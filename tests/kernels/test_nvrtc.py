@@ -20,7 +20,7 @@ from ninfer_cli.ops.cuda.weights.layout import Segment, Shape
 from tests.kernels.devices import DryDevice, card
 from tests.kernels.dry_models import qwen_27b, smollm2, start_dry
 
-CARDS = {tier: card(usual.multiprocessors, usual.block_shared_bytes >> 10, tier) for tier, usual in TIERS.items()}
+CARDS = {tier: card(usual.sm_count, usual.block_shared_bytes >> 10, tier) for tier, usual in TIERS.items()}
 FILES = sorted(f"{path.parent.name}_{path.stem}" for path in KERNEL_FOLDER.glob("*/*.cu"))
 HOT = {
     "gemm_mma",
@@ -36,7 +36,7 @@ LIBRARY_ROUTE = {"weights_dequantise", "gemm_swiglu", "w8a8_inputs", "w8a8_weigh
 """The files around cuBLAS and the integer products, which cards without bf16 do not have."""
 HOPPER_ROUTE = {"attention_flash_wgmma", "gemm_wgmma", "gemm_swizzle", "gemm_splitk_reduce", "gemm_splitk_residual"}
 FP4_ROUTE = {"fp4_inputs", "fp4_weights", "fp4_gemm"}
-MOST_THREADS = 1024
+MAX_THREADS = 1024
 SHARDS = 4
 """So that several test processes can share the work."""
 
@@ -69,14 +69,14 @@ def other_kernels(capability):
     """Mixtures, vision, 8-bit prefill, rotation, each KV format and each weight format."""
     device = DryDevice(CARDS[capability])
 
-    def start(artifact, pass_tokens=64, public_tokens=248_077, **limits):
+    def start(artifact, pass_tokens=64, tokenizer_size=248_077, **limits):
         device.allocated = 0
-        start_dry(device, artifact, Limits(pass_tokens, 1, public_tokens, **limits))
+        start_dry(device, artifact, Limits(pass_tokens, 1, tokenizer_size, **limits))
 
     start(synthetic_artifact("qwen36-35b-a3b", layers=1, vision=True), 2048)
     start(synthetic_artifact("bonsai2-27b", layers=1), 2048, prefill_a8=True, state_fp16=True)
     start(synthetic_artifact("qwen38-27b", layers=1), mlp_a8_decode=True)
-    start(smollm2("q4"), mlp_a8_decode=True, public_tokens=49_152)
+    start(smollm2("q4"), mlp_a8_decode=True, tokenizer_size=49_152)
     for name in ("qwen38-27b-gguf", "qwen38-27b-nvfp4"):
         start(synthetic_artifact(name, layers=1))
     if capability == 120:
@@ -152,7 +152,7 @@ def test_every_file_is_used_by_a_real_model_or_the_benchmark():
 def test_every_schedule_fits_its_card(capability):
     for kernel in all_kernels(capability):
         assert kernel.shared_bytes <= CARDS[capability].block_shared_bytes, kernel
-        assert kernel.threads <= MOST_THREADS, kernel
+        assert kernel.threads <= MAX_THREADS, kernel
 
 
 @pytest.mark.all_targets

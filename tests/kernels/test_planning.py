@@ -33,7 +33,7 @@ def pass_lengths(limits, edges):
 
 
 @each_model
-@pytest.mark.parametrize("card", CARDS, ids=lambda card: f"{card.multiprocessors} multiprocessors")
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: f"{card.sm_count} multiprocessors")
 @pytest.mark.parametrize(("pass_tokens", "slots"), [(1, 1), (5, 3), (100, 1), (300, 260), (2048, 12)])
 def test_no_pass_needs_what_was_not_rehearsed(model, card, pass_tokens, slots):
     device, limits = DryDevice(card), Limits(pass_tokens, slots, PUBLIC)

@@ -79,9 +79,9 @@ def test_every_format_in_one_matrix(hardware):
         layer.check(tokens)
 
 
-@pytest.mark.parametrize(("multiprocessors", "shared_kib"), [(1, 99), (132, 227)])
-def test_long_rows_go_round_the_ring_and_are_split_between_blocks(hardware, multiprocessors, shared_kib):
-    layer = Layer(hardware.open(multiprocessors, shared_kib), *matrices(9000, (Q5, 80)))
+@pytest.mark.parametrize(("sm_count", "shared_kib"), [(1, 99), (132, 227)])
+def test_long_rows_go_round_the_ring_and_are_split_between_blocks(hardware, sm_count, shared_kib):
+    layer = Layer(hardware.open(sm_count, shared_kib), *matrices(9000, (Q5, 80)))
     for tokens in (1, 7, 17, 65, 17, LIBRARY_TOKENS):
         layer.check(tokens)
 

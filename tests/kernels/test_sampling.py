@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from ninfer_cli.artifact.synthetic.text import QWEN_ROWS
-from ninfer_cli.ops.batch import LAST_SAMPLED, MAX_BIASES, NOT_FINITE, Odds, Sampling, Span
+from ninfer_cli.ops.batch import LAST_SAMPLED, MAX_BIASES, NOT_FINITE, Logprobs, Sampling, Span
 from ninfer_cli.ops.cuda.weights.layout import TILE_COLUMNS
-from ninfer_cli.ops.reference.sampling import draw, odds
+from ninfer_cli.ops.reference.sampling import draw, logprobs
 from tests.kernels.probe import Probe
 from tests.kernels.rounding import to_bf16
 from tests.kernels.weights import bf16_matrix
@@ -66,8 +66,10 @@ class Sampler:
     def check(self, batch):
         """Returns the tokens."""
         read = self.ops.submit(batch)
-        all_odds, tokens = self.ops.odds()(), read()
-        for span, token, own_odds in zip([span for span in batch if span.sample], tokens, all_odds, strict=True):
+        all_logprobs, tokens = self.ops.logprobs()(), read()
+        for span, token, own_logprobs in zip(
+            [span for span in batch if span.sample], tokens, all_logprobs, strict=True
+        ):
             sampling, counts = self._samplings[span.slot], self._counts[span.slot]
             kind = (self._last[span.slot] if span.tokens[-1] == LAST_SAMPLED else span.tokens[-1]) % KINDS
             position = span.start + len(span.tokens)
@@ -77,9 +79,9 @@ class Sampler:
                 allowed = {draw(self.scores[kind], counts, near, position, *span.masks) for near in others}
                 assert token in allowed, f"{sampling} draws {expected} from row {kind} at {position}"
             if token == NOT_FINITE or sampling.top_logprobs is None:
-                assert own_odds is None
+                assert own_logprobs is None
             else:
-                assert_odds(own_odds, odds(self.scores[kind], counts, sampling, token, *span.masks))
+                assert_logprobs(own_logprobs, logprobs(self.scores[kind], counts, sampling, token, *span.masks))
             if token != NOT_FINITE:
                 counts[token] += 1
                 self._last[span.slot] = token
@@ -94,7 +96,7 @@ class Sampler:
         return tokens
 
 
-def assert_odds(actual, expected):
+def assert_logprobs(actual, expected):
     assert [token for token, _ in actual.best] == [token for token, _ in expected.best]
     values = [[each.log_probability, *(value for _, value in each.best)] for each in (actual, expected)]
     np.testing.assert_allclose(*values, rtol=1e-5, atol=1e-5, equal_nan=False)
@@ -175,7 +177,7 @@ def test_a_sequence_that_comes_back_keeps_its_penalties(hardware):
 @pytest.mark.parametrize(
     "sampling", [Sampling(), Sampling(0.8, 20, 0.9), Sampling(1.5)], ids=["greedy", "cut", "whole"]
 )
-def test_masks_biases_and_odds(hardware, sampling):
+def test_masks_biases_and_logprobs(hardware, sampling):
     random, sampler = np.random.default_rng(3), Sampler(hardware.open(), varied_scores())
     many = tuple((int(token), float(random.integers(-8, 8))) for token in random.permutation(PUBLIC)[:MAX_BIASES])
     biases = [(), ((PUBLIC - 1, 100.0),), many, ((0, -100.0), (255, 3.0), (256, 3.0))] * 2
@@ -190,14 +192,14 @@ def test_masks_biases_and_odds(hardware, sampling):
         assert all(ids is None or token in ids for token, ids in zip(tokens, allowed, strict=True))
 
 
-def test_odds_by_hand(hardware):
+def test_logprobs_by_hand(hardware):
     scores = np.full((KINDS, VOCABULARY), -100.0)
     scores[:, [9, 600, 3]] = 2, 1, 1
     sampler = Sampler(hardware.open(), scores)
     sampler.open([Sampling(0.5, top_k=1, top_logprobs=3)])
     sampler.ops.submit(step([0]))
     total = np.log(1 + 2 * np.exp(-2))
-    assert_odds(sampler.ops.odds()()[0], Odds(-total, ((9, -total), (3, -2 - total), (600, -2 - total))))
+    assert_logprobs(sampler.ops.logprobs()()[0], Logprobs(-total, ((9, -total), (3, -2 - total), (600, -2 - total))))
 
 
 def test_ragged_passes_draw_from_the_last_row_of_the_spans_that_ask(hardware):

@@ -37,8 +37,8 @@ class GivenLogits:
         projections = SimpleNamespace(logits=lambda hidden, head, first, count: stored.pointer + first * stride * 4)
         hidden = Hidden(NULL, None, Rows(NULL, len(logits), 0, 0))
         self.scorer = Scorer(workspace, projections, head, SLICE_ROWS * stride * 4)
-        with workspace.rehearsal():
-            self.scorer.rehearse(hidden)
+        with workspace.dry_run():
+            self.scorer.dry_run(hidden)
         workspace.allocate(0)
         self.rows = ScoredRows(hidden, ids.pointer)
         self._device = device
@@ -106,7 +106,7 @@ def test_scoring_needs_nothing_that_was_not_rehearsed(model, pass_tokens):
 def test_the_27b_scores_wide_slices_in_the_memory_that_it_has_anyway(monkeypatch):
     limits = Limits(GPU_PREFILL_CHUNK, 1, 248_077)
     backend, plan = start_dry(DryDevice(H100), qwen_27b(), limits)
-    monkeypatch.setattr(Scorer, "rehearse", lambda scorer, hidden: None)
+    monkeypatch.setattr(Scorer, "dry_run", lambda scorer, hidden: None)
     _, without = start_dry(DryDevice(H100), qwen_27b(), limits)
     assert backend.score_rows >= LIBRARY_PAST
     assert plan.scratch <= 1.01 * without.scratch

@@ -197,7 +197,7 @@ def test_bad_auxiliaries_are_refused(uses, width, words):
         with_head_uses(*uses, width=width).parameter(HEAD, (4, width))
 
 
-def test_a_mixture_with_a_transformed_input_is_refused():
+def test_a_moe_with_a_transformed_input_is_refused():
     rebuilt = Rebuilt(random_artifact(config_35b(1) | {"num_experts": 8, "vocab_size": 512}))
     rebuilt.use("text/layers/0/moe/experts/5/up", hadamard_signs=random_signs(2 * BLOCK))
     with pytest.raises(NinferError, match="experts/5/up has hadamard_signs, which is not supported in a mixture"):

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-LARGEST_HALF = 65504
+MAX_HALF = 65504
 E4M3 = [m / 8 * 2.0**-6 if e == 0 else (1 + m / 8) * 2.0 ** (e - 7) for e in range(16) for m in range(8)][:-1]
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 LLOYD = [6, 18, 31, 44, 58, 75, 96, 127]
@@ -25,7 +25,7 @@ ROOTS = np.array(list(_roots()))
 
 
 def half(value):
-    return float(np.float16(min(value, LARGEST_HALF)))
+    return float(np.float16(min(value, MAX_HALF)))
 
 
 def nearest(magnitudes, value):

@@ -3,7 +3,7 @@
 import numpy as np
 
 GROUP = 64
-LARGEST_HALF = 65504
+MAX_HALF = 65504
 
 
 def rotate(heads):
@@ -17,7 +17,7 @@ def encode(heads):
     groups = heads.astype(np.float64).reshape(-1, GROUP)
     codes, scales = np.zeros(groups.shape, np.int64), np.zeros(len(groups), np.float16)
     for index, group in enumerate(groups.tolist()):
-        scales[index] = min(max(map(abs, group)) / 127, LARGEST_HALF)
+        scales[index] = min(max(map(abs, group)) / 127, MAX_HALF)
         if scale := float(scales[index]):
             codes[index] = [max(-127, min(127, round(value / scale))) for value in group]
     return codes.reshape(heads.shape), scales.reshape(*heads.shape[:-1], -1)

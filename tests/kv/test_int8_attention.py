@@ -73,15 +73,15 @@ def test_prefill_and_decode_around_the_edges_of_pages(hardware, heads):
     check(hardware.open(4, SHARED_KIB[heads]), heads, alone(1, 1, 60, 1, 1, 1, 2, 5, 6, 49, 1, 1, 11))
 
 
-@pytest.mark.parametrize(("heads", "multiprocessors", "shared_kib"), [(LLAMA, 36, 99), (QWEN, 8, 227)])
-def test_ragged_batches_of_prefill_and_decode(hardware, heads, multiprocessors, shared_kib):
+@pytest.mark.parametrize(("heads", "sm_count", "shared_kib"), [(LLAMA, 36, 99), (QWEN, 8, 227)])
+def test_ragged_batches_of_prefill_and_decode(hardware, heads, sm_count, shared_kib):
     passes = [(63, 1, 0, 5), (1, 66, 2, 0), (1, 1, 1, 1), (2, 1, 0, 4), (0, 1, 30, 1), (1, 0, 1, 0)]
-    check(hardware.open(multiprocessors, shared_kib), heads, passes)
+    check(hardware.open(sm_count, shared_kib), heads, passes)
 
 
-@pytest.mark.parametrize("multiprocessors", [2, 36])
-def test_a_context_that_wraps_the_ring_or_is_split(hardware, multiprocessors):
-    check(hardware.open(multiprocessors, 99), LLAMA, alone(440, 1, 40, 1, 3), sharpness=2)
+@pytest.mark.parametrize("sm_count", [2, 36])
+def test_a_context_that_wraps_the_ring_or_is_split(hardware, sm_count):
+    check(hardware.open(sm_count, 99), LLAMA, alone(440, 1, 40, 1, 3), sharpness=2)
 
 
 @pytest.mark.parametrize("heads", [LLAMA, QWEN], ids=str)

@@ -60,7 +60,7 @@ def cached(device, size, keys, values):
 def test_the_kernel_stores_the_format(hardware, size):
     keys, values = hard_inputs(size)
     expected = int8_format.encode(int8_format.rotate(keys)), int8_format.encode(values)
-    assert {0, 2.0**-24, 1, int8_format.LARGEST_HALF} <= set(expected[1][1].ravel().tolist())
+    assert {0, 2.0**-24, 1, int8_format.MAX_HALF} <= set(expected[1][1].ravel().tolist())
     for actual, (codes, scales) in zip(cached(hardware.open(4, 99), size, keys, values), expected, strict=True):
         assert np.array_equal(actual[0], codes)
         assert np.array_equal(actual[1], scales)

@@ -23,8 +23,8 @@ IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
 VIDEO = "<|vision_start|><|video_pad|><|vision_end|>"
 
 
-def recipe(kind, most_tokens=16_384, **file):
-    return read_recipe({FILES[kind]: json.dumps(file).encode()}.get, kind, GEOMETRY, most_tokens)
+def recipe(kind, max_tokens=16_384, **file):
+    return read_recipe({FILES[kind]: json.dumps(file).encode()}.get, kind, GEOMETRY, max_tokens)
 
 
 def frontend(max_merged=16_384, template=None):

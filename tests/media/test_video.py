@@ -24,9 +24,9 @@ def greys(count):
     return [np.full((64, 96, 3), 8 * at, np.uint8) for at in range(count)]
 
 
-def watch(data, most_tokens=16_384):
+def watch(data, max_tokens=16_384):
     """The times of the pictures, and all their frames."""
-    planned = plan_video(data, recipe("video", most_tokens), limits.Budget())
+    planned = plan_video(data, recipe("video", max_tokens), limits.Budget())
     pictures = list(planned.decode())
     assert [picture.tokens for picture in pictures] == [planned.outline.picture_tokens] * len(planned.outline.times)
     return planned.outline.times, np.concatenate([frames_of(picture) for picture in pictures])
@@ -88,7 +88,7 @@ def test_a_phone_s_video_is_turned_upright(quarters):
 
 
 def test_a_small_budget_takes_fewer_frames_and_keeps_them_legible():
-    times, frames = watch(filmed([np.zeros((256, 256, 3), np.uint8)] * 20, rate=1), most_tokens=64)
+    times, frames = watch(filmed([np.zeros((256, 256, 3), np.uint8)] * 20, rate=1), max_tokens=64)
     assert (len(times), frames.shape) == (4, (8, 128, 128, 3))
 
 
@@ -153,7 +153,7 @@ def test_damage_gives_frames_or_one_line(data, changes, cut):
     for at, byte in changes.items():
         data[at % len(data)] = byte
     try:
-        outcome = len(watch(bytes(data[:cut]), most_tokens=64)[1])
+        outcome = len(watch(bytes(data[:cut]), max_tokens=64)[1])
     except MediaError as error:
         outcome = str(error)
     assert outcome in (2, 4, 6, 8) or (outcome.startswith(("it", "one ")) and "\n" not in outcome)

@@ -60,7 +60,7 @@ class Rig:
     """Each slot's pages lie scattered over the cache, and `image` is pages for one saved state."""
 
     def __init__(self, backend, artifact, kind, proposal_head, limits):
-        self.backend, self.watched, self.public_tokens = backend, _Watched(backend), limits.public_tokens
+        self.backend, self.watched, self.tokenizer_size = backend, _Watched(backend), limits.tokenizer_size
         model = build_model(artifact, backend)
         self.plan = backend.plan(model, kind and build_drafter(artifact, self.watched, model, kind, proposal_head))
         own = limits.slots * pages_for(CONTEXT)
@@ -77,7 +77,7 @@ class Rig:
 
     def only(self, token):
         """A mask that forces a draw."""
-        mask = np.zeros(-(-self.public_tokens // 32), np.uint32)
+        mask = np.zeros(-(-self.tokenizer_size // 32), np.uint32)
         mask[token // 32] = 1 << int(token) % 32
         return mask
 
@@ -99,10 +99,10 @@ class Rig:
 
 
 @contextmanager
-def started(backend_kind, artifact, kind, proposal_head=False, public_tokens=None, slots=1, **limits):
+def started(backend_kind, artifact, kind, proposal_head=False, tokenizer_size=None, slots=1, **limits):
     """A `Rig`. `kind` may be None, for no drafter."""
-    public_tokens = public_tokens or artifact.config()["vocab_size"]
-    limits = Limits(160, slots, public_tokens, span_pages=pages_for(CONTEXT), drafts=DRAFTS, **limits)
+    tokenizer_size = tokenizer_size or artifact.config()["vocab_size"]
+    limits = Limits(160, slots, tokenizer_size, span_pages=pages_for(CONTEXT), drafts=DRAFTS, **limits)
     with closing(backend_kind.make(limits)) as backend:
         backend._graphs = None  # A replayed graph would pass the drafter's code by.
         yield Rig(backend, artifact, kind, proposal_head, limits)

@@ -105,7 +105,7 @@ def test_drafts_follow_the_formulas_through_a_sequence(backend, kind, proposal_h
 @on_every_backend
 def test_a_chain_is_drawn_at_the_slots_temperature_and_ignores_its_filters(backend):
     text, sampling = TEXTS[1], Sampling(temperature=2.5, top_k=1, presence_penalty=2, seed=11)
-    with started(backend, seeded_artifact("qwen35", drafters=["dflash2"]), "dflash2", public_tokens=PUBLIC) as rig:
+    with started(backend, seeded_artifact("qwen35", drafters=["dflash2"]), "dflash2", tokenizer_size=PUBLIC) as rig:
         rig.backend.open_slot(0, sampling)
         rig.backend.submit([rig.forced(text, 0, 5)])()
         check_drafts(backend, rig, "dflash2", 15, {0: (text, 5)}, sampling)
@@ -142,7 +142,7 @@ def test_mtp_gives_the_logits_of_transformers(backend, proposal_head):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_drafter_that_gives_nan_still_drafts_public_ids(kind):
     artifact = seeded_artifact("qwen35", poisoned=True, drafters=[kind])
-    with started(REFERENCE, artifact, kind, public_tokens=PUBLIC) as rig:
+    with started(REFERENCE, artifact, kind, tokenizer_size=PUBLIC) as rig:
         rig.backend.open_slot(0, Sampling(temperature=1))
         rig.backend.submit([rig.forced([5, 6, 0], 0, 2)])()
         assert np.isnan(rig.draft(3)[0]).all()

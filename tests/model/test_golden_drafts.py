@@ -14,7 +14,7 @@ from tests.model.drafting import on_every_backend, started
 from tests.support.backends import GPU, REFERENCE
 from tests.tiers.cards import emulated
 
-LARGEST_FP16 = 65_504
+MAX_FP16 = 65_504
 
 
 def assert_as_the_authors(backend, name, artifact):
@@ -60,7 +60,7 @@ def test_a_file_that_names_no_causal_layers_runs_as_the_published_checkpoints_do
 )
 @pytest.mark.parametrize("name", ["dflash_beyond_fp16", "dflash2_beyond_fp16"])
 def test_activations_beyond_the_range_of_fp16(backend, name):
-    assert golden(DRAFTERS)[f"{name}_peaks"].min() > 2 * LARGEST_FP16
+    assert golden(DRAFTERS)[f"{name}_peaks"].min() > 2 * MAX_FP16
     assert_as_the_authors(backend, name, CASES[name].artifact())
 
 

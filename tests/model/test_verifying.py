@@ -19,29 +19,29 @@ CHI_SQUARED_LIMIT = 24.3
 """For eight classes, exceeded by chance once in a thousand times."""
 
 
-def test_draws_odds_and_state_are_those_of_plain_decoding():
+def test_draws_logprobs_and_state_are_those_of_plain_decoding():
     """Penalties count the drafts before. Slot n has draft n spoiled, and the last may use only two of its four."""
     sampling = Sampling(temperature=1, top_k=5, presence_penalty=1, frequency_penalty=0.5, seed=3, top_logprobs=2)
     with started(REFERENCE, seeded_artifact("qwen35"), None, slots=7) as rig:
-        backend, tokens, odds = rig.backend, [], []
+        backend, tokens, logprobs = rig.backend, [], []
         for slot in range(7):
             backend.open_slot(slot, sampling)
             (anchor,) = backend.submit([rig.span(PROMPT, 0, slot, sample=True)])()
         for start in range(2, 8):
             tokens += backend.submit([rig.span([LAST_SAMPLED], start, 6, sample=True)])()
-            odds += backend.odds()()
+            logprobs += backend.logprobs()()
 
         accepted = [0, 1, 2, 3, 4, 2]
         spoiled = [[token ^ (index == slot) for index, token in enumerate(tokens[:4])] for slot in range(6)]
         batch = [rig.span([anchor, *spoiled[slot]], 2, slot, usable=2 if slot == 5 else 4) for slot in range(6)]
         assert backend.verify(batch)() == [tokens[: kept + 1] for kept in accepted]
-        verified = backend.odds()()
+        verified = backend.logprobs()()
         assert len(verified) == 6 * 5
         backend.commit({slot: kept + 1 for slot, kept in enumerate(accepted)})
         for slot, kept in enumerate(accepted):
             assert backend.submit([rig.span([LAST_SAMPLED], 3 + kept, slot, sample=True)])() == [tokens[kept + 1]]
-            own = [each.log_probability for each in verified[5 * slot :][: kept + 1] + backend.odds()()]
-            assert own == pytest.approx([each.log_probability for each in odds[: kept + 2]], abs=1e-4)
+            own = [each.log_probability for each in verified[5 * slot :][: kept + 1] + backend.logprobs()()]
+            assert own == pytest.approx([each.log_probability for each in logprobs[: kept + 2]], abs=1e-4)
 
 
 def test_logits_that_are_not_finite_end_the_draws():

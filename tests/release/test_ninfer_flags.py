@@ -23,7 +23,7 @@ from ninfer_cli.engine.options import Vision
 from ninfer_cli.server.server import Server
 from tests.support.waiting import PATIENCE_SECONDS
 
-DENSE, MIXTURE = "qwen3_8_27b.ninfer", "qwen3_6_35b_a3b.ninfer"
+DENSE, MOE = "qwen3_8_27b.ninfer", "qwen3_6_35b_a3b.ninfer"
 MTP3 = "--spec mtp --draft-tokens 3 --lm-head-draft"
 TUNED = (
     "--max-context 262144 --kv-capacity 262144 --kv-dtype rk4v4 --gdn-state-fp16 --max-pending-requests 16 --vision "
@@ -40,7 +40,7 @@ LAUNCH_LINES = {
     "--kv-dtype int8 --max-pending-requests 16",
     "c8": f"{DENSE} --max-concurrency 8 --prefill-chunk 512 {MTP3} --max-context 8192 --kv-capacity 16384 "
     "--kv-dtype int8 --max-pending-requests 32 --max-private-continuations 16 --host-state-slots 16",
-    "mixture": f"{MIXTURE} {TUNED} --max-concurrency 3 --prefill-chunk 512 {MTP3} --mtp-experts-q4",
+    "mixture": f"{MOE} {TUNED} --max-concurrency 3 --prefill-chunk 512 {MTP3} --mtp-experts-q4",
 }
 KV_DTYPES = "bf16", "int8", "fp8", "rk8v4", "rk4v4", "rk4v4-e8", "rk2v4-e8", "nvfp4", "k8v4", "bf16p"
 CORE_FLAGS = [
@@ -49,8 +49,8 @@ CORE_FLAGS = [
     f"{DENSE} --kv-capacity auto --vram-headroom-mib 64 --spec none --no-thinking --greedy --chat-template t.jinja",
     f"{DENSE} --spec mtp --draft-tokens 15 --full-draft-head --ngram-draft-tokens 63 --ngram-min-match 4",
     f"{DENSE} --spec dflash2 --draft-tokens 7 --lm-head-draft --ngram-draft-tokens 0 --gdn-state-fp16",
-    f"{MIXTURE} --spec dflash --draft-tokens 1 --ngram-min-match 64 --embedding-q4",
-    f"{MIXTURE} {MTP3} --mtp-experts-q4 --embedding-q6 --lm-head-q4 --mlp-a8-decode --prefill-cublas",
+    f"{MOE} --spec dflash --draft-tokens 1 --ngram-min-match 64 --embedding-q4",
+    f"{MOE} {MTP3} --mtp-experts-q4 --embedding-q6 --lm-head-q4 --mlp-a8-decode --prefill-cublas",
     f"{DENSE} --devices 0,0 --lm-head-q6",
     f"{DENSE} --devices 0,1 --stage-layers 1,1 {MTP3}",
     f"{DENSE} --rope-yarn --max-context 270000",

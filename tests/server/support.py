@@ -113,7 +113,7 @@ class Served:
         if self._before_load is not None:
             self._before_load(progress)
         drafters = synthetic_drafters(self._runtime_options.speculation)
-        artifact, public = tiny_model(drafters, self._vision), self.tokenizer.public_tokens
+        artifact, public = tiny_model(drafters, self._vision), self.tokenizer.tokenizer_size
         frontend = Frontend.of(artifact, None, self._runtime_options)
         with closing(Runtime(artifact, self._runtime_options, public, make_backend=self._make_backend)) as runtime:
             self.runtime = runtime

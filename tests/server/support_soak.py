@@ -20,7 +20,7 @@ BAD_BODIES = (
     b'{"temperature": NaN}',
     b'{"messages": 1, "prompt": {}, "input": 1}',
 )
-LONGEST_HISTORY_CHARACTERS = 260
+MAX_HISTORY_CHARACTERS = 260
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Client:
         self.answered.append(Answered(response.headers["x-request-id"], LLAMA, body, text_of(LLAMA, response)))
 
     def _converse(self, kind, path):
-        if not 0 < sum(len(message["content"]) + 12 for message in self._history) < LONGEST_HISTORY_CHARACTERS:
+        if not 0 < sum(len(message["content"]) + 12 for message in self._history) < MAX_HISTORY_CHARACTERS:
             self._history = [{"role": "system", "content": self._random.choice(("Be brief. " * 7, "Be kind."))}]
         asked = [*self._history, {"role": "user", "content": self._words()}]
         body = self._body(path, asked)

@@ -71,7 +71,7 @@ def test_large_requests_of_every_kind_take_turns_and_hold_up_no_smaller_one(serv
 
 
 def test_large_bodies_past_the_budget_get_429_and_smaller_ones_do_not(serve, stalled, monkeypatch):
-    monkeypatch.setattr(admission, "LEAST_BUDGET_BYTES", 0)
+    monkeypatch.setattr(admission, "MIN_BUDGET_BYTES", 0)
     monkeypatch.setattr(admission, "BUDGET_BODIES", 1)
     served, body = serve(max_request_mib=3), padded("/tokenize", LARGE)
     with ThreadPoolExecutor(1) as pool:

@@ -8,7 +8,7 @@ from http.client import HTTPResponse
 import pytest
 
 from ninfer_cli.server.http import connections
-from ninfer_cli.server.http.connections import IDLE_SECONDS, LEAST_BYTES_PER_SECOND, REQUEST_SECONDS
+from ninfer_cli.server.http.connections import IDLE_SECONDS, MIN_BYTES_PER_SECOND, REQUEST_SECONDS
 from tests.server.support import HELLO
 from tests.support.waiting import eventually
 
@@ -95,13 +95,13 @@ def test_a_fast_start_buys_a_body_no_long_silence(clocked):
     clock = clocked()
     with clock.connect(head(1 << 20)) as connection:
         clock.advance(0)
-        connection.sendall(b" " * 60 * LEAST_BYTES_PER_SECOND)
+        connection.sendall(b" " * 60 * MIN_BYTES_PER_SECOND)
         clock.advance(REQUEST_SECONDS + 5)
         assert reply(connection)[0] == 408
 
 
 def test_a_steady_upload_may_take_longer_than_any_deadline(clocked):
-    clock, body, piece = clocked(), json.dumps({"messages": HELLO}).encode(), b" " * 25 * LEAST_BYTES_PER_SECOND
+    clock, body, piece = clocked(), json.dumps({"messages": HELLO}).encode(), b" " * 25 * MIN_BYTES_PER_SECOND
     with clock.connect(head(6 * len(piece) + len(body))) as connection:
         for _ in range(6):
             connection.sendall(piece)
@@ -115,7 +115,7 @@ def test_the_rest_of_a_refused_body_is_not_read_for_ever(clocked):
     with clock.connect(head(1 << 30)) as connection:
         assert reply(connection)[0] == 401
         for _ in range(2):
-            connection.sendall(b" " * REQUEST_SECONDS * LEAST_BYTES_PER_SECOND)
+            connection.sendall(b" " * REQUEST_SECONDS * MIN_BYTES_PER_SECOND)
             clock.advance(0.6 * REQUEST_SECONDS)
         assert not clock.open
 

@@ -35,8 +35,8 @@ def test_a_stream_adds_up_to_the_whole_and_has_no_done(server):
     assert frames[0]["prompt_progress"]["total"] == whole["tokens_evaluated"]
     assert "".join(data["content"] for data in [*frames, last]) == whole["content"]
     assert [id for data in frames for id in data["tokens"]] == whole["tokens"]
-    odds = [entry for data in frames for entry in data.get("completion_probabilities", ())]
-    assert odds == whole["completion_probabilities"]
+    logprobs = [entry for data in frames for entry in data.get("completion_probabilities", ())]
+    assert logprobs == whole["completion_probabilities"]
     assert [data["stop"] for data in [*frames, last]] == [False] * len(frames) + [True]
     assert frames[-1]["timings"]["predicted_n"] == last["timings"]["predicted_n"] == whole["tokens_predicted"]
 

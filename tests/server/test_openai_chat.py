@@ -136,7 +136,7 @@ def test_a_limit_beyond_the_context_runs_until_it_is_full(server):
 
 
 def test_characters_are_whole_and_a_lone_byte_is_replaced(server):
-    by_bytes = {server.tokenizer.token_bytes(id): id for id in range(server.tokenizer.public_tokens)}
+    by_bytes = {server.tokenizer.token_bytes(id): id for id in range(server.tokenizer.tokenizer_size)}
     emoji = [by_bytes[bytes([byte])] for byte in "😀".encode()]
     server.say([*emoji, by_bytes[b"\x80"], "!\u2028!"])
     chunks = streamed(server, CHAT, messages=HELLO, enable_thinking=False)

@@ -43,16 +43,16 @@ def test_logprobs_spell_the_answer_streamed_or_not(real):
         assert [entry.logprob for entry in again] == pytest.approx([entry.logprob for entry in entries], abs=1e-4)
 
 
-def test_a_bias_multiplies_the_odds_by_its_exponential(real):
-    def first_odds(**body):
+def test_a_bias_multiplies_the_logprobs_by_its_exponential(real):
+    def first_logprobs(**body):
         reply = chat(real, **PLAIN, top_logprobs=3, max_tokens=1, **body)
         return {other.id: other.logprob for other in reply.choices[0].logprobs.content[0].top_logprobs}
 
-    plain = first_odds()
+    plain = first_logprobs()
     best, second, _ = plain
-    biased = first_odds(logit_bias={str(second): 2})
+    biased = first_logprobs(logit_bias={str(second): 2})
     assert biased[second] - biased[best] == pytest.approx(plain[second] - plain[best] + 2, abs=1e-3)
-    assert best not in first_odds(logit_bias=[[best, False]])
+    assert best not in first_logprobs(logit_bias=[[best, False]])
     assert post(real, "/completion", prompt="a", n_predict=3, logit_bias=[["z", 100]]).json()["content"] == "zzz"
 
 

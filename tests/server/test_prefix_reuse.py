@@ -36,13 +36,13 @@ def ask(server):
             cold = post(body | {"cache_prompt": False})
             assert cold["timings"]["cache_n"] == 0
             assert warm["choices"][0]["message"] == cold["choices"][0]["message"]
-            assert odds(warm) == pytest.approx(odds(cold), abs=1e-3) != []
+            assert logprobs(warm) == pytest.approx(logprobs(cold), abs=1e-3) != []
         return warm["usage"]["prompt_tokens"], warm["usage"]["prompt_tokens_details"]["cached_tokens"]
 
     return ask
 
 
-def odds(reply):
+def logprobs(reply):
     return [best["logprob"] for token in reply["choices"][0]["logprobs"]["content"] for best in token["top_logprobs"]]
 
 

@@ -164,8 +164,8 @@ def test_a_stored_response_is_sought_where_it_is_however_busy(path, body):
 
 
 def test_the_tables_are_bounded_keep_what_is_in_use_and_hold_no_text(monkeypatch):
-    monkeypatch.setattr(routing, "MOST_LENGTHS", 5)
-    desk, history = Desk(most_entries=8), ["A secret"]
+    monkeypatch.setattr(routing, "MAX_LENGTHS", 5)
+    desk, history = Desk(max_entries=8), ["A secret"]
     home = desk.send(*chat(*history))
     for index in range(30):
         desk.send(*completion("A secret" * index))

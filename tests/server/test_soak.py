@@ -62,7 +62,7 @@ def assert_near_tie(one, other):
     (start, first, sampling), (_, second, _) = one, other
     at = next(at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     with REFERENCE.runtime(tiny_model(), max_context=CONTEXT) as runtime:
-        scores = runtime.logits(first[:at])[-1, : tokenizer().public_tokens]
+        scores = runtime.logits(first[:at])[-1, : tokenizer().tokenizer_size]
     scores[np.unique(first[start:at])] -= sampling.presence_penalty
     for token_id, bias in sampling.biases:
         scores[token_id] += bias

@@ -110,7 +110,7 @@ def test_the_next_turn_resumes_where_a_stop_cut_the_step(drafting):
     assert timings["cache_n"] >= len(drafting.tokenizer.encode(f"{prompt}012"))
 
 
-def test_each_token_of_a_step_has_its_own_chunk_and_odds(drafting):
+def test_each_token_of_a_step_has_its_own_chunk_and_logprobs(drafting):
     drafting.say("0123456789")
     body = {"messages": HELLO, "enable_thinking": False, "stream": True, "timings_per_token": True, "logprobs": True}
     *chunks, last, _ = (data for _, data in events(drafting.http.post(CHAT, json=body).text))

@@ -54,7 +54,7 @@ def answers(runtime, *prompts, draws=DRAWS, copies=None, sampling=SAMPLING, **op
     for sequence in sequences:
         assert min(sequence.tokens) >= 0
         runtime.release(sequence)
-    return [(each.tokens, list(each.odds), each.reused, each.acceptance.accepted) for each in sequences]
+    return [(each.tokens, list(each.logprobs), each.reused, each.acceptance.accepted) for each in sequences]
 
 
 @pytest.mark.parametrize("name", [*CONFIGS, pytest.param(MOE, marks=pytest.mark.slow)])

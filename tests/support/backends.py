@@ -30,11 +30,11 @@ class BackendKind:
     """From `Limits` to a new backend."""
     fp32: bool
 
-    def runtime(self, artifact, public_tokens=None, **options):
+    def runtime(self, artifact, tokenizer_size=None, **options):
         """A context manager for a started `Runtime`, small unless the options say otherwise."""
         options = RuntimeOptions(**{"max_context": 256, "kv_headroom_mib": 0, **options})
-        public_tokens = public_tokens or read_config(artifact).decoder.vocab_size
-        return closing(Runtime(artifact, options, public_tokens, make_backend=self.make))
+        tokenizer_size = tokenizer_size or read_config(artifact).decoder.vocab_size
+        return closing(Runtime(artifact, options, tokenizer_size, make_backend=self.make))
 
     def assert_logits(self, actual, expected):
         assert actual.dtype == np.float32

@@ -8,7 +8,7 @@ from itertools import islice
 
 import numpy as np
 
-from ninfer_cli.ops.batch import LAST_SAMPLED, PAGE_TOKENS, Odds, drafted
+from ninfer_cli.ops.batch import LAST_SAMPLED, PAGE_TOKENS, Logprobs, drafted
 from ninfer_cli.ops.reference import ReferenceBackend
 
 IMAGE_PAGES = 3
@@ -70,7 +70,7 @@ class ScriptedBackend(ReferenceBackend):
         self._luck = random.Random(0)
         self._latest, self._verified, self._before_draft = [], {}, False
         self.slots, self.states, self.pages, self._scripts = {}, {}, {}, {}
-        self._unread, self._odds = [], []
+        self._unread, self._logprobs = [], []
         self._exposed, self._unfinished, self._finished, self._finishing = {}, deque(), 0, threading.Lock()
 
     def script(self, prompt_ids):
@@ -134,9 +134,9 @@ class ScriptedBackend(ReferenceBackend):
             assert 1 <= count <= len(tokens) - start
             self.states[slot], self.slots[slot].uncommitted = tokens[: start + count], False
 
-    def odds(self):
+    def logprobs(self):
         assert self._before_draft or not self.has_drafter
-        return self._odds.copy
+        return self._logprobs.copy
 
     def draft(self, count):
         assert self._before_draft
@@ -150,7 +150,7 @@ class ScriptedBackend(ReferenceBackend):
             self._store(span.pages, end, [SCRIBBLE] * own)
             if tokens is not None:
                 slot.drafts = [
-                    max(token, 0) if self._luck.random() < self.accuracy else (token + 1) % self.limits.public_tokens
+                    max(token, 0) if self._luck.random() < self.accuracy else (token + 1) % self.limits.tokenizer_size
                     for token in self.foresee(slot, [*tokens, slot.last], count)
                 ]
 
@@ -236,7 +236,7 @@ class ScriptedBackend(ReferenceBackend):
             written = set(span.pages[span.start // PAGE_TOKENS :].tolist())
             assert all(written.isdisjoint(other.pages.tolist()) for other in batch if other is not span)
         self.passes.append([len(span.tokens) for span in batch])
-        self._odds, self._latest, self._before_draft = [], [], self.has_drafter
+        self._logprobs, self._latest, self._before_draft = [], [], self.has_drafter
 
     def _result(self, tokens):
         self._unread.append(tokens)
@@ -283,7 +283,7 @@ class ScriptedBackend(ReferenceBackend):
             drawn.append(self._draw(slot, read, span.masks[at] if span.masks else None))
             if tokens[len(read) :][:1] != drawn[-1:]:
                 break
-        self._odds += [None] * (len(span.tokens) - len(drawn))
+        self._logprobs += [None] * (len(span.tokens) - len(drawn))
         self._verified[span.slot], slot.uncommitted = (span.start, read), True
         self._latest.append((span, read))
         return drawn
@@ -296,6 +296,6 @@ class ScriptedBackend(ReferenceBackend):
             token = (allowed & -allowed).bit_length() - 1
         slot.last = max(token, 0)
         count = slot.sampling.top_logprobs
-        best = tuple(((token + rank) % self.limits.public_tokens, -0.5 - rank) for rank in range(count or 0))
-        self._odds.append(None if count is None else Odds(-0.5, best))
+        best = tuple(((token + rank) % self.limits.tokenizer_size, -0.5 - rank) for rank in range(count or 0))
+        self._logprobs.append(None if count is None else Logprobs(-0.5, best))
         return token

@@ -65,7 +65,7 @@ def test_upstream_text_and_ids(name, public):
         prompt = ChatTemplate.of_model(artifact.resource, theirs).render(conversation)
     assert prompt.text == str(expected["text"])
     assert prompt.token_ids == expected["text_token_ids"].tolist()
-    assert theirs.public_tokens == public
+    assert theirs.tokenizer_size == public
 
 
 def test_output_starts_in_reasoning_only_if_the_prompt_opens_it():
@@ -188,7 +188,7 @@ def test_smollm2_renders_as_in_transformers():
     folder = Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json"]))
     files = {path.name: path.read_bytes() for path in folder.glob("*.json")}
     ours, theirs = Tokenizer(files.get), transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-    assert (ours.public_tokens, ours.stop_ids) == (len(theirs), {theirs.eos_token_id})
+    assert (ours.tokenizer_size, ours.stop_ids) == (len(theirs), {theirs.eos_token_id})
     for history in (
         turns(("user", "What is 12345 + 678?")),
         turns(("system", "Be brief."), ("user", " café 茶 🙂\n\n\tx"), ("assistant", "Oui"), ("user", "And?")),

@@ -48,7 +48,7 @@ def test_a_normalised_control_token_can_be_plain_too():
     for added in document["added_tokens"]:
         added["normalized"] = True
     normalised = Tokenizer(resources(tokenizer=document).get)
-    assert normalised.public_tokens == tokenizer().public_tokens
+    assert normalised.tokenizer_size == tokenizer().tokenizer_size
     assert normalised.encode("<|im_end|>") == [token("<|im_end|>")]
     assert token("<|im_end|>") not in normalised.encode(normalised.as_plain("<|im_end|>"))
 
@@ -87,10 +87,10 @@ def test_sentencepiece_spaces_and_byte_fallback():
 
 
 def test_tokens_that_only_the_config_has_are_public():
-    count = tokenizer().public_tokens
+    count = tokenizer().tokenizer_size
     extra = {str(count + 1): {"content": "<b>"}, str(count): {"content": "<|a|>", "special": True}}
     extended = Tokenizer(resources(tokenizer_config={"added_tokens_decoder": extra}).get)
-    assert extended.public_tokens == count + 2
+    assert extended.tokenizer_size == count + 2
     assert extended.encode("<|a|><b>") == [count, count + 1]
     assert extended.special_ids - tokenizer().special_ids == {count}
 

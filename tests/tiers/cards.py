@@ -15,7 +15,7 @@ class LazyDevice(EmulatedDevice):
 
 
 def emulated_card(tier):
-    return absent_card(tier, DEFAULT_CARD.multiprocessors)
+    return absent_card(tier, DEFAULT_CARD.sm_count)
 
 
 def emulated(tier):

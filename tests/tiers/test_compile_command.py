@@ -42,9 +42,9 @@ def start(model, card, routes=None, **options):
     """The backend of a start on this card, which takes its kernels from the cache."""
     device = DryDevice(card)
     with Artifact.open(model) as artifact:
-        public_tokens = Tokenizer(artifact.resource).public_tokens
+        tokenizer_size = Tokenizer(artifact.resource).tokenizer_size
         make_backend = partial(CudaBackend, device, routes=routes)
-        runtime = Runtime(artifact, RuntimeOptions(**options), public_tokens, make_backend=make_backend)
+        runtime = Runtime(artifact, RuntimeOptions(**options), tokenizer_size, make_backend=make_backend)
     KernelCache(card.capability, tier=card.tier).fetch(device.loaded, silent)
     return runtime.backend
 
@@ -64,7 +64,7 @@ def test_without_a_profile_it_compiles_just_what_a_start_loads(ninfer, model, co
     assert compiled == expected, "the start compiled more"
     assert set(compiled) == {(kernel, card.capability, card.tier) for kernel in backend.device.loaded}
     target = architecture(card.capability)
-    assert f"{len(compiled)} kernels for {target} (tier {card.tier}, {card.multiprocessors} multi" in out
+    assert f"{len(compiled)} kernels for {target} (tier {card.tier}, {card.sm_count} multi" in out
 
 
 def test_by_default_any_profile_finds_its_kernels(ninfer, model, compiled):

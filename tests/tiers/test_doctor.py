@@ -134,7 +134,7 @@ def test_a_nan_is_a_mismatch_and_an_absurd_perplexity(ninfer, model, plant):
 
 
 @pytest.mark.slow
-def test_a_mixture_is_checked_and_a_wrong_one_named(plant):
+def test_a_moe_is_checked_and_a_wrong_one_named(plant):
     experts = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 128}
     config = config_35b(1) | CONFIGS["qwen35"] | experts | {"shared_expert_intermediate_size": 128}
     config |= {key: config_35b()[key] for key in ("architectures", "model_type")} | {"vocab_size": 512}

@@ -6,7 +6,7 @@ import pytest
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.image import CHANNELS, Picture
 from ninfer_cli.base.progress import silent
-from ninfer_cli.engine.options import MOST_MERGED
+from ninfer_cli.engine.options import MAX_MERGED
 from ninfer_cli.model.vision.tower import read_tower
 from ninfer_cli.ops.batch import Limits
 from ninfer_cli.ops.cuda.runtime.workspace import Workspace
@@ -25,9 +25,9 @@ def weights():
 def test_no_picture_needs_what_was_not_rehearsed(weights, card, monkeypatch):
     monkeypatch.setattr(Loader, "run", lambda *arguments: None)
     device = DryDevice(card)
-    tower = CudaTower(Workspace(device, Limits(1, 1, 1)), weights, MOST_MERGED, overlay=False)
+    tower = CudaTower(Workspace(device, Limits(1, 1, 1)), weights, MAX_MERGED, overlay=False)
     tower.start(silent)
-    for tokens in (1, 16, 17, 128, 129, MOST_MERGED):
+    for tokens in (1, 16, 17, 128, 129, MAX_MERGED):
         patches = np.zeros((1, tokens, 4, CHANNELS, 512), np.uint8)
         tower.encode(Picture(1, tokens, patches, (0.5,) * CHANNELS, (0.5,) * CHANNELS, b""))
     assert device.launched.keys() <= device.loaded.keys()

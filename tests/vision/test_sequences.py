@@ -15,10 +15,10 @@ from tests.support.backends import REFERENCE, Driver, finish
 from tests.vision.test_tower import SMALL, scene_logits
 
 DRAWS = 6
-ODDS = Sampling(top_logprobs=2)
+LOGPROBS = Sampling(top_logprobs=2)
 
 
-def answer(runtime, shown, sampling=ODDS, **options):
+def answer(runtime, shown, sampling=LOGPROBS, **options):
     sequence = runtime.add(shown.token_ids, sampling, DRAWS, pictures=shown.pictures, **options)
     finish(runtime, sequence)
     runtime.release(sequence)
@@ -32,7 +32,9 @@ def assert_answers(kind, shown, sequence):
     expected = logits[len(shown.token_ids) - 1 :]
     kind.assert_greedy(sequence.tokens[-DRAWS:], expected)
     own = (expected - np.logaddexp.reduce(expected, -1, keepdims=True))[np.arange(DRAWS), sequence.tokens[-DRAWS:]]
-    assert np.abs([odds.log_probability for odds in sequence.odds] - own).max() <= (1e-3 if kind.fp32 else 0.25)
+    assert np.abs([logprobs.log_probability for logprobs in sequence.logprobs] - own).max() <= (
+        1e-3 if kind.fp32 else 0.25
+    )
 
 
 def count_encodings(runtime):
@@ -46,7 +48,7 @@ def test_prompts_share_passes_and_each_picture_is_encoded_once(backend):
     scenes = SCENES.values()
     with backend.runtime(seeded_artifact("qwen35", vision=True), vision=SMALL, slots=3, prefill_chunk=8) as runtime:
         encoded = count_encodings(runtime)
-        sequences = [runtime.add(each.token_ids, ODDS, DRAWS, pictures=each.pictures) for each in scenes]
+        sequences = [runtime.add(each.token_ids, LOGPROBS, DRAWS, pictures=each.pictures) for each in scenes]
         finish(runtime, *sequences)
     assert len(encoded) == sum(len(each.pictures) for each in scenes)
     for shown, sequence in zip(scenes, sequences, strict=True):
@@ -72,7 +74,7 @@ def test_a_preempted_sequence_sees_its_picture_again():
     scenes = [scene((7, 7), seed=seed) for seed in range(2)]
     options = {"slots": 2, "max_context": 128, "kv_capacity": 192}
     with REFERENCE.runtime(seeded_artifact("qwen35", vision=True), vision=SMALL, **options) as runtime:
-        sequences = [runtime.add(each.token_ids, ODDS, DRAWS, pictures=each.pictures) for each in scenes]
+        sequences = [runtime.add(each.token_ids, LOGPROBS, DRAWS, pictures=each.pictures) for each in scenes]
         finish(runtime, sequences[0])
         runtime.release(sequences[0])
         finish(runtime, sequences[1])

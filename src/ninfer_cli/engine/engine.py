@@ -98,7 +98,7 @@ class Engine:
             artifact = opened.enter_context(Artifact.open(resolve(model, progress or silent)))
             with driver_starting(backend):
                 self._frontend = Frontend.of(artifact, template, options)
-            self._runtime = Runtime(artifact, options, self._frontend.tokenizer.public_tokens, progress or silent)
+            self._runtime = Runtime(artifact, options, self._frontend.tokenizer.tokenizer_size, progress or silent)
             opened.callback(self._runtime.close)
             self._opened: ExitStack | None = opened.pop_all()
         self._name = artifact.name

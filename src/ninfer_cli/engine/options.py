@@ -22,10 +22,10 @@ MAX_CONTEXT = 2**24
 """Positions are rotated in fp32, which counts exactly up to here."""
 MAX_PREFILL_CHUNK = 2**15
 MAX_SLOTS = 256
-MOST_DEFAULT_SLOTS = 64
+MAX_DEFAULT_SLOTS = 64
 MAX_STAGES = 8
 RESIDENCIES = ("resident", "overlay", "cpu")
-LEAST_MERGED, MOST_MERGED = 64, 16_384
+MIN_MERGED, MAX_MERGED = 64, 16_384
 CPU_RESIDENCY_MERGED = 256
 """NInfer's default where its tower runs on the CPU."""
 
@@ -34,11 +34,11 @@ CPU_RESIDENCY_MERGED = 256
 class Vision:
     overlay: bool = False
     """Whether the tower waits in host memory, and borrows the GPU's from the model while it runs."""
-    max_merged: int = MOST_MERGED
+    max_merged: int = MAX_MERGED
     """The most tokens for one image or video."""
 
     def __post_init__(self) -> None:
-        check_range("vision-max-merged", self.max_merged, LEAST_MERGED, MOST_MERGED)
+        check_range("vision-max-merged", self.max_merged, MIN_MERGED, MAX_MERGED)
 
     @classmethod
     def asked(cls, wanted: bool, residency: str | None, max_merged: int | None) -> "Vision | None":
@@ -50,7 +50,7 @@ class Vision:
             return None
         if residency == "cpu":
             log.info("--vision-residency cpu is served by overlay, which also leaves the GPU's memory to the model")
-        usual = CPU_RESIDENCY_MERGED if residency == "cpu" else MOST_MERGED
+        usual = CPU_RESIDENCY_MERGED if residency == "cpu" else MAX_MERGED
         return cls(residency in ("overlay", "cpu"), usual if max_merged is None else max_merged)
 
 
@@ -136,8 +136,8 @@ class RuntimeOptions:
             raise NinferError(f"kv-capacity ({self.kv_capacity:,}) must be at least max-context ({self.max_context:,})")
 
     @property
-    def most_slots(self) -> int:
-        return self.slots or MOST_DEFAULT_SLOTS
+    def max_slots(self) -> int:
+        return self.slots or MAX_DEFAULT_SLOTS
 
     def check_stages(self, layers: int) -> None:
         if self.stage_layers and sum(self.stage_layers) != layers:

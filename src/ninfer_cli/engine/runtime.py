@@ -84,15 +84,15 @@ class Runtime:
         self,
         artifact: Artifact,
         options: RuntimeOptions,
-        public_tokens: int,
+        tokenizer_size: int,
         progress: Progress = silent,
         make_backend: MakeBackend | None = None,
         clock: Clock = time.perf_counter,
     ) -> None:
         config = read_config(artifact).decoder
-        if not 0 < public_tokens <= config.vocab_size:
+        if not 0 < tokenizer_size <= config.vocab_size:
             raise NinferError(
-                f"the tokenizer has {public_tokens:,} tokens but the model scores {config.vocab_size:,}; "
+                f"the tokenizer has {tokenizer_size:,} tokens but the model scores {config.vocab_size:,}; "
                 "download or convert it again"
             )
         if options.disk:
@@ -102,7 +102,7 @@ class Runtime:
         processor = open_processor(options, artifact, progress, make_backend)
         undo = processor.close
         try:
-            layout = fit_model(artifact, processor, options, config.native_context, public_tokens)
+            layout = fit_model(artifact, processor, options, config.native_context, tokenizer_size)
             undo = layout.backend.close
             if processor.no_gpu:
                 log.warning("running on the CPU: %s", processor.no_gpu)
@@ -134,7 +134,7 @@ class Runtime:
         self.kv_pages = layout.pages
         self.prefill_chunk = layout.limits.pass_tokens
         self.kv_dtype = options.kv_dtype
-        self.public_tokens = public_tokens
+        self.tokenizer_size = tokenizer_size
         self.vocab_size = config.vocab_size
         self.closing_seconds = FLUSH_SECONDS + JOIN_SECONDS if self._disk else 0.0
         """The longest that `close` waits for the disk."""
@@ -143,7 +143,7 @@ class Runtime:
         )
         self._pacer = Pacer(method.drafts, clock) if method.adaptive else None
         rounds = None
-        if method.most_drafts:
+        if method.max_drafts:
             rounds = Rounds(method, layout.limits.verified_tokens, layout.context, self.backend, self._pacer)
         scheduler = Scheduler(self._residents, self.prefill_chunk, rounds)
         self._pipeline = Pipeline(self.backend, self._residents, scheduler, method.drafter is not None, self._pacer)
@@ -274,9 +274,9 @@ class Runtime:
         """Run a whole chunk, a few steps and rounds of copies, so that no request pays for their first use."""
         if isinstance(self.backend, ReferenceBackend):
             return
-        self._rehearse(self.prefill_chunk, Sampling(), copies=False)
+        self._dry_run(self.prefill_chunk, Sampling(), copies=False)
         if self.method.copies:
-            self._rehearse(2 * self.method.min_match, ALWAYS_ZERO, copies=True)
+            self._dry_run(2 * self.method.min_match, ALWAYS_ZERO, copies=True)
         if self.tower:
             self.tower.warm_up()
         if self._pacer:
@@ -333,7 +333,7 @@ class Runtime:
             self._pipeline.step()
         disk.flush()
 
-    def _rehearse(self, length: int, sampling: Sampling, copies: bool) -> None:
+    def _dry_run(self, length: int, sampling: Sampling, copies: bool) -> None:
         draws = WARM_UP_STEPS * (1 + (self.method.copies if copies else self.method.drafts))
         if (length := min(length, self.max_context - draws)) > 0:
             sequence = self.add([0] * length, sampling, draws, reuse=False)

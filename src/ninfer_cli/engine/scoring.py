@@ -41,7 +41,7 @@ def score_passages(runtime: Runtime, passages: Iterable[Passage], baseline: Runt
 def _queue_passes(runtime: Runtime, passages: Iterable[Passage], baseline: Runtime | None) -> Iterator[_Queued]:
     chunk = min(runtime.prefill_chunk, (baseline or runtime).prefill_chunk)
     for passage in passages:
-        ids = _checked(passage, runtime.public_tokens)
+        ids = _checked(passage, runtime.tokenizer_size)
         inputs = ids[:-1]  # Nothing follows the last token.
         with ExitStack() as borrowed:
             span = borrowed.enter_context(runtime.borrow(inputs))
@@ -63,13 +63,13 @@ def _one_behind(passes: Iterator[_Queued]) -> Iterator[_Queued]:
         yield waiting
 
 
-def _checked(passage: Passage, public_tokens: int) -> Sequence[int]:
+def _checked(passage: Passage, tokenizer_size: int) -> Sequence[int]:
     ids = passage.token_ids
     if not 1 <= passage.first_target < len(ids):
         raise NinferError(f"{len(ids):,} tokens leave nothing to score from token {passage.first_target:,} on")
     for token in (min(ids), max(ids)):
-        if not 0 <= token < public_tokens:
-            raise NinferError(f"token id {token} is outside the tokenizer's vocabulary, 0 to {public_tokens - 1}")
+        if not 0 <= token < tokenizer_size:
+            raise NinferError(f"token id {token} is outside the tokenizer's vocabulary, 0 to {tokenizer_size - 1}")
     return ids
 
 

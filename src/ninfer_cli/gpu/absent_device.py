@@ -20,11 +20,11 @@ class CannotLoadError(Exception):
         self.kernels = list(dict.fromkeys(kernels))
 
 
-def absent_card(capability: int, multiprocessors: int | None = None) -> Card:
+def absent_card(capability: int, sm_count: int | None = None) -> Card:
     """A card with the limits of its tier, as NINFER_TIER leaves it. By default it is the size of the usual one."""
     tier = TIERS[nearest_tier(capability)]
-    multiprocessors = multiprocessors or tier.multiprocessors
-    card = Card(architecture(capability), capability, multiprocessors, tier.block_shared_bytes, tier.overlaps)
+    sm_count = sm_count or tier.sm_count
+    card = Card(architecture(capability), capability, sm_count, tier.block_shared_bytes, tier.overlaps)
     return card.with_forced_tier()
 
 

@@ -26,7 +26,7 @@ from ninfer_cli.gpu.driver import checked, cuda_version, describe_card, find_han
 
 log = logging.getLogger("ninfer")
 
-WSL_LARGEST_PINNED = 32 * MIB
+WSL_MAX_PINNED = 32 * MIB
 """WSL2 may refuse to pin more than 500 MB in all, and a refusal can spoil later requests, so none is risked."""
 SYNC_FLAGS = {"auto": 0, "spin": 1, "yield": 2, "blocking": 4}
 """The driver's context flags for each value of NINFER_CUDA_SYNC."""
@@ -214,7 +214,7 @@ class CudaDevice:
         self._held.clear()
 
     def _pin(self, size: int, flags: int) -> Any:
-        if size > WSL_LARGEST_PINNED and under_wsl():
+        if size > WSL_MAX_PINNED and under_wsl():
             return None
         try:
             self._held.append(self._cuda.PinnedMemory(size, flags))

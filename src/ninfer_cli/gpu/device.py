@@ -25,7 +25,7 @@ class Card:
     name: str
     capability: int
     """90 for sm_90."""
-    multiprocessors: int
+    sm_count: int
     block_shared_bytes: int
     """The most shared memory that one block may have."""
     overlaps: bool = False

@@ -52,7 +52,7 @@ def describe_card(driver: Any, handle: Any) -> Card:
     card = Card(
         name=name.split(b"\0")[0].decode(errors="replace"),
         capability=capability,
-        multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+        sm_count=attribute("MULTIPROCESSOR_COUNT"),
         block_shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         overlaps=setting("NINFER_PDL", ("0", "1"), "1") == "1" and TIERS[nearest_tier(capability)].overlaps,
         integrated=bool(attribute("INTEGRATED")),

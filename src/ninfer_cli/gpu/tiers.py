@@ -21,7 +21,7 @@ class Tier:
     overlaps: bool
     """Whether it uses programmatic dependent launch."""
     usual_card: str
-    multiprocessors: int
+    sm_count: int
     """Of the usual card."""
 
     threads: int

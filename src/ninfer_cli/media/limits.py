@@ -43,8 +43,8 @@ class Budget:
             raise BudgetError(f"reading the images and video took over {MAX_SECONDS} s; send fewer or shorter ones")
 
 
-def check_size(width: int, height: int, most_pixels: int) -> None:
-    if width * height > most_pixels:
-        raise TooLargeError(f"it has {width:,} x {height:,} pixels, more than {most_pixels:,}; scale it down")
+def check_size(width: int, height: int, max_pixels: int) -> None:
+    if width * height > max_pixels:
+        raise TooLargeError(f"it has {width:,} x {height:,} pixels, more than {max_pixels:,}; scale it down")
     if max(width, height) > MAX_ASPECT * min(width, height):
         raise TooLargeError(f"one of its sides is more than {MAX_ASPECT} times the other; crop it")

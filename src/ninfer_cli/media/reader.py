@@ -23,11 +23,11 @@ _CROWDED_OUT = (b"", "[Left out: an image or video, to make room for later ones.
 
 
 class MediaReader:
-    """`resources` are the tower's, and `most_tokens` is for one image or video. Any thread may call it."""
+    """`resources` are the tower's, and `max_tokens` is for one image or video. Any thread may call it."""
 
-    def __init__(self, resources: Resources, tokenizer: Tokenizer, geometry: Geometry, most_tokens: int) -> None:
-        self._image = read_recipe(resources, "image", geometry, most_tokens)
-        self._video = read_recipe(resources, "video", geometry, most_tokens)
+    def __init__(self, resources: Resources, tokenizer: Tokenizer, geometry: Geometry, max_tokens: int) -> None:
+        self._image = read_recipe(resources, "image", geometry, max_tokens)
+        self._video = read_recipe(resources, "video", geometry, max_tokens)
         self._placeholders = Placeholders(tokenizer)
         self._cache = ClipCache()
 

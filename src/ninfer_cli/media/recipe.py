@@ -39,15 +39,15 @@ class Geometry:
 @dataclass(frozen=True)
 class Recipe:
     geometry: Geometry
-    most_tokens: int
-    least_pixels: int
-    most_pixels: int
+    max_tokens: int
+    min_pixels: int
+    max_pixels: int
     """For a video these count all of its sampled frames."""
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
     rate: float
-    least_frames: int
-    most_frames: int
+    min_frames: int
+    max_frames: int
     frame_tokens: int | None
     """If set, the most for one frame of a video."""
 
@@ -82,7 +82,7 @@ class _File(BaseModel):
     max_video_tokens: Count = 768
 
 
-def read_recipe(resources: Resources, kind: Kind, geometry: Geometry, most_tokens: int) -> Recipe:
+def read_recipe(resources: Resources, kind: Kind, geometry: Geometry, max_tokens: int) -> Recipe:
     what, data = f"the model's {FILES[kind]}", resources(FILES[kind])
     document = {} if data is None else parse_json(decode_text(data, what), what, last_key_wins=True)
     if not isinstance(document, dict):
@@ -98,14 +98,14 @@ def read_recipe(resources: Resources, kind: Kind, geometry: Geometry, most_token
             raise _unusable(what, "its patches are not those of the vision tower")
     return Recipe(
         geometry,
-        most_tokens,
-        least_pixels=file.min_pixels or file.size.shortest_edge or _QWEN_PIXELS[kind][0],
-        most_pixels=file.max_pixels or file.size.longest_edge or _QWEN_PIXELS[kind][1],
+        max_tokens,
+        min_pixels=file.min_pixels or file.size.shortest_edge or _QWEN_PIXELS[kind][0],
+        max_pixels=file.max_pixels or file.size.longest_edge or _QWEN_PIXELS[kind][1],
         mean=tuple(file.image_mean) if file.do_normalize else (0.0,) * CHANNELS,
         deviation=tuple(file.image_std) if file.do_normalize else (1.0,) * CHANNELS,
         rate=file.fps,
-        least_frames=file.min_frames,
-        most_frames=file.max_frames,
+        min_frames=file.min_frames,
+        max_frames=file.max_frames,
         frame_tokens=file.max_video_tokens if file.cap_pixels_per_frame else None,
     )
 

@@ -1,4 +1,4 @@
-"""Which frames the tower sees, and at what size. Within `Recipe.most_tokens` these are transformers' choices.
+"""Which frames the tower sees, and at what size. Within `Recipe.max_tokens` these are transformers' choices.
 
 Swapping the sides that a function is given swaps those that it returns, so tokens can be counted before the rotation
 is known.
@@ -11,7 +11,7 @@ import numpy as np
 from ninfer_cli.media.recipe import Recipe
 from ninfer_cli.media.video import Footage
 
-LEAST_PICTURE_TOKENS = 16
+MIN_PICTURE_TOKENS = 16
 """A video loses frames before a picture's share of its tokens falls below this."""
 
 Grid = tuple[int, int]
@@ -19,28 +19,28 @@ Grid = tuple[int, int]
 
 
 def image_grid(height: int, width: int, recipe: Recipe) -> Grid:
-    most = min(recipe.most_pixels, recipe.most_tokens * recipe.geometry.side**2)
-    return _within(_fitted(height, width, 1, 1, most, recipe), recipe.most_tokens)
+    most = min(recipe.max_pixels, recipe.max_tokens * recipe.geometry.side**2)
+    return _within(_fitted(height, width, 1, 1, most, recipe), recipe.max_tokens)
 
 
 def video_grid(height: int, width: int, frames: int, recipe: Recipe) -> Grid:
     side, depth = recipe.geometry.side, recipe.geometry.frames
-    frames, most = max(frames, depth), recipe.most_pixels
+    frames, most = max(frames, depth), recipe.max_pixels
     if recipe.frame_tokens is not None:
-        most = frames * max(min(recipe.frame_tokens * side**2, most // frames), int(recipe.least_pixels * 1.05))
+        most = frames * max(min(recipe.frame_tokens * side**2, most // frames), int(recipe.min_pixels * 1.05))
     if min(height, width) < side:
         growth = side / min(height, width)
         height, width = int(height * growth), int(width * growth)
-    most = min(most, recipe.most_tokens * depth * side**2)
+    most = min(most, recipe.max_tokens * depth * side**2)
     grid = _fitted(height, width, frames, round(frames / depth) * depth, most, recipe)
-    return _within(grid, recipe.most_tokens // math.ceil(frames / depth))
+    return _within(grid, recipe.max_tokens // math.ceil(frames / depth))
 
 
 def sample_frames(footage: Footage, recipe: Recipe) -> tuple[list[int], list[float]]:
     """The indices of frames that are evenly spread in time, and their times."""
     seconds = footage.frames / footage.rate if footage.times is None else footage.times[-1]
-    affordable = recipe.most_tokens // LEAST_PICTURE_TOKENS * recipe.geometry.frames
-    count = min(max(int(seconds * recipe.rate), recipe.least_frames), recipe.most_frames, affordable)
+    affordable = recipe.max_tokens // MIN_PICTURE_TOKENS * recipe.geometry.frames
+    count = min(max(int(seconds * recipe.rate), recipe.min_frames), recipe.max_frames, affordable)
     if footage.times is None:
         indices = np.linspace(0, footage.frames - 1, min(count, footage.frames)).round().astype(int)
         return indices.tolist(), (indices / footage.rate).tolist()
@@ -48,15 +48,15 @@ def sample_frames(footage: Footage, recipe: Recipe) -> tuple[list[int], list[flo
     return (np.searchsorted(footage.times, times, side="right") - 1).tolist(), times.tolist()
 
 
-def _fitted(height: int, width: int, frames: int, charged_frames: int, most_pixels: int, recipe: Recipe) -> Grid:
+def _fitted(height: int, width: int, frames: int, charged_frames: int, max_pixels: int, recipe: Recipe) -> Grid:
     side, pixels = recipe.geometry.side, frames * height * width
     rows, columns = round(height / side), round(width / side)
     charged = charged_frames * rows * columns * side**2
-    if charged > most_pixels:
-        excess = math.sqrt(pixels / most_pixels)
+    if charged > max_pixels:
+        excess = math.sqrt(pixels / max_pixels)
         return max(1, math.floor(height / excess / side)), max(1, math.floor(width / excess / side))
-    if charged < recipe.least_pixels:
-        growth = math.sqrt(recipe.least_pixels / pixels)
+    if charged < recipe.min_pixels:
+        growth = math.sqrt(recipe.min_pixels / pixels)
         return math.ceil(height * growth / side), math.ceil(width * growth / side)
     return rows, columns
 

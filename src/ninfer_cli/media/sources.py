@@ -13,7 +13,7 @@ from ninfer_cli.media.errors import MediaError
 from ninfer_cli.media.fetch import fetch
 
 _SLICE_CHARACTERS = 1 << 16
-_MOST_PATH_CHARACTERS = 4096
+_MAX_PATH_CHARACTERS = 4096
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]{1,31}):", re.IGNORECASE)
 _DATA_HEADER = re.compile(r"data:[^,]{0,256};base64,", re.IGNORECASE)
 _STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
@@ -32,7 +32,7 @@ def read_source(source: str, access: Access) -> bytes:
         return fetch(source, access)
     if not access.trusted and source not in access.files:
         raise MediaError(access.refusal or f"this server reads no files; send {_DATA_URI}")
-    if not 0 < len(source) <= _MOST_PATH_CHARACTERS or not source.isprintable():
+    if not 0 < len(source) <= _MAX_PATH_CHARACTERS or not source.isprintable():
         raise MediaError(f"it must be a path, an http(s) URL or {_DATA_URI}")
     try:
         path = url2pathname(urlsplit(source).path) if scheme == "file" else source

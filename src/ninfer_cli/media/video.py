@@ -21,7 +21,7 @@ CONTAINERS = ("mov", "matroska", "avi", "mpegts", "gif")
 DECODERS = ("h264", "hevc", "vp8", "vp9", "libdav1d", "mpeg4", "mpeg2video", "mjpeg", "prores", "ffv1", "gif")
 _THREADS = 4
 _USUAL_RATE = 24
-_MOST_MISSING_FRAMES = 16
+_MAX_MISSING_FRAMES = 16
 """A stream that was cut between key frames has a few packets that give no frame."""
 
 
@@ -73,7 +73,7 @@ def decode_frames(data: bytes, indices: Sequence[int], budget: limits.Budget) ->
                 yield from [_upright(frame)] * wanted.pop(at)
             if not wanted:
                 return
-        if last is None or indices[-1] - last[0] > _MOST_MISSING_FRAMES:
+        if last is None or indices[-1] - last[0] > _MAX_MISSING_FRAMES:
             raise MediaError("it is damaged or cut short; encode it again")
         yield from [_upright(last[1])] * wanted.total()
 

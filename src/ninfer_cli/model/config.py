@@ -10,7 +10,7 @@ POSITION_AXES = 3
 
 
 @dataclass(frozen=True)
-class MixtureConfig:
+class MoeConfig:
     experts: int
     top: int
     """How many of them a token goes through."""
@@ -18,7 +18,7 @@ class MixtureConfig:
     shared_size: int
 
     @classmethod
-    def read(cls, fields: Fields) -> "MixtureConfig":
+    def read(cls, fields: Fields) -> "MoeConfig":
         experts, top = fields.count("num_experts"), fields.count("num_experts_per_tok")
         if top > experts:
             fields.refuse("num_experts_per_tok", f"at most the {experts:,} of num_experts")
@@ -30,7 +30,7 @@ class DecoderConfig:
     """What every architecture has."""
 
     hidden_size: int
-    mlp: int | MixtureConfig
+    mlp: int | MoeConfig
     """The inner size of each layer's SwiGLU, or the experts in its place."""
     vocab_size: int
     layers: int
@@ -41,7 +41,7 @@ class DecoderConfig:
     def read(cls, fields: Fields) -> "DecoderConfig":
         return cls(
             hidden_size=fields.count("hidden_size"),
-            mlp=MixtureConfig.read(fields) if has_experts(fields.values) else fields.count("intermediate_size"),
+            mlp=MoeConfig.read(fields) if has_experts(fields.values) else fields.count("intermediate_size"),
             vocab_size=fields.count("vocab_size"),
             layers=fields.count("num_hidden_layers"),
             native_context=fields.count("max_position_embeddings"),

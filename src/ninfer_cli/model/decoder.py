@@ -9,10 +9,10 @@ import numpy as np
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.parameter import Parameter
-from ninfer_cli.model.config import POSITION_AXES, AttentionConfig, DecoderConfig, MixtureConfig
+from ninfer_cli.model.config import POSITION_AXES, AttentionConfig, DecoderConfig, MoeConfig
 from ninfer_cli.ops.batch import Batch
 from ninfer_cli.ops.drafting import DraftOps
-from ninfer_cli.ops.protocol import Attention, Expert, Floats, Hidden, Matrix, Mixture, Norm, Ops, Rows
+from ninfer_cli.ops.protocol import Attention, Expert, Floats, Hidden, Matrix, Moe, Norm, Ops, Rows
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,10 @@ class Swiglu:
 
 
 class Experts:
-    def __init__(self, ops: Ops, weights: Weights, hidden: int, config: MixtureConfig) -> None:
+    def __init__(self, ops: Ops, weights: Weights, hidden: int, config: MoeConfig) -> None:
         self._ops = ops
-        self._layer = ops.mixture_layer(
-            Mixture(
+        self._layer = ops.moe_layer(
+            Moe(
                 router=weights.matrix("moe/router", config.experts, hidden),
                 experts=[
                     weights.swiglu(f"moe/experts/{id}", hidden, config.expert_size) for id in range(config.experts)
@@ -73,7 +73,7 @@ class Experts:
         )
 
     def add(self, hidden: Hidden, norm: Norm) -> Hidden:
-        return self._ops.add_mixture(hidden, self._layer, norm)
+        return self._ops.add_moe(hidden, self._layer, norm)
 
 
 class Block:

@@ -84,7 +84,7 @@ def has_pictures(batch: Batch) -> bool:
 class Sampling:
     """How a slot's tokens are drawn. In order:
 
-    1. Ids from `Limits.public_tokens` up are left out, and so are those that the span's mask forbids.
+    1. Ids from `Limits.tokenizer_size` up are left out, and so are those that the span's mask forbids.
     2. An id drawn n > 0 times in this slot loses `presence_penalty + n * frequency_penalty`. Then its bias is added.
     3. The `top_k` best stay (0: all). Of equal scores the lower id is the better. At temperature 0 the best wins.
     4. An id's weight is `exp((score - best) / temperature)`. Those under `min_p` go.
@@ -108,10 +108,10 @@ class Sampling:
     biases: tuple[tuple[int, float], ...] = ()
     """At most `MAX_BIASES` different public ids, each with a finite value."""
     top_logprobs: int | None = None
-    """How many of the best ids the `Odds` of each draw list, up to `MAX_TOP_LOGPROBS`. None asks for no odds."""
+    """How many of the best ids the `Logprobs` of each draw list, up to `MAX_TOP_LOGPROBS`. None asks for no odds."""
 
 
-class Odds(NamedTuple):
+class Logprobs(NamedTuple):
     """Natural logarithms of a softmax over the scores after step 2 of `Sampling`, at its temperature (1 for 0)."""
 
     log_probability: float
@@ -135,7 +135,7 @@ class Limits:
     """The most tokens in one pass, at least `slots`."""
     slots: int
     """The most sequences alive at once."""
-    public_tokens: int
+    tokenizer_size: int
     """Ids below this may be sampled."""
     kv_dtype: str = "bf16"
     """One of `KV_DTYPES`."""

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress
-from ninfer_cli.ops.batch import Batch, Odds, Sampling, Span
+from ninfer_cli.ops.batch import Batch, Logprobs, Sampling, Span
 
 if TYPE_CHECKING:
     from ninfer_cli.ops.drafting import Drafter
@@ -83,7 +83,7 @@ class Expert(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Mixture:
+class Moe:
     """Each token goes through its `top` best experts, weighted by a softmax of their scores, and the shared one.
 
     Of equal scores the lower id is the better. A score that is NaN gives a result that is NaN.
@@ -124,7 +124,7 @@ class Ops(Protocol):
     def delta_layer(self, delta: DeltaNet) -> Layer:
         """Declare a layer with a recurrent state for each slot."""
 
-    def mixture_layer(self, mixture: Mixture) -> Layer:
+    def moe_layer(self, moe: Moe) -> Layer:
         """Declare a mixture of experts."""
 
     def embed(self, batch: Batch, table: Matrix, norm: Norm) -> Hidden:
@@ -139,7 +139,7 @@ class Ops(Protocol):
     def add_projection(self, hidden: Hidden, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
         """Add `matrix rows` to the stream, and normalise the sum for whatever reads it next. Uses up `hidden`."""
 
-    def add_mixture(self, hidden: Hidden, layer: Layer, norm: Norm) -> Hidden:
+    def add_moe(self, hidden: Hidden, layer: Layer, norm: Norm) -> Hidden:
         """As `add_projection`, for the mixture's output on the normalised stream."""
 
     def attend(self, batch: Batch, layer: Layer, query: Rows, key: Rows, value: Rows, gate: Rows | None) -> Rows:
@@ -189,7 +189,7 @@ class MemoryPlan:
     free: int
     parts: tuple["MemoryPlan", ...] = ()
     """If these are sums over several GPUs, each one's own. The first has any vision tower."""
-    least_image_pages: int = 0
+    min_image_pages: int = 0
 
     @classmethod
     def total(cls, plans: Sequence["MemoryPlan"]) -> "MemoryPlan":
@@ -199,7 +199,7 @@ class MemoryPlan:
 
     def image_pages(self, slots: int) -> int:
         """The pages that a slot's state takes."""
-        return max(-(-self.state // (slots * self.page)), self.least_image_pages) if self.page else 0
+        return max(-(-self.state // (slots * self.page)), self.min_image_pages) if self.page else 0
 
 
 @dataclass(frozen=True)
@@ -272,7 +272,7 @@ class Backend(Ops, Copier, Protocol):
     def plan(self, model: Model, drafter: "Drafter | None" = None) -> MemoryPlan:
         """Count the memory that the model needs. Nothing large is read or allocated."""
 
-    def tower(self, weights: "TowerWeights", most_tokens: int, overlay: bool) -> "Tower":
+    def tower(self, weights: "TowerWeights", max_tokens: int, overlay: bool) -> "Tower":
         """After `plan`: a tower for pictures of up to so many tokens. An `overlay` borrows memory if it can."""
 
     def start(self, pages: int, progress: Progress, host_pages: int = 0) -> None:
@@ -305,11 +305,11 @@ class Backend(Ops, Copier, Protocol):
         Each slot is committed at most once: before it is used or saved, and before the next verifying pass.
         """
 
-    def odds(self) -> Callable[[], list[Odds | None]]:
+    def logprobs(self) -> Callable[[], list[Logprobs | None]]:
         """Follows `submit` or `verify` at once: for each draw, given or not, odds if its slot asks for them."""
 
     def draft(self, count: int) -> None:
-        """With a drafter, this follows every `submit` or `verify` and its `odds`. Spans that drew get `count` drafts.
+        """With a drafter, this follows every `submit` or `verify` and its `logprobs`. Spans that drew get `count` drafts.
 
         They last until the slot's next pass. The spans' pages must reach `count` + 1 tokens past their last, and
         spans times (`count` + 1) must be within `Limits.verified_tokens`, unless `count` is 0.

@@ -23,7 +23,7 @@ u32 round_to_fp16(float value) {
   constexpr u32 FP16_INFINITY = 0x7c00;
   constexpr u32 FLOAT_EXPONENT = 0x7f800000;
   constexpr int EXTRA_MANTISSA_BITS = 13;
-  constexpr float SMALLEST_NORMAL = 0x1p-14f;
+  constexpr float MIN_NORMAL = 0x1p-14f;
   constexpr float FIRST_TO_OVERFLOW = 65520.0f;
   constexpr float BIAS_DIFFERENCE = 0x1p-112f;
   if (__builtin_isnan(value)) {
@@ -34,7 +34,7 @@ u32 round_to_fp16(float value) {
   if (magnitude >= FIRST_TO_OVERFLOW) {
     return sign | FP16_INFINITY;
   }
-  const float normal = magnitude < SMALLEST_NORMAL ? SMALLEST_NORMAL : magnitude;
+  const float normal = magnitude < MIN_NORMAL ? MIN_NORMAL : magnitude;
   const float rounder = from_bits(__builtin_bit_cast(u32, normal) & FLOAT_EXPONENT) * (1 << EXTRA_MANTISSA_BITS);
   const float rounded = (magnitude + rounder) - rounder;
   return sign | __builtin_bit_cast(u32, rounded * BIAS_DIFFERENCE) >> EXTRA_MANTISSA_BITS;

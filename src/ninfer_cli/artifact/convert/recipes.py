@@ -72,7 +72,7 @@ DRAFTER_FOLLOWERS = {
     "attention/value": "attention/query",
     "mlp/up": "mlp/gate",
 }
-MIXTURE_FOLLOWERS = {
+MOE_FOLLOWERS = {
     **DRAFTER_FOLLOWERS,
     **dict.fromkeys(("gdn/key", "gdn/value", "gdn/z"), "gdn/query"),
     "gdn/b_projection": "gdn/a_projection",
@@ -185,7 +185,7 @@ def _groups(stored: list[Weight], config: Mapping[str, Any]) -> list[list[Weight
             groups.setdefault(f"{layer}{EXPERTS}{'down' if role.endswith('down') else 'gate'}", []).append(weight)
             continue
         followers = FOLLOWERS if weight.component == "text" else DRAFTER_FOLLOWERS
-        followers = MIXTURE_FOLLOWERS if has_experts(config) else followers
+        followers = MOE_FOLLOWERS if has_experts(config) else followers
         followers = TOWER_FOLLOWERS if weight.component == VISION else followers
         leaders = (weight.name.removesuffix(a) + b for a, b in followers.items() if weight.name.endswith(a))
         leader = next((name for name in leaders if name in groups), weight.name)

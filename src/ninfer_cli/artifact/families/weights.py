@@ -136,7 +136,7 @@ def mlp(config: Mapping[str, Any], input: str, product: str) -> Iterator[Weight]
     yield projection("mlp/down", "mlp.down_proj", hidden, inner, product)
 
 
-def _mixture(config: Mapping[str, Any]) -> Iterator[Weight]:
+def _moe(config: Mapping[str, Any]) -> Iterator[Weight]:
     hidden, experts = config["hidden_size"], config["num_experts"]
 
     def expert(name: str, module: str, inner: int, stack: int) -> Iterator[Weight]:
@@ -169,7 +169,7 @@ def qwen_layer(config: Mapping[str, Any], layer_type: str) -> Iterator[Weight]:
     yield whole("input_norm", "input_layernorm.weight", Kind.NORM_OFFSET, (hidden,))
     yield from _gated_attention(config) if layer_type == FULL_ATTENTION else _delta_net(config)
     yield whole("post_attention_norm", "post_attention_layernorm.weight", Kind.NORM_OFFSET, (hidden,))
-    yield from _mixture(config) if has_experts(config) else mlp(config, "ffn_input", "mlp/product")
+    yield from _moe(config) if has_experts(config) else mlp(config, "ffn_input", "mlp/product")
 
 
 def _gated_attention(config: Mapping[str, Any]) -> Iterator[Weight]:

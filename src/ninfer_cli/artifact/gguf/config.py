@@ -66,7 +66,7 @@ def gguf_config(own: Metadata, vocab_size: int, tensors: Collection[str]) -> dic
         "partial_rotary_factor": size(own, "rope.dimension_count", head_size, head_size) / head_size,
     }
     if own["architecture"] == "qwen35moe":
-        settings |= _mixture(own)
+        settings |= _moe(own)
     else:
         settings["intermediate_size"] = size(own, "feed_forward_length")
     if own["architecture"] != "llama":
@@ -87,7 +87,7 @@ def _check_features(own: Metadata, head_size: int, tensors: Collection[str]) -> 
     check_window(own, "attention.sliding_window", size(own, "context_length", MAX_POSITIONS))
 
 
-def _mixture(own: Metadata) -> dict[str, int]:
+def _moe(own: Metadata) -> dict[str, int]:
     experts = size(own, "expert_count")
     return {
         "num_experts": experts,

@@ -16,7 +16,7 @@ from ninfer_cli.artifact.quant.formats import (
     round_up,
 )
 
-SMALLEST_SCALE = np.float16(2.0**-24)
+MIN_SCALE = np.float16(2.0**-24)
 
 
 class UnrepresentableError(ValueError):
@@ -52,7 +52,7 @@ def quantise(format: Format, values: Floats) -> tuple[NDArray[np.int8], NDArray[
         scales = (peaks / np.float32(top)).astype(np.float16)
     if not np.isfinite(scales).all():
         raise UnrepresentableError
-    scales[(scales == 0) & (peaks > 0)] = SMALLEST_SCALE
+    scales[(scales == 0) & (peaks > 0)] = MIN_SCALE
     # Multiplying by the rounded reciprocal picks other codes than dividing would, now and then.
     groups *= (1 / np.where(scales == 0, 1, scales).astype(np.float32))[..., None]
     np.rint(padded, out=padded)

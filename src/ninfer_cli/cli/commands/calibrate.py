@@ -12,7 +12,7 @@ from ninfer_cli.cli.flags import common as options
 from ninfer_cli.cli.terminal import console
 
 FEWEST_ROUNDS = 3
-MOST_ROUNDS = 1000
+MAX_ROUNDS = 1000
 
 
 def _fraction(margin: float) -> float:
@@ -31,7 +31,7 @@ def command(
     ] = None,
     print_entry: Annotated[bool, typer.Option("--print", help="Also print this card's profile on stdout.")] = False,
     repeat: Annotated[
-        int, typer.Option(metavar="N", min=FEWEST_ROUNDS, max=MOST_ROUNDS, help="Rounds of each deciding timing.")
+        int, typer.Option(metavar="N", min=FEWEST_ROUNDS, max=MAX_ROUNDS, help="Rounds of each deciding timing.")
     ] = 11,
     margin: Annotated[
         float, typer.Option(metavar="F", callback=_fraction, help="The part of its time that a winner must save.")

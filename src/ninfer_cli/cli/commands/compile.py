@@ -20,16 +20,16 @@ if TYPE_CHECKING:
     from ninfer_cli.engine.options import RuntimeOptions
     from ninfer_cli.gpu.device import Card, Kernel
 
-MOST_MULTIPROCESSORS = 1024
-MULTIPROCESSORS_HELP = "Schedules depend on it; 'ninfer doctor' prints it. By default, that of the tier's usual card."
+MAX_SM_COUNT = 1024
+SM_COUNT_HELP = "Schedules depend on it; 'ninfer doctor' prints it. By default, that of the tier's usual card."
 
 
 @with_flag_groups
 def command(
     model: options.Model,
     arch: Annotated[str, typer.Option(metavar="NN", help="The card's compute capability: 86, 8.6 or sm_86.")],
-    multiprocessors: Annotated[
-        int | None, typer.Option(metavar="N", min=1, max=MOST_MULTIPROCESSORS, help=MULTIPROCESSORS_HELP)
+    sm_count: Annotated[
+        int | None, typer.Option("--multiprocessors", metavar="N", min=1, max=MAX_SM_COUNT, help=SM_COUNT_HELP)
     ] = None,
     max_context: options.MaxContext = None,
     kv_capacity: options.KvCapacity = None,
@@ -48,7 +48,7 @@ def command(
     """
     from ninfer_cli.artifact.artifact import Artifact
     from ninfer_cli.artifact.hub.catalogue import resolve
-    from ninfer_cli.engine.options import MOST_DEFAULT_SLOTS, RuntimeOptions, Vision
+    from ninfer_cli.engine.options import MAX_DEFAULT_SLOTS, RuntimeOptions, Vision
     from ninfer_cli.gpu.absent_device import absent_card
     from ninfer_cli.gpu.compile.cache import KernelCache
     from ninfer_cli.gpu.compile.nvrtc import check_target
@@ -67,22 +67,22 @@ def command(
         vision=Vision() if vision else None,
     )
     settings = numerics.applied(settings)
-    card = absent_card(_capability(arch), multiprocessors)
+    card = absent_card(_capability(arch), sm_count)
     check_target(card.capability)
     cache = KernelCache(card.capability, tier=card.tier)
     cache.require_folder()
     with console.progress_bars() as progress, Artifact.open(resolve(model, progress)) as artifact:
         # Rounds of many sequences take kernels that those of one do not.
-        starts = [replace(settings, slots=slots) for slots in ((1, MOST_DEFAULT_SLOTS) if speculation else (1,))]
+        starts = [replace(settings, slots=slots) for slots in ((1, MAX_DEFAULT_SLOTS) if speculation else (1,))]
         kernels = list(dict.fromkeys(kernel for start in starts for kernel in _kernels(artifact, start, card)))
-        if multiprocessors is None:
+        if sm_count is None:
             usual = TIERS[nearest_tier(card.capability)].usual_card
             message = "assuming the %s's %s multiprocessors; for another card give --multiprocessors"
-            console.log.info(message, usual, card.multiprocessors)
+            console.log.info(message, usual, card.sm_count)
         cache.fetch(kernels, progress)
     if not cache.writable:
         raise NinferError(f"some kernels could not be written to {cache.folder}")
-    target = f"{card.name} (tier {card.tier}, {card.multiprocessors} multiprocessors)"
+    target = f"{card.name} (tier {card.tier}, {card.sm_count} multiprocessors)"
     print(f"{len(kernels)} kernels for {target} are in {cache.folder}")
 
 
@@ -108,11 +108,11 @@ def _kernels(artifact: "Artifact", settings: "RuntimeOptions", card: "Card") -> 
 
     artifact = as_loaded(artifact, settings)
     processor = open_processor(settings, artifact, silent, partial(CudaBackend, AbsentDevice(card)))
-    native_context, public_tokens = (
+    native_context, tokenizer_size = (
         read_config(artifact).decoder.native_context,
-        Tokenizer(artifact.resource).public_tokens,
+        Tokenizer(artifact.resource).tokenizer_size,
     )
-    layout = fit_model(artifact, processor, settings, native_context, public_tokens)
+    layout = fit_model(artifact, processor, settings, native_context, tokenizer_size)
     kernels = _asked_for(partial(layout.tower.start, silent)) if layout.tower else []
     with closing(CudaBackend(AbsentDevice(card), layout.limits)) as backend:
         decoder, picked = build_model(artifact, backend), backend.routes.picked

@@ -162,7 +162,7 @@ def _run(
             if context:
                 request.check_fits(context)
         with progress_bars() as progress:
-            runtime = Runtime(artifact, runtime_options, frontend.tokenizer.public_tokens, progress)
+            runtime = Runtime(artifact, runtime_options, frontend.tokenizer.tokenizer_size, progress)
         with closing(runtime):
             if conversation is None:
                 chat.chat(frontend, runtime, settings, token_ids=token_ids)

@@ -25,7 +25,7 @@ STATE_SLOT_MIB = 147
 """NInfer counts its host cache in states, which have this size on a 27B."""
 NINFER_HOST_KV_MIB = 8192
 NINFER_HOST_STATE_SLOTS = 8
-MOST_SECONDS = 10**9
+MAX_SECONDS = 10**9
 
 
 @with_flag_groups
@@ -52,7 +52,7 @@ def command(
         int, typer.Option(min=0, metavar="N", help="Further requests that may wait.")
     ] = ServerOptions.max_pending_requests,
     pending_timeout_ms: Annotated[
-        int, typer.Option(min=1, max=1000 * MOST_SECONDS, metavar="N", help="How long one may wait.")
+        int, typer.Option(min=1, max=1000 * MAX_SECONDS, metavar="N", help="How long one may wait.")
     ] = ServerOptions.pending_timeout_ms,
     max_request_mib: Annotated[
         int | None, option("--max-request-mib", "N", "The largest body: 32 by default, or 128 with --vision.", min=1)
@@ -195,6 +195,6 @@ def _stall_seconds() -> float:
         seconds = float(text) if text else ServerOptions.stall_seconds
     except ValueError:
         seconds = -1
-    if not 0 <= seconds <= MOST_SECONDS:
+    if not 0 <= seconds <= MAX_SECONDS:
         raise NinferError(f"NINFER_DEVICE_STALL_SECONDS must be a number of seconds, or 0 for no limit, not {text!r}")
     return seconds

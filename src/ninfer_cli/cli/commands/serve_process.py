@@ -91,7 +91,7 @@ def _load(
                 frontend = Frontend.of(artifact, template, options)
                 frontend.warm_up()
             runtime = opened.enter_context(
-                closing(Runtime(artifact, options, frontend.tokenizer.public_tokens, progress))
+                closing(Runtime(artifact, options, frontend.tokenizer.tokenizer_size, progress))
             )
             progress("warming up", 0, 1, "steps")
             runtime.warm_up()

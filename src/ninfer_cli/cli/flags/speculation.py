@@ -10,7 +10,7 @@ from ninfer_cli.cli.terminal.console import log
 if TYPE_CHECKING:
     from ninfer_cli.engine.spec.config import Speculation
 
-NINFER_MOST_COPIED = 63
+NINFER_MAX_COPIED = 63
 
 Spec = Annotated[
     Literal["mtp", "dflash", "dflash2", "ngram", "auto", "none"],
@@ -48,7 +48,7 @@ DEFAULTS = Flags()
 
 def chosen(flags: Flags) -> "Speculation | None":
     """The counts are checked when the model is opened, where an error can say what it holds."""
-    from ninfer_cli.engine.spec.config import LONGEST_MATCH, SHORTEST_MATCH, Speculation
+    from ninfer_cli.engine.spec.config import MAX_MATCH, MIN_MATCH, Speculation
     from ninfer_cli.ops.batch import MAX_DRAFTS
 
     spec, ngram_draft_tokens, ngram_min_match = flags.spec, flags.ngram_draft_tokens, flags.ngram_min_match
@@ -58,7 +58,7 @@ def chosen(flags: Flags) -> "Speculation | None":
         spec = "ngram" if spec == "none" else spec
         ngram_draft_tokens = ngram_draft_tokens or None
         if ngram_min_match is None:
-            ngram_min_match = min(max(flags.lookup_ngram, SHORTEST_MATCH), LONGEST_MATCH)
+            ngram_min_match = min(max(flags.lookup_ngram, MIN_MATCH), MAX_MATCH)
         log.info("--lookup-ngram is served by n-gram copying, as --spec %s --ngram-min-match %d", spec, ngram_min_match)
     if spec == "none":
         given = {
@@ -73,7 +73,7 @@ def chosen(flags: Flags) -> "Speculation | None":
         if ngram_min_match is not None:
             log.info("--ngram-min-match does nothing without --spec")
         return None
-    if ngram_draft_tokens is not None and MAX_DRAFTS < ngram_draft_tokens <= NINFER_MOST_COPIED:
+    if ngram_draft_tokens is not None and MAX_DRAFTS < ngram_draft_tokens <= NINFER_MAX_COPIED:
         log.info("--ngram-draft-tokens %d is lowered to %d, the longest copy here", ngram_draft_tokens, MAX_DRAFTS)
         ngram_draft_tokens = MAX_DRAFTS
     proposal_head = flags.lm_head_draft if flags.lm_head_draft or flags.full_draft_head else None

@@ -103,7 +103,7 @@ class Rig:
         return tape
 
     def _batch(self, scene: Scene, seed: int = 0) -> Batch:
-        ids = np.random.default_rng(seed).integers(self._limits.public_tokens, size=(scene.spans, scene.tokens))
+        ids = np.random.default_rng(seed).integers(self._limits.tokenizer_size, size=(scene.spans, scene.tokens))
         old, new = min(scene.context // PAGE_TOKENS, self._context_pages), pages_for(scene.tokens)
         read = np.arange(scene.spans * old).reshape(scene.spans, old) % max(self._context_pages, 1)
         written = self._context_pages + np.arange(scene.spans * new).reshape(scene.spans, new)
@@ -116,7 +116,7 @@ class Rig:
         self._field({})
         for first in range(0, self._context_pages, pages_for(chunk)):
             pages = np.arange(first, min(first + pages_for(chunk), self._context_pages), dtype=np.int32)
-            ids = random.integers(self._limits.public_tokens, size=len(pages) * PAGE_TOKENS).tolist()
+            ids = random.integers(self._limits.tokenizer_size, size=len(pages) * PAGE_TOKENS).tolist()
             for start in range(0, len(ids), chunk):
                 self._backend.submit([Span(ids[start : start + chunk], start, 0, pages)])()
 

@@ -15,8 +15,8 @@ from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.gemm.configs.select import BANDS, Projection
 from ninfer_cli.ops.cuda.runtime.dispatch import Operation
 
-MOST_SLOTS = 64
-MOST_PASS_TOKENS = 4096
+MAX_SLOTS = 64
+MAX_PASS_TOKENS = 4096
 SMALL_MATRIX_BYTES = 4 << 20
 """Below this, a prompt's product takes the GPU less time than the host needs to launch it."""
 
@@ -25,8 +25,8 @@ SMALL_MATRIX_BYTES = 4 << 20
 class Scope:
     """The engine that routes are wanted for. The defaults take in every band."""
 
-    slots: int = MOST_SLOTS
-    pass_tokens: int = MOST_PASS_TOKENS
+    slots: int = MAX_SLOTS
+    pass_tokens: int = MAX_PASS_TOKENS
     kv_dtype: str = "bf16"
     brief: bool = False
     """Leaves out the widths at which a small matrix is only ever met by a prompt."""
@@ -60,10 +60,8 @@ class Survey:
 def survey_model(artifact: Artifact, device: Device, scope: Scope) -> Survey:
     model = slice_model(artifact)
     # Choices are kept for later engines, so a band is measured at its own ends, wherever this engine's limits fall.
-    slots = min(_band(scope.slots), MOST_SLOTS)
-    limits = Limits(
-        max(min(_band(scope.pass_tokens), MOST_PASS_TOKENS), slots), slots, model.vocab_size, scope.kv_dtype
-    )
+    slots = min(_band(scope.slots), MAX_SLOTS)
+    limits = Limits(max(min(_band(scope.pass_tokens), MAX_PASS_TOKENS), slots), slots, model.vocab_size, scope.kv_dtype)
     backend = CudaBackend(device, limits)
     decoder = build_model(model.artifact, backend)
     backend.plan(decoder)

@@ -18,7 +18,7 @@ NOISE = 0.01
 """A smaller loss counts as a draw."""
 PASS_NOISE = 0.002
 """Likewise, of a whole pass."""
-SMALLEST_SHARE = 0.01
+MIN_SHARE = 0.01
 """The least part of a pass that an operation is taken to cost, lest noise be divided by nearly nothing."""
 UNLUCKY_ROUNDS = 0.25
 """The share of its rounds that a winner may lose."""
@@ -131,7 +131,7 @@ class Search:
         tape = self._rig.tape(scene, self._lineup)
         race = self._rig.race(scene, {target.default: tape, ABSENT: tape.without((target.operation, target.band))})
         whole, saved = race.run([ABSENT], HEAT_ROUNDS)
-        return float(max(np.median(saved[ABSENT]), SMALLEST_SHARE * np.median(whole)))
+        return float(max(np.median(saved[ABSENT]), MIN_SHARE * np.median(whole)))
 
     def _gains(
         self, target: Target, names: Sequence[str], costs: Mapping[Scene, float], heats: bool

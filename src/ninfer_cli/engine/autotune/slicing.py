@@ -12,7 +12,7 @@ from ninfer_cli.model import read_config
 LAYER_PREFIX = "text/layers/"
 LEADING_LAYERS = 4
 """One period of Qwen3.5's pattern, so that each kind of layer has its usual weight and neighbours."""
-MOST_LAYERS = 8
+MAX_LAYERS = 8
 """Bounds the memory for a model whose formats change from layer to layer."""
 
 
@@ -43,7 +43,7 @@ def slice_model(artifact: Artifact) -> Slice:
     seen: set[frozenset[tuple[str, ...]]] = set()
     for index in range(decoder.layers):
         forms = _forms(directory, layers[str(index)])
-        if index < LEADING_LAYERS or (not forms <= seen and len(chosen) < MOST_LAYERS):
+        if index < LEADING_LAYERS or (not forms <= seen and len(chosen) < MAX_LAYERS):
             chosen.append(index)
             seen |= forms
     kept = {

@@ -37,7 +37,7 @@ def starting_routes(
 ) -> Table:
     """Whatever the engine can meet and no profile has is measured first, on a device of its own. That never fails."""
     try:
-        survey = survey_model(artifact, device, Scope(options.most_slots, pass_tokens, options.kv_dtype, brief=True))
+        survey = survey_model(artifact, device, Scope(options.max_slots, pass_tokens, options.kv_dtype, brief=True))
     except NinferError:
         return {}  # planning the whole model meets the same fault, and reports it
     profile = _profile(device.card, options.device_profile_path)

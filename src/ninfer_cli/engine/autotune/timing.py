@@ -17,7 +17,7 @@ Seconds: TypeAlias = NDArray[np.float64]
 
 SAMPLE_SECONDS = 2e-3
 """Passes are repeated for this long, so that the host's few microseconds of jitter do not count."""
-MOST_PASSES = 50
+MAX_PASSES = 50
 
 
 class Race:
@@ -37,7 +37,7 @@ class Race:
             play = partial(tape.play, device)
             self._runners[name] = device.capture(play) if graphs and tape.capturable else play
             self._runners[name]()  # a first run uploads the graph, or loads the library
-        one_pass = max(self._sample(self._baseline, 1), SAMPLE_SECONDS / MOST_PASSES)
+        one_pass = max(self._sample(self._baseline, 1), SAMPLE_SECONDS / MAX_PASSES)
         self._passes = ceil(SAMPLE_SECONDS / one_pass)
         self._rounds = 0
 

@@ -20,7 +20,7 @@ from ninfer_cli.ops.protocol import Copier
 
 Tokens: TypeAlias = NDArray[np.int32]
 
-MOST_ENTRIES = 512
+MAX_ENTRIES = 512
 """Bounds the time of a lookup."""
 RUNG_TOKENS = 4096
 """Images of a long history thin out towards its start, at doubling multiples of this distance from its end."""
@@ -167,8 +167,8 @@ class PrefixCache:
     def save(self, key: bytes, slot: int, pages: Sequence[Page], branched_from: bytes | None = None) -> None:
         """Keep a running sequence as it is after the tokens of `key`, if there is room."""
         if key not in self._entries:
-            if len(self._entries) == MOST_ENTRIES:
-                self._evict(self._least_worth())
+            if len(self._entries) == MAX_ENTRIES:
+                self._evict(self._min_worth())
             image = self._room_for_image()
             if image is None:
                 return
@@ -197,8 +197,8 @@ class PrefixCache:
     def adopt(self, entry: Entry) -> None:
         """Keep the reserved entry, now that it is filled."""
         if entry.key not in self._entries:
-            if len(self._entries) == MOST_ENTRIES:
-                self._evict(self._least_worth())
+            if len(self._entries) == MAX_ENTRIES:
+                self._evict(self._min_worth())
             self._entries[entry.key] = entry
             self._store.keep(entry.pages + entry.image)
         self._use(self._entries[entry.key])
@@ -240,19 +240,19 @@ class PrefixCache:
         if count > self._host_room:
             return None
         while store.host.free < count:
-            self._evict(self._least_worth())
+            self._evict(self._min_worth())
         return [Page(store.host.take()) for _ in range(count)]
 
     def _make_room(self, count: int) -> None:
         store = self._store
         while store.device.free < count:
-            least = self._least_worth()
+            least = self._min_worth()
             if least.worth == SUPERSEDED or not store.host.free:
                 self._evict(least)
             else:
                 store.spill(count - store.device.free)
 
-    def _least_worth(self) -> Entry:
+    def _min_worth(self) -> Entry:
         return min(self._entries.values(), key=lambda entry: entry.worth)
 
     def _evict(self, entry: Entry) -> None:

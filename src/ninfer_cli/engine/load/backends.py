@@ -11,7 +11,7 @@ from ninfer_cli.base.errors import NoGpuError
 from ninfer_cli.base.host_memory import free_host_bytes
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.base.units import MIB
-from ninfer_cli.engine.options import MOST_DEFAULT_SLOTS, RuntimeOptions
+from ninfer_cli.engine.options import MAX_DEFAULT_SLOTS, RuntimeOptions
 from ninfer_cli.gpu.device import Device
 from ninfer_cli.model import read_config
 from ninfer_cli.ops.batch import Limits
@@ -51,15 +51,15 @@ class Processor:
     """Gives the processor up when no backend was started."""
     no_gpu: str | None = None
     """Why this is not the GPU that was hoped for."""
-    most_slots: int = CPU_SLOTS
+    max_slots: int = CPU_SLOTS
     host_cache_bytes: int = 0
     """This and the slots are defaults."""
-    least_headroom: int = 0
+    min_headroom: int = 0
     shared_headroom: int = 0
     """The default headroom where a desktop or the system uses the same memory."""
     integrated: bool = False
     """Whether it is a GPU whose memory is the host's."""
-    most_host_cache_bytes: int | None = None
+    max_host_cache_bytes: int | None = None
 
 
 def open_processor(
@@ -119,12 +119,12 @@ def _gpu(options: RuntimeOptions, artifact: Artifact, progress: Progress) -> Pro
         _gpu_chunk(options),
         "GPU memory",
         close=close,
-        least_headroom=DRIVER_BYTES,
-        most_slots=MOST_DEFAULT_SLOTS,
+        min_headroom=DRIVER_BYTES,
+        max_slots=MAX_DEFAULT_SLOTS,
         host_cache_bytes=0 if integrated else min(HOST_CACHE_BYTES, free_host // HOST_CACHE_SHARE),
         shared_headroom=max(map(_shared_headroom, devices)),
         integrated=integrated,
-        most_host_cache_bytes=free_host,
+        max_host_cache_bytes=free_host,
     )
 
 
@@ -141,4 +141,4 @@ def _gpu_chunk(options: RuntimeOptions) -> int:
 def _widest_pass(options: RuntimeOptions) -> int:
     """The most tokens that a pass on the GPU may come to hold."""
     chunk = options.prefill_chunk or _gpu_chunk(options)
-    return min(chunk, options.kv_capacity or options.most_slots * (options.max_context or chunk))
+    return min(chunk, options.kv_capacity or options.max_slots * (options.max_context or chunk))

@@ -8,7 +8,7 @@ from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.summary import bound_totals
 from ninfer_cli.base.units import GIB
 from ninfer_cli.engine.load.memory import choose_method
-from ninfer_cli.engine.options import MOST_MERGED, RuntimeOptions
+from ninfer_cli.engine.options import MAX_MERGED, RuntimeOptions
 from ninfer_cli.gpu.device import Device
 from ninfer_cli.model import read_config
 from ninfer_cli.model.vision.tower import read_tower
@@ -50,7 +50,7 @@ def _tower_bytes(artifact: Artifact, options: RuntimeOptions, device: Device) ->
     """Most of them are scratch for the largest picture."""
     if options.vision is None or options.vision.overlay:
         return 0
-    tokens = min(options.vision.max_merged, options.max_context or options.kv_capacity or MOST_MERGED)
+    tokens = min(options.vision.max_merged, options.max_context or options.kv_capacity or MAX_MERGED)
     return CudaTower(Workspace(device, Limits(1, 1, 1)), read_tower(artifact), tokens, overlay=False).held_bytes
 
 

@@ -24,7 +24,7 @@ from ninfer_cli.ops.vision import Tower
 log = logging.getLogger("ninfer")
 
 DEFAULT_HEADROOM_MIB = 512
-SMALLEST_PREFILL_CHUNK = 256
+MIN_PREFILL_CHUNK = 256
 LAST_RESORT_CHUNK, LAST_RESORT_HEADROOM = 128, 128 * MIB
 """For a GPU on which the model would otherwise be refused. Such passes need no cuBLAS, so the driver takes less."""
 AMPLE_CONTEXT = 32_768
@@ -71,7 +71,7 @@ def choose_method(artifact: Artifact, options: RuntimeOptions) -> Method:
 
 
 def fit_model(
-    artifact: Artifact, processor: Processor, options: RuntimeOptions, native_context: int, public_tokens: int
+    artifact: Artifact, processor: Processor, options: RuntimeOptions, native_context: int, tokenizer_size: int
 ) -> Layout:
     """Plan with ever smaller prefill chunks until the model fits. Nothing is allocated."""
     reach = options.reach(native_context)
@@ -79,7 +79,7 @@ def fit_model(
     needed = pages_for(options.kv_capacity or options.max_context or 1)
     ample = max(needed, pages_for(min(context, AMPLE_CONTEXT)))
     headroom = MIB * (DEFAULT_HEADROOM_MIB if options.kv_headroom_mib is None else options.kv_headroom_mib)
-    headroom = max(headroom, processor.least_headroom)
+    headroom = max(headroom, processor.min_headroom)
     wished = max(headroom, processor.shared_headroom) if options.kv_headroom_mib is None else headroom
     host_bytes = _host_cache_bytes(processor, options)
     beside = host_bytes if processor.integrated else 0
@@ -88,7 +88,7 @@ def fit_model(
     tower_weights = read_tower(artifact) if options.vision else None
 
     def planned(chunk: int, slots: int) -> tuple[Backend, Tower | None, Limits, MemoryPlan]:
-        limits = Limits(chunk, slots, public_tokens, options.kv_dtype, pages_for(context), method.most_drafts)
+        limits = Limits(chunk, slots, tokenizer_size, options.kv_dtype, pages_for(context), method.max_drafts)
         limits = replace(limits, prefill_a8=options.prefill_a8, prefill_a4=options.prefill_a4)
         limits = replace(limits, mlp_a8_decode=options.mlp_a8_decode)
         limits = replace(limits, state_fp16=options.gdn_state_fp16, yarn=options.yarn(native_context))
@@ -101,23 +101,23 @@ def fit_model(
         tower = backend.tower(tower_weights, min(options.vision.max_merged, context), options.vision.overlay)
         return backend, tower, limits, _holding(plan, tower.held_bytes)
 
-    most_pages = needed if options.kv_capacity else options.most_slots * pages_for(context)
-    chunk = min(options.prefill_chunk or processor.prefill_chunk, most_pages * PAGE_TOKENS)
-    slots = options.slots or min(_slots_that_fit(planned(chunk, 1)[-1], wished, needed), processor.most_slots)
+    max_pages = needed if options.kv_capacity else options.max_slots * pages_for(context)
+    chunk = min(options.prefill_chunk or processor.prefill_chunk, max_pages * PAGE_TOKENS)
+    slots = options.slots or min(_slots_that_fit(planned(chunk, 1)[-1], wished, needed), processor.max_slots)
     while True:
         backend, tower, limits, plan = planned(chunk, slots)
         image_pages = plan.image_pages(slots)
         wanted = _wanted_pages(options, slots, context, image_pages)
         pages = _pages_that_fit(plan, wished, wanted)
-        if pages >= ample or options.prefill_chunk or chunk <= SMALLEST_PREFILL_CHUNK:
+        if pages >= ample or options.prefill_chunk or chunk <= MIN_PREFILL_CHUNK:
             break
-        chunk = max(chunk // 2, SMALLEST_PREFILL_CHUNK)
+        chunk = max(chunk // 2, MIN_PREFILL_CHUNK)
 
     # What is wished beyond the usual headroom gives way to the context, so it never causes a refusal.
     pages = max(pages, _pages_that_fit(plan, headroom, min(wanted, ample)))
     if pages < needed:
         shortage = ShortageError(_shortage(processor, options, plan, headroom, needed, pages))
-        if not processor.least_headroom or options.prefill_chunk or options.kv_headroom_mib is not None:
+        if not processor.min_headroom or options.prefill_chunk or options.kv_headroom_mib is not None:
             raise shortage
         backend, tower, limits, plan = planned(min(chunk, LAST_RESORT_CHUNK), slots)
         pages = _pages_that_fit(plan, LAST_RESORT_HEADROOM, wanted)
@@ -145,7 +145,7 @@ def _host_cache_bytes(processor: Processor, options: RuntimeOptions) -> int:
         return 0
     if options.host_cache_mib is None:
         return processor.host_cache_bytes
-    asked, most = options.host_cache_mib * MIB, processor.most_host_cache_bytes
+    asked, most = options.host_cache_mib * MIB, processor.max_host_cache_bytes
     if most is None or asked <= most:
         return asked
     message = "--host-cache-mib %d is more than the %d MiB that are free; using %d"
@@ -189,7 +189,7 @@ def _shortage(
     if fitting:
         flag = "--kv-capacity" if options.kv_capacity else "--max-context"
         advice = f"a context of {fitting * PAGE_TOKENS:,} tokens would fit ({flag} {fitting * PAGE_TOKENS})"
-    elif _pages_that_fit(plan, processor.least_headroom, 1):
+    elif _pages_that_fit(plan, processor.min_headroom, 1):
         advice = "no context would fit; free some memory or lower --kv-headroom-mib"
     else:
         advice = "no context would fit; free some memory or use a smaller model"
@@ -198,7 +198,7 @@ def _shortage(
         gpus = zip(dict.fromkeys(options.devices), plan.parts, strict=True)
         gpu, plan = min(gpus, key=lambda each: each[1].free - held_bytes(each[1], needed))
         memory, advice = f"{memory} on device {gpu}", f"{advice}, or give it fewer --stage-layers"
-    if processor.least_headroom and options.vision and not options.vision.overlay:
+    if processor.min_headroom and options.vision and not options.vision.overlay:
         advice += "; --vision-residency overlay frees what the vision tower holds"
     message = (
         f"not enough {memory}: {_amount(held_bytes(plan, needed) + headroom)} needed for "

@@ -184,19 +184,19 @@ class Frontend:
         self._check_ids("the biased token id", list(settings.logit_bias))
 
     def _check_ids(self, what: str, token_ids: Sequence[int]) -> None:
-        last = self.tokenizer.public_tokens - 1
+        last = self.tokenizer.tokenizer_size - 1
         for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
             if not 0 <= token_id <= last:
                 raise NinferError(f"{what} {token_id} is outside the model's vocabulary, 0 to {last}")
 
 
-def _media_reader(artifact: Artifact, tokenizer: Tokenizer, most_tokens: int) -> "MediaReader":
+def _media_reader(artifact: Artifact, tokenizer: Tokenizer, max_tokens: int) -> "MediaReader":
     from ninfer_cli.media.reader import MediaReader
     from ninfer_cli.media.recipe import Geometry
 
     tower = read_vision_config(artifact)
     geometry = Geometry(tower.patch_size, tower.frames, tower.merge)
-    return MediaReader(partial(artifact.resource, component=VISION), tokenizer, geometry, most_tokens)
+    return MediaReader(partial(artifact.resource, component=VISION), tokenizer, geometry, max_tokens)
 
 
 def _callable(offered: dict[str, Tool], settings: Settings) -> dict[str, Tool]:

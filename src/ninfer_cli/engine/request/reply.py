@@ -178,12 +178,12 @@ class Reply:
         return [self._piece(part, () if at else tuple(token_ids)) for at, part in enumerate(parts)]
 
     def _note_logprob(self, token_id: int, *, spoken: bool) -> None:
-        if not self.sequence.odds:
+        if not self.sequence.logprobs:
             return
-        odds = self.sequence.odds.popleft()
+        drawn = self.sequence.logprobs.popleft()
         framing = self._parser.output.in_gap and self._tokenizer.token_bytes(token_id).isspace()
         if spoken and not framing and (self._raw or token_id not in self._tokenizer.hidden_ids):
-            self._logprobs.append(TokenLogprob(token_id, odds.log_probability, odds.best))
+            self._logprobs.append(TokenLogprob(token_id, drawn.log_probability, drawn.best))
 
     def _piece(self, part: Part, token_ids: tuple[int, ...]) -> Piece:
         """Log probabilities travel with their text. The tokens of a call have none."""

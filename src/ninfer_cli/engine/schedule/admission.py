@@ -9,7 +9,7 @@ from ninfer_cli.engine.cache.prefix import NO_MATCH, RUNG_TOKENS, Match, PrefixC
 from ninfer_cli.engine.schedule.sequence import Sequence
 from ninfer_cli.ops.protocol import Backend
 
-LEAST_SAVED_TOKENS = 32
+MIN_SAVED_TOKENS = 32
 """Fewer run in about the time of one pass, so an image would gain nothing."""
 BRANCH_TOKENS = 256
 """A prompt is saved where it leaves an earlier one, if that would have spared it this many tokens."""
@@ -166,7 +166,7 @@ class Residents:
         for other in self.running:
             if other.reuses and other.prefilling and key.startswith(other.salt):
                 common = min(common_length(tokens_of(other.cache_key(other.given)), tokens), len(tokens) - 1)
-                if any(reusable + LEAST_SAVED_TOKENS <= stop <= common for stop in other.stops):
+                if any(reusable + MIN_SAVED_TOKENS <= stop <= common for stop in other.stops):
                     return True
                 if common >= max(reusable, other.cached) + BRANCH_TOKENS:
                     insort(other.stops, common)
@@ -199,7 +199,7 @@ class Residents:
     def _vacate(self, sequence: Sequence) -> None:
         """A pass queued ahead has fed the last token delivered, so a stop token is part of what is saved."""
         count = self._uncommitted.pop(sequence, 0)
-        if sequence.reuses and LEAST_SAVED_TOKENS <= sequence.cached <= len(sequence.tokens):
+        if sequence.reuses and MIN_SAVED_TOKENS <= sequence.cached <= len(sequence.tokens):
             if count:
                 self._backend.commit({sequence.slot: count})
             self._save(sequence, sequence.entries[-1] if sequence.entries else None)
@@ -219,4 +219,4 @@ def _stops(sequence: Sequence, match: Match) -> list[int]:
     while (rung := (sequence.given - distance) // RUNG_TOKENS * RUNG_TOKENS) >= match.length + RUNG_TOKENS:
         stops.add(rung)
         distance *= 2
-    return sorted(stop for stop in stops if max(match.length + 1, LEAST_SAVED_TOKENS) <= stop < sequence.given)
+    return sorted(stop for stop in stops if max(match.length + 1, MIN_SAVED_TOKENS) <= stop < sequence.given)

@@ -9,7 +9,7 @@ from ninfer_cli.engine.schedule.admission import Residents
 from ninfer_cli.engine.schedule.scheduler import Pass, Scheduler
 from ninfer_cli.engine.schedule.sequence import Sequence
 from ninfer_cli.engine.spec.adaptive import Pacer, Shape
-from ninfer_cli.ops.batch import Odds
+from ninfer_cli.ops.batch import Logprobs
 from ninfer_cli.ops.protocol import Backend
 
 
@@ -18,7 +18,7 @@ class _Queued:
     work: Pass
     tokens: Callable[[], list[Any]]
     """A token for each sequence that draws, or in a round a list of them."""
-    odds: Callable[[], list[Odds | None]]
+    logprobs: Callable[[], list[Logprobs | None]]
 
 
 class Pipeline:
@@ -48,19 +48,19 @@ class Pipeline:
     def read_queued(self) -> None:
         """Read the backend's outstanding results, and keep them for `step`."""
         for queued in self.queued:
-            queued.tokens, queued.odds = queued.tokens().copy, queued.odds().copy
+            queued.tokens, queued.logprobs = queued.tokens().copy, queued.logprobs().copy
 
     def _finish_pass(self) -> list[tuple[Sequence, int]]:
         current = self.queued[0]
         if len(self.queued) == 1 and self._may_look_ahead(current.work):
             self._queue_next()
-        tokens, odds = current.tokens(), current.odds()
+        tokens, logprobs = current.tokens(), current.logprobs()
         self.queued.popleft()
         if self._pacer:
             _report(self._pacer, current.work, tokens)
         if current.work.round:
-            return self._scheduler.deliver_round(current.work, current.work.round, tokens, odds)
-        return self._scheduler.deliver(current.work, tokens, odds)
+            return self._scheduler.deliver_round(current.work, current.work.round, tokens, logprobs)
+        return self._scheduler.deliver(current.work, tokens, logprobs)
 
     def _may_look_ahead(self, current: Pass) -> bool:
         """Queueing a pass early hides the host's time, but must not make a token wait.
@@ -79,8 +79,8 @@ class Pipeline:
         backend = self._backend
         self._residents.commit()
         tokens = backend.verify(work.batch) if work.round else backend.submit(work.batch)
-        wants_odds = any(sequence.sampling.top_logprobs is not None for sequence in work.drawing)
-        self.queued.append(_Queued(work, tokens, backend.odds() if wants_odds else list))
+        wants_logprobs = any(sequence.sampling.top_logprobs is not None for sequence in work.drawing)
+        self.queued.append(_Queued(work, tokens, backend.logprobs() if wants_logprobs else list))
         if self._drafts:
             backend.draft(work.proposals)
             for sequence in work.drawing:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from ninfer_cli.engine.schedule.admission import Residents
 from ninfer_cli.engine.schedule.sequence import DECODE_INPUT, Sequence
 from ninfer_cli.engine.spec.verify import Round, Rounds
-from ninfer_cli.ops.batch import NOT_FINITE, Odds, Span
+from ninfer_cli.ops.batch import NOT_FINITE, Logprobs, Span
 
 SHARED_PASS_TOKENS = 1024
 """The most in a prefill pass while streams wait for it."""
 TOKENS_PER_DECODE = 256
 """Streams get a decode pass for every so many tokens of other sequences' prompts."""
-MOST_PREFILL_SPANS = 16
+MAX_PREFILL_SPANS = 16
 """A prefill's grids are sized as if every span were the longest."""
 
 
@@ -63,7 +63,7 @@ class Scheduler:
         self._owed = max(self._owed - self._turn_tokens, 0)
         return self._decode_pass(decoding, planned) if decoding else None
 
-    def deliver(self, finished: Pass, tokens: list[int], odds: list[Odds | None]) -> list[tuple[Sequence, int]]:
+    def deliver(self, finished: Pass, tokens: list[int], logprobs: list[Logprobs | None]) -> list[tuple[Sequence, int]]:
         """Record a pass's results. The tokens of sequences that were released are dropped."""
         if finished.prefill:
             for sequence, span in zip(finished.sequences, finished.batch, strict=True):
@@ -71,11 +71,11 @@ class Scheduler:
                 sequence.processed = max(sequence.processed, end)
         delivered: list[tuple[Sequence, int]] = []
         for index, (sequence, token) in enumerate(zip(finished.drawing, tokens, strict=True)):
-            self._hand_over(sequence, token, odds[index] if odds else None, delivered)
+            self._hand_over(sequence, token, logprobs[index] if logprobs else None, delivered)
         return delivered
 
     def deliver_round(
-        self, finished: Pass, verified: Round, draws: list[list[int]], odds: list[Odds | None]
+        self, finished: Pass, verified: Round, draws: list[list[int]], logprobs: list[Logprobs | None]
     ) -> list[tuple[Sequence, int]]:
         """As `deliver`, with each sequence's tokens together."""
         delivered: list[tuple[Sequence, int]] = []
@@ -85,18 +85,18 @@ class Scheduler:
                 if offered := len(verified.offers[index].tokens):
                     sequence.acceptance.record(offered, len(tokens) - 1)
             for at, token in enumerate(tokens, index * (1 + verified.width)):
-                self._hand_over(sequence, token, odds[at] if odds else None, delivered)
+                self._hand_over(sequence, token, logprobs[at] if logprobs else None, delivered)
         return delivered
 
     def _hand_over(
-        self, sequence: Sequence, token: int, odds: Odds | None, delivered: list[tuple[Sequence, int]]
+        self, sequence: Sequence, token: int, logprobs: Logprobs | None, delivered: list[tuple[Sequence, int]]
     ) -> None:
         if sequence.remaining:
             delivered.append((sequence, token))
         if token == NOT_FINITE:
             self._residents.condemn(sequence)
         elif sequence.remaining:
-            sequence.take(token, odds)
+            sequence.take(token, logprobs)
 
     @property
     def _turn_tokens(self) -> int:
@@ -116,7 +116,7 @@ class Scheduler:
         oldest, *others = (sequence for sequence in self._residents.running if sequence.prefilling)
         kept = min(_unread(oldest), (room + 1) // 2)
         shares = {}
-        for sequence in sorted([oldest, *sorted(others, key=_unread)[: MOST_PREFILL_SPANS - 1]], key=_unread):
+        for sequence in sorted([oldest, *sorted(others, key=_unread)[: MAX_PREFILL_SPANS - 1]], key=_unread):
             if sequence is oldest:
                 kept = 0
             if room > kept:

@@ -13,7 +13,7 @@ from ninfer_cli.engine.cache.prefix import UNSALTED
 from ninfer_cli.engine.schedule.images import Pictures
 from ninfer_cli.engine.spec.config import Acceptance
 from ninfer_cli.engine.spec.ngram import CopyFinder
-from ninfer_cli.ops.batch import LAST_SAMPLED, PAGE_TOKENS, Mask, Odds, Sampling, Span
+from ninfer_cli.ops.batch import LAST_SAMPLED, PAGE_TOKENS, Logprobs, Mask, Sampling, Span
 
 NO_SLOT = -1
 DECODE_INPUT = [LAST_SAMPLED]
@@ -43,7 +43,7 @@ class Sequence:
     """Tokens of the prompt that came from the cache."""
     processed: int = 0
     """Tokens of the prompt that are done, those included."""
-    odds: deque[Odds] = field(default_factory=deque)
+    logprobs: deque[Logprobs] = field(default_factory=deque)
     """One for each token delivered, if the sampling asks for them."""
     acceptance: Acceptance = field(default_factory=Acceptance)
     slot: int = NO_SLOT
@@ -102,12 +102,12 @@ class Sequence:
         self.pages += pages
         self.table = np.concatenate([self.table, np.array([page.number for page in pages], np.int32)])
 
-    def take(self, token: int, odds: Odds | None) -> None:
+    def take(self, token: int, logprobs: Logprobs | None) -> None:
         self.tokens.append(token)
         self.drawn.append(token)
         self.remaining -= 1
-        if odds:
-            self.odds.append(odds)
+        if logprobs:
+            self.logprobs.append(logprobs)
 
     def advance(self, tokens: int, proposals: int) -> tuple[int, NDArray[np.int32]]:
         """Move on. Returns a span's start, and its pages with room for the drafter's `proposals`."""

@@ -16,14 +16,14 @@ STINT_PASSES = 8
 WORTHWHILE_GAIN = 1.05
 PROBE_SHARE = 0.004
 """What may be lost on each probe: a stint of plain passes, or of a count next to the chosen one."""
-LEAST_PROBE_LOSS = 0.1
+MIN_PROBE_LOSS = 0.1
 FIRST_PROBE_PASSES = 64
 """A count that has never run is tried sooner, as its cost is only a guess."""
 
 FIRST_RUNS = 3
 """A shape is slow while it runs eagerly and is captured."""
 TIMINGS = 7
-LEAST_TIMINGS = 3
+MIN_TIMINGS = 3
 CALLER_SHARE = 0.3
 """A pass is not timed if more of its time than this went by outside `step`."""
 
@@ -129,7 +129,7 @@ class Pacer:
                 table.seconds[shape.verified].append(seconds)
 
     def _review(self, table: _Table, batch: int, most: int) -> int:
-        measured = {count: median_low(times) for count, times in table.seconds.items() if len(times) >= LEAST_TIMINGS}
+        measured = {count: median_low(times) for count, times in table.seconds.items() if len(times) >= MIN_TIMINGS}
         tokens, counts = self._chances.tokens(), [*(count for count in COUNTS if count < most), most]
         rates = {count: tokens[count] / _cost(measured, batch, count) for count in counts}
         best = max(rates, key=rates.__getitem__)
@@ -139,7 +139,7 @@ class Pacer:
             return table.chosen
         at = counts.index(table.chosen)
         for count in (0, *counts[max(at - 1, 0) : at + 2]):
-            loss = max(1 - rates[count] / rates[table.chosen], LEAST_PROBE_LOSS)
+            loss = max(1 - rates[count] / rates[table.chosen], MIN_PROBE_LOSS)
             wait = STINT_PASSES * loss / PROBE_SHARE if table.runs[count] else FIRST_PROBE_PASSES
             if table.passes - table.last_used[count] >= wait:
                 return count

@@ -11,8 +11,8 @@ DRAFT_TOKENS = {"dflash2": 7, "dflash": 7, "mtp": 3}
 """Each drafter's default count. The best drafter comes first."""
 KINDS = ("mtp", "dflash", "dflash2", "ngram", "auto")
 NGRAM_MIN_MATCH = 12
-SHORTEST_MATCH = 4
-LONGEST_MATCH = 64
+MIN_MATCH = 4
+MAX_MATCH = 64
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,13 @@ class Method:
         return self.drafter or ("ngram" if self.copies else None)
 
     @property
-    def most_drafts(self) -> int:
+    def max_drafts(self) -> int:
         return max(self.drafts, self.copies)
 
     @property
     def margin(self) -> int:
         """The most tokens that a round and the drafting after it reach past a plain pass."""
-        return self.most_drafts + (self.drafts + 1 if self.drafts else 0)
+        return self.max_drafts + (self.drafts + 1 if self.drafts else 0)
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Speculation:
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
             raise NinferError(f"there is no drafter {self.kind!r}; choose one of {', '.join(KINDS)}")
-        check_range("ngram-min-match", self.ngram_min_match, SHORTEST_MATCH, LONGEST_MATCH)
+        check_range("ngram-min-match", self.ngram_min_match, MIN_MATCH, MAX_MATCH)
 
     def method(self, held: Sequence[str], has_proposal_head: bool) -> Method:
         """For an artifact that holds these drafters."""

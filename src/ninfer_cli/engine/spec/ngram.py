@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ninfer_cli.engine.spec.config import LONGEST_MATCH
+from ninfer_cli.engine.spec.config import MAX_MATCH
 
-LONGEST_KEY = 12
+MAX_KEY = 12
 """Tokens that are hashed. Longer matches are found by comparing."""
 CANDIDATES = 8
 """The most places of a prompt that one lookup compares, the latest first."""
 GOOD_COPY_TOKENS = 3
 """A copy that goes wrong sooner was not worth its round."""
 FIRST_REST_TOKENS = 16
-LONGEST_REST_TOKENS = 256
+MAX_REST_TOKENS = 256
 
 _PLACE_BITS = 26
 _HASH_MASK = (1 << 64 - _PLACE_BITS) - 1
@@ -44,10 +44,10 @@ class CopyFinder:
     def __init__(self, most: int, min_match: int, sources: Sources = NO_SOURCES) -> None:
         self._most = most
         self._min_match = min_match
-        self._key = min(min_match, LONGEST_KEY)
+        self._key = min(min_match, MAX_KEY)
         self._leaving = pow(_MULTIPLIER, self._key, _HASH_MASK + 1)
         self._ends = {_GAP, *sources.ends}
-        self._tokens = [_GAP] * LONGEST_MATCH
+        self._tokens = [_GAP] * MAX_MATCH
         for text in sources.texts:
             self._tokens += [*text, _GAP]
         self._known = 0
@@ -85,7 +85,7 @@ class CopyFinder:
             if guess != token:
                 if self._right < GOOD_COPY_TOKENS:
                     self._rests_until = self._known + len(followed) + self._rest
-                    self._rest = min(max(2 * self._rest, FIRST_REST_TOKENS), LONGEST_REST_TOKENS)
+                    self._rest = min(max(2 * self._rest, FIRST_REST_TOKENS), MAX_REST_TOKENS)
                 self._right = 0
                 return
             self._right += 1
@@ -139,6 +139,6 @@ class CopyFinder:
 
     def _match(self, place: int) -> int:
         tokens, length = self._tokens, 0
-        while length < LONGEST_MATCH and tokens[place - 1 - length] == tokens[-1 - length] != _GAP:
+        while length < MAX_MATCH and tokens[place - 1 - length] == tokens[-1 - length] != _GAP:
             length += 1
         return length

@@ -13,7 +13,7 @@ from ninfer_cli.artifact.quant.formats import Format
 from ninfer_cli.model import build_model
 from ninfer_cli.ops.batch import Limits
 from ninfer_cli.ops.cuda.attention.codecs import CODECS
-from ninfer_cli.ops.protocol import Attention, DeltaNet, Layer, Mixture
+from ninfer_cli.ops.protocol import Attention, DeltaNet, Layer, Moe
 from ninfer_cli.ops.reference.attention import AttentionLayer
 from ninfer_cli.ops.reference.backend import Matrix, ReferenceBackend
 from ninfer_cli.ops.reference.delta import DeltaLayer
@@ -81,7 +81,7 @@ class _Census(ReferenceBackend):
     """A backend that is never started, and notes what a model declares."""
 
     def __init__(self) -> None:
-        super().__init__(Limits(pass_tokens=1, slots=1, public_tokens=1))
+        super().__init__(Limits(pass_tokens=1, slots=1, tokenizer_size=1))
         self.parameters: list[tuple[Matrix, Parameter]] = []
         self.experts: list[Experts] = []
         self.attentions: list[Attention] = []
@@ -92,11 +92,11 @@ class _Census(ReferenceBackend):
         self.parameters += [(matrix, parameter) for parameter in parameters]
         return matrix
 
-    def mixture_layer(self, mixture: Mixture) -> Layer:
-        self.matrix(mixture.router, mixture.shared_score, *mixture.shared)
-        routed = list(chain(*mixture.experts))
+    def moe_layer(self, moe: Moe) -> Layer:
+        self.matrix(moe.router, moe.shared_score, *moe.shared)
+        routed = list(chain(*moe.experts))
         size = sum(parameter.stored_bytes for parameter in routed)
-        self.experts.append(Experts(size, _values(routed), mixture.top / len(mixture.experts)))
+        self.experts.append(Experts(size, _values(routed), moe.top / len(moe.experts)))
         return self.experts[-1]
 
     def attention_layer(self, attention: Attention) -> AttentionLayer:

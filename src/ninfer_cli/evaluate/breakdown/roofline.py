@@ -185,7 +185,7 @@ def _small(launch: Launch) -> Load:
             value_bytes = (_number(kernel, "SPLITS") + 2) * FP32_BYTES + 2 * BF16_BYTES
             return Load(task, x * _number(kernel, "WIDTH") * value_bytes)
         case "sample_logits":
-            return Load(Task(SAMPLING), y * _number(kernel, "PUBLIC_TOKENS") * FP32_BYTES)
+            return Load(Task(SAMPLING), y * _number(kernel, "TOKENIZER_SIZE") * FP32_BYTES)
         case "sample_token" | "sample_accept":
             return Load(Task(SAMPLING))
     return Load(task)

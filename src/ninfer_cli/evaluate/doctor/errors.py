@@ -7,9 +7,9 @@ import numpy as np
 
 from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.ops.cuda.gemm.transforms import on_one_input
-from ninfer_cli.ops.protocol import Floats, Mixture
+from ninfer_cli.ops.protocol import Floats, Moe
 from ninfer_cli.ops.reference.functions import silu
-from ninfer_cli.ops.reference.moe import MixtureLayer
+from ninfer_cli.ops.reference.moe import MoeLayer
 
 PRODUCT_TOLERANCE = 0.03
 """bf16 keeps an input or a weight to 0.2%, and the worst of millions of sums is off by several times that."""
@@ -18,7 +18,7 @@ MIXER_TOLERANCE = 0.08
 BLOCK_VALUES = 1 << 23
 """Weights decoded at a time."""
 STEEPEST_SILU = 1.1
-LEAST_SPREAD = 0.1
+MIN_SPREAD = 0.1
 """As a share of the token's mean. An output that is next to nothing need not be exact."""
 TINY = 1e-30
 ROUTING_TIE = 0.02
@@ -59,22 +59,22 @@ def product_errors(parameters: Sequence[Parameter], gated: bool, products: Seque
             count = min(step, group[0].shape[0] - first)
             expected, spread = _expected(inputs, squares, [each.decode_rows(first, count) for each in group])
             errors = _differences(products, slice(column, column + count), expected)
-            size = np.abs(expected) + spread + LEAST_SPREAD * spread.mean(axis=1, keepdims=True) + TINY
+            size = np.abs(expected) + spread + MIN_SPREAD * spread.mean(axis=1, keepdims=True) + TINY
             worst = np.maximum(worst, (errors / size).max(axis=1))
             column += count
     return _worst_of_each(products, worst)
 
 
-def mixture_errors(mixture: Mixture, products: Sequence[Product]) -> list[float]:
+def moe_errors(moe: Moe, products: Sequence[Product]) -> list[float]:
     """For each product, as `mixer_error`. A token that might fairly have chosen other experts need only be finite."""
     inputs = np.concatenate([product.inputs for product in products])
-    expected = MixtureLayer(mixture, lambda *parameters: [_Unkept(each) for each in parameters])(inputs)
+    expected = MoeLayer(moe, lambda *parameters: [_Unkept(each) for each in parameters])(inputs)
     errors = np.linalg.norm(_differences(products, slice(None), expected), axis=1)
     errors /= np.linalg.norm(expected, axis=1) + TINY
-    if mixture.top < len(mixture.experts):
-        scores, spread = _expected(inputs, np.square(inputs), [mixture.router.decode()])
+    if moe.top < len(moe.experts):
+        scores, spread = _expected(inputs, np.square(inputs), [moe.router.decode()])
         ranked = -np.sort(-scores, axis=1)
-        errors *= ranked[:, mixture.top - 1] - ranked[:, mixture.top] > ROUTING_TIE * spread.max(axis=1)
+        errors *= ranked[:, moe.top - 1] - ranked[:, moe.top] > ROUTING_TIE * spread.max(axis=1)
     return _worst_of_each(products, errors)
 
 

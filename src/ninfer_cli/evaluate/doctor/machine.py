@@ -42,7 +42,7 @@ def describe_machine(index: int, named_profile: Path | None) -> dict[str, str]:
         driver = open_driver()
         lines["driver"] = f"for CUDA {driver_version(cuda_version(driver))}"
         card = describe_card(driver, find_handle(driver, index))
-        lines["card"] = f"{card.name}, {architecture(card.capability)}, {card.multiprocessors} multiprocessors"
+        lines["card"] = f"{card.name}, {architecture(card.capability)}, {card.sm_count} multiprocessors"
         lines["tier"] = _tier(card)
         lines["profile"] = read_profile(card, named_profile).describe()
         check_target(card.capability)

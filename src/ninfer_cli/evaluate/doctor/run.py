@@ -15,7 +15,7 @@ from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.engine.load.backends import MakeBackend, open_processor
 from ninfer_cli.engine.options import RuntimeOptions, Vision
 from ninfer_cli.engine.runtime import Runtime
-from ninfer_cli.evaluate.doctor.errors import MIXER_TOLERANCE, mixer_error, mixture_errors, product_errors
+from ninfer_cli.evaluate.doctor.errors import MIXER_TOLERANCE, mixer_error, moe_errors, product_errors
 from ninfer_cli.evaluate.doctor.passage import ABSURD_PERPLEXITY, PASSAGE, perplexity
 from ninfer_cli.evaluate.doctor.tower import PICTURE_TOKENS, TwinTowers
 from ninfer_cli.evaluate.doctor.watch import Check, WatchedBackend
@@ -68,13 +68,13 @@ def check_model(
             cast(Backend, WatchedBackend(backend, pages_for(context))) if isinstance(backend, CudaBackend) else backend
         )
 
-    with closing(Runtime(artifact, options, tokenizer.public_tokens, progress, watched)) as runtime:
+    with closing(Runtime(artifact, options, tokenizer.tokenizer_size, progress, watched)) as runtime:
         score = perplexity(runtime, token_ids)
         backend: object = runtime.backend
         checks = []
         if isinstance(backend, WatchedBackend):
             with np.errstate(all="ignore"):  # a NaN is a finding
-                checks = _compare(backend, list(_spans(token_ids, runtime)), tokenizer.public_tokens, progress)
+                checks = _compare(backend, list(_spans(token_ids, runtime)), tokenizer.tokenizer_size, progress)
                 if backend.towers:
                     checks.append(_check_tower(backend, backend.towers, progress))
         return Findings(runtime.description, checks, len(token_ids) - 1, score)
@@ -91,7 +91,7 @@ def _spans(token_ids: Sequence[int], runtime: Runtime) -> Iterator[Span]:
         start += width
 
 
-def _compare(backend: WatchedBackend, spans: Sequence[Span], public_tokens: int, progress: Progress) -> list[Check]:
+def _compare(backend: WatchedBackend, spans: Sequence[Span], tokenizer_size: int, progress: Progress) -> list[Check]:
     backend.watching = True
     for done, span in enumerate(spans):
         progress("Running each route", done, len(spans), "pass")
@@ -102,16 +102,16 @@ def _compare(backend: WatchedBackend, spans: Sequence[Span], public_tokens: int,
     matrices = [check for check in backend.checks.values() if check.products]
     for done, check in enumerate(matrices):
         progress("Repeating it on the CPU", done, len(matrices), "matrix")
-        if check.mixture:
-            check.errors = mixture_errors(check.mixture, check.products)
+        if check.moe:
+            check.errors = moe_errors(check.moe, check.products)
         else:
             check.errors = product_errors(check.parameters, check.gated, check.products)
         check.products = []
     progress("Repeating it on the CPU", len(matrices), len(matrices), "matrix")
-    return [*backend.checks.values(), _check_sampling(backend, spans[0].tokens[0], public_tokens)]
+    return [*backend.checks.values(), _check_sampling(backend, spans[0].tokens[0], tokenizer_size)]
 
 
-def _check_sampling(backend: WatchedBackend, token: int, public_tokens: int) -> Check:
+def _check_sampling(backend: WatchedBackend, token: int, tokenizer_size: int) -> Check:
     """A one-token prompt has the same logits whether they are read or drawn from. Another token is an error of 1."""
     check = Check("sampling", tolerance=0)
     prompt = Span([token], 0, 0, np.zeros(1, np.int32))
@@ -120,7 +120,7 @@ def _check_sampling(backend: WatchedBackend, token: int, public_tokens: int) -> 
         backend.open_slot(0, sampling)
         (drawn,) = backend.run(check, 1, lambda: backend.submit([replace(prompt, sample=True)]))()
         check.kernels[-1] = [kernel for kernel in check.kernels[-1] if getattr(kernel, "name", "").startswith("sample")]
-        check.errors.append(float(drawn != draw(logits, np.zeros(public_tokens, np.int32), sampling, position=1)))
+        check.errors.append(float(drawn != draw(logits, np.zeros(tokenizer_size, np.int32), sampling, position=1)))
     return check
 
 

@@ -22,17 +22,17 @@ MEAN, DEVIATION = (0.4, 0.5, 0.6), (0.3, 0.25, 0.2)
 
 
 class TwinTowers:
-    def __init__(self, backend: Backend, weights: TowerWeights, most_tokens: int) -> None:
+    def __init__(self, backend: Backend, weights: TowerWeights, max_tokens: int) -> None:
         self._weights = replace(weights, blocks=weights.blocks[:1])
-        self._most_tokens = most_tokens
-        self.on_gpu = backend.tower(self._weights, most_tokens, overlay=False)
+        self._max_tokens = max_tokens
+        self.on_gpu = backend.tower(self._weights, max_tokens, overlay=False)
 
     def cases(self, progress: Progress) -> Iterator[tuple[Picture, Floats]]:
         """Pictures of noise, each with the reference's features."""
         reference, random = ReferenceTower(self._weights), np.random.default_rng(0)
         reference.start(progress)
         patch = (self._weights.merge**2, CHANNELS, self._weights.embedding.weights[0].shape[1] // CHANNELS)
-        side = isqrt(self._most_tokens)
-        for grid in ((side, self._most_tokens // side), (min(side, 2), 1)):
+        side = isqrt(self._max_tokens)
+        for grid in ((side, self._max_tokens // side), (min(side, 2), 1)):
             picture = Picture(*grid, random.integers(0, 256, (*grid, *patch), np.uint8), MEAN, DEVIATION, b"")
             yield picture, reference.encode(picture)

@@ -21,7 +21,7 @@ from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.gemm.launch import Hidden, Norm
 from ninfer_cli.ops.cuda.runtime.workspace import Rows
 from ninfer_cli.ops.cuda.weights.layout import Matrix
-from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Layer, MemoryPlan, Mixture, Model
+from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Layer, MemoryPlan, Model, Moe
 from ninfer_cli.ops.reference import ReferenceBackend
 from ninfer_cli.ops.reference.functions import rms_norm
 from ninfer_cli.ops.vision import Tower, TowerWeights
@@ -43,7 +43,7 @@ class Check:
     tolerance: float
     parameters: Sequence[Parameter] = ()
     gated: bool = False
-    mixture: Mixture | None = None
+    moe: Moe | None = None
     widths: list[int] = field(default_factory=list)
     kernels: list[list[Kernel | str]] = field(default_factory=list)
     errors: list[float] = field(default_factory=list)
@@ -89,7 +89,7 @@ class WatchedBackend:
         self._parameters: dict[int, Sequence[Parameter]] = {}
         self._factors: dict[int, Floats] = {}
         self._twins: dict[int, Layer] = {}
-        self._mixtures: dict[int, Check] = {}
+        self._moe_layers: dict[int, Check] = {}
         self._first_of_kind: dict[Hashable, object] = {}
 
     def __getattr__(self, name: str) -> Any:
@@ -124,20 +124,20 @@ class WatchedBackend:
             self._twins[id(layer)].allocate(1)
         return layer
 
-    def mixture_layer(self, mixture: Mixture) -> Layer:
-        layer = self._backend.mixture_layer(mixture)
-        parameters = (*mixture.experts[0], *mixture.shared)
+    def moe_layer(self, moe: Moe) -> Layer:
+        layer = self._backend.moe_layer(moe)
+        parameters = (*moe.experts[0], *moe.shared)
         if self._is_first(layer, "mixture", *(part.tensor.format for each in parameters for part in each.parts)):
-            name = f"{mixture.router.name.removeprefix('text/').rpartition('/')[0]} ({_formats(parameters)})"
-            self._mixtures[id(layer)] = Check(name, PRODUCT_TOLERANCE, mixture=mixture)
+            name = f"{moe.router.name.removeprefix('text/').rpartition('/')[0]} ({_formats(parameters)})"
+            self._moe_layers[id(layer)] = Check(name, PRODUCT_TOLERANCE, moe=moe)
         return layer
 
     def plan(self, model: Model) -> MemoryPlan:
         self._head = model.head
         return self._backend.plan(model)
 
-    def tower(self, weights: TowerWeights, most_tokens: int, overlay: bool) -> Tower:
-        self.towers = TwinTowers(self._backend, weights, most_tokens)
+    def tower(self, weights: TowerWeights, max_tokens: int, overlay: bool) -> Tower:
+        self.towers = TwinTowers(self._backend, weights, max_tokens)
         return self.towers.on_gpu
 
     def embed(self, batch: Batch, table: Matrix, norm: Norm) -> Hidden:
@@ -167,13 +167,13 @@ class WatchedBackend:
         self._last_stream = result
         return result
 
-    def add_mixture(self, hidden: Hidden, layer: Layer, norm: Norm) -> Hidden:
-        if not (self.watching and id(layer) in self._mixtures):
-            result = self._backend.add_mixture(hidden, layer, norm)
+    def add_moe(self, hidden: Hidden, layer: Layer, norm: Norm) -> Hidden:
+        if not (self.watching and id(layer) in self._moe_layers):
+            result = self._backend.add_moe(hidden, layer, norm)
         else:
-            check = self.checks.setdefault(id(layer), self._mixtures[id(layer)])
+            check = self.checks.setdefault(id(layer), self._moe_layers[id(layer)])
             before, inputs = self._stream(hidden), self._normed(hidden)
-            result = self.run(check, hidden.normed.tokens, lambda: self._backend.add_mixture(hidden, layer, norm))
+            result = self.run(check, hidden.normed.tokens, lambda: self._backend.add_moe(hidden, layer, norm))
             check.products.append(Product(inputs, self._stream(result) - before, np.abs(before) * STREAM_ROUNDING))
         self._last_stream = result
         return result

@@ -14,7 +14,7 @@ from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.engine.scoring import score_passages
 from ninfer_cli.evaluate.perplexity.corpus import Corpus, Stream
 from ninfer_cli.evaluate.perplexity.tally import Tally
-from ninfer_cli.evaluate.perplexity.windows import LEAST_TOKENS, Window, Windowing
+from ninfer_cli.evaluate.perplexity.windows import MIN_TOKENS, Window, Windowing
 from ninfer_cli.model import read_config
 from ninfer_cli.model.config import AttentionConfig, LlamaConfig
 from ninfer_cli.ops.batch import QUANTISED_HEAD_SIZES, check_kv_dtype
@@ -48,7 +48,7 @@ class Task:
     baseline: Subject | None
     corpus: Corpus
     windowing: Windowing
-    public_tokens: int
+    tokenizer_size: int
     streams: list[CutStream]
 
 
@@ -125,7 +125,7 @@ def prepare(model: Subject, baseline: Subject | None, corpus: Corpus, windowing:
             f"{model.artifact.path} and {baseline.artifact.path} have different tokenizers, "
             "so their predictions cannot be compared; give --against another build of the same model"
         )
-    return Task(model, baseline, corpus, windowing, tokenizer.public_tokens, streams)
+    return Task(model, baseline, corpus, windowing, tokenizer.tokenizer_size, streams)
 
 
 def run_perplexity(task: Task, options: RuntimeOptions, progress: Progress = silent) -> Result:
@@ -166,7 +166,7 @@ def _subject(artifact: Artifact, kv_dtype: str) -> Subject:
 
 
 def _cut(stream: Stream, token_ids: list[int], windowing: Windowing) -> CutStream:
-    if len(token_ids) < LEAST_TOKENS:
+    if len(token_ids) < MIN_TOKENS:
         raise NinferError(f"{stream.path} has fewer than two tokens, so nothing is left to score; give a longer text")
     windows = windowing.windows(len(token_ids))
     if not windows:
@@ -182,8 +182,8 @@ def _tokenizes_alike(model: Artifact, tokenizer: Tokenizer, streams: Sequence[Cu
         return True
     theirs = Tokenizer(baseline.resource)
     return (
-        theirs.public_tokens == tokenizer.public_tokens
-        and all(theirs.token_bytes(id) == tokenizer.token_bytes(id) for id in range(tokenizer.public_tokens))
+        theirs.tokenizer_size == tokenizer.tokenizer_size
+        and all(theirs.token_bytes(id) == tokenizer.token_bytes(id) for id in range(tokenizer.tokenizer_size))
         and all(theirs.encode(stream.source.text) == stream.token_ids for stream in streams)
     )
 
@@ -193,7 +193,7 @@ def _load(task: Task, subject: Subject, options: RuntimeOptions, progress: Progr
         options = replace(options, prefill_a8=False, prefill_a4=False, mlp_a8_decode=False)
         options = replace(options, gdn_state_fp16=False, embedding_bits=None, lm_head_bits=None)
     try:
-        return Runtime(subject.artifact, replace(options, kv_dtype=subject.kv_dtype), task.public_tokens, progress)
+        return Runtime(subject.artifact, replace(options, kv_dtype=subject.kv_dtype), task.tokenizer_size, progress)
     except ShortageError as error:
         cause = "" if subject is task.model else "--against holds both models at once, and the second does not fit: "
         raise NinferError(cause + str(error).replace("--max-context", "--context")) from None

@@ -9,12 +9,12 @@ from numpy.typing import ArrayLike
 
 from ninfer_cli.ops.protocol import Scores
 
-LARGEST_EXPONENT = math.log(sys.float_info.max)
+MAX_EXPONENT = math.log(sys.float_info.max)
 
 
 def exp(value: float) -> float:
     """Infinite where `math.exp` would raise."""
-    return math.exp(value) if value < LARGEST_EXPONENT else math.inf
+    return math.exp(value) if value < MAX_EXPONENT else math.inf
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.options import MAX_CONTEXT
 from ninfer_cli.engine.scoring import Passage
 
-LEAST_TOKENS = 2
+MIN_TOKENS = 2
 """One to predict from, and one to predict."""
 
 
@@ -31,8 +31,8 @@ class Windowing:
     disjoint: bool = False
 
     def __post_init__(self) -> None:
-        if not LEAST_TOKENS <= self.context <= MAX_CONTEXT:
-            raise NinferError(f"--context must be from {LEAST_TOKENS} to {MAX_CONTEXT:,}, not {self.context}")
+        if not MIN_TOKENS <= self.context <= MAX_CONTEXT:
+            raise NinferError(f"--context must be from {MIN_TOKENS} to {MAX_CONTEXT:,}, not {self.context}")
         if not self.disjoint and not 1 <= self.stride < self.context:
             raise NinferError(
                 f"--stride ({self.stride}) must be at least 1 and below --context ({self.context}); "
@@ -49,7 +49,7 @@ class Windowing:
         if self.disjoint:
             begins = range(0, tokens - self.context + 1, self.context)
             return [Window(begin, begin + 1, begin + self.context) for begin in begins]
-        if tokens < LEAST_TOKENS:
+        if tokens < MIN_TOKENS:
             return []
         ends = [*range(self.context, tokens, self.stride), tokens]
         return [

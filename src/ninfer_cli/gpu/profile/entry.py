@@ -55,7 +55,7 @@ def is_for(entry: object, card: Card) -> bool:
     return (
         isinstance(entry, dict)
         and entry.get("hardware_class") == hardware_class(card)
-        and entry.get("multiprocessors") == card.multiprocessors
+        and entry.get("multiprocessors") == card.sm_count
     )
 
 
@@ -68,7 +68,7 @@ def make_entry(card: Card, routes: Mapping[str, Route], stamp: Mapping[str, obje
     digests = {key: routes[key].digest for key in sorted(routes)}
     return {
         "hardware_class": hardware_class(card),
-        "multiprocessors": card.multiprocessors,
+        "multiprocessors": card.sm_count,
         "origin": ORIGIN,
         "calibration": {"route_catalog": _catalog(digests), **stamp, "candidates": digests},
         "routes": {key: [list(row) for row in routes[key].rows] for key in digests},

@@ -6,7 +6,7 @@
 #include "attention/partial.cuh"
 
 constexpr int WARPS = THREADS / WARP;
-constexpr int WARP_SPLITS = ceil_div(MOST_SPLITS, WARPS);
+constexpr int WARP_SPLITS = ceil_div(MAX_SPLITS, WARPS);
 
 struct Shared {
   float values[WARPS][HEAD_SIZE];

@@ -6,7 +6,7 @@
 
 #include "common/pass.cuh"
 
-constexpr int MOST_SPLITS = 40;          // the parts of one span that are used
+constexpr int MAX_SPLITS = 40;          // the parts of one span that are used
 constexpr float LOWEST_SCORE = -1e30f;  // finite, so that the difference of two is a number
 
 // What one split of the context contributes to one head's output, before the division by the sum of weights.
@@ -26,7 +26,7 @@ struct Division {
   }
 
   __device__ int splits(int span) const {
-    return min(first_part(span + 1) - first_part(span), MOST_SPLITS);
+    return min(first_part(span + 1) - first_part(span), MAX_SPLITS);
   }
 
   __device__ int span_of(int part, int spans) const {

@@ -13,7 +13,7 @@ constexpr int REJECTED = -1;  // as a result: a draw after the last that counts
 constexpr int MAX_DRAFTS = 15;
 constexpr int CANDIDATES = 16;
 constexpr int NO_MASK = -1;
-constexpr int NO_ODDS = -1;
+constexpr int NO_LOGPROBS = -1;
 
 // One sequence's share of the pass.
 struct __align__(16) Span {

@@ -1,6 +1,6 @@
 // Makes the best token of each row of a drafter's logits a draft.
 //
-// Parameters: PUBLIC_TOKENS, STRIDE, VOCABULARY.
+// Parameters: TOKENIZER_SIZE, STRIDE, VOCABULARY.
 // Grid: (a span's rows, spans that drew). Row i gives draft `first + i`.
 
 #include "draft/head.cuh"

@@ -1,6 +1,6 @@
 // Lists the best tokens of each row of DFlash2's logits, as inputs for residual/embed.cu. A span's first row lists its anchor.
 //
-// Parameters: PUBLIC_TOKENS, STRIDE, VOCABULARY.
+// Parameters: TOKENIZER_SIZE, STRIDE, VOCABULARY.
 // Grid: (a span's rows, spans that drew).
 
 #include "draft/head.cuh"

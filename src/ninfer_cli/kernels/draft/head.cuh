@@ -1,4 +1,4 @@
-// A drafter's logits. Needs the parameters PUBLIC_TOKENS (here the rows of the head that count), STRIDE and VOCABULARY.
+// A drafter's logits. Needs the parameters TOKENIZER_SIZE (here the rows of the head that count), STRIDE and VOCABULARY.
 // Ranks are those of the head's rows. `ids`, if given, has each row's token, of which only those under VOCABULARY count.
 #pragma once
 

@@ -1,6 +1,6 @@
 // Finds the best rank of each slice of a drafter's logits.
 //
-// Parameters: PUBLIC_TOKENS, STRIDE, VOCABULARY.
+// Parameters: TOKENIZER_SIZE, STRIDE, VOCABULARY.
 // Grid: (slices / warps, rows). A warp takes a slice.
 
 #include "draft/head.cuh"
@@ -12,11 +12,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const int slice = blockIdx.x * (THREADS / WARP) + warp_index();
   const int first = slice * SLICE + lane_index() * VECTOR;
   u64 best = 0;
-  if (first < PUBLIC_TOKENS) {
+  if (first < TOKENIZER_SIZE) {
     const Vector run = Vector::load(logits + u64(blockIdx.y) * STRIDE + first);
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {
-      if (first + i < PUBLIC_TOKENS) {
+      if (first + i < TOKENIZER_SIZE) {
         best = Largest{}(best, draft_rank(run.at[i], first + i, ids));
       }
     }

@@ -29,7 +29,7 @@ struct Grouped {
   static constexpr u32 NEGATIVE = 0x8000u * BOTH;
   static constexpr int MANTISSA_BITS = OPERANDS_ARE_BF16 ? 7 : 10;
   static constexpr int BIAS = OPERANDS_ARE_BF16 ? 127 : 15;
-  static constexpr int SMALLEST_EXPONENT = 1 - BIAS - MANTISSA_BITS;
+  static constexpr int MIN_EXPONENT = 1 - BIAS - MANTISSA_BITS;
 
   __device__ static constexpr u32 power_of_two(int exponent) {
     return ((exponent + BIAS) << MANTISSA_BITS) * BOTH;
@@ -69,7 +69,7 @@ struct Grouped {
       codes = and_or(words[word] >> (from - to - lowest), mask(width) << (to + lowest), codes);
     });
     const u32 offset = NEGATIVE | power_of_two(BITS - 1 - GAIN_BITS);
-    return multiply_add_pairs(codes, power_of_two(-SMALLEST_EXPONENT - lowest - GAIN_BITS), offset);
+    return multiply_add_pairs(codes, power_of_two(-MIN_EXPONENT - lowest - GAIN_BITS), offset);
   }
 
   __device__ static Tile decode(const u8* bytes, int lane) {

@@ -46,7 +46,7 @@ __device__ inline u32 multiply_pairs(u32 a, u32 b) {
 // The operands (byte + offset) / GAIN / 2^SHIFT of two bytes that lie 16 bits apart; see grouped.cuh.
 template <int SHIFT = 0>
 __device__ inline u32 from_bytes(u32 bytes, u32 scaled_offset = NEGATIVE) {
-  return multiply_add_pairs(bytes, power_of_two(-Grouped<8>::SMALLEST_EXPONENT - GAIN_BITS - SHIFT), scaled_offset);
+  return multiply_add_pairs(bytes, power_of_two(-Grouped<8>::MIN_EXPONENT - GAIN_BITS - SHIFT), scaled_offset);
 }
 
 constexpr int BYTE_BIAS = 128;

@@ -8,11 +8,11 @@
 
 constexpr int TILES = WIDTH / TILE_COLUMNS;
 constexpr int ROUNDS = ceil_div(WIDTH, THREADS * VECTOR);
-constexpr float LARGEST_CODE = 6.0f;
-constexpr float SMALLEST_STEP = 0x1p-9f;
+constexpr float MAX_CODE = 6.0f;
+constexpr float MIN_STEP = 0x1p-9f;
 
 struct Fp4Range {
-  static constexpr float LARGEST = LARGEST_CODE * kv::LARGEST_E4M3;
+  static constexpr float LARGEST = MAX_CODE * kv::MAX_E4M3;
 };
 
 using Room = u32[THREADS / WARP];
@@ -23,7 +23,7 @@ __device__ inline u32 nearest_codes(const Vector& x, float step) {
   u32 codes = 0;
 #pragma unroll
   for (int i = 0; i < VECTOR; ++i) {
-    const u32 level = kv::E2M1::nearest(fminf(kv::quotient(fabsf(x.at[i]), step), LARGEST_CODE));
+    const u32 level = kv::E2M1::nearest(fminf(kv::quotient(fabsf(x.at[i]), step), MAX_CODE));
     codes |= (x.at[i] < 0.0f ? level | SIGN : level) << i * CODE_BITS;
   }
   return codes;
@@ -48,8 +48,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   for (int i = 0; i < ROUNDS; ++i) {
     const int column = (i * THREADS + threadIdx.x) * VECTOR;
     const Vector scaled = values[i] * fast_reciprocal(scale);
-    const float wanted = kv::largest_magnitude<STEP_COLUMNS>(scaled) / LARGEST_CODE;
-    const u32 step = kv::E4M3::nearest(fminf(fmaxf(wanted, SMALLEST_STEP), kv::LARGEST_E4M3));
+    const float wanted = kv::largest_magnitude<STEP_COLUMNS>(scaled) / MAX_CODE;
+    const u32 step = kv::E4M3::nearest(fminf(fmaxf(wanted, MIN_STEP), kv::MAX_E4M3));
     if (column < WIDTH) {
       TokenTile& tile = tiles[tile_index<BLOCK_GROUPS>(token / GROUP_TOKENS, column / TILE_COLUMNS, TILES)];
       const int run = column % TILE_COLUMNS / VECTOR;

@@ -4,7 +4,7 @@
 // block, and then their scales. Lane c finds its eight columns of both halves in the 16 bytes from 16c.
 #pragma once
 
-constexpr int LARGEST_CODE = 127;
+constexpr int MAX_CODE = 127;
 // A float that counts in ones: adding a small whole number to it adds the same to its bits.
 constexpr u32 COUNTER_BITS = 0x4b400000u;
 constexpr float COUNTER = 3 << 22;
@@ -34,7 +34,7 @@ struct ByteInputs {
       largest = max(largest, __float_as_uint(fabsf(values.at[i])));
     }
     largest = reduce_lanes<TILE_COLUMNS / VECTOR>(largest, Largest{});
-    const float step = __uint_as_float(largest) * (1.0f / LARGEST_CODE);
+    const float step = __uint_as_float(largest) * (1.0f / MAX_CODE);
     const float scale = __uint_as_float(__float_as_uint(step) & ~SPARE_BITS);
     const float inverse = fast_reciprocal(scale);
     u32 words[2] = {};

@@ -58,7 +58,7 @@ __device__ inline u32 root_nibbles(u32 number) {
 struct E8Root {
   static constexpr int BITS = 2;
   static constexpr int GROUP_SIZE = 64;
-  static constexpr float LARGEST_CODE = 13.0f;
+  static constexpr float MAX_CODE = 13.0f;
   static constexpr int SIGN_AT = 8;
   static constexpr int AXIS_AT = 9;
   static constexpr int LENGTH_AT = 12;
@@ -86,7 +86,7 @@ struct E8Root {
     constexpr float SHORTEST = 0.08f;
     const Vector block = transposed(arranged);
     const float largest = largest_magnitude<GROUP_SIZE>(block);
-    const Scale scale = Scale::nearest(largest / Int4::LARGEST_CODE, largest);
+    const Scale scale = Scale::nearest(largest / Int4::MAX_CODE, largest);
     const float ratio = sqrtf(block.sum_of_squares() / VECTOR) / scale.value();
     const u32 length = u32(fminf(fmaxf(rintf(3.0f * log2f(ratio) + 8.0f), 1.0f), 15.0f));
     const u32 root = nearest_root(block);

@@ -8,17 +8,17 @@ namespace kv {
 struct Fp8 {
   static constexpr int BITS = 8;
   static constexpr int GROUP_SIZE = HEAD_SIZE;
-  static constexpr float LARGEST_CODE = LARGEST_E4M3;
+  static constexpr float MAX_CODE = MAX_E4M3;
   using Scale = HalfScale;
 
   __device__ static Scale encode(u32 (&fields)[VECTOR], int field, const Vector& x) {
-    constexpr float SMALLEST_SCALE = 0x1p-24f;
+    constexpr float MIN_SCALE = 0x1p-24f;
     constexpr u32 SIGN = 0x80;
     const float largest = largest_magnitude<GROUP_SIZE>(x);
-    const Scale scale = Scale::nearest(fmaxf(largest / LARGEST_CODE, SMALLEST_SCALE), largest);
+    const Scale scale = Scale::nearest(fmaxf(largest / MAX_CODE, MIN_SCALE), largest);
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {
-      const u32 magnitude = E4M3::nearest(fminf(quotient(fabsf(x.at[i]), scale.value()), LARGEST_CODE));
+      const u32 magnitude = E4M3::nearest(fminf(quotient(fabsf(x.at[i]), scale.value()), MAX_CODE));
       fields[i] = (x.at[i] < 0.0f ? SIGN | magnitude : magnitude) << field * BITS;
     }
     return scale;

@@ -8,16 +8,16 @@ namespace kv {
 struct Int4 {
   static constexpr int BITS = 4;
   static constexpr int GROUP_SIZE = 32;
-  static constexpr float LARGEST_CODE = 7.0f;
+  static constexpr float MAX_CODE = 7.0f;
   static constexpr int CODE_OFFSET = 8;
   using Scale = HalfScale;
 
   __device__ static Scale encode(u32 (&fields)[VECTOR], int field, const Vector& x) {
     const float largest = largest_magnitude<GROUP_SIZE>(x);
-    const Scale scale = Scale::nearest(largest / LARGEST_CODE, largest);
+    const Scale scale = Scale::nearest(largest / MAX_CODE, largest);
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {
-      fields[i] = u32(nearest_code(x.at[i], scale.value(), LARGEST_CODE) + CODE_OFFSET) << field * BITS;
+      fields[i] = u32(nearest_code(x.at[i], scale.value(), MAX_CODE) + CODE_OFFSET) << field * BITS;
     }
     return scale;
   }

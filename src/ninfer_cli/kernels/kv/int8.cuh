@@ -13,7 +13,7 @@ struct Int8 : Plane<8, 64, HalfScale> {
   static constexpr int RUN = PIECE_SIZE;
   static constexpr int RUNS = PIECES;
   static constexpr int GROUP_RUNS = GROUP_SIZE / RUN;
-  static constexpr float LARGEST_CODE = 127.0f;
+  static constexpr float MAX_CODE = 127.0f;
   static constexpr int CODE_OFFSET = 128;
 
   // Turns bytes into values with no conversion instruction: as byte 1 of the float BASE, a byte adds its own value.
@@ -31,11 +31,11 @@ struct Int8 : Plane<8, 64, HalfScale> {
 
   __device__ static void append(Stored& stored, int token, const Vector& x) {
     const float largest = largest_magnitude<GROUP_SIZE>(x);
-    const HalfScale scale = HalfScale::nearest(largest / LARGEST_CODE, largest);
+    const HalfScale scale = HalfScale::nearest(largest / MAX_CODE, largest);
     u32 fields[VECTOR];
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {
-      fields[i] = u32(nearest_code(x.at[i], scale.value(), LARGEST_CODE) + CODE_OFFSET) << lane_index() % FIELDS * 8;
+      fields[i] = u32(nearest_code(x.at[i], scale.value(), MAX_CODE) + CODE_OFFSET) << lane_index() % FIELDS * 8;
     }
     store(stored, token, fields, scale);
   }

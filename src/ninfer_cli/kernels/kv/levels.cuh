@@ -46,7 +46,7 @@ struct SignedLevels {
 // The Lloyd-Max levels of a normal distribution. Each group of 64 has the fp16 scale that fits it best.
 struct Lloyd : SignedLevels<Lloyd> {
   static constexpr int GROUP_SIZE = 64;
-  static constexpr float LARGEST_CODE = 127.0f;
+  static constexpr float MAX_CODE = 127.0f;
   using Scale = HalfScale;
 
   __device__ static constexpr float magnitude(int level) {
@@ -82,7 +82,7 @@ struct Lloyd : SignedLevels<Lloyd> {
 // E2M1 codes, and an E4M3 scale for each group of 16.
 struct Fp4 : SignedLevels<Fp4> {
   static constexpr int GROUP_SIZE = 16;
-  static constexpr float LARGEST_CODE = 6.0f;
+  static constexpr float MAX_CODE = 6.0f;
   using Scale = ByteScale;
 
   __device__ static constexpr float magnitude(int level) {
@@ -91,12 +91,12 @@ struct Fp4 : SignedLevels<Fp4> {
   }
 
   __device__ static Scale encode(u32 (&fields)[VECTOR], int field, const Vector& x) {
-    constexpr float SMALLEST_SCALE = 0x1p-9f;
+    constexpr float MIN_SCALE = 0x1p-9f;
     const float largest = largest_magnitude<GROUP_SIZE>(x);
-    const Scale scale = Scale::nearest(fmaxf(largest / LARGEST_CODE, SMALLEST_SCALE), largest);
+    const Scale scale = Scale::nearest(fmaxf(largest / MAX_CODE, MIN_SCALE), largest);
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {
-      const u32 level = E2M1::nearest(fminf(quotient(fabsf(x.at[i]), scale.value()), LARGEST_CODE));
+      const u32 level = E2M1::nearest(fminf(quotient(fabsf(x.at[i]), scale.value()), MAX_CODE));
       fields[i] = place(field, level, x.at[i]);
     }
     return scale;

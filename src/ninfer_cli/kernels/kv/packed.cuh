@@ -1,7 +1,7 @@
 // A plane whose codes become operands two at a time, and are then multiplied by a pair of scales.
 // Rounding a scale to an operand costs little beside the error of such coarse codes. A *coding* has:
 //
-//   BITS, GROUP_SIZE, Scale, LARGEST_CODE
+//   BITS, GROUP_SIZE, Scale, MAX_CODE
 //   encode(fields, field, x)    a lane's eight codes, each as it stands in that field of a unit; returns their scale
 //   decode(pairs, word)         for each field, the codes of a register's two units, exactly, as a pair of operands
 //
@@ -145,7 +145,7 @@ struct Packed : Plane<Coding::BITS, Coding::GROUP_SIZE, typename Coding::Scale> 
   template <class Tile>
   __device__ static u32 scale_pair(const Tile& tile, int group, int low_row, int high_row, int valid) {
     auto limited = [&](int row) {
-      constexpr float LIMIT = 65000.0f / Coding::LARGEST_CODE;
+      constexpr float LIMIT = 65000.0f / Coding::MAX_CODE;
       const float scale = tile.scale(group, row, valid);
       return !OPERANDS_ARE_BF16 && scale > LIMIT ? LIMIT : scale;
     };

@@ -3,7 +3,7 @@
 
 namespace kv {
 
-constexpr float LARGEST_HALF = 65504.0f;
+constexpr float MAX_HALF = 65504.0f;
 constexpr int FLOAT_MANTISSA = 23;
 constexpr int FLOAT_BIAS = 127;
 constexpr int OPERAND_MANTISSA = OPERANDS_ARE_BF16 ? 7 : 10;
@@ -47,9 +47,9 @@ struct SmallFloat {
   // For a value from 0 to the largest. Adding a power of two rounds away the extra bits, ties to even.
   __device__ static u32 nearest(float value) {
     constexpr u32 EXPONENT = 0x7f800000u;
-    constexpr float SMALLEST_NORMAL = power_of_two(1 - BIAS);
+    constexpr float MIN_NORMAL = power_of_two(1 - BIAS);
     constexpr float TO_OWN_BIAS = power_of_two(BIAS - FLOAT_BIAS);
-    const float power = fmaxf(__uint_as_float(__float_as_uint(value) & EXPONENT), SMALLEST_NORMAL) * (1 << EXTRA_BITS);
+    const float power = fmaxf(__uint_as_float(__float_as_uint(value) & EXPONENT), MIN_NORMAL) * (1 << EXTRA_BITS);
     const float rounded = (value + power) - power;
     return __float_as_uint(rounded * TO_OWN_BIAS) >> EXTRA_BITS;
   }
@@ -63,7 +63,7 @@ struct SmallFloat {
 using E5M10 = SmallFloat<10, 15>;
 using E4M3 = SmallFloat<3, 7>;
 using E2M1 = SmallFloat<1, 1>;
-constexpr float LARGEST_E4M3 = 448.0f;
+constexpr float MAX_E4M3 = 448.0f;
 
 // Of the lane's group. It is not finite unless they all are: magnitudes are compared as bits, as fmaxf drops a NaN.
 template <int GROUP_SIZE>
@@ -94,7 +94,7 @@ struct HalfScale {
 
   __device__ static HalfScale nearest(float scale, float largest) {
     constexpr u32 NOT_A_NUMBER = 0x7e00;
-    return {u16(isfinite(largest) ? E5M10::nearest(fminf(scale, LARGEST_HALF)) : NOT_A_NUMBER)};
+    return {u16(isfinite(largest) ? E5M10::nearest(fminf(scale, MAX_HALF)) : NOT_A_NUMBER)};
   }
 
   __device__ float value() const {
@@ -107,7 +107,7 @@ struct ByteScale {
   u8 bits;
 
   __device__ static ByteScale nearest(float scale, float largest) {
-    return {u8(isfinite(largest) ? E4M3::nearest(fminf(scale, LARGEST_E4M3)) : NOT_A_NUMBER)};
+    return {u8(isfinite(largest) ? E4M3::nearest(fminf(scale, MAX_E4M3)) : NOT_A_NUMBER)};
   }
 
   __device__ float value() const {

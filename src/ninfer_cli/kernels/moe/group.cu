@@ -35,7 +35,7 @@ __device__ inline void find_starts(Shared& shared) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    moe_group(const Choice* choices, int tokens, int most_groups, int* places, Group* groups) {
+    moe_group(const Choice* choices, int tokens, int max_groups, int* places, Group* groups) {
   release_next_kernel();
   Shared& shared = shared_memory<Shared>();
   auto expert_of = [&](u32 pair) { return choices[pair / TOP * (TOP + 1) + pair % TOP].expert; };
@@ -61,7 +61,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       *own++ = {expert, shared.next_places[expert] + done, min(shared.counts[expert] - done, GROUP_PAIRS)};
     }
   }
-  for (int group = shared.groups + threadIdx.x; group < most_groups; group += THREADS) {
+  for (int group = shared.groups + threadIdx.x; group < max_groups; group += THREADS) {
     groups[group] = {};
   }
   __syncthreads();

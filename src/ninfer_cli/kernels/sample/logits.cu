@@ -1,6 +1,6 @@
 // Applies penalties, biases and the mask to the logits in place, and finds each slice's best rank.
 //
-// Parameters: PUBLIC_TOKENS, STRIDE (of a row of logits and of counts).
+// Parameters: TOKENIZER_SIZE, STRIDE (of a row of logits and of counts).
 // Grid: (slices / warps, draws). A warp takes a slice, and a lane eight ids, which is one byte of a mask.
 
 #include "sample/slices.cuh"
@@ -48,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const Draw draw = draws[blockIdx.y];
   const int slice = blockIdx.x * (THREADS / WARP) + warp_index();
   const int first = slice * SLICE + lane_index() * VECTOR;
-  const bool inside = first < PUBLIC_TOKENS;
+  const bool inside = first < TOKENIZER_SIZE;
   const bool penalised = draw.presence_penalty != 0.0f || draw.frequency_penalty != 0.0f;
   const bool masked = draw.mask_at != NO_MASK;
   const Vector penalties =
@@ -66,7 +66,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     for (int i = 0; i < VECTOR; ++i) {
       const float score = scores.at[i] - penalties.at[i] + biases.at[i];
       scores.at[i] = allowed >> i & 1 ? score : minus_infinity();
-      if (first + i < PUBLIC_TOKENS) {
+      if (first + i < TOKENIZER_SIZE) {
         best = Largest{}(best, isfinite(score) ? rank_of(scores.at[i], first + i) : NOT_FINITE_RANK);
       }
     }

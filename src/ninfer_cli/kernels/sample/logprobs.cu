@@ -1,15 +1,15 @@
-// The log probabilities of a drawn token and of the best ones, as `Odds` in ops/batch.py defines them.
+// The log probabilities of a drawn token and of the best ones, as `Logprobs` in ops/batch.py defines them.
 //
-// Parameters: PUBLIC_TOKENS, STRIDE (of a row of scores), MOST_LISTED.
+// Parameters: TOKENIZER_SIZE, STRIDE (of a row of scores), MAX_LISTED.
 // Grid: (draws).
 
 #include "sample/ranking.cuh"
 
-struct Odds {
+struct Logprobs {
   float log_probability;
   int listed;
-  int ids[MOST_LISTED];
-  float log_probabilities[MOST_LISTED];
+  int ids[MAX_LISTED];
+  float log_probabilities[MAX_LISTED];
 };
 
 struct Shared {
@@ -19,15 +19,15 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    sample_logprobs(const Draw* draws, const float* all_scores, const u64* slice_ranks, const int* tokens, Odds* all_odds) {
+    sample_logprobs(const Draw* draws, const float* all_scores, const u64* slice_ranks, const int* tokens, Logprobs* all_logprobs) {
   wait_for_previous_kernel();
   Shared& shared = shared_memory<Shared>();
   const Draw draw = draws[blockIdx.x];
   const float* scores = all_scores + u64(blockIdx.x) * STRIDE;
   const int token = tokens[blockIdx.x];
-  Odds& odds = all_odds[blockIdx.x];
-  if (draw.top_logprobs == NO_ODDS || token < 0) {
-    odds.listed = NO_ODDS;
+  Logprobs& logprobs = all_logprobs[blockIdx.x];
+  if (draw.top_logprobs == NO_LOGPROBS || token < 0) {
+    logprobs.listed = NO_LOGPROBS;
     return;
   }
   shared.ranking.load(slice_ranks + blockIdx.x * SLICES);
@@ -36,11 +36,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const float temperature = draw.temperature == 0.0f ? 1.0f : draw.temperature;
 
   float sum = 0.0f;
-  for (int first = threadIdx.x * VECTOR; first < PUBLIC_TOKENS; first += THREADS * VECTOR) {
+  for (int first = threadIdx.x * VECTOR; first < TOKENIZER_SIZE; first += THREADS * VECTOR) {
     const Vector run = Vector::load(scores + first);
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {
-      sum += first + i < PUBLIC_TOKENS ? expf((run.at[i] - best) / temperature) : 0.0f;
+      sum += first + i < TOKENIZER_SIZE ? expf((run.at[i] - best) / temperature) : 0.0f;
     }
   }
   const float log_total = logf(reduce_block(sum, shared.sums, Sum{}));
@@ -48,15 +48,15 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   int listed = 0;
   while (listed < draw.top_logprobs && isfinite(score_of(rank))) {
     if (threadIdx.x == 0) {
-      odds.ids[listed] = id_of(rank);
-      odds.log_probabilities[listed] = (score_of(rank) - best) / temperature - log_total;
+      logprobs.ids[listed] = id_of(rank);
+      logprobs.log_probabilities[listed] = (score_of(rank) - best) / temperature - log_total;
     }
     ++listed;
     shared.ranking.strike_out(rank, [&](int id) { return rank_of(scores[id], id); });
     rank = shared.ranking.best();
   }
   if (threadIdx.x == 0) {
-    odds.log_probability = (scores[token] - best) / temperature - log_total;
-    odds.listed = listed;
+    logprobs.log_probability = (scores[token] - best) / temperature - log_total;
+    logprobs.listed = listed;
   }
 }

@@ -31,7 +31,7 @@ struct Ranking {
   __device__ void strike_out(u64 taken, RankAt rank_at) {
     const int slice = taken ? id_of(taken) / SLICE : 0;
     const int index = slice * SLICE + threadIdx.x;
-    const u64 rank = threadIdx.x < SLICE && index < PUBLIC_TOKENS ? rank_at(index) : 0;
+    const u64 rank = threadIdx.x < SLICE && index < TOKENIZER_SIZE ? rank_at(index) : 0;
     const u64 next = reduce_block(rank < taken ? rank : 0, reductions[1], Largest{});
     if (threadIdx.x == 0) {
       slice_ranks[slice] = next;

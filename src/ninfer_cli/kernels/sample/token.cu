@@ -1,6 +1,6 @@
 // Draws a token by the rules of `Sampling` in ops/batch.py.
 //
-// Parameters: PUBLIC_TOKENS, STRIDE (of a row of scores).
+// Parameters: TOKENIZER_SIZE, STRIDE (of a row of scores).
 // Grid: (draws).
 //
 // Nothing is sorted. Top-k and top-p each come down to a lowest rank, which a radix search finds, and the draw is an
@@ -136,11 +136,11 @@ __device__ inline int choose(const Draw& draw, const float* scores, u64 best, co
   auto for_candidates = [&](auto visit) {
     for (int i = warp_index(); i < shared.live_count; i += WARPS) {
       const int first = shared.live_slices[i] * SLICE + lane_index() * VECTOR;
-      const Vector run = first < PUBLIC_TOKENS ? Vector::load(scores + first) : Vector{};
+      const Vector run = first < TOKENIZER_SIZE ? Vector::load(scores + first) : Vector{};
 #pragma unroll
       for (int j = 0; j < VECTOR; ++j) {
         const u64 rank = rank_of(run.at[j], first + j);
-        if (first + j < PUBLIC_TOKENS && rank >= lowest) {
+        if (first + j < TOKENIZER_SIZE && rank >= lowest) {
           visit(rank);
         }
       }

@@ -1,4 +1,4 @@
-// What the two scoring kernels share. Needs the parameter PUBLIC_TOKENS.
+// What the two scoring kernels share. Needs the parameter TOKENIZER_SIZE.
 //
 // Logits are [rows, stride] of fp32, and a block takes one row. Only the public ids have any probability.
 #pragma once

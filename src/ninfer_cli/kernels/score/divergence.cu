@@ -1,7 +1,7 @@
 // KL(p || q) for each row, where p is a baseline's distribution and q this model's. Both have been through
 // score/targets.cu.
 //
-// Parameters: PUBLIC_TOKENS.
+// Parameters: TOKENIZER_SIZE.
 // Grid: (rows).
 //
 // The terms are p log(p / q) + q - p. The last two sum to zero, and cancel the rounding of both log totals to first
@@ -25,12 +25,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const float p_log_total = baseline_scores[blockIdx.x].log_total;
   const float q_log_total = scores[blockIdx.x].log_total;
   float sum = 0.0f;
-  for (int first = threadIdx.x * VECTOR; first < PUBLIC_TOKENS; first += BLOCK_STEP) {
+  for (int first = threadIdx.x * VECTOR; first < TOKENIZER_SIZE; first += BLOCK_STEP) {
     const Vector p_run = Vector::load(p_row + first);
     const Vector q_run = Vector::load(q_row + first);
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {
-      if (first + i < PUBLIC_TOKENS) {
+      if (first + i < TOKENIZER_SIZE) {
         const float log_p = p_run.at[i] - p_log_total;
         const float log_q = q_run.at[i] - q_log_total;
         const float p = expf(log_p);

@@ -1,6 +1,6 @@
 // Finds each row's best id, its log-sum-exp, and the log-probability of its target.
 //
-// Parameters: PUBLIC_TOKENS.
+// Parameters: TOKENIZER_SIZE.
 // Grid: (rows). A row is read twice, first for its best logit and then for the sum relative to that.
 
 #include "sample/slices.cuh"
@@ -14,11 +14,11 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 __device__ inline u64 own_best_rank(const float* row) {
   u64 best = 0;
-  for (int first = threadIdx.x * VECTOR; first < PUBLIC_TOKENS; first += BLOCK_STEP) {
+  for (int first = threadIdx.x * VECTOR; first < TOKENIZER_SIZE; first += BLOCK_STEP) {
     const Vector run = Vector::load(row + first);
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {
-      if (first + i < PUBLIC_TOKENS) {
+      if (first + i < TOKENIZER_SIZE) {
         best = Largest{}(best, isfinite(run.at[i]) ? rank_of(run.at[i], first + i) : NOT_FINITE_RANK);
       }
     }
@@ -28,12 +28,12 @@ __device__ inline u64 own_best_rank(const float* row) {
 
 __device__ inline float own_weight(const float* row, float best) {
   float weight = 0.0f;
-  for (int first = threadIdx.x * VECTOR; first < PUBLIC_TOKENS; first += BLOCK_STEP) {
+  for (int first = threadIdx.x * VECTOR; first < TOKENIZER_SIZE; first += BLOCK_STEP) {
     const Vector run = Vector::load(row + first);
     float run_weight = 0.0f;  // summed apart, so that fewer small terms are rounded against a large sum
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {
-      if (first + i < PUBLIC_TOKENS) {
+      if (first + i < TOKENIZER_SIZE) {
         run_weight += expf(run.at[i] - best);
       }
     }

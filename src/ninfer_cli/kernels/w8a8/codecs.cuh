@@ -10,7 +10,7 @@
 #include "kv/rounding.cuh"
 
 struct Fp8Operands {
-  static constexpr float LARGEST = kv::LARGEST_E4M3;
+  static constexpr float LARGEST = kv::MAX_E4M3;
   using Sum = bf16;
 
   __device__ static Vector prepare(const Vector& x) {

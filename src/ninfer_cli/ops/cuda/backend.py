@@ -7,15 +7,15 @@ import numpy as np
 
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import NULL, Bytes, Device, Pointer, host_buffer
-from ninfer_cli.ops.batch import Batch, Limits, Odds, Sampling, Span, has_pictures
+from ninfer_cli.ops.batch import Batch, Limits, Logprobs, Sampling, Span, has_pictures
 from ninfer_cli.ops.cuda.gemm.configs.large_m import BLOCK_TOKENS
 from ninfer_cli.ops.cuda.gemm.launch import Hidden
 from ninfer_cli.ops.cuda.layers import CudaLayers
 from ninfer_cli.ops.cuda.runtime.dispatch import Table
-from ninfer_cli.ops.cuda.runtime.dry_run import drafting_shapes, extreme_shapes, most_drafts
+from ninfer_cli.ops.cuda.runtime.dry_run import drafting_shapes, extreme_shapes, max_drafts
 from ninfer_cli.ops.cuda.runtime.inputs import INT, Inputs, PassShape
 from ninfer_cli.ops.cuda.runtime.staging import ROW_SCORE
-from ninfer_cli.ops.cuda.sampling import UPCOMING_BYTES, Sampler, read_accepted, read_odds
+from ninfer_cli.ops.cuda.sampling import UPCOMING_BYTES, Sampler, read_accepted, read_logprobs
 from ninfer_cli.ops.cuda.scoring import ScoredRows, Scorer, read_scores
 from ninfer_cli.ops.cuda.weights.layout import Matrix
 from ninfer_cli.ops.drafting import Drafter
@@ -48,8 +48,8 @@ class CudaBackend(CudaLayers):
         self.adopt(model)
         self._drafter = drafter
         self._sampler = Sampler(workspace, model.head.shape.rows)
-        with workspace.rehearsal():
-            streams = [self._rehearse(shape) for shape in extreme_shapes(workspace.limits)]
+        with workspace.dry_run():
+            streams = [self._dry_run(shape) for shape in extreme_shapes(workspace.limits)]
             if drafter is not None:
                 for shape, count in drafting_shapes(workspace.limits):
                     self._pass = Inputs.at(NULL, shape)
@@ -57,7 +57,7 @@ class CudaBackend(CudaLayers):
             # Slices of logits take the room that the layers' projections need anyway.
             self._scorer = Scorer(workspace, self._projections, model.head, workspace.room("projected"))
             for hidden in streams:
-                self._scorer.rehearse(hidden)
+                self._scorer.dry_run(hidden)
         return self.memory
 
     def start(self, pages: int, progress: Progress, host_pages: int = 0) -> None:
@@ -80,9 +80,9 @@ class CudaBackend(CudaLayers):
     def commit(self, counts: Mapping[int, int]) -> None:
         self.commit_rows([(slot, self._verified_rows.pop(slot), count) for slot, count in counts.items()])
 
-    def odds(self) -> Callable[[], list[Odds | None]]:
-        read = self._mailbox.receive_odds(self._sampler.weigh(self._pass), self._pass.shape.draws)
-        return lambda: read_odds(read())
+    def logprobs(self) -> Callable[[], list[Logprobs | None]]:
+        read = self._mailbox.receive_logprobs(self._sampler.weigh(self._pass), self._pass.shape.draws)
+        return lambda: read_logprobs(read())
 
     def draft(self, count: int) -> None:
         shape = self._pass.shape
@@ -125,13 +125,13 @@ class CudaBackend(CudaLayers):
         read, read_theirs = self._receive_scores(len(targets)), other._receive_scores(len(targets))
         return lambda: read_scores(read(), read_theirs())
 
-    def _rehearse(self, shape: PassShape) -> Hidden:
+    def _dry_run(self, shape: PassShape) -> Hidden:
         self._pass = Inputs.at(NULL, shape)
         hidden = self._launch_pass((), NULL, shape, self._arrival((), shape))
         self._sampler.weigh(self._pass)
         self._projections.logits(hidden, self._model.head, 0, min(shape.tokens, LOGITS_ROWS))
         if self._drafter is not None:
-            for count in {0, most_drafts(self.workspace.limits, shape)}:
+            for count in {0, max_drafts(self.workspace.limits, shape)}:
                 self._launch_drafter(hidden, count)
         return hidden
 

@@ -26,8 +26,8 @@ from ninfer_cli.ops.stale_bytes import Region
 
 HEAD_SIZE = 128
 CHUNK = 32
-MOST_TAPS = 8
-LARGEST_GROUP = 8
+MAX_TAPS = 8
+MAX_GROUP = 8
 THREADS = 256
 WARP_VALUES = 16
 SCAN_FORMS = ((4, 4), (4, 3), (4, 2), (8, 2), (8, 3), (2, 3), (2, 2))
@@ -86,10 +86,10 @@ class DeltaLayer:
     def __init__(self, workspace: Workspace, routes: Routes, spec: DeltaNet, index: int) -> None:
         taps, self._channels = spec.convolution.shape
         sizes_fit = spec.key_size == spec.value_size == HEAD_SIZE
-        if not sizes_fit or taps > MOST_TAPS or spec.value_heads > LARGEST_GROUP * spec.key_heads:
+        if not sizes_fit or taps > MAX_TAPS or spec.value_heads > MAX_GROUP * spec.key_heads:
             raise NinferError(
                 f"this model's DeltaNet needs --backend cpu; the GPU takes heads of {HEAD_SIZE}, "
-                f"at most {MOST_TAPS} taps and at most {LARGEST_GROUP} value heads to a key head"
+                f"at most {MAX_TAPS} taps and at most {MAX_GROUP} value heads to a key head"
             )
         self._workspace = workspace
         self._routes = routes
@@ -158,7 +158,7 @@ class Committer:
         self._workspace = workspace
         self._layers = layers if workspace.limits.drafts else []
 
-    def rehearse(self) -> None:
+    def dry_run(self) -> None:
         self._launch(NULL, 1)
 
     def start(self) -> None:

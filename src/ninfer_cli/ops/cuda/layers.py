@@ -50,13 +50,13 @@ class CudaLayers(CudaDraftOps):
         self._model = model
         self._loader = Loader(list(self._matrices.values()))
         self._committer = Committer(self.workspace, self._delta_layers)
-        with self.workspace.rehearsal():
+        with self.workspace.dry_run():
             self._staging()
             Mailbox.places(self.workspace)
-            self._committer.rehearse()
+            self._committer.dry_run()
 
-    def tower(self, weights: TowerWeights, most_tokens: int, overlay: bool) -> Tower:
-        return CudaTower(self.workspace, weights, most_tokens, overlay)
+    def tower(self, weights: TowerWeights, max_tokens: int, overlay: bool) -> Tower:
+        return CudaTower(self.workspace, weights, max_tokens, overlay)
 
     def start(self, pages: int, progress: Progress, host_pages: int = 0) -> None:
         self.workspace.allocate(pages)

@@ -12,7 +12,7 @@ from ninfer_cli.ops.cuda.gemm.fp4 import has_fp4, suits_fp4
 from ninfer_cli.ops.cuda.gemm.launch import Hidden, Norm, Projections
 from ninfer_cli.ops.cuda.gemm.tiling import SLIM_BITS, main_segment
 from ninfer_cli.ops.cuda.gemm.transforms import on_one_input
-from ninfer_cli.ops.cuda.moe.launch import Bank, MixtureLayer, MixtureWeights
+from ninfer_cli.ops.cuda.moe.launch import Bank, MoeLayer, MoeWeights
 from ninfer_cli.ops.cuda.runtime.dispatch import Routes, Table
 from ninfer_cli.ops.cuda.runtime.inputs import Inputs
 from ninfer_cli.ops.cuda.runtime.workspace import Rows, Workspace
@@ -20,7 +20,7 @@ from ninfer_cli.ops.cuda.sampling import Sampler, upcoming_of
 from ninfer_cli.ops.cuda.weights import layout as matrices
 from ninfer_cli.ops.cuda.weights.decoders import CODE_BITS
 from ninfer_cli.ops.cuda.weights.layout import Matrix
-from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Mixture
+from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Moe
 from ninfer_cli.ops.yarn import stretched
 
 
@@ -54,19 +54,19 @@ class CudaOps:
         self._delta_layers.append(DeltaLayer(self.workspace, self.routes, delta, len(self._delta_layers)))
         return self._delta_layers[-1]
 
-    def mixture_layer(self, mixture: Mixture) -> MixtureLayer:
-        weights = MixtureWeights(
-            router=self.matrix(mixture.router, mixture.shared_score),
-            ups=Bank.of([matrices.pair(expert.gate, expert.up) for expert in mixture.experts]),
-            downs=Bank.of([matrices.stack([expert.down]) for expert in mixture.experts]),
-            shared_up=self.gated_matrix(mixture.shared.gate, mixture.shared.up),
-            shared_down=self.matrix(mixture.shared.down),
-            top=mixture.top,
+    def moe_layer(self, moe: Moe) -> MoeLayer:
+        weights = MoeWeights(
+            router=self.matrix(moe.router, moe.shared_score),
+            ups=Bank.of([matrices.pair(expert.gate, expert.up) for expert in moe.experts]),
+            downs=Bank.of([matrices.stack([expert.down]) for expert in moe.experts]),
+            shared_up=self.gated_matrix(moe.shared.gate, moe.shared.up),
+            shared_down=self.matrix(moe.shared.down),
+            top=moe.top,
         )
         for bank in (weights.ups, weights.downs):
             bank.matrix.buffer = self.workspace.weights(bank.matrix.shape.size)
             self._matrices[bank] = bank.matrix
-        return MixtureLayer(self.workspace, self.routes, self._projections, weights)
+        return MoeLayer(self.workspace, self.routes, self._projections, weights)
 
     def embed(self, batch: Batch, table: Matrix, norm: Norm) -> Hidden:
         return self._projections.embed(batch, self._inputs, upcoming_of(self.workspace).pointer, table, norm)
@@ -80,7 +80,7 @@ class CudaOps:
     def add_projection(self, hidden: Hidden, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
         return self._projections.add_projection(hidden, rows, matrix, norm)
 
-    def add_mixture(self, hidden: Hidden, layer: MixtureLayer, norm: Norm) -> Hidden:
+    def add_moe(self, hidden: Hidden, layer: MoeLayer, norm: Norm) -> Hidden:
         return layer.add(hidden, norm)
 
     def attend(

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ninfer_cli.gpu.device import NULL, Bytes, Kernel, Pointer
-from ninfer_cli.ops.batch import MAX_DRAFTS, MAX_TOP_LOGPROBS, Odds
-from ninfer_cli.ops.cuda.runtime.inputs import NO_ODDS, Inputs, most_draws
-from ninfer_cli.ops.cuda.runtime.staging import ODDS
+from ninfer_cli.ops.batch import MAX_DRAFTS, MAX_TOP_LOGPROBS, Logprobs
+from ninfer_cli.ops.cuda.runtime.inputs import NO_LOGPROBS, Inputs, max_draws
+from ninfer_cli.ops.cuda.runtime.staging import LOGPROBS
 from ninfer_cli.ops.cuda.runtime.workspace import VECTOR, WARP, Buffer, Workspace, ceil_div
 from ninfer_cli.ops.drafting import SELECTOR_CANDIDATES
 
@@ -36,15 +36,15 @@ def upcoming_of(workspace: Workspace) -> Buffer:
 class Sampler:
     def __init__(self, workspace: Workspace, stride: int) -> None:
         """`stride` is that of a row of logits."""
-        public = workspace.limits.public_tokens
+        public = workspace.limits.tokenizer_size
         self._workspace = workspace
         self._counts_bytes = stride * INT_BYTES
         self._slices = ceil_div(public, SLICE)
-        sizes, shared_bytes = {"PUBLIC_TOKENS": public, "STRIDE": stride}, ranking_bytes(self._slices)
+        sizes, shared_bytes = {"TOKENIZER_SIZE": public, "STRIDE": stride}, ranking_bytes(self._slices)
         self._score = Kernel.of("sample/logits", SCORE_WARPS * WARP, 0, **sizes)
         self._draw = Kernel.of("sample/token", DRAW_THREADS, shared_bytes, **sizes)
         self._accept = Kernel.of("sample/accept", WARP, 0, STRIDE=stride)
-        self._odds = Kernel.of("sample/logprobs", DRAW_THREADS, shared_bytes, **sizes, MOST_LISTED=MAX_TOP_LOGPROBS)
+        self._logprobs = Kernel.of("sample/logprobs", DRAW_THREADS, shared_bytes, **sizes, MAX_LISTED=MAX_TOP_LOGPROBS)
         self._scores = NULL
         """Where draws leave their scores. It is the same for every pass."""
 
@@ -92,11 +92,11 @@ class Sampler:
         )
 
     def weigh(self, inputs: Inputs) -> Pointer:
-        """`ODDS` for each draw of the pass that was queued last."""
-        odds = self._for_each_draw("odds", ODDS.itemsize)
-        arguments = (inputs.draws, self._scores, self._ranks, self.results, odds)
-        self._workspace.launch(self._odds, (inputs.shape.draws, 1, 1), *arguments, overlap=False)
-        return odds
+        """`LOGPROBS` for each draw of the pass that was queued last."""
+        logprobs = self._for_each_draw("logprobs", LOGPROBS.itemsize)
+        arguments = (inputs.draws, self._scores, self._ranks, self.results, logprobs)
+        self._workspace.launch(self._logprobs, (inputs.shape.draws, 1, 1), *arguments, overlap=False)
+        return logprobs
 
     @property
     def _ranks(self) -> Pointer:
@@ -110,7 +110,7 @@ class Sampler:
         return self._workspace.scratch(name, self._workspace.limits.slots * size)
 
     def _for_each_draw(self, name: str, size: int) -> Pointer:
-        return self._workspace.scratch(name, most_draws(self._workspace.limits) * size)
+        return self._workspace.scratch(name, max_draws(self._workspace.limits) * size)
 
 
 def read_accepted(results: list[int], width: int) -> list[list[int]]:
@@ -118,8 +118,10 @@ def read_accepted(results: list[int], width: int) -> list[list[int]]:
     return [[token for token in span if token != REJECTED] for span in spans]
 
 
-def read_odds(data: Bytes) -> list[Odds | None]:
+def read_logprobs(data: Bytes) -> list[Logprobs | None]:
     return [
-        None if listed == NO_ODDS else Odds(own, tuple(zip(ids[:listed].tolist(), theirs.tolist(), strict=False)))
-        for own, listed, ids, theirs in data.view(ODDS).tolist()
+        None
+        if listed == NO_LOGPROBS
+        else Logprobs(own, tuple(zip(ids[:listed].tolist(), theirs.tolist(), strict=False)))
+        for own, listed, ids, theirs in data.view(LOGPROBS).tolist()
     ]

@@ -41,7 +41,7 @@ class _Slice:
 class Scorer:
     def __init__(self, workspace: Workspace, projections: Projections, head: Matrix, room: int) -> None:
         """`room` is the bytes that a slice of logits may take at no cost."""
-        public = workspace.limits.public_tokens
+        public = workspace.limits.tokenizer_size
         tokens = workspace.limits.pass_tokens
         least = LIBRARY_PAST if tokens >= WIDE_SLICES_FROM else 0
         self.slice_rows = min(max(room // (head.shape.rows * FP32_BYTES), least), tokens)
@@ -49,15 +49,15 @@ class Scorer:
         self._projections = projections
         self._head = head
         shared_bytes = WARPS * (RANK_BYTES + FP32_BYTES)
-        self._targets = Kernel.of("score/targets", WARPS * WARP, shared_bytes, PUBLIC_TOKENS=public)
-        self._divergence = Kernel.of("score/divergence", WARPS * WARP, WARPS * FP32_BYTES, PUBLIC_TOKENS=public)
+        self._targets = Kernel.of("score/targets", WARPS * WARP, shared_bytes, TOKENIZER_SIZE=public)
+        self._divergence = Kernel.of("score/divergence", WARPS * WARP, WARPS * FP32_BYTES, TOKENIZER_SIZE=public)
 
     @property
     def results(self) -> Pointer:
         """A `ROW_SCORE` for each target of the latest pass."""
         return self._workspace.scratch("row scores", self._workspace.limits.pass_tokens * ROW_SCORE.itemsize)
 
-    def rehearse(self, hidden: Hidden) -> None:
+    def dry_run(self, hidden: Hidden) -> None:
         """The largest slice of each of the head's routes."""
         for count in dict.fromkeys(min(step, self.slice_rows, hidden.normed.tokens) for step in STEPS):
             scored = self._score_slice(ScoredRows(hidden, NULL), 0, count)

@@ -51,8 +51,8 @@ class _Stage(CudaLayers):
 
     def hand_to(self, receiver: Workspace, model: Model, batch: Batch, shape: PassShape) -> Hidden:
         """Queue the pass as far as here. Returns the stream as `model`, the receiver's layers, will find it."""
-        if receiver.rehearsing:
-            with self.workspace.rehearsal():
+        if receiver.in_dry_run:
+            with self.workspace.dry_run():
                 hidden = self._forward((), NULL, shape, self._arrival((), shape))
         else:
             self._mailbox.send(batch, shape)
@@ -70,8 +70,8 @@ class _Stage(CudaLayers):
             parts["features"] = self.workspace.scratch("features", 0), self.feature_bytes
         sources = [Buffer(shape.tokens * size, pointer) for pointer, size in parts.values()]
         targets = {name: receiver.scratch(name, shape.tokens * size) for name, (_, size) in parts.items()}
-        if receiver.rehearsing:
-            self.link.rehearse(sources)
+        if receiver.in_dry_run:
+            self.link.dry_run(sources)
         else:
             self.link.carry(sources, list(targets.values()))
         normed = Rows(targets["normed"], shape.tokens, width, width)
@@ -109,16 +109,16 @@ class StagedBackend(CudaBackend):
             assert part is not None
             stage.adopt(part)
         super().plan(model, drafter)
-        self._return.rehearse([upcoming_of(self.workspace)])
+        self._return.dry_run([upcoming_of(self.workspace)])
         image_pages = _give_room_for_images([stage.workspace for stage in self._all])
         by_gpu: dict[Hashable, list[MemoryPlan]] = {}
         for gpu, each in zip(self._gpus, self._all, strict=True):
             by_gpu.setdefault(gpu, []).append(each.memory)
         parts = tuple(replace(MemoryPlan.total(plans), free=plans[0].free) for plans in by_gpu.values())
-        return replace(MemoryPlan.total(parts), parts=parts, least_image_pages=image_pages)
+        return replace(MemoryPlan.total(parts), parts=parts, min_image_pages=image_pages)
 
-    def tower(self, weights: TowerWeights, most_tokens: int, overlay: bool) -> Tower:
-        return self._stages[0].tower(weights, most_tokens, overlay)
+    def tower(self, weights: TowerWeights, max_tokens: int, overlay: bool) -> Tower:
+        return self._stages[0].tower(weights, max_tokens, overlay)
 
     def start(self, pages: int, progress: Progress, host_pages: int = 0) -> None:
         for stage in self._stages:

@@ -11,7 +11,7 @@ from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import NULL, Argument, Bytes, Kernel, Pointer
 from ninfer_cli.ops.batch import PAGE_TOKENS, Limits
 from ninfer_cli.ops.cuda.attention.configs import DECODE_TOKENS, Geometry
-from ninfer_cli.ops.cuda.attention.launch import HEAD_STEP, LARGEST_HEAD, Attender
+from ninfer_cli.ops.cuda.attention.launch import HEAD_STEP, MAX_HEAD, Attender
 from ninfer_cli.ops.cuda.gemm.epilogues import STORE_BF16
 from ninfer_cli.ops.cuda.gemm.launch import Hidden, Norm, Projections
 from ninfer_cli.ops.cuda.runtime.dispatch import Routes, WidestRoutes
@@ -59,20 +59,20 @@ class CudaTower:
     and "mixed" for narrow ones.
     """
 
-    def __init__(self, lender: Workspace, weights: TowerWeights, most_tokens: int, overlay: bool) -> None:
+    def __init__(self, lender: Workspace, weights: TowerWeights, max_tokens: int, overlay: bool) -> None:
         """`lender` is the model's workspace, with its weights declared."""
         size, self._token_patches = weights.head_size, weights.merge**2
         self._patch_values = weights.embedding.weights[0].shape[1]
-        if size % VECTOR or size > LARGEST_HEAD or self._patch_values % (CHANNELS * VECTOR):
+        if size % VECTOR or size > MAX_HEAD or self._patch_values % (CHANNELS * VECTOR):
             raise NinferError(f"a vision tower with heads of {size} and these patches needs --backend cpu")
-        most_patches = most_tokens * self._token_patches
+        max_patches = max_tokens * self._token_patches
         self._weights = weights
-        self._workspace = workspace = Overlay(lender, Limits(most_patches, 1, 1))
+        self._workspace = workspace = Overlay(lender, Limits(max_patches, 1, 1))
         routes = Routes(lender.card)
         self._projections = Projections(workspace, WidestRoutes(lender.card))
         self._geometry = Geometry(weights.heads, weights.heads, round_up(size, HEAD_STEP), causal=False)
         self._attender = Attender(workspace, routes, self._geometry)
-        self._pages = workspace.constant(np.arange(ceil_div(most_patches, PAGE_TOKENS), dtype=np.int32))
+        self._pages = workspace.constant(np.arange(ceil_div(max_patches, PAGE_TOKENS), dtype=np.int32))
         self._frequencies, self._places = workspace.constant(weights.frequencies), workspace.constant(weights.places)
         self._embedding = _Linear(workspace, weights.embedding)
         self._blocks = [
@@ -82,9 +82,9 @@ class CudaTower:
         self._merger = _Mlp(workspace, weights.merger)
         inner = [each for _, inputs, output, mlp in self._blocks for each in (inputs, output, mlp.up, mlp.down)]
         self._loader = Loader([each.matrix for each in (self._embedding, *inner, self._merger.up, self._merger.down)])
-        with workspace.rehearsal():
+        with workspace.dry_run():
             self._staging()
-            for tokens in (1, most_tokens):  # The smallest splits its keys if any does.
+            for tokens in (1, max_tokens):  # The smallest splits its keys if any does.
                 self._launch(1, tokens)
         self.held_bytes = workspace.settle(borrow=overlay)
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ninfer_cli.base.host_memory import free_host_bytes
 from ninfer_cli.base.progress import Progress
-from ninfer_cli.ops.batch import LAST_SAMPLED, PAGE_TOKENS, Batch, Limits, Odds, Sampling, Span
+from ninfer_cli.ops.batch import LAST_SAMPLED, PAGE_TOKENS, Batch, Limits, Logprobs, Sampling, Span
 from ninfer_cli.ops.drafting import Drafter
 from ninfer_cli.ops.protocol import Baseline, Floats, MemoryPlan, Model, Scores
 from ninfer_cli.ops.reference.drafting import Drawn, ReferenceDraftOps
@@ -37,7 +37,7 @@ class ReferenceBackend(ReferenceDraftOps):
 
     def __init__(self, limits: Limits) -> None:
         super().__init__(limits)
-        self._odds: list[Odds | None] = []
+        self._logprobs: list[Logprobs | None] = []
         self._taken_in: list[Span] = []
         """The latest pass as a drafter sees it: what a span drew last follows its last accepted token."""
 
@@ -52,7 +52,7 @@ class ReferenceBackend(ReferenceDraftOps):
             free=free_host_bytes(),
         )
 
-    def tower(self, weights: TowerWeights, most_tokens: int, overlay: bool) -> Tower:
+    def tower(self, weights: TowerWeights, max_tokens: int, overlay: bool) -> Tower:
         return ReferenceTower(weights)
 
     def start(self, pages: int, progress: Progress, host_pages: int = 0) -> None:
@@ -65,7 +65,7 @@ class ReferenceBackend(ReferenceDraftOps):
         progress("decoding weights", total, total, "B")
 
     def open_slot(self, slot: int, sampling: Sampling, drawn: Sequence[int] = ()) -> None:
-        self._samplers[slot] = Sampler(sampling, self._limits.public_tokens, drawn)
+        self._samplers[slot] = Sampler(sampling, self._limits.tokenizer_size, drawn)
 
     def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         for source, target in zip(sources, targets, strict=True):
@@ -104,20 +104,20 @@ class ReferenceBackend(ReferenceDraftOps):
             self._samplers[drawn.span.slot].draw(row, drawn.span)
             for drawn, row in zip(self._drawn, logits, strict=True)
         ]
-        self._odds = [own for _, own in draws]
+        self._logprobs = [own for _, own in draws]
         return [token for token, _ in draws].copy
 
     def verify(self, batch: Batch) -> Callable[[], list[list[int]]]:
         logits, results = self._run(batch, slice(None), verifying=True), []
-        self._taken_in, self._drawn, self._odds = [], [], []
+        self._taken_in, self._drawn, self._logprobs = [], [], []
         for span, rows in span_rows(batch):
             ids = self._ids(span.slot, span.tokens)
-            tokens, odds = self._samplers[span.slot].verify(logits[rows], span, ids)
+            tokens, logprobs = self._samplers[span.slot].verify(logits[rows], span, ids)
             kept = len(tokens)
             ids[kept:] = [LAST_SAMPLED] * (len(ids) - kept)
             self._taken_in.append(replace(span, tokens=ids, following=LAST_SAMPLED))
             self._drawn.append(Drawn(span, span.start + kept, rows.start + kept - 1))
-            self._odds += odds
+            self._logprobs += logprobs
             results.append(tokens)
         return lambda: [list(tokens) for tokens in results]
 
@@ -127,8 +127,8 @@ class ReferenceBackend(ReferenceDraftOps):
                 for slot, count in counts.items():
                     layer.commit(slot, count)
 
-    def odds(self) -> Callable[[], list[Odds | None]]:
-        return self._odds.copy
+    def logprobs(self) -> Callable[[], list[Logprobs | None]]:
+        return self._logprobs.copy
 
     def draft(self, count: int) -> None:
         assert self._drafter is not None
@@ -178,7 +178,7 @@ class ReferenceBackend(ReferenceDraftOps):
     def _last_logits(self, span: Span, count: int) -> Iterator[Floats]:
         """Run a pass now, and give the public logits of its last rows as they are asked for."""
         normed = self._forward([span]).normed
-        head = self._model.head[0].values[: self._limits.public_tokens]
+        head = self._model.head[0].values[: self._limits.tokenizer_size]
         firsts = range(len(span.tokens) - count, len(span.tokens), self.score_rows)
         return (row for first in firsts for row in normed[first : first + self.score_rows] @ head.T)
 

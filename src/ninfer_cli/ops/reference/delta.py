@@ -10,7 +10,7 @@ from ninfer_cli.ops.reference.functions import FLOAT_BYTES, rms_norm, sigmoid, s
 
 UNIT_LENGTH_EPS = np.float32(1e-6)
 """Fixed by the architecture, whatever the norms' epsilon is."""
-LARGEST_HALF = 65504
+MAX_HALF = 65504
 
 
 class DeltaLayer:
@@ -71,7 +71,7 @@ class DeltaLayer:
             state += beta[t, :, None, None] * error * key[t, :, None, :]
             read[t] = (state @ query[t, :, :, None])[..., 0]
             if self._state_fp16 and (steps or t == count - 1):
-                state[:] = np.clip(state, -LARGEST_HALF, LARGEST_HALF).astype(np.float16)
+                state[:] = np.clip(state, -MAX_HALF, MAX_HALF).astype(np.float16)
         return read / np.float32(math.sqrt(delta.key_size))
 
     def _gated(self, read: Floats, z: Floats) -> Floats:

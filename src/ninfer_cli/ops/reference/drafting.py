@@ -66,7 +66,7 @@ class ReferenceDraftOps(ReferenceOps):
 
     def draft_head(self, matrix: Matrix, token_ids: NDArray[np.int32] | None) -> Head:
         ids = np.arange(matrix[0].parameter.shape[0], dtype=np.int32) if token_ids is None else token_ids
-        rows = np.flatnonzero(ids < self._limits.public_tokens)
+        rows = np.flatnonzero(ids < self._limits.tokenizer_size)
         if not len(rows):
             raise NinferError("the proposal head scores none of the tokenizer's ids; use --full-draft-head")
         return Head(matrix, rows, ids[rows])

@@ -13,9 +13,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from ninfer_cli.ops.protocol import Floats
 
-LARGEST_HALF = 65504
-LARGEST_E4M3 = 448
-LARGEST_E2M1 = 6
+MAX_HALF = 65504
+MAX_E4M3 = 448
+MAX_E2M1 = 6
 LLOYD_LEVELS = np.array([6, 18, 31, 44, 58, 75, 96, 127], np.float32)
 LLOYD_THRESHOLDS = np.array([0.25825, 0.52245, 0.79960, 1.09930, 1.43715, 1.84355, 2.40080], np.float32)
 E8_BLOCK = 8
@@ -53,14 +53,14 @@ def int4(groups: Floats) -> Floats:
 
 @_in_groups(None)
 def fp8(groups: Floats) -> Floats:
-    scales = _rounded(_largest(groups) / LARGEST_E4M3, np.float16, 2.0**-24, LARGEST_HALF)
-    return _rounded(groups / scales, float8_e4m3fn, -LARGEST_E4M3, LARGEST_E4M3) * scales
+    scales = _rounded(_largest(groups) / MAX_E4M3, np.float16, 2.0**-24, MAX_HALF)
+    return _rounded(groups / scales, float8_e4m3fn, -MAX_E4M3, MAX_E4M3) * scales
 
 
 @_in_groups(16)
 def fp4(groups: Floats) -> Floats:
-    scales = _rounded(_largest(groups) / LARGEST_E2M1, float8_e4m3fn, 2.0**-9, LARGEST_E4M3)
-    return _rounded(groups / scales, float4_e2m1fn, -LARGEST_E2M1, LARGEST_E2M1) * scales
+    scales = _rounded(_largest(groups) / MAX_E2M1, float8_e4m3fn, 2.0**-9, MAX_E4M3)
+    return _rounded(groups / scales, float4_e2m1fn, -MAX_E2M1, MAX_E2M1) * scales
 
 
 @_in_groups(64)
@@ -69,13 +69,13 @@ def lloyd(groups: Floats) -> Floats:
     levels = LLOYD_LEVELS[(np.abs(groups)[..., None] >= rms[..., None] * LLOYD_THRESHOLDS).sum(axis=-1)]
     codes: Floats = np.where(groups < 0, -levels, levels)
     fitted = np.sum(groups * codes, axis=-1, keepdims=True) / np.sum(codes * codes, axis=-1, keepdims=True)
-    return codes * _rounded(fitted, np.float16, 0, LARGEST_HALF)
+    return codes * _rounded(fitted, np.float16, 0, MAX_HALF)
 
 
 @_in_groups(64)
 def e8_root(groups: Floats) -> Floats:
     """In float64, a root with two places leaves exactly as much in both, and the first gets the nudge."""
-    scales = _rounded(_largest(groups) / 7, np.float16, 0, LARGEST_HALF)[..., None]
+    scales = _rounded(_largest(groups) / 7, np.float16, 0, MAX_HALF)[..., None]
     blocks = groups.astype(np.float64).reshape(len(groups), -1, E8_BLOCK)
     roots = _e8_roots()[np.argmax(blocks @ _e8_roots().T, axis=-1)]
     left = blocks - roots * np.sum(blocks * roots, axis=-1, keepdims=True) / 2
@@ -97,7 +97,7 @@ def _rounded(values: NDArray[np.floating], kind: DTypeLike, least: float, most: 
 
 
 def _integers(groups: Floats, limit: int) -> Floats:
-    scales = _rounded(_largest(groups) / limit, np.float16, 0, LARGEST_HALF)
+    scales = _rounded(_largest(groups) / limit, np.float16, 0, MAX_HALF)
     codes = np.rint(np.divide(groups, scales, out=np.zeros_like(groups), where=scales > 0))
     decoded: Floats = np.clip(codes, -limit, limit) * scales
     return decoded

@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ninfer_cli.ops.protocol import Floats, Mixture
+from ninfer_cli.ops.protocol import Floats, Moe
 from ninfer_cli.ops.reference.functions import sigmoid, silu
 
 
@@ -18,16 +18,16 @@ class Decoded(Protocol):
 def route(scores: Floats, top: int) -> tuple[NDArray[np.intp], Floats]:
     """Each token's experts, the best first, and their weights. A NaN among its scores makes its weights NaN."""
     chosen = np.argsort(-scores, axis=1, kind="stable")[:, :top]
-    odds = np.exp(np.take_along_axis(scores, chosen, axis=1) - scores.max(axis=1, keepdims=True))
-    return chosen, odds / odds.sum(axis=1, keepdims=True)
+    logprobs = np.exp(np.take_along_axis(scores, chosen, axis=1) - scores.max(axis=1, keepdims=True))
+    return chosen, logprobs / logprobs.sum(axis=1, keepdims=True)
 
 
-class MixtureLayer:
-    def __init__(self, mixture: Mixture, declare: Callable[..., Sequence[Decoded]]) -> None:
-        self._top = mixture.top
-        self._router, self._shared_score = declare(mixture.router, mixture.shared_score)
-        self._experts = [declare(*expert) for expert in mixture.experts]
-        self._shared = declare(*mixture.shared)
+class MoeLayer:
+    def __init__(self, moe: Moe, declare: Callable[..., Sequence[Decoded]]) -> None:
+        self._top = moe.top
+        self._router, self._shared_score = declare(moe.router, moe.shared_score)
+        self._experts = [declare(*expert) for expert in moe.experts]
+        self._shared = declare(*moe.shared)
 
     def __call__(self, rows: Floats) -> Floats:
         chosen, weights = route(rows @ self._router.values.T, self._top)

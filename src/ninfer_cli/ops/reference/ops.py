@@ -8,11 +8,11 @@ import numpy as np
 
 from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.ops.batch import Batch, Limits
-from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Mixture
+from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Moe
 from ninfer_cli.ops.reference.attention import AttentionLayer
 from ninfer_cli.ops.reference.delta import DeltaLayer
 from ninfer_cli.ops.reference.functions import FLOAT_BYTES, rms_norm, sigmoid, silu, span_rows
-from ninfer_cli.ops.reference.moe import MixtureLayer
+from ninfer_cli.ops.reference.moe import MoeLayer
 from ninfer_cli.ops.reference.sampler import Sampler
 from ninfer_cli.ops.yarn import stretched
 
@@ -77,8 +77,8 @@ class ReferenceOps:
         self._delta_layers.append(DeltaLayer(delta, self._limits.state_fp16))
         return self._delta_layers[-1]
 
-    def mixture_layer(self, mixture: Mixture) -> MixtureLayer:
-        return MixtureLayer(mixture, self.matrix)
+    def moe_layer(self, moe: Moe) -> MoeLayer:
+        return MoeLayer(moe, self.matrix)
 
     def embed(self, batch: Batch, table: Matrix, norm: Norm) -> Hidden:
         ids = [id for span in batch for id in self._ids(span.slot, span.tokens)]
@@ -98,7 +98,7 @@ class ReferenceOps:
     def add_projection(self, hidden: Hidden, rows: Floats, matrix: Matrix, norm: Norm) -> Hidden:
         return Hidden.of(hidden.residual + rows @ matrix[0].values.T, norm)
 
-    def add_mixture(self, hidden: Hidden, layer: MixtureLayer, norm: Norm) -> Hidden:
+    def add_moe(self, hidden: Hidden, layer: MoeLayer, norm: Norm) -> Hidden:
         return Hidden.of(hidden.residual + layer(hidden.normed), norm)
 
     def attend(

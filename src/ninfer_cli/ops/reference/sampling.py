@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ninfer_cli.ops.batch import NOT_FINITE, Mask, Odds, Sampling
+from ninfer_cli.ops.batch import NOT_FINITE, Logprobs, Mask, Sampling
 from ninfer_cli.ops.protocol import Floats
 
 UNIFORM_BITS = 23
@@ -63,13 +63,15 @@ def draw_draft(ids: NDArray[np.int32], scores: Floats, sampling: Sampling, posit
     return Draft(int(token), (ids, weights / weights.sum()))
 
 
-def odds(logits: Floats, counts: NDArray[np.integer], sampling: Sampling, token: int, mask: Mask | None = None) -> Odds:
+def logprobs(
+    logits: Floats, counts: NDArray[np.integer], sampling: Sampling, token: int, mask: Mask | None = None
+) -> Logprobs:
     """Of the draw that gave `token`, which `counts` does not have yet."""
     scores = _scores(logits, counts, sampling, mask)
     exponents = (scores.astype(np.float64) - scores.max()) / (sampling.temperature or 1)
     logs = exponents - np.log(np.exp(exponents).sum())
     best = best_first(scores, sampling.top_logprobs).tolist() if sampling.top_logprobs else []
-    return Odds(float(logs[token]), tuple((each, float(logs[each])) for each in best if scores[each] > -np.inf))
+    return Logprobs(float(logs[token]), tuple((each, float(logs[each])) for each in best if scores[each] > -np.inf))
 
 
 def uniform(seed: int, position: int, ids: NDArray[np.integer]) -> NDArray[np.float64]:

@@ -84,6 +84,6 @@ def _piece(data: bytes) -> str | list[int]:
 
 
 def _text(token_ids: list[int], tokenizer: Tokenizer) -> str:
-    if not all(0 <= token_id < tokenizer.public_tokens for token_id in token_ids):
-        raise invalid("tokens", f"must be ids from 0 to {tokenizer.public_tokens - 1}")
+    if not all(0 <= token_id < tokenizer.tokenizer_size for token_id in token_ids):
+        raise invalid("tokens", f"must be ids from 0 to {tokenizer.tokenizer_size - 1}")
     return tokenizer.decode(token_ids)

@@ -20,7 +20,7 @@ MAX_ITEMS = 16_384
 MAX_DIGITS = 400
 """The largest double has 309."""
 _SLICE_BYTES = 1 << 16
-_MOST_EXPLAINED_ERRORS = 2_000
+_MAX_EXPLAINED_ERRORS = 2_000
 _WHAT = "the request body"
 _HISTORIES = ("messages", "input")
 _JSON_TERMS = {
@@ -126,7 +126,7 @@ def _explained(error: ValidationError, document: dict[str, Any]) -> ApiError:
 
     That one got deepest into the document, and takes the value's type. If none takes it, the message names them all.
     """
-    if error.error_count() > _MOST_EXPLAINED_ERRORS:
+    if error.error_count() > _MAX_EXPLAINED_ERRORS:
         return ApiError(400, "invalid_request", f"{_WHAT} has {error.error_count():,} values of the wrong kind")
     problems = error.errors(include_url=False, include_context=False, include_input=False)
     places = [_steps(problem["loc"], document, missing=problem["type"] == "missing") for problem in problems]

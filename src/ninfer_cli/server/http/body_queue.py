@@ -26,7 +26,7 @@ SIZE_CLASSES = SizeClass(64 << 10, 3), SizeClass(512 << 10, 1), SizeClass(2 << 2
 TURNS = sum(each.turns for each in SIZE_CLASSES)
 BUDGET_BODIES = 4
 """The bodies of one class that are arriving or waiting may take this many times the largest body."""
-LEAST_BUDGET_BYTES = 256 << 20
+MIN_BUDGET_BYTES = 256 << 20
 
 _turn: ContextVar[ExitStack] = ContextVar("turn")
 """Closing it ends the turn of the request that this task serves."""
@@ -39,7 +39,7 @@ class Admission:
         self.held: Counter[SizeClass | None] = Counter()
         """The bytes that are counted against each class's budget."""
         self._limit = max_request_mib << 20
-        self._budget = max(LEAST_BUDGET_BYTES, BUDGET_BODIES * self._limit)
+        self._budget = max(MIN_BUDGET_BYTES, BUDGET_BODIES * self._limit)
         self._turns = {each: asyncio.Semaphore(each.turns) for each in SIZE_CLASSES}
 
     async def receive(self, http: Request) -> bytes:

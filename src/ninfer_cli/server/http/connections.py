@@ -22,10 +22,10 @@ IDLE_SECONDS = 120
 
 It is longer than clients keep a connection, so that none sends on one that we are closing.
 """
-LEAST_BYTES_PER_SECOND = 1024
+MIN_BYTES_PER_SECOND = 1024
 LEAD_SECONDS = 2
 """How far ahead of the least rate a transfer can get. That lead ranks it above new connections on a full server."""
-MOST_CONNECTIONS = 8192
+MAX_CONNECTIONS = 8192
 WARNING_SECONDS = 600
 REQUEST_TIMEOUT = 408
 
@@ -106,7 +106,7 @@ class Connection(H11Protocol):
         return _Awaited.REST_OF_REFUSED_BODY if self.cycle.response_complete else _Awaited.BODY
 
     def _credit(self, size: int) -> None:
-        self.since = min(self.since + size / LEAST_BYTES_PER_SECOND, monotonic() + LEAD_SECONDS)
+        self.since = min(self.since + size / MIN_BYTES_PER_SECOND, monotonic() + LEAD_SECONDS)
 
 
 class Connections:
@@ -158,16 +158,16 @@ def raise_file_limit() -> None:
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4 * MOST_CONNECTIONS)), hard))
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4 * MAX_CONNECTIONS)), hard))
 
 
 def _connection_limit() -> int:
     """A connection may need a second file, for a replica or the web page. A quarter is left for all else."""
     if sys.platform == "win32":
-        return MOST_CONNECTIONS
+        return MAX_CONNECTIONS
     import resource
 
-    return min(MOST_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 8)
+    return min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 8)
 
 
 def _timed_out(visit: Visit) -> bytes:

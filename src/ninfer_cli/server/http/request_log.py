@@ -20,7 +20,7 @@ from ninfer_cli.server.response_stream import CLIENT_GONE
 SCHEMA_VERSION = 1
 """Of the request log. Raised when a key changes its meaning or goes away."""
 COUNTS = ("requests", "requests_failed", "requests_rejected", "requests_cancelled")
-_MOST_PATH_CHARACTERS = 100
+_MAX_PATH_CHARACTERS = 100
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 log = logging.getLogger("ninfer")
@@ -49,7 +49,7 @@ class Ledger:
         """Reads, such as the web page's polling, show only at the debug level. So do timeouts, which come in floods."""
         outcomes = [job.outcome() for job in visit.jobs]
         is_read = visit.method in ("GET", "HEAD", "OPTIONS")
-        path = quote(visit.path[:_MOST_PATH_CHARACTERS], errors="replace")
+        path = quote(visit.path[:_MAX_PATH_CHARACTERS], errors="replace")
         seconds = time.perf_counter() - visit.began
         if not is_read:
             self._count(visit, outcomes)

@@ -14,7 +14,7 @@ RESPONSES = "/v1/responses"
 CHATS = ("/v1/chat/completions", "/chat/completions", "/v1/messages")
 COMPLETIONS = ("/v1/completions", "/completion", "/completions")
 GENERATING = (RESPONSES, *CHATS, *COMPLETIONS)
-LEAST_PROMPT_BYTES = 64
+MIN_PROMPT_BYTES = 64
 """A shorter raw prompt begins too many others, and is not worth following."""
 
 _KEY = secrets.token_bytes(16)
@@ -90,7 +90,7 @@ def _of_turns(salt: bytes, system: Any, turns: list[dict[str, Any]]) -> Lineage:
 def _of_prompt(salt: bytes, prompt: Any, lengths: Iterable[int]) -> Lineage:
     """A raw prompt has no turns, so it is cut wherever an earlier one ended."""
     text = memoryview(b"\xfe".join(_texts(prompt)))
-    if len(text) < LEAST_PROMPT_BYTES:
+    if len(text) < MIN_PROMPT_BYTES:
         return Lineage()
     hasher, digests, start = _hasher(b"p" + salt), [], 0
     for end in [*sorted(length for length in lengths if length < len(text)), len(text)]:

@@ -18,7 +18,7 @@ from ninfer_cli.server.replicas.placement import AUTO, split_address
 
 CONNECT_SECONDS = 10
 WATCH_SECONDS = 0.2
-MOST_FOLDER_BYTES = 20
+MAX_FOLDER_BYTES = 20
 """Ray's sockets are far below its folder, and a socket's path has about 100."""
 OBJECT_STORE_BYTES = 80 << 20
 """Near the least that Ray allows. No request passes through it."""
@@ -53,7 +53,7 @@ def _own(cpus: int, gpus: bool, on_death: Callable[[], None]) -> Iterator[None]:
     os.environ["RAY_AUTH_MODE"] = "token"
     os.environ["RAY_AUTH_TOKEN"] = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
     _leave_out_the_dashboard()
-    too_deep = os.name == "posix" and len(os.fsencode(tempfile.gettempdir())) > MOST_FOLDER_BYTES
+    too_deep = os.name == "posix" and len(os.fsencode(tempfile.gettempdir())) > MAX_FOLDER_BYTES
     folder = tempfile.mkdtemp(prefix="ninfer-", dir="/tmp" if too_deep else None)
     family: list[psutil.Process] = []
 

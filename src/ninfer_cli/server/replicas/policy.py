@@ -10,9 +10,9 @@ from weakref import WeakKeyDictionary
 from ninfer_cli.server.replicas.affinity import Lineage
 from ninfer_cli.server.replicas.pool import Replica
 
-MOST_ENTRIES = 65_536
-MOST_LENGTHS = 4_096
-MOST_HOLDERS = 8
+MAX_ENTRIES = 65_536
+MAX_LENGTHS = 4_096
+MAX_HOLDERS = 8
 SWAMPED = 2
 """Open requests for each slot, at which a conversation would rather be computed again than wait."""
 
@@ -23,12 +23,12 @@ Value = TypeVar("Value")
 class Router:
     """Its tables drop what was least recently used."""
 
-    def __init__(self, most_entries: int = MOST_ENTRIES) -> None:
+    def __init__(self, max_entries: int = MAX_ENTRIES) -> None:
         self.prefixes: OrderedDict[bytes, tuple[str, ...]] = OrderedDict()
         """The ids of the replicas that were sent each."""
         self.responses: OrderedDict[bytes, str] = OrderedDict()
         self.lengths: OrderedDict[int, None] = OrderedDict()
-        self._most_entries = most_entries
+        self._max_entries = max_entries
         self._clock = itertools.count(1)
         self._last_begun: WeakKeyDictionary[Replica, int] = WeakKeyDictionary()
 
@@ -56,12 +56,12 @@ class Router:
             self._last_begun[replica] = next(self._clock)
         for mark in lineage.marks:
             others = [holder for holder in self.prefixes.get(mark, ()) if holder != replica.id]
-            _put(self.prefixes, mark, (replica.id, *others)[:MOST_HOLDERS], self._most_entries)
+            _put(self.prefixes, mark, (replica.id, *others)[:MAX_HOLDERS], self._max_entries)
         if lineage.length:
-            _put(self.lengths, lineage.length, None, MOST_LENGTHS)
+            _put(self.lengths, lineage.length, None, MAX_LENGTHS)
 
     def note_response(self, digest: bytes, replica: Replica) -> None:
-        _put(self.responses, digest, replica.id, self._most_entries)
+        _put(self.responses, digest, replica.id, self._max_entries)
 
     def _holder(self, digest: bytes, replicas: Sequence[Replica]) -> Replica | None:
         by_id = {replica.id: replica for replica in replicas}

@@ -17,7 +17,7 @@ from ninfer_cli.server.readiness import RETRY_SECONDS, Readiness
 from ninfer_cli.server.replicas.heartbeat import Failed, Gone, Loading, Logged, News, Ready, Recorded
 from ninfer_cli.server.replicas.request_log import REPLICA_LOST, FrontLedger
 
-MOST_FAILED_LOADS = 3
+MAX_FAILED_LOADS = 3
 """In a row, for each replica, while none is ready."""
 _CUT_SHORT = ("client_disconnected", "server_shutting_down")
 
@@ -137,7 +137,7 @@ class Fleet:
         if self.loads < self.wanted:
             raise NinferError(problem)
         self._failed_loads += 1
-        if not self.ready and self._failed_loads >= MOST_FAILED_LOADS * self.wanted:
+        if not self.ready and self._failed_loads >= MAX_FAILED_LOADS * self.wanted:
             raise EngineError(f"no replica is left, and {problem}")
 
     def _update_readiness(self) -> None:

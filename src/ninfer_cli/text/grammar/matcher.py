@@ -111,7 +111,7 @@ class Guide:
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32).copy()
         if self._matcher.is_error():
             raise _failure(self._matcher.get_error())
-        word, bit = divmod(self._tokenizer.public_tokens, 32)
+        word, bit = divmod(self._tokenizer.tokenizer_size, 32)
         if int(mask[word]) >> bit & 1:
             if not self.satisfied:
                 raise _failure("no token can go on from here")
@@ -187,9 +187,9 @@ class _Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self.eos_token_id = tokenizer.public_tokens
+        self.eos_token_id = tokenizer.tokenizer_size
         self.special_token_ids = sorted(tokenizer.hidden_ids | tokenizer.stop_ids | {self.eos_token_id})
-        self.tokens = [*map(tokenizer.token_bytes, range(tokenizer.public_tokens)), b""]
+        self.tokens = [*map(tokenizer.token_bytes, range(tokenizer.tokenizer_size)), b""]
         for token_id in self.special_token_ids:
             self.tokens[token_id] = _SPECIAL + b"<[%d]>" % token_id
         self._byte_ids = {data[0]: token_id for token_id, data in enumerate(self.tokens) if len(data) == 1}

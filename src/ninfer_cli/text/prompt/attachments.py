@@ -12,7 +12,7 @@ _MARK_START = f"[{secrets.token_hex(16)}:"
 """No message's author can guess it."""
 _MARK = re.compile(rf"{re.escape(_MARK_START)}(\d+)\]")
 _FINAL_MARK = re.compile(rf"{_MARK.pattern}\Z")
-_MOST_MARK_CHARACTERS = 64
+_MAX_MARK_CHARACTERS = 64
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,7 +51,7 @@ def join_parts(texts: Iterable[str], gap: str) -> str:
     """With `gap` between two texts, but not beside an attachment, where the model is used to none."""
     pieces: list[str] = []
     for text in texts:
-        if pieces and not (text.startswith(_MARK_START) or _FINAL_MARK.search(pieces[-1][-_MOST_MARK_CHARACTERS:])):
+        if pieces and not (text.startswith(_MARK_START) or _FINAL_MARK.search(pieces[-1][-_MAX_MARK_CHARACTERS:])):
             pieces.append(gap)
         pieces.append(text)
     return "".join(pieces)

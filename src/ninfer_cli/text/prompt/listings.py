@@ -4,8 +4,8 @@ import re
 
 from ninfer_cli.text.prompt.messages import Message
 
-LEAST_LINES = 3
-MOST_CHARACTERS = 1 << 20
+MIN_LINES = 3
+MAX_CHARACTERS = 1 << 20
 """Of tool results that are looked through, the latest first."""
 
 _NUMBER = re.compile(r"[ \t]{0,16}L?([0-9]{1,9})(?:\t|→|: ?| ?\| ?)")
@@ -14,7 +14,7 @@ _NUMBER = re.compile(r"[ \t]{0,16}L?([0-9]{1,9})(?:\t|→|: ?| ?\| ?)")
 def listings(messages: list[Message]) -> list[str]:
     """Each run of consecutively numbered lines in the tool results, without its numbers, in order."""
     found: list[str] = []
-    left = MOST_CHARACTERS
+    left = MAX_CHARACTERS
     for message in reversed(messages):
         if message["role"] == "tool" and left > 0:
             found[:0] = _runs(message["content"][:left])
@@ -31,4 +31,4 @@ def _runs(text: str) -> list[str]:
                 runs.append([])
             runs[-1].append(line[match.end() :])
         expected = int(match[1]) + 1 if match else None
-    return ["\n".join(run) for run in runs if len(run) >= LEAST_LINES]
+    return ["\n".join(run) for run in runs if len(run) >= MIN_LINES]

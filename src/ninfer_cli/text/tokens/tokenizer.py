@@ -60,7 +60,7 @@ class Tokenizer:
         _honour_plain_mark(self._inner, controls)
 
         self.byte_level = "ByteLevel" in repr(self._inner.decoder)
-        self.public_tokens: int = self._inner.get_vocab_size(with_added_tokens=True)
+        self.tokenizer_size: int = self._inner.get_vocab_size(with_added_tokens=True)
         """Ids below this have a spelling. The model's matrices may have more rows."""
         self.named_tokens = _named_tokens(self.config)
         """Spellings by the names that templates use, such as `bos_token`."""
@@ -71,7 +71,7 @@ class Tokenizer:
         """The end tokens of `generation_config.json`, the tokenizer's EOS, and the special tokens that end a turn."""
         stated = self.generation_config.get("eos_token_id")
         ids = [] if stated is None else stated if isinstance(stated, list) else [stated]
-        if not all(type(token_id) is int and 0 <= token_id < self.public_tokens for token_id in ids):
+        if not all(type(token_id) is int and 0 <= token_id < self.tokenizer_size for token_id in ids):
             raise _damaged("generation_config.json", "eos_token_id is not a token id or a list of them")
         eos = self._inner.token_to_id(self.named_tokens.get("eos_token", ""))
         turn_ends = (one for one in self.special_ids if self.added_tokens[one].content in TURN_ENDS)

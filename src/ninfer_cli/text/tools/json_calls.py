@@ -12,7 +12,7 @@ from ninfer_cli.text.tools.tags import closing
 _ESCAPE = re.compile(
     r'\\(?:u[dD][89abAB][\da-fA-F]{2}\\u[dD][c-fC-F][\da-fA-F]{2}|u[\da-fA-F]{4}|["\\/bfnrt])', re.ASCII
 )
-_LONGEST_ESCAPE = 12
+_MAX_ESCAPE = 12
 _STRUCTURE = tuple('"{}[],<')
 _UNQUOTED_ENDS = tuple(braces + "\n" + CALL_CLOSE for braces in ("}}", "}", ""))
 """How a call ends whose last string lacks its closing quote. JSON allows no raw line break in a string."""
@@ -119,7 +119,7 @@ def _string(cursor: Cursor, sink: Callable[[str], None], *, is_key: bool) -> Rea
     while found := (yield from cursor.until(('"', "\\", *_UNQUOTED_ENDS), sink)):
         if found == "\\":
             start = yield from cursor.peek(2)
-            if escape := _ESCAPE.match((yield from cursor.peek(_LONGEST_ESCAPE)) if start == "\\u" else start):
+            if escape := _ESCAPE.match((yield from cursor.peek(_MAX_ESCAPE)) if start == "\\u" else start):
                 character = json.loads(f'"{cursor.take(escape.end())}"')
                 sink("\ufffd" if "\ud800" <= character <= "\udfff" else character)
                 continue

@@ -7,7 +7,7 @@ from ninfer_cli.base.units import GIB
 from ninfer_cli.engine.cache.prefix import SUPERSEDED, Entry
 from ninfer_cli.ops.batch import PAGE_TOKENS
 
-LEAST_GAIN = 256
+MIN_GAIN = 256
 """An entry's *gain* is the tokens that it adds to what the disk has. One with less waits for the stop."""
 SURE_GAIN = 4096
 """One with this much is written at once, and so is one whose new KV is as large as its image."""
@@ -15,7 +15,7 @@ REST_SECONDS = 10.0
 """The others wait so long, and are passed over if their conversation has moved on."""
 LAST_ENTRIES = 16
 """So many of those that were not worth it are written at the stop."""
-LEAST_ALLOWANCE = 64 * GIB
+MIN_ALLOWANCE = 64 * GIB
 REFILL_SECONDS = 6 * 3600
 """Writes draw on an allowance as large as the budget, which fills again in this time. Its lower half is kept for
 entries that are written at once.
@@ -27,11 +27,11 @@ class Backlog:
 
     def __init__(self, gain: Callable[[Entry], int], image_pages: int, budget: int, now: float) -> None:
         self._gain_over_disk = gain
-        self._sure_gain = min(max(image_pages * PAGE_TOKENS, LEAST_GAIN), SURE_GAIN)
+        self._sure_gain = min(max(image_pages * PAGE_TOKENS, MIN_GAIN), SURE_GAIN)
         self._fresh: deque[Entry] = deque()
         self._resting: deque[tuple[float, Entry]] = deque()
         self._left: list[Entry] = []
-        self._allowance = self._full = float(max(budget, LEAST_ALLOWANCE))
+        self._allowance = self._full = float(max(budget, MIN_ALLOWANCE))
         self._filled_at = now
         self._offered = self._decided = 0
 
@@ -53,14 +53,14 @@ class Backlog:
             gain = self._gain(entry)
             if gain >= self._sure_gain and self._allowance > 0:
                 return entry
-            if gain >= LEAST_GAIN:
+            if gain >= MIN_GAIN:
                 self._resting.append((now + REST_SECONDS, entry))
             else:
                 self._pass_over(entry, gain)
         while self._resting and (stopping or self._resting[0][0] <= now):
             _, entry = self._resting.popleft()
             gain = self._gain(entry)
-            if gain >= LEAST_GAIN and (stopping or self._allowance > self._full / 2):
+            if gain >= MIN_GAIN and (stopping or self._allowance > self._full / 2):
                 return entry
             self._pass_over(entry, gain)
         while stopping and self._left:

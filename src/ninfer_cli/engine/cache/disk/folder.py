@@ -22,7 +22,7 @@ from typing import NamedTuple
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.cache.disk.formats import (
     BLOCK,
-    MOST_RECORD_BYTES,
+    MAX_RECORD_BYTES,
     RECORD,
     UNFINISHED,
     VERSION,
@@ -34,7 +34,7 @@ from ninfer_cli.engine.cache.disk.formats import (
 LOCK = "ninfer-kv.lock"
 SHELF_NAME = re.compile(r"ninfer-kv([1-9][0-9]*)-([0-9a-f]{32})")
 FILE_NAME = re.compile(rf"[0-9a-f]{{32}}(\{BLOCK}|\{RECORD}|\{UNFINISHED})")
-MOST_RECORDS = 2048
+MAX_RECORDS = 2048
 """Bounds the time of a lookup and of a scan."""
 SPARE_BYTES, SPARE_SHARE = 256 << 20, 20
 """Left free for everything else: so much, or of a small disk one part in so many."""
@@ -152,7 +152,7 @@ class Folder:
         limit = self._limit(size + sum(self._files[path].size for path in spared)) if size else self.budget
         count = len(whole) + bool(size)
         for path in sorted(whole, key=lambda path: whole[path].used):
-            if self.size + size <= limit and count <= MOST_RECORDS:
+            if self.size + size <= limit and count <= MAX_RECORDS:
                 break
             blocks, count = whole[path].needs or frozenset(), count - 1
             users.subtract(blocks)
@@ -215,7 +215,7 @@ class Folder:
         shelf, name = os.path.split(path)
         try:
             with open(path, "rb") as file:
-                size = min(os.fstat(file.fileno()).st_size, MOST_RECORD_BYTES)
+                size = min(os.fstat(file.fileno()).st_size, MAX_RECORD_BYTES)
                 record = Record.parse(name, file.read(size), key)
         except DamagedError:
             return None

@@ -30,7 +30,7 @@ HEADER = struct.Struct(f"<8s{ID_BYTES}sII")
 """Magic; the key; the number of tokens; the number of pages in the image."""
 PLACE = struct.Struct(f"<{ID_BYTES}sII")
 CHECKSUM = struct.Struct("<I")
-MOST_RECORD_BYTES = 128 << 20
+MAX_RECORD_BYTES = 128 << 20
 
 Pieces: TypeAlias = Sequence[NDArray[np.uint8]]
 """The memory of one host page."""

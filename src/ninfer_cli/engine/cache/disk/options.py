@@ -6,7 +6,7 @@ from pathlib import Path
 from ninfer_cli.base.errors import NinferError
 
 DEFAULT_GIB = 64
-MOST_GIB = 1 << 20
+MAX_GIB = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -18,5 +18,5 @@ class DiskOptions:
     """Whether entries are read as well as written."""
 
     def __post_init__(self) -> None:
-        if not 0 < self.gib <= MOST_GIB:
-            raise NinferError(f"disk-kv-gib must be a number above 0 and up to {MOST_GIB:,}, not {self.gib:g}")
+        if not 0 < self.gib <= MAX_GIB:
+            raise NinferError(f"disk-kv-gib must be a number above 0 and up to {MAX_GIB:,}, not {self.gib:g}")

@@ -6,7 +6,7 @@ from ninfer_cli.engine.cache.disk.formats import Pieces
 from ninfer_cli.ops.protocol import Copier
 
 STAGING_BYTES = 256 << 20
-LEAST_PAGES, MOST_PAGES = 4, 256
+MIN_PAGES, MAX_PAGES = 4, 256
 READERS = 8
 WRITER_SHARE = 8
 """Each of the writer's two trays has one part in this many."""
@@ -20,7 +20,7 @@ class Tray(NamedTuple):
 
 
 def staging_pages(page_bytes: int) -> int:
-    return min(max(STAGING_BYTES // page_bytes, LEAST_PAGES), MOST_PAGES)
+    return min(max(STAGING_BYTES // page_bytes, MIN_PAGES), MAX_PAGES)
 
 
 class Staging:

@@ -26,7 +26,7 @@ from ninfer_cli.ops.protocol import Copier
 
 log = logging.getLogger("ninfer")
 
-LEAST_RESTORED = 32
+MIN_RESTORED = 32
 """Tokens more than memory has."""
 READ_PER_SAVED = 4
 """Computing a page takes as long as reading this many, or longer."""
@@ -99,7 +99,7 @@ class DiskTier:
         if not self._restores or sequence in self._tried or time.monotonic() < self._paused_until:
             return False
         key = shortened(key, len(sequence.tokens) - 1)
-        found = longest(self.folder, key, self._image_pages, beyond=reusable + LEAST_RESTORED - 1)
+        found = longest(self.folder, key, self._image_pages, beyond=reusable + MIN_RESTORED - 1)
         if found is None:
             return False
         return self._restore is not None or self._begin(sequence, found, reusable)

@@ -54,7 +54,7 @@ class AttentionSchedule:
     key_warps: int
     keys: int
     depth: int
-    blocks_per_multiprocessor: int = 1
+    blocks_per_sm: int = 1
     """The context is split until the grid is this large."""
     warpgroups: bool = False
     """Whether it is `attention/flash_wgmma.cu`."""
@@ -67,7 +67,7 @@ class AttentionSchedule:
     def name(self) -> str:
         if self.warpgroups:
             return "wgmma"
-        return f"w{self.row_warps}x{self.key_warps}-k{self.keys}-d{self.depth}-b{self.blocks_per_multiprocessor}"
+        return f"w{self.row_warps}x{self.key_warps}-k{self.keys}-d{self.depth}-b{self.blocks_per_sm}"
 
 
 DECODE_SCHEDULES = (

@@ -24,12 +24,12 @@ from ninfer_cli.ops.protocol import Attention
 from ninfer_cli.ops.stale_bytes import Flags, Region
 
 HEAD_STEP = 16
-LARGEST_HEAD = 256
+MAX_HEAD = 256
 PREPARE_WARPS = 4
 WIDE_PREPARE_TOKENS = 256
 """From here on there are enough tokens to fill the GPU, and a warp takes several heads with one set of sines."""
 MERGE_WARPS = 8
-MOST_SPLITS = 40
+MAX_SPLITS = 40
 """As in `kernels/attention/partial.cuh`."""
 PARTIAL_HEADER_BYTES = 16
 
@@ -47,10 +47,10 @@ class Attender:
         rows = shape.longest * geometry.heads // geometry.kv_heads
         schedule = self._schedule(shape, rows)
         row_blocks = ceil_div(rows, schedule.row_warps * MMA_ROWS)
-        wanted_blocks = workspace.card.multiprocessors * schedule.blocks_per_multiprocessor
+        wanted_blocks = workspace.card.sm_count * schedule.blocks_per_sm
         extra_parts = self._extra_parts(shape, wanted_blocks // geometry.kv_heads, row_blocks)
         # A wave's worth, and what one span or an uneven pass may have beyond it.
-        beyond = max(MOST_SPLITS * DECODE_TOKENS, workspace.limits.slots) * geometry.heads
+        beyond = max(MAX_SPLITS * DECODE_TOKENS, workspace.limits.slots) * geometry.heads
         partial_rows = wanted_blocks * schedule.row_warps * MMA_ROWS + beyond
         partials = workspace.scratch(
             "partials", partial_rows * (geometry.head_size * FP32_BYTES + PARTIAL_HEADER_BYTES)
@@ -90,7 +90,7 @@ class Attender:
             wave //= row_blocks
         if shape.uneven and wave < 2 * shape.spans and decode and self._is_narrow(shape):
             return wave
-        return (min(max(wave // shape.spans, 1), MOST_SPLITS) - 1) * shape.spans
+        return (min(max(wave // shape.spans, 1), MAX_SPLITS) - 1) * shape.spans
 
     def _is_narrow(self, shape: PassShape) -> bool:
         return shape.spans * shape.longest <= max(self._workspace.limits.slots, MAX_VERIFIED_TOKENS)
@@ -101,10 +101,10 @@ class AttentionLayer:
         self, workspace: Workspace, routes: Routes, spec: Attention, kv_dtype: str, by_index: bool = False
     ) -> None:
         """With `by_index` a token is rotated by its index in the sequence, and not by its M-RoPE positions."""
-        if spec.head_size % HEAD_STEP or spec.rotated % HEAD_STEP or spec.head_size > LARGEST_HEAD:
+        if spec.head_size % HEAD_STEP or spec.rotated % HEAD_STEP or spec.head_size > MAX_HEAD:
             raise NinferError(
                 f"heads of {spec.head_size} with {spec.rotated} rotated need --backend cpu; "
-                f"the GPU takes multiples of {HEAD_STEP} up to {LARGEST_HEAD}"
+                f"the GPU takes multiples of {HEAD_STEP} up to {MAX_HEAD}"
             )
         check_kv_dtype(kv_dtype, spec.head_size)
         self._workspace = workspace

@@ -18,12 +18,12 @@ from ninfer_cli.ops.drafting import SELECTOR_CANDIDATES, Selector
 
 class DraftHead:
     def __init__(self, workspace: Workspace, matrix: Matrix, token_ids: NDArray[np.int32] | None) -> None:
-        public = workspace.limits.public_tokens
+        public = workspace.limits.tokenizer_size
         rows = public if token_ids is None else len(token_ids)
         self.matrix = matrix
         self.slices = ceil_div(rows, SLICE)
         self._ids = None if token_ids is None else workspace.constant(token_ids.astype(np.int32))
-        sizes = {"PUBLIC_TOKENS": rows, "STRIDE": matrix.shape.rows, "VOCABULARY": public}
+        sizes = {"TOKENIZER_SIZE": rows, "STRIDE": matrix.shape.rows, "VOCABULARY": public}
         self.find_slices = Kernel.of("draft/slices", SCORE_WARPS * WARP, 0, **sizes)
         self.find_best = Kernel.of("draft/best", DRAW_THREADS, ranking_bytes(self.slices), **sizes)
         self.find_candidates = Kernel.of("draft/candidates", DRAW_THREADS, ranking_bytes(self.slices), **sizes)

@@ -9,7 +9,7 @@ from ninfer_cli.ops.cuda.weights.layout import TILE_COLUMNS, TILE_ROWS, Matrix, 
 
 WARPS = 8
 WARP_TILES = 2
-MOST_STRIPS = 1 << 15
+MAX_STRIPS = 1 << 15
 """Keeps the grid within its limit when rows are short."""
 
 
@@ -60,7 +60,7 @@ def slices(matrix: Matrix, room: int) -> list[Slice]:
 def even_slices(matrix: Matrix, most: int) -> list[Slice]:
     """Of at most so many strips."""
     strips = matrix.shape.strips
-    step = ceil_div(strips, ceil_div(strips, min(max(most, 1), MOST_STRIPS)))
+    step = ceil_div(strips, ceil_div(strips, min(max(most, 1), MAX_STRIPS)))
     return [Slice(matrix, first, min(step, strips - first)) for first in range(0, strips, step)]
 
 

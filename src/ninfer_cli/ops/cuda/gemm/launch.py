@@ -44,7 +44,7 @@ THREADS = 256
 """Of the kernels that only move data."""
 DEQUANTISED_BYTES_PER_TOKEN = 96 << 10
 """The room for dequantised rows follows the prefill chunk, so a smaller chunk frees this memory too."""
-MOST_DEQUANTISED_BYTES = 176 << 20
+MAX_DEQUANTISED_BYTES = 176 << 20
 PREFETCH_BYTES = 3 << 20
 """What a projection brings into L2 ahead of time: about as much as the bus moves while a kernel wakes.
 Fetching more during attention and DeltaNet gains nothing on an H100."""
@@ -221,7 +221,7 @@ class Projections:
         self._workspace.launch(_swiglu_kernel(gate_step, up_offset), grid, *arguments)
 
     def _route(self, matrix: Matrix, tokens: int) -> Route:
-        if self._workspace.rehearsing:
+        if self._workspace.in_dry_run:
             if self._previous is not None and self._previous is not matrix:
                 self._previous.following = matrix
             self._previous = matrix
@@ -277,7 +277,7 @@ class Projections:
     @property
     def _room(self) -> int:
         """For the rows that the library is given at a time."""
-        return min(self._workspace.limits.pass_tokens * DEQUANTISED_BYTES_PER_TOKEN, MOST_DEQUANTISED_BYTES)
+        return min(self._workspace.limits.pass_tokens * DEQUANTISED_BYTES_PER_TOKEN, MAX_DEQUANTISED_BYTES)
 
     def _narrow(self, rows: Rows, matrix: Matrix, target: Target) -> None:
         rows = self.transforms.apply(matrix.transform, rows)

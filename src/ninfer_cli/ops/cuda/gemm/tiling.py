@@ -16,7 +16,7 @@ SLIM_BITS = 2
 ROW_PADDING_BYTES = 64
 BLOCK_OVERHEAD_BYTES = 1024
 """Shared memory that the driver takes for each block."""
-MOST_SCALED_TILES = ROW_PADDING_BYTES // FP32_BYTES
+MAX_SCALED_TILES = ROW_PADDING_BYTES // FP32_BYTES
 """In a stage whose operands are fp16."""
 
 
@@ -161,7 +161,7 @@ def tile(card: Card, shape: Shape, schedule: Schedule, integers: bool = False) -
     shared_bytes = largest + scales_bytes
     fitting = min(all_shared // (shared_bytes + BLOCK_OVERHEAD_BYTES), TIERS[card.tier].threads // schedule.threads)
     resident = min(schedule.resident, fitting)
-    return Tiling(schedule, shape, tuple(rings), shares, shared_bytes, resident * card.multiprocessors, card.overlaps)
+    return Tiling(schedule, shape, tuple(rings), shares, shared_bytes, resident * card.sm_count, card.overlaps)
 
 
 def _ring(card: Card, shape: Shape, segment: Segment, schedule: Schedule, room: int, bits: int) -> Ring:
@@ -169,7 +169,7 @@ def _ring(card: Card, shape: Shape, segment: Segment, schedule: Schedule, room: 
     block_strips = schedule.row_warps * max(int(schedule.warp_strips * min(ratio, 1) + 0.25), 1)
     warp_tiles = min(schedule.warp_tiles, ceil_div(shape.strip_tiles, schedule.column_warps))
     if not card.has_bf16:
-        warp_tiles = min(warp_tiles, MOST_SCALED_TILES // schedule.column_warps)
+        warp_tiles = min(warp_tiles, MAX_SCALED_TILES // schedule.column_warps)
 
     def depth() -> int:
         return room // _stage_bytes(segment, schedule.tokens, block_strips, warp_tiles * schedule.column_warps, bits)

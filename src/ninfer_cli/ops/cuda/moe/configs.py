@@ -33,7 +33,7 @@ class Grouping:
 
 
 @dataclass(frozen=True)
-class MixtureOperation:
+class MoeOperation:
     """An `Operation` whose width is tokens. The candidate None stands for reading the banks directly."""
 
     up: Shape
@@ -57,6 +57,6 @@ class MixtureOperation:
         found: dict[str, Grouping | None] = {}
         for schedule in (Schedule(pairs, *form) for form in FORMS if form.warp_strips == 1 or not tight):
             grouping = Grouping(tile(card, self.up, schedule), tile(card, self.down, schedule))
-            if grouping.up.wave == grouping.down.wave == schedule.resident * card.multiprocessors:
+            if grouping.up.wave == grouping.down.wave == schedule.resident * card.sm_count:
                 found[schedule.name] = grouping
         return {**found, DIRECT: None} if band <= DIRECT_TOKENS else found

@@ -10,7 +10,7 @@ from ninfer_cli.gpu.tiers import VOLTA
 from ninfer_cli.ops.cuda.gemm.epilogues import STORE_BF16, STORE_FP32, STORE_SWIGLU
 from ninfer_cli.ops.cuda.gemm.launch import THREADS, Hidden, Norm, Projections
 from ninfer_cli.ops.cuda.gemm.tiling import Tiling, project_kernel
-from ninfer_cli.ops.cuda.moe.configs import Grouping, MixtureOperation
+from ninfer_cli.ops.cuda.moe.configs import Grouping, MoeOperation
 from ninfer_cli.ops.cuda.runtime.dispatch import Routes
 from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, WARP, Rows, Workspace, ceil_div
 from ninfer_cli.ops.cuda.weights.layout import SIDE_ROWS, TILE_COLUMNS, TILE_ROWS, Matrix, Shape, tile_bytes
@@ -18,9 +18,9 @@ from ninfer_cli.ops.cuda.weights.layout import SIDE_ROWS, TILE_COLUMNS, TILE_ROW
 ROUTE_WARPS = 4
 UP_WARPS = 4
 GROUP_THREADS = 1024
-MOST_EXPERTS = 2048
-MOST_TOP = 23
-MOST_ROOMS_BYTES = 80 << 10
+MAX_EXPERTS = 2048
+MAX_TOP = 23
+MAX_ROOMS_BYTES = 80 << 10
 VECTOR_BYTES = 16
 INT_BYTES = 4
 CHOICE_BYTES = 8
@@ -52,7 +52,7 @@ class Bank:
 
 
 @dataclass(frozen=True)
-class MixtureWeights:
+class MoeWeights:
     router: Matrix
     """With the shared expert's score as its second output."""
     ups: Bank
@@ -72,20 +72,20 @@ class _Kernels:
     combine: Kernel
 
 
-class MixtureLayer:
-    def __init__(self, workspace: Workspace, routes: Routes, projections: Projections, weights: MixtureWeights) -> None:
+class MoeLayer:
+    def __init__(self, workspace: Workspace, routes: Routes, projections: Projections, weights: MoeWeights) -> None:
         (_, experts), (shared_at, _) = weights.router.outputs
         if not (weights.ups.shape.paired and weights.shared_up.shape.paired):
             raise NinferError("an expert's gate and up are stored in different formats; only --backend cpu can run it")
-        if weights.top > MOST_TOP or experts > MOST_EXPERTS:
+        if weights.top > MAX_TOP or experts > MAX_EXPERTS:
             raise NinferError(
-                f"{weights.top} of {experts:,} experts need --backend cpu; the GPU takes {MOST_TOP} of {MOST_EXPERTS:,}"
+                f"{weights.top} of {experts:,} experts need --backend cpu; the GPU takes {MAX_TOP} of {MAX_EXPERTS:,}"
             )
         self._workspace = workspace
         self._routes = routes
         self._projections = projections
         self._weights = weights
-        self._operation = MixtureOperation(weights.ups.shape, weights.downs.shape, experts, weights.top)
+        self._operation = MoeOperation(weights.ups.shape, weights.downs.shape, experts, weights.top)
         shared = weights.shared_up.shape, weights.shared_down.shape
         self._kernels = _kernels(workspace.card, self._operation, *shared, weights.router.shape.rows, shared_at)
 
@@ -136,18 +136,18 @@ class MixtureLayer:
         inner = projections.swiglu(Hidden(NULL, norm, normed), weights.shared_up)
         projections.store(Hidden(NULL, norm, inner), weights.shared_down, STORE_BF16, shared.pointer)
 
-        most_groups = min(pairs // grouping.pairs + experts, pairs)
+        max_groups = min(pairs // grouping.pairs + experts, pairs)
         places = workspace.scratch("places", pairs * INT_BYTES)
-        groups = workspace.scratch("groups", most_groups * GROUP_BYTES)
+        groups = workspace.scratch("groups", max_groups * GROUP_BYTES)
         kernel = _group_kernel(experts, weights.top, grouping.pairs)
-        workspace.launch(kernel, (1, 1, 1), choices, tokens, most_groups, places, groups)
+        workspace.launch(kernel, (1, 1, 1), choices, tokens, max_groups, places, groups)
         wide = workspace.rows("projected", pairs, normed.width)
         narrow = workspace.rows("mixed", pairs, weights.downs.shape.columns)
         workspace.launch(self._kernels.spread, (tokens, 1, 1), normed.pointer, places, wide.pointer)
 
         def multiply(bank: Bank, tiling: Tiling, epilogue: str, source: Rows, target: Rows) -> None:
             arguments = (*bank.arguments, groups, source.pointer, source.stride, target.pointer, target.stride)
-            workspace.launch(_experts_kernel(tiling, epilogue), (tiling.shares, most_groups, 1), *arguments)
+            workspace.launch(_experts_kernel(tiling, epilogue), (tiling.shares, max_groups, 1), *arguments)
 
         multiply(weights.ups, grouping.up, STORE_SWIGLU, wide, narrow)
         multiply(weights.downs, grouping.down, STORE_BF16, narrow, wide)
@@ -162,14 +162,14 @@ class MixtureLayer:
 
 @cache
 def _kernels(
-    card: Card, operation: MixtureOperation, shared_up: Shape, shared_down: Shape, stride: int, shared_at: int
+    card: Card, operation: MoeOperation, shared_up: Shape, shared_down: Shape, stride: int, shared_at: int
 ) -> _Kernels:
     top, width = operation.top, operation.up.columns
     routing = {"EXPERTS": operation.experts, "TOP": top, "STRIDE": stride, "SHARED_AT": shared_at}
     resident = 1 if card.tier == VOLTA else 0  # a block may take all the registers, or its products would spill
 
     def direct(path: str, warps: int, shapes: tuple[Shape, Shape], wanted_bytes: int) -> Kernel:
-        most = min(MOST_ROOMS_BYTES, card.block_shared_bytes) // warps - WARP_BYTES
+        most = min(MAX_ROOMS_BYTES, card.block_shared_bytes) // warps - WARP_BYTES
         room = max(min(wanted_bytes, most), *map(_staged_tile_bytes, shapes)) // VECTOR_BYTES * VECTOR_BYTES
         types = {"Weights": shapes[0].type_name(), "SharedWeights": shapes[1].type_name()}
         shared_bytes = warps * (room + WARP_BYTES)

@@ -28,11 +28,11 @@ def drafting_shapes(limits: Limits) -> Iterator[tuple[PassShape, int]]:
     fullest = (limits.verified_tokens // (1 + count) for count in range(1, limits.drafts + 1))
     for spans in dict.fromkeys(min(spans, limits.slots) for spans in (*STEPS, *fullest)):
         shape = PassShape(spans, spans, 1, spans)
-        if most := most_drafts(limits, shape):
+        if most := max_drafts(limits, shape):
             yield from ((shape, count) for count in {1, most})
 
 
-def most_drafts(limits: Limits, shape: PassShape) -> int:
+def max_drafts(limits: Limits, shape: PassShape) -> int:
     """That may be proposed after a pass. After a round, as many as it had: its shape is then the drafter's too."""
     if shape.verifies:
         return shape.longest - 1

@@ -19,12 +19,12 @@ DRAWER = struct.Struct("<4i")
 TOKEN = struct.Struct("<9i")
 INT = struct.Struct("<i")
 BIAS = np.dtype([("id", "<i4"), ("value", "<f4")])
-NO_MASK = NO_ODDS = -1
+NO_MASK = NO_LOGPROBS = -1
 MASK_WORD_BITS = 32
 UNEVEN_TOKENS = 2048
 FEW_TOKENS = 16
 """Up to here a loop in Python is quicker than NumPy."""
-SMALLEST_TEMPERATURE = 1e-30
+MIN_TEMPERATURE = 1e-30
 """Dividing by it is safe in fp32, and anything lower draws the same tokens."""
 
 
@@ -91,25 +91,25 @@ class Inputs:
         return cls(shape, *(base + offset for offset in shape.offsets()))
 
 
-def most_draws(limits: Limits) -> int:
+def max_draws(limits: Limits) -> int:
     return max(limits.slots, limits.verified_tokens)
 
 
-def most_bytes(limits: Limits) -> int:
-    tokens, draws = limits.pass_tokens, most_draws(limits)
+def max_bytes(limits: Limits) -> int:
+    tokens, draws = limits.pass_tokens, max_draws(limits)
     tables = limits.slots * (limits.span_pages * INT.size + MAX_BIASES * BIAS.itemsize)
-    masks = draws * ceil_div(limits.public_tokens, MASK_WORD_BITS) * INT.size
+    masks = draws * ceil_div(limits.tokenizer_size, MASK_WORD_BITS) * INT.size
     return round_up(PassShape(limits.slots, tokens, tokens, draws, tokens).offsets()[-1] + tables + masks, SPAN.size)
 
 
 class Packer:
     """Writes one pass into `host`."""
 
-    def __init__(self, host: Bytes, shape: PassShape, public_tokens: int) -> None:
+    def __init__(self, host: Bytes, shape: PassShape, tokenizer_size: int) -> None:
         self._host = host
         self._data = host.data
         self._shape = shape
-        self._public_tokens = public_tokens
+        self._tokenizer_size = tokenizer_size
         self._at = Inputs.at(Pointer(0), shape)
         self._tables = host[self._at.tables :].view(np.int32)
         self._listed = self._drawers = self._draws = 0
@@ -168,12 +168,12 @@ class Packer:
         DRAWER.pack_into(self._data, int(at.drawers) + self._drawers * DRAWER.size, *drawer)
         self._drawers += 1
         cuts = (
-            sampling.top_k if sampling.top_k < self._public_tokens else 0,
-            sampling.temperature and max(sampling.temperature, SMALLEST_TEMPERATURE),
+            sampling.top_k if sampling.top_k < self._tokenizer_size else 0,
+            sampling.temperature and max(sampling.temperature, MIN_TEMPERATURE),
             *(sampling.top_p, sampling.min_p, sampling.presence_penalty, sampling.frequency_penalty),
         )
         biases_at = self._list(np.array(list(sampling.biases), BIAS).view(np.int32)) if sampling.biases else 0
-        listed = NO_ODDS if sampling.top_logprobs is None else sampling.top_logprobs
+        listed = NO_LOGPROBS if sampling.top_logprobs is None else sampling.top_logprobs
         for before, place in enumerate(range(length - count, length)):
             proposal = max(LAST_SAMPLED - span.tokens[place + 1], 0) if judges and place + 1 < length else 0
             DRAW.pack_into(
@@ -189,4 +189,4 @@ class Packer:
     def _list_mask(self, span: Span, draw: int) -> int:
         if draw >= len(span.masks) or (mask := span.masks[draw]) is None:
             return NO_MASK
-        return self._list(mask[: ceil_div(self._public_tokens, MASK_WORD_BITS)].view(np.int32))
+        return self._list(mask[: ceil_div(self._tokenizer_size, MASK_WORD_BITS)].view(np.int32))

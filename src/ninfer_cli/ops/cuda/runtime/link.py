@@ -18,7 +18,7 @@ class Link:
         self._pageable = False
         self._emptied: Callable[[], None] | None = None
 
-    def rehearse(self, sources: Sequence[Buffer]) -> None:
+    def dry_run(self, sources: Sequence[Buffer]) -> None:
         self._size = max(self._size, sum(source.size for source in sources))
 
     def start(self) -> None:

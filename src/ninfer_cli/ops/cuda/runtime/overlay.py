@@ -57,7 +57,7 @@ class Overlay(Workspace):
 
     def scratch(self, name: str, size: int) -> Pointer:
         pointer = super().scratch(name, size)
-        if not self.rehearsing:
+        if not self.in_dry_run:
             self._used[pointer] = max(size, self._used.get(pointer, 0))
         return pointer
 

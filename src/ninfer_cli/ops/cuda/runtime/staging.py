@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 
 from ninfer_cli.gpu.device import Bytes, Pointer, host_buffer
 from ninfer_cli.ops.batch import MAX_TOP_LOGPROBS, Batch, Sampling
-from ninfer_cli.ops.cuda.runtime.inputs import INT, Packer, PassShape, most_bytes, most_draws
+from ninfer_cli.ops.cuda.runtime.inputs import INT, Packer, PassShape, max_bytes, max_draws
 from ninfer_cli.ops.cuda.runtime.workspace import Workspace
 
 ROW_SCORE = np.dtype([("log_probability", "<f4"), ("best_id", "<i4"), ("log_total", "<f4"), ("divergence", "<f4")])
 """What comes back for a target; see `kernels/score/common.cuh`."""
-ODDS = np.dtype(
+LOGPROBS = np.dtype(
     [("own", "<f4"), ("listed", "<i4"), ("ids", "<i4", MAX_TOP_LOGPROBS), ("theirs", "<f4", MAX_TOP_LOGPROBS)]
 )
 """What comes back for a draw; see `kernels/sample/logprobs.cu`."""
@@ -27,7 +27,7 @@ LIST_TURNS = 16
 class _Turn:
     inputs: Bytes
     results: Bytes
-    odds: Bytes
+    logprobs: Bytes
     wait: Callable[[], None] = lambda: None
 
 
@@ -39,23 +39,23 @@ class Mailbox:
         self.pointer, self._list = self.places(workspace)
         self.samplings = [Sampling()] * limits.slots
         self._device = device
-        self._public_tokens = limits.public_tokens
-        results = most_bytes(limits)
-        odds = results + limits.pass_tokens * ROW_SCORE.itemsize
-        hosts = host_buffer(device, TURNS * (odds + most_draws(limits) * ODDS.itemsize)).reshape(TURNS, -1)
-        self._turns = [_Turn(host[:results], host[results:odds], host[odds:]) for host in hosts]
+        self._tokenizer_size = limits.tokenizer_size
+        results = max_bytes(limits)
+        logprobs = results + limits.pass_tokens * ROW_SCORE.itemsize
+        hosts = host_buffer(device, TURNS * (logprobs + max_draws(limits) * LOGPROBS.itemsize)).reshape(TURNS, -1)
+        self._turns = [_Turn(host[:results], host[results:logprobs], host[logprobs:]) for host in hosts]
         lists = host_buffer(device, LIST_TURNS * LIST_BYTES).reshape(LIST_TURNS, -1)
         self._lists: list[tuple[Bytes, Callable[[], None]]] = [(host, lambda: None) for host in lists]
 
     @staticmethod
     def places(workspace: Workspace) -> tuple[Pointer, Pointer]:
-        return workspace.scratch("inputs", most_bytes(workspace.limits)), workspace.scratch("list", LIST_BYTES)
+        return workspace.scratch("inputs", max_bytes(workspace.limits)), workspace.scratch("list", LIST_BYTES)
 
     def send(self, batch: Batch, shape: PassShape, target_ids: Sequence[int] = (), judges: bool = False) -> None:
         self._turns.append(self._turns.pop(0))
         turn = self._turns[-1]
         turn.wait()
-        size = Packer(turn.inputs, shape, self._public_tokens).pack(batch, self.samplings, target_ids, judges)
+        size = Packer(turn.inputs, shape, self._tokenizer_size).pack(batch, self.samplings, target_ids, judges)
         self._device.upload(self.pointer, turn.inputs[:size])
 
     def send_list(self, values: NDArray[np.integer]) -> Pointer:
@@ -76,9 +76,9 @@ class Mailbox:
         """Ends the pass that `send` began. The result waits for it, and gives bytes that a later pass overwrites."""
         return self._receive(self._turns[-1].results[:size], results)
 
-    def receive_odds(self, odds: Pointer, draws: int) -> Callable[[], Bytes]:
+    def receive_logprobs(self, logprobs: Pointer, draws: int) -> Callable[[], Bytes]:
         """May follow `receive`."""
-        return self._receive(self._turns[-1].odds[: draws * ODDS.itemsize], odds)
+        return self._receive(self._turns[-1].logprobs[: draws * LOGPROBS.itemsize], logprobs)
 
     def _receive(self, host: Bytes, source: Pointer) -> Callable[[], Bytes]:
         if host.size:

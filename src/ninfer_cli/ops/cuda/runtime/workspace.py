@@ -57,7 +57,7 @@ class Workspace:
         self.limits = limits
         self.kernels: dict[Kernel, None] = {}
         """Those that rehearsals have met, in order."""
-        self.rehearsing = False
+        self.in_dry_run = False
         self.gemms = 0
         """How many library products have been asked for."""
         self._may_overlap = True
@@ -92,7 +92,7 @@ class Workspace:
 
     def scratch(self, name: str, size: int) -> Pointer:
         """Memory that starts as zeros and is shared by all who use this name."""
-        if self.rehearsing:
+        if self.in_dry_run:
             buffer = self._scratch.setdefault(name, Buffer(0))
             buffer.size = max(buffer.size, round_up(size, ALIGNMENT))
         elif size > self._scratch[name].size:
@@ -107,16 +107,16 @@ class Workspace:
         return Rows(self.scratch(name, tokens * width * BF16_BYTES), tokens, width, width)
 
     @contextmanager
-    def rehearsal(self) -> Iterator[None]:
-        self.rehearsing = True
+    def dry_run(self) -> Iterator[None]:
+        self.in_dry_run = True
         try:
             yield
         finally:
-            self.rehearsing = False
+            self.in_dry_run = False
 
     def launch(self, kernel: Kernel, grid: Grid, *arguments: Argument, overlap: bool = True) -> None:
         overlap, self._may_overlap = overlap and self._may_overlap, True
-        if self.rehearsing:
+        if self.in_dry_run:
             self.kernels[kernel] = None
         else:
             self.device.launch(kernel, grid, arguments, overlap)
@@ -127,7 +127,7 @@ class Workspace:
 
     def gemm(self, gemm: Gemm) -> None:
         self.gemms += 1
-        if not self.rehearsing:
+        if not self.in_dry_run:
             self.device.gemm(gemm)
 
     @property

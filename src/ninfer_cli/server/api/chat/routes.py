@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from ninfer_cli.engine.request.frontend import Request
 from ninfer_cli.server.api.chat.request import ChatBody
-from ninfer_cli.server.api.common.choices import Json, chunks, envelope, finish_reason, token_odds, totals, whole
+from ninfer_cli.server.api.common.choices import Json, chunks, envelope, finish_reason, token_logprobs, totals, whole
 from ninfer_cli.server.http.sse import EventStream
 from ninfer_cli.server.response_stream import Answer, Piece
 from ninfer_cli.server.served_model import Gateway
@@ -48,7 +48,7 @@ def _choice(index: int, answer: Answer, request: Request) -> Json:
         message["tool_calls"] = [_call(call.name, call.arguments) for call in answer.calls]
     logprobs = None
     if request.settings.top_logprobs is not None:
-        logprobs = {"content": token_odds(answer.logprobs, request.tokenizer), "refusal": None}
+        logprobs = {"content": token_logprobs(answer.logprobs, request.tokenizer), "refusal": None}
     return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": finish_reason(answer.outcome)}
 
 
@@ -77,7 +77,7 @@ class _Deltas:
             delta["tool_calls"] = calls
         choice = {"index": index, "delta": delta, "finish_reason": None}
         if piece.logprobs:
-            choice["logprobs"] = {"content": token_odds(piece.logprobs, self._tokenizer), "refusal": None}
+            choice["logprobs"] = {"content": token_logprobs(piece.logprobs, self._tokenizer), "refusal": None}
         return choice if delta or piece.logprobs else None
 
     def blank(self, index: int) -> Json:

@@ -16,7 +16,7 @@ from ninfer_cli.server.served_model import Gateway
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
 
 DONE = "data: [DONE]\n\n"
-LEAST_LOGPROB = -9999.0
+MIN_LOGPROB = -9999.0
 """Stands for a probability of zero, since JSON has no infinity."""
 
 Json = dict[str, Any]
@@ -102,13 +102,13 @@ def prompt_progress(progress: Progress) -> Json:
     return {"total": progress.total, "cache": progress.cached, "processed": progress.processed, "time_ms": milliseconds}
 
 
-def token_odds(logprobs: Sequence[TokenLogprob], tokenizer: Tokenizer) -> list[Json]:
+def token_logprobs(logprobs: Sequence[TokenLogprob], tokenizer: Tokenizer) -> list[Json]:
     """As chat gives them, with llama.cpp's `id`."""
 
     def entry(token_id: int, logprob: float) -> Json:
         data = tokenizer.token_bytes(token_id)
         spelling = data.decode(errors="replace")
-        return {"id": token_id, "token": spelling, "bytes": list(data), "logprob": max(logprob, LEAST_LOGPROB)}
+        return {"id": token_id, "token": spelling, "bytes": list(data), "logprob": max(logprob, MIN_LOGPROB)}
 
     return [
         entry(drawn.token_id, drawn.log_probability) | {"top_logprobs": [entry(*other) for other in drawn.best]}

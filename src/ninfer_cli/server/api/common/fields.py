@@ -172,8 +172,8 @@ def _biases(given: dict[str, Any] | list[Any], tokenizer: Tokenizer) -> dict[int
             raise invalid("logit_bias", "values must be numbers from -100 to 100, or false")
         if isinstance(token, str) and len(token) <= MAX_BIAS_CHARACTERS:
             biases.update(dict.fromkeys(tokenizer.encode(token), float(bias)))
-        elif type(token) is int and 0 <= token < tokenizer.public_tokens:
+        elif type(token) is int and 0 <= token < tokenizer.tokenizer_size:
             biases[token] = float(bias)
         else:
-            raise invalid("logit_bias", f"must name tokens by their ids, 0 to {tokenizer.public_tokens - 1}")
+            raise invalid("logit_bias", f"must name tokens by their ids, 0 to {tokenizer.tokenizer_size - 1}")
     return biases

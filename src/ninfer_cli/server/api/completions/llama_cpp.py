@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from ninfer_cli.engine.request.frontend import Request
 from ninfer_cli.engine.request.reply import TokenLogprob
-from ninfer_cli.server.api.common.choices import Json, prompt_progress, token_odds, whole
+from ninfer_cli.server.api.common.choices import Json, prompt_progress, token_logprobs, whole
 from ninfer_cli.server.api.completions.request import Alternatives, RawFields
 from ninfer_cli.server.http.bodies import Many
 from ninfer_cli.server.http.sse import EventStream, frame
@@ -120,7 +120,7 @@ def _generation_settings(request: Request, model: ModelCard) -> Json:
 
 
 def _probabilities(logprobs: Sequence[TokenLogprob], request: Request) -> Json:
-    return {"completion_probabilities": token_odds(logprobs, request.tokenizer)} if logprobs else {}
+    return {"completion_probabilities": token_logprobs(logprobs, request.tokenizer)} if logprobs else {}
 
 
 def _selected(result: Json, paths: list[str]) -> Json:

@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from ninfer_cli.engine.request.frontend import Request
 from ninfer_cli.engine.request.reply import TokenLogprob
-from ninfer_cli.server.api.common.choices import LEAST_LOGPROB, Json, chunks, envelope, finish_reason, totals, whole
+from ninfer_cli.server.api.common.choices import MIN_LOGPROB, Json, chunks, envelope, finish_reason, totals, whole
 from ninfer_cli.server.api.common.unsupported import unsupported
 from ninfer_cli.server.api.completions.request import RawFields
 from ninfer_cli.server.http.sse import EventStream
@@ -82,7 +82,7 @@ class _Texts:
             self._offsets[index] += len(self._decoders[index].decode(self._tokenizer.token_bytes(drawn.token_id)))
         return {
             "tokens": [self._spelling(drawn.token_id) for drawn in logprobs],
-            "token_logprobs": [max(drawn.log_probability, LEAST_LOGPROB) for drawn in logprobs],
+            "token_logprobs": [max(drawn.log_probability, MIN_LOGPROB) for drawn in logprobs],
             "top_logprobs": [self._best(drawn) for drawn in logprobs],
             "text_offset": offsets,
         }
@@ -90,7 +90,7 @@ class _Texts:
     def _best(self, drawn: TokenLogprob) -> dict[str, float]:
         """The token that was drawn is always among them."""
         pairs = (*drawn.best, (drawn.token_id, drawn.log_probability))
-        return {self._spelling(token_id): max(logprob, LEAST_LOGPROB) for token_id, logprob in pairs}
+        return {self._spelling(token_id): max(logprob, MIN_LOGPROB) for token_id, logprob in pairs}
 
     def _spelling(self, token_id: int) -> str:
         """Spellings are keys, so parts of characters must not all become U+FFFD."""

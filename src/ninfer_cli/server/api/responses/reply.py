@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 from ninfer_cli.engine.request.reply import TokenLogprob
-from ninfer_cli.server.api.common.choices import token_odds
+from ninfer_cli.server.api.common.choices import token_logprobs
 from ninfer_cli.server.api.common.transcript import seal
 from ninfer_cli.server.api.responses.freeform import FreeformInput
 from ninfer_cli.server.api.responses.store import Json, item_id, new_response_id
@@ -166,7 +166,7 @@ class ResponseWriter:
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": self._logprobs}
 
     def _take_logprobs(self) -> list[Json]:
-        taken = token_odds(self._unsent_logprobs, self._tokenizer) if self._unsent_logprobs else []
+        taken = token_logprobs(self._unsent_logprobs, self._tokenizer) if self._unsent_logprobs else []
         self._unsent_logprobs.clear()
         self._logprobs += taken
         return taken

@@ -13,9 +13,9 @@ from ninfer_cli.server.http.errors import ApiError
 
 MAX_ENTRIES = 1024
 MAX_BYTES = 256 << 20
-LARGEST_SHARE = 4
+MAX_SHARE = 4
 """One entry, or all that one request refers to, may take this fraction of the bytes."""
-LEAST_SHARED_BYTES = 4096
+MIN_SHARED_BYTES = 4096
 _LOST = {"role": "system", "content": "[Left out: a part of your earlier reply that is no longer stored.]"}
 
 Json = dict[str, Any]
@@ -71,7 +71,7 @@ class ResponseStore:
         listed = _listed(inputs, response["id"])
         media = _take_media(listed)
         entry = _Entry(_encode(response), _encode(listed), media)
-        if entry.size + sum(map(len, media.values())) > self._max_bytes // LARGEST_SHARE:
+        if entry.size + sum(map(len, media.values())) > self._max_bytes // MAX_SHARE:
             return False
         with self._lock:
             self._entries[response["id"]] = entry
@@ -118,7 +118,7 @@ class ResponseStore:
                         read += len(response)
                 if wanted not in outputs and index == len(inputs) - 1:
                     raise _missing("item", wanted, where)
-                if read > self._max_bytes // LARGEST_SHARE:
+                if read > self._max_bytes // MAX_SHARE:
                     raise invalid("input", "refers to too much; send the items themselves")
                 item = outputs.pop(wanted, _LOST)  # A second reference to it reads, and counts, its response again.
             resolved.append(item)
@@ -174,7 +174,7 @@ def _take_media(listed: list[Json]) -> dict[Spot, str]:
                 item[member] = parts = list(item[member])
                 for at, part in enumerate(parts):
                     for key in ("image_url", "video_url") if isinstance(part, dict) else ():
-                        if isinstance(uri := part.get(key), str) and len(uri) > LEAST_SHARED_BYTES and uri.isascii():
+                        if isinstance(uri := part.get(key), str) and len(uri) > MIN_SHARED_BYTES and uri.isascii():
                             media[index, member, at, key] = uri
                             parts[at] = parts[at] | {key: ""}
     return media

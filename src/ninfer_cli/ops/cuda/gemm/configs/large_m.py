@@ -35,7 +35,7 @@ CROWDED_INTEGER_TOKENS, ROOMY_INTEGER_TOKENS = 48, 80
 """The most for a warp that multiplies several strips as integers."""
 WARP_TOKENS = 22
 """The most whose squares a warp has registers for."""
-MOST_SPLITS = 4
+MAX_SPLITS = 4
 SPLIT_TILES = 24
 """The fewest tiles of a strip that are worth a block of their own."""
 MEETING_TILES = 80
@@ -64,22 +64,22 @@ def block_tokens(tokens: int, most: int) -> int:
     return round_up(ceil_div(tokens, ceil_div(tokens, most)), MMA_TOKENS)
 
 
-def balanced_schedules(card: Card, shape: Shape, band: int, most_splits: int) -> list[Schedule]:
+def balanced_schedules(card: Card, shape: Shape, band: int, max_splits: int) -> list[Schedule]:
     """The first is the one that leaves its busiest multiprocessor the fewest tiles."""
     tokens, costs = block_tokens(band, BLOCK_TOKENS), {}
     for rank, form in enumerate(SMALL_FORMS if tokens <= SMALL_TOKENS else FORMS):
-        for schedule in _splittings(card, shape, Schedule(tokens, *form), band, most_splits):
+        for schedule in _splittings(card, shape, Schedule(tokens, *form), band, max_splits):
             strips = _turns(card, tile(card, shape, schedule), band) * form.row_warps * form.warp_strips
             tiles = strips * shape.strip_tiles / schedule.splits + (schedule.splits > 1) * MEETING_TILES
             costs[schedule] = tiles * (1 + RANK_COST * rank)
     return sorted(costs, key=costs.__getitem__)
 
 
-def roomy_schedules(card: Card, shape: Shape, band: int, most_splits: int) -> Iterator[Schedule]:
+def roomy_schedules(card: Card, shape: Shape, band: int, max_splits: int) -> Iterator[Schedule]:
     """For `roomy_cycles` to rank. Large blocks decode less often, and smaller ones may fill the card better."""
     for tokens in dict.fromkeys(block_tokens(band, most) for most in (LARGE_TOKENS, BLOCK_TOKENS)):
         for form in FORMS + ROOMY_FORMS:
-            yield from _splittings(card, shape, Schedule(tokens, *form), band, most_splits)
+            yield from _splittings(card, shape, Schedule(tokens, *form), band, max_splits)
 
 
 def roomy_cycles(card: Card, tiling: Tiling, tokens: int) -> float:
@@ -116,17 +116,17 @@ def _is_crowded(schedule: Schedule) -> bool:
     return schedule.threads * schedule.resident > ROOMY_THREADS
 
 
-def _splittings(card: Card, shape: Shape, whole: Schedule, tokens: int, most_splits: int) -> list[Schedule]:
+def _splittings(card: Card, shape: Shape, whole: Schedule, tokens: int, max_splits: int) -> list[Schedule]:
     """Columns are split only until the card is full. Empty if the threads would run out of registers."""
     if not _has_registers(card, shape, whole):
         return []
     blocks = tile(card, shape, whole).shares * ceil_div(tokens, whole.tokens)
-    filling = ceil_div(whole.resident * card.multiprocessors, blocks)
-    most = min(most_splits, filling, shape.strip_tiles // SPLIT_TILES)
+    filling = ceil_div(whole.resident * card.sm_count, blocks)
+    most = min(max_splits, filling, shape.strip_tiles // SPLIT_TILES)
     return [whole, *(replace(whole, splits=splits) for splits in range(2, most + 1))]
 
 
 def _turns(card: Card, tiling: Tiling, tokens: int) -> int:
     """The blocks of the busiest multiprocessor. With fewer than are resident, it would only wait more."""
     blocks = tiling.shares * tiling.schedule.splits * ceil_div(tokens, tiling.schedule.tokens)
-    return max(ceil_div(blocks, card.multiprocessors), tiling.schedule.resident)
+    return max(ceil_div(blocks, card.sm_count), tiling.schedule.resident)

@@ -8,7 +8,7 @@ from typing import TypeAlias, TypeVar
 from ninfer_cli.gpu.device import Card
 from ninfer_cli.ops.cuda.gemm.configs.large_m import (
     BLOCK_TOKENS,
-    MOST_SPLITS,
+    MAX_SPLITS,
     ROOMY_TIERS,
     SMALL_TOKENS,
     balanced_schedules,
@@ -35,7 +35,7 @@ LAST_DIRECT_BAND = 512
 """The last with `gemm/mma.cu` among its candidates, on a card that can call cuBLAS."""
 HOPPER_FROM = 48
 """The first band in which `gemm/wgmma.cu` replaces `gemm/mma.cu`, where the card and the matrix suit it."""
-MOST_CANDIDATES, HOPPER_CANDIDATES = 10, 8
+MAX_CANDIDATES, HOPPER_CANDIDATES = 10, 8
 
 Route: TypeAlias = Tiling | HopperTiling | None
 Tiled = TypeVar("Tiled", Tiling, HopperTiling)
@@ -51,7 +51,7 @@ MIXED_SERIAL_FORMS = forms((1, 4, 3, 2, 3), (1, 4, 1, 2, 4), (2, 4, 2, 2, 1))
 TALL_FORMS = forms((2, 4, 2, 1, 2), (2, 4, 4, 1, 2), (2, 4, 1, 4, 2), (2, 4, 2, 2, 1), (1, 4, 1, 1, 1))
 TALL_CROWDED_FORMS = forms((3, 4, 3, 1, 2), (2, 4, 3, 1, 3), (2, 4, 2, 1, 3))
 """Their threads have registers for eight tokens, and not for sixteen."""
-MOST_WARP_TILES = 4
+MAX_WARP_TILES = 4
 """With the slimmest codes a stage can have twice the tiles, and what it costs to turn the ring counts half as much."""
 FLAT_SERIAL_FORMS = forms((1, 8, 1, 3, 2), (1, 8, 1, 2, 2))
 FLAT_SINGLE_FORMS = forms((1, 8, 1, 2, 3), (1, 8, 1, 3, 3), (1, 8, 1, 2, 2), (1, 8, 1, 1, 4))
@@ -130,31 +130,31 @@ def _hopper(card: Card, shape: Shape, band: int) -> dict[str, HopperTiling]:
 
 @cache
 def _direct(card: Card, shape: Shape, band: int) -> dict[str, Tiling]:
-    most_splits = MOST_SPLITS if band <= LIBRARY_PAST else 1
+    max_splits = MAX_SPLITS if band <= LIBRARY_PAST else 1
     if band <= NARROW_TOKENS:
         tilings = _fitting(card, shape, _narrow(card, shape, band))
     elif band <= SMALL_TOKENS or card.tier not in ROOMY_TIERS:
-        tilings = _fitting(card, shape, balanced_schedules(card, shape, band, most_splits))
+        tilings = _fitting(card, shape, balanced_schedules(card, shape, band, max_splits))
     else:
-        tilings = _cheapest_first(card, _fitting(card, shape, roomy_schedules(card, shape, band, most_splits)), band)
-    return {tiling.schedule.name: tiling for tiling in tilings[:MOST_CANDIDATES]}
+        tilings = _cheapest_first(card, _fitting(card, shape, roomy_schedules(card, shape, band, max_splits)), band)
+    return {tiling.schedule.name: tiling for tiling in tilings[:MAX_CANDIDATES]}
 
 
 def _fitting(card: Card, shape: Shape, schedules: Iterable[Schedule]) -> list[Tiling]:
     """Those whose blocks are as many to a multiprocessor as they are meant to be."""
     tilings = (tile(card, shape, schedule) for schedule in dict.fromkeys(schedules))
-    return [tiling for tiling in tilings if tiling.wave == tiling.schedule.resident * card.multiprocessors]
+    return [tiling for tiling in tilings if tiling.wave == tiling.schedule.resident * card.sm_count]
 
 
 def _narrow(card: Card, shape: Shape, tokens: int) -> list[Schedule]:
-    if shape.strips >= TALL_STRIPS * card.multiprocessors:
+    if shape.strips >= TALL_STRIPS * card.sm_count:
         schedules = _tall(card, shape, tokens)
     else:
         single = FLAT_SINGLE_FORMS if card.overlaps else _serial(card, FLAT_SERIAL_FORMS) + FLAT_SINGLE_FORMS
         schedules = [
             Schedule(tokens, *form)
             for form in (single + FLAT_FORMS if tokens == 1 else FLAT_FORMS)
-            if form.row_warps * form.warp_strips <= ceil_div(shape.strips, card.multiprocessors)
+            if form.row_warps * form.warp_strips <= ceil_div(shape.strips, card.sm_count)
         ]
     if tokens == NARROW_TOKENS and not any(tile(card, shape, schedule).wave for schedule in schedules):
         return _narrow(card, shape, tokens // 2)  # two blocks of half the tokens sum as one would
@@ -175,7 +175,7 @@ def _tall(card: Card, shape: Shape, tokens: int) -> list[Schedule]:
         serial = TALL_SERIAL_FORMS if len(shape.segments) == 1 else MIXED_SERIAL_FORMS
         offered = ([TALL_SINGLE_FORM] if card.overlaps else _serial(card, serial)) + offered
     if main_segment(shape).format.bits <= SLIM_BITS and card.has_bf16 and tokens < NARROW_TOKENS:
-        doubled = [form._replace(warp_tiles=min(2 * form.warp_tiles, MOST_WARP_TILES)) for form in offered]
+        doubled = [form._replace(warp_tiles=min(2 * form.warp_tiles, MAX_WARP_TILES)) for form in offered]
         offered = [form for both in zip(doubled, offered, strict=True) for form in both]
     schedules = [Schedule(tokens, *form) for form in offered]
     return sorted(schedules, key=fills_one_wave, reverse=True) if card.overlaps else schedules

@@ -14,8 +14,8 @@ GROUP_WARPS = 4
 SLAB_ROW_BYTES = TILE_COLUMNS * BF16_BYTES
 SPARE_BYTES = 1024 + 128
 """For aligning the slabs, and for the barriers."""
-LEAST_DEPTH, MOST_DEPTH = 3, 8
-LEAST_WEIGHTS = 1 << 17
+MIN_DEPTH, MAX_DEPTH = 3, 8
+MIN_WEIGHTS = 1 << 17
 """For each multiprocessor. A smaller matrix does not repay the kernels before and after its product."""
 
 
@@ -50,10 +50,10 @@ FORMS = [
 """Each is the best, or nearly, for some matrix and width of the 27B."""
 BLOCK_WIDTHS = (32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256)
 """The tokens of a block that `kernels/arch/ptx/warpgroups.cuh` has products for."""
-MOST_SPLITS = 8
+MAX_SPLITS = 8
 SPLIT_TILES = 8
 """The fewest tiles of a strip that are worth a block of their own."""
-MOST_SUMS_BYTES = 64 << 20
+MAX_SUMS_BYTES = 64 << 20
 """Of all splits together."""
 
 # A warpgroup's cycles for a tile: for each token, and once.
@@ -91,12 +91,12 @@ class HopperTiling:
 def hopper_tilings(card: Card, shape: Shape, band: int) -> list[HopperTiling]:
     if not card.capability == card.tier == HOPPER or card.block_shared_bytes < TIERS[HOPPER].block_shared_bytes:
         return []
-    if shape.columns % TILE_COLUMNS or shape.rows * shape.columns < LEAST_WEIGHTS * card.multiprocessors:
+    if shape.columns % TILE_COLUMNS or shape.rows * shape.columns < MIN_WEIGHTS * card.sm_count:
         return []
     sums_bytes = band * shape.rows * FP32_BYTES
-    most_splits = min(MOST_SPLITS, shape.strip_tiles // SPLIT_TILES, MOST_SUMS_BYTES // sums_bytes)
+    max_splits = min(MAX_SPLITS, shape.strip_tiles // SPLIT_TILES, MAX_SUMS_BYTES // sums_bytes)
     forms = (form for form in FORMS if band % form.tokens == 0)
-    tilings = (_tile(card, shape, form, splits) for form in forms for splits in range(1, max(most_splits, 1) + 1))
+    tilings = (_tile(card, shape, form, splits) for form in forms for splits in range(1, max(max_splits, 1) + 1))
     return list(filter(None, tilings))
 
 
@@ -116,11 +116,11 @@ def _tile(card: Card, shape: Shape, form: Form, splits: int) -> HopperTiling | N
     rings, needed = [], form.tokens * (strips * TILE_ROWS + 4) * FP32_BYTES
     for segment in shape.segments:
         held, tiles = room // tile_room(segment), gcd(form.stage_tiles, shape.strip_tiles)
-        while tiles > 1 and held < LEAST_DEPTH * tiles:
+        while tiles > 1 and held < MIN_DEPTH * tiles:
             tiles //= 2
-        rings.append(Ring(strips, tiles, min(held // tiles, MOST_DEPTH)))
+        rings.append(Ring(strips, tiles, min(held // tiles, MAX_DEPTH)))
         needed = max(needed, rings[-1].depth * tiles * tile_room(segment))
-    if needed > room or min(ring.depth for ring in rings) < LEAST_DEPTH:
+    if needed > room or min(ring.depth for ring in rings) < MIN_DEPTH:
         return None
     return HopperTiling(form, splits, shape, tuple(rings), needed + SPARE_BYTES)
 
@@ -130,8 +130,8 @@ def hopper_cycles(card: Card, tiling: HopperTiling, tokens: int) -> float:
     form, shape = tiling.form, tiling.shape
     token_blocks = ceil_div(tokens, form.tokens)
     blocks = tiling.shares * tiling.splits * token_blocks
-    turns = ceil_div(blocks, card.multiprocessors)
-    crowding = blocks / (turns * card.multiprocessors)
+    turns = ceil_div(blocks, card.sm_count)
+    crowding = blocks / (turns * card.sm_count)
     weight_bytes = form.warpgroups * GROUP_WARPS * tile_bytes(main_segment(shape).format)
     cramped = form.warpgroups * form.tokens >= CRAMPED_SUMS
     products = (form.tokens * TOKEN_CYCLES + DECODE_CYCLES) * (CRAMPED_COST if cramped else 1)
@@ -142,7 +142,7 @@ def hopper_cycles(card: Card, tiling: HopperTiling, tokens: int) -> float:
         crowding * weight_bytes / token_blocks / MEMORY_BYTES,
         crowding * (weight_bytes + form.tokens * SLAB_ROW_BYTES) / CACHE_BYTES,
     )
-    sums_bytes = tiling.splits * tokens * shape.rows * FP32_BYTES / card.multiprocessors
+    sums_bytes = tiling.splits * tokens * shape.rows * FP32_BYTES / card.sm_count
     joining = JOIN_CYCLES * (tiling.splits > 1) + sums_bytes / SUMS_BYTES
     products_cycles = turns * tile_cycles * shape.strip_tiles / tiling.splits
     return products_cycles + ceil_div(turns, form.resident) * BLOCK_CYCLES + joining
