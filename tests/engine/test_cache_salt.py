@@ -13,7 +13,7 @@ from tests.support.waiting import eventually
 CHAT = np.random.default_rng(0).integers(1, 100, 700).tolist()
 SALTS = (None, "alice's secret", "bob's secret", "", "half an emoji \ud83d")
 
-with_and_without_state = pytest.mark.parametrize("image_pages", [0, 3])
+with_and_without_state = pytest.mark.parametrize("snapshot_pages", [0, 3])
 
 
 def reused(runtime, prompt):
@@ -22,22 +22,22 @@ def reused(runtime, prompt):
 
 @with_and_without_state
 @pytest.mark.parametrize("spills", [False, True], ids=["device", "host"])
-def test_memory_serves_only_the_same_salt(image_pages, spills):
+def test_memory_serves_only_the_same_salt(snapshot_pages, spills):
     sizes = {"max_context": 1024, "kv_capacity": 1024 if spills else 8192, "host_cache_mib": 8}
-    with toy_runtime(image_pages, prefix_cache=True, **sizes) as runtime:
+    with toy_runtime(snapshot_pages, prefix_cache=True, **sizes) as runtime:
         assert reused(runtime, CHAT) == [0] * len(SALTS)
         assert bool(runtime.occupancy().host_pages_cached) == spills
         assert reused(runtime, [*CHAT, 1]) == [700] * len(SALTS)
 
 
 @with_and_without_state
-def test_the_disk_serves_only_the_same_salt_and_never_holds_it(folder, image_pages):
+def test_the_disk_serves_only_the_same_salt_and_never_holds_it(folder, snapshot_pages):
     for turn, salt in enumerate(SALTS, 1):
-        with toy_on_disk(folder, image_pages=image_pages) as runtime:
+        with toy_on_disk(folder, snapshot_pages=snapshot_pages) as runtime:
             assert ask(runtime, CHAT, limit=1, salt=salt).reused == 0
             assert settle(runtime).disk_entries == turn
     assert not any(b"secret" in path.read_bytes() for path in files(folder))
-    with toy_on_disk(folder, image_pages=image_pages) as runtime:
+    with toy_on_disk(folder, snapshot_pages=snapshot_pages) as runtime:
         assert reused(runtime, [*CHAT, 1]) == [700] * len(SALTS)
         assert runtime.occupancy().disk_restores == len(SALTS)
 

@@ -58,7 +58,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.parametrize("victim", range(3), ids=["kv", "image", "record"])
+@pytest.mark.parametrize("victim", range(3), ids=["kv", "snapshot", "record"])
 def test_a_damaged_file_costs_one_miss_and_is_replaced(folder, damage, victim):
     stored(folder, CHAT)
     before = files(folder)
@@ -241,7 +241,7 @@ def test_servers_that_write_at_once_lose_nothing(folder):
 def test_a_record_of_version_1_is_read_and_written_as_documented():
     record = Record.parse("name", sealed(VERSION_1), KEY)
     places = [Place(f"{FIRST}.pages", 3, 0x12345678), Place(f"{SECOND}.pages", 0, 0xFFFFFFFF)]
-    assert (record.tokens.tolist(), record.image_pages, record.places()) == ([7, -2], 1, places)
+    assert (record.tokens.tolist(), record.snapshot_pages, record.places()) == ([7, -2], 1, places)
     assert Record.of(record.key, places).encode(KEY) == sealed(VERSION_1)
 
 

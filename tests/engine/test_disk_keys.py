@@ -59,7 +59,7 @@ def shelf(folder, **options):
 
 
 def test_every_option_is_known_to_change_the_key_or_not(folder):
-    """A new option belongs in engine/cache/disk/key.py if it changes what a page or an image holds."""
+    """A new option belongs in engine/cache/disk/key.py if it changes what a page or a snapshot holds."""
     known = {*KEYED, *KEYED_BY_THE_BACKEND, *NOT_KEYED, "prefix_cache", "disk"}
     assert known == {field.name for field in fields(RuntimeOptions)}
     usual = shelf(folder)

@@ -102,9 +102,9 @@ def test_a_shared_beginning_does_not_name_the_page_in_which_one_conversation_wen
     assert written[0] == written[1]
 
 
-@pytest.mark.parametrize("image_pages", [0, 3])
-def test_a_request_that_keeps_out_of_the_cache_is_not_saved_when_it_is_preempted_or_stopped(folder, image_pages):
-    with toy_on_disk(folder, image_pages=image_pages, max_context=1024, kv_capacity=1024, slots=2) as runtime:
+@pytest.mark.parametrize("snapshot_pages", [0, 3])
+def test_a_request_that_keeps_out_of_the_cache_is_not_saved_when_it_is_preempted_or_stopped(folder, snapshot_pages):
+    with toy_on_disk(folder, snapshot_pages=snapshot_pages, max_context=1024, kv_capacity=1024, slots=2) as runtime:
         sequences = [runtime.add(text(300, seed), GREEDY, 400, places=[100], reuse=False) for seed in (1, 2)]
         eventually(lambda: runtime.occupancy().preemptions, runtime.step)
         eventually(lambda: not sequences[0].remaining, runtime.step)

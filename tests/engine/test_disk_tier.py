@@ -34,9 +34,9 @@ def stored(folder, *prompts, **options):
     [
         ({}, 24),
         ({"host_cache_mib": 0, "max_context": 768, "kv_capacity": 960}, 4),
-        ({"host_cache_mib": 1, "max_context": 768, "kv_capacity": 768, "image_pages": 9}, 4),
+        ({"host_cache_mib": 1, "max_context": 768, "kv_capacity": 768, "snapshot_pages": 9}, 4),
     ],
-    ids=["roomy", "no host pool", "images on the host"],
+    ids=["roomy", "no host pool", "snapshots on the host"],
 )
 def test_a_conversation_resumes_after_a_restart_where_it_would_have_without(folder, monkeypatch, sizes, trays):
     monkeypatch.setattr(staging, "MAX_PAGES", trays)
@@ -50,7 +50,7 @@ def test_a_conversation_resumes_after_a_restart_where_it_would_have_without(fold
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("disk")]
 
 
-def test_only_a_prompt_that_holds_all_of_an_entry_resumes_from_its_image(folder):
+def test_only_a_prompt_that_holds_all_of_an_entry_resumes_from_its_snapshot(folder):
     with toy_on_disk(folder) as runtime:
         ask(runtime, CHAT + OPENER, places=[300, 700])
     with toy_on_disk(folder) as runtime:
@@ -59,10 +59,10 @@ def test_only_a_prompt_that_holds_all_of_an_entry_resumes_from_its_image(folder)
 
 
 def test_a_model_without_state_resumes_anywhere_and_keeps_one_entry_a_conversation(folder):
-    stored(folder, CHAT[:300], CHAT, image_pages=0)
+    stored(folder, CHAT[:300], CHAT, snapshot_pages=0)
     assert len(files(folder, ".entry")) == 1
     for prompt, reused in ((CHAT[:100] + OPENER, 100), (CHAT[:640] + OPENER, 640), (CHAT, 699)):
-        with toy_on_disk(folder, image_pages=0) as runtime:
+        with toy_on_disk(folder, snapshot_pages=0) as runtime:
             assert ask(runtime, prompt, limit=1).reused == reused
 
 
@@ -190,7 +190,7 @@ def test_pages_that_a_restore_holds_on_the_host_still_need_room_on_the_device(fo
         assert [sequence.reused for sequence in sequences] == [0, 740, 640]
 
 
-def test_a_restore_that_has_no_room_for_its_image_leaves_memory_to_serve(folder):
+def test_a_restore_that_has_no_room_for_its_snapshot_leaves_memory_to_serve(folder):
     stored(folder, CHAT)
     with toy_on_disk(folder, max_context=768, kv_capacity=768) as runtime:
         ask(runtime, CHAT[:100], limit=1)
@@ -225,12 +225,12 @@ def test_a_stop_saves_running_sequences_and_gives_up_at_its_limit(folder, monkey
     assert set(files(folder)) == kept
 
 
-@pytest.mark.parametrize("image_pages", [0, 3])
+@pytest.mark.parametrize("snapshot_pages", [0, 3])
 @pytest.mark.parametrize("released_first", [False, True])
-def test_a_state_that_went_bad_leaves_nothing_on_disk_nor_its_source(folder, image_pages, released_first):
-    stored(folder, CHAT, image_pages=image_pages)
-    with toy_on_disk(folder, image_pages=image_pages) as runtime:
-        prompt = CHAT[: 700 if image_pages else 500] + text(400, 1)
+def test_a_state_that_went_bad_leaves_nothing_on_disk_nor_its_source(folder, snapshot_pages, released_first):
+    stored(folder, CHAT, snapshot_pages=snapshot_pages)
+    with toy_on_disk(folder, snapshot_pages=snapshot_pages) as runtime:
+        prompt = CHAT[: 700 if snapshot_pages else 500] + text(400, 1)
         failing = runtime.add(prompt, GREEDY, 9, places=[len(prompt) - 10])
         eventually(lambda: len(failing.tokens) == len(prompt) + 2, runtime.step)
         assert failing.reused
@@ -277,14 +277,20 @@ def test_a_day_of_heavy_traffic_writes_only_the_allowance():
 
 
 @pytest.mark.parametrize(
-    ("image_pages", "host_cache_mib", "speculation"), [(3, 0, None), (0, 1, None), (9, 1, None), (3, 1, "mtp")]
+    ("snapshot_pages", "host_cache_mib", "speculation"), [(3, 0, None), (0, 1, None), (9, 1, None), (3, 1, "mtp")]
 )
 def test_random_traffic_over_restarts_is_right_and_leaks_nothing(
-    folder, monkeypatch, image_pages, host_cache_mib, speculation
+    folder, monkeypatch, snapshot_pages, host_cache_mib, speculation
 ):
     monkeypatch.setattr(backlog, "MIN_GAIN", 32)
-    chance, known, restores = random.Random(image_pages), [[]], 0
-    options = {"max_context": 448, "kv_capacity": 768, "prefill_chunk": 96, "slots": 4, "image_pages": image_pages}
+    chance, known, restores = random.Random(snapshot_pages), [[]], 0
+    options = {
+        "max_context": 448,
+        "kv_capacity": 768,
+        "prefill_chunk": 96,
+        "slots": 4,
+        "snapshot_pages": snapshot_pages,
+    }
     options |= {"host_cache_mib": host_cache_mib, "speculation": speculation and Speculation(speculation)}
     for _ in range(3):
         with toy_on_disk(folder, pages=150, **options) as runtime:

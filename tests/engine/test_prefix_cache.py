@@ -69,7 +69,7 @@ def test_thirty_tool_rounds_flush_neither_their_own_turn_nor_another_chat(host_c
 
 
 def test_many_short_requests_do_not_flush_a_long_chat():
-    with cached_runtime(max_context=2048, kv_capacity=6400, image_pages=12) as runtime:
+    with cached_runtime(max_context=2048, kv_capacity=6400, snapshot_pages=12) as runtime:
         chat = text(1900, 0)
         turn(runtime, chat)
         for seed in range(1, 9):
@@ -120,7 +120,7 @@ def test_prompts_that_arrive_together_compute_what_they_share_once(places):
 
 
 def test_a_model_without_state_resumes_anywhere():
-    with cached_runtime(image_pages=0) as runtime:
+    with cached_runtime(snapshot_pages=0) as runtime:
         prompt = text(300, 0)
         ask(runtime, prompt)
         assert [ask(runtime, prompt[:cut] + OPENER).reused for cut in (7, 128, 299)] == [7, 128, 299]
@@ -169,11 +169,11 @@ def test_a_state_that_went_bad_is_forgotten_with_its_source(released_first):
         assert ask(runtime, failing.tokens + OPENER).reused == 0
 
 
-@pytest.mark.parametrize(("image_pages", "host_cache_mib"), [(3, 0), (3, 1), (0, 0), (0, 1), (9, 1), (20, 1)])
-def test_random_traffic_in_a_small_pool_is_right_and_leaks_nothing(image_pages, host_cache_mib):
-    chance, live, known, finished, reused = random.Random(image_pages), [], [[]], 0, 0
+@pytest.mark.parametrize(("snapshot_pages", "host_cache_mib"), [(3, 0), (3, 1), (0, 0), (0, 1), (9, 1), (20, 1)])
+def test_random_traffic_in_a_small_pool_is_right_and_leaks_nothing(snapshot_pages, host_cache_mib):
+    chance, live, known, finished, reused = random.Random(snapshot_pages), [], [[]], 0, 0
     sizes = {"max_context": 400, "kv_capacity": 640, "prefill_chunk": 96, "slots": 4}
-    with cached_runtime(image_pages=image_pages, host_cache_mib=host_cache_mib, **sizes) as runtime:
+    with cached_runtime(snapshot_pages=snapshot_pages, host_cache_mib=host_cache_mib, **sizes) as runtime:
         for _ in range(2500):
             if len(live) < 6 and chance.random() < 0.2:
                 start = chance.choice(known[-8:])[: chance.choice([70, 300, 300])]
@@ -194,7 +194,7 @@ def test_random_traffic_in_a_small_pool_is_right_and_leaks_nothing(image_pages, 
         left = runtime.occupancy()
         assert finished > 60
         assert left.preemptions > 0
-        assert (reused > 0) == (image_pages < 20)
+        assert (reused > 0) == (snapshot_pages < 20)
         assert (left.running, left.waiting, left.pages_running) == (0, 0, 0)
         for key in list(runtime._cache._entries):
             runtime._cache.forget(key)

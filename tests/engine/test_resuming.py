@@ -29,12 +29,12 @@ def test_pages_and_state_come_back_from_the_host_bit_for_bit(backend):
     with backend.runtime(seeded_artifact("qwen35"), kv_capacity=8192, slots=2, **CACHE) as runtime:
         ops, host = runtime.backend, runtime.kv_pages
         count = -(-runtime.plan.state // (2 * runtime.plan.page))
-        image = [page + host * (page % 2) for page in range(10, 10 + count)]
+        snapshot = [page + host * (page % 2) for page in range(10, 10 + count)]
         ops.logits([Span(TOKEN_IDS[:67], 0, 1, np.array([3, 0], np.int32))])
-        ops.save_state(1, image)
+        ops.save_state(1, snapshot)
         ops.copy_pages([3, 0], [host + 2, host])
         expected = ops.logits([Span(TOKEN_IDS[67:70], 67, 1, np.array([3, 0], np.int32))])
-        ops.load_state(0, image)
+        ops.load_state(0, snapshot)
         ops.copy_pages([host + 2, host], [1, 7])
         actual = ops.logits([Span(TOKEN_IDS[67:70], 67, 0, np.array([1, 7], np.int32))])
     assert np.isfinite(expected).all()

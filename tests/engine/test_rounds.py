@@ -69,9 +69,9 @@ def test_sequences_fill_a_pool_of_exactly_one_context(speculation, context):
 
 
 @pytest.mark.parametrize("kept", range(1, 5))
-@pytest.mark.parametrize("image_pages", [0, 3])
-def test_a_release_cuts_the_latest_round(kept, image_pages):
-    with toy_runtime(image_pages, speculation=MTP, prefix_cache=True) as runtime:
+@pytest.mark.parametrize("snapshot_pages", [0, 3])
+def test_a_release_cuts_the_latest_round(kept, snapshot_pages):
+    with toy_runtime(snapshot_pages, speculation=MTP, prefix_cache=True) as runtime:
         sequence = runtime.add(text(61, 0), GREEDY, 50)
         runtime.step()
         runtime.step()
@@ -190,7 +190,7 @@ def test_warming_up_runs_rounds(speculation):
 
 
 @pytest.mark.parametrize(
-    ("speculation", "image_pages", "host_cache_mib"),
+    ("speculation", "snapshot_pages", "host_cache_mib"),
     [
         (Speculation("mtp", ngram_min_match=4), 3, 1),
         (Speculation("dflash", 15), 3, 0),
@@ -199,10 +199,10 @@ def test_warming_up_runs_rounds(speculation):
     ],
     ids=["mtp", "dflash", "auto", "ngram"],
 )
-def test_random_traffic_in_a_small_pool_is_right_and_leaks_nothing(speculation, image_pages, host_cache_mib):
-    chance, live, known, accepted, reused = random.Random(image_pages), [], [[]], 0, 0
+def test_random_traffic_in_a_small_pool_is_right_and_leaks_nothing(speculation, snapshot_pages, host_cache_mib):
+    chance, live, known, accepted, reused = random.Random(snapshot_pages), [], [[]], 0, 0
     sizes = {"max_context": 300, "kv_capacity": 576, "prefill_chunk": 96, "slots": 5, "host_cache_mib": host_cache_mib}
-    with toy_runtime(image_pages, speculation=speculation, prefix_cache=True, **sizes) as runtime:
+    with toy_runtime(snapshot_pages, speculation=speculation, prefix_cache=True, **sizes) as runtime:
         runtime.backend.rule, runtime.backend.accuracy = repeating, 0.7
         for step in range(1000):
             if len(live) < (7 if step % 200 < 120 else 2) and chance.random() < 0.3:

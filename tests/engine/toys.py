@@ -6,7 +6,7 @@ from functools import cache
 
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from tests.golden.models import VOCABULARY, seeded_artifact
-from tests.support.scripted import IMAGE_PAGES, ScriptedBackend
+from tests.support.scripted import SNAPSHOT_PAGES, ScriptedBackend
 
 ARTIFACT = seeded_artifact("llama", max_position_embeddings=1 << 16)
 PAGES_PER_MIB = 16
@@ -28,7 +28,7 @@ class Toy(ScriptedBackend):
 
     def plan(self, model, drafter=None):
         self.events, page = [], 2**20 // PAGES_PER_MIB
-        return replace(super().plan(model, drafter), page=page, state=self.limits.slots * self.image_pages * page)
+        return replace(super().plan(model, drafter), page=page, state=self.limits.slots * self.snapshot_pages * page)
 
     def choose(self, slot, tokens):
         return self.rule(tokens)
@@ -45,10 +45,10 @@ class Toy(ScriptedBackend):
         return lambda: self.events.append("read") or read()
 
 
-def toy_runtime(image_pages=IMAGE_PAGES, kind=Toy, clock=float, **options):
+def toy_runtime(snapshot_pages=SNAPSHOT_PAGES, kind=Toy, clock=float, **options):
     def make(limits):
         backend = kind(limits)
-        backend.image_pages = image_pages
+        backend.snapshot_pages = snapshot_pages
         return backend
 
     options = RuntimeOptions(**{"max_context": 256, "kv_headroom_mib": 0, **options})

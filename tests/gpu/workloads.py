@@ -118,7 +118,7 @@ def generate(runtime, ids):
 
 
 def speculate(runtime, ids):
-    """Two sequences in rounds, the second from an image of the first that has been to the host."""
+    """Two sequences in rounds, the second from a snapshot of the first that has been to the host."""
     workspace = runtime.backend.workspace
     workspace.clear_states()  # Copies take whole pages and rings, written or not, which initcheck would report.
     for buffer in workspace.page_buffers:

@@ -57,16 +57,16 @@ class _Watched:
 
 
 class Rig:
-    """Each slot's pages lie scattered over the cache, and `image` is pages for one saved state."""
+    """Each slot's pages lie scattered over the cache, and `snapshot` is pages for one saved state."""
 
     def __init__(self, backend, artifact, kind, proposal_head, limits):
         self.backend, self.watched, self.tokenizer_size = backend, _Watched(backend), limits.tokenizer_size
         model = build_model(artifact, backend)
         self.plan = backend.plan(model, kind and build_drafter(artifact, self.watched, model, kind, proposal_head))
         own = limits.slots * pages_for(CONTEXT)
-        self.image = list(range(own, own - (-self.plan.state // limits.slots // self.plan.page)))
+        self.snapshot = list(range(own, own - (-self.plan.state // limits.slots // self.plan.page)))
         self.tables = np.random.default_rng(0).permutation(own).astype(np.int32).reshape(limits.slots, -1)
-        backend.start(own + len(self.image), silent)
+        backend.start(own + len(self.snapshot), silent)
         self.watched.watching = True
         for slot in range(limits.slots):
             backend.open_slot(slot, Sampling())

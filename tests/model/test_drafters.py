@@ -94,8 +94,8 @@ def test_drafts_follow_the_formulas_through_a_sequence(backend, kind, proposal_h
         verify(rig, {2: anchors[2]}, 15, [15])
         rig.draft(most)
         rig.backend.commit({2: 1})
-        rig.backend.save_state(2, rig.image)
-        rig.backend.load_state(0, rig.image)
+        rig.backend.save_state(2, rig.snapshot)
+        rig.backend.load_state(0, rig.snapshot)
         rig.backend.copy_pages(rig.tables[2].tolist(), rig.tables[0].tolist())
         end = anchors[2][1] + 1
         rig.backend.submit([rig.forced(long, end, end + 1)])()

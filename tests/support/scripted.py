@@ -11,7 +11,7 @@ import numpy as np
 from ninfer_cli.ops.batch import LAST_SAMPLED, PAGE_TOKENS, Logprobs, drafted
 from ninfer_cli.ops.reference import ReferenceBackend
 
-IMAGE_PAGES = 3
+SNAPSHOT_PAGES = 3
 SCRIBBLE = -9
 HOST_PAGE_WORDS = 4098
 """Room for a state of 4,096 tokens."""
@@ -48,14 +48,14 @@ class ScriptedBackend(ReferenceBackend):
     `script` is called at a sequence's first draw. If its next token is masked out, the lowest allowed id is drawn in
     its place. Pages hold token ids and a slot's state is the tokens that it has read, so a pass fails an assertion if
     the engine gives it a wrong page or state, as it does if the engine breaks another rule of `Backend`.
-    It passes for a hybrid model whatever the artifact is, unless `image_pages` is 0.
+    It passes for a hybrid model whatever the artifact is, unless `snapshot_pages` is 0.
 
     With an artifact that holds a drafter, each draft is what will be drawn there with the chance `accuracy`.
     """
 
     filler = 0
     accuracy = 1.0
-    image_pages = IMAGE_PAGES
+    snapshot_pages = SNAPSHOT_PAGES
 
     def __init__(self, limits):
         super().__init__(limits)
@@ -91,7 +91,7 @@ class ScriptedBackend(ReferenceBackend):
         plan = super().plan(model)
         self.has_drafter = drafter is not None
         assert self.limits.pass_tokens >= max(self.limits.slots, self.limits.verified_tokens)
-        return replace(plan, state=self.limits.slots * self.image_pages * plan.page)
+        return replace(plan, state=self.limits.slots * self.snapshot_pages * plan.page)
 
     def start(self, pages, progress, host_pages=0):
         self.device_pages, self.all_pages = pages, pages + host_pages
@@ -196,14 +196,14 @@ class ScriptedBackend(ReferenceBackend):
         return wait
 
     def save_state(self, slot, pages):
-        assert len(pages) == self.image_pages
+        assert len(pages) == self.snapshot_pages
         assert not self._before_draft
         assert not self.slots[slot].uncommitted
         for part, page in enumerate(pages):
             self.pages[page] = {"part": part, "state": tuple(self.states[slot])}
 
     def load_state(self, slot, pages):
-        assert [self.pages[page]["part"] for page in pages] == list(range(self.image_pages))
+        assert [self.pages[page]["part"] for page in pages] == list(range(self.snapshot_pages))
         for page in pages:
             assert self.pages[page]["state"] == self.pages[pages[0]]["state"]
             self.states[slot] = list(self.pages[page]["state"])
@@ -262,7 +262,7 @@ class ScriptedBackend(ReferenceBackend):
         slot.following, slot.drafts = None, []
         self._store(pages, span.start, given)
         tokens = [token for page in pages for token in self.pages[page].values()][:end]
-        if span.start and self.image_pages:
+        if span.start and self.snapshot_pages:
             assert self.states[span.slot] == tokens[: span.start]
         return tokens
 

@@ -111,12 +111,12 @@ class Runtime:
             staging = staging_pages(layout.plan.page) if options.disk and self._reuses else 0
             replace(layout, host_pages=layout.host_pages + staging).start(progress)
             self._store = PageStore(layout.backend, layout.pages, layout.host_pages)
-            self._cache = PrefixCache(layout.backend, self._store, layout.image_pages)
+            self._cache = PrefixCache(layout.backend, self._store, layout.snapshot_pages)
             self._disk = None
             if options.disk and staging:
                 first = layout.pages + layout.host_pages
                 key, pages = key_of(artifact, options, layout, method.drafter, first), range(first, first + staging)
-                self._disk = DiskTier(options.disk, key, layout.backend, self._cache, pages, layout.image_pages)
+                self._disk = DiskTier(options.disk, key, layout.backend, self._cache, pages, layout.snapshot_pages)
         except BaseException:
             undo()
             raise

@@ -189,7 +189,7 @@ class MemoryPlan:
     free: int
     parts: tuple["MemoryPlan", ...] = ()
     """If these are sums over several GPUs, each one's own. The first has any vision tower."""
-    min_image_pages: int = 0
+    min_snapshot_pages: int = 0
 
     @classmethod
     def total(cls, plans: Sequence["MemoryPlan"]) -> "MemoryPlan":
@@ -197,9 +197,9 @@ class MemoryPlan:
         weights, state, scratch, page, free = map(sum, zip(*sizes, strict=True))
         return cls(weights, state, scratch, page, free)
 
-    def image_pages(self, slots: int) -> int:
+    def snapshot_pages(self, slots: int) -> int:
         """The pages that a slot's state takes."""
-        return max(-(-self.state // (slots * self.page)), self.min_image_pages) if self.page else 0
+        return max(-(-self.state // (slots * self.page)), self.min_snapshot_pages) if self.page else 0
 
 
 @dataclass(frozen=True)
@@ -236,7 +236,7 @@ class Copier(Protocol):
         """No page is both."""
 
     def save_state(self, slot: int, pages: Sequence[int]) -> None:
-        """Write a slot's recurrent state over pages: `MemoryPlan.image_pages` of them."""
+        """Write a slot's recurrent state over pages: `MemoryPlan.snapshot_pages` of them."""
 
     def load_state(self, slot: int, pages: Sequence[int]) -> None:
         """The reverse, into any slot."""

@@ -1,8 +1,8 @@
 """Keeps what has been computed, so that a prompt which begins like an earlier one runs only its new tokens.
 
 KV can be cut at any token, but recurrent state cannot. So an *entry* is a prefix together with its KV pages and an
-*image* of the state at its end. Images are stored in pages too: one pool, one budget, and one way to the host and back.
-A model without recurrent state has empty images, and resumes from any part of an entry.
+*snapshot* of the state at its end. Snapshots are stored in pages too: one pool, one budget, and one way to the host and back.
+A model without recurrent state has empty snapshots, and resumes from any part of an entry.
 """
 
 import hashlib
@@ -23,7 +23,7 @@ Tokens: TypeAlias = NDArray[np.int32]
 MAX_ENTRIES = 512
 """Bounds the time of a lookup."""
 RUNG_TOKENS = 4096
-"""Images of a long history thin out towards its start, at doubling multiples of this distance from its end."""
+"""Snapshots of a long history thin out towards its start, at doubling multiples of this distance from its end."""
 FETCH_PAGES = 64
 """Pages come back from the host this many at a time, which frees room there for those that they displace."""
 SUPERSEDED = -inf
@@ -47,7 +47,7 @@ class Entry:
     """The digest of the salt, and then the tokens."""
     pages: list[Page]
     """The last may hold other tokens after the entry's own."""
-    image: list[Page]
+    snapshot: list[Page]
     branched_from: bytes | None
     """For the end of an answer, the key of the last entry in its prompt."""
     worth: float = 0.0
@@ -64,7 +64,7 @@ class Match(NamedTuple):
     length: int
     """The tokens that `entry` saves."""
     known: int
-    """The longest beginning that the prompt shares with any entry, image or not."""
+    """The longest beginning that the prompt shares with any entry, snapshot or not."""
     prefixes: list[Entry]
     """The entries that the prompt begins with."""
 
@@ -86,11 +86,11 @@ class PrefixCache:
     on top of a floor that rises to the worth of each one evicted. Many short requests thus do not flush a long chat.
     """
 
-    def __init__(self, copier: Copier, store: PageStore, image_pages: int) -> None:
+    def __init__(self, copier: Copier, store: PageStore, snapshot_pages: int) -> None:
         self.evictions = 0
         self._copier = copier
         self._store = store
-        self._image_pages = image_pages
+        self._snapshot_pages = snapshot_pages
         self._entries: dict[bytes, Entry] = {}
         """The least recently used first."""
         self._floor = 0.0
@@ -119,7 +119,7 @@ class PrefixCache:
             usable = min(common, len(prompt) - 1)
             if common == len(entry.tokens):
                 prefixes.append(entry)
-            if usable > saved and (usable == len(entry.tokens) or not self._image_pages):
+            if usable > saved and (usable == len(entry.tokens) or not self._snapshot_pages):
                 best, saved = entry, usable
         return Match(best, saved, known, prefixes)
 
@@ -132,7 +132,7 @@ class PrefixCache:
         if match.entry is None:
             return []
         store, entry, pages = self._store, match.entry, _whole_pages(match)
-        self._copier.load_state(slot, [page.number for page in entry.image])
+        self._copier.load_state(slot, [page.number for page in entry.snapshot])
         self._use(entry)
         store.pin(pages)
         absent = [page for page in pages if store.on_host(page)]
@@ -169,13 +169,13 @@ class PrefixCache:
         if key not in self._entries:
             if len(self._entries) == MAX_ENTRIES:
                 self._evict(self._min_worth())
-            image = self._room_for_image()
-            if image is None:
+            snapshot = self._room_for_snapshot()
+            if snapshot is None:
                 return
-            self._copier.save_state(slot, [page.number for page in image])
-            self._entries[key] = Entry(key, list(pages[: pages_for(len(tokens_of(key)))]), image, branched_from)
-            self._store.keep(self._entries[key].pages + image)
-            self._store.unpin(image)
+            self._copier.save_state(slot, [page.number for page in snapshot])
+            self._entries[key] = Entry(key, list(pages[: pages_for(len(tokens_of(key)))]), snapshot, branched_from)
+            self._store.keep(self._entries[key].pages + snapshot)
+            self._store.unpin(snapshot)
         self._use(self._entries[key])
 
     def reserve(self, key: bytes, held: Sequence[Page | None]) -> Entry | None:
@@ -186,12 +186,12 @@ class PrefixCache:
         self._reserved = [page for page in held if page]
         self._store.pin(self._reserved)
         spare = self._store.available - held.count(None)
-        if spare < 0 or self._image_pages > max(spare, self._host_room):
+        if spare < 0 or self._snapshot_pages > max(spare, self._host_room):
             self.release_reserved()
             return None
         new = iter(self.take(held.count(None)))
-        entry = Entry(key, [page or next(new) for page in held], self._room_for_image() or [], None)
-        self._reserved = entry.pages + entry.image
+        entry = Entry(key, [page or next(new) for page in held], self._room_for_snapshot() or [], None)
+        self._reserved = entry.pages + entry.snapshot
         return entry
 
     def adopt(self, entry: Entry) -> None:
@@ -200,7 +200,7 @@ class PrefixCache:
             if len(self._entries) == MAX_ENTRIES:
                 self._evict(self._min_worth())
             self._entries[entry.key] = entry
-            self._store.keep(entry.pages + entry.image)
+            self._store.keep(entry.pages + entry.snapshot)
         self._use(self._entries[entry.key])
 
     def release_reserved(self) -> None:
@@ -210,13 +210,13 @@ class PrefixCache:
     def forget(self, key: bytes) -> None:
         if entry := self._entries.pop(key, None):
             entry.forgotten = True
-            self._store.drop(entry.pages + entry.image)
+            self._store.drop(entry.pages + entry.snapshot)
 
     def _use(self, entry: Entry) -> None:
-        entry.worth = self._floor + len(entry.tokens) / (len(entry.pages) + len(entry.image))
+        entry.worth = self._floor + len(entry.tokens) / (len(entry.pages) + len(entry.snapshot))
         self._entries[entry.key] = self._entries.pop(entry.key)
-        self._store.pin(entry.image)
-        self._store.unpin(entry.image)
+        self._store.pin(entry.snapshot)
+        self._store.unpin(entry.snapshot)
 
     def _duplicate(self, page: Page) -> Page:
         """Making room may move or free `page`. That overwrites nothing on the device, but may on the host."""
@@ -233,8 +233,8 @@ class PrefixCache:
         """The host's pages that are free, or would be without the entries."""
         return self._store.host.size - sum(map(self._store.on_host, self._reserved))
 
-    def _room_for_image(self) -> list[Page] | None:
-        store, count = self._store, self._image_pages
+    def _room_for_snapshot(self) -> list[Page] | None:
+        store, count = self._store, self._snapshot_pages
         if count <= store.available:
             return self.take(count)
         if count > self._host_room:

@@ -33,7 +33,7 @@ SLOTS_SHARE = 6
 """By default, slots take one part in this many of the memory that the weights leave."""
 SLOT_SCRATCH_BYTES = 4 * MIB
 """About what a slot needs besides its state."""
-IMAGES_PER_CONVERSATION = 4
+SNAPSHOTS_PER_CONVERSATION = 4
 
 
 class ShortageError(NinferError):
@@ -50,7 +50,7 @@ class Layout:
     context: int
     pages: int
     host_pages: int
-    image_pages: int
+    snapshot_pages: int
     tower: Tower | None = None
 
     def start(self, progress: Progress) -> None:
@@ -106,8 +106,8 @@ def fit_model(
     slots = options.slots or min(_slots_that_fit(planned(chunk, 1)[-1], wished, needed), processor.max_slots)
     while True:
         backend, tower, limits, plan = planned(chunk, slots)
-        image_pages = plan.image_pages(slots)
-        wanted = _wanted_pages(options, slots, context, image_pages)
+        snapshot_pages = plan.snapshot_pages(slots)
+        wanted = _wanted_pages(options, slots, context, snapshot_pages)
         pages = _pages_that_fit(plan, wished, wanted)
         if pages >= ample or options.prefill_chunk or chunk <= MIN_PREFILL_CHUNK:
             break
@@ -124,7 +124,7 @@ def fit_model(
         if pages < needed:
             raise shortage
     host_pages = host_bytes // plan.page if plan.page else 0
-    return Layout(backend, limits, plan, min(context, pages * PAGE_TOKENS), pages, host_pages, image_pages, tower)
+    return Layout(backend, limits, plan, min(context, pages * PAGE_TOKENS), pages, host_pages, snapshot_pages, tower)
 
 
 def plan_model(artifact: Artifact, backend: Backend, method: Method) -> MemoryPlan:
@@ -166,12 +166,12 @@ def _slots_that_fit(plan: MemoryPlan, headroom: int, pages: int) -> int:
     return 1 + max(spare, 0) // SLOTS_SHARE // (plan.state + SLOT_SCRATCH_BYTES)
 
 
-def _wanted_pages(options: RuntimeOptions, slots: int, context: int, image_pages: int) -> int:
+def _wanted_pages(options: RuntimeOptions, slots: int, context: int, snapshot_pages: int) -> int:
     if options.kv_capacity:
         return pages_for(options.kv_capacity)
     if not options.prefix_cache:
         return slots * pages_for(context)
-    return (slots + 1) * (pages_for(context) + IMAGES_PER_CONVERSATION * image_pages)
+    return (slots + 1) * (pages_for(context) + SNAPSHOTS_PER_CONVERSATION * snapshot_pages)
 
 
 def _pages_that_fit(plan: MemoryPlan, headroom: int, wanted: int) -> int:

@@ -10,7 +10,7 @@ from ninfer_cli.engine.schedule.sequence import Sequence
 from ninfer_cli.ops.protocol import Backend
 
 MIN_SAVED_TOKENS = 32
-"""Fewer run in about the time of one pass, so an image would gain nothing."""
+"""Fewer run in about the time of one pass, so a snapshot would gain nothing."""
 BRANCH_TOKENS = 256
 """A prompt is saved where it leaves an earlier one, if that would have spared it this many tokens."""
 

@@ -110,12 +110,12 @@ class StagedBackend(CudaBackend):
             stage.adopt(part)
         super().plan(model, drafter)
         self._return.dry_run([upcoming_of(self.workspace)])
-        image_pages = _give_room_for_images([stage.workspace for stage in self._all])
+        snapshot_pages = _give_room_for_snapshots([stage.workspace for stage in self._all])
         by_gpu: dict[Hashable, list[MemoryPlan]] = {}
         for gpu, each in zip(self._gpus, self._all, strict=True):
             by_gpu.setdefault(gpu, []).append(each.memory)
         parts = tuple(replace(MemoryPlan.total(plans), free=plans[0].free) for plans in by_gpu.values())
-        return replace(MemoryPlan.total(parts), parts=parts, min_image_pages=image_pages)
+        return replace(MemoryPlan.total(parts), parts=parts, min_snapshot_pages=snapshot_pages)
 
     def tower(self, weights: TowerWeights, max_tokens: int, overlay: bool) -> Tower:
         return self._stages[0].tower(weights, max_tokens, overlay)
@@ -189,10 +189,10 @@ class StagedBackend(CudaBackend):
         return self._stages[-1].hand_to(self.workspace, self._model, batch, shape)
 
 
-def _give_room_for_images(workspaces: Sequence[Workspace]) -> int:
-    """Each stage keeps its part of an image in its own part of the pages, so one without attention is given some.
+def _give_room_for_snapshots(workspaces: Sequence[Workspace]) -> int:
+    """Each stage keeps its part of a snapshot in its own part of the pages, so one without attention is given some.
 
-    Returns the pages that an image then takes.
+    Returns the pages that a snapshot then takes.
     """
     sizes = [(each, each.state_bytes // each.limits.slots) for each in workspaces]
     count = max((ceil_div(state, each.page_bytes) for each, state in sizes if each.page_bytes), default=None)

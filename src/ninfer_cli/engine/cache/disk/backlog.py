@@ -1,4 +1,4 @@
-"""Decides which entries are worth writing, and when. An image is large and disks wear, so most are not."""
+"""Decides which entries are worth writing, and when. A snapshot is large and disks wear, so most are not."""
 
 from collections import deque
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from ninfer_cli.ops.batch import PAGE_TOKENS
 MIN_GAIN = 256
 """An entry's *gain* is the tokens that it adds to what the disk has. One with less waits for the stop."""
 SURE_GAIN = 4096
-"""One with this much is written at once, and so is one whose new KV is as large as its image."""
+"""One with this much is written at once, and so is one whose new KV is as large as its snapshot."""
 REST_SECONDS = 10.0
 """The others wait so long, and are passed over if their conversation has moved on."""
 LAST_ENTRIES = 16
@@ -25,9 +25,9 @@ entries that are written at once.
 class Backlog:
     """One thread may `offer` while another takes."""
 
-    def __init__(self, gain: Callable[[Entry], int], image_pages: int, budget: int, now: float) -> None:
+    def __init__(self, gain: Callable[[Entry], int], snapshot_pages: int, budget: int, now: float) -> None:
         self._gain_over_disk = gain
-        self._sure_gain = min(max(image_pages * PAGE_TOKENS, MIN_GAIN), SURE_GAIN)
+        self._sure_gain = min(max(snapshot_pages * PAGE_TOKENS, MIN_GAIN), SURE_GAIN)
         self._fresh: deque[Entry] = deque()
         self._resting: deque[tuple[float, Entry]] = deque()
         self._left: list[Entry] = []

@@ -27,7 +27,7 @@ RECORD_MAGIC = b"NINKVE\0" + bytes([VERSION])
 SALTED_MAGIC = b"NINKVS\0" + bytes([VERSION])
 """Such a record has the digest of its salt before its tokens."""
 HEADER = struct.Struct(f"<8s{ID_BYTES}sII")
-"""Magic; the key; the number of tokens; the number of pages in the image."""
+"""Magic; the key; the number of tokens; the number of pages in the snapshot."""
 PLACE = struct.Struct(f"<{ID_BYTES}sII")
 CHECKSUM = struct.Struct("<I")
 MAX_RECORD_BYTES = 128 << 20
@@ -67,19 +67,19 @@ class Record:
         body = data[: -CHECKSUM.size]
         if len(body) < HEADER.size or data[len(body) :] != CHECKSUM.pack(zlib.crc32(body)):
             raise DamagedError("its checksum is wrong")
-        magic, own_key, length, image_pages = HEADER.unpack_from(body)
+        magic, own_key, length, snapshot_pages = HEADER.unpack_from(body)
         salted = magic == SALTED_MAGIC
         end = HEADER.size + salted * SALT_BYTES + length * TOKEN_BYTES
-        size = end + (pages_for(length) + image_pages) * PLACE.size
+        size = end + (pages_for(length) + snapshot_pages) * PLACE.size
         if magic not in (RECORD_MAGIC, SALTED_MAGIC) or (own_key.hex(), len(body)) != (key, size) or not length:
             raise DamagedError("its header is wrong")
-        if len(set(PLACE.iter_unpack(body[end:]))) < pages_for(length) + image_pages:
+        if len(set(PLACE.iter_unpack(body[end:]))) < pages_for(length) + snapshot_pages:
             raise DamagedError("it names a page twice")
         return cls(name, (b"" if salted else UNSALTED) + body[HEADER.size : end], body[end:])
 
     def encode(self, key: str) -> bytes:
         magic = RECORD_MAGIC if self.key.startswith(UNSALTED) else SALTED_MAGIC
-        header = HEADER.pack(magic, bytes.fromhex(key), len(self.tokens), self.image_pages)
+        header = HEADER.pack(magic, bytes.fromhex(key), len(self.tokens), self.snapshot_pages)
         body = header + self.key.removeprefix(UNSALTED) + self.packed_places
         return body + CHECKSUM.pack(zlib.crc32(body))
 
@@ -88,7 +88,7 @@ class Record:
         return tokens_of(self.key)
 
     @property
-    def image_pages(self) -> int:
+    def snapshot_pages(self) -> int:
         return len(self.packed_places) // PLACE.size - pages_for(len(self.tokens))
 
     @cached_property
@@ -96,7 +96,7 @@ class Record:
         return frozenset(id.hex() + BLOCK for id in {id for id, _, _ in PLACE.iter_unpack(self.packed_places)})
 
     def places(self) -> list[Place]:
-        """Those of the KV, and then the image's."""
+        """Those of the KV, and then the snapshot's."""
         return [Place(id.hex() + BLOCK, *rest) for id, *rest in PLACE.iter_unpack(self.packed_places)]
 
 

@@ -13,19 +13,19 @@ class Found(NamedTuple):
     """The tokens that it saves."""
 
 
-def longest(folder: Folder, key: bytes, image_pages: int, beyond: int = 0) -> Found | None:
+def longest(folder: Folder, key: bytes, snapshot_pages: int, beyond: int = 0) -> Found | None:
     """Find the record with the key's salt that holds the most of its tokens, if that is more than `beyond`.
 
-    A record with an image is used whole.
+    A record with a snapshot is used whole.
     """
     best, tokens = None, tokens_of(key)
     needed = shortened(key, beyond + 1)
     for record in folder.records:
         if beyond >= len(tokens):
             break
-        if not record.key.startswith(needed) or (image_pages and not key.startswith(record.key)):
+        if not record.key.startswith(needed) or (snapshot_pages and not key.startswith(record.key)):
             continue
-        if record.image_pages == image_pages and folder.trusts(record):
+        if record.snapshot_pages == snapshot_pages and folder.trusts(record):
             beyond = common_length(record.tokens, tokens)
             best, needed = Found(record, beyond), shortened(key, beyond + 1)
     return best

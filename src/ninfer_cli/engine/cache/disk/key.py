@@ -12,7 +12,7 @@ from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.gpu import tiers
 
 LAYOUT = 1
-"""Raise it when a backend changes what the bytes of a page or of a state image mean."""
+"""Raise it when a backend changes what the bytes of a page or of a state snapshot mean."""
 
 
 def key_of(artifact: Artifact, options: RuntimeOptions, layout: Layout, drafter: str | None, host_page: int) -> str:
@@ -26,7 +26,7 @@ def key_of(artifact: Artifact, options: RuntimeOptions, layout: Layout, drafter:
         "stages": max(len(options.devices), 1),
         "stage_layers": options.stage_layers,
         "pieces": [piece.nbytes for piece in backend.host_page(host_page)],
-        "image_pages": layout.image_pages,
+        "image_pages": layout.snapshot_pages,
         "kv_dtype": limits.kv_dtype,
         "yarn": limits.yarn,
         "state_fp16": limits.state_fp16,

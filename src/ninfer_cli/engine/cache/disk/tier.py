@@ -53,7 +53,7 @@ class DiskTier:
     """For the engine's thread, which never touches a file once this is made. One entry is restored at a time."""
 
     def __init__(
-        self, options: DiskOptions, key: str, copier: Copier, cache: PrefixCache, pages: range, image_pages: int
+        self, options: DiskOptions, key: str, copier: Copier, cache: PrefixCache, pages: range, snapshot_pages: int
     ) -> None:
         """`pages` are host pages that nothing else uses."""
         self.folder = folder = Folder(options.path, key, int(options.gib * GIB))
@@ -61,10 +61,10 @@ class DiskTier:
         self.errands = errands = Errands()
         self._restores = options.restore
         self._cache = cache
-        self._image_pages = image_pages
+        self._snapshot_pages = snapshot_pages
         self._staging = staging = Staging(copier, pages)
         self._shelved = Shelved()
-        self._writer = Writer(folder, copier, staging, errands, self._shelved, figures, image_pages)
+        self._writer = Writer(folder, copier, staging, errands, self._shelved, figures, snapshot_pages)
         self._readers = Readers(folder, copier, staging, errands, figures)
         self._restore: _Restore | None = None
         self._tried: WeakSet[Sequence] = WeakSet()
@@ -99,7 +99,7 @@ class DiskTier:
         if not self._restores or sequence in self._tried or time.monotonic() < self._paused_until:
             return False
         key = shortened(key, len(sequence.tokens) - 1)
-        found = longest(self.folder, key, self._image_pages, beyond=reusable + MIN_RESTORED - 1)
+        found = longest(self.folder, key, self._snapshot_pages, beyond=reusable + MIN_RESTORED - 1)
         if found is None:
             return False
         return self._restore is not None or self._begin(sequence, found, reusable)
@@ -161,7 +161,7 @@ class DiskTier:
     def _begin(self, sequence: Sequence, found: Found, reusable: int) -> bool:
         record, length = found
         places = record.places()
-        own, image = places[: pages_for(length)], places[len(places) - self._image_pages :]
+        own, snapshot = places[: pages_for(length)], places[len(places) - self._snapshot_pages :]
         held = [self._shelved.page_at(place) for place in own]
         if held.count(None) > READ_PER_SAVED * pages_for(length - reusable):
             return False
@@ -169,7 +169,7 @@ class DiskTier:
         if entry is None:
             return False
         load = [(place, page) for place, page, had in zip(own, entry.pages, held, strict=True) if had is None]
-        load += zip(image, entry.image, strict=True)
+        load += zip(snapshot, entry.snapshot, strict=True)
         deadline = time.monotonic() + RESTORE_SECONDS + len(load) * self._staging.page_bytes / SLOWEST_BYTES_PER_SECOND
         reading = self._readers.read(record, load)
         self._restore = _Restore(sequence, entry, own[: length // PAGE_TOKENS], reading, deadline)

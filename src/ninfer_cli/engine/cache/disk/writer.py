@@ -47,17 +47,17 @@ class Writer(threading.Thread):
         errands: Errands,
         shelved: Shelved,
         figures: Figures,
-        image_pages: int,
+        snapshot_pages: int,
     ) -> None:
         super().__init__(name="disk writer", daemon=True)
-        self.backlog = Backlog(self._gain, image_pages, folder.budget, time.monotonic())
+        self.backlog = Backlog(self._gain, snapshot_pages, folder.budget, time.monotonic())
         self._folder = folder
         self._copier = copier
         self._staging = staging
         self._errands = errands
         self._shelved = shelved
         self._figures = figures
-        self._image_pages = image_pages
+        self._snapshot_pages = snapshot_pages
         self._bell = threading.Event()
         self._purges: SimpleQueue[frozenset[bytes]] = SimpleQueue()
         self._stopping = False
@@ -107,7 +107,7 @@ class Writer(threading.Thread):
 
     def _gain(self, entry: Entry) -> int:
         """To ask counts as a use of an entry that is there already."""
-        found = longest(self._folder, entry.key, self._image_pages)
+        found = longest(self._folder, entry.key, self._snapshot_pages)
         gain = len(entry.tokens) - (found.length if found else 0)
         if found and not gain:
             self._folder.touch(found.record)
@@ -127,16 +127,16 @@ class Writer(threading.Thread):
             try:
                 folder.add(Record.of(entry.key, self._write_pages(entry)))
                 self._figures.writes += 1
-                if not self._image_pages:
+                if not self._snapshot_pages:
                     contained = [record for record in folder.records if entry.key.startswith(record.key)]
             finally:
                 folder.scan()
                 folder.make_room(obsolete=contained)
 
     def _write_pages(self, entry: Entry) -> list[Place]:
-        """Whole pages that an earlier turn wrote stay where they are. The last page and the image get a block apart."""
+        """Whole pages that an earlier turn wrote stay where they are. The last page and the snapshot get a block apart."""
         folder, page_bytes = self._folder, self._staging.page_bytes
-        pages, whole = entry.pages + entry.image, len(entry.tokens) // PAGE_TOKENS
+        pages, whole = entry.pages + entry.snapshot, len(entry.tokens) // PAGE_TOKENS
         known = enumerate(map(self._shelved.place_of, pages[:whole]))
         places = {index: place for index, place in known if place and folder.has_block(place.block)}
         new = [index for index in range(len(pages)) if index not in places]
@@ -158,7 +158,7 @@ class Writer(threading.Thread):
 
     def _staged(self, entry: Entry, indices: list[int]) -> Iterator[Pieces]:
         """Bring these of the entry's pages to the host. One tray is filled while the other is written."""
-        trays, pages = self._staging.writing, entry.pages + entry.image
+        trays, pages = self._staging.writing, entry.pages + entry.snapshot
         size = len(trays[0].numbers)
         parts = [indices[first : first + size] for first in range(0, len(indices), size)]
 
