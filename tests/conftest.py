@@ -25,6 +25,8 @@ pytest.register_assert_rewrite("tests.support")
 import ninfer_cli  # noqa: E402
 from tests.support.backends import EMULATOR, GPU, REFERENCE  # noqa: E402
 
+pytest_plugins = ["tests.support.shared_fixtures"]
+
 NOT_TO_IMPORT = (".__main__", ".replicas.heartbeat_queue", ".replicas.actor")
 """The first runs the command, and the others import Ray."""
 

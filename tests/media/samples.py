@@ -16,7 +16,7 @@ from PIL import Image
 from ninfer_cli.engine.options import RuntimeOptions, Vision
 from ninfer_cli.engine.request.frontend import Frontend
 from ninfer_cli.media.recipe import FILES, Geometry, read_recipe
-from tests.server.support_model import tiny_model
+from tests.support.tiny_model import tiny_model
 
 GEOMETRY = Geometry(patch_size=16, frames=2, merge=2)
 IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"

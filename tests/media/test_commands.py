@@ -15,7 +15,7 @@ from ninfer_cli.cli.commands import serve_process
 from ninfer_cli.media import sources
 from ninfer_cli.media.access import DATA_ONLY, Access
 from tests.media.samples import movie, part, png, user
-from tests.server.support_model import tiny_model
+from tests.support.tiny_model import tiny_model
 
 FLAGS = "--backend cpu --max-context 512 --max-new 4 --greedy --no-thinking --print-token-ids"
 

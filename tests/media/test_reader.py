@@ -14,7 +14,7 @@ from ninfer_cli.media import clips, limits
 from ninfer_cli.media.errors import BudgetError, MediaBusyError, MediaError
 from ninfer_cli.text.prompt.messages import parse_conversation
 from tests.media.samples import IMAGE, VIDEO, frames_of, frontend, movie, part, pattern, png, text, user
-from tests.server.support_model import resources
+from tests.support.tiny_model import resources
 from tests.text.samples import quick
 
 ANSWER = {"role": "assistant", "content": "Yes."}

@@ -8,7 +8,7 @@ from ninfer_cli.model import read_config
 from ninfer_cli.ops.batch import LAST_SAMPLED
 from ninfer_cli.ops.reference.moe import route
 from tests.golden.models import MOE, TOKEN_IDS, UNUSED_TOKEN, golden, seeded_artifact
-from tests.model.drafting import on_every_backend, started
+from tests.model.drafters.drafting import on_every_backend, started
 from tests.support.backends import REFERENCE, Driver
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ninfer_cli.artifact.artifact import Artifact
-from tests.model.drafting import on_every_backend
+from tests.model.drafters.drafting import on_every_backend
 from tests.support.backends import BF16_RMS_ERROR, BF16_SAME_ARGMAX, BF16_TIE, FP32_MAX_ERROR, Driver, rms
 from tests.support.fixtures import upstream
 

@@ -2,8 +2,8 @@
 
 from contextlib import closing, contextmanager
 
-from tests.engine.disks import files, on_disk
-from tests.server.support import GENERATING, Served
+from tests.engine.cache.disk.runtimes import files, on_disk
+from tests.server.support.served import GENERATING, Served
 
 LENGTH = 100
 CACHED = {

@@ -19,8 +19,8 @@ from ninfer_cli.cli.app import dispatch
 from ninfer_cli.cli.commands import serve_process
 from ninfer_cli.engine.cache.disk.options import DiskOptions
 from ninfer_cli.engine.options import RuntimeOptions
-from tests.engine.disks import files
-from tests.engine.test_prefix_cache import text
+from tests.engine.cache.disk.runtimes import files
+from tests.engine.cache.test_prefix import text
 from tests.golden.models import CONFIGS
 from tests.support.waiting import PATIENCE_SECONDS, eventually
 

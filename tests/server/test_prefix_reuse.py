@@ -7,7 +7,7 @@ import pytest
 
 from ninfer_cli.ops.reference import ReferenceBackend
 from ninfer_cli.text.output.thinking import BUDGET_SPENT
-from tests.server.support import Served
+from tests.server.support.served import Served
 
 TOOLS = [{"type": "function", "function": {"name": "ls", "parameters": {"properties": {"at": {"type": "integer"}}}}}]
 OPENING = len("<|im_start|>assistant\n<think>\n") // 3

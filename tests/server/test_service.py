@@ -16,7 +16,7 @@ from ninfer_cli.server.http.context import SCOPE_KEY, Visit
 from ninfer_cli.server.http.sse import EventStream, frame
 from ninfer_cli.server.response_stream import Exchange, Piece
 from ninfer_cli.server.server import EngineError
-from tests.server.support import HELLO, events
+from tests.server.support.served import HELLO, events
 from tests.support.waiting import eventually
 
 CHAT, MESSAGES = "/v1/chat/completions", "/v1/messages"

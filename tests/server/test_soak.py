@@ -15,9 +15,9 @@ from ninfer_cli.engine.service.job import Job
 from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.server.http.request_log import Ledger
 from ninfer_cli.server.response_stream import Exchange
-from tests.server.support_model import tiny_model, tokenizer
-from tests.server.support_soak import Client, text_of
+from tests.server.support.soak import Client, text_of
 from tests.support.backends import BF16_TIE, GPU, REFERENCE
+from tests.support.tiny_model import tiny_model, tokenizer
 from tests.support.waiting import eventually
 
 REQUESTS = int(os.environ.get("NINFER_SOAK_REQUESTS", 64))

@@ -10,8 +10,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from ninfer_cli.engine.spec.config import Speculation
-from tests.server.support import HELLO, Served, events
-from tests.server.support_soak import CHAT, LLAMA, MESSAGES, PATHS, RESPONSES, text_of
+from tests.server.support.served import HELLO, Served, events
+from tests.server.support.soak import CHAT, LLAMA, MESSAGES, PATHS, RESPONSES, text_of
 from tests.support.waiting import eventually
 
 DRAFTS = 7

@@ -1,0 +1,148 @@
+"""GGUF files from llama.cpp's own converter and quantiser, against its programs and against transformers.
+
+`LLAMA_CPP_BIN` is the folder of its programs, and `LLAMA_CPP_SOURCE` that of `convert_hf_to_gguf.py`, which needs
+torch, transformers and sentencepiece. SmolLM2 comes from the Hub, or from the folder `NINFER_TEST_SMOLLM2_CHECKPOINT`.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.gguf.header import parse_header
+from ninfer_cli.artifact.gguf.text import Vocabulary
+from ninfer_cli.text.tokens.tokenizer import Tokenizer
+from tests.artifact.gguf.models import CONFIGS, state_dict
+from tests.artifact.gguf.test_model import assert_same_model
+from tests.golden.smollm2 import PASSAGE, REPOSITORY
+from tests.support.backends import REFERENCE
+from tests.support.checkpoints import write_checkpoint
+from tests.support.scores import target_scores
+
+pytestmark = pytest.mark.llama_cpp
+
+WINDOW, WINDOWS = 512, 4
+SAMPLES = [
+    *PASSAGE.split(),
+    *(
+        "I'LL",
+        "we've",
+        "Straße",
+        "naïve",
+        "nai\u0308ve",
+        "Ελληνικά",
+        "Привет",
+        "東京タワー",
+        "한국어",
+        "العربية",
+        "हिन्दी",
+    ),
+    *("ภาษาไทย", "🙂", "👩\u200d🚀", "🇯🇵", "½", "²", "٤٢", "1234567", "3.14", "\u00a0", "\u3000", "\ufeff", "…", "—"),
+    *(" ", "  ", " " * 9, "\t", "\n", "\n\n", "\r\n", " \n ", "x=f(y);", "</b>", "<s>", "<tool_call>", "\\n", "!!!"),
+]
+TELL_PRE_TOKENIZER = """
+import runpy, sys
+sys.path.insert(0, sys.argv.pop(1))
+from conversion.base import TextModel
+TextModel.get_vocab_base_pre = lambda self, tokenizer: "qwen35"
+runpy.run_path(sys.path[0] + "/convert_hf_to_gguf.py", run_name="__main__")
+"""
+"""The converter knows tokenizers by a hash, and has none for our made-up one."""
+
+
+def place(variable):
+    return Path(os.environ.get(variable) or pytest.skip(f"{variable} is not set"))
+
+
+def run(*command):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
+    assert result.returncode == 0, result.stderr[-3000:]
+    return result
+
+
+def program(name, *arguments):
+    return run(place("LLAMA_CPP_BIN") / f"llama-{name}", *arguments)
+
+
+def their_ids(model, text, folder):
+    (folder / "text.txt").write_bytes(text.encode())
+    options = "--ids", "--no-bos", "--no-escape", "--log-disable"
+    return json.loads(program("tokenize", "-m", model, "-f", folder / "text.txt", *options).stdout)
+
+
+def varied_text():
+    random = np.random.default_rng(0)
+    return "".join(SAMPLES + [SAMPLES[i] + " " * (i % 2) for i in random.integers(len(SAMPLES), size=3000)]) + "."
+
+
+@pytest.fixture(scope="module")
+def smollm2(tmp_path_factory):
+    from huggingface_hub import snapshot_download
+
+    converter, path = place("LLAMA_CPP_SOURCE") / "convert_hf_to_gguf.py", tmp_path_factory.mktemp("smol") / "bf16.gguf"
+    source = os.environ.get("NINFER_TEST_SMOLLM2_CHECKPOINT")
+    source = source or snapshot_download(REPOSITORY, allow_patterns=["*config.json", "tokenizer.json", "*.safetensors"])
+    run(sys.executable, converter, source, "--outfile", path, "--outtype", "bf16")
+    yield path
+    path.unlink()
+
+
+@pytest.mark.parametrize("name", ["qwen35", "qwen2", "llama-bpe", "llama-spm", "gpt-2"])
+def test_the_vocabularies_that_llama_cpp_ships(tmp_path, name):
+    path = place("LLAMA_CPP_SOURCE") / "models" / f"ggml-vocab-{name}.gguf"
+    vocabulary, text = Vocabulary(parse_header(path.read_bytes()).metadata), varied_text()
+    tokenizer = Tokenizer({role: vocabulary.resource(role) for role in vocabulary.roles}.get)
+    assert tokenizer.encode(text) == their_ids(path, text, tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K_M", "IQ3_M"])
+def test_smollm2_has_llama_cpps_tokens_and_perplexity(smollm2, tmp_path, kind):
+    path, text = tmp_path / "model.gguf", (Path(__file__).parents[3] / "LICENSE").read_text()
+    text = " ".join(text.split())
+    program("quantize", smollm2, path, kind, 1)
+    with Artifact.open(path) as artifact, REFERENCE.runtime(artifact, max_context=WINDOW) as runtime:
+        tokenizer = Tokenizer(artifact.resource)
+        assert tokenizer.encode(varied_text()) == their_ids(path, varied_text(), tmp_path)
+        ids = tokenizer.encode(text)
+        assert ids == their_ids(path, text, tmp_path)
+        # llama.cpp scores the second half of each window, given the first.
+        windows = np.reshape(ids[: WINDOW * WINDOWS], (WINDOWS, WINDOW))
+        scores = [target_scores(runtime.logits(one.tolist())[WINDOW // 2 :], one[WINDOW // 2 :]) for one in windows]
+        types = Counter(tensor.format for tensor in artifact.directory.tensors.values())
+    options = "-c", WINDOW, "-b", WINDOW, "--chunks", WINDOWS, "-t", 1, "--no-warmup"
+    result = program("perplexity", "-m", path, "-f", tmp_path / "text.txt", *options)
+    ours, theirs = np.exp(-np.mean(scores)), float(re.search(r"PPL = ([\d.]+)", result.stdout + result.stderr)[1])
+    print(f"{kind}: {ours:.4f} against {theirs}, with {dict(types)}")
+    assert ours == pytest.approx(theirs, rel=0.01)
+    path.unlink()
+
+
+@pytest.mark.parametrize(
+    ("architecture", "flags"), [("qwen35", []), ("qwen35moe", []), ("qwen35moe", ["--fuse-gate-up-exps", "--fuse-qkv"])]
+)
+def test_converted_qwen_gives_the_logits_of_its_checkpoint(tmp_path, architecture, flags):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    source, path, ids = tmp_path / "source", tmp_path / "model.gguf", np.random.default_rng(0).integers(300, size=70)
+    config = CONFIGS[architecture] | {"mtp_num_hidden_layers": 1, "full_attention_interval": 2}
+    write_checkpoint(source, config, state_dict(config))
+    converter = sys.executable, "-c", TELL_PRE_TOKENIZER, place("LLAMA_CPP_SOURCE")
+    run(*converter, source, "--outfile", path, "--outtype", "bf16", *flags)
+    with torch.inference_mode():
+        model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+        expected = model(torch.tensor(ids[None])).logits[0].numpy()
+    with Artifact.open(path) as artifact, REFERENCE.runtime(artifact) as runtime:
+        logits = runtime.logits(ids.tolist())
+    print(f"{architecture}: largest error {np.abs(logits - expected).max():.1e}, deviation {expected.std():.2f}")
+    REFERENCE.assert_logits(logits, expected)
+    # transformers has no MTP block, so that is compared with the checkpoint's tensors.
+    run(sys.executable, "-m", "ninfer_cli", "convert", source, tmp_path / "source.ninfer", "--recipe", "bf16")
+    assert_same_model(path, tmp_path / "source.ninfer", 1e-6)
+    program("gguf-split", "--split-max-tensors", 20, path, tmp_path / "split")
+    assert_same_model(min(tmp_path.glob("split-*")), path)

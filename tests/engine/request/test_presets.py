@@ -1,0 +1,67 @@
+"""Where default sampling comes from, and when its penalties apply."""
+
+import pytest
+
+from ninfer_cli.artifact.synthetic import random_artifact
+from ninfer_cli.engine.options import RuntimeOptions
+from ninfer_cli.engine.request.frontend import Frontend
+from ninfer_cli.engine.request.settings import Settings
+from ninfer_cli.model.presets import GENERAL_PRESETS, QWEN35_PRESETS
+from ninfer_cli.ops.batch import Sampling
+from ninfer_cli.text.prompt.messages import from_prompt
+from tests.support.tiny_model import tiny_model
+from tests.text.samples import CONFIG, resources
+
+QWEN_THINKING = Sampling(temperature=1.0, top_p=0.95, top_k=20)
+QWEN_ANSWERING = Sampling(temperature=0.7, top_p=0.8, top_k=20, presence_penalty=1.5)
+GENERAL = Sampling(temperature=0.8, top_p=0.95, top_k=40, min_p=0.05)
+
+
+def frontend(presets=QWEN35_PRESETS, **stated):
+    return Frontend(resources(generation_config=stated).get, presets=presets)
+
+
+def chat(frontend, tools=None, **settings):
+    return frontend.prepare(from_prompt("Hi", tools), Settings(seed=0, **settings)).sampling
+
+
+def test_qwens_presets_are_for_qwen():
+    qwen, llama = (Frontend.of(one, None, RuntimeOptions()) for one in (tiny_model(), random_artifact(CONFIG, "bf16")))
+    assert [chat(qwen), chat(qwen, thinking=False)] == [QWEN_THINKING, QWEN_ANSWERING]
+    assert [chat(llama), chat(llama, thinking=False)] == [GENERAL, GENERAL]
+
+
+def test_given_values_beat_the_preset():
+    assert chat(frontend(), thinking=False, top_k=0, presence_penalty=0) == Sampling(temperature=0.7, top_p=0.8)
+    assert chat(frontend(), greedy=True, temperature=2, top_k=500) == Sampling(top_p=0.95, top_k=500)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"greedy": True}, {"temperature": 0}, {"json_schema": {"type": "object"}}, {"tools": [{"name": "f"}]}]
+)
+def test_an_argmax_json_and_calls_take_only_a_penalty_that_is_named(settings):
+    assert chat(frontend(), thinking=False, **settings).presence_penalty == 0
+    assert chat(frontend(), thinking=False, presence_penalty=1, **settings).presence_penalty == 1
+
+
+def test_a_raw_completion_takes_only_a_penalty_that_is_named():
+    named = [frontend().prepare_raw(["Hi"], Settings(presence_penalty=one)) for one in (None, 1)]
+    assert [request.sampling.presence_penalty for request in named] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("stated", "expected"),
+    [
+        ({"temperature": 0.6, "top_p": 0.9}, Sampling(temperature=0.6, top_p=0.9, top_k=40, min_p=0.05)),
+        ({"do_sample": False, "top_k": -1, "min_p": 0}, Sampling(top_p=0.95)),
+        ({"temperature": "hot", "top_p": 7, "top_k": True, "min_p": None}, GENERAL),
+    ],
+)
+def test_a_models_own_file_beats_its_family(stated, expected):
+    assert chat(frontend(GENERAL_PRESETS, **stated)) == expected
+
+
+def test_qwens_own_file_speaks_of_thinking_and_an_edited_one_of_both():
+    stock, edited = (frontend(temperature=temperature, top_k=20, top_p=0.95) for temperature in (0.6, 0.3))
+    assert (chat(stock).temperature, chat(stock, thinking=False)) == (0.6, QWEN_ANSWERING)
+    assert [chat(edited, thinking=thinking).temperature for thinking in (True, False)] == [0.3, 0.3]

@@ -1,0 +1,160 @@
+"""Short runs that reach every kernel of a model, for a checking tool to watch: `python -m tests.kernels.workloads NAME`."""
+
+import sys
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from ninfer_cli.artifact.synthetic import SYNTHETIC, config_27b, config_35b, random_artifact
+from ninfer_cli.engine.options import Vision
+from ninfer_cli.engine.scoring import Passage, score_passages
+from ninfer_cli.engine.spec.config import Speculation
+from ninfer_cli.gpu.cuda_device import CudaDevice
+from ninfer_cli.ops.batch import LAST_SAMPLED, Sampling, Span
+from ninfer_cli.ops.cuda.backend import CudaBackend
+from ninfer_cli.ops.cuda.runtime.graphs import EAGER_RUNS
+from tests.emulator.products import multiply
+from tests.emulator.transfers import get
+from tests.golden.models import CONFIGS, MOE_CONFIG
+from tests.golden.scenes import noise
+from tests.ops.cuda.support.devices import WatchedDevice
+from tests.support.backends import GPU, Driver, finish
+
+CONTEXT = 704
+PASSES = (258, 90, 67, 58, 50, 42, 35, 27, 20, 11, 3)
+"""The library's route, the wide ones and the narrow ones."""
+SCORED_TOKENS = 12
+SAMPLINGS = (
+    Sampling(0.8, top_k=20, top_p=0.9, presence_penalty=0.5, frequency_penalty=0.25, seed=1),
+    Sampling(1, top_p=0.8, min_p=0.01, seed=2),
+)
+FINISHED = "the workload has finished"
+
+
+class HostProducts(WatchedDevice):
+    """Keeps cuBLAS off the GPU. initcheck does not see its kernels' bulk stores, and racecheck cannot run them."""
+
+    def gemm(self, gemm):
+        self.gemms += 1
+        copies = {}
+
+        def fetch(start, size):
+            copies[start] = get(self._device, start, size, np.uint8)
+            return copies[start]
+
+        multiply(gemm, fetch)
+        self.upload(gemm.y, copies[gemm.y])
+        self.mark()()
+
+
+@dataclass(frozen=True)
+class Workload:
+    config: dict
+    kv_dtypes: tuple[str, ...] = ("bf16", "int8")
+    sm_count: int | None = None
+    """With few of them, even a tiny model takes each block round its ring."""
+    watcher: type = WatchedDevice
+    drafters: tuple[str, ...] = ("mtp", "dflash2")
+    others: tuple = ()
+    """Further models: a config, a recipe and options."""
+
+    def run(self, open_device):
+        """The devices that it used."""
+        artifact, public = random_artifact(self.config, drafters=self.drafters), self.config["vocab_size"] - 3
+        ids = np.random.default_rng(0).integers(public, size=sum(PASSES)).tolist()
+        kind = replace(GPU, make=lambda limits: CudaBackend(self._posed(open_device()), limits))
+        without_wgmma = replace(GPU, make=lambda limits: CudaBackend(self._posed(open_device(), 89), limits))
+        options = {"max_context": CONTEXT, "prefill_chunk": PASSES[0], "slots": len(SAMPLINGS)}
+        with ExitStack() as stack:
+            runtimes = []
+            for kv_dtype in self.kv_dtypes:
+                runtimes.append(stack.enter_context(kind.runtime(artifact, public, kv_dtype=kv_dtype, **options)))
+                generate(runtimes[-1], ids)
+                print(f"generated with {kv_dtype} KV", flush=True)
+            for baseline in [None, *runtimes[1:]] if runtimes else []:
+                [scores] = score_passages(runtimes[0], [Passage(ids[:SCORED_TOKENS])], baseline)
+                assert np.isfinite(scores.log_probabilities).all()
+            for drafter in self.drafters:
+                serving = {"prefix_cache": True, "host_cache_mib": 64, "speculation": Speculation(drafter, 3)} | options
+                runtimes.append(stack.enter_context(kind.runtime(artifact, public, kv_capacity=CONTEXT, **serving)))
+                speculate(runtimes[-1], ids)
+                print(f"speculated with {drafter}", flush=True)
+            for config, recipe, own in self.others:
+                sized = config | {"vocab_size": self.config["vocab_size"]}
+                other = random_artifact(sized, recipe, transforms=True, vision="vision" in own)
+                posed = without_wgmma if own.get("mlp_a8_decode") else kind
+                runtimes.append(stack.enter_context(posed.runtime(other, public, **own, **options)))
+                generate(runtimes[-1], ids)
+                if "vision" in own:
+                    runtimes[-1].tower.encode(noise(5, 7, patch_size=16))
+                print(f"generated with {own}", flush=True)
+        return [runtime.backend.device for runtime in runtimes]
+
+    def _posed(self, device, capability=None):
+        card = replace(device.card, sm_count=self.sm_count or device.card.sm_count)
+        card = replace(card, capability=capability or card.capability)
+        return self.watcher(device, card, lazy=False)
+
+
+def generate(runtime, ids):
+    """A long sequence decodes alone until its graph is replayed, and then beside a short one."""
+    backend, driver = runtime.backend, Driver(runtime)
+    for slot, sampling in enumerate(SAMPLINGS):
+        backend.open_slot(slot, sampling)
+
+    def drawing(slot, start, end):
+        tokens = ids if slot == 0 else ids[:2]
+        span = driver.span([*tokens, *[LAST_SAMPLED] * end], start, end, slot)
+        return Span(span.tokens, span.start, slot, span.pages, sample=True)
+
+    ends = list(accumulate([*PASSES, *[1] * (EAGER_RUNS + 2)], initial=0))
+    batches = [[drawing(0, start, end)] for start, end in pairwise(ends)]
+    batches.append([drawing(0, ends[-1], ends[-1] + 1), drawing(1, 0, 2)])
+    batches.append([drawing(0, ends[-1] + 1, ends[-1] + 2), drawing(1, 2, 3)])
+    for batch in batches:
+        assert min(backend.submit(batch)()) >= 0, "a logit is not finite"
+
+
+def speculate(runtime, ids):
+    """Two sequences in rounds, the second from a snapshot of the first that has been to the host."""
+    workspace = runtime.backend.workspace
+    workspace.clear_states()  # Copies take whole pages and rings, written or not, which initcheck would report.
+    for buffer in workspace.page_buffers:
+        workspace.device.clear(buffer.pointer, buffer.size * runtime.kv_pages)
+    first = runtime.add(ids[:72], replace(SAMPLINGS[0], top_logprobs=2, biases=((1, 1.0),)), 3, places=[70])
+    second = runtime.add(ids[:70] + ids[:2], SAMPLINGS[1], 3)
+    assert min(map(min, finish(runtime, first, second))) >= 0
+    assert (second.reused, first.acceptance.rounds > 0) == (70, True)
+
+
+_TINY = {**CONFIGS["qwen35"], "vocab_size": 512, "intermediate_size": 8192}
+"""Its MLP is just wide enough for wgmma, and for blocks to split the columns."""
+
+_NARROW = {"prefill_a8": True, "gdn_state_fp16": True}
+_INTEGERS = {"mlp_a8_decode": True}
+"""Its card poses as one without wgmma."""
+_SEEING = {**_NARROW, "vision": Vision(False, 64)}
+_REAL_OTHERS = (
+    (config_35b(layers=4), "groupwise-int", {"kv_dtype": "rk4v4", "vision": Vision(True, 64)}),
+    (config_27b(layers=1), SYNTHETIC["bonsai2-27b"].recipe, _NARROW),
+    (config_27b(layers=1), "groupwise-int", _NARROW | _INTEGERS),
+    (config_27b(layers=1), SYNTHETIC["qwen38-27b-gguf"].recipe, {}),
+)
+_SMALL = {"sm_count": 8, "watcher": HostProducts}
+
+WORKLOADS = {
+    "real-widths": Workload({**config_27b(layers=4), "vocab_size": 8192}, others=_REAL_OTHERS),
+    "tiny": Workload(_TINY, drafters=(), **_SMALL),
+    "tiny-integers": Workload(_TINY, (), drafters=(), others=((_TINY, "groupwise-int", _INTEGERS),), **_SMALL),
+    "tiny-drafters": Workload({**_TINY, "intermediate_size": 128}, (), **_SMALL),
+    "tiny-experts": Workload(
+        _TINY, (), drafters=(), others=((MOE_CONFIG, "groupwise-int", {"kv_dtype": "rk4v4", **_SEEING}),), **_SMALL
+    ),
+    "tiny-unquantised": Workload(_TINY, ("bf16",), others=((MOE_CONFIG, "groupwise-int", _SEEING),), **_SMALL),
+}
+
+if __name__ == "__main__":
+    WORKLOADS[sys.argv[1]].run(lambda: CudaDevice(0))
+    print(FINISHED)

@@ -1,3 +1,0 @@
-from tests.kernels.conftest import hardware
-
-__all__ = ["hardware"]

@@ -1,0 +1,72 @@
+"""Every schedule that calibration may choose for a projection, not only the default."""
+
+from contextlib import closing
+from functools import cache, partial
+
+import numpy as np
+import pytest
+
+from ninfer_cli.artifact.quant.formats import Q4
+from ninfer_cli.ops.cuda.gemm.configs.large_m import LARGE_TOKENS
+from ninfer_cli.ops.cuda.gemm.configs.select import BANDS, NARROW_TOKENS, Projection
+from ninfer_cli.ops.cuda.weights import layout as matrices
+from tests.emulator import EmulatedDevice
+from tests.ops.cuda.support.devices import WatchedDevice, card
+from tests.ops.cuda.support.probe import Probe, prompt
+from tests.ops.cuda.support.rounding import FP32_SLACK, assert_within, scatter, to_bf16
+from tests.ops.cuda.support.weights import bf16_matrix, random_matrix
+
+CARD = card(2, 99, 86)
+COLUMNS = 3152
+"""Enough to go round the rings and to be split, with a quarter of a tile left over."""
+ROWS = {"flat": 7 * 16 - 5, "tall": 19 * 16 - 5}
+"""On `CARD` these are offered the largest forms of their kind, and leave the last block short."""
+SIGNS = np.random.default_rng(0).choice([-1, 1], (LARGE_TOKENS, COLUMNS))
+"""The embedding. Its rows have a root mean square of 1, so the norm only multiplies them by `FACTOR`."""
+FACTOR = to_bf16(np.random.default_rng(1).lognormal(0, 2, COLUMNS))
+
+
+@cache
+def weights(kind):
+    return random_matrix(Q4, ROWS[kind], COLUMNS, np.random.default_rng(2))
+
+
+def candidate_logits(kind, band, tokens):
+    """For each candidate, the fp32 products of the first tokens, which must be right."""
+    operation = Projection(matrices.stack([weights(kind)]).shape)
+    inputs, decoded = SIGNS[:tokens] * FACTOR.astype(np.float64), weights(kind).decode().astype(np.float64)
+    expected, bound = inputs @ decoded.T, FP32_SLACK * np.abs(inputs) @ np.abs(decoded).T
+    results = {}
+    with closing(WatchedDevice(EmulatedDevice(CARD), CARD, lazy=True)) as device:
+        for name, tiling in operation.candidates(CARD, band).items():
+            probe = Probe(device, tokens, routes={operation.key: [(band, name)]})
+            ops = probe.ops
+            table, head, norm = ops.matrix(bf16_matrix(SIGNS)), ops.matrix(weights(kind)), ops.norm(FACTOR, 0)
+            probe.start(partial(ops.embed, table=table, norm=norm), head)
+            (results[name],) = probe.run(prompt(range(tokens)), logits=True)
+            assert ops.routes.picked[operation, band] is tiling
+            by_library = scatter(inputs**2 @ decoded.T**2) if tiling is None else 0
+            assert_within(results[name], expected, bound + by_library)
+    return results
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ROWS)
+def test_narrow_candidates_are_right_and_give_a_token_the_same_bits(kind):
+    widths = {band: max(band - 3, 1) for band in BANDS if band <= NARROW_TOKENS}
+    results = {band: candidate_logits(kind, band, tokens) for band, tokens in widths.items()}
+    widest, *_ = results[NARROW_TOKENS].values()
+    for band, candidates in results.items():
+        assert len(candidates) > 1
+        for name, logits in candidates.items():
+            assert logits.tobytes() == widest[: len(logits)].tobytes(), f"{name} for up to {band} tokens"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("band", "tokens"), [(32, 21), (32, 29), (48, 37), (48, 45), (64, 53), (64, 61), (96, 69), (96, 93)]
+)
+def test_wide_candidates_are_right(band, tokens):
+    """Wider bands take more blocks of the same forms."""
+    names = candidate_logits("flat", band, tokens)
+    assert any(name.endswith("-s2") for name in names), "none splits the columns"

@@ -1,0 +1,122 @@
+"""A mixture of experts by each route, against float64."""
+
+import numpy as np
+import pytest
+
+from ninfer_cli.artifact.quant.formats import BF16, Q4, Q5, Q8
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.ops.cuda.moe.configs import DIRECT
+from ninfer_cli.ops.cuda.runtime.dispatch import ANY_WIDTH
+from ninfer_cli.ops.protocol import Expert, Moe
+from tests.ops.cuda.support.devices import DryDevice, card
+from tests.ops.cuda.support.probe import Probe, prompt
+from tests.ops.cuda.support.rounding import assert_within, scatter, to_bf16
+from tests.ops.cuda.support.weights import bf16_matrix, random_matrix
+
+WIDTH, INNER, SHARED_INNER = 128, 72, 128
+EXPERTS, TOP = 37, 3
+KINDS = 96
+"""Of tokens."""
+
+
+def moe_of(router, top=TOP, formats=(Q4, Q4, Q5)):
+    random = np.random.default_rng(0)
+
+    def expert(inner, gate, up, down):
+        shapes = (gate, inner, WIDTH), (up, inner, WIDTH), (down, WIDTH, inner)
+        return Expert(*(random_matrix(*shape, random) for shape in shapes))
+
+    experts = [expert(INNER, *formats) for _ in router]
+    shared_score = random_matrix(BF16, 1, WIDTH, random)
+    return Moe(bf16_matrix(router), experts, top, expert(SHARED_INNER, Q8, Q8, Q8), shared_score)
+
+
+def exact_router(experts=EXPERTS):
+    """With inputs of ±1 its scores are multiples of a quarter: exact on any backend, and often tied."""
+    return np.random.default_rng(1).integers(-1, 2, (experts, WIDTH)) / 4
+
+
+def run(device, moe, widths, routes=None):
+    """The inputs, and for each width the stream after the mixture. The norm leaves the inputs as they are."""
+    inputs = np.random.default_rng(2).choice([-1.0, 1.0], (KINDS, WIDTH))
+    probe = Probe(device, max(widths), routes=routes)
+    ops = probe.ops
+    table, norm, layer = (
+        ops.matrix(bf16_matrix(inputs)),
+        ops.norm(np.ones(WIDTH, np.float32), 0),
+        ops.moe_layer(moe),
+    )
+
+    def forward(batch):
+        hidden = ops.add_moe(ops.embed(batch, table, norm), layer, norm)
+        probe.keep_stream(hidden)
+        return hidden
+
+    probe.start(forward, table)
+    return inputs, [probe.run(prompt(np.arange(width) % KINDS))[0] for width in widths]
+
+
+def expected(moe, x):
+    """One token's stream, and the sum of the squares of the terms that may be rounded on the way."""
+    scores = moe.router.decode().astype(np.float64) @ x
+    chosen = sorted(range(len(scores)), key=lambda expert: (-scores[expert], expert))[: moe.top]
+    weights = np.exp(scores[chosen]) / np.exp(scores[chosen]).sum()
+    shared_weight = 1 / (1 + np.exp(-moe.shared_score.decode()[0] @ x))
+    total, squares = x.copy(), 0
+    for weight, expert in [
+        *zip(weights, [moe.experts[at] for at in chosen], strict=True),
+        (shared_weight, moe.shared),
+    ]:
+        gate, up, down = (matrix.decode().astype(np.float64) for matrix in expert)
+        inner = gate @ x / (1 + np.exp(-gate @ x)) * (up @ x)
+        total += weight * down @ inner
+        squares += weight**2 * (4 * down**2 @ inner**2 + (down @ inner) ** 2)
+    return total, squares
+
+
+def check(device, moe, widths, routes=None):
+    inputs, streams = run(device, moe, widths, routes)
+    wanted, squares = map(np.array, zip(*(expected(moe, x) for x in inputs), strict=True))
+    for stream in streams:
+        kinds = np.arange(len(stream)) % KINDS
+        assert_within(stream, wanted[kinds], scatter(squares[kinds]))
+    return streams
+
+
+def test_both_routes_with_tied_scores_and_a_count_that_is_no_power_of_two(hardware):
+    streams = check(hardware.open(), moe_of(exact_router()), [1, 2, 9, 16, 17, 32])
+    for narrow in streams[:3]:
+        np.testing.assert_array_equal(narrow, streams[3][: len(narrow)])
+
+
+@pytest.mark.slow
+def test_groups_of_every_size_and_experts_that_nobody_chose(hardware):
+    router = exact_router()
+    router[5:30] = router[4]  # Of these, only the first three can be chosen.
+    check(hardware.open(), moe_of(router), [150, 600] if hardware.real else [150])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("hardware", ["gpu"], indirect=True)
+def test_288_experts_by_every_candidate(hardware):
+    moe = moe_of(exact_router(288), top=8)
+    operation = Probe(DryDevice(card(4, 99)), 1).ops.moe_layer(moe)._operation
+    for name in operation.candidates(hardware.open().card, 64):
+        check(hardware.open(), moe, [64], {operation.key: [(ANY_WIDTH, name)]})
+    assert name == DIRECT
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.nan])
+def test_a_nan_score_gives_nan_and_no_bad_index(hardware, value):
+    router = to_bf16(exact_router())
+    router[20, 3] = value
+    _, streams = run(hardware.open(), moe_of(router), [1, 32])
+    assert all(np.isnan(stream).all() for stream in streams)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"), [({"top": 32}, "32 of 37 experts"), ({"formats": (Q4, Q5, Q5)}, "different formats")]
+)
+def test_what_the_gpu_cannot_run_is_refused(changes, words):
+    with pytest.raises(NinferError, match=rf"{words}.*--backend cpu"):
+        Probe(DryDevice(card(4, 99)), 1).ops.moe_layer(moe_of(exact_router(), **changes))

@@ -1,0 +1,61 @@
+"""Sampling fields, on a model that really computes its scores."""
+
+import math
+from contextlib import closing
+
+import pytest
+
+from ninfer_cli.ops.reference import ReferenceBackend
+from tests.server.support.openai_client import chat, client_of, post
+from tests.server.support.served import HELLO, Served
+
+PLAIN = {"enable_thinking": False, "temperature": 1, "top_p": 1, "top_k": 0, "presence_penalty": 0, "seed": 1}
+
+
+@pytest.fixture(scope="module")
+def real():
+    with closing(Served(context=256, make_backend=ReferenceBackend)) as served:
+        yield served
+
+
+def texts(reply):
+    return [choice.message.content for choice in reply.choices]
+
+
+def test_choices_differ_and_each_is_that_of_its_seed(real):
+    three = texts(chat(real, **PLAIN, n=3, max_tokens=4))
+    assert len(set(three)) == 3
+    assert texts(chat(real, **PLAIN | {"seed": 3}, max_tokens=4)) == three[2:]
+
+
+def test_logprobs_spell_the_answer_streamed_or_not(real):
+    asked = {"logprobs": True, "top_logprobs": 3, "max_tokens": 5}
+    (choice,) = client_of(real).chat.completions.create(model="any", messages=HELLO, extra_body=PLAIN, **asked).choices
+    entries = choice.logprobs.content
+    assert bytes(byte for entry in entries for byte in entry.bytes).decode(errors="replace") == choice.message.content
+    for entry in entries:
+        best = [other.logprob for other in entry.top_logprobs]
+        assert (len(best), best) == (3, sorted(best, reverse=True))
+        assert entry.logprob <= best[0]
+        assert sum(map(math.exp, best)) < 1
+    for stream in (False, True):
+        again = chat(real, stream=stream, **PLAIN, **asked).choices[0].logprobs.content
+        assert [entry.logprob for entry in again] == pytest.approx([entry.logprob for entry in entries], abs=1e-4)
+
+
+def test_a_bias_multiplies_the_logprobs_by_its_exponential(real):
+    def first_logprobs(**body):
+        reply = chat(real, **PLAIN, top_logprobs=3, max_tokens=1, **body)
+        return {other.id: other.logprob for other in reply.choices[0].logprobs.content[0].top_logprobs}
+
+    plain = first_logprobs()
+    best, second, _ = plain
+    biased = first_logprobs(logit_bias={str(second): 2})
+    assert biased[second] - biased[best] == pytest.approx(plain[second] - plain[best] + 2, abs=1e-3)
+    assert best not in first_logprobs(logit_bias=[[best, False]])
+    assert post(real, "/completion", prompt="a", n_predict=3, logit_bias=[["z", 100]]).json()["content"] == "zzz"
+
+
+def test_tokens_that_a_schema_rules_out_leave_the_json_finite(real):
+    reply = chat(real, **PLAIN, top_logprobs=20, max_tokens=2, json_schema={"const": 7})
+    assert all(other.logprob >= -9999 for other in reply.choices[0].logprobs.content[0].top_logprobs)
