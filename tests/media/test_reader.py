@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.request.frontend import Frontend
-from ninfer_cli.engine.request.lengths import ContextOverflowError
 from ninfer_cli.engine.request.settings import Settings
 from ninfer_cli.media import clips, limits
 from ninfer_cli.media.errors import BudgetError, MediaBusyError, MediaError
 from ninfer_cli.text.prompt.messages import parse_conversation
+from ninfer_cli.text.tokens.length_check import ContextOverflowError
 from tests.media.samples import IMAGE, VIDEO, frames_of, frontend, movie, part, pattern, png, text, user
 from tests.support.tiny_model import resources
 from tests.text.samples import quick

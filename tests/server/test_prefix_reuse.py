@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from ninfer_cli.ops.reference import ReferenceBackend
-from ninfer_cli.text.output.thinking import BUDGET_SPENT
+from ninfer_cli.text.output.syntax import BUDGET_SPENT
 from tests.server.support.served import Served
 
 TOOLS = [{"type": "function", "function": {"name": "ls", "parameters": {"properties": {"at": {"type": "integer"}}}}}]

@@ -22,7 +22,6 @@ from ninfer_cli.engine.cache.prefix import PrefixCache, salt_digest
 from ninfer_cli.engine.load.backends import MakeBackend, open_processor
 from ninfer_cli.engine.load.memory import as_loaded, choose_method, fit_model
 from ninfer_cli.engine.options import RuntimeOptions
-from ninfer_cli.engine.request.lengths import check_length
 from ninfer_cli.engine.schedule.admission import Residents
 from ninfer_cli.engine.schedule.images import Pictures
 from ninfer_cli.engine.schedule.overlap import Pipeline
@@ -35,6 +34,7 @@ from ninfer_cli.model import read_config
 from ninfer_cli.ops.batch import Sampling, Span
 from ninfer_cli.ops.protocol import Floats
 from ninfer_cli.ops.reference import ReferenceBackend
+from ninfer_cli.text.tokens.length_check import check_length
 
 __all__ = ["Occupancy", "Runtime", "RuntimeOptions", "Sequence"]
 

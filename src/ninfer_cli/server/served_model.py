@@ -19,12 +19,10 @@ from starlette.requests import Request as Http
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.request.frontend import Frontend, Request
-from ninfer_cli.engine.request.lengths import ContextOverflowError
-from ninfer_cli.engine.request.settings import Settings
+from ninfer_cli.engine.request.settings import Settings, settings_for
 from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.engine.service.job import Job
 from ninfer_cli.engine.service.worker import News, QueueTimeoutError, Service, Survey
-from ninfer_cli.server.defaults import settings_for
 from ninfer_cli.server.http.bodies import Body, parse_body
 from ninfer_cli.server.http.body_queue import TURNS, Admission, end_turn
 from ninfer_cli.server.http.context import Visit
@@ -32,9 +30,9 @@ from ninfer_cli.server.http.errors import ApiError, as_api_error, vision_disable
 from ninfer_cli.server.model_card import ModelCard
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.response_stream import Exchange
-from ninfer_cli.text.errors import GrammarError
+from ninfer_cli.text.grammar.schemas import GrammarError
 from ninfer_cli.text.prompt.messages import Conversation
-from ninfer_cli.text.tokens.length_check import FarTooLongError, refuse_excess
+from ninfer_cli.text.tokens.length_check import ContextOverflowError, FarTooLongError, refuse_excess
 
 WORKERS = 4
 SMALL_BODY_BYTES = 8192

@@ -12,7 +12,7 @@ from ninfer_cli.base.progress import Progress
 from ninfer_cli.engine.request.frontend import Frontend
 from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.server.app import make_app
-from ninfer_cli.server.host import EngineError, Host
+from ninfer_cli.server.base_server import EngineError, Host
 from ninfer_cli.server.http.errors import origin_of
 from ninfer_cli.server.http.request_log import Ledger
 from ninfer_cli.server.model_card import ModelCard

@@ -11,7 +11,7 @@ from ninfer_cli.engine.request.generation import Generation
 from ninfer_cli.engine.request.settings import Settings
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.ops.batch import NOT_FINITE
-from ninfer_cli.text.output.thinking import BUDGET_SPENT
+from ninfer_cli.text.output.syntax import BUDGET_SPENT
 from ninfer_cli.text.prompt.messages import from_prompt
 from tests.support.scripted import ScriptedBackend
 from tests.text.samples import CONFIG, resources, token, tokenizer

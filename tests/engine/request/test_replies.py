@@ -12,14 +12,14 @@ from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.artifact.synthetic.text import SPARE_ROWS
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.request.frontend import Frontend
-from ninfer_cli.engine.request.lengths import ContextOverflowError
 from ninfer_cli.engine.request.reply import Reply
 from ninfer_cli.engine.request.settings import Settings
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.model.presets import QWEN35_PRESETS
-from ninfer_cli.text.errors import GrammarError
 from ninfer_cli.text.grammar import limits as schema_limits
+from ninfer_cli.text.grammar.schemas import GrammarError
 from ninfer_cli.text.prompt.messages import from_prompt, parse_conversation
+from ninfer_cli.text.tokens.length_check import ContextOverflowError
 from tests.support.scripted import ScriptedBackend
 from tests.support.tiny_model import TEMPLATE
 from tests.text.samples import CONFIG, VOCABULARY, call, resources, without_stops

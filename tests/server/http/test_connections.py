@@ -28,7 +28,7 @@ class Clocked:
 
         monkeypatch.setattr(connections, "monotonic", lambda: self.now)
         monkeypatch.setattr(connections.Connections, "close_overdue", counted)
-        monkeypatch.setattr("ninfer_cli.server.host.SWEEP_TICKS", 1)
+        monkeypatch.setattr("ninfer_cli.server.base_server.SWEEP_TICKS", 1)
 
     def connect(self, data=b""):
         connection = self.served.connect()

@@ -17,13 +17,13 @@ from openai.types.responses import ResponseFailedEvent
 from prometheus_client.parser import text_string_to_metric_families
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.server.host import EngineError
+from ninfer_cli.server.base_server import EngineError
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.replicas import proxy as relay
 from ninfer_cli.server.replicas.heartbeat import Failed, Gone, Loading
-from ninfer_cli.server.replicas.member import Member
+from ninfer_cli.server.replicas.proxy import Events
+from ninfer_cli.server.replicas.replica import Member
 from ninfer_cli.server.replicas.router import Front
-from ninfer_cli.server.replicas.streams import Events
 from tests.server.support import served as support
 from tests.server.support.served import GENERATING, HELLO, Served, events
 from tests.support.waiting import PATIENCE_SECONDS, eventually

@@ -14,11 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from openai.lib._parsing import type_to_response_format_param
 
-from ninfer_cli.text.errors import GrammarError
-from ninfer_cli.text.grammar.inert_keywords import without_inert_keywords
 from ninfer_cli.text.grammar.lark import Demands
 from ninfer_cli.text.grammar.limits import MAX_ALTERNATIVES, MAX_PROPERTIES
 from ninfer_cli.text.grammar.matcher import GuideMaker
+from ninfer_cli.text.grammar.normalise import without_inert_keywords
+from ninfer_cli.text.grammar.schemas import GrammarError
 from ninfer_cli.text.tools.calls import Tool
 from tests.text.samples import call, quick, tokenizer
 

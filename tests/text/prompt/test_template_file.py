@@ -3,7 +3,7 @@ import json
 import pytest
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.text.prompt.template_file import read_template
+from ninfer_cli.text.prompt.template import read_template
 
 SOURCE = '{{ "<" + word }}\n>'
 NAMED = [{"name": "tool_use", "template": "other"}, {"name": "default", "template": SOURCE}]

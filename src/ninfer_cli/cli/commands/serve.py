@@ -105,7 +105,7 @@ def command(
 ) -> None:
     """Serve a model over HTTP. Sampling and thinking flags are defaults for requests, but --greedy overrides them."""
     from ninfer_cli.cli.commands.serve_process import serve
-    from ninfer_cli.server.defaults import settings_for
+    from ninfer_cli.engine.request.settings import settings_for
 
     if synthetic is None:
         model = chosen_model(model, profile)

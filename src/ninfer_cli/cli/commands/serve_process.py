@@ -21,7 +21,7 @@ from ninfer_cli.engine.request.frontend import Frontend
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.gpu.early_init import driver_starting
 from ninfer_cli.ops.reference import ReferenceBackend
-from ninfer_cli.server.host import EngineError, Host
+from ninfer_cli.server.base_server import EngineError, Host
 from ninfer_cli.server.http.access import is_loopback
 from ninfer_cli.server.http.connections import raise_file_limit
 from ninfer_cli.server.options import ServerOptions

@@ -11,24 +11,23 @@ from typing import TYPE_CHECKING, Self
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.options import MAX_CONTEXT, RuntimeOptions
-from ninfer_cli.engine.request.lengths import check_length
 from ninfer_cli.engine.request.settings import MAX_BIAS, SEED_BITS, Settings
 from ninfer_cli.media.access import DATA_ONLY, Access
 from ninfer_cli.model.architectures import family_presets
 from ninfer_cli.model.presets import GENERAL_PRESETS, Presets
 from ninfer_cli.model.vision.config import VISION, read_vision_config
 from ninfer_cli.ops.batch import MAX_BIASES, Sampling
-from ninfer_cli.text.errors import GrammarError
 from ninfer_cli.text.grammar.lark import Demands
 from ninfer_cli.text.grammar.matcher import Guide, GuideMaker
+from ninfer_cli.text.grammar.schemas import GrammarError
 from ninfer_cli.text.output.turn import Calling
 from ninfer_cli.text.prompt.breakpoints import raw_places
 from ninfer_cli.text.prompt.history import open_reasoning
 from ninfer_cli.text.prompt.listings import listings
 from ninfer_cli.text.prompt.messages import Conversation, from_prompt
-from ninfer_cli.text.prompt.template import ChatTemplate, Prompt
-from ninfer_cli.text.prompt.template_file import read_template
+from ninfer_cli.text.prompt.template import ChatTemplate, Prompt, read_template
 from ninfer_cli.text.strict_json import check_value
+from ninfer_cli.text.tokens.length_check import check_length
 from ninfer_cli.text.tokens.segments import SegmentCache
 from ninfer_cli.text.tokens.tokenizer import Resources, Tokenizer
 from ninfer_cli.text.tools.calls import CALL_OPEN, Tool, tools_by_name

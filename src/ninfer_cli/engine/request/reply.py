@@ -9,7 +9,7 @@ from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.engine.spec.config import Acceptance
 from ninfer_cli.engine.spec.ngram import Sources
 from ninfer_cli.ops.batch import NOT_FINITE
-from ninfer_cli.text.output.thinking import ANSWER_GAP, BUDGET_SPENT
+from ninfer_cli.text.output.syntax import ANSWER_GAP, BUDGET_SPENT
 from ninfer_cli.text.output.turn import Part, TurnParser
 from ninfer_cli.text.tokens.tokenizer import Detokenizer
 from ninfer_cli.text.tools.calls import CallDelta

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.model.presets import MAX_TOP_K, SAMPLING_RANGES
 from ninfer_cli.ops.batch import MAX_BIASES, MAX_TOP_LOGPROBS, Sampling
-from ninfer_cli.text.output.thinking import EFFORTS
+from ninfer_cli.text.output.syntax import EFFORTS
 from ninfer_cli.text.strict_json import check_value
 
 NO_EFFORT = "none"
@@ -142,3 +142,28 @@ def _check_stops(name: str, stops: Sequence[str]) -> None:
         if not (isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_CHARACTERS):
             raise NinferError(f"each {name} must be a string of 1 to {MAX_STOP_CHARACTERS:,} characters")
         check_value(stop, name)
+
+
+def settings_for(request: Mapping[str, Any], defaults: Mapping[str, Any]) -> Settings:
+    """Both mappings hold fields of `Settings`, in which None is no opinion."""
+    asked, flagged = _given(request), _given(defaults)
+    fields = flagged | asked
+    fields["template_variables"] = {**flagged.get("template_variables", {}), **asked.get("template_variables", {})}
+    fields["greedy"] = bool(flagged.get("greedy") or asked.get("greedy"))
+
+    fields["thinking"] = next((wish for wish in (_thinks(asked), _thinks(flagged)) if wish is not None), True)
+    if not fields["thinking"] or fields.get("reasoning_effort") == NO_EFFORT:
+        fields.pop("reasoning_effort", None)
+    if not fields["thinking"]:
+        fields.pop("thinking_budget", None)
+    return Settings(**fields)
+
+
+def _given(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _thinks(fields: Mapping[str, Any]) -> bool | None:
+    if fields.get("thinking") is False or fields.get("reasoning_effort") == NO_EFFORT:
+        return False
+    return True if fields.keys() & {"thinking", "reasoning_effort", "thinking_budget"} else None

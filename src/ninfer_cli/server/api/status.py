@@ -9,10 +9,10 @@ from starlette.responses import JSONResponse, Response
 
 import ninfer_cli
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.engine.request.settings import settings_for
 from ninfer_cli.engine.service.job import Job
 from ninfer_cli.engine.service.worker import Survey
 from ninfer_cli.ops.batch import PAGE_TOKENS
-from ninfer_cli.server.defaults import settings_for
 from ninfer_cli.server.http.errors import ApiError
 from ninfer_cli.server.http.request_log import Ledger
 from ninfer_cli.server.model_card import ModelCard

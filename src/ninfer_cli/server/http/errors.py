@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.engine.request.lengths import ContextOverflowError
 from ninfer_cli.engine.service.worker import OverloadedError, QueueTimeoutError
 from ninfer_cli.media.errors import BudgetError, MediaBusyError, MediaError, TooLargeError
-from ninfer_cli.text.errors import GrammarError
+from ninfer_cli.text.grammar.schemas import GrammarError
 from ninfer_cli.text.prompt.message_reader import MessageError
-from ninfer_cli.text.tokens.length_check import FarTooLongError
+from ninfer_cli.text.tokens.length_check import ContextOverflowError, FarTooLongError
 
 OVERLOADED = "server_overloaded"
 QUEUE_TIMEOUT = "request_queue_timeout"

@@ -18,7 +18,7 @@ import ninfer_cli
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.replicas.heartbeat import Failed, Logged, News
-from ninfer_cli.server.replicas.member import Member
+from ninfer_cli.server.replicas.replica import Member
 from ninfer_cli.server.server import Load
 
 BEAT_SECONDS = 1.0

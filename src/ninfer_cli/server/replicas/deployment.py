@@ -9,7 +9,7 @@ from typing import Any
 
 import ninfer_cli
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.server.host import EngineError
+from ninfer_cli.server.base_server import EngineError
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.replicas import cluster
 from ninfer_cli.server.replicas.heartbeat import Letter, Ready
@@ -70,7 +70,7 @@ def _mailbox() -> Any:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    from ninfer_cli.server.replicas.heartbeat_queue import Mailbox
+    from ninfer_cli.server.replicas.heartbeat import Mailbox
 
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     return ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here, enable_task_events=False).remote()

@@ -13,10 +13,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from starlette.responses import JSONResponse, Response
 
 from ninfer_cli.server.http.errors import ApiError
-from ninfer_cli.server.replicas.client import Link, UnreachableError
 from ninfer_cli.server.replicas.heartbeat import Loading, Ready
 from ninfer_cli.server.replicas.pool import Fleet, Replica
-from ninfer_cli.server.replicas.proxy import none_reachable
+from ninfer_cli.server.replicas.proxy import Link, UnreachableError, none_reachable
 
 PATHS = ("/stats", "/v1/load", "/slots", "/props", "/metrics")
 _NOT_SUMMED = {

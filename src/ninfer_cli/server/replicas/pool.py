@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress
-from ninfer_cli.server.host import EngineError
+from ninfer_cli.server.base_server import EngineError
 from ninfer_cli.server.http.errors import ApiError
 from ninfer_cli.server.readiness import RETRY_SECONDS, Readiness
 from ninfer_cli.server.replicas.heartbeat import Failed, Gone, Loading, Logged, News, Ready, Recorded

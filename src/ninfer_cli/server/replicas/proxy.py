@@ -1,24 +1,26 @@
 """Passes a request to a replica, and its answer back."""
 
 import asyncio
+import json
 import re
-from collections.abc import Callable
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
 
+import httpx
 from starlette.requests import Request
 from starlette.types import Message, Receive, Scope, Send
 
 from ninfer_cli.server.http.body_queue import TURNS, Admission
 from ninfer_cli.server.http.context import Visit
 from ninfer_cli.server.http.errors import ApiError
+from ninfer_cli.server.http.sse import frame, openai_error
 from ninfer_cli.server.readiness import RETRY_SECONDS
 from ninfer_cli.server.replicas.affinity import GENERATING, RESPONSES, Lineage, digest_of, trace
-from ninfer_cli.server.replicas.client import Link, UnreachableError
 from ninfer_cli.server.replicas.policy import Router
-from ninfer_cli.server.replicas.pool import Fleet, Replica
-from ninfer_cli.server.replicas.streams import Events
+from ninfer_cli.server.replicas.pool import Fleet, Replica, replica_lost
 from ninfer_cli.server.response_stream import CLIENT_GONE, client_gone
 from ninfer_cli.server.served_model import SMALL_BODY_BYTES, WORKERS
 
@@ -27,6 +29,43 @@ _PASSED_ON = (b"anthropic-version", b"content-type")
 _OUR_OWN = (b"connection", b"date", b"transfer-encoding", b"x-request-id", b"request-id", b"x-ninfer-version")
 _RESPONSE_ID = re.compile(rb'"id":"(resp_\w+)"')
 _RESPONSE_ID_WITHIN = 256
+_GAP = b"\n\n"
+_DATA = b"\ndata: "
+CONNECT_SECONDS = 10
+DOUBT_SECONDS = 5
+
+
+class UnreachableError(Exception):
+    """Nothing was sent, so another replica may have the request."""
+
+
+class Link:
+    """Each request has a connection of its own: closing it cancels the request, and none can have gone stale."""
+
+    def __init__(self, key: str) -> None:
+        self._headers = [(b"x-api-key", key.encode()), (b"connection", b"close")]
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        self._transport = httpx.AsyncHTTPTransport(verify=False, trust_env=False, limits=limits)
+
+    @asynccontextmanager
+    async def ask(
+        self,
+        replica: Replica,
+        method: str,
+        target: bytes,
+        headers: Iterable[tuple[bytes, bytes]] = (),
+        body: bytes = b"",
+    ) -> AsyncIterator[httpx.Response]:
+        extensions = {"target": target, "timeout": {"connect": CONNECT_SECONDS}}
+        all_headers = [*headers, *self._headers]
+        request = httpx.Request(method, replica.url, headers=all_headers, content=body, extensions=extensions)
+        try:
+            async with aclosing(await self._transport.handle_async_request(request)) as response:
+                yield response
+        except httpx.TransportError as error:
+            replica.doubted_until = time.monotonic() + DOUBT_SECONDS
+            unsent = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
+            raise (UnreachableError() if unsent else replica_lost()) from None
 
 
 class Relay:
@@ -134,3 +173,35 @@ async def _hang_up(receive: Receive) -> ApiError:
     while (await receive())["type"] != "http.disconnect":
         pass
     return client_gone()
+
+
+class Events:
+    def __init__(self) -> None:
+        self._rest = b""
+        self._first = self._last = b""
+        """Pieces that were passed on, and that hold the first and the last named event."""
+
+    def whole(self, data: bytes) -> bytes:
+        """The events that `data` completes."""
+        events, gap, self._rest = (self._rest + data).rpartition(_GAP)
+        if _DATA in events:
+            self._first, self._last = self._first or events, events
+        return events + gap
+
+    def ending(self, visit: Visit, error: ApiError) -> bytes:
+        """What the stream's protocol would have sent for `error`."""
+        if visit.path == "/v1/messages":
+            return frame(error.anthropic_body(visit.id), "error").encode()
+        if visit.path != RESPONSES:
+            return openai_error(error).encode()
+        members = {"code": error.code, "message": error.message, "param": error.param, **error.openai_body()}
+        if not self._first:
+            return frame({"type": "error", "sequence_number": 0, **members}, "error").encode()
+        response = json.loads(self._first.partition(_DATA)[2].partition(_GAP)[0])["response"]
+        response.update(status="failed", error={"code": "server_error", "message": error.message})
+        number = json.loads(self._last.rpartition(_DATA)[2].partition(_GAP)[0])["sequence_number"]
+        events = (
+            {"type": "error", "sequence_number": number + 1, **members},
+            {"type": "response.failed", "sequence_number": number + 2, "response": response},
+        )
+        return "".join(frame(event, event["type"]) for event in events).encode()

@@ -13,15 +13,14 @@ from starlette.types import Receive, Scope, Send
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress, silent
-from ninfer_cli.server.host import EngineError, Host
+from ninfer_cli.server.base_server import EngineError, Host
 from ninfer_cli.server.http.middleware import Guard, with_page
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.readiness import Readiness
 from ninfer_cli.server.replicas import overview
-from ninfer_cli.server.replicas.client import Link
 from ninfer_cli.server.replicas.heartbeat import Letter, Ready
 from ninfer_cli.server.replicas.pool import Fleet
-from ninfer_cli.server.replicas.proxy import Relay
+from ninfer_cli.server.replicas.proxy import Link, Relay
 from ninfer_cli.server.replicas.request_log import FrontLedger
 
 TAKE_DOWN_SECONDS = 60

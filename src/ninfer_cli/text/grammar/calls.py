@@ -4,8 +4,7 @@ import json
 import re
 from typing import Any
 
-from ninfer_cli.text.errors import GrammarError
-from ninfer_cli.text.grammar.schemas import GUESSED, TANGLED, Schema, branches, properties
+from ninfer_cli.text.grammar.schemas import GUESSED, TANGLED, GrammarError, Schema, branches, properties
 from ninfer_cli.text.tools.arguments import BRACKETS, quoted
 from ninfer_cli.text.tools.calls import Tool
 

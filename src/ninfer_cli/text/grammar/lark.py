@@ -4,11 +4,10 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ninfer_cli.text.errors import GrammarError
 from ninfer_cli.text.grammar.calls import CallRules, json_rule
 from ninfer_cli.text.grammar.limits import check_schemas
-from ninfer_cli.text.grammar.schemas import Schema
-from ninfer_cli.text.output.thinking import ANSWER_STARTS, MENTION_MARKS
+from ninfer_cli.text.grammar.schemas import GrammarError, Schema
+from ninfer_cli.text.output.syntax import ANSWER_STARTS, MENTION_MARKS
 from ninfer_cli.text.tools.calls import CALL_OPEN, Tool
 
 MAX_TOOLS = 1024

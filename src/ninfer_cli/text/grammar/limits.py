@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ninfer_cli.text.errors import GrammarError
-from ninfer_cli.text.grammar.schemas import Schema, properties
+from ninfer_cli.text.grammar.schemas import GrammarError, Schema, properties
 
 MAX_CHARACTERS = 1 << 19
 """As compact JSON."""

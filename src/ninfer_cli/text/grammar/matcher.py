@@ -11,11 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.text.errors import GrammarError
-from ninfer_cli.text.grammar.answer_schema import answer_schema
-from ninfer_cli.text.grammar.inert_keywords import without_inert_keywords
 from ninfer_cli.text.grammar.lark import Demands, write_grammar
-from ninfer_cli.text.output.thinking import ANSWER_GAP, THINK_CLOSE
+from ninfer_cli.text.grammar.normalise import answer_schema, without_inert_keywords
+from ninfer_cli.text.grammar.schemas import GrammarError
+from ninfer_cli.text.output.syntax import ANSWER_GAP, THINK_CLOSE
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
 
 if TYPE_CHECKING:

@@ -4,6 +4,8 @@ from itertools import islice
 from typing import Any
 from urllib.parse import unquote
 
+from ninfer_cli.base.errors import NinferError
+
 Schema = dict[str, Any]
 
 MAX_STEPS = 4096
@@ -17,6 +19,10 @@ ANNOTATIONS = frozenset(
     ("title", "description", "default", "examples", "deprecated", "$comment", "$schema", "$id", "$defs", "definitions")
 )
 _TYPE_OF = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+
+
+class GrammarError(NinferError):
+    """A JSON schema or a tool choice cannot be enforced."""
 
 
 def branches(schema: object, root: Schema) -> list[Schema]:

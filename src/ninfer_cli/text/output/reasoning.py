@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ninfer_cli.text.output.thinking import ANSWER_STARTS, MENTION_MARKS, THINK_CLOSE, THINK_OPEN
+from ninfer_cli.text.output.syntax import ANSWER_STARTS, MENTION_MARKS, THINK_CLOSE, THINK_OPEN
 
 MAX_OPENING_GAP = 8
 """The most whitespace before an opening tag."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from ninfer_cli.text.output.thinking import THINK_CLOSE, THINK_OPEN
+from ninfer_cli.text.output.syntax import THINK_CLOSE, THINK_OPEN
 from ninfer_cli.text.prompt.attachments import Attachment, has_mark, split_marks
 from ninfer_cli.text.prompt.messages import Message
 from ninfer_cli.text.tokens.plain_mark import PLAIN_MARK

@@ -5,12 +5,13 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.base.files import decode_text
+from ninfer_cli.base.files import decode_text, read_text
 from ninfer_cli.base.image import Placed
-from ninfer_cli.text.output.thinking import EFFORTS, THINK_CLOSE, THINK_OPEN
+from ninfer_cli.text.output.syntax import EFFORTS, THINK_CLOSE, THINK_OPEN
 from ninfer_cli.text.prompt.attachments import Attachment
 from ninfer_cli.text.prompt.breakpoints import Framing
 from ninfer_cli.text.prompt.history import (
@@ -25,8 +26,8 @@ from ninfer_cli.text.prompt.history import (
 )
 from ninfer_cli.text.prompt.messages import Conversation, Message
 from ninfer_cli.text.prompt.sandbox import Program
-from ninfer_cli.text.prompt.template_file import template_in
 from ninfer_cli.text.prompt.tool_text import with_calls_as_text, with_result_as_text, with_tools_as_text
+from ninfer_cli.text.strict_json import parse_json
 from ninfer_cli.text.tokens.length_check import refuse_excess
 from ninfer_cli.text.tokens.plain_mark import PLAIN_MARK
 from ninfer_cli.text.tokens.segments import SegmentCache
@@ -45,6 +46,8 @@ _MARKED_TOOL = {
 _TAG_FORM = re.compile(r"<(?:function|invoke)(?:=|\s+name=)")
 
 log = logging.getLogger("ninfer")
+MAX_FILE_BYTES = 16 << 20
+"""A `tokenizer_config.json` lists the added tokens too, so it can be far larger than its template."""
 
 
 @dataclass(frozen=True)
@@ -238,3 +241,24 @@ class ChatTemplate:
 def _nearest_effort(wanted: str, accepted: list[str]) -> str:
     """Of two that are equally near, the higher."""
     return min(reversed(accepted), key=lambda effort: abs(EFFORTS.index(effort) - EFFORTS.index(wanted)))
+
+
+def read_template(path: Path) -> Program:
+    """Compile a Jinja file, or the template in a `chat_template.json` or a `tokenizer_config.json`."""
+    text = read_text(path, MAX_FILE_BYTES)
+    if path.suffix.lower() != ".json":
+        return Program(text, str(path))
+    config = parse_json(text, str(path), last_key_wins=True)
+    source = template_in(config) if isinstance(config, dict) else None
+    if source is None:
+        raise NinferError(f'{path} has no default "chat_template"; give the model\'s chat_template.jinja instead')
+    return Program(source, str(path))
+
+
+def template_in(config: Mapping[str, Any]) -> str | None:
+    """Return a config's `chat_template`. Of a list of named templates, that is the one named "default"."""
+    source = config.get("chat_template")
+    if isinstance(source, list):
+        defaults = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
+        source = next(defaults, {}).get("template")
+    return source if isinstance(source, str) else None

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ninfer_cli.server.api.responses.freeform import FreeformInput
+from ninfer_cli.server.api.responses.reply import FreeformInput
 from ninfer_cli.server.api.responses.store import ResponseStore, item_id, new_response_id
 from ninfer_cli.server.http.errors import ApiError
 

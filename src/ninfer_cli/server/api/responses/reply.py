@@ -1,6 +1,7 @@
 """A reply as a response object, and the events that build it."""
 
 import json
+import re
 import secrets
 import time
 from collections.abc import Iterator
@@ -8,7 +9,6 @@ from collections.abc import Iterator
 from ninfer_cli.engine.request.reply import TokenLogprob
 from ninfer_cli.server.api.common.choices import token_logprobs
 from ninfer_cli.server.api.common.transcript import seal
-from ninfer_cli.server.api.responses.freeform import FreeformInput
 from ninfer_cli.server.api.responses.store import Json, item_id, new_response_id
 from ninfer_cli.server.api.responses.tools import Target
 from ninfer_cli.server.http.errors import ApiError
@@ -23,6 +23,9 @@ _KINDS = {
     "custom_tool_call": ("ctc", "response.custom_tool_call_input", "input"),
     "tool_search_call": ("tsc", None, "arguments"),
 }
+_STRING_BODY = r'(?:[^"\\]|\\[^u]|\\u[0-9a-fA-F]{4})*+'
+_FIRST_VALUE = re.compile(rf'\{{\s*"{_STRING_BODY}"\s*:\s*"')
+_WHOLE_ESCAPES = re.compile(_STRING_BODY)
 
 
 class ResponseWriter:
@@ -170,3 +173,24 @@ class ResponseWriter:
         self._unsent_logprobs.clear()
         self._logprobs += taken
         return taken
+
+
+class FreeformInput:
+    """Reads a freeform tool's text out of its call's JSON as that arrives, whatever the parameter was called."""
+
+    def __init__(self) -> None:
+        self._unread = ""
+        self._inside = self._ended = False
+
+    def feed(self, fragment: str) -> str:
+        if self._ended:
+            return ""
+        self._unread += fragment
+        if not self._inside:
+            if not (opening := _FIRST_VALUE.match(self._unread)):
+                return ""
+            self._unread, self._inside = self._unread[opening.end() :], True
+        end = whole.end() if (whole := _WHOLE_ESCAPES.match(self._unread)) else 0
+        text, self._unread = self._unread[:end], self._unread[end:]
+        self._ended = self._unread.startswith('"')
+        return str(json.loads(f'"{text}"'))

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from ninfer_cli.text.grammar.schemas import ANNOTATIONS, Schema
+from ninfer_cli.text.grammar.schemas import ANNOTATIONS, GrammarError, Schema
 
 ENFORCED_FORMATS = ("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 """JSON Schema makes a format that a validator does not know an annotation."""
@@ -19,6 +19,33 @@ _APPLIES_TO = {
     **dict.fromkeys(("propertyNames", "unevaluatedProperties", "dependencies"), "object"),
     **dict.fromkeys(("dependentRequired", "dependentSchemas"), "object"),
 }
+_WRAPPER_KEYS = ("response_format", "format", "json_schema", "schema", "function", "parameters", "input_schema")
+_WRAPPER_TYPES = ("json_schema", "json_object", "function")
+_CONSTRAINTS = frozenset(
+    ("type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf", "not", "if", "format", "pattern", "multipleOf")
+).union(
+    ("properties", "required", "additionalProperties", "patternProperties", "minProperties", "maxProperties"),
+    ("items", "prefixItems", "minItems", "maxItems", "minLength", "maxLength"),
+    ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
+)
+
+
+def answer_schema(document: Schema) -> Schema:
+    """Unwrap a `response_format`, its `json_schema` or a tool's definition, and refuse what is no schema at all."""
+    wrapper_type = document.get("type") in _WRAPPER_TYPES
+    inner = [key for key in _WRAPPER_KEYS if isinstance(document.get(key), dict)]
+    if not wrapper_type and _CONSTRAINTS.intersection(document).difference(inner):
+        return document
+    if inner:
+        return answer_schema(document[inner[0]])
+    if document.get("type") == "json_object":
+        return {"type": "object"}
+    if unknown := [key for key in map(str, document) if key not in ANNOTATIONS and not key.startswith("x-")]:
+        raise GrammarError(
+            f"the JSON schema would enforce nothing: it has {unknown[0][:40]!r}, but no type or properties; "
+            'write it as {"type": "object", "properties": {...}}'
+        )
+    return document
 
 
 def without_inert_keywords(schema: Schema) -> Schema:
