@@ -12,9 +12,9 @@ import pytest
 from ninfer_cli.base.errors import GpuError
 from ninfer_cli.engine.request.reply import Reply
 from ninfer_cli.ops.batch import NOT_FINITE
-from ninfer_cli.server.http.context import SCOPE_KEY, Visit
+from ninfer_cli.server.http.context import SCOPE_KEY, RequestContext
 from ninfer_cli.server.http.sse import EventStream, frame
-from ninfer_cli.server.response_stream import Exchange, Piece
+from ninfer_cli.server.response_stream import ReplyDelta, ResponseStream
 from ninfer_cli.server.server import EngineError
 from tests.server.support.served import HELLO, events
 from tests.support.waiting import eventually
@@ -150,7 +150,7 @@ def test_a_dead_engine_fails_open_requests_and_stops_the_server(serve, pool, err
 
 def test_an_idle_engine_sleeps(server):
     server.http.post(CHAT, json=BODY)
-    eventually(lambda: server.server.readiness.gateway.service.working_since is None)
+    eventually(lambda: server.server.readiness.serving.service.working_since is None)
     assert server.stats()["engine"]["steps"] == server.stats()["engine"]["steps"]
 
 
@@ -172,10 +172,10 @@ def test_what_a_slow_reader_has_not_taken_goes_out_in_one_write():
     writes = []
 
     async def stream():
-        exchange = Exchange([None], asyncio.Event().wait, lambda exchange: None)
+        stream = ResponseStream([None], asyncio.Event().wait, lambda stream: None)
 
         async def frames():
-            async for _, piece in exchange:
+            async for _, piece in stream:
                 yield frame(piece.text)
                 if piece.text == "end":
                     return
@@ -183,9 +183,9 @@ def test_what_a_slow_reader_has_not_taken_goes_out_in_one_write():
         async def send(message):
             writes.append(message.get("body"))
             for text in {1: ["a"], 2: ["b", "\u2028", "c"], 3: ["end"]}.get(len(writes), ()):
-                exchange.put(0, Piece(text=text))
+                stream.put(0, ReplyDelta(text=text))
 
-        await EventStream(exchange, frames())({SCOPE_KEY: Visit("POST", CHAT, False, 60)}, None, send)
+        await EventStream(stream, frames())({SCOPE_KEY: RequestContext("POST", CHAT, False, 60)}, None, send)
 
     asyncio.run(stream())
     assert writes[1:] == [b'data: "a"\n\n', b'data: "b"\n\ndata: "\\u2028"\n\ndata: "c"\n\n', b'data: "end"\n\n']

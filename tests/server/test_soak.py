@@ -13,8 +13,8 @@ from ninfer_cli.engine.request.reply import Reply
 from ninfer_cli.engine.runtime import Sequence
 from ninfer_cli.engine.service.job import Job
 from ninfer_cli.engine.spec.config import Speculation
-from ninfer_cli.server.http.request_log import Ledger
-from ninfer_cli.server.response_stream import Exchange
+from ninfer_cli.server.http.request_log import RequestLog
+from ninfer_cli.server.response_stream import ResponseStream
 from tests.server.support.soak import Client, text_of
 from tests.support.backends import BF16_TIE, GPU, REFERENCE
 from tests.support.tiny_model import tiny_model, tokenizer
@@ -36,14 +36,14 @@ def runs(monkeypatch):
     """By request id: the prompt's length, all the tokens, and the sampling."""
     found = {}
 
-    def record(ledger, visit, real=Ledger.record):
-        if visit.error is None and visit.jobs:
-            request, sequence = visit.jobs[0].request, visit.jobs[0].reply.sequence
+    def record(request_log, context, real=RequestLog.record):
+        if context.error is None and context.jobs:
+            request, sequence = context.jobs[0].request, context.jobs[0].reply.sequence
             tokens = np.array(sequence.tokens, np.int16)
-            found[visit.id] = len(request.prompt.token_ids), tokens, request.sampling
-        real(ledger, visit)
+            found[context.id] = len(request.prompt.token_ids), tokens, request.sampling
+        real(request_log, context)
 
-    monkeypatch.setattr(Ledger, "record", record)
+    monkeypatch.setattr(RequestLog, "record", record)
     return found
 
 
@@ -54,7 +54,7 @@ def resident_mib():
 def leftovers():
     """How many of each kind of a request's objects are alive."""
     gc.collect()
-    return Counter(type(thing) for thing in gc.get_objects() if type(thing) in (Exchange, Job, Reply, Sequence))
+    return Counter(type(thing) for thing in gc.get_objects() if type(thing) in (ResponseStream, Job, Reply, Sequence))
 
 
 def assert_near_tie(one, other):

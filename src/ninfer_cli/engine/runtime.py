@@ -26,7 +26,7 @@ from ninfer_cli.engine.schedule.admission import Residents
 from ninfer_cli.engine.schedule.images import Pictures
 from ninfer_cli.engine.schedule.overlap import Pipeline
 from ninfer_cli.engine.schedule.scheduler import Scheduler
-from ninfer_cli.engine.schedule.sequence import Guide, Sequence
+from ninfer_cli.engine.schedule.sequence import GrammarMasks, Sequence
 from ninfer_cli.engine.spec.adaptive import Clock, Pacer
 from ninfer_cli.engine.spec.ngram import NO_SOURCES, CopyFinder, Sources
 from ninfer_cli.engine.spec.verify import Rounds
@@ -201,7 +201,7 @@ class Runtime:
         *,
         places: Iterable[int] = (),
         pictures: Iterable[Placed] = (),
-        guide: Guide | None = None,
+        grammar_masks: GrammarMasks | None = None,
         reuse: bool = True,
         salt: str | None = None,
         sources: Sources = NO_SOURCES,
@@ -217,7 +217,14 @@ class Runtime:
         limit = self._cut(limit, len(prompt))
         reuses = reuse and self._reuses
         sequence = Sequence(
-            prompt, sampling, limit, limit, len(prompt), guide=guide, reuses=reuses, places=frozenset(places)
+            prompt,
+            sampling,
+            limit,
+            limit,
+            len(prompt),
+            grammar_masks=grammar_masks,
+            reuses=reuses,
+            places=frozenset(places),
         )
         sequence.salt = salt_digest(salt)
         if placed := list(pictures):

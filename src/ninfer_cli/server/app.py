@@ -16,8 +16,8 @@ from ninfer_cli.server.api.completions import llama_cpp as llama_cpp_completion
 from ninfer_cli.server.api.completions import openai as openai_completions
 from ninfer_cli.server.api.responses import routes as openai_responses
 from ninfer_cli.server.http.errors import ApiError
-from ninfer_cli.server.http.middleware import Guard, with_page
-from ninfer_cli.server.http.request_log import Ledger
+from ninfer_cli.server.http.middleware import RequestMiddleware, with_page
+from ninfer_cli.server.http.request_log import RequestLog
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.readiness import Readiness
 
@@ -31,7 +31,7 @@ _MISSING = {
 """Routes that other servers have, by the feature that they need."""
 
 
-def make_app(options: ServerOptions, readiness: Readiness, ledger: Ledger) -> ASGIApp:
+def make_app(options: ServerOptions, readiness: Readiness, request_log: RequestLog) -> ASGIApp:
     protocols = openai_chat, openai_completions, openai_responses, anthropic_messages, llama_cpp_completion
     routers = [module.router for module in (*protocols, llama_cpp, status, metrics)]
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
@@ -43,8 +43,8 @@ def make_app(options: ServerOptions, readiness: Readiness, ledger: Ledger) -> AS
     routes = [route for router in routers for route in router.routes if isinstance(route, APIRoute)]
     app.state.routes = sorted(f"{method} {route.path_format}" for route in routes for method in route.methods or ())
     app.state.readiness = readiness
-    app.state.ledger = ledger
-    app.add_middleware(Guard, options, readiness, ledger)
+    app.state.request_log = request_log
+    app.add_middleware(RequestMiddleware, options, readiness, request_log)
     return with_page(app, options)
 
 

@@ -38,7 +38,7 @@ class EngineError(NinferError):
     """The engine failed after the server had become ready."""
 
 
-class Host(uvicorn.Server, ABC):
+class BaseServer(uvicorn.Server, ABC):
     def __init__(self, app: ASGIApp, options: ServerOptions, readiness: Readiness) -> None:
         self.connections = Connections()
         config = uvicorn.Config(
@@ -86,10 +86,10 @@ class Host(uvicorn.Server, ABC):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A Ctrl-C that would end open requests must be given twice. A signal during the stop cuts it short."""
-        now, gateway = time.monotonic(), self.readiness.gateway
+        now, serving = time.monotonic(), self.readiness.serving
         if self.should_exit:
             self.force_exit = True
-        elif sig == signal.SIGINT and gateway and gateway.busy and now - self._interrupted_at > CONFIRM_SECONDS:
+        elif sig == signal.SIGINT and serving and serving.busy and now - self._interrupted_at > CONFIRM_SECONDS:
             self._interrupted_at = now
             advice = f"requests are running; press Ctrl-C again within {CONFIRM_SECONDS} s to stop"
             self._loop.call_soon_threadsafe(log.warning, advice)

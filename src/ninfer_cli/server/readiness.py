@@ -8,7 +8,7 @@ RETRY_SECONDS = 2
 
 
 class Serving(Protocol):
-    """A `Gateway`, or the replicas that each have one."""
+    """A `ServedModel`, or the replicas that each have one."""
 
     @property
     def busy(self) -> bool: ...
@@ -18,7 +18,7 @@ class Serving(Protocol):
 
 class Readiness:
     def __init__(self) -> None:
-        self.gateway: Serving | None = None
+        self.serving: Serving | None = None
         self.closed: ApiError | None = None
         self._progress = "starting", 0, 0, ""
 
@@ -29,8 +29,8 @@ class Readiness:
     def require(self) -> Serving:
         if self.closed is not None:
             raise self.closed
-        if self.gateway is not None:
-            return self.gateway
+        if self.serving is not None:
+            return self.serving
         stage, done, total, unit = self._progress
         share = f", {100 * done // total}%" if total else ""
         error = ApiError(503, "model_loading", f"the model is loading ({stage}{share}); try again shortly")
@@ -42,5 +42,5 @@ class Readiness:
         """From now on every request, open or new, gets `error`."""
         if self.closed is None:
             self.closed = error
-            if self.gateway is not None:
-                self.gateway.close(error)
+            if self.serving is not None:
+                self.serving.close(error)

@@ -8,18 +8,18 @@ from typing import Self
 
 from starlette.types import Receive
 
-from ninfer_cli.engine.request.reply import Piece, TokenLogprob
+from ninfer_cli.engine.request.reply import ReplyDelta, TokenLogprob
 from ninfer_cli.engine.service.job import Event, Job, Outcome, Progress
 from ninfer_cli.server.http.errors import ApiError
 
-__all__ = ["Answer", "Call", "Event", "Exchange", "Outcome", "Piece", "Progress"]
+__all__ = ["Answer", "ToolCall", "Event", "ResponseStream", "Outcome", "ReplyDelta", "Progress"]
 
 CLIENT_GONE = 499
 """The status that logs give a request whose client hung up."""
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
     name: str
     arguments: str
     """JSON, which is cut short unless the call is `done`."""
@@ -32,19 +32,19 @@ class Answer:
 
     reasoning: str
     text: str
-    calls: list[Call]
+    calls: list[ToolCall]
     token_ids: list[int]
     logprobs: list[TokenLogprob]
     outcome: Outcome
 
 
-class Exchange:
-    """Iterate for `(choice, event)`, or `collect`. A choice gives `Progress`es, then `Piece`s, then one `Outcome`.
+class ResponseStream:
+    """Iterate for `(choice, event)`, or `collect`. A choice gives `Progress`es, then `ReplyDelta`s, then one `Outcome`.
 
     Reading raises `ApiError` once any choice has failed or the client has gone, and the others are cancelled.
     """
 
-    def __init__(self, jobs: list[Job], receive: Receive, on_end: Callable[["Exchange"], None]) -> None:
+    def __init__(self, jobs: list[Job], receive: Receive, on_end: Callable[["ResponseStream"], None]) -> None:
         self.jobs = jobs
         self.error: ApiError | None = None
         self.before_waiting: Callable[[], Awaitable[None]] | None = None
@@ -72,10 +72,10 @@ class Exchange:
 
     async def collect(self) -> list[Answer]:
         """Wait for every choice's answer."""
-        pieces: list[list[Piece]] = [[] for _ in self.jobs]
+        pieces: list[list[ReplyDelta]] = [[] for _ in self.jobs]
         answers = {}
         async for choice, event in self:
-            if isinstance(event, Piece):
+            if isinstance(event, ReplyDelta):
                 pieces[choice].append(event)
             elif isinstance(event, Outcome):
                 answers[choice] = _joined(pieces[choice], event)
@@ -110,7 +110,7 @@ def client_gone() -> ApiError:
     return ApiError(CLIENT_GONE, "client_disconnected", "the client closed the connection")
 
 
-def _joined(pieces: list[Piece], outcome: Outcome) -> Answer:
+def _joined(pieces: list[ReplyDelta], outcome: Outcome) -> Answer:
     deltas = [delta for piece in pieces for delta in piece.calls]
     fragments: dict[int, list[str]] = {}
     for delta in deltas:
@@ -120,7 +120,7 @@ def _joined(pieces: list[Piece], outcome: Outcome) -> Answer:
         reasoning="".join(piece.reasoning for piece in pieces),
         text="".join(piece.text for piece in pieces),
         calls=[
-            Call(first.name, "".join(fragments[first.index]), first.index in done) for first in deltas if first.name
+            ToolCall(first.name, "".join(fragments[first.index]), first.index in done) for first in deltas if first.name
         ],
         token_ids=[token_id for piece in pieces for token_id in piece.token_ids],
         logprobs=[logprob for piece in pieces for logprob in piece.logprobs],

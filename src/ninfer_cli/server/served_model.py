@@ -1,12 +1,12 @@
 """All that a protocol's routes need of the loaded model. A route goes like this:
 
 gateway = Gateway.of(http)
-body = await gateway.read(http, Body)
-request = await gateway.prepare(await gateway.work(conversation_of, body), max_new=body.max_tokens)
-exchange = gateway.start(http, request)
+body = await served.read(http, Body)
+request = await served.prepare(await served.work(conversation_of, body), max_new=body.max_tokens)
+stream = served.start(http, request)
 if body.stream:
-    return EventStream(exchange, frames_of(exchange))
-return JSONResponse(reply_of(await exchange.collect()))
+    return EventStream(stream, frames_of(stream))
+return JSONResponse(reply_of(await stream.collect()))
 """
 
 import asyncio
@@ -24,15 +24,15 @@ from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.engine.service.job import Job
 from ninfer_cli.engine.service.worker import News, QueueTimeoutError, Service, Survey
 from ninfer_cli.server.http.bodies import Body, parse_body
-from ninfer_cli.server.http.body_queue import TURNS, Admission, end_turn
-from ninfer_cli.server.http.context import Visit
+from ninfer_cli.server.http.body_queue import TURNS, BodyQueue, end_turn
+from ninfer_cli.server.http.context import RequestContext
 from ninfer_cli.server.http.errors import ApiError, as_api_error, vision_disabled
 from ninfer_cli.server.model_card import ModelCard
 from ninfer_cli.server.options import ServerOptions
-from ninfer_cli.server.response_stream import Exchange
+from ninfer_cli.server.response_stream import ResponseStream
 from ninfer_cli.text.grammar.schemas import GrammarError
 from ninfer_cli.text.prompt.messages import Conversation
-from ninfer_cli.text.tokens.length_check import ContextOverflowError, FarTooLongError, refuse_excess
+from ninfer_cli.text.tokens.length_check import ContextOverflowError, FarTooLongError, check_length_early
 
 WORKERS = 4
 SMALL_BODY_BYTES = 8192
@@ -44,21 +44,21 @@ Arguments = TypeVarTuple("Arguments")
 
 def request_id(http: Http) -> str:
     """The id in the response's headers and in the logs."""
-    return Visit.of(http.scope).id
+    return RequestContext.of(http.scope).id
 
 
-class Gateway:
+class ServedModel:
     """For use on the event loop. Routes are reached only when the model is ready and the key is right."""
 
     def __init__(
         self,
-        model: ModelCard,
+        card: ModelCard,
         frontend: Frontend,
         runtime: Runtime,
         options: ServerOptions,
         loop: asyncio.AbstractEventLoop,
     ) -> None:
-        self.model = model
+        self.card = card
         self.tokenizer = frontend.tokenizer
         self.options = options
         self.service = Service(
@@ -67,21 +67,21 @@ class Gateway:
             max_pending=options.max_pending_requests,
             pending_seconds=options.pending_timeout_ms / 1000,
         )
-        self.admission = Admission(options.max_request_mib)
+        self.body_queue = BodyQueue(options.max_request_mib)
         self._frontend = frontend
         self._loop = loop
         self._workers = ThreadPoolExecutor(WORKERS + TURNS, "prepare")
         """Large requests use at most `TURNS` of them."""
         self._media_workers = ThreadPoolExecutor(WORKERS, "media")
         """Apart, so that text does not wait behind a download or a video."""
-        self._readers: dict[Job, tuple[Exchange, int]] = {}
+        self._readers: dict[Job, tuple[ResponseStream, int]] = {}
         self._surveys: set[asyncio.Future[Survey]] = set()
         self._closed: ApiError | None = None
 
     @staticmethod
-    def of(http: Http) -> "Gateway":
-        gateway: Gateway = http.app.state.readiness.require()
-        return gateway
+    def of(http: Http) -> "ServedModel":
+        served: ServedModel = http.app.state.readiness.require()
+        return served
 
     @property
     def busy(self) -> bool:
@@ -89,7 +89,7 @@ class Gateway:
 
     async def read(self, http: Http, model: type[Body]) -> Body:
         """The body as a pydantic model. Its strings are Unicode text, and its numbers finite."""
-        data = await self.admission.receive(http)
+        data = await self.body_queue.receive(http)
         if self._closed is not None:
             raise self._closed
         return parse_body(data, model) if len(data) <= SMALL_BODY_BYTES else await self.work(parse_body, data, model)
@@ -104,8 +104,8 @@ class Gateway:
         `thinking=False` drops an effort and a budget, and either of those turns thinking on if `thinking` is None.
         """
         complete = settings_for(settings, self.options.defaults)
-        conversation = replace(conversation, context=self.model.context)
-        if conversation.attachments and not self.model.vision:
+        conversation = replace(conversation, context=self.card.context)
+        if conversation.attachments and not self.card.vision:
             raise vision_disabled(conversation.attachments[0].where, "an image or a video")
         workers = self._workers
         if conversation.attachments:
@@ -126,7 +126,7 @@ class Gateway:
         complete = settings_for({**settings, "thinking": False}, self.options.defaults)
         return await self.work(self._prepare_raw, prompt, complete)
 
-    def start(self, http: Http, requests: Request | Sequence[Request], n: int = 1) -> Exchange:
+    def start(self, http: Http, requests: Request | Sequence[Request], n: int = 1) -> ResponseStream:
         """Queue `n` choices of each request, in that order. Overflow and overload raise here, before any stream."""
         requests = [requests] if isinstance(requests, Request) else requests
         if self._closed is not None:
@@ -134,15 +134,15 @@ class Gateway:
         if not 0 < len(requests) * n <= self.service.capacity:
             raise ApiError(400, "invalid_request", f"ask for 1 to {self.service.capacity} choices in all", "n")
         for request in requests:
-            request.check_fits(self.model.context)
+            request.check_fits(self.card.context)
         jobs = [Job(request.with_seed(request.sampling.seed + index)) for request in requests for index in range(n)]
         self.service.submit(jobs)
-        exchange = Exchange(jobs, http.receive, self._forget)
-        self._readers.update({job: (exchange, choice) for choice, job in enumerate(jobs)})
-        visit = Visit.of(http.scope)
-        visit.jobs += jobs
-        visit.preparation.close()
-        return exchange
+        stream = ResponseStream(jobs, http.receive, self._forget)
+        self._readers.update({job: (stream, choice) for choice, job in enumerate(jobs)})
+        context = RequestContext.of(http.scope)
+        context.jobs += jobs
+        context.preparation.close()
+        return stream
 
     async def survey(self) -> Survey:
         """The engine's figures, once its present step is over."""
@@ -155,15 +155,15 @@ class Gateway:
         """End every open request with `error`. It does not wait for the engine, which may be hung."""
         self._closed = error
         self.service.stop()
-        for exchange, _ in list(self._readers.values()):
-            exchange.fail(error)
+        for stream, _ in list(self._readers.values()):
+            stream.fail(error)
         for answer in self._surveys:
             if not answer.done():
                 answer.set_exception(error)
 
     def _prepare_raw(self, prompt: Sequence[str | int], settings: Settings) -> Request:
-        texts, context = [part for part in prompt if isinstance(part, str)], self.model.context
-        refuse_excess("".join(texts), self.tokenizer, context)
+        texts, context = [part for part in prompt if isinstance(part, str)], self.card.context
+        check_length_early("".join(texts), self.tokenizer, context)
         if (ids := len(prompt) - len(texts)) > context:  # Preparing would spell them all out.
             raise ContextOverflowError(ids + sum(map(len, self.tokenizer.encode_many(texts))), context)
         request = self._frontend.prepare_raw(prompt, settings)
@@ -178,16 +178,16 @@ class Gateway:
     def _distribute(self, news: News) -> None:
         for job, event in news:
             if job in self._readers:
-                exchange, choice = self._readers[job]
+                stream, choice = self._readers[job]
                 if isinstance(event, Exception):
-                    exchange.fail(_failure(event))
+                    stream.fail(_failure(event))
                 else:
-                    exchange.put(choice, event)
+                    stream.put(choice, event)
 
-    def _forget(self, exchange: Exchange) -> None:
-        for job in exchange.jobs:
+    def _forget(self, stream: ResponseStream) -> None:
+        for job in stream.jobs:
             del self._readers[job]
-            if exchange.error is not None:
+            if stream.error is not None:
                 self.service.cancel(job)
 
 

@@ -12,13 +12,13 @@ from ninfer_cli.base.progress import Progress
 from ninfer_cli.engine.request.frontend import Frontend
 from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.server.app import make_app
-from ninfer_cli.server.base_server import EngineError, Host
+from ninfer_cli.server.base_server import BaseServer, EngineError
 from ninfer_cli.server.http.errors import origin_of
-from ninfer_cli.server.http.request_log import Ledger
+from ninfer_cli.server.http.request_log import RequestLog
 from ninfer_cli.server.model_card import ModelCard
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.readiness import Readiness
-from ninfer_cli.server.served_model import Gateway
+from ninfer_cli.server.served_model import ServedModel
 
 log = logging.getLogger("ninfer")
 
@@ -35,12 +35,14 @@ Load = Callable[[Progress], AbstractContextManager[Loaded]]
 """Called on the engine's thread. The progress raises if the server is stopping."""
 
 
-class Server(Host):
-    def __init__(self, options: ServerOptions, load: Load, ledger: Ledger | None = None) -> None:
+class Server(BaseServer):
+    def __init__(self, options: ServerOptions, load: Load, request_log: RequestLog | None = None) -> None:
         readiness = Readiness()
-        super().__init__(make_app(options, readiness, ledger or Ledger(options.request_log)), options, readiness)
+        super().__init__(
+            make_app(options, readiness, request_log or RequestLog(options.request_log)), options, readiness
+        )
         self._load = load
-        self._watched: Gateway | None = None
+        self._watched: ServedModel | None = None
 
     async def on_tick(self, counter: int) -> bool:
         limit = self._options.stall_seconds
@@ -55,16 +57,16 @@ class Server(Host):
 
     def _serve_model(self, loaded: Loaded) -> None:
         card = ModelCard.of(loaded.artifact, loaded.runtime, self._options.model_id)
-        gateway = Gateway(card, loaded.frontend, loaded.runtime, self._options, self._loop)
-        self._watched = gateway if loaded.on_gpu else None
+        served = ServedModel(card, loaded.frontend, loaded.runtime, self._options, self._loop)
+        self._watched = served if loaded.on_gpu else None
         self._closing_seconds = loaded.runtime.closing_seconds
-        self.readiness.gateway = gateway
+        self.readiness.serving = served
         if self.should_exit:  # The stop may have come too early to see this gateway.
             return
         self._announce(card)
         self.ready.set()
         try:
-            gateway.service.run()
+            served.service.run()
         except Exception as error:
             reason = error if isinstance(error, NinferError) else f"the engine failed: {origin_of(error)}"
             self._fail(EngineError(str(reason)))

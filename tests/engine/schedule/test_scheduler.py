@@ -88,7 +88,9 @@ def test_a_guide_sees_each_token_before_it_masks_the_next():
     with toy_runtime(slots=2) as runtime:
         seen = []
         free = runtime.add([6], GREEDY, 9)
-        guided = runtime.add([5], GREEDY, 5, guide=lambda drafts: [np.array([4 << len(seen)] + [0] * 99, np.uint32)])
+        guided = runtime.add(
+            [5], GREEDY, 5, grammar_masks=lambda drafts: [np.array([4 << len(seen)] + [0] * 99, np.uint32)]
+        )
         while runtime.busy:
             seen += [token for sequence, token in runtime.step() if sequence is guided]
     assert seen == [2, 3, 4, 5, 6]

@@ -28,7 +28,7 @@ CASES = {
 }
 
 
-def guide(drafts):
+def grammar_masks(drafts):
     return [MASK] * (1 + [*drafts, FORBIDDEN].index(FORBIDDEN))
 
 
@@ -39,7 +39,9 @@ def serve(runtime, random):
         while len(ends) < runtime.slots and len(ends) + len(done) < REQUESTS:
             prompt = random.choice([text for text in texts if len(text) < CONTEXT - 32]) + [2] * random.randrange(2)
             sampling = Sampling(random.choice([0.0, 1.0]), seed=len(texts), top_logprobs=PUBLIC)
-            sequence = runtime.add(prompt, sampling, 30, places=[36], guide=random.choice([None, None, guide]))
+            sequence = runtime.add(
+                prompt, sampling, 30, places=[36], grammar_masks=random.choice([None, None, grammar_masks])
+            )
             ends[sequence] = len(prompt) + random.randint(15, 30)
         runtime.step()
         for sequence in [each for each, end in ends.items() if len(each.tokens) >= end]:
@@ -52,7 +54,7 @@ def serve(runtime, random):
 def errors(runtime, sequence):
     """Of each token's log probability, against one plain pass over the whole text."""
     logits = runtime.logits(sequence.tokens[:-1])[sequence.prompt_length - 1 :, :PUBLIC]
-    if sequence.guide:
+    if sequence.grammar_masks:
         logits[:, FORBIDDEN] = -np.inf
     logs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
     answer = sequence.tokens[sequence.prompt_length :]

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from ninfer_cli.server import served_model as gateway
-from ninfer_cli.server.http import body_queue as admission
+from ninfer_cli.server import served_model as served_model
+from ninfer_cli.server.http import body_queue as body_queue
 from ninfer_cli.server.http.body_queue import SIZE_CLASSES
 from ninfer_cli.text.tokens.segments import SLICE_CHARACTERS
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
@@ -35,7 +35,7 @@ def padded(path, size):
 @pytest.fixture
 def stalled(monkeypatch):
     """While it is entered, the parsing of large bodies does not end. It gives the list of those that have begun."""
-    begun, finish, real = [], threading.Event(), gateway.parse_body
+    begun, finish, real = [], threading.Event(), served_model.parse_body
 
     def parse_body(data, model):
         if len(data) >= LARGE:
@@ -50,12 +50,12 @@ def stalled(monkeypatch):
         finally:
             finish.set()
 
-    monkeypatch.setattr(gateway, "parse_body", parse_body)
+    monkeypatch.setattr(served_model, "parse_body", parse_body)
     return stalled
 
 
 def held(served):
-    return served.server.readiness.gateway.admission.held
+    return served.server.readiness.serving.body_queue.held
 
 
 def test_large_requests_of_every_kind_take_turns_and_hold_up_no_smaller_one(server, stalled):
@@ -71,8 +71,8 @@ def test_large_requests_of_every_kind_take_turns_and_hold_up_no_smaller_one(serv
 
 
 def test_large_bodies_past_the_budget_get_429_and_smaller_ones_do_not(serve, stalled, monkeypatch):
-    monkeypatch.setattr(admission, "MIN_BUDGET_BYTES", 0)
-    monkeypatch.setattr(admission, "BUDGET_BODIES", 1)
+    monkeypatch.setattr(body_queue, "MIN_BUDGET_BYTES", 0)
+    monkeypatch.setattr(body_queue, "BUDGET_BODIES", 1)
     served, body = serve(max_request_mib=3), padded("/tokenize", LARGE)
     with ThreadPoolExecutor(1) as pool:
         with stalled() as begun:

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ninfer_cli.server import served_model as gateway
+from ninfer_cli.server import served_model as served_model
 from ninfer_cli.server.http.bodies import MAX_ITEMS
 from ninfer_cli.text.prompt import messages
-from ninfer_cli.text.tokens.length_check import MIN_CHARACTERS, FarTooLongError, refuse_excess
+from ninfer_cli.text.tokens.length_check import MIN_CHARACTERS, FarTooLongError, check_length_early
 from ninfer_cli.text.tokens.tokenizer import MAX_TEXT_CHARACTERS, Tokenizer
 from tests.server.support.served import GENERATING, HELLO, events
 from tests.support.tiny_model import tokenizer
@@ -63,16 +63,16 @@ def test_raw_prompts_are_refused_at_the_first_that_does_not_fit(server, tokenise
 
 
 def test_a_near_miss_is_left_to_be_counted_exactly(tokenised):
-    refuse_excess(DIGITS, tokenizer(), LENGTH // 2 + 1)
-    refuse_excess(DIGITS[:MIN_CHARACTERS], tokenizer(), 1)
+    check_length_early(DIGITS, tokenizer(), LENGTH // 2 + 1)
+    check_length_early(DIGITS[:MIN_CHARACTERS], tokenizer(), 1)
     assert sum(tokenised) < LENGTH / 100
     with pytest.raises(FarTooLongError):
-        refuse_excess(DIGITS[: MIN_CHARACTERS + 1], tokenizer(), 1)
+        check_length_early(DIGITS[: MIN_CHARACTERS + 1], tokenizer(), 1)
 
 
 def test_samples_that_mislead_refuse_nothing_that_fits():
     text = ("7" * 128 + "<|im_start|>" * 1000) * 32
-    refuse_excess(text, tokenizer(), len(tokenizer().encode(text)))
+    check_length_early(text, tokenizer(), len(tokenizer().encode(text)))
 
 
 @pytest.mark.parametrize(
@@ -107,13 +107,13 @@ def test_json_inside_strings_is_parsed_only_up_to_a_limit(monkeypatch):
 def test_a_stream_runs_to_its_end_while_a_large_body_is_being_read(server, monkeypatch):
     reading, finish = threading.Event(), threading.Event()
 
-    def parse_body(data, model, real=gateway.parse_body):
+    def parse_body(data, model, real=served_model.parse_body):
         if len(data) > LENGTH:
             reading.set()
             finish.wait(PATIENCE_SECONDS)
         return real(data, model)
 
-    monkeypatch.setattr(gateway, "parse_body", parse_body)
+    monkeypatch.setattr(served_model, "parse_body", parse_body)
     with ThreadPoolExecutor(1) as pool:
         large = pool.submit(server.http.post, CHAT, content="[" + DIGITS)
         assert reading.wait(PATIENCE_SECONDS)

@@ -10,9 +10,9 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.server.replicas import placement
 from ninfer_cli.server.replicas import policy as routing
-from ninfer_cli.server.replicas.affinity import GENERATING, Lineage, digest_of, trace
-from ninfer_cli.server.replicas.placement import Placement
-from ninfer_cli.server.replicas.policy import Router
+from ninfer_cli.server.replicas.affinity import GENERATING, PrefixAffinity, affinity_of, digest_of
+from ninfer_cli.server.replicas.placement import ReplicaPlacement
+from ninfer_cli.server.replicas.policy import RoutingPolicy
 from ninfer_cli.server.replicas.pool import Replica
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
@@ -21,13 +21,13 @@ SYSTEM = "You are a careful assistant. " * 40
 
 class Desk:
     def __init__(self, count=3, **limits):
-        self.router = Router(**limits)
+        self.router = RoutingPolicy(**limits)
         self.replicas = [Replica(f"id{number}", number, slots=2) for number in range(count)]
 
     def send(self, path, body):
-        lineage = trace(path, json.dumps(body).encode(), self.router.lengths)
-        replica = self.router.choose(lineage, self.replicas)
-        self.router.note(lineage, replica)
+        affinity = affinity_of(path, json.dumps(body).encode(), self.router.lengths)
+        replica = self.router.choose(affinity, self.replicas)
+        self.router.note(affinity, replica)
         return replica.number
 
     def occupy(self, *counts):
@@ -192,9 +192,9 @@ def test_any_body_has_a_lineage():
 
     for _ in range(1500):
         body = json.dumps({key: value(3) for key in chance.sample(keys, 4)}).encode()
-        lineage = trace(chance.choice(GENERATING), body[: chance.choice([None, None, 20])], [64, 70])
-        assert set(lineage.marks) <= {*lineage.answered, *lineage.unanswered}
-    assert trace(CHAT, b"\xff", ()) == trace("/tokenize", b"{}", ()) == Lineage()
+        affinity = affinity_of(chance.choice(GENERATING), body[: chance.choice([None, None, 20])], [64, 70])
+        assert set(affinity.marks) <= {*affinity.answered, *affinity.unanswered}
+    assert affinity_of(CHAT, b"\xff", ()) == affinity_of("/tokenize", b"{}", ()) == PrefixAffinity()
 
 
 @pytest.mark.parametrize(
@@ -216,16 +216,16 @@ def test_any_body_has_a_lineage():
 def test_gpus_for_each_replica(monkeypatch, options, address, in_cluster, each):
     monkeypatch.setattr(placement, "find_spec", lambda name: True)
     if isinstance(each, int):
-        assert Placement.of(2, address, RuntimeOptions(**options)).gpus_each(in_cluster) == each
+        assert ReplicaPlacement.of(2, address, RuntimeOptions(**options)).gpus_each(in_cluster) == each
     else:
         with pytest.raises(NinferError, match=each):
-            Placement.of(2, address, RuntimeOptions(**options)).gpus_each(in_cluster)
+            ReplicaPlacement.of(2, address, RuntimeOptions(**options)).gpus_each(in_cluster)
 
 
 def test_without_ray_the_extra_is_named(monkeypatch):
     monkeypatch.setattr(placement, "find_spec", lambda name: None)
     with pytest.raises(NinferError, match=r"pip install .*\[ray\]"):
-        Placement.of(2, None, RuntimeOptions())
+        ReplicaPlacement.of(2, None, RuntimeOptions())
 
 
 @pytest.mark.parametrize("client", [chat, claude_code, codex, completion, token_ids])

@@ -21,9 +21,9 @@ from ninfer_cli.server.base_server import EngineError
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.replicas import proxy as relay
 from ninfer_cli.server.replicas.heartbeat import Failed, Gone, Loading
-from ninfer_cli.server.replicas.proxy import Events
-from ninfer_cli.server.replicas.replica import Member
-from ninfer_cli.server.replicas.router import Front
+from ninfer_cli.server.replicas.proxy import EventBuffer
+from ninfer_cli.server.replicas.replica import ReplicaServer
+from ninfer_cli.server.replicas.router import Router
 from tests.server.support import served as support
 from tests.server.support.served import GENERATING, HELLO, Served, events
 from tests.support.waiting import PATIENCE_SECONDS, eventually
@@ -42,7 +42,7 @@ class Fronted:
     def __init__(self, count=2, started=2, **options):
         self.post, self.members, self.failure = queue.SimpleQueue(), [], None
         self._options = queue.SimpleQueue()
-        self.front = Front(ServerOptions(port=0, **options), count, self._deploy)
+        self.front = Router(ServerOptions(port=0, **options), count, self._deploy)
         self.url = self.front.url
         key = {"x-api-key": options.get("api_key", "")}
         self.http = httpx.Client(
@@ -60,7 +60,7 @@ class Fronted:
         name = f"id{len(self.members)}"
 
         def member(options, load):
-            return Member(options, "127.0.0.1", load, lambda news: self.post.put((name, news)))
+            return ReplicaServer(options, "127.0.0.1", load, lambda heartbeat: self.post.put((name, heartbeat)))
 
         shared = {key: getattr(self.options, key) for key in ("api_key", "request_log", "keep_alive_seconds")}
         with patch.object(support, "Server", member):
@@ -186,15 +186,15 @@ def test_the_front_gives_up_on_a_body_that_never_comes(pair, monkeypatch):
 
 
 def test_a_large_body_is_traced_off_the_event_loop(pair, monkeypatch):
-    trace, entered, released = relay.trace, threading.Event(), threading.Event()
+    affinity_of, entered, released = relay.affinity_of, threading.Event(), threading.Event()
 
     def held(path, body, lengths):
         if body:
             entered.set()
             assert released.wait(PATIENCE_SECONDS)
-        return trace(path, body, lengths)
+        return affinity_of(path, body, lengths)
 
-    monkeypatch.setattr(relay, "trace", held)
+    monkeypatch.setattr(relay, "affinity_of", held)
     body = {"messages": HELLO, "padding": "x" * 100_000}
     asking = threading.Thread(target=pair.http.post, args=[CHAT], kwargs={"json": body})
     asking.start()
@@ -250,7 +250,7 @@ def test_only_whole_events_are_passed_on():
     chance = random.Random(3)
     text = b"".join(b'event: e\ndata: {"n":%d}\n\n: keep-alive\n\n' % n for n in range(9))
     for _ in range(200):
-        stream, passed = Events(), b""
+        stream, passed = EventBuffer(), b""
         cuts = [0, *sorted(chance.sample(range(len(text)), 12))]
         for start, end in pairwise(cuts):
             passed += stream.whole(text[start:end])

@@ -78,7 +78,7 @@ class Served:
             self._steps_allowed = None
 
     def stats(self):
-        key = self.server.readiness.gateway.options.api_key
+        key = self.server.readiness.serving.options.api_key
         return self.http.get("/stats", headers={"x-api-key": key or ""}).raise_for_status().json()
 
     def wait_until(self, condition):

@@ -14,9 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from openai.lib._parsing import type_to_response_format_param
 
-from ninfer_cli.text.grammar.lark import Demands
+from ninfer_cli.text.grammar.lark import Constraints
 from ninfer_cli.text.grammar.limits import MAX_ALTERNATIVES, MAX_PROPERTIES
-from ninfer_cli.text.grammar.matcher import GuideMaker
+from ninfer_cli.text.grammar.matcher import GrammarCompiler
 from ninfer_cli.text.grammar.normalise import without_inert_keywords
 from ninfer_cli.text.grammar.schemas import GrammarError
 from ninfer_cli.text.tools.calls import Tool
@@ -29,27 +29,27 @@ FORMS = ["answer", "tags", "json call"]
 
 @cache
 def maker():
-    return GuideMaker(tokenizer())
+    return GrammarCompiler(tokenizer())
 
 
-def accepts(demands, text):
-    guide = maker().compile(demands).fresh()
+def accepts(constraints, text):
+    matcher = maker().compile(constraints).fresh()
     for token_id in tokenizer().encode(text):
-        if not int(guide.masks([])[0][token_id // 32]) >> token_id % 32 & 1:
+        if not int(matcher.masks([])[0][token_id // 32]) >> token_id % 32 & 1:
             return False
-        guide.take(token_id)
-    return guide.satisfied
+        matcher.take(token_id)
+    return matcher.satisfied
 
 
 def fits(form, schema, value):
     """Whether an object may be written, as an answer or as a strict tool's arguments."""
     if form == "answer":
-        return accepts(Demands(schema), json.dumps(value))
+        return accepts(Constraints(schema), json.dumps(value))
     if form == "tags":
         text = call("f", **{key: one if isinstance(one, str) else json.dumps(one) for key, one in value.items()})
     else:
         text = f"<tool_call>\n{json.dumps({'name': 'f', 'arguments': value})}\n</tool_call>"
-    return accepts(Demands(tools={"f": Tool(schema, True)}, must_call=True, xml=form == "tags"), text)
+    return accepts(Constraints(tools={"f": Tool(schema, True)}, must_call=True, xml=form == "tags"), text)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -151,14 +151,14 @@ def test_the_most_optional_properties_run_to_the_end_in_an_answer():
 
 
 def test_a_pattern_with_many_states_runs_to_the_end():
-    assert accepts(Demands(STRING | {"pattern": "[a-m].{24}$"}), json.dumps("the quick brown fox " + "a" * 30))
+    assert accepts(Constraints(STRING | {"pattern": "[a-m].{24}$"}), json.dumps("the quick brown fox " + "a" * 30))
 
 
 def test_alternatives_run_to_the_end_or_are_refused_at_once():
     choices = [{"type": "object", "properties": {f"k{at}": STRING}} for at in range(MAX_ALTERNATIVES + 1)]
-    assert accepts(Demands({"anyOf": choices[1:]}), '{"k7": "a"}')
+    assert accepts(Constraints({"anyOf": choices[1:]}), '{"k7": "a"}')
     with pytest.raises(GrammarError, match="1,024 alternatives"):
-        maker().compile(Demands({"anyOf": choices}))
+        maker().compile(Constraints({"anyOf": choices}))
 
 
 FORMAT = type_to_response_format_param(Inner)
@@ -185,13 +185,13 @@ def test_a_schema_is_enforced_inside_an_api_s_wrapper(wrapped):
 
 
 def test_json_mode_and_schemas_that_only_resemble_wrappers():
-    assert accepts(Demands({"type": "json_object"}), '{"a": 1}')
-    assert not accepts(Demands({"type": "json_object"}), "1")
-    assert not accepts(Demands(INTEGER | {"name": "n", "schema": STRING}), '"a"')
-    assert accepts(Demands({"title": "Anything", "x-note": 1}), "1")
+    assert accepts(Constraints({"type": "json_object"}), '{"a": 1}')
+    assert not accepts(Constraints({"type": "json_object"}), "1")
+    assert not accepts(Constraints(INTEGER | {"name": "n", "schema": STRING}), '"a"')
+    assert accepts(Constraints({"title": "Anything", "x-note": 1}), "1")
 
 
 @pytest.mark.parametrize("document", [{"name": "Ann", "age": 3}, {"title": "Dune", "year": 1965}, {"age": INTEGER}])
 def test_an_example_in_place_of_a_schema_is_refused(document):
     with pytest.raises(GrammarError, match="would enforce nothing"):
-        maker().compile(Demands(document))
+        maker().compile(Constraints(document))

@@ -147,7 +147,7 @@ def test_stops_watch_only_the_answers_text():
 
 def test_a_json_answer_may_spell_a_call():
     text = '{"how": "<tool_call><function=f></function></tool_call>"}'
-    assert read(text, or_json=True, guided=True) == ("", text, [])
+    assert read(text, or_json=True, constrained=True) == ("", text, [])
 
 
 FRAGMENTS = [
@@ -160,8 +160,8 @@ FRAGMENTS = [
 
 @quick
 @given(st.lists(st.sampled_from(FRAGMENTS), max_size=24), st.booleans(), st.booleans(), st.booleans())
-def test_any_output_reads_the_same_however_it_is_cut(pieces, in_reasoning, finished, guided):
-    options = {"in_reasoning": in_reasoning, "finished": finished, "guided": guided, "stop": ["1a"]}
+def test_any_output_reads_the_same_however_it_is_cut(pieces, in_reasoning, finished, constrained):
+    options = {"in_reasoning": in_reasoning, "finished": finished, "guided": constrained, "stop": ["1a"]}
     assert gather(pieces, **options) == read("".join(pieces), **options)
 
 

@@ -112,14 +112,14 @@ def test_text_after_such_a_call_stays_text(text):
 
 def test_an_enforced_value_that_ran_past_the_calls_end_is_malformed():
     text = call("f", s="x\n</tool_call>")
-    assert read(text, guided=True) == ("", "", [(MALFORMED_CALL, {"text": text})])
+    assert read(text, constrained=True) == ("", "", [(MALFORMED_CALL, {"text": text})])
     quoted = '<tool_call>\n{"name": "f"}\n</tool_call>'
-    assert read(call("f", s=quoted), guided=True) == ("", "", [("f", {"s": quoted})])
+    assert read(call("f", s=quoted), constrained=True) == ("", "", [("f", {"s": quoted})])
 
 
 def test_an_enforced_value_that_the_grammar_cut_at_a_quoted_tag_is_malformed():
     text = call("f", s="For example:\n<tool_call>\n<function=f>\n<parameter=t>\na")
-    assert read(text, guided=True) == ("", "", [(MALFORMED_CALL, {"text": text})])
+    assert read(text, constrained=True) == ("", "", [(MALFORMED_CALL, {"text": text})])
 
 
 def test_the_limit_inside_a_quoted_call_finishes_nothing():
@@ -129,11 +129,11 @@ def test_the_limit_inside_a_quoted_call_finishes_nothing():
 
 
 def test_an_enforced_value_ends_where_the_next_parameter_opens():
-    assert read(f"{OPEN}<parameter=s>\nx\n<parameter=t>\ny\n</parameter>{CLOSE}", guided=True) == ("", "", [BOTH])
+    assert read(f"{OPEN}<parameter=s>\nx\n<parameter=t>\ny\n</parameter>{CLOSE}", constrained=True) == ("", "", [BOTH])
     unchecked = f"{OPEN}<parameter=s>\nx\n<parameter=n>\ny\n</parameter>{CLOSE}"
-    assert read(unchecked, guided=True) == ("", "", [(MALFORMED_CALL, {"text": unchecked})])
+    assert read(unchecked, constrained=True) == ("", "", [(MALFORMED_CALL, {"text": unchecked})])
     quote = "x\n<parameter=t> opens it"
-    assert read(call("f", s=quote), guided=True) == ("", "", [("f", {"s": quote})])
+    assert read(call("f", s=quote), constrained=True) == ("", "", [("f", {"s": quote})])
 
 
 @pytest.mark.parametrize(

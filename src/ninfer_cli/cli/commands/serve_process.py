@@ -21,7 +21,7 @@ from ninfer_cli.engine.request.frontend import Frontend
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.gpu.early_init import driver_starting
 from ninfer_cli.ops.reference import ReferenceBackend
-from ninfer_cli.server.base_server import EngineError, Host
+from ninfer_cli.server.base_server import BaseServer, EngineError
 from ninfer_cli.server.http.access import is_loopback
 from ninfer_cli.server.http.connections import raise_file_limit
 from ninfer_cli.server.options import ServerOptions
@@ -46,17 +46,17 @@ def serve(
         _run(Server(options, load), options)
         return
     from ninfer_cli.server.replicas.deployment import deploy
-    from ninfer_cli.server.replicas.placement import Placement
-    from ninfer_cli.server.replicas.router import Front
+    from ninfer_cli.server.replicas.placement import ReplicaPlacement
+    from ninfer_cli.server.replicas.router import Router
 
-    placement = Placement.of(replication.replicas, replication.ray_address, runtime_options)
+    placement = ReplicaPlacement.of(replication.replicas, replication.ray_address, runtime_options)
     with progress_bars() as show:
         if not synthetic and placement.address is None:  # Known or fetched before a cluster is started for it.
             resolve(model, show)
-        _run(Front(options, placement.count, partial(deploy, placement, load), show), options)
+        _run(Router(options, placement.count, partial(deploy, placement, load), show), options)
 
 
-def _run(server: Host, options: ServerOptions) -> None:
+def _run(server: BaseServer, options: ServerOptions) -> None:
     if options.api_key is None and not is_loopback(options.host):
         log.warning("anyone who can reach %s can use it; --api-key would stop that", server.url)
     try:

@@ -17,8 +17,8 @@ from ninfer_cli.model.architectures import family_presets
 from ninfer_cli.model.presets import GENERAL_PRESETS, Presets
 from ninfer_cli.model.vision.config import VISION, read_vision_config
 from ninfer_cli.ops.batch import MAX_BIASES, Sampling
-from ninfer_cli.text.grammar.lark import Demands
-from ninfer_cli.text.grammar.matcher import Guide, GuideMaker
+from ninfer_cli.text.grammar.lark import Constraints
+from ninfer_cli.text.grammar.matcher import GrammarCompiler, GrammarMatcher
 from ninfer_cli.text.grammar.schemas import GrammarError
 from ninfer_cli.text.output.turn import Calling
 from ninfer_cli.text.prompt.breakpoints import raw_places
@@ -45,7 +45,7 @@ class Request:
     sampling: Sampling
     tokenizer: Tokenizer
     calling: Calling = field(default_factory=Calling)
-    guide: Guide | None = None
+    matcher: GrammarMatcher | None = None
     """At the start of its grammar. Each reply takes a fresh copy."""
     listings: Sequence[list[int]] = ()
     """Numbered lines of tool results without their numbers, for n-gram copies."""
@@ -75,7 +75,7 @@ class Frontend:
         self.tokenizer = Tokenizer(resources)
         self._presets = presets.under(self.tokenizer.generation_config)
         self._template = None if program is None else ChatTemplate(program, self.tokenizer)
-        self._guides = GuideMaker(self.tokenizer)
+        self._grammars = GrammarCompiler(self.tokenizer)
         self._raw_segments = SegmentCache(self.tokenizer)
         self._media: MediaReader | None = None
 
@@ -96,7 +96,7 @@ class Frontend:
 
     def warm_up(self) -> None:
         """Do now what would slow the first request, and the first with a grammar."""
-        self._guides.warm_up()
+        self._grammars.warm_up()
         with suppress(NinferError):  # Raw prompts need no template.
             self.template.render(from_prompt("Hello"))
 
@@ -111,7 +111,7 @@ class Frontend:
         if settings.json_schema is not None and answer_begun and open_reasoning(conversation.messages[-1]) is None:
             raise GrammarError("a JSON schema cannot be enforced on an answer that is already begun; leave one out")
         offered = tools_by_name([*conversation.unlisted_tools, *conversation.tools])
-        demands = Demands(
+        constraints = Constraints(
             schema=settings.json_schema,
             tools=_callable(offered, settings),
             must_call=settings.tool_choice == "required" or settings.tool_name is not None,
@@ -124,7 +124,7 @@ class Frontend:
             effort=settings.reasoning_effort,
             continue_final=continues,
             extra=settings.template_variables,
-            open_thinking=demands.constrain,  # A grammar must know where the output starts.
+            open_thinking=constraints.active,  # A grammar must know where the output starts.
             salt=settings.cache_salt,
         )
         reasons = prompt.in_reasoning or (settings.thinks and not continues and self.template.model_opens_reasoning)
@@ -135,21 +135,25 @@ class Frontend:
         )
         if offered and settings.tool_choice == "none":
             sampling = self._without_calls(sampling)
-        guide = self._guides.compile(replace(demands, in_reasoning=prompt.in_reasoning)) if demands.constrain else None
+        matcher = (
+            self._grammars.compile(replace(constraints, in_reasoning=prompt.in_reasoning))
+            if constraints.active
+            else None
+        )
         calling = Calling(
-            demands.tools,
+            constraints.tools,
             parallel=settings.parallel_tool_calls,
-            guided=demands.constrain,
-            enforced=demands.enforced,
+            constrained=constraints.active,
+            enforced=constraints.enforced,
             forbidden=settings.forbidden_tools,
-            or_json=demands.schema is not None,
+            or_json=constraints.schema is not None,
         )
         texts = listings(conversation.messages) if self._copies else []
         listed = [self._raw_segments.encode(text, settings.cache_salt) for text in texts]
         if prompt.attachments and self._media is not None:
             fits = partial(check_length, context=conversation.context or MAX_CONTEXT, spare=0)
             prompt = self._media.fill(prompt, access, fits, settings.cache_salt)
-        return Request(prompt, settings, sampling, self.tokenizer, calling, guide, listed)
+        return Request(prompt, settings, sampling, self.tokenizer, calling, matcher, listed)
 
     def prepare_raw(self, prompt: Sequence[str | int], settings: Settings) -> Request:
         """Texts and token ids, with no template. All of the output is answer."""
@@ -167,9 +171,9 @@ class Frontend:
                 texts.append(self.tokenizer.decode(given))
                 token_ids += given
         raw = Prompt("".join(texts), token_ids, in_reasoning=False, places=raw_places(token_ids))
-        guide = None if settings.json_schema is None else self._guides.compile(Demands(settings.json_schema))
+        matcher = None if settings.json_schema is None else self._grammars.compile(Constraints(settings.json_schema))
         sampling = settings.sampling(self._presets.answering, preset_penalties=False)
-        return Request(raw, settings, sampling, self.tokenizer, guide=guide)
+        return Request(raw, settings, sampling, self.tokenizer, matcher=matcher)
 
     def _without_calls(self, sampling: Sampling) -> Sampling:
         """The tools stay in the prompt, which keeps its cached start. So the model is steered from them instead."""

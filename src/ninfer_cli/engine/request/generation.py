@@ -9,7 +9,7 @@ from typing import Self
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.request.frontend import Request
-from ninfer_cli.engine.request.reply import FinishReason, Piece, Reply
+from ninfer_cli.engine.request.reply import FinishReason, Reply, ReplyDelta
 from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.engine.spec.config import Acceptance
 
@@ -23,7 +23,7 @@ class Chunk:
     token_ids: tuple[int, ...]
 
 
-def _chunk(piece: Piece) -> Chunk:
+def _chunk(piece: ReplyDelta) -> Chunk:
     return Chunk(text=piece.text, reasoning=piece.reasoning, token_ids=piece.token_ids)
 
 

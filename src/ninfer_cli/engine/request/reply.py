@@ -10,7 +10,7 @@ from ninfer_cli.engine.spec.config import Acceptance
 from ninfer_cli.engine.spec.ngram import Sources
 from ninfer_cli.ops.batch import NOT_FINITE
 from ninfer_cli.text.output.syntax import ANSWER_GAP, BUDGET_SPENT
-from ninfer_cli.text.output.turn import Part, TurnParser
+from ninfer_cli.text.output.turn import TurnParser, TurnPart
 from ninfer_cli.text.tokens.tokenizer import Detokenizer
 from ninfer_cli.text.tools.calls import CallDelta
 
@@ -26,7 +26,7 @@ class TokenLogprob:
 
 
 @dataclass(frozen=True)
-class Piece:
+class ReplyDelta:
     """New tokens, and what they made certain: first reasoning, then text, then calls."""
 
     reasoning: str = ""
@@ -47,8 +47,8 @@ class Reply:
         self._runtime = runtime
         self._tokenizer = tokenizer
         self._raw = settings.raw_output
-        self._guide = request.guide and request.guide.fresh()
-        ignores_eos = settings.ignore_eos and self._guide is None  # After a grammar's end there is nothing else.
+        self._matcher = request.matcher and request.matcher.fresh()
+        ignores_eos = settings.ignore_eos and self._matcher is None  # After a grammar's end there is nothing else.
         self._stop_ids = {*settings.stop_token_ids, *(() if ignores_eos else tokenizer.stop_ids)}
         self._characters = Detokenizer(tokenizer, keep_special=self._raw)
         self._parser = TurnParser(
@@ -78,7 +78,7 @@ class Reply:
             self._draws,
             places=prompt.places,
             pictures=prompt.pictures,
-            guide=None if self._guide is None else self._guide.masks,
+            grammar_masks=None if self._matcher is None else self._matcher.masks,
             reuse=settings.cache_prompt,
             salt=settings.cache_salt,
             sources=Sources(request.listings, tokenizer.hidden_ids),
@@ -97,7 +97,7 @@ class Reply:
         """Whether the reply ended of its own accord, with at least one complete call."""
         return self.finish_reason in ("stop-token", "stop-string") and self._parser.complete_calls > 0
 
-    def take(self, token_id: int) -> list[Piece]:
+    def take(self, token_id: int) -> list[ReplyDelta]:
         """Accept the next sampled token. The sequence is released as soon as the reply is finished, or has failed.
 
         Later tokens of the same step are passed over.
@@ -113,34 +113,34 @@ class Reply:
             if self.finish_reason is not None:
                 self._release()
 
-    def cancel(self) -> Piece:
+    def cancel(self) -> ReplyDelta:
         """End an unfinished reply here, and give up the text that was held back."""
         self.finish_reason = "cancelled"
         self._release()
         parts = self._parser.feed("", last=True)
-        return Piece("".join(part.reasoning for part in parts), "".join(part.text for part in parts))
+        return ReplyDelta("".join(part.reasoning for part in parts), "".join(part.text for part in parts))
 
     def _release(self) -> None:
         self._runtime.release(self.sequence, self._longest - self._left)
 
-    def _take(self, token_id: int) -> list[Piece]:
+    def _take(self, token_id: int) -> list[ReplyDelta]:
         if token_id == NOT_FINITE:
             raise NinferError(
                 "the model's scores are not finite numbers; its file may be damaged, so download or convert it again"
             )
         if not self._left:  # Only the prompt was wanted.
             self.finish_reason = self._at_limit
-            return [Piece()]
+            return [ReplyDelta()]
         self._draws -= 1
-        stops = token_id in self._stop_ids and (self._guide is None or self._guide.satisfied)
-        if self._guide is not None and not stops:
-            self._guide.take(token_id)
+        stops = token_id in self._stop_ids and (self._matcher is None or self._matcher.satisfied)
+        if self._matcher is not None and not stops:
+            self._matcher.take(token_id)
         pieces = self._append([token_id], stops=stops)
         if self.finish_reason is None and not self._draws:
             forced = self._reasoning_end()
             if forced:
-                if self._guide is not None:
-                    self._guide.close_reasoning()
+                if self._matcher is not None:
+                    self._matcher.close_reasoning()
                 pieces += self._append(forced, stops=False)
             if self.finish_reason is None:
                 self._draws = self._left
@@ -152,9 +152,9 @@ class Reply:
             return []
         return self._tokenizer.encode(ANSWER_GAP if self._parser.output.closing else BUDGET_SPENT)
 
-    def _append(self, token_ids: list[int], *, stops: bool) -> list[Piece]:
+    def _append(self, token_ids: list[int], *, stops: bool) -> list[ReplyDelta]:
         self._left -= len(token_ids)
-        finished = stops or (self._guide is not None and self._guide.exhausted)
+        finished = stops or (self._matcher is not None and self._matcher.exhausted)
         last = finished or not self._left
         text = "" if stops else "".join(map(self._characters.feed, token_ids))
         reasons = self._parser.output.in_reasoning
@@ -185,9 +185,9 @@ class Reply:
         if spoken and not framing and (self._raw or token_id not in self._tokenizer.hidden_ids):
             self._logprobs.append(TokenLogprob(token_id, drawn.log_probability, drawn.best))
 
-    def _piece(self, part: Part, token_ids: tuple[int, ...]) -> Piece:
+    def _piece(self, part: TurnPart, token_ids: tuple[int, ...]) -> ReplyDelta:
         """Log probabilities travel with their text. The tokens of a call have none."""
         logprobs = tuple(self._logprobs) if part.text else ()
         if part.text or part.calls:
             self._logprobs.clear()
-        return Piece(part.reasoning, part.text, part.calls, token_ids, logprobs)
+        return ReplyDelta(part.reasoning, part.text, part.calls, token_ids, logprobs)

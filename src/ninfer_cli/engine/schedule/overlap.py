@@ -68,7 +68,7 @@ class Pipeline:
         Queueing a prefill takes long, and so may the first decode pass after one, which can meet a new shape.
         A guide must see a token before it can mask the next.
         """
-        if current.round or any(sequence.guide for sequence in current.drawing):
+        if current.round or any(sequence.grammar_masks for sequence in current.drawing):
             return False
         return not current.drawing or not (current.prefill or self._scheduler.prefill_is_next())
 

@@ -18,7 +18,7 @@ from ninfer_cli.ops.batch import LAST_SAMPLED, PAGE_TOKENS, Logprobs, Mask, Samp
 NO_SLOT = -1
 DECODE_INPUT = [LAST_SAMPLED]
 
-Guide: TypeAlias = Callable[[list[int]], list[Mask]]
+GrammarMasks: TypeAlias = Callable[[list[int]], list[Mask]]
 """Gives the ids that the next draw may take, and then those after each of some drafts, as far as these are allowed.
 
 It is asked once the caller has had every earlier token, and must not raise.
@@ -48,7 +48,7 @@ class Sequence:
     acceptance: Acceptance = field(default_factory=Acceptance)
     slot: int = NO_SLOT
 
-    guide: Guide | None = None
+    grammar_masks: GrammarMasks | None = None
     pictures: Pictures | None = None
     copies: CopyFinder | None = None
     drafts: int = 0
@@ -131,7 +131,7 @@ class Sequence:
         if self.cached < self.given:
             span = Span(tokens, start, self.slot, pages, following=self.tokens[self.cached], shift=self.shift)
         else:
-            masks = self.guide([]) if self.guide else ()
+            masks = self.grammar_masks([]) if self.grammar_masks else ()
             span = Span(tokens, start, self.slot, pages, sample=True, masks=masks, shift=self.shift)
         if self.pictures and start < self.pictures.end:
             positions, embedded = (

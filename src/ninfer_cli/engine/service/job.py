@@ -4,12 +4,12 @@ import time
 from dataclasses import dataclass
 
 from ninfer_cli.engine.request.frontend import Request
-from ninfer_cli.engine.request.reply import FinishReason, Piece, Reply
+from ninfer_cli.engine.request.reply import FinishReason, Reply, ReplyDelta
 
 
 @dataclass(frozen=True)
 class Progress:
-    """How far the prompt has got. The first comes when the job leaves the queue, always before its first `Piece`."""
+    """How far the prompt has got. The first comes when the job leaves the queue, always before its first `ReplyDelta`."""
 
     total: int
     cached: int
@@ -54,7 +54,7 @@ class Outcome:
         }
 
 
-Event = Progress | Piece | Outcome
+Event = Progress | ReplyDelta | Outcome
 
 
 class Job:

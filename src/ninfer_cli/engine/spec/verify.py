@@ -73,9 +73,9 @@ class Rounds:
         """The sequence moves on as if all were accepted. A draft that its guide forbids stays, to be rejected."""
         usable = len(offer.tokens)
         masks: list[Mask | None] = []
-        if sequence.guide:
+        if sequence.grammar_masks:
             values = self._backend.read_drafts(sequence.slot)[:usable] if usable and not offer.copied else offer.tokens
-            masks += sequence.guide(values)
+            masks += sequence.grammar_masks(values)
             usable = len(masks) - 1
             masks += [None] * (width - usable)
         tokens = [LAST_SAMPLED, *offer.tokens, *[PADDING] * (width - len(offer.tokens))]

@@ -10,30 +10,39 @@ from starlette.responses import Response
 
 from ninfer_cli.engine.service.worker import Survey
 from ninfer_cli.ops.batch import PAGE_TOKENS
-from ninfer_cli.server.http.request_log import Ledger
-from ninfer_cli.server.served_model import Gateway
+from ninfer_cli.server.http.request_log import RequestLog
+from ninfer_cli.server.served_model import ServedModel
 
 router = APIRouter()
 
 
 @router.get("/metrics")
 async def metrics(http: Request) -> Response:
-    figures = _Figures(await Gateway.of(http).survey(), http.app.state.ledger)
+    figures = _Figures(await ServedModel.of(http).survey(), http.app.state.request_log)
     return Response(generate_latest(figures), media_type=CONTENT_TYPE_LATEST)
 
 
 @dataclass(frozen=True)
 class _Figures:
     survey: Survey
-    ledger: Ledger
+    request_log: RequestLog
 
     def collect(self) -> Iterator[Metric]:
-        totals, occupancy, ledger, counts = self.survey.totals, self.survey.occupancy, self.ledger, self.ledger.counts
+        totals, occupancy, request_log, counts = (
+            self.survey.totals,
+            self.survey.occupancy,
+            self.request_log,
+            self.request_log.counts,
+        )
         counters = (
             ("llamacpp:prompt_tokens", "Prompt tokens computed.", totals.prefilled_tokens),
-            ("llamacpp:prompt_seconds", "Time on the prompts of finished requests.", ledger.prompt_seconds),
+            ("llamacpp:prompt_seconds", "Time on the prompts of finished requests.", request_log.prompt_seconds),
             ("llamacpp:tokens_predicted", "Tokens generated.", totals.generated_tokens),
-            ("llamacpp:tokens_predicted_seconds", "Time on the output of finished requests.", ledger.decode_seconds),
+            (
+                "llamacpp:tokens_predicted_seconds",
+                "Time on the output of finished requests.",
+                request_log.decode_seconds,
+            ),
             ("llamacpp:n_decode", "Steps of the engine.", totals.steps),
             ("ninfer:requests", "Requests that were accepted for generation and have ended.", counts["requests"]),
             ("ninfer:requests_failed", "Those that ended with an error.", counts["requests_failed"]),
@@ -53,8 +62,16 @@ class _Figures:
             ("ninfer:disk_failures", "Reads and writes that failed.", occupancy.disk_failures),
         )
         gauges = (
-            ("llamacpp:prompt_tokens_seconds", "Mean tok/s.", _rate(totals.prefilled_tokens, ledger.prompt_seconds)),
-            ("llamacpp:predicted_tokens_seconds", "Mean tok/s.", _rate(totals.generated_tokens, ledger.decode_seconds)),
+            (
+                "llamacpp:prompt_tokens_seconds",
+                "Mean tok/s.",
+                _rate(totals.prefilled_tokens, request_log.prompt_seconds),
+            ),
+            (
+                "llamacpp:predicted_tokens_seconds",
+                "Mean tok/s.",
+                _rate(totals.generated_tokens, request_log.decode_seconds),
+            ),
             ("llamacpp:requests_processing", "Sequences running.", occupancy.running),
             ("llamacpp:requests_deferred", "Sequences waiting.", occupancy.waiting),
             ("llamacpp:kv_cache_usage_ratio", "Share in running sequences.", occupancy.pages_running / occupancy.pages),
@@ -67,11 +84,11 @@ class _Figures:
             ("ninfer:disk_entries", "Entries on disk for this model and these settings.", occupancy.disk_entries),
             ("ninfer:disk_bytes", "The size of their folder.", occupancy.disk_bytes),
             ("ninfer:disk_pending", "Entries that are being written, or may be soon.", occupancy.disk_pending),
-            ("ninfer:uptime_seconds", "Time since the start.", ledger.uptime),
+            ("ninfer:uptime_seconds", "Time since the start.", request_log.uptime),
         )
         yield from (CounterMetricFamily(*counter) for counter in counters)
         yield from (GaugeMetricFamily(*gauge) for gauge in gauges)
-        yield from ledger.first_token_seconds.collect()
+        yield from request_log.first_token_seconds.collect()
 
 
 def _rate(tokens: int, seconds: float) -> float:

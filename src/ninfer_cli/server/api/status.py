@@ -14,9 +14,9 @@ from ninfer_cli.engine.service.job import Job
 from ninfer_cli.engine.service.worker import Survey
 from ninfer_cli.ops.batch import PAGE_TOKENS
 from ninfer_cli.server.http.errors import ApiError
-from ninfer_cli.server.http.request_log import Ledger
+from ninfer_cli.server.http.request_log import RequestLog
 from ninfer_cli.server.model_card import ModelCard
-from ninfer_cli.server.served_model import Gateway
+from ninfer_cli.server.served_model import ServedModel
 from ninfer_cli.text.prompt.messages import from_prompt
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty")
@@ -32,21 +32,21 @@ async def health() -> Response:
 
 @router.get("/v1")
 async def index(http: Request) -> Response:
-    about = {"object": "ninfer.index", "version": ninfer_cli.__version__, "model": Gateway.of(http).model.id}
+    about = {"object": "ninfer.index", "version": ninfer_cli.__version__, "model": ServedModel.of(http).card.id}
     return JSONResponse(about | {"routes": http.app.state.routes})
 
 
 @router.get("/v1/models")
 @router.get("/models")
 async def models(http: Request) -> Response:
-    card = Gateway.of(http).model
+    card = ServedModel.of(http).card
     page = {"has_more": False, "first_id": card.id, "last_id": card.id}
     return JSONResponse({"object": "list", "data": [_model(card)], **page})
 
 
 @router.get("/v1/models/{id:path}")
 async def model(http: Request, id: str) -> Response:
-    card = Gateway.of(http).model
+    card = ServedModel.of(http).card
     if id != card.id:
         raise ApiError(404, "model_not_found", f"there is no model {id[:100]!r}; this server has {card.id}", "model")
     return JSONResponse(_model(card))
@@ -54,12 +54,12 @@ async def model(http: Request, id: str) -> Response:
 
 @router.get("/props")
 async def props(http: Request) -> Response:
-    gateway = Gateway.of(http)
-    card, settings = gateway.model, settings_for({}, gateway.options.defaults)
+    served = ServedModel.of(http)
+    card, settings = served.card, settings_for({}, served.options.defaults)
     try:  # The preset depends on whether the template opens the reasoning.
-        sampling = (await gateway.prepare(from_prompt("Hello"))).sampling
+        sampling = (await served.prepare(from_prompt("Hello"))).sampling
     except NinferError:
-        sampling = (await gateway.prepare_raw([0])).sampling
+        sampling = (await served.prepare_raw([0])).sampling
     params = {name: getattr(sampling, name) for name in _SAMPLING}
     params |= {"seed": -1 if settings.seed is None else settings.seed, "n_predict": settings.max_new or -1}
     return JSONResponse(
@@ -76,25 +76,25 @@ async def props(http: Request) -> Response:
 
 @router.get("/slots")
 async def slots(http: Request) -> Response:
-    gateway = Gateway.of(http)
-    running = (await gateway.survey()).running
-    return JSONResponse([_slot(id, gateway.model, running.get(id)) for id in range(gateway.model.slots)])
+    served = ServedModel.of(http)
+    running = (await served.survey()).running
+    return JSONResponse([_slot(id, served.card, running.get(id)) for id in range(served.card.slots)])
 
 
 @router.get("/v1/load")
 async def load(http: Request) -> Response:
-    return JSONResponse(_load(http, await Gateway.of(http).survey()))
+    return JSONResponse(_load(http, await ServedModel.of(http).survey()))
 
 
 @router.get("/stats")
 async def stats(http: Request) -> Response:
-    gateway = Gateway.of(http)
-    survey = await gateway.survey()
+    served = ServedModel.of(http)
+    survey = await served.survey()
     occupancy = survey.occupancy
     queue = {
         "waiting": occupancy.waiting,
-        "limit": gateway.options.max_pending_requests,
-        "timeout_ms": gateway.options.pending_timeout_ms,
+        "limit": served.options.max_pending_requests,
+        "timeout_ms": served.options.pending_timeout_ms,
         "longest_wait_seconds": round(survey.longest_wait, 3),
     }
     engine = {"steps": survey.totals.steps, "preemptions": occupancy.preemptions, "evictions": occupancy.evictions}
@@ -140,24 +140,24 @@ def _slot(id: int, card: ModelCard, job: Job | None) -> dict[str, Any]:
 
 
 def _load(http: Request, survey: Survey) -> dict[str, Any]:
-    gateway, occupancy = Gateway.of(http), survey.occupancy
-    ledger: Ledger = http.app.state.ledger
+    served, occupancy = ServedModel.of(http), survey.occupancy
+    request_log: RequestLog = http.app.state.request_log
     return {
         "object": "ninfer.load",
-        "model": gateway.model.id,
-        "uptime_seconds": round(ledger.uptime, 3),
+        "model": served.card.id,
+        "uptime_seconds": round(request_log.uptime, 3),
         "capacity": {
             "slots": occupancy.slots,
-            "max_context": gateway.model.context,
+            "max_context": served.card.context,
             "kv_tokens": occupancy.pages * PAGE_TOKENS,
-            "kv_dtype": gateway.model.kv_dtype,
-            "drafter": gateway.model.drafter,
-            "vision": gateway.model.vision,
-            "max_request_mib": gateway.options.max_request_mib,
+            "kv_dtype": served.card.kv_dtype,
+            "drafter": served.card.drafter,
+            "vision": served.card.vision,
+            "max_request_mib": served.options.max_request_mib,
             "page_tokens": PAGE_TOKENS,
-            "max_pending_requests": gateway.options.max_pending_requests,
+            "max_pending_requests": served.options.max_pending_requests,
         },
         "requests": {"running": occupancy.running, "waiting": occupancy.waiting},
         "occupancy": asdict(occupancy),
-        "counters": {**ledger.counts, **{name: n for name, n in asdict(survey.totals).items() if name != "steps"}},
+        "counters": {**request_log.counts, **{name: n for name, n in asdict(survey.totals).items() if name != "steps"}},
     }

@@ -9,8 +9,8 @@ from starlette.responses import Response
 
 from ninfer_cli.server.api.chat.request import ChatBody
 from ninfer_cli.server.api.common.choices import Json, whole
-from ninfer_cli.server.api.common.fields import Fields, invalid
-from ninfer_cli.server.served_model import Gateway
+from ninfer_cli.server.api.common.fields import BodyFields, invalid
+from ninfer_cli.server.served_model import ServedModel
 from ninfer_cli.text.tokens.segments import encode_in_slices
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
 
@@ -21,40 +21,40 @@ _IDS_AT_ONCE = 1 << 14
 router = APIRouter()
 
 
-class TokenizeBody(Fields):
+class TokenizeBody(BodyFields):
     content: str = Field(max_length=MAX_CHARACTERS)
     add_special: bool = False
     parse_special: bool = True
     with_pieces: bool = False
 
 
-class DetokenizeBody(Fields):
+class DetokenizeBody(BodyFields):
     tokens: list[int] = Field(fail_fast=True)
 
 
 @router.post("/tokenize")
 async def tokenize(http: Http) -> Response:
-    gateway = Gateway.of(http)
-    body = await gateway.read(http, TokenizeBody)
-    token_ids = await gateway.work(_token_ids, body, gateway.tokenizer)
+    served = ServedModel.of(http)
+    body = await served.read(http, TokenizeBody)
+    token_ids = await served.work(_token_ids, body, served.tokenizer)
     if body.with_pieces:
-        return await whole(gateway, lambda: {"tokens": _pieces(token_ids, gateway.tokenizer)})
-    return Response(await gateway.work(_tokens_json, token_ids), media_type="application/json")
+        return await whole(served, lambda: {"tokens": _pieces(token_ids, served.tokenizer)})
+    return Response(await served.work(_tokens_json, token_ids), media_type="application/json")
 
 
 @router.post("/detokenize")
 async def detokenize(http: Http) -> Response:
-    gateway = Gateway.of(http)
-    body = await gateway.read(http, DetokenizeBody)
-    return await whole(gateway, lambda: {"content": _text(body.tokens, gateway.tokenizer)})
+    served = ServedModel.of(http)
+    body = await served.read(http, DetokenizeBody)
+    return await whole(served, lambda: {"content": _text(body.tokens, served.tokenizer)})
 
 
 @router.post("/apply-template")
 async def apply_template(http: Http) -> Response:
-    gateway = Gateway.of(http)
-    body = await gateway.read(http, ChatBody)
-    request = await body.prepare(gateway)
-    return await whole(gateway, lambda: {"prompt": request.prompt.text})
+    served = ServedModel.of(http)
+    body = await served.read(http, ChatBody)
+    request = await body.prepare(served)
+    return await whole(served, lambda: {"prompt": request.prompt.text})
 
 
 def _token_ids(body: TokenizeBody, tokenizer: Tokenizer) -> Sequence[int]:

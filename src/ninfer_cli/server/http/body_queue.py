@@ -11,7 +11,7 @@ from starlette.types import Message
 
 from ninfer_cli.engine.service.worker import OverloadedError
 from ninfer_cli.server.http.bodies import receive_body
-from ninfer_cli.server.http.context import Visit
+from ninfer_cli.server.http.context import RequestContext
 
 
 class SizeClass(NamedTuple):
@@ -32,7 +32,7 @@ _turn: ContextVar[ExitStack] = ContextVar("turn")
 """Closing it ends the turn of the request that this task serves."""
 
 
-class Admission:
+class BodyQueue:
     """For use on the event loop."""
 
     def __init__(self, max_request_mib: int) -> None:
@@ -43,11 +43,11 @@ class Admission:
         self._turns = {each: asyncio.Semaphore(each.turns) for each in SIZE_CLASSES}
 
     async def receive(self, http: Request) -> bytes:
-        """Return the body once it is this request's turn. Closing `Visit.preparation` ends the turn.
+        """Return the body once it is this request's turn. Closing `RequestContext.preparation` ends the turn.
 
         Bytes count as they arrive, so a client reserves nothing by announcing a large body.
         """
-        size, preparation = 0, Visit.of(http.scope).preparation
+        size, preparation = 0, RequestContext.of(http.scope).preparation
 
         def resize(new: int) -> None:
             nonlocal size

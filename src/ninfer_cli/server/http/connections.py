@@ -12,7 +12,7 @@ from typing import Any
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from ninfer_cli.server.http.context import Visit
+from ninfer_cli.server.http.context import RequestContext
 from ninfer_cli.server.http.errors import ApiError
 
 REQUEST_SECONDS = 30
@@ -94,7 +94,7 @@ class Connection(H11Protocol):
         """Close at once. A request whose body is incomplete is answered with 408 first."""
         if self.awaited is _Awaited.BODY and not self.cycle.response_started:
             with suppress(KeyError):  # The request has not reached the guard.
-                self.transport.write(_timed_out(Visit.of(dict(self.scope))))
+                self.transport.write(_timed_out(RequestContext.of(dict(self.scope))))
         self._all.open.discard(self)
         self.transport.abort()
 
@@ -170,10 +170,10 @@ def _connection_limit() -> int:
     return min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 8)
 
 
-def _timed_out(visit: Visit) -> bytes:
-    """Record the timeout in `visit`, and return the whole response."""
+def _timed_out(context: RequestContext) -> bytes:
+    """Record the timeout in `context`, and return the whole response."""
     message = "the request body arrived too slowly; send it again"
-    visit.error = error = ApiError(REQUEST_TIMEOUT, "request_timeout", message)
-    body = json.dumps(error.anthropic_body(visit.id) if visit.anthropic else error.openai_body())
-    head = f"content-type: application/json\r\ncontent-length: {len(body)}\r\nx-request-id: {visit.id}"
+    context.error = error = ApiError(REQUEST_TIMEOUT, "request_timeout", message)
+    body = json.dumps(error.anthropic_body(context.id) if context.anthropic else error.openai_body())
+    head = f"content-type: application/json\r\ncontent-length: {len(body)}\r\nx-request-id: {context.id}"
     return f"HTTP/1.1 {REQUEST_TIMEOUT} Request Timeout\r\nconnection: close\r\n{head}\r\n\r\n{body}".encode()

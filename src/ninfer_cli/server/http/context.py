@@ -10,11 +10,11 @@ from starlette.types import Scope
 from ninfer_cli.engine.service.job import Job
 from ninfer_cli.server.http.errors import ApiError
 
-SCOPE_KEY = "ninfer.visit"
+SCOPE_KEY = "ninfer.context"
 
 
 @dataclass
-class Visit:
+class RequestContext:
     method: str
     path: str
     anthropic: bool
@@ -27,9 +27,9 @@ class Visit:
     error: ApiError | None = None
     jobs: list[Job] = field(default_factory=list)
     preparation: ExitStack = field(default_factory=ExitStack)
-    """What `Admission` has granted. It is closed when generation or the response begins, or the request ends."""
+    """What `BodyQueue` has granted. It is closed when generation or the response begins, or the request ends."""
 
     @staticmethod
-    def of(scope: Scope) -> "Visit":
-        visit: Visit = scope[SCOPE_KEY]
-        return visit
+    def of(scope: Scope) -> "RequestContext":
+        context: RequestContext = scope[SCOPE_KEY]
+        return context

@@ -7,9 +7,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 import ninfer_cli
 from ninfer_cli.server.http.access import accepts_host, check_host, check_key, check_origin, preflight_headers
-from ninfer_cli.server.http.context import SCOPE_KEY, Visit
+from ninfer_cli.server.http.context import SCOPE_KEY, RequestContext
 from ninfer_cli.server.http.errors import ApiError, as_api_error
-from ninfer_cli.server.http.request_log import Ledger
+from ninfer_cli.server.http.request_log import RequestLog
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.readiness import Readiness
 from ninfer_cli.server.response_stream import client_gone
@@ -19,41 +19,43 @@ HEALTH_PATHS = ("/health", "/v1/health")
 _CORS_HEADERS = [(b"access-control-allow-origin", b"*"), (b"access-control-expose-headers", b"*")]
 
 
-class Guard:
-    def __init__(self, app: ASGIApp, options: ServerOptions, readiness: Readiness, ledger: Ledger) -> None:
+class RequestMiddleware:
+    def __init__(self, app: ASGIApp, options: ServerOptions, readiness: Readiness, request_log: RequestLog) -> None:
         self._app = app
         self._options = options
         self._readiness = readiness
-        self._ledger = ledger
+        self._request_log = request_log
         self._headers = [(b"x-ninfer-version", ninfer_cli.__version__.encode()), *(_CORS_HEADERS * options.cors)]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["path"] = path = _plain_path(scope["path"])
         headers = Headers(scope=scope)
         anthropic = path.startswith("/v1/messages") or "anthropic-version" in headers
-        scope[SCOPE_KEY] = visit = Visit(scope["method"], path, anthropic, self._options.keep_alive_seconds)
+        scope[SCOPE_KEY] = context = RequestContext(scope["method"], path, anthropic, self._options.keep_alive_seconds)
 
         async def send_with_headers(message: Message) -> None:
-            if visit.status is None:
-                visit.preparation.close()
-                visit.status = message["status"]
+            if context.status is None:
+                context.preparation.close()
+                context.status = message["status"]
                 names = (b"x-request-id", b"request-id") if anthropic else (b"x-request-id",)
-                ids = [(name, visit.id.encode()) for name in names]
+                ids = [(name, context.id.encode()) for name in names]
                 message["headers"] = [*message.get("headers", ()), *self._headers, *ids]
             await send(message)
 
         try:
             await self._handler(scope, headers)(scope, receive, send_with_headers)
         except Exception as error:
-            visit.error = (visit.error or client_gone()) if isinstance(error, ClientDisconnect) else as_api_error(error)
-            if visit.status is None:
-                await _error_response(visit, visit.error)(scope, receive, send_with_headers)
+            context.error = (
+                (context.error or client_gone()) if isinstance(error, ClientDisconnect) else as_api_error(error)
+            )
+            if context.status is None:
+                await _error_response(context, context.error)(scope, receive, send_with_headers)
         finally:
-            visit.preparation.close()
-            self._ledger.record(visit)
-            visit.jobs.clear()  # An idle connection keeps its last scope.
-            if visit.error is not None:  # Its frames hold the body, and this very visit.
-                visit.error.__traceback__ = None
+            context.preparation.close()
+            self._request_log.record(context)
+            context.jobs.clear()  # An idle connection keeps its last scope.
+            if context.error is not None:  # Its frames hold the body, and this very visit.
+                context.error.__traceback__ = None
 
     def _handler(self, scope: Scope, headers: Headers) -> ASGIApp:
         options = self._options
@@ -87,7 +89,7 @@ def _plain_path(path: str) -> str:
     return path.removeprefix("/v1") if f"{path}/".startswith("/v1/v1/") else path
 
 
-def _error_response(visit: Visit, error: ApiError) -> Response:
-    if visit.anthropic:
-        return JSONResponse(error.anthropic_body(visit.id), error.anthropic_status, error.headers)
+def _error_response(context: RequestContext, error: ApiError) -> Response:
+    if context.anthropic:
+        return JSONResponse(error.anthropic_body(context.id), error.anthropic_status, error.headers)
     return JSONResponse(error.openai_body(), error.status, error.headers)

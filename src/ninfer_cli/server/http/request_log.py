@@ -14,7 +14,7 @@ from prometheus_client import Histogram
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.service.job import Outcome
 from ninfer_cli.server.http.connections import REQUEST_TIMEOUT
-from ninfer_cli.server.http.context import Visit
+from ninfer_cli.server.http.context import RequestContext
 from ninfer_cli.server.response_stream import CLIENT_GONE
 
 SCHEMA_VERSION = 1
@@ -26,7 +26,7 @@ _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 log = logging.getLogger("ninfer")
 
 
-class Ledger:
+class RequestLog:
     def __init__(self, request_log: Path | None) -> None:
         self.counts = Counter(dict.fromkeys(COUNTS, 0))
         self.prompt_seconds = self.decode_seconds = 0.0
@@ -45,43 +45,43 @@ class Ledger:
     def uptime(self) -> float:
         return time.monotonic() - self._began
 
-    def record(self, visit: Visit) -> None:
+    def record(self, context: RequestContext) -> None:
         """Reads, such as the web page's polling, show only at the debug level. So do timeouts, which come in floods."""
-        outcomes = [job.outcome() for job in visit.jobs]
-        is_read = visit.method in ("GET", "HEAD", "OPTIONS")
-        path = quote(visit.path[:_MAX_PATH_CHARACTERS], errors="replace")
-        seconds = time.perf_counter() - visit.began
+        outcomes = [job.outcome() for job in context.jobs]
+        is_read = context.method in ("GET", "HEAD", "OPTIONS")
+        path = quote(context.path[:_MAX_PATH_CHARACTERS], errors="replace")
+        seconds = time.perf_counter() - context.began
         if not is_read:
-            self._count(visit, outcomes)
-            self._write(visit, path, seconds, outcomes)
-        ending = f"{visit.status} {visit.error.code}" if visit.error else visit.status
-        line = f"{visit.id} {visit.method} {path} {ending} in {seconds:.2f} s{_figures(outcomes)}"
-        quiet = is_read or visit.status == REQUEST_TIMEOUT
+            self._count(context, outcomes)
+            self._write(context, path, seconds, outcomes)
+        ending = f"{context.status} {context.error.code}" if context.error else context.status
+        line = f"{context.id} {context.method} {path} {ending} in {seconds:.2f} s{_figures(outcomes)}"
+        quiet = is_read or context.status == REQUEST_TIMEOUT
         with suppress(OSError):  # Nobody reads stderr any more.
             log.log(logging.DEBUG if quiet else logging.INFO, "%s", line)
 
-    def _count(self, visit: Visit, outcomes: list[Outcome]) -> None:
+    def _count(self, context: RequestContext, outcomes: list[Outcome]) -> None:
         self.counts["requests"] += bool(outcomes)
-        if visit.error is not None:
-            unfinished = "requests_cancelled" if visit.error.status == CLIENT_GONE else "requests_failed"
+        if context.error is not None:
+            unfinished = "requests_cancelled" if context.error.status == CLIENT_GONE else "requests_failed"
             self.counts[unfinished if outcomes else "requests_rejected"] += 1
-        for job, outcome in zip(visit.jobs, outcomes, strict=True):
+        for job, outcome in zip(context.jobs, outcomes, strict=True):
             self.prompt_seconds += outcome.prompt_seconds
             self.decode_seconds += outcome.decode_seconds
             if job.first_token is not None:
-                self.first_token_seconds.observe(job.first_token - visit.began)
+                self.first_token_seconds.observe(job.first_token - context.began)
 
-    def _write(self, visit: Visit, path: str, seconds: float, outcomes: list[Outcome]) -> None:
+    def _write(self, context: RequestContext, path: str, seconds: float, outcomes: list[Outcome]) -> None:
         if self._path is None:
             return
         event = {
             "schema_version": SCHEMA_VERSION,
             "time": round(time.time(), 3),
-            "id": visit.id,
-            "method": visit.method,
+            "id": context.id,
+            "method": context.method,
             "path": path,
-            "status": visit.status,
-            "error": visit.error and visit.error.code,
+            "status": context.status,
+            "error": context.error and context.error.code,
             "seconds": round(seconds, 4),
             "choices": [
                 {key: value for key, value in asdict(each).items() if key != "stop_string"} for each in outcomes

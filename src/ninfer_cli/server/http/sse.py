@@ -8,9 +8,9 @@ from collections.abc import AsyncIterable, Callable
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ninfer_cli.server.http.context import Visit
+from ninfer_cli.server.http.context import RequestContext
 from ninfer_cli.server.http.errors import ApiError, as_api_error
-from ninfer_cli.server.response_stream import Exchange
+from ninfer_cli.server.response_stream import ResponseStream
 
 KEEP_ALIVE = ": keep-alive\n\n"
 _HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache", "x-accel-buffering": "no"}
@@ -32,7 +32,7 @@ def openai_error(error: ApiError) -> str:
 
 
 class EventStream(Response):
-    """Sends `frames`, which a protocol makes while it iterates over `exchange`.
+    """Sends `frames`, which a protocol makes while it iterates over `stream`.
 
     Frames go out together whenever the protocol has caught up with the exchange. If it raises, the last frame is
     `on_error`'s. A timer sends `keep_alive` when nothing else has gone out for a while.
@@ -40,7 +40,7 @@ class EventStream(Response):
 
     def __init__(
         self,
-        exchange: Exchange,
+        stream: ResponseStream,
         frames: AsyncIterable[str],
         *,
         on_error: Callable[[ApiError], str] = openai_error,
@@ -48,7 +48,7 @@ class EventStream(Response):
     ) -> None:
         super().__init__(headers=_HEADERS)
         del self.headers["content-length"]
-        self._exchange = exchange
+        self._stream = stream
         self._frames = frames
         self._on_error = on_error
         self._keep_alive = keep_alive
@@ -56,20 +56,20 @@ class EventStream(Response):
         self._last_sent = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        visit = Visit.of(scope)
+        context = RequestContext.of(scope)
         self._send = send
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        self._exchange.before_waiting = self._flush
-        timer = asyncio.create_task(self._keep_open(visit.keep_alive_seconds))
+        self._stream.before_waiting = self._flush
+        timer = asyncio.create_task(self._keep_open(context.keep_alive_seconds))
         try:
             async for text in self._frames:
                 self._unsent.append(text)
         except Exception as error:
-            visit.error = as_api_error(error)
-            self._unsent.append(self._on_error(visit.error))
+            context.error = as_api_error(error)
+            self._unsent.append(self._on_error(context.error))
         finally:
             timer.cancel()
-            self._exchange.before_waiting = None
+            self._stream.before_waiting = None
         await send({"type": "http.response.body", "body": "".join(self._unsent).encode()})
 
     async def _flush(self) -> None:

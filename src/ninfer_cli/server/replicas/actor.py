@@ -17,8 +17,8 @@ from ray.exceptions import ActorDiedError, ActorUnavailableError
 import ninfer_cli
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.server.options import ServerOptions
-from ninfer_cli.server.replicas.heartbeat import Failed, Logged, News
-from ninfer_cli.server.replicas.replica import Member
+from ninfer_cli.server.replicas.heartbeat import Failed, Heartbeat, Logged
+from ninfer_cli.server.replicas.replica import ReplicaServer
 from ninfer_cli.server.server import Load
 
 BEAT_SECONDS = 1.0
@@ -29,7 +29,7 @@ log = logging.getLogger("ninfer")
 
 
 @dataclass(frozen=True)
-class Orders:
+class ReplicaConfig:
     options: ServerOptions
     load: Load
     folder: str
@@ -41,18 +41,20 @@ class Orders:
 class ModelReplica:
     """A deployment's class. It counts as started once the model has loaded, and as healthy while its server runs."""
 
-    async def __init__(self, orders: Orders, mailbox: Any) -> None:  # type: ignore[misc]
-        self._member: Member | None = None
-        self._post = post = _Post(mailbox)
-        if orders.version != ninfer_cli.__version__:
-            problem = f"its machine has ninfer {ninfer_cli.__version__}; install {orders.version} on every node"
+    async def __init__(self, config: ReplicaConfig, heartbeats: Any) -> None:  # type: ignore[misc]
+        self._member: ReplicaServer | None = None
+        self._post = post = _Post(heartbeats)
+        if config.version != ninfer_cli.__version__:
+            problem = f"its machine has ninfer {ninfer_cli.__version__}; install {config.version} on every node"
             post.tell(Failed(problem))
         else:
             with suppress(OSError):
-                os.chdir(orders.folder)
+                os.chdir(config.folder)
             log.handlers, log.propagate = [post], False
-            log.setLevel(orders.log_level)
-            self._member = member = Member(orders.options, ray.util.get_node_ip_address(), orders.load, post.tell)
+            log.setLevel(config.log_level)
+            self._member = member = ReplicaServer(
+                config.options, ray.util.get_node_ip_address(), config.load, post.tell
+            )
             member.thread.start()
             while member.thread.is_alive() and not member.ready.is_set():
                 await asyncio.sleep(POLL_SECONDS)
@@ -77,12 +79,12 @@ class ModelReplica:
 class _Post(logging.Handler):
     """Sends a replica's news and log in order, from a thread of its own."""
 
-    def __init__(self, mailbox: Any) -> None:
+    def __init__(self, heartbeats: Any) -> None:
         super().__init__()
-        self._mailbox = mailbox
+        self._heartbeats = heartbeats
         self._context = serve.get_replica_context()
         self._actor = ray.get_runtime_context().current_actor
-        self._unsent: queue.SimpleQueue[News] = queue.SimpleQueue()
+        self._unsent: queue.SimpleQueue[Heartbeat] = queue.SimpleQueue()
         self._closing = threading.Event()
         self.tell = self._unsent.put
         self._thread = threading.Thread(target=self._run, name="post", daemon=True)
@@ -108,12 +110,12 @@ class _Post(logging.Handler):
     def _call(self, method: str, *arguments: object) -> None:
         while True:
             try:
-                ray.get(getattr(self._mailbox, method).remote(*arguments))
+                ray.get(getattr(self._heartbeats, method).remote(*arguments))
                 return
             except ActorUnavailableError:
                 time.sleep(BEAT_SECONDS)
 
-    def _gather(self) -> list[News]:
+    def _gather(self) -> list[Heartbeat]:
         for _ in range(round(BEAT_SECONDS / POLL_SECONDS)):
             if self._closing.wait(POLL_SECONDS) or not self._unsent.empty():
                 break

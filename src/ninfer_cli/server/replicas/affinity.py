@@ -28,7 +28,7 @@ _SYSTEM, _ASKING, _ANSWERING = b"s", b"q", b"a"
 
 
 @dataclass(frozen=True)
-class Lineage:
+class PrefixAffinity:
     answered: tuple[bytes, ...] = ()
     """The request's beginnings, shortest first, that it follows with an answer."""
     unanswered: tuple[bytes, ...] = ()
@@ -45,16 +45,16 @@ def digest_of(response_id: str) -> bytes:
     return _hasher(b"r" + response_id.encode(errors="replace")).digest()
 
 
-def trace(path: str, body: bytes, lengths: Iterable[int]) -> Lineage:
+def affinity_of(path: str, body: bytes, lengths: Iterable[int]) -> PrefixAffinity:
     """`lengths` are those of earlier raw prompts. What is wrong with a request is left for its replica to say."""
     if path.startswith(f"{RESPONSES}/resp_"):
-        return Lineage(stored=digest_of(path.split("/")[3]))
+        return PrefixAffinity(stored=digest_of(path.split("/")[3]))
     if path not in (*GENERATING, f"{RESPONSES}/input_tokens"):
-        return Lineage()
+        return PrefixAffinity()
     try:
         document = parse_document(body)
     except ApiError:
-        return Lineage()
+        return PrefixAffinity()
     # Where a request is sent must not show that a caller with another salt has sent the same text.
     salt = _hasher(str(document.get("cache_salt") or "").encode()).digest()
     if path in COMPLETIONS:
@@ -64,11 +64,11 @@ def trace(path: str, body: bytes, lengths: Iterable[int]) -> Lineage:
     sent = document.get("input")
     items = [{"role": "user", "content": sent}] if isinstance(sent, str) else _objects(sent)
     if needed := document.get("previous_response_id") or next(_referred(items), None):
-        return Lineage(stored=digest_of(str(needed)))
-    return _of_turns(salt, document.get("instructions"), items) if path == RESPONSES else Lineage()
+        return PrefixAffinity(stored=digest_of(str(needed)))
+    return _of_turns(salt, document.get("instructions"), items) if path == RESPONSES else PrefixAffinity()
 
 
-def _of_turns(salt: bytes, system: Any, turns: list[dict[str, Any]]) -> Lineage:
+def _of_turns(salt: bytes, system: Any, turns: list[dict[str, Any]]) -> PrefixAffinity:
     """Instructions alone make no digest: many conversations share them."""
     hasher, kinds = _hasher(b"t" + salt), []
     digests: list[bytes] = []
@@ -84,20 +84,20 @@ def _of_turns(salt: bytes, system: Any, turns: list[dict[str, Any]]) -> Lineage:
     split = max(last_answer, 0)
     # Some clients rewrite their last question once it is history, so the answer before it is marked too.
     marks = digests[-1:] if last_answer < 0 else [digests[last_answer], digests[-1]]
-    return Lineage(tuple(digests[:split]), tuple(digests[split:]), tuple(marks))
+    return PrefixAffinity(tuple(digests[:split]), tuple(digests[split:]), tuple(marks))
 
 
-def _of_prompt(salt: bytes, prompt: Any, lengths: Iterable[int]) -> Lineage:
+def _of_prompt(salt: bytes, prompt: Any, lengths: Iterable[int]) -> PrefixAffinity:
     """A raw prompt has no turns, so it is cut wherever an earlier one ended."""
     text = memoryview(b"\xfe".join(_texts(prompt)))
     if len(text) < MIN_PROMPT_BYTES:
-        return Lineage()
+        return PrefixAffinity()
     hasher, digests, start = _hasher(b"p" + salt), [], 0
     for end in [*sorted(length for length in lengths if length < len(text)), len(text)]:
         hasher.update(text[start:end])
         digests.append(hasher.digest())
         start = end
-    return Lineage(tuple(digests[:-1]), (digests[-1],), (digests[-1],), len(text))
+    return PrefixAffinity(tuple(digests[:-1]), (digests[-1],), (digests[-1],), len(text))
 
 
 def _kind(turn: dict[str, Any]) -> bytes:

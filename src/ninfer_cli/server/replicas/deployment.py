@@ -12,8 +12,8 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.server.base_server import EngineError
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.replicas import cluster
-from ninfer_cli.server.replicas.heartbeat import Letter, Ready
-from ninfer_cli.server.replicas.placement import Placement, without_ray
+from ninfer_cli.server.replicas.heartbeat import Envelope, Ready
+from ninfer_cli.server.replicas.placement import ReplicaPlacement, without_ray
 from ninfer_cli.server.server import Load
 
 TAKE_SECONDS = 0.5
@@ -28,8 +28,12 @@ log = logging.getLogger("ninfer")
 
 
 def deploy(
-    placement: Placement, load: Load, options: ServerOptions, stopping: Callable[[], bool], on_death: Callable[[], None]
-) -> Generator[list[Letter], None, None]:
+    placement: ReplicaPlacement,
+    load: Load,
+    options: ServerOptions,
+    stopping: Callable[[], bool],
+    on_death: Callable[[], None],
+) -> Generator[list[Envelope], None, None]:
     """A `Deploy` but for its first two arguments. Ray pickles `load`."""
     with cluster.connected(placement.address, placement.count, placement.gpus > 0, on_death):
         import ray
@@ -45,41 +49,41 @@ def deploy(
             return
         name, before = f"ninfer-{secrets.token_hex(4)}", serve.status()
         try:
-            mailbox = _mailbox()
+            heartbeats = _heartbeats()
             try:
-                _run(name, placement.count, gpus, load, options, mailbox)
-                yield from _listen(name, mailbox, stopping)
+                _run(name, placement.count, gpus, load, options, heartbeats)
+                yield from _listen(name, heartbeats, stopping)
             finally:
                 serve.delete(name)
                 if placement.address and not (before.applications or before.proxies or serve.status().applications):
                     serve.shutdown()  # Whoever comes next would find it without its proxies.
-            yield ray.get(mailbox.take.remote(0))
+            yield ray.get(heartbeats.take.remote(0))
         except (ray.exceptions.RayError, serve.exceptions.RayServeException) as error:
             raise EngineError(f"the Ray cluster has failed: {_last_line(str(error))}") from None
 
 
-def _gpus_each(placement: Placement, in_cluster: int) -> int:
+def _gpus_each(placement: ReplicaPlacement, in_cluster: int) -> int:
     gpus = placement.gpus_each(in_cluster)
     if in_cluster < placement.count * gpus:
         log.warning("the cluster has %d GPUs of the %d needed; waiting for more", in_cluster, placement.count * gpus)
     return gpus
 
 
-def _mailbox() -> Any:
+def _heartbeats() -> Any:
     """On the front's machine, so that the loss of no other takes it."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    from ninfer_cli.server.replicas.heartbeat import Mailbox
+    from ninfer_cli.server.replicas.heartbeat import HeartbeatQueue
 
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    return ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here, enable_task_events=False).remote()
+    return ray.remote(HeartbeatQueue).options(num_cpus=0, scheduling_strategy=here, enable_task_events=False).remote()
 
 
-def _run(name: str, count: int, gpus: int, load: Load, options: ServerOptions, mailbox: Any) -> None:
+def _run(name: str, count: int, gpus: int, load: Load, options: ServerOptions, heartbeats: Any) -> None:
     from ray import serve
 
-    from ninfer_cli.server.replicas.actor import ModelReplica, Orders
+    from ninfer_cli.server.replicas.actor import ModelReplica, ReplicaConfig
 
     deployment = serve.deployment(
         num_replicas=count,
@@ -90,21 +94,21 @@ def _run(name: str, count: int, gpus: int, load: Load, options: ServerOptions, m
         graceful_shutdown_timeout_s=STOP_SECONDS,
         max_constructor_retry_count=START_ATTEMPTS,
     )(ModelReplica)
-    orders = Orders(options, load, os.getcwd(), log.getEffectiveLevel(), ninfer_cli.__version__)
+    config = ReplicaConfig(options, load, os.getcwd(), log.getEffectiveLevel(), ninfer_cli.__version__)
     serve.start(proxy_location="Disabled")
-    target = serve.RunTarget(deployment.bind(orders, mailbox), name=name, route_prefix=None)
+    target = serve.RunTarget(deployment.bind(config, heartbeats), name=name, route_prefix=None)
     serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
 
 
-def _listen(name: str, mailbox: Any, stopping: Callable[[], bool]) -> Generator[list[Letter], None, None]:
+def _listen(name: str, heartbeats: Any, stopping: Callable[[], bool]) -> Generator[list[Envelope], None, None]:
     import ray
 
     started, due = False, time.monotonic() + STATUS_SECONDS
     while not stopping():
-        letters = ray.get(mailbox.take.remote(TAKE_SECONDS))
-        started = started or any(isinstance(news, Ready) for _, news in letters)
-        yield letters
-        if not letters and time.monotonic() > due:
+        envelopes = ray.get(heartbeats.take.remote(TAKE_SECONDS))
+        started = started or any(isinstance(heartbeat, Ready) for _, heartbeat in envelopes)
+        yield envelopes
+        if not envelopes and time.monotonic() > due:
             _check(name, started)
             due = time.monotonic() + STATUS_SECONDS
 

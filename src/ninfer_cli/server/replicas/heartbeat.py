@@ -50,14 +50,14 @@ class Gone:
     """Its process has ended. Ray says so, and nothing follows."""
 
 
-News = Loading | Ready | Logged | Recorded | Failed | Gone
-Letter = tuple[str, News]
+Heartbeat = Loading | Ready | Logged | Recorded | Failed | Gone
+Envelope = tuple[str, Heartbeat]
 """With the sender's id, which a replica that replaces it does not share."""
 
 
-class Mailbox:
+class HeartbeatQueue:
     def __init__(self) -> None:
-        self._letters: list[Letter] = []
+        self._envelopes: list[Envelope] = []
         self._arrived = asyncio.Event()
         self._watches: dict[str, asyncio.Task[None]] = {}
 
@@ -66,17 +66,17 @@ class Mailbox:
             self._watches[sender] = asyncio.create_task(self._await_death(sender, actor))
             await self.put(sender, [Loading("starting", 0, 0, "")])
 
-    async def put(self, sender: str, news: list[News]) -> None:
-        if news and sender in self._watches:
-            self._letters += [(sender, each) for each in news]
+    async def put(self, sender: str, heartbeat: list[Heartbeat]) -> None:
+        if heartbeat and sender in self._watches:
+            self._envelopes += [(sender, each) for each in heartbeat]
             self._arrived.set()
 
-    async def take(self, seconds: float) -> list[Letter]:
+    async def take(self, seconds: float) -> list[Envelope]:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._arrived.wait(), seconds)
         self._arrived.clear()
-        letters, self._letters = self._letters, []
-        return letters
+        envelopes, self._envelopes = self._envelopes, []
+        return envelopes
 
     async def _await_death(self, sender: str, actor: Any) -> None:
         from ray.exceptions import ActorDiedError, RayActorError

@@ -14,8 +14,8 @@ from starlette.responses import JSONResponse, Response
 
 from ninfer_cli.server.http.errors import ApiError
 from ninfer_cli.server.replicas.heartbeat import Loading, Ready
-from ninfer_cli.server.replicas.pool import Fleet, Replica
-from ninfer_cli.server.replicas.proxy import Link, UnreachableError, none_reachable
+from ninfer_cli.server.replicas.pool import Replica, ReplicaPool
+from ninfer_cli.server.replicas.proxy import ReplicaClient, UnreachableError, none_reachable
 
 PATHS = ("/stats", "/v1/load", "/slots", "/props", "/metrics")
 _NOT_SUMMED = {
@@ -30,10 +30,10 @@ _NOT_SUMMED = {
 Json = dict[str, Any]
 
 
-async def overview(path: str, fleet: Fleet, link: Link) -> Response:
-    texts = await _ask_all(path, fleet, link)
+async def overview(path: str, pool: ReplicaPool, client: ReplicaClient) -> Response:
+    texts = await _ask_all(path, pool, client)
     if path == "/metrics":
-        return Response(generate_latest(_Series(fleet, texts)), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(_Series(pool, texts)), media_type=CONTENT_TYPE_LATEST)
     answers = {replica: json.loads(text) for replica, text in texts.items()}
     if path == "/slots":
         slots = [slot | {"replica": replica.number} for replica, some in answers.items() for slot in some]
@@ -41,14 +41,14 @@ async def overview(path: str, fleet: Fleet, link: Link) -> Response:
     if path == "/props":
         narrowest = min(answers.values(), key=lambda props: props["default_generation_settings"]["n_ctx"])
         return JSONResponse(narrowest | {"total_slots": sum(props["total_slots"] for props in answers.values())})
-    return JSONResponse(_load(fleet, answers))
+    return JSONResponse(_load(pool, answers))
 
 
-async def _ask_all(path: str, fleet: Fleet, link: Link) -> dict[Replica, str]:
+async def _ask_all(path: str, pool: ReplicaPool, client: ReplicaClient) -> dict[Replica, str]:
     """Those that fail meanwhile are left out."""
 
     async def read(replica: Replica) -> str | None:
-        async with link.ask(replica, "GET", path.encode()) as response:
+        async with client.ask(replica, "GET", path.encode()) as response:
             data = await response.aread()
         return data.decode() if response.is_success else None
 
@@ -58,26 +58,26 @@ async def _ask_all(path: str, fleet: Fleet, link: Link) -> dict[Replica, str]:
         except (ApiError, UnreachableError):
             return None
 
-    replicas = sorted(fleet.require(), key=lambda replica: replica.number)
+    replicas = sorted(pool.require(), key=lambda replica: replica.number)
     texts = await asyncio.gather(*map(attempt, replicas))
-    ready = fleet.require()
+    ready = pool.require()
     found = {replica: text for replica, text in zip(replicas, texts, strict=True) if text and replica in ready}
     if not found:
         raise none_reachable()
     return found
 
 
-def _load(fleet: Fleet, answers: dict[Replica, Json]) -> Json:
+def _load(pool: ReplicaPool, answers: dict[Replica, Json]) -> Json:
     """Counters keep what a replica had done before it was lost, so that they never fall."""
     for replica, answer in answers.items():
         replica.counters |= Counter(answer["counters"])
-    counted = sum((each.counters for each in fleet.replicas.values()), fleet.past_counters + fleet.ledger.counts)
+    counted = sum((each.counters for each in pool.replicas.values()), pool.past_counters + pool.request_log.counts)
     total: Json = _combined("", list(answers.values()))
-    replicas = sorted(fleet.replicas.values(), key=lambda replica: replica.number)
+    replicas = sorted(pool.replicas.values(), key=lambda replica: replica.number)
     return total | {
-        "uptime_seconds": round(fleet.ledger.uptime, 3),
+        "uptime_seconds": round(pool.request_log.uptime, 3),
         "counters": {name: counted[name] for name in total["counters"]},
-        "replicas_wanted": fleet.wanted,
+        "replicas_wanted": pool.wanted,
         "replicas": [_described(replica) | answers.get(replica, {}) for replica in replicas],
     }
 
@@ -102,7 +102,7 @@ def _described(replica: Replica) -> Json:
 
 @dataclass(frozen=True)
 class _Series:
-    fleet: Fleet
+    pool: ReplicaPool
     texts: dict[Replica, str]
 
     def collect(self) -> Iterator[Metric]:
@@ -112,8 +112,8 @@ class _Series:
                 merged = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
                 for sample in family.samples:
                     merged.add_sample(sample.name, sample.labels | {"replica": str(replica.number)}, sample.value)
-        for name, count in self.fleet.ledger.counts.items():
+        for name, count in self.pool.request_log.counts.items():
             families[f"ninfer:{name}"].add_sample(f"ninfer:{name}_total", {"replica": "front"}, count)
         yield from families.values()
-        yield GaugeMetricFamily("ninfer:replicas_wanted", "Replicas asked for.", self.fleet.wanted)
+        yield GaugeMetricFamily("ninfer:replicas_wanted", "Replicas asked for.", self.pool.wanted)
         yield GaugeMetricFamily("ninfer:replicas_ready", "Those that answer.", len(self.texts))

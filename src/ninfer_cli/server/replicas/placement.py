@@ -13,7 +13,7 @@ _ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):(\d{1,5})", re.ASCII)
 
 
 @dataclass(frozen=True)
-class Placement:
+class ReplicaPlacement:
     count: int
     address: str | None
     """Of a running cluster. None starts one."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
-from ninfer_cli.server.replicas.affinity import Lineage
+from ninfer_cli.server.replicas.affinity import PrefixAffinity
 from ninfer_cli.server.replicas.pool import Replica
 
 MAX_ENTRIES = 65_536
@@ -20,7 +20,7 @@ Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 
-class Router:
+class RoutingPolicy:
     """Its tables drop what was least recently used."""
 
     def __init__(self, max_entries: int = MAX_ENTRIES) -> None:
@@ -32,33 +32,33 @@ class Router:
         self._clock = itertools.count(1)
         self._last_begun: WeakKeyDictionary[Replica, int] = WeakKeyDictionary()
 
-    def choose(self, lineage: Lineage, replicas: Sequence[Replica]) -> Replica:
-        if lineage.stored and lineage.stored in self.responses:
-            self.responses.move_to_end(lineage.stored)
-            replicas = [replica for replica in replicas if replica.id == self.responses[lineage.stored]] or replicas
+    def choose(self, affinity: PrefixAffinity, replicas: Sequence[Replica]) -> Replica:
+        if affinity.stored and affinity.stored in self.responses:
+            self.responses.move_to_end(affinity.stored)
+            replicas = [replica for replica in replicas if replica.id == self.responses[affinity.stored]] or replicas
         now = time.monotonic()
         replicas = [replica for replica in replicas if replica.doubted_until <= now] or replicas
         freest = self._freest(replicas)
-        if any(digest in self.prefixes for digest in lineage.answered):
-            longest = next(d for d in reversed(lineage.answered + lineage.unanswered) if d in self.prefixes)
+        if any(digest in self.prefixes for digest in affinity.answered):
+            longest = next(d for d in reversed(affinity.answered + affinity.unanswered) if d in self.prefixes)
             holder = self._holder(longest, replicas)
             if holder and (_load(holder) < SWAMPED or _load(freest) >= 1):
                 return holder
-        elif lineage.unanswered:  # The same request again: a retry, or a crowd that must not queue in one place.
-            holder = self._holder(lineage.unanswered[-1], replicas)
+        elif affinity.unanswered:  # The same request again: a retry, or a crowd that must not queue in one place.
+            holder = self._holder(affinity.unanswered[-1], replicas)
             if holder and _load(holder) < 1 and len(holder.open) <= len(freest.open) + 1:
                 return holder
         return freest
 
-    def note(self, lineage: Lineage, replica: Replica) -> None:
+    def note(self, affinity: PrefixAffinity, replica: Replica) -> None:
         """`replica` is being asked to generate."""
-        if lineage.stored is None and not any(digest in self.prefixes for digest in lineage.answered):
+        if affinity.stored is None and not any(digest in self.prefixes for digest in affinity.answered):
             self._last_begun[replica] = next(self._clock)
-        for mark in lineage.marks:
+        for mark in affinity.marks:
             others = [holder for holder in self.prefixes.get(mark, ()) if holder != replica.id]
             _put(self.prefixes, mark, (replica.id, *others)[:MAX_HOLDERS], self._max_entries)
-        if lineage.length:
-            _put(self.lengths, lineage.length, None, MAX_LENGTHS)
+        if affinity.length:
+            _put(self.lengths, affinity.length, None, MAX_LENGTHS)
 
     def note_response(self, digest: bytes, replica: Replica) -> None:
         _put(self.responses, digest, replica.id, self._max_entries)

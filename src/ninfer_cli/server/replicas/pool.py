@@ -14,8 +14,8 @@ from ninfer_cli.base.progress import Progress
 from ninfer_cli.server.base_server import EngineError
 from ninfer_cli.server.http.errors import ApiError
 from ninfer_cli.server.readiness import RETRY_SECONDS, Readiness
-from ninfer_cli.server.replicas.heartbeat import Failed, Gone, Loading, Logged, News, Ready, Recorded
-from ninfer_cli.server.replicas.request_log import REPLICA_LOST, FrontLedger
+from ninfer_cli.server.replicas.heartbeat import Failed, Gone, Heartbeat, Loading, Logged, Ready, Recorded
+from ninfer_cli.server.replicas.request_log import REPLICA_LOST, RouterRequestLog
 
 MAX_FAILED_LOADS = 3
 """In a row, for each replica, while none is ready."""
@@ -60,12 +60,12 @@ class Replica:
                 cut.set_result(error)
 
 
-class Fleet:
+class ReplicaPool:
     """For use on the event loop."""
 
-    def __init__(self, wanted: int, readiness: Readiness, ledger: FrontLedger, show: Progress) -> None:
+    def __init__(self, wanted: int, readiness: Readiness, request_log: RouterRequestLog, show: Progress) -> None:
         self.wanted = wanted
-        self.ledger = ledger
+        self.request_log = request_log
         self.replicas: dict[str, Replica] = {}
         self.past_counters: Counter[str] = Counter()
         """Those of replicas that are gone."""
@@ -92,43 +92,43 @@ class Fleet:
         self._readiness.require()
         return self.ready
 
-    def hear(self, sender: str, news: News) -> None:
+    def hear(self, sender: str, heartbeat: Heartbeat) -> None:
         """Raises if it is no use going on."""
         if sender not in self.replicas:
             taken = {replica.number for replica in self.replicas.values()}
             self.replicas[sender] = Replica(sender, next(n for n in itertools.count() if n not in taken))
         replica = self.replicas[sender]
-        match news:
-            case Logged() | Recorded() if self._readiness.closed and any(code in news.text for code in _CUT_SHORT):
+        match heartbeat:
+            case Logged() | Recorded() if self._readiness.closed and any(code in heartbeat.text for code in _CUT_SHORT):
                 pass  # The front ended that request first, and has recorded it.
             case Logged():
-                _say(news.level, f"replica {replica.number}: {news.text}")
+                _say(heartbeat.level, f"replica {replica.number}: {heartbeat.text}")
             case Recorded():
-                self.ledger.copy(news.text)
+                self.request_log.copy(heartbeat.text)
             case _ if not self._readiness.closed:
-                self._change(replica, news)
+                self._change(replica, heartbeat)
 
-    def _change(self, replica: Replica, news: Loading | Ready | Failed | Gone) -> None:
+    def _change(self, replica: Replica, heartbeat: Loading | Ready | Failed | Gone) -> None:
         before, name = replica.state, f"replica {replica.number}"
-        if isinstance(news, Gone):
+        if isinstance(heartbeat, Gone):
             del self.replicas[replica.id]
             self.past_counters.update(replica.counters)
             replica.cut_off(replica_lost())
         elif not isinstance(before, Failed):
-            replica.state = news
+            replica.state = heartbeat
         self._update_readiness()
-        match news:
+        match heartbeat:
             case _ if isinstance(before, Failed):
                 pass
             case Loading():
                 with suppress(OSError):
-                    self._show(f"{name}: {news.stage}", news.done, news.total, news.unit)
+                    self._show(f"{name}: {heartbeat.stage}", heartbeat.done, heartbeat.total, heartbeat.unit)
             case Ready():
-                replica.url, replica.slots = news.url, news.slots
+                replica.url, replica.slots = heartbeat.url, heartbeat.slots
                 self.loads, self._failed_loads = self.loads + 1, 0
-                _say(logging.INFO, f"{name} is ready: {news.slots} slots, a context of {news.context:,}")
+                _say(logging.INFO, f"{name} is ready: {heartbeat.slots} slots, a context of {heartbeat.context:,}")
             case _:
-                reason = news.reason if isinstance(news, Failed) else "its process has ended"
+                reason = heartbeat.reason if isinstance(heartbeat, Failed) else "its process has ended"
                 if isinstance(before, Loading):
                     self._judge_failed_load(f"{name} could not load: {reason}")
                 _say(logging.WARNING, f"{name} is down, and Ray will replace it: {reason}")
@@ -141,7 +141,7 @@ class Fleet:
             raise EngineError(f"no replica is left, and {problem}")
 
     def _update_readiness(self) -> None:
-        self._readiness.gateway = self if self.ready else None
+        self._readiness.serving = self if self.ready else None
         loading = [replica.state for replica in self.replicas.values() if isinstance(replica.state, Loading)]
         if loading:
             self._readiness.report(loading[0].stage, loading[0].done, loading[0].total, loading[0].unit)

@@ -13,14 +13,14 @@ import httpx
 from starlette.requests import Request
 from starlette.types import Message, Receive, Scope, Send
 
-from ninfer_cli.server.http.body_queue import TURNS, Admission
-from ninfer_cli.server.http.context import Visit
+from ninfer_cli.server.http.body_queue import TURNS, BodyQueue
+from ninfer_cli.server.http.context import RequestContext
 from ninfer_cli.server.http.errors import ApiError
 from ninfer_cli.server.http.sse import frame, openai_error
 from ninfer_cli.server.readiness import RETRY_SECONDS
-from ninfer_cli.server.replicas.affinity import GENERATING, RESPONSES, Lineage, digest_of, trace
-from ninfer_cli.server.replicas.policy import Router
-from ninfer_cli.server.replicas.pool import Fleet, Replica, replica_lost
+from ninfer_cli.server.replicas.affinity import GENERATING, RESPONSES, PrefixAffinity, affinity_of, digest_of
+from ninfer_cli.server.replicas.policy import RoutingPolicy
+from ninfer_cli.server.replicas.pool import Replica, ReplicaPool, replica_lost
 from ninfer_cli.server.response_stream import CLIENT_GONE, client_gone
 from ninfer_cli.server.served_model import SMALL_BODY_BYTES, WORKERS
 
@@ -39,7 +39,7 @@ class UnreachableError(Exception):
     """Nothing was sent, so another replica may have the request."""
 
 
-class Link:
+class ReplicaClient:
     """Each request has a connection of its own: closing it cancels the request, and none can have gone stale."""
 
     def __init__(self, key: str) -> None:
@@ -68,26 +68,26 @@ class Link:
             raise (UnreachableError() if unsent else replica_lost()) from None
 
 
-class Relay:
-    def __init__(self, fleet: Fleet, link: Link, max_request_mib: int) -> None:
-        self._fleet = fleet
-        self._link = link
-        self._admission = Admission(max_request_mib)
-        self._router = Router()
+class Proxy:
+    def __init__(self, pool: ReplicaPool, client: ReplicaClient, max_request_mib: int) -> None:
+        self._pool = pool
+        self._client = client
+        self._body_queue = BodyQueue(max_request_mib)
+        self._policy = RoutingPolicy()
         self._workers = ThreadPoolExecutor(WORKERS + TURNS, "trace")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = await self._admission.receive(Request(scope, receive)) if scope["method"] == "POST" else b""
-        tracing = partial(trace, scope["path"], body, tuple(self._router.lengths))
+        body = await self._body_queue.receive(Request(scope, receive)) if scope["method"] == "POST" else b""
+        tracing = partial(affinity_of, scope["path"], body, tuple(self._policy.lengths))
         if len(body) <= SMALL_BODY_BYTES:
-            lineage = tracing()
+            affinity = tracing()
         else:
-            lineage = await asyncio.get_running_loop().run_in_executor(self._workers, tracing)
-        visit = Visit.of(scope)
-        visit.preparation.close()
-        answer, hang_up = _Answer(visit, send), asyncio.create_task(_hang_up(receive))
+            affinity = await asyncio.get_running_loop().run_in_executor(self._workers, tracing)
+        context = RequestContext.of(scope)
+        context.preparation.close()
+        answer, hang_up = _Answer(context, send), asyncio.create_task(_hang_up(receive))
         try:
-            await self._pass_on(scope, body, lineage, answer, hang_up)
+            await self._pass_on(scope, body, affinity, answer, hang_up)
         except ApiError as error:
             if error.status == CLIENT_GONE:  # The replica has recorded it.
                 return
@@ -98,14 +98,14 @@ class Relay:
         await answer.finish()
 
     async def _pass_on(
-        self, scope: Scope, body: bytes, lineage: Lineage, answer: "_Answer", hang_up: asyncio.Future[ApiError]
+        self, scope: Scope, body: bytes, affinity: PrefixAffinity, answer: "_Answer", hang_up: asyncio.Future[ApiError]
     ) -> None:
         tried = set()
-        while untried := [replica for replica in self._fleet.require() if replica not in tried]:
-            replica = self._router.choose(lineage, untried)
+        while untried := [replica for replica in self._pool.require() if replica not in tried]:
+            replica = self._policy.choose(affinity, untried)
             tried.add(replica)
             if scope["method"] == "POST" and scope["path"] in GENERATING:
-                self._router.note(lineage, replica)
+                self._policy.note(affinity, replica)
             with suppress(UnreachableError):
                 return await replica.attend(self._ask(replica, scope, body, answer), hang_up)
         raise none_reachable()
@@ -114,8 +114,8 @@ class Relay:
         target = scope["raw_path"] + (b"?" + scope["query_string"] if scope["query_string"] else b"")
         headers = [(name, value or b"-") for name, value in scope["headers"] if name in _PASSED_ON]
         if scope["path"] == RESPONSES:
-            answer.on_response_id = lambda found: self._router.note_response(digest_of(found), replica)
-        async with self._link.ask(replica, scope["method"], target, headers, body) as response:
+            answer.on_response_id = lambda found: self._policy.note_response(digest_of(found), replica)
+        async with self._client.ask(replica, scope["method"], target, headers, body) as response:
             await answer.begin(response.status_code, response.headers.raw)
             async for data in response.aiter_raw():
                 await answer.add(data)
@@ -124,21 +124,21 @@ class Relay:
 class _Answer:
     """Only whole events go out early. Any other reply is held, so that an error can still take its place."""
 
-    def __init__(self, visit: Visit, send: Send) -> None:
+    def __init__(self, context: RequestContext, send: Send) -> None:
         self.on_response_id: Callable[[str], None] | None = None
-        self._visit = visit
+        self._context = context
         self._send = send
         self._start: Message = {}
-        self._events: Events | None = None
+        self._events: EventBuffer | None = None
         self._held: list[bytes] = []
 
     async def begin(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         named = dict(headers)
-        self._visit.id = named.get(b"x-request-id", b"").decode() or self._visit.id
+        self._context.id = named.get(b"x-request-id", b"").decode() or self._context.id
         kept = [header for header in headers if header[0].lower() not in _OUR_OWN]
         self._start = {"type": "http.response.start", "status": status, "headers": kept}
         if named.get(b"content-type", b"").startswith(b"text/event-stream"):
-            self._events = Events()
+            self._events = EventBuffer()
             await self._send(self._start)
 
     async def add(self, data: bytes) -> None:
@@ -154,7 +154,7 @@ class _Answer:
 
     async def break_off(self, error: ApiError) -> None:
         if self._events is not None:
-            await self._write(self._events.ending(self._visit, error), more=False)
+            await self._write(self._events.ending(self._context, error), more=False)
 
     async def _write(self, data: bytes, *, more: bool) -> None:
         if self.on_response_id and (found := _RESPONSE_ID.search(data, endpos=_RESPONSE_ID_WITHIN)):
@@ -175,7 +175,7 @@ async def _hang_up(receive: Receive) -> ApiError:
     return client_gone()
 
 
-class Events:
+class EventBuffer:
     def __init__(self) -> None:
         self._rest = b""
         self._first = self._last = b""
@@ -188,11 +188,11 @@ class Events:
             self._first, self._last = self._first or events, events
         return events + gap
 
-    def ending(self, visit: Visit, error: ApiError) -> bytes:
+    def ending(self, context: RequestContext, error: ApiError) -> bytes:
         """What the stream's protocol would have sent for `error`."""
-        if visit.path == "/v1/messages":
-            return frame(error.anthropic_body(visit.id), "error").encode()
-        if visit.path != RESPONSES:
+        if context.path == "/v1/messages":
+            return frame(error.anthropic_body(context.id), "error").encode()
+        if context.path != RESPONSES:
             return openai_error(error).encode()
         members = {"code": error.code, "message": error.message, "param": error.param, **error.openai_body()}
         if not self._first:

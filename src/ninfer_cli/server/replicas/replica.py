@@ -10,18 +10,18 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.server.http.errors import origin_of
 from ninfer_cli.server.model_card import ModelCard
 from ninfer_cli.server.options import ServerOptions
-from ninfer_cli.server.replicas.heartbeat import Failed, Loading, News, Ready
-from ninfer_cli.server.replicas.request_log import ReplicaLedger
+from ninfer_cli.server.replicas.heartbeat import Failed, Heartbeat, Loading, Ready
+from ninfer_cli.server.replicas.request_log import ReplicaRequestLog
 from ninfer_cli.server.server import Load, Server
 
 PROGRESS_SECONDS = 0.25
 
 
-class Member(Server):
+class ReplicaServer(Server):
     """It listens on any free port of `host`, and runs from `thread.start()` until it is stopped or fails."""
 
-    def __init__(self, options: ServerOptions, host: str, load: Load, tell: Callable[[News], None]) -> None:
-        super().__init__(replace(options, host=host, port=0), load, ReplicaLedger(options.request_log, tell))
+    def __init__(self, options: ServerOptions, host: str, load: Load, tell: Callable[[Heartbeat], None]) -> None:
+        super().__init__(replace(options, host=host, port=0), load, ReplicaRequestLog(options.request_log, tell))
         self.thread = threading.Thread(target=self._live, name="server", daemon=True)
         self.problem: str | None = None
         self._tell = tell

@@ -5,17 +5,17 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ninfer_cli.engine.service.job import Outcome
-from ninfer_cli.server.http.context import Visit
-from ninfer_cli.server.http.request_log import Ledger
-from ninfer_cli.server.replicas.heartbeat import News, Recorded
+from ninfer_cli.server.http.context import RequestContext
+from ninfer_cli.server.http.request_log import RequestLog
+from ninfer_cli.server.replicas.heartbeat import Heartbeat, Recorded
 
 REPLICA_LOST = "replica_lost"
 
 log = logging.getLogger("ninfer")
 
 
-class ReplicaLedger(Ledger):
-    def __init__(self, request_log: Path | None, tell: Callable[[News], None]) -> None:
+class ReplicaRequestLog(RequestLog):
+    def __init__(self, request_log: Path | None, tell: Callable[[Heartbeat], None]) -> None:
         self._tell = tell
         super().__init__(request_log)
 
@@ -24,10 +24,10 @@ class ReplicaLedger(Ledger):
             self._tell(Recorded(text))
 
 
-class FrontLedger(Ledger):
-    def record(self, visit: Visit) -> None:
-        if visit.error is not None:
-            super().record(visit)
+class RouterRequestLog(RequestLog):
+    def record(self, context: RequestContext) -> None:
+        if context.error is not None:
+            super().record(context)
 
     def copy(self, line: str) -> None:
         try:
@@ -37,8 +37,8 @@ class FrontLedger(Ledger):
                 log.warning("cannot write the request log %s: %s", self._path, error.strerror)
             self._warned = True
 
-    def _count(self, visit: Visit, outcomes: list[Outcome]) -> None:
-        if visit.error is not None and visit.error.code == REPLICA_LOST:
+    def _count(self, context: RequestContext, outcomes: list[Outcome]) -> None:
+        if context.error is not None and context.error.code == REPLICA_LOST:
             self.counts.update(("requests", "requests_failed"))
         else:
-            super()._count(visit, outcomes)
+            super()._count(context, outcomes)

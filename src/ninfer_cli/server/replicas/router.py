@@ -13,19 +13,19 @@ from starlette.types import Receive, Scope, Send
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress, silent
-from ninfer_cli.server.base_server import EngineError, Host
-from ninfer_cli.server.http.middleware import Guard, with_page
+from ninfer_cli.server.base_server import BaseServer, EngineError
+from ninfer_cli.server.http.middleware import RequestMiddleware, with_page
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.readiness import Readiness
 from ninfer_cli.server.replicas import overview
-from ninfer_cli.server.replicas.heartbeat import Letter, Ready
-from ninfer_cli.server.replicas.pool import Fleet
-from ninfer_cli.server.replicas.proxy import Link, Relay
-from ninfer_cli.server.replicas.request_log import FrontLedger
+from ninfer_cli.server.replicas.heartbeat import Envelope, Ready
+from ninfer_cli.server.replicas.pool import ReplicaPool
+from ninfer_cli.server.replicas.proxy import Proxy, ReplicaClient
+from ninfer_cli.server.replicas.request_log import RouterRequestLog
 
 TAKE_DOWN_SECONDS = 60
 
-Deploy = Callable[[ServerOptions, Callable[[], bool], Callable[[], None]], Generator[list[Letter], None, None]]
+Deploy = Callable[[ServerOptions, Callable[[], bool], Callable[[], None]], Generator[list[Envelope], None, None]]
 """Runs replicas with these options and yields their news, until the first function says to take them down.
 
 It calls the second if their cluster has died, and may then never return.
@@ -34,17 +34,17 @@ It calls the second if their cluster has died, and may then never return.
 log = logging.getLogger("ninfer")
 
 
-class Front(Host):
+class Router(BaseServer):
     def __init__(self, options: ServerOptions, count: int, deploy: Deploy, show: Progress = silent) -> None:
-        readiness, ledger, key = Readiness(), FrontLedger(options.request_log), secrets.token_hex(32)
-        guarded = Guard(self._answer, options, readiness, ledger)
+        readiness, request_log, key = Readiness(), RouterRequestLog(options.request_log), secrets.token_hex(32)
+        guarded = RequestMiddleware(self._answer, options, readiness, request_log)
         super().__init__(with_page(guarded, options), options, readiness)
         self._deploy = deploy
         self._abandoned = False
         self._replica_options = replace(options, api_key=key, cors=False, webui=False)
-        self._fleet = Fleet(count, readiness, ledger, show)
-        self._link = Link(key)
-        self._relay = Relay(self._fleet, self._link, options.max_request_mib)
+        self._pool = ReplicaPool(count, readiness, request_log, show)
+        self._client = ReplicaClient(key)
+        self._proxy = Proxy(self._pool, self._client, options.max_request_mib)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """The loop goes on while the replicas are taken down, for their last lines and for a further signal."""
@@ -56,30 +56,30 @@ class Front(Host):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] == "GET" and scope["path"] in overview.PATHS:
-            response = await overview.overview(scope["path"], self._fleet, self._link)
+            response = await overview.overview(scope["path"], self._pool, self._client)
             await response(scope, receive, send)
         else:
-            await self._relay(scope, receive, send)
+            await self._proxy(scope, receive, send)
 
     def _work(self) -> None:
         with closing(
             self._deploy(self._replica_options, lambda: self.readiness.closed is not None, self._abandon)
         ) as post:
-            for letters in post:
-                self._loop.call_soon_threadsafe(self._read, letters)
+            for envelopes in post:
+                self._loop.call_soon_threadsafe(self._read, envelopes)
 
     def _abandon(self) -> None:
         self._abandoned = True
         self._fail(EngineError("the Ray cluster has died; start the server again"))
 
-    def _read(self, letters: list[Letter]) -> None:
-        for sender, news in letters:
+    def _read(self, envelopes: list[Envelope]) -> None:
+        for sender, heartbeat in envelopes:
             try:
-                self._fleet.hear(sender, news)
+                self._pool.hear(sender, heartbeat)
             except NinferError as error:
                 self._fail(error)
                 self.readiness.close(self._farewell())
-            if isinstance(news, Ready) and not self.ready.is_set() and not self.should_exit:
+            if isinstance(heartbeat, Ready) and not self.ready.is_set() and not self.should_exit:
                 with suppress(OSError):
-                    log.info("serving %s at %s", news.model, self.url)
+                    log.info("serving %s at %s", heartbeat.model, self.url)
                 self.ready.set()

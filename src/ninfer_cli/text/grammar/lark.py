@@ -22,7 +22,7 @@ _THOUGHT = rf"thought[lazy]: /(?s:.*)<\/think>[{_SPACE}]/ & ~/(?s:({_OTHER_CLOSE
 
 
 @dataclass(frozen=True)
-class Demands:
+class Constraints:
     schema: Schema | None = None
     """What an answer that is no call must fit."""
     tools: Mapping[str, Tool] = field(default_factory=dict)
@@ -33,7 +33,7 @@ class Demands:
     in_reasoning: bool = False
 
     @property
-    def constrain(self) -> bool:
+    def active(self) -> bool:
         return self.schema is not None or self.must_call or any(tool.strict for tool in self.tools.values())
 
     @property
@@ -44,30 +44,31 @@ class Demands:
         )
 
 
-def write_grammar(demands: Demands, *, all_arguments: bool, padded: bool) -> str:
+def write_grammar(constraints: Constraints, *, all_arguments: bool, padded: bool) -> str:
     """Arguments follow their schemas for strict tools, or with `all_arguments`. `padded` allows a space first."""
-    if len(demands.tools) > MAX_TOOLS:
+    if len(constraints.tools) > MAX_TOOLS:
         raise GrammarError(f"a forced or strict call may choose among at most {MAX_TOOLS:,} tools; offer fewer")
-    typed = {name: tool.parameters for name, tool in demands.tools.items() if tool.strict or all_arguments}
-    check_schemas([demands.schema or {}, *typed.values()])
-    rules = [_THOUGHT] if demands.in_reasoning else []
-    gap = r"thought /[ \n]{1,3}/?" if demands.in_reasoning else '" "?' if padded else ""
+    typed = {name: tool.parameters for name, tool in constraints.tools.items() if tool.strict or all_arguments}
+    check_schemas([constraints.schema or {}, *typed.values()])
+    rules = [_THOUGHT] if constraints.in_reasoning else []
+    gap = r"thought /[ \n]{1,3}/?" if constraints.in_reasoning else '" "?' if padded else ""
     answers = []
-    if demands.tools:
-        calls = CallRules(xml=demands.xml)
-        shaped = demands.enforced
+    if constraints.tools:
+        calls = CallRules(xml=constraints.xml)
+        shaped = constraints.enforced
         bodies = [
-            calls.body(name, tool, typed=name in typed, shaped=name in shaped) for name, tool in demands.tools.items()
+            calls.body(name, tool, typed=name in typed, shaped=name in shaped)
+            for name, tool in constraints.tools.items()
         ]
         rules += [*calls.rules, f"call: {' | '.join(bodies)}"]
-        if demands.must_call or demands.schema is not None:
-            answers.append(f'"{CALL_OPEN}" call' + ("" if demands.one_call else f' ("\\n{CALL_OPEN}" call)*'))
+        if constraints.must_call or constraints.schema is not None:
+            answers.append(f'"{CALL_OPEN}" call' + ("" if constraints.one_call else f' ("\\n{CALL_OPEN}" call)*'))
         else:
             rules += [f"lead[lazy]: /(?s:.*){CALL_OPEN}/", "TEXT: /(?s:.*)/"]
             answers.append("(lead call)* TEXT")
-            gap = "thought" if demands.in_reasoning else ""
-    if demands.schema is not None and not demands.must_call:
-        rules.append(f"document: {json_rule(demands.schema)}")
+            gap = "thought" if constraints.in_reasoning else ""
+    if constraints.schema is not None and not constraints.must_call:
+        rules.append(f"document: {json_rule(constraints.schema)}")
         answers.append("document")
     # Forcing keeps fixed text in the tokens that the model knows it by. A padded tokenizer would spell it wrongly.
     options = f"%llguidance {json.dumps({'no_forcing': padded})}"

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.text.grammar.lark import Demands, write_grammar
+from ninfer_cli.text.grammar.lark import Constraints, write_grammar
 from ninfer_cli.text.grammar.normalise import answer_schema, without_inert_keywords
 from ninfer_cli.text.grammar.schemas import GrammarError
 from ninfer_cli.text.output.syntax import ANSWER_GAP, THINK_CLOSE
@@ -37,7 +37,7 @@ _PARSER_LIMITS: dict[str, Any] = {
 through. They stay finite because a mask is computed on the thread that serves every request."""
 
 
-class Guide:
+class GrammarMatcher:
     """One reply's place in a grammar.
 
     All state is in the matcher, reasoning included, and no rule uses what would disable its rollback.
@@ -45,16 +45,16 @@ class Guide:
 
     def __init__(self, start: "LLMatcher", tokenizer: Tokenizer, mask: Mask | None = None) -> None:
         self._start = start
-        self._matcher = start.deep_copy()
+        self._inner = start.deep_copy()
         self._tokenizer = tokenizer
         self._taken: list[int] = []
         self._foreseen: deque[tuple[int, Mask]] = deque()
         """The latest drafts, each with the mask that follows it."""
         self._mask = self._next_mask() if mask is None else mask
 
-    def fresh(self) -> "Guide":
+    def fresh(self) -> "GrammarMatcher":
         """Another guide, from one that has taken no token."""
-        return Guide(self._start, self._tokenizer, self._mask)
+        return GrammarMatcher(self._start, self._tokenizer, self._mask)
 
     def masks(self, drafts: list[int]) -> list[Mask]:
         """What may be drawn next, and then after each draft up to the first that is forbidden or ends the output.
@@ -66,12 +66,12 @@ class Guide:
             for token_id in drafts:
                 if token_id in self._tokenizer.stop_ids or not _allows(masks[-1], token_id):
                     break
-                self._matcher.consume_token(token_id)
+                self._inner.consume_token(token_id)
                 consumed += 1
                 if not (mask := self._next_mask()).any():
                     break
                 masks.append(mask)
-        if consumed and (self._matcher.is_error() or not self._matcher.rollback(consumed)):
+        if consumed and (self._inner.is_error() or not self._inner.rollback(consumed)):
             self._replay()
         self._foreseen = deque(zip(drafts, masks[1:], strict=False))
         return masks
@@ -79,7 +79,7 @@ class Guide:
     @property
     def satisfied(self) -> bool:
         """Whether the output may end here."""
-        return self._matcher.is_accepting()
+        return self._inner.is_accepting()
 
     @property
     def exhausted(self) -> bool:
@@ -87,7 +87,7 @@ class Guide:
         return not self._tokenizer.stop_ids and not self._mask.any()
 
     def take(self, token_id: int) -> None:
-        self._matcher.consume_token(token_id)
+        self._inner.consume_token(token_id)
         self._taken.append(token_id)
         if self._foreseen and self._foreseen[0][0] == token_id:
             self._mask = self._foreseen.popleft()[1]
@@ -103,13 +103,13 @@ class Guide:
         self._mask = self._next_mask()
 
     def _replay(self) -> None:
-        self._matcher = self._start.deep_copy()
-        self._matcher.consume_tokens(self._taken)
+        self._inner = self._start.deep_copy()
+        self._inner.consume_tokens(self._taken)
 
     def _next_mask(self) -> Mask:
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32).copy()
-        if self._matcher.is_error():
-            raise _failure(self._matcher.get_error())
+        mask = np.frombuffer(self._inner.compute_bitmask(), np.uint32).copy()
+        if self._inner.is_error():
+            raise _failure(self._inner.get_error())
         word, bit = divmod(self._tokenizer.tokenizer_size, 32)
         if int(mask[word]) >> bit & 1:
             if not self.satisfied:
@@ -124,7 +124,7 @@ def _allows(mask: Mask, token_id: int) -> bool:
     return token_id // 32 < len(mask) and bool(int(mask[token_id // 32]) >> token_id % 32 & 1)
 
 
-class GuideMaker:
+class GrammarCompiler:
     """Compiles grammars for one tokenizer. Any thread may call it."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -141,39 +141,42 @@ class GuideMaker:
                 self._built = LLTokenizer(TokenizerWrapper(_Vocabulary(self._tokenizer)))
             return self._built
 
-    def compile(self, demands: Demands) -> Guide:
+    def compile(self, constraints: Constraints) -> GrammarMatcher:
         """Tools that are not strict follow their schemas too if a call is forced and all of those can be enforced."""
-        demands = _enforceable(demands)
-        if demands.must_call and not all(tool.strict for tool in demands.tools.values()):
+        constraints = _enforceable(constraints)
+        if constraints.must_call and not all(tool.strict for tool in constraints.tools.values()):
             with suppress(GrammarError):
-                return self._compile(demands, all_arguments=True)
-        return self._compile(demands, all_arguments=False)
+                return self._compile(constraints, all_arguments=True)
+        return self._compile(constraints, all_arguments=False)
 
-    def _compile(self, demands: Demands, *, all_arguments: bool) -> Guide:
+    def _compile(self, constraints: Constraints, *, all_arguments: bool) -> GrammarMatcher:
         from llguidance import LLMatcher, LLParserLimits
 
-        grammar = write_grammar(demands, all_arguments=all_arguments, padded=not self._tokenizer.byte_level)
-        matcher = LLMatcher(
+        grammar = write_grammar(constraints, all_arguments=all_arguments, padded=not self._tokenizer.byte_level)
+        inner = LLMatcher(
             self.warm_up(), grammar, log_level=0, limits=LLParserLimits(**_PARSER_LIMITS, verbose_errors=False)
         )
-        if matcher.is_error():
-            raise _failure(matcher.get_error())
-        guide = Guide(matcher, self._tokenizer)
-        if demands.in_reasoning and self._tokenizer.byte_level:  # What is wrong at the answer's start should show now.
-            trial = guide.fresh()
+        if inner.is_error():
+            raise _failure(inner.get_error())
+        matcher = GrammarMatcher(inner, self._tokenizer)
+        if (
+            constraints.in_reasoning and self._tokenizer.byte_level
+        ):  # What is wrong at the answer's start should show now.
+            trial = matcher.fresh()
             trial.close_reasoning()
             for token_id in self._tokenizer.encode(ANSWER_GAP):  # The most whitespace that may come before it.
                 trial.take(token_id)
-        return guide
+        return matcher
 
 
-def _enforceable(demands: Demands) -> Demands:
+def _enforceable(constraints: Constraints) -> Constraints:
     """Return the same demands, with schemas in the form that llguidance takes."""
-    schema = None if demands.schema is None else without_inert_keywords(answer_schema(demands.schema))
+    schema = None if constraints.schema is None else without_inert_keywords(answer_schema(constraints.schema))
     tools = {
-        name: replace(tool, parameters=without_inert_keywords(tool.parameters)) for name, tool in demands.tools.items()
+        name: replace(tool, parameters=without_inert_keywords(tool.parameters))
+        for name, tool in constraints.tools.items()
     }
-    return replace(demands, schema=schema, tools=tools)
+    return replace(constraints, schema=schema, tools=tools)
 
 
 class _Vocabulary:

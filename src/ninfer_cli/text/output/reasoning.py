@@ -30,7 +30,7 @@ def open_end(text: str, patterns: Sequence[str]) -> int:
     return len(text)
 
 
-class Stops:
+class StopMatcher:
     """Passes text on up to the first stop string to be completed, holding back what may become one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
@@ -74,8 +74,8 @@ class OutputParser:
         self._held = ""
         self._previous = "\n"
         """The character before the held text."""
-        self._reasoning_stops = Stops(reasoning_stop)
-        self._answer_stops = Stops(stop)
+        self._reasoning_stops = StopMatcher(reasoning_stop)
+        self._answer_stops = StopMatcher(stop)
 
     @property
     def matched_stop(self) -> str | None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
-from ninfer_cli.text.output.reasoning import OutputParser, Stops
+from ninfer_cli.text.output.reasoning import OutputParser, StopMatcher
 from ninfer_cli.text.tools.calls import MALFORMED_CALL, CallDelta, Tool
 from ninfer_cli.text.tools.parser import CallParser, Event
 
@@ -15,7 +15,7 @@ class Calling:
 
     tools: Mapping[str, Tool] = field(default_factory=dict)
     parallel: bool = True
-    guided: bool = False
+    constrained: bool = False
     """Whether a grammar shapes the output. It does not see into the reasoning, so calls there do not count."""
     enforced: frozenset[str] = frozenset()
     """The tools whose arguments the grammar shapes."""
@@ -26,7 +26,7 @@ class Calling:
 
 
 @dataclass
-class Part:
+class TurnPart:
     """What became certain: first reasoning, then text, then calls."""
 
     reasoning: str = ""
@@ -91,9 +91,9 @@ class TurnParser:
             raw=raw,
         )
         self._calling = calling
-        self._stops = Stops(stop if tools else ())
+        self._stops = StopMatcher(stop if tools else ())
         self._calls = CallParser(tools, calling.enforced, calling.forbidden) if tools else None
-        self._early = _EarlyCalls(calling) if tools and (in_reasoning or may_open) and not calling.guided else None
+        self._early = _EarlyCalls(calling) if tools and (in_reasoning or may_open) and not calling.constrained else None
         self._undecided = calling.or_json
 
     @property
@@ -110,7 +110,7 @@ class TurnParser:
         """Whether the one call that is allowed has been made. What follows it is dropped."""
         return self.complete_calls > 0 and not self._calling.parallel
 
-    def feed(self, text: str, *, last: bool = False, finished: bool = False) -> list[Part]:
+    def feed(self, text: str, *, last: bool = False, finished: bool = False) -> list[TurnPart]:
         """Take more text, and give at least one part. `finished`: the model itself made this text the `last`."""
         reasoning, answer = self.output.feed(text, last=last)
         last = last or self.output.matched_stop is not None
@@ -129,7 +129,7 @@ class TurnParser:
         events += [answer] if self._calls is None else self._calls.feed(answer, last=last, finished=finished)
         return self._parts(reasoning, events, last)
 
-    def _parts(self, reasoning: str, events: list[Event], last: bool) -> list[Part]:
+    def _parts(self, reasoning: str, events: list[Event], last: bool) -> list[TurnPart]:
         parts: list[tuple[list[str], list[CallDelta]]] = [([], [])]
         for event in [*events, None] if last else events:
             if self.full or self._stops.matched is not None:
@@ -143,7 +143,7 @@ class TurnParser:
                 parts[-1][1].append(event)
                 self.complete_calls += event.done
         return [
-            Part("" if at else reasoning, "".join(texts), _joined(calls)) for at, (texts, calls) in enumerate(parts)
+            TurnPart("" if at else reasoning, "".join(texts), _joined(calls)) for at, (texts, calls) in enumerate(parts)
         ]
 
 

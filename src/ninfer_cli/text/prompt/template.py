@@ -28,7 +28,7 @@ from ninfer_cli.text.prompt.messages import Conversation, Message
 from ninfer_cli.text.prompt.sandbox import Program
 from ninfer_cli.text.prompt.tool_text import with_calls_as_text, with_result_as_text, with_tools_as_text
 from ninfer_cli.text.strict_json import parse_json
-from ninfer_cli.text.tokens.length_check import refuse_excess
+from ninfer_cli.text.tokens.length_check import check_length_early
 from ninfer_cli.text.tokens.plain_mark import PLAIN_MARK
 from ninfer_cli.text.tokens.segments import SegmentCache
 from ninfer_cli.text.tokens.tokenizer import Resources, Tokenizer
@@ -142,7 +142,7 @@ class ChatTemplate:
         in_reasoning = marked.rstrip().endswith(THINK_OPEN)
         marked += self._tokenizer.as_plain(begun or "")
         if conversation.context is not None:
-            refuse_excess(marked, self._tokenizer, conversation.context)
+            check_length_early(marked, self._tokenizer, conversation.context)
         token_ids = self._segments.encode(marked, salt)
         if not token_ids:
             raise NinferError(f"{self._program.name} renders these messages as nothing; check the template")

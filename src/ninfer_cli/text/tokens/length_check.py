@@ -41,7 +41,7 @@ class FarTooLongError(NinferError):
         self.context = context
 
 
-def refuse_excess(text: str, tokenizer: Tokenizer, context: int) -> None:
+def check_length_early(text: str, tokenizer: Tokenizer, context: int) -> None:
     """Samples find a text of over twice the context. They may mislead, so it is then counted until that is full."""
     if len(text) <= max(MIN_CHARACTERS, context):
         return

@@ -6,24 +6,24 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, ValidationError
 
 from ninfer_cli.server.api.common.blocks import LENIENT, HistoryFields, by_type, text_as
-from ninfer_cli.server.api.common.fields import Fields
+from ninfer_cli.server.api.common.fields import BodyFields
 from ninfer_cli.server.api.common.transcript import Function
 from ninfer_cli.server.http.bodies import MAX_ITEMS, Many
 
-_KINDS: dict[str, type[Fields]] = {}
+_KINDS: dict[str, type[BodyFields]] = {}
 
 
-class Block(HistoryFields):
+class ContentBlock(HistoryFields):
     """By itself, a block of a type that is not read."""
 
     type: str
     cache_control: dict[str, Any] | None = None
 
 
-Blocks = Annotated[Many[Annotated[Block, by_type(_KINDS)]], text_as("text")]
+Blocks = Annotated[Many[Annotated[ContentBlock, by_type(_KINDS)]], text_as("text")]
 
 
-class Tool(Fields):
+class ToolParam(BodyFields):
     type: str = "custom"
     name: str = ""
     description: str = ""
@@ -37,51 +37,51 @@ class Tool(Fields):
         return function | {"strict": True} if self.strict else function
 
 
-class Text(Block):
+class Text(ContentBlock):
     text: str
 
 
-class Thinking(Block):
+class Thinking(ContentBlock):
     thinking: str = ""
     signature: str = ""
 
 
-class ToolUse(Block):
+class ToolUse(ContentBlock):
     id: str
     name: str
     input: dict[str, Any] | str = ""
 
 
-class ToolResult(Block):
+class ToolResult(ContentBlock):
     tool_use_id: str
     content: Blocks = Field(default_factory=list)
     is_error: bool = False
 
 
-class ToolReference(Block):
+class ToolReference(ContentBlock):
     tool_name: str
 
 
 class ChangedTool(HistoryFields):
     name: str = ""
-    definition: Tool | None = None
+    definition: ToolParam | None = None
 
 
-class ToolChange(Block):
+class ToolChange(ContentBlock):
     tool: ChangedTool = ChangedTool()
 
 
-class Source(HistoryFields):
+class MediaSource(HistoryFields):
     type: str
     data: str = ""
     url: str = ""
     content: Blocks = Field(default_factory=list)
 
 
-class Media(Block):
+class Media(ContentBlock):
     """An image, or in the same shape a video, which Anthropic does not have."""
 
-    source: Source = Source(type="none")
+    source: MediaSource = MediaSource(type="none")
 
     @property
     def uri(self) -> str | None:
@@ -90,19 +90,19 @@ class Media(Block):
         return self.source.url if self.source.type == "url" else None
 
 
-class Document(Block):
-    source: Source = Source(type="none")
+class Document(ContentBlock):
+    source: MediaSource = MediaSource(type="none")
     title: str = ""
     context: str = ""
 
 
-class SearchResult(Block):
+class SearchResult(ContentBlock):
     source: str = ""
     title: str = ""
     content: Blocks = Field(default_factory=list)
 
 
-class Compaction(Block):
+class Compaction(ContentBlock):
     content: str = ""
 
 
@@ -122,7 +122,7 @@ _KINDS.update(
 )
 
 
-class Turn(HistoryFields):
+class MessageParam(HistoryFields):
     role: Literal["user", "assistant", "system"]
     content: Blocks = Field(default_factory=list)
 
@@ -138,10 +138,10 @@ def _read_history(turns: object) -> object:
     read = list(turns)
     with suppress(ValidationError):
         for index, given in enumerate(turns):
-            turn = Turn.model_validate(given, context=LENIENT)
+            turn = MessageParam.model_validate(given, context=LENIENT)
             if index < len(turns) - 1 or turn.has_results:
                 read[index] = turn
     return read
 
 
-Turns = Annotated[Many[Turn], BeforeValidator(_read_history)]
+MessageParams = Annotated[Many[MessageParam], BeforeValidator(_read_history)]

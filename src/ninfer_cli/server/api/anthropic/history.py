@@ -31,7 +31,7 @@ def conversation_of(body: MessagesBody, *, vision: bool = False) -> Conversation
 
 
 class _Reader:
-    def __init__(self, tools: list[blocks.Tool], vision: bool) -> None:
+    def __init__(self, tools: list[blocks.ToolParam], vision: bool) -> None:
         self.transcript = Transcript(vision=vision)
         self.where: str | None = None
         """The message being read, if it may hold images and video."""
@@ -51,7 +51,7 @@ class _Reader:
                     raise invalid(where, "needs a name that no other tool has")
                 (self.unlisted if tool.defer_loading and loadable else self.listed)[tool.name] = tool.function()
 
-    def instructions(self, content: list[blocks.Block]) -> None:
+    def instructions(self, content: list[blocks.ContentBlock]) -> None:
         join = False
         for block in content:
             text = self._text(block)
@@ -62,7 +62,7 @@ class _Reader:
                 join = True
             self._mark(block)
 
-    def user(self, content: list[blocks.Block]) -> None:
+    def user(self, content: list[blocks.ContentBlock]) -> None:
         in_tool_round = False
         for block in content or [blocks.Text(type="text", text="")]:
             if isinstance(block, blocks.ToolResult):
@@ -78,7 +78,7 @@ class _Reader:
                 self.transcript.say("system" if reminder else "user", text, join=True)
             self._mark(block)
 
-    def assistant(self, content: list[blocks.Block]) -> None:
+    def assistant(self, content: list[blocks.ContentBlock]) -> None:
         """Redacted thinking and the records of hosted tools come from another server, and are passed over."""
         for block in content:
             match block:
@@ -92,22 +92,22 @@ class _Reader:
                     self.transcript.say("user", block.content, join=True)
             self._mark(block)
 
-    def _mark(self, *content: blocks.Block) -> None:
+    def _mark(self, *content: blocks.ContentBlock) -> None:
         if any(block.cache_control is not None for block in content):
             self.transcript.mark()
 
-    def _texts(self, content: list[blocks.Block], *headings: str, optional: bool) -> str:
+    def _texts(self, content: list[blocks.ContentBlock], *headings: str, optional: bool) -> str:
         texts = (self._text(block, optional=optional) for block in content)
         return join_parts(filter(None, (*headings, *texts)), PARAGRAPH)
 
-    def _text(self, block: blocks.Block, *, optional: bool = True) -> str:
+    def _text(self, block: blocks.ContentBlock, *, optional: bool = True) -> str:
         match block:
             case blocks.Text():
                 return block.text
             case blocks.Media() if self.where:
                 kind: Kind = "image" if block.type == "image" else "video"
                 return self.transcript.attach(kind, block.uri, self.where, optional=optional)
-            case blocks.Document(source=blocks.Source(type="text" | "content") as source):
+            case blocks.Document(source=blocks.MediaSource(type="text" | "content") as source):
                 return self._texts(source.content, block.title, block.context, source.data, optional=optional)
             case blocks.Document() if self.where:
                 return self.transcript.pass_over(block.type, self.where, optional=optional)
@@ -117,7 +117,9 @@ class _Reader:
                 return self._load(block.tool_name)
             case blocks.ToolChange(type="tool_removal"):
                 return f"The tool {block.tool.name} is no longer available."
-            case blocks.ToolChange(tool=blocks.ChangedTool(definition=blocks.Tool(type="custom") as tool)) if tool.name:
+            case blocks.ToolChange(tool=blocks.ChangedTool(definition=blocks.ToolParam(type="custom") as tool)) if (
+                tool.name
+            ):
                 if tool.name not in self.listed:
                     self.unlisted[tool.name] = tool.function()
                     self._loaded.discard(tool.name)

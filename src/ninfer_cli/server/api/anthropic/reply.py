@@ -7,7 +7,7 @@ from typing import Any
 
 from ninfer_cli.server.api.common.transcript import seal
 from ninfer_cli.server.http.sse import KEEP_ALIVE, frame
-from ninfer_cli.server.response_stream import Answer, Exchange, Outcome, Piece
+from ninfer_cli.server.response_stream import Answer, Outcome, ReplyDelta, ResponseStream
 
 PING = KEEP_ALIVE + frame({"type": "ping"}, "ping")
 OPEN_SIGNATURE = "ninfer"
@@ -41,11 +41,11 @@ class MessageEvents:
         self._index = -1
         self._open: str | None = None
 
-    async def frames(self, exchange: Exchange) -> AsyncIterator[str]:
+    async def frames(self, stream: ResponseStream) -> AsyncIterator[str]:
         """The message starts when it leaves the queue, since only then are its cached tokens known."""
         started = False
-        async for _, event in exchange:
-            if isinstance(event, Piece):
+        async for _, event in stream:
+            if isinstance(event, ReplyDelta):
                 yield "".join(self._piece(event))
             elif isinstance(event, Outcome):
                 yield self._close()
@@ -55,7 +55,7 @@ class MessageEvents:
                 started = True
                 yield _event("message_start", message=_message(self._model, [], _usage(event.total, event.cached)))
 
-    def _piece(self, piece: Piece) -> Iterator[str]:
+    def _piece(self, piece: ReplyDelta) -> Iterator[str]:
         if piece.reasoning:
             if self._open != "thinking":
                 yield self._begin({"type": "thinking", "thinking": "", "signature": ""})

@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from ninfer_cli.server.api.anthropic.blocks import Blocks, Tool, Turns
+from ninfer_cli.server.api.anthropic.blocks import Blocks, MessageParams, ToolParam
 from ninfer_cli.server.api.common.conversation import ConversationFields
-from ninfer_cli.server.api.common.fields import Fields, Whole, invalid
+from ninfer_cli.server.api.common.fields import BodyFields, Whole, invalid
 from ninfer_cli.server.http.bodies import Many
 from ninfer_cli.text.prompt.messages import Conversation
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
@@ -15,26 +15,26 @@ from ninfer_cli.text.tokens.tokenizer import Tokenizer
 _CHOICES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 
 
-class ToolChoice(Fields):
+class ToolChoice(BodyFields):
     type: Literal["auto", "none", "any", "tool"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
 
 
-class ContextEdit(Fields):
+class ContextEdit(BodyFields):
     type: str
     keep: Any = None
 
 
-class ContextManagement(Fields):
+class ContextManagement(BodyFields):
     edits: Many[ContextEdit] = Field(default_factory=list)
 
 
 class MessagesBody(ConversationFields):
-    messages: Turns
+    messages: MessageParams
     system: Blocks = Field(default_factory=list)
     max_tokens: Whole | None = Field(None, ge=0)
-    tools: Many[Tool] = Field(default_factory=list)
+    tools: Many[ToolParam] = Field(default_factory=list)
     tool_choice: ToolChoice = ToolChoice()
     context_management: ContextManagement = ContextManagement()
 
@@ -43,7 +43,7 @@ class MessagesBody(ConversationFields):
         return self.thinking is not None and self.thinking.display == "omitted"
 
     def settings(self, conversation: Conversation, tokenizer: Tokenizer, defaults: Mapping[str, Any]) -> dict[str, Any]:
-        """Keywords for `Gateway.prepare`. `defaults` are the server's."""
+        """Keywords for `ServedModel.prepare`. `defaults` are the server's."""
         choice = self.tool_choice
         if choice.type == "tool" and not choice.name:
             raise invalid("tool_choice.name", "is missing")

@@ -11,7 +11,7 @@ from ninfer_cli.server.api.chat.tools import choose_tools, function_tools
 from ninfer_cli.server.api.common.conversation import ConversationFields
 from ninfer_cli.server.api.common.fields import ChoiceFields, Whole, invalid
 from ninfer_cli.server.http.bodies import Many
-from ninfer_cli.server.served_model import Gateway
+from ninfer_cli.server.served_model import ServedModel
 from ninfer_cli.text.prompt.messages import Conversation
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
 
@@ -23,9 +23,9 @@ class ChatBody(ChoiceFields, ConversationFields):
     logprobs: bool | None = None
     top_logprobs: Whole = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
 
-    async def prepare(self, gateway: Gateway) -> Request:
-        conversation, settings = await gateway.work(self.translate, gateway.tokenizer, gateway.model.vision)
-        return await gateway.prepare(conversation, **settings)
+    async def prepare(self, served: ServedModel) -> Request:
+        conversation, settings = await served.work(self.translate, served.tokenizer, served.card.vision)
+        return await served.prepare(conversation, **settings)
 
     def translate(self, tokenizer: Tokenizer, vision: bool) -> tuple[Conversation, dict[str, Any]]:
         if self.top_logprobs and self.logprobs is False:

@@ -10,8 +10,8 @@ from ninfer_cli.engine.request.frontend import Request
 from ninfer_cli.server.api.chat.request import ChatBody
 from ninfer_cli.server.api.common.choices import Json, chunks, envelope, finish_reason, token_logprobs, totals, whole
 from ninfer_cli.server.http.sse import EventStream
-from ninfer_cli.server.response_stream import Answer, Piece
-from ninfer_cli.server.served_model import Gateway
+from ninfer_cli.server.response_stream import Answer, ReplyDelta
+from ninfer_cli.server.served_model import ServedModel
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
 from ninfer_cli.text.tools.calls import CallDelta
 
@@ -21,22 +21,22 @@ router = APIRouter()
 @router.post("/v1/chat/completions")
 @router.post("/chat/completions")
 async def chat_completions(http: Http) -> Response:
-    gateway = Gateway.of(http)
-    body = await gateway.read(http, ChatBody)
-    request = await body.prepare(gateway)
-    exchange = gateway.start(http, request, body.n)
+    served = ServedModel.of(http)
+    body = await served.read(http, ChatBody)
+    request = await body.prepare(served)
+    stream = served.start(http, request, body.n)
     if body.stream:
-        head = envelope("chatcmpl", "chat.completion.chunk", gateway)
-        deltas, padded = _Deltas(gateway.tokenizer), gateway.options.usage_chunk_choice
-        return EventStream(exchange, chunks(exchange, body, head, deltas, usage_choice=padded))
-    head = envelope("chatcmpl", "chat.completion", gateway)
-    answers = await exchange.collect()
+        head = envelope("chatcmpl", "chat.completion.chunk", served)
+        deltas, padded = _Deltas(served.tokenizer), served.options.usage_chunk_choice
+        return EventStream(stream, chunks(stream, body, head, deltas, usage_choice=padded))
+    head = envelope("chatcmpl", "chat.completion", served)
+    answers = await stream.collect()
 
     def completion() -> Json:
         choices = [_choice(index, answer, request) for index, answer in enumerate(answers)]
         return {**head, "choices": choices, **totals([answer.outcome for answer in answers], body.n)}
 
-    return await whole(gateway, completion)
+    return await whole(served, completion)
 
 
 def _choice(index: int, answer: Answer, request: Request) -> Json:
@@ -67,7 +67,7 @@ class _Deltas:
     def opening(self, index: int) -> Json:
         return {"index": index, "delta": {"role": "assistant", "content": None}, "finish_reason": None}
 
-    def middle(self, index: int, piece: Piece) -> Json | None:
+    def middle(self, index: int, piece: ReplyDelta) -> Json | None:
         delta: Json = {}
         if piece.reasoning:
             delta["reasoning_content"] = piece.reasoning

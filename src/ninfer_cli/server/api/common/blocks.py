@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, BeforeValidator, ValidationError, ValidationInfo, field_validator, model_validator
 
-from ninfer_cli.server.api.common.fields import Fields
+from ninfer_cli.server.api.common.fields import BodyFields
 from ninfer_cli.server.http.bodies import MAX_ITEMS
 from ninfer_cli.text.strict_json import as_text
 
@@ -14,7 +14,7 @@ LENIENT = "lenient"
 """Earlier turns are validated with this context, since refusing one would end its conversation."""
 
 
-class HistoryFields(Fields):
+class HistoryFields(BodyFields):
     """In the `LENIENT` context, a missing member is empty, and a mistyped one is its JSON text or its default."""
 
     @model_validator(mode="before")

@@ -11,8 +11,8 @@ from starlette.responses import Response
 from ninfer_cli.engine.request.reply import TokenLogprob
 from ninfer_cli.server.api.common.fields import ChoiceFields
 from ninfer_cli.server.http.sse import frame
-from ninfer_cli.server.response_stream import Exchange, Outcome, Piece, Progress
-from ninfer_cli.server.served_model import Gateway
+from ninfer_cli.server.response_stream import Outcome, Progress, ReplyDelta, ResponseStream
+from ninfer_cli.server.served_model import ServedModel
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
 
 DONE = "data: [DONE]\n\n"
@@ -27,41 +27,41 @@ class Choices(Protocol):
 
     def opening(self, index: int) -> Json | None: ...
 
-    def middle(self, index: int, piece: Piece) -> Json | None:
+    def middle(self, index: int, piece: ReplyDelta) -> Json | None:
         """None if the piece has nothing to show."""
 
     def blank(self, index: int) -> Json: ...
 
 
-def envelope(prefix: str, kind: str, gateway: Gateway) -> Json:
+def envelope(prefix: str, kind: str, served: ServedModel) -> Json:
     identity = f"{prefix}-{secrets.token_hex(12)}"
-    return {"id": identity, "object": kind, "created": int(time.time()), "model": gateway.model.id}
+    return {"id": identity, "object": kind, "created": int(time.time()), "model": served.card.id}
 
 
-async def whole(gateway: Gateway, build: Callable[[], object]) -> Response:
+async def whole(served: ServedModel, build: Callable[[], object]) -> Response:
     """A JSON response of any size. `iterencode` lets other threads run, where `dumps` would hold the GIL throughout."""
     encoder = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
-    content = await gateway.work(lambda: "".join(encoder.iterencode(build())).encode())
+    content = await served.work(lambda: "".join(encoder.iterencode(build())).encode())
     return Response(content, media_type="application/json")
 
 
 async def chunks(
-    exchange: Exchange, body: ChoiceFields, head: Json, choices: Choices, *, usage_choice: bool
+    stream: ResponseStream, body: ChoiceFields, head: Json, choices: Choices, *, usage_choice: bool
 ) -> AsyncIterator[str]:
     """OpenAI's stream. Its last JSON chunk has `timings`. `usage_choice` is for clients that need a choice in each."""
-    indices = range(len(exchange.jobs))
+    indices = range(len(stream.jobs))
     for index in indices:
         if opening := choices.opening(index):
             yield frame({**head, "choices": [opening]})
     timed = body.timings_per_token
     counts = [0 for _ in indices]
     outcomes = {}
-    async for index, event in exchange:
-        if isinstance(event, Piece):
+    async for index, event in stream:
+        if isinstance(event, ReplyDelta):
             choice = choices.middle(index, event)
             if timed:
                 counts[index] += len(event.token_ids)
-                timings = exchange.timings(index) | {"predicted_n": counts[index]}
+                timings = stream.timings(index) | {"predicted_n": counts[index]}
                 yield frame({**head, "choices": [choice or choices.blank(index)], "timings": timings})
             elif choice:
                 yield frame({**head, "choices": [choice]})

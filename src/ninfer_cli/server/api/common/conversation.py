@@ -5,7 +5,15 @@ from typing import Any, Literal
 from pydantic import AliasChoices, Field
 
 from ninfer_cli.engine.request.settings import MAX_COUNT
-from ninfer_cli.server.api.common.fields import Fields, GenerationFields, ResponseFormat, Value, Whole, first, invalid
+from ninfer_cli.server.api.common.fields import (
+    BodyFields,
+    GenerationFields,
+    ResponseFormat,
+    Value,
+    Whole,
+    first,
+    invalid,
+)
 from ninfer_cli.server.api.common.unsupported import unsupported
 from ninfer_cli.text.prompt.messages import Conversation
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
@@ -14,7 +22,7 @@ MAX_EFFORT_CHARACTERS = 16
 _PRESERVES = {"all_turns": True, "current_turn": False}
 
 
-class Reasoning(Fields):
+class ReasoningConfig(BodyFields):
     """The `reasoning` object of Responses and of OpenRouter."""
 
     enabled: bool | None = None
@@ -23,7 +31,7 @@ class Reasoning(Fields):
     context: str = "auto"
 
 
-class Thinking(Fields):
+class ThinkingConfig(BodyFields):
     """The `thinking` object of Anthropic and of DeepSeek."""
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "enabled"
@@ -31,7 +39,7 @@ class Thinking(Fields):
     display: str = ""
 
 
-class TextConfig(Fields):
+class TextConfig(BodyFields):
     format: ResponseFormat | None = None
 
 
@@ -53,8 +61,8 @@ class ConversationFields(GenerationFields):
             "thinking_budget", "thinking_budget_tokens", "thinking_token_budget", "reasoning_budget_tokens"
         ),
     )
-    reasoning: Reasoning = Reasoning()
-    thinking: Thinking | None = None
+    reasoning: ReasoningConfig = ReasoningConfig()
+    thinking: ThinkingConfig | None = None
     chat_template_kwargs: dict[str, Any] = Field({})
     text: TextConfig = TextConfig()
     output_config: OutputConfig = OutputConfig()

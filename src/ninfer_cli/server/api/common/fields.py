@@ -32,7 +32,7 @@ def first(*values: Value | None) -> Value | None:
     return next((value for value in values if value is not None), None)
 
 
-class Fields(BaseModel):
+class BodyFields(BaseModel):
     """Types are strict, a null is a field left out, and unknown fields are ignored."""
 
     model_config = ConfigDict(strict=True)
@@ -43,7 +43,7 @@ class Fields(BaseModel):
         return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
 
 
-class NamedSchema(Fields):
+class NamedSchema(BodyFields):
     schema_: dict[str, Any] | None = Field(None, alias="schema")
 
 
@@ -63,7 +63,7 @@ class ResponseFormat(NamedSchema):
         return {"type": "object"} if schema is None else schema
 
 
-class GenerationFields(Fields):
+class GenerationFields(BodyFields):
     """Every generating route takes these fields, and refuses the known ones that its own body does not declare."""
 
     model: str = ""
@@ -136,7 +136,7 @@ class GenerationFields(Fields):
         return schema
 
 
-class StreamOptions(Fields):
+class StreamOptions(BodyFields):
     include_usage: bool = False
 
 

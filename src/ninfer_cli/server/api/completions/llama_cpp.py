@@ -15,8 +15,8 @@ from ninfer_cli.server.api.completions.request import Alternatives, RawFields
 from ninfer_cli.server.http.bodies import Many
 from ninfer_cli.server.http.sse import EventStream, frame
 from ninfer_cli.server.model_card import ModelCard
-from ninfer_cli.server.response_stream import Answer, Exchange, Outcome, Piece
-from ninfer_cli.server.served_model import Gateway
+from ninfer_cli.server.response_stream import Answer, Outcome, ReplyDelta, ResponseStream
+from ninfer_cli.server.served_model import ServedModel
 
 MAX_RESPONSE_FIELDS = 64
 _STOP_TYPES = {"stop-token": "eos", "stop-string": "word"}
@@ -24,7 +24,7 @@ _STOP_TYPES = {"stop-token": "eos", "stop-string": "word"}
 router = APIRouter()
 
 
-class CompletionBody(RawFields):
+class LlamaCompletionBody(RawFields):
     n_probs: Alternatives = 0
     return_tokens: bool = False
     response_fields: Many[Annotated[str, Field(max_length=256)]] = Field([], max_length=MAX_RESPONSE_FIELDS)
@@ -33,38 +33,38 @@ class CompletionBody(RawFields):
 @router.post("/completion")
 @router.post("/completions")
 async def completion(http: Http) -> Response:
-    gateway = Gateway.of(http)
-    body = await gateway.read(http, CompletionBody)
-    requests = await body.prepare(gateway, top_logprobs=body.n_probs or body.logprobs or None)
-    exchange = gateway.start(http, requests, body.n)
+    served = ServedModel.of(http)
+    body = await served.read(http, LlamaCompletionBody)
+    requests = await body.prepare(served, top_logprobs=body.n_probs or body.logprobs or None)
+    stream = served.start(http, requests, body.n)
     if body.stream:
-        return EventStream(exchange, _frames(exchange, body, gateway.model))
-    answers = await exchange.collect()
+        return EventStream(stream, _frames(stream, body, served.card))
+    answers = await stream.collect()
 
     def results() -> Json | list[Json]:
         found = [
-            _selected(_result(index, answer, job.request, body, gateway.model), body.response_fields)
-            for index, (job, answer) in enumerate(zip(exchange.jobs, answers, strict=True))
+            _selected(_result(index, answer, job.request, body, served.card), body.response_fields)
+            for index, (job, answer) in enumerate(zip(stream.jobs, answers, strict=True))
         ]
         return found if len(found) > 1 else found[0]
 
-    return await whole(gateway, results)
+    return await whole(served, results)
 
 
-async def _frames(exchange: Exchange, body: CompletionBody, model: ModelCard) -> AsyncIterator[str]:
+async def _frames(stream: ResponseStream, body: LlamaCompletionBody, model: ModelCard) -> AsyncIterator[str]:
     """A choice ends with the frame whose `stop` is true. There is no `[DONE]`."""
-    counts = [0] * len(exchange.jobs)
-    async for index, event in exchange:
-        request = exchange.jobs[index].request
+    counts = [0] * len(stream.jobs)
+    async for index, event in stream:
+        request = stream.jobs[index].request
         if isinstance(event, Outcome):
             yield frame(_selected(_last(index, event, request, model), body.response_fields))
             continue
         data: Json = {"index": index, "content": "", "tokens": [], "stop": False}
-        if isinstance(event, Piece):
+        if isinstance(event, ReplyDelta):
             counts[index] += len(event.token_ids)
             data |= {"content": event.text, "tokens": event.token_ids, **_probabilities(event.logprobs, request)}
             if body.timings_per_token:
-                data["timings"] = exchange.timings(index) | {"predicted_n": counts[index]}
+                data["timings"] = stream.timings(index) | {"predicted_n": counts[index]}
         elif body.return_progress:
             data["prompt_progress"] = prompt_progress(event)
         else:
@@ -72,7 +72,7 @@ async def _frames(exchange: Exchange, body: CompletionBody, model: ModelCard) ->
         yield frame(data | {"tokens_predicted": counts[index], "tokens_evaluated": len(request.prompt.token_ids)})
 
 
-def _result(index: int, answer: Answer, request: Request, body: CompletionBody, model: ModelCard) -> Json:
+def _result(index: int, answer: Answer, request: Request, body: LlamaCompletionBody, model: ModelCard) -> Json:
     return _last(index, answer.outcome, request, model) | {
         "content": answer.text,
         "tokens": answer.token_ids if body.return_tokens else [],

@@ -13,8 +13,8 @@ from ninfer_cli.server.api.common.choices import MIN_LOGPROB, Json, chunks, enve
 from ninfer_cli.server.api.common.unsupported import unsupported
 from ninfer_cli.server.api.completions.request import RawFields
 from ninfer_cli.server.http.sse import EventStream
-from ninfer_cli.server.response_stream import Answer, Piece
-from ninfer_cli.server.served_model import Gateway
+from ninfer_cli.server.response_stream import Answer, ReplyDelta
+from ninfer_cli.server.served_model import ServedModel
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
 
 router = APIRouter()
@@ -26,24 +26,24 @@ class CompletionBody(RawFields):
 
 @router.post("/v1/completions")
 async def completions(http: Http) -> Response:
-    gateway = Gateway.of(http)
-    body = await gateway.read(http, CompletionBody)
+    served = ServedModel.of(http)
+    body = await served.read(http, CompletionBody)
     if body.echo and body.logprobs is not None:
         raise unsupported("echo", "not together with logprobs, since the prompt's tokens are not scored")
-    requests = await body.prepare(gateway, top_logprobs=body.logprobs)
-    exchange = gateway.start(http, requests, body.n)
-    head = envelope("cmpl", "text_completion", gateway)
-    texts = _Texts([request for request in requests for _ in range(body.n)], body, gateway.tokenizer)
+    requests = await body.prepare(served, top_logprobs=body.logprobs)
+    stream = served.start(http, requests, body.n)
+    head = envelope("cmpl", "text_completion", served)
+    texts = _Texts([request for request in requests for _ in range(body.n)], body, served.tokenizer)
     if body.stream:
-        padded = gateway.options.usage_chunk_choice
-        return EventStream(exchange, chunks(exchange, body, head, texts, usage_choice=padded))
-    answers = await exchange.collect()
+        padded = served.options.usage_chunk_choice
+        return EventStream(stream, chunks(stream, body, head, texts, usage_choice=padded))
+    answers = await stream.collect()
 
     def completion() -> Json:
         choices = [texts.finished(index, answer) for index, answer in enumerate(answers)]
         return {**head, "choices": choices, **totals([answer.outcome for answer in answers], body.n)}
 
-    return await whole(gateway, completion)
+    return await whole(served, completion)
 
 
 class _Texts:
@@ -58,7 +58,7 @@ class _Texts:
     def opening(self, index: int) -> Json | None:
         return self.blank(index) | {"text": self._echoes[index]} if self._echoes[index] else None
 
-    def middle(self, index: int, piece: Piece) -> Json | None:
+    def middle(self, index: int, piece: ReplyDelta) -> Json | None:
         logprobs = self._logprobs(index, piece.logprobs) if piece.logprobs else None
         if not piece.text and not logprobs:
             return None

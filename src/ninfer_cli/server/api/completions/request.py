@@ -8,7 +8,7 @@ from ninfer_cli.engine.request.frontend import Request
 from ninfer_cli.ops.batch import MAX_TOP_LOGPROBS
 from ninfer_cli.server.api.common.fields import MAX_CHOICES, ChoiceFields, Whole, invalid
 from ninfer_cli.server.http.bodies import MAX_ITEMS
-from ninfer_cli.server.served_model import Gateway
+from ninfer_cli.server.served_model import ServedModel
 
 Prompt = list[str | int]
 Alternatives = Annotated[Whole, Field(ge=0, le=MAX_TOP_LOGPROBS)]
@@ -19,13 +19,13 @@ class RawFields(ChoiceFields):
     logprobs: Annotated[Alternatives | None, BeforeValidator(lambda value: None if value is False else value)] = None
     """False asks for none, as on the other routes."""
 
-    async def prepare(self, gateway: Gateway, *, top_logprobs: int | None) -> list[Request]:
+    async def prepare(self, served: ServedModel, *, top_logprobs: int | None) -> list[Request]:
         """A request for each prompt."""
-        settings = await gateway.work(self.generation_settings, gateway.tokenizer)
+        settings = await served.work(self.generation_settings, served.tokenizer)
         settings["top_logprobs"] = top_logprobs
         if self.seed < 0:
             settings["seed"] = None
-        return [await gateway.prepare_raw(prompt, **settings) for prompt in await gateway.work(self._prompts)]
+        return [await served.prepare_raw(prompt, **settings) for prompt in await served.work(self._prompts)]
 
     def _prompts(self) -> list[Prompt]:
         """An array that holds a token id is one prompt. Any other array holds several."""

@@ -21,7 +21,7 @@ _MEDIA: dict[str, Kind] = {"input_image": "image", "input_video": "video"}
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParsedRequest:
     conversation: Conversation
     settings: dict[str, Any]
     toolbox: Toolbox
@@ -29,7 +29,9 @@ class Reading:
     """All that the model is given: the previous response's input and output, then the new input."""
 
 
-def read_request(body: ResponsesBody, store: ResponseStore, tokenizer: Tokenizer, vision: bool = False) -> Reading:
+def read_request(
+    body: ResponsesBody, store: ResponseStore, tokenizer: Tokenizer, vision: bool = False
+) -> ParsedRequest:
     earlier = [] if body.previous_response_id is None else store.history(body.previous_response_id)
     sent = store.resolve(body.input)
     new = _parsed(sent)
@@ -53,7 +55,7 @@ def read_request(body: ResponsesBody, store: ResponseStore, tokenizer: Tokenizer
         _add(item, transcript, toolbox, shown, opening=opening)
     tool_settings = toolbox.choose(body.tool_choice)
     conversation = transcript.conversation(toolbox.listed.values(), toolbox.unlisted.values())
-    return Reading(conversation, body.settings(conversation, tokenizer) | tool_settings, toolbox, earlier + sent)
+    return ParsedRequest(conversation, body.settings(conversation, tokenizer) | tool_settings, toolbox, earlier + sent)
 
 
 def _parsed(sent: list[Json]) -> list[items.Item]:
@@ -65,12 +67,12 @@ def _add(
     item: items.Item,
     transcript: Transcript,
     toolbox: Toolbox,
-    shown: Callable[[list[items.Part]], str],
+    shown: Callable[[list[items.ContentPart]], str],
     *,
     opening: bool,
 ) -> None:
     """`shown` is for parts that may be images or video. `opening` is whether only instructions have come so far."""
-    parts: list[items.Part] = []
+    parts: list[items.ContentPart] = []
     match item:
         case items.Message(role="assistant", content=parts):
             transcript.answer(_text(parts, ""))
@@ -78,7 +80,7 @@ def _add(
             transcript.say("user", shown(parts))
         case items.Message(content=parts):
             transcript.say("system", _text(parts))
-        case items.Reasoning():
+        case items.ReasoningItem():
             transcript.think(unseal(item.encrypted_content) or _text(item.content))
         case items.FunctionCall():
             transcript.call(item.call_id, flat_name(item.namespace, item.name), item.arguments)
@@ -99,7 +101,7 @@ def _add(
         transcript.mark()
 
 
-def _with_media(transcript: Transcript, where: str, optional: bool, parts: list[items.Part]) -> str:
+def _with_media(transcript: Transcript, where: str, optional: bool, parts: list[items.ContentPart]) -> str:
     texts = []
     for part in parts:
         if part.type in _MEDIA:
@@ -111,7 +113,7 @@ def _with_media(transcript: Transcript, where: str, optional: bool, parts: list[
     return join_parts(texts, PARAGRAPH)
 
 
-def _text(parts: list[items.Part], gap: str = PARAGRAPH) -> str:
+def _text(parts: list[items.ContentPart], gap: str = PARAGRAPH) -> str:
     return gap.join(
         part.text if part.text is not None else part.refusal or part.encrypted_content or left_out(part.type)
         for part in parts

@@ -6,19 +6,19 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from ninfer_cli.server.api.common.blocks import LENIENT, HistoryFields, by_type, text_as
-from ninfer_cli.server.api.common.fields import Fields
+from ninfer_cli.server.api.common.fields import BodyFields
 from ninfer_cli.server.http.bodies import Many
 
 MAX_NAME_CHARACTERS = 256
 
 
-class Tool(Fields):
+class ToolSpec(BodyFields):
     """By itself, a tool that OpenAI hosts, or one that only its models know."""
 
     type: str
 
 
-class Declared(Tool):
+class Declared(ToolSpec):
     name: str = Field(min_length=1, max_length=MAX_NAME_CHARACTERS)
     description: str = ""
     defer_loading: bool = False
@@ -29,7 +29,7 @@ class FunctionTool(Declared):
     strict: bool = False
 
 
-class InputFormat(Fields):
+class InputFormat(BodyFields):
     type: Literal["text", "grammar"] = "text"
     syntax: Literal["lark", "regex"] = "lark"
     definition: str = ""
@@ -39,44 +39,44 @@ class CustomTool(Declared):
     format: InputFormat = InputFormat()
 
 
-class ToolSearch(Tool):
+class ToolSearch(ToolSpec):
     execution: str = "server"
     description: str = ""
     parameters: dict[str, Any] | None = None
 
 
-_MEMBERS: dict[str, type[Fields]] = {"function": FunctionTool, "custom": CustomTool}
+_MEMBERS: dict[str, type[BodyFields]] = {"function": FunctionTool, "custom": CustomTool}
 
 
 class Namespace(Declared):
-    tools: Many[Annotated[Tool, by_type(_MEMBERS)]]
+    tools: Many[Annotated[ToolSpec, by_type(_MEMBERS)]]
 
 
-Tools = Many[Annotated[Tool, by_type(_MEMBERS | {"namespace": Namespace, "tool_search": ToolSearch})]]
+Tools = Many[Annotated[ToolSpec, by_type(_MEMBERS | {"namespace": Namespace, "tool_search": ToolSearch})]]
 
 
-class Link(Fields):
+class MediaUrl(BodyFields):
     url: str
 
 
-class Part(HistoryFields):
+class ContentPart(HistoryFields):
     type: str
     text: str | None = None
     refusal: str | None = None
     encrypted_content: str | None = None
     """Codex puts a plain task here when one of its agents writes to another."""
-    image_url: str | Link | None = None
-    video_url: str | Link | None = None
+    image_url: str | MediaUrl | None = None
+    video_url: str | MediaUrl | None = None
     """Of an `input_video`, which OpenAI does not have."""
     prompt_cache_breakpoint: dict[str, Any] | None = None
 
     @property
     def source(self) -> str | None:
         given = self.image_url or self.video_url
-        return given.url if isinstance(given, Link) else given
+        return given.url if isinstance(given, MediaUrl) else given
 
 
-Parts = Annotated[Many[Part], text_as("input_text")]
+ContentParts = Annotated[Many[ContentPart], text_as("input_text")]
 
 
 class Item(HistoryFields):
@@ -87,35 +87,35 @@ class Item(HistoryFields):
 
 class Message(Item):
     role: Literal["user", "assistant", "system", "developer"]
-    content: Parts
+    content: ContentParts
 
 
 class AgentMessage(Item):
-    content: Parts = Field(default_factory=list)
+    content: ContentParts = Field(default_factory=list)
 
 
-class Reasoning(Item):
-    content: Parts = Field(default_factory=list)
+class ReasoningItem(Item):
+    content: ContentParts = Field(default_factory=list)
     encrypted_content: str = ""
 
 
-class Call(Item):
+class CallItem(Item):
     call_id: str = ""
     name: str
     namespace: str = ""
 
 
-class FunctionCall(Call):
+class FunctionCall(CallItem):
     arguments: str | dict[str, Any] = ""
 
 
-class CustomCall(Call):
+class CustomCall(CallItem):
     input: str = ""
 
 
 class CallOutput(Item):
     call_id: str = ""
-    output: Parts = Field(default_factory=list)
+    output: ContentParts = Field(default_factory=list)
 
 
 class SearchCall(Item):
@@ -130,10 +130,10 @@ class LoadedTools(Item):
     tools: Tools = Field(default_factory=list)
 
 
-_ITEMS: dict[str, type[Fields]] = {
+_ITEMS: dict[str, type[BodyFields]] = {
     "message": Message,
     "agent_message": AgentMessage,
-    "reasoning": Reasoning,
+    "reasoning": ReasoningItem,
     "function_call": FunctionCall,
     "function_call_output": CallOutput,
     "custom_tool_call": CustomCall,
@@ -159,5 +159,5 @@ def _read_history(sent: list[object]) -> list[object]:
     return read
 
 
-class Input(Fields):
+class Input(BodyFields):
     input: Annotated[Many[_AnyItem], BeforeValidator(_read_history)]

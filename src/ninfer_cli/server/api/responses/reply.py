@@ -10,9 +10,9 @@ from ninfer_cli.engine.request.reply import TokenLogprob
 from ninfer_cli.server.api.common.choices import token_logprobs
 from ninfer_cli.server.api.common.transcript import seal
 from ninfer_cli.server.api.responses.store import Json, item_id, new_response_id
-from ninfer_cli.server.api.responses.tools import Target
+from ninfer_cli.server.api.responses.tools import CallTarget
 from ninfer_cli.server.http.errors import ApiError
-from ninfer_cli.server.response_stream import Outcome, Piece
+from ninfer_cli.server.response_stream import Outcome, ReplyDelta
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
 
 _KINDS = {
@@ -31,7 +31,7 @@ _WHOLE_ESCAPES = re.compile(_STRING_BODY)
 class ResponseWriter:
     """One output item is open at a time. Each event must be encoded before the next is drawn: they share members."""
 
-    def __init__(self, echo: Json, targets: dict[str, Target], tokenizer: Tokenizer, *, sealed: bool) -> None:
+    def __init__(self, echo: Json, targets: dict[str, CallTarget], tokenizer: Tokenizer, *, sealed: bool) -> None:
         self.response: Json = {
             "id": new_response_id(),
             "object": "response",
@@ -62,7 +62,7 @@ class ResponseWriter:
         yield self._event("response.created", response=self.response)
         yield self._event("response.in_progress", response=self.response)
 
-    def write(self, piece: Piece) -> Iterator[Json]:
+    def write(self, piece: ReplyDelta) -> Iterator[Json]:
         self._unsent_logprobs += piece.logprobs
         if piece.reasoning:
             if self._kind != "reasoning":
@@ -74,7 +74,7 @@ class ResponseWriter:
             yield from self._add(piece.text, logprobs=self._take_logprobs())
         for call in piece.calls:
             if call.name is not None:
-                yield from self._begin_call(self._targets.get(call.name) or Target("function_call", call.name))
+                yield from self._begin_call(self._targets.get(call.name) or CallTarget("function_call", call.name))
             freeform = self._kind == "custom_tool_call"
             yield from self._add(self._freeform.feed(call.arguments) if freeform else call.arguments)
             if call.done:
@@ -110,7 +110,7 @@ class ResponseWriter:
         self._sequence += 1
         return {"type": kind, "sequence_number": self._sequence, **members}
 
-    def _begin_call(self, target: Target) -> Iterator[Json]:
+    def _begin_call(self, target: CallTarget) -> Iterator[Json]:
         self._freeform = FreeformInput()
         members: Json = {"call_id": f"call_{secrets.token_hex(12)}"}
         if target.item_type == "tool_search_call":

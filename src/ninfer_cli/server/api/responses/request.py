@@ -34,7 +34,7 @@ class ResponsesBody(ConversationFields):
     sent_text: Any = Field({"format": {"type": "text"}}, validation_alias="text")
 
     def settings(self, conversation: Conversation, tokenizer: Tokenizer) -> dict[str, Any]:
-        """Keywords for `Gateway.prepare`, but for those about tools."""
+        """Keywords for `ServedModel.prepare`, but for those about tools."""
         logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         settings = self.conversation_settings(conversation, tokenizer)
         return settings | {"top_logprobs": self.top_logprobs if logprobs else None}

@@ -15,43 +15,43 @@ from ninfer_cli.server.api.responses.reply import ResponseWriter
 from ninfer_cli.server.api.responses.request import ResponsesBody
 from ninfer_cli.server.api.responses.store import Json, ResponseStore
 from ninfer_cli.server.http.sse import EventStream, frame
-from ninfer_cli.server.response_stream import Exchange, Outcome, Piece
-from ninfer_cli.server.served_model import Gateway
+from ninfer_cli.server.response_stream import Outcome, ReplyDelta, ResponseStream
+from ninfer_cli.server.served_model import ServedModel
 
 DEFAULT_PAGE = 20
 MAX_PAGE = 100
 
 router = APIRouter()
-_stores: WeakKeyDictionary[Gateway, ResponseStore] = WeakKeyDictionary()
+_stores: WeakKeyDictionary[ServedModel, ResponseStore] = WeakKeyDictionary()
 
 
 @router.post("/v1/responses")
 async def create_response(http: Http) -> Response:
-    gateway = Gateway.of(http)
-    body = await gateway.read(http, ResponsesBody)
-    reading = await gateway.work(read_request, body, _store(gateway), gateway.tokenizer, gateway.model.vision)
-    request = await gateway.prepare(reading.conversation, **reading.settings)
-    exchange = gateway.start(http, request)
+    served = ServedModel.of(http)
+    body = await served.read(http, ResponsesBody)
+    parsed = await served.work(read_request, body, _store(served), served.tokenizer, served.card.vision)
+    request = await served.prepare(parsed.conversation, **parsed.settings)
+    stream = served.start(http, request)
     sampling = request.sampling
-    echo = body.echo() | {"model": gateway.model.id, "temperature": sampling.temperature, "top_p": sampling.top_p}
+    echo = body.echo() | {"model": served.card.id, "temperature": sampling.temperature, "top_p": sampling.top_p}
     sealed = "reasoning.encrypted_content" in body.include
-    writer = ResponseWriter(echo, reading.toolbox.targets, gateway.tokenizer, sealed=sealed)
-    events = _events(gateway, exchange, writer, reading.items if body.store else None)
+    writer = ResponseWriter(echo, parsed.toolbox.targets, served.tokenizer, sealed=sealed)
+    events = _events(served, stream, writer, parsed.items if body.store else None)
     if body.stream:
         frames = (_frames(some) async for some in events)
-        return EventStream(exchange, frames, on_error=lambda error: _frames(writer.fail(error)))
+        return EventStream(stream, frames, on_error=lambda error: _frames(writer.fail(error)))
     async for some in events:
         for _ in some:
             pass
-    return await whole(gateway, lambda: writer.response)
+    return await whole(served, lambda: writer.response)
 
 
 @router.post("/v1/responses/input_tokens")
 async def count_input_tokens(http: Http) -> Response:
-    gateway = Gateway.of(http)
-    body = await gateway.read(http, ResponsesBody)
-    reading = await gateway.work(read_request, body, _store(gateway), gateway.tokenizer, gateway.model.vision)
-    tokens = await gateway.count(reading.conversation, **reading.settings)
+    served = ServedModel.of(http)
+    body = await served.read(http, ResponsesBody)
+    parsed = await served.work(read_request, body, _store(served), served.tokenizer, served.card.vision)
+    tokens = await served.count(parsed.conversation, **parsed.settings)
     return JSONResponse({"object": "response.input_tokens", "input_tokens": tokens})
 
 
@@ -69,38 +69,38 @@ async def cancel() -> Response:
 async def get_response(http: Http, id: str) -> Response:
     if http.query_params.get("stream") == "true":
         raise invalid("stream", "is not supported here, since events are not stored")
-    return Response(_store(Gateway.of(http)).response(id), media_type="application/json")
+    return Response(_store(ServedModel.of(http)).response(id), media_type="application/json")
 
 
 @router.delete("/v1/responses/{id}")
 async def delete_response(http: Http, id: str) -> Response:
-    _store(Gateway.of(http)).delete(id)
+    _store(ServedModel.of(http)).delete(id)
     return JSONResponse({"id": id, "object": "response.deleted", "deleted": True})
 
 
 @router.get("/v1/responses/{id}/input_items")
 async def list_input_items(http: Http, id: str) -> Response:
-    gateway = Gateway.of(http)
-    store = _store(gateway)
-    return await whole(gateway, lambda: _page(store.inputs(id), http.query_params))
+    served = ServedModel.of(http)
+    store = _store(served)
+    return await whole(served, lambda: _page(store.inputs(id), http.query_params))
 
 
-def _store(gateway: Gateway) -> ResponseStore:
-    return _stores.setdefault(gateway, ResponseStore())
+def _store(served: ServedModel) -> ResponseStore:
+    return _stores.setdefault(served, ResponseStore())
 
 
 async def _events(
-    gateway: Gateway, exchange: Exchange, writer: ResponseWriter, inputs: list[Json] | None
+    served: ServedModel, stream: ResponseStream, writer: ResponseWriter, inputs: list[Json] | None
 ) -> AsyncIterator[Iterable[Json]]:
     """With `inputs`, the response is stored, and that before the client learns that it has ended."""
     yield writer.start()
-    async for _, event in exchange:
-        if isinstance(event, Piece):
+    async for _, event in stream:
+        if isinstance(event, ReplyDelta):
             yield writer.write(event)
         elif isinstance(event, Outcome):
             yield writer.finish(event)
     if inputs is not None:
-        writer.response["store"] = await gateway.work(_store(gateway).put, writer.response, inputs)
+        writer.response["store"] = await served.work(_store(served).put, writer.response, inputs)
     yield [writer.last_event()]
 
 

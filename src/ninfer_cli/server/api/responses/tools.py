@@ -21,7 +21,7 @@ log = logging.getLogger("ninfer")
 
 
 @dataclass(frozen=True)
-class Target:
+class CallTarget:
     """What the client is told when the model calls a function."""
 
     item_type: str
@@ -36,10 +36,10 @@ def flat_name(namespace: str, name: str) -> str:
 class Toolbox:
     """A request's tools, and those that its history has loaded, by the names that the model sees."""
 
-    def __init__(self, tools: list[items.Tool]) -> None:
+    def __init__(self, tools: list[items.ToolSpec]) -> None:
         self.listed: dict[str, Function] = {}
         self.unlisted: dict[str, Function] = {}
-        self.targets: dict[str, Target] = {}
+        self.targets: dict[str, CallTarget] = {}
         loadable = any(isinstance(tool, items.ToolSearch) and tool.execution == "client" for tool in tools)
         for index, tool in enumerate(tools):
             if tool.type in _TRAINED_TOOLS:
@@ -52,7 +52,7 @@ class Toolbox:
                 self.targets[name] = target
                 (self.unlisted if deferred and loadable else self.listed)[name] = function
 
-    def load(self, tools: list[items.Tool], *, listed: bool) -> list[Function]:
+    def load(self, tools: list[items.ToolSpec], *, listed: bool) -> list[Function]:
         """Make more tools callable."""
         functions = []
         for tool in tools:
@@ -116,7 +116,7 @@ def in_force(sent: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return tools
 
 
-def _functions(tool: items.Tool, namespace: str = "") -> list[tuple[Function, Target, bool]]:
+def _functions(tool: items.ToolSpec, namespace: str = "") -> list[tuple[Function, CallTarget, bool]]:
     """Each with whether it is deferred. A hosted tool gives none."""
     match tool:
         case items.Namespace():
@@ -127,12 +127,14 @@ def _functions(tool: items.Tool, namespace: str = "") -> list[tuple[Function, Ta
         case items.FunctionTool():
             function = _function(flat_name(namespace, tool.name), tool.description, tool.parameters)
             function |= {"strict": True} if tool.strict else {}
-            return [(function, Target("function_call", tool.name, namespace), tool.defer_loading)]
+            return [(function, CallTarget("function_call", tool.name, namespace), tool.defer_loading)]
         case items.CustomTool():
             function = _freeform(flat_name(namespace, tool.name), tool)
-            return [(function, Target("custom_tool_call", tool.name, namespace), tool.defer_loading)]
+            return [(function, CallTarget("custom_tool_call", tool.name, namespace), tool.defer_loading)]
         case items.ToolSearch(execution="client"):
-            return [(_function(SEARCH, tool.description, tool.parameters), Target("tool_search_call", SEARCH), False)]
+            return [
+                (_function(SEARCH, tool.description, tool.parameters), CallTarget("tool_search_call", SEARCH), False)
+            ]
     return []
 
 
