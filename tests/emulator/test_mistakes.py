@@ -46,7 +46,7 @@ def test_reusing_a_slot_too_early_spoils_a_different_warp_in_each_order():
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        ("NO_WAIT_FOR_PREVIOUS_KERNEL", r"block \(0, 0, 0\): it ended without calling wait_for_previous_kernel"),
+        ("NO_PDL_WAIT", r"block \(0, 0, 0\): it ended without calling pdl_wait"),
         ("COPY_FROM_MISALIGNED", r"planted.cu:\d+: the source of an async copy is misaligned.*offset 8 of allocation"),
         ("COPY_TO_MISALIGNED", "the target of an async copy is misaligned"),
         ("COPY_PAST_SHARED", "outside shared memory: offset 1024 of 1024"),

@@ -31,7 +31,7 @@ extern Index grid_size;
 
 void* shared_memory(u64 layout_bytes, Site site);
 u32 shared_address(const void* pointer, Site site);
-void wait_for_previous_kernel();
+void pdl_wait();
 
 // Lets the other warps run, for a thread that polls. It fails after too many `tries`.
 void give_way(int tries, Site site);
@@ -45,20 +45,20 @@ void ballot(u32 mask, u32* vote, Site site);
 void mma(float* c, const u32* a, u32 b0, u32 b1, Site site);
 void mma_m16n8k8(float* c, u32 top, u32 bottom, u32 b, Site site);
 void mma_m8n8k4(float* d, u32 a0, u32 a1, u32 b0, u32 b1, Site site);
-void mma_bytes(int* c, const u32* a, u32 b0, u32 b1, Site site);
+void mma_s8(int* c, const u32* a, u32 b0, u32 b1, Site site);
 void mma_fp4(float* c, const u32* a_then_b, u32 a_steps, u32 b_steps, Site site);
-void load_matrices(u32* matrices, const void* row, bool transposed, Site site);
-void transpose_matrix(u32* matrix, Site site);
+void ldmatrix_x4(u32* matrices, const void* row, bool transposed, Site site);
+void movmatrix_trans(u32* matrix, Site site);
 
-void copy_async(void* shared, const void* global, bool valid, Site site);
-void copy_bulk(void* shared, const void* global, int bytes, Site site);
-void commit_copies();
-void wait_copies(int pending);
+void cp_async(void* shared, const void* global, bool valid, Site site);
+void tma_load(void* shared, const void* global, int bytes, Site site);
+void cp_async_commit();
+void cp_async_wait(int pending);
 
 float half_to_float(u16 half);
-u32 pack_pair(float low, float high);
-u32 pack_halves(float low, float high);
-u32 multiply_add_pairs(u32 a, u32 b, u32 c);
+u32 pack_bf16x2(float low, float high);
+u32 pack_fp16x2(float low, float high);
+u32 fma_x2(u32 a, u32 b, u32 c);
 u32 permute_bytes(u32 low, u32 high, u32 selector);
 void sincospi(float x, float* sine, float* cosine);
 

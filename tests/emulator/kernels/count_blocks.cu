@@ -1,7 +1,7 @@
 // Each block writes its place in the order of arrival, times `step`. The odd threads leave before the barrier.
 
 extern "C" __global__ void __launch_bounds__(THREADS) count_blocks(int* counter, int* places, int step) {
-  wait_for_previous_kernel();
+  pdl_wait();
   if (threadIdx.x % 2 == 1) {
     return;
   }

@@ -14,16 +14,16 @@ __device__ void show(uint4* out, const Shared& shared) {
 
 extern "C" __global__ void __launch_bounds__(THREADS) pipeline(uint4* out, const uint4* in) {
   Shared& shared = shared_memory<Shared>();
-  wait_for_previous_kernel();
+  pdl_wait();
   show(out, shared);
   for (int slot = 0; slot < GROUPS; ++slot) {
     const bool valid = slot != 1;
     shared.slots[slot] = make_uint4(7, 7, 7, 7);
-    copy_async_or_zero(&shared.slots[slot], valid ? in + slot : nullptr, valid);
-    commit_copies();
+    cp_async_zfill(&shared.slots[slot], valid ? in + slot : nullptr, valid);
+    cp_async_commit();
   }
-  wait_copies<2>();
+  cp_async_wait<2>();
   show(out + GROUPS, shared);
-  wait_copies<0>();
+  cp_async_wait<0>();
   show(out + 2 * GROUPS, shared);
 }

@@ -8,7 +8,7 @@ enum Mistake {
   NO_BARRIER_AFTER_WAIT,
   NO_BARRIER_BEFORE_REUSE,
   NO_STORE,
-  NO_WAIT_FOR_PREVIOUS_KERNEL,
+  NO_PDL_WAIT,
   COPY_FROM_MISALIGNED,
   COPY_TO_MISALIGNED,
   COPY_PAST_SHARED,
@@ -53,19 +53,19 @@ __device__ void fault(int mistake, uint4* out, const uint4* in, int zero) {
   float sums[4] = {};
   switch (mistake) {
     case COPY_FROM_MISALIGNED:
-      copy_async(slot, shifted(in, 8));
+      cp_async(slot, shifted(in, 8));
       break;
     case COPY_TO_MISALIGNED:
-      copy_async(shifted(slot, 8), in);
+      cp_async(shifted(slot, 8), in);
       break;
     case COPY_PAST_SHARED:
-      copy_async(slot + THREADS, in);
+      cp_async(slot + THREADS, in);
       break;
     case MATRIX_ROW_MISALIGNED:
-      load_matrices(fragment, shifted(slot, 2));
+      ldmatrix_x4(fragment, shifted(slot, 2));
       break;
     case MATRIX_ROW_IN_GLOBAL:
-      load_matrices(fragment, in);
+      ldmatrix_x4(fragment, in);
       break;
     case VECTOR_MISALIGNED:
       *out = *shifted(in, 8);
@@ -115,8 +115,8 @@ __device__ void fault(int mistake, uint4* out, const uint4* in, int zero) {
 
 extern "C" __global__ void __launch_bounds__(THREADS) planted(uint4* out, const uint4* in, int mistake, int zero) {
   Shared& shared = shared_memory<Shared>();
-  if (mistake != NO_WAIT_FOR_PREVIOUS_KERNEL) {
-    wait_for_previous_kernel();
+  if (mistake != NO_PDL_WAIT) {
+    pdl_wait();
   }
   if (mistake == SHUFFLE_AFTER_RETURN && threadIdx.x == 3) {
     return;
@@ -125,14 +125,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) planted(uint4* out, const 
   fault(mistake, out, in, zero);
 
   for (int tile = 0; tile < TILES; ++tile) {
-    copy_async(&shared.slot[threadIdx.x], in + tile * THREADS + threadIdx.x);
+    cp_async(&shared.slot[threadIdx.x], in + tile * THREADS + threadIdx.x);
     if (mistake != NO_COMMIT) {
-      commit_copies();
+      cp_async_commit();
     }
     if (mistake == WAIT_TOO_SHORT) {
-      wait_copies<1>();
+      cp_async_wait<1>();
     } else if (mistake != NO_WAIT) {
-      wait_copies<0>();
+      cp_async_wait<0>();
     }
     if (mistake != NO_BARRIER_AFTER_WAIT) {
       __syncthreads();

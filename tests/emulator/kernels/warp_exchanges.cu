@@ -3,7 +3,7 @@
 extern "C" __global__ void __launch_bounds__(THREADS) warp_exchanges(u64* out, const u64* in) {
   constexpr int SEGMENT = 8;
   constexpr u32 LOW_LANES = 0xffffu;
-  wait_for_previous_kernel();
+  pdl_wait();
   const u64 wide = in[threadIdx.x];
   const u32 narrow = static_cast<u32>(wide);
   const bool low = threadIdx.x % WARP < WARP / 2;

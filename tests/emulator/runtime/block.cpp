@@ -101,7 +101,7 @@ void run_block() {
   thread_index.x = first_ready_thread();
   switch_fibre(&host, &threads[thread_index.x].fibre);
   if (!waited_for_previous_kernel) {
-    fail("it ended without calling wait_for_previous_kernel");
+    fail("it ended without calling pdl_wait");
   }
 }
 
@@ -125,7 +125,7 @@ bool any_voted_in_block() {
   return voted_at_last_barrier;
 }
 
-void wait_for_previous_kernel() {
+void pdl_wait() {
   waited_for_previous_kernel = true;
 }
 

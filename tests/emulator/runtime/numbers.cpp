@@ -53,19 +53,19 @@ float half_to_float(u16 half) {
   return finite ? static_cast<float>(from_bits(moved) * BIAS_DIFFERENCE) : from_bits(moved | FLOAT_EXPONENT);
 }
 
-u32 pack_pair(float low, float high) {
+u32 pack_bf16x2(float low, float high) {
   return round_to_bf16(high) << 16 | round_to_bf16(low);
 }
 
-u32 pack_halves(float low, float high) {
+u32 pack_fp16x2(float low, float high) {
   return round_to_fp16(high) << 16 | round_to_fp16(low);
 }
 
 // It rounds to a float on the way, which differs from the instruction only if that is inexact. The product is taken in
 // doubles because the host is slow to multiply subnormal floats.
-u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
+u32 fma_x2(u32 a, u32 b, u32 c) {
   const auto high = [](u32 pair) { return static_cast<double>(from_bits(pair & HIGH_HALF)); };
-  return pack_pair(high(a << 16) * high(b << 16) + high(c << 16), high(a) * high(b) + high(c));
+  return pack_bf16x2(high(a << 16) * high(b << 16) + high(c << 16), high(a) * high(b) + high(c));
 }
 
 // The low three bits of each nibble of the selector pick one of the eight bytes.

@@ -51,7 +51,7 @@ u32 shared_address(const void* pointer, Site site) {
   return offset;
 }
 
-void copy_async(void* shared, const void* global, bool valid, Site site) {
+void cp_async(void* shared, const void* global, bool valid, Site site) {
   check_shared_row(shared, "the target of an async copy", site);
   Queue& queue = queues[thread_index.x];
   if (queue.issued - queue.landed == MAX_COPIES) {
@@ -70,7 +70,7 @@ void copy_async(void* shared, const void* global, bool valid, Site site) {
   memset(shared, POISON, ROW_BYTES);
 }
 
-void copy_bulk(void* shared, const void* global, int bytes, Site site) {
+void tma_load(void* shared, const void* global, int bytes, Site site) {
   check_shared_row(shared, "the start of a bulk copy's target", site);
   check_shared_row(static_cast<char*>(shared) + bytes - ROW_BYTES, "the end of a bulk copy's target", site);
   if (reinterpret_cast<u64>(global) % ROW_BYTES != 0) {
@@ -79,11 +79,11 @@ void copy_bulk(void* shared, const void* global, int bytes, Site site) {
   memcpy(shared, global, bytes);
 }
 
-void commit_copies() {
+void cp_async_commit() {
   ++queues[thread_index.x].groups;
 }
 
-void wait_copies(int pending) {
+void cp_async_wait(int pending) {
   Queue& queue = queues[thread_index.x];
   while (queue.landed != queue.issued && copy_number(queue.landed).group < queue.groups - pending) {
     const Copy& copy = copy_number(queue.landed++);

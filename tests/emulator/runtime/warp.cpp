@@ -311,7 +311,7 @@ void mma(float* c, const u32* a, u32 b0, u32 b1, Site site) {
   meet<compute_mma>(MMA, ALL_LANES, site);
 }
 
-void mma_bytes(int* c, const u32* a, u32 b0, u32 b1, Site site) {
+void mma_s8(int* c, const u32* a, u32 b0, u32 b1, Site site) {
   leave_fragments(c, a, b0, b1);
   meet<compute_bytes>(MMA, ALL_LANES, site);
 }
@@ -342,7 +342,7 @@ void mma_fp4(float* c, const u32* a_then_b, u32 a_steps, u32 b_steps, Site site)
   meet<compute_fp4>(MMA, ALL_LANES, site);
 }
 
-void load_matrices(u32* matrices, const void* row, bool transposed, Site site) {
+void ldmatrix_x4(u32* matrices, const void* row, bool transposed, Site site) {
   check_shared_row(row, "a row of ldmatrix", site);
   operands.result[current_lane()] = matrices;
   operands.row[current_lane()] = row;
@@ -353,7 +353,7 @@ void load_matrices(u32* matrices, const void* row, bool transposed, Site site) {
   }
 }
 
-void transpose_matrix(u32* matrix, Site site) {
+void movmatrix_trans(u32* matrix, Site site) {
   operands.result[current_lane()] = matrix;
   operands.a[0][current_lane()] = *matrix;
   meet<compute_transpose>(TRANSPOSE, ALL_LANES, site);

@@ -149,7 +149,7 @@ class TestDecisions:
     def test_attention_must_not_lose_at_either_context(self, workshop, survey, monkeypatch, short, long, wins):
         target = next(target for target in survey.targets if target.key.startswith("attention/decode"))
         default, *others = target.candidates.values()
-        planted = next(schedule for schedule in others if schedule.keys != default.keys)
+        planted = next(schedule for schedule in others if schedule.block_n != default.block_n)
         target, name = duel(survey, "attention/decode", challenger=planted.name)
         shares, share, race = dict(zip(target.course.contests, (short, long), strict=True)), [1], Rig.race
 
@@ -159,7 +159,7 @@ class TestDecisions:
 
         monkeypatch.setattr(Rig, "race", noting_the_scene)
         workshop.cost = lambda kernel, grid: (
-            LAUNCH_SECONDS * (share[0] if dict(kernel.parameters).get("KEYS") == planted.keys else 1)
+            LAUNCH_SECONDS * (share[0] if dict(kernel.parameters).get("BLOCK_N") == planted.block_n else 1)
         )
         [outcome] = outcomes(workshop, survey, target)
         assert outcome.chosen == (name if wins else "")

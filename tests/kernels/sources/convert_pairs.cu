@@ -9,7 +9,7 @@ struct Results {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) convert_pairs(Results* out, const uint2* in) {
-  wait_for_previous_kernel();
+  pdl_wait();
   const int index = blockIdx.x * THREADS + threadIdx.x;
   const uint2 words = in[index];
   const float low = __uint_as_float(words.x);

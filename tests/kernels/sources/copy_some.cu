@@ -2,7 +2,7 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS) copy_some(uint4* out, const uint4* in) {
   uint4(&shared)[THREADS] = shared_memory<uint4[THREADS]>();
-  wait_for_previous_kernel();
+  pdl_wait();
   const bool valid = threadIdx.x % 3 != 0;
   copy_async_or_zero(&shared[threadIdx.x], valid ? in + threadIdx.x : nullptr, valid);
   commit_copies();

@@ -18,7 +18,7 @@ struct Registers {
 extern "C" __global__ void __launch_bounds__(THREADS)
     matrix_instructions(Registers* registers, const bf16* rows, const int* row_of_thread) {
   Shared& shared = shared_memory<Shared>();
-  wait_for_previous_kernel();
+  pdl_wait();
   copy_async(shared.rows[threadIdx.x], rows + threadIdx.x * SIDE);
   commit_copies();
   wait_copies<0>();

@@ -10,7 +10,7 @@ from ninfer_cli.engine.autotune.workloads import Scene
 from ninfer_cli.evaluate.bench.roofline import short_names
 from ninfer_cli.gpu.device import Gemm, Kernel
 from ninfer_cli.ops.cuda.attention.codecs import CODECS
-from ninfer_cli.ops.cuda.delta import CHUNK, FP16_BYTES, HEAD_SIZE, PLAN_BYTES
+from ninfer_cli.ops.cuda.delta import CHUNK, CHUNK_FACTORS_BYTES, FP16_BYTES, HEAD_SIZE
 from ninfer_cli.ops.cuda.gemm.epilogues import ADD_TO_STREAM, STORE_BF16, STORE_BRANCH, STORE_FP32, STORE_SWIGLU
 from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, ceil_div
 from ninfer_cli.ops.cuda.weights.decoders import DECODERS
@@ -145,7 +145,7 @@ def _delta(kernel: Kernel, scene: Scene) -> Load:
     channel_bytes = value_bytes + 2 * tokens * _number(kernel, "KEY_HEADS") * HEAD_SIZE * BF16_BYTES
     state_value_bytes = FP16_BYTES if dict(kernel.parameters).get("HALF_STATE") else FP32_BYTES
     state_bytes = scene.spans * heads * HEAD_SIZE * HEAD_SIZE * state_value_bytes
-    plan_bytes = scene.spans * ceil_div(scene.tokens, CHUNK) * heads * PLAN_BYTES
+    plan_bytes = scene.spans * ceil_div(scene.tokens, CHUNK) * heads * CHUNK_FACTORS_BYTES
     match kernel.name:
         case "delta_step":
             return Load(task, 2 * state_bytes + channel_bytes + 2 * value_bytes)

@@ -1,7 +1,7 @@
 // Numbers on the tiers whose tensor cores take fp16, and which have no instruction for bf16.
 #pragma once
 
-#include "arch/halves.cuh"
+#include "arch/fp16_saturate.cuh"
 #include "arch/ptx/fp16.cuh"
 
 constexpr bool OPERANDS_ARE_BF16 = false;
@@ -16,12 +16,12 @@ __device__ inline u32 round_to_upper_half(float value) {
 }
 
 // Two floats as a pair of bf16, rounded to nearest even.
-__device__ inline u32 pack_pair(float low, float high) {
+__device__ inline u32 pack_bf16x2(float low, float high) {
   constexpr u32 UPPER_HALVES = 0x7632;
   return __byte_perm(round_to_upper_half(low), round_to_upper_half(high), UPPER_HALVES);
 }
 
 // Two floats as a pair of operands. Values beyond fp16's range saturate.
 __device__ inline u32 pack_operands(float low, float high) {
-  return pack_saturated_halves(low, high);
+  return pack_fp16x2_sat(low, high);
 }

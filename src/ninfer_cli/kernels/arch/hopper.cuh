@@ -1,5 +1,5 @@
 // The primitives that only sm_90a has.
 #pragma once
 
-#include "arch/ptx/bulk_copies.cuh"
-#include "arch/ptx/warpgroups.cuh"
+#include "arch/ptx/tma.cuh"
+#include "arch/ptx/wgmma.cuh"

@@ -1,7 +1,7 @@
-// arch/ptx/reductions.cuh for cards without that instruction.
+// arch/ptx/redux.cuh for cards without that instruction.
 #pragma once
 
-__device__ inline u32 largest_in_warp(u32 value) {
+__device__ inline u32 redux_max(u32 value) {
 #pragma unroll
   for (int distance = WARP / 2; distance > 0; distance /= 2) {
     const u32 other = __shfl_xor_sync(ALL_LANES, value, distance);

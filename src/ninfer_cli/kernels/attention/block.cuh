@@ -1,7 +1,7 @@
 // What a block of flash attention has to do, and its running softmax. Needs the parameters of attention/flash.cu.
 //
 // A *row* is one query head of one token; the heads that share a KV head are neighbouring rows, so a decode step reads
-// each key once. ROW_WARPS warps take 16 rows each, and KEY_WARPS warps divide each tile's keys. Where a span has
+// each key once. WARPS_M warps take 16 rows each, and WARPS_N warps divide each tile's keys. Where a span has
 // several parts, they take its tiles in turn and leave partial results for attention/merge.cu. Which part and warp a key
 // goes to does not depend on where the span ends, so a token gets the same bits alone and among drafts.
 #pragma once
@@ -10,12 +10,12 @@
 #include "common/fragments.cuh"
 
 constexpr int GROUP = HEADS / KV_HEADS;
-constexpr int KEY_WARPS = THREADS / WARP / ROW_WARPS;
-constexpr int BLOCK_ROWS = ROW_WARPS * MMA_ROWS;
-constexpr int WARP_KEYS = KEYS / KEY_WARPS;
-constexpr int SCORE_FRAGMENTS = WARP_KEYS / MMA_COLUMNS;
-constexpr int OUTPUT_FRAGMENTS = HEAD_SIZE / MMA_COLUMNS;
-static_assert(PAGE_TOKENS % KEYS == 0 && WARP_KEYS % MMA_DEPTH == 0);
+constexpr int WARPS_N = THREADS / WARP / WARPS_M;
+constexpr int BLOCK_M = WARPS_M * MMA_M;
+constexpr int WARP_KEYS = BLOCK_N / WARPS_N;
+constexpr int SCORE_FRAGMENTS = WARP_KEYS / MMA_N;
+constexpr int OUTPUT_FRAGMENTS = HEAD_SIZE / MMA_N;
+static_assert(PAGE_TOKENS % BLOCK_N == 0 && WARP_KEYS % MMA_K == 0);
 
 // A lane's share of the running softmax of rows g and g + 8.
 struct Softmax {
@@ -53,7 +53,7 @@ struct Softmax {
       for (int i = 0; i < SCORE_FRAGMENTS; ++i) {
         top = fmaxf(top, fmaxf(scores[i][2 * side], scores[i][2 * side + 1]));
       }
-      top = reduce_lanes<QUAD>(top, Largest{}) * scale;
+      top = warp_reduce<QUAD>(top, Max{}) * scale;
       if (__any_sync(ALL_LANES, top > largest[side])) {
         raise(side, fmaxf(top, largest[side]));
       }
@@ -76,19 +76,19 @@ struct Task {
   const int kv_head = blockIdx.x;
   const int split = blockIdx.z - division.first_part(span_index);
   const int splits = division.splits(span_index);
-  const int first_row = (gridDim.y - 1 - blockIdx.y) * BLOCK_ROWS;  // the longest blocks start first
-  const int rows = min(BLOCK_ROWS, span.tokens * GROUP - first_row);
+  const int first_row = (gridDim.y - 1 - blockIdx.y) * BLOCK_M;  // the longest blocks start first
+  const int rows = min(BLOCK_M, span.tokens * GROUP - first_row);
   const int keys = span.start + (CAUSAL ? (first_row + rows - 1) / GROUP + 1 : span.tokens);
-  const int first_tile = split + (WINDOW ? max(span.start - WINDOW + 1, 0) / KEYS : 0);
-  const int tiles = ceil_div(ceil_div(keys, KEYS) - first_tile, splits);
-  const int warp_row = warp_index() / KEY_WARPS * MMA_ROWS;
+  const int first_tile = split + (WINDOW ? max(span.start - WINDOW + 1, 0) / BLOCK_N : 0);
+  const int tiles = ceil_div(ceil_div(keys, BLOCK_N) - first_tile, splits);
+  const int warp_row = warp_index() / WARPS_N * MMA_M;
 
   __device__ bool is_empty() const {
     return rows <= 0 || split >= splits;
   }
 
   __device__ int first_key_of(int tile) const {
-    return (first_tile + tile * splits) * KEYS;
+    return (first_tile + tile * splits) * BLOCK_N;
   }
 
   __device__ const operand* query_of(int row, const operand* queries, int stride) const {
@@ -97,7 +97,7 @@ struct Task {
   }
 
   __device__ int own_row(int side) const {
-    return warp_row + lane_index() / QUAD + side * MMA_ROWS / 2;
+    return warp_row + lane_index() / QUAD + side * MMA_M / 2;
   }
 
   __device__ int position_of(int row) const {
@@ -114,7 +114,7 @@ struct Task {
     for (int i = 0; i < SCORE_FRAGMENTS; ++i) {
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        const int key = first_key + i * MMA_COLUMNS + lane_index() % QUAD * 2 + j % 2;
+        const int key = first_key + i * MMA_N + lane_index() % QUAD * 2 + j % 2;
         const int lead = key - positions[j / 2];
         const bool hidden = (CAUSAL ? lead > 0 : key >= keys) || (WINDOW && (lead >= WINDOW || -lead >= WINDOW));
         scores[i][j] = hidden ? minus_infinity() : scores[i][j];
@@ -127,7 +127,7 @@ struct Task {
     const int column = lane_index() % QUAD * 2;
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      const float sum = sum_lanes<QUAD>(softmax.sums[side]);
+      const float sum = warp_sum<QUAD>(softmax.sums[side]);
       const int own_token = (first_row + own_row(side)) / GROUP;
       const u64 token = span.first_row + own_token;
       const int head = kv_head * GROUP + (first_row + own_row(side)) % GROUP;
@@ -139,7 +139,7 @@ struct Task {
 #pragma unroll
           for (int i = 0; i < OUTPUT_FRAGMENTS; ++i) {
             const float2 pair = make_float2(softmax.outputs[i][2 * side], softmax.outputs[i][2 * side + 1]);
-            store_as(partial.values + i * MMA_COLUMNS + column, pair);
+            store_as(partial.values + i * MMA_N + column, pair);
           }
         }
       } else if (own_row(side) < rows) {
@@ -148,7 +148,7 @@ struct Task {
         u32 gate_pairs[OUTPUT_FRAGMENTS];
 #pragma unroll
         for (int i = 0; i < OUTPUT_FRAGMENTS; ++i) {
-          gate_pairs[i] = GATED ? load_as<u32>(own_gates + i * MMA_COLUMNS) : 0;
+          gate_pairs[i] = GATED ? load_as<u32>(own_gates + i * MMA_N) : 0;
         }
 #pragma unroll
         for (int i = 0; i < OUTPUT_FRAGMENTS; ++i) {
@@ -156,7 +156,7 @@ struct Task {
           const float high_gate = GATED ? sigmoid(high_of(gate_pairs[i])) : 1.0f;
           const float low = softmax.outputs[i][2 * side] * inverse * low_gate;
           const float high = softmax.outputs[i][2 * side + 1] * inverse * high_gate;
-          store_as(output + (token * HEADS + head) * HEAD_SIZE + i * MMA_COLUMNS + column, pack_pair(low, high));
+          store_as(output + (token * HEADS + head) * HEAD_SIZE + i * MMA_N + column, pack_bf16x2(low, high));
         }
       }
     }

@@ -1,7 +1,7 @@
 // Flash attention over the paged cache, for prefill and decode alike.
 //
-// Parameters: HEADS, KV_HEADS, HEAD_SIZE, KV, RING_PAGES, CAUSAL, WINDOW (0 for none), GATED, ROW_WARPS,
-// KEYS (in a tile), DEPTH.
+// Parameters: HEADS, KV_HEADS, HEAD_SIZE, KV, RING_PAGES, CAUSAL, WINDOW (0 for none), GATED, WARPS_M,
+// BLOCK_N (in a tile), STAGES.
 // Grid: (KV heads, row blocks, parts).
 //
 // Tiles of keys and of values take turns in attention/pipeline.cuh. attention/block.cuh has the terms.
@@ -16,10 +16,10 @@ struct Handover {
 };
 
 struct Shared {
-  PaddedRow<HEAD_SIZE> queries[BLOCK_ROWS];
+  PaddedRow<HEAD_SIZE> queries[BLOCK_M];
   union {
     KvRing ring;
-    Handover handovers[KEY_WARPS > 1 ? ROW_WARPS : 1][KEY_WARPS > 1 ? KEY_WARPS - 1 : 1];
+    Handover handovers[WARPS_N > 1 ? WARPS_M : 1][WARPS_N > 1 ? WARPS_N - 1 : 1];
   };
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -28,8 +28,8 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 // first: left to itself the compiler chooses differently for rows g and g + 8, so a token's bits depend on its row.
 __device__ inline void gather_key_warps(Softmax& softmax, Shared& shared) {
   const int lane = lane_index();
-  const int key_warp = warp_index() % KEY_WARPS;
-  auto& handovers = shared.handovers[warp_index() / KEY_WARPS];
+  const int key_warp = warp_index() % WARPS_N;
+  auto& handovers = shared.handovers[warp_index() / WARPS_N];
   __syncthreads();
   if (key_warp > 0) {
     Handover& own = handovers[key_warp - 1];
@@ -72,12 +72,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     attention_flash(const Span* spans, const Reach* reaches, int extra_parts, int longest, const int* tables,
               const operand* queries, const bf16* gates, int stride, const KV::Page* cache, float scale,
               Partial* partials, bf16* output) {
-  release_next_kernel();
+  pdl_launch_dependents();
   Shared& shared = shared_memory<Shared>();
   const Task task = {{reaches, extra_parts, longest}, spans};
   const int* own_pages = tables + reaches[task.span_index].pages_at;
   if (task.is_empty()) {
-    wait_for_previous_kernel();
+    pdl_wait();
     return;
   }
 
@@ -92,23 +92,23 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   };
 
   // Tiles from earlier passes need not wait. The first group of copies holds all of these and the queries.
-  if (task.first_key_of(min(DEPTH / 2, task.tiles) - 1) + KEYS > task.span.start) {
-    wait_for_previous_kernel();
+  if (task.first_key_of(min(STAGES / 2, task.tiles) - 1) + BLOCK_N > task.span.start) {
+    pdl_wait();
   }
 #pragma unroll 1
-  for (int turn = 0; turn < DEPTH - 1; ++turn) {
+  for (int turn = 0; turn < STAGES - 1; ++turn) {
     request(turn);
   }
-  wait_for_previous_kernel();
+  pdl_wait();
   if (task.tiles > 0) {
-    request_rows(shared.queries, task.rows, [&](int row) { return task.query_of(row, queries, stride); });
+    cp_async_rows(shared.queries, task.rows, [&](int row) { return task.query_of(row, queries, stride); });
   }
 #pragma unroll
-  for (int turn = 0; turn < DEPTH - 1; ++turn) {
-    commit_copies();
+  for (int turn = 0; turn < STAGES - 1; ++turn) {
+    cp_async_commit();
   }
 
-  const int warp_key = warp_index() % KEY_WARPS * WARP_KEYS;
+  const int warp_key = warp_index() % WARPS_N * WARP_KEYS;
   Softmax softmax;
 #pragma unroll 1
   for (int tile = 0; tile < task.tiles; ++tile) {
@@ -123,16 +123,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 #pragma unroll
     for (int i = 0; i < SCORE_FRAGMENTS; i += 2) {
       u32 weights[4];
-      to_fragment(weights, scores[i], scores[i + 1]);
-      KvRing::Reader::mix(softmax.outputs, weights, value_tile, warp_key + i * MMA_COLUMNS, valid);
+      to_a_fragment(weights, scores[i], scores[i + 1]);
+      KvRing::Reader::mix(softmax.outputs, weights, value_tile, warp_key + i * MMA_N, valid);
     }
   }
 
-  if constexpr (KEY_WARPS > 1) {
+  if constexpr (WARPS_N > 1) {
     if (task.tiles > 0) {
       gather_key_warps(softmax, shared);
     }
-    if (warp_index() % KEY_WARPS > 0) {
+    if (warp_index() % WARPS_N > 0) {
       return;
     }
   }

@@ -6,7 +6,7 @@
 //   Page                  one KV head's keys and values, its two *planes*, for PAGE_TOKENS tokens
 //   transform(x)          an orthogonal map that queries and keys both go through
 //   append(page, plane, token, x)
-//   Tile<KEYS>            part of a plane in shared memory
+//   Tile<BLOCK_N>            part of a plane in shared memory
 //   request(tile, page, plane, first_token, valid)    the block starts copying a tile
 //   score(scores, queries, tile, first, valid)        scores += 16 queries times the keys from row `first` on
 //   mix(outputs, weights, tile, first, valid)         outputs += weights times the 16 values from row `first` on

@@ -18,13 +18,13 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 extern "C" __global__ void __launch_bounds__(THREADS)
     attention_merge(const Span* spans, const Reach* reaches, int extra_parts, const Partial* partials,
                     const bf16* gates, int stride, bf16* output) {
-  release_next_kernel();
+  pdl_launch_dependents();
   Shared& shared = shared_memory<Shared>();
   const Division division = {reaches, extra_parts, int(gridDim.y)};
   const Span span = spans[blockIdx.z];
   const int first_part = division.first_part(blockIdx.z);
   const int splits = division.splits(blockIdx.z);
-  wait_for_previous_kernel();
+  pdl_wait();
   if (splits == 1 || blockIdx.y >= span.tokens) {
     return;
   }
@@ -48,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     sums[i] = split < splits ? partial.sum : 0.0f;
     top = fmaxf(top, largest[i]);
   }
-  top = reduce_block(top, shared.largest, Largest{});
+  top = block_reduce(top, shared.largest, Max{});
 
   Vector total = {};
   float sum = 0.0f;

@@ -16,7 +16,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     attention_prepare(const Token* tokens, bf16* queries, const bf16* keys, const bf16* values, int stride,
                       const float* frequencies, const int* axes, const float* query_norm, const float* key_norm,
                       float eps, float amplitude, KV::Page* cache) {
-  release_next_kernel();
+  pdl_launch_dependents();
   const Token& token = tokens[blockIdx.x];
   const int page = RING_PAGES ? ring_page(token.slot, token.index) : token.cache_row / PAGE_TOKENS;
   const bool overwritten = RING_PAGES && token.later >= RING_PAGES * PAGE_TOKENS;
@@ -32,13 +32,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   for (int i = 0; i < VECTOR; ++i) {
     const int pair = lane % HALF_LANES * VECTOR + i;
     const float angle = turns ? (BY_INDEX ? token.index : token.positions[axes[pair]]) * frequencies[pair] : 0.0f;
-    sine_and_cosine(leads ? -angle : angle, sines.at[i], cosines.at[i]);
+    rope_sincos(leads ? -angle : angle, sines.at[i], cosines.at[i]);
   }
   sines = sines * amplitude;
   cosines = cosines * amplitude;
   const Vector query_factor = NORMED ? Vector::load(query_norm + column) : Vector{};
   const Vector key_factor = NORMED ? Vector::load(key_norm + column) : Vector{};
-  wait_for_previous_kernel();
+  pdl_wait();
   if (overwritten) {
     return;
   }
@@ -54,7 +54,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       KV::append(cache[page_index(page, kv_head)], VALUES_PLANE, place, value);
     }
     if constexpr (NORMED) {
-      const float squares = sum_lanes(lane < HEAD_LANES ? x.sum_of_squares() : 0.0f);
+      const float squares = warp_sum(lane < HEAD_LANES ? x.sum_of_squares() : 0.0f);
       x = x * rsqrtf(squares / HEAD_SIZE + eps);
       x = is_query ? x * query_factor : x * key_factor;
     }

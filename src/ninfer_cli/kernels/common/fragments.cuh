@@ -2,9 +2,9 @@
 // Rows there are padded by one vector, which keeps ldmatrix free of bank conflicts.
 #pragma once
 
-constexpr int MMA_ROWS = 16;
-constexpr int MMA_COLUMNS = 8;
-constexpr int MMA_DEPTH = 16;
+constexpr int MMA_M = 16;
+constexpr int MMA_N = 8;
+constexpr int MMA_K = 16;
 constexpr int QUAD = 4;  // the lanes that share a row of a C fragment
 
 template <int WIDTH>
@@ -12,13 +12,13 @@ using PaddedRow = operand[WIDTH + VECTOR];
 
 // The A fragment of 16 rows, from `column` on.
 template <int STRIDE>
-__device__ inline void load_rows(u32 (&a)[4], const operand (*rows)[STRIDE], int column) {
+__device__ inline void load_a_fragment(u32 (&a)[4], const operand (*rows)[STRIDE], int column) {
   const int lane = lane_index();
-  load_matrices(a, &rows[lane % 16][column + lane / 16 * VECTOR]);
+  ldmatrix_x4(a, &rows[lane % 16][column + lane / 16 * VECTOR]);
 }
 
 // The A fragment that two neighbouring C fragments make.
-__device__ inline void to_fragment(u32 (&a)[4], const float (&left)[4], const float (&right)[4]) {
+__device__ inline void to_a_fragment(u32 (&a)[4], const float (&left)[4], const float (&right)[4]) {
   a[0] = pack_operands(left[0], left[1]);
   a[1] = pack_operands(left[2], left[3]);
   a[2] = pack_operands(right[0], right[1]);
@@ -27,13 +27,13 @@ __device__ inline void to_fragment(u32 (&a)[4], const float (&left)[4], const fl
 
 // sums[m][n] += sum over k < 16 of a[m][k] * rows[n][column + k].
 template <int FRAGMENTS, int STRIDE>
-__device__ inline void multiply_by_rows(float (&sums)[FRAGMENTS][4], const u32 (&a)[4], const operand (*rows)[STRIDE],
+__device__ inline void mma_nt(float (&sums)[FRAGMENTS][4], const u32 (&a)[4], const operand (*rows)[STRIDE],
                                         int column) {
   const int lane = lane_index();
 #pragma unroll
   for (int i = 0; i < FRAGMENTS; i += 2) {
     u32 b[4];
-    load_matrices(b, &rows[(i + lane / 16) * MMA_COLUMNS + lane % 8][column + lane / 8 % 2 * VECTOR]);
+    ldmatrix_x4(b, &rows[(i + lane / 16) * MMA_N + lane % 8][column + lane / 8 % 2 * VECTOR]);
     mma(sums[i], a, b[0], b[1]);
     mma(sums[i + 1], a, b[2], b[3]);
   }
@@ -41,13 +41,13 @@ __device__ inline void multiply_by_rows(float (&sums)[FRAGMENTS][4], const u32 (
 
 // sums[m][n] += sum over k < 16 of a[m][k] * rows[k][n].
 template <int FRAGMENTS, int STRIDE>
-__device__ inline void multiply_by_columns(float (&sums)[FRAGMENTS][4], const u32 (&a)[4],
+__device__ inline void mma_nn(float (&sums)[FRAGMENTS][4], const u32 (&a)[4],
                                            const operand (*rows)[STRIDE]) {
   const int lane = lane_index();
 #pragma unroll
   for (int i = 0; i < FRAGMENTS; i += 2) {
     u32 b[4];
-    load_matrices_transposed(b, &rows[lane % 16][(i + lane / 16) * MMA_COLUMNS]);
+    ldmatrix_x4_trans(b, &rows[lane % 16][(i + lane / 16) * MMA_N]);
     mma(sums[i], a, b[0], b[1]);
     mma(sums[i + 1], a, b[2], b[3]);
   }
@@ -55,7 +55,7 @@ __device__ inline void multiply_by_columns(float (&sums)[FRAGMENTS][4], const u3
 
 // The block starts copying ROWS rows, of which those from `valid_rows` on become zeros. source(row) is a row's start.
 template <int ROWS, int STRIDE, class Source>
-__device__ inline void request_rows(operand (&target)[ROWS][STRIDE], int valid_rows, Source source) {
+__device__ inline void cp_async_rows(operand (&target)[ROWS][STRIDE], int valid_rows, Source source) {
   constexpr int ROW_RUNS = STRIDE / VECTOR - 1;
   constexpr bool EVEN = THREADS % ROW_RUNS == 0;  // then a thread keeps its column, and addresses fold to constants
 #pragma unroll
@@ -64,7 +64,7 @@ __device__ inline void request_rows(operand (&target)[ROWS][STRIDE], int valid_r
     const int row = EVEN ? round * (THREADS / ROW_RUNS) + threadIdx.x / ROW_RUNS : run / ROW_RUNS;
     const int column = (EVEN ? threadIdx.x : run) % ROW_RUNS * VECTOR;
     if (ROWS * ROW_RUNS % THREADS == 0 || row < ROWS) {
-      copy_async_or_zero(&target[row][column], source(row) + column, row < valid_rows);
+      cp_async_zfill(&target[row][column], source(row) + column, row < valid_rows);
     }
   }
 }

@@ -38,7 +38,7 @@ __device__ inline float to_float(bf16 value) {
 }
 
 __device__ inline bf16 to_bf16(float value) {
-  return static_cast<bf16>(pack_pair(value, 0.0f));
+  return static_cast<bf16>(pack_bf16x2(value, 0.0f));
 }
 
 __device__ inline float2 unpack_operands(u32 pair) {
@@ -84,8 +84,8 @@ struct Vector {
   }
 
   __device__ void store(bf16* address) const {
-    store_as(address, make_uint4(pack_pair(at[0], at[1]), pack_pair(at[2], at[3]),
-                                 pack_pair(at[4], at[5]), pack_pair(at[6], at[7])));
+    store_as(address, make_uint4(pack_bf16x2(at[0], at[1]), pack_bf16x2(at[2], at[3]),
+                                 pack_bf16x2(at[4], at[5]), pack_bf16x2(at[6], at[7])));
   }
 
   __device__ void store(float* address) const {
@@ -102,7 +102,7 @@ struct Vector {
     return sum;
   }
 
-  __device__ float largest_magnitude() const {
+  __device__ float abs_max() const {
     float largest = 0.0f;
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {
@@ -163,7 +163,7 @@ __device__ inline float silu(float x) {
 
 // Combines the values of each aligned run of LANES lanes, and gives all of them the result.
 template <int LANES, class Value, class Combine>
-__device__ inline Value reduce_lanes(Value value, Combine combine) {
+__device__ inline Value warp_reduce(Value value, Combine combine) {
 #pragma unroll
   for (int distance = LANES / 2; distance > 0; distance /= 2) {
     value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
@@ -178,7 +178,7 @@ struct Sum {
   }
 };
 
-struct Largest {
+struct Max {
   __device__ float operator()(float a, float b) const {
     return fmaxf(a, b);
   }
@@ -193,13 +193,13 @@ struct Largest {
 };
 
 template <int LANES = WARP>
-__device__ inline float sum_lanes(float value) {
-  return reduce_lanes<LANES>(value, Sum{});
+__device__ inline float warp_sum(float value) {
+  return warp_reduce<LANES>(value, Sum{});
 }
 
 // The sum of this lane's value and those of all lower lanes.
 template <class Value>
-__device__ inline Value running_sum(Value value) {
+__device__ inline Value warp_inclusive_sum(Value value) {
 #pragma unroll
   for (int distance = 1; distance < WARP; distance *= 2) {
     const Value lower = __shfl_up_sync(ALL_LANES, value, distance);
@@ -214,12 +214,12 @@ __device__ inline float minus_infinity() {
 
 // Combines the values of a whole block. Another barrier must come before `room` is used again.
 template <class Value, int WARPS, class Combine>
-__device__ inline Value reduce_block(Value value, Value (&room)[WARPS], Combine combine) {
+__device__ inline Value block_reduce(Value value, Value (&room)[WARPS], Combine combine) {
   static_assert((WARPS & (WARPS - 1)) == 0);
-  value = reduce_lanes<WARP>(value, combine);
+  value = warp_reduce<WARP>(value, combine);
   if (lane_index() == 0) {
     room[warp_index()] = value;
   }
   __syncthreads();
-  return reduce_lanes<WARPS>(room[lane_index() % WARPS], combine);
+  return warp_reduce<WARPS>(room[lane_index() % WARPS], combine);
 }

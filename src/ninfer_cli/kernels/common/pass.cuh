@@ -1,5 +1,5 @@
 // A pass's inputs, as ops/cuda/runtime/inputs.py lays them out. They are uploaded before the pass's first kernel,
-// so they may be read before wait_for_previous_kernel.
+// so they may be read before pdl_wait.
 //
 // So may what earlier passes left: cached keys and values, recurrent state, and counts of drawn tokens. That holds
 // because a pass's first kernel does not overlap, a slot has one span in a pass, and no span reads a page that another

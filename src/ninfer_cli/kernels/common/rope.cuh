@@ -2,7 +2,7 @@
 #pragma once
 
 // The library's own reduction of large angles needs local memory.
-__device__ inline void sine_and_cosine(float angle, float& sine, float& cosine) {
+__device__ inline void rope_sincos(float angle, float& sine, float& cosine) {
   constexpr float TURN_HIGH = 6.2831854820251465f;
   constexpr float TURN_LOW = -1.7484556000744883e-7f;
   const float turns = rintf(angle * (1.0f / TURN_HIGH));

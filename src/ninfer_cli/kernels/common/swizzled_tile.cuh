@@ -1,10 +1,10 @@
-// How the products of arch/ptx/warpgroups.cuh find operands in shared memory.
+// How the products of arch/ptx/wgmma.cuh find operands in shared memory.
 #pragma once
 
 constexpr int WARPGROUP = 4 * WARP;
-constexpr int SLAB_COLUMNS = 64;
+constexpr int SWIZZLE_COLUMNS = 64;
 constexpr int SWIZZLE_ROWS = 8;
-constexpr int SWIZZLE_BYTES = SWIZZLE_ROWS * SLAB_COLUMNS * sizeof(operand);
+constexpr int SWIZZLE_BYTES = SWIZZLE_ROWS * SWIZZLE_COLUMNS * sizeof(operand);
 
 // A row's eight runs are permuted by the row's low bits.
 __device__ inline int swizzled(int row, int index) {
@@ -20,8 +20,8 @@ __device__ inline Layout& swizzled_memory() {
 
 // Aligned to SWIZZLE_BYTES.
 template <int ROWS>
-struct Slab {
-  uint4 runs[ROWS][SLAB_COLUMNS / VECTOR];
+struct SwizzledTile {
+  uint4 runs[ROWS][SWIZZLE_COLUMNS / VECTOR];
 
   __device__ uint4* run(int row, int index) {
     return &runs[row][swizzled(row, index)];
@@ -29,16 +29,16 @@ struct Slab {
 };
 
 // How the instruction finds part of a slab: the low half of its descriptor, which holds the address.
-struct SlabPlace {
+struct SmemDescriptor {
   u32 bits;
 
-  __device__ static SlabPlace of(const void* slab) {
+  __device__ static SmemDescriptor of(const void* slab) {
     return {shared_address(slab) / VECTOR_BYTES};
   }
 
   // `row` is a multiple of 8, and may reach into the slabs that follow; `column` is a multiple of 16.
-  __device__ SlabPlace at(int row, int column) const {
-    return {bits + (row * SLAB_COLUMNS + column) / VECTOR};
+  __device__ SmemDescriptor at(int row, int column) const {
+    return {bits + (row * SWIZZLE_COLUMNS + column) / VECTOR};
   }
 
   __device__ u64 descriptor() const {

@@ -21,7 +21,7 @@ struct Commit {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) delta_commit(const Layer* layers, const Commit* commits) {
-  wait_for_previous_kernel();
+  pdl_wait();
   const Layer layer = layers[blockIdx.y];
   const Commit commit = commits[blockIdx.z];
   const int head = blockIdx.x;

@@ -9,14 +9,14 @@ constexpr int WIDTH = VALUE_HEADS * SIZE;
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     delta_finish(bf16* values, const bf16* z, int stride, const float* factor, float eps) {
-  release_next_kernel();
-  wait_for_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
   const int column = (blockIdx.x * THREADS + threadIdx.x) * VECTOR;
   const bool valid = column < WIDTH;
   bf16* run = values + u64(blockIdx.y) * WIDTH + column;
   const Vector x = valid ? Vector::load(run) : Vector{};
   const Vector gate = valid ? Vector::load(z + u64(blockIdx.y) * stride + column) : Vector{};
-  const float scale = rsqrtf(sum_lanes<SIZE / VECTOR>(x.sum_of_squares()) / SIZE + eps);
+  const float scale = rsqrtf(warp_sum<SIZE / VECTOR>(x.sum_of_squares()) / SIZE + eps);
   if (valid) {
     (x * scale * Vector::load(factor + column % SIZE) * gate.map([](float value) { return silu(value); })).store(run);
   }

@@ -66,7 +66,7 @@ __device__ inline void convolve(const Span& span, const bf16* channels, int stri
     }
     Vector result = sum.map([](float x) { return silu(x); });
     if (part <= KEYS) {
-      const float inverse_length = rsqrtf(sum_lanes<HEAD_LANES>(result.sum_of_squares()) + L2_EPS);
+      const float inverse_length = rsqrtf(warp_sum<HEAD_LANES>(result.sum_of_squares()) + L2_EPS);
       result = result * (part == QUERIES ? inverse_length * QUERY_SCALE : inverse_length);
       store_as(&shared.rows[part][first_in_chunk + i][column], result.operands());
     }
@@ -79,20 +79,20 @@ __device__ inline void convolve(const Span& span, const bf16* channels, int stri
 // Four warps: the upper and lower 16 rows of the queries and of the keys.
 __device__ inline void find_overlaps(Shared& shared) {
   const int part = warp_index() / 2;
-  const int first_row = warp_index() % 2 * MMA_ROWS;
-  float sums[CHUNK / MMA_COLUMNS][4] = {};
+  const int first_row = warp_index() % 2 * MMA_M;
+  float sums[CHUNK / MMA_N][4] = {};
 #pragma unroll
-  for (int column = 0; column < SIZE; column += MMA_DEPTH) {
+  for (int column = 0; column < SIZE; column += MMA_K) {
     u32 rows[4];
-    load_rows(rows, shared.rows[part] + first_row, column);
-    multiply_by_rows(sums, rows, shared.rows[KEYS], column);
+    load_a_fragment(rows, shared.rows[part] + first_row, column);
+    mma_nt(sums, rows, shared.rows[KEYS], column);
   }
 #pragma unroll
-  for (int i = 0; i < CHUNK / MMA_COLUMNS; ++i) {
+  for (int i = 0; i < CHUNK / MMA_N; ++i) {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      float* row = shared.overlaps[part][first_row + side * MMA_ROWS / 2 + lane_index() / QUAD];
-      store_as(row + i * MMA_COLUMNS + lane_index() % QUAD * 2, make_float2(sums[i][2 * side], sums[i][2 * side + 1]));
+      float* row = shared.overlaps[part][first_row + side * MMA_M / 2 + lane_index() / QUAD];
+      store_as(row + i * MMA_N + lane_index() % QUAD * 2, make_float2(sums[i][2 * side], sums[i][2 * side + 1]));
     }
   }
 }
@@ -101,7 +101,7 @@ __device__ inline void find_overlaps(Shared& shared) {
 // A alike, so they can be left out of the inversion and put back after it.
 __device__ inline void plan_chunk(ChunkPlan& plan, float own_log_decay, float own_beta, const Shared& shared) {
   const int lane = lane_index();
-  const float own_total = running_sum(own_log_decay);
+  const float own_total = warp_inclusive_sum(own_log_decay);
   plan.from_start[lane] = fast_exp(own_total);
   plan.to_end[lane] = fast_exp(__shfl_sync(ALL_LANES, own_total, CHUNK - 1) - own_total);
 
@@ -129,10 +129,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREADS <= 320 ? 2 : 1)
     delta_prepare(const Span* spans, const bf16* channels, const bf16* a, const bf16* b, int stride,
                   const float* convolution, const float* rates, const float* biases, bf16* history, operand* mixed,
                   ChunkPlan* plans) {
-  release_next_kernel();
+  pdl_launch_dependents();
   Shared& shared = shared_memory<Shared>();
   const Span span = spans[blockIdx.z];
-  wait_for_previous_kernel();
+  pdl_wait();
   if (blockIdx.y * CHUNK >= span.tokens) {
     return;
   }

@@ -10,10 +10,10 @@
 #include "delta/common.cuh"
 #include "delta/state.cuh"
 
-constexpr int BLOCK_VALUES = THREADS / WARP * MMA_ROWS;
+constexpr int BLOCK_VALUES = THREADS / WARP * MMA_M;
 constexpr int OUTPUT_WIDTH = VALUE_HEADS * SIZE;
-constexpr int KEY_FRAGMENTS = SIZE / MMA_COLUMNS;
-constexpr int TOKEN_FRAGMENTS = CHUNK / MMA_COLUMNS;
+constexpr int KEY_FRAGMENTS = SIZE / MMA_N;
+constexpr int TOKEN_FRAGMENTS = CHUNK / MMA_N;
 
 struct Stage {
   PaddedRow<SIZE> queries[CHUNK];
@@ -33,7 +33,7 @@ using ByToken = float[TOKEN_FRAGMENTS][4];  // the warp's 16 values by the chunk
 __device__ inline void scale_tokens(ByToken& x, const float (&factors)[CHUNK]) {
 #pragma unroll
   for (int i = 0; i < TOKEN_FRAGMENTS; ++i) {
-    const float2 pair = load_as<float2>(factors + i * MMA_COLUMNS + lane_index() % QUAD * 2);
+    const float2 pair = load_as<float2>(factors + i * MMA_N + lane_index() % QUAD * 2);
     x[i][0] *= pair.x;
     x[i][1] *= pair.y;
     x[i][2] *= pair.x;
@@ -46,8 +46,8 @@ __device__ inline void mix_tokens(ByToken& sums, const ByToken& x, const PaddedR
 #pragma unroll
   for (int i = 0; i < TOKEN_FRAGMENTS; i += 2) {
     u32 fragment[4];
-    to_fragment(fragment, x[i], x[i + 1]);
-    multiply_by_rows(sums, fragment, matrix, i * MMA_COLUMNS);
+    to_a_fragment(fragment, x[i], x[i + 1]);
+    mma_nt(sums, fragment, matrix, i * MMA_N);
   }
 }
 
@@ -57,8 +57,8 @@ __device__ inline void subtract_from_values(ByToken& x, const Stage& stage) {
 #pragma unroll
   for (int i = 0; i < TOKEN_FRAGMENTS; i += 2) {
     u32 pairs[4];
-    const operand* token = stage.values[(i + lane / 16) * MMA_COLUMNS + lane % 8];
-    load_matrices_transposed(pairs, token + warp_index() * MMA_ROWS + lane / 8 % 2 * VECTOR);
+    const operand* token = stage.values[(i + lane / 16) * MMA_N + lane % 8];
+    ldmatrix_x4_trans(pairs, token + warp_index() * MMA_M + lane / 8 % 2 * VECTOR);
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       float* pair = &x[i + j / 2][j % 2 * 2];
@@ -74,9 +74,9 @@ __device__ inline void advance(State& state, ByToken& outputs, const Stage& stag
 #pragma unroll
   for (int i = 0; i < KEY_FRAGMENTS; i += 2) {
     u32 fragment[4];
-    to_fragment(fragment, state[i], state[i + 1]);
-    multiply_by_rows(errors, fragment, stage.keys, i * MMA_COLUMNS);
-    multiply_by_rows(outputs, fragment, stage.queries, i * MMA_COLUMNS);
+    to_a_fragment(fragment, state[i], state[i + 1]);
+    mma_nt(errors, fragment, stage.keys, i * MMA_N);
+    mma_nt(outputs, fragment, stage.queries, i * MMA_N);
   }
   scale_tokens(errors, stage.plan.from_start);
   scale_tokens(outputs, stage.plan.from_start);
@@ -96,8 +96,8 @@ __device__ inline void advance(State& state, ByToken& outputs, const Stage& stag
 #pragma unroll
   for (int i = 0; i < TOKEN_FRAGMENTS; i += 2) {
     u32 fragment[4];
-    to_fragment(fragment, writes[i], writes[i + 1]);
-    multiply_by_columns(state, fragment, stage.keys + i * MMA_COLUMNS);
+    to_a_fragment(fragment, writes[i], writes[i + 1]);
+    mma_nn(state, fragment, stage.keys + i * MMA_N);
   }
 }
 
@@ -106,31 +106,31 @@ __device__ inline void store_outputs(bf16* own, const ByToken& outputs, int toke
   u32 pairs[TOKEN_FRAGMENTS][2];
 #pragma unroll
   for (int i = 0; i < TOKEN_FRAGMENTS; ++i) {
-    pairs[i][0] = transpose_matrix(pack_pair(outputs[i][0], outputs[i][1]));
-    pairs[i][1] = transpose_matrix(pack_pair(outputs[i][2], outputs[i][3]));
+    pairs[i][0] = movmatrix_trans(pack_bf16x2(outputs[i][0], outputs[i][1]));
+    pairs[i][1] = movmatrix_trans(pack_bf16x2(outputs[i][2], outputs[i][3]));
   }
 #pragma unroll
   for (int i = 0; i < TOKEN_FRAGMENTS; ++i) {
-    if (i * MMA_COLUMNS < tokens) {
-      store_as(own + i * MMA_COLUMNS * OUTPUT_WIDTH, pairs[i][0]);
-      store_as(own + i * MMA_COLUMNS * OUTPUT_WIDTH + MMA_ROWS / 2, pairs[i][1]);
+    if (i * MMA_N < tokens) {
+      store_as(own + i * MMA_N * OUTPUT_WIDTH, pairs[i][0]);
+      store_as(own + i * MMA_N * OUTPUT_WIDTH + MMA_M / 2, pairs[i][1]);
     }
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     delta_scan(const Span* spans, const operand* mixed, const ChunkPlan* plans, Cell* states, bf16* output) {
-  release_next_kernel();
+  pdl_launch_dependents();
   Shared& shared = shared_memory<Shared>();
   const Span span = spans[blockIdx.z];
   const int head = blockIdx.y;
   const int chunks = ceil_div(span.tokens, CHUNK);
   const int g = lane_index() / QUAD;
   const int column = lane_index() % QUAD * 2;
-  const int first_value = blockIdx.x * BLOCK_VALUES + warp_index() * MMA_ROWS;
+  const int first_value = blockIdx.x * BLOCK_VALUES + warp_index() * MMA_M;
 
   Cell* stored = states + state_offset(span.slot, head) + (first_value + g) * SIZE + column;
-  auto stored_pair = [&](int i) { return stored + i % 2 * MMA_ROWS / 2 * SIZE + i / 2 * MMA_COLUMNS; };
+  auto stored_pair = [&](int i) { return stored + i % 2 * MMA_M / 2 * SIZE + i / 2 * MMA_N; };
   State state;
 #pragma unroll
   for (int i = 0; i < KEY_FRAGMENTS * 2; ++i) {
@@ -138,7 +138,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     state[i / 2][i % 2 * 2] = pair.x;
     state[i / 2][i % 2 * 2 + 1] = pair.y;
   }
-  wait_for_previous_kernel();
+  pdl_wait();
 
   auto request = [&](int chunk) {
     if (chunk < chunks) {
@@ -147,19 +147,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
       const operand* rows = mixed + u64(span.first_row + chunk * CHUNK) * CHANNELS;
       const operand* queries = rows + head / GROUP * SIZE;
       const operand* values = rows + VALUES_AT + head * SIZE + blockIdx.x * BLOCK_VALUES;
-      request_rows(stage.queries, tokens, [&](int token) { return queries + token * CHANNELS; });
-      request_rows(stage.keys, tokens, [&](int token) { return queries + KEYS_AT + token * CHANNELS; });
-      request_rows(stage.values, tokens, [&](int token) { return values + token * CHANNELS; });
+      cp_async_rows(stage.queries, tokens, [&](int token) { return queries + token * CHANNELS; });
+      cp_async_rows(stage.keys, tokens, [&](int token) { return queries + KEYS_AT + token * CHANNELS; });
+      cp_async_rows(stage.values, tokens, [&](int token) { return values + token * CHANNELS; });
       const u8* plan = reinterpret_cast<const u8*>(plans + plan_index(span, blockIdx.z, chunk, head));
 #pragma unroll
       for (int round = 0; round < ceil_div(sizeof(ChunkPlan), THREADS * VECTOR_BYTES); ++round) {
         const u32 offset = (round * THREADS + threadIdx.x) * VECTOR_BYTES;
         if (offset < sizeof(ChunkPlan)) {
-          copy_async(reinterpret_cast<u8*>(&stage.plan) + offset, plan + offset);
+          cp_async(reinterpret_cast<u8*>(&stage.plan) + offset, plan + offset);
         }
       }
     }
-    commit_copies();
+    cp_async_commit();
   };
 #pragma unroll 1
   for (int chunk = 0; chunk < DEPTH - 1; ++chunk) {
@@ -169,7 +169,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   bf16* own_output = output + u64(span.first_row + g) * OUTPUT_WIDTH + head * SIZE + first_value + column;
 #pragma unroll 1
   for (int chunk = 0; chunk < chunks; ++chunk) {
-    wait_copies<DEPTH - 2>();
+    cp_async_wait<DEPTH - 2>();
     __syncthreads();
     request(chunk + DEPTH - 1);
     ByToken outputs = {};

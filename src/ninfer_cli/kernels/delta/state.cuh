@@ -1,7 +1,7 @@
 // How Gated DeltaNet's state is stored: in fp32, or with the parameter HALF_STATE in fp16, which saturates.
 #pragma once
 
-#include "arch/halves.cuh"
+#include "arch/fp16_saturate.cuh"
 
 template <bool HALF>
 struct StateCell {
@@ -43,11 +43,11 @@ struct StateCell<true> {
 
  private:
   __device__ static u32 pack(const float2& values) {
-    return pack_saturated_halves(values.x, values.y);
+    return pack_fp16x2_sat(values.x, values.y);
   }
 
   __device__ static uint2 pack(const float4& values) {
-    return make_uint2(pack_saturated_halves(values.x, values.y), pack_saturated_halves(values.z, values.w));
+    return make_uint2(pack_fp16x2_sat(values.x, values.y), pack_fp16x2_sat(values.z, values.w));
   }
 
   __device__ static float2 unpack(u32 pair) {

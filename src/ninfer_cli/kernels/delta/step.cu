@@ -45,7 +45,7 @@ __device__ inline float dot(const Row& a, const Row& b) {
   for (int i = 1; i < QUADS; ++i) {
     sum += dot(a[i], b[i]);
   }
-  return sum_lanes<LANES>(sum);
+  return warp_sum<LANES>(sum);
 }
 
 __device__ inline int quad_at(int i) {
@@ -113,7 +113,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, VERIFIES ? 1 : 2)
     delta_step(const Span* spans, const bf16* channels, const bf16* z, const bf16* a, const bf16* b, int stride,
                const float* convolution, const float* rates, const float* biases, const float* factor, float eps,
                bf16* history, Cell* states, Record* records, bf16* output) {
-  release_next_kernel();
+  pdl_launch_dependents();
   Shared& shared = shared_memory<Shared>();
   const Span span = spans[blockIdx.y];
   const int tokens = VERIFIES ? span.tokens : 1;
@@ -144,7 +144,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, VERIFIES ? 1 : 2)
   const float rate = rates[head];
   const float bias = biases[head];
   const float own_factor = factor[threadIdx.x % SIZE];
-  wait_for_previous_kernel();
+  pdl_wait();
 
   const u64 first = u64(span.first_row) * stride;
   const bf16* own = first + (part == GATE ? z + head * SIZE + column : channels + channel);
@@ -187,7 +187,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, VERIFIES ? 1 : 2)
     const Step& step = shared.steps[token];
     const int value = threadIdx.x % SIZE;
     const float4 four = load_as<float4>(step.outputs + lane_index() * 4);
-    const float scale = rsqrtf(fmaf(sum_lanes(dot(four, four)), 1.0f / SIZE, eps));
+    const float scale = rsqrtf(fmaf(warp_sum(dot(four, four)), 1.0f / SIZE, eps));
     const float result = step.outputs[value] * scale * own_factor * step.parts[GATE][value];
     output[(u64(span.first_row + token) * VALUE_HEADS + head) * SIZE + value] = to_bf16(result);
   }

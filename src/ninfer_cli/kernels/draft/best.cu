@@ -11,11 +11,11 @@ static_assert(sizeof(Ranking) <= SHARED_BYTES);
 extern "C" __global__ void __launch_bounds__(THREADS)
     draft_best(const Drawer* drawers, const Draw* draws, const u64* slice_ranks, const int* ids, int first,
                Upcoming* upcoming) {
-  release_next_kernel();
+  pdl_launch_dependents();
   Ranking& ranking = shared_memory<Ranking>();
   const int slot = draws[drawers[blockIdx.y].first_draw].slot;
   const int number = first + blockIdx.x;
-  wait_for_previous_kernel();
+  pdl_wait();
   ranking.load(slice_ranks + (blockIdx.y * gridDim.x + blockIdx.x) * SLICES);
   const u64 best = ranking.best();
   if (threadIdx.x == 0 && number > 0) {

@@ -11,12 +11,12 @@ static_assert(sizeof(Ranking) <= SHARED_BYTES);
 extern "C" __global__ void __launch_bounds__(THREADS)
     draft_candidates(const Drawer* drawers, const Draw* draws, const float* all_logits, const u64* slice_ranks,
                      const int* ids, const Upcoming* upcoming, Token* candidates, float* candidate_logits) {
-  release_next_kernel();
+  pdl_launch_dependents();
   Ranking& ranking = shared_memory<Ranking>();
   const int slot = draws[drawers[blockIdx.y].first_draw].slot;
   const int row = blockIdx.y * gridDim.x + blockIdx.x;
   const float* logits = all_logits + u64(row) * STRIDE;
-  wait_for_previous_kernel();
+  pdl_wait();
   if (blockIdx.x == 0) {
     if (threadIdx.x < CANDIDATES) {
       candidates[row * CANDIDATES + threadIdx.x].id = upcoming[slot].ids[0];

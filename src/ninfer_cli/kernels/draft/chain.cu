@@ -18,11 +18,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     draft_chain(const Drawer* drawers, const Draw* draws, const int* anchors, int width, const Token* candidates,
                 const float* logits, const bf16* projected, int stride, const float* predecessors,
                 const float* successors, Upcoming* upcoming) {
-  release_next_kernel();
+  pdl_launch_dependents();
   Shared& shared = shared_memory<Shared>();
   const Draw draw = draws[drawers[blockIdx.x].first_draw];
   const int own = lane_index() % CANDIDATES;
-  wait_for_previous_kernel();
+  pdl_wait();
 
   const int anchor = anchors[blockIdx.x];
   int chosen = 0;
@@ -38,7 +38,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         sum += product.at[i];
       }
     }
-    sum = sum_lanes(sum) + logits[row * CANDIDATES + warp_index()];
+    sum = warp_sum(sum) + logits[row * CANDIDATES + warp_index()];
     const int id = candidates[row * CANDIDATES + own].id;
     if (lane_index() == 0) {
       shared.scores[number][warp_index()] = sum;
@@ -46,12 +46,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     __syncthreads();
 
     const float score = shared.scores[number][own];
-    const float exponent = (score - reduce_lanes<CANDIDATES>(score, Largest{})) / draw.temperature;
+    const float exponent = (score - warp_reduce<CANDIDATES>(score, Max{})) / draw.temperature;
     const float noise = Noise(draw.seed, anchor + number).gumbel(id + DRAFT_IDS);
     const float weight = expf(exponent);
-    const float total = sum_lanes<CANDIDATES>(weight);
+    const float total = warp_sum<CANDIDATES>(weight);
     const bool drawn = draw.temperature > 0.0f && isfinite(total);  // a drafter gone bad must not bend the model's draw
-    chosen = id_of(reduce_lanes<CANDIDATES>(rank_of(drawn ? exponent + noise : score, own), Largest{}));
+    chosen = id_of(warp_reduce<CANDIDATES>(rank_of(drawn ? exponent + noise : score, own), Max{}));
     if (threadIdx.x < CANDIDATES) {
       Proposal& proposal = upcoming[draw.slot].proposals[number];
       proposal.ids[own] = id;

@@ -10,13 +10,13 @@
 
 constexpr int SIDE = sizeof(Input) == sizeof(float);
 constexpr int TAPS = 2;
-static_assert(sizeof(Sums) <= SHARED_BYTES);
+static_assert(sizeof(WarpSums) <= SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     draft_convolve(const Input* inputs, const float* base, const bf16* additions, int additions_stride, float* residual,
                    const float* factor, float eps, bf16* output) {
-  release_next_kernel();
-  wait_for_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
   const u64 token = blockIdx.y * gridDim.x + blockIdx.x;
   BlockRow row = {};
   if constexpr (SIDE == 1) {
@@ -38,7 +38,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   });
   if constexpr (SIDE == 1) {
     row.store(residual + token * WIDTH);
-    row.normalise(factor, eps, shared_memory<Sums>());
+    row.normalise(factor, eps, shared_memory<WarpSums>());
   }
   row.store(output + token * WIDTH);
 }

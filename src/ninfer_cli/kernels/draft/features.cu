@@ -6,8 +6,8 @@
 #include "common/row_norm.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS) draft_features(const float* residual, bf16* features, int stride) {
-  release_next_kernel();
-  wait_for_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
   BlockRow row;
   row.load(residual + u64(blockIdx.x) * WIDTH);
   row.store(features + u64(blockIdx.x) * stride);

@@ -15,7 +15,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const Reach reach = reaches[index];
   const Token& last = tokens[spans[index].first_row + spans[index].tokens - 1];
   const int shift = last.positions[0] - last.index;  // after a picture, positions lag behind
-  wait_for_previous_kernel();
+  pdl_wait();
 
   const int start = anchors[blockIdx.x] + offset;
   const int lane = lane_index();

@@ -6,7 +6,7 @@
 #include "common/row_norm.cuh"
 
 struct Shared {
-  Sums rooms[2];
+  WarpSums rooms[2];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -14,8 +14,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     draft_pair(const float* embedded, const float* token_factor, float token_eps, float* residual,
                const float* stream_factor, float stream_eps, const float* hidden_factor, float hidden_eps,
                bf16* output) {
-  release_next_kernel();
-  wait_for_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
   Shared& shared = shared_memory<Shared>();
   const u64 first = u64(blockIdx.x) * WIDTH;
   BlockRow row;

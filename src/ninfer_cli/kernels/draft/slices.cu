@@ -7,8 +7,8 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     draft_slices(const float* logits, const int* ids, u64* slice_ranks) {
-  release_next_kernel();
-  wait_for_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
   const int slice = blockIdx.x * (THREADS / WARP) + warp_index();
   const int first = slice * SLICE + lane_index() * VECTOR;
   u64 best = 0;
@@ -17,11 +17,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {
       if (first + i < TOKENIZER_SIZE) {
-        best = Largest{}(best, draft_rank(run.at[i], first + i, ids));
+        best = Max{}(best, draft_rank(run.at[i], first + i, ids));
       }
     }
   }
-  best = reduce_lanes<WARP>(best, Largest{});
+  best = warp_reduce<WARP>(best, Max{});
   if (lane_index() == 0 && slice < SLICES) {
     slice_ranks[blockIdx.y * SLICES + slice] = best;
   }

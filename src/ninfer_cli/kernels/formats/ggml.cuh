@@ -169,7 +169,7 @@ struct BlockNvfp4 {
   static constexpr int VALUES = 64;
   static constexpr int CODES = 4, SIZE = 36;
   static constexpr int NOT_A_NUMBER = 0x7f;
-  using Layout = Tiles<RawE2M1, FloatSteps>;
+  using Layout = Tiles<RawE2M1, Fp8SubScales>;
 
   __device__ static Run read(const u8* block, int first) {
     Run run = read_run(first, __float_as_uint(1.0f), [&](int k) { return read_layered<4, 8>(block + CODES, k); });

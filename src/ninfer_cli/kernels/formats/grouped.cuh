@@ -69,7 +69,7 @@ struct Grouped {
       codes = and_or(words[word] >> (from - to - lowest), mask(width) << (to + lowest), codes);
     });
     const u32 offset = NEGATIVE | power_of_two(BITS - 1 - GAIN_BITS);
-    return multiply_add_pairs(codes, power_of_two(-MIN_EXPONENT - lowest - GAIN_BITS), offset);
+    return fma_x2(codes, power_of_two(-MIN_EXPONENT - lowest - GAIN_BITS), offset);
   }
 
   __device__ static Tile decode(const u8* bytes, int lane) {

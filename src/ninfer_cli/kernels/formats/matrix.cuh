@@ -17,7 +17,7 @@ struct Segment {
 };
 
 // A block's share of a matrix.
-struct Share {
+struct MatrixSlice {
   const u8* bytes;  // of its first strip
   int first_strip;  // counted over the whole matrix
   int strips;
@@ -31,7 +31,7 @@ struct Matrix {
 
   // Calls visit(segment, share), where the type of `segment` is the one that this block falls in.
   template <class Visit>
-  __device__ static void with_share(const u8* bytes, int block, Visit visit) {
+  __device__ static void with_slice(const u8* bytes, int block, Visit visit) {
     find<Segments...>(bytes, block, 0, visit);
   }
 
@@ -48,6 +48,6 @@ struct Matrix {
     const int strip = block * First::BLOCK_STRIPS;
     const bool even = First::STRIPS % First::BLOCK_STRIPS == 0;
     const int strips = even ? First::BLOCK_STRIPS : min(First::BLOCK_STRIPS, First::STRIPS - strip);
-    visit(First{}, Share{bytes + strip * STRIP_BYTES, strips_before + strip, strips});
+    visit(First{}, MatrixSlice{bytes + strip * STRIP_BYTES, strips_before + strip, strips});
   }
 };

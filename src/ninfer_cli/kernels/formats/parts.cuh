@@ -40,13 +40,13 @@ __device__ constexpr u32 power_of_two(int exponent) {
 }
 
 __device__ inline u32 multiply_pairs(u32 a, u32 b) {
-  return multiply_add_pairs(a, b, NEGATIVE);  // adding -0 changes nothing
+  return fma_x2(a, b, NEGATIVE);  // adding -0 changes nothing
 }
 
 // The operands (byte + offset) / GAIN / 2^SHIFT of two bytes that lie 16 bits apart; see grouped.cuh.
 template <int SHIFT = 0>
 __device__ inline u32 from_bytes(u32 bytes, u32 scaled_offset = NEGATIVE) {
-  return multiply_add_pairs(bytes, power_of_two(-Grouped<8>::MIN_EXPONENT - GAIN_BITS - SHIFT), scaled_offset);
+  return fma_x2(bytes, power_of_two(-Grouped<8>::MIN_EXPONENT - GAIN_BITS - SHIFT), scaled_offset);
 }
 
 constexpr int BYTE_BIAS = 128;
@@ -76,7 +76,7 @@ __device__ inline void adjust(Tile& tile, int half, int side, u32 factor, u32 of
 #pragma unroll
   for (int i = 0; i < RUN_PAIRS; ++i) {
     u32& pair = tile.pairs[pair_index(half, side, i)];
-    pair = multiply_add_pairs(pair, factor, offset);
+    pair = fma_x2(pair, factor, offset);
   }
 }
 

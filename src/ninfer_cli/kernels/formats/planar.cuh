@@ -57,7 +57,7 @@ struct Fp8Interleaved : Tiles<E4M3, Scales<1>> {
 };
 
 // The host has put the steps, the second plane, in the order of rows, and made the third of each row's 1 / divisor.
-struct Nvfp4 : Tiles<RawE2M1, FloatSteps> {
+struct Nvfp4 : Tiles<RawE2M1, Fp8SubScales> {
   template <int COLUMNS>
   __device__ static Run read(const Planes& planes, int row, int column) {
     const u8* codes = planes.base + u64(row) * (COLUMNS / 2);

@@ -213,7 +213,7 @@ struct SteppedMinimums {
 
 // For RawE2M1: an unsigned E4M3 step for every 16 columns, then an fp32 scale for each side, which its rows share.
 // A code times its step is an operand exactly. Raw codes are tiny, so steps are made as large as they can be.
-struct FloatSteps {
+struct Fp8SubScales {
   using Words = Records<u32, QUARTER_COLUMNS>;
   static constexpr int GROUPS = 1;
   static constexpr int BYTES = Words::BYTES + VECTOR_BYTES;

@@ -28,7 +28,7 @@ __device__ inline void request_run(Target& target, const void* source) {
   for (int first = 0; first < BYTES; first += THREADS * VECTOR_BYTES) {
     const int at = first + threadIdx.x * VECTOR_BYTES;
     if (at < BYTES) {
-      copy_async(reinterpret_cast<u8*>(&target) + at, static_cast<const u8*>(source) + at);
+      cp_async(reinterpret_cast<u8*>(&target) + at, static_cast<const u8*>(source) + at);
     }
   }
 }
@@ -47,8 +47,8 @@ __device__ inline void finish(AddToStream, const Outputs& outputs, Place place, 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     fp4_gemm(const WeightTile* weights, const float2* strip_scales, int strips, const TokenTile* inputs,
                 const float* token_scales, int tokens, void* output, int stride) {
-  release_next_kernel();
-  wait_for_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
   Ring& ring = shared_memory<Ring>();
   const int lane = lane_index();
   const int g = lane / ROW_LANES;
@@ -63,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
       request_run(slot.weights, weights + tile_index<BLOCK_STRIPS>(first_strip, stage * STAGE_TILES, TILES));
       request_run(slot.tokens, inputs + tile_index<BLOCK_GROUPS>(first_group, stage * STAGE_TILES, TILES));
     }
-    commit_copies();
+    cp_async_commit();
   };
 #pragma unroll 1
   for (int stage = 0; stage < DEPTH - 1; ++stage) {
@@ -73,7 +73,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   float sums[WARP_STRIPS][WARP_GROUPS][4] = {};
 #pragma unroll 1
   for (int stage = 0; stage < STAGES; ++stage) {
-    wait_copies<DEPTH - 2>();
+    cp_async_wait<DEPTH - 2>();
     __syncthreads();
     request(stage + DEPTH - 1);
     const Stage& slot = ring[stage % DEPTH];

@@ -31,8 +31,8 @@ __device__ inline u32 nearest_codes(const Vector& x, float step) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     fp4_inputs(const bf16* input, int input_stride, TokenTile* tiles, float* scales) {
-  release_next_kernel();
-  wait_for_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
   const int token = blockIdx.x;
   const int member = token % GROUP_TOKENS;
   Vector values[ROUNDS];
@@ -43,12 +43,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     values[i] = column < WIDTH ? Vector::load(input + u64(token) * input_stride + column) : Vector{};
     largest.include(values[i]);
   }
-  const float scale = Magnitude{reduce_block(largest.bits, shared_memory<Room>(), LargestBits{})}.scale<Fp4Range>();
+  const float scale = Magnitude{block_reduce(largest.bits, shared_memory<Room>(), LargestBits{})}.scale<Fp4Range>();
 #pragma unroll
   for (int i = 0; i < ROUNDS; ++i) {
     const int column = (i * THREADS + threadIdx.x) * VECTOR;
     const Vector scaled = values[i] * fast_reciprocal(scale);
-    const float wanted = kv::largest_magnitude<STEP_COLUMNS>(scaled) / MAX_CODE;
+    const float wanted = kv::abs_max<STEP_COLUMNS>(scaled) / MAX_CODE;
     const u32 step = kv::E4M3::nearest(fminf(fmaxf(wanted, MIN_STEP), kv::MAX_E4M3));
     if (column < WIDTH) {
       TokenTile& tile = tiles[tile_index<BLOCK_GROUPS>(token / GROUP_TOKENS, column / TILE_COLUMNS, TILES)];

@@ -5,7 +5,7 @@
 
 #include "formats/fp4_operands.cuh"
 
-using formats::FloatSteps;
+using formats::Fp8SubScales;
 using formats::RawE2M1;
 
 // The steps of row g of one side. Each stored word has those of one quarter of both halves.
@@ -13,7 +13,7 @@ __device__ inline u32 row_steps(const u8* stored, int g, int side) {
   u32 steps = 0;
 #pragma unroll
   for (int step = 0; step < TILE_STEPS; ++step) {
-    const u32 word = FloatSteps::Words::load(stored, g * ROW_LANES + step % 2 * FloatSteps::Words::LANES);
+    const u32 word = Fp8SubScales::Words::load(stored, g * ROW_LANES + step % 2 * Fp8SubScales::Words::LANES);
     steps |= (word >> 8 * formats::run_index(step / 2, side) & 0xff) << 8 * step;
   }
   return steps;
@@ -21,8 +21,8 @@ __device__ inline u32 row_steps(const u8* stored, int g, int side) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     fp4_weights(const u8* weights, WeightTile* tiles, float2* scales) {
-  release_next_kernel();
-  wait_for_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
   const int strip = blockIdx.x;
   const int lane = lane_index();
   const u8* first = weights + u64(strip) * Weights::STRIP_TILES * formats::Nvfp4::BYTES;
@@ -37,8 +37,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     }
   }
   if (threadIdx.x == 0) {
-    constexpr float TO_TRUE_SCALE = GAIN / FloatSteps::SHORTFALL;
-    const float2 stored = load_as<float2>(first + RawE2M1::BYTES + FloatSteps::Words::BYTES);
+    constexpr float TO_TRUE_SCALE = GAIN / Fp8SubScales::SHORTFALL;
+    const float2 stored = load_as<float2>(first + RawE2M1::BYTES + Fp8SubScales::Words::BYTES);
     scales[strip] = make_float2(stored.x * TO_TRUE_SCALE, stored.y * TO_TRUE_SCALE);
   }
 }

@@ -99,7 +99,7 @@ struct AddToStream {
         outputs.normed[row_start + place.row(side)] = to_bf16(value * before.factor[side]);
       }
     }
-    squares = sum_lanes<SIDE_ROWS>(squares);
+    squares = warp_sum<SIDE_ROWS>(squares);
     if (place.valid && place.g == 0) {
       outputs.squares[row_start / TILE_ROWS + place.strip] = squares;
     }

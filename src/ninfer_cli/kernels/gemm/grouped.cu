@@ -11,13 +11,13 @@ static_assert(SPLITS == 1 && !OVERLAPS);
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     gemm_grouped(const u8* bank, int expert_bytes, const Group* groups, const bf16* input, int input_stride,
                     bf16* output, int output_stride) {
-  wait_for_previous_kernel();
+  pdl_wait();
   const Group group = groups[blockIdx.y];
   if (group.pairs == 0) {
     return;
   }
   const Inputs inputs = {input, input_stride, group.first + group.pairs};
-  Weights::with_share(bank + u64(group.expert) * expert_bytes, blockIdx.x, [&](auto segment, Share share) {
+  Weights::with_slice(bank + u64(group.expert) * expert_bytes, blockIdx.x, [&](auto segment, MatrixSlice share) {
     const Block<decltype(segment)> block = {share, inputs, {output, output_stride}, {}, group.first};
     block.run({}, 0);
   });

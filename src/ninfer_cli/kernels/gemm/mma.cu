@@ -13,7 +13,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
             const u8* input_bytes) {
   const Inputs inputs = {input, input_stride, tokens, input_squares, eps, input_bytes};
   const Outputs outputs = {output, output_stride, factor, normed, squares};
-  Weights::with_share(weights, blockIdx.z, [&](auto segment, Share share) {
+  Weights::with_slice(weights, blockIdx.z, [&](auto segment, MatrixSlice share) {
     const Block<decltype(segment)> block = {share, inputs, outputs, {split_sums, arrivals}};
     block.run({upcoming, runs, run_lines, run_stride}, wave);
   });

@@ -68,7 +68,7 @@ struct Block {
   };
   static_assert(sizeof(Shared) <= SHARED_BYTES && DEPTH >= 2);
 
-  const Share share;
+  const MatrixSlice share;
   const Inputs inputs;
   const Outputs outputs;
   const Meeting meeting;
@@ -100,7 +100,7 @@ struct Block {
         sum += squares[i][j];
       }
       const int token = i * WARPS + warp_index();
-      const float scale = rsqrtf(sum_lanes(sum) * (1.0f / Weights::COLUMNS) + inputs.eps);
+      const float scale = rsqrtf(warp_sum(sum) * (1.0f / Weights::COLUMNS) + inputs.eps);
       if (token < tokens && lane_index() == 0) {
         shared.scales[token] = inputs.squares ? scale : 1.0f;
       }
@@ -231,8 +231,8 @@ struct Block {
     for (int i = 0; i < min(EARLY_STAGES, stages); ++i) {
       tile_feed.request(shared.ring[i]);
     }
-    release_next_kernel();
-    wait_for_previous_kernel();
+    pdl_launch_dependents();
+    pdl_wait();
     Squares squares;
     if constexpr (Epilogue::READS_STREAM) {
       load_squares(squares);
@@ -246,7 +246,7 @@ struct Block {
         tile_feed.request(shared.ring[i]);
       }
       if (i < DEPTH - 1) {  // the loop below commits the last
-        commit_copies();
+        cp_async_commit();
       }
     }
     Prepared prepared;
@@ -264,14 +264,14 @@ struct Block {
     const int last_request = max(stages - DEPTH, 0);
 #pragma unroll 1
     for (int i = 0, slot = 0; i < stages; ++i) {
-      wait_copies<DEPTH - 2>();
+      cp_async_wait<DEPTH - 2>();
       __syncthreads();
       if (i > 0 && i <= last_request) {
         Slot& spent = shared.ring[slot == 0 ? DEPTH - 1 : slot - 1];
         tile_feed.request(spent);
         input_feed.request(spent);
       }
-      commit_copies();
+      cp_async_commit();
       if (!OVERLAPS && i == min(last_request + 1, stages - 1)) {
         upcoming.prefetch(wave);
       }

@@ -66,7 +66,7 @@ struct __align__(LINE_BYTES) Stage<Part, true> : Strips<Part> {
           int counters[4] = {COUNTER_BITS, COUNTER_BITS, COUNTER_BITS, COUNTER_BITS};
 #pragma unroll
           for (int half = group; half < HALVES; half += Format::GROUPS) {
-            mma_bytes(counters, fragments[strip][half], half ? run.z : run.x, half ? run.w : run.y);
+            mma_s8(counters, fragments[strip][half], half ? run.z : run.x, half ? run.w : run.y);
           }
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
@@ -98,7 +98,7 @@ struct InputFeed<Part, true> {
 #pragma unroll
     for (int offset = 0; offset < STAGE_BYTES; offset += THREADS * VECTOR_BYTES) {
       if (in_stage + offset < STAGE_BYTES && (Slot::ALWAYS_WHOLE || in_block + offset < ALL_BYTES)) {
-        copy_async(reinterpret_cast<u8*>(slot.inputs) + in_stage + offset, source + offset);
+        cp_async(reinterpret_cast<u8*>(slot.inputs) + in_stage + offset, source + offset);
       }
     }
     in_block += STAGE_BYTES;

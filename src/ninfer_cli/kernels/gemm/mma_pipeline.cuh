@@ -21,7 +21,7 @@ __device__ inline int column_warp() {
 // largest of them. Eight neighbouring lanes hold those values.
 __device__ inline float tile_scale(const Vector& values) {
   constexpr u32 EXPONENT_BITS = 0x7f800000u;
-  const float largest = reduce_lanes<TILE_RUNS>(values.largest_magnitude(), Largest{});
+  const float largest = warp_reduce<TILE_RUNS>(values.abs_max(), Max{});
   return __uint_as_float(__float_as_uint(fminf(fmaxf(largest, 1e-30f), 1e37f)) & EXPONENT_BITS);
 }
 
@@ -122,7 +122,7 @@ struct TileFeed {
   int in_strip;
   const u8* source;
 
-  __device__ TileFeed(const Share& share, int stage)
+  __device__ TileFeed(const MatrixSlice& share, int stage)
       : strips(share.strips - Slot::team_strip()),
         in_strip(stage * STAGE_BYTES + in_stage),
         source(share.bytes + (Slot::team_strip() * STRIP_BYTES + in_strip)) {}
@@ -135,7 +135,7 @@ struct TileFeed {
       for (int offset = 0; offset < STAGE_BYTES; offset += TEAM_THREADS * VECTOR_BYTES) {
         const bool inside = Slot::ALWAYS_WHOLE || in_strip + offset < STRIP_BYTES;
         if (in_stage + offset < STAGE_BYTES && inside && (Part::STRIPS % Part::BLOCK_STRIPS == 0 || strip < strips)) {
-          copy_async(target + strip * STAGE_BYTES + offset, source + strip * STRIP_BYTES + offset);
+          cp_async(target + strip * STAGE_BYTES + offset, source + strip * STRIP_BYTES + offset);
         }
       }
     }
@@ -181,7 +181,7 @@ struct InputFeed {
         const bf16* run = source + first * stride + offset;
         if constexpr (OPERANDS_ARE_BF16) {
           if (wanted) {
-            copy_async_or_zero(slot.inputs[first + token].values + in_stage + offset, run, inside);
+            cp_async_zfill(slot.inputs[first + token].values + in_stage + offset, run, inside);
           }
         } else {
           const Vector values = wanted && inside ? Vector::load(run) : Vector{};

@@ -7,8 +7,8 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     gemm_splitk_reduce(const float* sums, void* output, int output_stride, bf16* arranged) {
-  release_next_kernel();
-  wait_for_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
   const int strip = blockIdx.y * THREADS + threadIdx.x;
   if (strip >= ROWS / TILE_ROWS) {
     return;

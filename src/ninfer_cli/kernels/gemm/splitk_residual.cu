@@ -6,12 +6,12 @@
 #include "gemm/swizzled_inputs.cuh"
 #include "common/row_norm.cuh"
 
-static_assert(sizeof(Sums) <= SHARED_BYTES);
+static_assert(sizeof(WarpSums) <= SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     gemm_splitk_residual(const float* sums, float* residual, const float* factor, float eps, bf16* normed, bf16* arranged) {
-  release_next_kernel();
-  wait_for_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
   const u64 row_start = u64(blockIdx.x) * WIDTH;
   BlockRow row;
   row.load(residual + row_start);
@@ -22,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     }
   });
   row.store(residual + row_start);
-  row.normalise(factor, eps, shared_memory<Sums>());
+  row.normalise(factor, eps, shared_memory<WarpSums>());
   row.store(normed + row_start);
   if (arranged) {
     row.each([&](Vector& value, int column) { Arranged{arranged, int(gridDim.x)}.store(blockIdx.x, column, value); });

@@ -6,8 +6,8 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     gemm_swiglu(const bf16* input, int input_stride, int width, bf16* output, int output_stride) {
-  release_next_kernel();
-  wait_for_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
   const int run = blockIdx.x * THREADS + threadIdx.x;
   if (run < width / VECTOR) {
     const bf16* gate = input + u64(blockIdx.y) * input_stride + run * GATE_STEP;

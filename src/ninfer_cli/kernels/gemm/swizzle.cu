@@ -5,8 +5,8 @@
 #include "gemm/swizzled_inputs.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS) gemm_swizzle(const bf16* input, int stride, int width, bf16* output) {
-  release_next_kernel();
-  wait_for_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
   const int column = (blockIdx.y * THREADS + threadIdx.x) * VECTOR;
   if (column < width) {
     Arranged{output, int(gridDim.x)}.store(blockIdx.x, column, Vector::load(input + u64(blockIdx.x) * stride + column));

@@ -1,4 +1,4 @@
-// Activations as gemm/wgmma.cu reads them: for each 64 columns, a `Slab` with a row for every token.
+// Activations as gemm/wgmma.cu reads them: for each 64 columns, a `SwizzledTile` with a row for every token.
 //
 // wgmma takes its k in order, so here the columns are put in the order that a tile has them: of each half, the first
 // pairs of its four runs, then the second pairs, and so on.
@@ -11,7 +11,7 @@ struct Arranged {
   int tokens;
 
   __device__ bf16* row(int tile, int token) const {
-    return values + (u64(tile) * tokens + token) * SLAB_COLUMNS;
+    return values + (u64(tile) * tokens + token) * SWIZZLE_COLUMNS;
   }
 
   __device__ void store(int token, int column, const Vector& run) const {
@@ -20,7 +20,7 @@ struct Arranged {
 #pragma unroll
     for (int pair = 0; pair < VECTOR / 2; ++pair) {
       const int place = swizzled(token, index / ROW_LANES * ROW_LANES + pair);
-      store_as(own + place * VECTOR, pack_pair(run.at[2 * pair], run.at[2 * pair + 1]));
+      store_as(own + place * VECTOR, pack_bf16x2(run.at[2 * pair], run.at[2 * pair + 1]));
     }
   }
 };

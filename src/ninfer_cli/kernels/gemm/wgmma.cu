@@ -46,25 +46,25 @@ struct Operands {
   // A scale has more bits than an operand, so it comes in two parts.
   __device__ static u32 scaled(u32 pair, float scale) {
     constexpr u32 MINUS_ZEROS = 0x80008000u;
-    const u32 high = pack_pair(scale, scale);
+    const u32 high = pack_bf16x2(scale, scale);
     const float rest = scale - low_of(high);
-    return multiply_add_pairs(pair, high, multiply_add_pairs(pair, pack_pair(rest, rest), MINUS_ZEROS));
+    return fma_x2(pair, high, fma_x2(pair, pack_bf16x2(rest, rest), MINUS_ZEROS));
   }
 
   // Starts the products with a slab. They replace the sums if EXACT, and are otherwise added to them.
-  __device__ void start(Sums& sums, SlabPlace slab, int part) {
-    pin(sums);
-    pin(fragments);
-    begin_products();
+  __device__ void start(Sums& sums, SmemDescriptor slab, int part) {
+    fence_registers(sums);
+    fence_registers(fragments);
+    wgmma_fence();
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
 #pragma unroll
       for (int first = 0; first < FRAGMENTS; first += PRODUCT_FRAGMENTS) {
-        const SlabPlace place = slab.at(first * FRAGMENT_TOKENS, (part * STEPS + step) * STEP_COLUMNS);
-        start_held_rows<PRODUCT_FRAGMENTS>(sums + first, fragments[step], place, !EXACT || step > 0);
+        const SmemDescriptor place = slab.at(first * FRAGMENT_TOKENS, (part * STEPS + step) * STEP_COLUMNS);
+        wgmma_rs<PRODUCT_FRAGMENTS>(sums + first, fragments[step], place, !EXACT || step > 0);
       }
     }
-    commit_products();
+    wgmma_commit();
   }
 };
 
@@ -80,7 +80,7 @@ struct Block {
   static_assert(Part::BLOCK_STRIPS == WARPS && Weights::COLUMNS % (TILES * TILE_COLUMNS) == 0);
 
   struct Ring {
-    Slab<TOKENS> inputs[DEPTH][TILES];
+    SwizzledTile<TOKENS> inputs[DEPTH][TILES];
     u8 tiles[DEPTH][STRIPS][STAGE_BYTES];
   };
 
@@ -89,12 +89,12 @@ struct Block {
       Ring ring;
       float sums[TOKENS][WARPS * TILE_ROWS + 4];  // padded, so that a fragment's tokens fall in different banks
     };
-    Arrivals arrivals[DEPTH];
+    Mbarrier arrivals[DEPTH];
     u32 leavers[DEPTH];
   };
   static_assert(sizeof(Shared) + SWIZZLE_BYTES <= SHARED_BYTES);
 
-  const Share share;
+  const MatrixSlice share;
   const Arranged inputs;
   Shared& shared = swizzled_memory<Shared>();
   const int warp = __shfl_sync(ALL_LANES, warp_index(), 0);  // which tells the compiler that it is uniform
@@ -107,24 +107,24 @@ struct Block {
   __device__ void request_tiles(int stage, int slot) const {
     if (has_strip) {
       const u8* source = share.bytes + (warp * STAGES + first_stage + stage) * STAGE_BYTES;
-      shared.arrivals[slot].arrive(STAGE_BYTES);
-      shared.arrivals[slot].copy(shared.ring.tiles[slot][warp], source, STAGE_BYTES);
+      shared.arrivals[slot].arrive_expect_tx(STAGE_BYTES);
+      shared.arrivals[slot].tma_load(shared.ring.tiles[slot][warp], source, STAGE_BYTES);
     }
   }
 
   __device__ void request_inputs(int stage, int slot) const {
-    const int bytes = tokens * SLAB_COLUMNS * sizeof(bf16);
-    shared.arrivals[slot].arrive(TILES * bytes);
+    const int bytes = tokens * SWIZZLE_COLUMNS * sizeof(bf16);
+    shared.arrivals[slot].arrive_expect_tx(TILES * bytes);
 #pragma unroll
     for (int tile = 0; tile < TILES; ++tile) {
       const bf16* source = inputs.row((first_stage + stage) * TILES + tile, first_token);
-      shared.arrivals[slot].copy(&shared.ring.inputs[slot][tile], source, bytes);
+      shared.arrivals[slot].tma_load(&shared.ring.inputs[slot][tile], source, bytes);
     }
   }
 
   __device__ void fill_ring() const {
     if (threadIdx.x < DEPTH) {
-      shared.arrivals[threadIdx.x].start(share.strips + 1);
+      shared.arrivals[threadIdx.x].init(share.strips + 1);
       shared.leavers[threadIdx.x] = 0;
     }
     __syncthreads();
@@ -132,8 +132,8 @@ struct Block {
     for (int stage = 0; stage < early && lane_index() == 0; ++stage) {
       request_tiles(stage, stage);
     }
-    release_next_kernel();
-    wait_for_previous_kernel();
+    pdl_launch_dependents();
+    pdl_wait();
     for (int stage = 0; stage < early && threadIdx.x == 0; ++stage) {
       request_inputs(stage, stage);
     }
@@ -156,14 +156,14 @@ struct Block {
       if (i == 0 || !DECODES_AHEAD) {
         operands[i] = decode(slot, i);
       }
-      operands[i].start(products, SlabPlace::of(&shared.ring.inputs[slot][i / PARTS]), i % PARTS);
+      operands[i].start(products, SmemDescriptor::of(&shared.ring.inputs[slot][i / PARTS]), i % PARTS);
       if (i + 1 < TILES * PARTS && DECODES_AHEAD) {
         operands[i + 1] = decode(slot, i + 1);
-        pin(operands[i + 1].fragments);
+        fence_registers(operands[i + 1].fragments);
       }
-      wait_products<0>();
-      pin(products);
-      pin(operands[i].fragments);
+      wgmma_wait<0>();
+      fence_registers(products);
+      fence_registers(operands[i].fragments);
       if constexpr (EXACT) {
 #pragma unroll
         for (int j = 0; j < FRAGMENTS * 4; ++j) {
@@ -216,7 +216,7 @@ struct Block {
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     gemm_wgmma(const u8* weights, bf16* input, int tokens, void* output, int output_stride, bf16* arranged) {
-  Weights::with_share(weights, blockIdx.z, [&](auto segment, Share share) {
+  Weights::with_slice(weights, blockIdx.z, [&](auto segment, MatrixSlice share) {
     const Block<decltype(segment)> block = {share, {input, tokens}};
     block.run({output, output_stride, {arranged, tokens}});
   });

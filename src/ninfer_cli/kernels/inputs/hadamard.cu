@@ -19,7 +19,7 @@ static_assert(THREADS == QUARTERS * WARP);
 // Without the second bound, the compiler saves registers by waiting for some loads before it asks for the rest.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     inputs_hadamard(const Value* input, int input_stride, const bf16* signs, Value* output, u8* bytes, int block_tokens) {
-  release_next_kernel();
+  pdl_launch_dependents();
   const int first_column = blockIdx.y * BLOCK + lane_index() * VECTOR;
   const int own_column = first_column + warp_index() * QUARTER;
   Vector factors[QUARTERS];
@@ -32,7 +32,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
       factors[quarter] = Vector::load(signs + first_column + quarter * QUARTER) * gain;
     }
   }
-  wait_for_previous_kernel();
+  pdl_wait();
 
   const Value* row = input + u64(blockIdx.x) * input_stride;
   Vector sum = {};

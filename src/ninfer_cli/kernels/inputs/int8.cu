@@ -7,8 +7,8 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     inputs_int8(const bf16* input, int stride, int width, u8* bytes, int block_tokens) {
-  release_next_kernel();
-  wait_for_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
   const int column = (blockIdx.y * THREADS + threadIdx.x) * VECTOR;
   const Vector values = column < width ? Vector::load(input + u64(blockIdx.x) * stride + column) : Vector{};
   ByteInputs{bytes, block_tokens, ceil_div(width, TILE_COLUMNS)}.store<CODE_BITS>(blockIdx.x, column, values);

@@ -33,7 +33,7 @@ struct ByteInputs {
     for (int i = 0; i < VECTOR; ++i) {
       largest = max(largest, __float_as_uint(fabsf(values.at[i])));
     }
-    largest = reduce_lanes<TILE_COLUMNS / VECTOR>(largest, Largest{});
+    largest = warp_reduce<TILE_COLUMNS / VECTOR>(largest, Max{});
     const float step = __uint_as_float(largest) * (1.0f / MAX_CODE);
     const float scale = __uint_as_float(__float_as_uint(step) & ~SPARE_BITS);
     const float inverse = fast_reciprocal(scale);

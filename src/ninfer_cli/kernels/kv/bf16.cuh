@@ -15,9 +15,9 @@ struct Bf16Kv {
     operand planes[2][PAGE_TOKENS][HEAD_SIZE];
   };
 
-  template <int KEYS>
+  template <int BLOCK_N>
   struct Tile {
-    PaddedRow<HEAD_SIZE> rows[KEYS];
+    PaddedRow<HEAD_SIZE> rows[BLOCK_N];
   };
 
   __device__ static Vector transform(const Vector& x) {
@@ -31,26 +31,26 @@ struct Bf16Kv {
     }
   }
 
-  template <int KEYS>
-  __device__ static void request(Tile<KEYS>& tile, const Page& page, int plane, int first_token, int valid) {
+  template <int BLOCK_N>
+  __device__ static void request(Tile<BLOCK_N>& tile, const Page& page, int plane, int first_token, int valid) {
     const operand* first = page.planes[plane][first_token];
-    request_rows(tile.rows, valid, [&](int row) { return first + row * HEAD_SIZE; });
+    cp_async_rows(tile.rows, valid, [&](int row) { return first + row * HEAD_SIZE; });
   }
 
-  template <int FRAGMENTS, int KEYS>
+  template <int FRAGMENTS, int BLOCK_N>
   __device__ static void score(float (&scores)[FRAGMENTS][4], const PaddedRow<HEAD_SIZE>* queries,
-                               const Tile<KEYS>& tile, int first, int /* valid */) {
+                               const Tile<BLOCK_N>& tile, int first, int /* valid */) {
 #pragma unroll
-    for (int column = 0; column < HEAD_SIZE; column += MMA_DEPTH) {
+    for (int column = 0; column < HEAD_SIZE; column += MMA_K) {
       u32 query[4];
-      load_rows(query, queries, column);
-      multiply_by_rows(scores, query, tile.rows + first, column);
+      load_a_fragment(query, queries, column);
+      mma_nt(scores, query, tile.rows + first, column);
     }
   }
 
-  template <int FRAGMENTS, int KEYS>
-  __device__ static void mix(float (&outputs)[FRAGMENTS][4], const u32 (&weights)[4], const Tile<KEYS>& tile,
+  template <int FRAGMENTS, int BLOCK_N>
+  __device__ static void mix(float (&outputs)[FRAGMENTS][4], const u32 (&weights)[4], const Tile<BLOCK_N>& tile,
                              int first, int /* valid */) {
-    multiply_by_columns(outputs, weights, tile.rows + first);
+    mma_nn(outputs, weights, tile.rows + first);
   }
 };

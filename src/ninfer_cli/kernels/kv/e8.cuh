@@ -85,7 +85,7 @@ struct E8Root {
   __device__ static Scale encode(u32 (&fields)[VECTOR], int field, const Vector& arranged) {
     constexpr float SHORTEST = 0.08f;
     const Vector block = transposed(arranged);
-    const float largest = largest_magnitude<GROUP_SIZE>(block);
+    const float largest = abs_max<GROUP_SIZE>(block);
     const Scale scale = Scale::nearest(largest / Int4::MAX_CODE, largest);
     const float ratio = sqrtf(block.sum_of_squares() / VECTOR) / scale.value();
     const u32 length = u32(fminf(fmaxf(rintf(3.0f * log2f(ratio) + 8.0f), 1.0f), 15.0f));
@@ -114,7 +114,7 @@ struct E8Root {
       Int4::decode(codes, __byte_perm(low, high, HALVES[half]));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        pairs[4 * half + i] = multiply_add_pairs(multiply_add_pairs(codes[i], stretches, UP), ONES, DOWN);
+        pairs[4 * half + i] = fma_x2(fma_x2(codes[i], stretches, UP), ONES, DOWN);
       }
     }
   }

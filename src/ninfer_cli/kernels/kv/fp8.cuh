@@ -14,7 +14,7 @@ struct Fp8 {
   __device__ static Scale encode(u32 (&fields)[VECTOR], int field, const Vector& x) {
     constexpr float MIN_SCALE = 0x1p-24f;
     constexpr u32 SIGN = 0x80;
-    const float largest = largest_magnitude<GROUP_SIZE>(x);
+    const float largest = abs_max<GROUP_SIZE>(x);
     const Scale scale = Scale::nearest(fmaxf(largest / MAX_CODE, MIN_SCALE), largest);
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {
@@ -30,8 +30,8 @@ struct Fp8 {
     constexpr u32 MAGNITUDES = (0x7f << PLACE) * BOTH_HALVES;
     constexpr u32 SIGNS = 0x8000 * BOTH_HALVES;
     constexpr u32 REBIAS = operand_pair(power_of_two(OPERAND_BIAS - 7));
-    pairs[0] = multiply_add_pairs(and_or(word << PLACE, MAGNITUDES, word << BITS & SIGNS), REBIAS, 0);
-    pairs[1] = multiply_add_pairs(and_or(word >> (BITS - PLACE), MAGNITUDES, word & SIGNS), REBIAS, 0);
+    pairs[0] = fma_x2(and_or(word << PLACE, MAGNITUDES, word << BITS & SIGNS), REBIAS, 0);
+    pairs[1] = fma_x2(and_or(word >> (BITS - PLACE), MAGNITUDES, word & SIGNS), REBIAS, 0);
   }
 };
 

@@ -13,7 +13,7 @@ struct Int4 {
   using Scale = HalfScale;
 
   __device__ static Scale encode(u32 (&fields)[VECTOR], int field, const Vector& x) {
-    const float largest = largest_magnitude<GROUP_SIZE>(x);
+    const float largest = abs_max<GROUP_SIZE>(x);
     const Scale scale = Scale::nearest(largest / MAX_CODE, largest);
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {
@@ -29,7 +29,7 @@ struct Int4 {
     constexpr u32 EXCESS = operand_pair(-(BASE + CODE_OFFSET));
 #pragma unroll
     for (int field = 0; field < 4; ++field) {
-      pairs[field] = multiply_add_pairs(and_or(word >> field * BITS, 0xf * BOTH_HALVES, BASES), ONES, EXCESS);
+      pairs[field] = fma_x2(and_or(word >> field * BITS, 0xf * BOTH_HALVES, BASES), ONES, EXCESS);
     }
   }
 };

@@ -30,7 +30,7 @@ struct Int8 : Plane<8, 64, HalfScale> {
   };
 
   __device__ static void append(Stored& stored, int token, const Vector& x) {
-    const float largest = largest_magnitude<GROUP_SIZE>(x);
+    const float largest = abs_max<GROUP_SIZE>(x);
     const HalfScale scale = HalfScale::nearest(largest / MAX_CODE, largest);
     u32 fields[VECTOR];
 #pragma unroll
@@ -41,22 +41,22 @@ struct Int8 : Plane<8, 64, HalfScale> {
   }
 
   // Register 2r + h of a load is run r of the lane's key in fragment h.
-  template <int FRAGMENTS, int KEYS>
+  template <int FRAGMENTS, int BLOCK_N>
   __device__ static void score(float (&scores)[FRAGMENTS][4], const PaddedRow<HEAD_SIZE>* queries,
-                               const Tile<KEYS>& tile, int first, int valid) {
+                               const Tile<BLOCK_N>& tile, int first, int valid) {
     const int key = first + lane_index() / QUAD;
 #pragma unroll
     for (int group_run = 0; group_run < RUNS; group_run += GROUP_RUNS) {
       const Scale scales[2] = {scale_of(tile, key, group_run, valid),
-                               scale_of(tile, key + MMA_COLUMNS, group_run, valid)};
+                               scale_of(tile, key + MMA_N, group_run, valid)};
 #pragma unroll
       for (int run = group_run; run < group_run + GROUP_RUNS; run += 2) {
         u32 words[4];
-        load_rows(words, tile.units + first, run * VECTOR);
+        load_a_fragment(words, tile.units + first, run * VECTOR);
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
           u32 query[4];
-          load_rows(query, queries, (run + r) * RUN);
+          load_a_fragment(query, queries, (run + r) * RUN);
 #pragma unroll
           for (int h = 0; h < 2; ++h) {
             const u32 word = words[2 * r + h];
@@ -68,8 +68,8 @@ struct Int8 : Plane<8, 64, HalfScale> {
   }
 
   // Register 2r + h of a load is a twin of run r, for tokens 8h + 2c and 8h + 2c + 1 in lane 4g + c.
-  template <int FRAGMENTS, int KEYS>
-  __device__ static void mix(float (&outputs)[FRAGMENTS][4], const u32 (&weights)[4], const Tile<KEYS>& tile,
+  template <int FRAGMENTS, int BLOCK_N>
+  __device__ static void mix(float (&outputs)[FRAGMENTS][4], const u32 (&weights)[4], const Tile<BLOCK_N>& tile,
                              int first, int valid) {
     const int lane = lane_index();
 #pragma unroll
@@ -77,12 +77,12 @@ struct Int8 : Plane<8, 64, HalfScale> {
       Scale scales[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        scales[i] = scale_of(tile, first + i / 2 * MMA_COLUMNS + lane % QUAD * 2 + i % 2, group_run, valid);
+        scales[i] = scale_of(tile, first + i / 2 * MMA_N + lane % QUAD * 2 + i % 2, group_run, valid);
       }
 #pragma unroll
       for (int run = group_run; run < group_run + GROUP_RUNS; run += 2) {
         u32 words[4];
-        load_matrices_transposed(words, &tile.units[first + lane % 16][(run + lane / 16) * VECTOR]);
+        ldmatrix_x4_trans(words, &tile.units[first + lane % 16][(run + lane / 16) * VECTOR]);
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
 #pragma unroll
@@ -98,15 +98,15 @@ struct Int8 : Plane<8, 64, HalfScale> {
 
   // A thread takes a *share* of a row: a whole group, or less if that would leave threads idle. Neighbouring threads
   // take neighbouring rows, whose padding keeps them in different banks.
-  template <int KEYS>
-  __device__ static void expand(PaddedRow<HEAD_SIZE> (&operands)[KEYS], const Tile<KEYS>& tile, int valid) {
-    constexpr int THREAD_RUNS = KEYS * RUNS / THREADS;
+  template <int BLOCK_N>
+  __device__ static void expand(PaddedRow<HEAD_SIZE> (&operands)[BLOCK_N], const Tile<BLOCK_N>& tile, int valid) {
+    constexpr int THREAD_RUNS = BLOCK_N * RUNS / THREADS;
     constexpr int SHARE_RUNS = THREAD_RUNS >= GROUP_RUNS ? GROUP_RUNS : THREAD_RUNS >= 2 ? 2 : 1;
-    constexpr int SHARES = KEYS * RUNS / SHARE_RUNS;
+    constexpr int SHARES = BLOCK_N * RUNS / SHARE_RUNS;
 #pragma unroll 1
     for (u32 share = threadIdx.x; share < SHARES; share += THREADS) {
-      const int row = share % KEYS;
-      const int first_run = share / KEYS * SHARE_RUNS;
+      const int row = share % BLOCK_N;
+      const int first_run = share / BLOCK_N * SHARE_RUNS;
       const Scale scale = scale_of(tile, row, first_run, valid);
       uint4 runs[SHARE_RUNS];
 #pragma unroll
@@ -124,8 +124,8 @@ struct Int8 : Plane<8, 64, HalfScale> {
   }
 
  private:
-  template <int KEYS>
-  __device__ static Scale scale_of(const Tile<KEYS>& tile, int row, int run, int valid) {
+  template <int BLOCK_N>
+  __device__ static Scale scale_of(const Tile<BLOCK_N>& tile, int row, int run, int valid) {
     return {tile.scale(run / GROUP_RUNS, row, valid)};
   }
 

@@ -57,7 +57,7 @@ struct Lloyd : SignedLevels<Lloyd> {
   __device__ static Scale encode(u32 (&fields)[VECTOR], int field, const Vector& x) {
     constexpr int LANES = GROUP_SIZE / VECTOR;
     constexpr float THRESHOLDS[] = {0.25825f, 0.52245f, 0.79960f, 1.09930f, 1.43715f, 1.84355f, 2.40080f};
-    const float rms = sqrtf(sum_lanes<LANES>(x.sum_of_squares()) / GROUP_SIZE);
+    const float rms = sqrtf(warp_sum<LANES>(x.sum_of_squares()) / GROUP_SIZE);
     float overlap = 0.0f;
     float squares = 0.0f;
 #pragma unroll
@@ -74,8 +74,8 @@ struct Lloyd : SignedLevels<Lloyd> {
       overlap = fmaf(fabsf(x.at[i]), code, overlap);
       squares = fmaf(code, code, squares);
     }
-    const float fitted = sum_lanes<LANES>(overlap) / sum_lanes<LANES>(squares);
-    return Scale::nearest(fitted, largest_magnitude<GROUP_SIZE>(x));
+    const float fitted = warp_sum<LANES>(overlap) / warp_sum<LANES>(squares);
+    return Scale::nearest(fitted, abs_max<GROUP_SIZE>(x));
   }
 };
 
@@ -92,7 +92,7 @@ struct Fp4 : SignedLevels<Fp4> {
 
   __device__ static Scale encode(u32 (&fields)[VECTOR], int field, const Vector& x) {
     constexpr float MIN_SCALE = 0x1p-9f;
-    const float largest = largest_magnitude<GROUP_SIZE>(x);
+    const float largest = abs_max<GROUP_SIZE>(x);
     const Scale scale = Scale::nearest(fmaxf(largest / MAX_CODE, MIN_SCALE), largest);
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {

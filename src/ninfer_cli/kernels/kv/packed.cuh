@@ -37,7 +37,7 @@ struct Packed : Plane<Coding::BITS, Coding::GROUP_SIZE, typename Coding::Scale> 
     u32 scales[GROUPS];
     const int key = first + lane / QUAD;
     u32 own[LANE_GROUPS];
-    load_scales(own, tile, lane % QUAD, key, key + MMA_COLUMNS, valid);
+    load_scales(own, tile, lane % QUAD, key, key + MMA_N, valid);
 #pragma unroll
     for (int group = 0; group < GROUPS; ++group) {
       scales[group] = __shfl_sync(ALL_LANES, own[group / QUAD], group % QUAD, QUAD);
@@ -46,7 +46,7 @@ struct Packed : Plane<Coding::BITS, Coding::GROUP_SIZE, typename Coding::Scale> 
 #pragma unroll
     for (int piece = 0; piece < PIECES; ++piece) {
       if (piece % 2 == 0) {
-        load_rows(words, tile.units + first, piece * VECTOR);
+        load_a_fragment(words, tile.units + first, piece * VECTOR);
       }
       u32 pairs[2][FIELDS];
 #pragma unroll
@@ -58,7 +58,7 @@ struct Packed : Plane<Coding::BITS, Coding::GROUP_SIZE, typename Coding::Scale> 
 #pragma unroll
       for (int field = 0; field < FIELDS; field += 2) {
         u32 query[4];
-        load_rows(query, queries, piece * PIECE_SIZE + field * VECTOR);
+        load_a_fragment(query, queries, piece * PIECE_SIZE + field * VECTOR);
         mma(scores[0], query, pairs[0][field], pairs[0][field + 1]);
         mma(scores[1], query, pairs[1][field], pairs[1][field + 1]);
       }
@@ -68,10 +68,10 @@ struct Packed : Plane<Coding::BITS, Coding::GROUP_SIZE, typename Coding::Scale> 
   // Register 2p + h of a load is unit g of piece p, for tokens 8h + 2c and 8h + 2c + 1 in lane 4g + c.
   // Those tokens' scales are loaded by the lanes 4(4h + i) + c.
   template <class Tile>
-  __device__ static void mix(float (&outputs)[HEAD_SIZE / MMA_COLUMNS][4], const u32 (&weights)[4], const Tile& tile,
+  __device__ static void mix(float (&outputs)[HEAD_SIZE / MMA_N][4], const u32 (&weights)[4], const Tile& tile,
                              int first, int valid) {
     const int lane = lane_index();
-    const int token = first + lane / 16 * MMA_COLUMNS + lane % QUAD * 2;
+    const int token = first + lane / 16 * MMA_N + lane % QUAD * 2;
     u32 own[LANE_GROUPS];
     load_scales(own, tile, lane / QUAD % QUAD, token, token + 1, valid);
     u32 scales[2][GROUPS];
@@ -85,7 +85,7 @@ struct Packed : Plane<Coding::BITS, Coding::GROUP_SIZE, typename Coding::Scale> 
 #pragma unroll
     for (int piece = 0; piece < PIECES; ++piece) {
       if (piece % 2 == 0) {
-        load_matrices_transposed(words, &tile.units[first + lane % 16][(piece + lane / 16) * VECTOR]);
+        ldmatrix_x4_trans(words, &tile.units[first + lane % 16][(piece + lane / 16) * VECTOR]);
       }
       u32 pairs[2][FIELDS];
 #pragma unroll
@@ -100,13 +100,13 @@ struct Packed : Plane<Coding::BITS, Coding::GROUP_SIZE, typename Coding::Scale> 
   }
 
   // A thread takes a piece. Neighbouring threads take neighbouring rows, whose padding keeps them in different banks.
-  template <int KEYS, class Tile>
-  __device__ static void expand(PaddedRow<HEAD_SIZE> (&operands)[KEYS], const Tile& tile, int valid) {
+  template <int BLOCK_N, class Tile>
+  __device__ static void expand(PaddedRow<HEAD_SIZE> (&operands)[BLOCK_N], const Tile& tile, int valid) {
     constexpr int PIECE_GROUPS = ceil_div(FIELDS, GROUP_FIELDS);
 #pragma unroll 1
-    for (u32 task = threadIdx.x; task < KEYS * PIECES; task += THREADS) {
-      const int row = task % KEYS;
-      const int piece = task / KEYS;
+    for (u32 task = threadIdx.x; task < BLOCK_N * PIECES; task += THREADS) {
+      const int row = task % BLOCK_N;
+      const int piece = task / BLOCK_N;
       u32 scales[PIECE_GROUPS];
 #pragma unroll
       for (int i = 0; i < PIECE_GROUPS; ++i) {
@@ -137,7 +137,7 @@ struct Packed : Plane<Coding::BITS, Coding::GROUP_SIZE, typename Coding::Scale> 
     Coding::decode(pairs, word);
 #pragma unroll
     for (int field = 0; field < FIELDS; ++field) {
-      pairs[field] = multiply_add_pairs(pairs[field], scales_of(field), 0);
+      pairs[field] = fma_x2(pairs[field], scales_of(field), 0);
     }
   }
 

@@ -15,10 +15,10 @@ struct PairedKv {
     typename Values::Stored values;
   };
 
-  template <int KEYS>
+  template <int BLOCK_N>
   union Tile {
-    typename Keys::template Tile<KEYS> keys;
-    typename Values::template Tile<KEYS> values;
+    typename Keys::template Tile<BLOCK_N> keys;
+    typename Values::template Tile<BLOCK_N> values;
   };
 
   __device__ static Vector transform(const Vector& x) {
@@ -33,8 +33,8 @@ struct PairedKv {
     }
   }
 
-  template <int KEYS>
-  __device__ static void request(Tile<KEYS>& tile, const Page& page, int plane, int first_token, int valid) {
+  template <int BLOCK_N>
+  __device__ static void request(Tile<BLOCK_N>& tile, const Page& page, int plane, int first_token, int valid) {
     if (plane == KEYS_PLANE) {
       Keys::request(tile.keys, page.keys, first_token, valid);
     } else {
@@ -42,21 +42,21 @@ struct PairedKv {
     }
   }
 
-  template <int FRAGMENTS, int KEYS>
+  template <int FRAGMENTS, int BLOCK_N>
   __device__ static void score(float (&scores)[FRAGMENTS][4], const PaddedRow<HEAD_SIZE>* queries,
-                               const Tile<KEYS>& tile, int first, int valid) {
+                               const Tile<BLOCK_N>& tile, int first, int valid) {
     static_assert(FRAGMENTS == 2, "a warp that reads codes takes 16 keys");
     Keys::score(scores, queries, tile.keys, first, valid);
   }
 
-  template <int FRAGMENTS, int KEYS>
-  __device__ static void mix(float (&outputs)[FRAGMENTS][4], const u32 (&weights)[4], const Tile<KEYS>& tile,
+  template <int FRAGMENTS, int BLOCK_N>
+  __device__ static void mix(float (&outputs)[FRAGMENTS][4], const u32 (&weights)[4], const Tile<BLOCK_N>& tile,
                              int first, int valid) {
     Values::mix(outputs, weights, tile.values, first, valid);
   }
 
-  template <int KEYS>
-  __device__ static void expand(Bf16Kv::Tile<KEYS>& operands, const Tile<KEYS>& tile, int plane, int valid) {
+  template <int BLOCK_N>
+  __device__ static void expand(Bf16Kv::Tile<BLOCK_N>& operands, const Tile<BLOCK_N>& tile, int plane, int valid) {
     if (plane == KEYS_PLANE) {
       Keys::expand(operands.rows, tile.keys, valid);
     } else {

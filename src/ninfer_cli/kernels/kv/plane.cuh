@@ -24,10 +24,10 @@ struct Plane {
     Scale scales[GROUPS][PAGE_TOKENS];
   };
 
-  template <int KEYS>
+  template <int BLOCK_N>
   struct Tile {
-    PaddedRow<UNITS> units[KEYS];
-    Scale scales[GROUPS][KEYS];
+    PaddedRow<UNITS> units[BLOCK_N];
+    Scale scales[GROUPS][BLOCK_N];
 
     // Scales are copied many tokens at a time, so the unwritten ones are left out here.
     __device__ float scale(int group, int row, int valid) const {
@@ -46,7 +46,7 @@ struct Plane {
     u32 words[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      words[i] = reduce_lanes<FIELDS>(fields[2 * i] | fields[2 * i + 1] << 16, [](u32 a, u32 b) { return a | b; });
+      words[i] = warp_reduce<FIELDS>(fields[2 * i] | fields[2 * i + 1] << 16, [](u32 a, u32 b) { return a | b; });
     }
     const int column = lane_index() * VECTOR;
     if (column < HEAD_SIZE && column % PIECE_SIZE == 0) {
@@ -57,17 +57,17 @@ struct Plane {
     }
   }
 
-  template <int KEYS>
-  __device__ static void request(Tile<KEYS>& tile, const Stored& stored, int first_token, int valid) {
+  template <int BLOCK_N>
+  __device__ static void request(Tile<BLOCK_N>& tile, const Stored& stored, int first_token, int valid) {
     constexpr int COPY_SCALES = VECTOR_BYTES / sizeof(Scale);
-    constexpr int GROUP_COPIES = KEYS / COPY_SCALES;
+    constexpr int GROUP_COPIES = BLOCK_N / COPY_SCALES;
     static_assert(HEAD_SIZE % GROUP_SIZE == 0 && GROUPS * GROUP_COPIES <= THREADS);
     const u16* first = stored.units[first_token];
-    request_rows(tile.units, valid, [&](int row) { return first + row * UNITS; });
+    cp_async_rows(tile.units, valid, [&](int row) { return first + row * UNITS; });
     if (threadIdx.x < GROUPS * GROUP_COPIES) {
       const int group = threadIdx.x / GROUP_COPIES;
       const int row = threadIdx.x % GROUP_COPIES * COPY_SCALES;
-      copy_async(&tile.scales[group][row], &stored.scales[group][first_token + row]);
+      cp_async(&tile.scales[group][row], &stored.scales[group][first_token + row]);
     }
   }
 };

@@ -67,13 +67,13 @@ constexpr float MAX_E4M3 = 448.0f;
 
 // Of the lane's group. It is not finite unless they all are: magnitudes are compared as bits, as fmaxf drops a NaN.
 template <int GROUP_SIZE>
-__device__ inline float largest_magnitude(const Vector& x) {
+__device__ inline float abs_max(const Vector& x) {
   u32 bits = 0;
 #pragma unroll
   for (int i = 0; i < VECTOR; ++i) {
     bits = max(bits, __float_as_uint(x.at[i]) & 0x7fffffffu);
   }
-  return __uint_as_float(reduce_lanes<GROUP_SIZE / VECTOR>(bits, [](u32 a, u32 b) { return max(a, b); }));
+  return __uint_as_float(warp_reduce<GROUP_SIZE / VECTOR>(bits, [](u32 a, u32 b) { return max(a, b); }));
 }
 
 // One correction makes the quotient exact enough to see ties, without the branches of a division.

@@ -11,7 +11,7 @@ struct Run {
 constexpr int LOADS = 4;  // that a thread has in flight, since each may have to cross the PCIe bus
 
 extern "C" __global__ void __launch_bounds__(THREADS) memory_copy(const Run* runs) {
-  wait_for_previous_kernel();
+  pdl_wait();
   const Run run = runs[blockIdx.x];
   const u64 count = run.bytes / sizeof(uint4);
   for (u64 first = blockIdx.y * LOADS * THREADS + threadIdx.x; first < count; first += gridDim.y * LOADS * THREADS) {

@@ -4,7 +4,7 @@
 // Grid: (vectors / (THREADS * ROUNDS)).
 
 extern "C" __global__ void __launch_bounds__(THREADS) memory_read(const uint4* vectors, u32* sink) {
-  release_next_kernel();
+  pdl_launch_dependents();
   const uint4* own = vectors + u64(blockIdx.x) * THREADS * ROUNDS + threadIdx.x;
   u32 bits = 0;
 #pragma unroll
@@ -12,7 +12,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) memory_read(const uint4* v
     const uint4 vector = __ldcg(own + round * THREADS);
     bits ^= vector.x ^ vector.y ^ vector.z ^ vector.w;
   }
-  wait_for_previous_kernel();
+  pdl_wait();
   if (bits == 1) {  // rare, but the compiler cannot know, and keeps the loads
     *sink = bits;
   }

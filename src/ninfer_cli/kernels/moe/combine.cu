@@ -6,13 +6,13 @@
 #include "moe/common.cuh"
 #include "common/row_norm.cuh"
 
-static_assert(sizeof(Sums) <= SHARED_BYTES);
+static_assert(sizeof(WarpSums) <= SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     moe_combine(const Choice* choices, const int* places, const bf16* sorted, const bf16* shared_outputs,
                 float* residual, const float* factor, float eps, bf16* normed) {
-  release_next_kernel();
-  wait_for_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
   const u64 token = blockIdx.x;
   BlockRow row;
   row.load(residual + token * WIDTH);
@@ -29,6 +29,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     });
   }
   row.store(residual + token * WIDTH);
-  row.normalise(factor, eps, shared_memory<Sums>());
+  row.normalise(factor, eps, shared_memory<WarpSums>());
   row.store(normed + token * WIDTH);
 }

@@ -30,8 +30,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   const Place place = {token, strip, lane_index() % SIDE_ROWS, threadIdx.x < SIDE_ROWS};
   AddToStream::Prepared before;
   auto ready = [&] {
-    wait_for_previous_kernel();
-    release_next_kernel();  // no sooner, or its weights would compete with the experts'
+    pdl_wait();
+    pdl_launch_dependents();  // no sooner, or its weights would compete with the experts'
     before = AddToStream::prepare(outputs, place);
   };
 

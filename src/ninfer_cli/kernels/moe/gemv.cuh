@@ -18,8 +18,8 @@ __device__ inline void multiply_tile(float2& sums, const u8* bytes, const bf16* 
   if constexpr (!OPERANDS_ARE_BF16) {  // fp16 has too little range for activations
     constexpr u32 EXPONENT_BITS = 0x7f800000u;
     const Vector values[HALVES] = {Vector::unpack(runs[0]), Vector::unpack(runs[1])};
-    const float own = fmaxf(values[0].largest_magnitude(), values[1].largest_magnitude());
-    const float largest = fminf(fmaxf(reduce_lanes<ROW_LANES>(own, Largest{}), 1e-30f), 1e37f);
+    const float own = fmaxf(values[0].abs_max(), values[1].abs_max());
+    const float largest = fminf(fmaxf(warp_reduce<ROW_LANES>(own, Max{}), 1e-30f), 1e37f);
     scale = __uint_as_float(__float_as_uint(largest) & EXPONENT_BITS);
 #pragma unroll
     for (int half = 0; half < HALVES; ++half) {
@@ -43,7 +43,7 @@ template <class Weights, int PARTS, class Ready>
 __device__ inline float2 multiply_strip(const u8* matrix, int strip, int part, const bf16* input, Room& room,
                                         Ready ready) {
   float2 sums = {};
-  Weights::with_share(matrix, strip, [&](auto segment, Share share) {
+  Weights::with_slice(matrix, strip, [&](auto segment, MatrixSlice share) {
     using Format = typename decltype(segment)::Format;
     constexpr int PART_TILES = ceil_div(Weights::STRIP_TILES, PARTS);
     constexpr int TURNS = ceil_div(PART_TILES, ROOM_BYTES / (Format::BYTES + TILE_COLUMNS * sizeof(bf16)));
@@ -55,17 +55,17 @@ __device__ inline float2 multiply_strip(const u8* matrix, int strip, int part, c
       const int first = part * PART_TILES + turn * TURN_TILES;
       const int tiles = min(TURN_TILES, end - first);
       for (int at = lane_index() * VECTOR_BYTES; at < tiles * Format::BYTES; at += WARP * VECTOR_BYTES) {
-        copy_async(room.bytes + at, share.bytes + first * Format::BYTES + at);
+        cp_async(room.bytes + at, share.bytes + first * Format::BYTES + at);
       }
       if (turn == 0) {
         ready();
       }
       for (int at = lane_index() * VECTOR; at < tiles * TILE_COLUMNS; at += WARP * VECTOR) {
         const int column = first * TILE_COLUMNS + at;
-        copy_async_or_zero(inputs + at, input + column, column < Weights::COLUMNS);
+        cp_async_zfill(inputs + at, input + column, column < Weights::COLUMNS);
       }
-      commit_copies();
-      wait_copies<0>();
+      cp_async_commit();
+      cp_async_wait<0>();
       __syncwarp();
 #pragma unroll 4
       for (int tile = 0; tile < tiles; ++tile) {

@@ -20,8 +20,8 @@ __device__ inline void find_starts(Shared& shared) {
   for (int first = 0; first < EXPERTS; first += WARP) {
     const int expert = first + lane_index();
     const int count = expert < EXPERTS ? shared.counts[expert] : 0;
-    const int places_through = places + running_sum(count);
-    const int groups_through = groups + running_sum(ceil_div(count, GROUP_PAIRS));
+    const int places_through = places + warp_inclusive_sum(count);
+    const int groups_through = groups + warp_inclusive_sum(ceil_div(count, GROUP_PAIRS));
     if (expert < EXPERTS) {
       shared.next_places[expert] = places_through - count;
       shared.first_groups[expert] = groups_through - ceil_div(count, GROUP_PAIRS);
@@ -36,14 +36,14 @@ __device__ inline void find_starts(Shared& shared) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     moe_group(const Choice* choices, int tokens, int max_groups, int* places, Group* groups) {
-  release_next_kernel();
+  pdl_launch_dependents();
   Shared& shared = shared_memory<Shared>();
   auto expert_of = [&](u32 pair) { return choices[pair / TOP * (TOP + 1) + pair % TOP].expert; };
   for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS) {
     shared.counts[expert] = 0;
   }
   __syncthreads();
-  wait_for_previous_kernel();
+  pdl_wait();
 
 #pragma unroll 8
   for (int pair = threadIdx.x; pair < tokens * TOP; pair += THREADS) {

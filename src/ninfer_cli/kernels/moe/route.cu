@@ -5,8 +5,8 @@
 #include "moe/top_k.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS) moe_route(const float* scores, int tokens, Choices* choices) {
-  release_next_kernel();
-  wait_for_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
   const int token = blockIdx.x * (THREADS / WARP) + warp_index();
   if (token < tokens) {
     Routing{scores}.choose(token, choices[token]);

@@ -4,8 +4,8 @@
 // Grid: (tokens).
 
 extern "C" __global__ void __launch_bounds__(THREADS) moe_scatter(const bf16* normed, const int* places, bf16* sorted) {
-  release_next_kernel();
-  wait_for_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
   for (int column = threadIdx.x * VECTOR; column < WIDTH; column += THREADS * VECTOR) {
     const uint4 run = load_as<uint4>(normed + u64(blockIdx.x) * WIDTH + column);
 #pragma unroll

@@ -31,15 +31,15 @@ struct Routing {
       u32 best = GONE;
 #pragma unroll
       for (int i = 0; i < LANE_EXPERTS; ++i) {
-        best = Largest{}(best, keys[i]);
+        best = Max{}(best, keys[i]);
       }
-      best = largest_in_warp(best);
+      best = redux_max(best);
       u32 first = 0;  // the lowest id with that key, inverted
 #pragma unroll
       for (int i = LANE_EXPERTS - 1; i >= 0; --i) {
         first = keys[i] == best ? ~u32(i * WARP + lane_index()) : first;
       }
-      first = largest_in_warp(first);
+      first = redux_max(first);
 #pragma unroll
       for (int i = 0; i < LANE_EXPERTS; ++i) {
         keys[i] = ~first == i * WARP + lane_index() ? GONE : keys[i];
@@ -55,7 +55,7 @@ struct Routing {
     const u64 own = rank(token);
     const float top_score = __shfl_sync(ALL_LANES, score_of(own), 0);
     const float weight = lane < TOP ? expf(score_of(own) - top_score) : 0.0f;
-    const float total = sum_lanes(weight);
+    const float total = warp_sum(weight);
     if (lane <= TOP) {
       chosen[lane] = lane < TOP ? Choice{id_of(own), weight / total} : Choice{0, sigmoid(shared_score)};
     }

@@ -32,8 +32,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   // The first warp finishes the token's RMS norm; see gemm/epilogues.cuh.
   float own_squares[LANE_SQUARES] = {};
   auto ready = [&] {
-    wait_for_previous_kernel();
-    release_next_kernel();  // only now, so that moe/down.cu may read the scores and choices early
+    pdl_wait();
+    pdl_launch_dependents();  // only now, so that moe/down.cu may read the scores and choices early
 #pragma unroll
     for (int i = 0; i < LANE_SQUARES; ++i) {
       const int strip = i * WARP + lane_index();
@@ -46,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   if (chosen_strip < 0) {
     own = multiply_strip<SharedWeights, WARPS>(shared_expert, blockIdx.x, warp_index(), input, room, ready);
   } else {
-    wait_for_previous_kernel();
+    pdl_wait();
     const Routing routing = {scores, choices};
     const u8* expert = bank + u64(routing.expert(token, chosen_strip / STRIPS, shared.expert)) * expert_bytes;
     own = multiply_strip<Weights, WARPS>(expert, chosen_strip % STRIPS, warp_index(), input, room, ready);
@@ -56,7 +56,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   for (int i = 0; i < LANE_SQUARES; ++i) {
     sum += own_squares[i];
   }
-  const float scale = squares ? rsqrtf(fmaf(sum_lanes(sum), 1.0f / Weights::COLUMNS, eps)) : 1.0f;
+  const float scale = squares ? rsqrtf(fmaf(warp_sum(sum), 1.0f / Weights::COLUMNS, eps)) : 1.0f;
   if (lane_index() % ROW_LANES == 0) {
     shared.sums[warp_index()][lane_index() / ROW_LANES] = own;
   }

@@ -7,14 +7,14 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     residual_embed(const u8* weights, const Token* tokens, int next, const Upcoming* upcoming, float* residual) {
-  release_next_kernel();
-  wait_for_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
   const Token& token = tokens[blockIdx.x];
   const int id = resolve(next ? token.next : token.id, upcoming[token.slot]);
   const bool bottom = id % TILE_ROWS >= SIDE_ROWS;
   float* row = residual + u64(blockIdx.x) * Weights::COLUMNS;
 
-  Weights::with_share(weights, id / TILE_ROWS, [&](auto segment, Share share) {
+  Weights::with_slice(weights, id / TILE_ROWS, [&](auto segment, MatrixSlice share) {
     using Format = typename decltype(segment)::Format;
     for (int i = threadIdx.x; i < Weights::STRIP_TILES * ROW_LANES; i += THREADS) {
       const int tile = i / ROW_LANES;

@@ -5,19 +5,19 @@
 
 #include "common/row_norm.cuh"
 
-static_assert(sizeof(Sums) <= SHARED_BYTES);
+static_assert(sizeof(WarpSums) <= SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     residual_rms_norm(const float* residual, const int* rows, const float* factor, float eps, bf16* output, float* copy) {
-  release_next_kernel();
+  pdl_launch_dependents();
   const float* source = residual + u64(rows ? rows[blockIdx.x] : blockIdx.x) * WIDTH;
-  wait_for_previous_kernel();
+  pdl_wait();
 
   BlockRow row;
   row.load(source);
   if (copy) {
     row.store(copy + u64(blockIdx.x) * WIDTH);
   }
-  row.normalise(factor, eps, shared_memory<Sums>());
+  row.normalise(factor, eps, shared_memory<WarpSums>());
   row.store(output + u64(blockIdx.x) * WIDTH);
 }

@@ -10,16 +10,16 @@ static_assert(THREADS == WARP && MAX_DRAFTS < WARP);
 extern "C" __global__ void __launch_bounds__(THREADS)
     sample_accept(const Drawer* drawers, const Draw* draws, Token* tokens, int* results, int* counts,
                   Upcoming* upcoming, int* anchors, int* last_rows) {
-  release_next_kernel();
+  pdl_launch_dependents();
   const Drawer drawer = drawers[blockIdx.x];
   const int lane = lane_index();
   const int index = drawer.first_draw + min(lane, drawer.draws - 1);
   const Draw draw = draws[index];
-  wait_for_previous_kernel();
+  pdl_wait();
 
   const int result = results[index];
   const bool agrees = lane < drawer.usable && result == resolve(tokens[draw.row + 1].id, upcoming[draw.slot]);
-  const int last = reduce_lanes<WARP>(agrees ? WARP : lane, [](int a, int b) { return min(a, b); });
+  const int last = warp_reduce<WARP>(agrees ? WARP : lane, [](int a, int b) { return min(a, b); });
   const int id = max(result, 0);  // after a failure, the pass already queued still needs a token to embed
   if (lane <= last) {
     atomicAdd(counts + u64(draw.slot) * STRIDE + id, 1);

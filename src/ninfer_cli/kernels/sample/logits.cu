@@ -44,7 +44,7 @@ __device__ inline Vector biases_from(int first, const Draw& draw, const int* tab
 extern "C" __global__ void __launch_bounds__(THREADS)
     sample_logits(const Draw* draws, const int* tables, const Token* tokens, const Upcoming* upcoming,
                   const int* counts, float* logits, u64* slice_ranks) {
-  release_next_kernel();
+  pdl_launch_dependents();
   const Draw draw = draws[blockIdx.y];
   const int slice = blockIdx.x * (THREADS / WARP) + warp_index();
   const int first = slice * SLICE + lane_index() * VECTOR;
@@ -56,7 +56,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const Vector biases = biases_from(first, draw, tables);
   const u8* mask = reinterpret_cast<const u8*>(tables + draw.mask_at);
   const u32 allowed = masked && inside ? mask[first / VECTOR] : ALL_ALLOWED;
-  wait_for_previous_kernel();
+  pdl_wait();
 
   u64 best = 0;
   if (inside) {
@@ -67,14 +67,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       const float score = scores.at[i] - penalties.at[i] + biases.at[i];
       scores.at[i] = allowed >> i & 1 ? score : minus_infinity();
       if (first + i < TOKENIZER_SIZE) {
-        best = Largest{}(best, isfinite(score) ? rank_of(scores.at[i], first + i) : NOT_FINITE_RANK);
+        best = Max{}(best, isfinite(score) ? rank_of(scores.at[i], first + i) : NOT_FINITE_RANK);
       }
     }
     if (penalised || masked || draw.biases > 0) {
       scores.store(run);
     }
   }
-  best = reduce_lanes<WARP>(best, Largest{});
+  best = warp_reduce<WARP>(best, Max{});
   if (lane_index() == 0 && slice < SLICES) {
     slice_ranks[blockIdx.y * SLICES + slice] = best;
   }

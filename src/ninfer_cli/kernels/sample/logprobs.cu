@@ -1,6 +1,6 @@
 // The log probabilities of a drawn token and of the best ones, as `Logprobs` in ops/batch.py defines them.
 //
-// Parameters: TOKENIZER_SIZE, STRIDE (of a row of scores), MAX_LISTED.
+// Parameters: TOKENIZER_SIZE, STRIDE (of a row of scores), MAX_TOP_LOGPROBS.
 // Grid: (draws).
 
 #include "sample/ranking.cuh"
@@ -8,8 +8,8 @@
 struct Logprobs {
   float log_probability;
   int listed;
-  int ids[MAX_LISTED];
-  float log_probabilities[MAX_LISTED];
+  int ids[MAX_TOP_LOGPROBS];
+  float log_probabilities[MAX_TOP_LOGPROBS];
 };
 
 struct Shared {
@@ -20,7 +20,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     sample_logprobs(const Draw* draws, const float* all_scores, const u64* slice_ranks, const int* tokens, Logprobs* all_logprobs) {
-  wait_for_previous_kernel();
+  pdl_wait();
   Shared& shared = shared_memory<Shared>();
   const Draw draw = draws[blockIdx.x];
   const float* scores = all_scores + u64(blockIdx.x) * STRIDE;
@@ -43,7 +43,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       sum += first + i < TOKENIZER_SIZE ? expf((run.at[i] - best) / temperature) : 0.0f;
     }
   }
-  const float log_total = logf(reduce_block(sum, shared.sums, Sum{}));
+  const float log_total = logf(block_reduce(sum, shared.sums, Sum{}));
 
   int listed = 0;
   while (listed < draw.top_logprobs && isfinite(score_of(rank))) {

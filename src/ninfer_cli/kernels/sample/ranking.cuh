@@ -21,9 +21,9 @@ struct Ranking {
     __syncthreads();
     u64 best = 0;
     for (int slice = threadIdx.x; slice < SLICES; slice += THREADS) {
-      best = Largest{}(best, slice_ranks[slice]);
+      best = Max{}(best, slice_ranks[slice]);
     }
-    return reduce_block(best, reductions[0], Largest{});
+    return block_reduce(best, reductions[0], Max{});
   }
 
   // rank_at(index) is the rank of a place in the row.
@@ -32,7 +32,7 @@ struct Ranking {
     const int slice = taken ? id_of(taken) / SLICE : 0;
     const int index = slice * SLICE + threadIdx.x;
     const u64 rank = threadIdx.x < SLICE && index < TOKENIZER_SIZE ? rank_at(index) : 0;
-    const u64 next = reduce_block(rank < taken ? rank : 0, reductions[1], Largest{});
+    const u64 next = block_reduce(rank < taken ? rank : 0, reductions[1], Max{});
     if (threadIdx.x == 0) {
       slice_ranks[slice] = next;
     }

@@ -37,7 +37,7 @@ __device__ inline void find_bucket(u32 target, Shared& shared) {
   for (int i = 0; i < LANE_BUCKETS; ++i) {
     own += shared.weights[top - i];
   }
-  u32 above = running_sum(own) - own;
+  u32 above = warp_inclusive_sum(own) - own;
   if (lane_index() == WARP - 1 && above + own < target) {  // all of it is not enough
     shared.digit = 0;
     shared.settled = true;
@@ -100,7 +100,7 @@ __device__ inline int judge(const Draw& draw, const Upcoming& upcoming, Shared& 
   const int draft = upcoming.ids[draw.proposal];
   u64 total = 0;
   for_each([&](int, float log_weight) { total += u32(expf(log_weight) * WHOLE); });
-  const float share = WHOLE / reduce_block(total, shared.reductions[2], Sum{});
+  const float share = WHOLE / block_reduce(total, shared.reductions[2], Sum{});
 
   u64 winner = 0;
   for_each([&](int id, float log_weight) {
@@ -109,10 +109,10 @@ __device__ inline int judge(const Draw& draw, const Upcoming& upcoming, Shared& 
     if (id == draft && noise.uniform(ACCEPTANCE_ID) * q < p) {
       winner = rank_of(-minus_infinity(), id);
     } else if (p > q) {
-      winner = Largest{}(winner, rank_of(logf(p - q) + noise.gumbel(id), id));
+      winner = Max{}(winner, rank_of(logf(p - q) + noise.gumbel(id), id));
     }
   });
-  winner = reduce_block(winner, shared.reductions[3], Largest{});
+  winner = block_reduce(winner, shared.reductions[3], Max{});
   return winner ? id_of(winner) : draft;
 }
 
@@ -152,16 +152,16 @@ __device__ inline int choose(const Draw& draw, const float* scores, u64 best, co
     const u64 cut = find_cut(draw.top_k, shared, [&](auto visit) {
       for_candidates([&](u64 rank) { visit(rank, 1); });
     });
-    lowest = Largest{}(lowest, cut);
+    lowest = Max{}(lowest, cut);
   }
   if (draw.top_p < 1.0f) {
     u64 total = 0;
     for_candidates([&](u64 rank) { total += u32(expf(log_weight(rank)) * WHOLE); });
-    const float share = WHOLE * WHOLE / reduce_block(total, shared.reductions[1], Sum{});
+    const float share = WHOLE * WHOLE / block_reduce(total, shared.reductions[1], Sum{});
     const u64 cut = find_cut(max(u32(draw.top_p * WHOLE), 1u), shared, [&](auto visit) {
       for_candidates([&](u64 rank) { visit(rank, u32(expf(log_weight(rank)) * share)); });
     });
-    lowest = Largest{}(lowest, cut);
+    lowest = Max{}(lowest, cut);
   }
 
   auto for_survivors = [&](auto visit) {
@@ -176,27 +176,27 @@ __device__ inline int choose(const Draw& draw, const float* scores, u64 best, co
   }
   const Noise noise(draw.seed, draw.position);
   u64 winner = 0;
-  for_survivors([&](int id, float weight) { winner = Largest{}(winner, rank_of(weight + noise.gumbel(id), id)); });
-  return id_of(reduce_block(winner, shared.reductions[2], Largest{}));
+  for_survivors([&](int id, float weight) { winner = Max{}(winner, rank_of(weight + noise.gumbel(id), id)); });
+  return id_of(block_reduce(winner, shared.reductions[2], Max{}));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     sample_token(const Draw* draws, const float* scores, const u64* slice_ranks, const Upcoming* upcoming,
                 int* results) {
-  release_next_kernel();
+  pdl_launch_dependents();
   Shared& shared = shared_memory<Shared>();
   const Draw draw = draws[blockIdx.x];
   if (threadIdx.x == 0) {
     shared.live_count = 0;
   }
-  wait_for_previous_kernel();
+  pdl_wait();
 
   u64 best = 0;
   for (int slice = threadIdx.x; slice < SLICES; slice += THREADS) {
     shared.slice_ranks[slice] = slice_ranks[blockIdx.x * SLICES + slice];
-    best = Largest{}(best, shared.slice_ranks[slice]);
+    best = Max{}(best, shared.slice_ranks[slice]);
   }
-  best = reduce_block(best, shared.reductions[0], Largest{});
+  best = block_reduce(best, shared.reductions[0], Max{});
 
   int id = best == NOT_FINITE_RANK ? NOT_FINITE : id_of(best);
   if (id != NOT_FINITE && draw.temperature > 0.0f) {

@@ -17,10 +17,10 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 extern "C" __global__ void __launch_bounds__(THREADS)
     score_divergence(const float* logits, int stride, RowScore* scores,
                      const float* baseline_logits, int baseline_stride, const RowScore* baseline_scores) {
-  release_next_kernel();
+  pdl_launch_dependents();
   const float* p_row = own_row(baseline_logits, baseline_stride);
   const float* q_row = own_row(logits, stride);
-  wait_for_previous_kernel();
+  pdl_wait();
 
   const float p_log_total = baseline_scores[blockIdx.x].log_total;
   const float q_log_total = scores[blockIdx.x].log_total;
@@ -39,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       }
     }
   }
-  const float divergence = reduce_block(sum, shared_memory<Shared>().sums, Sum{});
+  const float divergence = block_reduce(sum, shared_memory<Shared>().sums, Sum{});
   if (threadIdx.x == 0) {
     scores[blockIdx.x].divergence = divergence;
   }

@@ -19,7 +19,7 @@ __device__ inline u64 own_best_rank(const float* row) {
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {
       if (first + i < TOKENIZER_SIZE) {
-        best = Largest{}(best, isfinite(run.at[i]) ? rank_of(run.at[i], first + i) : NOT_FINITE_RANK);
+        best = Max{}(best, isfinite(run.at[i]) ? rank_of(run.at[i], first + i) : NOT_FINITE_RANK);
       }
     }
   }
@@ -44,14 +44,14 @@ __device__ inline float own_weight(const float* row, float best) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     score_targets(const float* logits, int stride, const int* targets, RowScore* scores) {
-  release_next_kernel();
+  pdl_launch_dependents();
   Shared& shared = shared_memory<Shared>();
   const float* row = own_row(logits, stride);
-  wait_for_previous_kernel();
+  pdl_wait();
 
-  const u64 best_rank = reduce_block(own_best_rank(row), shared.ranks, Largest{});
+  const u64 best_rank = block_reduce(own_best_rank(row), shared.ranks, Max{});
   const float best = score_of(best_rank);  // NOT_FINITE_RANK gives a NaN, which reaches every result
-  const float log_weight = logf(reduce_block(own_weight(row, best), shared.sums, Sum{}));
+  const float log_weight = logf(block_reduce(own_weight(row, best), shared.sums, Sum{}));
   if (threadIdx.x == 0) {
     const float target = row[targets[blockIdx.x]];
     scores[blockIdx.x] = RowScore{target - best - log_weight, id_of(best_rank), best + log_weight, 0.0f};

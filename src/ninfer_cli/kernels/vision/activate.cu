@@ -20,8 +20,8 @@ __device__ inline float activate(float x) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     vision_activate(const bf16* input, int stride, const float* bias, Output* output, int output_stride) {
-  release_next_kernel();
-  wait_for_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
   const u64 row = blockIdx.x;
   for (int at = threadIdx.x * VECTOR; at < WIDTH; at += THREADS * VECTOR) {
     const Vector sum = Vector::load(input + row * stride + at) + Vector::load(bias + at);

@@ -32,8 +32,8 @@ struct Between {
 extern "C" __global__ void __launch_bounds__(THREADS)
     vision_embed(const u8* bytes, const Scaling* scalings, const float* places, int rows, int columns, bf16* pixels,
                  float* residual) {
-  release_next_kernel();
-  wait_for_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
   const u64 first = u64(blockIdx.x) * PATCH_VALUES;
   for (int at = threadIdx.x * VECTOR; at < PATCH_VALUES; at += THREADS * VECTOR) {
     const Scaling scaling = scalings[at / CHANNEL_VALUES];

@@ -1,19 +1,19 @@
 // Prepares a patch for attention/flash.cu: adds the biases, turns queries and keys by its row and column, and fills each head
-// with zeros from TRUE_SIZE up to HEAD_SIZE, a size that the tensor cores take.
+// with zeros from UNPADDED_SIZE up to HEAD_SIZE, a size that the tensor cores take.
 //
-// Parameters: MERGE, HEADS, HEAD_SIZE, TRUE_SIZE, PART_STRIDE (the columns from queries to keys, and on to values).
+// Parameters: MERGE, HEADS, HEAD_SIZE, UNPADDED_SIZE, PART_STRIDE (the columns from queries to keys, and on to values).
 // Grid: (patches). Keys and values fill pages 0, 1, 2, ... of a cache. `columns` counts tokens.
 
 #include "kv/bf16.cuh"
 #include "common/rope.cuh"
 #include "vision/common.cuh"
 
-constexpr int WIDTH = HEADS * TRUE_SIZE;
-constexpr int PAIRS = TRUE_SIZE / 2;
+constexpr int WIDTH = HEADS * UNPADDED_SIZE;
+constexpr int PAIRS = UNPADDED_SIZE / 2;
 constexpr int AXIS_PAIRS = PAIRS / 2;
 constexpr int HEAD_VECTORS = HEAD_SIZE / VECTOR;
 enum Part { QUERIES, KEYS, VALUES, PARTS };
-static_assert(TRUE_SIZE % VECTOR == 0 && PAIRS <= THREADS);
+static_assert(UNPADDED_SIZE % VECTOR == 0 && PAIRS <= THREADS);
 
 struct __align__(16) Shared {
   float parts[PARTS][WIDTH];
@@ -31,15 +31,15 @@ __device__ inline float turned(const Shared& shared, const float* head, int at) 
 extern "C" __global__ void __launch_bounds__(THREADS)
     vision_heads(const bf16* inputs, int stride, const float* bias, const float* frequencies, int columns,
                  float query_factor, operand* queries, Bf16Kv::Page* cache) {
-  release_next_kernel();
-  wait_for_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
   Shared& shared = shared_memory<Shared>();
   const u64 index = blockIdx.x;
 
   if (const int pair = threadIdx.x; pair < PAIRS) {
     const Patch patch = Patch::at(index, columns);
     const float angle = (pair < AXIS_PAIRS ? patch.row : patch.column) * frequencies[pair % AXIS_PAIRS];
-    sine_and_cosine(angle, shared.sines[pair], shared.cosines[pair]);
+    rope_sincos(angle, shared.sines[pair], shared.cosines[pair]);
   }
   for (int at = threadIdx.x * VECTOR; at < PARTS * WIDTH; at += THREADS * VECTOR) {
     const Vector values = Vector::load(inputs + index * stride + at / WIDTH * PART_STRIDE + at % WIDTH);
@@ -51,9 +51,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const int part = vector / (HEADS * HEAD_VECTORS);
     const int head = vector / HEAD_VECTORS % HEADS;
     const int first = vector % HEAD_VECTORS * VECTOR;
-    const float* source = shared.parts[part] + head * TRUE_SIZE;
+    const float* source = shared.parts[part] + head * UNPADDED_SIZE;
     Vector values = {};
-    if (first < TRUE_SIZE) {
+    if (first < UNPADDED_SIZE) {
 #pragma unroll
       for (int i = 0; i < VECTOR; ++i) {
         values.at[i] = part == VALUES ? source[first + i] : turned(shared, source, first + i);

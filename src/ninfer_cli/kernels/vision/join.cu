@@ -1,14 +1,14 @@
 // Takes the zeros that vision/heads.cu added out of attention's result.
 //
-// Parameters: HEADS, HEAD_SIZE, TRUE_SIZE.
+// Parameters: HEADS, HEAD_SIZE, UNPADDED_SIZE.
 // Grid: (patches).
 
 extern "C" __global__ void __launch_bounds__(THREADS) vision_join(const bf16* heads, bf16* output) {
-  release_next_kernel();
-  wait_for_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
   const u64 first_head = u64(blockIdx.x) * HEADS;
-  for (int at = threadIdx.x * VECTOR; at < HEADS * TRUE_SIZE; at += THREADS * VECTOR) {
-    const bf16* source = heads + (first_head + at / TRUE_SIZE) * HEAD_SIZE + at % TRUE_SIZE;
-    store_as(output + first_head * TRUE_SIZE + at, load_as<uint4>(source));
+  for (int at = threadIdx.x * VECTOR; at < HEADS * UNPADDED_SIZE; at += THREADS * VECTOR) {
+    const bf16* source = heads + (first_head + at / UNPADDED_SIZE) * HEAD_SIZE + at % UNPADDED_SIZE;
+    store_as(output + first_head * UNPADDED_SIZE + at, load_as<uint4>(source));
   }
 }

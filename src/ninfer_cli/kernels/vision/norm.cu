@@ -6,16 +6,16 @@
 #include "common/row_norm.cuh"
 
 struct Shared {
-  Sums values;
-  Sums squares;
+  WarpSums values;
+  WarpSums squares;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     vision_norm(const bf16* branch, int stride, const float* branch_bias, float* residual, const float* factor,
                 const float* bias, float eps, bf16* output) {
-  release_next_kernel();
-  wait_for_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
   Shared& shared = shared_memory<Shared>();
   const u64 patch = blockIdx.x;
 
@@ -31,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   });
   row.store(residual + patch * WIDTH);
 
-  const float mean = reduce_block(sum, shared.values, Sum{}) / WIDTH;
+  const float mean = block_reduce(sum, shared.values, Sum{}) / WIDTH;
   row.each([&](Vector& value, int) { value = value.map([&](float x) { return x - mean; }); });
   row.normalise(factor, eps, shared.squares);
   row.each([&](Vector& value, int column) { value = value + Vector::load(bias + column); });

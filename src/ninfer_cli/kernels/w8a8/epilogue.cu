@@ -37,8 +37,8 @@ __device__ inline void finish(AddToStream, const ScaledSums& sums, int column, v
 extern "C" __global__ void __launch_bounds__(THREADS)
     w8a8_epilogue(const Codec::Sum* sums, int rows, const float* row_scales, const float* token_scales, int width,
                   void* output, int output_stride) {
-  release_next_kernel();
-  wait_for_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
   const u64 token = blockIdx.y;
   const int column = (blockIdx.x * THREADS + threadIdx.x) * VECTOR;
   if (column < width) {

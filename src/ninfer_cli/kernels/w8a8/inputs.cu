@@ -13,8 +13,8 @@ static_assert(sizeof(Room) <= SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     w8a8_inputs(const bf16* input, int input_stride, u8* codes, float* scales) {
-  release_next_kernel();
-  wait_for_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
   const u64 token = blockIdx.x;
   Vector values[ROUNDS];
 #pragma unroll
@@ -28,7 +28,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     values[i] = Codec::prepare(values[i]);
     largest.include(values[i]);
   }
-  const float scale = Magnitude{reduce_block(largest.bits, shared_memory<Room>(), LargestBits{})}.scale<Codec>();
+  const float scale = Magnitude{block_reduce(largest.bits, shared_memory<Room>(), LargestBits{})}.scale<Codec>();
 #pragma unroll
   for (int i = 0; i < ROUNDS; ++i) {
     const int column = (i * THREADS + threadIdx.x) * VECTOR;

@@ -16,7 +16,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 // Calls visit(side, column, values) for each of the lane's runs in the warp's tiles.
 template <class Visit>
 __device__ inline void for_runs(const u8* weights, int strip, Visit visit) {
-  Weights::with_share(weights, strip, [&](auto segment, Share share) {
+  Weights::with_slice(weights, strip, [&](auto segment, MatrixSlice share) {
     using Format = typename decltype(segment)::Format;
 #pragma unroll 2
     for (int tile = warp_index(); tile < Weights::STRIP_TILES; tile += WARPS) {
@@ -32,7 +32,7 @@ __device__ inline void for_runs(const u8* weights, int strip, Visit visit) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     w8a8_weights(const u8* weights, int first_strip, u8* codes, float* row_scales) {
-  release_next_kernel();
+  pdl_launch_dependents();
   Shared& shared = shared_memory<Shared>();
   const int strip = first_strip + blockIdx.x;
   const int g = lane_index() / ROW_LANES;
@@ -40,13 +40,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   for_runs(weights, strip, [&](int side, int, const Vector& values) { largest[side].include(values); });
 #pragma unroll
   for (int side = 0; side < SIDES; ++side) {
-    const u32 bits = reduce_lanes<ROW_LANES>(largest[side].bits, LargestBits{});
+    const u32 bits = warp_reduce<ROW_LANES>(largest[side].bits, LargestBits{});
     if (lane_index() % ROW_LANES == 0) {
       shared.largest[warp_index()][side * SIDE_ROWS + g] = bits;
     }
   }
   __syncthreads();
-  wait_for_previous_kernel();
+  pdl_wait();
 
   const u64 row = blockIdx.x * TILE_ROWS + g;
   float inverses[SIDES];

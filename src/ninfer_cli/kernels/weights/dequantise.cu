@@ -7,13 +7,13 @@ constexpr int WARPS = THREADS / WARP;
 constexpr int STRIDE = Weights::STRIP_TILES * TILE_COLUMNS;
 
 extern "C" __global__ void __launch_bounds__(THREADS) weights_dequantise(const u8* weights, int first_strip, bf16* output) {
-  release_next_kernel();
+  pdl_launch_dependents();
   const int lane = lane_index();
   const int first_tile = blockIdx.x * WARPS * WARP_TILES + warp_index();
   bf16* runs = output + (u64(blockIdx.y) * TILE_ROWS + lane / ROW_LANES) * STRIDE + lane % ROW_LANES * VECTOR;
 
   Tile tiles[WARP_TILES];
-  Weights::with_share(weights, first_strip + blockIdx.y, [&](auto segment, Share share) {
+  Weights::with_slice(weights, first_strip + blockIdx.y, [&](auto segment, MatrixSlice share) {
     using Format = typename decltype(segment)::Format;
 #pragma unroll
     for (int i = 0; i < WARP_TILES; ++i) {
@@ -21,7 +21,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) weights_dequantise(const u
       tiles[i] = Format::decode(share.bytes + tile * Format::BYTES, lane);
     }
   });
-  wait_for_previous_kernel();
+  pdl_wait();
 
 #pragma unroll
   for (int i = 0; i < WARP_TILES; ++i) {

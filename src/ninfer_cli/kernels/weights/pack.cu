@@ -12,7 +12,7 @@ static_assert(Format::BYTES == TILE_BYTES);
 extern "C" __global__ void __launch_bounds__(THREADS)
     weights_pack(u8* strips, int rows, const u8* top_base, const u8* top_high, const u8* top_scales, const u8* bottom_base,
          const u8* bottom_high, const u8* bottom_scales) {
-  wait_for_previous_kernel();
+  pdl_wait();
   const Planes planes[SIDES] = {{top_base, top_high, top_scales}, {bottom_base, bottom_high, bottom_scales}};
   const int lane = lane_index();
   const int strip = blockIdx.y;

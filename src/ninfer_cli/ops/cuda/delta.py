@@ -44,7 +44,7 @@ RECORD_BYTES = (2 * HEAD_SIZE + 4) * FP32_BYTES
 STEP_SHARED_BYTES = (5 * HEAD_SIZE + 4) * FP32_BYTES
 POINTER_BYTES = 8
 FP16_BYTES = 2
-PLAN_BYTES = 3 * _chunk_bytes(CHUNK) + 2 * CHUNK * FP32_BYTES
+CHUNK_FACTORS_BYTES = 3 * _chunk_bytes(CHUNK) + 2 * CHUNK * FP32_BYTES
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,9 @@ class ScanOperation:
         heads = {"KEY_HEADS": self.key_heads, "VALUE_HEADS": self.value_heads, "TAPS": self.taps}
         kernels = {}
         for warps, depth in SCAN_FORMS:
-            shared_bytes = depth * (2 * _chunk_bytes(HEAD_SIZE) + _chunk_bytes(warps * WARP_VALUES) + PLAN_BYTES)
+            shared_bytes = depth * (
+                2 * _chunk_bytes(HEAD_SIZE) + _chunk_bytes(warps * WARP_VALUES) + CHUNK_FACTORS_BYTES
+            )
             if shared_bytes <= card.block_shared_bytes:
                 kernels[f"w{warps}-d{depth}"] = Kernel.of(
                     "delta/scan", warps * WARP, shared_bytes, **heads, HALF_STATE=self.state_fp16, DEPTH=depth
@@ -130,7 +132,7 @@ class DeltaLayer:
 
         convolved = workspace.rows(TRANSIENT, shape.tokens, self._channels).pointer
         chunks = shape.tokens // CHUNK + workspace.limits.slots
-        plans = workspace.scratch("chunk plans", chunks * spec.value_heads * PLAN_BYTES)
+        plans = workspace.scratch("chunk plans", chunks * spec.value_heads * CHUNK_FACTORS_BYTES)
         workspace.launch(
             kernels.prepare,
             (spec.key_heads, ceil_div(shape.longest, CHUNK), shape.spans),
@@ -151,7 +153,7 @@ class DeltaLayer:
         return output
 
 
-class Committer:
+class DeltaCommitter:
     """Applies the records of a verifying pass, to all layers in one launch."""
 
     def __init__(self, workspace: Workspace, layers: Sequence[DeltaLayer]) -> None:

@@ -6,7 +6,7 @@ from typing import TypeVar
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import Bytes, Device, Pointer
 from ninfer_cli.ops.batch import Batch, Limits
-from ninfer_cli.ops.cuda.delta import Committer
+from ninfer_cli.ops.cuda.delta import DeltaCommitter
 from ninfer_cli.ops.cuda.draft.ops import CudaDraftOps
 from ninfer_cli.ops.cuda.gemm.launch import Hidden
 from ninfer_cli.ops.cuda.runtime import copier
@@ -28,7 +28,7 @@ class CudaLayers(CudaDraftOps):
     _loader: Loader
     _mailbox: Mailbox
     _copier: copier.Copier
-    _committer: Committer
+    _committer: DeltaCommitter
 
     def __init__(self, device: Device, limits: Limits, graphs: bool = True, routes: Table | None = None) -> None:
         super().__init__(device, limits, routes)
@@ -49,7 +49,7 @@ class CudaLayers(CudaDraftOps):
         """Once everything is declared, and before its passes are rehearsed."""
         self._model = model
         self._loader = Loader(list(self._matrices.values()))
-        self._committer = Committer(self.workspace, self._delta_layers)
+        self._committer = DeltaCommitter(self.workspace, self._delta_layers)
         with self.workspace.dry_run():
             self._staging()
             Mailbox.places(self.workspace)

@@ -44,7 +44,9 @@ class Sampler:
         self._score = Kernel.of("sample/logits", SCORE_WARPS * WARP, 0, **sizes)
         self._draw = Kernel.of("sample/token", DRAW_THREADS, shared_bytes, **sizes)
         self._accept = Kernel.of("sample/accept", WARP, 0, STRIDE=stride)
-        self._logprobs = Kernel.of("sample/logprobs", DRAW_THREADS, shared_bytes, **sizes, MAX_LISTED=MAX_TOP_LOGPROBS)
+        self._logprobs = Kernel.of(
+            "sample/logprobs", DRAW_THREADS, shared_bytes, **sizes, MAX_TOP_LOGPROBS=MAX_TOP_LOGPROBS
+        )
         self._scores = NULL
         """Where draws leave their scores. It is the same for every pass."""
 

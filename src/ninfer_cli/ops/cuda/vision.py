@@ -10,8 +10,8 @@ from ninfer_cli.base.image import CHANNELS, Picture
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import NULL, Argument, Bytes, Kernel, Pointer
 from ninfer_cli.ops.batch import PAGE_TOKENS, Limits
-from ninfer_cli.ops.cuda.attention.configs import DECODE_TOKENS, Geometry
-from ninfer_cli.ops.cuda.attention.launch import HEAD_STEP, MAX_HEAD, Attender
+from ninfer_cli.ops.cuda.attention.configs import MAX_DECODE_TOKENS, AttentionShape
+from ninfer_cli.ops.cuda.attention.launch import HEAD_ALIGNMENT, MAX_HEAD_SIZE, FlashAttention
 from ninfer_cli.ops.cuda.gemm.epilogues import STORE_BF16
 from ninfer_cli.ops.cuda.gemm.launch import Hidden, Norm, Projections
 from ninfer_cli.ops.cuda.runtime.dispatch import Routes, WidestRoutes
@@ -63,15 +63,15 @@ class CudaTower:
         """`lender` is the model's workspace, with its weights declared."""
         size, self._token_patches = weights.head_size, weights.merge**2
         self._patch_values = weights.embedding.weights[0].shape[1]
-        if size % VECTOR or size > MAX_HEAD or self._patch_values % (CHANNELS * VECTOR):
+        if size % VECTOR or size > MAX_HEAD_SIZE or self._patch_values % (CHANNELS * VECTOR):
             raise NinferError(f"a vision tower with heads of {size} and these patches needs --backend cpu")
         max_patches = max_tokens * self._token_patches
         self._weights = weights
         self._workspace = workspace = Overlay(lender, Limits(max_patches, 1, 1))
         routes = Routes(lender.card)
         self._projections = Projections(workspace, WidestRoutes(lender.card))
-        self._geometry = Geometry(weights.heads, weights.heads, round_up(size, HEAD_STEP), causal=False)
-        self._attender = Attender(workspace, routes, self._geometry)
+        self._geometry = AttentionShape(weights.heads, weights.heads, round_up(size, HEAD_ALIGNMENT), causal=False)
+        self._attender = FlashAttention(workspace, routes, self._geometry)
         self._pages = workspace.constant(np.arange(ceil_div(max_patches, PAGE_TOKENS), dtype=np.int32))
         self._frequencies, self._places = workspace.constant(weights.frequencies), workspace.constant(weights.places)
         self._embedding = _Linear(workspace, weights.embedding)
@@ -159,7 +159,7 @@ class CudaTower:
 
     def _attend(self, heads: Rows, source: _Linear, columns: int) -> Rows:
         weights, geometry, patches = self._weights, self._geometry, heads.tokens
-        sizes = {"HEADS": weights.heads, "HEAD_SIZE": geometry.head_size, "TRUE_SIZE": weights.head_size}
+        sizes = {"HEADS": weights.heads, "HEAD_SIZE": geometry.head_size, "UNPADDED_SIZE": weights.head_size}
         queries = self._workspace.rows("normed", patches, weights.heads * geometry.head_size)
         cache = self._workspace.scratch("cache", ceil_div(patches, PAGE_TOKENS) * geometry.page_bytes)
         shared_bytes, (part_stride, _) = (3 * weights.width + weights.head_size) * FP32_BYTES, source.matrix.outputs[1]
@@ -170,7 +170,7 @@ class CudaTower:
             *(sqrt(geometry.head_size / weights.head_size), queries.pointer, cache),
         )
         span = self._places_for(patches)[0] + SCALINGS_BYTES
-        shape = PassShape(1, patches, max(patches, DECODE_TOKENS + 1), 0)
+        shape = PassShape(1, patches, max(patches, MAX_DECODE_TOKENS + 1), 0)
         inputs = Inputs(shape, span, NULL, NULL, NULL, NULL, NULL, span + SPAN.size, self._pages.pointer)
         attended = self._attender.attend(inputs, cache, queries, None)
         joined = self._workspace.rows("normed", patches, weights.width)

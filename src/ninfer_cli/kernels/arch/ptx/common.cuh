@@ -49,16 +49,16 @@ __device__ inline void prefetch_to_l2(const void* global) {
 }
 
 // Programmatic dependent launch. A kernel may start once every block of the previous one has called
-// release_next_kernel. Until it has called wait_for_previous_kernel it must write no global memory, and read none
+// pdl_launch_dependents. Until it has called pdl_wait it must write no global memory, and read none
 // that this pass writes. Such memory is never read through __restrict__ or __ldg, which could move above the wait.
 // Every block waits, even one with no work, so that a kernel's end implies the end of all before it.
-__device__ inline void release_next_kernel() {
+__device__ inline void pdl_launch_dependents() {
 #if TIER_OVERLAPS
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-__device__ inline void wait_for_previous_kernel() {
+__device__ inline void pdl_wait() {
 #if TIER_OVERLAPS
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif

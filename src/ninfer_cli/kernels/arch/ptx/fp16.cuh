@@ -2,7 +2,7 @@
 #pragma once
 
 // a * b + c on pairs of operands. Subnormal values count, and cost nothing extra.
-__device__ inline u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
+__device__ inline u32 fma_x2(u32 a, u32 b, u32 c) {
   u32 result;
   asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
   return result;

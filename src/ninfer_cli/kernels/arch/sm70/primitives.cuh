@@ -58,7 +58,7 @@ __device__ inline void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 }
 
 // Rows 2c and 2c + 1 of column g are in the lanes that hold the pair g / 2 of those rows.
-__device__ inline u32 transpose_matrix(u32 matrix) {
+__device__ inline u32 movmatrix_trans(u32 matrix) {
   const int g = volta::lane() / volta::QUAD;
   const int c = volta::lane() % volta::QUAD;
   const int source = 2 * c * volta::QUAD + g / 2;
@@ -68,7 +68,7 @@ __device__ inline u32 transpose_matrix(u32 matrix) {
 }
 
 // A lane asks where row g of each matrix is, and loads its own pair.
-__device__ inline void load_matrices(u32 (&matrices)[4], const void* row) {
+__device__ inline void ldmatrix_x4(u32 (&matrices)[4], const void* row) {
   const u8* shared = &shared_memory<u8>();
   const u32 own_offset = shared_address(row) - shared_address(shared);
 #pragma unroll
@@ -78,10 +78,10 @@ __device__ inline void load_matrices(u32 (&matrices)[4], const void* row) {
   }
 }
 
-__device__ inline void load_matrices_transposed(u32 (&matrices)[4], const void* row) {
-  load_matrices(matrices, row);
+__device__ inline void ldmatrix_x4_trans(u32 (&matrices)[4], const void* row) {
+  ldmatrix_x4(matrices, row);
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    matrices[i] = transpose_matrix(matrices[i]);
+    matrices[i] = movmatrix_trans(matrices[i]);
   }
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "arch/ptx/common.cuh"
-#include "arch/ptx/matrix_moves.cuh"
+#include "arch/ptx/ldmatrix.cuh"
 
 #include "arch/fp16_operands.cuh"
 #include "arch/plain_copies.cuh"

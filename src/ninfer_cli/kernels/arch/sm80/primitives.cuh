@@ -9,16 +9,16 @@
 
 #include "arch/ptx/common.cuh"
 
-#include "arch/ptx/async_copies.cuh"
+#include "arch/ptx/cp_async.cuh"
 #include "arch/ptx/bf16.cuh"
-#include "arch/ptx/integers.cuh"
-#include "arch/ptx/matrix_moves.cuh"
-#include "arch/ptx/reductions.cuh"
+#include "arch/ptx/int8.cuh"
+#include "arch/ptx/ldmatrix.cuh"
+#include "arch/ptx/redux.cuh"
 
 // An *operand* is the 16-bit float that this tier's tensor cores take. Activations between kernels are always bf16.
 constexpr bool OPERANDS_ARE_BF16 = true;
 
 // Two floats as a pair of operands. A finite value never becomes an infinity short of bf16's own range.
 __device__ inline u32 pack_operands(float low, float high) {
-  return pack_pair(low, high);
+  return pack_bf16x2(low, high);
 }

@@ -14,7 +14,7 @@ MMA_ROWS = 16
 
 
 @dataclass(frozen=True)
-class Geometry:
+class AttentionShape:
     heads: int
     kv_heads: int
     head_size: int
@@ -50,24 +50,24 @@ class Geometry:
 
 @dataclass(frozen=True)
 class AttentionSchedule:
-    row_warps: int
-    key_warps: int
-    keys: int
-    depth: int
+    warps_m: int
+    warps_n: int
+    block_n: int
+    stages: int
     blocks_per_sm: int = 1
     """The context is split until the grid is this large."""
-    warpgroups: bool = False
+    wgmma: bool = False
     """Whether it is `attention/flash_wgmma.cu`."""
 
     @property
     def threads(self) -> int:
-        return (self.row_warps * self.key_warps + self.warpgroups * GROUP_WARPS) * WARP
+        return (self.warps_m * self.warps_n + self.wgmma * GROUP_WARPS) * WARP
 
     @property
     def name(self) -> str:
-        if self.warpgroups:
+        if self.wgmma:
             return "wgmma"
-        return f"w{self.row_warps}x{self.key_warps}-k{self.keys}-d{self.depth}-b{self.blocks_per_sm}"
+        return f"w{self.warps_m}x{self.warps_n}-k{self.block_n}-d{self.stages}-b{self.blocks_per_sm}"
 
 
 DECODE_SCHEDULES = (
@@ -96,9 +96,9 @@ PREFILL_SCHEDULES = (
 """In each list, the first that fits the card is the default."""
 VOLTA_CODED_SCHEDULE = AttentionSchedule(2, 2, 32, 3)
 """Volta's products leave too few registers to decode a tile for the whole block."""
-HOPPER_SCHEDULE = AttentionSchedule(8, 1, 64, 5, warpgroups=True)
+HOPPER_SCHEDULE = AttentionSchedule(8, 1, 64, 5, wgmma=True)
 SLAB_COLUMNS = 64
-DECODE_TOKENS = 1 + MAX_DRAFTS
+MAX_DECODE_TOKENS = 1 + MAX_DRAFTS
 """The most of a span that counts as decode."""
 
 
@@ -106,7 +106,7 @@ DECODE_TOKENS = 1 + MAX_DRAFTS
 class AttentionOperation:
     """An `Operation` whose width is the number of spans."""
 
-    geometry: Geometry
+    geometry: AttentionShape
     decode: bool
 
     @property
@@ -133,12 +133,12 @@ class AttentionOperation:
         }
 
 
-def shared_bytes_of(geometry: Geometry, schedule: AttentionSchedule) -> int:
+def shared_bytes_of(geometry: AttentionShape, schedule: AttentionSchedule) -> int:
     head_size = geometry.head_size
-    if schedule.warpgroups:
-        return (schedule.row_warps * MMA_ROWS + schedule.depth * schedule.keys) * head_size * BF16_BYTES + SPARE_BYTES
-    slot = geometry.codec.tile_bytes(head_size, schedule.keys)
-    being_read = OPERANDS.tile_bytes(head_size, schedule.keys) if schedule.key_warps == 1 else slot
-    ring = (schedule.depth - 1) * slot + being_read
-    handovers = max((schedule.key_warps - 1) * schedule.row_warps, 1) * (head_size + VECTOR) * MMA_ROWS * FP32_BYTES
-    return OPERANDS.tile_bytes(head_size, schedule.row_warps * MMA_ROWS) + max(ring, handovers)
+    if schedule.wgmma:
+        return (schedule.warps_m * MMA_ROWS + schedule.stages * schedule.block_n) * head_size * BF16_BYTES + SPARE_BYTES
+    slot = geometry.codec.tile_bytes(head_size, schedule.block_n)
+    being_read = OPERANDS.tile_bytes(head_size, schedule.block_n) if schedule.warps_n == 1 else slot
+    ring = (schedule.stages - 1) * slot + being_read
+    handovers = max((schedule.warps_n - 1) * schedule.warps_m, 1) * (head_size + VECTOR) * MMA_ROWS * FP32_BYTES
+    return OPERANDS.tile_bytes(head_size, schedule.warps_m * MMA_ROWS) + max(ring, handovers)

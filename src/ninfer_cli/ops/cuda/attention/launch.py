@@ -10,11 +10,11 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import NULL, Kernel, Pointer
 from ninfer_cli.ops.batch import MAX_VERIFIED_TOKENS, PAGE_TOKENS, check_kv_dtype
 from ninfer_cli.ops.cuda.attention.configs import (
-    DECODE_TOKENS,
+    MAX_DECODE_TOKENS,
     MMA_ROWS,
     AttentionOperation,
     AttentionSchedule,
-    Geometry,
+    AttentionShape,
     shared_bytes_of,
 )
 from ninfer_cli.ops.cuda.runtime.dispatch import Routes
@@ -23,8 +23,8 @@ from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, WARP, Rows, Worksp
 from ninfer_cli.ops.protocol import Attention
 from ninfer_cli.ops.stale_bytes import Flags, Region
 
-HEAD_STEP = 16
-MAX_HEAD = 256
+HEAD_ALIGNMENT = 16
+MAX_HEAD_SIZE = 256
 PREPARE_WARPS = 4
 WIDE_PREPARE_TOKENS = 256
 """From here on there are enough tokens to fill the GPU, and a warp takes several heads with one set of sines."""
@@ -34,10 +34,10 @@ MAX_SPLITS = 40
 PARTIAL_HEADER_BYTES = 16
 
 
-class Attender:
+class FlashAttention:
     """Attends with queries, and a cache, that are prepared."""
 
-    def __init__(self, workspace: Workspace, routes: Routes, geometry: Geometry) -> None:
+    def __init__(self, workspace: Workspace, routes: Routes, geometry: AttentionShape) -> None:
         self._workspace = workspace
         self._routes = routes
         self._geometry = geometry
@@ -46,12 +46,12 @@ class Attender:
         workspace, geometry, shape = self._workspace, self._geometry, inputs.shape
         rows = shape.longest * geometry.heads // geometry.kv_heads
         schedule = self._schedule(shape, rows)
-        row_blocks = ceil_div(rows, schedule.row_warps * MMA_ROWS)
+        row_blocks = ceil_div(rows, schedule.warps_m * MMA_ROWS)
         wanted_blocks = workspace.card.sm_count * schedule.blocks_per_sm
         extra_parts = self._extra_parts(shape, wanted_blocks // geometry.kv_heads, row_blocks)
         # A wave's worth, and what one span or an uneven pass may have beyond it.
-        beyond = max(MAX_SPLITS * DECODE_TOKENS, workspace.limits.slots) * geometry.heads
-        partial_rows = wanted_blocks * schedule.row_warps * MMA_ROWS + beyond
+        beyond = max(MAX_SPLITS * MAX_DECODE_TOKENS, workspace.limits.slots) * geometry.heads
+        partial_rows = wanted_blocks * schedule.warps_m * MMA_ROWS + beyond
         partials = workspace.scratch(
             "partials", partial_rows * (geometry.head_size * FP32_BYTES + PARTIAL_HEADER_BYTES)
         )
@@ -75,17 +75,17 @@ class Attender:
 
     def _schedule(self, shape: PassShape, rows: int) -> AttentionSchedule:
         """A decode schedule divides keys in the same way for any number of rows, so drafts do not change its sums."""
-        decode = shape.longest <= DECODE_TOKENS
+        decode = shape.longest <= MAX_DECODE_TOKENS
         schedule = self._routes.pick(AttentionOperation(self._geometry, decode), shape.spans)
         if decode and rows > MMA_ROWS:
-            doubled = replace(schedule, row_warps=2)
+            doubled = replace(schedule, warps_m=2)
             if shared_bytes_of(self._geometry, doubled) <= self._workspace.card.block_shared_bytes:
                 return doubled
         return schedule
 
     def _extra_parts(self, shape: PassShape, wave: int, row_blocks: int) -> int:
         """`wave` is the blocks for each KV head that fill the card."""
-        decode = shape.longest <= DECODE_TOKENS
+        decode = shape.longest <= MAX_DECODE_TOKENS
         if shape.spans > 1 or not decode:
             wave //= row_blocks
         if shape.uneven and wave < 2 * shape.spans and decode and self._is_narrow(shape):
@@ -101,17 +101,19 @@ class AttentionLayer:
         self, workspace: Workspace, routes: Routes, spec: Attention, kv_dtype: str, by_index: bool = False
     ) -> None:
         """With `by_index` a token is rotated by its index in the sequence, and not by its M-RoPE positions."""
-        if spec.head_size % HEAD_STEP or spec.rotated % HEAD_STEP or spec.head_size > MAX_HEAD:
+        if spec.head_size % HEAD_ALIGNMENT or spec.rotated % HEAD_ALIGNMENT or spec.head_size > MAX_HEAD_SIZE:
             raise NinferError(
                 f"heads of {spec.head_size} with {spec.rotated} rotated need --backend cpu; "
-                f"the GPU takes multiples of {HEAD_STEP} up to {MAX_HEAD}"
+                f"the GPU takes multiples of {HEAD_ALIGNMENT} up to {MAX_HEAD_SIZE}"
             )
         check_kv_dtype(kv_dtype, spec.head_size)
         self._workspace = workspace
         self._spec = spec
         self._by_index = by_index
-        self._geometry = Geometry(spec.heads, spec.kv_heads, spec.head_size, kv_dtype, spec.causal, spec.window or 0)
-        self._attender = Attender(workspace, routes, self._geometry)
+        self._geometry = AttentionShape(
+            spec.heads, spec.kv_heads, spec.head_size, kv_dtype, spec.causal, spec.window or 0
+        )
+        self._attender = FlashAttention(workspace, routes, self._geometry)
         self._rotation = [workspace.constant(spec.frequencies), workspace.constant(spec.axes)]
         self._norms = [workspace.constant(norm) for norm in (spec.query_norm, spec.key_norm) if norm is not None]
         self.cache = (workspace.state if spec.window else workspace.pages)(_cache_region(self._geometry))
@@ -136,20 +138,20 @@ class AttentionLayer:
         )
 
 
-def _cache_region(geometry: Geometry) -> Region:
+def _cache_region(geometry: AttentionShape) -> Region:
     """Describe one page of a layer's cache, or with a window one slot's ring of pages."""
     pages, reach = geometry.ring_pages or 1, geometry.window or PAGE_TOKENS
     return Region(pages * geometry.page_bytes, pages * PAGE_TOKENS, reach, partial(_byte_flags, geometry))
 
 
-def _byte_flags(geometry: Geometry, tokens: Flags) -> Flags:
+def _byte_flags(geometry: AttentionShape, tokens: Flags) -> Flags:
     head = geometry.codec.byte_flags(geometry.head_size, tokens.reshape(-1, PAGE_TOKENS))
     return np.tile(head, geometry.kv_heads).reshape(-1)
 
 
 @cache
 def _prepare_kernel(
-    geometry: Geometry, rotated: int, by_index: bool, normed: bool, warp_heads: int, first_head: int
+    geometry: AttentionShape, rotated: int, by_index: bool, normed: bool, warp_heads: int, first_head: int
 ) -> Kernel:
     return Kernel.of(
         "attention/prepare",
@@ -166,9 +168,9 @@ def _prepare_kernel(
 
 
 @cache
-def _attention_kernel(geometry: Geometry, gated: bool, schedule: AttentionSchedule) -> Kernel:
+def _attention_kernel(geometry: AttentionShape, gated: bool, schedule: AttentionSchedule) -> Kernel:
     return Kernel.of(
-        "attention/flash_wgmma" if schedule.warpgroups else "attention/flash",
+        "attention/flash_wgmma" if schedule.wgmma else "attention/flash",
         schedule.threads,
         shared_bytes_of(geometry, schedule),
         **geometry.parameters,
@@ -176,13 +178,13 @@ def _attention_kernel(geometry: Geometry, gated: bool, schedule: AttentionSchedu
         CAUSAL=geometry.causal,
         WINDOW=geometry.window,
         GATED=gated,
-        ROW_WARPS=schedule.row_warps,
-        KEYS=schedule.keys,
-        DEPTH=schedule.depth,
+        WARPS_M=schedule.warps_m,
+        BLOCK_N=schedule.block_n,
+        STAGES=schedule.stages,
     )
 
 
 @cache
-def _merge_kernel(geometry: Geometry, gated: bool) -> Kernel:
+def _merge_kernel(geometry: AttentionShape, gated: bool) -> Kernel:
     shared_bytes = MERGE_WARPS * (geometry.head_size + 2) * FP32_BYTES
     return Kernel.of("attention/merge", MERGE_WARPS * WARP, shared_bytes, **geometry.parameters, GATED=gated)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ninfer_cli.ops.batch import Limits
-from ninfer_cli.ops.cuda.attention.configs import DECODE_TOKENS
+from ninfer_cli.ops.cuda.attention.configs import MAX_DECODE_TOKENS
 from ninfer_cli.ops.cuda.gemm.configs.select import STEPS
 from ninfer_cli.ops.cuda.runtime.inputs import PassShape
 
@@ -15,7 +15,7 @@ def extreme_shapes(limits: Limits) -> Iterator[PassShape]:
     for spans in dict.fromkeys(min(width, limits.slots) for width in STEPS):
         if spans > 1:
             yield PassShape(spans, spans, 1, spans, uneven=True)
-            yield PassShape(spans, spans, min(DECODE_TOKENS, limits.pass_tokens), spans)
+            yield PassShape(spans, spans, min(MAX_DECODE_TOKENS, limits.pass_tokens), spans)
     rounds = [(spans, width) for spans in range(1, limits.slots + 1) for width in range(2, limits.drafts + 2)]
     for tokens in dict.fromkeys(min(width, limits.verified_tokens) for width in STEPS):
         if fitting := [(spans * width, width, spans) for spans, width in rounds if spans * width <= tokens]:

@@ -3,8 +3,8 @@
 
 #include "builtins.h"
 
-using emulator::multiply_add_pairs;
-using emulator::pack_pair;
+using emulator::fma_x2;
+using emulator::pack_bf16x2;
 
 EMULATOR_INLINE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, emulator::Site site = emulator::here()) {
   emulator::mma(c, a, b0, b1, site);

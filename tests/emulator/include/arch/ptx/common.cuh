@@ -13,7 +13,7 @@ inline u32 shared_address(const void* pointer, emulator::Site site = emulator::h
 }
 
 using emulator::half_to_float;
-using emulator::wait_for_previous_kernel;
+using emulator::pdl_wait;
 
 inline u32 and_or(u32 value, u32 mask, u32 bits) {
   return (value & mask) | bits;
@@ -42,4 +42,4 @@ inline float fast_reciprocal(float x) {
 
 inline void prefetch_to_l2(const void*) {}
 
-inline void release_next_kernel() {}
+inline void pdl_launch_dependents() {}

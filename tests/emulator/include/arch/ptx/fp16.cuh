@@ -4,10 +4,10 @@
 #include "builtins.h"
 
 // It rounds twice, to a float and to an fp16, which differs from the instruction only if the first is inexact.
-inline u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
+inline u32 fma_x2(u32 a, u32 b, u32 c) {
   using emulator::half_to_float;
-  using emulator::pack_halves;
-  return pack_halves(half_to_float(a) * half_to_float(b) + half_to_float(c),
+  using emulator::pack_fp16x2;
+  return pack_fp16x2(half_to_float(a) * half_to_float(b) + half_to_float(c),
                      half_to_float(a >> 16) * half_to_float(b >> 16) + half_to_float(c >> 16));
 }
 

@@ -3,4 +3,4 @@
 
 #include "builtins.h"
 
-using emulator::pack_halves;
+using emulator::pack_fp16x2;

@@ -135,7 +135,7 @@ def test_heads_that_fill_a_gpu(hardware):
 @pytest.mark.parametrize("capability", TIERS)
 def test_every_card_has_a_route_for_each_format(capability):
     shared_kib = TIERS[capability].block_shared_bytes >> 10
-    geometries = [attention_routes.Geometry(24, 4, 256, kv_dtype) for kv_dtype in KV_DTYPES]
+    geometries = [attention_routes.AttentionShape(24, 4, 256, kv_dtype) for kv_dtype in KV_DTYPES]
     operations = [attention_routes.AttentionOperation(each, decode) for each in geometries for decode in (True, False)]
     assert len({operation.key for operation in operations}) == len(operations)
     for operation in operations:
@@ -146,6 +146,6 @@ def test_every_card_has_a_route_for_each_format(capability):
 
 @pytest.mark.parametrize("decode", [True, False], ids=["decode", "prefill"])
 def test_the_largest_heads_fit_the_registers(decode):
-    operation = attention_routes.AttentionOperation(attention_routes.Geometry(24, 4, 256, "int8"), decode)
+    operation = attention_routes.AttentionOperation(attention_routes.AttentionShape(24, 4, 256, "int8"), decode)
     default, *_ = operation.candidates(card(132, 227, 90), operation.bands[0]).values()
     assert compile_kernel(launcher._attention_kernel(operation.geometry, True, default), 90).spill_bytes == 0

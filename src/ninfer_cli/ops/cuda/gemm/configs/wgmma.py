@@ -49,7 +49,7 @@ FORMS = [
 ]
 """Each is the best, or nearly, for some matrix and width of the 27B."""
 BLOCK_WIDTHS = (32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256)
-"""The tokens of a block that `kernels/arch/ptx/warpgroups.cuh` has products for."""
+"""The tokens of a block that `kernels/arch/ptx/wgmma.cuh` has products for."""
 MAX_SPLITS = 8
 SPLIT_TILES = 8
 """The fewest tiles of a strip that are worth a block of their own."""

@@ -9,6 +9,6 @@ __device__ inline float clamp_to_fp16(float value) {
   return fabsf(value) > LARGEST ? copysignf(LARGEST, value) : value;
 }
 
-__device__ inline u32 pack_saturated_halves(float low, float high) {
-  return pack_halves(clamp_to_fp16(low), clamp_to_fp16(high));
+__device__ inline u32 pack_fp16x2_sat(float low, float high) {
+  return pack_fp16x2(clamp_to_fp16(low), clamp_to_fp16(high));
 }

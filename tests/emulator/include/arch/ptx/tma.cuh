@@ -1,25 +1,25 @@
-// The host twin of kernels/arch/ptx/bulk_copies.cuh, which says what each function does. A copy lands at once.
+// The host twin of kernels/arch/ptx/tma.cuh, which says what each function does. A copy lands at once.
 #pragma once
 
 #include "builtins.h"
 
-struct Arrivals {
+struct Mbarrier {
   u8 threads;
   u8 missing;
   u16 rounds;
   int bytes;
 
-  void start(int count) {
+  void init(int count) {
     *this = {u8(count), u8(count), 0, 0};
   }
 
-  void arrive(int expected) {
+  void arrive_expect_tx(int expected) {
     --missing;
     bytes += expected;
   }
 
-  void copy(void* shared, const void* global, int size, emulator::Site site = emulator::here()) {
-    emulator::copy_bulk(shared, global, size, site);
+  void tma_load(void* shared, const void* global, int size, emulator::Site site = emulator::here()) {
+    emulator::tma_load(shared, global, size, site);
     bytes -= size;
     end_round_if_due();
   }
@@ -32,9 +32,9 @@ struct Arrivals {
     }
   }
 
-  void arrive_after_copies() {
-    emulator::commit_copies();
-    emulator::wait_copies(0);
+  void arrive_after_cp_async() {
+    emulator::cp_async_commit();
+    emulator::cp_async_wait(0);
     --missing;
     end_round_if_due();
   }

@@ -2,18 +2,18 @@
 #pragma once
 
 // Lives in shared memory. A round ends once a set number of threads have arrived and all their bytes have landed.
-struct Arrivals {
+struct Mbarrier {
   u64 state;
 
   // A barrier of the block must follow.
-  __device__ void start(int threads) {
+  __device__ void init(int threads) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.proxy.async.shared::cta;" ::"r"(shared_address(this)),
                  "r"(threads)
                  : "memory");
   }
 
   // The copies of this many bytes follow.
-  __device__ void arrive(int bytes) {
+  __device__ void arrive_expect_tx(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
   }
@@ -26,13 +26,13 @@ struct Arrivals {
     }
   }
 
-  // This thread's arrival, for when its `copy_async` so far have landed.
-  __device__ void arrive_after_copies() {
+  // This thread's arrival, for when its `cp_async` so far have landed.
+  __device__ void arrive_after_cp_async() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
   // Addresses and size are multiples of 16.
-  __device__ void copy(void* shared, const void* global, int bytes) {
+  __device__ void tma_load(void* shared, const void* global, int bytes) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                      shared_address(shared)),
                  "l"(global), "r"(bytes), "r"(shared_address(this))

@@ -24,7 +24,7 @@
 #define SUMS_16 SUMS_14, FRAGMENT(14), FRAGMENT(15)
 
 // sums[m][n] (+)= sum over k < 16 of a[m][k] * b[n][k], for eight fragments of n.
-__device__ inline void start_by_rows(float (*sums)[4], SlabPlace a, SlabPlace b, bool adds) {
+__device__ inline void wgmma_ss(float (*sums)[4], SmemDescriptor a, SmemDescriptor b, bool adds) {
   asm volatile("{.reg .pred adds; setp.ne.b32 adds, %34, 0;"
                "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" NAMES_8 "}, %32, %33, adds, 1, 1, 0, 0;}"
                : SUMS_8
@@ -32,7 +32,7 @@ __device__ inline void start_by_rows(float (*sums)[4], SlabPlace a, SlabPlace b,
 }
 
 // sums[m][n] += sum over k < 16 of a[m][k] * b[k][n].
-__device__ inline void start_by_columns(float (*sums)[4], const u32 (&a)[4], SlabPlace b) {
+__device__ inline void wgmma_rs_trans(float (*sums)[4], const u32 (&a)[4], SmemDescriptor b) {
   asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" NAMES_8
                "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
                : SUMS_8
@@ -41,29 +41,29 @@ __device__ inline void start_by_columns(float (*sums)[4], const u32 (&a)[4], Sla
 
 // start_by_rows for any of these counts of fragments, with `a` in registers.
 template <int FRAGMENTS>
-__device__ inline void start_held_rows(float (*sums)[4], const u32 (&a)[4], SlabPlace b, bool adds);
+__device__ inline void wgmma_rs(float (*sums)[4], const u32 (&a)[4], SmemDescriptor b, bool adds);
 
-#define START_HELD_ROWS(COUNT, N, A_AND_B, ADDS)                                                                   \
+#define WGMMA_RS(COUNT, N, A_AND_B, ADDS)                                                                   \
   template <>                                                                                                      \
-  __device__ inline void start_held_rows<COUNT>(float(*sums)[4], const u32(&a)[4], SlabPlace b, bool adds) {       \
+  __device__ inline void wgmma_rs<COUNT>(float(*sums)[4], const u32(&a)[4], SmemDescriptor b, bool adds) {       \
     asm volatile("{.reg .pred adds; setp.ne.b32 adds, " ADDS ", 0; wgmma.mma_async.sync.aligned.m64n" N "k16"      \
                  ".f32.bf16.bf16 {" NAMES_##COUNT "}, " A_AND_B ", adds, 1, 1, 0;}"                                \
                  : SUMS_##COUNT                                                                                    \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "r"(int(adds)));               \
   }
 
-START_HELD_ROWS(4, "32", "{%16, %17, %18, %19}, %20", "%21")
-START_HELD_ROWS(6, "48", "{%24, %25, %26, %27}, %28", "%29")
-START_HELD_ROWS(8, "64", "{%32, %33, %34, %35}, %36", "%37")
-START_HELD_ROWS(9, "72", "{%36, %37, %38, %39}, %40", "%41")
-START_HELD_ROWS(10, "80", "{%40, %41, %42, %43}, %44", "%45")
-START_HELD_ROWS(12, "96", "{%48, %49, %50, %51}, %52", "%53")
-START_HELD_ROWS(14, "112", "{%56, %57, %58, %59}, %60", "%61")
-START_HELD_ROWS(16, "128", "{%64, %65, %66, %67}, %68", "%69")
+WGMMA_RS(4, "32", "{%16, %17, %18, %19}, %20", "%21")
+WGMMA_RS(6, "48", "{%24, %25, %26, %27}, %28", "%29")
+WGMMA_RS(8, "64", "{%32, %33, %34, %35}, %36", "%37")
+WGMMA_RS(9, "72", "{%36, %37, %38, %39}, %40", "%41")
+WGMMA_RS(10, "80", "{%40, %41, %42, %43}, %44", "%45")
+WGMMA_RS(12, "96", "{%48, %49, %50, %51}, %52", "%53")
+WGMMA_RS(14, "112", "{%56, %57, %58, %59}, %60", "%61")
+WGMMA_RS(16, "128", "{%64, %65, %66, %67}, %68", "%69")
 
 // Keeps the compiler from moving a use of these registers across this place.
 template <int FRAGMENTS>
-__device__ inline void pin(float (&sums)[FRAGMENTS][4]) {
+__device__ inline void fence_registers(float (&sums)[FRAGMENTS][4]) {
 #pragma unroll
   for (int i = 0; i < FRAGMENTS * 4; ++i) {
     asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
@@ -71,7 +71,7 @@ __device__ inline void pin(float (&sums)[FRAGMENTS][4]) {
 }
 
 template <int FRAGMENTS>
-__device__ inline void pin(u32 (&operands)[FRAGMENTS][4]) {
+__device__ inline void fence_registers(u32 (&operands)[FRAGMENTS][4]) {
 #pragma unroll
   for (int i = 0; i < FRAGMENTS * 4; ++i) {
     asm volatile("" : "+r"(operands[i / 4][i % 4])::"memory");
@@ -79,32 +79,32 @@ __device__ inline void pin(u32 (&operands)[FRAGMENTS][4]) {
 }
 
 // Products are started between the first two, and their registers are left alone until the third.
-__device__ inline void begin_products() {
+__device__ inline void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-__device__ inline void commit_products() {
+__device__ inline void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 // Until at most PENDING of the latest committed groups are unfinished.
 template <int PENDING>
-__device__ inline void wait_products() {
+__device__ inline void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
 // Lets later products see all of shared memory that this thread can see.
-__device__ inline void share_with_products() {
+__device__ inline void fence_proxy_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 // Warpgroups of a block may trade registers. Each says how many a thread is to have from here on.
 template <int REGISTERS>
-__device__ inline void give_up_registers() {
+__device__ inline void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
 template <int REGISTERS>
-__device__ inline void take_registers() {
+__device__ inline void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }

@@ -1,8 +1,0 @@
-// The host twin of kernels/arch/ptx/integers.cuh, which says what the function does.
-#pragma once
-
-#include "builtins.h"
-
-EMULATOR_INLINE void mma_bytes(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, emulator::Site site = emulator::here()) {
-  emulator::mma_bytes(c, a, b0, b1, site);
-}
