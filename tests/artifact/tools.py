@@ -2,15 +2,11 @@
 
 import json
 import struct
-import sys
-
-import pytest
 
 from ninfer_cli.artifact.families.weights import weights
 from ninfer_cli.artifact.hf.config import artifact_config
 from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.artifact.writer import write_artifact
-from ninfer_cli.cli import main
 from tests.support.checkpoints import QWEN
 
 CONFIG = artifact_config(QWEN)
@@ -68,32 +64,3 @@ def edit_directory(path, change):
     directory, payload = split_file(path.read_bytes())
     change(directory)
     path.write_bytes(join_file(directory, payload))
-
-
-class Terminal:
-    """Runs `ninfer` in this process."""
-
-    def __init__(self, monkeypatch, capsys):
-        self._monkeypatch, self._capsys = monkeypatch, capsys
-        monkeypatch.setattr("ninfer_cli.cli.terminal.console.QUIET_SECONDS", float("inf"))
-
-    def run(self, *arguments):
-        """(exit code, stdout, stderr)."""
-        self._monkeypatch.setattr(sys, "argv", ["ninfer", *map(str, arguments)])
-        with pytest.raises(SystemExit) as leaving:
-            main()
-        return leaving.value.code, *self._capsys.readouterr()
-
-    def succeeds(self, *arguments):
-        """The standard output of a command that must work."""
-        code, out, err = self.run(*arguments)
-        assert code == 0, err
-        return out
-
-    def fails(self, *arguments):
-        """The one line of a command that must fail. A download may say before it what it is fetching."""
-        code, out, err = self.run(*arguments)
-        assert (code, out) == (1, "")
-        (line,) = (line for line in err.splitlines() if not line.startswith("ninfer: fetching "))
-        assert line.startswith("ninfer: error: ")
-        return line

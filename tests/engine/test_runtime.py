@@ -6,16 +6,9 @@ import pytest
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.ops.batch import NOT_FINITE, Sampling
 from ninfer_cli.ops.reference.sampling import draw
+from tests.engine.judging import GREEDY, logits_before
 from tests.golden.models import CONFIGS, TOKEN_IDS, UNUSED_TOKEN, VOCABULARY, golden, seeded_artifact
 from tests.support.backends import REFERENCE, finish
-
-GREEDY = Sampling()
-
-
-def logits_before(artifact, prompt, tokens):
-    """The row that each of `tokens` was drawn from, in a lone cold run."""
-    with REFERENCE.runtime(artifact) as runtime:
-        return runtime.logits([*prompt, *tokens[:-1]])[len(prompt) - 1 :]
 
 
 @pytest.mark.parametrize("name", CONFIGS)

@@ -13,7 +13,7 @@ import pytest
 import ninfer_cli
 from ninfer_cli.ops.cuda import backend
 from ninfer_cli.ops.cuda.weights.loader import Loader
-from tests.kernels.test_targets import FILES, FP4_ROUTE
+from tests.kernels.names import FILES, FP4_ROUTE
 from tests.kernels.workloads import FINISHED, WORKLOADS
 from tests.ops.cuda.support.devices import H100, DryDevice
 

@@ -9,7 +9,7 @@ import pytest
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.errors import NoGpuError
 from ninfer_cli.gpu.compile.nvrtc import check_target, compile_kernel
-from ninfer_cli.gpu.device import KERNEL_FOLDER, Kernel
+from ninfer_cli.gpu.device import Kernel
 from ninfer_cli.gpu.tiers import TIERS
 from ninfer_cli.ops.batch import KV_DTYPES, MAX_DRAFTS, Limits
 from ninfer_cli.ops.cuda.attention.codecs import CODECS
@@ -17,11 +17,11 @@ from ninfer_cli.ops.cuda.gemm.transforms import PERMUTE
 from ninfer_cli.ops.cuda.peaks import measure_ceilings
 from ninfer_cli.ops.cuda.weights.decoders import DECODERS
 from ninfer_cli.ops.cuda.weights.layout import Segment, Shape
+from tests.kernels.names import FILES, FP4_ROUTE
 from tests.ops.cuda.support.devices import DryDevice, card
 from tests.ops.cuda.support.dry_models import qwen_27b, smollm2, start_dry
 
 CARDS = {tier: card(usual.sm_count, usual.block_shared_bytes >> 10, tier) for tier, usual in TIERS.items()}
-FILES = sorted(f"{path.parent.name}_{path.stem}" for path in KERNEL_FOLDER.glob("*/*.cu"))
 HOT = {
     "gemm_mma",
     "gemm_grouped",
@@ -35,7 +35,6 @@ HOT |= {"moe_up", "moe_down", "fp4_gemm", "gemm_wgmma"}
 LIBRARY_ROUTE = {"weights_dequantise", "gemm_swiglu", "w8a8_inputs", "w8a8_weights", "w8a8_epilogue", "inputs_int8"}
 """The files around cuBLAS and the integer products, which cards without bf16 do not have."""
 HOPPER_ROUTE = {"attention_flash_wgmma", "gemm_wgmma", "gemm_swizzle", "gemm_splitk_reduce", "gemm_splitk_residual"}
-FP4_ROUTE = {"fp4_inputs", "fp4_weights", "fp4_gemm"}
 MAX_THREADS = 1024
 SHARDS = 4
 """So that several test processes can share the work."""

@@ -5,20 +5,17 @@ import logging
 
 import numpy as np
 import pytest
-from tests.kernels.conftest import hardware
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.ops.batch import Yarn
 from ninfer_cli.ops.yarn import stretched
 from tests.golden.models import TOKEN_IDS, seeded_artifact
+from tests.ops.cuda.attention.heads import LLAMA, Heads
+from tests.ops.cuda.attention.kv.inputs import random_inputs
 from tests.ops.cuda.attention.kv.layers import on_reference, start_layer, whole_span
-from tests.ops.cuda.attention.kv.test_int8_attention import random_inputs
-from tests.ops.cuda.attention.test_attention import LLAMA, Heads
 from tests.ops.cuda.support.sequences import alone
 from tests.support.backends import REFERENCE, rms
-
-__all__ = ["hardware"]
 
 NATIVE = 1024
 

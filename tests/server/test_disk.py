@@ -20,7 +20,7 @@ from ninfer_cli.cli.commands import serve_process
 from ninfer_cli.engine.cache.disk.options import DiskOptions
 from ninfer_cli.engine.options import RuntimeOptions
 from tests.engine.cache.disk.runtimes import files
-from tests.engine.cache.test_prefix import text
+from tests.engine.cache.prompts import text
 from tests.golden.models import CONFIGS
 from tests.support.waiting import PATIENCE_SECONDS, eventually
 

@@ -13,11 +13,11 @@ from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.engine.cache.disk import backlog, staging, tier, writer
 from ninfer_cli.gpu.cuda_device import CudaDevice
 from ninfer_cli.gpu.profile import lookup as profile
-from tests.artifact.tools import Terminal
 from tests.emulator import EmulatedDevice
 from tests.golden.models import CONFIGS, MOE_CONFIG
 from tests.ops.cuda.support.devices import WatchedDevice, card
 from tests.server.support.served import Served
+from tests.support.terminal import Terminal
 from tests.support.waiting import PATIENCE_SECONDS
 
 

@@ -16,7 +16,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.model.architectures import read_config
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
 from tests.artifact.gguf.models import Type, finish, vocabulary, write_gguf
-from tests.artifact.tools import Terminal
+from tests.support.terminal import Terminal
 
 Value = gguf.GGUFValueType
 SCALARS = {

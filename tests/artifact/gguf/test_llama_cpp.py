@@ -19,8 +19,8 @@ from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.gguf.header import parse_header
 from ninfer_cli.artifact.gguf.text import Vocabulary
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
+from tests.artifact.gguf.comparing import assert_same_model
 from tests.artifact.gguf.models import CONFIGS, state_dict
-from tests.artifact.gguf.test_model import assert_same_model
 from tests.golden.smollm2 import PASSAGE, REPOSITORY
 from tests.support.backends import REFERENCE
 from tests.support.checkpoints import write_checkpoint

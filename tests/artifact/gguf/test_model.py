@@ -8,33 +8,17 @@ import pytest
 
 from ninfer_cli import Engine
 from ninfer_cli.artifact.artifact import Artifact
-from ninfer_cli.artifact.families.drafters import drafter_weights
-from ninfer_cli.artifact.families.weights import MTP, weights
 from ninfer_cli.artifact.synthetic.text import text_resources
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.engine.request.frontend import Frontend
 from ninfer_cli.engine.request.settings import Settings
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
+from tests.artifact.gguf.comparing import assert_same_model, parameters
 from tests.artifact.gguf.models import CONFIGS, Type, dealt, gguf_tensors, state_dict, write_gguf
 from tests.support.backends import REFERENCE
 from tests.support.checkpoints import write_checkpoint
 
 TEXT = "<|im_start|>a cab,  née 東京 2048\n\n<think>\t🙂 isn't"
-
-
-def parameters(artifact):
-    config = artifact.config()
-    model = weights(config) + (drafter_weights(MTP, {}, config) if MTP in artifact.components else [])
-    return {weight.name: artifact.parameter(weight.name, weight.shape) for weight in model}
-
-
-def assert_same_model(path, expected_path, tolerance=0):
-    with Artifact.open(path) as artifact, Artifact.open(expected_path) as expected:
-        assert artifact.components == expected.components
-        assert all(artifact.config(id) == expected.config(id) for id in expected.components)
-        ours = parameters(artifact)
-        for name, parameter in parameters(expected).items():
-            assert np.abs(ours[name].decode() - parameter.decode()).max() <= tolerance, name
 
 
 def quantised(architecture):

@@ -16,7 +16,7 @@ from ninfer_cli.gpu import cuda_device
 from ninfer_cli.gpu.profile.file import profile_path
 from ninfer_cli.ops.cuda.weights.loader import Loader
 from tests.engine.autotune.devices import LAUNCH_SECONDS, IdleDevice, Workshop
-from tests.engine.autotune.test_startup import start, uneven
+from tests.engine.autotune.starting import start, uneven
 from tests.golden.models import CONFIGS
 from tests.ops.cuda.support.devices import H100
 

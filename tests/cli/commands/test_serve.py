@@ -1,5 +1,7 @@
 """`ninfer serve`: its flags and profiles, and the process from its start to its exit code."""
 
+# ruff: noqa: F811
+
 import json
 import os
 import re
@@ -13,19 +15,15 @@ from pathlib import Path
 import httpx
 import pytest
 
-from ninfer_cli.artifact.convert.recipes import RECIPES
-from ninfer_cli.artifact.convert.run import convert
 from ninfer_cli.artifact.hub.catalogue import Published, catalogue
-from ninfer_cli.artifact.hub.sources import checkpoint_files
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.base.progress import silent
 from ninfer_cli.cli.app import dispatch
 from ninfer_cli.cli.commands import serve_process
 from ninfer_cli.cli.config import ninfer_compat as foreign_flags
 from ninfer_cli.cli.terminal.console import log
 from ninfer_cli.engine.spec.config import Speculation
+from tests.server.support.model_file import model  # noqa: F401
 from tests.server.support.served import HELLO, events
-from tests.support.checkpoints import LLAMA, write_checkpoint
 from tests.support.waiting import PATIENCE_SECONDS, eventually
 
 CHAT = "/v1/chat/completions"
@@ -180,15 +178,6 @@ def test_a_start_that_cannot_work_says_why(tmp_path):
         ):
             with pytest.raises(NinferError, match=complaint):
                 dispatch("ninfer", ["serve", "absent", *arguments.split()])
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    write_checkpoint(folder, LLAMA | {"max_position_embeddings": 65_536})
-    with checkpoint_files(str(folder), None, folder, silent) as files:
-        convert(files, folder / "tiny.ninfer", RECIPES["bf16"])
-    return folder / "tiny.ninfer"
 
 
 @pytest.fixture

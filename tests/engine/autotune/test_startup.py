@@ -1,15 +1,12 @@
 """`--device-profile`, and the calibration of a first start."""
 
 import json
-import zlib
 from contextlib import closing
 from dataclasses import replace
-from functools import cache
 
 import pytest
 
 from ninfer_cli.artifact.synthetic import random_artifact, synthetic_artifact
-from ninfer_cli.base.progress import silent
 from ninfer_cli.engine.autotune import startup
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.gpu import cuda_device
@@ -18,34 +15,18 @@ from ninfer_cli.ops.cuda.attention import configs as attention_routes
 from ninfer_cli.ops.cuda.runtime.dispatch import choice
 from ninfer_cli.ops.cuda.weights.loader import Loader
 from tests.engine.autotune.devices import LAUNCH_SECONDS, IdleDevice, Workshop
+from tests.engine.autotune.starting import MODEL, start, uneven
 from tests.golden.models import CONFIGS, TOKEN_IDS, VOCABULARY, golden, seeded_artifact
 from tests.ops.cuda.support.devices import H100
 from tests.support.backends import GPU
 
 pytestmark = pytest.mark.usefixtures("shipped")
 
-MODEL = random_artifact(CONFIGS["llama"])
-
-
-@cache
-def uneven(kernel, grid):
-    return LAUNCH_SECONDS * (1 + zlib.crc32(repr(kernel).encode()) % 10_000 / 10_000)
-
 
 @pytest.fixture
 def workshop(monkeypatch):
     monkeypatch.setattr(startup, "_unsaved", {})
     return Workshop(IdleDevice, H100, uneven)
-
-
-def start(workshop, artifact=MODEL, progress=silent, **options):
-    """The routes, and whether anything was measured."""
-    device = workshop.open()
-    table = startup.starting_routes(
-        RuntimeOptions(**options), artifact, 4096, device, workshop.open, progress, workshop.clock
-    )
-    assert workshop.held_bytes == 0
-    return table, workshop.devices[-1] is not device
 
 
 def winners(table):

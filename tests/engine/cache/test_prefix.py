@@ -5,29 +5,14 @@ import random
 import pytest
 
 from ninfer_cli.engine.cache.prefix import RUNG_TOKENS
-from ninfer_cli.ops.batch import NOT_FINITE, Sampling
+from ninfer_cli.ops.batch import NOT_FINITE
+from tests.engine.cache.prompts import GREEDY, OPENER, ask, text
 from tests.engine.toys import following, toy_runtime
-from tests.golden.models import VOCABULARY
 from tests.support.backends import finish
-
-GREEDY = Sampling()
-OPENER = [1, 2, 3]
-
-
-def text(length, seed):
-    return random.Random(seed).choices(range(4, VOCABULARY), k=length)
 
 
 def cached_runtime(**options):
     return toy_runtime(**{"max_context": 4096, "prefix_cache": True, **options})
-
-
-def ask(runtime, prompt, places=(), limit=5, **options):
-    sequence = runtime.add(prompt, GREEDY, limit, places=places, **options)
-    finish(runtime, sequence)
-    runtime.release(sequence)
-    assert sequence.tokens[-1] == following(sequence.tokens[:-1])
-    return sequence
 
 
 def turn(runtime, history, *places):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ninfer_cli.ops.batch import Sampling, Span
-from tests.engine.test_runtime import GREEDY, logits_before
+from tests.engine.judging import GREEDY, logits_before
 from tests.golden.models import CONFIGS, TOKEN_IDS, seeded_artifact
 from tests.support.backends import finish
 

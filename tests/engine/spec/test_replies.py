@@ -11,7 +11,7 @@ from ninfer_cli.engine.request.settings import Settings
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.text.prompt.messages import parse_conversation
-from tests.engine.request.test_replies import END, SCHEMA, TOOLS, Model, Wanderer, model
+from tests.engine.request.scripted import END, SCHEMA, TOOLS, Model, Wanderer, model
 from tests.golden.models import CONFIGS
 from tests.text.samples import VOCABULARY, call, resources
 

@@ -10,7 +10,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.engine.spec.config import Acceptance, Method, Speculation
 from ninfer_cli.ops.batch import NOT_FINITE, Sampling, drafted
-from tests.engine.cache.test_prefix import ask, text
+from tests.engine.cache.prompts import ask, text
 from tests.engine.toys import ARTIFACT, Oracle, Toy, drafting_artifact, following, toy_runtime
 from tests.golden.models import VOCABULARY, seeded_artifact
 from tests.support.backends import finish

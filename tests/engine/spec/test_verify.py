@@ -7,36 +7,15 @@ import pytest
 
 from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.ops.batch import Sampling
-from tests.engine.test_runtime import logits_before
+from tests.engine.judging import logits_before
+from tests.engine.spec.runs import PROMPT, SEEDED, assert_same, run
 from tests.engine.toys import Oracle, drafting_artifact
 from tests.golden.models import TOKEN_IDS, seeded_artifact
 from tests.model.drafters.drafting import on_every_backend
 from tests.support.backends import EMULATOR, FP32_MAX_ERROR, finish
 
 GREEDY = Sampling(top_logprobs=5)
-SEEDED = Sampling(1.5, top_k=40, top_p=0.98, presence_penalty=1.5, frequency_penalty=0.5, seed=7, top_logprobs=5)
-PROMPT = TOKEN_IDS[:62]
-"""The first round crosses into the second page."""
 CACHE = {"prefix_cache": True, "host_cache_mib": 0, "max_context": 128}
-
-
-def run(runtime, sampling, limit, copies=None, prompt=PROMPT):
-    sequence = runtime.add(prompt, sampling, limit, places=[len(prompt) - 1])
-    sequence.copies = copies
-    finish(runtime, sequence)
-    runtime.release(sequence)
-    return sequence
-
-
-def assert_same(backend, actual, expected):
-    """The odds show any difference of state. NumPy's products alone round differently at each width."""
-    assert actual.tokens == expected.tokens
-    actual_logs, expected_logs = (
-        [[logprobs.log_probability, *(log for _, log in logprobs.best)] for logprobs in each.logprobs]
-        for each in (actual, expected)
-    )
-    assert len(actual_logs) == actual.limit
-    np.testing.assert_allclose(actual_logs, expected_logs, rtol=0, atol=FP32_MAX_ERROR * backend.fp32)
 
 
 @pytest.mark.parametrize(

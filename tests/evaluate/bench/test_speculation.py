@@ -9,9 +9,9 @@ from ninfer_cli.artifact import synthetic
 from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.evaluate.bench import run as bench
 from ninfer_cli.evaluate.bench import timing
-from tests.artifact.tools import Terminal
 from tests.golden.models import CONFIGS
 from tests.support.scripted import ScriptedBackend
+from tests.support.terminal import Terminal
 
 STEP_SECONDS, ROUND_SECONDS = 0.004, 0.005
 CASES = "--synthetic tiny --prompt-tokens 20 --depth 60 --new-tokens 8 --repeat 2 --ngram-draft-tokens 0"

@@ -11,7 +11,7 @@ from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.ops.batch import Sampling
 from tests.golden.models import TOKEN_IDS, seeded_artifact
 from tests.golden.scenes import SCENES, noise, scene
-from tests.model.vision.test_tower import SMALL, scene_logits
+from tests.model.vision.scenes import SMALL, scene_logits
 from tests.support.backends import REFERENCE, Driver, finish
 
 DRAWS = 6

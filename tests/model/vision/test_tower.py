@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.engine.options import Vision
-from ninfer_cli.engine.schedule.images import Pictures
 from ninfer_cli.model import build_model
 from ninfer_cli.model.vision.tower import read_tower
 from ninfer_cli.ops.batch import Limits
@@ -19,29 +17,17 @@ from tests.emulator.transfers import get
 from tests.golden.models import TOKEN_IDS, VISION_CONFIG, golden, seeded_artifact
 from tests.golden.scenes import SCENES, VISION, noise
 from tests.gpu.cards import emulated
-from tests.support.backends import EMULATOR, GPU, REFERENCE, Driver, rms
+from tests.model.vision.scenes import SMALL, scene_logits
+from tests.support.backends import EMULATOR, GPU, REFERENCE, rms
 
 BF16_FEATURE_ERROR = 0.02
 """As a share of the features' RMS."""
-SMALL = Vision(max_merged=64)
 KERNELS = [pytest.param(EMULATOR, id="emulator"), pytest.param(GPU, id="gpu", marks=pytest.mark.gpu)]
 
 
 def assert_features(kind, actual, expected):
     assert (actual.dtype, actual.shape) == (np.float32, expected.shape)
     assert rms(actual - expected, axis=-1).max() <= (1e-5 if kind.fp32 else BF16_FEATURE_ERROR) * rms(expected)
-
-
-def scene_logits(runtime, token_ids, pictures, chunks):
-    """In passes that end at these tokens, and then token by token."""
-    driver, shown, rows = Driver(runtime), Pictures(pictures, runtime.tower), []
-    ends = [*chunks, *range(chunks[-1] + 1, len(token_ids) + 1)]
-    for start, end in zip([0, *ends], ends, strict=False):
-        span = replace(driver.span(token_ids, start, end), shift=shown.shift)
-        if start < shown.end:
-            span = replace(span, positions=shown.positions(start, end), embedded=shown.embedded(start, end))
-        rows.append(runtime.backend.logits([span]))
-    return np.concatenate(rows)
 
 
 @pytest.mark.parametrize("name", SCENES)

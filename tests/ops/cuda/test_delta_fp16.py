@@ -6,15 +6,15 @@ import pytest
 from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.ops.reference.delta import DeltaLayer
 from tests.emulator.transfers import get
-from tests.engine.spec.test_verify import SEEDED, assert_same, run
+from tests.engine.spec.runs import SEEDED, assert_same, run
 from tests.engine.toys import Oracle
 from tests.golden.models import TOKEN_IDS, seeded_artifact
 from tests.model.drafters.drafting import on_every_backend
 from tests.ops.cuda.attention.kv.layers import whole_span
+from tests.ops.cuda.support.delta import SIZE, delta_net, input_widths, random_inputs, recurrence
 from tests.ops.cuda.support.probe import Probe
 from tests.ops.cuda.support.rounding import FP16_LARGEST
 from tests.ops.cuda.support.sequences import alone, run_passes
-from tests.ops.cuda.test_delta import SIZE, delta_net, input_widths, random_inputs, recurrence
 from tests.support.backends import rms
 
 DELTA = delta_net()

@@ -17,7 +17,7 @@ from tests.emulator import EmulatedDevice
 from tests.engine.toys import Oracle
 from tests.golden.models import CONFIGS, MOE, TOKEN_IDS, VOCABULARY, seeded_artifact
 from tests.golden.scenes import SCENES
-from tests.model.vision.test_tower import SMALL
+from tests.model.vision.scenes import SMALL
 from tests.ops.cuda.support.devices import H100, DryDevice
 from tests.support.backends import finish
 

@@ -20,7 +20,7 @@ import psutil
 import pytest
 
 from ninfer_cli.server.http.access import is_loopback
-from tests.cli.commands.test_serve import model  # noqa: F401
+from tests.server.support.model_file import model  # noqa: F401
 from tests.server.support.served import HELLO, events
 from tests.support import waiting
 

@@ -6,10 +6,7 @@ from playwright.sync_api import expect
 
 from ninfer_cli.engine.options import Vision
 from tests.media.samples import filmed, pattern, png, saved, uri
-from tests.server.support.chromium import browser, visit  # noqa: F401
-from tests.server.web.test_page import chat
-
-# ruff: noqa: F811
+from tests.server.web.chatting import chat
 
 pytestmark = pytest.mark.browser
 

@@ -4,8 +4,6 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.server.support.chromium import browser, visit  # noqa: F401
-
 pytestmark = pytest.mark.browser
 
 SETUP = """async () => {
@@ -64,7 +62,7 @@ TAGS = "a blockquote button code del div em h1 h2 h3 h4 h5 h6 hr li ol p pre spa
 
 
 @pytest.fixture
-def page(visit, server):  # noqa: F811
+def page(visit, server):
     page = visit(server.url)
     page.evaluate(SETUP)
     return page

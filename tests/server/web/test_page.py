@@ -6,28 +6,13 @@ import threading
 import pytest
 from playwright.sync_api import expect
 
-from tests.server.support.chromium import browser, visit  # noqa: F401
+from tests.server.web.chatting import chat, send
 from tests.support.waiting import PATIENCE_SECONDS
-
-# ruff: noqa: F811
 
 pytestmark = pytest.mark.browser
 expect.set_options(timeout=PATIENCE_SECONDS * 1000)
 
 HTML = "<script>window.ran = 1</script> <img src=http://a.invalid/b onerror='window.ran = 1'> <iframe src=/></iframe>"
-
-
-def send(page, text):
-    expect(page.get_by_role("status")).to_have_text("Ready")
-    page.get_by_label("Message").fill(text)
-    page.keyboard.press("Enter")
-    return page.get_by_role("article").last
-
-
-def chat(page, text):
-    answer = send(page, text)
-    expect(answer).to_have_attribute("aria-busy", "false")
-    return answer
 
 
 def test_a_chat_folds_its_reasoning_keeps_its_history_and_starts_anew(visit, server):

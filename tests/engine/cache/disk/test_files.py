@@ -15,9 +15,9 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.cache.disk import folder as folders
 from ninfer_cli.engine.cache.disk import readers
 from ninfer_cli.engine.cache.disk.formats import DamagedError, Place, Record
+from tests.engine.cache.disk.entries import CHAT, stored
 from tests.engine.cache.disk.runtimes import PAGE_BYTES, ask, files, held_up, settle, toy_on_disk
-from tests.engine.cache.disk.test_tier import CHAT, stored
-from tests.engine.cache.test_prefix import OPENER, text
+from tests.engine.cache.prompts import OPENER, text
 
 KEY, FIRST, SECOND = "0123456789abcdef" * 2, "a1" * 16, "b2" * 16
 VERSION_1 = bytes.fromhex(

@@ -13,20 +13,11 @@ from ninfer_cli.engine.cache.disk.backlog import Backlog
 from ninfer_cli.engine.cache.prefix import SUPERSEDED, UNSALTED, Entry
 from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.ops.batch import NOT_FINITE
+from tests.engine.cache.disk.entries import CHAT, stored
 from tests.engine.cache.disk.runtimes import GREEDY, PAGE_BYTES, ask, files, held_up, settle, toy_on_disk
-from tests.engine.cache.test_prefix import OPENER, text
+from tests.engine.cache.prompts import OPENER, text
 from tests.engine.toys import following
 from tests.support.waiting import eventually
-
-CHAT = text(700, 0)
-
-
-def stored(folder, *prompts, **options):
-    """Leaves an entry of exactly each prompt."""
-    with toy_on_disk(folder, **options) as runtime:
-        for prompt in prompts:
-            ask(runtime, prompt, limit=1)
-            settle(runtime)
 
 
 @pytest.mark.parametrize(

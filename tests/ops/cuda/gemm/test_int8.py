@@ -9,8 +9,8 @@ from ninfer_cli.artifact.quant.formats import BF16, Q4, Q5, T2
 from ninfer_cli.artifact.quant.transforms import ROTATION_BLOCK, Rotation
 from ninfer_cli.artifact.synthetic.random_rows import random_rows
 from ninfer_cli.ops.cuda.weights.decoders import CODE_BITS
-from tests.ops.cuda.gemm.test_transforms import had
 from tests.ops.cuda.support.devices import H100, DryDevice, card
+from tests.ops.cuda.support.hadamard import had
 from tests.ops.cuda.support.layer import INT8_ROUNDINGS, Layer, matrices, product
 from tests.ops.cuda.support.probe import Probe, prompt
 from tests.ops.cuda.support.weights import bf16_matrix, from_planes

@@ -19,24 +19,15 @@ from ninfer_cli.ops.batch import Limits
 from ninfer_cli.ops.reference import ReferenceBackend
 from tests.golden.models import CONFIGS
 from tests.model.drafters.drafting import on_every_backend, started
+from tests.ops.cuda.support.hadamard import BLOCK, had
 from tests.ops.cuda.support.probe import LIBRARY_TOKENS, Probe, prompt
 from tests.ops.cuda.support.rounding import to_bf16
 from tests.ops.cuda.support.weights import from_planes, random_matrix
 from tests.support.backends import REFERENCE, rms
 
-BLOCK = 1024
 SIGNS, COLUMNS = "hadamard_signs", "input_columns"
 WIDE = {"hidden_size": BLOCK, "intermediate_size": BLOCK, "linear_num_value_heads": 8, "tie_word_embeddings": False}
 """With four heads of 256, every projection of the model reads one block."""
-
-
-@cache
-def hadamard():
-    return np.array([[(-1) ** (i & j).bit_count() for j in range(BLOCK)] for i in range(BLOCK)]) / 32
-
-
-def had(rows):
-    return (rows.astype(np.float64).reshape(-1, BLOCK) @ hadamard()).reshape(rows.shape)
 
 
 def random_signs(width, seed=0):

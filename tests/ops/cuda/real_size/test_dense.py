@@ -5,6 +5,7 @@ import pytest
 
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from tests.golden.models import VOCABULARY, seeded_artifact
+from tests.ops.cuda.real_size.tolerances import MAX_GREEDY_SHORTFALL, MAX_RMS_ERROR
 from tests.support.backends import GPU, REFERENCE, Driver, rms
 from tests.support.long_runs import LongRun
 
@@ -13,9 +14,6 @@ pytestmark = pytest.mark.gpu
 PROMPT_TOKENS = 5000
 SCORED_PROMPT_TOKENS = 200
 DECODE_STEPS = 32
-MAX_RMS_ERROR = 0.03
-MAX_GREEDY_SHORTFALL = 0.15
-"""Both are shares of the logits' standard deviation."""
 
 
 def test_prefill_and_decode_agree_with_transformers():

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from ninfer_cli.artifact.synthetic import synthetic_artifact
-from tests.ops.cuda.real_size.test_dense import MAX_GREEDY_SHORTFALL, MAX_RMS_ERROR
+from tests.ops.cuda.real_size.tolerances import MAX_GREEDY_SHORTFALL, MAX_RMS_ERROR
 from tests.support.backends import GPU, rms
 from tests.support.long_runs import LongRun
 

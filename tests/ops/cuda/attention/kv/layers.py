@@ -5,7 +5,7 @@ import numpy as np
 from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.ops.batch import Span
 from ninfer_cli.ops.reference.attention import AttentionLayer
-from tests.ops.cuda.attention.test_attention import SPARE_PAGES
+from tests.ops.cuda.attention.heads import SPARE_PAGES
 from tests.ops.cuda.support.probe import Probe
 from tests.ops.cuda.support.sequences import totals
 

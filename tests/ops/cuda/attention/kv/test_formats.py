@@ -14,12 +14,12 @@ from ninfer_cli.ops.cuda.attention import launch as launcher
 from ninfer_cli.ops.cuda.attention.codecs import CODECS
 from ninfer_cli.ops.reference.kv_formats import KV_FORMATS
 from tests.emulator import EmulatedDevice
+from tests.ops.cuda.attention.heads import LLAMA, QWEN, WIDE, attend, prepared
 from tests.ops.cuda.attention.kv.definitions import CODINGS, FORMATS, ROOTS, ROTATE_VALUES, through
+from tests.ops.cuda.attention.kv.inputs import random_inputs
 from tests.ops.cuda.attention.kv.int8_format import rotate
 from tests.ops.cuda.attention.kv.layers import on_reference, start_layer, whole_span
 from tests.ops.cuda.attention.kv.pages import stored
-from tests.ops.cuda.attention.kv.test_int8_attention import random_inputs
-from tests.ops.cuda.attention.test_attention import LLAMA, QWEN, WIDE, attend, prepared
 from tests.ops.cuda.support.devices import WatchedDevice, card
 from tests.ops.cuda.support.rounding import BF16_UNIT, DEVIATIONS, FP32_SLACK, assert_within, to_bf16
 from tests.ops.cuda.support.sequences import alone

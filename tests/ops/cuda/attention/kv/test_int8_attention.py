@@ -11,9 +11,10 @@ from ninfer_cli.ops.batch import KV_DTYPES
 from ninfer_cli.ops.cuda.attention import configs as attention_routes
 from ninfer_cli.ops.cuda.attention import launch as launcher
 from tests.emulator import EmulatedDevice
+from tests.ops.cuda.attention.heads import LLAMA, QWEN, WIDE, Heads, attend, prepared
 from tests.ops.cuda.attention.kv import int8_format
+from tests.ops.cuda.attention.kv.inputs import random_inputs
 from tests.ops.cuda.attention.kv.layers import on_reference, start_layer
-from tests.ops.cuda.attention.test_attention import LLAMA, QWEN, WIDE, Heads, attend, prepared
 from tests.ops.cuda.support.devices import WatchedDevice, card
 from tests.ops.cuda.support.rounding import BF16_UNIT, FP32_SLACK, assert_within, to_bf16
 from tests.ops.cuda.support.sequences import alone, run_passes, totals
@@ -22,16 +23,6 @@ from tests.support.backends import rms
 OUTLIER = 30
 SHARED_KIB = {LLAMA: 99, WIDE: 99, QWEN: 227}
 """One card for each shape, so that few kernels are compiled."""
-
-
-def random_inputs(heads, lengths, sharpness=1):
-    """Values differ in size from group to group, so that a wrong scale shows."""
-    random, sizes = np.random.default_rng(1), list(zip(heads.widths, (sharpness, 1, 1, 3), strict=False))
-    inputs = [[random.normal(0, size, (length, width)) for width, size in sizes] for length in lengths]
-    for _, _, value, *_ in inputs:
-        groups = value.reshape(-1, int8_format.GROUP)
-        groups *= random.uniform(0.3, 3, (len(groups), 1))
-    return [[to_bf16(rows) for rows in own] for own in inputs]
 
 
 def assert_attended(actual, attention, query, key, value, gate=None):

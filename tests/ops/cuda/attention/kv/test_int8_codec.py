@@ -10,9 +10,9 @@ from ninfer_cli.ops.cuda.attention.codecs import CODECS
 from ninfer_cli.ops.reference.attention import AttentionLayer
 from ninfer_cli.ops.reference.kv_formats import KV_FORMATS
 from tests.emulator.transfers import get
+from tests.ops.cuda.attention.heads import Heads
 from tests.ops.cuda.attention.kv import int8_format
 from tests.ops.cuda.attention.kv.layers import on_reference, start_layer, whole_span
-from tests.ops.cuda.attention.test_attention import Heads
 from tests.ops.cuda.support.devices import DryDevice, card
 from tests.ops.cuda.support.probe import Probe
 from tests.ops.cuda.support.rounding import to_bf16

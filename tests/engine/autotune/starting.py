@@ -1,0 +1,28 @@
+"""Starts a runtime on a device that only keeps time."""
+
+import zlib
+from functools import cache
+
+from ninfer_cli.artifact.synthetic import random_artifact
+from ninfer_cli.base.progress import silent
+from ninfer_cli.engine.autotune import startup
+from ninfer_cli.engine.runtime import RuntimeOptions
+from tests.engine.autotune.devices import LAUNCH_SECONDS
+from tests.golden.models import CONFIGS
+
+MODEL = random_artifact(CONFIGS["llama"])
+
+
+@cache
+def uneven(kernel, grid):
+    return LAUNCH_SECONDS * (1 + zlib.crc32(repr(kernel).encode()) % 10_000 / 10_000)
+
+
+def start(workshop, artifact=MODEL, progress=silent, **options):
+    """The routes, and whether anything was measured."""
+    device = workshop.open()
+    table = startup.starting_routes(
+        RuntimeOptions(**options), artifact, 4096, device, workshop.open, progress, workshop.clock
+    )
+    assert workshop.held_bytes == 0
+    return table, workshop.devices[-1] is not device
