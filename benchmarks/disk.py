@@ -52,7 +52,7 @@ def measure_disk() -> Document:
 
 def _answer(artifact: Artifact, folder: Path, restore: bool) -> Document:
     """The life of one runtime. Each run cuts the prompt before its opener, so all compute the same bits."""
-    vocabulary, process = read_config(artifact).decoder.vocab_size, psutil.Process()
+    vocabulary, process = read_config(artifact).vocab_size, psutil.Process()
     prompt = np.random.default_rng(0).integers(vocabulary, size=TOKENS).tolist()
     disk = DiskOptions(folder, restore=restore)
     options = RuntimeOptions(backend=BACKEND, max_context=2 * TOKENS, prefix_cache=True, host_cache_mib=0, disk=disk)

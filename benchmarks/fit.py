@@ -43,7 +43,7 @@ def measure_fit(name: str) -> Document:
         if (spare := ballast.free_bytes() - card.free_bytes) > 0:
             ballast.allocate(spare)
         free, began = ballast.free_bytes(), perf_counter()
-        with closing(Runtime(artifact, options, read_config(artifact).decoder.vocab_size)) as runtime:
+        with closing(Runtime(artifact, options, read_config(artifact).vocab_size)) as runtime:
             loaded = perf_counter()
             runs = time_decode(
                 runtime, 1, card.prompt_tokens, TOKENS, REPEAT, lambda: ticks.append(perf_counter()), whole=True

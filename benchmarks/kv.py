@@ -28,7 +28,7 @@ def measure_kv(kv_dtypes: Sequence[str] = KV_DTYPES) -> Document:
     for kv_dtype in kv_dtypes:
         options = RuntimeOptions(backend=BACKEND, kv_dtype=kv_dtype, prefill_chunk=PREFILL_CHUNK)
         options = sized_for([(1, DEPTH + decode_draws(TOKENS, REPEAT))], options)
-        with closing(Runtime(artifact, options, read_config(artifact).decoder.vocab_size)) as runtime:
+        with closing(Runtime(artifact, options, read_config(artifact).vocab_size)) as runtime:
             rate = TOKENS / median(time_decode(runtime, 1, DEPTH, TOKENS, REPEAT, lambda: None))
         work = count_work(artifact, kv_dtype)
         limit = bandwidth / work.step_bytes(1, DEPTH)

@@ -42,7 +42,7 @@ def _start(speculation: Speculation | None) -> Runtime:
     artifact = synthetic_artifact(MODEL, drafters=(speculation.kind,) if speculation else ())
     loads = [(batch, depth + round_draws(TOKENS, REPEAT)) for batch, depth in DECODES]
     options = sized_for(loads, RuntimeOptions(backend=BACKEND, speculation=speculation))
-    return Runtime(artifact, options, read_config(artifact).decoder.vocab_size)
+    return Runtime(artifact, options, read_config(artifact).vocab_size)
 
 
 if __name__ == "__main__":

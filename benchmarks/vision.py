@@ -31,7 +31,7 @@ def measure_vision() -> Document:
     picture = Picture(side, side, patches, (0.5,) * CHANNELS, (0.5,) * CHANNELS, bytes(32))
     for residency in ("resident", "overlay"):
         options = RuntimeOptions(backend=BACKEND, device_profile="off", vision=Vision.asked(True, residency, None))
-        with closing(Runtime(artifact, options, read_config(artifact).decoder.vocab_size)) as runtime:
+        with closing(Runtime(artifact, options, read_config(artifact).vocab_size)) as runtime:
             assert runtime.tower is not None
             runtime.tower.warm_up()
             seconds = []

@@ -3,7 +3,7 @@
 import json
 import struct
 
-from ninfer_cli.artifact.families.weights import weights
+from ninfer_cli.artifact.families import text_weights
 from ninfer_cli.artifact.hf.config import artifact_config
 from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.artifact.writer import write_artifact
@@ -44,7 +44,7 @@ def write_model(path, **options):
 
 
 def decode_all(artifact):
-    return {w.name: artifact.parameter(w.name, w.shape).decode() for w in weights(artifact.config())}
+    return {w.name: artifact.parameter(w.name, w.shape).decode() for w in text_weights(artifact.config())}
 
 
 def split_file(data):

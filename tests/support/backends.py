@@ -33,7 +33,7 @@ class BackendKind:
     def runtime(self, artifact, tokenizer_size=None, **options):
         """A context manager for a started `Runtime`, small unless the options say otherwise."""
         options = RuntimeOptions(**{"max_context": 256, "kv_headroom_mib": 0, **options})
-        tokenizer_size = tokenizer_size or read_config(artifact).decoder.vocab_size
+        tokenizer_size = tokenizer_size or read_config(artifact).vocab_size
         return closing(Runtime(artifact, options, tokenizer_size, make_backend=self.make))
 
     def assert_logits(self, actual, expected):

@@ -4,7 +4,7 @@ import json
 from functools import cache
 
 from ninfer_cli.artifact.artifact import Artifact
-from ninfer_cli.artifact.convert.recipes import resource_id
+from ninfer_cli.artifact.ninfer.directory import resource_id
 from ninfer_cli.artifact.synthetic import config_27b, random_artifact
 from ninfer_cli.artifact.synthetic.text import SPARE_ROWS, text_resources
 from ninfer_cli.text.tokens.tokenizer import Tokenizer

@@ -6,7 +6,7 @@ from functools import cache
 from hypothesis import settings
 
 from ninfer_cli.artifact.artifact import Artifact
-from ninfer_cli.artifact.convert.recipes import resource_id
+from ninfer_cli.artifact.ninfer.directory import resource_id
 from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.artifact.synthetic.text import text_resources
 from ninfer_cli.text.tokens.tokenizer import Tokenizer

@@ -16,6 +16,10 @@ class MalformedError(Exception):
     """A document breaks its rules. The caller knows which file it is, and turns this into a `NinferError`."""
 
 
+class UnsupportedError(Exception):
+    """A document is valid, but uses the feature that the message names."""
+
+
 def quoted(value: object) -> str:
     """An untrusted value, fit for a one-line message."""
     text = repr(value)

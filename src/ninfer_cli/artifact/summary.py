@@ -5,7 +5,7 @@ from math import prod
 from typing import Any
 
 from ninfer_cli.artifact.artifact import Artifact
-from ninfer_cli.artifact.families.weights import DRAFTERS
+from ninfer_cli.artifact.families.drafters import DRAFTERS
 from ninfer_cli.artifact.gguf.store import GgufStore
 from ninfer_cli.artifact.ninfer.directory import Binding, Directory
 from ninfer_cli.artifact.ninfer.framing import VERSION, FileStore

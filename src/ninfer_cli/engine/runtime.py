@@ -89,7 +89,7 @@ class Runtime:
         make_backend: MakeBackend | None = None,
         clock: Clock = time.perf_counter,
     ) -> None:
-        config = read_config(artifact).decoder
+        config = read_config(artifact)
         if not 0 < tokenizer_size <= config.vocab_size:
             raise NinferError(
                 f"the tokenizer has {tokenizer_size:,} tokens but the model scores {config.vocab_size:,}; "

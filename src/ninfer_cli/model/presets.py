@@ -36,12 +36,6 @@ _LLAMA_CPP = Sampling(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05)
 GENERAL_PRESETS = Presets(_LLAMA_CPP, _LLAMA_CPP)
 """llama.cpp's defaults, for a family that recommends none."""
 
-QWEN35_PRESETS = Presets(
-    thinking=Sampling(temperature=1.0, top_k=20, top_p=0.95),
-    answering=Sampling(temperature=0.7, top_k=20, top_p=0.8, presence_penalty=1.5),
-    thinking_only=tuple({"temperature": temperature, "top_k": 20, "top_p": 0.95} for temperature in (0.6, 1.0)),
-)
-
 
 def _stated(config: Mapping[str, Any]) -> dict[str, Any]:
     """The file's sampling values. They are advice, so one that is out of range is passed over."""

@@ -45,7 +45,7 @@ class ModelCard:
             kv_dtype=runtime.kv_dtype,
             drafter=runtime.drafter,
             vocab_size=runtime.vocab_size,
-            hidden_size=read_config(artifact).decoder.hidden_size,
+            hidden_size=read_config(artifact).hidden_size,
             parameters=text["values"],
             bytes=text["bytes"],
             format=summary["formats"][0]["format"],

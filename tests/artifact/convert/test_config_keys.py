@@ -4,8 +4,9 @@ import re
 
 import pytest
 
+from ninfer_cli.artifact.documents import UnsupportedError
 from ninfer_cli.artifact.gguf.config import gguf_config, own_settings
-from ninfer_cli.artifact.hf.config import UnsupportedError, artifact_config
+from ninfer_cli.artifact.hf.config import artifact_config
 from ninfer_cli.artifact.hf.dflash import dflash_config
 from tests.artifact.gguf.models import gguf_metadata
 from tests.artifact.tools import CONFIG, DFLASH2

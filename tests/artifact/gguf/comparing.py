@@ -3,13 +3,13 @@
 import numpy as np
 
 from ninfer_cli.artifact.artifact import Artifact
-from ninfer_cli.artifact.families.drafters import drafter_weights
-from ninfer_cli.artifact.families.weights import MTP, weights
+from ninfer_cli.artifact.families import text_weights
+from ninfer_cli.artifact.families.drafters import MTP, drafter_weights
 
 
 def parameters(artifact):
     config = artifact.config()
-    model = weights(config) + (drafter_weights(MTP, {}, config) if MTP in artifact.components else [])
+    model = text_weights(config) + (drafter_weights(MTP, {}, config) if MTP in artifact.components else [])
     return {weight.name: artifact.parameter(weight.name, weight.shape) for weight in model}
 
 

@@ -6,8 +6,9 @@ import gguf
 import ml_dtypes
 import numpy as np
 
-from ninfer_cli.artifact.families.drafters import drafter_weights
-from ninfer_cli.artifact.families.weights import MTP, Kind, weights
+from ninfer_cli.artifact.families import text_weights
+from ninfer_cli.artifact.families.drafters import MTP, drafter_weights
+from ninfer_cli.artifact.families.weights import Kind
 from ninfer_cli.artifact.hf.config import artifact_config
 from ninfer_cli.artifact.synthetic.text import TEMPLATE, text_resources
 from tests.support import checkpoints
@@ -44,7 +45,7 @@ MTP_MODULES = {
 def state_dict(config):
     """A checkpoint's random tensors, with an MTP block for Qwen3.5."""
     config, random, tensors = artifact_config(config), np.random.default_rng(0), {}
-    model = weights(config) + ([] if config["model_type"] == "llama" else drafter_weights(MTP, {}, config))
+    model = text_weights(config) + ([] if config["model_type"] == "llama" else drafter_weights(MTP, {}, config))
     for weight in model:
         name, shape = weight.source.name, weight.source.shape
         values = (weight.kind is Kind.NORM_FACTOR) + random.standard_normal(shape) / np.sqrt(shape[-1])

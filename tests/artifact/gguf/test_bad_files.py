@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.gguf.header import MAX_HEADER_BYTES, EndedError, parse_header
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.model.architectures import read_config
+from ninfer_cli.model.families import read_config
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
 from tests.artifact.gguf.models import Type, finish, vocabulary, write_gguf
 from tests.support.terminal import Terminal
@@ -87,7 +87,7 @@ def test_a_damaged_header_opens_or_is_refused(folder, sound, name, data):
     with path.open("r+b") as file:
         file.write(header)
     with suppress(NinferError), Artifact.open(path) as artifact:
-        assert Tokenizer(artifact.resource).tokenizer_size <= read_config(artifact).decoder.vocab_size
+        assert Tokenizer(artifact.resource).tokenizer_size <= read_config(artifact).vocab_size
 
 
 @settings(max_examples=50)
@@ -100,7 +100,7 @@ def test_metadata_of_any_type_opens_or_is_refused(folder, sound, data):
         header.metadata[key] = value
     parsing = mock.patch("ninfer_cli.artifact.gguf.files.parse_header", return_value=header)
     with parsing, suppress(NinferError), Artifact.open(folder / "sound.gguf") as artifact:
-        assert Tokenizer(artifact.resource).tokenizer_size <= read_config(artifact).decoder.vocab_size
+        assert Tokenizer(artifact.resource).tokenizer_size <= read_config(artifact).vocab_size
 
 
 def put(data, place, code, value):

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ninfer_cli.artifact.artifact import Artifact
-from ninfer_cli.artifact.documents import MalformedError
+from ninfer_cli.artifact.documents import MalformedError, UnsupportedError
+from ninfer_cli.artifact.families import text_weights
 from ninfer_cli.artifact.families.drafters import drafter_weights
-from ninfer_cli.artifact.families.weights import weights
-from ninfer_cli.artifact.hf.config import UnsupportedError, artifact_config
+from ninfer_cli.artifact.hf.config import artifact_config
 from ninfer_cli.artifact.hf.dflash import MismatchError, dflash_config
 from ninfer_cli.artifact.summary import summarise
 from ninfer_cli.base.errors import NinferError
@@ -221,7 +221,7 @@ def test_any_change_to_a_directory_is_read_or_refused(path, sound):
         except NinferError as error:
             message = str(error)
         else:
-            assert shapes == [weight.shape for weight in weights(CONFIG)]
+            assert shapes == [weight.shape for weight in text_weights(CONFIG)]
             return
         assert message.isprintable()
 
@@ -238,7 +238,7 @@ def test_any_change_to_a_checkpoint_config_is_understood_or_refused(config):
         changed = copy.deepcopy(config)
         place(changed, route, value)
         try:
-            model = weights(artifact_config(changed))
+            model = text_weights(artifact_config(changed))
         except (MalformedError, UnsupportedError) as error:
             message = str(error)
         else:

@@ -9,8 +9,9 @@ import pytest
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.convert.recipes import RECIPES
 from ninfer_cli.artifact.convert.run import convert
+from ninfer_cli.artifact.families import text_weights
 from ninfer_cli.artifact.families.drafters import drafter_weights
-from ninfer_cli.artifact.families.weights import EMBEDDING, HEAD, weights
+from ninfer_cli.artifact.families.weights import EMBEDDING, HEAD
 from ninfer_cli.artifact.hub.sources import checkpoint_files
 from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.base.progress import silent
@@ -49,7 +50,7 @@ def test_a_tied_head_has_the_parts_of_the_embedding():
 @pytest.mark.parametrize("name", ["tiny-dense", "tiny-sharded", "tiny-nvfp4"])
 def test_rows_decode_alone_as_they_do_together(name):
     with Artifact.open(upstream(name)[0]) as artifact:
-        for weight in weights(artifact.config()):
+        for weight in text_weights(artifact.config()):
             parameter = artifact.parameter(weight.name, weight.shape)
             first, count = weight.shape[0] // 3, weight.shape[0] // 2
             assert np.array_equal(parameter.decode_rows(first, count), parameter.decode()[first : first + count])
@@ -70,7 +71,7 @@ def test_groupwise_int_gives_the_bytes_and_uses_of_the_official_recipe(name, tmp
     """Quantising decoded values gives the same codes and scales again, so these stand in for the checkpoint."""
     with Artifact.open(upstream(name)[0]) as theirs:
         config = dict(theirs.config())
-        model = weights(config) + (drafter_weights("mtp", {}, config) if "mtp" in theirs.components else [])
+        model = text_weights(config) + (drafter_weights("mtp", {}, config) if "mtp" in theirs.components else [])
         write_checkpoint(tmp_path / "checkpoint", config, state_dict(theirs, model))
         with checkpoint_files(str(tmp_path / "checkpoint"), None, tmp_path, silent) as files:
             convert(files, tmp_path / "ours.ninfer", RECIPES["groupwise-int"])

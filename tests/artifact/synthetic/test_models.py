@@ -8,7 +8,8 @@ from tokenizers import Tokenizer
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.convert.recipes import RECIPES
-from ninfer_cli.artifact.families.weights import Kind, weights
+from ninfer_cli.artifact.families import text_weights
+from ninfer_cli.artifact.families.weights import Kind
 from ninfer_cli.artifact.hf.config import artifact_config
 from ninfer_cli.artifact.summary import summarise
 from ninfer_cli.artifact.synthetic import random_artifact, synthetic_artifact
@@ -87,7 +88,7 @@ def test_the_proposal_head_has_different_public_ids():
 
 def test_matrices_have_unit_gain_zero_mean_and_unrelated_rows(large):
     samples = []
-    for weight in weights(large.config()):
+    for weight in text_weights(large.config()):
         if weight.kind in (Kind.PROJECTION, Kind.VOCABULARY, Kind.HEAD_GATE):
             rows = large.parameter(weight.name, weight.shape).decode_rows(weight.shape[0] - 16, 16)
             rows *= 1 if weight.name == "text/token_embedding" else np.sqrt(weight.shape[1])

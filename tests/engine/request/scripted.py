@@ -11,7 +11,7 @@ from ninfer_cli.engine.request.frontend import Frontend
 from ninfer_cli.engine.request.reply import Reply
 from ninfer_cli.engine.request.settings import Settings
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
-from ninfer_cli.model.presets import QWEN35_PRESETS
+from ninfer_cli.model.families.qwen35 import QWEN35_PRESETS
 from ninfer_cli.text.prompt.messages import from_prompt
 from tests.support.scripted import ScriptedBackend
 from tests.support.tiny_model import TEMPLATE

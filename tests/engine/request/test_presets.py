@@ -6,7 +6,8 @@ from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.engine.request.frontend import Frontend
 from ninfer_cli.engine.request.settings import Settings
-from ninfer_cli.model.presets import GENERAL_PRESETS, QWEN35_PRESETS
+from ninfer_cli.model.families.qwen35 import QWEN35_PRESETS
+from ninfer_cli.model.presets import GENERAL_PRESETS
 from ninfer_cli.ops.batch import Sampling
 from ninfer_cli.text.prompt.messages import from_prompt
 from tests.support.tiny_model import tiny_model

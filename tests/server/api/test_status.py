@@ -8,7 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from ninfer_cli.engine.request.settings import settings_for
-from ninfer_cli.model.presets import QWEN35_PRESETS
+from ninfer_cli.model.families.qwen35 import QWEN35_PRESETS
 from ninfer_cli.text.prompt.sandbox import Program
 from ninfer_cli.text.prompt.template import ChatTemplate
 from tests.server.support.served import GENERATING, HELLO

@@ -6,10 +6,20 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, NamedTuple
 
+from ninfer_cli.artifact.families import text_weights
 from ninfer_cli.artifact.families.drafters import PROPOSAL_HEAD, drafter_weights, proposal_weights
 from ninfer_cli.artifact.families.vision import VISION, vision_weights
-from ninfer_cli.artifact.families.weights import EMBEDDING, HEAD, LLAMA, Kind, Weight, has_experts, weights
-from ninfer_cli.artifact.ninfer.directory import RAW_BYTES, Binding, Component, Directory, Span, TensorRecord, Use
+from ninfer_cli.artifact.families.weights import EMBEDDING, HEAD, LLAMA, Kind, Weight, has_experts
+from ninfer_cli.artifact.ninfer.directory import (
+    RAW_BYTES,
+    Binding,
+    Component,
+    Directory,
+    Span,
+    TensorRecord,
+    Use,
+    resource_id,
+)
 from ninfer_cli.artifact.quant.formats import BF16, FP32, INT32, Q4, Q5, Q6, Q8, Format
 from ninfer_cli.base.errors import NinferError
 
@@ -119,11 +129,6 @@ def find_recipe(name: str) -> Recipe:
     return RECIPES[name]
 
 
-def resource_id(role: str, component: str = "text") -> str:
-    """The id that we give to a resource."""
-    return f"resource/{component}/{role}"
-
-
 def plan(
     name: str,
     config: Mapping[str, Any],
@@ -141,7 +146,7 @@ def plan(
     drafters = drafters or {}
     if has_experts(config):
         recipe = recipe.for_experts or recipe
-    model = weights(config)
+    model = text_weights(config)
     if config.get("tie_word_embeddings", False):
         model = [replace(weight, same_as=EMBEDDING) if weight.name == HEAD else weight for weight in model]
     for kind, own in drafters.items():

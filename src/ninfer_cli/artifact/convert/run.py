@@ -5,18 +5,20 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from ninfer_cli.artifact.convert.recipes import Recipe, plan, resource_id
+from ninfer_cli.artifact.convert.recipes import Recipe, plan
 from ninfer_cli.artifact.convert.tensors import equal_tensors, write_tensors
-from ninfer_cli.artifact.documents import MalformedError
-from ninfer_cli.artifact.families.drafters import drafter_weights
+from ninfer_cli.artifact.documents import MalformedError, UnsupportedError
+from ninfer_cli.artifact.families import text_weights
+from ninfer_cli.artifact.families.drafters import MTP, drafter_architecture, drafter_weights
 from ninfer_cli.artifact.families.vision import VISION
-from ninfer_cli.artifact.families.weights import MTP, Weight, drafter_architecture, weights
-from ninfer_cli.artifact.hf.config import UnsupportedError, artifact_config, text_settings
+from ninfer_cli.artifact.families.weights import Weight
+from ninfer_cli.artifact.hf.config import artifact_config, text_settings
 from ninfer_cli.artifact.hf.dflash import MismatchError, dflash_config
+from ninfer_cli.artifact.hf.files import CONFIG, Files
 from ninfer_cli.artifact.hf.tensors import Checkpoint
 from ninfer_cli.artifact.hf.text import TEMPLATE, read_document, text_resources
 from ninfer_cli.artifact.hf.vision import whole_tower
-from ninfer_cli.artifact.hub.sources import CONFIG, Files
+from ninfer_cli.artifact.ninfer.directory import resource_id
 from ninfer_cli.artifact.writer import writing
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress, silent
@@ -120,7 +122,7 @@ def _require(checkpoint: Checkpoint, model: list[Weight]) -> list[str]:
 
 def _require_text(checkpoint: Checkpoint, config: dict[str, Any]) -> list[str]:
     """As `_require`. It unties the config's head if that is not the embedding."""
-    model = weights(config)
+    model = text_weights(config)
     embedding, head = model[0].source, model[-1].source
     implied_head = config["tie_word_embeddings"] and not checkpoint.has(head)
     others = _require(checkpoint, model[:-1] if implied_head else model)

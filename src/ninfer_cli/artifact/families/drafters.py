@@ -5,11 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from ninfer_cli.artifact.families.weights import (
-    DFLASH2,
     FULL_ATTENTION,
-    MTP,
     Kind,
     Weight,
+    has_experts,
     mlp,
     projection,
     qwen_layer,
@@ -17,9 +16,18 @@ from ninfer_cli.artifact.families.weights import (
     whole,
 )
 
+MTP, DFLASH, DFLASH2 = "mtp", "dflash", "dflash2"
+DRAFTERS = {MTP: "Qwen3_5MTP", DFLASH: "DFlashDraftModel", DFLASH2: "DFlash2DraftModel"}
+"""Each drafter's component, and the architecture that its config names."""
+MOE_MTP = "Qwen3_5MoeMTP"
 PROPOSAL_HEAD = "proposal/head"
 
 Config = Mapping[str, Any]
+
+
+def drafter_architecture(kind: str, text: Mapping[str, Any]) -> str:
+    """What the config of a drafter for this text model names."""
+    return MOE_MTP if kind == MTP and has_experts(text) else DRAFTERS[kind]
 
 
 def drafter_weights(kind: str, config: Config, text: Config) -> list[Weight]:

@@ -12,11 +12,6 @@ FULL_ATTENTION = "full_attention"
 LINEAR_ATTENTION = "linear_attention"
 SLIDING_ATTENTION = "sliding_attention"
 
-MTP, DFLASH, DFLASH2 = "mtp", "dflash", "dflash2"
-DRAFTERS = {MTP: "Qwen3_5MTP", DFLASH: "DFlashDraftModel", DFLASH2: "DFlash2DraftModel"}
-"""Each drafter's component, and the architecture that its config names."""
-MOE_MTP = "Qwen3_5MoeMTP"
-
 EMBEDDING = "text/token_embedding"
 HEAD = "text/output_head"
 
@@ -82,25 +77,6 @@ def has_experts(config: Mapping[str, Any]) -> bool:
     return bool(config.get("architectures") == [QWEN35_MOE])
 
 
-def drafter_architecture(kind: str, text: Mapping[str, Any]) -> str:
-    """What the config of a drafter for this text model names."""
-    return MOE_MTP if kind == MTP and has_experts(text) else DRAFTERS[kind]
-
-
-def weights(config: Mapping[str, Any]) -> list[Weight]:
-    """Every binding of a Qwen3.5 or Llama model, in the order of the forward pass."""
-    llama = config["architectures"] == [LLAMA]
-    table = config["vocab_size"], config["hidden_size"]
-    result = [whole(EMBEDDING, "embed_tokens.weight", Kind.VOCABULARY, table)]
-    types = [FULL_ATTENTION] * config["num_hidden_layers"] if llama else config["layer_types"]
-    own = {type: list(_llama_layer(config) if llama else qwen_layer(config, type)) for type in set(types)}
-    for layer in range(config["num_hidden_layers"]):
-        result += under(f"text/layers/{layer}/", f"layers.{layer}.", own[types[layer]])
-    result.append(whole("text/final_norm", "norm.weight", Kind.NORM_FACTOR if llama else Kind.NORM_OFFSET, table[1:]))
-    result.append(whole(HEAD, "lm_head.weight", Kind.VOCABULARY, table, "text/final_hidden"))
-    return result
-
-
 def under(prefix: str, source_prefix: str, members: Iterable[Weight]) -> list[Weight]:
     """The weights with prefixes before their names, in the artifact and in the checkpoint."""
     return [
@@ -152,7 +128,7 @@ def _moe(config: Mapping[str, Any]) -> Iterator[Weight]:
     yield from expert("moe/shared", "mlp.shared_expert", config["shared_expert_intermediate_size"], 0)
 
 
-def _llama_layer(config: Mapping[str, Any]) -> Iterator[Weight]:
+def llama_layer(config: Mapping[str, Any]) -> Iterator[Weight]:
     hidden, size = config["hidden_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
     yield whole("input_norm", "input_layernorm.weight", Kind.NORM_FACTOR, (hidden,))

@@ -3,13 +3,12 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ninfer_cli.artifact.documents import MalformedError, as_list, as_size, quoted
+from ninfer_cli.artifact.documents import MalformedError, UnsupportedError, as_list, as_size, quoted
 from ninfer_cli.artifact.families.weights import FULL_ATTENTION, LINEAR_ATTENTION
 from ninfer_cli.artifact.hf.config import (
     MAX_COUNT,
     MAX_DIMENSION,
     MAX_POSITIONS,
-    UnsupportedError,
     artifact_config,
     check_neutral,
     check_window,

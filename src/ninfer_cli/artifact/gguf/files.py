@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
-from ninfer_cli.artifact.documents import MalformedError, as_size, quoted
+from ninfer_cli.artifact.documents import MalformedError, UnsupportedError, as_size, quoted
 from ninfer_cli.artifact.gguf.header import (
     MAGIC,
     MAX_ENTRIES,
@@ -18,7 +18,6 @@ from ninfer_cli.artifact.gguf.header import (
     VersionError,
     parse_header,
 )
-from ninfer_cli.artifact.hf.config import UnsupportedError
 from ninfer_cli.artifact.ninfer.framing import InputFile
 from ninfer_cli.artifact.quant.formats import GGML_TYPES, Format
 from ninfer_cli.base.errors import NinferError

@@ -3,16 +3,15 @@
 from contextlib import ExitStack
 from pathlib import Path
 
-from ninfer_cli.artifact.convert.recipes import resource_id
-from ninfer_cli.artifact.documents import MalformedError, quoted
-from ninfer_cli.artifact.families.drafters import drafter_weights
-from ninfer_cli.artifact.families.weights import HEAD, MTP, drafter_architecture, weights
+from ninfer_cli.artifact.documents import MalformedError, UnsupportedError, quoted
+from ninfer_cli.artifact.families import text_weights
+from ninfer_cli.artifact.families.drafters import MTP, drafter_architecture, drafter_weights
+from ninfer_cli.artifact.families.weights import HEAD
 from ninfer_cli.artifact.gguf.config import gguf_config, own_settings
 from ninfer_cli.artifact.gguf.files import FETCH_AGAIN, locate, model_name, open_files
 from ninfer_cli.artifact.gguf.text import Vocabulary
 from ninfer_cli.artifact.gguf.weights import Binder
-from ninfer_cli.artifact.hf.config import UnsupportedError
-from ninfer_cli.artifact.ninfer.directory import RAW_BYTES, Component, Directory, Use
+from ninfer_cli.artifact.ninfer.directory import RAW_BYTES, Component, Directory, Use, resource_id
 from ninfer_cli.base.errors import NinferError
 
 
@@ -41,7 +40,7 @@ class GgufStore:
         self._roles = {resource_id(role): role for role in self._vocabulary.roles}
         config = gguf_config(own, self._vocabulary.size, tensors)
         components = {"text": Component(config, {role: id for id, role in self._roles.items()})}
-        model, layers = weights(config), config["num_hidden_layers"]
+        model, layers = text_weights(config), config["num_hidden_layers"]
         if f"blk.{layers}.nextn.eh_proj.weight" in tensors and "rope_parameters" in config:
             components[MTP] = Component({"architectures": [drafter_architecture(MTP, config)]}, target="text")
             model += drafter_weights(MTP, {}, config)

@@ -5,8 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ninfer_cli.artifact.documents import MalformedError, as_list, quoted
-from ninfer_cli.artifact.hf.config import UnsupportedError
+from ninfer_cli.artifact.documents import MalformedError, UnsupportedError, as_list, quoted
 from ninfer_cli.artifact.hf.text import GENERATION_CONFIG, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = 1, 2, 3, 4, 5

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ninfer_cli.artifact.documents import MalformedError, as_list, as_mapping, as_size, quoted
+from ninfer_cli.artifact.documents import MalformedError, UnsupportedError, as_list, as_mapping, as_size, quoted
 from ninfer_cli.artifact.families.weights import (
     FULL_ATTENTION,
     LINEAR_ATTENTION,
@@ -41,10 +41,6 @@ _NEUTRAL = {
 """Settings that change the maths, each with the values at which it does not."""
 
 Config = Mapping[str, Any]
-
-
-class UnsupportedError(Exception):
-    """The checkpoint is sound, but uses the thing that the message names."""
 
 
 def text_settings(checkpoint: Config) -> dict[str, Any]:

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from ninfer_cli.artifact.documents import MalformedError, as_list, as_mapping, as_size, quoted
-from ninfer_cli.artifact.families.weights import DFLASH, DFLASH2, DRAFTERS, FULL_ATTENTION, SLIDING_ATTENTION
+from ninfer_cli.artifact.documents import MalformedError, UnsupportedError, as_list, as_mapping, as_size, quoted
+from ninfer_cli.artifact.families.drafters import DFLASH, DFLASH2, DRAFTERS
+from ninfer_cli.artifact.families.weights import FULL_ATTENTION, SLIDING_ATTENTION
 from ninfer_cli.artifact.hf.config import (
     MAX_COUNT,
     Config,
-    UnsupportedError,
     attention_sizes,
     check_features,
     check_neutral,

@@ -11,8 +11,8 @@ from safetensors import SafetensorError, safe_open
 
 from ninfer_cli.artifact.documents import MalformedError, as_file_name, as_mapping, quoted
 from ninfer_cli.artifact.families.weights import Source
+from ninfer_cli.artifact.hf.files import Files
 from ninfer_cli.artifact.hf.text import read_document
-from ninfer_cli.artifact.hub.sources import Files
 from ninfer_cli.artifact.quant.formats import Floats
 from ninfer_cli.base.errors import NinferError
 

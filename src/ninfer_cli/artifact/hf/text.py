@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ninfer_cli.artifact.documents import MalformedError, as_mapping, parse_json
-from ninfer_cli.artifact.hub.sources import Files
+from ninfer_cli.artifact.hf.files import Files
 from ninfer_cli.artifact.ninfer.framing import MAX_RESOURCE_BYTES
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import read_text

@@ -7,7 +7,8 @@ from math import isqrt
 from typing import Any
 
 from ninfer_cli.artifact.convert.recipes import Tower
-from ninfer_cli.artifact.documents import MalformedError, as_mapping, quoted
+from ninfer_cli.artifact.documents import MalformedError, UnsupportedError, as_mapping, quoted
+from ninfer_cli.artifact.families import text_weights
 from ninfer_cli.artifact.families.vision import (
     CHANNELS,
     IMAGE_PREPROCESSOR,
@@ -17,11 +18,10 @@ from ninfer_cli.artifact.families.vision import (
     vision_type,
     vision_weights,
 )
-from ninfer_cli.artifact.families.weights import weights
-from ninfer_cli.artifact.hf.config import MAX_COUNT, UnsupportedError, real, size
+from ninfer_cli.artifact.hf.config import MAX_COUNT, real, size
+from ninfer_cli.artifact.hf.files import CONFIG, Files
 from ninfer_cli.artifact.hf.tensors import Checkpoint
 from ninfer_cli.artifact.hf.text import read_document
-from ninfer_cli.artifact.hub.sources import CONFIG, Files
 
 log = logging.getLogger("ninfer")
 
@@ -72,7 +72,7 @@ def _require_tensors(checkpoint: Checkpoint, config: Config, text: Config) -> No
     sources = [weight.source for weight in vision_weights(config, text)]
     if absent := [source.name for source in sources if not checkpoint.has(source)]:
         raise UnsupportedError(f"no tensor {absent[0]}")
-    if VISION in checkpoint.others([*sources, *(weight.source for weight in weights(text))]):
+    if VISION in checkpoint.others([*sources, *(weight.source for weight in text_weights(text))]):
         raise UnsupportedError("tensors that its config has no place for")
     for source in sources:
         checkpoint.require(source)

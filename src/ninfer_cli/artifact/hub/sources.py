@@ -3,31 +3,17 @@
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from ninfer_cli.artifact.hf.files import CONFIG, Files
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import user_path
 from ninfer_cli.base.progress import Progress
 
-CONFIG = "config.json"
 REPOSITORY_ID = re.compile(r"(?!.*(--|\.\.|\.git$))\w[\w.-]{0,95}/\w([\w.-]{0,94}\w)?", re.ASCII)
-
-
-@dataclass(frozen=True)
-class Files:
-    """The files of one checkpoint."""
-
-    label: str
-    """The folder or repository, for messages."""
-    name: str
-    """The model's name."""
-    find: Callable[[str], Path | None]
-    """The local path of a file, or None if the checkpoint has no such file."""
-    commit: str | None = None
 
 
 @contextmanager

@@ -73,3 +73,8 @@ class Placement:
     """Object id to (offset, bytes), in ascending order."""
     files: tuple[tuple[str | None, int], ...]
     """(name, payload bytes). The entry file comes first and has no name."""
+
+
+def resource_id(role: str, component: str = "text") -> str:
+    """The id that we give to a resource."""
+    return f"resource/{component}/{role}"

@@ -5,16 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ninfer_cli.artifact.families.weights import (
-    DFLASH,
-    DFLASH2,
-    DRAFTERS,
-    FULL_ATTENTION,
-    MTP,
-    SLIDING_ATTENTION,
-    drafter_architecture,
-    has_experts,
-)
+from ninfer_cli.artifact.families.drafters import DFLASH, DFLASH2, DRAFTERS, MTP, drafter_architecture
+from ninfer_cli.artifact.families.weights import FULL_ATTENTION, SLIDING_ATTENTION, has_experts
 from ninfer_cli.base.errors import NinferError
 
 PROPOSAL_ROWS = 131_072

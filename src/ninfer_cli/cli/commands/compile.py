@@ -109,7 +109,7 @@ def _kernels(artifact: "Artifact", settings: "RuntimeOptions", card: "Card") -> 
     artifact = as_loaded(artifact, settings)
     processor = open_processor(settings, artifact, silent, partial(CudaBackend, AbsentDevice(card)))
     native_context, tokenizer_size = (
-        read_config(artifact).decoder.native_context,
+        read_config(artifact).native_context,
         Tokenizer(artifact.resource).tokenizer_size,
     )
     layout = fit_model(artifact, processor, settings, native_context, tokenizer_size)

@@ -29,7 +29,7 @@ class Slice:
 
 def slice_model(artifact: Artifact) -> Slice:
     """The leading layers, and each later one that stores its mixer or its MLP in formats not seen before."""
-    decoder, directory = read_config(artifact).decoder, artifact.directory
+    decoder, directory = read_config(artifact), artifact.directory
     layers: dict[str, dict[str, Binding]] = defaultdict(dict)
     bindings: dict[str, Binding] = {}
     for name, binding in directory.bindings.items():

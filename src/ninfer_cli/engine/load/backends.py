@@ -65,7 +65,7 @@ class Processor:
 def open_processor(
     options: RuntimeOptions, artifact: Artifact, progress: Progress, make_backend: MakeBackend | None = None
 ) -> Processor:
-    options.check_stages(read_config(artifact).decoder.layers)
+    options.check_stages(read_config(artifact).layers)
     if make_backend is not None:
         return Processor(make_backend, GPU_PREFILL_CHUNK, "memory")
     if options.backend == "cpu":

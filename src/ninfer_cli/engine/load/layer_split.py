@@ -33,7 +33,7 @@ def split_layers(artifact: Artifact, options: RuntimeOptions, devices: Sequence[
     spare[-1] -= _stored_bytes(artifact, "text/output_head")
     if drafter := choose_method(artifact, options).drafter:
         spare[-1] -= embedding + _stored_bytes(artifact, f"{drafter}/") + _stored_bytes(artifact, "proposal/")
-    layers = read_config(artifact).decoder.layers
+    layers = read_config(artifact).layers
     step = GROUP if layers % GROUP == 0 and layers >= 2 * GROUP * len(free) else 1
     return [step * count for count in apportion(layers // step, np.maximum(spare, 1).tolist())]
 

@@ -13,7 +13,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.options import MAX_CONTEXT, RuntimeOptions
 from ninfer_cli.engine.request.settings import MAX_BIAS, SEED_BITS, Settings
 from ninfer_cli.media.access import DATA_ONLY, Access
-from ninfer_cli.model.architectures import family_presets
+from ninfer_cli.model.families import family_presets
 from ninfer_cli.model.presets import GENERAL_PRESETS, Presets
 from ninfer_cli.model.vision.config import VISION, read_vision_config
 from ninfer_cli.ops.batch import MAX_BIASES, Sampling

@@ -204,7 +204,7 @@ def _load(artifact: Artifact, options: RuntimeOptions, cases: Cases, progress: P
     loads += [(1, window.end) for window in cases.windows[:1]]
     if not loads:
         raise NinferError("there is nothing to time; give --prompt-tokens, --new-tokens or --score-tokens above 0")
-    return Runtime(artifact, sized_for(loads, options), read_config(artifact).decoder.vocab_size, progress)
+    return Runtime(artifact, sized_for(loads, options), read_config(artifact).vocab_size, progress)
 
 
 def _memory(runtime: Runtime) -> Memory:

@@ -55,7 +55,7 @@ def check_model(
     artifact: Artifact, options: RuntimeOptions, progress: Progress, make_backend: MakeBackend | None = None
 ) -> Findings:
     tokenizer = Tokenizer(artifact.resource)
-    context = min(read_config(artifact).decoder.native_context, sum(WIDTHS))
+    context = min(read_config(artifact).native_context, sum(WIDTHS))
     token_ids = tokenizer.encode(PASSAGE)[: min(context, PASSAGE_TOKENS)]
     chunk = min(options.prefill_chunk or WIDTHS[0], WIDTHS[0])
     vision = options.vision and Vision(max_merged=PICTURE_TOKENS)

@@ -3,14 +3,14 @@
 import numpy as np
 
 from ninfer_cli.artifact.artifact import Artifact
-from ninfer_cli.artifact.families.weights import DRAFTERS, MTP, drafter_architecture
+from ninfer_cli.artifact.families.drafters import DRAFTERS, MTP, drafter_architecture
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.model.architectures import read_config
 from ninfer_cli.model.config import AttentionConfig, DecoderConfig, Qwen35Config
 from ninfer_cli.model.decoder import Decoder, Weights
 from ninfer_cli.model.drafters.dflash import DFlash
 from ninfer_cli.model.drafters.dflash_config import DFlashConfig
 from ninfer_cli.model.drafters.mtp import Mtp
+from ninfer_cli.model.families import family_config
 from ninfer_cli.model.fields import Fields
 from ninfer_cli.ops.drafting import Drafter, DraftOps, Head
 
@@ -28,7 +28,7 @@ def build_drafter(artifact: Artifact, ops: DraftOps, decoder: Decoder, kind: str
     """Declare a drafter on the decoder's backend, before that plans its memory."""
     if kind not in (held := held_drafters(artifact)):
         raise NinferError(f"{artifact.path} has no {kind} drafter; it holds {' and '.join(held) or 'none'}")
-    fields, text = Fields(artifact.config(kind), f"{kind}."), read_config(artifact)
+    fields, text = Fields(artifact.config(kind), f"{kind}."), family_config(artifact)
     fields.exactly("architectures", [drafter_architecture(kind, artifact.config())])
     head = _proposal_head(artifact, ops, text.decoder) if proposal_head else ops.draft_head(decoder.head, None)
     weights = Weights(artifact, kind)

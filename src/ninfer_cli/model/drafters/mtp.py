@@ -2,7 +2,7 @@
 
 from ninfer_cli.model.config import AttentionConfig, DecoderConfig
 from ninfer_cli.model.decoder import Block, Decoder, Weights
-from ninfer_cli.model.qwen35 import GatedAttention
+from ninfer_cli.model.families.qwen35 import GatedAttention
 from ninfer_cli.ops.batch import Batch, drafted
 from ninfer_cli.ops.drafting import DraftOps, Head
 from ninfer_cli.ops.protocol import Hidden, Norm

@@ -4,8 +4,8 @@ import numpy as np
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.base.image import CHANNELS
-from ninfer_cli.model.architectures import read_config
 from ninfer_cli.model.decoder import Weights
+from ninfer_cli.model.families import read_config
 from ninfer_cli.model.vision.config import ROTATION_QUARTERS, VISION, read_vision_config
 from ninfer_cli.ops.vision import LayerNorm, Linear, Mlp, TowerWeights, VisionBlock
 
@@ -35,7 +35,7 @@ def read_tower(artifact: Artifact) -> TowerWeights:
             mlp=Mlp(norm(layer, "norm2"), up, down),
         )
 
-    merger, hidden = weights.under("merger"), read_config(artifact).decoder.hidden_size
+    merger, hidden = weights.under("merger"), read_config(artifact).hidden_size
     steps = width // config.heads // ROTATION_QUARTERS
     return TowerWeights(
         width=width,

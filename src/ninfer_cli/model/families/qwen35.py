@@ -2,7 +2,8 @@
 
 from ninfer_cli.model.config import AttentionConfig, DecoderConfig, DeltaConfig, Qwen35Config
 from ninfer_cli.model.decoder import Architecture, Block, Mixer, Weights, rotary_attention
-from ninfer_cli.ops.batch import Batch
+from ninfer_cli.model.presets import Presets
+from ninfer_cli.ops.batch import Batch, Sampling
 from ninfer_cli.ops.protocol import DeltaNet, Hidden, Norm, Ops, Rows
 
 
@@ -74,3 +75,10 @@ def qwen35_parts(ops: Ops, config: Qwen35Config) -> Architecture:
         return Block(ops, layer, decoder, norm(layer, "input_norm"), mixer, norm(layer, "post_attention_norm"))
 
     return Architecture(norm, block)
+
+
+QWEN35_PRESETS = Presets(
+    thinking=Sampling(temperature=1.0, top_k=20, top_p=0.95),
+    answering=Sampling(temperature=0.7, top_k=20, top_p=0.8, presence_penalty=1.5),
+    thinking_only=tuple({"temperature": temperature, "top_k": 20, "top_p": 0.95} for temperature in (0.6, 1.0)),
+)

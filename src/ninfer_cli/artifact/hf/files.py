@@ -1,0 +1,20 @@
+"""The files of a checkpoint, wherever they come from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+CONFIG = "config.json"
+
+
+@dataclass(frozen=True)
+class Files:
+    """The files of one checkpoint."""
+
+    label: str
+    """The folder or repository, for messages."""
+    name: str
+    """The model's name."""
+    find: Callable[[str], Path | None]
+    """The local path of a file, or None if the checkpoint has no such file."""
+    commit: str | None = None
