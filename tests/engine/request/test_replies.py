@@ -225,7 +225,7 @@ def test_the_deepest_references_within_the_limit_compile():
     def nest(link, depth=56):
         return {"additionalProperties": nest(link, depth - 1)} if depth else link
 
-    assert model().prepare(json_schema=chain(16, nest)).grammar_masks is not None
+    assert model().prepare(json_schema=chain(16, nest)).matcher is not None
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,7 @@ def allowed(mask):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_masks_along_drafts_are_those_of_a_guide_that_takes_them_and_leave_no_trace(seed):
-    start, chance = model().prepare(json_schema=SCHEMA, thinking=True).grammar_masks, random.Random(seed)
+    start, chance = model().prepare(json_schema=SCHEMA, thinking=True).matcher, random.Random(seed)
     path, plain = model().tokenizer.encode("Hm</think>\n"), start.fresh()
     masks = []
     while not (masks and plain.satisfied):
@@ -113,26 +113,26 @@ def test_masks_along_drafts_are_those_of_a_guide_that_takes_them_and_leave_no_tr
             path.append(chance.choice(allowed(masks[-1])))
         plain.take(path[len(masks) - 1])
     masks += plain.masks([])
-    grammar_masks, at = start.fresh(), 0
+    matcher, at = start.fresh(), 0
     while at < len(path):
         right = min(chance.randint(0, 6), len(path) - at)
         drafts = path[at : at + right] + [chance.choice([*allowed(masks[at + right]), 5, 10**6])] * 2
-        foreseen = grammar_masks.masks(drafts)
+        foreseen = matcher.masks(drafts)
         assert list(map(allowed, foreseen[: right + 1])) == list(map(allowed, masks[at : at + right + 1]))
         assert all(token in allowed(mask) for token, mask in zip(drafts, foreseen[:-1], strict=False))
         for token in path[at : at + right + 1]:
-            grammar_masks.take(token)
+            matcher.take(token)
             at += 1
-            assert allowed(grammar_masks._mask) == allowed(masks[at])
-    assert grammar_masks.satisfied
+            assert allowed(matcher._mask) == allowed(masks[at])
+    assert matcher.satisfied
 
 
 def test_a_draft_that_breaks_the_matcher_is_only_forbidden():
-    grammar_masks = model().prepare(json_schema={"const": [1, 2]}, thinking=False).grammar_masks.fresh()
+    matcher = model().prepare(json_schema={"const": [1, 2]}, thinking=False).matcher.fresh()
     opening, one = model().tokenizer.encode("[1")
-    grammar_masks.take(opening)
-    mask = grammar_masks.masks([])[0]
-    grammar_masks._mask = ~mask | mask  # As if the library had allowed what it then cannot take.
-    assert len(grammar_masks.masks([opening, one])) == 1
-    grammar_masks.take(one)
-    assert model().tokenizer.encode(",")[0] in allowed(grammar_masks.masks([])[0])
+    matcher.take(opening)
+    mask = matcher.masks([])[0]
+    matcher._mask = ~mask | mask  # As if the library had allowed what it then cannot take.
+    assert len(matcher.masks([opening, one])) == 1
+    matcher.take(one)
+    assert model().tokenizer.encode(",")[0] in allowed(matcher.masks([])[0])

@@ -161,7 +161,7 @@ FRAGMENTS = [
 @quick
 @given(st.lists(st.sampled_from(FRAGMENTS), max_size=24), st.booleans(), st.booleans(), st.booleans())
 def test_any_output_reads_the_same_however_it_is_cut(pieces, in_reasoning, finished, constrained):
-    options = {"in_reasoning": in_reasoning, "finished": finished, "guided": constrained, "stop": ["1a"]}
+    options = {"in_reasoning": in_reasoning, "finished": finished, "constrained": constrained, "stop": ["1a"]}
     assert gather(pieces, **options) == read("".join(pieces), **options)
 
 

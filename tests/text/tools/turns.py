@@ -30,7 +30,7 @@ TOOLS = {"f": Tool(PARAMETERS), "g": Tool({"additionalProperties": {"type": "int
 
 
 def parser(*, in_reasoning=False, stop=(), tools=TOOLS, **calling):
-    calling = Calling(tools, enforced=frozenset(tools if calling.get("guided") else ()), **calling)
+    calling = Calling(tools, enforced=frozenset(tools if calling.get("constrained") else ()), **calling)
     return TurnParser(calling, in_reasoning=in_reasoning, may_open=True, stop=stop, reasoning_stop=(), raw=False)
 
 

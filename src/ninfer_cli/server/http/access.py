@@ -31,7 +31,7 @@ def check_key(headers: Headers, key: str) -> None:
 
 
 def check_host(headers: Headers, options: ServerOptions) -> None:
-    """A web page whose own name has been pointed at this server (DNS rebinding) gives that name in `BaseServer`."""
+    """A web page whose own name has been pointed at this server (DNS rebinding) gives that name in `Host`."""
     host = headers.get("host", "")
     if not accepts_host(host, options):
         name = (host_name(host) or "NAME")[:255]
@@ -59,7 +59,7 @@ def accepts_host(host: str, options: ServerOptions) -> bool:
 
 
 def host_name(host: str) -> str | None:
-    """The name or address in a `BaseServer` header, in lower case and without port or final dot. None if it is malformed."""
+    """The name or address in a `Host` header, in lower case and without port or final dot. None if it is malformed."""
     found = _HOST.fullmatch(host.lower())
     return (found["ipv6"] or found["name"].removesuffix(".")) if found else None
 
