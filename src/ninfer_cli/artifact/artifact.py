@@ -6,7 +6,6 @@ from math import prod
 from pathlib import Path
 from typing import Any, Self
 
-from ninfer_cli.artifact.documents import quoted
 from ninfer_cli.artifact.gguf.files import is_gguf
 from ninfer_cli.artifact.gguf.store import GgufStore
 from ninfer_cli.artifact.ninfer.directory import RAW_BYTES, Binding, Component, Directory, Span
@@ -15,6 +14,7 @@ from ninfer_cli.artifact.parameter import Parameter, Part, Store, Tensor
 from ninfer_cli.artifact.quant.formats import find_format
 from ninfer_cli.artifact.quant.transforms import TRANSFORMS, Rotation, Transform, TransformError
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.validate import quoted
 
 NARROW_POLICIES = ("AllowA8", "AllowA4")
 IGNORABLE_AUXILIARIES = frozenset({"activation_input_divisor"})

@@ -14,6 +14,7 @@ from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.hub.catalogue import resolve
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import user_path
+from ninfer_cli.base.json import check_value
 from ninfer_cli.base.progress import Progress, silent
 from ninfer_cli.engine.options import Vision
 from ninfer_cli.engine.request.frontend import Frontend
@@ -25,7 +26,6 @@ from ninfer_cli.gpu.early_init import driver_starting
 from ninfer_cli.media.access import TRUSTED
 from ninfer_cli.media.grants import grant_paths
 from ninfer_cli.text.prompt.messages import from_prompt, parse_conversation
-from ninfer_cli.text.strict_json import check_value
 
 
 class Engine:

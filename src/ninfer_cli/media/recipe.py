@@ -8,8 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import decode_text
 from ninfer_cli.base.image import CHANNELS
+from ninfer_cli.base.json import parse_json
 from ninfer_cli.text.prompt.attachments import Kind
-from ninfer_cli.text.strict_json import parse_json
 from ninfer_cli.text.tokens.tokenizer import Resources
 
 FILES = {"image": "preprocessor_config.json", "video": "video_preprocessor_config.json"}

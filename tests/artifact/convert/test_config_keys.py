@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from ninfer_cli.artifact.documents import UnsupportedError
 from ninfer_cli.artifact.gguf.config import gguf_config, own_settings
 from ninfer_cli.artifact.hf.config import artifact_config
 from ninfer_cli.artifact.hf.dflash import dflash_config
+from ninfer_cli.base.validate import UnsupportedError
 from tests.artifact.gguf.models import gguf_metadata
 from tests.artifact.tools import CONFIG, DFLASH2
 from tests.support.checkpoints import LLAMA, QWEN

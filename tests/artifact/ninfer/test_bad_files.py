@@ -8,13 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ninfer_cli.artifact.artifact import Artifact
-from ninfer_cli.artifact.documents import MalformedError, UnsupportedError
 from ninfer_cli.artifact.families import text_weights
 from ninfer_cli.artifact.families.drafters import drafter_weights
 from ninfer_cli.artifact.hf.config import artifact_config
 from ninfer_cli.artifact.hf.dflash import MismatchError, dflash_config
 from ninfer_cli.artifact.summary import summarise
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.validate import MalformedError, UnsupportedError
 from tests.artifact.tools import CONFIG, DFLASH2, decode_all, edit_directory, join_file, split_file, write_model
 from tests.support.checkpoints import LLAMA, QWEN
 
@@ -76,14 +76,14 @@ BYTES = {
     "lfs": (lambda data: b"version 1\noid sha256:0\n", "Git LFS pointer"),
     "web page": (lambda data: b"<html>", "not a .ninfer model"),
     "continuation": (lambda data: b"NINPRT" + data[6:], "it is a continuation"),
-    "no directory": (lambda data: data[:8] + bytes(8) + data[16:], "invalid JSON"),
+    "no directory": (lambda data: data[:8] + bytes(8) + data[16:], "not valid JSON"),
     "huge directory": (lambda data: data[:8] + struct.pack("<Q", 2**63) + data[16:], "past the limit"),
-    "not UTF-8": (lambda data: data[:40] + b"\xff" + data[41:], "invalid JSON"),
+    "not UTF-8": (lambda data: data[:40] + b"\xff" + data[41:], "not UTF-8"),
     "array": (lambda data: join_file(b"[]", b""), "must be an object"),
-    "duplicate key": (lambda data: join_file(b'{"a":1,"b":1,"a":2}', b""), "'a' appears twice"),
+    "duplicate key": (lambda data: join_file(b'{"a":1,"b":1,"a":2}', b""), "'a' twice"),
     "NaN": (lambda data: join_file(b'{"a":NaN}', b""), "not finite"),
     "overflow": (lambda data: join_file(b'{"a":1e999}', b""), "not finite"),
-    "endless number": (lambda data: join_file(b"9" * 100_000, b""), "invalid JSON"),
+    "endless number": (lambda data: join_file(b"9" * 100_000, b""), "too many digits"),
     "deep": (lambda data: join_file(b"[" * 65 + b"]" * 65, b""), "nested more than 64"),
     "very deep": (lambda data: join_file(b"[" * 1_000_000, b""), "nested more than 64"),
 }

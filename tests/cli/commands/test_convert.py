@@ -208,7 +208,7 @@ def test_refused_tensors(ninfer, folder, out, changes, words):
     ("name", "damage", "words"),
     [
         ("config.json", None, "has no config.json"),
-        ("config.json", lambda data: data[:-1], "invalid JSON"),
+        ("config.json", lambda data: data[:-1], "not valid JSON"),
         ("tokenizer.json", None, "has no tokenizer.json"),
         ("tokenizer.json", lambda data: b"[]", "must be an object"),
         ("model.safetensors.index.json", None, "has no model.safetensors"),

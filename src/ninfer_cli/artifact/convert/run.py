@@ -7,7 +7,6 @@ from typing import Any
 
 from ninfer_cli.artifact.convert.recipes import Recipe, plan
 from ninfer_cli.artifact.convert.tensors import equal_tensors, write_tensors
-from ninfer_cli.artifact.documents import MalformedError, UnsupportedError
 from ninfer_cli.artifact.families import text_weights
 from ninfer_cli.artifact.families.drafters import MTP, drafter_architecture, drafter_weights
 from ninfer_cli.artifact.families.vision import VISION
@@ -22,6 +21,7 @@ from ninfer_cli.artifact.ninfer.directory import resource_id
 from ninfer_cli.artifact.writer import writing
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress, silent
+from ninfer_cli.base.validate import MalformedError, UnsupportedError
 
 log = logging.getLogger("ninfer")
 

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ninfer_cli.artifact.documents import MalformedError, UnsupportedError, as_list, as_size, quoted
 from ninfer_cli.artifact.families.weights import FULL_ATTENTION, LINEAR_ATTENTION
 from ninfer_cli.artifact.hf.config import (
     MAX_COUNT,
@@ -15,6 +14,7 @@ from ninfer_cli.artifact.hf.config import (
     real,
     size,
 )
+from ninfer_cli.base.validate import MalformedError, UnsupportedError, as_list, as_size, quoted
 
 MODEL_TYPES = {"llama": "llama", "qwen35": "qwen3_5_text", "qwen35moe": "qwen3_5_moe_text"}
 _NEUTRAL = {

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
-from ninfer_cli.artifact.documents import MalformedError, UnsupportedError, as_size, quoted
 from ninfer_cli.artifact.gguf.header import (
     MAGIC,
     MAX_ENTRIES,
@@ -21,6 +20,7 @@ from ninfer_cli.artifact.gguf.header import (
 from ninfer_cli.artifact.ninfer.framing import InputFile
 from ninfer_cli.artifact.quant.formats import GGML_TYPES, Format
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.validate import MalformedError, UnsupportedError, as_size, quoted
 
 MAX_PARTS = 256
 FETCH_AGAIN = "download it again"

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ninfer_cli.artifact.documents import MalformedError, quoted
 from ninfer_cli.artifact.quant.formats import round_up
+from ninfer_cli.base.validate import MalformedError, quoted
 
 MAGIC = b"GGUF"
 VERSIONS = (2, 3)

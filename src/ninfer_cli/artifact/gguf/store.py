@@ -3,7 +3,6 @@
 from contextlib import ExitStack
 from pathlib import Path
 
-from ninfer_cli.artifact.documents import MalformedError, UnsupportedError, quoted
 from ninfer_cli.artifact.families import text_weights
 from ninfer_cli.artifact.families.drafters import MTP, drafter_architecture, drafter_weights
 from ninfer_cli.artifact.families.weights import HEAD
@@ -13,6 +12,7 @@ from ninfer_cli.artifact.gguf.text import Vocabulary
 from ninfer_cli.artifact.gguf.weights import Binder
 from ninfer_cli.artifact.ninfer.directory import RAW_BYTES, Component, Directory, Use, resource_id
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.validate import MalformedError, UnsupportedError, quoted
 
 
 class GgufStore:

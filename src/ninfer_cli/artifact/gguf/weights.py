@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ninfer_cli.artifact.documents import MalformedError
 from ninfer_cli.artifact.families.weights import EMBEDDING, HEAD, LLAMA, Kind, Weight
 from ninfer_cli.artifact.gguf.files import FETCH_AGAIN, Located
 from ninfer_cli.artifact.gguf.names import FUSED, tensor_name
@@ -19,6 +18,7 @@ from ninfer_cli.artifact.gguf.views import Computed, Gathered, InPlace, View, va
 from ninfer_cli.artifact.ninfer.directory import Binding, Span, TensorRecord, Use
 from ninfer_cli.artifact.quant.formats import FP32, INT32, Floats, Format
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.validate import MalformedError
 
 INPUT_COLUMNS = "input_columns"
 _COMPUTED = (Kind.NORM_OFFSET, Kind.NORM_FACTOR, Kind.A_LOG, Kind.DT_BIAS, Kind.CONVOLUTION)

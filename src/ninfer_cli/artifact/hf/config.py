@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from ninfer_cli.artifact.documents import MalformedError, UnsupportedError, as_list, as_mapping, as_size, quoted
 from ninfer_cli.artifact.families.weights import (
     FULL_ATTENTION,
     LINEAR_ATTENTION,
@@ -14,6 +13,7 @@ from ninfer_cli.artifact.families.weights import (
     QWEN35_MOE,
     SLIDING_ATTENTION,
 )
+from ninfer_cli.base.validate import MalformedError, UnsupportedError, as_list, as_mapping, as_size, quoted
 
 MAX_COUNT = 1024
 """Of layers, heads and convolution taps."""

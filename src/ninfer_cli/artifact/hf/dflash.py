@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from ninfer_cli.artifact.documents import MalformedError, UnsupportedError, as_list, as_mapping, as_size, quoted
 from ninfer_cli.artifact.families.drafters import DFLASH, DFLASH2, DRAFTERS
 from ninfer_cli.artifact.families.weights import FULL_ATTENTION, SLIDING_ATTENTION
 from ninfer_cli.artifact.hf.config import (
@@ -16,6 +15,7 @@ from ninfer_cli.artifact.hf.config import (
     rope_settings,
     size,
 )
+from ninfer_cli.base.validate import MalformedError, UnsupportedError, as_list, as_mapping, as_size, quoted
 
 FIXED = {"conv_kernel_size": 2, "selector_top_k": 16}
 """The only values of these settings that DFlash2 runs with."""

@@ -9,12 +9,12 @@ import ml_dtypes  # noqa: F401  Teaches NumPy the bfloat16 that safetensors asks
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from ninfer_cli.artifact.documents import MalformedError, as_file_name, as_mapping, quoted
 from ninfer_cli.artifact.families.weights import Source
 from ninfer_cli.artifact.hf.files import Files
 from ninfer_cli.artifact.hf.text import read_document
 from ninfer_cli.artifact.quant.formats import Floats
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.validate import MalformedError, as_file_name, as_mapping, quoted
 
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"

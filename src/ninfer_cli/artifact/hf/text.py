@@ -4,11 +4,12 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ninfer_cli.artifact.documents import MalformedError, as_mapping, parse_json
 from ninfer_cli.artifact.hf.files import Files
 from ninfer_cli.artifact.ninfer.framing import MAX_RESOURCE_BYTES
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import read_text
+from ninfer_cli.base.json import parse_json
+from ninfer_cli.base.validate import MalformedError, as_mapping
 
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -23,7 +24,7 @@ def read_document(files: Files, name: str) -> tuple[str, dict[str, Any]] | None:
         return None
     text = read_text(path, MAX_RESOURCE_BYTES)
     try:
-        return text, as_mapping(parse_json(text, strict=False), "its content")
+        return text, as_mapping(parse_json(text, "its content", last_key_wins=True, surrogates="keep"), "its content")
     except MalformedError as error:
         raise NinferError(f"{name} of {files.label} is broken: {error}") from None
 

@@ -7,7 +7,6 @@ from math import isqrt
 from typing import Any
 
 from ninfer_cli.artifact.convert.recipes import Tower
-from ninfer_cli.artifact.documents import MalformedError, UnsupportedError, as_mapping, quoted
 from ninfer_cli.artifact.families import text_weights
 from ninfer_cli.artifact.families.vision import (
     CHANNELS,
@@ -22,6 +21,7 @@ from ninfer_cli.artifact.hf.config import MAX_COUNT, real, size
 from ninfer_cli.artifact.hf.files import CONFIG, Files
 from ninfer_cli.artifact.hf.tensors import Checkpoint
 from ninfer_cli.artifact.hf.text import read_document
+from ninfer_cli.base.validate import MalformedError, UnsupportedError, as_mapping, quoted
 
 log = logging.getLogger("ninfer")
 

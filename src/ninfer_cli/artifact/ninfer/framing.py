@@ -10,11 +10,11 @@ from contextlib import ExitStack
 from itertools import accumulate
 from pathlib import Path
 
-from ninfer_cli.artifact.documents import MalformedError, quoted
 from ninfer_cli.artifact.ninfer.directory import Directory, Placement
 from ninfer_cli.artifact.ninfer.reading import parse_directory
 from ninfer_cli.artifact.quant.formats import round_up
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.validate import MalformedError, quoted
 
 VERSION = 3
 ENTRY_MAGIC = b"NINFER\0" + bytes([VERSION])

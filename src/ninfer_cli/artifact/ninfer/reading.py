@@ -4,7 +4,11 @@ from collections.abc import Mapping
 from math import prod
 from typing import Any
 
-from ninfer_cli.artifact.documents import (
+from ninfer_cli.artifact.ninfer.directory import Binding, Component, Directory, Placement, Span, TensorRecord, Use
+from ninfer_cli.artifact.quant.formats import ALIGNMENT, find_format
+from ninfer_cli.base.garbage import uncollected
+from ninfer_cli.base.json import parse_json
+from ninfer_cli.base.validate import (
     MalformedError,
     as_file_name,
     as_id,
@@ -12,12 +16,8 @@ from ninfer_cli.artifact.documents import (
     as_mapping,
     as_record,
     as_size,
-    parse_json,
     quoted,
 )
-from ninfer_cli.artifact.ninfer.directory import Binding, Component, Directory, Placement, Span, TensorRecord, Use
-from ninfer_cli.artifact.quant.formats import ALIGNMENT, find_format
-from ninfer_cli.base.garbage import uncollected
 
 MAX_DIMENSIONS = 16
 POLICIES = ("A16Only", "AllowA8", "AllowA4")
@@ -28,7 +28,8 @@ _OBJECT_KEYS = ("id", "kind", "offset", "bytes")
 def parse_directory(data: bytes) -> tuple[Directory, Placement]:
     """Check a directory against every rule that needs no model config. Raises `MalformedError`."""
     required = ("components", "objects", "bindings", "uses", "files")
-    root = as_record(parse_json(data), "the directory", required, ("metadata", "provenance"))
+    document = parse_json(data, "the directory", finite=True, surrogates="keep")
+    root = as_record(document, "the directory", required, ("metadata", "provenance"))
     files = _files(root["files"])
     tensors, encodings, extents = _objects(root["objects"], sum(size for _, size in files))
     bindings = {

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import read_text
+from ninfer_cli.base.json import parse_json
 from ninfer_cli.cli import UsageError
 from ninfer_cli.cli.flags import common as options
 from ninfer_cli.cli.flags import numerics as model_flags
@@ -20,7 +21,6 @@ from ninfer_cli.cli.terminal.console import progress_bars
 from ninfer_cli.cli.terminal.piped_text import piped_text, text_beside_prompt
 from ninfer_cli.media.access import TRUSTED
 from ninfer_cli.text.prompt.messages import MAX_FILE_BYTES, Conversation, from_prompt, read_conversation
-from ninfer_cli.text.strict_json import parse_json
 
 if TYPE_CHECKING:
     from ninfer_cli.engine.options import RuntimeOptions

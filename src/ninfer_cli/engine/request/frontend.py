@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Self
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.json import check_value
 from ninfer_cli.engine.options import MAX_CONTEXT, RuntimeOptions
 from ninfer_cli.engine.request.settings import MAX_BIAS, SEED_BITS, Settings
 from ninfer_cli.media.access import DATA_ONLY, Access
@@ -26,7 +27,6 @@ from ninfer_cli.text.prompt.history import open_reasoning
 from ninfer_cli.text.prompt.listings import listings
 from ninfer_cli.text.prompt.messages import Conversation, from_prompt
 from ninfer_cli.text.prompt.template import ChatTemplate, Prompt, read_template
-from ninfer_cli.text.strict_json import check_value
 from ninfer_cli.text.tokens.length_check import check_length
 from ninfer_cli.text.tokens.segments import SegmentCache
 from ninfer_cli.text.tokens.tokenizer import Resources, Tokenizer

@@ -7,10 +7,10 @@ from numbers import Integral, Real
 from typing import Any, Literal
 
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.json import check_value
 from ninfer_cli.model.presets import MAX_TOP_K, SAMPLING_RANGES
 from ninfer_cli.ops.batch import MAX_BIASES, MAX_TOP_LOGPROBS, Sampling
 from ninfer_cli.text.output.syntax import EFFORTS
-from ninfer_cli.text.strict_json import check_value
 
 NO_EFFORT = "none"
 SEED_BITS = 64

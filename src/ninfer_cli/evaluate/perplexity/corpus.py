@@ -10,7 +10,7 @@ from typing import Any
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import decode_text, read_bytes, read_text
-from ninfer_cli.text.strict_json import parse_json
+from ninfer_cli.base.json import parse_json
 from ninfer_cli.text.tokens.tokenizer import MAX_TEXT_CHARACTERS
 
 MAX_MANIFEST_BYTES = 1 << 22

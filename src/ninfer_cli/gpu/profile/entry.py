@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ninfer_cli.artifact.documents import MalformedError, as_id, as_list, as_mapping, as_size, quoted
+from ninfer_cli.base.validate import MalformedError, as_id, as_list, as_mapping, as_size, quoted
 from ninfer_cli.gpu.device import Card
 from ninfer_cli.gpu.tiers import TIERS, nearest_tier
 

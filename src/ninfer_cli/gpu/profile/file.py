@@ -8,9 +8,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ninfer_cli.artifact.documents import MalformedError, as_list, as_mapping, as_size, parse_json
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import cache_folder, read_text, replacing
+from ninfer_cli.base.json import parse_json
+from ninfer_cli.base.validate import MalformedError, as_list, as_mapping, as_size
 from ninfer_cli.gpu.device import Card
 from ninfer_cli.gpu.profile.entry import Route, is_ours, make_entry, read_entry
 
@@ -52,7 +53,7 @@ def read_document(path: Path) -> dict[str, Any]:
     if not text.strip():
         return new_document()
     try:
-        document = as_mapping(parse_json(text), "the document")
+        document = as_mapping(parse_json(text, "the document", finite=True, surrogates="keep"), "the document")
         if document.get("schema") != SCHEMA:
             raise MalformedError(f"its schema is not {SCHEMA}")
         version = as_size(document.get("schema_version"), "schema_version", least=0)

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from ninfer_cli.artifact.documents import MalformedError
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.validate import MalformedError
 from ninfer_cli.gpu.device import Card
 from ninfer_cli.gpu.profile.entry import Route, hardware_class, is_for, is_ours, read_entry
 from ninfer_cli.gpu.profile.file import SCHEMA_VERSION, profile_path, read_document
@@ -73,8 +73,8 @@ def _routes_in(path: Path, card: Card) -> dict[str, Route]:
             return read_entry(ours[0])
         if entries:
             raise MalformedError("another program wrote it, for its own route catalog")
-    except NinferError as error:
-        _log.warning("skipping a device profile: %s", error)
     except MalformedError as error:
         _log.warning("skipping this card's entry in %s: %s; %s", path, error, ADVICE)
+    except NinferError as error:
+        _log.warning("skipping a device profile: %s", error)
     return {}

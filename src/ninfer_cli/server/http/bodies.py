@@ -1,6 +1,5 @@
 """Request bodies: JSON within stated limits, read into pydantic models."""
 
-import json
 import math
 import re
 from typing import Annotated, Any, TypeVar
@@ -9,8 +8,8 @@ from pydantic import BaseModel, Field, ValidationError
 from starlette.requests import Request
 
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.json import OddNumber, loads, repaired
 from ninfer_cli.server.http.errors import ApiError
-from ninfer_cli.text.strict_json import MAX_DEPTH, OddNumber, repaired
 
 MAX_VALUES = 500_000
 MAX_CONTAINERS = 100_000
@@ -66,19 +65,13 @@ def parse_document(data: bytes) -> dict[str, Any]:
     """
     _check_counts(data)
     try:
-        document = json.loads(data.decode("utf-8-sig"), parse_int=_whole, parse_float=_real, parse_constant=OddNumber)
+        document = loads(data, _WHAT, parse_int=_whole, parse_float=_real, parse_constant=OddNumber)
         if not isinstance(document, dict):
             raise _invalid("must be a JSON object")
         return {
             repaired(key, _WHAT): repaired(value, _WHAT, 1, lenient=key in _HISTORIES)
             for key, value in document.items()
         }
-    except UnicodeDecodeError as error:
-        raise _invalid(f"is not UTF-8 at byte {error.start}") from None
-    except json.JSONDecodeError as error:
-        raise _invalid(f"is not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}") from None
-    except RecursionError:
-        raise _invalid(f"is nested more than {MAX_DEPTH} levels deep") from None
     except NinferError as error:
         raise ApiError(400, "invalid_json", str(error)) from None
 

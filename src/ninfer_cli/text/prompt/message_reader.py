@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.json import as_text
 from ninfer_cli.text.prompt.attachments import Attachment, Attachments, Kind, left_out
-from ninfer_cli.text.strict_json import as_text
 
 _MEDIA_TYPES: dict[str, Kind] = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}
 _MEDIA_ROLES = ("user", "tool")

@@ -8,9 +8,9 @@ from typing import Any
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import read_text
+from ninfer_cli.base.json import check_value, parse_json, repaired
 from ninfer_cli.text.prompt.attachments import Attachment
 from ninfer_cli.text.prompt.message_reader import MessageError, MessageReader
-from ninfer_cli.text.strict_json import check_value, parse_json, repaired
 
 MAX_FILE_BYTES = 64 << 20
 MAX_CALLS = 16_384
@@ -43,7 +43,7 @@ class Conversation:
 
 def read_conversation(path: Path) -> Conversation:
     """A messages file: an array of messages, or an object with `messages` and perhaps `tools`."""
-    document = parse_json(read_text(path, MAX_FILE_BYTES), str(path), repair=True)
+    document = parse_json(read_text(path, MAX_FILE_BYTES), str(path), surrogates="replace")
     try:
         if not isinstance(document, dict):
             return parse_conversation(document)
@@ -91,7 +91,7 @@ def _parse_arguments(functions: list[dict[str, Any]]) -> None:
             parsed = None
             if marks <= MAX_ARGUMENT_MARKS:
                 with suppress(NinferError):
-                    parsed = parse_json(text.strip() or "{}", "the arguments", last_key_wins=True, repair=True)
+                    parsed = parse_json(text.strip() or "{}", "the arguments", last_key_wins=True, surrogates="replace")
             function["arguments"] = parsed if isinstance(parsed, dict) else {"arguments": text}
 
 

@@ -11,6 +11,7 @@ from typing import Any, Self
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import decode_text, read_text
 from ninfer_cli.base.image import Placed
+from ninfer_cli.base.json import parse_json
 from ninfer_cli.text.output.syntax import EFFORTS, THINK_CLOSE, THINK_OPEN
 from ninfer_cli.text.prompt.attachments import Attachment
 from ninfer_cli.text.prompt.breakpoints import Framing
@@ -27,7 +28,6 @@ from ninfer_cli.text.prompt.history import (
 from ninfer_cli.text.prompt.messages import Conversation, Message
 from ninfer_cli.text.prompt.sandbox import Program
 from ninfer_cli.text.prompt.tool_text import with_calls_as_text, with_result_as_text, with_tools_as_text
-from ninfer_cli.text.strict_json import parse_json
 from ninfer_cli.text.tokens.length_check import check_length_early
 from ninfer_cli.text.tokens.plain_mark import PLAIN_MARK
 from ninfer_cli.text.tokens.segments import SegmentCache

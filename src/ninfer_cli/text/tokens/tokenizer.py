@@ -9,7 +9,7 @@ import tokenizers
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import decode_text
-from ninfer_cli.text.strict_json import parse_json
+from ninfer_cli.base.json import parse_json
 from ninfer_cli.text.tokens.plain_mark import PLAIN_MARK, Marker
 
 Resources = Callable[[str], bytes | None]

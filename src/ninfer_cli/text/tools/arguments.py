@@ -8,8 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.json import check_value, parse_json
 from ninfer_cli.text.grammar.schemas import GUESSED, Schema, property_branches
-from ninfer_cli.text.strict_json import check_value, parse_json
 
 MAX_PYTHON_CHARACTERS = 1 << 16
 _NULLS = ("null", "None")

@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic import BaseModel, BeforeValidator, ValidationError, ValidationInfo, field_validator, model_validator
 
+from ninfer_cli.base.json import as_text
 from ninfer_cli.server.api.common.fields import BodyFields
 from ninfer_cli.server.http.bodies import MAX_ITEMS
-from ninfer_cli.text.strict_json import as_text
 
 LENIENT = "lenient"
 """Earlier turns are validated with this context, since refusing one would end its conversation."""

@@ -1,19 +1,21 @@
-"""Untrusted JSON: parsing it within limits, and checking the types of what it holds."""
+"""Type checks for the values in untrusted documents: model configs, an artifact's directory and device profiles.
 
-import json
-import math
+These are read at every start. pydantic would add 120 ms to `ninfer MODEL --prompt`, which does not otherwise import it.
+"""
+
+import sys
 from collections.abc import Collection
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-MAX_DEPTH = 64
+from ninfer_cli.base.errors import NinferError
+
 MAX_SIZE = 2**64 - 1
 _QUOTED_LENGTH = 100
 
 
-class MalformedError(Exception):
-    """A document breaks its rules. The caller knows which file it is, and turns this into a `NinferError`."""
+class MalformedError(NinferError):
+    """A document breaks its rules. A caller that knows the file catches this, and adds its name and a remedy."""
 
 
 class UnsupportedError(Exception):
@@ -24,40 +26,6 @@ def quoted(value: object) -> str:
     """An untrusted value, fit for a one-line message."""
     text = repr(value)
     return text if len(text) <= _QUOTED_LENGTH else text[:_QUOTED_LENGTH] + "..."
-
-
-def parse_json(data: bytes | str, *, strict: bool = True) -> Any:
-    """Parse UTF-8 JSON nested at most `MAX_DEPTH` deep. `strict` refuses duplicate keys, NaN and infinities."""
-    hooks: dict[str, Any] = {"object_pairs_hook": _unique, "parse_constant": _finite, "parse_float": _finite}
-    try:
-        text = data.decode() if isinstance(data, bytes) else data
-        document = json.loads(text, **hooks) if strict else json.loads(text)
-    except RecursionError:
-        raise MalformedError(f"JSON nested more than {MAX_DEPTH} deep") from None
-    except ValueError as error:
-        raise MalformedError(f"invalid JSON ({error})") from None
-    level = [document] if isinstance(document, dict | list) else []
-    for _ in range(MAX_DEPTH):
-        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-        level = [child for child in children if type(child) in (dict, list)]
-    if level:
-        raise MalformedError(f"JSON nested more than {MAX_DEPTH} deep")
-    return document
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result = dict(pairs)
-    if len(result) != len(pairs):
-        keys = sorted(key for key, _ in pairs)
-        raise MalformedError(f"the key {quoted(next(a for a, b in pairwise(keys) if a == b))} appears twice")
-    return result
-
-
-def _finite(text: str) -> float:
-    value = float(text)
-    if not math.isfinite(value):
-        raise MalformedError(f"the number {quoted(text)} is not finite")
-    return value
 
 
 def as_mapping(value: object, what: str) -> dict[str, Any]:
@@ -92,6 +60,13 @@ def as_size(value: object, what: str, least: int = 1, most: int = MAX_SIZE) -> i
     if type(value) is not int or not least <= value <= most:
         raise MalformedError(f"{what} must be an integer from {least} to {most:,}, not {quoted(value)}")
     return value
+
+
+def as_real(value: object, what: str) -> float:
+    """Require a positive, finite number."""
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= sys.float_info.max:
+        raise MalformedError(f"{what} must be a positive number, not {quoted(value)}")
+    return float(value)
 
 
 def as_id(value: object, what: str) -> str:
