@@ -37,10 +37,8 @@ REGISTERS = np.dtype(
 )
 
 pytestmark = [
-    *[
-        pytest.mark.parametrize("tier", [70, 75, 80]),
-        pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.gpu)], ids=["emulator", "gpu"]),
-    ],
+    pytest.mark.parametrize("tier", [70, 75, 80]),
+    pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.gpu)], ids=["emulator", "gpu"]),
     pytest.mark.usefixtures("own_settings"),
 ]
 

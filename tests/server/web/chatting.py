@@ -1,7 +1,6 @@
 """Drives the web page's chat."""
 
 from playwright.sync_api import expect
-from tests.server.support.chromium import browser, visit  # noqa: F401
 
 
 def send(page, text):
