@@ -14,13 +14,13 @@ from benchmarks.results import Results
 from benchmarks.server import measure_server
 from benchmarks.start import measure_start, model_file
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.ops.cuda.gemm.configs.select import STEPS
+from ninfer_cli.ops.cuda.gemm.configs.select import M_SUB_BUCKETS
 
 PROMPT_TOKENS, LONG_DEPTH, BATCH_DEPTH = 8192, 32_768, 512
 BATCHES = f"--prompt-tokens 0 --batch 8,32 --depth {BATCH_DEPTH} --new-tokens 43"
 ONLY_DECODE = "--prompt-tokens 0 --prefill-chunk 1 --device-profile off"
 """A chunk of one token compiles no kernel that a decode step does not use."""
-EDGES = STEPS[1:-1]
+EDGES = M_SUB_BUCKETS[1:-1]
 WIDTHS = f"--prompt-tokens {','.join(str(edge + past) for edge in EDGES for past in (0, 1))} --new-tokens 0 --repeat 5"
 """Prompts on both sides of each width at which a route or its blocks change."""
 BENCHES = {

@@ -21,7 +21,7 @@ from ninfer_cli.cli.app import dispatch
 from ninfer_cli.evaluate.bench import run as bench
 from ninfer_cli.ops.batch import KV_DTYPES
 from ninfer_cli.ops.cuda.peaks import Ceilings
-from ninfer_cli.ops.cuda.weights.loader import Loader
+from ninfer_cli.ops.cuda.weights.loader import WeightLoader
 from tests.engine.autotune.devices import IdleDevice, Workshop
 from tests.golden.models import CONFIGS
 from tests.ops.cuda.support.devices import H100
@@ -51,7 +51,7 @@ def commands(monkeypatch, capsys):
     monkeypatch.setattr("ninfer_cli.engine.autotune.startup.starting_routes", lambda *arguments: {})
     monkeypatch.setattr("ninfer_cli.cli.terminal.console.log.handlers", [])
     monkeypatch.setattr(bench, "card_ceilings", lambda index: Ceilings(3e12, 7e14))
-    monkeypatch.setattr(Loader, "run", lambda *arguments: None)
+    monkeypatch.setattr(WeightLoader, "run", lambda *arguments: None)
     monkeypatch.setattr(synthetic, "LAYERS_27B", our_kernels.LAYERS)
     monkeypatch.setattr(synthetic, "LAYERS_35B", 1)
     failing = set()

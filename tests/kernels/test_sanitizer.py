@@ -12,7 +12,7 @@ import pytest
 
 import ninfer_cli
 from ninfer_cli.ops.cuda import backend
-from ninfer_cli.ops.cuda.weights.loader import Loader
+from ninfer_cli.ops.cuda.weights.loader import WeightLoader
 from tests.kernels.names import FILES, FP4_ROUTE
 from tests.kernels.workloads import FINISHED, WORKLOADS
 from tests.ops.cuda.support.devices import H100, DryDevice
@@ -82,14 +82,14 @@ def test_the_tool_finds_nothing(runs, tool, workload):
     [(["real-widths"], set(), {72, 96}), (TINY, {"inputs_hadamard", "inputs_permute", "gemm_splitk_reduce"}, set())],
 )
 def test_a_workload_reaches_every_kernel_and_route(names, left_out, large_blocks, monkeypatch):
-    monkeypatch.setattr(Loader, "run", lambda *arguments: None)
+    monkeypatch.setattr(WeightLoader, "run", lambda *arguments: None)
     monkeypatch.setattr(backend, "read_accepted", lambda results, width: [[0]] * (len(results) // width))
     devices = [device for name in names for device in WORKLOADS[name].run(lambda: DryDevice(H100))]
     kernels = {kernel for device in devices for kernel in device.launched}
     assert {kernel.name for kernel in kernels} == set(FILES) - {"weights_pack", "memory_read"} - FP4_ROUTE - left_out
     projections = [dict(kernel.parameters) for kernel in kernels if kernel.name == "gemm_mma"]
     assert {each["TOKENS"] for each in projections} == {1, 8, 16, 24, 32, 40, 48, 56, 64, *large_blocks}
-    assert any(each["SPLITS"] > 1 for each in projections)
+    assert any(each["SPLIT_K"] > 1 for each in projections)
     assert len({dict(kernel.parameters)["KV"] for kernel in kernels if kernel.name == "attention_flash"}) == 3
     assert all((device.gemms or "gemm_wgmma" in device.names) and device.replays for device in devices[:2])
     assert any(device.gemms for device in devices)

@@ -16,7 +16,7 @@ from ninfer_cli.ops.cuda.attention.codecs import CODECS
 from ninfer_cli.ops.cuda.gemm.transforms import PERMUTE
 from ninfer_cli.ops.cuda.peaks import measure_ceilings
 from ninfer_cli.ops.cuda.weights.decoders import DECODERS
-from ninfer_cli.ops.cuda.weights.layout import Segment, Shape
+from ninfer_cli.ops.cuda.weights.layout import MatrixShape, Segment
 from tests.kernels.names import FILES, FP4_ROUTE
 from tests.ops.cuda.support.devices import DryDevice, card
 from tests.ops.cuda.support.dry_models import qwen_27b, smollm2, start_dry
@@ -82,7 +82,7 @@ def other_kernels(capability):
         start(synthetic_artifact("qwen38-27b-nvfp4", layers=1), 2048, prefill_a4=True)
     for kv_dtype in KV_DTYPES:
         start(qwen_27b(), kv_dtype=kv_dtype)
-    every_format = Shape(256, tuple(Segment(format, 1) for format in DECODERS))
+    every_format = MatrixShape(256, tuple(Segment(format, 1) for format in DECODERS))
     return [*device.loaded, PERMUTE, Kernel.of("residual/embed", 256, Weights=every_format.type_name())]
 
 

@@ -14,7 +14,7 @@ from ninfer_cli.engine.autotune import full
 from ninfer_cli.engine.autotune import tuner as calibration
 from ninfer_cli.gpu import cuda_device
 from ninfer_cli.gpu.profile.file import profile_path
-from ninfer_cli.ops.cuda.weights.loader import Loader
+from ninfer_cli.ops.cuda.weights.loader import WeightLoader
 from tests.engine.autotune.devices import LAUNCH_SECONDS, IdleDevice, Workshop
 from tests.engine.autotune.starting import start, uneven
 from tests.golden.models import CONFIGS
@@ -63,7 +63,7 @@ def test_what_a_full_run_prints_can_be_shipped_and_covers_every_engine(workshop,
 
 
 def test_without_a_model_it_tunes_both_official_heads(workshop, monkeypatch):
-    monkeypatch.setattr(Loader, "run", lambda *arguments: None)
+    monkeypatch.setattr(WeightLoader, "run", lambda *arguments: None)
     workshop.cost = lambda kernel, grid: LAUNCH_SECONDS
     keys = routes(run("--print", "--only", "project/5120/q").stdout)
     assert {"project/5120/q8:15520", "project/5120/q6:15520"} <= keys.keys()

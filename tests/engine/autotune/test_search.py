@@ -17,8 +17,8 @@ from ninfer_cli.engine.autotune.search import Rules
 from ninfer_cli.engine.autotune.slicing import slice_model
 from ninfer_cli.engine.autotune.tuner import Calibration
 from ninfer_cli.ops.cuda.gemm import launch as projection
-from ninfer_cli.ops.cuda.gemm.configs.select import BANDS, STEPS, fitted
-from ninfer_cli.ops.cuda.gemm.tiling import project_kernel
+from ninfer_cli.ops.cuda.gemm.configs.select import M_BUCKETS, M_SUB_BUCKETS, shrink_tile_m
+from ninfer_cli.ops.cuda.gemm.tiling import mma_kernel
 from tests.emulator import DEFAULT_CARD
 from tests.engine.autotune.devices import LAUNCH_SECONDS, IdleDevice, TimedEmulator, Workshop
 from tests.golden.models import CONFIGS, seeded_artifact
@@ -27,14 +27,14 @@ from tests.ops.cuda.support.devices import H100
 pytestmark = pytest.mark.usefixtures("shipped")
 
 RULES = Rules(repeat=3)
-EPILOGUES = (projection.STORE_BF16, projection.STORE_FP32, projection.STORE_SWIGLU, projection.ADD_TO_STREAM)
+EPILOGUES = (projection.STORE_BF16, projection.STORE_FP32, projection.STORE_SWIGLU, projection.ADD_RESIDUAL)
 
 
 def kernels_of(target, name):
     """At each step of its band."""
-    tiling, before = target.candidates[name], max(last for last in (0, *BANDS) if last < target.band)
-    tilings = [fitted(H100, tiling, step) for step in STEPS if before < step <= target.band]
-    return {project_kernel(each, epilogue) for each in tilings for epilogue in EPILOGUES}
+    tiling, before = target.candidates[name], max(last for last in (0, *M_BUCKETS) if last < target.band)
+    tilings = [shrink_tile_m(H100, tiling, step) for step in M_SUB_BUCKETS if before < step <= target.band]
+    return {mma_kernel(each, epilogue) for each in tilings for epilogue in EPILOGUES}
 
 
 def duel(survey, prefix, band=1, challenger=None):

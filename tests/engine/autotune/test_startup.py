@@ -13,7 +13,7 @@ from ninfer_cli.gpu import cuda_device
 from ninfer_cli.gpu.profile.file import profile_path
 from ninfer_cli.ops.cuda.attention import configs as attention_routes
 from ninfer_cli.ops.cuda.runtime.dispatch import choice
-from ninfer_cli.ops.cuda.weights.loader import Loader
+from ninfer_cli.ops.cuda.weights.loader import WeightLoader
 from tests.engine.autotune.devices import LAUNCH_SECONDS, IdleDevice, Workshop
 from tests.engine.autotune.starting import MODEL, start, uneven
 from tests.golden.models import CONFIGS, TOKEN_IDS, VOCABULARY, golden, seeded_artifact
@@ -124,7 +124,7 @@ def test_a_model_that_will_be_refused_is_not_calibrated(workshop, monkeypatch, w
 
 
 def test_the_27b_is_calibrated_in_half_of_a_16_gb_card(workshop, monkeypatch, warnings):
-    monkeypatch.setattr(Loader, "run", lambda *arguments: None)
+    monkeypatch.setattr(WeightLoader, "run", lambda *arguments: None)
     workshop.cost = lambda kernel, grid: LAUNCH_SECONDS
     table, _ = start(workshop, synthetic_artifact("qwen38-27b"))
     assert warnings() == []

@@ -15,7 +15,7 @@ from ninfer_cli.evaluate.bench.roofline import count_work
 from ninfer_cli.evaluate.breakdown import run as breakdown
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.peaks import Ceilings
-from ninfer_cli.ops.cuda.weights.loader import Loader
+from ninfer_cli.ops.cuda.weights.loader import WeightLoader
 from tests.emulator import DEFAULT_CARD
 from tests.engine.autotune.devices import IdleDevice, Workshop
 from tests.golden.models import seeded_artifact
@@ -47,7 +47,7 @@ def idle_27b(monkeypatch):
     """Runs the first layers of the 27B on a device whose launches take `SECONDS`."""
     workshop = Workshop(IdleDevice, H100, lambda kernel, grid: SECONDS.get(kernel.name, OTHER_SECONDS))
     artifact = synthetic_artifact("qwen38-27b", layers=LAYERS)
-    monkeypatch.setattr(Loader, "run", lambda *arguments: None)
+    monkeypatch.setattr(WeightLoader, "run", lambda *arguments: None)
     monkeypatch.setattr(breakdown, "perf_counter", workshop.clock)
 
     def run(prompt_tokens=(), batches=(1,), depths=(0,), new_tokens=0, **settings):
@@ -154,7 +154,7 @@ def test_the_cpu_has_no_kernels_to_time():
 )
 def test_moe_layers_transforms_and_other_formats_have_their_rows(monkeypatch, name, tasks):
     workshop = Workshop(IdleDevice, H100)
-    monkeypatch.setattr(Loader, "run", lambda *arguments: None)
+    monkeypatch.setattr(WeightLoader, "run", lambda *arguments: None)
     monkeypatch.setattr(breakdown, "perf_counter", workshop.clock)
     cases = bench.Cases((4096,), (1,), (0,), new_tokens=1, repeat=1, breakdown=True)
     report = run_on(monkeypatch, workshop.open(), synthetic_artifact(name, layers=2), cases)

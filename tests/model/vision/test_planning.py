@@ -11,7 +11,7 @@ from ninfer_cli.model.vision.tower import read_tower
 from ninfer_cli.ops.batch import Limits
 from ninfer_cli.ops.cuda.runtime.workspace import Workspace
 from ninfer_cli.ops.cuda.vision import CudaTower
-from ninfer_cli.ops.cuda.weights.loader import Loader
+from ninfer_cli.ops.cuda.weights.loader import WeightLoader
 from tests.emulator.device import MAX_GRID
 from tests.ops.cuda.support.devices import H100, DryDevice, card
 
@@ -23,7 +23,7 @@ def weights():
 
 @pytest.mark.parametrize("card", [card(40, 64, 75), card(46, 99, 86), H100], ids=lambda card: f"sm_{card.capability}")
 def test_no_picture_needs_what_was_not_rehearsed(weights, card, monkeypatch):
-    monkeypatch.setattr(Loader, "run", lambda *arguments: None)
+    monkeypatch.setattr(WeightLoader, "run", lambda *arguments: None)
     device = DryDevice(card)
     tower = CudaTower(Workspace(device, Limits(1, 1, 1)), weights, MAX_MERGED, overlay=False)
     tower.start(silent)

@@ -5,7 +5,7 @@ import pytest
 
 from ninfer_cli.artifact.quant.formats import BF16, Q4, Q5, Q8
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.ops.cuda.moe.configs import DIRECT
+from ninfer_cli.ops.cuda.moe.configs import GEMV
 from ninfer_cli.ops.cuda.runtime.dispatch import ANY_WIDTH
 from ninfer_cli.ops.protocol import Expert, Moe
 from tests.ops.cuda.support.devices import DryDevice, card
@@ -103,7 +103,7 @@ def test_288_experts_by_every_candidate(hardware):
     operation = Probe(DryDevice(card(4, 99)), 1).ops.moe_layer(moe)._operation
     for name in operation.candidates(hardware.open().card, 64):
         check(hardware.open(), moe, [64], {operation.key: [(ANY_WIDTH, name)]})
-    assert name == DIRECT
+    assert name == GEMV
 
 
 @pytest.mark.parametrize("value", [np.nan, -np.nan])

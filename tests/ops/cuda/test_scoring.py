@@ -9,7 +9,7 @@ from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.engine.load.backends import GPU_PREFILL_CHUNK
 from ninfer_cli.gpu.device import NULL
 from ninfer_cli.ops.batch import Limits, Span
-from ninfer_cli.ops.cuda.gemm.configs.select import LIBRARY_PAST
+from ninfer_cli.ops.cuda.gemm.configs.select import CUBLAS_ABOVE
 from ninfer_cli.ops.cuda.gemm.launch import Hidden
 from ninfer_cli.ops.cuda.runtime.staging import ROW_SCORE
 from ninfer_cli.ops.cuda.runtime.workspace import Rows, Workspace
@@ -108,10 +108,10 @@ def test_the_27b_scores_wide_slices_in_the_memory_that_it_has_anyway(monkeypatch
     backend, plan = start_dry(DryDevice(H100), qwen_27b(), limits)
     monkeypatch.setattr(Scorer, "dry_run", lambda scorer, hidden: None)
     _, without = start_dry(DryDevice(H100), qwen_27b(), limits)
-    assert backend.score_rows >= LIBRARY_PAST
+    assert backend.score_rows >= CUBLAS_ABOVE
     assert plan.scratch <= 1.01 * without.scratch
 
 
 def test_the_27b_scores_wide_slices_in_the_default_window():
     backend, _ = start_dry(DryDevice(H100), qwen_27b(), Limits(4096, 1, 248_077))
-    assert backend.score_rows >= LIBRARY_PAST
+    assert backend.score_rows >= CUBLAS_ABOVE

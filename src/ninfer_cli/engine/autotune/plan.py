@@ -12,7 +12,7 @@ from ninfer_cli.gpu.profile.entry import digest_of
 from ninfer_cli.model import build_model
 from ninfer_cli.ops.batch import Limits
 from ninfer_cli.ops.cuda.backend import CudaBackend
-from ninfer_cli.ops.cuda.gemm.configs.select import BANDS, Projection
+from ninfer_cli.ops.cuda.gemm.configs.select import M_BUCKETS, GemmOperation
 from ninfer_cli.ops.cuda.runtime.dispatch import Operation
 
 MAX_SLOTS = 64
@@ -66,10 +66,10 @@ def survey_model(artifact: Artifact, device: Device, scope: Scope) -> Survey:
     decoder = build_model(model.artifact, backend)
     backend.plan(decoder)
 
-    head = Projection(decoder.head.shape)
+    head = GemmOperation(decoder.head.shape)
     targets = []
     for operation, band in sorted(backend.routes.picked, key=lambda pair: pair[1]):
-        is_small = isinstance(operation, Projection) and operation.shape.size < SMALL_MATRIX_BYTES
+        is_small = isinstance(operation, GemmOperation) and operation.shape.size < SMALL_MATRIX_BYTES
         if band > slots and (operation == head or (scope.brief and is_small)):
             continue
         if len(candidates := operation.candidates(device.card, band)) > 1:
@@ -81,7 +81,7 @@ def survey_model(artifact: Artifact, device: Device, scope: Scope) -> Survey:
 
 
 def _band(width: int) -> int:
-    return next(band for band in BANDS if width <= band)
+    return next(band for band in M_BUCKETS if width <= band)
 
 
 def _digest(operation: Operation[Any], card: Card) -> str:

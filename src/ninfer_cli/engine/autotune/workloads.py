@@ -5,7 +5,7 @@ from typing import Any
 
 from ninfer_cli.ops.batch import PAGE_TOKENS, Limits
 from ninfer_cli.ops.cuda.attention.configs import AttentionOperation
-from ninfer_cli.ops.cuda.gemm.configs.select import Projection
+from ninfer_cli.ops.cuda.gemm.configs.select import GemmOperation
 from ninfer_cli.ops.cuda.moe.configs import MoeOperation
 from ninfer_cli.ops.cuda.runtime.dispatch import Operation, first_width
 
@@ -62,7 +62,7 @@ def course_for(operation: Operation[Any], band: int, is_head: bool, limits: Limi
         return Scene(spans, tokens, context(SHORT_CONTEXT), draws=is_head)
 
     narrowest = first_width(operation.bands, band)
-    if isinstance(operation, Projection | MoeOperation):
+    if isinstance(operation, GemmOperation | MoeOperation):
         widest = min(band, limits.pass_tokens, max(PROJECTION_TOKENS, narrowest))
         return _course([step_or_prompt(widest)], [step_or_prompt(narrowest)])
     if isinstance(operation, AttentionOperation) and operation.decode:

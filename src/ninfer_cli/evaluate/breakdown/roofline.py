@@ -11,10 +11,10 @@ from ninfer_cli.evaluate.bench.roofline import short_names
 from ninfer_cli.gpu.device import Gemm, Kernel
 from ninfer_cli.ops.cuda.attention.codecs import CODECS
 from ninfer_cli.ops.cuda.delta import CHUNK, CHUNK_FACTORS_BYTES, FP16_BYTES, HEAD_SIZE
-from ninfer_cli.ops.cuda.gemm.epilogues import ADD_TO_STREAM, STORE_BF16, STORE_BRANCH, STORE_FP32, STORE_SWIGLU
+from ninfer_cli.ops.cuda.gemm.tiling import ADD_RESIDUAL, STORE_BF16, STORE_FP32, STORE_FP32_NO_NORM, STORE_SWIGLU
 from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, ceil_div
 from ninfer_cli.ops.cuda.weights.decoders import DECODERS
-from ninfer_cli.ops.cuda.weights.layout import TILE_ROWS, Segment, Shape
+from ninfer_cli.ops.cuda.weights.layout import TILE_ROWS, MatrixShape, Segment
 
 LIBRARY = "cuBLAS"
 SAMPLING = "sampling"
@@ -22,9 +22,9 @@ SAMPLING = "sampling"
 EPILOGUES = {
     STORE_BF16: ("", BF16_BYTES),
     STORE_FP32: ("logits", FP32_BYTES),
-    STORE_BRANCH: ("", FP32_BYTES),
+    STORE_FP32_NO_NORM: ("", FP32_BYTES),
     STORE_SWIGLU: ("swiglu", BF16_BYTES // 2),
-    ADD_TO_STREAM: ("add", 2 * FP32_BYTES + BF16_BYTES),
+    ADD_RESIDUAL: ("add", 2 * FP32_BYTES + BF16_BYTES),
 }
 """What each is called, and the bytes that it moves for a token and a row."""
 PROJECT_TOKENS_AT = {"gemm_mma": 3, "gemm_wgmma": 2}
@@ -87,15 +87,15 @@ def _number(kernel: Kernel, name: str) -> int:
     return int(dict(kernel.parameters)[name])
 
 
-def _shape(kernel: Kernel) -> Shape:
-    """The inverse of `Shape.type_name`."""
+def _shape(kernel: Kernel) -> MatrixShape:
+    """The inverse of `MatrixShape.type_name`."""
     text = str(dict(kernel.parameters)["Weights"])
     formats = {decoder: format for format, decoder in DECODERS.items()}
     [columns], segments = re.findall(r"^Matrix<(\d+)", text), re.findall(r"Segment<([^,]+), (\d+)", text)
-    return Shape(int(columns), tuple(Segment(formats[decoder], int(strips)) for decoder, strips in segments))
+    return MatrixShape(int(columns), tuple(Segment(formats[decoder], int(strips)) for decoder, strips in segments))
 
 
-def _matrix_task(kernel: str, shape: Shape, epilogue: str = "") -> Task:
+def _matrix_task(kernel: str, shape: MatrixShape, epilogue: str = "") -> Task:
     formats = short_names(segment.format for segment in shape.segments)
     return Task(kernel, (shape.rows, shape.columns), formats, epilogue)
 
@@ -107,14 +107,14 @@ def _project(launch: Launch) -> Load:
     return Load(_matrix_task("gemm_mma", shape, epilogue), moved, 2 * tokens * shape.rows * shape.columns)
 
 
-def _dequantise(launch: Launch, shape: Shape) -> Load:
+def _dequantise(launch: Launch, shape: MatrixShape) -> Load:
     _, strips, _ = launch.grid
     moved = shape.size * strips // shape.strips + strips * TILE_ROWS * shape.columns * BF16_BYTES
     return Load(_matrix_task("weights_dequantise", shape), moved)
 
 
-def _library(gemm: Gemm, shape: Shape) -> Load:
-    epilogue, _ = EPILOGUES[ADD_TO_STREAM if gemm.accumulate else STORE_FP32 if gemm.y_is_fp32 else STORE_BF16]
+def _library(gemm: Gemm, shape: MatrixShape) -> Load:
+    epilogue, _ = EPILOGUES[ADD_RESIDUAL if gemm.accumulate else STORE_FP32 if gemm.y_is_fp32 else STORE_BF16]
     operand_bytes = BF16_BYTES if gemm.operands == "bf16" else 1
     output_bytes = (FP32_BYTES if gemm.y_is_fp32 else BF16_BYTES) * (1 + gemm.accumulate)
     moved = (gemm.tokens + gemm.rows) * gemm.columns * operand_bytes + gemm.tokens * gemm.rows * output_bytes
@@ -171,7 +171,7 @@ def _small(launch: Launch) -> Load:
         case "gemm_swiglu":
             return Load(task, y * int(launch.arguments[ROWS_WIDTH_AT]) * 3 * BF16_BYTES)
         case "inputs_hadamard":
-            return Load(task, x * y * ROTATION_BLOCK * 2 * (FP32_BYTES if _number(kernel, "UNDO") else BF16_BYTES))
+            return Load(task, x * y * ROTATION_BLOCK * 2 * (FP32_BYTES if _number(kernel, "INVERSE") else BF16_BYTES))
         case "inputs_permute":
             return Load(task, x * int(launch.arguments[PERMUTE_WIDTH_AT]) * 2 * BF16_BYTES)
         case "gemm_swizzle":
@@ -180,9 +180,9 @@ def _small(launch: Launch) -> Load:
             return Load(task, x * int(launch.arguments[ROWS_WIDTH_AT]) * (BF16_BYTES + 1))
         case "gemm_splitk_reduce":
             _, output_bytes = EPILOGUES[str(dict(kernel.parameters)["Epilogue"])]
-            return Load(task, x * _number(kernel, "ROWS") * (_number(kernel, "SPLITS") * FP32_BYTES + output_bytes))
+            return Load(task, x * _number(kernel, "ROWS") * (_number(kernel, "SPLIT_K") * FP32_BYTES + output_bytes))
         case "gemm_splitk_residual":
-            value_bytes = (_number(kernel, "SPLITS") + 2) * FP32_BYTES + 2 * BF16_BYTES
+            value_bytes = (_number(kernel, "SPLIT_K") + 2) * FP32_BYTES + 2 * BF16_BYTES
             return Load(task, x * _number(kernel, "WIDTH") * value_bytes)
         case "sample_logits":
             return Load(Task(SAMPLING), y * _number(kernel, "TOKENIZER_SIZE") * FP32_BYTES)

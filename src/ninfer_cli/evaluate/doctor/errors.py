@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ninfer_cli.artifact.parameter import Parameter
-from ninfer_cli.ops.cuda.gemm.transforms import on_one_input
+from ninfer_cli.ops.cuda.gemm.transforms import unify_transforms
 from ninfer_cli.ops.protocol import Floats, Moe
 from ninfer_cli.ops.reference.functions import silu
 from ninfer_cli.ops.reference.moe import MoeLayer
@@ -49,7 +49,7 @@ def product_errors(parameters: Sequence[Parameter], gated: bool, products: Seque
     """
     inputs = np.concatenate([product.inputs for product in products])
     # The terms that are rounded are those of the stored values and the transformed input.
-    parameters, transform = on_one_input(parameters)
+    parameters, transform = unify_transforms(parameters)
     inputs = inputs if transform is None else transform.apply(inputs)
     squares = np.square(inputs)
     worst = np.zeros(len(inputs), np.float32)

@@ -22,12 +22,12 @@ from ninfer_cli.evaluate.doctor.watch import Check, WatchedBackend
 from ninfer_cli.model import read_config
 from ninfer_cli.ops.batch import Limits, Sampling, Span
 from ninfer_cli.ops.cuda.backend import CudaBackend
-from ninfer_cli.ops.cuda.gemm.configs.select import STEPS
+from ninfer_cli.ops.cuda.gemm.configs.select import M_SUB_BUCKETS
 from ninfer_cli.ops.protocol import Backend
 from ninfer_cli.ops.reference.sampling import draw
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
 
-WIDTHS = (*(step + 1 for step in reversed(STEPS[1:-1])), STEPS[1] - 1, 1, 1)
+WIDTHS = (*(step + 1 for step in reversed(M_SUB_BUCKETS[1:-1])), M_SUB_BUCKETS[1] - 1, 1, 1)
 """A pass for each step of the routes, none of them whole tiles. Decode comes last, when the context is long."""
 SAMPLINGS = (Sampling(), Sampling(1.0, seed=1), Sampling(0.8, top_k=20, top_p=0.9, min_p=0.01, seed=2))
 PASSAGE_TOKENS = 320

@@ -1,6 +1,6 @@
 // Multiplies NVFP4 weights by NVFP4 activations on sm_120a's tensor cores.
 //
-// Parameters: TILES (of a row), STAGE_TILES (which divides it), DEPTH, Epilogue (StoreBf16, StoreSwiglu or AddToStream,
+// Parameters: TILES (of a row), STAGE_TILES (which divides it), DEPTH, Epilogue (StoreBf16, StoreSwiglu or AddResidual,
 // which here only adds).
 // Grid: (blocks of tokens, blocks of strips). A warp takes WARP_STRIPS strips for WARP_GROUPS groups of tokens, and
 // DEPTH - 1 stages are on their way while it reads one. Sums past the last strip or token are dropped.
@@ -38,7 +38,7 @@ __device__ inline void finish(Storing, const Outputs& outputs, Place place, cons
   Storing::finish(outputs, place, {}, sums);
 }
 
-__device__ inline void finish(AddToStream, const Outputs& outputs, Place place, const float (&sums)[SIDES]) {
+__device__ inline void finish(AddResidual, const Outputs& outputs, Place place, const float (&sums)[SIDES]) {
   float* row = static_cast<float*>(outputs.values) + u64(place.token) * outputs.stride;
   row[place.row(0)] += sums[0];
   row[place.row(1)] += sums[1];

@@ -1,14 +1,14 @@
 // What gemm/mma.cu does with its sums. A thread gets rows g and g + 8 of one strip for one token, and the eight threads
 // of a strip are neighbours.
 //
-// The norm between two projections has no kernel of its own. AddToStream writes the stream times the norm's factor,
+// The norm between two projections has no kernel of its own. AddResidual writes the stream times the norm's factor,
 // and the sum of squares of each strip. The next projection adds those up and divides its results by their root mean.
 #pragma once
 
 struct Outputs {
   void* values;
   int stride;
-  // For AddToStream:
+  // For AddResidual:
   const float* factor;
   bf16* normed;
   float* squares;
@@ -57,7 +57,7 @@ struct StoreFp32 : Store {
 };
 
 // For an input that is not the stream, and may be too wide for its squares to fit in registers.
-struct StoreBranch : StoreFp32 {
+struct StoreFp32NoNorm : StoreFp32 {
   static constexpr bool READS_STREAM = false;
 };
 
@@ -71,7 +71,7 @@ struct StoreSwiglu : Store {
   }
 };
 
-struct AddToStream {
+struct AddResidual {
   static constexpr bool READS_STREAM = false;
 
   struct Prepared {

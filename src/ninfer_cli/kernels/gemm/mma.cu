@@ -1,8 +1,8 @@
 // Multiplies a few tokens by a matrix, decoding its tiles straight into tensor cores.
 //
-// Parameters: Weights, Epilogue, TOKENS (a block's most), ROW_WARPS, SPLITS, RESIDENT (blocks to a multiprocessor),
+// Parameters: Weights, Epilogue, TOKENS (a block's most), ROW_WARPS, SPLIT_K, RESIDENT (blocks to a multiprocessor),
 // OVERLAPS (whether kernels do).
-// Grid: (tokens / TOKENS, SPLITS, shares of the matrix). SPLITS blocks divide the columns of a share.
+// Grid: (tokens / TOKENS, SPLIT_K, shares of the matrix). SPLIT_K blocks divide the columns of a share.
 
 #include "gemm/mma_block.cuh"
 

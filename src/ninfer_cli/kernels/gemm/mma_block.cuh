@@ -23,10 +23,10 @@ struct Lines {
 
   // `wave` blocks share the work: the first where kernels overlap, and otherwise the last.
   __device__ void prefetch(int wave) const {
-    const int all_blocks = gridDim.z * SPLITS * gridDim.x;
+    const int all_blocks = gridDim.z * SPLIT_K * gridDim.x;
     const int blocks = min(wave, all_blocks);
     const int first_block = OVERLAPS ? 0 : all_blocks - blocks;
-    const int block = (blockIdx.z * SPLITS + blockIdx.y) * gridDim.x + blockIdx.x - first_block;
+    const int block = (blockIdx.z * SPLIT_K + blockIdx.y) * gridDim.x + blockIdx.x - first_block;
     if (block < 0 || block >= blocks) {
       return;
     }
@@ -42,7 +42,7 @@ struct Lines {
 
 // Where blocks that split the columns meet.
 struct Meeting {
-  float2* sums;   // [SPLITS][tokens][rows / SIDES]
+  float2* sums;   // [SPLIT_K][tokens][rows / SIDES]
   int* arrivals;  // one for each group of blocks; zero between kernels
 };
 
@@ -182,7 +182,7 @@ struct Block {
     if (threadIdx.x == 0) {
       int* arrivals = meeting.arrivals + blockIdx.z * gridDim.x + blockIdx.x;
       __threadfence();
-      last = atomicAdd(arrivals, 1) == SPLITS - 1;
+      last = atomicAdd(arrivals, 1) == SPLIT_K - 1;
       if (last) {
         __threadfence();
         *arrivals = 0;
@@ -192,12 +192,12 @@ struct Block {
   }
 
   __device__ float2 total(Place place) const {
-    if constexpr (SPLITS == 1) {
+    if constexpr (SPLIT_K == 1) {
       return place.valid ? block_sum(place) : float2{};
     }
     float2 sum = {};
 #pragma unroll
-    for (int split = 0; split < SPLITS; ++split) {
+    for (int split = 0; split < SPLIT_K; ++split) {
       const float2 part = place.valid ? __ldcg(split_sum(split, place)) : float2{};
       sum.x += part.x;
       sum.y += part.y;
@@ -222,8 +222,8 @@ struct Block {
 
   // `wave` blocks run at once.
   __device__ void run(const Lines& upcoming, int wave) const {
-    const int first = SPLITS == 1 ? 0 : blockIdx.y * STAGES / SPLITS;
-    const int stages = SPLITS == 1 ? STAGES : (blockIdx.y + 1) * STAGES / SPLITS - first;
+    const int first = SPLIT_K == 1 ? 0 : blockIdx.y * STAGES / SPLIT_K;
+    const int stages = SPLIT_K == 1 ? STAGES : (blockIdx.y + 1) * STAGES / SPLIT_K - first;
     TileFeed<Part> tile_feed(share, first);
     InputFeed<Part> input_feed(inputs, first_token, tokens, first);
     // Stage i is group i of the copies, except that the tiles asked for before the wait are all in the first.
@@ -283,7 +283,7 @@ struct Block {
       prepare(0, prepared);
     }
     publish(sums);
-    if (SPLITS > 1 && !arrive_last()) {
+    if (SPLIT_K > 1 && !arrive_last()) {
       return;
     }
 #pragma unroll 1

@@ -2,7 +2,7 @@
 //
 // A stage is STAGE_TILES tiles of each strip and the activations of those columns. The warps form ROW_WARPS teams that
 // divide the strips; within a team, warp w multiplies tiles w, w + COLUMN_WARPS, and so on. So the order in which a
-// token's products are summed depends on COLUMN_WARPS and SPLITS, and not on TOKENS or the size of a stage.
+// token's products are summed depends on COLUMN_WARPS and SPLIT_K, and not on TOKENS or the size of a stage.
 #pragma once
 
 constexpr int LINE_BYTES = 128;

@@ -1,6 +1,6 @@
 // Adds up the sums that the splits of gemm/wgmma.cu left, and stores them as one split would have.
 //
-// Parameters: ROWS, SPLITS, Epilogue.
+// Parameters: ROWS, SPLIT_K, Epilogue.
 // Grid: (tokens, strips / THREADS).
 
 #include "gemm/strip_stores.cuh"
@@ -16,7 +16,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   Vector top = {};
   Vector bottom = {};
 #pragma unroll
-  for (int split = 0; split < SPLITS; ++split) {
+  for (int split = 0; split < SPLIT_K; ++split) {
     const float* own = sums + u64(split * gridDim.x + blockIdx.x) * ROWS + strip * TILE_ROWS;
     top = top + Vector::load(own);
     bottom = bottom + Vector::load(own + SIDE_ROWS);

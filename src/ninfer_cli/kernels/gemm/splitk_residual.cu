@@ -1,6 +1,6 @@
 // Adds the sums that the splits of gemm/wgmma.cu left to the stream, and normalises it for the next projection.
 //
-// Parameters: WIDTH, SPLITS.
+// Parameters: WIDTH, SPLIT_K.
 // Grid: (tokens).
 
 #include "gemm/swizzled_inputs.cuh"
@@ -17,7 +17,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   row.load(residual + row_start);
   row.each([&](Vector& value, int column) {
 #pragma unroll
-    for (int split = 0; split < SPLITS; ++split) {
+    for (int split = 0; split < SPLIT_K; ++split) {
       value = value + Vector::load(sums + u64(split) * gridDim.x * WIDTH + row_start + column);
     }
   });

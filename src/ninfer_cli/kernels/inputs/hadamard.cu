@@ -1,6 +1,6 @@
-// output = Had(signs * input) on each block of 1024 values, or with UNDO its inverse, signs * Had(input).
+// output = Had(signs * input) on each block of 1024 values, or with INVERSE its inverse, signs * Had(input).
 //
-// Parameters: Value (bf16 or float), UNDO, CODE_BITS (if not 0, the output is also written as for inputs/int8.cu).
+// Parameters: Value (bf16 or float), INVERSE, CODE_BITS (if not 0, the output is also written as for inputs/int8.cu).
 // Grid: (tokens, width / 1024).
 //
 // In a decode step only latency counts, so warps share nothing. Each loads all four quarters of the block, and adds
@@ -26,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 #pragma unroll
   for (int quarter = 0; quarter < QUARTERS; ++quarter) {
     const float gain = __popc(quarter & warp_index()) % 2 ? -QUARTERS_GAIN : QUARTERS_GAIN;
-    if constexpr (UNDO) {
+    if constexpr (INVERSE) {
       factors[quarter] = Vector{}.map([&](float) { return gain; });
     } else {
       factors[quarter] = Vector::load(signs + first_column + quarter * QUARTER) * gain;
@@ -45,7 +45,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     }
   }
   Vector rotated = hadamard<QUARTER>(sum);
-  if constexpr (UNDO) {
+  if constexpr (INVERSE) {
     rotated = rotated * Vector::load(signs + own_column);
   }
   rotated.store(output + u64(blockIdx.x) * gridDim.y * BLOCK + own_column);

@@ -28,11 +28,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   const u8* expert = bank + u64(choice.expert) * expert_bytes;
   const Outputs outputs = {residual, Weights::ROWS, factor, normed, squares};
   const Place place = {token, strip, lane_index() % SIDE_ROWS, threadIdx.x < SIDE_ROWS};
-  AddToStream::Prepared before;
+  AddResidual::Prepared before;
   auto ready = [&] {
     pdl_wait();
     pdl_launch_dependents();  // no sooner, or its weights would compete with the experts'
-    before = AddToStream::prepare(outputs, place);
+    before = AddResidual::prepare(outputs, place);
   };
 
   Room& room = shared.rooms[warp_index()];
@@ -52,6 +52,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
       sums[0] += shared.sums[warp][place.g].x;
       sums[1] += shared.sums[warp][place.g].y;
     }
-    AddToStream::finish(outputs, place, before, sums);
+    AddResidual::finish(outputs, place, before, sums);
   }
 }

@@ -1,6 +1,6 @@
 // Scales the sums of an 8-bit product by their token and row, and does with them what an epilogue of gemm/mma.cu would.
 //
-// Parameters: Codec, Epilogue (StoreBf16, StoreSwiglu or AddToStream, which here only adds).
+// Parameters: Codec, Epilogue (StoreBf16, StoreSwiglu or AddResidual, which here only adds).
 // Grid: (runs of a row of the output / THREADS, tokens).
 
 #include "w8a8/codecs.cuh"
@@ -24,7 +24,7 @@ __device__ inline void finish(StoreSwiglu, const ScaledSums& sums, int column, v
   (gates * sums.from(SIDES * column + SIDE_ROWS)).store(static_cast<bf16*>(output) + at);
 }
 
-__device__ inline void finish(AddToStream, const ScaledSums& sums, int column, void* output, u64 at) {
+__device__ inline void finish(AddResidual, const ScaledSums& sums, int column, void* output, u64 at) {
   const Vector added = sums.from(column);
   Vector total = Vector::load(static_cast<float*>(output) + at);
 #pragma unroll

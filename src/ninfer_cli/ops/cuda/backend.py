@@ -8,7 +8,7 @@ import numpy as np
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import NULL, Bytes, Device, Pointer, host_buffer
 from ninfer_cli.ops.batch import Batch, Limits, Logprobs, Sampling, Span, has_pictures
-from ninfer_cli.ops.cuda.gemm.configs.large_m import BLOCK_TOKENS
+from ninfer_cli.ops.cuda.gemm.configs.large_m import MEDIUM_TILE_M
 from ninfer_cli.ops.cuda.gemm.launch import Hidden
 from ninfer_cli.ops.cuda.layers import CudaLayers
 from ninfer_cli.ops.cuda.runtime.dispatch import Table
@@ -21,7 +21,7 @@ from ninfer_cli.ops.cuda.weights.layout import Matrix
 from ninfer_cli.ops.drafting import Drafter
 from ninfer_cli.ops.protocol import Baseline, Floats, MemoryPlan, Model, Scores, Share
 
-LOGITS_ROWS = BLOCK_TOKENS
+LOGITS_ROWS = MEDIUM_TILE_M
 """`logits` goes through the head this many rows at a time."""
 
 
@@ -55,7 +55,7 @@ class CudaBackend(CudaLayers):
                     self._pass = Inputs.at(NULL, shape)
                     self._launch_drafter(streams[0].rows(0, shape.tokens), count)
             # Slices of logits take the room that the layers' projections need anyway.
-            self._scorer = Scorer(workspace, self._projections, model.head, workspace.room("projected"))
+            self._scorer = Scorer(workspace, self._gemms, model.head, workspace.room("projected"))
             for hidden in streams:
                 self._scorer.dry_run(hidden)
         return self.memory
@@ -108,7 +108,7 @@ class CudaBackend(CudaLayers):
         logits = np.empty((hidden.normed.tokens, head.shape.rows), np.float32)
         for first in range(0, len(logits), LOGITS_ROWS):
             rows = logits[first : first + LOGITS_ROWS]
-            self.device.download(rows.view(np.uint8), self._projections.logits(hidden, head, first, len(rows)))
+            self.device.download(rows.view(np.uint8), self._gemms.logits(hidden, head, first, len(rows)))
         self.device.mark()()
         return logits[:, : head.outputs[0][1]]
 
@@ -129,7 +129,7 @@ class CudaBackend(CudaLayers):
         self._pass = Inputs.at(NULL, shape)
         hidden = self._launch_pass((), NULL, shape, self._arrival((), shape))
         self._sampler.weigh(self._pass)
-        self._projections.logits(hidden, self._model.head, 0, min(shape.tokens, LOGITS_ROWS))
+        self._gemms.logits(hidden, self._model.head, 0, min(shape.tokens, LOGITS_ROWS))
         if self._drafter is not None:
             for count in {0, max_drafts(self.workspace.limits, shape)}:
                 self._launch_drafter(hidden, count)
@@ -146,8 +146,8 @@ class CudaBackend(CudaLayers):
         hidden = drawn = self._forward(batch, inputs, shape, arrived)
         if shape.draws:
             if shape.draws < shape.tokens:
-                drawn = self._projections.select(hidden, self._inputs.drawn_rows, shape.draws)
-            self._sampler.draw(self._inputs, self._projections.logits(drawn, self._model.head, 0, shape.draws))
+                drawn = self._gemms.select(hidden, self._inputs.drawn_rows, shape.draws)
+            self._sampler.draw(self._inputs, self._gemms.logits(drawn, self._model.head, 0, shape.draws))
         return hidden
 
     def _launch_drafter(self, hidden: Hidden, count: int) -> None:

@@ -15,7 +15,7 @@ from ninfer_cli.ops.cuda.runtime.graphs import Graphs
 from ninfer_cli.ops.cuda.runtime.inputs import Inputs, PassShape
 from ninfer_cli.ops.cuda.runtime.staging import Mailbox
 from ninfer_cli.ops.cuda.vision import CudaTower
-from ninfer_cli.ops.cuda.weights.loader import Loader
+from ninfer_cli.ops.cuda.weights.loader import WeightLoader
 from ninfer_cli.ops.protocol import MemoryPlan, Model
 from ninfer_cli.ops.stale_bytes import clear_stale
 from ninfer_cli.ops.vision import Tower, TowerWeights
@@ -25,7 +25,7 @@ Result = TypeVar("Result")
 
 class CudaLayers(CudaDraftOps):
     _model: Model
-    _loader: Loader
+    _loader: WeightLoader
     _mailbox: Mailbox
     _copier: copier.Copier
     _committer: DeltaCommitter
@@ -48,7 +48,7 @@ class CudaLayers(CudaDraftOps):
     def adopt(self, model: Model) -> None:
         """Once everything is declared, and before its passes are rehearsed."""
         self._model = model
-        self._loader = Loader(list(self._matrices.values()))
+        self._loader = WeightLoader(list(self._matrices.values()))
         self._committer = DeltaCommitter(self.workspace, self._delta_layers)
         with self.workspace.dry_run():
             self._staging()

@@ -7,12 +7,12 @@ from ninfer_cli.gpu.device import Device
 from ninfer_cli.ops.batch import Batch, Limits
 from ninfer_cli.ops.cuda.attention.launch import AttentionLayer
 from ninfer_cli.ops.cuda.delta import DeltaLayer
-from ninfer_cli.ops.cuda.gemm.configs.select import NARROW_TOKENS
+from ninfer_cli.ops.cuda.gemm.configs.select import MAX_SMALL_M
 from ninfer_cli.ops.cuda.gemm.fp4 import has_fp4, suits_fp4
-from ninfer_cli.ops.cuda.gemm.launch import Hidden, Norm, Projections
-from ninfer_cli.ops.cuda.gemm.tiling import SLIM_BITS, main_segment
-from ninfer_cli.ops.cuda.gemm.transforms import on_one_input
-from ninfer_cli.ops.cuda.moe.launch import Bank, MoeLayer, MoeWeights
+from ninfer_cli.ops.cuda.gemm.launch import GemmLauncher, Hidden, Norm
+from ninfer_cli.ops.cuda.gemm.tiling import MIN_CODE_BITS, main_segment
+from ninfer_cli.ops.cuda.gemm.transforms import unify_transforms
+from ninfer_cli.ops.cuda.moe.launch import ExpertWeights, MoeLayer, MoeWeights
 from ninfer_cli.ops.cuda.runtime.dispatch import Routes, Table
 from ninfer_cli.ops.cuda.runtime.inputs import Inputs
 from ninfer_cli.ops.cuda.runtime.workspace import Rows, Workspace
@@ -33,7 +33,7 @@ class CudaOps:
         self.device = device
         self.routes = Routes(device.card, routes)
         self.workspace = Workspace(device, limits)
-        self._projections = Projections(self.workspace, self.routes)
+        self._gemms = GemmLauncher(self.workspace, self.routes)
         self._matrices: dict[Hashable, Matrix] = {}
         self._delta_layers: list[DeltaLayer] = []
 
@@ -57,8 +57,8 @@ class CudaOps:
     def moe_layer(self, moe: Moe) -> MoeLayer:
         weights = MoeWeights(
             router=self.matrix(moe.router, moe.shared_score),
-            ups=Bank.of([matrices.pair(expert.gate, expert.up) for expert in moe.experts]),
-            downs=Bank.of([matrices.stack([expert.down]) for expert in moe.experts]),
+            ups=ExpertWeights.of([matrices.pair(expert.gate, expert.up) for expert in moe.experts]),
+            downs=ExpertWeights.of([matrices.stack([expert.down]) for expert in moe.experts]),
             shared_up=self.gated_matrix(moe.shared.gate, moe.shared.up),
             shared_down=self.matrix(moe.shared.down),
             top=moe.top,
@@ -66,19 +66,19 @@ class CudaOps:
         for bank in (weights.ups, weights.downs):
             bank.matrix.buffer = self.workspace.weights(bank.matrix.shape.size)
             self._matrices[bank] = bank.matrix
-        return MoeLayer(self.workspace, self.routes, self._projections, weights)
+        return MoeLayer(self.workspace, self.routes, self._gemms, weights)
 
     def embed(self, batch: Batch, table: Matrix, norm: Norm) -> Hidden:
-        return self._projections.embed(batch, self._inputs, upcoming_of(self.workspace).pointer, table, norm)
+        return self._gemms.embed(batch, self._inputs, upcoming_of(self.workspace).pointer, table, norm)
 
     def project(self, hidden: Hidden, matrix: Matrix) -> list[Rows]:
-        return self._projections.project(hidden, matrix)
+        return self._gemms.project(hidden, matrix)
 
     def swiglu(self, hidden: Hidden, matrix: Matrix) -> Rows:
-        return self._projections.swiglu(hidden, matrix)
+        return self._gemms.swiglu(hidden, matrix)
 
     def add_projection(self, hidden: Hidden, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
-        return self._projections.add_projection(hidden, rows, matrix, norm)
+        return self._gemms.add_projection(hidden, rows, matrix, norm)
 
     def add_moe(self, hidden: Hidden, layer: MoeLayer, norm: Norm) -> Hidden:
         return layer.add(hidden, norm)
@@ -94,25 +94,25 @@ class CudaOps:
         return layer.advance(self._inputs, query, z, a, b)
 
     def _keep(self, parameters: Sequence[Parameter], lay_out: Callable[[list[Parameter]], Matrix]) -> Matrix:
-        stored, transform = on_one_input(parameters)
+        stored, transform = unify_transforms(parameters)
         matrix = lay_out(stored)
         key = (matrix.shape, *parameters)
         if key not in self._matrices:
             wish = self.workspace.limits.prefill_a8
-            matrix.narrow = all(parameter.allows_a8 for parameter in parameters) if wish is None else wish
-            matrix.integers_from = self._integers_from(matrix, parameters[0])
+            matrix.w8a8 = all(parameter.allows_a8 for parameter in parameters) if wish is None else wish
+            matrix.int8_min_tokens = self._int8_min_tokens(matrix, parameters[0])
             matrix.fp4 = self.workspace.limits.prefill_a4 and has_fp4(self.device.card) and suits_fp4(matrix.shape)
             matrix.transform = transform
-            self._projections.transforms.declare(transform)
+            self._gemms.transforms.declare(transform)
             matrix.buffer = self.workspace.weights(matrix.shape.size)
             self._matrices[key] = matrix
         return self._matrices[key]
 
-    def _integers_from(self, matrix: Matrix, first: Parameter) -> int | None:
+    def _int8_min_tokens(self, matrix: Matrix, first: Parameter) -> int | None:
         """Decoding the slimmest codes is what bounds even one token. Others wait for memory until a pass is wide."""
         bits = CODE_BITS.get(main_segment(matrix.shape).format)
         if bits is None or not self.device.card.has_bf16:
             return None
-        if bits == SLIM_BITS and matrix.narrow:
+        if bits == MIN_CODE_BITS and matrix.w8a8:
             return 1
-        return NARROW_TOKENS + 1 if self.workspace.limits.mlp_a8_decode and "/mlp/" in first.name else None
+        return MAX_SMALL_M + 1 if self.workspace.limits.mlp_a8_decode and "/mlp/" in first.name else None

@@ -7,8 +7,8 @@ from itertools import pairwise
 import numpy as np
 
 from ninfer_cli.gpu.device import NULL, Bytes, Kernel, Pointer
-from ninfer_cli.ops.cuda.gemm.configs.select import LIBRARY_PAST, STEPS
-from ninfer_cli.ops.cuda.gemm.launch import Hidden, Projections
+from ninfer_cli.ops.cuda.gemm.configs.select import CUBLAS_ABOVE, M_SUB_BUCKETS
+from ninfer_cli.ops.cuda.gemm.launch import GemmLauncher, Hidden
 from ninfer_cli.ops.cuda.runtime.inputs import INT
 from ninfer_cli.ops.cuda.runtime.staging import ROW_SCORE
 from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, WARP, Workspace, ceil_div
@@ -39,14 +39,14 @@ class _Slice:
 
 
 class Scorer:
-    def __init__(self, workspace: Workspace, projections: Projections, head: Matrix, room: int) -> None:
+    def __init__(self, workspace: Workspace, gemms: GemmLauncher, head: Matrix, room: int) -> None:
         """`room` is the bytes that a slice of logits may take at no cost."""
         public = workspace.limits.tokenizer_size
         tokens = workspace.limits.pass_tokens
-        least = LIBRARY_PAST if tokens >= WIDE_SLICES_FROM else 0
+        least = CUBLAS_ABOVE if tokens >= WIDE_SLICES_FROM else 0
         self.slice_rows = min(max(room // (head.shape.rows * FP32_BYTES), least), tokens)
         self._workspace = workspace
-        self._projections = projections
+        self._gemms = gemms
         self._head = head
         shared_bytes = WARPS * (RANK_BYTES + FP32_BYTES)
         self._targets = Kernel.of("score/targets", WARPS * WARP, shared_bytes, TOKENIZER_SIZE=public)
@@ -59,7 +59,7 @@ class Scorer:
 
     def dry_run(self, hidden: Hidden) -> None:
         """The largest slice of each of the head's routes."""
-        for count in dict.fromkeys(min(step, self.slice_rows, hidden.normed.tokens) for step in STEPS):
+        for count in dict.fromkeys(min(step, self.slice_rows, hidden.normed.tokens) for step in M_SUB_BUCKETS):
             scored = self._score_slice(ScoredRows(hidden, NULL), 0, count)
             self._diverge(scored, scored, count)
 
@@ -80,7 +80,7 @@ class Scorer:
         self._workspace.device.mark()()
 
     def _score_slice(self, rows: ScoredRows, first: int, count: int) -> _Slice:
-        logits, stride = self._projections.logits(rows.hidden, self._head, first, count), self._head.shape.rows
+        logits, stride = self._gemms.logits(rows.hidden, self._head, first, count), self._head.shape.rows
         scores = self.results + first * ROW_SCORE.itemsize
         self._workspace.launch(self._targets, (count, 1, 1), logits, stride, rows.targets + first * INT.size, scores)
         return _Slice(logits, stride, scores)

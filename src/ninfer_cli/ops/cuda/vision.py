@@ -12,14 +12,14 @@ from ninfer_cli.gpu.device import NULL, Argument, Bytes, Kernel, Pointer
 from ninfer_cli.ops.batch import PAGE_TOKENS, Limits
 from ninfer_cli.ops.cuda.attention.configs import MAX_DECODE_TOKENS, AttentionShape
 from ninfer_cli.ops.cuda.attention.launch import HEAD_ALIGNMENT, MAX_HEAD_SIZE, FlashAttention
-from ninfer_cli.ops.cuda.gemm.epilogues import STORE_BF16
-from ninfer_cli.ops.cuda.gemm.launch import Hidden, Norm, Projections
+from ninfer_cli.ops.cuda.gemm.launch import GemmLauncher, Hidden, Norm
+from ninfer_cli.ops.cuda.gemm.tiling import STORE_BF16
 from ninfer_cli.ops.cuda.runtime.dispatch import Routes, WidestRoutes
 from ninfer_cli.ops.cuda.runtime.inputs import REACH, SPAN, Inputs, PassShape
 from ninfer_cli.ops.cuda.runtime.overlay import Overlay
 from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, VECTOR, WARP, Buffer, Rows, Workspace, ceil_div
 from ninfer_cli.ops.cuda.weights import layout as matrices
-from ninfer_cli.ops.cuda.weights.loader import Loader
+from ninfer_cli.ops.cuda.weights.loader import WeightLoader
 from ninfer_cli.ops.protocol import Floats
 from ninfer_cli.ops.vision import LayerNorm, Linear, Mlp, TowerWeights
 
@@ -69,7 +69,7 @@ class CudaTower:
         self._weights = weights
         self._workspace = workspace = Overlay(lender, Limits(max_patches, 1, 1))
         routes = Routes(lender.card)
-        self._projections = Projections(workspace, WidestRoutes(lender.card))
+        self._gemms = GemmLauncher(workspace, WidestRoutes(lender.card))
         self._geometry = AttentionShape(weights.heads, weights.heads, round_up(size, HEAD_ALIGNMENT), causal=False)
         self._attender = FlashAttention(workspace, routes, self._geometry)
         self._pages = workspace.constant(np.arange(ceil_div(max_patches, PAGE_TOKENS), dtype=np.int32))
@@ -81,7 +81,9 @@ class CudaTower:
         ]
         self._merger = _Mlp(workspace, weights.merger)
         inner = [each for _, inputs, output, mlp in self._blocks for each in (inputs, output, mlp.up, mlp.down)]
-        self._loader = Loader([each.matrix for each in (self._embedding, *inner, self._merger.up, self._merger.down)])
+        self._loader = WeightLoader(
+            [each.matrix for each in (self._embedding, *inner, self._merger.up, self._merger.down)]
+        )
         with workspace.dry_run():
             self._staging()
             for tokens in (1, max_tokens):  # The smallest splits its keys if any does.
@@ -190,7 +192,7 @@ class CudaTower:
         """Without the bias, which the result's reader adds."""
         matrix = linear.matrix
         output = self._workspace.rows(buffer, rows.tokens, matrix.shape.rows)
-        self._projections.store(Hidden(NULL, NO_NORM, rows), matrix, STORE_BF16, output.pointer)
+        self._gemms.store(Hidden(NULL, NO_NORM, rows), matrix, STORE_BF16, output.pointer)
         return Rows(output.pointer, rows.tokens, sum(matrix.outputs[-1]), output.stride)
 
     def _residual(self, patches: int) -> Pointer:

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from ninfer_cli.artifact.quant.formats import Q4
-from ninfer_cli.ops.cuda.gemm.configs.large_m import LARGE_TOKENS
-from ninfer_cli.ops.cuda.gemm.configs.select import BANDS, NARROW_TOKENS, Projection
+from ninfer_cli.ops.cuda.gemm.configs.large_m import LARGE_TILE_M
+from ninfer_cli.ops.cuda.gemm.configs.select import M_BUCKETS, MAX_SMALL_M, GemmOperation
 from ninfer_cli.ops.cuda.weights import layout as matrices
 from tests.emulator import EmulatedDevice
 from tests.ops.cuda.support.devices import WatchedDevice, card
@@ -21,7 +21,7 @@ COLUMNS = 3152
 """Enough to go round the rings and to be split, with a quarter of a tile left over."""
 ROWS = {"flat": 7 * 16 - 5, "tall": 19 * 16 - 5}
 """On `CARD` these are offered the largest forms of their kind, and leave the last block short."""
-SIGNS = np.random.default_rng(0).choice([-1, 1], (LARGE_TOKENS, COLUMNS))
+SIGNS = np.random.default_rng(0).choice([-1, 1], (LARGE_TILE_M, COLUMNS))
 """The embedding. Its rows have a root mean square of 1, so the norm only multiplies them by `FACTOR`."""
 FACTOR = to_bf16(np.random.default_rng(1).lognormal(0, 2, COLUMNS))
 
@@ -33,7 +33,7 @@ def weights(kind):
 
 def candidate_logits(kind, band, tokens):
     """For each candidate, the fp32 products of the first tokens, which must be right."""
-    operation = Projection(matrices.stack([weights(kind)]).shape)
+    operation = GemmOperation(matrices.stack([weights(kind)]).shape)
     inputs, decoded = SIGNS[:tokens] * FACTOR.astype(np.float64), weights(kind).decode().astype(np.float64)
     expected, bound = inputs @ decoded.T, FP32_SLACK * np.abs(inputs) @ np.abs(decoded).T
     results = {}
@@ -53,9 +53,9 @@ def candidate_logits(kind, band, tokens):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ROWS)
 def test_narrow_candidates_are_right_and_give_a_token_the_same_bits(kind):
-    widths = {band: max(band - 3, 1) for band in BANDS if band <= NARROW_TOKENS}
+    widths = {band: max(band - 3, 1) for band in M_BUCKETS if band <= MAX_SMALL_M}
     results = {band: candidate_logits(kind, band, tokens) for band, tokens in widths.items()}
-    widest, *_ = results[NARROW_TOKENS].values()
+    widest, *_ = results[MAX_SMALL_M].values()
     for band, candidates in results.items():
         assert len(candidates) > 1
         for name, logits in candidates.items():

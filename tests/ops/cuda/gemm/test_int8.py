@@ -126,7 +126,7 @@ def test_who_takes_the_route():
     ternary, plain, unquantised = (any_matrix(format, 16, 128, random) for format in (T2, Q4, BF16))
 
     def fewest_tokens(parameter, on=H100, **limits):
-        return Probe(DryDevice(on), 1, **limits).ops.matrix(parameter).integers_from
+        return Probe(DryDevice(on), 1, **limits).ops.matrix(parameter).int8_min_tokens
 
     assert fewest_tokens(ternary, prefill_a8=None) is None
     assert fewest_tokens(replace(ternary, allows_a8=True), prefill_a8=None) == 1

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from ninfer_cli.artifact.quant.formats import BF16, Q4, Q5, Q6, Q8
-from ninfer_cli.ops.cuda.gemm.configs.select import LIBRARY, Projection
+from ninfer_cli.ops.cuda.gemm.configs.select import CUBLAS, GemmOperation
 from ninfer_cli.ops.cuda.weights.layout import stack
 from tests.ops.cuda.support.devices import H100, DryDevice
 from tests.ops.cuda.support.layer import Layer, matrices
@@ -40,7 +40,7 @@ def test_8_bits_are_for_matrices_whose_every_parameter_allows_them_unless_asked(
     lenient = replace(other, allows_a8=True)
     for wish, expected in (None, [False, True, False]), (True, [True] * 3), (False, [False] * 3):
         ops = Probe(DryDevice(H100), 1, prefill_a8=wish).ops
-        assert [ops.matrix(*group).narrow for group in ([strict], [lenient], [strict, lenient])] == expected
+        assert [ops.matrix(*group).w8a8 for group in ([strict], [lenient], [strict, lenient])] == expected
 
 
 @pytest.mark.slow
@@ -98,7 +98,7 @@ def test_a_direct_product_may_read_a_stream_that_the_library_has_read(hardware):
     device, fused = hardware.open(), matrices(208, (Q4, 48))
     if not device.card.has_bf16:
         pytest.skip("a card without bf16 calls no library")
-    routes = {Projection(stack(fused).shape).key: [(64, LIBRARY)]}
+    routes = {GemmOperation(stack(fused).shape).key: [(64, CUBLAS)]}
     gated = matrices(208, (Q4, 136), (Q4, 136))
     Layer(device, *matrices(136, (Q5, 208)), fused=fused, gated=gated, sizes=(30,), routes=routes).check(64)
     assert device.gemms == 1

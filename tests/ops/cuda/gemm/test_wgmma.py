@@ -7,10 +7,10 @@ import pytest
 from ninfer_cli.artifact.quant.formats import BF16, Q4, Q5, Q6, Q8
 from ninfer_cli.ops.cuda.gemm.configs import select as projection_routes
 from ninfer_cli.ops.cuda.gemm.configs import wgmma as hopper_routes
-from ninfer_cli.ops.cuda.gemm.configs.select import Projection, fitted
+from ninfer_cli.ops.cuda.gemm.configs.select import GemmOperation, shrink_tile_m
 from ninfer_cli.ops.cuda.gemm.configs.wgmma import FORMS, hopper_tilings
 from ninfer_cli.ops.cuda.runtime.dispatch import Routes
-from ninfer_cli.ops.cuda.weights.layout import Segment, Shape
+from ninfer_cli.ops.cuda.weights.layout import MatrixShape, Segment
 from tests.ops.cuda.support.devices import H100
 from tests.ops.cuda.support.layer import Layer, matrices
 
@@ -83,7 +83,7 @@ def test_every_store_and_mixed_formats(hopper, monkeypatch, tokens, splits):
 
 
 def test_only_large_matrices_on_hopper_take_it():
-    large, small, ragged = (Shape(columns, (Segment(Q6, 320),)) for columns in (6144, 1024, 6144 + 8))
+    large, small, ragged = (MatrixShape(columns, (Segment(Q6, 320),)) for columns in (6144, 1024, 6144 + 8))
     assert hopper_tilings(H100, large, 64)
     assert not hopper_tilings(H100, large, 16), "drafts must give the bits of a single token"
     assert not hopper_tilings(H100, small, 64)
@@ -93,15 +93,15 @@ def test_only_large_matrices_on_hopper_take_it():
 
 
 def test_the_widest_bands_take_the_blocks_that_an_h100_ran_fastest():
-    swiglu = Projection(Shape(5120, (Segment(Q4, 2176),), paired=True))
+    swiglu = GemmOperation(MatrixShape(5120, (Segment(Q4, 2176),), paired=True))
     defaults = {band: next(iter(swiglu.candidates(H100, band).values())) for band in (512, 1024)}
     assert defaults[512].name == "wgmma-n256-g3-t2-b1-s1"
     assert defaults[1024].name == "wgmma-n256-g2-t2-b1-s1"
-    assert fitted(H100, defaults[1024], 896).form.tokens == 224
+    assert shrink_tile_m(H100, defaults[1024], 896).form.tokens == 224
 
 
 def test_a_profile_can_give_1024_tokens_to_cublas_and_leave_513_with_wgmma():
-    down = Projection(Shape(17408, (Segment(Q5, 320),)))
+    down = GemmOperation(MatrixShape(17408, (Segment(Q5, 320),)))
     routes = Routes(H100, {down.key: [(768, ""), (1024, "cublas")]})
     assert routes.pick(down, 513).name.startswith("wgmma")
     assert routes.pick(down, 1024) is None

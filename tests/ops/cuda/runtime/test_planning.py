@@ -5,7 +5,7 @@ import pytest
 
 from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.ops.batch import Limits, Sampling, Span
-from ninfer_cli.ops.cuda.gemm.configs.select import STEPS
+from ninfer_cli.ops.cuda.gemm.configs.select import M_SUB_BUCKETS
 from tests.emulator.device import MAX_GRID
 from tests.ops.cuda.support.devices import DryDevice, card
 from tests.ops.cuda.support.dry_models import qwen_27b, smollm2, start_dry
@@ -44,7 +44,7 @@ def test_no_pass_needs_what_was_not_rehearsed(model, card, pass_tokens, slots):
         backend.open_slot(slot, Sampling())
 
     random = np.random.default_rng(1)
-    for lengths in pass_lengths(limits, (*STEPS, slots, pass_tokens)):
+    for lengths in pass_lengths(limits, (*M_SUB_BUCKETS, slots, pass_tokens)):
         for draws in {len(lengths), int(random.integers(len(lengths)))}:
             batch = [Span([0] * length, 0, slot, pages, slot < draws) for slot, length in enumerate(lengths)]
             assert len(backend.submit(batch)()) == draws

@@ -6,7 +6,7 @@ from ninfer_cli.gpu.device import Card
 from ninfer_cli.gpu.tiers import HOPPER, VOLTA
 from ninfer_cli.ops.batch import MAX_DRAFTS, PAGE_TOKENS
 from ninfer_cli.ops.cuda.attention.codecs import CODECS, OPERANDS, Codec
-from ninfer_cli.ops.cuda.gemm.configs.wgmma import GROUP_WARPS, SPARE_BYTES
+from ninfer_cli.ops.cuda.gemm.configs.wgmma import SMEM_OVERHEAD_BYTES, WARPGROUP_WARPS
 from ninfer_cli.ops.cuda.runtime.dispatch import ANY_WIDTH
 from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, VECTOR, WARP, ceil_div
 
@@ -61,7 +61,7 @@ class AttentionSchedule:
 
     @property
     def threads(self) -> int:
-        return (self.warps_m * self.warps_n + self.wgmma * GROUP_WARPS) * WARP
+        return (self.warps_m * self.warps_n + self.wgmma * WARPGROUP_WARPS) * WARP
 
     @property
     def name(self) -> str:
@@ -136,7 +136,9 @@ class AttentionOperation:
 def shared_bytes_of(geometry: AttentionShape, schedule: AttentionSchedule) -> int:
     head_size = geometry.head_size
     if schedule.wgmma:
-        return (schedule.warps_m * MMA_ROWS + schedule.stages * schedule.block_n) * head_size * BF16_BYTES + SPARE_BYTES
+        return (
+            schedule.warps_m * MMA_ROWS + schedule.stages * schedule.block_n
+        ) * head_size * BF16_BYTES + SMEM_OVERHEAD_BYTES
     slot = geometry.codec.tile_bytes(head_size, schedule.block_n)
     being_read = OPERANDS.tile_bytes(head_size, schedule.block_n) if schedule.warps_n == 1 else slot
     ring = (schedule.stages - 1) * slot + being_read

@@ -10,8 +10,8 @@ from ninfer_cli.gpu.device import NULL, Argument, Kernel, Pointer
 from ninfer_cli.ops.batch import LAST_SAMPLED, Batch
 from ninfer_cli.ops.cuda.attention.launch import AttentionLayer
 from ninfer_cli.ops.cuda.draft.proposals import DraftHead, Proposer
-from ninfer_cli.ops.cuda.gemm.epilogues import STORE_BF16, STORE_BRANCH
 from ninfer_cli.ops.cuda.gemm.launch import THREADS, Hidden, Norm
+from ninfer_cli.ops.cuda.gemm.tiling import STORE_BF16, STORE_FP32_NO_NORM
 from ninfer_cli.ops.cuda.ops import CudaOps
 from ninfer_cli.ops.cuda.runtime.inputs import Inputs, PassShape
 from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, TRANSIENT, WARP, Buffer, Rows
@@ -66,7 +66,7 @@ class CudaDraftOps(CudaOps):
         workspace, tokens, width = self.workspace, self._inputs.shape.tokens, hidden.normed.width
         embedded = workspace.scratch(TRANSIENT, tokens * width * FP32_BYTES)
         upcoming = self._sampler.upcoming
-        self._projections.look_up(table, self._inputs.tokens, tokens, upcoming, embedded, following=True, overlap=False)
+        self._gemms.look_up(table, self._inputs.tokens, tokens, upcoming, embedded, following=True, overlap=False)
         pairs = workspace.rows("mixed", tokens, 2 * width)
         workspace.launch(
             Kernel.of("draft/pair", THREADS, 2 * SUMS_BYTES, WIDTH=width),
@@ -79,7 +79,7 @@ class CudaDraftOps(CudaOps):
     def last_accepted(self, hidden: Hidden) -> Hidden:
         spans = self._pass.shape.drawers
         residual = self.workspace.scratch("draft residual", spans * hidden.normed.width * FP32_BYTES)
-        return self._projections.select(hidden, self._sampler.last_rows, spans, residual)
+        return self._gemms.select(hidden, self._sampler.last_rows, spans, residual)
 
     def keep_features(self, hidden: Hidden, index: int, count: int) -> None:
         tokens, width = hidden.normed.tokens, hidden.normed.width
@@ -90,15 +90,15 @@ class CudaDraftOps(CudaOps):
 
     def project_features(self, matrix: Matrix, norm: Norm) -> Hidden:
         features = self.workspace.rows("features", self._pass.shape.tokens, matrix.shape.columns)
-        return self._projections.start_stream(features, matrix, norm)
+        return self._gemms.start_residual(features, matrix, norm)
 
     def append_context(self, batch: Batch, layer: AttentionLayer, key: Rows, value: Rows) -> None:
         layer.prepare(self._inputs, None, key, value)
 
     def convolve(self, batch: Batch, hidden: Hidden, convolution: Convolution) -> Hidden:
-        normed = self._projections.scaled(hidden)
+        normed = self._gemms.scaled(hidden)
         hidden = replace(hidden, normed=normed, squares=None)
-        self._projections.store(hidden, convolution.projection, STORE_BF16, self._additions(convolution).pointer)
+        self._gemms.store(hidden, convolution.projection, STORE_BF16, self._additions(convolution).pointer)
         output = self.workspace.rows("convolved", normed.tokens, normed.width)
         self._convolve(convolution, "bf16", normed.pointer, output, NULL, NULL, 0.0)
         return Hidden(hidden.residual, hidden.norm, output)
@@ -107,7 +107,7 @@ class CudaDraftOps(CudaOps):
         self, batch: Batch, hidden: Hidden, rows: Rows, matrix: Matrix, convolution: Convolution, norm: Norm
     ) -> Hidden:
         branch = self.workspace.scratch("projected", rows.tokens * matrix.shape.rows * FP32_BYTES)
-        self._projections.store(Hidden(NULL, norm, rows), matrix, STORE_BRANCH, branch)
+        self._gemms.store(Hidden(NULL, norm, rows), matrix, STORE_FP32_NO_NORM, branch)
         normed = self.workspace.rows("normed", rows.tokens, hidden.normed.width)
         self._convolve(convolution, "float", branch, normed, hidden.residual, *_arguments(norm))
         return Hidden(hidden.residual, norm, normed)
@@ -120,7 +120,7 @@ class CudaDraftOps(CudaOps):
         self._proposer().chain(hidden, head, selector)
 
     def _proposer(self) -> Proposer:
-        return Proposer(self.workspace, self._projections, self._sampler, self._pass)
+        return Proposer(self.workspace, self._gemms, self._sampler, self._pass)
 
     def _additions(self, convolution: Convolution) -> Rows:
         return self.workspace.rows("additions", self._inputs.shape.tokens, convolution.projection.shape.rows)

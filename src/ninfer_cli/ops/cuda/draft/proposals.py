@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import NULL, Kernel, Pointer
 from ninfer_cli.ops.batch import MAX_DRAFTS
-from ninfer_cli.ops.cuda.gemm.launch import Hidden, Projections
+from ninfer_cli.ops.cuda.gemm.launch import GemmLauncher, Hidden
 from ninfer_cli.ops.cuda.runtime.inputs import TOKEN, Inputs
 from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, VECTOR, WARP, Workspace, ceil_div
 from ninfer_cli.ops.cuda.sampling import DRAW_THREADS, RANK_BYTES, SCORE_WARPS, SLICE, Sampler, ranking_bytes
@@ -38,7 +38,7 @@ class Proposer:
     """For the spans that drew in the model's pass `inputs`."""
 
     workspace: Workspace
-    projections: Projections
+    gemms: GemmLauncher
     sampler: Sampler
     inputs: Inputs
 
@@ -64,10 +64,10 @@ class Proposer:
             *(inputs.drawers, inputs.draws, logits, ranks, head.ids, upcoming, candidates, their_logits),
         )
 
-        [projected] = self.projections.project(hidden, selector.projection)
+        [projected] = self.gemms.project(hidden, selector.projection)
         codes = [workspace.scratch(name, count * rank * FP32_BYTES) for name in ("predecessors", "successors")]
         for table, output in zip((selector.predecessor, selector.successor), codes, strict=True):
-            self.projections.look_up(table, candidates, count, upcoming, output)
+            self.gemms.look_up(table, candidates, count, upcoming, output)
         shared_bytes = (1 + MAX_DRAFTS) * SELECTOR_CANDIDATES * FP32_BYTES
         workspace.launch(
             Kernel.of("draft/chain", SELECTOR_CANDIDATES * WARP, shared_bytes, RANK=rank),
@@ -83,7 +83,7 @@ class Proposer:
     def _rank(self, hidden: Hidden, head: DraftHead) -> tuple[Pointer, Pointer]:
         """The logits, and the best rank of each of their slices."""
         rows = hidden.normed.tokens
-        logits = self.projections.logits(hidden, head.matrix, 0, rows)
+        logits = self.gemms.logits(hidden, head.matrix, 0, rows)
         ranks = self.workspace.scratch("draft ranks", rows * head.slices * RANK_BYTES)
         self.workspace.launch(head.find_slices, (ceil_div(head.slices, SCORE_WARPS), rows, 1), logits, head.ids, ranks)
         return logits, ranks

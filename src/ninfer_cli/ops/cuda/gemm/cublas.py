@@ -5,7 +5,7 @@ from functools import cache
 
 from ninfer_cli.gpu.device import Gemm, Kernel, Pointer
 from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, TRANSIENT, WARP, Rows, Workspace, ceil_div
-from ninfer_cli.ops.cuda.weights.layout import TILE_COLUMNS, TILE_ROWS, Matrix, Shape
+from ninfer_cli.ops.cuda.weights.layout import TILE_COLUMNS, TILE_ROWS, Matrix, MatrixShape
 
 WARPS = 8
 WARP_TILES = 2
@@ -65,5 +65,5 @@ def even_slices(matrix: Matrix, most: int) -> list[Slice]:
 
 
 @cache
-def _kernel(shape: Shape) -> Kernel:
+def _kernel(shape: MatrixShape) -> Kernel:
     return Kernel.of("weights/dequantise", WARPS * WARP, Weights=shape.type_name(), WARP_TILES=WARP_TILES)

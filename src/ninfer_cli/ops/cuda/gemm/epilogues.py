@@ -2,6 +2,6 @@
 
 STORE_BF16 = "StoreBf16"
 STORE_FP32 = "StoreFp32"
-STORE_BRANCH = "StoreBranch"
+STORE_FP32_NO_NORM = "StoreFp32NoNorm"
 STORE_SWIGLU = "StoreSwiglu"
-ADD_TO_STREAM = "AddToStream"
+ADD_RESIDUAL = "AddResidual"

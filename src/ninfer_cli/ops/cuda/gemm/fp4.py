@@ -6,7 +6,7 @@ from ninfer_cli.artifact.quant.formats import NVFP4, round_up
 from ninfer_cli.gpu.device import Card, Kernel
 from ninfer_cli.ops.cuda.gemm.w8a8 import Target
 from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, TRANSIENT, WARP, Rows, Workspace
-from ninfer_cli.ops.cuda.weights.layout import Matrix, Shape
+from ninfer_cli.ops.cuda.weights.layout import Matrix, MatrixShape
 
 FP4_CAPABILITY = 120
 THREADS = 256
@@ -19,7 +19,7 @@ def has_fp4(card: Card) -> bool:
     return card.capability == card.tier == FP4_CAPABILITY
 
 
-def suits_fp4(shape: Shape) -> bool:
+def suits_fp4(shape: MatrixShape) -> bool:
     return [segment.format for segment in shape.segments] == [NVFP4]
 
 
@@ -41,7 +41,7 @@ def multiply_fp4(workspace: Workspace, x: Rows, matrix: Matrix, target: Target) 
 
 
 @cache
-def _kernels(shape: Shape, epilogue: str) -> tuple[Kernel, Kernel, Kernel]:
+def _kernels(shape: MatrixShape, epilogue: str) -> tuple[Kernel, Kernel, Kernel]:
     stage_tiles = 1 if shape.strip_tiles % 2 else 2
     ring = {"TILES": shape.strip_tiles, "STAGE_TILES": stage_tiles, "DEPTH": RING_TILES // stage_tiles}
     ring_bytes = RING_TILES * (BLOCK_STRIPS * WEIGHT_TILE_BYTES + BLOCK_TOKENS // GROUP_TOKENS * TOKEN_TILE_BYTES)

@@ -10,19 +10,29 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import NULL, Argument, Kernel, Pointer
 from ninfer_cli.ops.batch import Batch
 from ninfer_cli.ops.cuda.gemm.configs.select import (
+    CUBLAS_ABOVE,
     LAST_DIRECT_BAND,
-    LIBRARY_PAST,
-    STEPS,
-    Projection,
+    M_SUB_BUCKETS,
+    GemmOperation,
     Route,
-    fitted,
+    shrink_tile_m,
     with_integers,
 )
 from ninfer_cli.ops.cuda.gemm.configs.wgmma import HopperTiling
 from ninfer_cli.ops.cuda.gemm.cublas import slices
-from ninfer_cli.ops.cuda.gemm.epilogues import ADD_TO_STREAM, STORE_BF16, STORE_BRANCH, STORE_FP32, STORE_SWIGLU
 from ninfer_cli.ops.cuda.gemm.fp4 import multiply_fp4
-from ninfer_cli.ops.cuda.gemm.tiling import NO_LINES, Lines, Tiling, byte_tile_bytes, project_kernel
+from ninfer_cli.ops.cuda.gemm.tiling import (
+    ADD_RESIDUAL,
+    NO_LINES,
+    STORE_BF16,
+    STORE_FP32,
+    STORE_FP32_NO_NORM,
+    STORE_SWIGLU,
+    Lines,
+    Tiling,
+    byte_tile_bytes,
+    mma_kernel,
+)
 from ninfer_cli.ops.cuda.gemm.transforms import NO_BYTES, ByteInputs, Transforms
 from ninfer_cli.ops.cuda.gemm.w8a8 import Target, multiply_narrow
 from ninfer_cli.ops.cuda.gemm.wgmma import HopperProducts
@@ -38,7 +48,7 @@ from ninfer_cli.ops.cuda.runtime.workspace import (
     Workspace,
     ceil_div,
 )
-from ninfer_cli.ops.cuda.weights.layout import SIDE_ROWS, TILE_ROWS, Matrix, Shape
+from ninfer_cli.ops.cuda.weights.layout import SIDE_ROWS, TILE_ROWS, Matrix, MatrixShape
 
 THREADS = 256
 """Of the kernels that only move data."""
@@ -64,7 +74,7 @@ class Hidden:
     normed: Rows
     squares: Pointer | None = None
     """If given, `normed` has yet to be divided by the root mean of these. See `kernels/gemm/epilogues.cuh`."""
-    arranged: Pointer | None = None
+    swizzled: Pointer | None = None
     """A copy of `normed` for `gemm/wgmma.cu`."""
 
     def rows(self, first: int, count: int) -> "Hidden":
@@ -74,7 +84,7 @@ class Hidden:
         return Hidden(self.residual + first * width * FP32_BYTES, self.norm, normed, squares)
 
 
-class Projections:
+class GemmLauncher:
     def __init__(self, workspace: Workspace, routes: Routes) -> None:
         self._workspace = workspace
         self._routes = routes
@@ -126,10 +136,10 @@ class Projections:
         self._normalise(hidden.residual, hidden.norm, normed, rows, residual)
         return Hidden(residual, hidden.norm, normed)
 
-    def start_stream(self, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
+    def start_residual(self, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
         """A new stream that holds `matrix rows`."""
         residual = self._workspace.scratch("residual", rows.tokens * matrix.shape.rows * FP32_BYTES)
-        self.store(Hidden(NULL, norm, rows), matrix, STORE_BRANCH, residual)
+        self.store(Hidden(NULL, norm, rows), matrix, STORE_FP32_NO_NORM, residual)
         return self._normalise(residual, norm, self._workspace.rows("normed", rows.tokens, matrix.shape.rows))
 
     def project(self, hidden: Hidden, matrix: Matrix) -> list[Rows]:
@@ -146,13 +156,13 @@ class Projections:
             gate, _ = self.project(hidden, matrix)
             self._gate(gate.pointer, gate.stride, VECTOR, up_offset, output)
         elif isinstance(tiling := self._route(matrix, tokens), HopperTiling):
-            inputs = self._arranged(self.scaled(hidden), hidden.arranged, matrix)
-            arranged = self._hopper.room("mixed", output)
-            self._hopper.store(inputs, tokens, matrix, tiling, STORE_SWIGLU, output.pointer, width, arranged)
-            return replace(output, arranged=arranged)
+            inputs = self._swizzled(self.scaled(hidden), hidden.swizzled, matrix)
+            swizzled = self._hopper.room("mixed", output)
+            self._hopper.store(inputs, tokens, matrix, tiling, STORE_SWIGLU, output.pointer, width, swizzled)
+            return replace(output, swizzled=swizzled)
         elif tiling:
             self._from_stream(hidden, matrix, tiling, STORE_SWIGLU, output.pointer, output.stride)
-        elif matrix.narrow or matrix.fp4:
+        elif matrix.w8a8 or matrix.fp4:
             self._narrow(self.scaled(hidden), matrix, Target(STORE_SWIGLU, output.pointer, width, BF16_BYTES))
         else:
             normed = self.transforms.apply(matrix.transform, self.scaled(hidden))
@@ -166,15 +176,15 @@ class Projections:
     def add_projection(self, hidden: Hidden, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
         normed, tiling = hidden.normed, self._route(matrix, rows.tokens)
         if tiling is None:
-            self._by_library(rows, matrix, hidden.residual, ADD_TO_STREAM)
+            self._by_library(rows, matrix, hidden.residual, ADD_RESIDUAL)
             return self._normalise(hidden.residual, norm, normed)
         if isinstance(tiling, HopperTiling):
-            inputs = self._arranged(rows, rows.arranged, matrix)
-            arranged = self._hopper.add(inputs, matrix, tiling, hidden.residual, norm.factor.pointer, norm.eps, normed)
-            return Hidden(hidden.residual, norm, normed, arranged=arranged)
+            inputs = self._swizzled(rows, rows.swizzled, matrix)
+            swizzled = self._hopper.add(inputs, matrix, tiling, hidden.residual, norm.factor.pointer, norm.eps, normed)
+            return Hidden(hidden.residual, norm, normed, swizzled=swizzled)
         squares = self._workspace.scratch("squares", rows.tokens * matrix.shape.strips * FP32_BYTES)
         outputs = (hidden.residual, normed.width, norm.factor.pointer, normed.pointer, squares)
-        self._directly(rows, matrix, tiling, ADD_TO_STREAM, NULL, 0.0, *outputs)
+        self._directly(rows, matrix, tiling, ADD_RESIDUAL, NULL, 0.0, *outputs)
         return Hidden(hidden.residual, norm, normed, squares)
 
     def logits(self, hidden: Hidden, head: Matrix, first: int, count: int) -> Pointer:
@@ -193,7 +203,7 @@ class Projections:
     def store(self, hidden: Hidden, matrix: Matrix, epilogue: str, output: Pointer) -> None:
         tokens = hidden.normed.tokens
         if isinstance(tiling := self._route(matrix, tokens), HopperTiling):
-            inputs = self._arranged(self.scaled(hidden), hidden.arranged, matrix)
+            inputs = self._swizzled(self.scaled(hidden), hidden.swizzled, matrix)
             self._hopper.store(inputs, tokens, matrix, tiling, epilogue, output, matrix.shape.rows)
         elif tiling:
             self._from_stream(hidden, matrix, tiling, epilogue, output, matrix.shape.rows)
@@ -210,10 +220,10 @@ class Projections:
         rows = self._workspace.rows("scaled", normed.tokens, normed.width)
         return self._normalise(hidden.residual, hidden.norm, rows).normed
 
-    def _arranged(self, rows: Rows, arranged: Pointer | None, matrix: Matrix) -> Pointer:
+    def _swizzled(self, rows: Rows, swizzled: Pointer | None, matrix: Matrix) -> Pointer:
         if matrix.transform is not None:
-            rows, arranged = self.transforms.apply(matrix.transform, rows), None
-        return self._hopper.arrange(rows, arranged)
+            rows, swizzled = self.transforms.apply(matrix.transform, rows), None
+        return self._hopper.arrange(rows, swizzled)
 
     def _gate(self, gates: Pointer, stride: int, gate_step: int, up_offset: int, output: Rows) -> None:
         grid = (ceil_div(output.width, THREADS * VECTOR), output.tokens, 1)
@@ -225,10 +235,10 @@ class Projections:
             if self._previous is not None and self._previous is not matrix:
                 self._previous.following = matrix
             self._previous = matrix
-        route = self._routes.pick(Projection(matrix.shape), tokens)
-        if isinstance(route, HopperTiling) and matrix.narrow and tokens > LIBRARY_PAST:
+        route = self._routes.pick(GemmOperation(matrix.shape), tokens)
+        if isinstance(route, HopperTiling) and matrix.w8a8 and tokens > CUBLAS_ABOVE:
             return None  # That kernel has no 8-bit form.
-        return route and fitted(self._workspace.card, route, self._routes.round_up(tokens, STEPS))
+        return route and shrink_tile_m(self._workspace.card, route, self._routes.round_up(tokens, M_SUB_BUCKETS))
 
     def _from_stream(
         self, hidden: Hidden, matrix: Matrix, tiling: Tiling, epilogue: str, output: Pointer, stride: int
@@ -238,8 +248,8 @@ class Projections:
 
     def _directly(self, rows: Rows, matrix: Matrix, tiling: Tiling, epilogue: str, *its_arguments: Argument) -> None:
         workspace, codes = self._workspace, NO_BYTES
-        if matrix.integers_from and rows.tokens >= matrix.integers_from and epilogue != STORE_FP32:
-            tiling = with_integers(workspace.card, tiling, self._routes.round_up(rows.tokens, STEPS))
+        if matrix.int8_min_tokens and rows.tokens >= matrix.int8_min_tokens and epilogue != STORE_FP32:
+            tiling = with_integers(workspace.card, tiling, self._routes.round_up(rows.tokens, M_SUB_BUCKETS))
             codes = self._room_for_bytes(tiling, rows.tokens)
         rows = self.transforms.apply(matrix.transform, rows, codes)
         splits, token_blocks = tiling.schedule.splits, ceil_div(rows.tokens, tiling.schedule.tokens)
@@ -250,7 +260,7 @@ class Projections:
                 workspace.scratch("arrivals", token_blocks * tiling.shares * FP32_BYTES),
             )
         workspace.launch(
-            project_kernel(tiling, epilogue),
+            mma_kernel(tiling, epilogue),
             (token_blocks, splits, tiling.shares),
             *(matrix.buffer.pointer, rows.pointer, rows.stride, rows.tokens),
             *its_arguments,
@@ -269,7 +279,7 @@ class Projections:
         if tiling.overlaps:
             return tiling.lines(matrix.buffer.pointer, PREFETCH_BYTES, past_rings=True)
         if following := matrix.following:
-            route = self._routes.pick(Projection(following.shape), tokens)
+            route = self._routes.pick(GemmOperation(following.shape), tokens)
             if isinstance(route, Tiling):
                 return route.lines(following.buffer.pointer, PREFETCH_BYTES, past_rings=False)
         return NO_LINES
@@ -289,20 +299,20 @@ class Projections:
     def _by_library(self, rows: Rows, matrix: Matrix, output: Pointer, epilogue: str) -> None:
         fp32 = epilogue != STORE_BF16
         value_bytes = FP32_BYTES if fp32 else BF16_BYTES
-        if (matrix.narrow or matrix.fp4) and epilogue in (
+        if (matrix.w8a8 or matrix.fp4) and epilogue in (
             STORE_BF16,
-            ADD_TO_STREAM,
+            ADD_RESIDUAL,
         ):  # Logits and routers keep their precision.
             self._narrow(rows, matrix, Target(epilogue, output, matrix.shape.rows, value_bytes))
             return
         rows = self.transforms.apply(matrix.transform, rows)
         for part in slices(matrix, self._room):
             first = output + part.first_row * value_bytes
-            part.multiply(self._workspace, rows, first, matrix.shape.rows, fp32, add=epilogue == ADD_TO_STREAM)
+            part.multiply(self._workspace, rows, first, matrix.shape.rows, fp32, add=epilogue == ADD_RESIDUAL)
 
 
 @cache
-def _embed_kernel(shape: Shape) -> Kernel:
+def _embed_kernel(shape: MatrixShape) -> Kernel:
     return Kernel.of("residual/embed", THREADS, Weights=shape.type_name())
 
 

@@ -9,10 +9,17 @@ from ninfer_cli.gpu.device import NULL, Card, Kernel, Pointer
 from ninfer_cli.gpu.tiers import TIERS
 from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, VECTOR, WARP, ceil_div
 from ninfer_cli.ops.cuda.weights.decoders import CODE_BITS
-from ninfer_cli.ops.cuda.weights.layout import SIDE_ROWS, TILE_COLUMNS, Segment, Shape, tile_bytes
+from ninfer_cli.ops.cuda.weights.layout import SIDE_ROWS, TILE_COLUMNS, MatrixShape, Segment, tile_bytes
+
+# The epilogue types of `kernels/gemm/epilogues.cuh`.
+STORE_BF16 = "StoreBf16"
+STORE_FP32 = "StoreFp32"
+STORE_FP32_NO_NORM = "StoreFp32NoNorm"
+STORE_SWIGLU = "StoreSwiglu"
+ADD_RESIDUAL = "AddResidual"
 
 LINE_BYTES = 128
-SLIM_BITS = 2
+MIN_CODE_BITS = 2
 ROW_PADDING_BYTES = 64
 BLOCK_OVERHEAD_BYTES = 1024
 """Shared memory that the driver takes for each block."""
@@ -84,7 +91,7 @@ NO_LINES = Lines(NULL, 0, 0, 0)
 @dataclass(frozen=True, eq=False)
 class Tiling:
     schedule: Schedule
-    shape: Shape
+    shape: MatrixShape
     rings: tuple[Ring, ...]
     shares: int
     shared_bytes: int
@@ -107,18 +114,18 @@ class Tiling:
         return Lines(weights + offset, runs if lines else 0, lines, strip_bytes)
 
 
-def main_segment(shape: Shape) -> Segment:
+def main_segment(shape: MatrixShape) -> Segment:
     return max(shape.segments, key=shape.segment_bytes)
 
 
-def main_index(shape: Shape) -> int:
+def main_index(shape: MatrixShape) -> int:
     return shape.segments.index(main_segment(shape))
 
 
-def code_bits(shape: Shape, segment: Segment) -> int:
+def code_bits(shape: MatrixShape, segment: Segment) -> int:
     """0 unless it can share the main segment's 8-bit inputs, whose order is different for the slimmest codes."""
     bits, main_bits = (CODE_BITS.get(each.format, 0) for each in (segment, main_segment(shape)))
-    return bits if main_bits and (bits == SLIM_BITS) == (main_bits == SLIM_BITS) else 0
+    return bits if main_bits and (bits == MIN_CODE_BITS) == (main_bits == MIN_CODE_BITS) else 0
 
 
 def byte_tile_bytes(block_tokens: int) -> int:
@@ -127,7 +134,7 @@ def byte_tile_bytes(block_tokens: int) -> int:
 
 
 @cache
-def project_kernel(tiling: Tiling, epilogue: str) -> Kernel:
+def mma_kernel(tiling: Tiling, epilogue: str) -> Kernel:
     schedule = tiling.schedule
     return Kernel.of(
         "gemm/mma",
@@ -137,14 +144,14 @@ def project_kernel(tiling: Tiling, epilogue: str) -> Kernel:
         Epilogue=epilogue,
         TOKENS=schedule.tokens,
         ROW_WARPS=schedule.row_warps,
-        SPLITS=schedule.splits,
+        SPLIT_K=schedule.splits,
         RESIDENT=schedule.resident,
         OVERLAPS=tiling.overlaps,
     )
 
 
 @cache
-def tile(card: Card, shape: Shape, schedule: Schedule, integers: bool = False) -> Tiling:
+def tile(card: Card, shape: MatrixShape, schedule: Schedule, integers: bool = False) -> Tiling:
     """With `integers`, the segments that can take 8-bit inputs do."""
     tokens, all_shared = schedule.tokens, card.block_shared_bytes + BLOCK_OVERHEAD_BYTES
     scales_bytes = round_up(tokens * FP32_BYTES, LINE_BYTES)
@@ -164,7 +171,7 @@ def tile(card: Card, shape: Shape, schedule: Schedule, integers: bool = False) -
     return Tiling(schedule, shape, tuple(rings), shares, shared_bytes, resident * card.sm_count, card.overlaps)
 
 
-def _ring(card: Card, shape: Shape, segment: Segment, schedule: Schedule, room: int, bits: int) -> Ring:
+def _ring(card: Card, shape: MatrixShape, segment: Segment, schedule: Schedule, room: int, bits: int) -> Ring:
     ratio = tile_bytes(main_segment(shape).format) / tile_bytes(segment.format)
     block_strips = schedule.row_warps * max(int(schedule.warp_strips * min(ratio, 1) + 0.25), 1)
     warp_tiles = min(schedule.warp_tiles, ceil_div(shape.strip_tiles, schedule.column_warps))

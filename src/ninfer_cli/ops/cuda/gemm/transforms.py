@@ -18,7 +18,7 @@ from ninfer_cli.gpu.device import NULL, Kernel, Pointer
 from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, VECTOR, Buffer, Rows, Workspace, ceil_div
 
 THREADS = ROTATION_BLOCK // VECTOR
-UNROTATE = Kernel.of("inputs/hadamard", THREADS, Value="float", UNDO=True, CODE_BITS=0)
+UNROTATE = Kernel.of("inputs/hadamard", THREADS, Value="float", INVERSE=True, CODE_BITS=0)
 PERMUTE = Kernel.of("inputs/permute", THREADS)
 SCRATCH = "transformed"
 
@@ -39,7 +39,7 @@ class ByteInputs:
 NO_BYTES = ByteInputs(NULL, 0, 0)
 
 
-def on_one_input(parameters: Sequence[Parameter]) -> tuple[list[Parameter], Transform | None]:
+def unify_transforms(parameters: Sequence[Parameter]) -> tuple[list[Parameter], Transform | None]:
     """The transform of the tallest, and stored rows that all want it. Those that wanted another become bf16."""
     transform = max(parameters, key=lambda parameter: parameter.shape[0]).transform
     alike = (each if each.transform == transform else recoded(each, BF16, transform) for each in parameters)
@@ -83,7 +83,7 @@ class Transforms:
 
 @cache
 def _rotate_kernel(code_bits: int) -> Kernel:
-    return Kernel.of("inputs/hadamard", THREADS, Value="bf16", UNDO=False, CODE_BITS=code_bits)
+    return Kernel.of("inputs/hadamard", THREADS, Value="bf16", INVERSE=False, CODE_BITS=code_bits)
 
 
 @cache

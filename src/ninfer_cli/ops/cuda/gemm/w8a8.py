@@ -15,7 +15,7 @@ from ninfer_cli.ops.cuda.runtime.workspace import (
     Workspace,
     ceil_div,
 )
-from ninfer_cli.ops.cuda.weights.layout import TILE_COLUMNS, TILE_ROWS, Matrix, Shape
+from ninfer_cli.ops.cuda.weights.layout import TILE_COLUMNS, TILE_ROWS, Matrix, MatrixShape
 
 FP8_TIER = 89
 SCALING_TIER = 90
@@ -83,7 +83,7 @@ def _inputs_kernel(width: int, codec: _Codec) -> Kernel:
 
 
 @cache
-def _weights_kernel(shape: Shape, codec: _Codec) -> Kernel:
+def _weights_kernel(shape: MatrixShape, codec: _Codec) -> Kernel:
     shared_bytes = WEIGHT_THREADS // WARP * TILE_ROWS * FP32_BYTES
     return Kernel.of("w8a8/weights", WEIGHT_THREADS, shared_bytes, Weights=shape.type_name(), Codec=codec.struct)
 

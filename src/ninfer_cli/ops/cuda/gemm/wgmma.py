@@ -4,7 +4,7 @@ from functools import cache
 
 from ninfer_cli.gpu.device import NULL, Kernel, Pointer
 from ninfer_cli.ops.cuda.gemm.configs.wgmma import HopperTiling
-from ninfer_cli.ops.cuda.gemm.epilogues import STORE_BRANCH
+from ninfer_cli.ops.cuda.gemm.tiling import STORE_FP32_NO_NORM
 from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, TRANSIENT, VECTOR, WARP, Rows, Workspace, ceil_div
 from ninfer_cli.ops.cuda.weights.layout import TILE_COLUMNS, Matrix
 
@@ -21,12 +21,12 @@ class HopperProducts:
 
     def arrange(self, rows: Rows, ready: Pointer | None) -> Pointer:
         """The result lasts until the next call. Room is taken even if a copy is `ready`: other routes make none."""
-        arranged = self._workspace.rows("arranged", rows.tokens, rows.width).pointer
+        swizzled = self._workspace.rows("arranged", rows.tokens, rows.width).pointer
         if ready is not None:
             return ready
         grid = (rows.tokens, ceil_div(rows.width, THREADS * VECTOR), 1)
-        self._workspace.launch(ARRANGE, grid, rows.pointer, rows.stride, rows.width, arranged)
-        return arranged
+        self._workspace.launch(ARRANGE, grid, rows.pointer, rows.stride, rows.width, swizzled)
+        return swizzled
 
     def room(self, name: str, rows: Rows) -> Pointer | None:
         """For an arranged copy of the scratch buffer of this name, if it can have one."""
@@ -43,9 +43,9 @@ class HopperProducts:
         epilogue: str,
         output: Pointer,
         stride: int,
-        arranged: Pointer | None = None,
+        swizzled: Pointer | None = None,
     ) -> None:
-        outputs = (output, stride, arranged or NULL)
+        outputs = (output, stride, swizzled or NULL)
         if tiling.splits == 1:
             self._multiply(inputs, tokens, matrix, tiling, epilogue, outputs)
             return
@@ -64,14 +64,14 @@ class HopperProducts:
         normed: Rows,
     ) -> Pointer | None:
         """Adds the product to the stream and normalises that. Returns the arranged copy of `normed`."""
-        sums, arranged = self._split_sums(inputs, normed.tokens, matrix, tiling), self.room("normed", normed)
-        arguments = (sums, residual, factor, eps, normed.pointer, arranged or NULL)
+        sums, swizzled = self._split_sums(inputs, normed.tokens, matrix, tiling), self.room("normed", normed)
+        arguments = (sums, residual, factor, eps, normed.pointer, swizzled or NULL)
         self._workspace.launch(_add_kernel(normed.width, tiling.splits), (normed.tokens, 1, 1), *arguments)
-        return arranged
+        return swizzled
 
     def _split_sums(self, inputs: Pointer, tokens: int, matrix: Matrix, tiling: HopperTiling) -> Pointer:
         sums = self._workspace.scratch(TRANSIENT, tiling.splits * tokens * matrix.shape.rows * FP32_BYTES)
-        self._multiply(inputs, tokens, matrix, tiling, STORE_BRANCH, (sums, matrix.shape.rows, NULL))
+        self._multiply(inputs, tokens, matrix, tiling, STORE_FP32_NO_NORM, (sums, matrix.shape.rows, NULL))
         return sums
 
     def _multiply(
@@ -102,11 +102,11 @@ def hopper_kernel(tiling: HopperTiling, epilogue: str) -> Kernel:
 
 @cache
 def _join_kernel(rows: int, splits: int, epilogue: str) -> Kernel:
-    return Kernel.of("gemm/splitk_reduce", THREADS, ROWS=rows, SPLITS=splits, Epilogue=epilogue)
+    return Kernel.of("gemm/splitk_reduce", THREADS, ROWS=rows, SPLIT_K=splits, Epilogue=epilogue)
 
 
 @cache
 def _add_kernel(width: int, splits: int) -> Kernel:
     return Kernel.of(
-        "gemm/splitk_residual", NORM_THREADS, NORM_THREADS // WARP * FP32_BYTES, WIDTH=width, SPLITS=splits
+        "gemm/splitk_residual", NORM_THREADS, NORM_THREADS // WARP * FP32_BYTES, WIDTH=width, SPLIT_K=splits
     )

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from ninfer_cli.gpu.device import Card
 from ninfer_cli.gpu.tiers import VOLTA
 from ninfer_cli.ops.cuda.gemm.configs.large_m import is_bulky
-from ninfer_cli.ops.cuda.gemm.configs.select import NARROW_TOKENS, Projection
+from ninfer_cli.ops.cuda.gemm.configs.select import MAX_SMALL_M, GemmOperation
 from ninfer_cli.ops.cuda.gemm.tiling import Form, Schedule, Tiling, tile
 from ninfer_cli.ops.cuda.runtime.dispatch import ANY_WIDTH
-from ninfer_cli.ops.cuda.weights.layout import Shape
+from ninfer_cli.ops.cuda.weights.layout import MatrixShape
 
-DIRECT = "direct"
+GEMV = "direct"
 DIRECT_TOKENS = 64
 """The most for which reading each pair's expert on its own may pay."""
 LONG_PROMPT = 4096
@@ -36,21 +36,21 @@ class Grouping:
 class MoeOperation:
     """An `Operation` whose width is tokens. The candidate None stands for reading the banks directly."""
 
-    up: Shape
+    up: MatrixShape
     """One expert's."""
-    down: Shape
+    down: MatrixShape
     experts: int
     top: int
-    bands = (NARROW_TOKENS, 32, DIRECT_TOKENS, 256, 512, ANY_WIDTH)
+    bands = (MAX_SMALL_M, 32, DIRECT_TOKENS, 256, 512, ANY_WIDTH)
 
     @property
     def key(self) -> str:
-        shapes = (Projection(shape).key.partition("/")[2] for shape in (self.up, self.down))
+        shapes = (GemmOperation(shape).key.partition("/")[2] for shape in (self.up, self.down))
         return f"experts/{self.top}of{self.experts}/{'/'.join(shapes)}"
 
     def candidates(self, card: Card, band: int) -> dict[str, Grouping | None]:
-        if band <= NARROW_TOKENS:
-            return {DIRECT: None}
+        if band <= MAX_SMALL_M:
+            return {GEMV: None}
         share = GROUP_ROOM * min(band, LONG_PROMPT) * self.top / self.experts
         pairs = next((size for size in GROUP_SIZES if size >= share), GROUP_SIZES[-1])
         tight = card.tier == VOLTA or is_bulky(self.up) or is_bulky(self.down)
@@ -59,4 +59,4 @@ class MoeOperation:
             grouping = Grouping(tile(card, self.up, schedule), tile(card, self.down, schedule))
             if grouping.up.wave == grouping.down.wave == schedule.resident * card.sm_count:
                 found[schedule.name] = grouping
-        return {**found, DIRECT: None} if band <= DIRECT_TOKENS else found
+        return {**found, GEMV: None} if band <= DIRECT_TOKENS else found

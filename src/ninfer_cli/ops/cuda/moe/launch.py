@@ -7,13 +7,12 @@ from functools import cache
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import NULL, Card, Kernel, Pointer
 from ninfer_cli.gpu.tiers import VOLTA
-from ninfer_cli.ops.cuda.gemm.epilogues import STORE_BF16, STORE_FP32, STORE_SWIGLU
-from ninfer_cli.ops.cuda.gemm.launch import THREADS, Hidden, Norm, Projections
-from ninfer_cli.ops.cuda.gemm.tiling import Tiling, project_kernel
+from ninfer_cli.ops.cuda.gemm.launch import THREADS, GemmLauncher, Hidden, Norm
+from ninfer_cli.ops.cuda.gemm.tiling import STORE_BF16, STORE_FP32, STORE_SWIGLU, Tiling, mma_kernel
 from ninfer_cli.ops.cuda.moe.configs import Grouping, MoeOperation
 from ninfer_cli.ops.cuda.runtime.dispatch import Routes
 from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, WARP, Rows, Workspace, ceil_div
-from ninfer_cli.ops.cuda.weights.layout import SIDE_ROWS, TILE_COLUMNS, TILE_ROWS, Matrix, Shape, tile_bytes
+from ninfer_cli.ops.cuda.weights.layout import SIDE_ROWS, TILE_COLUMNS, TILE_ROWS, Matrix, MatrixShape, tile_bytes
 
 ROUTE_WARPS = 4
 UP_WARPS = 4
@@ -32,14 +31,14 @@ SELF_ROUTED_TOKENS = 1
 
 
 @dataclass(frozen=True)
-class Bank:
+class ExpertWeights:
     """`matrix` only loads them all. Kernels are told one expert's shape."""
 
     matrix: Matrix
-    shape: Shape
+    shape: MatrixShape
 
     @classmethod
-    def of(cls, experts: Sequence[Matrix]) -> "Bank":
+    def of(cls, experts: Sequence[Matrix]) -> "ExpertWeights":
         shape = experts[0].shape
         if any(expert.shape != shape for expert in experts):
             raise NinferError("the experts of one layer are stored in different formats; only --backend cpu can run it")
@@ -55,9 +54,9 @@ class Bank:
 class MoeWeights:
     router: Matrix
     """With the shared expert's score as its second output."""
-    ups: Bank
+    ups: ExpertWeights
     """Each expert's gate and up, paired."""
-    downs: Bank
+    downs: ExpertWeights
     shared_up: Matrix
     shared_down: Matrix
     top: int
@@ -73,7 +72,7 @@ class _Kernels:
 
 
 class MoeLayer:
-    def __init__(self, workspace: Workspace, routes: Routes, projections: Projections, weights: MoeWeights) -> None:
+    def __init__(self, workspace: Workspace, routes: Routes, gemms: GemmLauncher, weights: MoeWeights) -> None:
         (_, experts), (shared_at, _) = weights.router.outputs
         if not (weights.ups.shape.paired and weights.shared_up.shape.paired):
             raise NinferError("an expert's gate and up are stored in different formats; only --backend cpu can run it")
@@ -83,7 +82,7 @@ class MoeLayer:
             )
         self._workspace = workspace
         self._routes = routes
-        self._projections = projections
+        self._gemms = gemms
         self._weights = weights
         self._operation = MoeOperation(weights.ups.shape, weights.downs.shape, experts, weights.top)
         shared = weights.shared_up.shape, weights.shared_down.shape
@@ -92,7 +91,7 @@ class MoeLayer:
     def add(self, hidden: Hidden, norm: Norm) -> Hidden:
         workspace, router, tokens = self._workspace, self._weights.router, hidden.normed.tokens
         scores = workspace.scratch("router scores", tokens * router.shape.rows * FP32_BYTES)
-        self._projections.store(hidden, router, STORE_FP32, scores)
+        self._gemms.store(hidden, router, STORE_FP32, scores)
         choices = self._choose(scores, tokens) if tokens > SELF_ROUTED_TOKENS else NULL
         if grouping := self._routes.pick(self._operation, tokens):
             return self._grouped(hidden, choices, norm, grouping)
@@ -124,17 +123,17 @@ class MoeLayer:
         return Hidden(hidden.residual, norm, normed, squares)
 
     def _grouped(self, hidden: Hidden, choices: Pointer, norm: Norm, grouping: Grouping) -> Hidden:
-        workspace, weights, projections, experts = (
+        workspace, weights, gemms, experts = (
             self._workspace,
             self._weights,
-            self._projections,
+            self._gemms,
             self._operation.experts,
         )
-        normed = projections.scaled(hidden)
+        normed = gemms.scaled(hidden)
         tokens, pairs = normed.tokens, normed.tokens * weights.top
         shared = workspace.rows("shared expert", tokens, normed.width)
-        inner = projections.swiglu(Hidden(NULL, norm, normed), weights.shared_up)
-        projections.store(Hidden(NULL, norm, inner), weights.shared_down, STORE_BF16, shared.pointer)
+        inner = gemms.swiglu(Hidden(NULL, norm, normed), weights.shared_up)
+        gemms.store(Hidden(NULL, norm, inner), weights.shared_down, STORE_BF16, shared.pointer)
 
         max_groups = min(pairs // grouping.pairs + experts, pairs)
         places = workspace.scratch("places", pairs * INT_BYTES)
@@ -145,7 +144,7 @@ class MoeLayer:
         narrow = workspace.rows("mixed", pairs, weights.downs.shape.columns)
         workspace.launch(self._kernels.spread, (tokens, 1, 1), normed.pointer, places, wide.pointer)
 
-        def multiply(bank: Bank, tiling: Tiling, epilogue: str, source: Rows, target: Rows) -> None:
+        def multiply(bank: ExpertWeights, tiling: Tiling, epilogue: str, source: Rows, target: Rows) -> None:
             arguments = (*bank.arguments, groups, source.pointer, source.stride, target.pointer, target.stride)
             workspace.launch(_experts_kernel(tiling, epilogue), (tiling.shares, max_groups, 1), *arguments)
 
@@ -162,13 +161,13 @@ class MoeLayer:
 
 @cache
 def _kernels(
-    card: Card, operation: MoeOperation, shared_up: Shape, shared_down: Shape, stride: int, shared_at: int
+    card: Card, operation: MoeOperation, shared_up: MatrixShape, shared_down: MatrixShape, stride: int, shared_at: int
 ) -> _Kernels:
     top, width = operation.top, operation.up.columns
     routing = {"EXPERTS": operation.experts, "TOP": top, "STRIDE": stride, "SHARED_AT": shared_at}
     resident = 1 if card.tier == VOLTA else 0  # a block may take all the registers, or its products would spill
 
-    def direct(path: str, warps: int, shapes: tuple[Shape, Shape], wanted_bytes: int) -> Kernel:
+    def direct(path: str, warps: int, shapes: tuple[MatrixShape, MatrixShape], wanted_bytes: int) -> Kernel:
         most = min(MAX_ROOMS_BYTES, card.block_shared_bytes) // warps - WARP_BYTES
         room = max(min(wanted_bytes, most), *map(_staged_tile_bytes, shapes)) // VECTOR_BYTES * VECTOR_BYTES
         types = {"Weights": shapes[0].type_name(), "SharedWeights": shapes[1].type_name()}
@@ -186,7 +185,7 @@ def _kernels(
     )
 
 
-def _staged_tile_bytes(shape: Shape) -> int:
+def _staged_tile_bytes(shape: MatrixShape) -> int:
     """Of its largest tile and that tile's inputs."""
     return max(tile_bytes(segment.format) for segment in shape.segments) + TILE_COLUMNS * BF16_BYTES
 
@@ -199,4 +198,4 @@ def _group_kernel(experts: int, top: int, pairs: int) -> Kernel:
 
 @cache
 def _experts_kernel(tiling: Tiling, epilogue: str) -> Kernel:
-    return replace(project_kernel(replace(tiling, overlaps=False), epilogue), path="gemm/grouped")
+    return replace(mma_kernel(replace(tiling, overlaps=False), epilogue), path="gemm/grouped")

@@ -4,20 +4,20 @@ from collections.abc import Iterator
 
 from ninfer_cli.ops.batch import Limits
 from ninfer_cli.ops.cuda.attention.configs import MAX_DECODE_TOKENS
-from ninfer_cli.ops.cuda.gemm.configs.select import STEPS
+from ninfer_cli.ops.cuda.gemm.configs.select import M_SUB_BUCKETS
 from ninfer_cli.ops.cuda.runtime.inputs import PassShape
 
 
 def extreme_shapes(limits: Limits) -> Iterator[PassShape]:
     """The largest pass of each route: as a prefill, as a decode step, as several short prompts and as a round."""
-    for tokens in dict.fromkeys(min(width, limits.pass_tokens) for width in STEPS):
+    for tokens in dict.fromkeys(min(width, limits.pass_tokens) for width in M_SUB_BUCKETS):
         yield PassShape(1, tokens, tokens, 1)
-    for spans in dict.fromkeys(min(width, limits.slots) for width in STEPS):
+    for spans in dict.fromkeys(min(width, limits.slots) for width in M_SUB_BUCKETS):
         if spans > 1:
             yield PassShape(spans, spans, 1, spans, uneven=True)
             yield PassShape(spans, spans, min(MAX_DECODE_TOKENS, limits.pass_tokens), spans)
     rounds = [(spans, width) for spans in range(1, limits.slots + 1) for width in range(2, limits.drafts + 2)]
-    for tokens in dict.fromkeys(min(width, limits.verified_tokens) for width in STEPS):
+    for tokens in dict.fromkeys(min(width, limits.verified_tokens) for width in M_SUB_BUCKETS):
         if fitting := [(spans * width, width, spans) for spans, width in rounds if spans * width <= tokens]:
             tokens, width, spans = max(fitting)
             yield PassShape(spans, tokens, width, tokens, verifies=True)
@@ -26,7 +26,7 @@ def extreme_shapes(limits: Limits) -> Iterator[PassShape]:
 def drafting_shapes(limits: Limits) -> Iterator[tuple[PassShape, int]]:
     """Decode steps, and the drafts after them. A drafter's own passes are largest where a count just fits a batch."""
     fullest = (limits.verified_tokens // (1 + count) for count in range(1, limits.drafts + 1))
-    for spans in dict.fromkeys(min(spans, limits.slots) for spans in (*STEPS, *fullest)):
+    for spans in dict.fromkeys(min(spans, limits.slots) for spans in (*M_SUB_BUCKETS, *fullest)):
         shape = PassShape(spans, spans, 1, spans)
         if most := max_drafts(limits, shape):
             yield from ((shape, count) for count in {1, most})

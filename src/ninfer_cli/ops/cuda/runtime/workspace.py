@@ -42,7 +42,7 @@ class Rows:
     tokens: int
     width: int
     stride: int
-    arranged: Pointer | None = None
+    swizzled: Pointer | None = None
     """A copy for `gemm/wgmma.cu`. Only what a SwiGLU returns may have one."""
 
 

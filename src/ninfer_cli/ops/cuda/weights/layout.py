@@ -114,7 +114,7 @@ class Segment:
 
 
 @dataclass(frozen=True)
-class Shape:
+class MatrixShape:
     """All that a kernel is told about a matrix."""
 
     columns: int
@@ -154,7 +154,7 @@ class Shape:
 
 @dataclass(eq=False)
 class Matrix:
-    shape: Shape
+    shape: MatrixShape
     pieces: tuple[Piece, ...]
     outputs: tuple[tuple[int, int], ...]
     """Each parameter's first row and row count. Every one starts a strip."""
@@ -163,9 +163,9 @@ class Matrix:
     """The matrix that a pass reads next, as rehearsals found."""
     transform: Transform | None = None
     """What its input needs first."""
-    narrow: bool = False
+    w8a8: bool = False
     """Whether the library multiplies it at 8 bits."""
-    integers_from: int | None = None
+    int8_min_tokens: int | None = None
     """The fewest tokens for which `gemm/mma.cu` takes its input at 8 bits."""
     fp4: bool = False
     """Whether, in the library's place, it is multiplied at 4."""
@@ -197,10 +197,10 @@ def pair(gate: Parameter, up: Parameter) -> Matrix:
     return Matrix(_shape(gate, pieces), tuple(pieces), ((0, gate.shape[0]), (SIDE_ROWS, up.shape[0])))
 
 
-def _shape(first: Parameter, pieces: Sequence[Piece]) -> Shape:
+def _shape(first: Parameter, pieces: Sequence[Piece]) -> MatrixShape:
     runs = groupby(pieces, lambda piece: piece.format)
     segments = tuple(Segment(format, sum(piece.strips for piece in run)) for format, run in runs)
-    return Shape(first.shape[1], segments, paired=len(pieces[0].sources) == 2)
+    return MatrixShape(first.shape[1], segments, paired=len(pieces[0].sources) == 2)
 
 
 def _sources(parameter: Parameter) -> list[Source]:

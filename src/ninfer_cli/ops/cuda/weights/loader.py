@@ -67,7 +67,7 @@ class _Block:
         return sides[0] + sides[-1]
 
 
-class Loader:
+class WeightLoader:
     def __init__(self, matrices: Sequence[Matrix]) -> None:
         self._blocks = [block for matrix in matrices for block in _blocks(matrix)]
         self.kernels = list(dict.fromkeys(block.kernel for block in self._blocks))

@@ -6,12 +6,12 @@ from dataclasses import replace
 from ninfer_cli.artifact.quant.formats import GGUF_BLOCKS, round_up
 from ninfer_cli.gpu.device import Card
 from ninfer_cli.gpu.tiers import VOLTA
-from ninfer_cli.ops.cuda.gemm.tiling import SLIM_BITS, Schedule, Tiling, forms, main_segment, tile
+from ninfer_cli.ops.cuda.gemm.tiling import MIN_CODE_BITS, Schedule, Tiling, forms, main_segment, tile
 from ninfer_cli.ops.cuda.runtime.workspace import WARP, ceil_div
-from ninfer_cli.ops.cuda.weights.layout import Shape
+from ninfer_cli.ops.cuda.weights.layout import MatrixShape
 
 MMA_TOKENS = 8
-SMALL_TOKENS, BLOCK_TOKENS, LARGE_TOKENS = 32, 64, 96
+SMALL_TILE_M, MEDIUM_TILE_M, LARGE_TILE_M = 32, 64, 96
 """The most in a block of `SMALL_FORMS`, of `FORMS`, and of those that are not crowded on `ROOMY_TIERS`."""
 SMALL_FORMS = forms(
     (2, 4, 2, 2, 2),
@@ -53,7 +53,7 @@ STAGE_WAIT_CYCLES = 95
 STORE_CYCLES, JOIN_CYCLES, MEETING_CYCLES = 4.9, 1.7, 10_500
 
 
-def is_bulky(shape: Shape) -> bool:
+def is_bulky(shape: MatrixShape) -> bool:
     """Whether decoding takes many registers: for wide codes, or for the steps and offsets of ggml's blocks."""
     blocks = any(segment.format.layout == GGUF_BLOCKS for segment in shape.segments)
     return blocks or main_segment(shape).format.bits >= BULKY_BITS
@@ -64,10 +64,10 @@ def block_tokens(tokens: int, most: int) -> int:
     return round_up(ceil_div(tokens, ceil_div(tokens, most)), MMA_TOKENS)
 
 
-def balanced_schedules(card: Card, shape: Shape, band: int, max_splits: int) -> list[Schedule]:
+def balanced_schedules(card: Card, shape: MatrixShape, band: int, max_splits: int) -> list[Schedule]:
     """The first is the one that leaves its busiest multiprocessor the fewest tiles."""
-    tokens, costs = block_tokens(band, BLOCK_TOKENS), {}
-    for rank, form in enumerate(SMALL_FORMS if tokens <= SMALL_TOKENS else FORMS):
+    tokens, costs = block_tokens(band, MEDIUM_TILE_M), {}
+    for rank, form in enumerate(SMALL_FORMS if tokens <= SMALL_TILE_M else FORMS):
         for schedule in _splittings(card, shape, Schedule(tokens, *form), band, max_splits):
             strips = _turns(card, tile(card, shape, schedule), band) * form.row_warps * form.warp_strips
             tiles = strips * shape.strip_tiles / schedule.splits + (schedule.splits > 1) * MEETING_TILES
@@ -75,9 +75,9 @@ def balanced_schedules(card: Card, shape: Shape, band: int, max_splits: int) -> 
     return sorted(costs, key=costs.__getitem__)
 
 
-def roomy_schedules(card: Card, shape: Shape, band: int, max_splits: int) -> Iterator[Schedule]:
+def roomy_schedules(card: Card, shape: MatrixShape, band: int, max_splits: int) -> Iterator[Schedule]:
     """For `roomy_cycles` to rank. Large blocks decode less often, and smaller ones may fill the card better."""
-    for tokens in dict.fromkeys(block_tokens(band, most) for most in (LARGE_TOKENS, BLOCK_TOKENS)):
+    for tokens in dict.fromkeys(block_tokens(band, most) for most in (LARGE_TILE_M, MEDIUM_TILE_M)):
         for form in FORMS + ROOMY_FORMS:
             yield from _splittings(card, shape, Schedule(tokens, *form), band, max_splits)
 
@@ -102,13 +102,13 @@ def has_registers_for_integers(schedule: Schedule) -> bool:
     return schedule.warp_strips == 1 or schedule.tokens <= most
 
 
-def _has_registers(card: Card, shape: Shape, schedule: Schedule) -> bool:
-    crowded, large, volta = _is_crowded(schedule), schedule.tokens > BLOCK_TOKENS, card.tier == VOLTA
+def _has_registers(card: Card, shape: MatrixShape, schedule: Schedule) -> bool:
+    crowded, large, volta = _is_crowded(schedule), schedule.tokens > MEDIUM_TILE_M, card.tier == VOLTA
     if (large and crowded) or schedule.tokens > WARP_TOKENS * schedule.threads // WARP:
         return False
-    middling = all(SLIM_BITS < part.format.bits < BULKY_BITS for part in shape.segments)
+    middling = all(MIN_CODE_BITS < part.format.bits < BULKY_BITS for part in shape.segments)
     bulky = is_bulky(shape) or (volta and not middling)
-    tight = crowded or large or (volta and schedule.tokens > SMALL_TOKENS)
+    tight = crowded or large or (volta and schedule.tokens > SMALL_TILE_M)
     return not (bulky and tight and schedule.warp_strips > 1)
 
 
@@ -116,7 +116,7 @@ def _is_crowded(schedule: Schedule) -> bool:
     return schedule.threads * schedule.resident > ROOMY_THREADS
 
 
-def _splittings(card: Card, shape: Shape, whole: Schedule, tokens: int, max_splits: int) -> list[Schedule]:
+def _splittings(card: Card, shape: MatrixShape, whole: Schedule, tokens: int, max_splits: int) -> list[Schedule]:
     """Columns are split only until the card is full. Empty if the threads would run out of registers."""
     if not _has_registers(card, shape, whole):
         return []

@@ -7,10 +7,10 @@ from typing import TypeAlias, TypeVar
 
 from ninfer_cli.gpu.device import Card
 from ninfer_cli.ops.cuda.gemm.configs.large_m import (
-    BLOCK_TOKENS,
     MAX_SPLITS,
+    MEDIUM_TILE_M,
     ROOMY_TIERS,
-    SMALL_TOKENS,
+    SMALL_TILE_M,
     balanced_schedules,
     block_tokens,
     has_registers_for_integers,
@@ -18,18 +18,20 @@ from ninfer_cli.ops.cuda.gemm.configs.large_m import (
     roomy_schedules,
 )
 from ninfer_cli.ops.cuda.gemm.configs.wgmma import HopperTiling, hopper_cycles, hopper_tilings, narrowed
-from ninfer_cli.ops.cuda.gemm.tiling import SLIM_BITS, Form, Schedule, Tiling, forms, main_segment, tile
+from ninfer_cli.ops.cuda.gemm.tiling import MIN_CODE_BITS, Form, Schedule, Tiling, forms, main_segment, tile
 from ninfer_cli.ops.cuda.runtime.dispatch import ANY_WIDTH, first_width
 from ninfer_cli.ops.cuda.runtime.workspace import ceil_div
-from ninfer_cli.ops.cuda.weights.layout import Shape
+from ninfer_cli.ops.cuda.weights.layout import MatrixShape
 
-BANDS = (1, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 768, 1024, ANY_WIDTH)
-STEPS = tuple(sorted((*BANDS, 24, 40, 56, 72, 80, 112, 144, 160, 216, 240, 288, 320, 384, 448, 576, 672, 896)))
+M_BUCKETS = (1, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 768, 1024, ANY_WIDTH)
+M_SUB_BUCKETS = tuple(
+    sorted((*M_BUCKETS, 24, 40, 56, 72, 80, 112, 144, 160, 216, 240, 288, 320, 384, 448, 576, 672, 896))
+)
 """The bands, cut further. A band's route serves all its steps, with blocks of only as many tokens as each needs."""
-NARROW_TOKENS = 16
+MAX_SMALL_M = 16
 """Up to here a matrix's schedules all sum in the same order, so a token's result does not depend on the width."""
-LIBRARY = "cublas"
-LIBRARY_PAST = 256
+CUBLAS = "cublas"
+CUBLAS_ABOVE = 256
 """The default of wider bands is to dequantise and call cuBLAS."""
 LAST_DIRECT_BAND = 512
 """The last with `gemm/mma.cu` among its candidates, on a card that can call cuBLAS."""
@@ -61,11 +63,11 @@ FULL_WAVE = 0.8
 
 
 @dataclass(frozen=True)
-class Projection:
+class GemmOperation:
     """An `Operation` whose width is tokens. The candidate None stands for cuBLAS."""
 
-    shape: Shape
-    bands = BANDS
+    shape: MatrixShape
+    bands = M_BUCKETS
 
     @property
     def key(self) -> str:
@@ -73,16 +75,16 @@ class Projection:
         return f"{'swiglu' if self.shape.paired else 'project'}/{self.shape.columns}/{rows}"
 
     def candidates(self, card: Card, band: int) -> dict[str, Route]:
-        library = {LIBRARY: None} if band >= BLOCK_TOKENS and card.has_bf16 else {}
+        library = {CUBLAS: None} if band >= MEDIUM_TILE_M and card.has_bf16 else {}
         hopper = _hopper(card, self.shape, band) if band < ANY_WIDTH else {}
         if hopper and band >= HOPPER_FROM:
             return {**hopper, **library}
         direct = _direct(card, self.shape, band) if band <= LAST_DIRECT_BAND or not card.has_bf16 else {}
-        return {**library, **direct} if band > LIBRARY_PAST else {**direct, **library, **hopper}
+        return {**library, **direct} if band > CUBLAS_ABOVE else {**direct, **library, **hopper}
 
 
 @cache
-def fitted(card: Card, tiling: Tiling | HopperTiling, step: int) -> Tiling | HopperTiling:
+def shrink_tile_m(card: Card, tiling: Tiling | HopperTiling, step: int) -> Tiling | HopperTiling:
     """With the narrowest blocks that take the step's tokens in no more of them."""
     if isinstance(tiling, HopperTiling):
         return narrowed(card, tiling, block_tokens(step, tiling.form.tokens))
@@ -103,7 +105,7 @@ def with_integers(card: Card, tiling: Tiling, step: int) -> Tiling:
     """Its schedule for 8-bit inputs, or the next best if that would run out of registers."""
     schedule = tiling.schedule
     if not has_registers_for_integers(schedule):
-        others = _direct(card, tiling.shape, next(band for band in BANDS if step <= band)).values()
+        others = _direct(card, tiling.shape, next(band for band in M_BUCKETS if step <= band)).values()
         schedules = (_narrowed(card, each, step).schedule for each in others)
         schedule = next(filter(has_registers_for_integers, schedules), schedule)
     return tile(card, tiling.shape, schedule, integers=True)
@@ -111,11 +113,11 @@ def with_integers(card: Card, tiling: Tiling, step: int) -> Tiling:
 
 def _cheapest_first(card: Card, tilings: Iterable[Tiled], band: int) -> list[Tiled]:
     """By the cost of a token at both ends of the band, so that a band's first step is no cliff."""
-    first = first_width(BANDS, band)
-    ends = (next(step for step in STEPS if first <= step), band)
+    first = first_width(M_BUCKETS, band)
+    ends = (next(step for step in M_SUB_BUCKETS if first <= step), band)
 
     def token_cycles(tiling: Tiled, step: int) -> float:
-        own = fitted(card, tiling, step)
+        own = shrink_tile_m(card, tiling, step)
         cycles = hopper_cycles(card, own, step) if isinstance(own, HopperTiling) else roomy_cycles(card, own, step)
         return cycles / step
 
@@ -123,30 +125,30 @@ def _cheapest_first(card: Card, tilings: Iterable[Tiled], band: int) -> list[Til
 
 
 @cache
-def _hopper(card: Card, shape: Shape, band: int) -> dict[str, HopperTiling]:
+def _hopper(card: Card, shape: MatrixShape, band: int) -> dict[str, HopperTiling]:
     tilings = _cheapest_first(card, hopper_tilings(card, shape, band), band)
     return {tiling.name: tiling for tiling in tilings[:HOPPER_CANDIDATES]}
 
 
 @cache
-def _direct(card: Card, shape: Shape, band: int) -> dict[str, Tiling]:
-    max_splits = MAX_SPLITS if band <= LIBRARY_PAST else 1
-    if band <= NARROW_TOKENS:
+def _direct(card: Card, shape: MatrixShape, band: int) -> dict[str, Tiling]:
+    max_splits = MAX_SPLITS if band <= CUBLAS_ABOVE else 1
+    if band <= MAX_SMALL_M:
         tilings = _fitting(card, shape, _narrow(card, shape, band))
-    elif band <= SMALL_TOKENS or card.tier not in ROOMY_TIERS:
+    elif band <= SMALL_TILE_M or card.tier not in ROOMY_TIERS:
         tilings = _fitting(card, shape, balanced_schedules(card, shape, band, max_splits))
     else:
         tilings = _cheapest_first(card, _fitting(card, shape, roomy_schedules(card, shape, band, max_splits)), band)
     return {tiling.schedule.name: tiling for tiling in tilings[:MAX_CANDIDATES]}
 
 
-def _fitting(card: Card, shape: Shape, schedules: Iterable[Schedule]) -> list[Tiling]:
+def _fitting(card: Card, shape: MatrixShape, schedules: Iterable[Schedule]) -> list[Tiling]:
     """Those whose blocks are as many to a multiprocessor as they are meant to be."""
     tilings = (tile(card, shape, schedule) for schedule in dict.fromkeys(schedules))
     return [tiling for tiling in tilings if tiling.wave == tiling.schedule.resident * card.sm_count]
 
 
-def _narrow(card: Card, shape: Shape, tokens: int) -> list[Schedule]:
+def _narrow(card: Card, shape: MatrixShape, tokens: int) -> list[Schedule]:
     if shape.strips >= TALL_STRIPS * card.sm_count:
         schedules = _tall(card, shape, tokens)
     else:
@@ -156,7 +158,7 @@ def _narrow(card: Card, shape: Shape, tokens: int) -> list[Schedule]:
             for form in (single + FLAT_FORMS if tokens == 1 else FLAT_FORMS)
             if form.row_warps * form.warp_strips <= ceil_div(shape.strips, card.sm_count)
         ]
-    if tokens == NARROW_TOKENS and not any(tile(card, shape, schedule).wave for schedule in schedules):
+    if tokens == MAX_SMALL_M and not any(tile(card, shape, schedule).wave for schedule in schedules):
         return _narrow(card, shape, tokens // 2)  # two blocks of half the tokens sum as one would
     return schedules
 
@@ -165,16 +167,16 @@ def _serial(card: Card, serial: list[Form]) -> list[Form]:
     return serial if card.has_bf16 else serial[::-1]
 
 
-def _tall(card: Card, shape: Shape, tokens: int) -> list[Schedule]:
+def _tall(card: Card, shape: MatrixShape, tokens: int) -> list[Schedule]:
     def fills_one_wave(schedule: Schedule) -> bool:
         tiling = tile(card, shape, schedule)
         return FULL_WAVE * tiling.wave <= tiling.shares <= tiling.wave
 
-    offered = TALL_FORMS if tokens == NARROW_TOKENS else TALL_FORMS + TALL_CROWDED_FORMS
+    offered = TALL_FORMS if tokens == MAX_SMALL_M else TALL_FORMS + TALL_CROWDED_FORMS
     if tokens == 1:
         serial = TALL_SERIAL_FORMS if len(shape.segments) == 1 else MIXED_SERIAL_FORMS
         offered = ([TALL_SINGLE_FORM] if card.overlaps else _serial(card, serial)) + offered
-    if main_segment(shape).format.bits <= SLIM_BITS and card.has_bf16 and tokens < NARROW_TOKENS:
+    if main_segment(shape).format.bits <= MIN_CODE_BITS and card.has_bf16 and tokens < MAX_SMALL_M:
         doubled = [form._replace(warp_tiles=min(2 * form.warp_tiles, MAX_WARP_TILES)) for form in offered]
         offered = [form for both in zip(doubled, offered, strict=True) for form in both]
     schedules = [Schedule(tokens, *form) for form in offered]

@@ -8,11 +8,11 @@ from ninfer_cli.gpu.device import Card
 from ninfer_cli.gpu.tiers import HOPPER, TIERS
 from ninfer_cli.ops.cuda.gemm.tiling import BLOCK_OVERHEAD_BYTES, Ring, main_index, main_segment
 from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, WARP, ceil_div
-from ninfer_cli.ops.cuda.weights.layout import TILE_COLUMNS, TILE_ROWS, Segment, Shape, tile_bytes
+from ninfer_cli.ops.cuda.weights.layout import TILE_COLUMNS, TILE_ROWS, MatrixShape, Segment, tile_bytes
 
-GROUP_WARPS = 4
+WARPGROUP_WARPS = 4
 SLAB_ROW_BYTES = TILE_COLUMNS * BF16_BYTES
-SPARE_BYTES = 1024 + 128
+SMEM_OVERHEAD_BYTES = 1024 + 128
 """For aligning the slabs, and for the barriers."""
 MIN_DEPTH, MAX_DEPTH = 3, 8
 MIN_WEIGHTS = 1 << 17
@@ -71,7 +71,7 @@ MEMORY_BYTES, CACHE_BYTES, SUMS_BYTES = 15, 96, 5.6
 class HopperTiling:
     form: Form
     splits: int
-    shape: Shape
+    shape: MatrixShape
     rings: tuple[Ring, ...]
     shared_bytes: int
 
@@ -81,14 +81,14 @@ class HopperTiling:
 
     @property
     def threads(self) -> int:
-        return self.form.warpgroups * GROUP_WARPS * WARP
+        return self.form.warpgroups * WARPGROUP_WARPS * WARP
 
     @property
     def shares(self) -> int:
-        return sum(ceil_div(segment.strips, self.form.warpgroups * GROUP_WARPS) for segment in self.shape.segments)
+        return sum(ceil_div(segment.strips, self.form.warpgroups * WARPGROUP_WARPS) for segment in self.shape.segments)
 
 
-def hopper_tilings(card: Card, shape: Shape, band: int) -> list[HopperTiling]:
+def hopper_tilings(card: Card, shape: MatrixShape, band: int) -> list[HopperTiling]:
     if not card.capability == card.tier == HOPPER or card.block_shared_bytes < TIERS[HOPPER].block_shared_bytes:
         return []
     if shape.columns % TILE_COLUMNS or shape.rows * shape.columns < MIN_WEIGHTS * card.sm_count:
@@ -106,9 +106,11 @@ def narrowed(card: Card, tiling: HopperTiling, tokens: int) -> HopperTiling:
     return _tile(card, tiling.shape, form, tiling.splits) or tiling
 
 
-def _tile(card: Card, shape: Shape, form: Form, splits: int) -> HopperTiling | None:
-    room = (card.block_shared_bytes + BLOCK_OVERHEAD_BYTES) // form.resident - BLOCK_OVERHEAD_BYTES - SPARE_BYTES
-    strips = form.warpgroups * GROUP_WARPS
+def _tile(card: Card, shape: MatrixShape, form: Form, splits: int) -> HopperTiling | None:
+    room = (
+        (card.block_shared_bytes + BLOCK_OVERHEAD_BYTES) // form.resident - BLOCK_OVERHEAD_BYTES - SMEM_OVERHEAD_BYTES
+    )
+    strips = form.warpgroups * WARPGROUP_WARPS
 
     def tile_room(segment: Segment) -> int:
         return form.tokens * SLAB_ROW_BYTES + min(strips, segment.strips) * tile_bytes(segment.format)
@@ -122,7 +124,7 @@ def _tile(card: Card, shape: Shape, form: Form, splits: int) -> HopperTiling | N
         needed = max(needed, rings[-1].depth * tiles * tile_room(segment))
     if needed > room or min(ring.depth for ring in rings) < MIN_DEPTH:
         return None
-    return HopperTiling(form, splits, shape, tuple(rings), needed + SPARE_BYTES)
+    return HopperTiling(form, splits, shape, tuple(rings), needed + SMEM_OVERHEAD_BYTES)
 
 
 def hopper_cycles(card: Card, tiling: HopperTiling, tokens: int) -> float:
@@ -132,7 +134,7 @@ def hopper_cycles(card: Card, tiling: HopperTiling, tokens: int) -> float:
     blocks = tiling.shares * tiling.splits * token_blocks
     turns = ceil_div(blocks, card.sm_count)
     crowding = blocks / (turns * card.sm_count)
-    weight_bytes = form.warpgroups * GROUP_WARPS * tile_bytes(main_segment(shape).format)
+    weight_bytes = form.warpgroups * WARPGROUP_WARPS * tile_bytes(main_segment(shape).format)
     cramped = form.warpgroups * form.tokens >= CRAMPED_SUMS
     products = (form.tokens * TOKEN_CYCLES + DECODE_CYCLES) * (CRAMPED_COST if cramped else 1)
     stage_tiles = tiling.rings[main_index(shape)].stage_tiles
