@@ -59,7 +59,7 @@ def _answer(artifact: Artifact, folder: Path, restore: bool) -> Document:
     with closing(Runtime(artifact, options, vocabulary)) as runtime:
         runtime.warm_up()
         read, began = process.io_counters().read_bytes, perf_counter()
-        sequence = runtime.add(prompt, Sampling(), ANSWER_TOKENS, places=[TOKENS - OPENER_TOKENS])
+        sequence = runtime.add(prompt, Sampling(), ANSWER_TOKENS, breakpoints=[TOKENS - OPENER_TOKENS])
         while not runtime.step():
             pass
         seconds, read = perf_counter() - began, process.io_counters().read_bytes - read

@@ -9,7 +9,7 @@ from ninfer_cli.artifact.synthetic import FULL_ATTENTION_INTERVAL, synthetic_art
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.evaluate.bench.run import Cases, run_bench
 from ninfer_cli.evaluate.bench.timing import last_context
-from ninfer_cli.evaluate.breakdown.roofline import Task
+from ninfer_cli.evaluate.breakdown.roofline import KernelKey
 from ninfer_cli.evaluate.breakdown.run import Breakdown
 
 LAYERS = FULL_ATTENTION_INTERVAL
@@ -32,7 +32,7 @@ def measure_our_kernels() -> Document:
     return {"processor": report.processor, "seconds": seconds}
 
 
-def _cost(breakdown: Breakdown, wanted: Callable[[Task], bool], layers: int) -> float:
+def _cost(breakdown: Breakdown, wanted: Callable[[KernelKey], bool], layers: int) -> float:
     return sum(row.seconds for row in breakdown.rows if wanted(row.task)) / layers
 
 

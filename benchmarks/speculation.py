@@ -33,7 +33,7 @@ def measure_speculation(drafters: Sequence[str] = tuple(DRAFT_TOKENS)) -> Docume
         with closing(_start(Speculation(drafter, DRAFT_TOKENS[drafter], ngram_draft_tokens=0))) as runtime:
             for case, step in zip(DECODES, plain, strict=True):
                 cost = measure_rounds(runtime, *case, TOKENS, REPEAT, step, lambda: None)
-                rounds.append({"drafter": drafter, "drafts": runtime.method.drafts, **asdict(cost)})
+                rounds.append({"drafter": drafter, "drafts": runtime.spec.drafts, **asdict(cost)})
                 print(f"{drafter} {case}: {cost.seconds * 1e3:.2f} ms, {cost.plain_steps:.2f} steps", file=sys.stderr)
     return {"processor": runtime.description, "rounds": rounds}
 

@@ -20,16 +20,16 @@ from ninfer_cli.engine.cache.disk.tier import FLUSH_SECONDS, JOIN_SECONDS, DiskT
 from ninfer_cli.engine.cache.pools import PageStore, pages_for
 from ninfer_cli.engine.cache.prefix import PrefixCache, salt_digest
 from ninfer_cli.engine.load.backends import MakeBackend, open_processor
-from ninfer_cli.engine.load.memory import as_loaded, choose_method, fit_model
+from ninfer_cli.engine.load.memory import as_loaded, fit_model, resolve_spec
 from ninfer_cli.engine.options import RuntimeOptions
-from ninfer_cli.engine.schedule.admission import Residents
+from ninfer_cli.engine.schedule.admission import SequenceManager
 from ninfer_cli.engine.schedule.images import Pictures
-from ninfer_cli.engine.schedule.overlap import Pipeline
+from ninfer_cli.engine.schedule.overlap import OverlapScheduler
 from ninfer_cli.engine.schedule.scheduler import Scheduler
 from ninfer_cli.engine.schedule.sequence import GrammarMasks, Sequence
-from ninfer_cli.engine.spec.adaptive import Clock, Pacer
-from ninfer_cli.engine.spec.ngram import NO_SOURCES, CopyFinder, Sources
-from ninfer_cli.engine.spec.verify import Rounds
+from ninfer_cli.engine.spec.adaptive import AdaptiveDraftLength, Clock
+from ninfer_cli.engine.spec.ngram import NO_SOURCES, NgramProposer, Sources
+from ninfer_cli.engine.spec.verify import VerifyPlanner
 from ninfer_cli.model import read_config
 from ninfer_cli.ops.batch import Sampling, Span
 from ninfer_cli.ops.protocol import Floats
@@ -98,7 +98,7 @@ class Runtime:
         if options.disk:
             prepare(options.disk.path)
         artifact = as_loaded(artifact, options)
-        self.method = method = choose_method(artifact, options)
+        self.spec = spec = resolve_spec(artifact, options)
         processor = open_processor(options, artifact, progress, make_backend)
         undo = processor.close
         try:
@@ -115,7 +115,7 @@ class Runtime:
             self._disk = None
             if options.disk and staging:
                 first = layout.pages + layout.host_pages
-                key, pages = key_of(artifact, options, layout, method.drafter, first), range(first, first + staging)
+                key, pages = key_of(artifact, options, layout, spec.drafter, first), range(first, first + staging)
                 self._disk = DiskTier(options.disk, key, layout.backend, self._cache, pages, layout.snapshot_pages)
         except BaseException:
             undo()
@@ -123,7 +123,7 @@ class Runtime:
 
         self.backend = layout.backend
         self.description = layout.backend.description
-        self.drafter = method.name
+        self.drafter = spec.name
         self.vision = options.vision
         self.tower = layout.tower
         self.plan = layout.plan
@@ -138,15 +138,17 @@ class Runtime:
         self.vocab_size = config.vocab_size
         self.closing_seconds = FLUSH_SECONDS + JOIN_SECONDS if self._disk else 0.0
         """The longest that `close` waits for the disk."""
-        self._residents = Residents(
-            self.backend, self.slots, self._store, self._cache, layout.context, method.margin, self._disk
+        self._manager = SequenceManager(
+            self.backend, self.slots, self._store, self._cache, layout.context, spec.margin, self._disk
         )
-        self._pacer = Pacer(method.drafts, clock) if method.adaptive else None
+        self._adaptive = AdaptiveDraftLength(spec.drafts, clock) if spec.adaptive else None
         rounds = None
-        if method.max_drafts:
-            rounds = Rounds(method, layout.limits.verified_tokens, layout.context, self.backend, self._pacer)
-        scheduler = Scheduler(self._residents, self.prefill_chunk, rounds)
-        self._pipeline = Pipeline(self.backend, self._residents, scheduler, method.drafter is not None, self._pacer)
+        if spec.max_drafts:
+            rounds = VerifyPlanner(spec, layout.limits.verified_tokens, layout.context, self.backend, self._adaptive)
+        scheduler = Scheduler(self._manager, self.prefill_chunk, rounds)
+        self._overlap = OverlapScheduler(
+            self.backend, self._manager, scheduler, spec.drafter is not None, self._adaptive
+        )
         self._closed = self._failed = False
 
     @property
@@ -157,26 +159,26 @@ class Runtime:
     @property
     def busy(self) -> bool:
         """Whether `step` has work."""
-        known = (*self._residents.running, *self._residents.waiting)
-        return bool(self._pipeline.queued) or any(each.remaining for each in known)
+        known = (*self._manager.running, *self._manager.waiting)
+        return bool(self._overlap.queued) or any(each.remaining for each in known)
 
     def sequences(self) -> list[Sequence]:
         """The running ones."""
-        return list(self._residents.running)
+        return list(self._manager.running)
 
     def occupancy(self) -> Occupancy:
-        store, residents, disk = self._store, self._residents, self._disk
+        store, manager, disk = self._store, self._manager, self._disk
         in_memory = Occupancy(
             slots=self.slots,
-            running=len(residents.running),
-            waiting=len(residents.waiting),
+            running=len(manager.running),
+            waiting=len(manager.waiting),
             pages=store.device.size,
             pages_running=store.device.size - store.available,
             pages_cached=store.idle,
             host_pages=store.host.size,
             host_pages_cached=store.host.size - store.host.free,
             entries=len(self._cache),
-            preemptions=residents.preemptions,
+            preemptions=manager.preemptions,
             evictions=self._cache.evictions,
         )
         if disk is None:
@@ -186,11 +188,11 @@ class Runtime:
             disk_pending=disk.pending,
             disk_entries=len(disk.folder.records),
             disk_bytes=disk.folder.size,
-            disk_writes=disk.figures.writes,
-            disk_written_bytes=disk.figures.written_bytes,
-            disk_restores=disk.figures.restores,
-            disk_restored_tokens=disk.figures.restored_tokens,
-            disk_failures=disk.figures.failures,
+            disk_writes=disk.stats.writes,
+            disk_written_bytes=disk.stats.written_bytes,
+            disk_restores=disk.stats.restores,
+            disk_restored_tokens=disk.stats.restored_tokens,
+            disk_failures=disk.stats.failures,
         )
 
     def add(
@@ -199,7 +201,7 @@ class Runtime:
         sampling: Sampling,
         limit: int,
         *,
-        places: Iterable[int] = (),
+        breakpoints: Iterable[int] = (),
         pictures: Iterable[Placed] = (),
         grammar_masks: GrammarMasks | None = None,
         reuse: bool = True,
@@ -208,7 +210,7 @@ class Runtime:
     ) -> Sequence:
         """Queue a prompt for at most `limit` draws, or as many as the context has room for.
 
-        `places` are lengths at which later prompts are likely to branch off. Without `reuse` the prefix cache is
+        `breakpoints` are lengths at which later prompts are likely to branch off. Without `reuse` the prefix cache is
         neither read nor filled. Sequences share cached prefixes only if their salts are equal.
         """
         self._check_open()
@@ -224,28 +226,28 @@ class Runtime:
             len(prompt),
             grammar_masks=grammar_masks,
             reuses=reuses,
-            places=frozenset(places),
+            breakpoints=frozenset(breakpoints),
         )
         sequence.salt = salt_digest(salt)
         if placed := list(pictures):
             if self.tower is None:
                 raise NinferError("the prompt has an image or a video, which needs --vision")
             sequence.pictures = Pictures(placed, self.tower)
-        if self.method.copies:
-            sequence.copies = CopyFinder(self.method.copies, self.method.min_match, sources)
-        self._residents.enqueue(sequence)
+        if self.spec.ngram_drafts:
+            sequence.ngram = NgramProposer(self.spec.ngram_drafts, self.spec.min_match, sources)
+        self._manager.enqueue(sequence)
         return sequence
 
     def extend(self, sequence: Sequence, forced_ids: Iterable[int], limit: int) -> None:
         """Append tokens to a sequence that has delivered its limit, and allow `limit` more draws, cut likewise."""
-        if sequence.remaining or sequence not in self._residents:
+        if sequence.remaining or sequence not in self._manager:
             raise ValueError("only a sequence that has delivered its limit, and is not released, can be extended")
         forced = self._valid_ids(forced_ids)
         sequence.tokens += forced
         sequence.limit = sequence.remaining = self._cut(limit, len(sequence.tokens))
         if sequence.limit and (forced or sequence.cached < len(sequence.tokens) - 1):
             sequence.given = len(sequence.tokens)
-        self._residents.enqueue(sequence)
+        self._manager.enqueue(sequence)
 
     def release(self, sequence: Sequence, length: int | None = None) -> None:
         """Free a sequence's slot and pages, at any time. It delivers nothing more.
@@ -254,8 +256,8 @@ class Runtime:
         """
         if self._closed:
             sequence.reuses = False
-        self._residents.release(sequence, length)
-        sequence.copies = sequence.pictures = None
+        self._manager.release(sequence, length)
+        sequence.ngram = sequence.pictures = None
         if length is not None:
             del sequence.tokens[length:]
 
@@ -263,31 +265,31 @@ class Runtime:
         """Wait for one pass, and return the tokens that it drew, if any. `NOT_FINITE` ends its sequence."""
         self._check_open()
         self._failed = True
-        drawn = self._pipeline.step()
+        drawn = self._overlap.step()
         self._failed = False
         return drawn
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         """Queue the copies that the disk is waiting for. `step` does this too."""
-        if not self._closed and not self._pipeline.queued:
-            self._residents.tend_disk()
+        if not self._closed and not self._overlap.queued:
+            self._manager.poll_disk()
 
-    def on_errand(self, wake: Callable[[], None]) -> None:
-        """Have `wake` called, from any thread, when `tend` has something to do."""
+    def set_wakeup(self, wake: Callable[[], None]) -> None:
+        """Have `wake` called, from any thread, when `poll` has something to do."""
         if self._disk:
-            self._disk.errands.wake = wake
+            self._disk.tasks.wake = wake
 
     def warm_up(self) -> None:
         """Run a whole chunk, a few steps and rounds of copies, so that no request pays for their first use."""
         if isinstance(self.backend, ReferenceBackend):
             return
-        self._dry_run(self.prefill_chunk, Sampling(), copies=False)
-        if self.method.copies:
-            self._dry_run(2 * self.method.min_match, ALWAYS_ZERO, copies=True)
+        self._dry_run(self.prefill_chunk, Sampling(), ngram=False)
+        if self.spec.ngram_drafts:
+            self._dry_run(2 * self.spec.min_match, ALWAYS_ZERO, ngram=True)
         if self.tower:
             self.tower.warm_up()
-        if self._pacer:
-            self._pacer.forget_acceptance()
+        if self._adaptive:
+            self._adaptive.forget_acceptance()
 
     def logits(self, token_ids: Iterable[int]) -> Floats:
         """[tokens, vocab_size], unmasked: row t scores what follows tokens 0 to t. It needs a free slot."""
@@ -305,12 +307,12 @@ class Runtime:
         self._check_open()
         ids = self._valid_ids(token_ids)
         check_length(len(ids), self.max_context, spare=0)
-        slots = self._residents.slots
-        self._residents.abandon_restore()
+        slots = self._manager.slots
+        self._manager.abandon_restore()
         if not slots.free or self._store.available < pages_for(len(ids)):
             raise NinferError("the model is busy generating; finish or close that before asking for logits")
-        self._pipeline.read_queued()
-        self._residents.commit()
+        self._overlap.read_queued()
+        self._manager.commit()
         slot, pages = slots.take(), self._cache.take(pages_for(len(ids)))
         table = np.array([page.number for page in pages], np.int32)
         try:
@@ -328,23 +330,23 @@ class Runtime:
                 with suppress(GpuError):
                     self._flush(self._disk)
         finally:
-            self._pipeline.queued.clear()
+            self._overlap.queued.clear()
             if self._disk is None or self._disk.close():
                 self.backend.close()
 
     def _flush(self, disk: DiskTier) -> None:
         """Sequences that are cut short are saved too, once their last passes have shown no NaN."""
-        for sequence in (*self._residents.waiting, *self._residents.running):
-            self._residents.release(sequence)
-        while self._pipeline.queued:
-            self._pipeline.step()
+        for sequence in (*self._manager.waiting, *self._manager.running):
+            self._manager.release(sequence)
+        while self._overlap.queued:
+            self._overlap.step()
         disk.flush()
 
-    def _dry_run(self, length: int, sampling: Sampling, copies: bool) -> None:
-        draws = WARM_UP_STEPS * (1 + (self.method.copies if copies else self.method.drafts))
+    def _dry_run(self, length: int, sampling: Sampling, ngram: bool) -> None:
+        draws = WARM_UP_STEPS * (1 + (self.spec.ngram_drafts if ngram else self.spec.drafts))
         if (length := min(length, self.max_context - draws)) > 0:
             sequence = self.add([0] * length, sampling, draws, reuse=False)
-            sequence.copies = sequence.copies if copies else None
+            sequence.ngram = sequence.ngram if ngram else None
             while self.busy:
                 self.step()
             self.release(sequence)

@@ -22,7 +22,7 @@ from ninfer_cli.engine.request.frontend import Frontend, Request
 from ninfer_cli.engine.request.settings import Settings, settings_for
 from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.engine.service.job import Job
-from ninfer_cli.engine.service.worker import News, QueueTimeoutError, Service, Survey
+from ninfer_cli.engine.service.worker import QueueTimeoutError, Service, ServiceStats, StepOutputs
 from ninfer_cli.server.http.bodies import Body, parse_body
 from ninfer_cli.server.http.body_queue import TURNS, BodyQueue, end_turn
 from ninfer_cli.server.http.context import RequestContext
@@ -75,7 +75,7 @@ class ServedModel:
         self._media_workers = ThreadPoolExecutor(WORKERS, "media")
         """Apart, so that text does not wait behind a download or a video."""
         self._readers: dict[Job, tuple[ResponseStream, int]] = {}
-        self._surveys: set[asyncio.Future[Survey]] = set()
+        self._surveys: set[asyncio.Future[ServiceStats]] = set()
         self._closed: ApiError | None = None
 
     @staticmethod
@@ -144,9 +144,9 @@ class ServedModel:
         context.preparation.close()
         return stream
 
-    async def survey(self) -> Survey:
+    async def survey(self) -> ServiceStats:
         """The engine's figures, once its present step is over."""
-        answer = asyncio.wrap_future(self.service.survey())
+        answer = asyncio.wrap_future(self.service.stats())
         self._surveys.add(answer)
         answer.add_done_callback(self._surveys.discard)
         return await answer
@@ -170,12 +170,12 @@ class ServedModel:
         request.check_fits(context)
         return request
 
-    def _publish(self, news: News) -> None:
+    def _publish(self, news: StepOutputs) -> None:
         """On the engine's thread."""
         if self._closed is None:
             self._loop.call_soon_threadsafe(self._distribute, news)
 
-    def _distribute(self, news: News) -> None:
+    def _distribute(self, news: StepOutputs) -> None:
         for job, event in news:
             if job in self._readers:
                 stream, choice = self._readers[job]

@@ -10,8 +10,7 @@ from typer.testing import CliRunner
 from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli.commands import calibrate
-from ninfer_cli.engine.autotune import full
-from ninfer_cli.engine.autotune import tuner as calibration
+from ninfer_cli.engine.autotune import full, tuner
 from ninfer_cli.gpu import cuda_device
 from ninfer_cli.gpu.profile.file import profile_path
 from ninfer_cli.ops.cuda.weights.loader import WeightLoader
@@ -29,7 +28,7 @@ TINY = random_artifact(CONFIGS["qwen35"])
 def workshop(monkeypatch, warnings):
     workshop = Workshop(IdleDevice, H100, uneven)
     monkeypatch.setattr(cuda_device, "CudaDevice", workshop.open)
-    monkeypatch.setattr(calibration, "Calibration", partial(calibration.Calibration, clock=workshop.clock))
+    monkeypatch.setattr(tuner, "Autotuner", partial(tuner.Autotuner, clock=workshop.clock))
     return workshop
 
 

@@ -10,12 +10,12 @@ from ninfer_cli.artifact.quant.formats import Q8
 from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.base.progress import silent
 from ninfer_cli.engine.autotune import search
-from ninfer_cli.engine.autotune.harness import Rig
+from ninfer_cli.engine.autotune.harness import Harness
 from ninfer_cli.engine.autotune.outputs import matches
-from ninfer_cli.engine.autotune.plan import Scope, survey_model
-from ninfer_cli.engine.autotune.search import Rules
+from ninfer_cli.engine.autotune.plan import TuningScope, plan_tuning
+from ninfer_cli.engine.autotune.search import SearchRules
 from ninfer_cli.engine.autotune.slicing import slice_model
-from ninfer_cli.engine.autotune.tuner import Calibration
+from ninfer_cli.engine.autotune.tuner import Autotuner
 from ninfer_cli.ops.cuda.gemm import launch as projection
 from ninfer_cli.ops.cuda.gemm.configs.select import M_BUCKETS, M_SUB_BUCKETS, shrink_tile_m
 from ninfer_cli.ops.cuda.gemm.tiling import mma_kernel
@@ -26,7 +26,7 @@ from tests.ops.cuda.support.devices import H100
 
 pytestmark = pytest.mark.usefixtures("shipped")
 
-RULES = Rules(repeat=3)
+RULES = SearchRules(repeat=3)
 EPILOGUES = (projection.STORE_BF16, projection.STORE_FP32, projection.STORE_SWIGLU, projection.ADD_RESIDUAL)
 
 
@@ -37,19 +37,19 @@ def kernels_of(target, name):
     return {mma_kernel(each, epilogue) for each in tilings for epilogue in EPILOGUES}
 
 
-def duel(survey, prefix, band=1, challenger=None):
+def duel(tuning, prefix, band=1, challenger=None):
     """A target that is cut down to its default and one challenger, and the challenger's name."""
-    target = next(target for target in survey.targets if target.key.startswith(prefix) and target.band == band)
+    target = next(target for target in tuning.targets if target.key.startswith(prefix) and target.band == band)
     names = list(target.candidates)
     name = challenger or next(name for name in names if kernels_of(target, name) != kernels_of(target, target.default))
     return replace(target, candidates={key: target.candidates[key] for key in (target.default, name)}), name
 
 
-def outcomes(workshop, survey, *targets, rules=RULES):
-    calibration = Calibration(workshop.card, workshop.open, rules, workshop.clock)
-    calibration.measure(survey, targets, {}, silent)
+def outcomes(workshop, tuning, *targets, rules=RULES):
+    tuner = Autotuner(workshop.card, workshop.open, rules, workshop.clock)
+    tuner.measure(tuning, targets, {}, silent)
     assert workshop.held_bytes == 0
-    return [outcome for result in calibration.results for outcome in result.outcomes]
+    return [outcome for result in tuner.results for outcome in result.outcomes]
 
 
 def taking(share, kernels):
@@ -62,21 +62,21 @@ class TestOnTheEmulator:
         return Workshop(TimedEmulator, DEFAULT_CARD)
 
     @pytest.fixture
-    def survey(self, workshop):
-        return survey_model(seeded_artifact("qwen35", max_position_embeddings=64), workshop.open(), Scope(1, 8))
+    def tuning(self, workshop):
+        return plan_tuning(seeded_artifact("qwen35", max_position_embeddings=64), workshop.open(), TuningScope(1, 8))
 
     @pytest.mark.slow
-    def test_a_faster_candidate_wins_though_the_layers_before_it_have_state(self, workshop, survey):
-        target, name = duel(survey, "swiglu/", band=8)
+    def test_a_faster_candidate_wins_though_the_layers_before_it_have_state(self, workshop, tuning):
+        target, name = duel(tuning, "swiglu/", band=8)
         workshop.cost = taking(0.9, kernels_of(target, name))
-        [outcome] = outcomes(workshop, survey, target)
+        [outcome] = outcomes(workshop, tuning, target)
         assert outcome.chosen == name
         assert outcome.gains[name] == pytest.approx([0.1])
         assert outcome.seconds == pytest.approx(LAUNCH_SECONDS)
         assert workshop.devices[-1].replays > 0
 
-    def test_a_faster_candidate_that_leaves_out_a_block_does_not(self, workshop, survey):
-        target, name = duel(survey, "swiglu/")
+    def test_a_faster_candidate_that_leaves_out_a_block_does_not(self, workshop, tuning):
+        target, name = duel(tuning, "swiglu/")
         planted = kernels_of(target, name)
 
         class Careless(TimedEmulator):
@@ -85,7 +85,7 @@ class TestOnTheEmulator:
                 super().launch(kernel, grid, arguments, overlap)
 
         workshop.kind, workshop.cost = Careless, taking(0.5, planted)
-        [outcome] = outcomes(workshop, survey, target)
+        [outcome] = outcomes(workshop, tuning, target)
         assert (outcome.chosen, outcome.verdicts[name]) == ("", search.MISMATCH)
 
 
@@ -95,32 +95,32 @@ class TestDecisions:
         return Workshop(IdleDevice, H100)
 
     @pytest.fixture
-    def survey(self, workshop):
-        return survey_model(random_artifact(CONFIGS["llama"]), workshop.open(), Scope(8, 256))
+    def tuning(self, workshop):
+        return plan_tuning(random_artifact(CONFIGS["llama"]), workshop.open(), TuningScope(8, 256))
 
     @pytest.mark.parametrize(
         ("share", "margin", "wins"), [(0.96, 0.03, True), (0.98, 0.03, False), (0.96, 0.05, False)]
     )
-    def test_the_margin_is_of_the_operations_own_time(self, workshop, survey, share, margin, wins):
-        target, name = duel(survey, "swiglu/")
+    def test_the_margin_is_of_the_operations_own_time(self, workshop, tuning, share, margin, wins):
+        target, name = duel(tuning, "swiglu/")
         workshop.cost = taking(share, kernels_of(target, name))
-        [outcome] = outcomes(workshop, survey, target, rules=Rules(3, margin))
+        [outcome] = outcomes(workshop, tuning, target, rules=SearchRules(3, margin))
         assert outcome.chosen == (name if wins else "")
 
-    def test_a_candidate_that_is_fast_only_until_it_has_won_once_loses(self, workshop, survey, monkeypatch):
-        target, name = duel(survey, "swiglu/")
+    def test_a_candidate_that_is_fast_only_until_it_has_won_once_loses(self, workshop, tuning, monkeypatch):
+        target, name = duel(tuning, "swiglu/")
         workshop.cost = taking(0.5, kernels_of(target, name))
 
         def end_of_luck(*arguments):
             workshop.cost = taking(1, ())
             return True
 
-        monkeypatch.setattr(Rig, "agrees", end_of_luck)
-        [outcome] = outcomes(workshop, survey, target)
+        monkeypatch.setattr(Harness, "agrees", end_of_luck)
+        [outcome] = outcomes(workshop, tuning, target)
         assert (outcome.chosen, outcome.verdicts[name]) == ("", search.NOT_REPEATED)
 
     @pytest.mark.parametrize("drift", [0.9995, 1.0005])
-    def test_a_drifting_clock_makes_no_winner(self, workshop, survey, drift):
+    def test_a_drifting_clock_makes_no_winner(self, workshop, tuning, drift):
         speed = [LAUNCH_SECONDS]
 
         def cost(kernel, grid):
@@ -128,12 +128,12 @@ class TestDecisions:
             return speed[0]
 
         workshop.cost = cost
-        [outcome] = outcomes(workshop, survey, duel(survey, "swiglu/")[0], rules=Rules())
+        [outcome] = outcomes(workshop, tuning, duel(tuning, "swiglu/")[0], rules=SearchRules())
         assert outcome.chosen == ""
 
     @pytest.mark.parametrize(("narrow_share", "wins"), [(1.0, True), (1.2, False)])
-    def test_a_winner_must_not_lose_at_the_other_end_of_its_band(self, workshop, survey, narrow_share, wins):
-        target, name = duel(survey, "swiglu/", band=128)
+    def test_a_winner_must_not_lose_at_the_other_end_of_its_band(self, workshop, tuning, narrow_share, wins):
+        target, name = duel(tuning, "swiglu/", band=128)
         planted, tokens = kernels_of(target, name), [0]
 
         def cost(kernel, grid):
@@ -142,47 +142,47 @@ class TestDecisions:
             return LAUNCH_SECONDS * (1 if kernel not in planted else 0.5 if tokens[0] == 128 else narrow_share)
 
         workshop.cost = cost
-        [outcome] = outcomes(workshop, survey, target)
+        [outcome] = outcomes(workshop, tuning, target)
         assert outcome.chosen == (name if wins else "")
 
     @pytest.mark.parametrize(("short", "long", "wins"), [(1.0, 0.8, True), (1.05, 0.8, False), (0.8, 1.05, False)])
-    def test_attention_must_not_lose_at_either_context(self, workshop, survey, monkeypatch, short, long, wins):
-        target = next(target for target in survey.targets if target.key.startswith("attention/decode"))
+    def test_attention_must_not_lose_at_either_context(self, workshop, tuning, monkeypatch, short, long, wins):
+        target = next(target for target in tuning.targets if target.key.startswith("attention/decode"))
         default, *others = target.candidates.values()
         planted = next(schedule for schedule in others if schedule.block_n != default.block_n)
-        target, name = duel(survey, "attention/decode", challenger=planted.name)
-        shares, share, race = dict(zip(target.course.contests, (short, long), strict=True)), [1], Rig.race
+        target, name = duel(tuning, "attention/decode", challenger=planted.name)
+        shares, share, timer = dict(zip(target.workload_set.primary, (short, long), strict=True)), [1], Harness.timer
 
-        def noting_the_scene(rig, scene, tapes):
-            share[0] = shares[scene]
-            return race(rig, scene, tapes)
+        def noting_the_scene(harness, workload, traces):
+            share[0] = shares[workload]
+            return timer(harness, workload, traces)
 
-        monkeypatch.setattr(Rig, "race", noting_the_scene)
+        monkeypatch.setattr(Harness, "timer", noting_the_scene)
         workshop.cost = lambda kernel, grid: (
             LAUNCH_SECONDS * (share[0] if dict(kernel.parameters).get("BLOCK_N") == planted.block_n else 1)
         )
-        [outcome] = outcomes(workshop, survey, target)
+        [outcome] = outcomes(workshop, tuning, target)
         assert outcome.chosen == (name if wins else "")
 
-    def test_winners_that_are_slower_together_are_all_dropped(self, workshop, survey):
-        (first, first_name), (second, second_name) = duel(survey, "swiglu/"), duel(survey, "project/256/")
+    def test_winners_that_are_slower_together_are_all_dropped(self, workshop, tuning):
+        (first, first_name), (second, second_name) = duel(tuning, "swiglu/"), duel(tuning, "project/256/")
         planted = kernels_of(first, first_name) | kernels_of(second, second_name)
         workshop.cost = taking(0.5, planted)
-        assert [outcome.chosen for outcome in outcomes(workshop, survey, first, second)] == [first_name, second_name]
+        assert [outcome.chosen for outcome in outcomes(workshop, tuning, first, second)] == [first_name, second_name]
 
         def slow_once_both_are_tried(stage, done, total, unit):
             if (done, unit) == (total, "candidates"):
                 workshop.cost = taking(1.1, planted)
 
-        calibration = Calibration(H100, workshop.open, RULES, workshop.clock)
-        calibration.measure(survey, [first, second], {}, slow_once_both_are_tried)
-        assert [route.rows for route in calibration.routes.values()] == [((1, ""),)] * 2
-        assert calibration.results[0].outcomes[0].verdicts[first_name] == search.FAILED_TOGETHER
+        tuner = Autotuner(H100, workshop.open, RULES, workshop.clock)
+        tuner.measure(tuning, [first, second], {}, slow_once_both_are_tried)
+        assert [route.rows for route in tuner.routes.values()] == [((1, ""),)] * 2
+        assert tuner.results[0].outcomes[0].verdicts[first_name] == search.FAILED_TOGETHER
 
-    def test_the_library_can_win_a_band(self, workshop, survey):
-        target, name = duel(survey, "project/256/", band=128, challenger="cublas")
+    def test_the_library_can_win_a_band(self, workshop, tuning):
+        target, name = duel(tuning, "project/256/", band=128, challenger="cublas")
         workshop.cost = taking(9, kernels_of(target, target.default))
-        [outcome] = outcomes(workshop, survey, target)
+        [outcome] = outcomes(workshop, tuning, target)
         assert outcome.chosen == name
 
 

@@ -15,8 +15,8 @@ def text(length, seed):
     return random.Random(seed).choices(range(4, VOCABULARY), k=length)
 
 
-def ask(runtime, prompt, places=(), limit=5, **options):
-    sequence = runtime.add(prompt, GREEDY, limit, places=places, **options)
+def ask(runtime, prompt, breakpoints=(), limit=5, **options):
+    sequence = runtime.add(prompt, GREEDY, limit, breakpoints=breakpoints, **options)
     finish(runtime, sequence)
     runtime.release(sequence)
     assert sequence.tokens[-1] == following(sequence.tokens[:-1])

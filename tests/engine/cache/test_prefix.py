@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from ninfer_cli.engine.cache.prefix import RUNG_TOKENS
+from ninfer_cli.engine.cache.prefix import LADDER_TOKENS
 from ninfer_cli.ops.batch import NOT_FINITE
 from tests.engine.cache.prompts import GREEDY, OPENER, ask, text
 from tests.engine.toys import following, toy_runtime
@@ -15,8 +15,8 @@ def cached_runtime(**options):
     return toy_runtime(**{"max_context": 4096, "prefix_cache": True, **options})
 
 
-def turn(runtime, history, *places):
-    return ask(runtime, history + OPENER, [*places, len(history)])
+def turn(runtime, history, *breakpoints):
+    return ask(runtime, history + OPENER, [*breakpoints, len(history)])
 
 
 def test_a_turn_resumes_after_an_answer_that_is_sent_back_and_before_one_that_is_not():
@@ -84,10 +84,10 @@ def test_chats_that_each_fill_the_device_take_turns_through_the_host(length):
 
 
 def test_an_edit_far_back_resumes_from_a_rung():
-    with cached_runtime(max_context=5 * RUNG_TOKENS) as runtime:
-        history = text(4 * RUNG_TOKENS + 9, 0)
+    with cached_runtime(max_context=5 * LADDER_TOKENS) as runtime:
+        history = text(4 * LADDER_TOKENS + 9, 0)
         ask(runtime, history, limit=1)
-        assert ask(runtime, history[: 2 * RUNG_TOKENS + 100] + OPENER, limit=1).reused == 2 * RUNG_TOKENS
+        assert ask(runtime, history[: 2 * LADDER_TOKENS + 100] + OPENER, limit=1).reused == 2 * LADDER_TOKENS
 
 
 def test_a_document_that_two_prompts_share_is_there_for_the_third():
@@ -95,10 +95,10 @@ def test_a_document_that_two_prompts_share_is_there_for_the_third():
         assert [turn(runtime, text(700, 0) + [seed] * 9).reused for seed in (5, 6, 7)] == [0, 0, 700]
 
 
-@pytest.mark.parametrize("places", [[700], []])
-def test_prompts_that_arrive_together_compute_what_they_share_once(places):
+@pytest.mark.parametrize("breakpoints", [[700], []])
+def test_prompts_that_arrive_together_compute_what_they_share_once(breakpoints):
     with cached_runtime(slots=4) as runtime:
-        sequences = [runtime.add(text(700, 0) + [seed] * 9, GREEDY, 3, places=places) for seed in (5, 6, 7)]
+        sequences = [runtime.add(text(700, 0) + [seed] * 9, GREEDY, 3, breakpoints=breakpoints) for seed in (5, 6, 7)]
         finish(runtime, *sequences)
         assert [sequence.reused for sequence in sequences] == [0, 700, 700]
         assert runtime.occupancy().pages_running == 10 + 3 * 2
@@ -141,7 +141,7 @@ def test_a_preempted_sequence_resumes_from_the_host():
 def test_a_state_that_went_bad_is_forgotten_with_its_source(released_first):
     with cached_runtime() as runtime:
         turn(runtime, text(100, 0))
-        failing = runtime.add(text(100, 0) + text(50, 1), GREEDY, 9, places=[140])
+        failing = runtime.add(text(100, 0) + text(50, 1), GREEDY, 9, breakpoints=[140])
         while len(failing.tokens) < 152:
             runtime.step()
         runtime.backend.choose = lambda slot, tokens: NOT_FINITE
@@ -163,7 +163,7 @@ def test_random_traffic_in_a_small_pool_is_right_and_leaks_nothing(snapshot_page
             if len(live) < 6 and chance.random() < 0.2:
                 start = chance.choice(known[-8:])[: chance.choice([70, 300, 300])]
                 prompt = start * (chance.random() < 0.8) + text(chance.randint(1, 90), chance.random())
-                live.append(runtime.add(prompt, GREEDY, chance.randint(1, 90), places=[70, len(prompt) - 1]))
+                live.append(runtime.add(prompt, GREEDY, chance.randint(1, 90), breakpoints=[70, len(prompt) - 1]))
             for sequence, token in runtime.step():
                 assert token == sequence.tokens[-1] == following(sequence.tokens[:-1])
             for sequence in list(live):

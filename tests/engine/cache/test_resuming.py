@@ -17,7 +17,7 @@ def test_a_resumed_turn_agrees_with_a_cold_run(backend, name, kv_capacity):
     artifact, prompts = seeded_artifact(name), [TOKEN_IDS[:72], TOKEN_IDS[5:75], TOKEN_IDS[:70] + TOKEN_IDS[9:12]]
     with backend.runtime(artifact, max_context=128, kv_capacity=kv_capacity, **CACHE) as runtime:
         for prompt in prompts:
-            sequence = runtime.add(prompt, GREEDY, 3, places=[70])
+            sequence = runtime.add(prompt, GREEDY, 3, breakpoints=[70])
             [answer] = finish(runtime, sequence)
             runtime.release(sequence)
         assert (runtime.occupancy().host_pages_cached > 0) == (kv_capacity == 128)

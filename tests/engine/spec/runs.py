@@ -12,8 +12,8 @@ PROMPT = TOKEN_IDS[:62]
 
 
 def run(runtime, sampling, limit, copies=None, prompt=PROMPT):
-    sequence = runtime.add(prompt, sampling, limit, places=[len(prompt) - 1])
-    sequence.copies = copies
+    sequence = runtime.add(prompt, sampling, limit, breakpoints=[len(prompt) - 1])
+    sequence.ngram = copies
     finish(runtime, sequence)
     runtime.release(sequence)
     return sequence

@@ -40,7 +40,7 @@ def serve(runtime, random):
             prompt = random.choice([text for text in texts if len(text) < CONTEXT - 32]) + [2] * random.randrange(2)
             sampling = Sampling(random.choice([0.0, 1.0]), seed=len(texts), top_logprobs=PUBLIC)
             sequence = runtime.add(
-                prompt, sampling, 30, places=[36], grammar_masks=random.choice([None, None, grammar_masks])
+                prompt, sampling, 30, breakpoints=[36], grammar_masks=random.choice([None, None, grammar_masks])
             )
             ends[sequence] = len(prompt) + random.randint(15, 30)
         runtime.step()

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ninfer_cli.engine.spec.ngram import CopyFinder, Sources
+from ninfer_cli.engine.spec.ngram import NgramProposer, Sources
 from ninfer_cli.text.prompt.listings import listings
 from tests.text.samples import quick
 
@@ -24,7 +24,7 @@ def test_a_copy_follows_a_real_match_and_none_is_missed(seed, least, prompt_leng
     while len(tokens) < 200:
         start = chance.randint(0, len(tokens))
         tokens += [*tokens[start : start + chance.randint(0, 30)], chance.choice([0, 1, 2, 248_000])]
-    finder = CopyFinder(7, least)
+    finder = NgramProposer(7, least)
     finder._judge = lambda followed: None
     length = prompt_length
     while length < len(tokens):
@@ -37,13 +37,13 @@ def test_a_copy_follows_a_real_match_and_none_is_missed(seed, least, prompt_leng
 
 def test_the_longest_match_wins():
     prompt = [*TEXT[:20], 1, *TEXT[10:20], 2, 3]
-    assert CopyFinder(1, 4).propose([*prompt, *TEXT[:20]]) == [1]
-    assert CopyFinder(1, 4).propose([*prompt, *TEXT[15:20]]) == [2]
+    assert NgramProposer(1, 4).propose([*prompt, *TEXT[:20]]) == [1]
+    assert NgramProposer(1, 4).propose([*prompt, *TEXT[15:20]]) == [2]
 
 
 def test_a_source_is_followed_through_lines_that_are_all_alike():
     table = [token for row in range(30) for token in (*TEXT[:20], row)]
-    finder, tokens = CopyFinder(15, 12), [*TEXT[50:70], *table, 99, *TEXT[50:70]]
+    finder, tokens = NgramProposer(15, 12), [*TEXT[50:70], *table, 99, *TEXT[50:70]]
     for _ in range(20):
         tokens += finder.propose(tokens)
     assert tokens[-300:] == table[:300]
@@ -51,12 +51,12 @@ def test_a_source_is_followed_through_lines_that_are_all_alike():
 
 def test_other_sources_are_copied_from_up_to_their_ends():
     sources = Sources([TEXT[:20], TEXT[20:40]], ends={135})
-    copies = [CopyFinder(15, 4, sources).propose(TEXT[end - 4 : end]) for end in (16, 20, 22, 32, 35)]
+    copies = [NgramProposer(15, 4, sources).propose(TEXT[end - 4 : end]) for end in (16, 20, 22, 32, 35)]
     assert copies == [TEXT[16:20], [], [], TEXT[32:35], []]
 
 
 def test_copies_that_keep_failing_back_off_and_come_back():
-    finder, tokens, proposed = CopyFinder(15, 4), list(TEXT), 0
+    finder, tokens, proposed = NgramProposer(15, 4), list(TEXT), 0
     for stranger in range(1000, 1200):
         for token in (*TEXT[:4], stranger):
             tokens.append(token)

@@ -8,7 +8,7 @@ import pytest
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
-from ninfer_cli.engine.spec.config import Acceptance, Method, Speculation
+from ninfer_cli.engine.spec.config import Acceptance, SpecConfig, Speculation
 from ninfer_cli.ops.batch import NOT_FINITE, Sampling, drafted
 from tests.engine.cache.prompts import ask, text
 from tests.engine.toys import ARTIFACT, Oracle, Toy, drafting_artifact, following, toy_runtime
@@ -61,7 +61,7 @@ def test_sequences_fill_a_pool_of_exactly_one_context(speculation, context):
         sequences = [runtime.add([token] * length, GREEDY, 999) for token, length in [(5, 9), (6, context - 2)]]
         for sequence in sequences:
             truth = continued(sequence.tokens, sequence.limit)
-            sequence.copies = Oracle(truth, 15, [15, 2] * 20)
+            sequence.ngram = Oracle(truth, 15, [15, 2] * 20)
             finish(runtime, sequence)
             runtime.release(sequence)
             assert (len(truth), sequence.tokens) == (context, truth)
@@ -159,12 +159,12 @@ def test_plain_passes_run_ahead_until_a_copy_is_found():
 def test_one_copy_widens_a_round_as_far_as_it_pays(speculation, batch, copy, width):
     with toy_runtime(speculation=speculation, slots=batch) as runtime:
         first, *others = (runtime.add([token], GREEDY, 40) for token in range(5, 5 + batch))
-        first.copies = Oracle(continued([5], 40), copy, [copy])
+        first.ngram = Oracle(continued([5], 40), copy, [copy])
         runtime.step()
         runtime.step()
     assert runtime.backend.passes[1] == [width] * batch
     assert first.acceptance.accepted == min(copy, width - 1)
-    assert all(other.acceptance.accepted == runtime.method.drafts for other in others)
+    assert all(other.acceptance.accepted == runtime.spec.drafts for other in others)
 
 
 @pytest.mark.parametrize("speculation", [Speculation("auto"), NGRAM], ids=lambda each: each.kind)
@@ -208,7 +208,7 @@ def test_random_traffic_in_a_small_pool_is_right_and_leaks_nothing(speculation, 
             if len(live) < (7 if step % 200 < 120 else 2) and chance.random() < 0.3:
                 prompt = known[-1][: chance.choice([0, 70, 200])] + text(chance.randint(1, 90), step)
                 sampling = Sampling(top_logprobs=chance.choice([None, 1]))
-                live.append(runtime.add(prompt, sampling, chance.randint(1, 150), places=[70, len(prompt) - 1]))
+                live.append(runtime.add(prompt, sampling, chance.randint(1, 150), breakpoints=[70, len(prompt) - 1]))
             delivered = runtime.step()
             for sequence in list(live):
                 tokens = [token for each, token in delivered if each is sequence]
@@ -235,16 +235,16 @@ def test_random_traffic_in_a_small_pool_is_right_and_leaks_nothing(speculation, 
 @pytest.mark.parametrize(
     ("speculation", "held", "method"),
     [
-        (Speculation("mtp"), ["mtp", "dflash"], Method("mtp", 3, True, False, 15)),
-        (Speculation("dflash", None, False, True, 0, 20), ["dflash"], Method("dflash", 7, False, True, 0, 20)),
-        (Speculation("auto"), ["mtp", "dflash", "dflash2"], Method("dflash2", 7, True, True, 15)),
-        (Speculation("auto", 5), ["mtp", "dflash"], Method("dflash", 5, True, True, 15)),
-        (Speculation("auto"), [], Method(copies=15)),
-        (Speculation("ngram", 7), ["mtp"], Method(copies=7)),
+        (Speculation("mtp"), ["mtp", "dflash"], SpecConfig("mtp", 3, True, False, 15)),
+        (Speculation("dflash", None, False, True, 0, 20), ["dflash"], SpecConfig("dflash", 7, False, True, 0, 20)),
+        (Speculation("auto"), ["mtp", "dflash", "dflash2"], SpecConfig("dflash2", 7, True, True, 15)),
+        (Speculation("auto", 5), ["mtp", "dflash"], SpecConfig("dflash", 5, True, True, 15)),
+        (Speculation("auto"), [], SpecConfig(ngram_drafts=15)),
+        (Speculation("ngram", 7), ["mtp"], SpecConfig(ngram_drafts=7)),
     ],
 )
 def test_what_is_left_out_is_chosen(speculation, held, method):
-    assert speculation.method(held, has_proposal_head=bool(held)) == method
+    assert speculation.resolve(held, has_proposal_head=bool(held)) == method
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def test_members_of_a_batch_accept_different_lengths(backend):
         plain = [run(runtime, own, limit, prompt=prompt) for own, prompt in zip(samplings, prompts, strict=True)]
         batch = [runtime.add(prompt, own, limit) for own, prompt in zip(samplings, prompts, strict=True)]
         for accepted, (sequence, alone) in enumerate(zip(batch, plain, strict=True)):
-            sequence.copies = Oracle(alone.tokens, 3, [accepted, 1])
+            sequence.ngram = Oracle(alone.tokens, 3, [accepted, 1])
         answers = finish(runtime, *batch)
     same = [sequence.tokens == alone.tokens for sequence, alone in zip(batch, plain, strict=True)]
     assert sum(same) >= (4 if backend.fp32 else 2)
@@ -72,7 +72,7 @@ def test_the_state_that_is_saved_ends_where_the_output_did(backend):
         finish(runtime, plain)
         runtime.release(plain)
         sequence, length = runtime.add(PROMPT, GREEDY, 20), len(PROMPT) + 3
-        sequence.copies = Oracle(plain.tokens, 3, [3])
+        sequence.ngram = Oracle(plain.tokens, 3, [3])
         runtime.step()
         assert len(runtime.step()) == 4
         runtime.release(sequence, length)
@@ -107,7 +107,7 @@ def test_a_drafter_runs_beside_copies_other_sequences_and_the_end_of_the_context
         plain = run(runtime, GREEDY, 10, prompt=prompts[0])
     with backend.runtime(artifact, speculation=Speculation("mtp", 1), **options) as runtime:
         batch = [runtime.add(prompt, GREEDY, 10) for prompt in prompts]
-        batch[0].copies = Oracle(plain.tokens, 3, [2])
+        batch[0].ngram = Oracle(plain.tokens, 3, [2])
         answers = finish(runtime, *batch)
     assert all(sequence.acceptance.rounds for sequence in batch)
     for prompt, answer in zip(prompts, answers, strict=True):

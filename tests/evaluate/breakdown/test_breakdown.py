@@ -7,7 +7,7 @@ import pytest
 
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.engine.autotune.timing import Race
+from ninfer_cli.engine.autotune.timing import ABTimer
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.evaluate.bench import run as bench
 from ninfer_cli.evaluate.bench.report import as_json, as_text
@@ -63,7 +63,9 @@ def total(rows, field, kernel):
 
 def test_each_row_gets_the_time_of_its_own_launches(idle_27b):
     report = idle_27b(prompt_tokens=(8300,), batches=(1, 256), depths=(0, 9), new_tokens=2, prefill_chunk=4096)
-    assert [(each.scene.spans, each.scene.tokens, each.scene.context, each.graph) for each in report.breakdowns] == [
+    assert [
+        (each.workload.spans, each.workload.tokens, each.workload.context, each.graph) for each in report.breakdowns
+    ] == [
         (1, 4096, 4096, False),
         (1, 1, 11, True),
         (1, 1, 19, True),
@@ -99,7 +101,7 @@ def test_the_scene_is_that_of_the_latest_pass(idle_27b, monkeypatch):
     report = idle_27b(prompt_tokens=(1, 70), batches=(3,), depths=(40,), new_tokens=2, prefill_chunk=32)
     for batch, each in zip(latest, report.breakdowns, strict=True):
         spans = Counter((len(span.tokens), span.start, span.sample) for span in batch)
-        assert spans == {(each.scene.tokens, each.scene.context, True): each.scene.spans}
+        assert spans == {(each.workload.tokens, each.workload.context, True): each.workload.spans}
 
 
 def test_both_reports_show_the_rows_and_the_whole(idle_27b):
@@ -116,18 +118,18 @@ def test_both_reports_show_the_rows_and_the_whole(idle_27b):
 
 
 def test_leaving_kernels_out_keeps_the_stream_finite_and_alive(monkeypatch):
-    device, streams, sample = LazyDevice(DEFAULT_CARD), [], Race._sample
+    device, streams, sample = LazyDevice(DEFAULT_CARD), [], ABTimer._sample
     backends, start = [], CudaBackend.start
     monkeypatch.setattr(CudaBackend, "start", lambda self, *rest: backends.append(self) or start(self, *rest))
 
-    def checking(race, name, passes):
-        seconds, stream = sample(race, name, 1), device.pinned(128 * 4)
+    def checking(timer, name, passes):
+        seconds, stream = sample(timer, name, 1), device.pinned(128 * 4)
         device.download(stream, backends[0].workspace.scratch("residual", stream.size))
         device.mark()()
         streams.append((name, stream.view(np.float32).copy()))
         return seconds
 
-    monkeypatch.setattr(Race, "_sample", checking)
+    monkeypatch.setattr(ABTimer, "_sample", checking)
     monkeypatch.setattr(breakdown, "ROUNDS", 1)
     monkeypatch.setattr(breakdown, "SLOW_ROUNDS", 1)
     cases = bench.Cases((), (1,), (0,), new_tokens=1, repeat=1, breakdown=True)

@@ -51,13 +51,16 @@ def test_a_mode_reads_its_own_streams_in_its_own_order(tmp_path):
     manifest.write_text(json.dumps(MANIFEST), "utf-16")
     (tmp_path / "data").mkdir()
     (tmp_path / "data" / "b.txt").write_text("bee")
-    assert [stream.text for stream in read_corpus(manifest, quick=True).streams] == ["bee"]
+    assert [document.text for document in read_corpus(manifest, quick=True).documents] == ["bee"]
     with pytest.raises(NinferError, match=r"cannot read .*a\.txt"):
         read_corpus(manifest, quick=False)
     (tmp_path / "data" / "a.txt").write_text("ay")
     full = read_corpus(manifest, quick=False)
     assert (full.id, full.mode, full.source) == ("tiny-v1", "full", manifest)
-    assert [(each.id, each.domain, each.text) for each in full.streams] == [("b", "code", "bee"), ("a", "prose", "ay")]
+    assert [(each.id, each.domain, each.text) for each in full.documents] == [
+        ("b", "code", "bee"),
+        ("a", "prose", "ay"),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -101,17 +104,17 @@ def test_a_text_is_the_same_however_it_was_saved(tmp_path, caplog, encoding, lin
     caplog.set_level("INFO", "ninfer")
     (tmp_path / "t.txt").write_text(TEXT, encoding, newline=line_end)
     custom = read_custom(tmp_path / "t.txt")
-    assert (custom.id, custom.mode, custom.streams[0].domain) == ("custom-t.txt", "custom", "custom")
-    assert custom.streams[0].text == TEXT
+    assert (custom.id, custom.mode, custom.documents[0].domain) == ("custom-t.txt", "custom", "custom")
+    assert custom.documents[0].text == TEXT
     assert ("unlike in NInfer" in caplog.text) == ((encoding, line_end) != ("utf-8", "\n"))
 
 
 @pytest.mark.parametrize(("pinned", "expected"), [(b"a\r\nb", "a\r\nb"), (b"a\nb", "a\nb")])
 def test_line_ends_stay_only_if_the_digest_pins_them(tmp_path, pinned, expected):
-    stream = {"id": "b", "domain": "d", "path": "b.txt", "sha256": hashlib.sha256(pinned).hexdigest().upper()}
-    (tmp_path / "manifest.json").write_text(json.dumps({**MANIFEST, "streams": [stream]}))
+    document = {"id": "b", "domain": "d", "path": "b.txt", "sha256": hashlib.sha256(pinned).hexdigest().upper()}
+    (tmp_path / "manifest.json").write_text(json.dumps({**MANIFEST, "streams": [document]}))
     (tmp_path / "b.txt").write_bytes(b"a\r\nb")
-    assert read_corpus(tmp_path / "manifest.json", quick=True).streams[0].text == expected
+    assert read_corpus(tmp_path / "manifest.json", quick=True).documents[0].text == expected
 
 
 def test_a_text_past_the_limit_is_refused(tmp_path, monkeypatch):

@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli.app import dispatch
-from ninfer_cli.evaluate.serving.client import MAX_LINE_BYTES, Server, Stream, event_data
-from ninfer_cli.evaluate.serving.trace import Trace, joint_rate, overall_rate
+from ninfer_cli.evaluate.serving.client import MAX_LINE_BYTES, ServerClient, StreamedAnswer, event_data
+from ninfer_cli.evaluate.serving.trace import TokenTimes, joint_rate, overall_rate
 
 
 def trace(*arrivals):
-    made = Trace()
+    made = TokenTimes()
     for time, count in arrivals:
         made.add(time, count)
     return made
@@ -73,8 +73,8 @@ def test_events_survive_any_cut(values, cuts, crlf):
 
 
 def test_tokens_are_counted_by_the_timings_and_not_by_the_chunks(answering):
-    with closing(Server(answering(f"data: {{}}\n\n{chunks(0, 1, 6, 6)}data: [DONE]\n\n"))) as server:
-        answer = Stream(server, [], 6, 0).wait()
+    with closing(ServerClient(answering(f"data: {{}}\n\n{chunks(0, 1, 6, 6)}data: [DONE]\n\n"))) as server:
+        answer = StreamedAnswer(server, [], 6, 0).wait()
     assert (answer.counts, answer.cached_tokens, answer.new_tokens) == ([1, 6], 3, 4)
 
 
@@ -90,8 +90,8 @@ def test_tokens_are_counted_by_the_timings_and_not_by_the_chunks(answering):
     ],
 )
 def test_a_bad_stream_gets_one_line(answering, body, words):
-    with closing(Server(answering(body))) as server, pytest.raises(NinferError, match=words):
-        Stream(server, [], 1, 0).wait()
+    with closing(ServerClient(answering(body))) as server, pytest.raises(NinferError, match=words):
+        StreamedAnswer(server, [], 1, 0).wait()
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ def test_a_prefix_is_reused_only_for_the_same_picture(place):
     assert first.token_ids == other.token_ids
     with REFERENCE.runtime(seeded_artifact("qwen35", vision=True), vision=SMALL, prefix_cache=True) as runtime:
         encoded = count_encodings(runtime)
-        sequences = [answer(runtime, shown, places=[place]) for shown in (first, other, turned, first)]
+        sequences = [answer(runtime, shown, breakpoints=[place]) for shown in (first, other, turned, first)]
         as_text = answer(runtime, first._replace(pictures=[]))
     assert [sequence.reused for sequence in (*sequences, as_text)] == [0, 0, 0, place, 0]
     assert len(encoded) == 3 + (place < first.pictures[0].end)

@@ -49,7 +49,7 @@ def assert_alike(work, artifact, split, **options):
 
 def answers(runtime, *prompts, draws=DRAWS, copies=None, sampling=SAMPLING, **options):
     sequences = [runtime.add(prompt, sampling, draws, **options) for prompt in prompts]
-    sequences[0].copies = copies
+    sequences[0].ngram = copies
     finish(runtime, *sequences)
     for sequence in sequences:
         assert min(sequence.tokens) >= 0
@@ -87,7 +87,7 @@ def test_drafts(devices, drafter):
 
 def test_a_prefix_comes_back_from_the_host_to_a_stage_without_attention(devices):
     def work(runtime):
-        first = answers(runtime, TOKEN_IDS[:36], draws=1, places=[34])
+        first = answers(runtime, TOKEN_IDS[:36], draws=1, breakpoints=[34])
         answers(runtime, TOKEN_IDS[:2], draws=1)
         assert runtime.occupancy().host_pages_cached > 0
         return first, answers(runtime, TOKEN_IDS[:34] + TOKEN_IDS[:2], draws=2)

@@ -55,7 +55,7 @@ class Client:
 
     def outgrow(self):
         """A greedy request that starts in one page and ends in three. The penalty keeps copies from hurrying it."""
-        self._complete(62 - self._server.runtime.method.margin, n_predict=72, presence_penalty=1.5)
+        self._complete(62 - self._server.runtime.spec.margin, n_predict=72, presence_penalty=1.5)
 
     def _complete(self, digits, **fields):
         prompt = "".join(self._random.choices("0123456789", k=digits))

@@ -78,7 +78,7 @@ def command(
         from ninfer_cli.evaluate.serving import run as load
 
         load_cases = load.LoadCases(batches, depths, new_tokens, repeat, cached_turn, long_prompt)
-        with closing(load_client.Server(url, api_key)) as server, console.progress_bars() as progress:
+        with closing(load_client.ServerClient(url, api_key)) as server, console.progress_bars() as progress:
             loaded = load.run_load(server, load_cases, progress)
         print(load_report.as_json(loaded) if json else load_report.as_text(loaded))
         return

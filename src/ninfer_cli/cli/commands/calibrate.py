@@ -49,8 +49,8 @@ def command(
     from ninfer_cli.artifact.hub.catalogue import resolve
     from ninfer_cli.engine.autotune.full import calibrate_models, key_filter, official_models
     from ninfer_cli.engine.autotune.report import as_report
-    from ninfer_cli.engine.autotune.search import Rules
-    from ninfer_cli.engine.autotune.tuner import Calibration
+    from ninfer_cli.engine.autotune.search import SearchRules
+    from ninfer_cli.engine.autotune.tuner import Autotuner
     from ninfer_cli.gpu.cuda_device import CudaDevice
     from ninfer_cli.gpu.profile.file import check_writable, profile_path
     from ninfer_cli.gpu.profile.lookup import read_profile
@@ -69,18 +69,18 @@ def command(
         check_writable(path)
         progress = stack.enter_context(console.progress_bars())
         models = official_models() if model is None else [stack.enter_context(Artifact.open(resolve(model, progress)))]
-        calibration = Calibration(gpu.card, partial(CudaDevice, device), Rules(repeat, margin))
+        tuner = Autotuner(gpu.card, partial(CudaDevice, device), SearchRules(repeat, margin))
         console.log.info("calibrating the %s", gpu.card.name)
         try:
-            calibrate_models(calibration, gpu, models, read_profile(gpu.card, path), is_selected, progress)
+            calibrate_models(tuner, gpu, models, read_profile(gpu.card, path), is_selected, progress)
         finally:
-            if calibration.routes:
-                calibration.save(path)
-                console.log.info("saved the routes of %d operations in %s", len(calibration.routes), path)
+            if tuner.routes:
+                tuner.save(path)
+                console.log.info("saved the routes of %d operations in %s", len(tuner.routes), path)
 
-    if not calibration.results:
+    if not tuner.results:
         console.log.warning("no operation with a choice of schedules is selected, so nothing was measured")
     elif not quiet:
-        print(as_report(calibration.results, detail), file=sys.stderr)
+        print(as_report(tuner.results, detail), file=sys.stderr)
     if print_entry:
-        print(calibration.document(), end="")
+        print(tuner.document(), end="")

@@ -99,7 +99,7 @@ def _kernels(artifact: "Artifact", settings: "RuntimeOptions", card: "Card") -> 
 
     from ninfer_cli.base.progress import silent
     from ninfer_cli.engine.load.backends import open_processor
-    from ninfer_cli.engine.load.memory import as_loaded, choose_method, fit_model
+    from ninfer_cli.engine.load.memory import as_loaded, fit_model, resolve_spec
     from ninfer_cli.gpu.absent_device import AbsentDevice
     from ninfer_cli.model import build_model, read_config
     from ninfer_cli.model.drafters import build_drafter
@@ -116,10 +116,8 @@ def _kernels(artifact: "Artifact", settings: "RuntimeOptions", card: "Card") -> 
     kernels = _asked_for(partial(layout.tower.start, silent)) if layout.tower else []
     with closing(CudaBackend(AbsentDevice(card), layout.limits)) as backend:
         decoder, picked = build_model(artifact, backend), backend.routes.picked
-        method = choose_method(artifact, settings)
-        drafter = (
-            build_drafter(artifact, backend, decoder, method.drafter, method.proposal_head) if method.drafter else None
-        )
+        spec = resolve_spec(artifact, settings)
+        drafter = build_drafter(artifact, backend, decoder, spec.drafter, spec.proposal_head) if spec.drafter else None
         backend.plan(decoder, drafter)
         if settings.device_profile != "off":
             # A backend keeps the kernels of all its plans, so each round plans with every operation's next candidate.

@@ -7,13 +7,13 @@ from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress
-from ninfer_cli.engine.autotune.plan import Scope, survey_model
+from ninfer_cli.engine.autotune.plan import TuningScope, plan_tuning
 from ninfer_cli.engine.autotune.slicing import LEADING_LAYERS
-from ninfer_cli.engine.autotune.tuner import Calibration, is_measured
+from ninfer_cli.engine.autotune.tuner import Autotuner, is_measured
 from ninfer_cli.gpu.device import Device
 from ninfer_cli.gpu.profile.lookup import Profile
 
-WHOLE_SCOPE = Scope()
+WHOLE_SCOPE = TuningScope()
 USUAL_KV_DTYPES = ("bf16", "int8", "rk4v4")
 """Each adds several seconds, so any other is measured when an engine first starts with it."""
 FAMILIES = {
@@ -36,25 +36,25 @@ def key_filter(only: str, skipped_families: Sequence[str]) -> Callable[[str], bo
 
 
 def calibrate_models(
-    calibration: Calibration,
+    tuner: Autotuner,
     device: Device,
     artifacts: Sequence[Artifact],
     profile: Profile,
     is_selected: Callable[[str], bool],
     progress: Progress,
-    scope: Scope = WHOLE_SCOPE,
+    scope: TuningScope = WHOLE_SCOPE,
 ) -> None:
     """An operation that several models or KV formats share is measured once. `device` is only planned on."""
     for kv_dtype in USUAL_KV_DTYPES:
         for artifact in artifacts:
             try:
-                survey = survey_model(artifact, device, replace(scope, kv_dtype=kv_dtype))
+                tuning = plan_tuning(artifact, device, replace(scope, kv_dtype=kv_dtype))
             except NinferError:
                 if kv_dtype == USUAL_KV_DTYPES[0]:
                     raise
                 continue  # the model's heads cannot be held in this format
-            selected = (target for target in survey.targets if is_selected(target.key))
-            if targets := [target for target in selected if not is_measured(target, calibration.routes)]:
-                measured = {target.key for target in targets} | calibration.routes.keys()
-                others = {key: digest for key, digest in survey.digests.items() if key not in measured}
-                calibration.measure(survey, targets, profile.routes(others), progress)
+            selected = (target for target in tuning.targets if is_selected(target.key))
+            if targets := [target for target in selected if not is_measured(target, tuner.routes)]:
+                measured = {target.key for target in targets} | tuner.routes.keys()
+                others = {key: digest for key, digest in tuning.digests.items() if key not in measured}
+                tuner.measure(tuning, targets, profile.routes(others), progress)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ninfer_cli.artifact.artifact import Artifact
-from ninfer_cli.engine.autotune.slicing import Slice, slice_model
-from ninfer_cli.engine.autotune.workloads import Course, course_for
+from ninfer_cli.engine.autotune.slicing import ModelSlice, slice_model
+from ninfer_cli.engine.autotune.workloads import WorkloadSet, workloads_for
 from ninfer_cli.gpu.device import Card, Device
 from ninfer_cli.gpu.profile.entry import digest_of
 from ninfer_cli.model import build_model
@@ -22,7 +22,7 @@ SMALL_MATRIX_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
-class Scope:
+class TuningScope:
     """The engine that routes are wanted for. The defaults take in every band."""
 
     slots: int = MAX_SLOTS
@@ -33,14 +33,14 @@ class Scope:
 
 
 @dataclass(frozen=True, eq=False)
-class Target:
+class TuningTarget:
     """An operation in one band, where it has more than one candidate."""
 
     operation: Operation[Any]
     key: str
     band: int
     candidates: Mapping[str, Any]
-    course: Course
+    workload_set: WorkloadSet
 
     @property
     def default(self) -> str:
@@ -48,16 +48,16 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Survey:
-    model: Slice
+class TuningPlan:
+    model: ModelSlice
     limits: Limits
-    targets: tuple[Target, ...]
+    targets: tuple[TuningTarget, ...]
     """Narrow bands first."""
     digests: Mapping[str, str]
     """For the key of every operation that the model meets, a digest of its bands and candidates."""
 
 
-def survey_model(artifact: Artifact, device: Device, scope: Scope) -> Survey:
+def plan_tuning(artifact: Artifact, device: Device, scope: TuningScope) -> TuningPlan:
     model = slice_model(artifact)
     # Choices are kept for later engines, so a band is measured at its own ends, wherever this engine's limits fall.
     slots = min(_band(scope.slots), MAX_SLOTS)
@@ -73,11 +73,11 @@ def survey_model(artifact: Artifact, device: Device, scope: Scope) -> Survey:
         if band > slots and (operation == head or (scope.brief and is_small)):
             continue
         if len(candidates := operation.candidates(device.card, band)) > 1:
-            course = course_for(operation, band, operation == head, limits, model.native_context)
-            targets.append(Target(operation, operation.key, band, candidates, course))
+            workload_set = workloads_for(operation, band, operation == head, limits, model.native_context)
+            targets.append(TuningTarget(operation, operation.key, band, candidates, workload_set))
     operations = dict.fromkeys(operation for operation, _ in backend.routes.picked)
     digests = {operation.key: _digest(operation, device.card) for operation in operations}
-    return Survey(model, limits, tuple(targets), digests)
+    return TuningPlan(model, limits, tuple(targets), digests)
 
 
 def _band(width: int) -> int:

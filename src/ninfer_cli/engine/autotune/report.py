@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from ninfer_cli.engine.autotune.plan import Target
-from ninfer_cli.engine.autotune.search import BandResult, Outcome
+from ninfer_cli.engine.autotune.plan import TuningTarget
+from ninfer_cli.engine.autotune.search import BandResult, TargetResult
 from ninfer_cli.ops.cuda.runtime.dispatch import ANY_WIDTH, first_width
 
 HEADER = ("Operation", "Widths", "Default", "Time", "Chosen", "Gain", "")
@@ -22,13 +22,13 @@ def as_report(results: Sequence[BandResult], detail: bool) -> str:
     lines = [line(HEADER)]
     for result, rows in zip(results, bands, strict=True):
         gain = f": {_percentages(result.pass_gains)} of the pass saved" if result.pass_gains else ""
-        lines += ["", f"{' / '.join(map(str, result.course.contests))}{gain}", *map(line, rows)]
+        lines += ["", f"{' / '.join(map(str, result.workload_set.primary))}{gain}", *map(line, rows)]
     outcomes = [outcome for result in results for outcome in result.outcomes]
     changed = sum(bool(outcome.chosen) for outcome in outcomes)
     return "\n".join([*lines, "", f"{changed} of {len(outcomes)} routes leave their default."])
 
 
-def _rows(outcome: Outcome, detail: bool) -> Iterator[tuple[str, ...]]:
+def _rows(outcome: TargetResult, detail: bool) -> Iterator[tuple[str, ...]]:
     target, gain = outcome.target, _percentages(outcome.gains.get(outcome.chosen, ()))
     time = f"{outcome.seconds * 1e6:,.1f} us"
     yield target.key, _widths(target), target.default, time, outcome.chosen or "the default", gain, ""
@@ -37,7 +37,7 @@ def _rows(outcome: Outcome, detail: bool) -> Iterator[tuple[str, ...]]:
             yield "", "", "", "", name, _percentages(outcome.gains[name]), outcome.verdicts[name]
 
 
-def _widths(target: Target) -> str:
+def _widths(target: TuningTarget) -> str:
     first = first_width(target.operation.bands, target.band)
     if target.band == ANY_WIDTH:
         return f"{first}+"

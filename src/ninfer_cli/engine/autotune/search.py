@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ninfer_cli.engine.autotune.harness import Lineup, Rig
-from ninfer_cli.engine.autotune.plan import Target
+from ninfer_cli.engine.autotune.harness import Choices, Harness
+from ninfer_cli.engine.autotune.plan import TuningTarget
 from ninfer_cli.engine.autotune.timing import Seconds
-from ninfer_cli.engine.autotune.workloads import Course, Scene
+from ninfer_cli.engine.autotune.workloads import Workload, WorkloadSet
 
-HEAT_ROUNDS = 3
+SCREENING_ROUNDS = 3
 FINALISTS = 3
 CLEAR_LOSS = 0.15
 """A candidate that is this much slower in its first round runs no other."""
@@ -30,7 +30,7 @@ OUTRUN, FAILED_TOGETHER, CHOSEN = "another is faster", "no gain with the band's 
 
 
 @dataclass(frozen=True)
-class Rules:
+class SearchRules:
     repeat: int = 11
     """Rounds of each timing that decides something."""
     margin: float = 0.03
@@ -38,8 +38,8 @@ class Rules:
 
 
 @dataclass
-class Outcome:
-    target: Target
+class TargetResult:
+    target: TuningTarget
     chosen: str = ""
     """Empty for the default."""
     seconds: float = 0.0
@@ -53,116 +53,124 @@ class Outcome:
 class BandResult:
     """The targets that share a course."""
 
-    course: Course
-    outcomes: Sequence[Outcome]
+    workload_set: WorkloadSet
+    outcomes: Sequence[TargetResult]
     pass_gains: Sequence[float] = ()
     """The part of the whole pass that the winners save in each contest. Empty if there are none."""
 
 
 class Search:
-    def __init__(self, rig: Rig, rules: Rules) -> None:
-        self._rig = rig
+    def __init__(self, harness: Harness, rules: SearchRules) -> None:
+        self._harness = harness
         self._rules = rules
-        self._lineup: dict[Target, str] = {}
+        self._choices: dict[TuningTarget, str] = {}
 
-    def settle(self, targets: Sequence[Target], tried: Callable[[Target], None]) -> BandResult:
+    def settle(self, targets: Sequence[TuningTarget], tried: Callable[[TuningTarget], None]) -> BandResult:
         """Choose for targets that share a course. Their winners stay only if together they beat the defaults."""
-        course, before = targets[0].course, dict(self._lineup)
+        workload_set, before = targets[0].workload_set, dict(self._choices)
         outcomes = []
         for target in targets:
             outcomes.append(self._choose(target))
             if outcomes[-1].chosen:
-                self._lineup[target] = outcomes[-1].chosen
+                self._choices[target] = outcomes[-1].chosen
             tried(target)
-        if self._lineup == before:
-            return BandResult(course, outcomes)
+        if self._choices == before:
+            return BandResult(workload_set, outcomes)
 
-        gains = [self._pass_gain(scene, before) for scene in course.scenes]
-        contests = gains[: len(course.contests)]
-        if max(contests) > 0 and min(gains) >= -PASS_NOISE:
-            return BandResult(course, outcomes, contests)
-        self._lineup = before
+        gains = [self._pass_gain(workload, before) for workload in workload_set.workloads]
+        primary = gains[: len(workload_set.primary)]
+        if max(primary) > 0 and min(gains) >= -PASS_NOISE:
+            return BandResult(workload_set, outcomes, primary)
+        self._choices = before
         for outcome in outcomes:
             if outcome.chosen:
                 outcome.verdicts[outcome.chosen], outcome.chosen = FAILED_TOGETHER, ""
-        return BandResult(course, outcomes)
+        return BandResult(workload_set, outcomes)
 
-    def _choose(self, target: Target) -> Outcome:
+    def _choose(self, target: TuningTarget) -> TargetResult:
         """Heats find the finalists. The best of them that wins the final, is right, and wins again is chosen."""
         owner, challengers = (target.operation, target.band), list(target.candidates)[1:]
-        outcome = Outcome(target, verdicts=dict.fromkeys(challengers, NO_GAIN))
+        outcome = TargetResult(target, verdicts=dict.fromkeys(challengers, NO_GAIN))
         # A pass that is cut to a short chunk may not reach the operation's band.
         uses = {
-            scene: [step[0] for step in self._rig.tape(scene, {}).steps].count(owner) for scene in target.course.scenes
+            workload: [step[0] for step in self._harness.trace(workload, {}).steps].count(owner)
+            for workload in target.workload_set.workloads
         }
-        contests = [scene for scene in target.course.contests if uses[scene]]
-        guards = [scene for scene in target.course.guards if uses[scene]]
-        if not contests:
+        primary = [workload for workload in target.workload_set.primary if uses[workload]]
+        guards = [workload for workload in target.workload_set.guards if uses[workload]]
+        if not primary:
             return outcome
-        costs = {scene: self._cost(scene, target) for scene in contests}
-        calls = [call[0] for call in self._rig.tape(contests[0], {}).results].count(owner)
-        outcome.seconds = costs[contests[0]] / max(calls, 1)
+        costs = {workload: self._cost(workload, target) for workload in primary}
+        calls = [call[0] for call in self._harness.trace(primary[0], {}).results].count(owner)
+        outcome.seconds = costs[primary[0]] / max(calls, 1)
 
-        def timed(names: Iterable[str], scenes: Sequence[Scene], heats: bool = False) -> dict[str, list[Seconds]]:
-            gains = self._gains(target, list(names), {scene: costs[scene] for scene in scenes}, heats)
-            outcome.gains |= {name: _medians(rounds[: len(contests)]) for name, rounds in gains.items()}
+        def timed(
+            names: Iterable[str], workloads: Sequence[Workload], screening: bool = False
+        ) -> dict[str, list[Seconds]]:
+            gains = self._gains(target, list(names), {workload: costs[workload] for workload in workloads}, screening)
+            outcome.gains |= {name: _medians(rounds[: len(primary)]) for name, rounds in gains.items()}
             return gains
 
         def best_first(names: Iterable[str]) -> list[str]:
             return sorted(names, key=lambda name: -sum(outcome.gains[name]))
 
-        timed(challengers, contests, heats=True)
+        timed(challengers, primary, screening=True)
         finalists = best_first(name for name in challengers if self._is_hopeful(outcome.gains[name]))[:FINALISTS]
-        final = timed(finalists, contests) if finalists else {}
-        for name in best_first(name for name in final if self._wins(final[name], len(contests))):
+        final = timed(finalists, primary) if finalists else {}
+        for name in best_first(name for name in final if self._wins(final[name], len(primary))):
             if outcome.chosen:
                 outcome.verdicts[name] = OUTRUN
-            elif not all(self._rig.agrees(scene, target, name, self._lineup) for scene in contests + guards):
+            elif not all(self._harness.agrees(workload, target, name, self._choices) for workload in primary + guards):
                 outcome.verdicts[name] = MISMATCH
             else:
-                costs |= {scene: self._cost(scene, target) for scene in guards if scene not in costs}
-                if self._wins(timed([name], contests + guards)[name], len(contests)):
+                costs |= {workload: self._cost(workload, target) for workload in guards if workload not in costs}
+                if self._wins(timed([name], primary + guards)[name], len(primary)):
                     outcome.chosen = name
                 outcome.verdicts[name] = CHOSEN if outcome.chosen else NOT_REPEATED
         return outcome
 
-    def _cost(self, scene: Scene, target: Target) -> float:
+    def _cost(self, workload: Workload, target: TuningTarget) -> float:
         """The default's own time: how much shorter the pass is without its launches."""
-        tape = self._rig.tape(scene, self._lineup)
-        race = self._rig.race(scene, {target.default: tape, ABSENT: tape.without((target.operation, target.band))})
-        whole, saved = race.run([ABSENT], HEAT_ROUNDS)
+        trace = self._harness.trace(workload, self._choices)
+        timer = self._harness.timer(
+            workload, {target.default: trace, ABSENT: trace.without((target.operation, target.band))}
+        )
+        whole, saved = timer.run([ABSENT], SCREENING_ROUNDS)
         return float(max(np.median(saved[ABSENT]), MIN_SHARE * np.median(whole)))
 
     def _gains(
-        self, target: Target, names: Sequence[str], costs: Mapping[Scene, float], heats: bool
+        self, target: TuningTarget, names: Sequence[str], costs: Mapping[Workload, float], screening: bool
     ) -> dict[str, list[Seconds]]:
         """For each name and scene, the part of the default's own time that each round saved."""
         gains: dict[str, list[Seconds]] = {name: [] for name in names}
-        for scene, cost in costs.items():
-            tapes = {name: self._rig.tape(scene, {**self._lineup, target: name}) for name in (target.default, *names)}
-            race = self._rig.race(scene, tapes)
-            _, saved = race.run(names, 1 if heats else self._rules.repeat)
-            if heats and (close := [name for name in names if saved[name][0] > -CLEAR_LOSS * cost]):
-                _, more = race.run(close, HEAT_ROUNDS - 1)
+        for workload, cost in costs.items():
+            traces = {
+                name: self._harness.trace(workload, {**self._choices, target: name})
+                for name in (target.default, *names)
+            }
+            timer = self._harness.timer(workload, traces)
+            _, saved = timer.run(names, 1 if screening else self._rules.repeat)
+            if screening and (close := [name for name in names if saved[name][0] > -CLEAR_LOSS * cost]):
+                _, more = timer.run(close, SCREENING_ROUNDS - 1)
                 saved |= {name: np.concatenate([saved[name], more[name]]) for name in close}
             for name in names:
                 gains[name].append(saved[name] / cost)
         return gains
 
-    def _pass_gain(self, scene: Scene, before: Lineup) -> float:
-        tapes = {"": self._rig.tape(scene, before), TOGETHER: self._rig.tape(scene, self._lineup)}
-        whole, saved = self._rig.race(scene, tapes).run([TOGETHER], self._rules.repeat)
+    def _pass_gain(self, workload: Workload, before: Choices) -> float:
+        traces = {"": self._harness.trace(workload, before), TOGETHER: self._harness.trace(workload, self._choices)}
+        whole, saved = self._harness.timer(workload, traces).run([TOGETHER], self._rules.repeat)
         return float(np.median(saved[TOGETHER] / whole))
 
     def _is_hopeful(self, gains: Sequence[float]) -> bool:
         """Heats are noisy, so they ask for less than a win."""
         return max(gains) > self._rules.margin / 2 and min(gains) > -CLEAR_LOSS / 2
 
-    def _wins(self, gains: Sequence[Seconds], contests: int) -> bool:
-        """The first `contests` scenes are those that it may win in."""
+    def _wins(self, gains: Sequence[Seconds], primary: int) -> bool:
+        """The first `primary` scenes are those that it may win in."""
         return min(_medians(gains)) >= -NOISE and any(
             np.median(rounds) >= self._rules.margin and np.quantile(rounds, UNLUCKY_ROUNDS) > 0
-            for rounds in gains[:contests]
+            for rounds in gains[:primary]
         )
 
 

@@ -17,7 +17,7 @@ MAX_LAYERS = 8
 
 
 @dataclass(frozen=True)
-class Slice:
+class ModelSlice:
     artifact: Artifact
     """It shares the whole model's store, and is not to be closed."""
     vocab_size: int
@@ -27,7 +27,7 @@ class Slice:
     """What a step of the whole model reads besides these layers."""
 
 
-def slice_model(artifact: Artifact) -> Slice:
+def slice_model(artifact: Artifact) -> ModelSlice:
     """The leading layers, and each later one that stores its mixer or its MLP in formats not seen before."""
     decoder, directory = read_config(artifact), artifact.directory
     layers: dict[str, dict[str, Binding]] = defaultdict(dict)
@@ -60,7 +60,7 @@ def slice_model(artifact: Artifact) -> Slice:
 
     read = [binding for name, binding in directory.bindings.items() if name == HEAD or name.startswith(LAYER_PREFIX)]
     layer_bytes = _stored_bytes(directory, kept.values())
-    return Slice(
+    return ModelSlice(
         Artifact(artifact.path, sliced, artifact.store),
         decoder.vocab_size,
         decoder.native_context,

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ninfer_cli.base.progress import silent
-from ninfer_cli.engine.autotune.trace import Tape
+from ninfer_cli.engine.autotune.trace import LaunchTrace
 from ninfer_cli.gpu.device import Device
 
 Clock: TypeAlias = Callable[[], float]
@@ -20,22 +20,22 @@ SAMPLE_SECONDS = 2e-3
 MAX_PASSES = 50
 
 
-class Race:
+class ABTimer:
     """The tapes share their inputs, so a race ends when the device is given another pass. The first is the baseline.
 
     They run as graphs where the engine's would: if it has `graphs`, and neither they nor the baseline call a library.
     """
 
-    def __init__(self, device: Device, clock: Clock, tapes: Mapping[str, Tape], graphs: bool = True) -> None:
+    def __init__(self, device: Device, clock: Clock, traces: Mapping[str, LaunchTrace], graphs: bool = True) -> None:
         self._device = device
         self._clock = clock
-        self._baseline = next(iter(tapes))
+        self._baseline = next(iter(traces))
         self._runners: dict[str, Callable[[], None]] = {}
-        device.load({kernel for tape in tapes.values() for kernel in tape.kernels}, silent)
-        graphs = graphs and tapes[self._baseline].capturable
-        for name, tape in tapes.items():
-            play = partial(tape.play, device)
-            self._runners[name] = device.capture(play) if graphs and tape.capturable else play
+        device.load({kernel for trace in traces.values() for kernel in trace.kernels}, silent)
+        graphs = graphs and traces[self._baseline].capturable
+        for name, trace in traces.items():
+            play = partial(trace.play, device)
+            self._runners[name] = device.capture(play) if graphs and trace.capturable else play
             self._runners[name]()  # a first run uploads the graph, or loads the library
         one_pass = max(self._sample(self._baseline, 1), SAMPLE_SECONDS / MAX_PASSES)
         self._passes = ceil(SAMPLE_SECONDS / one_pass)

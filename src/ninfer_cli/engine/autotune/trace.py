@@ -22,7 +22,7 @@ class Launch:
 
 
 @dataclass
-class Tape:
+class LaunchTrace:
     steps: list[tuple[Owner | None, Launch | Gemm]] = field(default_factory=list)
     results: list[tuple[Owner, int, object]] = field(default_factory=list)
     """For each call of `Ops` that took a route: how many steps there were at its end, and what it returned."""
@@ -35,8 +35,8 @@ class Tape:
     def kernels(self) -> set[Kernel]:
         return {step.kernel for _, step in self.steps if isinstance(step, Launch)}
 
-    def without(self, owner: Owner) -> "Tape":
-        return Tape([(other, step) for other, step in self.steps if other != owner])
+    def without(self, owner: Owner) -> "LaunchTrace":
+        return LaunchTrace([(other, step) for other, step in self.steps if other != owner])
 
     def play(self, device: Device) -> None:
         for _, step in self.steps:
@@ -53,7 +53,7 @@ class Recorder:
     """
 
     def __init__(self, device: Device) -> None:
-        self._tape: Tape | None = None
+        self._trace: LaunchTrace | None = None
         self._owner: Owner | None = None
         self.device = cast(Device, _Proxy(device, self._device_attribute))
         """For the backend."""
@@ -66,33 +66,33 @@ class Recorder:
         self._owner = self._owner or (operation, band)
 
     @contextmanager
-    def recording(self) -> Iterator[Tape]:
+    def recording(self) -> Iterator[LaunchTrace]:
         """Launches go on the tape instead of the device. Copies still happen."""
-        self._tape = tape = Tape()
+        self._trace = trace = LaunchTrace()
         try:
-            yield tape
+            yield trace
         finally:
-            self._tape = None
+            self._trace = None
 
     def _device_attribute(self, name: str, attribute: Any) -> Any:
-        return attribute if self._tape is None else {"launch": self._launch, "gemm": self._add}.get(name, attribute)
+        return attribute if self._trace is None else {"launch": self._launch, "gemm": self._add}.get(name, attribute)
 
     def _launch(self, kernel: Kernel, grid: Grid, arguments: Sequence[Argument], overlap: bool = True) -> None:
         self._add(Launch(kernel, grid, arguments, overlap))
 
     def _add(self, step: Launch | Gemm) -> None:
-        assert self._tape is not None
-        self._tape.steps.append((self._owner, step))
+        assert self._trace is not None
+        self._trace.steps.append((self._owner, step))
 
     def _ops_attribute(self, name: str, attribute: Any) -> Any:
-        if (tape := self._tape) is None or not callable(attribute):
+        if (trace := self._trace) is None or not callable(attribute):
             return attribute
 
         def call(*arguments: Any, **keywords: Any) -> Any:
             self._owner = None
             result = attribute(*arguments, **keywords)
             if (owner := self._take_owner()) is not None:
-                tape.results.append((owner, len(tape.steps), result))
+                trace.results.append((owner, len(trace.steps), result))
             return result
 
         return call

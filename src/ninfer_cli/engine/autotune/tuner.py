@@ -8,11 +8,11 @@ from pathlib import Path
 
 import ninfer_cli
 from ninfer_cli.base.progress import Progress
-from ninfer_cli.engine.autotune.harness import Rig
-from ninfer_cli.engine.autotune.plan import Survey, Target
-from ninfer_cli.engine.autotune.search import BandResult, Outcome, Rules, Search
+from ninfer_cli.engine.autotune.harness import Harness
+from ninfer_cli.engine.autotune.plan import TuningPlan, TuningTarget
+from ninfer_cli.engine.autotune.search import BandResult, Search, SearchRules, TargetResult
 from ninfer_cli.engine.autotune.timing import Clock
-from ninfer_cli.engine.autotune.workloads import Course
+from ninfer_cli.engine.autotune.workloads import WorkloadSet
 from ninfer_cli.gpu.device import Card, Device
 from ninfer_cli.gpu.profile.entry import Route, make_entry
 from ninfer_cli.gpu.profile.file import as_text, new_document, save_routes
@@ -30,15 +30,15 @@ def overlay(routes: Mapping[str, Route], under: Mapping[str, Route]) -> dict[str
     return {**under, **{key: route.over(under.get(key)) for key, route in routes.items()}}
 
 
-def is_measured(target: Target, routes: Mapping[str, Route]) -> bool:
+def is_measured(target: TuningTarget, routes: Mapping[str, Route]) -> bool:
     return target.key in routes and target.band <= routes[target.key].last_width
 
 
-class Calibration:
+class Autotuner:
     """A band's routes are taken as soon as it is settled, so those of an interrupted run can be saved."""
 
     def __init__(
-        self, card: Card, open_device: Callable[[], Device], rules: Rules, clock: Clock = time.perf_counter
+        self, card: Card, open_device: Callable[[], Device], rules: SearchRules, clock: Clock = time.perf_counter
     ) -> None:
         self.card = card
         self.results: list[BandResult] = []
@@ -48,28 +48,28 @@ class Calibration:
         self._clock = clock
 
     def measure(
-        self, survey: Survey, targets: Sequence[Target], known: Mapping[str, Route], progress: Progress
+        self, tuning: TuningPlan, targets: Sequence[TuningTarget], known: Mapping[str, Route], progress: Progress
     ) -> None:
         """Choose for these of the survey's targets, while others take the `known` routes. All memory is freed again."""
-        courses: dict[Course, list[Target]] = defaultdict(list)
+        workload_sets: dict[WorkloadSet, list[TuningTarget]] = defaultdict(list)
         for target in targets:
-            courses[target.course].append(target)
+            workload_sets[target.workload_set].append(target)
         done, total = 0, sum(len(target.candidates) for target in targets)
 
-        def tried(target: Target) -> None:
+        def tried(target: TuningTarget) -> None:
             nonlocal done
             done += len(target.candidates)
             progress(STAGE, done, total, "candidates")
 
         with closing(self._open_device()) as device:
-            rig = Rig(device, self._clock, survey, targets, as_table(overlay(self.routes, known)), progress)
-            search = Search(rig, self._rules)
+            harness = Harness(device, self._clock, tuning, targets, as_table(overlay(self.routes, known)), progress)
+            search = Search(harness, self._rules)
             progress(STAGE, 0, total, "candidates")
-            for band in courses.values():
+            for band in workload_sets.values():
                 result = search.settle(band, tried)
                 self.results.append(result)
                 for outcome in result.outcomes:
-                    self._take(outcome, survey.digests[outcome.target.key], known)
+                    self._take(outcome, tuning.digests[outcome.target.key], known)
 
     def save(self, path: Path) -> None:
         save_routes(path, self.card, self.routes, stamp(ninfer_cli.__version__))
@@ -78,7 +78,7 @@ class Calibration:
         """A profile file with nothing but this calibration."""
         return as_text(new_document([make_entry(self.card, self.routes, stamp(ninfer_cli.__version__))]))
 
-    def _take(self, outcome: Outcome, digest: str, known: Mapping[str, Route]) -> None:
+    def _take(self, outcome: TargetResult, digest: str, known: Mapping[str, Route]) -> None:
         """A route has a row for every band up to its widest, so narrower ones repeat what is in use."""
         target = outcome.target
         in_use = as_table(overlay(self.routes, known)).get(target.key, ())

@@ -24,7 +24,7 @@ PROMPT_CONTEXT = 8192
 
 
 @dataclass(frozen=True)
-class Scene:
+class Workload:
     """A pass of equal spans."""
 
     spans: int
@@ -32,53 +32,58 @@ class Scene:
     """Of each span."""
     context: int
     """Tokens before each span, in whole pages."""
-    draws: bool = False
+    samples: bool = False
     """Whether the pass goes on through the head."""
 
     def __str__(self) -> str:
         what = f"decode of {self.spans}" if self.tokens == 1 else f"prefill of {self.tokens:,}"
-        return f"{what} after {self.context:,} tokens{', with the head' if self.draws else ''}"
+        return f"{what} after {self.context:,} tokens{', with the head' if self.samples else ''}"
 
 
 @dataclass(frozen=True)
-class Course:
+class WorkloadSet:
     """A winner gains in one of the contests, and loses in none of them and in none of the guards."""
 
-    contests: tuple[Scene, ...]
-    guards: tuple[Scene, ...] = ()
+    primary: tuple[Workload, ...]
+    guards: tuple[Workload, ...] = ()
     """The band's other end, which only a would-be winner is run at."""
 
     @property
-    def scenes(self) -> tuple[Scene, ...]:
-        return self.contests + self.guards
+    def workloads(self) -> tuple[Workload, ...]:
+        return self.primary + self.guards
 
 
-def course_for(operation: Operation[Any], band: int, is_head: bool, limits: Limits, native_context: int) -> Course:
+def workloads_for(
+    operation: Operation[Any], band: int, is_head: bool, limits: Limits, native_context: int
+) -> WorkloadSet:
     def context(tokens: int) -> int:
         return min(tokens, native_context) // PAGE_TOKENS * PAGE_TOKENS
 
-    def step_or_prompt(width: int) -> Scene:
+    def step_or_prompt(width: int) -> Workload:
         spans, tokens = (width, 1) if width <= limits.slots else (1, width)
-        return Scene(spans, tokens, context(SHORT_CONTEXT), draws=is_head)
+        return Workload(spans, tokens, context(SHORT_CONTEXT), samples=is_head)
 
     narrowest = first_width(operation.bands, band)
     if isinstance(operation, GemmOperation | MoeOperation):
         widest = min(band, limits.pass_tokens, max(PROJECTION_TOKENS, narrowest))
-        return _course([step_or_prompt(widest)], [step_or_prompt(narrowest)])
+        return _workload_set([step_or_prompt(widest)], [step_or_prompt(narrowest)])
     if isinstance(operation, AttentionOperation) and operation.decode:
         most, fewest = (
-            [Scene(spans, 1, context(tokens)) for tokens in (SHORT_CONTEXT, min(LONG_CONTEXT, BATCH_CONTEXT // spans))]
+            [
+                Workload(spans, 1, context(tokens))
+                for tokens in (SHORT_CONTEXT, min(LONG_CONTEXT, BATCH_CONTEXT // spans))
+            ]
             for spans in (min(band, limits.slots, max(ATTENTION_SPANS, narrowest)), narrowest)
         )
-        return _course(most, fewest)
+        return _workload_set(most, fewest)
     long, short = (min(tokens, limits.pass_tokens) for tokens in (LONG_PROMPT, SHORT_PROMPT))
     contexts = (0, PROMPT_CONTEXT) if isinstance(operation, AttentionOperation) else (0,)
-    return _course(
-        [Scene(1, long, context(tokens)) for tokens in contexts],
-        [Scene(1, short, context(tokens)) for tokens in contexts],
+    return _workload_set(
+        [Workload(1, long, context(tokens)) for tokens in contexts],
+        [Workload(1, short, context(tokens)) for tokens in contexts],
     )
 
 
-def _course(contests: list[Scene], guards: list[Scene]) -> Course:
+def _workload_set(primary: list[Workload], guards: list[Workload]) -> WorkloadSet:
     """A short context or chunk makes some scenes the same."""
-    return Course(tuple(dict.fromkeys(contests)), tuple(dict.fromkeys(s for s in guards if s not in contests)))
+    return WorkloadSet(tuple(dict.fromkeys(primary)), tuple(dict.fromkeys(s for s in guards if s not in primary)))

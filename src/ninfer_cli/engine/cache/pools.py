@@ -38,7 +38,7 @@ class Page:
     number: int
     pins: int = 1
     """Running sequences, or a restore from disk, that use it. While there is one, it stays where it is."""
-    keepers: int = 0
+    refcount: int = 0
     """Entries of the prefix cache that have it."""
 
 
@@ -78,11 +78,11 @@ class PageStore:
     def keep(self, pages: Iterable[Page]) -> None:
         """They must be pinned."""
         for page in pages:
-            page.keepers += 1
+            page.refcount += 1
 
     def drop(self, pages: Iterable[Page]) -> None:
         for page in pages:
-            page.keepers -= 1
+            page.refcount -= 1
             self._settle(page)
 
     def spill(self, count: int) -> None:
@@ -106,7 +106,7 @@ class PageStore:
     def _settle(self, page: Page) -> None:
         if page.pins:
             return
-        if not page.keepers:
+        if not page.refcount:
             self._idle.pop(page, None)
             (self.host if self.on_host(page) else self.device).give_back(page.number)
         elif not self.on_host(page):

@@ -22,7 +22,7 @@ Tokens: TypeAlias = NDArray[np.int32]
 
 MAX_ENTRIES = 512
 """Bounds the time of a lookup."""
-RUNG_TOKENS = 4096
+LADDER_TOKENS = 4096
 """Snapshots of a long history thin out towards its start, at doubling multiples of this distance from its end."""
 FETCH_PAGES = 64
 """Pages come back from the host this many at a time, which frees room there for those that they displace."""
@@ -50,7 +50,7 @@ class Entry:
     snapshot: list[Page]
     branched_from: bytes | None
     """For the end of an answer, the key of the last entry in its prompt."""
-    worth: float = 0.0
+    priority: float = 0.0
     forgotten: bool = False
     """Once it is, its pages may hold anything."""
 
@@ -144,31 +144,31 @@ class PrefixCache:
             store.fetch(part)
         return pages
 
-    def weigh(self, match: Match, length: int, places: Collection[int]) -> None:
+    def reprioritise(self, match: Match, length: int, breakpoints: Collection[int]) -> None:
         """Learn from a prompt of `length` tokens which earlier entries of its conversation still matter.
 
-        Those at its `places` do, and so does one on each rung. An answer that it has rewritten does not.
+        Those at its `breakpoints` do, and so does one on each rung. An answer that it has rewritten does not.
         """
         rungs = set()
         for entry in sorted(match.prefixes, key=lambda entry: len(entry.key)):
             position = len(entry.tokens)
-            rung = ((length - position) // RUNG_TOKENS).bit_length()
-            if position in places or entry is match.entry:
+            rung = ((length - position) // LADDER_TOKENS).bit_length()
+            if position in breakpoints or entry is match.entry:
                 self._use(entry)
             elif rung in rungs:
-                entry.worth = SUPERSEDED
+                entry.priority = SUPERSEDED
             else:
                 rungs.add(rung)
-        if match.entry is not None and match.length not in places:
+        if match.entry is not None and match.length not in breakpoints:
             for entry in self._entries.values():
                 if entry.branched_from == match.entry.key:
-                    entry.worth = SUPERSEDED
+                    entry.priority = SUPERSEDED
 
     def save(self, key: bytes, slot: int, pages: Sequence[Page], branched_from: bytes | None = None) -> None:
         """Keep a running sequence as it is after the tokens of `key`, if there is room."""
         if key not in self._entries:
             if len(self._entries) == MAX_ENTRIES:
-                self._evict(self._min_worth())
+                self._evict(self._lowest_priority())
             snapshot = self._room_for_snapshot()
             if snapshot is None:
                 return
@@ -198,7 +198,7 @@ class PrefixCache:
         """Keep the reserved entry, now that it is filled."""
         if entry.key not in self._entries:
             if len(self._entries) == MAX_ENTRIES:
-                self._evict(self._min_worth())
+                self._evict(self._lowest_priority())
             self._entries[entry.key] = entry
             self._store.keep(entry.pages + entry.snapshot)
         self._use(self._entries[entry.key])
@@ -213,7 +213,7 @@ class PrefixCache:
             self._store.drop(entry.pages + entry.snapshot)
 
     def _use(self, entry: Entry) -> None:
-        entry.worth = self._floor + len(entry.tokens) / (len(entry.pages) + len(entry.snapshot))
+        entry.priority = self._floor + len(entry.tokens) / (len(entry.pages) + len(entry.snapshot))
         self._entries[entry.key] = self._entries.pop(entry.key)
         self._store.pin(entry.snapshot)
         self._store.unpin(entry.snapshot)
@@ -240,23 +240,23 @@ class PrefixCache:
         if count > self._host_room:
             return None
         while store.host.free < count:
-            self._evict(self._min_worth())
+            self._evict(self._lowest_priority())
         return [Page(store.host.take()) for _ in range(count)]
 
     def _make_room(self, count: int) -> None:
         store = self._store
         while store.device.free < count:
-            least = self._min_worth()
-            if least.worth == SUPERSEDED or not store.host.free:
+            least = self._lowest_priority()
+            if least.priority == SUPERSEDED or not store.host.free:
                 self._evict(least)
             else:
                 store.spill(count - store.device.free)
 
-    def _min_worth(self) -> Entry:
-        return min(self._entries.values(), key=lambda entry: entry.worth)
+    def _lowest_priority(self) -> Entry:
+        return min(self._entries.values(), key=lambda entry: entry.priority)
 
     def _evict(self, entry: Entry) -> None:
-        self._floor = max(self._floor, entry.worth)
+        self._floor = max(self._floor, entry.priority)
         self.evictions += 1
         self.forget(entry.key)
 

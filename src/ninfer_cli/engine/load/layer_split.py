@@ -7,7 +7,7 @@ import numpy as np
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.summary import bound_totals
 from ninfer_cli.base.units import GIB
-from ninfer_cli.engine.load.memory import choose_method
+from ninfer_cli.engine.load.memory import resolve_spec
 from ninfer_cli.engine.options import MAX_MERGED, RuntimeOptions
 from ninfer_cli.gpu.device import Device
 from ninfer_cli.model import read_config
@@ -31,7 +31,7 @@ def split_layers(artifact: Artifact, options: RuntimeOptions, devices: Sequence[
     embedding = _stored_bytes(artifact, "text/token_embedding")
     spare[0] -= embedding + _tower_bytes(artifact, options, devices[0])
     spare[-1] -= _stored_bytes(artifact, "text/output_head")
-    if drafter := choose_method(artifact, options).drafter:
+    if drafter := resolve_spec(artifact, options).drafter:
         spare[-1] -= embedding + _stored_bytes(artifact, f"{drafter}/") + _stored_bytes(artifact, "proposal/")
     layers = read_config(artifact).layers
     step = GROUP if layers % GROUP == 0 and layers >= 2 * GROUP * len(free) else 1

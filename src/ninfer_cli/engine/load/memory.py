@@ -12,7 +12,7 @@ from ninfer_cli.base.units import GIB, MIB
 from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.engine.load.backends import Processor
 from ninfer_cli.engine.options import RuntimeOptions
-from ninfer_cli.engine.spec.config import Method
+from ninfer_cli.engine.spec.config import SpecConfig
 from ninfer_cli.model import build_model
 from ninfer_cli.model.drafters import build_drafter, has_proposal_head, held_drafters
 from ninfer_cli.model.vision.tower import read_tower
@@ -64,10 +64,10 @@ def as_loaded(artifact: Artifact, options: RuntimeOptions) -> Artifact:
     return requantised(artifact, options.embedding_bits, options.lm_head_bits, 4 if options.mtp_experts_q4 else None)
 
 
-def choose_method(artifact: Artifact, options: RuntimeOptions) -> Method:
+def resolve_spec(artifact: Artifact, options: RuntimeOptions) -> SpecConfig:
     if options.speculation is None:
-        return Method()
-    return options.speculation.method(held_drafters(artifact), has_proposal_head(artifact))
+        return SpecConfig()
+    return options.speculation.resolve(held_drafters(artifact), has_proposal_head(artifact))
 
 
 def fit_model(
@@ -83,18 +83,18 @@ def fit_model(
     wished = max(headroom, processor.shared_headroom) if options.kv_headroom_mib is None else headroom
     host_bytes = _host_cache_bytes(processor, options)
     beside = host_bytes if processor.integrated else 0
-    method = choose_method(artifact, options)
+    spec = resolve_spec(artifact, options)
 
     tower_weights = read_tower(artifact) if options.vision else None
 
     def planned(chunk: int, slots: int) -> tuple[Backend, Tower | None, Limits, MemoryPlan]:
-        limits = Limits(chunk, slots, tokenizer_size, options.kv_dtype, pages_for(context), method.max_drafts)
+        limits = Limits(chunk, slots, tokenizer_size, options.kv_dtype, pages_for(context), spec.max_drafts)
         limits = replace(limits, prefill_a8=options.prefill_a8, prefill_a4=options.prefill_a4)
         limits = replace(limits, mlp_a8_decode=options.mlp_a8_decode)
         limits = replace(limits, state_fp16=options.gdn_state_fp16, yarn=options.yarn(native_context))
         limits = replace(limits, pass_tokens=max(chunk, slots, limits.verified_tokens))
         backend = processor.make_backend(limits)
-        plan = plan_model(artifact, backend, method)
+        plan = plan_model(artifact, backend, spec)
         plan = replace(plan, free=plan.free - beside)
         if options.vision is None or tower_weights is None:
             return backend, None, limits, plan
@@ -127,12 +127,12 @@ def fit_model(
     return Layout(backend, limits, plan, min(context, pages * PAGE_TOKENS), pages, host_pages, snapshot_pages, tower)
 
 
-def plan_model(artifact: Artifact, backend: Backend, method: Method) -> MemoryPlan:
+def plan_model(artifact: Artifact, backend: Backend, spec: SpecConfig) -> MemoryPlan:
     decoder = build_model(artifact, backend, backend.earlier)
-    if method.drafter is None:
+    if spec.drafter is None:
         return backend.plan(decoder)
     ops = cast(DraftOps, backend)
-    return backend.plan(decoder, build_drafter(artifact, ops, decoder, method.drafter, method.proposal_head))
+    return backend.plan(decoder, build_drafter(artifact, ops, decoder, spec.drafter, spec.proposal_head))
 
 
 def held_bytes(plan: MemoryPlan, pages: int) -> int:

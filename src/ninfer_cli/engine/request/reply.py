@@ -76,7 +76,7 @@ class Reply:
             prompt.token_ids,
             request.sampling,
             self._draws,
-            places=prompt.places,
+            breakpoints=prompt.places,
             pictures=prompt.pictures,
             grammar_masks=None if self._matcher is None else self._matcher.masks,
             reuse=settings.cache_prompt,

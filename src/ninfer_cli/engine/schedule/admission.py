@@ -5,7 +5,7 @@ from collections import deque
 
 from ninfer_cli.engine.cache.disk.tier import DiskTier
 from ninfer_cli.engine.cache.pools import PageStore, Pool, pages_for
-from ninfer_cli.engine.cache.prefix import NO_MATCH, RUNG_TOKENS, Match, PrefixCache, common_length, tokens_of
+from ninfer_cli.engine.cache.prefix import LADDER_TOKENS, NO_MATCH, Match, PrefixCache, common_length, tokens_of
 from ninfer_cli.engine.schedule.sequence import Sequence
 from ninfer_cli.ops.protocol import Backend
 
@@ -15,7 +15,7 @@ BRANCH_TOKENS = 256
 """A prompt is saved where it leaves an earlier one, if that would have spared it this many tokens."""
 
 
-class Residents:
+class SequenceManager:
     """First come, first served. Pages are taken as they are needed, and when they run out the youngest sequence goes
     back to the queue, to resume from the cache or to run again. The oldest always fits, so none fails for room.
 
@@ -82,9 +82,9 @@ class Residents:
             else:
                 self._start(sequence, match)
 
-    def tend_disk(self, idle: bool = False) -> None:
+    def poll_disk(self, idle: bool = False) -> None:
         """To be called when no pass is unread that was queued before the latest `release`."""
-        if self._disk and self._disk.tend(idle):
+        if self._disk and self._disk.poll(idle):
             self._settled = False
 
     def abandon_restore(self) -> bool:
@@ -107,13 +107,13 @@ class Residents:
                 return False
             self.preemptions += 1
             self.waiting.appendleft(self.running[-1])
-            self._vacate(self.running[-1])
+            self._free(self.running[-1])
         return True
 
-    def save_at_stop(self, sequence: Sequence) -> None:
+    def save_if_due(self, sequence: Sequence) -> None:
         """To be called once a pass of the sequence is queued."""
-        if sequence.stops[:1] == [sequence.cached]:
-            del sequence.stops[0]
+        if sequence.snapshot_at[:1] == [sequence.cached]:
+            del sequence.snapshot_at[0]
             self._save(sequence)
 
     def accept(self, sequence: Sequence, start: int, count: int) -> None:
@@ -139,20 +139,20 @@ class Residents:
         if sequence in self.waiting:
             self.waiting.remove(sequence)
         elif sequence in self.running:
-            self._vacate(sequence)
+            self._free(sequence)
         if self._disk and self._disk.is_restoring(sequence):
             self.abandon_restore()
         if self._disk and sequence.reuses:
             self._disk.offer(sequence.entries)
 
-    def condemn(self, sequence: Sequence) -> None:
+    def invalidate(self, sequence: Sequence) -> None:
         """Release a sequence whose state has gone bad, and forget all that it has read or left in the cache."""
         sequence.reuses = False
         self.release(sequence)
         for key in sequence.entries:
             self._cache.forget(key)
         if self._disk:
-            self._disk.condemn(sequence.entries)
+            self._disk.invalidate(sequence.entries)
 
     def _pages_for(self, length: int) -> int:
         return pages_for(min(length + self._margin, self._context))
@@ -166,10 +166,10 @@ class Residents:
         for other in self.running:
             if other.reuses and other.prefilling and key.startswith(other.salt):
                 common = min(common_length(tokens_of(other.cache_key(other.given)), tokens), len(tokens) - 1)
-                if any(reusable + MIN_SAVED_TOKENS <= stop <= common for stop in other.stops):
+                if any(reusable + MIN_SAVED_TOKENS <= position <= common for position in other.snapshot_at):
                     return True
                 if common >= max(reusable, other.cached) + BRANCH_TOKENS:
-                    insort(other.stops, common)
+                    insort(other.snapshot_at, common)
                     return True
         return False
 
@@ -182,13 +182,13 @@ class Residents:
         if not sequence.started:
             sequence.started = True
             sequence.reused = sequence.processed = match.length
-            self._cache.weigh(match, sequence.given, sequence.places)
+            self._cache.reprioritise(match, sequence.given, sequence.breakpoints)
         sequence.add_pages(self._cache.resume(match, sequence.slot))
         sequence.add_pages(self._cache.take(self._missing(sequence)))
         if match.entry is not None:
             sequence.entries.append(match.entry.key)
         if sequence.reuses:
-            sequence.stops = _stops(sequence, match)
+            sequence.snapshot_at = _snapshot_positions(sequence, match)
 
     def _save(self, sequence: Sequence, branched_from: bytes | None = None) -> None:
         key = sequence.cache_key(sequence.cached)
@@ -196,7 +196,7 @@ class Residents:
         sequence.entries.append(key)
         self._settled = False
 
-    def _vacate(self, sequence: Sequence) -> None:
+    def _free(self, sequence: Sequence) -> None:
         """A pass queued ahead has fed the last token delivered, so a stop token is part of what is saved."""
         count = self._uncommitted.pop(sequence, 0)
         if sequence.reuses and MIN_SAVED_TOKENS <= sequence.cached <= len(sequence.tokens):
@@ -206,17 +206,19 @@ class Residents:
         self.running.remove(sequence)
         self.slots.give_back(sequence.slot)
         self._store.unpin(sequence.pages)
-        sequence.pages, sequence.table, sequence.stops = [], sequence.table[:0], []
+        sequence.pages, sequence.table, sequence.snapshot_at = [], sequence.table[:0], []
         self._settled = False
 
 
-def _stops(sequence: Sequence, match: Match) -> list[int]:
+def _snapshot_positions(sequence: Sequence, match: Match) -> list[int]:
     """Its places, where it leaves what is known, and the rungs of a long prompt."""
-    stops = set(sequence.places)
+    snapshot_at = set(sequence.breakpoints)
     if match.known >= match.length + BRANCH_TOKENS:
-        stops.add(match.known)
-    distance = RUNG_TOKENS
-    while (rung := (sequence.given - distance) // RUNG_TOKENS * RUNG_TOKENS) >= match.length + RUNG_TOKENS:
-        stops.add(rung)
+        snapshot_at.add(match.known)
+    distance = LADDER_TOKENS
+    while (rung := (sequence.given - distance) // LADDER_TOKENS * LADDER_TOKENS) >= match.length + LADDER_TOKENS:
+        snapshot_at.add(rung)
         distance *= 2
-    return sorted(stop for stop in stops if max(match.length + 1, MIN_SAVED_TOKENS) <= stop < sequence.given)
+    return sorted(
+        position for position in snapshot_at if max(match.length + 1, MIN_SAVED_TOKENS) <= position < sequence.given
+    )

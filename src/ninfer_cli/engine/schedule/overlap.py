@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ninfer_cli.engine.schedule.admission import Residents
+from ninfer_cli.engine.schedule.admission import SequenceManager
 from ninfer_cli.engine.schedule.scheduler import Pass, Scheduler
 from ninfer_cli.engine.schedule.sequence import Sequence
-from ninfer_cli.engine.spec.adaptive import Pacer, Shape
+from ninfer_cli.engine.spec.adaptive import AdaptiveDraftLength, StepShape
 from ninfer_cli.ops.batch import Logprobs
 from ninfer_cli.ops.protocol import Backend
 
@@ -21,28 +21,33 @@ class _Queued:
     logprobs: Callable[[], list[Logprobs | None]]
 
 
-class Pipeline:
+class OverlapScheduler:
     """A round is alone in the queue. The host's time is hidden all the same, behind the drafting that follows it."""
 
     def __init__(
-        self, backend: Backend, residents: Residents, scheduler: Scheduler, drafts: bool, pacer: Pacer | None
+        self,
+        backend: Backend,
+        manager: SequenceManager,
+        scheduler: Scheduler,
+        drafts: bool,
+        adaptive: AdaptiveDraftLength | None,
     ) -> None:
         self.queued: deque[_Queued] = deque()
         self._backend = backend
-        self._residents = residents
+        self._manager = manager
         self._scheduler = scheduler
         self._drafts = drafts
-        self._pacer = pacer
+        self._adaptive = adaptive
 
     def step(self) -> list[tuple[Sequence, int]]:
-        if self._pacer:
-            self._pacer.begin_step()
-        self._residents.admit()
+        if self._adaptive:
+            self._adaptive.begin_step()
+        self._manager.admit()
         if not self.queued and not self._queue_next():
-            self._residents.tend_disk(idle=True)
+            self._manager.poll_disk(idle=True)
             return []
         delivered = self._finish_pass()
-        self._residents.tend_disk()
+        self._manager.poll_disk()
         return delivered
 
     def read_queued(self) -> None:
@@ -56,8 +61,8 @@ class Pipeline:
             self._queue_next()
         tokens, logprobs = current.tokens(), current.logprobs()
         self.queued.popleft()
-        if self._pacer:
-            _report(self._pacer, current.work, tokens)
+        if self._adaptive:
+            _report(self._adaptive, current.work, tokens)
         if current.work.round:
             return self._scheduler.deliver_round(current.work, current.work.round, tokens, logprobs)
         return self._scheduler.deliver(current.work, tokens, logprobs)
@@ -68,34 +73,34 @@ class Pipeline:
         Queueing a prefill takes long, and so may the first decode pass after one, which can meet a new shape.
         A guide must see a token before it can mask the next.
         """
-        if current.round or any(sequence.grammar_masks for sequence in current.drawing):
+        if current.round or any(sequence.grammar_masks for sequence in current.sampled):
             return False
-        return not current.drawing or not (current.prefill or self._scheduler.prefill_is_next())
+        return not current.sampled or not (current.prefill or self._scheduler.prefill_is_next())
 
     def _queue_next(self) -> bool:
         work = self._scheduler.next_pass(ahead=bool(self.queued))
         if work is None:
             return False
         backend = self._backend
-        self._residents.commit()
+        self._manager.commit()
         tokens = backend.verify(work.batch) if work.round else backend.submit(work.batch)
-        wants_logprobs = any(sequence.sampling.top_logprobs is not None for sequence in work.drawing)
+        wants_logprobs = any(sequence.sampling.top_logprobs is not None for sequence in work.sampled)
         self.queued.append(_Queued(work, tokens, backend.logprobs() if wants_logprobs else list))
         if self._drafts:
             backend.draft(work.proposals)
-            for sequence in work.drawing:
+            for sequence in work.sampled:
                 sequence.drafts = work.proposals
         if work.prefill:
             for sequence in work.sequences:
-                self._residents.save_at_stop(sequence)
+                self._manager.save_if_due(sequence)
         return True
 
 
-def _report(pacer: Pacer, work: Pass, tokens: list[Any]) -> None:
+def _report(adaptive: AdaptiveDraftLength, work: Pass, tokens: list[Any]) -> None:
     """Copies say nothing of the drafter's worth or cost."""
-    width, offers = (work.round.width, work.round.offers) if work.round else (0, [])
-    timed = not work.prefill and not any(offer.copied for offer in offers)
-    pacer.end_step(
-        Shape(len(work.batch), width, work.proposals) if timed else None,
-        [(len(offer.tokens), len(tokens[at]) - 1) for at, offer in enumerate(offers) if not offer.copied],
+    width, proposed = (work.round.width, work.round.proposed) if work.round else (0, [])
+    timed = not work.prefill and not any(offer.copied for offer in proposed)
+    adaptive.end_step(
+        StepShape(len(work.batch), width, work.proposals) if timed else None,
+        [(len(offer.tokens), len(tokens[at]) - 1) for at, offer in enumerate(proposed) if not offer.copied],
     )

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from ninfer_cli.engine.schedule.admission import Residents
+from ninfer_cli.engine.schedule.admission import SequenceManager
 from ninfer_cli.engine.schedule.sequence import DECODE_INPUT, Sequence
-from ninfer_cli.engine.spec.verify import Round, Rounds
+from ninfer_cli.engine.spec.verify import Round, VerifyPlanner
 from ninfer_cli.ops.batch import NOT_FINITE, Logprobs, Span
 
 SHARED_PASS_TOKENS = 1024
@@ -19,7 +19,7 @@ MAX_PREFILL_SPANS = 16
 class Pass:
     batch: list[Span]
     sequences: list[Sequence]
-    drawing: list[Sequence]
+    sampled: list[Sequence]
     """Those whose spans sample, in order."""
     prefill: bool
     proposals: int
@@ -30,15 +30,15 @@ class Pass:
 class Scheduler:
     """Prefill and decode passes take turns. They are not mixed, so that decoding keeps its graphs and kernels."""
 
-    def __init__(self, residents: Residents, pass_tokens: int, rounds: Rounds | None) -> None:
-        self._residents = residents
+    def __init__(self, manager: SequenceManager, pass_tokens: int, rounds: VerifyPlanner | None) -> None:
+        self._manager = manager
         self._pass_tokens = pass_tokens
         self._rounds = rounds
         self._owed = 0
         """Prompt tokens that streams have waited for, less those that decode passes have made up for."""
 
     def prefill_is_next(self) -> bool:
-        running = self._residents.running
+        running = self._manager.running
         if not any(sequence.prefilling for sequence in running):
             return False
         return self._owed < self._turn_tokens or not any(sequence.decoding for sequence in running)
@@ -48,9 +48,9 @@ class Scheduler:
 
         `ahead` says that another is still unread. There is then no round, and nothing is preempted.
         """
-        if not self._residents.supply_pages(may_preempt=not ahead):
+        if not self._manager.supply_pages(may_preempt=not ahead):
             return None
-        decoding = [sequence for sequence in self._residents.running if sequence.decoding]
+        decoding = [sequence for sequence in self._manager.running if sequence.decoding]
         if self.prefill_is_next():
             following = self._prefill_pass(
                 min(self._pass_tokens, SHARED_PASS_TOKENS if decoding else self._pass_tokens), len(decoding)
@@ -70,7 +70,7 @@ class Scheduler:
                 end = min(span.start + len(span.tokens), sequence.prompt_length)
                 sequence.processed = max(sequence.processed, end)
         delivered: list[tuple[Sequence, int]] = []
-        for index, (sequence, token) in enumerate(zip(finished.drawing, tokens, strict=True)):
+        for index, (sequence, token) in enumerate(zip(finished.sampled, tokens, strict=True)):
             self._hand_over(sequence, token, logprobs[index] if logprobs else None, delivered)
         return delivered
 
@@ -79,10 +79,10 @@ class Scheduler:
     ) -> list[tuple[Sequence, int]]:
         """As `deliver`, with each sequence's tokens together."""
         delivered: list[tuple[Sequence, int]] = []
-        for index, (sequence, tokens) in enumerate(zip(finished.drawing, draws, strict=True)):
+        for index, (sequence, tokens) in enumerate(zip(finished.sampled, draws, strict=True)):
             if sequence.remaining:
-                self._residents.accept(sequence, finished.batch[index].start, len(tokens))
-                if offered := len(verified.offers[index].tokens):
+                self._manager.accept(sequence, finished.batch[index].start, len(tokens))
+                if offered := len(verified.proposed[index].tokens):
                     sequence.acceptance.record(offered, len(tokens) - 1)
             for at, token in enumerate(tokens, index * (1 + verified.width)):
                 self._hand_over(sequence, token, logprobs[at] if logprobs else None, delivered)
@@ -94,7 +94,7 @@ class Scheduler:
         if sequence.remaining:
             delivered.append((sequence, token))
         if token == NOT_FINITE:
-            self._residents.condemn(sequence)
+            self._manager.invalidate(sequence)
         elif sequence.remaining:
             sequence.take(token, logprobs)
 
@@ -106,14 +106,14 @@ class Scheduler:
         rounds, width = self._rounds, planned.width if planned else 0
         count = rounds.proposals(len(decoding), max(each.cached for each in decoding) + 1 + width) if rounds else 0
         if rounds and planned:
-            batch = [rounds.span(*each, width, count) for each in zip(decoding, planned.offers, strict=True)]
+            batch = [rounds.span(*each, width, count) for each in zip(decoding, planned.proposed, strict=True)]
         else:
             batch = [sequence.next_span(DECODE_INPUT, count) for sequence in decoding]
         return Pass(batch, decoding, decoding, prefill=False, proposals=count, round=planned)
 
     def _prefill_pass(self, room: int, streams: int) -> Pass:
         """Short prompts go first, but leave the oldest half of the pass."""
-        oldest, *others = (sequence for sequence in self._residents.running if sequence.prefilling)
+        oldest, *others = (sequence for sequence in self._manager.running if sequence.prefilling)
         kept = min(_unread(oldest), (room + 1) // 2)
         shares = {}
         for sequence in sorted([oldest, *sorted(others, key=_unread)[: MAX_PREFILL_SPANS - 1]], key=_unread):
@@ -122,11 +122,11 @@ class Scheduler:
             if room > kept:
                 shares[sequence] = sequence.prefill_tokens(room - kept)
                 room -= len(shares[sequence])
-        drawing = [sequence for sequence, tokens in shares.items() if len(tokens) == _unread(sequence)]
+        sampled = [sequence for sequence, tokens in shares.items() if len(tokens) == _unread(sequence)]
         end = max(sequence.cached + len(tokens) for sequence, tokens in shares.items())
-        count = self._rounds.proposals(streams + len(shares), end) if self._rounds and drawing else 0
+        count = self._rounds.proposals(streams + len(shares), end) if self._rounds and sampled else 0
         batch = [sequence.next_span(tokens, count) for sequence, tokens in shares.items()]
-        return Pass(batch, list(shares), drawing, prefill=True, proposals=count)
+        return Pass(batch, list(shares), sampled, prefill=True, proposals=count)
 
 
 def _unread(sequence: Sequence) -> int:

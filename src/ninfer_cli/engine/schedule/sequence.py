@@ -12,7 +12,7 @@ from ninfer_cli.engine.cache.pools import Page, pages_for
 from ninfer_cli.engine.cache.prefix import UNSALTED
 from ninfer_cli.engine.schedule.images import Pictures
 from ninfer_cli.engine.spec.config import Acceptance
-from ninfer_cli.engine.spec.ngram import CopyFinder
+from ninfer_cli.engine.spec.ngram import NgramProposer
 from ninfer_cli.ops.batch import LAST_SAMPLED, PAGE_TOKENS, Logprobs, Mask, Sampling, Span
 
 NO_SLOT = -1
@@ -50,15 +50,15 @@ class Sequence:
 
     grammar_masks: GrammarMasks | None = None
     pictures: Pictures | None = None
-    copies: CopyFinder | None = None
+    ngram: NgramProposer | None = None
     drafts: int = 0
     """What the drafter proposed after its latest draw."""
     reuses: bool = False
     salt: bytes = UNSALTED
     """The digest of its cache salt."""
-    places: frozenset[int] = frozenset()
+    breakpoints: frozenset[int] = frozenset()
     """Lengths at which the caller expects later prompts to branch off."""
-    stops: list[int] = field(default_factory=list)
+    snapshot_at: list[int] = field(default_factory=list)
     """Lengths still ahead at which to save it, in rising order."""
     entries: list[bytes] = field(default_factory=list)
     """The keys of the entries that it resumed from and saved."""
@@ -123,7 +123,7 @@ class Sequence:
 
     def prefill_tokens(self, room: int) -> list[int]:
         """Up to `room` given tokens that pass no stop."""
-        return self.tokens[self.cached : min(self.given, self.cached + room, *self.stops[:1])]
+        return self.tokens[self.cached : min(self.given, self.cached + room, *self.snapshot_at[:1])]
 
     def next_span(self, tokens: list[int], proposals: int) -> Span:
         """Move on by its `prefill_tokens`, or by `DECODE_INPUT`."""

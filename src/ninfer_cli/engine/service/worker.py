@@ -14,7 +14,7 @@ from ninfer_cli.engine.runtime import Occupancy, Runtime, Sequence
 from ninfer_cli.engine.service.job import Event, Job, Progress
 from ninfer_cli.engine.spec.config import Acceptance
 
-News = list[tuple[Job, Event | Exception]]
+StepOutputs = list[tuple[Job, Event | Exception]]
 """What one step brought. An `Outcome` or an exception is the last of its job."""
 
 
@@ -42,7 +42,7 @@ class Totals:
 
 
 @dataclass(frozen=True)
-class Survey:
+class ServiceStats:
     """The service between two steps."""
 
     totals: Totals
@@ -56,7 +56,7 @@ class Service:
     """Any thread may submit, cancel, survey and stop. `publish` is called from `run`, at most once a step."""
 
     def __init__(
-        self, runtime: Runtime, publish: Callable[[News], None], *, max_pending: int, pending_seconds: float
+        self, runtime: Runtime, publish: Callable[[StepOutputs], None], *, max_pending: int, pending_seconds: float
     ) -> None:
         self.capacity = runtime.slots + max_pending
         self.working_since: float | None = None
@@ -64,15 +64,15 @@ class Service:
         self._runtime = runtime
         self._publish = publish
         self._pending_seconds = pending_seconds
-        self._orders: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._admission = threading.Lock()
         self._open: set[Job] = set()
         self._replies: dict[Sequence, tuple[Job, Reply]] = {}
         self._before_output: dict[Job, Sequence] = {}
-        self._news: News = []
+        self._outputs: StepOutputs = []
         self._totals = Totals()
         self._stopping = False
-        runtime.on_errand(self._wake)
+        runtime.set_wakeup(self._wake)
 
     def submit(self, jobs: list[Job]) -> None:
         """Queue all of the jobs, or none."""
@@ -80,15 +80,15 @@ class Service:
             if len(self._open) + len(jobs) > self.capacity:
                 raise OverloadedError(f"the server has its limit of {self.capacity} requests; try again shortly")
             self._open.update(jobs)
-        self._orders.put(partial(self._begin, jobs))
+        self._commands.put(partial(self._begin, jobs))
 
     def cancel(self, job: Job) -> None:
         """Drop a job before the next step, if it has not ended. Nothing is published about that."""
-        self._orders.put(partial(self._end, job))
+        self._commands.put(partial(self._end, job))
 
-    def survey(self) -> Future[Survey]:
-        answer: Future[Survey] = Future()
-        self._orders.put(partial(self._answer, answer))
+    def stats(self) -> Future[ServiceStats]:
+        answer: Future[ServiceStats] = Future()
+        self._commands.put(partial(self._answer, answer))
         return answer
 
     def stop(self) -> None:
@@ -100,20 +100,20 @@ class Service:
         while not self._stopping:
             if not self._runtime.busy:
                 self.working_since = None
-                self._orders.get()()
+                self._commands.get()()
             self.working_since = time.monotonic()
-            for _ in range(self._orders.qsize()):
-                self._orders.get()()
+            for _ in range(self._commands.qsize()):
+                self._commands.get()()
             if self._runtime.busy:
                 self._step()
-            if self._news:
-                self._publish(self._news)
-                self._news = []
-            self._runtime.tend()
+            if self._outputs:
+                self._publish(self._outputs)
+                self._outputs = []
+            self._runtime.poll()
         self.working_since = None
 
     def _wake(self) -> None:
-        self._orders.put(lambda: None)
+        self._commands.put(lambda: None)
 
     def _begin(self, jobs: list[Job]) -> None:
         for job in jobs:
@@ -152,7 +152,7 @@ class Service:
             return
         self._totals.prefilled_tokens += sequence.processed - job.processed
         job.processed = sequence.processed
-        self._news.append((job, Progress(total, job.cached, job.processed, now - job.started)))
+        self._outputs.append((job, Progress(total, job.cached, job.processed, now - job.started)))
 
     def _take(self, job: Job, reply: Reply, token_id: int, now: float) -> None:
         job.last_token = now
@@ -168,10 +168,10 @@ class Service:
         for piece in pieces:
             job.generated += len(piece.token_ids)
             self._totals.generated_tokens += len(piece.token_ids)
-            self._news.append((job, piece))
+            self._outputs.append((job, piece))
         if reply.finish_reason is not None:
             self._end(job)
-            self._news.append((job, job.outcome()))
+            self._outputs.append((job, job.outcome()))
 
     def _count_drafts(self, job: Job, acceptance: Acceptance) -> None:
         self._totals.draft_rounds += acceptance.rounds - job.draft_rounds
@@ -183,7 +183,7 @@ class Service:
         if isinstance(error, GpuError):
             raise error
         self._end(job)
-        self._news.append((job, error))
+        self._outputs.append((job, error))
 
     def _end(self, job: Job) -> None:
         with self._admission:
@@ -193,9 +193,11 @@ class Service:
             del self._replies[job.reply.sequence]
             self._runtime.release(job.reply.sequence)
 
-    def _answer(self, answer: Future[Survey]) -> None:
+    def _answer(self, answer: Future[ServiceStats]) -> None:
         if answer.set_running_or_notify_cancel():
             running = {sequence.slot: self._replies[sequence][0] for sequence in self._runtime.sequences()}
             now = time.perf_counter()
             waits = (now - job.submitted for job in self._before_output if job.started is None)
-            answer.set_result(Survey(replace(self._totals), self._runtime.occupancy(), running, max(waits, default=0)))
+            answer.set_result(
+                ServiceStats(replace(self._totals), self._runtime.occupancy(), running, max(waits, default=0))
+            )

@@ -32,7 +32,7 @@ MEMORY = 15 / 16
 """What evidence keeps of its weight from one round to the next."""
 
 
-class Shape(NamedTuple):
+class StepShape(NamedTuple):
     """Of a decode pass."""
 
     batch: int
@@ -40,7 +40,7 @@ class Shape(NamedTuple):
     proposed: int
 
 
-class Chances:
+class AcceptanceRates:
     """The chance of each draft, given that the ones before it were accepted, over all sequences.
 
     A position that has not been seen lately is taken to be like the one before.
@@ -83,15 +83,15 @@ class _Table:
     seconds: defaultdict[int, deque[float]] = field(default_factory=lambda: defaultdict(partial(deque, maxlen=TIMINGS)))
 
 
-class Pacer:
+class AdaptiveDraftLength:
     """A pass costs the time from the result before it to its own, since the host's work and the GPU's overlap."""
 
     def __init__(self, most: int, clock: Clock) -> None:
         self._most = most
-        self._chances = Chances(most)
+        self._acceptance = AcceptanceRates(most)
         self._clock = clock
         self._tables: defaultdict[int, _Table] = defaultdict(_Table)
-        self._previous: Shape | None = None
+        self._previous: StepShape | None = None
         self._began = self._ended = 0.0
 
     def count(self, batch: int, most: int) -> int:
@@ -104,21 +104,21 @@ class Pacer:
         return table.in_use
 
     def forget_acceptance(self) -> None:
-        self._chances = Chances(self._most)
+        self._acceptance = AcceptanceRates(self._most)
         for table in self._tables.values():
             table.chosen, table.next_review = None, 0
 
     def begin_step(self) -> None:
         self._began = self._clock()
 
-    def end_step(self, shape: Shape | None, outcomes: list[tuple[int, int]]) -> None:
-        """There is no shape for a prefill or a round of copies. `outcomes` are as `Chances` takes them."""
+    def end_step(self, shape: StepShape | None, outcomes: list[tuple[int, int]]) -> None:
+        """There is no shape for a prefill or a round of copies. `outcomes` are as `AcceptanceRates` takes them."""
         now = self._clock()
         seconds, outside = now - self._ended, self._began - self._ended
         steady = shape == self._previous
         self._previous, self._ended = shape, now
         if outcomes:
-            self._chances.record(outcomes)
+            self._acceptance.record(outcomes)
         if shape is None:
             return
         table = self._tables[shape.batch]
@@ -130,7 +130,7 @@ class Pacer:
 
     def _review(self, table: _Table, batch: int, most: int) -> int:
         measured = {count: median_low(times) for count, times in table.seconds.items() if len(times) >= MIN_TIMINGS}
-        tokens, counts = self._chances.tokens(), [*(count for count in COUNTS if count < most), most]
+        tokens, counts = self._acceptance.tokens(), [*(count for count in COUNTS if count < most), most]
         rates = {count: tokens[count] / _cost(measured, batch, count) for count in counts}
         best = max(rates, key=rates.__getitem__)
         if table.chosen is None or rates[best] > WORTHWHILE_GAIN * rates[table.chosen]:

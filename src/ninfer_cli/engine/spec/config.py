@@ -16,7 +16,7 @@ MAX_MATCH = 64
 
 
 @dataclass(frozen=True)
-class Method:
+class SpecConfig:
     """A `Speculation` as one artifact serves it."""
 
     drafter: str | None = None
@@ -25,17 +25,17 @@ class Method:
     proposal_head: bool = False
     adaptive: bool = False
     """Whether it may be asked for fewer."""
-    copies: int = 0
+    ngram_drafts: int = 0
     """The most tokens in a copy."""
     min_match: int = NGRAM_MIN_MATCH
 
     @property
     def name(self) -> str | None:
-        return self.drafter or ("ngram" if self.copies else None)
+        return self.drafter or ("ngram" if self.ngram_drafts else None)
 
     @property
     def max_drafts(self) -> int:
-        return max(self.drafts, self.copies)
+        return max(self.drafts, self.ngram_drafts)
 
     @property
     def margin(self) -> int:
@@ -45,7 +45,7 @@ class Method:
 
 @dataclass(frozen=True)
 class Speculation:
-    """None leaves a setting at its default. The counts are checked by `method`, which can say what the file holds."""
+    """None leaves a setting at its default. The counts are checked by `resolve`, which can say what the file holds."""
 
     kind: str
     draft_tokens: int | None = None
@@ -62,16 +62,16 @@ class Speculation:
             raise NinferError(f"there is no drafter {self.kind!r}; choose one of {', '.join(KINDS)}")
         check_range("ngram-min-match", self.ngram_min_match, MIN_MATCH, MAX_MATCH)
 
-    def method(self, held: Sequence[str], has_proposal_head: bool) -> Method:
+    def resolve(self, held: Sequence[str], has_proposal_head: bool) -> SpecConfig:
         """For an artifact that holds these drafters."""
         try:
-            return self._method(held, has_proposal_head)
+            return self._resolve(held, has_proposal_head)
         except NinferError as error:
             parts = [*held, *["a proposal head"] * has_proposal_head]
             holds = ", ".join(parts) if parts else "no drafter, but --spec ngram needs none"
             raise NinferError(f"{error}; this file holds {holds}") from None
 
-    def _method(self, held: Sequence[str], has_proposal_head: bool) -> Method:
+    def _resolve(self, held: Sequence[str], has_proposal_head: bool) -> SpecConfig:
         kind = next((name for name in DRAFT_TOKENS if name in held), "ngram") if self.kind == "auto" else self.kind
         if kind != "ngram" and kind not in held:
             raise NinferError(f"--spec {kind} needs that drafter's weights")
@@ -79,13 +79,13 @@ class Speculation:
             raise NinferError("--lm-head-draft needs a drafter and a proposal head")
         check_range("draft-tokens", self.draft_tokens, 1, MAX_DRAFTS)
         check_range("ngram-draft-tokens", self.ngram_draft_tokens, int(self.kind == "ngram"), MAX_DRAFTS)
-        copies = MAX_DRAFTS if self.ngram_draft_tokens is None else self.ngram_draft_tokens
+        ngram_drafts = MAX_DRAFTS if self.ngram_draft_tokens is None else self.ngram_draft_tokens
         min_match = self.ngram_min_match or NGRAM_MIN_MATCH
         if kind == "ngram":
-            return Method(copies=min(copies, self.draft_tokens or copies), min_match=min_match)
+            return SpecConfig(ngram_drafts=min(ngram_drafts, self.draft_tokens or ngram_drafts), min_match=min_match)
         head = has_proposal_head and self.proposal_head is not False
         adaptive = self.adaptive or self.kind == "auto"
-        return Method(kind, self.draft_tokens or DRAFT_TOKENS[kind], head, adaptive, copies, min_match)
+        return SpecConfig(kind, self.draft_tokens or DRAFT_TOKENS[kind], head, adaptive, ngram_drafts, min_match)
 
 
 @dataclass

@@ -35,7 +35,7 @@ class Sources(NamedTuple):
 NO_SOURCES = Sources()
 
 
-class CopyFinder:
+class NgramProposer:
     """One sequence's index. A *place* is the end of a window of tokens, and the start of what would be copied.
 
     The prompt's windows are hashed and sorted in one go, and later ones go to a dictionary as they come.

@@ -6,8 +6,8 @@ No choice here may depend on the values of the drafter's drafts: that would bias
 from dataclasses import dataclass
 
 from ninfer_cli.engine.schedule.sequence import Sequence
-from ninfer_cli.engine.spec.adaptive import Pacer
-from ninfer_cli.engine.spec.config import Method
+from ninfer_cli.engine.spec.adaptive import AdaptiveDraftLength
+from ninfer_cli.engine.spec.config import SpecConfig
 from ninfer_cli.ops.batch import LAST_SAMPLED, MAX_DRAFTS, Mask, Span, drafted
 from ninfer_cli.ops.protocol import Backend
 
@@ -21,7 +21,7 @@ _DRAFTED = [drafted(number) for number in range(1, MAX_DRAFTS + 1)]
 
 
 @dataclass(frozen=True)
-class Offer:
+class Drafts:
     """One sequence's drafts."""
 
     tokens: list[int]
@@ -32,15 +32,20 @@ class Offer:
 class Round:
     width: int
     """The drafts in each span, padding included."""
-    offers: list[Offer]
+    proposed: list[Drafts]
 
 
-class Rounds:
+class VerifyPlanner:
     def __init__(
-        self, method: Method, verified_tokens: int, context: int, backend: Backend, pacer: Pacer | None
+        self,
+        spec: SpecConfig,
+        verified_tokens: int,
+        context: int,
+        backend: Backend,
+        adaptive: AdaptiveDraftLength | None,
     ) -> None:
-        self._pacer = pacer
-        self._method = method
+        self._adaptive = adaptive
+        self._spec = spec
         self._verified_tokens = verified_tokens
         self._context = context
         self._backend = backend
@@ -57,19 +62,19 @@ class Rounds:
         width = self._copy_width(copies, count, left) if any(copies) else count
         if not width:
             return None
-        offers = []
+        proposed = []
         for sequence, copy in zip(decoding, copies, strict=True):
             copied = width > count and bool(copy)
             tokens = copy[:width] if copied else _DRAFTED[: min(sequence.drafts, count)]
-            offers.append(Offer(tokens[: sequence.remaining - 1], copied))
-        return Round(width, offers) if any(offer.tokens for offer in offers) else None
+            proposed.append(Drafts(tokens[: sequence.remaining - 1], copied))
+        return Round(width, proposed) if any(offer.tokens for offer in proposed) else None
 
     def proposals(self, batch: int, end: int) -> int:
         """The drafts to ask for after a pass that reaches `end` tokens, for a batch of this size."""
         count = self._count(batch)
         return count if end + count < self._context else 0
 
-    def span(self, sequence: Sequence, offer: Offer, width: int, proposals: int) -> Span:
+    def span(self, sequence: Sequence, offer: Drafts, width: int, proposals: int) -> Span:
         """The sequence moves on as if all were accepted. A draft that its guide forbids stays, to be rejected."""
         usable = len(offer.tokens)
         masks: list[Mask | None] = []
@@ -86,12 +91,12 @@ class Rounds:
         return self._verified_tokens // batch - 1
 
     def _count(self, batch: int) -> int:
-        most = max(min(self._method.drafts, self._room(batch)), 0)
-        return self._pacer.count(batch, most) if self._pacer and most else most
+        most = max(min(self._spec.drafts, self._room(batch)), 0)
+        return self._adaptive.count(batch, most) if self._adaptive and most else most
 
     def _copy_width(self, copies: list[list[int]], count: int, left: int) -> int:
         """`count`, if none is worth having."""
-        most, longest = min(self._method.copies, self._room(len(copies))), max(map(len, copies))
+        most, longest = min(self._spec.ngram_drafts, self._room(len(copies))), max(map(len, copies))
         chosen = count
         for width in (min(width, most) for width in COPY_WIDTHS):
             gained = sum(min(len(copy), width) - count for copy in copies if copy)
@@ -103,4 +108,4 @@ class Rounds:
 
 
 def _copy(sequence: Sequence) -> list[int]:
-    return sequence.copies.propose(sequence.tokens) if sequence.copies else []
+    return sequence.ngram.propose(sequence.tokens) if sequence.ngram else []

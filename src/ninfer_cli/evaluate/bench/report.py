@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ninfer_cli.base.units import GIB
-from ninfer_cli.evaluate.bench.run import Memory, Rate, Report, Speculating
+from ninfer_cli.evaluate.bench.run import Memory, Rate, Report, SpecReport
 from ninfer_cli.evaluate.bench.speculation import RoundCost
 from ninfer_cli.evaluate.breakdown.report import breakdown_cells, breakdown_document, breakdown_title
 
@@ -25,6 +25,8 @@ def as_json(report: Report) -> str:
     }
     if report.speculation:
         document["speculation"]["prefills"] = _documents(report.speculation.prefills)
+        method = document["speculation"]["method"]
+        method["copies"] = method.pop("ngram_drafts")
     return json.dumps(document, indent=2)
 
 
@@ -48,12 +50,12 @@ def as_text(report: Report) -> str:
     return "\n".join(lines + (_speculation(report.speculation, header) if report.speculation else []))
 
 
-def _speculation(speculating: Speculating, header: list[str]) -> list[str]:
+def _speculation(speculating: SpecReport, header: list[str]) -> list[str]:
     method, rounds = speculating.method, speculating.rounds
     parts = {
         f"{method.drafts} drafts": method.drafter,
         "the proposal head": method.proposal_head,
-        f"copies of up to {method.copies} tokens": method.copies,
+        f"copies of up to {method.ngram_drafts} tokens": method.ngram_drafts,
         "adaptive": method.adaptive,
     }
     lines = ["", f"with {method.name}: {', '.join(filter(parts.get, parts))}"]

@@ -20,7 +20,7 @@ from ninfer_cli.ops.reference.delta import DeltaLayer
 
 
 @dataclass(frozen=True)
-class Experts:
+class ExpertWork:
     """One layer's routed experts."""
 
     bytes: int
@@ -46,7 +46,7 @@ class Work:
     """One cached token."""
     prompt_flops: int
     """One token through the layers' projections and its chosen experts."""
-    experts: tuple[Experts, ...] = ()
+    experts: tuple[ExpertWork, ...] = ()
 
     def step_bytes(self, batch: int, depth: float) -> float:
         """A decode step reads the weights once; each sequence reads its KV, and reads and writes its state."""
@@ -83,7 +83,7 @@ class _Census(ReferenceBackend):
     def __init__(self) -> None:
         super().__init__(Limits(pass_tokens=1, slots=1, tokenizer_size=1))
         self.parameters: list[tuple[Matrix, Parameter]] = []
-        self.experts: list[Experts] = []
+        self.experts: list[ExpertWork] = []
         self.attentions: list[Attention] = []
         self.state_values = 0
 
@@ -96,7 +96,7 @@ class _Census(ReferenceBackend):
         self.matrix(moe.router, moe.shared_score, *moe.shared)
         routed = list(chain(*moe.experts))
         size = sum(parameter.stored_bytes for parameter in routed)
-        self.experts.append(Experts(size, _values(routed), moe.top / len(moe.experts)))
+        self.experts.append(ExpertWork(size, _values(routed), moe.top / len(moe.experts)))
         return self.experts[-1]
 
     def attention_layer(self, attention: Attention) -> AttentionLayer:

@@ -10,10 +10,10 @@ from time import perf_counter
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress, silent
-from ninfer_cli.engine.autotune.workloads import Scene
-from ninfer_cli.engine.load.memory import as_loaded, choose_method
+from ninfer_cli.engine.autotune.workloads import Workload
+from ninfer_cli.engine.load.memory import as_loaded, resolve_spec
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
-from ninfer_cli.engine.spec.config import Method
+from ninfer_cli.engine.spec.config import SpecConfig
 from ninfer_cli.evaluate.bench.roofline import count_work
 from ninfer_cli.evaluate.bench.speculation import RoundCost, measure_rounds
 from ninfer_cli.evaluate.bench.timing import (
@@ -97,10 +97,10 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Speculating:
+class SpecReport:
     """The prefill and decode cases again, on a second load of the model, with speculation."""
 
-    method: Method
+    method: SpecConfig
     memory: Memory
     prefills: list[Rate]
     rounds: list[RoundCost]
@@ -120,7 +120,7 @@ class Report:
     memory: Memory
     rates: list[Rate]
     breakdowns: list[Breakdown]
-    speculation: Speculating | None = None
+    speculation: SpecReport | None = None
 
 
 @dataclass
@@ -139,7 +139,7 @@ def run_bench(
     """Load the model with room for the largest case, and time them all; then again with the speculation, if any."""
     if options.speculation is None:
         return _run_plain(artifact, options, cases, random_weights, progress)
-    choose_method(artifact, options)  # Refuses before the first load.
+    resolve_spec(artifact, options)  # Refuses before the first load.
     if not cases.prefills and not cases.decodes:
         raise NinferError("--spec needs a pass to time; give --prompt-tokens or --new-tokens above 0")
     report = _run_plain(artifact, replace(options, speculation=None), cases, random_weights, progress)
@@ -183,7 +183,7 @@ def _run_plain(
 
 def _run_speculating(
     artifact: Artifact, options: RuntimeOptions, cases: Cases, plain: Report, progress: Progress
-) -> Speculating:
+) -> SpecReport:
     rates = [rate for rate in plain.rates if rate.kind != "score"]
     prefills, rounds = [], []
     with closing(_load(artifact, options, replace(cases, score_tokens=0), progress)) as runtime:
@@ -194,7 +194,7 @@ def _run_speculating(
             else:
                 step = median(rate.seconds) / rate.tokens
                 rounds.append(measure_rounds(runtime, rate.batch, rate.depth, rate.tokens, cases.repeat, step, tick))
-        return Speculating(runtime.method, _memory(runtime), prefills, rounds)
+        return SpecReport(runtime.spec, _memory(runtime), prefills, rounds)
 
 
 def _load(artifact: Artifact, options: RuntimeOptions, cases: Cases, progress: Progress) -> Runtime:
@@ -225,14 +225,14 @@ def _time_cases(runtime: Runtime, cases: Cases, graphs: bool, progress: Progress
     total += bool(cases.score_tokens) * (1 + cases.repeat)
     timings = _Timings()
     chunks = [_last_whole_chunk(tokens, runtime.prefill_chunk) for tokens in cases.prefills]
-    steps = [Scene(batch, 1, last_context(depth, cases.new_tokens, cases.repeat)) for batch, depth in cases.decodes]
-    shapes = [(scene.spans, scene.tokens) for scene in chunks + steps]
+    steps = [Workload(batch, 1, last_context(depth, cases.new_tokens, cases.repeat)) for batch, depth in cases.decodes]
+    shapes = [(workload.spans, workload.tokens) for workload in chunks + steps]
     profiler = Profiler(runtime.backend, graphs, shapes) if cases.breakdown else None
     tick = _ticker(progress, "timing", total)
 
-    def break_down(scene: Scene) -> None:
+    def break_down(workload: Workload) -> None:
         if profiler:
-            timings.breakdowns.append(profiler.break_down(scene))
+            timings.breakdowns.append(profiler.break_down(workload))
             tick()
 
     for tokens, chunk in zip(cases.prefills, chunks, strict=True):
@@ -248,10 +248,10 @@ def _time_cases(runtime: Runtime, cases: Cases, graphs: bool, progress: Progress
     return timings
 
 
-def _last_whole_chunk(tokens: int, chunk: int) -> Scene:
+def _last_whole_chunk(tokens: int, chunk: int) -> Workload:
     """Or the whole prompt, if it is shorter."""
     width = min(tokens, chunk)
-    return Scene(1, width, (tokens // width - 1) * width)
+    return Workload(1, width, (tokens // width - 1) * width)
 
 
 def _free_gpu_bytes(runtime: Runtime) -> int | None:

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from statistics import median
 
 from ninfer_cli.engine.runtime import Runtime
-from ninfer_cli.evaluate.bench.timing import Stretch, time_rounds
+from ninfer_cli.evaluate.bench.timing import RoundsRun, time_rounds
 
 PUBLISHED_TOKENS = {("mtp", 3): 2.75, ("dflash2", 7): 3.5}
 """Tokens a round that NInfer publishes for the real 27B, by drafter and count of drafts."""
 
 
 @dataclass(frozen=True)
-class Projection:
+class ProjectedRate:
     """Not a measurement: the rate if each round, at its measured cost, gave this many tokens."""
 
     assumed_tokens_per_round: float
@@ -34,8 +34,8 @@ class RoundCost:
     accepted_per_round: float
     tokens_per_second: float
     """Of all sequences, at the acceptance that was measured."""
-    projection: Projection | None
-    runs: list[Stretch]
+    projection: ProjectedRate | None
+    runs: list[RoundsRun]
 
 
 def measure_rounds(
@@ -44,7 +44,7 @@ def measure_rounds(
     runs = time_rounds(runtime, batch, depth, tokens, repeat, tick)
     seconds, turns = median(run.seconds / run.rounds for run in runs), batch * sum(run.rounds for run in runs)
     drafted = sum(run.drafted for run in runs) / turns
-    method = runtime.method
+    method = runtime.spec
     # An adaptive width, a large batch or copies may have made these rounds unlike the published ones.
     assumed = PUBLISHED_TOKENS.get((method.name or "", method.drafts)) if round(drafted) == method.drafts else None
     return RoundCost(
@@ -56,6 +56,6 @@ def measure_rounds(
         drafted_per_round=drafted,
         accepted_per_round=sum(run.accepted for run in runs) / turns,
         tokens_per_second=median(run.tokens / run.seconds for run in runs),
-        projection=Projection(assumed, batch * assumed / seconds) if assumed else None,
+        projection=ProjectedRate(assumed, batch * assumed / seconds) if assumed else None,
         runs=runs,
     )

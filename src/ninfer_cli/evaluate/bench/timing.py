@@ -23,7 +23,7 @@ REAL_TOKENS = 4096
 
 
 @dataclass
-class Stretch:
+class RoundsRun:
     """One run of speculative rounds. The last three are sums over its sequences."""
 
     seconds: float = 0.0
@@ -96,7 +96,7 @@ def time_decode(
 
 def time_rounds(
     runtime: Runtime, batch: int, depth: int, tokens: int, repeat: int, tick: Callable[[], None]
-) -> list[Stretch]:
+) -> list[RoundsRun]:
     """As `time_decode`, with speculation. A run ends with the round in which some sequence has gained `tokens`."""
     runs = []
     with _decoding(runtime, batch, depth, round_draws(tokens, repeat)) as sequences:
@@ -104,7 +104,7 @@ def time_rounds(
             _collect(runtime, 1)
         tick()
         for _ in range(repeat):
-            runs.append(_stretch(runtime, sequences, tokens))
+            runs.append(_time_run(runtime, sequences, tokens))
             tick()
     return runs
 
@@ -151,9 +151,9 @@ def _decoding(runtime: Runtime, batch: int, depth: int, draws: int, whole: bool 
         yield sequences
 
 
-def _stretch(runtime: Runtime, sequences: list[Sequence], tokens: int) -> Stretch:
+def _time_run(runtime: Runtime, sequences: list[Sequence], tokens: int) -> RoundsRun:
     before = [(each, len(each.tokens), each.acceptance.copy()) for each in sequences]
-    run, began = Stretch(), perf_counter()
+    run, began = RoundsRun(), perf_counter()
     while all(len(each.tokens) - length < tokens for each, length, _ in before):
         _collect(runtime, 1)
         run.rounds += 1

@@ -10,12 +10,12 @@ HEADER = ("kernel", "calls", "ms", "of pass", "us a call", "MB", "GFLOP", "rate"
 
 
 def breakdown_document(breakdown: Breakdown, ceilings: Ceilings) -> dict[str, Any]:
-    scene = breakdown.scene
+    workload = breakdown.workload
     return {
-        "kind": "decode" if scene.tokens == 1 else "prefill",
-        "batch": scene.spans,
-        "tokens": scene.tokens,
-        "context": scene.context,
+        "kind": "decode" if workload.tokens == 1 else "prefill",
+        "batch": workload.spans,
+        "tokens": workload.tokens,
+        "context": workload.context,
         "graph": breakdown.graph,
         "seconds": breakdown.seconds,
         "unexplained_seconds": breakdown.unexplained_seconds,
@@ -24,10 +24,10 @@ def breakdown_document(breakdown: Breakdown, ceilings: Ceilings) -> dict[str, An
 
 
 def breakdown_title(breakdown: Breakdown) -> str:
-    scene = breakdown.scene
-    what = "one decode step" if scene.tokens == 1 else f"one prefill chunk of {scene.tokens:,} tokens"
-    what += f" of {scene.spans} sequences" if scene.spans > 1 else ""
-    what += f" after {scene.context:,} tokens" if scene.context else ""
+    workload = breakdown.workload
+    what = "one decode step" if workload.tokens == 1 else f"one prefill chunk of {workload.tokens:,} tokens"
+    what += f" of {workload.spans} sequences" if workload.spans > 1 else ""
+    what += f" after {workload.context:,} tokens" if workload.context else ""
     return f"{what}, {'as a graph' if breakdown.graph else 'launched one by one'}"
 
 

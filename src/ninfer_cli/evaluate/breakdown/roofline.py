@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ninfer_cli.artifact.quant.transforms import ROTATION_BLOCK
 from ninfer_cli.engine.autotune.trace import Launch
-from ninfer_cli.engine.autotune.workloads import Scene
+from ninfer_cli.engine.autotune.workloads import Workload
 from ninfer_cli.evaluate.bench.roofline import short_names
 from ninfer_cli.gpu.device import Gemm, Kernel
 from ninfer_cli.ops.cuda.attention.codecs import CODECS
@@ -33,7 +33,7 @@ MERGE_EXTRA_PARTS_AT, ROWS_WIDTH_AT, PERMUTE_WIDTH_AT = 2, 2, 4
 
 
 @dataclass(frozen=True)
-class Task:
+class KernelKey:
     """Launches with equal tasks share a row of the breakdown."""
 
     kernel: str
@@ -52,15 +52,15 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Load:
+class KernelWork:
     """Each value counts once for being read and once for being written, and only products count as arithmetic."""
 
-    task: Task
+    task: KernelKey
     bytes: int = 0
     flops: int = 0
 
 
-def loads_of(steps: Iterable[Launch | Gemm], scene: Scene) -> Iterator[Load]:
+def work_of(steps: Iterable[Launch | Gemm], workload: Workload) -> Iterator[KernelWork]:
     """One for each step."""
     dequantised = None
     for step in steps:
@@ -72,13 +72,13 @@ def loads_of(steps: Iterable[Launch | Gemm], scene: Scene) -> Iterator[Load]:
             yield _dequantise(step, dequantised)
         elif step.kernel.name == "w8a8_weights":
             dequantised = _shape(step.kernel)
-            yield Load(_matrix_task(step.kernel.name, dequantised))
+            yield KernelWork(_matrix_task(step.kernel.name, dequantised))
         elif step.kernel.name in PROJECT_TOKENS_AT:
             yield _project(step)
         elif step.kernel.name.startswith("attention"):
-            yield _attention(step, scene)
+            yield _attention(step, workload)
         elif step.kernel.name.startswith("delta"):
-            yield _delta(step.kernel, scene)
+            yield _delta(step.kernel, workload)
         else:
             yield _small(step)
 
@@ -95,97 +95,108 @@ def _shape(kernel: Kernel) -> MatrixShape:
     return MatrixShape(int(columns), tuple(Segment(formats[decoder], int(strips)) for decoder, strips in segments))
 
 
-def _matrix_task(kernel: str, shape: MatrixShape, epilogue: str = "") -> Task:
+def _matrix_task(kernel: str, shape: MatrixShape, epilogue: str = "") -> KernelKey:
     formats = short_names(segment.format for segment in shape.segments)
-    return Task(kernel, (shape.rows, shape.columns), formats, epilogue)
+    return KernelKey(kernel, (shape.rows, shape.columns), formats, epilogue)
 
 
-def _project(launch: Launch) -> Load:
+def _project(launch: Launch) -> KernelWork:
     shape, tokens = _shape(launch.kernel), int(launch.arguments[PROJECT_TOKENS_AT[launch.kernel.name]])
     epilogue, output_bytes = EPILOGUES[str(dict(launch.kernel.parameters)["Epilogue"])]
     moved = shape.size + tokens * (shape.columns * BF16_BYTES + shape.rows * output_bytes)
-    return Load(_matrix_task("gemm_mma", shape, epilogue), moved, 2 * tokens * shape.rows * shape.columns)
+    return KernelWork(_matrix_task("gemm_mma", shape, epilogue), moved, 2 * tokens * shape.rows * shape.columns)
 
 
-def _dequantise(launch: Launch, shape: MatrixShape) -> Load:
+def _dequantise(launch: Launch, shape: MatrixShape) -> KernelWork:
     _, strips, _ = launch.grid
     moved = shape.size * strips // shape.strips + strips * TILE_ROWS * shape.columns * BF16_BYTES
-    return Load(_matrix_task("weights_dequantise", shape), moved)
+    return KernelWork(_matrix_task("weights_dequantise", shape), moved)
 
 
-def _library(gemm: Gemm, shape: MatrixShape) -> Load:
+def _library(gemm: Gemm, shape: MatrixShape) -> KernelWork:
     epilogue, _ = EPILOGUES[ADD_RESIDUAL if gemm.accumulate else STORE_FP32 if gemm.y_is_fp32 else STORE_BF16]
     operand_bytes = BF16_BYTES if gemm.operands == "bf16" else 1
     output_bytes = (FP32_BYTES if gemm.y_is_fp32 else BF16_BYTES) * (1 + gemm.accumulate)
     moved = (gemm.tokens + gemm.rows) * gemm.columns * operand_bytes + gemm.tokens * gemm.rows * output_bytes
-    task = Task(LIBRARY, (shape.rows, shape.columns), epilogue=epilogue)
-    return Load(task, moved, 2 * gemm.tokens * gemm.rows * gemm.columns)
+    task = KernelKey(LIBRARY, (shape.rows, shape.columns), epilogue=epilogue)
+    return KernelWork(task, moved, 2 * gemm.tokens * gemm.rows * gemm.columns)
 
 
-def _attention(launch: Launch, scene: Scene) -> Load:
-    kernel, task, tokens = launch.kernel, Task(launch.kernel.name.removesuffix("_wgmma")), scene.spans * scene.tokens
+def _attention(launch: Launch, workload: Workload) -> KernelWork:
+    kernel, task, tokens = (
+        launch.kernel,
+        KernelKey(launch.kernel.name.removesuffix("_wgmma")),
+        workload.spans * workload.tokens,
+    )
     heads, kv_heads, size = (_number(kernel, name) for name in ("HEADS", "KV_HEADS", "HEAD_SIZE"))
     query_bytes = tokens * heads * size * BF16_BYTES
     if kernel.name == "attention_merge":
-        parts = scene.spans + int(launch.arguments[MERGE_EXTRA_PARTS_AT])
-        partial_bytes = parts * scene.tokens * heads * size * FP32_BYTES
-        return Load(task, partial_bytes + (1 + _number(kernel, "GATED")) * query_bytes)
+        parts = workload.spans + int(launch.arguments[MERGE_EXTRA_PARTS_AT])
+        partial_bytes = parts * workload.tokens * heads * size * FP32_BYTES
+        return KernelWork(task, partial_bytes + (1 + _number(kernel, "GATED")) * query_bytes)
     [codec] = (codec for codec in CODECS.values() if ("KV", codec.parameter) in kernel.parameters)
     cached_bytes = kv_heads * codec.token_bytes(size)
     if kernel.name == "attention_prepare":
-        return Load(task, 2 * query_bytes + tokens * (2 * kv_heads * size * BF16_BYTES + cached_bytes))
-    moved = scene.spans * (scene.context + scene.tokens) * cached_bytes + (2 + _number(kernel, "GATED")) * query_bytes
-    pairs = tokens * (2 * scene.context + scene.tokens + 1) // 2  # of a query and a key that it may see
-    return Load(task, moved, 4 * pairs * heads * size)
+        return KernelWork(task, 2 * query_bytes + tokens * (2 * kv_heads * size * BF16_BYTES + cached_bytes))
+    moved = (
+        workload.spans * (workload.context + workload.tokens) * cached_bytes
+        + (2 + _number(kernel, "GATED")) * query_bytes
+    )
+    pairs = tokens * (2 * workload.context + workload.tokens + 1) // 2  # of a query and a key that it may see
+    return KernelWork(task, moved, 4 * pairs * heads * size)
 
 
-def _delta(kernel: Kernel, scene: Scene) -> Load:
-    task, tokens, heads = Task(kernel.name), scene.spans * scene.tokens, _number(kernel, "VALUE_HEADS")
+def _delta(kernel: Kernel, workload: Workload) -> KernelWork:
+    task, tokens, heads = KernelKey(kernel.name), workload.spans * workload.tokens, _number(kernel, "VALUE_HEADS")
     value_bytes = tokens * heads * HEAD_SIZE * BF16_BYTES
     channel_bytes = value_bytes + 2 * tokens * _number(kernel, "KEY_HEADS") * HEAD_SIZE * BF16_BYTES
     state_value_bytes = FP16_BYTES if dict(kernel.parameters).get("HALF_STATE") else FP32_BYTES
-    state_bytes = scene.spans * heads * HEAD_SIZE * HEAD_SIZE * state_value_bytes
-    plan_bytes = scene.spans * ceil_div(scene.tokens, CHUNK) * heads * CHUNK_FACTORS_BYTES
+    state_bytes = workload.spans * heads * HEAD_SIZE * HEAD_SIZE * state_value_bytes
+    plan_bytes = workload.spans * ceil_div(workload.tokens, CHUNK) * heads * CHUNK_FACTORS_BYTES
     match kernel.name:
         case "delta_step":
-            return Load(task, 2 * state_bytes + channel_bytes + 2 * value_bytes)
+            return KernelWork(task, 2 * state_bytes + channel_bytes + 2 * value_bytes)
         case "delta_prepare":
-            return Load(task, 2 * channel_bytes + plan_bytes)
+            return KernelWork(task, 2 * channel_bytes + plan_bytes)
         case "delta_scan":  # three products with the state, and three with the chunk's plan
             flops = 2 * tokens * heads * 3 * HEAD_SIZE * (HEAD_SIZE + CHUNK)
-            return Load(task, 2 * state_bytes + channel_bytes + plan_bytes + value_bytes, flops)
+            return KernelWork(task, 2 * state_bytes + channel_bytes + plan_bytes + value_bytes, flops)
         case "delta_finish":
-            return Load(task, 3 * value_bytes)
-    return Load(task)
+            return KernelWork(task, 3 * value_bytes)
+    return KernelWork(task)
 
 
-def _small(launch: Launch) -> Load:
+def _small(launch: Launch) -> KernelWork:
     """A kernel that is not known here is still timed."""
-    kernel, task, (x, y, _) = launch.kernel, Task(launch.kernel.name), launch.grid
+    kernel, task, (x, y, _) = launch.kernel, KernelKey(launch.kernel.name), launch.grid
     match kernel.name:
         case "residual_embed":
             shape = _shape(kernel)
-            return Load(task, x * (shape.size // shape.rows + shape.columns * FP32_BYTES))
+            return KernelWork(task, x * (shape.size // shape.rows + shape.columns * FP32_BYTES))
         case "residual_rms_norm":
-            return Load(task, x * _number(kernel, "WIDTH") * (FP32_BYTES + BF16_BYTES))
+            return KernelWork(task, x * _number(kernel, "WIDTH") * (FP32_BYTES + BF16_BYTES))
         case "gemm_swiglu":
-            return Load(task, y * int(launch.arguments[ROWS_WIDTH_AT]) * 3 * BF16_BYTES)
+            return KernelWork(task, y * int(launch.arguments[ROWS_WIDTH_AT]) * 3 * BF16_BYTES)
         case "inputs_hadamard":
-            return Load(task, x * y * ROTATION_BLOCK * 2 * (FP32_BYTES if _number(kernel, "INVERSE") else BF16_BYTES))
+            return KernelWork(
+                task, x * y * ROTATION_BLOCK * 2 * (FP32_BYTES if _number(kernel, "INVERSE") else BF16_BYTES)
+            )
         case "inputs_permute":
-            return Load(task, x * int(launch.arguments[PERMUTE_WIDTH_AT]) * 2 * BF16_BYTES)
+            return KernelWork(task, x * int(launch.arguments[PERMUTE_WIDTH_AT]) * 2 * BF16_BYTES)
         case "gemm_swizzle":
-            return Load(task, x * int(launch.arguments[ROWS_WIDTH_AT]) * 2 * BF16_BYTES)
+            return KernelWork(task, x * int(launch.arguments[ROWS_WIDTH_AT]) * 2 * BF16_BYTES)
         case "inputs_int8":
-            return Load(task, x * int(launch.arguments[ROWS_WIDTH_AT]) * (BF16_BYTES + 1))
+            return KernelWork(task, x * int(launch.arguments[ROWS_WIDTH_AT]) * (BF16_BYTES + 1))
         case "gemm_splitk_reduce":
             _, output_bytes = EPILOGUES[str(dict(kernel.parameters)["Epilogue"])]
-            return Load(task, x * _number(kernel, "ROWS") * (_number(kernel, "SPLIT_K") * FP32_BYTES + output_bytes))
+            return KernelWork(
+                task, x * _number(kernel, "ROWS") * (_number(kernel, "SPLIT_K") * FP32_BYTES + output_bytes)
+            )
         case "gemm_splitk_residual":
             value_bytes = (_number(kernel, "SPLIT_K") + 2) * FP32_BYTES + 2 * BF16_BYTES
-            return Load(task, x * _number(kernel, "WIDTH") * value_bytes)
+            return KernelWork(task, x * _number(kernel, "WIDTH") * value_bytes)
         case "sample_logits":
-            return Load(Task(SAMPLING), y * _number(kernel, "TOKENIZER_SIZE") * FP32_BYTES)
+            return KernelWork(KernelKey(SAMPLING), y * _number(kernel, "TOKENIZER_SIZE") * FP32_BYTES)
         case "sample_token" | "sample_accept":
-            return Load(Task(SAMPLING))
-    return Load(task)
+            return KernelWork(KernelKey(SAMPLING))
+    return KernelWork(task)

@@ -9,11 +9,11 @@ from time import perf_counter
 import numpy as np
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.engine.autotune.timing import Race
-from ninfer_cli.engine.autotune.trace import Recorder, Tape
-from ninfer_cli.engine.autotune.workloads import Scene
+from ninfer_cli.engine.autotune.timing import ABTimer
+from ninfer_cli.engine.autotune.trace import LaunchTrace, Recorder
+from ninfer_cli.engine.autotune.workloads import Workload
 from ninfer_cli.engine.cache.pools import pages_for
-from ninfer_cli.evaluate.breakdown.roofline import LIBRARY, Task, loads_of
+from ninfer_cli.evaluate.breakdown.roofline import LIBRARY, KernelKey, work_of
 from ninfer_cli.ops.batch import Span
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.peaks import Ceilings
@@ -33,7 +33,7 @@ BASELINE = ""
 class Row:
     """All the launches of one task in one pass."""
 
-    task: Task
+    task: KernelKey
     calls: int
     seconds: float
     """Noise can make it negative for a task of microseconds."""
@@ -52,7 +52,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Breakdown:
-    scene: Scene
+    workload: Workload
     graph: bool
     """Whether the pass runs as a CUDA graph."""
     seconds: float
@@ -74,25 +74,25 @@ class Profiler:
             raise NinferError("--breakdown times GPU kernels, and this run is on the CPU; leave it out, or use a GPU")
         self._device = backend.device
         self._graphs = graphs
-        self._tapes = {shape: _record(backend, *shape) for shape in dict.fromkeys(shapes)}
+        self._traces = {shape: _record(backend, *shape) for shape in dict.fromkeys(shapes)}
 
-    def break_down(self, scene: Scene) -> Breakdown:
-        """`scene` describes the latest pass."""
-        tape = self._tapes[scene.spans, scene.tokens]
-        graph = self._graphs and tape.capturable
-        loads = list(loads_of((step for _, step in tape.steps), scene))
+    def break_down(self, workload: Workload) -> Breakdown:
+        """`workload` describes the latest pass."""
+        trace = self._traces[workload.spans, workload.tokens]
+        graph = self._graphs and trace.capturable
+        loads = list(work_of((step for _, step in trace.steps), workload))
         tasks = [load.task for load in loads]
-        whole, _ = Race(self._device, perf_counter, {BASELINE: tape}, graph).run((), WHOLE_ROUNDS)
+        whole, _ = ABTimer(self._device, perf_counter, {BASELINE: trace}, graph).run((), WHOLE_ROUNDS)
         seconds = float(np.median(whole))
 
         # Where a step is left out, the next reads what some other layer left in that buffer, which is as good. But
         # logits share the layers' buffer, and read as bf16 they hold NaNs. So the head is replayed apart.
         head = _head_start(tasks)
         excerpt = _excerpt_length(tasks[:head], EXCERPT_SECONDS / seconds)
-        saved: dict[Task, float] = {}
+        saved: dict[KernelKey, float] = {}
         for part, replayed in ((slice(head, None), slice(head, None)), (slice(head), slice(excerpt))):
             calls, replayed_calls = Counter(tasks[part]), Counter(tasks[replayed])
-            for task, saving in self._savings(Tape(tape.steps[replayed]), tasks[replayed], graph).items():
+            for task, saving in self._savings(LaunchTrace(trace.steps[replayed]), tasks[replayed], graph).items():
                 saved[task] = saved.get(task, 0.0) + saving * calls[task] / replayed_calls[task]
 
         rows = []
@@ -100,42 +100,44 @@ class Profiler:
             own = [load for load in loads if load.task == task]
             moved, flops = sum(load.bytes for load in own), sum(load.flops for load in own)
             rows.append(Row(task, len(own), saved[task], moved, flops))
-        return Breakdown(scene, graph, seconds, rows)
+        return Breakdown(workload, graph, seconds, rows)
 
-    def _savings(self, tape: Tape, tasks: Sequence[Task], graph: bool) -> dict[Task, float]:
+    def _savings(self, trace: LaunchTrace, tasks: Sequence[KernelKey], graph: bool) -> dict[KernelKey, float]:
         """The baseline runs first, and so fills every buffer that the others read."""
         kinds = dict.fromkeys(tasks)
-        tapes = {BASELINE: tape}
+        traces = {BASELINE: trace}
         for kind in kinds:
-            tapes[str(kind)] = Tape([step for step, task in zip(tape.steps, tasks, strict=True) if task != kind])
-        race = Race(self._device, perf_counter, tapes, graph)
-        [seconds], _ = race.run((), 1)
+            traces[str(kind)] = LaunchTrace(
+                [step for step, task in zip(trace.steps, tasks, strict=True) if task != kind]
+            )
+        timer = ABTimer(self._device, perf_counter, traces, graph)
+        [seconds], _ = timer.run((), 1)
         rounds = SLOW_ROUNDS if seconds > SLOW_SECONDS else ROUNDS
-        return {kind: float(np.median(race.run([str(kind)], rounds)[1][str(kind)])) for kind in kinds}
+        return {kind: float(np.median(timer.run([str(kind)], rounds)[1][str(kind)])) for kind in kinds}
 
 
-def _record(backend: CudaBackend, spans: int, tokens: int) -> Tape:
+def _record(backend: CudaBackend, spans: int, tokens: int) -> LaunchTrace:
     """A pass's launches depend only on its shape, so any tokens will do. Nothing is launched."""
     batch = [Span([0] * tokens, 0, slot, np.zeros(pages_for(tokens), np.int32), sample=True) for slot in range(spans)]
     workspace, device = backend.workspace, backend.workspace.device
     recorder = Recorder(device)
     workspace.device = recorder.device
     try:
-        with recorder.recording() as tape:
+        with recorder.recording() as trace:
             backend.submit(batch)()
     finally:
         workspace.device = device
-    assert tape.steps, "the shape already has a graph"
-    return tape
+    assert trace.steps, "the shape already has a graph"
+    return trace
 
 
-def _head_start(tasks: Sequence[Task]) -> int:
+def _head_start(tasks: Sequence[KernelKey]) -> int:
     """Routers make logits too, but the head's come last."""
     first = tasks.index(next(task for task in reversed(tasks) if task.makes_logits))
     return first - 1 if tasks[first].kernel == LIBRARY else first  # with the step that dequantises for it
 
 
-def _excerpt_length(tasks: Sequence[Task], share: float) -> int:
+def _excerpt_length(tasks: Sequence[KernelKey], share: float) -> int:
     """This share of the steps, or as many as it takes to meet every task and the step that follows it."""
     every_task = max(map(tasks.index, set(tasks))) + 2
     return min(max(ceil(share * len(tasks)), every_task), len(tasks))

@@ -22,7 +22,7 @@ log = logging.getLogger("ninfer")
 
 
 @dataclass(frozen=True)
-class Entry:
+class ManifestEntry:
     """A stream, as a manifest describes it."""
 
     id: str
@@ -32,7 +32,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Stream:
+class Document:
     id: str
     domain: str
     path: Path
@@ -44,19 +44,19 @@ class Corpus:
     id: str
     mode: str
     source: Path
-    streams: list[Stream]
+    documents: list[Document]
 
 
 def read_custom(path: Path) -> Corpus:
     name = "".join(character if character.isprintable() else "?" for character in path.name)
-    return Corpus(f"{CUSTOM}-{name}", CUSTOM, absolute(path), [_read_stream(Entry(name, CUSTOM, path))])
+    return Corpus(f"{CUSTOM}-{name}", CUSTOM, absolute(path), [_read_document(ManifestEntry(name, CUSTOM, path))])
 
 
 def read_corpus(manifest: Path, quick: bool) -> Corpus:
     """Only the files of the chosen mode are read."""
     mode = "quick" if quick else "full"
     corpus_id, entries = parse_manifest(read_text(manifest, MAX_MANIFEST_BYTES), manifest, mode)
-    return Corpus(corpus_id, mode, absolute(manifest), [_read_stream(entry) for entry in entries])
+    return Corpus(corpus_id, mode, absolute(manifest), [_read_document(entry) for entry in entries])
 
 
 def absolute(path: Path) -> Path:
@@ -64,19 +64,19 @@ def absolute(path: Path) -> Path:
     return Path(os.path.abspath(path))
 
 
-def parse_manifest(text: str, manifest: Path, mode: str) -> tuple[str, list[Entry]]:
+def parse_manifest(text: str, manifest: Path, mode: str) -> tuple[str, list[ManifestEntry]]:
     """The corpus's id, and the streams of one mode in that mode's order."""
     what = f"the manifest {manifest}"
-    document = _object(parse_json(text, what), what)
-    corpus_id = _name(document.get("corpus_id"), f"{what}: corpus_id")
+    root = _object(parse_json(text, what), what)
+    corpus_id = _name(root.get("corpus_id"), f"{what}: corpus_id")
     listed = [
         _entry(value, manifest.parent, f"{what}: streams[{index}]")
-        for index, value in enumerate(_items(document.get("streams"), f"{what}: streams"))
+        for index, value in enumerate(_items(root.get("streams"), f"{what}: streams"))
     ]
     _check_unique([entry.id for entry in listed], f"{what}: streams")
     entries = {entry.id: entry for entry in listed}
 
-    modes, where = _object(document.get("modes"), f"{what}: modes"), f"{what}: modes.{mode}"
+    modes, where = _object(root.get("modes"), f"{what}: modes"), f"{what}: modes.{mode}"
     chosen = [_name(value, f"{where}[{index}]") for index, value in enumerate(_items(modes.get(mode), where))]
     _check_unique(chosen, where)
     for id in chosen:
@@ -85,14 +85,14 @@ def parse_manifest(text: str, manifest: Path, mode: str) -> tuple[str, list[Entr
     return corpus_id, [entries[id] for id in chosen]
 
 
-def _entry(value: object, folder: Path, where: str) -> Entry:
+def _entry(value: object, folder: Path, where: str) -> ManifestEntry:
     fields = _object(value, where)
     id, domain, spelling = (_name(fields.get(key), f"{where}.{key}") for key in ("id", "domain", "path"))
     path = PureWindowsPath(spelling)  # It takes either separator, and knows every kind of root.
     if path.anchor or ".." in path.parts:
         raise NinferError(f"{where}.path must be relative to the manifest and without '..', not {spelling[:200]!r}")
     digest = fields.get("sha256")
-    return Entry(id, domain, folder.joinpath(*path.parts), digest.lower() if isinstance(digest, str) else None)
+    return ManifestEntry(id, domain, folder.joinpath(*path.parts), digest.lower() if isinstance(digest, str) else None)
 
 
 def _object(value: object, where: str) -> dict[str, Any]:
@@ -119,7 +119,7 @@ def _check_unique(ids: list[str], where: str) -> None:
         raise NinferError(f"{where} has the id {id[:60]!r} {count} times; keep one")
 
 
-def _read_stream(entry: Entry) -> Stream:
+def _read_document(entry: ManifestEntry) -> Document:
     """A file that matches its digest is as its author meant it. Any other may have been saved again since."""
     path, data = entry.path, read_bytes(entry.path, MAX_TEXT_BYTES, "split it into streams")
     text = decode_text(data, str(path))
@@ -132,7 +132,7 @@ def _read_stream(entry: Entry) -> Stream:
             text = data.decode()
         else:
             log.info("%s is scored as UTF-8 with LF line ends and no byte order mark, unlike in NInfer", path)
-    return Stream(entry.id, entry.domain, absolute(path), text)
+    return Document(entry.id, entry.domain, absolute(path), text)
 
 
 def _is_utf8(data: bytes) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import ninfer_cli
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.evaluate.perplexity.corpus import absolute
-from ninfer_cli.evaluate.perplexity.run import Result, ScoredStream, ScoredWindow
+from ninfer_cli.evaluate.perplexity.run import Result, ScoredDocument, ScoredWindow
 from ninfer_cli.evaluate.perplexity.tally import Tally, exp
 
 SCHEMA_VERSION = 4
@@ -63,7 +63,7 @@ def as_text(result: Result, report_path: str | None) -> str:
 def as_json(result: Result, read_seconds: float, total_seconds: float) -> str:
     task, options = result.task, result.options
     windowing = task.windowing
-    input_tokens = sum(window.end - window.begin for stream in task.streams for window in stream.windows)
+    input_tokens = sum(window.end - window.begin for document in task.documents for window in document.windows)
     report = {
         "schema_version": SCHEMA_VERSION,
         "producer": {"name": "ninfer-cli", "version": ninfer_cli.__version__, "extension_version": EXTENSION_VERSION},
@@ -73,7 +73,7 @@ def as_json(result: Result, read_seconds: float, total_seconds: float) -> str:
             "id": task.corpus.id,
             "mode": task.corpus.mode,
             "source": str(task.corpus.source),
-            "stream_count": len(task.streams),
+            "stream_count": len(task.documents),
         },
         "execution": {
             "purpose": "causal_scoring",
@@ -106,7 +106,7 @@ def as_json(result: Result, read_seconds: float, total_seconds: float) -> str:
             "scored_tokens_per_second": result.overall.nll.count / result.score_seconds,
             "input_tokens_per_second": input_tokens / result.score_seconds,
         },
-        "streams": [_stream(stream) for stream in result.streams],
+        "streams": [_document(document) for document in result.documents],
         "domains": [{"domain": domain, **_figures(tally)} for domain, tally in result.domains.items()],
         "overall": _figures(result.overall),
     }
@@ -143,8 +143,8 @@ def _artifact(artifact: Artifact) -> dict[str, Any]:
     }
 
 
-def _stream(scored: ScoredStream) -> dict[str, Any]:
-    source, tokens, tally = scored.stream.source, len(scored.stream.token_ids), scored.tally
+def _document(scored: ScoredDocument) -> dict[str, Any]:
+    source, tokens, tally = scored.document.source, len(scored.document.token_ids), scored.tally
     return {
         "id": source.id,
         "domain": source.domain,

@@ -12,7 +12,7 @@ from ninfer_cli.base.progress import Progress, silent
 from ninfer_cli.engine.load.memory import ShortageError
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.engine.scoring import score_passages
-from ninfer_cli.evaluate.perplexity.corpus import Corpus, Stream
+from ninfer_cli.evaluate.perplexity.corpus import Corpus, Document
 from ninfer_cli.evaluate.perplexity.tally import Tally
 from ninfer_cli.evaluate.perplexity.windows import MIN_TOKENS, Window, Windowing
 from ninfer_cli.model.config import AttentionConfig, LlamaConfig
@@ -34,8 +34,8 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class CutStream:
-    source: Stream
+class TokenizedDocument:
+    source: Document
     token_ids: list[int]
     windows: list[Window]
 
@@ -49,7 +49,7 @@ class Task:
     corpus: Corpus
     windowing: Windowing
     tokenizer_size: int
-    streams: list[CutStream]
+    documents: list[TokenizedDocument]
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,8 @@ class ScoredWindow:
 
 
 @dataclass(frozen=True)
-class ScoredStream:
-    stream: CutStream
+class ScoredDocument:
+    document: TokenizedDocument
     windows: list[ScoredWindow]
 
     @property
@@ -83,22 +83,22 @@ class Result:
     prefill_chunk: int
     score_rows: int
     load_seconds: float
-    streams: list[ScoredStream]
+    documents: list[ScoredDocument]
 
     @property
     def score_seconds(self) -> float:
-        return sum(stream.seconds for stream in self.streams)
+        return sum(document.seconds for document in self.documents)
 
     @property
     def overall(self) -> Tally:
-        return sum((stream.tally for stream in self.streams), Tally())
+        return sum((document.tally for document in self.documents), Tally())
 
     @property
     def domains(self) -> dict[str, Tally]:
         """In order of name."""
         tallies: dict[str, Tally] = {}
-        for scored in self.streams:
-            domain = scored.stream.source.domain
+        for scored in self.documents:
+            domain = scored.document.source.domain
             tallies[domain] = tallies.get(domain, Tally()) + scored.tally
         return dict(sorted(tallies.items()))
 
@@ -119,18 +119,18 @@ def choose_subjects(
 def prepare(model: Subject, baseline: Subject | None, corpus: Corpus, windowing: Windowing) -> Task:
     """Tokenize the corpus and cut it into windows."""
     tokenizer = Tokenizer(model.artifact.resource)
-    streams = [_cut(stream, tokenizer.encode(stream.text), windowing) for stream in corpus.streams]
-    if baseline and not _tokenizes_alike(model.artifact, tokenizer, streams, baseline.artifact):
+    documents = [_cut(document, tokenizer.encode(document.text), windowing) for document in corpus.documents]
+    if baseline and not _tokenizes_alike(model.artifact, tokenizer, documents, baseline.artifact):
         raise NinferError(
             f"{model.artifact.path} and {baseline.artifact.path} have different tokenizers, "
             "so their predictions cannot be compared; give --against another build of the same model"
         )
-    return Task(model, baseline, corpus, windowing, tokenizer.tokenizer_size, streams)
+    return Task(model, baseline, corpus, windowing, tokenizer.tokenizer_size, documents)
 
 
 def run_perplexity(task: Task, options: RuntimeOptions, progress: Progress = silent) -> Result:
     """Load the model, and the baseline beside it, with room for the longest window, and score every window."""
-    longest = max(window.end - window.begin for stream in task.streams for window in stream.windows)
+    longest = max(window.end - window.begin for document in task.documents for window in document.windows)
     options = replace(options, max_context=longest)
     began = perf_counter()
     with ExitStack() as loaded:
@@ -139,7 +139,7 @@ def run_perplexity(task: Task, options: RuntimeOptions, progress: Progress = sil
             loaded.enter_context(closing(_load(task, task.baseline, options, progress))) if task.baseline else None
         )
         load_seconds = perf_counter() - began
-        streams = list(_score_streams(runtime, baseline, task.streams, progress))
+        documents = list(_score_documents(runtime, baseline, task.documents, progress))
     both = runtime, baseline or runtime
     return Result(
         task=task,
@@ -149,7 +149,7 @@ def run_perplexity(task: Task, options: RuntimeOptions, progress: Progress = sil
         prefill_chunk=min(each.prefill_chunk for each in both),
         score_rows=min(each.backend.score_rows for each in both),
         load_seconds=load_seconds,
-        streams=streams,
+        documents=documents,
     )
 
 
@@ -165,26 +165,28 @@ def _subject(artifact: Artifact, kv_dtype: str) -> Subject:
     return Subject(artifact, kv_dtype)
 
 
-def _cut(stream: Stream, token_ids: list[int], windowing: Windowing) -> CutStream:
+def _cut(document: Document, token_ids: list[int], windowing: Windowing) -> TokenizedDocument:
     if len(token_ids) < MIN_TOKENS:
-        raise NinferError(f"{stream.path} has fewer than two tokens, so nothing is left to score; give a longer text")
+        raise NinferError(f"{document.path} has fewer than two tokens, so nothing is left to score; give a longer text")
     windows = windowing.windows(len(token_ids))
     if not windows:
         raise NinferError(
-            f"{stream.path} has {len(token_ids):,} tokens, less than one window of {windowing.context:,}; "
+            f"{document.path} has {len(token_ids):,} tokens, less than one window of {windowing.context:,}; "
             "lower --context or leave out --disjoint"
         )
-    return CutStream(stream, token_ids, windows)
+    return TokenizedDocument(document, token_ids, windows)
 
 
-def _tokenizes_alike(model: Artifact, tokenizer: Tokenizer, streams: Sequence[CutStream], baseline: Artifact) -> bool:
+def _tokenizes_alike(
+    model: Artifact, tokenizer: Tokenizer, documents: Sequence[TokenizedDocument], baseline: Artifact
+) -> bool:
     if all(model.resource(name) == baseline.resource(name) for name in TOKENIZER_FILES):
         return True
     theirs = Tokenizer(baseline.resource)
     return (
         theirs.tokenizer_size == tokenizer.tokenizer_size
         and all(theirs.token_bytes(id) == tokenizer.token_bytes(id) for id in range(tokenizer.tokenizer_size))
-        and all(theirs.encode(stream.source.text) == stream.token_ids for stream in streams)
+        and all(theirs.encode(document.source.text) == document.token_ids for document in documents)
     )
 
 
@@ -199,23 +201,23 @@ def _load(task: Task, subject: Subject, options: RuntimeOptions, progress: Progr
         raise NinferError(cause + str(error).replace("--max-context", "--context")) from None
 
 
-def _score_streams(
-    runtime: Runtime, baseline: Runtime | None, streams: Sequence[CutStream], progress: Progress
-) -> Iterator[ScoredStream]:
-    passages = (window.of(stream.token_ids) for stream in streams for window in stream.windows)
+def _score_documents(
+    runtime: Runtime, baseline: Runtime | None, documents: Sequence[TokenizedDocument], progress: Progress
+) -> Iterator[ScoredDocument]:
+    passages = (window.of(document.token_ids) for document in documents for window in document.windows)
     results = score_passages(runtime, passages, baseline)
-    done, total = 0, sum(window.end - window.target_begin for stream in streams for window in stream.windows)
+    done, total = 0, sum(window.end - window.target_begin for document in documents for window in document.windows)
     progress("scoring", done, total, "tokens")
     previous = perf_counter()
-    for stream in streams:
+    for document in documents:
         scored = []
-        for index, window in enumerate(stream.windows):
+        for index, window in enumerate(document.windows):
             try:
                 tally = Tally.of(next(results))
             except NinferError as error:
-                raise NinferError(f"cannot score window {index} of {stream.source.id}: {error}") from None
+                raise NinferError(f"cannot score window {index} of {document.source.id}: {error}") from None
             now = perf_counter()
             scored.append(ScoredWindow(window, tally, now - previous))
             previous, done = now, done + tally.nll.count
             progress("scoring", done, total, "tokens")
-        yield ScoredStream(stream, scored)
+        yield ScoredDocument(document, scored)

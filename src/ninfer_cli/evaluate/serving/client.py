@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import httpx
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.evaluate.serving.trace import Trace
+from ninfer_cli.evaluate.serving.trace import TokenTimes
 
 Message: TypeAlias = dict[str, str]
 
@@ -25,7 +25,7 @@ MAX_LINE_BYTES = 1 << 20
 MAX_BODY_BYTES = 64 << 20
 
 
-class Server:
+class ServerClient:
     """Raises `NinferError` for whatever the other side does wrong."""
 
     def __init__(self, url: str, api_key: str | None = None) -> None:
@@ -81,18 +81,18 @@ class Server:
         return NinferError(f"{self.url}{path} answered {status}: {one_line(reason)}")
 
 
-class Stream:
+class StreamedAnswer:
     """One answer, read on a thread of its own, which costs less for each event than an event loop does."""
 
-    def __init__(self, server: Server, messages: Sequence[Message], max_tokens: int, seed: int) -> None:
+    def __init__(self, server: ServerClient, messages: Sequence[Message], max_tokens: int, seed: int) -> None:
         request = {"messages": messages, "max_tokens": max_tokens, "seed": seed, **THINKING_PRESET, **COUNTED}
         self._server, self._body = server, json.dumps(request).encode()
-        self._trace, self._changed = Trace(), threading.Condition()
+        self._trace, self._changed = TokenTimes(), threading.Condition()
         self._ended = self._unwanted = False
         self._error: Exception | None = None
         threading.Thread(target=self._run, daemon=True).start()
 
-    def wait(self, tokens: int | None = None) -> Trace:
+    def wait(self, tokens: int | None = None) -> TokenTimes:
         """Until that many tokens have come, or the answer has ended. The trace grows for as long as it has not."""
         with self._changed:
             while not self._ended and (tokens is None or self._trace.tokens < tokens):

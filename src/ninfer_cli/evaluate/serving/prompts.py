@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 from itertools import cycle
 
-from ninfer_cli.evaluate.serving.client import Message, Server
+from ninfer_cli.evaluate.serving.client import Message, ServerClient
 
 WORDS = (
     "the of and to in is that for it as was with be by on not this are or from at which but have an they you were "
@@ -22,7 +22,7 @@ REPLY_SHARE = 4
 class Prompts:
     """The words are not seeded: a second run against the same server must miss its cache too."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: ServerClient) -> None:
         self._server, self._random, self._words = server, random.Random(), WORDS.split()
         self._frame = self.length([_user("a")]) - 1
         self._turn_frame = self.length([_user("a"), _assistant("a"), _user("a")]) - self._frame - 3

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict
 
 from ninfer_cli.evaluate.bench.report import aligned
-from ninfer_cli.evaluate.serving.run import CachedTurns, Decode, LoadReport, LongPrompt, Turn
+from ninfer_cli.evaluate.serving.run import CachedTurns, Decode, LoadReport, LongPrompt, TurnTiming
 
 SCHEMA_VERSION = 1
 """Raised when a key changes its meaning or goes away."""
@@ -41,7 +41,7 @@ def _decodes(decodes: list[Decode]) -> list[str]:
 
 
 def _turns(case: CachedTurns) -> list[str]:
-    def row(name: str, turn: Turn) -> list[str]:
+    def row(name: str, turn: TurnTiming) -> list[str]:
         return [name, f"{turn.cached_tokens:,}", f"{turn.new_tokens:,}", _milliseconds(turn.first_token_seconds)]
 
     rows = [row(f"turn {number}", turn) for number, turn in enumerate(case.turns, 1)]

@@ -8,9 +8,9 @@ from statistics import median
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress, silent
-from ninfer_cli.evaluate.serving.client import Message, Server, Stream, one_line
+from ninfer_cli.evaluate.serving.client import Message, ServerClient, StreamedAnswer, one_line
 from ninfer_cli.evaluate.serving.prompts import Prompts
-from ninfer_cli.evaluate.serving.trace import Trace, joint_rate, overall_rate
+from ninfer_cli.evaluate.serving.trace import TokenTimes, joint_rate, overall_rate
 
 MAX_STREAMS = 512
 WARM_UP_TOKENS = 16
@@ -60,7 +60,7 @@ class Decode:
 
 
 @dataclass(frozen=True)
-class Turn:
+class TurnTiming:
     cached_tokens: int
     new_tokens: int
     first_token_seconds: float
@@ -69,13 +69,13 @@ class Turn:
 @dataclass(frozen=True)
 class CachedTurns:
     messages: int
-    cold: Turn
-    turns: list[Turn]
+    cold: TurnTiming
+    turns: list[TurnTiming]
 
 
 @dataclass(frozen=True)
 class LongPrompt:
-    prompt: Turn
+    prompt: TurnTiming
     streams: int
     tokens_per_second_before: float | None
     tokens_per_second_during: float
@@ -92,7 +92,7 @@ class LoadReport:
     long_prompt: LongPrompt | None
 
 
-def run_load(server: Server, cases: LoadCases, progress: Progress = silent) -> LoadReport:
+def run_load(server: ServerClient, cases: LoadCases, progress: Progress = silent) -> LoadReport:
     model, context = _served_model(server)
     slots = server.ask("/props", "total_slots", int)
     _check_room(cases, context, slots)
@@ -115,7 +115,7 @@ def run_load(server: Server, cases: LoadCases, progress: Progress = silent) -> L
     return LoadReport(server.url, model, slots, decodes, cached_turns, long_prompt)
 
 
-def _served_model(server: Server) -> tuple[str, int]:
+def _served_model(server: ServerClient) -> tuple[str, int]:
     """Its name and context."""
     match server.ask("/v1/models", "data", list):
         case [{"id": str(name), "meta": {"n_ctx": int(context)}}, *_]:
@@ -137,7 +137,7 @@ def _check_room(cases: LoadCases, context: int, slots: int) -> None:
 
 
 def _time_decode(
-    server: Server, prompts: Prompts, batch: int, depth: int, cases: LoadCases, tick: Callable[[], None]
+    server: ServerClient, prompts: Prompts, batch: int, depth: int, cases: LoadCases, tick: Callable[[], None]
 ) -> Decode:
     runs = []
     for tokens in (WARM_UP_TOKENS, *[cases.new_tokens] * cases.repeat):
@@ -161,7 +161,7 @@ def _time_decode(
     )
 
 
-def _time_turns(server: Server, prompts: Prompts, tokens: int) -> CachedTurns:
+def _time_turns(server: ServerClient, prompts: Prompts, tokens: int) -> CachedTurns:
     messages = prompts.conversation(tokens)
     length, cold, turns = len(messages), _turn(_first_token(server, messages)), []
     for _ in range(TURNS):
@@ -170,7 +170,7 @@ def _time_turns(server: Server, prompts: Prompts, tokens: int) -> CachedTurns:
     return CachedTurns(length, cold, turns)
 
 
-def _time_long_prompt(server: Server, prompts: Prompts, tokens: int, bystanders: int, depth: int) -> LongPrompt:
+def _time_long_prompt(server: ServerClient, prompts: Prompts, tokens: int, bystanders: int, depth: int) -> LongPrompt:
     question = prompts.question(tokens)
     with _streaming(server, [prompts.question(depth) for _ in range(bystanders)], BYSTANDER_TOKENS) as streams:
         for stream in streams:
@@ -184,8 +184,10 @@ def _time_long_prompt(server: Server, prompts: Prompts, tokens: int, bystanders:
 
 
 @contextmanager
-def _streaming(server: Server, conversations: Sequence[list[Message]], tokens: int) -> Iterator[list[Stream]]:
-    streams = [Stream(server, messages, tokens, seed) for seed, messages in enumerate(conversations)]
+def _streaming(
+    server: ServerClient, conversations: Sequence[list[Message]], tokens: int
+) -> Iterator[list[StreamedAnswer]]:
+    streams = [StreamedAnswer(server, messages, tokens, seed) for seed, messages in enumerate(conversations)]
     try:
         yield streams
     finally:
@@ -193,9 +195,9 @@ def _streaming(server: Server, conversations: Sequence[list[Message]], tokens: i
             stream.hang_up()
 
 
-def _first_token(server: Server, messages: list[Message]) -> Trace:
-    return Stream(server, messages, max_tokens=1, seed=0).wait()
+def _first_token(server: ServerClient, messages: list[Message]) -> TokenTimes:
+    return StreamedAnswer(server, messages, max_tokens=1, seed=0).wait()
 
 
-def _turn(trace: Trace) -> Turn:
-    return Turn(trace.cached_tokens, trace.new_tokens, trace.first_token_seconds)
+def _turn(trace: TokenTimes) -> TurnTiming:
+    return TurnTiming(trace.cached_tokens, trace.new_tokens, trace.first_token_seconds)

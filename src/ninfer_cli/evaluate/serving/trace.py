@@ -8,7 +8,7 @@ from math import inf
 
 
 @dataclass
-class Trace:
+class TokenTimes:
     sent: float = 0.0
     times: list[float] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
@@ -46,7 +46,7 @@ class Trace:
         return max((b - a for a, b in pairwise(self.times) if b > begin and a < end), default=0.0)
 
 
-def joint_rate(traces: Sequence[Trace], until: float = inf) -> float | None:
+def joint_rate(traces: Sequence[TokenTimes], until: float = inf) -> float | None:
     """Tokens a second in all while every stream was decoding, or None if they never all were."""
     begin = max(trace.times[0] for trace in traces)
     end = min(until, *(trace.times[-1] for trace in traces))
@@ -54,7 +54,7 @@ def joint_rate(traces: Sequence[Trace], until: float = inf) -> float | None:
     return sum(rates) if len(rates) == len(traces) else None
 
 
-def overall_rate(traces: Sequence[Trace]) -> float:
+def overall_rate(traces: Sequence[TokenTimes]) -> float:
     """Tokens a second from the first request to the last token, so with the queue and prefill."""
     seconds = max(trace.times[-1] for trace in traces) - min(trace.sent for trace in traces)
     return sum(trace.tokens for trace in traces) / seconds

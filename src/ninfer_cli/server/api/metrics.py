@@ -8,7 +8,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from starlette.responses import Response
 
-from ninfer_cli.engine.service.worker import Survey
+from ninfer_cli.engine.service.worker import ServiceStats
 from ninfer_cli.ops.batch import PAGE_TOKENS
 from ninfer_cli.server.http.request_log import RequestLog
 from ninfer_cli.server.served_model import ServedModel
@@ -24,7 +24,7 @@ async def metrics(http: Request) -> Response:
 
 @dataclass(frozen=True)
 class _Figures:
-    survey: Survey
+    survey: ServiceStats
     request_log: RequestLog
 
     def collect(self) -> Iterator[Metric]:

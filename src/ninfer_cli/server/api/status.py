@@ -11,7 +11,7 @@ import ninfer_cli
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.request.settings import settings_for
 from ninfer_cli.engine.service.job import Job
-from ninfer_cli.engine.service.worker import Survey
+from ninfer_cli.engine.service.worker import ServiceStats
 from ninfer_cli.ops.batch import PAGE_TOKENS
 from ninfer_cli.server.http.errors import ApiError
 from ninfer_cli.server.http.request_log import RequestLog
@@ -139,7 +139,7 @@ def _slot(id: int, card: ModelCard, job: Job | None) -> dict[str, Any]:
     }
 
 
-def _load(http: Request, survey: Survey) -> dict[str, Any]:
+def _load(http: Request, survey: ServiceStats) -> dict[str, Any]:
     served, occupancy = ServedModel.of(http), survey.occupancy
     request_log: RequestLog = http.app.state.request_log
     return {

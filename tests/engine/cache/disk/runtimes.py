@@ -27,20 +27,20 @@ def toy_on_disk(folder, pages=None, restore=True, **options):
 
 def settle(runtime, condition=None):
     """Tend an idle runtime until the condition holds, by default until it has nothing more to write."""
-    eventually(lambda: runtime.tend() or (condition() if condition else not runtime.occupancy().disk_pending))
+    eventually(lambda: runtime.poll() or (condition() if condition else not runtime.occupancy().disk_pending))
     return runtime.occupancy()
 
 
-def answer(runtime, prompt, places=(), limit=5, **options):
-    sequence = runtime.add(prompt, GREEDY, limit, places=places, **options)
+def answer(runtime, prompt, breakpoints=(), limit=5, **options):
+    sequence = runtime.add(prompt, GREEDY, limit, breakpoints=breakpoints, **options)
     eventually(lambda: not sequence.remaining, runtime.step)
     runtime.release(sequence)
     return sequence
 
 
-def ask(runtime, prompt, places=(), limit=5, **options):
+def ask(runtime, prompt, breakpoints=(), limit=5, **options):
     """Of a toy."""
-    sequence = answer(runtime, prompt, places, limit, **options)
+    sequence = answer(runtime, prompt, breakpoints, limit, **options)
     assert sequence.tokens[-1] == following(sequence.tokens[:-1])
     return sequence
 

@@ -14,7 +14,7 @@ import pytest
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.cache.disk import folder as folders
 from ninfer_cli.engine.cache.disk import readers
-from ninfer_cli.engine.cache.disk.formats import DamagedError, Place, Record
+from ninfer_cli.engine.cache.disk.formats import DamagedError, DiskAddress, Record
 from tests.engine.cache.disk.entries import CHAT, stored
 from tests.engine.cache.disk.runtimes import PAGE_BYTES, ask, files, held_up, settle, toy_on_disk
 from tests.engine.cache.prompts import OPENER, text
@@ -64,7 +64,7 @@ def test_a_damaged_file_costs_one_miss_and_is_replaced(folder, damage, victim):
     before = files(folder)
     DAMAGE[damage](before[victim])
     with toy_on_disk(folder) as runtime:
-        assert ask(runtime, CHAT + OPENER, places=[700]).reused == 0
+        assert ask(runtime, CHAT + OPENER, breakpoints=[700]).reused == 0
         assert runtime.occupancy().pages_running == 0
     assert not set(before) & set(files(folder))
     assert reused(folder, CHAT) == [700]
@@ -165,22 +165,22 @@ def test_a_smaller_budget_holds_from_the_start_and_an_entry_past_it_evicts_nothi
 
 def test_only_our_own_files_are_ever_deleted(folder, tmp_path):
     stored(folder, CHAT)
-    [shelf], later = folder.glob("ninfer-kv1-*"), folder / f"ninfer-kv2-{KEY}"
+    [namespace], later = folder.glob("ninfer-kv1-*"), folder / f"ninfer-kv2-{KEY}"
     outside = tmp_path / "outside"
     for each in (later, outside, folder / "photos"):
         each.mkdir(0o700)
-    theirs = [folder / f"{KEY}.pages", shelf / "notes.entry", folder / f"photos/{KEY}.tmp", outside / f"{KEY}.tmp"]
-    rubbish, newer = [shelf / f"{KEY}.tmp", shelf / f"{KEY}.pages"], later / f"{KEY}.entry"
+    theirs = [folder / f"{KEY}.pages", namespace / "notes.entry", folder / f"photos/{KEY}.tmp", outside / f"{KEY}.tmp"]
+    rubbish, newer = [namespace / f"{KEY}.tmp", namespace / f"{KEY}.pages"], later / f"{KEY}.entry"
     for path in (*theirs, *rubbish, newer):
         path.write_bytes(b"something")
-    links = [folder / f"ninfer-kv1-{KEY}", shelf / f"{FIRST}.tmp"]
+    links = [folder / f"ninfer-kv1-{KEY}", namespace / f"{FIRST}.tmp"]
     for link, target in zip(links, (outside, theirs[-1]), strict=True):
         link.symlink_to(target)
     stored(folder)
     assert [path.exists() for path in (*rubbish, newer)] == [False, False, True]
     stored(folder, pages=1e-4)
     assert not newer.exists()
-    assert set(shelf.iterdir()) == {theirs[1], links[1]}
+    assert set(namespace.iterdir()) == {theirs[1], links[1]}
     assert all(path.exists() for path in (*theirs, *links))
 
 
@@ -240,9 +240,9 @@ def test_servers_that_write_at_once_lose_nothing(folder):
 
 def test_a_record_of_version_1_is_read_and_written_as_documented():
     record = Record.parse("name", sealed(VERSION_1), KEY)
-    places = [Place(f"{FIRST}.pages", 3, 0x12345678), Place(f"{SECOND}.pages", 0, 0xFFFFFFFF)]
-    assert (record.tokens.tolist(), record.snapshot_pages, record.places()) == ([7, -2], 1, places)
-    assert Record.of(record.key, places).encode(KEY) == sealed(VERSION_1)
+    addresses = [DiskAddress(f"{FIRST}.pages", 3, 0x12345678), DiskAddress(f"{SECOND}.pages", 0, 0xFFFFFFFF)]
+    assert (record.tokens.tolist(), record.snapshot_pages, record.addresses()) == ([7, -2], 1, addresses)
+    assert Record.of(record.key, addresses).encode(KEY) == sealed(VERSION_1)
 
 
 def test_a_changed_record_is_refused_or_still_names_only_blocks():
@@ -259,6 +259,6 @@ def test_a_changed_record_is_refused_or_still_names_only_blocks():
         except DamagedError:
             continue
         accepted += 1
-        assert (record.encode(KEY), len(record.places())) == (sealed(body), 2)
+        assert (record.encode(KEY), len(record.addresses())) == (sealed(body), 2)
         assert all(folders.FILE_NAME.fullmatch(block) for block in record.blocks)
     assert 0 < accepted < 500

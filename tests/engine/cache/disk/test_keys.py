@@ -53,18 +53,18 @@ NOT_KEYED = {
 }
 
 
-def shelf(folder, **options):
+def namespace(folder, **options):
     with toy_on_disk(folder, **{"speculation": Speculation("mtp"), **options}) as runtime:
-        return runtime._disk.folder.shelf
+        return runtime._disk.folder.namespace
 
 
 def test_every_option_is_known_to_change_the_key_or_not(folder):
     """A new option belongs in engine/cache/disk/key.py if it changes what a page or a snapshot holds."""
     known = {*KEYED, *KEYED_BY_THE_BACKEND, *NOT_KEYED, "prefix_cache", "disk"}
     assert known == {field.name for field in fields(RuntimeOptions)}
-    usual = shelf(folder)
-    assert shelf(folder, **NOT_KEYED) == usual
-    assert len({usual, *(shelf(folder, **options) for options in KEYED.values())}) == 1 + len(KEYED)
+    usual = namespace(folder)
+    assert namespace(folder, **NOT_KEYED) == usual
+    assert len({usual, *(namespace(folder, **options) for options in KEYED.values())}) == 1 + len(KEYED)
 
 
 def test_the_processor_the_tier_the_pieces_and_the_number_of_drafts_change_the_key(folder, monkeypatch):
@@ -76,10 +76,10 @@ def test_the_processor_the_tier_the_pieces_and_the_number_of_drafts_change_the_k
             first, rest = super().host_page(page)
             return [first, *np.split(rest, [8])]
 
-    shelves = {shelf(folder, kind=kind) for kind in (Toy, Other, Split)}
-    shelves.add(shelf(folder, speculation=Speculation("mtp", ngram_draft_tokens=0)))
+    namespaces = {namespace(folder, kind=kind) for kind in (Toy, Other, Split)}
+    namespaces.add(namespace(folder, speculation=Speculation("mtp", ngram_draft_tokens=0)))
     monkeypatch.setenv("NINFER_TIER", "75")
-    assert len({*shelves, shelf(folder)}) == 5
+    assert len({*namespaces, namespace(folder)}) == 5
 
 
 def test_an_artifact_is_known_by_its_contents_and_not_by_its_name(tmp_path):
@@ -145,7 +145,7 @@ def test_stages_read_the_entries_of_the_same_split_only(folder, monkeypatch, car
         sizes = {"max_context": 256, "kv_headroom_mib": 0, "devices": (0,) * len(split), "stage_layers": split}
         options = RuntimeOptions(backend="cuda", device_profile="off", **sizes, **on_disk(folder))
         with closing(Runtime(artifact, options, VOCABULARY)) as runtime:
-            sequence = runtime.add(TOKEN_IDS[:70], Sampling(top_logprobs=5), 3, places=[67])
+            sequence = runtime.add(TOKEN_IDS[:70], Sampling(top_logprobs=5), 3, breakpoints=[67])
             eventually(lambda: not runtime.busy, runtime.step)
         answers.append((sequence.reused, list(sequence.logprobs)))
     assert answers == [(reused, answers[0][1]) for reused in (0, 67, 0)]

@@ -9,7 +9,7 @@ from ninfer_cli.engine.cache.disk.formats import BLOCK_MAGIC, Record
 from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.gpu.cuda_device import CudaDevice
 from ninfer_cli.ops.batch import KV_DTYPES, Sampling
-from ninfer_cli.ops.cuda.stages import Place, StagedBackend
+from ninfer_cli.ops.cuda.stages import DiskAddress, StagedBackend
 from tests.emulator import EmulatedDevice
 from tests.engine.cache.disk.runtimes import GREEDY, answer, files, on_disk, settle, toy_on_disk
 from tests.golden.models import VOCABULARY, seeded_artifact
@@ -26,7 +26,7 @@ def stored_pages(folder, tokens, page_bytes):
     records = [Record.parse("", path.read_bytes(), path.parent.name[-32:]) for path in files(folder, ".entry")]
     [record] = [record for record in records if record.tokens.tolist() == tokens]
     blocks = {path.name: path.read_bytes()[len(BLOCK_MAGIC) :] for path in files(folder, ".pages")}
-    return [blocks[block][number * page_bytes :][:page_bytes] for block, number, _ in record.places()]
+    return [blocks[block][number * page_bytes :][:page_bytes] for block, number, _ in record.addresses()]
 
 
 def page_bytes(runtime):
@@ -35,7 +35,7 @@ def page_bytes(runtime):
 
 def two_stages(open_device, limits):
     """The first stage has no attention, so its part of a page of KV is only padding."""
-    return StagedBackend([Place(open_device(), 1, 0) for _ in range(2)], limits)
+    return StagedBackend([DiskAddress(open_device(), 1, 0) for _ in range(2)], limits)
 
 
 EMULATED_STAGES = BackendKind("emulator", partial(two_stages, EmulatedDevice), fp32=False)
@@ -77,7 +77,7 @@ def test_an_entry_s_bytes_do_not_depend_on_earlier_conversations(folder, backend
     for seed in (1, 2):
         with start(seed) as runtime:
             earlier = answer(runtime, text(200, seed), limit=4)
-            runtime._residents.condemn(earlier)
+            runtime._manager.invalidate(earlier)
             answer(runtime, text(130, seed + 2), limit=4, reuse=False)
             answer(runtime, prompt, limit=1)
             size = page_bytes(runtime)
@@ -96,7 +96,7 @@ def test_a_shared_beginning_does_not_name_the_page_in_which_one_conversation_wen
     artifact, system, written = seeded_artifact("qwen35"), text(40, 0), []
     for seed in (1, 2):
         with REFERENCE.runtime(artifact, max_context=512, **on_disk(folder / str(seed))) as runtime:
-            answer(runtime, system + text(300, seed), places=[40], limit=1)
+            answer(runtime, system + text(300, seed), breakpoints=[40], limit=1)
             size = page_bytes(runtime)
         written.append(stored_pages(folder / str(seed), system, size))
     assert written[0] == written[1]
@@ -105,7 +105,7 @@ def test_a_shared_beginning_does_not_name_the_page_in_which_one_conversation_wen
 @pytest.mark.parametrize("snapshot_pages", [0, 3])
 def test_a_request_that_keeps_out_of_the_cache_is_not_saved_when_it_is_preempted_or_stopped(folder, snapshot_pages):
     with toy_on_disk(folder, snapshot_pages=snapshot_pages, max_context=1024, kv_capacity=1024, slots=2) as runtime:
-        sequences = [runtime.add(text(300, seed), GREEDY, 400, places=[100], reuse=False) for seed in (1, 2)]
+        sequences = [runtime.add(text(300, seed), GREEDY, 400, breakpoints=[100], reuse=False) for seed in (1, 2)]
         eventually(lambda: runtime.occupancy().preemptions, runtime.step)
         eventually(lambda: not sequences[0].remaining, runtime.step)
         runtime.release(sequences[0])

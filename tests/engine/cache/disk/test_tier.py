@@ -21,7 +21,7 @@ from tests.support.waiting import eventually
 
 
 @pytest.mark.parametrize(
-    ("sizes", "trays"),
+    ("sizes", "buffers"),
     [
         ({}, 24),
         ({"host_cache_mib": 0, "max_context": 768, "kv_capacity": 960}, 4),
@@ -29,21 +29,21 @@ from tests.support.waiting import eventually
     ],
     ids=["roomy", "no host pool", "snapshots on the host"],
 )
-def test_a_conversation_resumes_after_a_restart_where_it_would_have_without(folder, monkeypatch, sizes, trays):
-    monkeypatch.setattr(staging, "MAX_PAGES", trays)
+def test_a_conversation_resumes_after_a_restart_where_it_would_have_without(folder, monkeypatch, sizes, buffers):
+    monkeypatch.setattr(staging, "MAX_PAGES", buffers)
     with toy_on_disk(folder, **sizes) as runtime:
         first = ask(runtime, CHAT + OPENER)
     with toy_on_disk(folder, **sizes) as runtime:
         assert ask(runtime, first.tokens + OPENER).reused == len(first.tokens) - 1
         assert sum(map(sum, runtime.backend.passes)) == 4 + 4
-        figures = runtime.occupancy()
-    assert (figures.disk_restores, figures.disk_restored_tokens, figures.disk_failures) == (1, 707, 0)
+        stats = runtime.occupancy()
+    assert (stats.disk_restores, stats.disk_restored_tokens, stats.disk_failures) == (1, 707, 0)
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("disk")]
 
 
 def test_only_a_prompt_that_holds_all_of_an_entry_resumes_from_its_snapshot(folder):
     with toy_on_disk(folder) as runtime:
-        ask(runtime, CHAT + OPENER, places=[300, 700])
+        ask(runtime, CHAT + OPENER, breakpoints=[300, 700])
     with toy_on_disk(folder) as runtime:
         prompts = (CHAT[:299] + OPENER, CHAT[:300], CHAT[:699] + OPENER, CHAT + text(9, 1))
         assert [ask(runtime, prompt, limit=1).reused for prompt in prompts] == [0, 0, 300, 700]
@@ -87,7 +87,7 @@ def test_each_turn_writes_only_its_new_pages_even_after_a_restart(folder):
 
 def test_a_page_that_fills_after_it_was_written_is_written_again(folder):
     with toy_on_disk(folder, slots=2) as runtime:
-        growing = runtime.add(CHAT[:305], GREEDY, 1, places=[300])
+        growing = runtime.add(CHAT[:305], GREEDY, 1, breakpoints=[300])
         eventually(lambda: not runtime.busy, runtime.step)
         assert ask(runtime, CHAT[:300] + OPENER).reused == 300
         assert settle(runtime).disk_entries == 1
@@ -101,7 +101,7 @@ def test_conversations_that_began_alike_share_those_pages_again(folder):
     chats = [text(640, 0) + text(300, seed) for seed in (1, 2)]
     with toy_on_disk(folder) as runtime:
         for chat in chats:
-            ask(runtime, chat, places=[640], limit=1)
+            ask(runtime, chat, breakpoints=[640], limit=1)
     with toy_on_disk(folder, slots=2) as runtime:
         sequences = [runtime.add(chat + OPENER, GREEDY, 1) for chat in chats]
         eventually(lambda: not runtime.busy, runtime.step)
@@ -212,7 +212,7 @@ def test_a_stop_saves_running_sequences_and_gives_up_at_its_limit(folder, monkey
         runtime.add(text(900, 1), GREEDY, 9)
         runtime.step()
         monkeypatch.setattr(tier, "FLUSH_SECONDS", 0)
-        monkeypatch.setattr(runtime._disk.errands, "run", lambda patience: None)
+        monkeypatch.setattr(runtime._disk.tasks, "run", lambda patience: None)
     assert set(files(folder)) == kept
 
 
@@ -222,14 +222,14 @@ def test_a_state_that_went_bad_leaves_nothing_on_disk_nor_its_source(folder, sna
     stored(folder, CHAT, snapshot_pages=snapshot_pages)
     with toy_on_disk(folder, snapshot_pages=snapshot_pages) as runtime:
         prompt = CHAT[: 700 if snapshot_pages else 500] + text(400, 1)
-        failing = runtime.add(prompt, GREEDY, 9, places=[len(prompt) - 10])
+        failing = runtime.add(prompt, GREEDY, 9, breakpoints=[len(prompt) - 10])
         eventually(lambda: len(failing.tokens) == len(prompt) + 2, runtime.step)
         assert failing.reused
         runtime.backend.choose = lambda slot, tokens: NOT_FINITE
         runtime.step()
         if released_first:
             runtime.release(failing)
-            runtime.tend()
+            runtime.poll()
         eventually(lambda: not runtime.busy, runtime.step)
     assert files(folder) == []
 
@@ -252,7 +252,7 @@ def test_large_gains_are_written_at_once_smaller_ones_after_a_rest_and_the_last_
     for each in entries.values():
         queue.offer(each)
     assert (taken(queue, 0), taken(queue, backlog.REST_SECONDS - 1), queue.pending) == ([37 * 64], [], 3)
-    entries[400].worth, entries[500].forgotten = SUPERSEDED, True
+    entries[400].priority, entries[500].forgotten = SUPERSEDED, True
     assert (taken(queue, backlog.REST_SECONDS), queue.pending) == ([300], 0)
     assert (taken(queue, 99, stopping=True), queue.pending) == (list(range(44, 60)), 0)
 
@@ -292,8 +292,10 @@ def test_random_traffic_over_restarts_is_right_and_leaks_nothing(
                 if len(live) < 6 and chance.random() < 0.2:
                     start = chance.choice(known[-12:])[: chance.choice([70, 300, 300])]
                     prompt = start * (chance.random() < 0.8) + text(chance.randint(1, 90), chance.random())
-                    places, reuse = [70, len(prompt) - 1], chance.random() < 0.9
-                    live.append(runtime.add(prompt, GREEDY, chance.randint(1, 30), places=places, reuse=reuse))
+                    breakpoints, reuse = [70, len(prompt) - 1], chance.random() < 0.9
+                    live.append(
+                        runtime.add(prompt, GREEDY, chance.randint(1, 30), breakpoints=breakpoints, reuse=reuse)
+                    )
                 for sequence in {sequence for sequence, _ in runtime.step()}:
                     assert sequence.tokens[-1] == following(sequence.tokens[:-1])
                 for sequence in [each for each in live if not each.remaining or chance.random() < 0.01]:

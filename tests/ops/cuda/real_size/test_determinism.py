@@ -79,7 +79,7 @@ def test_drafts_of_every_width_give_the_bits_of_plain_decoding(config, length, s
 
     def run(runtime, copies=None):
         sequence = runtime.add(prompt, sampling, 90)
-        sequence.copies = copies
+        sequence.ngram = copies
         finish(runtime, sequence)
         runtime.release(sequence)
         return sequence

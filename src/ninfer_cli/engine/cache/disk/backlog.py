@@ -83,4 +83,4 @@ class Backlog:
 
 
 def _matters(entry: Entry) -> bool:
-    return not entry.forgotten and entry.worth != SUPERSEDED
+    return not entry.forgotten and entry.priority != SUPERSEDED

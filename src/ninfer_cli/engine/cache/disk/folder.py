@@ -32,14 +32,14 @@ from ninfer_cli.engine.cache.disk.formats import (
 )
 
 LOCK = "ninfer-kv.lock"
-SHELF_NAME = re.compile(r"ninfer-kv([1-9][0-9]*)-([0-9a-f]{32})")
+NAMESPACE_NAME = re.compile(r"ninfer-kv([1-9][0-9]*)-([0-9a-f]{32})")
 FILE_NAME = re.compile(rf"[0-9a-f]{{32}}(\{BLOCK}|\{RECORD}|\{UNFINISHED})")
 MAX_RECORDS = 2048
 """Bounds the time of a lookup and of a scan."""
 SPARE_BYTES, SPARE_SHARE = 256 << 20, 20
 """Left free for everything else: so much, or of a small disk one part in so many."""
 LOCK_SECONDS = 0.1
-PASSING_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+TRANSIENT_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 """These say nothing about the file."""
 SHARED = "others can write to it"
 """As with any folder made under a umask of 002, which is usual on Ubuntu."""
@@ -79,12 +79,12 @@ class Folder:
 
     def __init__(self, root: Path, key: str, budget: int) -> None:
         self.root = root
-        self.shelf = root / f"ninfer-kv{VERSION}-{key}"
+        self.namespace = root / f"ninfer-kv{VERSION}-{key}"
         self.records: tuple[Record, ...] = ()
         """The whole ones on our shelf."""
         self.budget = budget
         self.size = 0
-        self.shunned: set[str] = set()
+        self.invalid: set[str] = set()
         """The names of files on our shelf that must not be read, and go at the next `make_room`."""
         self._key = key
         self._files: dict[str, _File] = {}
@@ -93,30 +93,30 @@ class Folder:
         self._listed: set[str] = set()
 
     def trusts(self, record: Record) -> bool:
-        return record.name not in self.shunned and self.shunned.isdisjoint(record.blocks)
+        return record.name not in self.invalid and self.invalid.isdisjoint(record.blocks)
 
-    def shun(self, keys: Collection[bytes]) -> None:
+    def invalidate(self, keys: Collection[bytes]) -> None:
         """The records of these tokens."""
-        self.shunned.update([record.name for record in self.records if record.key in keys])
+        self.invalid.update([record.name for record in self.records if record.key in keys])
 
     def has_block(self, name: str) -> bool:
-        return self._path(name) in self._files and name not in self.shunned
+        return self._path(name) in self._files and name not in self.invalid
 
     def touch(self, record: Record) -> None:
         with suppress(OSError):
-            os.utime(self.shelf / record.name, ns=(time.time_ns(),) * 2)
+            os.utime(self.namespace / record.name, ns=(time.time_ns(),) * 2)
 
     def refresh(self) -> None:
         """Take note of what other servers have done on our shelf."""
-        if self._list_shelf() != self._listed:
+        if self._list_namespace() != self._listed:
             self.scan()
 
     def scan(self) -> None:
-        listed = self._list_shelf()
+        listed = self._list_namespace()
         files: dict[str, _File] = {}
-        for shelf, version, key in self._shelves():
+        for namespace, version, key in self._namespaces():
             with suppress(FileNotFoundError):
-                files |= self._scan_shelf(shelf, version, key)
+                files |= self._scan_namespace(namespace, version, key)
         self._listed, self._files = listed, files
         self._publish()
 
@@ -144,7 +144,7 @@ class Folder:
         Nothing is evicted for what could never fit.
         """
         spared = {self._path(name) for name in kept}
-        self._delete({*map(self._path, (*self.shunned.copy(), *(record.name for record in obsolete)))} - spared)
+        self._delete({*map(self._path, (*self.invalid.copy(), *(record.name for record in obsolete)))} - spared)
         whole = {path: file for path, file in self._files.items() if self._is_whole(file)}
         users = Counter(spared) + Counter(block for file in whole.values() for block in file.needs or ())
         self._delete([path for path in self._files if path not in whole and not users[path]])
@@ -158,47 +158,47 @@ class Folder:
             users.subtract(blocks)
             self._delete([path, *(block for block in blocks if not users[block])])
         self._publish()
-        for shelf, _, _ in self._shelves():
+        for namespace, _, _ in self._namespaces():
             with suppress(OSError):
-                os.rmdir(shelf)  # Only if it is empty.
+                os.rmdir(namespace)  # Only if it is empty.
 
     def create(self, name: str) -> BufferedIOBase:
-        if self.shelf.is_symlink():  # No scan would count its files.
-            raise NinferError(f"{self.shelf.name} is a link; remove it")
-        prepare(self.shelf)
-        return open(self.shelf / name, "xb", opener=lambda path, flags: os.open(path, flags, 0o600))
+        if self.namespace.is_symlink():  # No scan would count its files.
+            raise NinferError(f"{self.namespace.name} is a link; remove it")
+        prepare(self.namespace)
+        return open(self.namespace / name, "xb", opener=lambda path, flags: os.open(path, flags, 0o600))
 
     def add(self, record: Record) -> None:
         """Its blocks must be complete. Nothing is synced: what a power cut spoils fails its checksum."""
         temporary = new_name(UNFINISHED)
         with self.create(temporary) as file:
             file.write(record.encode(self._key))
-        os.replace(self.shelf / temporary, self.shelf / record.name)
+        os.replace(self.namespace / temporary, self.namespace / record.name)
         self.touch(record)
 
     def _path(self, name: str) -> str:
-        return os.path.join(os.fspath(self.root), self.shelf.name, name)
+        return os.path.join(os.fspath(self.root), self.namespace.name, name)
 
-    def _list_shelf(self) -> set[str]:
+    def _list_namespace(self) -> set[str]:
         try:
-            return set(os.listdir(self.shelf))
+            return set(os.listdir(self.namespace))
         except FileNotFoundError:
             return set()
 
-    def _shelves(self) -> list[tuple[str, int, str]]:
-        shelves = []
+    def _namespaces(self) -> list[tuple[str, int, str]]:
+        namespaces = []
         with suppress(FileNotFoundError), os.scandir(self.root) as items:
             for item in items:
-                if (name := SHELF_NAME.fullmatch(item.name)) and item.is_dir(follow_symlinks=False):
+                if (name := NAMESPACE_NAME.fullmatch(item.name)) and item.is_dir(follow_symlinks=False):
                     with suppress(FileNotFoundError):
                         if not _not_private(item.stat()):
-                            shelves.append((item.path, int(name[1]), name[2]))
-        return shelves
+                            namespaces.append((item.path, int(name[1]), name[2]))
+        return namespaces
 
-    def _scan_shelf(self, shelf: str, version: int, key: str) -> dict[str, _File]:
+    def _scan_namespace(self, namespace: str, version: int, key: str) -> dict[str, _File]:
         """Another version's files cannot be understood, so each goes by its own age."""
         files = {}
-        with os.scandir(shelf) as items:
+        with os.scandir(namespace) as items:
             for item in items:
                 if FILE_NAME.fullmatch(item.name) and item.is_file(follow_symlinks=False):
                     with suppress(FileNotFoundError):
@@ -212,7 +212,7 @@ class Folder:
             return None
         if path in self._files:
             return self._files[path].needs
-        shelf, name = os.path.split(path)
+        namespace, name = os.path.split(path)
         try:
             with open(path, "rb") as file:
                 size = min(os.fstat(file.fileno()).st_size, MAX_RECORD_BYTES)
@@ -220,12 +220,12 @@ class Folder:
         except DamagedError:
             return None
         except OSError as error:
-            if error.errno in PASSING_ERRORS:
+            if error.errno in TRANSIENT_ERRORS:
                 raise
             return None
         if key == self._key:
             self._own[path] = record
-        return frozenset(os.path.join(shelf, block) for block in record.blocks)
+        return frozenset(os.path.join(namespace, block) for block in record.blocks)
 
     def _is_whole(self, file: _File) -> bool:
         return file.needs is not None and file.needs <= self._files.keys()

@@ -28,7 +28,7 @@ SALTED_MAGIC = b"NINKVS\0" + bytes([VERSION])
 """Such a record has the digest of its salt before its tokens."""
 HEADER = struct.Struct(f"<8s{ID_BYTES}sII")
 """Magic; the key; the number of tokens; the number of pages in the snapshot."""
-PLACE = struct.Struct(f"<{ID_BYTES}sII")
+ADDRESS = struct.Struct(f"<{ID_BYTES}sII")
 CHECKSUM = struct.Struct("<I")
 MAX_RECORD_BYTES = 128 << 20
 
@@ -40,7 +40,7 @@ class DamagedError(Exception):
     """A file is not as it was written."""
 
 
-class Place(NamedTuple):
+class DiskAddress(NamedTuple):
     """Where a page is. Equal places hold equal bytes, which pages of equal tokens need not."""
 
     block: str
@@ -54,11 +54,11 @@ class Record:
     name: str
     key: bytes
     """The digest of the salt and the tokens, as in an `Entry`."""
-    packed_places: bytes
+    packed_addresses: bytes
 
     @classmethod
-    def of(cls, key: bytes, places: Iterable[Place]) -> "Record":
-        packed = (PLACE.pack(bytes.fromhex(block.removesuffix(BLOCK)), *rest) for block, *rest in places)
+    def of(cls, key: bytes, addresses: Iterable[DiskAddress]) -> "Record":
+        packed = (ADDRESS.pack(bytes.fromhex(block.removesuffix(BLOCK)), *rest) for block, *rest in addresses)
         return cls(new_name(RECORD), key, b"".join(packed))
 
     @classmethod
@@ -70,17 +70,17 @@ class Record:
         magic, own_key, length, snapshot_pages = HEADER.unpack_from(body)
         salted = magic == SALTED_MAGIC
         end = HEADER.size + salted * SALT_BYTES + length * TOKEN_BYTES
-        size = end + (pages_for(length) + snapshot_pages) * PLACE.size
+        size = end + (pages_for(length) + snapshot_pages) * ADDRESS.size
         if magic not in (RECORD_MAGIC, SALTED_MAGIC) or (own_key.hex(), len(body)) != (key, size) or not length:
             raise DamagedError("its header is wrong")
-        if len(set(PLACE.iter_unpack(body[end:]))) < pages_for(length) + snapshot_pages:
+        if len(set(ADDRESS.iter_unpack(body[end:]))) < pages_for(length) + snapshot_pages:
             raise DamagedError("it names a page twice")
         return cls(name, (b"" if salted else UNSALTED) + body[HEADER.size : end], body[end:])
 
     def encode(self, key: str) -> bytes:
         magic = RECORD_MAGIC if self.key.startswith(UNSALTED) else SALTED_MAGIC
         header = HEADER.pack(magic, bytes.fromhex(key), len(self.tokens), self.snapshot_pages)
-        body = header + self.key.removeprefix(UNSALTED) + self.packed_places
+        body = header + self.key.removeprefix(UNSALTED) + self.packed_addresses
         return body + CHECKSUM.pack(zlib.crc32(body))
 
     @property
@@ -89,15 +89,15 @@ class Record:
 
     @property
     def snapshot_pages(self) -> int:
-        return len(self.packed_places) // PLACE.size - pages_for(len(self.tokens))
+        return len(self.packed_addresses) // ADDRESS.size - pages_for(len(self.tokens))
 
     @cached_property
     def blocks(self) -> frozenset[str]:
-        return frozenset(id.hex() + BLOCK for id in {id for id, _, _ in PLACE.iter_unpack(self.packed_places)})
+        return frozenset(id.hex() + BLOCK for id in {id for id, _, _ in ADDRESS.iter_unpack(self.packed_addresses)})
 
-    def places(self) -> list[Place]:
+    def addresses(self) -> list[DiskAddress]:
         """Those of the KV, and then the snapshot's."""
-        return [Place(id.hex() + BLOCK, *rest) for id, *rest in PLACE.iter_unpack(self.packed_places)]
+        return [DiskAddress(id.hex() + BLOCK, *rest) for id, *rest in ADDRESS.iter_unpack(self.packed_addresses)]
 
 
 def new_name(suffix: str) -> str:
@@ -105,7 +105,7 @@ def new_name(suffix: str) -> str:
 
 
 def record_bytes(key: bytes, pages: int) -> int:
-    return HEADER.size + len(key.removeprefix(UNSALTED)) + pages * PLACE.size + CHECKSUM.size
+    return HEADER.size + len(key.removeprefix(UNSALTED)) + pages * ADDRESS.size + CHECKSUM.size
 
 
 def write_page(file: BufferedIOBase, pieces: Pieces) -> int:
@@ -122,12 +122,12 @@ def check_block(file: BufferedIOBase) -> None:
         raise DamagedError("its header is wrong")
 
 
-def read_page(file: BufferedIOBase, place: Place, pieces: Pieces) -> None:
-    file.seek(len(BLOCK_MAGIC) + place.number * sum(piece.nbytes for piece in pieces))
+def read_page(file: BufferedIOBase, address: DiskAddress, pieces: Pieces) -> None:
+    file.seek(len(BLOCK_MAGIC) + address.number * sum(piece.nbytes for piece in pieces))
     checksum = 0
     for piece in pieces:
         if file.readinto(piece.data) != piece.nbytes:
             raise DamagedError("it is cut short")
         checksum = zlib.crc32(piece.data, checksum)
-    if checksum != place.checksum:
+    if checksum != address.checksum:
         raise DamagedError("a page's checksum is wrong")

@@ -8,17 +8,17 @@ from functools import partial
 from itertools import groupby
 from queue import SimpleQueue
 
-from ninfer_cli.engine.cache.disk.folder import PASSING_ERRORS, Folder
-from ninfer_cli.engine.cache.disk.formats import DamagedError, Place, Record, check_block, read_page
-from ninfer_cli.engine.cache.disk.staging import Staging, Tray
-from ninfer_cli.engine.cache.disk.stats import Figures
-from ninfer_cli.engine.cache.disk.task_queue import Errands
+from ninfer_cli.engine.cache.disk.folder import TRANSIENT_ERRORS, Folder
+from ninfer_cli.engine.cache.disk.formats import DamagedError, DiskAddress, Record, check_block, read_page
+from ninfer_cli.engine.cache.disk.staging import Staging, StagingBuffer
+from ninfer_cli.engine.cache.disk.stats import DiskStats
+from ninfer_cli.engine.cache.disk.task_queue import TaskQueue
 from ninfer_cli.engine.cache.pools import Page
 from ninfer_cli.ops.protocol import Copier
 
 
 @dataclass(eq=False)
-class Reading:
+class PendingRead:
     """Only the engine's thread changes it."""
 
     record: Record
@@ -29,66 +29,66 @@ class Reading:
     failed: bool = False
 
 
-Load = list[tuple[Place, Page]]
+Load = list[tuple[DiskAddress, Page]]
 
 
-class Readers:
+class DiskReaders:
     """Each fills its own tray, has it uploaded, and waits for that while the others read."""
 
-    def __init__(self, folder: Folder, copier: Copier, staging: Staging, errands: Errands, figures: Figures) -> None:
+    def __init__(self, folder: Folder, copier: Copier, staging: Staging, tasks: TaskQueue, stats: DiskStats) -> None:
         self._folder = folder
         self._copier = copier
-        self._errands = errands
-        self._figures = figures
-        self._tray_pages = len(staging.reading[0].numbers)
-        self._loads: SimpleQueue[tuple[Reading, Load] | None] = SimpleQueue()
+        self._tasks = tasks
+        self._stats = stats
+        self._buffer_pages = len(staging.reading[0].numbers)
+        self._loads: SimpleQueue[tuple[PendingRead, Load] | None] = SimpleQueue()
         self.threads = [
-            threading.Thread(target=self._run, args=(tray,), name="disk reader", daemon=True)
-            for tray in staging.reading
+            threading.Thread(target=self._run, args=(buffer,), name="disk reader", daemon=True)
+            for buffer in staging.reading
         ]
 
-    def read(self, record: Record, pages: Load) -> Reading:
-        reading = Reading(record, len(pages))
-        for first in range(0, len(pages), self._tray_pages):
-            self._loads.put((reading, pages[first : first + self._tray_pages]))
+    def read(self, record: Record, pages: Load) -> PendingRead:
+        reading = PendingRead(record, len(pages))
+        for first in range(0, len(pages), self._buffer_pages):
+            self._loads.put((reading, pages[first : first + self._buffer_pages]))
         return reading
 
     def finish(self) -> None:
         for _ in self.threads:
             self._loads.put(None)
 
-    def _run(self, tray: Tray) -> None:
+    def _run(self, buffer: StagingBuffer) -> None:
         while work := self._loads.get():
             reading, load = work
             if not reading.wanted:
                 continue
             try:
-                self._fill(tray, load)
+                self._fill(buffer, load)
                 self._folder.touch(reading.record)
-                self._errands.wait_for_copies(self._errands.ask(partial(self._upload, reading, tray, load)))
+                self._tasks.wait_for_copies(self._tasks.ask(partial(self._upload, reading, buffer, load)))
             except CancelledError:
                 pass
             except Exception as error:
-                self._figures.fail("read", error)
-                self._errands.tell(partial(setattr, reading, "failed", True))
+                self._stats.fail("read", error)
+                self._tasks.tell(partial(setattr, reading, "failed", True))
 
-    def _fill(self, tray: Tray, load: Load) -> None:
-        targets = zip((place for place, _ in load), tray.pieces, strict=False)
+    def _fill(self, buffer: StagingBuffer, load: Load) -> None:
+        targets = zip((address for address, _ in load), buffer.pieces, strict=False)
         for block, own in groupby(targets, key=lambda target: target[0].block):
             try:
-                with open(self._folder.shelf / block, "rb") as file:
+                with open(self._folder.namespace / block, "rb") as file:
                     check_block(file)
-                    for place, pieces in own:
-                        read_page(file, place, pieces)
+                    for address, pieces in own:
+                        read_page(file, address, pieces)
             except (DamagedError, OSError) as error:
-                if getattr(error, "errno", None) not in PASSING_ERRORS:
-                    self._folder.shunned.add(block)
+                if getattr(error, "errno", None) not in TRANSIENT_ERRORS:
+                    self._folder.invalid.add(block)
                 raise
 
-    def _upload(self, reading: Reading, tray: Tray, load: Load) -> Callable[[], None] | None:
+    def _upload(self, reading: PendingRead, buffer: StagingBuffer, load: Load) -> Callable[[], None] | None:
         """On the engine's thread."""
         if not reading.wanted:
             return None
-        self._copier.copy_pages(tray.numbers[: len(load)], [page.number for _, page in load])
+        self._copier.copy_pages(buffer.numbers[: len(load)], [page.number for _, page in load])
         reading.missing -= len(load)
         return self._copier.mark()

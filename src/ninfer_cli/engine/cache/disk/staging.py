@@ -12,7 +12,7 @@ WRITER_SHARE = 8
 """Each of the writer's two trays has one part in this many."""
 
 
-class Tray(NamedTuple):
+class StagingBuffer(NamedTuple):
     """Pages that one thread has to itself."""
 
     numbers: list[int]
@@ -25,12 +25,12 @@ def staging_pages(page_bytes: int) -> int:
 
 class Staging:
     def __init__(self, copier: Copier, pages: range) -> None:
-        def tray(numbers: range) -> Tray:
-            return Tray(list(numbers), [copier.host_page(number) for number in numbers])
+        def buffer(numbers: range) -> StagingBuffer:
+            return StagingBuffer(list(numbers), [copier.host_page(number) for number in numbers])
 
         self.page_bytes = sum(piece.nbytes for piece in copier.host_page(pages[0]))
         size = max(len(pages) // WRITER_SHARE, 1)
-        self.writing = [tray(pages[:size]), tray(pages[size : 2 * size])]
+        self.writing = [buffer(pages[:size]), buffer(pages[size : 2 * size])]
         pages = pages[2 * size :]
         size = max(len(pages) // READERS, 1)
-        self.reading = [tray(pages[index * size :][:size]) for index in range(min(READERS, len(pages)))]
+        self.reading = [buffer(pages[index * size :][:size]) for index in range(min(READERS, len(pages)))]

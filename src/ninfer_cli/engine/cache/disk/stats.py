@@ -10,7 +10,7 @@ from ninfer_cli.engine.cache.disk.formats import DamagedError
 log = logging.getLogger("ninfer")
 
 
-class Figures:
+class DiskStats:
     def __init__(self, root: Path) -> None:
         self.writes = self.written_bytes = self.restores = self.restored_tokens = self.failures = 0
         self._root = root

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 Result = TypeVar("Result")
 
 
-class Errands:
+class TaskQueue:
     """They run in the order in which they were asked for. After `close` each raises `CancelledError`."""
 
     def __init__(self) -> None:
@@ -20,18 +20,18 @@ class Errands:
         self._asking = threading.Lock()
         self._waiting = threading.Lock()
 
-    def ask(self, errand: Callable[[], Result]) -> Future[Result]:
+    def ask(self, task: Callable[[], Result]) -> Future[Result]:
         answer: Future[Result] = Future()
         with self._asking:
             if self.closed:
                 raise CancelledError
-            self._queue.put((errand, answer))
+            self._queue.put((task, answer))
         self.wake()
         return answer
 
-    def tell(self, errand: Callable[[], None]) -> None:
+    def tell(self, task: Callable[[], None]) -> None:
         with suppress(CancelledError):
-            self.ask(errand)
+            self.ask(task)
 
     def wait_for_copies(self, answer: Future[Callable[[], None] | None]) -> None:
         """Of an errand that gives a `Copier.mark`, or None if its work is no longer wanted."""
@@ -45,9 +45,9 @@ class Errands:
         """Run those that there are, or wait so many seconds for one."""
         with suppress(Empty):
             for _ in range(max(self._queue.qsize(), patience > 0)):
-                errand, answer = self._queue.get(timeout=patience)
+                task, answer = self._queue.get(timeout=patience)
                 try:
-                    answer.set_result(errand())
+                    answer.set_result(task())
                 finally:
                     answer.cancel()
 

@@ -9,15 +9,15 @@ from weakref import WeakSet
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.units import GIB
 from ninfer_cli.engine.cache.disk.folder import Folder
-from ninfer_cli.engine.cache.disk.formats import Place
+from ninfer_cli.engine.cache.disk.formats import DiskAddress
 from ninfer_cli.engine.cache.disk.index import Found, longest, shortened
 from ninfer_cli.engine.cache.disk.options import DiskOptions
-from ninfer_cli.engine.cache.disk.page_index import Shelved
-from ninfer_cli.engine.cache.disk.readers import Readers, Reading
+from ninfer_cli.engine.cache.disk.page_index import PageIndex
+from ninfer_cli.engine.cache.disk.readers import DiskReaders, PendingRead
 from ninfer_cli.engine.cache.disk.staging import Staging
-from ninfer_cli.engine.cache.disk.stats import Figures
-from ninfer_cli.engine.cache.disk.task_queue import Errands
-from ninfer_cli.engine.cache.disk.writer import Writer
+from ninfer_cli.engine.cache.disk.stats import DiskStats
+from ninfer_cli.engine.cache.disk.task_queue import TaskQueue
+from ninfer_cli.engine.cache.disk.writer import DiskWriter
 from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.engine.cache.prefix import Entry, PrefixCache
 from ninfer_cli.engine.schedule.sequence import Sequence
@@ -43,9 +43,9 @@ JOIN_SECONDS = 2.0
 class _Restore:
     sequence: Sequence
     entry: Entry
-    places: list[Place]
+    addresses: list[DiskAddress]
     """Of its whole pages."""
-    reading: Reading
+    reading: PendingRead
     deadline: float
 
 
@@ -57,15 +57,15 @@ class DiskTier:
     ) -> None:
         """`pages` are host pages that nothing else uses."""
         self.folder = folder = Folder(options.path, key, int(options.gib * GIB))
-        self.figures = figures = Figures(options.path)
-        self.errands = errands = Errands()
+        self.stats = stats = DiskStats(options.path)
+        self.tasks = tasks = TaskQueue()
         self._restores = options.restore
         self._cache = cache
         self._snapshot_pages = snapshot_pages
         self._staging = staging = Staging(copier, pages)
-        self._shelved = Shelved()
-        self._writer = Writer(folder, copier, staging, errands, self._shelved, figures, snapshot_pages)
-        self._readers = Readers(folder, copier, staging, errands, figures)
+        self._page_index = PageIndex()
+        self._writer = DiskWriter(folder, copier, staging, tasks, self._page_index, stats, snapshot_pages)
+        self._readers = DiskReaders(folder, copier, staging, tasks, stats)
         self._restore: _Restore | None = None
         self._tried: WeakSet[Sequence] = WeakSet()
         self._paused_until = 0.0
@@ -73,7 +73,7 @@ class DiskTier:
         try:
             folder.scan()
         except OSError as error:
-            figures.fail("read", error)
+            stats.fail("read", error)
         log.info("%s holds %d entries for this model and these settings", options.path, len(folder.records))
         for thread in (self._writer, *self._readers.threads):
             thread.start()
@@ -86,9 +86,9 @@ class DiskTier:
         """The entries of a sequence that has ended."""
         self._released += sorted(keys, key=len)
 
-    def condemn(self, keys: Iterable[bytes]) -> None:
+    def invalidate(self, keys: Iterable[bytes]) -> None:
         if keys := frozenset(keys):
-            self.folder.shun(keys)
+            self.folder.invalidate(keys)
             self._writer.purge(keys)
 
     def is_restoring(self, sequence: Sequence) -> bool:
@@ -112,7 +112,7 @@ class DiskTier:
         self._end(self._restore)
         return True
 
-    def tend(self, idle: bool = False) -> bool:
+    def poll(self, idle: bool = False) -> bool:
         """Do what the threads have asked for, and return whether a restore has ended.
 
         Every pass that was queued before the latest `offer` must have been read, since it may yet show a NaN.
@@ -121,7 +121,7 @@ class DiskTier:
             self._writer.offer([entry for key in dict.fromkeys(self._released) if (entry := self._cache.get(key))])
             self._released.clear()
         restore = self._restore
-        self.errands.run(IDLE_SECONDS if idle and restore and restore.reading.missing else 0)
+        self.tasks.run(IDLE_SECONDS if idle and restore and restore.reading.missing else 0)
         if restore is None:
             return False
         if not self.folder.trusts(restore.reading.record):  # Another record may still serve.
@@ -132,25 +132,25 @@ class DiskTier:
         elif restore.reading.failed:
             self.abandon()
         elif time.monotonic() > restore.deadline:
-            self.figures.fail("read", NinferError("the disk is too slow"))
+            self.stats.fail("read", NinferError("the disk is too slow"))
             self._paused_until = time.monotonic() + RESTORE_SECONDS
             self.abandon()
         return self._restore is None
 
     def flush(self) -> None:
         """Write what is left, for at most `FLUSH_SECONDS`. Nothing is written afterwards."""
-        self.tend()
+        self.poll()
         if self.pending:
             log.info("writing the prefix cache to %s, for up to %g s", self.folder.root, FLUSH_SECONDS)
         self._writer.finish()
         deadline = time.monotonic() + FLUSH_SECONDS
         while self._writer.is_alive() and time.monotonic() < deadline:
-            self.errands.run(IDLE_SECONDS)
+            self.tasks.run(IDLE_SECONDS)
 
     def close(self) -> bool:
         """Returns whether the threads have ended. One that hangs on the disk still has host pages."""
         self.abandon()
-        self.errands.close()
+        self.tasks.close()
         self._writer.finish()
         self._readers.finish()
         threads, deadline = (self._writer, *self._readers.threads), time.monotonic() + JOIN_SECONDS
@@ -160,15 +160,15 @@ class DiskTier:
 
     def _begin(self, sequence: Sequence, found: Found, reusable: int) -> bool:
         record, length = found
-        places = record.places()
-        own, snapshot = places[: pages_for(length)], places[len(places) - self._snapshot_pages :]
-        held = [self._shelved.page_at(place) for place in own]
+        addresses = record.addresses()
+        own, snapshot = addresses[: pages_for(length)], addresses[len(addresses) - self._snapshot_pages :]
+        held = [self._page_index.page_at(address) for address in own]
         if held.count(None) > READ_PER_SAVED * pages_for(length - reusable):
             return False
         entry = self._cache.reserve(shortened(record.key, length), held)
         if entry is None:
             return False
-        load = [(place, page) for place, page, had in zip(own, entry.pages, held, strict=True) if had is None]
+        load = [(address, page) for address, page, had in zip(own, entry.pages, held, strict=True) if had is None]
         load += zip(snapshot, entry.snapshot, strict=True)
         deadline = time.monotonic() + RESTORE_SECONDS + len(load) * self._staging.page_bytes / SLOWEST_BYTES_PER_SECOND
         reading = self._readers.read(record, load)
@@ -178,10 +178,10 @@ class DiskTier:
     def _complete(self, restore: _Restore) -> None:
         entry = restore.entry
         self._cache.adopt(entry)
-        self._shelved.note(entry.pages[: len(restore.places)], restore.places)
+        self._page_index.note(entry.pages[: len(restore.addresses)], restore.addresses)
         restore.sequence.entries.append(restore.reading.record.key)  # It may be longer than the entry's.
-        self.figures.restores += 1
-        self.figures.restored_tokens += len(entry.tokens)
+        self.stats.restores += 1
+        self.stats.restored_tokens += len(entry.tokens)
         self.abandon()
 
     def _end(self, restore: _Restore) -> None:

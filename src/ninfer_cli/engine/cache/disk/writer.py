@@ -13,18 +13,18 @@ from ninfer_cli.engine.cache.disk.folder import Folder
 from ninfer_cli.engine.cache.disk.formats import (
     BLOCK,
     BLOCK_MAGIC,
+    DiskAddress,
     Pieces,
-    Place,
     Record,
     new_name,
     record_bytes,
     write_page,
 )
 from ninfer_cli.engine.cache.disk.index import longest
-from ninfer_cli.engine.cache.disk.page_index import Shelved
-from ninfer_cli.engine.cache.disk.staging import Staging, Tray
-from ninfer_cli.engine.cache.disk.stats import Figures
-from ninfer_cli.engine.cache.disk.task_queue import Errands
+from ninfer_cli.engine.cache.disk.page_index import PageIndex
+from ninfer_cli.engine.cache.disk.staging import Staging, StagingBuffer
+from ninfer_cli.engine.cache.disk.stats import DiskStats
+from ninfer_cli.engine.cache.disk.task_queue import TaskQueue
 from ninfer_cli.engine.cache.pools import Page
 from ninfer_cli.engine.cache.prefix import Entry
 from ninfer_cli.ops.batch import PAGE_TOKENS
@@ -36,7 +36,7 @@ TICK_SECONDS = 1.0
 """How often it looks for entries that have rested, and for those of other servers."""
 
 
-class Writer(threading.Thread):
+class DiskWriter(threading.Thread):
     """It holds no page of the cache. If an entry is evicted while it is being written, the write is given up."""
 
     def __init__(
@@ -44,9 +44,9 @@ class Writer(threading.Thread):
         folder: Folder,
         copier: Copier,
         staging: Staging,
-        errands: Errands,
-        shelved: Shelved,
-        figures: Figures,
+        tasks: TaskQueue,
+        page_index: PageIndex,
+        stats: DiskStats,
         snapshot_pages: int,
     ) -> None:
         super().__init__(name="disk writer", daemon=True)
@@ -54,11 +54,11 @@ class Writer(threading.Thread):
         self._folder = folder
         self._copier = copier
         self._staging = staging
-        self._errands = errands
-        self._shelved = shelved
-        self._figures = figures
+        self._tasks = tasks
+        self._page_index = page_index
+        self._stats = stats
         self._snapshot_pages = snapshot_pages
-        self._bell = threading.Event()
+        self._wakeup = threading.Event()
         self._purges: SimpleQueue[frozenset[bytes]] = SimpleQueue()
         self._stopping = False
         self.purge()
@@ -66,33 +66,33 @@ class Writer(threading.Thread):
     def offer(self, entries: Sequence[Entry]) -> None:
         for entry in entries:
             self.backlog.offer(entry)
-        self._bell.set()
+        self._wakeup.set()
 
     def purge(self, keys: frozenset[bytes] = frozenset()) -> None:
         """Have the records of these tokens deleted, and whatever is shunned."""
         self._purges.put(keys)
-        self._bell.set()
+        self._wakeup.set()
 
     def finish(self) -> None:
         """Have what is left written, and the thread end."""
         self._stopping = True
-        self._bell.set()
+        self._wakeup.set()
 
     def run(self) -> None:
-        while not self._errands.closed:
-            self._bell.clear()
+        while not self._tasks.closed:
+            self._wakeup.clear()
             stopping = self._stopping
             if not self._purges.empty():
                 with self._surviving():
                     self._tidy(frozenset().union(*(self._purges.get() for _ in range(self._purges.qsize()))))
             elif entry := self.backlog.take(time.monotonic(), stopping):
-                before = self._figures.written_bytes
+                before = self._stats.written_bytes
                 with self._surviving():
                     self._write(entry)
-                self.backlog.done(self._figures.written_bytes - before)
+                self.backlog.done(self._stats.written_bytes - before)
             elif stopping:
                 return
-            elif not self._bell.wait(TICK_SECONDS):
+            elif not self._wakeup.wait(TICK_SECONDS):
                 with self._surviving():
                     self._folder.refresh()
 
@@ -103,7 +103,7 @@ class Writer(threading.Thread):
         except CancelledError:
             pass
         except Exception as error:
-            self._figures.fail("write", error)
+            self._stats.fail("write", error)
 
     def _gain(self, entry: Entry) -> int:
         """To ask counts as a use of an entry that is there already."""
@@ -114,65 +114,65 @@ class Writer(threading.Thread):
         return gain
 
     def _tidy(self, keys: frozenset[bytes]) -> None:
-        with self._folder.locked(lambda: self._errands.closed):
-            self._folder.shun(keys)
+        with self._folder.locked(lambda: self._tasks.closed):
+            self._folder.invalidate(keys)
             self._folder.make_room()
 
     def _write(self, entry: Entry) -> None:
         folder = self._folder
-        with folder.locked(lambda: self._errands.closed or entry.forgotten):
+        with folder.locked(lambda: self._tasks.closed or entry.forgotten):
             if not self._gain(entry):
                 return
             contained: list[Record] = []
             try:
                 folder.add(Record.of(entry.key, self._write_pages(entry)))
-                self._figures.writes += 1
+                self._stats.writes += 1
                 if not self._snapshot_pages:
                     contained = [record for record in folder.records if entry.key.startswith(record.key)]
             finally:
                 folder.scan()
                 folder.make_room(obsolete=contained)
 
-    def _write_pages(self, entry: Entry) -> list[Place]:
+    def _write_pages(self, entry: Entry) -> list[DiskAddress]:
         """Whole pages that an earlier turn wrote stay where they are. The last page and the snapshot get a block apart."""
         folder, page_bytes = self._folder, self._staging.page_bytes
         pages, whole = entry.pages + entry.snapshot, len(entry.tokens) // PAGE_TOKENS
-        known = enumerate(map(self._shelved.place_of, pages[:whole]))
-        places = {index: place for index, place in known if place and folder.has_block(place.block)}
-        new = [index for index in range(len(pages)) if index not in places]
+        known = enumerate(map(self._page_index.address_of, pages[:whole]))
+        addresses = {index: address for index, address in known if address and folder.has_block(address.block)}
+        new = [index for index in range(len(pages)) if index not in addresses]
         shared = sum(index < whole for index in new)
         runs = [new[first : min(first + BLOCK_PAGES, shared)] for first in range(0, shared, BLOCK_PAGES)]
         runs += [new[shared:]] if new[shared:] else []
         size = len(new) * page_bytes + len(runs) * len(BLOCK_MAGIC) + record_bytes(entry.key, len(pages))
-        folder.make_room(size, kept={place.block for place in places.values()})
+        folder.make_room(size, kept={address.block for address in addresses.values()})
         staged = self._staged(entry, new)
         for run in runs:
             with folder.create(name := new_name(BLOCK)) as file:
                 file.write(BLOCK_MAGIC)
                 for number, index in enumerate(run):
-                    places[index] = Place(name, number, write_page(file, next(staged)))
-                    self._figures.written_bytes += page_bytes
-        ordered = [places[index] for index in range(len(pages))]
-        self._errands.ask(partial(self._shelved.note, pages[:whole], ordered[:whole])).result()
+                    addresses[index] = DiskAddress(name, number, write_page(file, next(staged)))
+                    self._stats.written_bytes += page_bytes
+        ordered = [addresses[index] for index in range(len(pages))]
+        self._tasks.ask(partial(self._page_index.note, pages[:whole], ordered[:whole])).result()
         return ordered
 
     def _staged(self, entry: Entry, indices: list[int]) -> Iterator[Pieces]:
         """Bring these of the entry's pages to the host. One tray is filled while the other is written."""
-        trays, pages = self._staging.writing, entry.pages + entry.snapshot
-        size = len(trays[0].numbers)
+        buffers, pages = self._staging.writing, entry.pages + entry.snapshot
+        size = len(buffers[0].numbers)
         parts = [indices[first : first + size] for first in range(0, len(indices), size)]
 
         def ask(index: int) -> Future[Callable[[], None] | None]:
             own = [pages[at] for at in parts[index]]
-            return self._errands.ask(partial(self._download, entry, own, trays[index % 2]))
+            return self._tasks.ask(partial(self._download, entry, own, buffers[index % 2]))
 
         following = ask(0)
         for index, part in enumerate(parts):
             filled = following
             if index + 1 < len(parts):
                 following = ask(index + 1)
-            self._errands.wait_for_copies(filled)
-            for at, number, pieces in zip(part, *trays[index % 2], strict=False):
+            self._tasks.wait_for_copies(filled)
+            for at, number, pieces in zip(part, *buffers[index % 2], strict=False):
                 self._clear_stale(entry, at, number)
                 yield pieces
 
@@ -184,9 +184,9 @@ class Writer(threading.Thread):
         else:
             self._copier.clear_stale_state(host_page, index - len(entry.pages), length)
 
-    def _download(self, entry: Entry, pages: list[Page], tray: Tray) -> Callable[[], None] | None:
+    def _download(self, entry: Entry, pages: list[Page], buffer: StagingBuffer) -> Callable[[], None] | None:
         """On the engine's thread, which alone knows where the pages now are."""
         if entry.forgotten:
             return None
-        self._copier.copy_pages([page.number for page in pages], tray.numbers[: len(pages)])
+        self._copier.copy_pages([page.number for page in pages], buffer.numbers[: len(pages)])
         return self._copier.mark()
