@@ -9,10 +9,10 @@ from typing import Self
 from starlette.types import Receive
 
 from ninfer_cli.engine.request.reply import ReplyDelta, TokenLogprob
-from ninfer_cli.engine.service.job import Event, Job, Outcome, Progress
+from ninfer_cli.engine.service.job import Event, Job, Outcome, PromptProgress
 from ninfer_cli.server.http.errors import ApiError
 
-__all__ = ["Answer", "ToolCall", "Event", "ResponseStream", "Outcome", "ReplyDelta", "Progress"]
+__all__ = ["Answer", "ToolCall", "Event", "ResponseStream", "Outcome", "ReplyDelta", "PromptProgress"]
 
 CLIENT_GONE = 499
 """The status that logs give a request whose client hung up."""
@@ -39,7 +39,7 @@ class Answer:
 
 
 class ResponseStream:
-    """Iterate for `(choice, event)`, or `collect`. A choice gives `Progress`es, then `ReplyDelta`s, then one `Outcome`.
+    """Iterate for `(choice, event)`, or `collect`. A choice gives `PromptProgress`es, then `ReplyDelta`s, then one `Outcome`.
 
     Reading raises `ApiError` once any choice has failed or the client has gone, and the others are cancelled.
     """

@@ -8,7 +8,7 @@ from ninfer_cli.engine.request.reply import FinishReason, Reply, ReplyDelta
 
 
 @dataclass(frozen=True)
-class Progress:
+class PromptProgress:
     """How far the prompt has got. The first comes when the job leaves the queue, always before its first `ReplyDelta`."""
 
     total: int
@@ -54,7 +54,7 @@ class Outcome:
         }
 
 
-Event = Progress | ReplyDelta | Outcome
+Event = PromptProgress | ReplyDelta | Outcome
 
 
 class Job:

@@ -11,7 +11,7 @@ from queue import SimpleQueue
 from ninfer_cli.base.errors import GpuError, NinferError
 from ninfer_cli.engine.request.reply import Reply
 from ninfer_cli.engine.runtime import Occupancy, Runtime, Sequence
-from ninfer_cli.engine.service.job import Event, Job, Progress
+from ninfer_cli.engine.service.job import Event, Job, PromptProgress
 from ninfer_cli.engine.spec.config import Acceptance
 
 StepOutputs = list[tuple[Job, Event | Exception]]
@@ -152,7 +152,7 @@ class Service:
             return
         self._totals.prefilled_tokens += sequence.processed - job.processed
         job.processed = sequence.processed
-        self._outputs.append((job, Progress(total, job.cached, job.processed, now - job.started)))
+        self._outputs.append((job, PromptProgress(total, job.cached, job.processed, now - job.started)))
 
     def _take(self, job: Job, reply: Reply, token_id: int, now: float) -> None:
         job.last_token = now

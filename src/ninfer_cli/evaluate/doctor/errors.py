@@ -11,7 +11,7 @@ from ninfer_cli.ops.protocol import Floats, Moe
 from ninfer_cli.ops.reference.functions import silu
 from ninfer_cli.ops.reference.moe import MoeLayer
 
-PRODUCT_TOLERANCE = 0.03
+GEMM_TOLERANCE = 0.03
 """bf16 keeps an input or a weight to 0.2%, and the worst of millions of sums is off by several times that."""
 MIXER_TOLERANCE = 0.08
 """Attention takes the exponential of sums of rounded products."""
@@ -26,7 +26,7 @@ ROUTING_TIE = 0.02
 
 
 @dataclass(frozen=True)
-class Product:
+class GemmSample:
     """Some tokens of one multiplication by a matrix."""
 
     inputs: Floats
@@ -42,12 +42,12 @@ def mixer_error(actual: Floats, expected: Floats) -> float:
     return float(errors.max())
 
 
-def product_errors(parameters: Sequence[Parameter], gated: bool, products: Sequence[Product]) -> list[float]:
+def gemm_errors(parameters: Sequence[Parameter], gated: bool, samples: Sequence[GemmSample]) -> list[float]:
     """For each product, the worst error of any result, as a share of its size and the size of its terms.
 
     The matrix is decoded once, a block of rows at a time, so memory does not grow with it.
     """
-    inputs = np.concatenate([product.inputs for product in products])
+    inputs = np.concatenate([sample.inputs for sample in samples])
     # The terms that are rounded are those of the stored values and the transformed input.
     parameters, transform = unify_transforms(parameters)
     inputs = inputs if transform is None else transform.apply(inputs)
@@ -58,24 +58,24 @@ def product_errors(parameters: Sequence[Parameter], gated: bool, products: Seque
         for first in range(0, group[0].shape[0], step):
             count = min(step, group[0].shape[0] - first)
             expected, spread = _expected(inputs, squares, [each.decode_rows(first, count) for each in group])
-            errors = _differences(products, slice(column, column + count), expected)
+            errors = _differences(samples, slice(column, column + count), expected)
             size = np.abs(expected) + spread + MIN_SPREAD * spread.mean(axis=1, keepdims=True) + TINY
             worst = np.maximum(worst, (errors / size).max(axis=1))
             column += count
-    return _worst_of_each(products, worst)
+    return _worst_of_each(samples, worst)
 
 
-def moe_errors(moe: Moe, products: Sequence[Product]) -> list[float]:
+def moe_errors(moe: Moe, samples: Sequence[GemmSample]) -> list[float]:
     """For each product, as `mixer_error`. A token that might fairly have chosen other experts need only be finite."""
-    inputs = np.concatenate([product.inputs for product in products])
+    inputs = np.concatenate([sample.inputs for sample in samples])
     expected = MoeLayer(moe, lambda *parameters: [_Unkept(each) for each in parameters])(inputs)
-    errors = np.linalg.norm(_differences(products, slice(None), expected), axis=1)
+    errors = np.linalg.norm(_differences(samples, slice(None), expected), axis=1)
     errors /= np.linalg.norm(expected, axis=1) + TINY
     if moe.top < len(moe.experts):
         scores, spread = _expected(inputs, np.square(inputs), [moe.router.decode()])
         ranked = -np.sort(-scores, axis=1)
         errors *= ranked[:, moe.top - 1] - ranked[:, moe.top] > ROUTING_TIE * spread.max(axis=1)
-    return _worst_of_each(products, errors)
+    return _worst_of_each(samples, errors)
 
 
 @dataclass(frozen=True)
@@ -89,9 +89,9 @@ class _Unkept:
         return self.parameter.decode()
 
 
-def _worst_of_each(products: Sequence[Product], errors: Floats) -> list[float]:
+def _worst_of_each(samples: Sequence[GemmSample], errors: Floats) -> list[float]:
     """`errors` has one for each token."""
-    ends = np.cumsum([len(product.inputs) for product in products])
+    ends = np.cumsum([len(sample.inputs) for sample in samples])
     return [float(tokens.max()) for tokens in np.split(errors, ends[:-1])]
 
 
@@ -105,11 +105,11 @@ def _expected(inputs: Floats, squares: Floats, weights: Sequence[Floats]) -> tup
     return gate * up, STEEPEST_SILU * spreads[0] * np.abs(up) + np.abs(gate) * spreads[1]
 
 
-def _differences(products: Sequence[Product], columns: slice, expected: Floats) -> Floats:
+def _differences(samples: Sequence[GemmSample], columns: slice, expected: Floats) -> Floats:
     differences, first = np.empty_like(expected), 0
-    for product in products:
-        tokens = slice(first, first + len(product.inputs))
-        slack = 0 if product.slack is None else product.slack[:, columns]
-        differences[tokens] = np.maximum(np.abs(product.results[:, columns] - expected[tokens]) - slack, 0)
+    for sample in samples:
+        tokens = slice(first, first + len(sample.inputs))
+        slack = 0 if sample.slack is None else sample.slack[:, columns]
+        differences[tokens] = np.maximum(np.abs(sample.results[:, columns] - expected[tokens]) - slack, 0)
         first = tokens.stop
     return differences

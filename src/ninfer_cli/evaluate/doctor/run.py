@@ -15,7 +15,7 @@ from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.engine.load.backends import MakeBackend, open_processor
 from ninfer_cli.engine.options import RuntimeOptions, Vision
 from ninfer_cli.engine.runtime import Runtime
-from ninfer_cli.evaluate.doctor.errors import MIXER_TOLERANCE, mixer_error, moe_errors, product_errors
+from ninfer_cli.evaluate.doctor.errors import MIXER_TOLERANCE, gemm_errors, mixer_error, moe_errors
 from ninfer_cli.evaluate.doctor.passage import ABSURD_PERPLEXITY, PASSAGE, perplexity
 from ninfer_cli.evaluate.doctor.tower import PICTURE_TOKENS, TwinTowers
 from ninfer_cli.evaluate.doctor.watch import Check, WatchedBackend
@@ -99,14 +99,14 @@ def _compare(backend: WatchedBackend, spans: Sequence[Span], tokenizer_size: int
     progress("Running each route", len(spans), len(spans), "pass")
     backend.watching = False
 
-    matrices = [check for check in backend.checks.values() if check.products]
+    matrices = [check for check in backend.checks.values() if check.samples]
     for done, check in enumerate(matrices):
         progress("Repeating it on the CPU", done, len(matrices), "matrix")
         if check.moe:
-            check.errors = moe_errors(check.moe, check.products)
+            check.errors = moe_errors(check.moe, check.samples)
         else:
-            check.errors = product_errors(check.parameters, check.gated, check.products)
-        check.products = []
+            check.errors = gemm_errors(check.parameters, check.gated, check.samples)
+        check.samples = []
     progress("Repeating it on the CPU", len(matrices), len(matrices), "matrix")
     return [*backend.checks.values(), _check_sampling(backend, spans[0].tokens[0], tokenizer_size)]
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.evaluate.bench.roofline import short_names
-from ninfer_cli.evaluate.doctor.errors import MIXER_TOLERANCE, PRODUCT_TOLERANCE, Product, mixer_error
+from ninfer_cli.evaluate.doctor.errors import GEMM_TOLERANCE, MIXER_TOLERANCE, GemmSample, mixer_error
 from ninfer_cli.evaluate.doctor.tower import TwinTowers
 from ninfer_cli.gpu.device import Argument, Device, Gemm, Grid, Kernel, Pointer
 from ninfer_cli.ops.batch import Batch
@@ -48,7 +48,7 @@ class Check:
     kernels: list[list[Kernel | str]] = field(default_factory=list)
     errors: list[float] = field(default_factory=list)
     """These three have an item for each pass."""
-    products: list[Product] = field(default_factory=list)
+    samples: list[GemmSample] = field(default_factory=list)
     """For a matrix or a mixture, what its errors are worked out from once the passes are over."""
 
 
@@ -129,7 +129,7 @@ class WatchedBackend:
         parameters = (*moe.experts[0], *moe.shared)
         if self._is_first(layer, "mixture", *(part.tensor.format for each in parameters for part in each.parts)):
             name = f"{moe.router.name.removeprefix('text/').rpartition('/')[0]} ({_formats(parameters)})"
-            self._moe_layers[id(layer)] = Check(name, PRODUCT_TOLERANCE, moe=moe)
+            self._moe_layers[id(layer)] = Check(name, GEMM_TOLERANCE, moe=moe)
         return layer
 
     def plan(self, model: Model) -> MemoryPlan:
@@ -144,7 +144,7 @@ class WatchedBackend:
         if not self.watching:
             return self._backend.embed(batch, table, norm)
         (parameter,), (span,) = self._parameters[id(table)], batch
-        check = self.checks.setdefault("embed", Check("embedding", PRODUCT_TOLERANCE))
+        check = self.checks.setdefault("embed", Check("embedding", GEMM_TOLERANCE))
         hidden = self.run(check, len(span.tokens), lambda: self._backend.embed(batch, table, norm))
         expected = np.concatenate([parameter.decode_rows(span.tokens[row], 1) for row in _kept(len(span.tokens))])
         check.errors.append(mixer_error(self._stream(hidden), expected))
@@ -163,7 +163,7 @@ class WatchedBackend:
         else:
             before, inputs = self._stream(hidden), self._rows(rows)[_kept(rows.tokens)]
             result = self.run(check, rows.tokens, lambda: self._backend.add_projection(hidden, rows, matrix, norm))
-            check.products.append(Product(inputs, self._stream(result) - before, np.abs(before) * STREAM_ROUNDING))
+            check.samples.append(GemmSample(inputs, self._stream(result) - before, np.abs(before) * STREAM_ROUNDING))
         self._last_stream = result
         return result
 
@@ -174,7 +174,7 @@ class WatchedBackend:
             check = self.checks.setdefault(id(layer), self._moe_layers[id(layer)])
             before, inputs = self._stream(hidden), self._normed(hidden)
             result = self.run(check, hidden.normed.tokens, lambda: self._backend.add_moe(hidden, layer, norm))
-            check.products.append(Product(inputs, self._stream(result) - before, np.abs(before) * STREAM_ROUNDING))
+            check.samples.append(GemmSample(inputs, self._stream(result) - before, np.abs(before) * STREAM_ROUNDING))
         self._last_stream = result
         return result
 
@@ -193,7 +193,7 @@ class WatchedBackend:
             launched = self._recorder.launched
             check.widths.append(len(logits))
             check.kernels.append(launched[-2:] if launched[-1] == LIBRARY else launched[-1:])
-            check.products.append(Product(self._normed(self._last_stream), logits[_kept(len(logits))]))
+            check.samples.append(GemmSample(self._normed(self._last_stream), logits[_kept(len(logits))]))
         return logits
 
     def run(self, check: Check, width: int, operation: Callable[[], Result]) -> Result:
@@ -211,7 +211,7 @@ class WatchedBackend:
         if not (self.watching and self._is_first(matrix, operation, matrix.shape)):
             return None
         parameters = self._parameters[id(matrix)]
-        check = Check(_label(parameters), PRODUCT_TOLERANCE, parameters, gated=operation == "swiglu")
+        check = Check(_label(parameters), GEMM_TOLERANCE, parameters, gated=operation == "swiglu")
         return self.checks.setdefault((operation, matrix.shape), check)
 
     def _from_stream(
@@ -223,7 +223,7 @@ class WatchedBackend:
             return multiply()
         tokens, inputs = hidden.normed.tokens, self._normed(hidden)
         outputs = self.run(check, tokens, multiply)
-        check.products.append(Product(inputs, np.hstack([self._rows(rows)[_kept(tokens)] for rows in outputs])))
+        check.samples.append(GemmSample(inputs, np.hstack([self._rows(rows)[_kept(tokens)] for rows in outputs])))
         return outputs
 
     def _mix(

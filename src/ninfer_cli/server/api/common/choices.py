@@ -11,7 +11,7 @@ from starlette.responses import Response
 from ninfer_cli.engine.request.reply import TokenLogprob
 from ninfer_cli.server.api.common.fields import ChoiceFields
 from ninfer_cli.server.http.sse import frame
-from ninfer_cli.server.response_stream import Outcome, Progress, ReplyDelta, ResponseStream
+from ninfer_cli.server.response_stream import Outcome, PromptProgress, ReplyDelta, ResponseStream
 from ninfer_cli.server.served_model import ServedModel
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
 
@@ -97,7 +97,7 @@ def totals(outcomes: Sequence[Outcome], n: int) -> Json:
     return {"usage": usage, "timings": outcomes[0].timings}
 
 
-def prompt_progress(progress: Progress) -> Json:
+def prompt_progress(progress: PromptProgress) -> Json:
     milliseconds = round(1000 * progress.seconds)
     return {"total": progress.total, "cache": progress.cached, "processed": progress.processed, "time_ms": milliseconds}
 
