@@ -40,7 +40,7 @@ PROMPTS = {
 
 
 def measure_copies(path: Path) -> Document:
-    options = RuntimeOptions(backend=BACKEND, max_context=CONTEXT)
+    options = RuntimeOptions.of(backend=BACKEND, max_context=CONTEXT)
     copying = replace(options, speculation=Speculation("ngram"))
     prompts = []
     with Artifact.open(path) as artifact:

@@ -14,7 +14,7 @@ from benchmarks.harness import MODEL, Document
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.engine.cache.disk.options import DiskOptions
+from ninfer_cli.engine.options import DiskOptions
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.model import read_config
 from ninfer_cli.ops.batch import Sampling
@@ -55,7 +55,7 @@ def _answer(artifact: Artifact, folder: Path, restore: bool) -> Document:
     vocabulary, process = read_config(artifact).vocab_size, psutil.Process()
     prompt = np.random.default_rng(0).integers(vocabulary, size=TOKENS).tolist()
     disk = DiskOptions(folder, restore=restore)
-    options = RuntimeOptions(backend=BACKEND, max_context=2 * TOKENS, prefix_cache=True, host_cache_mib=0, disk=disk)
+    options = RuntimeOptions.of(backend=BACKEND, max_context=2 * TOKENS, prefix_cache=True, host_cache_mib=0, disk=disk)
     with closing(Runtime(artifact, options, vocabulary)) as runtime:
         runtime.warm_up()
         read, began = process.io_counters().read_bytes, perf_counter()

@@ -3,7 +3,6 @@
 import json
 import sys
 from contextlib import closing
-from dataclasses import replace
 from statistics import median
 from time import perf_counter
 from typing import NamedTuple
@@ -30,15 +29,18 @@ class Card(NamedTuple):
 
 CARDS = {
     "16": Card(
-        int(15.4 * GIB), 4096 - DRAWS, "--embedding-q4 --lm-head-q4", RuntimeOptions(embedding_bits=4, lm_head_bits=4)
+        int(15.4 * GIB),
+        4096 - DRAWS,
+        "--embedding-q4 --lm-head-q4",
+        RuntimeOptions.of(embedding_bits=4, lm_head_bits=4),
     ),
-    "24": Card(23 * GIB, 262_144, "--kv-dtype rk4v4", RuntimeOptions(kv_dtype="rk4v4")),
+    "24": Card(23 * GIB, 262_144, "--kv-dtype rk4v4", RuntimeOptions.of(kv_dtype="rk4v4")),
 }
 
 
 def measure_fit(name: str) -> Document:
     card, artifact, ticks = CARDS[name], synthetic_artifact(MODEL), []
-    options = replace(card.options, backend="cuda", max_context=card.prompt_tokens + DRAWS)
+    options = card.options.updated(backend="cuda", max_context=card.prompt_tokens + DRAWS)
     with closing(cuda_device.CudaDevice(0)) as ballast:
         if (spare := ballast.free_bytes() - card.free_bytes) > 0:
             ballast.allocate(spare)

@@ -13,7 +13,7 @@ from ninfer_cli.evaluate.bench import run as bench
 from ninfer_cli.evaluate.bench.roofline import count_work
 from ninfer_cli.evaluate.bench.timing import decode_draws, sized_for, time_decode
 from ninfer_cli.model import read_config
-from ninfer_cli.ops.batch import KV_DTYPES
+from ninfer_cli.ops.config import KV_DTYPES
 
 BACKEND = "cuda"
 DEPTH = 131_072
@@ -26,7 +26,7 @@ def measure_kv(kv_dtypes: Sequence[str] = KV_DTYPES) -> Document:
     artifact, bandwidth = synthetic_artifact(MODEL), bench.card_ceilings(0).read_bytes_per_second
     formats = []
     for kv_dtype in kv_dtypes:
-        options = RuntimeOptions(backend=BACKEND, kv_dtype=kv_dtype, prefill_chunk=PREFILL_CHUNK)
+        options = RuntimeOptions.of(backend=BACKEND, kv_dtype=kv_dtype, prefill_chunk=PREFILL_CHUNK)
         options = sized_for([(1, DEPTH + decode_draws(TOKENS, REPEAT))], options)
         with closing(Runtime(artifact, options, read_config(artifact).vocab_size)) as runtime:
             rate = TOKENS / median(time_decode(runtime, 1, DEPTH, TOKENS, REPEAT, lambda: None))

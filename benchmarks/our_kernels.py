@@ -19,7 +19,7 @@ LAYERS = FULL_ATTENTION_INTERVAL
 def measure_our_kernels() -> Document:
     depth = CONTEXT - last_context(1, steps=1, repeat=1)
     cases = Cases((PROMPT_TOKENS,), (1,), (depth,), new_tokens=1, repeat=1, breakdown=True)
-    options = RuntimeOptions(backend="cuda", prefill_chunk=PROMPT_TOKENS)
+    options = RuntimeOptions.of(backend="cuda", prefill_chunk=PROMPT_TOKENS)
     report = run_bench(synthetic_artifact(MODEL, layers=LAYERS), options, cases, random_weights=True)
     chunk, step = report.breakdowns
     seconds = {"prefill delta": _cost(chunk, lambda task: task.kernel in ("delta_prepare", "delta_scan"), LAYERS - 1)}

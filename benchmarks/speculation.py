@@ -41,7 +41,7 @@ def measure_speculation(drafters: Sequence[str] = tuple(DRAFT_TOKENS)) -> Docume
 def _start(speculation: Speculation | None) -> Runtime:
     artifact = synthetic_artifact(MODEL, drafters=(speculation.kind,) if speculation else ())
     loads = [(batch, depth + round_draws(TOKENS, REPEAT)) for batch, depth in DECODES]
-    options = sized_for(loads, RuntimeOptions(backend=BACKEND, speculation=speculation))
+    options = sized_for(loads, RuntimeOptions.of(backend=BACKEND, speculation=speculation))
     return Runtime(artifact, options, read_config(artifact).vocab_size)
 
 

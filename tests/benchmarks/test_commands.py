@@ -19,7 +19,7 @@ from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli.app import dispatch
 from ninfer_cli.evaluate.bench import run as bench
-from ninfer_cli.ops.batch import KV_DTYPES
+from ninfer_cli.ops.config import KV_DTYPES
 from ninfer_cli.ops.cuda.peaks import Ceilings
 from ninfer_cli.ops.cuda.weights.loader import WeightLoader
 from tests.engine.autotune.devices import IdleDevice, Workshop

@@ -54,7 +54,7 @@ def test_what_is_served(monkeypatch, line, environment, expected):
     found = {}
 
     def serve(model, synthetic, template, runtime, server, replication):
-        found.update({"model": model, **vars(runtime), **vars(server)})
+        found.update({"model": model, **vars(runtime), **vars(runtime.numerics), **vars(server)})
 
     monkeypatch.setattr(serve_process, "serve", serve)
     for name, value in environment.items():

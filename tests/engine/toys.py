@@ -28,7 +28,7 @@ class Toy(ScriptedBackend):
 
     def plan(self, model, drafter=None):
         self.events, page = [], 2**20 // PAGES_PER_MIB
-        return replace(super().plan(model, drafter), page=page, state=self.limits.slots * self.snapshot_pages * page)
+        return replace(super().plan(model, drafter), page=page, state=self.config.slots * self.snapshot_pages * page)
 
     def choose(self, slot, tokens):
         return self.rule(tokens)
@@ -51,7 +51,7 @@ def toy_runtime(snapshot_pages=SNAPSHOT_PAGES, kind=Toy, clock=float, **options)
         backend.snapshot_pages = snapshot_pages
         return backend
 
-    options = RuntimeOptions(**{"max_context": 256, "kv_headroom_mib": 0, **options})
+    options = RuntimeOptions.of(**{"max_context": 256, "kv_headroom_mib": 0, **options})
     artifact = drafting_artifact() if options.speculation else ARTIFACT
     return closing(Runtime(artifact, options, VOCABULARY, make_backend=make, clock=clock))
 

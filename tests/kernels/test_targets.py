@@ -11,7 +11,8 @@ from ninfer_cli.base.errors import NoGpuError
 from ninfer_cli.gpu.compile.nvrtc import check_target, compile_kernel
 from ninfer_cli.gpu.device import Kernel
 from ninfer_cli.gpu.tiers import TIERS
-from ninfer_cli.ops.batch import KV_DTYPES, MAX_DRAFTS, Limits
+from ninfer_cli.ops.batch import MAX_DRAFTS
+from ninfer_cli.ops.config import KV_DTYPES, BackendConfig
 from ninfer_cli.ops.cuda.attention.codecs import CODECS
 from ninfer_cli.ops.cuda.gemm.transforms import PERMUTE
 from ninfer_cli.ops.cuda.peaks import measure_ceilings
@@ -20,6 +21,7 @@ from ninfer_cli.ops.cuda.weights.layout import MatrixShape, Segment
 from tests.kernels.names import FILES, FP4_ROUTE
 from tests.ops.cuda.support.devices import DryDevice, card
 from tests.ops.cuda.support.dry_models import qwen_27b, smollm2, start_dry
+from tests.support.backends import backend_config
 
 CARDS = {tier: card(usual.sm_count, usual.block_shared_bytes >> 10, tier) for tier, usual in TIERS.items()}
 HOT = {
@@ -43,7 +45,7 @@ SHARDS = 4
 @cache
 def kernels_of(capability, model, *arguments):
     device = DryDevice(CARDS[capability])
-    start_dry(device, model(*arguments), Limits(2048, 4, 248_077 if model is qwen_27b else 49_152))
+    start_dry(device, model(*arguments), BackendConfig(2048, 4, 248_077 if model is qwen_27b else 49_152))
     return list(device.loaded)
 
 
@@ -52,7 +54,9 @@ def drafting_kernels(capability):
     device = DryDevice(CARDS[capability])
     for drafter in ("mtp", "dflash", "dflash2"):
         device.allocated = 0
-        start_dry(device, qwen_27b(drafters=(drafter,)), Limits(2048, 4, 248_077, drafts=MAX_DRAFTS), drafter=drafter)
+        start_dry(
+            device, qwen_27b(drafters=(drafter,)), BackendConfig(2048, 4, 248_077, drafts=MAX_DRAFTS), drafter=drafter
+        )
     return list(device.loaded)
 
 
@@ -70,10 +74,10 @@ def other_kernels(capability):
 
     def start(artifact, pass_tokens=64, tokenizer_size=248_077, **limits):
         device.allocated = 0
-        start_dry(device, artifact, Limits(pass_tokens, 1, tokenizer_size, **limits))
+        start_dry(device, artifact, backend_config(pass_tokens, 1, tokenizer_size, **limits))
 
     start(synthetic_artifact("qwen36-35b-a3b", layers=1, vision=True), 2048)
-    start(synthetic_artifact("bonsai2-27b", layers=1), 2048, prefill_a8=True, state_fp16=True)
+    start(synthetic_artifact("bonsai2-27b", layers=1), 2048, prefill_a8=True, gdn_state_fp16=True)
     start(synthetic_artifact("qwen38-27b", layers=1), mlp_a8_decode=True)
     start(smollm2("q4"), mlp_a8_decode=True, tokenizer_size=49_152)
     for name in ("qwen38-27b-gguf", "qwen38-27b-nvfp4"):

@@ -2,7 +2,7 @@ import pytest
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.model import build_model
-from ninfer_cli.ops.batch import Limits
+from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.reference import ReferenceBackend
 from tests.golden.models import CONFIGS, VOCABULARY, seeded_artifact
 
@@ -10,7 +10,7 @@ ROPE = CONFIGS["qwen35"]["rope_parameters"]
 
 
 def build(name, **changes):
-    return build_model(seeded_artifact(name, **changes), ReferenceBackend(Limits(8, 1, VOCABULARY)))
+    return build_model(seeded_artifact(name, **changes), ReferenceBackend(BackendConfig(8, 1, VOCABULARY)))
 
 
 @pytest.mark.parametrize("name", CONFIGS)

@@ -8,7 +8,7 @@ import pytest
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.options import RuntimeOptions
-from ninfer_cli.ops.batch import Yarn
+from ninfer_cli.ops.config import Yarn
 from ninfer_cli.ops.yarn import stretched
 from tests.golden.models import TOKEN_IDS, seeded_artifact
 from tests.ops.cuda.attention.heads import LLAMA, Heads
@@ -79,4 +79,4 @@ def test_the_factor_and_the_context(caplog, monkeypatch, options, factor, contex
 @pytest.mark.parametrize("factor", [0.5, 4.5, float("nan"), "2"])
 def test_other_factors_are_refused(factor):
     with pytest.raises(NinferError, match="from 1 to 4"):
-        RuntimeOptions(rope_yarn_factor=factor)
+        RuntimeOptions.of(rope_yarn_factor=factor)

@@ -17,8 +17,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import silent
 from ninfer_cli.cli.app import dispatch
 from ninfer_cli.cli.commands import serve_process
-from ninfer_cli.engine.cache.disk.options import DiskOptions
-from ninfer_cli.engine.options import RuntimeOptions
+from ninfer_cli.engine.options import DiskOptions, RuntimeOptions
 from tests.engine.cache.disk.runtimes import files
 from tests.engine.cache.prompts import text
 from tests.golden.models import CONFIGS

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle
 
 import numpy as np
@@ -11,6 +11,7 @@ from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.model import read_config
 from ninfer_cli.ops.batch import Span
+from ninfer_cli.ops.config import EXACT, BackendConfig
 from ninfer_cli.ops.reference import ReferenceBackend
 
 # For logits with a standard deviation of about 3.
@@ -27,12 +28,12 @@ ARGMAX_ROWS = 50
 class BackendKind:
     name: str
     make: Callable
-    """From `Limits` to a new backend."""
+    """From `BackendConfig` to a new backend."""
     fp32: bool
 
     def runtime(self, artifact, tokenizer_size=None, **options):
         """A context manager for a started `Runtime`, small unless the options say otherwise."""
-        options = RuntimeOptions(**{"max_context": 256, "kv_headroom_mib": 0, **options})
+        options = RuntimeOptions.of(**{"max_context": 256, "kv_headroom_mib": 0, **options})
         tokenizer_size = tokenizer_size or read_config(artifact).vocab_size
         return closing(Runtime(artifact, options, tokenizer_size, make_backend=self.make))
 
@@ -53,6 +54,12 @@ class BackendKind:
         assert min(tokens) >= 0
         behind = expected.max(-1) - expected[np.arange(len(tokens)), tokens]
         assert behind.max() <= (FP32_MAX_ERROR if self.fp32 else BF16_TIE)
+
+
+def backend_config(*sizes, **options):
+    """A `BackendConfig` whose numerics may be named directly."""
+    numerics = {name: options.pop(name) for name in vars(EXACT) if name in options}
+    return BackendConfig(*sizes, replace(EXACT, **numerics), **options)
 
 
 def rms(values, axis=None):

@@ -59,7 +59,7 @@ class ScriptedBackend(ReferenceBackend):
 
     def __init__(self, limits):
         super().__init__(limits)
-        self.limits = limits
+        self.config = limits
         self.passes = []
         """The lengths of each pass's spans."""
         self.rounds = []
@@ -90,14 +90,14 @@ class ScriptedBackend(ReferenceBackend):
     def plan(self, model, drafter=None):
         plan = super().plan(model)
         self.has_drafter = drafter is not None
-        assert self.limits.pass_tokens >= max(self.limits.slots, self.limits.verified_tokens)
-        return replace(plan, state=self.limits.slots * self.snapshot_pages * plan.page)
+        assert self.config.pass_tokens >= max(self.config.slots, self.config.verified_tokens)
+        return replace(plan, state=self.config.slots * self.snapshot_pages * plan.page)
 
     def start(self, pages, progress, host_pages=0):
         self.device_pages, self.all_pages = pages, pages + host_pages
 
     def open_slot(self, slot, sampling, drawn=()):
-        assert 0 <= slot < self.limits.slots
+        assert 0 <= slot < self.config.slots
         self.slots[slot] = _Slot(sampling, drawn)
 
     def submit(self, batch):
@@ -117,8 +117,8 @@ class ScriptedBackend(ReferenceBackend):
 
     def verify(self, batch):
         [width] = {len(span.tokens) for span in batch}
-        assert 1 < width <= 1 + self.limits.drafts
-        assert len(batch) * width <= self.limits.verified_tokens
+        assert 1 < width <= 1 + self.config.drafts
+        assert len(batch) * width <= self.config.verified_tokens
         assert not self._unread
         self._begin(batch)
         self.rounds.append(self.passes[-1])
@@ -140,8 +140,8 @@ class ScriptedBackend(ReferenceBackend):
 
     def draft(self, count):
         assert self._before_draft
-        assert 0 <= count <= self.limits.drafts
-        assert not count or len(self._latest) * (count + 1) <= self.limits.verified_tokens
+        assert 0 <= count <= self.config.drafts
+        assert not count or len(self._latest) * (count + 1) <= self.config.verified_tokens
         self._before_draft = False
         self.proposals.append(count)
         for span, tokens in self._latest:
@@ -150,13 +150,13 @@ class ScriptedBackend(ReferenceBackend):
             self._store(span.pages, end, [SCRIBBLE] * own)
             if tokens is not None:
                 slot.drafts = [
-                    max(token, 0) if self._luck.random() < self.accuracy else (token + 1) % self.limits.tokenizer_size
+                    max(token, 0) if self._luck.random() < self.accuracy else (token + 1) % self.config.tokenizer_size
                     for token in self.foresee(slot, [*tokens, slot.last], count)
                 ]
 
     def read_drafts(self, slot):
         assert not self._before_draft
-        return [*self.slots[slot].drafts, *[SCRIBBLE] * self.limits.drafts][: self.limits.drafts]
+        return [*self.slots[slot].drafts, *[SCRIBBLE] * self.config.drafts][: self.config.drafts]
 
     def copy_pages(self, sources, targets):
         assert all(0 <= page < self.all_pages for page in (*sources, *targets))
@@ -228,7 +228,7 @@ class ScriptedBackend(ReferenceBackend):
         return self._scripts[id(slot.drawn)][2]
 
     def _begin(self, batch):
-        assert 0 < sum(len(span.tokens) for span in batch) <= self.limits.pass_tokens
+        assert 0 < sum(len(span.tokens) for span in batch) <= self.config.pass_tokens
         assert len({span.slot for span in batch}) == len(batch)
         assert len(self._unread) < 2
         assert not self._before_draft
@@ -253,7 +253,7 @@ class ScriptedBackend(ReferenceBackend):
         pages = span.pages.tolist()[: -(-end // PAGE_TOKENS)]
         assert len(pages) * PAGE_TOKENS >= end
         assert len(pages) == len(span.pages) or self.has_drafter
-        assert len(span.pages) <= self.limits.span_pages
+        assert len(span.pages) <= self.config.span_pages
         assert max(span.pages) < self.device_pages
         assert not slot.uncommitted
         held = {LAST_SAMPLED: slot.last} | {drafted(at): token for at, token in enumerate(slot.drafts, 1)}
@@ -296,6 +296,6 @@ class ScriptedBackend(ReferenceBackend):
             token = (allowed & -allowed).bit_length() - 1
         slot.last = max(token, 0)
         count = slot.sampling.top_logprobs
-        best = tuple(((token + rank) % self.limits.tokenizer_size, -0.5 - rank) for rank in range(count or 0))
+        best = tuple(((token + rank) % self.config.tokenizer_size, -0.5 - rank) for rank in range(count or 0))
         self._logprobs.append(None if count is None else Logprobs(-0.5, best))
         return token

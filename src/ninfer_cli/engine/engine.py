@@ -71,7 +71,7 @@ class Engine:
             raise NinferError(f"devices must be a list of GPUs such as [0, 1], not {devices!r}")
         if device and devices:
             raise NinferError("device contradicts devices; leave one out")
-        options = RuntimeOptions(
+        options = RuntimeOptions.of(
             backend=backend,
             device=device,
             devices=tuple(devices or ()),

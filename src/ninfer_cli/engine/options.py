@@ -1,14 +1,13 @@
 """The settings of a runtime."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
+from typing import Any
 
-from ninfer_cli.base.errors import NinferError
-from ninfer_cli.engine.cache.disk.options import DiskOptions
-from ninfer_cli.engine.ranges import check_range
+from ninfer_cli.base.errors import NinferError, check_range
 from ninfer_cli.engine.spec.config import Speculation
-from ninfer_cli.ops.batch import KV_DTYPES, Yarn
+from ninfer_cli.ops.config import KV_DTYPES, Numerics, Yarn
 
 log = logging.getLogger("ninfer")
 
@@ -16,8 +15,8 @@ BACKENDS = ("auto", "cuda", "cpu")
 DEVICE_PROFILES = ("auto", "off", "calibrate")
 KV_STAND_INS = {"rk4v4-e8": "rk4v4", "bf16p": "bf16"}
 """NInfer's other formats, and ours that serve them with no more error."""
-LOWERED_BITS = (4, 6)
-MAX_YARN_FACTOR = 4
+DEFAULT_DISK_GIB = 64
+MAX_DISK_GIB = 1 << 20
 MAX_CONTEXT = 2**24
 """Positions are rotated in fp32, which counts exactly up to here."""
 MAX_PREFILL_CHUNK = 2**15
@@ -55,15 +54,57 @@ class Vision:
 
 
 @dataclass(frozen=True)
-class RuntimeOptions:
-    """None leaves a size to be chosen from the model and the free memory."""
+class DiskOptions:
+    path: Path
+    gib: float = DEFAULT_DISK_GIB
+    """For the whole folder, whichever models and servers fill it."""
+    restore: bool = False
+    """Whether entries are read as well as written."""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.gib <= MAX_DISK_GIB:
+            raise NinferError(f"disk-kv-gib must be a number above 0 and up to {MAX_DISK_GIB:,}, not {self.gib:g}")
+
+
+@dataclass(frozen=True)
+class DevicePlacement:
+    """Where a model runs."""
 
     backend: str = "auto"
     device: int = 0
     devices: tuple[int, ...] = ()
-    """In place of `device`: a GPU for each stage of a pipeline. One may have several stages."""
+    """The GPU of each pipeline stage, in place of `device`. One GPU may have several stages."""
     stage_layers: tuple[int, ...] = ()
-    """How many layers each stage has. By default, as their free memory suggests."""
+    """The number of layers in each stage. By default it follows the GPUs' free memory."""
+
+    def __post_init__(self) -> None:
+        if self.backend not in BACKENDS:
+            raise NinferError(f"there is no backend {self.backend!r}; choose one of {', '.join(BACKENDS)}")
+        for device in (self.device, *self.devices):
+            check_range("device", device, 0)
+        if len(self.devices) > MAX_STAGES:
+            raise NinferError(f"--devices takes at most {MAX_STAGES} stages, not {len(self.devices)}")
+        if self.stage_layers and (len(self.stage_layers) != len(self.devices) or min(self.stage_layers) < 1):
+            raise NinferError("--stage-layers needs --devices, and a positive count for each of them")
+
+    @property
+    def gpus(self) -> tuple[int, ...]:
+        """The GPU of each stage, even where there is only one."""
+        return self.devices or (self.device,)
+
+    def check_stages(self, layers: int) -> None:
+        if self.stage_layers and sum(self.stage_layers) != layers:
+            raise NinferError(f"--stage-layers adds up to {sum(self.stage_layers)}, but the model has {layers} layers")
+        if len(self.devices) > layers:
+            raise NinferError(f"--devices names {len(self.devices)} stages, but the model has only {layers} layers")
+
+
+@dataclass(frozen=True)
+class RuntimeOptions:
+    """None leaves a size to be chosen from the model and the free memory."""
+
+    placement: DevicePlacement = field(default_factory=DevicePlacement)
+    numerics: Numerics = field(default_factory=Numerics)
     max_context: int | None = None
     """Tokens in one sequence, prompt and output together."""
     kv_capacity: int | None = None
@@ -79,23 +120,6 @@ class RuntimeOptions:
     host_cache_mib: int | None = None
     """Host memory that the prefix cache spills to."""
     cuda_graph: bool = True
-    kv_dtype: str = "bf16"
-    """How the KV cache is stored."""
-    rope_yarn: bool = False
-    """Whether YaRN stretches positions to a `max_context` past the native one."""
-    rope_yarn_factor: float = 1.0
-    """Above 1, YaRN's factor at any context."""
-    prefill_a8: bool | None = None
-    """Whether long prompts are multiplied at 8 bits. None: where the artifact allows it."""
-    mlp_a8_decode: bool = False
-    """Whether the MLP of a large batch is multiplied at 8 bits."""
-    prefill_a4: bool = False
-    """Whether long prompts are multiplied by NVFP4 matrices at 4 bits, on a card that can."""
-    gdn_state_fp16: bool = False
-    embedding_bits: int | None = None
-    lm_head_bits: int | None = None
-    """These matrices are quantised again as they load, if that makes them smaller."""
-    mtp_experts_q4: bool = False
     device_profile: str = "auto"
     """Whether the card's measured routes are used (auto), left aside (off) or measured again (calibrate)."""
     device_profile_path: Path | None = None
@@ -105,27 +129,10 @@ class RuntimeOptions:
     disk: DiskOptions | None = None
 
     def __post_init__(self) -> None:
-        if self.backend not in BACKENDS:
-            raise NinferError(f"there is no backend {self.backend!r}; choose one of {', '.join(BACKENDS)}")
-        if problem := kv_dtype_problem(self.kv_dtype):
-            raise NinferError(problem)
-        object.__setattr__(self, "kv_dtype", served_kv_dtype(self.kv_dtype))
-        factor: object = self.rope_yarn_factor
-        if not (isinstance(factor, int | float) and 1 <= factor <= MAX_YARN_FACTOR):
-            raise NinferError(f"rope-yarn-factor must be a number from 1 to {MAX_YARN_FACTOR}, not {factor!r}")
-        for name, bits in (("embedding_bits", self.embedding_bits), ("lm_head_bits", self.lm_head_bits)):
-            if bits not in (None, *LOWERED_BITS):
-                raise NinferError(f"{name} must be 4, 6 or None, not {bits!r}")
         if self.device_profile not in DEVICE_PROFILES:
             raise NinferError(
                 f"device-profile must be one of {', '.join(DEVICE_PROFILES)}, not {self.device_profile!r}"
             )
-        for device in (self.device, *self.devices):
-            check_range("device", device, 0)
-        if len(self.devices) > MAX_STAGES:
-            raise NinferError(f"--devices takes at most {MAX_STAGES} stages, not {len(self.devices)}")
-        if self.stage_layers and (len(self.stage_layers) != len(self.devices) or min(self.stage_layers) < 1):
-            raise NinferError("--stage-layers needs --devices, and a positive count for each of them")
         check_range("max-context", self.max_context, 1, MAX_CONTEXT)
         check_range("kv-capacity", self.kv_capacity, 1)
         check_range("kv-headroom-mib", self.kv_headroom_mib, 0)
@@ -135,19 +142,26 @@ class RuntimeOptions:
         if self.kv_capacity and self.max_context and self.kv_capacity < self.max_context:
             raise NinferError(f"kv-capacity ({self.kv_capacity:,}) must be at least max-context ({self.max_context:,})")
 
+    @classmethod
+    def of(cls, **options: Any) -> "RuntimeOptions":
+        return cls().updated(**options)
+
+    def updated(self, **options: Any) -> "RuntimeOptions":
+        """Like `replace`, but the fields of `placement` and `numerics` may be named directly."""
+        if "kv_dtype" in options:
+            options["kv_dtype"] = served_kv_dtype(options["kv_dtype"])
+        for name in ("placement", "numerics"):
+            group = options.get(name, getattr(self, name))
+            options[name] = replace(group, **{f.name: options.pop(f.name) for f in fields(group) if f.name in options})
+        return replace(self, **options)
+
     @property
     def max_slots(self) -> int:
         return self.slots or MAX_DEFAULT_SLOTS
 
-    def check_stages(self, layers: int) -> None:
-        if self.stage_layers and sum(self.stage_layers) != layers:
-            raise NinferError(f"--stage-layers adds up to {sum(self.stage_layers)}, but the model has {layers} layers")
-        if len(self.devices) > layers:
-            raise NinferError(f"--devices names {len(self.devices)} stages, but the model has only {layers} layers")
-
     def yarn(self, native_context: int) -> Yarn | None:
-        factor = self.rope_yarn_factor
-        if factor == 1 and self.rope_yarn and self.max_context:
+        factor = self.numerics.rope_yarn_factor
+        if factor == 1 and self.numerics.rope_yarn and self.max_context:
             factor = self.max_context / native_context
         return Yarn(factor, native_context) if factor > 1 else None
 

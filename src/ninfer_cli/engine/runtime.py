@@ -20,7 +20,8 @@ from ninfer_cli.engine.cache.disk.tier import FLUSH_SECONDS, JOIN_SECONDS, DiskT
 from ninfer_cli.engine.cache.pools import PageStore, pages_for
 from ninfer_cli.engine.cache.prefix import PrefixCache, salt_digest
 from ninfer_cli.engine.load.backends import MakeBackend, open_processor
-from ninfer_cli.engine.load.memory import as_loaded, fit_model, resolve_spec
+from ninfer_cli.engine.load.memory import fit_model
+from ninfer_cli.engine.load.weights import as_loaded, resolve_spec
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.engine.schedule.admission import SequenceManager
 from ninfer_cli.engine.schedule.images import Pictures
@@ -129,11 +130,11 @@ class Runtime:
         self.plan = layout.plan
         self.max_context = layout.context
         self.native_context = config.native_context
-        self.yarn = layout.limits.yarn
-        self.slots = layout.limits.slots
+        self.yarn = layout.config.yarn
+        self.slots = layout.config.slots
         self.kv_pages = layout.pages
-        self.prefill_chunk = layout.limits.pass_tokens
-        self.kv_dtype = options.kv_dtype
+        self.prefill_chunk = layout.config.pass_tokens
+        self.kv_dtype = options.numerics.kv_dtype
         self.tokenizer_size = tokenizer_size
         self.vocab_size = config.vocab_size
         self.closing_seconds = FLUSH_SECONDS + JOIN_SECONDS if self._disk else 0.0
@@ -144,7 +145,7 @@ class Runtime:
         self._adaptive = AdaptiveDraftLength(spec.drafts, clock) if spec.adaptive else None
         rounds = None
         if spec.max_drafts:
-            rounds = VerifyPlanner(spec, layout.limits.verified_tokens, layout.context, self.backend, self._adaptive)
+            rounds = VerifyPlanner(spec, layout.config.verified_tokens, layout.context, self.backend, self._adaptive)
         scheduler = Scheduler(self._manager, self.prefill_chunk, rounds)
         self._overlap = OverlapScheduler(
             self.backend, self._manager, scheduler, spec.drafter is not None, self._adaptive
@@ -374,5 +375,5 @@ def _warn_of_context(context: int, native: int, options: RuntimeOptions) -> None
         limit = "the model was trained for" if reach == native else "YaRN stretches to"
         message = "a context of %s tokens is past the %s that %s; expect worse answers there%s"
         log.warning(message, f"{context:,}", f"{reach:,}", limit, ", or add --rope-yarn" * (reach == native))
-    elif options.rope_yarn and reach == native:
+    elif options.numerics.rope_yarn and reach == native:
         log.info("--rope-yarn does nothing within the native context; give a --max-context past %s", f"{native:,}")

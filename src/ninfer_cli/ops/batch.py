@@ -7,16 +7,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ninfer_cli.base.errors import NinferError
-
 PAGE_TOKENS = 64
 """Tokens in one page of the KV cache."""
-
-KV_DTYPES = ("bf16", "int8", "fp8", "rk8v4", "rk4v4", "rk2v4-e8", "nvfp4", "k8v4")
-"""The formats that keys and values may be cached in."""
-
-QUANTISED_HEAD_SIZES = (64, 128, 256)
-"""What every format but bf16 needs: whole groups, and a width that has a Hadamard matrix."""
 
 LAST_SAMPLED = -1
 """As an input: the token last sampled in this slot, which the host may not have read yet."""
@@ -84,7 +76,7 @@ def has_pictures(batch: Batch) -> bool:
 class Sampling:
     """How a slot's tokens are drawn. In order:
 
-    1. Ids from `Limits.tokenizer_size` up are left out, and so are those that the span's mask forbids.
+    1. Ids from `BackendConfig.tokenizer_size` up are left out, and so are those that the span's mask forbids.
     2. An id drawn n > 0 times in this slot loses `presence_penalty + n * frequency_penalty`. Then its bias is added.
     3. The `top_k` best stay (0: all). Of equal scores the lower id is the better. At temperature 0 the best wins.
     4. An id's weight is `exp((score - best) / temperature)`. Those under `min_p` go.
@@ -118,54 +110,3 @@ class Logprobs(NamedTuple):
     """Of the token drawn."""
     best: tuple[tuple[int, float], ...]
     """Ids with theirs, the best first. Masked ones are left out."""
-
-
-class Yarn(NamedTuple):
-    """Stretches rotary positions to `factor` times the context that the model was trained for."""
-
-    factor: float
-    native_context: int
-
-
-@dataclass(frozen=True)
-class Limits:
-    """What a backend plans its buffers for."""
-
-    pass_tokens: int
-    """The most tokens in one pass, at least `slots`."""
-    slots: int
-    """The most sequences alive at once."""
-    tokenizer_size: int
-    """Ids below this may be sampled."""
-    kv_dtype: str = "bf16"
-    """One of `KV_DTYPES`."""
-    span_pages: int = 1 << 14
-    """The most pages of one span."""
-    drafts: int = 0
-    """The most that a span of a verifying pass has, and that a drafter proposes. 0 for no speculation."""
-    prefill_a8: bool | None = False
-    """Whether wide passes may round their operands to 8 bits. None leaves it to each parameter's `allows_a8`."""
-    mlp_a8_decode: bool = False
-    """Whether a dense MLP's inputs are rounded to 8 bits in passes that are wide, but too narrow for the library."""
-    prefill_a4: bool = False
-    """Whether wide passes round the inputs of NVFP4 matrices to that format too, on a card that can multiply it."""
-    state_fp16: bool = False
-    """Whether DeltaNet's state is rounded to fp16 after each span, and each token that is verified."""
-    yarn: Yarn | None = None
-    """For the causal attention layers."""
-
-    @property
-    def verified_tokens(self) -> int:
-        """The most in a verifying pass. `pass_tokens` is at least this."""
-        return min(self.slots * (1 + self.drafts), MAX_VERIFIED_TOKENS) if self.drafts else 0
-
-
-def check_kv_dtype(kv_dtype: str, head_size: int) -> None:
-    """Refuse a format that cannot hold these heads."""
-    if kv_dtype not in KV_DTYPES:
-        raise NinferError(f"there is no KV format {kv_dtype!r}; --kv-dtype takes {', '.join(KV_DTYPES)}")
-    if kv_dtype != "bf16" and head_size not in QUANTISED_HEAD_SIZES:
-        sizes = ", ".join(map(str, QUANTISED_HEAD_SIZES))
-        raise NinferError(
-            f"{kv_dtype} KV takes heads of {sizes}, and this model's are {head_size}; use --kv-dtype bf16"
-        )

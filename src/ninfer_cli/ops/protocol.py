@@ -255,7 +255,7 @@ class Copier(Protocol):
 
 
 class Backend(Ops, Copier, Protocol):
-    """What the engine drives. It is made with its `Limits`."""
+    """What the engine drives. It is made with its `BackendConfig`."""
 
     @property
     def description(self) -> str:
@@ -312,11 +312,11 @@ class Backend(Ops, Copier, Protocol):
         """With a drafter, this follows every `submit` or `verify` and its `logprobs`. Spans that drew get `count` drafts.
 
         They last until the slot's next pass. The spans' pages must reach `count` + 1 tokens past their last, and
-        spans times (`count` + 1) must be within `Limits.verified_tokens`, unless `count` is 0.
+        spans times (`count` + 1) must be within `BackendConfig.verified_tokens`, unless `count` is 0.
         """
 
     def read_drafts(self, slot: int) -> list[int]:
-        """Wait for queued work, and return the slot's `Limits.drafts` drafts. Those never proposed mean nothing."""
+        """Wait for queued work, and return the slot's `BackendConfig.drafts` drafts. Those never proposed mean nothing."""
 
     def logits(self, batch: Batch) -> Floats:
         """Run a pass that samples nothing, and return [tokens, vocabulary] logits, unmasked."""

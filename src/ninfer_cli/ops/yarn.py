@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.ops.batch import Yarn
+from ninfer_cli.ops.config import Yarn
 from ninfer_cli.ops.protocol import Attention
 
 FAST_TURNS = 32

@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.model import build_model
 from ninfer_cli.model.drafters import build_drafter
-from ninfer_cli.ops.batch import Limits
+from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.reference import ReferenceBackend
 from tests.artifact.tools import DFLASH2
 from tests.support.checkpoints import QWEN, random_tensors, write_checkpoint
@@ -92,7 +92,7 @@ def mtp_tensors(prefix):
 
 
 def assert_declares(artifact, kind):
-    backend = ReferenceBackend(Limits(16, 1, 320, drafts=3))
+    backend = ReferenceBackend(BackendConfig(16, 1, 320, drafts=3))
     decoder = build_model(artifact, backend)
     without = backend.plan(decoder).weights
     assert backend.plan(decoder, build_drafter(artifact, backend, decoder, kind, False)).weights > without

@@ -15,7 +15,7 @@ from ninfer_cli.artifact.quant.requantised import requantised
 from ninfer_cli.artifact.synthetic import config_35b, random_artifact, synthetic_artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.model import build_model
-from ninfer_cli.ops.batch import Limits
+from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.reference import ReferenceBackend
 from tests.engine.autotune.devices import IdleDevice, Workshop
@@ -57,7 +57,7 @@ def test_no_matrix_grows():
 )
 def test_a_tied_table_is_kept_twice_only_if_its_formats_differ(make):
     def weights(*bits):
-        backend = make(Limits(1, 1, 1))
+        backend = make(BackendConfig(1, 1, 1))
         return backend.plan(build_model(requantised(random_artifact(TIED), *bits), backend)).weights
 
     assert weights(4, 4) <= weights(None, None) < weights(4, None)

@@ -46,7 +46,7 @@ def start(model, card, routes=None, **options):
     with Artifact.open(model) as artifact:
         tokenizer_size = Tokenizer(artifact.resource).tokenizer_size
         make_backend = partial(CudaBackend, device, routes=routes)
-        runtime = Runtime(artifact, RuntimeOptions(**options), tokenizer_size, make_backend=make_backend)
+        runtime = Runtime(artifact, RuntimeOptions.of(**options), tokenizer_size, make_backend=make_backend)
     KernelCache(card.capability, tier=card.tier).fetch(device.loaded, silent)
     return runtime.backend
 

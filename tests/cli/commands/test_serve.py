@@ -65,7 +65,7 @@ def flags(monkeypatch):
         found = {}
 
         def serve(model, synthetic, template, runtime, server, replication):
-            found.update({"model": model, **vars(runtime), **vars(server), **server.defaults})
+            found.update({"model": model, **vars(runtime), **vars(runtime.numerics), **vars(server), **server.defaults})
 
         monkeypatch.setattr(serve_process, "serve", serve)
         for name, value in environment.items():

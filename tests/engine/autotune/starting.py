@@ -22,7 +22,7 @@ def start(workshop, artifact=MODEL, progress=silent, **options):
     """The routes, and whether anything was measured."""
     device = workshop.open()
     table = startup.starting_routes(
-        RuntimeOptions(**options), artifact, 4096, device, workshop.open, progress, workshop.clock
+        RuntimeOptions.of(**options), artifact, 4096, device, workshop.open, progress, workshop.clock
     )
     assert workshop.held_bytes == 0
     return table, workshop.devices[-1] is not device

@@ -147,7 +147,7 @@ def test_the_runtime_takes_the_profiles_routes(workshop, monkeypatch, mode):
 
 @pytest.mark.gpu
 def test_a_first_start_on_the_gpu_calibrates_and_computes_the_same(warnings):
-    options = RuntimeOptions(backend="cuda", max_context=256)
+    options = RuntimeOptions.of(backend="cuda", max_context=256)
     saved = []
     for _ in range(2):
         with closing(Runtime(seeded_artifact("qwen35"), options, VOCABULARY)) as runtime:

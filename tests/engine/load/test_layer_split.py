@@ -20,7 +20,7 @@ from ninfer_cli.gpu import cuda_device
 from tests.golden.models import seeded_artifact
 from tests.ops.cuda.support.devices import DryDevice, card
 
-TWO = RuntimeOptions(backend="cuda", devices=(0, 1), device_profile="off")
+TWO = RuntimeOptions.of(backend="cuda", devices=(0, 1), device_profile="off")
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +57,7 @@ def fit(artifact, monkeypatch):
     ],
 )
 def test_layers_follow_the_spare_memory(artifact, gib, changes, expected):
-    assert split_layers(artifact, replace(TWO, **changes), list(map(with_free, gib))) == expected
+    assert split_layers(artifact, TWO.updated(**changes), list(map(with_free, gib))) == expected
 
 
 def test_every_stage_gets_a_layer():
@@ -73,17 +73,17 @@ def test_two_small_cards_hold_what_one_cannot(fit):
 
 
 def test_stages_on_one_card_share_its_memory(fit):
-    layout = fit(replace(TWO, devices=(0, 0), prefill_chunk=1024), 23)
+    layout = fit(TWO.updated(devices=(0, 0), prefill_chunk=1024), 23)
     assert 0 < 23 * GIB - held_bytes(layout.plan, layout.pages) < GIB
 
 
 def test_a_refusal_names_the_card_that_is_short(fit):
     with pytest.raises(NinferError, match=r"GPU memory on device 1: .*\(11.5 GiB\) free; .* fewer --stage-layers"):
-        fit(replace(TWO, stage_layers=(8, 56), prefill_chunk=1024), 11.5, 11.5)
+        fit(TWO.updated(stage_layers=(8, 56), prefill_chunk=1024), 11.5, 11.5)
 
 
 def test_a_refusal_names_the_overlay_which_then_fits(fit):
-    options = replace(TWO, devices=(), prefill_chunk=1024, max_context=20_000, vision=Vision())
+    options = TWO.updated(devices=(), prefill_chunk=1024, max_context=20_000, vision=Vision())
     with pytest.raises(NinferError, match="--vision-residency overlay frees"):
         fit(options, 18.5)
     assert fit(replace(options, vision=Vision(overlay=True)), 18.5).context == 20_000
@@ -107,7 +107,7 @@ def test_mistakes_are_named(devices, layers, complaint):
             "devices": whole_numbers("--devices", devices),
             "stage_layers": whole_numbers("--stage-layers", layers),
         }
-        Runtime(seeded_artifact("llama"), RuntimeOptions(backend="cpu", **flags), 8)
+        Runtime(seeded_artifact("llama"), RuntimeOptions.of(backend="cpu", **flags), 8)
 
     with pytest.raises(NinferError, match=complaint):
         start()
@@ -115,5 +115,5 @@ def test_mistakes_are_named(devices, layers, complaint):
 
 def test_the_cpu_runs_stages_as_one(caplog):
     with caplog.at_level(logging.INFO, "ninfer"):
-        Runtime(seeded_artifact("llama"), replace(TWO, backend="cpu"), 8).close()
+        Runtime(seeded_artifact("llama"), TWO.updated(backend="cpu"), 8).close()
     assert "run as one" in caplog.text

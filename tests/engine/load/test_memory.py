@@ -24,11 +24,11 @@ def start(free, native=NATIVE, page=MIB, **options):
     class Sized(ReferenceBackend):
         def plan(self, model):
             super().plan(model)
-            state, scratch = self._limits.slots * 10 * MIB, self._limits.pass_tokens * MIB // 8
+            state, scratch = self._config.slots * 10 * MIB, self._config.pass_tokens * MIB // 8
             return MemoryPlan(WEIGHTS * MIB, state, scratch, page, free * MIB)
 
     artifact = seeded_artifact("llama", max_position_embeddings=native)
-    return Runtime(artifact, RuntimeOptions(**options), VOCABULARY, make_backend=Sized)
+    return Runtime(artifact, RuntimeOptions.of(**options), VOCABULARY, make_backend=Sized)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_a_context_past_the_native_window_is_a_warning(caplog):
 
 
 def test_tied_weights_are_held_once():
-    runtime = Runtime(seeded_artifact("llama"), RuntimeOptions(backend="cpu"), VOCABULARY)
+    runtime = Runtime(seeded_artifact("llama"), RuntimeOptions.of(backend="cpu"), VOCABULARY)
     layer = 192 * (384 + 2 * 128 + 384 + 3 * 256)
     assert runtime.plan.weights == 4 * (VOCABULARY * 192 + 2 * layer)
 
@@ -103,12 +103,12 @@ def test_tied_weights_are_held_once():
 )
 def test_bad_options_are_refused(options):
     with pytest.raises(NinferError):
-        RuntimeOptions(**options)
+        RuntimeOptions.of(**options)
 
 
 def test_a_tokenizer_larger_than_the_model_is_refused():
     with pytest.raises(NinferError, match="tokenizer has 129 tokens"):
-        Runtime(seeded_artifact("llama"), RuntimeOptions(backend="cpu"), VOCABULARY + 1)
+        Runtime(seeded_artifact("llama"), RuntimeOptions.of(backend="cpu"), VOCABULARY + 1)
 
 
 @pytest.fixture
@@ -128,7 +128,7 @@ class TestWithoutGpu:
 
     def test_cuda_refuses(self):
         with pytest.raises(NoGpuError, match="no NVIDIA driver"):
-            Runtime(seeded_artifact("llama"), RuntimeOptions(backend="cuda"), VOCABULARY)
+            Runtime(seeded_artifact("llama"), RuntimeOptions.of(backend="cuda"), VOCABULARY)
 
     def test_auto_refuses_in_one_line_what_the_cpu_cannot_hold(self, monkeypatch, caplog):
         monkeypatch.setattr("ninfer_cli.ops.reference.backend.free_host_bytes", lambda: MIB)
@@ -156,6 +156,6 @@ def test_a_failed_start_closes_the_device_once(monkeypatch, stage, failure):
     monkeypatch.setattr("ninfer_cli.gpu.cuda_device.CudaDevice", lambda index: device)
     monkeypatch.setattr("ninfer_cli.ops.cuda.backend.CudaBackend", Failing)
     with pytest.raises(failure):
-        Runtime(seeded_artifact("llama"), RuntimeOptions(backend="cuda", device_profile="off"), VOCABULARY)
+        Runtime(seeded_artifact("llama"), RuntimeOptions.of(backend="cuda", device_profile="off"), VOCABULARY)
     assert closed == [True]
     assert sys.modules["ninfer_cli.ops.cuda.stages"].CudaBackend is not Failing, "later tests would get the stand-in"

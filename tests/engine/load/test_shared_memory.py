@@ -12,10 +12,9 @@ from cuda.bindings import driver
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.progress import silent
 from ninfer_cli.base.units import GIB, MIB
-from ninfer_cli.engine.cache.disk.options import DiskOptions
 from ninfer_cli.engine.load import backends as processors
 from ninfer_cli.engine.load.memory import fit_model, held_bytes
-from ninfer_cli.engine.options import RuntimeOptions, Vision
+from ninfer_cli.engine.options import DiskOptions, RuntimeOptions, Vision
 from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.gpu import cuda_device
 from ninfer_cli.gpu.cuda_device import CudaDevice
@@ -84,7 +83,7 @@ def open_dry(index):
 
 
 def fit(**options):
-    artifact, options = seeded_artifact("llama", max_position_embeddings=1 << 24), RuntimeOptions(**SERVER | options)
+    artifact, options = seeded_artifact("llama", max_position_embeddings=1 << 24), RuntimeOptions.of(**SERVER | options)
     return fit_model(artifact, processors.open_processor(options, artifact, silent), options, 1 << 24, VOCABULARY)
 
 
@@ -94,7 +93,7 @@ def left_mib(layout, free):
 
 def test_under_wsl_the_host_and_disk_tiers_never_ask_to_be_pinned(monkeypatch, folder, caplog):
     host = Host(WSL, pinnable=500_000_000, available=4 * GIB).install(monkeypatch)
-    options = RuntimeOptions(**SERVER, max_context=256, disk=DiskOptions(folder))
+    options = RuntimeOptions.of(**SERVER, max_context=256, disk=DiskOptions(folder))
     with closing(Runtime(seeded_artifact("qwen35"), options, VOCABULARY)) as runtime:
         assert runtime.occupancy().host_pages == GIB // runtime.plan.page
     assert (host.refusals, caplog.messages) == (0, [])
@@ -105,7 +104,7 @@ def test_under_wsl_the_host_and_disk_tiers_never_ask_to_be_pinned(monkeypatch, f
 def test_under_wsl_the_27b_with_every_tier_and_an_overlay_pins_little_and_is_never_refused(monkeypatch, folder, caplog):
     host = Host(WSL, pinnable=500_000_000, available=8 * GIB).install(monkeypatch)
     monkeypatch.setattr(_Block, "read", lambda block, out: [0] * 6)
-    options = RuntimeOptions(**SERVER, slots=None, vision=Vision(overlay=True), disk=DiskOptions(folder))
+    options = RuntimeOptions.of(**SERVER, slots=None, vision=Vision(overlay=True), disk=DiskOptions(folder))
     with closing(Runtime(synthetic_artifact("qwen38-27b", vision=True), options, 248_077)) as runtime:
         assert runtime.occupancy().host_pages * runtime.plan.page == 2 * GIB
         assert runtime.tower.held_bytes == 0
@@ -116,7 +115,7 @@ def test_under_wsl_the_27b_with_every_tier_and_an_overlay_pins_little_and_is_nev
 @pytest.mark.parametrize("pinnable", [0, 64 * MIB])
 def test_a_refusal_to_pin_costs_one_line_and_not_the_start(monkeypatch, folder, caplog, pinnable):
     host = Host(pinnable=pinnable, available=GIB).install(monkeypatch)
-    options = RuntimeOptions(**SERVER, max_context=256, disk=DiskOptions(folder))
+    options = RuntimeOptions.of(**SERVER, max_context=256, disk=DiskOptions(folder))
     with closing(Runtime(seeded_artifact("qwen35"), options, VOCABULARY)) as runtime:
         assert runtime.occupancy().host_pages == 256 * MIB // runtime.plan.page
     assert host.refusals > 1
@@ -126,7 +125,7 @@ def test_a_refusal_to_pin_costs_one_line_and_not_the_start(monkeypatch, folder, 
 
 def test_plain_linux_pins_the_host_cache(monkeypatch):
     host = Host().install(monkeypatch)
-    with closing(Runtime(seeded_artifact("qwen35"), RuntimeOptions(**SERVER, max_context=256), VOCABULARY)):
+    with closing(Runtime(seeded_artifact("qwen35"), RuntimeOptions.of(**SERVER, max_context=256), VOCABULARY)):
         assert host.pinned >= 8 * GIB
 
 

@@ -268,8 +268,8 @@ def test_what_the_file_cannot_do_is_refused_before_a_backend_is_made(drafters, s
 def test_memory_is_planned_for_the_drafter_and_its_rounds():
     options = {"backend": "cpu", "max_context": 64, "prefill_chunk": 4, "slots": 2}
     with (
-        closing(Runtime(drafting_artifact(), RuntimeOptions(**options), VOCABULARY)) as plain,
-        closing(Runtime(drafting_artifact(), RuntimeOptions(speculation=MTP, **options), VOCABULARY)) as drafting,
+        closing(Runtime(drafting_artifact(), RuntimeOptions.of(**options), VOCABULARY)) as plain,
+        closing(Runtime(drafting_artifact(), RuntimeOptions.of(speculation=MTP, **options), VOCABULARY)) as drafting,
     ):
         assert (plain.drafter, plain.prefill_chunk, drafting.drafter, drafting.prefill_chunk) == (None, 4, "mtp", 8)
         assert drafting.plan.weights > plain.plan.weights

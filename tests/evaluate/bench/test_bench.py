@@ -17,7 +17,7 @@ from ninfer_cli.evaluate.perplexity.windows import Windowing
 from ninfer_cli.ops.reference import ReferenceBackend
 from tests.golden.models import CONFIGS, seeded_artifact
 
-CPU = RuntimeOptions(backend="cpu", prefill_chunk=16)
+CPU = RuntimeOptions.of(backend="cpu", prefill_chunk=16)
 CASES = bench.Cases(prompt_tokens=(10, 40), batches=(1, 3), depths=(0, 70), new_tokens=4, repeat=2)
 
 
@@ -128,7 +128,7 @@ def test_int8_kv_is_counted_at_its_own_size():
 def test_a_model_that_gives_nan_is_not_timed():
     cases = bench.Cases(prompt_tokens=(600,), batches=(1,), depths=(0,), new_tokens=0, repeat=1)
     with pytest.raises(NinferError, match="not finite"):
-        bench.run_bench(seeded_artifact("qwen35", poisoned=True), RuntimeOptions(backend="cpu"), cases, False)
+        bench.run_bench(seeded_artifact("qwen35", poisoned=True), RuntimeOptions.of(backend="cpu"), cases, False)
 
 
 def test_the_command_on_the_cpu_shows_no_limits(ninfer_bench, tmp_path):

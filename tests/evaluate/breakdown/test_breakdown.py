@@ -35,7 +35,7 @@ LAYERS = 8
 
 
 def run_on(monkeypatch, device, artifact, cases, **settings):
-    options = RuntimeOptions(**settings)
+    options = RuntimeOptions.of(**settings)
     make_backend = partial(CudaBackend, device, graphs=options.cuda_graph)
     monkeypatch.setattr(bench, "Runtime", partial(Runtime, make_backend=make_backend))
     monkeypatch.setattr(bench, "card_ceilings", lambda index: CEILINGS)
@@ -142,7 +142,7 @@ def test_leaving_kernels_out_keeps_the_stream_finite_and_alive(monkeypatch):
 def test_the_cpu_has_no_kernels_to_time():
     cases = bench.Cases((8,), (1,), (0,), new_tokens=0, repeat=1, breakdown=True)
     with pytest.raises(NinferError, match="this run is on the CPU"):
-        bench.run_bench(seeded_artifact("llama"), RuntimeOptions(backend="cpu"), cases, random_weights=True)
+        bench.run_bench(seeded_artifact("llama"), RuntimeOptions.of(backend="cpu"), cases, random_weights=True)
 
 
 @pytest.mark.parametrize(

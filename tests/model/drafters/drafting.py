@@ -9,8 +9,8 @@ from ninfer_cli.base.progress import silent
 from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.model import build_model
 from ninfer_cli.model.drafters import build_drafter
-from ninfer_cli.ops.batch import Limits, Sampling, Span
-from tests.support.backends import EMULATOR, GPU, REFERENCE
+from ninfer_cli.ops.batch import Sampling, Span
+from tests.support.backends import EMULATOR, GPU, REFERENCE, backend_config
 
 CONTEXT = 256
 DRAFTS = 15
@@ -102,7 +102,7 @@ class Rig:
 def started(backend_kind, artifact, kind, proposal_head=False, tokenizer_size=None, slots=1, **limits):
     """A `Rig`. `kind` may be None, for no drafter."""
     tokenizer_size = tokenizer_size or artifact.config()["vocab_size"]
-    limits = Limits(160, slots, tokenizer_size, span_pages=pages_for(CONTEXT), drafts=DRAFTS, **limits)
+    limits = backend_config(160, slots, tokenizer_size, span_pages=pages_for(CONTEXT), drafts=DRAFTS, **limits)
     with closing(backend_kind.make(limits)) as backend:
         backend._graphs = None  # A replayed graph would pass the drafter's code by.
         yield Rig(backend, artifact, kind, proposal_head, limits)

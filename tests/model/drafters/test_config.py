@@ -7,7 +7,7 @@ from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.model import build_model
 from ninfer_cli.model.drafters import build_drafter, has_proposal_head, held_drafters
-from ninfer_cli.ops.batch import Limits
+from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.reference import ReferenceBackend
 from tests.golden.models import DRAFTER_CONFIGS, TOKEN_IDS, VOCABULARY, seeded_artifact
 from tests.model.drafters.drafting import started
@@ -17,7 +17,7 @@ OWN = DRAFTER_CONFIGS["dflash2"]["dflash_config"]
 
 
 def refusal(artifact, kind, proposal_head=False):
-    backend = ReferenceBackend(Limits(8, 1, VOCABULARY, drafts=3))
+    backend = ReferenceBackend(BackendConfig(8, 1, VOCABULARY, drafts=3))
     with pytest.raises(NinferError) as caught:
         build_drafter(artifact, backend, build_model(artifact, backend), kind, proposal_head)
     message = str(caught.value)
@@ -71,7 +71,7 @@ def test_a_bad_config_gets_one_line(kind, changes, words):
 @pytest.mark.parametrize(("kind", "rings", "paged"), [("mtp", 0, 1), ("dflash", 4, 1), ("dflash2", 5, 0)])
 def test_the_synthetic_27b_declares_each_drafter(kind, rings, paged):
     artifact = synthetic_artifact("qwen38-27b", layers=4, drafters=[kind])
-    backend = ReferenceBackend(Limits(8, 1, 248_077, drafts=3))
+    backend = ReferenceBackend(BackendConfig(8, 1, 248_077, drafts=3))
     model = build_model(artifact, backend)
     plain, drafting = backend.plan(model), backend.plan(model, build_drafter(artifact, backend, model, kind, True))
     token_bytes = 2 * 1024 * 4

@@ -7,7 +7,7 @@ import pytest
 
 from ninfer_cli.artifact.ninfer.directory import Component
 from ninfer_cli.artifact.quant.formats import Q4
-from ninfer_cli.ops.batch import Yarn
+from ninfer_cli.ops.config import Yarn
 from tests.golden.drafters import ANCHOR, CASES, COUNT, DRAFTERS, drafted
 from tests.golden.models import DRAFTER_CONFIGS, TOKEN_IDS, golden
 from tests.gpu.cards import emulated

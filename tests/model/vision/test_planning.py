@@ -8,7 +8,7 @@ from ninfer_cli.base.image import CHANNELS, Picture
 from ninfer_cli.base.progress import silent
 from ninfer_cli.engine.options import MAX_MERGED
 from ninfer_cli.model.vision.tower import read_tower
-from ninfer_cli.ops.batch import Limits
+from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.runtime.workspace import Workspace
 from ninfer_cli.ops.cuda.vision import CudaTower
 from ninfer_cli.ops.cuda.weights.loader import WeightLoader
@@ -25,7 +25,7 @@ def weights():
 def test_no_picture_needs_what_was_not_rehearsed(weights, card, monkeypatch):
     monkeypatch.setattr(WeightLoader, "run", lambda *arguments: None)
     device = DryDevice(card)
-    tower = CudaTower(Workspace(device, Limits(1, 1, 1)), weights, MAX_MERGED, overlay=False)
+    tower = CudaTower(Workspace(device, BackendConfig(1, 1, 1)), weights, MAX_MERGED, overlay=False)
     tower.start(silent)
     for tokens in (1, 16, 17, 128, 129, MAX_MERGED):
         patches = np.zeros((1, tokens, 4, CHANNELS, 512), np.uint8)

@@ -9,7 +9,7 @@ import pytest
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.model import build_model
 from ninfer_cli.model.vision.tower import read_tower
-from ninfer_cli.ops.batch import Limits
+from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.runtime.overlay import Overlay
 from ninfer_cli.ops.cuda.runtime.workspace import Workspace
 from tests.emulator import EmulatedDevice
@@ -74,7 +74,7 @@ def test_an_overlay_takes_no_memory_and_leaves_the_model_as_it_was(kind):
 
 
 def test_an_overlay_that_is_interrupted_as_it_moves_in_gives_the_weights_back(monkeypatch):
-    device, limits = EmulatedDevice(), Limits(1, 1, 1)
+    device, limits = EmulatedDevice(), BackendConfig(1, 1, 1)
     lender = Workspace(device, limits)
     lent, overlay = lender.weights(1024), Overlay(lender, limits)
     own = overlay.weights(256)
@@ -98,7 +98,7 @@ def test_an_overlay_that_is_interrupted_as_it_moves_in_gives_the_weights_back(mo
 
 def test_an_overlay_on_too_small_a_model_is_resident():
     artifact = seeded_artifact("qwen35", vision=True)
-    with closing(EMULATOR.make(Limits(16, 1, 8))) as backend:
+    with closing(EMULATOR.make(BackendConfig(16, 1, 8))) as backend:
         backend.plan(build_model(artifact, backend))
         held = [backend.tower(read_tower(artifact), 64, overlay).held_bytes for overlay in (False, True)]
     assert held[0] == held[1] > 0

@@ -22,7 +22,7 @@ DELTA = delta_net()
 
 def on_device(device, passes, inputs):
     """The outputs, and the state that is left."""
-    probe = Probe(device, max(map(sum, passes)), state_fp16=True)
+    probe = Probe(device, max(map(sum, passes)), gdn_state_fp16=True)
     layer = probe.ops.delta_layer(DELTA)
 
     def mix(batch, a, b, query, key, value, z):

@@ -8,7 +8,8 @@ import pytest
 from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.engine.load.backends import GPU_PREFILL_CHUNK
 from ninfer_cli.gpu.device import NULL
-from ninfer_cli.ops.batch import Limits, Span
+from ninfer_cli.ops.batch import Span
+from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.gemm.configs.select import CUBLAS_ABOVE
 from ninfer_cli.ops.cuda.gemm.launch import Hidden
 from ninfer_cli.ops.cuda.runtime.staging import ROW_SCORE
@@ -31,7 +32,7 @@ class GivenLogits:
     def __init__(self, device, logits, targets, stride=STRIDE):
         padded = np.full((len(logits), stride), np.nan, np.float32)
         padded[:, :PUBLIC] = logits
-        workspace = Workspace(device, Limits(len(logits), 1, PUBLIC))
+        workspace = Workspace(device, BackendConfig(len(logits), 1, PUBLIC))
         stored, ids = workspace.constant(padded), workspace.constant(np.array(targets, np.int32))
         head = SimpleNamespace(shape=SimpleNamespace(rows=stride))
         projections = SimpleNamespace(logits=lambda hidden, head, first, count: stored.pointer + first * stride * 4)
@@ -91,7 +92,7 @@ def test_divergences_from_none_to_large(hardware):
 
 @pytest.mark.parametrize(("model", "pass_tokens"), [(qwen_27b, 4096), (qwen_27b, 300), (smollm2, 4096), (smollm2, 1)])
 def test_scoring_needs_nothing_that_was_not_rehearsed(model, pass_tokens):
-    device, limits = DryDevice(H100), Limits(pass_tokens, 1, 49_000)
+    device, limits = DryDevice(H100), BackendConfig(pass_tokens, 1, 49_000)
     pages = np.zeros(pages_for(pass_tokens), np.int32)
     backend, _ = start_dry(device, model(), limits, len(pages))
     other, _ = start_dry(DryDevice(H100), model(), limits, len(pages))
@@ -104,7 +105,7 @@ def test_scoring_needs_nothing_that_was_not_rehearsed(model, pass_tokens):
 
 
 def test_the_27b_scores_wide_slices_in_the_memory_that_it_has_anyway(monkeypatch):
-    limits = Limits(GPU_PREFILL_CHUNK, 1, 248_077)
+    limits = BackendConfig(GPU_PREFILL_CHUNK, 1, 248_077)
     backend, plan = start_dry(DryDevice(H100), qwen_27b(), limits)
     monkeypatch.setattr(Scorer, "dry_run", lambda scorer, hidden: None)
     _, without = start_dry(DryDevice(H100), qwen_27b(), limits)
@@ -113,5 +114,5 @@ def test_the_27b_scores_wide_slices_in_the_memory_that_it_has_anyway(monkeypatch
 
 
 def test_the_27b_scores_wide_slices_in_the_default_window():
-    backend, _ = start_dry(DryDevice(H100), qwen_27b(), Limits(4096, 1, 248_077))
+    backend, _ = start_dry(DryDevice(H100), qwen_27b(), BackendConfig(4096, 1, 248_077))
     assert backend.score_rows >= CUBLAS_ABOVE

@@ -33,7 +33,7 @@ def devices(request, monkeypatch):
 
 def opened(artifact, split, **options):
     sizes = {"max_context": 256, "device_profile": "off", "kv_headroom_mib": 0, "host_cache_mib": 16, **options}
-    options = RuntimeOptions(backend="cuda", devices=(0,) * len(split), stage_layers=split, **sizes)
+    options = RuntimeOptions.of(backend="cuda", devices=(0,) * len(split), stage_layers=split, **sizes)
     return closing(Runtime(artifact, options, artifact.config()["vocab_size"]))
 
 

@@ -216,10 +216,10 @@ def test_any_body_has_a_lineage():
 def test_gpus_for_each_replica(monkeypatch, options, address, in_cluster, each):
     monkeypatch.setattr(placement, "find_spec", lambda name: True)
     if isinstance(each, int):
-        assert ReplicaPlacement.of(2, address, RuntimeOptions(**options)).gpus_each(in_cluster) == each
+        assert ReplicaPlacement.of(2, address, RuntimeOptions.of(**options)).gpus_each(in_cluster) == each
     else:
         with pytest.raises(NinferError, match=each):
-            ReplicaPlacement.of(2, address, RuntimeOptions(**options)).gpus_each(in_cluster)
+            ReplicaPlacement.of(2, address, RuntimeOptions.of(**options)).gpus_each(in_cluster)
 
 
 def test_without_ray_the_extra_is_named(monkeypatch):

@@ -47,7 +47,7 @@ class Served:
             "kv_headroom_mib": 0,
             "host_cache_mib": 16,
         }
-        self._runtime_options = RuntimeOptions(**{**sizes, "prefix_cache": True, **(runtime or {})})
+        self._runtime_options = RuntimeOptions.of(**{**sizes, "prefix_cache": True, **(runtime or {})})
         self._make_backend = make_backend or self._scripted_backend
         self._before_load = before_load
         self._steps_allowed = None

@@ -100,7 +100,7 @@ def command(
         breakdown=breakdown,
     )
     speculation = speculation_flags.chosen(drafting)
-    settings = RuntimeOptions(
+    settings = RuntimeOptions.of(
         backend=backend,
         device=device,
         kv_headroom_mib=kv_headroom_mib,

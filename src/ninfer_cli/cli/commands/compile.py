@@ -56,7 +56,7 @@ def command(
 
     console.set_up_logging(log_level)
     speculation = speculation_flags.chosen(drafting)
-    settings = RuntimeOptions(
+    settings = RuntimeOptions.of(
         max_context=max_context,
         kv_capacity=options.kv_capacity_tokens(kv_capacity),
         prefill_chunk=prefill_chunk,
@@ -99,7 +99,8 @@ def _kernels(artifact: "Artifact", settings: "RuntimeOptions", card: "Card") -> 
 
     from ninfer_cli.base.progress import silent
     from ninfer_cli.engine.load.backends import open_processor
-    from ninfer_cli.engine.load.memory import as_loaded, fit_model, resolve_spec
+    from ninfer_cli.engine.load.memory import fit_model
+    from ninfer_cli.engine.load.weights import as_loaded, resolve_spec
     from ninfer_cli.gpu.absent_device import AbsentDevice
     from ninfer_cli.model import build_model, read_config
     from ninfer_cli.model.drafters import build_drafter
@@ -114,7 +115,7 @@ def _kernels(artifact: "Artifact", settings: "RuntimeOptions", card: "Card") -> 
     )
     layout = fit_model(artifact, processor, settings, native_context, tokenizer_size)
     kernels = _asked_for(partial(layout.tower.start, silent)) if layout.tower else []
-    with closing(CudaBackend(AbsentDevice(card), layout.limits)) as backend:
+    with closing(CudaBackend(AbsentDevice(card), layout.config)) as backend:
         decoder, picked = build_model(artifact, backend), backend.routes.picked
         spec = resolve_spec(artifact, settings)
         drafter = build_drafter(artifact, backend, decoder, spec.drafter, spec.proposal_head) if spec.drafter else None

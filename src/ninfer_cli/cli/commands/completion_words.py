@@ -65,7 +65,7 @@ def _following(script: str, arguments: list[str], is_flag: bool) -> Suggestions:
 def _values(command: str, parameter: TyperArgument | TyperOption, context: typer.Context) -> Suggestions:
     from ninfer_cli.artifact.hub.catalogue import Published, catalogue
     from ninfer_cli.artifact.synthetic import SYNTHETIC
-    from ninfer_cli.ops.batch import KV_DTYPES
+    from ninfer_cli.ops.config import KV_DTYPES
 
     if parameter.metavar == "MODEL" or command == "download":
         return Suggestions(list(catalogue()), files=command != "download")

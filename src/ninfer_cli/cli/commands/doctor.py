@@ -38,7 +38,7 @@ def command(
     from ninfer_cli.gpu.compile.nvrtc import CompileError
 
     console.set_up_logging(log_level)
-    settings = RuntimeOptions(
+    settings = RuntimeOptions.of(
         backend=backend,
         device=device,
         prefill_chunk=prefill_chunk,
@@ -48,13 +48,14 @@ def command(
         device_profile_path=device_profile_path,
     )
     # Narrow activations would pass for faults.
-    settings = replace(numerics.applied(settings), prefill_a8=False, prefill_a4=False, mlp_a8_decode=False)
+    settings = numerics.applied(settings)
+    settings = replace(settings, numerics=settings.numerics.without_quantised_activations())
     # Printed first, so that a report has it even if the GPU fails further on.
     print(headed(describe_machine(device, device_profile_path)), flush=True)
     if model is None:
         return
     with console.progress_bars() as progress, Artifact.open(resolve(model, progress)) as artifact:
-        print(headed({"model": f"{artifact.name}, {settings.kv_dtype} KV"}), end="\n\n", flush=True)
+        print(headed({"model": f"{artifact.name}, {settings.numerics.kv_dtype} KV"}), end="\n\n", flush=True)
         try:
             findings = check_model(artifact, settings, progress)
         except CompileError as error:

@@ -66,7 +66,7 @@ def command(
 
     began = perf_counter()
     windowing = Windowing(context, stride, disjoint)
-    settings = RuntimeOptions(
+    settings = RuntimeOptions.of(
         backend=backend,
         device=device,
         devices=options.whole_numbers("--devices", devices),

@@ -155,7 +155,7 @@ def _run(
     with progress_bars() as progress:
         path = resolve(model, progress)
     with Artifact.open(path) as artifact:
-        with driver_starting(runtime_options.backend):
+        with driver_starting(runtime_options.placement.backend):
             frontend = Frontend.of(artifact, template, runtime_options)
             # Before the weights load. A chat has no prompt yet, so its template and stops are tried on a greeting.
             request = frontend.prepare(conversation or from_prompt("Hello"), settings, TRUSTED)

@@ -87,7 +87,7 @@ def _load(
             else:
                 artifact = Artifact.open(resolve(model, progress))
             opened.enter_context(artifact)
-            with driver_starting(options.backend):
+            with driver_starting(options.placement.backend):
                 frontend = Frontend.of(artifact, template, options)
                 frontend.warm_up()
             runtime = opened.enter_context(

@@ -9,7 +9,7 @@ from ninfer_cli.cli.flags.common import option, path_option, switch
 from ninfer_cli.cli.terminal.console import log
 
 if TYPE_CHECKING:
-    from ninfer_cli.engine.cache.disk.options import DiskOptions
+    from ninfer_cli.engine.options import DiskOptions
 
 Folder = Annotated[Path | None, path_option("--disk-kv-path", "DIR", "Write cached conversations to this folder.")]
 Budget = Annotated[float | None, option("--disk-kv-gib", "N", "The most that it holds, 64 GiB by default.")]
@@ -25,13 +25,13 @@ class Flags:
     disk_kv_restore: Restore = False
 
     def chosen(self) -> "DiskOptions | None":
-        from ninfer_cli.engine.cache.disk.options import DEFAULT_GIB, DiskOptions
+        from ninfer_cli.engine.options import DEFAULT_DISK_GIB, DiskOptions
 
         if self.disk_kv_path is None:
             if self.disk_kv_gib is not None or self.disk_kv_restore:
                 raise NinferError("--disk-kv-gib and --disk-kv-restore need --disk-kv-path")
             return None
-        gib = DEFAULT_GIB if self.disk_kv_gib is None else self.disk_kv_gib
+        gib = DEFAULT_DISK_GIB if self.disk_kv_gib is None else self.disk_kv_gib
         options = DiskOptions(self.disk_kv_path, gib, self.disk_kv_restore)
         if not options.restore:
             log.info("%s is written but never read; add --disk-kv-restore to resume from it", options.path)

@@ -1,6 +1,6 @@
 """The flags that change a model's numbers, which every command that loads one shares."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
 from ninfer_cli.base.errors import NinferError
@@ -39,8 +39,7 @@ class Flags:
     mtp_experts_q4: Annotated[bool, switch("mtp-experts-q4", "Load the MTP layer's experts at 4 bits.")] = False
 
     def applied(self, options: "RuntimeOptions") -> "RuntimeOptions":
-        return replace(
-            options,
+        return options.updated(
             rope_yarn=self.rope_yarn,
             rope_yarn_factor=self.rope_yarn_factor,
             prefill_a4=self.prefill_a4,

@@ -52,7 +52,7 @@ class Flags:
     def chosen(self) -> "RuntimeOptions":
         from ninfer_cli.engine.options import RuntimeOptions, Vision
 
-        return RuntimeOptions(
+        return RuntimeOptions.of(
             backend=self.backend,
             device=self.device,
             devices=options.whole_numbers("--devices", self.devices),

@@ -48,7 +48,9 @@ def calibrate_models(
     for kv_dtype in USUAL_KV_DTYPES:
         for artifact in artifacts:
             try:
-                tuning = plan_tuning(artifact, device, replace(scope, kv_dtype=kv_dtype))
+                tuning = plan_tuning(
+                    artifact, device, replace(scope, numerics=replace(scope.numerics, kv_dtype=kv_dtype))
+                )
             except NinferError:
                 if kv_dtype == USUAL_KV_DTYPES[0]:
                     raise

@@ -47,10 +47,10 @@ class Harness:
         """`table` has the routes of everything but the targets."""
         self._device = device
         self._clock = clock
-        self._limits = limits = tuning.limits
+        self._config = config = tuning.config
         self._targets = targets
         self._recorder = Recorder(device)
-        self._backend = backend = CudaBackend(self._recorder.device, limits, graphs=False, routes=table)
+        self._backend = backend = CudaBackend(self._recorder.device, config, graphs=False, routes=table)
         self._seeds = count(1)
         backend.routes.watcher = self._recorder.note_pick
 
@@ -63,7 +63,7 @@ class Harness:
             // PAGE_TOKENS
         )
         self._context_pages = min(wanted, CONTEXT_BYTES // plan.page) if plan.page else wanted
-        backend.start(self._context_pages + max(limits.slots, pages_for(limits.pass_tokens)), progress)
+        backend.start(self._context_pages + max(config.slots, pages_for(config.pass_tokens)), progress)
         self._fill_contexts()
         self._flush = self._plan_flush(min(tuning.model.other_bytes, COLD_BYTES - tuning.model.layer_bytes))
 
@@ -112,7 +112,7 @@ class Harness:
         return trace
 
     def _batch(self, workload: Workload, seed: int = 0) -> Batch:
-        ids = np.random.default_rng(seed).integers(self._limits.tokenizer_size, size=(workload.spans, workload.tokens))
+        ids = np.random.default_rng(seed).integers(self._config.tokenizer_size, size=(workload.spans, workload.tokens))
         old, new = min(workload.context // PAGE_TOKENS, self._context_pages), pages_for(workload.tokens)
         read = np.arange(workload.spans * old).reshape(workload.spans, old) % max(self._context_pages, 1)
         written = self._context_pages + np.arange(workload.spans * new).reshape(workload.spans, new)
@@ -121,11 +121,11 @@ class Harness:
 
     def _fill_contexts(self) -> None:
         """With the keys and values of many short prompts, which cost less than one long one."""
-        random, chunk = np.random.default_rng(0), self._limits.pass_tokens
+        random, chunk = np.random.default_rng(0), self._config.pass_tokens
         self._apply({})
         for first in range(0, self._context_pages, pages_for(chunk)):
             pages = np.arange(first, min(first + pages_for(chunk), self._context_pages), dtype=np.int32)
-            ids = random.integers(self._limits.tokenizer_size, size=len(pages) * PAGE_TOKENS).tolist()
+            ids = random.integers(self._config.tokenizer_size, size=len(pages) * PAGE_TOKENS).tolist()
             for start in range(0, len(ids), chunk):
                 self._backend.submit([Span(ids[start : start + chunk], start, 0, pages)])()
 

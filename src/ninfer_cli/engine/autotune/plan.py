@@ -10,7 +10,7 @@ from ninfer_cli.engine.autotune.workloads import WorkloadSet, workloads_for
 from ninfer_cli.gpu.device import Card, Device
 from ninfer_cli.gpu.profile.entry import digest_of
 from ninfer_cli.model import build_model
-from ninfer_cli.ops.batch import Limits
+from ninfer_cli.ops.config import EXACT, BackendConfig, Numerics
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.gemm.configs.select import M_BUCKETS, GemmOperation
 from ninfer_cli.ops.cuda.runtime.dispatch import Operation
@@ -27,7 +27,7 @@ class TuningScope:
 
     slots: int = MAX_SLOTS
     pass_tokens: int = MAX_PASS_TOKENS
-    kv_dtype: str = "bf16"
+    numerics: Numerics = EXACT
     brief: bool = False
     """Leaves out the widths at which a small matrix is only ever met by a prompt."""
 
@@ -50,7 +50,7 @@ class TuningTarget:
 @dataclass(frozen=True)
 class TuningPlan:
     model: ModelSlice
-    limits: Limits
+    config: BackendConfig
     targets: tuple[TuningTarget, ...]
     """Narrow bands first."""
     digests: Mapping[str, str]
@@ -61,8 +61,10 @@ def plan_tuning(artifact: Artifact, device: Device, scope: TuningScope) -> Tunin
     model = slice_model(artifact)
     # Choices are kept for later engines, so a band is measured at its own ends, wherever this engine's limits fall.
     slots = min(_band(scope.slots), MAX_SLOTS)
-    limits = Limits(max(min(_band(scope.pass_tokens), MAX_PASS_TOKENS), slots), slots, model.vocab_size, scope.kv_dtype)
-    backend = CudaBackend(device, limits)
+    config = BackendConfig(
+        max(min(_band(scope.pass_tokens), MAX_PASS_TOKENS), slots), slots, model.vocab_size, scope.numerics
+    )
+    backend = CudaBackend(device, config)
     decoder = build_model(model.artifact, backend)
     backend.plan(decoder)
 
@@ -73,11 +75,11 @@ def plan_tuning(artifact: Artifact, device: Device, scope: TuningScope) -> Tunin
         if band > slots and (operation == head or (scope.brief and is_small)):
             continue
         if len(candidates := operation.candidates(device.card, band)) > 1:
-            workload_set = workloads_for(operation, band, operation == head, limits, model.native_context)
+            workload_set = workloads_for(operation, band, operation == head, config, model.native_context)
             targets.append(TuningTarget(operation, operation.key, band, candidates, workload_set))
     operations = dict.fromkeys(operation for operation, _ in backend.routes.picked)
     digests = {operation.key: _digest(operation, device.card) for operation in operations}
-    return TuningPlan(model, limits, tuple(targets), digests)
+    return TuningPlan(model, config, tuple(targets), digests)
 
 
 def _band(width: int) -> int:

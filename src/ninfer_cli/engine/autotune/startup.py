@@ -38,7 +38,7 @@ def starting_routes(
     """Whatever the engine can meet and no profile has is measured first, on a device of its own. That never fails."""
     try:
         tuning = plan_tuning(
-            artifact, device, TuningScope(options.max_slots, pass_tokens, options.kv_dtype, brief=True)
+            artifact, device, TuningScope(options.max_slots, pass_tokens, options.numerics, brief=True)
         )
     except NinferError:
         return {}  # planning the whole model meets the same fault, and reports it
@@ -47,7 +47,7 @@ def starting_routes(
     again = options.device_profile == "calibrate"
     targets = [target for target in tuning.targets if again or not is_measured(target, known)]
     # A model that cannot fit is about to be refused, and should not be made to wait for that.
-    free = device.free_bytes() * len(set(options.devices) or [options.device])
+    free = device.free_bytes() * len(set(options.placement.gpus))
     if not targets or tuning.model.layer_bytes + tuning.model.other_bytes > free:
         return as_table(known)
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ninfer_cli.ops.batch import PAGE_TOKENS, Limits
+from ninfer_cli.ops.batch import PAGE_TOKENS
+from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.attention.configs import AttentionOperation
 from ninfer_cli.ops.cuda.gemm.configs.select import GemmOperation
 from ninfer_cli.ops.cuda.moe.configs import MoeOperation
@@ -54,18 +55,18 @@ class WorkloadSet:
 
 
 def workloads_for(
-    operation: Operation[Any], band: int, is_head: bool, limits: Limits, native_context: int
+    operation: Operation[Any], band: int, is_head: bool, config: BackendConfig, native_context: int
 ) -> WorkloadSet:
     def context(tokens: int) -> int:
         return min(tokens, native_context) // PAGE_TOKENS * PAGE_TOKENS
 
     def step_or_prompt(width: int) -> Workload:
-        spans, tokens = (width, 1) if width <= limits.slots else (1, width)
+        spans, tokens = (width, 1) if width <= config.slots else (1, width)
         return Workload(spans, tokens, context(SHORT_CONTEXT), samples=is_head)
 
     narrowest = first_width(operation.bands, band)
     if isinstance(operation, GemmOperation | MoeOperation):
-        widest = min(band, limits.pass_tokens, max(PROJECTION_TOKENS, narrowest))
+        widest = min(band, config.pass_tokens, max(PROJECTION_TOKENS, narrowest))
         return _workload_set([step_or_prompt(widest)], [step_or_prompt(narrowest)])
     if isinstance(operation, AttentionOperation) and operation.decode:
         most, fewest = (
@@ -73,10 +74,10 @@ def workloads_for(
                 Workload(spans, 1, context(tokens))
                 for tokens in (SHORT_CONTEXT, min(LONG_CONTEXT, BATCH_CONTEXT // spans))
             ]
-            for spans in (min(band, limits.slots, max(ATTENTION_SPANS, narrowest)), narrowest)
+            for spans in (min(band, config.slots, max(ATTENTION_SPANS, narrowest)), narrowest)
         )
         return _workload_set(most, fewest)
-    long, short = (min(tokens, limits.pass_tokens) for tokens in (LONG_PROMPT, SHORT_PROMPT))
+    long, short = (min(tokens, config.pass_tokens) for tokens in (LONG_PROMPT, SHORT_PROMPT))
     contexts = (0, PROMPT_CONTEXT) if isinstance(operation, AttentionOperation) else (0,)
     return _workload_set(
         [Workload(1, long, context(tokens)) for tokens in contexts],

@@ -14,7 +14,7 @@ from ninfer_cli.base.units import MIB
 from ninfer_cli.engine.options import MAX_DEFAULT_SLOTS, RuntimeOptions
 from ninfer_cli.gpu.device import Device
 from ninfer_cli.model import read_config
-from ninfer_cli.ops.batch import Limits
+from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.runtime.dispatch import Table
 from ninfer_cli.ops.protocol import Backend
 from ninfer_cli.ops.reference import ReferenceBackend
@@ -36,7 +36,7 @@ DESKTOP_HEADROOM = 1536 * MIB
 INTEGRATED_HEADROOM_SHARE = 16
 """An integrated GPU leaves one part in this many of the free memory to the system and to this process."""
 
-MakeBackend = Callable[[Limits], Backend]
+MakeBackend = Callable[[BackendConfig], Backend]
 
 
 @dataclass(frozen=True)
@@ -65,21 +65,21 @@ class Processor:
 def open_processor(
     options: RuntimeOptions, artifact: Artifact, progress: Progress, make_backend: MakeBackend | None = None
 ) -> Processor:
-    options.check_stages(read_config(artifact).layers)
+    options.placement.check_stages(read_config(artifact).layers)
     if make_backend is not None:
         return Processor(make_backend, GPU_PREFILL_CHUNK, "memory")
-    if options.backend == "cpu":
+    if options.placement.backend == "cpu":
         return _cpu(options)
     try:
         return _gpu(options, artifact, progress)
     except NoGpuError as error:
-        if options.backend == "cuda":
+        if options.placement.backend == "cuda":
             raise
         return _cpu(options, no_gpu=str(error))
 
 
 def _cpu(options: RuntimeOptions, no_gpu: str | None = None) -> Processor:
-    if len(options.devices) > 1:
+    if len(options.placement.devices) > 1:
         log.info("on the CPU, the stages of --devices run as one")
     return Processor(ReferenceBackend, CPU_PREFILL_CHUNK, "memory to run on the CPU", no_gpu=no_gpu)
 
@@ -89,7 +89,7 @@ def _gpu(options: RuntimeOptions, artifact: Artifact, progress: Progress) -> Pro
     from ninfer_cli.gpu.cuda_device import CudaDevice
     from ninfer_cli.ops.cuda.gemm.fp4 import has_fp4
 
-    gpus, routes = options.devices or (options.device,), dict[int, Table]()
+    gpus, routes = options.placement.gpus, dict[int, Table]()
     with ExitStack() as opened:
         devices = [opened.enter_context(closing(CudaDevice(gpu))) for gpu in gpus]
         if options.device_profile != "off":
@@ -98,20 +98,20 @@ def _gpu(options: RuntimeOptions, artifact: Artifact, progress: Progress) -> Pro
             for gpu, device in dict(zip(gpus, devices, strict=True)).items():
                 open_device = partial(CudaDevice, gpu)
                 routes[gpu] = starting_routes(options, artifact, _widest_pass(options), device, open_device, progress)
-        if options.prefill_a4 and not any(has_fp4(device.card) for device in devices):
+        if options.numerics.prefill_a4 and not any(has_fp4(device.card) for device in devices):
             log.warning("--prefill-a4 has no effect: it needs an sm_120 card, such as an RTX 5090")
         if len(devices) > 1:
             counts = split_layers(artifact, options, devices)
         close = opened.pop_all().close
 
-    def make_backend(limits: Limits) -> Backend:
+    def make_backend(config: BackendConfig) -> Backend:
         from ninfer_cli.ops.cuda.backend import CudaBackend
         from ninfer_cli.ops.cuda.stages import Place, StagedBackend
 
         if len(devices) == 1:
-            return CudaBackend(devices[0], limits, graphs=options.cuda_graph, routes=routes.get(gpus[0]))
+            return CudaBackend(devices[0], config, graphs=options.cuda_graph, routes=routes.get(gpus[0]))
         places = [Place(*each, routes.get(each[-1])) for each in zip(devices, counts, gpus, strict=True)]
-        return StagedBackend(places, limits, graphs=options.cuda_graph)
+        return StagedBackend(places, config, graphs=options.cuda_graph)
 
     free_host, integrated = free_host_bytes(), any(device.card.integrated for device in devices)
     return Processor(

@@ -7,12 +7,12 @@ import numpy as np
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.summary import bound_totals
 from ninfer_cli.base.units import GIB
-from ninfer_cli.engine.load.memory import resolve_spec
+from ninfer_cli.engine.load.weights import resolve_spec
 from ninfer_cli.engine.options import MAX_MERGED, RuntimeOptions
 from ninfer_cli.gpu.device import Device
 from ninfer_cli.model import read_config
 from ninfer_cli.model.vision.tower import read_tower
-from ninfer_cli.ops.batch import Limits
+from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.runtime.workspace import Workspace
 from ninfer_cli.ops.cuda.vision import CudaTower
 
@@ -24,10 +24,13 @@ GROUP = 4
 
 def split_layers(artifact: Artifact, options: RuntimeOptions, devices: Sequence[Device]) -> Sequence[int]:
     """Weights, KV and state all grow with the layers, so each stage gets them in proportion to its spare memory."""
-    if options.stage_layers:
-        return options.stage_layers
+    if options.placement.stage_layers:
+        return options.placement.stage_layers
     free = [device.free_bytes() for device in devices]
-    spare = np.array(free, float) / [options.devices.count(gpu) for gpu in options.devices] - STAGE_BYTES
+    spare = (
+        np.array(free, float) / [options.placement.devices.count(gpu) for gpu in options.placement.devices]
+        - STAGE_BYTES
+    )
     embedding = _stored_bytes(artifact, "text/token_embedding")
     spare[0] -= embedding + _tower_bytes(artifact, options, devices[0])
     spare[-1] -= _stored_bytes(artifact, "text/output_head")
@@ -51,7 +54,7 @@ def _tower_bytes(artifact: Artifact, options: RuntimeOptions, device: Device) ->
     if options.vision is None or options.vision.overlay:
         return 0
     tokens = min(options.vision.max_merged, options.max_context or options.kv_capacity or MAX_MERGED)
-    return CudaTower(Workspace(device, Limits(1, 1, 1)), read_tower(artifact), tokens, overlay=False).held_bytes
+    return CudaTower(Workspace(device, BackendConfig(1, 1, 1)), read_tower(artifact), tokens, overlay=False).held_bytes
 
 
 def _stored_bytes(artifact: Artifact, prefix: str) -> int:

@@ -5,18 +5,19 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 from ninfer_cli.artifact.artifact import Artifact
-from ninfer_cli.artifact.quant.requantised import requantised
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.base.units import GIB, MIB
 from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.engine.load.backends import Processor
+from ninfer_cli.engine.load.weights import resolve_spec
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.engine.spec.config import SpecConfig
 from ninfer_cli.model import build_model
-from ninfer_cli.model.drafters import build_drafter, has_proposal_head, held_drafters
+from ninfer_cli.model.drafters import build_drafter
 from ninfer_cli.model.vision.tower import read_tower
-from ninfer_cli.ops.batch import PAGE_TOKENS, Limits
+from ninfer_cli.ops.batch import PAGE_TOKENS
+from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.drafting import DraftOps
 from ninfer_cli.ops.protocol import Backend, MemoryPlan
 from ninfer_cli.ops.vision import Tower
@@ -45,7 +46,7 @@ class Layout:
     """A planned backend, and the sizes that fit beside its model."""
 
     backend: Backend
-    limits: Limits
+    config: BackendConfig
     plan: MemoryPlan
     context: int
     pages: int
@@ -57,17 +58,6 @@ class Layout:
         self.backend.start(self.pages, progress, self.host_pages)
         if self.tower:
             self.tower.start(progress)
-
-
-def as_loaded(artifact: Artifact, options: RuntimeOptions) -> Artifact:
-    """With the matrices that are asked for at fewer bits."""
-    return requantised(artifact, options.embedding_bits, options.lm_head_bits, 4 if options.mtp_experts_q4 else None)
-
-
-def resolve_spec(artifact: Artifact, options: RuntimeOptions) -> SpecConfig:
-    if options.speculation is None:
-        return SpecConfig()
-    return options.speculation.resolve(held_drafters(artifact), has_proposal_head(artifact))
 
 
 def fit_model(
@@ -87,25 +77,24 @@ def fit_model(
 
     tower_weights = read_tower(artifact) if options.vision else None
 
-    def planned(chunk: int, slots: int) -> tuple[Backend, Tower | None, Limits, MemoryPlan]:
-        limits = Limits(chunk, slots, tokenizer_size, options.kv_dtype, pages_for(context), spec.max_drafts)
-        limits = replace(limits, prefill_a8=options.prefill_a8, prefill_a4=options.prefill_a4)
-        limits = replace(limits, mlp_a8_decode=options.mlp_a8_decode)
-        limits = replace(limits, state_fp16=options.gdn_state_fp16, yarn=options.yarn(native_context))
-        limits = replace(limits, pass_tokens=max(chunk, slots, limits.verified_tokens))
-        backend = processor.make_backend(limits)
+    def planned(chunk: int, slots: int) -> tuple[Backend, Tower | None, BackendConfig, MemoryPlan]:
+        config = BackendConfig(chunk, slots, tokenizer_size, options.numerics, pages_for(context), spec.max_drafts)
+        config = replace(
+            config, yarn=options.yarn(native_context), pass_tokens=max(chunk, slots, config.verified_tokens)
+        )
+        backend = processor.make_backend(config)
         plan = plan_model(artifact, backend, spec)
         plan = replace(plan, free=plan.free - beside)
         if options.vision is None or tower_weights is None:
-            return backend, None, limits, plan
+            return backend, None, config, plan
         tower = backend.tower(tower_weights, min(options.vision.max_merged, context), options.vision.overlay)
-        return backend, tower, limits, _holding(plan, tower.held_bytes)
+        return backend, tower, config, _holding(plan, tower.held_bytes)
 
     max_pages = needed if options.kv_capacity else options.max_slots * pages_for(context)
     chunk = min(options.prefill_chunk or processor.prefill_chunk, max_pages * PAGE_TOKENS)
     slots = options.slots or min(_slots_that_fit(planned(chunk, 1)[-1], wished, needed), processor.max_slots)
     while True:
-        backend, tower, limits, plan = planned(chunk, slots)
+        backend, tower, config, plan = planned(chunk, slots)
         snapshot_pages = plan.snapshot_pages(slots)
         wanted = _wanted_pages(options, slots, context, snapshot_pages)
         pages = _pages_that_fit(plan, wished, wanted)
@@ -119,12 +108,12 @@ def fit_model(
         shortage = ShortageError(_shortage(processor, options, plan, headroom, needed, pages))
         if not processor.min_headroom or options.prefill_chunk or options.kv_headroom_mib is not None:
             raise shortage
-        backend, tower, limits, plan = planned(min(chunk, LAST_RESORT_CHUNK), slots)
+        backend, tower, config, plan = planned(min(chunk, LAST_RESORT_CHUNK), slots)
         pages = _pages_that_fit(plan, LAST_RESORT_HEADROOM, wanted)
         if pages < needed:
             raise shortage
     host_pages = host_bytes // plan.page if plan.page else 0
-    return Layout(backend, limits, plan, min(context, pages * PAGE_TOKENS), pages, host_pages, snapshot_pages, tower)
+    return Layout(backend, config, plan, min(context, pages * PAGE_TOKENS), pages, host_pages, snapshot_pages, tower)
 
 
 def plan_model(artifact: Artifact, backend: Backend, spec: SpecConfig) -> MemoryPlan:
@@ -195,7 +184,7 @@ def _shortage(
         advice = "no context would fit; free some memory or use a smaller model"
     memory = processor.memory
     if len(plan.parts) > 1:
-        gpus = zip(dict.fromkeys(options.devices), plan.parts, strict=True)
+        gpus = zip(dict.fromkeys(options.placement.devices), plan.parts, strict=True)
         gpu, plan = min(gpus, key=lambda each: each[1].free - held_bytes(each[1], needed))
         memory, advice = f"{memory} on device {gpu}", f"{advice}, or give it fewer --stage-layers"
     if processor.min_headroom and options.vision and not options.vision.overlay:

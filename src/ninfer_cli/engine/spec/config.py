@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from ninfer_cli.base.errors import NinferError
-from ninfer_cli.engine.ranges import check_range
+from ninfer_cli.base.errors import NinferError, check_range
 from ninfer_cli.ops.batch import MAX_DRAFTS
 
 DRAFT_TOKENS = {"dflash2": 7, "dflash": 7, "mtp": 3}

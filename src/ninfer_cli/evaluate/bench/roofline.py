@@ -11,7 +11,7 @@ from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.artifact.quant.formats import Format
 from ninfer_cli.model import build_model
-from ninfer_cli.ops.batch import Limits
+from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.attention.codecs import CODECS
 from ninfer_cli.ops.protocol import Attention, DeltaNet, Layer, Moe
 from ninfer_cli.ops.reference.attention import AttentionLayer
@@ -81,7 +81,7 @@ class _Census(ReferenceBackend):
     """A backend that is never started, and notes what a model declares."""
 
     def __init__(self) -> None:
-        super().__init__(Limits(pass_tokens=1, slots=1, tokenizer_size=1))
+        super().__init__(BackendConfig(pass_tokens=1, slots=1, tokenizer_size=1))
         self.parameters: list[tuple[Matrix, Parameter]] = []
         self.experts: list[ExpertWork] = []
         self.attentions: list[Attention] = []

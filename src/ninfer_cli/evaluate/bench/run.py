@@ -11,7 +11,7 @@ from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress, silent
 from ninfer_cli.engine.autotune.workloads import Workload
-from ninfer_cli.engine.load.memory import as_loaded, resolve_spec
+from ninfer_cli.engine.load.weights import as_loaded, resolve_spec
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.engine.spec.config import SpecConfig
 from ninfer_cli.evaluate.bench.roofline import count_work
@@ -154,9 +154,12 @@ def _run_plain(
         load_seconds = perf_counter() - began
         timings = _time_cases(runtime, cases, options.cuda_graph, progress)
         memory = _memory(runtime)
-    ceilings = None if memory.held is None else card_ceilings(options.device)
+    ceilings = None if memory.held is None else card_ceilings(options.placement.device)
 
-    work, rates = count_work(as_loaded(artifact, options), options.kv_dtype, options.gdn_state_fp16), []
+    work, rates = (
+        count_work(as_loaded(artifact, options), options.numerics.kv_dtype, options.numerics.gdn_state_fp16),
+        [],
+    )
     prefill_limit = ceilings.bf16_flops / work.prompt_flops if ceilings else None
     for tokens, seconds in zip(cases.prefills, timings.prefills, strict=True):
         rates.append(Rate("prefill", 1, 0, tokens, seconds, prefill_limit))
@@ -173,7 +176,7 @@ def _run_plain(
         processor=runtime.description,
         ceilings=ceilings,
         prefill_chunk=runtime.prefill_chunk,
-        kv_dtype=options.kv_dtype,
+        kv_dtype=options.numerics.kv_dtype,
         load_seconds=load_seconds,
         memory=memory,
         rates=rates,

@@ -20,7 +20,8 @@ from ninfer_cli.evaluate.doctor.passage import ABSURD_PERPLEXITY, PASSAGE, perpl
 from ninfer_cli.evaluate.doctor.tower import PICTURE_TOKENS, TwinTowers
 from ninfer_cli.evaluate.doctor.watch import Check, WatchedBackend
 from ninfer_cli.model import read_config
-from ninfer_cli.ops.batch import Limits, Sampling, Span
+from ninfer_cli.ops.batch import Sampling, Span
+from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.gemm.configs.select import M_SUB_BUCKETS
 from ninfer_cli.ops.protocol import Backend
@@ -62,7 +63,7 @@ def check_model(
     options = replace(options, max_context=context, prefill_chunk=chunk, cuda_graph=False, vision=vision)
     processor = open_processor(options, artifact, progress, make_backend)
 
-    def watched(limits: Limits) -> Backend:
+    def watched(limits: BackendConfig) -> Backend:
         backend = processor.make_backend(limits)
         return (
             cast(Backend, WatchedBackend(backend, pages_for(context))) if isinstance(backend, CudaBackend) else backend

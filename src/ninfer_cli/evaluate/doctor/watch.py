@@ -85,7 +85,7 @@ class WatchedBackend:
         self._pages = pages
         self._recorder = _Recorder(backend.workspace.device)
         backend.workspace.device = cast(Device, self._recorder)
-        self._reference = ReferenceBackend(backend.workspace.limits)
+        self._reference = ReferenceBackend(backend.workspace.config)
         self._parameters: dict[int, Sequence[Parameter]] = {}
         self._factors: dict[int, Floats] = {}
         self._twins: dict[int, Layer] = {}

@@ -17,7 +17,7 @@ from ninfer_cli.evaluate.perplexity.tally import Tally
 from ninfer_cli.evaluate.perplexity.windows import MIN_TOKENS, Window, Windowing
 from ninfer_cli.model.config import AttentionConfig, LlamaConfig
 from ninfer_cli.model.families import family_config
-from ninfer_cli.ops.batch import QUANTISED_HEAD_SIZES, check_kv_dtype
+from ninfer_cli.ops.config import QUANTISED_HEAD_SIZES, check_kv_dtype
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
@@ -192,10 +192,9 @@ def _tokenizes_alike(
 
 def _load(task: Task, subject: Subject, options: RuntimeOptions, progress: Progress) -> Runtime:
     if subject is not task.model:  # So that the comparison shows what these cost.
-        options = replace(options, prefill_a8=False, prefill_a4=False, mlp_a8_decode=False)
-        options = replace(options, gdn_state_fp16=False, embedding_bits=None, lm_head_bits=None)
+        options = replace(options, numerics=options.numerics.exact())
     try:
-        return Runtime(subject.artifact, replace(options, kv_dtype=subject.kv_dtype), task.tokenizer_size, progress)
+        return Runtime(subject.artifact, options.updated(kv_dtype=subject.kv_dtype), task.tokenizer_size, progress)
     except ShortageError as error:
         cause = "" if subject is task.model else "--against holds both models at once, and the second does not fit: "
         raise NinferError(cause + str(error).replace("--max-context", "--context")) from None

@@ -7,7 +7,8 @@ import numpy as np
 
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import NULL, Bytes, Device, Pointer, host_buffer
-from ninfer_cli.ops.batch import Batch, Limits, Logprobs, Sampling, Span, has_pictures
+from ninfer_cli.ops.batch import Batch, Logprobs, Sampling, Span, has_pictures
+from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.gemm.configs.large_m import MEDIUM_TILE_M
 from ninfer_cli.ops.cuda.gemm.launch import Hidden
 from ninfer_cli.ops.cuda.layers import CudaLayers
@@ -33,8 +34,8 @@ class CudaBackend(CudaLayers):
     _stream: Hidden
     """What the model's latest pass ended with."""
 
-    def __init__(self, device: Device, limits: Limits, graphs: bool = True, routes: Table | None = None) -> None:
-        super().__init__(device, limits, graphs, routes)
+    def __init__(self, device: Device, config: BackendConfig, graphs: bool = True, routes: Table | None = None) -> None:
+        super().__init__(device, config, graphs, routes)
         self.description = device.card.name
         self._verified_rows: dict[int, int] = {}
         """Where each slot's span began in the latest verifying pass."""
@@ -49,9 +50,9 @@ class CudaBackend(CudaLayers):
         self._drafter = drafter
         self._sampler = Sampler(workspace, model.head.shape.rows)
         with workspace.dry_run():
-            streams = [self._dry_run(shape) for shape in extreme_shapes(workspace.limits)]
+            streams = [self._dry_run(shape) for shape in extreme_shapes(workspace.config)]
             if drafter is not None:
-                for shape, count in drafting_shapes(workspace.limits):
+                for shape, count in drafting_shapes(workspace.config):
                     self._pass = Inputs.at(NULL, shape)
                     self._launch_drafter(streams[0].rows(0, shape.tokens), count)
             # Slices of logits take the room that the layers' projections need anyway.
@@ -62,7 +63,7 @@ class CudaBackend(CudaLayers):
 
     def start(self, pages: int, progress: Progress, host_pages: int = 0) -> None:
         super().start(pages, progress, host_pages)
-        self._drafts = host_buffer(self.device, (1 + self.workspace.limits.drafts) * INT.size)
+        self._drafts = host_buffer(self.device, (1 + self.workspace.config.drafts) * INT.size)
 
     def open_slot(self, slot: int, sampling: Sampling, drawn: Sequence[int] = ()) -> None:
         self._mailbox.samplings[slot] = sampling
@@ -131,7 +132,7 @@ class CudaBackend(CudaLayers):
         self._sampler.weigh(self._pass)
         self._gemms.logits(hidden, self._model.head, 0, min(shape.tokens, LOGITS_ROWS))
         if self._drafter is not None:
-            for count in {0, max_drafts(self.workspace.limits, shape)}:
+            for count in {0, max_drafts(self.workspace.config, shape)}:
                 self._launch_drafter(hidden, count)
         return hidden
 

@@ -96,14 +96,14 @@ class DeltaLayer:
         self._workspace = workspace
         self._routes = routes
         self._spec = spec
-        state_fp16 = workspace.limits.state_fp16
+        state_fp16 = workspace.config.numerics.gdn_state_fp16
         self._scan = ScanOperation(spec.key_heads, spec.value_heads, taps, state_fp16)
         self._index = index
         self.heads = spec.value_heads
-        self.kernels = _kernels(spec.key_heads, spec.value_heads, taps, workspace.limits.drafts, state_fp16)
+        self.kernels = _kernels(spec.key_heads, spec.value_heads, taps, workspace.config.drafts, state_fp16)
         self._weights = [workspace.constant(values) for values in (spec.convolution, -np.exp(spec.a_log), spec.dt_bias)]
         self._factor = workspace.constant(spec.norm)
-        rows = taps + workspace.limits.drafts
+        rows = taps + workspace.config.drafts
         self.history = workspace.state(Region(rows * self._channels * BF16_BYTES, rows, reach=taps - 1))
         self.states = workspace.state(
             Region(spec.value_heads * HEAD_SIZE * HEAD_SIZE * (FP16_BYTES if state_fp16 else FP32_BYTES))
@@ -112,7 +112,7 @@ class DeltaLayer:
     @property
     def records(self) -> Pointer:
         """What each token of a verifying pass would do to the state."""
-        size = self._workspace.limits.verified_tokens * self.heads * RECORD_BYTES
+        size = self._workspace.config.verified_tokens * self.heads * RECORD_BYTES
         return self._workspace.scratch(f"records {self._index}", size)
 
     def advance(self, inputs: Inputs, channels: Rows, z: Rows, a: Rows, b: Rows) -> Rows:
@@ -131,7 +131,7 @@ class DeltaLayer:
             return output
 
         convolved = workspace.rows(TRANSIENT, shape.tokens, self._channels).pointer
-        chunks = shape.tokens // CHUNK + workspace.limits.slots
+        chunks = shape.tokens // CHUNK + workspace.config.slots
         plans = workspace.scratch("chunk plans", chunks * spec.value_heads * CHUNK_FACTORS_BYTES)
         workspace.launch(
             kernels.prepare,
@@ -158,7 +158,7 @@ class DeltaCommitter:
 
     def __init__(self, workspace: Workspace, layers: Sequence[DeltaLayer]) -> None:
         self._workspace = workspace
-        self._layers = layers if workspace.limits.drafts else []
+        self._layers = layers if workspace.config.drafts else []
 
     def dry_run(self) -> None:
         self._launch(NULL, 1)

@@ -5,7 +5,8 @@ from typing import TypeVar
 
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import Bytes, Device, Pointer
-from ninfer_cli.ops.batch import Batch, Limits
+from ninfer_cli.ops.batch import Batch
+from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.delta import DeltaCommitter
 from ninfer_cli.ops.cuda.draft.ops import CudaDraftOps
 from ninfer_cli.ops.cuda.gemm.launch import Hidden
@@ -30,8 +31,8 @@ class CudaLayers(CudaDraftOps):
     _copier: copier.Copier
     _committer: DeltaCommitter
 
-    def __init__(self, device: Device, limits: Limits, graphs: bool = True, routes: Table | None = None) -> None:
-        super().__init__(device, limits, routes)
+    def __init__(self, device: Device, config: BackendConfig, graphs: bool = True, routes: Table | None = None) -> None:
+        super().__init__(device, config, routes)
         self._graphs = Graphs(self.workspace) if graphs else None
 
     @property

@@ -4,7 +4,8 @@ from collections.abc import Callable, Hashable, Sequence
 
 from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.gpu.device import Device
-from ninfer_cli.ops.batch import Batch, Limits
+from ninfer_cli.ops.batch import Batch
+from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.attention.launch import AttentionLayer
 from ninfer_cli.ops.cuda.delta import DeltaLayer
 from ninfer_cli.ops.cuda.gemm.configs.select import MAX_SMALL_M
@@ -29,10 +30,10 @@ class CudaOps:
     _inputs: Inputs
     """Of the pass that is being launched."""
 
-    def __init__(self, device: Device, limits: Limits, routes: Table | None) -> None:
+    def __init__(self, device: Device, config: BackendConfig, routes: Table | None) -> None:
         self.device = device
         self.routes = Routes(device.card, routes)
-        self.workspace = Workspace(device, limits)
+        self.workspace = Workspace(device, config)
         self._gemms = GemmLauncher(self.workspace, self.routes)
         self._matrices: dict[Hashable, Matrix] = {}
         self._delta_layers: list[DeltaLayer] = []
@@ -47,8 +48,8 @@ class CudaOps:
         return Norm(self.workspace.constant(factor), float(eps))
 
     def attention_layer(self, attention: Attention) -> AttentionLayer:
-        limits = self.workspace.limits
-        return AttentionLayer(self.workspace, self.routes, stretched(attention, limits.yarn), limits.kv_dtype)
+        config = self.workspace.config
+        return AttentionLayer(self.workspace, self.routes, stretched(attention, config.yarn), config.numerics.kv_dtype)
 
     def delta_layer(self, delta: DeltaNet) -> DeltaLayer:
         self._delta_layers.append(DeltaLayer(self.workspace, self.routes, delta, len(self._delta_layers)))
@@ -98,10 +99,12 @@ class CudaOps:
         matrix = lay_out(stored)
         key = (matrix.shape, *parameters)
         if key not in self._matrices:
-            wish = self.workspace.limits.prefill_a8
+            wish = self.workspace.config.numerics.prefill_a8
             matrix.w8a8 = all(parameter.allows_a8 for parameter in parameters) if wish is None else wish
             matrix.int8_min_tokens = self._int8_min_tokens(matrix, parameters[0])
-            matrix.fp4 = self.workspace.limits.prefill_a4 and has_fp4(self.device.card) and suits_fp4(matrix.shape)
+            matrix.fp4 = (
+                self.workspace.config.numerics.prefill_a4 and has_fp4(self.device.card) and suits_fp4(matrix.shape)
+            )
             matrix.transform = transform
             self._gemms.transforms.declare(transform)
             matrix.buffer = self.workspace.weights(matrix.shape.size)
@@ -115,4 +118,4 @@ class CudaOps:
             return None
         if bits == MIN_CODE_BITS and matrix.w8a8:
             return 1
-        return MAX_SMALL_M + 1 if self.workspace.limits.mlp_a8_decode and "/mlp/" in first.name else None
+        return MAX_SMALL_M + 1 if self.workspace.config.numerics.mlp_a8_decode and "/mlp/" in first.name else None

@@ -29,14 +29,14 @@ def ranking_bytes(slices: int) -> int:
 
 def upcoming_of(workspace: Workspace) -> Buffer:
     """Each slot's last token and drafts; see `kernels/common/pass.cuh`."""
-    size = workspace.limits.slots * UPCOMING_BYTES
+    size = workspace.config.slots * UPCOMING_BYTES
     return Buffer(size, workspace.scratch("upcoming", size))
 
 
 class Sampler:
     def __init__(self, workspace: Workspace, stride: int) -> None:
         """`stride` is that of a row of logits."""
-        public = workspace.limits.tokenizer_size
+        public = workspace.config.tokenizer_size
         self._workspace = workspace
         self._counts_bytes = stride * INT_BYTES
         self._slices = ceil_div(public, SLICE)
@@ -109,10 +109,10 @@ class Sampler:
         return self._for_each_slot("counts", self._counts_bytes)
 
     def _for_each_slot(self, name: str, size: int) -> Pointer:
-        return self._workspace.scratch(name, self._workspace.limits.slots * size)
+        return self._workspace.scratch(name, self._workspace.config.slots * size)
 
     def _for_each_draw(self, name: str, size: int) -> Pointer:
-        return self._workspace.scratch(name, max_draws(self._workspace.limits) * size)
+        return self._workspace.scratch(name, max_draws(self._workspace.config) * size)
 
 
 def read_accepted(results: list[int], width: int) -> list[list[int]]:

@@ -41,8 +41,8 @@ class _Slice:
 class Scorer:
     def __init__(self, workspace: Workspace, gemms: GemmLauncher, head: Matrix, room: int) -> None:
         """`room` is the bytes that a slice of logits may take at no cost."""
-        public = workspace.limits.tokenizer_size
-        tokens = workspace.limits.pass_tokens
+        public = workspace.config.tokenizer_size
+        tokens = workspace.config.pass_tokens
         least = CUBLAS_ABOVE if tokens >= WIDE_SLICES_FROM else 0
         self.slice_rows = min(max(room // (head.shape.rows * FP32_BYTES), least), tokens)
         self._workspace = workspace
@@ -55,7 +55,7 @@ class Scorer:
     @property
     def results(self) -> Pointer:
         """A `ROW_SCORE` for each target of the latest pass."""
-        return self._workspace.scratch("row scores", self._workspace.limits.pass_tokens * ROW_SCORE.itemsize)
+        return self._workspace.scratch("row scores", self._workspace.config.pass_tokens * ROW_SCORE.itemsize)
 
     def dry_run(self, hidden: Hidden) -> None:
         """The largest slice of each of the head's routes."""

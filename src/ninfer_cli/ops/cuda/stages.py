@@ -15,7 +15,8 @@ from ninfer_cli.artifact.quant.formats import round_up
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import NULL, Bytes, Device
-from ninfer_cli.ops.batch import Batch, Limits, has_pictures
+from ninfer_cli.ops.batch import Batch, has_pictures
+from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.gemm.launch import Hidden
 from ninfer_cli.ops.cuda.layers import CudaLayers
@@ -44,8 +45,10 @@ class Place(NamedTuple):
 class _Stage(CudaLayers):
     """Any but the last."""
 
-    def __init__(self, place: Place, limits: Limits, graphs: bool, earlier: "_Stage | None", later: Device) -> None:
-        super().__init__(place.device, limits, graphs, place.routes)
+    def __init__(
+        self, place: Place, config: BackendConfig, graphs: bool, earlier: "_Stage | None", later: Device
+    ) -> None:
+        super().__init__(place.device, config, graphs, place.routes)
         self.link = Link(place.device, later)
         self._earlier = earlier
 
@@ -86,12 +89,12 @@ class _Stage(CudaLayers):
 
 
 class StagedBackend(CudaBackend):
-    def __init__(self, places: Sequence[Place], limits: Limits, graphs: bool = True) -> None:
+    def __init__(self, places: Sequence[Place], config: BackendConfig, graphs: bool = True) -> None:
         """There are at least two places."""
-        super().__init__(places[-1].device, limits, graphs, places[-1].routes)
+        super().__init__(places[-1].device, config, graphs, places[-1].routes)
         self._stages: list[_Stage] = []
         for place, later in pairwise(places):
-            self._stages.append(_Stage(place, limits, graphs, self._stages[-1] if self._stages else None, later.device))
+            self._stages.append(_Stage(place, config, graphs, self._stages[-1] if self._stages else None, later.device))
         self._gpus = [place.gpu for place in places]
         self._return = Link(self.device, places[0].device)
         """Brings sampled tokens and drafts to the embedding."""
@@ -194,7 +197,7 @@ def _give_room_for_snapshots(workspaces: Sequence[Workspace]) -> int:
 
     Returns the pages that a snapshot then takes.
     """
-    sizes = [(each, each.state_bytes // each.limits.slots) for each in workspaces]
+    sizes = [(each, each.state_bytes // each.config.slots) for each in workspaces]
     count = max((ceil_div(state, each.page_bytes) for each, state in sizes if each.page_bytes), default=None)
     if count is None:
         return 0

@@ -9,7 +9,8 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.image import CHANNELS, Picture
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import NULL, Argument, Bytes, Kernel, Pointer
-from ninfer_cli.ops.batch import PAGE_TOKENS, Limits
+from ninfer_cli.ops.batch import PAGE_TOKENS
+from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.attention.configs import MAX_DECODE_TOKENS, AttentionShape
 from ninfer_cli.ops.cuda.attention.launch import HEAD_ALIGNMENT, MAX_HEAD_SIZE, FlashAttention
 from ninfer_cli.ops.cuda.gemm.launch import GemmLauncher, Hidden, Norm
@@ -67,7 +68,7 @@ class CudaTower:
             raise NinferError(f"a vision tower with heads of {size} and these patches needs --backend cpu")
         max_patches = max_tokens * self._token_patches
         self._weights = weights
-        self._workspace = workspace = Overlay(lender, Limits(max_patches, 1, 1))
+        self._workspace = workspace = Overlay(lender, BackendConfig(max_patches, 1, 1))
         routes = Routes(lender.card)
         self._gemms = GemmLauncher(workspace, WidestRoutes(lender.card))
         self._geometry = AttentionShape(weights.heads, weights.heads, round_up(size, HEAD_ALIGNMENT), causal=False)

@@ -5,7 +5,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from ninfer_cli.ops.batch import MAX_DRAFTS, PAGE_TOKENS, Span, check_kv_dtype
+from ninfer_cli.ops.batch import MAX_DRAFTS, PAGE_TOKENS, Span
+from ninfer_cli.ops.config import check_kv_dtype
 from ninfer_cli.ops.protocol import Attention, Floats
 from ninfer_cli.ops.reference.functions import FLOAT_BYTES, rms_norm
 from ninfer_cli.ops.reference.kv_formats import KV_FORMATS

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from ninfer_cli.base.host_memory import free_host_bytes
 from ninfer_cli.base.progress import Progress
-from ninfer_cli.ops.batch import LAST_SAMPLED, PAGE_TOKENS, Batch, Limits, Logprobs, Sampling, Span
+from ninfer_cli.ops.batch import LAST_SAMPLED, PAGE_TOKENS, Batch, Logprobs, Sampling, Span
+from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.drafting import Drafter
 from ninfer_cli.ops.protocol import Baseline, Floats, MemoryPlan, Model, Scores
 from ninfer_cli.ops.reference.drafting import Drawn, ReferenceDraftOps
@@ -35,8 +36,8 @@ class ReferenceBackend(ReferenceDraftOps):
     _stream: Hidden
     """The latest pass's, after its last layer."""
 
-    def __init__(self, limits: Limits) -> None:
-        super().__init__(limits)
+    def __init__(self, config: BackendConfig) -> None:
+        super().__init__(config)
         self._logprobs: list[Logprobs | None] = []
         self._taken_in: list[Span] = []
         """The latest pass as a drafter sees it: what a span drew last follows its last accepted token."""
@@ -46,8 +47,8 @@ class ReferenceBackend(ReferenceDraftOps):
         rings = sum(layer.slot_bytes for layer in self._attention_layers)
         return MemoryPlan(
             weights=sum(weight.size for weight in self._weights.values()),
-            state=self._limits.slots * (rings + sum(layer.slot_bytes for layer in self._delta_layers)),
-            scratch=LIVE_ACTIVATIONS * self._limits.pass_tokens * self._widest * FLOAT_BYTES,
+            state=self._config.slots * (rings + sum(layer.slot_bytes for layer in self._delta_layers)),
+            scratch=LIVE_ACTIVATIONS * self._config.pass_tokens * self._widest * FLOAT_BYTES,
             page=sum(layer.page_bytes for layer in self._attention_layers),
             free=free_host_bytes(),
         )
@@ -56,7 +57,7 @@ class ReferenceBackend(ReferenceDraftOps):
         return ReferenceTower(weights)
 
     def start(self, pages: int, progress: Progress, host_pages: int = 0) -> None:
-        self._allocate(pages + host_pages, self._limits.slots)
+        self._allocate(pages + host_pages, self._config.slots)
         done, total = 0, sum(weight.size for weight in self._weights.values())
         for weight in self._weights.values():
             progress("decoding weights", done, total, "B")
@@ -65,7 +66,7 @@ class ReferenceBackend(ReferenceDraftOps):
         progress("decoding weights", total, total, "B")
 
     def open_slot(self, slot: int, sampling: Sampling, drawn: Sequence[int] = ()) -> None:
-        self._samplers[slot] = Sampler(sampling, self._limits.tokenizer_size, drawn)
+        self._samplers[slot] = Sampler(sampling, self._config.tokenizer_size, drawn)
 
     def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         for source, target in zip(sources, targets, strict=True):
@@ -136,7 +137,7 @@ class ReferenceBackend(ReferenceDraftOps):
             self._drafter.draft(self._taken_in, self._stream, count if self._drawn else 0)
 
     def read_drafts(self, slot: int) -> list[int]:
-        return [draft.token for draft in self._samplers[slot].drafts.values()][: self._limits.drafts]
+        return [draft.token for draft in self._samplers[slot].drafts.values()][: self._config.drafts]
 
     def logits(self, batch: Batch) -> Floats:
         return self._run(batch, slice(None))
@@ -178,7 +179,7 @@ class ReferenceBackend(ReferenceDraftOps):
     def _last_logits(self, span: Span, count: int) -> Iterator[Floats]:
         """Run a pass now, and give the public logits of its last rows as they are asked for."""
         normed = self._forward([span]).normed
-        head = self._model.head[0].values[: self._limits.tokenizer_size]
+        head = self._model.head[0].values[: self._config.tokenizer_size]
         firsts = range(len(span.tokens) - count, len(span.tokens), self.score_rows)
         return (row for first in firsts for row in normed[first : first + self.score_rows] @ head.T)
 

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.ops.batch import LAST_SAMPLED, Batch, Limits, Span, drafted
+from ninfer_cli.ops.batch import LAST_SAMPLED, Batch, Span, drafted
+from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.drafting import SELECTOR_CANDIDATES, Selector
 from ninfer_cli.ops.protocol import Attention, Floats
 from ninfer_cli.ops.reference.attention import AttentionLayer
@@ -59,14 +60,14 @@ class Drawn(NamedTuple):
 
 
 class ReferenceDraftOps(ReferenceOps):
-    def __init__(self, limits: Limits) -> None:
-        super().__init__(limits)
+    def __init__(self, config: BackendConfig) -> None:
+        super().__init__(config)
         self._drawn: list[Drawn] = []
         self._features: dict[int, Floats] = {}
 
     def draft_head(self, matrix: Matrix, token_ids: NDArray[np.int32] | None) -> Head:
         ids = np.arange(matrix[0].parameter.shape[0], dtype=np.int32) if token_ids is None else token_ids
-        rows = np.flatnonzero(ids < self._limits.tokenizer_size)
+        rows = np.flatnonzero(ids < self._config.tokenizer_size)
         if not len(rows):
             raise NinferError("the proposal head scores none of the tokenizer's ids; use --full-draft-head")
         return Head(matrix, rows, ids[rows])

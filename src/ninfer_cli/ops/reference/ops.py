@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ninfer_cli.artifact.parameter import Parameter
-from ninfer_cli.ops.batch import Batch, Limits
+from ninfer_cli.ops.batch import Batch
+from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Moe
 from ninfer_cli.ops.reference.attention import AttentionLayer
 from ninfer_cli.ops.reference.delta import DeltaLayer
@@ -50,8 +51,8 @@ class Hidden:
 
 
 class ReferenceOps:
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
+    def __init__(self, config: BackendConfig) -> None:
+        self._config = config
         self._weights: dict[Parameter, Weight] = {}
         self._widest = 0
         self._attention_layers: list[AttentionLayer] = []
@@ -70,11 +71,13 @@ class ReferenceOps:
         return Norm(factor, eps)
 
     def attention_layer(self, attention: Attention) -> AttentionLayer:
-        self._attention_layers.append(AttentionLayer(stretched(attention, self._limits.yarn), self._limits.kv_dtype))
+        self._attention_layers.append(
+            AttentionLayer(stretched(attention, self._config.yarn), self._config.numerics.kv_dtype)
+        )
         return self._attention_layers[-1]
 
     def delta_layer(self, delta: DeltaNet) -> DeltaLayer:
-        self._delta_layers.append(DeltaLayer(delta, self._limits.state_fp16))
+        self._delta_layers.append(DeltaLayer(delta, self._config.numerics.gdn_state_fp16))
         return self._delta_layers[-1]
 
     def moe_layer(self, moe: Moe) -> MoeLayer:

@@ -26,15 +26,17 @@ class ReplicaPlacement:
     def of(cls, count: int, address: str | None, options: RuntimeOptions) -> Self:
         if address not in (None, AUTO):
             split_address(address)
-        cards = set(options.devices) or {options.device}
-        if options.backend != "cpu" and cards != set(range(len(cards))):
+        cards = set(options.placement.gpus)
+        if options.placement.backend != "cpu" and cards != set(range(len(cards))):
             raise NinferError(
                 "Ray gives each replica its GPUs, numbered from 0: leave out --device, or use --devices 0,1 for two "
                 "each, and choose among the cards with CUDA_VISIBLE_DEVICES"
             )
         if find_spec("ray") is None:
             raise without_ray()
-        return cls(count, address, 0 if options.backend == "cpu" else len(cards), options.backend == "auto")
+        return cls(
+            count, address, 0 if options.placement.backend == "cpu" else len(cards), options.placement.backend == "auto"
+        )
 
     def gpus_each(self, in_cluster: int) -> int:
         """Another's cluster may yet grow."""

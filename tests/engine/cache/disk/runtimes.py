@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from ninfer_cli.base.units import GIB
 from ninfer_cli.engine.cache.disk import readers, writer
-from ninfer_cli.engine.cache.disk.options import DiskOptions
+from ninfer_cli.engine.options import DiskOptions
 from ninfer_cli.ops.batch import Sampling
 from tests.engine.toys import following, toy_runtime
 from tests.support.scripted import HOST_PAGE_WORDS

@@ -143,7 +143,7 @@ def test_stages_read_the_entries_of_the_same_split_only(folder, monkeypatch, car
     artifact, answers = seeded_artifact("qwen35"), []
     for split in ((1, 1), (1, 1), ()):
         sizes = {"max_context": 256, "kv_headroom_mib": 0, "devices": (0,) * len(split), "stage_layers": split}
-        options = RuntimeOptions(backend="cuda", device_profile="off", **sizes, **on_disk(folder))
+        options = RuntimeOptions.of(backend="cuda", device_profile="off", **sizes, **on_disk(folder))
         with closing(Runtime(artifact, options, VOCABULARY)) as runtime:
             sequence = runtime.add(TOKEN_IDS[:70], Sampling(top_logprobs=5), 3, breakpoints=[67])
             eventually(lambda: not runtime.busy, runtime.step)

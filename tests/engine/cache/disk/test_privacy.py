@@ -8,7 +8,8 @@ import pytest
 from ninfer_cli.engine.cache.disk.formats import BLOCK_MAGIC, Record
 from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.gpu.cuda_device import CudaDevice
-from ninfer_cli.ops.batch import KV_DTYPES, Sampling
+from ninfer_cli.ops.batch import Sampling
+from ninfer_cli.ops.config import KV_DTYPES
 from ninfer_cli.ops.cuda.stages import DiskAddress, StagedBackend
 from tests.emulator import EmulatedDevice
 from tests.engine.cache.disk.runtimes import GREEDY, answer, files, on_disk, settle, toy_on_disk

@@ -15,7 +15,7 @@ from ninfer_cli.artifact.quant.transforms import Permutation, Rotation
 from ninfer_cli.artifact.synthetic import config_35b, random_artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.model import build_model
-from ninfer_cli.ops.batch import Limits
+from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.reference import ReferenceBackend
 from tests.golden.models import CONFIGS
 from tests.model.drafters.drafting import on_every_backend, started
@@ -192,4 +192,4 @@ def test_a_moe_with_a_transformed_input_is_refused():
     rebuilt = Rebuilt(random_artifact(config_35b(1) | {"num_experts": 8, "vocab_size": 512}))
     rebuilt.use("text/layers/0/moe/experts/5/up", hadamard_signs=random_signs(2 * BLOCK))
     with pytest.raises(NinferError, match="experts/5/up has hadamard_signs, which is not supported in a mixture"):
-        build_model(rebuilt.artifact(), ReferenceBackend(Limits(1, 1, 1)))
+        build_model(rebuilt.artifact(), ReferenceBackend(BackendConfig(1, 1, 1)))

@@ -7,7 +7,8 @@ import numpy as np
 from ninfer_cli.base.progress import silent
 from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.model import build_model
-from ninfer_cli.ops.batch import LAST_SAMPLED, Limits, Sampling, Span
+from ninfer_cli.ops.batch import LAST_SAMPLED, Sampling, Span
+from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.runtime import graphs
 from tests.golden.models import TOKEN_IDS, VOCABULARY, seeded_artifact
@@ -19,7 +20,7 @@ SLOTS = 3
 
 def passes_of(device):
     """A function that runs a pass of some tokens, and says how."""
-    ops = CudaBackend(device, Limits(LIBRARY_TOKENS, 1, 16))
+    ops = CudaBackend(device, BackendConfig(LIBRARY_TOKENS, 1, 16))
     table, norm = ops.matrix(bf16_matrix(np.eye(16))), ops.norm(np.ones(16, np.float32), 1e-6)
 
     def forward(batch):
@@ -64,7 +65,7 @@ def test_wide_passes_are_captured_only_where_they_have_no_library_products(hardw
 
 def generate(device, captured):
     """Tokens, and the logits that follow them. Contexts cross a page, and a shape's slots change between replays."""
-    backend = CudaBackend(device, Limits(64, SLOTS, VOCABULARY), graphs=captured)
+    backend = CudaBackend(device, BackendConfig(64, SLOTS, VOCABULARY), graphs=captured)
     backend.plan(build_model(seeded_artifact("qwen35"), backend))
     backend.start(2 * SLOTS, silent)
     tables, done = np.arange(2 * SLOTS, dtype=np.int32)[::-1].reshape(SLOTS, 2), [0] * SLOTS

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from ninfer_cli.engine.cache.pools import pages_for
-from ninfer_cli.ops.batch import Limits, Sampling, Span
+from ninfer_cli.ops.batch import Sampling, Span
+from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.gemm.configs.select import M_SUB_BUCKETS
 from tests.emulator.device import MAX_GRID
 from tests.ops.cuda.support.devices import DryDevice, card
@@ -36,7 +37,7 @@ def pass_lengths(limits, edges):
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: f"{card.sm_count} multiprocessors")
 @pytest.mark.parametrize(("pass_tokens", "slots"), [(1, 1), (5, 3), (100, 1), (300, 260), (2048, 12)])
 def test_no_pass_needs_what_was_not_rehearsed(model, card, pass_tokens, slots):
-    device, limits = DryDevice(card), Limits(pass_tokens, slots, PUBLIC)
+    device, limits = DryDevice(card), BackendConfig(pass_tokens, slots, PUBLIC)
     pages = np.zeros(pages_for(pass_tokens), np.int32)
     backend, _ = start_dry(device, model(), limits, len(pages))
     loaded, allocated = set(device.loaded), device.allocated
@@ -58,7 +59,7 @@ def test_no_pass_needs_what_was_not_rehearsed(model, card, pass_tokens, slots):
 @pytest.mark.parametrize("drafter", ["mtp", "dflash2"])
 @pytest.mark.parametrize(("slots", "drafts"), [(3, 15), (64, 3)])
 def test_no_drafting_needs_what_was_not_rehearsed(drafter, slots, drafts):
-    device, limits = DryDevice(CARDS[1]), Limits(256, slots, PUBLIC, drafts=drafts)
+    device, limits = DryDevice(CARDS[1]), BackendConfig(256, slots, PUBLIC, drafts=drafts)
     backend, _ = start_dry(device, qwen_27b(drafters=[drafter]), limits, drafter=drafter)
     loaded, pages = set(device.loaded), np.zeros(1, np.int32)
     for spans in range(1, slots + 1):
@@ -72,6 +73,6 @@ def test_no_drafting_needs_what_was_not_rehearsed(drafter, slots, drafts):
 @pytest.mark.parametrize(("pass_tokens", "slots", "pages"), [(1, 1, 1), (256, 3, 50), (8192, 8, 4096)])
 def test_planned_memory_is_what_is_allocated(model, pass_tokens, slots, pages):
     device = DryDevice(CARDS[-1])
-    _, plan = start_dry(device, model(), Limits(pass_tokens, slots, PUBLIC), pages)
+    _, plan = start_dry(device, model(), BackendConfig(pass_tokens, slots, PUBLIC), pages)
     planned = plan.weights + plan.state + plan.scratch + pages * plan.page
     assert device.allocated == planned

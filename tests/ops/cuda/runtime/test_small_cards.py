@@ -7,7 +7,8 @@ import pytest
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.units import GIB
 from ninfer_cli.engine.load.backends import DRIVER_BYTES, GPU_PREFILL_CHUNK, Processor
-from ninfer_cli.engine.load.memory import as_loaded, fit_model
+from ninfer_cli.engine.load.memory import fit_model
+from ninfer_cli.engine.load.weights import as_loaded
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from tests.ops.cuda.support.devices import H100, DryDevice
@@ -19,8 +20,8 @@ NATIVE = 262_144
 @pytest.mark.parametrize(
     ("free_gib", "options", "context"),
     [
-        (22.5, RuntimeOptions(kv_dtype="rk4v4"), NATIVE),
-        (15.4, RuntimeOptions(embedding_bits=4, lm_head_bits=4, max_context=4096), 4096),
+        (22.5, RuntimeOptions.of(kv_dtype="rk4v4"), NATIVE),
+        (15.4, RuntimeOptions.of(embedding_bits=4, lm_head_bits=4, max_context=4096), 4096),
     ],
     ids=["24 GB", "16 GB"],
 )

@@ -9,11 +9,12 @@ from ninfer_cli.artifact.quant.formats import round_up
 from ninfer_cli.base.progress import silent
 from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.gpu.device import NULL
-from ninfer_cli.ops.batch import Limits, Span
+from ninfer_cli.ops.batch import Span
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.runtime.workspace import Rows
 from tests.emulator.transfers import get, put
 from tests.ops.cuda.support.weights import bf16_matrix
+from tests.support.backends import backend_config
 
 OUTPUT_ALIGNMENT = 16
 """Each output of a projection starts at a multiple of this many columns."""
@@ -33,14 +34,14 @@ class Probe:
 
     def __init__(self, device, pass_tokens, slots=1, tokenizer_size=1, kv_dtype="bf16", routes=None, **limits):
         self.device = device
-        limits = Limits(pass_tokens, slots, tokenizer_size, kv_dtype=kv_dtype, **limits)
+        limits = backend_config(pass_tokens, slots, tokenizer_size, kv_dtype=kv_dtype, **limits)
         self.ops = CudaBackend(device, limits, graphs=False, routes=routes)
         self._inputs = None
         self._kept = []
 
     def start(self, forward, head, pages=None):
         self.plan = self.ops.plan(SimpleNamespace(forward=lambda batch, _: forward(batch), head=head))
-        self.ops.start(pages or pages_for(self.ops.workspace.limits.pass_tokens), silent)
+        self.ops.start(pages or pages_for(self.ops.workspace.config.pass_tokens), silent)
 
     def start_mixer(self, widths, mix, pages):
         """The pass is `mix(batch, *rows)` of inputs with these widths. Its tokens must be 0."""

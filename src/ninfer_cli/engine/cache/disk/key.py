@@ -17,26 +17,26 @@ LAYOUT = 1
 
 def key_of(artifact: Artifact, options: RuntimeOptions, layout: Layout, drafter: str | None, host_page: int) -> str:
     """The backend must be started. Sizes that follow the free memory are left out."""
-    limits, backend = layout.limits, layout.backend
+    config, backend = layout.config, layout.backend
     facts = {
         "layout": LAYOUT,
         "artifact": identity(artifact),
         "processor": backend.description,
         "tier": os.environ.get(tiers.VARIABLE) or None,
-        "stages": max(len(options.devices), 1),
-        "stage_layers": options.stage_layers,
+        "stages": max(len(options.placement.devices), 1),
+        "stage_layers": options.placement.stage_layers,
         "pieces": [piece.nbytes for piece in backend.host_page(host_page)],
         "image_pages": layout.snapshot_pages,
-        "kv_dtype": limits.kv_dtype,
-        "yarn": limits.yarn,
-        "state_fp16": limits.state_fp16,
-        "prefill_a8": limits.prefill_a8,
-        "mlp_a8_decode": limits.mlp_a8_decode,
-        "prefill_a4": limits.prefill_a4,
-        "embedding_bits": options.embedding_bits,
-        "lm_head_bits": options.lm_head_bits,
-        "mtp_experts_q4": options.mtp_experts_q4,
+        "kv_dtype": config.numerics.kv_dtype,
+        "yarn": config.yarn,
+        "state_fp16": config.numerics.gdn_state_fp16,
+        "prefill_a8": config.numerics.prefill_a8,
+        "mlp_a8_decode": config.numerics.mlp_a8_decode,
+        "prefill_a4": config.numerics.prefill_a4,
+        "embedding_bits": options.numerics.embedding_bits,
+        "lm_head_bits": options.numerics.lm_head_bits,
+        "mtp_experts_q4": options.numerics.mtp_experts_q4,
         "drafter": drafter,
-        "drafts": limits.drafts,  # The convolution's history has room for them.
+        "drafts": config.drafts,  # The convolution's history has room for them.
     }
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).digest()[:ID_BYTES].hex()

@@ -11,7 +11,6 @@ from ninfer_cli.base.units import GIB
 from ninfer_cli.engine.cache.disk.folder import Folder
 from ninfer_cli.engine.cache.disk.formats import DiskAddress
 from ninfer_cli.engine.cache.disk.index import Found, longest, shortened
-from ninfer_cli.engine.cache.disk.options import DiskOptions
 from ninfer_cli.engine.cache.disk.page_index import PageIndex
 from ninfer_cli.engine.cache.disk.readers import DiskReaders, PendingRead
 from ninfer_cli.engine.cache.disk.staging import Staging
@@ -20,6 +19,7 @@ from ninfer_cli.engine.cache.disk.task_queue import TaskQueue
 from ninfer_cli.engine.cache.disk.writer import DiskWriter
 from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.engine.cache.prefix import Entry, PrefixCache
+from ninfer_cli.engine.options import DiskOptions
 from ninfer_cli.engine.schedule.sequence import Sequence
 from ninfer_cli.ops.batch import PAGE_TOKENS
 from ninfer_cli.ops.protocol import Copier

@@ -8,7 +8,8 @@ import numpy as np
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import NULL, Kernel, Pointer
-from ninfer_cli.ops.batch import MAX_VERIFIED_TOKENS, PAGE_TOKENS, check_kv_dtype
+from ninfer_cli.ops.batch import MAX_VERIFIED_TOKENS, PAGE_TOKENS
+from ninfer_cli.ops.config import check_kv_dtype
 from ninfer_cli.ops.cuda.attention.configs import (
     MAX_DECODE_TOKENS,
     MMA_ROWS,
@@ -50,7 +51,7 @@ class FlashAttention:
         wanted_blocks = workspace.card.sm_count * schedule.blocks_per_sm
         extra_parts = self._extra_parts(shape, wanted_blocks // geometry.kv_heads, row_blocks)
         # A wave's worth, and what one span or an uneven pass may have beyond it.
-        beyond = max(MAX_SPLITS * MAX_DECODE_TOKENS, workspace.limits.slots) * geometry.heads
+        beyond = max(MAX_SPLITS * MAX_DECODE_TOKENS, workspace.config.slots) * geometry.heads
         partial_rows = wanted_blocks * schedule.warps_m * MMA_ROWS + beyond
         partials = workspace.scratch(
             "partials", partial_rows * (geometry.head_size * FP32_BYTES + PARTIAL_HEADER_BYTES)
@@ -93,7 +94,7 @@ class FlashAttention:
         return (min(max(wave // shape.spans, 1), MAX_SPLITS) - 1) * shape.spans
 
     def _is_narrow(self, shape: PassShape) -> bool:
-        return shape.spans * shape.longest <= max(self._workspace.limits.slots, MAX_VERIFIED_TOKENS)
+        return shape.spans * shape.longest <= max(self._workspace.config.slots, MAX_VERIFIED_TOKENS)
 
 
 class AttentionLayer:

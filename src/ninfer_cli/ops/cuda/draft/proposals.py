@@ -18,7 +18,7 @@ from ninfer_cli.ops.drafting import SELECTOR_CANDIDATES, Selector
 
 class DraftHead:
     def __init__(self, workspace: Workspace, matrix: Matrix, token_ids: NDArray[np.int32] | None) -> None:
-        public = workspace.limits.tokenizer_size
+        public = workspace.config.tokenizer_size
         rows = public if token_ids is None else len(token_ids)
         self.matrix = matrix
         self.slices = ceil_div(rows, SLICE)

@@ -287,7 +287,7 @@ class GemmLauncher:
     @property
     def _room(self) -> int:
         """For the rows that the library is given at a time."""
-        return min(self._workspace.limits.pass_tokens * DEQUANTISED_BYTES_PER_TOKEN, MAX_DEQUANTISED_BYTES)
+        return min(self._workspace.config.pass_tokens * DEQUANTISED_BYTES_PER_TOKEN, MAX_DEQUANTISED_BYTES)
 
     def _narrow(self, rows: Rows, matrix: Matrix, target: Target) -> None:
         rows = self.transforms.apply(matrix.transform, rows)

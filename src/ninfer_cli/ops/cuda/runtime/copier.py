@@ -74,7 +74,7 @@ class Copier:
 
     def _of_slot(self, slot: int) -> _Pieces:
         buffers = self._workspace.state_buffers
-        sizes = np.array([buffer.size // self._workspace.limits.slots for buffer in buffers], np.int64)
+        sizes = np.array([buffer.size // self._workspace.config.slots for buffer in buffers], np.int64)
         return _Pieces(np.array([buffer.pointer for buffer in buffers], np.int64) + slot * sizes, sizes)
 
     def _copy(self, source: _Pieces, target: _Pieces) -> None:

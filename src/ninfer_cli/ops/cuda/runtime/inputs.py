@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from ninfer_cli.artifact.quant.formats import round_up
 from ninfer_cli.gpu.device import Bytes, Pointer
-from ninfer_cli.ops.batch import LAST_SAMPLED, MAX_BIASES, PAGE_TOKENS, Batch, Limits, Sampling, Span
+from ninfer_cli.ops.batch import LAST_SAMPLED, MAX_BIASES, PAGE_TOKENS, Batch, Sampling, Span
+from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.runtime.workspace import ceil_div
 
 SPAN = struct.Struct("<4i")
@@ -91,15 +92,15 @@ class Inputs:
         return cls(shape, *(base + offset for offset in shape.offsets()))
 
 
-def max_draws(limits: Limits) -> int:
-    return max(limits.slots, limits.verified_tokens)
+def max_draws(config: BackendConfig) -> int:
+    return max(config.slots, config.verified_tokens)
 
 
-def max_bytes(limits: Limits) -> int:
-    tokens, draws = limits.pass_tokens, max_draws(limits)
-    tables = limits.slots * (limits.span_pages * INT.size + MAX_BIASES * BIAS.itemsize)
-    masks = draws * ceil_div(limits.tokenizer_size, MASK_WORD_BITS) * INT.size
-    return round_up(PassShape(limits.slots, tokens, tokens, draws, tokens).offsets()[-1] + tables + masks, SPAN.size)
+def max_bytes(config: BackendConfig) -> int:
+    tokens, draws = config.pass_tokens, max_draws(config)
+    tables = config.slots * (config.span_pages * INT.size + MAX_BIASES * BIAS.itemsize)
+    masks = draws * ceil_div(config.tokenizer_size, MASK_WORD_BITS) * INT.size
+    return round_up(PassShape(config.slots, tokens, tokens, draws, tokens).offsets()[-1] + tables + masks, SPAN.size)
 
 
 class Packer:

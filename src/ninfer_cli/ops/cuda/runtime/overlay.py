@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ninfer_cli.gpu.device import Bytes, Pointer, host_buffer
-from ninfer_cli.ops.batch import Limits
+from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.runtime.workspace import Buffer, Workspace
 
 
@@ -13,8 +13,8 @@ class Overlay(Workspace):
     starts with arbitrary bytes, and only as much of it as was asked for is put back.
     """
 
-    def __init__(self, lender: Workspace, limits: Limits) -> None:
-        super().__init__(lender.device, limits)
+    def __init__(self, lender: Workspace, config: BackendConfig) -> None:
+        super().__init__(lender.device, config)
         self._lender = lender
         self._borrows = False
         self._taken = 0

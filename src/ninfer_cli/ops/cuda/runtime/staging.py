@@ -35,21 +35,22 @@ class Mailbox:
     """Carries passes' inputs and results, and the lists that copies and commits work through."""
 
     def __init__(self, workspace: Workspace) -> None:
-        device, limits = workspace.device, workspace.limits
+        device, config = workspace.device, workspace.config
+        self._list: Pointer
         self.pointer, self._list = self.places(workspace)
-        self.samplings = [Sampling()] * limits.slots
+        self.samplings = [Sampling()] * config.slots
         self._device = device
-        self._tokenizer_size = limits.tokenizer_size
-        results = max_bytes(limits)
-        logprobs = results + limits.pass_tokens * ROW_SCORE.itemsize
-        hosts = host_buffer(device, TURNS * (logprobs + max_draws(limits) * LOGPROBS.itemsize)).reshape(TURNS, -1)
+        self._tokenizer_size = config.tokenizer_size
+        results = max_bytes(config)
+        logprobs = results + config.pass_tokens * ROW_SCORE.itemsize
+        hosts = host_buffer(device, TURNS * (logprobs + max_draws(config) * LOGPROBS.itemsize)).reshape(TURNS, -1)
         self._turns = [_Turn(host[:results], host[results:logprobs], host[logprobs:]) for host in hosts]
         lists = host_buffer(device, LIST_TURNS * LIST_BYTES).reshape(LIST_TURNS, -1)
         self._lists: list[tuple[Bytes, Callable[[], None]]] = [(host, lambda: None) for host in lists]
 
     @staticmethod
     def places(workspace: Workspace) -> tuple[Pointer, Pointer]:
-        return workspace.scratch("inputs", max_bytes(workspace.limits)), workspace.scratch("list", LIST_BYTES)
+        return workspace.scratch("inputs", max_bytes(workspace.config)), workspace.scratch("list", LIST_BYTES)
 
     def send(self, batch: Batch, shape: PassShape, target_ids: Sequence[int] = (), judges: bool = False) -> None:
         self._turns.append(self._turns.pop(0))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ninfer_cli.artifact.quant.formats import round_up
 from ninfer_cli.gpu.device import NULL, Argument, Bytes, Device, Gemm, Grid, Kernel, Pointer, host_buffer
-from ninfer_cli.ops.batch import Limits
+from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.stale_bytes import Region
 
 ALIGNMENT = 256
@@ -51,10 +51,10 @@ class Workspace:
     buffer must be and which kernels are needed. So sizes are stated once, where a buffer is used.
     """
 
-    def __init__(self, device: Device, limits: Limits) -> None:
+    def __init__(self, device: Device, config: BackendConfig) -> None:
         self.device = device
         self.card = device.card
-        self.limits = limits
+        self.config = config
         self.kernels: dict[Kernel, None] = {}
         """Those that rehearsals have met, in order."""
         self.in_dry_run = False
@@ -81,7 +81,7 @@ class Workspace:
 
     def state(self, region: Region) -> Buffer:
         self.state_regions.append(region)
-        self.state_buffers.append(Buffer(region.size * self.limits.slots))
+        self.state_buffers.append(Buffer(region.size * self.config.slots))
         return self.state_buffers[-1]
 
     def pages(self, region: Region) -> Buffer:

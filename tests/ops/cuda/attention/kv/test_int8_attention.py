@@ -7,7 +7,7 @@ import pytest
 
 from ninfer_cli.gpu.compile.nvrtc import compile_kernel
 from ninfer_cli.gpu.tiers import TIERS
-from ninfer_cli.ops.batch import KV_DTYPES
+from ninfer_cli.ops.config import KV_DTYPES
 from ninfer_cli.ops.cuda.attention import configs as attention_routes
 from ninfer_cli.ops.cuda.attention import launch as launcher
 from tests.emulator import EmulatedDevice

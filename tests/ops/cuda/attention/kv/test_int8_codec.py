@@ -5,7 +5,8 @@ import pytest
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.cache.pools import pages_for
-from ninfer_cli.ops.batch import KV_DTYPES, PAGE_TOKENS
+from ninfer_cli.ops.batch import PAGE_TOKENS
+from ninfer_cli.ops.config import KV_DTYPES
 from ninfer_cli.ops.cuda.attention.codecs import CODECS
 from ninfer_cli.ops.reference.attention import AttentionLayer
 from ninfer_cli.ops.reference.kv_formats import KV_FORMATS

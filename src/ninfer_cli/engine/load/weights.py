@@ -1,0 +1,19 @@
+"""Chooses which of an artifact's weights are loaded, and at how many bits."""
+
+from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.quant.requantised import requantised
+from ninfer_cli.engine.options import RuntimeOptions
+from ninfer_cli.engine.spec.config import SpecConfig
+from ninfer_cli.model.drafters import has_proposal_head, held_drafters
+
+
+def as_loaded(artifact: Artifact, options: RuntimeOptions) -> Artifact:
+    """With the matrices that are asked for at fewer bits."""
+    numerics = options.numerics
+    return requantised(artifact, numerics.embedding_bits, numerics.lm_head_bits, 4 if numerics.mtp_experts_q4 else None)
+
+
+def resolve_spec(artifact: Artifact, options: RuntimeOptions) -> SpecConfig:
+    if options.speculation is None:
+        return SpecConfig()
+    return options.speculation.resolve(held_drafters(artifact), has_proposal_head(artifact))
