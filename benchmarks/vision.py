@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.harness import MODEL, Document
 from ninfer_cli.artifact.synthetic import synthetic_artifact
-from ninfer_cli.base.image import CHANNELS, Picture
+from ninfer_cli.base.image import CHANNELS, ImageInput
 from ninfer_cli.engine.options import Vision
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.model import read_config
@@ -28,7 +28,7 @@ def measure_vision() -> Document:
     side = SIDE_PIXELS // config.patch_size // config.merge
     shape = (side, side, config.merge**2, CHANNELS, config.frames * config.patch_size**2)
     patches = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
-    picture = Picture(side, side, patches, (0.5,) * CHANNELS, (0.5,) * CHANNELS, bytes(32))
+    image = ImageInput(side, side, patches, (0.5,) * CHANNELS, (0.5,) * CHANNELS, bytes(32))
     for residency in ("resident", "overlay"):
         options = RuntimeOptions.of(backend=BACKEND, device_profile="off", vision=Vision.asked(True, residency, None))
         with closing(Runtime(artifact, options, read_config(artifact).vocab_size)) as runtime:
@@ -37,7 +37,7 @@ def measure_vision() -> Document:
             seconds = []
             for _ in range(REPEAT):
                 began = perf_counter()
-                runtime.tower.encode(picture)
+                runtime.tower.encode(image)
                 seconds.append(perf_counter() - began)
         towers.append({"residency": residency, "seconds": median(seconds), "held_bytes": runtime.tower.held_bytes})
     return {"processor": runtime.description, "side_pixels": SIDE_PIXELS, "towers": towers}

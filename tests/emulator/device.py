@@ -114,7 +114,7 @@ class EmulatedDevice:
                 self._programs[kernel] = program
                 progress("Compiling kernels", done, len(missing), "kernel")
 
-    def launch(self, kernel: Kernel, grid: Grid, arguments: Sequence[Argument], overlap: bool = True) -> None:
+    def launch(self, kernel: Kernel, grid: Grid, arguments: Sequence[Argument], pdl: bool = True) -> None:
         if not all(1 <= size <= limit for size, limit in zip(grid, MAX_GRID, strict=True)):
             raise EmulatorError(f"{kernel.name} cannot be launched on a grid of {grid}")
         self.load([kernel], silent)

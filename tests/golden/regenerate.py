@@ -19,7 +19,7 @@ CLEAR_MARGIN = 0.04
 def regenerate_vision():
     oracle, arrays = VisionOracle(seeded_artifact("qwen35", vision=True)), {}
     for name, scene in SCENES.items():
-        arrays[f"{name}_features"] = oracle.features(scene.pictures, scene.video)
+        arrays[f"{name}_features"] = oracle.features(scene.images, scene.video)
         arrays[f"{name}_logits"] = oracle.watch(*scene)
     np.savez(FOLDER / f"{VISION}.npz", **arrays)
 

@@ -1,11 +1,11 @@
-"""Prompts with pictures for the seeded Qwen3.5. `golden(VISION)` has each one's `_features` and `_logits`."""
+"""Prompts with images for the seeded Qwen3.5. `golden(VISION)` has each one's `_features` and `_logits`."""
 
 import hashlib
 from typing import NamedTuple
 
 import numpy as np
 
-from ninfer_cli.base.image import CHANNELS, Picture, Placed
+from ninfer_cli.base.image import CHANNELS, ImageInput, PlacedImage
 from tests.golden.models import TOKEN_IDS, VISION_CONFIG
 
 VISION = "vision"
@@ -15,22 +15,22 @@ LAST_TEXT = 8
 
 class Scene(NamedTuple):
     token_ids: list[int]
-    pictures: list[Placed]
+    images: list[PlacedImage]
     video: bool
 
 
 def noise(rows, columns, seed=0, patch_size=VISION_CONFIG["patch_size"]):
     patches = np.random.RandomState(seed).randint(0, 256, (rows, columns, 4, CHANNELS, 2 * patch_size**2), np.uint8)
-    return Picture(rows, columns, patches, (0.5, 0.4, 0.6), (0.5, 0.3, 0.4), hashlib.sha256(patches).digest())
+    return ImageInput(rows, columns, patches, (0.5, 0.4, 0.6), (0.5, 0.3, 0.4), hashlib.sha256(patches).digest())
 
 
 def scene(*grids, video=False, seed=0):
-    token_ids, pictures, text = [], [], iter(TOKEN_IDS)
+    token_ids, images, text = [], [], iter(TOKEN_IDS)
     for index, (rows, columns) in enumerate(grids):
         token_ids += [next(text) for _ in range(3)]
-        pictures.append(Placed(len(token_ids), noise(rows, columns, seed + index)))
+        images.append(PlacedImage(len(token_ids), noise(rows, columns, seed + index)))
         token_ids += [PLACEHOLDER] * (rows * columns)
-    return Scene(token_ids + [next(text) for _ in range(LAST_TEXT)], pictures, video)
+    return Scene(token_ids + [next(text) for _ in range(LAST_TEXT)], images, video)
 
 
 SCENES = {

@@ -37,7 +37,7 @@ def card_of(monkeypatch, *machine):
 )
 def test_a_card_gets_the_nearest_tier_and_keeps_its_own_target_and_memory(monkeypatch, capability, tier, target):
     card = card_of(monkeypatch, capability, 163)
-    assert (card.tier, card.has_bf16, card.overlaps) == (tier, tier >= 80, tier >= 90)
+    assert (card.tier, card.has_bf16, card.pdl) == (tier, tier >= 80, tier >= 90)
     assert card.block_shared_bytes == 163 << 10
     assert f"--gpu-architecture={target}" in compiler_options(card.capability, card.tier)
 
@@ -47,7 +47,7 @@ def test_a_forced_tier_brings_its_limits(monkeypatch, tier, shared_kib):
     monkeypatch.setenv("NINFER_TIER", str(tier))
     card = card_of(monkeypatch, 90)
     assert (card.capability, card.tier, card.block_shared_bytes) == (90, tier, shared_kib << 10)
-    assert (card.has_bf16, card.overlaps) == (tier >= 80, tier >= 90)
+    assert (card.has_bf16, card.pdl) == (tier >= 80, tier >= 90)
 
 
 def test_a_forced_tier_gives_no_more_than_the_card_has(monkeypatch):
@@ -66,9 +66,9 @@ def test_a_tier_that_the_card_cannot_run_is_refused(monkeypatch, value):
 @pytest.mark.parametrize("tier", [tier for tier in TIERS if tier <= 90])
 def test_the_compiler_is_given_the_forced_tier(tmp_path, tier):
     (tmp_path / "probe.cu").write_text(
-        'static_assert(OPERANDS_ARE_BF16 == BF16 && TIER_OVERLAPS == OVERLAPS); extern "C" __global__ void probe() {}'
+        'static_assert(OPERANDS_ARE_BF16 == BF16 && TIER_PDL == PDL); extern "C" __global__ void probe() {}'
     )
-    kernel = Kernel.of("probe", 32, BF16=tier >= 80, OVERLAPS=tier >= 90)
+    kernel = Kernel.of("probe", 32, BF16=tier >= 80, PDL=tier >= 90)
     assert b"sm_90" in compile_kernel(kernel, 90, (tmp_path, *INCLUDE_PATH), tier=tier).cubin
 
 

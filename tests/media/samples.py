@@ -15,16 +15,16 @@ from PIL import Image
 
 from ninfer_cli.engine.options import RuntimeOptions, Vision
 from ninfer_cli.engine.request.frontend import Frontend
-from ninfer_cli.media.recipe import FILES, Geometry, read_recipe
+from ninfer_cli.media.preprocessor import FILES, PatchGeometry, read_preprocessor
 from tests.support.tiny_model import tiny_model
 
-GEOMETRY = Geometry(patch_size=16, frames=2, merge=2)
+GEOMETRY = PatchGeometry(patch_size=16, frames=2, merge=2)
 IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
 VIDEO = "<|vision_start|><|video_pad|><|vision_end|>"
 
 
 def recipe(kind, max_tokens=16_384, **file):
-    return read_recipe({FILES[kind]: json.dumps(file).encode()}.get, kind, GEOMETRY, max_tokens)
+    return read_preprocessor({FILES[kind]: json.dumps(file).encode()}.get, kind, GEOMETRY, max_tokens)
 
 
 def frontend(max_merged=16_384, template=None):
@@ -67,7 +67,7 @@ def filmed(frames, container="matroska", codec="ffv1", pixels="bgr0", *, rate=10
 
 @cache
 def movie():
-    """Three seconds, which become three pictures of 6 tokens."""
+    """Three seconds, which become three images of 6 tokens."""
     return filmed([pattern(64, 96, at) for at in range(30)])
 
 
@@ -87,12 +87,12 @@ def user(*parts):
     return {"role": "user", "content": [text(one) if isinstance(one, str) else one for one in parts]}
 
 
-def frames_of(picture):
+def frames_of(image_input):
     """[frames, height, width, channels], put together a patch at a time."""
-    frames = np.zeros((2, picture.rows * 32, picture.columns * 32, 3), np.uint8)
-    for row, column, patch in np.ndindex(picture.patches.shape[:3]):
+    frames = np.zeros((2, image_input.rows * 32, image_input.columns * 32, 3), np.uint8)
+    for row, column, patch in np.ndindex(image_input.patches.shape[:3]):
         top, left = row * 32 + patch // 2 * 16, column * 32 + patch % 2 * 16
-        tile = picture.patches[row, column, patch].reshape(3, 2, 16, 16)
+        tile = image_input.patches[row, column, patch].reshape(3, 2, 16, 16)
         frames[:, top : top + 16, left : left + 16] = np.moveaxis(tile, 0, -1)
     return frames
 

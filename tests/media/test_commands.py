@@ -58,7 +58,7 @@ def test_the_engine_reads_no_path_or_url_in_a_string_unless_the_caller_allows_it
     fetched, cat = [], folder / "a cat.png"
     monkeypatch.setattr(sources, "fetch", lambda url, access: fetched.append(url) or cat.read_bytes())
     expected = answer(engine, part(cat.read_bytes()))
-    for source in (str(cat), cat.as_uri(), "https://pictures.test/cat.png"):
+    for source in (str(cat), cat.as_uri(), "https://images.test/cat.png"):
         named = {"type": "image_url", "image_url": {"url": source}}
         with pytest.raises(NinferError, match=r"pathlib\.Path.*trust_media_sources=True"):
             answer(engine, named)

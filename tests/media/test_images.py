@@ -73,9 +73,9 @@ def test_a_photograph_is_turned_upright(format):
         exif[0x0112] = orientation
         options = {"JPEG": {"quality": 100, "subsampling": 0}, "WEBP": {"lossless": True}}.get(format, {})
         planned = plan_image(saved(pixels, format, exif=exif, **options), recipe("image", min_pixels=1))
-        [picture] = planned.decode()
-        assert (picture.rows, picture.columns, planned.outline.tokens) == (2, 3, 6)
-        assert np.abs(frames_of(picture).astype(int) - upright).max() <= 4
+        [image_input] = planned.decode()
+        assert (image_input.rows, image_input.columns, planned.outline.tokens) == (2, 3, 6)
+        assert np.abs(frames_of(image_input).astype(int) - upright).max() <= 4
 
 
 @pytest.mark.parametrize("format", ["EPS", "PPM", "ICO", "TIFF"])

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.request.settings import Settings
 from ninfer_cli.media.clips import plan_image
-from ninfer_cli.media.recipe import read_recipe
+from ninfer_cli.media.preprocessor import read_preprocessor
 from ninfer_cli.media.sizing import image_grid, sample_frames, video_grid
 from ninfer_cli.media.video import Footage
 from ninfer_cli.text.prompt.messages import parse_conversation
@@ -32,15 +32,15 @@ IMAGE_SIZE = {"shortest_edge": 65_536, "longest_edge": 16_777_216}
 VIDEO_SIZE = {"shortest_edge": 4096, "longest_edge": 25_165_824}
 
 
-def picture_of(size, /, **file):
-    [picture] = plan_image(png(0, *size), recipe("image", **file)).decode()
-    return picture
+def image_of(size, /, **file):
+    [image_input] = plan_image(png(0, *size), recipe("image", **file)).decode()
+    return image_input
 
 
 def test_sizes_and_patches_are_those_that_transformers_gave():
     assert {size: image_grid(*size, recipe("image")) for size in IMAGE_GRIDS} == IMAGE_GRIDS
     assert {size: video_grid(*size, recipe("video")) for size in VIDEO_GRIDS} == VIDEO_GRIDS
-    assert {size: zlib.crc32(picture_of(size).patches) for size in IMAGE_CHECKSUMS} == IMAGE_CHECKSUMS
+    assert {size: zlib.crc32(image_of(size).patches) for size in IMAGE_CHECKSUMS} == IMAGE_CHECKSUMS
 
 
 @quick
@@ -60,9 +60,7 @@ def test_the_digest_follows_pixels_shape_and_scaling():
     black = [np.zeros(shape, np.uint8) for shape in ((256, 512, 3), (512, 256, 3), (512, 256, 3))]
     black[2][-1, -1, -1] = 1
     digests = [next(plan_image(saved(one), recipe("image")).decode()).digest for one in black]
-    digests += [
-        picture_of((256, 256), **file).digest for file in ({}, {"image_std": [1, 1, 1]}, {"do_normalize": False})
-    ]
+    digests += [image_of((256, 256), **file).digest for file in ({}, {"image_std": [1, 1, 1]}, {"do_normalize": False})]
     assert len(set(digests)) == 6
     assert next(plan_image(saved(black[0], "BMP"), recipe("image")).decode()).digest == digests[0]
 
@@ -81,7 +79,7 @@ def test_the_digest_follows_pixels_shape_and_scaling():
 )
 def test_an_unusable_preprocessor_file_is_named(data, complaint):
     with pytest.raises(NinferError, match=rf"preprocessor_config\.json.*{complaint}"):
-        read_recipe(lambda name: data, "image", GEOMETRY, 64)
+        read_preprocessor(lambda name: data, "image", GEOMETRY, 64)
 
 
 _KEYS = "size min_pixels max_pixels image_mean fps min_frames max_frames cap_pixels_per_frame max_video_tokens"
@@ -116,8 +114,10 @@ def oracle():
     return SimpleNamespace(torch=torch, images=images, videos=videos, prompts=prompts.Qwen3VLProcessor, indices=indices)
 
 
-def scaled(pictures):
-    rows = [(one.patches / 255 - np.array(one.mean)[:, None]) / np.array(one.deviation)[:, None] for one in pictures]
+def scaled(image_inputs):
+    rows = [
+        (one.patches / 255 - np.array(one.mean)[:, None]) / np.array(one.deviation)[:, None] for one in image_inputs
+    ]
     return np.concatenate([one.reshape(-1, 3 * 2 * 16 * 16) for one in rows])
 
 
@@ -142,9 +142,9 @@ def test_sizes_and_frames_match_transformers(oracle):
 def test_an_image_matches_transformers(oracle, size):
     file = {"size": IMAGE_SIZE | {"longest_edge": 200_000}, "image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.4]}
     processor = oracle.images.Qwen2VLImageProcessorPil(patch_size=16, **file)
-    theirs, picture = processor(images=[pattern(*size)], return_tensors="np"), picture_of(size, **file)
-    assert theirs["image_grid_thw"].tolist() == [[1, 2 * picture.rows, 2 * picture.columns]]
-    assert np.abs(scaled([picture]) - theirs["pixel_values"]).max() <= 1e-5
+    theirs, image_input = processor(images=[pattern(*size)], return_tensors="np"), image_of(size, **file)
+    assert theirs["image_grid_thw"].tolist() == [[1, 2 * image_input.rows, 2 * image_input.columns]]
+    assert np.abs(scaled([image_input]) - theirs["pixel_values"]).max() <= 1e-5
     raw = processor(images=[pattern(*size)], return_tensors="np", do_rescale=False, do_normalize=False)["pixel_values"]
     assert IMAGE_CHECKSUMS.get(size) in (None, zlib.crc32(raw.astype(np.uint8)))
 
@@ -159,7 +159,7 @@ def test_a_video_and_its_prompt_match_transformers(oracle):
     chosen = oracle.torch.from_numpy(np.stack(frames)[indices]).permute(0, 3, 1, 2)
     resized = oracle.torch.nn.functional.interpolate(chosen, size, mode="bicubic", antialias=True).contiguous()
     patches, *grid = oracle.videos.Qwen3VLVideoProcessor.patchify(None, resized[None], 16, 2, 2)
-    ours = scaled(placed.picture for placed in prompt.pictures)
+    ours = scaled(placed.image_input for placed in prompt.image_inputs)
     assert np.abs((ours + 1) * 127.5 - patches[0].numpy()).max() <= 2.001
 
     processor = object.__new__(oracle.prompts)

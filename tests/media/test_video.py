@@ -25,11 +25,13 @@ def greys(count):
 
 
 def watch(data, max_tokens=16_384):
-    """The times of the pictures, and all their frames."""
+    """The times of the images, and all their frames."""
     planned = plan_video(data, recipe("video", max_tokens), limits.Budget())
-    pictures = list(planned.decode())
-    assert [picture.tokens for picture in pictures] == [planned.outline.picture_tokens] * len(planned.outline.times)
-    return planned.outline.times, np.concatenate([frames_of(picture) for picture in pictures])
+    image_inputs = list(planned.decode())
+    assert [image_input.tokens for image_input in image_inputs] == [planned.outline.tokens_per_image] * len(
+        planned.outline.times
+    )
+    return planned.outline.times, np.concatenate([frames_of(image_input) for image_input in image_inputs])
 
 
 def numbers(frames):

@@ -35,30 +35,30 @@ class VisionOracle(Oracle):
             ]
             tensor.copy_(torch.from_numpy(np.concatenate(values)).view_as(tensor))
 
-    def watch(self, token_ids, pictures, video=False):
-        """The logits. With `video` the pictures are one video's pairs of frames."""
+    def watch(self, token_ids, images, video=False):
+        """The logits. With `video` the images are one video's pairs of frames."""
         ids, kinds = self._begin(token_ids), torch.zeros(1, len(token_ids), dtype=torch.int64, device=self._device)
-        for each in pictures:
+        for each in images:
             kinds[0, each.start : each.end] = VIDEO if video else IMAGE
-        placeholder = token_ids[pictures[0].start]
+        placeholder = token_ids[images[0].start]
         self.model.config.image_token_id, self.model.config.video_token_id = (-1, placeholder)[:: 1 if video else -1]
         names = ("pixel_values_videos", "video_grid_thw") if video else ("pixel_values", "image_grid_thw")
-        media = dict(zip(names, self._inputs(pictures, video), strict=True))
+        media = dict(zip(names, self._inputs(images, video), strict=True))
         with torch.inference_mode():
             return self.model(ids, mm_token_type_ids=kinds, use_cache=False, **media).logits[0].cpu().numpy()
 
-    def features(self, pictures, video=False):
+    def features(self, images, video=False):
         with torch.inference_mode():
-            return self.model.model.visual(*self._inputs(pictures, video)).pooler_output.cpu().numpy()
+            return self.model.model.visual(*self._inputs(images, video)).pooler_output.cpu().numpy()
 
-    def _inputs(self, pictures, video):
-        grids = [[1, 2 * each.picture.rows, 2 * each.picture.columns] for each in pictures]
+    def _inputs(self, images, video):
+        grids = [[1, 2 * each.image.rows, 2 * each.image.columns] for each in images]
         grids = torch.tensor([[len(grids), *grids[0][1:]]] if video else grids, device=self._device)
-        return torch.cat([self._pixels(each.picture) for each in pictures]), grids
+        return torch.cat([self._pixels(each.image) for each in images]), grids
 
-    def _pixels(self, picture):
-        mean, deviation = (torch.tensor(each)[:, None] for each in (picture.mean, picture.deviation))
-        normalised = (torch.from_numpy(picture.patches.copy()) / 255 - mean) / deviation
+    def _pixels(self, image):
+        mean, deviation = (torch.tensor(each)[:, None] for each in (image.mean, image.deviation))
+        normalised = (torch.from_numpy(image.patches.copy()) / 255 - mean) / deviation
         return normalised.flatten(0, 2).flatten(1).to(self._device)
 
 

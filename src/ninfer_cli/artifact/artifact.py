@@ -8,9 +8,9 @@ from typing import Any, Self
 
 from ninfer_cli.artifact.gguf.files import is_gguf
 from ninfer_cli.artifact.gguf.store import GgufStore
-from ninfer_cli.artifact.ninfer.directory import RAW_BYTES, Binding, Component, Directory, Span
+from ninfer_cli.artifact.ninfer.directory import RAW_BYTES, Binding, Component, Directory, ValueRange
 from ninfer_cli.artifact.ninfer.framing import FileStore
-from ninfer_cli.artifact.parameter import Parameter, Part, Store, Tensor
+from ninfer_cli.artifact.parameter import Parameter, Store, Tensor, TensorPart
 from ninfer_cli.artifact.quant.formats import find_format
 from ninfer_cli.artifact.quant.transforms import TRANSFORMS, Rotation, Transform, TransformError
 from ninfer_cli.base.errors import NinferError
@@ -113,14 +113,14 @@ class Artifact:
         except TransformError as error:
             raise NinferError(f"{self.path} is corrupt: {what} {error}; download or convert it again") from None
 
-    def _parts(self, name: str, binding: Binding, shape: tuple[int, ...]) -> tuple[Part, ...]:
+    def _parts(self, name: str, binding: Binding, shape: tuple[int, ...]) -> tuple[TensorPart, ...]:
         if isinstance(binding, str):
             if (stored := self.directory.tensors[binding].shape) != shape:
                 raise self._mismatch(name, f"the shape {list(stored)}", shape)
-            binding = (Span(binding, 0, prod(shape)),)
+            binding = (ValueRange(binding, 0, prod(shape)),)
         elif (count := sum(span.end - span.begin for span in binding)) != prod(shape):
             raise self._mismatch(name, f"{count:,} values", shape)
-        return tuple(Part(self._tensor(span.id, name), span.begin, span.end) for span in _merged(binding))
+        return tuple(TensorPart(self._tensor(span.id, name), span.begin, span.end) for span in _merged(binding))
 
     def _component(self, id: str) -> Component:
         if id not in self.directory.components:
@@ -150,7 +150,7 @@ class Artifact:
         return Tensor(id, record.shape, format, self.store, record.divisors)
 
 
-def _merged(spans: Sequence[Span]) -> list[Span]:
+def _merged(spans: Sequence[ValueRange]) -> list[ValueRange]:
     """Join runs that follow each other, so that the same values have one description."""
     merged = [spans[0]]
     for span in spans[1:]:

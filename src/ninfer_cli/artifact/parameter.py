@@ -121,7 +121,7 @@ class RowRun:
 
 
 @dataclass(frozen=True)
-class Part:
+class TensorPart:
     """Values `begin` to `end` of a flattened tensor."""
 
     tensor: Tensor
@@ -135,7 +135,7 @@ class Parameter:
 
     name: str = field(compare=False)
     shape: tuple[int, ...]
-    parts: tuple[Part, ...]
+    parts: tuple[TensorPart, ...]
     transform: Transform | None = None
     """What the input needs before the stored values multiply it."""
     allows_a8: bool = field(default=False, compare=False)
@@ -188,7 +188,7 @@ class Parameter:
                 part.tensor.decode_into(part.begin + start - position, values[start - begin : stop - begin])
         return values
 
-    def _placed_parts(self) -> Iterator[tuple[int, Part]]:
+    def _placed_parts(self) -> Iterator[tuple[int, TensorPart]]:
         position = 0
         for part in self.parts:
             yield position, part

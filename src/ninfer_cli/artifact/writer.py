@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ninfer_cli.artifact.artifact import Artifact
-from ninfer_cli.artifact.ninfer.directory import Directory, Placement
+from ninfer_cli.artifact.ninfer.directory import Directory, PayloadLayout
 from ninfer_cli.artifact.ninfer.framing import ENTRY_MAGIC, HEADER, PAGE, PART_MAGIC, split_range
 from ninfer_cli.artifact.ninfer.leftovers import PART_INFIX, removing_leftovers
 from ninfer_cli.artifact.ninfer.writing import directory_json
@@ -23,7 +23,7 @@ from ninfer_cli.base.progress import Progress, silent
 COPY_BLOCK = 8 << 20
 
 
-def require_room(folder: Path, size: int, purpose: str) -> None:
+def require_disk_space(folder: Path, size: int, purpose: str) -> None:
     """Refuse at once what would fill the disk later. The folder need not exist yet."""
     folder = folder.absolute()
     existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
@@ -33,10 +33,10 @@ def require_room(folder: Path, size: int, purpose: str) -> None:
         )
 
 
-class Writer:
+class ArtifactWriter:
     """Puts objects' bytes into an artifact's files, in any order."""
 
-    def __init__(self, placement: Placement, files: list[tuple[BinaryIO, int]]) -> None:
+    def __init__(self, placement: PayloadLayout, files: list[tuple[BinaryIO, int]]) -> None:
         self._extents = placement.extents
         self._files = files
         self._starts = [0, *accumulate(size for _, size in placement.files)]
@@ -57,7 +57,7 @@ class Writer:
 @contextmanager
 def writing(
     path: Path, directory: Directory, resources: Mapping[str, bytes], file_limit: int | None = None
-) -> Iterator[Writer]:
+) -> Iterator[ArtifactWriter]:
     """Make an artifact with these resources (by id), whose tensors the block writes. It appears whole or not at all.
 
     With `file_limit`, what does not fit in that many bytes goes to continuation files. They never take the
@@ -75,7 +75,7 @@ def writing(
         HEADER.pack(PART_MAGIC, index, artifact_id).ljust(PAGE, b"\0") for index in range(1, len(placement.files))
     ]
     with removing_leftovers(path), ExitStack() as stack:
-        require_room(path.parent, sum(map(len, heads)) + sum(size for _, size in placement.files), path.name)
+        require_disk_space(path.parent, sum(map(len, heads)) + sum(size for _, size in placement.files), path.name)
         files = []
         # The stack unwinds backwards, so the entry file gets its name only when all its continuations have theirs.
         for head, (name, size) in zip(heads, placement.files, strict=True):
@@ -83,7 +83,7 @@ def writing(
             file.write(head)
             file.truncate(len(head) + size)
             files.append((file, len(head)))
-        writer = Writer(placement, files)
+        writer = ArtifactWriter(placement, files)
         for id, data in resources.items():
             writer.write(id, 0, memoryview(data))
         yield writer
@@ -126,12 +126,12 @@ def _extents(directory: Directory, resources: Mapping[str, bytes]) -> dict[str, 
 
 def _frame(
     name: str, tag: str, directory: Directory, extents: Mapping[str, tuple[int, int]], file_limit: int | None
-) -> tuple[bytes, Placement]:
+) -> tuple[bytes, PayloadLayout]:
     """The directory's text, padded up to the payload. It lists the files, whose sizes depend on its own length."""
     payload = max(map(sum, extents.values()))
     start = PAGE
     while True:
-        placement = Placement(extents, _files(name, tag, payload, start, file_limit))
+        placement = PayloadLayout(extents, _files(name, tag, payload, start, file_limit))
         text = json.dumps(directory_json(directory, placement), separators=(",", ":"), allow_nan=False).encode()
         if HEADER.size + len(text) <= start:
             return text.ljust(start - HEADER.size), placement

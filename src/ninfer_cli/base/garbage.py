@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def uncollected() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Also a decorator. Collections would take half the time of declaring the 35B-A3B's 31,000 matrices."""
     enabled = gc.isenabled()
     gc.disable()

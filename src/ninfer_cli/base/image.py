@@ -10,7 +10,7 @@ CHANNELS = 3
 
 
 @dataclass(frozen=True, eq=False)
-class Picture:
+class ImageInput:
     """A grid of tokens, row after row. Each token stands for a square of patches, likewise row after row."""
 
     rows: int
@@ -28,12 +28,12 @@ class Picture:
         return self.rows * self.columns
 
 
-class Placed(NamedTuple):
-    """A picture in a prompt, whose tokens from `start` on are placeholders for it."""
+class PlacedImage(NamedTuple):
+    """An image in a prompt, whose tokens from `start` on are placeholders for it."""
 
     start: int
-    picture: Picture
+    image: ImageInput
 
     @property
     def end(self) -> int:
-        return self.start + self.picture.tokens
+        return self.start + self.image.tokens

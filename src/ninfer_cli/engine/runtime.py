@@ -11,7 +11,7 @@ import numpy as np
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.base.errors import GpuError, NinferError
-from ninfer_cli.base.image import Placed
+from ninfer_cli.base.image import PlacedImage
 from ninfer_cli.base.progress import Progress, silent
 from ninfer_cli.engine.cache.disk.folder import prepare
 from ninfer_cli.engine.cache.disk.key import key_of
@@ -24,7 +24,7 @@ from ninfer_cli.engine.load.memory import fit_model
 from ninfer_cli.engine.load.weights import as_loaded, resolve_spec
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.engine.schedule.admission import SequenceManager
-from ninfer_cli.engine.schedule.images import Pictures
+from ninfer_cli.engine.schedule.images import PromptImages
 from ninfer_cli.engine.schedule.overlap import OverlapScheduler
 from ninfer_cli.engine.schedule.scheduler import Scheduler
 from ninfer_cli.engine.schedule.sequence import GrammarMasks, Sequence
@@ -203,7 +203,7 @@ class Runtime:
         limit: int,
         *,
         breakpoints: Iterable[int] = (),
-        pictures: Iterable[Placed] = (),
+        images: Iterable[PlacedImage] = (),
         grammar_masks: GrammarMasks | None = None,
         reuse: bool = True,
         salt: str | None = None,
@@ -230,10 +230,10 @@ class Runtime:
             breakpoints=frozenset(breakpoints),
         )
         sequence.salt = salt_digest(salt)
-        if placed := list(pictures):
+        if placed := list(images):
             if self.tower is None:
                 raise NinferError("the prompt has an image or a video, which needs --vision")
-            sequence.pictures = Pictures(placed, self.tower)
+            sequence.images = PromptImages(placed, self.tower)
         if self.spec.ngram_drafts:
             sequence.ngram = NgramProposer(self.spec.ngram_drafts, self.spec.min_match, sources)
         self._manager.enqueue(sequence)
@@ -258,7 +258,7 @@ class Runtime:
         if self._closed:
             sequence.reuses = False
         self._manager.release(sequence, length)
-        sequence.ngram = sequence.pictures = None
+        sequence.ngram = sequence.images = None
         if length is not None:
             del sequence.tokens[length:]
 

@@ -24,7 +24,7 @@ def absent_card(capability: int, sm_count: int | None = None) -> Card:
     """A card with the limits of its tier, as NINFER_TIER leaves it. By default it is the size of the usual one."""
     tier = TIERS[nearest_tier(capability)]
     sm_count = sm_count or tier.sm_count
-    card = Card(architecture(capability), capability, sm_count, tier.block_shared_bytes, tier.overlaps)
+    card = Card(architecture(capability), capability, sm_count, tier.block_shared_bytes, tier.pdl)
     return card.with_forced_tier()
 
 
@@ -64,7 +64,7 @@ class AbsentDevice:
     def load(self, kernels: Collection[Kernel], progress: Progress) -> NoReturn:
         raise CannotLoadError(kernels)
 
-    def launch(self, kernel: Kernel, grid: Grid, arguments: Sequence[Argument], overlap: bool = True) -> NoReturn:
+    def launch(self, kernel: Kernel, grid: Grid, arguments: Sequence[Argument], pdl: bool = True) -> NoReturn:
         raise CannotLoadError([kernel])
 
     def download(self, target: Bytes, source: Pointer) -> NoReturn:

@@ -95,9 +95,9 @@ class CudaDevice:
         self._warned_of_pinning = False
         self._lent: WeakSet[Callable[[], None]] = WeakSet()
         """The graphs and marks that callers hold."""
-        self._overlap = self._driver.CUlaunchAttribute()
-        self._overlap.id = self._driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        self._overlap.value.programmaticStreamSerializationAllowed = 1
+        self._pdl_attribute = self._driver.CUlaunchAttribute()
+        self._pdl_attribute.id = self._driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        self._pdl_attribute.value.programmaticStreamSerializationAllowed = 1
 
     @_on_device
     def free_bytes(self) -> int:
@@ -159,7 +159,7 @@ class CudaDevice:
             self._functions[kernel] = function
 
     @_on_device
-    def launch(self, kernel: Kernel, grid: Grid, arguments: Sequence[Argument], overlap: bool = True) -> None:
+    def launch(self, kernel: Kernel, grid: Grid, arguments: Sequence[Argument], pdl: bool = True) -> None:
         if kernel not in self._functions:
             self.load([kernel], silent)
         config = self._driver.CUlaunchConfig()
@@ -167,8 +167,8 @@ class CudaDevice:
         config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
         config.sharedMemBytes = kernel.shared_bytes
         config.hStream = self._stream.ptr
-        if overlap and self.card.overlaps:
-            config.attrs, config.numAttrs = [self._overlap], 1
+        if pdl and self.card.pdl:
+            config.attrs, config.numAttrs = [self._pdl_attribute], 1
         types = tuple([ARGUMENT_TYPES[type(argument)] for argument in arguments])
         checked(self._driver.cuLaunchKernelEx(config, self._functions[kernel], (tuple(arguments), types), 0))
 

@@ -28,7 +28,7 @@ class Card:
     sm_count: int
     block_shared_bytes: int
     """The most shared memory that one block may have."""
-    overlaps: bool = False
+    pdl: bool = False
     """Whether a kernel starts before the previous one ends, by programmatic dependent launch."""
     tier: int = 0
     """The key in `TIERS` of the code that it runs. Left out, it is the nearest to `capability`."""
@@ -52,9 +52,7 @@ class Card:
         if tier is None:
             return self
         shared_bytes = min(self.block_shared_bytes, TIERS[tier].block_shared_bytes)
-        return replace(
-            self, block_shared_bytes=shared_bytes, overlaps=self.overlaps and TIERS[tier].overlaps, tier=tier
-        )
+        return replace(self, block_shared_bytes=shared_bytes, pdl=self.pdl and TIERS[tier].pdl, tier=tier)
 
 
 @dataclass(frozen=True)
@@ -150,8 +148,8 @@ class Device(Protocol):
     def load(self, kernels: Collection[Kernel], progress: Progress) -> None:
         """Compile, or fetch from the cache, those that are not loaded yet."""
 
-    def launch(self, kernel: Kernel, grid: Grid, arguments: Sequence[Argument], overlap: bool = True) -> None:
-        """Queue a kernel, loading it if need be. With `overlap` it may start before the previous kernel ends."""
+    def launch(self, kernel: Kernel, grid: Grid, arguments: Sequence[Argument], pdl: bool = True) -> None:
+        """Queue a kernel, loading it if need be. With `pdl` it may start before the previous kernel ends."""
 
     def gemm(self, gemm: Gemm) -> None:
         """Queue a library product. It cannot be captured."""

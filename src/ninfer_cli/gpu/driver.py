@@ -54,7 +54,7 @@ def describe_card(driver: Any, handle: Any) -> Card:
         capability=capability,
         sm_count=attribute("MULTIPROCESSOR_COUNT"),
         block_shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
-        overlaps=setting("NINFER_PDL", ("0", "1"), "1") == "1" and TIERS[nearest_tier(capability)].overlaps,
+        pdl=setting("NINFER_PDL", ("0", "1"), "1") == "1" and TIERS[nearest_tier(capability)].pdl,
         integrated=bool(attribute("INTEGRATED")),
         has_desktop=under_wsl() or bool(attribute("KERNEL_EXEC_TIMEOUT")),  # A display's watchdog sets that limit.
     )

@@ -18,7 +18,7 @@ class Tier:
     primitives: str
     """The folder under `kernels/arch` with its `primitives.cuh`."""
     block_shared_bytes: int
-    overlaps: bool
+    pdl: bool
     """Whether it uses programmatic dependent launch."""
     usual_card: str
     sm_count: int

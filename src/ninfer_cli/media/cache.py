@@ -5,7 +5,7 @@ import threading
 from collections import OrderedDict
 from weakref import WeakSet
 
-from ninfer_cli.base.image import Picture
+from ninfer_cli.base.image import ImageInput
 from ninfer_cli.media import limits
 from ninfer_cli.media.clips import Clip
 from ninfer_cli.media.errors import MediaBusyError
@@ -17,7 +17,7 @@ class ClipCache:
     def __init__(self) -> None:
         self._clips: OrderedDict[bytes, Clip] = OrderedDict()
         self._size = 0
-        self._alive: WeakSet[Picture] = WeakSet()
+        self._alive: WeakSet[ImageInput] = WeakSet()
         self._lock = threading.Lock()
 
     def get(self, key: bytes) -> Clip | None:
@@ -28,7 +28,7 @@ class ClipCache:
 
     def put(self, key: bytes, clip: Clip) -> None:
         with self._lock:
-            self._alive.update(clip.pictures)
+            self._alive.update(clip.images)
             if key not in self._clips:
                 self._clips[key] = clip
                 self._size += _bytes_of(clip)
@@ -44,8 +44,8 @@ class ClipCache:
 
     def _is_full(self) -> bool:
         with self._lock:
-            return sum(picture.patches.nbytes for picture in self._alive) >= limits.LIVE_BYTES
+            return sum(image.patches.nbytes for image in self._alive) >= limits.LIVE_BYTES
 
 
 def _bytes_of(clip: Clip) -> int:
-    return sum(picture.patches.nbytes for picture in clip.pictures)
+    return sum(image.patches.nbytes for image in clip.images)

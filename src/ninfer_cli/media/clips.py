@@ -1,4 +1,4 @@
-"""From an image's or a video's bytes to pictures. What it will cost is known before anything is decoded."""
+"""From an image's or a video's bytes to images. What it will cost is known before anything is decoded."""
 
 import hashlib
 import math
@@ -9,23 +9,23 @@ from itertools import islice
 import numpy as np
 from PIL import Image
 
-from ninfer_cli.base.image import CHANNELS, Picture
+from ninfer_cli.base.image import CHANNELS, ImageInput
 from ninfer_cli.media.images import decode_image, image_size
 from ninfer_cli.media.limits import Budget
-from ninfer_cli.media.recipe import Recipe
+from ninfer_cli.media.preprocessor import PreprocessorConfig
 from ninfer_cli.media.sizing import Grid, image_grid, sample_frames, video_grid
 from ninfer_cli.media.video import decode_frames, survey_video
 
 
 @dataclass(frozen=True)
 class Outline:
-    picture_tokens: int
+    tokens_per_image: int
     times: tuple[float, ...] = ()
-    """For a video, the middle of each picture in seconds."""
+    """For a video, the middle of each image in seconds."""
 
     @property
     def tokens(self) -> int:
-        return self.picture_tokens * (len(self.times) or 1)
+        return self.tokens_per_image * (len(self.times) or 1)
 
 
 @dataclass(frozen=True)
@@ -33,30 +33,30 @@ class Clip:
     """A decoded image or video."""
 
     outline: Outline
-    pictures: tuple[Picture, ...]
+    images: tuple[ImageInput, ...]
 
 
 @dataclass(frozen=True)
 class Planned:
     outline: Outline
-    decode: Callable[[], Iterator[Picture]]
+    decode: Callable[[], Iterator[ImageInput]]
 
 
-def plan_image(data: bytes, recipe: Recipe) -> Planned:
-    def decode() -> Iterator[Picture]:
+def plan_image(data: bytes, recipe: PreprocessorConfig) -> Planned:
+    def decode() -> Iterator[ImageInput]:
         image = decode_image(data)
-        yield _picture([image], _turned(grid, (width, height), image), recipe)
+        yield _image_input([image], _turned(grid, (width, height), image), recipe)
 
     width, height = image_size(data)
     grid = image_grid(height, width, recipe)
     return Planned(Outline(math.prod(grid)), decode)
 
 
-def plan_video(data: bytes, recipe: Recipe, budget: Budget) -> Planned:
-    def decode() -> Iterator[Picture]:
+def plan_video(data: bytes, recipe: PreprocessorConfig, budget: Budget) -> Planned:
+    def decode() -> Iterator[ImageInput]:
         frames = decode_frames(data, indices, budget)
         while group := list(islice(frames, depth)):
-            yield _picture(group, _turned(grid, (footage.width, footage.height), group[0]), recipe)
+            yield _image_input(group, _turned(grid, (footage.width, footage.height), group[0]), recipe)
 
     footage, depth = survey_video(data, budget), recipe.geometry.frames
     indices, times = sample_frames(footage, recipe)
@@ -69,7 +69,7 @@ def _turned(grid: Grid, stored: tuple[int, int], upright: Image.Image) -> Grid:
     return grid[::-1] if (stored[0] > stored[1]) != (upright.width > upright.height) else grid
 
 
-def _picture(frames: Sequence[Image.Image], grid: Grid, recipe: Recipe) -> Picture:
+def _image_input(frames: Sequence[Image.Image], grid: Grid, recipe: PreprocessorConfig) -> ImageInput:
     """The last frame repeats if there are too few."""
     (rows, columns), shape = grid, recipe.geometry
     merge, size = shape.merge, shape.patch_size
@@ -82,4 +82,4 @@ def _picture(frames: Sequence[Image.Image], grid: Grid, recipe: Recipe) -> Pictu
     flat.flags.writeable = False
     digest = hashlib.sha256(repr((patches.shape, recipe.mean, recipe.deviation)).encode())
     digest.update(flat.data)
-    return Picture(rows, columns, flat, recipe.mean, recipe.deviation, digest.digest())
+    return ImageInput(rows, columns, flat, recipe.mean, recipe.deviation, digest.digest())

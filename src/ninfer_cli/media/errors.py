@@ -19,4 +19,4 @@ class BudgetError(NinferError):
 
 
 class MediaBusyError(NinferError):
-    """Other prompts' pictures take all the memory that pictures may have."""
+    """Other prompts' images take all the memory that images may have."""

@@ -23,7 +23,7 @@ MAX_REDIRECTS = 5
 
 CACHE_BYTES = GIB
 LIVE_BYTES = 4 * GIB
-"""Of all pictures that are cached or in use."""
+"""Of all images that are cached or in use."""
 
 
 class Budget:

@@ -1,17 +1,17 @@
-"""Puts the pictures of its attachments into a prompt."""
+"""Puts the images of its attachments into a prompt."""
 
 import hashlib
 from collections.abc import Callable
 from dataclasses import replace
 
-from ninfer_cli.base.image import Placed
+from ninfer_cli.base.image import PlacedImage
 from ninfer_cli.media import limits
 from ninfer_cli.media.access import Access
 from ninfer_cli.media.cache import ClipCache
 from ninfer_cli.media.clips import Clip, Outline, Planned, plan_image, plan_video
 from ninfer_cli.media.errors import BudgetError, MediaError
-from ninfer_cli.media.layout import Placeholders
-from ninfer_cli.media.recipe import Geometry, read_recipe
+from ninfer_cli.media.placeholders import Placeholders
+from ninfer_cli.media.preprocessor import PatchGeometry, read_preprocessor
 from ninfer_cli.media.sources import read_source
 from ninfer_cli.text.prompt.attachments import Attachment
 from ninfer_cli.text.prompt.template import Prompt
@@ -25,9 +25,9 @@ _CROWDED_OUT = (b"", "[Left out: an image or video, to make room for later ones.
 class MediaReader:
     """`resources` are the tower's, and `max_tokens` is for one image or video. Any thread may call it."""
 
-    def __init__(self, resources: Resources, tokenizer: Tokenizer, geometry: Geometry, max_tokens: int) -> None:
-        self._image = read_recipe(resources, "image", geometry, max_tokens)
-        self._video = read_recipe(resources, "video", geometry, max_tokens)
+    def __init__(self, resources: Resources, tokenizer: Tokenizer, geometry: PatchGeometry, max_tokens: int) -> None:
+        self._image = read_preprocessor(resources, "image", geometry, max_tokens)
+        self._video = read_preprocessor(resources, "video", geometry, max_tokens)
         self._placeholders = Placeholders(tokenizer)
         self._cache = ClipCache()
 
@@ -61,9 +61,9 @@ class MediaReader:
 
         clips = [self._decode(one, *plan, budget) for one, plan in zip(prompt.attachments, planned, strict=True)]
         layout = self._placeholders.widen(prompt, found, list(map(_outline, clips)))
-        pictures = [picture for clip in clips if isinstance(clip, Clip) for picture in clip.pictures]
-        placed = tuple(Placed(*each) for each in zip(layout.starts, pictures, strict=True))
-        return replace(prompt, token_ids=layout.token_ids, places=layout.places, pictures=placed, attachments=())
+        images = [image for clip in clips if isinstance(clip, Clip) for image in clip.images]
+        placed = tuple(PlacedImage(*each) for each in zip(layout.starts, images, strict=True))
+        return replace(prompt, token_ids=layout.token_ids, places=layout.places, images=placed, attachments=())
 
     def _plan(
         self, attachment: Attachment, access: Access, budget: limits.Budget, salt: str | None

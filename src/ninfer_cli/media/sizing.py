@@ -1,4 +1,4 @@
-"""Which frames the tower sees, and at what size. Within `Recipe.max_tokens` these are transformers' choices.
+"""Which frames the tower sees, and at what size. Within `PreprocessorConfig.max_tokens` these are transformers' choices.
 
 Swapping the sides that a function is given swaps those that it returns, so tokens can be counted before the rotation
 is known.
@@ -8,22 +8,22 @@ import math
 
 import numpy as np
 
-from ninfer_cli.media.recipe import Recipe
+from ninfer_cli.media.preprocessor import PreprocessorConfig
 from ninfer_cli.media.video import Footage
 
-MIN_PICTURE_TOKENS = 16
-"""A video loses frames before a picture's share of its tokens falls below this."""
+MIN_IMAGE_TOKENS = 16
+"""A video loses frames before an image's share of its tokens falls below this."""
 
 Grid = tuple[int, int]
 """Rows and columns of tokens."""
 
 
-def image_grid(height: int, width: int, recipe: Recipe) -> Grid:
+def image_grid(height: int, width: int, recipe: PreprocessorConfig) -> Grid:
     most = min(recipe.max_pixels, recipe.max_tokens * recipe.geometry.side**2)
     return _within(_fitted(height, width, 1, 1, most, recipe), recipe.max_tokens)
 
 
-def video_grid(height: int, width: int, frames: int, recipe: Recipe) -> Grid:
+def video_grid(height: int, width: int, frames: int, recipe: PreprocessorConfig) -> Grid:
     side, depth = recipe.geometry.side, recipe.geometry.frames
     frames, most = max(frames, depth), recipe.max_pixels
     if recipe.frame_tokens is not None:
@@ -36,10 +36,10 @@ def video_grid(height: int, width: int, frames: int, recipe: Recipe) -> Grid:
     return _within(grid, recipe.max_tokens // math.ceil(frames / depth))
 
 
-def sample_frames(footage: Footage, recipe: Recipe) -> tuple[list[int], list[float]]:
+def sample_frames(footage: Footage, recipe: PreprocessorConfig) -> tuple[list[int], list[float]]:
     """The indices of frames that are evenly spread in time, and their times."""
     seconds = footage.frames / footage.rate if footage.times is None else footage.times[-1]
-    affordable = recipe.max_tokens // MIN_PICTURE_TOKENS * recipe.geometry.frames
+    affordable = recipe.max_tokens // MIN_IMAGE_TOKENS * recipe.geometry.frames
     count = min(max(int(seconds * recipe.rate), recipe.min_frames), recipe.max_frames, affordable)
     if footage.times is None:
         indices = np.linspace(0, footage.frames - 1, min(count, footage.frames)).round().astype(int)
@@ -48,7 +48,9 @@ def sample_frames(footage: Footage, recipe: Recipe) -> tuple[list[int], list[flo
     return (np.searchsorted(footage.times, times, side="right") - 1).tolist(), times.tolist()
 
 
-def _fitted(height: int, width: int, frames: int, charged_frames: int, max_pixels: int, recipe: Recipe) -> Grid:
+def _fitted(
+    height: int, width: int, frames: int, charged_frames: int, max_pixels: int, recipe: PreprocessorConfig
+) -> Grid:
     side, pixels = recipe.geometry.side, frames * height * width
     rows, columns = round(height / side), round(width / side)
     charged = charged_frames * rows * columns * side**2

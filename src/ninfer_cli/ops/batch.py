@@ -68,7 +68,7 @@ Batch = Sequence[Span]
 """Activations have one row a token, span after span."""
 
 
-def has_pictures(batch: Batch) -> bool:
+def has_images(batch: Batch) -> bool:
     return any(span.embedded for span in batch)
 
 

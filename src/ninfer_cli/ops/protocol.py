@@ -273,7 +273,7 @@ class Backend(Ops, Copier, Protocol):
         """Count the memory that the model needs. Nothing large is read or allocated."""
 
     def tower(self, weights: "TowerWeights", max_tokens: int, overlay: bool) -> "Tower":
-        """After `plan`: a tower for pictures of up to so many tokens. An `overlay` borrows memory if it can."""
+        """After `plan`: a tower for images of up to so many tokens. An `overlay` borrows memory if it can."""
 
     def start(self, pages: int, progress: Progress, host_pages: int = 0) -> None:
         """Allocate for the planned model and load its weights. Host pages serve only as the ends of copies."""

@@ -1,13 +1,13 @@
 """The interface between the vision tower and backends.
 
-A tower runs between two passes, on one picture. Its result goes to the host, and comes back in a `Span`.
+A tower runs between two passes, on one image. Its result goes to the host, and comes back in a `Span`.
 """
 
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from ninfer_cli.artifact.parameter import Parameter
-from ninfer_cli.base.image import Picture
+from ninfer_cli.base.image import ImageInput
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.ops.protocol import Floats
 
@@ -44,7 +44,7 @@ class VisionBlock(NamedTuple):
 
 @dataclass(frozen=True)
 class TowerWeights:
-    """Each patch starts as `embedding pixels`, plus `places` interpolated bilinearly to the picture's grid.
+    """Each patch starts as `embedding pixels`, plus `places` interpolated bilinearly to the image's grid.
 
     In a block every patch sees all the others. Value i of a head turns with value i + head_size / 2: the first half
     of those pairs by the patch's row, and the second by its column. The merger norms each patch, takes a token's
@@ -60,7 +60,7 @@ class TowerWeights:
     """[head_size / 4]: radians per row or column."""
     embedding: Linear
     places: Floats
-    """[side, side, width]: its corners lie on the picture's corner patches."""
+    """[side, side, width]: its corners lie on the image's corner patches."""
     blocks: tuple[VisionBlock, ...]
     merger: Mlp
 
@@ -83,7 +83,7 @@ class Tower(Protocol):
         """Follows the backend's own start."""
 
     def warm_up(self) -> None:
-        """Do now what would slow the first picture."""
+        """Do now what would slow the first image."""
 
-    def encode(self, picture: Picture) -> Floats:
+    def encode(self, image: ImageInput) -> Floats:
         """Wait for queued work, and return [tokens, hidden size]."""

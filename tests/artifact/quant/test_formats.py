@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from ninfer_cli.artifact.parameter import Parameter, Part, Tensor
+from ninfer_cli.artifact.parameter import Parameter, Tensor, TensorPart
 from ninfer_cli.artifact.quant.formats import (
     BF16,
     FORMATS,
@@ -49,7 +49,7 @@ def stored(format, shape, planes, tail=b"", divisors=1):
         data += bytes(-len(data) % 256) + plane.tobytes()
     assert format.size(shape, divisors) == len(data + tail)
     tensor = Tensor("t", shape, format, Memory(data + tail), divisors)
-    return Parameter("p", shape, (Part(tensor, 0, shape[0] * shape[1]),))
+    return Parameter("p", shape, (TensorPart(tensor, 0, shape[0] * shape[1]),))
 
 
 def e4m3(codes):

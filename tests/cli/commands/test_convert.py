@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from ninfer_cli.artifact.artifact import Artifact
-from ninfer_cli.artifact.writer import Writer
+from ninfer_cli.artifact.writer import ArtifactWriter
 from tests.artifact.tools import decode_all
 from tests.support.checkpoints import LLAMA, QWEN, random_tensors, write_checkpoint
 from tests.support.mock_hub import COMMIT, REPOSITORY, as_the_hub
@@ -233,7 +233,7 @@ def test_termination_leaves_no_temporary_file(ninfer, folder, out, monkeypatch):
         signal.raise_signal(signal.SIGTERM)
 
     write_checkpoint(folder, LLAMA)
-    monkeypatch.setattr(Writer, "write", terminate)
+    monkeypatch.setattr(ArtifactWriter, "write", terminate)
     assert ninfer.run("convert", folder, out) == (128 + signal.SIGTERM, "", "")
     assert not list(out.parent.glob(f"*{out.name}*"))
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL

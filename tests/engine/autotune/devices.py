@@ -42,11 +42,11 @@ class TimedEmulator(EmulatedDevice):
     def held_bytes(self):
         return self._capacity - self.free_bytes()
 
-    def launch(self, kernel, grid, arguments, overlap=True):
+    def launch(self, kernel, grid, arguments, pdl=True):
         def take_time():
             self._workshop.now += self._workshop.cost(kernel, grid)
 
-        super().launch(kernel, grid, arguments, overlap)
+        super().launch(kernel, grid, arguments, pdl)
         self._queue(take_time)
 
 
@@ -87,7 +87,7 @@ class IdleDevice:
         assert self._captured is None
         self.loaded.update(kernels)
 
-    def launch(self, kernel, grid, arguments, overlap=True):
+    def launch(self, kernel, grid, arguments, pdl=True):
         assert kernel in self.loaded
         assert min(grid) > 0
         assert {type(argument) for argument in arguments} <= {int, float, Pointer}

@@ -80,9 +80,9 @@ class TestOnTheEmulator:
         planted = kernels_of(target, name)
 
         class Careless(TimedEmulator):
-            def launch(self, kernel, grid, arguments, overlap=True):
+            def launch(self, kernel, grid, arguments, pdl=True):
                 grid = (*grid[:2], grid[2] - 1) if kernel in planted else grid
-                super().launch(kernel, grid, arguments, overlap)
+                super().launch(kernel, grid, arguments, pdl)
 
         workshop.kind, workshop.cost = Careless, taking(0.5, planted)
         [outcome] = outcomes(workshop, tuning, target)

@@ -78,7 +78,7 @@ def test_the_host_and_disk_tiers_give_the_same_bits(folder, hardware, stages, dr
 @pytest.mark.parametrize("hardware", [pytest.param("emulator", marks=pytest.mark.slow), ON_GPU])
 def test_a_vision_overlay_gives_the_same_bits(hardware):
     artifact, results = seeded_artifact("qwen35", vision=True), []
-    picture = SCENES["image"].pictures[0].picture
+    image = SCENES["image"].images[0].image
     for refused in ("nothing", "everything"):
         plain = kind(hardware, refused)
 
@@ -90,7 +90,7 @@ def test_a_vision_overlay_gives_the_same_bits(hardware):
 
         with replace(plain, make=with_room_to_lend).runtime(artifact, vision=Vision(True, MIN_MERGED)) as runtime:
             assert runtime.tower.held_bytes == 0
-            results.append((runtime.tower.encode(picture), runtime.logits(TOKEN_IDS[:8])))
+            results.append((runtime.tower.encode(image), runtime.logits(TOKEN_IDS[:8])))
     for pageable, pinned in zip(*results, strict=True):
         assert np.isfinite(pinned).all()
         np.testing.assert_array_equal(pageable, pinned)

@@ -161,7 +161,7 @@ def test_a_rotated_model_is_checked_and_a_wrong_rotation_named(plant):
 
 @pytest.mark.slow
 def test_a_tower_is_checked_and_a_wrong_one_named(ninfer, model, plant, tmp_path, monkeypatch):
-    monkeypatch.setattr(self_check, "PICTURE_TOKENS", 72)
+    monkeypatch.setattr(self_check, "IMAGE_TOKENS", 72)
     path = tmp_path / "seeing.ninfer"
     write_artifact(random_artifact({**CONFIGS["qwen35"], "vocab_size": 512}, vision=True), path)
     out = ninfer.succeeds("doctor", path, "--vision", *QUICK)

@@ -17,15 +17,15 @@ import ninfer_cli
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import Card
 from ninfer_cli.gpu.profile import file as profile_file
-from ninfer_cli.gpu.profile.entry import Route, hardware_class, make_entry
-from ninfer_cli.gpu.profile.file import as_text, check_writable, new_document, profile_path, save_routes
+from ninfer_cli.gpu.profile.entry import TunedConfigs, hardware_class, make_entry
+from ninfer_cli.gpu.profile.file import as_text, check_writable, new_document, profile_path, save_configs
 from ninfer_cli.gpu.profile.lookup import read_profile
 from tests.ops.cuda.support.devices import H100
 
 pytestmark = pytest.mark.usefixtures("shipped")
 
 RTX = Card("NVIDIA GeForce RTX 3090", 86, 82, 99 << 10)
-ROUTES = {"a": Route("1", ((1, "fast"), (8, ""))), "b": Route("2", ((64, "cublas"),))}
+ROUTES = {"a": TunedConfigs("1", ((1, "fast"), (8, ""))), "b": TunedConfigs("2", ((64, "cublas"),))}
 DIGESTS = {"a": "1", "b": "2"}
 THEIRS = {
     "hardware_class": "nvidia-geforce-rtx-3090-sm86",
@@ -65,7 +65,7 @@ def test_the_flag_beats_the_environment_which_beats_our_own_name(tmp_path, path,
 
 
 def test_a_saved_entry_has_ninfers_form(path):
-    save_routes(path, RTX, ROUTES, {"date": "today"})
+    save_configs(path, RTX, ROUTES, {"date": "today"})
     document = json.loads(path.read_text())
     assert (document["schema"], document["schema_version"]) == ("ninfer.device-route-profiles", 2)
     [entry] = document["devices"]
@@ -78,28 +78,31 @@ def test_a_saved_entry_has_ninfers_form(path):
 def test_an_entry_is_only_for_the_card_as_it_was_run(path):
     variants = [
         H100,
-        replace(H100, overlaps=False),
-        replace(H100, tier=80, overlaps=False),
-        replace(H100, tier=75, overlaps=False),
+        replace(H100, pdl=False),
+        replace(H100, tier=80, pdl=False),
+        replace(H100, tier=75, pdl=False),
         replace(H100, sm_count=114),
     ]
     for number, card in enumerate(variants):
         assert routes_in(path, card) == {}
-        save_routes(path, card, {"a": Route("1", ((1, str(number)),))}, {})
+        save_configs(path, card, {"a": TunedConfigs("1", ((1, str(number)),))}, {})
     assert [routes_in(path, card)["a"].rows[0][1] for card in variants] == list("01234")
     assert [hardware_class(card).partition("-sm")[2] for card in variants[:3]] == ["90", "90-nopdl", "90-tier80"]
 
 
 def test_per_key_and_band_the_file_beats_the_shipped_table(path, shipped):
-    save_routes(shipped / "card.json", RTX, ROUTES, {})
-    save_routes(path, RTX, {"a": Route("1", ((1, ""),))}, {})
-    assert routes_in(path) == {"a": Route("1", ((1, ""), (8, ""))), "b": ROUTES["b"]}
+    save_configs(shipped / "card.json", RTX, ROUTES, {})
+    save_configs(path, RTX, {"a": TunedConfigs("1", ((1, ""),))}, {})
+    assert routes_in(path) == {"a": TunedConfigs("1", ((1, ""), (8, ""))), "b": ROUTES["b"]}
 
 
 def test_a_route_chosen_among_other_candidates_is_skipped(path, shipped, warnings):
-    save_routes(path, RTX, ROUTES, {})
-    save_routes(shipped / "card.json", RTX, {"a": Route("new", ((1, "shipped"),))}, {})
-    assert routes_in(path, digests={"a": "new", "b": "2"}) == {"a": Route("new", ((1, "shipped"),)), "b": ROUTES["b"]}
+    save_configs(path, RTX, ROUTES, {})
+    save_configs(shipped / "card.json", RTX, {"a": TunedConfigs("new", ((1, "shipped"),))}, {})
+    assert routes_in(path, digests={"a": "new", "b": "2"}) == {
+        "a": TunedConfigs("new", ((1, "shipped"),)),
+        "b": ROUTES["b"],
+    }
     [warning] = warnings()
     assert "stale route a" in warning
 
@@ -111,16 +114,16 @@ def test_an_entry_of_another_catalog_is_skipped_and_then_replaced(path, warnings
     path.write_text(as_text(new_document([entry])))
     assert routes_in(path) == {}
     assert "another route catalog" in warnings()[0]
-    save_routes(path, RTX, {"b": ROUTES["b"]}, {})
+    save_configs(path, RTX, {"b": ROUTES["b"]}, {})
     assert routes_in(path) == {"b": ROUTES["b"]}
 
 
 def test_a_partial_run_keeps_other_keys_and_wider_bands_of_the_same_candidates(path):
-    save_routes(path, RTX, ROUTES, {})
-    save_routes(path, RTX, {"a": Route("1", ((1, "faster"),))}, {})
-    assert routes_in(path) == {"a": Route("1", ((1, "faster"), (8, ""))), "b": ROUTES["b"]}
-    save_routes(path, RTX, {"a": Route("new", ((1, "x"),))}, {})
-    assert routes_in(path, digests={"a": "new"}) == {"a": Route("new", ((1, "x"),))}
+    save_configs(path, RTX, ROUTES, {})
+    save_configs(path, RTX, {"a": TunedConfigs("1", ((1, "faster"),))}, {})
+    assert routes_in(path) == {"a": TunedConfigs("1", ((1, "faster"), (8, ""))), "b": ROUTES["b"]}
+    save_configs(path, RTX, {"a": TunedConfigs("new", ((1, "x"),))}, {})
+    assert routes_in(path, digests={"a": "new"}) == {"a": TunedConfigs("new", ((1, "x"),))}
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -129,7 +132,7 @@ def test_entries_that_others_wrote_are_skipped_and_kept(path, warnings, version)
     assert routes_in(path) == {}
     assert len(warnings()) == 1
     for _ in range(2):
-        save_routes(path, RTX, ROUTES, {})
+        save_configs(path, RTX, ROUTES, {})
     document = json.loads(path.read_text())
     assert (document["devices"][:-1], document["comment"], document["schema_version"]) == ([THEIRS, "?"], "mine", 2)
     assert routes_in(path) == ROUTES
@@ -147,7 +150,7 @@ def test_a_named_file_that_cannot_be_read_is_a_warning_and_is_left_alone(path, w
     [warning] = warnings()
     assert str(path) in warning
     with pytest.raises(NinferError, match="left as it is"):
-        save_routes(path, RTX, ROUTES, {})
+        save_configs(path, RTX, ROUTES, {})
     assert path.read_bytes() == data
     assert list(path.parent.iterdir()) == [path]
 
@@ -156,11 +159,11 @@ def test_our_own_file_is_replaced_when_broken_but_not_when_newer():
     path = profile_path()
     path.parent.mkdir(parents=True)
     path.write_bytes(BROKEN[0])
-    save_routes(path, RTX, ROUTES, {})
+    save_configs(path, RTX, ROUTES, {})
     assert routes_in(None) == ROUTES
     path.write_bytes(NEWER)
     with pytest.raises(NinferError, match="schema version 3"):
-        save_routes(path, RTX, ROUTES, {})
+        save_configs(path, RTX, ROUTES, {})
     assert path.read_bytes() == NEWER
 
 
@@ -175,7 +178,7 @@ def test_a_folder_or_a_path_under_a_file_is_refused_in_a_line(tmp_path, path):
 def test_a_link_stays_a_link_and_an_empty_or_utf16_file_is_read(tmp_path, path):
     path.touch()
     (link := tmp_path / "link.json").symlink_to(path)
-    save_routes(link, RTX, ROUTES, {})
+    save_configs(link, RTX, ROUTES, {})
     assert link.is_symlink()
     path.write_text(path.read_text(), "utf-16", newline="\r\n")
     assert routes_in(link) == ROUTES
@@ -186,7 +189,7 @@ def test_a_lock_that_is_never_given_up_is_an_error(path, monkeypatch):
 
     monkeypatch.setattr(profile_file, "LOCK_SECONDS", 0)
     with FileLock(f"{path}.lock"), pytest.raises(NinferError, match="another process holds"):
-        save_routes(path, RTX, ROUTES, {})
+        save_configs(path, RTX, ROUTES, {})
 
 
 RIVAL = """
@@ -224,7 +227,7 @@ ANY_JSON = st.recursive(
     max_leaves=6,
 )
 ANY_ROUTE = st.builds(
-    Route,
+    TunedConfigs,
     st.text("0123456789abcdef", min_size=1),
     st.dictionaries(st.integers(1, 2**31 - 1), st.text(), min_size=1).map(lambda rows: tuple(sorted(rows.items()))),
 )
@@ -254,7 +257,7 @@ def test_any_value_anywhere_gives_sound_routes_or_none_and_saving_mends_or_refus
         assert widths == sorted(set(widths))
         assert len(widths) == len(route.rows) > 0
     try:
-        save_routes(path, RTX, {"c": ROUTES["a"]}, {})
+        save_configs(path, RTX, {"c": ROUTES["a"]}, {})
     except NinferError:
         assert path.read_text() == text
     else:

@@ -76,7 +76,7 @@ def test_a_causal_drafter_takes_neither_yarn_nor_the_kv_format(backend):
 
 @pytest.mark.parametrize("name", ["dflash_causal", "dflash_not_causal"])
 @on_every_backend
-def test_a_drafter_rotates_by_index_whatever_the_positions_of_pictures(backend, name):
+def test_a_drafter_rotates_by_index_whatever_the_positions_of_images(backend, name):
     artifact, results = CASES[name].artifact(), []
     silence_attention(artifact)
     for positions in None, np.tile(np.arange(ANCHOR, dtype=np.int32) // 4, (3, 1)):

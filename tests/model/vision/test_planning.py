@@ -1,10 +1,10 @@
-"""The real tower's rehearsal foresees every picture."""
+"""The real tower's rehearsal foresees every image."""
 
 import numpy as np
 import pytest
 
 from ninfer_cli.artifact.synthetic import synthetic_artifact
-from ninfer_cli.base.image import CHANNELS, Picture
+from ninfer_cli.base.image import CHANNELS, ImageInput
 from ninfer_cli.base.progress import silent
 from ninfer_cli.engine.options import MAX_MERGED
 from ninfer_cli.model.vision.tower import read_tower
@@ -22,14 +22,14 @@ def weights():
 
 
 @pytest.mark.parametrize("card", [card(40, 64, 75), card(46, 99, 86), H100], ids=lambda card: f"sm_{card.capability}")
-def test_no_picture_needs_what_was_not_rehearsed(weights, card, monkeypatch):
+def test_no_image_needs_what_was_not_rehearsed(weights, card, monkeypatch):
     monkeypatch.setattr(WeightLoader, "run", lambda *arguments: None)
     device = DryDevice(card)
     tower = CudaTower(Workspace(device, BackendConfig(1, 1, 1)), weights, MAX_MERGED, overlay=False)
     tower.start(silent)
     for tokens in (1, 16, 17, 128, 129, MAX_MERGED):
         patches = np.zeros((1, tokens, 4, CHANNELS, 512), np.uint8)
-        tower.encode(Picture(1, tokens, patches, (0.5,) * CHANNELS, (0.5,) * CHANNELS, b""))
+        tower.encode(ImageInput(1, tokens, patches, (0.5,) * CHANNELS, (0.5,) * CHANNELS, b""))
     assert device.launched.keys() <= device.loaded.keys()
     assert np.all(np.array(list(device.launched.values())) <= MAX_GRID)
     assert device.allocated == tower.held_bytes

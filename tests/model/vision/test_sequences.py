@@ -1,4 +1,4 @@
-"""Sequences with pictures: generating, resuming and drafting."""
+"""Sequences with images: generating, resuming and drafting."""
 
 from dataclasses import replace
 
@@ -19,7 +19,7 @@ LOGPROBS = Sampling(top_logprobs=2)
 
 
 def answer(runtime, shown, sampling=LOGPROBS, **options):
-    sequence = runtime.add(shown.token_ids, sampling, DRAWS, pictures=shown.pictures, **options)
+    sequence = runtime.add(shown.token_ids, sampling, DRAWS, images=shown.images, **options)
     finish(runtime, sequence)
     runtime.release(sequence)
     return sequence
@@ -28,7 +28,7 @@ def answer(runtime, shown, sampling=LOGPROBS, **options):
 def assert_answers(kind, shown, sequence):
     """The reference's logits are transformers', as test_tower.py shows."""
     with REFERENCE.runtime(seeded_artifact("qwen35", vision=True), vision=SMALL) as runtime:
-        logits = scene_logits(runtime, sequence.tokens[:-1], shown.pictures, [len(sequence.tokens) - 1])
+        logits = scene_logits(runtime, sequence.tokens[:-1], shown.images, [len(sequence.tokens) - 1])
     expected = logits[len(shown.token_ids) - 1 :]
     kind.assert_greedy(sequence.tokens[-DRAWS:], expected)
     own = (expected - np.logaddexp.reduce(expected, -1, keepdims=True))[np.arange(DRAWS), sequence.tokens[-DRAWS:]]
@@ -39,42 +39,42 @@ def assert_answers(kind, shown, sequence):
 
 def count_encodings(runtime):
     encode, seen = runtime.tower.encode, []
-    runtime.tower.encode = lambda picture: (seen.append(picture), encode(picture))[1]
+    runtime.tower.encode = lambda image: (seen.append(image), encode(image))[1]
     return seen
 
 
-def test_prompts_share_passes_and_each_picture_is_encoded_once(backend):
-    """Passes of one shape repeat here, so one that was replayed as a graph would have the wrong picture."""
+def test_prompts_share_passes_and_each_image_is_encoded_once(backend):
+    """Passes of one shape repeat here, so one that was replayed as a graph would have the wrong image."""
     scenes = SCENES.values()
     with backend.runtime(seeded_artifact("qwen35", vision=True), vision=SMALL, slots=3, prefill_chunk=8) as runtime:
         encoded = count_encodings(runtime)
-        sequences = [runtime.add(each.token_ids, LOGPROBS, DRAWS, pictures=each.pictures) for each in scenes]
+        sequences = [runtime.add(each.token_ids, LOGPROBS, DRAWS, images=each.images) for each in scenes]
         finish(runtime, *sequences)
-    assert len(encoded) == sum(len(each.pictures) for each in scenes)
+    assert len(encoded) == sum(len(each.images) for each in scenes)
     for shown, sequence in zip(scenes, sequences, strict=True):
         assert_answers(backend, shown, sequence)
 
 
 @pytest.mark.parametrize("place", [40, 45], ids=["inside", "after"])
-def test_a_prefix_is_reused_only_for_the_same_picture(place):
+def test_a_prefix_is_reused_only_for_the_same_image(place):
     first, other = SCENES["image"], scene((5, 8), seed=9)
-    turned = first._replace(pictures=[first.pictures[0]._replace(picture=noise(8, 5, seed=1))])
+    turned = first._replace(images=[first.images[0]._replace(image=noise(8, 5, seed=1))])
     assert first.token_ids == other.token_ids
     with REFERENCE.runtime(seeded_artifact("qwen35", vision=True), vision=SMALL, prefix_cache=True) as runtime:
         encoded = count_encodings(runtime)
         sequences = [answer(runtime, shown, breakpoints=[place]) for shown in (first, other, turned, first)]
-        as_text = answer(runtime, first._replace(pictures=[]))
+        as_text = answer(runtime, first._replace(images=[]))
     assert [sequence.reused for sequence in (*sequences, as_text)] == [0, 0, 0, place, 0]
-    assert len(encoded) == 3 + (place < first.pictures[0].end)
+    assert len(encoded) == 3 + (place < first.images[0].end)
     for shown, sequence in zip((first, other, turned, first), sequences, strict=True):
         assert_answers(REFERENCE, shown, sequence)
 
 
-def test_a_preempted_sequence_sees_its_picture_again():
+def test_a_preempted_sequence_sees_its_image_again():
     scenes = [scene((7, 7), seed=seed) for seed in range(2)]
     options = {"slots": 2, "max_context": 128, "kv_capacity": 192}
     with REFERENCE.runtime(seeded_artifact("qwen35", vision=True), vision=SMALL, **options) as runtime:
-        sequences = [runtime.add(each.token_ids, LOGPROBS, DRAWS, pictures=each.pictures) for each in scenes]
+        sequences = [runtime.add(each.token_ids, LOGPROBS, DRAWS, images=each.images) for each in scenes]
         finish(runtime, sequences[0])
         runtime.release(sequences[0])
         finish(runtime, sequences[1])
@@ -103,7 +103,7 @@ def test_a_drafter_goes_on_from_the_shifted_positions(backend):
     assert drafts[0] == drafts[1]
 
 
-def test_a_picture_needs_the_tower():
+def test_a_image_needs_the_tower():
     with REFERENCE.runtime(seeded_artifact("qwen35", vision=True)) as runtime:
         with pytest.raises(NinferError, match="needs --vision"):
             answer(runtime, SCENES["image"])

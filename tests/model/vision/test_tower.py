@@ -32,10 +32,10 @@ def assert_features(kind, actual, expected):
 
 @pytest.mark.parametrize("name", SCENES)
 def test_features_and_logits(backend, name):
-    (token_ids, pictures, _), expected = SCENES[name], golden(VISION)
+    (token_ids, images, _), expected = SCENES[name], golden(VISION)
     with backend.runtime(seeded_artifact("qwen35", vision=True), vision=SMALL) as runtime:
-        features = np.concatenate([runtime.tower.encode(each.picture) for each in pictures])
-        logits = scene_logits(runtime, token_ids, pictures, [2, 9, 10, len(token_ids) - 3])
+        features = np.concatenate([runtime.tower.encode(each.image) for each in images])
+        logits = scene_logits(runtime, token_ids, images, [2, 9, 10, len(token_ids) - 3])
     assert_features(backend, features, expected[f"{name}_features"])
     backend.assert_logits(logits, expected[f"{name}_logits"])
 
@@ -45,15 +45,15 @@ def test_features_and_logits(backend, name):
 def test_features_on_tiers_without_the_library(tier):
     kind = emulated(tier)
     with kind.runtime(seeded_artifact("qwen35", vision=True), vision=SMALL) as runtime:
-        features = runtime.tower.encode(SCENES["image"].pictures[0].picture)
+        features = runtime.tower.encode(SCENES["image"].images[0].image)
     assert_features(kind, features, golden(VISION)["image_features"])
 
 
 @pytest.mark.parametrize("kind", KERNELS)
 def test_an_overlay_takes_no_memory_and_leaves_the_model_as_it_was(kind):
-    artifact, pictures = seeded_artifact("qwen35", vision=True), [noise(5, 8), noise(1, 2), noise(6, 3)]
+    artifact, images = seeded_artifact("qwen35", vision=True), [noise(5, 8), noise(1, 2), noise(6, 3)]
     with kind.runtime(artifact, vision=SMALL) as runtime:
-        expected, logits = [runtime.tower.encode(each) for each in pictures], runtime.logits(TOKEN_IDS[:8])
+        expected, logits = [runtime.tower.encode(each) for each in images], runtime.logits(TOKEN_IDS[:8])
         needed, resident_weights = runtime.tower.held_bytes, runtime.plan.weights
 
     def large(limits):
@@ -67,8 +67,8 @@ def test_an_overlay_takes_no_memory_and_leaves_the_model_as_it_was(kind):
         assert (runtime.tower.held_bytes, runtime.plan.weights) == (0, resident_weights)
         memory, device = runtime.backend.workspace.matrix_memory, runtime.backend.device
         before = get(device, memory.pointer, memory.size, np.uint8)
-        for picture, features in zip(pictures, expected, strict=True):
-            np.testing.assert_array_equal(runtime.tower.encode(picture), features)
+        for image, features in zip(images, expected, strict=True):
+            np.testing.assert_array_equal(runtime.tower.encode(image), features)
             np.testing.assert_array_equal(get(device, memory.pointer, memory.size, np.uint8), before)
         np.testing.assert_array_equal(runtime.logits(TOKEN_IDS[:8]), logits)
 

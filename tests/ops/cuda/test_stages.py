@@ -98,9 +98,9 @@ def test_a_prefix_comes_back_from_the_host_to_a_stage_without_attention(devices)
 
 
 @pytest.mark.slow
-def test_pictures(devices):
+def test_images(devices):
     def work(runtime):
-        return answers(runtime, SCENES["several"].token_ids, draws=2, pictures=SCENES["several"].pictures)
+        return answers(runtime, SCENES["several"].token_ids, draws=2, images=SCENES["several"].images)
 
     assert_alike(work, seeded_artifact("qwen35", vision=True), (1, 1), vision=SMALL, prefill_chunk=8)
 
@@ -123,7 +123,7 @@ def test_the_host_queues_a_prompt_without_waiting_for_the_last_stage(monkeypatch
 
 
 def test_no_kernel_overlaps_the_upload_before_it(monkeypatch):
-    """A picture's rows arrive in the middle of a pass, and a later stage has no embedding to begin with."""
+    """An image's rows arrive in the middle of a pass, and a later stage has no embedding to begin with."""
     after_uploads = set()
 
     class Watcher(DryDevice):
@@ -132,14 +132,14 @@ def test_no_kernel_overlaps_the_upload_before_it(monkeypatch):
         def upload(self, target, source):
             self.uploaded = True
 
-        def launch(self, kernel, grid, arguments, overlap=True):
+        def launch(self, kernel, grid, arguments, pdl=True):
             if self.uploaded:
-                after_uploads.add((kernel.name, overlap))
+                after_uploads.add((kernel.name, pdl))
             self.uploaded = False
 
     monkeypatch.setattr(cuda_device, "CudaDevice", lambda index: Watcher(H100))
     with opened(seeded_artifact("qwen35", vision=True), (1, 1), vision=SMALL, cuda_graph=False) as runtime:
-        answers(runtime, SCENES["image"].token_ids, pictures=SCENES["image"].pictures)
+        answers(runtime, SCENES["image"].token_ids, images=SCENES["image"].images)
     assert after_uploads == {
         (name, False) for name in ("weights_pack", "vision_embed", "residual_embed", "residual_rms_norm", "gemm_mma")
     }

@@ -16,7 +16,7 @@ from tests.text.samples import call
 
 MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 COUNTING = {CHAT: "/apply-template", MESSAGES: f"{MESSAGES}/count_tokens", RESPONSES: f"{RESPONSES}/input_tokens"}
-PICTURE = "data:image/png;base64,AAAA"
+IMAGE = "data:image/png;base64,AAAA"
 each_protocol = pytest.mark.parametrize("path", COUNTING)
 
 
@@ -110,7 +110,7 @@ def test_an_empty_turn_is_still_a_turn(server, path, empty):
 @pytest.mark.parametrize(
     "part",
     [
-        {"type": "image_url", "image_url": {"url": PICTURE}},
+        {"type": "image_url", "image_url": {"url": IMAGE}},
         {"type": "input_audio", "input_audio": {"data": "AAAA"}},
         {"type": "file", "file": {"file_id": "f"}},
         {"type": "hologram"},
@@ -144,13 +144,13 @@ def test_stored_log_probabilities_do_not_count_against_the_next_request(server, 
 
 
 PARTS = {
-    CHAT: [{"type": "image_url", "image_url": {"url": PICTURE}}, {"type": "thinking", "thinking": "Hm"}],
+    CHAT: [{"type": "image_url", "image_url": {"url": IMAGE}}, {"type": "thinking", "thinking": "Hm"}],
     MESSAGES: [
-        {"type": "image", "source": {"type": "url", "url": PICTURE}, "cache_control": {}},
+        {"type": "image", "source": {"type": "url", "url": IMAGE}, "cache_control": {}},
         {"type": "document", "title": "A", "source": {"type": "content", "content": "Words."}},
         {"type": "tool_addition", "tool": {"definition": {"name": "g", "input_schema": {}}}},
     ],
-    RESPONSES: [{"type": "input_image", "image_url": {"url": PICTURE}}, {"type": "refusal", "refusal": "No"}],
+    RESPONSES: [{"type": "input_image", "image_url": {"url": IMAGE}}, {"type": "refusal", "refusal": "No"}],
 }
 MORE = {
     CHAT: {"role": "assistant", "name": "a", "refusal": "No", "reasoning": "Hm", "images": ["AAAA"]},

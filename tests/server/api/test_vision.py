@@ -177,7 +177,7 @@ def test_too_many_tokens_are_an_overflow_that_can_still_be_counted(seeing, claud
     assert many.input_tokens - one.input_tokens == 63 * 66
 
 
-def test_a_server_full_of_pictures_says_to_retry(seeing, monkeypatch):
+def test_a_server_full_of_images_says_to_retry(seeing, monkeypatch):
     monkeypatch.setattr(limits, "LIVE_BYTES", 0)
     assert seeing.http.post(CHAT, json=bodies(png(99, 8, 8))[CHAT]).status_code == 429
 

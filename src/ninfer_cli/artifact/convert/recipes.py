@@ -15,9 +15,9 @@ from ninfer_cli.artifact.ninfer.directory import (
     Binding,
     Component,
     Directory,
-    Span,
     TensorRecord,
     Use,
+    ValueRange,
     resource_id,
 )
 from ninfer_cli.artifact.quant.formats import BF16, FP32, INT32, Q4, Q5, Q6, Q8, Format
@@ -232,5 +232,5 @@ def _bindings(id: str, parent: Parent) -> dict[str, Binding]:
     end = 0
     for member in parent.members:
         begin, end = end, end + prod(member.shape)
-        bindings[member.name] = (Span(id, begin, end),)
+        bindings[member.name] = (ValueRange(id, begin, end),)
     return bindings

@@ -15,7 +15,7 @@ from ninfer_cli.artifact.families.weights import Kind, Source, Weight
 from ninfer_cli.artifact.hf.tensors import Checkpoint
 from ninfer_cli.artifact.quant.formats import Bytes
 from ninfer_cli.artifact.quant.quantise import UnrepresentableError, encode
-from ninfer_cli.artifact.writer import Writer
+from ninfer_cli.artifact.writer import ArtifactWriter
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress
 
@@ -94,7 +94,9 @@ def _encoded(
             yield block, future.result()
 
 
-def write_tensors(checkpoints: Checkpoints, parents: Mapping[str, Parent], writer: Writer, progress: Progress) -> None:
+def write_tensors(
+    checkpoints: Checkpoints, parents: Mapping[str, Parent], writer: ArtifactWriter, progress: Progress
+) -> None:
     total = sum(parent.format.size(parent.shape) for parent in parents.values())
     values, total_values = 0, sum(prod(parent.shape) for parent in parents.values())
     progress("Converting", 0, total, "B")

@@ -15,7 +15,7 @@ from ninfer_cli.artifact.families.weights import EMBEDDING, HEAD, LLAMA, Kind, W
 from ninfer_cli.artifact.gguf.files import FETCH_AGAIN, Located
 from ninfer_cli.artifact.gguf.names import FUSED, tensor_name
 from ninfer_cli.artifact.gguf.views import Computed, Gathered, InPlace, View, values_of
-from ninfer_cli.artifact.ninfer.directory import Binding, Span, TensorRecord, Use
+from ninfer_cli.artifact.ninfer.directory import Binding, TensorRecord, Use, ValueRange
 from ninfer_cli.artifact.quant.formats import FP32, INT32, Floats, Format
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.validate import MalformedError
@@ -83,7 +83,7 @@ class Binder:
             tensor = self._find(bank, (weight.source.stack, share * rows, columns))
             self._store(bank, (weight.source.stack * share * rows, columns), tensor.format, InPlace(tensor))
         place = share * int(expert) + (share == 2 and role == "up")
-        return (Span(bank, place * rows * columns, (place + 1) * rows * columns),)
+        return (ValueRange(bank, place * rows * columns, (place + 1) * rows * columns),)
 
     def _matrix(self, weight: Weight, tensor: Located, auxiliaries: dict[str, Binding]) -> View:
         role, config = "/".join(weight.name.split("/")[-2:]), self._config

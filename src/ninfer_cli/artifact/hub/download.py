@@ -17,7 +17,7 @@ import httpx
 from filelock import FileLock, Timeout
 from huggingface_hub import constants, get_token, hf_hub_url
 
-from ninfer_cli.artifact.writer import require_room
+from ninfer_cli.artifact.writer import require_disk_space
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress
 
@@ -162,7 +162,7 @@ class Repository:
         unfinished = path.with_name(f"{path.name}.{remote.commit[:12]}.partial")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            require_room(
+            require_disk_space(
                 path.parent, remote.size - (unfinished.stat().st_size if unfinished.exists() else 0), path.name
             )
             with unfinished.open("a+b") as file:

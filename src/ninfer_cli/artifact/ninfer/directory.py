@@ -1,4 +1,4 @@
-"""The JSON directory of an artifact: what the model holds (`Directory`) and where that lies (`Placement`)."""
+"""The JSON directory of an artifact: what the model holds (`Directory`) and where that lies (`PayloadLayout`)."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ class TensorRecord:
     divisors: int = 1
 
 
-class Span(NamedTuple):
+class ValueRange(NamedTuple):
     """Values `begin` to `end` of the flattened tensor `id`."""
 
     id: str
@@ -26,7 +26,7 @@ class Span(NamedTuple):
     end: int
 
 
-Binding: TypeAlias = str | tuple[Span, ...]
+Binding: TypeAlias = str | tuple[ValueRange, ...]
 """The id of a whole tensor, or runs of values to be joined."""
 
 
@@ -66,7 +66,7 @@ class Directory:
 
 
 @dataclass(frozen=True)
-class Placement:
+class PayloadLayout:
     """Where the objects lie in the payload, and which files hold the payload."""
 
     extents: Mapping[str, tuple[int, int]]

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from itertools import accumulate
 from pathlib import Path
 
-from ninfer_cli.artifact.ninfer.directory import Directory, Placement
+from ninfer_cli.artifact.ninfer.directory import Directory, PayloadLayout
 from ninfer_cli.artifact.ninfer.reading import parse_directory
 from ninfer_cli.artifact.quant.formats import round_up
 from ninfer_cli.base.errors import NinferError
@@ -174,7 +174,7 @@ def _entry_header(file: InputFile) -> tuple[int, bytes]:
     return length, artifact_id
 
 
-def _read_directory(file: InputFile, length: int) -> tuple[Directory, Placement]:
+def _read_directory(file: InputFile, length: int) -> tuple[Directory, PayloadLayout]:
     try:
         if length > MAX_DIRECTORY_BYTES:
             raise MalformedError(f"its directory claims {length:,} bytes, past the limit of {MAX_DIRECTORY_BYTES:,}")

@@ -4,9 +4,17 @@ from collections.abc import Mapping
 from math import prod
 from typing import Any
 
-from ninfer_cli.artifact.ninfer.directory import Binding, Component, Directory, Placement, Span, TensorRecord, Use
+from ninfer_cli.artifact.ninfer.directory import (
+    Binding,
+    Component,
+    Directory,
+    PayloadLayout,
+    TensorRecord,
+    Use,
+    ValueRange,
+)
 from ninfer_cli.artifact.quant.formats import ALIGNMENT, find_format
-from ninfer_cli.base.garbage import uncollected
+from ninfer_cli.base.garbage import gc_paused
 from ninfer_cli.base.json import parse_json
 from ninfer_cli.base.validate import (
     MalformedError,
@@ -24,8 +32,8 @@ POLICIES = ("A16Only", "AllowA8", "AllowA4")
 _OBJECT_KEYS = ("id", "kind", "offset", "bytes")
 
 
-@uncollected()
-def parse_directory(data: bytes) -> tuple[Directory, Placement]:
+@gc_paused()
+def parse_directory(data: bytes) -> tuple[Directory, PayloadLayout]:
     """Check a directory against every rule that needs no model config. Raises `MalformedError`."""
     required = ("components", "objects", "bindings", "uses", "files")
     document = parse_json(data, "the directory", finite=True, surrogates="keep")
@@ -45,7 +53,7 @@ def parse_directory(data: bytes) -> tuple[Directory, Placement]:
         metadata=as_mapping(root.get("metadata", {}), "'metadata'"),
         provenance=as_mapping(root.get("provenance", {}), "'provenance'"),
     )
-    return directory, Placement(extents, files)
+    return directory, PayloadLayout(extents, files)
 
 
 def _files(value: object) -> tuple[tuple[str | None, int], ...]:
@@ -128,7 +136,7 @@ def _binding(value: object, what: str, tensors: Mapping[str, TensorRecord]) -> B
         id = _reference(part["object"], what, tensors, "tensor")
         match part["range"]:
             case [begin, end] if type(begin) is type(end) is int and 0 <= begin < end <= prod(tensors[id].shape):
-                spans.append(Span(id, begin, end))
+                spans.append(ValueRange(id, begin, end))
             case other:
                 raise MalformedError(f"{what} has the range {quoted(other)}, which is not a run within {quoted(id)}")
     return tuple(spans)

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ninfer_cli.artifact.ninfer.directory import Binding, Component, Directory, Placement, Use
+from ninfer_cli.artifact.ninfer.directory import Binding, Component, Directory, PayloadLayout, Use
 
 
-def directory_json(directory: Directory, placement: Placement) -> dict[str, Any]:
+def directory_json(directory: Directory, placement: PayloadLayout) -> dict[str, Any]:
     """The document that `parse_directory` reads."""
     return {
         "components": {id: _component_json(component) for id, component in directory.components.items()},

@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from ninfer_cli.artifact.parameter import Parameter, Part, Tensor
+from ninfer_cli.artifact.parameter import Parameter, Tensor, TensorPart
 from ninfer_cli.artifact.quant.formats import Bytes, Floats, Format
 from ninfer_cli.artifact.quant.quantise import UnrepresentableError, encode
 from ninfer_cli.artifact.quant.transforms import Transform
@@ -52,4 +52,4 @@ def recoded(parameter: Parameter, format: Format, transform: Transform | None) -
     """The same matrix, but for rounding, as if it were stored in `format` for an input with `transform`."""
     first = parameter.parts[0].tensor
     tensor = _RecodedTensor(first.id, parameter.shape, format, first.store, source=parameter, transform=transform)
-    return Parameter(parameter.name, parameter.shape, (Part(tensor, 0, prod(parameter.shape)),), transform)
+    return Parameter(parameter.name, parameter.shape, (TensorPart(tensor, 0, prod(parameter.shape)),), transform)

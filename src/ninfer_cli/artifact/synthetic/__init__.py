@@ -21,7 +21,7 @@ from ninfer_cli.artifact.synthetic.transforms import with_transforms
 from ninfer_cli.artifact.synthetic.vision import SMALL_SIZES, vision_resources
 from ninfer_cli.artifact.synthetic.weights import RandomWeights
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.base.garbage import uncollected
+from ninfer_cli.base.garbage import gc_paused
 
 LAYERS_27B = 64
 LAYERS_35B = 40
@@ -140,7 +140,7 @@ def _tower(sizes: Mapping[str, int], text: Mapping[str, Any]) -> Tower:
     return Tower({"model_type": vision_type(text), **sizes}, vision_resources(sizes))
 
 
-@uncollected()
+@gc_paused()
 def _artifact(
     name: str,
     config: Mapping[str, Any],

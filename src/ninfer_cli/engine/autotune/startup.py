@@ -14,7 +14,7 @@ from ninfer_cli.engine.autotune.timing import Clock
 from ninfer_cli.engine.autotune.tuner import Autotuner, as_table, is_measured, overlay
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.gpu.device import Card, Device
-from ninfer_cli.gpu.profile.entry import Route
+from ninfer_cli.gpu.profile.entry import TunedConfigs
 from ninfer_cli.gpu.profile.lookup import Layer, Profile, read_profile
 from ninfer_cli.ops.cuda.runtime.dispatch import Table
 
@@ -22,7 +22,7 @@ START_RULES = SearchRules(repeat=7)
 UNSAVED = "this process's calibration"
 
 _log = logging.getLogger("ninfer")
-_unsaved: dict[tuple[Card, Path], dict[str, Route]] = {}
+_unsaved: dict[tuple[Card, Path], dict[str, TunedConfigs]] = {}
 """What could not be written, so that a process at least does not measure it twice."""
 
 

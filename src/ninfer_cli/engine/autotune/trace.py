@@ -18,7 +18,7 @@ class Launch:
     kernel: Kernel
     grid: Grid
     arguments: Sequence[Argument]
-    overlap: bool
+    pdl: bool
 
 
 @dataclass
@@ -43,7 +43,7 @@ class LaunchTrace:
             if isinstance(step, Gemm):
                 device.gemm(step)
             else:
-                device.launch(step.kernel, step.grid, step.arguments, step.overlap)
+                device.launch(step.kernel, step.grid, step.arguments, step.pdl)
 
 
 class Recorder:
@@ -77,8 +77,8 @@ class Recorder:
     def _device_attribute(self, name: str, attribute: Any) -> Any:
         return attribute if self._trace is None else {"launch": self._launch, "gemm": self._add}.get(name, attribute)
 
-    def _launch(self, kernel: Kernel, grid: Grid, arguments: Sequence[Argument], overlap: bool = True) -> None:
-        self._add(Launch(kernel, grid, arguments, overlap))
+    def _launch(self, kernel: Kernel, grid: Grid, arguments: Sequence[Argument], pdl: bool = True) -> None:
+        self._add(Launch(kernel, grid, arguments, pdl))
 
     def _add(self, step: Launch | Gemm) -> None:
         assert self._trace is not None

@@ -14,23 +14,23 @@ from ninfer_cli.engine.autotune.search import BandResult, Search, SearchRules, T
 from ninfer_cli.engine.autotune.timing import Clock
 from ninfer_cli.engine.autotune.workloads import WorkloadSet
 from ninfer_cli.gpu.device import Card, Device
-from ninfer_cli.gpu.profile.entry import Route, make_entry
-from ninfer_cli.gpu.profile.file import as_text, new_document, save_routes
+from ninfer_cli.gpu.profile.entry import TunedConfigs, make_entry
+from ninfer_cli.gpu.profile.file import as_text, new_document, save_configs
 from ninfer_cli.gpu.profile.stamp import stamp
 from ninfer_cli.ops.cuda.runtime.dispatch import Table, choice
 
 STAGE = "Calibrating"
 
 
-def as_table(routes: Mapping[str, Route]) -> Table:
+def as_table(routes: Mapping[str, TunedConfigs]) -> Table:
     return {key: route.rows for key, route in routes.items()}
 
 
-def overlay(routes: Mapping[str, Route], under: Mapping[str, Route]) -> dict[str, Route]:
+def overlay(routes: Mapping[str, TunedConfigs], under: Mapping[str, TunedConfigs]) -> dict[str, TunedConfigs]:
     return {**under, **{key: route.over(under.get(key)) for key, route in routes.items()}}
 
 
-def is_measured(target: TuningTarget, routes: Mapping[str, Route]) -> bool:
+def is_measured(target: TuningTarget, routes: Mapping[str, TunedConfigs]) -> bool:
     return target.key in routes and target.band <= routes[target.key].last_width
 
 
@@ -42,13 +42,13 @@ class Autotuner:
     ) -> None:
         self.card = card
         self.results: list[BandResult] = []
-        self.routes: dict[str, Route] = {}
+        self.routes: dict[str, TunedConfigs] = {}
         self._open_device = open_device
         self._rules = rules
         self._clock = clock
 
     def measure(
-        self, tuning: TuningPlan, targets: Sequence[TuningTarget], known: Mapping[str, Route], progress: Progress
+        self, tuning: TuningPlan, targets: Sequence[TuningTarget], known: Mapping[str, TunedConfigs], progress: Progress
     ) -> None:
         """Choose for these of the survey's targets, while others take the `known` routes. All memory is freed again."""
         workload_sets: dict[WorkloadSet, list[TuningTarget]] = defaultdict(list)
@@ -72,16 +72,16 @@ class Autotuner:
                     self._take(outcome, tuning.digests[outcome.target.key], known)
 
     def save(self, path: Path) -> None:
-        save_routes(path, self.card, self.routes, stamp(ninfer_cli.__version__))
+        save_configs(path, self.card, self.routes, stamp(ninfer_cli.__version__))
 
     def document(self) -> str:
         """A profile file with nothing but this calibration."""
         return as_text(new_document([make_entry(self.card, self.routes, stamp(ninfer_cli.__version__))]))
 
-    def _take(self, outcome: TargetResult, digest: str, known: Mapping[str, Route]) -> None:
+    def _take(self, outcome: TargetResult, digest: str, known: Mapping[str, TunedConfigs]) -> None:
         """A route has a row for every band up to its widest, so narrower ones repeat what is in use."""
         target = outcome.target
         in_use = as_table(overlay(self.routes, known)).get(target.key, ())
         narrower = [(band, choice(in_use, band)) for band in target.operation.bands if band < target.band]
-        route = Route(digest, (*narrower, (target.band, outcome.chosen)))
+        route = TunedConfigs(digest, (*narrower, (target.band, outcome.chosen)))
         self.routes[target.key] = route.over(self.routes.get(target.key))

@@ -50,7 +50,7 @@ def apportion(count: int, weights: Sequence[float]) -> list[int]:
 
 
 def _tower_bytes(artifact: Artifact, options: RuntimeOptions, device: Device) -> int:
-    """Most of them are scratch for the largest picture."""
+    """Most of them are scratch for the largest image."""
     if options.vision is None or options.vision.overlay:
         return 0
     tokens = min(options.vision.max_merged, options.max_context or options.kv_capacity or MAX_MERGED)

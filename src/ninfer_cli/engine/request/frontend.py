@@ -194,11 +194,11 @@ class Frontend:
 
 
 def _media_reader(artifact: Artifact, tokenizer: Tokenizer, max_tokens: int) -> "MediaReader":
+    from ninfer_cli.media.preprocessor import PatchGeometry
     from ninfer_cli.media.reader import MediaReader
-    from ninfer_cli.media.recipe import Geometry
 
     tower = read_vision_config(artifact)
-    geometry = Geometry(tower.patch_size, tower.frames, tower.merge)
+    geometry = PatchGeometry(tower.patch_size, tower.frames, tower.merge)
     return MediaReader(partial(artifact.resource, component=VISION), tokenizer, geometry, max_tokens)
 
 

@@ -77,7 +77,7 @@ class Reply:
             request.sampling,
             self._draws,
             breakpoints=prompt.places,
-            pictures=prompt.pictures,
+            images=prompt.images,
             grammar_masks=None if self._matcher is None else self._matcher.masks,
             reuse=settings.cache_prompt,
             salt=settings.cache_salt,

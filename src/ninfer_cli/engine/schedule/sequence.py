@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ninfer_cli.engine.cache.pools import Page, pages_for
 from ninfer_cli.engine.cache.prefix import UNSALTED
-from ninfer_cli.engine.schedule.images import Pictures
+from ninfer_cli.engine.schedule.images import PromptImages
 from ninfer_cli.engine.spec.config import Acceptance
 from ninfer_cli.engine.spec.ngram import NgramProposer
 from ninfer_cli.ops.batch import LAST_SAMPLED, PAGE_TOKENS, Logprobs, Mask, Sampling, Span
@@ -49,7 +49,7 @@ class Sequence:
     slot: int = NO_SLOT
 
     grammar_masks: GrammarMasks | None = None
-    pictures: Pictures | None = None
+    images: PromptImages | None = None
     ngram: NgramProposer | None = None
     drafts: int = 0
     """What the drafter proposed after its latest draw."""
@@ -88,14 +88,14 @@ class Sequence:
 
     @property
     def shift(self) -> int:
-        """Of the positions of the tokens after its last picture."""
-        return self.pictures.shift if self.pictures else 0
+        """Of the positions of the tokens after its last image."""
+        return self.images.shift if self.images else 0
 
     def cache_key(self, length: int) -> bytes:
         """The prefix cache knows the first `length` tokens by this key."""
         tokens = np.array(self.tokens[:length], np.int32)
-        if self.pictures:
-            self.pictures.sign(tokens)
+        if self.images:
+            self.images.sign(tokens)
         return self.salt + tokens.tobytes()
 
     def add_pages(self, pages: list[Page]) -> None:
@@ -133,10 +133,10 @@ class Sequence:
         else:
             masks = self.grammar_masks([]) if self.grammar_masks else ()
             span = Span(tokens, start, self.slot, pages, sample=True, masks=masks, shift=self.shift)
-        if self.pictures and start < self.pictures.end:
+        if self.images and start < self.images.end:
             positions, embedded = (
-                self.pictures.positions(start, self.cached),
-                self.pictures.embedded(start, self.cached),
+                self.images.positions(start, self.cached),
+                self.images.embedded(start, self.cached),
             )
             return replace(span, positions=positions, embedded=embedded)
         return span

@@ -72,7 +72,7 @@ def _tier(card: Card) -> str:
     features = (
         f"{'bf16' if card.has_bf16 else 'fp16'} tensor cores",
         f"{card.block_shared_bytes // KIB} KiB of shared memory a block",
-        "launches overlap" if card.overlaps else "launches do not overlap",
+        "launches overlap" if card.pdl else "launches do not overlap",
     )
     return f"{card.tier} ({TIERS[card.tier].family}{forced}): {', '.join(features)}"
 

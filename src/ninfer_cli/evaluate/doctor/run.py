@@ -17,7 +17,7 @@ from ninfer_cli.engine.options import RuntimeOptions, Vision
 from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.evaluate.doctor.errors import MIXER_TOLERANCE, gemm_errors, mixer_error, moe_errors
 from ninfer_cli.evaluate.doctor.passage import ABSURD_PERPLEXITY, PASSAGE, perplexity
-from ninfer_cli.evaluate.doctor.tower import PICTURE_TOKENS, TwinTowers
+from ninfer_cli.evaluate.doctor.tower import IMAGE_TOKENS, TwinTowers
 from ninfer_cli.evaluate.doctor.watch import Check, WatchedBackend
 from ninfer_cli.model import read_config
 from ninfer_cli.ops.batch import Sampling, Span
@@ -59,7 +59,7 @@ def check_model(
     context = min(read_config(artifact).native_context, sum(WIDTHS))
     token_ids = tokenizer.encode(PASSAGE)[: min(context, PASSAGE_TOKENS)]
     chunk = min(options.prefill_chunk or WIDTHS[0], WIDTHS[0])
-    vision = options.vision and Vision(max_merged=PICTURE_TOKENS)
+    vision = options.vision and Vision(max_merged=IMAGE_TOKENS)
     options = replace(options, max_context=context, prefill_chunk=chunk, cuda_graph=False, vision=vision)
     processor = open_processor(options, artifact, progress, make_backend)
 
@@ -127,7 +127,7 @@ def _check_sampling(backend: WatchedBackend, token: int, tokenizer_size: int) ->
 
 def _check_tower(backend: WatchedBackend, towers: TwinTowers, progress: Progress) -> Check:
     check = Check("vision tower", MIXER_TOLERANCE)
-    for picture, expected in towers.cases(progress):
-        features = backend.run(check, picture.tokens, partial(towers.on_gpu.encode, picture))
+    for image, expected in towers.cases(progress):
+        features = backend.run(check, image.tokens, partial(towers.on_gpu.encode, image))
         check.errors.append(mixer_error(features, expected))
     return check

@@ -9,14 +9,14 @@ from math import isqrt
 
 import numpy as np
 
-from ninfer_cli.base.image import CHANNELS, Picture
+from ninfer_cli.base.image import CHANNELS, ImageInput
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.ops.protocol import Backend, Floats
 from ninfer_cli.ops.reference.vision import ReferenceTower
 from ninfer_cli.ops.vision import TowerWeights
 
-PICTURE_TOKENS = 16 * 17
-"""The most. Such a picture fills a card without splitting attention's keys, which the smallest does split."""
+IMAGE_TOKENS = 16 * 17
+"""The most. Such an image fills a card without splitting attention's keys, which the smallest does split."""
 MEAN, DEVIATION = (0.4, 0.5, 0.6), (0.3, 0.25, 0.2)
 """They differ by channel, so that a mix-up of channels shows."""
 
@@ -27,12 +27,12 @@ class TwinTowers:
         self._max_tokens = max_tokens
         self.on_gpu = backend.tower(self._weights, max_tokens, overlay=False)
 
-    def cases(self, progress: Progress) -> Iterator[tuple[Picture, Floats]]:
-        """Pictures of noise, each with the reference's features."""
+    def cases(self, progress: Progress) -> Iterator[tuple[ImageInput, Floats]]:
+        """Images of noise, each with the reference's features."""
         reference, random = ReferenceTower(self._weights), np.random.default_rng(0)
         reference.start(progress)
         patch = (self._weights.merge**2, CHANNELS, self._weights.embedding.weights[0].shape[1] // CHANNELS)
         side = isqrt(self._max_tokens)
         for grid in ((side, self._max_tokens // side), (min(side, 2), 1)):
-            picture = Picture(*grid, random.integers(0, 256, (*grid, *patch), np.uint8), MEAN, DEVIATION, b"")
-            yield picture, reference.encode(picture)
+            image = ImageInput(*grid, random.integers(0, 256, (*grid, *patch), np.uint8), MEAN, DEVIATION, b"")
+            yield image, reference.encode(image)

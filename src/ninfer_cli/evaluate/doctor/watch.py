@@ -62,9 +62,9 @@ class _Recorder:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._device, name)
 
-    def launch(self, kernel: Kernel, grid: Grid, arguments: Sequence[Argument], overlap: bool = True) -> None:
+    def launch(self, kernel: Kernel, grid: Grid, arguments: Sequence[Argument], pdl: bool = True) -> None:
         self.launched.append(kernel)
-        self._device.launch(kernel, grid, arguments, overlap)
+        self._device.launch(kernel, grid, arguments, pdl)
 
     def gemm(self, gemm: Gemm) -> None:
         self.launched.append(LIBRARY)

@@ -16,7 +16,7 @@ DIGEST_LENGTH = 16
 
 
 @dataclass(frozen=True)
-class Route:
+class TunedConfigs:
     """The choices for one operation."""
 
     digest: str
@@ -28,11 +28,11 @@ class Route:
     def last_width(self) -> int:
         return self.rows[-1][0]
 
-    def over(self, other: "Route | None") -> "Route":
+    def over(self, other: "TunedConfigs | None") -> "TunedConfigs":
         """These choices, then the other's for wider bands if it had the same candidates."""
         if other is None or other.digest != self.digest:
             return self
-        return Route(self.digest, self.rows + tuple(row for row in other.rows if row[0] > self.last_width))
+        return TunedConfigs(self.digest, self.rows + tuple(row for row in other.rows if row[0] > self.last_width))
 
 
 def digest_of(value: object) -> str:
@@ -45,7 +45,7 @@ def hardware_class(card: Card) -> str:
     words = [*re.findall("[a-z0-9]+", card.name.lower()), f"sm{card.capability}"]
     if card.tier != nearest_tier(card.capability):
         words.append(f"tier{card.tier}")
-    if TIERS[card.tier].overlaps and not card.overlaps:
+    if TIERS[card.tier].pdl and not card.pdl:
         words.append("nopdl")
     return "-".join(words)
 
@@ -63,7 +63,7 @@ def is_ours(entry: object, card: Card) -> bool:
     return is_for(entry, card) and as_mapping(entry, "an entry").get("origin") == ORIGIN
 
 
-def make_entry(card: Card, routes: Mapping[str, Route], stamp: Mapping[str, object]) -> dict[str, Any]:
+def make_entry(card: Card, routes: Mapping[str, TunedConfigs], stamp: Mapping[str, object]) -> dict[str, Any]:
     """`stamp` says what measured them, and when."""
     digests = {key: routes[key].digest for key in sorted(routes)}
     return {
@@ -75,7 +75,7 @@ def make_entry(card: Card, routes: Mapping[str, Route], stamp: Mapping[str, obje
     }
 
 
-def read_entry(entry: Mapping[str, Any]) -> dict[str, Route]:
+def read_entry(entry: Mapping[str, Any]) -> dict[str, TunedConfigs]:
     """The routes of one of our entries, by key. Raises `MalformedError`."""
     calibration = as_mapping(entry.get("calibration"), "its calibration")
     listed = as_mapping(calibration.get("candidates"), "its calibration.candidates")
@@ -85,7 +85,7 @@ def read_entry(entry: Mapping[str, Any]) -> dict[str, Route]:
     routes = as_mapping(entry.get("routes"), "its routes")
     if unknown := sorted(routes.keys() - digests.keys()):
         raise MalformedError(f"{quoted(unknown[0])} is not in its route catalog")
-    return {key: Route(digests[key], _rows(rows, f"the route {quoted(key)}")) for key, rows in routes.items()}
+    return {key: TunedConfigs(digests[key], _rows(rows, f"the route {quoted(key)}")) for key, rows in routes.items()}
 
 
 def _catalog(digests: Mapping[str, str]) -> str:

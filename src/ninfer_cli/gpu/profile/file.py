@@ -13,7 +13,7 @@ from ninfer_cli.base.files import cache_folder, read_text, replacing
 from ninfer_cli.base.json import parse_json
 from ninfer_cli.base.validate import MalformedError, as_list, as_mapping, as_size
 from ninfer_cli.gpu.device import Card
-from ninfer_cli.gpu.profile.entry import Route, is_ours, make_entry, read_entry
+from ninfer_cli.gpu.profile.entry import TunedConfigs, is_ours, make_entry, read_entry
 
 SCHEMA = "ninfer.device-route-profiles"
 SCHEMA_VERSION = 2
@@ -66,12 +66,12 @@ def read_document(path: Path) -> dict[str, Any]:
 
 
 def check_writable(path: Path) -> None:
-    """Refuse now what `save_routes` would refuse after the work."""
+    """Refuse now what `save_configs` would refuse after the work."""
     with _locked(path):
         pass
 
 
-def save_routes(path: Path, card: Card, routes: Mapping[str, Route], stamp: Mapping[str, object]) -> None:
+def save_configs(path: Path, card: Card, routes: Mapping[str, TunedConfigs], stamp: Mapping[str, object]) -> None:
     """Lay these routes over those of our entry for the card."""
     with _locked(path) as target:
         document = _updated(_document_to_update(path), card, routes, stamp)
@@ -107,11 +107,11 @@ def _document_to_update(path: Path) -> dict[str, Any]:
 
 
 def _updated(
-    document: Mapping[str, Any], card: Card, routes: Mapping[str, Route], stamp: Mapping[str, object]
+    document: Mapping[str, Any], card: Card, routes: Mapping[str, TunedConfigs], stamp: Mapping[str, object]
 ) -> dict[str, Any]:
     others = [entry for entry in document["devices"] if not is_ours(entry, card)]
     ours = next((entry for entry in document["devices"] if is_ours(entry, card)), None)
-    kept: dict[str, Route] = {}
+    kept: dict[str, TunedConfigs] = {}
     if ours is not None and document["schema_version"] == SCHEMA_VERSION:
         with suppress(MalformedError):
             kept = read_entry(ours)

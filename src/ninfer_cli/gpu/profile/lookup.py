@@ -8,7 +8,7 @@ from pathlib import Path
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.validate import MalformedError
 from ninfer_cli.gpu.device import Card
-from ninfer_cli.gpu.profile.entry import Route, hardware_class, is_for, is_ours, read_entry
+from ninfer_cli.gpu.profile.entry import TunedConfigs, hardware_class, is_for, is_ours, read_entry
 from ninfer_cli.gpu.profile.file import SCHEMA_VERSION, profile_path, read_document
 
 SHIPPED_FOLDER = Path(__file__).parent / "shipped"
@@ -23,7 +23,7 @@ _log = logging.getLogger("ninfer")
 class Layer:
     source: str
     """For people."""
-    routes: Mapping[str, Route]
+    routes: Mapping[str, TunedConfigs]
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,9 @@ class Profile:
         sources = ", then ".join(f"{len(layer.routes)} operations from {layer.source}" for layer in self.layers)
         return f"{self.hardware_class}: {sources or f'none yet; the first start calibrates into {self.path}'}"
 
-    def routes(self, digests: Mapping[str, str]) -> dict[str, Route]:
+    def routes(self, digests: Mapping[str, str]) -> dict[str, TunedConfigs]:
         """For those of these keys that were measured among today's candidates, which the digests stand for."""
-        found: dict[str, Route] = {}
+        found: dict[str, TunedConfigs] = {}
         for layer in self.layers:
             present = {key: layer.routes[key] for key in digests if key in layer.routes}
             stale = [key for key, route in present.items() if route.digest != digests[key] and key not in found]
@@ -63,7 +63,7 @@ def read_profile(card: Card, named: Path | None = None) -> Profile:
     return Profile(hardware_class(card), path, tuple(layer for layer in layers if layer.routes))
 
 
-def _routes_in(path: Path, card: Card) -> dict[str, Route]:
+def _routes_in(path: Path, card: Card) -> dict[str, TunedConfigs]:
     try:
         document = read_document(path)
         if document["schema_version"] < SCHEMA_VERSION:

@@ -14,7 +14,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const int slot = spans[index].slot;
   const Reach reach = reaches[index];
   const Token& last = tokens[spans[index].first_row + spans[index].tokens - 1];
-  const int shift = last.positions[0] - last.index;  // after a picture, positions lag behind
+  const int shift = last.positions[0] - last.index;  // after an image, positions lag behind
   pdl_wait();
 
   const int start = anchors[blockIdx.x] + offset;

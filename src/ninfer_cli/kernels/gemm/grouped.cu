@@ -1,12 +1,12 @@
 // Multiplies each group of sorted pairs by its expert's matrix.
 //
-// Parameters: those of gemm/mma.cu, with Weights for one expert, SPLIT_K 1 and OVERLAPS false.
+// Parameters: those of gemm/mma.cu, with Weights for one expert, SPLIT_K 1 and PDL false.
 // Grid: (shares of an expert's matrix, groups).
 
 #include "moe/common.cuh"
 #include "gemm/mma_block.cuh"
 
-static_assert(SPLIT_K == 1 && !OVERLAPS);
+static_assert(SPLIT_K == 1 && !PDL);
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     gemm_grouped(const u8* bank, int expert_bytes, const Group* groups, const bf16* input, int input_stride,

@@ -1,7 +1,7 @@
 // Multiplies a few tokens by a matrix, decoding its tiles straight into tensor cores.
 //
 // Parameters: Weights, Epilogue, TOKENS (a block's most), ROW_WARPS, SPLIT_K, RESIDENT (blocks to a multiprocessor),
-// OVERLAPS (whether kernels do).
+// PDL (whether kernels do).
 // Grid: (tokens / TOKENS, SPLIT_K, shares of the matrix). SPLIT_K blocks divide the columns of a share.
 
 #include "gemm/mma_block.cuh"

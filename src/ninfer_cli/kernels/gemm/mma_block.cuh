@@ -25,7 +25,7 @@ struct Lines {
   __device__ void prefetch(int wave) const {
     const int all_blocks = gridDim.z * SPLIT_K * gridDim.x;
     const int blocks = min(wave, all_blocks);
-    const int first_block = OVERLAPS ? 0 : all_blocks - blocks;
+    const int first_block = PDL ? 0 : all_blocks - blocks;
     const int block = (blockIdx.z * SPLIT_K + blockIdx.y) * gridDim.x + blockIdx.x - first_block;
     if (block < 0 || block >= blocks) {
       return;
@@ -52,7 +52,7 @@ struct Block {
   using Sums = typename Slot::Sums;
   static constexpr int STAGES = ceil_div(Weights::STRIP_TILES, Slot::TILES);
   static constexpr int DEPTH = Part::DEPTH;
-  static constexpr int EARLY_STAGES = OVERLAPS ? DEPTH : 0;
+  static constexpr int EARLY_STAGES = PDL ? DEPTH : 0;
   static constexpr int PAIRS = Part::BLOCK_STRIPS * SIDE_ROWS;  // of rows g and g + 8
   // The epilogue gives a thread one pair of one token in each round, and loads for a batch of rounds at once.
   static constexpr int ROUNDS = ceil_div(TOKENS * PAIRS, THREADS);
@@ -253,7 +253,7 @@ struct Block {
     if constexpr (ROUNDS == 1) {  // more would take too many registers through the loop
       prepare(0, prepared);
     }
-    if constexpr (OVERLAPS) {
+    if constexpr (PDL) {
       upcoming.prefetch(wave);
     }
     if constexpr (Epilogue::READS_STREAM) {
@@ -272,7 +272,7 @@ struct Block {
         input_feed.request(spent);
       }
       cp_async_commit();
-      if (!OVERLAPS && i == min(last_request + 1, stages - 1)) {
+      if (!PDL && i == min(last_request + 1, stages - 1)) {
         upcoming.prefetch(wave);
       }
       multiply(shared.ring[slot], first + i, sums);

@@ -1,4 +1,4 @@
-// Where a patch lies in its picture. Needs the parameter MERGE.
+// Where a patch lies in its image. Needs the parameter MERGE.
 //
 // Patches are listed token by token, and a token's MERGE x MERGE patches row by row.
 #pragma once

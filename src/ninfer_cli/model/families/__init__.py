@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.families.weights import LLAMA, QWEN35, QWEN35_MOE
-from ninfer_cli.base.garbage import uncollected
+from ninfer_cli.base.garbage import gc_paused
 from ninfer_cli.model.config import DecoderConfig, LlamaConfig, Qwen35Config
 from ninfer_cli.model.decoder import Decoder, Weights
 from ninfer_cli.model.families.llama import llama_parts
@@ -28,7 +28,7 @@ def family_presets(artifact: Artifact) -> Presets:
     return QWEN35_PRESETS if isinstance(family_config(artifact), Qwen35Config) else GENERAL_PRESETS
 
 
-@uncollected()
+@gc_paused()
 def build_model(artifact: Artifact, ops: Ops, earlier: Sequence[Share] = ()) -> Decoder:
     """Declare the text model on a backend, and on the stages before it. Only the small parameters are read."""
     config, weights = family_config(artifact), Weights(artifact, "text")

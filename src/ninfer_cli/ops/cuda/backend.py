@@ -7,7 +7,7 @@ import numpy as np
 
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import NULL, Bytes, Device, Pointer, host_buffer
-from ninfer_cli.ops.batch import Batch, Logprobs, Sampling, Span, has_pictures
+from ninfer_cli.ops.batch import Batch, Logprobs, Sampling, Span, has_images
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.gemm.configs.large_m import MEDIUM_TILE_M
 from ninfer_cli.ops.cuda.gemm.launch import Hidden
@@ -140,7 +140,7 @@ class CudaBackend(CudaLayers):
         self._mailbox.send(batch, shape, judges=self._draws_drafts)
         self._pass = Inputs.at(self._mailbox.pointer, shape)
         launches = partial(self._launch_pass, batch, self._mailbox.pointer, shape, self._arrival(batch, shape))
-        self._stream = self._run(shape, launches, replayable=not has_pictures(batch))
+        self._stream = self._run(shape, launches, replayable=not has_images(batch))
         return self._mailbox.receive(self._sampler.results, shape.draws)
 
     def _launch_pass(self, batch: Batch, inputs: Pointer, shape: PassShape, arrived: Hidden | None) -> Hidden:

@@ -181,7 +181,7 @@ class DeltaCommitter:
     def _launch(self, commits: Pointer, count: int) -> None:
         if self._layers:
             [(kernel, heads)] = {(layer.kernels.commit, layer.heads) for layer in self._layers}
-            self._workspace.launch(kernel, (heads, len(self._layers), count), self._table, commits, overlap=False)
+            self._workspace.launch(kernel, (heads, len(self._layers), count), self._table, commits, pdl=False)
 
 
 @cache

@@ -104,7 +104,7 @@ class CudaLayers(CudaDraftOps):
     def _forward(self, batch: Batch, inputs: Pointer, shape: PassShape, arrived: Hidden | None) -> Hidden:
         self._inputs = Inputs.at(inputs, shape)
         if arrived is not None:
-            self.workspace.forbid_overlap()
+            self.workspace.forbid_pdl()
         hidden: Hidden = self._model.forward(batch, arrived)
         return hidden
 

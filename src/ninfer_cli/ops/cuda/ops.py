@@ -1,4 +1,4 @@
-"""`Ops` on a `Device`. Kernels read a pass's inputs on the device, so a batch is looked at only for its pictures."""
+"""`Ops` on a `Device`. Kernels read a pass's inputs on the device, so a batch is looked at only for its images."""
 
 from collections.abc import Callable, Hashable, Sequence
 

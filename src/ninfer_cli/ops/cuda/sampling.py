@@ -97,7 +97,7 @@ class Sampler:
         """`LOGPROBS` for each draw of the pass that was queued last."""
         logprobs = self._for_each_draw("logprobs", LOGPROBS.itemsize)
         arguments = (inputs.draws, self._scores, self._ranks, self.results, logprobs)
-        self._workspace.launch(self._logprobs, (inputs.shape.draws, 1, 1), *arguments, overlap=False)
+        self._workspace.launch(self._logprobs, (inputs.shape.draws, 1, 1), *arguments, pdl=False)
         return logprobs
 
     @property

@@ -15,7 +15,7 @@ from ninfer_cli.artifact.quant.formats import round_up
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import NULL, Bytes, Device
-from ninfer_cli.ops.batch import Batch, has_pictures
+from ninfer_cli.ops.batch import Batch, has_images
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.gemm.launch import Hidden
@@ -60,7 +60,7 @@ class _Stage(CudaLayers):
         else:
             self._mailbox.send(batch, shape)
             launches = partial(self._forward, batch, self._mailbox.pointer, shape, self._arrival(batch, shape))
-            hidden = self._run(shape, launches, replayable=not has_pictures(batch))
+            hidden = self._run(shape, launches, replayable=not has_images(batch))
             self._mailbox.receive(NULL, 0)
         width = hidden.normed.width
         parts = {

@@ -6,7 +6,7 @@ import numpy as np
 
 from ninfer_cli.artifact.quant.formats import round_up
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.base.image import CHANNELS, Picture
+from ninfer_cli.base.image import CHANNELS, ImageInput
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import NULL, Argument, Bytes, Kernel, Pointer
 from ninfer_cli.ops.batch import PAGE_TOKENS
@@ -29,7 +29,7 @@ IDENTITY, TANH_GELU, EXACT_GELU = range(3)
 """As in `kernels/vision/activate.cu`."""
 NO_NORM = Norm(Buffer(0), 0.0)
 SCALINGS_BYTES = 32
-"""Room for the three `Scaling`s of `kernels/vision/embed.cu`, which begin a picture's inputs."""
+"""Room for the three `Scaling`s of `kernels/vision/embed.cu`, which begin an image's inputs."""
 
 
 class _Linear:
@@ -99,16 +99,16 @@ class CudaTower:
 
     def warm_up(self) -> None:
         blank = np.zeros((1, 1, self._token_patches, CHANNELS, self._patch_values // CHANNELS), np.uint8)
-        self.encode(Picture(1, 1, blank, (0.0,) * CHANNELS, (1.0,) * CHANNELS, b""))
+        self.encode(ImageInput(1, 1, blank, (0.0,) * CHANNELS, (1.0,) * CHANNELS, b""))
 
-    def encode(self, picture: Picture) -> Floats:
-        workspace, patches = self._workspace, picture.tokens * self._token_patches
-        features = np.empty((picture.tokens, self._weights.merger.down.bias.size), np.float32)
+    def encode(self, image: ImageInput) -> Floats:
+        workspace, patches = self._workspace, image.tokens * self._token_patches
+        features = np.empty((image.tokens, self._weights.merger.down.bias.size), np.float32)
         inputs, pixels = self._places_for(patches)
         with workspace.in_place():
-            workspace.device.upload(inputs, _packed(picture, patches))
-            workspace.device.upload(pixels, np.ascontiguousarray(picture.patches).reshape(-1))
-            workspace.device.download(features.view(np.uint8), self._launch(picture.rows, picture.columns))
+            workspace.device.upload(inputs, _packed(image, patches))
+            workspace.device.upload(pixels, np.ascontiguousarray(image.patches).reshape(-1))
+            workspace.device.download(features.view(np.uint8), self._launch(image.rows, image.columns))
             arrived = workspace.device.mark()
         arrived()
         return features
@@ -145,7 +145,7 @@ class CudaTower:
             Kernel.of("vision/embed", THREADS, 0, MERGE=weights.merge, WIDTH=weights.width, **sizes),
             (patches, 1, 1),
             *(source, scalings, self._places.pointer, rows, columns, pixels.pointer, self._residual(patches)),
-            overlap=False,
+            pdl=False,
         )
         return self._multiply(pixels, self._embedding, "mixed")
 
@@ -203,9 +203,9 @@ class CudaTower:
         self._workspace.launch(kernel, (rows.tokens, 1, 1), rows.pointer, *arguments)
 
 
-def _packed(picture: Picture, patches: int) -> Bytes:
+def _packed(image: ImageInput, patches: int) -> Bytes:
     """The scalings, and then the one span of attention with its reaches."""
-    pairs = zip(picture.mean, picture.deviation, strict=True)
+    pairs = zip(image.mean, image.deviation, strict=True)
     scalings = np.array([(1 / (255 * deviation), -mean / deviation) for mean, deviation in pairs], np.float32)
     span = SPAN.pack(0, patches, 0, 0) + REACH.pack(0, 0.0) + REACH.pack(0, 1.0)
     return np.frombuffer(scalings.tobytes().ljust(SCALINGS_BYTES, b"\0") + span, np.uint8)

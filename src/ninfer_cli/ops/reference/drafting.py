@@ -43,7 +43,7 @@ class Convolution:
 
 
 class BlockAttentionLayer(AttentionLayer):
-    """An attention layer that rotates by each token's index, whatever positions pictures give it."""
+    """An attention layer that rotates by each token's index, whatever positions images give it."""
 
     def _prepare(self, span: Span, rows: Floats, norm: Floats | None) -> Floats:
         return super()._prepare(replace(span, positions=None, shift=0), rows, norm)

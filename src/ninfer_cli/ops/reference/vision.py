@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ninfer_cli.artifact.parameter import Parameter
-from ninfer_cli.base.image import Picture
+from ninfer_cli.base.image import ImageInput
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.ops.protocol import Floats
 from ninfer_cli.ops.reference.functions import FLOAT_BYTES
@@ -32,21 +32,21 @@ class ReferenceTower:
     def warm_up(self) -> None:
         """Nothing is slower the first time."""
 
-    def encode(self, picture: Picture) -> Floats:
+    def encode(self, image: ImageInput) -> Floats:
         weights = self._weights
-        mean, deviation = (np.array(each, np.float32)[:, None] for each in (picture.mean, picture.deviation))
-        row, column, inner_row, inner_column = np.indices((picture.rows, picture.columns, weights.merge, weights.merge))
+        mean, deviation = (np.array(each, np.float32)[:, None] for each in (image.mean, image.deviation))
+        row, column, inner_row, inner_column = np.indices((image.rows, image.columns, weights.merge, weights.merge))
         rows, columns = (row * weights.merge + inner_row).ravel(), (column * weights.merge + inner_column).ravel()
         angles = np.hstack([np.outer(axis.astype(np.float32), weights.frequencies) for axis in (rows, columns)])
         with np.errstate(all="ignore"):  # A NaN is reported where it is sampled.
-            pixels = ((picture.patches / 255 - mean) / deviation).astype(np.float32).reshape(len(rows), -1)
+            pixels = ((image.patches / 255 - mean) / deviation).astype(np.float32).reshape(len(rows), -1)
             stream = self._linear(weights.embedding, pixels) + _interpolated(weights.places, rows, columns)
             for block in weights.blocks:
                 attended = self._attend(self._linear(block.inputs, self._norm(block.norm, stream)), angles)
                 stream += self._linear(block.output, attended)
                 inner = self._linear(block.mlp.up, self._norm(block.mlp.norm, stream))
                 stream += self._linear(block.mlp.down, _tanh_gelu(inner))
-            merged = self._norm(weights.merger.norm, stream).reshape(picture.tokens, -1)
+            merged = self._norm(weights.merger.norm, stream).reshape(image.tokens, -1)
             return self._linear(weights.merger.down, _exact_gelu(self._linear(weights.merger.up, merged)))
 
     def _linear(self, linear: Linear, rows: Floats) -> Floats:

@@ -1,4 +1,4 @@
-"""The front's picture of its replicas, kept up from their news."""
+"""The front's image of its replicas, kept up from their news."""
 
 import asyncio
 import itertools

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import decode_text, read_text
-from ninfer_cli.base.image import Placed
+from ninfer_cli.base.image import PlacedImage
 from ninfer_cli.base.json import parse_json
 from ninfer_cli.text.output.syntax import EFFORTS, THINK_CLOSE, THINK_OPEN
 from ninfer_cli.text.prompt.attachments import Attachment
@@ -58,9 +58,9 @@ class Prompt:
     """Whether the prompt has opened the reasoning, so that output starts inside it."""
     places: tuple[int, ...] = ()
     """Token counts at which later prompts are likely to branch off, in rising order."""
-    pictures: tuple[Placed, ...] = ()
+    images: tuple[PlacedImage, ...] = ()
     attachments: tuple[Attachment, ...] = ()
-    """Those that are still one placeholder each, in order. A runtime needs them turned into `pictures`."""
+    """Those that are still one placeholder each, in order. A runtime needs them turned into `images`."""
     may_open: bool = False
     """Whether the output starts a turn, so that the model may open the reasoning itself."""
 

@@ -49,7 +49,7 @@ NOT_KEYED = {
     "cuda_graph": False,
     "device_profile": "off",
     "device_profile_path": None,
-    "vision": None,  # A picture's digest is in the entry's tokens.
+    "vision": None,  # An image's digest is in the entry's tokens.
 }
 
 

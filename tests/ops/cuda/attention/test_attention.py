@@ -77,9 +77,9 @@ def test_one_long_context_among_short_ones_gets_most_of_the_blocks(hardware, sm_
     passes = [(0, 0, 3600, 0, 0, 0), (1, 70, 0, 9, 200, 1), (1, 1, 1, 1, 1, 1), (1, 4, 2, 1, 3, 1)]
     device, grids = hardware.open(sm_count, shared_kib), []
 
-    def launch(kernel, grid, arguments, overlap=True, real=device.launch):
+    def launch(kernel, grid, arguments, pdl=True, real=device.launch):
         grids.append((kernel.name, grid))
-        real(kernel, grid, arguments, overlap)
+        real(kernel, grid, arguments, pdl)
 
     device.launch = launch
     check(device, SINGLE, passes, sharpness=2)

@@ -50,7 +50,7 @@ def plain(artifact):
 @pytest.mark.parametrize(("graphs", "pdl"), [(True, False), (False, True), (True, True)], ids=["graphs", "pdl", "both"])
 def test_the_bits_are_those_of_plain_launches(artifact, plain, graphs, pdl):
     with closing(CudaDevice(0)) as device:
-        if pdl and not TIERS[device.card.tier].overlaps:
+        if pdl and not TIERS[device.card.tier].pdl:
             pytest.skip(f"tier {device.card.tier} has no programmatic dependent launch")
     (tokens, bits), (plain_tokens, plain_bits) = decode(artifact, graphs, pdl), plain
     print(

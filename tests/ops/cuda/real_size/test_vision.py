@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ninfer_cli.artifact.synthetic import synthetic_artifact
-from ninfer_cli.base.image import Placed
+from ninfer_cli.base.image import PlacedImage
 from ninfer_cli.engine.options import Vision
 from tests.golden.scenes import noise
 from tests.support.backends import GPU, rms
@@ -24,18 +24,18 @@ def test_features_agree_with_transformers():
 def compare(kind, artifact, device, grids):
     from tests.support.transformers_vision import VisionOracle
 
-    pictures, found = [noise(*grid, patch_size=16) for grid in grids], {}
-    most = max(64, *(picture.tokens for picture in pictures))
+    images, found = [noise(*grid, patch_size=16) for grid in grids], {}
+    most = max(64, *(image.tokens for image in images))
     for overlay in (False, True):
         with kind.runtime(artifact, max_context=2 * most, vision=Vision(overlay, most)) as runtime:
             assert (runtime.tower.held_bytes == 0) == overlay
-            found[overlay] = [runtime.tower.encode(each) for each in pictures], runtime.logits([1, 2, 3])
+            found[overlay] = [runtime.tower.encode(each) for each in images], runtime.logits([1, 2, 3])
     np.testing.assert_equal(found[True], found[False])
 
     oracle = VisionOracle(artifact, device)
-    for picture, features in zip(pictures, found[False][0], strict=True):
-        expected = oracle.features([Placed(0, picture)])
+    for image, features in zip(images, found[False][0], strict=True):
+        expected = oracle.features([PlacedImage(0, image)])
         errors = rms(features - expected, axis=-1) / rms(expected)
-        print(f"{picture.tokens} tokens: RMS error {rms(errors):.2%}, and {errors.max():.2%} in the worst token")
+        print(f"{image.tokens} tokens: RMS error {rms(errors):.2%}, and {errors.max():.2%} in the worst token")
         assert rms(errors) <= MAX_RMS_ERROR
         assert errors.max() <= 2 * MAX_RMS_ERROR

@@ -4,11 +4,11 @@ import numpy as np
 
 from ninfer_cli.gpu.device import Card, Pointer
 
-H100 = Card("NVIDIA H100 80GB HBM3", 90, 132, 227 << 10, overlaps=True)
+H100 = Card("NVIDIA H100 80GB HBM3", 90, 132, 227 << 10, pdl=True)
 
 
 def card(sm_count, shared_kib, capability=80):
-    return Card("Test card", capability, sm_count, shared_kib << 10, overlaps=capability >= 90)
+    return Card("Test card", capability, sm_count, shared_kib << 10, pdl=capability >= 90)
 
 
 class WatchedDevice:
@@ -33,9 +33,9 @@ class WatchedDevice:
         if not self._lazy:
             self._device.load(kernels, progress)
 
-    def launch(self, kernel, grid, arguments, overlap=True):
+    def launch(self, kernel, grid, arguments, pdl=True):
         self.kernels.add(kernel)
-        self._device.launch(kernel, grid, arguments, overlap)
+        self._device.launch(kernel, grid, arguments, pdl)
 
     def gemm(self, gemm):
         self.gemms += 1
@@ -78,7 +78,7 @@ class DryDevice:
     def load(self, kernels, progress):
         self.loaded |= dict.fromkeys(kernels)
 
-    def launch(self, kernel, grid, arguments, overlap=True):
+    def launch(self, kernel, grid, arguments, pdl=True):
         assert min(grid) >= 1, f"{kernel} has the empty grid {grid}"
         self.launched[kernel] = tuple(map(max, grid, self.launched.get(kernel, grid)))
 

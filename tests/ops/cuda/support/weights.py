@@ -3,7 +3,7 @@
 import numpy as np
 from ml_dtypes import bfloat16
 
-from ninfer_cli.artifact.parameter import Parameter, Part, Tensor
+from ninfer_cli.artifact.parameter import Parameter, Tensor, TensorPart
 from ninfer_cli.artifact.quant.formats import BF16, ROW_SPLIT_COLUMNS, round_up
 from ninfer_cli.artifact.quant.quantise import encode, pack
 
@@ -26,7 +26,9 @@ def from_planes(format, shape, planes, name="weights", divisors=()):
     data[len(data) - 4 * len(divisors) :] = np.array(divisors, "<f4").view(np.uint8)
     for offset, plane in zip(format.plane_offsets(*shape), planes, strict=False):
         data[offset : offset + plane.size] = plane.ravel()
-    return Parameter(name, shape, (Part(Tensor(name, shape, format, _Bytes(data), count), 0, shape[0] * shape[1]),))
+    return Parameter(
+        name, shape, (TensorPart(Tensor(name, shape, format, _Bytes(data), count), 0, shape[0] * shape[1]),)
+    )
 
 
 def bf16_matrix(values):
@@ -59,5 +61,5 @@ def every_code(format, rows, columns, random):
 
 def joined(columns, *cuts):
     """A binding of several parts, each given as (a whole matrix, its first value, its end)."""
-    parts = tuple(Part(whole.parts[0].tensor, begin, end) for whole, begin, end in cuts)
+    parts = tuple(TensorPart(whole.parts[0].tensor, begin, end) for whole, begin, end in cuts)
     return Parameter("joined", (sum(part.end - part.begin for part in parts) // columns, columns), parts)

@@ -53,13 +53,13 @@ __device__ inline void prefetch_to_l2(const void* global) {
 // that this pass writes. Such memory is never read through __restrict__ or __ldg, which could move above the wait.
 // Every block waits, even one with no work, so that a kernel's end implies the end of all before it.
 __device__ inline void pdl_launch_dependents() {
-#if TIER_OVERLAPS
+#if TIER_PDL
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
 __device__ inline void pdl_wait() {
-#if TIER_OVERLAPS
+#if TIER_PDL
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }

@@ -66,7 +66,7 @@ class CudaDraftOps(CudaOps):
         workspace, tokens, width = self.workspace, self._inputs.shape.tokens, hidden.normed.width
         embedded = workspace.scratch(TRANSIENT, tokens * width * FP32_BYTES)
         upcoming = self._sampler.upcoming
-        self._gemms.look_up(table, self._inputs.tokens, tokens, upcoming, embedded, following=True, overlap=False)
+        self._gemms.look_up(table, self._inputs.tokens, tokens, upcoming, embedded, following=True, pdl=False)
         pairs = workspace.rows("mixed", tokens, 2 * width)
         workspace.launch(
             Kernel.of("draft/pair", THREADS, 2 * SUMS_BYTES, WIDTH=width),

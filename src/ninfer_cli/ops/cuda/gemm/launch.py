@@ -101,12 +101,12 @@ class GemmLauncher:
         self._previous = None
         residual = self._workspace.scratch("residual", tokens * width * FP32_BYTES)
         # A pass's first kernel does not overlap, so that later ones may read early what previous passes wrote.
-        self.look_up(table, inputs.tokens, tokens, upcoming, residual, overlap=False)
+        self.look_up(table, inputs.tokens, tokens, upcoming, residual, pdl=False)
         row = 0
         for span in batch:
             for first, rows in span.embedded:
                 self._workspace.device.upload(residual + (row + first) * width * FP32_BYTES, rows.view(np.uint8))
-                self._workspace.forbid_overlap()
+                self._workspace.forbid_pdl()
             row += len(span.tokens)
         return self._normalise(residual, norm, self._workspace.rows("normed", tokens, width))
 
@@ -118,7 +118,7 @@ class GemmLauncher:
         upcoming: Pointer,
         output: Pointer,
         following: bool = False,
-        overlap: bool = True,
+        pdl: bool = True,
     ) -> None:
         """The table's row, in fp32, for each `Token` or for the one that follows it."""
         if not isinstance(table.transform, Rotation | None):
@@ -126,7 +126,7 @@ class GemmLauncher:
         width = table.shape.columns
         stored = output if table.transform is None else self.transforms.rotated_rows(count, width)
         arguments = (table.buffer.pointer, tokens, int(following), upcoming, stored)
-        self._workspace.launch(_embed_kernel(table.shape), (count, 1, 1), *arguments, overlap=overlap)
+        self._workspace.launch(_embed_kernel(table.shape), (count, 1, 1), *arguments, pdl=pdl)
         if table.transform is not None:
             self.transforms.unrotate(table.transform, count, width, output)
 
@@ -276,7 +276,7 @@ class GemmLauncher:
 
     def _prefetch(self, matrix: Matrix, tiling: Tiling, tokens: int) -> Lines:
         """What comes after the rings if they are filled early, and otherwise the start of the next projection."""
-        if tiling.overlaps:
+        if tiling.pdl:
             return tiling.lines(matrix.buffer.pointer, PREFETCH_BYTES, past_rings=True)
         if following := matrix.following:
             route = self._routes.pick(GemmOperation(following.shape), tokens)

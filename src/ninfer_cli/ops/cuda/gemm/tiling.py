@@ -97,7 +97,7 @@ class Tiling:
     shared_bytes: int
     wave: int
     """Blocks that the card runs at once; 0 if one does not fit."""
-    overlaps: bool
+    pdl: bool
 
     @property
     def main_ring(self) -> Ring:
@@ -146,7 +146,7 @@ def mma_kernel(tiling: Tiling, epilogue: str) -> Kernel:
         ROW_WARPS=schedule.row_warps,
         SPLIT_K=schedule.splits,
         RESIDENT=schedule.resident,
-        OVERLAPS=tiling.overlaps,
+        PDL=tiling.pdl,
     )
 
 
@@ -168,7 +168,7 @@ def tile(card: Card, shape: MatrixShape, schedule: Schedule, integers: bool = Fa
     shared_bytes = largest + scales_bytes
     fitting = min(all_shared // (shared_bytes + BLOCK_OVERHEAD_BYTES), TIERS[card.tier].threads // schedule.threads)
     resident = min(schedule.resident, fitting)
-    return Tiling(schedule, shape, tuple(rings), shares, shared_bytes, resident * card.sm_count, card.overlaps)
+    return Tiling(schedule, shape, tuple(rings), shares, shared_bytes, resident * card.sm_count, card.pdl)
 
 
 def _ring(card: Card, shape: MatrixShape, segment: Segment, schedule: Schedule, room: int, bits: int) -> Ring:

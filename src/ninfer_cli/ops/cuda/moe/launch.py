@@ -198,4 +198,4 @@ def _group_kernel(experts: int, top: int, pairs: int) -> Kernel:
 
 @cache
 def _experts_kernel(tiling: Tiling, epilogue: str) -> Kernel:
-    return replace(mma_kernel(replace(tiling, overlaps=False), epilogue), path="gemm/grouped")
+    return replace(mma_kernel(replace(tiling, pdl=False), epilogue), path="gemm/grouped")

@@ -92,7 +92,7 @@ class Copier:
         for first in range(0, len(runs), LAUNCH_RUNS):
             part = runs[first : first + LAUNCH_RUNS]
             grid = (len(part), ceil_div(int(part[:, -1].max()), BLOCK_BYTES), 1)
-            self._workspace.launch(KERNEL, grid, self._mailbox.send_list(part), overlap=False)
+            self._workspace.launch(KERNEL, grid, self._mailbox.send_list(part), pdl=False)
 
     def _transfer(self, runs: Numbers, pageable: NDArray[np.bool_]) -> None:
         """Copy runs that have an end in pageable memory, and wait, so that the next such copy can read it at once."""

@@ -60,7 +60,7 @@ class Workspace:
         self.in_dry_run = False
         self.gemms = 0
         """How many library products have been asked for."""
-        self._may_overlap = True
+        self._allow_pdl = True
         self._weights: list[Buffer] = []
         self._constants: list[tuple[Buffer, Bytes]] = []
         self.state_buffers: list[Buffer] = []
@@ -114,16 +114,16 @@ class Workspace:
         finally:
             self.in_dry_run = False
 
-    def launch(self, kernel: Kernel, grid: Grid, *arguments: Argument, overlap: bool = True) -> None:
-        overlap, self._may_overlap = overlap and self._may_overlap, True
+    def launch(self, kernel: Kernel, grid: Grid, *arguments: Argument, pdl: bool = True) -> None:
+        pdl, self._allow_pdl = pdl and self._allow_pdl, True
         if self.in_dry_run:
             self.kernels[kernel] = None
         else:
-            self.device.launch(kernel, grid, arguments, overlap)
+            self.device.launch(kernel, grid, arguments, pdl)
 
-    def forbid_overlap(self) -> None:
+    def forbid_pdl(self) -> None:
         """For the next kernel, whichever it is: it follows a copy."""
-        self._may_overlap = False
+        self._allow_pdl = False
 
     def gemm(self, gemm: Gemm) -> None:
         self.gemms += 1

@@ -105,7 +105,7 @@ def _pack(device: Device, block: _Block, host: Bytes, staging: Pointer, planes: 
     device.upload(staging, host[: block.size])
     grid = (ceil_div(block.matrix.shape.strip_tiles, PACK_WARPS), block.strips, 1)
     arguments = (block.matrix.buffer.pointer + block.offset, block.rows, *(staging + plane for plane in planes))
-    device.launch(block.kernel, grid, arguments, overlap=False)
+    device.launch(block.kernel, grid, arguments, pdl=False)
 
 
 def _blocks(matrix: Matrix) -> Iterator[_Block]:

@@ -152,7 +152,7 @@ def _narrow(card: Card, shape: MatrixShape, tokens: int) -> list[Schedule]:
     if shape.strips >= TALL_STRIPS * card.sm_count:
         schedules = _tall(card, shape, tokens)
     else:
-        single = FLAT_SINGLE_FORMS if card.overlaps else _serial(card, FLAT_SERIAL_FORMS) + FLAT_SINGLE_FORMS
+        single = FLAT_SINGLE_FORMS if card.pdl else _serial(card, FLAT_SERIAL_FORMS) + FLAT_SINGLE_FORMS
         schedules = [
             Schedule(tokens, *form)
             for form in (single + FLAT_FORMS if tokens == 1 else FLAT_FORMS)
@@ -175,9 +175,9 @@ def _tall(card: Card, shape: MatrixShape, tokens: int) -> list[Schedule]:
     offered = TALL_FORMS if tokens == MAX_SMALL_M else TALL_FORMS + TALL_CROWDED_FORMS
     if tokens == 1:
         serial = TALL_SERIAL_FORMS if len(shape.segments) == 1 else MIXED_SERIAL_FORMS
-        offered = ([TALL_SINGLE_FORM] if card.overlaps else _serial(card, serial)) + offered
+        offered = ([TALL_SINGLE_FORM] if card.pdl else _serial(card, serial)) + offered
     if main_segment(shape).format.bits <= MIN_CODE_BITS and card.has_bf16 and tokens < MAX_SMALL_M:
         doubled = [form._replace(warp_tiles=min(2 * form.warp_tiles, MAX_WARP_TILES)) for form in offered]
         offered = [form for both in zip(doubled, offered, strict=True) for form in both]
     schedules = [Schedule(tokens, *form) for form in offered]
-    return sorted(schedules, key=fills_one_wave, reverse=True) if card.overlaps else schedules
+    return sorted(schedules, key=fills_one_wave, reverse=True) if card.pdl else schedules

@@ -23,7 +23,7 @@ Deviation = Annotated[float, Field(ge=1e-3, le=1e3)]
 
 
 @dataclass(frozen=True)
-class Geometry:
+class PatchGeometry:
     """Of the tower's tokens."""
 
     patch_size: int
@@ -37,8 +37,8 @@ class Geometry:
 
 
 @dataclass(frozen=True)
-class Recipe:
-    geometry: Geometry
+class PreprocessorConfig:
+    geometry: PatchGeometry
     max_tokens: int
     min_pixels: int
     max_pixels: int
@@ -82,7 +82,7 @@ class _File(BaseModel):
     max_video_tokens: Count = 768
 
 
-def read_recipe(resources: Resources, kind: Kind, geometry: Geometry, max_tokens: int) -> Recipe:
+def read_preprocessor(resources: Resources, kind: Kind, geometry: PatchGeometry, max_tokens: int) -> PreprocessorConfig:
     what, data = f"the model's {FILES[kind]}", resources(FILES[kind])
     document = {} if data is None else parse_json(decode_text(data, what), what, last_key_wins=True)
     if not isinstance(document, dict):
@@ -96,7 +96,7 @@ def read_recipe(resources: Resources, kind: Kind, geometry: Geometry, max_tokens
     for theirs, ours in zip(stated, (geometry.patch_size, geometry.frames, geometry.merge), strict=True):
         if theirs not in (None, ours):
             raise _unusable(what, "its patches are not those of the vision tower")
-    return Recipe(
+    return PreprocessorConfig(
         geometry,
         max_tokens,
         min_pixels=file.min_pixels or file.size.shortest_edge or _QWEN_PIXELS[kind][0],

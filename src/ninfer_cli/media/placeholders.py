@@ -15,7 +15,7 @@ class Layout:
     token_ids: list[int]
     places: tuple[int, ...]
     starts: list[int]
-    """Of each picture."""
+    """Of each image."""
 
 
 class Placeholders:
@@ -47,12 +47,12 @@ class Placeholders:
                 token_ids += self._tokenizer.encode(self._tokenizer.as_plain(content))
             elif not content.times:
                 starts.append(len(token_ids))
-                token_ids += [given[at]] * content.picture_tokens
+                token_ids += [given[at]] * content.tokens_per_image
             else:
                 for stamp in self._tokenizer.encode_many([f"<{time:.1f} seconds>" for time in content.times]):
                     token_ids += [*stamp, self._open]
                     starts.append(len(token_ids))
-                    token_ids += [given[at]] * content.picture_tokens + [self._close]
+                    token_ids += [given[at]] * content.tokens_per_image + [self._close]
             growth.append(len(token_ids) - done)
         places = tuple(place + growth[bisect_left(found, place)] for place in prompt.places)
         return Layout(token_ids + given[done:], places, starts)
