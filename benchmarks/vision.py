@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.harness import MODEL, Document
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.image import CHANNELS, ImageInput
-from ninfer_cli.engine.options import Vision
+from ninfer_cli.engine.options import VisionOptions
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.model import read_config
 from ninfer_cli.model.vision.config import read_vision_config
@@ -30,7 +30,9 @@ def measure_vision() -> Document:
     patches = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
     image = ImageInput(side, side, patches, (0.5,) * CHANNELS, (0.5,) * CHANNELS, bytes(32))
     for residency in ("resident", "overlay"):
-        options = RuntimeOptions.of(backend=BACKEND, device_profile="off", vision=Vision.asked(True, residency, None))
+        options = RuntimeOptions.of(
+            backend=BACKEND, device_profile="off", vision=VisionOptions.asked(True, residency, None)
+        )
         with closing(Runtime(artifact, options, read_config(artifact).vocab_size)) as runtime:
             assert runtime.tower is not None
             runtime.tower.warm_up()

@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from ninfer_cli.artifact.synthetic import SYNTHETIC, config_27b, config_35b, random_artifact
-from ninfer_cli.engine.options import Vision
+from ninfer_cli.engine.options import VisionOptions
 from ninfer_cli.engine.scoring import Passage, score_passages
 from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.gpu.cuda_device import CudaDevice
@@ -135,9 +135,9 @@ _TINY = {**CONFIGS["qwen35"], "vocab_size": 512, "intermediate_size": 8192}
 _NARROW = {"prefill_a8": True, "gdn_state_fp16": True}
 _INTEGERS = {"mlp_a8_decode": True}
 """Its card poses as one without wgmma."""
-_SEEING = {**_NARROW, "vision": Vision(False, 64)}
+_SEEING = {**_NARROW, "vision": VisionOptions(False, 64)}
 _REAL_OTHERS = (
-    (config_35b(layers=4), "groupwise-int", {"kv_dtype": "rk4v4", "vision": Vision(True, 64)}),
+    (config_35b(layers=4), "groupwise-int", {"kv_dtype": "rk4v4", "vision": VisionOptions(True, 64)}),
     (config_27b(layers=1), SYNTHETIC["bonsai2-27b"].recipe, _NARROW),
     (config_27b(layers=1), "groupwise-int", _NARROW | _INTEGERS),
     (config_27b(layers=1), SYNTHETIC["qwen38-27b-gguf"].recipe, {}),

@@ -13,7 +13,7 @@ import av
 import numpy as np
 from PIL import Image
 
-from ninfer_cli.engine.options import RuntimeOptions, Vision
+from ninfer_cli.engine.options import RuntimeOptions, VisionOptions
 from ninfer_cli.engine.request.frontend import Frontend
 from ninfer_cli.media.preprocessor import FILES, PatchGeometry, read_preprocessor
 from tests.support.tiny_model import tiny_model
@@ -28,7 +28,7 @@ def recipe(kind, max_tokens=16_384, **file):
 
 
 def frontend(max_merged=16_384, template=None):
-    return Frontend.of(tiny_model(vision=True), template, RuntimeOptions(vision=Vision(max_merged=max_merged)))
+    return Frontend.of(tiny_model(vision=True), template, RuntimeOptions(vision=VisionOptions(max_merged=max_merged)))
 
 
 def pattern(height, width, seed=0):

@@ -16,7 +16,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import user_path
 from ninfer_cli.base.json import check_value
 from ninfer_cli.base.progress import Progress, silent
-from ninfer_cli.engine.options import Vision
+from ninfer_cli.engine.options import VisionOptions
 from ninfer_cli.engine.request.frontend import Frontend
 from ninfer_cli.engine.request.generation import Generation, claim
 from ninfer_cli.engine.request.settings import Settings
@@ -91,7 +91,7 @@ class Engine:
             device_profile=device_profile,
             device_profile_path=None if device_profile_path is None else user_path(device_profile_path),
             speculation=speculation,
-            vision=Vision.asked(vision, vision_residency, vision_max_merged),
+            vision=VisionOptions.asked(vision, vision_residency, vision_max_merged),
         )
         template = None if chat_template is None else user_path(chat_template)
         with ExitStack() as opened:

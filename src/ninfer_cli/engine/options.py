@@ -30,7 +30,7 @@ CPU_RESIDENCY_MERGED = 256
 
 
 @dataclass(frozen=True)
-class Vision:
+class VisionOptions:
     overlay: bool = False
     """Whether the tower waits in host memory, and borrows the GPU's from the model while it runs."""
     max_merged: int = MAX_MERGED
@@ -40,7 +40,7 @@ class Vision:
         check_range("vision-max-merged", self.max_merged, MIN_MERGED, MAX_MERGED)
 
     @classmethod
-    def asked(cls, wanted: bool, residency: str | None, max_merged: int | None) -> "Vision | None":
+    def asked(cls, wanted: bool, residency: str | None, max_merged: int | None) -> "VisionOptions | None":
         if residency not in (None, *RESIDENCIES):
             raise NinferError(f"vision-residency must be one of {', '.join(RESIDENCIES)}, not {residency!r}")
         if not wanted:
@@ -125,7 +125,7 @@ class RuntimeOptions:
     device_profile_path: Path | None = None
     """The file of those routes, if not the default one."""
     speculation: Speculation | None = None
-    vision: Vision | None = None
+    vision: VisionOptions | None = None
     disk: DiskOptions | None = None
 
     def __post_init__(self) -> None:

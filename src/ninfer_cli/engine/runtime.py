@@ -14,12 +14,12 @@ from ninfer_cli.base.errors import GpuError, NinferError
 from ninfer_cli.base.image import PlacedImage
 from ninfer_cli.base.progress import Progress, silent
 from ninfer_cli.engine.cache.disk.folder import prepare
-from ninfer_cli.engine.cache.disk.key import key_of
+from ninfer_cli.engine.cache.disk.key import disk_key
 from ninfer_cli.engine.cache.disk.staging import staging_pages
 from ninfer_cli.engine.cache.disk.tier import FLUSH_SECONDS, JOIN_SECONDS, DiskTier
 from ninfer_cli.engine.cache.pools import PageStore, pages_for
 from ninfer_cli.engine.cache.prefix import PrefixCache, salt_digest
-from ninfer_cli.engine.load.backends import MakeBackend, open_processor
+from ninfer_cli.engine.load.backends import MakeBackend, open_factory
 from ninfer_cli.engine.load.memory import fit_model
 from ninfer_cli.engine.load.weights import as_loaded, resolve_spec
 from ninfer_cli.engine.options import RuntimeOptions
@@ -100,13 +100,13 @@ class Runtime:
             prepare(options.disk.path)
         artifact = as_loaded(artifact, options)
         self.spec = spec = resolve_spec(artifact, options)
-        processor = open_processor(options, artifact, progress, make_backend)
-        undo = processor.close
+        factory = open_factory(options, artifact, progress, make_backend)
+        undo = factory.close
         try:
-            layout = fit_model(artifact, processor, options, config.native_context, tokenizer_size)
+            layout = fit_model(artifact, factory, options, config.native_context, tokenizer_size)
             undo = layout.backend.close
-            if processor.no_gpu:
-                log.warning("running on the CPU: %s", processor.no_gpu)
+            if factory.no_gpu:
+                log.warning("running on the CPU: %s", factory.no_gpu)
             _warn_of_context(layout.context, config.native_context, options)
             self._reuses = options.prefix_cache and layout.plan.page > 0
             staging = staging_pages(layout.plan.page) if options.disk and self._reuses else 0
@@ -116,7 +116,7 @@ class Runtime:
             self._disk = None
             if options.disk and staging:
                 first = layout.pages + layout.host_pages
-                key, pages = key_of(artifact, options, layout, spec.drafter, first), range(first, first + staging)
+                key, pages = disk_key(artifact, options, layout, spec.drafter, first), range(first, first + staging)
                 self._disk = DiskTier(options.disk, key, layout.backend, self._cache, pages, layout.snapshot_pages)
         except BaseException:
             undo()

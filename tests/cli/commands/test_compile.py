@@ -8,7 +8,7 @@ from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.base.progress import silent
-from ninfer_cli.engine.options import Vision
+from ninfer_cli.engine.options import VisionOptions
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.gpu.compile import cache as kernel_cache
@@ -104,7 +104,7 @@ def test_a_start_with_vision_needs_no_other_kernels(ninfer, compiled, tmp_path):
     write_artifact(random_artifact({**CONFIGS["qwen35"], "vocab_size": 512}, vision=True), model)
     ninfer.succeeds("compile", model, "--arch", "86", "--vision")
     count = len(compiled)
-    for vision in (Vision(), Vision(overlay=True, max_merged=64)):
+    for vision in (VisionOptions(), VisionOptions(overlay=True, max_merged=64)):
         start(model, RTX_3090, vision=vision)
     assert compiled[count:] == []
 

@@ -19,7 +19,7 @@ from ninfer_cli.base.units import GIB
 from ninfer_cli.cli.app import dispatch
 from ninfer_cli.cli.commands import serve_process
 from ninfer_cli.cli.config.profiles import profiles_of
-from ninfer_cli.engine.options import Vision
+from ninfer_cli.engine.options import VisionOptions
 from ninfer_cli.server.server import Server
 from tests.support.waiting import PATIENCE_SECONDS
 
@@ -189,15 +189,15 @@ def chosen(monkeypatch):
 @pytest.mark.parametrize(
     ("line", "environment", "vision"),
     [
-        ("qwen38-27b --profile tuned", {}, Vision(overlay=True)),
-        ("qwen38-27b --profile tuned", {"VISION_RESIDENCY": "resident"}, Vision()),
+        ("qwen38-27b --profile tuned", {}, VisionOptions(overlay=True)),
+        ("qwen38-27b --profile tuned", {"VISION_RESIDENCY": "resident"}, VisionOptions()),
         ("qwen38-27b --profile tuned", {"VISION": "off", "VISION_RESIDENCY": "overlay"}, None),
-        ("qwen38-27b --profile tuned --vision-offload off", {}, Vision()),
+        ("qwen38-27b --profile tuned --vision-offload off", {}, VisionOptions()),
         ("qwen38-27b --profile int8", {}, None),
-        ("qwen38-27b --profile int8", {"VISION": "on"}, Vision()),
-        ("qwen38-27b --profile tuned --vision-cpu", {}, Vision(overlay=True, max_merged=256)),
-        ("m --vision-cpu", {}, Vision(overlay=True, max_merged=256)),
-        ("m --vision --vision-offload on", {}, Vision(overlay=True)),
+        ("qwen38-27b --profile int8", {"VISION": "on"}, VisionOptions()),
+        ("qwen38-27b --profile tuned --vision-cpu", {}, VisionOptions(overlay=True, max_merged=256)),
+        ("m --vision-cpu", {}, VisionOptions(overlay=True, max_merged=256)),
+        ("m --vision --vision-offload on", {}, VisionOptions(overlay=True)),
     ],
 )
 def test_the_ways_to_ask_for_vision(chosen, line, environment, vision):

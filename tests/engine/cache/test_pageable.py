@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ninfer_cli.engine.options import MIN_MERGED, Vision
+from ninfer_cli.engine.options import MIN_MERGED, VisionOptions
 from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.gpu.cuda_device import CudaDevice
 from ninfer_cli.ops.batch import Sampling
@@ -88,7 +88,9 @@ def test_a_vision_overlay_gives_the_same_bits(hardware):
             backend.plan = lambda *model: (backend.workspace.weights(64 << 20), plan(*model))[1]
             return backend
 
-        with replace(plain, make=with_room_to_lend).runtime(artifact, vision=Vision(True, MIN_MERGED)) as runtime:
+        with replace(plain, make=with_room_to_lend).runtime(
+            artifact, vision=VisionOptions(True, MIN_MERGED)
+        ) as runtime:
             assert runtime.tower.held_bytes == 0
             results.append((runtime.tower.encode(image), runtime.logits(TOKEN_IDS[:8])))
     for pageable, pinned in zip(*results, strict=True):

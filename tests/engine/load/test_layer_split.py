@@ -10,10 +10,10 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import silent
 from ninfer_cli.base.units import GIB
 from ninfer_cli.cli.flags.common import whole_numbers
-from ninfer_cli.engine.load.backends import open_processor
+from ninfer_cli.engine.load.backends import open_factory
 from ninfer_cli.engine.load.layer_split import apportion, split_layers
 from ninfer_cli.engine.load.memory import fit_model, held_bytes
-from ninfer_cli.engine.options import RuntimeOptions, Vision
+from ninfer_cli.engine.options import RuntimeOptions, VisionOptions
 from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.gpu import cuda_device
@@ -38,7 +38,7 @@ def with_free(gib):
 def fit(artifact, monkeypatch):
     def fit(options, *gib):
         monkeypatch.setattr(cuda_device, "CudaDevice", lambda index: with_free(gib[index]))
-        return fit_model(artifact, open_processor(options, artifact, silent), options, 262_144, 248_077)
+        return fit_model(artifact, open_factory(options, artifact, silent), options, 262_144, 248_077)
 
     return fit
 
@@ -49,8 +49,8 @@ def fit(artifact, monkeypatch):
         ((24, 24), {}, [32, 32]),
         ((24, 12), {}, [44, 20]),
         ((16, 16), {"speculation": Speculation("dflash2")}, [36, 28]),
-        ((11.5, 11.5), {"vision": Vision()}, [28, 36]),
-        ((11.5, 11.5), {"vision": Vision(overlay=True)}, [32, 32]),
+        ((11.5, 11.5), {"vision": VisionOptions()}, [28, 36]),
+        ((11.5, 11.5), {"vision": VisionOptions(overlay=True)}, [32, 32]),
         ((24, 24, 16), {"devices": (0, 0, 1)}, [16, 20, 28]),
         ((24, 0), {}, [60, 4]),
         ((24, 24), {"stage_layers": (1, 63)}, (1, 63)),
@@ -83,10 +83,10 @@ def test_a_refusal_names_the_card_that_is_short(fit):
 
 
 def test_a_refusal_names_the_overlay_which_then_fits(fit):
-    options = TWO.updated(devices=(), prefill_chunk=1024, max_context=20_000, vision=Vision())
+    options = TWO.updated(devices=(), prefill_chunk=1024, max_context=20_000, vision=VisionOptions())
     with pytest.raises(NinferError, match="--vision-residency overlay frees"):
         fit(options, 18.5)
-    assert fit(replace(options, vision=Vision(overlay=True)), 18.5).context == 20_000
+    assert fit(replace(options, vision=VisionOptions(overlay=True)), 18.5).context == 20_000
 
 
 @pytest.mark.parametrize(

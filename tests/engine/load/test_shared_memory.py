@@ -14,7 +14,7 @@ from ninfer_cli.base.progress import silent
 from ninfer_cli.base.units import GIB, MIB
 from ninfer_cli.engine.load import backends as processors
 from ninfer_cli.engine.load.memory import fit_model, held_bytes
-from ninfer_cli.engine.options import DiskOptions, RuntimeOptions, Vision
+from ninfer_cli.engine.options import DiskOptions, RuntimeOptions, VisionOptions
 from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.gpu import cuda_device
 from ninfer_cli.gpu.cuda_device import CudaDevice
@@ -84,7 +84,7 @@ def open_dry(index):
 
 def fit(**options):
     artifact, options = seeded_artifact("llama", max_position_embeddings=1 << 24), RuntimeOptions.of(**SERVER | options)
-    return fit_model(artifact, processors.open_processor(options, artifact, silent), options, 1 << 24, VOCABULARY)
+    return fit_model(artifact, processors.open_factory(options, artifact, silent), options, 1 << 24, VOCABULARY)
 
 
 def left_mib(layout, free):
@@ -104,7 +104,7 @@ def test_under_wsl_the_host_and_disk_tiers_never_ask_to_be_pinned(monkeypatch, f
 def test_under_wsl_the_27b_with_every_tier_and_an_overlay_pins_little_and_is_never_refused(monkeypatch, folder, caplog):
     host = Host(WSL, pinnable=500_000_000, available=8 * GIB).install(monkeypatch)
     monkeypatch.setattr(_Block, "read", lambda block, out: [0] * 6)
-    options = RuntimeOptions.of(**SERVER, slots=None, vision=Vision(overlay=True), disk=DiskOptions(folder))
+    options = RuntimeOptions.of(**SERVER, slots=None, vision=VisionOptions(overlay=True), disk=DiskOptions(folder))
     with closing(Runtime(synthetic_artifact("qwen38-27b", vision=True), options, 248_077)) as runtime:
         assert runtime.occupancy().host_pages * runtime.plan.page == 2 * GIB
         assert runtime.tower.held_bytes == 0

@@ -13,7 +13,7 @@ from ninfer_cli.artifact.quant.formats import T2
 from ninfer_cli.artifact.synthetic import config_27b, config_35b, random_artifact
 from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.base.progress import silent
-from ninfer_cli.engine.options import RuntimeOptions, Vision
+from ninfer_cli.engine.options import RuntimeOptions, VisionOptions
 from ninfer_cli.evaluate.doctor import errors as self_check_errors
 from ninfer_cli.evaluate.doctor import run as self_check
 from ninfer_cli.evaluate.doctor.passage import perplexity
@@ -196,7 +196,7 @@ def test_the_27b_shapes_pass_on_this_gpu():
     """The CPU repeats every product, so there is one layer of each kind, and a head just tall enough for its routes."""
     changes = {"layer_types": ["linear_attention", "full_attention"], "vocab_size": 16_384}
     artifact = random_artifact({**config_27b(layers=2), **changes}, vision=OFFICIAL_SIZES | {"depth": 1})
-    options = RuntimeOptions.of(backend="cuda", device_profile="off", vision=Vision())
+    options = RuntimeOptions.of(backend="cuda", device_profile="off", vision=VisionOptions())
     findings = self_check.check_model(artifact, options, silent)
     print(findings_text(findings))
     assert findings.checks[-1].name == "vision tower"

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from ninfer_cli.engine.options import Vision
+from ninfer_cli.engine.options import VisionOptions
 from ninfer_cli.engine.schedule.images import PromptImages
 from tests.support.backends import Driver
 
-SMALL = Vision(max_merged=64)
+SMALL = VisionOptions(max_merged=64)
 
 
 def scene_logits(runtime, token_ids, images, chunks):

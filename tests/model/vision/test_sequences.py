@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.engine.options import Vision
+from ninfer_cli.engine.options import VisionOptions
 from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.ops.batch import Sampling
 from tests.golden.models import TOKEN_IDS, seeded_artifact
@@ -114,13 +114,13 @@ def test_a_image_needs_the_tower():
     ("asked", "expected"),
     [
         ((False, None, None), None),
-        ((True, None, None), Vision(False, 16_384)),
-        ((True, "overlay", 64), Vision(True, 64)),
-        ((True, "cpu", None), Vision(True, 256)),
+        ((True, None, None), VisionOptions(False, 16_384)),
+        ((True, "overlay", 64), VisionOptions(True, 64)),
+        ((True, "cpu", None), VisionOptions(True, 256)),
     ],
 )
 def test_residencies(asked, expected):
-    assert Vision.asked(*asked) == expected
+    assert VisionOptions.asked(*asked) == expected
 
 
 @pytest.mark.parametrize(
@@ -129,4 +129,4 @@ def test_residencies(asked, expected):
 )
 def test_mistakes_in_the_flags_are_named(asked, complaint):
     with pytest.raises(NinferError, match=complaint):
-        Vision.asked(*asked)
+        VisionOptions.asked(*asked)

@@ -10,7 +10,7 @@ from ipaddress import ip_network
 import anthropic
 import pytest
 
-from ninfer_cli.engine.options import Vision
+from ninfer_cli.engine.options import VisionOptions
 from ninfer_cli.media import limits
 from ninfer_cli.media.access import Access
 from ninfer_cli.server.api.responses.store import ResponseStore, new_response_id
@@ -24,7 +24,7 @@ from tests.support.waiting import PATIENCE_SECONDS, eventually
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 LOOK = {"name": "look", "description": ""}
 SCHEMA = {"type": "object", "properties": {}}
-SEEING = {"vision": Vision()}
+SEEING = {"vision": VisionOptions()}
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from ninfer_cli.engine.options import Vision
+from ninfer_cli.engine.options import VisionOptions
 from tests.media.samples import filmed, pattern, png, saved, uri
 from tests.server.web.chatting import chat
 
@@ -25,7 +25,7 @@ def choose(page, *files):
 
 
 def test_chosen_pasted_and_dropped_files_are_shown_and_sent(visit, serve):
-    served = serve(runtime={"vision": Vision()})
+    served = serve(runtime={"vision": VisionOptions()})
     page, clip = visit(served.url), filmed([pattern(64, 96, at) for at in range(10)], "webm", "libvpx", "yuv420p")
     tray = page.get_by_role("list", name="Attachments")
     choose(page, ("a.png", "image/png", png(1)), ("b.png", "image/png", png(2)), ("c.txt", "text/plain", b"c"))
@@ -52,7 +52,7 @@ def test_chosen_pasted_and_dropped_files_are_shown_and_sent(visit, serve):
 
 
 def test_refused_files_are_explained_and_handed_back(visit, serve):
-    page = visit(serve(runtime={"vision": Vision()}, max_request_mib=1).url)
+    page = visit(serve(runtime={"vision": VisionOptions()}, max_request_mib=1).url)
     large = saved(np.zeros((600, 600, 3), np.uint8), "BMP")
     for name, data, complaint in (("a.png", b"nonsense", "it is no PNG"), ("b.bmp", large, "over the server's 1 MiB")):
         choose(page, (name, "image/png", data))

@@ -48,7 +48,7 @@ def command(
     """
     from ninfer_cli.artifact.artifact import Artifact
     from ninfer_cli.artifact.hub.catalogue import resolve
-    from ninfer_cli.engine.options import MAX_DEFAULT_SLOTS, RuntimeOptions, Vision
+    from ninfer_cli.engine.options import MAX_DEFAULT_SLOTS, RuntimeOptions, VisionOptions
     from ninfer_cli.gpu.absent_device import absent_card
     from ninfer_cli.gpu.compile.cache import KernelCache
     from ninfer_cli.gpu.compile.nvrtc import check_target
@@ -64,7 +64,7 @@ def command(
         prefill_a8=prefill_a8,
         device_profile=device_profile,
         speculation=speculation,
-        vision=Vision() if vision else None,
+        vision=VisionOptions() if vision else None,
     )
     settings = numerics.applied(settings)
     card = absent_card(_capability(arch), sm_count)
@@ -98,7 +98,7 @@ def _kernels(artifact: "Artifact", settings: "RuntimeOptions", card: "Card") -> 
     from functools import partial
 
     from ninfer_cli.base.progress import silent
-    from ninfer_cli.engine.load.backends import open_processor
+    from ninfer_cli.engine.load.backends import open_factory
     from ninfer_cli.engine.load.memory import fit_model
     from ninfer_cli.engine.load.weights import as_loaded, resolve_spec
     from ninfer_cli.gpu.absent_device import AbsentDevice
@@ -108,12 +108,12 @@ def _kernels(artifact: "Artifact", settings: "RuntimeOptions", card: "Card") -> 
     from ninfer_cli.text.tokens.tokenizer import Tokenizer
 
     artifact = as_loaded(artifact, settings)
-    processor = open_processor(settings, artifact, silent, partial(CudaBackend, AbsentDevice(card)))
+    factory = open_factory(settings, artifact, silent, partial(CudaBackend, AbsentDevice(card)))
     native_context, tokenizer_size = (
         read_config(artifact).native_context,
         Tokenizer(artifact.resource).tokenizer_size,
     )
-    layout = fit_model(artifact, processor, settings, native_context, tokenizer_size)
+    layout = fit_model(artifact, factory, settings, native_context, tokenizer_size)
     kernels = _asked_for(partial(layout.tower.start, silent)) if layout.tower else []
     with closing(CudaBackend(AbsentDevice(card), layout.config)) as backend:
         decoder, picked = build_model(artifact, backend), backend.routes.picked

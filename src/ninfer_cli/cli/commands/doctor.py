@@ -31,7 +31,7 @@ def command(
     """Describe the card and toolchain. With a MODEL, check its kernels against the reference and score a passage."""
     from ninfer_cli.artifact.artifact import Artifact
     from ninfer_cli.artifact.hub.catalogue import resolve
-    from ninfer_cli.engine.options import RuntimeOptions, Vision
+    from ninfer_cli.engine.options import RuntimeOptions, VisionOptions
     from ninfer_cli.evaluate.doctor.machine import describe_machine
     from ninfer_cli.evaluate.doctor.report import findings_text, headed
     from ninfer_cli.evaluate.doctor.run import check_model
@@ -43,7 +43,7 @@ def command(
         device=device,
         prefill_chunk=prefill_chunk,
         kv_dtype=kv_dtype,
-        vision=Vision() if vision else None,
+        vision=VisionOptions() if vision else None,
         device_profile=device_profile,
         device_profile_path=device_profile_path,
     )

@@ -50,7 +50,7 @@ class Flags:
             object.__setattr__(self, "vision_residency", "overlay" if self.vision_offload == "on" else "resident")
 
     def chosen(self) -> "RuntimeOptions":
-        from ninfer_cli.engine.options import RuntimeOptions, Vision
+        from ninfer_cli.engine.options import RuntimeOptions, VisionOptions
 
         return RuntimeOptions.of(
             backend=self.backend,
@@ -64,7 +64,7 @@ class Flags:
             cuda_graph=self.cuda_graph,
             kv_dtype=self.kv_dtype,
             prefill_a8=self.prefill_a8,
-            vision=Vision.asked(self.vision, self.vision_residency, self.vision_max_merged),
+            vision=VisionOptions.asked(self.vision, self.vision_residency, self.vision_max_merged),
             device_profile=self.device_profile,
             device_profile_path=self.device_profile_path,
         )

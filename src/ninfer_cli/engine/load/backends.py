@@ -40,7 +40,7 @@ MakeBackend = Callable[[BackendConfig], Backend]
 
 
 @dataclass(frozen=True)
-class Processor:
+class BackendFactory:
     """A source of backends. Any number may be made and planned, and one started, which then owns the processor."""
 
     make_backend: MakeBackend
@@ -62,12 +62,12 @@ class Processor:
     max_host_cache_bytes: int | None = None
 
 
-def open_processor(
+def open_factory(
     options: RuntimeOptions, artifact: Artifact, progress: Progress, make_backend: MakeBackend | None = None
-) -> Processor:
+) -> BackendFactory:
     options.placement.check_stages(read_config(artifact).layers)
     if make_backend is not None:
-        return Processor(make_backend, GPU_PREFILL_CHUNK, "memory")
+        return BackendFactory(make_backend, GPU_PREFILL_CHUNK, "memory")
     if options.placement.backend == "cpu":
         return _cpu(options)
     try:
@@ -78,13 +78,13 @@ def open_processor(
         return _cpu(options, no_gpu=str(error))
 
 
-def _cpu(options: RuntimeOptions, no_gpu: str | None = None) -> Processor:
+def _cpu(options: RuntimeOptions, no_gpu: str | None = None) -> BackendFactory:
     if len(options.placement.devices) > 1:
         log.info("on the CPU, the stages of --devices run as one")
-    return Processor(ReferenceBackend, CPU_PREFILL_CHUNK, "memory to run on the CPU", no_gpu=no_gpu)
+    return BackendFactory(ReferenceBackend, CPU_PREFILL_CHUNK, "memory to run on the CPU", no_gpu=no_gpu)
 
 
-def _gpu(options: RuntimeOptions, artifact: Artifact, progress: Progress) -> Processor:
+def _gpu(options: RuntimeOptions, artifact: Artifact, progress: Progress) -> BackendFactory:
     from ninfer_cli.engine.load.layer_split import split_layers
     from ninfer_cli.gpu.cuda_device import CudaDevice
     from ninfer_cli.ops.cuda.gemm.fp4 import has_fp4
@@ -114,7 +114,7 @@ def _gpu(options: RuntimeOptions, artifact: Artifact, progress: Progress) -> Pro
         return StagedBackend(places, config, graphs=options.cuda_graph)
 
     free_host, integrated = free_host_bytes(), any(device.card.integrated for device in devices)
-    return Processor(
+    return BackendFactory(
         make_backend,
         _gpu_chunk(options),
         "GPU memory",

@@ -9,7 +9,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.base.units import GIB, MIB
 from ninfer_cli.engine.cache.pools import pages_for
-from ninfer_cli.engine.load.backends import Processor
+from ninfer_cli.engine.load.backends import BackendFactory
 from ninfer_cli.engine.load.weights import resolve_spec
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.engine.spec.config import SpecConfig
@@ -42,7 +42,7 @@ class ShortageError(NinferError):
 
 
 @dataclass(frozen=True)
-class Layout:
+class MemoryLayout:
     """A planned backend, and the sizes that fit beside its model."""
 
     backend: Backend
@@ -61,18 +61,18 @@ class Layout:
 
 
 def fit_model(
-    artifact: Artifact, processor: Processor, options: RuntimeOptions, native_context: int, tokenizer_size: int
-) -> Layout:
+    artifact: Artifact, factory: BackendFactory, options: RuntimeOptions, native_context: int, tokenizer_size: int
+) -> MemoryLayout:
     """Plan with ever smaller prefill chunks until the model fits. Nothing is allocated."""
     reach = options.reach(native_context)
     context = options.max_context or min(reach, options.kv_capacity or reach)
     needed = pages_for(options.kv_capacity or options.max_context or 1)
     ample = max(needed, pages_for(min(context, AMPLE_CONTEXT)))
     headroom = MIB * (DEFAULT_HEADROOM_MIB if options.kv_headroom_mib is None else options.kv_headroom_mib)
-    headroom = max(headroom, processor.min_headroom)
-    wished = max(headroom, processor.shared_headroom) if options.kv_headroom_mib is None else headroom
-    host_bytes = _host_cache_bytes(processor, options)
-    beside = host_bytes if processor.integrated else 0
+    headroom = max(headroom, factory.min_headroom)
+    wished = max(headroom, factory.shared_headroom) if options.kv_headroom_mib is None else headroom
+    host_bytes = _host_cache_bytes(factory, options)
+    beside = host_bytes if factory.integrated else 0
     spec = resolve_spec(artifact, options)
 
     tower_weights = read_tower(artifact) if options.vision else None
@@ -82,7 +82,7 @@ def fit_model(
         config = replace(
             config, yarn=options.yarn(native_context), pass_tokens=max(chunk, slots, config.verified_tokens)
         )
-        backend = processor.make_backend(config)
+        backend = factory.make_backend(config)
         plan = plan_model(artifact, backend, spec)
         plan = replace(plan, free=plan.free - beside)
         if options.vision is None or tower_weights is None:
@@ -91,8 +91,8 @@ def fit_model(
         return backend, tower, config, _holding(plan, tower.held_bytes)
 
     max_pages = needed if options.kv_capacity else options.max_slots * pages_for(context)
-    chunk = min(options.prefill_chunk or processor.prefill_chunk, max_pages * PAGE_TOKENS)
-    slots = options.slots or min(_slots_that_fit(planned(chunk, 1)[-1], wished, needed), processor.max_slots)
+    chunk = min(options.prefill_chunk or factory.prefill_chunk, max_pages * PAGE_TOKENS)
+    slots = options.slots or min(_slots_that_fit(planned(chunk, 1)[-1], wished, needed), factory.max_slots)
     while True:
         backend, tower, config, plan = planned(chunk, slots)
         snapshot_pages = plan.snapshot_pages(slots)
@@ -105,15 +105,17 @@ def fit_model(
     # What is wished beyond the usual headroom gives way to the context, so it never causes a refusal.
     pages = max(pages, _pages_that_fit(plan, headroom, min(wanted, ample)))
     if pages < needed:
-        shortage = ShortageError(_shortage(processor, options, plan, headroom, needed, pages))
-        if not processor.min_headroom or options.prefill_chunk or options.kv_headroom_mib is not None:
+        shortage = ShortageError(_shortage(factory, options, plan, headroom, needed, pages))
+        if not factory.min_headroom or options.prefill_chunk or options.kv_headroom_mib is not None:
             raise shortage
         backend, tower, config, plan = planned(min(chunk, LAST_RESORT_CHUNK), slots)
         pages = _pages_that_fit(plan, LAST_RESORT_HEADROOM, wanted)
         if pages < needed:
             raise shortage
     host_pages = host_bytes // plan.page if plan.page else 0
-    return Layout(backend, config, plan, min(context, pages * PAGE_TOKENS), pages, host_pages, snapshot_pages, tower)
+    return MemoryLayout(
+        backend, config, plan, min(context, pages * PAGE_TOKENS), pages, host_pages, snapshot_pages, tower
+    )
 
 
 def plan_model(artifact: Artifact, backend: Backend, spec: SpecConfig) -> MemoryPlan:
@@ -128,18 +130,18 @@ def held_bytes(plan: MemoryPlan, pages: int) -> int:
     return plan.weights + plan.state + plan.scratch + pages * plan.page
 
 
-def _host_cache_bytes(processor: Processor, options: RuntimeOptions) -> int:
+def _host_cache_bytes(factory: BackendFactory, options: RuntimeOptions) -> int:
     """Pageable memory is granted whether or not it exists, so a cache that the host cannot hold is cut here."""
     if not options.prefix_cache:
         return 0
     if options.host_cache_mib is None:
-        return processor.host_cache_bytes
-    asked, most = options.host_cache_mib * MIB, processor.max_host_cache_bytes
+        return factory.host_cache_bytes
+    asked, most = options.host_cache_mib * MIB, factory.max_host_cache_bytes
     if most is None or asked <= most:
         return asked
     message = "--host-cache-mib %d is more than the %d MiB that are free; using %d"
-    log.warning(message, options.host_cache_mib, most // MIB, processor.host_cache_bytes // MIB)
-    return processor.host_cache_bytes
+    log.warning(message, options.host_cache_mib, most // MIB, factory.host_cache_bytes // MIB)
+    return factory.host_cache_bytes
 
 
 def _holding(plan: MemoryPlan, size: int) -> MemoryPlan:
@@ -173,27 +175,27 @@ def _pages_that_fit(plan: MemoryPlan, headroom: int, wanted: int) -> int:
 
 
 def _shortage(
-    processor: Processor, options: RuntimeOptions, plan: MemoryPlan, headroom: int, needed: int, fitting: int
+    factory: BackendFactory, options: RuntimeOptions, plan: MemoryPlan, headroom: int, needed: int, fitting: int
 ) -> str:
     if fitting:
         flag = "--kv-capacity" if options.kv_capacity else "--max-context"
         advice = f"a context of {fitting * PAGE_TOKENS:,} tokens would fit ({flag} {fitting * PAGE_TOKENS})"
-    elif _pages_that_fit(plan, processor.min_headroom, 1):
+    elif _pages_that_fit(plan, factory.min_headroom, 1):
         advice = "no context would fit; free some memory or lower --kv-headroom-mib"
     else:
         advice = "no context would fit; free some memory or use a smaller model"
-    memory = processor.memory
+    memory = factory.memory
     if len(plan.parts) > 1:
         gpus = zip(dict.fromkeys(options.placement.devices), plan.parts, strict=True)
         gpu, plan = min(gpus, key=lambda each: each[1].free - held_bytes(each[1], needed))
         memory, advice = f"{memory} on device {gpu}", f"{advice}, or give it fewer --stage-layers"
-    if processor.min_headroom and options.vision and not options.vision.overlay:
+    if factory.min_headroom and options.vision and not options.vision.overlay:
         advice += "; --vision-residency overlay frees what the vision tower holds"
     message = (
         f"not enough {memory}: {_amount(held_bytes(plan, needed) + headroom)} needed for "
         f"{needed * PAGE_TOKENS:,} tokens with {headroom // MIB:,} MiB of headroom, {_amount(plan.free)} free; {advice}"
     )
-    return f"{message} (no usable GPU: {processor.no_gpu})" if processor.no_gpu else message
+    return f"{message} (no usable GPU: {factory.no_gpu})" if factory.no_gpu else message
 
 
 def _amount(size: int) -> str:

@@ -12,8 +12,8 @@ import numpy as np
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.engine.cache.pools import pages_for
-from ninfer_cli.engine.load.backends import MakeBackend, open_processor
-from ninfer_cli.engine.options import RuntimeOptions, Vision
+from ninfer_cli.engine.load.backends import MakeBackend, open_factory
+from ninfer_cli.engine.options import RuntimeOptions, VisionOptions
 from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.evaluate.doctor.errors import MIXER_TOLERANCE, gemm_errors, mixer_error, moe_errors
 from ninfer_cli.evaluate.doctor.passage import ABSURD_PERPLEXITY, PASSAGE, perplexity
@@ -59,9 +59,9 @@ def check_model(
     context = min(read_config(artifact).native_context, sum(WIDTHS))
     token_ids = tokenizer.encode(PASSAGE)[: min(context, PASSAGE_TOKENS)]
     chunk = min(options.prefill_chunk or WIDTHS[0], WIDTHS[0])
-    vision = options.vision and Vision(max_merged=IMAGE_TOKENS)
+    vision = options.vision and VisionOptions(max_merged=IMAGE_TOKENS)
     options = replace(options, max_context=context, prefill_chunk=chunk, cuda_graph=False, vision=vision)
-    processor = open_processor(options, artifact, progress, make_backend)
+    processor = open_factory(options, artifact, progress, make_backend)
 
     def watched(limits: BackendConfig) -> Backend:
         backend = processor.make_backend(limits)

@@ -5,7 +5,7 @@ import pytest
 
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.image import PlacedImage
-from ninfer_cli.engine.options import Vision
+from ninfer_cli.engine.options import VisionOptions
 from tests.golden.scenes import noise
 from tests.support.backends import GPU, rms
 
@@ -27,7 +27,7 @@ def compare(kind, artifact, device, grids):
     images, found = [noise(*grid, patch_size=16) for grid in grids], {}
     most = max(64, *(image.tokens for image in images))
     for overlay in (False, True):
-        with kind.runtime(artifact, max_context=2 * most, vision=Vision(overlay, most)) as runtime:
+        with kind.runtime(artifact, max_context=2 * most, vision=VisionOptions(overlay, most)) as runtime:
             assert (runtime.tower.held_bytes == 0) == overlay
             found[overlay] = [runtime.tower.encode(each) for each in images], runtime.logits([1, 2, 3])
     np.testing.assert_equal(found[True], found[False])

@@ -7,7 +7,7 @@ import os
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.identity import identity
 from ninfer_cli.engine.cache.disk.formats import ID_BYTES
-from ninfer_cli.engine.load.memory import Layout
+from ninfer_cli.engine.load.memory import MemoryLayout
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.gpu import tiers
 
@@ -15,7 +15,9 @@ LAYOUT = 1
 """Raise it when a backend changes what the bytes of a page or of a state snapshot mean."""
 
 
-def key_of(artifact: Artifact, options: RuntimeOptions, layout: Layout, drafter: str | None, host_page: int) -> str:
+def disk_key(
+    artifact: Artifact, options: RuntimeOptions, layout: MemoryLayout, drafter: str | None, host_page: int
+) -> str:
     """The backend must be started. Sizes that follow the free memory are left out."""
     config, backend = layout.config, layout.backend
     facts = {
