@@ -8,7 +8,7 @@ import numpy as np
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.runtime import Runtime
-from ninfer_cli.ops.protocol import Baseline, Scores
+from ninfer_cli.ops.backend import Baseline, Scores
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,9 @@ A tower runs between two passes, on one image. Its result goes to the host, and 
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from ninfer_cli.artifact.parameter import Parameter
-from ninfer_cli.base.image import ImageInput
-from ninfer_cli.base.progress import Progress
 from ninfer_cli.ops.protocol import Floats
 
 
@@ -72,18 +70,3 @@ class TowerWeights:
     def linears(self) -> list[Linear]:
         inner = [each for block in self.blocks for each in (block.inputs, block.output, block.mlp.up, block.mlp.down)]
         return [self.embedding, *inner, self.merger.up, self.merger.down]
-
-
-class Tower(Protocol):
-    @property
-    def held_bytes(self) -> int:
-        """What it will keep of the backend's memory."""
-
-    def start(self, progress: Progress) -> None:
-        """Follows the backend's own start."""
-
-    def warm_up(self) -> None:
-        """Do now what would slow the first image."""
-
-    def encode(self, image: ImageInput) -> Floats:
-        """Wait for queued work, and return [tokens, hidden size]."""

@@ -9,7 +9,7 @@ import pytest
 from ninfer_cli.base.errors import NinferError, NoGpuError
 from ninfer_cli.base.units import MIB
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
-from ninfer_cli.ops.protocol import MemoryPlan
+from ninfer_cli.ops.backend import MemoryPlan
 from ninfer_cli.ops.reference import ReferenceBackend
 from tests.golden.models import VOCABULARY, seeded_artifact
 from tests.ops.cuda.support.devices import H100

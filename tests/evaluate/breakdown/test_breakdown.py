@@ -15,6 +15,7 @@ from ninfer_cli.evaluate.bench.roofline import count_work
 from ninfer_cli.evaluate.breakdown import run as breakdown
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.peaks import Ceilings
+from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.weights.loader import WeightLoader
 from tests.emulator import DEFAULT_CARD
 from tests.engine.autotune.devices import IdleDevice, Workshop
@@ -124,7 +125,7 @@ def test_leaving_kernels_out_keeps_the_stream_finite_and_alive(monkeypatch):
 
     def checking(timer, name, passes):
         seconds, stream = sample(timer, name, 1), device.pinned(128 * 4)
-        device.download(stream, backends[0].workspace.scratch("residual", stream.size))
+        device.download(stream, backends[0].workspace.scratch(Scratch.RESIDUAL, stream.size))
         device.mark()()
         streams.append((name, stream.view(np.float32).copy()))
         return seconds

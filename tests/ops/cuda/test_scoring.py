@@ -8,6 +8,7 @@ import pytest
 from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.engine.load.backends import GPU_PREFILL_CHUNK
 from ninfer_cli.gpu.device import NULL
+from ninfer_cli.ops.backend import Baseline
 from ninfer_cli.ops.batch import Span
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.gemm.configs.select import CUBLAS_ABOVE
@@ -15,7 +16,6 @@ from ninfer_cli.ops.cuda.gemm.launch import Hidden
 from ninfer_cli.ops.cuda.runtime.staging import ROW_SCORE
 from ninfer_cli.ops.cuda.runtime.workspace import Rows, Workspace
 from ninfer_cli.ops.cuda.scoring import ScoredRows, Scorer, read_scores
-from ninfer_cli.ops.protocol import Baseline
 from tests.ops.cuda.support.devices import H100, DryDevice
 from tests.ops.cuda.support.dry_models import qwen_27b, smollm2, start_dry
 from tests.support.scores import divergences, log_softmax

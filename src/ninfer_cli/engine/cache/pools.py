@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
+from ninfer_cli.ops.backend import Copier
 from ninfer_cli.ops.batch import PAGE_TOKENS
-from ninfer_cli.ops.protocol import Copier
 
 
 def pages_for(tokens: int) -> int:

@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ninfer_cli.engine.cache.pools import Page, PageStore, pages_for
+from ninfer_cli.ops.backend import Copier
 from ninfer_cli.ops.batch import PAGE_TOKENS
-from ninfer_cli.ops.protocol import Copier
 
 Tokens: TypeAlias = NDArray[np.int32]
 

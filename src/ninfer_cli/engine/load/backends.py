@@ -14,9 +14,9 @@ from ninfer_cli.base.units import MIB
 from ninfer_cli.engine.options import MAX_DEFAULT_SLOTS, RuntimeOptions
 from ninfer_cli.gpu.device import Device
 from ninfer_cli.model import read_config
+from ninfer_cli.ops.backend import Backend
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.runtime.dispatch import Table
-from ninfer_cli.ops.protocol import Backend
 from ninfer_cli.ops.reference import ReferenceBackend
 
 log = logging.getLogger("ninfer")

@@ -16,11 +16,10 @@ from ninfer_cli.engine.spec.config import SpecConfig
 from ninfer_cli.model import build_model
 from ninfer_cli.model.drafters import build_drafter
 from ninfer_cli.model.vision.tower import read_tower
+from ninfer_cli.ops.backend import Backend, MemoryPlan, Tower
 from ninfer_cli.ops.batch import PAGE_TOKENS
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.drafting import DraftOps
-from ninfer_cli.ops.protocol import Backend, MemoryPlan
-from ninfer_cli.ops.vision import Tower
 
 log = logging.getLogger("ninfer")
 

@@ -7,7 +7,7 @@ from ninfer_cli.engine.cache.disk.tier import DiskTier
 from ninfer_cli.engine.cache.pools import PageStore, Pool, pages_for
 from ninfer_cli.engine.cache.prefix import LADDER_TOKENS, NO_MATCH, Match, PrefixCache, common_length, tokens_of
 from ninfer_cli.engine.schedule.sequence import Sequence
-from ninfer_cli.ops.protocol import Backend
+from ninfer_cli.ops.backend import Backend
 
 MIN_SAVED_TOKENS = 32
 """Fewer run in about the time of one pass, so a snapshot would gain nothing."""

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ninfer_cli.base.image import PlacedImage
+from ninfer_cli.ops.backend import Tower
 from ninfer_cli.ops.batch import Embedded
 from ninfer_cli.ops.protocol import Floats
-from ninfer_cli.ops.vision import Tower
 
 SIGN_BIT = np.int32(-(2**31))
 

@@ -9,8 +9,8 @@ from ninfer_cli.engine.schedule.admission import SequenceManager
 from ninfer_cli.engine.schedule.scheduler import Pass, Scheduler
 from ninfer_cli.engine.schedule.sequence import Sequence
 from ninfer_cli.engine.spec.adaptive import AdaptiveDraftLength, StepShape
+from ninfer_cli.ops.backend import Backend
 from ninfer_cli.ops.batch import Logprobs
-from ninfer_cli.ops.protocol import Backend
 
 
 @dataclass

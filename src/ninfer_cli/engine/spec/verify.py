@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from ninfer_cli.engine.schedule.sequence import Sequence
 from ninfer_cli.engine.spec.adaptive import AdaptiveDraftLength
 from ninfer_cli.engine.spec.config import SpecConfig
+from ninfer_cli.ops.backend import Backend
 from ninfer_cli.ops.batch import LAST_SAMPLED, MAX_DRAFTS, Mask, Span, drafted
-from ninfer_cli.ops.protocol import Backend
 
 COPY_WIDTHS = (3, 7, MAX_DRAFTS)
 """Few, since each is a CUDA graph for each batch size."""

@@ -14,10 +14,10 @@ from ninfer_cli.engine.autotune.trace import LaunchTrace, Recorder
 from ninfer_cli.engine.autotune.workloads import Workload
 from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.evaluate.breakdown.roofline import LIBRARY, KernelKey, work_of
+from ninfer_cli.ops.backend import Backend
 from ninfer_cli.ops.batch import Span
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.peaks import Ceilings
-from ninfer_cli.ops.protocol import Backend
 
 ROUNDS, SLOW_ROUNDS = 4, 2
 """Of a tape against the same without a task. They are even, so each goes first as often."""

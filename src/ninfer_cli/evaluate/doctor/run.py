@@ -20,11 +20,11 @@ from ninfer_cli.evaluate.doctor.passage import ABSURD_PERPLEXITY, PASSAGE, perpl
 from ninfer_cli.evaluate.doctor.tower import IMAGE_TOKENS, TwinTowers
 from ninfer_cli.evaluate.doctor.watch import Check, WatchedBackend
 from ninfer_cli.model import read_config
+from ninfer_cli.ops.backend import Backend
 from ninfer_cli.ops.batch import Sampling, Span
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.gemm.configs.select import M_SUB_BUCKETS
-from ninfer_cli.ops.protocol import Backend
 from ninfer_cli.ops.reference.sampling import draw
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
 

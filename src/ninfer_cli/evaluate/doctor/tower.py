@@ -11,7 +11,8 @@ import numpy as np
 
 from ninfer_cli.base.image import CHANNELS, ImageInput
 from ninfer_cli.base.progress import Progress
-from ninfer_cli.ops.protocol import Backend, Floats
+from ninfer_cli.ops.backend import Backend
+from ninfer_cli.ops.protocol import Floats
 from ninfer_cli.ops.reference.vision import ReferenceTower
 from ninfer_cli.ops.vision import TowerWeights
 

@@ -16,15 +16,16 @@ from ninfer_cli.evaluate.bench.roofline import short_names
 from ninfer_cli.evaluate.doctor.errors import GEMM_TOLERANCE, MIXER_TOLERANCE, GemmSample, mixer_error
 from ninfer_cli.evaluate.doctor.tower import TwinTowers
 from ninfer_cli.gpu.device import Argument, Device, Gemm, Grid, Kernel, Pointer
+from ninfer_cli.ops.backend import MemoryPlan, Model, Tower
 from ninfer_cli.ops.batch import Batch
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.gemm.launch import Hidden, Norm
 from ninfer_cli.ops.cuda.runtime.workspace import Rows
 from ninfer_cli.ops.cuda.weights.layout import Matrix
-from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Layer, MemoryPlan, Model, Moe
+from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Layer, Moe
 from ninfer_cli.ops.reference import ReferenceBackend
 from ninfer_cli.ops.reference.functions import rms_norm
-from ninfer_cli.ops.vision import Tower, TowerWeights
+from ninfer_cli.ops.vision import TowerWeights
 
 KEPT_TOKENS = 24
 """Of each pass through a matrix: the first, the last, and others spread evenly between."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ninfer_cli.ops.protocol import Scores
+from ninfer_cli.ops.backend import Scores
 
 MAX_EXPONENT = math.log(sys.float_info.max)
 

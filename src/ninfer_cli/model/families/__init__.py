@@ -11,7 +11,8 @@ from ninfer_cli.model.families.llama import llama_parts
 from ninfer_cli.model.families.qwen35 import QWEN35_PRESETS, qwen35_parts
 from ninfer_cli.model.fields import Fields
 from ninfer_cli.model.presets import GENERAL_PRESETS, Presets
-from ninfer_cli.ops.protocol import Ops, Share
+from ninfer_cli.ops.backend import Share
+from ninfer_cli.ops.protocol import Ops
 
 
 def family_config(artifact: Artifact) -> Qwen35Config | LlamaConfig:

@@ -7,6 +7,7 @@ import numpy as np
 
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import NULL, Bytes, Device, Pointer, host_buffer
+from ninfer_cli.ops.backend import Baseline, MemoryPlan, Model, Scores, Share
 from ninfer_cli.ops.batch import Batch, Logprobs, Sampling, Span, has_images
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.gemm.configs.large_m import MEDIUM_TILE_M
@@ -15,12 +16,13 @@ from ninfer_cli.ops.cuda.layers import CudaLayers
 from ninfer_cli.ops.cuda.runtime.dispatch import Table
 from ninfer_cli.ops.cuda.runtime.dry_run import drafting_shapes, extreme_shapes, max_drafts
 from ninfer_cli.ops.cuda.runtime.inputs import INT, Inputs, PassShape
+from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.staging import ROW_SCORE
 from ninfer_cli.ops.cuda.sampling import UPCOMING_BYTES, Sampler, read_accepted, read_logprobs
 from ninfer_cli.ops.cuda.scoring import ScoredRows, Scorer, read_scores
 from ninfer_cli.ops.cuda.weights.layout import Matrix
 from ninfer_cli.ops.drafting import Drafter
-from ninfer_cli.ops.protocol import Baseline, Floats, MemoryPlan, Model, Scores, Share
+from ninfer_cli.ops.protocol import Floats
 
 LOGITS_ROWS = MEDIUM_TILE_M
 """`logits` goes through the head this many rows at a time."""
@@ -56,7 +58,7 @@ class CudaBackend(CudaLayers):
                     self._pass = Inputs.at(NULL, shape)
                     self._launch_drafter(streams[0].rows(0, shape.tokens), count)
             # Slices of logits take the room that the layers' projections need anyway.
-            self._scorer = Scorer(workspace, self._gemms, model.head, workspace.room("projected"))
+            self._scorer = Scorer(workspace, self._gemms, model.head, workspace.scratch_size(Scratch.LINEAR_OUTPUT))
             for hidden in streams:
                 self._scorer.dry_run(hidden)
         return self.memory

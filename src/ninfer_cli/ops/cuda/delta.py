@@ -10,11 +10,11 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import NULL, Card, Kernel, Pointer
 from ninfer_cli.ops.cuda.runtime.dispatch import ANY_WIDTH, Routes
 from ninfer_cli.ops.cuda.runtime.inputs import Inputs
+from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.staging import Mailbox
 from ninfer_cli.ops.cuda.runtime.workspace import (
     BF16_BYTES,
     FP32_BYTES,
-    TRANSIENT,
     VECTOR,
     WARP,
     Rows,
@@ -113,12 +113,12 @@ class DeltaLayer:
     def records(self) -> Pointer:
         """What each token of a verifying pass would do to the state."""
         size = self._workspace.config.verified_tokens * self.heads * RECORD_BYTES
-        return self._workspace.scratch(f"records {self._index}", size)
+        return self._workspace.scratch(Scratch.DELTA_RECORDS, size, self._index)
 
     def advance(self, inputs: Inputs, channels: Rows, z: Rows, a: Rows, b: Rows) -> Rows:
         """All are columns of one projection, in which keys and values follow the queries at `channels`."""
         workspace, spec, shape, kernels = self._workspace, self._spec, inputs.shape, self.kernels
-        output = workspace.rows("mixed", shape.tokens, z.width)
+        output = workspace.rows(Scratch.ACTIVATIONS, shape.tokens, z.width)
         weights = [buffer.pointer for buffer in self._weights]
         if shape.longest == 1 or shape.verifies:
             workspace.launch(
@@ -130,9 +130,9 @@ class DeltaLayer:
             )
             return output
 
-        convolved = workspace.rows(TRANSIENT, shape.tokens, self._channels).pointer
+        convolved = workspace.rows(Scratch.TRANSIENT, shape.tokens, self._channels).pointer
         chunks = shape.tokens // CHUNK + workspace.config.slots
-        plans = workspace.scratch("chunk plans", chunks * spec.value_heads * CHUNK_FACTORS_BYTES)
+        plans = workspace.scratch(Scratch.DELTA_PLANS, chunks * spec.value_heads * CHUNK_FACTORS_BYTES)
         workspace.launch(
             kernels.prepare,
             (spec.key_heads, ceil_div(shape.longest, CHUNK), shape.spans),
@@ -176,7 +176,7 @@ class DeltaCommitter:
 
     @property
     def _table(self) -> Pointer:
-        return self._workspace.scratch("delta layers", len(self._layers) * 2 * POINTER_BYTES)
+        return self._workspace.scratch(Scratch.DELTA_LAYERS, len(self._layers) * 2 * POINTER_BYTES)
 
     def _launch(self, commits: Pointer, count: int) -> None:
         if self._layers:

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import Bytes, Device, Pointer
+from ninfer_cli.ops.backend import MemoryPlan, Model, Tower
 from ninfer_cli.ops.batch import Batch
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.delta import DeltaCommitter
@@ -14,12 +15,12 @@ from ninfer_cli.ops.cuda.runtime import copier
 from ninfer_cli.ops.cuda.runtime.dispatch import Table
 from ninfer_cli.ops.cuda.runtime.graphs import Graphs
 from ninfer_cli.ops.cuda.runtime.inputs import Inputs, PassShape
+from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.staging import Mailbox
 from ninfer_cli.ops.cuda.vision import CudaTower
 from ninfer_cli.ops.cuda.weights.loader import WeightLoader
-from ninfer_cli.ops.protocol import MemoryPlan, Model
 from ninfer_cli.ops.stale_bytes import clear_stale
-from ninfer_cli.ops.vision import Tower, TowerWeights
+from ninfer_cli.ops.vision import TowerWeights
 
 Result = TypeVar("Result")
 
@@ -109,7 +110,7 @@ class CudaLayers(CudaDraftOps):
         return hidden
 
     def _staging(self) -> Pointer:
-        return self.workspace.scratch("projected", self._loader.staging_bytes)
+        return self.workspace.scratch(Scratch.LINEAR_OUTPUT, self._loader.staging_bytes)
 
     def _run(self, key: Hashable, launches: Callable[[], Result], replayable: bool = True) -> Result:
         return self._graphs.run(key, launches) if replayable and self._graphs is not None else launches()

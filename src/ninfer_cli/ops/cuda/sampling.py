@@ -7,6 +7,7 @@ import numpy as np
 from ninfer_cli.gpu.device import NULL, Bytes, Kernel, Pointer
 from ninfer_cli.ops.batch import MAX_DRAFTS, MAX_TOP_LOGPROBS, Logprobs
 from ninfer_cli.ops.cuda.runtime.inputs import NO_LOGPROBS, Inputs, max_draws
+from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.staging import LOGPROBS
 from ninfer_cli.ops.cuda.runtime.workspace import VECTOR, WARP, Buffer, Workspace, ceil_div
 from ninfer_cli.ops.drafting import SELECTOR_CANDIDATES
@@ -30,7 +31,7 @@ def ranking_bytes(slices: int) -> int:
 def upcoming_of(workspace: Workspace) -> Buffer:
     """Each slot's last token and drafts; see `kernels/common/pass.cuh`."""
     size = workspace.config.slots * UPCOMING_BYTES
-    return Buffer(size, workspace.scratch("upcoming", size))
+    return Buffer(size, workspace.scratch(Scratch.UPCOMING, size))
 
 
 class Sampler:
@@ -57,17 +58,17 @@ class Sampler:
     @property
     def anchors(self) -> Pointer:
         """For each span that drew, the index in its sequence of the token that it drew last."""
-        return self._for_each_slot("anchors", INT_BYTES)
+        return self._for_each_slot(Scratch.ANCHORS, INT_BYTES)
 
     @property
     def last_rows(self) -> Pointer:
         """And the row which that token was drawn from."""
-        return self._for_each_slot("last rows", INT_BYTES)
+        return self._for_each_slot(Scratch.LAST_ROWS, INT_BYTES)
 
     @property
     def results(self) -> Pointer:
         """A token or `REJECTED` for each draw of the latest pass."""
-        return self._for_each_draw("results", INT_BYTES)
+        return self._for_each_draw(Scratch.SAMPLED, INT_BYTES)
 
     def set_counts(self, slot: int, drawn: Sequence[int]) -> None:
         device, counts = self._workspace.device, self._counts + slot * self._counts_bytes
@@ -95,23 +96,23 @@ class Sampler:
 
     def weigh(self, inputs: Inputs) -> Pointer:
         """`LOGPROBS` for each draw of the pass that was queued last."""
-        logprobs = self._for_each_draw("logprobs", LOGPROBS.itemsize)
+        logprobs = self._for_each_draw(Scratch.LOGPROBS, LOGPROBS.itemsize)
         arguments = (inputs.draws, self._scores, self._ranks, self.results, logprobs)
         self._workspace.launch(self._logprobs, (inputs.shape.draws, 1, 1), *arguments, pdl=False)
         return logprobs
 
     @property
     def _ranks(self) -> Pointer:
-        return self._for_each_draw("slice ranks", self._slices * RANK_BYTES)
+        return self._for_each_draw(Scratch.SLICE_RANKS, self._slices * RANK_BYTES)
 
     @property
     def _counts(self) -> Pointer:
-        return self._for_each_slot("counts", self._counts_bytes)
+        return self._for_each_slot(Scratch.TOKEN_COUNTS, self._counts_bytes)
 
-    def _for_each_slot(self, name: str, size: int) -> Pointer:
+    def _for_each_slot(self, name: Scratch, size: int) -> Pointer:
         return self._workspace.scratch(name, self._workspace.config.slots * size)
 
-    def _for_each_draw(self, name: str, size: int) -> Pointer:
+    def _for_each_draw(self, name: Scratch, size: int) -> Pointer:
         return self._workspace.scratch(name, max_draws(self._workspace.config) * size)
 
 

@@ -7,14 +7,15 @@ from itertools import pairwise
 import numpy as np
 
 from ninfer_cli.gpu.device import NULL, Bytes, Kernel, Pointer
+from ninfer_cli.ops.backend import Scores
 from ninfer_cli.ops.cuda.gemm.configs.select import CUBLAS_ABOVE, M_SUB_BUCKETS
 from ninfer_cli.ops.cuda.gemm.launch import GemmLauncher, Hidden
 from ninfer_cli.ops.cuda.runtime.inputs import INT
+from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.staging import ROW_SCORE
 from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, WARP, Workspace, ceil_div
 from ninfer_cli.ops.cuda.sampling import RANK_BYTES
 from ninfer_cli.ops.cuda.weights.layout import Matrix
-from ninfer_cli.ops.protocol import Scores
 
 WARPS = 16
 WIDE_SLICES_FROM = 4096
@@ -55,7 +56,7 @@ class Scorer:
     @property
     def results(self) -> Pointer:
         """A `ROW_SCORE` for each target of the latest pass."""
-        return self._workspace.scratch("row scores", self._workspace.config.pass_tokens * ROW_SCORE.itemsize)
+        return self._workspace.scratch(Scratch.ROW_SCORES, self._workspace.config.pass_tokens * ROW_SCORE.itemsize)
 
     def dry_run(self, hidden: Hidden) -> None:
         """The largest slice of each of the head's routes."""

@@ -15,6 +15,7 @@ from ninfer_cli.artifact.quant.formats import round_up
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import NULL, Bytes, Device
+from ninfer_cli.ops.backend import MemoryPlan, Model, Share, Tower
 from ninfer_cli.ops.batch import Batch, has_images
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.backend import CudaBackend
@@ -23,13 +24,13 @@ from ninfer_cli.ops.cuda.layers import CudaLayers
 from ninfer_cli.ops.cuda.runtime.dispatch import Table
 from ninfer_cli.ops.cuda.runtime.inputs import PassShape
 from ninfer_cli.ops.cuda.runtime.link import Link
+from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import ALIGNMENT, BF16_BYTES, FP32_BYTES, Buffer, Rows, Workspace, ceil_div
 from ninfer_cli.ops.cuda.sampling import upcoming_of
 from ninfer_cli.ops.cuda.weights.layout import TILE_ROWS
 from ninfer_cli.ops.drafting import Drafter
-from ninfer_cli.ops.protocol import MemoryPlan, Model, Share
 from ninfer_cli.ops.stale_bytes import Region
-from ninfer_cli.ops.vision import Tower, TowerWeights
+from ninfer_cli.ops.vision import TowerWeights
 
 
 class Place(NamedTuple):
@@ -64,21 +65,21 @@ class _Stage(CudaLayers):
             self._mailbox.receive(NULL, 0)
         width = hidden.normed.width
         parts = {
-            "residual": (hidden.residual, width * FP32_BYTES),
-            "normed": (hidden.normed.pointer, width * BF16_BYTES),
+            Scratch.RESIDUAL: (hidden.residual, width * FP32_BYTES),
+            Scratch.NORMED: (hidden.normed.pointer, width * BF16_BYTES),
         }
         if hidden.squares is not None:
-            parts["squares"] = hidden.squares, width // TILE_ROWS * FP32_BYTES
+            parts[Scratch.SQUARES] = hidden.squares, width // TILE_ROWS * FP32_BYTES
         if self.feature_bytes:
-            parts["features"] = self.workspace.scratch("features", 0), self.feature_bytes
+            parts[Scratch.FEATURES] = self.workspace.scratch(Scratch.FEATURES, 0), self.feature_bytes
         sources = [Buffer(shape.tokens * size, pointer) for pointer, size in parts.values()]
         targets = {name: receiver.scratch(name, shape.tokens * size) for name, (_, size) in parts.items()}
         if receiver.in_dry_run:
             self.link.dry_run(sources)
         else:
             self.link.carry(sources, list(targets.values()))
-        normed = Rows(targets["normed"], shape.tokens, width, width)
-        return Hidden(targets["residual"], model.input_norm, normed, targets.get("squares"))
+        normed = Rows(targets[Scratch.NORMED], shape.tokens, width, width)
+        return Hidden(targets[Scratch.RESIDUAL], model.input_norm, normed, targets.get(Scratch.SQUARES))
 
     def _arrival(self, batch: Batch, shape: PassShape) -> Hidden | None:
         if self._earlier is None:

@@ -18,6 +18,7 @@ from ninfer_cli.ops.cuda.gemm.tiling import STORE_BF16
 from ninfer_cli.ops.cuda.runtime.dispatch import Routes, WidestRoutes
 from ninfer_cli.ops.cuda.runtime.inputs import REACH, SPAN, Inputs, PassShape
 from ninfer_cli.ops.cuda.runtime.overlay import Overlay
+from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, VECTOR, WARP, Buffer, Rows, Workspace, ceil_div
 from ninfer_cli.ops.cuda.weights import layout as matrices
 from ninfer_cli.ops.cuda.weights.loader import WeightLoader
@@ -114,32 +115,32 @@ class CudaTower:
         return features
 
     def _staging(self) -> Pointer:
-        return self._workspace.scratch("projected", self._loader.staging_bytes)
+        return self._workspace.scratch(Scratch.LINEAR_OUTPUT, self._loader.staging_bytes)
 
     def _places_for(self, patches: int) -> tuple[Pointer, Pointer]:
         """Where `_packed` goes, and where the patches' bytes do."""
-        inputs = self._workspace.scratch("inputs", SCALINGS_BYTES + SPAN.size + 2 * REACH.size)
-        return inputs, self._workspace.scratch("mixed", patches * self._patch_values)
+        inputs = self._workspace.scratch(Scratch.INPUTS, SCALINGS_BYTES + SPAN.size + 2 * REACH.size)
+        return inputs, self._workspace.scratch(Scratch.ACTIVATIONS, patches * self._patch_values)
 
     def _launch(self, rows: int, columns: int) -> Pointer:
         """Returns where the features are."""
         tokens, patches = rows * columns, rows * columns * self._token_patches
         branch, source = self._embed(rows, columns), self._embedding
         for norm, inputs, output, mlp in self._blocks:
-            heads = self._multiply(self._add(branch, source, norm), inputs, "projected")
-            branch = self._multiply(self._attend(heads, inputs, columns), output, "mixed")
+            heads = self._multiply(self._add(branch, source, norm), inputs, Scratch.LINEAR_OUTPUT)
+            branch = self._multiply(self._attend(heads, inputs, columns), output, Scratch.ACTIVATIONS)
             branch, source = self._mlp(self._add(branch, output, mlp.norm), mlp, TANH_GELU), mlp.down
         normed = self._add(branch, source, self._merger.norm)
-        merged = self._workspace.rows("normed", tokens, normed.width * patches // tokens)
+        merged = self._workspace.rows(Scratch.NORMED, tokens, normed.width * patches // tokens)
         result = self._mlp(merged, self._merger, EXACT_GELU)
-        features = self._workspace.scratch("residual", tokens * result.width * FP32_BYTES)
+        features = self._workspace.scratch(Scratch.RESIDUAL, tokens * result.width * FP32_BYTES)
         self._activate(result, self._merger.down, IDENTITY, "float", features, result.width)
         return features
 
     def _embed(self, rows: int, columns: int) -> Rows:
         weights, patches = self._weights, rows * columns * self._token_patches
         scalings, source = self._places_for(patches)
-        pixels = self._workspace.rows("projected", patches, self._patch_values)
+        pixels = self._workspace.rows(Scratch.LINEAR_OUTPUT, patches, self._patch_values)
         sizes = {"SIDE": len(weights.places), "CHANNEL_VALUES": self._patch_values // CHANNELS}
         self._workspace.launch(
             Kernel.of("vision/embed", THREADS, 0, MERGE=weights.merge, WIDTH=weights.width, **sizes),
@@ -147,11 +148,11 @@ class CudaTower:
             *(source, scalings, self._places.pointer, rows, columns, pixels.pointer, self._residual(patches)),
             pdl=False,
         )
-        return self._multiply(pixels, self._embedding, "mixed")
+        return self._multiply(pixels, self._embedding, Scratch.ACTIVATIONS)
 
     def _add(self, branch: Rows, source: _Linear, norm: _Norm) -> Rows:
         """Add what `source` gave to the stream. Returns the stream's norm."""
-        normed = self._workspace.rows("normed", branch.tokens, branch.width)
+        normed = self._workspace.rows(Scratch.NORMED, branch.tokens, branch.width)
         self._for_each(
             Kernel.of("vision/norm", THREADS, 2 * THREADS // WARP * FP32_BYTES, WIDTH=branch.width),
             branch,
@@ -163,8 +164,8 @@ class CudaTower:
     def _attend(self, heads: Rows, source: _Linear, columns: int) -> Rows:
         weights, geometry, patches = self._weights, self._geometry, heads.tokens
         sizes = {"HEADS": weights.heads, "HEAD_SIZE": geometry.head_size, "UNPADDED_SIZE": weights.head_size}
-        queries = self._workspace.rows("normed", patches, weights.heads * geometry.head_size)
-        cache = self._workspace.scratch("cache", ceil_div(patches, PAGE_TOKENS) * geometry.page_bytes)
+        queries = self._workspace.rows(Scratch.NORMED, patches, weights.heads * geometry.head_size)
+        cache = self._workspace.scratch(Scratch.VISION_KV, ceil_div(patches, PAGE_TOKENS) * geometry.page_bytes)
         shared_bytes, (part_stride, _) = (3 * weights.width + weights.head_size) * FP32_BYTES, source.matrix.outputs[1]
         self._for_each(
             Kernel.of("vision/heads", THREADS, shared_bytes, MERGE=weights.merge, PART_STRIDE=part_stride, **sizes),
@@ -176,20 +177,20 @@ class CudaTower:
         shape = PassShape(1, patches, max(patches, MAX_DECODE_TOKENS + 1), 0)
         inputs = Inputs(shape, span, NULL, NULL, NULL, NULL, NULL, span + SPAN.size, self._pages.pointer)
         attended = self._attender.attend(inputs, cache, queries, None)
-        joined = self._workspace.rows("normed", patches, weights.width)
+        joined = self._workspace.rows(Scratch.NORMED, patches, weights.width)
         self._for_each(Kernel.of("vision/join", THREADS, 0, **sizes), attended, joined.pointer)
         return joined
 
     def _mlp(self, normed: Rows, mlp: _Mlp, gelu: int) -> Rows:
-        inner = self._multiply(normed, mlp.up, "projected")
+        inner = self._multiply(normed, mlp.up, Scratch.LINEAR_OUTPUT)
         self._activate(inner, mlp.up, gelu, "bf16", inner.pointer, inner.stride)
-        return self._multiply(inner, mlp.down, "mixed")
+        return self._multiply(inner, mlp.down, Scratch.ACTIVATIONS)
 
     def _activate(self, rows: Rows, source: _Linear, activation: int, kind: str, output: Pointer, stride: int) -> None:
         kernel = Kernel.of("vision/activate", THREADS, WIDTH=rows.width, ACTIVATION=activation, Output=kind)
         self._for_each(kernel, rows, rows.stride, source.bias.pointer, output, stride)
 
-    def _multiply(self, rows: Rows, linear: _Linear, buffer: str) -> Rows:
+    def _multiply(self, rows: Rows, linear: _Linear, buffer: Scratch) -> Rows:
         """Without the bias, which the result's reader adds."""
         matrix = linear.matrix
         output = self._workspace.rows(buffer, rows.tokens, matrix.shape.rows)
@@ -197,7 +198,7 @@ class CudaTower:
         return Rows(output.pointer, rows.tokens, sum(matrix.outputs[-1]), output.stride)
 
     def _residual(self, patches: int) -> Pointer:
-        return self._workspace.scratch("residual", patches * self._weights.width * FP32_BYTES)
+        return self._workspace.scratch(Scratch.RESIDUAL, patches * self._weights.width * FP32_BYTES)
 
     def _for_each(self, kernel: Kernel, rows: Rows, *arguments: Argument) -> None:
         self._workspace.launch(kernel, (rows.tokens, 1, 1), rows.pointer, *arguments)

@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 
 from ninfer_cli.base.host_memory import free_host_bytes
 from ninfer_cli.base.progress import Progress
+from ninfer_cli.ops.backend import Baseline, MemoryPlan, Model, Scores, Tower
 from ninfer_cli.ops.batch import LAST_SAMPLED, PAGE_TOKENS, Batch, Logprobs, Sampling, Span
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.drafting import Drafter
-from ninfer_cli.ops.protocol import Baseline, Floats, MemoryPlan, Model, Scores
+from ninfer_cli.ops.protocol import Floats
 from ninfer_cli.ops.reference.drafting import Drawn, ReferenceDraftOps
 from ninfer_cli.ops.reference.functions import FLOAT_BYTES, span_rows
 from ninfer_cli.ops.reference.ops import Hidden, Matrix
@@ -19,7 +20,7 @@ from ninfer_cli.ops.reference.sampler import Sampler
 from ninfer_cli.ops.reference.scoring import score_row
 from ninfer_cli.ops.reference.vision import ReferenceTower
 from ninfer_cli.ops.stale_bytes import Region, clear_stale
-from ninfer_cli.ops.vision import Tower, TowerWeights
+from ninfer_cli.ops.vision import TowerWeights
 
 __all__ = ["Matrix", "ReferenceBackend"]
 

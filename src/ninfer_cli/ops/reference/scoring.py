@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ninfer_cli.ops.protocol import Floats, Scores
+from ninfer_cli.ops.backend import Scores
+from ninfer_cli.ops.protocol import Floats
 
 
 def score_row(logits: Floats, target: int, baseline_logits: Floats | None = None) -> Scores:

@@ -14,7 +14,7 @@ from ninfer_cli.engine.cache.disk.staging import Staging, StagingBuffer
 from ninfer_cli.engine.cache.disk.stats import DiskStats
 from ninfer_cli.engine.cache.disk.task_queue import TaskQueue
 from ninfer_cli.engine.cache.pools import Page
-from ninfer_cli.ops.protocol import Copier
+from ninfer_cli.ops.backend import Copier
 
 
 @dataclass(eq=False)

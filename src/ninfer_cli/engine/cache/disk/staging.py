@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ninfer_cli.engine.cache.disk.formats import Pieces
-from ninfer_cli.ops.protocol import Copier
+from ninfer_cli.ops.backend import Copier
 
 STAGING_BYTES = 256 << 20
 MIN_PAGES, MAX_PAGES = 4, 256

@@ -21,8 +21,8 @@ from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.engine.cache.prefix import Entry, PrefixCache
 from ninfer_cli.engine.options import DiskOptions
 from ninfer_cli.engine.schedule.sequence import Sequence
+from ninfer_cli.ops.backend import Copier
 from ninfer_cli.ops.batch import PAGE_TOKENS
-from ninfer_cli.ops.protocol import Copier
 
 log = logging.getLogger("ninfer")
 

@@ -27,8 +27,8 @@ from ninfer_cli.engine.cache.disk.stats import DiskStats
 from ninfer_cli.engine.cache.disk.task_queue import TaskQueue
 from ninfer_cli.engine.cache.pools import Page
 from ninfer_cli.engine.cache.prefix import Entry
+from ninfer_cli.ops.backend import Copier
 from ninfer_cli.ops.batch import PAGE_TOKENS
-from ninfer_cli.ops.protocol import Copier
 
 BLOCK_PAGES = 64
 """A block stays while any of its pages is needed."""

@@ -20,6 +20,7 @@ from ninfer_cli.ops.cuda.attention.configs import (
 )
 from ninfer_cli.ops.cuda.runtime.dispatch import Routes
 from ninfer_cli.ops.cuda.runtime.inputs import Inputs, PassShape
+from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, WARP, Rows, Workspace, ceil_div
 from ninfer_cli.ops.protocol import Attention
 from ninfer_cli.ops.stale_bytes import Flags, Region
@@ -54,10 +55,10 @@ class FlashAttention:
         beyond = max(MAX_SPLITS * MAX_DECODE_TOKENS, workspace.config.slots) * geometry.heads
         partial_rows = wanted_blocks * schedule.warps_m * MMA_ROWS + beyond
         partials = workspace.scratch(
-            "partials", partial_rows * (geometry.head_size * FP32_BYTES + PARTIAL_HEADER_BYTES)
+            Scratch.ATTENTION_PARTIALS, partial_rows * (geometry.head_size * FP32_BYTES + PARTIAL_HEADER_BYTES)
         )
 
-        output = workspace.rows("mixed", shape.tokens, query.width)
+        output = workspace.rows(Scratch.ACTIVATIONS, shape.tokens, query.width)
         gates = NULL if gate is None else gate.pointer
         workspace.launch(
             _attention_kernel(geometry, gate is not None, schedule),

@@ -14,7 +14,8 @@ from ninfer_cli.ops.cuda.gemm.launch import THREADS, Hidden, Norm
 from ninfer_cli.ops.cuda.gemm.tiling import STORE_BF16, STORE_FP32_NO_NORM
 from ninfer_cli.ops.cuda.ops import CudaOps
 from ninfer_cli.ops.cuda.runtime.inputs import Inputs, PassShape
-from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, TRANSIENT, WARP, Buffer, Rows
+from ninfer_cli.ops.cuda.runtime.scratch import Scratch
+from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, WARP, Buffer, Rows
 from ninfer_cli.ops.cuda.weights.layout import Matrix
 from ninfer_cli.ops.drafting import Selector
 from ninfer_cli.ops.protocol import Attention, Floats
@@ -50,7 +51,7 @@ class CudaDraftOps(CudaOps):
     def ahead(self, offset: int, tokens: Sequence[int], following: int = LAST_SAMPLED) -> Batch:
         model, spans, width = self._pass, self._pass.shape.drawers, len(tokens)
         shape = PassShape(spans, spans * width, width, 0, uneven=model.shape.uneven)
-        own = Inputs.at(self.workspace.scratch("draft inputs", shape.offsets()[-1]), shape)
+        own = Inputs.at(self.workspace.scratch(Scratch.DRAFT_INPUTS, shape.offsets()[-1]), shape)
         self.workspace.launch(
             INPUTS_KERNEL,
             (spans, 1, 1),
@@ -64,10 +65,10 @@ class CudaDraftOps(CudaOps):
         self, batch: Batch, hidden: Hidden, table: Matrix, token_norm: Norm, hidden_norm: Norm
     ) -> tuple[Hidden, Rows]:
         workspace, tokens, width = self.workspace, self._inputs.shape.tokens, hidden.normed.width
-        embedded = workspace.scratch(TRANSIENT, tokens * width * FP32_BYTES)
+        embedded = workspace.scratch(Scratch.TRANSIENT, tokens * width * FP32_BYTES)
         upcoming = self._sampler.upcoming
         self._gemms.look_up(table, self._inputs.tokens, tokens, upcoming, embedded, following=True, pdl=False)
-        pairs = workspace.rows("mixed", tokens, 2 * width)
+        pairs = workspace.rows(Scratch.ACTIVATIONS, tokens, 2 * width)
         workspace.launch(
             Kernel.of("draft/pair", THREADS, 2 * SUMS_BYTES, WIDTH=width),
             (tokens, 2, 1),
@@ -78,18 +79,18 @@ class CudaDraftOps(CudaOps):
 
     def last_accepted(self, hidden: Hidden) -> Hidden:
         spans = self._pass.shape.drawers
-        residual = self.workspace.scratch("draft residual", spans * hidden.normed.width * FP32_BYTES)
+        residual = self.workspace.scratch(Scratch.DRAFT_RESIDUAL, spans * hidden.normed.width * FP32_BYTES)
         return self._gemms.select(hidden, self._sampler.last_rows, spans, residual)
 
     def keep_features(self, hidden: Hidden, index: int, count: int) -> None:
         tokens, width = hidden.normed.tokens, hidden.normed.width
-        features = self.workspace.rows("features", tokens, count * width)
+        features = self.workspace.rows(Scratch.FEATURES, tokens, count * width)
         self.feature_bytes = features.width * BF16_BYTES
         arguments = (hidden.residual, features.pointer + index * width * BF16_BYTES, features.stride)
         self.workspace.launch(Kernel.of("draft/features", THREADS, WIDTH=width), (tokens, 1, 1), *arguments)
 
     def project_features(self, matrix: Matrix, norm: Norm) -> Hidden:
-        features = self.workspace.rows("features", self._pass.shape.tokens, matrix.shape.columns)
+        features = self.workspace.rows(Scratch.FEATURES, self._pass.shape.tokens, matrix.shape.columns)
         return self._gemms.start_residual(features, matrix, norm)
 
     def append_context(self, batch: Batch, layer: AttentionLayer, key: Rows, value: Rows) -> None:
@@ -99,16 +100,16 @@ class CudaDraftOps(CudaOps):
         normed = self._gemms.scaled(hidden)
         hidden = replace(hidden, normed=normed, squares=None)
         self._gemms.store(hidden, convolution.projection, STORE_BF16, self._additions(convolution).pointer)
-        output = self.workspace.rows("convolved", normed.tokens, normed.width)
+        output = self.workspace.rows(Scratch.CONVOLVED, normed.tokens, normed.width)
         self._convolve(convolution, "bf16", normed.pointer, output, NULL, NULL, 0.0)
         return Hidden(hidden.residual, hidden.norm, output)
 
     def add_convolved(
         self, batch: Batch, hidden: Hidden, rows: Rows, matrix: Matrix, convolution: Convolution, norm: Norm
     ) -> Hidden:
-        branch = self.workspace.scratch("projected", rows.tokens * matrix.shape.rows * FP32_BYTES)
+        branch = self.workspace.scratch(Scratch.LINEAR_OUTPUT, rows.tokens * matrix.shape.rows * FP32_BYTES)
         self._gemms.store(Hidden(NULL, norm, rows), matrix, STORE_FP32_NO_NORM, branch)
-        normed = self.workspace.rows("normed", rows.tokens, hidden.normed.width)
+        normed = self.workspace.rows(Scratch.NORMED, rows.tokens, hidden.normed.width)
         self._convolve(convolution, "float", branch, normed, hidden.residual, *_arguments(norm))
         return Hidden(hidden.residual, norm, normed)
 
@@ -123,7 +124,9 @@ class CudaDraftOps(CudaOps):
         return Proposer(self.workspace, self._gemms, self._sampler, self._pass)
 
     def _additions(self, convolution: Convolution) -> Rows:
-        return self.workspace.rows("additions", self._inputs.shape.tokens, convolution.projection.shape.rows)
+        return self.workspace.rows(
+            Scratch.CONVOLUTION_TAPS, self._inputs.shape.tokens, convolution.projection.shape.rows
+        )
 
     def _convolve(self, convolution: Convolution, kind: str, inputs: Pointer, output: Rows, *stream: Argument) -> None:
         shape, additions = self._inputs.shape, self._additions(convolution)

@@ -10,6 +10,7 @@ from ninfer_cli.gpu.device import NULL, Kernel, Pointer
 from ninfer_cli.ops.batch import MAX_DRAFTS
 from ninfer_cli.ops.cuda.gemm.launch import GemmLauncher, Hidden
 from ninfer_cli.ops.cuda.runtime.inputs import TOKEN, Inputs
+from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, VECTOR, WARP, Workspace, ceil_div
 from ninfer_cli.ops.cuda.sampling import DRAW_THREADS, RANK_BYTES, SCORE_WARPS, SLICE, Sampler, ranking_bytes
 from ninfer_cli.ops.cuda.weights.layout import Matrix
@@ -55,8 +56,8 @@ class Proposer:
                 f"the selector's rank {rank} is not a multiple of {VECTOR}; only --backend cpu can run it"
             )
         logits, ranks = self._rank(hidden, head)
-        candidates = workspace.scratch("candidates", count * TOKEN.size)
-        their_logits = workspace.scratch("candidate logits", count * FP32_BYTES)
+        candidates = workspace.scratch(Scratch.CANDIDATES, count * TOKEN.size)
+        their_logits = workspace.scratch(Scratch.CANDIDATE_LOGITS, count * FP32_BYTES)
         width, spans, _ = grid = self._grid(hidden)
         workspace.launch(
             head.find_candidates,
@@ -65,7 +66,9 @@ class Proposer:
         )
 
         [projected] = self.gemms.project(hidden, selector.projection)
-        codes = [workspace.scratch(name, count * rank * FP32_BYTES) for name in ("predecessors", "successors")]
+        codes = [
+            workspace.scratch(name, count * rank * FP32_BYTES) for name in (Scratch.PREDECESSORS, Scratch.SUCCESSORS)
+        ]
         for table, output in zip((selector.predecessor, selector.successor), codes, strict=True):
             self.gemms.look_up(table, candidates, count, upcoming, output)
         shared_bytes = (1 + MAX_DRAFTS) * SELECTOR_CANDIDATES * FP32_BYTES
@@ -84,6 +87,6 @@ class Proposer:
         """The logits, and the best rank of each of their slices."""
         rows = hidden.normed.tokens
         logits = self.gemms.logits(hidden, head.matrix, 0, rows)
-        ranks = self.workspace.scratch("draft ranks", rows * head.slices * RANK_BYTES)
+        ranks = self.workspace.scratch(Scratch.DRAFT_RANKS, rows * head.slices * RANK_BYTES)
         self.workspace.launch(head.find_slices, (ceil_div(head.slices, SCORE_WARPS), rows, 1), logits, head.ids, ranks)
         return logits, ranks

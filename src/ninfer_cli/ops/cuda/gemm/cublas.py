@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from functools import cache
 
 from ninfer_cli.gpu.device import Gemm, Kernel, Pointer
-from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, TRANSIENT, WARP, Rows, Workspace, ceil_div
+from ninfer_cli.ops.cuda.runtime.scratch import Scratch
+from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, WARP, Rows, Workspace, ceil_div
 from ninfer_cli.ops.cuda.weights.layout import TILE_COLUMNS, TILE_ROWS, Matrix, MatrixShape
 
 WARPS = 8
@@ -32,7 +33,7 @@ class Slice:
     def multiply(self, workspace: Workspace, x: Rows, y: Pointer, stride: int, fp32: bool, add: bool = False) -> None:
         """`y` is where the slice's first row goes."""
         shape = self.matrix.shape
-        dense = workspace.rows(TRANSIENT, self.rows, shape.strip_tiles * TILE_COLUMNS)
+        dense = workspace.rows(Scratch.TRANSIENT, self.rows, shape.strip_tiles * TILE_COLUMNS)
         grid = (ceil_div(shape.strip_tiles, WARPS * WARP_TILES), self.strips, 1)
         workspace.launch(_kernel(shape), grid, self.matrix.buffer.pointer, self.first, dense.pointer)
         workspace.gemm(

@@ -5,7 +5,8 @@ from functools import cache
 from ninfer_cli.artifact.quant.formats import NVFP4, round_up
 from ninfer_cli.gpu.device import Card, Kernel
 from ninfer_cli.ops.cuda.gemm.w8a8 import Target
-from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, TRANSIENT, WARP, Rows, Workspace
+from ninfer_cli.ops.cuda.runtime.scratch import Scratch
+from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, WARP, Rows, Workspace
 from ninfer_cli.ops.cuda.weights.layout import Matrix, MatrixShape
 
 FP4_CAPABILITY = 120
@@ -26,10 +27,10 @@ def suits_fp4(shape: MatrixShape) -> bool:
 def multiply_fp4(workspace: Workspace, x: Rows, matrix: Matrix, target: Target) -> None:
     shape, tiles = matrix.shape, matrix.shape.strip_tiles
     strips, tokens = round_up(shape.strips, BLOCK_STRIPS), round_up(x.tokens, BLOCK_TOKENS)
-    inputs = workspace.scratch("narrow inputs", tokens // GROUP_TOKENS * tiles * TOKEN_TILE_BYTES)
-    token_scales = workspace.scratch("token scales", x.tokens * FP32_BYTES)
-    weights = workspace.scratch(TRANSIENT, strips * tiles * WEIGHT_TILE_BYTES)
-    strip_scales = workspace.scratch("row scales", 2 * shape.strips * FP32_BYTES)
+    inputs = workspace.scratch(Scratch.QUANTISED_INPUTS, tokens // GROUP_TOKENS * tiles * TOKEN_TILE_BYTES)
+    token_scales = workspace.scratch(Scratch.TOKEN_SCALES, x.tokens * FP32_BYTES)
+    weights = workspace.scratch(Scratch.TRANSIENT, strips * tiles * WEIGHT_TILE_BYTES)
+    strip_scales = workspace.scratch(Scratch.ROW_SCALES, 2 * shape.strips * FP32_BYTES)
     round_inputs, repack, multiply = _kernels(shape, target.epilogue)
     workspace.launch(round_inputs, (x.tokens, 1, 1), x.pointer, x.stride, inputs, token_scales)
     workspace.launch(repack, (shape.strips, 1, 1), matrix.buffer.pointer, weights, strip_scales)

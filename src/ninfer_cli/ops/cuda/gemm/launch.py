@@ -38,6 +38,7 @@ from ninfer_cli.ops.cuda.gemm.w8a8 import Target, multiply_narrow
 from ninfer_cli.ops.cuda.gemm.wgmma import HopperProducts
 from ninfer_cli.ops.cuda.runtime.dispatch import Routes
 from ninfer_cli.ops.cuda.runtime.inputs import Inputs
+from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import (
     BF16_BYTES,
     FP32_BYTES,
@@ -99,7 +100,7 @@ class GemmLauncher:
                 f"the hidden size {width} is not a multiple of {TILE_ROWS}; only --backend cpu can run it"
             )
         self._previous = None
-        residual = self._workspace.scratch("residual", tokens * width * FP32_BYTES)
+        residual = self._workspace.scratch(Scratch.RESIDUAL, tokens * width * FP32_BYTES)
         # A pass's first kernel does not overlap, so that later ones may read early what previous passes wrote.
         self.look_up(table, inputs.tokens, tokens, upcoming, residual, pdl=False)
         row = 0
@@ -108,7 +109,7 @@ class GemmLauncher:
                 self._workspace.device.upload(residual + (row + first) * width * FP32_BYTES, rows.view(np.uint8))
                 self._workspace.forbid_pdl()
             row += len(span.tokens)
-        return self._normalise(residual, norm, self._workspace.rows("normed", tokens, width))
+        return self._normalise(residual, norm, self._workspace.rows(Scratch.NORMED, tokens, width))
 
     def look_up(
         self,
@@ -132,32 +133,32 @@ class GemmLauncher:
 
     def select(self, hidden: Hidden, rows: Pointer, count: int, residual: Pointer = NULL) -> Hidden:
         """The listed rows of the stream. They can be added to only if they are given a `residual` of their own."""
-        normed = self._workspace.rows("normed", count, hidden.normed.width)
+        normed = self._workspace.rows(Scratch.NORMED, count, hidden.normed.width)
         self._normalise(hidden.residual, hidden.norm, normed, rows, residual)
         return Hidden(residual, hidden.norm, normed)
 
     def start_residual(self, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
         """A new stream that holds `matrix rows`."""
-        residual = self._workspace.scratch("residual", rows.tokens * matrix.shape.rows * FP32_BYTES)
+        residual = self._workspace.scratch(Scratch.RESIDUAL, rows.tokens * matrix.shape.rows * FP32_BYTES)
         self.store(Hidden(NULL, norm, rows), matrix, STORE_FP32_NO_NORM, residual)
-        return self._normalise(residual, norm, self._workspace.rows("normed", rows.tokens, matrix.shape.rows))
+        return self._normalise(residual, norm, self._workspace.rows(Scratch.NORMED, rows.tokens, matrix.shape.rows))
 
     def project(self, hidden: Hidden, matrix: Matrix) -> list[Rows]:
         tokens = hidden.normed.tokens
-        output = self._workspace.rows("projected", tokens, matrix.shape.rows)
+        output = self._workspace.rows(Scratch.LINEAR_OUTPUT, tokens, matrix.shape.rows)
         self.store(hidden, matrix, STORE_BF16, output.pointer)
         return [Rows(output.pointer + row * BF16_BYTES, tokens, rows, output.stride) for row, rows in matrix.outputs]
 
     def swiglu(self, hidden: Hidden, matrix: Matrix) -> Rows:
         tokens = hidden.normed.tokens
         (_, width), (up_offset, _) = matrix.outputs
-        output = self._workspace.rows("mixed", tokens, width)
+        output = self._workspace.rows(Scratch.ACTIVATIONS, tokens, width)
         if not matrix.shape.paired:
             gate, _ = self.project(hidden, matrix)
             self._gate(gate.pointer, gate.stride, VECTOR, up_offset, output)
         elif isinstance(tiling := self._route(matrix, tokens), HopperTiling):
             inputs = self._swizzled(self.scaled(hidden), hidden.swizzled, matrix)
-            swizzled = self._hopper.room("mixed", output)
+            swizzled = self._hopper.room(Scratch.ACTIVATIONS_SWIZZLED, output)
             self._hopper.store(inputs, tokens, matrix, tiling, STORE_SWIGLU, output.pointer, width, swizzled)
             return replace(output, swizzled=swizzled)
         elif tiling:
@@ -167,7 +168,7 @@ class GemmLauncher:
         else:
             normed = self.transforms.apply(matrix.transform, self.scaled(hidden))
             for part in slices(matrix, self._room):
-                pairs = self._workspace.rows("projected", tokens, part.rows)
+                pairs = self._workspace.rows(Scratch.LINEAR_OUTPUT, tokens, part.rows)
                 part.multiply(self._workspace, normed, pairs.pointer, pairs.stride, fp32=False)
                 columns = Rows(output.pointer + part.first_row // 2 * BF16_BYTES, tokens, part.rows // 2, width)
                 self._gate(pairs.pointer, pairs.stride, TILE_ROWS, SIDE_ROWS, columns)
@@ -182,14 +183,14 @@ class GemmLauncher:
             inputs = self._swizzled(rows, rows.swizzled, matrix)
             swizzled = self._hopper.add(inputs, matrix, tiling, hidden.residual, norm.factor.pointer, norm.eps, normed)
             return Hidden(hidden.residual, norm, normed, swizzled=swizzled)
-        squares = self._workspace.scratch("squares", rows.tokens * matrix.shape.strips * FP32_BYTES)
+        squares = self._workspace.scratch(Scratch.SQUARES, rows.tokens * matrix.shape.strips * FP32_BYTES)
         outputs = (hidden.residual, normed.width, norm.factor.pointer, normed.pointer, squares)
         self._directly(rows, matrix, tiling, ADD_RESIDUAL, NULL, 0.0, *outputs)
         return Hidden(hidden.residual, norm, normed, squares)
 
     def logits(self, hidden: Hidden, head: Matrix, first: int, count: int) -> Pointer:
         """[count, head.shape.rows] of fp32, for rows of the stream that have not been projected yet."""
-        output = self._workspace.scratch("projected", count * head.shape.rows * FP32_BYTES)
+        output = self._workspace.scratch(Scratch.LINEAR_OUTPUT, count * head.shape.rows * FP32_BYTES)
         self.store(hidden.rows(first, count), head, STORE_FP32, output)
         return output
 
@@ -215,9 +216,9 @@ class GemmLauncher:
         normed = hidden.normed
         if hidden.squares is None:
             # Calibration changes the route before this one without another rehearsal.
-            self._workspace.rows("scaled", min(normed.tokens, LAST_DIRECT_BAND), normed.width)
+            self._workspace.rows(Scratch.SCALED, min(normed.tokens, LAST_DIRECT_BAND), normed.width)
             return normed
-        rows = self._workspace.rows("scaled", normed.tokens, normed.width)
+        rows = self._workspace.rows(Scratch.SCALED, normed.tokens, normed.width)
         return self._normalise(hidden.residual, hidden.norm, rows).normed
 
     def _swizzled(self, rows: Rows, swizzled: Pointer | None, matrix: Matrix) -> Pointer:
@@ -256,8 +257,8 @@ class GemmLauncher:
         meeting = (NULL, NULL)
         if splits > 1:
             meeting = (
-                workspace.scratch("split sums", splits * rows.tokens * matrix.shape.rows * FP32_BYTES),
-                workspace.scratch("arrivals", token_blocks * tiling.shares * FP32_BYTES),
+                workspace.scratch(Scratch.SPLIT_K_SUMS, splits * rows.tokens * matrix.shape.rows * FP32_BYTES),
+                workspace.scratch(Scratch.SPLIT_K_COUNTERS, token_blocks * tiling.shares * FP32_BYTES),
             )
         workspace.launch(
             mma_kernel(tiling, epilogue),
@@ -272,7 +273,7 @@ class GemmLauncher:
     def _room_for_bytes(self, tiling: Tiling, tokens: int) -> ByteInputs:
         block_tokens, bits = tiling.schedule.tokens, max(ring.code_bits for ring in tiling.rings)
         size = ceil_div(tokens, block_tokens) * tiling.shape.strip_tiles * byte_tile_bytes(block_tokens)
-        return ByteInputs(self._workspace.scratch("byte inputs", size), block_tokens, bits)
+        return ByteInputs(self._workspace.scratch(Scratch.INT8_INPUTS, size), block_tokens, bits)
 
     def _prefetch(self, matrix: Matrix, tiling: Tiling, tokens: int) -> Lines:
         """What comes after the rings if they are filled early, and otherwise the start of the next projection."""

@@ -15,12 +15,12 @@ from ninfer_cli.artifact.quant.formats import BF16
 from ninfer_cli.artifact.quant.recoded import recoded
 from ninfer_cli.artifact.quant.transforms import ROTATION_BLOCK, Rotation, Transform
 from ninfer_cli.gpu.device import NULL, Kernel, Pointer
+from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, VECTOR, Buffer, Rows, Workspace, ceil_div
 
 THREADS = ROTATION_BLOCK // VECTOR
 UNROTATE = Kernel.of("inputs/hadamard", THREADS, Value="float", INVERSE=True, CODE_BITS=0)
 PERMUTE = Kernel.of("inputs/permute", THREADS)
-SCRATCH = "transformed"
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Transforms:
         """The result lasts until the next call. It is also written to `codes`, which a rotation does as it goes."""
         grid = (rows.tokens, ceil_div(rows.width, THREADS * VECTOR), 1)
         if transform is not None:
-            source, rows = rows, self._workspace.rows(SCRATCH, rows.tokens, rows.width)
+            source, rows = rows, self._workspace.rows(Scratch.TRANSFORMED, rows.tokens, rows.width)
             arguments = (source.pointer, source.stride, self._tables[transform].pointer, rows.pointer)
             if isinstance(transform, Rotation):
                 self._workspace.launch(_rotate_kernel(codes.code_bits), grid, *arguments, *codes.arguments)
@@ -74,7 +74,7 @@ class Transforms:
 
     def rotated_rows(self, count: int, width: int) -> Pointer:
         """Room for the fp32 rows that `unrotate` reads."""
-        return self._workspace.scratch(SCRATCH, count * width * FP32_BYTES)
+        return self._workspace.scratch(Scratch.TRANSFORMED, count * width * FP32_BYTES)
 
     def unrotate(self, rotation: Rotation, count: int, width: int, output: Pointer) -> None:
         arguments = (self.rotated_rows(count, width), width, self._tables[rotation].pointer, output)

@@ -5,10 +5,10 @@ from functools import cache
 
 from ninfer_cli.gpu.device import Gemm, Kernel, Operands, Pointer
 from ninfer_cli.ops.cuda.gemm.cublas import even_slices
+from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import (
     BF16_BYTES,
     FP32_BYTES,
-    TRANSIENT,
     VECTOR,
     WARP,
     Rows,
@@ -49,14 +49,14 @@ def multiply_narrow(workspace: Workspace, x: Rows, matrix: Matrix, target: Targe
     """`room` is the bytes that a slice's weights may take."""
     codec, shape, tokens = FP8 if workspace.card.tier >= FP8_TIER else INT8, matrix.shape, x.tokens
     columns = shape.strip_tiles * TILE_COLUMNS
-    inputs = workspace.scratch("narrow inputs", tokens * columns)
-    token_scales = workspace.scratch("token scales", tokens * FP32_BYTES)
+    inputs = workspace.scratch(Scratch.QUANTISED_INPUTS, tokens * columns)
+    token_scales = workspace.scratch(Scratch.TOKEN_SCALES, tokens * FP32_BYTES)
     workspace.launch(_inputs_kernel(shape.columns, codec), (tokens, 1, 1), x.pointer, x.stride, inputs, token_scales)
 
     rows_per_value = 2 if shape.paired else 1
     for part in even_slices(matrix, min(room // columns, SUM_BYTES_PER_TOKEN // codec.sum_bytes) // TILE_ROWS):
-        weights = workspace.scratch(TRANSIENT, part.rows * columns)
-        row_scales = workspace.scratch("row scales", part.rows * FP32_BYTES)
+        weights = workspace.scratch(Scratch.TRANSIENT, part.rows * columns)
+        row_scales = workspace.scratch(Scratch.ROW_SCALES, part.rows * FP32_BYTES)
         arguments = (matrix.buffer.pointer, part.first, weights, row_scales)
         workspace.launch(_weights_kernel(shape, codec), (part.strips, 1, 1), *arguments)
 
@@ -68,7 +68,7 @@ def multiply_narrow(workspace: Workspace, x: Rows, matrix: Matrix, target: Targe
         if workspace.card.tier == SCALING_TIER and not shape.paired:
             workspace.gemm(replace(gemm, x_scales=token_scales, weights_scales=row_scales))
             continue
-        sums = workspace.scratch("narrow sums", tokens * part.rows * codec.sum_bytes)
+        sums = workspace.scratch(Scratch.W8A8_SUMS, tokens * part.rows * codec.sum_bytes)
         workspace.gemm(replace(gemm, y=sums, y_stride=part.rows, y_is_fp32=False, accumulate=False))
         workspace.launch(
             _finish_kernel(target.epilogue, codec),

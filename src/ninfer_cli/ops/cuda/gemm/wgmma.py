@@ -5,7 +5,8 @@ from functools import cache
 from ninfer_cli.gpu.device import NULL, Kernel, Pointer
 from ninfer_cli.ops.cuda.gemm.configs.wgmma import HopperTiling
 from ninfer_cli.ops.cuda.gemm.tiling import STORE_FP32_NO_NORM
-from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, TRANSIENT, VECTOR, WARP, Rows, Workspace, ceil_div
+from ninfer_cli.ops.cuda.runtime.scratch import Scratch
+from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, VECTOR, WARP, Rows, Workspace, ceil_div
 from ninfer_cli.ops.cuda.weights.layout import TILE_COLUMNS, Matrix
 
 THREADS = 128
@@ -21,18 +22,18 @@ class HopperProducts:
 
     def arrange(self, rows: Rows, ready: Pointer | None) -> Pointer:
         """The result lasts until the next call. Room is taken even if a copy is `ready`: other routes make none."""
-        swizzled = self._workspace.rows("arranged", rows.tokens, rows.width).pointer
+        swizzled = self._workspace.rows(Scratch.SWIZZLED, rows.tokens, rows.width).pointer
         if ready is not None:
             return ready
         grid = (rows.tokens, ceil_div(rows.width, THREADS * VECTOR), 1)
         self._workspace.launch(ARRANGE, grid, rows.pointer, rows.stride, rows.width, swizzled)
         return swizzled
 
-    def room(self, name: str, rows: Rows) -> Pointer | None:
+    def room(self, name: Scratch, rows: Rows) -> Pointer | None:
         """For an arranged copy of the scratch buffer of this name, if it can have one."""
         if rows.width % TILE_COLUMNS:
             return None
-        return self._workspace.rows(f"{name}, arranged", rows.tokens, rows.width).pointer
+        return self._workspace.rows(name, rows.tokens, rows.width).pointer
 
     def store(
         self,
@@ -64,13 +65,16 @@ class HopperProducts:
         normed: Rows,
     ) -> Pointer | None:
         """Adds the product to the stream and normalises that. Returns the arranged copy of `normed`."""
-        sums, swizzled = self._split_sums(inputs, normed.tokens, matrix, tiling), self.room("normed", normed)
+        sums, swizzled = (
+            self._split_sums(inputs, normed.tokens, matrix, tiling),
+            self.room(Scratch.NORMED_SWIZZLED, normed),
+        )
         arguments = (sums, residual, factor, eps, normed.pointer, swizzled or NULL)
         self._workspace.launch(_add_kernel(normed.width, tiling.splits), (normed.tokens, 1, 1), *arguments)
         return swizzled
 
     def _split_sums(self, inputs: Pointer, tokens: int, matrix: Matrix, tiling: HopperTiling) -> Pointer:
-        sums = self._workspace.scratch(TRANSIENT, tiling.splits * tokens * matrix.shape.rows * FP32_BYTES)
+        sums = self._workspace.scratch(Scratch.TRANSIENT, tiling.splits * tokens * matrix.shape.rows * FP32_BYTES)
         self._multiply(inputs, tokens, matrix, tiling, STORE_FP32_NO_NORM, (sums, matrix.shape.rows, NULL))
         return sums
 

@@ -11,6 +11,7 @@ from ninfer_cli.ops.cuda.gemm.launch import THREADS, GemmLauncher, Hidden, Norm
 from ninfer_cli.ops.cuda.gemm.tiling import STORE_BF16, STORE_FP32, STORE_SWIGLU, Tiling, mma_kernel
 from ninfer_cli.ops.cuda.moe.configs import Grouping, MoeOperation
 from ninfer_cli.ops.cuda.runtime.dispatch import Routes
+from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, WARP, Rows, Workspace, ceil_div
 from ninfer_cli.ops.cuda.weights.layout import SIDE_ROWS, TILE_COLUMNS, TILE_ROWS, Matrix, MatrixShape, tile_bytes
 
@@ -90,7 +91,7 @@ class MoeLayer:
 
     def add(self, hidden: Hidden, norm: Norm) -> Hidden:
         workspace, router, tokens = self._workspace, self._weights.router, hidden.normed.tokens
-        scores = workspace.scratch("router scores", tokens * router.shape.rows * FP32_BYTES)
+        scores = workspace.scratch(Scratch.MOE_SCORES, tokens * router.shape.rows * FP32_BYTES)
         self._gemms.store(hidden, router, STORE_FP32, scores)
         choices = self._choose(scores, tokens) if tokens > SELF_ROUTED_TOKENS else NULL
         if grouping := self._routes.pick(self._operation, tokens):
@@ -99,21 +100,21 @@ class MoeLayer:
 
     def _choose(self, scores: Pointer, tokens: int) -> Pointer:
         workspace = self._workspace
-        choices = workspace.scratch("choices", tokens * (self._weights.top + 1) * CHOICE_BYTES)
+        choices = workspace.scratch(Scratch.MOE_CHOICES, tokens * (self._weights.top + 1) * CHOICE_BYTES)
         workspace.launch(self._kernels.route, (ceil_div(tokens, ROUTE_WARPS), 1, 1), scores, tokens, choices)
         return choices
 
     def _directly(self, hidden: Hidden, scores: Pointer, choices: Pointer, norm: Norm) -> Hidden:
         workspace, weights, normed = self._workspace, self._weights, hidden.normed
         strips = weights.shared_up.shape.strips + weights.top * weights.ups.shape.strips
-        rows = workspace.rows("mixed", normed.tokens, strips * SIDE_ROWS)
+        rows = workspace.rows(Scratch.ACTIVATIONS, normed.tokens, strips * SIDE_ROWS)
         workspace.launch(
             self._kernels.up,
             (strips, normed.tokens, 1),
             *(*weights.ups.arguments, weights.shared_up.buffer.pointer, scores, choices),
             *(normed.pointer, hidden.squares or NULL, hidden.norm.eps, rows.pointer),
         )
-        squares = workspace.scratch("squares", normed.tokens * normed.width // TILE_ROWS * FP32_BYTES)
+        squares = workspace.scratch(Scratch.SQUARES, normed.tokens * normed.width // TILE_ROWS * FP32_BYTES)
         workspace.launch(
             self._kernels.down,
             (normed.width // TILE_ROWS, normed.tokens, 1),
@@ -131,17 +132,17 @@ class MoeLayer:
         )
         normed = gemms.scaled(hidden)
         tokens, pairs = normed.tokens, normed.tokens * weights.top
-        shared = workspace.rows("shared expert", tokens, normed.width)
+        shared = workspace.rows(Scratch.MOE_SHARED, tokens, normed.width)
         inner = gemms.swiglu(Hidden(NULL, norm, normed), weights.shared_up)
         gemms.store(Hidden(NULL, norm, inner), weights.shared_down, STORE_BF16, shared.pointer)
 
         max_groups = min(pairs // grouping.pairs + experts, pairs)
-        places = workspace.scratch("places", pairs * INT_BYTES)
-        groups = workspace.scratch("groups", max_groups * GROUP_BYTES)
+        places = workspace.scratch(Scratch.MOE_POSITIONS, pairs * INT_BYTES)
+        groups = workspace.scratch(Scratch.MOE_GROUPS, max_groups * GROUP_BYTES)
         kernel = _group_kernel(experts, weights.top, grouping.pairs)
         workspace.launch(kernel, (1, 1, 1), choices, tokens, max_groups, places, groups)
-        wide = workspace.rows("projected", pairs, normed.width)
-        narrow = workspace.rows("mixed", pairs, weights.downs.shape.columns)
+        wide = workspace.rows(Scratch.LINEAR_OUTPUT, pairs, normed.width)
+        narrow = workspace.rows(Scratch.ACTIVATIONS, pairs, weights.downs.shape.columns)
         workspace.launch(self._kernels.spread, (tokens, 1, 1), normed.pointer, places, wide.pointer)
 
         def multiply(bank: ExpertWeights, tiling: Tiling, epilogue: str, source: Rows, target: Rows) -> None:

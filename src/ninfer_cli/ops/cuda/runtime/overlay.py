@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from ninfer_cli.gpu.device import Bytes, Pointer, host_buffer
 from ninfer_cli.ops.config import BackendConfig
+from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import Buffer, Workspace
 
 
@@ -55,8 +56,8 @@ class Overlay(Workspace):
                     self.device.upload(pointer, self._covered[pointer - self._lender.matrix_memory.pointer :][:size])
             self._used.clear()
 
-    def scratch(self, name: str, size: int) -> Pointer:
-        pointer = super().scratch(name, size)
+    def scratch(self, name: Scratch, size: int, index: int = 0) -> Pointer:
+        pointer = super().scratch(name, size, index)
         if not self.in_dry_run:
             self._used[pointer] = max(size, self._used.get(pointer, 0))
         return pointer

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from ninfer_cli.gpu.device import Bytes, Pointer, host_buffer
 from ninfer_cli.ops.batch import MAX_TOP_LOGPROBS, Batch, Sampling
 from ninfer_cli.ops.cuda.runtime.inputs import INT, Packer, PassShape, max_bytes, max_draws
+from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import Workspace
 
 ROW_SCORE = np.dtype([("log_probability", "<f4"), ("best_id", "<i4"), ("log_total", "<f4"), ("divergence", "<f4")])
@@ -50,7 +51,9 @@ class Mailbox:
 
     @staticmethod
     def places(workspace: Workspace) -> tuple[Pointer, Pointer]:
-        return workspace.scratch("inputs", max_bytes(workspace.config)), workspace.scratch("list", LIST_BYTES)
+        return workspace.scratch(Scratch.INPUTS, max_bytes(workspace.config)), workspace.scratch(
+            Scratch.LIST, LIST_BYTES
+        )
 
     def send(self, batch: Batch, shape: PassShape, target_ids: Sequence[int] = (), judges: bool = False) -> None:
         self._turns.append(self._turns.pop(0))

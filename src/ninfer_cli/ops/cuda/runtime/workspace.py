@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ninfer_cli.artifact.quant.formats import round_up
 from ninfer_cli.gpu.device import NULL, Argument, Bytes, Device, Gemm, Grid, Kernel, Pointer, host_buffer
 from ninfer_cli.ops.config import BackendConfig
+from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.stale_bytes import Region
 
 ALIGNMENT = 256
@@ -18,8 +19,6 @@ VECTOR = 8
 """bf16 values in one 16-byte access."""
 BF16_BYTES = 2
 FP32_BYTES = 4
-TRANSIENT = "transient"
-"""The scratch buffer for what an operation needs only until it returns."""
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -68,7 +67,7 @@ class Workspace:
         self.state_regions: list[Region] = []
         self.page_regions: list[Region] = []
         """These two describe each of those buffers for one slot or one page."""
-        self._scratch: dict[str, Buffer] = {}
+        self._scratch: dict[tuple[Scratch, int], Buffer] = {}
 
     def weights(self, size: int) -> Buffer:
         self._weights.append(Buffer(round_up(size, ALIGNMENT)))
@@ -90,20 +89,20 @@ class Workspace:
         self.page_buffers.append(Buffer(region.size))
         return self.page_buffers[-1]
 
-    def scratch(self, name: str, size: int) -> Pointer:
-        """Memory that starts as zeros and is shared by all who use this name."""
+    def scratch(self, name: Scratch, size: int, index: int = 0) -> Pointer:
+        """At least `size` bytes of a scratch buffer. `index` tells apart those of which each layer has its own."""
         if self.in_dry_run:
-            buffer = self._scratch.setdefault(name, Buffer(0))
+            buffer = self._scratch.setdefault((name, index), Buffer(0))
             buffer.size = max(buffer.size, round_up(size, ALIGNMENT))
-        elif size > self._scratch[name].size:
-            raise AssertionError(f"no rehearsal asked for {size} bytes of {name}")
-        return self._scratch[name].pointer
+        elif size > (buffer := self._scratch[name, index]).size:
+            raise AssertionError(f"no dry run asked for {size} bytes of {name}")
+        return buffer.pointer
 
-    def room(self, name: str) -> int:
-        """The bytes that rehearsals have so far asked of a scratch buffer."""
-        return self._scratch[name].size
+    def scratch_size(self, name: Scratch) -> int:
+        """The bytes that dry runs have so far asked of a scratch buffer."""
+        return self._scratch[name, 0].size
 
-    def rows(self, name: str, tokens: int, width: int) -> Rows:
+    def rows(self, name: Scratch, tokens: int, width: int) -> Rows:
         return Rows(self.scratch(name, tokens * width * BF16_BYTES), tokens, width, width)
 
     @contextmanager

@@ -1,0 +1,69 @@
+"""The scratch buffers of a workspace. Each member's value says what it holds, who shares it and for how long."""
+
+from enum import Enum, unique
+
+
+@unique
+class Scratch(Enum):
+    """Buffers start as zeros. The vision tower has a set of its own, and `CudaTower` says how it uses them."""
+
+    # Shared by several operations.
+    RESIDUAL = "The fp32 residual stream, from the start of a model's or a drafter's pass until the next one starts."
+    NORMED = "The normalised residual stream, until the next operation that adds to the stream or selects rows of it."
+    SQUARES = "The sums of squares that NORMED has yet to be divided by, from a GEMM or an MoE layer. Lasts as NORMED."
+    LINEAR_OUTPUT = (
+        "A GEMM's output or logits, until the next GEMM. MoE layers sort tokens into it, the sampler leaves its scores "
+        "in it for logprobs, and the loader stages weights in it before the first pass."
+    )
+    ACTIVATIONS = "The output of attention, DeltaNet, a SwiGLU or `pair_with_next`, until the GEMM that reads it."
+    TRANSIENT = "Whatever any operation needs only until it returns."
+
+    # GEMMs. Unless stated, until the GEMM returns.
+    SCALED = "NORMED after its division, until the next GEMM, MoE layer or convolution asks for it."
+    TRANSFORMED = "A GEMM's rotated or permuted input, or embedding rows before their rotation is undone."
+    NORMED_SWIZZLED = "A copy of NORMED in wgmma's column order. Lasts as NORMED."
+    ACTIVATIONS_SWIZZLED = "A copy of a SwiGLU's output in wgmma's column order. Lasts as ACTIVATIONS."
+    SWIZZLED = "Any other input in wgmma's column order."
+    SPLIT_K_SUMS = "The partial sums of a split-K GEMM."
+    SPLIT_K_COUNTERS = "The blocks that have arrived at each split-K reduction. The kernel resets them to zero."
+    INT8_INPUTS = "The input of a GEMM that multiplies integer codes."
+    QUANTISED_INPUTS = "The input of a W8A8 or FP4 GEMM."
+    TOKEN_SCALES = "The scales of QUANTISED_INPUTS."
+    ROW_SCALES = "The weights' scales in a W8A8 or FP4 GEMM."
+    W8A8_SUMS = "The unscaled output of a W8A8 GEMM."
+
+    # Attention, DeltaNet and MoE. Unless stated, until the layer returns.
+    ATTENTION_PARTIALS = "Attention's results for each split of the keys."
+    DELTA_PLANS = "DeltaNet's solved chunks."
+    DELTA_RECORDS = "One for each DeltaNet layer: the state updates of a verifying pass, until they are committed."
+    DELTA_LAYERS = "The addresses of each DeltaNet layer's states and records. Written once."
+    MOE_SCORES = "The router's scores."
+    MOE_CHOICES = "Each token's experts and their weights."
+    MOE_POSITIONS = "The position of each (token, expert) pair once they are sorted by expert."
+    MOE_GROUPS = "The runs of sorted pairs that share an expert."
+    MOE_SHARED = "The shared expert's output."
+    VISION_KV = "The keys and values of a block of the vision tower."
+
+    # Inputs and results. Unless stated, until the model's next pass.
+    INPUTS = "The `Inputs` of the model's pass, which its drafter reads too."
+    LIST = "The work list of a copy or a commit, until that kernel ends."
+    UPCOMING = "Each slot's last token and drafts, until that slot's next pass."
+    TOKEN_COUNTS = "How often each slot has sampled each id, until the slot is opened again."
+    SLICE_RANKS = "The best rank in each slice of each sample's scores."
+    SAMPLED = "The token of each sample."
+    LOGPROBS = "The logprobs of each sample."
+    ANCHORS = "For each span that sampled, the position of its last sampled token."
+    LAST_ROWS = "For each span that sampled, the row that its last token was sampled from."
+    ROW_SCORES = "The score of each target."
+
+    # Drafters. Unless stated, until the operation returns.
+    FEATURES = "The residual streams that `keep_features` kept, until the model's next pass."
+    DRAFT_INPUTS = "The `Inputs` of a drafter's own pass, until its next."
+    DRAFT_RESIDUAL = "The residual stream that `last_accepted` selected, until the drafter is done."
+    CONVOLVED = "The output of `convolve`, until its next call."
+    CONVOLUTION_TAPS = "Each token's additions to a convolution's taps, from `convolve` to `add_convolved`."
+    DRAFT_RANKS = "The best rank in each slice of a drafter's logits."
+    CANDIDATES = "The selector's candidate tokens."
+    CANDIDATE_LOGITS = "The logits of CANDIDATES."
+    PREDECESSORS = "The predecessor codebook's rows for CANDIDATES."
+    SUCCESSORS = "The successor codebook's rows for CANDIDATES."
