@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from benchmarks.harness import MODEL, Document
 from ninfer_cli.artifact.synthetic import synthetic_artifact
-from ninfer_cli.base.units import GIB
+from ninfer_cli.base.memory import GIB
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.evaluate.bench.timing import WARM_UP_STEPS, decode_draws, time_decode
 from ninfer_cli.gpu import cuda_device

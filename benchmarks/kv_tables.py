@@ -4,7 +4,7 @@ from benchmarks.harness import Document
 from benchmarks.rates import speed
 from benchmarks.results import Results
 from benchmarks.tables import sources, table
-from ninfer_cli.base.units import GIB
+from ninfer_cli.base.memory import GIB
 
 KV_PERPLEXITY: dict[str, float] = {
     "int8": 0.0002,

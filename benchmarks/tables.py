@@ -8,7 +8,7 @@ from benchmarks.harness import Document
 from benchmarks.layer import TITLES
 from benchmarks.rates import case_of, headlines, rates_of, speed, title_of
 from benchmarks.results import Results
-from ninfer_cli.base.units import GIB
+from ninfer_cli.base.memory import GIB
 
 
 def speed_table(results: Results) -> list[str]:

@@ -2,7 +2,7 @@
 
 from benchmarks.results import Results
 from benchmarks.tables import sources, table
-from ninfer_cli.base.units import GIB
+from ninfer_cli.base.memory import GIB
 
 
 def vision_table(results: Results) -> list[str]:

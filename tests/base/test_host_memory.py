@@ -1,6 +1,6 @@
 import pytest
 
-from ninfer_cli.base.host_memory import free_host_bytes
+from ninfer_cli.base.memory import free_host_bytes
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -17,20 +16,10 @@ from ninfer_cli.artifact.ninfer.leftovers import PART_INFIX, removing_leftovers
 from ninfer_cli.artifact.ninfer.writing import directory_json
 from ninfer_cli.artifact.quant.formats import ALIGNMENT, round_up
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.base.files import replacing
+from ninfer_cli.base.files import replacing, require_disk_space
 from ninfer_cli.base.progress import Progress, silent
 
 COPY_BLOCK = 8 << 20
-
-
-def require_disk_space(folder: Path, size: int, purpose: str) -> None:
-    """Refuse at once what would fill the disk later. The folder need not exist yet."""
-    folder = folder.absolute()
-    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
-    if (free := shutil.disk_usage(existing).free) < size:
-        raise NinferError(
-            f"{purpose} needs {size:,} bytes, but {folder} has {free:,} free; make room or use another disk"
-        )
 
 
 class ArtifactWriter:

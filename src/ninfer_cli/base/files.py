@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -67,3 +68,13 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             temporary.unlink(missing_ok=True)
     except OSError as error:
         raise NinferError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def require_disk_space(folder: Path, size: int, purpose: str) -> None:
+    """Refuse at once what would fill the disk later. The folder need not exist yet."""
+    folder = folder.absolute()
+    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if (free := shutil.disk_usage(existing).free) < size:
+        raise NinferError(
+            f"{purpose} needs {size:,} bytes, but {folder} has {free:,} free; make room or use another disk"
+        )

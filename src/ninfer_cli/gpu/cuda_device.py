@@ -13,9 +13,8 @@ from weakref import WeakSet
 import numpy as np
 
 from ninfer_cli.base.errors import GpuError, NinferError, NoGpuError
-from ninfer_cli.base.host_memory import free_host_bytes
+from ninfer_cli.base.memory import MIB, free_host_bytes
 from ninfer_cli.base.progress import Progress, silent
-from ninfer_cli.base.units import MIB
 from ninfer_cli.gpu.compile.cache import KernelCache
 from ninfer_cli.gpu.compile.nvrtc import compiler_version
 from ninfer_cli.gpu.compile.toolchain import INSTALL_HINT, check_compiler, check_driver

@@ -1,8 +1,12 @@
 """What the NVIDIA driver says about itself and its cards. Asking makes no context and needs no CuPy."""
 
+import ctypes
 import os
 import platform
-from collections.abc import Collection, Sequence
+import sys
+import threading
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from ninfer_cli.base.errors import GpuError, NinferError, NoGpuError
@@ -79,3 +83,27 @@ def checked(result: Sequence[Any]) -> list[Any]:
     if status != 0:
         raise GpuError(f"the GPU failed: {status.name}")
     return values
+
+
+DRIVER_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+
+
+@contextmanager
+def driver_starting(backend: str) -> Iterator[None]:
+    """Start the driver on a thread while the block runs, if `backend` may want it and there is one."""
+    thread = None if backend == "cpu" else _start_driver()
+    try:
+        yield
+    finally:
+        if thread is not None:
+            thread.join()
+
+
+def _start_driver() -> threading.Thread | None:
+    try:
+        initialise = ctypes.CDLL(DRIVER_LIBRARY).cuInit
+    except (OSError, AttributeError):
+        return None
+    thread = threading.Thread(target=initialise, args=(0,), name="cuInit")
+    thread.start()
+    return thread

@@ -10,7 +10,7 @@ from ipaddress import ip_address
 
 import httpx
 
-from ninfer_cli.base.units import MIB
+from ninfer_cli.base.memory import MIB
 from ninfer_cli.media import limits
 from ninfer_cli.media.access import Access
 from ninfer_cli.media.errors import MediaError, TooLargeError

@@ -2,7 +2,7 @@
 
 import time
 
-from ninfer_cli.base.units import GIB, MIB
+from ninfer_cli.base.memory import GIB, MIB
 from ninfer_cli.media.errors import BudgetError, TooLargeError
 
 MAX_ITEMS = 512

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from ninfer_cli.artifact import requantise
 from ninfer_cli.artifact.artifact import EMBEDDING, HEAD
 from ninfer_cli.artifact.convert.recipes import RECIPES, Recipe
-from ninfer_cli.artifact.quant import recoded
 from ninfer_cli.artifact.quant.formats import Q4, Q6, Q8, T2
 from ninfer_cli.artifact.quant.quantise import encode
-from ninfer_cli.artifact.quant.requantised import requantised
+from ninfer_cli.artifact.requantise import requantised
 from ninfer_cli.artifact.synthetic import config_35b, random_artifact, synthetic_artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.model import build_model
@@ -34,7 +34,7 @@ def format_of(artifact, name, shape=SHAPE):
 
 @pytest.mark.parametrize(("bits", "format"), [(4, Q4), (6, Q6)])
 def test_any_rows_are_the_quantiser_s_bytes(monkeypatch, bits, format):
-    monkeypatch.setattr(recoded, "ENCODE_BLOCK", 7 * SHAPE[1])
+    monkeypatch.setattr(requantise, "ENCODE_BLOCK", 7 * SHAPE[1])
     artifact = random_artifact(TIED)
     planes = encode(format, artifact.parameter(HEAD, SHAPE).decode())
     head = requantised(artifact, head_bits=bits).parameter(HEAD, SHAPE)
@@ -85,4 +85,4 @@ def test_memory_does_not_grow_with_the_rows_that_are_read():
 
 def test_a_value_that_is_not_finite_is_refused():
     with pytest.raises(NinferError, match="weights has a value that is not finite, or too large for q4_g64_fp16"):
-        recoded.recoded(bf16_matrix([[np.inf] * 8]), Q4, None).decode()
+        requantise.recoded(bf16_matrix([[np.inf] * 8]), Q4, None).decode()

@@ -14,8 +14,7 @@ from PIL import Image
 
 from ninfer_cli.artifact.hub.catalogue import catalogue
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.base.host_memory import free_host_bytes
-from ninfer_cli.base.units import GIB
+from ninfer_cli.base.memory import GIB, free_host_bytes
 from ninfer_cli.cli.app import dispatch
 from ninfer_cli.cli.commands import serve_process
 from ninfer_cli.cli.config.profiles import profiles_of

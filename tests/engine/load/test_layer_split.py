@@ -7,8 +7,8 @@ import pytest
 
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.memory import GIB
 from ninfer_cli.base.progress import silent
-from ninfer_cli.base.units import GIB
 from ninfer_cli.cli.flags.common import whole_numbers
 from ninfer_cli.engine.load.backends import open_factory
 from ninfer_cli.engine.load.layer_split import apportion, split_layers

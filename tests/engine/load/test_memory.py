@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from ninfer_cli.base.errors import NinferError, NoGpuError
-from ninfer_cli.base.units import MIB
+from ninfer_cli.base.memory import MIB
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.ops.backend import MemoryPlan
 from ninfer_cli.ops.reference import ReferenceBackend

@@ -10,8 +10,8 @@ import pytest
 from cuda.bindings import driver
 
 from ninfer_cli.artifact.synthetic import synthetic_artifact
+from ninfer_cli.base.memory import GIB, MIB
 from ninfer_cli.base.progress import silent
-from ninfer_cli.base.units import GIB, MIB
 from ninfer_cli.engine.load import backends as processors
 from ninfer_cli.engine.load.memory import fit_model, held_bytes
 from ninfer_cli.engine.options import DiskOptions, RuntimeOptions, VisionOptions

@@ -17,8 +17,8 @@ import httpx
 from filelock import FileLock, Timeout
 from huggingface_hub import constants, get_token, hf_hub_url
 
-from ninfer_cli.artifact.writer import require_disk_space
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.files import require_disk_space
 from ninfer_cli.base.progress import Progress
 
 TIMEOUT = httpx.Timeout(120, connect=15)

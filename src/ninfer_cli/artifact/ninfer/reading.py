@@ -14,8 +14,8 @@ from ninfer_cli.artifact.ninfer.directory import (
     ValueRange,
 )
 from ninfer_cli.artifact.quant.formats import ALIGNMENT, find_format
-from ninfer_cli.base.garbage import gc_paused
 from ninfer_cli.base.json import parse_json
+from ninfer_cli.base.memory import gc_paused
 from ninfer_cli.base.validate import (
     MalformedError,
     as_file_name,

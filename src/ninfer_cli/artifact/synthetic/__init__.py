@@ -21,7 +21,7 @@ from ninfer_cli.artifact.synthetic.transforms import with_transforms
 from ninfer_cli.artifact.synthetic.vision import SMALL_SIZES, vision_resources
 from ninfer_cli.artifact.synthetic.weights import RandomWeights
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.base.garbage import gc_paused
+from ninfer_cli.base.memory import gc_paused
 
 LAYERS_27B = 64
 LAYERS_35B = 40

@@ -62,7 +62,7 @@ def command(
     from ninfer_cli.evaluate.perplexity.report import as_json, as_text
     from ninfer_cli.evaluate.perplexity.run import choose_subjects, prepare, run_perplexity
     from ninfer_cli.evaluate.perplexity.windows import Windowing
-    from ninfer_cli.gpu.early_init import driver_starting
+    from ninfer_cli.gpu.driver import driver_starting
 
     began = perf_counter()
     windowing = Windowing(context, stride, disjoint)

@@ -147,7 +147,7 @@ def _run(
     from ninfer_cli.engine.request.frontend import Frontend
     from ninfer_cli.engine.request.generation import Generation
     from ninfer_cli.engine.runtime import Runtime
-    from ninfer_cli.gpu.early_init import driver_starting
+    from ninfer_cli.gpu.driver import driver_starting
 
     context = runtime_options.max_context or runtime_options.kv_capacity
     if conversation is not None and conversation.attachments:

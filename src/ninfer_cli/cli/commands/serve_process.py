@@ -19,7 +19,7 @@ from ninfer_cli.cli.flags.speculation import synthetic_drafters
 from ninfer_cli.cli.terminal.console import log, progress_bars
 from ninfer_cli.engine.request.frontend import Frontend
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
-from ninfer_cli.gpu.early_init import driver_starting
+from ninfer_cli.gpu.driver import driver_starting
 from ninfer_cli.ops.reference import ReferenceBackend
 from ninfer_cli.server.base_server import BaseServer, EngineError
 from ninfer_cli.server.http.access import is_loopback

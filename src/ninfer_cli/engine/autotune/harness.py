@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 import numpy as np
 
+from ninfer_cli.base.memory import MIB
 from ninfer_cli.base.progress import Progress
-from ninfer_cli.base.units import MIB
 from ninfer_cli.engine.autotune.outputs import matches, read_output
 from ninfer_cli.engine.autotune.plan import TuningPlan, TuningTarget
 from ninfer_cli.engine.autotune.timing import ABTimer, Clock

@@ -14,9 +14,8 @@ from ninfer_cli.engine.autotune.search import BandResult, Search, SearchRules, T
 from ninfer_cli.engine.autotune.timing import Clock
 from ninfer_cli.engine.autotune.workloads import WorkloadSet
 from ninfer_cli.gpu.device import Card, Device
-from ninfer_cli.gpu.profile.entry import TunedConfigs, make_entry
+from ninfer_cli.gpu.profile.entry import TunedConfigs, make_entry, stamp
 from ninfer_cli.gpu.profile.file import as_text, new_document, save_configs
-from ninfer_cli.gpu.profile.stamp import stamp
 from ninfer_cli.ops.cuda.runtime.dispatch import Table, choice
 
 STAGE = "Calibrating"

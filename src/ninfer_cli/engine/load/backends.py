@@ -8,9 +8,8 @@ from functools import partial
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.base.errors import NoGpuError
-from ninfer_cli.base.host_memory import free_host_bytes
+from ninfer_cli.base.memory import MIB, free_host_bytes
 from ninfer_cli.base.progress import Progress
-from ninfer_cli.base.units import MIB
 from ninfer_cli.engine.options import MAX_DEFAULT_SLOTS, RuntimeOptions
 from ninfer_cli.gpu.device import Device
 from ninfer_cli.model import read_config

@@ -6,7 +6,7 @@ import numpy as np
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.summary import bound_totals
-from ninfer_cli.base.units import GIB
+from ninfer_cli.base.memory import GIB
 from ninfer_cli.engine.load.weights import resolve_spec
 from ninfer_cli.engine.options import MAX_MERGED, RuntimeOptions
 from ninfer_cli.gpu.device import Device

@@ -6,8 +6,8 @@ from typing import cast
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.memory import GIB, MIB
 from ninfer_cli.base.progress import Progress
-from ninfer_cli.base.units import GIB, MIB
 from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.engine.load.backends import BackendFactory
 from ninfer_cli.engine.load.weights import resolve_spec

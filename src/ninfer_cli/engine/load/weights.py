@@ -1,7 +1,7 @@
 """Chooses which of an artifact's weights are loaded, and at how many bits."""
 
 from ninfer_cli.artifact.artifact import Artifact
-from ninfer_cli.artifact.quant.requantised import requantised
+from ninfer_cli.artifact.requantise import requantised
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.engine.spec.config import SpecConfig
 from ninfer_cli.model.drafters import has_proposal_head, held_drafters

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from ninfer_cli.base.units import GIB
+from ninfer_cli.base.memory import GIB
 from ninfer_cli.evaluate.bench.run import Memory, Rate, Report, SpecReport
 from ninfer_cli.evaluate.bench.speculation import RoundCost
 from ninfer_cli.evaluate.breakdown.report import breakdown_cells, breakdown_document, breakdown_title

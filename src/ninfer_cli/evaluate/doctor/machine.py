@@ -9,7 +9,7 @@ from pathlib import Path
 
 import ninfer_cli
 from ninfer_cli.base.errors import NinferError, NoGpuError
-from ninfer_cli.base.units import KIB, MIB
+from ninfer_cli.base.memory import KIB, MIB
 from ninfer_cli.gpu import cuda_device
 from ninfer_cli.gpu.compile.cache import default_folder
 from ninfer_cli.gpu.compile.nvrtc import check_target, compiler_version

@@ -4,9 +4,12 @@ import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any
 
+from ninfer_cli.base.errors import NoGpuError
 from ninfer_cli.base.validate import MalformedError, as_id, as_list, as_mapping, as_size, quoted
+from ninfer_cli.gpu.compile.nvrtc import compiler_version
 from ninfer_cli.gpu.device import Card
 from ninfer_cli.gpu.tiers import TIERS, nearest_tier
 
@@ -100,3 +103,30 @@ def _rows(value: object, what: str) -> tuple[tuple[int, str], ...]:
             raise MalformedError(f"{what} must hold [last width, schedule] pairs, not {quoted(row)}")
         rows.append((as_size(row[0], f"a width of {what}", least=rows[-1][0] + 1 if rows else 1), row[1]))
     return tuple(rows)
+
+
+def stamp(build: str) -> dict[str, object]:
+    """CUDA's versions are written as it reports them, 13010 for 13.1, or as 0 if they are unknown."""
+    return {
+        "ninfer_build": build,
+        "cuda_driver": _driver_version(),
+        "cuda_runtime": _toolkit_version(),
+        "date": datetime.now(UTC).date().isoformat(),
+    }
+
+
+def _driver_version() -> int:
+    try:
+        from cuda.bindings import driver
+
+        return int(driver.cuDriverGetVersion()[1] or 0)
+    except (ImportError, OSError, RuntimeError):
+        return 0
+
+
+def _toolkit_version() -> int:
+    try:
+        major, minor, *_ = compiler_version().split(".")
+        return 1000 * int(major) + 10 * int(minor)
+    except (NoGpuError, ValueError):
+        return 0

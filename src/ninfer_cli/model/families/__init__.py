@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.families.weights import LLAMA, QWEN35, QWEN35_MOE
-from ninfer_cli.base.garbage import gc_paused
+from ninfer_cli.base.memory import gc_paused
 from ninfer_cli.model.config import DecoderConfig, LlamaConfig, Qwen35Config
 from ninfer_cli.model.decoder import Decoder, Weights
 from ninfer_cli.model.families.llama import llama_parts

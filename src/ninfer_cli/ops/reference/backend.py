@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from ninfer_cli.base.host_memory import free_host_bytes
+from ninfer_cli.base.memory import free_host_bytes
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.ops.backend import Baseline, MemoryPlan, Model, Scores, Tower
 from ninfer_cli.ops.batch import LAST_SAMPLED, PAGE_TOKENS, Batch, Logprobs, Sampling, Span

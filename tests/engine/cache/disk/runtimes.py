@@ -3,7 +3,7 @@
 import threading
 from contextlib import contextmanager
 
-from ninfer_cli.base.units import GIB
+from ninfer_cli.base.memory import GIB
 from ninfer_cli.engine.cache.disk import readers, writer
 from ninfer_cli.engine.options import DiskOptions
 from ninfer_cli.ops.batch import Sampling

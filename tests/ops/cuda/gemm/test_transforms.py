@@ -10,8 +10,8 @@ from ninfer_cli.artifact.artifact import EMBEDDING, HEAD, Artifact
 from ninfer_cli.artifact.ninfer.directory import TensorRecord, Use
 from ninfer_cli.artifact.quant.formats import BF16, FP32, INT32, Q4, Q8, T2
 from ninfer_cli.artifact.quant.quantise import encode
-from ninfer_cli.artifact.quant.recoded import recoded
 from ninfer_cli.artifact.quant.transforms import Permutation, Rotation
+from ninfer_cli.artifact.requantise import recoded
 from ninfer_cli.artifact.synthetic import config_35b, random_artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.model import build_model

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 
-from ninfer_cli.base.units import GIB
+from ninfer_cli.base.memory import GIB
 from ninfer_cli.engine.cache.prefix import SUPERSEDED, Entry
 from ninfer_cli.ops.batch import PAGE_TOKENS
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from weakref import WeakSet
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.base.units import GIB
+from ninfer_cli.base.memory import GIB
 from ninfer_cli.engine.cache.disk.folder import Folder
 from ninfer_cli.engine.cache.disk.formats import DiskAddress
 from ninfer_cli.engine.cache.disk.index import Found, longest, shortened

@@ -12,8 +12,8 @@ import numpy as np
 
 from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.artifact.quant.formats import BF16
-from ninfer_cli.artifact.quant.recoded import recoded
 from ninfer_cli.artifact.quant.transforms import ROTATION_BLOCK, Rotation, Transform
+from ninfer_cli.artifact.requantise import recoded
 from ninfer_cli.gpu.device import NULL, Kernel, Pointer
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, VECTOR, Buffer, Rows, Workspace, ceil_div

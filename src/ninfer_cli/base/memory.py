@@ -1,8 +1,11 @@
-"""How much more memory this process may take."""
+"""Host memory: units, how much is free, and the garbage collector."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_FILES = (
@@ -14,6 +17,8 @@ CGROUP_FILES = (
 
 def free_host_bytes(cgroup: Path = CGROUP_ROOT) -> int:
     """The machine's available memory, or what a container's limit leaves if that is less."""
+    import psutil
+
     free = int(psutil.virtual_memory().available)
     for limit_file, statistics_file, held in CGROUP_FILES:
         try:
@@ -23,3 +28,15 @@ def free_host_bytes(cgroup: Path = CGROUP_ROOT) -> int:
         except (OSError, ValueError, KeyError):
             continue  # No such cgroup, or its limit is "max".
     return free
+
+
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """Also a decorator. Collections would take half the time of declaring the 35B-A3B's 31,000 matrices."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
