@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass
 
 from ninfer_cli.base.errors import NinferError, NoGpuError
+from ninfer_cli.base.memory import KIB
 
-KIB = 1 << 10
 VARIABLE = "NINFER_TIER"
 VOLTA, HOPPER = 70, 90
 

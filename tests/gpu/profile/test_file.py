@@ -47,12 +47,12 @@ def path(tmp_path):
 
 
 def routes_in(path, card=RTX, digests=DIGESTS):
-    return read_profile(card, path).routes(digests)
+    return read_profile(card, path).configs(digests)
 
 
 def test_no_file_and_no_shipped_table_is_no_profile(warnings):
     profile = read_profile(RTX)
-    assert profile.routes(DIGESTS) == {}
+    assert profile.configs(DIGESTS) == {}
     assert profile.describe().startswith("nvidia-geforce-rtx-3090-sm86: none yet")
     assert warnings() == []
 

@@ -16,6 +16,6 @@ def test_an_h100_starts_the_27b_without_calibrating(monkeypatch):
     """After a change to the candidates, make the profile again as docs/calibration.md says."""
     monkeypatch.setattr(profile, "SHIPPED_FOLDER", SHIPPED_FOLDER)
     tuning = plan_tuning(synthetic_artifact("qwen38-27b", layers=4), DryDevice(H100), TuningScope())
-    routes = read_profile(H100, None).routes(tuning.digests)
+    routes = read_profile(H100, None).configs(tuning.digests)
     assert tuning.targets
     assert [(target.key, target.band) for target in tuning.targets if not is_measured(target, routes)] == []

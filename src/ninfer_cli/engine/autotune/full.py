@@ -59,4 +59,4 @@ def calibrate_models(
             if targets := [target for target in selected if not is_measured(target, tuner.routes)]:
                 measured = {target.key for target in targets} | tuner.routes.keys()
                 others = {key: digest for key, digest in tuning.digests.items() if key not in measured}
-                tuner.measure(tuning, targets, profile.routes(others), progress)
+                tuner.measure(tuning, targets, profile.configs(others), progress)

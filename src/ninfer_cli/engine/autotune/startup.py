@@ -43,7 +43,7 @@ def starting_routes(
     except NinferError:
         return {}  # planning the whole model meets the same fault, and reports it
     profile = _profile(device.card, options.device_profile_path)
-    known = profile.routes(tuning.digests)
+    known = profile.configs(tuning.digests)
     again = options.device_profile == "calibrate"
     targets = [target for target in tuning.targets if again or not is_measured(target, known)]
     # A model that cannot fit is about to be refused, and should not be made to wait for that.

@@ -30,7 +30,7 @@ def overlay(routes: Mapping[str, TunedConfigs], under: Mapping[str, TunedConfigs
 
 
 def is_measured(target: TuningTarget, routes: Mapping[str, TunedConfigs]) -> bool:
-    return target.key in routes and target.band <= routes[target.key].last_width
+    return target.key in routes and target.band <= routes[target.key].max_tokens
 
 
 class Autotuner:

@@ -28,14 +28,14 @@ class TunedConfigs:
     """(last width, candidate) in rising order, "" being the default. Wider bands have not been measured."""
 
     @property
-    def last_width(self) -> int:
+    def max_tokens(self) -> int:
         return self.rows[-1][0]
 
     def over(self, other: "TunedConfigs | None") -> "TunedConfigs":
         """These choices, then the other's for wider bands if it had the same candidates."""
         if other is None or other.digest != self.digest:
             return self
-        return TunedConfigs(self.digest, self.rows + tuple(row for row in other.rows if row[0] > self.last_width))
+        return TunedConfigs(self.digest, self.rows + tuple(row for row in other.rows if row[0] > self.max_tokens))
 
 
 def digest_of(value: object) -> str:

@@ -39,7 +39,7 @@ class Profile:
         sources = ", then ".join(f"{len(layer.routes)} operations from {layer.source}" for layer in self.layers)
         return f"{self.hardware_class}: {sources or f'none yet; the first start calibrates into {self.path}'}"
 
-    def routes(self, digests: Mapping[str, str]) -> dict[str, TunedConfigs]:
+    def configs(self, digests: Mapping[str, str]) -> dict[str, TunedConfigs]:
         """For those of these keys that were measured among today's candidates, which the digests stand for."""
         found: dict[str, TunedConfigs] = {}
         for layer in self.layers:
