@@ -11,12 +11,12 @@ from benchmarks.harness import MODEL, Document
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.memory import GIB
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
-from ninfer_cli.evaluate.bench.timing import WARM_UP_STEPS, decode_draws, time_decode
+from ninfer_cli.evaluate.bench.timing import WARM_UP_STEPS, decode_samples, time_decode
 from ninfer_cli.gpu import cuda_device
 from ninfer_cli.model import read_config
 
 TOKENS, REPEAT = 18, 3
-DRAWS = decode_draws(TOKENS, REPEAT)
+DRAWS = decode_samples(TOKENS, REPEAT)
 
 
 class Card(NamedTuple):

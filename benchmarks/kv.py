@@ -11,7 +11,7 @@ from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.evaluate.bench import run as bench
 from ninfer_cli.evaluate.bench.roofline import count_work
-from ninfer_cli.evaluate.bench.timing import decode_draws, sized_for, time_decode
+from ninfer_cli.evaluate.bench.timing import decode_samples, sized_for, time_decode
 from ninfer_cli.model import read_config
 from ninfer_cli.ops.config import KV_DTYPES
 
@@ -27,7 +27,7 @@ def measure_kv(kv_dtypes: Sequence[str] = KV_DTYPES) -> Document:
     formats = []
     for kv_dtype in kv_dtypes:
         options = RuntimeOptions.of(backend=BACKEND, kv_dtype=kv_dtype, prefill_chunk=PREFILL_CHUNK)
-        options = sized_for([(1, DEPTH + decode_draws(TOKENS, REPEAT))], options)
+        options = sized_for([(1, DEPTH + decode_samples(TOKENS, REPEAT))], options)
         with closing(Runtime(artifact, options, read_config(artifact).vocab_size)) as runtime:
             rate = TOKENS / median(time_decode(runtime, 1, DEPTH, TOKENS, REPEAT, lambda: None))
         work = count_work(artifact, kv_dtype)

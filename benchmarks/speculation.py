@@ -15,7 +15,7 @@ from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.evaluate.bench.speculation import measure_rounds
-from ninfer_cli.evaluate.bench.timing import round_draws, sized_for, time_decode
+from ninfer_cli.evaluate.bench.timing import round_samples, sized_for, time_decode
 from ninfer_cli.model import read_config
 
 BACKEND = "cuda"
@@ -40,7 +40,7 @@ def measure_speculation(drafters: Sequence[str] = tuple(DRAFT_TOKENS)) -> Docume
 
 def _start(speculation: Speculation | None) -> Runtime:
     artifact = synthetic_artifact(MODEL, drafters=(speculation.kind,) if speculation else ())
-    loads = [(batch, depth + round_draws(TOKENS, REPEAT)) for batch, depth in DECODES]
+    loads = [(batch, depth + round_samples(TOKENS, REPEAT)) for batch, depth in DECODES]
     options = sized_for(loads, RuntimeOptions.of(backend=BACKEND, speculation=speculation))
     return Runtime(artifact, options, read_config(artifact).vocab_size)
 

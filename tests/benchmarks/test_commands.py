@@ -20,7 +20,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli.app import dispatch
 from ninfer_cli.evaluate.bench import run as bench
 from ninfer_cli.ops.config import KV_DTYPES
-from ninfer_cli.ops.cuda.peaks import Ceilings
+from ninfer_cli.ops.cuda.peaks import Peaks
 from ninfer_cli.ops.cuda.weights.loader import WeightLoader
 from tests.engine.autotune.devices import IdleDevice, Workshop
 from tests.golden.models import CONFIGS
@@ -50,7 +50,7 @@ def commands(monkeypatch, capsys):
     monkeypatch.setattr("ninfer_cli.gpu.cuda_device.CudaDevice", Workshop(IdleDevice, H100).open)
     monkeypatch.setattr("ninfer_cli.engine.autotune.startup.starting_routes", lambda *arguments: {})
     monkeypatch.setattr("ninfer_cli.cli.terminal.console.log.handlers", [])
-    monkeypatch.setattr(bench, "card_ceilings", lambda index: Ceilings(3e12, 7e14))
+    monkeypatch.setattr(bench, "card_ceilings", lambda index: Peaks(3e12, 7e14))
     monkeypatch.setattr(WeightLoader, "run", lambda *arguments: None)
     monkeypatch.setattr(synthetic, "LAYERS_27B", our_kernels.LAYERS)
     monkeypatch.setattr(synthetic, "LAYERS_35B", 1)

@@ -5,7 +5,7 @@ import pytest
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.ops.batch import NOT_FINITE, Sampling
-from ninfer_cli.ops.reference.sampling import draw
+from ninfer_cli.ops.reference.sampling import sample
 from tests.engine.judging import GREEDY, logits_before
 from tests.golden.models import CONFIGS, TOKEN_IDS, UNUSED_TOKEN, VOCABULARY, golden, seeded_artifact
 from tests.support.backends import REFERENCE, finish
@@ -61,7 +61,7 @@ def test_a_nan_harms_neither_its_neighbour_nor_the_next_user_of_its_slot(backend
         backend.assert_greedy(answer, logits_before(artifact, prompt, answer))
 
 
-def test_only_public_ids_are_drawn_and_penalties_start_afresh(backend):
+def test_only_public_ids_are_sampled_and_penalties_start_afresh(backend):
     public, never_twice = 6, Sampling(presence_penalty=1000)
     with backend.runtime(seeded_artifact("llama"), tokenizer_size=public) as runtime:
         answers = []
@@ -73,14 +73,14 @@ def test_only_public_ids_are_drawn_and_penalties_start_afresh(backend):
     assert answers[1][:3] == answers[0]
 
 
-def test_draws_are_keyed_by_position_and_count_only_drawn_tokens():
+def test_samples_are_keyed_by_position_and_count_only_sampled_tokens():
     artifact, prompt = seeded_artifact("qwen35"), TOKEN_IDS[:12]
     sampling = Sampling(temperature=1.5, top_k=20, top_p=0.95, presence_penalty=1.5, frequency_penalty=0.5, seed=9)
     with REFERENCE.runtime(artifact, prefill_chunk=5) as runtime:
         [answer] = finish(runtime, runtime.add(prompt, sampling, 30))
     for index, logits in enumerate(logits_before(artifact, prompt, answer)):
         counts = np.bincount(np.array(answer[:index], int), minlength=VOCABULARY)
-        assert answer[index] == draw(logits, counts, sampling, len(prompt) + index)
+        assert answer[index] == sample(logits, counts, sampling, len(prompt) + index)
 
 
 def test_logits_between_steps_disturb_nothing(backend):

@@ -15,7 +15,7 @@ from ninfer_cli.ops.batch import MAX_DRAFTS
 from ninfer_cli.ops.config import KV_DTYPES, BackendConfig
 from ninfer_cli.ops.cuda.attention.codecs import CODECS
 from ninfer_cli.ops.cuda.gemm.transforms import PERMUTE
-from ninfer_cli.ops.cuda.peaks import measure_ceilings
+from ninfer_cli.ops.cuda.peaks import measure_peaks
 from ninfer_cli.ops.cuda.weights.decoders import DECODERS
 from ninfer_cli.ops.cuda.weights.layout import MatrixShape, Segment
 from tests.kernels.names import FILES, FP4_ROUTE
@@ -63,7 +63,7 @@ def drafting_kernels(capability):
 @cache
 def benchmark_kernels():
     device = DryDevice(CARDS[90])
-    measure_ceilings(device)
+    measure_peaks(device)
     return list(device.launched)
 
 

@@ -104,15 +104,15 @@ def generate(runtime, ids):
     for slot, sampling in enumerate(SAMPLINGS):
         backend.open_slot(slot, sampling)
 
-    def drawing(slot, start, end):
+    def sampling_span(slot, start, end):
         tokens = ids if slot == 0 else ids[:2]
         span = driver.span([*tokens, *[LAST_SAMPLED] * end], start, end, slot)
         return Span(span.tokens, span.start, slot, span.pages, sample=True)
 
     ends = list(accumulate([*PASSES, *[1] * (EAGER_RUNS + 2)], initial=0))
-    batches = [[drawing(0, start, end)] for start, end in pairwise(ends)]
-    batches.append([drawing(0, ends[-1], ends[-1] + 1), drawing(1, 0, 2)])
-    batches.append([drawing(0, ends[-1] + 1, ends[-1] + 2), drawing(1, 2, 3)])
+    batches = [[sampling_span(0, start, end)] for start, end in pairwise(ends)]
+    batches.append([sampling_span(0, ends[-1], ends[-1] + 1), sampling_span(1, 0, 2)])
+    batches.append([sampling_span(0, ends[-1] + 1, ends[-1] + 2), sampling_span(1, 2, 3)])
     for batch in batches:
         assert min(backend.submit(batch)()) >= 0, "a logit is not finite"
 

@@ -37,9 +37,9 @@ def drafting(_drafting_server, monkeypatch):
     served.steps, served.runtime.backend.accuracy = [], 1.0
 
     def noted():
-        if drawn := step():
-            served.steps.append([token_id for _, token_id in drawn])
-        return drawn
+        if sampled := step():
+            served.steps.append([token_id for _, token_id in sampled])
+        return sampled
 
     monkeypatch.setattr(served.runtime, "step", noted)
     return served

@@ -20,7 +20,7 @@ HOST_PAGE_WORDS = 4098
 @dataclass
 class _Slot:
     sampling: object
-    drawn: list
+    sampled: list
     draws: object = None
     last: int | None = None
     following: int | None = None
@@ -79,8 +79,8 @@ class ScriptedBackend(ReferenceBackend):
     def choose(self, slot, tokens):
         """The token that follows `tokens`, before any mask."""
         if slot.draws is None:
-            slot.draws = self._resumed_script(slot, tokens) if slot.drawn else _Script(self.script(tokens))
-            self._scripts[id(slot.drawn)] = slot.drawn, tokens, slot.draws
+            slot.draws = self._resumed_script(slot, tokens) if slot.sampled else _Script(self.script(tokens))
+            self._scripts[id(slot.sampled)] = slot.sampled, tokens, slot.draws
         return slot.draws.take(self.filler)
 
     def foresee(self, slot, tokens, count):
@@ -96,24 +96,24 @@ class ScriptedBackend(ReferenceBackend):
     def start(self, pages, progress, host_pages=0):
         self.device_pages, self.all_pages = pages, pages + host_pages
 
-    def open_slot(self, slot, sampling, drawn=()):
+    def open_slot(self, slot, sampling, sampled=()):
         assert 0 <= slot < self.config.slots
-        self.slots[slot] = _Slot(sampling, drawn)
+        self.slots[slot] = _Slot(sampling, sampled)
 
     def submit(self, batch):
         assert all(len(span.masks) <= span.sample and min(span.tokens) >= LAST_SAMPLED for span in batch)
         self._begin(batch)
-        drawn = []
+        sampled = []
         for span in batch:
             slot, tokens = self.slots[span.slot], self._write(span)
             self.states[span.slot] = tokens
             if span.sample:
-                drawn.append(self._draw(slot, tokens, span.masks[0] if span.masks else None))
+                sampled.append(self._sample(slot, tokens, span.masks[0] if span.masks else None))
                 self._latest.append((span, tokens))
             else:
                 slot.following = span.following
                 self._latest.append((span, None))
-        return self._result(drawn)
+        return self._result(sampled)
 
     def verify(self, batch):
         [width] = {len(span.tokens) for span in batch}
@@ -225,7 +225,7 @@ class ScriptedBackend(ReferenceBackend):
 
     def _resumed_script(self, slot, tokens):
         """A sequence that was preempted comes back with the same list of drawn tokens."""
-        return self._scripts[id(slot.drawn)][2]
+        return self._scripts[id(slot.sampled)][2]
 
     def _begin(self, batch):
         assert 0 < sum(len(span.tokens) for span in batch) <= self.config.pass_tokens
@@ -277,18 +277,18 @@ class ScriptedBackend(ReferenceBackend):
         assert 0 <= span.usable < len(span.tokens)
         assert len(span.masks) in (0, len(span.tokens))
         assert all(token >= 0 or token == drafted(at) for at, token in enumerate(span.tokens))
-        slot, tokens, drawn = self.slots[span.slot], self._write(span), []
+        slot, tokens, sampled = self.slots[span.slot], self._write(span), []
         for at in range(span.usable + 1):
             read = tokens[: span.start + at + 1]
-            drawn.append(self._draw(slot, read, span.masks[at] if span.masks else None))
-            if tokens[len(read) :][:1] != drawn[-1:]:
+            sampled.append(self._sample(slot, read, span.masks[at] if span.masks else None))
+            if tokens[len(read) :][:1] != sampled[-1:]:
                 break
-        self._logprobs += [None] * (len(span.tokens) - len(drawn))
+        self._logprobs += [None] * (len(span.tokens) - len(sampled))
         self._verified[span.slot], slot.uncommitted = (span.start, read), True
         self._latest.append((span, read))
-        return drawn
+        return sampled
 
-    def _draw(self, slot, tokens, mask):
+    def _sample(self, slot, tokens, mask):
         token = self.choose(slot, tokens)
         if mask is not None and token >= 0 and not int(mask[token // 32]) >> token % 32 & 1:
             allowed = int.from_bytes(mask.tobytes(), "little")

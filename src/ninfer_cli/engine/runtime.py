@@ -266,9 +266,9 @@ class Runtime:
         """Wait for one pass, and return the tokens that it drew, if any. `NOT_FINITE` ends its sequence."""
         self._check_open()
         self._failed = True
-        drawn = self._overlap.step()
+        sampled = self._overlap.step()
         self._failed = False
-        return drawn
+        return sampled
 
     def poll(self) -> None:
         """Queue the copies that the disk is waiting for. `step` does this too."""
@@ -344,9 +344,9 @@ class Runtime:
         disk.flush()
 
     def _dry_run(self, length: int, sampling: Sampling, ngram: bool) -> None:
-        draws = WARM_UP_STEPS * (1 + (self.spec.ngram_drafts if ngram else self.spec.drafts))
-        if (length := min(length, self.max_context - draws)) > 0:
-            sequence = self.add([0] * length, sampling, draws, reuse=False)
+        samples = WARM_UP_STEPS * (1 + (self.spec.ngram_drafts if ngram else self.spec.drafts))
+        if (length := min(length, self.max_context - samples)) > 0:
+            sequence = self.add([0] * length, sampling, samples, reuse=False)
             sequence.ngram = sequence.ngram if ngram else None
             while self.busy:
                 self.step()

@@ -54,7 +54,7 @@ class Swiglu:
         self.down = ops.matrix(down)
 
     def add(self, hidden: Hidden, norm: Norm) -> Hidden:
-        return self._ops.add_projection(hidden, self._ops.swiglu(hidden, self.gate_up), self.down, norm)
+        return self._ops.add_linear(hidden, self._ops.swiglu(hidden, self.gate_up), self.down, norm)
 
 
 class Experts:
@@ -91,7 +91,7 @@ class Block:
 
     def forward(self, batch: Batch, hidden: Hidden, next_norm: Norm) -> Hidden:
         """Each norm is fused into the operation before it, so a layer ends by applying the next layer's."""
-        hidden = self._ops.add_projection(hidden, self.mixer.mix(batch, hidden), self.mixer.output, self.mlp_norm)
+        hidden = self._ops.add_linear(hidden, self.mixer.mix(batch, hidden), self.mixer.output, self.mlp_norm)
         return self.mlp.add(hidden, next_norm)
 
 

@@ -15,7 +15,7 @@ from ninfer_cli.ops.protocol import Floats, Hidden, Matrix, Norm, Ops
 from ninfer_cli.ops.vision import TowerWeights
 
 
-class Share(NamedTuple):
+class StageLayers(NamedTuple):
     """A stage of a pipeline, and how many of the model's layers are to be declared on it."""
 
     ops: Ops
@@ -143,7 +143,7 @@ class Backend(Ops, Copier, Protocol):
         """The processor's name, for people."""
 
     @property
-    def earlier(self) -> Sequence[Share]:
+    def earlier(self) -> Sequence[StageLayers]:
         """The stages that come before its own layers."""
 
     @property
@@ -159,7 +159,7 @@ class Backend(Ops, Copier, Protocol):
     def start(self, pages: int, progress: Progress, host_pages: int = 0) -> None:
         """Allocate for the planned model and load its weights. Host pages serve only as the ends of copies."""
 
-    def open_slot(self, slot: int, sampling: Sampling, drawn: Sequence[int] = ()) -> None:
+    def open_slot(self, slot: int, sampling: Sampling, sampled: Sequence[int] = ()) -> None:
         """Give a slot to a sequence: set its sampling, and the tokens that count as drawn in it.
 
         A pass of its previous user may still be queued.

@@ -67,7 +67,7 @@ class DraftOps(Ops, Protocol):
     def keep_features(self, hidden: Hidden, index: int, count: int) -> None:
         """Keep the residual stream as the part `index` of `count` in each token's features."""
 
-    def project_features(self, matrix: Matrix, norm: Norm) -> Hidden:
+    def linear_features(self, matrix: Matrix, norm: Norm) -> Hidden:
         """A new stream: the matrix times the features of the model's pass."""
 
     def append_context(self, batch: Batch, layer: Layer, key: Rows, value: Rows) -> None:
@@ -79,7 +79,7 @@ class DraftOps(Ops, Protocol):
     def add_convolved(
         self, batch: Batch, hidden: Hidden, rows: Rows, matrix: Matrix, convolution: Convolution, norm: Norm
     ) -> Hidden:
-        """As `add_projection`, through side 1 of the convolution last given to `convolve`."""
+        """As `add_linear`, through side 1 of the convolution last given to `convolve`."""
 
     def propose_best(self, hidden: Hidden, head: Head, first: int) -> None:
         """`hidden` has as many rows for each span that drew. The best id of its row i becomes draft `first + i`.

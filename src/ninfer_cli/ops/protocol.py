@@ -125,17 +125,17 @@ class Ops(Protocol):
     def embed(self, batch: Batch, table: Matrix, norm: Norm) -> Hidden:
         """Start the residual stream. Every pass begins with this."""
 
-    def project(self, hidden: Hidden, matrix: Matrix) -> Sequence[Rows]:
+    def linear(self, hidden: Hidden, matrix: Matrix) -> Sequence[Rows]:
         """The normalised stream times each of the matrix's parameters."""
 
     def swiglu(self, hidden: Hidden, matrix: Matrix) -> Rows:
         """`silu(gate h) * (up h)` of the normalised stream."""
 
-    def add_projection(self, hidden: Hidden, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
+    def add_linear(self, hidden: Hidden, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
         """Add `matrix rows` to the stream, and normalise the sum for whatever reads it next. Uses up `hidden`."""
 
     def add_moe(self, hidden: Hidden, layer: Layer, norm: Norm) -> Hidden:
-        """As `add_projection`, for the mixture's output on the normalised stream."""
+        """As `add_linear`, for the mixture's output on the normalised stream."""
 
     def attend(self, batch: Batch, layer: Layer, query: Rows, key: Rows, value: Rows, gate: Rows | None) -> Rows:
         """Normalise and rotate, append to the KV cache, attend, and multiply by `sigmoid(gate)`."""

@@ -40,12 +40,12 @@ def compiled(monkeypatch):
     return asked
 
 
-def start(model, card, routes=None, **options):
+def start(model, card, table=None, **options):
     """The backend of a start on this card, which takes its kernels from the cache."""
     device = DryDevice(card)
     with Artifact.open(model) as artifact:
         tokenizer_size = Tokenizer(artifact.resource).tokenizer_size
-        make_backend = partial(CudaBackend, device, routes=routes)
+        make_backend = partial(CudaBackend, device, table=table)
         runtime = Runtime(artifact, RuntimeOptions.of(**options), tokenizer_size, make_backend=make_backend)
     KernelCache(card.capability, tier=card.tier).fetch(device.loaded, silent)
     return runtime.backend
@@ -74,8 +74,8 @@ def test_by_default_any_profile_finds_its_kernels(ninfer, model, compiled):
     assert (code, "RTX 3090's 82 multiprocessors" in err) == (0, True)
     count, default = len(compiled), start(model, RTX_3090, prefill_chunk=64)
     last = {}
-    for operation, band in sorted(default.routes.picked, key=lambda pick: pick[1]):
-        last.setdefault(operation.key, []).append((band, list(operation.candidates(RTX_3090, band))[-1]))
+    for operation, bucket in sorted(default.dispatcher.picked, key=lambda pick: pick[1]):
+        last.setdefault(operation.key, []).append((bucket, list(operation.candidates(RTX_3090, bucket))[-1]))
     assert start(model, RTX_3090, last, prefill_chunk=64).device.loaded != default.device.loaded
     assert len(compiled) == count
 

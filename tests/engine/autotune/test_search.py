@@ -32,14 +32,14 @@ EPILOGUES = (projection.STORE_BF16, projection.STORE_FP32, projection.STORE_SWIG
 
 def kernels_of(target, name):
     """At each step of its band."""
-    tiling, before = target.candidates[name], max(last for last in (0, *M_BUCKETS) if last < target.band)
-    tilings = [shrink_tile_m(H100, tiling, step) for step in M_SUB_BUCKETS if before < step <= target.band]
+    tiling, before = target.candidates[name], max(last for last in (0, *M_BUCKETS) if last < target.bucket)
+    tilings = [shrink_tile_m(H100, tiling, step) for step in M_SUB_BUCKETS if before < step <= target.bucket]
     return {mma_kernel(each, epilogue) for each in tilings for epilogue in EPILOGUES}
 
 
-def duel(tuning, prefix, band=1, challenger=None):
+def duel(tuning, prefix, bucket=1, challenger=None):
     """A target that is cut down to its default and one challenger, and the challenger's name."""
-    target = next(target for target in tuning.targets if target.key.startswith(prefix) and target.band == band)
+    target = next(target for target in tuning.targets if target.key.startswith(prefix) and target.bucket == bucket)
     names = list(target.candidates)
     name = challenger or next(name for name in names if kernels_of(target, name) != kernels_of(target, target.default))
     return replace(target, candidates={key: target.candidates[key] for key in (target.default, name)}), name
@@ -67,7 +67,7 @@ class TestOnTheEmulator:
 
     @pytest.mark.slow
     def test_a_faster_candidate_wins_though_the_layers_before_it_have_state(self, workshop, tuning):
-        target, name = duel(tuning, "swiglu/", band=8)
+        target, name = duel(tuning, "swiglu/", bucket=8)
         workshop.cost = taking(0.9, kernels_of(target, name))
         [outcome] = outcomes(workshop, tuning, target)
         assert outcome.chosen == name
@@ -132,8 +132,8 @@ class TestDecisions:
         assert outcome.chosen == ""
 
     @pytest.mark.parametrize(("narrow_share", "wins"), [(1.0, True), (1.2, False)])
-    def test_a_winner_must_not_lose_at_the_other_end_of_its_band(self, workshop, tuning, narrow_share, wins):
-        target, name = duel(tuning, "swiglu/", band=128)
+    def test_a_winner_must_not_lose_at_the_other_end_of_its_bucket(self, workshop, tuning, narrow_share, wins):
+        target, name = duel(tuning, "swiglu/", bucket=128)
         planted, tokens = kernels_of(target, name), [0]
 
         def cost(kernel, grid):
@@ -179,8 +179,8 @@ class TestDecisions:
         assert [route.rows for route in tuner.routes.values()] == [((1, ""),)] * 2
         assert tuner.results[0].outcomes[0].verdicts[first_name] == search.FAILED_TOGETHER
 
-    def test_the_library_can_win_a_band(self, workshop, tuning):
-        target, name = duel(tuning, "project/256/", band=128, challenger="cublas")
+    def test_the_library_can_win_a_bucket(self, workshop, tuning):
+        target, name = duel(tuning, "project/256/", bucket=128, challenger="cublas")
         workshop.cost = taking(9, kernels_of(target, target.default))
         [outcome] = outcomes(workshop, tuning, target)
         assert outcome.chosen == name

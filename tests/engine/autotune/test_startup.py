@@ -30,7 +30,7 @@ def workshop(monkeypatch):
 
 
 def winners(table):
-    return {(key, band): name for key, rows in table.items() for band, name in rows if name}
+    return {(key, bucket): name for key, rows in table.items() for bucket, name in rows if name}
 
 
 def test_a_card_is_calibrated_once_unless_it_is_asked_for_again(workshop, warnings):
@@ -103,7 +103,7 @@ def test_a_failed_calibration_is_a_warning(workshop, warnings):
     assert not profile_path().exists()
 
 
-def test_ctrl_c_frees_the_card_and_keeps_the_bands_that_were_settled(workshop, tmp_path):
+def test_ctrl_c_frees_the_card_and_keeps_the_buckets_that_were_settled(workshop, tmp_path):
     def impatient(stage, done, total, unit):
         if unit == "candidates" and done > 0.7 * total:
             raise KeyboardInterrupt
@@ -137,11 +137,11 @@ def test_the_runtime_takes_the_profiles_routes(workshop, monkeypatch, mode):
     table, _ = start(workshop)
     monkeypatch.setattr(cuda_device, "CudaDevice", workshop.open)
     with closing(Runtime(MODEL, RuntimeOptions(device_profile=mode, max_context=256), VOCABULARY)) as runtime:
-        picked = runtime.backend.routes.picked
-    assert winners(table).keys() <= {(operation.key, band) for operation, band in picked}
-    for (operation, band), candidate in picked.items():
-        candidates = operation.candidates(H100, band)
-        name = choice(table.get(operation.key, ()), band) if mode == "auto" else ""
+        picked = runtime.backend.dispatcher.picked
+    assert winners(table).keys() <= {(operation.key, bucket) for operation, bucket in picked}
+    for (operation, bucket), candidate in picked.items():
+        candidates = operation.candidates(H100, bucket)
+        name = choice(table.get(operation.key, ()), bucket) if mode == "auto" else ""
         assert candidate == candidates[name or next(iter(candidates))]
 
 

@@ -143,7 +143,7 @@ def test_a_failed_start_closes_the_device_once(monkeypatch, stage, failure):
     closed = []
 
     class Failing(ReferenceBackend):
-        def __init__(self, device, limits, graphs, routes):
+        def __init__(self, device, limits, graphs, table):
             super().__init__(limits)
             self.close = device.close
 

@@ -48,12 +48,12 @@ class Wanderer(ScriptedBackend):
 
     wanders = False
 
-    def _draw(self, slot, tokens, mask):
+    def _sample(self, slot, tokens, mask):
         if self.wanders and mask is not None:
             allowed = int.from_bytes(mask.tobytes(), "little")
             luck = random.Random(zlib.crc32(f"{slot.sampling.seed} {len(tokens) - 1}".encode()))
             self.filler = luck.choice([token for token in range(allowed.bit_length()) if allowed >> token & 1])
-        return super()._draw(slot, tokens, mask)
+        return super()._sample(slot, tokens, mask)
 
 
 class Model:

@@ -22,7 +22,7 @@ CASES = bench.Cases(prompt_tokens=(10, 40), batches=(1, 3), depths=(0, 70), new_
 
 
 @dataclass
-class Ceilings:
+class Peaks:
     read_bytes_per_second: float
     bf16_flops: float
 
@@ -95,7 +95,7 @@ def test_on_a_gpu_each_rate_stands_beside_its_limit(monkeypatch):
     artifact = seeded_artifact("qwen35")
     work = count_work(artifact)
     middle = 70 + timing.WARM_UP_STEPS + 4
-    ceilings = Ceilings(4 * work.step_bytes(3, middle), 20 * work.prompt_flops)
+    ceilings = Peaks(4 * work.step_bytes(3, middle), 20 * work.prompt_flops)
     monkeypatch.setattr(bench, "_free_gpu_bytes", lambda runtime: runtime.plan.free - 2**30)
     monkeypatch.setattr(bench, "card_ceilings", lambda index: ceilings)
     report = bench.run_bench(artifact, CPU, CASES, random_weights=True)

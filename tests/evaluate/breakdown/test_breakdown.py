@@ -14,7 +14,7 @@ from ninfer_cli.evaluate.bench.report import as_json, as_text
 from ninfer_cli.evaluate.bench.roofline import count_work
 from ninfer_cli.evaluate.breakdown import run as breakdown
 from ninfer_cli.ops.cuda.backend import CudaBackend
-from ninfer_cli.ops.cuda.peaks import Ceilings
+from ninfer_cli.ops.cuda.peaks import Peaks
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.weights.loader import WeightLoader
 from tests.emulator import DEFAULT_CARD
@@ -23,7 +23,7 @@ from tests.golden.models import seeded_artifact
 from tests.gpu.cards import LazyDevice
 from tests.ops.cuda.support.devices import H100
 
-CEILINGS = Ceilings(read_bytes_per_second=3e12, bf16_flops=7e14)
+CEILINGS = Peaks(read_bytes_per_second=3e12, bf16_flops=7e14)
 SECONDS = {
     "gemm_mma": 2e-3,
     "gemm_wgmma": 2e-3,

@@ -90,7 +90,7 @@ def test_an_entry_is_only_for_the_card_as_it_was_run(path):
     assert [hardware_class(card).partition("-sm")[2] for card in variants[:3]] == ["90", "90-nopdl", "90-tier80"]
 
 
-def test_per_key_and_band_the_file_beats_the_shipped_table(path, shipped):
+def test_per_key_and_bucket_the_file_beats_the_shipped_table(path, shipped):
     save_configs(shipped / "card.json", RTX, ROUTES, {})
     save_configs(path, RTX, {"a": TunedConfigs("1", ((1, ""),))}, {})
     assert routes_in(path) == {"a": TunedConfigs("1", ((1, ""), (8, ""))), "b": ROUTES["b"]}
@@ -118,7 +118,7 @@ def test_an_entry_of_another_catalog_is_skipped_and_then_replaced(path, warnings
     assert routes_in(path) == {"b": ROUTES["b"]}
 
 
-def test_a_partial_run_keeps_other_keys_and_wider_bands_of_the_same_candidates(path):
+def test_a_partial_run_keeps_other_keys_and_wider_buckets_of_the_same_candidates(path):
     save_configs(path, RTX, ROUTES, {})
     save_configs(path, RTX, {"a": TunedConfigs("1", ((1, "faster"),))}, {})
     assert routes_in(path) == {"a": TunedConfigs("1", ((1, "faster"), (8, ""))), "b": ROUTES["b"]}

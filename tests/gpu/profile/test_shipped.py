@@ -18,4 +18,4 @@ def test_an_h100_starts_the_27b_without_calibrating(monkeypatch):
     tuning = plan_tuning(synthetic_artifact("qwen38-27b", layers=4), DryDevice(H100), TuningScope())
     routes = read_profile(H100, None).configs(tuning.digests)
     assert tuning.targets
-    assert [(target.key, target.band) for target in tuning.targets if not is_measured(target, routes)] == []
+    assert [(target.key, target.bucket) for target in tuning.targets if not is_measured(target, routes)] == []

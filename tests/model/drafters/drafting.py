@@ -40,7 +40,7 @@ class _Watched:
 
     def last_accepted(self, hidden):
         if self.watching:
-            self.whole = self._backend.stream_logits(hidden, self._matrix)
+            self.whole = self._backend.hidden_logits(hidden, self._matrix)
         return self._backend.last_accepted(hidden)
 
     def propose_best(self, hidden, *arguments):
@@ -53,7 +53,7 @@ class _Watched:
 
     def _note(self, hidden):
         if self.watching:
-            self.proposed.append(self._backend.stream_logits(hidden, self._matrix))
+            self.proposed.append(self._backend.hidden_logits(hidden, self._matrix))
 
 
 class Rig:

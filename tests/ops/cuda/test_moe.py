@@ -6,7 +6,7 @@ import pytest
 from ninfer_cli.artifact.quant.formats import BF16, Q4, Q5, Q8
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.ops.cuda.moe.configs import GEMV
-from ninfer_cli.ops.cuda.runtime.dispatch import ANY_WIDTH
+from ninfer_cli.ops.cuda.runtime.dispatch import LAST_BUCKET
 from ninfer_cli.ops.protocol import Expert, Moe
 from tests.ops.cuda.support.devices import DryDevice, card
 from tests.ops.cuda.support.probe import Probe, prompt
@@ -36,10 +36,10 @@ def exact_router(experts=EXPERTS):
     return np.random.default_rng(1).integers(-1, 2, (experts, WIDTH)) / 4
 
 
-def run(device, moe, widths, routes=None):
+def run(device, moe, widths, configs=None):
     """The inputs, and for each width the stream after the mixture. The norm leaves the inputs as they are."""
     inputs = np.random.default_rng(2).choice([-1.0, 1.0], (KINDS, WIDTH))
-    probe = Probe(device, max(widths), routes=routes)
+    probe = Probe(device, max(widths), dispatch=configs)
     ops = probe.ops
     table, norm, layer = (
         ops.matrix(bf16_matrix(inputs)),
@@ -49,7 +49,7 @@ def run(device, moe, widths, routes=None):
 
     def forward(batch):
         hidden = ops.add_moe(ops.embed(batch, table, norm), layer, norm)
-        probe.keep_stream(hidden)
+        probe.keep_residual(hidden)
         return hidden
 
     probe.start(forward, table)
@@ -74,8 +74,8 @@ def expected(moe, x):
     return total, squares
 
 
-def check(device, moe, widths, routes=None):
-    inputs, streams = run(device, moe, widths, routes)
+def check(device, moe, widths, configs=None):
+    inputs, streams = run(device, moe, widths, configs)
     wanted, squares = map(np.array, zip(*(expected(moe, x) for x in inputs), strict=True))
     for stream in streams:
         kinds = np.arange(len(stream)) % KINDS
@@ -102,7 +102,7 @@ def test_288_experts_by_every_candidate(hardware):
     moe = moe_of(exact_router(288), top=8)
     operation = Probe(DryDevice(card(4, 99)), 1).ops.moe_layer(moe)._operation
     for name in operation.candidates(hardware.open().card, 64):
-        check(hardware.open(), moe, [64], {operation.key: [(ANY_WIDTH, name)]})
+        check(hardware.open(), moe, [64], {operation.key: [(LAST_BUCKET, name)]})
     assert name == GEMV
 
 

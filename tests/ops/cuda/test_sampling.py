@@ -9,7 +9,7 @@ import pytest
 from ninfer_cli.artifact.synthetic.text import QWEN_ROWS
 from ninfer_cli.ops.batch import LAST_SAMPLED, MAX_BIASES, NOT_FINITE, Logprobs, Sampling, Span
 from ninfer_cli.ops.cuda.weights.layout import TILE_COLUMNS
-from ninfer_cli.ops.reference.sampling import draw, logprobs
+from ninfer_cli.ops.reference.sampling import logprobs, sample
 from tests.ops.cuda.support.probe import Probe
 from tests.ops.cuda.support.rounding import to_bf16
 from tests.ops.cuda.support.weights import bf16_matrix
@@ -57,11 +57,11 @@ class Sampler:
         self._counts = np.zeros((SLOTS, public), np.int32)
         self._last = [None] * SLOTS
 
-    def open(self, samplings, drawn=()):
+    def open(self, samplings, sampled=()):
         for slot, sampling in enumerate(samplings):
-            self.ops.open_slot(slot, sampling, drawn)
+            self.ops.open_slot(slot, sampling, sampled)
             self._samplings[slot] = sampling
-            self._counts[slot] = np.bincount(np.array(drawn, int), minlength=self._counts.shape[1])
+            self._counts[slot] = np.bincount(np.array(sampled, int), minlength=self._counts.shape[1])
 
     def check(self, batch):
         """Returns the tokens."""
@@ -73,10 +73,10 @@ class Sampler:
             sampling, counts = self._samplings[span.slot], self._counts[span.slot]
             kind = (self._last[span.slot] if span.tokens[-1] == LAST_SAMPLED else span.tokens[-1]) % KINDS
             position = span.start + len(span.tokens)
-            expected = draw(self.scores[kind], counts, sampling, position, *span.masks)
+            expected = sample(self.scores[kind], counts, sampling, position, *span.masks)
             if token != expected:
                 others = nearby(sampling, len(counts))
-                allowed = {draw(self.scores[kind], counts, near, position, *span.masks) for near in others}
+                allowed = {sample(self.scores[kind], counts, near, position, *span.masks) for near in others}
                 assert token in allowed, f"{sampling} draws {expected} from row {kind} at {position}"
             if token == NOT_FINITE or sampling.top_logprobs is None:
                 assert own_logprobs is None
@@ -156,7 +156,7 @@ def test_seeds_use_all_64_bits(hardware):
     assert len(set(tokens)) == len(seeds)
 
 
-def test_penalties_count_each_slots_own_draws_until_it_is_opened_again(hardware):
+def test_penalties_count_each_slots_own_samples_until_it_is_opened_again(hardware):
     sampler = Sampler(hardware.open(), varied_scores())
     penalties = (1.5, 0), (0, 0.75), (0.5, 0.25), (-1, -0.5)
     samplings = [Sampling(heat, 20, 0.9, 0, *penalty, seed=5) for heat in (0, 0.7) for penalty in penalties]
@@ -170,7 +170,7 @@ def test_penalties_count_each_slots_own_draws_until_it_is_opened_again(hardware)
 
 def test_a_sequence_that_comes_back_keeps_its_penalties(hardware):
     sampler = Sampler(hardware.open(), varied_scores())
-    sampler.open([Sampling(frequency_penalty=0.5)], drawn=[PUBLIC - 1] * 3 + [PUBLIC - 2])
+    sampler.open([Sampling(frequency_penalty=0.5)], sampled=[PUBLIC - 1] * 3 + [PUBLIC - 2])
     assert sampler.check(step([7])) == [PUBLIC - 3]
 
 
@@ -202,7 +202,7 @@ def test_logprobs_by_hand(hardware):
     assert_logprobs(sampler.ops.logprobs()()[0], Logprobs(-total, ((9, -total), (3, -2 - total), (600, -2 - total))))
 
 
-def test_ragged_passes_draw_from_the_last_row_of_the_spans_that_ask(hardware):
+def test_ragged_passes_sample_from_the_last_row_of_the_spans_that_ask(hardware):
     sampler = Sampler(hardware.open(), varied_scores())
     sampler.open([Sampling(1, 20, seed=slot) for slot in range(SLOTS)])
     sampler.check([Span([1, 2, 5], 0, 6, PAGES, True), Span([3, 4], 0, 0, PAGES), Span([7], 0, 2, PAGES, True)])
@@ -211,7 +211,7 @@ def test_ragged_passes_draw_from_the_last_row_of_the_spans_that_ask(hardware):
         sampler.check([Span([1] * 9, 9 * start, 0, PAGES), *following])
 
 
-def test_an_infinite_public_logit_fails_only_its_own_draw(hardware):
+def test_an_infinite_public_logit_fails_only_its_own_sample(hardware):
     scores = varied_scores()
     scores[0, 0], scores[1, 700], scores[2, PUBLIC - 1] = np.inf, -np.inf, np.inf
     scores[3, PUBLIC], scores[4, -1] = np.inf, np.nan
@@ -237,7 +237,7 @@ def test_the_real_vocabulary(hardware):
         sampler.check_each([Sampling(1, *cut, seed=turn, top_logprobs=20) for cut in cuts], np.roll(range(KINDS), turn))
 
 
-def test_draws_follow_the_distribution(hardware):
+def test_samples_follow_the_distribution(hardware):
     ids, weights = [3, 255, 256, 900, PUBLIC - 1], np.array([8, 4, 2, 1, 1]) / 16
     temperature, passes = 0.5, 100
     scores = np.full((KINDS, VOCABULARY), -40.0)

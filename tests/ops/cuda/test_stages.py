@@ -22,7 +22,7 @@ from tests.ops.cuda.support.devices import H100, DryDevice
 from tests.support.backends import finish
 
 SAMPLING = Sampling(temperature=1.0, top_k=20, presence_penalty=0.5, seed=7, top_logprobs=3)
-DRAWS = 6
+SAMPLES = 6
 
 
 @pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -47,8 +47,8 @@ def assert_alike(work, artifact, split, **options):
     return expected
 
 
-def answers(runtime, *prompts, draws=DRAWS, copies=None, sampling=SAMPLING, **options):
-    sequences = [runtime.add(prompt, sampling, draws, **options) for prompt in prompts]
+def answers(runtime, *prompts, samples=SAMPLES, copies=None, sampling=SAMPLING, **options):
+    sequences = [runtime.add(prompt, sampling, samples, **options) for prompt in prompts]
     sequences[0].ngram = copies
     finish(runtime, *sequences)
     for sequence in sequences:
@@ -87,10 +87,10 @@ def test_drafts(devices, drafter):
 
 def test_a_prefix_comes_back_from_the_host_to_a_stage_without_attention(devices):
     def work(runtime):
-        first = answers(runtime, TOKEN_IDS[:36], draws=1, breakpoints=[34])
-        answers(runtime, TOKEN_IDS[:2], draws=1)
+        first = answers(runtime, TOKEN_IDS[:36], samples=1, breakpoints=[34])
+        answers(runtime, TOKEN_IDS[:2], samples=1)
         assert runtime.occupancy().host_pages_cached > 0
-        return first, answers(runtime, TOKEN_IDS[:34] + TOKEN_IDS[:2], draws=2)
+        return first, answers(runtime, TOKEN_IDS[:34] + TOKEN_IDS[:2], samples=2)
 
     options = {"prefix_cache": True, "max_context": 64, "kv_capacity": 64}
     _, [(_, _, reused, _)] = assert_alike(work, seeded_artifact("qwen35"), (1, 1), **options)
@@ -100,7 +100,7 @@ def test_a_prefix_comes_back_from_the_host_to_a_stage_without_attention(devices)
 @pytest.mark.slow
 def test_images(devices):
     def work(runtime):
-        return answers(runtime, SCENES["several"].token_ids, draws=2, images=SCENES["several"].images)
+        return answers(runtime, SCENES["several"].token_ids, samples=2, images=SCENES["several"].images)
 
     assert_alike(work, seeded_artifact("qwen35", vision=True), (1, 1), vision=SMALL, prefill_chunk=8)
 
@@ -161,4 +161,4 @@ def test_real_widths_with_chunks_in_flight(drafter):
     options = {"max_context": 3000, "slots": 3, "prefill_chunk": 512, "speculation": drafter and Speculation(drafter)}
     # On a crowded card the cache would shrink, and the first answer, which `answers` keeps, would block the others.
     options["kv_capacity"] = 3 * pages_for(3000) * PAGE_TOKENS
-    assert_alike(lambda runtime: answers(runtime, *prompts, draws=200), artifact, (3, 1, 4), **options)
+    assert_alike(lambda runtime: answers(runtime, *prompts, samples=200), artifact, (3, 1, 4), **options)

@@ -30,13 +30,13 @@ def test_logits(kind, name):
 def test_activations_far_beyond_the_range_of_fp16(kind, monkeypatch):
     artifact = seeded_artifact("llama")
     artifact.store.normal("layers/0/ffn_norm", FP32, 1e4, 2e3, CONFIGS["llama"]["hidden_size"])
-    add_projection, peaks = ReferenceBackend.add_projection, []
+    add_linear, peaks = ReferenceBackend.add_linear, []
 
     def note_peaks(backend, hidden, rows, *others):
         peaks.append((np.abs(hidden.residual).max(), np.abs(rows).max()))
-        return add_projection(backend, hidden, rows, *others)
+        return add_linear(backend, hidden, rows, *others)
 
-    monkeypatch.setattr(ReferenceBackend, "add_projection", note_peaks)
+    monkeypatch.setattr(ReferenceBackend, "add_linear", note_peaks)
     with REFERENCE.runtime(artifact) as runtime:
         expected = runtime.logits(TOKEN_IDS)
     stream_peak, swiglu_peak = np.max(peaks, axis=0)

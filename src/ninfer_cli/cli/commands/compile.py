@@ -116,7 +116,7 @@ def _kernels(artifact: "Artifact", settings: "RuntimeOptions", card: "Card") -> 
     layout = fit_model(artifact, factory, settings, native_context, tokenizer_size)
     kernels = _asked_for(partial(layout.tower.start, silent)) if layout.tower else []
     with closing(CudaBackend(AbsentDevice(card), layout.config)) as backend:
-        decoder, picked = build_model(artifact, backend), backend.routes.picked
+        decoder, picked = build_model(artifact, backend), backend.dispatcher.picked
         spec = resolve_spec(artifact, settings)
         drafter = build_drafter(artifact, backend, decoder, spec.drafter, spec.proposal_head) if spec.drafter else None
         backend.plan(decoder, drafter)

@@ -20,7 +20,7 @@ from ninfer_cli.model import build_model
 from ninfer_cli.ops.batch import PAGE_TOKENS, Batch, Span
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.peaks import READ_ROUNDS, READ_THREADS, VECTOR_BYTES
-from ninfer_cli.ops.cuda.runtime.dispatch import Table
+from ninfer_cli.ops.cuda.runtime.dispatch import DispatchTable
 from ninfer_cli.ops.protocol import Floats
 
 Choices: TypeAlias = Mapping[TuningTarget, str]
@@ -41,7 +41,7 @@ class Harness:
         clock: Clock,
         tuning: TuningPlan,
         targets: Sequence[TuningTarget],
-        table: Table,
+        table: DispatchTable,
         progress: Progress,
     ) -> None:
         """`table` has the routes of everything but the targets."""
@@ -50,9 +50,9 @@ class Harness:
         self._config = config = tuning.config
         self._targets = targets
         self._recorder = Recorder(device)
-        self._backend = backend = CudaBackend(self._recorder.device, config, graphs=False, routes=table)
+        self._backend = backend = CudaBackend(self._recorder.device, config, graphs=False, table=table)
         self._seeds = count(1)
-        backend.routes.watcher = self._recorder.note_pick
+        backend.dispatcher.watcher = self._recorder.note_pick
 
         model = build_model(tuning.model.artifact, self._recorder.ops(backend))
         for place in range(max(len(target.candidates) for target in targets)):  # for every kernel and all scratch
@@ -96,14 +96,14 @@ class Harness:
             self._apply(choices)
             return self._backend.logits(batch)
         trace = self._record(batch, choices)
-        _, end, result = next(call for call in trace.results if call[0] == (target.operation, target.band))
+        _, end, result = next(call for call in trace.results if call[0] == (target.operation, target.bucket))
         LaunchTrace(trace.steps[:end]).play(self._device)
         return read_output(self._device, result)
 
     def _apply(self, choices: Choices) -> None:
-        picked = self._backend.routes.picked
+        picked = self._backend.dispatcher.picked
         for target in self._targets:
-            picked[target.operation, target.band] = target.candidates[choices.get(target, target.default)]
+            picked[target.operation, target.bucket] = target.candidates[choices.get(target, target.default)]
 
     def _record(self, batch: Batch, choices: Choices) -> LaunchTrace:
         self._apply(choices)

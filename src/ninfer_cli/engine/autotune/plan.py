@@ -38,7 +38,7 @@ class TuningTarget:
 
     operation: Operation[Any]
     key: str
-    band: int
+    bucket: int
     candidates: Mapping[str, Any]
     workload_set: WorkloadSet
 
@@ -60,9 +60,9 @@ class TuningPlan:
 def plan_tuning(artifact: Artifact, device: Device, scope: TuningScope) -> TuningPlan:
     model = slice_model(artifact)
     # Choices are kept for later engines, so a band is measured at its own ends, wherever this engine's limits fall.
-    slots = min(_band(scope.slots), MAX_SLOTS)
+    slots = min(_bucket(scope.slots), MAX_SLOTS)
     config = BackendConfig(
-        max(min(_band(scope.pass_tokens), MAX_PASS_TOKENS), slots), slots, model.vocab_size, scope.numerics
+        max(min(_bucket(scope.pass_tokens), MAX_PASS_TOKENS), slots), slots, model.vocab_size, scope.numerics
     )
     backend = CudaBackend(device, config)
     decoder = build_model(model.artifact, backend)
@@ -70,21 +70,21 @@ def plan_tuning(artifact: Artifact, device: Device, scope: TuningScope) -> Tunin
 
     head = GemmOperation(decoder.head.shape)
     targets = []
-    for operation, band in sorted(backend.routes.picked, key=lambda pair: pair[1]):
+    for operation, bucket in sorted(backend.dispatcher.picked, key=lambda pair: pair[1]):
         is_small = isinstance(operation, GemmOperation) and operation.shape.size < SMALL_MATRIX_BYTES
-        if band > slots and (operation == head or (scope.brief and is_small)):
+        if bucket > slots and (operation == head or (scope.brief and is_small)):
             continue
-        if len(candidates := operation.candidates(device.card, band)) > 1:
-            workload_set = workloads_for(operation, band, operation == head, config, model.native_context)
-            targets.append(TuningTarget(operation, operation.key, band, candidates, workload_set))
-    operations = dict.fromkeys(operation for operation, _ in backend.routes.picked)
+        if len(candidates := operation.candidates(device.card, bucket)) > 1:
+            workload_set = workloads_for(operation, bucket, operation == head, config, model.native_context)
+            targets.append(TuningTarget(operation, operation.key, bucket, candidates, workload_set))
+    operations = dict.fromkeys(operation for operation, _ in backend.dispatcher.picked)
     digests = {operation.key: _digest(operation, device.card) for operation in operations}
     return TuningPlan(model, config, tuple(targets), digests)
 
 
-def _band(width: int) -> int:
-    return next(band for band in M_BUCKETS if width <= band)
+def _bucket(width: int) -> int:
+    return next(bucket for bucket in M_BUCKETS if width <= bucket)
 
 
 def _digest(operation: Operation[Any], card: Card) -> str:
-    return digest_of([(band, list(operation.candidates(card, band))) for band in operation.bands])
+    return digest_of([(bucket, list(operation.candidates(card, bucket))) for bucket in operation.buckets])

@@ -3,24 +3,24 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from ninfer_cli.engine.autotune.plan import TuningTarget
-from ninfer_cli.engine.autotune.search import BandResult, TargetResult
-from ninfer_cli.ops.cuda.runtime.dispatch import ANY_WIDTH, first_width
+from ninfer_cli.engine.autotune.search import BucketResult, TargetResult
+from ninfer_cli.ops.cuda.runtime.dispatch import LAST_BUCKET, bucket_start
 
 HEADER = ("Operation", "Widths", "Default", "Time", "Chosen", "Gain", "")
 RIGHT_ALIGNED = ("Widths", "Time", "Gain")
 
 
-def as_report(results: Sequence[BandResult], detail: bool) -> str:
+def as_report(results: Sequence[BucketResult], detail: bool) -> str:
     """With `detail`, each challenger has a row that says how it did."""
-    bands = [[row for outcome in result.outcomes for row in _rows(outcome, detail)] for result in results]
-    widths = [max(map(len, column)) for column in zip(HEADER, *(row for rows in bands for row in rows), strict=True)]
+    buckets = [[row for outcome in result.outcomes for row in _rows(outcome, detail)] for result in results]
+    widths = [max(map(len, column)) for column in zip(HEADER, *(row for rows in buckets for row in rows), strict=True)]
 
     def line(row: Sequence[str]) -> str:
         cells = zip(row, widths, HEADER, strict=True)
         return "  ".join(c.rjust(n) if title in RIGHT_ALIGNED else c.ljust(n) for c, n, title in cells).rstrip()
 
     lines = [line(HEADER)]
-    for result, rows in zip(results, bands, strict=True):
+    for result, rows in zip(results, buckets, strict=True):
         gain = f": {_percentages(result.pass_gains)} of the pass saved" if result.pass_gains else ""
         lines += ["", f"{' / '.join(map(str, result.workload_set.primary))}{gain}", *map(line, rows)]
     outcomes = [outcome for result in results for outcome in result.outcomes]
@@ -38,10 +38,10 @@ def _rows(outcome: TargetResult, detail: bool) -> Iterator[tuple[str, ...]]:
 
 
 def _widths(target: TuningTarget) -> str:
-    first = first_width(target.operation.bands, target.band)
-    if target.band == ANY_WIDTH:
+    first = bucket_start(target.operation.buckets, target.bucket)
+    if target.bucket == LAST_BUCKET:
         return f"{first}+"
-    return str(first) if first == target.band else f"{first}-{target.band}"
+    return str(first) if first == target.bucket else f"{first}-{target.bucket}"
 
 
 def _percentages(gains: Iterable[float]) -> str:

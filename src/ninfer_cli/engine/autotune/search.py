@@ -50,7 +50,7 @@ class TargetResult:
 
 
 @dataclass(frozen=True)
-class BandResult:
+class BucketResult:
     """The targets that share a course."""
 
     workload_set: WorkloadSet
@@ -65,7 +65,7 @@ class Search:
         self._rules = rules
         self._choices: dict[TuningTarget, str] = {}
 
-    def settle(self, targets: Sequence[TuningTarget], tried: Callable[[TuningTarget], None]) -> BandResult:
+    def settle(self, targets: Sequence[TuningTarget], tried: Callable[[TuningTarget], None]) -> BucketResult:
         """Choose for targets that share a course. Their winners stay only if together they beat the defaults."""
         workload_set, before = targets[0].workload_set, dict(self._choices)
         outcomes = []
@@ -75,21 +75,21 @@ class Search:
                 self._choices[target] = outcomes[-1].chosen
             tried(target)
         if self._choices == before:
-            return BandResult(workload_set, outcomes)
+            return BucketResult(workload_set, outcomes)
 
         gains = [self._pass_gain(workload, before) for workload in workload_set.workloads]
         primary = gains[: len(workload_set.primary)]
         if max(primary) > 0 and min(gains) >= -PASS_NOISE:
-            return BandResult(workload_set, outcomes, primary)
+            return BucketResult(workload_set, outcomes, primary)
         self._choices = before
         for outcome in outcomes:
             if outcome.chosen:
                 outcome.verdicts[outcome.chosen], outcome.chosen = FAILED_TOGETHER, ""
-        return BandResult(workload_set, outcomes)
+        return BucketResult(workload_set, outcomes)
 
     def _choose(self, target: TuningTarget) -> TargetResult:
         """Heats find the finalists. The best of them that wins the final, is right, and wins again is chosen."""
-        owner, challengers = (target.operation, target.band), list(target.candidates)[1:]
+        owner, challengers = (target.operation, target.bucket), list(target.candidates)[1:]
         outcome = TargetResult(target, verdicts=dict.fromkeys(challengers, NO_GAIN))
         # A pass that is cut to a short chunk may not reach the operation's band.
         uses = {
@@ -133,7 +133,7 @@ class Search:
         """The default's own time: how much shorter the pass is without its launches."""
         trace = self._harness.trace(workload, self._choices)
         timer = self._harness.timer(
-            workload, {target.default: trace, ABSENT: trace.without((target.operation, target.band))}
+            workload, {target.default: trace, ABSENT: trace.without((target.operation, target.bucket))}
         )
         whole, saved = timer.run([ABSENT], SCREENING_ROUNDS)
         return float(max(np.median(saved[ABSENT]), MIN_SHARE * np.median(whole)))

@@ -16,7 +16,7 @@ from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.gpu.device import Card, Device
 from ninfer_cli.gpu.profile.entry import TunedConfigs
 from ninfer_cli.gpu.profile.lookup import Layer, Profile, read_profile
-from ninfer_cli.ops.cuda.runtime.dispatch import Table
+from ninfer_cli.ops.cuda.runtime.dispatch import DispatchTable
 
 START_RULES = SearchRules(repeat=7)
 UNSAVED = "this process's calibration"
@@ -34,7 +34,7 @@ def starting_routes(
     open_device: Callable[[], Device],
     progress: Progress,
     clock: Clock = time.perf_counter,
-) -> Table:
+) -> DispatchTable:
     """Whatever the engine can meet and no profile has is measured first, on a device of its own. That never fails."""
     try:
         tuning = plan_tuning(

@@ -62,8 +62,8 @@ class Recorder:
         """For the model."""
         return cast(Ops, _Proxy(backend, self._ops_attribute))
 
-    def note_pick(self, operation: Operation[Any], band: int) -> None:
-        self._owner = self._owner or (operation, band)
+    def note_pick(self, operation: Operation[Any], bucket: int) -> None:
+        self._owner = self._owner or (operation, bucket)
 
     @contextmanager
     def recording(self) -> Iterator[LaunchTrace]:

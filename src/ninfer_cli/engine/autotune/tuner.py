@@ -10,18 +10,18 @@ import ninfer_cli
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.engine.autotune.harness import Harness
 from ninfer_cli.engine.autotune.plan import TuningPlan, TuningTarget
-from ninfer_cli.engine.autotune.search import BandResult, Search, SearchRules, TargetResult
+from ninfer_cli.engine.autotune.search import BucketResult, Search, SearchRules, TargetResult
 from ninfer_cli.engine.autotune.timing import Clock
 from ninfer_cli.engine.autotune.workloads import WorkloadSet
 from ninfer_cli.gpu.device import Card, Device
 from ninfer_cli.gpu.profile.entry import TunedConfigs, make_entry, stamp
 from ninfer_cli.gpu.profile.file import as_text, new_document, save_configs
-from ninfer_cli.ops.cuda.runtime.dispatch import Table, choice
+from ninfer_cli.ops.cuda.runtime.dispatch import DispatchTable, choice
 
 STAGE = "Calibrating"
 
 
-def as_table(routes: Mapping[str, TunedConfigs]) -> Table:
+def as_table(routes: Mapping[str, TunedConfigs]) -> DispatchTable:
     return {key: route.rows for key, route in routes.items()}
 
 
@@ -30,7 +30,7 @@ def overlay(routes: Mapping[str, TunedConfigs], under: Mapping[str, TunedConfigs
 
 
 def is_measured(target: TuningTarget, routes: Mapping[str, TunedConfigs]) -> bool:
-    return target.key in routes and target.band <= routes[target.key].max_tokens
+    return target.key in routes and target.bucket <= routes[target.key].max_tokens
 
 
 class Autotuner:
@@ -40,7 +40,7 @@ class Autotuner:
         self, card: Card, open_device: Callable[[], Device], rules: SearchRules, clock: Clock = time.perf_counter
     ) -> None:
         self.card = card
-        self.results: list[BandResult] = []
+        self.results: list[BucketResult] = []
         self.routes: dict[str, TunedConfigs] = {}
         self._open_device = open_device
         self._rules = rules
@@ -64,8 +64,8 @@ class Autotuner:
             harness = Harness(device, self._clock, tuning, targets, as_table(overlay(self.routes, known)), progress)
             search = Search(harness, self._rules)
             progress(STAGE, 0, total, "candidates")
-            for band in workload_sets.values():
-                result = search.settle(band, tried)
+            for bucket in workload_sets.values():
+                result = search.settle(bucket, tried)
                 self.results.append(result)
                 for outcome in result.outcomes:
                     self._take(outcome, tuning.digests[outcome.target.key], known)
@@ -81,6 +81,6 @@ class Autotuner:
         """A route has a row for every band up to its widest, so narrower ones repeat what is in use."""
         target = outcome.target
         in_use = as_table(overlay(self.routes, known)).get(target.key, ())
-        narrower = [(band, choice(in_use, band)) for band in target.operation.bands if band < target.band]
-        route = TunedConfigs(digest, (*narrower, (target.band, outcome.chosen)))
+        narrower = [(bucket, choice(in_use, bucket)) for bucket in target.operation.buckets if bucket < target.bucket]
+        route = TunedConfigs(digest, (*narrower, (target.bucket, outcome.chosen)))
         self.routes[target.key] = route.over(self.routes.get(target.key))

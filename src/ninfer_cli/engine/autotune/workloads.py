@@ -8,7 +8,7 @@ from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.attention.configs import AttentionOperation
 from ninfer_cli.ops.cuda.gemm.configs.select import GemmOperation
 from ninfer_cli.ops.cuda.moe.configs import MoeOperation
-from ninfer_cli.ops.cuda.runtime.dispatch import Operation, first_width
+from ninfer_cli.ops.cuda.runtime.dispatch import Operation, bucket_start
 
 SHORT_CONTEXT = 256
 LONG_CONTEXT = 32_768
@@ -55,7 +55,7 @@ class WorkloadSet:
 
 
 def workloads_for(
-    operation: Operation[Any], band: int, is_head: bool, config: BackendConfig, native_context: int
+    operation: Operation[Any], bucket: int, is_head: bool, config: BackendConfig, native_context: int
 ) -> WorkloadSet:
     def context(tokens: int) -> int:
         return min(tokens, native_context) // PAGE_TOKENS * PAGE_TOKENS
@@ -64,9 +64,9 @@ def workloads_for(
         spans, tokens = (width, 1) if width <= config.slots else (1, width)
         return Workload(spans, tokens, context(SHORT_CONTEXT), samples=is_head)
 
-    narrowest = first_width(operation.bands, band)
+    narrowest = bucket_start(operation.buckets, bucket)
     if isinstance(operation, GemmOperation | MoeOperation):
-        widest = min(band, config.pass_tokens, max(PROJECTION_TOKENS, narrowest))
+        widest = min(bucket, config.pass_tokens, max(PROJECTION_TOKENS, narrowest))
         return _workload_set([step_or_prompt(widest)], [step_or_prompt(narrowest)])
     if isinstance(operation, AttentionOperation) and operation.decode:
         most, fewest = (
@@ -74,7 +74,7 @@ def workloads_for(
                 Workload(spans, 1, context(tokens))
                 for tokens in (SHORT_CONTEXT, min(LONG_CONTEXT, BATCH_CONTEXT // spans))
             ]
-            for spans in (min(band, config.slots, max(ATTENTION_SPANS, narrowest)), narrowest)
+            for spans in (min(bucket, config.slots, max(ATTENTION_SPANS, narrowest)), narrowest)
         )
         return _workload_set(most, fewest)
     long, short = (min(tokens, config.pass_tokens) for tokens in (LONG_PROMPT, SHORT_PROMPT))

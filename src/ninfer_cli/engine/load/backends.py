@@ -15,7 +15,7 @@ from ninfer_cli.gpu.device import Device
 from ninfer_cli.model import read_config
 from ninfer_cli.ops.backend import Backend
 from ninfer_cli.ops.config import BackendConfig
-from ninfer_cli.ops.cuda.runtime.dispatch import Table
+from ninfer_cli.ops.cuda.runtime.dispatch import DispatchTable
 from ninfer_cli.ops.reference import ReferenceBackend
 
 log = logging.getLogger("ninfer")
@@ -88,7 +88,7 @@ def _gpu(options: RuntimeOptions, artifact: Artifact, progress: Progress) -> Bac
     from ninfer_cli.gpu.cuda_device import CudaDevice
     from ninfer_cli.ops.cuda.gemm.fp4 import has_fp4
 
-    gpus, routes = options.placement.gpus, dict[int, Table]()
+    gpus, routes = options.placement.gpus, dict[int, DispatchTable]()
     with ExitStack() as opened:
         devices = [opened.enter_context(closing(CudaDevice(gpu))) for gpu in gpus]
         if options.device_profile != "off":
@@ -105,11 +105,11 @@ def _gpu(options: RuntimeOptions, artifact: Artifact, progress: Progress) -> Bac
 
     def make_backend(config: BackendConfig) -> Backend:
         from ninfer_cli.ops.cuda.backend import CudaBackend
-        from ninfer_cli.ops.cuda.stages import Place, StagedBackend
+        from ninfer_cli.ops.cuda.stages import StagedBackend, StageDevice
 
         if len(devices) == 1:
-            return CudaBackend(devices[0], config, graphs=options.cuda_graph, routes=routes.get(gpus[0]))
-        places = [Place(*each, routes.get(each[-1])) for each in zip(devices, counts, gpus, strict=True)]
+            return CudaBackend(devices[0], config, graphs=options.cuda_graph, table=routes.get(gpus[0]))
+        places = [StageDevice(*each, routes.get(each[-1])) for each in zip(devices, counts, gpus, strict=True)]
         return StagedBackend(places, config, graphs=options.cuda_graph)
 
     free_host, integrated = free_host_bytes(), any(device.card.integrated for device in devices)

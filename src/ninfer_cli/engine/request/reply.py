@@ -66,16 +66,16 @@ class Reply:
         self._left = room if settings.max_new is None else min(settings.max_new, room)
         self._longest = len(prompt.token_ids) + self._left
         self._at_limit: FinishReason = "output-limit" if self._left == settings.max_new else "context-capacity"
-        self._draws = max(self._left, 1)
+        self._samples = max(self._left, 1)
         """What the runtime may still draw before it needs to be told more."""
         if settings.thinking_budget and (prompt.in_reasoning or prompt.may_open):
             most = self._left - len(tokenizer.encode(BUDGET_SPENT)) - 1  # Leaves one token of answer.
             if most > 0:
-                self._draws = min(settings.thinking_budget, most)
+                self._samples = min(settings.thinking_budget, most)
         self.sequence = runtime.add(
             prompt.token_ids,
             request.sampling,
-            self._draws,
+            self._samples,
             breakpoints=prompt.places,
             images=prompt.images,
             grammar_masks=None if self._matcher is None else self._matcher.masks,
@@ -131,20 +131,20 @@ class Reply:
         if not self._left:  # Only the prompt was wanted.
             self.finish_reason = self._at_limit
             return [ReplyDelta()]
-        self._draws -= 1
+        self._samples -= 1
         stops = token_id in self._stop_ids and (self._matcher is None or self._matcher.satisfied)
         if self._matcher is not None and not stops:
             self._matcher.take(token_id)
         pieces = self._append([token_id], stops=stops)
-        if self.finish_reason is None and not self._draws:
+        if self.finish_reason is None and not self._samples:
             forced = self._reasoning_end()
             if forced:
                 if self._matcher is not None:
                     self._matcher.close_reasoning()
                 pieces += self._append(forced, stops=False)
             if self.finish_reason is None:
-                self._draws = self._left
-                self._runtime.extend(self.sequence, forced, self._draws)
+                self._samples = self._left
+                self._runtime.extend(self.sequence, forced, self._samples)
         return pieces
 
     def _reasoning_end(self) -> list[int]:
@@ -180,10 +180,10 @@ class Reply:
     def _note_logprob(self, token_id: int, *, spoken: bool) -> None:
         if not self.sequence.logprobs:
             return
-        drawn = self.sequence.logprobs.popleft()
+        sampled = self.sequence.logprobs.popleft()
         framing = self._parser.output.in_gap and self._tokenizer.token_bytes(token_id).isspace()
         if spoken and not framing and (self._raw or token_id not in self._tokenizer.hidden_ids):
-            self._logprobs.append(TokenLogprob(token_id, drawn.log_probability, drawn.best))
+            self._logprobs.append(TokenLogprob(token_id, sampled.log_probability, sampled.best))
 
     def _piece(self, part: TurnPart, token_ids: tuple[int, ...]) -> ReplyDelta:
         """Log probabilities travel with their text. The tokens of a call have none."""

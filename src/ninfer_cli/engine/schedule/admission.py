@@ -178,7 +178,7 @@ class SequenceManager:
         self.running.append(sequence)
         sequence.slot = self.slots.take()
         sequence.given, sequence.cached = len(sequence.tokens), match.length
-        self._backend.open_slot(sequence.slot, sequence.sampling, sequence.drawn)
+        self._backend.open_slot(sequence.slot, sequence.sampling, sequence.sampled)
         if not sequence.started:
             sequence.started = True
             sequence.reused = sequence.processed = match.length

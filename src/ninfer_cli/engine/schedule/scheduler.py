@@ -75,11 +75,11 @@ class Scheduler:
         return delivered
 
     def deliver_round(
-        self, finished: Pass, verified: Round, draws: list[list[int]], logprobs: list[Logprobs | None]
+        self, finished: Pass, verified: Round, samples: list[list[int]], logprobs: list[Logprobs | None]
     ) -> list[tuple[Sequence, int]]:
         """As `deliver`, with each sequence's tokens together."""
         delivered: list[tuple[Sequence, int]] = []
-        for index, (sequence, tokens) in enumerate(zip(finished.sampled, draws, strict=True)):
+        for index, (sequence, tokens) in enumerate(zip(finished.sampled, samples, strict=True)):
             if sequence.remaining:
                 self._manager.accept(sequence, finished.batch[index].start, len(tokens))
                 if offered := len(verified.proposed[index].tokens):

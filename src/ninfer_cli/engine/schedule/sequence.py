@@ -62,7 +62,7 @@ class Sequence:
     """Lengths still ahead at which to save it, in rising order."""
     entries: list[bytes] = field(default_factory=list)
     """The keys of the entries that it resumed from and saved."""
-    drawn: list[int] = field(default_factory=list)
+    sampled: list[int] = field(default_factory=list)
     """The tokens that penalties count."""
     given: int = 0
     """The leading tokens that passes take from the host. Later ones stay on the backend, as `LAST_SAMPLED`."""
@@ -104,7 +104,7 @@ class Sequence:
 
     def take(self, token: int, logprobs: Logprobs | None) -> None:
         self.tokens.append(token)
-        self.drawn.append(token)
+        self.sampled.append(token)
         self.remaining -= 1
         if logprobs:
             self.logprobs.append(logprobs)

@@ -127,12 +127,12 @@ class Service:
 
     def _step(self) -> None:
         began = time.perf_counter()
-        drawn = self._runtime.step()
+        sampled = self._runtime.step()
         now = time.perf_counter()
         self._totals.steps += 1
         for job, sequence in list(self._before_output.items()):
             self._follow_prompt(job, sequence, began, now)
-        for sequence, token_id in drawn:
+        for sequence, token_id in sampled:
             if sequence in self._replies:  # Its reply may have ended at an earlier token of this step.
                 self._take(*self._replies[sequence], token_id, now)
 

@@ -18,9 +18,9 @@ from ninfer_cli.evaluate.bench.roofline import count_work
 from ninfer_cli.evaluate.bench.speculation import RoundCost, measure_rounds
 from ninfer_cli.evaluate.bench.timing import (
     WARM_UP_STEPS,
-    decode_draws,
+    decode_samples,
     last_context,
-    round_draws,
+    round_samples,
     sized_for,
     time_decode,
     time_prefill,
@@ -30,7 +30,7 @@ from ninfer_cli.evaluate.breakdown.run import Breakdown, Profiler
 from ninfer_cli.evaluate.perplexity.windows import Window, Windowing
 from ninfer_cli.model import read_config
 from ninfer_cli.ops.cuda.backend import CudaBackend
-from ninfer_cli.ops.cuda.peaks import Ceilings, measure_ceilings
+from ninfer_cli.ops.cuda.peaks import Peaks, measure_peaks
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class Report:
     model: str
     random_weights: bool
     processor: str
-    ceilings: Ceilings | None
+    ceilings: Peaks | None
     prefill_chunk: int
     kv_dtype: str
     load_seconds: float
@@ -201,9 +201,9 @@ def _run_speculating(
 
 
 def _load(artifact: Artifact, options: RuntimeOptions, cases: Cases, progress: Progress) -> Runtime:
-    draws = (round_draws if options.speculation else decode_draws)(cases.new_tokens, cases.repeat)
+    samples = (round_samples if options.speculation else decode_samples)(cases.new_tokens, cases.repeat)
     loads = [(1, tokens + 1) for tokens in cases.prefills]
-    loads += [(batch, max(depth, 1) + draws) for batch, depth in cases.decodes]
+    loads += [(batch, max(depth, 1) + samples) for batch, depth in cases.decodes]
     loads += [(1, window.end) for window in cases.windows[:1]]
     if not loads:
         raise NinferError("there is nothing to time; give --prompt-tokens, --new-tokens or --score-tokens above 0")
@@ -262,9 +262,9 @@ def _free_gpu_bytes(runtime: Runtime) -> int | None:
     return runtime.backend.device.free_bytes() if isinstance(runtime.backend, CudaBackend) else None
 
 
-def card_ceilings(index: int) -> Ceilings:
+def card_ceilings(index: int) -> Peaks:
     """On a device of its own, so that it takes none of the model's memory."""
     from ninfer_cli.gpu.cuda_device import CudaDevice
 
     with closing(CudaDevice(index)) as device:
-        return measure_ceilings(device)
+        return measure_peaks(device)

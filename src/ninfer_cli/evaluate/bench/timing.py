@@ -46,19 +46,19 @@ def sized_for(loads: list[tuple[int, int]], options: RuntimeOptions) -> RuntimeO
     )
 
 
-def round_draws(tokens: int, repeat: int) -> int:
+def round_samples(tokens: int, repeat: int) -> int:
     """The most that `time_rounds` draws for a sequence, and a round more, so that no limit narrows a timed one."""
     return 1 + (WARM_UP_STEPS + 2) * (1 + MAX_DRAFTS) + repeat * (tokens + MAX_DRAFTS)
 
 
-def decode_draws(steps: int, repeat: int) -> int:
+def decode_samples(steps: int, repeat: int) -> int:
     """The tokens that `time_decode` draws for each sequence. The last keeps a pass queued behind the last timed."""
     return 1 + WARM_UP_STEPS + steps * repeat + 1
 
 
 def last_context(depth: int, steps: int, repeat: int) -> int:
     """The tokens that each sequence has cached before the last pass of `time_decode`."""
-    return max(depth, 1) + decode_draws(steps, repeat) - 2
+    return max(depth, 1) + decode_samples(steps, repeat) - 2
 
 
 def time_prefill(runtime: Runtime, tokens: int, repeat: int, tick: Callable[[], None]) -> list[float]:
@@ -82,7 +82,7 @@ def time_decode(
     With `whole`, all of those are prefilled, however many they are.
     """
     seconds = []
-    with _decoding(runtime, batch, depth, decode_draws(steps, repeat), whole):
+    with _decoding(runtime, batch, depth, decode_samples(steps, repeat), whole):
         _collect(runtime, batch * WARM_UP_STEPS)
         tick()
         for _ in range(repeat):
@@ -99,7 +99,7 @@ def time_rounds(
 ) -> list[RoundsRun]:
     """As `time_decode`, with speculation. A run ends with the round in which some sequence has gained `tokens`."""
     runs = []
-    with _decoding(runtime, batch, depth, round_draws(tokens, repeat)) as sequences:
+    with _decoding(runtime, batch, depth, round_samples(tokens, repeat)) as sequences:
         for _ in range(WARM_UP_STEPS):
             _collect(runtime, 1)
         tick()
@@ -138,7 +138,7 @@ def _running(runtime: Runtime, prompts: list[list[int]], limit: int) -> Iterator
 
 
 @contextmanager
-def _decoding(runtime: Runtime, batch: int, depth: int, draws: int, whole: bool = False) -> Iterator[list[Sequence]]:
+def _decoding(runtime: Runtime, batch: int, depth: int, samples: int, whole: bool = False) -> Iterator[list[Sequence]]:
     with _running(runtime, _random_prompts(runtime, batch, max(depth, 1)), limit=1) as sequences:
         # None decodes before all have been prefilled, so every timed pass is full.
         while any(sequence.remaining for sequence in sequences):
@@ -147,7 +147,7 @@ def _decoding(runtime: Runtime, batch: int, depth: int, draws: int, whole: bool 
                 if not whole and REAL_TOKENS <= sequence.cached < sequence.given - 1:
                     runtime.backend.copy_pages(*sequence.skip_prompt())
         for sequence in sequences:
-            runtime.extend(sequence, (), draws - 1)
+            runtime.extend(sequence, (), samples - 1)
         yield sequences
 
 

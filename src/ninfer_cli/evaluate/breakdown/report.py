@@ -4,12 +4,12 @@ from dataclasses import asdict
 from typing import Any
 
 from ninfer_cli.evaluate.breakdown.run import Breakdown, Row
-from ninfer_cli.ops.cuda.peaks import Ceilings
+from ninfer_cli.ops.cuda.peaks import Peaks
 
 HEADER = ("kernel", "calls", "ms", "of pass", "us a call", "MB", "GFLOP", "rate", "of limit")
 
 
-def breakdown_document(breakdown: Breakdown, ceilings: Ceilings) -> dict[str, Any]:
+def breakdown_document(breakdown: Breakdown, ceilings: Peaks) -> dict[str, Any]:
     workload = breakdown.workload
     return {
         "kind": "decode" if workload.tokens == 1 else "prefill",
@@ -31,7 +31,7 @@ def breakdown_title(breakdown: Breakdown) -> str:
     return f"{what}, {'as a graph' if breakdown.graph else 'launched one by one'}"
 
 
-def breakdown_cells(breakdown: Breakdown, ceilings: Ceilings) -> list[list[str]]:
+def breakdown_cells(breakdown: Breakdown, ceilings: Peaks) -> list[list[str]]:
     def times(seconds: float) -> list[str]:
         return [f"{seconds * 1e3:,.3f}", f"{seconds / breakdown.seconds:.1%}"]
 
@@ -45,7 +45,7 @@ def breakdown_cells(breakdown: Breakdown, ceilings: Ceilings) -> list[list[str]]
     return [cells + [""] * (len(HEADER) - len(cells)) for cells in table]
 
 
-def _speed(row: Row, ceilings: Ceilings) -> list[str]:
+def _speed(row: Row, ceilings: Peaks) -> list[str]:
     share = row.share_of_limit(ceilings)
     if share is None:
         return []
@@ -54,7 +54,7 @@ def _speed(row: Row, ceilings: Ceilings) -> list[str]:
     return [f"{row.flops / row.seconds / 1e12:,.0f} TFLOP/s", f"{share:.0%}"]
 
 
-def _row_document(row: Row, ceilings: Ceilings) -> dict[str, Any]:
+def _row_document(row: Row, ceilings: Peaks) -> dict[str, Any]:
     fields = asdict(row)
     task = fields.pop("task")
     return {

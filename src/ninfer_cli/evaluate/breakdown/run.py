@@ -17,7 +17,7 @@ from ninfer_cli.evaluate.breakdown.roofline import LIBRARY, KernelKey, work_of
 from ninfer_cli.ops.backend import Backend
 from ninfer_cli.ops.batch import Span
 from ninfer_cli.ops.cuda.backend import CudaBackend
-from ninfer_cli.ops.cuda.peaks import Ceilings
+from ninfer_cli.ops.cuda.peaks import Peaks
 
 ROUNDS, SLOW_ROUNDS = 4, 2
 """Of a tape against the same without a task. They are even, so each goes first as often."""
@@ -40,13 +40,13 @@ class Row:
     bytes: int
     flops: int
 
-    def is_bound_by_memory(self, ceilings: Ceilings) -> bool:
+    def is_bound_by_memory(self, ceilings: Peaks) -> bool:
         return self.bytes / ceilings.read_bytes_per_second >= self.flops / ceilings.bf16_flops
 
-    def limit_seconds(self, ceilings: Ceilings) -> float:
+    def limit_seconds(self, ceilings: Peaks) -> float:
         return max(self.bytes / ceilings.read_bytes_per_second, self.flops / ceilings.bf16_flops)
 
-    def share_of_limit(self, ceilings: Ceilings) -> float | None:
+    def share_of_limit(self, ceilings: Peaks) -> float | None:
         return self.limit_seconds(ceilings) / self.seconds if self.seconds > 0 and self.bytes else None
 
 

@@ -25,7 +25,7 @@ from ninfer_cli.ops.batch import Sampling, Span
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.gemm.configs.select import M_SUB_BUCKETS
-from ninfer_cli.ops.reference.sampling import draw
+from ninfer_cli.ops.reference.sampling import sample
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
 
 WIDTHS = (*(step + 1 for step in reversed(M_SUB_BUCKETS[1:-1])), M_SUB_BUCKETS[1] - 1, 1, 1)
@@ -119,9 +119,9 @@ def _check_sampling(backend: WatchedBackend, token: int, tokenizer_size: int) ->
     (logits,) = backend.logits([prompt])
     for sampling in SAMPLINGS:
         backend.open_slot(0, sampling)
-        (drawn,) = backend.run(check, 1, lambda: backend.submit([replace(prompt, sample=True)]))()
+        (sampled,) = backend.run(check, 1, lambda: backend.submit([replace(prompt, sample=True)]))()
         check.kernels[-1] = [kernel for kernel in check.kernels[-1] if getattr(kernel, "name", "").startswith("sample")]
-        check.errors.append(float(drawn != draw(logits, np.zeros(tokenizer_size, np.int32), sampling, position=1)))
+        check.errors.append(float(sampled != sample(logits, np.zeros(tokenizer_size, np.int32), sampling, position=1)))
     return check
 
 

@@ -151,19 +151,19 @@ class WatchedBackend:
         check.errors.append(mixer_error(self._stream(hidden), expected))
         return hidden
 
-    def project(self, hidden: Hidden, matrix: Matrix) -> Sequence[Rows]:
-        return self._from_stream("project", hidden, matrix, lambda: self._backend.project(hidden, matrix))
+    def linear(self, hidden: Hidden, matrix: Matrix) -> Sequence[Rows]:
+        return self._from_stream("project", hidden, matrix, lambda: self._backend.linear(hidden, matrix))
 
     def swiglu(self, hidden: Hidden, matrix: Matrix) -> Rows:
         return self._from_stream("swiglu", hidden, matrix, lambda: [self._backend.swiglu(hidden, matrix)])[0]
 
-    def add_projection(self, hidden: Hidden, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
+    def add_linear(self, hidden: Hidden, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
         check = self._matrix_check("add", matrix)
         if check is None:
-            result = self._backend.add_projection(hidden, rows, matrix, norm)
+            result = self._backend.add_linear(hidden, rows, matrix, norm)
         else:
             before, inputs = self._stream(hidden), self._rows(rows)[_kept(rows.tokens)]
-            result = self.run(check, rows.tokens, lambda: self._backend.add_projection(hidden, rows, matrix, norm))
+            result = self.run(check, rows.tokens, lambda: self._backend.add_linear(hidden, rows, matrix, norm))
             check.samples.append(GemmSample(inputs, self._stream(result) - before, np.abs(before) * STREAM_ROUNDING))
         self._last_stream = result
         return result

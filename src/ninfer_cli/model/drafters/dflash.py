@@ -33,7 +33,7 @@ class BlockAttention:
         self.output = ops.matrix(weights.matrix("output", hidden, queries))
 
     def mix(self, batch: Batch, hidden: Hidden) -> Rows:
-        query, key, value = self._ops.project(hidden, self._inputs)
+        query, key, value = self._ops.linear(hidden, self._inputs)
         return self._ops.attend(batch, self.layer, query, key, value, None)
 
 
@@ -84,7 +84,7 @@ class DFlash:
 
     def draft(self, batch: Batch, hidden: Hidden, count: int) -> None:
         ops = self._ops
-        context = ops.project(ops.project_features(self._features, self._context_norm), self._context)
+        context = ops.linear(ops.linear_features(self._features, self._context_norm), self._context)
         for block, key, value in zip(self._blocks, context[::2], context[1::2], strict=True):
             ops.append_context(batch, block.mixer.layer, key, value)
         if not count:

@@ -34,7 +34,7 @@ class Mtp:
         ops = self._ops
         if not count:
             # Later steps need only this pass's keys and values.
-            _, key, _, value = ops.project(self._stem(batch, hidden), self._attention.inputs)
+            _, key, _, value = ops.linear(self._stem(batch, hidden), self._attention.inputs)
             ops.append_context(batch, self._attention.layer, key, value)
             return
         hidden = ops.last_accepted(self._step(batch, hidden))
@@ -45,7 +45,7 @@ class Mtp:
 
     def _stem(self, batch: Batch, hidden: Hidden) -> Hidden:
         zeros, pairs = self._ops.pair_with_next(batch, hidden, self._embedding, self._token_norm, self._hidden_norm)
-        return self._ops.add_projection(zeros, pairs, self._projection, self._block.input_norm)
+        return self._ops.add_linear(zeros, pairs, self._projection, self._block.input_norm)
 
     def _step(self, batch: Batch, hidden: Hidden) -> Hidden:
         return self._block.forward(batch, self._stem(batch, hidden), self._final_norm)

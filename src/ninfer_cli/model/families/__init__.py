@@ -11,7 +11,7 @@ from ninfer_cli.model.families.llama import llama_parts
 from ninfer_cli.model.families.qwen35 import QWEN35_PRESETS, qwen35_parts
 from ninfer_cli.model.fields import Fields
 from ninfer_cli.model.presets import GENERAL_PRESETS, Presets
-from ninfer_cli.ops.backend import Share
+from ninfer_cli.ops.backend import StageLayers
 from ninfer_cli.ops.protocol import Ops
 
 
@@ -30,7 +30,7 @@ def family_presets(artifact: Artifact) -> Presets:
 
 
 @gc_paused()
-def build_model(artifact: Artifact, ops: Ops, earlier: Sequence[Share] = ()) -> Decoder:
+def build_model(artifact: Artifact, ops: Ops, earlier: Sequence[StageLayers] = ()) -> Decoder:
     """Declare the text model on a backend, and on the stages before it. Only the small parameters are read."""
     config, weights = family_config(artifact), Weights(artifact, "text")
 

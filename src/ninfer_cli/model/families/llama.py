@@ -19,7 +19,7 @@ class PlainAttention:
         self.output = ops.matrix(weights.matrix("output", hidden, queries))
 
     def mix(self, batch: Batch, hidden: Hidden) -> Rows:
-        query, key, value = self._ops.project(hidden, self._inputs)
+        query, key, value = self._ops.linear(hidden, self._inputs)
         return self._ops.attend(batch, self._layer, query, key, value, None)
 
 

@@ -23,7 +23,7 @@ class GatedAttention:
         self.output = ops.matrix(weights.matrix("output", hidden, queries))
 
     def mix(self, batch: Batch, hidden: Hidden) -> Rows:
-        query, key, gate, value = self._ops.project(hidden, self.inputs)
+        query, key, gate, value = self._ops.linear(hidden, self.inputs)
         return self._ops.attend(batch, self.layer, query, key, value, gate)
 
 
@@ -56,7 +56,7 @@ class GatedDeltaNet:
         self.output = ops.matrix(weights.matrix("output", hidden, values))
 
     def mix(self, batch: Batch, hidden: Hidden) -> Rows:
-        a, b, query, key, value, z = self._ops.project(hidden, self._inputs)
+        a, b, query, key, value, z = self._ops.linear(hidden, self._inputs)
         return self._ops.delta(batch, self._layer, query, key, value, z, a, b)
 
 

@@ -7,13 +7,13 @@ import numpy as np
 
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import NULL, Bytes, Device, Pointer, host_buffer
-from ninfer_cli.ops.backend import Baseline, MemoryPlan, Model, Scores, Share
+from ninfer_cli.ops.backend import Baseline, MemoryPlan, Model, Scores, StageLayers
 from ninfer_cli.ops.batch import Batch, Logprobs, Sampling, Span, has_images
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.gemm.configs.large_m import MEDIUM_TILE_M
 from ninfer_cli.ops.cuda.gemm.launch import Hidden
 from ninfer_cli.ops.cuda.layers import CudaLayers
-from ninfer_cli.ops.cuda.runtime.dispatch import Table
+from ninfer_cli.ops.cuda.runtime.dispatch import DispatchTable
 from ninfer_cli.ops.cuda.runtime.dry_run import drafting_shapes, extreme_shapes, max_drafts
 from ninfer_cli.ops.cuda.runtime.inputs import INT, Inputs, PassShape
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
@@ -29,15 +29,17 @@ LOGITS_ROWS = MEDIUM_TILE_M
 
 
 class CudaBackend(CudaLayers):
-    earlier: Sequence[Share] = ()
+    earlier: Sequence[StageLayers] = ()
     _drafter: Drafter | None
     _scorer: Scorer
     _drafts: Bytes
     _stream: Hidden
     """What the model's latest pass ended with."""
 
-    def __init__(self, device: Device, config: BackendConfig, graphs: bool = True, routes: Table | None = None) -> None:
-        super().__init__(device, config, graphs, routes)
+    def __init__(
+        self, device: Device, config: BackendConfig, graphs: bool = True, table: DispatchTable | None = None
+    ) -> None:
+        super().__init__(device, config, graphs, table)
         self.description = device.card.name
         self._verified_rows: dict[int, int] = {}
         """Where each slot's span began in the latest verifying pass."""
@@ -67,9 +69,9 @@ class CudaBackend(CudaLayers):
         super().start(pages, progress, host_pages)
         self._drafts = host_buffer(self.device, (1 + self.workspace.config.drafts) * INT.size)
 
-    def open_slot(self, slot: int, sampling: Sampling, drawn: Sequence[int] = ()) -> None:
-        self._mailbox.samplings[slot] = sampling
-        self._sampler.set_counts(slot, drawn if sampling.presence_penalty or sampling.frequency_penalty else ())
+    def open_slot(self, slot: int, sampling: Sampling, sampled: Sequence[int] = ()) -> None:
+        self._staging.samplings[slot] = sampling
+        self._sampler.set_counts(slot, sampled if sampling.presence_penalty or sampling.frequency_penalty else ())
 
     def submit(self, batch: Batch) -> Callable[[], list[int]]:
         return self._queue(batch, PassShape.of(batch))
@@ -84,12 +86,12 @@ class CudaBackend(CudaLayers):
         self.commit_rows([(slot, self._verified_rows.pop(slot), count) for slot, count in counts.items()])
 
     def logprobs(self) -> Callable[[], list[Logprobs | None]]:
-        read = self._mailbox.receive_logprobs(self._sampler.weigh(self._pass), self._pass.shape.draws)
+        read = self._staging.receive_logprobs(self._sampler.weigh(self._pass), self._pass.shape.samples)
         return lambda: read_logprobs(read())
 
     def draft(self, count: int) -> None:
         shape = self._pass.shape
-        count = count if shape.drawers else 0
+        count = count if shape.sampling_spans else 0
         self._run((shape, count), partial(self._launch_drafter, self._stream, count))
 
     def read_drafts(self, slot: int) -> list[int]:
@@ -100,13 +102,13 @@ class CudaBackend(CudaLayers):
 
     def logits(self, batch: Batch) -> Floats:
         shape = PassShape.of(batch)
-        self._mailbox.send(batch, shape)
-        hidden = self._forward(batch, self._mailbox.pointer, shape, self._arrival(batch, shape))
-        logits = self.stream_logits(hidden, self._model.head)
-        self._mailbox.receive(NULL, 0)()
+        self._staging.send(batch, shape)
+        hidden = self._forward(batch, self._staging.pointer, shape, self._arrival(batch, shape))
+        logits = self.hidden_logits(hidden, self._model.head)
+        self._staging.receive(NULL, 0)()
         return logits
 
-    def stream_logits(self, hidden: Hidden, head: Matrix) -> Floats:
+    def hidden_logits(self, hidden: Hidden, head: Matrix) -> Floats:
         """Wait for a stream's logits through any head."""
         logits = np.empty((hidden.normed.tokens, head.shape.rows), np.float32)
         for first in range(0, len(logits), LOGITS_ROWS):
@@ -139,18 +141,18 @@ class CudaBackend(CudaLayers):
         return hidden
 
     def _queue(self, batch: Batch, shape: PassShape) -> Callable[[], list[int]]:
-        self._mailbox.send(batch, shape, judges=self._draws_drafts)
-        self._pass = Inputs.at(self._mailbox.pointer, shape)
-        launches = partial(self._launch_pass, batch, self._mailbox.pointer, shape, self._arrival(batch, shape))
+        self._staging.send(batch, shape, judges=self._samples_drafts)
+        self._pass = Inputs.at(self._staging.pointer, shape)
+        launches = partial(self._launch_pass, batch, self._staging.pointer, shape, self._arrival(batch, shape))
         self._stream = self._run(shape, launches, replayable=not has_images(batch))
-        return self._mailbox.receive(self._sampler.results, shape.draws)
+        return self._staging.receive(self._sampler.results, shape.samples)
 
     def _launch_pass(self, batch: Batch, inputs: Pointer, shape: PassShape, arrived: Hidden | None) -> Hidden:
-        hidden = drawn = self._forward(batch, inputs, shape, arrived)
-        if shape.draws:
-            if shape.draws < shape.tokens:
-                drawn = self._gemms.select(hidden, self._inputs.drawn_rows, shape.draws)
-            self._sampler.draw(self._inputs, self._gemms.logits(drawn, self._model.head, 0, shape.draws))
+        hidden = sampled = self._forward(batch, inputs, shape, arrived)
+        if shape.samples:
+            if shape.samples < shape.tokens:
+                sampled = self._gemms.select(hidden, self._inputs.sampled_rows, shape.samples)
+            self._sampler.sample(self._inputs, self._gemms.logits(sampled, self._model.head, 0, shape.samples))
         return hidden
 
     def _launch_drafter(self, hidden: Hidden, count: int) -> None:
@@ -160,9 +162,9 @@ class CudaBackend(CudaLayers):
 
     def _scored_rows(self, span: Span, targets: Sequence[int]) -> ScoredRows:
         shape = PassShape.of([span], len(targets))
-        self._mailbox.send([span], shape, targets)
-        hidden = self._forward([span], self._mailbox.pointer, shape, self._arrival([span], shape))
+        self._staging.send([span], shape, targets)
+        hidden = self._forward([span], self._staging.pointer, shape, self._arrival([span], shape))
         return ScoredRows(hidden.rows(shape.tokens - shape.targets, shape.targets), self._inputs.targets)
 
     def _receive_scores(self, count: int) -> Callable[[], Bytes]:
-        return self._mailbox.receive_bytes(self._scorer.results, count * ROW_SCORE.itemsize)
+        return self._staging.receive_bytes(self._scorer.results, count * ROW_SCORE.itemsize)

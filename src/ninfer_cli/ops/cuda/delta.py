@@ -8,10 +8,10 @@ import numpy as np
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import NULL, Card, Kernel, Pointer
-from ninfer_cli.ops.cuda.runtime.dispatch import ANY_WIDTH, Routes
+from ninfer_cli.ops.cuda.runtime.dispatch import LAST_BUCKET, Dispatcher
 from ninfer_cli.ops.cuda.runtime.inputs import Inputs
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
-from ninfer_cli.ops.cuda.runtime.staging import Mailbox
+from ninfer_cli.ops.cuda.runtime.staging import PinnedStaging
 from ninfer_cli.ops.cuda.runtime.workspace import (
     BF16_BYTES,
     FP32_BYTES,
@@ -64,13 +64,13 @@ class ScanOperation:
     value_heads: int
     taps: int
     state_fp16: bool = False
-    bands = (ANY_WIDTH,)
+    buckets = (LAST_BUCKET,)
 
     @property
     def key(self) -> str:
         return f"delta/prefill/{self.key_heads}x{self.value_heads}"
 
-    def candidates(self, card: Card, band: int) -> dict[str, Kernel]:
+    def candidates(self, card: Card, bucket: int) -> dict[str, Kernel]:
         heads = {"KEY_HEADS": self.key_heads, "VALUE_HEADS": self.value_heads, "TAPS": self.taps}
         kernels = {}
         for warps, depth in SCAN_FORMS:
@@ -85,7 +85,7 @@ class ScanOperation:
 
 
 class DeltaLayer:
-    def __init__(self, workspace: Workspace, routes: Routes, spec: DeltaNet, index: int) -> None:
+    def __init__(self, workspace: Workspace, dispatcher: Dispatcher, spec: DeltaNet, index: int) -> None:
         taps, self._channels = spec.convolution.shape
         sizes_fit = spec.key_size == spec.value_size == HEAD_SIZE
         if not sizes_fit or taps > MAX_TAPS or spec.value_heads > MAX_GROUP * spec.key_heads:
@@ -94,7 +94,7 @@ class DeltaLayer:
                 f"at most {MAX_TAPS} taps and at most {MAX_GROUP} value heads to a key head"
             )
         self._workspace = workspace
-        self._routes = routes
+        self._dispatcher = dispatcher
         self._spec = spec
         state_fp16 = workspace.config.numerics.gdn_state_fp16
         self._scan = ScanOperation(spec.key_heads, spec.value_heads, taps, state_fp16)
@@ -139,7 +139,7 @@ class DeltaLayer:
             *(inputs.spans, channels.pointer, a.pointer, b.pointer, z.stride, *weights),
             *(self.history.pointer, convolved, plans),
         )
-        scan = self._routes.pick(self._scan, shape.spans)
+        scan = self._dispatcher.pick(self._scan, shape.spans)
         workspace.launch(
             scan,
             (HEAD_SIZE // (scan.threads // WARP * WARP_VALUES), spec.value_heads, shape.spans),
@@ -169,10 +169,10 @@ class DeltaCommitter:
             self._workspace.device.upload(self._table, table.reshape(-1).view(np.uint8))
             self._workspace.device.mark()()
 
-    def commit(self, mailbox: Mailbox, commits: Sequence[tuple[int, int, int]]) -> None:
+    def commit(self, staging: PinnedStaging, commits: Sequence[tuple[int, int, int]]) -> None:
         """Each is a slot, the first row of its span, and the tokens to keep."""
         if self._layers and commits:
-            self._launch(mailbox.send_list(np.array(commits, np.int32)), len(commits))
+            self._launch(staging.send_list(np.array(commits, np.int32)), len(commits))
 
     @property
     def _table(self) -> Pointer:

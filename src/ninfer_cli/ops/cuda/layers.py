@@ -12,11 +12,11 @@ from ninfer_cli.ops.cuda.delta import DeltaCommitter
 from ninfer_cli.ops.cuda.draft.ops import CudaDraftOps
 from ninfer_cli.ops.cuda.gemm.launch import Hidden
 from ninfer_cli.ops.cuda.runtime import copier
-from ninfer_cli.ops.cuda.runtime.dispatch import Table
+from ninfer_cli.ops.cuda.runtime.dispatch import DispatchTable
 from ninfer_cli.ops.cuda.runtime.graphs import Graphs
 from ninfer_cli.ops.cuda.runtime.inputs import Inputs, PassShape
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
-from ninfer_cli.ops.cuda.runtime.staging import Mailbox
+from ninfer_cli.ops.cuda.runtime.staging import PinnedStaging
 from ninfer_cli.ops.cuda.vision import CudaTower
 from ninfer_cli.ops.cuda.weights.loader import WeightLoader
 from ninfer_cli.ops.stale_bytes import clear_stale
@@ -28,12 +28,14 @@ Result = TypeVar("Result")
 class CudaLayers(CudaDraftOps):
     _model: Model
     _loader: WeightLoader
-    _mailbox: Mailbox
-    _copier: copier.Copier
+    _staging: PinnedStaging
+    _copier: copier.PageCopier
     _committer: DeltaCommitter
 
-    def __init__(self, device: Device, config: BackendConfig, graphs: bool = True, routes: Table | None = None) -> None:
-        super().__init__(device, config, routes)
+    def __init__(
+        self, device: Device, config: BackendConfig, graphs: bool = True, table: DispatchTable | None = None
+    ) -> None:
+        super().__init__(device, config, table)
         self._graphs = Graphs(self.workspace) if graphs else None
 
     @property
@@ -53,8 +55,8 @@ class CudaLayers(CudaDraftOps):
         self._loader = WeightLoader(list(self._matrices.values()))
         self._committer = DeltaCommitter(self.workspace, self._delta_layers)
         with self.workspace.dry_run():
-            self._staging()
-            Mailbox.places(self.workspace)
+            self._load_buffer()
+            PinnedStaging.buffers(self.workspace)
             self._committer.dry_run()
 
     def tower(self, weights: TowerWeights, max_tokens: int, overlay: bool) -> Tower:
@@ -62,11 +64,11 @@ class CudaLayers(CudaDraftOps):
 
     def start(self, pages: int, progress: Progress, host_pages: int = 0) -> None:
         self.workspace.allocate(pages)
-        self._mailbox = Mailbox(self.workspace)
+        self._staging = PinnedStaging(self.workspace)
         self.device.load([*self.workspace.kernels, *self._loader.kernels, copier.KERNEL], progress)
-        self._copier = copier.Copier(self.workspace, self._mailbox, pages, host_pages)
+        self._copier = copier.PageCopier(self.workspace, self._staging, pages, host_pages)
         self._committer.start()
-        self._loader.run(self.device, self._staging(), progress)
+        self._loader.run(self.device, self._load_buffer(), progress)
 
     def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         self._copier.copy_pages(sources, targets)
@@ -91,7 +93,7 @@ class CudaLayers(CudaDraftOps):
 
     def commit_rows(self, commits: Sequence[tuple[int, int, int]]) -> None:
         """Each is a slot, the first row of its span in the latest verifying pass, and the tokens to keep."""
-        self._committer.commit(self._mailbox, commits)
+        self._committer.commit(self._staging, commits)
 
     def close(self) -> None:
         self.device.close()
@@ -109,7 +111,7 @@ class CudaLayers(CudaDraftOps):
         hidden: Hidden = self._model.forward(batch, arrived)
         return hidden
 
-    def _staging(self) -> Pointer:
+    def _load_buffer(self) -> Pointer:
         return self.workspace.scratch(Scratch.LINEAR_OUTPUT, self._loader.staging_bytes)
 
     def _run(self, key: Hashable, launches: Callable[[], Result], replayable: bool = True) -> Result:

@@ -14,7 +14,7 @@ from ninfer_cli.ops.cuda.gemm.launch import GemmLauncher, Hidden, Norm
 from ninfer_cli.ops.cuda.gemm.tiling import MIN_CODE_BITS, main_segment
 from ninfer_cli.ops.cuda.gemm.transforms import unify_transforms
 from ninfer_cli.ops.cuda.moe.launch import ExpertWeights, MoeLayer, MoeWeights
-from ninfer_cli.ops.cuda.runtime.dispatch import Routes, Table
+from ninfer_cli.ops.cuda.runtime.dispatch import Dispatcher, DispatchTable
 from ninfer_cli.ops.cuda.runtime.inputs import Inputs
 from ninfer_cli.ops.cuda.runtime.workspace import Rows, Workspace
 from ninfer_cli.ops.cuda.sampling import Sampler, upcoming_of
@@ -30,11 +30,11 @@ class CudaOps:
     _inputs: Inputs
     """Of the pass that is being launched."""
 
-    def __init__(self, device: Device, config: BackendConfig, routes: Table | None) -> None:
+    def __init__(self, device: Device, config: BackendConfig, table: DispatchTable | None) -> None:
         self.device = device
-        self.routes = Routes(device.card, routes)
+        self.dispatcher = Dispatcher(device.card, table)
         self.workspace = Workspace(device, config)
-        self._gemms = GemmLauncher(self.workspace, self.routes)
+        self._gemms = GemmLauncher(self.workspace, self.dispatcher)
         self._matrices: dict[Hashable, Matrix] = {}
         self._delta_layers: list[DeltaLayer] = []
 
@@ -49,10 +49,12 @@ class CudaOps:
 
     def attention_layer(self, attention: Attention) -> AttentionLayer:
         config = self.workspace.config
-        return AttentionLayer(self.workspace, self.routes, stretched(attention, config.yarn), config.numerics.kv_dtype)
+        return AttentionLayer(
+            self.workspace, self.dispatcher, stretched(attention, config.yarn), config.numerics.kv_dtype
+        )
 
     def delta_layer(self, delta: DeltaNet) -> DeltaLayer:
-        self._delta_layers.append(DeltaLayer(self.workspace, self.routes, delta, len(self._delta_layers)))
+        self._delta_layers.append(DeltaLayer(self.workspace, self.dispatcher, delta, len(self._delta_layers)))
         return self._delta_layers[-1]
 
     def moe_layer(self, moe: Moe) -> MoeLayer:
@@ -67,19 +69,19 @@ class CudaOps:
         for bank in (weights.ups, weights.downs):
             bank.matrix.buffer = self.workspace.weights(bank.matrix.shape.size)
             self._matrices[bank] = bank.matrix
-        return MoeLayer(self.workspace, self.routes, self._gemms, weights)
+        return MoeLayer(self.workspace, self.dispatcher, self._gemms, weights)
 
     def embed(self, batch: Batch, table: Matrix, norm: Norm) -> Hidden:
         return self._gemms.embed(batch, self._inputs, upcoming_of(self.workspace).pointer, table, norm)
 
-    def project(self, hidden: Hidden, matrix: Matrix) -> list[Rows]:
-        return self._gemms.project(hidden, matrix)
+    def linear(self, hidden: Hidden, matrix: Matrix) -> list[Rows]:
+        return self._gemms.linear(hidden, matrix)
 
     def swiglu(self, hidden: Hidden, matrix: Matrix) -> Rows:
         return self._gemms.swiglu(hidden, matrix)
 
-    def add_projection(self, hidden: Hidden, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
-        return self._gemms.add_projection(hidden, rows, matrix, norm)
+    def add_linear(self, hidden: Hidden, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
+        return self._gemms.add_linear(hidden, rows, matrix, norm)
 
     def add_moe(self, hidden: Hidden, layer: MoeLayer, norm: Norm) -> Hidden:
         return layer.add(hidden, norm)

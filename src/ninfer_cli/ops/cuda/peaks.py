@@ -20,12 +20,12 @@ TIMINGS = 5
 
 
 @dataclass(frozen=True)
-class Ceilings:
+class Peaks:
     read_bytes_per_second: float
     bf16_flops: float
 
 
-def measure_ceilings(device: Device) -> Ceilings:
+def measure_peaks(device: Device) -> Peaks:
     """Takes `BUFFER_BYTES` of the device's memory, until it is closed."""
     buffer = _random_values(device)
     read = Kernel.of("memory/read", READ_THREADS, ROUNDS=READ_ROUNDS)
@@ -33,7 +33,7 @@ def measure_ceilings(device: Device) -> Ceilings:
     x = buffer + GEMM_ROWS * GEMM_COLUMNS * BF16_BYTES
     y = x + GEMM_TOKENS * GEMM_COLUMNS * BF16_BYTES
     gemm = Gemm(GEMM_TOKENS, GEMM_ROWS, GEMM_COLUMNS, x, GEMM_COLUMNS, buffer, GEMM_COLUMNS, y, GEMM_ROWS, False, False)
-    return Ceilings(
+    return Peaks(
         read_bytes_per_second=BUFFER_BYTES / _seconds(device, lambda: device.launch(read, grid, (buffer, y))),
         bf16_flops=2 * GEMM_TOKENS * GEMM_ROWS * GEMM_COLUMNS / _seconds(device, lambda: device.gemm(gemm)),
     )

@@ -6,7 +6,7 @@ import numpy as np
 
 from ninfer_cli.gpu.device import NULL, Bytes, Kernel, Pointer
 from ninfer_cli.ops.batch import MAX_DRAFTS, MAX_TOP_LOGPROBS, Logprobs
-from ninfer_cli.ops.cuda.runtime.inputs import NO_LOGPROBS, Inputs, max_draws
+from ninfer_cli.ops.cuda.runtime.inputs import NO_LOGPROBS, Inputs, max_samples
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.staging import LOGPROBS
 from ninfer_cli.ops.cuda.runtime.workspace import VECTOR, WARP, Buffer, Workspace, ceil_div
@@ -14,10 +14,10 @@ from ninfer_cli.ops.drafting import SELECTOR_CANDIDATES
 
 SLICE = WARP * VECTOR
 SCORE_WARPS = 8
-DRAW_THREADS = 512
+SAMPLE_THREADS = 512
 INT_BYTES = 4
 RANK_BYTES = 8
-DRAW_FIXED_BYTES = 2688
+SAMPLE_FIXED_BYTES = 2688
 """The shared memory of `sample/token.cu` that does not grow with the vocabulary."""
 UPCOMING_BYTES = (1 + MAX_DRAFTS) * (1 + 2 * SELECTOR_CANDIDATES) * INT_BYTES
 REJECTED = -1
@@ -25,7 +25,7 @@ REJECTED = -1
 
 def ranking_bytes(slices: int) -> int:
     """Shared memory for any kernel that searches so many slices."""
-    return slices * (RANK_BYTES + INT_BYTES) + DRAW_FIXED_BYTES
+    return slices * (RANK_BYTES + INT_BYTES) + SAMPLE_FIXED_BYTES
 
 
 def upcoming_of(workspace: Workspace) -> Buffer:
@@ -43,10 +43,10 @@ class Sampler:
         self._slices = ceil_div(public, SLICE)
         sizes, shared_bytes = {"TOKENIZER_SIZE": public, "STRIDE": stride}, ranking_bytes(self._slices)
         self._score = Kernel.of("sample/logits", SCORE_WARPS * WARP, 0, **sizes)
-        self._draw = Kernel.of("sample/token", DRAW_THREADS, shared_bytes, **sizes)
+        self._sample = Kernel.of("sample/token", SAMPLE_THREADS, shared_bytes, **sizes)
         self._accept = Kernel.of("sample/accept", WARP, 0, STRIDE=stride)
         self._logprobs = Kernel.of(
-            "sample/logprobs", DRAW_THREADS, shared_bytes, **sizes, MAX_TOP_LOGPROBS=MAX_TOP_LOGPROBS
+            "sample/logprobs", SAMPLE_THREADS, shared_bytes, **sizes, MAX_TOP_LOGPROBS=MAX_TOP_LOGPROBS
         )
         self._scores = NULL
         """Where draws leave their scores. It is the same for every pass."""
@@ -68,42 +68,42 @@ class Sampler:
     @property
     def results(self) -> Pointer:
         """A token or `REJECTED` for each draw of the latest pass."""
-        return self._for_each_draw(Scratch.SAMPLED, INT_BYTES)
+        return self._for_each_sample(Scratch.SAMPLED, INT_BYTES)
 
-    def set_counts(self, slot: int, drawn: Sequence[int]) -> None:
+    def set_counts(self, slot: int, sampled: Sequence[int]) -> None:
         device, counts = self._workspace.device, self._counts + slot * self._counts_bytes
         device.clear(counts, self._counts_bytes)
-        if drawn:
-            values = np.bincount(drawn).astype(np.int32)
+        if sampled:
+            values = np.bincount(sampled).astype(np.int32)
             device.upload(counts, values.view(np.uint8))
             device.mark()()
 
-    def draw(self, inputs: Inputs, logits: Pointer) -> None:
+    def sample(self, inputs: Inputs, logits: Pointer) -> None:
         shape, launch = inputs.shape, self._workspace.launch
         self._scores = logits
         launch(
             self._score,
-            (ceil_div(self._slices, SCORE_WARPS), shape.draws, 1),
-            *(inputs.draws, inputs.tables, inputs.tokens, self.upcoming, self._counts, logits, self._ranks),
+            (ceil_div(self._slices, SCORE_WARPS), shape.samples, 1),
+            *(inputs.samples, inputs.tables, inputs.tokens, self.upcoming, self._counts, logits, self._ranks),
         )
-        launch(self._draw, (shape.draws, 1, 1), inputs.draws, logits, self._ranks, self.upcoming, self.results)
+        launch(self._sample, (shape.samples, 1, 1), inputs.samples, logits, self._ranks, self.upcoming, self.results)
         launch(
             self._accept,
-            (shape.drawers, 1, 1),
-            *(inputs.drawers, inputs.draws, inputs.tokens, self.results, self._counts),
+            (shape.sampling_spans, 1, 1),
+            *(inputs.sampling_spans, inputs.samples, inputs.tokens, self.results, self._counts),
             *(self.upcoming, self.anchors, self.last_rows),
         )
 
     def weigh(self, inputs: Inputs) -> Pointer:
         """`LOGPROBS` for each draw of the pass that was queued last."""
-        logprobs = self._for_each_draw(Scratch.LOGPROBS, LOGPROBS.itemsize)
-        arguments = (inputs.draws, self._scores, self._ranks, self.results, logprobs)
-        self._workspace.launch(self._logprobs, (inputs.shape.draws, 1, 1), *arguments, pdl=False)
+        logprobs = self._for_each_sample(Scratch.LOGPROBS, LOGPROBS.itemsize)
+        arguments = (inputs.samples, self._scores, self._ranks, self.results, logprobs)
+        self._workspace.launch(self._logprobs, (inputs.shape.samples, 1, 1), *arguments, pdl=False)
         return logprobs
 
     @property
     def _ranks(self) -> Pointer:
-        return self._for_each_draw(Scratch.SLICE_RANKS, self._slices * RANK_BYTES)
+        return self._for_each_sample(Scratch.SLICE_RANKS, self._slices * RANK_BYTES)
 
     @property
     def _counts(self) -> Pointer:
@@ -112,8 +112,8 @@ class Sampler:
     def _for_each_slot(self, name: Scratch, size: int) -> Pointer:
         return self._workspace.scratch(name, self._workspace.config.slots * size)
 
-    def _for_each_draw(self, name: Scratch, size: int) -> Pointer:
-        return self._workspace.scratch(name, max_draws(self._workspace.config) * size)
+    def _for_each_sample(self, name: Scratch, size: int) -> Pointer:
+        return self._workspace.scratch(name, max_samples(self._workspace.config) * size)
 
 
 def read_accepted(results: list[int], width: int) -> list[list[int]]:

@@ -15,13 +15,13 @@ from ninfer_cli.artifact.quant.formats import round_up
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import NULL, Bytes, Device
-from ninfer_cli.ops.backend import MemoryPlan, Model, Share, Tower
+from ninfer_cli.ops.backend import MemoryPlan, Model, StageLayers, Tower
 from ninfer_cli.ops.batch import Batch, has_images
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.gemm.launch import Hidden
 from ninfer_cli.ops.cuda.layers import CudaLayers
-from ninfer_cli.ops.cuda.runtime.dispatch import Table
+from ninfer_cli.ops.cuda.runtime.dispatch import DispatchTable
 from ninfer_cli.ops.cuda.runtime.inputs import PassShape
 from ninfer_cli.ops.cuda.runtime.link import Link
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
@@ -33,23 +33,23 @@ from ninfer_cli.ops.stale_bytes import Region
 from ninfer_cli.ops.vision import TowerWeights
 
 
-class Place(NamedTuple):
+class StageDevice(NamedTuple):
     """Where a stage runs."""
 
     device: Device
     layers: int
     gpu: Hashable
     """Stages with the same one share its memory."""
-    routes: Table | None = None
+    table: DispatchTable | None = None
 
 
 class _Stage(CudaLayers):
     """Any but the last."""
 
     def __init__(
-        self, place: Place, config: BackendConfig, graphs: bool, earlier: "_Stage | None", later: Device
+        self, place: StageDevice, config: BackendConfig, graphs: bool, earlier: "_Stage | None", later: Device
     ) -> None:
-        super().__init__(place.device, config, graphs, place.routes)
+        super().__init__(place.device, config, graphs, place.table)
         self.link = Link(place.device, later)
         self._earlier = earlier
 
@@ -59,10 +59,10 @@ class _Stage(CudaLayers):
             with self.workspace.dry_run():
                 hidden = self._forward((), NULL, shape, self._arrival((), shape))
         else:
-            self._mailbox.send(batch, shape)
-            launches = partial(self._forward, batch, self._mailbox.pointer, shape, self._arrival(batch, shape))
+            self._staging.send(batch, shape)
+            launches = partial(self._forward, batch, self._staging.pointer, shape, self._arrival(batch, shape))
             hidden = self._run(shape, launches, replayable=not has_images(batch))
-            self._mailbox.receive(NULL, 0)
+            self._staging.receive(NULL, 0)
         width = hidden.normed.width
         parts = {
             Scratch.RESIDUAL: (hidden.residual, width * FP32_BYTES),
@@ -90,16 +90,16 @@ class _Stage(CudaLayers):
 
 
 class StagedBackend(CudaBackend):
-    def __init__(self, places: Sequence[Place], config: BackendConfig, graphs: bool = True) -> None:
+    def __init__(self, places: Sequence[StageDevice], config: BackendConfig, graphs: bool = True) -> None:
         """There are at least two places."""
-        super().__init__(places[-1].device, config, graphs, places[-1].routes)
+        super().__init__(places[-1].device, config, graphs, places[-1].table)
         self._stages: list[_Stage] = []
         for place, later in pairwise(places):
             self._stages.append(_Stage(place, config, graphs, self._stages[-1] if self._stages else None, later.device))
         self._gpus = [place.gpu for place in places]
         self._return = Link(self.device, places[0].device)
         """Brings sampled tokens and drafts to the embedding."""
-        self.earlier = [Share(stage, place.layers) for stage, place in zip(self._stages, places, strict=False)]
+        self.earlier = [StageLayers(stage, place.layers) for stage, place in zip(self._stages, places, strict=False)]
         self.description = " + ".join(f"{place.device.card.name} ({place.layers} layers)" for place in places)
 
     @property

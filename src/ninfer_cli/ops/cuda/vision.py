@@ -15,7 +15,7 @@ from ninfer_cli.ops.cuda.attention.configs import MAX_DECODE_TOKENS, AttentionSh
 from ninfer_cli.ops.cuda.attention.launch import HEAD_ALIGNMENT, MAX_HEAD_SIZE, FlashAttention
 from ninfer_cli.ops.cuda.gemm.launch import GemmLauncher, Hidden, Norm
 from ninfer_cli.ops.cuda.gemm.tiling import STORE_BF16
-from ninfer_cli.ops.cuda.runtime.dispatch import Routes, WidestRoutes
+from ninfer_cli.ops.cuda.runtime.dispatch import Dispatcher, SingleConfigDispatcher
 from ninfer_cli.ops.cuda.runtime.inputs import REACH, SPAN, Inputs, PassShape
 from ninfer_cli.ops.cuda.runtime.overlay import Overlay
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
@@ -70,10 +70,10 @@ class CudaTower:
         max_patches = max_tokens * self._token_patches
         self._weights = weights
         self._workspace = workspace = Overlay(lender, BackendConfig(max_patches, 1, 1))
-        routes = Routes(lender.card)
-        self._gemms = GemmLauncher(workspace, WidestRoutes(lender.card))
+        dispatcher = Dispatcher(lender.card)
+        self._gemms = GemmLauncher(workspace, SingleConfigDispatcher(lender.card))
         self._geometry = AttentionShape(weights.heads, weights.heads, round_up(size, HEAD_ALIGNMENT), causal=False)
-        self._attender = FlashAttention(workspace, routes, self._geometry)
+        self._attender = FlashAttention(workspace, dispatcher, self._geometry)
         self._pages = workspace.constant(np.arange(ceil_div(max_patches, PAGE_TOKENS), dtype=np.int32))
         self._frequencies, self._places = workspace.constant(weights.frequencies), workspace.constant(weights.places)
         self._embedding = _Linear(workspace, weights.embedding)
@@ -87,7 +87,7 @@ class CudaTower:
             [each.matrix for each in (self._embedding, *inner, self._merger.up, self._merger.down)]
         )
         with workspace.dry_run():
-            self._staging()
+            self._load_buffer()
             for tokens in (1, max_tokens):  # The smallest splits its keys if any does.
                 self._launch(1, tokens)
         self.held_bytes = workspace.settle(borrow=overlay)
@@ -96,7 +96,7 @@ class CudaTower:
         workspace = self._workspace
         workspace.device.load([*workspace.kernels, *self._loader.kernels], progress)
         with workspace.loading():
-            self._loader.run(workspace.device, self._staging(), progress)
+            self._loader.run(workspace.device, self._load_buffer(), progress)
 
     def warm_up(self) -> None:
         blank = np.zeros((1, 1, self._token_patches, CHANNELS, self._patch_values // CHANNELS), np.uint8)
@@ -114,7 +114,7 @@ class CudaTower:
         arrived()
         return features
 
-    def _staging(self) -> Pointer:
+    def _load_buffer(self) -> Pointer:
         return self._workspace.scratch(Scratch.LINEAR_OUTPUT, self._loader.staging_bytes)
 
     def _places_for(self, patches: int) -> tuple[Pointer, Pointer]:

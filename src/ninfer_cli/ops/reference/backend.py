@@ -13,7 +13,7 @@ from ninfer_cli.ops.batch import LAST_SAMPLED, PAGE_TOKENS, Batch, Logprobs, Sam
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.drafting import Drafter
 from ninfer_cli.ops.protocol import Floats
-from ninfer_cli.ops.reference.drafting import Drawn, ReferenceDraftOps
+from ninfer_cli.ops.reference.drafting import ReferenceDraftOps, SampledSpan
 from ninfer_cli.ops.reference.functions import FLOAT_BYTES, span_rows
 from ninfer_cli.ops.reference.ops import Hidden, Matrix
 from ninfer_cli.ops.reference.sampler import Sampler
@@ -66,8 +66,8 @@ class ReferenceBackend(ReferenceDraftOps):
             done += weight.size
         progress("decoding weights", total, total, "B")
 
-    def open_slot(self, slot: int, sampling: Sampling, drawn: Sequence[int] = ()) -> None:
-        self._samplers[slot] = Sampler(sampling, self._config.tokenizer_size, drawn)
+    def open_slot(self, slot: int, sampling: Sampling, sampled: Sequence[int] = ()) -> None:
+        self._samplers[slot] = Sampler(sampling, self._config.tokenizer_size, sampled)
 
     def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         for source, target in zip(sources, targets, strict=True):
@@ -98,27 +98,29 @@ class ReferenceBackend(ReferenceDraftOps):
 
     def submit(self, batch: Batch) -> Callable[[], list[int]]:
         self._taken_in = [replace(span, following=LAST_SAMPLED) if span.sample else span for span in batch]
-        self._drawn = [
-            Drawn(span, span.start + len(span.tokens), rows.stop - 1) for span, rows in span_rows(batch) if span.sample
+        self._sampled = [
+            SampledSpan(span, span.start + len(span.tokens), rows.stop - 1)
+            for span, rows in span_rows(batch)
+            if span.sample
         ]
-        logits = self._run(batch, [drawn.row for drawn in self._drawn])
-        draws = [
-            self._samplers[drawn.span.slot].draw(row, drawn.span)
-            for drawn, row in zip(self._drawn, logits, strict=True)
+        logits = self._run(batch, [sampled.row for sampled in self._sampled])
+        samples = [
+            self._samplers[sampled.span.slot].sample(row, sampled.span)
+            for sampled, row in zip(self._sampled, logits, strict=True)
         ]
-        self._logprobs = [own for _, own in draws]
-        return [token for token, _ in draws].copy
+        self._logprobs = [own for _, own in samples]
+        return [token for token, _ in samples].copy
 
     def verify(self, batch: Batch) -> Callable[[], list[list[int]]]:
         logits, results = self._run(batch, slice(None), verifying=True), []
-        self._taken_in, self._drawn, self._logprobs = [], [], []
+        self._taken_in, self._sampled, self._logprobs = [], [], []
         for span, rows in span_rows(batch):
             ids = self._ids(span.slot, span.tokens)
             tokens, logprobs = self._samplers[span.slot].verify(logits[rows], span, ids)
             kept = len(tokens)
             ids[kept:] = [LAST_SAMPLED] * (len(ids) - kept)
             self._taken_in.append(replace(span, tokens=ids, following=LAST_SAMPLED))
-            self._drawn.append(Drawn(span, span.start + kept, rows.start + kept - 1))
+            self._sampled.append(SampledSpan(span, span.start + kept, rows.start + kept - 1))
             self._logprobs += logprobs
             results.append(tokens)
         return lambda: [list(tokens) for tokens in results]
@@ -135,7 +137,7 @@ class ReferenceBackend(ReferenceDraftOps):
     def draft(self, count: int) -> None:
         assert self._drafter is not None
         with np.errstate(all="ignore"):
-            self._drafter.draft(self._taken_in, self._stream, count if self._drawn else 0)
+            self._drafter.draft(self._taken_in, self._stream, count if self._sampled else 0)
 
     def read_drafts(self, slot: int) -> list[int]:
         return [draft.token for draft in self._samplers[slot].drafts.values()][: self._config.drafts]

@@ -15,7 +15,7 @@ from ninfer_cli.ops.protocol import Attention, Floats
 from ninfer_cli.ops.reference.attention import AttentionLayer
 from ninfer_cli.ops.reference.functions import span_rows
 from ninfer_cli.ops.reference.ops import Hidden, Matrix, Norm, ReferenceOps
-from ninfer_cli.ops.reference.sampling import Draft, best_first, draw_draft
+from ninfer_cli.ops.reference.sampling import Draft, best_first, sample_draft
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class BlockAttentionLayer(AttentionLayer):
         return super()._prepare(replace(span, positions=None, shift=0), rows, norm)
 
 
-class Drawn(NamedTuple):
+class SampledSpan(NamedTuple):
     """A span of the model's pass that drew."""
 
     span: Span
@@ -62,7 +62,7 @@ class Drawn(NamedTuple):
 class ReferenceDraftOps(ReferenceOps):
     def __init__(self, config: BackendConfig) -> None:
         super().__init__(config)
-        self._drawn: list[Drawn] = []
+        self._sampled: list[SampledSpan] = []
         self._features: dict[int, Floats] = {}
 
     def draft_head(self, matrix: Matrix, token_ids: NDArray[np.int32] | None) -> Head:
@@ -82,7 +82,7 @@ class ReferenceDraftOps(ReferenceOps):
     def ahead(self, offset: int, tokens: Sequence[int], following: int = LAST_SAMPLED) -> Batch:
         return [
             Span(tokens, position + offset, span.slot, span.pages, following=following, shift=span.shift)
-            for span, position, _ in self._drawn
+            for span, position, _ in self._sampled
         ]
 
     def pair_with_next(
@@ -93,13 +93,13 @@ class ReferenceDraftOps(ReferenceOps):
         return Hidden(zeros, zeros), np.hstack([token_norm(table[0].values[ids]), hidden_norm(hidden.normed)])
 
     def last_accepted(self, hidden: Hidden) -> Hidden:
-        rows = [drawn.row for drawn in self._drawn]
+        rows = [sampled.row for sampled in self._sampled]
         return Hidden(hidden.residual[rows], hidden.normed[rows])
 
     def keep_features(self, hidden: Hidden, index: int, count: int) -> None:
         self._features[index] = hidden.residual
 
-    def project_features(self, matrix: Matrix, norm: Norm) -> Hidden:
+    def linear_features(self, matrix: Matrix, norm: Norm) -> Hidden:
         features = np.hstack([self._features[index] for index in sorted(self._features)])
         return Hidden.of(features @ matrix[0].values.T, norm)
 
@@ -108,7 +108,7 @@ class ReferenceDraftOps(ReferenceOps):
             layer.append(span, key[at], value[at])
 
     def convolve(self, batch: Batch, hidden: Hidden, convolution: Convolution) -> Hidden:
-        (additions,) = self.project(hidden, convolution.projection)
+        (additions,) = self.linear(hidden, convolution.projection)
         additions = additions.reshape(len(additions), *convolution.base.shape[:2], -1)
         convolution.kernels = convolution.base + np.repeat(additions, convolution.group, axis=-1)
         return replace(hidden, normed=convolution.apply(batch, 0, hidden.normed))
@@ -120,29 +120,29 @@ class ReferenceDraftOps(ReferenceOps):
 
     def propose_best(self, hidden: Hidden, head: Head, first: int) -> None:
         logits = self._public_logits(hidden, head)
-        for drawn, number, row in self._proposed_rows(hidden, first):
-            self._samplers[drawn.span.slot].drafts[drafted(number)] = Draft(int(head.ids[logits[row].argmax()]))
+        for sampled, number, row in self._proposed_rows(hidden, first):
+            self._samplers[sampled.span.slot].drafts[drafted(number)] = Draft(int(head.ids[logits[row].argmax()]))
 
     def propose_chain(self, hidden: Hidden, head: Head, selector: Selector) -> None:
-        logits, (gates,) = self._public_logits(hidden, head), self.project(hidden, selector.projection)
+        logits, (gates,) = self._public_logits(hidden, head), self.linear(hidden, selector.projection)
         predecessors, successors = selector.predecessor[0].values, selector.successor[0].values
-        for drawn, number, row in self._proposed_rows(hidden, 0):
-            sampler, best = self._samplers[drawn.span.slot], best_first(logits[row], SELECTOR_CANDIDATES)
+        for sampled, number, row in self._proposed_rows(hidden, 0):
+            sampler, best = self._samplers[sampled.span.slot], best_first(logits[row], SELECTOR_CANDIDATES)
             ids, previous = head.ids[best], sampler.held(drafted(number - 1))
             scores = np.nan_to_num(logits[row, best] + successors[ids] @ (predecessors[previous] * gates[row]))
-            sampler.drafts[drafted(number)] = draw_draft(ids, scores, sampler.sampling, drawn.position + number)
+            sampler.drafts[drafted(number)] = sample_draft(ids, scores, sampler.sampling, sampled.position + number)
 
-    def stream_logits(self, hidden: Hidden, matrix: Matrix) -> Floats:
+    def hidden_logits(self, hidden: Hidden, matrix: Matrix) -> Floats:
         """Any stream through any matrix, unmasked."""
         return hidden.normed @ matrix[0].values.T
 
     def _public_logits(self, hidden: Hidden, head: Head) -> Floats:
         """A drafter whose numbers are not finite only drafts badly."""
-        return np.nan_to_num(self.stream_logits(hidden, head.matrix)[:, head.rows])
+        return np.nan_to_num(self.hidden_logits(hidden, head.matrix)[:, head.rows])
 
-    def _proposed_rows(self, hidden: Hidden, first: int) -> Iterator[tuple[Drawn, int, int]]:
+    def _proposed_rows(self, hidden: Hidden, first: int) -> Iterator[tuple[SampledSpan, int, int]]:
         """(span, draft number, row of the stream), each span's in order."""
-        each = len(hidden.normed) // len(self._drawn)
-        for index, drawn in enumerate(self._drawn):
+        each = len(hidden.normed) // len(self._sampled)
+        for index, sampled in enumerate(self._sampled):
             for number in range(max(first, 1), first + each):
-                yield drawn, number, index * each + number - first
+                yield sampled, number, index * each + number - first

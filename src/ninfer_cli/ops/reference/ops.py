@@ -91,14 +91,14 @@ class ReferenceOps:
                 stream[at][first : first + len(rows)] = rows
         return Hidden.of(stream, norm)
 
-    def project(self, hidden: Hidden, matrix: Matrix) -> Sequence[Floats]:
+    def linear(self, hidden: Hidden, matrix: Matrix) -> Sequence[Floats]:
         return [hidden.normed @ weight.values.T for weight in matrix]
 
     def swiglu(self, hidden: Hidden, matrix: Matrix) -> Floats:
-        gate, up = self.project(hidden, matrix)
+        gate, up = self.linear(hidden, matrix)
         return silu(gate) * up
 
-    def add_projection(self, hidden: Hidden, rows: Floats, matrix: Matrix, norm: Norm) -> Hidden:
+    def add_linear(self, hidden: Hidden, rows: Floats, matrix: Matrix, norm: Norm) -> Hidden:
         return Hidden.of(hidden.residual + rows @ matrix[0].values.T, norm)
 
     def add_moe(self, hidden: Hidden, layer: MoeLayer, norm: Norm) -> Hidden:

@@ -20,7 +20,7 @@ class Draft(NamedTuple):
     """If it was drawn: the candidates, and the probability of each."""
 
 
-def draw(
+def sample(
     logits: Floats,
     counts: NDArray[np.integer],
     sampling: Sampling,
@@ -53,7 +53,7 @@ def draw(
     return _judge(judged.token, p, q, sampling.seed, position)
 
 
-def draw_draft(ids: NDArray[np.int32], scores: Floats, sampling: Sampling, position: int) -> Draft:
+def sample_draft(ids: NDArray[np.int32], scores: Floats, sampling: Sampling, position: int) -> Draft:
     """One of these candidates. Of the sampling, only the temperature and the seed count."""
     if sampling.temperature == 0:
         return Draft(int(ids[np.argmax(scores)]))

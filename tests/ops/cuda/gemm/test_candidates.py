@@ -31,20 +31,20 @@ def weights(kind):
     return random_matrix(Q4, ROWS[kind], COLUMNS, np.random.default_rng(2))
 
 
-def candidate_logits(kind, band, tokens):
+def candidate_logits(kind, bucket, tokens):
     """For each candidate, the fp32 products of the first tokens, which must be right."""
     operation = GemmOperation(matrices.stack([weights(kind)]).shape)
     inputs, decoded = SIGNS[:tokens] * FACTOR.astype(np.float64), weights(kind).decode().astype(np.float64)
     expected, bound = inputs @ decoded.T, FP32_SLACK * np.abs(inputs) @ np.abs(decoded).T
     results = {}
     with closing(WatchedDevice(EmulatedDevice(CARD), CARD, lazy=True)) as device:
-        for name, tiling in operation.candidates(CARD, band).items():
-            probe = Probe(device, tokens, routes={operation.key: [(band, name)]})
+        for name, tiling in operation.candidates(CARD, bucket).items():
+            probe = Probe(device, tokens, dispatch={operation.key: [(bucket, name)]})
             ops = probe.ops
             table, head, norm = ops.matrix(bf16_matrix(SIGNS)), ops.matrix(weights(kind)), ops.norm(FACTOR, 0)
-            probe.start(partial(ops.embed, table=table, norm=norm), head)
+            probe.start(partial(ops.embed, dispatch=table, norm=norm), head)
             (results[name],) = probe.run(prompt(range(tokens)), logits=True)
-            assert ops.routes.picked[operation, band] is tiling
+            assert ops.dispatcher.picked[operation, bucket] is tiling
             by_library = scatter(inputs**2 @ decoded.T**2) if tiling is None else 0
             assert_within(results[name], expected, bound + by_library)
     return results
@@ -53,20 +53,20 @@ def candidate_logits(kind, band, tokens):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ROWS)
 def test_narrow_candidates_are_right_and_give_a_token_the_same_bits(kind):
-    widths = {band: max(band - 3, 1) for band in M_BUCKETS if band <= MAX_SMALL_M}
-    results = {band: candidate_logits(kind, band, tokens) for band, tokens in widths.items()}
+    widths = {bucket: max(bucket - 3, 1) for bucket in M_BUCKETS if bucket <= MAX_SMALL_M}
+    results = {bucket: candidate_logits(kind, bucket, tokens) for bucket, tokens in widths.items()}
     widest, *_ = results[MAX_SMALL_M].values()
-    for band, candidates in results.items():
+    for bucket, candidates in results.items():
         assert len(candidates) > 1
         for name, logits in candidates.items():
-            assert logits.tobytes() == widest[: len(logits)].tobytes(), f"{name} for up to {band} tokens"
+            assert logits.tobytes() == widest[: len(logits)].tobytes(), f"{name} for up to {bucket} tokens"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("band", "tokens"), [(32, 21), (32, 29), (48, 37), (48, 45), (64, 53), (64, 61), (96, 69), (96, 93)]
+    ("bucket", "tokens"), [(32, 21), (32, 29), (48, 37), (48, 45), (64, 53), (64, 61), (96, 69), (96, 93)]
 )
-def test_wide_candidates_are_right(band, tokens):
+def test_wide_candidates_are_right(bucket, tokens):
     """Wider bands take more blocks of the same forms."""
-    names = candidate_logits("flat", band, tokens)
+    names = candidate_logits("flat", bucket, tokens)
     assert any(name.endswith("-s2") for name in names), "none splits the columns"

@@ -66,10 +66,10 @@ def test_each_epilogue(device, columns):
     def forward(batch):
         hidden = ops.embed(batch, table, norm)
         [rows] = probe.feed(hidden, columns)
-        probe.keep(*ops.project(replace(hidden, normed=rows), plain))
+        probe.keep(*ops.linear(replace(hidden, normed=rows), plain))
         probe.keep(ops.swiglu(replace(hidden, normed=rows), gated))
-        hidden = ops.add_projection(hidden, rows, down, norm)
-        probe.keep_stream(hidden)
+        hidden = ops.add_linear(hidden, rows, down, norm)
+        probe.keep_residual(hidden)
         return hidden
 
     probe.start(forward, table)

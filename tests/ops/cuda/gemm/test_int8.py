@@ -43,8 +43,8 @@ def added(device, weights, rows):
 
     def forward(batch):
         hidden = ops.embed(batch, table, norm)
-        hidden = ops.add_projection(hidden, *probe.feed(hidden, COLUMNS), down, norm)
-        probe.keep_stream(hidden)
+        hidden = ops.add_linear(hidden, *probe.feed(hidden, COLUMNS), down, norm)
+        probe.keep_residual(hidden)
         return hidden
 
     probe.start(forward, table)
@@ -107,7 +107,7 @@ def test_a_rotation_rounds_its_own_output_and_keeps_bf16_for_unquantised_rows(de
 
     def forward(batch):
         hidden = ops.embed(batch, table, norm)
-        probe.keep(*ops.project(hidden, fused)[:2])
+        probe.keep(*ops.linear(hidden, fused)[:2])
         return hidden
 
     probe.start(forward, table)

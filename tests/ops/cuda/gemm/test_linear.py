@@ -98,9 +98,9 @@ def test_a_direct_product_may_read_a_stream_that_the_library_has_read(hardware):
     device, fused = hardware.open(), matrices(208, (Q4, 48))
     if not device.card.has_bf16:
         pytest.skip("a card without bf16 calls no library")
-    routes = {GemmOperation(stack(fused).shape).key: [(64, CUBLAS)]}
+    table = {GemmOperation(stack(fused).shape).key: [(64, CUBLAS)]}
     gated = matrices(208, (Q4, 136), (Q4, 136))
-    Layer(device, *matrices(136, (Q5, 208)), fused=fused, gated=gated, sizes=(30,), routes=routes).check(64)
+    Layer(device, *matrices(136, (Q5, 208)), fused=fused, gated=gated, sizes=(30,), dispatch=table).check(64)
     assert device.gemms == 1
 
 

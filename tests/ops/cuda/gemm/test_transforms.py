@@ -121,10 +121,10 @@ def test_the_kernels_transform_several_blocks_of_several_tokens(hardware, tokens
 
     def forward(batch):
         hidden = ops.embed(batch, embedding, norm)
-        probe.keep_stream(hidden)
-        hidden = ops.add_projection(hidden, *probe.feed(hidden, len(columns)), permuted, norm)
-        probe.keep_stream(hidden)
-        probe.keep(*ops.project(hidden, fused))
+        probe.keep_residual(hidden)
+        hidden = ops.add_linear(hidden, *probe.feed(hidden, len(columns)), permuted, norm)
+        probe.keep_residual(hidden)
+        probe.keep(*ops.linear(hidden, fused))
         probe.keep(ops.swiglu(hidden, gated))
         return hidden
 
@@ -148,7 +148,7 @@ def test_a_requantised_table_keeps_its_rotation(hardware):
     table, norm = probe.ops.matrix(recoded(rotated, Q4, rotated.transform)), probe.ops.norm(signs, 1)
 
     def forward(batch):
-        probe.keep_stream(hidden := probe.ops.embed(batch, table, norm))
+        probe.keep_residual(hidden := probe.ops.embed(batch, table, norm))
         return hidden
 
     probe.start(forward, table)

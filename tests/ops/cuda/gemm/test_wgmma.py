@@ -9,7 +9,7 @@ from ninfer_cli.ops.cuda.gemm.configs import select as projection_routes
 from ninfer_cli.ops.cuda.gemm.configs import wgmma as hopper_routes
 from ninfer_cli.ops.cuda.gemm.configs.select import GemmOperation, shrink_tile_m
 from ninfer_cli.ops.cuda.gemm.configs.wgmma import FORMS, hopper_tilings
-from ninfer_cli.ops.cuda.runtime.dispatch import Routes
+from ninfer_cli.ops.cuda.runtime.dispatch import Dispatcher
 from ninfer_cli.ops.cuda.weights.layout import MatrixShape, Segment
 from tests.ops.cuda.support.devices import H100
 from tests.ops.cuda.support.layer import Layer, matrices
@@ -92,9 +92,9 @@ def test_only_large_matrices_on_hopper_take_it():
     assert not hopper_tilings(replace(H100, capability=100, tier=100), large, 64)
 
 
-def test_the_widest_bands_take_the_blocks_that_an_h100_ran_fastest():
+def test_the_widest_buckets_take_the_blocks_that_an_h100_ran_fastest():
     swiglu = GemmOperation(MatrixShape(5120, (Segment(Q4, 2176),), paired=True))
-    defaults = {band: next(iter(swiglu.candidates(H100, band).values())) for band in (512, 1024)}
+    defaults = {bucket: next(iter(swiglu.candidates(H100, bucket).values())) for bucket in (512, 1024)}
     assert defaults[512].name == "wgmma-n256-g3-t2-b1-s1"
     assert defaults[1024].name == "wgmma-n256-g2-t2-b1-s1"
     assert shrink_tile_m(H100, defaults[1024], 896).form.tokens == 224
@@ -102,6 +102,6 @@ def test_the_widest_bands_take_the_blocks_that_an_h100_ran_fastest():
 
 def test_a_profile_can_give_1024_tokens_to_cublas_and_leave_513_with_wgmma():
     down = GemmOperation(MatrixShape(17408, (Segment(Q5, 320),)))
-    routes = Routes(H100, {down.key: [(768, ""), (1024, "cublas")]})
-    assert routes.pick(down, 513).name.startswith("wgmma")
-    assert routes.pick(down, 1024) is None
+    dispatcher = Dispatcher(H100, {down.key: [(768, ""), (1024, "cublas")]})
+    assert dispatcher.pick(down, 513).name.startswith("wgmma")
+    assert dispatcher.pick(down, 1024) is None

@@ -25,7 +25,7 @@ def passes_of(device):
 
     def forward(batch):
         hidden = ops.embed(batch, table, norm)
-        ops.project(hidden, table)
+        ops.linear(hidden, table)
         return hidden
 
     ops.plan(SimpleNamespace(forward=lambda batch, _: forward(batch), head=table))

@@ -46,9 +46,9 @@ def test_no_pass_needs_what_was_not_rehearsed(model, card, pass_tokens, slots):
 
     random = np.random.default_rng(1)
     for lengths in pass_lengths(limits, (*M_SUB_BUCKETS, slots, pass_tokens)):
-        for draws in {len(lengths), int(random.integers(len(lengths)))}:
-            batch = [Span([0] * length, 0, slot, pages, slot < draws) for slot, length in enumerate(lengths)]
-            assert len(backend.submit(batch)()) == draws
+        for samples in {len(lengths), int(random.integers(len(lengths)))}:
+            batch = [Span([0] * length, 0, slot, pages, slot < samples) for slot, length in enumerate(lengths)]
+            assert len(backend.submit(batch)()) == samples
         if sum(lengths) <= 130:
             backend.logits([Span([0] * length, 0, slot, pages) for slot, length in enumerate(lengths)])
         assert device.launched.keys() <= loaded, f"spans of {lengths}"

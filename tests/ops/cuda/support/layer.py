@@ -72,10 +72,10 @@ class Layer:
 
         def forward(batch):
             hidden = ops.embed(batch, table, first_norm)
-            hidden = ops.add_projection(hidden, *probe.feed(hidden, inner), down, norm)
-            probe.keep_stream(hidden)
+            hidden = ops.add_linear(hidden, *probe.feed(hidden, inner), down, norm)
+            probe.keep_residual(hidden)
             if fused:
-                probe.keep(*ops.project(hidden, fused))
+                probe.keep(*ops.linear(hidden, fused))
             if gated:
                 probe.keep(ops.swiglu(hidden, gated))
             return hidden

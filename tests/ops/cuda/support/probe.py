@@ -32,10 +32,10 @@ def prompt(tokens):
 class Probe:
     """Declare weights on `ops`, `start` with a forward pass that may `feed` and `keep`, and `run` batches."""
 
-    def __init__(self, device, pass_tokens, slots=1, tokenizer_size=1, kv_dtype="bf16", routes=None, **limits):
+    def __init__(self, device, pass_tokens, slots=1, tokenizer_size=1, kv_dtype="bf16", dispatch=None, **limits):
         self.device = device
         limits = backend_config(pass_tokens, slots, tokenizer_size, kv_dtype=kv_dtype, **limits)
-        self.ops = CudaBackend(device, limits, graphs=False, routes=routes)
+        self.ops = CudaBackend(device, limits, graphs=False, table=dispatch)
         self._inputs = None
         self._kept = []
 
@@ -83,7 +83,7 @@ class Probe:
                 flat = get(self.device, rows.pointer, (rows.tokens - 1) * rows.stride + rows.width, bfloat16)
                 self._kept.append(np.resize(flat.astype(np.float32), (rows.tokens, rows.stride))[:, : rows.width])
 
-    def keep_stream(self, hidden):
+    def keep_residual(self, hidden):
         """The residual, before its norm."""
         if self._inputs is not None:
             shape = hidden.normed.tokens, hidden.normed.width

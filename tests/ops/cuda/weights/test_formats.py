@@ -24,9 +24,9 @@ def assert_read_exactly(device, parameter, expected):
     norm = ops.norm(np.full(COLUMNS, COLUMNS**-0.5, np.float32), 1e-12)
 
     def forward(batch):
-        probe.keep_stream(ops.embed(batch, matrix, norm))
+        probe.keep_residual(ops.embed(batch, matrix, norm))
         hidden = ops.embed(batch, one_hot, norm)
-        probe.keep(*ops.project(hidden, matrix))
+        probe.keep(*ops.linear(hidden, matrix))
         return hidden
 
     probe.start(forward, matrix)

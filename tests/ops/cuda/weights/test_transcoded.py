@@ -136,10 +136,10 @@ def check(device, chosen, columns=COLUMNS, multiply=()):
 
     def forward(batch):
         hidden = ops.embed(batch, matrix, norm)
-        probe.keep_stream(hidden)
+        probe.keep_residual(hidden)
         if multiply:
             hidden = ops.embed(batch, one_hot, norm)
-            probe.keep(*ops.project(hidden, matrix))
+            probe.keep(*ops.linear(hidden, matrix))
         return hidden
 
     probe.start(forward, matrix)

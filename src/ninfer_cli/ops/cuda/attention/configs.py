@@ -7,7 +7,7 @@ from ninfer_cli.gpu.tiers import HOPPER, VOLTA
 from ninfer_cli.ops.batch import MAX_DRAFTS, PAGE_TOKENS
 from ninfer_cli.ops.cuda.attention.codecs import CODECS, OPERANDS, Codec
 from ninfer_cli.ops.cuda.gemm.configs.wgmma import SMEM_OVERHEAD_BYTES, WARPGROUP_WARPS
-from ninfer_cli.ops.cuda.runtime.dispatch import ANY_WIDTH
+from ninfer_cli.ops.cuda.runtime.dispatch import LAST_BUCKET
 from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, VECTOR, WARP, ceil_div
 
 MMA_ROWS = 16
@@ -21,6 +21,10 @@ class AttentionShape:
     kv_dtype: str = "bf16"
     causal: bool = True
     window: int = 0
+
+    @property
+    def codec(self) -> Codec:
+        return CODECS[self.kv_dtype]
 
     @property
     def ring_pages(self) -> int:
@@ -38,10 +42,6 @@ class AttentionShape:
     @property
     def suits_warpgroups(self) -> bool:
         return self.causal and not self.window and not self.codec.coded and self.head_size % SLAB_COLUMNS == 0
-
-    @property
-    def codec(self) -> Codec:
-        return CODECS[self.kv_dtype]
 
     @property
     def parameters(self) -> dict[str, int]:
@@ -115,10 +115,10 @@ class AttentionOperation:
         return f"attention/{phase}/{shape.kv_dtype}/{shape.heads}x{shape.kv_heads}x{shape.head_size}"
 
     @property
-    def bands(self) -> tuple[int, ...]:
-        return (1, 8, ANY_WIDTH) if self.decode else (ANY_WIDTH,)
+    def buckets(self) -> tuple[int, ...]:
+        return (1, 8, LAST_BUCKET) if self.decode else (LAST_BUCKET,)
 
-    def candidates(self, card: Card, band: int) -> dict[str, AttentionSchedule]:
+    def candidates(self, card: Card, bucket: int) -> dict[str, AttentionSchedule]:
         geometry, schedules = self.geometry, list(PREFILL_SCHEDULES)
         if self.decode:
             schedules = list(CODED_DECODE_SCHEDULES if geometry.codec.coded else DECODE_SCHEDULES)

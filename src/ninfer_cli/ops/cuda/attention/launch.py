@@ -18,7 +18,7 @@ from ninfer_cli.ops.cuda.attention.configs import (
     AttentionShape,
     shared_bytes_of,
 )
-from ninfer_cli.ops.cuda.runtime.dispatch import Routes
+from ninfer_cli.ops.cuda.runtime.dispatch import Dispatcher
 from ninfer_cli.ops.cuda.runtime.inputs import Inputs, PassShape
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, WARP, Rows, Workspace, ceil_div
@@ -39,9 +39,9 @@ PARTIAL_HEADER_BYTES = 16
 class FlashAttention:
     """Attends with queries, and a cache, that are prepared."""
 
-    def __init__(self, workspace: Workspace, routes: Routes, geometry: AttentionShape) -> None:
+    def __init__(self, workspace: Workspace, dispatcher: Dispatcher, geometry: AttentionShape) -> None:
         self._workspace = workspace
-        self._routes = routes
+        self._dispatcher = dispatcher
         self._geometry = geometry
 
     def attend(self, inputs: Inputs, cache: Pointer, query: Rows, gate: Rows | None) -> Rows:
@@ -78,7 +78,7 @@ class FlashAttention:
     def _schedule(self, shape: PassShape, rows: int) -> AttentionSchedule:
         """A decode schedule divides keys in the same way for any number of rows, so drafts do not change its sums."""
         decode = shape.longest <= MAX_DECODE_TOKENS
-        schedule = self._routes.pick(AttentionOperation(self._geometry, decode), shape.spans)
+        schedule = self._dispatcher.pick(AttentionOperation(self._geometry, decode), shape.spans)
         if decode and rows > MMA_ROWS:
             doubled = replace(schedule, warps_m=2)
             if shared_bytes_of(self._geometry, doubled) <= self._workspace.card.block_shared_bytes:
@@ -100,7 +100,7 @@ class FlashAttention:
 
 class AttentionLayer:
     def __init__(
-        self, workspace: Workspace, routes: Routes, spec: Attention, kv_dtype: str, by_index: bool = False
+        self, workspace: Workspace, dispatcher: Dispatcher, spec: Attention, kv_dtype: str, by_index: bool = False
     ) -> None:
         """With `by_index` a token is rotated by its index in the sequence, and not by its M-RoPE positions."""
         if spec.head_size % HEAD_ALIGNMENT or spec.rotated % HEAD_ALIGNMENT or spec.head_size > MAX_HEAD_SIZE:
@@ -115,7 +115,7 @@ class AttentionLayer:
         self._geometry = AttentionShape(
             spec.heads, spec.kv_heads, spec.head_size, kv_dtype, spec.causal, spec.window or 0
         )
-        self._attender = FlashAttention(workspace, routes, self._geometry)
+        self._attender = FlashAttention(workspace, dispatcher, self._geometry)
         self._rotation = [workspace.constant(spec.frequencies), workspace.constant(spec.axes)]
         self._norms = [workspace.constant(norm) for norm in (spec.query_norm, spec.key_norm) if norm is not None]
         self.cache = (workspace.state if spec.window else workspace.pages)(_cache_region(self._geometry))

@@ -34,7 +34,7 @@ class Convolution:
 class CudaDraftOps(CudaOps):
     _pass: Inputs
     """Of the model's latest pass."""
-    _draws_drafts = False
+    _samples_drafts = False
     """Whether drafts come from `propose_chain`, which the rehearsal shows."""
     feature_bytes = 0
     """Of a token, once this stage or an earlier one has kept any."""
@@ -43,19 +43,19 @@ class CudaDraftOps(CudaOps):
         return DraftHead(self.workspace, matrix, token_ids)
 
     def block_attention_layer(self, attention: Attention) -> AttentionLayer:
-        return AttentionLayer(self.workspace, self.routes, attention, "bf16", by_index=True)
+        return AttentionLayer(self.workspace, self.dispatcher, attention, "bf16", by_index=True)
 
     def convolution(self, base: Floats, projection: Matrix, group: int) -> Convolution:
         return Convolution(self.workspace.constant(base), projection, group)
 
     def ahead(self, offset: int, tokens: Sequence[int], following: int = LAST_SAMPLED) -> Batch:
-        model, spans, width = self._pass, self._pass.shape.drawers, len(tokens)
+        model, spans, width = self._pass, self._pass.shape.sampling_spans, len(tokens)
         shape = PassShape(spans, spans * width, width, 0, uneven=model.shape.uneven)
         own = Inputs.at(self.workspace.scratch(Scratch.DRAFT_INPUTS, shape.offsets()[-1]), shape)
         self.workspace.launch(
             INPUTS_KERNEL,
             (spans, 1, 1),
-            *(model.drawers, model.spans, model.reaches, model.tokens, model.tables, self._sampler.anchors),
+            *(model.sampling_spans, model.spans, model.reaches, model.tokens, model.tables, self._sampler.anchors),
             *(offset, width, tokens[0], tokens[-1], following, own.spans, own.reaches, own.tokens),
         )
         self._inputs = replace(own, tables=model.tables)
@@ -78,7 +78,7 @@ class CudaDraftOps(CudaOps):
         return replace(hidden, squares=None), pairs
 
     def last_accepted(self, hidden: Hidden) -> Hidden:
-        spans = self._pass.shape.drawers
+        spans = self._pass.shape.sampling_spans
         residual = self.workspace.scratch(Scratch.DRAFT_RESIDUAL, spans * hidden.normed.width * FP32_BYTES)
         return self._gemms.select(hidden, self._sampler.last_rows, spans, residual)
 
@@ -89,7 +89,7 @@ class CudaDraftOps(CudaOps):
         arguments = (hidden.residual, features.pointer + index * width * BF16_BYTES, features.stride)
         self.workspace.launch(Kernel.of("draft/features", THREADS, WIDTH=width), (tokens, 1, 1), *arguments)
 
-    def project_features(self, matrix: Matrix, norm: Norm) -> Hidden:
+    def linear_features(self, matrix: Matrix, norm: Norm) -> Hidden:
         features = self.workspace.rows(Scratch.FEATURES, self._pass.shape.tokens, matrix.shape.columns)
         return self._gemms.start_residual(features, matrix, norm)
 
@@ -117,7 +117,7 @@ class CudaDraftOps(CudaOps):
         self._proposer().best(hidden, head, first)
 
     def propose_chain(self, hidden: Hidden, head: DraftHead, selector: Selector) -> None:
-        self._draws_drafts = True
+        self._samples_drafts = True
         self._proposer().chain(hidden, head, selector)
 
     def _proposer(self) -> Proposer:

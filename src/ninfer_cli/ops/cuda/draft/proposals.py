@@ -12,7 +12,7 @@ from ninfer_cli.ops.cuda.gemm.launch import GemmLauncher, Hidden
 from ninfer_cli.ops.cuda.runtime.inputs import TOKEN, Inputs
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, VECTOR, WARP, Workspace, ceil_div
-from ninfer_cli.ops.cuda.sampling import DRAW_THREADS, RANK_BYTES, SCORE_WARPS, SLICE, Sampler, ranking_bytes
+from ninfer_cli.ops.cuda.sampling import RANK_BYTES, SAMPLE_THREADS, SCORE_WARPS, SLICE, Sampler, ranking_bytes
 from ninfer_cli.ops.cuda.weights.layout import Matrix
 from ninfer_cli.ops.drafting import SELECTOR_CANDIDATES, Selector
 
@@ -26,8 +26,8 @@ class DraftHead:
         self._ids = None if token_ids is None else workspace.constant(token_ids.astype(np.int32))
         sizes = {"TOKENIZER_SIZE": rows, "STRIDE": matrix.shape.rows, "VOCABULARY": public}
         self.find_slices = Kernel.of("draft/slices", SCORE_WARPS * WARP, 0, **sizes)
-        self.find_best = Kernel.of("draft/best", DRAW_THREADS, ranking_bytes(self.slices), **sizes)
-        self.find_candidates = Kernel.of("draft/candidates", DRAW_THREADS, ranking_bytes(self.slices), **sizes)
+        self.find_best = Kernel.of("draft/best", SAMPLE_THREADS, ranking_bytes(self.slices), **sizes)
+        self.find_candidates = Kernel.of("draft/candidates", SAMPLE_THREADS, ranking_bytes(self.slices), **sizes)
 
     @property
     def ids(self) -> Pointer:
@@ -45,7 +45,7 @@ class Proposer:
 
     def best(self, hidden: Hidden, head: DraftHead, first: int) -> None:
         inputs, (_, ranks) = self.inputs, self._rank(hidden, head)
-        arguments = (inputs.drawers, inputs.draws, ranks, head.ids, first, self.sampler.upcoming)
+        arguments = (inputs.sampling_spans, inputs.samples, ranks, head.ids, first, self.sampler.upcoming)
         self.workspace.launch(head.find_best, self._grid(hidden), *arguments)
 
     def chain(self, hidden: Hidden, head: DraftHead, selector: Selector) -> None:
@@ -62,10 +62,10 @@ class Proposer:
         workspace.launch(
             head.find_candidates,
             grid,
-            *(inputs.drawers, inputs.draws, logits, ranks, head.ids, upcoming, candidates, their_logits),
+            *(inputs.sampling_spans, inputs.samples, logits, ranks, head.ids, upcoming, candidates, their_logits),
         )
 
-        [projected] = self.gemms.project(hidden, selector.projection)
+        [projected] = self.gemms.linear(hidden, selector.projection)
         codes = [
             workspace.scratch(name, count * rank * FP32_BYTES) for name in (Scratch.PREDECESSORS, Scratch.SUCCESSORS)
         ]
@@ -75,12 +75,12 @@ class Proposer:
         workspace.launch(
             Kernel.of("draft/chain", SELECTOR_CANDIDATES * WARP, shared_bytes, RANK=rank),
             (spans, 1, 1),
-            *(inputs.drawers, inputs.draws, self.sampler.anchors, width, candidates, their_logits),
+            *(inputs.sampling_spans, inputs.samples, self.sampler.anchors, width, candidates, their_logits),
             *(projected.pointer, projected.stride, *codes, upcoming),
         )
 
     def _grid(self, hidden: Hidden) -> tuple[int, int, int]:
-        spans = self.inputs.shape.drawers
+        spans = self.inputs.shape.sampling_spans
         return hidden.normed.tokens // spans, spans, 1
 
     def _rank(self, hidden: Hidden, head: DraftHead) -> tuple[Pointer, Pointer]:

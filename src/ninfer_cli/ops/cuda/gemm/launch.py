@@ -11,7 +11,7 @@ from ninfer_cli.gpu.device import NULL, Argument, Kernel, Pointer
 from ninfer_cli.ops.batch import Batch
 from ninfer_cli.ops.cuda.gemm.configs.select import (
     CUBLAS_ABOVE,
-    LAST_DIRECT_BAND,
+    LAST_DIRECT_BUCKET,
     M_SUB_BUCKETS,
     GemmOperation,
     Route,
@@ -36,7 +36,7 @@ from ninfer_cli.ops.cuda.gemm.tiling import (
 from ninfer_cli.ops.cuda.gemm.transforms import NO_BYTES, ByteInputs, Transforms
 from ninfer_cli.ops.cuda.gemm.w8a8 import Target, multiply_narrow
 from ninfer_cli.ops.cuda.gemm.wgmma import HopperProducts
-from ninfer_cli.ops.cuda.runtime.dispatch import Routes
+from ninfer_cli.ops.cuda.runtime.dispatch import Dispatcher
 from ninfer_cli.ops.cuda.runtime.inputs import Inputs
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import (
@@ -86,9 +86,9 @@ class Hidden:
 
 
 class GemmLauncher:
-    def __init__(self, workspace: Workspace, routes: Routes) -> None:
+    def __init__(self, workspace: Workspace, dispatcher: Dispatcher) -> None:
         self._workspace = workspace
-        self._routes = routes
+        self._dispatcher = dispatcher
         self._previous: Matrix | None = None
         self._hopper = HopperProducts(workspace)
         self.transforms = Transforms(workspace)
@@ -143,7 +143,7 @@ class GemmLauncher:
         self.store(Hidden(NULL, norm, rows), matrix, STORE_FP32_NO_NORM, residual)
         return self._normalise(residual, norm, self._workspace.rows(Scratch.NORMED, rows.tokens, matrix.shape.rows))
 
-    def project(self, hidden: Hidden, matrix: Matrix) -> list[Rows]:
+    def linear(self, hidden: Hidden, matrix: Matrix) -> list[Rows]:
         tokens = hidden.normed.tokens
         output = self._workspace.rows(Scratch.LINEAR_OUTPUT, tokens, matrix.shape.rows)
         self.store(hidden, matrix, STORE_BF16, output.pointer)
@@ -154,7 +154,7 @@ class GemmLauncher:
         (_, width), (up_offset, _) = matrix.outputs
         output = self._workspace.rows(Scratch.ACTIVATIONS, tokens, width)
         if not matrix.shape.paired:
-            gate, _ = self.project(hidden, matrix)
+            gate, _ = self.linear(hidden, matrix)
             self._gate(gate.pointer, gate.stride, VECTOR, up_offset, output)
         elif isinstance(tiling := self._route(matrix, tokens), HopperTiling):
             inputs = self._swizzled(self.scaled(hidden), hidden.swizzled, matrix)
@@ -174,7 +174,7 @@ class GemmLauncher:
                 self._gate(pairs.pointer, pairs.stride, TILE_ROWS, SIDE_ROWS, columns)
         return output
 
-    def add_projection(self, hidden: Hidden, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
+    def add_linear(self, hidden: Hidden, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
         normed, tiling = hidden.normed, self._route(matrix, rows.tokens)
         if tiling is None:
             self._by_library(rows, matrix, hidden.residual, ADD_RESIDUAL)
@@ -216,7 +216,7 @@ class GemmLauncher:
         normed = hidden.normed
         if hidden.squares is None:
             # Calibration changes the route before this one without another rehearsal.
-            self._workspace.rows(Scratch.SCALED, min(normed.tokens, LAST_DIRECT_BAND), normed.width)
+            self._workspace.rows(Scratch.SCALED, min(normed.tokens, LAST_DIRECT_BUCKET), normed.width)
             return normed
         rows = self._workspace.rows(Scratch.SCALED, normed.tokens, normed.width)
         return self._normalise(hidden.residual, hidden.norm, rows).normed
@@ -236,10 +236,10 @@ class GemmLauncher:
             if self._previous is not None and self._previous is not matrix:
                 self._previous.following = matrix
             self._previous = matrix
-        route = self._routes.pick(GemmOperation(matrix.shape), tokens)
+        route = self._dispatcher.pick(GemmOperation(matrix.shape), tokens)
         if isinstance(route, HopperTiling) and matrix.w8a8 and tokens > CUBLAS_ABOVE:
             return None  # That kernel has no 8-bit form.
-        return route and shrink_tile_m(self._workspace.card, route, self._routes.round_up(tokens, M_SUB_BUCKETS))
+        return route and shrink_tile_m(self._workspace.card, route, self._dispatcher.round_up(tokens, M_SUB_BUCKETS))
 
     def _from_stream(
         self, hidden: Hidden, matrix: Matrix, tiling: Tiling, epilogue: str, output: Pointer, stride: int
@@ -250,7 +250,7 @@ class GemmLauncher:
     def _directly(self, rows: Rows, matrix: Matrix, tiling: Tiling, epilogue: str, *its_arguments: Argument) -> None:
         workspace, codes = self._workspace, NO_BYTES
         if matrix.int8_min_tokens and rows.tokens >= matrix.int8_min_tokens and epilogue != STORE_FP32:
-            tiling = with_integers(workspace.card, tiling, self._routes.round_up(rows.tokens, M_SUB_BUCKETS))
+            tiling = with_integers(workspace.card, tiling, self._dispatcher.round_up(rows.tokens, M_SUB_BUCKETS))
             codes = self._room_for_bytes(tiling, rows.tokens)
         rows = self.transforms.apply(matrix.transform, rows, codes)
         splits, token_blocks = tiling.schedule.splits, ceil_div(rows.tokens, tiling.schedule.tokens)
@@ -280,7 +280,7 @@ class GemmLauncher:
         if tiling.pdl:
             return tiling.lines(matrix.buffer.pointer, PREFETCH_BYTES, past_rings=True)
         if following := matrix.following:
-            route = self._routes.pick(GemmOperation(following.shape), tokens)
+            route = self._dispatcher.pick(GemmOperation(following.shape), tokens)
             if isinstance(route, Tiling):
                 return route.lines(following.buffer.pointer, PREFETCH_BYTES, past_rings=False)
         return NO_LINES

@@ -7,7 +7,7 @@ from ninfer_cli.gpu.tiers import VOLTA
 from ninfer_cli.ops.cuda.gemm.configs.large_m import is_bulky
 from ninfer_cli.ops.cuda.gemm.configs.select import MAX_SMALL_M, GemmOperation
 from ninfer_cli.ops.cuda.gemm.tiling import Form, Schedule, Tiling, tile
-from ninfer_cli.ops.cuda.runtime.dispatch import ANY_WIDTH
+from ninfer_cli.ops.cuda.runtime.dispatch import LAST_BUCKET
 from ninfer_cli.ops.cuda.weights.layout import MatrixShape
 
 GEMV = "direct"
@@ -41,17 +41,17 @@ class MoeOperation:
     down: MatrixShape
     experts: int
     top: int
-    bands = (MAX_SMALL_M, 32, DIRECT_TOKENS, 256, 512, ANY_WIDTH)
+    buckets = (MAX_SMALL_M, 32, DIRECT_TOKENS, 256, 512, LAST_BUCKET)
 
     @property
     def key(self) -> str:
         shapes = (GemmOperation(shape).key.partition("/")[2] for shape in (self.up, self.down))
         return f"experts/{self.top}of{self.experts}/{'/'.join(shapes)}"
 
-    def candidates(self, card: Card, band: int) -> dict[str, Grouping | None]:
-        if band <= MAX_SMALL_M:
+    def candidates(self, card: Card, bucket: int) -> dict[str, Grouping | None]:
+        if bucket <= MAX_SMALL_M:
             return {GEMV: None}
-        share = GROUP_ROOM * min(band, LONG_PROMPT) * self.top / self.experts
+        share = GROUP_ROOM * min(bucket, LONG_PROMPT) * self.top / self.experts
         pairs = next((size for size in GROUP_SIZES if size >= share), GROUP_SIZES[-1])
         tight = card.tier == VOLTA or is_bulky(self.up) or is_bulky(self.down)
         found: dict[str, Grouping | None] = {}
@@ -59,4 +59,4 @@ class MoeOperation:
             grouping = Grouping(tile(card, self.up, schedule), tile(card, self.down, schedule))
             if grouping.up.wave == grouping.down.wave == schedule.resident * card.sm_count:
                 found[schedule.name] = grouping
-        return {**found, GEMV: None} if band <= DIRECT_TOKENS else found
+        return {**found, GEMV: None} if bucket <= DIRECT_TOKENS else found

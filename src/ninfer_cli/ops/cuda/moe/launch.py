@@ -10,7 +10,7 @@ from ninfer_cli.gpu.tiers import VOLTA
 from ninfer_cli.ops.cuda.gemm.launch import THREADS, GemmLauncher, Hidden, Norm
 from ninfer_cli.ops.cuda.gemm.tiling import STORE_BF16, STORE_FP32, STORE_SWIGLU, Tiling, mma_kernel
 from ninfer_cli.ops.cuda.moe.configs import Grouping, MoeOperation
-from ninfer_cli.ops.cuda.runtime.dispatch import Routes
+from ninfer_cli.ops.cuda.runtime.dispatch import Dispatcher
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, WARP, Rows, Workspace, ceil_div
 from ninfer_cli.ops.cuda.weights.layout import SIDE_ROWS, TILE_COLUMNS, TILE_ROWS, Matrix, MatrixShape, tile_bytes
@@ -73,7 +73,7 @@ class _Kernels:
 
 
 class MoeLayer:
-    def __init__(self, workspace: Workspace, routes: Routes, gemms: GemmLauncher, weights: MoeWeights) -> None:
+    def __init__(self, workspace: Workspace, dispatcher: Dispatcher, gemms: GemmLauncher, weights: MoeWeights) -> None:
         (_, experts), (shared_at, _) = weights.router.outputs
         if not (weights.ups.shape.paired and weights.shared_up.shape.paired):
             raise NinferError("an expert's gate and up are stored in different formats; only --backend cpu can run it")
@@ -82,7 +82,7 @@ class MoeLayer:
                 f"{weights.top} of {experts:,} experts need --backend cpu; the GPU takes {MAX_TOP} of {MAX_EXPERTS:,}"
             )
         self._workspace = workspace
-        self._routes = routes
+        self._dispatcher = dispatcher
         self._gemms = gemms
         self._weights = weights
         self._operation = MoeOperation(weights.ups.shape, weights.downs.shape, experts, weights.top)
@@ -94,7 +94,7 @@ class MoeLayer:
         scores = workspace.scratch(Scratch.MOE_SCORES, tokens * router.shape.rows * FP32_BYTES)
         self._gemms.store(hidden, router, STORE_FP32, scores)
         choices = self._choose(scores, tokens) if tokens > SELF_ROUTED_TOKENS else NULL
-        if grouping := self._routes.pick(self._operation, tokens):
+        if grouping := self._dispatcher.pick(self._operation, tokens):
             return self._grouped(hidden, choices, norm, grouping)
         return self._directly(hidden, scores, choices, norm)
 

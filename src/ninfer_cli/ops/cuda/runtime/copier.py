@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ninfer_cli.gpu.device import NULL, Bytes, Kernel, Pointer
-from ninfer_cli.ops.cuda.runtime.staging import LIST_BYTES, Mailbox
+from ninfer_cli.ops.cuda.runtime.staging import LIST_BYTES, PinnedStaging
 from ninfer_cli.ops.cuda.runtime.workspace import Workspace, ceil_div
 
 KERNEL = Kernel.of("memory/copy", 256)
@@ -41,11 +41,11 @@ class _Pieces(NamedTuple):
         return self.addresses[piece] + self.sizes[piece] - (ends[piece] - offsets)
 
 
-class Copier:
-    def __init__(self, workspace: Workspace, mailbox: Mailbox, pages: int, host_pages: int) -> None:
+class PageCopier:
+    def __init__(self, workspace: Workspace, staging: PinnedStaging, pages: int, host_pages: int) -> None:
         """The workspace must be allocated."""
         self._workspace = workspace
-        self._mailbox = mailbox
+        self._staging = staging
         self._pages = pages
         size = host_pages * workspace.page_bytes
         mapped = workspace.device.mapped(size) if size else NULL
@@ -92,7 +92,7 @@ class Copier:
         for first in range(0, len(runs), LAUNCH_RUNS):
             part = runs[first : first + LAUNCH_RUNS]
             grid = (len(part), ceil_div(int(part[:, -1].max()), BLOCK_BYTES), 1)
-            self._workspace.launch(KERNEL, grid, self._mailbox.send_list(part), pdl=False)
+            self._workspace.launch(KERNEL, grid, self._staging.send_list(part), pdl=False)
 
     def _transfer(self, runs: Numbers, pageable: NDArray[np.bool_]) -> None:
         """Copy runs that have an end in pageable memory, and wait, so that the next such copy can read it at once."""

@@ -5,9 +5,9 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 from ninfer_cli.gpu.device import Card
 
-ANY_WIDTH = 2**31 - 1
+LAST_BUCKET = 2**31 - 1
 
-Table: TypeAlias = Mapping[str, Sequence[tuple[int, str]]]
+DispatchTable: TypeAlias = Mapping[str, Sequence[tuple[int, str]]]
 """For an operation's key, (last width, candidate) in rising order. A name that is not a candidate means the default."""
 
 Candidate = TypeVar("Candidate", covariant=True)
@@ -20,24 +20,24 @@ class Operation(Protocol[Candidate]):
     def key(self) -> str: ...
 
     @property
-    def bands(self) -> Sequence[int]:
-        """The last width of each, up to `ANY_WIDTH`."""
+    def buckets(self) -> Sequence[int]:
+        """The last width of each, up to `LAST_BUCKET`."""
 
-    def candidates(self, card: Card, band: int) -> Mapping[str, Candidate]:
+    def candidates(self, card: Card, bucket: int) -> Mapping[str, Candidate]:
         """By name, the default first. All of them fit the card."""
 
 
-def choice(rows: Sequence[tuple[int, str]], band: int) -> str:
-    """The name that one key's rows of a `Table` give a band, or ""."""
-    return next((name for last, name in rows if band <= last), "")
+def choice(rows: Sequence[tuple[int, str]], bucket: int) -> str:
+    """The name that one key's rows of a `DispatchTable` give a band, or ""."""
+    return next((name for last, name in rows if bucket <= last), "")
 
 
-def first_width(bands: Sequence[int], band: int) -> int:
-    return max((last for last in bands if last < band), default=0) + 1
+def bucket_start(buckets: Sequence[int], bucket: int) -> int:
+    return max((last for last in buckets if last < bucket), default=0) + 1
 
 
-class Routes:
-    def __init__(self, card: Card, table: Table | None = None) -> None:
+class Dispatcher:
+    def __init__(self, card: Card, table: DispatchTable | None = None) -> None:
         self._card = card
         self._table = table or {}
         self.picked: dict[tuple[Operation[Any], int], Any] = {}
@@ -46,22 +46,22 @@ class Routes:
         """Is told the operation and band of every pick, which is how calibration knows whose launches follow."""
 
     def pick(self, operation: Operation[Candidate], width: int) -> Candidate:
-        band = self.round_up(width, operation.bands)
+        bucket = self.round_up(width, operation.buckets)
         if self.watcher is not None:
-            self.watcher(operation, band)
-        if (operation, band) not in self.picked:
-            candidates = operation.candidates(self._card, band)
-            name = choice(self._table.get(operation.key, ()), band)
-            self.picked[operation, band] = candidates[name if name in candidates else next(iter(candidates))]
-        candidate: Candidate = self.picked[operation, band]
+            self.watcher(operation, bucket)
+        if (operation, bucket) not in self.picked:
+            candidates = operation.candidates(self._card, bucket)
+            name = choice(self._table.get(operation.key, ()), bucket)
+            self.picked[operation, bucket] = candidates[name if name in candidates else next(iter(candidates))]
+        candidate: Candidate = self.picked[operation, bucket]
         return candidate
 
     def round_up(self, width: int, limits: Sequence[int]) -> int:
         return next(limit for limit in limits if width <= limit)
 
 
-class WidestRoutes(Routes):
+class SingleConfigDispatcher(Dispatcher):
     """One route for every width."""
 
     def round_up(self, width: int, limits: Sequence[int]) -> int:
-        return ANY_WIDTH
+        return LAST_BUCKET

@@ -36,4 +36,4 @@ def max_drafts(config: BackendConfig, shape: PassShape) -> int:
     """That may be proposed after a pass. After a round, as many as it had: its shape is then the drafter's too."""
     if shape.verifies:
         return shape.longest - 1
-    return max(min(config.drafts, config.verified_tokens // shape.drawers - 1), 0)
+    return max(min(config.drafts, config.verified_tokens // shape.sampling_spans - 1), 0)

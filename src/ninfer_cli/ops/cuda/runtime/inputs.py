@@ -15,8 +15,8 @@ from ninfer_cli.ops.cuda.runtime.workspace import ceil_div
 
 SPAN = struct.Struct("<4i")
 REACH = struct.Struct("<if")
-DRAW = struct.Struct("<Q3i5f7i4x")
-DRAWER = struct.Struct("<4i")
+SAMPLE = struct.Struct("<Q3i5f7i4x")
+SAMPLING_SPAN = struct.Struct("<4i")
 TOKEN = struct.Struct("<9i")
 INT = struct.Struct("<i")
 BIAS = np.dtype([("id", "<i4"), ("value", "<f4")])
@@ -36,7 +36,7 @@ class PassShape:
     spans: int
     tokens: int
     longest: int
-    draws: int
+    samples: int
     targets: int = 0
     uneven: bool = False
     """Whether one context is `UNEVEN_TOKENS` longer than twice their mean."""
@@ -47,22 +47,22 @@ class PassShape:
         lengths = [len(span.tokens) for span in batch]
         starts = [span.start for span in batch]
         uneven = max(starts) > 2 * sum(starts) / len(batch) + UNEVEN_TOKENS
-        draws = sum(lengths) if verifies else sum(span.sample for span in batch)
-        return cls(len(batch), sum(lengths), max(lengths), draws, targets, uneven, verifies)
+        samples = sum(lengths) if verifies else sum(span.sample for span in batch)
+        return cls(len(batch), sum(lengths), max(lengths), samples, targets, uneven, verifies)
 
     @property
-    def drawers(self) -> int:
+    def sampling_spans(self) -> int:
         """Spans that draw."""
-        return self.spans if self.verifies else self.draws
+        return self.spans if self.verifies else self.samples
 
     def offsets(self) -> list[int]:
         """Where each field of `Inputs` starts. The tables come last, as only their size varies within a shape."""
         sizes = (
             self.spans * SPAN.size,
-            self.draws * DRAW.size,
-            self.drawers * DRAWER.size,
+            self.samples * SAMPLE.size,
+            self.sampling_spans * SAMPLING_SPAN.size,
             self.tokens * TOKEN.size,
-            self.draws * INT.size,
+            self.samples * INT.size,
             self.targets * INT.size,
             (self.spans + 1) * REACH.size,
         )
@@ -78,10 +78,10 @@ class Inputs:
 
     shape: PassShape
     spans: Pointer
-    draws: Pointer
-    drawers: Pointer
+    samples: Pointer
+    sampling_spans: Pointer
     tokens: Pointer
-    drawn_rows: Pointer
+    sampled_rows: Pointer
     targets: Pointer
     reaches: Pointer
     tables: Pointer
@@ -92,15 +92,15 @@ class Inputs:
         return cls(shape, *(base + offset for offset in shape.offsets()))
 
 
-def max_draws(config: BackendConfig) -> int:
+def max_samples(config: BackendConfig) -> int:
     return max(config.slots, config.verified_tokens)
 
 
 def max_bytes(config: BackendConfig) -> int:
-    tokens, draws = config.pass_tokens, max_draws(config)
+    tokens, samples = config.pass_tokens, max_samples(config)
     tables = config.slots * (config.span_pages * INT.size + MAX_BIASES * BIAS.itemsize)
-    masks = draws * ceil_div(config.tokenizer_size, MASK_WORD_BITS) * INT.size
-    return round_up(PassShape(config.slots, tokens, tokens, draws, tokens).offsets()[-1] + tables + masks, SPAN.size)
+    masks = samples * ceil_div(config.tokenizer_size, MASK_WORD_BITS) * INT.size
+    return round_up(PassShape(config.slots, tokens, tokens, samples, tokens).offsets()[-1] + tables + masks, SPAN.size)
 
 
 class Packer:
@@ -113,7 +113,7 @@ class Packer:
         self._tokenizer_size = tokenizer_size
         self._at = Inputs.at(Pointer(0), shape)
         self._tables = host[self._at.tables :].view(np.int32)
-        self._listed = self._drawers = self._draws = 0
+        self._listed = self._sampling_spans = self._samples = 0
 
     def pack(self, batch: Batch, samplings: Sequence[Sampling], targets: Sequence[int], judges: bool) -> int:
         """Returns the size. `samplings` is by slot; `judges` says whether the drafter draws its drafts."""
@@ -129,7 +129,7 @@ class Packer:
             REACH.pack_into(data, reaches + index * REACH.size, self._list(span.pages), keys / all_keys)
             self._pack_tokens(row, span)
             if span.sample or self._shape.verifies:
-                self._pack_draws(index, row, span, samplings[span.slot], judges)
+                self._pack_samples(index, row, span, samplings[span.slot], judges)
             keys += span.start + length
             row += length
         REACH.pack_into(data, reaches + len(batch) * REACH.size, 0, 1.0)
@@ -162,12 +162,14 @@ class Packer:
         laters[:] = indices[-1] - indices
         table[:, -3:] = indices[:, None] + span.shift if span.positions is None else span.positions.T
 
-    def _pack_draws(self, index: int, row: int, span: Span, sampling: Sampling, judges: bool) -> None:
+    def _pack_samples(self, index: int, row: int, span: Span, sampling: Sampling, judges: bool) -> None:
         at, length = self._at, len(span.tokens)
         count = length if self._shape.verifies else 1
-        drawer = (index, self._draws, count, min(span.usable, count - 1))
-        DRAWER.pack_into(self._data, int(at.drawers) + self._drawers * DRAWER.size, *drawer)
-        self._drawers += 1
+        sampling_span = (index, self._samples, count, min(span.usable, count - 1))
+        SAMPLING_SPAN.pack_into(
+            self._data, int(at.sampling_spans) + self._sampling_spans * SAMPLING_SPAN.size, *sampling_span
+        )
+        self._sampling_spans += 1
         cuts = (
             sampling.top_k if sampling.top_k < self._tokenizer_size else 0,
             sampling.temperature and max(sampling.temperature, MIN_TEMPERATURE),
@@ -177,17 +179,17 @@ class Packer:
         listed = NO_LOGPROBS if sampling.top_logprobs is None else sampling.top_logprobs
         for before, place in enumerate(range(length - count, length)):
             proposal = max(LAST_SAMPLED - span.tokens[place + 1], 0) if judges and place + 1 < length else 0
-            DRAW.pack_into(
+            SAMPLE.pack_into(
                 self._data,
-                int(at.draws) + self._draws * DRAW.size,
+                int(at.samples) + self._samples * SAMPLE.size,
                 *(sampling.seed % 2**64, span.slot, span.start + place + 1, *cuts),
                 *(self._list_mask(span, before), biases_at, len(sampling.biases), listed),
                 *(row + place, before, proposal),
             )
-            INT.pack_into(self._data, int(at.drawn_rows) + self._draws * INT.size, row + place)
-            self._draws += 1
+            INT.pack_into(self._data, int(at.sampled_rows) + self._samples * INT.size, row + place)
+            self._samples += 1
 
-    def _list_mask(self, span: Span, draw: int) -> int:
-        if draw >= len(span.masks) or (mask := span.masks[draw]) is None:
+    def _list_mask(self, span: Span, sample: int) -> int:
+        if sample >= len(span.masks) or (mask := span.masks[sample]) is None:
             return NO_MASK
         return self._list(mask[: ceil_div(self._tokenizer_size, MASK_WORD_BITS)].view(np.int32))

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ninfer_cli.gpu.device import Bytes, Pointer, host_buffer
 from ninfer_cli.ops.batch import MAX_TOP_LOGPROBS, Batch, Sampling
-from ninfer_cli.ops.cuda.runtime.inputs import INT, Packer, PassShape, max_bytes, max_draws
+from ninfer_cli.ops.cuda.runtime.inputs import INT, Packer, PassShape, max_bytes, max_samples
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import Workspace
 
@@ -32,25 +32,25 @@ class _Turn:
     wait: Callable[[], None] = lambda: None
 
 
-class Mailbox:
+class PinnedStaging:
     """Carries passes' inputs and results, and the lists that copies and commits work through."""
 
     def __init__(self, workspace: Workspace) -> None:
         device, config = workspace.device, workspace.config
         self._list: Pointer
-        self.pointer, self._list = self.places(workspace)
+        self.pointer, self._list = self.buffers(workspace)
         self.samplings = [Sampling()] * config.slots
         self._device = device
         self._tokenizer_size = config.tokenizer_size
         results = max_bytes(config)
         logprobs = results + config.pass_tokens * ROW_SCORE.itemsize
-        hosts = host_buffer(device, TURNS * (logprobs + max_draws(config) * LOGPROBS.itemsize)).reshape(TURNS, -1)
+        hosts = host_buffer(device, TURNS * (logprobs + max_samples(config) * LOGPROBS.itemsize)).reshape(TURNS, -1)
         self._turns = [_Turn(host[:results], host[results:logprobs], host[logprobs:]) for host in hosts]
         lists = host_buffer(device, LIST_TURNS * LIST_BYTES).reshape(LIST_TURNS, -1)
         self._lists: list[tuple[Bytes, Callable[[], None]]] = [(host, lambda: None) for host in lists]
 
     @staticmethod
-    def places(workspace: Workspace) -> tuple[Pointer, Pointer]:
+    def buffers(workspace: Workspace) -> tuple[Pointer, Pointer]:
         return workspace.scratch(Scratch.INPUTS, max_bytes(workspace.config)), workspace.scratch(
             Scratch.LIST, LIST_BYTES
         )
@@ -80,9 +80,9 @@ class Mailbox:
         """Ends the pass that `send` began. The result waits for it, and gives bytes that a later pass overwrites."""
         return self._receive(self._turns[-1].results[:size], results)
 
-    def receive_logprobs(self, logprobs: Pointer, draws: int) -> Callable[[], Bytes]:
+    def receive_logprobs(self, logprobs: Pointer, samples: int) -> Callable[[], Bytes]:
         """May follow `receive`."""
-        return self._receive(self._turns[-1].logprobs[: draws * LOGPROBS.itemsize], logprobs)
+        return self._receive(self._turns[-1].logprobs[: samples * LOGPROBS.itemsize], logprobs)
 
     def _receive(self, host: Bytes, source: Pointer) -> Callable[[], Bytes]:
         if host.size:

@@ -111,6 +111,6 @@ def token_logprobs(logprobs: Sequence[TokenLogprob], tokenizer: Tokenizer) -> li
         return {"id": token_id, "token": spelling, "bytes": list(data), "logprob": max(logprob, MIN_LOGPROB)}
 
     return [
-        entry(drawn.token_id, drawn.log_probability) | {"top_logprobs": [entry(*other) for other in drawn.best]}
-        for drawn in logprobs
+        entry(sampled.token_id, sampled.log_probability) | {"top_logprobs": [entry(*other) for other in sampled.best]}
+        for sampled in logprobs
     ]

@@ -77,19 +77,19 @@ class _Texts:
 
     def _logprobs(self, index: int, logprobs: Sequence[TokenLogprob]) -> Json:
         offsets = []
-        for drawn in logprobs:
+        for sampled in logprobs:
             offsets.append(self._offsets[index])
-            self._offsets[index] += len(self._decoders[index].decode(self._tokenizer.token_bytes(drawn.token_id)))
+            self._offsets[index] += len(self._decoders[index].decode(self._tokenizer.token_bytes(sampled.token_id)))
         return {
-            "tokens": [self._spelling(drawn.token_id) for drawn in logprobs],
-            "token_logprobs": [max(drawn.log_probability, MIN_LOGPROB) for drawn in logprobs],
-            "top_logprobs": [self._best(drawn) for drawn in logprobs],
+            "tokens": [self._spelling(sampled.token_id) for sampled in logprobs],
+            "token_logprobs": [max(sampled.log_probability, MIN_LOGPROB) for sampled in logprobs],
+            "top_logprobs": [self._best(sampled) for sampled in logprobs],
             "text_offset": offsets,
         }
 
-    def _best(self, drawn: TokenLogprob) -> dict[str, float]:
+    def _best(self, sampled: TokenLogprob) -> dict[str, float]:
         """The token that was drawn is always among them."""
-        pairs = (*drawn.best, (drawn.token_id, drawn.log_probability))
+        pairs = (*sampled.best, (sampled.token_id, sampled.log_probability))
         return {self._spelling(token_id): max(logprob, MIN_LOGPROB) for token_id, logprob in pairs}
 
     def _spelling(self, token_id: int) -> str:

@@ -130,7 +130,7 @@ def test_every_card_has_a_route_for_each_format(capability):
     operations = [attention_routes.AttentionOperation(each, decode) for each in geometries for decode in (True, False)]
     assert len({operation.key for operation in operations}) == len(operations)
     for operation in operations:
-        schedules = operation.candidates(card(4, shared_kib, capability), operation.bands[0]).values()
+        schedules = operation.candidates(card(4, shared_kib, capability), operation.buckets[0]).values()
         sizes = [launcher._attention_kernel(operation.geometry, True, each).shared_bytes for each in schedules]
         assert 0 < max(sizes) <= shared_kib << 10
 
@@ -138,5 +138,5 @@ def test_every_card_has_a_route_for_each_format(capability):
 @pytest.mark.parametrize("decode", [True, False], ids=["decode", "prefill"])
 def test_the_largest_heads_fit_the_registers(decode):
     operation = attention_routes.AttentionOperation(attention_routes.AttentionShape(24, 4, 256, "int8"), decode)
-    default, *_ = operation.candidates(card(132, 227, 90), operation.bands[0]).values()
+    default, *_ = operation.candidates(card(132, 227, 90), operation.buckets[0]).values()
     assert compile_kernel(launcher._attention_kernel(operation.geometry, True, default), 90).spill_bytes == 0

@@ -64,22 +64,22 @@ def block_tokens(tokens: int, most: int) -> int:
     return round_up(ceil_div(tokens, ceil_div(tokens, most)), MMA_TOKENS)
 
 
-def balanced_schedules(card: Card, shape: MatrixShape, band: int, max_splits: int) -> list[Schedule]:
+def balanced_schedules(card: Card, shape: MatrixShape, bucket: int, max_splits: int) -> list[Schedule]:
     """The first is the one that leaves its busiest multiprocessor the fewest tiles."""
-    tokens, costs = block_tokens(band, MEDIUM_TILE_M), {}
+    tokens, costs = block_tokens(bucket, MEDIUM_TILE_M), {}
     for rank, form in enumerate(SMALL_FORMS if tokens <= SMALL_TILE_M else FORMS):
-        for schedule in _splittings(card, shape, Schedule(tokens, *form), band, max_splits):
-            strips = _turns(card, tile(card, shape, schedule), band) * form.row_warps * form.warp_strips
+        for schedule in _splittings(card, shape, Schedule(tokens, *form), bucket, max_splits):
+            strips = _turns(card, tile(card, shape, schedule), bucket) * form.row_warps * form.warp_strips
             tiles = strips * shape.strip_tiles / schedule.splits + (schedule.splits > 1) * MEETING_TILES
             costs[schedule] = tiles * (1 + RANK_COST * rank)
     return sorted(costs, key=costs.__getitem__)
 
 
-def roomy_schedules(card: Card, shape: MatrixShape, band: int, max_splits: int) -> Iterator[Schedule]:
+def roomy_schedules(card: Card, shape: MatrixShape, bucket: int, max_splits: int) -> Iterator[Schedule]:
     """For `roomy_cycles` to rank. Large blocks decode less often, and smaller ones may fill the card better."""
-    for tokens in dict.fromkeys(block_tokens(band, most) for most in (LARGE_TILE_M, MEDIUM_TILE_M)):
+    for tokens in dict.fromkeys(block_tokens(bucket, most) for most in (LARGE_TILE_M, MEDIUM_TILE_M)):
         for form in FORMS + ROOMY_FORMS:
-            yield from _splittings(card, shape, Schedule(tokens, *form), band, max_splits)
+            yield from _splittings(card, shape, Schedule(tokens, *form), bucket, max_splits)
 
 
 def roomy_cycles(card: Card, tiling: Tiling, tokens: int) -> float:

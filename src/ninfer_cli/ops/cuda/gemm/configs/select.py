@@ -19,11 +19,11 @@ from ninfer_cli.ops.cuda.gemm.configs.large_m import (
 )
 from ninfer_cli.ops.cuda.gemm.configs.wgmma import HopperTiling, hopper_cycles, hopper_tilings, narrowed
 from ninfer_cli.ops.cuda.gemm.tiling import MIN_CODE_BITS, Form, Schedule, Tiling, forms, main_segment, tile
-from ninfer_cli.ops.cuda.runtime.dispatch import ANY_WIDTH, first_width
+from ninfer_cli.ops.cuda.runtime.dispatch import LAST_BUCKET, bucket_start
 from ninfer_cli.ops.cuda.runtime.workspace import ceil_div
 from ninfer_cli.ops.cuda.weights.layout import MatrixShape
 
-M_BUCKETS = (1, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 768, 1024, ANY_WIDTH)
+M_BUCKETS = (1, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 768, 1024, LAST_BUCKET)
 M_SUB_BUCKETS = tuple(
     sorted((*M_BUCKETS, 24, 40, 56, 72, 80, 112, 144, 160, 216, 240, 288, 320, 384, 448, 576, 672, 896))
 )
@@ -33,7 +33,7 @@ MAX_SMALL_M = 16
 CUBLAS = "cublas"
 CUBLAS_ABOVE = 256
 """The default of wider bands is to dequantise and call cuBLAS."""
-LAST_DIRECT_BAND = 512
+LAST_DIRECT_BUCKET = 512
 """The last with `gemm/mma.cu` among its candidates, on a card that can call cuBLAS."""
 HOPPER_FROM = 48
 """The first band in which `gemm/wgmma.cu` replaces `gemm/mma.cu`, where the card and the matrix suit it."""
@@ -67,20 +67,20 @@ class GemmOperation:
     """An `Operation` whose width is tokens. The candidate None stands for cuBLAS."""
 
     shape: MatrixShape
-    bands = M_BUCKETS
+    buckets = M_BUCKETS
 
     @property
     def key(self) -> str:
         rows = "+".join(f"{part.format.short_name}:{part.strips}" for part in self.shape.segments)
         return f"{'swiglu' if self.shape.paired else 'project'}/{self.shape.columns}/{rows}"
 
-    def candidates(self, card: Card, band: int) -> dict[str, Route]:
-        library = {CUBLAS: None} if band >= MEDIUM_TILE_M and card.has_bf16 else {}
-        hopper = _hopper(card, self.shape, band) if band < ANY_WIDTH else {}
-        if hopper and band >= HOPPER_FROM:
+    def candidates(self, card: Card, bucket: int) -> dict[str, Route]:
+        library = {CUBLAS: None} if bucket >= MEDIUM_TILE_M and card.has_bf16 else {}
+        hopper = _hopper(card, self.shape, bucket) if bucket < LAST_BUCKET else {}
+        if hopper and bucket >= HOPPER_FROM:
             return {**hopper, **library}
-        direct = _direct(card, self.shape, band) if band <= LAST_DIRECT_BAND or not card.has_bf16 else {}
-        return {**library, **direct} if band > CUBLAS_ABOVE else {**direct, **library, **hopper}
+        direct = _direct(card, self.shape, bucket) if bucket <= LAST_DIRECT_BUCKET or not card.has_bf16 else {}
+        return {**library, **direct} if bucket > CUBLAS_ABOVE else {**direct, **library, **hopper}
 
 
 @cache
@@ -105,16 +105,16 @@ def with_integers(card: Card, tiling: Tiling, step: int) -> Tiling:
     """Its schedule for 8-bit inputs, or the next best if that would run out of registers."""
     schedule = tiling.schedule
     if not has_registers_for_integers(schedule):
-        others = _direct(card, tiling.shape, next(band for band in M_BUCKETS if step <= band)).values()
+        others = _direct(card, tiling.shape, next(bucket for bucket in M_BUCKETS if step <= bucket)).values()
         schedules = (_narrowed(card, each, step).schedule for each in others)
         schedule = next(filter(has_registers_for_integers, schedules), schedule)
     return tile(card, tiling.shape, schedule, integers=True)
 
 
-def _cheapest_first(card: Card, tilings: Iterable[Tiled], band: int) -> list[Tiled]:
+def _cheapest_first(card: Card, tilings: Iterable[Tiled], bucket: int) -> list[Tiled]:
     """By the cost of a token at both ends of the band, so that a band's first step is no cliff."""
-    first = first_width(M_BUCKETS, band)
-    ends = (next(step for step in M_SUB_BUCKETS if first <= step), band)
+    first = bucket_start(M_BUCKETS, bucket)
+    ends = (next(step for step in M_SUB_BUCKETS if first <= step), bucket)
 
     def token_cycles(tiling: Tiled, step: int) -> float:
         own = shrink_tile_m(card, tiling, step)
@@ -125,20 +125,20 @@ def _cheapest_first(card: Card, tilings: Iterable[Tiled], band: int) -> list[Til
 
 
 @cache
-def _hopper(card: Card, shape: MatrixShape, band: int) -> dict[str, HopperTiling]:
-    tilings = _cheapest_first(card, hopper_tilings(card, shape, band), band)
+def _hopper(card: Card, shape: MatrixShape, bucket: int) -> dict[str, HopperTiling]:
+    tilings = _cheapest_first(card, hopper_tilings(card, shape, bucket), bucket)
     return {tiling.name: tiling for tiling in tilings[:HOPPER_CANDIDATES]}
 
 
 @cache
-def _direct(card: Card, shape: MatrixShape, band: int) -> dict[str, Tiling]:
-    max_splits = MAX_SPLITS if band <= CUBLAS_ABOVE else 1
-    if band <= MAX_SMALL_M:
-        tilings = _fitting(card, shape, _narrow(card, shape, band))
-    elif band <= SMALL_TILE_M or card.tier not in ROOMY_TIERS:
-        tilings = _fitting(card, shape, balanced_schedules(card, shape, band, max_splits))
+def _direct(card: Card, shape: MatrixShape, bucket: int) -> dict[str, Tiling]:
+    max_splits = MAX_SPLITS if bucket <= CUBLAS_ABOVE else 1
+    if bucket <= MAX_SMALL_M:
+        tilings = _fitting(card, shape, _narrow(card, shape, bucket))
+    elif bucket <= SMALL_TILE_M or card.tier not in ROOMY_TIERS:
+        tilings = _fitting(card, shape, balanced_schedules(card, shape, bucket, max_splits))
     else:
-        tilings = _cheapest_first(card, _fitting(card, shape, roomy_schedules(card, shape, band, max_splits)), band)
+        tilings = _cheapest_first(card, _fitting(card, shape, roomy_schedules(card, shape, bucket, max_splits)), bucket)
     return {tiling.schedule.name: tiling for tiling in tilings[:MAX_CANDIDATES]}
 
 

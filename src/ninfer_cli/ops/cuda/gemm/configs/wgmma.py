@@ -88,14 +88,14 @@ class HopperTiling:
         return sum(ceil_div(segment.strips, self.form.warpgroups * WARPGROUP_WARPS) for segment in self.shape.segments)
 
 
-def hopper_tilings(card: Card, shape: MatrixShape, band: int) -> list[HopperTiling]:
+def hopper_tilings(card: Card, shape: MatrixShape, bucket: int) -> list[HopperTiling]:
     if not card.capability == card.tier == HOPPER or card.block_shared_bytes < TIERS[HOPPER].block_shared_bytes:
         return []
     if shape.columns % TILE_COLUMNS or shape.rows * shape.columns < MIN_WEIGHTS * card.sm_count:
         return []
-    sums_bytes = band * shape.rows * FP32_BYTES
+    sums_bytes = bucket * shape.rows * FP32_BYTES
     max_splits = min(MAX_SPLITS, shape.strip_tiles // SPLIT_TILES, MAX_SUMS_BYTES // sums_bytes)
-    forms = (form for form in FORMS if band % form.tokens == 0)
+    forms = (form for form in FORMS if bucket % form.tokens == 0)
     tilings = (_tile(card, shape, form, splits) for form in forms for splits in range(1, max(max_splits, 1) + 1))
     return list(filter(None, tilings))
 
