@@ -41,7 +41,7 @@ def measure_vision() -> Document:
                 began = perf_counter()
                 runtime.tower.encode(image)
                 seconds.append(perf_counter() - began)
-        towers.append({"residency": residency, "seconds": median(seconds), "held_bytes": runtime.tower.held_bytes})
+        towers.append({"residency": residency, "seconds": median(seconds), "held_bytes": runtime.tower.memory.weights})
     return {"processor": runtime.description, "side_pixels": SIDE_PIXELS, "towers": towers}
 
 

@@ -19,4 +19,6 @@ def emulated_card(tier):
 
 
 def emulated(tier):
-    return BackendKind(f"tier {tier}", lambda limits: CudaBackend(LazyDevice(emulated_card(tier)), limits), fp32=False)
+    return BackendKind(
+        f"tier {tier}", lambda limits: CudaBackend.on(LazyDevice(emulated_card(tier)), limits), fp32=False
+    )

@@ -64,8 +64,8 @@ class Workload:
         """The devices that it used."""
         artifact, public = random_artifact(self.config, drafters=self.drafters), self.config["vocab_size"] - 3
         ids = np.random.default_rng(0).integers(public, size=sum(PASSES)).tolist()
-        kind = replace(GPU, make=lambda limits: CudaBackend(self._posed(open_device()), limits))
-        without_wgmma = replace(GPU, make=lambda limits: CudaBackend(self._posed(open_device(), 89), limits))
+        kind = replace(GPU, make=lambda limits: CudaBackend.on(self._posed(open_device()), limits))
+        without_wgmma = replace(GPU, make=lambda limits: CudaBackend.on(self._posed(open_device(), 89), limits))
         options = {"max_context": CONTEXT, "prefill_chunk": PASSES[0], "slots": len(SAMPLINGS)}
         with ExitStack() as stack:
             runtimes = []
@@ -90,7 +90,7 @@ class Workload:
                 if "vision" in own:
                     runtimes[-1].tower.encode(noise(5, 7, patch_size=16))
                 print(f"generated with {own}", flush=True)
-        return [runtime.backend.device for runtime in runtimes]
+        return [runtime.backend.ops.device for runtime in runtimes]
 
     def _posed(self, device, capability=None):
         card = replace(device.card, sm_count=self.sm_count or device.card.sm_count)
@@ -119,7 +119,7 @@ def generate(runtime, ids):
 
 def speculate(runtime, ids):
     """Two sequences in rounds, the second from a snapshot of the first that has been to the host."""
-    workspace = runtime.backend.workspace
+    workspace = runtime.backend.ops.workspace
     workspace.clear_states()  # Copies take whole pages and rings, written or not, which initcheck would report.
     for buffer in workspace.page_buffers:
         workspace.device.clear(buffer.pointer, buffer.size * runtime.kv_pages)

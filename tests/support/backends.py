@@ -70,7 +70,7 @@ def _emulated(limits):
     from ninfer_cli.ops.cuda.backend import CudaBackend
     from tests.emulator import EmulatedDevice
 
-    return CudaBackend(EmulatedDevice(), limits)
+    return CudaBackend.on(EmulatedDevice(), limits)
 
 
 def gpu(graphs=True):
@@ -78,7 +78,7 @@ def gpu(graphs=True):
         from ninfer_cli.gpu.cuda_device import CudaDevice
         from ninfer_cli.ops.cuda.backend import CudaBackend
 
-        return CudaBackend(CudaDevice(0), limits, graphs=graphs)
+        return CudaBackend.on(CudaDevice(0), limits, graphs=graphs)
 
     return BackendKind("gpu", make, fp32=False)
 

@@ -3,16 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Protocol, cast
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.model.config import POSITION_AXES, AttentionConfig, DecoderConfig, MoeConfig
-from ninfer_cli.ops.batch import Batch
-from ninfer_cli.ops.drafting import DraftOps
-from ninfer_cli.ops.protocol import Attention, Expert, Floats, Hidden, Matrix, Moe, Norm, Ops, Rows
+from ninfer_cli.ops.protocol import Attention, Expert, Floats, ForwardBatch, Hidden, Matrix, Moe, Norm, Ops, Role, Rows
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ class Mixer(Protocol):
 
     output: Matrix
 
-    def mix(self, batch: Batch, hidden: Hidden) -> Rows:
+    def mix(self, batch: ForwardBatch, hidden: Hidden) -> Rows:
         """The input of `output`."""
 
 
@@ -50,8 +48,8 @@ class Swiglu:
     def __init__(self, ops: Ops, weights: Weights, hidden: int, inner: int) -> None:
         gate, up, down = weights.swiglu("mlp", hidden, inner)
         self._ops = ops
-        self.gate_up = ops.gated_matrix(gate, up)
-        self.down = ops.matrix(down)
+        self.gate_up = ops.gated_matrix(gate, up, Role.DENSE_MLP)
+        self.down = ops.matrix(down, role=Role.DENSE_MLP)
 
     def add(self, hidden: Hidden, norm: Norm) -> Hidden:
         return self._ops.add_linear(hidden, self._ops.swiglu(hidden, self.gate_up), self.down, norm)
@@ -89,7 +87,7 @@ class Block:
         self.mlp_norm = mlp_norm
         self.mlp = Swiglu(ops, weights, hidden, mlp) if isinstance(mlp, int) else Experts(ops, weights, hidden, mlp)
 
-    def forward(self, batch: Batch, hidden: Hidden, next_norm: Norm) -> Hidden:
+    def forward(self, batch: ForwardBatch, hidden: Hidden, next_norm: Norm) -> Hidden:
         """Each norm is fused into the operation before it, so a layer ends by applying the next layer's."""
         hidden = self._ops.add_linear(hidden, self.mixer.mix(batch, hidden), self.mixer.output, self.mlp_norm)
         return self.mlp.add(hidden, next_norm)
@@ -126,6 +124,7 @@ class Decoder:
         self.input_norm = self._blocks[0].input_norm
         self._next_norms = [*(block.input_norm for block in self._blocks[1:]), last_norm]
         self._taps: list[list[tuple[int, int]]] = [[] for _ in self._blocks]
+        self.feature_width = 0
         self._first_table = None if earlier else self.embedding
         self.head: Matrix = self._table("output_head") if count is None else None
 
@@ -135,19 +134,20 @@ class Decoder:
         return self._table("token_embedding")
 
     def tap(self, layer: int, index: int, count: int) -> None:
-        """Have every pass keep the stream after this layer, as `DraftOps.keep_features` does."""
+        """Have every pass keep the stream after this layer, as `Ops.keep_features` does."""
+        self.feature_width = count * self._hidden_size
         if self.earlier and layer < self.layers.start:
             self.earlier.tap(layer, index, count)
         else:
             self._taps[layer - self.layers.start].append((index, count))
 
-    def forward(self, batch: Batch, hidden: Hidden | None = None) -> Hidden:
+    def forward(self, batch: ForwardBatch, hidden: Hidden | None = None) -> Hidden:
         if hidden is None:
             hidden = self._ops.embed(batch, self._first_table, self.input_norm)
         for block, next_norm, taps in zip(self._blocks, self._next_norms, self._taps, strict=True):
             hidden = block.forward(batch, hidden, next_norm)
             for index, count in taps:
-                cast(DraftOps, self._ops).keep_features(hidden, index, count)
+                self._ops.keep_features(hidden, index, count)
         return hidden
 
     def _table(self, name: str) -> Matrix:

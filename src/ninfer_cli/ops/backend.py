@@ -1,7 +1,8 @@
 """The interface between the engine and backends."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -10,8 +11,8 @@ from numpy.typing import NDArray
 from ninfer_cli.base.image import ImageInput
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.ops.batch import Batch, Logprobs, Sampling, Span
-from ninfer_cli.ops.drafting import Drafter
-from ninfer_cli.ops.protocol import Floats, Hidden, Matrix, Norm, Ops
+from ninfer_cli.ops.drafting import Drafter, DraftOps
+from ninfer_cli.ops.protocol import Floats, ForwardBatch, Hidden, Matrix, Norm, Ops
 from ninfer_cli.ops.vision import TowerWeights
 
 
@@ -37,8 +38,19 @@ class Model(Protocol):
     def head(self) -> Matrix:
         """The matrix that turns the final stream into logits."""
 
-    def forward(self, batch: Batch, hidden: Hidden | None = None) -> Hidden:
+    @property
+    def feature_width(self) -> int:
+        """The values per token that this stage and earlier ones keep with `keep_features`, or 0."""
+
+    def forward(self, batch: ForwardBatch, hidden: Hidden | None = None) -> Hidden:
         """The stream after the last layer, under the norm that follows it. A later stage is given the earlier's."""
+
+
+class Residency(Enum):
+    """Where weights live between the passes that use them."""
+
+    DEVICE = auto()
+    HOST = auto()
 
 
 @dataclass(frozen=True)
@@ -56,6 +68,11 @@ class MemoryPlan:
     parts: tuple["MemoryPlan", ...] = ()
     """If these are sums over several GPUs, each one's own. The first has any vision tower."""
     min_snapshot_pages: int = 0
+
+    def including(self, tower: "MemoryPlan") -> "MemoryPlan":
+        """Add a vision tower's memory, which is on the first GPU."""
+        parts = self.parts and (self.parts[0].including(tower), *self.parts[1:])
+        return replace(self, weights=self.weights + tower.weights, parts=parts)
 
     @classmethod
     def total(cls, plans: Sequence["MemoryPlan"]) -> "MemoryPlan":
@@ -97,7 +114,7 @@ class Baseline:
 
 class Tower(Protocol):
     @property
-    def held_bytes(self) -> int:
+    def memory(self) -> MemoryPlan:
         """What it will keep of the backend's memory."""
 
     def start(self, progress: Progress) -> None:
@@ -135,12 +152,19 @@ class Copier(Protocol):
         """The result, which any thread may call until `close`, waits for everything queued so far."""
 
 
-class Backend(Ops, Copier, Protocol):
+class Backend(Copier, Protocol):
     """What the engine drives. It is made with its `BackendConfig`."""
 
     @property
     def description(self) -> str:
         """The processor's name, for people."""
+
+    @property
+    def ops(self) -> Ops:
+        """The operations of the last stage, which has the head."""
+
+    @property
+    def draft_ops(self) -> DraftOps: ...
 
     @property
     def earlier(self) -> Sequence[StageLayers]:
@@ -153,7 +177,7 @@ class Backend(Ops, Copier, Protocol):
     def plan(self, model: Model, drafter: Drafter | None = None) -> MemoryPlan:
         """Count the memory that the model needs. Nothing large is read or allocated."""
 
-    def tower(self, weights: TowerWeights, max_tokens: int, overlay: bool) -> Tower:
+    def tower(self, weights: TowerWeights, max_tokens: int, residency: Residency = Residency.DEVICE) -> Tower:
         """After `plan`: a tower for images of up to so many tokens. An `overlay` borrows memory if it can."""
 
     def start(self, pages: int, progress: Progress, host_pages: int = 0) -> None:

@@ -12,8 +12,8 @@ from typing import Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ninfer_cli.ops.batch import LAST_SAMPLED, Batch
-from ninfer_cli.ops.protocol import Attention, Floats, Hidden, Layer, Matrix, Norm, Ops, Rows
+from ninfer_cli.ops.batch import LAST_SAMPLED
+from ninfer_cli.ops.protocol import Attention, Floats, ForwardBatch, Hidden, Layer, Matrix, Norm, Ops, Rows
 
 SELECTOR_CANDIDATES = 16
 
@@ -30,8 +30,12 @@ class Selector:
     successor: Matrix
 
 
-class DraftOps(Ops, Protocol):
+class DraftOps(Protocol):
     """What a drafter is written against."""
+
+    @property
+    def ops(self) -> Ops:
+        """The ordinary operations, on the stage that has the model's head."""
 
     def draft_head(self, matrix: Matrix, token_ids: NDArray[np.int32] | None) -> Head:
         """Declare a head whose row r scores `token_ids[r]`, or else id r. Only public ids are proposed."""
@@ -46,7 +50,9 @@ class DraftOps(Ops, Protocol):
         as [side, tap, width / group].
         """
 
-    def ahead(self, offset: int, tokens: Sequence[int], following: int = LAST_SAMPLED) -> Batch:
+    def ahead(
+        self, batch: ForwardBatch, offset: int, tokens: Sequence[int], following: int = LAST_SAMPLED
+    ) -> ForwardBatch:
         """A batch of the drafter's own, with a span for each one of the model's pass that drew.
 
         It starts `offset` after that span's last accepted token, so 0 is where `LAST_SAMPLED` stands. The tokens after
@@ -54,40 +60,37 @@ class DraftOps(Ops, Protocol):
         """
 
     def pair_with_next(
-        self, batch: Batch, hidden: Hidden, table: Matrix, token_norm: Norm, hidden_norm: Norm
+        self, batch: ForwardBatch, hidden: Hidden, table: Matrix, token_norm: Norm, hidden_norm: Norm
     ) -> tuple[Hidden, Rows]:
         """A stream of zeros, and each token's `[token_norm(table[the next token]), hidden_norm(normalised stream)]`.
 
         A span's last accepted token is followed by the one drawn, or else by `Span.following`. Uses up `hidden`.
         """
 
-    def last_accepted(self, hidden: Hidden) -> Hidden:
+    def last_accepted(self, batch: ForwardBatch, hidden: Hidden) -> Hidden:
         """Of a stream over the model's pass, the row of the last accepted token of each span that drew."""
 
-    def keep_features(self, hidden: Hidden, index: int, count: int) -> None:
-        """Keep the residual stream as the part `index` of `count` in each token's features."""
-
-    def linear_features(self, matrix: Matrix, norm: Norm) -> Hidden:
+    def linear_features(self, batch: ForwardBatch, matrix: Matrix, norm: Norm) -> Hidden:
         """A new stream: the matrix times the features of the model's pass."""
 
-    def append_context(self, batch: Batch, layer: Layer, key: Rows, value: Rows) -> None:
+    def append_context(self, batch: ForwardBatch, layer: Layer, key: Rows, value: Rows) -> None:
         """Normalise, rotate and cache as `attend` does, without attending."""
 
-    def convolve(self, batch: Batch, hidden: Hidden, convolution: Convolution) -> Hidden:
+    def convolve(self, batch: ForwardBatch, hidden: Hidden, convolution: Convolution) -> Hidden:
         """The same stream, whose normalised form has gone through side 0. All spans have one length."""
 
     def add_convolved(
-        self, batch: Batch, hidden: Hidden, rows: Rows, matrix: Matrix, convolution: Convolution, norm: Norm
+        self, batch: ForwardBatch, hidden: Hidden, rows: Rows, matrix: Matrix, convolution: Convolution, norm: Norm
     ) -> Hidden:
         """As `add_linear`, through side 1 of the convolution last given to `convolve`."""
 
-    def propose_best(self, hidden: Hidden, head: Head, first: int) -> None:
+    def propose_best(self, batch: ForwardBatch, hidden: Hidden, head: Head, first: int) -> None:
         """`hidden` has as many rows for each span that drew. The best id of its row i becomes draft `first + i`.
 
         There is no draft 0: that row is passed over. Of equal scores the lower row of the head wins.
         """
 
-    def propose_chain(self, hidden: Hidden, head: Head, selector: Selector) -> None:
+    def propose_chain(self, batch: ForwardBatch, hidden: Hidden, head: Head, selector: Selector) -> None:
         """As `propose_best` from 0, but each draft is chosen after the one before, among its row's best candidates.
 
         At temperature 0 the best score wins, and of equal ones the better candidate. Otherwise the draft is drawn from
@@ -96,5 +99,9 @@ class DraftOps(Ops, Protocol):
 
 
 class Drafter(Protocol):
-    def draft(self, batch: Batch, hidden: Hidden, count: int) -> None:
+    @property
+    def samples_drafts(self) -> bool:
+        """Whether it calls `propose_chain`, whose drafts are verified by rejection sampling."""
+
+    def draft(self, batch: ForwardBatch, hidden: Hidden, count: int) -> None:
         """Take in the model's pass and its final stream, and propose `count` drafts, which may be none."""

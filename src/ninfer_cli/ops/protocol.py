@@ -6,6 +6,7 @@ and passes run. Each operation is the size of one fused kernel.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from itertools import chain
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -14,7 +15,6 @@ from numpy.typing import NDArray
 
 from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.ops.batch import Batch
 
 Floats: TypeAlias = NDArray[np.float32]
 
@@ -22,10 +22,19 @@ Floats: TypeAlias = NDArray[np.float32]
 Matrix: TypeAlias = Any
 Norm: TypeAlias = Any
 Layer: TypeAlias = Any
+ForwardBatch: TypeAlias = Any
+"""The inputs of one pass: its tokens, their positions, and the pages and slots of their sequences."""
 Rows: TypeAlias = Any
 """[tokens, width] activations. They last until the next call of the operation that made them."""
 Hidden: TypeAlias = Any
 """The residual stream, together with its normalised form for the next projection."""
+
+
+class Role(Enum):
+    """What a matrix is for, as far as that can decide the precision of its GEMMs."""
+
+    DENSE_MLP = auto()
+    OTHER = auto()
 
 
 @dataclass(frozen=True)
@@ -104,10 +113,10 @@ class Moe:
 class Ops(Protocol):
     """What a model is written against."""
 
-    def matrix(self, *parameters: Parameter) -> Matrix:
+    def matrix(self, *parameters: Parameter, role: Role = Role.OTHER) -> Matrix:
         """Declare matrices that multiply the same input. Declaring the same stored values twice keeps one copy."""
 
-    def gated_matrix(self, gate: Parameter, up: Parameter) -> Matrix:
+    def gated_matrix(self, gate: Parameter, up: Parameter, role: Role = Role.OTHER) -> Matrix:
         """Declare the pair that `swiglu` takes."""
 
     def norm(self, factor: Floats, eps: float) -> Norm:
@@ -122,7 +131,7 @@ class Ops(Protocol):
     def moe_layer(self, moe: Moe) -> Layer:
         """Declare a mixture of experts."""
 
-    def embed(self, batch: Batch, table: Matrix, norm: Norm) -> Hidden:
+    def embed(self, batch: ForwardBatch, table: Matrix, norm: Norm) -> Hidden:
         """Start the residual stream. Every pass begins with this."""
 
     def linear(self, hidden: Hidden, matrix: Matrix) -> Sequence[Rows]:
@@ -137,8 +146,13 @@ class Ops(Protocol):
     def add_moe(self, hidden: Hidden, layer: Layer, norm: Norm) -> Hidden:
         """As `add_linear`, for the mixture's output on the normalised stream."""
 
-    def attend(self, batch: Batch, layer: Layer, query: Rows, key: Rows, value: Rows, gate: Rows | None) -> Rows:
+    def attend(self, batch: ForwardBatch, layer: Layer, query: Rows, key: Rows, value: Rows, gate: Rows | None) -> Rows:
         """Normalise and rotate, append to the KV cache, attend, and multiply by `sigmoid(gate)`."""
 
-    def delta(self, batch: Batch, layer: Layer, query: Rows, key: Rows, value: Rows, z: Rows, a: Rows, b: Rows) -> Rows:
+    def delta(
+        self, batch: ForwardBatch, layer: Layer, query: Rows, key: Rows, value: Rows, z: Rows, a: Rows, b: Rows
+    ) -> Rows:
         """Advance each sequence's state over its tokens."""
+
+    def keep_features(self, hidden: Hidden, index: int, count: int) -> None:
+        """Keep the residual stream as the part `index` of `count` in each token's features."""

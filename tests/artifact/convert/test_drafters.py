@@ -93,9 +93,9 @@ def mtp_tensors(prefix):
 
 def assert_declares(artifact, kind):
     backend = ReferenceBackend(BackendConfig(16, 1, 320, drafts=3))
-    decoder = build_model(artifact, backend)
+    decoder = build_model(artifact, backend.ops)
     without = backend.plan(decoder).weights
-    assert backend.plan(decoder, build_drafter(artifact, backend, decoder, kind, False)).weights > without
+    assert backend.plan(decoder, build_drafter(artifact, backend.draft_ops, decoder, kind, False)).weights > without
 
 
 @pytest.mark.parametrize(

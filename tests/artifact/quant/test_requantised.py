@@ -53,12 +53,12 @@ def test_no_matrix_grows():
 
 
 @pytest.mark.parametrize(
-    "make", [ReferenceBackend, lambda limits: CudaBackend(Workshop(IdleDevice, H100).open(), limits)]
+    "make", [ReferenceBackend, lambda limits: CudaBackend.on(Workshop(IdleDevice, H100).open(), limits)]
 )
 def test_a_tied_table_is_kept_twice_only_if_its_formats_differ(make):
     def weights(*bits):
         backend = make(BackendConfig(1, 1, 1))
-        return backend.plan(build_model(requantised(random_artifact(TIED), *bits), backend)).weights
+        return backend.plan(build_model(requantised(random_artifact(TIED), *bits), backend.ops)).weights
 
     assert weights(4, 4) <= weights(None, None) < weights(4, None)
 

@@ -45,7 +45,7 @@ def start(model, card, table=None, **options):
     device = DryDevice(card)
     with Artifact.open(model) as artifact:
         tokenizer_size = Tokenizer(artifact.resource).tokenizer_size
-        make_backend = partial(CudaBackend, device, table=table)
+        make_backend = partial(CudaBackend.on, device, table=table)
         runtime = Runtime(artifact, RuntimeOptions.of(**options), tokenizer_size, make_backend=make_backend)
     KernelCache(card.capability, tier=card.tier).fetch(device.loaded, silent)
     return runtime.backend
@@ -64,7 +64,7 @@ def test_without_a_profile_it_compiles_just_what_a_start_loads(ninfer, model, co
     expected = list(compiled)
     backend = start(model, card, **options)
     assert compiled == expected, "the start compiled more"
-    assert set(compiled) == {(kernel, card.capability, card.tier) for kernel in backend.device.loaded}
+    assert set(compiled) == {(kernel, card.capability, card.tier) for kernel in backend.ops.device.loaded}
     target = architecture(card.capability)
     assert f"{len(compiled)} kernels for {target} (tier {card.tier}, {card.sm_count} multi" in out
 
@@ -74,9 +74,9 @@ def test_by_default_any_profile_finds_its_kernels(ninfer, model, compiled):
     assert (code, "RTX 3090's 82 multiprocessors" in err) == (0, True)
     count, default = len(compiled), start(model, RTX_3090, prefill_chunk=64)
     last = {}
-    for operation, bucket in sorted(default.dispatcher.picked, key=lambda pick: pick[1]):
+    for operation, bucket in sorted(default.ops.dispatcher.picked, key=lambda pick: pick[1]):
         last.setdefault(operation.key, []).append((bucket, list(operation.candidates(RTX_3090, bucket))[-1]))
-    assert start(model, RTX_3090, last, prefill_chunk=64).device.loaded != default.device.loaded
+    assert start(model, RTX_3090, last, prefill_chunk=64).ops.device.loaded != default.ops.device.loaded
     assert len(compiled) == count
 
 

@@ -137,7 +137,7 @@ def test_the_runtime_takes_the_profiles_routes(workshop, monkeypatch, mode):
     table, _ = start(workshop)
     monkeypatch.setattr(cuda_device, "CudaDevice", workshop.open)
     with closing(Runtime(MODEL, RuntimeOptions(device_profile=mode, max_context=256), VOCABULARY)) as runtime:
-        picked = runtime.backend.dispatcher.picked
+        picked = runtime.backend.ops.dispatcher.picked
     assert winners(table).keys() <= {(operation.key, bucket) for operation, bucket in picked}
     for (operation, bucket), candidate in picked.items():
         candidates = operation.candidates(H100, bucket)

@@ -35,7 +35,7 @@ def kind(hardware, refused, stages=1):
 
     def make(limits):
         if stages == 1:
-            return CudaBackend(open_device(), limits)
+            return CudaBackend.on(open_device(), limits)
         return StagedBackend([StageDevice(open_device(), 1, 0) for _ in range(stages)], limits)
 
     return BackendKind(hardware, make, fp32=False)
@@ -85,13 +85,13 @@ def test_a_vision_overlay_gives_the_same_bits(hardware):
         def with_room_to_lend(limits, plain=plain):
             backend = plain.make(limits)
             plan = backend.plan
-            backend.plan = lambda *model: (backend.workspace.weights(64 << 20), plan(*model))[1]
+            backend.plan = lambda *model: (backend.ops.workspace.weights(64 << 20), plan(*model))[1]
             return backend
 
         with replace(plain, make=with_room_to_lend).runtime(
             artifact, vision=VisionOptions(True, MIN_MERGED)
         ) as runtime:
-            assert runtime.tower.held_bytes == 0
+            assert runtime.tower.memory.weights == 0
             results.append((runtime.tower.encode(image), runtime.logits(TOKEN_IDS[:8])))
     for pageable, pinned in zip(*results, strict=True):
         assert np.isfinite(pinned).all()

@@ -107,7 +107,7 @@ def test_under_wsl_the_27b_with_every_tier_and_an_overlay_pins_little_and_is_nev
     options = RuntimeOptions.of(**SERVER, slots=None, vision=VisionOptions(overlay=True), disk=DiskOptions(folder))
     with closing(Runtime(synthetic_artifact("qwen38-27b", vision=True), options, 248_077)) as runtime:
         assert runtime.occupancy().host_pages * runtime.plan.page == 2 * GIB
-        assert runtime.tower.held_bytes == 0
+        assert runtime.tower.memory.weights == 0
     assert (host.refusals, caplog.messages) == (0, [])
     assert 0 < host.pinned < 64 * MIB
 

@@ -37,7 +37,7 @@ LAYERS = 8
 
 def run_on(monkeypatch, device, artifact, cases, **settings):
     options = RuntimeOptions.of(**settings)
-    make_backend = partial(CudaBackend, device, graphs=options.cuda_graph)
+    make_backend = partial(CudaBackend.on, device, graphs=options.cuda_graph)
     monkeypatch.setattr(bench, "Runtime", partial(Runtime, make_backend=make_backend))
     monkeypatch.setattr(bench, "card_ceilings", lambda index: CEILINGS)
     return bench.run_bench(artifact, options, cases, random_weights=True)
@@ -125,7 +125,7 @@ def test_leaving_kernels_out_keeps_the_stream_finite_and_alive(monkeypatch):
 
     def checking(timer, name, passes):
         seconds, stream = sample(timer, name, 1), device.pinned(128 * 4)
-        device.download(stream, backends[0].workspace.scratch(Scratch.RESIDUAL, stream.size))
+        device.download(stream, backends[0].ops.workspace.scratch(Scratch.RESIDUAL, stream.size))
         device.mark()()
         streams.append((name, stream.view(np.float32).copy()))
         return seconds

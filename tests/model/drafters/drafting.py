@@ -27,33 +27,33 @@ class _Watched:
     """Stands between a drafter and its backend, and notes the logits of the streams that it proposes from."""
 
     def __init__(self, backend):
-        self._backend = backend
+        self._draft_ops, self._logits = backend.draft_ops, backend.hidden_logits
         self.watching = False
         self.proposed, self.whole = [], None
 
     def __getattr__(self, name):
-        return getattr(self._backend, name)
+        return getattr(self._draft_ops, name)
 
     def draft_head(self, matrix, token_ids):
         self._matrix, self.token_ids = matrix, token_ids
-        return self._backend.draft_head(matrix, token_ids)
+        return self._draft_ops.draft_head(matrix, token_ids)
 
-    def last_accepted(self, hidden):
+    def last_accepted(self, batch, hidden):
         if self.watching:
-            self.whole = self._backend.hidden_logits(hidden, self._matrix)
-        return self._backend.last_accepted(hidden)
+            self.whole = self._logits(hidden, self._matrix)
+        return self._draft_ops.last_accepted(batch, hidden)
 
-    def propose_best(self, hidden, *arguments):
+    def propose_best(self, batch, hidden, *arguments):
         self._note(hidden)
-        self._backend.propose_best(hidden, *arguments)
+        self._draft_ops.propose_best(batch, hidden, *arguments)
 
-    def propose_chain(self, hidden, *arguments):
+    def propose_chain(self, batch, hidden, *arguments):
         self._note(hidden)
-        self._backend.propose_chain(hidden, *arguments)
+        self._draft_ops.propose_chain(batch, hidden, *arguments)
 
     def _note(self, hidden):
         if self.watching:
-            self.proposed.append(self._backend.hidden_logits(hidden, self._matrix))
+            self.proposed.append(self._logits(hidden, self._matrix))
 
 
 class Rig:
@@ -61,7 +61,7 @@ class Rig:
 
     def __init__(self, backend, artifact, kind, proposal_head, limits):
         self.backend, self.watched, self.tokenizer_size = backend, _Watched(backend), limits.tokenizer_size
-        model = build_model(artifact, backend)
+        model = build_model(artifact, backend.ops)
         self.plan = backend.plan(model, kind and build_drafter(artifact, self.watched, model, kind, proposal_head))
         own = limits.slots * pages_for(CONTEXT)
         self.snapshot = list(range(own, own - (-self.plan.state // limits.slots // self.plan.page)))

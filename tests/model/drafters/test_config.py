@@ -19,7 +19,7 @@ OWN = DRAFTER_CONFIGS["dflash2"]["dflash_config"]
 def refusal(artifact, kind, proposal_head=False):
     backend = ReferenceBackend(BackendConfig(8, 1, VOCABULARY, drafts=3))
     with pytest.raises(NinferError) as caught:
-        build_drafter(artifact, backend, build_model(artifact, backend), kind, proposal_head)
+        build_drafter(artifact, backend.draft_ops, build_model(artifact, backend.ops), kind, proposal_head)
     message = str(caught.value)
     assert "\n" not in message
     assert len(message) < 300
@@ -72,8 +72,11 @@ def test_a_bad_config_gets_one_line(kind, changes, words):
 def test_the_synthetic_27b_declares_each_drafter(kind, rings, paged):
     artifact = synthetic_artifact("qwen38-27b", layers=4, drafters=[kind])
     backend = ReferenceBackend(BackendConfig(8, 1, 248_077, drafts=3))
-    model = build_model(artifact, backend)
-    plain, drafting = backend.plan(model), backend.plan(model, build_drafter(artifact, backend, model, kind, True))
+    model = build_model(artifact, backend.ops)
+    plain, drafting = (
+        backend.plan(model),
+        backend.plan(model, build_drafter(artifact, backend.draft_ops, model, kind, True)),
+    )
     token_bytes = 2 * 1024 * 4
     assert drafting.state - plain.state == rings * (2048 + 32) * token_bytes
     assert drafting.page - plain.page == paged * 64 * token_bytes

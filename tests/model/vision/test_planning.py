@@ -25,11 +25,11 @@ def weights():
 def test_no_image_needs_what_was_not_rehearsed(weights, card, monkeypatch):
     monkeypatch.setattr(WeightLoader, "run", lambda *arguments: None)
     device = DryDevice(card)
-    tower = CudaTower(Workspace(device, BackendConfig(1, 1, 1)), weights, MAX_MERGED, overlay=False)
+    tower = CudaTower(Workspace(device, BackendConfig(1, 1, 1)), weights, MAX_MERGED)
     tower.start(silent)
     for tokens in (1, 16, 17, 128, 129, MAX_MERGED):
         patches = np.zeros((1, tokens, 4, CHANNELS, 512), np.uint8)
         tower.encode(ImageInput(1, tokens, patches, (0.5,) * CHANNELS, (0.5,) * CHANNELS, b""))
     assert device.launched.keys() <= device.loaded.keys()
     assert np.all(np.array(list(device.launched.values())) <= MAX_GRID)
-    assert device.allocated == tower.held_bytes
+    assert device.allocated == tower.memory.weights

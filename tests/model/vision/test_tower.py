@@ -9,6 +9,7 @@ import pytest
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.model import build_model
 from ninfer_cli.model.vision.tower import read_tower
+from ninfer_cli.ops.backend import Residency
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.runtime.overlay import Overlay
 from ninfer_cli.ops.cuda.runtime.workspace import Workspace
@@ -54,18 +55,18 @@ def test_an_overlay_takes_no_memory_and_leaves_the_model_as_it_was(kind):
     artifact, images = seeded_artifact("qwen35", vision=True), [noise(5, 8), noise(1, 2), noise(6, 3)]
     with kind.runtime(artifact, vision=SMALL) as runtime:
         expected, logits = [runtime.tower.encode(each) for each in images], runtime.logits(TOKEN_IDS[:8])
-        needed, resident_weights = runtime.tower.held_bytes, runtime.plan.weights
+        needed, resident_weights = runtime.tower.memory.weights, runtime.plan.weights
 
     def large(limits):
         """The tiny model's weights, and after them as much again as the tower needs."""
         backend = kind.make(limits)
         plan = backend.plan
-        backend.plan = lambda *model: (backend.workspace.weights(needed), plan(*model))[1]
+        backend.plan = lambda *model: (backend.ops.workspace.weights(needed), plan(*model))[1]
         return backend
 
     with replace(kind, make=large).runtime(artifact, vision=replace(SMALL, overlay=True)) as runtime:
-        assert (runtime.tower.held_bytes, runtime.plan.weights) == (0, resident_weights)
-        memory, device = runtime.backend.workspace.matrix_memory, runtime.backend.device
+        assert (runtime.tower.memory.weights, runtime.plan.weights) == (0, resident_weights)
+        memory, device = runtime.backend.ops.workspace.matrix_memory, runtime.backend.ops.device
         before = get(device, memory.pointer, memory.size, np.uint8)
         for image, features in zip(images, expected, strict=True):
             np.testing.assert_array_equal(runtime.tower.encode(image), features)
@@ -99,8 +100,10 @@ def test_an_overlay_that_is_interrupted_as_it_moves_in_gives_the_weights_back(mo
 def test_an_overlay_on_too_small_a_model_is_resident():
     artifact = seeded_artifact("qwen35", vision=True)
     with closing(EMULATOR.make(BackendConfig(16, 1, 8))) as backend:
-        backend.plan(build_model(artifact, backend))
-        held = [backend.tower(read_tower(artifact), 64, overlay).held_bytes for overlay in (False, True)]
+        backend.plan(build_model(artifact, backend.ops))
+        held = [
+            backend.tower(read_tower(artifact), 64, each).memory.weights for each in (Residency.DEVICE, Residency.HOST)
+        ]
     assert held[0] == held[1] > 0
 
 

@@ -108,17 +108,21 @@ def _kernels(artifact: "Artifact", settings: "RuntimeOptions", card: "Card") -> 
     from ninfer_cli.text.tokens.tokenizer import Tokenizer
 
     artifact = as_loaded(artifact, settings)
-    factory = open_factory(settings, artifact, silent, partial(CudaBackend, AbsentDevice(card)))
+    factory = open_factory(settings, artifact, silent, partial(CudaBackend.on, AbsentDevice(card)))
     native_context, tokenizer_size = (
         read_config(artifact).native_context,
         Tokenizer(artifact.resource).tokenizer_size,
     )
     layout = fit_model(artifact, factory, settings, native_context, tokenizer_size)
     kernels = _asked_for(partial(layout.tower.start, silent)) if layout.tower else []
-    with closing(CudaBackend(AbsentDevice(card), layout.config)) as backend:
-        decoder, picked = build_model(artifact, backend), backend.dispatcher.picked
+    with closing(CudaBackend.on(AbsentDevice(card), layout.config)) as backend:
+        decoder, picked = build_model(artifact, backend.ops), backend.ops.dispatcher.picked
         spec = resolve_spec(artifact, settings)
-        drafter = build_drafter(artifact, backend, decoder, spec.drafter, spec.proposal_head) if spec.drafter else None
+        drafter = (
+            build_drafter(artifact, backend.draft_ops, decoder, spec.drafter, spec.proposal_head)
+            if spec.drafter
+            else None
+        )
         backend.plan(decoder, drafter)
         if settings.device_profile != "off":
             # A backend keeps the kernels of all its plans, so each round plans with every operation's next candidate.

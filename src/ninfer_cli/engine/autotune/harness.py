@@ -50,11 +50,11 @@ class Harness:
         self._config = config = tuning.config
         self._targets = targets
         self._recorder = Recorder(device)
-        self._backend = backend = CudaBackend(self._recorder.device, config, graphs=False, table=table)
+        self._backend = backend = CudaBackend.on(self._recorder.device, config, graphs=False, table=table)
         self._seeds = count(1)
-        backend.dispatcher.watcher = self._recorder.note_pick
+        backend.ops.dispatcher.watcher = self._recorder.note_pick
 
-        model = build_model(tuning.model.artifact, self._recorder.ops(backend))
+        model = build_model(tuning.model.artifact, self._recorder.ops(backend.ops))
         for place in range(max(len(target.candidates) for target in targets)):  # for every kernel and all scratch
             self._apply({target: list(target.candidates)[place % len(target.candidates)] for target in targets})
             plan = backend.plan(model)
@@ -74,7 +74,7 @@ class Harness:
         return trace
 
     def timer(self, workload: Workload, traces: Mapping[str, LaunchTrace]) -> ABTimer:
-        self._backend.workspace.clear_states()
+        self._backend.ops.workspace.clear_states()
         self._record(self._batch(workload), {})  # puts the scene's inputs back
         return ABTimer(self._device, self._clock, traces)
 
@@ -91,7 +91,7 @@ class Harness:
 
     def _output(self, workload: Workload, batch: Batch, target: TuningTarget, choices: Choices) -> Floats:
         """That of the target's first call, up to which every lineup computes the same."""
-        self._backend.workspace.clear_states()
+        self._backend.ops.workspace.clear_states()
         if workload.samples:
             self._apply(choices)
             return self._backend.logits(batch)
@@ -101,7 +101,7 @@ class Harness:
         return read_output(self._device, result)
 
     def _apply(self, choices: Choices) -> None:
-        picked = self._backend.dispatcher.picked
+        picked = self._backend.ops.dispatcher.picked
         for target in self._targets:
             picked[target.operation, target.bucket] = target.candidates[choices.get(target, target.default)]
 

@@ -64,20 +64,20 @@ def plan_tuning(artifact: Artifact, device: Device, scope: TuningScope) -> Tunin
     config = BackendConfig(
         max(min(_bucket(scope.pass_tokens), MAX_PASS_TOKENS), slots), slots, model.vocab_size, scope.numerics
     )
-    backend = CudaBackend(device, config)
-    decoder = build_model(model.artifact, backend)
+    backend = CudaBackend.on(device, config)
+    decoder = build_model(model.artifact, backend.ops)
     backend.plan(decoder)
 
     head = GemmOperation(decoder.head.shape)
     targets = []
-    for operation, bucket in sorted(backend.dispatcher.picked, key=lambda pair: pair[1]):
+    for operation, bucket in sorted(backend.ops.dispatcher.picked, key=lambda pair: pair[1]):
         is_small = isinstance(operation, GemmOperation) and operation.shape.size < SMALL_MATRIX_BYTES
         if bucket > slots and (operation == head or (scope.brief and is_small)):
             continue
         if len(candidates := operation.candidates(device.card, bucket)) > 1:
             workload_set = workloads_for(operation, bucket, operation == head, config, model.native_context)
             targets.append(TuningTarget(operation, operation.key, bucket, candidates, workload_set))
-    operations = dict.fromkeys(operation for operation, _ in backend.dispatcher.picked)
+    operations = dict.fromkeys(operation for operation, _ in backend.ops.dispatcher.picked)
     digests = {operation.key: _digest(operation, device.card) for operation in operations}
     return TuningPlan(model, config, tuple(targets), digests)
 

@@ -108,7 +108,7 @@ def _gpu(options: RuntimeOptions, artifact: Artifact, progress: Progress) -> Bac
         from ninfer_cli.ops.cuda.stages import StagedBackend, StageDevice
 
         if len(devices) == 1:
-            return CudaBackend(devices[0], config, graphs=options.cuda_graph, table=routes.get(gpus[0]))
+            return CudaBackend.on(devices[0], config, graphs=options.cuda_graph, table=routes.get(gpus[0]))
         places = [StageDevice(*each, routes.get(each[-1])) for each in zip(devices, counts, gpus, strict=True)]
         return StagedBackend(places, config, graphs=options.cuda_graph)
 

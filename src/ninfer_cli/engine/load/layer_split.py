@@ -54,7 +54,7 @@ def _tower_bytes(artifact: Artifact, options: RuntimeOptions, device: Device) ->
     if options.vision is None or options.vision.overlay:
         return 0
     tokens = min(options.vision.max_merged, options.max_context or options.kv_capacity or MAX_MERGED)
-    return CudaTower(Workspace(device, BackendConfig(1, 1, 1)), read_tower(artifact), tokens, overlay=False).held_bytes
+    return CudaTower(Workspace(device, BackendConfig(1, 1, 1)), read_tower(artifact), tokens).memory.weights
 
 
 def _stored_bytes(artifact: Artifact, prefix: str) -> int:

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import dataclass, replace
-from typing import cast
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.base.errors import NinferError
@@ -16,10 +15,9 @@ from ninfer_cli.engine.spec.config import SpecConfig
 from ninfer_cli.model import build_model
 from ninfer_cli.model.drafters import build_drafter
 from ninfer_cli.model.vision.tower import read_tower
-from ninfer_cli.ops.backend import Backend, MemoryPlan, Tower
+from ninfer_cli.ops.backend import Backend, MemoryPlan, Residency, Tower
 from ninfer_cli.ops.batch import PAGE_TOKENS
 from ninfer_cli.ops.config import BackendConfig
-from ninfer_cli.ops.drafting import DraftOps
 
 log = logging.getLogger("ninfer")
 
@@ -86,8 +84,9 @@ def fit_model(
         plan = replace(plan, free=plan.free - beside)
         if options.vision is None or tower_weights is None:
             return backend, None, config, plan
-        tower = backend.tower(tower_weights, min(options.vision.max_merged, context), options.vision.overlay)
-        return backend, tower, config, _holding(plan, tower.held_bytes)
+        residency = Residency.HOST if options.vision.overlay else Residency.DEVICE
+        tower = backend.tower(tower_weights, min(options.vision.max_merged, context), residency)
+        return backend, tower, config, plan.including(tower.memory)
 
     max_pages = needed if options.kv_capacity else options.max_slots * pages_for(context)
     chunk = min(options.prefill_chunk or factory.prefill_chunk, max_pages * PAGE_TOKENS)
@@ -118,11 +117,10 @@ def fit_model(
 
 
 def plan_model(artifact: Artifact, backend: Backend, spec: SpecConfig) -> MemoryPlan:
-    decoder = build_model(artifact, backend, backend.earlier)
+    decoder = build_model(artifact, backend.ops, backend.earlier)
     if spec.drafter is None:
         return backend.plan(decoder)
-    ops = cast(DraftOps, backend)
-    return backend.plan(decoder, build_drafter(artifact, ops, decoder, spec.drafter, spec.proposal_head))
+    return backend.plan(decoder, build_drafter(artifact, backend.draft_ops, decoder, spec.drafter, spec.proposal_head))
 
 
 def held_bytes(plan: MemoryPlan, pages: int) -> int:
@@ -141,11 +139,6 @@ def _host_cache_bytes(factory: BackendFactory, options: RuntimeOptions) -> int:
     message = "--host-cache-mib %d is more than the %d MiB that are free; using %d"
     log.warning(message, options.host_cache_mib, most // MIB, factory.host_cache_bytes // MIB)
     return factory.host_cache_bytes
-
-
-def _holding(plan: MemoryPlan, size: int) -> MemoryPlan:
-    parts = plan.parts and (_holding(plan.parts[0], size), *plan.parts[1:])
-    return replace(plan, weights=plan.weights + size, parts=parts)
 
 
 def _slots_that_fit(plan: MemoryPlan, headroom: int, pages: int) -> int:

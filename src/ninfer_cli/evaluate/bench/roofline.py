@@ -13,7 +13,7 @@ from ninfer_cli.artifact.quant.formats import Format
 from ninfer_cli.model import build_model
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.attention.codecs import CODECS
-from ninfer_cli.ops.protocol import Attention, DeltaNet, Layer, Moe
+from ninfer_cli.ops.protocol import Attention, DeltaNet, Layer, Moe, Role
 from ninfer_cli.ops.reference.attention import AttentionLayer
 from ninfer_cli.ops.reference.backend import Matrix, ReferenceBackend
 from ninfer_cli.ops.reference.delta import DeltaLayer
@@ -87,7 +87,7 @@ class _Census(ReferenceBackend):
         self.attentions: list[Attention] = []
         self.state_values = 0
 
-    def matrix(self, *parameters: Parameter) -> Matrix:
+    def matrix(self, *parameters: Parameter, role: Role = Role.OTHER) -> Matrix:
         matrix = super().matrix(*parameters)
         self.parameters += [(matrix, parameter) for parameter in parameters]
         return matrix

@@ -259,7 +259,7 @@ def _last_whole_chunk(tokens: int, chunk: int) -> Workload:
 
 def _free_gpu_bytes(runtime: Runtime) -> int | None:
     """None on the CPU."""
-    return runtime.backend.device.free_bytes() if isinstance(runtime.backend, CudaBackend) else None
+    return runtime.backend.ops.device.free_bytes() if isinstance(runtime.backend, CudaBackend) else None
 
 
 def card_ceilings(index: int) -> Peaks:

@@ -72,7 +72,7 @@ class Profiler:
         """`shapes` are (spans, tokens of each). None may have run yet, as a graph's launches cannot be recorded."""
         if not isinstance(backend, CudaBackend):
             raise NinferError("--breakdown times GPU kernels, and this run is on the CPU; leave it out, or use a GPU")
-        self._device = backend.device
+        self._device = backend.ops.device
         self._graphs = graphs
         self._traces = {shape: _record(backend, *shape) for shape in dict.fromkeys(shapes)}
 
@@ -119,7 +119,7 @@ class Profiler:
 def _record(backend: CudaBackend, spans: int, tokens: int) -> LaunchTrace:
     """A pass's launches depend only on its shape, so any tokens will do. Nothing is launched."""
     batch = [Span([0] * tokens, 0, slot, np.zeros(pages_for(tokens), np.int32), sample=True) for slot in range(spans)]
-    workspace, device = backend.workspace, backend.workspace.device
+    workspace, device = backend.ops.workspace, backend.ops.workspace.device
     recorder = Recorder(device)
     workspace.device = recorder.device
     try:

@@ -26,7 +26,7 @@ class TwinTowers:
     def __init__(self, backend: Backend, weights: TowerWeights, max_tokens: int) -> None:
         self._weights = replace(weights, blocks=weights.blocks[:1])
         self._max_tokens = max_tokens
-        self.on_gpu = backend.tower(self._weights, max_tokens, overlay=False)
+        self.on_gpu = backend.tower(self._weights, max_tokens)
 
     def cases(self, progress: Progress) -> Iterator[tuple[ImageInput, Floats]]:
         """Images of noise, each with the reference's features."""

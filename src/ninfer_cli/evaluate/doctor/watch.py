@@ -16,13 +16,13 @@ from ninfer_cli.evaluate.bench.roofline import short_names
 from ninfer_cli.evaluate.doctor.errors import GEMM_TOLERANCE, MIXER_TOLERANCE, GemmSample, mixer_error
 from ninfer_cli.evaluate.doctor.tower import TwinTowers
 from ninfer_cli.gpu.device import Argument, Device, Gemm, Grid, Kernel, Pointer
-from ninfer_cli.ops.backend import MemoryPlan, Model, Tower
+from ninfer_cli.ops.backend import MemoryPlan, Model, Residency, Tower
 from ninfer_cli.ops.batch import Batch
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.gemm.launch import Hidden, Norm
 from ninfer_cli.ops.cuda.runtime.workspace import Rows
 from ninfer_cli.ops.cuda.weights.layout import Matrix
-from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Layer, Moe
+from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Layer, Moe, Role
 from ninfer_cli.ops.reference import ReferenceBackend
 from ninfer_cli.ops.reference.functions import rms_norm
 from ninfer_cli.ops.vision import TowerWeights
@@ -96,13 +96,17 @@ class WatchedBackend:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)
 
-    def matrix(self, *parameters: Parameter) -> Matrix:
-        matrix = self._backend.matrix(*parameters)
+    @property
+    def ops(self) -> "WatchedBackend":
+        return self
+
+    def matrix(self, *parameters: Parameter, role: Role = Role.OTHER) -> Matrix:
+        matrix = self._backend.matrix(*parameters, role=role)
         self._parameters[id(matrix)] = parameters
         return matrix
 
-    def gated_matrix(self, gate: Parameter, up: Parameter) -> Matrix:
-        matrix = self._backend.gated_matrix(gate, up)
+    def gated_matrix(self, gate: Parameter, up: Parameter, role: Role = Role.OTHER) -> Matrix:
+        matrix = self._backend.gated_matrix(gate, up, role)
         self._parameters[id(matrix)] = (gate, up)
         return matrix
 
@@ -137,7 +141,7 @@ class WatchedBackend:
         self._head = model.head
         return self._backend.plan(model)
 
-    def tower(self, weights: TowerWeights, max_tokens: int, overlay: bool) -> Tower:
+    def tower(self, weights: TowerWeights, max_tokens: int, residency: Residency = Residency.DEVICE) -> Tower:
         self.towers = TwinTowers(self._backend, weights, max_tokens)
         return self.towers.on_gpu
 

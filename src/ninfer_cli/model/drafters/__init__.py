@@ -24,29 +24,35 @@ def has_proposal_head(artifact: Artifact) -> bool:
     return artifact.directory.components["text"].proposal is not None
 
 
-def build_drafter(artifact: Artifact, ops: DraftOps, decoder: Decoder, kind: str, proposal_head: bool) -> Drafter:
+def build_drafter(artifact: Artifact, draft_ops: DraftOps, decoder: Decoder, kind: str, proposal_head: bool) -> Drafter:
     """Declare a drafter on the decoder's backend, before that plans its memory."""
     if kind not in (held := held_drafters(artifact)):
         raise NinferError(f"{artifact.path} has no {kind} drafter; it holds {' and '.join(held) or 'none'}")
     fields, text = Fields(artifact.config(kind), f"{kind}."), family_config(artifact)
     fields.exactly("architectures", [drafter_architecture(kind, artifact.config())])
-    head = _proposal_head(artifact, ops, text.decoder) if proposal_head else ops.draft_head(decoder.head, None)
+    head = (
+        _proposal_head(artifact, draft_ops, text.decoder) if proposal_head else draft_ops.draft_head(decoder.head, None)
+    )
     weights = Weights(artifact, kind)
     if kind != MTP:
-        return DFlash(ops, weights, DFlashConfig.read(fields, text.decoder, kind), decoder, head)
+        return DFlash(draft_ops, weights, DFlashConfig.read(fields, text.decoder, kind), decoder, head)
     if not isinstance(text, Qwen35Config):
         raise NinferError(f"cannot run the mtp drafter of {artifact.path}: only Qwen3.5 models have one")
-    return Mtp(ops, weights, text.decoder, AttentionConfig.read_multimodal(Fields(artifact.config())), decoder, head)
+    return Mtp(
+        draft_ops, weights, text.decoder, AttentionConfig.read_multimodal(Fields(artifact.config())), decoder, head
+    )
 
 
-def _proposal_head(artifact: Artifact, ops: DraftOps, config: DecoderConfig) -> Head:
+def _proposal_head(artifact: Artifact, draft_ops: DraftOps, config: DecoderConfig) -> Head:
     """A cheaper head: fewer bits, and usually only the rows of frequent tokens."""
     record = artifact.directory.components["text"].proposal
     if record is None:
         raise NinferError(f"{artifact.path} has no proposal head; use --full-draft-head")
     fields, weights = Fields(record, "proposal."), Weights(artifact, "proposal")
     if record.get("domain") == "full":
-        return ops.draft_head(ops.matrix(weights.matrix("head", config.vocab_size, config.hidden_size)), None)
+        return draft_ops.draft_head(
+            draft_ops.ops.matrix(weights.matrix("head", config.vocab_size, config.hidden_size)), None
+        )
     if record.get("domain") != "indexed":
         fields.refuse("domain", "'indexed' or 'full'")
     rows = fields.count("rows")
@@ -56,4 +62,6 @@ def _proposal_head(artifact: Artifact, ops: DraftOps, config: DecoderConfig) -> 
             f"{artifact.path} is corrupt: proposal/token_ids must be different ids of its vocabulary; "
             "use --full-draft-head, or download it again"
         )
-    return ops.draft_head(ops.matrix(weights.matrix("head", rows, config.hidden_size)), ids.astype(np.int32))
+    return draft_ops.draft_head(
+        draft_ops.ops.matrix(weights.matrix("head", rows, config.hidden_size)), ids.astype(np.int32)
+    )

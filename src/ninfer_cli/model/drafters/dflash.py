@@ -7,18 +7,18 @@ from dataclasses import replace
 
 from ninfer_cli.model.decoder import Block, Decoder, Swiglu, Weights, rotary_attention
 from ninfer_cli.model.drafters.dflash_config import SIDES, TAPS, DFlashConfig
-from ninfer_cli.ops.batch import LAST_SAMPLED, Batch
+from ninfer_cli.ops.batch import LAST_SAMPLED
 from ninfer_cli.ops.drafting import Convolution, DraftOps, Head, Selector
-from ninfer_cli.ops.protocol import Hidden, Norm, Rows
+from ninfer_cli.ops.protocol import ForwardBatch, Hidden, Norm, Ops, Rows
 
 
 class BlockAttention:
     """A token sees the context and the whole block, or in a causal layer the block up to itself."""
 
-    def __init__(self, ops: DraftOps, weights: Weights, config: DFlashConfig, index: int) -> None:
+    def __init__(self, draft_ops: DraftOps, weights: Weights, config: DFlashConfig, index: int) -> None:
         shape, hidden = config.attention, config.decoder.hidden_size
         queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-        self._ops = ops
+        self._ops = ops = draft_ops.ops
         self._inputs = ops.matrix(
             weights.matrix("query", queries, hidden),
             weights.matrix("key", keys, hidden),
@@ -27,12 +27,12 @@ class BlockAttention:
         self.context = weights.matrix("context_key", keys, hidden), weights.matrix("context_value", keys, hidden)
         query_norm, key_norm = (weights.values(name, shape.head_size) for name in ("query_norm", "key_norm"))
         attention = rotary_attention(shape, config.decoder.eps, query_norm, key_norm)
-        self.layer = ops.block_attention_layer(
+        self.layer = draft_ops.block_attention_layer(
             replace(attention, causal=config.causal_layers[index], window=config.windows[index])
         )
         self.output = ops.matrix(weights.matrix("output", hidden, queries))
 
-    def mix(self, batch: Batch, hidden: Hidden) -> Rows:
+    def mix(self, batch: ForwardBatch, hidden: Hidden) -> Rows:
         query, key, value = self._ops.linear(hidden, self._inputs)
         return self._ops.attend(batch, self.layer, query, key, value, None)
 
@@ -42,38 +42,45 @@ class DFlashBlock(Block):
 
     mixer: BlockAttention
     mlp: Swiglu
-    _ops: DraftOps
 
-    def __init__(self, ops: DraftOps, weights: Weights, config: DFlashConfig, index: int) -> None:
+    def __init__(self, draft_ops: DraftOps, weights: Weights, config: DFlashConfig, index: int) -> None:
+        self._draft_ops, ops = draft_ops, draft_ops.ops
         input_norm, mlp_norm = (_norm(ops, weights, config, name) for name in ("input_norm", "post_attention_norm"))
-        mixer = BlockAttention(ops, weights.under("attention"), config, index)
+        mixer = BlockAttention(draft_ops, weights.under("attention"), config, index)
         super().__init__(ops, weights, config.decoder, input_norm, mixer, mlp_norm)
         self._convolutions = [
-            _convolution(ops, weights.under(name), config.decoder.hidden_size, config.selector.group)
+            _convolution(draft_ops, weights.under(name), config.decoder.hidden_size, config.selector.group)
             for name in ("attention_conv", "mlp_conv")
             if config.selector
         ]
 
-    def forward(self, batch: Batch, hidden: Hidden, next_norm: Norm) -> Hidden:
+    def forward(self, batch: ForwardBatch, hidden: Hidden, next_norm: Norm) -> Hidden:
         if not self._convolutions:
             return super().forward(batch, hidden, next_norm)
-        ops, mixer, (around_mixer, around_mlp) = self._ops, self.mixer, self._convolutions
-        hidden = ops.convolve(batch, hidden, around_mixer)
-        hidden = ops.add_convolved(batch, hidden, mixer.mix(batch, hidden), mixer.output, around_mixer, self.mlp_norm)
-        hidden = ops.convolve(batch, hidden, around_mlp)
-        product = ops.swiglu(hidden, self.mlp.gate_up)
-        return ops.add_convolved(batch, hidden, product, self.mlp.down, around_mlp, next_norm)
+        draft_ops, mixer, (around_mixer, around_mlp) = self._draft_ops, self.mixer, self._convolutions
+        hidden = draft_ops.convolve(batch, hidden, around_mixer)
+        hidden = draft_ops.add_convolved(
+            batch, hidden, mixer.mix(batch, hidden), mixer.output, around_mixer, self.mlp_norm
+        )
+        hidden = draft_ops.convolve(batch, hidden, around_mlp)
+        product = self._ops.swiglu(hidden, self.mlp.gate_up)
+        return draft_ops.add_convolved(batch, hidden, product, self.mlp.down, around_mlp, next_norm)
 
 
 class DFlash:
-    def __init__(self, ops: DraftOps, weights: Weights, config: DFlashConfig, decoder: Decoder, head: Head) -> None:
+    def __init__(
+        self, draft_ops: DraftOps, weights: Weights, config: DFlashConfig, decoder: Decoder, head: Head
+    ) -> None:
         hidden, features = config.decoder.hidden_size, len(config.target_layers)
-        self._ops = ops
+        self._ops = ops = draft_ops.ops
+        self._draft_ops = draft_ops
+        self.samples_drafts = config.selector is not None
         self._embedding, self._head, self._mask_token = decoder.embedding, head, config.mask_token
         self._features = ops.matrix(weights.matrix("feature_projection", hidden, features * hidden))
         self._context_norm = _norm(ops, weights, config, "context_norm")
         self._blocks = [
-            DFlashBlock(ops, weights.under(f"layers/{index}"), config, index) for index in range(config.decoder.layers)
+            DFlashBlock(draft_ops, weights.under(f"layers/{index}"), config, index)
+            for index in range(config.decoder.layers)
         ]
         self._context = ops.matrix(*(parameter for block in self._blocks for parameter in block.mixer.context))
         final_norm = _norm(ops, weights, config, "final_norm")
@@ -82,36 +89,36 @@ class DFlash:
         for index, layer in enumerate(config.target_layers):
             decoder.tap(layer, index, features)
 
-    def draft(self, batch: Batch, hidden: Hidden, count: int) -> None:
-        ops = self._ops
-        context = ops.linear(ops.linear_features(self._features, self._context_norm), self._context)
+    def draft(self, batch: ForwardBatch, hidden: Hidden, count: int) -> None:
+        ops, draft_ops = self._ops, self._draft_ops
+        context = ops.linear(draft_ops.linear_features(batch, self._features, self._context_norm), self._context)
         for block, key, value in zip(self._blocks, context[::2], context[1::2], strict=True):
-            ops.append_context(batch, block.mixer.layer, key, value)
+            draft_ops.append_context(batch, block.mixer.layer, key, value)
         if not count:
             return
 
-        masked = ops.ahead(0, [LAST_SAMPLED, *[self._mask_token] * count])
+        masked = draft_ops.ahead(batch, 0, [LAST_SAMPLED, *[self._mask_token] * count])
         hidden = ops.embed(masked, self._embedding, self._blocks[0].input_norm)
         for block, next_norm in zip(self._blocks, self._next_norms, strict=True):
             hidden = block.forward(masked, hidden, next_norm)
         # A mask's row gives the token in its own place, and not the next one.
         if self._selector is None:
-            ops.propose_best(hidden, self._head, 0)
+            draft_ops.propose_best(batch, hidden, self._head, 0)
         else:
-            ops.propose_chain(hidden, self._head, self._selector)
+            draft_ops.propose_chain(batch, hidden, self._head, self._selector)
 
 
-def _norm(ops: DraftOps, weights: Weights, config: DFlashConfig, name: str) -> Norm:
+def _norm(ops: Ops, weights: Weights, config: DFlashConfig, name: str) -> Norm:
     """The factor is used as stored, without Qwen3.5's +1."""
     return ops.norm(weights.values(name, config.decoder.hidden_size), config.decoder.eps)
 
 
-def _convolution(ops: DraftOps, weights: Weights, hidden: int, group: int) -> Convolution:
-    projection = ops.matrix(weights.matrix("kernel_projection", SIDES * TAPS * hidden // group, hidden))
-    return ops.convolution(weights.values("base_kernel", SIDES, TAPS, hidden), projection, group)
+def _convolution(draft_ops: DraftOps, weights: Weights, hidden: int, group: int) -> Convolution:
+    projection = draft_ops.ops.matrix(weights.matrix("kernel_projection", SIDES * TAPS * hidden // group, hidden))
+    return draft_ops.convolution(weights.values("base_kernel", SIDES, TAPS, hidden), projection, group)
 
 
-def _selector(ops: DraftOps, weights: Weights, config: DFlashConfig, rank: int) -> Selector:
+def _selector(ops: Ops, weights: Weights, config: DFlashConfig, rank: int) -> Selector:
     own, decoder = weights.under("candidate_selector"), config.decoder
     return Selector(
         projection=ops.matrix(own.matrix("hidden_projection", rank, decoder.hidden_size)),

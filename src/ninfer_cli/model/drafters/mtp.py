@@ -3,25 +3,29 @@
 from ninfer_cli.model.config import AttentionConfig, DecoderConfig
 from ninfer_cli.model.decoder import Block, Decoder, Weights
 from ninfer_cli.model.families.qwen35 import GatedAttention
-from ninfer_cli.ops.batch import Batch, drafted
+from ninfer_cli.ops.batch import drafted
 from ninfer_cli.ops.drafting import DraftOps, Head
-from ninfer_cli.ops.protocol import Hidden, Norm
+from ninfer_cli.ops.protocol import ForwardBatch, Hidden, Norm
 
 
 class Mtp:
+    samples_drafts = False
+
     def __init__(
         self,
-        ops: DraftOps,
+        draft_ops: DraftOps,
         weights: Weights,
         config: DecoderConfig,
         attention: AttentionConfig,
         decoder: Decoder,
         head: Head,
     ) -> None:
+        ops = draft_ops.ops
+
         def norm(name: str) -> Norm:
             return ops.norm(1 + weights.values(name, config.hidden_size), config.eps)
 
-        self._ops = ops
+        self._ops, self._draft_ops = ops, draft_ops
         self._embedding, self._head = decoder.embedding, head
         self._token_norm, self._hidden_norm = norm("embedding_norm"), norm("hidden_norm")
         self._projection = ops.matrix(weights.matrix("input_projection", config.hidden_size, 2 * config.hidden_size))
@@ -30,22 +34,24 @@ class Mtp:
         self._block = Block(ops, weights.under("layers/0"), config, input_norm, self._attention, mlp_norm)
         self._final_norm = norm("final_norm")
 
-    def draft(self, batch: Batch, hidden: Hidden, count: int) -> None:
-        ops = self._ops
+    def draft(self, batch: ForwardBatch, hidden: Hidden, count: int) -> None:
+        ops, draft_ops = self._ops, self._draft_ops
         if not count:
             # Later steps need only this pass's keys and values.
             _, key, _, value = ops.linear(self._stem(batch, hidden), self._attention.inputs)
-            ops.append_context(batch, self._attention.layer, key, value)
+            draft_ops.append_context(batch, self._attention.layer, key, value)
             return
-        hidden = ops.last_accepted(self._step(batch, hidden))
-        ops.propose_best(hidden, self._head, 1)
+        hidden = draft_ops.last_accepted(batch, self._step(batch, hidden))
+        draft_ops.propose_best(batch, hidden, self._head, 1)
         for made in range(1, count):
-            hidden = self._step(ops.ahead(made - 1, [drafted(made - 1)], following=drafted(made)), hidden)
-            ops.propose_best(hidden, self._head, made + 1)
+            hidden = self._step(draft_ops.ahead(batch, made - 1, [drafted(made - 1)], following=drafted(made)), hidden)
+            draft_ops.propose_best(batch, hidden, self._head, made + 1)
 
-    def _stem(self, batch: Batch, hidden: Hidden) -> Hidden:
-        zeros, pairs = self._ops.pair_with_next(batch, hidden, self._embedding, self._token_norm, self._hidden_norm)
+    def _stem(self, batch: ForwardBatch, hidden: Hidden) -> Hidden:
+        zeros, pairs = self._draft_ops.pair_with_next(
+            batch, hidden, self._embedding, self._token_norm, self._hidden_norm
+        )
         return self._ops.add_linear(zeros, pairs, self._projection, self._block.input_norm)
 
-    def _step(self, batch: Batch, hidden: Hidden) -> Hidden:
+    def _step(self, batch: ForwardBatch, hidden: Hidden) -> Hidden:
         return self._block.forward(batch, self._stem(batch, hidden), self._final_norm)

@@ -2,8 +2,7 @@
 
 from ninfer_cli.model.config import AttentionConfig, DecoderConfig, LlamaConfig
 from ninfer_cli.model.decoder import Architecture, Block, Weights, rotary_attention
-from ninfer_cli.ops.batch import Batch
-from ninfer_cli.ops.protocol import Hidden, Norm, Ops, Rows
+from ninfer_cli.ops.protocol import ForwardBatch, Hidden, Norm, Ops, Rows
 
 
 class PlainAttention:
@@ -18,7 +17,7 @@ class PlainAttention:
         self._layer = ops.attention_layer(rotary_attention(config, decoder.eps))
         self.output = ops.matrix(weights.matrix("output", hidden, queries))
 
-    def mix(self, batch: Batch, hidden: Hidden) -> Rows:
+    def mix(self, batch: ForwardBatch, hidden: Hidden) -> Rows:
         query, key, value = self._ops.linear(hidden, self._inputs)
         return self._ops.attend(batch, self._layer, query, key, value, None)
 

@@ -3,8 +3,8 @@
 from ninfer_cli.model.config import AttentionConfig, DecoderConfig, DeltaConfig, Qwen35Config
 from ninfer_cli.model.decoder import Architecture, Block, Mixer, Weights, rotary_attention
 from ninfer_cli.model.presets import Presets
-from ninfer_cli.ops.batch import Batch, Sampling
-from ninfer_cli.ops.protocol import DeltaNet, Hidden, Norm, Ops, Rows
+from ninfer_cli.ops.batch import Sampling
+from ninfer_cli.ops.protocol import DeltaNet, ForwardBatch, Hidden, Norm, Ops, Rows
 
 
 class GatedAttention:
@@ -22,7 +22,7 @@ class GatedAttention:
         self.layer = ops.attention_layer(rotary_attention(config, decoder.eps, query_norm, key_norm))
         self.output = ops.matrix(weights.matrix("output", hidden, queries))
 
-    def mix(self, batch: Batch, hidden: Hidden) -> Rows:
+    def mix(self, batch: ForwardBatch, hidden: Hidden) -> Rows:
         query, key, gate, value = self._ops.linear(hidden, self.inputs)
         return self._ops.attend(batch, self.layer, query, key, value, gate)
 
@@ -55,7 +55,7 @@ class GatedDeltaNet:
         )
         self.output = ops.matrix(weights.matrix("output", hidden, values))
 
-    def mix(self, batch: Batch, hidden: Hidden) -> Rows:
+    def mix(self, batch: ForwardBatch, hidden: Hidden) -> Rows:
         a, b, query, key, value, z = self._ops.linear(hidden, self._inputs)
         return self._ops.delta(batch, self._layer, query, key, value, z, a, b)
 

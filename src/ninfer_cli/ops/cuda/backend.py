@@ -44,6 +44,12 @@ class CudaBackend(CudaLayers):
         self._verified_rows: dict[int, int] = {}
         """Where each slot's span began in the latest verifying pass."""
 
+    @classmethod
+    def on(
+        cls, device: Device, config: BackendConfig, graphs: bool = True, table: DispatchTable | None = None
+    ) -> "CudaBackend":
+        return cls(device, config, graphs, table)
+
     @property
     def score_rows(self) -> int:
         return self._scorer.slice_rows

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import Bytes, Device, Pointer
-from ninfer_cli.ops.backend import MemoryPlan, Model, Tower
+from ninfer_cli.ops.backend import MemoryPlan, Model, Residency, Tower
 from ninfer_cli.ops.batch import Batch
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.delta import DeltaCommitter
@@ -59,8 +59,8 @@ class CudaLayers(CudaDraftOps):
             PinnedStaging.buffers(self.workspace)
             self._committer.dry_run()
 
-    def tower(self, weights: TowerWeights, max_tokens: int, overlay: bool) -> Tower:
-        return CudaTower(self.workspace, weights, max_tokens, overlay)
+    def tower(self, weights: TowerWeights, max_tokens: int, residency: Residency = Residency.DEVICE) -> Tower:
+        return CudaTower(self.workspace, weights, max_tokens, residency)
 
     def start(self, pages: int, progress: Progress, host_pages: int = 0) -> None:
         self.workspace.allocate(pages)

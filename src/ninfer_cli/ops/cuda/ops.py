@@ -21,7 +21,7 @@ from ninfer_cli.ops.cuda.sampling import Sampler, upcoming_of
 from ninfer_cli.ops.cuda.weights import layout as matrices
 from ninfer_cli.ops.cuda.weights.decoders import CODE_BITS
 from ninfer_cli.ops.cuda.weights.layout import Matrix
-from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Moe
+from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Moe, Role
 from ninfer_cli.ops.yarn import stretched
 
 
@@ -38,11 +38,11 @@ class CudaOps:
         self._matrices: dict[Hashable, Matrix] = {}
         self._delta_layers: list[DeltaLayer] = []
 
-    def matrix(self, *parameters: Parameter) -> Matrix:
-        return self._keep(parameters, matrices.stack)
+    def matrix(self, *parameters: Parameter, role: Role = Role.OTHER) -> Matrix:
+        return self._keep(parameters, matrices.stack, role)
 
-    def gated_matrix(self, gate: Parameter, up: Parameter) -> Matrix:
-        return self._keep((gate, up), lambda stored: matrices.pair(*stored))
+    def gated_matrix(self, gate: Parameter, up: Parameter, role: Role = Role.OTHER) -> Matrix:
+        return self._keep((gate, up), lambda stored: matrices.pair(*stored), role)
 
     def norm(self, factor: Floats, eps: float) -> Norm:
         return Norm(self.workspace.constant(factor), float(eps))
@@ -96,14 +96,16 @@ class CudaOps:
     ) -> Rows:
         return layer.advance(self._inputs, query, z, a, b)
 
-    def _keep(self, parameters: Sequence[Parameter], lay_out: Callable[[list[Parameter]], Matrix]) -> Matrix:
+    def _keep(
+        self, parameters: Sequence[Parameter], lay_out: Callable[[list[Parameter]], Matrix], role: Role
+    ) -> Matrix:
         stored, transform = unify_transforms(parameters)
         matrix = lay_out(stored)
         key = (matrix.shape, *parameters)
         if key not in self._matrices:
             wish = self.workspace.config.numerics.prefill_a8
             matrix.w8a8 = all(parameter.allows_a8 for parameter in parameters) if wish is None else wish
-            matrix.int8_min_tokens = self._int8_min_tokens(matrix, parameters[0])
+            matrix.int8_min_tokens = self._int8_min_tokens(matrix, role)
             matrix.fp4 = (
                 self.workspace.config.numerics.prefill_a4 and has_fp4(self.device.card) and suits_fp4(matrix.shape)
             )
@@ -113,11 +115,11 @@ class CudaOps:
             self._matrices[key] = matrix
         return self._matrices[key]
 
-    def _int8_min_tokens(self, matrix: Matrix, first: Parameter) -> int | None:
+    def _int8_min_tokens(self, matrix: Matrix, role: Role) -> int | None:
         """Decoding the slimmest codes is what bounds even one token. Others wait for memory until a pass is wide."""
         bits = CODE_BITS.get(main_segment(matrix.shape).format)
         if bits is None or not self.device.card.has_bf16:
             return None
         if bits == MIN_CODE_BITS and matrix.w8a8:
             return 1
-        return MAX_SMALL_M + 1 if self.workspace.config.numerics.mlp_a8_decode and "/mlp/" in first.name else None
+        return MAX_SMALL_M + 1 if self.workspace.config.numerics.mlp_a8_decode and role is Role.DENSE_MLP else None

@@ -15,7 +15,7 @@ from ninfer_cli.artifact.quant.formats import round_up
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import NULL, Bytes, Device
-from ninfer_cli.ops.backend import MemoryPlan, Model, StageLayers, Tower
+from ninfer_cli.ops.backend import MemoryPlan, Model, Residency, StageLayers, Tower
 from ninfer_cli.ops.batch import Batch, has_images
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.backend import CudaBackend
@@ -121,8 +121,8 @@ class StagedBackend(CudaBackend):
         parts = tuple(replace(MemoryPlan.total(plans), free=plans[0].free) for plans in by_gpu.values())
         return replace(MemoryPlan.total(parts), parts=parts, min_snapshot_pages=snapshot_pages)
 
-    def tower(self, weights: TowerWeights, max_tokens: int, overlay: bool) -> Tower:
-        return self._stages[0].tower(weights, max_tokens, overlay)
+    def tower(self, weights: TowerWeights, max_tokens: int, residency: Residency = Residency.DEVICE) -> Tower:
+        return self._stages[0].tower(weights, max_tokens, residency)
 
     def start(self, pages: int, progress: Progress, host_pages: int = 0) -> None:
         for stage in self._stages:

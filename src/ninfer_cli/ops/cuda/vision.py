@@ -9,6 +9,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.image import CHANNELS, ImageInput
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import NULL, Argument, Bytes, Kernel, Pointer
+from ninfer_cli.ops.backend import MemoryPlan, Residency
 from ninfer_cli.ops.batch import PAGE_TOKENS
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.attention.configs import MAX_DECODE_TOKENS, AttentionShape
@@ -61,7 +62,9 @@ class CudaTower:
     and "mixed" for narrow ones.
     """
 
-    def __init__(self, lender: Workspace, weights: TowerWeights, max_tokens: int, overlay: bool) -> None:
+    def __init__(
+        self, lender: Workspace, weights: TowerWeights, max_tokens: int, residency: Residency = Residency.DEVICE
+    ) -> None:
         """`lender` is the model's workspace, with its weights declared."""
         size, self._token_patches = weights.head_size, weights.merge**2
         self._patch_values = weights.embedding.weights[0].shape[1]
@@ -90,7 +93,7 @@ class CudaTower:
             self._load_buffer()
             for tokens in (1, max_tokens):  # The smallest splits its keys if any does.
                 self._launch(1, tokens)
-        self.held_bytes = workspace.settle(borrow=overlay)
+        self.memory = MemoryPlan(workspace.settle(borrow=residency is Residency.HOST), 0, 0, 0, 0)
 
     def start(self, progress: Progress) -> None:
         workspace = self._workspace

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ninfer_cli.base.memory import free_host_bytes
 from ninfer_cli.base.progress import Progress
-from ninfer_cli.ops.backend import Baseline, MemoryPlan, Model, Scores, Tower
+from ninfer_cli.ops.backend import Baseline, MemoryPlan, Model, Residency, Scores, Tower
 from ninfer_cli.ops.batch import LAST_SAMPLED, PAGE_TOKENS, Batch, Logprobs, Sampling, Span
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.drafting import Drafter
@@ -54,7 +54,7 @@ class ReferenceBackend(ReferenceDraftOps):
             free=free_host_bytes(),
         )
 
-    def tower(self, weights: TowerWeights, max_tokens: int, overlay: bool) -> Tower:
+    def tower(self, weights: TowerWeights, max_tokens: int, residency: Residency = Residency.DEVICE) -> Tower:
         return ReferenceTower(weights)
 
     def start(self, pages: int, progress: Progress, host_pages: int = 0) -> None:

@@ -65,6 +65,14 @@ class ReferenceDraftOps(ReferenceOps):
         self._sampled: list[SampledSpan] = []
         self._features: dict[int, Floats] = {}
 
+    @property
+    def ops(self) -> "ReferenceDraftOps":
+        return self
+
+    @property
+    def draft_ops(self) -> "ReferenceDraftOps":
+        return self
+
     def draft_head(self, matrix: Matrix, token_ids: NDArray[np.int32] | None) -> Head:
         ids = np.arange(matrix[0].parameter.shape[0], dtype=np.int32) if token_ids is None else token_ids
         rows = np.flatnonzero(ids < self._config.tokenizer_size)
@@ -79,7 +87,7 @@ class ReferenceDraftOps(ReferenceOps):
     def convolution(self, base: Floats, projection: Matrix, group: int) -> Convolution:
         return Convolution(base, projection, group)
 
-    def ahead(self, offset: int, tokens: Sequence[int], following: int = LAST_SAMPLED) -> Batch:
+    def ahead(self, batch: Batch, offset: int, tokens: Sequence[int], following: int = LAST_SAMPLED) -> Batch:
         return [
             Span(tokens, position + offset, span.slot, span.pages, following=following, shift=span.shift)
             for span, position, _ in self._sampled
@@ -92,14 +100,14 @@ class ReferenceDraftOps(ReferenceOps):
         zeros = np.zeros_like(hidden.residual)
         return Hidden(zeros, zeros), np.hstack([token_norm(table[0].values[ids]), hidden_norm(hidden.normed)])
 
-    def last_accepted(self, hidden: Hidden) -> Hidden:
+    def last_accepted(self, batch: Batch, hidden: Hidden) -> Hidden:
         rows = [sampled.row for sampled in self._sampled]
         return Hidden(hidden.residual[rows], hidden.normed[rows])
 
     def keep_features(self, hidden: Hidden, index: int, count: int) -> None:
         self._features[index] = hidden.residual
 
-    def linear_features(self, matrix: Matrix, norm: Norm) -> Hidden:
+    def linear_features(self, batch: Batch, matrix: Matrix, norm: Norm) -> Hidden:
         features = np.hstack([self._features[index] for index in sorted(self._features)])
         return Hidden.of(features @ matrix[0].values.T, norm)
 
@@ -118,12 +126,12 @@ class ReferenceDraftOps(ReferenceOps):
     ) -> Hidden:
         return Hidden.of(hidden.residual + convolution.apply(batch, 1, rows @ matrix[0].values.T), norm)
 
-    def propose_best(self, hidden: Hidden, head: Head, first: int) -> None:
+    def propose_best(self, batch: Batch, hidden: Hidden, head: Head, first: int) -> None:
         logits = self._public_logits(hidden, head)
         for sampled, number, row in self._proposed_rows(hidden, first):
             self._samplers[sampled.span.slot].drafts[drafted(number)] = Draft(int(head.ids[logits[row].argmax()]))
 
-    def propose_chain(self, hidden: Hidden, head: Head, selector: Selector) -> None:
+    def propose_chain(self, batch: Batch, hidden: Hidden, head: Head, selector: Selector) -> None:
         logits, (gates,) = self._public_logits(hidden, head), self.linear(hidden, selector.projection)
         predecessors, successors = selector.predecessor[0].values, selector.successor[0].values
         for sampled, number, row in self._proposed_rows(hidden, 0):

@@ -9,7 +9,7 @@ import numpy as np
 from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.ops.batch import Batch
 from ninfer_cli.ops.config import BackendConfig
-from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Moe
+from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Moe, Role
 from ninfer_cli.ops.reference.attention import AttentionLayer
 from ninfer_cli.ops.reference.delta import DeltaLayer
 from ninfer_cli.ops.reference.functions import FLOAT_BYTES, rms_norm, sigmoid, silu, span_rows
@@ -60,11 +60,11 @@ class ReferenceOps:
         self._samplers: dict[int, Sampler] = {}
         self._verifying = False
 
-    def matrix(self, *parameters: Parameter) -> Matrix:
+    def matrix(self, *parameters: Parameter, role: Role = Role.OTHER) -> Matrix:
         self._widest = max(self._widest, sum(parameter.shape[0] for parameter in parameters))
         return tuple(self._weights.setdefault(each, Weight(each)) for each in parameters)
 
-    def gated_matrix(self, gate: Parameter, up: Parameter) -> Matrix:
+    def gated_matrix(self, gate: Parameter, up: Parameter, role: Role = Role.OTHER) -> Matrix:
         return self.matrix(gate, up)
 
     def norm(self, factor: Floats, eps: float) -> Norm:

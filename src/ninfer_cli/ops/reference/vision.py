@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.base.image import ImageInput
 from ninfer_cli.base.progress import Progress
+from ninfer_cli.ops.backend import MemoryPlan
 from ninfer_cli.ops.protocol import Floats
 from ninfer_cli.ops.reference.functions import FLOAT_BYTES
 from ninfer_cli.ops.vision import LayerNorm, Linear, TowerWeights
@@ -22,7 +23,9 @@ class ReferenceTower:
         self._weights = weights
         self._parameters = [parameter for linear in weights.linears for parameter in linear.weights]
         self._values: dict[Parameter, Floats] = {}
-        self.held_bytes = sum(math.prod(parameter.shape) for parameter in self._parameters) * FLOAT_BYTES
+        self.memory = MemoryPlan(
+            sum(math.prod(parameter.shape) for parameter in self._parameters) * FLOAT_BYTES, 0, 0, 0, 0
+        )
 
     def start(self, progress: Progress) -> None:
         for done, parameter in enumerate(self._parameters, 1):

@@ -9,6 +9,7 @@ from ninfer_cli.artifact.quant.formats import BF16, Q4, Q5, T2
 from ninfer_cli.artifact.quant.transforms import ROTATION_BLOCK, Rotation
 from ninfer_cli.artifact.synthetic.random_rows import random_rows
 from ninfer_cli.ops.cuda.weights.decoders import CODE_BITS
+from ninfer_cli.ops.protocol import Role
 from tests.ops.cuda.support.devices import H100, DryDevice, card
 from tests.ops.cuda.support.hadamard import had
 from tests.ops.cuda.support.layer import INT8_ROUNDINGS, Layer, matrices, product
@@ -31,14 +32,10 @@ def any_matrix(format, rows, columns, random):
     return from_planes(format, (rows, columns), random_rows(format, rows, columns, columns**-0.5, random))
 
 
-def in_mlp(parameters):
-    return [replace(parameter, name="text/layers/0/mlp/any") for parameter in parameters]
-
-
 def added(device, weights, rows):
     probe = Probe(device, len(rows), mlp_a8_decode=True)
     ops = probe.ops
-    table, down = ops.matrix(bf16_matrix(np.zeros((1, ROWS)))), ops.matrix(*in_mlp([weights]))
+    table, down = ops.matrix(bf16_matrix(np.zeros((1, ROWS)))), ops.matrix(weights, role=Role.DENSE_MLP)
     norm = ops.norm(np.ones(ROWS, np.float32), 1.0)
 
     def forward(batch):
@@ -81,9 +78,10 @@ def test_a_nan_spoils_its_token_and_no_other(device):
 def test_an_mlp_keeps_16_bits_up_to_16_tokens(device):
     layer = Layer(
         device,
-        *in_mlp(matrices(136, (Q5, 208))),
-        fused=in_mlp(matrices(208, (BF16, 3), (Q4, 152), (Q5, 40))),
-        gated=in_mlp(matrices(208, (Q4, 136), (Q4, 136))),
+        *matrices(136, (Q5, 208)),
+        fused=matrices(208, (BF16, 3), (Q4, 152), (Q5, 40)),
+        gated=matrices(208, (Q4, 136), (Q4, 136)),
+        role=Role.DENSE_MLP,
         sizes=(1e15, 1, 1e-12, 0),
         mlp_a8_decode=True,
     )
@@ -125,8 +123,8 @@ def test_who_takes_the_route():
     random = np.random.default_rng(0)
     ternary, plain, unquantised = (any_matrix(format, 16, 128, random) for format in (T2, Q4, BF16))
 
-    def fewest_tokens(parameter, on=H100, **limits):
-        return Probe(DryDevice(on), 1, **limits).ops.matrix(parameter).int8_min_tokens
+    def fewest_tokens(parameter, on=H100, role=Role.OTHER, **limits):
+        return Probe(DryDevice(on), 1, **limits).ops.matrix(parameter, role=role).int8_min_tokens
 
     assert fewest_tokens(ternary, prefill_a8=None) is None
     assert fewest_tokens(replace(ternary, allows_a8=True), prefill_a8=None) == 1
@@ -134,6 +132,6 @@ def test_who_takes_the_route():
     assert fewest_tokens(ternary, prefill_a8=True) == 1
     assert fewest_tokens(ternary, card(40, 64, 75), prefill_a8=True) is None
     assert fewest_tokens(plain, prefill_a8=True, mlp_a8_decode=True) is None
-    assert fewest_tokens(*in_mlp([plain])) is None
-    assert fewest_tokens(*in_mlp([plain]), mlp_a8_decode=True) == 17
-    assert fewest_tokens(*in_mlp([unquantised]), mlp_a8_decode=True) is None
+    assert fewest_tokens(plain, role=Role.DENSE_MLP) is None
+    assert fewest_tokens(plain, role=Role.DENSE_MLP, mlp_a8_decode=True) == 17
+    assert fewest_tokens(unquantised, role=Role.DENSE_MLP, mlp_a8_decode=True) is None

@@ -28,7 +28,7 @@ def compare(kind, artifact, device, grids):
     most = max(64, *(image.tokens for image in images))
     for overlay in (False, True):
         with kind.runtime(artifact, max_context=2 * most, vision=VisionOptions(overlay, most)) as runtime:
-            assert (runtime.tower.held_bytes == 0) == overlay
+            assert (runtime.tower.memory.weights == 0) == overlay
             found[overlay] = [runtime.tower.encode(each) for each in images], runtime.logits([1, 2, 3])
     np.testing.assert_equal(found[True], found[False])
 

@@ -20,7 +20,8 @@ SLOTS = 3
 
 def passes_of(device):
     """A function that runs a pass of some tokens, and says how."""
-    ops = CudaBackend(device, BackendConfig(LIBRARY_TOKENS, 1, 16))
+    backend = CudaBackend.on(device, BackendConfig(LIBRARY_TOKENS, 1, 16))
+    ops = backend.ops
     table, norm = ops.matrix(bf16_matrix(np.eye(16))), ops.norm(np.ones(16, np.float32), 1e-6)
 
     def forward(batch):
@@ -28,12 +29,12 @@ def passes_of(device):
         ops.linear(hidden, table)
         return hidden
 
-    ops.plan(SimpleNamespace(forward=lambda batch, _: forward(batch), head=table))
-    ops.start(pages_for(LIBRARY_TOKENS), silent)
+    backend.plan(SimpleNamespace(forward=lambda batch, _: forward(batch), head=table))
+    backend.start(pages_for(LIBRARY_TOKENS), silent)
 
     def run(tokens):
         captures, replays = device.captures, device.replays
-        ops.submit(prompt([0] * tokens))()
+        backend.submit(prompt([0] * tokens))()
         ways = {(0, 0): "eager", (1, 1): "captured", (0, 1): "replayed"}
         return ways[device.captures - captures, device.replays - replays]
 
@@ -65,8 +66,8 @@ def test_wide_passes_are_captured_only_where_they_have_no_library_products(hardw
 
 def generate(device, captured):
     """Tokens, and the logits that follow them. Contexts cross a page, and a shape's slots change between replays."""
-    backend = CudaBackend(device, BackendConfig(64, SLOTS, VOCABULARY), graphs=captured)
-    backend.plan(build_model(seeded_artifact("qwen35"), backend))
+    backend = CudaBackend.on(device, BackendConfig(64, SLOTS, VOCABULARY), graphs=captured)
+    backend.plan(build_model(seeded_artifact("qwen35"), backend.ops))
     backend.start(2 * SLOTS, silent)
     tables, done = np.arange(2 * SLOTS, dtype=np.int32)[::-1].reshape(SLOTS, 2), [0] * SLOTS
 

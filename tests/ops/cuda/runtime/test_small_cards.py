@@ -28,5 +28,5 @@ NATIVE = 262_144
 def test_the_27b_fits(free_gib, options, context):
     device, artifact = DryDevice(H100), as_loaded(synthetic_artifact("qwen38-27b"), options)
     device.free_bytes = lambda: int(free_gib * GIB)
-    processor = BackendFactory(partial(CudaBackend, device), GPU_PREFILL_CHUNK, "memory", min_headroom=DRIVER_BYTES)
+    processor = BackendFactory(partial(CudaBackend.on, device), GPU_PREFILL_CHUNK, "memory", min_headroom=DRIVER_BYTES)
     assert fit_model(artifact, processor, options, NATIVE, tokenizer_size=248_077).context == context

@@ -61,12 +61,12 @@ def smollm2(recipe="bf16"):
 
 def start_dry(device, artifact, limits, pages=1, drafter=None):
     """The backend and its plan."""
-    backend = CudaBackend(device, limits, graphs=False)
+    backend = CudaBackend.on(device, limits, graphs=False)
     blank = Artifact(artifact.path, artifact.directory, _Blank(artifact))
-    model = build_model(blank, backend)
-    plan = backend.plan(model, drafter and build_drafter(blank, backend, model, drafter, proposal_head=False))
+    model = build_model(blank, backend.ops)
+    plan = backend.plan(model, drafter and build_drafter(blank, backend.draft_ops, model, drafter, proposal_head=False))
     assert device.allocated == 0, "planning allocates nothing"
     backend.start(pages, silent)
     if "vision" in artifact.components:
-        backend.tower(read_tower(blank), MAX_MERGED, overlay=False).start(silent)
+        backend.tower(read_tower(blank), MAX_MERGED).start(silent)
     return backend, plan

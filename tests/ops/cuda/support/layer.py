@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ninfer_cli.ops.protocol import Role
 from tests.ops.cuda.support.probe import LIBRARY_TOKENS, Probe, prompt
 from tests.ops.cuda.support.rounding import BF16_UNIT, FP32_SLACK, as_weights, assert_within, scatter, to_bf16
 from tests.ops.cuda.support.weights import bf16_matrix, random_matrix
@@ -54,7 +55,9 @@ class Layer:
     reaches sizes outside its range.
     """
 
-    def __init__(self, device, down, fused=(), gated=(), head=None, sizes=(1,), prefill_a8=False, **options):
+    def __init__(
+        self, device, down, fused=(), gated=(), head=None, sizes=(1,), prefill_a8=False, role=Role.OTHER, **options
+    ):
         self._random = random = np.random.default_rng(0)
         width, inner = down.shape
         self._sizes = np.resize(np.array(sizes, np.float32), VOCABULARY)[:, None]
@@ -66,8 +69,8 @@ class Layer:
         self._probe = probe = Probe(device, LIBRARY_TOKENS, prefill_a8=prefill_a8, **options)
         self._library_roundings = 1 + prefill_a8 * (FP8_ROUNDINGS if device.card.tier >= 89 else INT8_ROUNDINGS)
         ops = probe.ops
-        table, down = ops.matrix(bf16_matrix(table)), ops.matrix(down)
-        fused, gated = fused and ops.matrix(*fused), gated and ops.gated_matrix(*gated)
+        table, down = ops.matrix(bf16_matrix(table)), ops.matrix(down, role=role)
+        fused, gated = fused and ops.matrix(*fused, role=role), gated and ops.gated_matrix(*gated, role=role)
         first_norm, norm = ops.norm(np.ones(width, np.float32), 1.0), ops.norm(self._factor, EPS)
 
         def forward(batch):

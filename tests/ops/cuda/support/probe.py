@@ -35,13 +35,14 @@ class Probe:
     def __init__(self, device, pass_tokens, slots=1, tokenizer_size=1, kv_dtype="bf16", dispatch=None, **limits):
         self.device = device
         limits = backend_config(pass_tokens, slots, tokenizer_size, kv_dtype=kv_dtype, **limits)
-        self.ops = CudaBackend(device, limits, graphs=False, table=dispatch)
+        self.backend = CudaBackend.on(device, limits, graphs=False, table=dispatch)
+        self.ops = self.backend.ops
         self._inputs = None
         self._kept = []
 
     def start(self, forward, head, pages=None):
-        self.plan = self.ops.plan(SimpleNamespace(forward=lambda batch, _: forward(batch), head=head))
-        self.ops.start(pages or pages_for(self.ops.workspace.config.pass_tokens), silent)
+        self.plan = self.backend.plan(SimpleNamespace(forward=lambda batch, _: forward(batch), head=head))
+        self.backend.start(pages or pages_for(self.ops.workspace.config.pass_tokens), silent)
 
     def start_mixer(self, widths, mix, pages):
         """The pass is `mix(batch, *rows)` of inputs with these widths. Its tokens must be 0."""
@@ -59,9 +60,9 @@ class Probe:
         """What the pass kept, when it is fed these arrays, and then its logits if they are asked for."""
         self._inputs, self._kept = inputs, []
         if logits:
-            self._kept.append(self.ops.logits(batch))
+            self._kept.append(self.backend.logits(batch))
         else:
-            self.ops.submit(batch)()
+            self.backend.submit(batch)()
         self._inputs = None
         return self._kept
 

@@ -39,6 +39,14 @@ class CudaDraftOps(CudaOps):
     feature_bytes = 0
     """Of a token, once this stage or an earlier one has kept any."""
 
+    @property
+    def ops(self) -> "CudaDraftOps":
+        return self
+
+    @property
+    def draft_ops(self) -> "CudaDraftOps":
+        return self
+
     def draft_head(self, matrix: Matrix, token_ids: NDArray[np.int32] | None) -> DraftHead:
         return DraftHead(self.workspace, matrix, token_ids)
 
@@ -48,7 +56,7 @@ class CudaDraftOps(CudaOps):
     def convolution(self, base: Floats, projection: Matrix, group: int) -> Convolution:
         return Convolution(self.workspace.constant(base), projection, group)
 
-    def ahead(self, offset: int, tokens: Sequence[int], following: int = LAST_SAMPLED) -> Batch:
+    def ahead(self, batch: Batch, offset: int, tokens: Sequence[int], following: int = LAST_SAMPLED) -> Batch:
         model, spans, width = self._pass, self._pass.shape.sampling_spans, len(tokens)
         shape = PassShape(spans, spans * width, width, 0, uneven=model.shape.uneven)
         own = Inputs.at(self.workspace.scratch(Scratch.DRAFT_INPUTS, shape.offsets()[-1]), shape)
@@ -77,7 +85,7 @@ class CudaDraftOps(CudaOps):
         )
         return replace(hidden, squares=None), pairs
 
-    def last_accepted(self, hidden: Hidden) -> Hidden:
+    def last_accepted(self, batch: Batch, hidden: Hidden) -> Hidden:
         spans = self._pass.shape.sampling_spans
         residual = self.workspace.scratch(Scratch.DRAFT_RESIDUAL, spans * hidden.normed.width * FP32_BYTES)
         return self._gemms.select(hidden, self._sampler.last_rows, spans, residual)
@@ -89,7 +97,7 @@ class CudaDraftOps(CudaOps):
         arguments = (hidden.residual, features.pointer + index * width * BF16_BYTES, features.stride)
         self.workspace.launch(Kernel.of("draft/features", THREADS, WIDTH=width), (tokens, 1, 1), *arguments)
 
-    def linear_features(self, matrix: Matrix, norm: Norm) -> Hidden:
+    def linear_features(self, batch: Batch, matrix: Matrix, norm: Norm) -> Hidden:
         features = self.workspace.rows(Scratch.FEATURES, self._pass.shape.tokens, matrix.shape.columns)
         return self._gemms.start_residual(features, matrix, norm)
 
@@ -113,10 +121,10 @@ class CudaDraftOps(CudaOps):
         self._convolve(convolution, "float", branch, normed, hidden.residual, *_arguments(norm))
         return Hidden(hidden.residual, norm, normed)
 
-    def propose_best(self, hidden: Hidden, head: DraftHead, first: int) -> None:
+    def propose_best(self, batch: Batch, hidden: Hidden, head: DraftHead, first: int) -> None:
         self._proposer().best(hidden, head, first)
 
-    def propose_chain(self, hidden: Hidden, head: DraftHead, selector: Selector) -> None:
+    def propose_chain(self, batch: Batch, hidden: Hidden, head: DraftHead, selector: Selector) -> None:
         self._samples_drafts = True
         self._proposer().chain(hidden, head, selector)
 

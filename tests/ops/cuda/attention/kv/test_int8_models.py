@@ -26,5 +26,5 @@ def test_int8_costs_no_more_than_bf16_activations_may(name):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_the_kernels_give_the_logits_of_the_reference(hardware, name):
-    kind = replace(EMULATOR, make=lambda limits: CudaBackend(hardware.open(), limits))
+    kind = replace(EMULATOR, make=lambda limits: CudaBackend.on(hardware.open(), limits))
     kind.assert_logits(int8_logits(kind, name), int8_logits(REFERENCE, name))
