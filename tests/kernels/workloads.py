@@ -1,4 +1,4 @@
-"""Short runs that reach every kernel of a model, for a checking tool to watch: `python -m tests.kernels.workloads NAME`."""
+"""Short runs that reach every kernel, for a checking tool to watch: `python -m tests.kernels.workloads NAME`."""
 
 import sys
 from contextlib import ExitStack
