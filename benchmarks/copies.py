@@ -36,7 +36,7 @@ PROMPTS = {
     "Copy and edit": (f"Proofread this paragraph and output the corrected paragraph.\n\n{PARAGRAPH}", 0.0),
     "Free prose": ("Write a short story about a lighthouse keeper who finds a message in a bottle.", 1.5),
 }
-"""Each with its presence penalty. Without one, SmolLM2's greedy prose falls into a loop, which copies well."""
+"""Each prompt and its presence penalty. Without one, SmolLM2's greedy prose loops, which flatters n-gram drafts."""
 
 
 def measure_copies(path: Path) -> Document:

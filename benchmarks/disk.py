@@ -1,4 +1,4 @@
-"""Prints how soon a long conversation gives its first token: computed, and read from the disk tier after a restart."""
+"""Prints a long conversation's TTFT: when prefilled, and when restored from the disk tier after a restart."""
 
 import json
 import os
@@ -77,7 +77,7 @@ def _answer(artifact: Artifact, folder: Path, restore: bool) -> Document:
 
 
 def _drop_from_page_cache(folder: Path) -> None:
-    """That does nothing in a tmpfs, as `bytes_from_disk` then shows."""
+    """Evict the files from the OS's page cache. That does nothing in a tmpfs, as `bytes_from_disk` then shows."""
     for path in folder.glob("*/*"):
         with path.open("rb") as file:
             os.fsync(file.fileno())

@@ -21,7 +21,7 @@ DRAWS = decode_samples(TOKENS, REPEAT)
 
 class Card(NamedTuple):
     free_bytes: int
-    """Once a process has its CUDA context."""
+    """The memory that is free once a process has its CUDA context."""
     prompt_tokens: int
     flags: str
     options: RuntimeOptions

@@ -21,7 +21,7 @@ NINFER = (sys.executable, "-m", "ninfer_cli")
 @dataclass(frozen=True)
 class Harness:
     folder: Path
-    """Removed at the end."""
+    """A temporary folder, which is removed at the end."""
     timeout: float
     llama_bench: Path | None = None
     gguf: Path | None = None

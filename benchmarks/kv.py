@@ -18,7 +18,7 @@ from ninfer_cli.ops.config import KV_DTYPES
 BACKEND = "cuda"
 DEPTH = 131_072
 PREFILL_CHUNK = 1024
-"""Two chunks are queued at a time, so with short ones little more is prefilled than the copies need."""
+"""Two chunks are queued at a time, so a short chunk prefills little more than the copied pages need."""
 TOKENS, REPEAT = 20, 3
 
 

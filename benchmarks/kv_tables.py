@@ -15,7 +15,7 @@ KV_PERPLEXITY: dict[str, float] = {
     "rk4v4": 0.0644,
     "rk2v4-e8": 8.1007,
 }
-"""The change against bf16, as a share. It takes real weights, so it is measured apart."""
+"""The relative change of perplexity against bf16. It takes real weights, so it is measured separately."""
 KV_PERPLEXITY_NOTE = (
     "The perplexity is that of SmolLM2, which loses far more than a large model: see [the KV cache](kv-cache.md)."
 )

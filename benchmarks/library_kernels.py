@@ -24,7 +24,7 @@ Call: TypeAlias = Callable[[], object]
 DEVICE = "cuda"
 ATTENTION_LIBRARIES = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention-2": SDPBackend.FLASH_ATTENTION}
 COPIES = 3
-"""Of a matrix, which take turns so that none is found in L2."""
+"""This many copies of a matrix take turns, so that none is found in L2."""
 SAMPLE_SECONDS = 0.02
 SAMPLES = 5
 

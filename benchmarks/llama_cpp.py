@@ -6,7 +6,7 @@ RUNS = ("-fa 1 -p 0 -n 128 -d 0,32768 -r 3", "-fa 1 -p 8192 -n 0 -b 4096 -ub 204
 
 
 def measure_llama_cpp(harness: Harness) -> Document:
-    """Its rates have the keys of `ninfer bench --json`."""
+    """The rates have the keys of `ninfer bench --json`."""
     assert harness.gguf is not None
     program = [str(harness.llama_bench), "-m", str(harness.gguf), "-ngl", "999", "-o", "json"]
     tests = [test for flags in RUNS for test in harness.run_json([*program, *flags.split()])]

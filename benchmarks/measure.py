@@ -22,7 +22,7 @@ ONLY_DECODE = "--prompt-tokens 0 --prefill-chunk 1 --device-profile off"
 """A chunk of one token compiles no kernel that a decode step does not use."""
 EDGES = M_SUB_BUCKETS[1:-1]
 WIDTHS = f"--prompt-tokens {','.join(str(edge + past) for edge in EDGES for past in (0, 1))} --new-tokens 0 --repeat 5"
-"""Prompts on both sides of each width at which a route or its blocks change."""
+"""Prompts on both sides of each token count at which a GEMM's config or tiles change."""
 BENCHES = {
     "single": ("", f"--prompt-tokens {PROMPT_TOKENS} --depth 0,{LONG_DEPTH} --breakdown"),
     "batches": ("", f"{BATCHES} --breakdown"),

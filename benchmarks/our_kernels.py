@@ -13,7 +13,7 @@ from ninfer_cli.evaluate.breakdown.roofline import KernelKey
 from ninfer_cli.evaluate.breakdown.run import Breakdown
 
 LAYERS = FULL_ATTENTION_INTERVAL
-"""One has attention. So few make the long context quick to fill."""
+"""One of these layers has attention. Having so few makes the long context quick to fill."""
 
 
 def measure_our_kernels() -> Document:

@@ -18,7 +18,7 @@ HOST = "127.0.0.1"
 BACKEND = "cuda"
 STREAMS = "--batch 1,8,32 --depth 512"
 DIRECT = f"{STREAMS} --prompt-tokens 0 --new-tokens 43"
-"""Its three runs continue one another, and so cover the context that each run over HTTP does."""
+"""The flags of the direct benchmark, whose three runs together cover the context of one run over HTTP."""
 LOAD = f"{STREAMS} --cached-turn 32768 --long-prompt 32768"
 POLL_SECONDS = 0.05
 STOP_SECONDS = 10

@@ -1,6 +1,6 @@
 """Prints what a round of each drafter costs on the 27B, beside a plain step. Arguments choose among the drafters.
 
-Copies are off: if the random model repeated itself, they would take the drafter's place.
+N-gram drafts are off: if the random model repeated itself, they would replace the drafter's.
 """
 
 import json

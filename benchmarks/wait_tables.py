@@ -1,4 +1,4 @@
-"""The Markdown for the sections that time what comes before a first token: the vision tower and the disk tier."""
+"""The Markdown for the sections that time parts of the TTFT: the vision tower and the disk tier."""
 
 from benchmarks.results import Results
 from benchmarks.tables import sources, table

@@ -42,13 +42,13 @@ __all__ = ["Occupancy", "Runtime", "RuntimeOptions", "Sequence"]
 log = logging.getLogger("ninfer")
 
 WARM_UP_STEPS = 6
-"""Enough for a decode graph to be captured."""
+"""The number of decode steps that it takes to capture a CUDA graph."""
 ALWAYS_ZERO = Sampling(biases=((0, 1e4),))
 
 
 @dataclass(frozen=True)
 class Occupancy:
-    """Pages hold `PAGE_TOKENS` tokens each. Preemptions, evictions and the last five count from the start."""
+    """The use of slots, pages and the disk. The field names are keys of /stats; counters count from the start."""
 
     slots: int
     running: int
@@ -56,16 +56,16 @@ class Occupancy:
     pages: int
     pages_running: int
     pages_cached: int
-    """Those that only the prefix cache holds."""
+    """Pages that only the prefix cache holds."""
     host_pages: int
     host_pages_cached: int
     entries: int
     preemptions: int
     evictions: int
     disk_entries: int = 0
-    """Those for this model and these settings."""
+    """Entries for this model and these settings."""
     disk_bytes: int = 0
-    """Of the whole folder."""
+    """The size of the whole folder, other models' entries included."""
     disk_pending: int = 0
     """Entries that are being written, or may be soon."""
     disk_writes: int = 0
@@ -76,9 +76,9 @@ class Occupancy:
 
 
 class Runtime:
-    """Add sequences, call `step` for their tokens, and release each one when done. Stops are the caller's job.
+    """Add sequences, call `step` for their tokens, and release each one when done.
 
-    One thread at a time may use it.
+    The caller handles stop tokens and stop strings. One thread at a time may use a runtime.
     """
 
     def __init__(
@@ -154,7 +154,7 @@ class Runtime:
 
     @property
     def kv_storage(self) -> str:
-        """What the KV cache really holds: the reference leaves an unquantised one in fp32."""
+        """The KV cache's real dtype: the reference backend stores an unquantised cache in fp32."""
         return "fp32" if self.kv_dtype == "bf16" and isinstance(self.backend, ReferenceBackend) else self.kv_dtype
 
     @property
@@ -164,7 +164,6 @@ class Runtime:
         return bool(self._overlap.queued) or any(each.remaining for each in known)
 
     def sequences(self) -> list[Sequence]:
-        """The running ones."""
         return list(self._manager.running)
 
     def occupancy(self) -> Occupancy:
@@ -209,7 +208,7 @@ class Runtime:
         salt: str | None = None,
         sources: Sources = NO_SOURCES,
     ) -> Sequence:
-        """Queue a prompt for at most `limit` draws, or as many as the context has room for.
+        """Queue a prompt that generates at most `limit` tokens, or as many as fit in the context.
 
         `breakpoints` are lengths at which later prompts are likely to branch off. Without `reuse` the prefix cache is
         neither read nor filled. Sequences share cached prefixes only if their salts are equal.
@@ -240,7 +239,7 @@ class Runtime:
         return sequence
 
     def extend(self, sequence: Sequence, forced_ids: Iterable[int], limit: int) -> None:
-        """Append tokens to a sequence that has delivered its limit, and allow `limit` more draws, cut likewise."""
+        """Append tokens to a sequence that has reached its limit, and let it generate up to `limit` more."""
         if sequence.remaining or sequence not in self._manager:
             raise ValueError("only a sequence that has delivered its limit, and is not released, can be extended")
         forced = self._valid_ids(forced_ids)
@@ -251,9 +250,9 @@ class Runtime:
         self._manager.enqueue(sequence)
 
     def release(self, sequence: Sequence, length: int | None = None) -> None:
-        """Free a sequence's slot and pages, at any time. It delivers nothing more.
+        """Free a sequence's slot and pages, at any time.
 
-        `length`, which counts the prompt, says where in its latest step's tokens it ended. Only so much is saved.
+        If it ended inside its latest step's tokens, `length` (prompt included) says where. Only that much is cached.
         """
         if self._closed:
             sequence.reuses = False
@@ -263,7 +262,7 @@ class Runtime:
             del sequence.tokens[length:]
 
     def step(self) -> list[tuple[Sequence, int]]:
-        """Wait for one pass, and return the tokens that it drew, if any. `NOT_FINITE` ends its sequence."""
+        """Wait for one pass, and return the tokens that it sampled, if any. `NOT_FINITE` ends its sequence."""
         self._check_open()
         self._failed = True
         sampled = self._overlap.step()
@@ -271,7 +270,7 @@ class Runtime:
         return sampled
 
     def poll(self) -> None:
-        """Queue the copies that the disk is waiting for. `step` does this too."""
+        """Run the disk tier's queued tasks. `step` does this too."""
         if not self._closed and not self._overlap.queued:
             self._manager.poll_disk()
 
@@ -281,7 +280,7 @@ class Runtime:
             self._disk.tasks.wake = wake
 
     def warm_up(self) -> None:
-        """Run a whole chunk, a few steps and rounds of copies, so that no request pays for their first use."""
+        """Run a full prefill chunk, decode steps and n-gram rounds, so that no request pays for their first use."""
         if isinstance(self.backend, ReferenceBackend):
             return
         self._dry_run(self.prefill_chunk, Sampling(), ngram=False)
@@ -304,7 +303,7 @@ class Runtime:
 
     @contextmanager
     def borrow(self, token_ids: Iterable[int]) -> Iterator[Callable[[int, int], Span]]:
-        """Hold a slot and pages for tokens that the caller runs itself. Gives their `Span` from a start to an end."""
+        """Hold a slot and pages for tokens that the caller runs itself. Yields a function (start, end) -> `Span`."""
         self._check_open()
         ids = self._valid_ids(token_ids)
         check_length(len(ids), self.max_context, spare=0)
@@ -336,7 +335,7 @@ class Runtime:
                 self.backend.close()
 
     def _flush(self, disk: DiskTier) -> None:
-        """Sequences that are cut short are saved too, once their last passes have shown no NaN."""
+        """Write the prefix cache to disk, with unfinished sequences once their last passes have shown no NaN."""
         for sequence in (*self._manager.waiting, *self._manager.running):
             self._manager.release(sequence)
         while self._overlap.queued:

@@ -1,4 +1,4 @@
-"""Scores given tokens instead of drawing them."""
+"""Computes the logprobs of given tokens, without sampling."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -13,7 +13,7 @@ from ninfer_cli.ops.backend import Baseline, Scores
 
 @dataclass(frozen=True)
 class Passage:
-    """Tokens that run from an empty state. Those from `first_target` on, which is 1 or more, are scored."""
+    """Tokens that run from an empty state. Scoring starts at index `first_target`, which is 1 or more."""
 
     token_ids: Sequence[int]
     first_target: int = 1
@@ -26,9 +26,9 @@ class _Queued:
 
 
 def score_passages(runtime: Runtime, passages: Iterable[Passage], baseline: Runtime | None = None) -> Iterator[Scores]:
-    """The scores of each passage in turn. A pass is queued before the one ahead of it is waited for.
+    """Yield each passage's scores. Each pass is queued before the previous one's result is read.
 
-    `baseline` is another runtime on the same processor, with the same tokenizer. Each needs a free slot.
+    `baseline` is another runtime on the same device, with the same tokenizer. Each needs a free slot.
     """
     parts: list[Scores] = []
     for queued in _one_behind(_queue_passes(runtime, passages, baseline)):

@@ -1,1 +1,1 @@
-"""Chooses each operation's schedule by timing its candidates in place, in passes over a few layers of a model."""
+"""Autotuning: chooses each operation's kernel config by timing its candidates in passes over a few layers."""

@@ -1,4 +1,4 @@
-"""The calibration that `ninfer calibrate` runs: every band, and the usual KV formats."""
+"""The autotuning that `ninfer calibrate` runs: every bucket, and the usual KV formats."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,7 +15,7 @@ from ninfer_cli.gpu.profile.lookup import Profile
 
 WHOLE_SCOPE = TuningScope()
 USUAL_KV_DTYPES = ("bf16", "int8", "rk4v4")
-"""Each adds several seconds, so any other is measured when an engine first starts with it."""
+"""Each format adds several seconds, so any other is tuned when an engine first starts with it."""
 FAMILIES = {
     "ternary": ("ternary/",),
     "groupwise": ("project/", "swiglu/", "experts/"),
@@ -44,7 +44,7 @@ def calibrate_models(
     progress: Progress,
     scope: TuningScope = WHOLE_SCOPE,
 ) -> None:
-    """An operation that several models or KV formats share is measured once. `device` is only planned on."""
+    """An operation that several models or KV formats share is tuned once. Nothing is allocated on `device`."""
     for kv_dtype in USUAL_KV_DTYPES:
         for artifact in artifacts:
             try:

@@ -1,4 +1,4 @@
-"""A slice of a model, loaded so that any of its scenes can be run with any candidates."""
+"""Loads a few layers of a model, so that any workload can be run with any candidates."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -24,16 +24,16 @@ from ninfer_cli.ops.cuda.runtime.dispatch import DispatchTable
 from ninfer_cli.ops.protocol import Floats
 
 Choices: TypeAlias = Mapping[TuningTarget, str]
-"""The targets that do not take their default."""
+"""The candidate's name for each target that does not use its default."""
 
 CONTEXT_BYTES = 512 * MIB
-"""The most KV cache that contexts are read from. Longer ones are cut, and those of a batch overlap."""
+"""The most KV cache for contexts. Longer contexts are cut, and those of a batch share pages."""
 COLD_BYTES = 256 * MIB
-"""Twice the largest L2: a pass that reads this much finds nothing there from the pass before."""
+"""A pass that reads this much, twice the largest L2, finds nothing in L2 from the pass before."""
 
 
 class Harness:
-    """Scenes only read the pages of their contexts, and write to others, so no candidate can spoil them."""
+    """Workloads only read their contexts' pages and write to others, so no candidate can corrupt a context."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class Harness:
         table: DispatchTable,
         progress: Progress,
     ) -> None:
-        """`table` has the routes of everything but the targets."""
+        """`table` has the configs of everything but the targets."""
         self._device = device
         self._clock = clock
         self._config = config = tuning.config
@@ -68,7 +68,7 @@ class Harness:
         self._flush = self._plan_flush(min(tuning.model.other_bytes, COLD_BYTES - tuning.model.layer_bytes))
 
     def trace(self, workload: Workload, choices: Choices) -> LaunchTrace:
-        """A pass as it is timed. It can be played while the scene is the last that the rig was given."""
+        """Trace a pass for timing. The trace is valid until the harness is given another workload."""
         trace = self._record(self._batch(workload), choices)
         trace.steps[:0] = [(None, launch) for launch in self._flush]
         return trace
@@ -79,9 +79,9 @@ class Harness:
         return ABTimer(self._device, self._clock, traces)
 
     def agrees(self, workload: Workload, target: TuningTarget, name: str, choices: Choices) -> bool:
-        """Whether a candidate writes what the default does.
+        """Whether a candidate's output matches the default's.
 
-        It goes first, on tokens that no pass has had, so that whatever it fails to write cannot be right.
+        The candidate runs first, on fresh tokens, so that no stale value can pass for one that it failed to write.
         """
         batch = self._batch(replace(workload, samples=False), next(self._seeds))
         actual, expected = (
@@ -90,7 +90,7 @@ class Harness:
         return matches(actual, expected)
 
     def _output(self, workload: Workload, batch: Batch, target: TuningTarget, choices: Choices) -> Floats:
-        """That of the target's first call, up to which every lineup computes the same."""
+        """The output of the target's first call, before which all candidates compute the same."""
         self._backend.ops.workspace.clear_states()
         if workload.samples:
             self._apply(choices)
@@ -120,7 +120,7 @@ class Harness:
         return [Span(ids[n].tolist(), old * PAGE_TOKENS, n, pages[n], workload.samples) for n in range(workload.spans)]
 
     def _fill_contexts(self) -> None:
-        """With the keys and values of many short prompts, which cost less than one long one."""
+        """Fill the contexts with the KV of many short prompts, which cost less than one long one."""
         random, chunk = np.random.default_rng(0), self._config.pass_tokens
         self._apply({})
         for first in range(0, self._context_pages, pages_for(chunk)):
@@ -130,7 +130,7 @@ class Harness:
                 self._backend.submit([Span(ids[start : start + chunk], start, 0, pages)])()
 
     def _plan_flush(self, size: int) -> list[Launch]:
-        """A read that stands for the layers left out, so that L2 holds as little as it does for the whole model."""
+        """A read that stands for the omitted layers, so that L2 is as cold as it is with the whole model."""
         size = size // MIB * MIB
         if size <= 0:
             return []

@@ -10,15 +10,15 @@ from ninfer_cli.ops.cuda.runtime.workspace import Rows
 from ninfer_cli.ops.protocol import Floats
 
 CHECKED_TOKENS = 64
-"""The last of a pass, where a ragged block of tokens would be."""
+"""How many of a pass's last tokens are compared. That is where a partial tile would be."""
 ROW_ERROR = 0.02
-"""Of a row's norm. Rounding to bf16 makes up to 0.008, when cuBLAS computes the inputs of a SwiGLU."""
+"""The tolerance as a share of a row's norm. bf16 rounding reaches 0.008 when cuBLAS computes a SwiGLU's inputs."""
 VALUE_ERROR = 0.04
-"""Of a row's largest value."""
+"""The tolerance for one value, as a share of its row's largest."""
 
 
 def read_output(device: Device, result: object) -> Floats:
-    """[tokens, values] of what a call of `Ops` returned."""
+    """Download the result of a call of `Ops`, as [tokens, values]."""
     if isinstance(result, Hidden):
         width = result.normed.width
         return _read(device, result.residual, result.normed.tokens, width, width, np.float32)
@@ -29,7 +29,7 @@ def read_output(device: Device, result: object) -> Floats:
 
 
 def matches(actual: Floats, expected: Floats) -> bool:
-    """Whether they differ only by rounding. A value that is not finite, in either, is a mismatch."""
+    """Whether two outputs differ only by rounding. A value that is not finite, in either, is a mismatch."""
     if not (np.isfinite(actual).all() and np.isfinite(expected).all()):
         return False
     with np.errstate(over="ignore"):

@@ -1,4 +1,4 @@
-"""Finds what there is to choose for a model, without touching the GPU's memory."""
+"""Lists the operations and buckets to tune for a model, without allocating GPU memory."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,23 +18,23 @@ from ninfer_cli.ops.cuda.runtime.dispatch import Operation
 MAX_SLOTS = 64
 MAX_PASS_TOKENS = 4096
 SMALL_MATRIX_BYTES = 4 << 20
-"""Below this, a prompt's product takes the GPU less time than the host needs to launch it."""
+"""For a smaller matrix, a prefill GEMM takes the GPU less time than the host needs to launch it."""
 
 
 @dataclass(frozen=True)
 class TuningScope:
-    """The engine that routes are wanted for. The defaults take in every band."""
+    """The sizes of the engine to tune for. The defaults cover every bucket."""
 
     slots: int = MAX_SLOTS
     pass_tokens: int = MAX_PASS_TOKENS
     numerics: Numerics = EXACT
     brief: bool = False
-    """Leaves out the widths at which a small matrix is only ever met by a prompt."""
+    """Whether to skip the buckets in which only prefill uses a small matrix."""
 
 
 @dataclass(frozen=True, eq=False)
 class TuningTarget:
-    """An operation in one band, where it has more than one candidate."""
+    """An operation in one bucket, where it has more than one candidate config."""
 
     operation: Operation[Any]
     key: str
@@ -52,9 +52,9 @@ class TuningPlan:
     model: ModelSlice
     config: BackendConfig
     targets: tuple[TuningTarget, ...]
-    """Narrow bands first."""
+    """The targets, smallest bucket first."""
     digests: Mapping[str, str]
-    """For the key of every operation that the model meets, a digest of its bands and candidates."""
+    """A digest of the buckets and candidates of each operation in the model, by its key."""
 
 
 def plan_tuning(artifact: Artifact, device: Device, scope: TuningScope) -> TuningPlan:

@@ -1,4 +1,4 @@
-"""The table of default against chosen."""
+"""The table that `ninfer calibrate` prints: each operation's default config against the chosen one."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -11,7 +11,7 @@ RIGHT_ALIGNED = ("Widths", "Time", "Gain")
 
 
 def as_report(results: Sequence[BucketResult], detail: bool) -> str:
-    """With `detail`, each challenger has a row that says how it did."""
+    """With `detail`, every candidate has a row with its gain and verdict."""
     buckets = [[row for outcome in result.outcomes for row in _rows(outcome, detail)] for result in results]
     widths = [max(map(len, column)) for column in zip(HEADER, *(row for rows in buckets for row in rows), strict=True)]
 

@@ -1,4 +1,4 @@
-"""Decides which candidate wins: one route changes at a time, and those that have won stay in the pass."""
+"""A greedy search: one operation's config changes at a time, and earlier winners stay in the pass."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,18 +13,18 @@ from ninfer_cli.engine.autotune.workloads import Workload, WorkloadSet
 SCREENING_ROUNDS = 3
 FINALISTS = 3
 CLEAR_LOSS = 0.15
-"""A candidate that is this much slower in its first round runs no other."""
+"""A candidate that is this much slower in its first round is dropped."""
 NOISE = 0.01
-"""A smaller loss counts as a draw."""
+"""A loss below this share of the operation's time counts as a tie."""
 PASS_NOISE = 0.002
-"""Likewise, of a whole pass."""
+"""A loss below this share of the whole pass counts as a tie."""
 MIN_SHARE = 0.01
-"""The least part of a pass that an operation is taken to cost, lest noise be divided by nearly nothing."""
+"""An operation is taken to cost at least this share of a pass, so that noise is not divided by almost zero."""
 UNLUCKY_ROUNDS = 0.25
 """The share of its rounds that a winner may lose."""
 
 ABSENT, TOGETHER = "(absent)", "(together)"
-"""Entrants of a race that are not candidates."""
+"""The names of timed traces that are not candidates."""
 NO_GAIN, MISMATCH, NOT_REPEATED = "no clear gain", "its output differs", "lost the rematch"
 OUTRUN, FAILED_TOGETHER, CHOSEN = "another is faster", "no gain with the band's other winners", "chosen"
 
@@ -32,31 +32,31 @@ OUTRUN, FAILED_TOGETHER, CHOSEN = "another is faster", "no gain with the band's 
 @dataclass(frozen=True)
 class SearchRules:
     repeat: int = 11
-    """Rounds of each timing that decides something."""
+    """The number of rounds in each A/B timing that decides something."""
     margin: float = 0.03
-    """The part of the operation's own time that a winner must save."""
+    """The share of the operation's own time that a winner must save."""
 
 
 @dataclass
 class TargetResult:
     target: TuningTarget
     chosen: str = ""
-    """Empty for the default."""
+    """The winner's name, or "" for the default."""
     seconds: float = 0.0
-    """Of one call with the default, in the first contest."""
+    """The time of one call with the default config, in the first primary workload."""
     gains: dict[str, list[float]] = field(default_factory=dict)
-    """For each challenger, the part of that time that it saved in each contest, when last timed."""
+    """For each other candidate, the share of the default's time that it last saved in each primary workload."""
     verdicts: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class BucketResult:
-    """The targets that share a course."""
+    """The results of the targets that share a workload set."""
 
     workload_set: WorkloadSet
     outcomes: Sequence[TargetResult]
     pass_gains: Sequence[float] = ()
-    """The part of the whole pass that the winners save in each contest. Empty if there are none."""
+    """The share of the whole pass that the winners save in each primary workload. Empty without winners."""
 
 
 class Search:
@@ -66,7 +66,7 @@ class Search:
         self._choices: dict[TuningTarget, str] = {}
 
     def settle(self, targets: Sequence[TuningTarget], tried: Callable[[TuningTarget], None]) -> BucketResult:
-        """Choose for targets that share a course. Their winners stay only if together they beat the defaults."""
+        """Tune targets that share a workload set. Their winners stay only if together they beat the defaults."""
         workload_set, before = targets[0].workload_set, dict(self._choices)
         outcomes = []
         for target in targets:
@@ -88,7 +88,7 @@ class Search:
         return BucketResult(workload_set, outcomes)
 
     def _choose(self, target: TuningTarget) -> TargetResult:
-        """Heats find the finalists. The best of them that wins the final, is right, and wins again is chosen."""
+        """Screen for finalists, then choose the fastest that wins its timing, is correct, and wins a second timing."""
         owner, challengers = (target.operation, target.bucket), list(target.candidates)[1:]
         outcome = TargetResult(target, verdicts=dict.fromkeys(challengers, NO_GAIN))
         # A pass that is cut to a short chunk may not reach the operation's band.
@@ -130,7 +130,7 @@ class Search:
         return outcome
 
     def _cost(self, workload: Workload, target: TuningTarget) -> float:
-        """The default's own time: how much shorter the pass is without its launches."""
+        """The default config's time: how much shorter the pass is without its launches."""
         trace = self._harness.trace(workload, self._choices)
         timer = self._harness.timer(
             workload, {target.default: trace, ABSENT: trace.without((target.operation, target.bucket))}
@@ -141,7 +141,7 @@ class Search:
     def _gains(
         self, target: TuningTarget, names: Sequence[str], costs: Mapping[Workload, float], screening: bool
     ) -> dict[str, list[Seconds]]:
-        """For each name and scene, the part of the default's own time that each round saved."""
+        """For each candidate and workload, the share of the default's time that it saved in each round."""
         gains: dict[str, list[Seconds]] = {name: [] for name in names}
         for workload, cost in costs.items():
             traces = {
@@ -163,11 +163,11 @@ class Search:
         return float(np.median(saved[TOGETHER] / whole))
 
     def _is_hopeful(self, gains: Sequence[float]) -> bool:
-        """Heats are noisy, so they ask for less than a win."""
+        """Screening is noisy, so it asks for less than a win."""
         return max(gains) > self._rules.margin / 2 and min(gains) > -CLEAR_LOSS / 2
 
     def _wins(self, gains: Sequence[Seconds], primary: int) -> bool:
-        """The first `primary` scenes are those that it may win in."""
+        """A winner gains in one of the first `primary` workloads, and loses in no workload."""
         return min(_medians(gains)) >= -NOISE and any(
             np.median(rounds) >= self._rules.margin and np.quantile(rounds, UNLUCKY_ROUNDS) > 0
             for rounds in gains[:primary]

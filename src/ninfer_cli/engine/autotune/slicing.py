@@ -13,22 +13,22 @@ LAYER_PREFIX = "text/layers/"
 LEADING_LAYERS = 4
 """One period of Qwen3.5's pattern, so that each kind of layer has its usual weight and neighbours."""
 MAX_LAYERS = 8
-"""Bounds the memory for a model whose formats change from layer to layer."""
+"""The limit bounds the memory for a model whose formats change from layer to layer."""
 
 
 @dataclass(frozen=True)
 class ModelSlice:
     artifact: Artifact
-    """It shares the whole model's store, and is not to be closed."""
+    """This artifact shares the whole model's store, and must not be closed."""
     vocab_size: int
     native_context: int
     layer_bytes: int
     other_bytes: int
-    """What a step of the whole model reads besides these layers."""
+    """The bytes of weights that a step of the whole model reads besides these layers."""
 
 
 def slice_model(artifact: Artifact) -> ModelSlice:
-    """The leading layers, and each later one that stores its mixer or its MLP in formats not seen before."""
+    """Keep the leading layers, and each later one that stores its mixer or its MLP in formats not seen before."""
     decoder, directory = read_config(artifact), artifact.directory
     layers: dict[str, dict[str, Binding]] = defaultdict(dict)
     bindings: dict[str, Binding] = {}

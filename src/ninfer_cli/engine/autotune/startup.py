@@ -1,4 +1,4 @@
-"""The routes that an engine starts with, and the calibration of a first start."""
+"""The kernel configs that an engine starts with, and the autotuning of a first start."""
 
 import logging
 import time
@@ -23,7 +23,7 @@ UNSAVED = "this process's calibration"
 
 _log = logging.getLogger("ninfer")
 _unsaved: dict[tuple[Card, Path], dict[str, TunedConfigs]] = {}
-"""What could not be written, so that a process at least does not measure it twice."""
+"""Results that could not be saved, so that this process at least does not measure them twice."""
 
 
 def starting_routes(
@@ -35,7 +35,7 @@ def starting_routes(
     progress: Progress,
     clock: Clock = time.perf_counter,
 ) -> DispatchTable:
-    """Whatever the engine can meet and no profile has is measured first, on a device of its own. That never fails."""
+    """First tune, on a separate device, whatever the engine needs and no profile has. A failure is only logged."""
     try:
         tuning = plan_tuning(
             artifact, device, TuningScope(options.max_slots, pass_tokens, options.numerics, brief=True)

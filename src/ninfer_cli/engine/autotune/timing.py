@@ -1,4 +1,4 @@
-"""Times versions of one pass against each other."""
+"""A/B timing of variants of one pass."""
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -21,9 +21,9 @@ MAX_PASSES = 50
 
 
 class ABTimer:
-    """The tapes share their inputs, so a race ends when the device is given another pass. The first is the baseline.
+    """Times traces against the first, the baseline. They share inputs, so the device must run no other pass meanwhile.
 
-    They run as graphs where the engine's would: if it has `graphs`, and neither they nor the baseline call a library.
+    A trace runs as a CUDA graph if `graphs` is set and neither it nor the baseline calls cuBLAS, as in the engine.
     """
 
     def __init__(self, device: Device, clock: Clock, traces: Mapping[str, LaunchTrace], graphs: bool = True) -> None:
@@ -42,9 +42,9 @@ class ABTimer:
         self._rounds = 0
 
     def run(self, names: Iterable[str], rounds: int) -> tuple[Seconds, dict[str, Seconds]]:
-        """For each round, the seconds of the baseline's pass, and the seconds that each of the others saves.
+        """Return each round's baseline seconds, and the seconds that each named trace saves.
 
-        Every other round runs backwards, so that a drifting GPU clock favours no one.
+        Every other round runs backwards, so that a drifting GPU clock favours none.
         """
         order = [self._baseline, *names]
         times = {name: np.empty(rounds) for name in order}

@@ -1,4 +1,4 @@
-"""Records what the real launchers queue in a pass, and which routed operation each launch belongs to."""
+"""Traces the launches of a pass, and which tunable operation each belongs to."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from ninfer_cli.ops.cuda.runtime.dispatch import Operation
 from ninfer_cli.ops.protocol import Ops
 
 Owner: TypeAlias = tuple[Operation[Any], int]
-"""An operation and its band."""
+"""An operation and its bucket."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Launch:
 class LaunchTrace:
     steps: list[tuple[Owner | None, Launch | Gemm]] = field(default_factory=list)
     results: list[tuple[Owner, int, object]] = field(default_factory=list)
-    """For each call of `Ops` that took a route: how many steps there were at its end, and what it returned."""
+    """For each call of `Ops` that dispatched: its owner, the number of steps at its end, and its result."""
 
     @property
     def capturable(self) -> bool:
@@ -47,19 +47,19 @@ class LaunchTrace:
 
 
 class Recorder:
-    """Stands between a model and its backend, and between the backend and its device.
+    """A proxy between a model and its backend, and between the backend and its device.
 
-    A call of `Ops` picks its own route before any other, and what it launches from then on is that operation's.
+    A call of `Ops` dispatches its own config first, and what it launches from then on belongs to that operation.
     """
 
     def __init__(self, device: Device) -> None:
         self._trace: LaunchTrace | None = None
         self._owner: Owner | None = None
         self.device = cast(Device, _Proxy(device, self._device_attribute))
-        """For the backend."""
+        """The device to give to the backend."""
 
     def ops(self, backend: Ops) -> Ops:
-        """For the model."""
+        """Wrap the backend, for the model to use."""
         return cast(Ops, _Proxy(backend, self._ops_attribute))
 
     def note_pick(self, operation: Operation[Any], bucket: int) -> None:
@@ -67,7 +67,7 @@ class Recorder:
 
     @contextmanager
     def recording(self) -> Iterator[LaunchTrace]:
-        """Launches go on the tape instead of the device. Copies still happen."""
+        """Record launches instead of running them. Memory copies still happen."""
         self._trace = trace = LaunchTrace()
         try:
             yield trace
@@ -103,7 +103,7 @@ class Recorder:
 
 
 class _Proxy:
-    """Has the attributes of `inner`, as `change` leaves them."""
+    """Forwards attribute reads to `inner`, through `change`."""
 
     def __init__(self, inner: object, change: Callable[[str, Any], Any]) -> None:
         self._inner = inner

@@ -1,4 +1,4 @@
-"""One calibration of a card: what it has measured so far, and the routes that follow."""
+"""Tunes one card, and collects the chosen configs for its profile."""
 
 import time
 from collections import defaultdict
@@ -34,7 +34,7 @@ def is_measured(target: TuningTarget, routes: Mapping[str, TunedConfigs]) -> boo
 
 
 class Autotuner:
-    """A band's routes are taken as soon as it is settled, so those of an interrupted run can be saved."""
+    """Configs are recorded bucket by bucket, so that an interrupted run can still be saved."""
 
     def __init__(
         self, card: Card, open_device: Callable[[], Device], rules: SearchRules, clock: Clock = time.perf_counter
@@ -49,7 +49,7 @@ class Autotuner:
     def measure(
         self, tuning: TuningPlan, targets: Sequence[TuningTarget], known: Mapping[str, TunedConfigs], progress: Progress
     ) -> None:
-        """Choose for these of the survey's targets, while others take the `known` routes. All memory is freed again."""
+        """Tune `targets`, while other operations use the `known` configs. All memory is freed afterwards."""
         workload_sets: dict[WorkloadSet, list[TuningTarget]] = defaultdict(list)
         for target in targets:
             workload_sets[target.workload_set].append(target)
@@ -74,11 +74,11 @@ class Autotuner:
         save_configs(path, self.card, self.routes, stamp(ninfer_cli.__version__))
 
     def document(self) -> str:
-        """A profile file with nothing but this calibration."""
+        """The text of a profile that holds only this run's results."""
         return as_text(new_document([make_entry(self.card, self.routes, stamp(ninfer_cli.__version__))]))
 
     def _take(self, outcome: TargetResult, digest: str, known: Mapping[str, TunedConfigs]) -> None:
-        """A route has a row for every band up to its widest, so narrower ones repeat what is in use."""
+        """A profile has a row for every bucket up to its largest, so smaller buckets repeat the config in use."""
         target = outcome.target
         in_use = as_table(overlay(self.routes, known)).get(target.key, ())
         narrower = [(bucket, choice(in_use, bucket)) for bucket in target.operation.buckets if bucket < target.bucket]

@@ -13,15 +13,15 @@ from ninfer_cli.ops.cuda.runtime.dispatch import Operation, bucket_start
 SHORT_CONTEXT = 256
 LONG_CONTEXT = 32_768
 BATCH_CONTEXT = 65_536
-"""What the long contexts of a decode step come to together."""
+"""The total tokens of the long contexts in a decode batch."""
 ATTENTION_SPANS = 32
-"""Stands for the band of decode attention that has no end."""
+"""The batch size that represents decode attention's last, unbounded bucket."""
 PROJECTION_TOKENS = 1024
-"""Likewise for projections."""
+"""The token count that represents the GEMMs' last, unbounded bucket."""
 SHORT_PROMPT = 128
 LONG_PROMPT = 2048
 PROMPT_CONTEXT = 8192
-"""What is cached before a later chunk of a long prompt."""
+"""The tokens cached before a later chunk of a long prompt."""
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,11 @@ class Workload:
 
     spans: int
     tokens: int
-    """Of each span."""
+    """Tokens in each span."""
     context: int
     """Tokens before each span, in whole pages."""
     samples: bool = False
-    """Whether the pass goes on through the head."""
+    """Whether the pass runs the LM head and samples."""
 
     def __str__(self) -> str:
         what = f"decode of {self.spans}" if self.tokens == 1 else f"prefill of {self.tokens:,}"
@@ -43,11 +43,11 @@ class Workload:
 
 @dataclass(frozen=True)
 class WorkloadSet:
-    """A winner gains in one of the contests, and loses in none of them and in none of the guards."""
+    """A winner must gain in one of the primary workloads, and lose in none of them and in none of the guards."""
 
     primary: tuple[Workload, ...]
     guards: tuple[Workload, ...] = ()
-    """The band's other end, which only a would-be winner is run at."""
+    """Workloads at the bucket's other end, which are run only for a would-be winner."""
 
     @property
     def workloads(self) -> tuple[Workload, ...]:
@@ -86,5 +86,5 @@ def workloads_for(
 
 
 def _workload_set(primary: list[Workload], guards: list[Workload]) -> WorkloadSet:
-    """A short context or chunk makes some scenes the same."""
+    """Drop duplicates, which a short context or prefill chunk can cause."""
     return WorkloadSet(tuple(dict.fromkeys(primary)), tuple(dict.fromkeys(s for s in guards if s not in primary)))

@@ -1,4 +1,4 @@
-"""Who holds which KV page and state slot."""
+"""Allocates KV pages and state slots."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ def pages_for(tokens: int) -> int:
 
 
 class Pool:
-    """`size` numbers from `first` on. Those given back are taken first, so that untouched memory stays untouched."""
+    """A free list of `size` numbers from `first`. It is LIFO, so that untouched memory stays untouched."""
 
     def __init__(self, size: int, first: int = 0) -> None:
         self.size = size
@@ -24,7 +24,6 @@ class Pool:
         return len(self._free)
 
     def take(self) -> int:
-        """One must be free."""
         return self._free.pop()
 
     def give_back(self, number: int) -> None:
@@ -33,13 +32,13 @@ class Pool:
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Page:
-    """A page's contents, wherever they now are. It is free once nothing pins or keeps it."""
+    """A page of the cache, on the device or the host. It is freed when `pins` and `refcount` are both 0."""
 
     number: int
     pins: int = 1
-    """Running sequences, or a restore from disk, that use it. While there is one, it stays where it is."""
+    """How many running sequences or restores from disk use the page. A pinned page is not spilled."""
     refcount: int = 0
-    """Entries of the prefix cache that have it."""
+    """How many entries of the prefix cache hold the page."""
 
 
 class PageStore:
@@ -50,7 +49,7 @@ class PageStore:
         self.host = Pool(host_pages, first=device_pages)
         self._copier = copier
         self._idle: dict[Page, None] = {}
-        """Device pages that are kept but not pinned, the coldest first."""
+        """Device pages that are cached but not pinned, the coldest first."""
 
     @property
     def idle(self) -> int:
@@ -76,7 +75,7 @@ class PageStore:
             self._settle(page)
 
     def keep(self, pages: Iterable[Page]) -> None:
-        """They must be pinned."""
+        """Add a cache entry's reference to each of these pinned pages."""
         for page in pages:
             page.refcount += 1
 

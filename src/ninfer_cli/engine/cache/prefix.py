@@ -1,8 +1,8 @@
-"""Keeps what has been computed, so that a prompt which begins like an earlier one runs only its new tokens.
+"""Prefix caching: a prompt that begins like an earlier one runs only its new tokens.
 
-KV can be cut at any token, but recurrent state cannot. So an *entry* is a prefix together with its KV pages and an
-*snapshot* of the state at its end. Snapshots are stored in pages too: one pool, one budget, and one way to the host and back.
-A model without recurrent state has empty snapshots, and resumes from any part of an entry.
+KV can be cut at any token, but recurrent state cannot. So an *entry* is a prefix with its KV pages and a *snapshot* of
+the state at its end. Snapshots are stored in pages too, so they share the KV's pool, budget and host offload. A model
+without recurrent state has empty snapshots, and resumes from any part of an entry.
 """
 
 import hashlib
@@ -21,9 +21,9 @@ from ninfer_cli.ops.batch import PAGE_TOKENS
 Tokens: TypeAlias = NDArray[np.int32]
 
 MAX_ENTRIES = 512
-"""Bounds the time of a lookup."""
+"""The limit on entries bounds the time of a lookup."""
 LADDER_TOKENS = 4096
-"""Snapshots of a long history thin out towards its start, at doubling multiples of this distance from its end."""
+"""The snapshot ladder: a long prompt keeps snapshots at about 1, 2, 4... times this many tokens from its end."""
 FETCH_PAGES = 64
 """Pages come back from the host this many at a time, which frees room there for those that they displace."""
 SUPERSEDED = -inf
@@ -44,15 +44,14 @@ def tokens_of(key: bytes) -> Tokens:
 @dataclass(eq=False)
 class Entry:
     key: bytes
-    """The digest of the salt, and then the tokens."""
     pages: list[Page]
-    """The last may hold other tokens after the entry's own."""
+    """The KV pages. The last may hold other tokens after the entry's own."""
     snapshot: list[Page]
     branched_from: bytes | None
-    """For the end of an answer, the key of the last entry in its prompt."""
+    """If the entry ends an answer, the key of the last entry in that answer's prompt."""
     priority: float = 0.0
     forgotten: bool = False
-    """Once it is, its pages may hold anything."""
+    """Whether the entry has left the cache, after which its pages may hold anything."""
 
     @property
     def tokens(self) -> Tokens:
@@ -62,9 +61,9 @@ class Entry:
 class Match(NamedTuple):
     entry: Entry | None
     length: int
-    """The tokens that `entry` saves."""
+    """How many of the prompt's tokens `entry` covers."""
     known: int
-    """The longest beginning that the prompt shares with any entry, snapshot or not."""
+    """The length of the longest prefix that the prompt shares with any entry, with or without a snapshot there."""
     prefixes: list[Entry]
     """The entries that the prompt begins with."""
 
@@ -80,10 +79,10 @@ def common_length(first: Tokens, second: Tokens) -> int:
 
 
 class PrefixCache:
-    """Hands out all pages, since any may have to be taken from an entry first.
+    """Allocates all pages, since an entry may have to be evicted first.
 
-    Eviction is GreedyDual-Size: an entry that is used is worth the tokens that it saves for each page that it holds,
-    on top of a floor that rises to the worth of each one evicted. Many short requests thus do not flush a long chat.
+    Eviction is GreedyDual-Size: a used entry's priority is its tokens per page, plus a floor that rises to the priority
+    of each evicted entry. Many short requests thus do not flush a long chat.
     """
 
     def __init__(self, copier: Copier, store: PageStore, snapshot_pages: int) -> None:
@@ -92,7 +91,7 @@ class PrefixCache:
         self._store = store
         self._snapshot_pages = snapshot_pages
         self._entries: dict[bytes, Entry] = {}
-        """The least recently used first."""
+        """The entries, least recently used first."""
         self._floor = 0.0
         self._reserved: list[Page] = []
 
@@ -103,12 +102,12 @@ class PrefixCache:
         return self._entries.get(key)
 
     def take(self, count: int) -> list[Page]:
-        """Pinned device pages. That many must be available."""
+        """Allocate `count` pinned device pages. That many must be available."""
         self._make_room(count)
         return [Page(self._store.device.take()) for _ in range(count)]
 
     def find(self, key: bytes) -> Match:
-        """Of the entries with the salt of a prompt's key, find the one that leaves the fewest tokens, but not none."""
+        """Find the entry with the key's salt that covers most of the prompt but leaves a token to compute."""
         best, saved, known, prefixes = None, 0, 0, []
         salt, prompt = key[:SALT_BYTES], tokens_of(key)
         for entry in self._entries.values():
@@ -124,7 +123,7 @@ class PrefixCache:
         return Match(best, saved, known, prefixes)
 
     def pages_in_use(self, match: Match) -> int:
-        """Those of the match that running sequences hold already, and so cost nothing."""
+        """How many of the match's pages running sequences already pin, which makes them free to share."""
         return sum(page.pins > 0 and not self._store.on_host(page) for page in _whole_pages(match))
 
     def resume(self, match: Match, slot: int) -> list[Page]:
@@ -145,9 +144,10 @@ class PrefixCache:
         return pages
 
     def reprioritise(self, match: Match, length: int, breakpoints: Collection[int]) -> None:
-        """Learn from a prompt of `length` tokens which earlier entries of its conversation still matter.
+        """Update the priorities of a conversation's entries for its new prompt of `length` tokens.
 
-        Those at its `breakpoints` do, and so does one on each rung. An answer that it has rewritten does not.
+        Entries at breakpoints stay, as does one on each level of the snapshot ladder. The others are superseded, and so
+        is an answer that the prompt has rewritten.
         """
         rungs = set()
         for entry in sorted(match.prefixes, key=lambda entry: len(entry.key)):
@@ -165,7 +165,7 @@ class PrefixCache:
                     entry.priority = SUPERSEDED
 
     def save(self, key: bytes, slot: int, pages: Sequence[Page], branched_from: bytes | None = None) -> None:
-        """Keep a running sequence as it is after the tokens of `key`, if there is room."""
+        """Cache a running sequence's pages and state under `key`, if pages can be found for the snapshot."""
         if key not in self._entries:
             if len(self._entries) == MAX_ENTRIES:
                 self._evict(self._lowest_priority())
@@ -179,9 +179,9 @@ class PrefixCache:
         self._use(self._entries[key])
 
     def reserve(self, key: bytes, held: Sequence[Page | None]) -> Entry | None:
-        """Pin pages for an entry that is to be filled from elsewhere. It shares those that are `held`.
+        """Pin pages for an entry that the disk will fill, reusing those in `held`.
 
-        There is one at a time, until `release_reserved`. Where there is no room, nothing is evicted.
+        Only one entry is reserved at a time, until `release_reserved`. If it cannot fit, nothing is evicted.
         """
         self._reserved = [page for page in held if page]
         self._store.pin(self._reserved)
@@ -219,7 +219,7 @@ class PrefixCache:
         self._store.unpin(entry.snapshot)
 
     def _duplicate(self, page: Page) -> Page:
-        """Making room may move or free `page`. That overwrites nothing on the device, but may on the host."""
+        """Copy a page to a new one. Allocating may free `page`, which is safe on the device but not on the host."""
         source, held = page.number, [page] if self._store.on_host(page) else []
         self._store.pin(held)
         [copy] = self.take(1)

@@ -10,16 +10,16 @@ from ninfer_cli.engine.schedule.sequence import Sequence
 from ninfer_cli.ops.backend import Backend
 
 MIN_SAVED_TOKENS = 32
-"""Fewer run in about the time of one pass, so a snapshot would gain nothing."""
+"""The shortest prefix that is cached. Fewer tokens take about one pass, so a snapshot would gain nothing."""
 BRANCH_TOKENS = 256
-"""A prompt is saved where it leaves an earlier one, if that would have spared it this many tokens."""
+"""A snapshot is taken where a prompt diverges from a cached one, if it would have saved this many tokens."""
 
 
 class SequenceManager:
-    """First come, first served. Pages are taken as they are needed, and when they run out the youngest sequence goes
-    back to the queue, to resume from the cache or to run again. The oldest always fits, so none fails for room.
+    """Admits sequences first come, first served, and gives them pages as they grow.
 
-    A sequence that waits for the disk is overtaken, but has a slot kept for it.
+    When pages run out the newest sequence is preempted, to resume from the prefix cache or be recomputed. The oldest
+    always fits. A sequence that waits for the disk is overtaken, but has a slot kept for it.
     """
 
     def __init__(
@@ -32,7 +32,7 @@ class SequenceManager:
         margin: int,
         disk: DiskTier | None,
     ) -> None:
-        """Each sequence holds pages for `margin` tokens more than its next plain pass needs, within the `context`."""
+        """Each sequence holds pages for `margin` tokens beyond its next plain pass, up to `context` tokens."""
         self.slots = Pool(slots)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
@@ -83,7 +83,7 @@ class SequenceManager:
                 self._start(sequence, match)
 
     def poll_disk(self, idle: bool = False) -> None:
-        """To be called when no pass is unread that was queued before the latest `release`."""
+        """Poll the disk tier. Every pass that was queued before the latest `release` must have been read."""
         if self._disk and self._disk.poll(idle):
             self._settled = False
 
@@ -95,7 +95,7 @@ class SequenceManager:
         return True
 
     def supply_pages(self, may_preempt: bool) -> bool:
-        """Give each running sequence the pages for its next pass. Only one with no pass queued can be preempted."""
+        """Give each running sequence the pages for its next pass. Preemption is safe only if no pass is queued."""
         while short := [(sequence, count) for sequence in self.running if (count := self._missing(sequence)) > 0]:
             if sum(count for _, count in short) <= self._store.available:
                 for sequence, count in short:
@@ -111,18 +111,18 @@ class SequenceManager:
         return True
 
     def save_if_due(self, sequence: Sequence) -> None:
-        """To be called once a pass of the sequence is queued."""
+        """Cache the sequence if the pass just queued ends at its next snapshot position."""
         if sequence.snapshot_at[:1] == [sequence.cached]:
             del sequence.snapshot_at[0]
             self._save(sequence)
 
     def accept(self, sequence: Sequence, start: int, count: int) -> None:
-        """Keep so many tokens of a round. They are committed late, so that `release` can still cut them."""
+        """Accept `count` tokens of a round. They are committed late, so that `release` can still cut them."""
         sequence.cached = start + count
         self._uncommitted[sequence] = count
 
     def commit(self) -> None:
-        """To be called before a pass is queued."""
+        """Apply the accepted tokens to the slots' recurrent state. Call it before queueing a pass."""
         if self._uncommitted:
             self._backend.commit({sequence.slot: count for sequence, count in self._uncommitted.items()})
             self._uncommitted.clear()
@@ -146,7 +146,7 @@ class SequenceManager:
             self._disk.offer(sequence.entries)
 
     def invalidate(self, sequence: Sequence) -> None:
-        """Release a sequence whose state has gone bad, and forget all that it has read or left in the cache."""
+        """Release a sequence whose state is not finite, and drop every cache entry that it read or wrote."""
         sequence.reuses = False
         self.release(sequence)
         for key in sequence.entries:
@@ -161,7 +161,7 @@ class SequenceManager:
         return self._pages_for(sequence.next_length) - len(sequence.pages)
 
     def _follows_another(self, key: bytes, reusable: int) -> bool:
-        """Whether a running prompt with the same salt is about to compute enough of this one that it pays to wait."""
+        """Whether to wait for a running prompt that is about to cache enough of this one."""
         tokens = tokens_of(key)
         for other in self.running:
             if other.reuses and other.prefilling and key.startswith(other.salt):
@@ -197,7 +197,7 @@ class SequenceManager:
         self._settled = False
 
     def _free(self, sequence: Sequence) -> None:
-        """A pass queued ahead has fed the last token delivered, so a stop token is part of what is saved."""
+        """Cache a sequence and free its slot and pages. If a pass queued ahead fed its stop token, that is cached."""
         count = self._uncommitted.pop(sequence, 0)
         if sequence.reuses and MIN_SAVED_TOKENS <= sequence.cached <= len(sequence.tokens):
             if count:
@@ -211,7 +211,7 @@ class SequenceManager:
 
 
 def _snapshot_positions(sequence: Sequence, match: Match) -> list[int]:
-    """Its places, where it leaves what is known, and the rungs of a long prompt."""
+    """Where to take snapshots: at breakpoints, where the prompt leaves the cache, and on the snapshot ladder."""
     snapshot_at = set(sequence.breakpoints)
     if match.known >= match.length + BRANCH_TOKENS:
         snapshot_at.add(match.known)

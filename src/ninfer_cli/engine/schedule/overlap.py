@@ -1,4 +1,4 @@
-"""Queues the scheduler's passes on a backend, one ahead where it can, and reads their results."""
+"""The overlap scheduler: queues the next pass while the current one runs, and reads the results."""
 
 from collections import deque
 from collections.abc import Callable
@@ -17,12 +17,12 @@ from ninfer_cli.ops.batch import Logprobs
 class _Queued:
     work: Pass
     tokens: Callable[[], list[Any]]
-    """A token for each sequence that draws, or in a round a list of them."""
+    """Waits for one token per sampling sequence, or in a speculative round a list of tokens for each."""
     logprobs: Callable[[], list[Logprobs | None]]
 
 
 class OverlapScheduler:
-    """A round is alone in the queue. The host's time is hidden all the same, behind the drafting that follows it."""
+    """Nothing is queued behind a speculative round: the drafting that follows it hides the host's time."""
 
     def __init__(
         self,
@@ -68,10 +68,10 @@ class OverlapScheduler:
         return self._scheduler.deliver(current.work, tokens, logprobs)
 
     def _may_look_ahead(self, current: Pass) -> bool:
-        """Queueing a pass early hides the host's time, but must not make a token wait.
+        """Queueing a pass early hides the host's time, but must not delay a token.
 
-        Queueing a prefill takes long, and so may the first decode pass after one, which can meet a new shape.
-        A guide must see a token before it can mask the next.
+        Queueing a prefill is slow, as may be the first decode pass after one, which can have a new shape. A grammar
+        matcher must see a token before it can mask the next.
         """
         if current.round or any(sequence.grammar_masks for sequence in current.sampled):
             return False
@@ -97,7 +97,7 @@ class OverlapScheduler:
 
 
 def _report(adaptive: AdaptiveDraftLength, work: Pass, tokens: list[Any]) -> None:
-    """Copies say nothing of the drafter's worth or cost."""
+    """Report a finished pass. N-gram drafts are left out, as they say nothing about the drafter."""
     width, proposed = (work.round.width, work.round.proposed) if work.round else (0, [])
     timed = not work.prefill and not any(offer.copied for offer in proposed)
     adaptive.end_step(

@@ -1,4 +1,4 @@
-"""Decides what each pass holds. It knows tokens, and nothing of tensors."""
+"""Continuous batching with chunked prefill: decides which tokens each pass holds."""
 
 from dataclasses import dataclass
 
@@ -8,11 +8,11 @@ from ninfer_cli.engine.spec.verify import Round, VerifyPlanner
 from ninfer_cli.ops.batch import NOT_FINITE, Logprobs, Span
 
 SHARED_PASS_TOKENS = 1024
-"""The most in a prefill pass while streams wait for it."""
+"""The largest prefill pass, in tokens, while other sequences are decoding."""
 TOKENS_PER_DECODE = 256
-"""Streams get a decode pass for every so many tokens of other sequences' prompts."""
+"""Decoding sequences get one decode pass for every this many tokens of other sequences' prompts."""
 MAX_PREFILL_SPANS = 16
-"""A prefill's grids are sized as if every span were the longest."""
+"""The most sequences in a prefill pass, whose grids are sized as if every span were the longest."""
 
 
 @dataclass(frozen=True)
@@ -20,10 +20,10 @@ class Pass:
     batch: list[Span]
     sequences: list[Sequence]
     sampled: list[Sequence]
-    """Those whose spans sample, in order."""
+    """The sequences whose spans sample a token, in order."""
     prefill: bool
     proposals: int
-    """The drafts to ask a drafter for after it."""
+    """How many drafts to ask the drafter for after this pass."""
     round: Round | None = None
 
 
@@ -35,7 +35,7 @@ class Scheduler:
         self._pass_tokens = pass_tokens
         self._rounds = rounds
         self._owed = 0
-        """Prompt tokens that streams have waited for, less those that decode passes have made up for."""
+        """Prompt tokens that decoding sequences have waited for, less `_turn_tokens` for each decode pass since."""
 
     def prefill_is_next(self) -> bool:
         running = self._manager.running
@@ -44,9 +44,9 @@ class Scheduler:
         return self._owed < self._turn_tokens or not any(sequence.decoding for sequence in running)
 
     def next_pass(self, ahead: bool) -> Pass | None:
-        """The pass to queue now, if there is work and room. Its sequences move on as if it had run.
+        """Return the pass to queue now, if there are work and pages for one. Its sequences advance as if it had run.
 
-        `ahead` says that another is still unread. There is then no round, and nothing is preempted.
+        `ahead` says that an earlier pass is still unread. There is then no speculative round and no preemption.
         """
         if not self._manager.supply_pages(may_preempt=not ahead):
             return None
@@ -77,7 +77,7 @@ class Scheduler:
     def deliver_round(
         self, finished: Pass, verified: Round, samples: list[list[int]], logprobs: list[Logprobs | None]
     ) -> list[tuple[Sequence, int]]:
-        """As `deliver`, with each sequence's tokens together."""
+        """Record a speculative round's results. Each sequence's tokens are delivered together."""
         delivered: list[tuple[Sequence, int]] = []
         for index, (sequence, tokens) in enumerate(zip(finished.sampled, samples, strict=True)):
             if sequence.remaining:
@@ -112,7 +112,7 @@ class Scheduler:
         return Pass(batch, decoding, decoding, prefill=False, proposals=count, round=planned)
 
     def _prefill_pass(self, room: int, streams: int) -> Pass:
-        """Short prompts go first, but leave the oldest half of the pass."""
+        """Share `budget` tokens among the prompts, shortest first, keeping up to half for the oldest."""
         oldest, *others = (sequence for sequence in self._manager.running if sequence.prefilling)
         kept = min(_unread(oldest), (room + 1) // 2)
         shares = {}

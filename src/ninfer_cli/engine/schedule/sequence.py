@@ -1,4 +1,4 @@
-"""A prompt and what follows it, on its way through a runtime."""
+"""The state of one prompt and its generated tokens in a runtime."""
 
 from collections import deque
 from collections.abc import Callable
@@ -19,9 +19,9 @@ NO_SLOT = -1
 DECODE_INPUT = [LAST_SAMPLED]
 
 GrammarMasks: TypeAlias = Callable[[list[int]], list[Mask]]
-"""Gives the ids that the next draw may take, and then those after each of some drafts, as far as these are allowed.
+"""Given some drafts, returns the mask for the next token and a mask after each draft that the grammar allows.
 
-It is asked once the caller has had every earlier token, and must not raise.
+It is called once the caller has had every earlier token, and must not raise.
 """
 
 
@@ -33,18 +33,18 @@ class Sequence:
     """The prompt, then every token delivered or forced."""
     sampling: Sampling
     limit: int
-    """The draws allowed by the last `add` or `extend`, cut to the context."""
+    """How many tokens the last `add` or `extend` allowed, cut to the context."""
     remaining: int
-    """Those of them that are yet to be delivered."""
+    """How many tokens of `limit` are yet to be delivered."""
     prompt_length: int
     started: bool = False
-    """Whether it has left the queue. It may go back there, to make room for older sequences."""
+    """Whether the sequence has ever been admitted. It may have been preempted since."""
     reused: int = 0
     """Tokens of the prompt that came from the cache."""
     processed: int = 0
-    """Tokens of the prompt that are done, those included."""
+    """Tokens of the prompt that are prefilled or reused."""
     logprobs: deque[Logprobs] = field(default_factory=deque)
-    """One for each token delivered, if the sampling asks for them."""
+    """One item for each token delivered, if the sampling asks for logprobs."""
     acceptance: Acceptance = field(default_factory=Acceptance)
     slot: int = NO_SLOT
 
@@ -52,25 +52,25 @@ class Sequence:
     images: PromptImages | None = None
     ngram: NgramProposer | None = None
     drafts: int = 0
-    """What the drafter proposed after its latest draw."""
+    """How many drafts the drafter proposed after the latest sampled token."""
     reuses: bool = False
     salt: bytes = UNSALTED
-    """The digest of its cache salt."""
+    """The digest of the cache salt."""
     breakpoints: frozenset[int] = frozenset()
     """Lengths at which the caller expects later prompts to branch off."""
     snapshot_at: list[int] = field(default_factory=list)
-    """Lengths still ahead at which to save it, in rising order."""
+    """The lengths still ahead at which to take a snapshot, in rising order."""
     entries: list[bytes] = field(default_factory=list)
-    """The keys of the entries that it resumed from and saved."""
+    """The keys of the cache entries that the sequence resumed from or saved."""
     sampled: list[int] = field(default_factory=list)
-    """The tokens that penalties count."""
+    """The sampled tokens, which penalties count."""
     given: int = 0
-    """The leading tokens that passes take from the host. Later ones stay on the backend, as `LAST_SAMPLED`."""
+    """How many leading tokens passes take from the host. Later ones stay on the backend, as `LAST_SAMPLED`."""
     cached: int = 0
     """Tokens in the caches once the passes queued so far have run."""
     pages: list[Page] = field(default_factory=list)
     table: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))
-    """The numbers of `pages`."""
+    """The page table: the numbers of `pages`."""
 
     @property
     def prefilling(self) -> bool:
@@ -78,17 +78,17 @@ class Sequence:
 
     @property
     def decoding(self) -> bool:
-        """Whether it wants a decode pass. The last token drawn is never fed back."""
+        """Whether the sequence needs a decode pass. Its last sampled token is never fed back."""
         return self.remaining > 0 and self.given <= self.cached < len(self.tokens) + self.remaining - 1
 
     @property
     def next_length(self) -> int:
-        """With the tokens that it has been given, or after its next plain decode pass."""
+        """The sequence's length once it is prefilled, or after its next plain decode pass."""
         return self.cached + 1 if self.decoding else self.given
 
     @property
     def shift(self) -> int:
-        """Of the positions of the tokens after its last image."""
+        """The position minus the index, for tokens after the last image."""
         return self.images.shift if self.images else 0
 
     def cache_key(self, length: int) -> bytes:
@@ -110,23 +110,23 @@ class Sequence:
             self.logprobs.append(logprobs)
 
     def advance(self, tokens: int, proposals: int) -> tuple[int, NDArray[np.int32]]:
-        """Move on. Returns a span's start, and its pages with room for the drafter's `proposals`."""
+        """Advance `cached`. Returns the span's start, and its page table with room for `proposals` drafts."""
         start = self.cached
         self.cached += tokens
         return start, self.table[: pages_for(self.cached + proposals + 1 if proposals else self.cached)]
 
     def skip_prompt(self) -> tuple[list[int], list[int]]:
-        """For benchmarks: move on to the last given token. Returns whole cached pages to copy, and those to fill."""
+        """For benchmarks: skip to the last given token. Returns full cached pages to copy, and the pages to fill."""
         whole, self.cached = self.cached // PAGE_TOKENS, self.given - 1
         skipped = self.table[whole : pages_for(self.cached)]
         return np.resize(self.table[:whole], len(skipped)).tolist(), skipped.tolist()
 
     def prefill_tokens(self, room: int) -> list[int]:
-        """Up to `room` given tokens that pass no stop."""
+        """The next prefill chunk: at most `budget` tokens, up to the next snapshot position."""
         return self.tokens[self.cached : min(self.given, self.cached + room, *self.snapshot_at[:1])]
 
     def next_span(self, tokens: list[int], proposals: int) -> Span:
-        """Move on by its `prefill_tokens`, or by `DECODE_INPUT`."""
+        """Advance by `tokens`, which are a prefill chunk or `DECODE_INPUT`, and return their span."""
         start, pages = self.advance(len(tokens), proposals)
         if self.cached < self.given:
             span = Span(tokens, start, self.slot, pages, following=self.tokens[self.cached], shift=self.shift)

@@ -1,4 +1,4 @@
-"""One request in a `Service`, and what the service tells of it."""
+"""One request in a `Service`, and the events that the service publishes for it."""
 
 import time
 from dataclasses import dataclass
@@ -9,39 +9,39 @@ from ninfer_cli.engine.request.reply import FinishReason, Reply, ReplyDelta
 
 @dataclass(frozen=True)
 class PromptProgress:
-    """How far the prompt has got. The first comes when the job leaves the queue, always before its first `ReplyDelta`."""
+    """The progress of prefill. The first comes when the job is admitted, always before its first `Piece`."""
 
     total: int
     cached: int
     processed: int
-    """The cached tokens included."""
+    """Prompt tokens that are done, the cached ones included."""
     seconds: float
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """A job's last event. An unfinished job's figures so far have the reason "cancelled"."""
+    """A job's last event. The request log writes these fields. An unfinished job has the reason "cancelled"."""
 
     finish_reason: FinishReason
     stop_string: str | None
     made_calls: bool
     prompt_tokens: int
-    """The cached ones included."""
+    """All prompt tokens, the cached ones included."""
     cached_tokens: int
     completion_tokens: int
-    """The reasoning and the stop token included."""
+    """All generated tokens, the reasoning and the stop token included."""
     reasoning_tokens: int
     drafted_tokens: int
-    """Drafts that were verified, copies included."""
+    """Drafts that were verified, n-gram drafts included."""
     accepted_tokens: int
     queue_seconds: float
     prompt_seconds: float
     decode_seconds: float
-    """From the first token to the last."""
+    """The time from the first token to the last."""
 
     @property
     def timings(self) -> dict[str, float]:
-        """As llama.cpp gives them. The first token belongs to the prompt's time."""
+        """The `timings` object of llama.cpp's server. The first token counts towards the prompt's time."""
         fresh = self.prompt_tokens - self.cached_tokens
         return {
             "cache_n": self.cached_tokens,
@@ -58,7 +58,7 @@ Event = PromptProgress | ReplyDelta | Outcome
 
 
 class Job:
-    """Only the service's thread writes to it. Any thread may ask for its `outcome`."""
+    """Only the service's thread changes a job. Any thread may ask for its `outcome`."""
 
     def __init__(self, request: Request) -> None:
         self.request = request

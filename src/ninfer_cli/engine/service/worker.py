@@ -15,11 +15,11 @@ from ninfer_cli.engine.service.job import Event, Job, PromptProgress
 from ninfer_cli.engine.spec.config import Acceptance
 
 StepOutputs = list[tuple[Job, Event | Exception]]
-"""What one step brought. An `Outcome` or an exception is the last of its job."""
+"""The events of one step. An `Outcome` or an exception is the last event of its job."""
 
 
 class OverloadedError(NinferError):
-    """Every slot and every place in the queue is taken."""
+    """Every slot is taken and the queue is full."""
 
 
 class QueueTimeoutError(NinferError):
@@ -30,30 +30,30 @@ class QueueTimeoutError(NinferError):
 class Totals:
     steps: int = 0
     prompt_tokens: int = 0
-    """Of the prompts that have left the queue, the cached ones included."""
+    """Tokens of the prompts that have been admitted, the cached ones included."""
     cached_tokens: int = 0
     prefilled_tokens: int = 0
     """Prompt tokens computed so far."""
     generated_tokens: int = 0
     draft_rounds: int = 0
-    """One for each sequence that had drafts in a step."""
+    """Counts one for each sequence that had drafts in a step."""
     drafted_tokens: int = 0
     accepted_tokens: int = 0
 
 
 @dataclass(frozen=True)
 class ServiceStats:
-    """The service between two steps."""
+    """The service's state between two steps."""
 
     totals: Totals
     occupancy: Occupancy
     running: dict[int, Job]
-    """By slot."""
+    """The running jobs, by slot."""
     longest_wait: float
 
 
 class Service:
-    """Any thread may submit, cancel, survey and stop. `publish` is called from `run`, at most once a step."""
+    """Any thread may call `submit`, `cancel`, `stats` and `stop`. `run` calls `publish`, at most once a step."""
 
     def __init__(
         self, runtime: Runtime, publish: Callable[[StepOutputs], None], *, max_pending: int, pending_seconds: float

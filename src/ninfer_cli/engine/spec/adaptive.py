@@ -1,4 +1,4 @@
-"""Chooses how many drafts to verify, from how many are accepted and what passes cost."""
+"""Adaptive draft length: chooses how many drafts to verify, from the acceptance rate and the cost of passes."""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
@@ -10,18 +10,18 @@ from typing import NamedTuple, TypeAlias
 Clock: TypeAlias = Callable[[], float]
 
 COUNTS = (0, 1, 2, 3, 5, 7, 11)
-"""The choices under the most that is allowed. Each is a CUDA graph for each batch size."""
+"""The draft lengths to choose from, besides the maximum. Each costs a CUDA graph per batch size."""
 STINT_PASSES = 8
-"""A choice stands for this long."""
+"""The draft length is reviewed after this many passes."""
 WORTHWHILE_GAIN = 1.05
 PROBE_SHARE = 0.004
-"""What may be lost on each probe: a stint of plain passes, or of a count next to the chosen one."""
+"""The share of throughput that may be spent on probing each alternative: no drafts, or a neighbouring length."""
 MIN_PROBE_LOSS = 0.1
 FIRST_PROBE_PASSES = 64
-"""A count that has never run is tried sooner, as its cost is only a guess."""
+"""A length that has never run is probed after this many passes, as its cost is only a guess."""
 
 FIRST_RUNS = 3
-"""A shape is slow while it runs eagerly and is captured."""
+"""A shape's first runs are not timed: they run eagerly and capture its graph."""
 TIMINGS = 7
 MIN_TIMINGS = 3
 CALLER_SHARE = 0.3
@@ -29,11 +29,11 @@ CALLER_SHARE = 0.3
 
 PRIOR_ACCEPTANCE = 0.7
 MEMORY = 15 / 16
-"""What evidence keeps of its weight from one round to the next."""
+"""The factor by which acceptance counts decay at each round."""
 
 
 class StepShape(NamedTuple):
-    """Of a decode pass."""
+    """A decode pass's batch size, and the drafts per sequence that it verifies and proposes."""
 
     batch: int
     verified: int
@@ -41,9 +41,9 @@ class StepShape(NamedTuple):
 
 
 class AcceptanceRates:
-    """The chance of each draft, given that the ones before it were accepted, over all sequences.
+    """The acceptance rate of each draft position, given that the earlier drafts were accepted.
 
-    A position that has not been seen lately is taken to be like the one before.
+    A position that has not been seen lately is assumed to be like the one before.
     """
 
     def __init__(self, most: int) -> None:
@@ -51,7 +51,7 @@ class AcceptanceRates:
         self._passed = [0.0] * most
 
     def record(self, outcomes: Iterable[tuple[int, int]]) -> None:
-        """Of one round: the drafts offered and accepted for each sequence."""
+        """Record one round: the numbers of drafts offered and accepted for each sequence."""
         self._tried = [MEMORY * weight for weight in self._tried]
         self._passed = [MEMORY * weight for weight in self._passed]
         for offered, accepted in outcomes:
@@ -60,7 +60,7 @@ class AcceptanceRates:
                 self._passed[position] += position < accepted
 
     def tokens(self) -> list[float]:
-        """What a sequence can expect of a pass with 0, 1, 2... drafts."""
+        """The tokens that a sequence can expect from a pass with 0, 1, 2... drafts."""
         expected, survival, chance = [1.0], 1.0, PRIOR_ACCEPTANCE
         for tried, passed in zip(self._tried, self._passed, strict=True):
             chance = (passed + chance) / (tried + 1)
@@ -71,11 +71,11 @@ class AcceptanceRates:
 
 @dataclass
 class _Table:
-    """Of one batch size, by count of drafts."""
+    """The timings and the choice for one batch size. The mappings are keyed by draft length."""
 
     chosen: int | None = None
     in_use: int = 0
-    """Differs from `chosen` during a probe."""
+    """The current draft length, which differs from `chosen` during a probe."""
     passes: int = 0
     next_review: int = 0
     last_used: Counter[int] = field(default_factory=Counter)
@@ -84,7 +84,7 @@ class _Table:
 
 
 class AdaptiveDraftLength:
-    """A pass costs the time from the result before it to its own, since the host's work and the GPU's overlap."""
+    """A pass's cost is the time between the previous result and its own, as host and GPU work overlap."""
 
     def __init__(self, most: int, clock: Clock) -> None:
         self._most = most
@@ -95,7 +95,7 @@ class AdaptiveDraftLength:
         self._began = self._ended = 0.0
 
     def count(self, batch: int, most: int) -> int:
-        """For a batch size, which always comes with the same `most`."""
+        """The draft length for a batch size. A batch size must always come with the same `most`."""
         table = self._tables[batch]
         if table.passes >= table.next_review:
             table.next_review = table.passes + STINT_PASSES
@@ -112,7 +112,7 @@ class AdaptiveDraftLength:
         self._began = self._clock()
 
     def end_step(self, shape: StepShape | None, outcomes: list[tuple[int, int]]) -> None:
-        """There is no shape for a prefill or a round of copies. `outcomes` are as `AcceptanceRates` takes them."""
+        """`shape` is None for a prefill or an n-gram round. `outcomes` go to `AcceptanceRates.record`."""
         now = self._clock()
         seconds, outside = now - self._ended, self._began - self._ended
         steady = shape == self._previous
@@ -147,7 +147,7 @@ class AdaptiveDraftLength:
 
 
 def _cost(measured: dict[int, float], batch: int, count: int) -> float:
-    """Scaled from the nearest count that has been timed."""
+    """Estimate a pass's cost from the nearest draft length that has been timed."""
     if not measured:
         return _usual_cost(batch, count)
     nearest = min(measured, key=lambda other: abs(other - count))
@@ -155,5 +155,5 @@ def _cost(measured: dict[int, float], batch: int, count: int) -> float:
 
 
 def _usual_cost(batch: int, count: int) -> float:
-    """A first guess, in plain steps."""
+    """A first guess at a pass's cost, in plain decode steps."""
     return 1.1 + count * (0.04 + 0.01 * batch) if count else 1.0

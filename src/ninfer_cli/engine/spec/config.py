@@ -1,4 +1,4 @@
-"""The settings of speculative decoding, and its figures."""
+"""The settings of speculative decoding, and its acceptance counters."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -7,7 +7,7 @@ from ninfer_cli.base.errors import NinferError, check_range
 from ninfer_cli.ops.batch import MAX_DRAFTS
 
 DRAFT_TOKENS = {"dflash2": 7, "dflash": 7, "mtp": 3}
-"""Each drafter's default count. The best drafter comes first."""
+"""Each drafter's default draft length. The best drafter comes first."""
 KINDS = ("mtp", "dflash", "dflash2", "ngram", "auto")
 NGRAM_MIN_MATCH = 12
 MIN_MATCH = 4
@@ -16,16 +16,16 @@ MAX_MATCH = 64
 
 @dataclass(frozen=True)
 class SpecConfig:
-    """A `Speculation` as one artifact serves it."""
+    """A `Speculation` with its defaults resolved for one artifact."""
 
     drafter: str | None = None
     drafts: int = 0
-    """The most that the drafter proposes."""
+    """The most tokens that the drafter proposes."""
     proposal_head: bool = False
     adaptive: bool = False
-    """Whether it may be asked for fewer."""
+    """Whether the draft length adapts, up to `drafts`."""
     ngram_drafts: int = 0
-    """The most tokens in a copy."""
+    """The most tokens that n-gram lookup proposes; 0 turns it off."""
     min_match: int = NGRAM_MIN_MATCH
 
     @property
@@ -44,15 +44,15 @@ class SpecConfig:
 
 @dataclass(frozen=True)
 class Speculation:
-    """None leaves a setting at its default. The counts are checked by `resolve`, which can say what the file holds."""
+    """The user's settings; None means the default. `resolve` checks the counts, as it knows what the file holds."""
 
     kind: str
     draft_tokens: int | None = None
-    """With "ngram" it stands for `ngram_draft_tokens`."""
+    """With the kind "ngram", this also limits `ngram_draft_tokens`."""
     proposal_head: bool | None = None
-    """By default it is used if it is stored."""
+    """By default the proposal head is used if the file has one."""
     adaptive: bool = False
-    """With "auto" it always is."""
+    """The kind "auto" is always adaptive."""
     ngram_draft_tokens: int | None = None
     ngram_min_match: int | None = None
 
@@ -62,7 +62,7 @@ class Speculation:
         check_range("ngram-min-match", self.ngram_min_match, MIN_MATCH, MAX_MATCH)
 
     def resolve(self, held: Sequence[str], has_proposal_head: bool) -> SpecConfig:
-        """For an artifact that holds these drafters."""
+        """Resolve the defaults for an artifact that holds the drafters `held`."""
         try:
             return self._resolve(held, has_proposal_head)
         except NinferError as error:
@@ -89,7 +89,7 @@ class Speculation:
 
 @dataclass
 class Acceptance:
-    """Of the rounds in which a sequence had drafts to verify. Copies count as drafts."""
+    """Counters for the rounds in which a sequence had drafts to verify, n-gram drafts included."""
 
     rounds: int = 0
     drafted: int = 0
@@ -106,7 +106,7 @@ class Acceptance:
             self.by_position[position] += 1
 
     def withdraw(self, accepted: int, kept: int) -> None:
-        """The output ended inside the latest round."""
+        """Uncount the latest round's accepted drafts past `kept`, because the output ended there."""
         self.accepted -= accepted - kept
         for position in range(kept, accepted):
             self.by_position[position] -= 1

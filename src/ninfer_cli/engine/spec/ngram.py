@@ -1,4 +1,4 @@
-"""Drafts that need no drafter: what followed a sequence's last tokens where they stood before."""
+"""N-gram (prompt lookup) drafting: proposes what followed an earlier occurrence of a sequence's last tokens."""
 
 from array import array
 from bisect import bisect_left
@@ -11,11 +11,11 @@ import numpy as np
 from ninfer_cli.engine.spec.config import MAX_MATCH
 
 MAX_KEY = 12
-"""Tokens that are hashed. Longer matches are found by comparing."""
+"""The longest n-gram that is hashed. Longer matches are found by comparing tokens."""
 CANDIDATES = 8
-"""The most places of a prompt that one lookup compares, the latest first."""
+"""The most occurrences that one lookup compares, the latest first."""
 GOOD_COPY_TOKENS = 3
-"""A copy that goes wrong sooner was not worth its round."""
+"""A draft that is right for fewer tokens did not pay for its round, and starts a backoff."""
 FIRST_REST_TOKENS = 16
 MAX_REST_TOKENS = 256
 
@@ -27,18 +27,18 @@ _GAP = -1
 
 class Sources(NamedTuple):
     texts: Sequence[Sequence[int]] = ()
-    """What may be copied from besides the sequence itself."""
+    """Token lists to search besides the sequence itself."""
     ends: Collection[int] = frozenset()
-    """Ids at which a copy stops."""
+    """Token ids at which a draft is cut off."""
 
 
 NO_SOURCES = Sources()
 
 
 class NgramProposer:
-    """One sequence's index. A *place* is the end of a window of tokens, and the start of what would be copied.
+    """One sequence's n-gram index. A position is the end of an n-gram, where its continuation starts.
 
-    The prompt's windows are hashed and sorted in one go, and later ones go to a dictionary as they come.
+    The prompt's n-grams are hashed and sorted at once, and later ones are added to a dictionary as they come.
     """
 
     def __init__(self, most: int, min_match: int, sources: Sources = NO_SOURCES) -> None:
@@ -53,21 +53,21 @@ class NgramProposer:
         self._known = 0
         """Tokens of the sequence that have been indexed."""
         self._hash = 0
-        """Of the last window, which is itself not indexed yet."""
+        """The hash of the last n-gram, which is not indexed yet."""
         self._sorted: Sequence[int] = ()
-        """Each a hash above a place."""
+        """The prompt's n-grams, each with its hash in the high bits and its position in the low bits."""
         self._later: dict[int, int] = {}
         self._copy: list[int] = []
         self._distance = 0
-        """From the latest copy back to its source. The source is kept while none matches better."""
+        """How far back the latest draft's source is. That source is kept until another matches better."""
         self._right = 0
-        """Tokens foretold since the last that was not."""
+        """Tokens predicted correctly since the last miss."""
         self._rest = 0
-        """Tokens without a lookup if this copy fails. It doubles with each that does."""
+        """For how many tokens lookups pause if this draft fails. It doubles with each failure."""
         self._rests_until = 0
 
     def propose(self, tokens: list[int]) -> list[int]:
-        """What is likely to follow `tokens`, or nothing. They only grow from call to call."""
+        """Return the drafts that follow `tokens`, if any. `tokens` may only grow from call to call."""
         if len(tokens) > self._known:
             new = tokens[self._known :]
             if self._copy:
@@ -128,7 +128,7 @@ class NgramProposer:
         return list(takewhile(lambda token: token not in self._ends, following))
 
     def _places(self) -> list[int]:
-        """Those with the last window's hash."""
+        """The positions of the n-grams whose hash equals the last n-gram's."""
         places = [self._later[self._hash]] if self._hash in self._later else []
         first = self._hash << _PLACE_BITS
         at = bisect_left(self._sorted, first + (1 << _PLACE_BITS))

@@ -12,9 +12,9 @@ from ninfer_cli.ops.backend import Backend
 from ninfer_cli.ops.batch import LAST_SAMPLED, MAX_DRAFTS, Mask, Span, drafted
 
 COPY_WIDTHS = (3, 7, MAX_DRAFTS)
-"""Few, since each is a CUDA graph for each batch size."""
+"""The draft lengths of n-gram rounds. They are few, as each costs a CUDA graph per batch size."""
 COPIES_SHARE = 4
-"""A round is widened for copies only if they fill one part in this many of what is added."""
+"""A round is lengthened for n-gram drafts only if they fill at least one in this many of the added positions."""
 PADDING = 0
 
 _DRAFTED = [drafted(number) for number in range(1, MAX_DRAFTS + 1)]
@@ -51,7 +51,7 @@ class VerifyPlanner:
         self._backend = backend
 
     def plan(self, decoding: list[Sequence]) -> Round | None:
-        """None if a plain pass is better. It moves nothing, so it may be asked while tokens are still to come."""
+        """Plan a round, or None if a plain pass is better. It advances nothing, so a pass may still be unread."""
         batch = len(decoding)
         if self._room(batch) < 1:
             return None
@@ -70,12 +70,12 @@ class VerifyPlanner:
         return Round(width, proposed) if any(offer.tokens for offer in proposed) else None
 
     def proposals(self, batch: int, end: int) -> int:
-        """The drafts to ask for after a pass that reaches `end` tokens, for a batch of this size."""
+        """How many drafts to ask for after a pass of `batch` sequences that reaches `end` tokens."""
         count = self._count(batch)
         return count if end + count < self._context else 0
 
     def span(self, sequence: Sequence, offer: Drafts, width: int, proposals: int) -> Span:
-        """The sequence moves on as if all were accepted. A draft that its guide forbids stays, to be rejected."""
+        """Advance the sequence as if every draft were accepted. A draft that its grammar forbids is rejected later."""
         usable = len(offer.tokens)
         masks: list[Mask | None] = []
         if sequence.grammar_masks:
@@ -95,7 +95,7 @@ class VerifyPlanner:
         return self._adaptive.count(batch, most) if self._adaptive and most else most
 
     def _copy_width(self, copies: list[list[int]], count: int, left: int) -> int:
-        """`count`, if none is worth having."""
+        """The round's draft length with these n-gram drafts, or `count` if they are too few to pay for more."""
         most, longest = min(self._spec.ngram_drafts, self._room(len(copies))), max(map(len, copies))
         chosen = count
         for width in (min(width, most) for width in COPY_WIDTHS):

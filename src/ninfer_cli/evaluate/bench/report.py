@@ -1,4 +1,4 @@
-"""A benchmark's results, for people and for programs."""
+"""Formats a benchmark's results as text and as JSON."""
 
 import json
 from dataclasses import asdict
@@ -10,7 +10,7 @@ from ninfer_cli.evaluate.bench.speculation import RoundCost
 from ninfer_cli.evaluate.breakdown.report import breakdown_cells, breakdown_document, breakdown_title
 
 SCHEMA_VERSION = 1
-"""Raised when a key changes its meaning or goes away."""
+"""Raise it when a key changes its meaning or goes away."""
 
 
 def as_json(report: Report) -> str:

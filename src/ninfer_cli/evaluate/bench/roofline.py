@@ -1,4 +1,4 @@
-"""The least that a GPU must read and compute for a model, which sets the limits of its speed."""
+"""The bytes that a GPU must read and the FLOPs that it must compute for a model, which set its roofline."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -21,31 +21,30 @@ from ninfer_cli.ops.reference.delta import DeltaLayer
 
 @dataclass(frozen=True)
 class ExpertWork:
-    """One layer's routed experts."""
+    """The total stored bytes and weight count of one layer's routed experts."""
 
     bytes: int
-    """Of them all, as is the next."""
     values: int
     share: float
-    """Of them, what one token goes through."""
+    """The share of the experts that one token uses."""
 
     def bytes_read(self, batch: int) -> float:
-        """Of the distinct ones that so many tokens are expected to choose, if all are equally likely."""
+        """The expected bytes of the distinct experts that `batch` tokens choose, if all are equally likely."""
         return self.bytes * (1 - (1 - self.share) ** batch)
 
 
 @dataclass(frozen=True)
 class Work:
-    """Norms, convolutions and the embedding's one row are too small to count."""
+    """A model's work. Norms, convolutions and the embedding's one row are too small to count."""
 
     weight_bytes: int
     """The layers' matrices and the head, as stored, without the routed experts."""
     state_bytes: int
     """One sequence's recurrent state."""
     kv_bytes: int
-    """One cached token."""
+    """The KV of one cached token."""
     prompt_flops: int
-    """One token through the layers' projections and its chosen experts."""
+    """The FLOPs of one token in the layers' GEMMs and its chosen experts."""
     experts: tuple[ExpertWork, ...] = ()
 
     def step_bytes(self, batch: int, depth: float) -> float:
@@ -69,7 +68,7 @@ def count_work(artifact: Artifact, kv_dtype: str = "bf16", state_fp16: bool = Fa
 
 
 def short_names(formats: Iterable[Format]) -> str:
-    """Like `bf16+q4+q5_k`."""
+    """Join the formats' distinct names, as in `bf16+q4+q5_k`."""
     return "+".join(dict.fromkeys(format.short_name for format in formats))
 
 

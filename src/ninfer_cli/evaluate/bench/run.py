@@ -1,4 +1,4 @@
-"""The speed benchmark: which cases run, and each one's rate beside the card's limit."""
+"""The speed benchmark: which cases run, and each one's rate beside its roofline."""
 
 from collections.abc import Callable
 from contextlib import closing
@@ -43,7 +43,7 @@ class Cases:
     new_tokens: int
     repeat: int
     score_tokens: int = 0
-    """The length of a stream that is scored in perplexity's default windows."""
+    """The tokens of a document that is scored in perplexity's default windows."""
     breakdown: bool = False
     """Whether one pass of each prefill and decode case is also timed kernel by kernel."""
 
@@ -74,11 +74,11 @@ class Rate:
     depth: int
     """Tokens in each sequence's prompt before a decode."""
     tokens: int
-    """Of each sequence, in one run. For scoring, the lengths of the windows, which overlap."""
+    """Tokens per sequence in one run. For scoring, the total length of the windows, which overlap."""
     seconds: list[float]
-    """Of each run."""
+    """The time of each run."""
     limit: float | None
-    """Tokens a second at the card's measured bandwidth (decode) or bf16 arithmetic (the others)."""
+    """The roofline: tokens a second at the card's peak bandwidth (decode) or peak bf16 FLOP/s (the others)."""
 
     @property
     def tokens_per_second(self) -> float:
@@ -87,7 +87,7 @@ class Rate:
 
 @dataclass(frozen=True)
 class Memory:
-    """In bytes."""
+    """Memory use in bytes."""
 
     weights: int
     kv: int
@@ -108,7 +108,7 @@ class SpecReport:
 
 @dataclass(frozen=True)
 class Report:
-    """All but `speculation` is measured with no drafter."""
+    """The field names, nested ones too, are JSON keys. All but `speculation` is measured with no drafter."""
 
     model: str
     random_weights: bool
@@ -136,7 +136,7 @@ class _Timings:
 def run_bench(
     artifact: Artifact, options: RuntimeOptions, cases: Cases, random_weights: bool, progress: Progress = silent
 ) -> Report:
-    """Load the model with room for the largest case, and time them all; then again with the speculation, if any."""
+    """Load the model sized for the largest case and time every case; then again with speculation, if any."""
     if options.speculation is None:
         return _run_plain(artifact, options, cases, random_weights, progress)
     resolve_spec(artifact, options)  # Refuses before the first load.
@@ -216,7 +216,7 @@ def _memory(runtime: Runtime) -> Memory:
 
 
 def _ticker(progress: Progress, stage: str, total: int) -> Callable[[], None]:
-    """Shows the stage at 0, and a run further at each call."""
+    """Report a phase's progress as 0, and return a function that advances it by one run."""
     done = count(1)
     progress(stage, 0, total, "runs")
     return lambda: progress(stage, next(done), total, "runs")
@@ -252,18 +252,17 @@ def _time_cases(runtime: Runtime, cases: Cases, graphs: bool, progress: Progress
 
 
 def _last_whole_chunk(tokens: int, chunk: int) -> Workload:
-    """Or the whole prompt, if it is shorter."""
+    """A prompt's last full prefill chunk, or the whole prompt if it is shorter than a chunk."""
     width = min(tokens, chunk)
     return Workload(1, width, (tokens // width - 1) * width)
 
 
 def _free_gpu_bytes(runtime: Runtime) -> int | None:
-    """None on the CPU."""
     return runtime.backend.ops.device.free_bytes() if isinstance(runtime.backend, CudaBackend) else None
 
 
 def card_ceilings(index: int) -> Peaks:
-    """On a device of its own, so that it takes none of the model's memory."""
+    """Measure the card's peaks on a separate device, which takes none of the model's memory."""
     from ninfer_cli.gpu.cuda_device import CudaDevice
 
     with closing(CudaDevice(index)) as device:

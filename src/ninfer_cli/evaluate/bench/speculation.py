@@ -24,16 +24,16 @@ class RoundCost:
     batch: int
     depth: int
     seconds: float
-    """Of a whole round, in the median run."""
+    """The time of a whole round, in the median run."""
     plain_seconds: float
-    """Of a decode step with no drafter loaded."""
+    """The time of a decode step with no drafter loaded."""
     plain_steps: float
-    """The first over the second."""
+    """`seconds` divided by `plain_seconds`."""
     drafted_per_round: float
-    """Of one sequence, as is the next."""
+    """This and `accepted_per_round` are per sequence."""
     accepted_per_round: float
     tokens_per_second: float
-    """Of all sequences, at the acceptance that was measured."""
+    """The total rate of all sequences, at the measured acceptance."""
     projection: ProjectedRate | None
     runs: list[RoundsRun]
 

@@ -15,11 +15,11 @@ from ninfer_cli.evaluate.perplexity.windows import Window
 from ninfer_cli.ops.batch import MAX_DRAFTS, NOT_FINITE, PAGE_TOKENS, Sampling
 
 SAMPLING = Sampling(temperature=1.0, top_k=20, top_p=0.95)
-"""The thinking preset."""
+"""The sampling of Qwen's thinking preset."""
 WARM_UP_STEPS = 8
-"""Enough for a decode graph to be captured, and for the queue to fill."""
+"""The number of steps that it takes to capture a decode graph and fill the queue."""
 REAL_TOKENS = 4096
-"""Past about so many, the context before a decode is copies of their pages, which take as long to read as any."""
+"""About this many tokens of a context are prefilled. The rest are copies of their pages, which read as fast."""
 
 
 @dataclass
@@ -34,7 +34,7 @@ class RoundsRun:
 
 
 def sized_for(loads: list[tuple[int, int]], options: RuntimeOptions) -> RuntimeOptions:
-    """With just the room for each of these counts of sequences of a length, one after the other.
+    """Size the options to just fit each (sequences, length) of `loads`, one at a time.
 
     A sequence is admitted only if each running one has a page to spare.
     """
@@ -47,12 +47,12 @@ def sized_for(loads: list[tuple[int, int]], options: RuntimeOptions) -> RuntimeO
 
 
 def round_samples(tokens: int, repeat: int) -> int:
-    """The most that `time_rounds` draws for a sequence, and a round more, so that no limit narrows a timed one."""
+    """The most tokens that `time_rounds` samples per sequence, plus a round so that no timed round is cut short."""
     return 1 + (WARM_UP_STEPS + 2) * (1 + MAX_DRAFTS) + repeat * (tokens + MAX_DRAFTS)
 
 
 def decode_samples(steps: int, repeat: int) -> int:
-    """The tokens that `time_decode` draws for each sequence. The last keeps a pass queued behind the last timed."""
+    """The tokens that `time_decode` samples per sequence. The last keeps a pass queued behind the timed ones."""
     return 1 + WARM_UP_STEPS + steps * repeat + 1
 
 
@@ -62,7 +62,7 @@ def last_context(depth: int, steps: int, repeat: int) -> int:
 
 
 def time_prefill(runtime: Runtime, tokens: int, repeat: int, tick: Callable[[], None]) -> list[float]:
-    """Seconds from adding a prompt to having its first token, for each run after one that warms up."""
+    """The TTFT in seconds for each run, after one that warms up."""
     seconds = []
     for _ in range(1 + repeat):
         prompts = _random_prompts(runtime, 1, tokens)
@@ -77,9 +77,9 @@ def time_prefill(runtime: Runtime, tokens: int, repeat: int, tick: Callable[[], 
 def time_decode(
     runtime: Runtime, batch: int, depth: int, steps: int, repeat: int, tick: Callable[[], None], whole: bool = False
 ) -> list[float]:
-    """Seconds for each of `repeat` runs of decode steps, one after the other, behind prompts of `depth` tokens.
+    """The seconds of `repeat` consecutive runs of decode steps, after prompts of `depth` tokens.
 
-    With `whole`, all of those are prefilled, however many they are.
+    With `whole`, the prompts are prefilled in full, even past `REAL_TOKENS`.
     """
     seconds = []
     with _decoding(runtime, batch, depth, decode_samples(steps, repeat), whole):
@@ -110,7 +110,7 @@ def time_rounds(
 
 
 def time_scoring(runtime: Runtime, windows: list[Window], repeat: int, tick: Callable[[], None]) -> list[float]:
-    """Seconds to score all the windows of one stream, for each run after one that warms up."""
+    """The seconds to score all the windows of one document, for each run after one that warms up."""
     [token_ids], seconds = _random_prompts(runtime, 1, windows[-1].end), []
     for _ in range(1 + repeat):
         began = perf_counter()
@@ -166,13 +166,13 @@ def _time_run(runtime: Runtime, sequences: list[Sequence], tokens: int) -> Round
 
 
 def _collect(runtime: Runtime, tokens: int) -> None:
-    """Step until this many have come."""
+    """Step until `tokens` tokens have been delivered."""
     while tokens > 0:
         tokens -= _step(runtime)
 
 
 def _step(runtime: Runtime) -> int:
-    """How many tokens came."""
+    """Run one step, and return how many tokens it delivered."""
     tokens = [token for _, token in runtime.step()]
     if NOT_FINITE in tokens:
         raise NinferError("the model's logits are not finite, so a timing would mean nothing; check the file")

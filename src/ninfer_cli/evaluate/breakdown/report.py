@@ -1,4 +1,4 @@
-"""A breakdown's rows, for people and for programs."""
+"""Formats a breakdown as table cells and as JSON."""
 
 from dataclasses import asdict
 from typing import Any

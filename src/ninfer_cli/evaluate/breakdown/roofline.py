@@ -1,4 +1,4 @@
-"""What each launch of a pass must move and compute, from the shapes that it was compiled and launched with."""
+"""The bytes and FLOPs of each launch in a pass, from the shapes that it was compiled and launched with."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -18,7 +18,7 @@ from ninfer_cli.ops.cuda.weights.layout import TILE_ROWS, MatrixShape, Segment
 
 LIBRARY = "cuBLAS"
 SAMPLING = "sampling"
-"""All of its kernels: each takes an address from what the one before found, so it cannot run alone."""
+"""The sampling kernels share a row: each reads an address that the one before found, so none can run alone."""
 EPILOGUES = {
     STORE_BF16: ("", BF16_BYTES),
     STORE_FP32: ("logits", FP32_BYTES),
@@ -26,15 +26,15 @@ EPILOGUES = {
     STORE_SWIGLU: ("swiglu", BF16_BYTES // 2),
     ADD_RESIDUAL: ("add", 2 * FP32_BYTES + BF16_BYTES),
 }
-"""What each is called, and the bytes that it moves for a token and a row."""
+"""Each epilogue's name, and the bytes that it moves per output value."""
 PROJECT_TOKENS_AT = {"gemm_mma": 3, "gemm_wgmma": 2}
 MERGE_EXTRA_PARTS_AT, ROWS_WIDTH_AT, PERMUTE_WIDTH_AT = 2, 2, 4
-"""Places among a kernel's arguments."""
+"""Indices into a kernel's arguments."""
 
 
 @dataclass(frozen=True)
 class KernelKey:
-    """Launches with equal tasks share a row of the breakdown."""
+    """Launches with equal keys share a row of the breakdown."""
 
     kernel: str
     matrix: tuple[int, int] | None = None
@@ -53,7 +53,7 @@ class KernelKey:
 
 @dataclass(frozen=True)
 class KernelWork:
-    """Each value counts once for being read and once for being written, and only products count as arithmetic."""
+    """A launch's work. Each value counts once per read and write, and only matrix multiplications count as FLOPs."""
 
     task: KernelKey
     bytes: int = 0
@@ -61,7 +61,7 @@ class KernelWork:
 
 
 def work_of(steps: Iterable[Launch | Gemm], workload: Workload) -> Iterator[KernelWork]:
-    """One for each step."""
+    """Yield the work of each step."""
     dequantised = None
     for step in steps:
         if isinstance(step, Gemm):

@@ -1,4 +1,4 @@
-"""Where a pass's time goes. Kernels overlap, so each one's time is what the pass saves when it is left out."""
+"""Times each kernel of a pass. With PDL kernels overlap, so a kernel's time is what the pass saves without it."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -20,23 +20,23 @@ from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.peaks import Peaks
 
 ROUNDS, SLOW_ROUNDS = 4, 2
-"""Of a tape against the same without a task. They are even, so each goes first as often."""
+"""Rounds of timing a trace with and without a kernel. The counts are even, so each goes first as often."""
 SLOW_SECONDS = 0.03
-"""A tape that takes longer gets `SLOW_ROUNDS`."""
+"""A trace that takes longer gets `SLOW_ROUNDS`."""
 WHOLE_ROUNDS = 2
 EXCERPT_SECONDS = 0.02
-"""Of a longer pass, only the leading layers are replayed for each task."""
+"""If a pass takes longer, only its leading layers are replayed for each kernel."""
 BASELINE = ""
 
 
 @dataclass(frozen=True)
 class Row:
-    """All the launches of one task in one pass."""
+    """All the launches with one key in one pass."""
 
     task: KernelKey
     calls: int
     seconds: float
-    """Noise can make it negative for a task of microseconds."""
+    """Noise can make the time negative for a kernel that takes microseconds."""
     bytes: int
     flops: int
 
@@ -56,9 +56,9 @@ class Breakdown:
     graph: bool
     """Whether the pass runs as a CUDA graph."""
     seconds: float
-    """Of the whole pass."""
+    """The time of the whole pass."""
     rows: list[Row]
-    """The costliest first."""
+    """The rows, slowest first."""
 
     @property
     def unexplained_seconds(self) -> float:
@@ -66,7 +66,7 @@ class Breakdown:
 
 
 class Profiler:
-    """Replays a backend's latest pass, on the inputs, caches and state that it left. That spoils its sequences."""
+    """Replays a backend's latest pass on the inputs, caches and state that it left, which corrupts its sequences."""
 
     def __init__(self, backend: Backend, graphs: bool, shapes: Iterable[tuple[int, int]]) -> None:
         """`shapes` are (spans, tokens of each). None may have run yet, as a graph's launches cannot be recorded."""
@@ -103,7 +103,7 @@ class Profiler:
         return Breakdown(workload, graph, seconds, rows)
 
     def _savings(self, trace: LaunchTrace, tasks: Sequence[KernelKey], graph: bool) -> dict[KernelKey, float]:
-        """The baseline runs first, and so fills every buffer that the others read."""
+        """The seconds saved by omitting each key. The baseline runs first, and fills the others' input buffers."""
         kinds = dict.fromkeys(tasks)
         traces = {BASELINE: trace}
         for kind in kinds:
@@ -132,12 +132,12 @@ def _record(backend: CudaBackend, spans: int, tokens: int) -> LaunchTrace:
 
 
 def _head_start(tasks: Sequence[KernelKey]) -> int:
-    """Routers make logits too, but the head's come last."""
+    """The index of the LM head's first step. MoE routers make logits too, but the head's come last."""
     first = tasks.index(next(task for task in reversed(tasks) if task.makes_logits))
     return first - 1 if tasks[first].kernel == LIBRARY else first  # with the step that dequantises for it
 
 
 def _excerpt_length(tasks: Sequence[KernelKey], share: float) -> int:
-    """This share of the steps, or as many as it takes to meet every task and the step that follows it."""
+    """How many steps to replay: `share` of them, or enough to include every key and the step after it."""
     every_task = max(map(tasks.index, set(tasks))) + 2
     return min(max(ceil(share * len(tasks)), every_task), len(tasks))

@@ -1,4 +1,4 @@
-"""How far the GPU's results are from the reference's. Every measure is NaN if a result is."""
+"""Measures how far the GPU's results are from the reference's. Every measure is NaN if a result is."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,24 +16,24 @@ GEMM_TOLERANCE = 0.03
 MIXER_TOLERANCE = 0.08
 """Attention takes the exponential of sums of rounded products."""
 BLOCK_VALUES = 1 << 23
-"""Weights decoded at a time."""
+"""How many weights are dequantised at a time."""
 STEEPEST_SILU = 1.1
 MIN_SPREAD = 0.1
-"""As a share of the token's mean. An output that is next to nothing need not be exact."""
+"""The least scale for an error, as a share of the token's mean: an output near zero need not be exact."""
 TINY = 1e-30
 ROUTING_TIE = 0.02
-"""As a share of the size of their terms: a router's scores that are this close may change places by rounding."""
+"""Router scores this close, as a share of the size of their terms, may swap order by rounding."""
 
 
 @dataclass(frozen=True)
 class GemmSample:
-    """Some tokens of one multiplication by a matrix."""
+    """The inputs and results of one GEMM, for some of its tokens."""
 
     inputs: Floats
     results: Floats
     """[tokens, the rows of the matrix's parameters, one after another], or after SwiGLU the rows of one."""
     slack: Floats | None = None
-    """What each result may be off by for reasons of its own."""
+    """An extra absolute tolerance for each result."""
 
 
 def mixer_error(actual: Floats, expected: Floats) -> float:
@@ -43,7 +43,7 @@ def mixer_error(actual: Floats, expected: Floats) -> float:
 
 
 def gemm_errors(parameters: Sequence[Parameter], gated: bool, samples: Sequence[GemmSample]) -> list[float]:
-    """For each product, the worst error of any result, as a share of its size and the size of its terms.
+    """For each sample, the worst error of any result, as a share of its size plus the size of its terms.
 
     The matrix is decoded once, a block of rows at a time, so memory does not grow with it.
     """
@@ -66,7 +66,7 @@ def gemm_errors(parameters: Sequence[Parameter], gated: bool, samples: Sequence[
 
 
 def moe_errors(moe: Moe, samples: Sequence[GemmSample]) -> list[float]:
-    """For each product, as `mixer_error`. A token that might fairly have chosen other experts need only be finite."""
+    """Each sample's error, as in `mixer_error`. A token whose routing is nearly tied need only be finite."""
     inputs = np.concatenate([sample.inputs for sample in samples])
     expected = MoeLayer(moe, lambda *parameters: [_Unkept(each) for each in parameters])(inputs)
     errors = np.linalg.norm(_differences(samples, slice(None), expected), axis=1)
@@ -90,7 +90,7 @@ class _Unkept:
 
 
 def _worst_of_each(samples: Sequence[GemmSample], errors: Floats) -> list[float]:
-    """`errors` has one for each token."""
+    """Reduce per-token errors to the worst of each sample."""
     ends = np.cumsum([len(sample.inputs) for sample in samples])
     return [float(tokens.max()) for tokens in np.split(errors, ends[:-1])]
 

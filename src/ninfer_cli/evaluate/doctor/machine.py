@@ -25,7 +25,7 @@ SETTINGS = ("NINFER_TIER", "NINFER_PDL", "NINFER_CUDA_SYNC", "CUDA_VISIBLE_DEVIC
 
 
 def describe_machine(index: int, named_profile: Path | None) -> dict[str, str]:
-    """A line for each heading. A bad setting, or an index that is no GPU's, is still an error."""
+    """Return a line of text for each heading. A bad setting or GPU index still raises."""
     lines = {
         "ninfer": f"{ninfer_cli.__version__}, Python {platform.python_version()}, {platform.platform()}",
         "packages": ", ".join(filter(None, map(_package, PACKAGES))),

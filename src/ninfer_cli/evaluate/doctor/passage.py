@@ -1,4 +1,4 @@
-"""A page of plain English, and how surprised a model is by it."""
+"""A page of plain English, and a model's perplexity on it."""
 
 from collections.abc import Sequence
 
@@ -27,7 +27,7 @@ ABSURD_PERPLEXITY = 200
 
 
 def perplexity(runtime: Runtime, token_ids: Sequence[int]) -> float:
-    """Of each token but the first. It is NaN if a logit is."""
+    """The perplexity of all tokens but the first, or NaN if a logit is."""
     logits = runtime.logits(token_ids[:-1])
     with np.errstate(all="ignore"):
         losses = [

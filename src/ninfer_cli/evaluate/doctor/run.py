@@ -29,17 +29,17 @@ from ninfer_cli.ops.reference.sampling import sample
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
 
 WIDTHS = (*(step + 1 for step in reversed(M_SUB_BUCKETS[1:-1])), M_SUB_BUCKETS[1] - 1, 1, 1)
-"""A pass for each step of the routes, none of them whole tiles. Decode comes last, when the context is long."""
+"""The tokens of each checked pass: one per sub-bucket, never whole tiles. Decode comes last, on a long context."""
 SAMPLINGS = (Sampling(), Sampling(1.0, seed=1), Sampling(0.8, top_k=20, top_p=0.9, min_p=0.01, seed=2))
 PASSAGE_TOKENS = 320
-"""The most that are scored, however finely the tokenizer cuts."""
+"""The most tokens of the passage that are scored."""
 
 
 @dataclass(frozen=True)
 class Findings:
     processor: str
     checks: Sequence[Check]
-    """None are made on the CPU, where the reference is what runs."""
+    """The kernel checks. There are none on the CPU, where the reference itself runs."""
     scored_tokens: int
     perplexity: float
 
@@ -82,7 +82,7 @@ def check_model(
 
 
 def _spans(token_ids: Sequence[int], runtime: Runtime) -> Iterator[Span]:
-    """One long sequence, which starts afresh if the context is too short for it."""
+    """Cut one long sequence into the checked passes, restarting it if it outgrows the context."""
     tokens, start = cycle(token_ids), 0
     widest = min(runtime.prefill_chunk, runtime.max_context)
     for width in [widest, *(width for width in WIDTHS if width < widest)]:
@@ -113,7 +113,7 @@ def _compare(backend: WatchedBackend, spans: Sequence[Span], tokenizer_size: int
 
 
 def _check_sampling(backend: WatchedBackend, token: int, tokenizer_size: int) -> Check:
-    """A one-token prompt has the same logits whether they are read or drawn from. Another token is an error of 1."""
+    """Compare sampled tokens with the reference sampler's, on the same logits. A different token is an error of 1."""
     check = Check("sampling", tolerance=0)
     prompt = Span([token], 0, 0, np.zeros(1, np.int32))
     (logits,) = backend.logits([prompt])

@@ -1,4 +1,4 @@
-"""Reads the texts to score: one file, or the streams that a manifest in NInfer's format lists."""
+"""Reads the documents to score: one file, or those that a manifest in NInfer's format lists as "streams"."""
 
 import hashlib
 import logging
@@ -23,7 +23,7 @@ log = logging.getLogger("ninfer")
 
 @dataclass(frozen=True)
 class ManifestEntry:
-    """A stream, as a manifest describes it."""
+    """A document, as a manifest describes it."""
 
     id: str
     domain: str
@@ -60,12 +60,12 @@ def read_corpus(manifest: Path, quick: bool) -> Corpus:
 
 
 def absolute(path: Path) -> Path:
-    """Links are left as they are."""
+    """Make a path absolute without resolving links."""
     return Path(os.path.abspath(path))
 
 
 def parse_manifest(text: str, manifest: Path, mode: str) -> tuple[str, list[ManifestEntry]]:
-    """The corpus's id, and the streams of one mode in that mode's order."""
+    """Return the corpus's id, and the documents of one mode in that mode's order."""
     what = f"the manifest {manifest}"
     root = _object(parse_json(text, what), what)
     corpus_id = _name(root.get("corpus_id"), f"{what}: corpus_id")
@@ -120,7 +120,7 @@ def _check_unique(ids: list[str], where: str) -> None:
 
 
 def _read_document(entry: ManifestEntry) -> Document:
-    """A file that matches its digest is as its author meant it. Any other may have been saved again since."""
+    """A file that matches its digest is scored byte for byte. Any other has its encoding and line ends normalised."""
     path, data = entry.path, read_bytes(entry.path, MAX_TEXT_BYTES, "split it into streams")
     text = decode_text(data, str(path))
     if "\0" in text:

@@ -25,7 +25,7 @@ def check_unused(folder: Path) -> None:
 
 @contextmanager
 def report_path(task: Task, chosen: Path | None) -> Iterator[Path]:
-    """The folder is made before the work, so that one that cannot be written wastes none. A failure takes it away."""
+    """Make the report's folder before the work, so that a bad one fails early. A failed run removes it."""
     wanted = chosen or _default_parent(task)
     made = [folder for folder in (wanted, *wanted.parents) if not os.path.lexists(folder)]
     try:
@@ -69,6 +69,6 @@ def _make_timed(parent: Path) -> Path:
 
 
 def _safe(name: str) -> str:
-    """One component of a path, whatever a model or a manifest calls itself."""
+    """Turn a model's or a corpus's name into one safe path component."""
     part = re.sub(rb"[^A-Za-z0-9_.-]", b"-", name.encode(errors="replace"))[:MAX_PART_CHARACTERS].decode()
     return part if part.strip(".") else "unknown"

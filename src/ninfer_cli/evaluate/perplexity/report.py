@@ -12,9 +12,9 @@ from ninfer_cli.evaluate.perplexity.run import Result, ScoredDocument, ScoredWin
 from ninfer_cli.evaluate.perplexity.tally import Tally, exp
 
 SCHEMA_VERSION = 4
-"""NInfer's."""
+"""NInfer's version of the report."""
 EXTENSION_VERSION = 1
-"""Of the added keys. Raised when one changes its meaning or goes away."""
+"""The version of the added keys. Raise it when one changes its meaning or goes away."""
 KV_NAMES = {
     "bf16": "bf16",
     "int8": "int8-g64",
@@ -37,7 +37,7 @@ def signature(artifact: Artifact) -> str:
 
 
 def as_text(result: Result, report_path: str | None) -> str:
-    """Added lines stand between the table and the last two, where neither a table's reader nor `tail` meets them."""
+    """Our added lines stand between the table and the last two, so parsers of NInfer's output still work."""
     task, overall = result.task, result.overall
     windows = f"{task.windowing.context}/{task.windowing.step}" + " (disjoint windows)" * task.windowing.disjoint
     tallies = [*result.domains.items(), ("overall", overall)]

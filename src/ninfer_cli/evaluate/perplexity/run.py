@@ -42,7 +42,7 @@ class TokenizedDocument:
 
 @dataclass(frozen=True)
 class Task:
-    """All that is settled before a weight is loaded."""
+    """Everything about a run that is known before a weight is loaded."""
 
     model: Subject
     baseline: Subject | None
@@ -57,7 +57,7 @@ class ScoredWindow:
     window: Window
     tally: Tally
     seconds: float
-    """Since the previous window's result."""
+    """The time since the previous window's result."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Result:
 
     @property
     def domains(self) -> dict[str, Tally]:
-        """In order of name."""
+        """Each domain's tally, sorted by name."""
         tallies: dict[str, Tally] = {}
         for scored in self.documents:
             domain = scored.document.source.domain
@@ -106,7 +106,7 @@ class Result:
 def choose_subjects(
     model: Artifact, kv_dtype: str | None, baseline: Artifact | None, baseline_kv_dtype: str | None
 ) -> tuple[Subject, Subject | None]:
-    """The default is int8 if the heads allow it. A baseline has the model's format unless it is given one."""
+    """The KV format defaults to int8 if the heads allow it. The baseline's defaults to the model's."""
     if kv_dtype is None:
         sizes = _head_sizes(model) | (_head_sizes(baseline) if baseline and not baseline_kv_dtype else set())
         unfit = sizes.difference(QUANTISED_HEAD_SIZES)
@@ -129,7 +129,7 @@ def prepare(model: Subject, baseline: Subject | None, corpus: Corpus, windowing:
 
 
 def run_perplexity(task: Task, options: RuntimeOptions, progress: Progress = silent) -> Result:
-    """Load the model, and the baseline beside it, with room for the longest window, and score every window."""
+    """Load the model and any baseline with the longest window as their context, and score every window."""
     longest = max(window.end - window.begin for document in task.documents for window in document.windows)
     options = replace(options, max_context=longest)
     began = perf_counter()

@@ -1,4 +1,4 @@
-"""Sums of per-token figures, which add up from windows to streams, domains and the whole corpus."""
+"""Sums of per-token metrics, which add up from windows to documents, domains and the whole corpus."""
 
 import math
 import sys
@@ -13,7 +13,7 @@ MAX_EXPONENT = math.log(sys.float_info.max)
 
 
 def exp(value: float) -> float:
-    """Infinite where `math.exp` would raise."""
+    """Like `math.exp`, but infinite where that would raise."""
     return math.exp(value) if value < MAX_EXPONENT else math.inf
 
 
@@ -37,7 +37,7 @@ class Sample:
 
     @property
     def standard_error(self) -> float:
-        """Of the mean, were the values independent. NaN for a single value."""
+        """The standard error of the mean, assuming independent values. NaN for a single value."""
         if self.count < 2:
             return math.nan
         return math.sqrt(max(self.squares - self.total * self.mean, 0) / (self.count - 1) / self.count)
@@ -50,7 +50,7 @@ class Tally:
     nll: Sample = Sample()
     baseline_nll: Sample = Sample()
     extra_nll: Sample = Sample()
-    """The model's less the baseline's, token by token."""
+    """The model's NLL minus the baseline's, token by token."""
     divergence: Sample = Sample()
     same_best: Sample = Sample()
 

@@ -1,4 +1,4 @@
-"""Cuts a stream of tokens into the windows of NInfer's perplexity protocol."""
+"""Cuts a document's tokens into the windows of NInfer's perplexity protocol."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,12 +8,12 @@ from ninfer_cli.engine.options import MAX_CONTEXT
 from ninfer_cli.engine.scoring import Passage
 
 MIN_TOKENS = 2
-"""One to predict from, and one to predict."""
+"""Scoring needs one token to predict from, and one to predict."""
 
 
 @dataclass(frozen=True)
 class Window:
-    """Tokens `begin` to `end` of a stream run from an empty state, and those from `target_begin` on are scored."""
+    """Tokens `begin` to `end` of a document run from an empty state, and are scored from `target_begin` on."""
 
     begin: int
     target_begin: int
@@ -27,7 +27,7 @@ class Window:
 class Windowing:
     context: int = 4096
     stride: int = 2048
-    """Unused if the windows are disjoint."""
+    """The stride is unused if the windows are disjoint."""
     disjoint: bool = False
 
     def __post_init__(self) -> None:
@@ -41,11 +41,11 @@ class Windowing:
 
     @property
     def step(self) -> int:
-        """From the end of one window to the end of the next."""
+        """The tokens from the end of one window to the end of the next."""
         return self.context if self.disjoint else self.stride
 
     def windows(self, tokens: int) -> list[Window]:
-        """None if the stream is too short for one."""
+        """The windows of a document of this length; none if it is too short."""
         if self.disjoint:
             begins = range(0, tokens - self.context + 1, self.context)
             return [Window(begin, begin + 1, begin + self.context) for begin in begins]

@@ -1,4 +1,4 @@
-"""The load generator's side of HTTP: streamed chat answers, with the moment at which each token came."""
+"""The load generator's HTTP client: streams chat answers, and records when each token arrived."""
 
 import json
 import re
@@ -26,7 +26,7 @@ MAX_BODY_BYTES = 64 << 20
 
 
 class ServerClient:
-    """Raises `NinferError` for whatever the other side does wrong."""
+    """Raises `NinferError` for whatever the server does wrong."""
 
     def __init__(self, url: str, api_key: str | None = None) -> None:
         self.url = _base_url(url)
@@ -43,7 +43,7 @@ class ServerClient:
         self._client.close()
 
     def ask(self, path: str, key: str, kind: type, body: dict[str, Any] | None = None) -> Any:
-        """One field of the answer to a POST, or to a GET if there is no body."""
+        """Return one field of the response to a POST, or to a GET if there is no body."""
         with self.open(path, None if body is None else json.dumps(body).encode()) as response:
             value = json.loads(_read(response))[key]
             if not isinstance(value, kind):
@@ -52,7 +52,7 @@ class ServerClient:
 
     @contextmanager
     def open(self, path: str, body: bytes | None) -> Iterator[httpx.Response]:
-        """A document that the caller fails to pick apart is blamed on the server."""
+        """Send a request. A parsing error in the caller's block is reported as the server's fault."""
         try:
             with self._client.stream("GET" if body is None else "POST", self.url + path, content=body) as response:
                 if response.status_code != httpx.codes.OK:
@@ -93,7 +93,7 @@ class StreamedAnswer:
         threading.Thread(target=self._run, daemon=True).start()
 
     def wait(self, tokens: int | None = None) -> TokenTimes:
-        """Until that many tokens have come, or the answer has ended. The trace grows for as long as it has not."""
+        """Wait until `tokens` have arrived or the answer has ended. The result keeps growing until it ends."""
         with self._changed:
             while not self._ended and (tokens is None or self._trace.tokens < tokens):
                 self._changed.wait(None if tokens is None else 0.005)
@@ -102,7 +102,7 @@ class StreamedAnswer:
         return self._trace
 
     def hang_up(self) -> None:
-        """At the next event."""
+        """Disconnect at the next event."""
         self._unwanted = True
 
     def _run(self) -> None:
@@ -159,7 +159,7 @@ def _read(response: httpx.Response) -> bytearray:
 
 
 def _base_url(text: str) -> str:
-    """Takes what people give their OpenAI clients too, which ends in /v1."""
+    """Validate --url. An OpenAI client's base URL, which ends in /v1, is accepted too."""
     try:
         url = httpx.URL(text if "://" in text else f"http://{text}")
         url.host.encode("idna")

@@ -34,7 +34,7 @@ class Prompts:
         return [_user(self._exact_text(tokens - self._frame))]
 
     def conversation(self, tokens: int) -> list[Message]:
-        """Many messages, from a user's to a user's."""
+        """A conversation of `tokens` tokens that starts and ends with a user's message."""
         turn_tokens = 2 * MESSAGE_TOKENS + self._turn_frame
         earlier = 2 * max(0, int(0.95 * tokens / turn_tokens) - 1)
         words = round(MESSAGE_TOKENS / self._word_tokens)

@@ -1,4 +1,4 @@
-"""A server benchmark's results, for people and for programs."""
+"""Formats a server benchmark's results as text and as JSON."""
 
 import json
 from dataclasses import asdict
@@ -7,7 +7,7 @@ from ninfer_cli.evaluate.bench.report import aligned
 from ninfer_cli.evaluate.serving.run import CachedTurns, Decode, LoadReport, LongPrompt, TurnTiming
 
 SCHEMA_VERSION = 1
-"""Raised when a key changes its meaning or goes away."""
+"""Raise it when a key changes its meaning or goes away."""
 
 
 def as_json(report: LoadReport) -> str:

@@ -16,9 +16,9 @@ MAX_STREAMS = 512
 WARM_UP_TOKENS = 16
 TURN_TOKENS, TURNS = 200, 5
 BYSTANDERS, BYSTANDER_DEPTH, BYSTANDER_TOKENS = 4, 512, 8192
-"""The streams that run while a long prompt arrives. They are hung up on once it is answered."""
+"""The background streams that decode while a long prompt is prefilled. They are closed once it is answered."""
 SETTLING_TOKENS = 64
-"""What each of them decodes first, which gives their undisturbed rate."""
+"""The tokens that each background stream decodes first, which give their undisturbed rate."""
 
 
 @dataclass(frozen=True)
@@ -45,15 +45,15 @@ class LoadCases:
 
 @dataclass(frozen=True)
 class Decode:
-    """Rates and the time to a first token are medians over the runs. The gap is the largest of any."""
+    """Rates and TTFT are medians over the runs. The gap is the largest inter-token latency of any run."""
 
     streams: int
     prompt_tokens: int
     cached_tokens: int
-    """The most that any prompt found in the cache."""
+    """The most tokens that any prompt found in the prefix cache."""
     tokens: int
     tokens_per_second: float | None
-    """In all, while every stream was decoding. None if they never all were."""
+    """The total rate while every stream was decoding, or None if they never all were."""
     overall_tokens_per_second: float
     first_token_seconds: float
     largest_gap_seconds: float
@@ -116,7 +116,7 @@ def run_load(server: ServerClient, cases: LoadCases, progress: Progress = silent
 
 
 def _served_model(server: ServerClient) -> tuple[str, int]:
-    """Its name and context."""
+    """Return the model's name and context length."""
     match server.ask("/v1/models", "data", list):
         case [{"id": str(name), "meta": {"n_ctx": int(context)}}, *_]:
             return one_line(name), context

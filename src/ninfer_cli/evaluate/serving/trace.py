@@ -1,4 +1,4 @@
-"""When the tokens of one answer came, by the client's clock, and the figures that follow from that."""
+"""The arrival times of an answer's tokens by the client's clock, and the TTFT, rates and gaps that follow."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ class TokenTimes:
     """The tokens that had come by each of `times`."""
     cached_tokens: int = 0
     new_tokens: int = 0
-    """The rest of the prompt."""
+    """The prompt tokens that were not cached."""
 
     def add(self, time: float, count: int) -> None:
         if count > self.tokens:
@@ -35,14 +35,14 @@ class TokenTimes:
         return self.counts[index - 1] if index else 0
 
     def rate(self, begin: float, end: float) -> float | None:
-        """From the window's first arrival to its last, so that its edges cut no step. None without two."""
+        """Tokens a second between the window's first and last arrivals, or None if it has fewer than two."""
         first, last = bisect_left(self.times, begin), bisect_right(self.times, end) - 1
         if last <= first or self.times[last] == self.times[first]:
             return None
         return (self.counts[last] - self.counts[first]) / (self.times[last] - self.times[first])
 
     def largest_gap(self, begin: float = -inf, end: float = inf) -> float:
-        """The longest wait between two tokens that overlaps the window."""
+        """The largest inter-token latency that overlaps the window, in seconds."""
         return max((b - a for a, b in pairwise(self.times) if b > begin and a < end), default=0.0)
 
 

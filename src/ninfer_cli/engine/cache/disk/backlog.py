@@ -1,4 +1,4 @@
-"""Decides which entries are worth writing, and when. A snapshot is large and disks wear, so most are not."""
+"""Decides which entries to write, and when. Snapshots are large and disks wear, so most entries are not written."""
 
 from collections import deque
 from collections.abc import Callable
@@ -8,16 +8,16 @@ from ninfer_cli.engine.cache.prefix import SUPERSEDED, Entry
 from ninfer_cli.ops.batch import PAGE_TOKENS
 
 MIN_GAIN = 256
-"""An entry's *gain* is the tokens that it adds to what the disk has. One with less waits for the stop."""
+"""An entry's *gain* is the tokens that it adds to what the disk has. Below this, it waits for the shutdown."""
 SURE_GAIN = 4096
-"""One with this much is written at once, and so is one whose new KV is as large as its snapshot."""
+"""An entry is written at once if it gains this many tokens, or if its new KV is as large as its snapshot."""
 REST_SECONDS = 10.0
-"""The others wait so long, and are passed over if their conversation has moved on."""
+"""Other entries wait this long, and are skipped if their conversation has moved on."""
 LAST_ENTRIES = 16
-"""So many of those that were not worth it are written at the stop."""
+"""How many of the skipped entries are written at shutdown."""
 MIN_ALLOWANCE = 64 * GIB
 REFILL_SECONDS = 6 * 3600
-"""Writes draw on an allowance as large as the budget, which fills again in this time. Its lower half is kept for
+"""Writes are limited by a token bucket as large as the budget, which refills in this time. Its lower half is kept for
 entries that are written at once.
 """
 
@@ -37,7 +37,7 @@ class Backlog:
 
     @property
     def pending(self) -> int:
-        """Entries that are being written, or may be before the stop."""
+        """Entries that are being written, or may be before the shutdown."""
         return self._offered - self._decided
 
     def offer(self, entry: Entry) -> None:

@@ -1,7 +1,7 @@
-"""The files on disk: which there are, and which go when the budget is spent.
+"""The cache's files on disk, and their LRU eviction.
 
-Each key has a *shelf* in the folder. Whoever adds or deletes a file holds the folder's lock, so under it a block that
-no record names is rubbish. Readers take no lock: a file that has gone is a miss.
+Each key has a subfolder, its *namespace*. Whoever adds or deletes a file holds the folder's lock, so under the lock a
+block that no record names is garbage. Readers take no lock: a file that has gone is a miss.
 """
 
 import errno
@@ -35,25 +35,25 @@ LOCK = "ninfer-kv.lock"
 NAMESPACE_NAME = re.compile(r"ninfer-kv([1-9][0-9]*)-([0-9a-f]{32})")
 FILE_NAME = re.compile(rf"[0-9a-f]{{32}}(\{BLOCK}|\{RECORD}|\{UNFINISHED})")
 MAX_RECORDS = 2048
-"""Bounds the time of a lookup and of a scan."""
+"""The limit on records bounds the time of a lookup and of a scan."""
 SPARE_BYTES, SPARE_SHARE = 256 << 20, 20
-"""Left free for everything else: so much, or of a small disk one part in so many."""
+"""The cache leaves `SPARE_BYTES` of the disk free, or 1 / `SPARE_SHARE` of a small disk."""
 LOCK_SECONDS = 0.1
 TRANSIENT_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
-"""These say nothing about the file."""
+"""Errors that do not mean that the file is bad."""
 SHARED = "others can write to it"
-"""As with any folder made under a umask of 002, which is usual on Ubuntu."""
+"""This is true of any folder made under a umask of 002, which is usual on Ubuntu."""
 
 
 class _File(NamedTuple):
     size: int
     used: int
     needs: frozenset[str] | None
-    """For what is evicted by age, the paths of the blocks that stay as long as it does."""
+    """The paths of the blocks that a record needs. None for a file that is not evicted by age, such as a block."""
 
 
 def prepare(path: Path) -> None:
-    """Make the folder if it is missing, and refuse one that is of no use, or that others could fill."""
+    """Make the folder if it is missing. Refuse one that cannot be used, or that other users can write to."""
     try:
         path.mkdir(0o700, parents=True, exist_ok=True)
         problem = _not_private(path.stat())
@@ -75,28 +75,27 @@ def _not_private(status: os.stat_result) -> str | None:
 
 
 class Folder:
-    """One thread changes it. Any may read `records` and `size`, and touch or shun a file."""
+    """One thread changes the folder. Any thread may read `records` and `size`, and touch or invalidate a file."""
 
     def __init__(self, root: Path, key: str, budget: int) -> None:
         self.root = root
         self.namespace = root / f"ninfer-kv{VERSION}-{key}"
         self.records: tuple[Record, ...] = ()
-        """The whole ones on our shelf."""
+        """The records in our namespace that have all their blocks."""
         self.budget = budget
         self.size = 0
         self.invalid: set[str] = set()
-        """The names of files on our shelf that must not be read, and go at the next `make_room`."""
+        """The names of files in our namespace that must not be read. The next `make_room` deletes them."""
         self._key = key
         self._files: dict[str, _File] = {}
         self._own: dict[str, Record] = {}
-        """These two are by path."""
+        """`_files` and `_own` are keyed by path."""
         self._listed: set[str] = set()
 
     def trusts(self, record: Record) -> bool:
         return record.name not in self.invalid and self.invalid.isdisjoint(record.blocks)
 
     def invalidate(self, keys: Collection[bytes]) -> None:
-        """The records of these tokens."""
         self.invalid.update([record.name for record in self.records if record.key in keys])
 
     def has_block(self, name: str) -> bool:
@@ -107,7 +106,7 @@ class Folder:
             os.utime(self.namespace / record.name, ns=(time.time_ns(),) * 2)
 
     def refresh(self) -> None:
-        """Take note of what other servers have done on our shelf."""
+        """Scan again if another server has changed our namespace."""
         if self._list_namespace() != self._listed:
             self.scan()
 
@@ -122,7 +121,7 @@ class Folder:
 
     @contextmanager
     def locked(self, given_up: Callable[[], bool]) -> Iterator[None]:
-        """Wait for other servers, and scan. The rest of the methods need this."""
+        """Take the folder's lock and scan. The methods below need the lock."""
         from filelock import FileLock, Timeout
 
         prepare(self.root)
@@ -139,9 +138,9 @@ class Folder:
             lock.release()
 
     def make_room(self, size: int = 0, kept: Collection[str] = (), obsolete: Collection[Record] = ()) -> None:
-        """Delete rubbish, and the least recently used until `size` more bytes fit. The `kept` blocks of ours stay.
+        """Delete garbage, and the least recently used records until `size` more bytes fit. The `kept` blocks stay.
 
-        Nothing is evicted for what could never fit.
+        Nothing is evicted for an entry that could never fit.
         """
         spared = {self._path(name) for name in kept}
         self._delete({*map(self._path, (*self.invalid.copy(), *(record.name for record in obsolete)))} - spared)
@@ -169,7 +168,7 @@ class Folder:
         return open(self.namespace / name, "xb", opener=lambda path, flags: os.open(path, flags, 0o600))
 
     def add(self, record: Record) -> None:
-        """Its blocks must be complete. Nothing is synced: what a power cut spoils fails its checksum."""
+        """Publish a record whose blocks are written. There is no fsync: a torn file fails its checksum."""
         temporary = new_name(UNFINISHED)
         with self.create(temporary) as file:
             file.write(record.encode(self._key))
@@ -196,7 +195,7 @@ class Folder:
         return namespaces
 
     def _scan_namespace(self, namespace: str, version: int, key: str) -> dict[str, _File]:
-        """Another version's files cannot be understood, so each goes by its own age."""
+        """List a namespace's files. Those of another format version cannot be parsed, so each is evicted by age."""
         files = {}
         with os.scandir(namespace) as items:
             for item in items:
@@ -231,7 +230,7 @@ class Folder:
         return file.needs is not None and file.needs <= self._files.keys()
 
     def _limit(self, least: int) -> int:
-        """What the folder may hold, which must be `least` or more."""
+        """How many bytes the folder may hold. Raises if that is under `least`."""
         if least > self.budget:
             raise NinferError(f"an entry of {least:,} bytes is larger than --disk-kv-gib")
         disk = shutil.disk_usage(self.root)
@@ -241,7 +240,7 @@ class Folder:
         return min(self.budget, room)
 
     def _delete(self, paths: Iterable[str]) -> None:
-        """One that will not go, as when Windows has it open, is met again by the next scan."""
+        """A file that cannot be deleted, as when Windows has it open, is found again by the next scan."""
         for path in paths:
             if file := self._files.pop(path, None):
                 self.size -= file.size

@@ -25,7 +25,7 @@ BLOCK, RECORD, UNFINISHED = ".pages", ".entry", ".tmp"
 BLOCK_MAGIC = b"NINKVP\0" + bytes([VERSION])
 RECORD_MAGIC = b"NINKVE\0" + bytes([VERSION])
 SALTED_MAGIC = b"NINKVS\0" + bytes([VERSION])
-"""Such a record has the digest of its salt before its tokens."""
+"""A record with this magic has the digest of its salt before its tokens."""
 HEADER = struct.Struct(f"<8s{ID_BYTES}sII")
 """Magic; the key; the number of tokens; the number of pages in the snapshot."""
 ADDRESS = struct.Struct(f"<{ID_BYTES}sII")
@@ -41,7 +41,7 @@ class DamagedError(Exception):
 
 
 class DiskAddress(NamedTuple):
-    """Where a page is. Equal places hold equal bytes, which pages of equal tokens need not."""
+    """Where a page is on disk. Equal addresses hold equal bytes, which pages of equal tokens need not."""
 
     block: str
     """The file's name."""
@@ -63,7 +63,7 @@ class Record:
 
     @classmethod
     def parse(cls, name: str, data: bytes, key: str) -> "Record":
-        """Raises `DamagedError` unless it is whole, and was written under this key."""
+        """Raises `DamagedError` unless the record is intact and was written under this key."""
         body = data[: -CHECKSUM.size]
         if len(body) < HEADER.size or data[len(body) :] != CHECKSUM.pack(zlib.crc32(body)):
             raise DamagedError("its checksum is wrong")
@@ -96,7 +96,7 @@ class Record:
         return frozenset(id.hex() + BLOCK for id in {id for id, _, _ in ADDRESS.iter_unpack(self.packed_addresses)})
 
     def addresses(self) -> list[DiskAddress]:
-        """Those of the KV, and then the snapshot's."""
+        """The addresses of the KV pages, and then of the snapshot's."""
         return [DiskAddress(id.hex() + BLOCK, *rest) for id, *rest in ADDRESS.iter_unpack(self.packed_addresses)]
 
 
@@ -109,7 +109,7 @@ def record_bytes(key: bytes, pages: int) -> int:
 
 
 def write_page(file: BufferedIOBase, pieces: Pieces) -> int:
-    """Append it to a block, and return its checksum."""
+    """Append a page to a block, and return its checksum."""
     checksum = 0
     for piece in pieces:
         file.write(piece.data)

@@ -10,7 +10,7 @@ from ninfer_cli.engine.cache.prefix import SALT_BYTES, common_length, tokens_of
 class Found(NamedTuple):
     record: Record
     length: int
-    """The tokens that it saves."""
+    """How many of the prompt's tokens the record covers."""
 
 
 def longest(folder: Folder, key: bytes, snapshot_pages: int, beyond: int = 0) -> Found | None:

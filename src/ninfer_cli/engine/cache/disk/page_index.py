@@ -8,19 +8,19 @@ from ninfer_cli.engine.cache.pools import Page
 
 
 class PageIndex:
-    """It goes by the page and not by its tokens: two runs of the same tokens may differ by rounding."""
+    """Maps pages in memory to their copies on disk, by identity: two runs of equal tokens may round differently."""
 
     def __init__(self) -> None:
         self._addresses: WeakKeyDictionary[Page, DiskAddress] = WeakKeyDictionary()
         self._pages: WeakValueDictionary[DiskAddress, Page] = WeakValueDictionary()
 
     def note(self, pages: Sequence[Page], addresses: Sequence[DiskAddress]) -> None:
-        """On the engine's thread. Only whole pages count, since the others may still change."""
+        """Record full pages' addresses, on the engine's thread. A partial page may still change."""
         for page, address in zip(pages, addresses, strict=True):
             self._addresses[page], self._pages[address] = address, page
 
     def address_of(self, page: Page) -> DiskAddress | None:
-        """Its block may have been deleted since."""
+        """The page's address, whose block may have been deleted since."""
         return self._addresses.get(page)
 
     def page_at(self, address: DiskAddress) -> Page | None:

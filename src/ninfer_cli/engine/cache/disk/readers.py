@@ -19,13 +19,13 @@ from ninfer_cli.ops.backend import Copier
 
 @dataclass(eq=False)
 class PendingRead:
-    """Only the engine's thread changes it."""
+    """The progress of one restore. Only the engine's thread changes it."""
 
     record: Record
     missing: int
     """Pages whose upload is yet to be queued."""
     wanted: bool = True
-    """Once it is not, its pages are left alone, so they can be given back while a read is still under way."""
+    """Once this is False nothing is uploaded, so the pages can be released while a read is still running."""
     failed: bool = False
 
 
@@ -33,7 +33,7 @@ Load = list[tuple[DiskAddress, Page]]
 
 
 class DiskReaders:
-    """Each fills its own tray, has it uploaded, and waits for that while the others read."""
+    """Each thread fills its own staging buffer, queues its upload, and waits for that while the others read."""
 
     def __init__(self, folder: Folder, copier: Copier, staging: Staging, tasks: TaskQueue, stats: DiskStats) -> None:
         self._folder = folder
@@ -86,7 +86,7 @@ class DiskReaders:
                 raise
 
     def _upload(self, reading: PendingRead, buffer: StagingBuffer, load: Load) -> Callable[[], None] | None:
-        """On the engine's thread."""
+        """Queue the copy from a staging buffer. This runs on the engine's thread."""
         if not reading.wanted:
             return None
         self._copier.copy_pages(buffer.numbers[: len(load)], [page.number for _, page in load])

@@ -9,11 +9,11 @@ STAGING_BYTES = 256 << 20
 MIN_PAGES, MAX_PAGES = 4, 256
 READERS = 8
 WRITER_SHARE = 8
-"""Each of the writer's two trays has one part in this many."""
+"""Each of the writer's two buffers gets one in this many of the staging pages."""
 
 
 class StagingBuffer(NamedTuple):
-    """Pages that one thread has to itself."""
+    """Host pages that belong to one I/O thread."""
 
     numbers: list[int]
     pieces: list[Pieces]

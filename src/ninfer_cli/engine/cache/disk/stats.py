@@ -18,7 +18,7 @@ class DiskStats:
         self._failing = threading.Lock()
 
     def fail(self, action: str, error: Exception) -> None:
-        """From any thread. Each kind of failure is logged once."""
+        """Count a failure, from any thread. Each kind of failure is logged once."""
         kind = action, type(error), error.errno if isinstance(error, OSError) else None
         with self._failing:
             self.failures += 1

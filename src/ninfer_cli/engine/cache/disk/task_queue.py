@@ -11,7 +11,7 @@ Result = TypeVar("Result")
 
 
 class TaskQueue:
-    """They run in the order in which they were asked for. After `close` each raises `CancelledError`."""
+    """Tasks for the engine's thread, which runs them in order. After `close`, each raises `CancelledError`."""
 
     def __init__(self) -> None:
         self.wake: Callable[[], None] = lambda: None
@@ -34,7 +34,7 @@ class TaskQueue:
             self.ask(task)
 
     def wait_for_copies(self, answer: Future[Callable[[], None] | None]) -> None:
-        """Of an errand that gives a `Copier.mark`, or None if its work is no longer wanted."""
+        """Wait for a task that returns a `Copier.mark`, and then for that mark. None means that it was cancelled."""
         mark = answer.result()
         if mark is None:
             raise CancelledError
@@ -42,7 +42,7 @@ class TaskQueue:
             mark()
 
     def run(self, patience: float = 0) -> None:
-        """Run those that there are, or wait so many seconds for one."""
+        """Run the queued tasks, or wait up to `timeout` seconds for one."""
         with suppress(Empty):
             for _ in range(max(self._queue.qsize(), patience > 0)):
                 task, answer = self._queue.get(timeout=patience)

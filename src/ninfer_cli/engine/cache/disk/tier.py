@@ -27,12 +27,12 @@ from ninfer_cli.ops.batch import PAGE_TOKENS
 log = logging.getLogger("ninfer")
 
 MIN_RESTORED = 32
-"""Tokens more than memory has."""
+"""A restore must cover at least this many more tokens than the cache in memory."""
 READ_PER_SAVED = 4
-"""Computing a page takes as long as reading this many, or longer."""
+"""A restore may read this many pages for each page of prefill that it saves."""
 RESTORE_SECONDS = 8.0
 SLOWEST_BYTES_PER_SECOND = 500e6
-"""A restore has that long and the time of its bytes at this rate. If it takes more, none is tried for that long."""
+"""A restore's deadline is `RESTORE_SECONDS` plus its bytes at this rate. Missing it pauses restores."""
 IDLE_SECONDS = 0.005
 """The longest that a step with no pass to run waits for the readers."""
 FLUSH_SECONDS = 30.0
@@ -44,13 +44,13 @@ class _Restore:
     sequence: Sequence
     entry: Entry
     addresses: list[DiskAddress]
-    """Of its whole pages."""
+    """The addresses of the entry's full pages."""
     reading: PendingRead
     deadline: float
 
 
 class DiskTier:
-    """For the engine's thread, which never touches a file once this is made. One entry is restored at a time."""
+    """The engine thread's side of the disk tier. It does no file I/O after `__init__`, and one restore at a time."""
 
     def __init__(
         self, options: DiskOptions, key: str, copier: Copier, cache: PrefixCache, pages: range, snapshot_pages: int
@@ -83,7 +83,7 @@ class DiskTier:
         return len(self._released) + self._writer.backlog.pending
 
     def offer(self, keys: Iterable[bytes]) -> None:
-        """The entries of a sequence that has ended."""
+        """Offer the entries of a finished sequence for writing."""
         self._released += sorted(keys, key=len)
 
     def invalidate(self, keys: Iterable[bytes]) -> None:
@@ -95,7 +95,7 @@ class DiskTier:
         return self._restore is not None and self._restore.sequence is sequence
 
     def delays(self, sequence: Sequence, key: bytes, reusable: int) -> bool:
-        """Whether a sequence that could start with so many tokens from memory should wait for the disk."""
+        """Whether a sequence that has `reusable` tokens cached in memory should wait for a restore. May start one."""
         if not self._restores or sequence in self._tried or time.monotonic() < self._paused_until:
             return False
         key = shortened(key, len(sequence.tokens) - 1)
@@ -105,7 +105,7 @@ class DiskTier:
         return self._restore is not None or self._begin(sequence, found, reusable)
 
     def abandon(self) -> bool:
-        """Give back the pages of the restore, if there is one. Its sequence does without."""
+        """End the restore, if there is one, and release its pages. Its sequence gets no other."""
         if self._restore is None:
             return False
         self._tried.add(self._restore.sequence)
@@ -113,7 +113,7 @@ class DiskTier:
         return True
 
     def poll(self, idle: bool = False) -> bool:
-        """Do what the threads have asked for, and return whether a restore has ended.
+        """Run the I/O threads' tasks, and return whether a restore has ended.
 
         Every pass that was queued before the latest `offer` must have been read, since it may yet show a NaN.
         """
@@ -148,7 +148,7 @@ class DiskTier:
             self.tasks.run(IDLE_SECONDS)
 
     def close(self) -> bool:
-        """Returns whether the threads have ended. One that hangs on the disk still has host pages."""
+        """Stop the threads, and return whether they ended. One that hangs on the disk still uses host pages."""
         self.abandon()
         self.tasks.close()
         self._writer.finish()

@@ -31,13 +31,13 @@ from ninfer_cli.ops.backend import Copier
 from ninfer_cli.ops.batch import PAGE_TOKENS
 
 BLOCK_PAGES = 64
-"""A block stays while any of its pages is needed."""
+"""The most pages in a block, which stays on disk while any of its pages is needed."""
 TICK_SECONDS = 1.0
-"""How often it looks for entries that have rested, and for those of other servers."""
+"""How often the writer looks for delayed entries that are due, and for other servers' files."""
 
 
 class DiskWriter(threading.Thread):
-    """It holds no page of the cache. If an entry is evicted while it is being written, the write is given up."""
+    """The writer pins no page of the cache: if an entry is evicted while it is being written, the write is dropped."""
 
     def __init__(
         self,
@@ -69,12 +69,12 @@ class DiskWriter(threading.Thread):
         self._wakeup.set()
 
     def purge(self, keys: frozenset[bytes] = frozenset()) -> None:
-        """Have the records of these tokens deleted, and whatever is shunned."""
+        """Ask the thread to delete the records with these keys, and every invalid file."""
         self._purges.put(keys)
         self._wakeup.set()
 
     def finish(self) -> None:
-        """Have what is left written, and the thread end."""
+        """Ask the thread to write what is left and end."""
         self._stopping = True
         self._wakeup.set()
 
@@ -106,7 +106,7 @@ class DiskWriter(threading.Thread):
             self._stats.fail("write", error)
 
     def _gain(self, entry: Entry) -> int:
-        """To ask counts as a use of an entry that is there already."""
+        """The tokens that the entry would add to the disk. If it is there already, its record counts as used."""
         found = longest(self._folder, entry.key, self._snapshot_pages)
         gain = len(entry.tokens) - (found.length if found else 0)
         if found and not gain:
@@ -134,7 +134,7 @@ class DiskWriter(threading.Thread):
                 folder.make_room(obsolete=contained)
 
     def _write_pages(self, entry: Entry) -> list[DiskAddress]:
-        """Whole pages that an earlier turn wrote stay where they are. The last page and the snapshot get a block apart."""
+        """Write the pages that are not on disk yet. The partial last page and the snapshot get their own block."""
         folder, page_bytes = self._folder, self._staging.page_bytes
         pages, whole = entry.pages + entry.snapshot, len(entry.tokens) // PAGE_TOKENS
         known = enumerate(map(self._page_index.address_of, pages[:whole]))
@@ -157,7 +157,7 @@ class DiskWriter(threading.Thread):
         return ordered
 
     def _staged(self, entry: Entry, indices: list[int]) -> Iterator[Pieces]:
-        """Bring these of the entry's pages to the host. One tray is filled while the other is written."""
+        """Copy the entry's pages at `indices` to the host. One buffer is filled while the other is written."""
         buffers, pages = self._staging.writing, entry.pages + entry.snapshot
         size = len(buffers[0].numbers)
         parts = [indices[first : first + size] for first in range(0, len(indices), size)]
@@ -185,7 +185,7 @@ class DiskWriter(threading.Thread):
             self._copier.clear_stale_state(host_page, index - len(entry.pages), length)
 
     def _download(self, entry: Entry, pages: list[Page], buffer: StagingBuffer) -> Callable[[], None] | None:
-        """On the engine's thread, which alone knows where the pages now are."""
+        """Queue the copy to a staging buffer. This runs on the engine's thread, as pages can move."""
         if entry.forgotten:
             return None
         self._copier.copy_pages([page.number for page in pages], buffer.numbers[: len(pages)])
