@@ -39,14 +39,17 @@ PROMPTS = {
 """Each prompt and its presence penalty. Without one, SmolLM2's greedy prose loops, which flatters n-gram drafts."""
 
 
-def measure_copies(path: Path) -> Document:
+def measure_ngram(path: Path) -> Document:
     options = RuntimeOptions.of(backend=BACKEND, max_context=CONTEXT)
-    copying = replace(options, speculation=Speculation("ngram"))
+    with_ngram = replace(options, speculation=Speculation("ngram"))
     prompts = []
     with Artifact.open(path) as artifact:
         frontend = Frontend(artifact.resource)
-        public = frontend.tokenizer.tokenizer_size
-        with closing(Runtime(artifact, options, public)) as plain, closing(Runtime(artifact, copying, public)) as ngram:
+        tokenizer_size = frontend.tokenizer.tokenizer_size
+        with (
+            closing(Runtime(artifact, options, tokenizer_size)) as plain,
+            closing(Runtime(artifact, with_ngram, tokenizer_size)) as ngram,
+        ):
             for title, (text, penalty) in PROMPTS.items():
                 settings = Settings(max_new=MAX_NEW, greedy=True, presence_penalty=penalty)
                 request = frontend.prepare(from_prompt(text), settings)
@@ -60,14 +63,14 @@ def _compare(plain: Runtime, ngram: Runtime, request: Request) -> Document:
     """The first run of each warms up."""
     pairs = [[_generate(runtime, request) for runtime in (plain, ngram)] for _ in range(1 + RUNS)]
     rates = [[(len(run.token_ids) - 1) / run.decode_seconds for run in pair] for pair in pairs[1:]]
-    without, copied = pairs[-1]
+    without, speculative = pairs[-1]
     return {
         "tokens": len(without.token_ids),
         "plain": median(rate for rate, _ in rates),
         "ngram": median(rate for _, rate in rates),
         "pairs": rates,
-        "drafted": copied._acceptance.drafted,
-        "accepted": copied._acceptance.accepted,
+        "drafted": speculative._acceptance.drafted,
+        "accepted": speculative._acceptance.accepted,
         "same_text": all(run.token_ids == without.token_ids for pair in pairs for run in pair),
     }
 
@@ -79,4 +82,4 @@ def _generate(runtime: Runtime, request: Request) -> Generation:
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure_copies(Path(sys.argv[1]))))
+    print(json.dumps(measure_ngram(Path(sys.argv[1]))))

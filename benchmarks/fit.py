@@ -16,7 +16,7 @@ from ninfer_cli.gpu import cuda_device
 from ninfer_cli.model import read_config
 
 TOKENS, REPEAT = 18, 3
-DRAWS = decode_samples(TOKENS, REPEAT)
+SAMPLES = decode_samples(TOKENS, REPEAT)
 
 
 class Card(NamedTuple):
@@ -30,7 +30,7 @@ class Card(NamedTuple):
 CARDS = {
     "16": Card(
         int(15.4 * GIB),
-        4096 - DRAWS,
+        4096 - SAMPLES,
         "--embedding-q4 --lm-head-q4",
         RuntimeOptions.of(embedding_bits=4, lm_head_bits=4),
     ),
@@ -40,7 +40,7 @@ CARDS = {
 
 def measure_fit(name: str) -> Document:
     card, artifact, ticks = CARDS[name], synthetic_artifact(MODEL), []
-    options = card.options.updated(backend="cuda", max_context=card.prompt_tokens + DRAWS)
+    options = card.options.updated(backend="cuda", max_context=card.prompt_tokens + SAMPLES)
     with closing(cuda_device.CudaDevice(0)) as ballast:
         if (spare := ballast.free_bytes() - card.free_bytes) > 0:
             ballast.allocate(spare)

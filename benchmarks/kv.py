@@ -23,7 +23,7 @@ TOKENS, REPEAT = 20, 3
 
 
 def measure_kv(kv_dtypes: Sequence[str] = KV_DTYPES) -> Document:
-    artifact, bandwidth = synthetic_artifact(MODEL), bench.card_ceilings(0).read_bytes_per_second
+    artifact, bandwidth = synthetic_artifact(MODEL), bench.card_peaks(0).read_bytes_per_second
     formats = []
     for kv_dtype in kv_dtypes:
         options = RuntimeOptions.of(backend=BACKEND, kv_dtype=kv_dtype, prefill_chunk=PREFILL_CHUNK)

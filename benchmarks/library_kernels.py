@@ -32,7 +32,7 @@ SAMPLES = 5
 def measure_library_kernels() -> Document:
     seconds: dict[str, dict[str, float]] = {}
     skipped = {}
-    for operation, library, prepare in _entrants():
+    for operation, library, prepare in _cases():
         try:
             taken = _time(prepare())
         except Exception as error:  # each library has its own way to refuse a card or a shape
@@ -47,10 +47,10 @@ def measure_library_kernels() -> Document:
     }
 
 
-def _entrants() -> Iterator[tuple[str, str, Callable[[], Call]]]:
+def _cases() -> Iterator[tuple[str, str, Callable[[], Call]]]:
     for name, matrix in MLP_MATRICES.items():
-        yield f"decode {name}", "cuBLAS on bf16 weights", partial(_product, 1, *matrix)
-        yield f"prefill {name}", "cuBLAS on bf16 weights", partial(_product, PROMPT_TOKENS, *matrix)
+        yield f"decode {name}", "cuBLAS on bf16 weights", partial(_gemm, 1, *matrix)
+        yield f"prefill {name}", "cuBLAS on bf16 weights", partial(_gemm, PROMPT_TOKENS, *matrix)
     for library, backend in ATTENTION_LIBRARIES.items():
         yield "prefill attention", library, partial(_attention, backend, PROMPT_TOKENS, PROMPT_TOKENS)
         yield "decode attention", library, partial(_attention, backend, 1, CONTEXT)
@@ -61,7 +61,7 @@ def _random(*shape: int) -> torch.Tensor:
     return torch.randn(shape, device=DEVICE, dtype=torch.bfloat16)
 
 
-def _product(tokens: int, rows: int, columns: int) -> Call:
+def _gemm(tokens: int, rows: int, columns: int) -> Call:
     x, matrices = _random(tokens, columns), cycle([_random(rows, columns) for _ in range(COPIES)])
     return lambda: functional.linear(x, next(matrices))
 

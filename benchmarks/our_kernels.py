@@ -22,18 +22,18 @@ def measure_our_kernels() -> Document:
     options = RuntimeOptions.of(backend="cuda", prefill_chunk=PROMPT_TOKENS)
     report = run_bench(synthetic_artifact(MODEL, layers=LAYERS), options, cases, random_weights=True)
     chunk, step = report.breakdowns
-    seconds = {"prefill delta": _cost(chunk, lambda task: task.kernel in ("delta_prepare", "delta_scan"), LAYERS - 1)}
+    seconds = {"prefill delta": _cost(chunk, lambda key: key.kernel in ("delta_prepare", "delta_scan"), LAYERS - 1)}
     for kind, breakdown in (("prefill", chunk), ("decode", step)):
         seconds[f"{kind} attention"] = _cost(
-            breakdown, lambda task: task.kernel in ("attention_flash", "attention_merge"), 1
+            breakdown, lambda key: key.kernel in ("attention_flash", "attention_merge"), 1
         )
         for name, matrix in MLP_MATRICES.items():
-            seconds[f"{kind} {name}"] = sum(row.seconds for row in breakdown.rows if row.task.matrix == matrix) / LAYERS
+            seconds[f"{kind} {name}"] = sum(row.seconds for row in breakdown.rows if row.key.matrix == matrix) / LAYERS
     return {"processor": report.processor, "seconds": seconds}
 
 
 def _cost(breakdown: Breakdown, wanted: Callable[[KernelKey], bool], layers: int) -> float:
-    return sum(row.seconds for row in breakdown.rows if wanted(row.task)) / layers
+    return sum(row.seconds for row in breakdown.rows if wanted(row.key)) / layers
 
 
 if __name__ == "__main__":

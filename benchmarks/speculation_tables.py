@@ -31,7 +31,7 @@ def _round_row(cost: Document) -> list[str]:
     ]
 
 
-def copies_table(results: Results) -> list[str]:
+def ngram_table(results: Results) -> list[str]:
     if not (section := results.sections.get("copies")):
         return []
     header = ["Greedy decode, tok/s", "Tokens", "Plain", "`--spec ngram`", "Ratio", "Drafts accepted", "Same text"]

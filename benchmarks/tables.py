@@ -40,7 +40,7 @@ def profile_table(results: Results) -> list[str]:
     return [table(header, rows), *sources(results, "defaults", "batch-defaults")] if rows else []
 
 
-def narrow_table(results: Results) -> list[str]:
+def a8_table(results: Results) -> list[str]:
     rows = [
         [f"{title_of(rate)}, {operands}", speed(rate["tokens_per_second"])]
         for name, operands in (("single", "bf16"), ("narrow", "FP8"))
@@ -50,7 +50,7 @@ def narrow_table(results: Results) -> list[str]:
     return [table(["The 27B", "tok/s"], rows), *sources(results, "narrow")] if rates_of(results, "narrow") else []
 
 
-def widths_table(results: Results) -> list[str]:
+def prompt_lengths_table(results: Results) -> list[str]:
     codes = {"widths": "The card's own tier", "widths86": "Tier 86", "widths86-a8": "Tier 86, `--mlp-a8-decode`"}
     columns = {title: rates for name, title in codes.items() if (rates := rates_of(results, name))}
 

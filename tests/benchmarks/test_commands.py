@@ -48,9 +48,9 @@ def benchmarks(tmp_path):
 def commands(monkeypatch, capsys):
     """Stands in for the processes. Gives a set of words: a command that has one of them fails."""
     monkeypatch.setattr("ninfer_cli.gpu.cuda_device.CudaDevice", Workshop(IdleDevice, H100).open)
-    monkeypatch.setattr("ninfer_cli.engine.autotune.startup.starting_routes", lambda *arguments: {})
+    monkeypatch.setattr("ninfer_cli.engine.autotune.startup.startup_configs", lambda *arguments: {})
     monkeypatch.setattr("ninfer_cli.cli.terminal.console.log.handlers", [])
-    monkeypatch.setattr(bench, "card_ceilings", lambda index: Peaks(3e12, 7e14))
+    monkeypatch.setattr(bench, "card_peaks", lambda index: Peaks(3e12, 7e14))
     monkeypatch.setattr(WeightLoader, "run", lambda *arguments: None)
     monkeypatch.setattr(synthetic, "LAYERS_27B", our_kernels.LAYERS)
     monkeypatch.setattr(synthetic, "LAYERS_35B", 1)

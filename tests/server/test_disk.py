@@ -26,7 +26,7 @@ from tests.support.waiting import PATIENCE_SECONDS, eventually
 PATIENT = """
 from ninfer_cli.engine.cache.disk import backlog
 from ninfer_cli.engine.cache.disk import tier
-backlog.REST_SECONDS, tier.RESTORE_SECONDS = 0, 60
+backlog.DELAY_SECONDS, tier.RESTORE_SECONDS = 0, 60
 """
 HANG_IN_THE_SECOND_WRITE = """
 import sys, threading

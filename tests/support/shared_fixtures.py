@@ -46,7 +46,7 @@ def warnings(caplog):
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     """For a disk tier that does not rest, never finds a loaded machine too slow, and has small trays."""
-    monkeypatch.setattr(backlog, "REST_SECONDS", 0)
+    monkeypatch.setattr(backlog, "DELAY_SECONDS", 0)
     monkeypatch.setattr(writer, "TICK_SECONDS", 0.02)
     monkeypatch.setattr(staging, "MAX_PAGES", 24)
     for name in ("RESTORE_SECONDS", "JOIN_SECONDS"):

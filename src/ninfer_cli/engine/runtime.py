@@ -143,10 +143,10 @@ class Runtime:
             self.backend, self.slots, self._store, self._cache, layout.context, spec.margin, self._disk
         )
         self._adaptive = AdaptiveDraftLength(spec.drafts, clock) if spec.adaptive else None
-        rounds = None
+        planner = None
         if spec.max_drafts:
-            rounds = VerifyPlanner(spec, layout.config.verified_tokens, layout.context, self.backend, self._adaptive)
-        scheduler = Scheduler(self._manager, self.prefill_chunk, rounds)
+            planner = VerifyPlanner(spec, layout.config.verified_tokens, layout.context, self.backend, self._adaptive)
+        scheduler = Scheduler(self._manager, self.prefill_chunk, planner)
         self._overlap = OverlapScheduler(
             self.backend, self._manager, scheduler, spec.drafter is not None, self._adaptive
         )

@@ -21,7 +21,7 @@ def uneven(kernel, grid):
 def start(workshop, artifact=MODEL, progress=silent, **options):
     """The routes, and whether anything was measured."""
     device = workshop.open()
-    table = startup.starting_routes(
+    table = startup.startup_configs(
         RuntimeOptions.of(**options), artifact, 4096, device, workshop.open, progress, workshop.clock
     )
     assert workshop.held_bytes == 0

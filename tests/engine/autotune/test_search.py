@@ -176,7 +176,7 @@ class TestDecisions:
 
         tuner = Autotuner(H100, workshop.open, RULES, workshop.clock)
         tuner.measure(tuning, [first, second], {}, slow_once_both_are_tried)
-        assert [route.rows for route in tuner.routes.values()] == [((1, ""),)] * 2
+        assert [route.rows for route in tuner.configs.values()] == [((1, ""),)] * 2
         assert tuner.results[0].outcomes[0].verdicts[first_name] == search.FAILED_TOGETHER
 
     def test_the_library_can_win_a_bucket(self, workshop, tuning):

@@ -152,7 +152,7 @@ def test_a_failed_start_closes_the_device_once(monkeypatch, stage, failure):
 
     setattr(Failing, stage, fail)
     device = SimpleNamespace(card=H100, close=lambda: closed.append(True))
-    monkeypatch.setattr("ninfer_cli.engine.autotune.startup.starting_routes", lambda *arguments: None)
+    monkeypatch.setattr("ninfer_cli.engine.autotune.startup.startup_configs", lambda *arguments: None)
     monkeypatch.setattr("ninfer_cli.gpu.cuda_device.CudaDevice", lambda index: device)
     monkeypatch.setattr("ninfer_cli.ops.cuda.backend.CudaBackend", Failing)
     with pytest.raises(failure):

@@ -97,7 +97,7 @@ def test_on_a_gpu_each_rate_stands_beside_its_limit(monkeypatch):
     middle = 70 + timing.WARM_UP_STEPS + 4
     ceilings = Peaks(4 * work.step_bytes(3, middle), 20 * work.prompt_flops)
     monkeypatch.setattr(bench, "_free_gpu_bytes", lambda runtime: runtime.plan.free - 2**30)
-    monkeypatch.setattr(bench, "card_ceilings", lambda index: ceilings)
+    monkeypatch.setattr(bench, "card_peaks", lambda index: ceilings)
     report = bench.run_bench(artifact, CPU, CASES, random_weights=True)
 
     lines = [" ".join(line.split()) for line in as_text(report).splitlines()]

@@ -39,7 +39,7 @@ def run_on(monkeypatch, device, artifact, cases, **settings):
     options = RuntimeOptions.of(**settings)
     make_backend = partial(CudaBackend.on, device, graphs=options.cuda_graph)
     monkeypatch.setattr(bench, "Runtime", partial(Runtime, make_backend=make_backend))
-    monkeypatch.setattr(bench, "card_ceilings", lambda index: CEILINGS)
+    monkeypatch.setattr(bench, "card_peaks", lambda index: CEILINGS)
     return bench.run_bench(artifact, options, cases, random_weights=True)
 
 
@@ -59,7 +59,7 @@ def idle_27b(monkeypatch):
 
 
 def total(rows, field, kernel):
-    return sum(getattr(row, field) for row in rows if row.task.kernel == kernel)
+    return sum(getattr(row, field) for row in rows if row.key.kernel == kernel)
 
 
 def test_each_row_gets_the_time_of_its_own_launches(idle_27b):
@@ -75,9 +75,9 @@ def test_each_row_gets_the_time_of_its_own_launches(idle_27b):
     ]
     for each in report.breakdowns:
         for row in each.rows:
-            kernel = row.task.kernel.replace("cuBLAS", "library")
+            kernel = row.key.kernel.replace("cuBLAS", "library")
             assert row.seconds == pytest.approx(row.calls * SECONDS.get(kernel, OTHER_SECONDS)), row
-            assert row.bytes > 0, f"nothing says what {row.task} moves"
+            assert row.bytes > 0, f"nothing says what {row.key} moves"
         assert each.unexplained_seconds == pytest.approx(0, abs=1e-9)
         assert [row.seconds for row in each.rows] == sorted((row.seconds for row in each.rows), reverse=True)
 
@@ -135,7 +135,7 @@ def test_leaving_kernels_out_keeps_the_stream_finite_and_alive(monkeypatch):
     monkeypatch.setattr(breakdown, "SLOW_ROUNDS", 1)
     cases = bench.Cases((), (1,), (0,), new_tokens=1, repeat=1, breakdown=True)
     [step] = run_on(monkeypatch, device, seeded_artifact("qwen35"), cases, kv_headroom_mib=0).breakdowns
-    assert {name for name, _ in streams} >= {str(row.task) for row in step.rows}
+    assert {name for name, _ in streams} >= {str(row.key) for row in step.rows}
     for name, stream in streams:
         assert np.all(np.isfinite(stream) & (stream != 0)), f"without {name}"
 
@@ -161,5 +161,5 @@ def test_moe_layers_transforms_and_other_formats_have_their_rows(monkeypatch, na
     monkeypatch.setattr(breakdown, "perf_counter", workshop.clock)
     cases = bench.Cases((4096,), (1,), (0,), new_tokens=1, repeat=1, breakdown=True)
     report = run_on(monkeypatch, workshop.open(), synthetic_artifact(name, layers=2), cases)
-    assert {str(row.task) for each in report.breakdowns for row in each.rows} >= tasks
+    assert {str(row.key) for each in report.breakdowns for row in each.rows} >= tasks
     assert [each.unexplained_seconds for each in report.breakdowns] == pytest.approx([0, 0], abs=1e-9)

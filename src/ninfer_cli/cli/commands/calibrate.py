@@ -74,9 +74,9 @@ def command(
         try:
             calibrate_models(tuner, gpu, models, read_profile(gpu.card, path), is_selected, progress)
         finally:
-            if tuner.routes:
+            if tuner.configs:
                 tuner.save(path)
-                console.log.info("saved the routes of %d operations in %s", len(tuner.routes), path)
+                console.log.info("saved the routes of %d operations in %s", len(tuner.configs), path)
 
     if not tuner.results:
         console.log.warning("no operation with a choice of schedules is selected, so nothing was measured")

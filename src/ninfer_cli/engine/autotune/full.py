@@ -56,7 +56,7 @@ def calibrate_models(
                     raise
                 continue  # the model's heads cannot be held in this format
             selected = (target for target in tuning.targets if is_selected(target.key))
-            if targets := [target for target in selected if not is_measured(target, tuner.routes)]:
-                measured = {target.key for target in targets} | tuner.routes.keys()
+            if targets := [target for target in selected if not is_measured(target, tuner.configs)]:
+                measured = {target.key for target in targets} | tuner.configs.keys()
                 others = {key: digest for key, digest in tuning.digests.items() if key not in measured}
                 tuner.measure(tuning, targets, profile.configs(others), progress)

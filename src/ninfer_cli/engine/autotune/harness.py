@@ -55,8 +55,8 @@ class Harness:
         backend.ops.dispatcher.watcher = self._recorder.note_pick
 
         model = build_model(tuning.model.artifact, self._recorder.ops(backend.ops))
-        for place in range(max(len(target.candidates) for target in targets)):  # for every kernel and all scratch
-            self._apply({target: list(target.candidates)[place % len(target.candidates)] for target in targets})
+        for position in range(max(len(target.candidates) for target in targets)):  # for every kernel and all scratch
+            self._apply({target: list(target.candidates)[position % len(target.candidates)] for target in targets})
             plan = backend.plan(model)
         wanted = (
             max(workload.spans * workload.context for target in targets for workload in target.workload_set.workloads)

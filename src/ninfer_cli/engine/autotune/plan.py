@@ -82,8 +82,8 @@ def plan_tuning(artifact: Artifact, device: Device, scope: TuningScope) -> Tunin
     return TuningPlan(model, config, tuple(targets), digests)
 
 
-def _bucket(width: int) -> int:
-    return next(bucket for bucket in M_BUCKETS if width <= bucket)
+def _bucket(tokens: int) -> int:
+    return next(bucket for bucket in M_BUCKETS if tokens <= bucket)
 
 
 def _digest(operation: Operation[Any], card: Card) -> str:

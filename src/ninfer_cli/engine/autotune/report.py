@@ -31,13 +31,13 @@ def as_report(results: Sequence[BucketResult], detail: bool) -> str:
 def _rows(outcome: TargetResult, detail: bool) -> Iterator[tuple[str, ...]]:
     target, gain = outcome.target, _percentages(outcome.gains.get(outcome.chosen, ()))
     time = f"{outcome.seconds * 1e6:,.1f} us"
-    yield target.key, _widths(target), target.default, time, outcome.chosen or "the default", gain, ""
+    yield target.key, _token_range(target), target.default, time, outcome.chosen or "the default", gain, ""
     if detail:
         for name in sorted(outcome.gains, key=lambda name: -sum(outcome.gains[name])):
             yield "", "", "", "", name, _percentages(outcome.gains[name]), outcome.verdicts[name]
 
 
-def _widths(target: TuningTarget) -> str:
+def _token_range(target: TuningTarget) -> str:
     first = bucket_start(target.operation.buckets, target.bucket)
     if target.bucket == LAST_BUCKET:
         return f"{first}+"

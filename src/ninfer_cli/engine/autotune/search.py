@@ -89,8 +89,8 @@ class Search:
 
     def _choose(self, target: TuningTarget) -> TargetResult:
         """Screen for finalists, then choose the fastest that wins its timing, is correct, and wins a second timing."""
-        owner, challengers = (target.operation, target.bucket), list(target.candidates)[1:]
-        outcome = TargetResult(target, verdicts=dict.fromkeys(challengers, NO_GAIN))
+        owner, alternatives = (target.operation, target.bucket), list(target.candidates)[1:]
+        outcome = TargetResult(target, verdicts=dict.fromkeys(alternatives, NO_GAIN))
         # A pass that is cut to a short chunk may not reach the operation's band.
         uses = {
             workload: [step[0] for step in self._harness.trace(workload, {}).steps].count(owner)
@@ -114,8 +114,8 @@ class Search:
         def best_first(names: Iterable[str]) -> list[str]:
             return sorted(names, key=lambda name: -sum(outcome.gains[name]))
 
-        timed(challengers, primary, screening=True)
-        finalists = best_first(name for name in challengers if self._is_hopeful(outcome.gains[name]))[:FINALISTS]
+        timed(alternatives, primary, screening=True)
+        finalists = best_first(name for name in alternatives if self._is_hopeful(outcome.gains[name]))[:FINALISTS]
         final = timed(finalists, primary) if finalists else {}
         for name in best_first(name for name in final if self._wins(final[name], len(primary))):
             if outcome.chosen:

@@ -42,13 +42,13 @@ def slice_model(artifact: Artifact) -> ModelSlice:
     chosen: list[int] = []
     seen: set[frozenset[tuple[str, ...]]] = set()
     for index in range(decoder.layers):
-        forms = _forms(directory, layers[str(index)])
-        if index < LEADING_LAYERS or (not forms <= seen and len(chosen) < MAX_LAYERS):
+        formats = _formats(directory, layers[str(index)])
+        if index < LEADING_LAYERS or (not formats <= seen and len(chosen) < MAX_LAYERS):
             chosen.append(index)
-            seen |= forms
+            seen |= formats
     kept = {
-        f"{LAYER_PREFIX}{place}/{name}": binding
-        for place, index in enumerate(chosen)
+        f"{LAYER_PREFIX}{position}/{name}": binding
+        for position, index in enumerate(chosen)
         for name, binding in layers[str(index)].items()
     }
 
@@ -69,7 +69,7 @@ def slice_model(artifact: Artifact) -> ModelSlice:
     )
 
 
-def _forms(directory: Directory, layer: Mapping[str, Binding]) -> set[frozenset[tuple[str, ...]]]:
+def _formats(directory: Directory, layer: Mapping[str, Binding]) -> set[frozenset[tuple[str, ...]]]:
     """For each part of a layer, its parameters' names and formats."""
     parts: dict[str, list[tuple[str, ...]]] = defaultdict(list)
     for name, binding in layer.items():

@@ -26,7 +26,7 @@ _unsaved: dict[tuple[Card, Path], dict[str, TunedConfigs]] = {}
 """Results that could not be saved, so that this process at least does not measure them twice."""
 
 
-def starting_routes(
+def startup_configs(
     options: RuntimeOptions,
     artifact: Artifact,
     pass_tokens: int,
@@ -61,7 +61,7 @@ def starting_routes(
         _log.warning("the calibration failed, so what it did not reach keeps its routes: %s", reason)
     finally:
         _remember(tuner, profile.path)
-    return as_table(overlay(tuner.routes, known))
+    return as_table(overlay(tuner.configs, known))
 
 
 def _profile(card: Card, named: Path | None) -> Profile:
@@ -71,12 +71,12 @@ def _profile(card: Card, named: Path | None) -> Profile:
 
 
 def _remember(tuner: Autotuner, path: Path) -> None:
-    if not tuner.routes:
+    if not tuner.configs:
         return
     key = tuner.card, path
-    tuner.routes = overlay(tuner.routes, _unsaved.pop(key, {}))
+    tuner.configs = overlay(tuner.configs, _unsaved.pop(key, {}))
     try:
         tuner.save(path)
     except NinferError as error:
-        _unsaved[key] = tuner.routes
+        _unsaved[key] = tuner.configs
         _log.warning("the calibration lasts only for this process (see --device-profile-path): %s", error)

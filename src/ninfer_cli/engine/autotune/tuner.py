@@ -18,19 +18,19 @@ from ninfer_cli.gpu.profile.entry import TunedConfigs, make_entry, stamp
 from ninfer_cli.gpu.profile.file import as_text, new_document, save_configs
 from ninfer_cli.ops.cuda.runtime.dispatch import DispatchTable, choice
 
-STAGE = "Calibrating"
+PHASE = "Calibrating"
 
 
-def as_table(routes: Mapping[str, TunedConfigs]) -> DispatchTable:
-    return {key: route.rows for key, route in routes.items()}
+def as_table(configs: Mapping[str, TunedConfigs]) -> DispatchTable:
+    return {key: tuned.rows for key, tuned in configs.items()}
 
 
-def overlay(routes: Mapping[str, TunedConfigs], under: Mapping[str, TunedConfigs]) -> dict[str, TunedConfigs]:
-    return {**under, **{key: route.over(under.get(key)) for key, route in routes.items()}}
+def overlay(configs: Mapping[str, TunedConfigs], under: Mapping[str, TunedConfigs]) -> dict[str, TunedConfigs]:
+    return {**under, **{key: tuned.over(under.get(key)) for key, tuned in configs.items()}}
 
 
-def is_measured(target: TuningTarget, routes: Mapping[str, TunedConfigs]) -> bool:
-    return target.key in routes and target.bucket <= routes[target.key].max_tokens
+def is_measured(target: TuningTarget, configs: Mapping[str, TunedConfigs]) -> bool:
+    return target.key in configs and target.bucket <= configs[target.key].max_tokens
 
 
 class Autotuner:
@@ -41,7 +41,7 @@ class Autotuner:
     ) -> None:
         self.card = card
         self.results: list[BucketResult] = []
-        self.routes: dict[str, TunedConfigs] = {}
+        self.configs: dict[str, TunedConfigs] = {}
         self._open_device = open_device
         self._rules = rules
         self._clock = clock
@@ -58,12 +58,12 @@ class Autotuner:
         def tried(target: TuningTarget) -> None:
             nonlocal done
             done += len(target.candidates)
-            progress(STAGE, done, total, "candidates")
+            progress(PHASE, done, total, "candidates")
 
         with closing(self._open_device()) as device:
-            harness = Harness(device, self._clock, tuning, targets, as_table(overlay(self.routes, known)), progress)
+            harness = Harness(device, self._clock, tuning, targets, as_table(overlay(self.configs, known)), progress)
             search = Search(harness, self._rules)
-            progress(STAGE, 0, total, "candidates")
+            progress(PHASE, 0, total, "candidates")
             for bucket in workload_sets.values():
                 result = search.settle(bucket, tried)
                 self.results.append(result)
@@ -71,16 +71,16 @@ class Autotuner:
                     self._take(outcome, tuning.digests[outcome.target.key], known)
 
     def save(self, path: Path) -> None:
-        save_configs(path, self.card, self.routes, stamp(ninfer_cli.__version__))
+        save_configs(path, self.card, self.configs, stamp(ninfer_cli.__version__))
 
     def document(self) -> str:
         """The text of a profile that holds only this run's results."""
-        return as_text(new_document([make_entry(self.card, self.routes, stamp(ninfer_cli.__version__))]))
+        return as_text(new_document([make_entry(self.card, self.configs, stamp(ninfer_cli.__version__))]))
 
     def _take(self, outcome: TargetResult, digest: str, known: Mapping[str, TunedConfigs]) -> None:
         """A profile has a row for every bucket up to its largest, so smaller buckets repeat the config in use."""
         target = outcome.target
-        in_use = as_table(overlay(self.routes, known)).get(target.key, ())
-        narrower = [(bucket, choice(in_use, bucket)) for bucket in target.operation.buckets if bucket < target.bucket]
-        route = TunedConfigs(digest, (*narrower, (target.bucket, outcome.chosen)))
-        self.routes[target.key] = route.over(self.routes.get(target.key))
+        in_use = as_table(overlay(self.configs, known)).get(target.key, ())
+        smaller = [(bucket, choice(in_use, bucket)) for bucket in target.operation.buckets if bucket < target.bucket]
+        tuned = TunedConfigs(digest, (*smaller, (target.bucket, outcome.chosen)))
+        self.configs[target.key] = tuned.over(self.configs.get(target.key))

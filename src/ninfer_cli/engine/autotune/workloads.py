@@ -16,7 +16,7 @@ BATCH_CONTEXT = 65_536
 """The total tokens of the long contexts in a decode batch."""
 ATTENTION_SPANS = 32
 """The batch size that represents decode attention's last, unbounded bucket."""
-PROJECTION_TOKENS = 1024
+GEMM_TOKENS = 1024
 """The token count that represents the GEMMs' last, unbounded bucket."""
 SHORT_PROMPT = 128
 LONG_PROMPT = 2048
@@ -60,21 +60,21 @@ def workloads_for(
     def context(tokens: int) -> int:
         return min(tokens, native_context) // PAGE_TOKENS * PAGE_TOKENS
 
-    def step_or_prompt(width: int) -> Workload:
-        spans, tokens = (width, 1) if width <= config.slots else (1, width)
+    def step_or_prompt(total: int) -> Workload:
+        spans, tokens = (total, 1) if total <= config.slots else (1, total)
         return Workload(spans, tokens, context(SHORT_CONTEXT), samples=is_head)
 
-    narrowest = bucket_start(operation.buckets, bucket)
+    smallest = bucket_start(operation.buckets, bucket)
     if isinstance(operation, GemmOperation | MoeOperation):
-        widest = min(bucket, config.pass_tokens, max(PROJECTION_TOKENS, narrowest))
-        return _workload_set([step_or_prompt(widest)], [step_or_prompt(narrowest)])
+        largest = min(bucket, config.pass_tokens, max(GEMM_TOKENS, smallest))
+        return _workload_set([step_or_prompt(largest)], [step_or_prompt(smallest)])
     if isinstance(operation, AttentionOperation) and operation.decode:
         most, fewest = (
             [
                 Workload(spans, 1, context(tokens))
                 for tokens in (SHORT_CONTEXT, min(LONG_CONTEXT, BATCH_CONTEXT // spans))
             ]
-            for spans in (min(bucket, config.slots, max(ATTENTION_SPANS, narrowest)), narrowest)
+            for spans in (min(bucket, config.slots, max(ATTENTION_SPANS, smallest)), smallest)
         )
         return _workload_set(most, fewest)
     long, short = (min(tokens, config.pass_tokens) for tokens in (LONG_PROMPT, SHORT_PROMPT))

@@ -149,16 +149,16 @@ class PrefixCache:
         Entries at breakpoints stay, as does one on each level of the snapshot ladder. The others are superseded, and so
         is an answer that the prompt has rewritten.
         """
-        rungs = set()
+        levels = set()
         for entry in sorted(match.prefixes, key=lambda entry: len(entry.key)):
             position = len(entry.tokens)
-            rung = ((length - position) // LADDER_TOKENS).bit_length()
+            level = ((length - position) // LADDER_TOKENS).bit_length()
             if position in breakpoints or entry is match.entry:
                 self._use(entry)
-            elif rung in rungs:
+            elif level in levels:
                 entry.priority = SUPERSEDED
             else:
-                rungs.add(rung)
+                levels.add(level)
         if match.entry is not None and match.length not in breakpoints:
             for entry in self._entries.values():
                 if entry.branched_from == match.entry.key:

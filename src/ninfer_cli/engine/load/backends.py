@@ -92,11 +92,11 @@ def _gpu(options: RuntimeOptions, artifact: Artifact, progress: Progress) -> Bac
     with ExitStack() as opened:
         devices = [opened.enter_context(closing(CudaDevice(gpu))) for gpu in gpus]
         if options.device_profile != "off":
-            from ninfer_cli.engine.autotune.startup import starting_routes
+            from ninfer_cli.engine.autotune.startup import startup_configs
 
             for gpu, device in dict(zip(gpus, devices, strict=True)).items():
                 open_device = partial(CudaDevice, gpu)
-                routes[gpu] = starting_routes(options, artifact, _widest_pass(options), device, open_device, progress)
+                routes[gpu] = startup_configs(options, artifact, _widest_pass(options), device, open_device, progress)
         if options.numerics.prefill_a4 and not any(has_fp4(device.card) for device in devices):
             log.warning("--prefill-a4 has no effect: it needs an sm_120 card, such as an RTX 5090")
         if len(devices) > 1:

@@ -216,8 +216,8 @@ def _snapshot_positions(sequence: Sequence, match: Match) -> list[int]:
     if match.known >= match.length + BRANCH_TOKENS:
         snapshot_at.add(match.known)
     distance = LADDER_TOKENS
-    while (rung := (sequence.given - distance) // LADDER_TOKENS * LADDER_TOKENS) >= match.length + LADDER_TOKENS:
-        snapshot_at.add(rung)
+    while (level := (sequence.given - distance) // LADDER_TOKENS * LADDER_TOKENS) >= match.length + LADDER_TOKENS:
+        snapshot_at.add(level)
         distance *= 2
     return sorted(
         position for position in snapshot_at if max(match.length + 1, MIN_SAVED_TOKENS) <= position < sequence.given

@@ -98,9 +98,9 @@ class OverlapScheduler:
 
 def _report(adaptive: AdaptiveDraftLength, work: Pass, tokens: list[Any]) -> None:
     """Report a finished pass. N-gram drafts are left out, as they say nothing about the drafter."""
-    width, proposed = (work.round.width, work.round.proposed) if work.round else (0, [])
-    timed = not work.prefill and not any(offer.copied for offer in proposed)
+    length, proposed = (work.round.length, work.round.proposed) if work.round else (0, [])
+    timed = not work.prefill and not any(drafts.from_ngram for drafts in proposed)
     adaptive.end_step(
-        StepShape(len(work.batch), width, work.proposals) if timed else None,
-        [(len(offer.tokens), len(tokens[at]) - 1) for at, offer in enumerate(proposed) if not offer.copied],
+        StepShape(len(work.batch), length, work.proposals) if timed else None,
+        [(len(drafts.tokens), len(tokens[at]) - 1) for at, drafts in enumerate(proposed) if not drafts.from_ngram],
     )

@@ -30,10 +30,10 @@ class Pass:
 class Scheduler:
     """Prefill and decode passes take turns. They are not mixed, so that decoding keeps its graphs and kernels."""
 
-    def __init__(self, manager: SequenceManager, pass_tokens: int, rounds: VerifyPlanner | None) -> None:
+    def __init__(self, manager: SequenceManager, pass_tokens: int, planner: VerifyPlanner | None) -> None:
         self._manager = manager
         self._pass_tokens = pass_tokens
-        self._rounds = rounds
+        self._planner = planner
         self._owed = 0
         """Prompt tokens that decoding sequences have waited for, less `_turn_tokens` for each decode pass since."""
 
@@ -57,7 +57,7 @@ class Scheduler:
             )
             self._owed = self._owed + sum(len(span.tokens) for span in following.batch) if decoding else 0
             return following
-        planned = self._rounds.plan(decoding) if self._rounds and decoding else None
+        planned = self._planner.plan(decoding) if self._planner and decoding else None
         if planned and ahead:
             return None
         self._owed = max(self._owed - self._turn_tokens, 0)
@@ -71,7 +71,7 @@ class Scheduler:
                 sequence.processed = max(sequence.processed, end)
         delivered: list[tuple[Sequence, int]] = []
         for index, (sequence, token) in enumerate(zip(finished.sampled, tokens, strict=True)):
-            self._hand_over(sequence, token, logprobs[index] if logprobs else None, delivered)
+            self._deliver_token(sequence, token, logprobs[index] if logprobs else None, delivered)
         return delivered
 
     def deliver_round(
@@ -84,11 +84,11 @@ class Scheduler:
                 self._manager.accept(sequence, finished.batch[index].start, len(tokens))
                 if offered := len(verified.proposed[index].tokens):
                     sequence.acceptance.record(offered, len(tokens) - 1)
-            for at, token in enumerate(tokens, index * (1 + verified.width)):
-                self._hand_over(sequence, token, logprobs[at] if logprobs else None, delivered)
+            for at, token in enumerate(tokens, index * (1 + verified.length)):
+                self._deliver_token(sequence, token, logprobs[at] if logprobs else None, delivered)
         return delivered
 
-    def _hand_over(
+    def _deliver_token(
         self, sequence: Sequence, token: int, logprobs: Logprobs | None, delivered: list[tuple[Sequence, int]]
     ) -> None:
         if sequence.remaining:
@@ -103,28 +103,28 @@ class Scheduler:
         return min(TOKENS_PER_DECODE, self._pass_tokens)
 
     def _decode_pass(self, decoding: list[Sequence], planned: Round | None) -> Pass:
-        rounds, width = self._rounds, planned.width if planned else 0
-        count = rounds.proposals(len(decoding), max(each.cached for each in decoding) + 1 + width) if rounds else 0
-        if rounds and planned:
-            batch = [rounds.span(*each, width, count) for each in zip(decoding, planned.proposed, strict=True)]
+        planner, length = self._planner, planned.length if planned else 0
+        count = planner.proposals(len(decoding), max(each.cached for each in decoding) + 1 + length) if planner else 0
+        if planner and planned:
+            batch = [planner.span(*each, length, count) for each in zip(decoding, planned.proposed, strict=True)]
         else:
             batch = [sequence.next_span(DECODE_INPUT, count) for sequence in decoding]
         return Pass(batch, decoding, decoding, prefill=False, proposals=count, round=planned)
 
-    def _prefill_pass(self, room: int, streams: int) -> Pass:
+    def _prefill_pass(self, budget: int, decoding_count: int) -> Pass:
         """Share `budget` tokens among the prompts, shortest first, keeping up to half for the oldest."""
         oldest, *others = (sequence for sequence in self._manager.running if sequence.prefilling)
-        kept = min(_unread(oldest), (room + 1) // 2)
+        kept = min(_unread(oldest), (budget + 1) // 2)
         shares = {}
         for sequence in sorted([oldest, *sorted(others, key=_unread)[: MAX_PREFILL_SPANS - 1]], key=_unread):
             if sequence is oldest:
                 kept = 0
-            if room > kept:
-                shares[sequence] = sequence.prefill_tokens(room - kept)
-                room -= len(shares[sequence])
+            if budget > kept:
+                shares[sequence] = sequence.prefill_tokens(budget - kept)
+                budget -= len(shares[sequence])
         sampled = [sequence for sequence, tokens in shares.items() if len(tokens) == _unread(sequence)]
         end = max(sequence.cached + len(tokens) for sequence, tokens in shares.items())
-        count = self._rounds.proposals(streams + len(shares), end) if self._rounds and sampled else 0
+        count = self._planner.proposals(decoding_count + len(shares), end) if self._planner and sampled else 0
         batch = [sequence.next_span(tokens, count) for sequence, tokens in shares.items()]
         return Pass(batch, list(shares), sampled, prefill=True, proposals=count)
 

@@ -121,9 +121,9 @@ class Sequence:
         skipped = self.table[whole : pages_for(self.cached)]
         return np.resize(self.table[:whole], len(skipped)).tolist(), skipped.tolist()
 
-    def prefill_tokens(self, room: int) -> list[int]:
+    def prefill_tokens(self, budget: int) -> list[int]:
         """The next prefill chunk: at most `budget` tokens, up to the next snapshot position."""
-        return self.tokens[self.cached : min(self.given, self.cached + room, *self.snapshot_at[:1])]
+        return self.tokens[self.cached : min(self.given, self.cached + budget, *self.snapshot_at[:1])]
 
     def next_span(self, tokens: list[int], proposals: int) -> Span:
         """Advance by `tokens`, which are a prefill chunk or `DECODE_INPUT`, and return their span."""

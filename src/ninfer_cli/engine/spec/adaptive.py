@@ -9,11 +9,11 @@ from typing import NamedTuple, TypeAlias
 
 Clock: TypeAlias = Callable[[], float]
 
-COUNTS = (0, 1, 2, 3, 5, 7, 11)
+DRAFT_LENGTHS = (0, 1, 2, 3, 5, 7, 11)
 """The draft lengths to choose from, besides the maximum. Each costs a CUDA graph per batch size."""
-STINT_PASSES = 8
+REVIEW_PASSES = 8
 """The draft length is reviewed after this many passes."""
-WORTHWHILE_GAIN = 1.05
+MIN_SWITCH_GAIN = 1.05
 PROBE_SHARE = 0.004
 """The share of throughput that may be spent on probing each alternative: no drafts, or a neighbouring length."""
 MIN_PROBE_LOSS = 0.1
@@ -28,7 +28,7 @@ CALLER_SHARE = 0.3
 """A pass is not timed if more of its time than this went by outside `step`."""
 
 PRIOR_ACCEPTANCE = 0.7
-MEMORY = 15 / 16
+DECAY = 15 / 16
 """The factor by which acceptance counts decay at each round."""
 
 
@@ -52,8 +52,8 @@ class AcceptanceRates:
 
     def record(self, outcomes: Iterable[tuple[int, int]]) -> None:
         """Record one round: the numbers of drafts offered and accepted for each sequence."""
-        self._tried = [MEMORY * weight for weight in self._tried]
-        self._passed = [MEMORY * weight for weight in self._passed]
+        self._tried = [DECAY * weight for weight in self._tried]
+        self._passed = [DECAY * weight for weight in self._passed]
         for offered, accepted in outcomes:
             for position in range(min(accepted + 1, offered)):
                 self._tried[position] += 1
@@ -61,10 +61,10 @@ class AcceptanceRates:
 
     def tokens(self) -> list[float]:
         """The tokens that a sequence can expect from a pass with 0, 1, 2... drafts."""
-        expected, survival, chance = [1.0], 1.0, PRIOR_ACCEPTANCE
+        expected, survival, rate = [1.0], 1.0, PRIOR_ACCEPTANCE
         for tried, passed in zip(self._tried, self._passed, strict=True):
-            chance = (passed + chance) / (tried + 1)
-            survival *= chance
+            rate = (passed + rate) / (tried + 1)
+            survival *= rate
             expected.append(expected[-1] + survival)
         return expected
 
@@ -98,7 +98,7 @@ class AdaptiveDraftLength:
         """The draft length for a batch size. A batch size must always come with the same `most`."""
         table = self._tables[batch]
         if table.passes >= table.next_review:
-            table.next_review = table.passes + STINT_PASSES
+            table.next_review = table.passes + REVIEW_PASSES
             table.in_use = self._review(table, batch, most)
             table.last_used[table.in_use] = table.next_review
         return table.in_use
@@ -130,17 +130,17 @@ class AdaptiveDraftLength:
 
     def _review(self, table: _Table, batch: int, most: int) -> int:
         measured = {count: median_low(times) for count, times in table.seconds.items() if len(times) >= MIN_TIMINGS}
-        tokens, counts = self._acceptance.tokens(), [*(count for count in COUNTS if count < most), most]
+        tokens, counts = self._acceptance.tokens(), [*(count for count in DRAFT_LENGTHS if count < most), most]
         rates = {count: tokens[count] / _cost(measured, batch, count) for count in counts}
         best = max(rates, key=rates.__getitem__)
-        if table.chosen is None or rates[best] > WORTHWHILE_GAIN * rates[table.chosen]:
+        if table.chosen is None or rates[best] > MIN_SWITCH_GAIN * rates[table.chosen]:
             table.chosen = best
         if table.in_use != table.chosen:
             return table.chosen
         at = counts.index(table.chosen)
         for count in (0, *counts[max(at - 1, 0) : at + 2]):
             loss = max(1 - rates[count] / rates[table.chosen], MIN_PROBE_LOSS)
-            wait = STINT_PASSES * loss / PROBE_SHARE if table.runs[count] else FIRST_PROBE_PASSES
+            wait = REVIEW_PASSES * loss / PROBE_SHARE if table.runs[count] else FIRST_PROBE_PASSES
             if table.passes - table.last_used[count] >= wait:
                 return count
         return table.chosen

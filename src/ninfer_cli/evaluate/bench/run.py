@@ -154,18 +154,18 @@ def _run_plain(
         load_seconds = perf_counter() - began
         timings = _time_cases(runtime, cases, options.cuda_graph, progress)
         memory = _memory(runtime)
-    ceilings = None if memory.held is None else card_ceilings(options.placement.device)
+    peaks = None if memory.held is None else card_peaks(options.placement.device)
 
     work, rates = (
         count_work(as_loaded(artifact, options), options.numerics.kv_dtype, options.numerics.gdn_state_fp16),
         [],
     )
-    prefill_limit = ceilings.bf16_flops / work.prompt_flops if ceilings else None
+    prefill_limit = peaks.bf16_flops / work.prompt_flops if peaks else None
     for tokens, seconds in zip(cases.prefills, timings.prefills, strict=True):
         rates.append(Rate("prefill", 1, 0, tokens, seconds, prefill_limit))
     for (batch, depth), seconds in zip(cases.decodes, timings.decodes, strict=True):
         middle = depth + WARM_UP_STEPS + cases.new_tokens * cases.repeat / 2
-        limit = batch * ceilings.read_bytes_per_second / work.step_bytes(batch, middle) if ceilings else None
+        limit = batch * peaks.read_bytes_per_second / work.step_bytes(batch, middle) if peaks else None
         rates.append(Rate("decode", batch, depth, cases.new_tokens, seconds, limit))
     if timings.scoring:
         tokens = sum(window.end - window.begin for window in cases.windows)
@@ -174,7 +174,7 @@ def _run_plain(
         model=artifact.name,
         random_weights=random_weights,
         processor=runtime.description,
-        ceilings=ceilings,
+        ceilings=peaks,
         prefill_chunk=runtime.prefill_chunk,
         kv_dtype=options.numerics.kv_dtype,
         load_seconds=load_seconds,
@@ -215,11 +215,11 @@ def _memory(runtime: Runtime) -> Memory:
     return Memory(plan.weights, runtime.kv_pages * plan.page, plan.state, None if free is None else plan.free - free)
 
 
-def _ticker(progress: Progress, stage: str, total: int) -> Callable[[], None]:
+def _ticker(progress: Progress, phase: str, total: int) -> Callable[[], None]:
     """Report a phase's progress as 0, and return a function that advances it by one run."""
     done = count(1)
-    progress(stage, 0, total, "runs")
-    return lambda: progress(stage, next(done), total, "runs")
+    progress(phase, 0, total, "runs")
+    return lambda: progress(phase, next(done), total, "runs")
 
 
 def _time_cases(runtime: Runtime, cases: Cases, graphs: bool, progress: Progress) -> _Timings:
@@ -253,15 +253,15 @@ def _time_cases(runtime: Runtime, cases: Cases, graphs: bool, progress: Progress
 
 def _last_whole_chunk(tokens: int, chunk: int) -> Workload:
     """A prompt's last full prefill chunk, or the whole prompt if it is shorter than a chunk."""
-    width = min(tokens, chunk)
-    return Workload(1, width, (tokens // width - 1) * width)
+    size = min(tokens, chunk)
+    return Workload(1, size, (tokens // size - 1) * size)
 
 
 def _free_gpu_bytes(runtime: Runtime) -> int | None:
     return runtime.backend.ops.device.free_bytes() if isinstance(runtime.backend, CudaBackend) else None
 
 
-def card_ceilings(index: int) -> Peaks:
+def card_peaks(index: int) -> Peaks:
     """Measure the card's peaks on a separate device, which takes none of the model's memory."""
     from ninfer_cli.gpu.cuda_device import CudaDevice
 

@@ -9,7 +9,7 @@ from ninfer_cli.ops.cuda.peaks import Peaks
 HEADER = ("kernel", "calls", "ms", "of pass", "us a call", "MB", "GFLOP", "rate", "of limit")
 
 
-def breakdown_document(breakdown: Breakdown, ceilings: Peaks) -> dict[str, Any]:
+def breakdown_document(breakdown: Breakdown, peaks: Peaks) -> dict[str, Any]:
     workload = breakdown.workload
     return {
         "kind": "decode" if workload.tokens == 1 else "prefill",
@@ -19,7 +19,7 @@ def breakdown_document(breakdown: Breakdown, ceilings: Peaks) -> dict[str, Any]:
         "graph": breakdown.graph,
         "seconds": breakdown.seconds,
         "unexplained_seconds": breakdown.unexplained_seconds,
-        "rows": [_row_document(row, ceilings) for row in breakdown.rows],
+        "rows": [_row_document(row, peaks) for row in breakdown.rows],
     }
 
 
@@ -31,7 +31,7 @@ def breakdown_title(breakdown: Breakdown) -> str:
     return f"{what}, {'as a graph' if breakdown.graph else 'launched one by one'}"
 
 
-def breakdown_cells(breakdown: Breakdown, ceilings: Peaks) -> list[list[str]]:
+def breakdown_cells(breakdown: Breakdown, peaks: Peaks) -> list[list[str]]:
     def times(seconds: float) -> list[str]:
         return [f"{seconds * 1e3:,.3f}", f"{seconds / breakdown.seconds:.1%}"]
 
@@ -39,29 +39,29 @@ def breakdown_cells(breakdown: Breakdown, ceilings: Peaks) -> list[list[str]]:
     for row in breakdown.rows:
         work = f"{row.bytes / 1e6:,.1f}" if row.bytes else "", f"{row.flops / 1e9:,.1f}" if row.flops else ""
         each = f"{row.seconds / row.calls * 1e6:,.1f}"
-        table.append([str(row.task), str(row.calls), *times(row.seconds), each, *work, *_speed(row, ceilings)])
+        table.append([str(row.key), str(row.calls), *times(row.seconds), each, *work, *_speed(row, peaks)])
     table.append(["unexplained", "", *times(breakdown.unexplained_seconds)])
     table.append(["whole pass", str(sum(row.calls for row in breakdown.rows)), *times(breakdown.seconds)])
     return [cells + [""] * (len(HEADER) - len(cells)) for cells in table]
 
 
-def _speed(row: Row, ceilings: Peaks) -> list[str]:
-    share = row.share_of_limit(ceilings)
+def _speed(row: Row, peaks: Peaks) -> list[str]:
+    share = row.share_of_limit(peaks)
     if share is None:
         return []
-    if row.is_bound_by_memory(ceilings):
+    if row.is_bound_by_memory(peaks):
         return [f"{row.bytes / row.seconds / 1e9:,.0f} GB/s", f"{share:.0%}"]
     return [f"{row.flops / row.seconds / 1e12:,.0f} TFLOP/s", f"{share:.0%}"]
 
 
-def _row_document(row: Row, ceilings: Peaks) -> dict[str, Any]:
+def _row_document(row: Row, peaks: Peaks) -> dict[str, Any]:
     fields = asdict(row)
-    task = fields.pop("task")
+    key = fields.pop("key")
     return {
-        "name": str(row.task),
-        **task,
+        "name": str(row.key),
+        **key,
         **fields,
-        "bound": "memory" if row.is_bound_by_memory(ceilings) else "arithmetic",
-        "limit_seconds": row.limit_seconds(ceilings),
-        "share_of_limit": row.share_of_limit(ceilings),
+        "bound": "memory" if row.is_bound_by_memory(peaks) else "arithmetic",
+        "limit_seconds": row.limit_seconds(peaks),
+        "share_of_limit": row.share_of_limit(peaks),
     }

@@ -16,7 +16,7 @@ from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, ceil_d
 from ninfer_cli.ops.cuda.weights.decoders import DECODERS
 from ninfer_cli.ops.cuda.weights.layout import TILE_ROWS, MatrixShape, Segment
 
-LIBRARY = "cuBLAS"
+CUBLAS = "cuBLAS"
 SAMPLING = "sampling"
 """The sampling kernels share a row: each reads an address that the one before found, so none can run alone."""
 EPILOGUES = {
@@ -55,7 +55,7 @@ class KernelKey:
 class KernelWork:
     """A launch's work. Each value counts once per read and write, and only matrix multiplications count as FLOPs."""
 
-    task: KernelKey
+    key: KernelKey
     bytes: int = 0
     flops: int = 0
 
@@ -66,7 +66,7 @@ def work_of(steps: Iterable[Launch | Gemm], workload: Workload) -> Iterator[Kern
     for step in steps:
         if isinstance(step, Gemm):
             assert dequantised is not None
-            yield _library(step, dequantised)
+            yield _cublas(step, dequantised)
         elif step.kernel.name == "weights_dequantise":
             dequantised = _shape(step.kernel)
             yield _dequantise(step, dequantised)
@@ -113,17 +113,17 @@ def _dequantise(launch: Launch, shape: MatrixShape) -> KernelWork:
     return KernelWork(_matrix_task("weights_dequantise", shape), moved)
 
 
-def _library(gemm: Gemm, shape: MatrixShape) -> KernelWork:
+def _cublas(gemm: Gemm, shape: MatrixShape) -> KernelWork:
     epilogue, _ = EPILOGUES[ADD_RESIDUAL if gemm.accumulate else STORE_FP32 if gemm.y_is_fp32 else STORE_BF16]
     operand_bytes = BF16_BYTES if gemm.operands == "bf16" else 1
     output_bytes = (FP32_BYTES if gemm.y_is_fp32 else BF16_BYTES) * (1 + gemm.accumulate)
     moved = (gemm.tokens + gemm.rows) * gemm.columns * operand_bytes + gemm.tokens * gemm.rows * output_bytes
-    task = KernelKey(LIBRARY, (shape.rows, shape.columns), epilogue=epilogue)
-    return KernelWork(task, moved, 2 * gemm.tokens * gemm.rows * gemm.columns)
+    key = KernelKey(CUBLAS, (shape.rows, shape.columns), epilogue=epilogue)
+    return KernelWork(key, moved, 2 * gemm.tokens * gemm.rows * gemm.columns)
 
 
 def _attention(launch: Launch, workload: Workload) -> KernelWork:
-    kernel, task, tokens = (
+    kernel, key, tokens = (
         launch.kernel,
         KernelKey(launch.kernel.name.removesuffix("_wgmma")),
         workload.spans * workload.tokens,
@@ -133,21 +133,21 @@ def _attention(launch: Launch, workload: Workload) -> KernelWork:
     if kernel.name == "attention_merge":
         parts = workload.spans + int(launch.arguments[MERGE_EXTRA_PARTS_AT])
         partial_bytes = parts * workload.tokens * heads * size * FP32_BYTES
-        return KernelWork(task, partial_bytes + (1 + _number(kernel, "GATED")) * query_bytes)
+        return KernelWork(key, partial_bytes + (1 + _number(kernel, "GATED")) * query_bytes)
     [codec] = (codec for codec in CODECS.values() if ("KV", codec.parameter) in kernel.parameters)
     cached_bytes = kv_heads * codec.token_bytes(size)
     if kernel.name == "attention_prepare":
-        return KernelWork(task, 2 * query_bytes + tokens * (2 * kv_heads * size * BF16_BYTES + cached_bytes))
+        return KernelWork(key, 2 * query_bytes + tokens * (2 * kv_heads * size * BF16_BYTES + cached_bytes))
     moved = (
         workload.spans * (workload.context + workload.tokens) * cached_bytes
         + (2 + _number(kernel, "GATED")) * query_bytes
     )
     pairs = tokens * (2 * workload.context + workload.tokens + 1) // 2  # of a query and a key that it may see
-    return KernelWork(task, moved, 4 * pairs * heads * size)
+    return KernelWork(key, moved, 4 * pairs * heads * size)
 
 
 def _delta(kernel: Kernel, workload: Workload) -> KernelWork:
-    task, tokens, heads = KernelKey(kernel.name), workload.spans * workload.tokens, _number(kernel, "VALUE_HEADS")
+    key, tokens, heads = KernelKey(kernel.name), workload.spans * workload.tokens, _number(kernel, "VALUE_HEADS")
     value_bytes = tokens * heads * HEAD_SIZE * BF16_BYTES
     channel_bytes = value_bytes + 2 * tokens * _number(kernel, "KEY_HEADS") * HEAD_SIZE * BF16_BYTES
     state_value_bytes = FP16_BYTES if dict(kernel.parameters).get("HALF_STATE") else FP32_BYTES
@@ -155,48 +155,48 @@ def _delta(kernel: Kernel, workload: Workload) -> KernelWork:
     plan_bytes = workload.spans * ceil_div(workload.tokens, CHUNK) * heads * CHUNK_FACTORS_BYTES
     match kernel.name:
         case "delta_step":
-            return KernelWork(task, 2 * state_bytes + channel_bytes + 2 * value_bytes)
+            return KernelWork(key, 2 * state_bytes + channel_bytes + 2 * value_bytes)
         case "delta_prepare":
-            return KernelWork(task, 2 * channel_bytes + plan_bytes)
+            return KernelWork(key, 2 * channel_bytes + plan_bytes)
         case "delta_scan":  # three products with the state, and three with the chunk's plan
             flops = 2 * tokens * heads * 3 * HEAD_SIZE * (HEAD_SIZE + CHUNK)
-            return KernelWork(task, 2 * state_bytes + channel_bytes + plan_bytes + value_bytes, flops)
+            return KernelWork(key, 2 * state_bytes + channel_bytes + plan_bytes + value_bytes, flops)
         case "delta_finish":
-            return KernelWork(task, 3 * value_bytes)
-    return KernelWork(task)
+            return KernelWork(key, 3 * value_bytes)
+    return KernelWork(key)
 
 
 def _small(launch: Launch) -> KernelWork:
     """A kernel that is not known here is still timed."""
-    kernel, task, (x, y, _) = launch.kernel, KernelKey(launch.kernel.name), launch.grid
+    kernel, key, (x, y, _) = launch.kernel, KernelKey(launch.kernel.name), launch.grid
     match kernel.name:
         case "residual_embed":
             shape = _shape(kernel)
-            return KernelWork(task, x * (shape.size // shape.rows + shape.columns * FP32_BYTES))
+            return KernelWork(key, x * (shape.size // shape.rows + shape.columns * FP32_BYTES))
         case "residual_rms_norm":
-            return KernelWork(task, x * _number(kernel, "WIDTH") * (FP32_BYTES + BF16_BYTES))
+            return KernelWork(key, x * _number(kernel, "WIDTH") * (FP32_BYTES + BF16_BYTES))
         case "gemm_swiglu":
-            return KernelWork(task, y * int(launch.arguments[ROWS_WIDTH_AT]) * 3 * BF16_BYTES)
+            return KernelWork(key, y * int(launch.arguments[ROWS_WIDTH_AT]) * 3 * BF16_BYTES)
         case "inputs_hadamard":
             return KernelWork(
-                task, x * y * ROTATION_BLOCK * 2 * (FP32_BYTES if _number(kernel, "INVERSE") else BF16_BYTES)
+                key, x * y * ROTATION_BLOCK * 2 * (FP32_BYTES if _number(kernel, "INVERSE") else BF16_BYTES)
             )
         case "inputs_permute":
-            return KernelWork(task, x * int(launch.arguments[PERMUTE_WIDTH_AT]) * 2 * BF16_BYTES)
+            return KernelWork(key, x * int(launch.arguments[PERMUTE_WIDTH_AT]) * 2 * BF16_BYTES)
         case "gemm_swizzle":
-            return KernelWork(task, x * int(launch.arguments[ROWS_WIDTH_AT]) * 2 * BF16_BYTES)
+            return KernelWork(key, x * int(launch.arguments[ROWS_WIDTH_AT]) * 2 * BF16_BYTES)
         case "inputs_int8":
-            return KernelWork(task, x * int(launch.arguments[ROWS_WIDTH_AT]) * (BF16_BYTES + 1))
+            return KernelWork(key, x * int(launch.arguments[ROWS_WIDTH_AT]) * (BF16_BYTES + 1))
         case "gemm_splitk_reduce":
             _, output_bytes = EPILOGUES[str(dict(kernel.parameters)["Epilogue"])]
             return KernelWork(
-                task, x * _number(kernel, "ROWS") * (_number(kernel, "SPLIT_K") * FP32_BYTES + output_bytes)
+                key, x * _number(kernel, "ROWS") * (_number(kernel, "SPLIT_K") * FP32_BYTES + output_bytes)
             )
         case "gemm_splitk_residual":
             value_bytes = (_number(kernel, "SPLIT_K") + 2) * FP32_BYTES + 2 * BF16_BYTES
-            return KernelWork(task, x * _number(kernel, "WIDTH") * value_bytes)
+            return KernelWork(key, x * _number(kernel, "WIDTH") * value_bytes)
         case "sample_logits":
             return KernelWork(KernelKey(SAMPLING), y * _number(kernel, "TOKENIZER_SIZE") * FP32_BYTES)
         case "sample_token" | "sample_accept":
             return KernelWork(KernelKey(SAMPLING))
-    return KernelWork(task)
+    return KernelWork(key)

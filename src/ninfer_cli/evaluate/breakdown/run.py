@@ -13,7 +13,7 @@ from ninfer_cli.engine.autotune.timing import ABTimer
 from ninfer_cli.engine.autotune.trace import LaunchTrace, Recorder
 from ninfer_cli.engine.autotune.workloads import Workload
 from ninfer_cli.engine.cache.pools import pages_for
-from ninfer_cli.evaluate.breakdown.roofline import LIBRARY, KernelKey, work_of
+from ninfer_cli.evaluate.breakdown.roofline import CUBLAS, KernelKey, work_of
 from ninfer_cli.ops.backend import Backend
 from ninfer_cli.ops.batch import Span
 from ninfer_cli.ops.cuda.backend import CudaBackend
@@ -33,21 +33,21 @@ BASELINE = ""
 class Row:
     """All the launches with one key in one pass."""
 
-    task: KernelKey
+    key: KernelKey
     calls: int
     seconds: float
     """Noise can make the time negative for a kernel that takes microseconds."""
     bytes: int
     flops: int
 
-    def is_bound_by_memory(self, ceilings: Peaks) -> bool:
-        return self.bytes / ceilings.read_bytes_per_second >= self.flops / ceilings.bf16_flops
+    def is_bound_by_memory(self, peaks: Peaks) -> bool:
+        return self.bytes / peaks.read_bytes_per_second >= self.flops / peaks.bf16_flops
 
-    def limit_seconds(self, ceilings: Peaks) -> float:
-        return max(self.bytes / ceilings.read_bytes_per_second, self.flops / ceilings.bf16_flops)
+    def limit_seconds(self, peaks: Peaks) -> float:
+        return max(self.bytes / peaks.read_bytes_per_second, self.flops / peaks.bf16_flops)
 
-    def share_of_limit(self, ceilings: Peaks) -> float | None:
-        return self.limit_seconds(ceilings) / self.seconds if self.seconds > 0 and self.bytes else None
+    def share_of_limit(self, peaks: Peaks) -> float | None:
+        return self.limit_seconds(peaks) / self.seconds if self.seconds > 0 and self.bytes else None
 
 
 @dataclass(frozen=True)
@@ -80,36 +80,34 @@ class Profiler:
         """`workload` describes the latest pass."""
         trace = self._traces[workload.spans, workload.tokens]
         graph = self._graphs and trace.capturable
-        loads = list(work_of((step for _, step in trace.steps), workload))
-        tasks = [load.task for load in loads]
+        works = list(work_of((step for _, step in trace.steps), workload))
+        keys = [work.key for work in works]
         whole, _ = ABTimer(self._device, perf_counter, {BASELINE: trace}, graph).run((), WHOLE_ROUNDS)
         seconds = float(np.median(whole))
 
         # Where a step is left out, the next reads what some other layer left in that buffer, which is as good. But
         # logits share the layers' buffer, and read as bf16 they hold NaNs. So the head is replayed apart.
-        head = _head_start(tasks)
-        excerpt = _excerpt_length(tasks[:head], EXCERPT_SECONDS / seconds)
+        head = _head_start(keys)
+        excerpt = _excerpt_length(keys[:head], EXCERPT_SECONDS / seconds)
         saved: dict[KernelKey, float] = {}
         for part, replayed in ((slice(head, None), slice(head, None)), (slice(head), slice(excerpt))):
-            calls, replayed_calls = Counter(tasks[part]), Counter(tasks[replayed])
-            for task, saving in self._savings(LaunchTrace(trace.steps[replayed]), tasks[replayed], graph).items():
-                saved[task] = saved.get(task, 0.0) + saving * calls[task] / replayed_calls[task]
+            calls, replayed_calls = Counter(keys[part]), Counter(keys[replayed])
+            for key, saving in self._savings(LaunchTrace(trace.steps[replayed]), keys[replayed], graph).items():
+                saved[key] = saved.get(key, 0.0) + saving * calls[key] / replayed_calls[key]
 
         rows = []
-        for task in sorted(saved, key=saved.__getitem__, reverse=True):
-            own = [load for load in loads if load.task == task]
-            moved, flops = sum(load.bytes for load in own), sum(load.flops for load in own)
-            rows.append(Row(task, len(own), saved[task], moved, flops))
+        for key in sorted(saved, key=saved.__getitem__, reverse=True):
+            own = [work for work in works if work.key == key]
+            moved, flops = sum(work.bytes for work in own), sum(work.flops for work in own)
+            rows.append(Row(key, len(own), saved[key], moved, flops))
         return Breakdown(workload, graph, seconds, rows)
 
-    def _savings(self, trace: LaunchTrace, tasks: Sequence[KernelKey], graph: bool) -> dict[KernelKey, float]:
+    def _savings(self, trace: LaunchTrace, keys: Sequence[KernelKey], graph: bool) -> dict[KernelKey, float]:
         """The seconds saved by omitting each key. The baseline runs first, and fills the others' input buffers."""
-        kinds = dict.fromkeys(tasks)
+        kinds = dict.fromkeys(keys)
         traces = {BASELINE: trace}
         for kind in kinds:
-            traces[str(kind)] = LaunchTrace(
-                [step for step, task in zip(trace.steps, tasks, strict=True) if task != kind]
-            )
+            traces[str(kind)] = LaunchTrace([step for step, key in zip(trace.steps, keys, strict=True) if key != kind])
         timer = ABTimer(self._device, perf_counter, traces, graph)
         [seconds], _ = timer.run((), 1)
         rounds = SLOW_ROUNDS if seconds > SLOW_SECONDS else ROUNDS
@@ -131,13 +129,13 @@ def _record(backend: CudaBackend, spans: int, tokens: int) -> LaunchTrace:
     return trace
 
 
-def _head_start(tasks: Sequence[KernelKey]) -> int:
+def _head_start(keys: Sequence[KernelKey]) -> int:
     """The index of the LM head's first step. MoE routers make logits too, but the head's come last."""
-    first = tasks.index(next(task for task in reversed(tasks) if task.makes_logits))
-    return first - 1 if tasks[first].kernel == LIBRARY else first  # with the step that dequantises for it
+    first = keys.index(next(key for key in reversed(keys) if key.makes_logits))
+    return first - 1 if keys[first].kernel == CUBLAS else first  # with the step that dequantises for it
 
 
-def _excerpt_length(tasks: Sequence[KernelKey], share: float) -> int:
+def _excerpt_length(keys: Sequence[KernelKey], share: float) -> int:
     """How many steps to replay: `share` of them, or enough to include every key and the step after it."""
-    every_task = max(map(tasks.index, set(tasks))) + 2
-    return min(max(ceil(share * len(tasks)), every_task), len(tasks))
+    every_key = max(map(keys.index, set(keys))) + 2
+    return min(max(ceil(share * len(keys)), every_key), len(keys))

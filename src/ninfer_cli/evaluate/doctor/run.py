@@ -28,7 +28,7 @@ from ninfer_cli.ops.cuda.gemm.configs.select import M_SUB_BUCKETS
 from ninfer_cli.ops.reference.sampling import sample
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
 
-WIDTHS = (*(step + 1 for step in reversed(M_SUB_BUCKETS[1:-1])), M_SUB_BUCKETS[1] - 1, 1, 1)
+PASS_TOKENS = (*(step + 1 for step in reversed(M_SUB_BUCKETS[1:-1])), M_SUB_BUCKETS[1] - 1, 1, 1)
 """The tokens of each checked pass: one per sub-bucket, never whole tiles. Decode comes last, on a long context."""
 SAMPLINGS = (Sampling(), Sampling(1.0, seed=1), Sampling(0.8, top_k=20, top_p=0.9, min_p=0.01, seed=2))
 PASSAGE_TOKENS = 320
@@ -56,9 +56,9 @@ def check_model(
     artifact: Artifact, options: RuntimeOptions, progress: Progress, make_backend: MakeBackend | None = None
 ) -> Findings:
     tokenizer = Tokenizer(artifact.resource)
-    context = min(read_config(artifact).native_context, sum(WIDTHS))
+    context = min(read_config(artifact).native_context, sum(PASS_TOKENS))
     token_ids = tokenizer.encode(PASSAGE)[: min(context, PASSAGE_TOKENS)]
-    chunk = min(options.prefill_chunk or WIDTHS[0], WIDTHS[0])
+    chunk = min(options.prefill_chunk or PASS_TOKENS[0], PASS_TOKENS[0])
     vision = options.vision and VisionOptions(max_merged=IMAGE_TOKENS)
     options = replace(options, max_context=context, prefill_chunk=chunk, cuda_graph=False, vision=vision)
     processor = open_factory(options, artifact, progress, make_backend)
@@ -84,12 +84,12 @@ def check_model(
 def _spans(token_ids: Sequence[int], runtime: Runtime) -> Iterator[Span]:
     """Cut one long sequence into the checked passes, restarting it if it outgrows the context."""
     tokens, start = cycle(token_ids), 0
-    widest = min(runtime.prefill_chunk, runtime.max_context)
-    for width in [widest, *(width for width in WIDTHS if width < widest)]:
-        if start + width > runtime.max_context:
+    largest = min(runtime.prefill_chunk, runtime.max_context)
+    for size in [largest, *(size for size in PASS_TOKENS if size < largest)]:
+        if start + size > runtime.max_context:
             start = 0
-        yield Span(list(islice(tokens, width)), start, 0, np.arange(pages_for(start + width), dtype=np.int32))
-        start += width
+        yield Span(list(islice(tokens, size)), start, 0, np.arange(pages_for(start + size), dtype=np.int32))
+        start += size
 
 
 def _compare(backend: WatchedBackend, spans: Sequence[Span], tokenizer_size: int, progress: Progress) -> list[Check]:

@@ -107,8 +107,8 @@ def as_json(result: Result, read_seconds: float, total_seconds: float) -> str:
             "input_tokens_per_second": input_tokens / result.score_seconds,
         },
         "streams": [_document(document) for document in result.documents],
-        "domains": [{"domain": domain, **_figures(tally)} for domain, tally in result.domains.items()],
-        "overall": _figures(result.overall),
+        "domains": [{"domain": domain, **_metrics(tally)} for domain, tally in result.domains.items()],
+        "overall": _metrics(result.overall),
     }
     if task.baseline:
         report["against"] = {**_artifact(task.baseline.artifact), "kv_dtype": KV_NAMES[task.baseline.kv_dtype]}
@@ -153,7 +153,7 @@ def _document(scored: ScoredDocument) -> dict[str, Any]:
         "input_tokens": tokens,
         "unscored_tokens": tokens - tally.nll.count,
         "seconds": scored.seconds,
-        **_figures(tally),
+        **_metrics(tally),
         "windows": [_window(index, window) for index, window in enumerate(scored.windows)],
     }
 
@@ -168,12 +168,12 @@ def _window(index: int, scored: ScoredWindow) -> dict[str, Any]:
         "target_end": window.end,
         "first_target": window.target_begin - window.begin,
         "seconds": scored.seconds,
-        **_figures(scored.tally),
+        **_metrics(scored.tally),
     }
 
 
-def _figures(tally: Tally) -> dict[str, Any]:
-    figures = _finite(
+def _metrics(tally: Tally) -> dict[str, Any]:
+    metrics = _finite(
         scored_tokens=tally.nll.count,
         total_nll=tally.nll.total,
         mean_nll=tally.nll.mean,
@@ -182,7 +182,7 @@ def _figures(tally: Tally) -> dict[str, Any]:
         perplexity_standard_error=tally.perplexity * tally.nll.standard_error,
     )
     if tally.baseline_nll.count:
-        figures["against"] = _finite(
+        metrics["against"] = _finite(
             baseline_mean_nll=tally.baseline_nll.mean,
             baseline_perplexity=exp(tally.baseline_nll.mean),
             extra_nll=tally.extra_nll.mean,
@@ -191,9 +191,9 @@ def _figures(tally: Tally) -> dict[str, Any]:
             kl_divergence_standard_error=tally.divergence.standard_error,
             same_top_token=tally.same_best.mean,
         )
-    return figures
+    return metrics
 
 
-def _finite(**figures: float) -> dict[str, Any]:
+def _finite(**metrics: float) -> dict[str, Any]:
     """JSON has no NaN and no infinity."""
-    return {key: value if math.isfinite(value) else None for key, value in figures.items()}
+    return {key: value if math.isfinite(value) else None for key, value in metrics.items()}

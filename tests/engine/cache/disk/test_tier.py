@@ -212,7 +212,7 @@ def test_a_stop_saves_running_sequences_and_gives_up_at_its_limit(folder, monkey
         runtime.add(text(900, 1), GREEDY, 9)
         runtime.step()
         monkeypatch.setattr(tier, "FLUSH_SECONDS", 0)
-        monkeypatch.setattr(runtime._disk.tasks, "run", lambda patience: None)
+        monkeypatch.setattr(runtime._disk.tasks, "run", lambda timeout: None)
     assert set(files(folder)) == kept
 
 
@@ -251,9 +251,9 @@ def test_large_gains_are_written_at_once_smaller_ones_after_a_rest_and_the_last_
     entries = {length: entry(length) for length in (*range(40, 60), 300, 400, 500, 37 * 64)}
     for each in entries.values():
         queue.offer(each)
-    assert (taken(queue, 0), taken(queue, backlog.REST_SECONDS - 1), queue.pending) == ([37 * 64], [], 3)
+    assert (taken(queue, 0), taken(queue, backlog.DELAY_SECONDS - 1), queue.pending) == ([37 * 64], [], 3)
     entries[400].priority, entries[500].forgotten = SUPERSEDED, True
-    assert (taken(queue, backlog.REST_SECONDS), queue.pending) == ([300], 0)
+    assert (taken(queue, backlog.DELAY_SECONDS), queue.pending) == ([300], 0)
     assert (taken(queue, 99, stopping=True), queue.pending) == (list(range(44, 60)), 0)
 
 

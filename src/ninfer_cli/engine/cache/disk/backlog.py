@@ -11,7 +11,7 @@ MIN_GAIN = 256
 """An entry's *gain* is the tokens that it adds to what the disk has. Below this, it waits for the shutdown."""
 SURE_GAIN = 4096
 """An entry is written at once if it gains this many tokens, or if its new KV is as large as its snapshot."""
-REST_SECONDS = 10.0
+DELAY_SECONDS = 10.0
 """Other entries wait this long, and are skipped if their conversation has moved on."""
 LAST_ENTRIES = 16
 """How many of the skipped entries are written at shutdown."""
@@ -29,7 +29,7 @@ class Backlog:
         self._gain_over_disk = gain
         self._sure_gain = min(max(snapshot_pages * PAGE_TOKENS, MIN_GAIN), SURE_GAIN)
         self._fresh: deque[Entry] = deque()
-        self._resting: deque[tuple[float, Entry]] = deque()
+        self._delayed: deque[tuple[float, Entry]] = deque()
         self._left: list[Entry] = []
         self._allowance = self._full = float(max(budget, MIN_ALLOWANCE))
         self._filled_at = now
@@ -54,15 +54,15 @@ class Backlog:
             if gain >= self._sure_gain and self._allowance > 0:
                 return entry
             if gain >= MIN_GAIN:
-                self._resting.append((now + REST_SECONDS, entry))
+                self._delayed.append((now + DELAY_SECONDS, entry))
             else:
-                self._pass_over(entry, gain)
-        while self._resting and (stopping or self._resting[0][0] <= now):
-            _, entry = self._resting.popleft()
+                self._skip(entry, gain)
+        while self._delayed and (stopping or self._delayed[0][0] <= now):
+            _, entry = self._delayed.popleft()
             gain = self._gain(entry)
             if gain >= MIN_GAIN and (stopping or self._allowance > self._full / 2):
                 return entry
-            self._pass_over(entry, gain)
+            self._skip(entry, gain)
         while stopping and self._left:
             if self._gain(entry := self._left.pop(0)):
                 self._decided -= 1
@@ -76,7 +76,7 @@ class Backlog:
     def _gain(self, entry: Entry) -> int:
         return self._gain_over_disk(entry) if _matters(entry) else 0
 
-    def _pass_over(self, entry: Entry, gain: int) -> None:
+    def _skip(self, entry: Entry, gain: int) -> None:
         if gain:
             self._left = [*(each for each in self._left if _matters(each) and each is not entry), entry][-LAST_ENTRIES:]
         self._decided += 1

@@ -14,7 +14,7 @@ class DiskStats:
     def __init__(self, root: Path) -> None:
         self.writes = self.written_bytes = self.restores = self.restored_tokens = self.failures = 0
         self._root = root
-        self._told: set[tuple[str, type, int | None]] = set()
+        self._logged: set[tuple[str, type, int | None]] = set()
         self._failing = threading.Lock()
 
     def fail(self, action: str, error: Exception) -> None:
@@ -22,9 +22,9 @@ class DiskStats:
         kind = action, type(error), error.errno if isinstance(error, OSError) else None
         with self._failing:
             self.failures += 1
-            if kind in self._told:
+            if kind in self._logged:
                 return
-            self._told.add(kind)
+            self._logged.add(kind)
         if isinstance(error, OSError):
             reason = error.strerror or str(error)
         elif isinstance(error, DamagedError):

@@ -41,11 +41,11 @@ class TaskQueue:
         with self._waiting:  # The driver spins while it waits, and one core is enough for that.
             mark()
 
-    def run(self, patience: float = 0) -> None:
+    def run(self, timeout: float = 0) -> None:
         """Run the queued tasks, or wait up to `timeout` seconds for one."""
         with suppress(Empty):
-            for _ in range(max(self._queue.qsize(), patience > 0)):
-                task, answer = self._queue.get(timeout=patience)
+            for _ in range(max(self._queue.qsize(), timeout > 0)):
+                task, answer = self._queue.get(timeout=timeout)
                 try:
                     answer.set_result(task())
                 finally:

@@ -83,21 +83,21 @@ class DiskWriter(threading.Thread):
             self._wakeup.clear()
             stopping = self._stopping
             if not self._purges.empty():
-                with self._surviving():
+                with self._counting_failures():
                     self._tidy(frozenset().union(*(self._purges.get() for _ in range(self._purges.qsize()))))
             elif entry := self.backlog.take(time.monotonic(), stopping):
                 before = self._stats.written_bytes
-                with self._surviving():
+                with self._counting_failures():
                     self._write(entry)
                 self.backlog.done(self._stats.written_bytes - before)
             elif stopping:
                 return
             elif not self._wakeup.wait(TICK_SECONDS):
-                with self._surviving():
+                with self._counting_failures():
                     self._folder.refresh()
 
     @contextmanager
-    def _surviving(self) -> Iterator[None]:
+    def _counting_failures(self) -> Iterator[None]:
         try:
             yield
         except CancelledError:
