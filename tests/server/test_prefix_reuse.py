@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from ninfer_cli.ops.reference import ReferenceBackend
-from ninfer_cli.text.output.syntax import BUDGET_SPENT
+from ninfer_cli.text.output.syntax import DEFAULT_SYNTAX
 from tests.server.support.served import Served
 
 TOOLS = [{"type": "function", "function": {"name": "ls", "parameters": {"properties": {"at": {"type": "integer"}}}}}]
@@ -23,7 +23,7 @@ def server():
 @pytest.fixture
 def ask(server):
     """Gives the tokens in the prompt, and those that were cached."""
-    answered = {"thinking_budget": 2, "max_tokens": len(server.tokenizer.encode(BUDGET_SPENT)) + 5}
+    answered = {"thinking_budget": 2, "max_tokens": len(server.tokenizer.encode(DEFAULT_SYNTAX.budget_spent)) + 5}
 
     def post(body):
         return server.http.post("/v1/chat/completions", json=body).raise_for_status().json()

@@ -12,7 +12,7 @@ from ninfer_cli.engine.request.reply import ReplyDelta, TokenLogprob
 from ninfer_cli.engine.service.job import Event, Job, Outcome, PromptProgress
 from ninfer_cli.server.http.errors import ApiError
 
-__all__ = ["Answer", "ToolCall", "Event", "ResponseStream", "Outcome", "ReplyDelta", "PromptProgress"]
+__all__ = ["Answer", "Event", "Outcome", "PromptProgress", "ReplyDelta", "ResponseStream", "ToolCall"]
 
 CLIENT_GONE = 499
 """The status that logs give a request whose client hung up."""
@@ -39,8 +39,9 @@ class Answer:
 
 
 class ResponseStream:
-    """Iterate for `(choice, event)`, or `collect`. A choice gives `PromptProgress`es, then `ReplyDelta`s, then one `Outcome`.
+    """Iterate for `(choice, event)`, or `collect`.
 
+    Each choice gives its `PromptProgress` events, then its `ReplyDelta` events, then one `Outcome`.
     Reading raises `ApiError` once any choice has failed or the client has gone, and the others are cancelled.
     """
 

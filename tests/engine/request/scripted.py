@@ -12,6 +12,7 @@ from ninfer_cli.engine.request.reply import Reply
 from ninfer_cli.engine.request.settings import Settings
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.model.families.qwen35 import QWEN35_PRESETS
+from ninfer_cli.text.output.syntax import DEFAULT_SYNTAX
 from ninfer_cli.text.prompt.messages import from_prompt
 from tests.support.scripted import ScriptedBackend
 from tests.support.tiny_model import TEMPLATE
@@ -43,6 +44,13 @@ def tool(name, parameters=None, **more):
 TOOLS = [tool("write", WRITE), tool("ping")]
 
 
+def respelled(text, syntax):
+    """The text with the markers of `syntax` in place of Qwen's."""
+    for name in ("think_open", "think_close", "call_open", "call_close", "result_open", "result_close"):
+        text = text.replace(getattr(DEFAULT_SYNTAX, name), getattr(syntax, name))
+    return text
+
+
 class Wanderer(ScriptedBackend):
     """After its script it draws any allowed token, by its seed."""
 
@@ -57,7 +65,7 @@ class Wanderer(ScriptedBackend):
 
 
 class Model:
-    def __init__(self, tags, xml, stop_tokens, opens=True):
+    def __init__(self, tags, xml, stop_tokens, opens=True, syntax=DEFAULT_SYNTAX):
         template = TEMPLATE if xml else TEMPLATE.replace("<function=", "<function-")
         if not opens:  # As Qwen3's template does, leave the opening tag to the model.
             template = template.replace(r"assistant\n<think>\n'", r"assistant\n'")
@@ -71,7 +79,8 @@ class Model:
         files["tokenizer_config.json"] = json.dumps(config).encode()
         if not stop_tokens:
             files = without_stops(files)
-        self.frontend = Frontend(files.get, presets=QWEN35_PRESETS)
+        files = {name: respelled(data.decode(), syntax).encode() for name, data in files.items()}
+        self.frontend = Frontend(files.get, presets=QWEN35_PRESETS, syntax=syntax)
         self.tokenizer = self.frontend.tokenizer
         options = RuntimeOptions(max_context=2048, kv_headroom_mib=0, prefix_cache=True, host_cache_mib=0)
         self.artifact = random_artifact(CONFIG, "bf16")
@@ -110,5 +119,5 @@ class Outcome:
 
 
 @cache
-def model(tags="added", xml=True, stop_tokens=True, opens=True):
-    return Model(tags, xml, stop_tokens, opens)
+def model(tags="added", xml=True, stop_tokens=True, opens=True, syntax=DEFAULT_SYNTAX):
+    return Model(tags, xml, stop_tokens, opens, syntax)

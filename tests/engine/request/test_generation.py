@@ -11,13 +11,13 @@ from ninfer_cli.engine.request.generation import Generation
 from ninfer_cli.engine.request.settings import Settings
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.ops.batch import NOT_FINITE
-from ninfer_cli.text.output.syntax import BUDGET_SPENT
+from ninfer_cli.text.output.syntax import DEFAULT_SYNTAX
 from ninfer_cli.text.prompt.messages import from_prompt
 from tests.support.scripted import ScriptedBackend
 from tests.text.samples import CONFIG, resources, token, tokenizer
 
 FRONTEND = Frontend(resources().get)
-FORCED = tokenizer().encode(BUDGET_SPENT)
+FORCED = tokenizer().encode(DEFAULT_SYNTAX.budget_spent)
 END = "<|im_end|>"
 
 
@@ -94,7 +94,7 @@ def test_the_budget_forces_the_close_into_the_model_and_the_output():
     speaker = Speaker(f"12345{END}")
     generation = speaker.start(thinking_budget=3)
     assert generation.read() == "45"
-    assert generation.reasoning == "123" + BUDGET_SPENT.partition("</think>")[0]
+    assert generation.reasoning == "123" + DEFAULT_SYNTAX.budget_spent.partition("</think>")[0]
     assert generation.token_ids == tokenizer().encode("123") + FORCED + tokenizer().encode(f"45{END}")
     whole = generation.prompt_token_ids + generation.token_ids
     assert speaker.runtime.backend.states[0][: len(whole) - 1] == whole[:-1]

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ninfer_cli.text.output.reasoning import OutputParser
+from ninfer_cli.text.output.syntax import DEFAULT_SYNTAX
 from tests.text.samples import quick
 
 pieces = st.lists(st.sampled_from(["a", "b", "ab", " ", "\n", "<", "</", "think", ">", "</think>", "</think>\n"]))
@@ -13,7 +14,7 @@ stops = st.lists(st.text("ab <\n", min_size=1, max_size=3), max_size=3)
 
 
 def parse(texts, **options):
-    parser = OutputParser(**options)
+    parser = OutputParser(DEFAULT_SYNTAX, **options)
     deltas = [*map(parser.feed, texts), parser.feed("", last=True)]
     return "".join(delta.reasoning for delta in deltas), "".join(delta.answer for delta in deltas), parser.matched_stop
 
@@ -86,5 +87,5 @@ def test_tags_read_the_same_however_they_are_cut(texts, in_reasoning):
 
 
 def test_only_what_may_become_a_stop_is_held_back():
-    parser = OutputParser(in_reasoning=False, stop=["END"])
+    parser = OutputParser(DEFAULT_SYNTAX, in_reasoning=False, stop=["END"])
     assert [parser.feed(text).answer for text in ("the E", "N", "VY", "!")] == ["the ", "", "ENVY", "!"]

@@ -2,6 +2,7 @@
 
 import json
 
+from ninfer_cli.text.output.syntax import DEFAULT_SYNTAX
 from ninfer_cli.text.output.turn import Calling, TurnParser
 from ninfer_cli.text.tools.calls import Tool
 
@@ -31,7 +32,9 @@ TOOLS = {"f": Tool(PARAMETERS), "g": Tool({"additionalProperties": {"type": "int
 
 def parser(*, in_reasoning=False, stop=(), tools=TOOLS, **calling):
     calling = Calling(tools, enforced=frozenset(tools if calling.get("constrained") else ()), **calling)
-    return TurnParser(calling, in_reasoning=in_reasoning, may_open=True, stop=stop, reasoning_stop=(), raw=False)
+    return TurnParser(
+        DEFAULT_SYNTAX, calling, in_reasoning=in_reasoning, may_open=True, stop=stop, reasoning_stop=(), raw=False
+    )
 
 
 def gather(pieces, *, finished=True, **options):

@@ -21,6 +21,7 @@ from ninfer_cli.ops.batch import MAX_BIASES, Sampling
 from ninfer_cli.text.grammar.lark import Constraints
 from ninfer_cli.text.grammar.matcher import GrammarCompiler, GrammarMatcher
 from ninfer_cli.text.grammar.schemas import GrammarError
+from ninfer_cli.text.output.syntax import DEFAULT_SYNTAX, Syntax
 from ninfer_cli.text.output.turn import Calling
 from ninfer_cli.text.prompt.breakpoints import raw_places
 from ninfer_cli.text.prompt.history import open_reasoning
@@ -30,7 +31,7 @@ from ninfer_cli.text.prompt.template import ChatTemplate, Prompt, read_template
 from ninfer_cli.text.tokens.length_check import check_length
 from ninfer_cli.text.tokens.segments import SegmentCache
 from ninfer_cli.text.tokens.tokenizer import Resources, Tokenizer
-from ninfer_cli.text.tools.calls import CALL_OPEN, Tool, tools_by_name
+from ninfer_cli.text.tools.calls import Tool, tools_by_name
 
 if TYPE_CHECKING:
     from ninfer_cli.media.reader import MediaReader
@@ -67,12 +68,13 @@ class Frontend:
         chat_template: Path | None = None,
         copies: bool = False,
         presets: Presets = GENERAL_PRESETS,
+        syntax: Syntax = DEFAULT_SYNTAX,
     ) -> None:
         """`copies` says that the runtime has a use for `Request.listings`. `presets` are the family's."""
         self._copies = copies
         self._resources = resources
         program = None if chat_template is None else read_template(chat_template)
-        self.tokenizer = Tokenizer(resources)
+        self.tokenizer = Tokenizer(resources, syntax)
         self._presets = presets.under(self.tokenizer.generation_config)
         self._template = None if program is None else ChatTemplate(program, self.tokenizer)
         self._grammars = GrammarCompiler(self.tokenizer)
@@ -107,8 +109,9 @@ class Frontend:
             first = conversation.attachments[0]
             raise NinferError(f"the {first.kind} in {first.where} needs --vision (vision=True in Python)")
         continues = settings.continue_final and conversation.ends_in_assistant_text
-        answer_begun = continues and conversation.messages[-1]["content"].strip()
-        if settings.json_schema is not None and answer_begun and open_reasoning(conversation.messages[-1]) is None:
+        last = conversation.messages[-1]
+        answer_begun = continues and last["content"].strip() and open_reasoning(last, self.tokenizer.syntax) is None
+        if settings.json_schema is not None and answer_begun:
             raise GrammarError("a JSON schema cannot be enforced on an answer that is already begun; leave one out")
         offered = tools_by_name([*conversation.unlisted_tools, *conversation.tools])
         constraints = Constraints(
@@ -177,7 +180,7 @@ class Frontend:
 
     def _without_calls(self, sampling: Sampling) -> Sampling:
         """The tools stay in the prompt, which keeps its cached start. So the model is steered from them instead."""
-        opening = self.tokenizer.encode(CALL_OPEN)
+        opening = self.tokenizer.encode(self.tokenizer.syntax.call_open)
         if len(opening) > 1 or len(sampling.biases) == MAX_BIASES:
             return sampling
         return replace(sampling, biases=tuple(({opening[0]: -float(MAX_BIAS)} | dict(sampling.biases)).items()))

@@ -9,7 +9,7 @@ from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.engine.spec.config import Acceptance
 from ninfer_cli.engine.spec.ngram import Sources
 from ninfer_cli.ops.batch import NOT_FINITE
-from ninfer_cli.text.output.syntax import ANSWER_GAP, BUDGET_SPENT
+from ninfer_cli.text.output.syntax import ANSWER_GAP
 from ninfer_cli.text.output.turn import TurnParser, TurnPart
 from ninfer_cli.text.tokens.tokenizer import Detokenizer
 from ninfer_cli.text.tools.calls import CallDelta
@@ -52,6 +52,7 @@ class Reply:
         self._stop_ids = {*settings.stop_token_ids, *(() if ignores_eos else tokenizer.stop_ids)}
         self._characters = Detokenizer(tokenizer, keep_special=self._raw)
         self._parser = TurnParser(
+            tokenizer.syntax,
             request.calling,
             in_reasoning=prompt.in_reasoning,
             may_open=prompt.may_open,
@@ -69,7 +70,7 @@ class Reply:
         self._samples = max(self._left, 1)
         """What the runtime may still draw before it needs to be told more."""
         if settings.thinking_budget and (prompt.in_reasoning or prompt.may_open):
-            most = self._left - len(tokenizer.encode(BUDGET_SPENT)) - 1  # Leaves one token of answer.
+            most = self._left - len(tokenizer.encode(tokenizer.syntax.budget_spent)) - 1  # Leaves one token of answer.
             if most > 0:
                 self._samples = min(settings.thinking_budget, most)
         self.sequence = runtime.add(
@@ -150,7 +151,8 @@ class Reply:
     def _reasoning_end(self) -> list[int]:
         if not self._parser.output.in_reasoning:
             return []
-        return self._tokenizer.encode(ANSWER_GAP if self._parser.output.closing else BUDGET_SPENT)
+        text = ANSWER_GAP if self._parser.output.closing else self._tokenizer.syntax.budget_spent
+        return self._tokenizer.encode(text)
 
     def _append(self, token_ids: list[int], *, stops: bool) -> list[ReplyDelta]:
         self._left -= len(token_ids)

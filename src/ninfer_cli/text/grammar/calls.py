@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from ninfer_cli.text.grammar.schemas import GUESSED, TANGLED, GrammarError, Schema, branches, properties
+from ninfer_cli.text.output.syntax import Syntax
 from ninfer_cli.text.tools.arguments import BRACKETS, quoted
 from ninfer_cli.text.tools.calls import Tool
 
@@ -26,7 +27,6 @@ _TEXT_RULES = (
     rf"middle[lazy]: /((?s:.*)[^\n])?<\/parameter>/ & {_GOES_ON}",
     rf"last[lazy]: /(?s:.*)\n<\/parameter>/ & {_GOES_ON}",
     r"KEY: /[\w.-]{1,64}/",
-    r"unshaped[lazy]: /(?s:.*)<\/tool_call>/",
 )
 _NO_END = r"~(/(?s:.*)(\n<\/parameter>|<\/parameter>\n(<parameter=|<\/function>))/ ~/[^\s\S]/)"
 """Text with no end of a value in it. Bytes follow that end, as characters exhaust llguidance beside a `maxLength`."""
@@ -62,6 +62,11 @@ _OBJECT_RULES = _APPLICATORS | {"const", "patternProperties", "propertyNames", "
 _OBJECT_RULES |= {"dependentRequired", "dependentSchemas", "dependencies"}
 
 
+def escaped(text: str) -> str:
+    """Escape `text` for a regular expression in Lark."""
+    return re.escape(text).replace("/", r"\/")
+
+
 def json_rule(schema: object) -> str:
     """A JSON document. The options replace any that the client put in, which could turn enforcement off."""
     options = {"x-guidance": {"whitespace_pattern": _WHITESPACE}}
@@ -70,10 +75,11 @@ def json_rule(schema: object) -> str:
 
 
 class CallRules:
-    """Collects the rules for what follows `<tool_call>`, with the tag that closes it."""
+    """Collects the rules for what follows a call's opening marker, with the marker that closes it."""
 
-    def __init__(self, *, xml: bool) -> None:
-        self.rules = list(_TEXT_RULES) if xml else []
+    def __init__(self, syntax: Syntax, *, xml: bool) -> None:
+        self.rules = [*_TEXT_RULES, f"unshaped[lazy]: /(?s:.*){escaped(syntax.call_close)}/"] if xml else []
+        self._end = quoted(("\n</function>\n" if xml else "}\n") + syntax.call_close)
         self._xml = xml
         self._size = 0
 
@@ -86,7 +92,7 @@ class CallRules:
             schema = {**(tool.parameters if typed else {}), "type": "object"}
             if typed and (properties(schema) or not tool.parameters):
                 schema.setdefault("additionalProperties", False)
-            return self._add(f'{head} {self._add(json_rule(schema))} "}}\\n</tool_call>"')
+            return self._add(f"{head} {self._add(json_rule(schema))} {self._end}")
         head = quoted(f"\n<function={name}>")
         if not shaped:
             return self._add(f"{head} unshaped")
@@ -95,7 +101,7 @@ class CallRules:
         except GrammarError as error:
             raise GrammarError(f"the schema of the tool {name[:64]!r} cannot be enforced: {error}") from None
         members = r'("\n<parameter=" KEY ">" text)*' if members is None else members
-        return self._add(f'{head} {members} "\\n</function>\\n</tool_call>"')
+        return self._add(f"{head} {members} {self._end}")
 
     def _add(self, definition: str, kind: str = "rule", suffix: str = "") -> str:
         name = f"{kind}{len(self.rules)}"

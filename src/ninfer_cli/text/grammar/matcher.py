@@ -14,7 +14,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.text.grammar.lark import Constraints, write_grammar
 from ninfer_cli.text.grammar.normalise import answer_schema, without_inert_keywords
 from ninfer_cli.text.grammar.schemas import GrammarError
-from ninfer_cli.text.output.syntax import ANSWER_GAP, THINK_CLOSE
+from ninfer_cli.text.output.syntax import ANSWER_GAP
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -97,7 +97,7 @@ class GrammarMatcher:
 
     def close_reasoning(self) -> None:
         """Go to the answer's start. Forced tokens are not matched, as they may follow half a character."""
-        self._taken = self._tokenizer.encode(THINK_CLOSE + ANSWER_GAP)
+        self._taken = self._tokenizer.encode(self._tokenizer.syntax.think_close + ANSWER_GAP)
         self._foreseen.clear()
         self._replay()
         self._mask = self._next_mask()
@@ -152,7 +152,8 @@ class GrammarCompiler:
     def _compile(self, constraints: Constraints, *, all_arguments: bool) -> GrammarMatcher:
         from llguidance import LLMatcher, LLParserLimits
 
-        grammar = write_grammar(constraints, all_arguments=all_arguments, padded=not self._tokenizer.byte_level)
+        padded = not self._tokenizer.byte_level
+        grammar = write_grammar(constraints, self._tokenizer.syntax, all_arguments=all_arguments, padded=padded)
         inner = LLMatcher(
             self.warm_up(), grammar, log_level=0, limits=LLParserLimits(**_PARSER_LIMITS, verbose_errors=False)
         )

@@ -2,16 +2,21 @@
 
 import re
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
-from ninfer_cli.text.output.syntax import ANSWER_STARTS, MENTION_MARKS, THINK_CLOSE, THINK_OPEN
+from ninfer_cli.text.output.syntax import ANSWER_STARTS, MENTION_MARKS, Syntax
 
 MAX_OPENING_GAP = 8
 """The most whitespace before an opening tag."""
-_CLOSE = re.compile(
-    rf"(?<=\n){THINK_CLOSE}|{THINK_CLOSE}(?=[^{MENTION_MARKS}\\]|[{MENTION_MARKS}][{ANSWER_STARTS}]|\\[^n])"
-)
-_UNDECIDED_CLOSE = re.compile(rf"{THINK_CLOSE}[{MENTION_MARKS}\\]\Z")
+
+
+@cache
+def _close_patterns(marker: str) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    """Patterns for a marker that closes the reasoning, and for one at the text's end that still may."""
+    close = re.escape(marker)
+    certain = rf"(?<=\n){close}|{close}(?=[^{MENTION_MARKS}\\]|[{MENTION_MARKS}][{ANSWER_STARTS}]|\\[^n])"
+    return re.compile(certain), re.compile(rf"{close}[{MENTION_MARKS}\\]\Z")
 
 
 class Delta(NamedTuple):
@@ -50,14 +55,15 @@ class StopMatcher:
 
 
 class OutputParser:
-    """Reasoning closes at a `</think>` that is no mention of the tag. Whitespace after either tag is dropped.
+    """Reasoning closes at a closing marker that is no mere mention of it. Whitespace after either marker is dropped.
 
-    With `may_open`, a `<think>` at the start of the output opens the reasoning. With `raw`, all text counts as answer
-    and nothing is removed, but each kind of stop still watches only its own part.
+    With `may_open`, an opening marker at the start of the output opens the reasoning. With `raw`, all text counts
+    as answer and nothing is removed, but each kind of stop still watches only its own part.
     """
 
     def __init__(
         self,
+        syntax: Syntax,
         *,
         in_reasoning: bool,
         may_open: bool = False,
@@ -66,6 +72,8 @@ class OutputParser:
         raw: bool = False,
     ) -> None:
         self.in_reasoning = in_reasoning
+        self._syntax = syntax
+        self._close, self._undecided_close = _close_patterns(syntax.think_close)
         self._raw = raw
         self.in_gap = in_reasoning
         """Whether the answer has yet to start."""
@@ -85,7 +93,7 @@ class OutputParser:
     @property
     def closing(self) -> bool:
         """Whether whitespace would now close the reasoning."""
-        return self._held == THINK_CLOSE
+        return self._held == self._syntax.think_close
 
     def feed(self, text: str, *, last: bool = False) -> Delta:
         """Take more text. With `last`, nothing is held back."""
@@ -95,7 +103,7 @@ class OutputParser:
             reasoning, text = self._split(text, last)
             reasoning = self._reasoning_stops.feed(reasoning, last=last or not self.in_reasoning)
             if not self.in_reasoning and self.matched_stop is None:
-                frame = THINK_CLOSE
+                frame = self._syntax.think_close
         if not self.in_reasoning and self.matched_stop is None:
             if self.in_gap:
                 gap = len(text) - len(text.lstrip())
@@ -110,11 +118,11 @@ class OutputParser:
         if self._may_open:
             text, self._held = self._held + text, ""
             start = text[:MAX_OPENING_GAP].lstrip() + text[MAX_OPENING_GAP:]
-            if start.startswith(THINK_OPEN):
+            if start.startswith(self._syntax.think_open):
                 self.in_reasoning = self.in_gap = self._just_opened = True
-                opening, tag, text = text.partition(THINK_OPEN)
+                opening, tag, text = text.partition(self._syntax.think_open)
                 opening += tag
-            elif THINK_OPEN.startswith(start) and not last:
+            elif self._syntax.think_open.startswith(start) and not last:
                 self._held = text
                 return "", ""
             self._may_open = False
@@ -129,10 +137,10 @@ class OutputParser:
         if self._may_open:
             return "", ""
         text, self._held = self._held + text, ""
-        if close := _CLOSE.search(self._previous + text + " " * last):
+        if close := self._close.search(self._previous + text + " " * last):
             self.in_reasoning = False
             return text[: close.start() - 1], text[close.end() - 1 :]
-        undecided = _UNDECIDED_CLOSE.search(text)
-        certain = len(text) if last else undecided.start() if undecided else open_end(text, (THINK_CLOSE,))
+        undecided = self._undecided_close.search(text)
+        certain = len(text) if last else undecided.start() if undecided else open_end(text, (self._syntax.think_close,))
         self._previous, self._held = (self._previous + text)[certain], text[certain:]
         return text[:certain], ""

@@ -2,28 +2,23 @@
 
 from dataclasses import dataclass
 
-THINK_OPEN = "<think>"
-THINK_CLOSE = "</think>"
 ANSWER_GAP = "\n\n"
 
 MENTION_MARKS = r"`'\".,;:)\]\u2019\u201d\u3001\u3002\u300d\uff09\uff0c"
-"""Closing quotes and punctuation, for a character class. In mid-line, a closing tag before one is a mention."""
+"""A character class of closing quotes and punctuation. In mid-line, a closing marker before one is a mention."""
 ANSWER_STARTS = "A-Za-z0-9`"
-"""For a character class. A mark before one of these belongs to the answer, as in `"Four"` or a code fence."""
+"""A character class. A mark before one of these belongs to the answer, as in `"Four"` or a code fence."""
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
-"""From least to most."""
-
-BUDGET_SPENT = (
-    "\n\n Considering the limited time by the user, I have to give the solution based on the thinking directly now.\n"
-    f"{THINK_CLOSE}{ANSWER_GAP}"
-)
-"""What is put in the model's mouth when its thinking budget runs out."""
+"""The reasoning efforts, from least to most."""
 
 
 @dataclass(frozen=True)
 class Syntax:
-    """The defaults are ChatML's as Qwen extends it, which fine-tuned models of other families follow too."""
+    """The defaults are ChatML's as Qwen extends it, which fine-tuned models of other families follow too.
+
+    A call's markers must be tags in angle brackets. The others may be any text.
+    """
 
     think_open: str = "<think>"
     think_close: str = "</think>"
@@ -31,3 +26,17 @@ class Syntax:
     call_close: str = "</tool_call>"
     result_open: str = "<tool_response>"
     result_close: str = "</tool_response>"
+    turn_ends: tuple[str, ...] = ("<|im_end|>", "<|eot_id|>")
+    """Special tokens that stop generation, since a fine-tuned model's files often name only its base model's EOS."""
+    budget_notice: str = (
+        "\n\n Considering the limited time by the user, I have to give the solution based on the thinking directly "
+        "now.\n"
+    )
+
+    @property
+    def budget_spent(self) -> str:
+        """The text that is forced to end the reasoning when the thinking budget runs out."""
+        return self.budget_notice + self.think_close + ANSWER_GAP
+
+
+DEFAULT_SYNTAX = Syntax()

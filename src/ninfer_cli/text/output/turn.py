@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from ninfer_cli.text.output.reasoning import OutputParser, StopMatcher
+from ninfer_cli.text.output.syntax import Syntax
 from ninfer_cli.text.tools.calls import MALFORMED_CALL, CallDelta, Tool
 from ninfer_cli.text.tools.parser import CallParser, Event
 
@@ -37,8 +38,8 @@ class TurnPart:
 class _EarlyCalls:
     """Holds back calls made in the reasoning. They count only if the turn ends with no answer."""
 
-    def __init__(self, calling: Calling) -> None:
-        self._parser = CallParser(calling.tools, forbidden=calling.forbidden)
+    def __init__(self, syntax: Syntax, calling: Calling) -> None:
+        self._parser = CallParser(syntax, calling.tools, forbidden=calling.forbidden)
         self._held: list[str] = []
         self._released = 0
         self._latest: list[CallDelta] = []
@@ -73,6 +74,7 @@ class TurnParser:
 
     def __init__(
         self,
+        syntax: Syntax,
         calling: Calling,
         *,
         in_reasoning: bool,
@@ -84,6 +86,7 @@ class TurnParser:
         self.complete_calls = 0
         tools = {} if raw else calling.tools
         self.output = OutputParser(
+            syntax,
             in_reasoning=in_reasoning,
             may_open=may_open,
             stop=() if tools else stop,
@@ -92,8 +95,9 @@ class TurnParser:
         )
         self._calling = calling
         self._stops = StopMatcher(stop if tools else ())
-        self._calls = CallParser(tools, calling.enforced, calling.forbidden) if tools else None
-        self._early = _EarlyCalls(calling) if tools and (in_reasoning or may_open) and not calling.constrained else None
+        self._calls = CallParser(syntax, tools, calling.enforced, calling.forbidden) if tools else None
+        may_call_early = tools and (in_reasoning or may_open) and not calling.constrained
+        self._early = _EarlyCalls(syntax, calling) if may_call_early else None
         self._undecided = calling.or_json
 
     @property

@@ -5,26 +5,20 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from ninfer_cli.text.output.syntax import THINK_CLOSE, THINK_OPEN
+from ninfer_cli.text.output.syntax import Syntax
 from ninfer_cli.text.prompt.attachments import Attachment, has_mark, split_marks
 from ninfer_cli.text.prompt.messages import Message
 from ninfer_cli.text.tokens.plain_mark import PLAIN_MARK
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
-from ninfer_cli.text.tools.calls import RESULT_CLOSE, RESULT_OPEN
 
 SYSTEM_ROLES = ("system", "developer")
 
-# A late system message that the template would refuse travels as a user turn between these. Qwen's templates take
-# such a turn for a tool's result and not for a new question, so they render the turns before it as they did.
-_DISGUISE_OPEN = f"{RESULT_OPEN}{PLAIN_MARK * 2}"
-_DISGUISE_CLOSE = f"{PLAIN_MARK * 2}{RESULT_CLOSE}"
-
+# A late system message that the template would refuse travels as a user turn, between a result's markers and this
+# mark. Qwen's templates take such a turn for a tool's result and not for a new question, so earlier turns stay.
+_DISGUISE = PLAIN_MARK * 2
 # Those templates also refuse a history with no question, and open no turn for a result that comes first.
 _STAND_IN = f"{PLAIN_MARK}0{PLAIN_MARK}"
 _STAND_IN_TURN = re.compile(rf"<\|im_start\|>user\n{_STAND_IN}<\|im_end\|>\n?|{_STAND_IN}")
-
-# A prompt that opens the reasoning leaves only its closing tag, on a line of its own, in a reply that nobody parsed.
-_INLINE_CLOSE = re.compile(rf"\n{THINK_CLOSE}(?=\n|\Z)")
 
 CONTINUE_HERE = f"{PLAIN_MARK}1{PLAIN_MARK}"
 """Ends the content of a message that the model is to continue."""
@@ -33,7 +27,7 @@ CONTINUE_HERE = f"{PLAIN_MARK}1{PLAIN_MARK}"
 def arrange(messages: list[Message], tokenizer: Tokenizer, *, late_system: bool, needs_question: bool) -> list[Message]:
     """Leading instructions become one system message. Later ones stay where they stand, in disguise if need be."""
     leading = next((at for at, message in enumerate(messages) if message["role"] not in SYSTEM_ROLES), len(messages))
-    turns = []
+    syntax, turns = tokenizer.syntax, []
     for original in _with_results_in_order(messages[leading:]):
         role = original["role"]
         # An assistant's tags are the model's own, and templates look for them.
@@ -42,9 +36,11 @@ def arrange(messages: list[Message], tokenizer: Tokenizer, *, late_system: bool,
         if role in SYSTEM_ROLES and late_system:
             role = "system"
         elif role in SYSTEM_ROLES:
-            role, content = "user", _DISGUISE_OPEN + content.strip() + _DISGUISE_CLOSE
+            role, content = "user", _DISGUISE.join((syntax.result_open, content.strip(), syntax.result_close))
         turns.append({"role": role, "content": content, **message})
-    if (turns and turns[0]["role"] == "tool") or (needs_question and not any(map(_is_question, turns))):
+    if (turns and turns[0]["role"] == "tool") or (
+        needs_question and not any(_is_question(one, syntax) for one in turns)
+    ):
         turns.insert(0, {"role": "user", "content": _STAND_IN})
     if leading:
         instructions = "\n\n".join(message["content"] for message in messages[:leading] if message["content"])
@@ -66,26 +62,28 @@ def alternating(messages: list[Message]) -> list[Message]:
     return merged
 
 
-def open_reasoning(message: Message) -> str | None:
+def open_reasoning(message: Message, syntax: Syntax) -> str | None:
     """The reasoning of an assistant's message that has not reached its answer, or None if it has."""
     content: str = message["content"].lstrip()
-    if content.startswith(THINK_OPEN) and THINK_CLOSE not in content:
-        return content.removeprefix(THINK_OPEN).lstrip("\n")
+    if content.startswith(syntax.think_open) and syntax.think_close not in content:
+        return content.removeprefix(syntax.think_open).lstrip("\n")
     return None if content else message.get("reasoning_content") or None
 
 
-def with_reasoning_apart(message: Message) -> Message:
+def with_reasoning_apart(message: Message, syntax: Syntax) -> Message:
     """For templates that read `reasoning_content`.
 
     Without it, some of Qwen's drop all of an answer up to any mention of the closing tag. Others do not look for
     reasoning in the text, and put a second, empty block before it.
     """
     content = message["content"]
-    if message["role"] != "assistant" or "reasoning_content" in message or THINK_CLOSE not in content:
+    if message["role"] != "assistant" or "reasoning_content" in message or syntax.think_close not in content:
         return message
-    if content.lstrip().startswith(THINK_OPEN):
-        reasoning, _, content = content.lstrip().removeprefix(THINK_OPEN).partition(THINK_CLOSE)
-    elif (close := _INLINE_CLOSE.search(content)) and THINK_OPEN not in content[: close.start()]:
+    # A prompt that opens the reasoning leaves only its closing tag, on a line of its own, in an unparsed reply.
+    close = re.search(rf"\n{re.escape(syntax.think_close)}(?=\n|\Z)", content)
+    if content.lstrip().startswith(syntax.think_open):
+        reasoning, _, content = content.lstrip().removeprefix(syntax.think_open).partition(syntax.think_close)
+    elif close and syntax.think_open not in content[: close.start()]:
         reasoning, content = content[: close.start()], content[close.end() :]
     else:
         return message | {"reasoning_content": ""}
@@ -111,10 +109,11 @@ def with_parts(
     return parted, tuple(ordered)
 
 
-def undisguise(rendered: str) -> str:
-    if _DISGUISE_OPEN in rendered:
-        rendered = rendered.replace(f"user\n{_DISGUISE_OPEN}", "system\n")
-        rendered = rendered.replace(_DISGUISE_OPEN, "").replace(_DISGUISE_CLOSE, "")
+def undisguise(rendered: str, syntax: Syntax) -> str:
+    opening, closing = syntax.result_open + _DISGUISE, _DISGUISE + syntax.result_close
+    if opening in rendered:
+        rendered = rendered.replace(f"user\n{opening}", "system\n")
+        rendered = rendered.replace(opening, "").replace(closing, "")
     return _STAND_IN_TURN.sub("", rendered) if _STAND_IN in rendered else rendered
 
 
@@ -139,8 +138,8 @@ def _with_results_in_order(messages: list[Message]) -> list[Message]:
     return ordered
 
 
-def _is_question(message: Message) -> bool:
+def _is_question(message: Message, syntax: Syntax) -> bool:
     if message["role"] != "user":
         return False
     content = message["content"].strip()
-    return not (content.startswith(RESULT_OPEN) and content.endswith(RESULT_CLOSE))
+    return not (content.startswith(syntax.result_open) and content.endswith(syntax.result_close))

@@ -12,7 +12,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import decode_text, read_text
 from ninfer_cli.base.image import PlacedImage
 from ninfer_cli.base.json import parse_json
-from ninfer_cli.text.output.syntax import EFFORTS, THINK_CLOSE, THINK_OPEN
+from ninfer_cli.text.output.syntax import EFFORTS
 from ninfer_cli.text.prompt.attachments import Attachment
 from ninfer_cli.text.prompt.breakpoints import Framing
 from ninfer_cli.text.prompt.history import (
@@ -71,6 +71,7 @@ class ChatTemplate:
     def __init__(self, program: Program, tokenizer: Tokenizer) -> None:
         self._program = program
         self._tokenizer = tokenizer
+        self._syntax = tokenizer.syntax
         self._segments = SegmentCache(tokenizer)
         self._warned: set[str] = set()
 
@@ -107,7 +108,7 @@ class ChatTemplate:
         """
         history = conversation.messages
         continues = continue_final and conversation.ends_in_assistant_text
-        begun = open_reasoning(history[-1]) if continues else None
+        begun = open_reasoning(history[-1], self._syntax) if continues else None
         if begun is not None:  # The turn is rendered as a new one, and what it has so far is added.
             history, continues, thinking = history[:-1], False, True
         variables: dict[str, Any] = plain(dict(extra or {}), self._tokenizer)
@@ -116,7 +117,7 @@ class ChatTemplate:
             variables["reasoning_effort"] = _nearest_effort(effort, self._efforts)
         reads_reasoning = "reasoning_content" in self._program.source
         messages = arrange(
-            list(map(with_reasoning_apart, history)) if reads_reasoning else history,
+            [with_reasoning_apart(message, self._syntax) for message in history] if reads_reasoning else history,
             self._tokenizer,
             late_system=self._takes_late_system,
             needs_question=self._needs_question,
@@ -130,7 +131,7 @@ class ChatTemplate:
         if attachments:
             parted, attachments = with_parts(messages, attachments, self._tokenizer)
         try:
-            marked = undisguise(self._run(parted, variables))
+            marked = undisguise(self._run(parted, variables), self._syntax)
         except NinferError as error:
             if attachments and self._probe(messages, **variables):
                 raise NinferError(f"{self._program.name} takes only text here; {NO_MEDIA_ADVICE}") from None
@@ -138,8 +139,8 @@ class ChatTemplate:
         if continues:
             marked = marked.rpartition(CONTINUE_HERE)[0]
         elif begun is not None or (open_thinking and thinking and self.model_opens_reasoning):
-            marked += "" if marked.rstrip().endswith(THINK_OPEN) else f"{THINK_OPEN}\n"
-        in_reasoning = marked.rstrip().endswith(THINK_OPEN)
+            marked += "" if marked.rstrip().endswith(self._syntax.think_open) else f"{self._syntax.think_open}\n"
+        in_reasoning = marked.rstrip().endswith(self._syntax.think_open)
         marked += self._tokenizer.as_plain(begun or "")
         if conversation.context is not None:
             check_length_early(marked, self._tokenizer, conversation.context)
@@ -154,9 +155,11 @@ class ChatTemplate:
 
     @cached_property
     def model_opens_reasoning(self) -> bool:
-        """Whether the template turns thinking off with an empty block, and otherwise leaves `<think>` to the model."""
+        """Whether the template turns thinking off with an empty block, and otherwise lets the model open it."""
         on, off = (self._probe([_PROBE], enable_thinking=thinking).rstrip() for thinking in (True, False))
-        return off.endswith(THINK_CLOSE) and not on.endswith((THINK_OPEN, THINK_CLOSE))
+        return off.endswith(self._syntax.think_close) and not on.endswith(
+            (self._syntax.think_open, self._syntax.think_close)
+        )
 
     def _with_tool_use(
         self, messages: list[Message], tools: list[dict[str, Any]], variables: dict[str, Any]
@@ -170,11 +173,11 @@ class ChatTemplate:
                     f"{self._program.name} shows neither tools nor a system message; "
                     "leave the tools out, or give --chat-template one that does"
                 )
-            messages = with_tools_as_text(messages, tools)
+            messages = with_tools_as_text(messages, tools, self._syntax)
         if any("tool_calls" in message for message in messages) and not self._shows_calls:
-            messages = list(map(with_calls_as_text, messages))
+            messages = [with_calls_as_text(message, self._syntax) for message in messages]
         if any(message["role"] == "tool" for message in messages) and not self._shows_results:
-            messages = list(map(with_result_as_text, messages))
+            messages = [with_result_as_text(message, self._syntax) for message in messages]
         return messages
 
     def _run(self, messages: list[Message], variables: Mapping[str, Any]) -> str:

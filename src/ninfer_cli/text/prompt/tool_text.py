@@ -4,35 +4,35 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from ninfer_cli.text.output.syntax import Syntax
 from ninfer_cli.text.prompt.messages import Message
-from ninfer_cli.text.tools.calls import CALL_CLOSE, CALL_OPEN, RESULT_CLOSE, RESULT_OPEN
 
 
-def with_tools_as_text(messages: list[Message], tools: Sequence[dict[str, Any]]) -> list[Message]:
+def with_tools_as_text(messages: list[Message], tools: Sequence[dict[str, Any]], syntax: Syntax) -> list[Message]:
     """The messages, with the tools and the JSON form of a call added to the system message."""
     listed = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
-    example = _call({"name": "tool_name", "arguments": {"parameter": "value"}})
+    example = _call({"name": "tool_name", "arguments": {"parameter": "value"}}, syntax)
     text = f"You can call these tools:\n<tools>\n{listed}\n</tools>\n\nTo call a tool, answer in this form:\n{example}"
     if not messages or messages[0]["role"] != "system":
         return [{"role": "system", "content": text}, *messages]
     return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}".lstrip()}, *messages[1:]]
 
 
-def with_calls_as_text(message: Message) -> Message:
+def with_calls_as_text(message: Message, syntax: Syntax) -> Message:
     """The message, with its calls at the end of its content."""
     if "tool_calls" not in message:
         return message
-    parts = [message["content"], *(_call(call["function"]) for call in message["tool_calls"])]
+    parts = [message["content"], *(_call(call["function"], syntax) for call in message["tool_calls"])]
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
     return rest | {"content": "\n".join(filter(None, parts))}
 
 
-def with_result_as_text(message: Message) -> Message:
+def with_result_as_text(message: Message, syntax: Syntax) -> Message:
     """A tool's result as a user's message. Any other message stays as it is."""
     if message["role"] != "tool":
         return message
-    return {"role": "user", "content": f"{RESULT_OPEN}\n{message['content']}\n{RESULT_CLOSE}"}
+    return {"role": "user", "content": f"{syntax.result_open}\n{message['content']}\n{syntax.result_close}"}
 
 
-def _call(function: dict[str, Any]) -> str:
-    return f"{CALL_OPEN}\n{json.dumps(function, ensure_ascii=False)}\n{CALL_CLOSE}"
+def _call(function: dict[str, Any], syntax: Syntax) -> str:
+    return f"{syntax.call_open}\n{json.dumps(function, ensure_ascii=False)}\n{syntax.call_close}"

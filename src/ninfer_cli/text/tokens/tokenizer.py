@@ -10,20 +10,19 @@ import tokenizers
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import decode_text
 from ninfer_cli.base.json import parse_json
+from ninfer_cli.text.output.syntax import DEFAULT_SYNTAX, Syntax
 from ninfer_cli.text.tokens.plain_mark import PLAIN_MARK, Marker
 
 Resources = Callable[[str], bytes | None]
 """A model's Hugging Face files by name."""
 
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
-TURN_ENDS = ("<|im_end|>", "<|eot_id|>")
-"""Templates end a turn with these. A fine-tuned model's files often name only its base model's end of text."""
 MAX_TEXT_CHARACTERS = 1 << 24
 """Some four million tokens. Encoding takes many times a text's size in memory."""
 MAX_CONTROL_CHARACTERS = 256
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _TAG = re.compile(r"<.+>")
-_PARSED_TAG = re.compile(r"</think>|</?(?:tool_call>|function\b|invoke\b|param\b|parameter\b)")
+_CALL_TAG = re.compile(r"</?(?:function|invoke|param|parameter)\b")
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _WORD_START = "\N{LOWER ONE EIGHTH BLOCK}"
 
@@ -40,7 +39,8 @@ _BYTE_OF = _byte_alphabet()
 class Tokenizer:
     """A model's tokenizer. `tokenizer.json` is parsed once, by the library alone."""
 
-    def __init__(self, resources: Resources) -> None:
+    def __init__(self, resources: Resources, syntax: Syntax = DEFAULT_SYNTAX) -> None:
+        self.syntax = syntax
         self.config = _json_resource(resources, "tokenizer_config.json")
         self._inner = _load(resources("tokenizer.json"))
         _add_configured_tokens(self._inner, self.config.get("added_tokens_decoder") or {})
@@ -50,9 +50,12 @@ class Tokenizer:
         """The library's `AddedToken` records, by id."""
         self._added: dict[int, bytes] = {token_id: token.content.encode() for token_id, token in added.items()}
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
-        self.hidden_ids = frozenset(one for one in self.special_ids if not _PARSED_TAG.match(added[one].content))
+        markers = syntax.think_close, syntax.call_open, syntax.call_close
+        parsed = {one for one, token in added.items() if token.content in markers or _CALL_TAG.match(token.content)}
+        self.hidden_ids = self.special_ids - parsed
         """Special tokens that add nothing to the output. Some tokenizers flag tags that the parsers need to see."""
-        controls = [token for token in added.values() if token.special or _TAG.fullmatch(token.content)]
+        tags = syntax.think_open, syntax.think_close
+        controls = [one for one in added.values() if one.special or one.content in tags or _TAG.fullmatch(one.content)]
         if any(len(token.content) > MAX_CONTROL_CHARACTERS for token in controls):
             raise _damaged("tokenizer.json", f"a control token has more than {MAX_CONTROL_CHARACTERS} characters")
         self._specials = Marker(token.content for token in controls if token.special)
@@ -74,7 +77,7 @@ class Tokenizer:
         if not all(type(token_id) is int and 0 <= token_id < self.tokenizer_size for token_id in ids):
             raise _damaged("generation_config.json", "eos_token_id is not a token id or a list of them")
         eos = self._inner.token_to_id(self.named_tokens.get("eos_token", ""))
-        turn_ends = (one for one in self.special_ids if self.added_tokens[one].content in TURN_ENDS)
+        turn_ends = (one for one in self.special_ids if self.added_tokens[one].content in self.syntax.turn_ends)
         return frozenset({*ids, eos, *turn_ends} - {None})
 
     def encode(self, text: str) -> list[int]:

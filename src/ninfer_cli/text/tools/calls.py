@@ -4,10 +4,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-CALL_OPEN = "<tool_call>"
-CALL_CLOSE = "</tool_call>"
-RESULT_OPEN = "<tool_response>"
-RESULT_CLOSE = "</tool_response>"
 MALFORMED_CALL = "malformed_tool_call"
 """An unreadable call goes to this name, so that the agent's error makes the model try again."""
 

@@ -6,6 +6,7 @@ from functools import cache
 from typing import NamedTuple, TypeVar
 
 from ninfer_cli.text.output.reasoning import open_end
+from ninfer_cli.text.output.syntax import Syntax
 
 T = TypeVar("T")
 Reader = Generator[None, None, T]
@@ -35,7 +36,8 @@ def _any_of(literals: Sequence[str]) -> re.Pattern[str]:
 class Cursor:
     """Readers look ahead only a bounded way, so the work is linear however the text is cut."""
 
-    def __init__(self) -> None:
+    def __init__(self, syntax: Syntax) -> None:
+        self.syntax = syntax
         self.ended = False
         self.finished = False
         """Whether the model itself ended the text, and no limit cut it off."""

@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable
 
 from ninfer_cli.text.tools.arguments import Arguments, as_json
-from ninfer_cli.text.tools.calls import CALL_CLOSE, CALL_OPEN
 from ninfer_cli.text.tools.cursor import MAX_GAP, MAX_TAG, Cursor, Reader
 from ninfer_cli.text.tools.tags import closing
 
@@ -14,9 +13,6 @@ _ESCAPE = re.compile(
 )
 _MAX_ESCAPE = 12
 _STRUCTURE = tuple('"{}[],<')
-_UNQUOTED_ENDS = tuple(braces + "\n" + CALL_CLOSE for braces in ("}}", "}", ""))
-"""How a call ends whose last string lacks its closing quote. JSON allows no raw line break in a string."""
-
 _SPACE = rf"\s{{0,{MAX_GAP}}}"
 _KEY_TEXT = rf'(?:[^"\\\n]|\\.?){{0,{MAX_TAG}}}'
 _AFTER_STRING = re.compile(rf'{_SPACE}(?:\}}{_SPACE}|,?{_SPACE}(?:"{_KEY_TEXT}(?:"{_SPACE})?|\w{{1,64}})?)', re.DOTALL)
@@ -48,7 +44,7 @@ def members(cursor: Cursor, arguments: Arguments) -> Reader[bool]:
 def value(cursor: Cursor) -> Reader[str]:
     """The text of one value: up to its own closing bracket, to the comma or bracket that follows it, or to a tag."""
     parts: list[str] = []
-    depth = 0
+    depth, call_end = 0, "\n" + cursor.syntax.call_close
     while (found := (yield from cursor.until(_STRUCTURE, parts.append))) not in ("", "<"):
         if not depth and found in ",]}":
             break
@@ -57,7 +53,7 @@ def value(cursor: Cursor) -> Reader[str]:
         if found in "]}" and not depth:
             break
         if found == '"':
-            while (found := (yield from cursor.until(('"', "\\", _UNQUOTED_ENDS[-1]), parts.append))) == "\\":
+            while (found := (yield from cursor.until(('"', "\\", call_end), parts.append))) == "\\":
                 yield from cursor.peek(2)
                 parts.append(cursor.take(2))
             parts.append(cursor.take(found == '"'))
@@ -99,7 +95,7 @@ def whole_calls(text: str) -> list[tuple[str, str]] | None:
 def _at_end(cursor: Cursor) -> Reader[bool]:
     """Whether a closing tag, another call or the end of the output is next."""
     tag = yield from cursor.tag()
-    return tag.cut or tag.text == CALL_OPEN or closing(tag) is not None
+    return tag.cut or tag.text == cursor.syntax.call_open or closing(tag, cursor.syntax) is not None
 
 
 def _skip(cursor: Cursor, separator: str) -> Reader[str]:
@@ -116,7 +112,9 @@ def _string(cursor: Cursor, sink: Callable[[str], None], *, is_key: bool) -> Rea
     """
     cursor.take(1)
     paired = True
-    while found := (yield from cursor.until(('"', "\\", *_UNQUOTED_ENDS), sink)):
+    # How a call ends whose last string lacks its closing quote. JSON allows no raw line break in a string.
+    unquoted_ends = [f"{braces}\n{cursor.syntax.call_close}" for braces in ("}}", "}", "")]
+    while found := (yield from cursor.until(('"', "\\", *unquoted_ends), sink)):
         if found == "\\":
             start = yield from cursor.peek(2)
             if escape := _ESCAPE.match((yield from cursor.peek(_MAX_ESCAPE)) if start == "\\u" else start):
@@ -128,7 +126,7 @@ def _string(cursor: Cursor, sink: Callable[[str], None], *, is_key: bool) -> Rea
                 cursor.take(1)
                 return paired
             paired = not paired
-        elif (following := (yield from cursor.tag(len(found)))).cut or following.text == CALL_OPEN:
+        elif (following := (yield from cursor.tag(len(found)))).cut or following.text == cursor.syntax.call_open:
             return paired and not is_key
         sink(cursor.take(1))
     return False

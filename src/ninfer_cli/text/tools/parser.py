@@ -8,9 +8,10 @@ import re
 from collections.abc import Container, Mapping
 
 from ninfer_cli.text.grammar.schemas import declared_names, is_any_string, property_branches
+from ninfer_cli.text.output.syntax import Syntax
 from ninfer_cli.text.tools import json_calls
 from ninfer_cli.text.tools.arguments import Arguments, quoted
-from ninfer_cli.text.tools.calls import CALL_CLOSE, CALL_OPEN, MALFORMED_CALL, CallDelta, Tool
+from ninfer_cli.text.tools.calls import MALFORMED_CALL, CallDelta, Tool
 from ninfer_cli.text.tools.cursor import MAX_TAG, Cursor, Reader, Tag
 from ninfer_cli.text.tools.tag_values import ValueReader, read_enforced_value
 from ninfer_cli.text.tools.tags import Level, closing, function_opening, parameter_opening
@@ -20,7 +21,6 @@ Event = str | CallDelta
 STREAM_FROM = 256
 """A call streams once its arguments have this many characters. Until then it can still be reported as malformed."""
 
-_OPEN_LINE = CALL_OPEN.replace(">", "\n")
 _BARE_OPEN = "<function="
 _ENDS = (Level.FUNCTION, Level.CALL)
 _TOOL_NAME = re.compile(r"\w[\w.:/-]{0,127}")
@@ -36,16 +36,17 @@ class CallParser:
     """
 
     def __init__(
-        self, tools: Mapping[str, Tool], enforced: Container[str] = (), forbidden: Container[str] = ()
+        self, syntax: Syntax, tools: Mapping[str, Tool], enforced: Container[str] = (), forbidden: Container[str] = ()
     ) -> None:
         self.spoken = 0
         """How much of the input is settled as text, or lies before such text."""
         self.unfinished = False
         """Whether the last call was begun and never done."""
+        self._syntax = syntax
         self._tools = tools
         self._enforced = enforced
         self._forbidden = forbidden
-        self._cursor = Cursor()
+        self._cursor = Cursor(syntax)
         self._events: list[Event] = []
         self._spaces: list[str] = []
         self._index = -1
@@ -61,7 +62,8 @@ class CallParser:
         return events
 
     def _read(self) -> Reader[None]:
-        while found := (yield from self._cursor.until((CALL_OPEN, _OPEN_LINE, _BARE_OPEN), self._say)):
+        openings = self._syntax.call_open, self._syntax.call_open[:-1] + "\n", _BARE_OPEN
+        while found := (yield from self._cursor.until(openings, self._say)):
             self._cursor.mark()
             yield from (self._bare_block() if found == _BARE_OPEN else self._block(found.rstrip()))
         if not self._after_call:
@@ -88,20 +90,20 @@ class CallParser:
             yield from self._json()
         elif tag.cut and not cursor.finished:
             cursor.drop_rest()
-        elif "\n" in tag.gap and tag.text != CALL_OPEN:
+        elif "\n" in tag.gap and tag.text != self._syntax.call_open:
             yield from self._unreadable(surely_a_call=bool(tag.text))
-        elif tag.text != CALL_OPEN:
+        elif tag.text != self._syntax.call_open:
             self._say(opening)
 
     def _bare_block(self) -> Reader[None]:
-        """A function with no `<tool_call>` before it is a call if the call's end or the turn's end follows it."""
+        """A function with no opening marker before it is a call if the call's end or the turn's end follows it."""
         cursor, parts = self._cursor, list[str]()
         if not (yield from self._function_name((yield from cursor.tag()))):
             self._say(cursor.take(len(_BARE_OPEN)))
             return
-        found = yield from cursor.until((CALL_CLOSE, CALL_OPEN), parts.append)
+        found = yield from cursor.until((self._syntax.call_close, self._syntax.call_open), parts.append)
         text = "".join(parts)
-        if found == CALL_CLOSE or ((found or cursor.finished) and text.rstrip().endswith("</function>")):
+        if found == self._syntax.call_close or ((found or cursor.finished) and text.rstrip().endswith("</function>")):
             cursor.unread(text)
             yield from self._functions(enforced=())
         else:
@@ -117,7 +119,9 @@ class CallParser:
         following = yield from self._cursor.tag(tag.end)
         is_json = not following.text and (yield from self._cursor.peek(1, following.end)) == "{"
         names = declared_names(self._parameters(opening.name))
-        goes_on = is_json or following.cut or closing(following) in _ENDS or parameter_opening(following, names)
+        goes_on = (
+            is_json or following.cut or closing(following, self._syntax) in _ENDS or parameter_opening(following, names)
+        )
         return opening.name if goes_on else None
 
     def _functions(self, enforced: Container[str]) -> Reader[None]:
@@ -155,7 +159,11 @@ class CallParser:
             cursor.drop_rest()
             return cursor.finished
         yield from self._skip(Level.FUNCTION)
-        return closing(tag) in _ENDS or tag.text == CALL_OPEN or function_opening(tag) is not None
+        return (
+            closing(tag, self._syntax) in _ENDS
+            or tag.text == self._syntax.call_open
+            or function_opening(tag) is not None
+        )
 
     def _take_any_text(self, name: str, *keys: str) -> bool:
         """Whether any string fits each of these parameters, so that a repair cannot break the tool's schema."""
@@ -220,8 +228,9 @@ class CallParser:
     def _unreadable(self, *, surely_a_call: bool) -> Reader[None]:
         """Report the block, up to its end, as a malformed call. If it has no end and may be prose, it is text."""
         cursor = self._cursor
-        closed = (yield from cursor.until((CALL_CLOSE, CALL_OPEN), len)) == CALL_CLOSE
-        cursor.take(len(CALL_CLOSE) * closed)
+        found = yield from cursor.until((self._syntax.call_close, self._syntax.call_open), len)
+        closed = found == self._syntax.call_close
+        cursor.take(len(found) * closed)
         if closed or surely_a_call:
             self._open(MALFORMED_CALL)
             self._write(f'"text": {quoted(cursor.since_mark())}')
@@ -231,7 +240,7 @@ class CallParser:
 
     def _skip(self, level: Level) -> Reader[None]:
         tag = yield from self._cursor.tag()
-        if closing(tag) == level:
+        if closing(tag, self._syntax) == level:
             self._cursor.take(tag.end)
         elif tag.cut:
             self._cursor.drop_rest()

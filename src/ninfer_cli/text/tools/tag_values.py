@@ -7,9 +7,8 @@ text after it is held. If no well-formed end follows, the most plausible of thos
 from collections.abc import Callable, Container
 from enum import IntEnum
 
-from ninfer_cli.text.tools.calls import CALL_CLOSE, CALL_OPEN
 from ninfer_cli.text.tools.cursor import Cursor, Reader, Tag
-from ninfer_cli.text.tools.tags import STARTS, Level, Opening, closing_run, function_opening, parameter_opening
+from ninfer_cli.text.tools.tags import Level, Opening, closing_run, function_opening, parameter_opening, tag_starts
 
 MAX_LATER_CALLS = 32
 """The search for a well-formed end gives up this many calls after a plausible one, which keeps the work linear."""
@@ -19,7 +18,6 @@ MAX_PASSES = 32
 _CLOSE = "</parameter>"
 _NEXT = "\n<parameter="
 _ENFORCED_FOLLOWERS = (_NEXT, "\n</function>")
-_MARKS = tuple(start + tag for start in ("\n", "") for tag in STARTS)
 
 
 class _End(IntEnum):
@@ -45,9 +43,10 @@ def read_enforced_value(cursor: Cursor, sink: Callable[[str], None], expected: C
     if (yield from cursor.peek()) == "\n":
         cursor.take(1)
     start, quotes_call, overran = cursor.position, False, False
-    while end := (yield from cursor.until(("\n" + _CLOSE, _CLOSE, _NEXT, CALL_OPEN, "\n" + CALL_CLOSE), sink)):
-        if end.endswith((CALL_OPEN, CALL_CLOSE)):
-            quotes_call |= end == CALL_OPEN
+    call_tags = cursor.syntax.call_open, "\n" + cursor.syntax.call_close
+    while end := (yield from cursor.until(("\n" + _CLOSE, _CLOSE, _NEXT, *call_tags), sink)):
+        if end in call_tags:
+            quotes_call |= end == cursor.syntax.call_open
             overran |= not quotes_call
             sink(cursor.take(len(end)))
             continue
@@ -95,7 +94,7 @@ class ValueReader:
             cursor.take(1)
             self._on_tag_line = False
         self._start = cursor.position
-        while self._later_calls < MAX_LATER_CALLS and (yield from cursor.until(_MARKS, self._keep)):
+        while self._later_calls < MAX_LATER_CALLS and (yield from cursor.until(tag_starts(cursor.syntax), self._keep)):
             tag = yield from cursor.tag()
             if tag.gap:
                 self._quoted_on_line = 0
@@ -138,7 +137,7 @@ class ValueReader:
                 self._note(_End.TAG_MISSING)
             self._quoted_parameters += ends_line
             self._quoted_on_line += not ends_line
-        elif function_opening(tag) or tag.text == CALL_OPEN:
+        elif function_opening(tag) or tag.text == self._cursor.syntax.call_open:
             self._in_quoted_call |= ends_line or (self._starts_line(tag) and bool(self._ends))
 
     def _note_closing(self, run: dict[Level, Tag], following: Tag) -> None:
@@ -151,7 +150,8 @@ class ValueReader:
             self._quoted_parameters -= 1
 
         opening = None if ends_call else parameter_opening(following, self._expected)
-        over = following.cut or following.text == CALL_OPEN or (ends_call and bool(function_opening(following)))
+        next_call = following.text == self._cursor.syntax.call_open or (ends_call and bool(function_opening(following)))
+        over = following.cut or next_call
         apart = self._starts_line(first) or self._on_tag_line or "\n" in (*later, following)[0].gap
         whole = len(run) == len(Level)
         goes_on = opening is not None and opening.spelling == self._own.spelling

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Container
 from enum import IntEnum
+from functools import cache
 from typing import NamedTuple
 
-from ninfer_cli.text.tools.calls import CALL_CLOSE
+from ninfer_cli.text.output.syntax import Syntax
 from ninfer_cli.text.tools.cursor import Cursor, Reader, Tag
 
 _NAME = r"""(\s*=|\s+name\s*=)\s*["']?(.+?)["']?\s*>?"""
@@ -35,10 +36,15 @@ _CLOSING = {
     "</param": Level.PARAMETER,
     "</function": Level.FUNCTION,
     "</invoke": Level.FUNCTION,
-    CALL_CLOSE.removesuffix(">"): Level.CALL,
 }
-STARTS = ("<param", "<function", "<invoke", "<tool_call", "</param", "</function", "</invoke", "</tool_call")
-"""Every well-spelled tag of a call starts with one of these."""
+
+
+@cache
+def tag_starts(syntax: Syntax) -> tuple[str, ...]:
+    """The strings that a call's well-spelled tags start with, each with and without a line break before it."""
+    openings = "<param", "<function", "<invoke", syntax.call_open[:-1]
+    closings = "</param", "</function", "</invoke", syntax.call_close[:-1]
+    return tuple(start + tag for start in ("\n", "") for tag in openings + closings)
 
 
 def function_opening(tag: Tag) -> Opening | None:
@@ -57,15 +63,16 @@ def _opening(match: re.Match[str] | None) -> Opening | None:
     return match and Opening(match[3], match[1] + match[2].replace(" ", ""))
 
 
-def closing(tag: Tag) -> Level | None:
-    return _CLOSING.get(tag.text.removesuffix(">"))
+def closing(tag: Tag, syntax: Syntax) -> Level | None:
+    text = tag.text.removesuffix(">")
+    return Level.CALL if text == syntax.call_close[:-1] else _CLOSING.get(text)
 
 
 def closing_run(cursor: Cursor) -> Reader[tuple[dict[Level, Tag], Tag]]:
     """The closing tags that come next, each further out than the last, and the tag after them. Nothing is taken."""
     run: dict[Level, Tag] = {}
     tag = yield from cursor.tag()
-    while (level := closing(tag)) is not None and level > max(run, default=-1):
+    while (level := closing(tag, cursor.syntax)) is not None and level > max(run, default=-1):
         run[level] = tag
         tag = yield from cursor.tag(tag.end)
     return run, tag
