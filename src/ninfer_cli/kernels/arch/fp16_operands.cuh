@@ -1,4 +1,4 @@
-// Numbers on the tiers whose tensor cores take fp16, and which have no instruction for bf16.
+// What Volta and Turing use in place of bf16 instructions, cp.async and redux.sync. Their tensor cores take fp16.
 #pragma once
 
 #include "arch/fp16_saturate.cuh"
@@ -6,7 +6,7 @@
 
 constexpr bool OPERANDS_ARE_BF16 = false;
 
-// The nearest bf16, ties to even, in the upper half of the result.
+// Returns the nearest bf16, ties to even, in the upper half of the result.
 __device__ inline u32 round_to_upper_half(float value) {
   constexpr u32 UNDER_HALF_A_STEP = 0x7fffu;
   constexpr u32 QUIET_NAN = 0x7fffffffu;
@@ -15,13 +15,13 @@ __device__ inline u32 round_to_upper_half(float value) {
   return value == value ? bits + UNDER_HALF_A_STEP + odd : QUIET_NAN;
 }
 
-// Two floats as a pair of bf16, rounded to nearest even.
+// Packs two floats as a pair of bf16, rounded to nearest even.
 __device__ inline u32 pack_bf16x2(float low, float high) {
   constexpr u32 UPPER_HALVES = 0x7632;
   return __byte_perm(round_to_upper_half(low), round_to_upper_half(high), UPPER_HALVES);
 }
 
-// Two floats as a pair of operands. Values beyond fp16's range saturate.
+// Packs two floats as a pair of operands. Values beyond fp16's range saturate.
 __device__ inline u32 pack_operands(float low, float high) {
   return pack_fp16x2_sat(low, high);
 }

@@ -1,9 +1,9 @@
-// What a block of flash attention has to do, and its running softmax. Needs the parameters of attention/flash.cu.
+// A FlashAttention block's work and its online softmax. Needs the parameters of attention/flash.cu.
 //
-// A *row* is one query head of one token; the heads that share a KV head are neighbouring rows, so a decode step reads
-// each key once. WARPS_M warps take 16 rows each, and WARPS_N warps divide each tile's keys. Where a span has
-// several parts, they take its tiles in turn and leave partial results for attention/merge.cu. Which part and warp a key
-// goes to does not depend on where the span ends, so a token gets the same bits alone and among drafts.
+// A row is one query head of one token. The heads of a GQA group are neighbouring rows, so a decode step reads each key
+// once. WARPS_M warps take 16 rows each, and WARPS_N warps divide each tile's keys. With split-KV, a span's splits take
+// its tiles round-robin and leave partial results for attention/merge.cu. A key's split and warp do not depend on where
+// the span ends, so a token gets the same bits alone and among drafts.
 #pragma once
 
 #include "attention/partial.cuh"
@@ -17,13 +17,13 @@ constexpr int SCORE_FRAGMENTS = WARP_KEYS / MMA_N;
 constexpr int OUTPUT_FRAGMENTS = HEAD_SIZE / MMA_N;
 static_assert(PAGE_TOKENS % BLOCK_N == 0 && WARP_KEYS % MMA_K == 0);
 
-// A lane's share of the running softmax of rows g and g + 8.
+// A lane's part of the online softmax of rows g and g + 8 (sides 0 and 1).
 struct Softmax {
   float outputs[OUTPUT_FRAGMENTS][4] = {};
   float largest[2] = {LOWEST_SCORE, LOWEST_SCORE};
   float sums[2] = {};  // of this lane's keys only
 
-  // Returns what the outputs must shrink by.
+  // Sets a row's maximum and rescales its sum. Returns the factor that the outputs need too.
   __device__ float raise_sums(int side, float value) {
     const float shrink = fast_exp2(largest[side] - value);
     largest[side] = value;
@@ -43,7 +43,8 @@ struct Softmax {
     shrink_outputs(side, raise_sums(side, value));
   }
 
-  // Turns scores into weights. `scale` makes them base-2 exponents, and `raise` stands for raise_largest.
+  // Turns scores into unnormalised probabilities. `scale` makes them base-2 exponents, and raise(side, max) must do the
+  // work of `raise_max`.
   template <class Raise>
   __device__ void weigh(float (&scores)[SCORE_FRAGMENTS][4], float scale, Raise raise) {
 #pragma unroll
@@ -67,7 +68,7 @@ struct Softmax {
   }
 };
 
-// It follows from the block's place in a grid of (KV heads, row blocks, parts).
+// The rows and keys of this block, in a grid of (KV heads, row blocks, splits).
 struct Task {
   const Division division;
   const Span* const spans;
@@ -122,7 +123,7 @@ struct Task {
     }
   }
 
-  // The warp's rows: as partial results, or divided and gated.
+  // Stores the warp's rows: as partial results under split-KV, and otherwise normalised and gated.
   __device__ void store(const Softmax& softmax, const bf16* gates, int stride, Partial* partials, bf16* output) const {
     const int column = lane_index() % QUAD * 2;
 #pragma unroll

@@ -1,15 +1,15 @@
-// Flash attention over the paged cache, for prefill and decode alike.
+// FlashAttention over the paged KV cache, for prefill and decode alike.
 //
 // Parameters: HEADS, KV_HEADS, HEAD_SIZE, KV, RING_PAGES, CAUSAL, WINDOW (0 for none), GATED, WARPS_M,
-// BLOCK_N (in a tile), STAGES.
-// Grid: (KV heads, row blocks, parts).
+// BLOCK_N (keys in a tile), STAGES.
+// Grid: (KV heads, row blocks, splits).
 //
-// Tiles of keys and of values take turns in attention/pipeline.cuh. attention/block.cuh has the terms.
+// Key and value tiles alternate in attention/pipeline.cuh. attention/block.cuh describes the tiling.
 
 #include "attention/block.cuh"
 #include "attention/pipeline.cuh"
 
-// A Softmax on its way to the first key warp.
+// One warp's online softmax, in shared memory for `merge_warps_n`.
 struct Handover {
   float4 outputs[OUTPUT_FRAGMENTS][WARP];
   float4 totals[WARP];
@@ -24,8 +24,8 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// Adds the other key warps' results to the first one's. Each is a sum of two products, and fmaf says which is rounded
-// first: left to itself the compiler chooses differently for rows g and g + 8, so a token's bits depend on its row.
+// Merges the results of a row's WARPS_N warps into the first. Each is a sum of two products, and fmaf fixes which is
+// rounded first: the compiler would choose differently for rows g and g + 8, making a token's bits depend on its row.
 __device__ inline void gather_key_warps(Softmax& softmax, Shared& shared) {
   const int lane = lane_index();
   const int key_warp = warp_index() % WARPS_N;
@@ -91,7 +91,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     }
   };
 
-  // Tiles from earlier passes need not wait. The first group of copies holds all of these and the queries.
+  // Tiles from earlier passes may load before the PDL wait. The first cp.async group holds them and the queries.
   if (task.first_key_of(min(STAGES / 2, task.tiles) - 1) + BLOCK_N > task.span.start) {
     pdl_wait();
   }

@@ -1,8 +1,8 @@
-// Causal prefill attention over unquantised pages, on Hopper's wgmma. Its parameters and grid are attention/flash.cu's.
+// Causal prefill attention over unquantised pages, on Hopper's wgmma. Parameters and grid are as in attention/flash.cu.
 //
-// Two warpgroups compute, and a third only copies. Tiles of keys and of values take turns in a ring: turn 2i holds the
-// keys of tile i, and turn 2i + 1 its values. A warpgroup starts the scores of tile i together with the values of tile
-// i - 1, and does the softmax of those scores while the values are still being multiplied.
+// It is warp-specialised: one producer warpgroup copies, and two consumers compute. Key and value tiles alternate in a
+// multistage pipeline: load 2i is the keys of tile i, and load 2i + 1 its values. A consumer issues QK of tile i
+// together with PV of tile i - 1, and does the softmax of tile i while that PV is still running.
 
 #include "arch/hopper.cuh"
 #include "attention/block.cuh"
@@ -55,7 +55,7 @@ __device__ inline void request_slabs(SwizzledTile<ROWS> (&slabs)[SLABS], int val
   }
 }
 
-// The queries arrive with the first turn.
+// The queries arrive with the first load.
 __device__ inline void copy(const Task& task, const int* own_pages, const KV::Page* cache, Shared& shared) {
 #pragma unroll 1
   for (int turn = 0; turn < 2 * task.tiles; ++turn) {
@@ -114,7 +114,7 @@ __device__ inline void to_weights(Weights& weights, const Scores& scores) {
 __device__ inline void compute(const Task& task, SmemDescriptor queries, float scale, Softmax& softmax, Shared& shared) {
   Scores scores = {};
   Weights weights;
-  // The outputs are in use meanwhile, so what they must shrink by is only noted.
+  // A PV wgmma is still writing the outputs, so their rescaling is put off.
   auto weigh = [&](int tile, float (&shrinks)[2]) {
     fence_registers(scores);
     shared.give_back(2 * tile);

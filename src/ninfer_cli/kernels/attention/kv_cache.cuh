@@ -1,5 +1,5 @@
-// A layer's KV cache: [page][KV head] of KV::Page. Needs the parameters KV_HEADS, HEAD_SIZE, KV and RING_PAGES.
-// If that is not 0, the layer sees only a window, and each slot has so many pages of its own that it goes round.
+// A layer's paged KV cache: [page][KV head] of KV::Page. Needs the parameters KV_HEADS, HEAD_SIZE, KV and RING_PAGES.
+// If that is not 0, the layer has a sliding window, and each slot has its own ring buffer of that many pages.
 //
 // KV is the *codec* of the cache's format, a struct with these members:
 //
@@ -7,12 +7,12 @@
 //   transform(x)          an orthogonal map that queries and keys both go through
 //   append(page, plane, token, x)
 //   Tile<BLOCK_N>            part of a plane in shared memory
-//   request(tile, page, plane, first_token, valid)    the block starts copying a tile
-//   score(scores, queries, tile, first, valid)        scores += 16 queries times the keys from row `first` on
-//   mix(outputs, weights, tile, first, valid)         outputs += weights times the 16 values from row `first` on
+//   load_async(tile, page, plane, first_token, valid) the block starts copying a tile
+//   mma_qk(scores, queries, tile, first, valid)       scores += 16 queries times the keys from row `first` on
+//   mma_pv(outputs, probs, tile, first, valid)        outputs += probs times the 16 values from row `first` on
 //   ROTATES_VALUES        whether `append` puts values through the Hadamard transform, which outputs must undo
-//   CODED                 whether a tile holds something other than operands; if so there is also
-//   expand(operands, tile, plane, valid)              the block decodes a tile into one of Bf16Kv
+//   QUANTISED             whether a tile holds codes rather than operands; if so there is also
+//   dequantise(operands, tile, plane, valid)          the block decodes a tile into one of Bf16Kv
 //
 // In `transform` and `append` a whole warp takes part, and lane i holds values 8i to 8i + 7 of one head, if there are
 // that many. A tile's rows from `valid` on count as zeros, since the cache is never cleared and may hold anything.

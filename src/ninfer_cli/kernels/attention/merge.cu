@@ -1,4 +1,4 @@
-// Joins the partial results of attention/flash.cu and applies the gate.
+// Merges the split-KV partial results of attention/flash.cu and applies the gate.
 //
 // Parameters: HEADS, KV_HEADS, HEAD_SIZE, GATED.
 // Grid: (heads, the longest span's tokens, spans). Warps divide the splits, and a lane takes eight values.
@@ -34,7 +34,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const bool writes = threadIdx.x < HEAD_SIZE;
   const float gate = GATED && writes ? sigmoid(to_float(gates[token * stride + head * HEAD_SIZE + threadIdx.x])) : 1.0f;
 
-  // All loads are asked for at once, so some fetch values that were never written. Those are not used.
+  // All loads are issued at once, so some fetch values that were never written. Those are not used.
   Vector values[WARP_SPLITS];
   float largest[WARP_SPLITS];
   float sums[WARP_SPLITS];

@@ -1,25 +1,25 @@
-// How attention/flash.cu divides contexts, and what it leaves for attention/merge.cu. Needs HEADS and HEAD_SIZE.
+// Split-KV: how attention/flash.cu divides contexts for attention/merge.cu. Needs HEADS and HEAD_SIZE.
 //
-// A pass's attention is cut into *parts*. Each span has one, and the extra ones go to the spans in proportion to their
-// contexts, so that one long context among short ones is still read by the whole GPU.
+// Each span has one split, and the extra ones go to the spans in proportion to their contexts, so that one long context
+// among short ones is still read by the whole GPU. A global split is numbered over the whole pass.
 #pragma once
 
 #include "common/pass.cuh"
 
-constexpr int MAX_SPLITS = 40;          // the parts of one span that are used
+constexpr int MAX_SPLITS = 40;          // for one span; the blocks of any further ones are idle
 constexpr float LOWEST_SCORE = -1e30f;  // finite, so that the difference of two is a number
 
-// What one split of the context contributes to one head's output, before the division by the sum of weights.
+// One split's contribution to one head's output, before the division by the softmax sum.
 struct __align__(16) Partial {
   float values[HEAD_SIZE];
-  float largest;  // the base-2 exponent that its weights are relative to
+  float largest;  // the base-2 exponent that its probabilities are relative to
   float sum;      // 0 if it saw no key, and then `values` is not written
 };
 
 struct Division {
   const Reach* reaches;
   int extra_parts;
-  int longest;  // the most tokens of a span
+  int longest;  // the tokens of the longest span
 
   __device__ int first_part(int span) const {
     return span + int(extra_parts * reaches[span].share_before + 0.5f);

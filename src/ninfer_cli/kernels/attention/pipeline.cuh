@@ -1,8 +1,8 @@
-// How tiles of the KV cache reach the warps of attention/flash.cu. Needs the parameters KV, WARPS_M, BLOCK_N and STAGES.
+// The multistage cp.async pipeline of attention/flash.cu. Needs the parameters KV, WARPS_M, BLOCK_N and STAGES.
 //
-// Turn 2i is the keys of tile i, and turn 2i + 1 its values. While warps read one turn, STAGES - 1 more are on their
-// way, each in its own group of copies. take(turn, valid, request) waits for a turn, calls request(a later turn) once
-// that has a free slot, and returns a tile for the codec `Reader`.
+// Load 2i is the keys of tile i, and load 2i + 1 its values. While warps read one load, STAGES - 1 more are in flight,
+// each in its own cp.async group. acquire(load, valid, prefetch) waits for a load, calls prefetch(a later load) once
+// that has a free buffer, and returns a tile for the codec `Reader`.
 #pragma once
 
 #include "attention/kv_cache.cuh"
@@ -24,7 +24,7 @@ struct Ring {
   }
 };
 
-// The block decodes a tile once for all its warps, which frees the tile's slot at once.
+// The block dequantises a tile once for all its warps, which frees the tile's buffer at once.
 template <class Codec>
 struct Ring<Codec, true> {
   using Reader = Bf16Kv;
@@ -44,5 +44,5 @@ struct Ring<Codec, true> {
   }
 };
 
-// Where all warps read all keys, each would otherwise decode them.
+// The block dequantises where WARPS_N is 1, since every warp would otherwise decode every key.
 using KvRing = Ring<KV, KV::CODED && WARPS_M * WARP == THREADS>;

@@ -1,5 +1,5 @@
-// Normalises, rotates and transforms queries in place, leaving operands, does the same to keys, and appends keys and
-// values to the cache.
+// Applies the QK norm, RoPE and the codec's transform to queries and keys. Queries become operands in place, and keys
+// and values are appended to the paged KV cache.
 //
 // Parameters: HEADS, KV_HEADS, HEAD_SIZE, KV, RING_PAGES, ROTATED, BY_INDEX (rotate by a token's index, not its M-RoPE
 // positions), NORMED, WARP_HEADS, FIRST_HEAD (HEADS to leave the queries out).
@@ -9,7 +9,7 @@
 #include "common/rope.cuh"
 
 constexpr int HEAD_LANES = HEAD_SIZE / VECTOR;
-constexpr int HALF_LANES = ROTATED / 2 / VECTOR;  // a lane's partner in the rotation is this far away
+constexpr int HALF_LANES = ROTATED / 2 / VECTOR;  // a lane's partner in RoPE is this far away
 static_assert(HEAD_LANES <= WARP && ROTATED % (2 * VECTOR) == 0);
 
 extern "C" __global__ void __launch_bounds__(THREADS)

@@ -1,4 +1,4 @@
-// Tensor-core products of a warp's 16 rows with matrices of operands in shared memory.
+// MMAs of a warp's 16 rows with matrices of operands in shared memory.
 // Rows there are padded by one vector, which keeps ldmatrix free of bank conflicts.
 #pragma once
 
@@ -10,14 +10,14 @@ constexpr int QUAD = 4;  // the lanes that share a row of a C fragment
 template <int WIDTH>
 using PaddedRow = operand[WIDTH + VECTOR];
 
-// The A fragment of 16 rows, from `column` on.
+// Loads the A fragment of 16 rows, from `column` on.
 template <int STRIDE>
 __device__ inline void load_a_fragment(u32 (&a)[4], const operand (*rows)[STRIDE], int column) {
   const int lane = lane_index();
   ldmatrix_x4(a, &rows[lane % 16][column + lane / 16 * VECTOR]);
 }
 
-// The A fragment that two neighbouring C fragments make.
+// Converts two neighbouring C fragments to one A fragment.
 __device__ inline void to_a_fragment(u32 (&a)[4], const float (&left)[4], const float (&right)[4]) {
   a[0] = pack_operands(left[0], left[1]);
   a[1] = pack_operands(left[2], left[3]);

@@ -1,8 +1,8 @@
 // The Sylvester-Hadamard transform, whose matrix has (-1)^popcount(i & j) in row i and column j.
 #pragma once
 
-// Divided by the square root of SIZE, which makes it orthogonal. Each aligned run of SIZE / VECTOR lanes holds one
-// vector. There is a step for each bit of an index: the low three lie within a lane, and the others between lanes.
+// The transform is divided by sqrt(SIZE), which makes it orthogonal. Each aligned group of SIZE / VECTOR lanes holds
+// one vector. Each bit of an index has a butterfly: the low three within a lane, and the others between lanes.
 template <int SIZE>
 __device__ inline Vector hadamard(Vector x) {
 #pragma unroll
@@ -24,7 +24,7 @@ __device__ inline Vector hadamard(Vector x) {
   return x * (1.0f / sqrtf(float(SIZE)));
 }
 
-// The same for each row of a warp's C fragments. Column 8i + 2c + j is in fragment i of lane 4g + c.
+// Transforms each row of a warp's C fragments. Column 8i + 2c + j is in fragment i of lane 4g + c.
 template <int FRAGMENTS>
 __device__ inline void hadamard_rows(float (&x)[FRAGMENTS][4]) {
   auto butterfly = [](float& a, float& b) {

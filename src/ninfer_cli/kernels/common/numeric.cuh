@@ -161,7 +161,7 @@ __device__ inline float silu(float x) {
   return x * sigmoid(x);
 }
 
-// Combines the values of each aligned run of LANES lanes, and gives all of them the result.
+// Combines the values of each aligned group of LANES lanes, and gives all of them the result.
 template <int LANES, class Value, class Combine>
 __device__ inline Value warp_reduce(Value value, Combine combine) {
 #pragma unroll
@@ -197,7 +197,7 @@ __device__ inline float warp_sum(float value) {
   return warp_reduce<LANES>(value, Sum{});
 }
 
-// The sum of this lane's value and those of all lower lanes.
+// Returns the sum of this lane's value and those of all lower lanes.
 template <class Value>
 __device__ inline Value warp_inclusive_sum(Value value) {
 #pragma unroll

@@ -1,21 +1,21 @@
 // A pass's inputs, as ops/cuda/runtime/inputs.py lays them out. They are uploaded before the pass's first kernel,
 // so they may be read before pdl_wait.
 //
-// So may what earlier passes left: cached keys and values, recurrent state, and counts of drawn tokens. That holds
-// because a pass's first kernel does not overlap, a slot has one span in a pass, and no span reads a page that another
-// span of the pass writes. Each of a drafter's passes counts as a pass.
+// Data from earlier passes may be read early too: the KV cache, recurrent state, and counts of sampled tokens. That is
+// safe because a pass's first kernel is launched without PDL, a slot has one span in a pass, and no span reads a page
+// that another span of the pass writes. Each of a drafter's passes counts as a pass.
 #pragma once
 
 constexpr int PAGE_TOKENS = 64;
 constexpr int LAST_SAMPLED = -1;
 constexpr int NOT_FINITE = -2;
-constexpr int REJECTED = -1;  // as a result: a draw after the last that counts
+constexpr int REJECTED = -1;  // the result of a sample that follows a rejected draft
 constexpr int MAX_DRAFTS = 15;
 constexpr int CANDIDATES = 16;
 constexpr int NO_MASK = -1;
 constexpr int NO_LOGPROBS = -1;
 
-// One sequence's share of the pass.
+// One sequence's tokens in the pass.
 struct __align__(16) Span {
   int first_row;
   int tokens;
@@ -23,24 +23,24 @@ struct __align__(16) Span {
   int slot;
 };
 
-// A span's context. One more follows the last span's, with a share of 1.
+// A span's context. A last entry follows the spans', with `keys_before` 1.
 struct Reach {
-  int pages_at;        // where its pages are listed in the pass's *tables*, an array of ints
-  float share_before;  // of all the pass's keys, that of the spans before it
+  int pages_at;        // the offset of its page table in the pass's `tables`
+  float share_before;  // the fraction of the pass's keys that earlier spans have
 };
 
 // One row of the activations.
 struct Token {
-  int id;    // or, from LAST_SAMPLED down, a place in Upcoming::ids
+  int id;    // or, from LAST_SAMPLED down, an index into Upcoming::ids
   int next;  // likewise the token after it, for a drafter
   int slot;
-  int cache_row;  // page * PAGE_TOKENS + its place in the page
+  int cache_row;  // page * PAGE_TOKENS + its offset in the page
   int index;      // in its sequence
   int later;      // tokens after it in its span
   int positions[3];
 };
 
-// One token to draw. `Sampling` in ops/batch.py gives the rules.
+// One token to sample. `Sampling` in ops/batch.py gives the rules.
 struct Draw {
   u64 seed;
   int slot;
@@ -51,16 +51,16 @@ struct Draw {
   float min_p;
   float presence_penalty;
   float frequency_penalty;
-  int mask_at;  // these two are places in the tables
+  int mask_at;  // this and `biases_at` are offsets in `tables`
   int biases_at;
   int biases;
   int top_logprobs;
   int row;
   int drafts_before;  // in its span; the penalties count them
-  int proposal;       // the number of the draft that it judges by rejection, or 0
+  int proposal;       // the number of the draft that it verifies by rejection sampling, or 0
 };
 
-// A span that draws.
+// A span that samples.
 struct Drawer {
   int span;
   int first_draw;
@@ -73,7 +73,7 @@ struct Bias {
   float value;
 };
 
-// The distribution that a draft was drawn from.
+// The distribution that a draft was sampled from.
 struct Proposal {
   int ids[CANDIDATES];
   float chances[CANDIDATES];

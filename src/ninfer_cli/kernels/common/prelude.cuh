@@ -1,4 +1,4 @@
-// What every kernel sees before its compile-time parameters: the types that those may name.
+// The types that compile-time parameters may name. Every kernel includes this before its parameters.
 #pragma once
 
 using u8 = unsigned char;
@@ -6,11 +6,11 @@ using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
 using bf16 = u16;  // the top half of a float; arithmetic goes through the helpers in common/numeric.cuh
-using operand = u16;  // what tensor cores take: bf16, or fp16 on cards without it
+using operand = u16;  // the tensor cores' input type: bf16, or fp16 on cards without it
 
 constexpr int WARP = 32;
 constexpr u32 ALL_LANES = 0xffffffffu;
-constexpr int VECTOR_BYTES = 16;  // the widest load, and the size of an async copy
+constexpr int VECTOR_BYTES = 16;  // the widest load, and the size of a cp.async
 constexpr int VECTOR = VECTOR_BYTES / sizeof(bf16);
 
 #include "primitives.cuh"

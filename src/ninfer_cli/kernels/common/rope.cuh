@@ -1,7 +1,7 @@
-// Sines and cosines for rotary positions.
+// Sines and cosines for RoPE.
 #pragma once
 
-// The library's own reduction of large angles needs local memory.
+// This reduces the angle itself, because sincosf uses local memory to reduce large ones.
 __device__ inline void rope_sincos(float angle, float& sine, float& cosine) {
   constexpr float TURN_HIGH = 6.2831854820251465f;
   constexpr float TURN_LOW = -1.7484556000744883e-7f;

@@ -1,4 +1,4 @@
-// How the products of arch/ptx/wgmma.cuh find operands in shared memory.
+// The 128-byte swizzled layout in which wgmma reads operands from shared memory.
 #pragma once
 
 constexpr int WARPGROUP = 4 * WARP;
@@ -6,19 +6,19 @@ constexpr int SWIZZLE_COLUMNS = 64;
 constexpr int SWIZZLE_ROWS = 8;
 constexpr int SWIZZLE_BYTES = SWIZZLE_ROWS * SWIZZLE_COLUMNS * sizeof(operand);
 
-// A row's eight runs are permuted by the row's low bits.
+// A row's eight 16-byte runs are permuted by the row's low bits.
 __device__ inline int swizzled(int row, int index) {
   return index ^ row % SWIZZLE_ROWS;
 }
 
-// The block's shared memory from its first place that suits a slab. The launch must allow SWIZZLE_BYTES for that.
+// The block's shared memory, aligned up to SWIZZLE_BYTES. The launch must allow that many bytes more.
 template <class Layout>
 __device__ inline Layout& swizzled_memory() {
   u8* unaligned = &shared_memory<u8>();
   return *reinterpret_cast<Layout*>(unaligned + -shared_address(unaligned) % SWIZZLE_BYTES);
 }
 
-// Aligned to SWIZZLE_BYTES.
+// A tile must be aligned to SWIZZLE_BYTES.
 template <int ROWS>
 struct SwizzledTile {
   uint4 runs[ROWS][SWIZZLE_COLUMNS / VECTOR];
@@ -28,7 +28,7 @@ struct SwizzledTile {
   }
 };
 
-// How the instruction finds part of a slab: the low half of its descriptor, which holds the address.
+// A wgmma matrix descriptor. Only its low half, which holds the address, varies.
 struct SmemDescriptor {
   u32 bits;
 
@@ -36,7 +36,7 @@ struct SmemDescriptor {
     return {shared_address(slab) / VECTOR_BYTES};
   }
 
-  // `row` is a multiple of 8, and may reach into the slabs that follow; `column` is a multiple of 16.
+  // `row` is a multiple of 8, and may reach into the tiles that follow; `column` is a multiple of 16.
   __device__ SmemDescriptor at(int row, int column) const {
     return {bits + (row * SWIZZLE_COLUMNS + column) / VECTOR};
   }

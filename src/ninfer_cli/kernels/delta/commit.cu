@@ -1,4 +1,4 @@
-// Moves the states of all DeltaNet layers past the accepted tokens of a verifying pass, from delta/step.cu's records.
+// Advances all DeltaNet layers' states past the accepted tokens of a verifying pass, by delta/step.cu's updates.
 //
 // Parameters: KEY_HEADS, VALUE_HEADS, TAPS, HALF_STATE.
 // Grid: (value heads, layers, commits). A warp takes a row of the state at a time, and a lane four keys of it.

@@ -1,8 +1,8 @@
-// What the Gated DeltaNet kernels share. Needs the parameters KEY_HEADS, VALUE_HEADS and TAPS.
+// Definitions shared by the Gated DeltaNet kernels. Needs the parameters KEY_HEADS, VALUE_HEADS and TAPS.
 //
 // The state is [slot][value head][value][key]. The convolution's history is [slot][HISTORY][CHANNELS] of bf16:
-// a ring that keeps the input of position p in row p % HISTORY. It has TAPS rows and one for each draft, so a step
-// never writes a row that it reads, and rejected drafts overwrite nothing that is needed.
+// a ring buffer that keeps the input of position p in row p % HISTORY. It has TAPS rows and one for each draft, so a
+// step never writes a row that it reads, and rejected drafts overwrite nothing that is needed.
 // Neither is ever cleared; what lies before position 0 counts as zero.
 #pragma once
 
@@ -26,7 +26,7 @@ __device__ inline u64 history_offset(int slot, int position) {
   return (u64(slot) * ROWS + position % ROWS) * CHANNELS;
 }
 
-// What one token does to one head's state: S <- decay S + writes key^T.
+// One token's update of one head's state: S <- decay S + deltas key^T.
 struct __align__(16) Record {
   float key[SIZE];
   float writes[SIZE];
@@ -44,23 +44,22 @@ __device__ inline float log_decay(float a, float bias, float rate) {
   return rate * (fmaxf(x, 0.0f) + log1pf(expf(-fabsf(x))));
 }
 
-// Prefill goes a chunk of tokens at a time. With G_i the sum of log decays through token i of the chunk, and S the
-// state before it:
+// Prefill is a chunked scan. With G_i the sum of log decays through token i of a chunk, and S the state before it:
 //   r_i = v_i - from_start_i S k_i
-//   u_i = sum over j of solve_ij r_j                       (what token i writes along its key)
+//   u_i = sum over j of solve_ij r_j                       (token i's delta)
 //   o_i = from_start_i S q_i + sum over j of scores_ij u_j
 //   S  <- from_start_last S + sum over j of to_end_j u_j k_j^T
 constexpr int CHUNK = 32;
 
 struct __align__(16) ChunkPlan {
   PaddedRow<CHUNK> solve[CHUNK];   // (1 + A)^-1 diag(beta), where A_ij = beta_i (k_i . k_j) exp(G_i - G_j) for j < i
-  PaddedRow<CHUNK> unmet[CHUNK];   // what rounding took from `solve`. With repeated keys its terms cancel, and need it
+  PaddedRow<CHUNK> unmet[CHUNK];   // the rounding error of `solve`, whose terms cancel when keys repeat
   PaddedRow<CHUNK> scores[CHUNK];  // (q_i . k_j) exp(G_i - G_j) for j <= i
   float from_start[CHUNK];         // exp(G_i)
   float to_end[CHUNK];             // exp(G_last - G_i)
 };
 
-// A span adds at most one chunk that is not full, so this leaves each span room for its own.
+// A span adds at most one partial chunk, so adding `span_index` keeps the spans' chunks apart.
 __device__ inline u64 plan_index(const Span& span, int span_index, int chunk, int head) {
   return u64(span.first_row / CHUNK + span_index + chunk) * VALUE_HEADS + head;
 }

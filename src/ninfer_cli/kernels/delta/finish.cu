@@ -1,7 +1,7 @@
 // The gated norm after delta/scan.cu, in place: factor * rms(x) * silu(z) over each head.
 //
 // Parameters: KEY_HEADS, VALUE_HEADS, TAPS.
-// Grid: (runs of a row / THREADS, tokens). A thread takes eight values.
+// Grid: (vectors of a row / THREADS, tokens). A thread takes eight values.
 
 #include "delta/common.cuh"
 

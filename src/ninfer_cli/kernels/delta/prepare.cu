@@ -1,8 +1,8 @@
-// The part of Gated DeltaNet's prefill that needs no state: the convolution, the L2 norms, and each chunk's plan.
+// The stateless part of Gated DeltaNet's chunked scan: the convolution, the L2 norms, and each chunk's factors.
 //
 // Parameters: KEY_HEADS, VALUE_HEADS, TAPS, HISTORY.
 // Grid: (key heads, chunks, spans). A block takes a key head's query and key and the GROUP value heads that use them.
-// In the convolution a thread takes eight channels of eight tokens; then a warp plans each value head.
+// In the convolution a thread takes eight channels of eight tokens; then a warp computes each value head's factors.
 
 #include "delta/common.cuh"
 
@@ -16,7 +16,7 @@ constexpr int KEYS = 1;
 
 struct Shared {
   PaddedRow<SIZE> rows[2][CHUNK];        // QUERIES and KEYS
-  float overlaps[2][CHUNK][CHUNK + 4];  // of each with the keys
+  float overlaps[2][CHUNK][CHUNK + 4];  // Q K^T and K K^T
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -40,7 +40,7 @@ __device__ inline void convolve(const Span& span, const bf16* channels, int stri
       inputs[i] = load_as<uint4>(history + history_offset<HISTORY>(span.slot, span.start + token) + channel);
     }
   }
-  // The one thread that reads a channel's history is the one that renews it.
+  // The one thread that reads a channel's history is the one that updates it.
   if (first == 0) {
     for (int token = max(span.tokens - (TAPS - 1), 0); token < span.tokens; ++token) {
       const uint4 input = load_as<uint4>(own + u64(token) * stride);
@@ -76,7 +76,7 @@ __device__ inline void convolve(const Span& span, const bf16* channels, int stri
   }
 }
 
-// Four warps: the upper and lower 16 rows of the queries and of the keys.
+// Four warps take the upper and lower 16 rows of the queries and of the keys.
 __device__ inline void find_overlaps(Shared& shared) {
   const int part = warp_index() / 2;
   const int first_row = warp_index() % 2 * MMA_M;

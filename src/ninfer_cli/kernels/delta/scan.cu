@@ -1,11 +1,11 @@
-// Carries Gated DeltaNet's state through a span's chunks, by the equations in delta/common.cuh.
+// Gated DeltaNet's chunked scan: carries the state through a span's chunks, by the equations in delta/common.cuh.
 //
 // Parameters: KEY_HEADS, VALUE_HEADS, TAPS, HALF_STATE, DEPTH.
 // Grid: (SIZE / BLOCK_VALUES, value heads, spans).
 //
 // Rows of the state do not affect one another, so a warp keeps 16 of them in its accumulators from the first chunk to
-// the last. All its products have those rows as theirs, and each result is the next one's operand as it stands: warps
-// exchange nothing. Chunks arrive through a ring of DEPTH stages.
+// the last. Those are the M rows of all its MMAs, and each result is the next one's A operand without a shuffle, so
+// warps exchange nothing. Chunks arrive through a multistage cp.async pipeline.
 
 #include "delta/common.cuh"
 #include "delta/state.cuh"
@@ -101,7 +101,7 @@ __device__ inline void advance(State& state, ByToken& outputs, const Stage& stag
   }
 }
 
-// Transposed, a lane has two values of tokens g, g + 8, and so on. `own` is the first of them, `tokens` before the end.
+// After the transpose a lane has two values of tokens g, g + 8, and so on. `own` is token g's, of `tokens` remaining.
 __device__ inline void store_outputs(bf16* own, const ByToken& outputs, int tokens) {
   u32 pairs[TOKEN_FRAGMENTS][2];
 #pragma unroll

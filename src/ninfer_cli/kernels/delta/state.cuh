@@ -17,7 +17,7 @@ struct StateCell {
     store_as(this, values);
   }
 
-  // What would be loaded if it were stored.
+  // Returns the values as a store and a load would round them.
   __device__ static float4 kept(const float4& values) {
     return values;
   }
@@ -61,5 +61,5 @@ struct StateCell<true> {
   }
 };
 
-// One number of a state. `load` and `store` move a float2 or a float4 from it on.
+// One number of a state. `load` and `store` move the float2 or float4 that starts at it.
 using Cell = StateCell<HALF_STATE>;

@@ -1,8 +1,8 @@
 // Gated DeltaNet a token at a time: convolution, state update and gated norm.
 //
-// Parameters: KEY_HEADS, VALUE_HEADS, TAPS, HISTORY, HALF_STATE, TOKENS (the most of a span).
-// Grid: (value heads, spans). A block holds its head's state in registers, and loads it before it waits for the
-// projection. Eight lanes share a row of the state, each with four keys of every 32.
+// Parameters: KEY_HEADS, VALUE_HEADS, TAPS, HISTORY, HALF_STATE, TOKENS (the maximum in a span).
+// Grid: (value heads, spans). A block holds its head's state in registers, and loads it before the PDL wait. Eight
+// lanes share a row of the state, each with four keys of every 32.
 //
 // With one token the new state is stored. With more, they are an anchor and drafts: the state is left as it was, and
 // each token's update is recorded for delta/commit.cu. Both must give the same bits, so no product is left for the

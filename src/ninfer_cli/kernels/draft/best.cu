@@ -1,4 +1,4 @@
-// Makes the best token of each row of a drafter's logits a draft.
+// Takes the arg max of each row of a drafter's logits as a draft.
 //
 // Parameters: TOKENIZER_SIZE, STRIDE, VOCABULARY.
 // Grid: (a span's rows, spans that drew). Row i gives draft `first + i`.

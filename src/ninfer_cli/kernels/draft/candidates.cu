@@ -1,4 +1,4 @@
-// Lists the best tokens of each row of DFlash2's logits, as inputs for residual/embed.cu. A span's first row lists its anchor.
+// Lists the top-k of each row of DFlash2's logits, for residual/embed.cu. A span's first row lists its anchor.
 //
 // Parameters: TOKENIZER_SIZE, STRIDE, VOCABULARY.
 // Grid: (a span's rows, spans that drew).

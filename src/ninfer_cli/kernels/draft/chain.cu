@@ -50,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const float noise = Noise(draw.seed, anchor + number).gumbel(id + DRAFT_IDS);
     const float weight = expf(exponent);
     const float total = warp_sum<CANDIDATES>(weight);
-    const bool drawn = draw.temperature > 0.0f && isfinite(total);  // a drafter gone bad must not bend the model's draw
+    const bool drawn = draw.temperature > 0.0f && isfinite(total);  // a drafter's NaN must not bias the sample
     chosen = id_of(warp_reduce<CANDIDATES>(rank_of(drawn ? exponent + noise : score, own), Max{}));
     if (threadIdx.x < CANDIDATES) {
       Proposal& proposal = upcoming[draw.slot].proposals[number];

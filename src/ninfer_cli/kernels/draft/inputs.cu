@@ -1,6 +1,6 @@
 // Writes the inputs of a drafter's own pass, whose spans start where verification left each sequence.
 //
-// Grid: (spans that drew). Lane i writes token i. The kernel after this one must not overlap it.
+// Grid: (spans that drew). Lane i writes token i. The next kernel must be launched without PDL.
 
 #include "common/pass.cuh"
 

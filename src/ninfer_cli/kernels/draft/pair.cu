@@ -1,4 +1,5 @@
-// MTP's input: each token's [norm(the next token's embedding), norm(the normalised stream)]. The stream becomes zeros.
+// Writes MTP's input, [norm(the next token's embedding), norm(the final norm of the residual)], and zeroes the
+// residual.
 //
 // Parameters: WIDTH.
 // Grid: (tokens, the two halves).

@@ -37,8 +37,8 @@ struct Integers {
 };
 
 // Small floats. Each 16 bits hold the magnitudes of FIELDS codes from the bottom up, and their signs from the top down.
-// A magnitude whose fraction is moved to the top of an operand's fraction is a number as it stands, subnormal or not:
-// the right one times 2^RAW_EXPONENT. If RAW, it is left so.
+// Shifting a magnitude's fraction to the top of an operand's fraction gives a valid operand, subnormal or not, which is
+// the true value times 2^RAW_EXPONENT. With RAW that factor is left in.
 template <int EXPONENT_BITS, int FRACTION_BITS, bool RAW = false>
 struct Floats {
   static constexpr int MAGNITUDE_BITS = EXPONENT_BITS + FRACTION_BITS;
@@ -48,7 +48,7 @@ struct Floats {
   static constexpr u32 MAGNITUDES = ((1u << MAGNITUDE_BITS) - 1) * BOTH;
   static constexpr int RAW_EXPONENT = (1 << (EXPONENT_BITS - 1)) - 1 - BIAS;
 
-  // Of the magnitudes at bits `at` and 16 + `at`.
+  // Returns the magnitudes at bits `at` and 16 + `at` as a pair of unscaled operands.
   __device__ static u32 raw_magnitudes(u32 word, int at) {
     constexpr int TO = MANTISSA_BITS - FRACTION_BITS;
     return (at < TO ? word << (TO - at) : word >> (at - TO)) & MAGNITUDES << TO;
@@ -78,7 +78,7 @@ struct Floats {
     LaneWords<BITS>::store(bytes, lane, words);
   }
 
-  // Of codes that fit eight to a word: each run's as they were stored, the first lowest.
+  // For 4-bit codes: reads each run as one word of the artifact's codes, the first lowest.
   __device__ static void read_runs(const u8* bytes, int lane, u32 (&runs)[LANE_RUNS]) {
     u32 words[BITS];
     LaneWords<BITS>::load(bytes, lane, words);
@@ -142,12 +142,12 @@ struct Levels {
   }
 };
 
-// Runs that are one or two entries of a grid, divided by 2^SHIFT. `Grid` comes from gpu/compile/format_sources.py: its entries
-// are WIDTH bytes, and never negative.
+// Runs that are one or two entries of an IQ grid (a codebook), divided by 2^SHIFT. `Grid` comes from
+// gpu/compile/format_sources.py: its entries are WIDTH bytes, and never negative.
 //
-// A run is its entries' numbers and then SIGN_BITS bits. With 8 of those each value has a sign; with 7 the last sign
-// makes their count even; a single one says whether the run is moved down or up (IQ1, whose grid holds 0, 8 and 16
-// for -1, 0 and 1). A lane's runs are one string of bits: whole words, then (after those of all lanes) odd bytes.
+// A run is its entries' indices and then SIGN_BITS bits. With 8 of those each value has a sign; with 7 the last sign is
+// their parity; a single one is the sign of the run's delta (IQ1, whose grid holds 0, 8 and 16 for -1, 0 and 1). A
+// lane's runs are one string of bits: whole words, then (after those of all lanes) the remaining bytes.
 template <class Grid, int SIGN_BITS, int SHIFT>
 struct GridRuns {
   static constexpr int ENTRIES = VECTOR / Grid::WIDTH;

@@ -17,7 +17,7 @@ struct Ggml : Block::Layout {
   }
 };
 
-// The codes of Q4_0 to Q5_1, less their middle: fifth bits if there are any, then the low four.
+// Reads a code of Q4_0 to Q5_1, less its zero point. The fifth bits, if any, are stored before the low four.
 template <int BITS>
 __device__ inline int small_block_code(const u8* bytes, int k) {
   if constexpr (BITS == 4) {
@@ -27,7 +27,7 @@ __device__ inline int small_block_code(const u8* bytes, int k) {
   }
 }
 
-// Scale, codes.
+// Q4_0, Q5_0 and Q8_0: a scale, then the codes.
 template <int BITS>
 struct SymmetricBlock {
   static constexpr int VALUES = 32;
@@ -41,7 +41,7 @@ struct SymmetricBlock {
   }
 };
 
-// Scale, minimum, codes.
+// Q4_1 and Q5_1: a scale, a minimum, then the codes.
 template <int BITS>
 struct MinimumBlock {
   static constexpr int VALUES = 32;
@@ -100,8 +100,8 @@ struct MinimumSuperBlock {
   static constexpr int MIDDLE = 1 << (BITS - 1);
   using Layout = Tiles<Integers<BITS>, SteppedOffsets<MIDDLE>>;
 
-  // Four bytes start with the first four steps (which = 0), and four with the low steps. The other four of each have
-  // their top two bits above those, and their low four in the last four bytes.
+  // The first four sub-scales (which = 0) are the low bits of four bytes, and the first four sub-mins of the next four.
+  // The other four of each have their top two bits above those, and their low four in the last four bytes.
   __device__ static int six_bits(const u8* bytes, int group, int which) {
     const int own = bytes[4 * which + group % 4];
     return group < 4 ? own % 64 : own / 64 * 16 | (bytes[8 + group % 4] >> 4 * which) % 16;

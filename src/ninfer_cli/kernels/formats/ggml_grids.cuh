@@ -1,4 +1,4 @@
-// Reads the blocks of ggml whose codes are entries of a grid. Their steps are odd numbers, stored halved.
+// Reads the blocks of ggml whose codes are entries of a grid. Their sub-scales are odd numbers, stored halved.
 #pragma once
 
 #include "ggml.cuh"
@@ -11,7 +11,7 @@ __device__ inline int odd(int halved) {
   return 2 * halved + 1;
 }
 
-// In the XXS types a word for each 32 values holds seven signs of each run, and then the step.
+// In the XXS types a word for each 32 values holds seven signs of each run, and then the sub-scale.
 struct SignsAndStep {
   u32 word;
 
@@ -91,7 +91,7 @@ struct BlockIQ3_S {
   }
 };
 
-// A u16 for each 32 values holds three more bits of each entry, three of the step, and the sign of the move.
+// A u16 for each 32 values holds three more bits of each entry, three of the sub-scale, and the sign of the delta.
 template <class Grid>
 struct BlockIQ1_S {
   static constexpr int VALUES = SUPER_BLOCK;
@@ -106,8 +106,8 @@ struct BlockIQ1_S {
   }
 };
 
-// A nibble for each run holds three more bits of its entry and the sign of the move. A u16 for each 64 values holds
-// four steps of three bits, and then a quarter of the scale.
+// A nibble for each run holds three more bits of its entry and the sign of the delta. A u16 for each 64 values holds
+// four sub-scales of three bits, and then a quarter of the scale.
 template <class Grid>
 struct BlockIQ1_M {
   static constexpr int VALUES = SUPER_BLOCK;

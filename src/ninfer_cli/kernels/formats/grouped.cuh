@@ -4,11 +4,11 @@
 // lane, then for each g the scales of rows g and g + 8, group after group.
 //
 // The codes of a pair lie 16 bits apart, so one mask picks both. Each 16 bits hold FIELDS whole codes. The SPARE bits
-// above them, taken word after word, spell the remaining codes.
+// above them, taken word after word, hold the remaining codes.
 //
-// Codes are kept with their sign bit flipped, which offsets them so that none is negative. They need no conversion:
-// the low byte of an operand counts in steps of its smallest subnormal, so a code anywhere in that byte is a number as
-// it stands, and one multiply-add scales it and takes the offset away.
+// Codes are kept with their sign bit flipped, which offsets them so that none is negative. They need no conversion: the
+// low byte of an operand counts multiples of its smallest subnormal, so a code anywhere in that byte is already a valid
+// operand, and one FMA scales it and removes the offset.
 #pragma once
 
 #include "tile.cuh"
@@ -63,7 +63,7 @@ struct Grouped {
 
   __device__ static u32 decode_pair(const u32 (&words)[BITS], int pair) {
     const int in_byte = pair < WHOLE_PAIRS ? pair % FIELDS * BITS % 8 : 0;
-    const int lowest = in_byte + BITS <= 8 ? in_byte : 0;  // where a code may stay, one shift serves two
+    const int lowest = in_byte + BITS <= 8 ? in_byte : 0;  // a code left in place lets two share a shift
     u32 codes = 0;
     for_pieces(pair, [&](int word, int from, int to, int width) {
       codes = and_or(words[word] >> (from - to - lowest), mask(width) << (to + lowest), codes);

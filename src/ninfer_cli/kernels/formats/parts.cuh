@@ -1,4 +1,4 @@
-// What the two parts of a transcoded tile have in common.
+// Helpers shared by the two parts of a transcoded tile: its codes and its scaling.
 #pragma once
 
 #include "grouped.cuh"
@@ -12,8 +12,8 @@ constexpr u32 NEGATIVE = Grouped<8>::NEGATIVE;
 constexpr int MANTISSA_BITS = Grouped<8>::MANTISSA_BITS;
 constexpr int BIAS = Grouped<8>::BIAS;
 
-// Eight neighbouring weights on their way to a tile. Each is scale * step * code - low_scale * low_step, without the
-// terms that its format lacks. All zeros stands for zero weights.
+// Eight neighbouring weights being repacked. Each is scale * sub_scale * code - min_scale * sub_min, without the terms
+// that its format lacks (`scale` and `min_scale` are ggml's d and dmin). All zeros stands for zero weights.
 struct Run {
   int codes[VECTOR];  // in a grid format: one or two entries of the grid, then the signs
   u32 scale;          // as bits: fp16, unless the scaling says otherwise
@@ -51,7 +51,7 @@ __device__ inline u32 from_bytes(u32 bytes, u32 scaled_offset = NEGATIVE) {
 
 constexpr int BYTE_BIAS = 128;
 
-// The same for bytes that have had BYTE_BIAS added.
+// Like `from_bytes`, for bytes that have had BYTE_BIAS added.
 __device__ inline u32 from_biased_bytes(u32 bytes) {
   return from_bytes(bytes, NEGATIVE | power_of_two(7 - GAIN_BITS));
 }
@@ -127,7 +127,7 @@ struct LaneWords {
   }
 };
 
-// A format but for its `read`. Codes decode to operands that are GAIN too small, and the scaling finishes the tile.
+// A format without its `read`. Codes decode to operands divided by GAIN, and the scaling completes the tile.
 template <class Codes, class Scaling>
 struct Tiles {
   static constexpr int BYTES = Codes::BYTES + Scaling::BYTES;
@@ -147,7 +147,7 @@ struct Tiles {
   }
 };
 
-// Stored rows are aligned to nothing, so they are read by the byte.
+// Stored rows are unaligned, so they are read by the byte.
 __device__ inline u16 read_u16(const u8* bytes) {
   return bytes[0] | bytes[1] << 8;
 }

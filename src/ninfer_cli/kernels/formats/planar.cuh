@@ -5,7 +5,7 @@
 
 namespace formats {
 
-// Where a column's group lies in a plane of row_split_k128_v1 that has an item for every GROUP columns.
+// The index of a column's group in a plane of row_split_k128_v1 that has an item for every GROUP columns.
 template <int COLUMNS, int GROUP>
 __device__ inline u64 row_split_index(int row, int column) {
   constexpr int PADDED = ceil_div(COLUMNS, 128) * 128;
@@ -56,7 +56,7 @@ struct Fp8Interleaved : Tiles<E4M3, Scales<1>> {
   }
 };
 
-// The host has put the steps, the second plane, in the order of rows, and made the third of each row's 1 / divisor.
+// The host has put the block scales (the second plane) in row order. The third plane holds each row's 1 / divisor.
 struct Nvfp4 : Tiles<RawE2M1, Fp8SubScales> {
   template <int COLUMNS>
   __device__ static Run read(const Planes& planes, int row, int column) {

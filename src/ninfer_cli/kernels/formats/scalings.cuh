@@ -1,5 +1,5 @@
-// What follows the codes of a transcoded tile. Each kind has BYTES, GROUPS, apply(bytes, lane, tile) and write(bytes,
-// lane, runs). A tile stands alone, so it repeats a scale that serves more than its 64 columns.
+// The scalings that follow the codes of a transcoded tile. Each has BYTES, GROUPS, apply(bytes, lane, tile) and
+// write(bytes, lane, runs). A tile is self-contained, so it repeats a scale that serves more than its 64 columns.
 //
 // Scales stay exact. What varies within 32 columns, and any offset, goes into the operands, which rounds them once.
 #pragma once
@@ -8,8 +8,8 @@
 
 namespace formats {
 
-// A Value for every COLUMNS columns of a half, for rows g and g + 8 and both halves together: so for each lane, each
-// two lanes or each four.
+// One Value for every COLUMNS columns of a half. It covers rows g and g + 8 and both halves, so one, two or four lanes
+// share it.
 template <class Value, int COLUMNS = HALF_COLUMNS>
 struct Records {
   static constexpr int LANES = COLUMNS / VECTOR;
@@ -70,8 +70,8 @@ struct Scales {
   }
 };
 
-// A row's fp16 scale, then a whole number for every COLUMNS columns. As a u32 it holds signed bytes; as a u16, odd
-// numbers up to 31, halved.
+// A row's fp16 scale, then an integer sub-scale for every COLUMNS columns. A u32 Word holds signed bytes; a u16 holds
+// odd numbers up to 31, halved.
 template <int COLUMNS, class Word>
 struct Steps {
   using Words = Records<Word, COLUMNS>;
@@ -104,7 +104,7 @@ struct Steps {
 };
 
 // Unsigned codes with a minimum are stored less their MIDDLE, and the weight of that middle code, which is usually
-// near zero, is added to them as an operand. This is a run in those terms.
+// near zero, is added to them as an operand. This converts a run to that form.
 template <int MIDDLE>
 struct Centred {
   u32 scale;
@@ -119,7 +119,7 @@ struct Centred {
     unit = fp16_of(scale, 0);
   }
 
-  // In units of the scale.
+  // Returns the offset in units of the scale.
   __device__ float offset(const Run& run) const {
     return unit == 0.0f ? 0.0f : MIDDLE * step - fp16_of(run.low_scale, 0) * run.low_step / unit;
   }
@@ -151,7 +151,7 @@ struct Offsets {
   }
 };
 
-// The fp16 scales of both sides, a byte for each run's step, and for each half the offsets of both sides.
+// The fp16 scales of both sides, a byte for each run's sub-scale, and for each half the offsets of both sides.
 template <int MIDDLE>
 struct SteppedOffsets {
   static constexpr int GROUPS = 1;
@@ -178,8 +178,8 @@ struct SteppedOffsets {
   }
 };
 
-// Offsets for every 16 columns would take too much room, so here they are worked out as the tile is decoded: from the
-// two fp16 scales of each side, and then from a byte for each run, which holds its step and above that its low step.
+// Offsets for every 16 columns would take too many bytes, so they are computed during decoding: from the two fp16
+// scales of each side, and a byte for each run, which holds its sub-scale and above that its sub-min.
 template <int MIDDLE>
 struct SteppedMinimums {
   using Rows = Records<uint2>;
@@ -211,13 +211,13 @@ struct SteppedMinimums {
   }
 };
 
-// For RawE2M1: an unsigned E4M3 step for every 16 columns, then an fp32 scale for each side, which its rows share.
-// A code times its step is an operand exactly. Raw codes are tiny, so steps are made as large as they can be.
+// For RawE2M1: an unsigned E4M3 sub-scale for every 16 columns, then an fp32 scale for each side, which its rows share.
+// A code times its sub-scale is exact as an operand. Raw codes are tiny, so sub-scales are made as large as they fit.
 struct Fp8SubScales {
   using Words = Records<u32, QUARTER_COLUMNS>;
   static constexpr int GROUPS = 1;
   static constexpr int BYTES = Words::BYTES + VECTOR_BYTES;
-  static constexpr int STEP_EXPONENT = BIAS - 8;  // steps are below 2^9
+  static constexpr int STEP_EXPONENT = BIAS - 8;  // sub-scales are below 2^9
   static constexpr float SHORTFALL = 1 << -(RawE2M1::RAW_EXPONENT + STEP_EXPONENT);
 
   __device__ static void apply(const u8* bytes, u32 lane, Tile& tile) {

@@ -1,13 +1,13 @@
 // The unit that every weight format is stored in: 16 rows by 64 columns, in the order that tensor cores take them.
 //
-// Lane 4g + c holds rows g and g + 8 (the tile's two *sides*), and of each half of the columns the eight from 8c.
+// Lane 4g + c holds rows g and g + 8 (the tile's two *sides*), and in each half the *run* of eight columns from 8c.
 // An mma does not care which column is which k so long as both operands agree, so a lane multiplies its eight
 // columns by eight neighbouring activations, one 16-byte load, in two mma.
 //
 // A format is a struct with
 //   BYTES                      the size of a tile
 //   GROUPS                     how many scales a row of a tile has: 1, or 2 for one a half
-//   decode(bytes, lane)        this lane's share of a tile
+//   decode(bytes, lane)        this lane's part of a tile
 //   read<COLUMNS>(...)         eight values and their scale from the planes of an artifact
 //   write(bytes, lane, runs)   the inverse of decode
 #pragma once
@@ -21,16 +21,16 @@ constexpr int HALF_COLUMNS = TILE_COLUMNS / HALVES;
 constexpr int ROW_LANES = HALF_COLUMNS / VECTOR;  // the lanes that share a row
 constexpr int LANE_PAIRS = SIDES * HALVES * VECTOR / 2;
 
-// Where the pair with columns 2i and 2i + 1 of a lane's run stands among its pairs. Each four are one A fragment.
+// The index among a lane's pairs of columns 2i and 2i + 1 of a run. Each four pairs are one A fragment.
 __device__ constexpr int pair_index(int half, int side, int i) {
   return (half * VECTOR / 2 + i) * SIDES + side;
 }
 
-// Codes are decoded this much too small, and sums make up for it once, at the end.
+// Decoded codes are divided by GAIN, and the accumulators are multiplied by it once, at the end.
 constexpr int GAIN_BITS = 9;
 constexpr float GAIN = 1 << GAIN_BITS;
 
-// A lane's share of a decoded tile. A weight is its operand times its scale times GAIN.
+// A lane's part of a decoded tile. A weight is its operand times its scale times GAIN.
 struct Tile {
   u32 pairs[LANE_PAIRS];
   float scales[HALVES][SIDES];
@@ -49,7 +49,7 @@ struct Tile {
   }
 };
 
-// Eight neighbouring weights on their way from an artifact to a tile. All zeros stands for zero weights.
+// Eight neighbouring weights being repacked from an artifact into a tile. All zeros stands for zero weights.
 struct StoredRun {
   u32 pairs[VECTOR / 2];  // the stored bits of a value in each 16
   u16 scale;

@@ -1,5 +1,5 @@
-// The formats that weights/pack.cu rewrites into a few shared kinds of tile: codes (codes.cuh), and after them what scales
-// the codes (scalings.cuh). Only kernels that name one of these formats include this.
+// The formats that weights/pack.cu rewrites into a few shared kinds of tile: codes (codes.cuh), then a scaling
+// (scalings.cuh). Only kernels that name one of these formats include this.
 #pragma once
 
 #include "ggml.cuh"

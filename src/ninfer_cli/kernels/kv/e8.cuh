@@ -44,7 +44,7 @@ struct Roots {
     return roots;
   }
 
-  // What adds or subtracts `amount` in nibble i.
+  // Returns the term that adds or subtracts `amount` in nibble i.
   __device__ static constexpr u32 at(int i, u32 amount, bool plus) {
     return (plus ? amount : 0 - amount) << 4 * i;
   }
@@ -64,7 +64,7 @@ struct E8Root {
   static constexpr int LENGTH_AT = 12;
   using Scale = HalfScale;
 
-  // Swaps a value's place in its lane with the lane's place among eight, a bit at a time.
+  // Swaps a value's index in its lane with the lane's index among eight, a bit at a time.
   __device__ static Vector transposed(Vector x) {
 #pragma unroll
     for (int bit = 1; bit < VECTOR; bit *= 2) {
@@ -81,7 +81,7 @@ struct E8Root {
     return x;
   }
 
-  // A lane codes one block. The unit's number is the lane's `field`, and the lane gives all of it.
+  // A lane quantises one block, and supplies the whole unit whose number is its `field`.
   __device__ static Scale encode(u32 (&fields)[VECTOR], int field, const Vector& arranged) {
     constexpr float SHORTEST = 0.08f;
     const Vector block = transposed(arranged);
@@ -98,8 +98,8 @@ struct E8Root {
     return scale;
   }
 
-  // Adding ROUNDER leaves no bit for a fraction. Stretches are rounded to operands, which moves no product past a
-  // tie, and that of length 0 rounds everything to zero.
+  // Adding ROUNDER rounds to an integer. Stretches are rounded to operands, which moves no product past a tie, and the
+  // stretch of length 0 rounds everything to zero.
   __device__ static void decode(u32 (&pairs)[VECTOR], u32 word) {
     constexpr u32 HALVES[2] = {0x5410, 0x7632};
     constexpr float ROUNDER = 1.5f * (1 << OPERAND_MANTISSA);
@@ -128,7 +128,7 @@ struct E8Root {
     return root_nibbles(unit & 0xff) + Roots::at(unit >> AXIS_AT & 7, 1, !(unit >> SIGN_AT & 1));
   }
 
-  // The place of the first of the largest magnitudes, other than `except`.
+  // Returns the index of the first largest magnitude, other than `except`.
   __device__ static int top(const Vector& x, int except, float& value) {
     int place = except == 0;
     value = except == 0 ? x.at[1] : x.at[0];
@@ -165,7 +165,8 @@ struct E8Root {
     return fabsf(a) + fabsf(b) >= (odd ? half_sum - smallest : half_sum) ? sparse : dense;
   }
 
-  // Towards the largest part of what the root leaves. A sparse root leaves as much in both its places: the first wins.
+  // The nudge follows the largest component of the error. A sparse root has equal errors on its two axes: the first
+  // wins.
   __device__ static u32 nudge(const Vector& x, u32 number) {
     const u32 nibbles = root_nibbles(number);
     Vector root;

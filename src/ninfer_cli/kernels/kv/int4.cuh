@@ -22,7 +22,7 @@ struct Int4 {
     return scale;
   }
 
-  // In the last bits of the operand BASE, a nibble adds its own value.
+  // ORing a nibble into the low bits of the operand BASE adds its value.
   __device__ static void decode(u32 (&pairs)[4], u32 word) {
     constexpr float BASE = 1 << OPERAND_MANTISSA;
     constexpr u32 BASES = operand_pair(BASE);

@@ -1,4 +1,4 @@
-// Codes of a sign and one of eight magnitudes, which byte permutes look up.
+// Codes of a sign and one of eight magnitudes, looked up with __byte_perm.
 #pragma once
 
 #include "rounding.cuh"

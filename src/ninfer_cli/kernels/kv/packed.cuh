@@ -1,8 +1,8 @@
 // A plane whose codes become operands two at a time, and are then multiplied by a pair of scales.
-// Rounding a scale to an operand costs little beside the error of such coarse codes. A *coding* has:
+// Rounding a scale to an operand costs little beside the error of such coarse codes. A Quantiser has:
 //
 //   BITS, GROUP_SIZE, Scale, MAX_CODE
-//   encode(fields, field, x)    a lane's eight codes, each as it stands in that field of a unit; returns their scale
+//   encode(fields, field, x)    a lane's eight codes, each shifted to that field of a unit; returns their scale
 //   decode(pairs, word)         for each field, the codes of a register's two units, exactly, as a pair of operands
 //
 // Any bits must decode to finite numbers.
@@ -141,7 +141,7 @@ struct Packed : Plane<Coding::BITS, Coding::GROUP_SIZE, typename Coding::Scale> 
     }
   }
 
-  // Two rows' scales. On fp16 they stop short of making a value infinite; the comparison lets NaN through.
+  // Packs two rows' scales. On fp16 they are clamped so that no value overflows; the comparison lets NaN through.
   template <class Tile>
   __device__ static u32 scale_pair(const Tile& tile, int group, int low_row, int high_row, int valid) {
     auto limited = [&](int row) {
@@ -152,7 +152,7 @@ struct Packed : Plane<Coding::BITS, Coding::GROUP_SIZE, typename Coding::Scale> 
     return pack_operands(limited(low_row), limited(high_row));
   }
 
-  // Those of every fourth group.
+  // Loads the scales of every fourth group.
   template <class Tile>
   __device__ static void load_scales(u32 (&own)[LANE_GROUPS], const Tile& tile, int first_group, int low_row,
                                      int high_row, int valid) {

@@ -1,4 +1,4 @@
-// How a plane of codes is laid out, whatever its coding.
+// The layout of a quantised plane (a page's keys, or its values), whatever its quantiser.
 //
 // A row is cut into *pieces* of eight 16-bit *units*. A unit has a *field* for each of 16 / BITS codes, and field j of
 // unit u is column 8j + u of its piece. ldmatrix moves units as it moves operands, so field j of a register's two
@@ -29,19 +29,19 @@ struct Plane {
     PaddedRow<UNITS> units[BLOCK_N];
     Scale scales[GROUPS][BLOCK_N];
 
-    // Scales are copied many tokens at a time, so the unwritten ones are left out here.
+    // Scales are copied many tokens at a time, so those of unwritten rows are zeroed here.
     __device__ float scale(int group, int row, int valid) const {
       const float stored = scales[group][row].value();
       return row < valid ? stored : 0.0f;
     }
   };
 
-  // The order in which the plane wants the values of queries and keys.
+  // Permutes a query or a key into the order that the plane stores.
   __device__ static Vector arrange(const Vector& x) {
     return x;
   }
 
-  // `fields` are the lane's codes, each at its place in a unit. The lanes of a piece join theirs.
+  // `fields` are the lane's codes, each shifted to its field. The lanes of a piece OR theirs together.
   __device__ static void store(Stored& stored, int token, const u32 (&fields)[VECTOR], Scale scale) {
     u32 words[4];
 #pragma unroll

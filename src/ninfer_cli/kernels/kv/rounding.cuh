@@ -1,4 +1,4 @@
-// What the codings of the KV cache share: finding a group's scale, and rounding to small floats.
+// Helpers of the KV quantisers: finding a group's scale, and rounding to small floats.
 #pragma once
 
 namespace kv {
@@ -39,12 +39,12 @@ __device__ constexpr u32 operand_pair(float value) {
 
 constexpr u32 ONES = operand_pair(1.0f);
 
-// A float with so many bits of mantissa and this bias, without its sign.
+// An unsigned float with MANTISSA bits of mantissa and the exponent bias BIAS.
 template <int MANTISSA, int BIAS>
 struct SmallFloat {
   static constexpr int EXTRA_BITS = FLOAT_MANTISSA - MANTISSA;
 
-  // For a value from 0 to the largest. Adding a power of two rounds away the extra bits, ties to even.
+  // `value` is from 0 to the format's maximum. Adding a power of two rounds away the extra bits, ties to even.
   __device__ static u32 nearest(float value) {
     constexpr u32 EXPONENT = 0x7f800000u;
     constexpr float MIN_NORMAL = power_of_two(1 - BIAS);
@@ -65,7 +65,7 @@ using E4M3 = SmallFloat<3, 7>;
 using E2M1 = SmallFloat<1, 1>;
 constexpr float MAX_E4M3 = 448.0f;
 
-// Of the lane's group. It is not finite unless they all are: magnitudes are compared as bits, as fmaxf drops a NaN.
+// Returns the largest magnitude in the lane's group. It compares bits, as fmaxf would drop a NaN.
 template <int GROUP_SIZE>
 __device__ inline float abs_max(const Vector& x) {
   u32 bits = 0;
@@ -76,7 +76,7 @@ __device__ inline float abs_max(const Vector& x) {
   return __uint_as_float(warp_reduce<GROUP_SIZE / VECTOR>(bits, [](u32 a, u32 b) { return max(a, b); }));
 }
 
-// One correction makes the quotient exact enough to see ties, without the branches of a division.
+// One Newton step makes the quotient exact enough to see ties, without the branches of a division.
 __device__ inline float quotient(float value, float scale) {
   const float inverse = fast_reciprocal(scale);
   const float estimate = value * inverse;
@@ -88,7 +88,7 @@ __device__ inline int nearest_code(float value, float scale, float largest_code)
   return scale > 0.0f ? int(code) : 0;
 }
 
-// Scales saturate. That of a group whose `largest` magnitude is not finite is NaN.
+// Scales saturate. A group whose `largest` magnitude is not finite gets a NaN scale.
 struct HalfScale {
   u16 bits;
 

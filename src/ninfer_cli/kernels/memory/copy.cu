@@ -1,6 +1,6 @@
-// Copies runs of bytes that lie anywhere in device memory or in pinned host memory.
+// Copies byte ranges that lie anywhere in device memory or in pinned host memory.
 //
-// Grid: (runs, blocks that share a run). Addresses and sizes are multiples of 16, and no target overlaps a source.
+// Grid: (ranges, blocks that share a range). Addresses and sizes are multiples of 16, and no target overlaps a source.
 
 struct Run {
   const uint4* source;
@@ -8,7 +8,7 @@ struct Run {
   u64 bytes;
 };
 
-constexpr int LOADS = 4;  // that a thread has in flight, since each may have to cross the PCIe bus
+constexpr int LOADS = 4;  // in flight for each thread, since each may have to cross the PCIe bus
 
 extern "C" __global__ void __launch_bounds__(THREADS) memory_copy(const Run* runs) {
   pdl_wait();

@@ -1,4 +1,4 @@
-// Reads memory and does nothing with it, to measure how fast that can be done.
+// Reads memory and discards it, to measure the peak bandwidth.
 //
 // Parameters: ROUNDS.
 // Grid: (vectors / (THREADS * ROUNDS)).

@@ -1,7 +1,8 @@
-// Keeps a span's draws up to the first that is not its next draft, and makes them count. A plain span has one draw.
+// Accepts a span's samples up to the first that differs from its next draft, and counts them for the penalties. A span
+// without drafts has one sample.
 //
 // Parameters: STRIDE (of a row of counts).
-// Grid: (spans that draw). Lane i takes draw i.
+// Grid: (spans that draw). Lane i takes sample i.
 
 #include "common/pass.cuh"
 

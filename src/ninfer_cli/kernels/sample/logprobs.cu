@@ -1,4 +1,4 @@
-// The log probabilities of a drawn token and of the best ones, as `Logprobs` in ops/batch.py defines them.
+// The logprobs of a sampled token and of the top ones, as `Logprobs` in ops/batch.py defines them.
 //
 // Parameters: TOKENIZER_SIZE, STRIDE (of a row of scores), MAX_TOP_LOGPROBS.
 // Grid: (draws).

@@ -1,4 +1,4 @@
-// A token's *rank* is an integer that grows with its score and, for equal scores, falls with its id. No two are equal.
+// A token's *rank* is a unique sort key: it grows with the token's score and, for equal scores, falls with its id.
 #pragma once
 
 constexpr u32 FLOAT_SIGN = 0x80000000u;

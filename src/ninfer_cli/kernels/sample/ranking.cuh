@@ -1,4 +1,4 @@
-// Lists a row's best ranks in order, given the best of each slice: the slice that gave one is searched for its next.
+// Lists a row's top-k in order, given the best rank of each slice. A slice is searched again when its best is removed.
 #pragma once
 
 #include "sample/slices.cuh"
@@ -16,7 +16,7 @@ struct Ranking {
     }
   }
 
-  // 0 if none is left.
+  // Returns the best remaining rank, or 0 if none is left.
   __device__ u64 best() {
     __syncthreads();
     u64 best = 0;
@@ -26,7 +26,7 @@ struct Ranking {
     return block_reduce(best, reductions[0], Max{});
   }
 
-  // rank_at(index) is the rank of a place in the row.
+  // rank_at(index) is the rank of the row's entry `index`.
   template <class RankAt>
   __device__ void strike_out(u64 taken, RankAt rank_at) {
     const int slice = taken ? id_of(taken) / SLICE : 0;

@@ -1,4 +1,4 @@
-// A row of logits is cut into slices, and a slice's best rank says whether it can matter at all.
+// A row of logits is cut into slices of 256, so that top-k can skip every slice whose best rank is too low.
 // Needs the parameter TOKENIZER_SIZE.
 #pragma once
 

@@ -1,9 +1,9 @@
-// Draws a token by the rules of `Sampling` in ops/batch.py.
+// Samples a token by the rules of `Sampling` in ops/batch.py.
 //
 // Parameters: TOKENIZER_SIZE, STRIDE (of a row of scores).
 // Grid: (draws).
 //
-// Nothing is sorted. Top-k and top-p each come down to a lowest rank, which a radix search finds, and the draw is an
+// Nothing is sorted. Top-k and top-p each come down to a lowest rank, which a radix select finds, and the sample is an
 // arg max with Gumbel noise. The k best tokens lie in the k best slices, so with a small k little else is read.
 // Weights are summed as integers, so the result does not depend on the order of the additions.
 
@@ -23,7 +23,7 @@ struct Shared {
   u32 weights[BUCKETS];
   u32 counts[BUCKETS];
   int live_count;
-  // What a round of the search found:
+  // The result of one digit's round of the radix select:
   int digit;
   u32 remaining;
   bool settled;
@@ -38,7 +38,7 @@ __device__ inline void find_bucket(u32 target, Shared& shared) {
     own += shared.weights[top - i];
   }
   u32 above = warp_inclusive_sum(own) - own;
-  if (lane_index() == WARP - 1 && above + own < target) {  // all of it is not enough
+  if (lane_index() == WARP - 1 && above + own < target) {  // the total is below the target
     shared.digit = 0;
     shared.settled = true;
   }
@@ -53,7 +53,7 @@ __device__ inline void find_bucket(u32 target, Shared& shared) {
   }
 }
 
-// A rank such that those at or above it are the fewest best ones that weigh `target` or more.
+// Returns the threshold rank: those at or above it are the fewest best ones that weigh `target` or more.
 // for_each(visit) calls visit(rank, weight) for this thread's candidates.
 template <class ForEach>
 __device__ inline u64 find_cut(u32 target, Shared& shared, ForEach for_each) {
@@ -93,7 +93,8 @@ __device__ inline float chance_of(int id, const Proposal& proposal) {
   return chance;
 }
 
-// Accepts a draft or draws from what the drafter left out. for_each(visit) calls visit(id, log weight).
+// Accepts a draft, or samples from the residual distribution max(p - q, 0). for_each(visit) calls visit(id, log
+// weight).
 template <class ForEach>
 __device__ inline int judge(const Draw& draw, const Upcoming& upcoming, Shared& shared, ForEach for_each) {
   const Noise noise(draw.seed, draw.position);

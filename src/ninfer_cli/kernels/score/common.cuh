@@ -1,11 +1,11 @@
-// What the two scoring kernels share. Needs the parameter TOKENIZER_SIZE.
+// Definitions shared by the scoring kernels. Needs the parameter TOKENIZER_SIZE.
 //
-// Logits are [rows, stride] of fp32, and a block takes one row. Only the public ids have any probability.
+// Logits are [rows, stride] of fp32, and a block takes one row. Only ids below TOKENIZER_SIZE have any probability.
 #pragma once
 
 // One row's results, as ops/cuda/scoring.py reads them.
 struct __align__(16) RowScore {
-  float log_probability;  // of the target; NaN if a public logit is not finite
+  float log_probability;  // of the target; NaN if one of those logits is not finite
   int best_id;
   float log_total;  // the log of the sum of exp(logit)
   float divergence;

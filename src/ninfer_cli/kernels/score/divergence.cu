@@ -4,7 +4,7 @@
 // Parameters: TOKENIZER_SIZE.
 // Grid: (rows).
 //
-// The terms are p log(p / q) + q - p. The last two sum to zero, and cancel the rounding of both log totals to first
+// The terms are p log(p / q) + q - p. The last two sum to zero, and cancel the rounding of both log-sum-exps to first
 // order, which would otherwise swamp the divergence of two close models.
 
 #include "score/common.cuh"

@@ -1,4 +1,4 @@
-// Finds each row's best id, its log-sum-exp, and the log-probability of its target.
+// Finds each row's best id, its log-sum-exp, and the logprob of its target.
 //
 // Parameters: TOKENIZER_SIZE.
 // Grid: (rows). A row is read twice, first for its best logit and then for the sum relative to that.

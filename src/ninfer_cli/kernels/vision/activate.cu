@@ -1,4 +1,4 @@
-// output = activate(input + bias). The two may be the same memory.
+// output = activate(input + bias). Input and output may be the same memory.
 //
 // Parameters: WIDTH, ACTIVATION, Output.
 // Grid: (rows).

@@ -1,4 +1,4 @@
-// Turns a patch's bytes into normalised pixels, and starts its row of the stream with its interpolated position.
+// Normalises a patch's pixels, and starts its row of the residual with its interpolated position embedding.
 //
 // Parameters: MERGE, WIDTH, SIDE (of the table of positions), CHANNEL_VALUES (in a patch).
 // Grid: (patches). `rows` and `columns` count tokens.
@@ -15,7 +15,7 @@ struct Scaling {
   float offset;
 };
 
-// The two lines of the table that a line of patches lies between.
+// The two rows (or columns) of the position table that a row (or column) of patches is interpolated between.
 struct Between {
   int low;
   int high;

@@ -1,5 +1,5 @@
-// Prepares a patch for attention/flash.cu: adds the biases, turns queries and keys by its row and column, and fills each head
-// with zeros from UNPADDED_SIZE up to HEAD_SIZE, a size that the tensor cores take.
+// Prepares a patch for attention/flash.cu: adds the biases, applies 2D RoPE to queries and keys, and pads each head
+// with zeros from UNPADDED_SIZE to HEAD_SIZE, a size that the tensor cores take.
 //
 // Parameters: MERGE, HEADS, HEAD_SIZE, UNPADDED_SIZE, PART_STRIDE (the columns from queries to keys, and on to values).
 // Grid: (patches). Keys and values fill pages 0, 1, 2, ... of a cache. `columns` counts tokens.

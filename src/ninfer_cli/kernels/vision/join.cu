@@ -1,4 +1,4 @@
-// Takes the zeros that vision/heads.cu added out of attention's result.
+// Removes the padding that vision/heads.cu added from attention's output.
 //
 // Parameters: HEADS, HEAD_SIZE, UNPADDED_SIZE.
 // Grid: (patches).

@@ -1,4 +1,4 @@
-// Adds a branch and its bias to the stream, and writes the sum's layer norm.
+// Adds a branch and its bias to the residual, and writes the sum's layer norm.
 //
 // Parameters: WIDTH.
 // Grid: (patches).

@@ -1,14 +1,14 @@
 // Arithmetic on bf16, from sm_80 on.
 #pragma once
 
-// Two floats as a pair of bf16, rounded to nearest even.
+// Packs two floats as a pair of bf16, rounded to nearest even.
 __device__ inline u32 pack_bf16x2(float low, float high) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
 
-// a * b + c on pairs of operands. Subnormal values count, and cost nothing extra.
+// Returns a * b + c on pairs of operands. Subnormals are not flushed, and cost nothing extra.
 __device__ inline u32 fma_x2(u32 a, u32 b, u32 c) {
   u32 result;
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));

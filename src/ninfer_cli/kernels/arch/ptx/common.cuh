@@ -25,7 +25,7 @@ __device__ inline u32 and_or(u32 value, u32 mask, u32 bits) {
   return result;
 }
 
-// Hides where a pointer came from. A loop then carries it in registers, and does not work it out again each time.
+// Hides a pointer's origin, so that a loop keeps it in registers and does not recompute it each iteration.
 template <class Value>
 __device__ inline const Value* opaque(const Value* pointer) {
   asm("" : "+l"(pointer));
@@ -48,10 +48,10 @@ __device__ inline void prefetch_to_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
-// Programmatic dependent launch. A kernel may start once every block of the previous one has called
-// pdl_launch_dependents. Until it has called pdl_wait it must write no global memory, and read none
-// that this pass writes. Such memory is never read through __restrict__ or __ldg, which could move above the wait.
-// Every block waits, even one with no work, so that a kernel's end implies the end of all before it.
+// Programmatic dependent launch (PDL). A kernel may start once every block of the previous one has called
+// pdl_launch_dependents. Until it has called pdl_wait it must write no global memory, and read none that this pass
+// writes. Such memory is never read through __restrict__ or __ldg, which could move above the wait. Every block waits,
+// even one with no work, so that a kernel's end implies the end of all before it.
 __device__ inline void pdl_launch_dependents() {
 #if TIER_PDL
   asm volatile("griddepcontrol.launch_dependents;");

@@ -6,7 +6,7 @@ __device__ inline void cp_async(void* shared, const void* global) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
 }
 
-// The same if `valid`; otherwise it writes zeros and reads nothing.
+// Like `cp_async` if `valid`; otherwise it writes zeros and reads nothing.
 __device__ inline void cp_async_zfill(void* shared, const void* global, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
                "r"(valid ? VECTOR_BYTES : 0)

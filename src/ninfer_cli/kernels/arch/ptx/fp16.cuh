@@ -1,7 +1,7 @@
 // Arithmetic on fp16, for the tiers without bf16.
 #pragma once
 
-// a * b + c on pairs of operands. Subnormal values count, and cost nothing extra.
+// Returns a * b + c on pairs of operands. Subnormals are not flushed, and cost nothing extra.
 __device__ inline u32 fma_x2(u32 a, u32 b, u32 c) {
   u32 result;
   asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
@@ -15,7 +15,7 @@ __device__ inline void mma_m16n8k8(float (&c)[4], u32 top, u32 bottom, u32 b) {
       : "r"(top), "r"(bottom), "r"(b));
 }
 
-// Four separate products D += A B of 8 x 4 by 4 x 8. Lanes 4q + c and 16 + 4q + c, for c < 4, work on product q.
+// Four separate MMAs D += A B of 8 x 4 by 4 x 8. Lanes 4q + c and 16 + 4q + c, for c < 4, work on MMA q.
 // With h = lane / 16 and i < 4, a lane gives A[4h + i][c] in `a` and B[c][4h + i] in `b`.
 // For i, j, v < 2, its d[4v + 2i + j] is D[4h + 2i + c % 2][4v + 2 * (c / 2) + j].
 __device__ inline void mma_m8n8k4(float (&d)[8], uint2 a, uint2 b) {

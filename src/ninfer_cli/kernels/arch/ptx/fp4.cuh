@@ -1,8 +1,8 @@
-// Products of 4-bit floats, which only sm_120a has. The operands are E2M1 codes, eight to a register from its lowest
-// bits, with an unsigned E4M3 step for each 16 k. For lane = 4g + c:
+// Block-scaled FP4 MMA, which only sm_120a has. The operands are E2M1 codes, eight to a register from its lowest bits,
+// with an unsigned E4M3 block scale for each 16 k. For lane = 4g + c:
 //   A (16 x 64): a.x = (row g, k 8c), a.y = (row g + 8, k 8c), a.z = (row g, k 32 + 8c), a.w = (row g + 8, k 32 + 8c)
 //   B (64 x 8):  b.x = (k 8c, column g), b.y = (k 32 + 8c, column g)
-//   Steps, a byte for each 16 k: lane 4g gives those of row g and of column g, and lane 4g + 1 those of row g + 8.
+//   Scales, a byte for each 16 k: lane 4g gives those of row g and of column g, and lane 4g + 1 those of row g + 8.
 // C is as in mma.
 #pragma once
 

@@ -1,4 +1,4 @@
-// Products of signed bytes, from sm_80 on.
+// INT8 MMA, from sm_80 on.
 #pragma once
 
 // c += a b, for 32 k. The fragments are those of mma.m16n8k16 with four bytes in place of each pair of operands.

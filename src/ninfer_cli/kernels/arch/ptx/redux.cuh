@@ -1,4 +1,4 @@
-// Ampere's reduction across a warp in one instruction.
+// redux.sync, a warp reduction in one instruction, from sm_80 on.
 #pragma once
 
 __device__ inline u32 redux_max(u32 value) {

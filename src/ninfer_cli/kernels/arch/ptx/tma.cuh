@@ -1,24 +1,24 @@
-// Hopper's copy engine, which moves a whole run of memory for one thread, and the barriers that wait for it.
+// Hopper's TMA bulk copies, each issued by one thread, and the mbarriers that wait for them.
 #pragma once
 
-// Lives in shared memory. A round ends once a set number of threads have arrived and all their bytes have landed.
+// An mbarrier in shared memory. A phase ends once a set number of threads have arrived and all their bytes have landed.
 struct Mbarrier {
   u64 state;
 
-  // A barrier of the block must follow.
+  // __syncthreads() must follow.
   __device__ void init(int threads) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.proxy.async.shared::cta;" ::"r"(shared_address(this)),
                  "r"(threads)
                  : "memory");
   }
 
-  // The copies of this many bytes follow.
+  // Arrives, and announces `bytes` of `tma_load`.
   __device__ void arrive_expect_tx(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
   }
 
-  // One arrival for the whole warp, after all that it has read and written.
+  // Arrives once for the whole warp, after all its reads and writes.
   __device__ void arrive_as_warp() {
     __syncwarp();
     if (threadIdx.x % WARP == 0) {
@@ -26,12 +26,12 @@ struct Mbarrier {
     }
   }
 
-  // This thread's arrival, for when its `cp_async` so far have landed.
+  // Arrives when this thread's `cp_async` copies so far have landed.
   __device__ void arrive_after_cp_async() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
-  // Addresses and size are multiples of 16.
+  // The addresses and the size are multiples of 16.
   __device__ void tma_load(void* shared, const void* global, int bytes) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                      shared_address(shared)),
@@ -39,7 +39,7 @@ struct Mbarrier {
                  : "memory");
   }
 
-  // For the end of a round, counted from 0, which is this one or the one before. The whole warp takes part.
+  // Waits for the end of `phase`, counted from 0: the current one or the one before. The whole warp takes part.
   __device__ void wait(int round) {
     u32 ended;
     do {

@@ -1,10 +1,11 @@
-// Hopper's wgmma, for which four warps multiply 64 rows together while they go on with other work. It needs sm_90a.
-// Sums and operands in registers are laid out as for mma, 16 rows to a warp.
+// Hopper's wgmma: an asynchronous MMA of 64 rows by a warpgroup of four warps. It needs sm_90a. Accumulators and
+// register operands are laid out as for mma, 16 rows to a warp. `ss` reads A and B from shared memory; `rs` has A in
+// registers.
 #pragma once
 
 #include "common/swizzled_tile.cuh"
 
-// The places and the registers of so many fragments.
+// The asm placeholders (NAMES) and constraints (SUMS) for that many accumulator fragments.
 #define NAMES_4 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define NAMES_6 NAMES_4 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define NAMES_8 NAMES_6 ", %24, %25, %26, %27, %28, %29, %30, %31"
@@ -39,7 +40,7 @@ __device__ inline void wgmma_rs_trans(float (*sums)[4], const u32 (&a)[4], SmemD
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()));
 }
 
-// start_by_rows for any of these counts of fragments, with `a` in registers.
+// Like `wgmma_ss`, with A in registers, for the fragment counts listed below.
 template <int FRAGMENTS>
 __device__ inline void wgmma_rs(float (*sums)[4], const u32 (&a)[4], SmemDescriptor b, bool adds);
 
@@ -61,7 +62,7 @@ WGMMA_RS(12, "96", "{%48, %49, %50, %51}, %52", "%53")
 WGMMA_RS(14, "112", "{%56, %57, %58, %59}, %60", "%61")
 WGMMA_RS(16, "128", "{%64, %65, %66, %67}, %68", "%69")
 
-// Keeps the compiler from moving a use of these registers across this place.
+// Keeps the compiler from moving a use of these registers across this point.
 template <int FRAGMENTS>
 __device__ inline void fence_registers(float (&sums)[FRAGMENTS][4]) {
 #pragma unroll
@@ -78,7 +79,7 @@ __device__ inline void fence_registers(u32 (&operands)[FRAGMENTS][4]) {
   }
 }
 
-// Products are started between the first two, and their registers are left alone until the third.
+// wgmmas are issued between wgmma_fence and wgmma_commit. Their registers must not be touched until wgmma_wait.
 __device__ inline void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
@@ -87,18 +88,18 @@ __device__ inline void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Until at most PENDING of the latest committed groups are unfinished.
+// Waits until at most PENDING of the latest committed groups are unfinished.
 template <int PENDING>
 __device__ inline void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-// Lets later products see all of shared memory that this thread can see.
+// Makes the shared memory that this thread can see visible to later wgmmas.
 __device__ inline void fence_proxy_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// Warpgroups of a block may trade registers. Each says how many a thread is to have from here on.
+// These set a warpgroup's registers a thread, so that producers can hand theirs to consumers.
 template <int REGISTERS>
 __device__ inline void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));

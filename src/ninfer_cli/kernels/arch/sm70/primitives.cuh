@@ -28,7 +28,7 @@ __device__ inline int lane() {
 // of A for two rows, whose products go to even and to odd lanes. Even lanes keep d[0..3], whose columns come from the
 // lower half of the warp, and odd lanes keep d[4..7], from the upper half.
 // Both halves are given the same value, so that every column adds its even k and then its odd k. A token's sums then
-// do not depend on its place among the columns.
+// do not depend on its position among the columns.
 __device__ inline void multiply_pairs(float (&d)[8], u32 top, u32 bottom, u32 b) {
   const int upper = lane() / (WARP / 2);
   u32 columns[4];
@@ -67,7 +67,7 @@ __device__ inline u32 movmatrix_trans(u32 matrix) {
   return __byte_perm(even_row, odd_row, g % 2 == 0 ? volta::LOW_HALVES : volta::HIGH_HALVES);
 }
 
-// A lane asks where row g of each matrix is, and loads its own pair.
+// A lane gets the address of row g of each matrix by a shuffle, and loads its own pair.
 __device__ inline void ldmatrix_x4(u32 (&matrices)[4], const void* row) {
   const u8* shared = &shared_memory<u8>();
   const u32 own_offset = shared_address(row) - shared_address(shared);

@@ -1,4 +1,4 @@
-// The primitives of sm80/primitives.cuh for Turing: fp16 tensor cores of half the depth, and no cp.async.
+// The primitives of sm80/primitives.cuh for Turing: mma.m16n8k8 on fp16, and no cp.async.
 #pragma once
 
 #include "arch/ptx/common.cuh"

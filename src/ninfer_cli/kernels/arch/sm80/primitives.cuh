@@ -18,7 +18,7 @@
 // An *operand* is the 16-bit float that this tier's tensor cores take. Activations between kernels are always bf16.
 constexpr bool OPERANDS_ARE_BF16 = true;
 
-// Two floats as a pair of operands. A finite value never becomes an infinity short of bf16's own range.
+// Packs two floats as a pair of operands. A value within bf16's range stays finite.
 __device__ inline u32 pack_operands(float low, float high) {
   return pack_bf16x2(low, high);
 }
