@@ -46,7 +46,7 @@ void mma(float* c, const u32* a, u32 b0, u32 b1, Site site);
 void mma_m16n8k8(float* c, u32 top, u32 bottom, u32 b, Site site);
 void mma_m8n8k4(float* d, u32 a0, u32 a1, u32 b0, u32 b1, Site site);
 void mma_s8(int* c, const u32* a, u32 b0, u32 b1, Site site);
-void mma_fp4(float* c, const u32* a_then_b, u32 a_steps, u32 b_steps, Site site);
+void mma_fp4(float* c, const u32* a_then_b, u32 a_scales, u32 b_scales, Site site);
 void ldmatrix_x4(u32* matrices, const void* row, bool transposed, Site site);
 void movmatrix_trans(u32* matrix, Site site);
 

@@ -24,7 +24,7 @@ struct {
   const void* row[WARP];
   u32 a[MATRICES][WARP];
   u32 b[2][WARP];
-  u32 steps[2][WARP];  // of A and of B
+  u32 scales[2][WARP];  // of A and of B
 } operands;
 
 template <class T>
@@ -228,10 +228,10 @@ __attribute__((noinline)) void compute_m8n8k4(u32) {
 }
 
 // Code `index` of a register of E2M1 codes, times the step that goes with its k.
-float fp4_value(u32 codes, int index, u32 steps, int k) {
+float fp4_value(u32 codes, int index, u32 scales, int k) {
   constexpr float LEVELS[] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
   const u32 code = codes >> 4 * index & 15;
-  const u32 step = steps >> 8 * (k / 16) & 127;
+  const u32 step = scales >> 8 * (k / 16) & 127;
   const float magnitude = step < 8 ? __builtin_ldexpf(step, -9) : __builtin_ldexpf(8 + step % 8, int(step / 8) - 10);
   return (step == 127 ? __builtin_nanf("") : magnitude) * (code < 8 ? LEVELS[code] : -LEVELS[code - 8]);
 }
@@ -244,9 +244,9 @@ __attribute__((noinline)) void compute_fp4(u32) {
     for (int k = 0; k < DEPTH; ++k) {
       const int lane = QUAD * g + k / SIDE % QUAD;
       const int half = k / (DEPTH / 2);
-      a[g][k] = fp4_value(operands.a[2 * half][lane], k % SIDE, operands.steps[0][QUAD * g], k);
-      a[g + SIDE][k] = fp4_value(operands.a[2 * half + 1][lane], k % SIDE, operands.steps[0][QUAD * g + 1], k);
-      b[g][k] = fp4_value(operands.b[half][lane], k % SIDE, operands.steps[1][QUAD * g], k);
+      a[g][k] = fp4_value(operands.a[2 * half][lane], k % SIDE, operands.scales[0][QUAD * g], k);
+      a[g + SIDE][k] = fp4_value(operands.a[2 * half + 1][lane], k % SIDE, operands.scales[0][QUAD * g + 1], k);
+      b[g][k] = fp4_value(operands.b[half][lane], k % SIDE, operands.scales[1][QUAD * g], k);
     }
   }
   for (int lane = 0; lane < WARP; ++lane) {
@@ -335,10 +335,10 @@ void mma_m8n8k4(float* d, u32 a0, u32 a1, u32 b0, u32 b1, Site site) {
   meet<compute_m8n8k4>(MMA, ALL_LANES, site);
 }
 
-void mma_fp4(float* c, const u32* a_then_b, u32 a_steps, u32 b_steps, Site site) {
+void mma_fp4(float* c, const u32* a_then_b, u32 a_scales, u32 b_scales, Site site) {
   leave_fragments(c, a_then_b, a_then_b[MATRICES], a_then_b[MATRICES + 1]);
-  operands.steps[0][current_lane()] = a_steps;
-  operands.steps[1][current_lane()] = b_steps;
+  operands.scales[0][current_lane()] = a_scales;
+  operands.scales[1][current_lane()] = b_scales;
   meet<compute_fp4>(MMA, ALL_LANES, site);
 }
 

@@ -115,7 +115,7 @@ def test_sound_kernels_pass_on_every_route(ninfer, model, plant):
             id="two rows unwritten",
         ),
         pytest.param(("delta/step.cu", r"\bsilu\(", "sigmoid("), ["DeltaNet"], ["1", "1"], id="only in decode"),
-        pytest.param(("sample/token.cu", r"\bdraw\.position\b", "0"), ["sampling"], ["1", "1"], id="sampling"),
+        pytest.param(("sample/token.cu", r"\bsample\.position\b", "0"), ["sampling"], ["1", "1"], id="sampling"),
     ],
 )
 @pytest.mark.slow

@@ -8,11 +8,11 @@ constexpr bool OPERANDS_ARE_BF16 = false;
 
 // Returns the nearest bf16, ties to even, in the upper half of the result.
 __device__ inline u32 round_to_upper_half(float value) {
-  constexpr u32 UNDER_HALF_A_STEP = 0x7fffu;
+  constexpr u32 UNDER_HALF_AN_ULP = 0x7fffu;
   constexpr u32 QUIET_NAN = 0x7fffffffu;
   const u32 bits = __float_as_uint(value);
   const u32 odd = bits >> 16 & 1;
-  return value == value ? bits + UNDER_HALF_A_STEP + odd : QUIET_NAN;
+  return value == value ? bits + UNDER_HALF_AN_ULP + odd : QUIET_NAN;
 }
 
 // Packs two floats as a pair of bf16, rounded to nearest even.

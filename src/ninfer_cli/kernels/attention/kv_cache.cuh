@@ -27,13 +27,13 @@
 #include "kv/packed.cuh"
 #include "kv/paired.cuh"
 
-struct Int8Kv : PairedKv<kv::Int8, kv::Int8> {};
-struct Fp8Kv : PairedKv<kv::Packed<kv::Fp8>, kv::Packed<kv::Fp8>> {};
-struct Rk8v4Kv : PairedKv<kv::Int8, kv::Packed<kv::Int4>> {};
-struct Rk4v4Kv : PairedKv<kv::Packed<kv::Lloyd>, kv::Packed<kv::Int4>> {};
-struct Rk2v4Kv : PairedKv<kv::E8Keys, kv::Packed<kv::Int4>> {};
-struct Nvfp4Kv : PairedKv<kv::Packed<kv::Fp4>, kv::Packed<kv::Fp4>, true> {};
-struct K8v4Kv : PairedKv<kv::Packed<kv::Fp8>, kv::Packed<kv::Fp4>, true> {};
+struct Int8Kv : QuantisedKv<kv::Int8, kv::Int8> {};
+struct Fp8Kv : QuantisedKv<kv::Packed<kv::Fp8>, kv::Packed<kv::Fp8>> {};
+struct Rk8v4Kv : QuantisedKv<kv::Int8, kv::Packed<kv::Int4>> {};
+struct Rk4v4Kv : QuantisedKv<kv::Packed<kv::Lloyd>, kv::Packed<kv::Int4>> {};
+struct Rk2v4Kv : QuantisedKv<kv::E8Keys, kv::Packed<kv::Int4>> {};
+struct Nvfp4Kv : QuantisedKv<kv::Packed<kv::Fp4>, kv::Packed<kv::Fp4>, true> {};
+struct K8v4Kv : QuantisedKv<kv::Packed<kv::Fp8>, kv::Packed<kv::Fp4>, true> {};
 
 __device__ inline int ring_page(int slot, int index) {
   return slot * RING_PAGES + index / PAGE_TOKENS % max(RING_PAGES, 1);

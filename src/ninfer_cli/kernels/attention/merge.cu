@@ -11,19 +11,19 @@ constexpr int WARP_SPLITS = ceil_div(MAX_SPLITS, WARPS);
 struct Shared {
   float values[WARPS][HEAD_SIZE];
   float sums[WARPS];
-  float largest[WARPS];
+  float row_max[WARPS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    attention_merge(const Span* spans, const Reach* reaches, int extra_parts, const Partial* partials,
+    attention_merge(const Span* spans, const Context* contexts, int extra_splits, const Partial* partials,
                     const bf16* gates, int stride, bf16* output) {
   pdl_launch_dependents();
   Shared& shared = shared_memory<Shared>();
-  const Division division = {reaches, extra_parts, int(gridDim.y)};
+  const SplitKv split_kv = {contexts, extra_splits, int(gridDim.y)};
   const Span span = spans[blockIdx.z];
-  const int first_part = division.first_part(blockIdx.z);
-  const int splits = division.splits(blockIdx.z);
+  const int first_split = split_kv.first_split(blockIdx.z);
+  const int splits = split_kv.splits(blockIdx.z);
   pdl_wait();
   if (splits == 1 || blockIdx.y >= span.tokens) {
     return;
@@ -36,30 +36,30 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   // All loads are issued at once, so some fetch values that were never written. Those are not used.
   Vector values[WARP_SPLITS];
-  float largest[WARP_SPLITS];
+  float row_max[WARP_SPLITS];
   float sums[WARP_SPLITS];
-  float top = LOWEST_SCORE;
+  float top = MIN_SCORE;
 #pragma unroll
   for (int i = 0; i < WARP_SPLITS; ++i) {
     const int split = i * WARPS + warp_index();
-    const Partial& partial = partials[division.partial_index(first_part + min(split, splits - 1), blockIdx.y, head)];
+    const Partial& partial = partials[split_kv.partial_index(first_split + min(split, splits - 1), blockIdx.y, head)];
     values[i] = Vector::load(partial.values + column);
-    largest[i] = partial.largest;
+    row_max[i] = partial.row_max;
     sums[i] = split < splits ? partial.sum : 0.0f;
-    top = fmaxf(top, largest[i]);
+    top = fmaxf(top, row_max[i]);
   }
-  top = block_reduce(top, shared.largest, Max{});
+  top = block_reduce(top, shared.row_max, Max{});
 
   Vector total = {};
   float sum = 0.0f;
 #pragma unroll
   for (int i = 0; i < WARP_SPLITS; ++i) {
     if (sums[i] != 0.0f) {
-      const float shrink = fast_exp2(largest[i] - top);
-      sum = fmaf(sums[i], shrink, sum);
+      const float rescale = fast_exp2(row_max[i] - top);
+      sum = fmaf(sums[i], rescale, sum);
 #pragma unroll
       for (int j = 0; j < VECTOR; ++j) {
-        total.at[j] = fmaf(values[i].at[j], shrink, total.at[j]);
+        total.at[j] = fmaf(values[i].at[j], rescale, total.at[j]);
       }
     }
   }

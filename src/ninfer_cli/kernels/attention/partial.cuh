@@ -6,35 +6,35 @@
 
 #include "common/pass.cuh"
 
-constexpr int MAX_SPLITS = 40;          // for one span; the blocks of any further ones are idle
-constexpr float LOWEST_SCORE = -1e30f;  // finite, so that the difference of two is a number
+constexpr int MAX_SPLITS = 40;       // for one span; the blocks of any further ones are idle
+constexpr float MIN_SCORE = -1e30f;  // finite, so that the difference of two is a number
 
 // One split's contribution to one head's output, before the division by the softmax sum.
 struct __align__(16) Partial {
   float values[HEAD_SIZE];
-  float largest;  // the base-2 exponent that its probabilities are relative to
+  float row_max;  // the base-2 exponent that its probabilities are relative to
   float sum;      // 0 if it saw no key, and then `values` is not written
 };
 
-struct Division {
-  const Reach* reaches;
-  int extra_parts;
+struct SplitKv {
+  const Context* contexts;
+  int extra_splits;
   int longest;  // the tokens of the longest span
 
-  __device__ int first_part(int span) const {
-    return span + int(extra_parts * reaches[span].share_before + 0.5f);
+  __device__ int first_split(int span) const {
+    return span + int(extra_splits * contexts[span].keys_before + 0.5f);
   }
 
   __device__ int splits(int span) const {
-    return min(first_part(span + 1) - first_part(span), MAX_SPLITS);
+    return min(first_split(span + 1) - first_split(span), MAX_SPLITS);
   }
 
-  __device__ int span_of(int part, int spans) const {
-    int low = max(part - extra_parts, 0);
-    int high = min(part, spans - 1);
+  __device__ int span_of(int global_split, int spans) const {
+    int low = max(global_split - extra_splits, 0);
+    int high = min(global_split, spans - 1);
     while (low < high) {
       const int middle = (low + high + 1) / 2;
-      const bool reached = first_part(middle) <= part;
+      const bool reached = first_split(middle) <= global_split;
       low = reached ? middle : low;
       high = reached ? high : middle - 1;
     }
@@ -42,7 +42,7 @@ struct Division {
   }
 
   // `token` counts from the span's first.
-  __device__ int partial_index(int part, int token, int head) const {
-    return (part * longest + token) * HEADS + head;
+  __device__ int partial_index(int global_split, int token, int head) const {
+    return (global_split * longest + token) * HEADS + head;
   }
 };

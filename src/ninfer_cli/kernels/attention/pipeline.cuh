@@ -8,41 +8,41 @@
 #include "attention/kv_cache.cuh"
 
 // Warps read a tile where it lands.
-template <class Codec, bool EXPANDS>
-struct Ring {
+template <class Codec, bool DEQUANTISES>
+struct Pipeline {
   using Reader = Codec;
-  static constexpr int SLOTS = STAGES;
-  typename Codec::template Tile<BLOCK_N> slots[SLOTS];
+  static constexpr int BUFFERS = STAGES;
+  typename Codec::template Tile<BLOCK_N> buffers[BUFFERS];
 
-  template <class Request>
-  __device__ const auto& take(int turn, int /* valid */, Request request) {
+  template <class Prefetch>
+  __device__ const auto& acquire(int load, int /* valid */, Prefetch prefetch) {
     cp_async_wait<STAGES - 2>();
     __syncthreads();
-    request(turn + STAGES - 1);
+    prefetch(load + STAGES - 1);
     cp_async_commit();
-    return slots[turn % SLOTS];
+    return buffers[load % BUFFERS];
   }
 };
 
 // The block dequantises a tile once for all its warps, which frees the tile's buffer at once.
 template <class Codec>
-struct Ring<Codec, true> {
+struct Pipeline<Codec, true> {
   using Reader = Bf16Kv;
-  static constexpr int SLOTS = STAGES - 1;
-  typename Codec::template Tile<BLOCK_N> slots[SLOTS];
+  static constexpr int BUFFERS = STAGES - 1;
+  typename Codec::template Tile<BLOCK_N> buffers[BUFFERS];
   Reader::Tile<BLOCK_N> operands;
 
-  template <class Request>
-  __device__ const auto& take(int turn, int valid, Request request) {
+  template <class Prefetch>
+  __device__ const auto& acquire(int load, int valid, Prefetch prefetch) {
     cp_async_wait<STAGES - 2>();
     __syncthreads();
-    Codec::expand(operands, slots[turn % SLOTS], turn % 2, valid);
+    Codec::dequantise(operands, buffers[load % BUFFERS], load % 2, valid);
     __syncthreads();
-    request(turn + STAGES - 1);
+    prefetch(load + STAGES - 1);
     cp_async_commit();
     return operands;
   }
 };
 
 // The block dequantises where WARPS_N is 1, since every warp would otherwise decode every key.
-using KvRing = Ring<KV, KV::CODED && WARPS_M * WARP == THREADS>;
+using KvPipeline = Pipeline<KV, KV::QUANTISED && WARPS_M * WARP == THREADS>;

@@ -20,10 +20,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const Token& token = tokens[blockIdx.x];
   const int page = RING_PAGES ? ring_page(token.slot, token.index) : token.cache_row / PAGE_TOKENS;
   const bool overwritten = RING_PAGES && token.later >= RING_PAGES * PAGE_TOKENS;
-  const int place = token.cache_row % PAGE_TOKENS;
+  const int offset = token.cache_row % PAGE_TOKENS;
   const int lane = lane_index();
   const int column = min(lane, HEAD_LANES - 1) * VECTOR;
-  const bool turns = lane < 2 * HALF_LANES;
+  const bool rotates = lane < 2 * HALF_LANES;
   const bool leads = lane < HALF_LANES;
 
   Vector sines;
@@ -31,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
   for (int i = 0; i < VECTOR; ++i) {
     const int pair = lane % HALF_LANES * VECTOR + i;
-    const float angle = turns ? (BY_INDEX ? token.index : token.positions[axes[pair]]) * frequencies[pair] : 0.0f;
+    const float angle = rotates ? (BY_INDEX ? token.index : token.positions[axes[pair]]) * frequencies[pair] : 0.0f;
     rope_sincos(leads ? -angle : angle, sines.at[i], cosines.at[i]);
   }
   sines = sines * amplitude;
@@ -51,7 +51,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     Vector x = Vector::load(is_query ? queries + row + head * HEAD_SIZE : keys + row + kv_head * HEAD_SIZE);
     if (!is_query) {
       const Vector value = Vector::load(values + row + kv_head * HEAD_SIZE);
-      KV::append(cache[page_index(page, kv_head)], VALUES_PLANE, place, value);
+      KV::append(cache[page_index(page, kv_head)], VALUES_PLANE, offset, value);
     }
     if constexpr (NORMED) {
       const float squares = warp_sum(lane < HEAD_LANES ? x.sum_of_squares() : 0.0f);
@@ -61,11 +61,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {
       const float partner = __shfl_sync(ALL_LANES, x.at[i], leads ? lane + HALF_LANES : lane - HALF_LANES);
-      x.at[i] = turns ? fmaf(partner, sines.at[i], x.at[i] * cosines.at[i]) : x.at[i];
+      x.at[i] = rotates ? fmaf(partner, sines.at[i], x.at[i] * cosines.at[i]) : x.at[i];
     }
     x = KV::transform(x);
     if (!is_query) {
-      KV::append(cache[page_index(page, kv_head)], KEYS_PLANE, place, x);
+      KV::append(cache[page_index(page, kv_head)], KEYS_PLANE, offset, x);
     } else if (lane < HEAD_LANES) {
       store_as(queries + row + head * HEAD_SIZE, x.operands());
     }

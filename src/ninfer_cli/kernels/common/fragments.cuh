@@ -28,7 +28,7 @@ __device__ inline void to_a_fragment(u32 (&a)[4], const float (&left)[4], const 
 // sums[m][n] += sum over k < 16 of a[m][k] * rows[n][column + k].
 template <int FRAGMENTS, int STRIDE>
 __device__ inline void mma_nt(float (&sums)[FRAGMENTS][4], const u32 (&a)[4], const operand (*rows)[STRIDE],
-                                        int column) {
+                              int column) {
   const int lane = lane_index();
 #pragma unroll
   for (int i = 0; i < FRAGMENTS; i += 2) {
@@ -41,8 +41,7 @@ __device__ inline void mma_nt(float (&sums)[FRAGMENTS][4], const u32 (&a)[4], co
 
 // sums[m][n] += sum over k < 16 of a[m][k] * rows[k][n].
 template <int FRAGMENTS, int STRIDE>
-__device__ inline void mma_nn(float (&sums)[FRAGMENTS][4], const u32 (&a)[4],
-                                           const operand (*rows)[STRIDE]) {
+__device__ inline void mma_nn(float (&sums)[FRAGMENTS][4], const u32 (&a)[4], const operand (*rows)[STRIDE]) {
   const int lane = lane_index();
 #pragma unroll
   for (int i = 0; i < FRAGMENTS; i += 2) {

@@ -212,14 +212,14 @@ __device__ inline float minus_infinity() {
   return __uint_as_float(0xff800000u);
 }
 
-// Combines the values of a whole block. Another barrier must come before `room` is used again.
+// Combines the values of a whole block. Another barrier must come before `scratch` is used again.
 template <class Value, int WARPS, class Combine>
-__device__ inline Value block_reduce(Value value, Value (&room)[WARPS], Combine combine) {
+__device__ inline Value block_reduce(Value value, Value (&scratch)[WARPS], Combine combine) {
   static_assert((WARPS & (WARPS - 1)) == 0);
   value = warp_reduce<WARP>(value, combine);
   if (lane_index() == 0) {
-    room[warp_index()] = value;
+    scratch[warp_index()] = value;
   }
   __syncthreads();
-  return warp_reduce<WARPS>(room[lane_index() % WARPS], combine);
+  return warp_reduce<WARPS>(scratch[lane_index() % WARPS], combine);
 }

@@ -24,9 +24,9 @@ struct __align__(16) Span {
 };
 
 // A span's context. A last entry follows the spans', with `keys_before` 1.
-struct Reach {
-  int pages_at;        // the offset of its page table in the pass's `tables`
-  float share_before;  // the fraction of the pass's keys that earlier spans have
+struct Context {
+  int pages_at;       // the offset of its page table in the pass's `tables`
+  float keys_before;  // the fraction of the pass's keys that earlier spans have
 };
 
 // One row of the activations.
@@ -41,7 +41,7 @@ struct Token {
 };
 
 // One token to sample. `Sampling` in ops/batch.py gives the rules.
-struct Draw {
+struct Sample {
   u64 seed;
   int slot;
   int position;
@@ -61,10 +61,10 @@ struct Draw {
 };
 
 // A span that samples.
-struct Drawer {
+struct SamplingSpan {
   int span;
-  int first_draw;
-  int draws;
+  int first_sample;
+  int samples;
   int usable;  // the most drafts that it may accept
 };
 
@@ -76,7 +76,7 @@ struct Bias {
 // The distribution that a draft was sampled from.
 struct Proposal {
   int ids[CANDIDATES];
-  float chances[CANDIDATES];
+  float probabilities[CANDIDATES];
 };
 
 // What a slot keeps between passes: the token last sampled and then its drafts.

@@ -5,7 +5,7 @@ using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
-using bf16 = u16;  // the top half of a float; arithmetic goes through the helpers in common/numeric.cuh
+using bf16 = u16;     // the top half of a float; arithmetic goes through the helpers in common/numeric.cuh
 using operand = u16;  // the tensor cores' input type: bf16, or fp16 on cards without it
 
 constexpr int WARP = 32;

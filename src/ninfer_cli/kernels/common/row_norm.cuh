@@ -30,13 +30,13 @@ struct BlockRow {
   }
 
   // row = factor * rms(row).
-  __device__ void normalise(const float* factor, float eps, WarpSums& room) {
+  __device__ void normalise(const float* factor, float eps, WarpSums& scratch) {
     float squares = 0.0f;
     each([&](Vector& value, int column) {
       squares += value.sum_of_squares();
       value = value * Vector::load(factor + column);
     });
-    const float scale = rsqrtf(block_reduce(squares, room, Sum{}) / WIDTH + eps);
+    const float scale = rsqrtf(block_reduce(squares, scratch, Sum{}) / WIDTH + eps);
     each([&](Vector& value, int) { value = value * scale; });
   }
 };

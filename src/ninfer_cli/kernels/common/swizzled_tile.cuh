@@ -32,8 +32,8 @@ struct SwizzledTile {
 struct SmemDescriptor {
   u32 bits;
 
-  __device__ static SmemDescriptor of(const void* slab) {
-    return {shared_address(slab) / VECTOR_BYTES};
+  __device__ static SmemDescriptor of(const void* tile) {
+    return {shared_address(tile) / VECTOR_BYTES};
   }
 
   // `row` is a multiple of 8, and may reach into the tiles that follow; `column` is a multiple of 16.

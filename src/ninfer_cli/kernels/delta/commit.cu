@@ -7,11 +7,11 @@
 #include "delta/state.cuh"
 
 constexpr int WARPS = THREADS / WARP;
-constexpr int WARP_ROWS = SIZE / WARPS;
+constexpr int WARP_ROWS = HEAD_SIZE / WARPS;
 
 struct Layer {
-  Cell* states;
-  const Record* records;
+  StateValue* states;
+  const StateUpdate* updates;
 };
 
 struct Commit {
@@ -26,22 +26,22 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_commit(const Layer* 
   const Commit commit = commits[blockIdx.z];
   const int head = blockIdx.x;
   const int first_value = warp_index() * WARP_ROWS;
-  Cell* stored = layer.states + state_offset(commit.slot, head) + first_value * SIZE + lane_index() * 4;
+  StateValue* stored = layer.states + state_offset(commit.slot, head) + first_value * HEAD_SIZE + lane_index() * 4;
   float4 state[WARP_ROWS];
 #pragma unroll
   for (int row = 0; row < WARP_ROWS; ++row) {
-    state[row] = stored[row * SIZE].load<float4>();
+    state[row] = stored[row * HEAD_SIZE].load<float4>();
   }
   for (int token = 0; token < commit.tokens; ++token) {
-    const Record& record = layer.records[(commit.first_row + token) * VALUE_HEADS + head];
-    const float4 key = load_as<float4>(record.key + lane_index() * 4);
+    const StateUpdate& update = layer.updates[(commit.first_row + token) * VALUE_HEADS + head];
+    const float4 key = load_as<float4>(update.key + lane_index() * 4);
 #pragma unroll
     for (int row = 0; row < WARP_ROWS; ++row) {
-      state[row] = Cell::kept(advanced(state[row], record.decay, record.writes[first_value + row], key));
+      state[row] = StateValue::as_stored(updated(state[row], update.decay, update.deltas[first_value + row], key));
     }
   }
 #pragma unroll
   for (int row = 0; row < WARP_ROWS; ++row) {
-    stored[row * SIZE].store(state[row]);
+    stored[row * HEAD_SIZE].store(state[row]);
   }
 }

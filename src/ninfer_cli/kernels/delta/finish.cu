@@ -5,7 +5,7 @@
 
 #include "delta/common.cuh"
 
-constexpr int WIDTH = VALUE_HEADS * SIZE;
+constexpr int WIDTH = VALUE_HEADS * HEAD_SIZE;
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     delta_finish(bf16* values, const bf16* z, int stride, const float* factor, float eps) {
@@ -16,8 +16,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   bf16* run = values + u64(blockIdx.y) * WIDTH + column;
   const Vector x = valid ? Vector::load(run) : Vector{};
   const Vector gate = valid ? Vector::load(z + u64(blockIdx.y) * stride + column) : Vector{};
-  const float scale = rsqrtf(warp_sum<SIZE / VECTOR>(x.sum_of_squares()) / SIZE + eps);
+  const float scale = rsqrtf(warp_sum<HEAD_SIZE / VECTOR>(x.sum_of_squares()) / HEAD_SIZE + eps);
   if (valid) {
-    (x * scale * Vector::load(factor + column % SIZE) * gate.map([](float value) { return silu(value); })).store(run);
+    (x * scale * Vector::load(factor + column % HEAD_SIZE) * gate.map([](float v) { return silu(v); })).store(run);
   }
 }

@@ -6,7 +6,7 @@
 
 #include "delta/common.cuh"
 
-constexpr int HEAD_LANES = SIZE / VECTOR;
+constexpr int HEAD_LANES = HEAD_SIZE / VECTOR;
 constexpr int THREAD_TOKENS = 8;
 constexpr int PART_THREADS = HEAD_LANES * CHUNK / THREAD_TOKENS;
 static_assert(THREADS == (2 + GROUP) * PART_THREADS && TAPS - 1 <= THREAD_TOKENS && CHUNK == WARP);
@@ -15,17 +15,17 @@ constexpr int QUERIES = 0;
 constexpr int KEYS = 1;
 
 struct Shared {
-  PaddedRow<SIZE> rows[2][CHUNK];        // QUERIES and KEYS
-  float overlaps[2][CHUNK][CHUNK + 4];  // Q K^T and K K^T
+  PaddedRow<HEAD_SIZE> rows[2][CHUNK];  // QUERIES and KEYS
+  float dots[2][CHUNK][CHUNK + 4];      // Q K^T and K K^T
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 __device__ inline void convolve(const Span& span, const bf16* channels, int stride, const float* convolution,
-                                bf16* history, operand* mixed, Shared& shared) {
+                                bf16* history, operand* convolved, Shared& shared) {
   const int part = threadIdx.x / PART_THREADS;
   const int column = threadIdx.x % HEAD_LANES * VECTOR;
-  const int channel = column + (part <= KEYS ? part * KEYS_AT + blockIdx.x * SIZE
-                                             : VALUES_AT + (blockIdx.x * GROUP + part - 2) * SIZE);
+  const int channel = column + (part <= KEYS ? part * KEYS_AT + blockIdx.x * HEAD_SIZE
+                                             : VALUES_AT + (blockIdx.x * GROUP + part - 2) * HEAD_SIZE);
   const int first_in_chunk = threadIdx.x % PART_THREADS / HEAD_LANES * THREAD_TOKENS;
   const int first = blockIdx.y * CHUNK + first_in_chunk;
   const bf16* own = channels + u64(span.first_row) * stride + channel;
@@ -71,18 +71,18 @@ __device__ inline void convolve(const Span& span, const bf16* channels, int stri
       store_as(&shared.rows[part][first_in_chunk + i][column], result.operands());
     }
     if (first + i < span.tokens) {
-      store_as(mixed + u64(span.first_row + first + i) * CHANNELS + channel, result.operands());
+      store_as(convolved + u64(span.first_row + first + i) * CHANNELS + channel, result.operands());
     }
   }
 }
 
 // Four warps take the upper and lower 16 rows of the queries and of the keys.
-__device__ inline void find_overlaps(Shared& shared) {
+__device__ inline void compute_dots(Shared& shared) {
   const int part = warp_index() / 2;
   const int first_row = warp_index() % 2 * MMA_M;
   float sums[CHUNK / MMA_N][4] = {};
 #pragma unroll
-  for (int column = 0; column < SIZE; column += MMA_K) {
+  for (int column = 0; column < HEAD_SIZE; column += MMA_K) {
     u32 rows[4];
     load_a_fragment(rows, shared.rows[part] + first_row, column);
     mma_nt(sums, rows, shared.rows[KEYS], column);
@@ -91,7 +91,7 @@ __device__ inline void find_overlaps(Shared& shared) {
   for (int i = 0; i < CHUNK / MMA_N; ++i) {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      float* row = shared.overlaps[part][first_row + side * MMA_M / 2 + lane_index() / QUAD];
+      float* row = shared.dots[part][first_row + side * MMA_M / 2 + lane_index() / QUAD];
       store_as(row + i * MMA_N + lane_index() % QUAD * 2, make_float2(sums[i][2 * side], sums[i][2 * side + 1]));
     }
   }
@@ -99,11 +99,11 @@ __device__ inline void find_overlaps(Shared& shared) {
 
 // Lane j gives token j's gates, and solves for column j by forward substitution. The decays scale rows and columns of
 // A alike, so they can be left out of the inversion and put back after it.
-__device__ inline void plan_chunk(ChunkPlan& plan, float own_log_decay, float own_beta, const Shared& shared) {
+__device__ inline void factor_chunk(ChunkFactors& factors, float own_log_decay, float own_beta, const Shared& shared) {
   const int lane = lane_index();
   const float own_total = warp_inclusive_sum(own_log_decay);
-  plan.from_start[lane] = fast_exp(own_total);
-  plan.to_end[lane] = fast_exp(__shfl_sync(ALL_LANES, own_total, CHUNK - 1) - own_total);
+  factors.from_start[lane] = fast_exp(own_total);
+  factors.to_end[lane] = fast_exp(__shfl_sync(ALL_LANES, own_total, CHUNK - 1) - own_total);
 
   float inverse[CHUNK];
 #pragma unroll
@@ -111,7 +111,7 @@ __device__ inline void plan_chunk(ChunkPlan& plan, float own_log_decay, float ow
     float sum = 0.0f;
 #pragma unroll
     for (int j = 0; j < i; ++j) {
-      sum = fmaf(shared.overlaps[KEYS][i][j], inverse[j], sum);
+      sum = fmaf(shared.dots[KEYS][i][j], inverse[j], sum);
     }
     const float beta = __shfl_sync(ALL_LANES, own_beta, i);
     const float total = __shfl_sync(ALL_LANES, own_total, i);
@@ -119,16 +119,16 @@ __device__ inline void plan_chunk(ChunkPlan& plan, float own_log_decay, float ow
     const float decay = lane <= i ? fast_exp(total - own_total) : 0.0f;
     const float exact = inverse[i] * decay * own_beta;
     const operand rounded = to_operand(exact);
-    plan.solve[i][lane] = rounded;
-    plan.unmet[i][lane] = to_operand(exact - unpack_operands(rounded).x);
-    plan.scores[i][lane] = to_operand(shared.overlaps[QUERIES][i][lane] * decay);
+    factors.solve[i][lane] = rounded;
+    factors.solve_low[i][lane] = to_operand(exact - unpack_operands(rounded).x);
+    factors.scores[i][lane] = to_operand(shared.dots[QUERIES][i][lane] * decay);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, THREADS <= 320 ? 2 : 1)
     delta_prepare(const Span* spans, const bf16* channels, const bf16* a, const bf16* b, int stride,
-                  const float* convolution, const float* rates, const float* biases, bf16* history, operand* mixed,
-                  ChunkPlan* plans) {
+                  const float* convolution, const float* rates, const float* biases, bf16* history, operand* convolved,
+                  ChunkFactors* all_factors) {
   pdl_launch_dependents();
   Shared& shared = shared_memory<Shared>();
   const Span span = spans[blockIdx.z];
@@ -148,13 +148,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREADS <= 320 ? 2 : 1)
     own_beta = sigmoid(to_float(b[row + head]));
   }
 
-  convolve(span, channels, stride, convolution, history, mixed, shared);
+  convolve(span, channels, stride, convolution, history, convolved, shared);
   __syncthreads();
   if (warp_index() < 4) {
-    find_overlaps(shared);
+    compute_dots(shared);
   }
   __syncthreads();
   if (warp_index() < GROUP) {
-    plan_chunk(plans[plan_index(span, blockIdx.z, blockIdx.y, head)], own_log_decay, own_beta, shared);
+    factor_chunk(all_factors[factors_index(span, blockIdx.z, blockIdx.y, head)], own_log_decay, own_beta, shared);
   }
 }

@@ -1,7 +1,7 @@
 // Gated DeltaNet's chunked scan: carries the state through a span's chunks, by the equations in delta/common.cuh.
 //
-// Parameters: KEY_HEADS, VALUE_HEADS, TAPS, HALF_STATE, DEPTH.
-// Grid: (SIZE / BLOCK_VALUES, value heads, spans).
+// Parameters: KEY_HEADS, VALUE_HEADS, TAPS, HALF_STATE, STAGES.
+// Grid: (HEAD_SIZE / BLOCK_VALUES, value heads, spans).
 //
 // Rows of the state do not affect one another, so a warp keeps 16 of them in its accumulators from the first chunk to
 // the last. Those are the M rows of all its MMAs, and each result is the next one's A operand without a shuffle, so
@@ -11,19 +11,19 @@
 #include "delta/state.cuh"
 
 constexpr int BLOCK_VALUES = THREADS / WARP * MMA_M;
-constexpr int OUTPUT_WIDTH = VALUE_HEADS * SIZE;
-constexpr int KEY_FRAGMENTS = SIZE / MMA_N;
+constexpr int OUTPUT_WIDTH = VALUE_HEADS * HEAD_SIZE;
+constexpr int KEY_FRAGMENTS = HEAD_SIZE / MMA_N;
 constexpr int TOKEN_FRAGMENTS = CHUNK / MMA_N;
 
 struct Stage {
-  PaddedRow<SIZE> queries[CHUNK];
-  PaddedRow<SIZE> keys[CHUNK];
+  PaddedRow<HEAD_SIZE> queries[CHUNK];
+  PaddedRow<HEAD_SIZE> keys[CHUNK];
   PaddedRow<BLOCK_VALUES> values[CHUNK];
-  ChunkPlan plan;
+  ChunkFactors factors;
 };
 
 struct Shared {
-  Stage ring[DEPTH];
+  Stage stages[STAGES];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -78,17 +78,17 @@ __device__ inline void advance(State& state, ByToken& outputs, const Stage& stag
     mma_nt(errors, fragment, stage.keys, i * MMA_N);
     mma_nt(outputs, fragment, stage.queries, i * MMA_N);
   }
-  scale_tokens(errors, stage.plan.from_start);
-  scale_tokens(outputs, stage.plan.from_start);
+  scale_tokens(errors, stage.factors.from_start);
+  scale_tokens(outputs, stage.factors.from_start);
   subtract_from_values(errors, stage);
 
-  ByToken writes = {};
-  mix_tokens(writes, errors, stage.plan.solve);
-  mix_tokens(writes, errors, stage.plan.unmet);
-  mix_tokens(outputs, writes, stage.plan.scores);
+  ByToken deltas = {};
+  mix_tokens(deltas, errors, stage.factors.solve);
+  mix_tokens(deltas, errors, stage.factors.solve_low);
+  mix_tokens(outputs, deltas, stage.factors.scores);
 
-  scale_tokens(writes, stage.plan.to_end);
-  const float decay = stage.plan.from_start[CHUNK - 1];
+  scale_tokens(deltas, stage.factors.to_end);
+  const float decay = stage.factors.from_start[CHUNK - 1];
 #pragma unroll
   for (int i = 0; i < KEY_FRAGMENTS * 4; ++i) {
     state[i / 4][i % 4] *= decay;
@@ -96,7 +96,7 @@ __device__ inline void advance(State& state, ByToken& outputs, const Stage& stag
 #pragma unroll
   for (int i = 0; i < TOKEN_FRAGMENTS; i += 2) {
     u32 fragment[4];
-    to_a_fragment(fragment, writes[i], writes[i + 1]);
+    to_a_fragment(fragment, deltas[i], deltas[i + 1]);
     mma_nn(state, fragment, stage.keys + i * MMA_N);
   }
 }
@@ -119,7 +119,8 @@ __device__ inline void store_outputs(bf16* own, const ByToken& outputs, int toke
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    delta_scan(const Span* spans, const operand* mixed, const ChunkPlan* plans, Cell* states, bf16* output) {
+    delta_scan(const Span* spans, const operand* convolved, const ChunkFactors* all_factors, StateValue* states,
+               bf16* output) {
   pdl_launch_dependents();
   Shared& shared = shared_memory<Shared>();
   const Span span = spans[blockIdx.z];
@@ -129,8 +130,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   const int column = lane_index() % QUAD * 2;
   const int first_value = blockIdx.x * BLOCK_VALUES + warp_index() * MMA_M;
 
-  Cell* stored = states + state_offset(span.slot, head) + (first_value + g) * SIZE + column;
-  auto stored_pair = [&](int i) { return stored + i % 2 * MMA_M / 2 * SIZE + i / 2 * MMA_N; };
+  StateValue* stored = states + state_offset(span.slot, head) + (first_value + g) * HEAD_SIZE + column;
+  auto stored_pair = [&](int i) { return stored + i % 2 * MMA_M / 2 * HEAD_SIZE + i / 2 * MMA_N; };
   State state;
 #pragma unroll
   for (int i = 0; i < KEY_FRAGMENTS * 2; ++i) {
@@ -140,40 +141,40 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   }
   pdl_wait();
 
-  auto request = [&](int chunk) {
+  auto prefetch = [&](int chunk) {
     if (chunk < chunks) {
-      Stage& stage = shared.ring[chunk % DEPTH];
+      Stage& stage = shared.stages[chunk % STAGES];
       const int tokens = span.tokens - chunk * CHUNK;
-      const operand* rows = mixed + u64(span.first_row + chunk * CHUNK) * CHANNELS;
-      const operand* queries = rows + head / GROUP * SIZE;
-      const operand* values = rows + VALUES_AT + head * SIZE + blockIdx.x * BLOCK_VALUES;
+      const operand* rows = convolved + u64(span.first_row + chunk * CHUNK) * CHANNELS;
+      const operand* queries = rows + head / GROUP * HEAD_SIZE;
+      const operand* values = rows + VALUES_AT + head * HEAD_SIZE + blockIdx.x * BLOCK_VALUES;
       cp_async_rows(stage.queries, tokens, [&](int token) { return queries + token * CHANNELS; });
       cp_async_rows(stage.keys, tokens, [&](int token) { return queries + KEYS_AT + token * CHANNELS; });
       cp_async_rows(stage.values, tokens, [&](int token) { return values + token * CHANNELS; });
-      const u8* plan = reinterpret_cast<const u8*>(plans + plan_index(span, blockIdx.z, chunk, head));
+      const u8* factors = reinterpret_cast<const u8*>(all_factors + factors_index(span, blockIdx.z, chunk, head));
 #pragma unroll
-      for (int round = 0; round < ceil_div(sizeof(ChunkPlan), THREADS * VECTOR_BYTES); ++round) {
+      for (int round = 0; round < ceil_div(sizeof(ChunkFactors), THREADS * VECTOR_BYTES); ++round) {
         const u32 offset = (round * THREADS + threadIdx.x) * VECTOR_BYTES;
-        if (offset < sizeof(ChunkPlan)) {
-          cp_async(reinterpret_cast<u8*>(&stage.plan) + offset, plan + offset);
+        if (offset < sizeof(ChunkFactors)) {
+          cp_async(reinterpret_cast<u8*>(&stage.factors) + offset, factors + offset);
         }
       }
     }
     cp_async_commit();
   };
 #pragma unroll 1
-  for (int chunk = 0; chunk < DEPTH - 1; ++chunk) {
-    request(chunk);
+  for (int chunk = 0; chunk < STAGES - 1; ++chunk) {
+    prefetch(chunk);
   }
 
-  bf16* own_output = output + u64(span.first_row + g) * OUTPUT_WIDTH + head * SIZE + first_value + column;
+  bf16* own_output = output + u64(span.first_row + g) * OUTPUT_WIDTH + head * HEAD_SIZE + first_value + column;
 #pragma unroll 1
   for (int chunk = 0; chunk < chunks; ++chunk) {
-    cp_async_wait<DEPTH - 2>();
+    cp_async_wait<STAGES - 2>();
     __syncthreads();
-    request(chunk + DEPTH - 1);
+    prefetch(chunk + STAGES - 1);
     ByToken outputs = {};
-    advance(state, outputs, shared.ring[chunk % DEPTH]);
+    advance(state, outputs, shared.stages[chunk % STAGES]);
     store_outputs(own_output, outputs, span.tokens - chunk * CHUNK - g);
     own_output += CHUNK * OUTPUT_WIDTH;
   }

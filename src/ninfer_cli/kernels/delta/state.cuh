@@ -4,7 +4,7 @@
 #include "arch/fp16_saturate.cuh"
 
 template <bool HALF>
-struct StateCell {
+struct StoredState {
   float value;
 
   template <class Floats>
@@ -18,13 +18,13 @@ struct StateCell {
   }
 
   // Returns the values as a store and a load would round them.
-  __device__ static float4 kept(const float4& values) {
+  __device__ static float4 as_stored(const float4& values) {
     return values;
   }
 };
 
 template <>
-struct StateCell<true> {
+struct StoredState<true> {
   u16 half;
 
   template <class Floats>
@@ -37,7 +37,7 @@ struct StateCell<true> {
     store_as(this, pack(values));
   }
 
-  __device__ static float4 kept(const float4& values) {
+  __device__ static float4 as_stored(const float4& values) {
     return unpack(pack(values));
   }
 
@@ -62,4 +62,4 @@ struct StateCell<true> {
 };
 
 // One number of a state. `load` and `store` move the float2 or float4 that starts at it.
-using Cell = StateCell<HALF_STATE>;
+using StateValue = StoredState<HALF_STATE>;

@@ -13,17 +13,17 @@
 
 constexpr bool VERIFIES = TOKENS > 1;
 constexpr int LANES = 8;
-constexpr int QUADS = SIZE / LANES / 4;  // float4s of a row in a lane
+constexpr int QUADS = HEAD_SIZE / LANES / 4;  // float4s of a row in a lane
 constexpr int ROUND_ROWS = THREADS / LANES;
-constexpr int ROUNDS = SIZE / ROUND_ROWS;
+constexpr int ROUNDS = HEAD_SIZE / ROUND_ROWS;
 constexpr int PARTS = 4;  // query, key, value, and the gate z
 constexpr int VALUE = 2;
 constexpr int GATE = 3;
-static_assert(THREADS * 2 == PARTS * SIZE);
+static_assert(THREADS * 2 == PARTS * HEAD_SIZE);
 
 struct __align__(16) Step {
-  float parts[PARTS][SIZE];
-  float outputs[SIZE];
+  float parts[PARTS][HEAD_SIZE];
+  float outputs[HEAD_SIZE];
   float beta;
   float decay;
 };
@@ -59,14 +59,14 @@ __device__ inline void load_row(Row& row, const float* source) {
   }
 }
 
-__device__ inline void load_row(Row& row, const Cell* source) {
+__device__ inline void load_row(Row& row, const StateValue* source) {
 #pragma unroll
   for (int i = 0; i < QUADS; ++i) {
     row[i] = source[quad_at(i)].load<float4>();
   }
 }
 
-__device__ inline void store_row(Cell* target, const Row& row) {
+__device__ inline void store_row(StateValue* target, const Row& row) {
 #pragma unroll
   for (int i = 0; i < QUADS; ++i) {
     target[quad_at(i)].store(row[i]);
@@ -74,37 +74,37 @@ __device__ inline void store_row(Cell* target, const Row& row) {
 }
 
 // The output comes from the old state: (decay S + u k^T) q = decay S q + u (k . q).
-__device__ inline void advance(Row (&state)[ROUNDS], Step& step, Record* record) {
+__device__ inline void advance(Row (&state)[ROUNDS], Step& step, StateUpdate* update) {
   Row query;
   Row key;
   load_row(query, step.parts[0]);
   load_row(key, step.parts[1]);
   const float query_scale = rsqrtf(dot(query, query) + L2_EPS) * QUERY_SCALE;
   const float key_scale = rsqrtf(dot(key, key) + L2_EPS);
-  const float overlap = dot(query, key);
+  const float query_dot_key = dot(query, key);
   const float decay = step.decay;
 #pragma unroll
   for (int round = 0; round < ROUNDS; ++round) {
     const int value = round * ROUND_ROWS + threadIdx.x / LANES;
     const float error = fmaf(-decay * key_scale, dot(state[round], key), step.parts[VALUE][value]);
-    const float write = step.beta * error * key_scale;
-    const float result = fmaf(write, overlap, decay * dot(state[round], query)) * query_scale;
+    const float delta = step.beta * error * key_scale;
+    const float result = fmaf(delta, query_dot_key, decay * dot(state[round], query)) * query_scale;
     if (threadIdx.x % LANES == 0) {
       step.outputs[value] = result;
       if constexpr (VERIFIES) {
-        record->writes[value] = write;
+        update->deltas[value] = delta;
       }
     }
 #pragma unroll
     for (int i = 0; i < QUADS; ++i) {
-      const float4 next = advanced(state[round][i], decay, write, key[i]);
-      state[round][i] = VERIFIES ? Cell::kept(next) : next;
+      const float4 next = updated(state[round][i], decay, delta, key[i]);
+      state[round][i] = VERIFIES ? StateValue::as_stored(next) : next;
     }
   }
-  if (VERIFIES && threadIdx.x < SIZE) {
-    record->key[threadIdx.x] = step.parts[1][threadIdx.x];
+  if (VERIFIES && threadIdx.x < HEAD_SIZE) {
+    update->key[threadIdx.x] = step.parts[1][threadIdx.x];
     if (threadIdx.x == 0) {
-      record->decay = decay;
+      update->decay = decay;
     }
   }
 }
@@ -112,25 +112,25 @@ __device__ inline void advance(Row (&state)[ROUNDS], Step& step, Record* record)
 extern "C" __global__ void __launch_bounds__(THREADS, VERIFIES ? 1 : 2)
     delta_step(const Span* spans, const bf16* channels, const bf16* z, const bf16* a, const bf16* b, int stride,
                const float* convolution, const float* rates, const float* biases, const float* factor, float eps,
-               bf16* history, Cell* states, Record* records, bf16* output) {
+               bf16* history, StateValue* states, StateUpdate* updates, bf16* output) {
   pdl_launch_dependents();
   Shared& shared = shared_memory<Shared>();
   const Span span = spans[blockIdx.y];
   const int tokens = VERIFIES ? span.tokens : 1;
   const int head = blockIdx.x;
-  Cell* stored = states + state_offset(span.slot, head) + threadIdx.x / LANES * SIZE;
+  StateValue* stored = states + state_offset(span.slot, head) + threadIdx.x / LANES * HEAD_SIZE;
   Row state[ROUNDS] = {};
   if (span.start > 0) {
 #pragma unroll
     for (int round = 0; round < ROUNDS; ++round) {
-      load_row(state[round], stored + round * ROUND_ROWS * SIZE);
+      load_row(state[round], stored + round * ROUND_ROWS * HEAD_SIZE);
     }
   }
 
   // A thread takes two columns of one part. Those of the gate load taps too, and do not use them.
-  const int part = threadIdx.x * 2 / SIZE;
-  const int column = threadIdx.x * 2 % SIZE;
-  const int channel = min(part, VALUE) * KEYS_AT + (part >= VALUE ? head : head / GROUP) * SIZE + column;
+  const int part = threadIdx.x * 2 / HEAD_SIZE;
+  const int column = threadIdx.x * 2 % HEAD_SIZE;
+  const int channel = min(part, VALUE) * KEYS_AT + (part >= VALUE ? head : head / GROUP) * HEAD_SIZE + column;
   float2 taps[TAPS];
   u32 inputs[TAPS - 1 + TOKENS] = {};
 #pragma unroll
@@ -143,11 +143,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, VERIFIES ? 1 : 2)
   }
   const float rate = rates[head];
   const float bias = biases[head];
-  const float own_factor = factor[threadIdx.x % SIZE];
+  const float own_factor = factor[threadIdx.x % HEAD_SIZE];
   pdl_wait();
 
   const u64 first = u64(span.first_row) * stride;
-  const bf16* own = first + (part == GATE ? z + head * SIZE + column : channels + channel);
+  const bf16* own = first + (part == GATE ? z + head * HEAD_SIZE + column : channels + channel);
 #pragma unroll
   for (int token = 0; token < TOKENS; ++token) {
     if (token < tokens) {
@@ -179,22 +179,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, VERIFIES ? 1 : 2)
 
 #pragma unroll 1
   for (int token = 0; token < tokens; ++token) {
-    advance(state, shared.steps[token], records + (span.first_row + token) * VALUE_HEADS + head);
+    advance(state, shared.steps[token], updates + (span.first_row + token) * VALUE_HEADS + head);
   }
   __syncthreads();
 
-  for (int token = threadIdx.x / SIZE; token < tokens; token += THREADS / SIZE) {
+  for (int token = threadIdx.x / HEAD_SIZE; token < tokens; token += THREADS / HEAD_SIZE) {
     const Step& step = shared.steps[token];
-    const int value = threadIdx.x % SIZE;
+    const int value = threadIdx.x % HEAD_SIZE;
     const float4 four = load_as<float4>(step.outputs + lane_index() * 4);
-    const float scale = rsqrtf(fmaf(warp_sum(dot(four, four)), 1.0f / SIZE, eps));
+    const float scale = rsqrtf(fmaf(warp_sum(dot(four, four)), 1.0f / HEAD_SIZE, eps));
     const float result = step.outputs[value] * scale * own_factor * step.parts[GATE][value];
-    output[(u64(span.first_row + token) * VALUE_HEADS + head) * SIZE + value] = to_bf16(result);
+    output[(u64(span.first_row + token) * VALUE_HEADS + head) * HEAD_SIZE + value] = to_bf16(result);
   }
   if constexpr (!VERIFIES) {
 #pragma unroll
     for (int round = 0; round < ROUNDS; ++round) {
-      store_row(stored + round * ROUND_ROWS * SIZE, state[round]);
+      store_row(stored + round * ROUND_ROWS * HEAD_SIZE, state[round]);
     }
   }
 }

@@ -1,19 +1,20 @@
 // Lists the top-k of each row of DFlash2's logits, for residual/embed.cu. A span's first row lists its anchor.
 //
 // Parameters: TOKENIZER_SIZE, STRIDE, VOCABULARY.
-// Grid: (a span's rows, spans that drew).
+// Grid: (a span's rows, spans that sampled).
 
 #include "draft/head.cuh"
 #include "sample/ranking.cuh"
 
-static_assert(sizeof(Ranking) <= SHARED_BYTES);
+static_assert(sizeof(TopK) <= SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    draft_candidates(const Drawer* drawers, const Draw* draws, const float* all_logits, const u64* slice_ranks,
-                     const int* ids, const Upcoming* upcoming, Token* candidates, float* candidate_logits) {
+    draft_candidates(const SamplingSpan* sampling_spans, const Sample* samples, const float* all_logits,
+                     const u64* slice_ranks, const int* ids, const Upcoming* upcoming, Token* candidates,
+                     float* candidate_logits) {
   pdl_launch_dependents();
-  Ranking& ranking = shared_memory<Ranking>();
-  const int slot = draws[drawers[blockIdx.y].first_draw].slot;
+  TopK& top_k = shared_memory<TopK>();
+  const int slot = samples[sampling_spans[blockIdx.y].first_sample].slot;
   const int row = blockIdx.y * gridDim.x + blockIdx.x;
   const float* logits = all_logits + u64(row) * STRIDE;
   pdl_wait();
@@ -24,12 +25,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     return;
   }
 
-  ranking.load(slice_ranks + row * SLICES);
+  top_k.load(slice_ranks + row * SLICES);
   u64 own = 0;
-  for (int place = 0; place < CANDIDATES; ++place) {
-    const u64 rank = ranking.best();
-    own = place == threadIdx.x ? rank : own;
-    ranking.strike_out(rank, [&](int index) { return draft_rank(logits[index], index, ids); });
+  for (int k = 0; k < CANDIDATES; ++k) {
+    const u64 rank = top_k.best();
+    own = k == threadIdx.x ? rank : own;
+    top_k.remove(rank, [&](int index) { return draft_rank(logits[index], index, ids); });
   }
   if (threadIdx.x < CANDIDATES) {
     candidates[row * CANDIDATES + threadIdx.x].id = ranked_token(own, ids);

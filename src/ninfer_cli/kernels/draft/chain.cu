@@ -1,7 +1,7 @@
 // Chooses DFlash2's drafts from left to right, as `propose_chain` in ops/drafting.py describes.
 //
 // Parameters: RANK.
-// Grid: (spans that drew). Warp c scores candidate c, and then every warp makes the same choice.
+// Grid: (spans that sampled). Warp c scores candidate c, and then every warp makes the same choice.
 
 #include "sample/noise.cuh"
 #include "common/pass.cuh"
@@ -15,12 +15,12 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    draft_chain(const Drawer* drawers, const Draw* draws, const int* anchors, int width, const Token* candidates,
-                const float* logits, const bf16* projected, int stride, const float* predecessors,
-                const float* successors, Upcoming* upcoming) {
+    draft_chain(const SamplingSpan* sampling_spans, const Sample* samples, const int* anchors, int width,
+                const Token* candidates, const float* logits, const bf16* projected, int stride,
+                const float* predecessors, const float* successors, Upcoming* upcoming) {
   pdl_launch_dependents();
   Shared& shared = shared_memory<Shared>();
-  const Draw draw = draws[drawers[blockIdx.x].first_draw];
+  const Sample sample = samples[sampling_spans[blockIdx.x].first_sample];
   const int own = lane_index() % CANDIDATES;
   pdl_wait();
 
@@ -46,18 +46,18 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     __syncthreads();
 
     const float score = shared.scores[number][own];
-    const float exponent = (score - warp_reduce<CANDIDATES>(score, Max{})) / draw.temperature;
-    const float noise = Noise(draw.seed, anchor + number).gumbel(id + DRAFT_IDS);
+    const float exponent = (score - warp_reduce<CANDIDATES>(score, Max{})) / sample.temperature;
+    const float noise = Noise(sample.seed, anchor + number).gumbel(id + DRAFT_IDS);
     const float weight = expf(exponent);
     const float total = warp_sum<CANDIDATES>(weight);
-    const bool drawn = draw.temperature > 0.0f && isfinite(total);  // a drafter's NaN must not bias the sample
-    chosen = id_of(warp_reduce<CANDIDATES>(rank_of(drawn ? exponent + noise : score, own), Max{}));
+    const bool sampled = sample.temperature > 0.0f && isfinite(total);  // a drafter's NaN must not bias the sample
+    chosen = id_of(warp_reduce<CANDIDATES>(rank_of(sampled ? exponent + noise : score, own), Max{}));
     if (threadIdx.x < CANDIDATES) {
-      Proposal& proposal = upcoming[draw.slot].proposals[number];
+      Proposal& proposal = upcoming[sample.slot].proposals[number];
       proposal.ids[own] = id;
-      proposal.chances[own] = drawn ? weight / total : own == chosen;
+      proposal.probabilities[own] = sampled ? weight / total : own == chosen;
       if (own == chosen) {
-        upcoming[draw.slot].ids[number] = id;
+        upcoming[sample.slot].ids[number] = id;
       }
     }
   }

@@ -5,7 +5,8 @@
 
 #include "common/row_norm.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS) draft_features(const float* residual, bf16* features, int stride) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    draft_features(const float* residual, bf16* features, int stride) {
   pdl_launch_dependents();
   pdl_wait();
   BlockRow row;

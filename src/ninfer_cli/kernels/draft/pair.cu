@@ -7,14 +7,13 @@
 #include "common/row_norm.cuh"
 
 struct Shared {
-  WarpSums rooms[2];
+  WarpSums sums[2];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     draft_pair(const float* embedded, const float* token_factor, float token_eps, float* residual,
-               const float* stream_factor, float stream_eps, const float* hidden_factor, float hidden_eps,
-               bf16* output) {
+               const float* final_factor, float final_eps, const float* hidden_factor, float hidden_eps, bf16* output) {
   pdl_launch_dependents();
   pdl_wait();
   Shared& shared = shared_memory<Shared>();
@@ -22,12 +21,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   BlockRow row;
   if (blockIdx.y == 0) {
     row.load(embedded + first);
-    row.normalise(token_factor, token_eps, shared.rooms[0]);
+    row.normalise(token_factor, token_eps, shared.sums[0]);
   } else {
     row.load(residual + first);
     row.each([&](Vector&, int column) { Vector{}.store(residual + first + column); });
-    row.normalise(stream_factor, stream_eps, shared.rooms[0]);
-    row.normalise(hidden_factor, hidden_eps, shared.rooms[1]);
+    row.normalise(final_factor, final_eps, shared.sums[0]);
+    row.normalise(hidden_factor, hidden_eps, shared.sums[1]);
   }
   row.store(output + 2 * first + blockIdx.y * WIDTH);
 }

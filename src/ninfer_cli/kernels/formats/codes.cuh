@@ -102,7 +102,7 @@ using E2M1 = Floats<2, 1>;
 using RawE2M1 = Floats<2, 1, true>;
 
 // Four bits that choose among the levels of ggml's IQ4 types. A run is one word, and four registers hold the levels.
-struct Levels {
+struct Iq4Codes {
   static constexpr int BYTES = LaneWords<LANE_RUNS>::BYTES;
 
   __device__ static constexpr u32 biased(int a, int b, int c, int d) {
@@ -117,12 +117,12 @@ struct Levels {
     LaneWords<LANE_RUNS>::load(bytes, lane, words);
     for_runs([&](int half, int side) {
       const u32 word = words[run_index(half, side)];
-      const u32 places = word & IN_EIGHT;
+      const u32 indices = word & IN_EIGHT;
       const u32 choices = (word >> 1 & FROM_SECOND) | IN_ORDER;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const u32 lower = __byte_perm(biased(-127, -104, -83, -65), biased(-49, -35, -22, -10), places >> 16 * i);
-        const u32 upper = __byte_perm(biased(1, 13, 25, 38), biased(53, 69, 89, 113), places >> 16 * i);
+        const u32 lower = __byte_perm(biased(-127, -104, -83, -65), biased(-49, -35, -22, -10), indices >> 16 * i);
+        const u32 upper = __byte_perm(biased(1, 13, 25, 38), biased(53, 69, 89, 113), indices >> 16 * i);
         const u32 levels = __byte_perm(lower, upper, choices >> 16 * i);
         pairs[pair_index(half, side, 2 * i)] = from_biased_bytes(spread_bytes(levels, 0, 1));
         pairs[pair_index(half, side, 2 * i + 1)] = from_biased_bytes(spread_bytes(levels, 2, 3));

@@ -50,42 +50,43 @@ struct MinimumBlock {
 
   __device__ static Run read(const u8* block, int first) {
     const u16 scale = read_u16(block);
-    const bool flat = half_to_float(scale) == 0.0f;
-    Run run = read_run(first, scale, [&](int k) { return flat ? 0 : small_block_code<BITS>(block + 4, k); });
-    run.step = 1;
-    run.low_scale = read_u16(block + 2);
-    run.low_step = -1;
+    const bool zero_scale = half_to_float(scale) == 0.0f;
+    Run run = read_run(first, scale, [&](int k) { return zero_scale ? 0 : small_block_code<BITS>(block + 4, k); });
+    run.sub_scale = 1;
+    run.min_scale = read_u16(block + 2);
+    run.sub_min = -1;
     return run;
   }
 };
 
 struct BlockQ2_K {
   static constexpr int VALUES = SUPER_BLOCK;
-  static constexpr int CODES = 16, SCALE = 80, LOW_SCALE = 82, SIZE = 84;
-  using Layout = Tiles<Integers<2>, SteppedMinimums<2>>;
+  static constexpr int CODES = 16, SCALE = 80, MIN_SCALE = 82, SIZE = 84;
+  using Layout = Tiles<Integers<2>, SubScaleMins<2>>;
 
   __device__ static Run read(const u8* block, int first) {
     Run run = read_run(first, read_u16(block + SCALE), [&](int k) {
       return read_layered<2, 32>(block + CODES, k) - 2;
     });
-    run.step = block[first / 16] % 16;
-    run.low_scale = read_u16(block + LOW_SCALE);
-    run.low_step = block[first / 16] / 16;
+    run.sub_scale = block[first / 16] % 16;
+    run.min_scale = read_u16(block + MIN_SCALE);
+    run.sub_min = block[first / 16] / 16;
     return run;
   }
 };
 
 struct BlockQ3_K {
   static constexpr int VALUES = SUPER_BLOCK;
-  static constexpr int LOW_BITS = 32, STEPS = 96, STEPS_HIGH = 104, SCALE = 108, SIZE = 110;
-  using Layout = Tiles<Integers<3>, Steps<QUARTER_COLUMNS, u32>>;
+  static constexpr int LOW_BITS = 32, SUB_SCALES = 96, SUB_SCALES_HIGH = 104, SCALE = 108, SIZE = 110;
+  using Layout = Tiles<Integers<3>, SubScales<QUARTER_COLUMNS, u32>>;
 
   __device__ static Run read(const u8* block, int first) {
     Run run = read_run(first, read_u16(block + SCALE), [&](int k) {
       return (read_layered<2, 32>(block + LOW_BITS, k) | read_layered<1, 32>(block, k) << 2) - 4;
     });
     const int group = first / 16;
-    run.step = (read_layered<4, 8>(block + STEPS, group) | read_layered<2, 4>(block + STEPS_HIGH, group) << 4) - 32;
+    run.sub_scale =
+        (read_layered<4, 8>(block + SUB_SCALES, group) | read_layered<2, 4>(block + SUB_SCALES_HIGH, group) << 4) - 32;
     return run;
   }
 };
@@ -94,11 +95,11 @@ struct BlockQ3_K {
 template <int BITS>
 struct MinimumSuperBlock {
   static constexpr int VALUES = SUPER_BLOCK;
-  static constexpr int LOW_SCALE = 2, STEPS = 4, HIGH_BITS = 16;
+  static constexpr int MIN_SCALE = 2, SUB_SCALES = 4, HIGH_BITS = 16;
   static constexpr int SIZE = HIGH_BITS + VALUES * BITS / 8;
   static constexpr int LOW_BITS = SIZE - VALUES / 2;
-  static constexpr int MIDDLE = 1 << (BITS - 1);
-  using Layout = Tiles<Integers<BITS>, SteppedOffsets<MIDDLE>>;
+  static constexpr int ZERO_POINT = 1 << (BITS - 1);
+  using Layout = Tiles<Integers<BITS>, SubScaleOffsets<ZERO_POINT>>;
 
   // The first four sub-scales (which = 0) are the low bits of four bytes, and the first four sub-mins of the next four.
   // The other four of each have their top two bits above those, and their low four in the last four bytes.
@@ -110,25 +111,25 @@ struct MinimumSuperBlock {
   __device__ static Run read(const u8* block, int first) {
     Run run = read_run(first, read_u16(block), [&](int k) {
       const int high = BITS == 5 ? read_layered<1, 32>(block + HIGH_BITS, k) : 0;
-      return (read_layered<4, 32>(block + LOW_BITS, k) | high << 4) - MIDDLE;
+      return (read_layered<4, 32>(block + LOW_BITS, k) | high << 4) - ZERO_POINT;
     });
-    run.step = six_bits(block + STEPS, first / 32, 0);
-    run.low_scale = read_u16(block + LOW_SCALE);
-    run.low_step = six_bits(block + STEPS, first / 32, 1);
+    run.sub_scale = six_bits(block + SUB_SCALES, first / 32, 0);
+    run.min_scale = read_u16(block + MIN_SCALE);
+    run.sub_min = six_bits(block + SUB_SCALES, first / 32, 1);
     return run;
   }
 };
 
 struct BlockQ6_K {
   static constexpr int VALUES = SUPER_BLOCK;
-  static constexpr int HIGH_BITS = 128, STEPS = 192, SCALE = 208, SIZE = 210;
-  using Layout = Tiles<Integers<6>, Steps<QUARTER_COLUMNS, u32>>;
+  static constexpr int HIGH_BITS = 128, SUB_SCALES = 192, SCALE = 208, SIZE = 210;
+  using Layout = Tiles<Integers<6>, SubScales<QUARTER_COLUMNS, u32>>;
 
   __device__ static Run read(const u8* block, int first) {
     Run run = read_run(first, read_u16(block + SCALE), [&](int k) {
       return (read_layered<4, 64>(block, k) | read_layered<2, 32>(block + HIGH_BITS, k) << 4) - 32;
     });
-    run.step = static_cast<signed char>(block[STEPS + first / 16]);
+    run.sub_scale = static_cast<signed char>(block[SUB_SCALES + first / 16]);
     return run;
   }
 };
@@ -136,7 +137,7 @@ struct BlockQ6_K {
 struct BlockIQ4_NL {
   static constexpr int VALUES = 32;
   static constexpr int CODES = 2, SIZE = 18;
-  using Layout = Tiles<Levels, Scales<HALVES>>;
+  using Layout = Tiles<Iq4Codes, Scales<HALVES>>;
 
   __device__ static Run read(const u8* block, int first) {
     return read_run(first, read_u16(block), [&](int k) { return read_layered<4, 16>(block + CODES, k); });
@@ -145,12 +146,13 @@ struct BlockIQ4_NL {
 
 struct BlockIQ4_XS {
   static constexpr int VALUES = SUPER_BLOCK;
-  static constexpr int STEPS_HIGH = 2, STEPS = 4, CODES = 8, SIZE = 136;
-  using Layout = Tiles<Levels, Steps<HALF_COLUMNS, u32>>;
+  static constexpr int SUB_SCALES_HIGH = 2, SUB_SCALES = 4, CODES = 8, SIZE = 136;
+  using Layout = Tiles<Iq4Codes, SubScales<HALF_COLUMNS, u32>>;
 
   __device__ static Run read(const u8* block, int first) {
     Run run = read_run(first, read_u16(block), [&](int k) { return read_layered<4, 16>(block + CODES, k); });
-    run.step = (read_field<4>(block + STEPS, first / 32) | read_field<2>(block + STEPS_HIGH, first / 32) << 4) - 32;
+    run.sub_scale =
+        (read_field<4>(block + SUB_SCALES, first / 32) | read_field<2>(block + SUB_SCALES_HIGH, first / 32) << 4) - 32;
     return run;
   }
 };
@@ -173,7 +175,7 @@ struct BlockNvfp4 {
 
   __device__ static Run read(const u8* block, int first) {
     Run run = read_run(first, __float_as_uint(1.0f), [&](int k) { return read_layered<4, 8>(block + CODES, k); });
-    run.step = block[first / 16] == NOT_A_NUMBER ? 0 : block[first / 16];
+    run.sub_scale = block[first / 16] == NOT_A_NUMBER ? 0 : block[first / 16];
     return run;
   }
 };

@@ -17,9 +17,9 @@ constexpr int BIAS = Grouped<8>::BIAS;
 struct Run {
   int codes[VECTOR];  // in a grid format: one or two entries of the grid, then the signs
   u32 scale;          // as bits: fp16, unless the scaling says otherwise
-  int step;
-  u16 low_scale;
-  int low_step;
+  int sub_scale;
+  u16 min_scale;
+  int sub_min;
 };
 
 using Runs = Run[HALVES][SIDES];

@@ -64,7 +64,7 @@ struct Nvfp4 : Tiles<RawE2M1, Fp8SubScales> {
     Run run = read_run(column, read_u32(planes.scales + row * sizeof(float)), [&](int k) {
       return read_field<4>(codes, k);
     });
-    run.step = planes.high[(u64(row) * COLUMNS + column) / QUARTER_COLUMNS];
+    run.sub_scale = planes.high[(u64(row) * COLUMNS + column) / QUARTER_COLUMNS];
     return run;
   }
 };

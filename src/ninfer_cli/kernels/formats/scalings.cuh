@@ -73,7 +73,7 @@ struct Scales {
 // A row's fp16 scale, then an integer sub-scale for every COLUMNS columns. A u32 Word holds signed bytes; a u16 holds
 // odd numbers up to 31, halved.
 template <int COLUMNS, class Word>
-struct Steps {
+struct SubScales {
   using Words = Records<Word, COLUMNS>;
   static constexpr int BITS = 8 * sizeof(Word) / LANE_RUNS;
   static constexpr int GROUPS = COLUMNS == HALF_COLUMNS ? HALVES : 1;
@@ -88,9 +88,9 @@ struct Steps {
       if constexpr (COLUMNS == HALF_COLUMNS) {
         tile.scales[half][side] *= BITS == 8 ? stored - BYTE_BIAS : 2 * stored + 1;
       } else {
-        const u32 step =
+        const u32 sub_scale =
             BITS == 8 ? from_biased_bytes(spread_bytes(word, run, run)) : from_bytes((2 * stored + 1) * BOTH);
-        adjust(tile, half, side, step);
+        adjust(tile, half, side, sub_scale);
         tile.scales[half][side] *= GAIN;
       }
     });
@@ -98,35 +98,36 @@ struct Steps {
 
   __device__ static void write(u8* bytes, int lane, const Runs& runs) {
     Scales<1>::write(bytes, lane, runs);
-    const u32 word = gather<BITS>(runs, [](const Run& run) { return BITS == 8 ? run.step + BYTE_BIAS : run.step / 2; });
+    const u32 word =
+        gather<BITS>(runs, [](const Run& run) { return BITS == 8 ? run.sub_scale + BYTE_BIAS : run.sub_scale / 2; });
     Words::store(bytes + Scales<1>::BYTES, lane, word);
   }
 };
 
-// Unsigned codes with a minimum are stored less their MIDDLE, and the weight of that middle code, which is usually
+// Unsigned codes with a minimum are stored less their ZERO_POINT, and the weight of that middle code, which is usually
 // near zero, is added to them as an operand. This converts a run to that form.
-template <int MIDDLE>
+template <int ZERO_POINT>
 struct Centred {
   u32 scale;
-  int step;
+  int sub_scale;
   float unit;
 
   // A scale of zero could carry no offset, so the minimum's takes its place.
   __device__ explicit Centred(const Run& run) {
-    const bool flat = fp16_of(run.scale, 0) == 0.0f;
-    scale = flat ? run.low_scale : run.scale;
-    step = flat ? 0 : run.step;
+    const bool zero_scale = fp16_of(run.scale, 0) == 0.0f;
+    scale = zero_scale ? run.min_scale : run.scale;
+    sub_scale = zero_scale ? 0 : run.sub_scale;
     unit = fp16_of(scale, 0);
   }
 
   // Returns the offset in units of the scale.
   __device__ float offset(const Run& run) const {
-    return unit == 0.0f ? 0.0f : MIDDLE * step - fp16_of(run.low_scale, 0) * run.low_step / unit;
+    return unit == 0.0f ? 0.0f : ZERO_POINT * sub_scale - fp16_of(run.min_scale, 0) * run.sub_min / unit;
   }
 };
 
 // For each half, the fp16 scales and the offsets of both sides. Where the scale was zero the codes must be too.
-template <int MIDDLE>
+template <int ZERO_POINT>
 struct Offsets {
   static constexpr int GROUPS = HALVES;
   static constexpr int BYTES = Records<uint4>::BYTES;
@@ -143,7 +144,7 @@ struct Offsets {
     u32 scales[HALVES] = {};
     u32 offsets[HALVES] = {};
     for_runs([&](int half, int side) {
-      const Centred<MIDDLE> centred(runs[half][side]);
+      const Centred<ZERO_POINT> centred(runs[half][side]);
       scales[half] |= centred.scale << 16 * side;
       offsets[half] |= u32(to_operand(centred.offset(runs[half][side]) / GAIN)) << 16 * side;
     });
@@ -152,36 +153,36 @@ struct Offsets {
 };
 
 // The fp16 scales of both sides, a byte for each run's sub-scale, and for each half the offsets of both sides.
-template <int MIDDLE>
-struct SteppedOffsets {
+template <int ZERO_POINT>
+struct SubScaleOffsets {
   static constexpr int GROUPS = 1;
   static constexpr int BYTES = Records<uint4>::BYTES;
 
   __device__ static void apply(const u8* bytes, u32 lane, Tile& tile) {
     const uint4 record = Records<uint4>::load(bytes, lane);
     for_runs([&](int half, int side) {
-      const u32 steps = from_bytes(spread_bytes(record.y, run_index(half, 0), run_index(half, 1)));
+      const u32 sub_scales = from_bytes(spread_bytes(record.y, run_index(half, 0), run_index(half, 1)));
       tile.scales[half][side] = fp16_of(record.x, side) * GAIN;
-      adjust(tile, half, side, repeat(steps, side), repeat(half == 0 ? record.z : record.w, side));
+      adjust(tile, half, side, repeat(sub_scales, side), repeat(half == 0 ? record.z : record.w, side));
     });
   }
 
   __device__ static void write(u8* bytes, int lane, const Runs& runs) {
     u32 offsets[HALVES] = {};
     for_runs([&](int half, int side) {
-      const float offset = Centred<MIDDLE>(runs[half][side]).offset(runs[half][side]);
+      const float offset = Centred<ZERO_POINT>(runs[half][side]).offset(runs[half][side]);
       offsets[half] |= u32(to_operand(offset / (GAIN * GAIN))) << 16 * side;
     });
-    const u32 scales = Centred<MIDDLE>(runs[0][0]).scale | Centred<MIDDLE>(runs[0][1]).scale << 16;
-    const u32 steps = gather<8>(runs, [](const Run& run) { return Centred<MIDDLE>(run).step; });
-    Records<uint4>::store(bytes, lane, make_uint4(scales, steps, offsets[0], offsets[1]));
+    const u32 scales = Centred<ZERO_POINT>(runs[0][0]).scale | Centred<ZERO_POINT>(runs[0][1]).scale << 16;
+    const u32 sub_scales = gather<8>(runs, [](const Run& run) { return Centred<ZERO_POINT>(run).sub_scale; });
+    Records<uint4>::store(bytes, lane, make_uint4(scales, sub_scales, offsets[0], offsets[1]));
   }
 };
 
 // Offsets for every 16 columns would take too many bytes, so they are computed during decoding: from the two fp16
 // scales of each side, and a byte for each run, which holds its sub-scale and above that its sub-min.
-template <int MIDDLE>
-struct SteppedMinimums {
+template <int ZERO_POINT>
+struct SubScaleMins {
   using Rows = Records<uint2>;
   using Words = Records<u32, QUARTER_COLUMNS>;
   static constexpr int GROUPS = 1;
@@ -194,19 +195,20 @@ struct SteppedMinimums {
     for_runs([&](int half, int side) {
       const float scale = fp16_of(scales.x, side);
       const float ratio = fp16_of(scales.y, side) * fast_reciprocal(scale + TINY);
-      const u32 both_steps = word >> 8 * run_index(half, side);
-      const float step = both_steps % 16;
-      const float low_step = both_steps / 16 % 16;
-      const u32 pair = pack_operands(step / GAIN, fmaf(-low_step, ratio, MIDDLE * step) / (GAIN * GAIN));
+      const u32 scale_and_min = word >> 8 * run_index(half, side);
+      const float sub_scale = scale_and_min % 16;
+      const float sub_min = scale_and_min / 16 % 16;
+      const u32 pair = pack_operands(sub_scale / GAIN, fmaf(-sub_min, ratio, ZERO_POINT * sub_scale) / (GAIN * GAIN));
       tile.scales[half][side] = scale * GAIN;
       adjust(tile, half, side, repeat(pair, 0), repeat(pair, 1));
     });
   }
 
   __device__ static void write(u8* bytes, int lane, const Runs& runs) {
-    const u32 scales = Centred<MIDDLE>(runs[0][0]).scale | Centred<MIDDLE>(runs[0][1]).scale << 16;
-    Rows::store(bytes, lane, make_uint2(scales, runs[0][0].low_scale | u32(runs[0][1].low_scale) << 16));
-    const u32 word = gather<8>(runs, [](const Run& run) { return Centred<MIDDLE>(run).step | run.low_step << 4; });
+    const u32 scales = Centred<ZERO_POINT>(runs[0][0]).scale | Centred<ZERO_POINT>(runs[0][1]).scale << 16;
+    Rows::store(bytes, lane, make_uint2(scales, runs[0][0].min_scale | u32(runs[0][1].min_scale) << 16));
+    const u32 word =
+        gather<8>(runs, [](const Run& run) { return Centred<ZERO_POINT>(run).sub_scale | run.sub_min << 4; });
     Words::store(bytes + Rows::BYTES, lane, word);
   }
 };
@@ -217,21 +219,21 @@ struct Fp8SubScales {
   using Words = Records<u32, QUARTER_COLUMNS>;
   static constexpr int GROUPS = 1;
   static constexpr int BYTES = Words::BYTES + VECTOR_BYTES;
-  static constexpr int STEP_EXPONENT = BIAS - 8;  // sub-scales are below 2^9
-  static constexpr float SHORTFALL = 1 << -(RawE2M1::RAW_EXPONENT + STEP_EXPONENT);
+  static constexpr int SUB_SCALE_EXPONENT = BIAS - 8;  // sub-scales are below 2^9
+  static constexpr float SHORTFALL = 1 << -(RawE2M1::RAW_EXPONENT + SUB_SCALE_EXPONENT);
 
   __device__ static void apply(const u8* bytes, u32 lane, Tile& tile) {
     const u32 word = Words::load(bytes, lane);
     const float2 scales = load_as<float2>(bytes + Words::BYTES);
     for_runs([&](int half, int side) {
-      const u32 steps = multiply_pairs(E4M3::raw_magnitudes(word, 8 * side), power_of_two(-E4M3::RAW_EXPONENT));
+      const u32 sub_scales = multiply_pairs(E4M3::raw_magnitudes(word, 8 * side), power_of_two(-E4M3::RAW_EXPONENT));
       tile.scales[half][side] = side == 0 ? scales.x : scales.y;
-      adjust(tile, half, side, repeat(multiply_pairs(steps, power_of_two(STEP_EXPONENT)), half));
+      adjust(tile, half, side, repeat(multiply_pairs(sub_scales, power_of_two(SUB_SCALE_EXPONENT)), half));
     });
   }
 
   __device__ static void write(u8* bytes, int lane, const Runs& runs) {
-    Words::store(bytes, lane, gather<8>(runs, [](const Run& run) { return run.step; }));
+    Words::store(bytes, lane, gather<8>(runs, [](const Run& run) { return run.sub_scale; }));
     if (lane == 0) {
       const float top = __uint_as_float(runs[0][0].scale) * (SHORTFALL / GAIN);
       const float bottom = __uint_as_float(runs[0][1].scale) * (SHORTFALL / GAIN);

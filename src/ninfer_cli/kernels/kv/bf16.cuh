@@ -1,4 +1,4 @@
-// The unquantised KV format: operands, just as the tensor cores take them. attention/kv_cache.cuh describes the members.
+// The unquantised KV format: tensor-core operands. attention/kv_cache.cuh describes the members.
 #pragma once
 
 #include "common/fragments.cuh"
@@ -8,7 +8,7 @@ constexpr int KEYS_PLANE = 0;
 constexpr int VALUES_PLANE = 1;
 
 struct Bf16Kv {
-  static constexpr bool CODED = false;
+  static constexpr bool QUANTISED = false;
   static constexpr bool ROTATES_VALUES = false;
 
   struct Page {
@@ -32,14 +32,14 @@ struct Bf16Kv {
   }
 
   template <int BLOCK_N>
-  __device__ static void request(Tile<BLOCK_N>& tile, const Page& page, int plane, int first_token, int valid) {
+  __device__ static void load_async(Tile<BLOCK_N>& tile, const Page& page, int plane, int first_token, int valid) {
     const operand* first = page.planes[plane][first_token];
     cp_async_rows(tile.rows, valid, [&](int row) { return first + row * HEAD_SIZE; });
   }
 
   template <int FRAGMENTS, int BLOCK_N>
-  __device__ static void score(float (&scores)[FRAGMENTS][4], const PaddedRow<HEAD_SIZE>* queries,
-                               const Tile<BLOCK_N>& tile, int first, int /* valid */) {
+  __device__ static void mma_qk(float (&scores)[FRAGMENTS][4], const PaddedRow<HEAD_SIZE>* queries,
+                                const Tile<BLOCK_N>& tile, int first, int /* valid */) {
 #pragma unroll
     for (int column = 0; column < HEAD_SIZE; column += MMA_K) {
       u32 query[4];
@@ -49,8 +49,8 @@ struct Bf16Kv {
   }
 
   template <int FRAGMENTS, int BLOCK_N>
-  __device__ static void mix(float (&outputs)[FRAGMENTS][4], const u32 (&weights)[4], const Tile<BLOCK_N>& tile,
-                             int first, int /* valid */) {
-    mma_nn(outputs, weights, tile.rows + first);
+  __device__ static void mma_pv(float (&outputs)[FRAGMENTS][4], const u32 (&probs)[4], const Tile<BLOCK_N>& tile,
+                                int first, int /* valid */) {
+    mma_nn(outputs, probs, tile.rows + first);
   }
 };

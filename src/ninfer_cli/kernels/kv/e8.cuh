@@ -130,15 +130,15 @@ struct E8Root {
 
   // Returns the index of the first largest magnitude, other than `except`.
   __device__ static int top(const Vector& x, int except, float& value) {
-    int place = except == 0;
+    int index = except == 0;
     value = except == 0 ? x.at[1] : x.at[0];
 #pragma unroll
     for (int i = 1; i < VECTOR; ++i) {
       const bool better = i != except && fabsf(x.at[i]) > fabsf(value);
-      place = better ? i : place;
+      index = better ? i : index;
       value = better ? x.at[i] : value;
     }
-    return place;
+    return index;
   }
 
   // The best sparse root has the two largest values. The best of the others has the block's own signs, or all but
@@ -170,18 +170,18 @@ struct E8Root {
   __device__ static u32 nudge(const Vector& x, u32 number) {
     const u32 nibbles = root_nibbles(number);
     Vector root;
-    float overlap = 0.0f;
+    float dot = 0.0f;
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {
       root.at[i] = 0.25f * (int(nibbles >> 4 * i & 15) - Int4::CODE_OFFSET);
-      overlap = fmaf(root.at[i], x.at[i], overlap);
+      dot = fmaf(root.at[i], x.at[i], dot);
     }
     Vector left;
     bool seen = false;
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {
       const bool whole = fabsf(root.at[i]) == 1.0f;
-      left.at[i] = whole && seen ? 0.0f : fmaf(-0.5f * overlap, root.at[i], x.at[i]);
+      left.at[i] = whole && seen ? 0.0f : fmaf(-0.5f * dot, root.at[i], x.at[i]);
       seen = seen || whole;
     }
     float value;

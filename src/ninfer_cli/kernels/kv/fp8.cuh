@@ -26,12 +26,12 @@ struct Fp8 {
 
   // With the mantissas aligned, a code's bits are an operand that is off by the difference of the biases.
   __device__ static void decode(u32 (&pairs)[2], u32 word) {
-    constexpr int PLACE = OPERAND_MANTISSA - 3;
-    constexpr u32 MAGNITUDES = (0x7f << PLACE) * BOTH_HALVES;
+    constexpr int SHIFT = OPERAND_MANTISSA - 3;
+    constexpr u32 MAGNITUDES = (0x7f << SHIFT) * BOTH_HALVES;
     constexpr u32 SIGNS = 0x8000 * BOTH_HALVES;
     constexpr u32 REBIAS = operand_pair(power_of_two(OPERAND_BIAS - 7));
-    pairs[0] = fma_x2(and_or(word << PLACE, MAGNITUDES, word << BITS & SIGNS), REBIAS, 0);
-    pairs[1] = fma_x2(and_or(word >> (BITS - PLACE), MAGNITUDES, word & SIGNS), REBIAS, 0);
+    pairs[0] = fma_x2(and_or(word << SHIFT, MAGNITUDES, word << BITS & SIGNS), REBIAS, 0);
+    pairs[1] = fma_x2(and_or(word >> (BITS - SHIFT), MAGNITUDES, word & SIGNS), REBIAS, 0);
   }
 };
 

@@ -42,8 +42,8 @@ struct Int8 : Plane<8, 64, HalfScale> {
 
   // Register 2r + h of a load is run r of the lane's key in fragment h.
   template <int FRAGMENTS, int BLOCK_N>
-  __device__ static void score(float (&scores)[FRAGMENTS][4], const PaddedRow<HEAD_SIZE>* queries,
-                               const Tile<BLOCK_N>& tile, int first, int valid) {
+  __device__ static void mma_qk(float (&scores)[FRAGMENTS][4], const PaddedRow<HEAD_SIZE>* queries,
+                                const Tile<BLOCK_N>& tile, int first, int valid) {
     const int key = first + lane_index() / QUAD;
 #pragma unroll
     for (int group_run = 0; group_run < RUNS; group_run += GROUP_RUNS) {
@@ -69,8 +69,8 @@ struct Int8 : Plane<8, 64, HalfScale> {
 
   // Register 2r + h of a load is a twin of run r, for tokens 8h + 2c and 8h + 2c + 1 in lane 4g + c.
   template <int FRAGMENTS, int BLOCK_N>
-  __device__ static void mix(float (&outputs)[FRAGMENTS][4], const u32 (&weights)[4], const Tile<BLOCK_N>& tile,
-                             int first, int valid) {
+  __device__ static void mma_pv(float (&outputs)[FRAGMENTS][4], const u32 (&probs)[4], const Tile<BLOCK_N>& tile,
+                                int first, int valid) {
     const int lane = lane_index();
 #pragma unroll
     for (int group_run = 0; group_run < RUNS; group_run += GROUP_RUNS) {
@@ -89,32 +89,32 @@ struct Int8 : Plane<8, 64, HalfScale> {
           for (int side = 0; side < 2; ++side) {
             const u32 early = pair(words[2 * r], side, scales[0], scales[1]);
             const u32 late = pair(words[2 * r + 1], side, scales[2], scales[3]);
-            mma(outputs[2 * (run + r) + side], weights, early, late);
+            mma(outputs[2 * (run + r) + side], probs, early, late);
           }
         }
       }
     }
   }
 
-  // A thread takes a *share* of a row: a whole group, or less if that would leave threads idle. Neighbouring threads
+  // A thread takes part of a row: a whole group, or less if that would leave threads idle. Neighbouring threads
   // take neighbouring rows, whose padding keeps them in different banks.
   template <int BLOCK_N>
-  __device__ static void expand(PaddedRow<HEAD_SIZE> (&operands)[BLOCK_N], const Tile<BLOCK_N>& tile, int valid) {
+  __device__ static void dequantise(PaddedRow<HEAD_SIZE> (&operands)[BLOCK_N], const Tile<BLOCK_N>& tile, int valid) {
     constexpr int THREAD_RUNS = BLOCK_N * RUNS / THREADS;
-    constexpr int SHARE_RUNS = THREAD_RUNS >= GROUP_RUNS ? GROUP_RUNS : THREAD_RUNS >= 2 ? 2 : 1;
-    constexpr int SHARES = BLOCK_N * RUNS / SHARE_RUNS;
+    constexpr int TASK_RUNS = THREAD_RUNS >= GROUP_RUNS ? GROUP_RUNS : THREAD_RUNS >= 2 ? 2 : 1;
+    constexpr int TASKS = BLOCK_N * RUNS / TASK_RUNS;
 #pragma unroll 1
-    for (u32 share = threadIdx.x; share < SHARES; share += THREADS) {
-      const int row = share % BLOCK_N;
-      const int first_run = share / BLOCK_N * SHARE_RUNS;
+    for (u32 task = threadIdx.x; task < TASKS; task += THREADS) {
+      const int row = task % BLOCK_N;
+      const int first_run = task / BLOCK_N * TASK_RUNS;
       const Scale scale = scale_of(tile, row, first_run, valid);
-      uint4 runs[SHARE_RUNS];
+      uint4 runs[TASK_RUNS];
 #pragma unroll
-      for (int i = 0; i < SHARE_RUNS; ++i) {
+      for (int i = 0; i < TASK_RUNS; ++i) {
         runs[i] = load_as<uint4>(&tile.units[row][(first_run + i) * VECTOR]);
       }
 #pragma unroll
-      for (int i = 0; i < 2 * SHARE_RUNS; ++i) {
+      for (int i = 0; i < 2 * TASK_RUNS; ++i) {
         const uint4& run = runs[i / 2];
         const uint4 pairs = make_uint4(pair(run.x, i % 2, scale, scale), pair(run.y, i % 2, scale, scale),
                                        pair(run.z, i % 2, scale, scale), pair(run.w, i % 2, scale, scale));

@@ -11,7 +11,7 @@ template <class Levels>
 struct SignedLevels {
   static constexpr int BITS = 4;
 
-  __device__ static u32 place(int field, u32 level, float value) {
+  __device__ static u32 to_field(int field, u32 level, float value) {
     const u32 negative = value < 0.0f;
     return level << field * BITS | negative << (field % 2 * 8 + (field < 2 ? 7 : 3));
   }
@@ -58,7 +58,7 @@ struct Lloyd : SignedLevels<Lloyd> {
     constexpr int LANES = GROUP_SIZE / VECTOR;
     constexpr float THRESHOLDS[] = {0.25825f, 0.52245f, 0.79960f, 1.09930f, 1.43715f, 1.84355f, 2.40080f};
     const float rms = sqrtf(warp_sum<LANES>(x.sum_of_squares()) / GROUP_SIZE);
-    float overlap = 0.0f;
+    float dot = 0.0f;
     float squares = 0.0f;
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {
@@ -70,11 +70,11 @@ struct Lloyd : SignedLevels<Lloyd> {
         level = reached ? next : level;
         code = reached ? magnitude(next) : code;
       }
-      fields[i] = place(field, level, x.at[i]);
-      overlap = fmaf(fabsf(x.at[i]), code, overlap);
+      fields[i] = to_field(field, level, x.at[i]);
+      dot = fmaf(fabsf(x.at[i]), code, dot);
       squares = fmaf(code, code, squares);
     }
-    const float fitted = warp_sum<LANES>(overlap) / warp_sum<LANES>(squares);
+    const float fitted = warp_sum<LANES>(dot) / warp_sum<LANES>(squares);
     return Scale::nearest(fitted, abs_max<GROUP_SIZE>(x));
   }
 };
@@ -97,7 +97,7 @@ struct Fp4 : SignedLevels<Fp4> {
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {
       const u32 level = E2M1::nearest(fminf(quotient(fabsf(x.at[i]), scale.value()), MAX_CODE));
-      fields[i] = place(field, level, x.at[i]);
+      fields[i] = to_field(field, level, x.at[i]);
     }
     return scale;
   }

@@ -12,26 +12,26 @@
 
 namespace kv {
 
-template <class Coding>
-struct Packed : Plane<Coding::BITS, Coding::GROUP_SIZE, typename Coding::Scale> {
-  using Layout = Plane<Coding::BITS, Coding::GROUP_SIZE, typename Coding::Scale>;
+template <class Quantiser>
+struct Packed : Plane<Quantiser::BITS, Quantiser::GROUP_SIZE, typename Quantiser::Scale> {
+  using Layout = Plane<Quantiser::BITS, Quantiser::GROUP_SIZE, typename Quantiser::Scale>;
   using Layout::FIELDS;
   using Layout::GROUPS;
   using Layout::PIECE_SIZE;
   using Layout::PIECES;
-  static constexpr int GROUP_FIELDS = Coding::GROUP_SIZE / VECTOR;
+  static constexpr int GROUP_FIELDS = Quantiser::GROUP_SIZE / VECTOR;
   static constexpr int LANE_GROUPS = ceil_div(GROUPS, QUAD);  // four lanes divide the scales that they all need
 
   __device__ static void append(typename Layout::Stored& stored, int token, const Vector& x) {
     u32 fields[VECTOR];
-    const auto scale = Coding::encode(fields, lane_index() % FIELDS, x);
+    const auto scale = Quantiser::encode(fields, lane_index() % FIELDS, x);
     Layout::store(stored, token, fields, scale);
   }
 
   // Register 2p + h of a load is from piece p of the lane's key in fragment h.
   template <class Tile>
-  __device__ static void score(float (&scores)[2][4], const PaddedRow<HEAD_SIZE>* queries, const Tile& tile, int first,
-                               int valid) {
+  __device__ static void mma_qk(float (&scores)[2][4], const PaddedRow<HEAD_SIZE>* queries, const Tile& tile, int first,
+                                int valid) {
     constexpr u32 HALF_TWICE[2] = {0x1010, 0x3232};
     const int lane = lane_index();
     u32 scales[GROUPS];
@@ -68,8 +68,8 @@ struct Packed : Plane<Coding::BITS, Coding::GROUP_SIZE, typename Coding::Scale> 
   // Register 2p + h of a load is unit g of piece p, for tokens 8h + 2c and 8h + 2c + 1 in lane 4g + c.
   // Those tokens' scales are loaded by the lanes 4(4h + i) + c.
   template <class Tile>
-  __device__ static void mix(float (&outputs)[HEAD_SIZE / MMA_N][4], const u32 (&weights)[4], const Tile& tile,
-                             int first, int valid) {
+  __device__ static void mma_pv(float (&outputs)[HEAD_SIZE / MMA_N][4], const u32 (&probs)[4], const Tile& tile,
+                                int first, int valid) {
     const int lane = lane_index();
     const int token = first + lane / 16 * MMA_N + lane % QUAD * 2;
     u32 own[LANE_GROUPS];
@@ -94,14 +94,14 @@ struct Packed : Plane<Coding::BITS, Coding::GROUP_SIZE, typename Coding::Scale> 
       }
 #pragma unroll
       for (int field = 0; field < FIELDS; ++field) {
-        mma(outputs[piece * FIELDS + field], weights, pairs[0][field], pairs[1][field]);
+        mma(outputs[piece * FIELDS + field], probs, pairs[0][field], pairs[1][field]);
       }
     }
   }
 
   // A thread takes a piece. Neighbouring threads take neighbouring rows, whose padding keeps them in different banks.
   template <int BLOCK_N, class Tile>
-  __device__ static void expand(PaddedRow<HEAD_SIZE> (&operands)[BLOCK_N], const Tile& tile, int valid) {
+  __device__ static void dequantise(PaddedRow<HEAD_SIZE> (&operands)[BLOCK_N], const Tile& tile, int valid) {
     constexpr int PIECE_GROUPS = ceil_div(FIELDS, GROUP_FIELDS);
 #pragma unroll 1
     for (u32 task = threadIdx.x; task < BLOCK_N * PIECES; task += THREADS) {
@@ -134,7 +134,7 @@ struct Packed : Plane<Coding::BITS, Coding::GROUP_SIZE, typename Coding::Scale> 
 
   template <class Scales>
   __device__ static void decode(u32 (&pairs)[FIELDS], u32 word, Scales scales_of) {
-    Coding::decode(pairs, word);
+    Quantiser::decode(pairs, word);
 #pragma unroll
     for (int field = 0; field < FIELDS; ++field) {
       pairs[field] = fma_x2(pairs[field], scales_of(field), 0);
@@ -145,7 +145,7 @@ struct Packed : Plane<Coding::BITS, Coding::GROUP_SIZE, typename Coding::Scale> 
   template <class Tile>
   __device__ static u32 scale_pair(const Tile& tile, int group, int low_row, int high_row, int valid) {
     auto limited = [&](int row) {
-      constexpr float LIMIT = 65000.0f / Coding::MAX_CODE;
+      constexpr float LIMIT = 65000.0f / Quantiser::MAX_CODE;
       const float scale = tile.scale(group, row, valid);
       return !OPERANDS_ARE_BF16 && scale > LIMIT ? LIMIT : scale;
     };

@@ -6,8 +6,8 @@
 #include "bf16.cuh"
 
 template <class Keys, class Values, bool ROTATES = false>
-struct PairedKv {
-  static constexpr bool CODED = true;
+struct QuantisedKv {
+  static constexpr bool QUANTISED = true;
   static constexpr bool ROTATES_VALUES = ROTATES;
 
   struct Page {
@@ -34,33 +34,33 @@ struct PairedKv {
   }
 
   template <int BLOCK_N>
-  __device__ static void request(Tile<BLOCK_N>& tile, const Page& page, int plane, int first_token, int valid) {
+  __device__ static void load_async(Tile<BLOCK_N>& tile, const Page& page, int plane, int first_token, int valid) {
     if (plane == KEYS_PLANE) {
-      Keys::request(tile.keys, page.keys, first_token, valid);
+      Keys::load_async(tile.keys, page.keys, first_token, valid);
     } else {
-      Values::request(tile.values, page.values, first_token, valid);
+      Values::load_async(tile.values, page.values, first_token, valid);
     }
   }
 
   template <int FRAGMENTS, int BLOCK_N>
-  __device__ static void score(float (&scores)[FRAGMENTS][4], const PaddedRow<HEAD_SIZE>* queries,
-                               const Tile<BLOCK_N>& tile, int first, int valid) {
+  __device__ static void mma_qk(float (&scores)[FRAGMENTS][4], const PaddedRow<HEAD_SIZE>* queries,
+                                const Tile<BLOCK_N>& tile, int first, int valid) {
     static_assert(FRAGMENTS == 2, "a warp that reads codes takes 16 keys");
-    Keys::score(scores, queries, tile.keys, first, valid);
+    Keys::mma_qk(scores, queries, tile.keys, first, valid);
   }
 
   template <int FRAGMENTS, int BLOCK_N>
-  __device__ static void mix(float (&outputs)[FRAGMENTS][4], const u32 (&weights)[4], const Tile<BLOCK_N>& tile,
-                             int first, int valid) {
-    Values::mix(outputs, weights, tile.values, first, valid);
+  __device__ static void mma_pv(float (&outputs)[FRAGMENTS][4], const u32 (&probs)[4], const Tile<BLOCK_N>& tile,
+                                int first, int valid) {
+    Values::mma_pv(outputs, probs, tile.values, first, valid);
   }
 
   template <int BLOCK_N>
-  __device__ static void expand(Bf16Kv::Tile<BLOCK_N>& operands, const Tile<BLOCK_N>& tile, int plane, int valid) {
+  __device__ static void dequantise(Bf16Kv::Tile<BLOCK_N>& operands, const Tile<BLOCK_N>& tile, int plane, int valid) {
     if (plane == KEYS_PLANE) {
-      Keys::expand(operands.rows, tile.keys, valid);
+      Keys::dequantise(operands.rows, tile.keys, valid);
     } else {
-      Values::expand(operands.rows, tile.values, valid);
+      Values::dequantise(operands.rows, tile.values, valid);
     }
   }
 };

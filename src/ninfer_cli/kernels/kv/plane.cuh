@@ -58,7 +58,7 @@ struct Plane {
   }
 
   template <int BLOCK_N>
-  __device__ static void request(Tile<BLOCK_N>& tile, const Stored& stored, int first_token, int valid) {
+  __device__ static void load_async(Tile<BLOCK_N>& tile, const Stored& stored, int first_token, int valid) {
     constexpr int COPY_SCALES = VECTOR_BYTES / sizeof(Scale);
     constexpr int GROUP_COPIES = BLOCK_N / COPY_SCALES;
     static_assert(HEAD_SIZE % GROUP_SIZE == 0 && GROUPS * GROUP_COPIES <= THREADS);

@@ -2,7 +2,7 @@
 //
 // Grid: (ranges, blocks that share a range). Addresses and sizes are multiples of 16, and no target overlaps a source.
 
-struct Run {
+struct Range {
   const uint4* source;
   uint4* target;
   u64 bytes;
@@ -10,22 +10,22 @@ struct Run {
 
 constexpr int LOADS = 4;  // in flight for each thread, since each may have to cross the PCIe bus
 
-extern "C" __global__ void __launch_bounds__(THREADS) memory_copy(const Run* runs) {
+extern "C" __global__ void __launch_bounds__(THREADS) memory_copy(const Range* ranges) {
   pdl_wait();
-  const Run run = runs[blockIdx.x];
-  const u64 count = run.bytes / sizeof(uint4);
+  const Range range = ranges[blockIdx.x];
+  const u64 count = range.bytes / sizeof(uint4);
   for (u64 first = blockIdx.y * LOADS * THREADS + threadIdx.x; first < count; first += gridDim.y * LOADS * THREADS) {
     uint4 values[LOADS] = {};
 #pragma unroll
     for (int i = 0; i < LOADS; ++i) {
       if (first + i * THREADS < count) {
-        values[i] = run.source[first + i * THREADS];
+        values[i] = range.source[first + i * THREADS];
       }
     }
 #pragma unroll
     for (int i = 0; i < LOADS; ++i) {
       if (first + i * THREADS < count) {
-        run.target[first + i * THREADS] = values[i];
+        range.target[first + i * THREADS] = values[i];
       }
     }
   }

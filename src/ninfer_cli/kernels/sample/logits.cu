@@ -1,21 +1,21 @@
 // Applies penalties, biases and the mask to the logits in place, and finds each slice's best rank.
 //
 // Parameters: TOKENIZER_SIZE, STRIDE (of a row of logits and of counts).
-// Grid: (slices / warps, draws). A warp takes a slice, and a lane eight ids, which is one byte of a mask.
+// Grid: (slices / warps, samples). A warp takes a slice, and a lane eight ids, which is one byte of a mask.
 
 #include "sample/slices.cuh"
 
 constexpr u32 ALL_ALLOWED = 0xff;
 
-__device__ inline Vector penalties_from(int first, const Draw& draw, const int* all_counts, const Token* tokens,
+__device__ inline Vector penalties_from(int first, const Sample& sample, const int* all_counts, const Token* tokens,
                                         const Upcoming& upcoming) {
   int counts[VECTOR];
 #pragma unroll
   for (int i = 0; i < VECTOR; ++i) {
-    counts[i] = all_counts[u64(draw.slot) * STRIDE + first + i];
+    counts[i] = all_counts[u64(sample.slot) * STRIDE + first + i];
   }
-  for (int back = 0; back < draw.drafts_before; ++back) {
-    const int draft = resolve(tokens[draw.row - back].id, upcoming);
+  for (int back = 0; back < sample.drafts_before; ++back) {
+    const int draft = resolve(tokens[sample.row - back].id, upcoming);
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {
       counts[i] += draft == first + i;
@@ -24,15 +24,15 @@ __device__ inline Vector penalties_from(int first, const Draw& draw, const int* 
   Vector penalties;
 #pragma unroll
   for (int i = 0; i < VECTOR; ++i) {
-    penalties.at[i] = counts[i] > 0 ? draw.presence_penalty + counts[i] * draw.frequency_penalty : 0.0f;
+    penalties.at[i] = counts[i] > 0 ? sample.presence_penalty + counts[i] * sample.frequency_penalty : 0.0f;
   }
   return penalties;
 }
 
-__device__ inline Vector biases_from(int first, const Draw& draw, const int* tables) {
+__device__ inline Vector biases_from(int first, const Sample& sample, const int* tables) {
   Vector biases = {};
-  for (int listed = 0; listed < draw.biases; ++listed) {
-    const Bias bias = reinterpret_cast<const Bias*>(tables + draw.biases_at)[listed];
+  for (int entry = 0; entry < sample.biases; ++entry) {
+    const Bias bias = reinterpret_cast<const Bias*>(tables + sample.biases_at)[entry];
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {
       biases.at[i] = bias.id == first + i ? bias.value : biases.at[i];
@@ -42,19 +42,19 @@ __device__ inline Vector biases_from(int first, const Draw& draw, const int* tab
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    sample_logits(const Draw* draws, const int* tables, const Token* tokens, const Upcoming* upcoming,
+    sample_logits(const Sample* samples, const int* tables, const Token* tokens, const Upcoming* upcoming,
                   const int* counts, float* logits, u64* slice_ranks) {
   pdl_launch_dependents();
-  const Draw draw = draws[blockIdx.y];
+  const Sample sample = samples[blockIdx.y];
   const int slice = blockIdx.x * (THREADS / WARP) + warp_index();
   const int first = slice * SLICE + lane_index() * VECTOR;
   const bool inside = first < TOKENIZER_SIZE;
-  const bool penalised = draw.presence_penalty != 0.0f || draw.frequency_penalty != 0.0f;
-  const bool masked = draw.mask_at != NO_MASK;
+  const bool penalised = sample.presence_penalty != 0.0f || sample.frequency_penalty != 0.0f;
+  const bool masked = sample.mask_at != NO_MASK;
   const Vector penalties =
-      penalised && inside ? penalties_from(first, draw, counts, tokens, upcoming[draw.slot]) : Vector{};
-  const Vector biases = biases_from(first, draw, tables);
-  const u8* mask = reinterpret_cast<const u8*>(tables + draw.mask_at);
+      penalised && inside ? penalties_from(first, sample, counts, tokens, upcoming[sample.slot]) : Vector{};
+  const Vector biases = biases_from(first, sample, tables);
+  const u8* mask = reinterpret_cast<const u8*>(tables + sample.mask_at);
   const u32 allowed = masked && inside ? mask[first / VECTOR] : ALL_ALLOWED;
   pdl_wait();
 
@@ -70,7 +70,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         best = Max{}(best, isfinite(score) ? rank_of(scores.at[i], first + i) : NOT_FINITE_RANK);
       }
     }
-    if (penalised || masked || draw.biases > 0) {
+    if (penalised || masked || sample.biases > 0) {
       scores.store(run);
     }
   }

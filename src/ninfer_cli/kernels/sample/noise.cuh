@@ -4,7 +4,7 @@
 constexpr u64 DRAFT_IDS = 1ull << 32;  // added to an id when a drafter samples
 constexpr u64 ACCEPTANCE_ID = 1ull << 33;
 
-__device__ inline u64 mix(u64 x) {
+__device__ inline u64 splitmix64(u64 x) {
   x += 0x9e3779b97f4a7c15ull;
   x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ull;
   x = (x ^ x >> 27) * 0x94d049bb133111ebull;
@@ -12,13 +12,13 @@ __device__ inline u64 mix(u64 x) {
 }
 
 struct Noise {
-  u64 stream;
+  u64 state;
 
-  __device__ Noise(u64 seed, int position) : stream(mix(mix(seed) ^ position)) {}
+  __device__ Noise(u64 seed, int position) : state(splitmix64(splitmix64(seed) ^ position)) {}
 
   __device__ float uniform(u64 id) const {
     constexpr int BITS = 23;
-    return (u32(mix(stream ^ id) >> (64 - BITS)) + 0.5f) / (1 << BITS);
+    return (u32(splitmix64(state ^ id) >> (64 - BITS)) + 0.5f) / (1 << BITS);
   }
 
   __device__ float gumbel(u64 id) const {

@@ -6,7 +6,7 @@
 static_assert(THREADS >= SLICE);
 
 // It lives in shared memory, and the whole block calls each function.
-struct Ranking {
+struct TopK {
   u64 slice_ranks[SLICES];
   u64 reductions[2][THREADS / WARP];
 
@@ -28,7 +28,7 @@ struct Ranking {
 
   // rank_at(index) is the rank of the row's entry `index`.
   template <class RankAt>
-  __device__ void strike_out(u64 taken, RankAt rank_at) {
+  __device__ void remove(u64 taken, RankAt rank_at) {
     const int slice = taken ? id_of(taken) / SLICE : 0;
     const int index = slice * SLICE + threadIdx.x;
     const u64 rank = threadIdx.x < SLICE && index < TOKENIZER_SIZE ? rank_at(index) : 0;

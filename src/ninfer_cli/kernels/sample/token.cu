@@ -1,7 +1,7 @@
 // Samples a token by the rules of `Sampling` in ops/batch.py.
 //
 // Parameters: TOKENIZER_SIZE, STRIDE (of a row of scores).
-// Grid: (draws).
+// Grid: (samples).
 //
 // Nothing is sorted. Top-k and top-p each come down to a lowest rank, which a radix select finds, and the sample is an
 // arg max with Gumbel noise. The k best tokens lie in the k best slices, so with a small k little else is read.
@@ -14,7 +14,7 @@ constexpr int WARPS = THREADS / WARP;
 constexpr int DIGIT_BITS = 8;
 constexpr int BUCKETS = 1 << DIGIT_BITS;
 constexpr int LANE_BUCKETS = BUCKETS / WARP;
-constexpr float WHOLE = 2147483648.0f;  // a weight of 1 in fixed point
+constexpr float FIXED_ONE = 2147483648.0f;  // a weight of 1 in fixed point
 
 struct Shared {
   u64 slice_ranks[SLICES];
@@ -56,7 +56,7 @@ __device__ inline void find_bucket(u32 target, Shared& shared) {
 // Returns the threshold rank: those at or above it are the fewest best ones that weigh `target` or more.
 // for_each(visit) calls visit(rank, weight) for this thread's candidates.
 template <class ForEach>
-__device__ inline u64 find_cut(u32 target, Shared& shared, ForEach for_each) {
+__device__ inline u64 radix_select(u32 target, Shared& shared, ForEach for_each) {
   u64 cut = 0;
   for (int shift = 64 - DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
     for (int digit = threadIdx.x; digit < BUCKETS; digit += THREADS) {
@@ -84,29 +84,29 @@ __device__ inline u64 find_cut(u32 target, Shared& shared, ForEach for_each) {
   return cut;
 }
 
-__device__ inline float chance_of(int id, const Proposal& proposal) {
-  float chance = 0.0f;
+__device__ inline float probability_of(int id, const Proposal& proposal) {
+  float probability = 0.0f;
 #pragma unroll
   for (int i = 0; i < CANDIDATES; ++i) {
-    chance += proposal.ids[i] == id ? proposal.chances[i] : 0.0f;
+    probability += proposal.ids[i] == id ? proposal.probabilities[i] : 0.0f;
   }
-  return chance;
+  return probability;
 }
 
 // Accepts a draft, or samples from the residual distribution max(p - q, 0). for_each(visit) calls visit(id, log
 // weight).
 template <class ForEach>
-__device__ inline int judge(const Draw& draw, const Upcoming& upcoming, Shared& shared, ForEach for_each) {
-  const Noise noise(draw.seed, draw.position);
-  const int draft = upcoming.ids[draw.proposal];
+__device__ inline int rejection_sample(const Sample& sample, const Upcoming& upcoming, Shared& shared, ForEach for_each) {
+  const Noise noise(sample.seed, sample.position);
+  const int draft = upcoming.ids[sample.proposal];
   u64 total = 0;
-  for_each([&](int, float log_weight) { total += u32(expf(log_weight) * WHOLE); });
-  const float share = WHOLE / block_reduce(total, shared.reductions[2], Sum{});
+  for_each([&](int, float log_weight) { total += u32(expf(log_weight) * FIXED_ONE); });
+  const float normaliser = FIXED_ONE / block_reduce(total, shared.reductions[2], Sum{});
 
   u64 winner = 0;
   for_each([&](int id, float log_weight) {
-    const float p = expf(log_weight) * share;
-    const float q = chance_of(id, upcoming.proposals[draw.proposal]);
+    const float p = expf(log_weight) * normaliser;
+    const float q = probability_of(id, upcoming.proposals[sample.proposal]);
     if (id == draft && noise.uniform(ACCEPTANCE_ID) * q < p) {
       winner = rank_of(-minus_infinity(), id);
     } else if (p > q) {
@@ -117,11 +117,11 @@ __device__ inline int judge(const Draw& draw, const Upcoming& upcoming, Shared& 
   return winner ? id_of(winner) : draft;
 }
 
-__device__ inline int choose(const Draw& draw, const float* scores, u64 best, const Upcoming& upcoming,
-                             Shared& shared) {
+__device__ inline int sample_filtered(const Sample& sample, const float* scores, u64 best, const Upcoming& upcoming,
+                                      Shared& shared) {
   u64 lowest = 0;
-  if (draw.top_k > 0 && draw.top_k < SLICES) {
-    lowest = find_cut(draw.top_k, shared, [&](auto visit) {
+  if (sample.top_k > 0 && sample.top_k < SLICES) {
+    lowest = radix_select(sample.top_k, shared, [&](auto visit) {
       for (int slice = threadIdx.x; slice < SLICES; slice += THREADS) {
         visit(shared.slice_ranks[slice], 1);
       }
@@ -147,46 +147,46 @@ __device__ inline int choose(const Draw& draw, const float* scores, u64 best, co
       }
     }
   };
-  auto log_weight = [&](u64 rank) { return (score_of(rank) - score_of(best)) / draw.temperature; };
+  auto log_weight = [&](u64 rank) { return (score_of(rank) - score_of(best)) / sample.temperature; };
 
-  if (draw.top_k > 0) {
-    const u64 cut = find_cut(draw.top_k, shared, [&](auto visit) {
+  if (sample.top_k > 0) {
+    const u64 cut = radix_select(sample.top_k, shared, [&](auto visit) {
       for_candidates([&](u64 rank) { visit(rank, 1); });
     });
     lowest = Max{}(lowest, cut);
   }
-  if (draw.top_p < 1.0f) {
+  if (sample.top_p < 1.0f) {
     u64 total = 0;
-    for_candidates([&](u64 rank) { total += u32(expf(log_weight(rank)) * WHOLE); });
-    const float share = WHOLE * WHOLE / block_reduce(total, shared.reductions[1], Sum{});
-    const u64 cut = find_cut(max(u32(draw.top_p * WHOLE), 1u), shared, [&](auto visit) {
-      for_candidates([&](u64 rank) { visit(rank, u32(expf(log_weight(rank)) * share)); });
+    for_candidates([&](u64 rank) { total += u32(expf(log_weight(rank)) * FIXED_ONE); });
+    const float normaliser = FIXED_ONE * FIXED_ONE / block_reduce(total, shared.reductions[1], Sum{});
+    const u64 cut = radix_select(max(u32(sample.top_p * FIXED_ONE), 1u), shared, [&](auto visit) {
+      for_candidates([&](u64 rank) { visit(rank, u32(expf(log_weight(rank)) * normaliser)); });
     });
     lowest = Max{}(lowest, cut);
   }
 
   auto for_survivors = [&](auto visit) {
     for_candidates([&](u64 rank) {
-      if (expf(log_weight(rank)) >= draw.min_p) {
+      if (expf(log_weight(rank)) >= sample.min_p) {
         visit(id_of(rank), log_weight(rank));
       }
     });
   };
-  if (draw.proposal) {
-    return judge(draw, upcoming, shared, for_survivors);
+  if (sample.proposal) {
+    return rejection_sample(sample, upcoming, shared, for_survivors);
   }
-  const Noise noise(draw.seed, draw.position);
+  const Noise noise(sample.seed, sample.position);
   u64 winner = 0;
   for_survivors([&](int id, float weight) { winner = Max{}(winner, rank_of(weight + noise.gumbel(id), id)); });
   return id_of(block_reduce(winner, shared.reductions[2], Max{}));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    sample_token(const Draw* draws, const float* scores, const u64* slice_ranks, const Upcoming* upcoming,
-                int* results) {
+    sample_token(const Sample* samples, const float* scores, const u64* slice_ranks, const Upcoming* upcoming,
+                 int* results) {
   pdl_launch_dependents();
   Shared& shared = shared_memory<Shared>();
-  const Draw draw = draws[blockIdx.x];
+  const Sample sample = samples[blockIdx.x];
   if (threadIdx.x == 0) {
     shared.live_count = 0;
   }
@@ -200,8 +200,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   best = block_reduce(best, shared.reductions[0], Max{});
 
   int id = best == NOT_FINITE_RANK ? NOT_FINITE : id_of(best);
-  if (id != NOT_FINITE && draw.temperature > 0.0f) {
-    id = choose(draw, scores + u64(blockIdx.x) * STRIDE, best, upcoming[draw.slot], shared);
+  if (id != NOT_FINITE && sample.temperature > 0.0f) {
+    id = sample_filtered(sample, scores + u64(blockIdx.x) * STRIDE, best, upcoming[sample.slot], shared);
   }
   if (threadIdx.x == 0) {
     results[blockIdx.x] = id;

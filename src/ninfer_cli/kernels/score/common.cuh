@@ -5,9 +5,9 @@
 
 // One row's results, as ops/cuda/scoring.py reads them.
 struct __align__(16) RowScore {
-  float log_probability;  // of the target; NaN if one of those logits is not finite
+  float logprob;  // of the target; NaN if one of those logits is not finite
   int best_id;
-  float log_total;  // the log of the sum of exp(logit)
+  float logsumexp;  // the log of the sum of exp(logit)
   float divergence;
 };
 

@@ -15,15 +15,15 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    score_divergence(const float* logits, int stride, RowScore* scores,
-                     const float* baseline_logits, int baseline_stride, const RowScore* baseline_scores) {
+    score_divergence(const float* logits, int stride, RowScore* scores, const float* baseline_logits,
+                     int baseline_stride, const RowScore* baseline_scores) {
   pdl_launch_dependents();
   const float* p_row = own_row(baseline_logits, baseline_stride);
   const float* q_row = own_row(logits, stride);
   pdl_wait();
 
-  const float p_log_total = baseline_scores[blockIdx.x].log_total;
-  const float q_log_total = scores[blockIdx.x].log_total;
+  const float p_logsumexp = baseline_scores[blockIdx.x].logsumexp;
+  const float q_logsumexp = scores[blockIdx.x].logsumexp;
   float sum = 0.0f;
   for (int first = threadIdx.x * VECTOR; first < TOKENIZER_SIZE; first += BLOCK_STEP) {
     const Vector p_run = Vector::load(p_row + first);
@@ -31,8 +31,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {
       if (first + i < TOKENIZER_SIZE) {
-        const float log_p = p_run.at[i] - p_log_total;
-        const float log_q = q_run.at[i] - q_log_total;
+        const float log_p = p_run.at[i] - p_logsumexp;
+        const float log_q = q_run.at[i] - q_logsumexp;
         const float p = expf(log_p);
         const float q = expf(log_q);
         sum += fmaf(p, log_p - log_q, q - p);

@@ -16,22 +16,22 @@ struct Scaling {
 };
 
 // The two rows (or columns) of the position table that a row (or column) of patches is interpolated between.
-struct Between {
+struct Interpolation {
   int low;
   int high;
-  float share;  // of the high one
+  float weight;  // of the high one
 
-  __device__ Between(int line, int lines) {
+  __device__ Interpolation(int line, int lines) {
     const int steps = max(lines - 1, 1);
     low = line * (SIDE - 1) / steps;
     high = min(low + 1, SIDE - 1);
-    share = float(line * (SIDE - 1) - low * steps) / steps;
+    weight = float(line * (SIDE - 1) - low * steps) / steps;
   }
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    vision_embed(const u8* bytes, const Scaling* scalings, const float* places, int rows, int columns, bf16* pixels,
-                 float* residual) {
+    vision_embed(const u8* bytes, const Scaling* scalings, const float* position_table, int rows, int columns,
+                 bf16* pixels, float* residual) {
   pdl_launch_dependents();
   pdl_wait();
   const u64 first = u64(blockIdx.x) * PATCH_VALUES;
@@ -47,15 +47,15 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
 
   const Patch patch = Patch::at(blockIdx.x, columns);
-  const Between down(patch.row, rows * MERGE);
-  const Between across(patch.column, columns * MERGE);
+  const Interpolation down(patch.row, rows * MERGE);
+  const Interpolation across(patch.column, columns * MERGE);
   for (int at = threadIdx.x * VECTOR; at < WIDTH; at += THREADS * VECTOR) {
     auto along = [&](int line) {
-      const float* start = places + line * SIDE * WIDTH + at;
+      const float* start = position_table + line * SIDE * WIDTH + at;
       const Vector left = Vector::load(start + across.low * WIDTH);
-      return left * (1.0f - across.share) + Vector::load(start + across.high * WIDTH) * across.share;
+      return left * (1.0f - across.weight) + Vector::load(start + across.high * WIDTH) * across.weight;
     };
-    const Vector place = along(down.low) * (1.0f - down.share) + along(down.high) * down.share;
-    place.store(residual + u64(blockIdx.x) * WIDTH + at);
+    const Vector embedding = along(down.low) * (1.0f - down.weight) + along(down.high) * down.weight;
+    embedding.store(residual + u64(blockIdx.x) * WIDTH + at);
   }
 }

@@ -22,7 +22,7 @@ struct __align__(16) Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-__device__ inline float turned(const Shared& shared, const float* head, int at) {
+__device__ inline float rotated(const Shared& shared, const float* head, int at) {
   const int pair = at % PAIRS;
   const float partner = at < PAIRS ? -head[at + PAIRS] : head[pair];
   return fmaf(partner, shared.sines[pair], head[at] * shared.cosines[pair]);
@@ -56,7 +56,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (first < UNPADDED_SIZE) {
 #pragma unroll
       for (int i = 0; i < VECTOR; ++i) {
-        values.at[i] = part == VALUES ? source[first + i] : turned(shared, source, first + i);
+        values.at[i] = part == VALUES ? source[first + i] : rotated(shared, source, first + i);
       }
     }
     if (part == QUERIES) {

@@ -79,7 +79,7 @@ class ScanOperation:
             )
             if shared_bytes <= card.block_shared_bytes:
                 kernels[f"w{warps}-d{depth}"] = Kernel.of(
-                    "delta/scan", warps * WARP, shared_bytes, **heads, HALF_STATE=self.state_fp16, DEPTH=depth
+                    "delta/scan", warps * WARP, shared_bytes, **heads, HALF_STATE=self.state_fp16, STAGES=depth
                 )
         return kernels
 

@@ -6,9 +6,9 @@
 // C is as in mma.
 #pragma once
 
-__device__ inline void mma_fp4(float (&c)[4], uint4 a, u32 a_steps, uint2 b, u32 b_steps) {
+__device__ inline void mma_fp4(float (&c)[4], uint4 a, u32 a_scales, uint2 b, u32 b_scales) {
   asm("mma.sync.aligned.m16n8k64.row.col.kind::mxf4nvf4.block_scale.scale_vec::4X.f32.e2m1.e2m1.f32.ue4m3 "
       "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3}, %10, {0, 0}, %11, {0, 0};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y), "r"(a_steps), "r"(b_steps));
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y), "r"(a_scales), "r"(b_scales));
 }

@@ -40,13 +40,13 @@ struct Mbarrier {
   }
 
   // Waits for the end of `phase`, counted from 0: the current one or the one before. The whole warp takes part.
-  __device__ void wait(int round) {
+  __device__ void wait(int phase) {
     u32 ended;
     do {
       asm volatile("{.reg .pred ended; mbarrier.try_wait.parity.shared::cta.b64 ended, [%1], %2;"
                    "selp.u32 %0, 1, 0, ended;}"
                    : "=r"(ended)
-                   : "r"(shared_address(this)), "r"(round & 1)
+                   : "r"(shared_address(this)), "r"(phase & 1)
                    : "memory");
     } while (!ended);
   }

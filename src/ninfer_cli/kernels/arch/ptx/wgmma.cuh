@@ -44,9 +44,9 @@ __device__ inline void wgmma_rs_trans(float (*sums)[4], const u32 (&a)[4], SmemD
 template <int FRAGMENTS>
 __device__ inline void wgmma_rs(float (*sums)[4], const u32 (&a)[4], SmemDescriptor b, bool adds);
 
-#define WGMMA_RS(COUNT, N, A_AND_B, ADDS)                                                                   \
+#define WGMMA_RS(COUNT, N, A_AND_B, ADDS)                                                                          \
   template <>                                                                                                      \
-  __device__ inline void wgmma_rs<COUNT>(float(*sums)[4], const u32(&a)[4], SmemDescriptor b, bool adds) {       \
+  __device__ inline void wgmma_rs<COUNT>(float(*sums)[4], const u32(&a)[4], SmemDescriptor b, bool adds) {         \
     asm volatile("{.reg .pred adds; setp.ne.b32 adds, " ADDS ", 0; wgmma.mma_async.sync.aligned.m64n" N "k16"      \
                  ".f32.bf16.bf16 {" NAMES_##COUNT "}, " A_AND_B ", adds, 1, 1, 0;}"                                \
                  : SUMS_##COUNT                                                                                    \

@@ -3,8 +3,8 @@
 
 #include "builtins.h"
 
-EMULATOR_INLINE void mma_fp4(float (&c)[4], uint4 a, u32 a_steps, uint2 b, u32 b_steps,
+EMULATOR_INLINE void mma_fp4(float (&c)[4], uint4 a, u32 a_scales, uint2 b, u32 b_scales,
                              emulator::Site site = emulator::here()) {
   const u32 codes[] = {a.x, a.y, a.z, a.w, b.x, b.y};
-  emulator::mma_fp4(c, codes, a_steps, b_steps, site);
+  emulator::mma_fp4(c, codes, a_scales, b_scales, site);
 }

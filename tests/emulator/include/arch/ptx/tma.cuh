@@ -6,7 +6,7 @@
 struct Mbarrier {
   u8 threads;
   u8 missing;
-  u16 rounds;
+  u16 phases;
   int bytes;
 
   void init(int count) {
@@ -21,14 +21,14 @@ struct Mbarrier {
   void tma_load(void* shared, const void* global, int size, emulator::Site site = emulator::here()) {
     emulator::tma_load(shared, global, size, site);
     bytes -= size;
-    end_round_if_due();
+    end_phase_if_due();
   }
 
   EMULATOR_INLINE void arrive_as_warp(emulator::Site site = emulator::here()) {
     __syncwarp(ALL_LANES, site);
     if (threadIdx.x % WARP == 0) {
       --missing;
-      end_round_if_due();
+      end_phase_if_due();
     }
   }
 
@@ -36,19 +36,19 @@ struct Mbarrier {
     emulator::cp_async_commit();
     emulator::cp_async_wait(0);
     --missing;
-    end_round_if_due();
+    end_phase_if_due();
   }
 
-  void end_round_if_due() {
+  void end_phase_if_due() {
     if (missing == 0 && bytes == 0) {
       missing = threads;
-      ++rounds;
+      ++phases;
     }
   }
 
-  EMULATOR_INLINE void wait(int round, emulator::Site site = emulator::here()) {
+  EMULATOR_INLINE void wait(int phase, emulator::Site site = emulator::here()) {
     __syncwarp(ALL_LANES, site);
-    for (int tries = 0; rounds % 2 == round % 2; ++tries) {
+    for (int tries = 0; phases % 2 == phase % 2; ++tries) {
       emulator::give_way(tries, site);
     }
   }

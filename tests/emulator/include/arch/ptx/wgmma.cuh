@@ -4,13 +4,13 @@
 #include "common/swizzled_tile.cuh"
 
 // The hardware permutes 16-byte runs by three bits of their address.
-inline u32 swizzled_value(SmemDescriptor place, int row, int column) {
-  const u32 address = place.bits * VECTOR_BYTES + (row * SWIZZLE_COLUMNS + column) * sizeof(operand);
+inline u32 swizzled_value(SmemDescriptor tile, int row, int column) {
+  const u32 address = tile.bits * VECTOR_BYTES + (row * SWIZZLE_COLUMNS + column) * sizeof(operand);
   return load_as<operand>(&shared_memory<u8>() + (address ^ (address >> 7 & 7) << 4));
 }
 
-inline u32 swizzled_pair(SmemDescriptor place, int row, int column) {
-  return swizzled_value(place, row, column) | swizzled_value(place, row, column + 1) << 16;
+inline u32 swizzled_pair(SmemDescriptor tile, int row, int column) {
+  return swizzled_value(tile, row, column) | swizzled_value(tile, row, column + 1) << 16;
 }
 
 template <int FRAGMENTS>
