@@ -1,8 +1,6 @@
 // Saturating conversion to fp16, on every tier.
 #pragma once
 
-#include "arch/ptx/halves.cuh"
-
 // A comparison lets NaN through, where fminf and fmaxf would drop it.
 __device__ inline float clamp_to_fp16(float value) {
   constexpr float MAX_FP16 = 65504.0f;

@@ -6,7 +6,7 @@
 // the span ends, so a token gets the same bits alone and among drafts.
 #pragma once
 
-#include "attention/partial.cuh"
+#include "attention/split_kv.cuh"
 #include "common/fragments.cuh"
 
 constexpr int GQA_GROUP = HEADS / KV_HEADS;

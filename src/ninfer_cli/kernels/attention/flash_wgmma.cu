@@ -4,7 +4,8 @@
 // multistage pipeline: load 2i is the keys of tile i, and load 2i + 1 its values. A consumer issues QK of tile i
 // together with PV of tile i - 1, and does the softmax of tile i while that PV is still running.
 
-#include "arch/hopper.cuh"
+#include "arch/ptx/tma.cuh"
+#include "arch/ptx/wgmma.cuh"
 #include "attention/block.cuh"
 #include "attention/kv_cache.cuh"
 

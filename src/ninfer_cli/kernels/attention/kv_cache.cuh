@@ -6,7 +6,7 @@
 //   Page                  one KV head's keys and values, its two *planes*, for PAGE_TOKENS tokens
 //   transform(x)          an orthogonal map that queries and keys both go through
 //   append(page, plane, token, x)
-//   Tile<BLOCK_N>            part of a plane in shared memory
+//   Tile<BLOCK_N>         part of a plane in shared memory
 //   load_async(tile, page, plane, first_token, valid) the block starts copying a tile
 //   mma_qk(scores, queries, tile, first, valid)       scores += 16 queries times the keys from row `first` on
 //   mma_pv(outputs, probs, tile, first, valid)        outputs += probs times the 16 values from row `first` on
@@ -25,7 +25,7 @@
 #include "kv/int8.cuh"
 #include "kv/levels.cuh"
 #include "kv/packed.cuh"
-#include "kv/paired.cuh"
+#include "kv/quantised.cuh"
 
 struct Int8Kv : QuantisedKv<kv::Int8, kv::Int8> {};
 struct Fp8Kv : QuantisedKv<kv::Packed<kv::Fp8>, kv::Packed<kv::Fp8>> {};

@@ -3,7 +3,7 @@
 // Parameters: HEADS, KV_HEADS, HEAD_SIZE, GATED.
 // Grid: (heads, the longest span's tokens, spans). Warps divide the splits, and a lane takes eight values.
 
-#include "attention/partial.cuh"
+#include "attention/split_kv.cuh"
 
 constexpr int WARPS = THREADS / WARP;
 constexpr int WARP_SPLITS = ceil_div(MAX_SPLITS, WARPS);

@@ -4,7 +4,7 @@
 // Grid: (a span's rows, spans that sampled).
 
 #include "draft/head.cuh"
-#include "sample/ranking.cuh"
+#include "sample/top_k.cuh"
 
 static_assert(sizeof(TopK) <= SHARED_BYTES);
 

@@ -6,7 +6,8 @@
 // Each warp has one strip, and refills its own part of the ring with a bulk copy. The warp that is the last to leave a
 // stage refills the activations, which all share. So no warp waits for another, unless it is a whole ring ahead.
 
-#include "arch/hopper.cuh"
+#include "arch/ptx/tma.cuh"
+#include "arch/ptx/wgmma.cuh"
 #include "gemm/strip_stores.cuh"
 
 constexpr int WARPS = THREADS / WARP;

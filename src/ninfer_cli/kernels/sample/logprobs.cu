@@ -3,7 +3,7 @@
 // Parameters: TOKENIZER_SIZE, STRIDE (of a row of scores), MAX_TOP_LOGPROBS.
 // Grid: (samples).
 
-#include "sample/ranking.cuh"
+#include "sample/top_k.cuh"
 
 struct Logprobs {
   float logprob;

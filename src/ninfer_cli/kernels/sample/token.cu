@@ -96,7 +96,8 @@ __device__ inline float probability_of(int id, const Proposal& proposal) {
 // Accepts a draft, or samples from the residual distribution max(p - q, 0). for_each(visit) calls visit(id, log
 // weight).
 template <class ForEach>
-__device__ inline int rejection_sample(const Sample& sample, const Upcoming& upcoming, Shared& shared, ForEach for_each) {
+__device__ inline int rejection_sample(const Sample& sample, const Upcoming& upcoming, Shared& shared,
+                                       ForEach for_each) {
   const Noise noise(sample.seed, sample.position);
   const int draft = upcoming.ids[sample.proposal];
   u64 total = 0;

@@ -63,3 +63,22 @@ __device__ inline void pdl_wait() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+// Packs two floats as a pair of fp16, rounded to nearest even. Too large a value becomes an infinity.
+__device__ inline u32 pack_fp16x2(float low, float high) {
+  u32 pair;
+  asm("{.reg .f16 low, high; cvt.rn.f16.f32 low, %1; cvt.rn.f16.f32 high, %2; mov.b32 %0, {low, high};}"
+      : "=r"(pair)
+      : "f"(low), "f"(high));
+  return pair;
+}
+
+// Loads 16 aligned bytes, or zeros unless `valid`: the stand-in for cp.async before sm_80. It is not reordered across
+// barriers, but ptxas knows that stores to shared memory cannot alias it, and may issue several together.
+__device__ inline uint4 load_global_or_zero(const void* global, bool valid) {
+  uint4 words = {};
+  asm volatile("{.reg .pred valid; setp.ne.u32 valid, %5, 0; @valid ld.global.v4.u32 {%0,%1,%2,%3}, [%4];}"
+               : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
+               : "l"(global), "r"(u32(valid)));
+  return words;
+}

@@ -4,9 +4,8 @@
 
 #include "arch/ptx/common.cuh"
 
-#include "arch/fp16_operands.cuh"
-#include "arch/plain_copies.cuh"
-#include "arch/plain_reductions.cuh"
+#include "arch/pre_ampere.cuh"
+#include "arch/redux_fallback.cuh"
 
 namespace volta {
 

@@ -4,9 +4,8 @@
 #include "arch/ptx/common.cuh"
 #include "arch/ptx/ldmatrix.cuh"
 
-#include "arch/fp16_operands.cuh"
-#include "arch/plain_copies.cuh"
-#include "arch/plain_reductions.cuh"
+#include "arch/pre_ampere.cuh"
+#include "arch/redux_fallback.cuh"
 
 __device__ inline void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   mma_m16n8k8(c, a[0], a[1], b0);

@@ -32,7 +32,7 @@ WIDE_PREPARE_TOKENS = 256
 """From here on there are enough tokens to fill the GPU, and a warp takes several heads with one set of sines."""
 MERGE_WARPS = 8
 MAX_SPLITS = 40
-"""As in `kernels/attention/partial.cuh`."""
+"""As in `kernels/attention/split_kv.cuh`."""
 PARTIAL_HEADER_BYTES = 16
 
 

@@ -43,3 +43,9 @@ inline float fast_reciprocal(float x) {
 inline void prefetch_to_l2(const void*) {}
 
 inline void pdl_launch_dependents() {}
+
+using emulator::pack_fp16x2;
+
+inline uint4 load_global_or_zero(const void* global, bool valid) {
+  return valid ? *static_cast<const uint4*>(global) : uint4{};
+}

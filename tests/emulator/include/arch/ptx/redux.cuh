@@ -1,4 +1,4 @@
 // The host twin of kernels/arch/ptx/redux.cuh.
 #pragma once
 
-#include "arch/plain_reductions.cuh"
+#include "arch/redux_fallback.cuh"

@@ -1,4 +1,4 @@
-// arch/ptx/redux.cuh for cards without that instruction.
+// arch/ptx/redux.cuh by shuffles, for cards without that instruction.
 #pragma once
 
 __device__ inline u32 redux_max(u32 value) {

@@ -1,4 +1,4 @@
-// What Volta and Turing use in place of bf16 instructions, cp.async and redux.sync. Their tensor cores take fp16.
+// What Volta and Turing use in place of bf16 instructions and cp.async. Their tensor cores take fp16.
 #pragma once
 
 #include "arch/fp16_saturate.cuh"
@@ -25,3 +25,17 @@ __device__ inline u32 pack_bf16x2(float low, float high) {
 __device__ inline u32 pack_operands(float low, float high) {
   return pack_fp16x2_sat(low, high);
 }
+
+// Plain loads and stores stand in for cp.async, which leaves nothing to commit or to wait for.
+__device__ inline void cp_async_zfill(void* shared, const void* global, bool valid) {
+  *static_cast<uint4*>(shared) = load_global_or_zero(global, valid);
+}
+
+__device__ inline void cp_async(void* shared, const void* global) {
+  cp_async_zfill(shared, global, true);
+}
+
+__device__ inline void cp_async_commit() {}
+
+template <int PENDING>
+__device__ inline void cp_async_wait() {}
