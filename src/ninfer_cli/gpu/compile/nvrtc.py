@@ -49,7 +49,7 @@ def compiler_options(capability: int, tier: int) -> tuple[str, ...]:
     """Everything but the include path. Arithmetic is IEEE: no flush-to-zero and no fast-math."""
     return (
         f"--gpu-architecture={architecture(capability)}",
-        f"-DTIER_OVERLAPS={int(TIERS[tier].pdl)}",
+        f"-DTIER_PDL={int(TIERS[tier].pdl)}",
         "-std=c++17",
         "-default-device",
         "--ftz=false",
