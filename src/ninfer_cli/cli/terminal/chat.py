@@ -80,8 +80,10 @@ def _remembered(generation: Generation, request: Request) -> Message:
     reasoning, answer = generation.reasoning, generation.text
     if request.settings.raw_output:
         spoken = [token_id for token_id in generation.token_ids if token_id not in request.tokenizer.hidden_ids]
-        prompt = request.prompt
-        parser = OutputParser(in_reasoning=prompt.in_reasoning, may_open=prompt.may_open, stop=request.settings.stop)
+        prompt, syntax = request.prompt, request.tokenizer.syntax
+        parser = OutputParser(
+            syntax, in_reasoning=prompt.in_reasoning, may_open=prompt.may_open, stop=request.settings.stop
+        )
         reasoning, answer = parser.feed(request.tokenizer.decode(spoken), last=True)
     return {"role": "assistant", "content": answer, "reasoning_content": reasoning or None}
 
