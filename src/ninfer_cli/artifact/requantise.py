@@ -14,6 +14,8 @@ from ninfer_cli.artifact.quant.quantise import UnrepresentableError, encode
 from ninfer_cli.artifact.quant.transforms import Transform
 from ninfer_cli.base.errors import NinferError
 
+FORMAT_BY_BITS = {4: Q4, 6: Q6}
+MTP_EXPERTS = r"mtp/layers/\d+/moe/experts/\d+/(gate|up|down)"
 ENCODE_BLOCK = 1 << 19
 """Values encoded at a time: few enough for the processor's cache, and enough that threads seldom need the GIL."""
 
@@ -56,10 +58,6 @@ def recoded(parameter: Parameter, format: Format, transform: Transform | None) -
     first = parameter.parts[0].tensor
     tensor = _RecodedTensor(first.id, parameter.shape, format, first.store, source=parameter, transform=transform)
     return Parameter(parameter.name, parameter.shape, (TensorPart(tensor, 0, prod(parameter.shape)),), transform)
-
-
-FORMAT_BY_BITS = {4: Q4, 6: Q6}
-MTP_EXPERTS = r"mtp/layers/\d+/moe/experts/\d+/(gate|up|down)"
 
 
 class _Requantised(Artifact):

@@ -2,24 +2,25 @@
 
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import BinaryIO
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.ninfer.directory import Directory, PayloadLayout
+from ninfer_cli.artifact.ninfer.directory_json import directory_json
 from ninfer_cli.artifact.ninfer.framing import ENTRY_MAGIC, HEADER, PAGE, PART_MAGIC, split_range
-from ninfer_cli.artifact.ninfer.leftovers import PART_INFIX, removing_leftovers
-from ninfer_cli.artifact.ninfer.writing import directory_json
 from ninfer_cli.artifact.quant.formats import ALIGNMENT, round_up
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import replacing, require_disk_space
 from ninfer_cli.base.progress import Progress, silent
 
 COPY_BLOCK = 8 << 20
+PART_INFIX = ".part-"
 
 
 class ArtifactWriter:
@@ -136,3 +137,40 @@ def _files(name: str, tag: str, payload: int, start: int, file_limit: int | None
     offsets = enumerate(range(first, payload, later), start=1)
     parts = ((f"{name}{PART_INFIX}{index:04}{tag}", min(later, payload - offset)) for index, offset in offsets)
     return (None, first), *parts
+
+
+@contextmanager
+def removing_leftovers(path: Path) -> Iterator[None]:
+    """Wrap a write of `path`. Temporary files of killed writes go before it, and unused continuations after it."""
+    temporary = re.compile(rf"\.{re.escape(path.name)}({re.escape(PART_INFIX)}[\w-]+)?\.[0-9a-f]{{8}}\.tmp")
+    with suppress(OSError):
+        for file in sorted(path.parent.iterdir()):
+            if temporary.fullmatch(file.name):
+                file.unlink()
+    replaced = _artifact_id(path, ENTRY_MAGIC)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            _remove_unused_parts(path, replaced)
+
+
+def _remove_unused_parts(path: Path, replaced: bytes | None) -> None:
+    """A part stays while any entry file in the folder has its id, as a renamed older model does."""
+    files = list(path.parent.iterdir())
+    parts = {file: id for file in files if PART_INFIX in file.name and (id := _artifact_id(file, PART_MAGIC))}
+    own = [file for file, id in parts.items() if id == replaced or file.name.startswith(path.name + PART_INFIX)]
+    used = {_artifact_id(file, ENTRY_MAGIC) for file in files} if own else set()
+    for file in own:
+        if parts[file] not in used:
+            file.unlink()
+
+
+def _artifact_id(path: Path, magic: bytes) -> bytes | None:
+    """Return the id in a file's header, or None if the file does not start with `magic`."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                found, _, id = HEADER.unpack(file.read(HEADER.size).ljust(HEADER.size))
+            return id if found == magic else None
+    return None

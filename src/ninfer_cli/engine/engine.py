@@ -23,8 +23,7 @@ from ninfer_cli.engine.request.settings import Settings
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.gpu.driver import driver_starting
-from ninfer_cli.media.access import TRUSTED
-from ninfer_cli.media.grants import grant_paths
+from ninfer_cli.media.access import TRUSTED, grant_paths
 from ninfer_cli.text.prompt.messages import from_prompt, parse_conversation
 
 

@@ -1,4 +1,4 @@
-"""Which frames the tower sees, and at what size. Within `PreprocessorConfig.max_tokens` these are transformers' choices.
+"""Chooses the frames that the tower sees, and their size. Within `max_tokens` these are the choices of transformers.
 
 Swapping the sides that a function is given swaps those that it returns, so tokens can be counted before the rotation
 is known.

@@ -11,7 +11,7 @@ from itertools import accumulate
 from pathlib import Path
 
 from ninfer_cli.artifact.ninfer.directory import Directory, PayloadLayout
-from ninfer_cli.artifact.ninfer.reading import parse_directory
+from ninfer_cli.artifact.ninfer.directory_json import parse_directory
 from ninfer_cli.artifact.quant.formats import round_up
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.validate import MalformedError, quoted
