@@ -18,7 +18,7 @@ from ninfer_cli.engine.request.settings import Settings
 from ninfer_cli.media.clips import plan_image
 from ninfer_cli.media.preprocessor import read_preprocessor
 from ninfer_cli.media.sizing import image_grid, sample_frames, video_grid
-from ninfer_cli.media.video import Footage
+from ninfer_cli.media.video import VideoInfo
 from ninfer_cli.text.prompt.messages import parse_conversation
 from tests.media.samples import GEOMETRY, filmed, frontend, part, pattern, png, recipe, saved, user
 from tests.text.samples import quick
@@ -51,7 +51,7 @@ def test_nothing_takes_more_than_its_tokens_whichever_way_up(short, aspect, most
     long, image, video = int(short * aspect), recipe("image", most), recipe("video", most)
     assert 0 < math.prod(image_grid(short, long, image)) <= most
     assert image_grid(short, long, image) == image_grid(long, short, image)[::-1]
-    count = len(sample_frames(Footage(long, short, frames, 30, None), video)[0])
+    count = len(sample_frames(VideoInfo(long, short, frames, 30, None), video)[0])
     assert 0 < math.prod(video_grid(short, long, count, video)) * math.ceil(count / 2) <= most
     assert video_grid(short, long, count, video) == video_grid(long, short, count, video)[::-1]
 
@@ -94,7 +94,7 @@ def test_any_preprocessor_file_is_refused_or_keeps_to_the_tokens(file):
         read = recipe("video", 256, **file)
     except NinferError:
         return
-    count = len(sample_frames(Footage(640, 360, 9000, 30, None), read)[0])
+    count = len(sample_frames(VideoInfo(640, 360, 9000, 30, None), read)[0])
     assert 0 < math.prod(video_grid(360, 640, count, read)) * math.ceil(count / 2) <= 256
     assert 0 < math.prod(image_grid(360, 640, read)) <= 256
 
@@ -132,7 +132,7 @@ def test_sizes_and_frames_match_transformers(oracle):
         if theirs[0] * theirs[1] // 32**2 * math.ceil(count / 2) <= 16_384:
             assert video_grid(*size, count, recipe("video")) == (theirs[0] // 32, theirs[1] // 32)
     for frames, rate in itertools.product((2, 3, 47, 301, 90_000), (1, 24, 30_000 / 1001)):
-        assert sample_frames(Footage(1, 1, frames, rate, None), recipe("video"))[0] == list(
+        assert sample_frames(VideoInfo(1, 1, frames, rate, None), recipe("video"))[0] == list(
             oracle.indices(frames, rate)
         )
 

@@ -52,7 +52,7 @@ def test_each_image_lies_on_its_own_placeholders(reader):
     assert (frames_of(prompt.image_inputs[2].image_input) == [pattern(64, 96, 12), pattern(64, 96, 17)]).all()
 
 
-def test_places_still_start_turns(reader):
+def test_breakpoints_still_start_turns(reader):
     messages = [{"role": "system", "content": "Look."}, user(part(png())), ANSWER, user(part(movie(), "video"), "And?")]
     prompt = prompt_of(reader, *messages, markers=[1])
     [opener] = reader.tokenizer.encode("<|im_start|>")

@@ -16,7 +16,7 @@ from ninfer_cli.artifact.quant.transforms import TRANSFORMS, Rotation, Transform
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.validate import quoted
 
-NARROW_POLICIES = ("AllowA8", "AllowA4")
+A8_POLICIES = ("AllowA8", "AllowA4")
 IGNORABLE_AUXILIARIES = frozenset({"activation_input_divisor"})
 """These only calibrate quantised activations. Leaving out any other role gives wrong results."""
 SUPPORTED_AUXILIARIES = IGNORABLE_AUXILIARIES | set(TRANSFORMS)
@@ -33,7 +33,7 @@ class Artifact:
         self.directory = directory
         self.store = store
         self._auxiliaries: dict[str, list[tuple[str, Binding]]] = {}
-        strict = {use.parameter for use in directory.uses if use.policy not in NARROW_POLICIES}
+        strict = {use.parameter for use in directory.uses if use.policy not in A8_POLICIES}
         self._allow_a8 = {use.parameter for use in directory.uses} - strict
         for use in directory.uses:
             for role, binding in use.auxiliaries.items():
@@ -118,9 +118,9 @@ class Artifact:
             if (stored := self.directory.tensors[binding].shape) != shape:
                 raise self._mismatch(name, f"the shape {list(stored)}", shape)
             binding = (ValueRange(binding, 0, prod(shape)),)
-        elif (count := sum(span.end - span.begin for span in binding)) != prod(shape):
+        elif (count := sum(run.end - run.begin for run in binding)) != prod(shape):
             raise self._mismatch(name, f"{count:,} values", shape)
-        return tuple(TensorPart(self._tensor(span.id, name), span.begin, span.end) for span in _merged(binding))
+        return tuple(TensorPart(self._tensor(run.id, name), run.begin, run.end) for run in _merged(binding))
 
     def _component(self, id: str) -> Component:
         if id not in self.directory.components:
@@ -150,12 +150,12 @@ class Artifact:
         return Tensor(id, record.shape, format, self.store, record.divisors)
 
 
-def _merged(spans: Sequence[ValueRange]) -> list[ValueRange]:
+def _merged(runs: Sequence[ValueRange]) -> list[ValueRange]:
     """Join runs that follow each other, so that the same values have one description."""
-    merged = [spans[0]]
-    for span in spans[1:]:
-        if (span.id, span.begin) == (merged[-1].id, merged[-1].end):
-            merged[-1] = merged[-1]._replace(end=span.end)
+    merged = [runs[0]]
+    for run in runs[1:]:
+        if (run.id, run.begin) == (merged[-1].id, merged[-1].end):
+            merged[-1] = merged[-1]._replace(end=run.end)
         else:
-            merged.append(span)
+            merged.append(run)
     return merged

@@ -50,7 +50,7 @@ def _files(store: Store) -> list[dict[str, Any]]:
 
 
 def _tensor_ids(binding: Binding) -> Iterable[str]:
-    return [binding] if isinstance(binding, str) else (span.id for span in binding)
+    return [binding] if isinstance(binding, str) else (run.id for run in binding)
 
 
 def _totals(directory: Directory, ids: Iterable[str]) -> dict[str, int]:

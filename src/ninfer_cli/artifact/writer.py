@@ -64,7 +64,7 @@ def writing(
     heads += [
         HEADER.pack(PART_MAGIC, index, artifact_id).ljust(PAGE, b"\0") for index in range(1, len(placement.files))
     ]
-    with removing_leftovers(path), ExitStack() as stack:
+    with _removing_leftovers(path), ExitStack() as stack:
         require_disk_space(path.parent, sum(map(len, heads)) + sum(size for _, size in placement.files), path.name)
         files = []
         # The stack unwinds backwards, so the entry file gets its name only when all its continuations have theirs.
@@ -140,7 +140,7 @@ def _files(name: str, tag: str, payload: int, start: int, file_limit: int | None
 
 
 @contextmanager
-def removing_leftovers(path: Path) -> Iterator[None]:
+def _removing_leftovers(path: Path) -> Iterator[None]:
     """Wrap a write of `path`. Temporary files of killed writes go before it, and unused continuations after it."""
     temporary = re.compile(rf"\.{re.escape(path.name)}({re.escape(PART_INFIX)}[\w-]+)?\.[0-9a-f]{{8}}\.tmp")
     with suppress(OSError):

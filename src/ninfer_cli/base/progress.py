@@ -6,5 +6,5 @@ Progress = Callable[[str, int, int, str], None]
 """Called with (stage, done, total, unit), first with done = 0 and last with done = total. The unit "B" is bytes."""
 
 
-def silent(stage: str, done: int, total: int, unit: str) -> None:
+def silent(phase: str, done: int, total: int, unit: str) -> None:
     """The `Progress` that shows nothing."""

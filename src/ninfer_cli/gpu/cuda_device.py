@@ -92,7 +92,7 @@ class CudaDevice:
         self._functions: dict[Kernel, Any] = {}
         self._held: list[Any] = []
         self._warned_of_pinning = False
-        self._lent: WeakSet[Callable[[], None]] = WeakSet()
+        self._given_out: WeakSet[Callable[[], None]] = WeakSet()
         """The graphs and marks that callers hold."""
         self._pdl_attribute = self._driver.CUlaunchAttribute()
         self._pdl_attribute.id = self._driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -186,13 +186,13 @@ class CudaDevice:
             record()
         finally:
             graph = self._stream.end_capture()
-        return self._lend(partial(self._call, graph.launch, self._stream))
+        return self._track(partial(self._call, graph.launch, self._stream))
 
     @_on_device
     def mark(self) -> Callable[[], None]:
         event = self._cuda.Event(block=self._blocking, disable_timing=True)
         event.record(self._stream)
-        return self._lend(_Mark(event, partial(self._call, event.synchronize)))
+        return self._track(_Mark(event, partial(self._call, event.synchronize)))
 
     @_on_device
     def follow(self, mark: Callable[[], None]) -> None:
@@ -205,7 +205,7 @@ class CudaDevice:
         except NinferError:
             # Whoever waited for the work has been told. A lost GPU frees nothing, and CuPy would print a traceback
             # for each object that it tried to free, so they are kept for good.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object([self._stream, *self._held, *self._lent]))
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object([self._stream, *self._held, *self._given_out]))
         if cublas := vars(self).pop("_cublas", None):
             cublas.close()
         vars(self).pop("_cublas_lt", None)
@@ -224,8 +224,8 @@ class CudaDevice:
             return None
         return self._held[-1]
 
-    def _lend(self, call: Callable[[], None]) -> Callable[[], None]:
-        self._lent.add(call)
+    def _track(self, call: Callable[[], None]) -> Callable[[], None]:
+        self._given_out.add(call)
         return call
 
     @_on_device

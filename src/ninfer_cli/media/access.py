@@ -23,7 +23,7 @@ _REFUSAL = (
     "a path or a URL in a string is not read by default; give a file as a pathlib.Path, use a data URI, "
     "or pass trust_media_sources=True if the messages are your own"
 )
-_LEAD_TO_A_SOURCE = ("content", "url", "image", "image_url", "video", "video_url")
+_SOURCE_KEYS = ("content", "url", "image", "image_url", "video", "video_url")
 _MAX_DEPTH = 5
 """The messages, a message, its content, a part, and the object around a URL."""
 
@@ -63,15 +63,15 @@ def grant_paths(messages: object) -> tuple[Any, Access]:
     """
     files = set()
 
-    def spelt(value: object, depth: int, key: str) -> object:
+    def with_strings(value: object, depth: int, key: str) -> object:
         if isinstance(value, os.PathLike) and key != "content":
             files.add(path := str(user_path(value).absolute()))
             return path
         if depth < _MAX_DEPTH and isinstance(value, list | tuple):
-            return [spelt(member, depth + 1, key) for member in value]
+            return [with_strings(member, depth + 1, key) for member in value]
         if depth < _MAX_DEPTH and isinstance(value, dict):
-            return value | {name: spelt(value[name], depth + 1, name) for name in _LEAD_TO_A_SOURCE if name in value}
+            return value | {name: with_strings(value[name], depth + 1, name) for name in _SOURCE_KEYS if name in value}
         return value
 
-    plain = spelt(messages, 0, "content")
+    plain = with_strings(messages, 0, "content")
     return plain, Access(files=frozenset(files), refusal=_REFUSAL)

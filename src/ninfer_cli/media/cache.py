@@ -35,7 +35,7 @@ class ClipCache:
             while self._size > limits.CACHE_BYTES:
                 self._size -= _bytes_of(self._clips.popitem(last=False)[1])
 
-    def check_room(self) -> None:
+    def require_memory(self) -> None:
         """A small file can make 100 MB of patches, and waiting requests keep theirs after the cache has let go."""
         if self._is_full():
             gc.collect()  # The traceback of an old error may be all that holds some.

@@ -42,7 +42,7 @@ async def _follow(source: str, access: Access) -> bytes:
         async with asyncio.timeout(limits.FETCH_SECONDS):
             url = httpx.URL(source)
             for _ in range(limits.MAX_REDIRECTS + 1):
-                found = await _visit(url, access)
+                found = await _request(url, access)
                 if isinstance(found, bytes):
                     return found
                 url = url.join(found)
@@ -56,7 +56,7 @@ async def _follow(source: str, access: Access) -> bytes:
     raise MediaError(f"its URL redirects more than {limits.MAX_REDIRECTS} times; give the final one")
 
 
-async def _visit(url: httpx.URL, access: Access) -> bytes | str:
+async def _request(url: httpx.URL, access: Access) -> bytes | str:
     """The body, or where it has moved to."""
     host = url.raw_host.decode()
     if url.scheme not in ("http", "https") or not host or not 0 <= (url.port or 0) < 1 << 16:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.media.clips import Outline
+from ninfer_cli.media.clips import ClipShape
 from ninfer_cli.text.prompt.template import NO_MEDIA_ADVICE, Prompt
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
-class Layout:
+class ExpandedPrompt:
     token_ids: list[int]
     places: tuple[int, ...]
     starts: list[int]
@@ -32,7 +32,7 @@ class Placeholders:
             raise NinferError(f"the chat template does not render each of them: it wrote {counts}; {NO_MEDIA_ADVICE}")
         return found
 
-    def widen(self, prompt: Prompt, found: Sequence[int], contents: Sequence[Outline | str]) -> Layout:
+    def expand(self, prompt: Prompt, found: Sequence[int], contents: Sequence[ClipShape | str]) -> ExpandedPrompt:
         """A text takes the place of a placeholder and of the tokens that frame it."""
         given, done = prompt.token_ids, 0
         token_ids: list[int] = []
@@ -55,7 +55,7 @@ class Placeholders:
                     token_ids += [given[at]] * content.tokens_per_image + [self._close]
             growth.append(len(token_ids) - done)
         places = tuple(place + growth[bisect_left(found, place)] for place in prompt.places)
-        return Layout(token_ids + given[done:], places, starts)
+        return ExpandedPrompt(token_ids + given[done:], places, starts)
 
 
 def _special(spelling: str, tokenizer: Tokenizer) -> int:

@@ -8,7 +8,7 @@ from ninfer_cli.base.image import PlacedImage
 from ninfer_cli.media import limits
 from ninfer_cli.media.access import Access
 from ninfer_cli.media.cache import ClipCache
-from ninfer_cli.media.clips import Clip, Outline, Planned, plan_image, plan_video
+from ninfer_cli.media.clips import Clip, ClipShape, PlannedClip, plan_image, plan_video
 from ninfer_cli.media.errors import BudgetError, MediaError
 from ninfer_cli.media.placeholders import Placeholders
 from ninfer_cli.media.preprocessor import PatchGeometry, read_preprocessor
@@ -17,9 +17,9 @@ from ninfer_cli.text.prompt.attachments import Attachment
 from ninfer_cli.text.prompt.template import Prompt
 from ninfer_cli.text.tokens.tokenizer import Resources, Tokenizer
 
-Content = Planned | Clip | str
+Content = PlannedClip | Clip | str
 """A text is what the model reads in place of an attachment that failed."""
-_CROWDED_OUT = (b"", "[Left out: an image or video, to make room for later ones.]")
+_OVER_LIMIT = (b"", "[Left out: an image or video, to make room for later ones.]")
 
 
 class MediaReader:
@@ -43,27 +43,27 @@ class MediaReader:
             raise BudgetError(f"the messages hold more than {limits.MAX_ITEMS} images and videos; send fewer")
         found, budget = self._placeholders.find(prompt), limits.Budget()
         planned = [
-            _CROWDED_OUT if at < surplus else self._plan(one, access, budget, salt)
+            _OVER_LIMIT if at < surplus else self._plan(one, access, budget, salt)
             for at, one in enumerate(prompt.attachments)
         ]
         outlines = [_outline(content) for _, content in planned]
-        tokens = sum(outline.tokens for outline in outlines if isinstance(outline, Outline))
+        tokens = sum(outline.tokens for outline in outlines if isinstance(outline, ClipShape))
         if tokens > limits.MAX_TOKENS:
             check_length(len(prompt.token_ids) + tokens)  # Agents compact their history only on that error.
         for at, outline in enumerate(outlines[:-1]):
-            if tokens > limits.MAX_TOKENS and prompt.attachments[at].optional and isinstance(outline, Outline):
+            if tokens > limits.MAX_TOKENS and prompt.attachments[at].optional and isinstance(outline, ClipShape):
                 tokens -= outline.tokens
-                planned[at], outlines[at] = _CROWDED_OUT, _CROWDED_OUT[1]
+                planned[at], outlines[at] = _OVER_LIMIT, _OVER_LIMIT[1]
         if tokens > limits.MAX_TOKENS:
             problem = f"the images and video come to {tokens:,} tokens, more than {limits.MAX_TOKENS:,}"
             raise BudgetError(f"{problem}; send fewer, or lower --vision-max-merged")
-        check_length(len(self._placeholders.widen(prompt, found, outlines).token_ids))
+        check_length(len(self._placeholders.expand(prompt, found, outlines).token_ids))
 
         clips = [self._decode(one, *plan, budget) for one, plan in zip(prompt.attachments, planned, strict=True)]
-        layout = self._placeholders.widen(prompt, found, list(map(_outline, clips)))
+        expanded = self._placeholders.expand(prompt, found, list(map(_outline, clips)))
         images = [image for clip in clips if isinstance(clip, Clip) for image in clip.images]
-        placed = tuple(PlacedImage(*each) for each in zip(layout.starts, images, strict=True))
-        return replace(prompt, token_ids=layout.token_ids, places=layout.places, images=placed, attachments=())
+        placed = tuple(PlacedImage(*each) for each in zip(expanded.starts, images, strict=True))
+        return replace(prompt, token_ids=expanded.token_ids, places=expanded.places, images=placed, attachments=())
 
     def _plan(
         self, attachment: Attachment, access: Access, budget: limits.Budget, salt: str | None
@@ -83,12 +83,12 @@ class MediaReader:
             return b"", _left_out(attachment, error)
 
     def _decode(self, attachment: Attachment, key: bytes, content: Content, budget: limits.Budget) -> Clip | str:
-        if not isinstance(content, Planned):
+        if not isinstance(content, PlannedClip):
             return content
         if clip := self._cache.get(key):  # It came earlier in this prompt, or in another meanwhile.
             return clip
         budget.check_time()
-        self._cache.check_room()
+        self._cache.require_memory()
         try:
             clip = Clip(content.outline, tuple(content.decode()))
         except MediaError as error:
@@ -97,7 +97,7 @@ class MediaReader:
         return clip
 
 
-def _outline(content: Content) -> Outline | str:
+def _outline(content: Content) -> ClipShape | str:
     return content if isinstance(content, str) else content.outline
 
 

@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from ninfer_cli.media.preprocessor import PreprocessorConfig
-from ninfer_cli.media.video import Footage
+from ninfer_cli.media.video import VideoInfo
 
 MIN_IMAGE_TOKENS = 16
 """A video loses frames before an image's share of its tokens falls below this."""
@@ -18,52 +18,52 @@ Grid = tuple[int, int]
 """Rows and columns of tokens."""
 
 
-def image_grid(height: int, width: int, recipe: PreprocessorConfig) -> Grid:
-    most = min(recipe.max_pixels, recipe.max_tokens * recipe.geometry.side**2)
-    return _within(_fitted(height, width, 1, 1, most, recipe), recipe.max_tokens)
+def image_grid(height: int, width: int, config: PreprocessorConfig) -> Grid:
+    most = min(config.max_pixels, config.max_tokens * config.geometry.side**2)
+    return _shrink(_smart_resize(height, width, 1, 1, most, config), config.max_tokens)
 
 
-def video_grid(height: int, width: int, frames: int, recipe: PreprocessorConfig) -> Grid:
-    side, depth = recipe.geometry.side, recipe.geometry.frames
-    frames, most = max(frames, depth), recipe.max_pixels
-    if recipe.frame_tokens is not None:
-        most = frames * max(min(recipe.frame_tokens * side**2, most // frames), int(recipe.min_pixels * 1.05))
+def video_grid(height: int, width: int, frames: int, config: PreprocessorConfig) -> Grid:
+    side, depth = config.geometry.side, config.geometry.frames
+    frames, most = max(frames, depth), config.max_pixels
+    if config.frame_tokens is not None:
+        most = frames * max(min(config.frame_tokens * side**2, most // frames), int(config.min_pixels * 1.05))
     if min(height, width) < side:
         growth = side / min(height, width)
         height, width = int(height * growth), int(width * growth)
-    most = min(most, recipe.max_tokens * depth * side**2)
-    grid = _fitted(height, width, frames, round(frames / depth) * depth, most, recipe)
-    return _within(grid, recipe.max_tokens // math.ceil(frames / depth))
+    most = min(most, config.max_tokens * depth * side**2)
+    grid = _smart_resize(height, width, frames, round(frames / depth) * depth, most, config)
+    return _shrink(grid, config.max_tokens // math.ceil(frames / depth))
 
 
-def sample_frames(footage: Footage, recipe: PreprocessorConfig) -> tuple[list[int], list[float]]:
+def sample_frames(video: VideoInfo, config: PreprocessorConfig) -> tuple[list[int], list[float]]:
     """The indices of frames that are evenly spread in time, and their times."""
-    seconds = footage.frames / footage.rate if footage.times is None else footage.times[-1]
-    affordable = recipe.max_tokens // MIN_IMAGE_TOKENS * recipe.geometry.frames
-    count = min(max(int(seconds * recipe.rate), recipe.min_frames), recipe.max_frames, affordable)
-    if footage.times is None:
-        indices = np.linspace(0, footage.frames - 1, min(count, footage.frames)).round().astype(int)
-        return indices.tolist(), (indices / footage.rate).tolist()
+    seconds = video.frames / video.rate if video.times is None else video.times[-1]
+    affordable = config.max_tokens // MIN_IMAGE_TOKENS * config.geometry.frames
+    count = min(max(int(seconds * config.rate), config.min_frames), config.max_frames, affordable)
+    if video.times is None:
+        indices = np.linspace(0, video.frames - 1, min(count, video.frames)).round().astype(int)
+        return indices.tolist(), (indices / video.rate).tolist()
     times = np.linspace(0, seconds, count)
-    return (np.searchsorted(footage.times, times, side="right") - 1).tolist(), times.tolist()
+    return (np.searchsorted(video.times, times, side="right") - 1).tolist(), times.tolist()
 
 
-def _fitted(
-    height: int, width: int, frames: int, charged_frames: int, max_pixels: int, recipe: PreprocessorConfig
+def _smart_resize(
+    height: int, width: int, frames: int, charged_frames: int, max_pixels: int, config: PreprocessorConfig
 ) -> Grid:
-    side, pixels = recipe.geometry.side, frames * height * width
+    side, pixels = config.geometry.side, frames * height * width
     rows, columns = round(height / side), round(width / side)
     charged = charged_frames * rows * columns * side**2
     if charged > max_pixels:
         excess = math.sqrt(pixels / max_pixels)
         return max(1, math.floor(height / excess / side)), max(1, math.floor(width / excess / side))
-    if charged < recipe.min_pixels:
-        growth = math.sqrt(recipe.min_pixels / pixels)
+    if charged < config.min_pixels:
+        growth = math.sqrt(config.min_pixels / pixels)
         return math.ceil(height * growth / side), math.ceil(width * growth / side)
     return rows, columns
 
 
-def _within(grid: Grid, tokens: int) -> Grid:
+def _shrink(grid: Grid, tokens: int) -> Grid:
     """Rounding up, or a side that cannot go below one token, may have left it too large."""
     rows, columns = grid
     if rows * columns <= tokens:

@@ -26,7 +26,7 @@ _MAX_MISSING_FRAMES = 16
 
 
 @dataclass(frozen=True)
-class Footage:
+class VideoInfo:
     width: int
     height: int
     """As stored, so they may be swapped."""
@@ -36,7 +36,7 @@ class Footage:
     """When each frame is shown, unless that follows from the rate."""
 
 
-def survey_video(data: bytes, budget: limits.Budget) -> Footage:
+def probe_video(data: bytes, budget: limits.Budget) -> VideoInfo:
     """It walks the packets without decoding them, since headers may lack the count or lie about it."""
     with _opened(data) as (container, stream):
         width, height = stream.codec_context.width, stream.codec_context.height
@@ -56,7 +56,7 @@ def survey_video(data: bytes, budget: limits.Budget) -> Footage:
         known = sorted(stamp for stamp in stamps if stamp is not None)
         times = [float((stamp - known[0]) * (stream.time_base or 0)) for stamp in known]
         uneven = len(known) == len(stamps) and any(abs(time * rate - at) > 1 for at, time in enumerate(times))
-        return Footage(width, height, len(stamps), rate, times if uneven and times[-1] else None)
+        return VideoInfo(width, height, len(stamps), rate, times if uneven and times[-1] else None)
 
 
 def decode_frames(data: bytes, indices: Sequence[int], budget: limits.Budget) -> Iterator[Image.Image]:

@@ -51,10 +51,10 @@ def refusal(action, *arguments):
     return str(raised.value)
 
 
-def place(document, route, value):
-    for key in route[:-1]:
+def place(document, keys, value):
+    for key in keys[:-1]:
         document = document[key]
-    document[route[-1]] = value
+    document[keys[-1]] = value
 
 
 def routes(node, start=()):
@@ -99,7 +99,7 @@ def test_bad_bytes(path, sound, case):
 
 
 @pytest.mark.parametrize(
-    ("route", "value", "words"),
+    ("keys", "value", "words"),
     [
         (["extra"], 1, "unknown key 'extra'"),
         (["objects"], [], "non-empty array"),
@@ -129,8 +129,8 @@ def test_bad_bytes(path, sound, case):
         (["files", 0, "payload_bytes"], 2**62, "cut short"),
     ],
 )
-def test_bad_directories(path, route, value, words):
-    edit_directory(path, lambda directory: place(directory, route, value))
+def test_bad_directories(path, keys, value, words):
+    edit_directory(path, lambda directory: place(directory, keys, value))
     assert words in refusal(Artifact.open, path)
 
 
@@ -177,7 +177,7 @@ def test_a_file_that_shrinks_while_open(path):
 
 
 @pytest.mark.parametrize(
-    ("route", "value", "words"),
+    ("keys", "value", "words"),
     [
         (["objects", -1, "format"], "gguf_tq1_0", "format 'gguf_tq1_0'"),
         (["objects", -1, "layout"], "gguf_blocks_v1", "layout 'gguf_blocks_v1'"),
@@ -188,8 +188,8 @@ def test_a_file_that_shrinks_while_open(path):
         (["bindings", HEAD], {"parts": [{"object": "weight/000001", "range": [0, 9]}]}, "has 9 values"),
     ],
 )
-def test_one_unusable_parameter_spoils_no_other(path, route, value, words):
-    edit_directory(path, lambda directory: place(directory, route, value))
+def test_one_unusable_parameter_spoils_no_other(path, keys, value, words):
+    edit_directory(path, lambda directory: place(directory, keys, value))
     with Artifact.open(path) as artifact:
         assert artifact.parameter("text/token_embedding", HEAD_SHAPE).decode().any()
         assert words in refusal(artifact.parameter, HEAD, HEAD_SHAPE)
@@ -206,13 +206,13 @@ def test_what_a_file_lacks(path):
 def test_any_change_to_a_directory_is_read_or_refused(path, sound):
     directory, payload = split_file(sound)
     # The config's types are for the model to check.
-    targets = [route for route in routes(directory) if "config" not in route]
+    targets = [keys for keys in routes(directory) if "config" not in keys]
 
     @QUICK
     @given(st.sampled_from(targets), VALUES)
-    def check(route, value):
+    def check(keys, value):
         changed = copy.deepcopy(directory)
-        place(changed, route, value)
+        place(changed, keys, value)
         path.write_bytes(join_file(changed, payload))
         try:
             with Artifact.open(path) as artifact:
@@ -234,9 +234,9 @@ def test_any_change_to_a_checkpoint_config_is_understood_or_refused(config):
 
     @QUICK
     @given(st.sampled_from([*routes(config), *extra]), VALUES)
-    def check(route, value):
+    def check(keys, value):
         changed = copy.deepcopy(config)
-        place(changed, route, value)
+        place(changed, keys, value)
         try:
             model = text_weights(artifact_config(changed))
         except (MalformedError, UnsupportedError) as error:
@@ -252,9 +252,9 @@ def test_any_change_to_a_checkpoint_config_is_understood_or_refused(config):
 def test_any_change_to_a_dflash_config_is_understood_or_refused():
     @QUICK
     @given(st.sampled_from([*routes(DFLASH2), ("rope_parameters",), ("hidden_act",)]), VALUES)
-    def check(route, value):
+    def check(keys, value):
         changed = copy.deepcopy(DFLASH2)
-        place(changed, route, value)
+        place(changed, keys, value)
         try:
             model = drafter_weights(*dflash_config(changed, CONFIG), CONFIG)
         except (MalformedError, UnsupportedError, MismatchError) as error:

@@ -96,7 +96,7 @@ def test_per_key_and_bucket_the_file_beats_the_shipped_table(path, shipped):
     assert routes_in(path) == {"a": TunedConfigs("1", ((1, ""), (8, ""))), "b": ROUTES["b"]}
 
 
-def test_a_route_chosen_among_other_candidates_is_skipped(path, shipped, warnings):
+def test_a_config_chosen_among_other_candidates_is_skipped(path, shipped, warnings):
     save_configs(path, RTX, ROUTES, {})
     save_configs(shipped / "card.json", RTX, {"a": TunedConfigs("new", ((1, "shipped"),))}, {})
     assert routes_in(path, digests={"a": "new", "b": "2"}) == {
@@ -241,14 +241,14 @@ def places(node, trail=()):
 
 @QUICK
 @given(st.dictionaries(st.text(), ANY_ROUTE, max_size=3))
-def test_any_routes_are_read_as_they_were_written(path, routes):
+def test_any_configs_are_read_as_they_were_written(path, routes):
     path.write_text(as_text(new_document([make_entry(RTX, routes, {})])))
     assert routes_in(path, digests={key: route.digest for key, route in routes.items()}) == routes
 
 
 @QUICK
 @given(st.sampled_from(places(new_document([make_entry(RTX, ROUTES, {})]))), ANY_JSON)
-def test_any_value_anywhere_gives_sound_routes_or_none_and_saving_mends_or_refuses(path, place, value):
+def test_any_value_anywhere_gives_sound_configs_or_none_and_saving_mends_or_refuses(path, place, value):
     document = new_document([make_entry(RTX, ROUTES, {})])
     reduce(getitem, place[:-1], document)[place[-1]] = value
     path.write_text(text := json.dumps(document))

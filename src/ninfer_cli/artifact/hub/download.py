@@ -94,14 +94,14 @@ def file_sha256(path: Path, progress: Progress) -> str:
         return _hash(file, f"Checking {path.name}", progress).hexdigest()
 
 
-def _hash(file: BinaryIO, stage: str, progress: Progress) -> "hashlib._Hash":
+def _hash(file: BinaryIO, phase: str, progress: Progress) -> "hashlib._Hash":
     digest, total = hashlib.sha256(), os.fstat(file.fileno()).st_size
     file.seek(0)
     if total:
-        progress(stage, 0, total, "B")
+        progress(phase, 0, total, "B")
     while block := file.read(HASH_BLOCK):
         digest.update(block)
-        progress(stage, file.tell(), total, "B")
+        progress(phase, file.tell(), total, "B")
     return digest
 
 
@@ -145,7 +145,7 @@ class Repository:
 
     def describe(self, name: str, revision: str) -> RemoteFile | None:
         """A file as the Hub describes it, or None if there is no such file at that revision."""
-        headers = self._persevere(name, lambda: self._head(name, revision))
+        headers = self._with_retries(name, lambda: self._head(name, revision))
         if headers is None:
             return None
         commit = headers.get("x-repo-commit", "")
@@ -171,7 +171,9 @@ class Repository:
                     partial.clear()
                 progress(f"Downloading {remote.name}", partial.size, remote.size, "B")
                 if partial.size < remote.size:
-                    self._persevere(remote.name, lambda: self._receive(remote, partial, progress), lambda: partial.size)
+                    self._with_retries(
+                        remote.name, lambda: self._receive(remote, partial, progress), lambda: partial.size
+                    )
                 file.flush()
                 os.fsync(file.fileno())
             if remote.sha256 not in (None, found := partial.digest.hexdigest()):
@@ -191,7 +193,9 @@ class Repository:
             self.id, name, revision=revision, endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
         )
 
-    def _persevere(self, name: str, attempt: Callable[[], Result], position: Callable[[], int] = lambda: 0) -> Result:
+    def _with_retries(
+        self, name: str, attempt: Callable[[], Result], position: Callable[[], int] = lambda: 0
+    ) -> Result:
         pauses, furthest = iter(PAUSES), position()
         while True:
             try:

@@ -130,16 +130,16 @@ def _reference(value: object, what: str, known: Mapping[str, object], kind: str)
 def _binding(value: object, what: str, tensors: Mapping[str, TensorRecord]) -> Binding:
     if "object" in as_mapping(value, what):
         return _reference(as_record(value, what, ("object",))["object"], what, tensors, "tensor")
-    spans = []
+    runs = []
     for item in as_list(as_record(value, what, ("parts",))["parts"], what):
         part = as_record(item, what, ("object", "range"))
         id = _reference(part["object"], what, tensors, "tensor")
         match part["range"]:
             case [begin, end] if type(begin) is type(end) is int and 0 <= begin < end <= prod(tensors[id].shape):
-                spans.append(ValueRange(id, begin, end))
+                runs.append(ValueRange(id, begin, end))
             case other:
                 raise MalformedError(f"{what} has the range {quoted(other)}, which is not a run within {quoted(id)}")
-    return tuple(spans)
+    return tuple(runs)
 
 
 def _uses(value: object, bindings: Mapping[str, Binding], tensors: Mapping[str, TensorRecord]) -> tuple[Use, ...]:

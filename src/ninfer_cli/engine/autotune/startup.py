@@ -15,7 +15,7 @@ from ninfer_cli.engine.autotune.tuner import Autotuner, as_table, is_measured, o
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.gpu.device import Card, Device
 from ninfer_cli.gpu.profile.entry import TunedConfigs
-from ninfer_cli.gpu.profile.lookup import Layer, Profile, read_profile
+from ninfer_cli.gpu.profile.lookup import Profile, ProfileLayer, read_profile
 from ninfer_cli.ops.cuda.runtime.dispatch import DispatchTable
 
 START_RULES = SearchRules(repeat=7)
@@ -66,7 +66,7 @@ def startup_configs(
 
 def _profile(card: Card, named: Path | None) -> Profile:
     profile = read_profile(card, named)
-    unsaved = Layer(UNSAVED, _unsaved.get((card, profile.path), {}))
+    unsaved = ProfileLayer(UNSAVED, _unsaved.get((card, profile.path), {}))
     return Profile(profile.hardware_class, profile.path, (unsaved, *profile.layers))
 
 

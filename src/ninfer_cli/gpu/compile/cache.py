@@ -32,7 +32,7 @@ _MAGIC = b"ninfer cubin 1\n"
 _HEADER_BYTES = len(_MAGIC) + hashlib.sha256().digest_size
 _MAX_ENTRY_BYTES = 64 << 20
 _MAX_WORKERS = 16  # each holds the working memory of a compiler
-_STAGE = "Compiling kernels"
+_PHASE = "Compiling kernels"
 _ADVICE = "to keep compiled kernels, set NINFER_KERNEL_CACHE to a writable folder"
 
 _log = logging.getLogger("ninfer")
@@ -87,7 +87,7 @@ class KernelCache:
 
     def _compile(self, entries: dict[Kernel, Path], progress: Progress) -> dict[Kernel, bytes]:
         check_target(self._capability)
-        progress(_STAGE, 0, len(entries), "kernel")
+        progress(_PHASE, 0, len(entries), "kernel")
         cubins: dict[Kernel, bytes] = {}
         cancel = threading.Event()
         pool = ThreadPoolExecutor(min(_cores(), _MAX_WORKERS), "nvrtc")
@@ -102,7 +102,7 @@ class KernelCache:
                 # If a source was edited meanwhile, the cubin may not be what the entry's name promises.
                 if self._entry(kernel, self._sources()) == entries[kernel]:
                     self._write(entries[kernel], cubins[kernel])
-                progress(_STAGE, len(cubins), len(entries), "kernel")
+                progress(_PHASE, len(cubins), len(entries), "kernel")
         finally:
             # A thread that is still inside NVRTC when the process exits may crash it, so they are waited for.
             cancel.set()

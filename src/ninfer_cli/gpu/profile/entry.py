@@ -66,15 +66,15 @@ def is_ours(entry: object, card: Card) -> bool:
     return is_for(entry, card) and as_mapping(entry, "an entry").get("origin") == ORIGIN
 
 
-def make_entry(card: Card, routes: Mapping[str, TunedConfigs], stamp: Mapping[str, object]) -> dict[str, Any]:
+def make_entry(card: Card, configs: Mapping[str, TunedConfigs], stamp: Mapping[str, object]) -> dict[str, Any]:
     """`stamp` says what measured them, and when."""
-    digests = {key: routes[key].digest for key in sorted(routes)}
+    digests = {key: configs[key].digest for key in sorted(configs)}
     return {
         "hardware_class": hardware_class(card),
         "multiprocessors": card.sm_count,
         "origin": ORIGIN,
         "calibration": {"route_catalog": _catalog(digests), **stamp, "candidates": digests},
-        "routes": {key: [list(row) for row in routes[key].rows] for key in digests},
+        "routes": {key: [list(row) for row in configs[key].rows] for key in digests},
     }
 
 
@@ -85,10 +85,10 @@ def read_entry(entry: Mapping[str, Any]) -> dict[str, TunedConfigs]:
     digests = {key: as_id(digest, f"the digest of {quoted(key)}") for key, digest in listed.items()}
     if calibration.get("route_catalog") != _catalog(digests):
         raise MalformedError("it was made for another route catalog")
-    routes = as_mapping(entry.get("routes"), "its routes")
-    if unknown := sorted(routes.keys() - digests.keys()):
+    configs = as_mapping(entry.get("routes"), "its routes")
+    if unknown := sorted(configs.keys() - digests.keys()):
         raise MalformedError(f"{quoted(unknown[0])} is not in its route catalog")
-    return {key: TunedConfigs(digests[key], _rows(rows, f"the route {quoted(key)}")) for key, rows in routes.items()}
+    return {key: TunedConfigs(digests[key], _rows(rows, f"the route {quoted(key)}")) for key, rows in configs.items()}
 
 
 def _catalog(digests: Mapping[str, str]) -> str:

@@ -71,10 +71,10 @@ def check_writable(path: Path) -> None:
         pass
 
 
-def save_configs(path: Path, card: Card, routes: Mapping[str, TunedConfigs], stamp: Mapping[str, object]) -> None:
+def save_configs(path: Path, card: Card, configs: Mapping[str, TunedConfigs], stamp: Mapping[str, object]) -> None:
     """Lay these routes over those of our entry for the card."""
     with _locked(path) as target:
-        document = _updated(_document_to_update(path), card, routes, stamp)
+        document = _updated(_document_to_update(path), card, configs, stamp)
         with replacing(target) as file:
             file.write(as_text(document).encode())
 
@@ -107,7 +107,7 @@ def _document_to_update(path: Path) -> dict[str, Any]:
 
 
 def _updated(
-    document: Mapping[str, Any], card: Card, routes: Mapping[str, TunedConfigs], stamp: Mapping[str, object]
+    document: Mapping[str, Any], card: Card, configs: Mapping[str, TunedConfigs], stamp: Mapping[str, object]
 ) -> dict[str, Any]:
     others = [entry for entry in document["devices"] if not is_ours(entry, card)]
     ours = next((entry for entry in document["devices"] if is_ours(entry, card)), None)
@@ -115,5 +115,5 @@ def _updated(
     if ours is not None and document["schema_version"] == SCHEMA_VERSION:
         with suppress(MalformedError):
             kept = read_entry(ours)
-    merged = kept | {key: route.over(kept.get(key)) for key, route in routes.items()}
+    merged = kept | {key: tuned.over(kept.get(key)) for key, tuned in configs.items()}
     return {**document, **new_document([*others, make_entry(card, merged, stamp)])}

@@ -20,10 +20,10 @@ _log = logging.getLogger("ninfer")
 
 
 @dataclass(frozen=True)
-class Layer:
+class ProfileLayer:
     source: str
     """For people."""
-    routes: Mapping[str, TunedConfigs]
+    configs: Mapping[str, TunedConfigs]
 
 
 @dataclass(frozen=True)
@@ -31,27 +31,27 @@ class Profile:
     hardware_class: str
     path: Path
     """The user's file, which may not exist."""
-    layers: tuple[Layer, ...]
+    layers: tuple[ProfileLayer, ...]
     """An earlier one beats a later one."""
 
     def describe(self) -> str:
         """One line that says which profile applies."""
-        sources = ", then ".join(f"{len(layer.routes)} operations from {layer.source}" for layer in self.layers)
+        sources = ", then ".join(f"{len(layer.configs)} operations from {layer.source}" for layer in self.layers)
         return f"{self.hardware_class}: {sources or f'none yet; the first start calibrates into {self.path}'}"
 
     def configs(self, digests: Mapping[str, str]) -> dict[str, TunedConfigs]:
         """For those of these keys that were measured among today's candidates, which the digests stand for."""
         found: dict[str, TunedConfigs] = {}
         for layer in self.layers:
-            present = {key: layer.routes[key] for key in digests if key in layer.routes}
-            stale = [key for key, route in present.items() if route.digest != digests[key] and key not in found]
+            present = {key: layer.configs[key] for key in digests if key in layer.configs}
+            stale = [key for key, tuned in present.items() if tuned.digest != digests[key] and key not in found]
             if stale:
                 more = f" and {len(stale) - 1} more" if len(stale) > 1 else ""
                 level = logging.DEBUG if layer.source == SHIPPED else logging.WARNING
                 _log.log(level, "skipping the stale route %s%s in %s; %s", stale[0], more, layer.source, ADVICE)
-            for key, route in present.items():
-                if route.digest == digests[key]:
-                    found[key] = found[key].over(route) if key in found else route
+            for key, tuned in present.items():
+                if tuned.digest == digests[key]:
+                    found[key] = found[key].over(tuned) if key in found else tuned
         return found
 
 
@@ -59,11 +59,11 @@ def read_profile(card: Card, named: Path | None = None) -> Profile:
     """`named` is the value of `--device-profile-path`. Whatever is wrong with a file is only a warning."""
     path = profile_path(named)
     files = [(str(path), path), *((SHIPPED, shipped) for shipped in sorted(SHIPPED_FOLDER.glob("*.json")))]
-    layers = (Layer(source, _routes_in(file, card)) for source, file in files)
-    return Profile(hardware_class(card), path, tuple(layer for layer in layers if layer.routes))
+    layers = (ProfileLayer(source, _configs_in(file, card)) for source, file in files)
+    return Profile(hardware_class(card), path, tuple(layer for layer in layers if layer.configs))
 
 
-def _routes_in(path: Path, card: Card) -> dict[str, TunedConfigs]:
+def _configs_in(path: Path, card: Card) -> dict[str, TunedConfigs]:
     try:
         document = read_document(path)
         if document["schema_version"] < SCHEMA_VERSION:
