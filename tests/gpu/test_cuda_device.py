@@ -1,6 +1,7 @@
 """Each reason why a GPU cannot be opened gets one line. The driver is a stand-in, so no GPU is needed or touched."""
 
 import sys
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +9,7 @@ from cuda.bindings import driver
 
 from ninfer_cli.base.errors import NinferError, NoGpuError
 from ninfer_cli.gpu.cuda_device import CudaDevice
+from ninfer_cli.gpu.driver import driver_starting
 
 SUCCESS = driver.CUresult.CUDA_SUCCESS
 
@@ -86,3 +88,19 @@ def test_a_card_that_is_not_there(index):
 def test_a_bad_setting(monkeypatch, variable, value, choices):
     monkeypatch.setenv(variable, value)
     assert_refused(NinferError, f"{variable} is .*{choices}")
+
+
+@pytest.mark.parametrize(("backend", "version", "calls"), [("auto", 13000, 1), ("cpu", 13000, 0), ("auto", 0, 0)])
+def test_the_driver_starts_early_on_another_thread_and_a_failure_waits(monkeypatch, backend, version, calls):
+    threads = []
+
+    def initialise(flags):
+        threads.append(threading.current_thread())
+        return (driver.CUresult.CUDA_ERROR_NO_DEVICE,)
+
+    monkeypatch.setattr(driver, "cuInit", initialise)
+    monkeypatch.setattr(driver, "cuDriverGetVersion", lambda: (SUCCESS, version))
+    with driver_starting(backend):
+        pass
+    assert len(threads) == calls
+    assert threading.current_thread() not in threads

@@ -1,11 +1,9 @@
 """What the NVIDIA driver says about itself and its cards. Asking makes no context and needs no CuPy."""
 
-import ctypes
 import os
 import platform
-import sys
-import threading
 from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -30,6 +28,29 @@ def open_driver() -> Any:
     if status != 0:
         raise NoGpuError(f"the NVIDIA driver offers no GPU ({status.name}); check nvidia-smi and CUDA_VISIBLE_DEVICES")
     return driver
+
+
+@contextmanager
+def driver_starting(backend: str) -> Iterator[None]:
+    """Run `cuInit` on a thread during the block, if `backend` may need a GPU and there is a driver.
+
+    Parsing a large tokenizer holds the GIL throughout, so only one long call into C can run beside it. The bindings
+    are therefore loaded first. A failure is dropped here: whoever opens the GPU calls `open_driver` again.
+    """
+    with ThreadPoolExecutor(1, "cuInit") as pool:
+        if backend != "cpu" and installed_cuda_version():
+            pool.submit(open_driver)
+        yield
+
+
+def installed_cuda_version() -> int:
+    """Load the driver without starting it, and return its `cuda_version`, or 0 if there is no driver."""
+    try:
+        from cuda.bindings import driver
+
+        return cuda_version(driver)
+    except (ImportError, OSError, RuntimeError, GpuError):
+        return 0
 
 
 def cuda_version(driver: Any) -> int:
@@ -83,27 +104,3 @@ def checked(result: Sequence[Any]) -> list[Any]:
     if status != 0:
         raise GpuError(f"the GPU failed: {status.name}")
     return values
-
-
-DRIVER_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
-
-
-@contextmanager
-def driver_starting(backend: str) -> Iterator[None]:
-    """Start the driver on a thread while the block runs, if `backend` may want it and there is one."""
-    thread = None if backend == "cpu" else _start_driver()
-    try:
-        yield
-    finally:
-        if thread is not None:
-            thread.join()
-
-
-def _start_driver() -> threading.Thread | None:
-    try:
-        initialise = ctypes.CDLL(DRIVER_LIBRARY).cuInit
-    except (OSError, AttributeError):
-        return None
-    thread = threading.Thread(target=initialise, args=(0,), name="cuInit")
-    thread.start()
-    return thread

@@ -11,6 +11,7 @@ from ninfer_cli.base.errors import NoGpuError
 from ninfer_cli.base.validate import MalformedError, as_id, as_list, as_mapping, as_size, quoted
 from ninfer_cli.gpu.compile.nvrtc import compiler_version
 from ninfer_cli.gpu.device import Card
+from ninfer_cli.gpu.driver import installed_cuda_version
 from ninfer_cli.gpu.tiers import TIERS, nearest_tier
 
 ORIGIN = "ninfer-cli"
@@ -109,19 +110,10 @@ def stamp(build: str) -> dict[str, object]:
     """CUDA's versions are written as it reports them, 13010 for 13.1, or as 0 if they are unknown."""
     return {
         "ninfer_build": build,
-        "cuda_driver": _driver_version(),
+        "cuda_driver": installed_cuda_version(),
         "cuda_runtime": _toolkit_version(),
         "date": datetime.now(UTC).date().isoformat(),
     }
-
-
-def _driver_version() -> int:
-    try:
-        from cuda.bindings import driver
-
-        return int(driver.cuDriverGetVersion()[1] or 0)
-    except (ImportError, OSError, RuntimeError):
-        return 0
 
 
 def _toolkit_version() -> int:
