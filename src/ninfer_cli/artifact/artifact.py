@@ -18,15 +18,15 @@ from ninfer_cli.base.validate import quoted
 
 A8_POLICIES = ("AllowA8", "AllowA4")
 IGNORABLE_AUXILIARIES = frozenset({"activation_input_divisor"})
-"""These only calibrate quantised activations. Leaving out any other role gives wrong results."""
+"""These auxiliaries only calibrate quantised activations. Ignoring any other gives wrong results."""
 SUPPORTED_AUXILIARIES = IGNORABLE_AUXILIARIES | set(TRANSFORMS)
 EMBEDDING, HEAD = "text/token_embedding", "text/output_head"
 TERNARY_FORMATS = frozenset({"t2_g128_fp16", "gguf_ptq1_0"})
-"""An embedding in one of these is rotated as the head is, though it has no use to say so."""
+"""An embedding in these formats has the head's rotation, although the directory does not say so."""
 
 
 class Artifact:
-    """A model's config, resources and parameters. What is never asked for is never read, and may be in any format."""
+    """A model's config, resources and parameters. Tensors are read on demand, so unused ones may be in any format."""
 
     def __init__(self, path: Path, directory: Directory, store: Store) -> None:
         self.path = path
@@ -64,11 +64,10 @@ class Artifact:
 
     @property
     def components(self) -> tuple[str, ...]:
-        """The ids of the components."""
         return tuple(self.directory.components)
 
     def config(self, component: str = "text") -> Mapping[str, Any]:
-        """A component's settings. Their types are for the caller to check."""
+        """Return a component's config, whose types the caller must check."""
         return self._component(component).config
 
     def resource(self, role: str, component: str = "text") -> bytes | None:
@@ -81,11 +80,10 @@ class Artifact:
         return self.store.resource(id)
 
     def has(self, binding_name: str) -> bool:
-        """Whether a parameter of this name is bound."""
         return binding_name in self.directory.bindings
 
     def parameter(self, name: str, shape: Sequence[int]) -> Parameter:
-        """The parameter that the config says has this shape. Refuses one that could not be read or used rightly."""
+        """Return a parameter. Refuse it if it has another shape, an unsupported format, or lies in a missing file."""
         shape = tuple(shape)
         binding = self.directory.bindings.get(name)
         if binding is None:
@@ -97,7 +95,7 @@ class Artifact:
         return Parameter(name, shape, parts, self._transform(name, shape), name in self._allow_a8)
 
     def _transform(self, name: str, shape: tuple[int, ...]) -> Transform | None:
-        """A matrix is stored for one kind of input, so what any of its uses asks for holds for all."""
+        """Return the input transform that a matrix's uses ask for. They must all agree."""
         transforms = {self._read_transform(name, shape, *auxiliary) for auxiliary in self._auxiliaries.get(name, ())}
         if len(transforms) > 1:
             roles = " and ".join(sorted(quoted(transform.role) for transform in transforms))
@@ -151,7 +149,7 @@ class Artifact:
 
 
 def _merged(runs: Sequence[ValueRange]) -> list[ValueRange]:
-    """Join runs that follow each other, so that the same values have one description."""
+    """Join adjacent ranges, so that two bindings of the same values compare equal."""
     merged = [runs[0]]
     for run in runs[1:]:
         if (run.id, run.begin) == (merged[-1].id, merged[-1].end):

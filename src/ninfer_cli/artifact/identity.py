@@ -1,4 +1,4 @@
-"""Tells one model's weights from another's without reading them all."""
+"""A fingerprint of a model's weights that does not need to read them all."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ SAMPLE_BYTES = 4096
 
 
 def identity(artifact: Artifact) -> str:
-    """A digest of the directory, of the middle of its tensors, and of the length and age of its files.
+    """Hash the directory, a sample from the middle of the tensors, and the files' sizes and modification times.
 
     The age is what shows an edit that the samples miss. Names and paths do not count.
     """

@@ -22,11 +22,11 @@ from ninfer_cli.artifact.quant.transforms import Transform
 Writable: TypeAlias = memoryview | bytearray | NDArray[Any]
 
 DECODE_BLOCK = 1 << 20
-"""Values decoded at a time, so that temporaries stay small beside the result."""
+"""The number of values that are decoded at a time, which keeps temporary arrays small."""
 
 
 class Store(Protocol):
-    """Where the bytes of an artifact's objects come from. It may be used from several threads."""
+    """The source of the bytes of an artifact's tensors and resources. It is thread-safe."""
 
     def require(self, id: str) -> None:
         """Refuse now if the object cannot be read later."""
@@ -34,11 +34,9 @@ class Store(Protocol):
     def read_into(self, id: str, offset: int, out: memoryview) -> None:
         """Fill `out` with a tensor's bytes from `offset` on."""
 
-    def resource(self, id: str) -> bytes:
-        """A whole resource."""
+    def resource(self, id: str) -> bytes: ...
 
-    def close(self) -> None:
-        """Release what the store holds."""
+    def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ class Tensor:
     divisors: int = 1
 
     def rows_bytes(self, count: int) -> int:
-        """The room that `read_rows` needs for this many rows."""
+        """The buffer size that `read_rows` needs for this many rows."""
         return self.format.planes_bytes(count, self.shape[1])
 
     def read_rows(self, first: int, count: int, out: Writable) -> tuple[int, ...]:
@@ -105,7 +103,7 @@ class Tensor:
         return values.ravel()[begin - first * columns : end - first * columns]
 
     def row_divisors(self) -> Floats:
-        """Of a block-scaled matrix."""
+        """Read the global divisor of each row of a block-scaled matrix."""
         data = np.empty(self.divisors * DIVISOR_BYTES, np.uint8)
         self.store.read_into(self.id, self.format.planes_bytes(*self.shape), data.data)
         return np.repeat(data.view("<f4"), self.shape[0] // self.divisors)
@@ -137,18 +135,18 @@ class Parameter:
     shape: tuple[int, ...]
     parts: tuple[TensorPart, ...]
     transform: Transform | None = None
-    """What the input needs before the stored values multiply it."""
+    """The transform that the input needs before the stored values multiply it."""
     allows_a8: bool = field(default=False, compare=False)
     """Whether all its uses permit 8-bit activations."""
 
     @property
     def stored(self) -> "Parameter":
-        """The values as they lie in the parts, for a backend that transforms the input itself."""
+        """This parameter without its transform, for a backend that transforms the input itself."""
         return replace(self, transform=None)
 
     @property
     def stored_bytes(self) -> int:
-        """Each part's share of its tensor."""
+        """The bytes that this parameter takes in the file, counting its share of each tensor."""
         size = 0
         for part in self.parts:
             tensor = part.tensor
@@ -156,7 +154,7 @@ class Parameter:
         return size
 
     def decode(self) -> Floats:
-        """All values, with the transform folded in: they multiply the input as it is."""
+        """Decode all values with the transform folded in, so that they multiply the untransformed input."""
         return self._folded(self._decode(0, prod(self.shape)).reshape(self.shape))
 
     def decode_rows(self, first: int, count: int) -> Floats:
@@ -167,7 +165,7 @@ class Parameter:
         return self._folded(self._decode(first * width, (first + count) * width).reshape(count, *self.shape[1:]))
 
     def row_runs(self) -> tuple[RowRun, ...] | None:
-        """The parts as rows, or None unless each is whole rows of a matrix as wide as this one."""
+        """Return the parts as runs of rows, or None unless each is whole rows with this matrix's column count."""
         if len(self.shape) != 2:
             return None
         columns = self.shape[1]

@@ -1,4 +1,4 @@
-"""Matrices that are worked out from stored ones as their rows are read, so that none is ever whole in memory."""
+"""Requantises matrices as their rows are read, so that none is ever whole in memory."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ from ninfer_cli.base.errors import NinferError
 FORMAT_BY_BITS = {4: Q4, 6: Q6}
 MTP_EXPERTS = r"mtp/layers/\d+/moe/experts/\d+/(gate|up|down)"
 ENCODE_BLOCK = 1 << 19
-"""Values encoded at a time: few enough for the processor's cache, and enough that threads seldom need the GIL."""
+"""The number of values encoded at a time: few enough for the CPU's cache, and enough to need the GIL seldom."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class _RecodedTensor(Tensor):
 
 
 def recoded(parameter: Parameter, format: Format, transform: Transform | None) -> Parameter:
-    """The same matrix, but for rounding, as if it were stored in `format` for an input with `transform`."""
+    """Return a view of a matrix as if it were stored in `format`, for an input with `transform`."""
     first = parameter.parts[0].tensor
     tensor = _RecodedTensor(first.id, parameter.shape, format, first.store, source=parameter, transform=transform)
     return Parameter(parameter.name, parameter.shape, (TensorPart(tensor, 0, prod(parameter.shape)),), transform)
@@ -62,7 +62,7 @@ def recoded(parameter: Parameter, format: Format, transform: Transform | None) -
 
 class _Requantised(Artifact):
     def __init__(self, artifact: Artifact, formats: Mapping[str, Format]) -> None:
-        """`formats` is by a pattern of parameters' names."""
+        """`formats` maps a regular expression for parameter names to their new format."""
         super().__init__(artifact.path, artifact.directory, artifact.store)
         self._artifact = artifact
         self._formats = formats
@@ -81,7 +81,7 @@ def requantised(
     head_bits: int | None = None,
     mtp_expert_bits: int | None = None,
 ) -> Artifact:
-    """Matrices that would not shrink stay as they are. The view shares the artifact's files and its directory."""
+    """Return a view of an artifact with fewer bits in these matrices. Those that would not shrink are unchanged."""
     wanted = {EMBEDDING: embedding_bits, HEAD: head_bits, MTP_EXPERTS: mtp_expert_bits}
     formats = {pattern: FORMAT_BY_BITS[bits] for pattern, bits in wanted.items() if bits is not None}
     return _Requantised(artifact, formats) if formats else artifact

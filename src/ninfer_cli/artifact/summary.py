@@ -13,11 +13,11 @@ from ninfer_cli.artifact.parameter import Store
 from ninfer_cli.artifact.quant.formats import find_format
 
 SCHEMA_VERSION = 1
-"""Raised when a key changes its meaning or goes away."""
+"""The version goes up when a key changes its meaning or is removed."""
 
 
 def summarise(artifact: Artifact) -> dict[str, Any]:
-    """A JSON document. It covers formats and auxiliaries that we cannot run, and files that are missing."""
+    """Describe an artifact as JSON, even if it has unsupported formats or missing files."""
     directory, store = artifact.directory, artifact.store
     return {
         "schema_version": SCHEMA_VERSION,
@@ -63,7 +63,7 @@ def _totals(directory: Directory, ids: Iterable[str]) -> dict[str, int]:
 
 
 def bound_totals(directory: Directory, prefix: str) -> dict[str, int]:
-    """Of the tensors behind the bindings whose names start so."""
+    """Count the tensors, values and bytes of the bindings whose names start with `prefix`."""
     bindings = (binding for name, binding in directory.bindings.items() if name.startswith(prefix))
     return _totals(directory, {tensor for binding in bindings for tensor in _tensor_ids(binding)})
 

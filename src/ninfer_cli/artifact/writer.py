@@ -1,4 +1,4 @@
-"""Writing artifacts. The sizes are known beforehand, so tensors stream straight to their places."""
+"""Writes `.ninfer` files. All sizes are known beforehand, so each tensor goes straight to its offset."""
 
 import json
 import os
@@ -67,7 +67,7 @@ def writing(
     with _removing_leftovers(path), ExitStack() as stack:
         require_disk_space(path.parent, sum(map(len, heads)) + sum(size for _, size in placement.files), path.name)
         files = []
-        # The stack unwinds backwards, so the entry file gets its name only when all its continuations have theirs.
+        # The stack unwinds in reverse, so the entry file gets its name only when all its continuations have theirs.
         for head, (name, size) in zip(heads, placement.files, strict=True):
             file = stack.enter_context(replacing(path.with_name(name) if name else path))
             file.write(head)
@@ -117,7 +117,7 @@ def _extents(directory: Directory, resources: Mapping[str, bytes]) -> dict[str, 
 def _frame(
     name: str, tag: str, directory: Directory, extents: Mapping[str, tuple[int, int]], file_limit: int | None
 ) -> tuple[bytes, PayloadLayout]:
-    """The directory's text, padded up to the payload. It lists the files, whose sizes depend on its own length."""
+    """Serialise the directory, padded up to the payload. It loops, as the file sizes in it depend on its length."""
     payload = max(map(sum, extents.values()))
     start = PAGE
     while True:
@@ -156,7 +156,7 @@ def _removing_leftovers(path: Path) -> Iterator[None]:
 
 
 def _remove_unused_parts(path: Path, replaced: bytes | None) -> None:
-    """A part stays while any entry file in the folder has its id, as a renamed older model does."""
+    """Delete orphaned parts. A part stays while any entry file in the folder has its id, as a renamed model does."""
     files = list(path.parent.iterdir())
     parts = {file: id for file in files if PART_INFIX in file.name and (id := _artifact_id(file, PART_MAGIC))}
     own = [file for file, id in parts.items() if id == replaced or file.name.startswith(path.name + PART_INFIX)]

@@ -1,1 +1,1 @@
-"""What every layer shares: errors, progress reports and safe file handling."""
+"""What every layer shares: errors, files, JSON, memory, progress and image inputs."""

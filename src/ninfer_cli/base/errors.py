@@ -1,8 +1,8 @@
-"""The one error type that users see."""
+"""The errors that users see."""
 
 
 class NinferError(Exception):
-    """Something a user can put right. The message is one line that names the cause and the way out."""
+    """A problem that the user can fix. The message is one line that names the cause and the way out."""
 
 
 class GpuError(NinferError):

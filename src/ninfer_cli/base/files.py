@@ -1,4 +1,4 @@
-"""Reading text as people save it, and writing files that are whole or absent."""
+"""Bounded reads of files, and atomic writes."""
 
 import codecs
 import os
@@ -13,7 +13,7 @@ from ninfer_cli.base.errors import NinferError
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
-    """With a leading `~` expanded. Where `Path.expanduser` raises, as for an unknown "~name", it stays as it is."""
+    """Expand a leading `~`. An unknown "~name" stays as it is, where `Path.expanduser` would raise."""
     return Path(os.path.expanduser(path))
 
 
@@ -36,7 +36,7 @@ def decode_text(data: bytes, what: str) -> str:
 
 
 def read_bytes(path: Path, limit: int, remedy: str = "check that it is the right file") -> bytes:
-    """A file of at most `limit` bytes. `remedy` is the advice for a larger one."""
+    """Read a file of at most `limit` bytes. `remedy` is the advice for a larger one."""
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
@@ -48,7 +48,6 @@ def read_bytes(path: Path, limit: int, remedy: str = "check that it is the right
 
 
 def read_text(path: Path, limit: int) -> str:
-    """The text of a file of at most `limit` bytes."""
     return decode_text(read_bytes(path, limit), str(path))
 
 
@@ -71,7 +70,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def require_disk_space(folder: Path, size: int, purpose: str) -> None:
-    """Refuse at once what would fill the disk later. The folder need not exist yet."""
+    """Refuse early if `size` bytes do not fit on the disk of `folder`, which need not exist yet."""
     folder = folder.absolute()
     existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     if (free := shutil.disk_usage(existing).free) < size:

@@ -11,7 +11,7 @@ CHANNELS = 3
 
 @dataclass(frozen=True, eq=False)
 class ImageInput:
-    """A grid of tokens, row after row. Each token stands for a square of patches, likewise row after row."""
+    """A preprocessed image: a row-major grid of tokens, each of which covers a row-major square of patches."""
 
     rows: int
     columns: int
@@ -19,9 +19,9 @@ class ImageInput:
     """[rows, columns, patches in a token, CHANNELS, frames * pixels of a patch]. A still image repeats its frame."""
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
-    """For each channel: the tower is given `(byte / 255 - mean) / deviation`."""
+    """`mean` and `deviation` are per channel: the tower is given `(byte / 255 - mean) / deviation`."""
     digest: bytes
-    """32 bytes that differ whenever any of the above does."""
+    """The SHA-256 of all the other fields."""
 
     @property
     def tokens(self) -> int:

@@ -1,4 +1,4 @@
-"""JSON from untrusted sources."""
+"""The one loader for JSON from untrusted sources."""
 
 import json
 import math
@@ -13,7 +13,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class OddNumber(str):
-    """A parser gives this in place of a number that it will not convert. It holds the number as it was written."""
+    """The text of a number that a parser will not convert: NaN, an infinity, or one with too many digits."""
 
     @property
     def problem(self) -> str:
@@ -32,7 +32,8 @@ def parse_json(
 ) -> Any:
     """Parse a document that is nested at most `MAX_DEPTH` deep and, unless `last_key_wins`, repeats no key.
 
-    `finite` refuses NaN and infinities. `surrogates` says what becomes of lone surrogates in strings.
+    `finite` refuses NaN and infinities. `surrogates` says what becomes of lone surrogates in strings. Our own files
+    "keep" them, as a stored path may hold some.
     """
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -32,7 +32,7 @@ def free_host_bytes(cgroup: Path = CGROUP_ROOT) -> int:
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """Also a decorator. Collections would take half the time of declaring the 35B-A3B's 31,000 matrices."""
+    """Pause garbage collection, which would take half the time of declaring the 35B-A3B's 31,000 matrices."""
     enabled = gc.isenabled()
     gc.disable()
     try:

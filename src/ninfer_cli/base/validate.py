@@ -23,20 +23,19 @@ class UnsupportedError(Exception):
 
 
 def quoted(value: object) -> str:
-    """An untrusted value, fit for a one-line message."""
+    """Return the `repr` of an untrusted value, shortened for a one-line message."""
     text = repr(value)
     return text if len(text) <= _QUOTED_LENGTH else text[:_QUOTED_LENGTH] + "..."
 
 
 def as_mapping(value: object, what: str) -> dict[str, Any]:
-    """A JSON object with any keys."""
     if not isinstance(value, dict):
         raise MalformedError(f"{what} must be an object, not {quoted(value)}")
     return value
 
 
 def as_record(value: object, what: str, required: Collection[str], optional: Collection[str] = ()) -> dict[str, Any]:
-    """A JSON object with these keys and no others."""
+    """Require an object with all the required keys and no unknown ones."""
     record = as_mapping(value, what)
     for key in required:
         if key not in record:
@@ -49,14 +48,12 @@ def as_record(value: object, what: str, required: Collection[str], optional: Col
 
 
 def as_list(value: object, what: str, *, may_be_empty: bool = False) -> list[Any]:
-    """A JSON array."""
     if not isinstance(value, list) or not (value or may_be_empty):
         raise MalformedError(f"{what} must be {'an' if may_be_empty else 'a non-empty'} array, not {quoted(value)}")
     return value
 
 
 def as_size(value: object, what: str, least: int = 1, most: int = MAX_SIZE) -> int:
-    """An integer within bounds."""
     if type(value) is not int or not least <= value <= most:
         raise MalformedError(f"{what} must be an integer from {least} to {most:,}, not {quoted(value)}")
     return value
@@ -70,14 +67,14 @@ def as_real(value: object, what: str) -> float:
 
 
 def as_id(value: object, what: str) -> str:
-    """A non-empty string without NUL."""
+    """Require a non-empty string without NUL."""
     if not isinstance(value, str) or not value or "\0" in value:
         raise MalformedError(f"{what} must be a name, not {quoted(value)}")
     return value
 
 
 def as_file_name(value: object, what: str) -> str:
-    """The name of a file that can only lie in the folder it is joined to."""
+    """Require a bare file name, which cannot lead out of the folder that it is joined to."""
     name = as_id(value, what)
     if name in (".", "..") or not name.isprintable() or "/" in name or "\\" in name or Path(name).name != name:
         raise MalformedError(f"{what} must be a bare file name, not {quoted(name)}")

@@ -21,7 +21,7 @@ class CannotLoadError(Exception):
 
 
 def absent_card(capability: int, sm_count: int | None = None) -> Card:
-    """A card with the limits of its tier, as NINFER_TIER leaves it. By default it is the size of the usual one."""
+    """Describe a card with its tier's limits, after NINFER_TIER. `sm_count` defaults to that of the usual card."""
     tier = TIERS[nearest_tier(capability)]
     sm_count = sm_count or tier.sm_count
     card = Card(architecture(capability), capability, sm_count, tier.block_shared_bytes, tier.pdl)
@@ -29,7 +29,7 @@ def absent_card(capability: int, sm_count: int | None = None) -> Card:
 
 
 class AbsentDevice:
-    """A `Device` with room for anything. It forgets what it is given, and runs nothing."""
+    """A `Device` with unlimited memory, which stores and runs nothing."""
 
     def __init__(self, card: Card) -> None:
         self.card = card

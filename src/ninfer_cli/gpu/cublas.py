@@ -1,4 +1,4 @@
-"""bf16 matrix products by cuBLAS, through CuPy's bindings."""
+"""bf16 GEMMs by cuBLAS, through CuPy's bindings."""
 
 from contextlib import suppress
 

@@ -1,4 +1,4 @@
-"""8-bit matrix products by cuBLASLt, which CuPy has no bindings for."""
+"""W8A8 GEMMs by cuBLASLt, which CuPy has no bindings for."""
 
 import ctypes
 from ctypes import byref, c_float, c_int, c_int8, c_int64, c_size_t, c_void_p
@@ -36,7 +36,7 @@ TYPES = {
 
 
 class _Owned(c_void_p):
-    """An object of the library's, which is destroyed with its last reference."""
+    """A cuBLASLt object, which is destroyed with its last reference."""
 
     destroy: Any = None
 

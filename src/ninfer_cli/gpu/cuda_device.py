@@ -30,7 +30,7 @@ WSL_MAX_PINNED = 32 * MIB
 SYNC_FLAGS = {"auto": 0, "spin": 1, "yield": 2, "blocking": 4}
 """The driver's context flags for each value of NINFER_CUDA_SYNC."""
 ALL_SHARED = 100
-"""A multiprocessor changes its split between L1 and shared memory only when idle, so all kernels ask for the same."""
+"""The shared-memory carveout in per cent. An SM changes it only when idle, so all kernels ask for the same."""
 ARGUMENT_TYPES = {Pointer: ctypes.c_void_p, int: ctypes.c_int, float: ctypes.c_float}
 
 Parameters = ParamSpec("Parameters")
@@ -63,7 +63,7 @@ class _Mark:
 
 
 class CudaDevice:
-    """The `Device` of this index."""
+    """The `Device` for the GPU with this CUDA index."""
 
     def __init__(self, index: int) -> None:
         sync = setting("NINFER_CUDA_SYNC", SYNC_FLAGS, "auto")
@@ -100,7 +100,7 @@ class CudaDevice:
 
     @_on_device
     def free_bytes(self) -> int:
-        """On an integrated GPU the driver counts the page cache as used, though the system gives it up on demand."""
+        """On an integrated GPU, the page cache counts as free, although the driver reports it as used."""
         free = int(self._cuda.runtime.memGetInfo()[0])
         return max(free, free_host_bytes()) if self.card.integrated else free
 
@@ -123,7 +123,7 @@ class CudaDevice:
 
     @_on_device
     def mapped(self, size: int) -> Pointer | None:
-        """64-bit CUDA gives both sides one address space."""
+        """With unified addressing, the host's pointer is valid on the device."""
         memory = self._pin(size, self._cuda.runtime.hostAllocMapped)
         return None if memory is None else Pointer(memory.ptr)
 

@@ -20,22 +20,22 @@ Operands: TypeAlias = Literal["bf16", "fp8", "int8"]
 
 @dataclass(frozen=True)
 class Card:
-    """The limits that grids and schedules are chosen under."""
+    """A GPU's model and limits, by which grids and kernel configs are chosen."""
 
     name: str
     capability: int
-    """90 for sm_90."""
+    """The compute capability: 90 for sm_90."""
     sm_count: int
     block_shared_bytes: int
     """The most shared memory that one block may have."""
     pdl: bool = False
-    """Whether a kernel starts before the previous one ends, by programmatic dependent launch."""
+    """Whether programmatic dependent launch (PDL) lets a kernel start before the previous one ends."""
     tier: int = 0
-    """The key in `TIERS` of the code that it runs. Left out, it is the nearest to `capability`."""
+    """The key in `TIERS` of the code that the card runs. It defaults to the nearest to `capability`."""
     integrated: bool = False
     """Whether its memory is the host's, as on a DGX Spark."""
     has_desktop: bool = False
-    """Whether a desktop draws on it, and so takes more of its memory at any time."""
+    """Whether a desktop runs on the card, and so may take more of its memory at any time."""
 
     def __post_init__(self) -> None:
         if not self.tier:
@@ -111,13 +111,13 @@ class Gemm:
     y: Pointer
     y_stride: int
     y_is_fp32: bool
-    """Otherwise bf16."""
+    """If this is false, `y` is bf16."""
     accumulate: bool
     operands: Operands = "bf16"
-    """int8 gives int32, and never accumulates."""
+    """int8 operands give an int32 result, and cannot accumulate."""
     x_scales: Pointer = NULL
     weights_scales: Pointer = NULL
-    """fp32 factors for each token and each row. Only fp8 on sm_90 may have them."""
+    """The scales are fp32, one for each token and each row. Only fp8 on sm_90 may have them."""
 
 
 class Device(Protocol):
@@ -129,39 +129,39 @@ class Device(Protocol):
     def free_bytes(self) -> int: ...
 
     def allocate(self, size: int) -> Pointer:
-        """Uninitialised memory, aligned to 256 bytes, that lasts until `close`."""
+        """Allocate uninitialised memory, aligned to 256 bytes, that lasts until `close`."""
 
     def pinned(self, size: int) -> Bytes | None:
-        """Host memory for an `upload` or `download` that the host does not wait for, or None if it cannot be pinned."""
+        """Allocate pinned host memory for asynchronous copies, or return None if it cannot be pinned."""
 
     def mapped(self, size: int) -> Pointer | None:
-        """Pinned host memory, at the address by which kernels reach it, or None if it cannot be pinned."""
+        """Allocate pinned host memory that kernels can address, or return None if it cannot be pinned."""
 
     def upload(self, target: Pointer, source: Bytes) -> None:
-        """`source` must stay unchanged until a later mark is reached."""
+        """Queue a copy to the GPU. `source` must stay unchanged until a later mark is reached."""
 
     def download(self, target: Bytes, source: Pointer) -> None:
-        """`target` is filled once a later mark is reached."""
+        """Queue a copy to the host. `target` is filled once a later mark is reached."""
 
     def clear(self, target: Pointer, size: int) -> None: ...
 
     def load(self, kernels: Collection[Kernel], progress: Progress) -> None:
-        """Compile, or fetch from the cache, those that are not loaded yet."""
+        """Load the kernels that are not loaded yet, compiling those that are not in the cache."""
 
     def launch(self, kernel: Kernel, grid: Grid, arguments: Sequence[Argument], pdl: bool = True) -> None:
         """Queue a kernel, loading it if need be. With `pdl` it may start before the previous kernel ends."""
 
     def gemm(self, gemm: Gemm) -> None:
-        """Queue a library product. It cannot be captured."""
+        """Queue a cuBLAS GEMM. It cannot be captured in a graph."""
 
     def capture(self, record: Callable[[], object]) -> Callable[[], None]:
-        """Record the launches of `record` without running them. The result queues them all."""
+        """Capture the launches of `record` in a CUDA graph. Calling the result replays it."""
 
     def mark(self) -> Callable[[], None]:
-        """The result waits for everything queued so far."""
+        """Record a CUDA event. Calling the result waits for everything queued so far."""
 
     def follow(self, mark: Callable[[], None]) -> None:
-        """Hold later work back until another device has reached its mark. The host does not wait."""
+        """Make the stream wait for another device's mark. The host does not wait."""
 
     def close(self) -> None: ...
 

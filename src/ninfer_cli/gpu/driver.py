@@ -1,4 +1,4 @@
-"""What the NVIDIA driver says about itself and its cards. Asking makes no context and needs no CuPy."""
+"""Starts and queries the NVIDIA driver. Nothing here makes a context or needs CuPy."""
 
 import os
 import platform
@@ -16,7 +16,7 @@ NAME_BYTES = 256
 
 
 def open_driver() -> Any:
-    """The bindings of the driver API, started."""
+    """Call `cuInit`, and return the bindings of the driver API."""
     try:
         from cuda.bindings import driver
     except ImportError as error:
@@ -66,7 +66,7 @@ def find_handle(driver: Any, index: int) -> Any:
 
 
 def describe_card(driver: Any, handle: Any) -> Card:
-    """The card as NINFER_TIER and NINFER_PDL leave it."""
+    """Describe a card, with NINFER_TIER and NINFER_PDL applied."""
 
     def attribute(name: str) -> int:
         key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -87,7 +87,7 @@ def describe_card(driver: Any, handle: Any) -> Card:
 
 
 def under_wsl() -> bool:
-    """Whether Linux runs under Windows. A container shares the kernel, whose name tells."""
+    """Whether Linux runs under Windows. The kernel's name shows it, even in a container."""
     return "microsoft" in platform.release().lower()
 
 
@@ -99,7 +99,7 @@ def setting(variable: str, choices: Collection[str], default: str) -> str:
 
 
 def checked(result: Sequence[Any]) -> list[Any]:
-    """The values that follow the status in what a binding returns."""
+    """Check the status in a binding's result, and return the values after it."""
     status, *values = result
     if status != 0:
         raise GpuError(f"the GPU failed: {status.name}")

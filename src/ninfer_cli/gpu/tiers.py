@@ -12,7 +12,7 @@ VOLTA, HOPPER = 70, 90
 
 @dataclass(frozen=True)
 class Tier:
-    """Numbered by the capability that it was made for."""
+    """The kernel code and limits for one generation of GPU. Its key in `TIERS` is a compute capability."""
 
     family: str
     primitives: str
@@ -22,10 +22,10 @@ class Tier:
     """Whether it uses programmatic dependent launch."""
     usual_card: str
     sm_count: int
-    """Of the usual card."""
+    """The SM count of `usual_card`."""
 
     threads: int
-    """The most that a multiprocessor holds."""
+    """The most threads that an SM holds."""
 
     @property
     def has_bf16(self) -> bool:
@@ -63,5 +63,5 @@ def forced_tier(capability: int) -> int | None:
 
 
 def architecture(capability: int) -> str:
-    """What the compiler is asked for. It follows the card, whatever the tier."""
+    """The compiler's target, such as `sm_90a`. It follows the card, whatever the tier."""
     return f"sm_{capability}a" if capability in (90, 120) else f"sm_{capability}"

@@ -25,18 +25,18 @@ _REFUSAL = (
 )
 _SOURCE_KEYS = ("content", "url", "image", "image_url", "video", "video_url")
 _MAX_DEPTH = 5
-"""The messages, a message, its content, a part, and the object around a URL."""
+"""The levels are the messages, a message, its content, a part, and the object around a URL."""
 
 
 @dataclass(frozen=True)
 class Access:
-    """By default, only data URIs."""
+    """What a prompt's author may name. The default allows only data URIs."""
 
     trusted: bool = False
     """The author is this machine's user, and may name any file or URL."""
     urls: bool = False
     networks: tuple[Network, ...] = ()
-    """Where URLs may lead besides the public internet."""
+    """The networks that URLs may lead to besides the public internet."""
     files: frozenset[str] = frozenset()
     """Absolute paths that may be read although the author is not trusted."""
     refusal: str | None = None

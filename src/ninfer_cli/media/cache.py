@@ -12,7 +12,7 @@ from ninfer_cli.media.errors import MediaBusyError
 
 
 class ClipCache:
-    """Drops the least recently used. Any thread may call it."""
+    """A thread-safe LRU cache."""
 
     def __init__(self) -> None:
         self._clips: OrderedDict[bytes, Clip] = OrderedDict()
@@ -36,7 +36,7 @@ class ClipCache:
                 self._size -= _bytes_of(self._clips.popitem(last=False)[1])
 
     def require_memory(self) -> None:
-        """A small file can make 100 MB of patches, and waiting requests keep theirs after the cache has let go."""
+        """Refuse to decode while live images take `LIVE_BYTES`. Queued requests hold theirs even after eviction."""
         if self._is_full():
             gc.collect()  # The traceback of an old error may be all that holds some.
             if self._is_full():

@@ -1,4 +1,4 @@
-"""From an image's or a video's bytes to images. What it will cost is known before anything is decoded."""
+"""Turns an image's or a video's bytes into `ImageInput`s. The token count is known before anything is decoded."""
 
 import hashlib
 import math
@@ -21,7 +21,7 @@ from ninfer_cli.media.video import decode_frames, probe_video
 class ClipShape:
     tokens_per_image: int
     times: tuple[float, ...] = ()
-    """For a video, the middle of each image in seconds."""
+    """For a video, the time at the middle of each group of frames, in seconds."""
 
     @property
     def tokens(self) -> int:
@@ -70,7 +70,7 @@ def _upright_grid(grid: Grid, stored: tuple[int, int], upright: Image.Image) -> 
 
 
 def _image_input(frames: Sequence[Image.Image], grid: Grid, config: PreprocessorConfig) -> ImageInput:
-    """The last frame repeats if there are too few."""
+    """Resize frames and cut them into patches. The last frame repeats if there are too few."""
     (rows, columns), shape = grid, config.geometry
     merge, size = shape.merge, shape.patch_size
     patches = np.empty((rows, columns, merge, merge, CHANNELS, shape.frames, size, size), np.uint8)

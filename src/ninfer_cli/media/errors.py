@@ -7,11 +7,11 @@ class MediaError(NinferError):
     """One image or video cannot be used."""
 
     where: str | None = None
-    """Which one, once that is known."""
+    """The position of the image or video in the messages, once that is known."""
 
 
 class TooLargeError(MediaError):
-    """One is past a limit."""
+    """One image or video is past a limit."""
 
 
 class BudgetError(NinferError):

@@ -20,7 +20,7 @@ _HEADERS = {"user-agent": "ninfer", "accept-encoding": "identity"}
 
 
 def fetch(url: str, access: Access) -> bytes:
-    """It runs on an event loop of its own, since only that can cut off a server that answers a byte at a time."""
+    """Fetch a URL on an event loop of its own, since only that can time out a server that sends a byte at a time."""
     answer: Future[bytes] = Future()
 
     async def work() -> None:
@@ -57,7 +57,7 @@ async def _follow(source: str, access: Access) -> bytes:
 
 
 async def _request(url: httpx.URL, access: Access) -> bytes | str:
-    """The body, or where it has moved to."""
+    """Return the body as bytes, or a redirect's location as text."""
     host = url.raw_host.decode()
     if url.scheme not in ("http", "https") or not host or not 0 <= (url.port or 0) < 1 << 16:
         raise ValueError
@@ -86,7 +86,7 @@ async def _checked_addresses(host: str, access: Access) -> list[str]:
 
 
 async def _get(url: httpx.URL, address: str, access: Access) -> bytes | str:
-    """The connection goes to `address`, so that a second look-up cannot lead elsewhere. TLS still checks the name."""
+    """Request `url` from `address`, so that a second DNS look-up cannot lead elsewhere. TLS still checks the name."""
     timeout = httpx.Timeout(None, connect=_CONNECT_SECONDS)
     headers = _HEADERS | {"host": url.netloc.decode()}
     name = {} if access.trusted else {"sni_hostname": url.raw_host.decode()}

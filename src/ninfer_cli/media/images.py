@@ -15,13 +15,13 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "AVIF", "BMP")
 
 
 def image_size(data: bytes) -> tuple[int, int]:
-    """From the header alone, so the sides may be swapped."""
+    """Read (width, height) from the header. EXIF rotation may later swap them."""
     with _opened(data) as image:
         return image.size
 
 
 def decode_image(data: bytes) -> Image.Image:
-    """Upright RGB, with white behind what is transparent. Of an animation, the first frame."""
+    """Decode to upright RGB, with white behind what is transparent. An animation gives its first frame."""
     with _opened(data) as image:
         image.load()
         with suppress(Exception):  # Viewers pass over damaged EXIF too.
@@ -36,7 +36,7 @@ def decode_image(data: bytes) -> Image.Image:
 
 
 def _eight_bits(grey: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255."""
+    """Scale 16-bit grey to 8 bits. Pillow's own conversion clips at 255."""
     values = np.asarray(grey)
     levels = (values >> 8).astype(np.uint8)
     if "transparency" in grey.info:

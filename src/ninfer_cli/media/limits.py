@@ -9,13 +9,13 @@ MAX_ITEMS = 512
 MAX_BYTES = 256 * MIB
 MAX_TOKENS = 1 << 18
 MAX_SECONDS = 120
-"""These four are for all of one prompt's together."""
+"""The four limits above are for all the images and video of one prompt together."""
 
 MAX_IMAGE_PIXELS = 8192 * 8192
 MAX_FRAME_PIXELS = 8192 * 4352
 MAX_ASPECT = 200
 MAX_FRAMES = 108_000
-"""Before sampling: an hour at 30 a second."""
+"""The limit on a video's frames before sampling: an hour at 30 a second."""
 
 FETCH_SECONDS = 30
 FETCH_BYTES = 64 * MIB
@@ -23,11 +23,11 @@ MAX_REDIRECTS = 5
 
 CACHE_BYTES = GIB
 LIVE_BYTES = 4 * GIB
-"""Of all images that are cached or in use."""
+"""The limit on all decoded images that are cached or in use."""
 
 
 class Budget:
-    """What is left to one prompt."""
+    """The bytes and the time that one prompt's media may still use."""
 
     def __init__(self) -> None:
         self._bytes = 0

@@ -1,4 +1,4 @@
-"""Widens the one placeholder that a template writes for an image or a video to a token for each of the tower's."""
+"""Expands the one placeholder that a template writes for an image or a video to one for each vision token."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ class ExpandedPrompt:
     token_ids: list[int]
     places: tuple[int, ...]
     starts: list[int]
-    """Of each image."""
+    """The index of each image's first token."""
 
 
 class Placeholders:
@@ -25,7 +25,7 @@ class Placeholders:
         self._kinds = {_special(f"<|{kind}_pad|>", tokenizer): kind for kind in ("image", "video")}
 
     def find(self, prompt: Prompt) -> list[int]:
-        """Where each attachment's placeholder is. Only the template can have written one."""
+        """Return the index of each attachment's placeholder. Only the template can have written one."""
         found = [at for at, token_id in enumerate(prompt.token_ids) if token_id in self._kinds]
         if [self._kinds[prompt.token_ids[at]] for at in found] != [one.kind for one in prompt.attachments]:
             counts = f"{len(found)} placeholders for {len(prompt.attachments)} images and videos"
@@ -33,7 +33,7 @@ class Placeholders:
         return found
 
     def expand(self, prompt: Prompt, found: Sequence[int], contents: Sequence[ClipShape | str]) -> ExpandedPrompt:
-        """A text takes the place of a placeholder and of the tokens that frame it."""
+        """Expand the placeholders. A text in `contents` replaces its placeholder and the tokens that frame it."""
         given, done = prompt.token_ids, 0
         token_ids: list[int] = []
         starts, growth = [], [0]

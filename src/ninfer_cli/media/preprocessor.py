@@ -1,4 +1,4 @@
-"""How a model wants its images and video prepared, from its two preprocessor files."""
+"""A model's settings for preparing images and video, from its two preprocessor files."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -14,7 +14,7 @@ from ninfer_cli.text.tokens.tokenizer import Resources
 
 FILES = {"image": "preprocessor_config.json", "video": "video_preprocessor_config.json"}
 _QWEN_PIXELS = {"image": (65_536, 16_777_216), "video": (4096, 25_165_824)}
-"""The least and the most in Qwen3.5's own files, whose values stand in for any that a file lacks."""
+"""The (min, max) pixels in Qwen3.5's own files, which are the defaults."""
 
 Count = Annotated[int, Field(ge=1, le=1 << 40)]
 Frames = Annotated[int, Field(ge=1, le=1 << 16)]
@@ -24,7 +24,7 @@ Deviation = Annotated[float, Field(ge=1e-3, le=1e3)]
 
 @dataclass(frozen=True)
 class PatchGeometry:
-    """Of the tower's tokens."""
+    """The size of a vision token: pixels along a patch, frames in a patch, and patches along a token."""
 
     patch_size: int
     frames: int
@@ -32,7 +32,7 @@ class PatchGeometry:
 
     @property
     def side(self) -> int:
-        """A token's, in pixels."""
+        """The side of a token's square, in pixels."""
         return self.patch_size * self.merge
 
 
@@ -42,14 +42,14 @@ class PreprocessorConfig:
     max_tokens: int
     min_pixels: int
     max_pixels: int
-    """For a video these count all of its sampled frames."""
+    """For a video, `min_pixels` and `max_pixels` count all its sampled frames."""
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
     rate: float
     min_frames: int
     max_frames: int
     frame_tokens: int | None
-    """If set, the most for one frame of a video."""
+    """The most tokens for one frame of a video, if there is such a limit."""
 
 
 class _Size(BaseModel):
@@ -72,7 +72,7 @@ class _File(BaseModel):
     image_std: list[Deviation] = Field([0.5] * CHANNELS, min_length=CHANNELS, max_length=CHANNELS)
     do_resize: Literal[True] = True
     resample: Literal[3] = 3
-    """Bicubic."""
+    """3 is Pillow's number for bicubic."""
     do_rescale: Literal[True] = True
     rescale_factor: float = Field(1 / 255, gt=1 / 255.1, lt=1 / 254.9)
     fps: float = Field(2, gt=0, le=1000)

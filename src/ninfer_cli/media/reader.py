@@ -1,4 +1,4 @@
-"""Puts the images of its attachments into a prompt."""
+"""Reads a prompt's attachments, and puts their images into it."""
 
 import hashlib
 from collections.abc import Callable
@@ -18,12 +18,12 @@ from ninfer_cli.text.prompt.template import Prompt
 from ninfer_cli.text.tokens.tokenizer import Resources, Tokenizer
 
 Content = PlannedClip | Clip | str
-"""A text is what the model reads in place of an attachment that failed."""
+"""A `str` is the notice that the model reads in place of an attachment that failed."""
 _OVER_LIMIT = (b"", "[Left out: an image or video, to make room for later ones.]")
 
 
 class MediaReader:
-    """`resources` are the tower's, and `max_tokens` is for one image or video. Any thread may call it."""
+    """A thread-safe reader. `resources` are the vision tower's, and `max_tokens` limits one image or video."""
 
     def __init__(self, resources: Resources, tokenizer: Tokenizer, geometry: PatchGeometry, max_tokens: int) -> None:
         self._image = read_preprocessor(resources, "image", geometry, max_tokens)
@@ -34,7 +34,7 @@ class MediaReader:
     def fill(
         self, prompt: Prompt, access: Access, check_length: Callable[[int], None], salt: str | None = None
     ) -> Prompt:
-        """`check_length` may refuse the whole prompt's length, which it is given before anything is decoded.
+        """Return the prompt with its images. `check_length` gets its token count before anything is decoded.
 
         Only prompts of one `salt` share decoded files.
         """
@@ -68,7 +68,7 @@ class MediaReader:
     def _plan(
         self, attachment: Attachment, access: Access, budget: limits.Budget, salt: str | None
     ) -> tuple[bytes, Content]:
-        """With its key in the cache."""
+        """Read an attachment, and return its cache key and its content."""
         budget.check_time()
         try:
             data = read_source(attachment.source, access)
@@ -102,7 +102,7 @@ def _outline(content: Content) -> ClipShape | str:
 
 
 def _left_out(attachment: Attachment, error: MediaError) -> str:
-    """Raises unless it is optional."""
+    """Return the notice that replaces an optional attachment, or raise the error for a required one."""
     if attachment.optional:
         return f"[Left out: the {attachment.kind} here cannot be read, as {error}.]"
     located = type(error)(f"cannot use the {attachment.kind} in {attachment.where}: {error}")

@@ -12,7 +12,7 @@ from ninfer_cli.media.preprocessor import PreprocessorConfig
 from ninfer_cli.media.video import VideoInfo
 
 MIN_IMAGE_TOKENS = 16
-"""A video loses frames before an image's share of its tokens falls below this."""
+"""A video is sampled more sparsely rather than give a group of frames fewer tokens than this."""
 
 Grid = tuple[int, int]
 """Rows and columns of tokens."""
@@ -64,7 +64,7 @@ def _smart_resize(
 
 
 def _shrink(grid: Grid, tokens: int) -> Grid:
-    """Rounding up, or a side that cannot go below one token, may have left it too large."""
+    """Shrink a grid to at most `tokens`. Rounding up, or a side of one token, may have left it too large."""
     rows, columns = grid
     if rows * columns <= tokens:
         return grid

@@ -42,7 +42,7 @@ def read_source(source: str, access: Access) -> bytes:
 
 
 def _decode(uri: str) -> bytes:
-    """In slices that let other threads run. Line breaks, the URL-safe alphabet and missing padding all pass."""
+    """Decode base64 in slices that let other threads run. Line breaks, URL-safe letters and no padding all pass."""
     header = _DATA_HEADER.match(uri)
     if header is None:
         raise MediaError(f"its data is not marked as base64; send {_DATA_URI}")

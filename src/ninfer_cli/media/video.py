@@ -17,19 +17,19 @@ if TYPE_CHECKING:
     from av.video import VideoFrame, VideoStream
 
 CONTAINERS = ("mov", "matroska", "avi", "mpegts", "gif")
-"""By FFmpeg's names, in which "mov" is MP4 too, and "matroska" WebM. None is a playlist."""
+"""These are FFmpeg's names, in which "mov" is MP4 too, and "matroska" WebM. None is a playlist."""
 DECODERS = ("h264", "hevc", "vp8", "vp9", "libdav1d", "mpeg4", "mpeg2video", "mjpeg", "prores", "ffv1", "gif")
 _THREADS = 4
 _USUAL_RATE = 24
 _MAX_MISSING_FRAMES = 16
-"""A stream that was cut between key frames has a few packets that give no frame."""
+"""A video that was cut between key frames has a few packets that give no frame."""
 
 
 @dataclass(frozen=True)
 class VideoInfo:
     width: int
     height: int
-    """As stored, so they may be swapped."""
+    """The sides are as stored, before rotation."""
     frames: int
     rate: float
     times: Sequence[float] | None
@@ -37,7 +37,7 @@ class VideoInfo:
 
 
 def probe_video(data: bytes, budget: limits.Budget) -> VideoInfo:
-    """It walks the packets without decoding them, since headers may lack the count or lie about it."""
+    """Count and time the frames from the packets, without decoding. Headers may lack the count or get it wrong."""
     with _opened(data) as (container, stream):
         width, height = stream.codec_context.width, stream.codec_context.height
         if not width * height:

@@ -1,4 +1,4 @@
-"""The models that have names, and where they are kept."""
+"""The catalogue of named models, and the folder that they are kept in."""
 
 import hashlib
 import logging

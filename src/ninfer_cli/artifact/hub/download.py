@@ -1,4 +1,8 @@
-"""Fetching files from a Hugging Face repository, with resuming and checks."""
+"""Downloads files from a Hugging Face repository, with resuming and checksums.
+
+`hf_hub_download` is not used because it writes to a fresh temporary file, so a new run cannot resume an interrupted
+download. The cost is that files do not come by Xet and do not enter the shared Hugging Face cache.
+"""
 
 import hashlib
 import logging
@@ -23,11 +27,11 @@ from ninfer_cli.base.progress import Progress
 
 TIMEOUT = httpx.Timeout(120, connect=15)
 PAUSES = (1.0, 2.0, 4.0)
-"""Seconds before each further attempt. An attempt that gets somewhere starts the list again."""
+"""The seconds to wait before each retry. An attempt that receives new bytes starts the list again."""
 RATE_LIMIT_PAUSE = 60
 """Seconds to wait after a 429 that names no time."""
 MAX_PAUSE = 900
-"""The Hub counts requests in windows of five minutes. A far longer wait is reported and not sat out."""
+"""The longest wait in seconds. The Hub counts requests in windows of five minutes, so a far longer one is an error."""
 HASH_BLOCK = 8 << 20
 
 log = logging.getLogger("ninfer")
@@ -36,17 +40,17 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class RemoteFile:
-    """What a file must turn out to be."""
+    """A file on the Hub, with the size and digest that its download must have."""
 
     name: str
     commit: str
     size: int
     sha256: str | None
-    """The Hub states none for small files."""
+    """The Hub gives no digest for small files."""
 
 
 class _TransientError(Exception):
-    """A failure that another attempt may not meet. `wait` is how many seconds the server wants before that."""
+    """A failure that is worth a retry. `wait` is the delay that the server asks for, in seconds."""
 
     def __init__(self, reason: str, wait: int = 0) -> None:
         super().__init__(reason)
@@ -89,7 +93,6 @@ def exclusive(path: Path) -> Iterator[None]:
 
 
 def file_sha256(path: Path, progress: Progress) -> str:
-    """The digest of a whole file."""
     with path.open("rb") as file:
         return _hash(file, f"Checking {path.name}", progress).hexdigest()
 
@@ -140,7 +143,6 @@ class Repository:
             raise NinferError(f"cannot connect: {error}; check the proxy, certificate and token settings") from None
 
     def close(self) -> None:
-        """Close the connections."""
         self._client.close()
 
     def describe(self, name: str, revision: str) -> RemoteFile | None:
@@ -219,7 +221,7 @@ class Repository:
                 time.sleep(wait + pause)
 
     def _head(self, name: str, revision: str) -> httpx.Headers | None:
-        """The headers along the redirects, which are followed until a size is known."""
+        """Collect the headers of HEAD requests, following redirects until a size is known."""
         headers = httpx.Headers()
         request = self._client.build_request("HEAD", self._url(name, revision))
         for _ in range(self._client.max_redirects):

@@ -1,4 +1,4 @@
-"""Where a checkpoint's files come from: a folder, or a repository whose files are fetched as they are asked for."""
+"""Finds a checkpoint's files in a folder, or fetches them from the Hub on demand."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""The JSON directory of an artifact: what the model holds (`Directory`) and where that lies (`PayloadLayout`)."""
+"""An artifact's directory: what the model holds (`Directory`) and at which offsets (`PayloadLayout`)."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -27,12 +27,12 @@ class ValueRange(NamedTuple):
 
 
 Binding: TypeAlias = str | tuple[ValueRange, ...]
-"""The id of a whole tensor, or runs of values to be joined."""
+"""A binding is the id of a whole tensor, or ranges of values to be concatenated."""
 
 
 @dataclass(frozen=True)
 class Use:
-    """One place where a bound matrix multiplies an activation."""
+    """One multiplication of a bound matrix by an activation."""
 
     parameter: str
     input: str
@@ -42,11 +42,11 @@ class Use:
 
 @dataclass(frozen=True)
 class Component:
-    """The text model, or something optional beside it."""
+    """The text model, or an optional part such as a drafter or the vision tower."""
 
     config: Mapping[str, Any]
     resources: Mapping[str, str] = field(default_factory=dict)
-    """Role to object id."""
+    """The object id of each resource, by role."""
     target: str | None = None
     proposal: Mapping[str, Any] | None = None
 
@@ -70,11 +70,10 @@ class PayloadLayout:
     """Where the objects lie in the payload, and which files hold the payload."""
 
     extents: Mapping[str, tuple[int, int]]
-    """Object id to (offset, bytes), in ascending order."""
+    """The (offset, bytes) of each object by id, in ascending order."""
     files: tuple[tuple[str | None, int], ...]
-    """(name, payload bytes). The entry file comes first and has no name."""
+    """The (name, payload bytes) of each file. The entry file comes first and has no name."""
 
 
 def resource_id(role: str, component: str = "text") -> str:
-    """The id that we give to a resource."""
     return f"resource/{component}/{role}"

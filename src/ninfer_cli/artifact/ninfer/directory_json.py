@@ -1,4 +1,4 @@
-"""Parses and checks an artifact's JSON directory."""
+"""Converts an artifact's directory from JSON, with checks, and to JSON."""
 
 from collections.abc import Mapping
 from math import prod
@@ -181,7 +181,7 @@ def _components(value: object, encodings: Mapping[str, str]) -> dict[str, Compon
 
 
 def directory_json(directory: Directory, placement: PayloadLayout) -> dict[str, Any]:
-    """The document that `parse_directory` reads."""
+    """Build the document that `parse_directory` reads."""
     return {
         "components": {id: _component_json(component) for id, component in directory.components.items()},
         "objects": [_object_json(directory, id, *extent) for id, extent in placement.extents.items()],

@@ -20,7 +20,7 @@ VERSION = 3
 ENTRY_MAGIC = b"NINFER\0" + bytes([VERSION])
 PART_MAGIC = b"NINPRT\0" + bytes([VERSION])
 HEADER = struct.Struct("<8sQ16s")
-"""Magic; the directory's length in an entry file, the index in a continuation; the artifact's id."""
+"""The fields are the magic, the directory's length (or a continuation's index), and the artifact's id."""
 PAGE = 4096
 """A file's payload starts at a multiple of this."""
 MAX_DIRECTORY_BYTES = 128 << 20
@@ -34,7 +34,7 @@ _FOREIGN = {
 
 
 def split_range(starts: list[int], offset: int, size: int) -> Iterator[tuple[int, int, int]]:
-    """Cut a payload range at the files' `starts`, which end with the total: (file, offset in its payload, bytes)."""
+    """Split a payload range into (file, offset in its payload, bytes). `starts` ends with the total size."""
     index, end = bisect_right(starts, offset) - 1, offset + size
     while offset < end:
         stop = min(end, starts[index + 1])
@@ -57,7 +57,6 @@ class InputFile:
             raise NinferError(f"cannot read {path}: {error.strerror}") from None
 
     def read_into(self, offset: int, out: memoryview) -> None:
-        """Fill `out`, straight from the system's cache."""
         done = 0
         while done < len(out):
             try:
@@ -69,7 +68,6 @@ class InputFile:
             done += count
 
     def read(self, offset: int, size: int) -> bytes:
-        """Exactly `size` bytes."""
         data = bytearray(size)
         self.read_into(offset, memoryview(data))
         return bytes(data)
@@ -84,7 +82,6 @@ class InputFile:
             raise NinferError(f"{self.path} is corrupt: it has {self.size:,} bytes instead of {size:,}; {_FETCH_AGAIN}")
 
     def close(self) -> None:
-        """Release the file."""
         self._file.close()
 
     def _read_some(self, offset: int, out: memoryview) -> int | None:
@@ -96,7 +93,7 @@ class InputFile:
 
 
 class FileStore:
-    """The `Store` of an artifact on disk. A continuation that is absent is missed only when something needs it."""
+    """The `Store` of a `.ninfer` model. A missing continuation is an error only when something reads from it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -144,7 +141,6 @@ class FileStore:
             done += size
 
     def resource(self, id: str) -> bytes:
-        """A whole resource."""
         size = self.placement.extents[id][1]
         if size > MAX_RESOURCE_BYTES:
             raise NinferError(f"{self.path}: {quoted(id)} is larger than the limit of {MAX_RESOURCE_BYTES:,} bytes")
@@ -153,12 +149,11 @@ class FileStore:
         return bytes(data)
 
     def close(self) -> None:
-        """Close the files."""
         self._closing.close()
 
 
 def _entry_header(file: InputFile) -> tuple[int, bytes]:
-    """The directory's length and the artifact's id."""
+    """Check the header, and return the directory's length and the artifact's id."""
     magic = file.read(0, min(file.size, len(ENTRY_MAGIC)))
     if not ENTRY_MAGIC.startswith(magic[: len(ENTRY_MAGIC) - 1]):
         hints = (hint for start, hint in _FOREIGN.items() if magic.startswith(start))

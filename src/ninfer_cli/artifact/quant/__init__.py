@@ -1,1 +1,1 @@
-"""Weight formats, quantisation, and the transforms that a matrix wants of its input."""
+"""Weight formats, quantisation, and input transforms."""

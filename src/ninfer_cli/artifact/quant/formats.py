@@ -37,7 +37,6 @@ _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, 
 
 
 def round_up(value: int, multiple: int) -> int:
-    """The least multiple of `multiple` that is not below `value`."""
     return -(-value // multiple) * multiple
 
 
@@ -48,15 +47,15 @@ class Format:
     name: str
     layout: str
     bits: int
-    """Of one value's code, without its scale."""
+    """The bits of one value's code, without its scale."""
     group: int = 0
-    """Columns that share a scale, or that make a ggml block; 0 where scales are not by group."""
+    """The columns that share a scale or make a ggml block, or 0 if the scales are not by group."""
     block_bytes: int = 0
-    """Of a ggml block."""
+    """The size of a ggml block."""
 
     @property
     def short_name(self) -> str:
-        """As in the keys of routes: q4, fp8, q4_k."""
+        """The name that a device profile's keys use: q4, fp8, q4_k."""
         return self.name.removeprefix("gguf_") if self.layout == GGUF_BLOCKS else self.name.split("_")[0]
 
     def row_bytes(self, columns: int) -> tuple[int, ...]:
@@ -102,7 +101,7 @@ class Format:
         return self.planes_bytes(*shape) + (DIVISOR_BYTES * divisors if self.layout == BLOCK_SCALE else 0)
 
     def decode(self, planes: Sequence[Bytes], columns: int) -> Floats:
-        """[rows, columns] values from [rows, row bytes] planes. Block scales come as whole tiles, and undivided."""
+        """Decode [rows, row bytes] planes to [rows, columns]. Block scales come in whole tiles, undivided."""
         if self.layout == ROW_SPLIT:
             return _decode_row_split(self, *planes)[:, :columns]
         if self.layout == ROW_SCALE:
@@ -139,7 +138,7 @@ NVFP4 = Format("nvfp4", BLOCK_SCALE, 4, 16)
 GGML_TYPES = {0: FP32, 1: FP16, 30: BF16} | {
     id: Format(f"gguf_{name}", GGUF_BLOCKS, bits, values, size) for id, name, bits, values, size in ggml_blocks.TYPES
 }
-"""By ggml's number for the type."""
+"""The formats by ggml's type id."""
 GGML_IDS = {format: id for id, format in GGML_TYPES.items()}
 
 FORMATS = {
@@ -157,7 +156,7 @@ def find_format(name: str, layout: str) -> Format | None:
 
 
 def untile_scales(scales: Bytes) -> Bytes:
-    """Block scales of whole tiles, [rows, row bytes], put in the order of rows and columns."""
+    """Put the interleaved block scales of whole tiles, [rows, row bytes], in row-major order."""
     rows = len(scales)
     # Within a tile the order is row % 32, row // 32, and then a word with the row's four scales.
     tiles = scales.view(np.uint32).reshape(rows // TILE_ROWS, -1, 32, TILE_ROWS // 32)

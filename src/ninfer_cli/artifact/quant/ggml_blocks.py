@@ -33,11 +33,11 @@ TYPES = (
 )
 
 _TERNARY_RUNS = (0, 16, 5), (16, 24, 5), (24, 26, 4)
-"""Bytes of a PTQ1_0 block, and how many digits each holds. A run gives all its first digits, then its second."""
+"""The (begin, end, base-3 digits a byte) of each run in a PTQ1_0 block. A run's values are ordered by digit."""
 
 
 def decode(type: int, blocks: NDArray[np.uint8]) -> NDArray[np.float32]:
-    """[blocks, values] from [blocks, bytes]."""
+    """Decode [blocks, bytes] to [blocks, values]."""
     if type == Q2_0:
         codes = blocks[:, 2:, None] >> np.arange(0, 8, 2, dtype=np.uint8) & 3
         return _less_one(codes.reshape(len(blocks), -1), blocks[:, :2])
@@ -51,7 +51,7 @@ def decode(type: int, blocks: NDArray[np.uint8]) -> NDArray[np.float32]:
 
 
 def grid(name: str) -> NDArray[np.int8]:
-    """[entries, 4 or 8]: the runs of values that the codes of an IQ type choose from."""
+    """Return the codebook of an IQ type, [entries, 4 or 8]."""
     from gguf import quants
 
     type = getattr(quants, name.upper())

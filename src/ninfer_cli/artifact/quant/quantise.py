@@ -29,7 +29,7 @@ def largest_code(format: Format) -> int:
 
 
 def encode(format: Format, values: Floats) -> tuple[Bytes, ...]:
-    """The [rows, row bytes] planes of [rows, columns] values, in a contiguous format or as row-split integers."""
+    """Encode [rows, columns] values as [rows, row bytes] planes, in a contiguous or row-split integer format."""
     if format.layout == ROW_SPLIT:
         codes, scales = quantise(format, values)
         return *pack(format, codes), scales.view(np.uint8)
@@ -41,7 +41,7 @@ def encode(format: Format, values: Floats) -> tuple[Bytes, ...]:
 
 
 def quantise(format: Format, values: Floats) -> tuple[NDArray[np.int8], NDArray[np.float16]]:
-    """Codes [rows, padded columns] and scales [rows, groups], each scale set by its group's largest magnitude."""
+    """Return the codes [rows, padded columns] and the absmax scales [rows, groups]."""
     rows, columns = values.shape
     padded = np.zeros((rows, round_up(columns, ROW_SPLIT_COLUMNS)), np.float32)
     padded[:, :columns] = values
@@ -61,7 +61,7 @@ def quantise(format: Format, values: Floats) -> tuple[NDArray[np.int8], NDArray[
 
 
 def pack(format: Format, codes: NDArray[np.int8]) -> tuple[Bytes, Bytes]:
-    """The base and high planes of [rows, a multiple of 8] codes."""
+    """Pack [rows, a multiple of 8] codes into the base and high planes."""
     words = (codes + np.int8(1) if format == Q2 else codes).view(np.uint8)
     if format.bits == 8:
         return words, words[:, :0]

@@ -1,4 +1,4 @@
-"""What a matrix wants done to its input: it computes `W T x`, where T is orthogonal."""
+"""Input transforms: a matrix W that has one computes `W T x`, where T is orthogonal."""
 
 from dataclasses import dataclass, field
 from functools import cache
@@ -11,7 +11,7 @@ from ninfer_cli.artifact.quant.formats import Floats
 
 ROTATION_BLOCK = 1024
 _FACTOR = 32
-"""The block's Hadamard matrix is the Kronecker square of one this wide."""
+"""The block's Hadamard matrix is the Kronecker square of one of this size."""
 
 
 class TransformError(ValueError):
@@ -20,7 +20,7 @@ class TransformError(ValueError):
 
 @dataclass(frozen=True)
 class Rotation:
-    """`Had(signs * x)`, on each block of `ROTATION_BLOCK` values."""
+    """The transform `Hadamard(signs * x)`, applied to each block of `ROTATION_BLOCK` values."""
 
     role: ClassVar[str] = "hadamard_signs"
     data: bytes = field(repr=False)
@@ -46,7 +46,7 @@ class Rotation:
 
 @dataclass(frozen=True)
 class Permutation:
-    """`x[columns]`."""
+    """The transform `x[columns]`."""
 
     role: ClassVar[str] = "input_columns"
     data: bytes = field(repr=False)

@@ -1,7 +1,7 @@
 """Cubins on disk, so that a kernel is compiled once for a card.
 
 An entry is one file, named by a hash of all that decides its cubin: `_MAGIC`, a SHA-256 of the name and the cubin,
-then the cubin. It is renamed into place, so readers need no lock, and rival writers at worst repeat some work.
+then the cubin. It is renamed into place, so readers need no lock, and concurrent writers at worst repeat some work.
 """
 
 import hashlib
@@ -57,10 +57,10 @@ class KernelCache:
         self._tier = tier or nearest_tier(capability)
         self._include_path = include_path
         self.writable = True
-        """Until a write has failed."""
+        """This becomes false when a write fails."""
 
     def require_folder(self) -> None:
-        """For those who compile only to fill the cache, and should not learn afterwards that it cannot be."""
+        """Refuse early if the cache cannot be written, for callers that compile only to fill it."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.folder).close()

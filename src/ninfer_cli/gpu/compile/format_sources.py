@@ -11,7 +11,7 @@ from ninfer_cli.artifact.quant.ggml_blocks import grid
 
 NAMESPACE = "formats::"
 IQ1_UNIT = 8
-"""IQ1's values are moved by an eighth, so its grid counts in eighths, from -1."""
+"""IQ1's values are offset by an eighth, so its grid is stored in eighths, counted from -1."""
 
 
 def format_sources(types: Iterable[str]) -> list[str]:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from importlib.metadata import Distribution
 
 INCLUDE_PATH = (KERNEL_FOLDER,)
-"""Where sources are sought. The folder of the tier's primitives is added to it."""
+"""The folders that are searched for sources. That of the tier's primitives is added."""
 
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*"([^"\n]+)"', re.MULTILINE)
 _LIBRARY = re.compile(r"libnvrtc(-builtins)?\.so[.\d]+|nvrtc(-builtins)?64[_\d]+\.dll")
@@ -36,7 +36,7 @@ class Compiled:
     cubin: bytes
     registers: int
     spill_bytes: int
-    """What a thread stores to local memory for want of registers."""
+    """The bytes of registers that a thread spills to local memory."""
     stack_bytes: int
     """A thread's local memory: spills, and arrays that are indexed at run time."""
 
@@ -46,7 +46,7 @@ def primitives_folder(tier: int) -> Path:
 
 
 def compiler_options(capability: int, tier: int) -> tuple[str, ...]:
-    """Everything but the include path. Arithmetic is IEEE: no flush-to-zero and no fast-math."""
+    """Return all options but the include path. Arithmetic is IEEE: no flush-to-zero and no fast-math."""
     return (
         f"--gpu-architecture={architecture(capability)}",
         f"-DTIER_PDL={int(TIERS[tier].pdl)}",
@@ -60,13 +60,13 @@ def compiler_options(capability: int, tier: int) -> tuple[str, ...]:
 
 @cache
 def compiler_version() -> str:
-    """That of NVRTC's wheel. Only without one is the library loaded and asked."""
+    """Return the version of NVRTC's wheel. The library is loaded and asked only if there is no wheel."""
     wheel = _wheel()
     return wheel.version if wheel else ".".join(map(str, _checked(_nvrtc().nvrtcVersion())))
 
 
 def check_target(capability: int) -> None:
-    """Raise `NoGpuError` unless kernels can be compiled for it."""
+    """Raise `NoGpuError` unless kernels can be compiled for this compute capability."""
     nearest_tier(capability)
     check_compiler(capability, compiler_version())
     (targets,) = _checked(_nvrtc().nvrtcGetSupportedArchs())
@@ -81,7 +81,7 @@ def compile_kernel(
     cancel: threading.Event | None = None,
     tier: int | None = None,
 ) -> Compiled:
-    """Calls from several threads run in parallel. Setting `cancel` ends one early, with a `CompileError`.
+    """Compile a kernel. Threads may do so in parallel. Setting `cancel` ends it early, with a `CompileError`.
 
     `tier` picks the primitives, and is by default the nearest to `capability`.
     """
@@ -121,7 +121,7 @@ def _wheel() -> "Distribution | None":
 
 @cache
 def _load_from_wheel() -> None:
-    """The bindings take a library that is already loaded. Left to search, they take the newest of any wheel."""
+    """Load the matching wheel's NVRTC first. The bindings would otherwise pick the newest of any wheel."""
     wheel = _wheel()
     for file in (wheel and wheel.files) or ():
         if _LIBRARY.fullmatch(file.name):
@@ -140,7 +140,7 @@ def _nvrtc() -> Any:
 
 
 def _checked(result: Sequence[Any]) -> list[Any]:
-    """The values that follow the status in what a binding returns."""
+    """Check the status in a binding's result, and return the values after it."""
     status, *values = result
     if status != 0:
         raise CompileError(f"NVRTC failed with {status.name}")
@@ -168,7 +168,7 @@ def _with_resources(cubin: bytes, name: str, log: str) -> Compiled:
 
 
 class SourceTree:
-    """Digests of sources with all that they include. Each file is read once, so a tree is a snapshot."""
+    """Hashes sources with all that they include. Each file is read once, so later edits are not seen."""
 
     def __init__(self, include_path: Sequence[Path]) -> None:
         self._include_path = tuple(str(folder) for folder in include_path)
@@ -176,7 +176,7 @@ class SourceTree:
         self._found: dict[tuple[str, tuple[str, ...]], str | None] = {}
 
     def digest(self, source: str) -> str:
-        """It depends on what the files hold, and not on where they are installed."""
+        """Hash a source and its includes by their contents, so that the install path does not matter."""
         digest = hashlib.sha256(source.encode())
         paths = self._includes(source.encode(), self._include_path)
         for path in paths:  # grows as it is walked
@@ -193,7 +193,7 @@ class SourceTree:
         return self._files[path]
 
     def _includes(self, text: bytes, folders: tuple[str, ...]) -> list[str]:
-        """Those under a false `#if` count too. Those that do not exist are left to the compiler."""
+        """Find the included files, even under a false `#if`. Missing ones are left for the compiler to report."""
         paths = (self._find(os.fsdecode(name), folders) for name in _INCLUDE.findall(text))
         return [path for path in paths if path is not None]
 

@@ -5,7 +5,7 @@ from ninfer_cli.gpu.tiers import architecture
 
 INSTALL_HINT = "in ninfer's checkout run: pip install '.[cuda13]' (or '.[cuda12]' for Volta or a driver older than 580)"
 OLDEST_DRIVERS = {12: 525, 13: 580}
-"""For each major version of CUDA."""
+"""The oldest driver for each major version of CUDA."""
 
 _OLDEST_FOR_CUDA_13 = 75
 _CONSUMER_BLACKWELL = range(120, 130)
@@ -42,7 +42,7 @@ def driver_version(driver: int) -> str:
 
 
 def _switch(capability: int, installed: int, wanted: int) -> str:
-    """CuPy's builds for two versions of CUDA own the same files, and each loads the newest cuBLAS that it finds."""
+    """Word the command that changes CUDA's version. CuPy's builds share files, and load the newest cuBLAS."""
     newer_cublas = " nvidia-cublas" if installed > wanted else ""
     removal = f"pip uninstall -y cupy-cuda{installed}x{newer_cublas} && " if installed != wanted else ""
     floor = " 'cuda-toolkit>=13.1'" if capability in _CONSUMER_BLACKWELL else ""

@@ -1,4 +1,4 @@
-"""What calibration found on one kind of card, and its form in a profile file."""
+"""A profile file's entry: the kernel configs that autotuning chose for one kind of card."""
 
 import hashlib
 import re
@@ -15,37 +15,37 @@ from ninfer_cli.gpu.driver import installed_cuda_version
 from ninfer_cli.gpu.tiers import TIERS, nearest_tier
 
 ORIGIN = "ninfer-cli"
-"""Marks our entries. The C++ NInfer's have the same form, and name its own kernels."""
+"""This marks our entries. The C++ NInfer's have the same schema, but name its own kernels."""
 DIGEST_LENGTH = 16
 
 
 @dataclass(frozen=True)
 class TunedConfigs:
-    """The choices for one operation."""
+    """The configs that autotuning chose for one operation."""
 
     digest: str
-    """Of the bands and candidates that they were made among."""
+    """The digest of the buckets and candidates that autotuning chose among."""
     rows: tuple[tuple[int, str], ...]
-    """(last width, candidate) in rising order, "" being the default. Wider bands have not been measured."""
+    """The (max tokens, candidate) pairs in rising order, with "" for the default. Larger buckets are not tuned yet."""
 
     @property
     def max_tokens(self) -> int:
         return self.rows[-1][0]
 
     def over(self, other: "TunedConfigs | None") -> "TunedConfigs":
-        """These choices, then the other's for wider bands if it had the same candidates."""
+        """Extend these choices with the other's for larger buckets, if both had the same candidates."""
         if other is None or other.digest != self.digest:
             return self
         return TunedConfigs(self.digest, self.rows + tuple(row for row in other.rows if row[0] > self.max_tokens))
 
 
 def digest_of(value: object) -> str:
-    """For nested lists and tuples of strings and integers."""
+    """Hash nested lists and tuples of strings and integers."""
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:DIGEST_LENGTH]
 
 
 def hardware_class(card: Card) -> str:
-    """Like `nvidia-geforce-rtx-3090-sm86`. A card that is not run as itself is a class of its own."""
+    """Name a card's class, like `nvidia-geforce-rtx-3090-sm86`. A forced tier or disabled PDL adds a suffix."""
     words = [*re.findall("[a-z0-9]+", card.name.lower()), f"sm{card.capability}"]
     if card.tier != nearest_tier(card.capability):
         words.append(f"tier{card.tier}")
@@ -68,7 +68,7 @@ def is_ours(entry: object, card: Card) -> bool:
 
 
 def make_entry(card: Card, configs: Mapping[str, TunedConfigs], stamp: Mapping[str, object]) -> dict[str, Any]:
-    """`stamp` says what measured them, and when."""
+    """Build a card's entry. `stamp` says which software measured it, and when."""
     digests = {key: configs[key].digest for key in sorted(configs)}
     return {
         "hardware_class": hardware_class(card),
@@ -80,7 +80,7 @@ def make_entry(card: Card, configs: Mapping[str, TunedConfigs], stamp: Mapping[s
 
 
 def read_entry(entry: Mapping[str, Any]) -> dict[str, TunedConfigs]:
-    """The routes of one of our entries, by key. Raises `MalformedError`."""
+    """Return the configs in one of our entries, by operation key. Raises `MalformedError`."""
     calibration = as_mapping(entry.get("calibration"), "its calibration")
     listed = as_mapping(calibration.get("candidates"), "its calibration.candidates")
     digests = {key: as_id(digest, f"the digest of {quoted(key)}") for key, digest in listed.items()}
@@ -93,7 +93,7 @@ def read_entry(entry: Mapping[str, Any]) -> dict[str, TunedConfigs]:
 
 
 def _catalog(digests: Mapping[str, str]) -> str:
-    """Keys depend on a model's shapes, so an entry's catalog is of its own keys, each with its candidates."""
+    """Hash an entry's keys and their candidates. Keys depend on a model's shapes, so there is no fixed catalog."""
     return digest_of(sorted(digests.items()))
 
 
@@ -101,13 +101,13 @@ def _rows(value: object, what: str) -> tuple[tuple[int, str], ...]:
     rows: list[tuple[int, str]] = []
     for row in as_list(value, what):
         if not isinstance(row, list) or len(row) != 2 or not isinstance(row[1], str):
-            raise MalformedError(f"{what} must hold [last width, schedule] pairs, not {quoted(row)}")
-        rows.append((as_size(row[0], f"a width of {what}", least=rows[-1][0] + 1 if rows else 1), row[1]))
+            raise MalformedError(f"{what} must hold [max tokens, config] pairs, not {quoted(row)}")
+        rows.append((as_size(row[0], f"a token count of {what}", least=rows[-1][0] + 1 if rows else 1), row[1]))
     return tuple(rows)
 
 
 def stamp(build: str) -> dict[str, object]:
-    """CUDA's versions are written as it reports them, 13010 for 13.1, or as 0 if they are unknown."""
+    """Record the build, the date and CUDA's versions (13010 for 13.1, 0 if unknown). Only people read this."""
     return {
         "ninfer_build": build,
         "cuda_driver": installed_cuda_version(),

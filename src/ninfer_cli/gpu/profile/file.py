@@ -39,12 +39,12 @@ def new_document(entries: Sequence[Mapping[str, Any]] = ()) -> dict[str, Any]:
 
 
 def as_text(document: Mapping[str, Any]) -> str:
-    """Indented JSON, with each row of a route on one line."""
+    """Format a document as indented JSON, with each [max tokens, candidate] pair on one line."""
     return _SPREAD_ROW.sub(r"[\1, \2]", json.dumps(document, indent=2)) + "\n"
 
 
 def read_document(path: Path) -> dict[str, Any]:
-    """A document of this schema version or an older one. An absent or blank file has no entries."""
+    """Read a file of this schema version or an older one. An absent or blank file has no entries."""
     if not os.path.exists(path):
         return new_document()
     if not os.path.isfile(path):
@@ -72,7 +72,7 @@ def check_writable(path: Path) -> None:
 
 
 def save_configs(path: Path, card: Card, configs: Mapping[str, TunedConfigs], stamp: Mapping[str, object]) -> None:
-    """Lay these routes over those of our entry for the card."""
+    """Merge these configs into our entry for the card."""
     with _locked(path) as target:
         document = _updated(_document_to_update(path), card, configs, stamp)
         with replacing(target) as file:
@@ -81,7 +81,7 @@ def save_configs(path: Path, card: Card, configs: Mapping[str, TunedConfigs], st
 
 @contextmanager
 def _locked(path: Path) -> Iterator[Path]:
-    """Makes rival processes take turns. It gives the file itself, so that a link to it is not replaced."""
+    """Lock the file against other processes, and yield its real path, so that a link to it is not replaced."""
     from filelock import FileLock, Timeout
 
     _document_to_update(path)  # so that no lock is left beside a file that is refused

@@ -1,4 +1,4 @@
-"""Which measured routes apply to a card: the user's file first, then those that ship in the package."""
+"""Finds the tuned configs for a card: in the user's file first, then in those that ship in the package."""
 
 import logging
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ _log = logging.getLogger("ninfer")
 @dataclass(frozen=True)
 class ProfileLayer:
     source: str
-    """For people."""
+    """Where the configs come from, for messages."""
     configs: Mapping[str, TunedConfigs]
 
 
@@ -32,7 +32,7 @@ class Profile:
     path: Path
     """The user's file, which may not exist."""
     layers: tuple[ProfileLayer, ...]
-    """An earlier one beats a later one."""
+    """An earlier layer takes precedence over a later one."""
 
     def describe(self) -> str:
         """One line that says which profile applies."""
@@ -40,7 +40,7 @@ class Profile:
         return f"{self.hardware_class}: {sources or f'none yet; the first start calibrates into {self.path}'}"
 
     def configs(self, digests: Mapping[str, str]) -> dict[str, TunedConfigs]:
-        """For those of these keys that were measured among today's candidates, which the digests stand for."""
+        """Return the configs for these keys, skipping those tuned among other candidates than `digests`."""
         found: dict[str, TunedConfigs] = {}
         for layer in self.layers:
             present = {key: layer.configs[key] for key in digests if key in layer.configs}
@@ -56,7 +56,7 @@ class Profile:
 
 
 def read_profile(card: Card, named: Path | None = None) -> Profile:
-    """`named` is the value of `--device-profile-path`. Whatever is wrong with a file is only a warning."""
+    """Read a card's profile. `named` is `--device-profile-path`. A fault in a file is only a warning."""
     path = profile_path(named)
     files = [(str(path), path), *((SHIPPED, shipped) for shipped in sorted(SHIPPED_FOLDER.glob("*.json")))]
     layers = (ProfileLayer(source, _configs_in(file, card)) for source, file in files)
