@@ -159,7 +159,7 @@ def test_a_video_and_its_prompt_match_transformers(oracle):
     chosen = oracle.torch.from_numpy(np.stack(frames)[indices]).permute(0, 3, 1, 2)
     resized = oracle.torch.nn.functional.interpolate(chosen, size, mode="bicubic", antialias=True).contiguous()
     patches, *grid = oracle.videos.Qwen3VLVideoProcessor.patchify(None, resized[None], 16, 2, 2)
-    ours = scaled(placed.image_input for placed in prompt.image_inputs)
+    ours = scaled(placed.image for placed in prompt.images)
     assert np.abs((ours + 1) * 127.5 - patches[0].numpy()).max() <= 2.001
 
     processor = object.__new__(oracle.prompts)

@@ -46,10 +46,10 @@ def test_each_image_lies_on_its_own_placeholders(reader):
     expected = before + "<|image_pad|>" * 64 + between + "<|image_pad|>" * 80 + after
     assert prompt.token_ids == reader.tokenizer.encode(expected)
     pads = reader.tokenizer.encode("<|image_pad|><|video_pad|>")
-    covered = [at for placed in prompt.image_inputs for at in range(placed.start, placed.end)]
+    covered = [at for placed in prompt.images for at in range(placed.start, placed.end)]
     assert covered == [at for at, token_id in enumerate(prompt.token_ids) if token_id in pads]
-    assert (frames_of(prompt.image_inputs[0].image_input) == pattern(256, 256, 1)).all()
-    assert (frames_of(prompt.image_inputs[2].image_input) == [pattern(64, 96, 12), pattern(64, 96, 17)]).all()
+    assert (frames_of(prompt.images[0].image) == pattern(256, 256, 1)).all()
+    assert (frames_of(prompt.images[2].image) == [pattern(64, 96, 12), pattern(64, 96, 17)]).all()
 
 
 def test_breakpoints_still_start_turns(reader):
@@ -65,8 +65,8 @@ def test_screenshots_follow_their_results_into_the_order_of_the_calls(reader):
     results = [{"role": "tool", "tool_call_id": id, "content": [text(id), part(png(ord(id)))]} for id in "ba"]
     prompt = prompt_of(reader, user("Go"), {"role": "assistant", "tool_calls": calls}, *results)
     assert f"<tool_response>\na{IMAGE}\n</tool_response>\n<tool_response>\nb{IMAGE}\n" in prompt.text
-    for placed, id in zip(prompt.image_inputs, "ab", strict=True):
-        assert (frames_of(placed.image_input) == pattern(256, 256, ord(id))).all()
+    for placed, id in zip(prompt.images, "ab", strict=True):
+        assert (frames_of(placed.image) == pattern(256, 256, ord(id))).all()
 
 
 _TYPED = [IMAGE, VIDEO, "<|image", "_pad|>", "<", "|video_pad|>", "[0]", "<0.3 seconds>"]
@@ -84,7 +84,7 @@ def test_typed_placeholders_stay_text(reader, pieces, answer):
         count,
         0,
     ]
-    assert len(prompt.image_inputs) == count
+    assert len(prompt.images) == count
 
 
 @pytest.mark.parametrize(
@@ -110,12 +110,12 @@ def test_images_need_vision_and_a_role_that_may_have_them(reader):
     for messages in ([system, user("a")], [user("a"), reply]):
         with pytest.raises(NinferError, match="only a user or tool message"):
             prompt_of(reader, *messages)
-    assert not prompt_of(reader, system, user("a"), reply, user("b")).image_inputs
+    assert not prompt_of(reader, system, user("a"), reply, user("b")).images
 
 
 def test_a_large_image_is_scaled_to_its_tokens():
-    [placed] = prompt_of(frontend(max_merged=64), user(part(png(0, 300, 1200)))).image_inputs
-    assert (placed.image_input.rows, placed.image_input.columns) == (4, 16)
+    [placed] = prompt_of(frontend(max_merged=64), user(part(png(0, 300, 1200)))).images
+    assert (placed.image.rows, placed.image.columns) == (4, 16)
 
 
 def test_what_is_sent_again_is_not_decoded_again_while_it_fits(decoded, monkeypatch):
@@ -134,7 +134,7 @@ def test_images_in_use_are_bounded_too(monkeypatch):
     with pytest.raises(MediaBusyError):
         prompt_of(reader, user(part(png(2))))
     del waiting
-    assert prompt_of(reader, user(part(png(2)))).image_inputs
+    assert prompt_of(reader, user(part(png(2)))).images
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,7 @@ def test_the_oldest_optional_images_make_room_past_a_limit(reader, monkeypatch, 
     prompt = reader.prepare(
         replace(conversation, attachments=(replace(first, optional=True), second)), Settings()
     ).prompt
-    [placed] = prompt.image_inputs
+    [placed] = prompt.images
     assert "[Left out: an image or video" in reader.tokenizer.decode(prompt.token_ids[: placed.start])
 
 
@@ -182,7 +182,7 @@ def test_an_optional_image_that_fails_becomes_a_note(reader, broken):
         reader.prepare(conversation, Settings())
     optional = tuple(replace(one, optional=True) for one in conversation.attachments)
     prompt = reader.prepare(replace(conversation, attachments=optional), Settings()).prompt
-    [placed] = prompt.image_inputs
+    [placed] = prompt.images
     before = reader.tokenizer.decode(prompt.token_ids[: placed.start])
     assert before.startswith("<|im_start|>user\n[Left out: the image here cannot be read, as it is ")
     assert before.endswith(".]<|vision_start|>")

@@ -196,18 +196,18 @@ RIVAL = """
 import sys
 from pathlib import Path
 from ninfer_cli.gpu.device import Card
-from ninfer_cli.gpu.profile.entry import Route
-from ninfer_cli.gpu.profile.file import save_routes
+from ninfer_cli.gpu.profile.entry import TunedConfigs
+from ninfer_cli.gpu.profile.file import save_configs
 
 print(flush=True)
 sys.stdin.read()
 for number in range(25):
-    routes = {f"{sys.argv[2]}/{number}": Route("1", ((1, "x"),))}
-    save_routes(Path(sys.argv[1]), Card("NVIDIA GeForce RTX 3090", 86, 82, 99 << 10), routes, {})
+    routes = {f"{sys.argv[2]}/{number}": TunedConfigs("1", ((1, "x"),))}
+    save_configs(Path(sys.argv[1]), Card("NVIDIA GeForce RTX 3090", 86, 82, 99 << 10), routes, {})
 """
 
 
-def test_rival_processes_lose_nothing(path):
+def test_concurrent_processes_lose_nothing(path):
     environment = {**os.environ, "PYTHONPATH": str(Path(ninfer_cli.__file__).parents[1])}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     rivals = [subprocess.Popen([sys.executable, "-c", RIVAL, path, name], env=environment, **pipes) for name in "abc"]
