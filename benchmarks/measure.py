@@ -63,7 +63,7 @@ def measure(harness: Harness, names: Sequence[str], path: Path) -> list[str]:
     results = Results.read(path) if path.exists() else Results()
     results.write(path)  # so that a path which cannot be written costs no GPU time
     runners: dict[str, Callable[[], Document]] = {"llama": partial(measure_llama_cpp, harness)}
-    runners["copies"] = partial(harness.run_json, [sys.executable, "-m", "benchmarks.copies", str(harness.smollm2)])
+    runners["copies"] = partial(harness.run_json, [sys.executable, "-m", "benchmarks.ngram", str(harness.smollm2)])
     runners |= {name: partial(_bench, harness, MODEL, flags, tier) for name, (tier, flags) in BENCHES.items()}
     runners |= {name: partial(_bench, harness, model, flags) for name, (model, flags) in MODELS.items()}
     for name, program in PROGRAMS.items():

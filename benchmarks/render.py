@@ -5,23 +5,23 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from benchmarks import kv_tables, model_tables, plots, speculation_tables, tables, wait_tables
+from benchmarks import plots, tables
 from benchmarks.results import Results
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import replacing
 
 TABLES: dict[str, Callable[[Results], list[str]]] = {
     "speed": tables.speed_table,
-    "models": model_tables.models_table,
-    "kv": kv_tables.formats_table,
-    "fit": kv_tables.fit_table,
+    "models": tables.models_table,
+    "kv": tables.formats_table,
+    "fit": tables.fit_table,
     "memory": tables.memory_table,
     "start": tables.start_table,
     "server": tables.server_table,
-    "speculation": speculation_tables.rounds_table,
-    "copies": speculation_tables.ngram_table,
-    "vision": wait_tables.vision_table,
-    "disk": wait_tables.disk_table,
+    "speculation": tables.rounds_table,
+    "copies": tables.ngram_table,
+    "vision": tables.vision_table,
+    "disk": tables.disk_table,
     "scoring": tables.scoring_table,
     "tiers": tables.tiers_table,
     "widths": tables.prompt_lengths_table,

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from statistics import median
 
 from benchmarks import baseline
+from benchmarks.baseline import MARK, OTHER_MODELS, OTHER_MODELS_NOTE
 from benchmarks.harness import Document
 from benchmarks.layer import TITLES
 from benchmarks.rates import case_of, headlines, rates_of, speed, title_of
@@ -240,3 +241,150 @@ def sources(results: Results, *names: str) -> list[str]:
             commands = section.get("commands", [f"python -m benchmarks measure --only {name}"])
             lines += [f"- `{command}` ({', '.join([*facts, section['date']])})" for command in commands]
     return ["\n".join(lines)]
+
+
+MODEL_TITLES = {
+    "mixture": "Qwen3.6-35B-A3B",
+    "gguf": "27B as Q4_K and Q5_K",
+    "ternary": "Ternary Bonsai 2 27B",
+    "ternary-a8": "The same with 8-bit activations",
+}
+
+
+def models_table(results: Results) -> list[str]:
+    rows = [_model_row(name, rate) for name in MODEL_TITLES for rate in sorted(rates_of(results, name), key=case_of)]
+    if not rows:
+        return []
+    header = ["tok/s", "ninfer", "Limit", "Of limit", "llama.cpp", "Ratio"]
+    return [table(header, rows), *sources(results, *MODEL_TITLES), OTHER_MODELS_NOTE]
+
+
+def _model_row(name: str, rate: Document) -> list[str]:
+    ours, peer = rate["tokens_per_second"], OTHER_MODELS.get((name, rate["kind"], rate["batch"]))
+    beside = [f"{speed(peer)} {MARK}", f"{ours / peer:.2f}x"] if peer else ["-", "-"]
+    title = f"{MODEL_TITLES[name]}: {title_of(rate).lower()}"
+    return [title, speed(ours), speed(rate["limit"]), f"{ours / rate['limit']:.0%}", *beside]
+
+
+KV_PERPLEXITY: dict[str, float] = {
+    "int8": 0.0002,
+    "fp8": 0.0013,
+    "rk8v4": 0.0095,
+    "k8v4": 0.0065,
+    "nvfp4": 0.0537,
+    "rk4v4": 0.0644,
+    "rk2v4-e8": 8.1007,
+}
+"""The relative change of perplexity against bf16. It takes real weights, so it is measured separately."""
+KV_PERPLEXITY_NOTE = (
+    "The perplexity is that of SmolLM2, which loses far more than a large model: see [the KV cache](kv-cache.md)."
+)
+FITS = "fit-16", "fit-24"
+
+
+def formats_table(results: Results) -> list[str]:
+    if not (section := results.sections.get("kv")):
+        return []
+    header = ["`--kv-dtype`", "Bytes a token, 27B", "Perplexity", f"Decode after {section['depth']:,} tokens, tok/s"]
+    figures = table([*header, "Limit", "Of limit"], map(_format_row, section["formats"]))
+    return [figures, KV_PERPLEXITY_NOTE, *sources(results, "kv")]
+
+
+def _format_row(format: Document) -> list[str]:
+    change, rate = KV_PERPLEXITY.get(format["kv_dtype"]), format["tokens_per_second"]
+    return [
+        f"`{format['kv_dtype']}`",
+        f"{format['token_bytes']:,}",
+        "-" if change is None else f"{change:+.2%}",
+        speed(rate),
+        speed(format["limit"]),
+        f"{rate / format['limit']:.0%}",
+    ]
+
+
+def fit_table(results: Results) -> list[str]:
+    if not (rows := [_fit_row(results.sections[name]) for name in FITS if name in results.sections]):
+        return []
+    header = ["The 27B with", "Free, GiB", "Held, GiB", "Prompt", "Prefill chunk", "Prefill, tok/s", "Decode, tok/s"]
+    note = "Another allocation takes the rest of the card, so the sizes hold for a small card, and the rates do not."
+    return [table(header, rows), note, *sources(results, *FITS)]
+
+
+def _fit_row(section: Document) -> list[str]:
+    return [
+        f"`{section['flags']}`",
+        *(f"{section[size] / GIB:.2f}" for size in ("free_bytes", "held_bytes")),
+        *(f"{section[count]:,}" for count in ("prompt_tokens", "prefill_chunk")),
+        *(speed(rate["tokens_per_second"]) for rate in section["rates"]),
+    ]
+
+
+DRAFTER_NAMES = {"mtp": "MTP", "dflash2": "DFlash2"}
+
+
+def rounds_table(results: Results) -> list[str]:
+    if not (section := results.sections.get("speculation")):
+        return []
+    header = ["A whole round", "ms", "Plain step, ms", "Plain steps", "Accepted", "Projection, tok/s"]
+    note = (
+        "The round's cost is the measurement, with copies off. Random weights accept almost nothing. The last column "
+        "is not measured: it assumes the tokens a round that NInfer publishes for the real weights."
+    )
+    return [table(header, map(_round_row, section["rounds"])), note, *sources(results, "speculation")]
+
+
+def _round_row(cost: Document) -> list[str]:
+    sequences, ahead = f"{cost['batch']} sequence{'s' * (cost['batch'] > 1)}", cost["projection"]
+    return [
+        f"{DRAFTER_NAMES[cost['drafter']]}, {cost['drafts']} drafts, {sequences} after {cost['depth']:,} tokens",
+        f"{cost['seconds'] * 1e3:.2f}",
+        f"{cost['plain_seconds'] * 1e3:.2f}",
+        f"{cost['plain_steps']:.2f}",
+        f"{cost['accepted_per_round']:.2f} of {cost['drafted_per_round']:.1f}",
+        f"{speed(ahead['tokens_per_second'])} at {ahead['assumed_tokens_per_round']:g} a round" if ahead else "-",
+    ]
+
+
+def ngram_table(results: Results) -> list[str]:
+    if not (section := results.sections.get("copies")):
+        return []
+    header = ["Greedy decode, tok/s", "Tokens", "Plain", "`--spec ngram`", "Ratio", "Drafts accepted", "Same text"]
+    rows = [
+        [
+            f"{prompt['title']}, presence penalty {prompt['presence_penalty']:g}",
+            f"{prompt['tokens']:,}",
+            speed(prompt["plain"]),
+            speed(prompt["ngram"]),
+            f"{prompt['ngram'] / prompt['plain']:.2f}x",
+            f"{prompt['accepted']:,} of {prompt['drafted']:,}",
+            "yes" if prompt["same_text"] else "**no**",
+        ]
+        for prompt in section["prompts"]
+    ]
+    note = f"{section['model']}, stored as {section['format']}. Medians of {section['runs']} alternating runs."
+    return [table(header, rows), note, *sources(results, "copies")]
+
+
+def vision_table(results: Results) -> list[str]:
+    if not (section := results.sections.get("vision")):
+        return []
+    side = f"{section['side_pixels']:,}"
+    rows = [
+        [f"`{tower['residency']}`", f"{tower['seconds'] * 1e3:.1f}", f"{tower['held_bytes'] / GIB:.2f}"]
+        for tower in section["towers"]
+    ]
+    header = ["`--vision-residency`", f"A {side} x {side} image, ms", "GPU memory kept, GiB"]
+    return [table(header, rows), *sources(results, "vision")]
+
+
+def disk_table(results: Results) -> list[str]:
+    if not (section := results.sections.get("disk")):
+        return []
+    prefill = section["first_tokens"]["prefill"]["seconds"]
+    rows = [
+        [source, f"{run['seconds']:.2f}", f"{prefill / run['seconds']:.1f}x", f"{run['bytes_from_disk'] / GIB:.2f}"]
+        for source, run in section["first_tokens"].items()
+    ]
+    header = [f"{section['prompt_tokens']:,} tokens from", "First token, s", "Speed-up", "Read from the disk, GiB"]
+    note = f"The answers are {'the same' if section['same_answer'] else 'NOT the same'}."
+    return [table(header, rows), note, *sources(results, "disk")]

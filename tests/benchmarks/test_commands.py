@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import copies, disk, fit, kv, our_kernels, server, speculation, start, vision
+from benchmarks import disk, fit, kv, ngram, our_kernels, server, speculation, start, vision
 from benchmarks.__main__ import main
 from benchmarks.harness import NINFER, Harness
 from benchmarks.render import NOT_MEASURED, PLOTS, TABLES
@@ -72,8 +72,8 @@ def commands(monkeypatch, capsys):
             return json.loads(json.dumps(disk.measure_disk()))
         if command[-2] == "benchmarks.fit":
             return json.loads(json.dumps(fit.measure_fit(command[-1])))
-        if command[-2] == "benchmarks.copies":
-            return json.loads(json.dumps(copies.measure_copies(Path(command[-1]))))
+        if command[-2] == "benchmarks.ngram":
+            return json.loads(json.dumps(ngram.measure_ngram(Path(command[-1]))))
         if command[-1].startswith("benchmarks."):
             return our_kernels.measure_our_kernels() if command[-1].endswith("our_kernels") else LIBRARIES
         assert dispatch("ninfer", command[len(NINFER) :]) == 0
@@ -106,7 +106,7 @@ def small_model(monkeypatch, tmp_path):
     for name, value in {"BACKEND": "cpu", "DECODES": ((1, 9), (2, 9)), "TOKENS": 2, "REPEAT": 1}.items():
         monkeypatch.setattr(speculation, name, value)
     for name, value in {"BACKEND": "cpu", "PROMPTS": {"Digits": ("1 2 3", 0)}, "MAX_NEW": 4, "RUNS": 1}.items():
-        monkeypatch.setattr(copies, name, value)
+        monkeypatch.setattr(ngram, name, value)
     for name, value in {"BACKEND": "cpu", "DEPTH": 200, "PREFILL_CHUNK": 32, "TOKENS": 1, "REPEAT": 1}.items():
         monkeypatch.setattr(kv, name, value)
     monkeypatch.setattr("ninfer_cli.evaluate.bench.timing.REAL_TOKENS", 64)

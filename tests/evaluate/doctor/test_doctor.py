@@ -16,8 +16,8 @@ from ninfer_cli.base.progress import silent
 from ninfer_cli.engine.options import RuntimeOptions, VisionOptions
 from ninfer_cli.evaluate.doctor import errors as self_check_errors
 from ninfer_cli.evaluate.doctor import run as self_check
-from ninfer_cli.evaluate.doctor.passage import perplexity
 from ninfer_cli.evaluate.doctor.report import findings_text
+from ninfer_cli.evaluate.doctor.run import perplexity
 from ninfer_cli.gpu import cuda_device
 from ninfer_cli.gpu.compile.cache import default_folder
 from ninfer_cli.gpu.device import KERNEL_FOLDER

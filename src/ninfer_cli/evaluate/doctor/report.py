@@ -4,8 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from ninfer_cli.evaluate.doctor.passage import ABSURD_PERPLEXITY
-from ninfer_cli.evaluate.doctor.run import Findings
+from ninfer_cli.evaluate.doctor.run import ABSURD_PERPLEXITY, Findings
 from ninfer_cli.evaluate.doctor.watch import Check
 from ninfer_cli.gpu.device import Kernel
 

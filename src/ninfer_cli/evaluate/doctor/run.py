@@ -16,7 +16,6 @@ from ninfer_cli.engine.load.backends import MakeBackend, open_factory
 from ninfer_cli.engine.options import RuntimeOptions, VisionOptions
 from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.evaluate.doctor.errors import MIXER_TOLERANCE, gemm_errors, mixer_error, moe_errors
-from ninfer_cli.evaluate.doctor.passage import ABSURD_PERPLEXITY, PASSAGE, perplexity
 from ninfer_cli.evaluate.doctor.tower import IMAGE_TOKENS, TwinTowers
 from ninfer_cli.evaluate.doctor.watch import Check, WatchedBackend
 from ninfer_cli.model import read_config
@@ -31,6 +30,24 @@ from ninfer_cli.text.tokens.tokenizer import Tokenizer
 PASS_TOKENS = (*(step + 1 for step in reversed(M_SUB_BUCKETS[1:-1])), M_SUB_BUCKETS[1] - 1, 1, 1)
 """The tokens of each checked pass: one per sub-bucket, never whole tiles. Decode comes last, on a long context."""
 SAMPLINGS = (Sampling(), Sampling(1.0, seed=1), Sampling(0.8, top_k=20, top_p=0.9, min_p=0.01, seed=2))
+PASSAGE = """\
+The village stands at the mouth of a river, where the fresh water meets the sea. For hundreds of years the people \
+who lived there made their living by fishing. They went out in small wooden boats before the sun came up, and they \
+came back in the afternoon to sell what they had caught. In the winter, when the weather was too bad to leave the \
+harbor, they stayed at home and repaired their nets.
+
+Everything changed when the railway was built. For the first time, it was possible to reach the city in less than \
+two hours, and fish that had been caught in the morning could be eaten there on the same day. Visitors began to \
+arrive in the summer. Some of them liked the place so much that they decided to stay, and new houses were built on \
+the hill behind the church.
+
+Today there are only a few fishing boats left. Most people work in the shops, the hotels and the school, or they take \
+the train to the city every morning. But the tide still comes in and goes out twice a day, as it always has. It is \
+caused by the pull of the moon and the sun on the water of the oceans. When the tide is low, children walk across the \
+sand to look for crabs under the rocks, and their parents tell them to come back before the water rises again.
+"""
+ABSURD_PERPLEXITY = 200
+"""The smallest useful models score under 20. One that guesses scores the size of its vocabulary."""
 PASSAGE_TOKENS = 320
 """The most tokens of the passage that are scored."""
 
@@ -61,10 +78,10 @@ def check_model(
     chunk = min(options.prefill_chunk or PASS_TOKENS[0], PASS_TOKENS[0])
     vision = options.vision and VisionOptions(max_merged=IMAGE_TOKENS)
     options = replace(options, max_context=context, prefill_chunk=chunk, cuda_graph=False, vision=vision)
-    processor = open_factory(options, artifact, progress, make_backend)
+    factory = open_factory(options, artifact, progress, make_backend)
 
-    def watched(limits: BackendConfig) -> Backend:
-        backend = processor.make_backend(limits)
+    def watched(config: BackendConfig) -> Backend:
+        backend = factory.make_backend(config)
         return (
             cast(Backend, WatchedBackend(backend, pages_for(context))) if isinstance(backend, CudaBackend) else backend
         )
@@ -131,3 +148,14 @@ def _check_tower(backend: WatchedBackend, towers: TwinTowers, progress: Progress
         features = backend.run(check, image.tokens, partial(towers.on_gpu.encode, image))
         check.errors.append(mixer_error(features, expected))
     return check
+
+
+def perplexity(runtime: Runtime, token_ids: Sequence[int]) -> float:
+    """The perplexity of all tokens but the first, or NaN if a logit is."""
+    logits = runtime.logits(token_ids[:-1])
+    with np.errstate(all="ignore"):
+        losses = [
+            np.log(np.exp(row - row.max()).sum(dtype=np.float64)) + row.max() - row[token]
+            for row, token in zip(logits, token_ids[1:], strict=True)
+        ]
+        return float(np.exp(np.mean(losses)))

@@ -1,1 +1,1 @@
-"""The prefix cache's tier on disk. The rest of the engine uses `tier`, and its `key`."""
+"""The prefix cache's disk tier. `tier.DiskTier` is the entry point."""

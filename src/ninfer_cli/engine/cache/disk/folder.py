@@ -1,15 +1,17 @@
-"""The cache's files on disk, and their LRU eviction.
+"""The cache's files on disk, their LRU eviction, and I/O counters.
 
 Each key has a subfolder, its *namespace*. Whoever adds or deletes a file holds the folder's lock, so under the lock a
 block that no record names is garbage. Readers take no lock: a file that has gone is a miss.
 """
 
 import errno
+import logging
 import os
 import re
 import shutil
 import stat
 import sys
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -30,6 +32,8 @@ from ninfer_cli.engine.cache.disk.formats import (
     Record,
     new_name,
 )
+
+log = logging.getLogger("ninfer")
 
 LOCK = "ninfer-kv.lock"
 NAMESPACE_NAME = re.compile(r"ninfer-kv([1-9][0-9]*)-([0-9a-f]{32})")
@@ -84,6 +88,7 @@ class Folder:
         """The records in our namespace that have all their blocks."""
         self.budget = budget
         self.size = 0
+        self.stats = DiskStats(root)
         self.invalid: set[str] = set()
         """The names of files in our namespace that must not be read. The next `make_room` deletes them."""
         self._key = key
@@ -251,3 +256,27 @@ class Folder:
         self._own = {path: record for path, record in self._own.items() if path in self._files}
         self.records = tuple(record for path, record in self._own.items() if self._is_whole(self._files[path]))
         self.size = sum(file.size for file in self._files.values())
+
+
+class DiskStats:
+    def __init__(self, root: Path) -> None:
+        self.writes = self.written_bytes = self.restores = self.restored_tokens = self.failures = 0
+        self._root = root
+        self._logged: set[tuple[str, type, int | None]] = set()
+        self._failing = threading.Lock()
+
+    def fail(self, action: str, error: Exception) -> None:
+        """Count a failure, from any thread. Each kind of failure is logged once."""
+        kind = action, type(error), error.errno if isinstance(error, OSError) else None
+        with self._failing:
+            self.failures += 1
+            if kind in self._logged:
+                return
+            self._logged.add(kind)
+        if isinstance(error, OSError):
+            reason = error.strerror or str(error)
+        elif isinstance(error, DamagedError):
+            reason = f"a file is damaged ({error})"
+        else:
+            reason = str(error) if isinstance(error, NinferError) else repr(error)
+        log.warning("cannot %s the prefix cache in %s, which costs only a miss: %s", action, self._root, reason)

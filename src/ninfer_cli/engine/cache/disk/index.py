@@ -1,9 +1,12 @@
-"""Finds the record that serves a prompt best."""
+"""Finds what the disk holds: the longest record for a prompt, and the address of a page."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from ninfer_cli.engine.cache.disk.folder import Folder
-from ninfer_cli.engine.cache.disk.formats import TOKEN_BYTES, Record
+from ninfer_cli.engine.cache.disk.formats import TOKEN_BYTES, DiskAddress, Record
+from ninfer_cli.engine.cache.pools import Page
 from ninfer_cli.engine.cache.prefix import SALT_BYTES, common_length, tokens_of
 
 
@@ -33,3 +36,24 @@ def longest(folder: Folder, key: bytes, snapshot_pages: int, beyond: int = 0) ->
 
 def shortened(key: bytes, tokens: int) -> bytes:
     return key[: SALT_BYTES + tokens * TOKEN_BYTES]
+
+
+class PageIndex:
+    """Maps pages in memory to their copies on disk, by identity: two runs of equal tokens may round differently."""
+
+    def __init__(self) -> None:
+        self._addresses: WeakKeyDictionary[Page, DiskAddress] = WeakKeyDictionary()
+        self._pages: WeakValueDictionary[DiskAddress, Page] = WeakValueDictionary()
+
+    def note(self, pages: Sequence[Page], addresses: Sequence[DiskAddress]) -> None:
+        """Record full pages' addresses, on the engine's thread. A partial page may still change."""
+        for page, address in zip(pages, addresses, strict=True):
+            self._addresses[page], self._pages[address] = address, page
+
+    def address_of(self, page: Page) -> DiskAddress | None:
+        """The page's address, whose block may have been deleted since."""
+        return self._addresses.get(page)
+
+    def page_at(self, address: DiskAddress) -> Page | None:
+        page = self._pages.get(address)
+        return page if page and (page.refcount or page.pins) else None

@@ -11,8 +11,6 @@ from queue import SimpleQueue
 from ninfer_cli.engine.cache.disk.folder import TRANSIENT_ERRORS, Folder
 from ninfer_cli.engine.cache.disk.formats import DamagedError, DiskAddress, Record, check_block, read_page
 from ninfer_cli.engine.cache.disk.staging import Staging, StagingBuffer
-from ninfer_cli.engine.cache.disk.stats import DiskStats
-from ninfer_cli.engine.cache.disk.task_queue import TaskQueue
 from ninfer_cli.engine.cache.pools import Page
 from ninfer_cli.ops.backend import Copier
 
@@ -35,11 +33,10 @@ Load = list[tuple[DiskAddress, Page]]
 class DiskReaders:
     """Each thread fills its own staging buffer, queues its upload, and waits for that while the others read."""
 
-    def __init__(self, folder: Folder, copier: Copier, staging: Staging, tasks: TaskQueue, stats: DiskStats) -> None:
+    def __init__(self, folder: Folder, copier: Copier, staging: Staging) -> None:
         self._folder = folder
         self._copier = copier
-        self._tasks = tasks
-        self._stats = stats
+        self._tasks = staging.tasks
         self._buffer_pages = len(staging.reading[0].numbers)
         self._loads: SimpleQueue[tuple[PendingRead, Load] | None] = SimpleQueue()
         self.threads = [
@@ -69,7 +66,7 @@ class DiskReaders:
             except CancelledError:
                 pass
             except Exception as error:
-                self._stats.fail("read", error)
+                self._folder.stats.fail("read", error)
                 self._tasks.tell(partial(setattr, reading, "failed", True))
 
     def _fill(self, buffer: StagingBuffer, load: Load) -> None:

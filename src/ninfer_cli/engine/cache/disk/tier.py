@@ -10,12 +10,9 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.memory import GIB
 from ninfer_cli.engine.cache.disk.folder import Folder
 from ninfer_cli.engine.cache.disk.formats import DiskAddress
-from ninfer_cli.engine.cache.disk.index import Found, longest, shortened
-from ninfer_cli.engine.cache.disk.page_index import PageIndex
+from ninfer_cli.engine.cache.disk.index import Found, PageIndex, longest, shortened
 from ninfer_cli.engine.cache.disk.readers import DiskReaders, PendingRead
 from ninfer_cli.engine.cache.disk.staging import Staging
-from ninfer_cli.engine.cache.disk.stats import DiskStats
-from ninfer_cli.engine.cache.disk.task_queue import TaskQueue
 from ninfer_cli.engine.cache.disk.writer import DiskWriter
 from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.engine.cache.prefix import Entry, PrefixCache
@@ -57,15 +54,15 @@ class DiskTier:
     ) -> None:
         """`pages` are host pages that nothing else uses."""
         self.folder = folder = Folder(options.path, key, int(options.gib * GIB))
-        self.stats = stats = DiskStats(options.path)
-        self.tasks = tasks = TaskQueue()
+        self.stats = folder.stats
         self._restores = options.restore
         self._cache = cache
         self._snapshot_pages = snapshot_pages
         self._staging = staging = Staging(copier, pages)
+        self.tasks = staging.tasks
         self._page_index = PageIndex()
-        self._writer = DiskWriter(folder, copier, staging, tasks, self._page_index, stats, snapshot_pages)
-        self._readers = DiskReaders(folder, copier, staging, tasks, stats)
+        self._writer = DiskWriter(folder, copier, staging, self._page_index, snapshot_pages)
+        self._readers = DiskReaders(folder, copier, staging)
         self._restore: _Restore | None = None
         self._tried: WeakSet[Sequence] = WeakSet()
         self._paused_until = 0.0
@@ -73,7 +70,7 @@ class DiskTier:
         try:
             folder.scan()
         except OSError as error:
-            stats.fail("read", error)
+            self.stats.fail("read", error)
         log.info("%s holds %d entries for this model and these settings", options.path, len(folder.records))
         for thread in (self._writer, *self._readers.threads):
             thread.start()

@@ -1,4 +1,4 @@
-"""The thread that writes entries and looks after the folder."""
+"""The thread that writes entries to the disk and evicts old ones."""
 
 import threading
 import time
@@ -20,11 +20,8 @@ from ninfer_cli.engine.cache.disk.formats import (
     record_bytes,
     write_page,
 )
-from ninfer_cli.engine.cache.disk.index import longest
-from ninfer_cli.engine.cache.disk.page_index import PageIndex
+from ninfer_cli.engine.cache.disk.index import PageIndex, longest
 from ninfer_cli.engine.cache.disk.staging import Staging, StagingBuffer
-from ninfer_cli.engine.cache.disk.stats import DiskStats
-from ninfer_cli.engine.cache.disk.task_queue import TaskQueue
 from ninfer_cli.engine.cache.pools import Page
 from ninfer_cli.engine.cache.prefix import Entry
 from ninfer_cli.ops.backend import Copier
@@ -40,23 +37,16 @@ class DiskWriter(threading.Thread):
     """The writer pins no page of the cache: if an entry is evicted while it is being written, the write is dropped."""
 
     def __init__(
-        self,
-        folder: Folder,
-        copier: Copier,
-        staging: Staging,
-        tasks: TaskQueue,
-        page_index: PageIndex,
-        stats: DiskStats,
-        snapshot_pages: int,
+        self, folder: Folder, copier: Copier, staging: Staging, page_index: PageIndex, snapshot_pages: int
     ) -> None:
         super().__init__(name="disk writer", daemon=True)
         self.backlog = Backlog(self._gain, snapshot_pages, folder.budget, time.monotonic())
         self._folder = folder
         self._copier = copier
         self._staging = staging
-        self._tasks = tasks
+        self._tasks = staging.tasks
         self._page_index = page_index
-        self._stats = stats
+        self._stats = folder.stats
         self._snapshot_pages = snapshot_pages
         self._wakeup = threading.Event()
         self._purges: SimpleQueue[frozenset[bytes]] = SimpleQueue()
