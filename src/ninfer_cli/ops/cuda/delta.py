@@ -30,7 +30,7 @@ MAX_TAPS = 8
 MAX_GROUP = 8
 THREADS = 256
 WARP_VALUES = 16
-SCAN_FORMS = ((4, 4), (4, 3), (4, 2), (8, 2), (8, 3), (2, 3), (2, 2))
+SCAN_CONFIGS = ((4, 4), (4, 3), (4, 2), (8, 2), (8, 3), (2, 3), (2, 2))
 """Warps and ring depth. The first that fits the card is the default."""
 PREPARE_PART_THREADS = 2 * WARP
 
@@ -40,7 +40,7 @@ def _chunk_bytes(width: int) -> int:
     return CHUNK * (width + VECTOR) * BF16_BYTES
 
 
-RECORD_BYTES = (2 * HEAD_SIZE + 4) * FP32_BYTES
+UPDATE_BYTES = (2 * HEAD_SIZE + 4) * FP32_BYTES
 STEP_SHARED_BYTES = (5 * HEAD_SIZE + 4) * FP32_BYTES
 POINTER_BYTES = 8
 FP16_BYTES = 2
@@ -73,13 +73,13 @@ class ScanOperation:
     def candidates(self, card: Card, bucket: int) -> dict[str, Kernel]:
         heads = {"KEY_HEADS": self.key_heads, "VALUE_HEADS": self.value_heads, "TAPS": self.taps}
         kernels = {}
-        for warps, depth in SCAN_FORMS:
-            shared_bytes = depth * (
+        for warps, stages in SCAN_CONFIGS:
+            shared_bytes = stages * (
                 2 * _chunk_bytes(HEAD_SIZE) + _chunk_bytes(warps * WARP_VALUES) + CHUNK_FACTORS_BYTES
             )
             if shared_bytes <= card.block_shared_bytes:
-                kernels[f"w{warps}-d{depth}"] = Kernel.of(
-                    "delta/scan", warps * WARP, shared_bytes, **heads, HALF_STATE=self.state_fp16, STAGES=depth
+                kernels[f"w{warps}-d{stages}"] = Kernel.of(
+                    "delta/scan", warps * WARP, shared_bytes, **heads, HALF_STATE=self.state_fp16, STAGES=stages
                 )
         return kernels
 
@@ -102,7 +102,7 @@ class DeltaLayer:
         self.heads = spec.value_heads
         self.kernels = _kernels(spec.key_heads, spec.value_heads, taps, workspace.config.drafts, state_fp16)
         self._weights = [workspace.constant(values) for values in (spec.convolution, -np.exp(spec.a_log), spec.dt_bias)]
-        self._factor = workspace.constant(spec.norm)
+        self._norm = workspace.constant(spec.norm)
         rows = taps + workspace.config.drafts
         self.history = workspace.state(Region(rows * self._channels * BF16_BYTES, rows, reach=taps - 1))
         self.states = workspace.state(
@@ -110,9 +110,9 @@ class DeltaLayer:
         )
 
     @property
-    def records(self) -> Pointer:
+    def updates(self) -> Pointer:
         """What each token of a verifying pass would do to the state."""
-        size = self._workspace.config.verified_tokens * self.heads * RECORD_BYTES
+        size = self._workspace.config.verified_tokens * self.heads * UPDATE_BYTES
         return self._workspace.scratch(Scratch.DELTA_RECORDS, size, self._index)
 
     def advance(self, inputs: Inputs, channels: Rows, z: Rows, a: Rows, b: Rows) -> Rows:
@@ -125,30 +125,30 @@ class DeltaLayer:
                 kernels.verify if shape.verifies else kernels.step,
                 (spec.value_heads, shape.spans, 1),
                 *(inputs.spans, channels.pointer, z.pointer, a.pointer, b.pointer, z.stride, *weights),
-                *(self._factor.pointer, spec.eps, self.history.pointer, self.states.pointer),
-                *(self.records if shape.verifies else NULL, output.pointer),
+                *(self._norm.pointer, spec.eps, self.history.pointer, self.states.pointer),
+                *(self.updates if shape.verifies else NULL, output.pointer),
             )
             return output
 
         convolved = workspace.rows(Scratch.TRANSIENT, shape.tokens, self._channels).pointer
         chunks = shape.tokens // CHUNK + workspace.config.slots
-        plans = workspace.scratch(Scratch.DELTA_PLANS, chunks * spec.value_heads * CHUNK_FACTORS_BYTES)
+        factors = workspace.scratch(Scratch.DELTA_PLANS, chunks * spec.value_heads * CHUNK_FACTORS_BYTES)
         workspace.launch(
             kernels.prepare,
             (spec.key_heads, ceil_div(shape.longest, CHUNK), shape.spans),
             *(inputs.spans, channels.pointer, a.pointer, b.pointer, z.stride, *weights),
-            *(self.history.pointer, convolved, plans),
+            *(self.history.pointer, convolved, factors),
         )
         scan = self._dispatcher.pick(self._scan, shape.spans)
         workspace.launch(
             scan,
             (HEAD_SIZE // (scan.threads // WARP * WARP_VALUES), spec.value_heads, shape.spans),
-            *(inputs.spans, convolved, plans, self.states.pointer, output.pointer),
+            *(inputs.spans, convolved, factors, self.states.pointer, output.pointer),
         )
         workspace.launch(
             kernels.finish,
             (ceil_div(z.width, THREADS * VECTOR), shape.tokens, 1),
-            *(output.pointer, z.pointer, z.stride, self._factor.pointer, spec.eps),
+            *(output.pointer, z.pointer, z.stride, self._norm.pointer, spec.eps),
         )
         return output
 
@@ -165,7 +165,7 @@ class DeltaCommitter:
 
     def start(self) -> None:
         if self._layers:
-            table = np.array([(layer.states.pointer, layer.records) for layer in self._layers], np.int64)
+            table = np.array([(layer.states.pointer, layer.updates) for layer in self._layers], np.int64)
             self._workspace.device.upload(self._table, table.reshape(-1).view(np.uint8))
             self._workspace.device.mark()()
 

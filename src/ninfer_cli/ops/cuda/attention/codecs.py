@@ -12,7 +12,7 @@ ROW_PADDING_BYTES = 16
 
 
 @dataclass(frozen=True)
-class Coding:
+class PlaneFormat:
     """Of one plane."""
 
     code_bits: int
@@ -27,8 +27,8 @@ class Coding:
 @dataclass(frozen=True)
 class Codec:
     struct: str
-    keys: Coding
-    values: Coding
+    keys: PlaneFormat
+    values: PlaneFormat
 
     @property
     def parameter(self) -> str:
@@ -36,7 +36,7 @@ class Codec:
         return f"struct {self.struct}"
 
     @property
-    def coded(self) -> bool:
+    def quantised(self) -> bool:
         """Whether values must be decoded before tensor cores can take them."""
         return self.keys.scale_bytes > 0
 
@@ -61,14 +61,14 @@ class Codec:
         return rows * (max(self.keys.row_bytes(head_size), self.values.row_bytes(head_size)) + ROW_PADDING_BYTES)
 
 
-_INT8 = Coding(8, scale_bytes=2, group=64)
-_INT4 = Coding(4, scale_bytes=2, group=32)
-_FP8 = Coding(8, scale_bytes=2)
-_FP4 = Coding(4, scale_bytes=1, group=16)
-_LLOYD = Coding(4, scale_bytes=2, group=64)
-_E8_ROOT = Coding(2, scale_bytes=2, group=64)
+_INT8 = PlaneFormat(8, scale_bytes=2, group=64)
+_INT4 = PlaneFormat(4, scale_bytes=2, group=32)
+_FP8 = PlaneFormat(8, scale_bytes=2)
+_FP4 = PlaneFormat(4, scale_bytes=1, group=16)
+_LLOYD = PlaneFormat(4, scale_bytes=2, group=64)
+_E8_ROOT = PlaneFormat(2, scale_bytes=2, group=64)
 
-OPERANDS = Codec("Bf16Kv", Coding(16), Coding(16))
+OPERANDS = Codec("Bf16Kv", PlaneFormat(16), PlaneFormat(16))
 CODECS = {
     "bf16": OPERANDS,
     "int8": Codec("Int8Kv", _INT8, _INT8),

@@ -10,7 +10,7 @@ from ninfer_cli.ops.cuda.gemm.configs.wgmma import SMEM_OVERHEAD_BYTES, WARPGROU
 from ninfer_cli.ops.cuda.runtime.dispatch import LAST_BUCKET
 from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, VECTOR, WARP, ceil_div
 
-MMA_ROWS = 16
+MMA_M = 16
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,8 @@ class AttentionShape:
         return {"KV": self.codec.parameter, "RING_PAGES": self.ring_pages}
 
     @property
-    def suits_warpgroups(self) -> bool:
-        return self.causal and not self.window and not self.codec.coded and self.head_size % SLAB_COLUMNS == 0
+    def supports_wgmma(self) -> bool:
+        return self.causal and not self.window and not self.codec.quantised and self.head_size % SWIZZLE_COLUMNS == 0
 
     @property
     def parameters(self) -> dict[str, int]:
@@ -49,7 +49,7 @@ class AttentionShape:
 
 
 @dataclass(frozen=True)
-class AttentionSchedule:
+class AttentionConfig:
     warps_m: int
     warps_n: int
     block_n: int
@@ -70,34 +70,34 @@ class AttentionSchedule:
         return f"w{self.warps_m}x{self.warps_n}-k{self.block_n}-d{self.stages}-b{self.blocks_per_sm}"
 
 
-DECODE_SCHEDULES = (
-    AttentionSchedule(1, 4, 64, 5),
-    AttentionSchedule(1, 2, 32, 5),
-    AttentionSchedule(1, 2, 32, 3),
-    AttentionSchedule(1, 4, 64, 3),
-    AttentionSchedule(1, 4, 64, 3, 2),
-    AttentionSchedule(1, 2, 32, 3, 3),
+DECODE_CONFIGS = (
+    AttentionConfig(1, 4, 64, 5),
+    AttentionConfig(1, 2, 32, 5),
+    AttentionConfig(1, 2, 32, 3),
+    AttentionConfig(1, 4, 64, 3),
+    AttentionConfig(1, 4, 64, 3, 2),
+    AttentionConfig(1, 2, 32, 3, 3),
 )
-CODED_DECODE_SCHEDULES = (
-    AttentionSchedule(1, 4, 64, 5),
-    AttentionSchedule(1, 4, 64, 3),
-    AttentionSchedule(1, 4, 64, 7),
-    AttentionSchedule(1, 4, 64, 5, 2),
-    AttentionSchedule(1, 4, 64, 3, 2),
-    AttentionSchedule(1, 2, 32, 5, 3),
+QUANTISED_DECODE_CONFIGS = (
+    AttentionConfig(1, 4, 64, 5),
+    AttentionConfig(1, 4, 64, 3),
+    AttentionConfig(1, 4, 64, 7),
+    AttentionConfig(1, 4, 64, 5, 2),
+    AttentionConfig(1, 4, 64, 3, 2),
+    AttentionConfig(1, 2, 32, 5, 3),
 )
 """Tiles of codes are smaller, so a deeper ring keeps as many bytes on their way."""
-PREFILL_SCHEDULES = (
-    AttentionSchedule(4, 1, 64, 2),
-    AttentionSchedule(8, 1, 64, 3),
-    AttentionSchedule(4, 1, 32, 3),
-    AttentionSchedule(3, 1, 32, 2),
+PREFILL_CONFIGS = (
+    AttentionConfig(4, 1, 64, 2),
+    AttentionConfig(8, 1, 64, 3),
+    AttentionConfig(4, 1, 32, 3),
+    AttentionConfig(3, 1, 32, 2),
 )
 """In each list, the first that fits the card is the default."""
-VOLTA_CODED_SCHEDULE = AttentionSchedule(2, 2, 32, 3)
+VOLTA_QUANTISED_CONFIG = AttentionConfig(2, 2, 32, 3)
 """Volta's products leave too few registers to decode a tile for the whole block."""
-HOPPER_SCHEDULE = AttentionSchedule(8, 1, 64, 5, wgmma=True)
-SLAB_COLUMNS = 64
+HOPPER_CONFIG = AttentionConfig(8, 1, 64, 5, wgmma=True)
+SWIZZLE_COLUMNS = 64
 MAX_DECODE_TOKENS = 1 + MAX_DRAFTS
 """The most of a span that counts as decode."""
 
@@ -118,29 +118,29 @@ class AttentionOperation:
     def buckets(self) -> tuple[int, ...]:
         return (1, 8, LAST_BUCKET) if self.decode else (LAST_BUCKET,)
 
-    def candidates(self, card: Card, bucket: int) -> dict[str, AttentionSchedule]:
-        geometry, schedules = self.geometry, list(PREFILL_SCHEDULES)
+    def candidates(self, card: Card, bucket: int) -> dict[str, AttentionConfig]:
+        geometry, configs = self.geometry, list(PREFILL_CONFIGS)
         if self.decode:
-            schedules = list(CODED_DECODE_SCHEDULES if geometry.codec.coded else DECODE_SCHEDULES)
-        elif card.capability == card.tier == HOPPER and geometry.suits_warpgroups:
-            schedules.insert(0, HOPPER_SCHEDULE)
-        elif card.tier == VOLTA and geometry.codec.coded:
-            schedules.insert(0, VOLTA_CODED_SCHEDULE)
+            configs = list(QUANTISED_DECODE_CONFIGS if geometry.codec.quantised else DECODE_CONFIGS)
+        elif card.capability == card.tier == HOPPER and geometry.supports_wgmma:
+            configs.insert(0, HOPPER_CONFIG)
+        elif card.tier == VOLTA and geometry.codec.quantised:
+            configs.insert(0, VOLTA_QUANTISED_CONFIG)
         return {
-            schedule.name: schedule
-            for schedule in schedules
-            if shared_bytes_of(self.geometry, schedule) <= card.block_shared_bytes
+            config.name: config
+            for config in configs
+            if shared_bytes_of(self.geometry, config) <= card.block_shared_bytes
         }
 
 
-def shared_bytes_of(geometry: AttentionShape, schedule: AttentionSchedule) -> int:
+def shared_bytes_of(geometry: AttentionShape, config: AttentionConfig) -> int:
     head_size = geometry.head_size
-    if schedule.wgmma:
+    if config.wgmma:
         return (
-            schedule.warps_m * MMA_ROWS + schedule.stages * schedule.block_n
+            config.warps_m * MMA_M + config.stages * config.block_n
         ) * head_size * BF16_BYTES + SMEM_OVERHEAD_BYTES
-    slot = geometry.codec.tile_bytes(head_size, schedule.block_n)
-    being_read = OPERANDS.tile_bytes(head_size, schedule.block_n) if schedule.warps_n == 1 else slot
-    ring = (schedule.stages - 1) * slot + being_read
-    handovers = max((schedule.warps_n - 1) * schedule.warps_m, 1) * (head_size + VECTOR) * MMA_ROWS * FP32_BYTES
-    return OPERANDS.tile_bytes(head_size, schedule.warps_m * MMA_ROWS) + max(ring, handovers)
+    slot = geometry.codec.tile_bytes(head_size, config.block_n)
+    being_read = OPERANDS.tile_bytes(head_size, config.block_n) if config.warps_n == 1 else slot
+    ring = (config.stages - 1) * slot + being_read
+    handovers = max((config.warps_n - 1) * config.warps_m, 1) * (head_size + VECTOR) * MMA_M * FP32_BYTES
+    return OPERANDS.tile_bytes(head_size, config.warps_m * MMA_M) + max(ring, handovers)

@@ -12,9 +12,9 @@ from ninfer_cli.ops.batch import MAX_VERIFIED_TOKENS, PAGE_TOKENS
 from ninfer_cli.ops.config import check_kv_dtype
 from ninfer_cli.ops.cuda.attention.configs import (
     MAX_DECODE_TOKENS,
-    MMA_ROWS,
+    MMA_M,
     AttentionOperation,
-    AttentionSchedule,
+    AttentionConfig,
     AttentionShape,
     shared_bytes_of,
 )
@@ -28,7 +28,7 @@ from ninfer_cli.ops.stale_bytes import Flags, Region
 HEAD_ALIGNMENT = 16
 MAX_HEAD_SIZE = 256
 PREPARE_WARPS = 4
-WIDE_PREPARE_TOKENS = 256
+MIN_MULTI_HEAD_TOKENS = 256
 """From here on there are enough tokens to fill the GPU, and a warp takes several heads with one set of sines."""
 MERGE_WARPS = 8
 MAX_SPLITS = 40
@@ -47,13 +47,13 @@ class FlashAttention:
     def attend(self, inputs: Inputs, cache: Pointer, query: Rows, gate: Rows | None) -> Rows:
         workspace, geometry, shape = self._workspace, self._geometry, inputs.shape
         rows = shape.longest * geometry.heads // geometry.kv_heads
-        schedule = self._schedule(shape, rows)
-        row_blocks = ceil_div(rows, schedule.warps_m * MMA_ROWS)
-        wanted_blocks = workspace.card.sm_count * schedule.blocks_per_sm
-        extra_parts = self._extra_parts(shape, wanted_blocks // geometry.kv_heads, row_blocks)
+        config = self._config(shape, rows)
+        row_blocks = ceil_div(rows, config.warps_m * MMA_M)
+        wanted_blocks = workspace.card.sm_count * config.blocks_per_sm
+        extra_splits = self._extra_splits(shape, wanted_blocks // geometry.kv_heads, row_blocks)
         # A wave's worth, and what one span or an uneven pass may have beyond it.
         beyond = max(MAX_SPLITS * MAX_DECODE_TOKENS, workspace.config.slots) * geometry.heads
-        partial_rows = wanted_blocks * schedule.warps_m * MMA_ROWS + beyond
+        partial_rows = wanted_blocks * config.warps_m * MMA_M + beyond
         partials = workspace.scratch(
             Scratch.ATTENTION_PARTIALS, partial_rows * (geometry.head_size * FP32_BYTES + PARTIAL_HEADER_BYTES)
         )
@@ -61,31 +61,31 @@ class FlashAttention:
         output = workspace.rows(Scratch.ACTIVATIONS, shape.tokens, query.width)
         gates = NULL if gate is None else gate.pointer
         workspace.launch(
-            _attention_kernel(geometry, gate is not None, schedule),
-            (geometry.kv_heads, row_blocks, shape.spans + extra_parts),
-            *(inputs.spans, inputs.reaches, extra_parts, shape.longest, inputs.tables),
+            _attention_kernel(geometry, gate is not None, config),
+            (geometry.kv_heads, row_blocks, shape.spans + extra_splits),
+            *(inputs.spans, inputs.reaches, extra_splits, shape.longest, inputs.tables),
             *(query.pointer, gates, query.stride),
             *(cache, log2(e) / sqrt(geometry.head_size), partials, output.pointer),
         )
-        if extra_parts:
+        if extra_splits:
             workspace.launch(
                 _merge_kernel(geometry, gate is not None),
                 (geometry.heads, shape.longest, shape.spans),
-                *(inputs.spans, inputs.reaches, extra_parts, partials, gates, query.stride, output.pointer),
+                *(inputs.spans, inputs.reaches, extra_splits, partials, gates, query.stride, output.pointer),
             )
         return output
 
-    def _schedule(self, shape: PassShape, rows: int) -> AttentionSchedule:
+    def _config(self, shape: PassShape, rows: int) -> AttentionConfig:
         """A decode schedule divides keys in the same way for any number of rows, so drafts do not change its sums."""
         decode = shape.longest <= MAX_DECODE_TOKENS
-        schedule = self._dispatcher.pick(AttentionOperation(self._geometry, decode), shape.spans)
-        if decode and rows > MMA_ROWS:
-            doubled = replace(schedule, warps_m=2)
+        config = self._dispatcher.pick(AttentionOperation(self._geometry, decode), shape.spans)
+        if decode and rows > MMA_M:
+            doubled = replace(config, warps_m=2)
             if shared_bytes_of(self._geometry, doubled) <= self._workspace.card.block_shared_bytes:
                 return doubled
-        return schedule
+        return config
 
-    def _extra_parts(self, shape: PassShape, wave: int, row_blocks: int) -> int:
+    def _extra_splits(self, shape: PassShape, wave: int, row_blocks: int) -> int:
         """`wave` is the blocks for each KV head that fill the card."""
         decode = shape.longest <= MAX_DECODE_TOKENS
         if shape.spans > 1 or not decode:
@@ -115,7 +115,7 @@ class AttentionLayer:
         self._geometry = AttentionShape(
             spec.heads, spec.kv_heads, spec.head_size, kv_dtype, spec.causal, spec.window or 0
         )
-        self._attender = FlashAttention(workspace, dispatcher, self._geometry)
+        self._flash = FlashAttention(workspace, dispatcher, self._geometry)
         self._rotation = [workspace.constant(spec.frequencies), workspace.constant(spec.axes)]
         self._norms = [workspace.constant(norm) for norm in (spec.query_norm, spec.key_norm) if norm is not None]
         self.cache = (workspace.state if spec.window else workspace.pages)(_cache_region(self._geometry))
@@ -123,13 +123,13 @@ class AttentionLayer:
     def attend(self, inputs: Inputs, query: Rows, key: Rows, value: Rows, gate: Rows | None) -> Rows:
         """All four are columns of one projection, so they share a stride."""
         self.prepare(inputs, query, key, value)
-        return self._attender.attend(inputs, self.cache.pointer, query, gate)
+        return self._flash.attend(inputs, self.cache.pointer, query, gate)
 
     def prepare(self, inputs: Inputs, query: Rows | None, key: Rows, value: Rows) -> None:
         spec, tokens = self._spec, inputs.shape.tokens
         first_head = spec.heads if query is None else 0
         heads = spec.heads + spec.kv_heads - first_head
-        warp_heads = ceil_div(heads, PREPARE_WARPS) if tokens >= WIDE_PREPARE_TOKENS else 1
+        warp_heads = ceil_div(heads, PREPARE_WARPS) if tokens >= MIN_MULTI_HEAD_TOKENS else 1
         self._workspace.launch(
             _prepare_kernel(self._geometry, spec.rotated, self._by_index, bool(self._norms), warp_heads, first_head),
             (tokens, ceil_div(heads, PREPARE_WARPS * warp_heads), 1),
@@ -170,19 +170,19 @@ def _prepare_kernel(
 
 
 @cache
-def _attention_kernel(geometry: AttentionShape, gated: bool, schedule: AttentionSchedule) -> Kernel:
+def _attention_kernel(geometry: AttentionShape, gated: bool, config: AttentionConfig) -> Kernel:
     return Kernel.of(
-        "attention/flash_wgmma" if schedule.wgmma else "attention/flash",
-        schedule.threads,
-        shared_bytes_of(geometry, schedule),
+        "attention/flash_wgmma" if config.wgmma else "attention/flash",
+        config.threads,
+        shared_bytes_of(geometry, config),
         **geometry.parameters,
         **geometry.cache_parameters,
         CAUSAL=geometry.causal,
         WINDOW=geometry.window,
         GATED=gated,
-        WARPS_M=schedule.warps_m,
-        BLOCK_N=schedule.block_n,
-        STAGES=schedule.stages,
+        WARPS_M=config.warps_m,
+        BLOCK_N=config.block_n,
+        STAGES=config.stages,
     )
 
 

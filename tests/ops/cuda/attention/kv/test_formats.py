@@ -9,7 +9,7 @@ import pytest
 from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.gpu.compile.nvrtc import compile_kernel
 from ninfer_cli.ops.batch import PAGE_TOKENS
-from ninfer_cli.ops.cuda.attention import configs as attention_routes
+from ninfer_cli.ops.cuda.attention import configs as attention_configs
 from ninfer_cli.ops.cuda.attention import launch as launcher
 from ninfer_cli.ops.cuda.attention.codecs import CODECS
 from ninfer_cli.ops.reference.kv_formats import KV_FORMATS
@@ -68,7 +68,7 @@ def rotated_in_fp32(heads):
     return (rotate(heads) * root).astype(np.float32) * (1 / np.float32(root))
 
 
-def assert_coded(actual, coding, heads):
+def assert_quantised(actual, coding, heads):
     assert np.mean(actual != through(coding, heads)) <= (TIES if coding in ("Lloyd", "E8") else 0)
 
 
@@ -116,8 +116,8 @@ def test_the_kernel_stores_the_format(hardware, kv_dtype, heads):
     inputs[1:3] = 2 * [hard.reshape(len(hard), -1)]
     unturned = np.zeros((3, len(hard)), np.int32)
     outputs, (keys, values) = run(hardware.open(4, 99), kv_dtype, heads, inputs, [len(hard)], positions=unturned)
-    assert_coded(keys, FORMATS[kv_dtype][0], rotated_in_fp32(hard))
-    assert_coded(values, FORMATS[kv_dtype][1], rotated_in_fp32(hard) if kv_dtype in ROTATE_VALUES else hard)
+    assert_quantised(keys, FORMATS[kv_dtype][0], rotated_in_fp32(hard))
+    assert_quantised(values, FORMATS[kv_dtype][1], rotated_in_fp32(hard) if kv_dtype in ROTATE_VALUES else hard)
     assert np.isfinite(outputs).all()
 
 
@@ -163,7 +163,7 @@ def test_the_reference_stores_what_a_coding_decodes_to(coding, size):
     heads = hard_heads(1, size)
     heads[3:] = rotated_in_fp32(heads[3:])
     heads = heads[2:] if coding == "E8" else heads  # Few different values make many roots equally near.
-    assert_coded(function(heads), coding, heads)
+    assert_quantised(function(heads), coding, heads)
 
 
 @pytest.mark.parametrize(("kv_dtype", "token_bytes"), TOKEN_BYTES.items())
@@ -174,6 +174,6 @@ def test_bytes_in_a_page(kv_dtype, token_bytes):
 @pytest.mark.slow
 def test_the_table_of_roots_is_in_the_compiled_kernel():
     """The emulator cannot show this: NVRTC drops some initialisers without a word."""
-    kernel = launcher._prepare_kernel(attention_routes.AttentionShape(1, 1, 64, "rk2v4-e8"), 64, False, 1, 0)
+    kernel = launcher._prepare_kernel(attention_configs.AttentionShape(1, 1, 64, "rk2v4-e8"), 64, False, 1, 0)
     nibbles = ((4 * ROOTS + 8) @ 16 ** np.arange(8)).astype(np.uint32)
     assert nibbles.tobytes() in compile_kernel(kernel, 90).cubin

@@ -8,7 +8,7 @@ import pytest
 from ninfer_cli.gpu.compile.nvrtc import compile_kernel
 from ninfer_cli.gpu.tiers import TIERS
 from ninfer_cli.ops.config import KV_DTYPES
-from ninfer_cli.ops.cuda.attention import configs as attention_routes
+from ninfer_cli.ops.cuda.attention import configs as attention_configs
 from ninfer_cli.ops.cuda.attention import launch as launcher
 from tests.emulator import EmulatedDevice
 from tests.ops.cuda.attention.heads import LLAMA, QWEN, WIDE, Heads, attend, prepared
@@ -126,17 +126,17 @@ def test_heads_that_fill_a_gpu(hardware):
 @pytest.mark.parametrize("capability", TIERS)
 def test_every_card_has_a_route_for_each_format(capability):
     shared_kib = TIERS[capability].block_shared_bytes >> 10
-    geometries = [attention_routes.AttentionShape(24, 4, 256, kv_dtype) for kv_dtype in KV_DTYPES]
-    operations = [attention_routes.AttentionOperation(each, decode) for each in geometries for decode in (True, False)]
+    geometries = [attention_configs.AttentionShape(24, 4, 256, kv_dtype) for kv_dtype in KV_DTYPES]
+    operations = [attention_configs.AttentionOperation(each, decode) for each in geometries for decode in (True, False)]
     assert len({operation.key for operation in operations}) == len(operations)
     for operation in operations:
-        schedules = operation.candidates(card(4, shared_kib, capability), operation.buckets[0]).values()
-        sizes = [launcher._attention_kernel(operation.geometry, True, each).shared_bytes for each in schedules]
+        configs = operation.candidates(card(4, shared_kib, capability), operation.buckets[0]).values()
+        sizes = [launcher._attention_kernel(operation.geometry, True, each).shared_bytes for each in configs]
         assert 0 < max(sizes) <= shared_kib << 10
 
 
 @pytest.mark.parametrize("decode", [True, False], ids=["decode", "prefill"])
 def test_the_largest_heads_fit_the_registers(decode):
-    operation = attention_routes.AttentionOperation(attention_routes.AttentionShape(24, 4, 256, "int8"), decode)
+    operation = attention_configs.AttentionOperation(attention_configs.AttentionShape(24, 4, 256, "int8"), decode)
     default, *_ = operation.candidates(card(132, 227, 90), operation.buckets[0]).values()
     assert compile_kernel(launcher._attention_kernel(operation.geometry, True, default), 90).spill_bytes == 0
