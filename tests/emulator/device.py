@@ -16,8 +16,8 @@ from ninfer_cli.base.progress import Progress, silent
 from ninfer_cli.gpu.compile.nvrtc import primitives_folder
 from ninfer_cli.gpu.device import KERNEL_FOLDER, Argument, Bytes, Card, Gemm, Grid, Kernel, Pointer
 from tests.emulator.errors import EmulatorError
+from tests.emulator.gemm import multiply
 from tests.emulator.memory import ALIGNMENT, POISON, Memory, round_up
-from tests.emulator.products import multiply
 from tests.emulator.program import Program, load_program, runtime
 
 DEFAULT_CARD = Card("Emulated GPU", capability=80, sm_count=4, block_shared_bytes=99 << 10)

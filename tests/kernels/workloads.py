@@ -15,7 +15,7 @@ from ninfer_cli.gpu.cuda_device import CudaDevice
 from ninfer_cli.ops.batch import LAST_SAMPLED, Sampling, Span
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.runtime.graphs import EAGER_RUNS
-from tests.emulator.products import multiply
+from tests.emulator.gemm import multiply
 from tests.emulator.transfers import get
 from tests.golden.models import CONFIGS, MOE_CONFIG
 from tests.golden.scenes import noise

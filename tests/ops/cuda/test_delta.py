@@ -25,7 +25,7 @@ STEP_SLACK = 8 * FP32_SLACK
 
 class Layer:
     def __init__(self, device, delta, passes):
-        """It has room for these passes."""
+        """The layer is sized for these passes."""
         self._delta = delta
         self._probe = probe = Probe(device, max(map(sum, passes)), slots=len(passes[0]))
         self._pages = sum(map(pages_for, totals(passes)))

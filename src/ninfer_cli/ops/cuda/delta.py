@@ -1,4 +1,4 @@
-"""Launches Gated DeltaNet: one fused step for decoding and verifying, and chunks for everything longer."""
+"""Launches Gated DeltaNet: one fused step for decoding and verifying, and a chunked scan for prefill."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,15 +12,7 @@ from ninfer_cli.ops.cuda.runtime.dispatch import LAST_BUCKET, Dispatcher
 from ninfer_cli.ops.cuda.runtime.inputs import Inputs
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.staging import PinnedStaging
-from ninfer_cli.ops.cuda.runtime.workspace import (
-    BF16_BYTES,
-    FP32_BYTES,
-    VECTOR,
-    WARP,
-    Rows,
-    Workspace,
-    ceil_div,
-)
+from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, VECTOR, WARP, Rows, Workspace, ceil_div
 from ninfer_cli.ops.protocol import DeltaNet
 from ninfer_cli.ops.stale_bytes import Region
 
@@ -31,12 +23,12 @@ MAX_GROUP = 8
 THREADS = 256
 WARP_VALUES = 16
 SCAN_CONFIGS = ((4, 4), (4, 3), (4, 2), (8, 2), (8, 3), (2, 3), (2, 2))
-"""Warps and ring depth. The first that fits the card is the default."""
+"""Each config is (warps, pipeline stages). The first that fits the card is the default."""
 PREPARE_PART_THREADS = 2 * WARP
 
 
 def _chunk_bytes(width: int) -> int:
-    """Of a chunk's padded rows in shared memory."""
+    """Return the shared memory of a chunk's padded rows."""
     return CHUNK * (width + VECTOR) * BF16_BYTES
 
 
@@ -58,7 +50,7 @@ class _Kernels:
 
 @dataclass(frozen=True)
 class ScanOperation:
-    """An `Operation` whose width is the number of spans."""
+    """An `Operation` whose buckets count spans."""
 
     key_heads: int
     value_heads: int
@@ -74,9 +66,8 @@ class ScanOperation:
         heads = {"KEY_HEADS": self.key_heads, "VALUE_HEADS": self.value_heads, "TAPS": self.taps}
         kernels = {}
         for warps, stages in SCAN_CONFIGS:
-            shared_bytes = stages * (
-                2 * _chunk_bytes(HEAD_SIZE) + _chunk_bytes(warps * WARP_VALUES) + CHUNK_FACTORS_BYTES
-            )
+            stage_bytes = 2 * _chunk_bytes(HEAD_SIZE) + _chunk_bytes(warps * WARP_VALUES) + CHUNK_FACTORS_BYTES
+            shared_bytes = stages * stage_bytes
             if shared_bytes <= card.block_shared_bytes:
                 kernels[f"w{warps}-d{stages}"] = Kernel.of(
                     "delta/scan", warps * WARP, shared_bytes, **heads, HALF_STATE=self.state_fp16, STAGES=stages
@@ -111,12 +102,12 @@ class DeltaLayer:
 
     @property
     def updates(self) -> Pointer:
-        """What each token of a verifying pass would do to the state."""
+        """Each token's state update in a verifying pass, kept until the accepted ones are committed."""
         size = self._workspace.config.verified_tokens * self.heads * UPDATE_BYTES
         return self._workspace.scratch(Scratch.DELTA_RECORDS, size, self._index)
 
     def advance(self, inputs: Inputs, channels: Rows, z: Rows, a: Rows, b: Rows) -> Rows:
-        """All are columns of one projection, in which keys and values follow the queries at `channels`."""
+        """The inputs are columns of one GEMM's output. Keys and values follow the queries at `channels`."""
         workspace, spec, shape, kernels = self._workspace, self._spec, inputs.shape, self.kernels
         output = workspace.rows(Scratch.ACTIVATIONS, shape.tokens, z.width)
         weights = [buffer.pointer for buffer in self._weights]
@@ -154,7 +145,7 @@ class DeltaLayer:
 
 
 class DeltaCommitter:
-    """Applies the records of a verifying pass, to all layers in one launch."""
+    """Applies the accepted tokens' state updates after a verifying pass, to all layers in one launch."""
 
     def __init__(self, workspace: Workspace, layers: Sequence[DeltaLayer]) -> None:
         self._workspace = workspace
@@ -170,7 +161,7 @@ class DeltaCommitter:
             self._workspace.device.mark()()
 
     def commit(self, staging: PinnedStaging, commits: Sequence[tuple[int, int, int]]) -> None:
-        """Each is a slot, the first row of its span, and the tokens to keep."""
+        """Each commit is (slot, the first row of its span, the accepted tokens)."""
         if self._layers and commits:
             self._launch(staging.send_list(np.array(commits, np.int32)), len(commits))
 

@@ -92,7 +92,7 @@ def test_scores_beyond_the_range_of_exp(hardware, heads):
 
 
 @pytest.mark.parametrize("heads", [LLAMA, QWEN], ids=str)
-def test_rotation_by_three_axes_of_large_positions(hardware, heads):
+def test_mrope_at_large_positions(hardware, heads):
     """Every pair turns fast, so an error that grows with the angle shows in all of them."""
     heads = replace(heads, theta=1.2)
     positions = np.random.default_rng(2).integers(1 << 20, size=(3, 40))
@@ -107,7 +107,7 @@ def test_pages_that_held_nan_can_be_used_again(hardware):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("heads", "sm_count"), [(LLAMA, 36), (QWEN, 1)], ids=str)
-def test_hopper_s_prefill_goes_round_its_ring_whole_and_split(hardware, heads, sm_count):
+def test_wgmma_prefill_wraps_its_pipeline_with_and_without_split_kv(hardware, heads, sm_count):
     device = hardware.open(sm_count, 227, 90)
     check(device, heads, [(20, 0), (190, 70), (40, 1)], sharpness=2, after_nan=True)
     assert ("attention_flash_wgmma" in device.names) == (device.card.tier == 90)

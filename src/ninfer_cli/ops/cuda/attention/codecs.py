@@ -8,17 +8,17 @@ from ninfer_cli.ops.batch import PAGE_TOKENS
 from ninfer_cli.ops.stale_bytes import Flags
 
 ROW_PADDING_BYTES = 16
-"""What each row of a tile gains in shared memory."""
+"""Each row of a tile is padded by this in shared memory, against bank conflicts."""
 
 
 @dataclass(frozen=True)
 class PlaneFormat:
-    """Of one plane."""
+    """The format of the keys, or of the values, in a page."""
 
     code_bits: int
     scale_bytes: int = 0
     group: int | None = None
-    """The values that share a scale, if not a whole head."""
+    """How many values share a scale; None for a whole head."""
 
     def row_bytes(self, head_size: int) -> int:
         return head_size * self.code_bits // 8 + head_size // (self.group or head_size) * self.scale_bytes
@@ -37,15 +37,14 @@ class Codec:
 
     @property
     def quantised(self) -> bool:
-        """Whether values must be decoded before tensor cores can take them."""
         return self.keys.scale_bytes > 0
 
     def token_bytes(self, head_size: int) -> int:
-        """Those of one key and one value."""
+        """Return the bytes of one KV head's key and value."""
         return self.keys.row_bytes(head_size) + self.values.row_bytes(head_size)
 
     def page_bytes(self, head_size: int) -> int:
-        """For each KV head."""
+        """Return the bytes of one KV head's page."""
         return PAGE_TOKENS * self.token_bytes(head_size)
 
     def byte_flags(self, head_size: int, tokens: Flags) -> Flags:
@@ -57,7 +56,7 @@ class Codec:
         return np.concatenate(parts, axis=1)
 
     def tile_bytes(self, head_size: int, rows: int) -> int:
-        """A tile holds either plane."""
+        """Return the shared memory of a tile that can hold either keys or values."""
         return rows * (max(self.keys.row_bytes(head_size), self.values.row_bytes(head_size)) + ROW_PADDING_BYTES)
 
 

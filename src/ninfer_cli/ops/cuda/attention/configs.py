@@ -1,4 +1,4 @@
-"""The candidate schedules of attention, and which is the default."""
+"""The candidate kernel configs of attention. In each list, the first that fits the card is the default."""
 
 from dataclasses import dataclass
 
@@ -11,6 +11,9 @@ from ninfer_cli.ops.cuda.runtime.dispatch import LAST_BUCKET
 from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, VECTOR, WARP, ceil_div
 
 MMA_M = 16
+SWIZZLE_COLUMNS = 64
+MAX_DECODE_TOKENS = 1 + MAX_DRAFTS
+"""A pass uses the decode configs if no span has more tokens than this."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class AttentionShape:
 
     @property
     def ring_pages(self) -> int:
-        """A window starts anywhere in a page, and rejected drafts reach past its end."""
+        """Pages in a sliding window's ring buffer. A window starts mid-page, and rejected drafts reach past its end."""
         return self.window and ceil_div(self.window, PAGE_TOKENS) + 2
 
     @property
@@ -50,14 +53,15 @@ class AttentionShape:
 
 @dataclass(frozen=True)
 class AttentionConfig:
+    """Each of `warps_m` warps takes 16 query rows, and `warps_n` warps divide a tile of `block_n` keys."""
+
     warps_m: int
     warps_n: int
     block_n: int
     stages: int
     blocks_per_sm: int = 1
-    """The context is split until the grid is this large."""
+    """Split-KV adds splits until the grid has this many blocks for each SM."""
     wgmma: bool = False
-    """Whether it is `attention/flash_wgmma.cu`."""
 
     @property
     def threads(self) -> int:
@@ -69,42 +73,48 @@ class AttentionConfig:
             return "wgmma"
         return f"w{self.warps_m}x{self.warps_n}-k{self.block_n}-d{self.stages}-b{self.blocks_per_sm}"
 
+    def shared_bytes(self, geometry: AttentionShape) -> int:
+        head_size, block_m = geometry.head_size, self.warps_m * MMA_M
+        if self.wgmma:
+            return (block_m + self.stages * self.block_n) * head_size * BF16_BYTES + SMEM_OVERHEAD_BYTES
+        stage = geometry.codec.tile_bytes(head_size, self.block_n)
+        being_read = OPERANDS.tile_bytes(head_size, self.block_n) if self.warps_n == 1 else stage
+        pipeline = (self.stages - 1) * stage + being_read
+        warp_partials = max((self.warps_n - 1) * self.warps_m, 1) * (head_size + VECTOR) * MMA_M * FP32_BYTES
+        return OPERANDS.tile_bytes(head_size, block_m) + max(pipeline, warp_partials)
+
 
 DECODE_CONFIGS = (
-    AttentionConfig(1, 4, 64, 5),
-    AttentionConfig(1, 2, 32, 5),
-    AttentionConfig(1, 2, 32, 3),
-    AttentionConfig(1, 4, 64, 3),
-    AttentionConfig(1, 4, 64, 3, 2),
-    AttentionConfig(1, 2, 32, 3, 3),
+    AttentionConfig(warps_m=1, warps_n=4, block_n=64, stages=5),
+    AttentionConfig(warps_m=1, warps_n=2, block_n=32, stages=5),
+    AttentionConfig(warps_m=1, warps_n=2, block_n=32, stages=3),
+    AttentionConfig(warps_m=1, warps_n=4, block_n=64, stages=3),
+    AttentionConfig(warps_m=1, warps_n=4, block_n=64, stages=3, blocks_per_sm=2),
+    AttentionConfig(warps_m=1, warps_n=2, block_n=32, stages=3, blocks_per_sm=3),
 )
 QUANTISED_DECODE_CONFIGS = (
-    AttentionConfig(1, 4, 64, 5),
-    AttentionConfig(1, 4, 64, 3),
-    AttentionConfig(1, 4, 64, 7),
-    AttentionConfig(1, 4, 64, 5, 2),
-    AttentionConfig(1, 4, 64, 3, 2),
-    AttentionConfig(1, 2, 32, 5, 3),
+    AttentionConfig(warps_m=1, warps_n=4, block_n=64, stages=5),
+    AttentionConfig(warps_m=1, warps_n=4, block_n=64, stages=3),
+    AttentionConfig(warps_m=1, warps_n=4, block_n=64, stages=7),
+    AttentionConfig(warps_m=1, warps_n=4, block_n=64, stages=5, blocks_per_sm=2),
+    AttentionConfig(warps_m=1, warps_n=4, block_n=64, stages=3, blocks_per_sm=2),
+    AttentionConfig(warps_m=1, warps_n=2, block_n=32, stages=5, blocks_per_sm=3),
 )
-"""Tiles of codes are smaller, so a deeper ring keeps as many bytes on their way."""
+"""Quantised tiles are smaller, so it takes more stages to keep as many bytes in flight."""
 PREFILL_CONFIGS = (
-    AttentionConfig(4, 1, 64, 2),
-    AttentionConfig(8, 1, 64, 3),
-    AttentionConfig(4, 1, 32, 3),
-    AttentionConfig(3, 1, 32, 2),
+    AttentionConfig(warps_m=4, warps_n=1, block_n=64, stages=2),
+    AttentionConfig(warps_m=8, warps_n=1, block_n=64, stages=3),
+    AttentionConfig(warps_m=4, warps_n=1, block_n=32, stages=3),
+    AttentionConfig(warps_m=3, warps_n=1, block_n=32, stages=2),
 )
-"""In each list, the first that fits the card is the default."""
-VOLTA_QUANTISED_CONFIG = AttentionConfig(2, 2, 32, 3)
-"""Volta's products leave too few registers to decode a tile for the whole block."""
-HOPPER_CONFIG = AttentionConfig(8, 1, 64, 5, wgmma=True)
-SWIZZLE_COLUMNS = 64
-MAX_DECODE_TOKENS = 1 + MAX_DRAFTS
-"""The most of a span that counts as decode."""
+VOLTA_QUANTISED_CONFIG = AttentionConfig(warps_m=2, warps_n=2, block_n=32, stages=3)
+"""Volta's MMA leaves too few registers to dequantise a tile for the whole block."""
+HOPPER_CONFIG = AttentionConfig(warps_m=8, warps_n=1, block_n=64, stages=5, wgmma=True)
 
 
 @dataclass(frozen=True)
 class AttentionOperation:
-    """An `Operation` whose width is the number of spans."""
+    """An `Operation` whose buckets count spans."""
 
     geometry: AttentionShape
     decode: bool
@@ -126,21 +136,4 @@ class AttentionOperation:
             configs.insert(0, HOPPER_CONFIG)
         elif card.tier == VOLTA and geometry.codec.quantised:
             configs.insert(0, VOLTA_QUANTISED_CONFIG)
-        return {
-            config.name: config
-            for config in configs
-            if shared_bytes_of(self.geometry, config) <= card.block_shared_bytes
-        }
-
-
-def shared_bytes_of(geometry: AttentionShape, config: AttentionConfig) -> int:
-    head_size = geometry.head_size
-    if config.wgmma:
-        return (
-            config.warps_m * MMA_M + config.stages * config.block_n
-        ) * head_size * BF16_BYTES + SMEM_OVERHEAD_BYTES
-    slot = geometry.codec.tile_bytes(head_size, config.block_n)
-    being_read = OPERANDS.tile_bytes(head_size, config.block_n) if config.warps_n == 1 else slot
-    ring = (config.stages - 1) * slot + being_read
-    handovers = max((config.warps_n - 1) * config.warps_m, 1) * (head_size + VECTOR) * MMA_M * FP32_BYTES
-    return OPERANDS.tile_bytes(head_size, config.warps_m * MMA_M) + max(ring, handovers)
+        return {config.name: config for config in configs if config.shared_bytes(geometry) <= card.block_shared_bytes}

@@ -13,10 +13,9 @@ from ninfer_cli.ops.config import check_kv_dtype
 from ninfer_cli.ops.cuda.attention.configs import (
     MAX_DECODE_TOKENS,
     MMA_M,
-    AttentionOperation,
     AttentionConfig,
+    AttentionOperation,
     AttentionShape,
-    shared_bytes_of,
 )
 from ninfer_cli.ops.cuda.runtime.dispatch import Dispatcher
 from ninfer_cli.ops.cuda.runtime.inputs import Inputs, PassShape
@@ -29,15 +28,15 @@ HEAD_ALIGNMENT = 16
 MAX_HEAD_SIZE = 256
 PREPARE_WARPS = 4
 MIN_MULTI_HEAD_TOKENS = 256
-"""From here on there are enough tokens to fill the GPU, and a warp takes several heads with one set of sines."""
+"""This many tokens fill the GPU, so a warp of `attention_prepare` takes several heads with one set of RoPE angles."""
 MERGE_WARPS = 8
 MAX_SPLITS = 40
-"""As in `kernels/attention/split_kv.cuh`."""
+"""The split-KV limit for one span, as in `kernels/attention/split_kv.cuh`."""
 PARTIAL_HEADER_BYTES = 16
 
 
 class FlashAttention:
-    """Attends with queries, and a cache, that are prepared."""
+    """Launches attention, and the split-KV merge, once the queries and the KV cache are prepared."""
 
     def __init__(self, workspace: Workspace, dispatcher: Dispatcher, geometry: AttentionShape) -> None:
         self._workspace = workspace
@@ -51,7 +50,7 @@ class FlashAttention:
         row_blocks = ceil_div(rows, config.warps_m * MMA_M)
         wanted_blocks = workspace.card.sm_count * config.blocks_per_sm
         extra_splits = self._extra_splits(shape, wanted_blocks // geometry.kv_heads, row_blocks)
-        # A wave's worth, and what one span or an uneven pass may have beyond it.
+        # Partial results need rows for one wave of blocks, and for what one span or an uneven pass adds to that.
         beyond = max(MAX_SPLITS * MAX_DECODE_TOKENS, workspace.config.slots) * geometry.heads
         partial_rows = wanted_blocks * config.warps_m * MMA_M + beyond
         partials = workspace.scratch(
@@ -76,33 +75,31 @@ class FlashAttention:
         return output
 
     def _config(self, shape: PassShape, rows: int) -> AttentionConfig:
-        """A decode schedule divides keys in the same way for any number of rows, so drafts do not change its sums."""
+        """A decode config divides keys in the same way for any number of rows, so drafts do not change its sums."""
         decode = shape.longest <= MAX_DECODE_TOKENS
         config = self._dispatcher.pick(AttentionOperation(self._geometry, decode), shape.spans)
         if decode and rows > MMA_M:
             doubled = replace(config, warps_m=2)
-            if shared_bytes_of(self._geometry, doubled) <= self._workspace.card.block_shared_bytes:
+            if doubled.shared_bytes(self._geometry) <= self._workspace.card.block_shared_bytes:
                 return doubled
         return config
 
     def _extra_splits(self, shape: PassShape, wave: int, row_blocks: int) -> int:
-        """`wave` is the blocks for each KV head that fill the card."""
+        """Count the split-KV splits beyond one a span. `wave` blocks for each KV head fill the card."""
         decode = shape.longest <= MAX_DECODE_TOKENS
         if shape.spans > 1 or not decode:
             wave //= row_blocks
-        if shape.uneven and wave < 2 * shape.spans and decode and self._is_narrow(shape):
+        few_tokens = shape.spans * shape.longest <= max(self._workspace.config.slots, MAX_VERIFIED_TOKENS)
+        if shape.uneven and wave < 2 * shape.spans and decode and few_tokens:
             return wave
         return (min(max(wave // shape.spans, 1), MAX_SPLITS) - 1) * shape.spans
-
-    def _is_narrow(self, shape: PassShape) -> bool:
-        return shape.spans * shape.longest <= max(self._workspace.config.slots, MAX_VERIFIED_TOKENS)
 
 
 class AttentionLayer:
     def __init__(
         self, workspace: Workspace, dispatcher: Dispatcher, spec: Attention, kv_dtype: str, by_index: bool = False
     ) -> None:
-        """With `by_index` a token is rotated by its index in the sequence, and not by its M-RoPE positions."""
+        """With `by_index`, RoPE uses a token's index in the sequence in place of its M-RoPE positions."""
         if spec.head_size % HEAD_ALIGNMENT or spec.rotated % HEAD_ALIGNMENT or spec.head_size > MAX_HEAD_SIZE:
             raise NinferError(
                 f"heads of {spec.head_size} with {spec.rotated} rotated need --backend cpu; "
@@ -121,7 +118,7 @@ class AttentionLayer:
         self.cache = (workspace.state if spec.window else workspace.pages)(_cache_region(self._geometry))
 
     def attend(self, inputs: Inputs, query: Rows, key: Rows, value: Rows, gate: Rows | None) -> Rows:
-        """All four are columns of one projection, so they share a stride."""
+        """The four inputs are columns of one GEMM's output, so they share a stride."""
         self.prepare(inputs, query, key, value)
         return self._flash.attend(inputs, self.cache.pointer, query, gate)
 
@@ -141,7 +138,7 @@ class AttentionLayer:
 
 
 def _cache_region(geometry: AttentionShape) -> Region:
-    """Describe one page of a layer's cache, or with a window one slot's ring of pages."""
+    """Describe one page of a layer's cache, or with a sliding window one slot's ring buffer of pages."""
     pages, reach = geometry.ring_pages or 1, geometry.window or PAGE_TOKENS
     return Region(pages * geometry.page_bytes, pages * PAGE_TOKENS, reach, partial(_byte_flags, geometry))
 
@@ -174,7 +171,7 @@ def _attention_kernel(geometry: AttentionShape, gated: bool, config: AttentionCo
     return Kernel.of(
         "attention/flash_wgmma" if config.wgmma else "attention/flash",
         config.threads,
-        shared_bytes_of(geometry, config),
+        config.shared_bytes(geometry),
         **geometry.parameters,
         **geometry.cache_parameters,
         CAUSAL=geometry.causal,

@@ -11,7 +11,7 @@ from tests.ops.cuda.support.sequences import totals
 
 
 def start_layer(device, heads, attention, passes, kv_dtype="int8", first_page=0):
-    """(probe, layer, pages), with room for the passes."""
+    """Return (probe, layer, pages), sized for the passes."""
     lengths = totals(passes)
     probe = Probe(device, max(map(sum, passes)), len(lengths), kv_dtype=kv_dtype)
     layer = probe.ops.attention_layer(attention)

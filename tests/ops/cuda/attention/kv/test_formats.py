@@ -27,7 +27,7 @@ from tests.support.backends import rms
 
 TOKEN_BYTES = {"fp8": 516, "rk8v4": 408, "k8v4": 402, "nvfp4": 288, "rk4v4": 280, "rk2v4-e8": 216}
 TIES = 0.01
-"""Of the keys that go through a square root or a search, the share that fp32 may settle the other way."""
+"""The fraction of keys that fp32 may round the other way, where quantising takes a square root or a search."""
 PASSES = (1, 2, 60, 1, 1, 2, 40, 1)
 SCALE_ROUNDINGS = 2
 """How far past bf16's bound the rounding of a scale, and then of its products, may take attention."""
@@ -50,7 +50,7 @@ CASES = [
 
 
 def hard_heads(kv_heads, size, tokens=24):
-    """Their sums are exact in fp32. Their sizes reach past both ends of every kind of scale, and halves make ties."""
+    """Values with exact fp32 sums, magnitudes past both ends of every kind of scale, and halves that make ties."""
     random = np.random.default_rng(0)
     shape, sizes = (tokens, kv_heads, size), np.rint(np.linspace(-36, 24, tokens))[:, None, None]
     heads = random.integers(-200, 200, shape) * 2.0 ** (

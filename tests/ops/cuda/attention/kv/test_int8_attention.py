@@ -71,7 +71,7 @@ def test_ragged_batches_of_prefill_and_decode(hardware, heads, sm_count, shared_
 
 
 @pytest.mark.parametrize("sm_count", [2, 36])
-def test_a_context_that_wraps_the_ring_or_is_split(hardware, sm_count):
+def test_a_context_that_wraps_the_pipeline_or_is_split(hardware, sm_count):
     check(hardware.open(sm_count, 99), LLAMA, alone(440, 1, 40, 1, 3), sharpness=2)
 
 
@@ -124,7 +124,7 @@ def test_heads_that_fill_a_gpu(hardware):
 
 
 @pytest.mark.parametrize("capability", TIERS)
-def test_every_card_has_a_route_for_each_format(capability):
+def test_every_card_has_a_config_for_each_format(capability):
     shared_kib = TIERS[capability].block_shared_bytes >> 10
     geometries = [attention_configs.AttentionShape(24, 4, 256, kv_dtype) for kv_dtype in KV_DTYPES]
     operations = [attention_configs.AttentionOperation(each, decode) for each in geometries for decode in (True, False)]

@@ -1,4 +1,4 @@
-"""A library product in NumPy."""
+"""A cuBLAS GEMM in NumPy."""
 
 from collections.abc import Callable
 
