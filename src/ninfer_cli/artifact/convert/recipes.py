@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 from ninfer_cli.artifact.families import text_weights
 from ninfer_cli.artifact.families.drafters import PROPOSAL_HEAD, drafter_weights, proposal_weights
-from ninfer_cli.artifact.families.vision import VISION, vision_weights
+from ninfer_cli.artifact.families.vision import VISION, Tower, vision_weights
 from ninfer_cli.artifact.families.weights import EMBEDDING, HEAD, LLAMA, Kind, Weight, has_experts
 from ninfer_cli.artifact.ninfer.directory import (
     RAW_BYTES,
@@ -108,18 +108,6 @@ class Parent:
     def shape(self) -> tuple[int, ...]:
         """The stored shape."""
         return sum(member.shape[0] for member in self.members), *self.members[0].shape[1:]
-
-
-class Tower(NamedTuple):
-    """A vision component."""
-
-    config: Mapping[str, Any]
-    resources: Mapping[str, bytes]
-    """By role."""
-
-    def objects(self) -> dict[str, bytes]:
-        """The resources by id."""
-        return {resource_id(role, VISION): data for role, data in self.resources.items()}
 
 
 def find_recipe(name: str) -> Recipe:

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from ninfer_cli.artifact.families.weights import Kind, Source, Weight, has_experts, projection, under, whole
+from ninfer_cli.artifact.ninfer.directory import resource_id
 
 VISION = "vision"
 IMAGE_PREPROCESSOR, VIDEO_PREPROCESSOR = "preprocessor_config.json", "video_preprocessor_config.json"
@@ -72,3 +73,15 @@ def _norm(name: str, width: int) -> Iterator[Weight]:
 def _linear(name: str, module: str, rows: int, columns: int, input: str) -> Iterator[Weight]:
     yield projection(name, module, rows, columns, input)
     yield whole(f"{name}_bias", f"{module}.bias", Kind.BIAS, (rows,))
+
+
+class Tower(NamedTuple):
+    """A vision component."""
+
+    config: Mapping[str, Any]
+    resources: Mapping[str, bytes]
+    """By role."""
+
+    def objects(self) -> dict[str, bytes]:
+        """The resources by id."""
+        return {resource_id(role, VISION): data for role, data in self.resources.items()}

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from math import isqrt
 from typing import Any
 
-from ninfer_cli.artifact.convert.recipes import Tower
 from ninfer_cli.artifact.families import text_weights
 from ninfer_cli.artifact.families.vision import (
     CHANNELS,
@@ -14,6 +13,7 @@ from ninfer_cli.artifact.families.vision import (
     OFFICIAL_SIZES,
     VIDEO_PREPROCESSOR,
     VISION,
+    Tower,
     vision_type,
     vision_weights,
 )

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ninfer_cli.artifact.artifact import Artifact
-from ninfer_cli.artifact.convert.recipes import RECIPES, Parent, Recipe, Tower, find_recipe, plan
+from ninfer_cli.artifact.convert.recipes import RECIPES, Parent, Recipe, find_recipe, plan
 from ninfer_cli.artifact.families.drafters import MTP, PROPOSAL_HEAD
-from ninfer_cli.artifact.families.vision import OFFICIAL_SIZES, vision_type
+from ninfer_cli.artifact.families.vision import OFFICIAL_SIZES, Tower, vision_type
 from ninfer_cli.artifact.families.weights import FULL_ATTENTION, LINEAR_ATTENTION, QWEN35, QWEN35_MOE
 from ninfer_cli.artifact.ninfer.directory import resource_id
 from ninfer_cli.artifact.quant.formats import FORMATS, FP8_ROWS, NVFP4, Q6, T2
