@@ -1,1 +1,1 @@
-"""HTTP: one module a protocol, each translating to and from one request type."""
+"""The HTTP server: its life cycle, the APIs, the web page and the replicas."""

@@ -1,4 +1,4 @@
-"""Puts the routes together."""
+"""Builds the ASGI application from the routes of every API."""
 
 from collections.abc import Awaitable, Callable
 

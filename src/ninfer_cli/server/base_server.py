@@ -1,4 +1,4 @@
-"""What a server and the front of several share: a port, a thread for the work behind it, signals and the stop."""
+"""The base of the model server and the replica router: the port, the engine's thread, signals and shutdown."""
 
 import asyncio
 import errno
@@ -23,7 +23,7 @@ from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.readiness import Readiness
 
 GRACE_SECONDS = 3
-"""How long a stop waits for clients to take their last bytes, and again for the engine."""
+"""How long a shutdown waits for clients to read their last bytes, and again for the engine."""
 CONFIRM_SECONDS = 5
 BACKLOG = 2048
 ACCEPTS_AT_ONCE = 16
@@ -62,7 +62,7 @@ class BaseServer(uvicorn.Server, ABC):
         self.engine = threading.Thread(target=self._run_engine, name="engine", daemon=True)
         self._options = options
         self._closing_seconds = 0.0
-        """What the engine may take to save its cache, after a stop that was asked for."""
+        """Extra time that the engine gets to save its cache in a requested shutdown."""
         self._listener = _listen(options.host, options.port)
         host, port = self._listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -81,11 +81,11 @@ class BaseServer(uvicorn.Server, ABC):
             raise KeyboardInterrupt
 
     def stop(self) -> None:
-        """From any thread."""
+        """Begin the shutdown. Any thread may call this."""
         self.should_exit = True
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """A Ctrl-C that would end open requests must be given twice. A signal during the stop cuts it short."""
+        """A Ctrl-C that would end open requests must be given twice. A signal during shutdown forces the exit."""
         now, serving = time.monotonic(), self.readiness.serving
         if self.should_exit:
             self.force_exit = True
@@ -120,7 +120,7 @@ class BaseServer(uvicorn.Server, ABC):
 
     @abstractmethod
     def _work(self) -> None:
-        """All that the engine's thread does."""
+        """The body of the engine's thread."""
 
     def _run_engine(self) -> None:
         try:
@@ -129,7 +129,7 @@ class BaseServer(uvicorn.Server, ABC):
             self._fail(error)
 
     def _fail(self, error: BaseException) -> None:
-        """What goes wrong in a stop that was asked for, or after a first failure, is of no interest."""
+        """Shut down with `error`, unless a shutdown has already begun."""
         if not self.should_exit:
             self._failure = error
             self.stop()

@@ -1,4 +1,4 @@
-"""The facts that routes tell about the model being served."""
+"""What the status routes report about the served model."""
 
 import time
 from dataclasses import dataclass
@@ -16,9 +16,9 @@ class ModelCard:
     """The public name."""
     file: str
     created: int
-    """When it was loaded, in Unix time."""
+    """When the model was loaded, in Unix time."""
     context: int
-    """As served."""
+    """The context that is served, in tokens."""
     native_context: int
     slots: int
     kv_dtype: str
@@ -28,7 +28,7 @@ class ModelCard:
     parameters: int
     bytes: int
     format: str
-    """The one that holds most of the bytes."""
+    """The weight format that holds most of the bytes."""
     vision: bool = False
 
     @classmethod

@@ -8,14 +8,14 @@ from typing import Any
 from ninfer_cli.media.access import DATA_ONLY, Access
 
 VISION_REQUEST_MIB = 128
-"""Images come again with every turn, in base64."""
+"""The default limit on a body with --vision, since clients resend their images in base64 on every turn."""
 
 
 @dataclass(frozen=True)
 class ServerOptions:
     host: str = "127.0.0.1"
     port: int = 8080
-    """0 takes any free one."""
+    """0 takes any free port."""
     model_id: str | None = None
     """The model's public name, if not the one in its file."""
     api_key: str | None = field(default=None, repr=False)
@@ -36,4 +36,4 @@ class ServerOptions:
     webui_dir: Path | None = None
     keep_alive_seconds: float = 5.0
     stall_seconds: float = 120.0
-    """How long a step on a GPU may take before the server gives up. 0 is for ever."""
+    """How long a step on a GPU may take before the server gives up. 0 sets no limit."""

@@ -8,7 +8,7 @@ RETRY_SECONDS = 2
 
 
 class Serving(Protocol):
-    """A `ServedModel`, or the replicas that each have one."""
+    """A `ServedModel` or a `ReplicaPool`."""
 
     @property
     def busy(self) -> bool: ...

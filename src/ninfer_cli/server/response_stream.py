@@ -1,4 +1,4 @@
-"""The event loop's end of the jobs that one HTTP request started."""
+"""Carries the output of one HTTP request's jobs to its route, on the event loop."""
 
 import asyncio
 from collections import deque
@@ -28,7 +28,7 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Answer:
-    """The whole of one choice."""
+    """The complete output of one choice."""
 
     reasoning: str
     text: str
@@ -83,7 +83,7 @@ class ResponseStream:
         return [answers[choice] for choice in sorted(answers)]
 
     def timings(self, choice: int = 0) -> dict[str, float]:
-        """`Outcome.timings` so far. They may be a step ahead of the reader."""
+        """`Outcome.timings` so far, which may be an engine step ahead of the reader."""
         return self.jobs[choice].outcome().timings
 
     def put(self, choice: int, event: Event) -> None:

@@ -1,6 +1,6 @@
-"""All that a protocol's routes need of the loaded model. A route goes like this:
+"""The loaded model as routes use it. A route goes like this:
 
-gateway = Gateway.of(http)
+served = ServedModel.of(http)
 body = await served.read(http, Body)
 request = await served.prepare(await served.work(conversation_of, body), max_new=body.max_tokens)
 stream = served.start(http, request)
@@ -48,7 +48,7 @@ def request_id(http: Http) -> str:
 
 
 class ServedModel:
-    """For use on the event loop. Routes are reached only when the model is ready and the key is right."""
+    """Only the event loop may use it. Routes are reached only when the model is ready and the key is right."""
 
     def __init__(
         self,
@@ -71,9 +71,9 @@ class ServedModel:
         self._frontend = frontend
         self._loop = loop
         self._workers = ThreadPoolExecutor(WORKERS + TURNS, "prepare")
-        """Large requests use at most `TURNS` of them."""
+        """Large requests use at most `TURNS` of these threads."""
         self._media_workers = ThreadPoolExecutor(WORKERS, "media")
-        """Apart, so that text does not wait behind a download or a video."""
+        """Media has its own threads, so that text does not wait behind a download or a video."""
         self._readers: dict[Job, tuple[ResponseStream, int]] = {}
         self._surveys: set[asyncio.Future[ServiceStats]] = set()
         self._closed: ApiError | None = None
@@ -171,7 +171,7 @@ class ServedModel:
         return request
 
     def _publish(self, news: StepOutputs) -> None:
-        """On the engine's thread."""
+        """The engine's thread calls this after each step."""
         if self._closed is None:
             self._loop.call_soon_threadsafe(self._distribute, news)
 
@@ -192,7 +192,7 @@ class ServedModel:
 
 
 def _failure(error: Exception) -> ApiError:
-    """A request that was accepted is not to blame for the model's faults."""
+    """An error during generation is a 500, unless the queue or the request's grammar caused it."""
     if isinstance(error, NinferError) and not isinstance(error, QueueTimeoutError | GrammarError):
         return ApiError(500, "generation_failed", str(error))
     return as_api_error(error)

@@ -1,4 +1,4 @@
-"""A server's life: it binds, loads on the engine's thread while it answers 503, serves, and stops."""
+"""The model server. It binds its port, answers 503 while the engine's thread loads, and then serves."""
 
 import logging
 import time
@@ -32,7 +32,7 @@ class Loaded:
 
 
 Load = Callable[[Progress], AbstractContextManager[Loaded]]
-"""Called on the engine's thread. The progress raises if the server is stopping."""
+"""Loads the model on the engine's thread. The progress callback raises if the server is stopping."""
 
 
 class Server(BaseServer):
@@ -61,7 +61,7 @@ class Server(BaseServer):
         self._watched = served if loaded.on_gpu else None
         self._closing_seconds = loaded.runtime.closing_seconds
         self.readiness.serving = served
-        if self.should_exit:  # The stop may have come too early to see this gateway.
+        if self.should_exit:  # The shutdown may have begun too early to close this model.
             return
         self._announce(card)
         self.ready.set()

@@ -18,9 +18,9 @@ OWN_POLICY = (
     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'; trusted-types 'none'"
 )
-"""Nothing inline, nothing from another host, and no string that becomes HTML."""
+"""The page's content security policy: nothing inline, nothing from another host, no string parsed as HTML."""
 MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".mjs": "text/javascript"}
-"""Browsers insist on these, and the system's table may be wrong: on Windows, any program can change it."""
+"""Browsers insist on these types, and the system's table may be wrong: on Windows, any program can change it."""
 
 
 def with_web_page(app: ASGIApp, folder: Path | None = None) -> ASGIApp:
@@ -45,7 +45,7 @@ def with_web_page(app: ASGIApp, folder: Path | None = None) -> ASGIApp:
 
 
 def _find(root: Path, url_path: str) -> Path | None:
-    """Never a hidden file such as `.env`, nor one that a link leads to outside the folder."""
+    """The file for a URL's path. Hidden files such as `.env`, and links out of the folder, are not served."""
     names = (url_path + INDEX if url_path.endswith("/") else url_path).split("/")
     if any(name.startswith(".") or "\\" in name for name in names):
         return None

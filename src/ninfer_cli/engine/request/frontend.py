@@ -47,15 +47,15 @@ class Request:
     tokenizer: Tokenizer
     calling: Calling = field(default_factory=Calling)
     matcher: GrammarMatcher | None = None
-    """At the start of its grammar. Each reply takes a fresh copy."""
+    """A matcher at the start of its grammar. Each reply takes a fresh copy."""
     listings: Sequence[list[int]] = ()
-    """Numbered lines of tool results without their numbers, for n-gram copies."""
+    """Numbered lines of tool results without their numbers, for n-gram drafts."""
 
     def check_fits(self, context: int) -> None:
         check_length(len(self.prompt.token_ids), context, spare=1)
 
     def with_seed(self, seed: int) -> Self:
-        """The same request with other luck. Any whole number will do."""
+        """The same request with another seed, which may be any integer."""
         return replace(self, sampling=replace(self.sampling, seed=seed % 2**SEED_BITS))
 
 
@@ -70,7 +70,7 @@ class Frontend:
         presets: Presets = GENERAL_PRESETS,
         syntax: Syntax = DEFAULT_SYNTAX,
     ) -> None:
-        """`copies` says that the runtime has a use for `Request.listings`. `presets` are the family's."""
+        """`ngram` says that the runtime has a use for `Request.listings`. `presets` and `syntax` are the family's."""
         self._copies = copies
         self._resources = resources
         program = None if chat_template is None else read_template(chat_template)
@@ -83,7 +83,7 @@ class Frontend:
 
     @classmethod
     def of(cls, artifact: Artifact, chat_template: Path | None, options: RuntimeOptions) -> Self:
-        """For a runtime with these options."""
+        """The frontend of an artifact, for a runtime with these options."""
         frontend = cls(artifact.resource, chat_template, options.speculation is not None, family_presets(artifact))
         if options.vision is not None:
             frontend._media = _media_reader(artifact, frontend.tokenizer, options.vision.max_merged)
@@ -91,7 +91,7 @@ class Frontend:
 
     @property
     def template(self) -> ChatTemplate:
-        """Compiled on first use: a model without one can still give logits."""
+        """The template is compiled on first use, since a model without one can still give logits."""
         if self._template is None:
             self._template = ChatTemplate.of_model(self._resources, self.tokenizer)
         return self._template
@@ -179,7 +179,7 @@ class Frontend:
         return Request(raw, settings, sampling, self.tokenizer, matcher=matcher)
 
     def _without_calls(self, sampling: Sampling) -> Sampling:
-        """The tools stay in the prompt, which keeps its cached start. So the model is steered from them instead."""
+        """Bias the model against opening a call. The tools stay in the prompt, which keeps its cached prefix."""
         opening = self.tokenizer.encode(self.tokenizer.syntax.call_open)
         if len(opening) > 1 or len(sampling.biases) == MAX_BIASES:
             return sampling

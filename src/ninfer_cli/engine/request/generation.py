@@ -1,4 +1,4 @@
-"""A reply as a stream that the reader pulls."""
+"""`Generation`, the Python API's iterator over a reply."""
 
 import threading
 import time
@@ -36,11 +36,11 @@ def claim(turn: threading.Lock) -> None:
 class Generation:
     """Iterate for the answer in pieces, or over `chunks()` for the reasoning and token ids too.
 
-    Work starts at the first read, and ends with the stream, on `close`, or when the last reference goes.
+    Work starts at the first read, and ends with the output, on `close`, or when the last reference goes.
     """
 
     def __init__(self, runtime: Runtime, request: Request, turn: threading.Lock) -> None:
-        # Nothing here may refer back to self: a cycle would keep an abandoned stream's slot until a collection.
+        # Nothing here may refer back to self: a cycle would keep an abandoned generation's slot until a collection.
         self._runtime = runtime
         self._request = request
         self._turn = turn
@@ -92,12 +92,12 @@ class Generation:
 
     @property
     def prefill_seconds(self) -> float:
-        """From the first read to the first token; 0 until there is one."""
+        """The time from the first read to the first token; 0 until there is one."""
         return self._first_token and self._first_token - self._started
 
     @property
     def decode_seconds(self) -> float:
-        """From the first token to the latest, by the wall clock."""
+        """The wall-clock time from the first token to the latest."""
         return self._last_token - self._first_token
 
     @property
@@ -114,7 +114,7 @@ class Generation:
         raise StopIteration
 
     def chunks(self) -> Iterator[Chunk]:
-        """The rest of the stream, with reasoning and token ids."""
+        """The rest of the output, with reasoning and token ids."""
         while self._unread or not self._ended:
             if self._unread:
                 self._read.append(self._unread.popleft())
@@ -128,7 +128,7 @@ class Generation:
         return self.text
 
     def cancel(self) -> None:
-        """Ask the stream to end at its next step. Unlike `close`, it is safe in another thread or a signal handler."""
+        """End the output at the next step. Unlike `close`, it is safe in another thread or a signal handler."""
         self._cancelled = True
 
     def close(self) -> None:

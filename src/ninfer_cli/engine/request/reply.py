@@ -1,4 +1,4 @@
-"""One request's way from sampled tokens to text: stops, limits, calls, grammars and the thinking budget."""
+"""Turns a request's sampled tokens into text, applying its stops, limits, grammar and thinking budget."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -34,7 +34,7 @@ class ReplyDelta:
     calls: tuple[CallDelta, ...] = ()
     token_ids: tuple[int, ...] = ()
     logprobs: tuple[TokenLogprob, ...] = ()
-    """Of the answer's tokens, if the settings ask for them."""
+    """The logprobs of the answer's tokens, if the settings ask for them."""
 
 
 class Reply:
@@ -61,14 +61,14 @@ class Reply:
             raw=self._raw,
         )
         self._logprobs: list[TokenLogprob] = []
-        """Of the tokens whose text is still held back."""
+        """The logprobs of the tokens whose text is still held back."""
 
         room = runtime.max_context - len(prompt.token_ids)
         self._left = room if settings.max_new is None else min(settings.max_new, room)
         self._longest = len(prompt.token_ids) + self._left
         self._at_limit: FinishReason = "output-limit" if self._left == settings.max_new else "context-capacity"
         self._samples = max(self._left, 1)
-        """What the runtime may still draw before it needs to be told more."""
+        """How many tokens the runtime may still sample before the sequence must be extended."""
         if settings.thinking_budget and (prompt.in_reasoning or prompt.may_open):
             most = self._left - len(tokenizer.encode(tokenizer.syntax.budget_spent)) - 1  # Leaves one token of answer.
             if most > 0:
@@ -115,7 +115,7 @@ class Reply:
                 self._release()
 
     def cancel(self) -> ReplyDelta:
-        """End an unfinished reply here, and give up the text that was held back."""
+        """End an unfinished reply here, and return the text that was held back."""
         self.finish_reason = "cancelled"
         self._release()
         parts = self._parser.feed("", last=True)
@@ -188,7 +188,7 @@ class Reply:
             self._logprobs.append(TokenLogprob(token_id, sampled.log_probability, sampled.best))
 
     def _piece(self, part: TurnPart, token_ids: tuple[int, ...]) -> ReplyDelta:
-        """Log probabilities travel with their text. The tokens of a call have none."""
+        """Logprobs go out with their text. The tokens of a call have none."""
         logprobs = tuple(self._logprobs) if part.text else ()
         if part.text or part.calls:
             self._logprobs.clear()

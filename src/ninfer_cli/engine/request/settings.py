@@ -51,10 +51,10 @@ class Settings:
     raw_output: bool = False
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     top_logprobs: int | None = None
-    """None asks for no log probabilities, and 0 for only those of the tokens drawn."""
+    """None asks for no logprobs, and 0 for only those of the sampled tokens."""
     ignore_eos: bool = False
     json_schema: dict[str, Any] | None = None
-    """What the answer must fit. `{"type": "object"}` is JSON mode."""
+    """The schema that the answer must match. `{"type": "object"}` is JSON mode."""
     parse_tools: bool = False
     """Whether calls to the conversation's tools are delivered as calls, or left in the text."""
     tool_choice: Literal["auto", "none", "required"] = "auto"
@@ -64,7 +64,7 @@ class Settings:
     """Tools that the client has but does not allow now. It would run a call to one, so that counts as malformed."""
     parallel_tool_calls: bool = True
     template_variables: Mapping[str, Any] = field(default_factory=dict)
-    """More for the chat template to read, such as `preserve_thinking`."""
+    """More variables for the chat template, such as `preserve_thinking`."""
     continue_final: bool = False
     """Whether a final assistant message is continued in place. Otherwise a new turn follows it."""
     cache_prompt: bool = True
@@ -145,7 +145,7 @@ def _check_stops(name: str, stops: Sequence[str]) -> None:
 
 
 def settings_for(request: Mapping[str, Any], defaults: Mapping[str, Any]) -> Settings:
-    """Both mappings hold fields of `Settings`, in which None is no opinion."""
+    """Merge two mappings of `Settings` fields, in which None is unset. The request overrides the defaults."""
     asked, flagged = _given(request), _given(defaults)
     fields = flagged | asked
     fields["template_variables"] = {**flagged.get("template_variables", {}), **asked.get("template_variables", {})}

@@ -102,7 +102,7 @@ async def stats(http: Request) -> Response:
 
 
 def _model(card: ModelCard) -> dict[str, Any]:
-    """With the members of both OpenAI's model and Anthropic's."""
+    """A model object with the members of both OpenAI's and Anthropic's."""
     inputs = ["text", "image", "video"] if card.vision else ["text"]
     return {
         "id": card.id,

@@ -65,7 +65,7 @@ def _token_ids(body: TokenizeBody, tokenizer: Tokenizer) -> Sequence[int]:
 
 
 def _tokens_json(token_ids: Sequence[int]) -> bytes:
-    """A JSON encoder would hold an object for each of millions of ids at once."""
+    """Write the response in slices, since a JSON encoder would hold an object for each of millions of ids."""
     parts = (token_ids[start : start + _IDS_AT_ONCE] for start in range(0, len(token_ids), _IDS_AT_ONCE))
     return b'{"tokens":[%s]}' % b",".join(",".join(map(str, part)).encode() for part in parts)
 

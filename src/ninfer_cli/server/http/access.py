@@ -19,7 +19,7 @@ _HOST = re.compile(r"(?:\[(?P<ipv6>[0-9a-f:.]+(?:%[\w.-]+)?)\]|(?P<name>[\w.-]+)
 
 
 def check_key(headers: Headers, key: str) -> None:
-    """Either header will do. Digests are compared, so that the time shows nothing of the key, not even its length."""
+    """Take the key from either header. Comparing digests keeps the timing from showing even its length."""
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
     offered = bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
     wanted = hashlib.sha256(os.fsencode(key)).digest()
@@ -86,7 +86,7 @@ def is_loopback(host: str) -> bool:
 
 
 def preflight_headers(headers: Headers) -> dict[str, str]:
-    """Allows whatever was asked for."""
+    """The CORS preflight headers, which allow every header that the browser asks for."""
     return {
         "access-control-allow-methods": "GET, HEAD, POST, DELETE, OPTIONS",
         "access-control-allow-headers": headers.get("access-control-request-headers", "*"),

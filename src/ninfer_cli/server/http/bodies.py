@@ -15,9 +15,9 @@ MAX_VALUES = 500_000
 MAX_CONTAINERS = 100_000
 MAX_KEYS = 100_000
 MAX_ITEMS = 16_384
-"""Of a list of messages, blocks, tools or the like."""
+"""The longest list of messages, blocks or tools."""
 MAX_DIGITS = 400
-"""The largest double has 309."""
+"""The longest number that is converted. The largest double has 309 digits."""
 _SLICE_BYTES = 1 << 16
 _MAX_EXPLAINED_ERRORS = 2_000
 _WHAT = "the request body"
@@ -32,7 +32,7 @@ _SHOULD_BE = "Input should be "
 Item = TypeVar("Item")
 Body = TypeVar("Body", bound=BaseModel)
 Many = Annotated[list[Item], Field(fail_fast=True, max_length=MAX_ITEMS)]
-"""For every list in a model: it stops at the first bad item, where a plain one holds the GIL to describe them all."""
+"""A list that stops validating at its first bad item. A plain one holds the GIL to describe them all."""
 
 
 async def receive_body(http: Request, limit: int) -> bytes:
@@ -117,7 +117,7 @@ def _too_large(limit: int) -> ApiError:
 def _explained(error: ValidationError, document: dict[str, Any]) -> ApiError:
     """A union fails in each of its branches, so this picks the branch that was meant.
 
-    That one got deepest into the document, and takes the value's type. If none takes it, the message names them all.
+    That branch got deepest into the document and takes the value's type. If none takes it, the message names them all.
     """
     if error.error_count() > _MAX_EXPLAINED_ERRORS:
         return ApiError(400, "invalid_request", f"{_WHAT} has {error.error_count():,} values of the wrong kind")

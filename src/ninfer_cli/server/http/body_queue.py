@@ -16,24 +16,24 @@ from ninfer_cli.server.http.context import RequestContext
 
 class SizeClass(NamedTuple):
     over: int
-    """Bytes. The class ends where the next one begins."""
+    """The class holds bodies of more than this many bytes, up to the next class."""
     turns: int
-    """How many of its requests are prepared at once."""
+    """How many requests of the class are prepared at once."""
 
 
 SIZE_CLASSES = SizeClass(64 << 10, 3), SizeClass(512 << 10, 1), SizeClass(2 << 20, 1)
-"""A request waits only for those of its own class. Smaller ones have none, and never wait for a turn."""
+"""A request waits only for others of its class. Bodies below the first class never wait."""
 TURNS = sum(each.turns for each in SIZE_CLASSES)
 BUDGET_BODIES = 4
 """The bodies of one class that are arriving or waiting may take this many times the largest body."""
 MIN_BUDGET_BYTES = 256 << 20
 
 _turn: ContextVar[ExitStack] = ContextVar("turn")
-"""Closing it ends the turn of the request that this task serves."""
+"""The turn of the request that this task serves. Closing the stack ends the turn."""
 
 
 class BodyQueue:
-    """For use on the event loop."""
+    """Receives bodies, and lets only a few large ones be prepared at once. Only the event loop may use it."""
 
     def __init__(self, max_request_mib: int) -> None:
         self.held: Counter[SizeClass | None] = Counter()

@@ -16,15 +16,15 @@ from ninfer_cli.server.http.context import RequestContext
 from ninfer_cli.server.http.errors import ApiError
 
 REQUEST_SECONDS = 30
-"""The time for a request's headers, and how far its body may fall behind the least rate."""
+"""The deadline for a request's headers, and how far its body may fall behind the minimum rate."""
 IDLE_SECONDS = 120
-"""The time between requests, and how far the reader of a response may fall behind the least rate.
+"""The keep-alive timeout, and how far the reader of a response may fall behind the minimum rate.
 
 It is longer than clients keep a connection, so that none sends on one that we are closing.
 """
 MIN_BYTES_PER_SECOND = 1024
 LEAD_SECONDS = 2
-"""How far ahead of the least rate a transfer can get. That lead ranks it above new connections on a full server."""
+"""How far ahead of the minimum rate a transfer can get. The lead ranks it above new connections on a full server."""
 MAX_CONNECTIONS = 8192
 WARNING_SECONDS = 600
 REQUEST_TIMEOUT = 408
@@ -93,7 +93,7 @@ class Connection(H11Protocol):
     def drop(self) -> None:
         """Close at once. A request whose body is incomplete is answered with 408 first."""
         if self.awaited is _Awaited.BODY and not self.cycle.response_started:
-            with suppress(KeyError):  # The request has not reached the guard.
+            with suppress(KeyError):  # The request has not reached the middleware.
                 self.transport.write(_timed_out(RequestContext.of(dict(self.scope))))
         self._all.open.discard(self)
         self.transport.abort()
@@ -110,7 +110,7 @@ class Connection(H11Protocol):
 
 
 class Connections:
-    """All of a server's open connections. For use on the event loop."""
+    """All of a server's open connections. Only the event loop may use it."""
 
     def __init__(self) -> None:
         self.open: set[Connection] = set()
@@ -138,7 +138,7 @@ class Connections:
             loop.default_exception_handler(context)
 
     def _make_room(self) -> None:
-        """Drop at least one of those that have waited longest. A new connection goes if all others are being served."""
+        """Drop the connections that have waited longest. The new one goes if all others are being served."""
         self._warn("too many connections: closing those that have been silent longest; 'ulimit -n' sets the limit")
         waiting = sorted((each for each in self.open if each.awaited is not None), key=lambda each: each.since)
         for connection in waiting[: 1 + len(waiting) // 16]:

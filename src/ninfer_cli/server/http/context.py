@@ -18,7 +18,7 @@ class RequestContext:
     method: str
     path: str
     anthropic: bool
-    """Whether its client expects Anthropic's errors."""
+    """Whether the client expects errors in Anthropic's format."""
     keep_alive_seconds: float
     id: str = field(default_factory=lambda: f"req_{secrets.token_hex(12)}")
     began: float = field(default_factory=time.perf_counter)
@@ -27,7 +27,7 @@ class RequestContext:
     error: ApiError | None = None
     jobs: list[Job] = field(default_factory=list)
     preparation: ExitStack = field(default_factory=ExitStack)
-    """What `BodyQueue` has granted. It is closed when generation or the response begins, or the request ends."""
+    """The request's share of the `BodyQueue`. It is closed when generation or the response begins, or at the end."""
 
     @staticmethod
     def of(scope: Scope) -> "RequestContext":

@@ -30,7 +30,7 @@ log = logging.getLogger("ninfer")
 
 
 class ApiError(Exception):
-    """Raise it anywhere under a route. A plain `NinferError` will do for a 400 with no code of its own."""
+    """An error response that any route may raise. A plain `NinferError` becomes a 400 with a generic code."""
 
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message)
@@ -60,7 +60,7 @@ class ApiError(Exception):
 
 
 def as_api_error(error: Exception) -> ApiError:
-    """What to tell the client. Whatever is not a `NinferError` is our fault, and is logged."""
+    """Map an exception to its response. Anything but a `NinferError` is the server's fault, and is logged."""
     match error:
         case ApiError():
             return error
@@ -96,13 +96,13 @@ def vision_disabled(where: str, what: str) -> ApiError:
 
 
 def origin_of(error: BaseException) -> str:
-    """An exception's type and place, without its message, which may quote a prompt."""
+    """An exception's type and source lines, without its message, which may quote a prompt."""
     frames = reversed(traceback.extract_tb(error.__traceback__)[-3:])
     return " from ".join([type(error).__name__, *(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames)])
 
 
 def _overflow(tokens: int, context: int, note: str = "") -> ApiError:
-    """Agents compact their history only on the wording that they know."""
+    """The context overflow error in OpenAI's and Anthropic's wording, on which agents compact their history."""
     message = (
         f"This model's maximum context length is {context} tokens. However, your messages resulted in {tokens} tokens"
         f"{note}, which leaves no room to answer. Please reduce the length of the messages."

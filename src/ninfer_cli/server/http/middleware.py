@@ -54,7 +54,7 @@ class RequestMiddleware:
             context.preparation.close()
             self._request_log.record(context)
             context.jobs.clear()  # An idle connection keeps its last scope.
-            if context.error is not None:  # Its frames hold the body, and this very visit.
+            if context.error is not None:  # Its frames hold the body and this context, in a cycle.
                 context.error.__traceback__ = None
 
     def _handler(self, scope: Scope, headers: Headers) -> ASGIApp:
@@ -71,7 +71,7 @@ class RequestMiddleware:
 
 
 def with_page(guarded: ASGIApp, options: ServerOptions) -> ASGIApp:
-    """Adds the web page, if there is one. It needs no key, but a foreign host goes on to the guard's refusal."""
+    """Add the web page, if it is on. It needs no key, but a foreign host still gets the middleware's refusal."""
     if not options.webui:
         return guarded
     page = with_web_page(guarded, options.webui_dir)
@@ -84,7 +84,7 @@ def with_page(guarded: ASGIApp, options: ServerOptions) -> ASGIApp:
 
 
 def _plain_path(path: str) -> str:
-    """Mends the ways in which clients join a base URL to a route."""
+    """Remove the doubled slashes and doubled `/v1` that come of joining a base URL to a route."""
     path = "/" + "/".join(filter(None, path.split("/")))
     return path.removeprefix("/v1") if f"{path}/".startswith("/v1/v1/") else path
 

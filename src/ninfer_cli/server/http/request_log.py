@@ -18,7 +18,7 @@ from ninfer_cli.server.http.context import RequestContext
 from ninfer_cli.server.response_stream import CLIENT_GONE
 
 SCHEMA_VERSION = 1
-"""Of the request log. Raised when a key changes its meaning or goes away."""
+"""The request log's version, which rises when a key changes its meaning or goes away."""
 COUNTS = ("requests", "requests_failed", "requests_rejected", "requests_cancelled")
 _MAX_PATH_CHARACTERS = 100
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -46,7 +46,7 @@ class RequestLog:
         return time.monotonic() - self._began
 
     def record(self, context: RequestContext) -> None:
-        """Reads, such as the web page's polling, show only at the debug level. So do timeouts, which come in floods."""
+        """Count and log a request. GETs and timeouts come in floods, so they are logged at the debug level."""
         outcomes = [job.outcome() for job in context.jobs]
         is_read = context.method in ("GET", "HEAD", "OPTIONS")
         path = quote(context.path[:_MAX_PATH_CHARACTERS], errors="replace")

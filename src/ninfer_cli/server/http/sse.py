@@ -16,7 +16,7 @@ KEEP_ALIVE = ": keep-alive\n\n"
 _HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache", "x-accel-buffering": "no"}
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 _LINE_BREAKS = {ord(character): json.dumps(character)[1:-1] for character in "\x85\u2028\u2029"}
-"""Some clients split lines at these too."""
+"""Escapes for the Unicode line breaks at which some clients split lines."""
 
 
 def frame(data: object, event: str | None = None) -> str:
@@ -34,7 +34,7 @@ def openai_error(error: ApiError) -> str:
 class EventStream(Response):
     """Sends `frames`, which a protocol makes while it iterates over `stream`.
 
-    Frames go out together whenever the protocol has caught up with the exchange. If it raises, the last frame is
+    Frames go out together whenever the protocol has caught up with the stream. If it raises, the last frame is
     `on_error`'s. A timer sends `keep_alive` when nothing else has gone out for a while.
     """
 

@@ -1,4 +1,4 @@
-"""A replica as Ray Serve sees it."""
+"""The Ray Serve deployment that runs a replica, and its heartbeats to the router."""
 
 import asyncio
 import logging
@@ -33,13 +33,13 @@ class ReplicaConfig:
     options: ServerOptions
     load: Load
     folder: str
-    """The front's working directory, which relative paths start from."""
+    """The router's working directory, which relative paths start from."""
     log_level: int
     version: str
 
 
 class ModelReplica:
-    """A deployment's class. It counts as started once the model has loaded, and as healthy while its server runs."""
+    """Ray counts a replica as started once the model has loaded, and as healthy while its server runs."""
 
     async def __init__(self, config: ReplicaConfig, heartbeats: Any) -> None:  # type: ignore[misc]
         self._member: ReplicaServer | None = None
@@ -77,7 +77,7 @@ class ModelReplica:
 
 
 class _Post(logging.Handler):
-    """Sends a replica's news and log in order, from a thread of its own."""
+    """Sends a replica's heartbeats and log records in order, from a thread of its own."""
 
     def __init__(self, heartbeats: Any) -> None:
         super().__init__()
@@ -98,7 +98,7 @@ class _Post(logging.Handler):
         self._thread.join(CLOSE_SECONDS)
 
     def _run(self) -> None:
-        """A mailbox dies with its front. Left alone, replicas would then hold their GPUs for ever."""
+        """Delete the application if the queue has died with its router, or the replicas would keep their GPUs."""
         sender = self._context.replica_tag
         try:
             self._call("watch", sender, self._actor)

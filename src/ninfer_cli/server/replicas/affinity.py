@@ -1,4 +1,4 @@
-"""Digests by which a request is known as the next turn of an earlier one, whatever the protocol."""
+"""Prefix affinity: digests that identify a request as the next turn of an earlier one, in any protocol."""
 
 import hashlib
 import secrets
@@ -15,10 +15,10 @@ CHATS = ("/v1/chat/completions", "/chat/completions", "/v1/messages")
 COMPLETIONS = ("/v1/completions", "/completion", "/completions")
 GENERATING = (RESPONSES, *CHATS, *COMPLETIONS)
 MIN_PROMPT_BYTES = 64
-"""A shorter raw prompt begins too many others, and is not worth following."""
+"""A shorter raw prompt is the prefix of too many others to be worth tracking."""
 
 _KEY = secrets.token_bytes(16)
-"""So that a digest cannot be matched with a guess at its prompt."""
+"""The digests are keyed, so that none can be matched with a guess at its prompt."""
 _UNSTABLE = frozenset(
     {"role", "type", "id", "status", "annotations", "logprobs", "cache_control", "prompt_cache_breakpoint"}
     | {"reasoning", "reasoning_content", "thinking", "signature"}
@@ -30,15 +30,15 @@ _SYSTEM, _ASKING, _ANSWERING = b"s", b"q", b"a"
 @dataclass(frozen=True)
 class PrefixAffinity:
     answered: tuple[bytes, ...] = ()
-    """The request's beginnings, shortest first, that it follows with an answer."""
+    """Digests of the request's prefixes that an answer follows, shortest first."""
     unanswered: tuple[bytes, ...] = ()
-    """The longer ones, up to the whole."""
+    """Digests of the longer prefixes, up to the whole request."""
     marks: tuple[bytes, ...] = ()
-    """Those that its next turn may begin with."""
+    """Digests of the prefixes that its next turn may begin with."""
     length: int = 0
-    """Of a raw prompt."""
+    """The length of a raw prompt, in bytes."""
     stored: bytes | None = None
-    """Of the id of a stored response that it needs."""
+    """The digest of the id of a stored response that the request needs."""
 
 
 def digest_of(response_id: str) -> bytes:
@@ -46,7 +46,7 @@ def digest_of(response_id: str) -> bytes:
 
 
 def affinity_of(path: str, body: bytes, lengths: Iterable[int]) -> PrefixAffinity:
-    """`lengths` are those of earlier raw prompts. What is wrong with a request is left for its replica to say."""
+    """`lengths` are those of earlier raw prompts. A bad request has no affinity, and its replica refuses it."""
     if path.startswith(f"{RESPONSES}/resp_"):
         return PrefixAffinity(stored=digest_of(path.split("/")[3]))
     if path not in (*GENERATING, f"{RESPONSES}/input_tokens"):
@@ -107,7 +107,7 @@ def _kind(turn: dict[str, Any]) -> bytes:
 
 
 def _texts(value: Any) -> Iterator[bytes]:
-    """Without their wrapping, so that a string and a list of one text block are alike."""
+    """The texts in a value without their wrapping, so that a string equals a list of one text block."""
     if isinstance(value, dict):
         value = [value[key] for key in sorted(value.keys() - _UNSTABLE)]
     if isinstance(value, list):

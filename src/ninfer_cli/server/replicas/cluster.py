@@ -21,7 +21,7 @@ WATCH_SECONDS = 0.2
 MAX_FOLDER_BYTES = 20
 """Ray's sockets are far below its folder, and a socket's path has about 100."""
 OBJECT_STORE_BYTES = 80 << 20
-"""Near the least that Ray allows. No request passes through it."""
+"""Close to Ray's minimum, since no request passes through the object store."""
 
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -33,7 +33,7 @@ _ENVIRONMENT = {
 
 @contextmanager
 def connected(address: str | None, cpus: int, gpus: bool, on_death: Callable[[], None]) -> Iterator[None]:
-    """Enter it before anything imports Ray, which reads its environment once.
+    """Connect to a cluster. Enter this before anything imports Ray, which reads its environment once.
 
     With no address the cluster is our own, and the other arguments apply. `on_death` is called from another thread.
     """
@@ -91,7 +91,7 @@ def _own(cpus: int, gpus: bool, on_death: Callable[[], None]) -> Iterator[None]:
 
 @contextmanager
 def _watched(on_death: Callable[[], None]) -> Iterator[None]:
-    """Without either of its main processes, calls to Ray hang. A service manager may signal them along with us."""
+    """Call `on_death` if the GCS or the raylet dies, as calls to Ray then hang. A service manager may kill them."""
     vital = [child for child in psutil.Process().children() if child.name().startswith(("gcs_server", "raylet"))]
     over = threading.Event()
 

@@ -1,4 +1,4 @@
-"""The life of our application on a Ray cluster."""
+"""Deploys the replicas on a Ray cluster, relays their heartbeats and takes them down."""
 
 import logging
 import os
@@ -21,7 +21,7 @@ STATUS_SECONDS = 2
 HEALTH_PERIOD_SECONDS = 1
 HEALTH_TIMEOUT_SECONDS = 15
 STOP_SECONDS = 45
-"""Enough to write the prefix cache to disk."""
+"""A replica's time to shut down, which is enough to write the prefix cache to disk."""
 START_ATTEMPTS = 3
 
 log = logging.getLogger("ninfer")
@@ -34,7 +34,7 @@ def deploy(
     stopping: Callable[[], bool],
     on_death: Callable[[], None],
 ) -> Generator[list[Envelope], None, None]:
-    """A `Deploy` but for its first two arguments. Ray pickles `load`."""
+    """With its first two arguments bound, this is a `Deploy`. Ray pickles `load`."""
     with cluster.connected(placement.address, placement.count, placement.gpus > 0, on_death):
         import ray
 
@@ -70,7 +70,7 @@ def _gpus_each(placement: ReplicaPlacement, in_cluster: int) -> int:
 
 
 def _heartbeats() -> Any:
-    """On the front's machine, so that the loss of no other takes it."""
+    """Start the `HeartbeatQueue` actor on the router's node, so that it survives the loss of any other."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -114,7 +114,7 @@ def _listen(name: str, heartbeats: Any, stopping: Callable[[], bool]) -> Generat
 
 
 def _check(name: str, started: bool) -> None:
-    """For what no replica can report: that none could be made, or that someone has deleted them."""
+    """Raise if Ray could start no replica or someone has deleted them, which no heartbeat can report."""
     from ray import serve
 
     application = serve.status().applications.get(name)

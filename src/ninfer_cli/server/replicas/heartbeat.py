@@ -1,4 +1,4 @@
-"""What a replica tells the front."""
+"""The heartbeats that replicas send to the router, and the Ray actor that queues them."""
 
 import asyncio
 from contextlib import suppress
@@ -40,19 +40,19 @@ class Recorded:
 
 @dataclass(frozen=True)
 class Failed:
-    """Its load or its engine did. It has answered its open requests."""
+    """The replica's load or engine has failed. It has answered its open requests."""
 
     reason: str
 
 
 @dataclass(frozen=True)
 class Gone:
-    """Its process has ended. Ray says so, and nothing follows."""
+    """Ray reports that the replica's process has ended. No heartbeat follows."""
 
 
 Heartbeat = Loading | Ready | Logged | Recorded | Failed | Gone
 Envelope = tuple[str, Heartbeat]
-"""With the sender's id, which a replica that replaces it does not share."""
+"""A heartbeat with its sender's id. A replica that replaces another has a new id."""
 
 
 class HeartbeatQueue:

@@ -1,4 +1,4 @@
-"""The routes for operators that speak for all replicas at once."""
+"""The status and metrics routes of the router, which combine the answers of all replicas."""
 
 import asyncio
 import json
@@ -45,7 +45,7 @@ async def overview(path: str, pool: ReplicaPool, client: ReplicaClient) -> Respo
 
 
 async def _ask_all(path: str, pool: ReplicaPool, client: ReplicaClient) -> dict[Replica, str]:
-    """Those that fail meanwhile are left out."""
+    """GET `path` from every ready replica. Replicas that fail meanwhile are left out."""
 
     async def read(replica: Replica) -> str | None:
         async with client.ask(replica, "GET", path.encode()) as response:
@@ -116,4 +116,4 @@ class _Series:
             families[f"ninfer:{name}"].add_sample(f"ninfer:{name}_total", {"replica": "front"}, count)
         yield from families.values()
         yield GaugeMetricFamily("ninfer:replicas_wanted", "Replicas asked for.", self.pool.wanted)
-        yield GaugeMetricFamily("ninfer:replicas_ready", "Those that answer.", len(self.texts))
+        yield GaugeMetricFamily("ninfer:replicas_ready", "Replicas that answer.", len(self.texts))

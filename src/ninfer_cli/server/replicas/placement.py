@@ -16,11 +16,11 @@ _ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):(\d{1,5})", re.ASCII)
 class ReplicaPlacement:
     count: int
     address: str | None
-    """Of a running cluster. None starts one."""
+    """The address of a running cluster. None starts a private one."""
     gpus: int
-    """For each replica."""
+    """The GPUs of each replica."""
     cpu_will_do: bool
-    """On a cluster that has no GPU."""
+    """Whether replicas run on the CPU if the cluster has no GPU."""
 
     @classmethod
     def of(cls, count: int, address: str | None, options: RuntimeOptions) -> Self:
@@ -39,7 +39,7 @@ class ReplicaPlacement:
         )
 
     def gpus_each(self, in_cluster: int) -> int:
-        """Another's cluster may yet grow."""
+        """The GPUs to request for each replica. A cluster that was joined may have too few, as it can grow."""
         if self.cpu_will_do and not in_cluster:
             return 0
         if self.address is None and in_cluster < self.count * self.gpus:

@@ -1,4 +1,4 @@
-"""Chooses a request's replica: the one that has its beginning, or else the one with the least to do."""
+"""Chooses a request's replica: the one that has its prefix cached, or else the least loaded."""
 
 import itertools
 import time
@@ -14,18 +14,18 @@ MAX_ENTRIES = 65_536
 MAX_LENGTHS = 4_096
 MAX_HOLDERS = 8
 SWAMPED = 2
-"""Open requests for each slot, at which a conversation would rather be computed again than wait."""
+"""The open requests a slot at which recomputing a prefix elsewhere is preferred to waiting."""
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 
 class RoutingPolicy:
-    """Its tables drop what was least recently used."""
+    """Remembers where prefixes and stored responses went, in LRU tables."""
 
     def __init__(self, max_entries: int = MAX_ENTRIES) -> None:
         self.prefixes: OrderedDict[bytes, tuple[str, ...]] = OrderedDict()
-        """The ids of the replicas that were sent each."""
+        """For each digest, the ids of the replicas that were sent that prefix."""
         self.responses: OrderedDict[bytes, str] = OrderedDict()
         self.lengths: OrderedDict[int, None] = OrderedDict()
         self._max_entries = max_entries
@@ -44,14 +44,14 @@ class RoutingPolicy:
             holder = self._holder(longest, replicas)
             if holder and (_load(holder) < SWAMPED or _load(freest) >= 1):
                 return holder
-        elif affinity.unanswered:  # The same request again: a retry, or a crowd that must not queue in one place.
+        elif affinity.unanswered:  # A repeated request: a retry, or a burst that must not queue on one replica.
             holder = self._holder(affinity.unanswered[-1], replicas)
             if holder and _load(holder) < 1 and len(holder.open) <= len(freest.open) + 1:
                 return holder
         return freest
 
     def note(self, affinity: PrefixAffinity, replica: Replica) -> None:
-        """`replica` is being asked to generate."""
+        """Record that `replica` is being asked to generate for this request."""
         if affinity.stored is None and not any(digest in self.prefixes for digest in affinity.answered):
             self._last_begun[replica] = next(self._clock)
         for mark in affinity.marks:
@@ -69,7 +69,7 @@ class RoutingPolicy:
         return min(holders, key=_load, default=None)
 
     def _freest(self, replicas: Sequence[Replica]) -> Replica:
-        """Equals take turns, so that conversations are spread even if they begin one at a time."""
+        """Ties go round robin, so that conversations are spread even if they begin one at a time."""
         return min(replicas, key=lambda replica: (_load(replica), self._last_begun.get(replica, 0)))
 
 

@@ -1,4 +1,4 @@
-"""The front's image of its replicas, kept up from their news."""
+"""The router's view of its replicas, kept up to date by their heartbeats."""
 
 import asyncio
 import itertools
@@ -18,7 +18,7 @@ from ninfer_cli.server.replicas.heartbeat import Failed, Gone, Heartbeat, Loadin
 from ninfer_cli.server.replicas.request_log import REPLICA_LOST, RouterRequestLog
 
 MAX_FAILED_LOADS = 3
-"""In a row, for each replica, while none is ready."""
+"""The router gives up after this many failed loads in a row for each replica, while none is ready."""
 _CUT_SHORT = ("client_disconnected", "server_shutting_down")
 
 Result = TypeVar("Result")
@@ -29,19 +29,19 @@ log = logging.getLogger("ninfer")
 class Replica:
     id: str
     number: int
-    """The lowest that was free when it came."""
+    """The lowest number that was free when the replica appeared."""
     state: Loading | Ready | Failed = field(default_factory=lambda: Loading("starting", 0, 0, ""))
     url: str = ""
     slots: int = 1
     open: set[asyncio.Future[ApiError]] = field(default_factory=set)
-    """One for each request that it is answering. A result ends that request."""
+    """A future for each request in flight. Setting its result ends that request with the error."""
     counters: Counter[str] = field(default_factory=Counter)
-    """The last that it gave."""
+    """The counters that the replica last reported."""
     doubted_until: float = 0.0
-    """After a connection to it fails. It takes Ray a while to see a death, and a dying process still takes calls."""
+    """The replica is avoided until then after a failed connection, since Ray is slow to see a death."""
 
     async def attend(self, work: Coroutine[Any, Any, Result], *others: asyncio.Future[ApiError]) -> Result:
-        """Await `work`, unless the replica is cut off or one of `others` comes first with an error to raise."""
+        """Await `work` as an open request. Raise the error if the replica is aborted or one of `others` ends."""
         task, cut = asyncio.create_task(work), asyncio.get_running_loop().create_future()
         self.open.add(cut)
         try:
@@ -61,16 +61,16 @@ class Replica:
 
 
 class ReplicaPool:
-    """For use on the event loop."""
+    """Only the event loop may use the pool."""
 
     def __init__(self, wanted: int, readiness: Readiness, request_log: RouterRequestLog, show: Progress) -> None:
         self.wanted = wanted
         self.request_log = request_log
         self.replicas: dict[str, Replica] = {}
         self.past_counters: Counter[str] = Counter()
-        """Those of replicas that are gone."""
+        """The summed counters of the replicas that are gone."""
         self.loads = 0
-        """That have succeeded."""
+        """How many loads have succeeded."""
         self._failed_loads = 0
         self._readiness = readiness
         self._show = show
@@ -88,19 +88,19 @@ class ReplicaPool:
             replica.cut_off(error)
 
     def require(self) -> list[Replica]:
-        """The ready ones, or the error for there being none."""
+        """Return the ready replicas, or raise a 503 if there are none."""
         self._readiness.require()
         return self.ready
 
     def hear(self, sender: str, heartbeat: Heartbeat) -> None:
-        """Raises if it is no use going on."""
+        """Apply a heartbeat. Raise if failed loads mean that the router should give up."""
         if sender not in self.replicas:
             taken = {replica.number for replica in self.replicas.values()}
             self.replicas[sender] = Replica(sender, next(n for n in itertools.count() if n not in taken))
         replica = self.replicas[sender]
         match heartbeat:
             case Logged() | Recorded() if self._readiness.closed and any(code in heartbeat.text for code in _CUT_SHORT):
-                pass  # The front ended that request first, and has recorded it.
+                pass  # The router ended that request first, and has recorded it.
             case Logged():
                 _say(heartbeat.level, f"replica {replica.number}: {heartbeat.text}")
             case Recorded():

@@ -1,4 +1,4 @@
-"""Passes a request to a replica, and its answer back."""
+"""Forwards a request to a replica, and its response back."""
 
 import asyncio
 import json
@@ -25,7 +25,7 @@ from ninfer_cli.server.response_stream import CLIENT_GONE, client_gone
 from ninfer_cli.server.served_model import SMALL_BODY_BYTES, WORKERS
 
 _PASSED_ON = (b"anthropic-version", b"content-type")
-"""All that a route reads of a request's headers. The client's key goes no further than the front."""
+"""The only request headers that routes read. The client's key goes no further than the router."""
 _OUR_OWN = (b"connection", b"date", b"transfer-encoding", b"x-request-id", b"request-id", b"x-ninfer-version")
 _RESPONSE_ID = re.compile(rb'"id":"(resp_\w+)"')
 _RESPONSE_ID_WITHIN = 256
@@ -36,7 +36,7 @@ DOUBT_SECONDS = 5
 
 
 class UnreachableError(Exception):
-    """Nothing was sent, so another replica may have the request."""
+    """A replica took no connection. Nothing was sent, so another may have the request."""
 
 
 class ReplicaClient:
@@ -122,7 +122,7 @@ class Proxy:
 
 
 class _Answer:
-    """Only whole events go out early. Any other reply is held, so that an error can still take its place."""
+    """A response on its way to the client. All but SSE events is held, so that an error can still replace it."""
 
     def __init__(self, context: RequestContext, send: Send) -> None:
         self.on_response_id: Callable[[str], None] | None = None
@@ -179,7 +179,7 @@ class EventBuffer:
     def __init__(self) -> None:
         self._rest = b""
         self._first = self._last = b""
-        """Pieces that were passed on, and that hold the first and the last named event."""
+        """The forwarded chunks that hold the first and the last named event."""
 
     def whole(self, data: bytes) -> bytes:
         """The events that `data` completes."""
@@ -189,7 +189,7 @@ class EventBuffer:
         return events + gap
 
     def ending(self, context: RequestContext, error: ApiError) -> bytes:
-        """What the stream's protocol would have sent for `error`."""
+        """The frames with which the stream's protocol ends on `error`."""
         if context.path == "/v1/messages":
             return frame(error.anthropic_body(context.id), "error").encode()
         if context.path != RESPONSES:

@@ -1,4 +1,4 @@
-"""A replica's own server, which tells the front how it fares."""
+"""A replica's own server, which reports its state to the router."""
 
 import os
 import threading
@@ -18,7 +18,7 @@ PROGRESS_SECONDS = 0.25
 
 
 class ReplicaServer(Server):
-    """It listens on any free port of `host`, and runs from `thread.start()` until it is stopped or fails."""
+    """The server listens on a free port of `host`, and runs from `thread.start()` until it stops or fails."""
 
     def __init__(self, options: ServerOptions, host: str, load: Load, tell: Callable[[Heartbeat], None]) -> None:
         super().__init__(replace(options, host=host, port=0), load, ReplicaRequestLog(options.request_log, tell))

@@ -1,4 +1,4 @@
-"""The one port of several replicas. It checks access, serves the web page and routes; it has no model."""
+"""The router in front of several replicas. It checks access, serves the web page and forwards requests."""
 
 import asyncio
 import logging
@@ -26,7 +26,7 @@ from ninfer_cli.server.replicas.request_log import RouterRequestLog
 TAKE_DOWN_SECONDS = 60
 
 Deploy = Callable[[ServerOptions, Callable[[], bool], Callable[[], None]], Generator[list[Envelope], None, None]]
-"""Runs replicas with these options and yields their news, until the first function says to take them down.
+"""Runs replicas with these options and yields their heartbeats, until the first function returns true.
 
 It calls the second if their cluster has died, and may then never return.
 """
@@ -47,7 +47,7 @@ class Router(BaseServer):
         self._proxy = Proxy(self._pool, self._client, options.max_request_mib)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """The loop goes on while the replicas are taken down, for their last lines and for a further signal."""
+        """Keep the loop running while the replicas stop, for their last log lines and for a further signal."""
         await super().shutdown(sockets)
         deadline = time.monotonic() + TAKE_DOWN_SECONDS
         while self.engine.is_alive() and not (self.force_exit or self._abandoned) and time.monotonic() < deadline:

@@ -117,7 +117,7 @@ picker.addEventListener("change", () => {
 composer.addEventListener("input", ({ target }) => target === picker || complain(""));
 composer.addEventListener("paste", (event) => {
   const { files, types } = event.clipboardData;
-  const isText = types.includes("text/plain") && types.includes("text/html"); // Office adds a picture of its text.
+  const isText = types.includes("text/plain") && types.includes("text/html"); // Office adds an image of its text.
   if (!mostBytes || !files.length || isText) return;
   event.preventDefault();
   add([...files]);

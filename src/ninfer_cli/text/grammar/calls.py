@@ -13,7 +13,7 @@ MAX_GRAMMAR_CHARACTERS = 1 << 21
 _ANY_ORDER = 64
 """llguidance can track this many parameters. More must come in the schema's order."""
 _WHITESPACE = r"[ \t]{1,2}|\n[ \t]{0,48}"
-"""Between two parts of JSON. It is bounded, or a model that is kept from its own words would write spaces for ever."""
+"""The whitespace allowed in JSON. It is bounded, or a constrained model could write spaces for ever."""
 _SPELLABLE = re.compile(r"""[^<>\s"']([^<>\n]{0,254}[^<>\s"'])?""")
 _END = r'"\n</parameter>"'
 _GOES_ON = r"~/\n(<parameter=|<\/function>)(?s:.*)/"
@@ -68,7 +68,7 @@ def escaped(text: str) -> str:
 
 
 def json_rule(schema: object) -> str:
-    """A JSON document. The options replace any that the client put in, which could turn enforcement off."""
+    """The rule for a JSON document. Its options replace any from the client, which could turn enforcement off."""
     options = {"x-guidance": {"whitespace_pattern": _WHITESPACE}}
     document = schema if isinstance(schema, dict) else {"allOf": [schema]}
     return f"%json {json.dumps(document | options, ensure_ascii=False)}"
@@ -84,7 +84,7 @@ class CallRules:
         self._size = 0
 
     def body(self, name: str, tool: Tool, *, typed: bool, shaped: bool) -> str:
-        """The name of a new rule. Unless `typed` it takes any arguments, and unless `shaped` any parameter tags."""
+        """Add a call's rule and return its name. It takes any arguments unless `typed`, any tags unless `shaped`."""
         if not _SPELLABLE.fullmatch(name) or (not self._xml and re.search(r'["\\{}]', name)):
             raise GrammarError(f"the tool name {name[:64]!r} cannot be written in a call; use letters, digits and _")
         if not self._xml:
@@ -112,7 +112,7 @@ class CallRules:
         return name
 
     def _members(self, parameters: Schema) -> str | None:
-        """Declared parameters, each at most once. None if the schema declares none and lets any through."""
+        """The rule for the declared parameters, each at most once. None if the schema lets any through."""
         choices = branches({"type": "object"} | parameters, parameters)
         if len(choices) != 1:
             raise GrammarError("it must describe one object, with no choice at its top")
@@ -134,7 +134,7 @@ class CallRules:
         return f"{name}::0x0"
 
     def _member(self, key: str, schema: object, root: Schema) -> str:
-        """Only what the parser will read back as a valid value: beside free text, a number would become a string."""
+        """A parameter's rule. It allows only what parses back as valid: beside free text, a number is a string."""
         if not _SPELLABLE.fullmatch(key):
             raise GrammarError(f"the parameter name {key[:64]!r} cannot be written in a call")
         choices = branches(schema, root) if schema is not False else []

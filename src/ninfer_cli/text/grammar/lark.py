@@ -1,4 +1,4 @@
-"""Writes what a turn must look like as a grammar, in llguidance's dialect of Lark."""
+"""Writes a turn's constraints as a grammar, in llguidance's dialect of Lark."""
 
 import json
 from collections.abc import Mapping
@@ -20,9 +20,9 @@ _SPACE = r"\s\x1c-\x1f"
 @dataclass(frozen=True)
 class Constraints:
     schema: Schema | None = None
-    """What an answer that is no call must fit."""
+    """The schema of an answer that is not a tool call."""
     tools: Mapping[str, Tool] = field(default_factory=dict)
-    """Those that may be called."""
+    """The tools that may be called."""
     must_call: bool = False
     one_call: bool = False
     xml: bool = True
@@ -34,7 +34,7 @@ class Constraints:
 
     @property
     def enforced(self) -> frozenset[str]:
-        """The tools whose calls the grammar keeps in form. A strict tool does not bind the others."""
+        """The tools whose calls the grammar constrains. One strict tool does not constrain the others."""
         return frozenset(
             name for name, tool in self.tools.items() if tool.strict or self.must_call or self.schema is not None
         )

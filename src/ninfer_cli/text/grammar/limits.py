@@ -8,14 +8,14 @@ from typing import Any
 from ninfer_cli.text.grammar.schemas import GrammarError, Schema, properties
 
 MAX_CHARACTERS = 1 << 19
-"""As compact JSON."""
+"""The total length of the schemas as compact JSON."""
 MAX_PROPERTIES = 4096
 MAX_PATTERN_PROPERTIES = 32
 MAX_PATTERNS = 256
 MAX_ALTERNATIVES = 1024
 """Objects, arrays and references that compete in an `anyOf` or a `oneOf`. The parser follows all of them at once."""
 MAX_REFERENCE_DEPTH = 1000
-"""The sum, over the targets of `$ref`, of how deep the deepest one to each stands. It bounds the recursion."""
+"""The limit on the sum, over the targets of `$ref`, of each one's deepest use. It bounds the recursion."""
 _STRUCTURE = ("properties", "required", "additionalProperties", "items", "prefixItems", "$ref")
 
 

@@ -33,14 +33,14 @@ _PARSER_LIMITS: dict[str, Any] = {
     "step_lexer_fuel": 1 << 24,
     "max_lexer_states": 1 << 21,
 }
-"""Running out of these fails a reply in mid-stream, so they are sized for the largest schemas that `schema_limits` lets
+"""Running out of these fails a reply midway, so they are sized for the largest schemas that `check_schemas` lets
 through. They stay finite because a mask is computed on the thread that serves every request."""
 
 
 class GrammarMatcher:
-    """One reply's place in a grammar.
+    """One reply's position in a grammar.
 
-    All state is in the matcher, reasoning included, and no rule uses what would disable its rollback.
+    All state is in llguidance's matcher, reasoning included, and no rule uses what would disable its rollback.
     """
 
     def __init__(self, start: "LLMatcher", tokenizer: Tokenizer, mask: Mask | None = None) -> None:
@@ -53,13 +53,13 @@ class GrammarMatcher:
         self._mask = self._next_mask() if mask is None else mask
 
     def fresh(self) -> "GrammarMatcher":
-        """Another guide, from one that has taken no token."""
+        """Copy a matcher that has taken no token."""
         return GrammarMatcher(self._start, self._tokenizer, self._mask)
 
     def masks(self, drafts: list[int]) -> list[Mask]:
-        """What may be drawn next, and then after each draft up to the first that is forbidden or ends the output.
+        """The masks for the next token and after each draft, up to the first that is forbidden or ends the output.
 
-        The guide stays where it is. This cannot fail: a draft that leads to an error counts as forbidden.
+        The matcher stays where it is. This cannot fail: a draft that leads to an error counts as forbidden.
         """
         masks, consumed = [self._mask], 0
         with suppress(GrammarError):
@@ -171,7 +171,7 @@ class GrammarCompiler:
 
 
 def _enforceable(constraints: Constraints) -> Constraints:
-    """Return the same demands, with schemas in the form that llguidance takes."""
+    """Return the same constraints, with schemas in the form that llguidance takes."""
     schema = None if constraints.schema is None else without_inert_keywords(answer_schema(constraints.schema))
     tools = {
         name: replace(tool, parameters=without_inert_keywords(tool.parameters))
@@ -183,7 +183,7 @@ def _enforceable(constraints: Constraints) -> Constraints:
 class _Vocabulary:
     """A tokenizer as llguidance asks for it. Tags are text to it, whether or not they are tokens of their own.
 
-    Its end token is one past the public ids, and stands for all of the model's stop tokens.
+    Its end token is one past the tokenizer's ids, and stands for all of the model's stop tokens.
     """
 
     bos_token_id = None
@@ -208,6 +208,6 @@ class _Vocabulary:
 
 
 def _failure(reason: str) -> GrammarError:
-    """The library's reason, less the place in a grammar that the client never saw."""
+    """An error with the library's reason, less the position in a grammar that the client never saw."""
     line = _PLACE.sub("", reason.strip().partition("\n")[0])[:_MAX_REASON_CHARACTERS].rstrip(": ")
     return GrammarError(f"the JSON schema or tool choice cannot be enforced ({line}); simplify the schema")

@@ -1,4 +1,4 @@
-"""Drops the keywords of a JSON schema that rule out no value, which llguidance would refuse by their names."""
+"""Rewrites a client's JSON schema into the form that llguidance takes."""
 
 import json
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 from ninfer_cli.text.grammar.schemas import ANNOTATIONS, GrammarError, Schema
 
 ENFORCED_FORMATS = ("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
-"""JSON Schema makes a format that a validator does not know an annotation."""
+"""Any other format is an annotation, as JSON Schema says of those that a validator does not know."""
 MAX_BOUND = 9 * 10**18
-"""llguidance handles numeric bounds as 64-bit integers, so wider ones, such as a C type's range, are narrowed."""
+"""llguidance handles numeric bounds as 64-bit integers, so larger ones, such as a C type's range, are clamped."""
 
 _HOLD_SCHEMAS = frozenset(
     ("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains", "propertyNames")
@@ -49,7 +49,7 @@ def answer_schema(document: Schema) -> Schema:
 
 
 def without_inert_keywords(schema: Schema) -> Schema:
-    """Return a copy that allows the same values, but for numbers past `MAX_BOUND`. Any shape of schema is taken."""
+    """Drop the keywords that rule out no value, which llguidance would refuse by name, and clamp to `MAX_BOUND`."""
     cleaned: Schema = _clean(schema, renumber="/anyOf/" not in json.dumps(schema))
     return cleaned
 

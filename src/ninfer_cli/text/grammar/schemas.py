@@ -9,10 +9,10 @@ from ninfer_cli.base.errors import NinferError
 Schema = dict[str, Any]
 
 MAX_STEPS = 4096
-"""Subschemas and `enum` members looked at for one value."""
+"""The most subschemas and `enum` members that are examined for one value."""
 MAX_KEYWORDS = 128
 TANGLED = "allOf"
-"""The key that marks a branch which says less than its schema did."""
+"""The key that marks a branch which allows more than its schema did."""
 GUESSED = "x-guessed"
 """The key that marks a branch whose schema named no type."""
 ANNOTATIONS = frozenset(

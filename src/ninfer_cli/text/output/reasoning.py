@@ -1,4 +1,4 @@
-"""Splits generated text into reasoning and answer, and finds stop strings. Where tokens end makes no difference."""
+"""Splits generated text into reasoning and answer, and finds stop strings, wherever the tokens end."""
 
 import re
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ class Delta(NamedTuple):
 
 
 def open_end(text: str, patterns: Sequence[str]) -> int:
-    """Where the longest end of `text` starts that one of `patterns` begins with."""
+    """The start of the longest suffix of `text` that is a prefix of one of `patterns`."""
     longest = max(map(len, patterns), default=0)
     for start in range(max(0, len(text) - longest), len(text)):
         if any(pattern.startswith(text[start:]) for pattern in patterns):

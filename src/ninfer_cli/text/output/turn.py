@@ -1,4 +1,4 @@
-"""The whole of an assistant's turn: reasoning, text and tool calls."""
+"""Parses an assistant's turn into reasoning, text and tool calls."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,9 +17,9 @@ class Calling:
     tools: Mapping[str, Tool] = field(default_factory=dict)
     parallel: bool = True
     constrained: bool = False
-    """Whether a grammar shapes the output. It does not see into the reasoning, so calls there do not count."""
+    """Whether a grammar constrains the output. It leaves the reasoning free, so calls there do not count."""
     enforced: frozenset[str] = frozenset()
-    """The tools whose arguments the grammar shapes."""
+    """The tools whose arguments the grammar constrains."""
     forbidden: frozenset[str] = frozenset()
     """The names whose calls are reported as malformed."""
     or_json: bool = False
@@ -28,7 +28,7 @@ class Calling:
 
 @dataclass
 class TurnPart:
-    """What became certain: first reasoning, then text, then calls."""
+    """Output that is now certain: first reasoning, then text, then calls."""
 
     reasoning: str = ""
     text: str = ""
@@ -115,7 +115,7 @@ class TurnParser:
         return self.complete_calls > 0 and not self._calling.parallel
 
     def feed(self, text: str, *, last: bool = False, finished: bool = False) -> list[TurnPart]:
-        """Take more text, and give at least one part. `finished`: the model itself made this text the `last`."""
+        """Take more text, and return at least one part. `finished` says that the model ended its turn itself."""
         reasoning, answer = self.output.feed(text, last=last)
         last = last or self.output.matched_stop is not None
         events: list[Event] = []

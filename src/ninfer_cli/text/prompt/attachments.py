@@ -9,7 +9,7 @@ from typing import Literal
 Kind = Literal["image", "video"]
 
 _MARK_START = f"[{secrets.token_hex(16)}:"
-"""No message's author can guess it."""
+"""The start of an attachment's mark, which no message's author can guess."""
 _MARK = re.compile(rf"{re.escape(_MARK_START)}(\d+)\]")
 _FINAL_MARK = re.compile(rf"{_MARK.pattern}\Z")
 _MAX_MARK_CHARACTERS = 64
@@ -21,14 +21,14 @@ class Attachment:
     source: str
     """A data URI, a URL or a path."""
     where: str
-    """Its place in what the user sent, for errors."""
+    """The attachment's path in the request, for errors."""
     optional: bool = False
     """Whether, if it cannot be read, the model is told so and the prompt goes on without it."""
 
 
 class Attachments(list[Attachment]):
     def mark(self, kind: Kind, source: str, where: str, *, optional: bool = False) -> str:
-        """Add one, and give the text that stands for it."""
+        """Add an attachment, and return the text that stands for it."""
         self.append(Attachment(kind, source, where, optional))
         return f"{_MARK_START}{len(self) - 1}]"
 
@@ -48,7 +48,7 @@ def split_marks(text: str) -> list[str | int]:
 
 
 def join_parts(texts: Iterable[str], gap: str) -> str:
-    """With `gap` between two texts, but not beside an attachment, where the model is used to none."""
+    """Join texts with `gap`, but not beside an attachment, where the model is used to none."""
     pieces: list[str] = []
     for text in texts:
         if pieces and not (text.startswith(_MARK_START) or _FINAL_MARK.search(pieces[-1][-_MAX_MARK_CHARACTERS:])):

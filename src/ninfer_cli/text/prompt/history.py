@@ -1,4 +1,4 @@
-"""Fits any history that clients send to templates that accept less, and takes the traces out of what they render."""
+"""Adapts any history to templates that accept less, and removes the adaptations from what they render."""
 
 import re
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _STAND_IN = f"{PLAIN_MARK}0{PLAIN_MARK}"
 _STAND_IN_TURN = re.compile(rf"<\|im_start\|>user\n{_STAND_IN}<\|im_end\|>\n?|{_STAND_IN}")
 
 CONTINUE_HERE = f"{PLAIN_MARK}1{PLAIN_MARK}"
-"""Ends the content of a message that the model is to continue."""
+"""This mark ends the content of a message that the model is to continue."""
 
 
 def arrange(messages: list[Message], tokenizer: Tokenizer, *, late_system: bool, needs_question: bool) -> list[Message]:
@@ -49,7 +49,7 @@ def arrange(messages: list[Message], tokenizer: Tokenizer, *, late_system: bool,
 
 
 def alternating(messages: list[Message]) -> list[Message]:
-    """For templates that take only alternating turns: neighbours of one role become one message, and a user's leads."""
+    """Make turns alternate: neighbours of one role become one message, and a user's comes first."""
     merged: list[Message] = []
     for message in messages:
         role, previous = message["role"], merged[-1]["role"] if merged else "system"
@@ -71,7 +71,7 @@ def open_reasoning(message: Message, syntax: Syntax) -> str | None:
 
 
 def with_reasoning_apart(message: Message, syntax: Syntax) -> Message:
-    """For templates that read `reasoning_content`.
+    """Move inline reasoning to `reasoning_content`, for templates that read it.
 
     Without it, some of Qwen's drop all of an answer up to any mention of the closing tag. Others do not look for
     reasoning in the text, and put a second, empty block before it.

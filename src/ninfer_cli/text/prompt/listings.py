@@ -6,7 +6,7 @@ from ninfer_cli.text.prompt.messages import Message
 
 MIN_LINES = 3
 MAX_CHARACTERS = 1 << 20
-"""Of tool results that are looked through, the latest first."""
+"""How much of the tool results is searched, the latest first."""
 
 _NUMBER = re.compile(r"[ \t]{0,16}L?([0-9]{1,9})(?:\t|→|: ?| ?\| ?)")
 

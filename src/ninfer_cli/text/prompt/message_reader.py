@@ -23,7 +23,7 @@ _ROLE_KEYS = {
 CACHE_KEYS = ("cache_control", "prompt_cache_breakpoint")
 _METADATA_KEYS = {"id", "status", "annotations", "citations", "logprobs", "audio", "parsed", *CACHE_KEYS}
 _METADATA_KEYS |= {"reasoning_details", "thinking_blocks", "provider_specific_fields"}
-"""Client libraries leave these on messages and parts. They say nothing to the model."""
+"""Keys that client libraries leave on messages and parts, and that say nothing to the model."""
 
 
 class MessageError(NinferError):
@@ -44,7 +44,7 @@ class MessageReader:
     def __init__(self, attachments: Iterable[Attachment] = ()) -> None:
         self.attached = Attachments(attachments)
         self.lenient = False
-        """Whether the message that is being read is one of those others."""
+        """Whether the current message is an earlier one or a tool's result, which is never refused."""
 
     def read(self, messages: Sequence[object]) -> list[dict[str, Any]]:
         answered = any(isinstance(one, dict) and one.get("role") == "assistant" for one in messages)

@@ -15,7 +15,7 @@ from ninfer_cli.text.prompt.message_reader import MessageError, MessageReader
 MAX_FILE_BYTES = 64 << 20
 MAX_CALLS = 16_384
 MAX_ARGUMENT_MARKS = 400_000
-"""Commas and opening brackets in all the arguments that come as strings. They bound how long parsing holds the GIL."""
+"""The most commas and opening brackets in all string arguments, which bounds how long parsing holds the GIL."""
 
 Message = dict[str, Any]
 
@@ -27,7 +27,7 @@ class Conversation:
     messages: list[Message]
     tools: list[dict[str, Any]]
     markers: tuple[int, ...] = ()
-    """Indices of the messages that the client marked as cache points."""
+    """Indices of the messages that the client marked as cache breakpoints."""
     unlisted_tools: list[dict[str, Any]] = field(default_factory=list)
     """Tools that the messages themselves define. They may be called, but the template does not list them."""
     context: int | None = None

@@ -21,14 +21,14 @@ from ninfer_cli.base.errors import NinferError
 
 MAX_SOURCE_BYTES = 1 << 20
 MAX_LENGTH = 1 << 27
-"""Of the output, and of any string or list on the way."""
+"""The longest output, and the longest string or list that a template may build."""
 MAX_INTEGER_BITS = 4096
 MAX_SECONDS = 10.0
 _MAX_REASON_CHARACTERS = 300
 _SIZED = (str, list, tuple)
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _READ_ONLY = (str, LoopContext, Namespace)
-"""Jinja's slow checks find nothing to hide on these but names with an underscore."""
+"""On these types, Jinja's slow checks hide only the names that start with an underscore."""
 
 _deadline: ContextVar[float] = ContextVar("deadline")
 
@@ -165,7 +165,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         self.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """`message.role` is most of what a template does, and Jinja gets there by way of an exception."""
+        """A fast path for `message.role`, which is most of a template's work. Jinja reaches it by an exception."""
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         return super().getattr(obj, attribute)

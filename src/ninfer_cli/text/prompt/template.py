@@ -1,4 +1,4 @@
-"""From a conversation to the prompt that the model continues."""
+"""Loads chat templates, and renders a conversation as the prompt that the model continues."""
 
 import logging
 import re
@@ -60,7 +60,7 @@ class Prompt:
     """Token counts at which later prompts are likely to branch off, in rising order."""
     images: tuple[PlacedImage, ...] = ()
     attachments: tuple[Attachment, ...] = ()
-    """Those that are still one placeholder each, in order. A runtime needs them turned into `images`."""
+    """The attachments that are still one placeholder each, in order. `MediaReader.fill` expands them."""
     may_open: bool = False
     """Whether the output starts a turn, so that the model may open the reasoning itself."""
 
@@ -242,7 +242,7 @@ class ChatTemplate:
 
 
 def _nearest_effort(wanted: str, accepted: list[str]) -> str:
-    """Of two that are equally near, the higher."""
+    """The accepted effort that is nearest to `wanted`. A tie goes to the higher."""
     return min(reversed(accepted), key=lambda effort: abs(EFFORTS.index(effort) - EFFORTS.index(wanted)))
 
 

@@ -1,4 +1,4 @@
-"""Refuses a prompt that is far too long before it is tokenised, which takes about a second for a million characters."""
+"""Checks a prompt's length against the context."""
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
@@ -9,7 +9,7 @@ _SAMPLES = 32
 _SAMPLE_CHARACTERS = 128
 _SLICE_CHARACTERS = 1 << 15
 _CUT_TOKENS = 256
-"""More than a cut through a word or a control token adds to a count."""
+"""An upper bound on the tokens that a cut through a word or a control token adds to a count."""
 
 
 class ContextOverflowError(NinferError):
@@ -42,7 +42,7 @@ class FarTooLongError(NinferError):
 
 
 def check_length_early(text: str, tokenizer: Tokenizer, context: int) -> None:
-    """Samples find a text of over twice the context. They may mislead, so it is then counted until that is full."""
+    """Refuse a text far over the context without tokenising it all, which takes 1 s a million characters."""
     if len(text) <= max(MIN_CHARACTERS, context):
         return
     starts = (index * len(text) // _SAMPLES for index in range(_SAMPLES))

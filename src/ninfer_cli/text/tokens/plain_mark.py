@@ -13,7 +13,7 @@ cannot be guessed by a message's author, and pass unchanged through a template's
 
 
 class Marker:
-    """Marks each of some spellings, and a beginning of one that the template's next text could finish."""
+    """Puts `PLAIN_MARK` in each of `spellings`, and in a prefix of one that the template's next text could finish."""
 
     def __init__(self, spellings: Iterable[str]) -> None:
         rests: dict[str, set[str]] = {}

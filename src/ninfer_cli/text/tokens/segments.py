@@ -10,11 +10,11 @@ from itertools import pairwise
 from ninfer_cli.text.tokens.tokenizer import Tokenizer, check_size
 
 MAX_CHARACTERS = 1 << 24
-"""What the cache holds: some four million tokens, in 30 to 130 MB."""
+"""The cache's capacity: some four million tokens, in 30 to 130 MB."""
 _ENTRY_CHARACTERS = 128
-"""What an entry's own memory counts as."""
+"""An entry's own memory, counted as characters."""
 SLICE_CHARACTERS = 1 << 18
-"""The most that the tokenizer is given at once. It takes up to 300 bytes of memory for each character."""
+"""The longest text that the tokenizer gets at once. It takes up to 300 bytes of memory for each character."""
 OVERLAP_CHARACTERS = 1024
 _CUTS_TRIED = 128
 
@@ -68,7 +68,7 @@ class SegmentCache:
 def encode_in_slices(tokenizer: Tokenizer, text: str) -> "array[int]":
     """Return the ids that `Tokenizer.encode` gives, without the memory that it takes for a long text.
 
-    Slices overlap, and are joined only where both give the same ids. A slice with no such place is made longer.
+    Slices overlap, and are joined only where both give the same ids. A slice with no such position is made longer.
     """
     check_size(text)
     whole, start, length = array("I"), 0, SLICE_CHARACTERS

@@ -18,7 +18,7 @@ Resources = Callable[[str], bytes | None]
 
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 MAX_TEXT_CHARACTERS = 1 << 24
-"""Some four million tokens. Encoding takes many times a text's size in memory."""
+"""The longest text, some four million tokens. Encoding takes many times a text's size in memory."""
 MAX_CONTROL_CHARACTERS = 256
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _TAG = re.compile(r"<.+>")
@@ -117,7 +117,7 @@ class Tokenizer:
 
 
 class Detokenizer:
-    """Turns a stream of ids into whole characters. Bytes that form no character become U+FFFD."""
+    """Turns ids into whole characters as they arrive. Bytes that form no character become U+FFFD."""
 
     def __init__(self, tokenizer: Tokenizer, *, keep_special: bool) -> None:
         self._tokenizer = tokenizer

@@ -1,4 +1,4 @@
-"""Turns a call's parameters into a stream of JSON. The schema decides each type, not the look of the text."""
+"""Writes a call's parameters as JSON while they arrive. The schema decides each type, not the look of the text."""
 
 import ast
 import json
@@ -36,7 +36,7 @@ class Arguments:
         self._branches: list[Schema] = []
         self._free_text = False
         self._held: list[str] | None = []
-        """None once the value is streaming as a string."""
+        """The value's text so far, or None once it is streaming as a string."""
         self._nulls: tuple[str, ...] = ()
         self._brackets: tuple[str, ...] = ()
         """How the arrays and objects start that may stand in place of free text."""

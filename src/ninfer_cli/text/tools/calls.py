@@ -14,11 +14,11 @@ class CallDelta:
 
     index: int
     name: str | None
-    """Set in the first delta of a call, and only there."""
+    """The name is set in the first delta of a call, and only there."""
     arguments: str
-    """A fragment of JSON. Those of a call that is `done` join to one object."""
+    """A fragment of JSON. The fragments of a call that is `done` join to one object."""
     done: bool
-    """Set in the last delta of a call. A call that the output's end cut off is never done."""
+    """True in the last delta of a call. A call that the output's end cut off is never done."""
 
 
 @dataclass(frozen=True)

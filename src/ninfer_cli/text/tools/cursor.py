@@ -23,7 +23,7 @@ class Tag(NamedTuple):
     gap: str
     text: str
     end: int
-    """Counted from the cursor."""
+    """The tag's end, in characters from the cursor."""
     cut: bool
     """Whether the output ended before a tag did."""
 

@@ -1,4 +1,4 @@
-"""Finds tool calls in an answer as it forms. Where tokens end makes no difference.
+"""Finds tool calls in an answer as it arrives, wherever the tokens end. In Qwen's syntax, the two forms are:
 
 <tool_call>\\n<function=NAME>\\n<parameter=KEY>\\nVALUE\\n</parameter>\\n</function>\\n</tool_call>
 <tool_call>\\n{"name": NAME, "arguments": {...}}\\n</tool_call>
@@ -71,7 +71,7 @@ class CallParser:
             self.spoken = self._cursor.position
 
     def _say(self, text: str) -> None:
-        """Whitespace waits, as a call may follow it."""
+        """Emit text, holding back whitespace at its end, which is dropped if a call follows."""
         if words := text.rstrip():
             said = "".join(self._spaces) + words
             self._events.append(said.lstrip() if self._after_call and not self.spoken else said)

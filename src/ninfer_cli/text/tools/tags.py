@@ -20,7 +20,7 @@ class Opening(NamedTuple):
 
     name: str
     spelling: str
-    """All but the name, such as `parameter=`."""
+    """The tag without its name, such as `parameter=`."""
 
 
 class Level(IntEnum):

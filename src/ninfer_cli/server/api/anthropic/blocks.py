@@ -14,7 +14,7 @@ _KINDS: dict[str, type[BodyFields]] = {}
 
 
 class ContentBlock(HistoryFields):
-    """By itself, a block of a type that is not read."""
+    """The base of all blocks, and the model for a type that the server does not read."""
 
     type: str
     cache_control: dict[str, Any] | None = None

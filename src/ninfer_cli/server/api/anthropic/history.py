@@ -1,4 +1,4 @@
-"""From the system prompt, messages and tools of a Messages request to a conversation."""
+"""Builds a conversation from the system prompt, messages and tools of a Messages request."""
 
 from ninfer_cli.server.api.anthropic import blocks
 from ninfer_cli.server.api.anthropic.request import MessagesBody
@@ -8,12 +8,12 @@ from ninfer_cli.text.prompt.attachments import Kind, has_mark, join_parts, left_
 from ninfer_cli.text.prompt.messages import Conversation
 
 BILLING_HEADER = "x-anthropic-billing-header:"
-"""Starts a line that Claude Code puts first, and changes from one request to the next."""
+"""The start of a line that Claude Code puts first, and changes from one request to the next."""
 REMINDER = "<system-reminder>"
 ERROR_MARK = "Error: "
 
 _TRAINED_TOOLS = ("bash_", "browser_", "computer_", "memory_", "text_editor_")
-"""The client runs these, but only Anthropic's models know their schemas."""
+"""Tool types that the client runs, but whose schemas only Anthropic's models know."""
 _HOSTED_SEARCH = "tool_search_tool_"
 
 
@@ -34,7 +34,7 @@ class _Reader:
     def __init__(self, tools: list[blocks.ToolParam], vision: bool) -> None:
         self.transcript = Transcript(vision=vision)
         self.where: str | None = None
-        """The message being read, if it may hold images and video."""
+        """The path of the message being read, if it may hold images and video."""
         self.lenient = True
         self.listed: dict[str, Function] = {}
         self.unlisted: dict[str, Function] = {}

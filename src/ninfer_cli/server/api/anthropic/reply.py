@@ -11,7 +11,7 @@ from ninfer_cli.server.response_stream import Answer, Outcome, ReplyDelta, Respo
 
 PING = KEEP_ALIVE + frame({"type": "ping"}, "ping")
 OPEN_SIGNATURE = "ninfer"
-"""For thinking that is shown. Clients drop a block that has none."""
+"""The signature of thinking that is shown. Clients drop a block that has none."""
 
 _STOP_REASONS = {
     "stop-string": "stop_sequence",

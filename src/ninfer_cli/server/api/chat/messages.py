@@ -1,4 +1,4 @@
-"""From the messages that chat clients send, and send back, to those that a conversation holds."""
+"""Builds a conversation from the messages of a chat completion request."""
 
 from collections.abc import Collection
 from typing import Any
@@ -22,7 +22,7 @@ def conversation_of(
 
 
 class _ChatReader(MessageReader):
-    """An agent would resend what is refused, so in a request with tools its model is told of the gap instead."""
+    """In a request with tools, unreadable content becomes a note to the model: an agent would resend it."""
 
     def __init__(self, *, vision: bool, tools: bool) -> None:
         super().__init__()

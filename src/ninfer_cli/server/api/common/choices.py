@@ -1,4 +1,4 @@
-"""What the answers of chat and raw completions have in common."""
+"""The response parts that chat and raw completions share."""
 
 import json
 import secrets
@@ -17,7 +17,7 @@ from ninfer_cli.text.tokens.tokenizer import Tokenizer
 
 DONE = "data: [DONE]\n\n"
 MIN_LOGPROB = -9999.0
-"""Stands for a probability of zero, since JSON has no infinity."""
+"""The logprob for a probability of zero, since JSON has no infinity."""
 
 Json = dict[str, Any]
 
@@ -28,7 +28,7 @@ class Choices(Protocol):
     def opening(self, index: int) -> Json | None: ...
 
     def middle(self, index: int, piece: ReplyDelta) -> Json | None:
-        """None if the piece has nothing to show."""
+        """Return None if the delta has nothing to show."""
 
     def blank(self, index: int) -> Json: ...
 
@@ -48,7 +48,7 @@ async def whole(served: ServedModel, build: Callable[[], object]) -> Response:
 async def chunks(
     stream: ResponseStream, body: ChoiceFields, head: Json, choices: Choices, *, usage_choice: bool
 ) -> AsyncIterator[str]:
-    """OpenAI's stream. Its last JSON chunk has `timings`. `usage_choice` is for clients that need a choice in each."""
+    """OpenAI's SSE chunks, the last with `timings`. `usage_choice` is for clients that need a choice in each."""
     indices = range(len(stream.jobs))
     for index in indices:
         if opening := choices.opening(index):
@@ -103,7 +103,7 @@ def prompt_progress(progress: PromptProgress) -> Json:
 
 
 def token_logprobs(logprobs: Sequence[TokenLogprob], tokenizer: Tokenizer) -> list[Json]:
-    """As chat gives them, with llama.cpp's `id`."""
+    """Logprobs in the shape of chat completions, with llama.cpp's `id`."""
 
     def entry(token_id: int, logprob: float) -> Json:
         data = tokenizer.token_bytes(token_id)

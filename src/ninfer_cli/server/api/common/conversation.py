@@ -96,7 +96,7 @@ class ConversationFields(GenerationFields):
         }
 
     def _thinking_settings(self) -> dict[str, Any]:
-        """A budget of 0 turns thinking off, and -1 is none given."""
+        """A budget of 0 turns thinking off, and -1 means that none is given."""
         variables, reasoning, thinking = dict(self.chat_template_kwargs), self.reasoning, self.thinking
         enabled = self._agreed(variables, "enable_thinking", bool)
         enabled = first(enabled, reasoning.enabled, None if thinking is None else thinking.type != "disabled")
@@ -113,7 +113,7 @@ class ConversationFields(GenerationFields):
         }
 
     def _agreed(self, variables: dict[str, Any], name: str, kind: type[Value]) -> Value | None:
-        """Take out a variable that is also a field."""
+        """Pop a template variable that is also a field, and refuse two values that disagree."""
         outer, inner = getattr(self, name), variables.pop(name, None)
         if inner is not None and not isinstance(inner, kind):
             raise invalid(

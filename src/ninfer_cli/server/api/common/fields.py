@@ -21,7 +21,7 @@ RANDOM_SEEDS = (-1, 2**32 - 1)
 
 Value = TypeVar("Value")
 Whole = Annotated[int, BeforeValidator(lambda value: int(value) if type(value) is float and not value % 1 else value)]
-"""Some languages write every number with a fraction."""
+"""An integer that may be written as 1.0, as some languages write every number."""
 
 
 def invalid(param: str, problem: str) -> ApiError:
@@ -141,7 +141,7 @@ class StreamOptions(BodyFields):
 
 
 class ChoiceFields(GenerationFields):
-    """Chat and raw completions take these fields too, since their replies have room for choices and timings."""
+    """The further fields of chat and raw completions, whose responses can hold choices and timings."""
 
     n: Whole = Field(1, ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
     stream_options: StreamOptions = StreamOptions()

@@ -18,12 +18,12 @@ Function = dict[str, Any]
 
 
 def seal(reasoning: str) -> str:
-    """Reasoning for a client to send back without reading it. It is encoded, not encrypted."""
+    """Wrap reasoning for a client to send back without reading it. It is encoded, not encrypted."""
     return SEAL + base64.b64encode(reasoning.encode()).decode()
 
 
 def unseal(sealed: str) -> str:
-    """Nothing for another server's seal or a damaged one, since its client will send it on every turn."""
+    """Undo `seal`. A foreign or damaged value gives "" and no error, since its client resends it on every turn."""
     try:
         return base64.b64decode(sealed[len(SEAL) :], validate=True).decode() if sealed.startswith(SEAL) else ""
     except ValueError:
@@ -31,7 +31,7 @@ def unseal(sealed: str) -> str:
 
 
 def definitions(functions: Iterable[Function]) -> str:
-    """Tools that are loaded in mid-conversation are written there, so that the tokens before them do not move."""
+    """The text for tools loaded in mid-conversation. It is written there, so that the cached prefix stays."""
     lines = (f"<function>{json.dumps(function, ensure_ascii=False)}</function>\n" for function in functions)
     return f"<functions>\n{''.join(lines)}</functions>"
 
@@ -83,7 +83,7 @@ class Transcript:
         raise ApiError(400, "invalid_media" if self._vision else "vision_disabled", message, where)
 
     def say(self, role: str, text: str, *, join: bool = False) -> None:
-        """A system or user message. With `join`, more of the last one if that has the same role."""
+        """Add a system or user message. With `join`, extend the last one if that has the same role."""
         if not (join and self._turns and self._turns[-1].role == role):
             self._turns.append(_Turn(role))
         self._turns[-1].texts.append(text)
@@ -105,7 +105,7 @@ class Transcript:
         self._turns.append(_Turn("tool", [text], call_id=call_id))
 
     def mark(self) -> None:
-        """Make the latest message a cache point."""
+        """Make the latest message a cache breakpoint."""
         if self._turns:
             self._turns[-1].marked = True
 

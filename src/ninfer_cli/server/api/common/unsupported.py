@@ -61,7 +61,7 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "post_sampling_probs": (False,),
     "background": (False,),
 }
-"""The values at which each does nothing, besides null."""
+"""For each field, the values at which it does nothing, besides null."""
 
 _ROUTE_NEUTRAL: dict[str, tuple[Any, ...]] = {
     # The prompt
@@ -122,7 +122,7 @@ _INSTEAD = {
     "compaction": "send the whole history",
 }
 _USUAL_SAMPLERS = ["top_k", "top_p", "min_p", "temperature"]
-"""As they come in llama.cpp's default `samplers`, which its clients send without meaning anything by it."""
+"""The order in llama.cpp's default `samplers`, which its clients send without meaning anything by it."""
 
 
 def refuse_unsupported(body: dict[str, Any], declared: Container[str]) -> None:

@@ -100,7 +100,7 @@ def _last(index: int, outcome: Outcome, request: Request, model: ModelCard) -> J
 
 
 def _generation_settings(request: Request, model: ModelCard) -> Json:
-    """What was used, after the server's flags and the preset."""
+    """The settings in effect, after the server's flags and the preset."""
     sampling, settings = request.sampling, request.settings
     return {
         "n_ctx": model.context,
@@ -124,7 +124,7 @@ def _probabilities(logprobs: Sequence[TokenLogprob], request: Request) -> Json:
 
 
 def _selected(result: Json, paths: list[str]) -> Json:
-    """Only the members that `paths` name, if any. A path such as `timings/cache_n` becomes a name at the top."""
+    """Keep only the members that `paths` name, if any. A path such as `timings/cache_n` becomes a top-level key."""
     chosen = {}
     for path in paths:
         value: object = result

@@ -52,7 +52,7 @@ class _Texts:
         self._scored = body.logprobs is not None
         self._tokenizer = tokenizer
         self._offsets = [len(request.prompt.text) for request in requests]
-        """Characters so far, the prompt's included."""
+        """Each choice's length so far in characters, the prompt included."""
         self._decoders = [codecs.getincrementaldecoder("utf-8")(errors="replace") for _ in requests]
 
     def opening(self, index: int) -> Json | None:
@@ -88,7 +88,7 @@ class _Texts:
         }
 
     def _best(self, sampled: TokenLogprob) -> dict[str, float]:
-        """The token that was drawn is always among them."""
+        """The top logprobs by spelling, always with the sampled token."""
         pairs = (*sampled.best, (sampled.token_id, sampled.log_probability))
         return {self._spelling(token_id): max(logprob, MIN_LOGPROB) for token_id, logprob in pairs}
 

@@ -1,4 +1,4 @@
-"""From the instructions and items of a Responses request to a conversation."""
+"""Builds a conversation from the instructions and items of a Responses request."""
 
 import json
 from collections.abc import Callable
@@ -59,7 +59,7 @@ def read_request(
 
 
 def _parsed(sent: list[Json]) -> list[items.Item]:
-    """What comes from the store is held to the limits of a body too."""
+    """Validate items as a body, so that stored ones are held to the same limits."""
     return parse_body(json.dumps({"input": sent}, ensure_ascii=False).encode(), items.Input).input
 
 

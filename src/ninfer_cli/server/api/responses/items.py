@@ -13,7 +13,7 @@ MAX_NAME_CHARACTERS = 256
 
 
 class ToolSpec(BodyFields):
-    """By itself, a tool that OpenAI hosts, or one that only its models know."""
+    """The base of all tools, and the model for one that OpenAI hosts or that only its models know."""
 
     type: str
 
@@ -67,7 +67,7 @@ class ContentPart(HistoryFields):
     """Codex puts a plain task here when one of its agents writes to another."""
     image_url: str | MediaUrl | None = None
     video_url: str | MediaUrl | None = None
-    """Of an `input_video`, which OpenAI does not have."""
+    """The source of an `input_video`, a type that OpenAI does not have."""
     prompt_cache_breakpoint: dict[str, Any] | None = None
 
     @property
@@ -80,7 +80,7 @@ ContentParts = Annotated[Many[ContentPart], text_as("input_text")]
 
 
 class Item(HistoryFields):
-    """By itself, an item of a type that is not read, such as the record of a hosted tool."""
+    """The base of all items, and the model for a type that is not read, such as the record of a hosted tool."""
 
     type: str = "message"
 

@@ -29,7 +29,7 @@ _WHOLE_ESCAPES = re.compile(_STRING_BODY)
 
 
 class ResponseWriter:
-    """One output item is open at a time. Each event must be encoded before the next is drawn: they share members."""
+    """One output item is open at a time. Events share members, so encode each before taking the next."""
 
     def __init__(self, echo: Json, targets: dict[str, CallTarget], tokenizer: Tokenizer, *, sealed: bool) -> None:
         self.response: Json = {
@@ -56,7 +56,7 @@ class ResponseWriter:
         self._freeform = FreeformInput()
         self._logprobs: list[Json] = []
         self._unsent_logprobs: list[TokenLogprob] = []
-        """Those of tokens whose text is still held back."""
+        """The logprobs of tokens whose text is still held back."""
 
     def start(self) -> Iterator[Json]:
         yield self._event("response.created", response=self.response)

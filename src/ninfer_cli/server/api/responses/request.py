@@ -20,7 +20,7 @@ def _as_items(value: object) -> object:
 
 class ResponsesBody(ConversationFields):
     input: Annotated[Many[dict[str, Any]], BeforeValidator(_as_items)] = Field(default_factory=list)
-    """As sent, for the store. They are checked once their references have been looked up."""
+    """The items as sent, for the store. They are validated once their references have been resolved."""
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True

@@ -92,7 +92,7 @@ def _store(served: ServedModel) -> ResponseStore:
 async def _events(
     served: ServedModel, stream: ResponseStream, writer: ResponseWriter, inputs: list[Json] | None
 ) -> AsyncIterator[Iterable[Json]]:
-    """With `inputs`, the response is stored, and that before the client learns that it has ended."""
+    """With `inputs`, the response is stored before the client learns that it has ended."""
     yield writer.start()
     async for _, event in stream:
         if isinstance(event, ReplyDelta):

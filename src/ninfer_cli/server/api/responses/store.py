@@ -14,7 +14,7 @@ from ninfer_cli.server.http.errors import ApiError
 MAX_ENTRIES = 1024
 MAX_BYTES = 256 << 20
 MAX_SHARE = 4
-"""One entry, or all that one request refers to, may take this fraction of the bytes."""
+"""One entry, or all that one request refers to, may take 1/MAX_SHARE of the bytes."""
 MIN_SHARED_BYTES = 4096
 _LOST = {"role": "system", "content": "[Left out: a part of your earlier reply that is no longer stored.]"}
 
@@ -28,22 +28,22 @@ def new_response_id() -> str:
 
 
 def item_id(prefix: str, response_id: str, index: int) -> str:
-    """It holds the response's id, so that a reference to an output item needs no index."""
+    """An item's id holds its response's id, so that a reference can be resolved without an index."""
     return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
 
 
 @dataclass(frozen=True)
 class _Entry:
-    """Encoded, so that its size is known. It holds its whole history, and outlives the responses before it."""
+    """A response with its whole history, so that it outlives earlier ones. It is encoded, so its size is known."""
 
     response: bytes
     inputs: bytes
     media: dict[Spot, str]
-    """Taken out of the inputs, so that the entries of one conversation can share them."""
+    """Data URIs taken out of the inputs, so that the entries of one conversation can share them."""
 
     @property
     def size(self) -> int:
-        """Without the media."""
+        """The size in bytes, without the media."""
         return len(self.response) + len(self.inputs)
 
     def whole_inputs(self) -> list[Json]:
@@ -54,7 +54,7 @@ class _Entry:
 
 
 class ResponseStore:
-    """Drops the least recently used. Any thread may call it."""
+    """An LRU store that any thread may call."""
 
     def __init__(self, max_entries: int = MAX_ENTRIES, max_bytes: int = MAX_BYTES) -> None:
         self.size = 0
@@ -67,7 +67,7 @@ class ResponseStore:
         self._lock = threading.Lock()
 
     def put(self, response: Json, inputs: list[Json]) -> bool:
-        """Whether it was small enough to keep."""
+        """Store a response, and return whether it was small enough to keep."""
         listed = _listed(inputs, response["id"])
         media = _take_media(listed)
         entry = _Entry(_encode(response), _encode(listed), media)
@@ -166,7 +166,7 @@ def _listed(inputs: list[Json], response_id: str) -> list[Json]:
 
 
 def _take_media(listed: list[Json]) -> dict[Spot, str]:
-    """Gives the items new lists of parts, in which each long URI is blank."""
+    """Return the long data URIs, and blank them in copies of the items' lists of parts."""
     media = {}
     for index, item in enumerate(listed):
         for member in ("content", "output"):

@@ -14,7 +14,7 @@ INPUT = "input"
 """A freeform tool's one parameter."""
 
 _TRAINED_TOOLS = ("apply_patch", "computer", "computer_use_preview", "local_shell", "shell")
-"""The client runs these, but only OpenAI's models know their schemas."""
+"""Tool types that the client runs, but whose schemas only OpenAI's models know."""
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 
 log = logging.getLogger("ninfer")
@@ -103,7 +103,7 @@ class Toolbox:
 
 
 def in_force(sent: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Checked tools as a response repeats them: without those that are ignored, or a grammar that is not enforced."""
+    """The tools that a response echoes, less the ignored ones and any grammar that is not enforced."""
     tools = []
     for tool in sent:
         if tool["type"] == "namespace":
@@ -117,7 +117,7 @@ def in_force(sent: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _functions(tool: items.ToolSpec, namespace: str = "") -> list[tuple[Function, CallTarget, bool]]:
-    """Each with whether it is deferred. A hosted tool gives none."""
+    """A tool's functions, each with its target and whether it is deferred. A hosted tool has none."""
     match tool:
         case items.Namespace():
             members = [entry for member in tool.tools for entry in _functions(member, tool.name)]
