@@ -57,7 +57,7 @@ def test_breakpoints_still_start_turns(reader):
     prompt = prompt_of(reader, *messages, markers=[1])
     [opener] = reader.tokenizer.encode("<|im_start|>")
     turns = [at for at, token_id in enumerate(prompt.token_ids) if token_id == opener]
-    assert prompt.places == (turns[1], turns[2], turns[4])
+    assert prompt.breakpoints == (turns[1], turns[2], turns[4])
 
 
 def test_screenshots_follow_their_results_into_the_order_of_the_calls(reader):
@@ -186,4 +186,4 @@ def test_an_optional_image_that_fails_becomes_a_note(reader, broken):
     before = reader.tokenizer.decode(prompt.token_ids[: placed.start])
     assert before.startswith("<|im_start|>user\n[Left out: the image here cannot be read, as it is ")
     assert before.endswith(".]<|vision_start|>")
-    assert reader.tokenizer.decode(prompt.token_ids[prompt.places[0] :]).startswith("<|im_start|>assistant\nYes.")
+    assert reader.tokenizer.decode(prompt.token_ids[prompt.breakpoints[0] :]).startswith("<|im_start|>assistant\nYes.")

@@ -54,7 +54,7 @@ class Placeholders:
                     starts.append(len(token_ids))
                     token_ids += [given[at]] * content.tokens_per_image + [self._close]
             growth.append(len(token_ids) - done)
-        places = tuple(place + growth[bisect_left(found, place)] for place in prompt.places)
+        places = tuple(place + growth[bisect_left(found, place)] for place in prompt.breakpoints)
         return ExpandedPrompt(token_ids + given[done:], places, starts)
 
 

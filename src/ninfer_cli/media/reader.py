@@ -63,7 +63,7 @@ class MediaReader:
         expanded = self._placeholders.expand(prompt, found, list(map(_outline, clips)))
         images = [image for clip in clips if isinstance(clip, Clip) for image in clip.images]
         placed = tuple(PlacedImage(*each) for each in zip(expanded.starts, images, strict=True))
-        return replace(prompt, token_ids=expanded.token_ids, places=expanded.places, images=placed, attachments=())
+        return replace(prompt, token_ids=expanded.token_ids, breakpoints=expanded.places, images=placed, attachments=())
 
     def _plan(
         self, attachment: Attachment, access: Access, budget: limits.Budget, salt: str | None

@@ -110,10 +110,10 @@ class BaseServer(uvicorn.Server, ABC):
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self.readiness.close(self._farewell())
+        self.readiness.close(self._shutdown_error())
         await super().shutdown(sockets)
 
-    def _farewell(self) -> ApiError:
+    def _shutdown_error(self) -> ApiError:
         if isinstance(self._failure, EngineError):
             return ApiError(503, "engine_failed", "the engine has failed, and the server is stopping")
         return ApiError(503, "server_shutting_down", "the server is stopping")

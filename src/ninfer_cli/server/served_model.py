@@ -75,7 +75,7 @@ class ServedModel:
         self._media_workers = ThreadPoolExecutor(WORKERS, "media")
         """Media has its own threads, so that text does not wait behind a download or a video."""
         self._readers: dict[Job, tuple[ResponseStream, int]] = {}
-        self._surveys: set[asyncio.Future[ServiceStats]] = set()
+        self._pending_stats: set[asyncio.Future[ServiceStats]] = set()
         self._closed: ApiError | None = None
 
     @staticmethod
@@ -144,11 +144,11 @@ class ServedModel:
         context.preparation.close()
         return stream
 
-    async def survey(self) -> ServiceStats:
+    async def stats(self) -> ServiceStats:
         """The engine's figures, once its present step is over."""
         answer = asyncio.wrap_future(self.service.stats())
-        self._surveys.add(answer)
-        answer.add_done_callback(self._surveys.discard)
+        self._pending_stats.add(answer)
+        answer.add_done_callback(self._pending_stats.discard)
         return await answer
 
     def close(self, error: ApiError) -> None:
@@ -157,7 +157,7 @@ class ServedModel:
         self.service.stop()
         for stream, _ in list(self._readers.values()):
             stream.fail(error)
-        for answer in self._surveys:
+        for answer in self._pending_stats:
             if not answer.done():
                 answer.set_exception(error)
 
@@ -170,13 +170,13 @@ class ServedModel:
         request.check_fits(context)
         return request
 
-    def _publish(self, news: StepOutputs) -> None:
+    def _publish(self, outputs: StepOutputs) -> None:
         """The engine's thread calls this after each step."""
         if self._closed is None:
-            self._loop.call_soon_threadsafe(self._distribute, news)
+            self._loop.call_soon_threadsafe(self._distribute, outputs)
 
-    def _distribute(self, news: StepOutputs) -> None:
-        for job, event in news:
+    def _distribute(self, outputs: StepOutputs) -> None:
+        for job, event in outputs:
             if job in self._readers:
                 stream, choice = self._readers[job]
                 if isinstance(event, Exception):

@@ -52,7 +52,7 @@ def respelled(text, syntax):
 
 
 class Wanderer(ScriptedBackend):
-    """After its script it draws any allowed token, by its seed."""
+    """After its script it samples any allowed token, by its seed."""
 
     wanders = False
 

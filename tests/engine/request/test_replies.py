@@ -277,7 +277,7 @@ def test_a_stray_byte_is_replaced_and_the_end_can_be_ignored():
 def test_a_prompt_alone_is_read_and_cached():
     prompt = ["1" * 599, *model().tokenizer.encode("2")]
     request = model().frontend.prepare_raw(prompt, Settings(max_new=0))
-    assert (request.prompt.text, request.prompt.places) == ("1" * 599 + "2", (599,))
+    assert (request.prompt.text, request.prompt.breakpoints) == ("1" * 599 + "2", (599,))
     outcome = model().run(request, "3")
     assert (outcome.reason, [piece.token_ids for piece in outcome.pieces]) == ("output-limit", [()])
     for cache_prompt, reused in ((False, 0), (True, 599)):

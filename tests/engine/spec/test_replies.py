@@ -91,7 +91,7 @@ def test_an_edit_is_copied_from_a_numbered_listing():
     options = RuntimeOptions(max_context=2048, kv_headroom_mib=0, speculation=Speculation("ngram"))
     made.runtime = Runtime(made.artifact, options, made.tokenizer.tokenizer_size, make_backend=Wanderer)
     for copies in (False, True):
-        request = Frontend(resources().get, copies=copies).prepare(parse_conversation(messages), Settings())
+        request = Frontend(resources().get, ngram=copies).prepare(parse_conversation(messages), Settings())
         reply = made.run(request, "\n".join(lines) + END).reply
         copied.append(reply.acceptance.accepted / (len(reply.sequence.tokens) - len(request.prompt.token_ids)))
     assert copied[0] < 0.5 < 0.85 < copied[1]

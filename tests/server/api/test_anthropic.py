@@ -186,7 +186,7 @@ def test_the_billing_header_does_not_spoil_the_cache(server, ask):
     assert second.usage.input_tokens <= PAGE_TOKENS < second.usage.cache_read_input_tokens
 
 
-def test_cache_control_marks_a_place_to_branch_from(server, client):
+def test_cache_control_marks_a_breakpoint(server, client):
     shared = {"role": "user", "content": [text("A long document. " * 60, cache_control={"type": "ephemeral"})]}
     for question in ("Who wrote it? ", "When was that? "):
         rest = [{"role": "assistant", "content": question * 30}, *HELLO]

@@ -120,7 +120,7 @@ def test_a_replica_that_broke_a_connection_is_asked_only_for_what_no_other_has()
     desk = Desk(count=2)
     assert desk.send(*chat("A")) == 0
     desk.router.note_response(digest_of("resp_a"), desk.replicas[0])
-    desk.replicas[0].doubted_until = float("inf")
+    desk.replicas[0].avoid_until = float("inf")
     assert [desk.send(*request) for request in (chat(*"ABC"), chat("D"), (f"{RESPONSES}/resp_a", None))] == [1, 1, 0]
 
 
@@ -178,7 +178,7 @@ def test_the_tables_are_bounded_keep_what_is_in_use_and_hold_no_text(monkeypatch
     assert "secret" not in repr(vars(router))
 
 
-def test_any_body_has_a_lineage():
+def test_any_body_has_an_affinity():
     chance = random.Random(2)
     keys = ["messages", "input", "prompt", "system", "instructions", "previous_response_id"]
     keys += ["role", "type", "id", "content"]

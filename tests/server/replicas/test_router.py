@@ -1,4 +1,4 @@
-"""The front and its replicas' servers, with threads in the place of Ray."""
+"""The router and its replicas' servers, with threads in the place of Ray."""
 
 import json
 import queue
@@ -31,7 +31,7 @@ from tests.support.waiting import PATIENCE_SECONDS, eventually
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 
 
-class ServedMember(Served):
+class ServedReplica(Served):
     def _run(self):
         self.server.thread.run()
 
@@ -40,10 +40,10 @@ class Fronted:
     connect, post_and_hold = Served.connect, Served.post_and_hold
 
     def __init__(self, count=2, started=2, **options):
-        self.post, self.members, self.failure = queue.SimpleQueue(), [], None
+        self.post, self.replicas, self.failure = queue.SimpleQueue(), [], None
         self._options = queue.SimpleQueue()
-        self.front = Router(ServerOptions(port=0, **options), count, self._deploy)
-        self.url = self.front.url
+        self.router = Router(ServerOptions(port=0, **options), count, self._deploy)
+        self.url = self.router.url
         key = {"x-api-key": options.get("api_key", "")}
         self.http = httpx.Client(
             base_url=self.url, headers=key, timeout=PATIENCE_SECONDS, trust_env=False, verify=False
@@ -57,14 +57,14 @@ class Fronted:
             self.wait_for(["ready"] * started)
 
     def add(self, **settings):
-        name = f"id{len(self.members)}"
+        name = f"id{len(self.replicas)}"
 
-        def member(options, load):
+        def replica(options, load):
             return ReplicaServer(options, "127.0.0.1", load, lambda heartbeat: self.post.put((name, heartbeat)))
 
         shared = {key: getattr(self.options, key) for key in ("api_key", "request_log", "keep_alive_seconds")}
-        with patch.object(support, "Server", member):
-            self.members.append(ServedMember(slots=2, **shared, **settings))
+        with patch.object(support, "Server", replica):
+            self.replicas.append(ServedReplica(slots=2, **shared, **settings))
 
     def stats(self):
         return self.http.get("/stats").json()
@@ -74,23 +74,23 @@ class Fronted:
 
     def close(self):
         self.http.close()
-        self.front.stop()
-        for member in self.members:
-            member.close()
+        self.router.stop()
+        for replica in self.replicas:
+            replica.close()
 
     def _deploy(self, options, stopping, on_death):
         self._options.put(options)
         while not stopping():
             with suppress(queue.Empty):
                 yield [self.post.get(timeout=0.02)]
-        for member in self.members:
-            member.server.stop()
-            member.wait_for_exit()
+        for replica in self.replicas:
+            replica.server.stop()
+            replica.wait_for_exit()
         yield [self.post.get() for _ in range(self.post.qsize())]
 
     def _run(self):
         try:
-            self.front.run_until_stopped()
+            self.router.run_until_stopped()
         except NinferError as error:
             self.failure = error
 
@@ -101,7 +101,7 @@ class Fronted:
 
 
 @pytest.fixture
-def fronted():
+def routed():
     with ExitStack() as started:
         yield lambda **options: started.enter_context(closing(Fronted(**options)))
 
@@ -117,7 +117,7 @@ def test_the_official_clients_are_served_and_stored_responses_are_found(pair):
     made = [client.responses.create(input=f"Question {index}") for index in range(2)]
     for index in range(2, 4):
         made.append([*client.responses.create(input=f"Question {index}", stream=True)][-1].response)
-    assert all(member.prompts for member in pair.members)
+    assert all(replica.prompts for replica in pair.replicas)
     for index, response in enumerate(made):
         assert client.responses.retrieve(response.id).output_text == "Hello."
         assert client.responses.input_items.list(response.id, limit=1).data[0].content[0].text == f"Question {index}"
@@ -165,19 +165,19 @@ def test_replies_and_refusals_are_those_of_one_server(pair, serve):
         assert seen[0] == seen[1], path
 
 
-def test_a_replica_takes_only_the_key_of_its_front(pair):
-    assert pair.members[0].http.get("/stats", headers={"x-api-key": "key"}).status_code == 401
+def test_a_replica_takes_only_the_key_of_its_router(pair):
+    assert pair.replicas[0].http.get("/stats", headers={"x-api-key": "key"}).status_code == 401
 
 
-def test_the_front_checks_the_host_and_its_replicas_answer_whatever_it_accepts(fronted):
-    served = fronted(count=1, started=1, allowed_hosts=("llm.example",))
+def test_the_router_checks_the_host_and_its_replicas_answer_whatever_it_accepts(routed):
+    served = routed(count=1, started=1, allowed_hosts=("llm.example",))
     for path in ("/", "/health", "/slots", "/v1/models"):
         replies = [served.http.get(path, headers={"host": host}) for host in ("rebound.example", "llm.example")]
         assert [reply.status_code for reply in replies] == [403, 200], path
-    assert served.members[0].http.get("/slots", headers={"host": "rebound.example"}).status_code == 401
+    assert served.replicas[0].http.get("/slots", headers={"host": "rebound.example"}).status_code == 401
 
 
-def test_the_front_gives_up_on_a_body_that_never_comes(pair, monkeypatch):
+def test_the_router_gives_up_on_a_body_that_never_comes(pair, monkeypatch):
     with pair.connect() as connection:
         connection.sendall(b"POST /tokenize HTTP/1.1\r\nhost: x\r\nx-api-key: key\r\ncontent-length: 9\r\n\r\n")
         assert pair.http.get("/health").status_code == 200
@@ -205,30 +205,30 @@ def test_a_large_body_is_traced_off_the_event_loop(pair, monkeypatch):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_keep_alives_pass_and_hanging_up_cancels(fronted, stream):
-    served = fronted(count=1, started=1, keep_alive_seconds=0.02)
-    [member] = served.members
-    with member.paused():
+def test_keep_alives_pass_and_hanging_up_cancels(routed, stream):
+    served = routed(count=1, started=1, keep_alive_seconds=0.02)
+    [replica] = served.replicas
+    with replica.paused():
         with served.post_and_hold(CHAT, {"messages": HELLO, "stream": stream}) as connection:
-            member.wait_until(lambda stats: sum(stats["requests"].values()))
+            replica.wait_until(lambda stats: sum(stats["requests"].values()))
             if stream:
                 assert any(b": keep-alive" in line for line in connection.makefile("rb"))
         eventually(lambda: served.stats()["counters"]["requests_cancelled"] == 1)
 
 
-def test_a_lost_replica_ends_its_own_requests_in_their_protocols(fronted, tmp_path):
-    served = fronted(started=1, request_log=tmp_path / "log")
+def test_a_lost_replica_ends_its_own_requests_in_their_protocols(routed, tmp_path):
+    served = routed(started=1, request_log=tmp_path / "log")
     with ExitStack() as held:
-        held.enter_context(served.members[0].paused())
+        held.enter_context(served.replicas[0].paused())
         streams = {
             path: held.enter_context(served.http.stream("POST", path, json=body("Hi") | {"stream": True}))
             for path, body in GENERATING.items()
         }
         whole = held.enter_context(served.post_and_hold(MESSAGES, {"messages": HELLO}))
-        served.members[0].wait_until(lambda stats: sum(stats["requests"].values()) == len(streams) + 1)
+        served.replicas[0].wait_until(lambda stats: sum(stats["requests"].values()) == len(streams) + 1)
         served.add()
         served.wait_for(["ready", "ready"])
-        with served.members[1].paused():
+        with served.replicas[1].paused():
             other = held.enter_context(served.http.stream("POST", CHAT, json={"messages": HELLO, "stream": True}))
             served.post.put(("id0", Gone()))
             told = {path: events(stream.read().decode()) for path, stream in streams.items()}
@@ -257,12 +257,12 @@ def test_only_whole_events_are_passed_on():
             assert passed == b"".join(text[:end].rpartition(b"\n\n")[:2])
 
 
-def test_figures_add_up_and_counters_outlive_a_replica(fronted):
-    served = fronted()
+def test_figures_add_up_and_counters_outlive_a_replica(routed):
+    served = routed()
     for index in range(4):
         served.http.post(CHAT, json=GENERATING[CHAT](f"Question {index}")).raise_for_status()
     assert served.http.post(CHAT, headers={"origin": "http://page"}).status_code == 403
-    own = [member.wait_until(lambda stats: stats["counters"]["requests"] == 2) for member in served.members]
+    own = [replica.wait_until(lambda stats: stats["counters"]["requests"] == 2) for replica in served.replicas]
     stats = served.stats()
     assert stats["counters"]["generated_tokens"] == sum(each["counters"]["generated_tokens"] for each in own) > 0
     assert (stats["counters"]["requests"], stats["counters"]["requests_rejected"]) == (4, 1)
@@ -274,19 +274,19 @@ def test_figures_add_up_and_counters_outlive_a_replica(fronted):
     assert [series["ninfer:requests_total", label] for label in ("0", "1", "front")] == [2, 2, 0]
     assert series["ninfer:replicas_ready", None] == 2
 
-    served.members[0].server.stop()
-    served.members[0].wait_for_exit()
+    served.replicas[0].server.stop()
+    served.replicas[0].wait_for_exit()
     assert {served.http.get("/health").status_code for _ in range(3)} == {200}
     served.post.put(("id0", Gone()))
     served.wait_for(["ready"])
     assert (served.stats()["counters"], served.stats()["capacity"]["slots"]) == (stats["counters"], 2)
 
 
-def test_a_stop_ends_open_requests_and_each_request_is_logged_once(fronted, tmp_path):
-    served = fronted(count=1, started=1, request_log=tmp_path / "log")
+def test_a_stop_ends_open_requests_and_each_request_is_logged_once(routed, tmp_path):
+    served = routed(count=1, started=1, request_log=tmp_path / "log")
     done = served.http.post(CHAT, json={"messages": HELLO})
-    with served.members[0].paused(), served.http.stream("POST", CHAT, json={"messages": HELLO, "stream": True}) as cut:
-        served.front.stop()
+    with served.replicas[0].paused(), served.http.stream("POST", CHAT, json={"messages": HELLO, "stream": True}) as cut:
+        served.router.stop()
         assert events(cut.read().decode())[-1][1]["error"]["code"] == "server_shutting_down"
         assert served.ending() is None
     lines = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
@@ -294,8 +294,8 @@ def test_a_stop_ends_open_requests_and_each_request_is_logged_once(fronted, tmp_
     assert (len(lines), {line["id"]: line["error"] for line in lines}) == (2, expected)
 
 
-def test_progress_is_told_while_none_is_ready_and_a_failed_start_ends_the_front(fronted):
-    served, go_on = fronted(started=0), threading.Event()
+def test_progress_is_told_while_none_is_ready_and_a_failed_start_ends_the_router(routed):
+    served, go_on = routed(started=0), threading.Event()
 
     def load(progress):
         progress("loading weights", 1, 4, "B")
@@ -311,20 +311,20 @@ def test_progress_is_told_while_none_is_ready_and_a_failed_start_ends_the_front(
     assert (type(failure), str(failure)) == (NinferError, "replica 0 could not load: the file is cut short")
 
 
-def test_a_stalled_engine_ends_its_replica_and_failed_reloads_end_the_front(fronted):
-    served, released = fronted(count=1, started=1), threading.Event()
-    [member] = served.members
+def test_a_stalled_engine_ends_its_replica_and_failed_reloads_end_the_router(routed):
+    served, released = routed(count=1, started=1), threading.Event()
+    [replica] = served.replicas
 
     def hang():
-        member.server._options = replace(member.server._options, stall_seconds=0.01)
+        replica.server._options = replace(replica.server._options, stall_seconds=0.01)
         released.wait(PATIENCE_SECONDS)
         return []
 
-    member.runtime.step = hang
+    replica.runtime.step = hang
     assert served.http.post(CHAT, json={"messages": HELLO}).json()["error"]["code"] == "engine_failed"
     released.set()
-    member.wait_for_exit()
-    assert "has not answered" in member.server.problem
+    replica.wait_for_exit()
+    assert "has not answered" in replica.server.problem
     eventually(lambda: "waiting for a replica" in served.http.get("/health").text)
 
     for attempt in range(3):

@@ -1,4 +1,4 @@
-"""Which schemas a guide takes, and that it then follows them to the end."""
+"""Which schemas a grammar matcher takes, and that it then follows them to the end."""
 
 import json
 from copy import deepcopy

@@ -37,8 +37,8 @@ def render(history, tools=None, markers=(), source=TEMPLATE, **options):
     return template(source).render(parse_conversation(history, tools, markers), **options)
 
 
-def turns_before_places(prompt):
-    starts = [tokenizer().decode(prompt.token_ids[:place]) for place in prompt.places]
+def turns_before_breakpoints(prompt):
+    starts = [tokenizer().decode(prompt.token_ids[:position]) for position in prompt.breakpoints]
     assert all(prompt.text.startswith(start + "<|im_start|>") for start in starts)
     return [start.count("<|im_start|>") for start in starts]
 
@@ -62,7 +62,7 @@ def test_any_history_renders_in_whole_turns(history, tools, markers):
     assert all(turn.startswith("<|im_start|>") and turn.count("<|im_start|>") == 1 for turn in closed)
     assert tokenizer().decode(prompt.token_ids) == prompt.text
     assert not any(character.isdigit() for character in prompt.text)
-    assert turns_before_places(prompt)[-1:] == [len(closed)][: len(closed)]
+    assert turns_before_breakpoints(prompt)[-1:] == [len(closed)][: len(closed)]
 
 
 def test_a_history_without_a_question_gains_no_turn():
@@ -75,7 +75,7 @@ def test_a_final_assistant_message_is_continued_only_on_request():
     continued = render(history, continue_final=True)
     assert continued.text.endswith(f"{OPENER}\n</think>\n\nIt is ")
     assert not continued.in_reasoning
-    assert turns_before_places(continued) == [1]
+    assert turns_before_breakpoints(continued) == [1]
     assert render(history).text.endswith(f"It is<|im_end|>\n{OPENER}")
     assert render([USER, CALL], continue_final=True) == render([USER, CALL])
 
@@ -123,27 +123,27 @@ def test_more_variables_reach_the_template_but_replace_none_of_ours():
         ([USER, ANSWER] * 4 + [USER], None, range(6), [3, 4, 5, 6, 9]),
     ],
 )
-def test_places(history, tools, markers, expected):
-    assert turns_before_places(render(history, tools, markers)) == expected
+def test_breakpoints(history, tools, markers, expected):
+    assert turns_before_breakpoints(render(history, tools, markers)) == expected
 
 
-def test_an_agents_next_prompt_starts_with_a_place_near_the_end_of_the_last():
+def test_an_agents_next_prompt_starts_with_a_breakpoint_near_the_end_of_the_last():
     history = [SYSTEM, USER]
     first = previous = render(history, TOOLS)
     for _ in range(5):
         history += [{**CALL, "reasoning_content": None}, RESULT]
-        prompt, place = render(history, TOOLS), previous.places[-1]
-        assert prompt.token_ids[:place] == previous.token_ids[:place]
+        prompt, position = render(history, TOOLS), previous.breakpoints[-1]
+        assert prompt.token_ids[:position] == previous.token_ids[:position]
         previous = prompt
-    asked_again, place = render([*history, ANSWER, USER], TOOLS), previous.places[1]
-    assert place == first.places[-1]
-    assert asked_again.token_ids[:place] == previous.token_ids[:place]
+    asked_again, position = render([*history, ANSWER, USER], TOOLS), previous.breakpoints[1]
+    assert position == first.breakpoints[-1]
+    assert asked_again.token_ids[:position] == previous.token_ids[:position]
 
 
-def test_a_template_without_control_tokens_has_one_place_before_its_opener():
+def test_a_template_without_control_tokens_has_one_breakpoint_before_its_opener():
     source = "{% for m in messages %}{{ m.role }}: {{ m.content }}.{% endfor %}{{ 'BOT:' if add_generation_prompt }}"
     prompt = render([SYSTEM, USER], source=source)
-    assert [tokenizer().decode(prompt.token_ids[:place]) for place in prompt.places] == ["system: S.user: U"]
+    assert [tokenizer().decode(prompt.token_ids[:position]) for position in prompt.breakpoints] == ["system: S.user: U"]
 
 
 def test_only_new_turns_are_tokenised(monkeypatch):

@@ -23,7 +23,7 @@ from ninfer_cli.text.grammar.matcher import GrammarCompiler, GrammarMatcher
 from ninfer_cli.text.grammar.schemas import GrammarError
 from ninfer_cli.text.output.syntax import DEFAULT_SYNTAX, Syntax
 from ninfer_cli.text.output.turn import Calling
-from ninfer_cli.text.prompt.breakpoints import raw_places
+from ninfer_cli.text.prompt.breakpoints import raw_breakpoints
 from ninfer_cli.text.prompt.history import open_reasoning
 from ninfer_cli.text.prompt.listings import listings
 from ninfer_cli.text.prompt.messages import Conversation, from_prompt
@@ -66,12 +66,12 @@ class Frontend:
         self,
         resources: Resources,
         chat_template: Path | None = None,
-        copies: bool = False,
+        ngram: bool = False,
         presets: Presets = GENERAL_PRESETS,
         syntax: Syntax = DEFAULT_SYNTAX,
     ) -> None:
         """`ngram` says that the runtime has a use for `Request.listings`. `presets` and `syntax` are the family's."""
-        self._copies = copies
+        self._ngram = ngram
         self._resources = resources
         program = None if chat_template is None else read_template(chat_template)
         self.tokenizer = Tokenizer(resources, syntax)
@@ -151,7 +151,7 @@ class Frontend:
             forbidden=settings.forbidden_tools,
             or_json=constraints.schema is not None,
         )
-        texts = listings(conversation.messages) if self._copies else []
+        texts = listings(conversation.messages) if self._ngram else []
         listed = [self._raw_segments.encode(text, settings.cache_salt) for text in texts]
         if prompt.attachments and self._media is not None:
             fits = partial(check_length, context=conversation.context or MAX_CONTEXT, spare=0)
@@ -173,7 +173,7 @@ class Frontend:
                 self._check_ids("the token id", given)
                 texts.append(self.tokenizer.decode(given))
                 token_ids += given
-        raw = Prompt("".join(texts), token_ids, in_reasoning=False, places=raw_places(token_ids))
+        raw = Prompt("".join(texts), token_ids, in_reasoning=False, breakpoints=raw_breakpoints(token_ids))
         matcher = None if settings.json_schema is None else self._grammars.compile(Constraints(settings.json_schema))
         sampling = settings.sampling(self._presets.answering, preset_penalties=False)
         return Request(raw, settings, sampling, self.tokenizer, matcher=matcher)

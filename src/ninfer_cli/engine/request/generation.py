@@ -27,9 +27,9 @@ def _chunk(piece: ReplyDelta) -> Chunk:
     return Chunk(text=piece.text, reasoning=piece.reasoning, token_ids=piece.token_ids)
 
 
-def claim(turn: threading.Lock) -> None:
+def claim(lock: threading.Lock) -> None:
     """Take the lock that gives one caller at a time the use of a runtime."""
-    if not turn.acquire(blocking=False):
+    if not lock.acquire(blocking=False):
         raise NinferError("the engine is busy with another generation; read that one to its end or close it")
 
 
@@ -39,13 +39,13 @@ class Generation:
     Work starts at the first read, and ends with the output, on `close`, or when the last reference goes.
     """
 
-    def __init__(self, runtime: Runtime, request: Request, turn: threading.Lock) -> None:
+    def __init__(self, runtime: Runtime, request: Request, lock: threading.Lock) -> None:
         # Nothing here may refer back to self: a cycle would keep an abandoned generation's slot until a collection.
         self._runtime = runtime
         self._request = request
-        self._turn = turn
+        self._lock = lock
         self._reply: Reply | None = None
-        self._has_turn = False
+        self._locked = False
         self._cancelled = False
         self._ended = False
         self._unread: deque[Chunk] = deque()
@@ -142,8 +142,8 @@ class Generation:
                 if held_back.text or held_back.reasoning:
                     self._unread.append(_chunk(held_back))
         finally:
-            if self._has_turn:
-                self._turn.release()
+            if self._locked:
+                self._lock.release()
 
     def __enter__(self) -> Self:
         return self
@@ -158,9 +158,9 @@ class Generation:
         if self._cancelled:
             self.close()
             return
-        if not self._has_turn:
-            claim(self._turn)
-            self._has_turn = True
+        if not self._locked:
+            claim(self._lock)
+            self._locked = True
             self._started = time.perf_counter()
         try:
             self._reply = reply = self._reply or Reply(self._runtime, self._request)

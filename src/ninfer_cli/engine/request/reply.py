@@ -63,21 +63,23 @@ class Reply:
         self._logprobs: list[TokenLogprob] = []
         """The logprobs of the tokens whose text is still held back."""
 
-        room = runtime.max_context - len(prompt.token_ids)
-        self._left = room if settings.max_new is None else min(settings.max_new, room)
+        space = runtime.max_context - len(prompt.token_ids)
+        self._left = space if settings.max_new is None else min(settings.max_new, space)
         self._longest = len(prompt.token_ids) + self._left
         self._at_limit: FinishReason = "output-limit" if self._left == settings.max_new else "context-capacity"
-        self._samples = max(self._left, 1)
+        self._allowance = max(self._left, 1)
         """How many tokens the runtime may still sample before the sequence must be extended."""
         if settings.thinking_budget and (prompt.in_reasoning or prompt.may_open):
-            most = self._left - len(tokenizer.encode(tokenizer.syntax.budget_spent)) - 1  # Leaves one token of answer.
-            if most > 0:
-                self._samples = min(settings.thinking_budget, most)
+            max_budget = (
+                self._left - len(tokenizer.encode(tokenizer.syntax.budget_spent)) - 1
+            )  # Leaves one token of answer.
+            if max_budget > 0:
+                self._allowance = min(settings.thinking_budget, max_budget)
         self.sequence = runtime.add(
             prompt.token_ids,
             request.sampling,
-            self._samples,
-            breakpoints=prompt.places,
+            self._allowance,
+            breakpoints=prompt.breakpoints,
             images=prompt.images,
             grammar_masks=None if self._matcher is None else self._matcher.masks,
             reuse=settings.cache_prompt,
@@ -132,20 +134,20 @@ class Reply:
         if not self._left:  # Only the prompt was wanted.
             self.finish_reason = self._at_limit
             return [ReplyDelta()]
-        self._samples -= 1
+        self._allowance -= 1
         stops = token_id in self._stop_ids and (self._matcher is None or self._matcher.satisfied)
         if self._matcher is not None and not stops:
             self._matcher.take(token_id)
         pieces = self._append([token_id], stops=stops)
-        if self.finish_reason is None and not self._samples:
+        if self.finish_reason is None and not self._allowance:
             forced = self._reasoning_end()
             if forced:
                 if self._matcher is not None:
                     self._matcher.close_reasoning()
                 pieces += self._append(forced, stops=False)
             if self.finish_reason is None:
-                self._samples = self._left
-                self._runtime.extend(self.sequence, forced, self._samples)
+                self._allowance = self._left
+                self._runtime.extend(self.sequence, forced, self._allowance)
         return pieces
 
     def _reasoning_end(self) -> list[int]:
@@ -166,7 +168,7 @@ class Reply:
         if reasons:  # All that came before is reasoning too, or its opening tag.
             self.reasoning_tokens = self._generated
             self._logprobs.clear()
-        self._note_logprob(token_ids[-1], spoken=not stops and not (reasons and self._parser.output.in_gap))
+        self._note_logprob(token_ids[-1], visible=not stops and not (reasons and self._parser.output.in_gap))
         if self._parser.matched_stop is not None:
             self.finish_reason = "stop-string"
         elif last and self._parser.cut_in_call:  # Clients know not to run a call that a limit cut off.
@@ -179,12 +181,12 @@ class Reply:
             self.finish_reason = self._at_limit
         return [self._piece(part, () if at else tuple(token_ids)) for at, part in enumerate(parts)]
 
-    def _note_logprob(self, token_id: int, *, spoken: bool) -> None:
+    def _note_logprob(self, token_id: int, *, visible: bool) -> None:
         if not self.sequence.logprobs:
             return
         sampled = self.sequence.logprobs.popleft()
         framing = self._parser.output.in_gap and self._tokenizer.token_bytes(token_id).isspace()
-        if spoken and not framing and (self._raw or token_id not in self._tokenizer.hidden_ids):
+        if visible and not framing and (self._raw or token_id not in self._tokenizer.hidden_ids):
             self._logprobs.append(TokenLogprob(token_id, sampled.log_probability, sampled.best))
 
     def _piece(self, part: TurnPart, token_ids: tuple[int, ...]) -> ReplyDelta:

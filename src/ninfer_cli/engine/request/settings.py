@@ -19,7 +19,7 @@ MAX_BIAS = 10_000
 MAX_STOPS = 256
 MAX_STOP_CHARACTERS = 1024
 
-_WHOLE_RANGES = {
+_INTEGER_RANGES = {
     "top_k": (0, MAX_TOP_K),
     "seed": (0, 2**SEED_BITS - 1),
     "max_new": (0, MAX_COUNT),
@@ -72,12 +72,12 @@ class Settings:
     """Requests share cached prefixes only if their salts are equal."""
 
     def __post_init__(self) -> None:
-        for name, (least, most) in SAMPLING_RANGES.items():
+        for name, (low, high) in SAMPLING_RANGES.items():
             if (value := getattr(self, name)) is not None:
-                _check_range(name, value, Real, least, most)
-        for name, (least, most) in _WHOLE_RANGES.items():
+                _check_range(name, value, Real, low, high)
+        for name, (low, high) in _INTEGER_RANGES.items():
             if (value := getattr(self, name)) is not None:
-                _check_range(name, value, Integral, least, most)
+                _check_range(name, value, Integral, low, high)
         for token_id in self.stop_token_ids:
             _check_range("a stop token id", token_id, Integral, 0, MAX_COUNT)
         if len(self.logit_bias) > MAX_BIASES:
@@ -128,10 +128,10 @@ class Settings:
         return replace(preset, seed=seed, **given)
 
 
-def _check_range(name: str, value: Any, kind: type[Any], least: int, most: int) -> None:
-    if not (isinstance(value, kind) and least <= value <= most):
+def _check_range(name: str, value: Any, kind: type[Any], low: int, high: int) -> None:
+    if not (isinstance(value, kind) and low <= value <= high):
         number = "a whole number" if kind is Integral else "a number"
-        raise NinferError(f"{name.replace('_', '-')} must be {number} from {least} to {most:,}, not {value!r}")
+        raise NinferError(f"{name.replace('_', '-')} must be {number} from {low} to {high:,}, not {value!r}")
 
 
 def _check_stops(name: str, stops: Sequence[str]) -> None:

@@ -18,19 +18,19 @@ router = APIRouter()
 
 @router.get("/metrics")
 async def metrics(http: Request) -> Response:
-    figures = _Figures(await ServedModel.of(http).survey(), http.app.state.request_log)
-    return Response(generate_latest(figures), media_type=CONTENT_TYPE_LATEST)
+    collector = _Collector(await ServedModel.of(http).stats(), http.app.state.request_log)
+    return Response(generate_latest(collector), media_type=CONTENT_TYPE_LATEST)
 
 
 @dataclass(frozen=True)
-class _Figures:
-    survey: ServiceStats
+class _Collector:
+    stats: ServiceStats
     request_log: RequestLog
 
     def collect(self) -> Iterator[Metric]:
         totals, occupancy, request_log, counts = (
-            self.survey.totals,
-            self.survey.occupancy,
+            self.stats.totals,
+            self.stats.occupancy,
             self.request_log,
             self.request_log.counts,
         )

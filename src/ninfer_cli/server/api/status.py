@@ -77,28 +77,28 @@ async def props(http: Request) -> Response:
 @router.get("/slots")
 async def slots(http: Request) -> Response:
     served = ServedModel.of(http)
-    running = (await served.survey()).running
+    running = (await served.stats()).running
     return JSONResponse([_slot(id, served.card, running.get(id)) for id in range(served.card.slots)])
 
 
 @router.get("/v1/load")
 async def load(http: Request) -> Response:
-    return JSONResponse(_load(http, await ServedModel.of(http).survey()))
+    return JSONResponse(_load(http, await ServedModel.of(http).stats()))
 
 
 @router.get("/stats")
-async def stats(http: Request) -> Response:
+async def get_stats(http: Request) -> Response:
     served = ServedModel.of(http)
-    survey = await served.survey()
-    occupancy = survey.occupancy
+    stats = await served.stats()
+    occupancy = stats.occupancy
     queue = {
         "waiting": occupancy.waiting,
         "limit": served.options.max_pending_requests,
         "timeout_ms": served.options.pending_timeout_ms,
-        "longest_wait_seconds": round(survey.longest_wait, 3),
+        "longest_wait_seconds": round(stats.longest_wait, 3),
     }
-    engine = {"steps": survey.totals.steps, "preemptions": occupancy.preemptions, "evictions": occupancy.evictions}
-    return JSONResponse(_load(http, survey) | {"object": "ninfer.stats", "queue": queue, "engine": engine})
+    engine = {"steps": stats.totals.steps, "preemptions": occupancy.preemptions, "evictions": occupancy.evictions}
+    return JSONResponse(_load(http, stats) | {"object": "ninfer.stats", "queue": queue, "engine": engine})
 
 
 def _model(card: ModelCard) -> dict[str, Any]:
@@ -139,8 +139,8 @@ def _slot(id: int, card: ModelCard, job: Job | None) -> dict[str, Any]:
     }
 
 
-def _load(http: Request, survey: ServiceStats) -> dict[str, Any]:
-    served, occupancy = ServedModel.of(http), survey.occupancy
+def _load(http: Request, stats: ServiceStats) -> dict[str, Any]:
+    served, occupancy = ServedModel.of(http), stats.occupancy
     request_log: RequestLog = http.app.state.request_log
     return {
         "object": "ninfer.load",
@@ -159,5 +159,5 @@ def _load(http: Request, survey: ServiceStats) -> dict[str, Any]:
         },
         "requests": {"running": occupancy.running, "waiting": occupancy.waiting},
         "occupancy": asdict(occupancy),
-        "counters": {**request_log.counts, **{name: n for name, n in asdict(survey.totals).items() if name != "steps"}},
+        "counters": {**request_log.counts, **{name: n for name, n in asdict(stats.totals).items() if name != "steps"}},
     }

@@ -8,7 +8,7 @@ from starlette.requests import Request as Http
 from starlette.responses import Response
 
 from ninfer_cli.server.api.chat.request import ChatBody
-from ninfer_cli.server.api.common.choices import Json, whole
+from ninfer_cli.server.api.common.choices import Json, json_response
 from ninfer_cli.server.api.common.fields import BodyFields, invalid
 from ninfer_cli.server.served_model import ServedModel
 from ninfer_cli.text.tokens.segments import encode_in_slices
@@ -38,7 +38,7 @@ async def tokenize(http: Http) -> Response:
     body = await served.read(http, TokenizeBody)
     token_ids = await served.work(_token_ids, body, served.tokenizer)
     if body.with_pieces:
-        return await whole(served, lambda: {"tokens": _pieces(token_ids, served.tokenizer)})
+        return await json_response(served, lambda: {"tokens": _pieces(token_ids, served.tokenizer)})
     return Response(await served.work(_tokens_json, token_ids), media_type="application/json")
 
 
@@ -46,7 +46,7 @@ async def tokenize(http: Http) -> Response:
 async def detokenize(http: Http) -> Response:
     served = ServedModel.of(http)
     body = await served.read(http, DetokenizeBody)
-    return await whole(served, lambda: {"content": _text(body.tokens, served.tokenizer)})
+    return await json_response(served, lambda: {"content": _text(body.tokens, served.tokenizer)})
 
 
 @router.post("/apply-template")
@@ -54,7 +54,7 @@ async def apply_template(http: Http) -> Response:
     served = ServedModel.of(http)
     body = await served.read(http, ChatBody)
     request = await body.prepare(served)
-    return await whole(served, lambda: {"prompt": request.prompt.text})
+    return await json_response(served, lambda: {"prompt": request.prompt.text})
 
 
 def _token_ids(body: TokenizeBody, tokenizer: Tokenizer) -> Sequence[int]:

@@ -65,7 +65,7 @@ def parse_document(data: bytes) -> dict[str, Any]:
     """
     _check_counts(data)
     try:
-        document = loads(data, _WHAT, parse_int=_whole, parse_float=_real, parse_constant=OddNumber)
+        document = loads(data, _WHAT, parse_int=_integer, parse_float=_real, parse_constant=OddNumber)
         if not isinstance(document, dict):
             raise _invalid("must be a JSON object")
         return {
@@ -97,7 +97,7 @@ def _check_counts(data: bytes) -> None:
             raise _invalid(f"has more than {MAX_VALUES:,} values")
 
 
-def _whole(text: str) -> int | OddNumber:
+def _integer(text: str) -> int | OddNumber:
     return int(text) if len(text) <= MAX_DIGITS else OddNumber(text)
 
 
@@ -122,9 +122,9 @@ def _explained(error: ValidationError, document: dict[str, Any]) -> ApiError:
     if error.error_count() > _MAX_EXPLAINED_ERRORS:
         return ApiError(400, "invalid_request", f"{_WHAT} has {error.error_count():,} values of the wrong kind")
     problems = error.errors(include_url=False, include_context=False, include_input=False)
-    places = [_steps(problem["loc"], document, missing=problem["type"] == "missing") for problem in problems]
-    steps = max(places, key=len)
-    branches = [problem for problem, place in zip(problems, places, strict=True) if place == steps]
+    paths = [_steps(problem["loc"], document, missing=problem["type"] == "missing") for problem in problems]
+    steps = max(paths, key=len)
+    branches = [problem for problem, path in zip(problems, paths, strict=True) if path == steps]
     meant = [problem for problem in branches if not problem["type"].endswith("_type")][:1] or branches
     message = " or ".join(dict.fromkeys(problem["msg"] for problem in meant)).replace(f" or {_SHOULD_BE}", " or ")
     for python_term, json_term in _JSON_TERMS.items():

@@ -120,7 +120,7 @@ class Connections:
     def add(self, connection: Connection) -> None:
         self.open.add(connection)
         if len(self.open) > self.limit:
-            self._make_room()
+            self._evict()
 
     def close_overdue(self) -> None:
         for connection in list(self.open):
@@ -133,11 +133,11 @@ class Connections:
     def on_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         """The event loop's exception handler. asyncio names a socket only when it lacks the resources to accept."""
         if "socket" in context:
-            self._make_room()
+            self._evict()
         else:
             loop.default_exception_handler(context)
 
-    def _make_room(self) -> None:
+    def _evict(self) -> None:
         """Drop the connections that have waited longest. The new one goes if all others are being served."""
         self._warn("too many connections: closing those that have been silent longest; 'ulimit -n' sets the limit")
         waiting = sorted((each for each in self.open if each.awaited is not None), key=lambda each: each.since)

@@ -55,7 +55,7 @@ class RequestLog:
             self._count(context, outcomes)
             self._write(context, path, seconds, outcomes)
         ending = f"{context.status} {context.error.code}" if context.error else context.status
-        line = f"{context.id} {context.method} {path} {ending} in {seconds:.2f} s{_figures(outcomes)}"
+        line = f"{context.id} {context.method} {path} {ending} in {seconds:.2f} s{_summary(outcomes)}"
         quiet = is_read or context.status == REQUEST_TIMEOUT
         with suppress(OSError):  # Nobody reads stderr any more.
             log.log(logging.DEBUG if quiet else logging.INFO, "%s", line)
@@ -101,7 +101,7 @@ class RequestLog:
                 file.write(text)
 
 
-def _figures(outcomes: list[Outcome]) -> str:
+def _summary(outcomes: list[Outcome]) -> str:
     if not outcomes:
         return ""
     first, timings = outcomes[0], outcomes[0].timings

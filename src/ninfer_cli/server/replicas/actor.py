@@ -43,17 +43,17 @@ class ModelReplica:
 
     async def __init__(self, config: ReplicaConfig, heartbeats: Any) -> None:  # type: ignore[misc]
         self._member: ReplicaServer | None = None
-        self._post = post = _Post(heartbeats)
+        self._sender = sender = _HeartbeatSender(heartbeats)
         if config.version != ninfer_cli.__version__:
             problem = f"its machine has ninfer {ninfer_cli.__version__}; install {config.version} on every node"
-            post.tell(Failed(problem))
+            sender.send(Failed(problem))
         else:
             with suppress(OSError):
                 os.chdir(config.folder)
-            log.handlers, log.propagate = [post], False
+            log.handlers, log.propagate = [sender], False
             log.setLevel(config.log_level)
             self._member = member = ReplicaServer(
-                config.options, ray.util.get_node_ip_address(), config.load, post.tell
+                config.options, ray.util.get_node_ip_address(), config.load, sender.send
             )
             member.thread.start()
             while member.thread.is_alive() and not member.ready.is_set():
@@ -61,7 +61,7 @@ class ModelReplica:
         try:
             await self.check_health()
         except NinferError:
-            await asyncio.to_thread(post.close)
+            await asyncio.to_thread(sender.close)
             raise
 
     async def check_health(self) -> None:
@@ -73,10 +73,10 @@ class ModelReplica:
         if self._member is not None:
             self._member.stop()
             await asyncio.to_thread(self._member.thread.join)
-        await asyncio.to_thread(self._post.close)
+        await asyncio.to_thread(self._sender.close)
 
 
-class _Post(logging.Handler):
+class _HeartbeatSender(logging.Handler):
     """Sends a replica's heartbeats and log records in order, from a thread of its own."""
 
     def __init__(self, heartbeats: Any) -> None:
@@ -86,12 +86,12 @@ class _Post(logging.Handler):
         self._actor = ray.get_runtime_context().current_actor
         self._unsent: queue.SimpleQueue[Heartbeat] = queue.SimpleQueue()
         self._closing = threading.Event()
-        self.tell = self._unsent.put
-        self._thread = threading.Thread(target=self._run, name="post", daemon=True)
+        self.send = self._unsent.put
+        self._thread = threading.Thread(target=self._run, name="heartbeats", daemon=True)
         self._thread.start()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.tell(Logged(record.levelno, record.getMessage()))
+        self.send(Logged(record.levelno, record.getMessage()))
 
     def close(self) -> None:
         self._closing.set()

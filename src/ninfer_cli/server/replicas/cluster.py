@@ -55,17 +55,17 @@ def _own(cpus: int, gpus: bool, on_death: Callable[[], None]) -> Iterator[None]:
     _leave_out_the_dashboard()
     too_deep = os.name == "posix" and len(os.fsencode(tempfile.gettempdir())) > MAX_FOLDER_BYTES
     folder = tempfile.mkdtemp(prefix="ninfer-", dir="/tmp" if too_deep else None)
-    family: list[psutil.Process] = []
+    processes: list[psutil.Process] = []
 
     def clear_up() -> None:
         """Ray's agents can outlive their node by a minute."""
-        for process in family:
+        for process in processes:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         shutil.rmtree(folder, ignore_errors=True)
 
     def died() -> None:
-        family.extend(psutil.Process().children(recursive=True))
+        processes.extend(psutil.Process().children(recursive=True))
         clear_up()
         on_death()
 
@@ -84,7 +84,7 @@ def _own(cpus: int, gpus: bool, on_death: Callable[[], None]) -> Iterator[None]:
                 with _watched(died):
                     yield
             finally:
-                family.extend(psutil.Process().children(recursive=True))
+                processes.extend(psutil.Process().children(recursive=True))
     finally:
         clear_up()
 

@@ -49,7 +49,7 @@ def deploy(
             return
         name, before = f"ninfer-{secrets.token_hex(4)}", serve.status()
         try:
-            heartbeats = _heartbeats()
+            heartbeats = _start_queue()
             try:
                 _run(name, placement.count, gpus, load, options, heartbeats)
                 yield from _listen(name, heartbeats, stopping)
@@ -69,7 +69,7 @@ def _gpus_each(placement: ReplicaPlacement, in_cluster: int) -> int:
     return gpus
 
 
-def _heartbeats() -> Any:
+def _start_queue() -> Any:
     """Start the `HeartbeatQueue` actor on the router's node, so that it survives the loss of any other."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy

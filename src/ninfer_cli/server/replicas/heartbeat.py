@@ -66,9 +66,9 @@ class HeartbeatQueue:
             self._watches[sender] = asyncio.create_task(self._await_death(sender, actor))
             await self.put(sender, [Loading("starting", 0, 0, "")])
 
-    async def put(self, sender: str, heartbeat: list[Heartbeat]) -> None:
-        if heartbeat and sender in self._watches:
-            self._envelopes += [(sender, each) for each in heartbeat]
+    async def put(self, sender: str, heartbeats: list[Heartbeat]) -> None:
+        if heartbeats and sender in self._watches:
+            self._envelopes += [(sender, each) for each in heartbeats]
             self._arrived.set()
 
     async def take(self, seconds: float) -> list[Envelope]:

@@ -33,14 +33,14 @@ Json = dict[str, Any]
 async def overview(path: str, pool: ReplicaPool, client: ReplicaClient) -> Response:
     texts = await _ask_all(path, pool, client)
     if path == "/metrics":
-        return Response(generate_latest(_Series(pool, texts)), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(_Collector(pool, texts)), media_type=CONTENT_TYPE_LATEST)
     answers = {replica: json.loads(text) for replica, text in texts.items()}
     if path == "/slots":
         slots = [slot | {"replica": replica.number} for replica, some in answers.items() for slot in some]
         return JSONResponse([slot | {"id": id} for id, slot in enumerate(slots)])
     if path == "/props":
-        narrowest = min(answers.values(), key=lambda props: props["default_generation_settings"]["n_ctx"])
-        return JSONResponse(narrowest | {"total_slots": sum(props["total_slots"] for props in answers.values())})
+        smallest = min(answers.values(), key=lambda props: props["default_generation_settings"]["n_ctx"])
+        return JSONResponse(smallest | {"total_slots": sum(props["total_slots"] for props in answers.values())})
     return JSONResponse(_load(pool, answers))
 
 
@@ -54,7 +54,7 @@ async def _ask_all(path: str, pool: ReplicaPool, client: ReplicaClient) -> dict[
 
     async def attempt(replica: Replica) -> str | None:
         try:
-            return await replica.attend(read(replica))
+            return await replica.run(read(replica))
         except (ApiError, UnreachableError):
             return None
 
@@ -101,7 +101,7 @@ def _described(replica: Replica) -> Json:
 
 
 @dataclass(frozen=True)
-class _Series:
+class _Collector:
     pool: ReplicaPool
     texts: dict[Replica, str]
 

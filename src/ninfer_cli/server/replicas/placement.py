@@ -19,7 +19,7 @@ class ReplicaPlacement:
     """The address of a running cluster. None starts a private one."""
     gpus: int
     """The GPUs of each replica."""
-    cpu_will_do: bool
+    cpu_fallback: bool
     """Whether replicas run on the CPU if the cluster has no GPU."""
 
     @classmethod
@@ -40,7 +40,7 @@ class ReplicaPlacement:
 
     def gpus_each(self, in_cluster: int) -> int:
         """The GPUs to request for each replica. A cluster that was joined may have too few, as it can grow."""
-        if self.cpu_will_do and not in_cluster:
+        if self.cpu_fallback and not in_cluster:
             return 0
         if self.address is None and in_cluster < self.count * self.gpus:
             raise NinferError(

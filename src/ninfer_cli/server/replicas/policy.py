@@ -13,7 +13,7 @@ from ninfer_cli.server.replicas.pool import Replica
 MAX_ENTRIES = 65_536
 MAX_LENGTHS = 4_096
 MAX_HOLDERS = 8
-SWAMPED = 2
+MAX_LOAD = 2
 """The open requests a slot at which recomputing a prefix elsewhere is preferred to waiting."""
 
 Key = TypeVar("Key")
@@ -37,18 +37,18 @@ class RoutingPolicy:
             self.responses.move_to_end(affinity.stored)
             replicas = [replica for replica in replicas if replica.id == self.responses[affinity.stored]] or replicas
         now = time.monotonic()
-        replicas = [replica for replica in replicas if replica.doubted_until <= now] or replicas
-        freest = self._freest(replicas)
+        replicas = [replica for replica in replicas if replica.avoid_until <= now] or replicas
+        least_loaded = self._least_loaded(replicas)
         if any(digest in self.prefixes for digest in affinity.answered):
             longest = next(d for d in reversed(affinity.answered + affinity.unanswered) if d in self.prefixes)
             holder = self._holder(longest, replicas)
-            if holder and (_load(holder) < SWAMPED or _load(freest) >= 1):
+            if holder and (_load(holder) < MAX_LOAD or _load(least_loaded) >= 1):
                 return holder
         elif affinity.unanswered:  # A repeated request: a retry, or a burst that must not queue on one replica.
             holder = self._holder(affinity.unanswered[-1], replicas)
-            if holder and _load(holder) < 1 and len(holder.open) <= len(freest.open) + 1:
+            if holder and _load(holder) < 1 and len(holder.open) <= len(least_loaded.open) + 1:
                 return holder
-        return freest
+        return least_loaded
 
     def note(self, affinity: PrefixAffinity, replica: Replica) -> None:
         """Record that `replica` is being asked to generate for this request."""
@@ -68,7 +68,7 @@ class RoutingPolicy:
         holders = [by_id[holder] for holder in self.prefixes.get(digest, ()) if holder in by_id]
         return min(holders, key=_load, default=None)
 
-    def _freest(self, replicas: Sequence[Replica]) -> Replica:
+    def _least_loaded(self, replicas: Sequence[Replica]) -> Replica:
         """Ties go round robin, so that conversations are spread even if they begin one at a time."""
         return min(replicas, key=lambda replica: (_load(replica), self._last_begun.get(replica, 0)))
 

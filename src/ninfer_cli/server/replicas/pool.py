@@ -37,10 +37,10 @@ class Replica:
     """A future for each request in flight. Setting its result ends that request with the error."""
     counters: Counter[str] = field(default_factory=Counter)
     """The counters that the replica last reported."""
-    doubted_until: float = 0.0
+    avoid_until: float = 0.0
     """The replica is avoided until then after a failed connection, since Ray is slow to see a death."""
 
-    async def attend(self, work: Coroutine[Any, Any, Result], *others: asyncio.Future[ApiError]) -> Result:
+    async def run(self, work: Coroutine[Any, Any, Result], *others: asyncio.Future[ApiError]) -> Result:
         """Await `work` as an open request. Raise the error if the replica is aborted or one of `others` ends."""
         task, cut = asyncio.create_task(work), asyncio.get_running_loop().create_future()
         self.open.add(cut)
@@ -54,7 +54,7 @@ class Replica:
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)
 
-    def cut_off(self, error: ApiError) -> None:
+    def abort(self, error: ApiError) -> None:
         for cut in self.open:
             if not cut.done():
                 cut.set_result(error)
@@ -85,14 +85,14 @@ class ReplicaPool:
 
     def close(self, error: ApiError) -> None:
         for replica in self.replicas.values():
-            replica.cut_off(error)
+            replica.abort(error)
 
     def require(self) -> list[Replica]:
         """Return the ready replicas, or raise a 503 if there are none."""
         self._readiness.require()
         return self.ready
 
-    def hear(self, sender: str, heartbeat: Heartbeat) -> None:
+    def on_heartbeat(self, sender: str, heartbeat: Heartbeat) -> None:
         """Apply a heartbeat. Raise if failed loads mean that the router should give up."""
         if sender not in self.replicas:
             taken = {replica.number for replica in self.replicas.values()}
@@ -102,7 +102,7 @@ class ReplicaPool:
             case Logged() | Recorded() if self._readiness.closed and any(code in heartbeat.text for code in _CUT_SHORT):
                 pass  # The router ended that request first, and has recorded it.
             case Logged():
-                _say(heartbeat.level, f"replica {replica.number}: {heartbeat.text}")
+                _log(heartbeat.level, f"replica {replica.number}: {heartbeat.text}")
             case Recorded():
                 self.request_log.copy(heartbeat.text)
             case _ if not self._readiness.closed:
@@ -113,7 +113,7 @@ class ReplicaPool:
         if isinstance(heartbeat, Gone):
             del self.replicas[replica.id]
             self.past_counters.update(replica.counters)
-            replica.cut_off(replica_lost())
+            replica.abort(replica_lost())
         elif not isinstance(before, Failed):
             replica.state = heartbeat
         self._update_readiness()
@@ -126,14 +126,14 @@ class ReplicaPool:
             case Ready():
                 replica.url, replica.slots = heartbeat.url, heartbeat.slots
                 self.loads, self._failed_loads = self.loads + 1, 0
-                _say(logging.INFO, f"{name} is ready: {heartbeat.slots} slots, a context of {heartbeat.context:,}")
+                _log(logging.INFO, f"{name} is ready: {heartbeat.slots} slots, a context of {heartbeat.context:,}")
             case _:
                 reason = heartbeat.reason if isinstance(heartbeat, Failed) else "its process has ended"
                 if isinstance(before, Loading):
-                    self._judge_failed_load(f"{name} could not load: {reason}")
-                _say(logging.WARNING, f"{name} is down, and Ray will replace it: {reason}")
+                    self._on_failed_load(f"{name} could not load: {reason}")
+                _log(logging.WARNING, f"{name} is down, and Ray will replace it: {reason}")
 
-    def _judge_failed_load(self, problem: str) -> None:
+    def _on_failed_load(self, problem: str) -> None:
         if self.loads < self.wanted:
             raise NinferError(problem)
         self._failed_loads += 1
@@ -155,6 +155,6 @@ def replica_lost() -> ApiError:
     return error
 
 
-def _say(level: int, text: str) -> None:
+def _log(level: int, text: str) -> None:
     with suppress(OSError):  # Nobody reads stderr any more.
         log.log(level, "%s", text)

@@ -24,15 +24,15 @@ from ninfer_cli.server.replicas.pool import Replica, ReplicaPool, replica_lost
 from ninfer_cli.server.response_stream import CLIENT_GONE, client_gone
 from ninfer_cli.server.served_model import SMALL_BODY_BYTES, WORKERS
 
-_PASSED_ON = (b"anthropic-version", b"content-type")
+_FORWARDED = (b"anthropic-version", b"content-type")
 """The only request headers that routes read. The client's key goes no further than the router."""
-_OUR_OWN = (b"connection", b"date", b"transfer-encoding", b"x-request-id", b"request-id", b"x-ninfer-version")
+_REPLACED = (b"connection", b"date", b"transfer-encoding", b"x-request-id", b"request-id", b"x-ninfer-version")
 _RESPONSE_ID = re.compile(rb'"id":"(resp_\w+)"')
 _RESPONSE_ID_WITHIN = 256
 _GAP = b"\n\n"
 _DATA = b"\ndata: "
 CONNECT_SECONDS = 10
-DOUBT_SECONDS = 5
+AVOID_SECONDS = 5
 
 
 class UnreachableError(Exception):
@@ -63,7 +63,7 @@ class ReplicaClient:
             async with aclosing(await self._transport.handle_async_request(request)) as response:
                 yield response
         except httpx.TransportError as error:
-            replica.doubted_until = time.monotonic() + DOUBT_SECONDS
+            replica.avoid_until = time.monotonic() + AVOID_SECONDS
             unsent = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
             raise (UnreachableError() if unsent else replica_lost()) from None
 
@@ -74,31 +74,36 @@ class Proxy:
         self._client = client
         self._body_queue = BodyQueue(max_request_mib)
         self._policy = RoutingPolicy()
-        self._workers = ThreadPoolExecutor(WORKERS + TURNS, "trace")
+        self._workers = ThreadPoolExecutor(WORKERS + TURNS, "affinity")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         body = await self._body_queue.receive(Request(scope, receive)) if scope["method"] == "POST" else b""
-        tracing = partial(affinity_of, scope["path"], body, tuple(self._policy.lengths))
+        compute = partial(affinity_of, scope["path"], body, tuple(self._policy.lengths))
         if len(body) <= SMALL_BODY_BYTES:
-            affinity = tracing()
+            affinity = compute()
         else:
-            affinity = await asyncio.get_running_loop().run_in_executor(self._workers, tracing)
+            affinity = await asyncio.get_running_loop().run_in_executor(self._workers, compute)
         context = RequestContext.of(scope)
         context.preparation.close()
-        answer, hang_up = _Answer(context, send), asyncio.create_task(_hang_up(receive))
+        answer, disconnect = _Response(context, send), asyncio.create_task(_disconnect(receive))
         try:
-            await self._pass_on(scope, body, affinity, answer, hang_up)
+            await self._forward(scope, body, affinity, answer, disconnect)
         except ApiError as error:
             if error.status == CLIENT_GONE:  # The replica has recorded it.
                 return
-            await answer.break_off(error)
+            await answer.abort(error)
             raise
         finally:
-            hang_up.cancel()
+            disconnect.cancel()
         await answer.finish()
 
-    async def _pass_on(
-        self, scope: Scope, body: bytes, affinity: PrefixAffinity, answer: "_Answer", hang_up: asyncio.Future[ApiError]
+    async def _forward(
+        self,
+        scope: Scope,
+        body: bytes,
+        affinity: PrefixAffinity,
+        answer: "_Response",
+        disconnect: asyncio.Future[ApiError],
     ) -> None:
         tried = set()
         while untried := [replica for replica in self._pool.require() if replica not in tried]:
@@ -107,12 +112,12 @@ class Proxy:
             if scope["method"] == "POST" and scope["path"] in GENERATING:
                 self._policy.note(affinity, replica)
             with suppress(UnreachableError):
-                return await replica.attend(self._ask(replica, scope, body, answer), hang_up)
+                return await replica.run(self._ask(replica, scope, body, answer), disconnect)
         raise none_reachable()
 
-    async def _ask(self, replica: Replica, scope: Scope, body: bytes, answer: "_Answer") -> None:
+    async def _ask(self, replica: Replica, scope: Scope, body: bytes, answer: "_Response") -> None:
         target = scope["raw_path"] + (b"?" + scope["query_string"] if scope["query_string"] else b"")
-        headers = [(name, value or b"-") for name, value in scope["headers"] if name in _PASSED_ON]
+        headers = [(name, value or b"-") for name, value in scope["headers"] if name in _FORWARDED]
         if scope["path"] == RESPONSES:
             answer.on_response_id = lambda found: self._policy.note_response(digest_of(found), replica)
         async with self._client.ask(replica, scope["method"], target, headers, body) as response:
@@ -121,7 +126,7 @@ class Proxy:
                 await answer.add(data)
 
 
-class _Answer:
+class _Response:
     """A response on its way to the client. All but SSE events is held, so that an error can still replace it."""
 
     def __init__(self, context: RequestContext, send: Send) -> None:
@@ -135,7 +140,7 @@ class _Answer:
     async def begin(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         named = dict(headers)
         self._context.id = named.get(b"x-request-id", b"").decode() or self._context.id
-        kept = [header for header in headers if header[0].lower() not in _OUR_OWN]
+        kept = [header for header in headers if header[0].lower() not in _REPLACED]
         self._start = {"type": "http.response.start", "status": status, "headers": kept}
         if named.get(b"content-type", b"").startswith(b"text/event-stream"):
             self._events = EventBuffer()
@@ -152,7 +157,7 @@ class _Answer:
             await self._send(self._start)
         await self._write(b"".join(self._held), more=False)
 
-    async def break_off(self, error: ApiError) -> None:
+    async def abort(self, error: ApiError) -> None:
         if self._events is not None:
             await self._write(self._events.ending(self._context, error), more=False)
 
@@ -169,7 +174,7 @@ def none_reachable() -> ApiError:
     return error
 
 
-async def _hang_up(receive: Receive) -> ApiError:
+async def _disconnect(receive: Receive) -> ApiError:
     while (await receive())["type"] != "http.disconnect":
         pass
     return client_gone()

@@ -20,30 +20,30 @@ PROGRESS_SECONDS = 0.25
 class ReplicaServer(Server):
     """The server listens on a free port of `host`, and runs from `thread.start()` until it stops or fails."""
 
-    def __init__(self, options: ServerOptions, host: str, load: Load, tell: Callable[[Heartbeat], None]) -> None:
-        super().__init__(replace(options, host=host, port=0), load, ReplicaRequestLog(options.request_log, tell))
-        self.thread = threading.Thread(target=self._live, name="server", daemon=True)
+    def __init__(self, options: ServerOptions, host: str, load: Load, send: Callable[[Heartbeat], None]) -> None:
+        super().__init__(replace(options, host=host, port=0), load, ReplicaRequestLog(options.request_log, send))
+        self.thread = threading.Thread(target=self._serve_until_stopped, name="server", daemon=True)
         self.problem: str | None = None
-        self._tell = tell
+        self._send = send
         self._stage = ""
-        self._told_at = 0.0
+        self._reported_at = 0.0
 
-    def _live(self) -> None:
+    def _serve_until_stopped(self) -> None:
         try:
             self.run_until_stopped()
         except BaseException as error:
             self.problem = _reason(error)
-            self._tell(Failed(self.problem))
+            self._send(Failed(self.problem))
 
     def _announce(self, card: ModelCard) -> None:
-        self._tell(Ready(self.url, os.getpid(), card.id, card.slots, card.context))
+        self._send(Ready(self.url, os.getpid(), card.id, card.slots, card.context))
 
     def _report(self, stage: str, done: int, total: int, unit: str) -> None:
         super()._report(stage, done, total, unit)
         now = time.monotonic()
-        if stage != self._stage or done >= total or now - self._told_at > PROGRESS_SECONDS:
-            self._stage, self._told_at = stage, now
-            self._tell(Loading(stage, done, total, unit))
+        if stage != self._stage or done >= total or now - self._reported_at > PROGRESS_SECONDS:
+            self._stage, self._reported_at = stage, now
+            self._send(Loading(stage, done, total, unit))
 
 
 def _reason(error: BaseException) -> str:

@@ -15,13 +15,13 @@ log = logging.getLogger("ninfer")
 
 
 class ReplicaRequestLog(RequestLog):
-    def __init__(self, request_log: Path | None, tell: Callable[[Heartbeat], None]) -> None:
-        self._tell = tell
+    def __init__(self, request_log: Path | None, send: Callable[[Heartbeat], None]) -> None:
+        self._send = send
         super().__init__(request_log)
 
     def _append(self, text: str) -> None:
         if text:
-            self._tell(Recorded(text))
+            self._send(Recorded(text))
 
 
 class RouterRequestLog(RequestLog):

@@ -64,8 +64,8 @@ class Router(BaseServer):
     def _work(self) -> None:
         with closing(
             self._deploy(self._replica_options, lambda: self.readiness.closed is not None, self._abandon)
-        ) as post:
-            for envelopes in post:
+        ) as batches:
+            for envelopes in batches:
                 self._loop.call_soon_threadsafe(self._read, envelopes)
 
     def _abandon(self) -> None:
@@ -75,10 +75,10 @@ class Router(BaseServer):
     def _read(self, envelopes: list[Envelope]) -> None:
         for sender, heartbeat in envelopes:
             try:
-                self._pool.hear(sender, heartbeat)
+                self._pool.on_heartbeat(sender, heartbeat)
             except NinferError as error:
                 self._fail(error)
-                self.readiness.close(self._farewell())
+                self.readiness.close(self._shutdown_error())
             if isinstance(heartbeat, Ready) and not self.ready.is_set() and not self.should_exit:
                 with suppress(OSError):
                     log.info("serving %s at %s", heartbeat.model, self.url)

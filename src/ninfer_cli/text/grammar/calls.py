@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from ninfer_cli.text.grammar.schemas import GUESSED, TANGLED, GrammarError, Schema, branches, properties
+from ninfer_cli.text.grammar.schemas import GUESSED, INEXACT, GrammarError, Schema, branches, properties
 from ninfer_cli.text.output.syntax import Syntax
 from ninfer_cli.text.tools.arguments import BRACKETS, quoted
 from ninfer_cli.text.tools.calls import Tool
@@ -40,8 +40,8 @@ _PERIOD = r"([0-9]+Y([0-9]+M([0-9]+D)?)?|[0-9]+M([0-9]+D)?|[0-9]+D)"
 _CLOCK = r"T([0-9]+H([0-9]+M([0-9]+S)?)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
 
 
-def _hex_groups(most: int) -> str:
-    return f"([0-9a-fA-F]{{1,4}}(:[0-9a-fA-F]{{1,4}}){{0,{most - 1}}})?" if most else ""
+def _hex_groups(count: int) -> str:
+    return f"([0-9a-fA-F]{{1,4}}(:[0-9a-fA-F]{{1,4}}){{0,{count - 1}}})?" if count else ""
 
 
 _FORMATS = {
@@ -57,7 +57,7 @@ _FORMATS = {
     "duration": rf"P([0-9]+W|{_PERIOD}({_CLOCK})?|{_CLOCK})",
     "uri": r"[A-Za-z][A-Za-z0-9+.-]*:([A-Za-z0-9._~:/?#@!$&'()*+,;=-]|%[0-9A-Fa-f]{2})+",
 }
-_APPLICATORS = frozenset((TANGLED, "not", "if", "$dynamicRef"))
+_APPLICATORS = frozenset((INEXACT, "not", "if", "$dynamicRef"))
 _OBJECT_RULES = _APPLICATORS | {"const", "patternProperties", "propertyNames", "minProperties", "maxProperties"}
 _OBJECT_RULES |= {"dependentRequired", "dependentSchemas", "dependencies"}
 
@@ -154,8 +154,8 @@ class CallRules:
                 shapes = " | ".join(f"({' & '.join(_conditions(one) + no_json)})" for one in strings)
                 values.append(self._add(f'(("\\n" ({shapes})) & {_NO_END}) {_END}', "VALUE"))
             if others or not strings:
-                narrowed = strings or any(GUESSED in one for one in choices)
-                typed = {"allOf": [schema, {"type": others}]} if narrowed else schema
+                restricted = strings or any(GUESSED in one for one in choices)
+                typed = {"allOf": [schema, {"type": others}]} if restricted else schema
                 values.append(f'"\\n" {self._add(json_rule(_with_root(typed, root)))} {_END}')
         return self._add(quoted(f"\n<parameter={key}>") + f" ({' | '.join(values)})")
 
@@ -166,11 +166,11 @@ def _conditions(schema: Schema) -> list[str]:
 
     _refuse(schema, _APPLICATORS)
     patterns = []
-    least, most = schema.get("minLength", 0), schema.get("maxLength")
-    if type(least) is not int or type(most) not in (int, type(None)):
+    shortest, longest = schema.get("minLength", 0), schema.get("maxLength")
+    if type(shortest) is not int or type(longest) not in (int, type(None)):
         raise GrammarError("minLength and maxLength must be whole numbers")
-    if least or most is not None:
-        patterns.append(f"(?s:.{{{least},{'' if most is None else most}}})")
+    if shortest or longest is not None:
+        patterns.append(f"(?s:.{{{shortest},{'' if longest is None else longest}}})")
     if "format" in schema:
         if str(schema["format"]) not in _FORMATS:
             raise GrammarError(f"the format {str(schema['format'])[:40]!r} is not supported")

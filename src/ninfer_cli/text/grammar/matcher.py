@@ -24,7 +24,7 @@ Mask = NDArray[np.uint32]
 """Bit `id % 32` of word `id // 32` allows an id."""
 
 _MAX_REASON_CHARACTERS = 200
-_PLACE = re.compile(r"^at \d+\(\d+\): ")
+_POSITION = re.compile(r"^at \d+\(\d+\): ")
 _SPECIAL = b"\xff"
 """llguidance matches no text against a token that starts with this."""
 _PARSER_LIMITS: dict[str, Any] = {
@@ -48,7 +48,7 @@ class GrammarMatcher:
         self._inner = start.deep_copy()
         self._tokenizer = tokenizer
         self._taken: list[int] = []
-        self._foreseen: deque[tuple[int, Mask]] = deque()
+        self._draft_masks: deque[tuple[int, Mask]] = deque()
         """The latest drafts, each with the mask that follows it."""
         self._mask = self._next_mask() if mask is None else mask
 
@@ -73,7 +73,7 @@ class GrammarMatcher:
                 masks.append(mask)
         if consumed and (self._inner.is_error() or not self._inner.rollback(consumed)):
             self._replay()
-        self._foreseen = deque(zip(drafts, masks[1:], strict=False))
+        self._draft_masks = deque(zip(drafts, masks[1:], strict=False))
         return masks
 
     @property
@@ -89,16 +89,16 @@ class GrammarMatcher:
     def take(self, token_id: int) -> None:
         self._inner.consume_token(token_id)
         self._taken.append(token_id)
-        if self._foreseen and self._foreseen[0][0] == token_id:
-            self._mask = self._foreseen.popleft()[1]
+        if self._draft_masks and self._draft_masks[0][0] == token_id:
+            self._mask = self._draft_masks.popleft()[1]
         else:
-            self._foreseen.clear()
+            self._draft_masks.clear()
             self._mask = self._next_mask()
 
     def close_reasoning(self) -> None:
         """Go to the answer's start. Forced tokens are not matched, as they may follow half a character."""
         self._taken = self._tokenizer.encode(self._tokenizer.syntax.think_close + ANSWER_GAP)
-        self._foreseen.clear()
+        self._draft_masks.clear()
         self._replay()
         self._mask = self._next_mask()
 
@@ -209,5 +209,5 @@ class _Vocabulary:
 
 def _failure(reason: str) -> GrammarError:
     """An error with the library's reason, less the position in a grammar that the client never saw."""
-    line = _PLACE.sub("", reason.strip().partition("\n")[0])[:_MAX_REASON_CHARACTERS].rstrip(": ")
+    line = _POSITION.sub("", reason.strip().partition("\n")[0])[:_MAX_REASON_CHARACTERS].rstrip(": ")
     return GrammarError(f"the JSON schema or tool choice cannot be enforced ({line}); simplify the schema")

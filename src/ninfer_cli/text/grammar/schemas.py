@@ -11,7 +11,7 @@ Schema = dict[str, Any]
 MAX_STEPS = 4096
 """The most subschemas and `enum` members that are examined for one value."""
 MAX_KEYWORDS = 128
-TANGLED = "allOf"
+INEXACT = "allOf"
 """The key that marks a branch which allows more than its schema did."""
 GUESSED = "x-guessed"
 """The key that marks a branch whose schema named no type."""
@@ -41,7 +41,7 @@ def branches(schema: object, root: Schema) -> list[Schema]:
             continue
         own = dict(islice(pending[0].items(), MAX_KEYWORDS)) if isinstance(pending[0], dict) else {}
         if len(own) == MAX_KEYWORDS or len(known) >= MAX_KEYWORDS:
-            known, own = known | {TANGLED: []}, {}
+            known, own = known | {INEXACT: []}, {}
         pending = [*_list(own.pop("allOf", None)), *pending[1:MAX_STEPS]]
         if "$ref" in own:
             pending.append(_follow(own.pop("$ref"), root))
@@ -51,7 +51,7 @@ def branches(schema: object, root: Schema) -> list[Schema]:
         known = _merged(known, own)
         steps += len(options) + (len(pending) + len(properties(known))) // 16
         work += [(known, [option, *pending] if option else pending) for option in reversed(options)]
-    return [*found, {"type": "string", TANGLED: []}] if work else found
+    return [*found, {"type": "string", INEXACT: []}] if work else found
 
 
 def property_branches(parameters: Schema, key: str) -> list[Schema]:
@@ -99,7 +99,7 @@ def _merged(known: Schema, more: Schema) -> Schema:
         if key == "type":
             merged[key] = [name for name in _types(more) if name in _types(known)] or more[key]
         elif known[key] != more[key]:
-            merged[TANGLED] = []
+            merged[INEXACT] = []
     if properties(known) and "properties" in more:
         merged["properties"] = properties(known) | properties(more)
     return merged

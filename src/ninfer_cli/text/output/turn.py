@@ -54,10 +54,10 @@ class _EarlyCalls:
                     self._latest = []
                 self._latest.append(event)
             self._superseded = isinstance(event, str)
-        if not (length := self._parser.spoken - self._released):
+        if not (length := self._parser.text_end - self._released):
             return ""
         held = "".join(self._held)
-        self._held, self._released = [held[length:]], self._parser.spoken
+        self._held, self._released = [held[length:]], self._parser.text_end
         return held[:length]
 
     def calls(self) -> list[Event]:

@@ -19,7 +19,7 @@ class Framing:
     merges_results: bool
     """Whether consecutive tool results share a turn."""
 
-    def places(self, token_ids: list[int], roles: Sequence[str], markers: Iterable[int]) -> tuple[int, ...]:
+    def breakpoints(self, token_ids: list[int], roles: Sequence[str], markers: Iterable[int]) -> tuple[int, ...]:
         """`roles` has one entry for each message, and a last one for the turn that the model is about to write."""
         starts = self._turn_starts(token_ids)
         leading = next(at for at, role in enumerate(roles) if role not in ("system", "developer"))
@@ -46,10 +46,10 @@ class Framing:
         return starts[1:]
 
 
-def raw_places(token_ids: list[int]) -> tuple[int, ...]:
+def raw_breakpoints(token_ids: list[int]) -> tuple[int, ...]:
     """The last token of a raw prompt may merge with the text that a later prompt adds."""
     return (len(token_ids) - 1,) if len(token_ids) >= MIN_RAW_TOKENS else ()
 
 
-def _inside(token_ids: list[int], places: Iterable[int]) -> tuple[int, ...]:
-    return tuple(sorted({place for place in places if 0 < place < len(token_ids)}))
+def _inside(token_ids: list[int], breakpoints: Iterable[int]) -> tuple[int, ...]:
+    return tuple(sorted({position for position in breakpoints if 0 < position < len(token_ids)}))

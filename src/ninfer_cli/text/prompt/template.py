@@ -56,7 +56,7 @@ class Prompt:
     token_ids: list[int]
     in_reasoning: bool
     """Whether the prompt has opened the reasoning, so that output starts inside it."""
-    places: tuple[int, ...] = ()
+    breakpoints: tuple[int, ...] = ()
     """Token counts at which later prompts are likely to branch off, in rising order."""
     images: tuple[PlacedImage, ...] = ()
     attachments: tuple[Attachment, ...] = ()
@@ -148,10 +148,10 @@ class ChatTemplate:
         if not token_ids:
             raise NinferError(f"{self._program.name} renders these messages as nothing; check the template")
         roles = [message["role"] for message in history] + ["assistant"] * (not continues)
-        places = self._framing.places(token_ids, roles, conversation.markers)
+        breakpoints = self._framing.breakpoints(token_ids, roles, conversation.markers)
         may_open = not (begun or (continues and history[-1]["content"].strip()))
         text = marked.replace(PLAIN_MARK, "")
-        return Prompt(text, token_ids, in_reasoning, places, attachments=attachments, may_open=may_open)
+        return Prompt(text, token_ids, in_reasoning, breakpoints, attachments=attachments, may_open=may_open)
 
     @cached_property
     def model_opens_reasoning(self) -> bool:

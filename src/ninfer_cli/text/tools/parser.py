@@ -38,7 +38,7 @@ class CallParser:
     def __init__(
         self, syntax: Syntax, tools: Mapping[str, Tool], enforced: Container[str] = (), forbidden: Container[str] = ()
     ) -> None:
-        self.spoken = 0
+        self.text_end = 0
         """How much of the input is settled as text, or lies before such text."""
         self.unfinished = False
         """Whether the last call was begun and never done."""
@@ -63,19 +63,19 @@ class CallParser:
 
     def _read(self) -> Reader[None]:
         openings = self._syntax.call_open, self._syntax.call_open[:-1] + "\n", _BARE_OPEN
-        while found := (yield from self._cursor.until(openings, self._say)):
+        while found := (yield from self._cursor.until(openings, self._emit_text)):
             self._cursor.mark()
             yield from (self._bare_block() if found == _BARE_OPEN else self._block(found.rstrip()))
         if not self._after_call:
             self._events += filter(None, ["".join(self._spaces)])
-            self.spoken = self._cursor.position
+            self.text_end = self._cursor.position
 
-    def _say(self, text: str) -> None:
+    def _emit_text(self, text: str) -> None:
         """Emit text, holding back whitespace at its end, which is dropped if a call follows."""
         if words := text.rstrip():
             said = "".join(self._spaces) + words
-            self._events.append(said.lstrip() if self._after_call and not self.spoken else said)
-            self.spoken = self._cursor.position - len(text) + len(words)
+            self._events.append(said.lstrip() if self._after_call and not self.text_end else said)
+            self.text_end = self._cursor.position - len(text) + len(words)
             self._spaces, self._after_call = [], False
         self._spaces += filter(None, [text[len(words) :]])
 
@@ -93,13 +93,13 @@ class CallParser:
         elif "\n" in tag.gap and tag.text != self._syntax.call_open:
             yield from self._unreadable(surely_a_call=bool(tag.text))
         elif tag.text != self._syntax.call_open:
-            self._say(opening)
+            self._emit_text(opening)
 
     def _bare_block(self) -> Reader[None]:
         """A function with no opening marker before it is a call if the call's end or the turn's end follows it."""
         cursor, parts = self._cursor, list[str]()
         if not (yield from self._function_name((yield from cursor.tag()))):
-            self._say(cursor.take(len(_BARE_OPEN)))
+            self._emit_text(cursor.take(len(_BARE_OPEN)))
             return
         found = yield from cursor.until((self._syntax.call_close, self._syntax.call_open), parts.append)
         text = "".join(parts)
@@ -107,7 +107,7 @@ class CallParser:
             cursor.unread(text)
             yield from self._functions(enforced=())
         else:
-            self._say(text)
+            self._emit_text(text)
 
     def _is_name(self, name: str) -> bool:
         return name in self._tools or (name not in self._forbidden and _TOOL_NAME.fullmatch(name) is not None)
@@ -236,7 +236,7 @@ class CallParser:
             self._write(f'"text": {quoted(cursor.since_mark())}')
             self._close()
         else:
-            self._say(cursor.since_mark())
+            self._emit_text(cursor.since_mark())
 
     def _skip(self, level: Level) -> Reader[None]:
         tag = yield from self._cursor.tag()

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from ninfer_cli.server.api.anthropic.blocks import Blocks, MessageParams, ToolParam
 from ninfer_cli.server.api.common.conversation import ConversationFields
-from ninfer_cli.server.api.common.fields import BodyFields, Whole, invalid
+from ninfer_cli.server.api.common.fields import BodyFields, Integer, invalid
 from ninfer_cli.server.http.bodies import Many
 from ninfer_cli.text.prompt.messages import Conversation
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
@@ -33,7 +33,7 @@ class ContextManagement(BodyFields):
 class MessagesBody(ConversationFields):
     messages: MessageParams
     system: Blocks = Field(default_factory=list)
-    max_tokens: Whole | None = Field(None, ge=0)
+    max_tokens: Integer | None = Field(None, ge=0)
     tools: Many[ToolParam] = Field(default_factory=list)
     tool_choice: ToolChoice = ToolChoice()
     context_management: ContextManagement = ContextManagement()

@@ -9,7 +9,7 @@ from ninfer_cli.ops.batch import MAX_TOP_LOGPROBS
 from ninfer_cli.server.api.chat.messages import conversation_of
 from ninfer_cli.server.api.chat.tools import choose_tools, function_tools
 from ninfer_cli.server.api.common.conversation import ConversationFields
-from ninfer_cli.server.api.common.fields import ChoiceFields, Whole, invalid
+from ninfer_cli.server.api.common.fields import ChoiceFields, Integer, invalid
 from ninfer_cli.server.http.bodies import Many
 from ninfer_cli.server.served_model import ServedModel
 from ninfer_cli.text.prompt.messages import Conversation
@@ -21,7 +21,7 @@ class ChatBody(ChoiceFields, ConversationFields):
     tools: Many[dict[str, Any]] = Field([])
     tool_choice: str | dict[str, Any] = "auto"
     logprobs: bool | None = None
-    top_logprobs: Whole = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    top_logprobs: Integer = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
 
     async def prepare(self, served: ServedModel) -> Request:
         conversation, settings = await served.work(self.translate, served.tokenizer, served.card.vision)

@@ -8,7 +8,15 @@ from starlette.responses import Response
 
 from ninfer_cli.engine.request.frontend import Request
 from ninfer_cli.server.api.chat.request import ChatBody
-from ninfer_cli.server.api.common.choices import Json, chunks, envelope, finish_reason, token_logprobs, totals, whole
+from ninfer_cli.server.api.common.choices import (
+    Json,
+    chunks,
+    envelope,
+    finish_reason,
+    json_response,
+    token_logprobs,
+    totals,
+)
 from ninfer_cli.server.http.sse import EventStream
 from ninfer_cli.server.response_stream import Answer, ReplyDelta
 from ninfer_cli.server.served_model import ServedModel
@@ -36,7 +44,7 @@ async def chat_completions(http: Http) -> Response:
         choices = [_choice(index, answer, request) for index, answer in enumerate(answers)]
         return {**head, "choices": choices, **totals([answer.outcome for answer in answers], body.n)}
 
-    return await whole(served, completion)
+    return await json_response(served, completion)
 
 
 def _choice(index: int, answer: Answer, request: Request) -> Json:

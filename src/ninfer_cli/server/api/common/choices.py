@@ -38,7 +38,7 @@ def envelope(prefix: str, kind: str, served: ServedModel) -> Json:
     return {"id": identity, "object": kind, "created": int(time.time()), "model": served.card.id}
 
 
-async def whole(served: ServedModel, build: Callable[[], object]) -> Response:
+async def json_response(served: ServedModel, build: Callable[[], object]) -> Response:
     """A JSON response of any size. `iterencode` lets other threads run, where `dumps` would hold the GIL throughout."""
     encoder = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
     content = await served.work(lambda: "".join(encoder.iterencode(build())).encode())

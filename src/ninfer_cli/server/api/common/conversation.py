@@ -8,9 +8,9 @@ from ninfer_cli.engine.request.settings import MAX_COUNT
 from ninfer_cli.server.api.common.fields import (
     BodyFields,
     GenerationFields,
+    Integer,
     ResponseFormat,
     Value,
-    Whole,
     first,
     invalid,
 )
@@ -27,7 +27,7 @@ class ReasoningConfig(BodyFields):
 
     enabled: bool | None = None
     effort: str | None = Field(default=None, max_length=MAX_EFFORT_CHARACTERS)
-    max_tokens: Whole | None = Field(default=None, ge=1, le=MAX_COUNT)
+    max_tokens: Integer | None = Field(default=None, ge=1, le=MAX_COUNT)
     context: str = "auto"
 
 
@@ -35,7 +35,7 @@ class ThinkingConfig(BodyFields):
     """The `thinking` object of Anthropic and of DeepSeek."""
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "enabled"
-    budget_tokens: Whole | None = Field(default=None, ge=1, le=MAX_COUNT)
+    budget_tokens: Integer | None = Field(default=None, ge=1, le=MAX_COUNT)
     display: str = ""
 
 
@@ -53,7 +53,7 @@ class ConversationFields(GenerationFields):
     enable_thinking: bool | None = None
     preserve_thinking: bool | None = None
     reasoning_effort: str | None = Field(None, max_length=MAX_EFFORT_CHARACTERS)
-    thinking_budget: Whole | None = Field(
+    thinking_budget: Integer | None = Field(
         None,
         ge=-1,
         le=MAX_COUNT,

@@ -20,7 +20,7 @@ RANDOM_SEEDS = (-1, 2**32 - 1)
 """llama.cpp's seed has 32 bits, so its clients also write -1 as an unsigned number."""
 
 Value = TypeVar("Value")
-Whole = Annotated[int, BeforeValidator(lambda value: int(value) if type(value) is float and not value % 1 else value)]
+Integer = Annotated[int, BeforeValidator(lambda value: int(value) if type(value) is float and not value % 1 else value)]
 """An integer that may be written as 1.0, as some languages write every number."""
 
 
@@ -68,21 +68,21 @@ class GenerationFields(BodyFields):
 
     model: str = ""
     stream: bool = False
-    max_output_tokens: Whole | None = Field(None, ge=0)
-    max_completion_tokens: Whole | None = Field(None, ge=-1)
-    max_tokens: Whole | None = Field(None, ge=-1)
-    n_predict: Whole | None = Field(None, ge=-1)
+    max_output_tokens: Integer | None = Field(None, ge=0)
+    max_completion_tokens: Integer | None = Field(None, ge=-1)
+    max_tokens: Integer | None = Field(None, ge=-1)
+    n_predict: Integer | None = Field(None, ge=-1)
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
-    top_k: Whole | None = Field(None, ge=-1, le=MAX_COUNT)
+    top_k: Integer | None = Field(None, ge=-1, le=MAX_COUNT)
     min_p: float | None = Field(None, ge=0, le=1)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    seed: Whole = -1
+    seed: Integer = -1
     logit_bias: dict[str, Any] | list[Any] = {}
     stop: str | Annotated[Many[str], Field(max_length=MAX_STOPS)] = []
     stop_sequences: Many[str] = Field([], max_length=MAX_STOPS)
-    stop_token_ids: Many[Annotated[Whole, Field(ge=0, le=MAX_COUNT)]] = Field([], max_length=MAX_STOPS)
+    stop_token_ids: Many[Annotated[Integer, Field(ge=0, le=MAX_COUNT)]] = Field([], max_length=MAX_STOPS)
     ignore_eos: bool | None = None
     cache_prompt: bool | None = None
     cache_salt: str | None = Field(None, min_length=1, max_length=MAX_SALT_CHARACTERS)
@@ -143,7 +143,7 @@ class StreamOptions(BodyFields):
 class ChoiceFields(GenerationFields):
     """The further fields of chat and raw completions, whose responses can hold choices and timings."""
 
-    n: Whole = Field(1, ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
+    n: Integer = Field(1, ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
     stream_options: StreamOptions = StreamOptions()
     timings_per_token: bool = False
     return_progress: bool = False

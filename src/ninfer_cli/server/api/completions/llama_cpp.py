@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from ninfer_cli.engine.request.frontend import Request
 from ninfer_cli.engine.request.reply import TokenLogprob
-from ninfer_cli.server.api.common.choices import Json, prompt_progress, token_logprobs, whole
+from ninfer_cli.server.api.common.choices import Json, json_response, prompt_progress, token_logprobs
 from ninfer_cli.server.api.completions.request import Alternatives, RawFields
 from ninfer_cli.server.http.bodies import Many
 from ninfer_cli.server.http.sse import EventStream, frame
@@ -48,7 +48,7 @@ async def completion(http: Http) -> Response:
         ]
         return found if len(found) > 1 else found[0]
 
-    return await whole(served, results)
+    return await json_response(served, results)
 
 
 async def _frames(stream: ResponseStream, body: LlamaCompletionBody, model: ModelCard) -> AsyncIterator[str]:

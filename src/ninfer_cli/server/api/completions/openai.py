@@ -9,7 +9,15 @@ from starlette.responses import Response
 
 from ninfer_cli.engine.request.frontend import Request
 from ninfer_cli.engine.request.reply import TokenLogprob
-from ninfer_cli.server.api.common.choices import MIN_LOGPROB, Json, chunks, envelope, finish_reason, totals, whole
+from ninfer_cli.server.api.common.choices import (
+    MIN_LOGPROB,
+    Json,
+    chunks,
+    envelope,
+    finish_reason,
+    json_response,
+    totals,
+)
 from ninfer_cli.server.api.common.unsupported import unsupported
 from ninfer_cli.server.api.completions.request import RawFields
 from ninfer_cli.server.http.sse import EventStream
@@ -43,7 +51,7 @@ async def completions(http: Http) -> Response:
         choices = [texts.finished(index, answer) for index, answer in enumerate(answers)]
         return {**head, "choices": choices, **totals([answer.outcome for answer in answers], body.n)}
 
-    return await whole(served, completion)
+    return await json_response(served, completion)
 
 
 class _Texts:

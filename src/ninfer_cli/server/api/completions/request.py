@@ -6,12 +6,12 @@ from pydantic import BeforeValidator, Field
 
 from ninfer_cli.engine.request.frontend import Request
 from ninfer_cli.ops.batch import MAX_TOP_LOGPROBS
-from ninfer_cli.server.api.common.fields import MAX_CHOICES, ChoiceFields, Whole, invalid
+from ninfer_cli.server.api.common.fields import MAX_CHOICES, ChoiceFields, Integer, invalid
 from ninfer_cli.server.http.bodies import MAX_ITEMS
 from ninfer_cli.server.served_model import ServedModel
 
 Prompt = list[str | int]
-Alternatives = Annotated[Whole, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Alternatives = Annotated[Integer, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
 class RawFields(ChoiceFields):

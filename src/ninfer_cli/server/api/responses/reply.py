@@ -50,7 +50,7 @@ class ResponseWriter:
         self._sequence = -1
         self._kind: str | None = None
         self._item: Json = {}
-        self._place: Json = {}
+        self._item_keys: Json = {}
         """The members by which an event names the open item."""
         self._texts: list[str] = []
         self._freeform = FreeformInput()
@@ -126,16 +126,16 @@ class ResponseWriter:
         identity = item_id(_KINDS[kind][0], self.response["id"], index)
         self._kind, self._texts, self._logprobs = kind, [], []
         self._item = {"id": identity, "type": kind, "status": "in_progress", **members}
-        self._place = {"item_id": identity, "output_index": index}
+        self._item_keys = {"item_id": identity, "output_index": index}
         yield self._event("response.output_item.added", output_index=index, item=self._item)
         if "content" in members:
-            self._place["content_index"] = 0
-            yield self._event("response.content_part.added", **self._place, part=self._part(""))
+            self._item_keys["content_index"] = 0
+            yield self._event("response.content_part.added", **self._item_keys, part=self._part(""))
 
     def _add(self, text: str, **members: object) -> Iterator[Json]:
         self._texts.append(text)
         if text and (stem := _KINDS[self._item["type"]][1]):
-            yield self._event(f"{stem}.delta", **self._place, delta=text, **members)
+            yield self._event(f"{stem}.delta", **self._item_keys, delta=text, **members)
 
     def _close(self, status: str) -> Iterator[Json]:
         if self._kind is None:
@@ -149,10 +149,10 @@ class ResponseWriter:
         elif self._kind == "function_call":
             members["name"] = item["name"]
         if stem:
-            yield self._event(f"{stem}.done", **self._place, **members)
+            yield self._event(f"{stem}.done", **self._item_keys, **members)
         if "content" in item:
             item["content"] = [self._part(text)]
-            yield self._event("response.content_part.done", **self._place, part=item["content"][0])
+            yield self._event("response.content_part.done", **self._item_keys, part=item["content"][0])
         elif stem:
             item[key] = text
         elif status == "completed":
@@ -161,7 +161,7 @@ class ResponseWriter:
             item["encrypted_content"] = seal(text)
         item["status"], self._kind = status, None
         self.response["output"].append(item)
-        yield self._event("response.output_item.done", output_index=self._place["output_index"], item=item)
+        yield self._event("response.output_item.done", output_index=self._item_keys["output_index"], item=item)
 
     def _part(self, text: str) -> Json:
         if self._kind == "reasoning":

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from ninfer_cli.ops.batch import MAX_TOP_LOGPROBS
 from ninfer_cli.server.api.common.conversation import ConversationFields
-from ninfer_cli.server.api.common.fields import Whole
+from ninfer_cli.server.api.common.fields import Integer
 from ninfer_cli.server.api.responses.items import Tools
 from ninfer_cli.server.api.responses.tools import in_force
 from ninfer_cli.server.http.bodies import Many
@@ -24,7 +24,7 @@ class ResponsesBody(ConversationFields):
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
-    top_logprobs: Whole = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    top_logprobs: Integer = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     include: Many[str] = Field(default_factory=list)
     metadata: dict[str, Any] = Field(default_factory=dict)
     tools: Tools = Field(default_factory=list)

@@ -7,7 +7,7 @@ from fastapi import APIRouter
 from starlette.requests import Request as Http
 from starlette.responses import JSONResponse, Response
 
-from ninfer_cli.server.api.common.choices import whole
+from ninfer_cli.server.api.common.choices import json_response
 from ninfer_cli.server.api.common.fields import invalid
 from ninfer_cli.server.api.common.unsupported import unsupported
 from ninfer_cli.server.api.responses.history import read_request
@@ -43,7 +43,7 @@ async def create_response(http: Http) -> Response:
     async for some in events:
         for _ in some:
             pass
-    return await whole(served, lambda: writer.response)
+    return await json_response(served, lambda: writer.response)
 
 
 @router.post("/v1/responses/input_tokens")
@@ -82,7 +82,7 @@ async def delete_response(http: Http, id: str) -> Response:
 async def list_input_items(http: Http, id: str) -> Response:
     served = ServedModel.of(http)
     store = _store(served)
-    return await whole(served, lambda: _page(store.inputs(id), http.query_params))
+    return await json_response(served, lambda: _page(store.inputs(id), http.query_params))
 
 
 def _store(served: ServedModel) -> ResponseStore:

@@ -19,7 +19,7 @@ MIN_SHARED_BYTES = 4096
 _LOST = {"role": "system", "content": "[Left out: a part of your earlier reply that is no longer stored.]"}
 
 Json = dict[str, Any]
-Spot = tuple[int, str, int, str]
+MediaPath = tuple[int, str, int, str]
 """Where a data URI stands: an item, its member that holds parts, a part, and the part's member."""
 
 
@@ -38,7 +38,7 @@ class _Entry:
 
     response: bytes
     inputs: bytes
-    media: dict[Spot, str]
+    media: dict[MediaPath, str]
     """Data URIs taken out of the inputs, so that the entries of one conversation can share them."""
 
     @property
@@ -165,7 +165,7 @@ def _listed(inputs: list[Json], response_id: str) -> list[Json]:
     return list(listed.values())
 
 
-def _take_media(listed: list[Json]) -> dict[Spot, str]:
+def _take_media(listed: list[Json]) -> dict[MediaPath, str]:
     """Return the long data URIs, and blank them in copies of the items' lists of parts."""
     media = {}
     for index, item in enumerate(listed):
