@@ -7,6 +7,13 @@ from ninfer_cli.server.http.errors import ApiError
 RETRY_SECONDS = 2
 
 
+def unavailable(code: str, message: str) -> ApiError:
+    """A 503 that tells the client when to retry."""
+    error = ApiError(503, code, message)
+    error.headers["retry-after"] = str(RETRY_SECONDS)
+    return error
+
+
 class Serving(Protocol):
     """A `ServedModel` or a `ReplicaPool`."""
 
@@ -33,8 +40,7 @@ class Readiness:
             return self.serving
         stage, done, total, unit = self._progress
         share = f", {100 * done // total}%" if total else ""
-        error = ApiError(503, "model_loading", f"the model is loading ({stage}{share}); try again shortly")
-        error.headers["retry-after"] = str(RETRY_SECONDS)
+        error = unavailable("model_loading", f"the model is loading ({stage}{share}); try again shortly")
         error.details["progress"] = {"stage": stage, "done": done, "total": total, "unit": unit}
         raise error
 

@@ -102,9 +102,14 @@ class ResponseStream:
 
     async def _watch(self, receive: Receive) -> None:
         """ASGI also reports a disconnect once the response is complete, so no job outlives its request."""
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self.fail(client_gone())
+        self.fail(await disconnected(receive))
+
+
+async def disconnected(receive: Receive) -> ApiError:
+    """Wait for the client to hang up, and return the error for that."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    return client_gone()
 
 
 def client_gone() -> ApiError:

@@ -66,7 +66,9 @@ class Program:
 
     def __init__(self, program, arguments=(), **environment):
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(("NINFER_", "RAY_"))}
-        environment |= {"PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT)])}
+        environment |= {
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT / "src"), str(ROOT), os.getenv("PYTHONPATH")]))
+        }
         command, pipes = [sys.executable, "-c", program, *map(str, arguments)], subprocess.PIPE
         self.process = psutil.Popen(
             command, env=inherited | environment, stdin=pipes, stdout=pipes, stderr=pipes, text=True

@@ -28,21 +28,13 @@ class _Collector:
     request_log: RequestLog
 
     def collect(self) -> Iterator[Metric]:
-        totals, occupancy, request_log, counts = (
-            self.stats.totals,
-            self.stats.occupancy,
-            self.request_log,
-            self.request_log.counts,
-        )
+        totals, occupancy, log = self.stats.totals, self.stats.occupancy, self.request_log
+        counts = log.counts
         counters = (
             ("llamacpp:prompt_tokens", "Prompt tokens computed.", totals.prefilled_tokens),
-            ("llamacpp:prompt_seconds", "Time on the prompts of finished requests.", request_log.prompt_seconds),
+            ("llamacpp:prompt_seconds", "Time on the prompts of finished requests.", log.prompt_seconds),
             ("llamacpp:tokens_predicted", "Tokens generated.", totals.generated_tokens),
-            (
-                "llamacpp:tokens_predicted_seconds",
-                "Time on the output of finished requests.",
-                request_log.decode_seconds,
-            ),
+            ("llamacpp:tokens_predicted_seconds", "Time on the output of finished requests.", log.decode_seconds),
             ("llamacpp:n_decode", "Steps of the engine.", totals.steps),
             ("ninfer:requests", "Requests that were accepted for generation and have ended.", counts["requests"]),
             ("ninfer:requests_failed", "Requests that ended with an error.", counts["requests_failed"]),
@@ -62,16 +54,8 @@ class _Collector:
             ("ninfer:disk_failures", "Reads and writes that failed.", occupancy.disk_failures),
         )
         gauges = (
-            (
-                "llamacpp:prompt_tokens_seconds",
-                "Mean tok/s.",
-                _rate(totals.prefilled_tokens, request_log.prompt_seconds),
-            ),
-            (
-                "llamacpp:predicted_tokens_seconds",
-                "Mean tok/s.",
-                _rate(totals.generated_tokens, request_log.decode_seconds),
-            ),
+            ("llamacpp:prompt_tokens_seconds", "Mean tok/s.", _rate(totals.prefilled_tokens, log.prompt_seconds)),
+            ("llamacpp:predicted_tokens_seconds", "Mean tok/s.", _rate(totals.generated_tokens, log.decode_seconds)),
             ("llamacpp:requests_processing", "Sequences running.", occupancy.running),
             ("llamacpp:requests_deferred", "Sequences waiting.", occupancy.waiting),
             ("llamacpp:kv_cache_usage_ratio", "Share in running sequences.", occupancy.pages_running / occupancy.pages),
@@ -84,11 +68,11 @@ class _Collector:
             ("ninfer:disk_entries", "Entries on disk for this model and these settings.", occupancy.disk_entries),
             ("ninfer:disk_bytes", "The size of the disk cache's folder.", occupancy.disk_bytes),
             ("ninfer:disk_pending", "Entries that are being written, or may be soon.", occupancy.disk_pending),
-            ("ninfer:uptime_seconds", "Time since the start.", request_log.uptime),
+            ("ninfer:uptime_seconds", "Time since the start.", log.uptime),
         )
         yield from (CounterMetricFamily(*counter) for counter in counters)
         yield from (GaugeMetricFamily(*gauge) for gauge in gauges)
-        yield from request_log.first_token_seconds.collect()
+        yield from log.first_token_seconds.collect()
 
 
 def _rate(tokens: int, seconds: float) -> float:

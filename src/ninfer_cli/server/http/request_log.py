@@ -87,8 +87,12 @@ class RequestLog:
                 {key: value for key, value in asdict(each).items() if key != "stop_string"} for each in outcomes
             ],
         }
+        self.write_line(json.dumps(event) + "\n")
+
+    def write_line(self, line: str) -> None:
+        """Append to the log's file. A failure gives one warning, and never fails a request."""
         try:
-            self._append(json.dumps(event) + "\n")
+            self._append(line)
         except OSError as error:
             if not self._warned:
                 log.warning("cannot write the request log %s: %s", self._path, error.strerror)

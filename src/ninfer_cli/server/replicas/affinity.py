@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ninfer_cli.server.api.anthropic.history import BILLING_HEADER
+from ninfer_cli.server.api.responses.store import referred_response
 from ninfer_cli.server.http.bodies import MAX_ITEMS, parse_document
 from ninfer_cli.server.http.errors import ApiError
 
@@ -63,7 +64,7 @@ def affinity_of(path: str, body: bytes, lengths: Iterable[int]) -> PrefixAffinit
         return _of_turns(salt, document.get("system"), _objects(document.get("messages")))
     sent = document.get("input")
     items = [{"role": "user", "content": sent}] if isinstance(sent, str) else _objects(sent)
-    if needed := document.get("previous_response_id") or next(_referred(items), None):
+    if needed := document.get("previous_response_id") or next(filter(None, map(referred_response, items)), None):
         return PrefixAffinity(stored=digest_of(str(needed)))
     return _of_turns(salt, document.get("instructions"), items) if path == RESPONSES else PrefixAffinity()
 
@@ -117,13 +118,6 @@ def _texts(value: Any) -> Iterator[bytes]:
         text = str(value)
         if text := text.partition("\n")[2] if text.startswith(BILLING_HEADER) else text:
             yield text.encode()
-
-
-def _referred(items: list[dict[str, Any]]) -> Iterator[str]:
-    """The responses whose output items are named in place of being sent."""
-    for item in items:
-        if item.get("type") == "item_reference" or (not item.get("type") and "id" in item and "role" not in item):
-            yield "resp_" + str(item.get("id")).partition("_")[2].partition("_")[0]
 
 
 def _objects(value: Any) -> list[dict[str, Any]]:

@@ -11,18 +11,35 @@ from typing import Any, TypeVar
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress
+from ninfer_cli.engine.service.job import Outcome
 from ninfer_cli.server.base_server import EngineError
+from ninfer_cli.server.http.context import RequestContext
 from ninfer_cli.server.http.errors import ApiError
-from ninfer_cli.server.readiness import RETRY_SECONDS, Readiness
+from ninfer_cli.server.http.request_log import RequestLog
+from ninfer_cli.server.readiness import Readiness, unavailable
 from ninfer_cli.server.replicas.heartbeat import Failed, Gone, Heartbeat, Loading, Logged, Ready, Recorded
-from ninfer_cli.server.replicas.request_log import REPLICA_LOST, RouterRequestLog
 
+REPLICA_LOST = "replica_lost"
 MAX_FAILED_LOADS = 3
 """The router gives up after this many failed loads in a row for each replica, while none is ready."""
 _CUT_SHORT = ("client_disconnected", "server_shutting_down")
 
 Result = TypeVar("Result")
 log = logging.getLogger("ninfer")
+
+
+class RouterRequestLog(RequestLog):
+    """Records only the requests that the router ended itself. The replicas send the lines of the others."""
+
+    def record(self, context: RequestContext) -> None:
+        if context.error is not None:
+            super().record(context)
+
+    def _count(self, context: RequestContext, outcomes: list[Outcome]) -> None:
+        if context.error is not None and context.error.code == REPLICA_LOST:
+            self.counts.update(("requests", "requests_failed"))
+        else:
+            super()._count(context, outcomes)
 
 
 @dataclass(eq=False)
@@ -104,7 +121,7 @@ class ReplicaPool:
             case Logged():
                 _log(heartbeat.level, f"replica {replica.number}: {heartbeat.text}")
             case Recorded():
-                self.request_log.copy(heartbeat.text)
+                self.request_log.write_line(heartbeat.text)
             case _ if not self._readiness.closed:
                 self._change(replica, heartbeat)
 
@@ -150,9 +167,7 @@ class ReplicaPool:
 
 
 def replica_lost() -> ApiError:
-    error = ApiError(503, REPLICA_LOST, "the replica that had this request has stopped; send it again")
-    error.headers["retry-after"] = str(RETRY_SECONDS)
-    return error
+    return unavailable(REPLICA_LOST, "the replica that had this request has stopped; send it again")
 
 
 def _log(level: int, text: str) -> None:

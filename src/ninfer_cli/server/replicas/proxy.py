@@ -17,11 +17,11 @@ from ninfer_cli.server.http.body_queue import TURNS, BodyQueue
 from ninfer_cli.server.http.context import RequestContext
 from ninfer_cli.server.http.errors import ApiError
 from ninfer_cli.server.http.sse import frame, openai_error
-from ninfer_cli.server.readiness import RETRY_SECONDS
+from ninfer_cli.server.readiness import unavailable
 from ninfer_cli.server.replicas.affinity import GENERATING, RESPONSES, PrefixAffinity, affinity_of, digest_of
 from ninfer_cli.server.replicas.policy import RoutingPolicy
 from ninfer_cli.server.replicas.pool import Replica, ReplicaPool, replica_lost
-from ninfer_cli.server.response_stream import CLIENT_GONE, client_gone
+from ninfer_cli.server.response_stream import CLIENT_GONE, disconnected
 from ninfer_cli.server.served_model import SMALL_BODY_BYTES, WORKERS
 
 _FORWARDED = (b"anthropic-version", b"content-type")
@@ -85,7 +85,7 @@ class Proxy:
             affinity = await asyncio.get_running_loop().run_in_executor(self._workers, compute)
         context = RequestContext.of(scope)
         context.preparation.close()
-        answer, disconnect = _Response(context, send), asyncio.create_task(_disconnect(receive))
+        answer, disconnect = _Response(context, send), asyncio.create_task(disconnected(receive))
         try:
             await self._forward(scope, body, affinity, answer, disconnect)
         except ApiError as error:
@@ -169,18 +169,12 @@ class _Response:
 
 
 def none_reachable() -> ApiError:
-    error = ApiError(503, "replicas_unreachable", "no replica takes a connection; try again shortly")
-    error.headers["retry-after"] = str(RETRY_SECONDS)
-    return error
-
-
-async def _disconnect(receive: Receive) -> ApiError:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    return client_gone()
+    return unavailable("replicas_unreachable", "no replica takes a connection; try again shortly")
 
 
 class EventBuffer:
+    """Passes on only whole SSE events, so that the router can end the stream at any moment."""
+
     def __init__(self) -> None:
         self._rest = b""
         self._first = self._last = b""

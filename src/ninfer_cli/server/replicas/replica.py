@@ -5,23 +5,36 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.server.http.errors import origin_of
+from ninfer_cli.server.http.request_log import RequestLog
 from ninfer_cli.server.model_card import ModelCard
 from ninfer_cli.server.options import ServerOptions
-from ninfer_cli.server.replicas.heartbeat import Failed, Heartbeat, Loading, Ready
-from ninfer_cli.server.replicas.request_log import ReplicaRequestLog
+from ninfer_cli.server.replicas.heartbeat import Failed, Heartbeat, Loading, Ready, Recorded
 from ninfer_cli.server.server import Load, Server
 
 PROGRESS_SECONDS = 0.25
+
+
+class _ReplicaRequestLog(RequestLog):
+    """Sends its lines to the router, which writes the one file of all replicas."""
+
+    def __init__(self, path: Path | None, send: Callable[[Heartbeat], None]) -> None:
+        self._send = send
+        super().__init__(path)
+
+    def _append(self, text: str) -> None:
+        if text:
+            self._send(Recorded(text))
 
 
 class ReplicaServer(Server):
     """The server listens on a free port of `host`, and runs from `thread.start()` until it stops or fails."""
 
     def __init__(self, options: ServerOptions, host: str, load: Load, send: Callable[[Heartbeat], None]) -> None:
-        super().__init__(replace(options, host=host, port=0), load, ReplicaRequestLog(options.request_log, send))
+        super().__init__(replace(options, host=host, port=0), load, _ReplicaRequestLog(options.request_log, send))
         self.thread = threading.Thread(target=self._serve_until_stopped, name="server", daemon=True)
         self.problem: str | None = None
         self._send = send

@@ -19,9 +19,8 @@ from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.readiness import Readiness
 from ninfer_cli.server.replicas import overview
 from ninfer_cli.server.replicas.heartbeat import Envelope, Ready
-from ninfer_cli.server.replicas.pool import ReplicaPool
+from ninfer_cli.server.replicas.pool import ReplicaPool, RouterRequestLog
 from ninfer_cli.server.replicas.proxy import Proxy, ReplicaClient
-from ninfer_cli.server.replicas.request_log import RouterRequestLog
 
 TAKE_DOWN_SECONDS = 60
 

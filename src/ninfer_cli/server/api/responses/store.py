@@ -32,6 +32,13 @@ def item_id(prefix: str, response_id: str, index: int) -> str:
     return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
 
 
+def referred_response(item: Json) -> str | None:
+    """The id of the response whose output `item` refers to, or None if it is no reference."""
+    if item.get("type") == "item_reference" or (not item.get("type") and "id" in item and "role" not in item):
+        return "resp_" + str(item.get("id")).partition("_")[2].partition("_")[0]
+    return None
+
+
 @dataclass(frozen=True)
 class _Entry:
     """A response with its whole history, so that it outlives earlier ones. It is encoded, so its size is known."""
@@ -109,11 +116,11 @@ class ResponseStore:
         read = 0
         resolved = []
         for index, item in enumerate(inputs):
-            if item.get("type") == "item_reference" or (not item.get("type") and "id" in item and "role" not in item):
+            if response_id := referred_response(item):
                 wanted, where = str(item.get("id")), f"input[{index}].id"
                 if wanted not in outputs:
                     with suppress(ApiError):
-                        response = self._find("resp_" + wanted.partition("_")[2].partition("_")[0]).response
+                        response = self._find(response_id).response
                         outputs |= {output["id"]: output for output in _output_of(response)}
                         read += len(response)
                 if wanted not in outputs and index == len(inputs) - 1:
