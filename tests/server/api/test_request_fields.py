@@ -19,7 +19,7 @@ BODIES = {
     MESSAGES: MessagesBody,
     RESPONSES: ResponsesBody,
     COMPLETIONS: openai_completions.CompletionBody,
-    LLAMA: llama_cpp_completion.CompletionBody,
+    LLAMA: llama_cpp_completion.LlamaCompletionBody,
 }
 CONVERSATIONS = {CHAT, MESSAGES, RESPONSES}
 SCHEMA = {"enum": [1]}
