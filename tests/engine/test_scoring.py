@@ -33,7 +33,7 @@ def narrow_slices(runtime, rows):
     if isinstance(runtime.backend, ReferenceBackend):
         runtime.backend.score_rows = rows
     else:
-        runtime.backend._scorer.slice_rows = rows
+        runtime.backend.head.scorer.slice_rows = rows
 
 
 def test_scores_are_those_of_transformers(backend):

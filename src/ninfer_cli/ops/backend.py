@@ -57,14 +57,16 @@ class Residency(Enum):
 class MemoryPlan:
     """Bytes of the memory that the backend computes in."""
 
-    weights: int
-    state: int
+    weights: int = 0
+    state: int = 0
     """For all slots."""
-    scratch: int
+    scratch: int = 0
     """Everything else that does not grow with the KV cache."""
-    page: int
+    page: int = 0
     """One KV page, over all layers."""
-    free: int
+    free: int = 0
+    host: int = 0
+    """The host memory that weights with `Residency.HOST` need. It is not a part of `weights`."""
     parts: tuple["MemoryPlan", ...] = ()
     """If these are sums over several GPUs, each one's own. The first has any vision tower."""
     min_snapshot_pages: int = 0
@@ -72,13 +74,13 @@ class MemoryPlan:
     def including(self, tower: "MemoryPlan") -> "MemoryPlan":
         """Add a vision tower's memory, which is on the first GPU."""
         parts = self.parts and (self.parts[0].including(tower), *self.parts[1:])
-        return replace(self, weights=self.weights + tower.weights, parts=parts)
+        return replace(self, weights=self.weights + tower.weights, host=self.host + tower.host, parts=parts)
 
     @classmethod
     def total(cls, plans: Sequence["MemoryPlan"]) -> "MemoryPlan":
-        sizes = [(plan.weights, plan.state, plan.scratch, plan.page, plan.free) for plan in plans]
-        weights, state, scratch, page, free = map(sum, zip(*sizes, strict=True))
-        return cls(weights, state, scratch, page, free)
+        sizes = [(plan.weights, plan.state, plan.scratch, plan.page, plan.free, plan.host) for plan in plans]
+        weights, state, scratch, page, free, host = map(sum, zip(*sizes, strict=True))
+        return cls(weights, state, scratch, page, free, host)
 
     def snapshot_pages(self, slots: int) -> int:
         """The pages that a slot's state takes."""
@@ -214,14 +216,14 @@ class Backend(Copier, Protocol):
         """Follows `submit` or `verify` at once: for each draw, given or not, odds if its slot asks for them."""
 
     def draft(self, count: int) -> None:
-        """With a drafter, this follows every `submit` or `verify` and its `logprobs`. Spans that drew get `count` drafts.
+        """With a drafter, this follows every `submit` or `verify` and its `logprobs`. Sampling spans get `count`.
 
         They last until the slot's next pass. The spans' pages must reach `count` + 1 tokens past their last, and
         spans times (`count` + 1) must be within `BackendConfig.verified_tokens`, unless `count` is 0.
         """
 
     def read_drafts(self, slot: int) -> list[int]:
-        """Wait for queued work, and return the slot's `BackendConfig.drafts` drafts. Those never proposed mean nothing."""
+        """Wait for queued work, and return the slot's `BackendConfig.drafts` drafts. Unproposed ones are junk."""
 
     def logits(self, batch: Batch) -> Floats:
         """Run a pass that samples nothing, and return [tokens, vocabulary] logits, unmasked."""

@@ -68,10 +68,6 @@ Batch = Sequence[Span]
 """Activations have one row a token, span after span."""
 
 
-def has_images(batch: Batch) -> bool:
-    return any(span.embedded for span in batch)
-
-
 @dataclass(frozen=True)
 class Sampling:
     """How a slot's tokens are drawn. In order:

@@ -13,7 +13,7 @@ from ninfer_cli.ops.batch import Sampling
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.runtime.link import Link
 from ninfer_cli.ops.cuda.runtime.workspace import Buffer
-from ninfer_cli.ops.cuda.stages import StagedBackend, StageDevice
+from ninfer_cli.ops.cuda.stage import StageDevice
 from tests.emulator import EmulatedDevice
 from tests.emulator.transfers import get, put
 from tests.engine.cache.disk.runtimes import answer, files, on_disk
@@ -36,7 +36,7 @@ def kind(hardware, refused, stages=1):
     def make(limits):
         if stages == 1:
             return CudaBackend.on(open_device(), limits)
-        return StagedBackend([StageDevice(open_device(), 1, 0) for _ in range(stages)], limits)
+        return CudaBackend([StageDevice(open_device(), 1, 0) for _ in range(stages)], limits)
 
     return BackendKind(hardware, make, fp32=False)
 

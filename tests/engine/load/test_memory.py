@@ -1,7 +1,6 @@
 """Choosing a backend and fitting a model into its memory."""
 
 import re
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -143,9 +142,9 @@ def test_a_failed_start_closes_the_device_once(monkeypatch, stage, failure):
     closed = []
 
     class Failing(ReferenceBackend):
-        def __init__(self, device, limits, graphs, table):
+        def __init__(self, stages, limits, graphs):
             super().__init__(limits)
-            self.close = device.close
+            self.close = stages[0].device.close
 
     def fail(*arguments, **keywords):
         raise failure
@@ -158,4 +157,3 @@ def test_a_failed_start_closes_the_device_once(monkeypatch, stage, failure):
     with pytest.raises(failure):
         Runtime(seeded_artifact("llama"), RuntimeOptions.of(backend="cuda", device_profile="off"), VOCABULARY)
     assert closed == [True]
-    assert sys.modules["ninfer_cli.ops.cuda.stages"].CudaBackend is not Failing, "later tests would get the stand-in"

@@ -27,7 +27,7 @@ class _Watched:
     """Stands between a drafter and its backend, and notes the logits of the streams that it proposes from."""
 
     def __init__(self, backend):
-        self._draft_ops, self._logits = backend.draft_ops, backend.hidden_logits
+        self._draft_ops, self._logits = backend.draft_ops, backend.ops.hidden_logits
         self.watching = False
         self.proposed, self.whole = [], None
 
@@ -104,5 +104,6 @@ def started(backend_kind, artifact, kind, proposal_head=False, tokenizer_size=No
     tokenizer_size = tokenizer_size or artifact.config()["vocab_size"]
     limits = backend_config(160, slots, tokenizer_size, span_pages=pages_for(CONTEXT), drafts=DRAFTS, **limits)
     with closing(backend_kind.make(limits)) as backend:
-        backend._graphs = None  # A replayed graph would pass the drafter's code by.
+        for stage in getattr(backend, "stages", ()):
+            stage.graphs = None  # A replayed graph would pass the drafter's code by.
         yield Rig(backend, artifact, kind, proposal_head, limits)

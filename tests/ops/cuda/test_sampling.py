@@ -49,7 +49,7 @@ class Sampler:
         self.scores = np.asarray(scores, np.float32)
         head, inputs = exact_head(self.scores)
         probe = Probe(device, 4 * SLOTS, SLOTS, public)
-        self.ops = ops = probe.ops
+        self.backend, ops = probe.backend, probe.ops
         table = ops.matrix(bf16_matrix(np.tile(np.eye(KINDS), (VOCABULARY // KINDS, len(inputs) // KINDS))))
         norm = ops.norm(inputs * np.float32(KINDS**-0.5), 0)
         probe.start(lambda batch: ops.embed(batch, table, norm), ops.matrix(bf16_matrix(head)), len(PAGES))
@@ -59,14 +59,14 @@ class Sampler:
 
     def open(self, samplings, sampled=()):
         for slot, sampling in enumerate(samplings):
-            self.ops.open_slot(slot, sampling, sampled)
+            self.backend.open_slot(slot, sampling, sampled)
             self._samplings[slot] = sampling
             self._counts[slot] = np.bincount(np.array(sampled, int), minlength=self._counts.shape[1])
 
     def check(self, batch):
         """Returns the tokens."""
-        read = self.ops.submit(batch)
-        all_logprobs, tokens = self.ops.logprobs()(), read()
+        read = self.backend.submit(batch)
+        all_logprobs, tokens = self.backend.logprobs()(), read()
         for span, token, own_logprobs in zip(
             [span for span in batch if span.sample], tokens, all_logprobs, strict=True
         ):
@@ -197,9 +197,11 @@ def test_logprobs_by_hand(hardware):
     scores[:, [9, 600, 3]] = 2, 1, 1
     sampler = Sampler(hardware.open(), scores)
     sampler.open([Sampling(0.5, top_k=1, top_logprobs=3)])
-    sampler.ops.submit(step([0]))
+    sampler.backend.submit(step([0]))
     total = np.log(1 + 2 * np.exp(-2))
-    assert_logprobs(sampler.ops.logprobs()()[0], Logprobs(-total, ((9, -total), (3, -2 - total), (600, -2 - total))))
+    assert_logprobs(
+        sampler.backend.logprobs()()[0], Logprobs(-total, ((9, -total), (3, -2 - total), (600, -2 - total)))
+    )
 
 
 def test_ragged_passes_sample_from_the_last_row_of_the_spans_that_ask(hardware):
@@ -226,7 +228,9 @@ def test_after_a_nan_the_pass_that_is_already_queued_still_runs(hardware):
     scores[:, 1000] = np.nan
     sampler = Sampler(hardware.open(), scores)
     sampler.open([Sampling(), Sampling(1, 20, 0.8)] * 4)
-    results = [sampler.ops.submit(step(tokens, start)) for start, tokens in enumerate([range(8), [LAST_SAMPLED] * 8])]
+    results = [
+        sampler.backend.submit(step(tokens, start)) for start, tokens in enumerate([range(8), [LAST_SAMPLED] * 8])
+    ]
     assert [result() for result in results] == [[NOT_FINITE] * SLOTS] * 2
 
 
@@ -244,7 +248,7 @@ def test_samples_follow_the_distribution(hardware):
     scores[:, ids] = np.round(temperature * np.log(weights) / SCORE_STEP) * SCORE_STEP
     sampler = Sampler(hardware.open(), scores)
     sampler.open([Sampling(temperature, seed=slot) for slot in range(SLOTS)])
-    tokens = [sampler.ops.submit(step([0] * SLOTS, start))() for start in range(passes)]
+    tokens = [sampler.backend.submit(step([0] * SLOTS, start))() for start in range(passes)]
     counts, expected = np.bincount(np.ravel(tokens), minlength=PUBLIC)[ids], passes * SLOTS * weights
     assert counts.sum() == passes * SLOTS
     assert np.sum((counts - expected) ** 2 / expected) <= 18.47  # chi-squared, 4 degrees of freedom, p = 0.001

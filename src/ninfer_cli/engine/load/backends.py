@@ -99,18 +99,15 @@ def _gpu(options: RuntimeOptions, artifact: Artifact, progress: Progress) -> Bac
                 routes[gpu] = startup_configs(options, artifact, _widest_pass(options), device, open_device, progress)
         if options.numerics.prefill_a4 and not any(has_fp4(device.card) for device in devices):
             log.warning("--prefill-a4 has no effect: it needs an sm_120 card, such as an RTX 5090")
-        if len(devices) > 1:
-            counts = split_layers(artifact, options, devices)
+        counts = split_layers(artifact, options, devices) if len(devices) > 1 else [0]
         close = opened.pop_all().close
 
     def make_backend(config: BackendConfig) -> Backend:
         from ninfer_cli.ops.cuda.backend import CudaBackend
-        from ninfer_cli.ops.cuda.stages import StagedBackend, StageDevice
+        from ninfer_cli.ops.cuda.stage import StageDevice
 
-        if len(devices) == 1:
-            return CudaBackend.on(devices[0], config, graphs=options.cuda_graph, table=routes.get(gpus[0]))
-        places = [StageDevice(*each, routes.get(each[-1])) for each in zip(devices, counts, gpus, strict=True)]
-        return StagedBackend(places, config, graphs=options.cuda_graph)
+        stages = [StageDevice(*each, routes.get(each[-1])) for each in zip(devices, counts, gpus, strict=True)]
+        return CudaBackend(stages, config, graphs=options.cuda_graph)
 
     free_host, integrated = free_host_bytes(), any(device.card.integrated for device in devices)
     return BackendFactory(

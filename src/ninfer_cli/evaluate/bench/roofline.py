@@ -15,8 +15,9 @@ from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.attention.codecs import CODECS
 from ninfer_cli.ops.protocol import Attention, DeltaNet, Layer, Moe, Role
 from ninfer_cli.ops.reference.attention import AttentionLayer
-from ninfer_cli.ops.reference.backend import Matrix, ReferenceBackend
+from ninfer_cli.ops.reference.backend import ReferenceBackend
 from ninfer_cli.ops.reference.delta import DeltaLayer
+from ninfer_cli.ops.reference.ops import Matrix
 
 
 @dataclass(frozen=True)

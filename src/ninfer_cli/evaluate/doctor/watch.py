@@ -20,11 +20,13 @@ from ninfer_cli.ops.backend import MemoryPlan, Model, Residency, Tower
 from ninfer_cli.ops.batch import Batch
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.gemm.launch import Hidden, Norm
+from ninfer_cli.ops.cuda.runtime.inputs import Inputs
 from ninfer_cli.ops.cuda.runtime.workspace import Rows
 from ninfer_cli.ops.cuda.weights.layout import Matrix
 from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Layer, Moe, Role
 from ninfer_cli.ops.reference import ReferenceBackend
 from ninfer_cli.ops.reference.functions import rms_norm
+from ninfer_cli.ops.reference.ops import Inputs as ReferenceInputs
 from ninfer_cli.ops.vision import TowerWeights
 
 KEPT_TOKENS = 24
@@ -82,11 +84,11 @@ class WatchedBackend:
         self.watching = False
         self.checks: dict[Hashable, Check] = {}
         self.towers: TwinTowers | None = None
-        self._backend = backend
+        self._backend, self._ops = backend, backend.ops
         self._pages = pages
-        self._recorder = _Recorder(backend.workspace.device)
-        backend.workspace.device = cast(Device, self._recorder)
-        self._reference = ReferenceBackend(backend.workspace.config)
+        self._recorder = _Recorder(backend.ops.workspace.device)
+        backend.ops.workspace.device = cast(Device, self._recorder)
+        self._reference = ReferenceBackend(backend.ops.workspace.config)
         self._parameters: dict[int, Sequence[Parameter]] = {}
         self._factors: dict[int, Floats] = {}
         self._twins: dict[int, Layer] = {}
@@ -101,36 +103,36 @@ class WatchedBackend:
         return self
 
     def matrix(self, *parameters: Parameter, role: Role = Role.OTHER) -> Matrix:
-        matrix = self._backend.matrix(*parameters, role=role)
+        matrix = self._ops.matrix(*parameters, role=role)
         self._parameters[id(matrix)] = parameters
         return matrix
 
     def gated_matrix(self, gate: Parameter, up: Parameter, role: Role = Role.OTHER) -> Matrix:
-        matrix = self._backend.gated_matrix(gate, up, role)
+        matrix = self._ops.gated_matrix(gate, up, role)
         self._parameters[id(matrix)] = (gate, up)
         return matrix
 
     def norm(self, factor: Floats, eps: float) -> Norm:
-        norm = self._backend.norm(factor, eps)
+        norm = self._ops.norm(factor, eps)
         self._factors[id(norm)] = factor
         return norm
 
     def attention_layer(self, attention: Attention) -> Layer:
-        layer = self._backend.attention_layer(attention)
+        layer = self._ops.attention_layer(attention)
         if self._is_first(layer, "attention", attention.heads, attention.kv_heads, attention.head_size):
             self._twins[id(layer)] = self._reference.attention_layer(attention)
             self._twins[id(layer)].allocate(self._pages)
         return layer
 
     def delta_layer(self, delta: DeltaNet) -> Layer:
-        layer = self._backend.delta_layer(delta)
+        layer = self._ops.delta_layer(delta)
         if self._is_first(layer, "delta", delta.key_heads, delta.value_heads, delta.convolution.shape):
             self._twins[id(layer)] = self._reference.delta_layer(delta)
             self._twins[id(layer)].allocate(1)
         return layer
 
     def moe_layer(self, moe: Moe) -> Layer:
-        layer = self._backend.moe_layer(moe)
+        layer = self._ops.moe_layer(moe)
         parameters = (*moe.experts[0], *moe.shared)
         if self._is_first(layer, "mixture", *(part.tensor.format for each in parameters for part in each.parts)):
             name = f"{moe.router.name.removeprefix('text/').rpartition('/')[0]} ({_formats(parameters)})"
@@ -145,51 +147,49 @@ class WatchedBackend:
         self.towers = TwinTowers(self._backend, weights, max_tokens)
         return self.towers.on_gpu
 
-    def embed(self, batch: Batch, table: Matrix, norm: Norm) -> Hidden:
+    def embed(self, batch: Inputs, table: Matrix, norm: Norm) -> Hidden:
         if not self.watching:
-            return self._backend.embed(batch, table, norm)
-        (parameter,), (span,) = self._parameters[id(table)], batch
+            return self._ops.embed(batch, table, norm)
+        (parameter,), (span,) = self._parameters[id(table)], batch.host_spans
         check = self.checks.setdefault("embed", Check("embedding", GEMM_TOLERANCE))
-        hidden = self.run(check, len(span.tokens), lambda: self._backend.embed(batch, table, norm))
+        hidden = self.run(check, len(span.tokens), lambda: self._ops.embed(batch, table, norm))
         expected = np.concatenate([parameter.decode_rows(span.tokens[row], 1) for row in _kept(len(span.tokens))])
         check.errors.append(mixer_error(self._stream(hidden), expected))
         return hidden
 
     def linear(self, hidden: Hidden, matrix: Matrix) -> Sequence[Rows]:
-        return self._from_stream("project", hidden, matrix, lambda: self._backend.linear(hidden, matrix))
+        return self._from_stream("project", hidden, matrix, lambda: self._ops.linear(hidden, matrix))
 
     def swiglu(self, hidden: Hidden, matrix: Matrix) -> Rows:
-        return self._from_stream("swiglu", hidden, matrix, lambda: [self._backend.swiglu(hidden, matrix)])[0]
+        return self._from_stream("swiglu", hidden, matrix, lambda: [self._ops.swiglu(hidden, matrix)])[0]
 
     def add_linear(self, hidden: Hidden, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
         check = self._matrix_check("add", matrix)
         if check is None:
-            result = self._backend.add_linear(hidden, rows, matrix, norm)
+            result = self._ops.add_linear(hidden, rows, matrix, norm)
         else:
             before, inputs = self._stream(hidden), self._rows(rows)[_kept(rows.tokens)]
-            result = self.run(check, rows.tokens, lambda: self._backend.add_linear(hidden, rows, matrix, norm))
+            result = self.run(check, rows.tokens, lambda: self._ops.add_linear(hidden, rows, matrix, norm))
             check.samples.append(GemmSample(inputs, self._stream(result) - before, np.abs(before) * STREAM_ROUNDING))
         self._last_stream = result
         return result
 
     def add_moe(self, hidden: Hidden, layer: Layer, norm: Norm) -> Hidden:
         if not (self.watching and id(layer) in self._moe_layers):
-            result = self._backend.add_moe(hidden, layer, norm)
+            result = self._ops.add_moe(hidden, layer, norm)
         else:
             check = self.checks.setdefault(id(layer), self._moe_layers[id(layer)])
             before, inputs = self._stream(hidden), self._normed(hidden)
-            result = self.run(check, hidden.normed.tokens, lambda: self._backend.add_moe(hidden, layer, norm))
+            result = self.run(check, hidden.normed.tokens, lambda: self._ops.add_moe(hidden, layer, norm))
             check.samples.append(GemmSample(inputs, self._stream(result) - before, np.abs(before) * STREAM_ROUNDING))
         self._last_stream = result
         return result
 
-    def attend(self, batch: Batch, layer: Layer, query: Rows, key: Rows, value: Rows, gate: Rows | None) -> Rows:
-        return self._mix(
-            "attention", self._backend.attend, self._reference.attend, batch, layer, query, key, value, gate
-        )
+    def attend(self, batch: Inputs, layer: Layer, query: Rows, key: Rows, value: Rows, gate: Rows | None) -> Rows:
+        return self._mix("attention", self._ops.attend, self._reference.attend, batch, layer, query, key, value, gate)
 
-    def delta(self, batch: Batch, layer: Layer, *inputs: Rows) -> Rows:
-        return self._mix("DeltaNet", self._backend.delta, self._reference.delta, batch, layer, *inputs)
+    def delta(self, batch: Inputs, layer: Layer, *inputs: Rows) -> Rows:
+        return self._mix("DeltaNet", self._ops.delta, self._reference.delta, batch, layer, *inputs)
 
     def logits(self, batch: Batch) -> Floats:
         self._recorder.launched = []
@@ -236,7 +236,7 @@ class WatchedBackend:
         name: str,
         on_gpu: Callable[..., Rows],
         on_host: Callable[..., Floats],
-        batch: Batch,
+        batch: Inputs,
         layer: Layer,
         *inputs: Rows | None,
     ) -> Rows:
@@ -244,7 +244,8 @@ class WatchedBackend:
         if not (self.watching and id(layer) in self._twins):
             return on_gpu(batch, layer, *inputs)
         check = self.checks.setdefault(id(layer), Check(name, MIXER_TOLERANCE))
-        expected = on_host(batch, self._twins[id(layer)], *(rows and self._rows(rows) for rows in inputs))
+        twin, spans = self._twins[id(layer)], ReferenceInputs(batch.host_spans)
+        expected = on_host(spans, twin, *(rows and self._rows(rows) for rows in inputs))
         output = self.run(check, len(expected), lambda: on_gpu(batch, layer, *inputs))
         check.errors.append(mixer_error(self._rows(output), expected))
         return output
@@ -261,7 +262,7 @@ class WatchedBackend:
         return self._read(rows.pointer, rows.tokens, rows.width, rows.stride, np.dtype(ml_dtypes.bfloat16))
 
     def _read(self, pointer: Pointer, tokens: int, width: int, stride: int, dtype: np.dtype[Any]) -> Floats:
-        device = self._backend.device
+        device = self._ops.device
         data = np.empty(tokens * stride * dtype.itemsize, np.uint8)
         device.download(data[: len(data) - (stride - width) * dtype.itemsize], pointer)
         device.mark()()

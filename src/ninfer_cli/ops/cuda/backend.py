@@ -1,176 +1,207 @@
-"""The `Backend` that runs our kernels on a `Device`."""
+"""The `Backend` that runs our kernels: a pipeline of stages, one for each device, and a head on the last."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
-import numpy as np
-
+from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress
-from ninfer_cli.gpu.device import NULL, Bytes, Device, Pointer, host_buffer
-from ninfer_cli.ops.backend import Baseline, MemoryPlan, Model, Scores, StageLayers
-from ninfer_cli.ops.batch import Batch, Logprobs, Sampling, Span, has_images
+from ninfer_cli.gpu.device import NULL, Bytes, Device
+from ninfer_cli.ops.backend import Baseline, MemoryPlan, Model, Residency, Scores, StageLayers, Tower
+from ninfer_cli.ops.batch import Batch, Logprobs, Sampling, Span
 from ninfer_cli.ops.config import BackendConfig
-from ninfer_cli.ops.cuda.gemm.configs.large_m import MEDIUM_TILE_M
+from ninfer_cli.ops.cuda.draft.ops import CudaDraftOps
 from ninfer_cli.ops.cuda.gemm.launch import Hidden
-from ninfer_cli.ops.cuda.layers import CudaLayers
+from ninfer_cli.ops.cuda.head import OutputHead
 from ninfer_cli.ops.cuda.runtime.dispatch import DispatchTable
-from ninfer_cli.ops.cuda.runtime.dry_run import drafting_shapes, extreme_shapes, max_drafts
-from ninfer_cli.ops.cuda.runtime.inputs import INT, Inputs, PassShape
-from ninfer_cli.ops.cuda.runtime.scratch import Scratch
+from ninfer_cli.ops.cuda.runtime.inputs import Inputs, PassShape
 from ninfer_cli.ops.cuda.runtime.staging import ROW_SCORE
-from ninfer_cli.ops.cuda.sampling import UPCOMING_BYTES, Sampler, read_accepted, read_logprobs
-from ninfer_cli.ops.cuda.scoring import ScoredRows, Scorer, read_scores
-from ninfer_cli.ops.cuda.weights.layout import Matrix
+from ninfer_cli.ops.cuda.sampling import read_accepted, upcoming_of
+from ninfer_cli.ops.cuda.scoring import ScoredRows, read_scores
+from ninfer_cli.ops.cuda.stage import Stage, StageDevice, reserve_snapshot_pages
+from ninfer_cli.ops.cuda.vision import CudaTower
 from ninfer_cli.ops.drafting import Drafter
 from ninfer_cli.ops.protocol import Floats
+from ninfer_cli.ops.stale_bytes import clear_stale
+from ninfer_cli.ops.vision import TowerWeights
 
-LOGITS_ROWS = MEDIUM_TILE_M
-"""`logits` goes through the head this many rows at a time."""
 
+class CudaBackend:
+    """All stages have the same page and slot numbers. The last one's link returns sampled tokens to the first."""
 
-class CudaBackend(CudaLayers):
-    earlier: Sequence[StageLayers] = ()
-    _drafter: Drafter | None
-    _scorer: Scorer
-    _drafts: Bytes
-    _stream: Hidden
-    """What the model's latest pass ended with."""
-
-    def __init__(
-        self, device: Device, config: BackendConfig, graphs: bool = True, table: DispatchTable | None = None
-    ) -> None:
-        super().__init__(device, config, graphs, table)
-        self.description = device.card.name
+    def __init__(self, devices: Sequence[StageDevice], config: BackendConfig, graphs: bool = True) -> None:
+        self.stages = [Stage(own, then.device, config, graphs) for own, then in pairwise([*devices, devices[0]])]
+        self._last = self.stages[-1]
+        self.ops, self.draft_ops = self._last.ops, CudaDraftOps(self._last.ops)
+        self.earlier = [
+            StageLayers(stage.ops, own.layers) for stage, own in zip(self.stages, devices[:-1], strict=False)
+        ]
+        shares = " + ".join(f"{own.device.card.name} ({own.layers} layers)" for own in devices)
+        self.description = shares if self.earlier else self._last.device.card.name
         self._verified_rows: dict[int, int] = {}
-        """Where each slot's span began in the latest verifying pass."""
+        """The first row of each slot's span in the latest verifying pass."""
 
     @classmethod
     def on(
         cls, device: Device, config: BackendConfig, graphs: bool = True, table: DispatchTable | None = None
     ) -> "CudaBackend":
-        return cls(device, config, graphs, table)
+        return cls([StageDevice(device, table=table)], config, graphs)
 
     @property
     def score_rows(self) -> int:
-        return self._scorer.slice_rows
+        return self.head.scorer.slice_rows
 
     def plan(self, model: Model, drafter: Drafter | None = None) -> MemoryPlan:
-        workspace = self.workspace
-        self.adopt(model)
-        self._drafter = drafter
-        self._sampler = Sampler(workspace, model.head.shape.rows)
-        with workspace.dry_run():
-            streams = [self._dry_run(shape) for shape in extreme_shapes(workspace.config)]
-            if drafter is not None:
-                for shape, count in drafting_shapes(workspace.config):
-                    self._pass = Inputs.at(NULL, shape)
-                    self._launch_drafter(streams[0].rows(0, shape.tokens), count)
-            # Slices of logits take the room that the layers' projections need anyway.
-            self._scorer = Scorer(workspace, self._gemms, model.head, workspace.scratch_size(Scratch.LINEAR_OUTPUT))
-            for hidden in streams:
-                self._scorer.dry_run(hidden)
-        return self.memory
+        self._last.adopt(model)
+        for later, stage in pairwise(reversed(self.stages)):
+            assert later.model.earlier is not None
+            stage.adopt(later.model.earlier)
+        self.head = OutputHead(self._last, drafter)
+        with ExitStack() as dry_runs:
+            for stage in self.stages:
+                dry_runs.enter_context(stage.workspace.dry_run())
+            self.head.dry_run(self._dry_run_earlier)
+        if not self.earlier:
+            return self._last.workspace.memory
+        self._last.link.reserve([upcoming_of(self._last.workspace)])
+        snapshot_pages = reserve_snapshot_pages([stage.workspace for stage in self.stages])
+        by_gpu: dict[Hashable, list[MemoryPlan]] = {}
+        for stage in self.stages:
+            by_gpu.setdefault(stage.gpu, []).append(stage.workspace.memory)
+        parts = tuple(replace(MemoryPlan.total(plans), free=plans[0].free) for plans in by_gpu.values())
+        return replace(MemoryPlan.total(parts), parts=parts, min_snapshot_pages=snapshot_pages)
+
+    def tower(self, weights: TowerWeights, max_tokens: int, residency: Residency = Residency.DEVICE) -> Tower:
+        return CudaTower(self.stages[0].workspace, weights, max_tokens, residency)
 
     def start(self, pages: int, progress: Progress, host_pages: int = 0) -> None:
-        super().start(pages, progress, host_pages)
-        self._drafts = host_buffer(self.device, (1 + self.workspace.config.drafts) * INT.size)
+        for stage in self.stages:
+            stage.start(pages, progress, host_pages)
+        self.head.start()
 
     def open_slot(self, slot: int, sampling: Sampling, sampled: Sequence[int] = ()) -> None:
-        self._staging.samplings[slot] = sampling
-        self._sampler.set_counts(slot, sampled if sampling.presence_penalty or sampling.frequency_penalty else ())
+        self._last.staging.samplings[slot] = sampling
+        self.head.sampler.set_counts(slot, sampled if sampling.presence_penalty or sampling.frequency_penalty else ())
 
     def submit(self, batch: Batch) -> Callable[[], list[int]]:
-        return self._queue(batch, PassShape.of(batch))
+        shape = PassShape.of(batch)
+        read = self.head.sample(*self._queue_earlier(batch, shape))
+        if shape.samples or not self.earlier:
+            return read
+        # A prefill chunk counts as done once it has left the first stage, so that successive chunks fill the pipeline.
+        left_first_stage = self.stages[0].device.mark()
+
+        def wait() -> list[int]:
+            left_first_stage()
+            return []
+
+        return wait
 
     def verify(self, batch: Batch) -> Callable[[], list[list[int]]]:
         shape = PassShape.of(batch, verifies=True)
         self._verified_rows = {span.slot: index * shape.longest for index, span in enumerate(batch)}
-        read = self._queue(batch, shape)
+        read = self.head.sample(*self._queue_earlier(batch, shape))
         return lambda: read_accepted(read(), shape.longest)
 
     def commit(self, counts: Mapping[int, int]) -> None:
-        self.commit_rows([(slot, self._verified_rows.pop(slot), count) for slot, count in counts.items()])
+        commits = [(slot, self._verified_rows.pop(slot), count) for slot, count in counts.items()]
+        for stage in self.stages:
+            stage.committer.commit(stage.staging, commits)
 
     def logprobs(self) -> Callable[[], list[Logprobs | None]]:
-        read = self._staging.receive_logprobs(self._sampler.weigh(self._pass), self._pass.shape.samples)
-        return lambda: read_logprobs(read())
+        return self.head.logprobs()
 
     def draft(self, count: int) -> None:
-        shape = self._pass.shape
-        count = count if shape.sampling_spans else 0
-        self._run((shape, count), partial(self._launch_drafter, self._stream, count))
+        self.head.draft(count)
 
     def read_drafts(self, slot: int) -> list[int]:
-        self.device.download(self._drafts, self._sampler.upcoming + slot * UPCOMING_BYTES)
-        self.device.mark()()
-        drafts: list[int] = self._drafts.view(np.int32)[1:].tolist()
-        return drafts
+        return self.head.read_drafts(slot)
 
     def logits(self, batch: Batch) -> Floats:
-        shape = PassShape.of(batch)
-        self._staging.send(batch, shape)
-        hidden = self._forward(batch, self._staging.pointer, shape, self._arrival(batch, shape))
-        logits = self.hidden_logits(hidden, self._model.head)
-        self._staging.receive(NULL, 0)()
+        hidden = self._last.forward(*self._queue_earlier(batch, PassShape.of(batch)))
+        logits = self.ops.hidden_logits(hidden, self._last.model.head)
+        self._last.staging.receive(NULL, 0)()
         return logits
-
-    def hidden_logits(self, hidden: Hidden, head: Matrix) -> Floats:
-        """Wait for a stream's logits through any head."""
-        logits = np.empty((hidden.normed.tokens, head.shape.rows), np.float32)
-        for first in range(0, len(logits), LOGITS_ROWS):
-            rows = logits[first : first + LOGITS_ROWS]
-            self.device.download(rows.view(np.uint8), self._gemms.logits(hidden, head, first, len(rows)))
-        self.device.mark()()
-        return logits[:, : head.outputs[0][1]]
 
     def score(self, span: Span, targets: Sequence[int], baseline: Baseline | None = None) -> Callable[[], Scores]:
         if baseline is None:
-            self._scorer.score(self._scored_rows(span, targets))
+            self.head.scorer.score(self._scored_rows(span, targets))
             read = self._receive_scores(len(targets))
             return lambda: read_scores(read())
         other = baseline.backend
         assert isinstance(other, CudaBackend)
-        their_rows = other._scored_rows(baseline.span, targets)
-        other._scorer.wait()  # Each pass's schedules count on having the whole GPU.
-        self._scorer.compare(self._scored_rows(span, targets), other._scorer, their_rows)
-        read, read_theirs = self._receive_scores(len(targets)), other._receive_scores(len(targets))
-        return lambda: read_scores(read(), read_theirs())
+        baseline_rows = other._scored_rows(baseline.span, targets)
+        other.head.scorer.wait()  # Kernel configs assume that their pass has the whole GPU.
+        self.head.scorer.compare(self._scored_rows(span, targets), other.head.scorer, baseline_rows)
+        read, read_baseline = self._receive_scores(len(targets)), other._receive_scores(len(targets))
+        return lambda: read_scores(read(), read_baseline())
 
-    def _dry_run(self, shape: PassShape) -> Hidden:
-        self._pass = Inputs.at(NULL, shape)
-        hidden = self._launch_pass((), NULL, shape, self._arrival((), shape))
-        self._sampler.weigh(self._pass)
-        self._gemms.logits(hidden, self._model.head, 0, min(shape.tokens, LOGITS_ROWS))
-        if self._drafter is not None:
-            for count in {0, max_drafts(self.workspace.config, shape)}:
-                self._launch_drafter(hidden, count)
-        return hidden
+    def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        for stage in self.stages:
+            stage.copier.copy_pages(sources, targets)
 
-    def _queue(self, batch: Batch, shape: PassShape) -> Callable[[], list[int]]:
-        self._staging.send(batch, shape, judges=self._samples_drafts)
-        self._pass = Inputs.at(self._staging.pointer, shape)
-        launches = partial(self._launch_pass, batch, self._staging.pointer, shape, self._arrival(batch, shape))
-        self._stream = self._run(shape, launches, replayable=not has_images(batch))
-        return self._staging.receive(self._sampler.results, shape.samples)
+    def save_state(self, slot: int, pages: Sequence[int]) -> None:
+        for stage in self.stages:
+            stage.copier.save_state(slot, pages)
 
-    def _launch_pass(self, batch: Batch, inputs: Pointer, shape: PassShape, arrived: Hidden | None) -> Hidden:
-        hidden = sampled = self._forward(batch, inputs, shape, arrived)
-        if shape.samples:
-            if shape.samples < shape.tokens:
-                sampled = self._gemms.select(hidden, self._inputs.sampled_rows, shape.samples)
-            self._sampler.sample(self._inputs, self._gemms.logits(sampled, self._model.head, 0, shape.samples))
-        return hidden
+    def load_state(self, slot: int, pages: Sequence[int]) -> None:
+        for stage in self.stages:
+            stage.copier.load_state(slot, pages)
 
-    def _launch_drafter(self, hidden: Hidden, count: int) -> None:
-        assert self._drafter is not None
-        self._inputs = self._pass
-        self._drafter.draft((), hidden, count)
+    def host_page(self, page: int) -> Sequence[Bytes]:
+        return [stage.copier.host_page(page) for stage in self.stages]
+
+    def clear_stale_kv(self, page: int, tokens: int) -> None:
+        for stage in self.stages:
+            clear_stale([stage.copier.host_page(page)], stage.workspace.page_regions, tokens)
+
+    def clear_stale_state(self, page: int, index: int, length: int) -> None:
+        for stage in self.stages:
+            clear_stale([stage.copier.host_page(page)], stage.workspace.state_regions, length, index)
+
+    def mark(self) -> Callable[[], None]:
+        marks = [stage.device.mark() for stage in self.stages]
+
+        def wait() -> None:
+            for mark in marks:
+                mark()
+
+        return wait
+
+    def close(self) -> None:
+        for stage in self.stages[1:]:  # A stage may still be reading the pinned memory of the one before.
+            with suppress(NinferError):
+                stage.device.mark()()
+        for stage in self.stages:
+            stage.close()
+
+    def _queue_earlier(
+        self, batch: Batch, shape: PassShape, targets: Sequence[int] = ()
+    ) -> tuple[Inputs, Hidden | None]:
+        """Upload a pass's inputs and queue it on all stages but the last. Returns the arguments of its `forward`."""
+        inputs = self._last.staging.send(batch, shape, targets, self.head.samples_drafts)
+        if self.earlier and any(min(span.tokens) < 0 for span in batch):
+            self._last.link.carry([upcoming_of(self._last.workspace)], [self.stages[0].ops.upcoming])
+        sent = {stage: stage.staging.send(batch, shape) for stage in reversed(self.stages[:-1])}
+        arrived = None
+        for stage, receiver in pairwise(self.stages):
+            hidden: Hidden = stage.run(shape, partial(stage.forward, sent[stage], arrived), inputs.replayable)
+            stage.staging.receive(NULL, 0)
+            arrived = stage.hand_to(receiver, hidden)
+        return inputs, arrived
+
+    def _dry_run_earlier(self, shape: PassShape) -> Hidden | None:
+        arrived = None
+        for stage, receiver in pairwise(self.stages):
+            arrived = stage.hand_to(receiver, stage.forward(Inputs.at(NULL, shape), arrived))
+        return arrived
 
     def _scored_rows(self, span: Span, targets: Sequence[int]) -> ScoredRows:
-        shape = PassShape.of([span], len(targets))
-        self._staging.send([span], shape, targets)
-        hidden = self._forward([span], self._staging.pointer, shape, self._arrival([span], shape))
-        return ScoredRows(hidden.rows(shape.tokens - shape.targets, shape.targets), self._inputs.targets)
+        inputs, arrived = self._queue_earlier([span], PassShape.of([span], len(targets)), targets)
+        hidden = self._last.forward(inputs, arrived)
+        return ScoredRows(hidden.rows(len(span.tokens) - len(targets), len(targets)), inputs.targets)
 
     def _receive_scores(self, count: int) -> Callable[[], Bytes]:
-        return self._staging.receive_bytes(self._scorer.results, count * ROW_SCORE.itemsize)
+        return self._last.staging.receive_bytes(self.head.scorer.results, count * ROW_SCORE.itemsize)

@@ -34,6 +34,10 @@ def upcoming_of(workspace: Workspace) -> Buffer:
     return Buffer(size, workspace.scratch(Scratch.UPCOMING, size))
 
 
+def slot_ints(workspace: Workspace, name: Scratch) -> Pointer:
+    return workspace.scratch(name, workspace.config.slots * INT_BYTES)
+
+
 class Sampler:
     def __init__(self, workspace: Workspace, stride: int) -> None:
         """`stride` is that of a row of logits."""
@@ -52,20 +56,6 @@ class Sampler:
         """Where draws leave their scores. It is the same for every pass."""
 
     @property
-    def upcoming(self) -> Pointer:
-        return upcoming_of(self._workspace).pointer
-
-    @property
-    def anchors(self) -> Pointer:
-        """For each span that drew, the index in its sequence of the token that it drew last."""
-        return self._for_each_slot(Scratch.ANCHORS, INT_BYTES)
-
-    @property
-    def last_rows(self) -> Pointer:
-        """And the row which that token was drawn from."""
-        return self._for_each_slot(Scratch.LAST_ROWS, INT_BYTES)
-
-    @property
     def results(self) -> Pointer:
         """A token or `REJECTED` for each draw of the latest pass."""
         return self._for_each_sample(Scratch.SAMPLED, INT_BYTES)
@@ -79,22 +69,23 @@ class Sampler:
             device.mark()()
 
     def sample(self, inputs: Inputs, logits: Pointer) -> None:
-        shape, launch = inputs.shape, self._workspace.launch
+        workspace, shape, launch = self._workspace, inputs.shape, self._workspace.launch
+        upcoming = upcoming_of(workspace).pointer
         self._scores = logits
         launch(
             self._score,
             (ceil_div(self._slices, SCORE_WARPS), shape.samples, 1),
-            *(inputs.samples, inputs.tables, inputs.tokens, self.upcoming, self._counts, logits, self._ranks),
+            *(inputs.samples, inputs.tables, inputs.tokens, upcoming, self._counts, logits, self._ranks),
         )
-        launch(self._sample, (shape.samples, 1, 1), inputs.samples, logits, self._ranks, self.upcoming, self.results)
+        launch(self._sample, (shape.samples, 1, 1), inputs.samples, logits, self._ranks, upcoming, self.results)
         launch(
             self._accept,
             (shape.sampling_spans, 1, 1),
             *(inputs.sampling_spans, inputs.samples, inputs.tokens, self.results, self._counts),
-            *(self.upcoming, self.anchors, self.last_rows),
+            *(upcoming, slot_ints(workspace, Scratch.ANCHORS), slot_ints(workspace, Scratch.LAST_ROWS)),
         )
 
-    def weigh(self, inputs: Inputs) -> Pointer:
+    def logprobs(self, inputs: Inputs) -> Pointer:
         """`LOGPROBS` for each draw of the pass that was queued last."""
         logprobs = self._for_each_sample(Scratch.LOGPROBS, LOGPROBS.itemsize)
         arguments = (inputs.samples, self._scores, self._ranks, self.results, logprobs)
@@ -107,10 +98,7 @@ class Sampler:
 
     @property
     def _counts(self) -> Pointer:
-        return self._for_each_slot(Scratch.TOKEN_COUNTS, self._counts_bytes)
-
-    def _for_each_slot(self, name: Scratch, size: int) -> Pointer:
-        return self._workspace.scratch(name, self._workspace.config.slots * size)
+        return self._workspace.scratch(Scratch.TOKEN_COUNTS, self._workspace.config.slots * self._counts_bytes)
 
     def _for_each_sample(self, name: Scratch, size: int) -> Pointer:
         return self._workspace.scratch(name, max_samples(self._workspace.config) * size)

@@ -1,5 +1,6 @@
 """The vision tower on a `Device`. It has a workspace of its own, and shares the model's projections and attention."""
 
+from functools import partial
 from math import sqrt
 
 import numpy as np
@@ -9,7 +10,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.image import CHANNELS, ImageInput
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import NULL, Argument, Bytes, Kernel, Pointer
-from ninfer_cli.ops.backend import MemoryPlan, Residency
+from ninfer_cli.ops.backend import Residency
 from ninfer_cli.ops.batch import PAGE_TOKENS
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.attention.configs import MAX_DECODE_TOKENS, AttentionShape
@@ -35,11 +36,11 @@ SCALINGS_BYTES = 32
 
 
 class _Linear:
-    def __init__(self, workspace: Workspace, linear: Linear) -> None:
+    def __init__(self, workspace: Workspace, linear: Linear, residency: Residency) -> None:
         if linear.bias.size % VECTOR or any(parameter.transform for parameter in linear.weights):
             raise NinferError(f"{linear.weights[0].name} has a shape or a rotation that only --backend cpu can run")
         self.matrix = matrices.stack(linear.weights)
-        self.matrix.buffer = workspace.weights(self.matrix.shape.size)
+        self.matrix.buffer = workspace.weights(self.matrix.shape.size, residency)
         self.bias = workspace.constant(linear.bias)
 
 
@@ -49,12 +50,9 @@ class _Norm:
 
 
 class _Mlp:
-    def __init__(self, workspace: Workspace, mlp: Mlp) -> None:
-        self.norm, self.up, self.down = (
-            _Norm(workspace, mlp.norm),
-            _Linear(workspace, mlp.up),
-            _Linear(workspace, mlp.down),
-        )
+    def __init__(self, workspace: Workspace, mlp: Mlp, residency: Residency) -> None:
+        self.norm = _Norm(workspace, mlp.norm)
+        self.up, self.down = _Linear(workspace, mlp.up, residency), _Linear(workspace, mlp.down, residency)
 
 
 class CudaTower:
@@ -79,12 +77,13 @@ class CudaTower:
         self._attender = FlashAttention(workspace, dispatcher, self._geometry)
         self._pages = workspace.constant(np.arange(ceil_div(max_patches, PAGE_TOKENS), dtype=np.int32))
         self._frequencies, self._places = workspace.constant(weights.frequencies), workspace.constant(weights.places)
-        self._embedding = _Linear(workspace, weights.embedding)
+        linear = partial(_Linear, workspace, residency=residency)
+        self._embedding = linear(weights.embedding)
         self._blocks = [
-            (_Norm(workspace, norm), _Linear(workspace, inputs), _Linear(workspace, output), _Mlp(workspace, mlp))
+            (_Norm(workspace, norm), linear(inputs), linear(output), _Mlp(workspace, mlp, residency))
             for norm, inputs, output, mlp in weights.blocks
         ]
-        self._merger = _Mlp(workspace, weights.merger)
+        self._merger = _Mlp(workspace, weights.merger, residency)
         inner = [each for _, inputs, output, mlp in self._blocks for each in (inputs, output, mlp.up, mlp.down)]
         self._loader = WeightLoader(
             [each.matrix for each in (self._embedding, *inner, self._merger.up, self._merger.down)]
@@ -93,7 +92,7 @@ class CudaTower:
             self._load_buffer()
             for tokens in (1, max_tokens):  # The smallest splits its keys if any does.
                 self._launch(1, tokens)
-        self.memory = MemoryPlan(workspace.settle(borrow=residency is Residency.HOST), 0, 0, 0, 0)
+        self.memory = workspace.plan()
 
     def start(self, progress: Progress) -> None:
         workspace = self._workspace

@@ -10,47 +10,47 @@ from ninfer_cli.base.memory import free_host_bytes
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.ops.backend import Baseline, MemoryPlan, Model, Residency, Scores, Tower
 from ninfer_cli.ops.batch import LAST_SAMPLED, PAGE_TOKENS, Batch, Logprobs, Sampling, Span
-from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.drafting import Drafter
 from ninfer_cli.ops.protocol import Floats
-from ninfer_cli.ops.reference.drafting import ReferenceDraftOps, SampledSpan
+from ninfer_cli.ops.reference.drafting import ReferenceDraftOps
 from ninfer_cli.ops.reference.functions import FLOAT_BYTES, span_rows
-from ninfer_cli.ops.reference.ops import Hidden, Matrix
+from ninfer_cli.ops.reference.ops import Hidden, Inputs, ReferenceOps, SampledSpan
 from ninfer_cli.ops.reference.sampler import Sampler
 from ninfer_cli.ops.reference.scoring import score_row
 from ninfer_cli.ops.reference.vision import ReferenceTower
 from ninfer_cli.ops.stale_bytes import Region, clear_stale
 from ninfer_cli.ops.vision import TowerWeights
 
-__all__ = ["Matrix", "ReferenceBackend"]
-
 LIVE_ACTIVATIONS = 4
 """About how many arrays of the widest projection's size NumPy's temporaries add up to."""
 
 
-class ReferenceBackend(ReferenceDraftOps):
+class ReferenceBackend(ReferenceOps):
+    """The CPU is one stage, so the backend is its own `ops`."""
+
     description = "CPU (NumPy reference)"
     score_rows = 128
     earlier = ()
-    _model: Model
-    _drafter: Drafter | None
-    _stream: Hidden
-    """The latest pass's, after its last layer."""
+    _logprobs: list[Logprobs | None]
+    _latest: tuple[Inputs, Hidden]
+    """The latest pass as a drafter sees it: a span's last sampled token follows its last accepted one."""
 
-    def __init__(self, config: BackendConfig) -> None:
-        super().__init__(config)
-        self._logprobs: list[Logprobs | None] = []
-        self._taken_in: list[Span] = []
-        """The latest pass as a drafter sees it: what a span drew last follows its last accepted token."""
+    @property
+    def ops(self) -> ReferenceOps:
+        return self
+
+    @property
+    def draft_ops(self) -> ReferenceDraftOps:
+        return ReferenceDraftOps(self, self._config.tokenizer_size)
 
     def plan(self, model: Model, drafter: Drafter | None = None) -> MemoryPlan:
         self._model, self._drafter = model, drafter
-        rings = sum(layer.slot_bytes for layer in self._attention_layers)
+        rings = sum(layer.slot_bytes for layer in self.attention_layers)
         return MemoryPlan(
             weights=sum(weight.size for weight in self._weights.values()),
             state=self._config.slots * (rings + sum(layer.slot_bytes for layer in self._delta_layers)),
             scratch=LIVE_ACTIVATIONS * self._config.pass_tokens * self._widest * FLOAT_BYTES,
-            page=sum(layer.page_bytes for layer in self._attention_layers),
+            page=sum(layer.page_bytes for layer in self.attention_layers),
             free=free_host_bytes(),
         )
 
@@ -67,17 +67,17 @@ class ReferenceBackend(ReferenceDraftOps):
         progress("decoding weights", total, total, "B")
 
     def open_slot(self, slot: int, sampling: Sampling, sampled: Sequence[int] = ()) -> None:
-        self._samplers[slot] = Sampler(sampling, self._config.tokenizer_size, sampled)
+        self.samplers[slot] = Sampler(sampling, self._config.tokenizer_size, sampled)
 
     def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         for source, target in zip(sources, targets, strict=True):
-            _pour(self._page_parts([source]), self._page_parts([target]))
+            _copy_values(self._page_parts([source]), self._page_parts([target]))
 
     def save_state(self, slot: int, pages: Sequence[int]) -> None:
-        _pour(self._state_parts(slot), self._page_parts(pages))
+        _copy_values(self._state_parts(slot), self._page_parts(pages))
 
     def load_state(self, slot: int, pages: Sequence[int]) -> None:
-        _pour(self._page_parts(pages), self._state_parts(slot))
+        _copy_values(self._page_parts(pages), self._state_parts(slot))
 
     def host_page(self, page: int) -> Sequence[NDArray[np.uint8]]:
         return [part.reshape(-1).view(np.uint8) for part in self._page_parts([page])]
@@ -88,7 +88,7 @@ class ReferenceBackend(ReferenceDraftOps):
 
     def clear_stale_state(self, page: int, index: int, length: int) -> None:
         regions = [Region(layer.slot_bytes) for layer in self._delta_layers]
-        for layer in self._attention_layers:
+        for layer in self.attention_layers:
             if window := layer.attention.window:
                 regions += [Region(ring[0].nbytes, len(ring[0]), window) for ring in (layer.keys, layer.values)]
         clear_stale(self.host_page(page), regions, length, index)
@@ -97,32 +97,27 @@ class ReferenceBackend(ReferenceDraftOps):
         return lambda: None
 
     def submit(self, batch: Batch) -> Callable[[], list[int]]:
-        self._taken_in = [replace(span, following=LAST_SAMPLED) if span.sample else span for span in batch]
-        self._sampled = [
-            SampledSpan(span, span.start + len(span.tokens), rows.stop - 1)
-            for span, rows in span_rows(batch)
-            if span.sample
-        ]
-        logits = self._run(batch, [sampled.row for sampled in self._sampled])
-        samples = [
-            self._samplers[sampled.span.slot].sample(row, sampled.span)
-            for sampled, row in zip(self._sampled, logits, strict=True)
-        ]
-        self._logprobs = [own for _, own in samples]
+        ends = [(span, span.start + len(span.tokens), rows.stop - 1) for span, rows in span_rows(batch)]
+        sampled = [SampledSpan(span, position, row) for span, position, row in ends if span.sample]
+        hidden, logits = self._run(Inputs(batch), [each.row for each in sampled])
+        samples = [self.samplers[span.slot].sample(row, span) for (span, *_), row in zip(sampled, logits, strict=True)]
+        spans = [replace(span, following=LAST_SAMPLED) if span.sample else span for span in batch]
+        self._latest, self._logprobs = (Inputs(spans, sampled=sampled), hidden), [own for _, own in samples]
         return [token for token, _ in samples].copy
 
     def verify(self, batch: Batch) -> Callable[[], list[list[int]]]:
-        logits, results = self._run(batch, slice(None), verifying=True), []
-        self._taken_in, self._sampled, self._logprobs = [], [], []
+        hidden, logits = self._run(Inputs(batch, verifies=True), slice(None))
+        results, spans, sampled, self._logprobs = [], [], [], []
         for span, rows in span_rows(batch):
-            ids = self._ids(span.slot, span.tokens)
-            tokens, logprobs = self._samplers[span.slot].verify(logits[rows], span, ids)
+            ids = self.token_ids(span.slot, span.tokens)
+            tokens, logprobs = self.samplers[span.slot].verify(logits[rows], span, ids)
             kept = len(tokens)
             ids[kept:] = [LAST_SAMPLED] * (len(ids) - kept)
-            self._taken_in.append(replace(span, tokens=ids, following=LAST_SAMPLED))
-            self._sampled.append(SampledSpan(span, span.start + kept, rows.start + kept - 1))
+            spans.append(replace(span, tokens=ids, following=LAST_SAMPLED))
+            sampled.append(SampledSpan(span, span.start + kept, rows.start + kept - 1))
             self._logprobs += logprobs
             results.append(tokens)
+        self._latest = Inputs(spans, sampled=sampled), hidden
         return lambda: [list(tokens) for tokens in results]
 
     def commit(self, counts: Mapping[int, int]) -> None:
@@ -136,14 +131,15 @@ class ReferenceBackend(ReferenceDraftOps):
 
     def draft(self, count: int) -> None:
         assert self._drafter is not None
+        inputs, hidden = self._latest
         with np.errstate(all="ignore"):
-            self._drafter.draft(self._taken_in, self._stream, count if self._sampled else 0)
+            self._drafter.draft(inputs, hidden, count if inputs.sampled else 0)
 
     def read_drafts(self, slot: int) -> list[int]:
-        return [draft.token for draft in self._samplers[slot].drafts.values()][: self._config.drafts]
+        return [draft.token for draft in self.samplers[slot].drafts.values()][: self._config.drafts]
 
     def logits(self, batch: Batch) -> Floats:
-        return self._run(batch, slice(None))
+        return self._run(Inputs(batch), slice(None))[1]
 
     def score(self, span: Span, targets: Sequence[int], baseline: Baseline | None = None) -> Callable[[], Scores]:
         with np.errstate(all="ignore"):  # A NaN shows in the scores.
@@ -163,7 +159,7 @@ class ReferenceBackend(ReferenceDraftOps):
             weight.values = np.empty(0, np.float32)
 
     def _allocate(self, pages: int, slots: int) -> None:
-        for attention in self._attention_layers:
+        for attention in self.attention_layers:
             attention.allocate(pages if attention.paged else slots)
         for delta in self._delta_layers:
             delta.allocate(slots)
@@ -177,29 +173,23 @@ class ReferenceBackend(ReferenceDraftOps):
         return [part[slot] for part in recurrent + self._caches(paged=False)]
 
     def _caches(self, paged: bool) -> list[Floats]:
-        return [part for layer in self._attention_layers if layer.paged == paged for part in (layer.keys, layer.values)]
+        return [part for layer in self.attention_layers if layer.paged == paged for part in (layer.keys, layer.values)]
 
     def _last_logits(self, span: Span, count: int) -> Iterator[Floats]:
         """Run a pass now, and give the public logits of its last rows as they are asked for."""
-        normed = self._forward([span]).normed
+        normed = self._model.forward(Inputs([span])).normed
         head = self._model.head[0].values[: self._config.tokenizer_size]
         firsts = range(len(span.tokens) - count, len(span.tokens), self.score_rows)
         return (row for first in firsts for row in normed[first : first + self.score_rows] @ head.T)
 
-    def _run(self, batch: Batch, rows: list[int] | slice, verifying: bool = False) -> Floats:
-        """The logits of some of a pass's rows."""
+    def _run(self, inputs: Inputs, rows: list[int] | slice) -> tuple[Hidden, Floats]:
+        """Return a pass's final residual stream, and the logits of some of its rows."""
         with np.errstate(all="ignore"):  # A NaN is reported where it is sampled.
-            head: Matrix = self._model.head
-            return self._forward(batch, verifying).normed[rows] @ head[0].values.T
-
-    def _forward(self, batch: Batch, verifying: bool = False) -> Hidden:
-        self._verifying = verifying
-        hidden: Hidden = self._model.forward(batch)
-        self._stream = hidden
-        return hidden
+            hidden: Hidden = self._model.forward(inputs)
+            return hidden, hidden.normed[rows] @ self._model.head[0].values.T
 
 
-def _pour(sources: Sequence[Floats], targets: Sequence[Floats]) -> None:
+def _copy_values(sources: Sequence[Floats], targets: Sequence[Floats]) -> None:
     """Copy values in order, as far as both lists reach."""
     values = np.concatenate([np.empty(0, np.float32), *(source.reshape(-1) for source in sources)])
     for target in targets:

@@ -2,19 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.ops.batch import LAST_SAMPLED, Batch, Span, drafted
-from ninfer_cli.ops.config import BackendConfig
+from ninfer_cli.ops.batch import LAST_SAMPLED, Span, drafted
 from ninfer_cli.ops.drafting import SELECTOR_CANDIDATES, Selector
 from ninfer_cli.ops.protocol import Attention, Floats
 from ninfer_cli.ops.reference.attention import AttentionLayer
 from ninfer_cli.ops.reference.functions import span_rows
-from ninfer_cli.ops.reference.ops import Hidden, Matrix, Norm, ReferenceOps
+from ninfer_cli.ops.reference.ops import Hidden, Inputs, Matrix, Norm, ReferenceOps, SampledSpan
 from ninfer_cli.ops.reference.sampling import Draft, best_first, sample_draft
 
 
@@ -35,9 +33,9 @@ class Convolution:
     kernels: Floats = field(init=False)
     """[tokens, side, tap, width], for the stream last given to `convolve`."""
 
-    def apply(self, batch: Batch, side: int, rows: Floats) -> Floats:
+    def apply(self, batch: Inputs, side: int, rows: Floats) -> Floats:
         before = np.zeros_like(rows)
-        for _, at in span_rows(batch):
+        for _, at in span_rows(batch.spans):
             before[at][1:] = rows[at][:-1]
         return self.kernels[:, side, 0] * rows + self.kernels[:, side, 1] * before
 
@@ -49,108 +47,83 @@ class BlockAttentionLayer(AttentionLayer):
         return super()._prepare(replace(span, positions=None, shift=0), rows, norm)
 
 
-class SampledSpan(NamedTuple):
-    """A span of the model's pass that drew."""
-
-    span: Span
-    position: int
-    """Of the token that it drew last."""
-    row: int
-    """Of the pass: that of its last accepted token."""
-
-
-class ReferenceDraftOps(ReferenceOps):
-    def __init__(self, config: BackendConfig) -> None:
-        super().__init__(config)
-        self._sampled: list[SampledSpan] = []
-        self._features: dict[int, Floats] = {}
-
-    @property
-    def ops(self) -> "ReferenceDraftOps":
-        return self
-
-    @property
-    def draft_ops(self) -> "ReferenceDraftOps":
-        return self
+class ReferenceDraftOps:
+    def __init__(self, ops: ReferenceOps, tokenizer_size: int) -> None:
+        self.ops, self._tokenizer_size = ops, tokenizer_size
 
     def draft_head(self, matrix: Matrix, token_ids: NDArray[np.int32] | None) -> Head:
         ids = np.arange(matrix[0].parameter.shape[0], dtype=np.int32) if token_ids is None else token_ids
-        rows = np.flatnonzero(ids < self._config.tokenizer_size)
+        rows = np.flatnonzero(ids < self._tokenizer_size)
         if not len(rows):
             raise NinferError("the proposal head scores none of the tokenizer's ids; use --full-draft-head")
         return Head(matrix, rows, ids[rows])
 
     def block_attention_layer(self, attention: Attention) -> AttentionLayer:
-        self._attention_layers.append(BlockAttentionLayer(attention))
-        return self._attention_layers[-1]
+        self.ops.attention_layers.append(BlockAttentionLayer(attention))
+        return self.ops.attention_layers[-1]
 
     def convolution(self, base: Floats, projection: Matrix, group: int) -> Convolution:
         return Convolution(base, projection, group)
 
-    def ahead(self, batch: Batch, offset: int, tokens: Sequence[int], following: int = LAST_SAMPLED) -> Batch:
-        return [
-            Span(tokens, position + offset, span.slot, span.pages, following=following, shift=span.shift)
-            for span, position, _ in self._sampled
-        ]
+    def ahead(self, batch: Inputs, offset: int, tokens: Sequence[int], following: int = LAST_SAMPLED) -> Inputs:
+        return Inputs(
+            [
+                Span(tokens, position + offset, span.slot, span.pages, following=following, shift=span.shift)
+                for span, position, _ in batch.sampled
+            ]
+        )
 
     def pair_with_next(
-        self, batch: Batch, hidden: Hidden, table: Matrix, token_norm: Norm, hidden_norm: Norm
+        self, batch: Inputs, hidden: Hidden, table: Matrix, token_norm: Norm, hidden_norm: Norm
     ) -> tuple[Hidden, Floats]:
-        ids = [id for span in batch for id in self._ids(span.slot, [*span.tokens[1:], span.following])]
+        ids = [id for span in batch.spans for id in self.ops.token_ids(span.slot, [*span.tokens[1:], span.following])]
         zeros = np.zeros_like(hidden.residual)
         return Hidden(zeros, zeros), np.hstack([token_norm(table[0].values[ids]), hidden_norm(hidden.normed)])
 
-    def last_accepted(self, batch: Batch, hidden: Hidden) -> Hidden:
-        rows = [sampled.row for sampled in self._sampled]
+    def last_accepted(self, batch: Inputs, hidden: Hidden) -> Hidden:
+        rows = [sampled.row for sampled in batch.sampled]
         return Hidden(hidden.residual[rows], hidden.normed[rows])
 
-    def keep_features(self, hidden: Hidden, index: int, count: int) -> None:
-        self._features[index] = hidden.residual
-
-    def linear_features(self, batch: Batch, matrix: Matrix, norm: Norm) -> Hidden:
-        features = np.hstack([self._features[index] for index in sorted(self._features)])
+    def linear_features(self, batch: Inputs, matrix: Matrix, norm: Norm) -> Hidden:
+        features = np.hstack([self.ops.features[index] for index in sorted(self.ops.features)])
         return Hidden.of(features @ matrix[0].values.T, norm)
 
-    def append_context(self, batch: Batch, layer: AttentionLayer, key: Floats, value: Floats) -> None:
-        for span, at in span_rows(batch):
+    def append_context(self, batch: Inputs, layer: AttentionLayer, key: Floats, value: Floats) -> None:
+        for span, at in span_rows(batch.spans):
             layer.append(span, key[at], value[at])
 
-    def convolve(self, batch: Batch, hidden: Hidden, convolution: Convolution) -> Hidden:
-        (additions,) = self.linear(hidden, convolution.projection)
+    def convolve(self, batch: Inputs, hidden: Hidden, convolution: Convolution) -> Hidden:
+        (additions,) = self.ops.linear(hidden, convolution.projection)
         additions = additions.reshape(len(additions), *convolution.base.shape[:2], -1)
         convolution.kernels = convolution.base + np.repeat(additions, convolution.group, axis=-1)
         return replace(hidden, normed=convolution.apply(batch, 0, hidden.normed))
 
     def add_convolved(
-        self, batch: Batch, hidden: Hidden, rows: Floats, matrix: Matrix, convolution: Convolution, norm: Norm
+        self, batch: Inputs, hidden: Hidden, rows: Floats, matrix: Matrix, convolution: Convolution, norm: Norm
     ) -> Hidden:
         return Hidden.of(hidden.residual + convolution.apply(batch, 1, rows @ matrix[0].values.T), norm)
 
-    def propose_best(self, batch: Batch, hidden: Hidden, head: Head, first: int) -> None:
+    def propose_best(self, batch: Inputs, hidden: Hidden, head: Head, first: int) -> None:
         logits = self._public_logits(hidden, head)
-        for sampled, number, row in self._proposed_rows(hidden, first):
-            self._samplers[sampled.span.slot].drafts[drafted(number)] = Draft(int(head.ids[logits[row].argmax()]))
+        for sampled, number, row in self._proposed_rows(batch, hidden, first):
+            self.ops.samplers[sampled.span.slot].drafts[drafted(number)] = Draft(int(head.ids[logits[row].argmax()]))
 
-    def propose_chain(self, batch: Batch, hidden: Hidden, head: Head, selector: Selector) -> None:
-        logits, (gates,) = self._public_logits(hidden, head), self.linear(hidden, selector.projection)
+    def propose_chain(self, batch: Inputs, hidden: Hidden, head: Head, selector: Selector) -> None:
+        logits, (gates,) = self._public_logits(hidden, head), self.ops.linear(hidden, selector.projection)
         predecessors, successors = selector.predecessor[0].values, selector.successor[0].values
-        for sampled, number, row in self._proposed_rows(hidden, 0):
-            sampler, best = self._samplers[sampled.span.slot], best_first(logits[row], SELECTOR_CANDIDATES)
+        for sampled, number, row in self._proposed_rows(batch, hidden, 0):
+            sampler, best = self.ops.samplers[sampled.span.slot], best_first(logits[row], SELECTOR_CANDIDATES)
             ids, previous = head.ids[best], sampler.held(drafted(number - 1))
             scores = np.nan_to_num(logits[row, best] + successors[ids] @ (predecessors[previous] * gates[row]))
             sampler.drafts[drafted(number)] = sample_draft(ids, scores, sampler.sampling, sampled.position + number)
 
-    def hidden_logits(self, hidden: Hidden, matrix: Matrix) -> Floats:
-        """Any stream through any matrix, unmasked."""
-        return hidden.normed @ matrix[0].values.T
-
     def _public_logits(self, hidden: Hidden, head: Head) -> Floats:
         """A drafter whose numbers are not finite only drafts badly."""
-        return np.nan_to_num(self.hidden_logits(hidden, head.matrix)[:, head.rows])
+        return np.nan_to_num(self.ops.hidden_logits(hidden, head.matrix)[:, head.rows])
 
-    def _proposed_rows(self, hidden: Hidden, first: int) -> Iterator[tuple[SampledSpan, int, int]]:
+    def _proposed_rows(self, batch: Inputs, hidden: Hidden, first: int) -> Iterator[tuple[SampledSpan, int, int]]:
         """(span, draft number, row of the stream), each span's in order."""
-        each = len(hidden.normed) // len(self._sampled)
-        for index, sampled in enumerate(self._sampled):
+        each = len(hidden.normed) // len(batch.sampled)
+        for index, sampled in enumerate(batch.sampled):
             for number in range(max(first, 1), first + each):
                 yield sampled, number, index * each + number - first

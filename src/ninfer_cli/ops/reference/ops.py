@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from ninfer_cli.artifact.parameter import Parameter
-from ninfer_cli.ops.batch import Batch
+from ninfer_cli.ops.batch import Batch, Span
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Moe, Role
 from ninfer_cli.ops.reference.attention import AttentionLayer
@@ -50,15 +51,32 @@ class Hidden:
         return cls(residual, norm(residual))
 
 
+class SampledSpan(NamedTuple):
+    span: Span
+    position: int
+    """The position of the span's last sampled token."""
+    row: int
+    """The row in the pass of the span's last accepted token."""
+
+
+class Inputs(NamedTuple):
+    """The reference's `ForwardBatch`."""
+
+    spans: Batch
+    verifies: bool = False
+    sampled: Sequence[SampledSpan] = ()
+    """For a drafter: the spans of the model's pass that sampled."""
+
+
 class ReferenceOps:
     def __init__(self, config: BackendConfig) -> None:
         self._config = config
         self._weights: dict[Parameter, Weight] = {}
         self._widest = 0
-        self._attention_layers: list[AttentionLayer] = []
         self._delta_layers: list[DeltaLayer] = []
-        self._samplers: dict[int, Sampler] = {}
-        self._verifying = False
+        self.attention_layers: list[AttentionLayer] = []
+        self.samplers: dict[int, Sampler] = {}
+        self.features: dict[int, Floats] = {}
 
     def matrix(self, *parameters: Parameter, role: Role = Role.OTHER) -> Matrix:
         self._widest = max(self._widest, sum(parameter.shape[0] for parameter in parameters))
@@ -71,10 +89,9 @@ class ReferenceOps:
         return Norm(factor, eps)
 
     def attention_layer(self, attention: Attention) -> AttentionLayer:
-        self._attention_layers.append(
-            AttentionLayer(stretched(attention, self._config.yarn), self._config.numerics.kv_dtype)
-        )
-        return self._attention_layers[-1]
+        attention = stretched(attention, self._config.yarn)
+        self.attention_layers.append(AttentionLayer(attention, self._config.numerics.kv_dtype))
+        return self.attention_layers[-1]
 
     def delta_layer(self, delta: DeltaNet) -> DeltaLayer:
         self._delta_layers.append(DeltaLayer(delta, self._config.numerics.gdn_state_fp16))
@@ -83,13 +100,13 @@ class ReferenceOps:
     def moe_layer(self, moe: Moe) -> MoeLayer:
         return MoeLayer(moe, self.matrix)
 
-    def embed(self, batch: Batch, table: Matrix, norm: Norm) -> Hidden:
-        ids = [id for span in batch for id in self._ids(span.slot, span.tokens)]
-        stream = table[0].values[ids]
-        for span, at in span_rows(batch):
+    def embed(self, batch: Inputs, table: Matrix, norm: Norm) -> Hidden:
+        ids = [id for span in batch.spans for id in self.token_ids(span.slot, span.tokens)]
+        residual = table[0].values[ids]
+        for span, at in span_rows(batch.spans):
             for first, rows in span.embedded:
-                stream[at][first : first + len(rows)] = rows
-        return Hidden.of(stream, norm)
+                residual[at][first : first + len(rows)] = rows
+        return Hidden.of(residual, norm)
 
     def linear(self, hidden: Hidden, matrix: Matrix) -> Sequence[Floats]:
         return [hidden.normed @ weight.values.T for weight in matrix]
@@ -105,14 +122,16 @@ class ReferenceOps:
         return Hidden.of(hidden.residual + layer(hidden.normed), norm)
 
     def attend(
-        self, batch: Batch, layer: AttentionLayer, query: Floats, key: Floats, value: Floats, gate: Floats | None
+        self, batch: Inputs, layer: AttentionLayer, query: Floats, key: Floats, value: Floats, gate: Floats | None
     ) -> Floats:
-        attended = np.concatenate([layer.attend(span, query[at], key[at], value[at]) for span, at in span_rows(batch)])
+        attended = np.concatenate(
+            [layer.attend(span, query[at], key[at], value[at]) for span, at in span_rows(batch.spans)]
+        )
         return attended if gate is None else attended * sigmoid(gate)
 
     def delta(
         self,
-        batch: Batch,
+        batch: Inputs,
         layer: DeltaLayer,
         query: Floats,
         key: Floats,
@@ -122,9 +141,15 @@ class ReferenceOps:
         b: Floats,
     ) -> Floats:
         channels = np.concatenate([query, key, value], axis=1)
-        run = layer.verify if self._verifying else layer.advance
-        return np.concatenate([run(span, channels[at], z[at], a[at], b[at]) for span, at in span_rows(batch)])
+        run = layer.verify if batch.verifies else layer.advance
+        return np.concatenate([run(span, channels[at], z[at], a[at], b[at]) for span, at in span_rows(batch.spans)])
 
-    def _ids(self, slot: int, tokens: Sequence[int]) -> list[int]:
+    def keep_features(self, hidden: Hidden, index: int, count: int) -> None:
+        self.features[index] = hidden.residual
+
+    def hidden_logits(self, hidden: Hidden, head: Matrix) -> Floats:
+        return hidden.normed @ head[0].values.T
+
+    def token_ids(self, slot: int, tokens: Sequence[int]) -> list[int]:
         """With the ids that `LAST_SAMPLED` and `drafted` stand for."""
-        return [token if token >= 0 else self._samplers[slot].held(token) for token in tokens]
+        return [token if token >= 0 else self.samplers[slot].held(token) for token in tokens]

@@ -23,9 +23,7 @@ class ReferenceTower:
         self._weights = weights
         self._parameters = [parameter for linear in weights.linears for parameter in linear.weights]
         self._values: dict[Parameter, Floats] = {}
-        self.memory = MemoryPlan(
-            sum(math.prod(parameter.shape) for parameter in self._parameters) * FLOAT_BYTES, 0, 0, 0, 0
-        )
+        self.memory = MemoryPlan(sum(math.prod(parameter.shape) for parameter in self._parameters) * FLOAT_BYTES)
 
     def start(self, progress: Progress) -> None:
         for done, parameter in enumerate(self._parameters, 1):

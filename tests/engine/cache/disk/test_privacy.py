@@ -10,7 +10,8 @@ from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.gpu.cuda_device import CudaDevice
 from ninfer_cli.ops.batch import Sampling
 from ninfer_cli.ops.config import KV_DTYPES
-from ninfer_cli.ops.cuda.stages import StagedBackend, StageDevice
+from ninfer_cli.ops.cuda.backend import CudaBackend
+from ninfer_cli.ops.cuda.stage import StageDevice
 from tests.emulator import EmulatedDevice
 from tests.engine.cache.disk.runtimes import GREEDY, answer, files, on_disk, settle, toy_on_disk
 from tests.golden.models import VOCABULARY, seeded_artifact
@@ -36,7 +37,7 @@ def page_bytes(runtime):
 
 def two_stages(open_device, limits):
     """The first stage has no attention, so its part of a page of KV is only padding."""
-    return StagedBackend([StageDevice(open_device(), 1, 0) for _ in range(2)], limits)
+    return CudaBackend([StageDevice(open_device(), 1, 0) for _ in range(2)], limits)
 
 
 EMULATED_STAGES = BackendKind("emulator", partial(two_stages, EmulatedDevice), fp32=False)

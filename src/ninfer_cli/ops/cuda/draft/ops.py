@@ -7,15 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ninfer_cli.gpu.device import NULL, Argument, Kernel, Pointer
-from ninfer_cli.ops.batch import LAST_SAMPLED, Batch
+from ninfer_cli.ops.batch import LAST_SAMPLED
 from ninfer_cli.ops.cuda.attention.launch import AttentionLayer
-from ninfer_cli.ops.cuda.draft.proposals import DraftHead, Proposer
+from ninfer_cli.ops.cuda.draft.proposals import DraftHead
 from ninfer_cli.ops.cuda.gemm.launch import THREADS, Hidden, Norm
 from ninfer_cli.ops.cuda.gemm.tiling import STORE_BF16, STORE_FP32_NO_NORM
 from ninfer_cli.ops.cuda.ops import CudaOps
 from ninfer_cli.ops.cuda.runtime.inputs import Inputs, PassShape
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
-from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, WARP, Buffer, Rows
+from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, WARP, Buffer, Rows
+from ninfer_cli.ops.cuda.sampling import slot_ints
 from ninfer_cli.ops.cuda.weights.layout import Matrix
 from ninfer_cli.ops.drafting import Selector
 from ninfer_cli.ops.protocol import Attention, Floats
@@ -31,51 +32,39 @@ class Convolution:
     group: int
 
 
-class CudaDraftOps(CudaOps):
-    _pass: Inputs
-    """Of the model's latest pass."""
-    _samples_drafts = False
-    """Whether drafts come from `propose_chain`, which the rehearsal shows."""
-    feature_bytes = 0
-    """Of a token, once this stage or an earlier one has kept any."""
-
-    @property
-    def ops(self) -> "CudaDraftOps":
-        return self
-
-    @property
-    def draft_ops(self) -> "CudaDraftOps":
-        return self
+class CudaDraftOps:
+    def __init__(self, ops: CudaOps) -> None:
+        self.ops, self._workspace, self._gemms = ops, ops.workspace, ops.gemms
 
     def draft_head(self, matrix: Matrix, token_ids: NDArray[np.int32] | None) -> DraftHead:
-        return DraftHead(self.workspace, matrix, token_ids)
+        return DraftHead(self.ops, matrix, token_ids)
 
     def block_attention_layer(self, attention: Attention) -> AttentionLayer:
-        return AttentionLayer(self.workspace, self.dispatcher, attention, "bf16", by_index=True)
+        return AttentionLayer(self._workspace, self.ops.dispatcher, attention, "bf16", by_index=True)
 
     def convolution(self, base: Floats, projection: Matrix, group: int) -> Convolution:
-        return Convolution(self.workspace.constant(base), projection, group)
+        return Convolution(self._workspace.constant(base), projection, group)
 
-    def ahead(self, batch: Batch, offset: int, tokens: Sequence[int], following: int = LAST_SAMPLED) -> Batch:
-        model, spans, width = self._pass, self._pass.shape.sampling_spans, len(tokens)
-        shape = PassShape(spans, spans * width, width, 0, uneven=model.shape.uneven)
-        own = Inputs.at(self.workspace.scratch(Scratch.DRAFT_INPUTS, shape.offsets()[-1]), shape)
-        self.workspace.launch(
+    def ahead(self, batch: Inputs, offset: int, tokens: Sequence[int], following: int = LAST_SAMPLED) -> Inputs:
+        spans, width = batch.shape.sampling_spans, len(tokens)
+        shape = PassShape(spans, spans * width, width, 0, uneven=batch.shape.uneven)
+        own = Inputs.at(self._workspace.scratch(Scratch.DRAFT_INPUTS, shape.offsets()[-1]), shape)
+        anchors = slot_ints(self._workspace, Scratch.ANCHORS)
+        self._workspace.launch(
             INPUTS_KERNEL,
             (spans, 1, 1),
-            *(model.sampling_spans, model.spans, model.reaches, model.tokens, model.tables, self._sampler.anchors),
+            *(batch.sampling_spans, batch.spans, batch.reaches, batch.tokens, batch.tables, anchors),
             *(offset, width, tokens[0], tokens[-1], following, own.spans, own.reaches, own.tokens),
         )
-        self._inputs = replace(own, tables=model.tables)
-        return ()
+        return replace(own, tables=batch.tables)
 
     def pair_with_next(
-        self, batch: Batch, hidden: Hidden, table: Matrix, token_norm: Norm, hidden_norm: Norm
+        self, batch: Inputs, hidden: Hidden, table: Matrix, token_norm: Norm, hidden_norm: Norm
     ) -> tuple[Hidden, Rows]:
-        workspace, tokens, width = self.workspace, self._inputs.shape.tokens, hidden.normed.width
+        workspace, tokens, width = self._workspace, batch.shape.tokens, hidden.normed.width
         embedded = workspace.scratch(Scratch.TRANSIENT, tokens * width * FP32_BYTES)
-        upcoming = self._sampler.upcoming
-        self._gemms.look_up(table, self._inputs.tokens, tokens, upcoming, embedded, following=True, pdl=False)
+        upcoming = self.ops.upcoming
+        self._gemms.look_up(table, batch.tokens, tokens, upcoming, embedded, following=True, pdl=False)
         pairs = workspace.rows(Scratch.ACTIVATIONS, tokens, 2 * width)
         workspace.launch(
             Kernel.of("draft/pair", THREADS, 2 * SUMS_BYTES, WIDTH=width),
@@ -85,63 +74,52 @@ class CudaDraftOps(CudaOps):
         )
         return replace(hidden, squares=None), pairs
 
-    def last_accepted(self, batch: Batch, hidden: Hidden) -> Hidden:
-        spans = self._pass.shape.sampling_spans
-        residual = self.workspace.scratch(Scratch.DRAFT_RESIDUAL, spans * hidden.normed.width * FP32_BYTES)
-        return self._gemms.select(hidden, self._sampler.last_rows, spans, residual)
+    def last_accepted(self, batch: Inputs, hidden: Hidden) -> Hidden:
+        spans = batch.shape.sampling_spans
+        residual = self._workspace.scratch(Scratch.DRAFT_RESIDUAL, spans * hidden.normed.width * FP32_BYTES)
+        return self._gemms.select(hidden, slot_ints(self._workspace, Scratch.LAST_ROWS), spans, residual)
 
-    def keep_features(self, hidden: Hidden, index: int, count: int) -> None:
-        tokens, width = hidden.normed.tokens, hidden.normed.width
-        features = self.workspace.rows(Scratch.FEATURES, tokens, count * width)
-        self.feature_bytes = features.width * BF16_BYTES
-        arguments = (hidden.residual, features.pointer + index * width * BF16_BYTES, features.stride)
-        self.workspace.launch(Kernel.of("draft/features", THREADS, WIDTH=width), (tokens, 1, 1), *arguments)
-
-    def linear_features(self, batch: Batch, matrix: Matrix, norm: Norm) -> Hidden:
-        features = self.workspace.rows(Scratch.FEATURES, self._pass.shape.tokens, matrix.shape.columns)
+    def linear_features(self, batch: Inputs, matrix: Matrix, norm: Norm) -> Hidden:
+        features = self._workspace.rows(Scratch.FEATURES, batch.shape.tokens, matrix.shape.columns)
         return self._gemms.start_residual(features, matrix, norm)
 
-    def append_context(self, batch: Batch, layer: AttentionLayer, key: Rows, value: Rows) -> None:
-        layer.prepare(self._inputs, None, key, value)
+    def append_context(self, batch: Inputs, layer: AttentionLayer, key: Rows, value: Rows) -> None:
+        layer.prepare(batch, None, key, value)
 
-    def convolve(self, batch: Batch, hidden: Hidden, convolution: Convolution) -> Hidden:
+    def convolve(self, batch: Inputs, hidden: Hidden, convolution: Convolution) -> Hidden:
         normed = self._gemms.scaled(hidden)
         hidden = replace(hidden, normed=normed, squares=None)
-        self._gemms.store(hidden, convolution.projection, STORE_BF16, self._additions(convolution).pointer)
-        output = self.workspace.rows(Scratch.CONVOLVED, normed.tokens, normed.width)
-        self._convolve(convolution, "bf16", normed.pointer, output, NULL, NULL, 0.0)
+        self._gemms.store(hidden, convolution.projection, STORE_BF16, self._additions(batch, convolution).pointer)
+        output = self._workspace.rows(Scratch.CONVOLVED, normed.tokens, normed.width)
+        self._convolve(batch, convolution, "bf16", normed.pointer, output, NULL, NULL, 0.0)
         return Hidden(hidden.residual, hidden.norm, output)
 
     def add_convolved(
-        self, batch: Batch, hidden: Hidden, rows: Rows, matrix: Matrix, convolution: Convolution, norm: Norm
+        self, batch: Inputs, hidden: Hidden, rows: Rows, matrix: Matrix, convolution: Convolution, norm: Norm
     ) -> Hidden:
-        branch = self.workspace.scratch(Scratch.LINEAR_OUTPUT, rows.tokens * matrix.shape.rows * FP32_BYTES)
+        branch = self._workspace.scratch(Scratch.LINEAR_OUTPUT, rows.tokens * matrix.shape.rows * FP32_BYTES)
         self._gemms.store(Hidden(NULL, norm, rows), matrix, STORE_FP32_NO_NORM, branch)
-        normed = self.workspace.rows(Scratch.NORMED, rows.tokens, hidden.normed.width)
-        self._convolve(convolution, "float", branch, normed, hidden.residual, *_arguments(norm))
+        normed = self._workspace.rows(Scratch.NORMED, rows.tokens, hidden.normed.width)
+        self._convolve(batch, convolution, "float", branch, normed, hidden.residual, *_arguments(norm))
         return Hidden(hidden.residual, norm, normed)
 
-    def propose_best(self, batch: Batch, hidden: Hidden, head: DraftHead, first: int) -> None:
-        self._proposer().best(hidden, head, first)
+    def propose_best(self, batch: Inputs, hidden: Hidden, head: DraftHead, first: int) -> None:
+        head.propose_best(batch, hidden, first)
 
-    def propose_chain(self, batch: Batch, hidden: Hidden, head: DraftHead, selector: Selector) -> None:
-        self._samples_drafts = True
-        self._proposer().chain(hidden, head, selector)
+    def propose_chain(self, batch: Inputs, hidden: Hidden, head: DraftHead, selector: Selector) -> None:
+        head.propose_chain(batch, hidden, selector)
 
-    def _proposer(self) -> Proposer:
-        return Proposer(self.workspace, self._gemms, self._sampler, self._pass)
+    def _additions(self, batch: Inputs, convolution: Convolution) -> Rows:
+        return self._workspace.rows(Scratch.CONVOLUTION_TAPS, batch.shape.tokens, convolution.projection.shape.rows)
 
-    def _additions(self, convolution: Convolution) -> Rows:
-        return self.workspace.rows(
-            Scratch.CONVOLUTION_TAPS, self._inputs.shape.tokens, convolution.projection.shape.rows
-        )
-
-    def _convolve(self, convolution: Convolution, kind: str, inputs: Pointer, output: Rows, *stream: Argument) -> None:
-        shape, additions = self._inputs.shape, self._additions(convolution)
-        self.workspace.launch(
+    def _convolve(
+        self, batch: Inputs, convolution: Convolution, kind: str, inputs: Pointer, output: Rows, *residual: Argument
+    ) -> None:
+        shape, additions = batch.shape, self._additions(batch, convolution)
+        self._workspace.launch(
             Kernel.of("draft/convolve", THREADS, SUMS_BYTES, WIDTH=output.width, GROUP=convolution.group, Input=kind),
             (shape.longest, shape.spans, 1),
-            *(inputs, convolution.base.pointer, additions.pointer, additions.stride, *stream, output.pointer),
+            *(inputs, convolution.base.pointer, additions.pointer, additions.stride, *residual, output.pointer),
         )
 
 

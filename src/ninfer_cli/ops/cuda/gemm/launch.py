@@ -8,7 +8,6 @@ import numpy as np
 from ninfer_cli.artifact.quant.transforms import Rotation
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import NULL, Argument, Kernel, Pointer
-from ninfer_cli.ops.batch import Batch
 from ninfer_cli.ops.cuda.gemm.configs.select import (
     CUBLAS_ABOVE,
     LAST_DIRECT_BUCKET,
@@ -93,7 +92,7 @@ class GemmLauncher:
         self._hopper = HopperProducts(workspace)
         self.transforms = Transforms(workspace)
 
-    def embed(self, batch: Batch, inputs: Inputs, upcoming: Pointer, table: Matrix, norm: Norm) -> Hidden:
+    def embed(self, inputs: Inputs, upcoming: Pointer, table: Matrix, norm: Norm) -> Hidden:
         tokens, width = inputs.shape.tokens, table.shape.columns
         if width % TILE_ROWS:
             raise NinferError(
@@ -104,7 +103,7 @@ class GemmLauncher:
         # A pass's first kernel does not overlap, so that later ones may read early what previous passes wrote.
         self.look_up(table, inputs.tokens, tokens, upcoming, residual, pdl=False)
         row = 0
-        for span in batch:
+        for span in inputs.host_spans:
             for first, rows in span.embedded:
                 self._workspace.device.upload(residual + (row + first) * width * FP32_BYTES, rows.view(np.uint8))
                 self._workspace.forbid_pdl()

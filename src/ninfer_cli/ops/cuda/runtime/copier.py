@@ -17,7 +17,7 @@ from ninfer_cli.gpu.device import NULL, Bytes, Kernel, Pointer
 from ninfer_cli.ops.cuda.runtime.staging import LIST_BYTES, PinnedStaging
 from ninfer_cli.ops.cuda.runtime.workspace import Workspace, ceil_div
 
-KERNEL = Kernel.of("memory/copy", 256)
+COPY_KERNEL = Kernel.of("memory/copy", 256)
 BLOCK_BYTES = 64 << 10
 """About what one block copies."""
 RUN_BYTES = 24
@@ -92,7 +92,7 @@ class PageCopier:
         for first in range(0, len(runs), LAUNCH_RUNS):
             part = runs[first : first + LAUNCH_RUNS]
             grid = (len(part), ceil_div(int(part[:, -1].max()), BLOCK_BYTES), 1)
-            self._workspace.launch(KERNEL, grid, self._staging.send_list(part), pdl=False)
+            self._workspace.launch(COPY_KERNEL, grid, self._staging.send_list(part), pdl=False)
 
     def _transfer(self, runs: Numbers, pageable: NDArray[np.bool_]) -> None:
         """Copy runs that have an end in pageable memory, and wait, so that the next such copy can read it at once."""

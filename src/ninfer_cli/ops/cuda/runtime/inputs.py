@@ -86,10 +86,18 @@ class Inputs:
     reaches: Pointer
     tables: Pointer
     """Each span's pages and biases, and each draw's mask."""
+    host_spans: Batch = ()
+    """The batch on the host, which is read only for its images. It is empty in dry runs and in a drafter's passes."""
 
     @classmethod
-    def at(cls, base: Pointer, shape: PassShape) -> "Inputs":
-        return cls(shape, *(base + offset for offset in shape.offsets()))
+    def at(cls, base: Pointer, shape: PassShape, host_spans: Batch = ()) -> "Inputs":
+        spans, samples, sampling, tokens, rows, targets, reaches, tables = (base + each for each in shape.offsets())
+        return cls(shape, spans, samples, sampling, tokens, rows, targets, reaches, tables, host_spans)
+
+    @property
+    def replayable(self) -> bool:
+        """Whether a CUDA graph may serve the pass. Image features are uploaded between its launches."""
+        return not any(span.embedded for span in self.host_spans)
 
 
 def max_samples(config: BackendConfig) -> int:

@@ -18,11 +18,11 @@ class Link:
         self._pageable = False
         self._emptied: Callable[[], None] | None = None
 
-    def dry_run(self, sources: Sequence[Buffer]) -> None:
+    def reserve(self, sources: Sequence[Buffer]) -> None:
         self._size = max(self._size, sum(source.size for source in sources))
 
     def start(self) -> None:
-        pinned = self._sender.pinned(self._size)
+        pinned = self._sender.pinned(self._size) if self._size else None
         self._pageable = pinned is None
         self._host = np.empty(self._size, np.uint8) if pinned is None else pinned
 

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ninfer_cli.gpu.device import Bytes, Pointer, host_buffer
+from ninfer_cli.ops.backend import MemoryPlan, Residency
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
-from ninfer_cli.ops.cuda.runtime.workspace import Buffer, Workspace
+from ninfer_cli.ops.cuda.runtime.workspace import Buffer, Workspace, joined
 
 
 class Overlay(Workspace):
@@ -18,29 +19,35 @@ class Overlay(Workspace):
         super().__init__(lender.device, config)
         self._lender = lender
         self._borrows = False
-        self._taken = 0
+        self._size = self._taken = 0
         self._covered: Bytes
         self._own: list[tuple[Pointer, Bytes]] = []
         self._used: dict[Pointer, int] = {}
 
-    def settle(self, borrow: bool) -> int:
-        """After the rehearsals: borrow if that is wished and the lender is large enough. Returns the bytes it keeps."""
-        size = self.weight_bytes + self.scratch_bytes
-        self._borrows = borrow and size <= self._lender.matrix_memory.size
-        return 0 if self._borrows else size
+    def plan(self) -> MemoryPlan:
+        """Call after the dry runs. If the lender's weights are too small to cover, all moves to the device."""
+        own = self.memory
+        self._size = own.host + own.weights + own.scratch
+        self._borrows = own.host > 0 and self._size <= self._lender.matrix_memory.size
+        if self._borrows:
+            return MemoryPlan(host=own.host + own.weights + self._size)
+        for buffer in self._weights:
+            buffer.residency = Residency.DEVICE
+        return MemoryPlan(weights=self._size)
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Allocate, for the body to load the weights. The lender's must be there already."""
+        """Allocate, so that the body can load the weights. The lender's weights must be loaded already."""
         if not self._borrows:
             self.allocate(0)
             yield
             return
-        first = self._lender.matrix_memory.pointer
-        self._covered = self._copy_of(Buffer(self.weight_bytes + self.scratch_bytes, first))
+        first, matrices = self._lender.matrix_memory.pointer, self._matrices(Residency.HOST)
+        self._covered = self._copy_of(Buffer(self._size, first))
+        self._allocate_together(matrices)
         self.allocate(0)
         yield
-        self._own = [(run.pointer, self._copy_of(run)) for run in (self.matrix_memory, self.constant_memory)]
+        self._own = [(run.pointer, self._copy_of(run)) for run in (joined(matrices), self.constant_memory)]
         self.device.upload(first, self._covered)
 
     @contextmanager

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ninfer_cli.gpu.device import Bytes, Pointer, host_buffer
 from ninfer_cli.ops.batch import MAX_TOP_LOGPROBS, Batch, Sampling
-from ninfer_cli.ops.cuda.runtime.inputs import INT, Packer, PassShape, max_bytes, max_samples
+from ninfer_cli.ops.cuda.runtime.inputs import INT, Inputs, Packer, PassShape, max_bytes, max_samples
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import Workspace
 
@@ -38,7 +38,7 @@ class PinnedStaging:
     def __init__(self, workspace: Workspace) -> None:
         device, config = workspace.device, workspace.config
         self._list: Pointer
-        self.pointer, self._list = self.buffers(workspace)
+        self._inputs, self._list = self.buffers(workspace)
         self.samplings = [Sampling()] * config.slots
         self._device = device
         self._tokenizer_size = config.tokenizer_size
@@ -55,12 +55,13 @@ class PinnedStaging:
             Scratch.LIST, LIST_BYTES
         )
 
-    def send(self, batch: Batch, shape: PassShape, target_ids: Sequence[int] = (), judges: bool = False) -> None:
+    def send(self, batch: Batch, shape: PassShape, target_ids: Sequence[int] = (), judges: bool = False) -> Inputs:
         self._turns.append(self._turns.pop(0))
         turn = self._turns[-1]
         turn.wait()
         size = Packer(turn.inputs, shape, self._tokenizer_size).pack(batch, self.samplings, target_ids, judges)
-        self._device.upload(self.pointer, turn.inputs[:size])
+        self._device.upload(self._inputs, turn.inputs[:size])
+        return Inputs.at(self._inputs, shape, batch)
 
     def send_list(self, values: NDArray[np.integer]) -> Pointer:
         """At most `LIST_BYTES`, for the next kernel, which must not overlap."""

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ninfer_cli.artifact.quant.formats import round_up
 from ninfer_cli.gpu.device import NULL, Argument, Bytes, Device, Gemm, Grid, Kernel, Pointer, host_buffer
+from ninfer_cli.ops.backend import MemoryPlan, Residency
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.stale_bytes import Region
@@ -31,6 +32,7 @@ class Buffer:
 
     size: int
     pointer: Pointer = NULL
+    residency: Residency = Residency.DEVICE
 
 
 @dataclass(frozen=True)
@@ -69,8 +71,9 @@ class Workspace:
         """These two describe each of those buffers for one slot or one page."""
         self._scratch: dict[tuple[Scratch, int], Buffer] = {}
 
-    def weights(self, size: int) -> Buffer:
-        self._weights.append(Buffer(round_up(size, ALIGNMENT)))
+    def weights(self, size: int, residency: Residency = Residency.DEVICE) -> Buffer:
+        """Declare a matrix. `allocate` passes over those on the host: whatever uploads them gives them an address."""
+        self._weights.append(Buffer(round_up(size, ALIGNMENT), residency=residency))
         return self._weights[-1]
 
     def constant(self, values: NDArray[np.float32] | NDArray[np.int32]) -> Buffer:
@@ -130,16 +133,23 @@ class Workspace:
             self.device.gemm(gemm)
 
     @property
-    def weight_bytes(self) -> int:
-        return self.matrix_memory.size + self.constant_memory.size
+    def memory(self) -> MemoryPlan:
+        return MemoryPlan(
+            weights=self.matrix_memory.size + self.constant_memory.size,
+            state=self.state_bytes,
+            scratch=_total(list(self._scratch.values())),
+            page=self.page_bytes,
+            free=self.device.free_bytes(),
+            host=_total(self._matrices(Residency.HOST)),
+        )
 
     @property
     def matrix_memory(self) -> Buffer:
-        return _joined(self._weights)
+        return joined(self._matrices(Residency.DEVICE))
 
     @property
     def constant_memory(self) -> Buffer:
-        return _joined([buffer for buffer, _ in self._constants])
+        return joined([buffer for buffer, _ in self._constants])
 
     @property
     def state_bytes(self) -> int:
@@ -149,13 +159,9 @@ class Workspace:
     def page_bytes(self) -> int:
         return _total(self.page_buffers)
 
-    @property
-    def scratch_bytes(self) -> int:
-        return _total(list(self._scratch.values()))
-
     def allocate(self, pages: int) -> None:
         """Buffers of one kind share an allocation, since the driver rounds each one up to megabytes."""
-        self._allocate_together(self._weights)
+        self._allocate_together(self._matrices(Residency.DEVICE))
         self._allocate_together(self.state_buffers)
         for buffer in self.page_buffers:
             buffer.pointer = self._take(buffer.size * pages)
@@ -168,6 +174,9 @@ class Workspace:
         """For passes that start in the middle of a sequence which never ran."""
         for buffer in self.state_buffers:
             self.device.clear(buffer.pointer, buffer.size)
+
+    def _matrices(self, residency: Residency) -> list[Buffer]:
+        return [buffer for buffer in self._weights if buffer.residency is residency]
 
     def _take(self, size: int) -> Pointer:
         return self.device.allocate(size)
@@ -183,10 +192,10 @@ class Workspace:
         if not buffers:
             return
         self._allocate_together(buffers)
-        image = host_buffer(self.device, _total(buffers))
+        packed = host_buffer(self.device, _total(buffers))
         for buffer, data in self._constants:
-            image[buffer.pointer - buffers[0].pointer :][: data.size] = data
-        self.device.upload(buffers[0].pointer, image)
+            packed[buffer.pointer - buffers[0].pointer :][: data.size] = data
+        self.device.upload(buffers[0].pointer, packed)
         self.device.mark()()
 
 
@@ -194,6 +203,6 @@ def _total(buffers: list[Buffer]) -> int:
     return sum(buffer.size for buffer in buffers)
 
 
-def _joined(buffers: list[Buffer]) -> Buffer:
+def joined(buffers: list[Buffer]) -> Buffer:
     """Buffers that are allocated together, as one."""
     return Buffer(_total(buffers), buffers[0].pointer if buffers else NULL)

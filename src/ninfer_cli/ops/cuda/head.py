@@ -1,0 +1,79 @@
+"""What follows the last layer on the last stage: the output head, the sampler, the scorer and any drafter."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from ninfer_cli.gpu.device import NULL, host_buffer
+from ninfer_cli.ops.batch import Logprobs
+from ninfer_cli.ops.cuda.gemm.launch import Hidden
+from ninfer_cli.ops.cuda.ops import LOGITS_ROWS
+from ninfer_cli.ops.cuda.runtime.dry_run import drafting_shapes, extreme_shapes, max_drafts
+from ninfer_cli.ops.cuda.runtime.inputs import INT, Inputs, PassShape
+from ninfer_cli.ops.cuda.runtime.scratch import Scratch
+from ninfer_cli.ops.cuda.sampling import UPCOMING_BYTES, Sampler, read_logprobs
+from ninfer_cli.ops.cuda.scoring import Scorer
+from ninfer_cli.ops.cuda.stage import Stage
+from ninfer_cli.ops.drafting import Drafter
+
+
+class OutputHead:
+    def __init__(self, stage: Stage, drafter: Drafter | None) -> None:
+        self._stage, self._gemms, self._matrix = stage, stage.ops.gemms, stage.model.head
+        self._drafter = drafter
+        self.samples_drafts = drafter is not None and drafter.samples_drafts
+        self.sampler = Sampler(stage.workspace, self._matrix.shape.rows)
+
+    def dry_run(self, earlier_stages: Callable[[PassShape], Hidden | None]) -> None:
+        """Go through the largest passes. `earlier_stages` makes a pass's dry run up to this stage."""
+        workspace, outputs = self._stage.workspace, []
+        for shape in extreme_shapes(workspace.config):
+            inputs = Inputs.at(NULL, shape)
+            outputs.append(hidden := self._launch(inputs, earlier_stages(shape)))
+            self.sampler.logprobs(inputs)
+            self._gemms.logits(hidden, self._matrix, 0, min(shape.tokens, LOGITS_ROWS))
+            if self._drafter is not None:
+                for count in {0, max_drafts(workspace.config, shape)}:
+                    self._drafter.draft(inputs, hidden, count)
+        if self._drafter is not None:
+            for shape, count in drafting_shapes(workspace.config):
+                self._drafter.draft(Inputs.at(NULL, shape), outputs[0].rows(0, shape.tokens), count)
+        # Slices of logits fit the buffer that the layers' GEMMs need anyway.
+        self.scorer = Scorer(workspace, self._gemms, self._matrix, workspace.scratch_size(Scratch.LINEAR_OUTPUT))
+        for hidden in outputs:
+            self.scorer.dry_run(hidden)
+
+    def start(self) -> None:
+        self._drafts = host_buffer(self._stage.device, (1 + self._stage.workspace.config.drafts) * INT.size)
+
+    def sample(self, inputs: Inputs, arrived: Hidden | None) -> Callable[[], list[int]]:
+        """Queue the last stage's layers and the sampler as one graph. `logprobs` and `draft` refer to this pass."""
+        hidden = self._stage.run(inputs.shape, partial(self._launch, inputs, arrived), inputs.replayable)
+        self._latest = inputs, hidden
+        return self._stage.staging.receive(self.sampler.results, inputs.shape.samples)
+
+    def logprobs(self) -> Callable[[], list[Logprobs | None]]:
+        inputs, _ = self._latest
+        read = self._stage.staging.receive_logprobs(self.sampler.logprobs(inputs), inputs.shape.samples)
+        return lambda: read_logprobs(read())
+
+    def draft(self, count: int) -> None:
+        assert self._drafter is not None
+        inputs, hidden = self._latest
+        count = count if inputs.shape.sampling_spans else 0
+        self._stage.run((inputs.shape, count), partial(self._drafter.draft, inputs, hidden, count))
+
+    def read_drafts(self, slot: int) -> list[int]:
+        self._stage.device.download(self._drafts, self._stage.ops.upcoming + slot * UPCOMING_BYTES)
+        self._stage.device.mark()()
+        drafts: list[int] = self._drafts.view(np.int32)[1:].tolist()
+        return drafts
+
+    def _launch(self, inputs: Inputs, arrived: Hidden | None) -> Hidden:
+        hidden = sampled = self._stage.forward(inputs, arrived)
+        if count := inputs.shape.samples:
+            if count < inputs.shape.tokens:
+                sampled = self._gemms.select(hidden, inputs.sampled_rows, count)
+            self.sampler.sample(inputs, self._gemms.logits(sampled, self._matrix, 0, count))
+        return hidden
