@@ -88,7 +88,7 @@ def test_a_workload_reaches_every_kernel_and_route(names, left_out, large_blocks
     kernels = {kernel for device in devices for kernel in device.launched}
     assert {kernel.name for kernel in kernels} == set(FILES) - {"weights_pack", "memory_read"} - FP4_ROUTE - left_out
     projections = [dict(kernel.parameters) for kernel in kernels if kernel.name == "gemm_mma"]
-    assert {each["TOKENS"] for each in projections} == {1, 8, 16, 24, 32, 40, 48, 56, 64, *large_blocks}
+    assert {each["TILE_M"] for each in projections} == {1, 8, 16, 24, 32, 40, 48, 56, 64, *large_blocks}
     assert any(each["SPLIT_K"] > 1 for each in projections)
     assert len({dict(kernel.parameters)["KV"] for kernel in kernels if kernel.name == "attention_flash"}) == 3
     assert all((device.gemms or "gemm_wgmma" in device.names) and device.replays for device in devices[:2])

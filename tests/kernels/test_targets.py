@@ -108,7 +108,7 @@ def features(kernel):
     codecs = [(kernel.name, name) for name, codec in CODECS.items() if codec.parameter in source]
     integers = [("integers", bits) for bits in re.findall(r"Segment<\S+(?:, \d+){4}, ([1-8])>", source)]
     values = dict(kernel.parameters)
-    halved = (values.get("TOKENS"), values.get("RESIDENT")) == (32, 2)
+    halved = (values.get("TILE_M"), values.get("BLOCKS_PER_SM")) == (32, 2)
     tight = ["tight"] if halved and "T2," in source and not integers else []
     return {
         kernel.name,

@@ -10,7 +10,7 @@
 constexpr int WARP_STRIPS = 4;
 constexpr int WARP_GROUPS = 4;
 constexpr int TOKEN_WARPS = BLOCK_GROUPS / WARP_GROUPS;
-constexpr int STAGES = TILES / STAGE_TILES;
+constexpr int K_STEPS = TILES / STAGE_TILES;
 static_assert(THREADS == BLOCK_STRIPS / WARP_STRIPS * TOKEN_WARPS * WARP && TILES % STAGE_TILES == 0);
 
 struct Stage {
@@ -18,11 +18,11 @@ struct Stage {
   TokenTile tokens[STAGE_TILES][BLOCK_GROUPS];
 };
 
-using Ring = Stage[DEPTH];
-static_assert(sizeof(Ring) <= SHARED_BYTES);
+using Pipeline = Stage[DEPTH];
+static_assert(sizeof(Pipeline) <= SHARED_BYTES);
 
 template <class Target>
-__device__ inline void request_run(Target& target, const void* source) {
+__device__ inline void load_run(Target& target, const void* source) {
   constexpr int BYTES = sizeof(Target);
 #pragma unroll
   for (int first = 0; first < BYTES; first += THREADS * VECTOR_BYTES) {
@@ -33,15 +33,15 @@ __device__ inline void request_run(Target& target, const void* source) {
   }
 }
 
-template <class Storing>
-__device__ inline void finish(Storing, const Outputs& outputs, Place place, const float (&sums)[SIDES]) {
-  Storing::finish(outputs, place, {}, sums);
+template <class StoreEpilogue>
+__device__ inline void finish(StoreEpilogue, const Outputs& outputs, OutputCoord coord, const float (&sums)[SIDES]) {
+  StoreEpilogue::finish(outputs, coord, {}, sums);
 }
 
-__device__ inline void finish(AddResidual, const Outputs& outputs, Place place, const float (&sums)[SIDES]) {
-  float* row = static_cast<float*>(outputs.values) + u64(place.token) * outputs.stride;
-  row[place.row(0)] += sums[0];
-  row[place.row(1)] += sums[1];
+__device__ inline void finish(AddResidual, const Outputs& outputs, OutputCoord coord, const float (&sums)[SIDES]) {
+  float* row = static_cast<float*>(outputs.values) + u64(coord.token) * outputs.stride;
+  row[coord.row(0)] += sums[0];
+  row[coord.row(1)] += sums[1];
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
@@ -49,7 +49,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
                 const float* token_scales, int tokens, void* output, int stride) {
   pdl_launch_dependents();
   pdl_wait();
-  Ring& ring = shared_memory<Ring>();
+  Pipeline& pipeline = shared_memory<Pipeline>();
   const int lane = lane_index();
   const int g = lane / ROW_LANES;
   const int warp_strip = warp_index() / TOKEN_WARPS * WARP_STRIPS;
@@ -57,34 +57,34 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   const int first_strip = blockIdx.y * BLOCK_STRIPS;
   const int first_group = blockIdx.x * BLOCK_GROUPS;
 
-  auto request = [&](int stage) {
-    if (stage < STAGES) {
-      Stage& slot = ring[stage % DEPTH];
-      request_run(slot.weights, weights + tile_index<BLOCK_STRIPS>(first_strip, stage * STAGE_TILES, TILES));
-      request_run(slot.tokens, inputs + tile_index<BLOCK_GROUPS>(first_group, stage * STAGE_TILES, TILES));
+  auto load_stage = [&](int k_step) {
+    if (k_step < K_STEPS) {
+      Stage& stage = pipeline[k_step % DEPTH];
+      load_run(stage.weights, weights + tile_index<BLOCK_STRIPS>(first_strip, k_step * STAGE_TILES, TILES));
+      load_run(stage.tokens, inputs + tile_index<BLOCK_GROUPS>(first_group, k_step * STAGE_TILES, TILES));
     }
     cp_async_commit();
   };
 #pragma unroll 1
-  for (int stage = 0; stage < DEPTH - 1; ++stage) {
-    request(stage);
+  for (int k_step = 0; k_step < DEPTH - 1; ++k_step) {
+    load_stage(k_step);
   }
 
   float sums[WARP_STRIPS][WARP_GROUPS][4] = {};
 #pragma unroll 1
-  for (int stage = 0; stage < STAGES; ++stage) {
+  for (int k_step = 0; k_step < K_STEPS; ++k_step) {
     cp_async_wait<DEPTH - 2>();
     __syncthreads();
-    request(stage + DEPTH - 1);
-    const Stage& slot = ring[stage % DEPTH];
+    load_stage(k_step + DEPTH - 1);
+    const Stage& stage = pipeline[k_step % DEPTH];
 #pragma unroll
     for (int tile = 0; tile < STAGE_TILES; ++tile) {
 #pragma unroll
       for (int strip = 0; strip < WARP_STRIPS; ++strip) {
-        const WeightTile& rows = slot.weights[tile][warp_strip + strip];
+        const WeightTile& rows = stage.weights[tile][warp_strip + strip];
 #pragma unroll
         for (int group = 0; group < WARP_GROUPS; ++group) {
-          const TokenTile& columns = slot.tokens[tile][warp_group + group];
+          const TokenTile& columns = stage.tokens[tile][warp_group + group];
           const uint2 codes = load_as<uint2>(columns.codes[g][lane % ROW_LANES]);
           const u32 steps = load_as<u32>(columns.steps[g]);
           mma_fp4(sums[strip][group], rows.codes[lane], rows.steps[g][lane % SIDES], codes, steps);
@@ -98,13 +98,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 #pragma unroll
     for (int i = 0; i < 2 * WARP_GROUPS; ++i) {
       const int token = (first_group + warp_group + i / 2) * GROUP_TOKENS + lane % ROW_LANES * 2 + i % 2;
-      const Place place = {token, first_strip + warp_strip + strip, g, true};
-      if (token < tokens && place.strip < strips) {
-        const float2 scales = strip_scales[place.strip];
+      const OutputCoord coord = {token, first_strip + warp_strip + strip, g, true};
+      if (token < tokens && coord.strip < strips) {
+        const float2 scales = strip_scales[coord.strip];
         const float(&fragment)[4] = sums[strip][i / 2];
         const float top = fragment[i % 2] * scales.x * token_scales[token];
         const float bottom = fragment[2 + i % 2] * scales.y * token_scales[token];
-        finish(Epilogue{}, Outputs{output, stride}, place, {top, bottom});
+        finish(Epilogue{}, Outputs{output, stride}, coord, {top, bottom});
       }
     }
   }

@@ -7,23 +7,23 @@
 #include "w8a8/codecs.cuh"
 
 constexpr int TILES = WIDTH / TILE_COLUMNS;
-constexpr int ROUNDS = ceil_div(WIDTH, THREADS * VECTOR);
+constexpr int ITERS = ceil_div(WIDTH, THREADS * VECTOR);
 constexpr float MAX_CODE = 6.0f;
-constexpr float MIN_STEP = 0x1p-9f;
+constexpr float MIN_BLOCK_SCALE = 0x1p-9f;
 
 struct Fp4Range {
-  static constexpr float LARGEST = MAX_CODE * kv::MAX_E4M3;
+  static constexpr float MAX_VALUE = MAX_CODE * kv::MAX_E4M3;
 };
 
-using Room = u32[THREADS / WARP];
-static_assert(sizeof(Room) <= SHARED_BYTES && WIDTH % TILE_COLUMNS == 0);
+using WarpMaxima = u32[THREADS / WARP];
+static_assert(sizeof(WarpMaxima) <= SHARED_BYTES && WIDTH % TILE_COLUMNS == 0);
 
-__device__ inline u32 nearest_codes(const Vector& x, float step) {
+__device__ inline u32 nearest_codes(const Vector& x, float block_scale) {
   constexpr u32 SIGN = 1 << (CODE_BITS - 1);
   u32 codes = 0;
 #pragma unroll
   for (int i = 0; i < VECTOR; ++i) {
-    const u32 level = kv::E2M1::nearest(fminf(kv::quotient(fabsf(x.at[i]), step), MAX_CODE));
+    const u32 level = kv::E2M1::nearest(fminf(kv::quotient(fabsf(x.at[i]), block_scale), MAX_CODE));
     codes |= (x.at[i] < 0.0f ? level | SIGN : level) << i * CODE_BITS;
   }
   return codes;
@@ -35,27 +35,27 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   pdl_wait();
   const int token = blockIdx.x;
   const int member = token % GROUP_TOKENS;
-  Vector values[ROUNDS];
-  Magnitude largest = {};
+  Vector values[ITERS];
+  AbsMax largest = {};
 #pragma unroll
-  for (int i = 0; i < ROUNDS; ++i) {
+  for (int i = 0; i < ITERS; ++i) {
     const int column = (i * THREADS + threadIdx.x) * VECTOR;
     values[i] = column < WIDTH ? Vector::load(input + u64(token) * input_stride + column) : Vector{};
     largest.include(values[i]);
   }
-  const float scale = Magnitude{block_reduce(largest.bits, shared_memory<Room>(), LargestBits{})}.scale<Fp4Range>();
+  const float scale = AbsMax{block_reduce(largest.bits, shared_memory<WarpMaxima>(), MaxBits{})}.scale<Fp4Range>();
 #pragma unroll
-  for (int i = 0; i < ROUNDS; ++i) {
+  for (int i = 0; i < ITERS; ++i) {
     const int column = (i * THREADS + threadIdx.x) * VECTOR;
     const Vector scaled = values[i] * fast_reciprocal(scale);
     const float wanted = kv::abs_max<STEP_COLUMNS>(scaled) / MAX_CODE;
-    const u32 step = kv::E4M3::nearest(fminf(fmaxf(wanted, MIN_STEP), kv::MAX_E4M3));
+    const u32 block_scale = kv::E4M3::nearest(fminf(fmaxf(wanted, MIN_BLOCK_SCALE), kv::MAX_E4M3));
     if (column < WIDTH) {
       TokenTile& tile = tiles[tile_index<BLOCK_GROUPS>(token / GROUP_TOKENS, column / TILE_COLUMNS, TILES)];
       const int run = column % TILE_COLUMNS / VECTOR;
-      tile.codes[member][run % ROW_LANES][run / ROW_LANES] = nearest_codes(scaled, kv::E4M3::value_of(step));
+      tile.codes[member][run % ROW_LANES][run / ROW_LANES] = nearest_codes(scaled, kv::E4M3::value_of(block_scale));
       if (column % STEP_COLUMNS == 0) {
-        tile.steps[member][column % TILE_COLUMNS / STEP_COLUMNS] = step;
+        tile.steps[member][column % TILE_COLUMNS / STEP_COLUMNS] = block_scale;
       }
     }
   }

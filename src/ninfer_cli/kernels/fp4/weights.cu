@@ -9,12 +9,12 @@ using formats::Fp8SubScales;
 using formats::RawE2M1;
 
 // The steps of row g of one side. Each stored word has those of one quarter of both halves.
-__device__ inline u32 row_steps(const u8* stored, int g, int side) {
+__device__ inline u32 row_block_scales(const u8* stored, int g, int side) {
   u32 steps = 0;
 #pragma unroll
-  for (int step = 0; step < TILE_STEPS; ++step) {
-    const u32 word = Fp8SubScales::Words::load(stored, g * ROW_LANES + step % 2 * Fp8SubScales::Words::LANES);
-    steps |= (word >> 8 * formats::run_index(step / 2, side) & 0xff) << 8 * step;
+  for (int block = 0; block < TILE_STEPS; ++block) {
+    const u32 word = Fp8SubScales::Words::load(stored, g * ROW_LANES + block % 2 * Fp8SubScales::Words::LANES);
+    steps |= (word >> 8 * formats::run_index(block / 2, side) & 0xff) << 8 * block;
   }
   return steps;
 }
@@ -33,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     WeightTile& own = tiles[tile_index<BLOCK_STRIPS>(strip, tile, Weights::STRIP_TILES)];
     own.codes[lane] = make_uint4(runs[0], runs[1], runs[2], runs[3]);
     if (lane < TILE_ROWS) {
-      own.steps[lane / SIDES][lane % SIDES] = row_steps(stored + RawE2M1::BYTES, lane / SIDES, lane % SIDES);
+      own.steps[lane / SIDES][lane % SIDES] = row_block_scales(stored + RawE2M1::BYTES, lane / SIDES, lane % SIDES);
     }
   }
   if (threadIdx.x == 0) {

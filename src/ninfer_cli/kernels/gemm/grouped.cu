@@ -8,8 +8,8 @@
 
 static_assert(SPLIT_K == 1 && !PDL);
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    gemm_grouped(const u8* bank, int expert_bytes, const Group* groups, const bf16* input, int input_stride,
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+    gemm_grouped(const u8* expert_weights, int expert_bytes, const Group* groups, const bf16* input, int input_stride,
                     bf16* output, int output_stride) {
   pdl_wait();
   const Group group = groups[blockIdx.y];
@@ -17,8 +17,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     return;
   }
   const Inputs inputs = {input, input_stride, group.first + group.pairs};
-  Weights::with_slice(bank + u64(group.expert) * expert_bytes, blockIdx.x, [&](auto segment, MatrixSlice share) {
-    const Block<decltype(segment)> block = {share, inputs, {output, output_stride}, {}, group.first};
+  Weights::with_slice(expert_weights + u64(group.expert) * expert_bytes, blockIdx.x, [&](auto segment, MatrixSlice slice) {
+    const Block<decltype(segment)> block = {slice, inputs, {output, output_stride}, {}, group.first};
     block.run({}, 0);
   });
 }

@@ -9,20 +9,20 @@
 #include "gemm/mma_int8.cuh"
 #include "gemm/mma_pipeline.cuh"
 
-constexpr int STREAM_STRIPS = Weights::COLUMNS / TILE_ROWS;  // of the residual stream, when that is the input
+constexpr int RESIDUAL_STRIPS = Weights::COLUMNS / TILE_ROWS;  // of the residual stream, when that is the input
 constexpr int LANE_SQUARES = ceil_div(Weights::COLUMNS, TILE_ROWS * WARP);
-constexpr int WARP_TOKENS = ceil_div(TOKENS, WARPS);
+constexpr int WARP_TOKENS = ceil_div(TILE_M, WARPS);
 using Squares = float[WARP_TOKENS][LANE_SQUARES];
 
 // Runs of cache lines at even distances.
-struct Lines {
+struct L2Prefetch {
   const u8* bytes;
   int runs;
   int run_lines;
   int run_stride;
 
   // `wave` blocks share the work: the first where kernels overlap, and otherwise the last.
-  __device__ void prefetch(int wave) const {
+  __device__ void issue(int wave) const {
     const int all_blocks = gridDim.z * SPLIT_K * gridDim.x;
     const int blocks = min(wave, all_blocks);
     const int first_block = PDL ? 0 : all_blocks - blocks;
@@ -41,51 +41,51 @@ struct Lines {
 };
 
 // Where blocks that split the columns meet.
-struct Meeting {
+struct SplitKWorkspace {
   float2* sums;   // [SPLIT_K][tokens][rows / SIDES]
-  int* arrivals;  // one for each group of blocks; zero between kernels
+  int* counters;  // one for each group of blocks; zero between kernels
 };
 
-template <class Part>
+template <class Seg>
 struct Block {
-  using Slot = Stage<Part>;
-  using Sums = typename Slot::Sums;
-  static constexpr int STAGES = ceil_div(Weights::STRIP_TILES, Slot::TILES);
-  static constexpr int DEPTH = Part::DEPTH;
-  static constexpr int EARLY_STAGES = PDL ? DEPTH : 0;
-  static constexpr int PAIRS = Part::BLOCK_STRIPS * SIDE_ROWS;  // of rows g and g + 8
+  using SmemStage = Stage<Seg>;
+  using Sums = typename SmemStage::Sums;
+  static constexpr int K_STEPS = ceil_div(Weights::STRIP_TILES, SmemStage::TILES);
+  static constexpr int DEPTH = Seg::DEPTH;
+  static constexpr int PRELOADED_STAGES = PDL ? DEPTH : 0;
+  static constexpr int PAIRS = Seg::BLOCK_STRIPS * SIDE_ROWS;  // of rows g and g + 8
   // The epilogue gives a thread one pair of one token in each round, and loads for a batch of rounds at once.
-  static constexpr int ROUNDS = ceil_div(TOKENS * PAIRS, THREADS);
-  static constexpr int BATCH = ceil_div(ROUNDS, ceil_div(ROUNDS, 6));
+  static constexpr int ITERS = ceil_div(TILE_M * PAIRS, THREADS);
+  static constexpr int BATCH = ceil_div(ITERS, ceil_div(ITERS, 6));
   using Prepared = typename Epilogue::Prepared[BATCH];
 
   struct Shared {
     union {
-      Slot ring[DEPTH];
-      float2 sums[COLUMN_WARPS][TOKENS][PAIRS + 1];
+      SmemStage pipeline[DEPTH];
+      float2 sums[WARPS_K][TILE_M][PAIRS + 1];
     };
-    float scales[TOKENS];
+    float scales[TILE_M];
   };
   static_assert(sizeof(Shared) <= SHARED_BYTES && DEPTH >= 2);
 
-  const MatrixSlice share;
+  const MatrixSlice slice;
   const Inputs inputs;
   const Outputs outputs;
-  const Meeting meeting;
-  const int first_token = blockIdx.x * TOKENS;
+  const SplitKWorkspace split_k;
+  const int first_token = blockIdx.x * TILE_M;
   Shared& shared = shared_memory<Shared>();
-  const int tokens = TOKENS == 1 ? 1 : min(TOKENS, inputs.tokens - first_token);
+  const int tokens = TILE_M == 1 ? 1 : min(TILE_M, inputs.tokens - first_token);
 
   // The squares of the warp's tokens are asked for ahead of the activations, and added up behind them.
   __device__ void load_squares(Squares& squares) const {
 #pragma unroll
     for (int i = 0; i < WARP_TOKENS; ++i) {
       const int token = i * WARPS + warp_index();
-      const float* row = inputs.squares + (first_token + token) * STREAM_STRIPS;
+      const float* row = inputs.squares + (first_token + token) * RESIDUAL_STRIPS;
 #pragma unroll
       for (int j = 0; j < LANE_SQUARES; ++j) {
         const int strip = j * WARP + lane_index();
-        squares[i][j] = inputs.squares && token < tokens && strip < STREAM_STRIPS ? row[strip] : 0.0f;
+        squares[i][j] = inputs.squares && token < tokens && strip < RESIDUAL_STRIPS ? row[strip] : 0.0f;
       }
     }
   }
@@ -107,191 +107,191 @@ struct Block {
     }
   }
 
-  // Adds the products of this warp's tiles. `stage` is the slot's place in the strip.
-  __device__ static void multiply(const Slot& slot, int stage, Sums& sums) {
+  // Adds the products of this warp's tiles. `k_step` is the slot's place in the strip.
+  __device__ static void multiply(const SmemStage& stage, int k_step, Sums& sums) {
 #pragma unroll
-    for (int round = 0; round < Slot::TILES / COLUMN_WARPS; ++round) {
-      const int tile = round * COLUMN_WARPS + column_warp();
-      if (Slot::ALWAYS_WHOLE || stage * Slot::TILES + tile < Weights::STRIP_TILES) {
-        slot.multiply_tile(tile, sums);
+    for (int iter = 0; iter < SmemStage::TILES / WARPS_K; ++iter) {
+      const int tile = iter * WARPS_K + warp_k();
+      if (SmemStage::EVEN_K || k_step * SmemStage::TILES + tile < Weights::STRIP_TILES) {
+        stage.multiply_tile(tile, sums);
       }
     }
   }
 
   // Leaves each warp's sums in shared memory, in the ring's place.
-  __device__ void publish(const Sums& sums) const {
+  __device__ void store_to_smem(const Sums& sums) const {
     __syncthreads();
 #pragma unroll
-    for (int strip = 0; strip < Slot::WARP_STRIPS; ++strip) {
+    for (int strip = 0; strip < SmemStage::WARP_STRIPS; ++strip) {
 #pragma unroll
       for (int i = 0; i < TOKEN_TILES * 2; ++i) {
         const int token = i / 2 * MMA_TOKENS + lane_index() % ROW_LANES * 2 + i % 2;
-        const int pair = (Slot::team_strip() + strip) * SIDE_ROWS + lane_index() / ROW_LANES;
-        if (token < TOKENS) {
+        const int pair = (SmemStage::warp_first_strip() + strip) * SIDE_ROWS + lane_index() / ROW_LANES;
+        if (token < TILE_M) {
           const float(&fragment)[4] = sums[strip][i / 2];
-          shared.sums[column_warp()][token][pair] = make_float2(fragment[i % 2], fragment[2 + i % 2]);
+          shared.sums[warp_k()][token][pair] = make_float2(fragment[i % 2], fragment[2 + i % 2]);
         }
       }
     }
     __syncthreads();
   }
 
-  __device__ Place place_of(int round) const {
-    const u32 item = round * THREADS + threadIdx.x;
+  __device__ OutputCoord coord_of(int iter) const {
+    const u32 item = iter * THREADS + threadIdx.x;
     const int token = item / PAIRS;
     const int strip = item % PAIRS / SIDE_ROWS;
     const int g = item % SIDE_ROWS;
-    return {first_token + token, share.first_strip + strip, g, token < tokens && strip < share.strips};
+    return {first_token + token, slice.first_strip + strip, g, token < tokens && strip < slice.strips};
   }
 
-  __device__ void prepare(int first_round, Prepared& prepared) const {
+  __device__ void prepare(int first_iter, Prepared& prepared) const {
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
-      prepared[i] = Epilogue::prepare(outputs, place_of(first_round + i));
+      prepared[i] = Epilogue::prepare(outputs, coord_of(first_iter + i));
     }
   }
 
-  __device__ float2 block_sum(Place place) const {
-    const int pair = (place.strip - share.first_strip) * SIDE_ROWS + place.g;
+  __device__ float2 block_sum(OutputCoord coord) const {
+    const int pair = (coord.strip - slice.first_strip) * SIDE_ROWS + coord.g;
     float2 sum = {};
 #pragma unroll
-    for (int warp = 0; warp < COLUMN_WARPS; ++warp) {
-      const float2 part = shared.sums[warp][place.token - first_token][pair];
+    for (int warp = 0; warp < WARPS_K; ++warp) {
+      const float2 part = shared.sums[warp][coord.token - first_token][pair];
       sum.x += part.x;
       sum.y += part.y;
     }
     return sum;
   }
 
-  __device__ float2* split_sum(int split, Place place) const {
-    const int row = split * inputs.tokens + place.token;
-    return meeting.sums + (row * (Weights::ROWS / SIDES) + place.strip * SIDE_ROWS + place.g);
+  __device__ float2* split_sum(int split, OutputCoord coord) const {
+    const int row = split * inputs.tokens + coord.token;
+    return split_k.sums + (row * (Weights::ROWS / SIDES) + coord.strip * SIDE_ROWS + coord.g);
   }
 
   // Leaves this block's sums for the last of its group to arrive, and says whether it is that one.
   __device__ bool arrive_last() const {
 #pragma unroll BATCH
-    for (int round = 0; round < ROUNDS; ++round) {
-      const Place place = place_of(round);
-      if (place.valid) {
-        *split_sum(blockIdx.y, place) = block_sum(place);
+    for (int iter = 0; iter < ITERS; ++iter) {
+      const OutputCoord coord = coord_of(iter);
+      if (coord.valid) {
+        *split_sum(blockIdx.y, coord) = block_sum(coord);
       }
     }
     __syncthreads();
     bool last = false;
     if (threadIdx.x == 0) {
-      int* arrivals = meeting.arrivals + blockIdx.z * gridDim.x + blockIdx.x;
+      int* counters = split_k.counters + blockIdx.z * gridDim.x + blockIdx.x;
       __threadfence();
-      last = atomicAdd(arrivals, 1) == SPLIT_K - 1;
+      last = atomicAdd(counters, 1) == SPLIT_K - 1;
       if (last) {
         __threadfence();
-        *arrivals = 0;
+        *counters = 0;
       }
     }
     return __syncthreads_or(last);
   }
 
-  __device__ float2 total(Place place) const {
+  __device__ float2 total(OutputCoord coord) const {
     if constexpr (SPLIT_K == 1) {
-      return place.valid ? block_sum(place) : float2{};
+      return coord.valid ? block_sum(coord) : float2{};
     }
     float2 sum = {};
 #pragma unroll
     for (int split = 0; split < SPLIT_K; ++split) {
-      const float2 part = place.valid ? __ldcg(split_sum(split, place)) : float2{};
+      const float2 part = coord.valid ? __ldcg(split_sum(split, coord)) : float2{};
       sum.x += part.x;
       sum.y += part.y;
     }
     return sum;
   }
 
-  __device__ void finish(int first_round, const Prepared& prepared) const {
+  __device__ void finish(int first_iter, const Prepared& prepared) const {
     float2 totals[BATCH];
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
-      totals[i] = total(place_of(first_round + i));
+      totals[i] = total(coord_of(first_iter + i));
     }
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
-      const Place place = place_of(first_round + i);
-      const float scale = Epilogue::READS_STREAM && place.valid ? shared.scales[place.token - first_token] : 1.0f;
-      const float factor = scale * Slot::SUMS_GAIN;
-      Epilogue::finish(outputs, place, prepared[i], {totals[i].x * factor, totals[i].y * factor});
+      const OutputCoord coord = coord_of(first_iter + i);
+      const float scale = Epilogue::APPLIES_NORM && coord.valid ? shared.scales[coord.token - first_token] : 1.0f;
+      const float factor = scale * SmemStage::SUMS_GAIN;
+      Epilogue::finish(outputs, coord, prepared[i], {totals[i].x * factor, totals[i].y * factor});
     }
   }
 
   // `wave` blocks run at once.
-  __device__ void run(const Lines& upcoming, int wave) const {
-    const int first = SPLIT_K == 1 ? 0 : blockIdx.y * STAGES / SPLIT_K;
-    const int stages = SPLIT_K == 1 ? STAGES : (blockIdx.y + 1) * STAGES / SPLIT_K - first;
-    TileFeed<Part> tile_feed(share, first);
-    InputFeed<Part> input_feed(inputs, first_token, tokens, first);
+  __device__ void run(const L2Prefetch& prefetch, int wave) const {
+    const int first = SPLIT_K == 1 ? 0 : blockIdx.y * K_STEPS / SPLIT_K;
+    const int k_steps = SPLIT_K == 1 ? K_STEPS : (blockIdx.y + 1) * K_STEPS / SPLIT_K - first;
+    WeightLoader<Seg> weight_loader(slice, first);
+    InputLoader<Seg> input_loader(inputs, first_token, tokens, first);
     // Stage i is group i of the copies, except that the tiles asked for before the wait are all in the first.
 #pragma unroll 1
-    for (int i = 0; i < min(EARLY_STAGES, stages); ++i) {
-      tile_feed.request(shared.ring[i]);
+    for (int i = 0; i < min(PRELOADED_STAGES, k_steps); ++i) {
+      weight_loader.load_stage(shared.pipeline[i]);
     }
     pdl_launch_dependents();
     pdl_wait();
     Squares squares;
-    if constexpr (Epilogue::READS_STREAM) {
+    if constexpr (Epilogue::APPLIES_NORM) {
       load_squares(squares);
     }
 #pragma unroll 1
     for (int i = 0; i < DEPTH; ++i) {
-      if (i < stages) {
-        input_feed.request(shared.ring[i]);
+      if (i < k_steps) {
+        input_loader.load_stage(shared.pipeline[i]);
       }
-      if (i >= EARLY_STAGES && i < stages) {
-        tile_feed.request(shared.ring[i]);
+      if (i >= PRELOADED_STAGES && i < k_steps) {
+        weight_loader.load_stage(shared.pipeline[i]);
       }
       if (i < DEPTH - 1) {  // the loop below commits the last
         cp_async_commit();
       }
     }
     Prepared prepared;
-    if constexpr (ROUNDS == 1) {  // more would take too many registers through the loop
+    if constexpr (ITERS == 1) {  // more would take too many registers through the loop
       prepare(0, prepared);
     }
     if constexpr (PDL) {
-      upcoming.prefetch(wave);
+      prefetch.issue(wave);
     }
-    if constexpr (Epilogue::READS_STREAM) {
+    if constexpr (Epilogue::APPLIES_NORM) {
       find_scales(squares);
     }
 
     Sums sums = {};
-    const int last_request = max(stages - DEPTH, 0);
+    const int last_load = max(k_steps - DEPTH, 0);
 #pragma unroll 1
-    for (int i = 0, slot = 0; i < stages; ++i) {
+    for (int i = 0, stage = 0; i < k_steps; ++i) {
       cp_async_wait<DEPTH - 2>();
       __syncthreads();
-      if (i > 0 && i <= last_request) {
-        Slot& spent = shared.ring[slot == 0 ? DEPTH - 1 : slot - 1];
-        tile_feed.request(spent);
-        input_feed.request(spent);
+      if (i > 0 && i <= last_load) {
+        SmemStage& free_stage = shared.pipeline[stage == 0 ? DEPTH - 1 : stage - 1];
+        weight_loader.load_stage(free_stage);
+        input_loader.load_stage(free_stage);
       }
       cp_async_commit();
-      if (!PDL && i == min(last_request + 1, stages - 1)) {
-        upcoming.prefetch(wave);
+      if (!PDL && i == min(last_load + 1, k_steps - 1)) {
+        prefetch.issue(wave);
       }
-      multiply(shared.ring[slot], first + i, sums);
-      slot = slot + 1 == DEPTH ? 0 : slot + 1;
+      multiply(shared.pipeline[stage], first + i, sums);
+      stage = stage + 1 == DEPTH ? 0 : stage + 1;
     }
 
-    if constexpr (ROUNDS > 1) {
+    if constexpr (ITERS > 1) {
       prepare(0, prepared);
     }
-    publish(sums);
+    store_to_smem(sums);
     if (SPLIT_K > 1 && !arrive_last()) {
       return;
     }
 #pragma unroll 1
-    for (int round = 0; round < ROUNDS; round += BATCH) {
-      if (round > 0) {
-        prepare(round, prepared);
+    for (int iter = 0; iter < ITERS; iter += BATCH) {
+      if (iter > 0) {
+        prepare(iter, prepared);
       }
-      finish(round, prepared);
+      finish(iter, prepared);
     }
   }
 };

@@ -8,19 +8,19 @@
 #include "formats/parts.cuh"
 #include "gemm/mma_pipeline.cuh"
 
-template <class Part>
-struct __align__(LINE_BYTES) Stage<Part, true> : Strips<Part> {
-  using Base = Strips<Part>;
-  using Format = typename Part::Format;
-  static constexpr int BITS = Part::CODE_BITS;
-  static constexpr int LIFT = 8 - BITS;
-  static constexpr float SUMS_GAIN = 1.0f / (1 << LIFT);
+template <class Seg>
+struct __align__(LINE_BYTES) Stage<Seg, true> : WeightStage<Seg> {
+  using Base = WeightStage<Seg>;
+  using Format = typename Seg::Format;
+  static constexpr int BITS = Seg::CODE_BITS;
+  static constexpr int SHIFT = 8 - BITS;
+  static constexpr float SUMS_GAIN = 1.0f / (1 << SHIFT);
 
   struct InputTile {
-    uint4 codes[TOKENS][ROW_LANES];
-    float scales[ceil_div(TOKENS, 4) * 4];
+    uint4 codes[TILE_M][ROW_LANES];
+    float scales[ceil_div(TILE_M, 4) * 4];
   };
-  static_assert(sizeof(InputTile) == byte_tile_bytes(TOKENS));
+  static_assert(sizeof(InputTile) == int8_tile_bytes(TILE_M));
 
   InputTile inputs[Base::TILES];
 
@@ -32,7 +32,7 @@ struct __align__(LINE_BYTES) Stage<Part, true> : Strips<Part> {
     for (int which = 0; which < 2; ++which) {
       const int pair = pair_index(half, index % SIDES, pair_in_word(BITS, index / SIDES, which));
       Grouped<BITS>::for_pieces(pair, [&](int word, int from, int in_code, int width) {
-        const int to = 8 * which + LIFT + in_code;
+        const int to = 8 * which + SHIFT + in_code;
         const u32 moved = to > from ? words[word] << (to - from) : words[word] >> (from - to);
         codes |= moved & Grouped<BITS>::mask(width) << to;
       });
@@ -56,22 +56,22 @@ struct __align__(LINE_BYTES) Stage<Part, true> : Strips<Part> {
     }
 #pragma unroll
     for (int t = 0; t < TOKEN_TILES; ++t) {
-      const uint4 run = inputs[tile].codes[(t * MMA_TOKENS + lane / ROW_LANES) % TOKENS][lane % ROW_LANES];
-      const float2 scales = load_as<float2>(inputs[tile].scales + (t * MMA_TOKENS + lane % ROW_LANES * 2) % TOKENS);
+      const uint4 run = inputs[tile].codes[(t * MMA_TOKENS + lane / ROW_LANES) % TILE_M][lane % ROW_LANES];
+      const float2 scales = load_as<float2>(inputs[tile].scales + (t * MMA_TOKENS + lane % ROW_LANES * 2) % TILE_M);
 #pragma unroll
       for (int strip = 0; strip < Base::WARP_STRIPS; ++strip) {
 #pragma unroll
         for (int group = 0; group < Format::GROUPS; ++group) {
-          // Sums that start at COUNTER's bits are floats as they stand.
-          int counters[4] = {COUNTER_BITS, COUNTER_BITS, COUNTER_BITS, COUNTER_BITS};
+          // Sums that start at MAGIC's bits are floats as they stand.
+          int int_sums[4] = {MAGIC_BITS, MAGIC_BITS, MAGIC_BITS, MAGIC_BITS};
 #pragma unroll
           for (int half = group; half < HALVES; half += Format::GROUPS) {
-            mma_s8(counters, fragments[strip][half], half ? run.z : run.x, half ? run.w : run.y);
+            mma_s8(int_sums, fragments[strip][half], half ? run.z : run.x, half ? run.w : run.y);
           }
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
             const float scale = i % 2 ? scales.y : scales.x;
-            const float unscaled = fmaf(__uint_as_float(counters[i]), scale, -COUNTER * scale);
+            const float unscaled = fmaf(__uint_as_float(int_sums[i]), scale, -MAGIC * scale);
             sums[strip][t][i] = fmaf(unscaled, decoded[strip].scales[group][i / 2], sums[strip][t][i]);
           }
         }
@@ -80,25 +80,25 @@ struct __align__(LINE_BYTES) Stage<Part, true> : Strips<Part> {
   }
 };
 
-template <class Part>
-struct InputFeed<Part, true> {
-  using Slot = Stage<Part>;
-  static constexpr int STAGE_BYTES = Slot::TILES * byte_tile_bytes(TOKENS);
-  static constexpr int ALL_BYTES = Weights::STRIP_TILES * byte_tile_bytes(TOKENS);  // of a block of tokens
+template <class Seg>
+struct InputLoader<Seg, true> {
+  using SmemStage = Stage<Seg>;
+  static constexpr int STAGE_BYTES = SmemStage::TILES * int8_tile_bytes(TILE_M);
+  static constexpr int ALL_BYTES = Weights::STRIP_TILES * int8_tile_bytes(TILE_M);  // of a block of tokens
 
   const int in_stage = threadIdx.x * VECTOR_BYTES;
   int in_block;
   const u8* source;
 
-  __device__ InputFeed(const Inputs& inputs, int first_token, int, int stage)
-      : in_block(stage * STAGE_BYTES + in_stage),
-        source(inputs.bytes + (first_token / TOKENS * ALL_BYTES + in_block)) {}
+  __device__ InputLoader(const Inputs& inputs, int first_token, int, int k_step)
+      : in_block(k_step * STAGE_BYTES + in_stage),
+        source(inputs.bytes + (first_token / TILE_M * ALL_BYTES + in_block)) {}
 
-  __device__ void request(Slot& slot) {
+  __device__ void load_stage(SmemStage& stage) {
 #pragma unroll
     for (int offset = 0; offset < STAGE_BYTES; offset += THREADS * VECTOR_BYTES) {
-      if (in_stage + offset < STAGE_BYTES && (Slot::ALWAYS_WHOLE || in_block + offset < ALL_BYTES)) {
-        cp_async(reinterpret_cast<u8*>(slot.inputs) + in_stage + offset, source + offset);
+      if (in_stage + offset < STAGE_BYTES && (SmemStage::EVEN_K || in_block + offset < ALL_BYTES)) {
+        cp_async(reinterpret_cast<u8*>(stage.inputs) + in_stage + offset, source + offset);
       }
     }
     in_block += STAGE_BYTES;

@@ -1,20 +1,20 @@
 // The ring in shared memory through which gemm/mma.cu streams a block's strips.
 //
-// A stage is STAGE_TILES tiles of each strip and the activations of those columns. The warps form ROW_WARPS teams that
-// divide the strips; within a team, warp w multiplies tiles w, w + COLUMN_WARPS, and so on. So the order in which a
-// token's products are summed depends on COLUMN_WARPS and SPLIT_K, and not on TOKENS or the size of a stage.
+// A stage is STAGE_TILES tiles of each strip and the activations of those columns. The warps form WARPS_N teams that
+// divide the strips; within a team, warp w multiplies tiles w, w + WARPS_K, and so on. So the order in which a
+// token's products are summed depends on WARPS_K and SPLIT_K, and not on TILE_M or the size of a stage.
 #pragma once
 
 constexpr int LINE_BYTES = 128;
 constexpr int WARPS = THREADS / WARP;
-constexpr int COLUMN_WARPS = WARPS / ROW_WARPS;
+constexpr int WARPS_K = WARPS / WARPS_N;
 constexpr int MMA_TOKENS = 8;
-constexpr int TOKEN_TILES = ceil_div(TOKENS, MMA_TOKENS);
+constexpr int TOKEN_TILES = ceil_div(TILE_M, MMA_TOKENS);
 constexpr int TILE_RUNS = TILE_COLUMNS / VECTOR;
 constexpr int PADDING_FLOATS = 16;
 
-__device__ inline int column_warp() {
-  return threadIdx.x / WARP % COLUMN_WARPS;
+__device__ inline int warp_k() {
+  return threadIdx.x / WARP % WARPS_K;
 }
 
 // fp16 has too little range for activations, so a token's values in each tile are divided by a power of two near the
@@ -35,34 +35,34 @@ struct Inputs {
 };
 
 // The weights of a stage.
-template <class Part>
-struct Strips {
-  using Format = typename Part::Format;
-  static constexpr int TILES = Part::STAGE_TILES;
+template <class Seg>
+struct WeightStage {
+  using Format = typename Seg::Format;
+  static constexpr int TILES = Seg::STAGE_TILES;
   static constexpr int COLUMNS = TILES * TILE_COLUMNS;
-  static constexpr int WARP_STRIPS = Part::BLOCK_STRIPS / ROW_WARPS;
-  static constexpr bool ALWAYS_WHOLE = Weights::COLUMNS % COLUMNS == 0;
-  static_assert(TILES % COLUMN_WARPS == 0 && Part::BLOCK_STRIPS % ROW_WARPS == 0);
+  static constexpr int WARP_STRIPS = Seg::BLOCK_STRIPS / WARPS_N;
+  static constexpr bool EVEN_K = Weights::COLUMNS % COLUMNS == 0;
+  static_assert(TILES % WARPS_K == 0 && Seg::BLOCK_STRIPS % WARPS_N == 0);
 
   using Sums = float[WARP_STRIPS][TOKEN_TILES][4];
 
-  u8 tiles[Part::BLOCK_STRIPS][TILES * Format::BYTES];
+  u8 tiles[Seg::BLOCK_STRIPS][TILES * Format::BYTES];
 
   // The first strip of this warp's team.
-  __device__ static int team_strip() {
-    return ROW_WARPS == 1 ? 0 : threadIdx.x / (COLUMN_WARPS * WARP) * WARP_STRIPS;
+  __device__ static int warp_first_strip() {
+    return WARPS_N == 1 ? 0 : threadIdx.x / (WARPS_K * WARP) * WARP_STRIPS;
   }
 
   __device__ const u8* own_tile(int strip, int tile) const {
-    return tiles[team_strip() + strip] + tile * Format::BYTES;
+    return tiles[warp_first_strip() + strip] + tile * Format::BYTES;
   }
 };
 
 // gemm/mma_int8.cuh has the stage and the feed for integers.
-template <class Part, bool INTEGERS = (Part::CODE_BITS > 0)>
-struct __align__(LINE_BYTES) Stage : Strips<Part> {
-  using Base = Strips<Part>;
-  using Format = typename Part::Format;
+template <class Seg, bool INT8 = (Seg::CODE_BITS > 0)>
+struct __align__(LINE_BYTES) Stage : WeightStage<Seg> {
+  using Base = WeightStage<Seg>;
+  using Format = typename Seg::Format;
   static constexpr int WARP_STRIPS = Base::WARP_STRIPS;
   static constexpr float SUMS_GAIN = GAIN;
   static_assert(OPERANDS_ARE_BF16 || Base::TILES <= PADDING_FLOATS);
@@ -73,7 +73,7 @@ struct __align__(LINE_BYTES) Stage : Strips<Part> {
     float scales[PADDING_FLOATS];
   };
 
-  Row inputs[TOKENS];
+  Row inputs[TILE_M];
 
   __device__ void multiply_tile(int tile, typename Base::Sums& sums) const {
     const u32 lane = lane_index();
@@ -84,7 +84,7 @@ struct __align__(LINE_BYTES) Stage : Strips<Part> {
     }
 #pragma unroll
     for (int t = 0; t < TOKEN_TILES; ++t) {
-      const Row& row = inputs[(t * MMA_TOKENS + lane / ROW_LANES) % TOKENS];
+      const Row& row = inputs[(t * MMA_TOKENS + lane / ROW_LANES) % TILE_M];
       const operand* run = row.values + tile * TILE_COLUMNS + lane % ROW_LANES * VECTOR;
       const uint4 runs[HALVES] = {load_as<uint4>(run), load_as<uint4>(run + HALF_COLUMNS)};
 #pragma unroll
@@ -99,7 +99,7 @@ struct __align__(LINE_BYTES) Stage : Strips<Part> {
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
             if constexpr (!OPERANDS_ARE_BF16) {
-              unscaled[i] *= inputs[(t * MMA_TOKENS + lane % ROW_LANES * 2 + i % 2) % TOKENS].scales[tile];
+              unscaled[i] *= inputs[(t * MMA_TOKENS + lane % ROW_LANES * 2 + i % 2) % TILE_M].scales[tile];
             }
             sums[strip][t][i] = fmaf(unscaled[i], decoded[strip].scales[group][i / 2], sums[strip][t][i]);
           }
@@ -110,31 +110,31 @@ struct __align__(LINE_BYTES) Stage : Strips<Part> {
 };
 
 // Asks for the tiles of one stage after another. Each team copies its own strips, a warp whole cache lines at a time.
-template <class Part>
-struct TileFeed {
-  using Slot = Stage<Part>;
-  static constexpr int STAGE_BYTES = Slot::TILES * Part::Format::BYTES;
-  static constexpr int STRIP_BYTES = Weights::STRIP_TILES * Part::Format::BYTES;
-  static constexpr int TEAM_THREADS = COLUMN_WARPS * WARP;
+template <class Seg>
+struct WeightLoader {
+  using SmemStage = Stage<Seg>;
+  static constexpr int STAGE_BYTES = SmemStage::TILES * Seg::Format::BYTES;
+  static constexpr int STRIP_BYTES = Weights::STRIP_TILES * Seg::Format::BYTES;
+  static constexpr int COPY_THREADS = WARPS_K * WARP;
 
-  const int in_stage = threadIdx.x % TEAM_THREADS * VECTOR_BYTES;
+  const int in_stage = threadIdx.x % COPY_THREADS * VECTOR_BYTES;
   const int strips;  // from the team's first to the block's last
   int in_strip;
   const u8* source;
 
-  __device__ TileFeed(const MatrixSlice& share, int stage)
-      : strips(share.strips - Slot::team_strip()),
-        in_strip(stage * STAGE_BYTES + in_stage),
-        source(share.bytes + (Slot::team_strip() * STRIP_BYTES + in_strip)) {}
+  __device__ WeightLoader(const MatrixSlice& slice, int k_step)
+      : strips(slice.strips - SmemStage::warp_first_strip()),
+        in_strip(k_step * STAGE_BYTES + in_stage),
+        source(slice.bytes + (SmemStage::warp_first_strip() * STRIP_BYTES + in_strip)) {}
 
-  __device__ void request(Slot& slot) {
-    u8* target = slot.tiles[Slot::team_strip()] + in_stage;
+  __device__ void load_stage(SmemStage& stage) {
+    u8* target = stage.tiles[SmemStage::warp_first_strip()] + in_stage;
 #pragma unroll
-    for (int strip = 0; strip < Slot::WARP_STRIPS; ++strip) {
+    for (int strip = 0; strip < SmemStage::WARP_STRIPS; ++strip) {
 #pragma unroll
-      for (int offset = 0; offset < STAGE_BYTES; offset += TEAM_THREADS * VECTOR_BYTES) {
-        const bool inside = Slot::ALWAYS_WHOLE || in_strip + offset < STRIP_BYTES;
-        if (in_stage + offset < STAGE_BYTES && inside && (Part::STRIPS % Part::BLOCK_STRIPS == 0 || strip < strips)) {
+      for (int offset = 0; offset < STAGE_BYTES; offset += COPY_THREADS * VECTOR_BYTES) {
+        const bool inside = SmemStage::EVEN_K || in_strip + offset < STRIP_BYTES;
+        if (in_stage + offset < STAGE_BYTES && inside && (Seg::STRIPS % Seg::BLOCK_STRIPS == 0 || strip < strips)) {
           cp_async(target + strip * STAGE_BYTES + offset, source + strip * STRIP_BYTES + offset);
         }
       }
@@ -145,18 +145,18 @@ struct TileFeed {
 };
 
 // The same for the activations. LANES threads copy a token's row.
-template <class Part, bool INTEGERS = (Part::CODE_BITS > 0)>
-struct InputFeed {
-  using Slot = Stage<Part>;
-  static constexpr int ROW_RUNS = Slot::COLUMNS / VECTOR;
+template <class Seg, bool INT8 = (Seg::CODE_BITS > 0)>
+struct InputLoader {
+  using SmemStage = Stage<Seg>;
+  static constexpr int ROW_RUNS = SmemStage::COLUMNS / VECTOR;
   static constexpr int LANES = [] {
     int lanes = TILE_RUNS;
-    while (2 * lanes * TOKENS <= THREADS && ROW_RUNS % (2 * lanes) == 0 && THREADS % (2 * lanes) == 0) {
+    while (2 * lanes * TILE_M <= THREADS && ROW_RUNS % (2 * lanes) == 0 && THREADS % (2 * lanes) == 0) {
       lanes *= 2;
     }
     return lanes;
   }();
-  static constexpr int ROUND_TOKENS = THREADS / LANES;
+  static constexpr int ITER_TOKENS = THREADS / LANES;
 
   const int token = threadIdx.x / LANES;
   const int in_stage = threadIdx.x % LANES * VECTOR;
@@ -165,36 +165,36 @@ struct InputFeed {
   int column;
   const bf16* source;
 
-  __device__ InputFeed(const Inputs& inputs, int first_token, int tokens, int stage)
+  __device__ InputLoader(const Inputs& inputs, int first_token, int tokens, int k_step)
       : tokens(tokens),
         stride(inputs.stride),
-        column(stage * Slot::COLUMNS + in_stage),
+        column(k_step * SmemStage::COLUMNS + in_stage),
         source(inputs.values + u64(first_token) * stride + (token * stride + column)) {}
 
-  __device__ void request(Slot& slot) {
+  __device__ void load_stage(SmemStage& stage) {
 #pragma unroll
-    for (int first = 0; first < TOKENS; first += ROUND_TOKENS) {
+    for (int first = 0; first < TILE_M; first += ITER_TOKENS) {
 #pragma unroll
-      for (int offset = 0; offset < Slot::COLUMNS; offset += LANES * VECTOR) {
+      for (int offset = 0; offset < SmemStage::COLUMNS; offset += LANES * VECTOR) {
         const bool wanted = first + token < tokens;
-        const bool inside = Slot::ALWAYS_WHOLE || column + offset < Weights::COLUMNS;
+        const bool inside = SmemStage::EVEN_K || column + offset < Weights::COLUMNS;
         const bf16* run = source + first * stride + offset;
         if constexpr (OPERANDS_ARE_BF16) {
           if (wanted) {
-            cp_async_zfill(slot.inputs[first + token].values + in_stage + offset, run, inside);
+            cp_async_zfill(stage.inputs[first + token].values + in_stage + offset, run, inside);
           }
         } else {
           const Vector values = wanted && inside ? Vector::load(run) : Vector{};
           const float scale = tile_scale(values);
           if (wanted) {
-            auto& row = slot.inputs[first + token];
+            auto& row = stage.inputs[first + token];
             store_as(row.values + in_stage + offset, (values * fast_reciprocal(scale)).operands());
             row.scales[(in_stage + offset) / TILE_COLUMNS] = scale;
           }
         }
       }
     }
-    column += Slot::COLUMNS;
-    source = opaque(source + Slot::COLUMNS);
+    column += SmemStage::COLUMNS;
+    source = opaque(source + SmemStage::COLUMNS);
   }
 };

@@ -6,7 +6,7 @@
 #include "gemm/strip_stores.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    gemm_splitk_reduce(const float* sums, void* output, int output_stride, bf16* arranged) {
+    gemm_splitk_reduce(const float* sums, void* output, int output_stride, bf16* swizzled_copy) {
   pdl_launch_dependents();
   pdl_wait();
   const int strip = blockIdx.y * THREADS + threadIdx.x;
@@ -21,5 +21,5 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     top = top + Vector::load(own);
     bottom = bottom + Vector::load(own + SIDE_ROWS);
   }
-  StripOutputs{output, output_stride, {arranged, int(gridDim.x)}}.store(Epilogue{}, blockIdx.x, strip, top, bottom);
+  StripOutputs{output, output_stride, {swizzled_copy, int(gridDim.x)}}.store(Epilogue{}, blockIdx.x, strip, top, bottom);
 }

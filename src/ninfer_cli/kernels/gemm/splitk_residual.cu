@@ -9,7 +9,7 @@
 static_assert(sizeof(WarpSums) <= SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    gemm_splitk_residual(const float* sums, float* residual, const float* factor, float eps, bf16* normed, bf16* arranged) {
+    gemm_splitk_residual(const float* sums, float* residual, const float* factor, float eps, bf16* normed, bf16* swizzled_copy) {
   pdl_launch_dependents();
   pdl_wait();
   const u64 row_start = u64(blockIdx.x) * WIDTH;
@@ -24,7 +24,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   row.store(residual + row_start);
   row.normalise(factor, eps, shared_memory<WarpSums>());
   row.store(normed + row_start);
-  if (arranged) {
-    row.each([&](Vector& value, int column) { Arranged{arranged, int(gridDim.x)}.store(blockIdx.x, column, value); });
+  if (swizzled_copy) {
+    row.each([&](Vector& value, int column) { SwizzledInputs{swizzled_copy, int(gridDim.x)}.store(blockIdx.x, column, value); });
   }
 }

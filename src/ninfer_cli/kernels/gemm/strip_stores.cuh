@@ -6,7 +6,7 @@
 struct StripOutputs {
   void* values;
   int stride;
-  Arranged arranged;  // a second copy of a SwiGLU
+  SwizzledInputs swizzled_copy;  // a second copy of a SwiGLU
 
   template <class Value>
   __device__ Value* at(int token, int column) const {
@@ -26,8 +26,8 @@ struct StripOutputs {
   __device__ void store(StoreSwiglu, int token, int strip, const Vector& gate, const Vector& up) const {
     const Vector product = gate.map([](float x) { return silu(x); }) * up;
     product.store(at<bf16>(token, strip * SIDE_ROWS));
-    if (arranged.values) {
-      arranged.store(token, strip * SIDE_ROWS, product);
+    if (swizzled_copy.values) {
+      swizzled_copy.store(token, strip * SIDE_ROWS, product);
     }
   }
 };

@@ -9,6 +9,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemm_swizzle(const bf16* i
   pdl_wait();
   const int column = (blockIdx.y * THREADS + threadIdx.x) * VECTOR;
   if (column < width) {
-    Arranged{output, int(gridDim.x)}.store(blockIdx.x, column, Vector::load(input + u64(blockIdx.x) * stride + column));
+    SwizzledInputs{output, int(gridDim.x)}.store(blockIdx.x, column, Vector::load(input + u64(blockIdx.x) * stride + column));
   }
 }

@@ -6,7 +6,7 @@
 
 #include "common/swizzled_tile.cuh"
 
-struct Arranged {
+struct SwizzledInputs {
   bf16* values;  // may be null where they are written
   int tokens;
 
@@ -19,8 +19,8 @@ struct Arranged {
     bf16* own = row(column / TILE_COLUMNS, token) + index % ROW_LANES * 2;
 #pragma unroll
     for (int pair = 0; pair < VECTOR / 2; ++pair) {
-      const int place = swizzled(token, index / ROW_LANES * ROW_LANES + pair);
-      store_as(own + place * VECTOR, pack_bf16x2(run.at[2 * pair], run.at[2 * pair + 1]));
+      const int position = swizzled(token, index / ROW_LANES * ROW_LANES + pair);
+      store_as(own + position * VECTOR, pack_bf16x2(run.at[2 * pair], run.at[2 * pair + 1]));
     }
   }
 };

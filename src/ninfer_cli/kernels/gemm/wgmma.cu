@@ -1,7 +1,7 @@
 // Multiplies many tokens by a matrix on Hopper's wgmma, decoding its tiles into the registers that are its operand A.
 //
-// Parameters: Weights, Epilogue (a store), TOKENS (a block's most), RESIDENT (blocks to a multiprocessor).
-// Grid: (tokens / TOKENS, splits, shares of the matrix). Split s writes its sums where token s * tokens would be.
+// Parameters: Weights, Epilogue (a store), TILE_M (a block's most), BLOCKS_PER_SM (blocks to a multiprocessor).
+// Grid: (tokens / TILE_M, splits, shares of the matrix). Split s writes its sums where token s * tokens would be.
 //
 // Each warp has one strip, and refills its own part of the ring with a bulk copy. The warp that is the last to leave a
 // stage refills the activations, which all share. So no warp waits for another, unless it is a whole ring ahead.
@@ -12,32 +12,32 @@
 
 constexpr int WARPS = THREADS / WARP;
 constexpr int FRAGMENT_TOKENS = 8;
-constexpr int FRAGMENTS = TOKENS / FRAGMENT_TOKENS;
-constexpr int PRODUCT_FRAGMENTS = FRAGMENTS > 16 ? FRAGMENTS / 2 : FRAGMENTS;  // of one instruction
-constexpr int STEP_COLUMNS = 16;
+constexpr int FRAGMENTS = TILE_M / FRAGMENT_TOKENS;
+constexpr int WGMMA_FRAGMENTS = FRAGMENTS > 16 ? FRAGMENTS / 2 : FRAGMENTS;  // of one instruction
+constexpr int WGMMA_K = 16;
 // While there are registers for two sets of sums, codes are multiplied exactly and scaled afterwards. Otherwise weights
 // are rounded to bf16, as they are for cuBLAS.
-constexpr bool EXACT = TOKENS <= 64;
+constexpr bool EXACT = TILE_M <= 64;
 // What a thread has beside its sums. With many it decodes during its own products, and with few half a tile at a time.
-constexpr int SPARE_REGISTERS = 65536 / (THREADS * RESIDENT) - (EXACT ? 2 : 1) * 4 * FRAGMENTS;
+constexpr int SPARE_REGISTERS = 65536 / (THREADS * BLOCKS_PER_SM) - (EXACT ? 2 : 1) * 4 * FRAGMENTS;
 constexpr bool DECODES_AHEAD = SPARE_REGISTERS >= 64;
-constexpr bool CRAMPED = !EXACT && SPARE_REGISTERS < 48;
+constexpr bool HALF_TILE_OPERANDS = !EXACT && SPARE_REGISTERS < 48;
 
 using Sums = float[FRAGMENTS][4];
 
 // A lane's share of one of a tile's PARTS, as the A fragment of each step.
 template <int PARTS>
 struct Operands {
-  static constexpr int STEPS = TILE_COLUMNS / STEP_COLUMNS / PARTS;
+  static constexpr int WGMMAS = TILE_COLUMNS / WGMMA_K / PARTS;
 
-  u32 fragments[STEPS][4];
+  u32 fragments[WGMMAS][4];
   float scales[SIDES];  // if EXACT
 
   __device__ static Operands of(const Tile& tile, int part) {
     Operands operands = {{}, {tile.scales[part][0], tile.scales[part][1]}};
 #pragma unroll
-    for (int i = 0; i < 4 * STEPS; ++i) {
-      const int pair = part * 4 * STEPS + i;
+    for (int i = 0; i < 4 * WGMMAS; ++i) {
+      const int pair = part * 4 * WGMMAS + i;
       const float scale = tile.scales[pair / VECTOR][pair % SIDES] * GAIN;
       operands.fragments[i / 4][i % 4] = EXACT ? tile.pairs[pair] : scaled(tile.pairs[pair], scale);
     }
@@ -53,113 +53,113 @@ struct Operands {
   }
 
   // Starts the products with a slab. They replace the sums if EXACT, and are otherwise added to them.
-  __device__ void start(Sums& sums, SmemDescriptor slab, int part) {
+  __device__ void start(Sums& sums, SmemDescriptor inputs, int part) {
     fence_registers(sums);
     fence_registers(fragments);
     wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < STEPS; ++step) {
+    for (int k = 0; k < WGMMAS; ++k) {
 #pragma unroll
-      for (int first = 0; first < FRAGMENTS; first += PRODUCT_FRAGMENTS) {
-        const SmemDescriptor place = slab.at(first * FRAGMENT_TOKENS, (part * STEPS + step) * STEP_COLUMNS);
-        wgmma_rs<PRODUCT_FRAGMENTS>(sums + first, fragments[step], place, !EXACT || step > 0);
+      for (int first = 0; first < FRAGMENTS; first += WGMMA_FRAGMENTS) {
+        const SmemDescriptor descriptor = inputs.at(first * FRAGMENT_TOKENS, (part * WGMMAS + k) * WGMMA_K);
+        wgmma_rs<WGMMA_FRAGMENTS>(sums + first, fragments[k], descriptor, !EXACT || k > 0);
       }
     }
     wgmma_commit();
   }
 };
 
-template <class Part>
+template <class Seg>
 struct Block {
-  using Format = typename Part::Format;
-  static constexpr int TILES = Part::STAGE_TILES;
-  static constexpr int DEPTH = Part::DEPTH;
-  static constexpr int STAGES = Weights::STRIP_TILES / TILES;
+  using Format = typename Seg::Format;
+  static constexpr int TILES = Seg::STAGE_TILES;
+  static constexpr int DEPTH = Seg::DEPTH;
+  static constexpr int K_STEPS = Weights::STRIP_TILES / TILES;
   static constexpr int STAGE_BYTES = TILES * Format::BYTES;  // of a strip
-  static constexpr int STRIPS = Part::STRIPS < WARPS ? Part::STRIPS : WARPS;
-  static constexpr int PARTS = CRAMPED ? HALVES : EXACT ? Format::GROUPS : 1;
-  static_assert(Part::BLOCK_STRIPS == WARPS && Weights::COLUMNS % (TILES * TILE_COLUMNS) == 0);
+  static constexpr int STRIPS = Seg::STRIPS < WARPS ? Seg::STRIPS : WARPS;
+  static constexpr int PARTS = HALF_TILE_OPERANDS ? HALVES : EXACT ? Format::GROUPS : 1;
+  static_assert(Seg::BLOCK_STRIPS == WARPS && Weights::COLUMNS % (TILES * TILE_COLUMNS) == 0);
 
-  struct Ring {
-    SwizzledTile<TOKENS> inputs[DEPTH][TILES];
+  struct Pipeline {
+    SwizzledTile<TILE_M> inputs[DEPTH][TILES];
     u8 tiles[DEPTH][STRIPS][STAGE_BYTES];
   };
 
   struct Shared {
     union {
-      Ring ring;
-      float sums[TOKENS][WARPS * TILE_ROWS + 4];  // padded, so that a fragment's tokens fall in different banks
+      Pipeline pipeline;
+      float sums[TILE_M][WARPS * TILE_ROWS + 4];  // padded, so that a fragment's tokens fall in different banks
     };
-    Mbarrier arrivals[DEPTH];
-    u32 leavers[DEPTH];
+    Mbarrier barriers[DEPTH];
+    u32 warps_done[DEPTH];
   };
   static_assert(sizeof(Shared) + SWIZZLE_BYTES <= SHARED_BYTES);
 
-  const MatrixSlice share;
-  const Arranged inputs;
+  const MatrixSlice slice;
+  const SwizzledInputs inputs;
   Shared& shared = swizzled_memory<Shared>();
   const int warp = __shfl_sync(ALL_LANES, warp_index(), 0);  // which tells the compiler that it is uniform
-  const bool has_strip = Part::STRIPS % WARPS == 0 || warp < share.strips;
-  const int first_token = blockIdx.x * TOKENS;
-  const int tokens = min(TOKENS, inputs.tokens - first_token);
-  const int first_stage = blockIdx.y * STAGES / gridDim.y;
-  const int stages = (blockIdx.y + 1) * STAGES / gridDim.y - first_stage;
+  const bool has_strip = Seg::STRIPS % WARPS == 0 || warp < slice.strips;
+  const int first_token = blockIdx.x * TILE_M;
+  const int tokens = min(TILE_M, inputs.tokens - first_token);
+  const int first_k_step = blockIdx.y * K_STEPS / gridDim.y;
+  const int k_steps = (blockIdx.y + 1) * K_STEPS / gridDim.y - first_k_step;
 
-  __device__ void request_tiles(int stage, int slot) const {
+  __device__ void load_weights(int k_step, int stage) const {
     if (has_strip) {
-      const u8* source = share.bytes + (warp * STAGES + first_stage + stage) * STAGE_BYTES;
-      shared.arrivals[slot].arrive_expect_tx(STAGE_BYTES);
-      shared.arrivals[slot].tma_load(shared.ring.tiles[slot][warp], source, STAGE_BYTES);
+      const u8* source = slice.bytes + (warp * K_STEPS + first_k_step + k_step) * STAGE_BYTES;
+      shared.barriers[stage].arrive_expect_tx(STAGE_BYTES);
+      shared.barriers[stage].tma_load(shared.pipeline.tiles[stage][warp], source, STAGE_BYTES);
     }
   }
 
-  __device__ void request_inputs(int stage, int slot) const {
+  __device__ void load_inputs(int k_step, int stage) const {
     const int bytes = tokens * SWIZZLE_COLUMNS * sizeof(bf16);
-    shared.arrivals[slot].arrive_expect_tx(TILES * bytes);
+    shared.barriers[stage].arrive_expect_tx(TILES * bytes);
 #pragma unroll
     for (int tile = 0; tile < TILES; ++tile) {
-      const bf16* source = inputs.row((first_stage + stage) * TILES + tile, first_token);
-      shared.arrivals[slot].tma_load(&shared.ring.inputs[slot][tile], source, bytes);
+      const bf16* source = inputs.row((first_k_step + k_step) * TILES + tile, first_token);
+      shared.barriers[stage].tma_load(&shared.pipeline.inputs[stage][tile], source, bytes);
     }
   }
 
-  __device__ void fill_ring() const {
+  __device__ void prologue() const {
     if (threadIdx.x < DEPTH) {
-      shared.arrivals[threadIdx.x].init(share.strips + 1);
-      shared.leavers[threadIdx.x] = 0;
+      shared.barriers[threadIdx.x].init(slice.strips + 1);
+      shared.warps_done[threadIdx.x] = 0;
     }
     __syncthreads();
-    const int early = min(DEPTH, stages);
-    for (int stage = 0; stage < early && lane_index() == 0; ++stage) {
-      request_tiles(stage, stage);
+    const int prologue_steps = min(DEPTH, k_steps);
+    for (int k_step = 0; k_step < prologue_steps && lane_index() == 0; ++k_step) {
+      load_weights(k_step, k_step);
     }
     pdl_launch_dependents();
     pdl_wait();
-    for (int stage = 0; stage < early && threadIdx.x == 0; ++stage) {
-      request_inputs(stage, stage);
+    for (int k_step = 0; k_step < prologue_steps && threadIdx.x == 0; ++k_step) {
+      load_inputs(k_step, k_step);
     }
   }
 
   // `index` counts the parts of a stage.
-  __device__ Operands<PARTS> decode(int slot, int index) const {
+  __device__ Operands<PARTS> decode(int stage, int index) const {
     if (!has_strip) {
       return {};
     }
-    const u8* tile = shared.ring.tiles[slot][warp] + index / PARTS * Format::BYTES;
+    const u8* tile = shared.pipeline.tiles[stage][warp] + index / PARTS * Format::BYTES;
     return Operands<PARTS>::of(Format::decode(tile, lane_index()), index % PARTS);
   }
 
-  __device__ void multiply(int slot, Sums& sums, Sums& unscaled) const {
+  __device__ void multiply(int stage, Sums& sums, Sums& unscaled) const {
     Sums& products = EXACT ? unscaled : sums;
     Operands<PARTS> operands[TILES * PARTS];
 #pragma unroll
     for (int i = 0; i < TILES * PARTS; ++i) {
       if (i == 0 || !DECODES_AHEAD) {
-        operands[i] = decode(slot, i);
+        operands[i] = decode(stage, i);
       }
-      operands[i].start(products, SmemDescriptor::of(&shared.ring.inputs[slot][i / PARTS]), i % PARTS);
+      operands[i].start(products, SmemDescriptor::of(&shared.pipeline.inputs[stage][i / PARTS]), i % PARTS);
       if (i + 1 < TILES * PARTS && DECODES_AHEAD) {
-        operands[i + 1] = decode(slot, i + 1);
+        operands[i + 1] = decode(stage, i + 1);
         fence_registers(operands[i + 1].fragments);
       }
       wgmma_wait<0>();
@@ -186,39 +186,39 @@ struct Block {
     __syncthreads();
     const int strip = threadIdx.x % WARPS;
 #pragma unroll 2
-    for (int token = threadIdx.x / WARPS; token < tokens && strip < share.strips; token += WARP) {
+    for (int token = threadIdx.x / WARPS; token < tokens && strip < slice.strips; token += WARP) {
       const float* own = shared.sums[token] + strip * TILE_ROWS;
       const int row = blockIdx.y * inputs.tokens + first_token + token;
-      outputs.store(Epilogue{}, row, share.first_strip + strip, Vector::load(own), Vector::load(own + SIDE_ROWS));
+      outputs.store(Epilogue{}, row, slice.first_strip + strip, Vector::load(own), Vector::load(own + SIDE_ROWS));
     }
   }
 
   __device__ void run(const StripOutputs& outputs) const {
-    fill_ring();
+    prologue();
     Sums sums = {};
     Sums unscaled = {};
 #pragma unroll 1
-    for (int stage = 0, slot = 0, round = 0; stage < stages; ++stage) {
-      shared.arrivals[slot].wait(round);
-      multiply(slot, sums, unscaled);
+    for (int k_step = 0, stage = 0, phase = 0; k_step < k_steps; ++k_step) {
+      shared.barriers[stage].wait(phase);
+      multiply(stage, sums, unscaled);
       __syncwarp();
-      if (stage + DEPTH < stages && lane_index() == 0) {
-        request_tiles(stage + DEPTH, slot);
-        if (atomicAdd(shared.leavers + slot, 1u) % WARPS == WARPS - 1) {
-          request_inputs(stage + DEPTH, slot);
+      if (k_step + DEPTH < k_steps && lane_index() == 0) {
+        load_weights(k_step + DEPTH, stage);
+        if (atomicAdd(shared.warps_done + stage, 1u) % WARPS == WARPS - 1) {
+          load_inputs(k_step + DEPTH, stage);
         }
       }
-      round += slot + 1 == DEPTH;
-      slot = slot + 1 == DEPTH ? 0 : slot + 1;
+      phase += stage + 1 == DEPTH;
+      stage = stage + 1 == DEPTH ? 0 : stage + 1;
     }
     finish(sums, outputs);
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    gemm_wgmma(const u8* weights, bf16* input, int tokens, void* output, int output_stride, bf16* arranged) {
-  Weights::with_slice(weights, blockIdx.z, [&](auto segment, MatrixSlice share) {
-    const Block<decltype(segment)> block = {share, {input, tokens}};
-    block.run({output, output_stride, {arranged, tokens}});
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+    gemm_wgmma(const u8* weights, bf16* input, int tokens, void* output, int output_stride, bf16* swizzled_copy) {
+  Weights::with_slice(weights, blockIdx.z, [&](auto segment, MatrixSlice slice) {
+    const Block<decltype(segment)> block = {slice, {input, tokens}};
+    block.run({output, output_stride, {swizzled_copy, tokens}});
   });
 }

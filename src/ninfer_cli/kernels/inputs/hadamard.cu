@@ -18,7 +18,7 @@ static_assert(THREADS == QUARTERS * WARP);
 
 // Without the second bound, the compiler saves registers by waiting for some loads before it asks for the rest.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    inputs_hadamard(const Value* input, int input_stride, const bf16* signs, Value* output, u8* bytes, int block_tokens) {
+    inputs_hadamard(const Value* input, int input_stride, const bf16* signs, Value* output, u8* bytes, int tile_m) {
   pdl_launch_dependents();
   const int first_column = blockIdx.y * BLOCK + lane_index() * VECTOR;
   const int own_column = first_column + warp_index() * QUARTER;
@@ -50,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   }
   rotated.store(output + u64(blockIdx.x) * gridDim.y * BLOCK + own_column);
   if constexpr (CODE_BITS > 0) {
-    const ByteInputs codes = {bytes, block_tokens, int(gridDim.y) * (BLOCK / TILE_COLUMNS)};
+    const Int8Inputs codes = {bytes, tile_m, int(gridDim.y) * (BLOCK / TILE_COLUMNS)};
     codes.store<CODE_BITS>(blockIdx.x, own_column, rotated);
   }
 }

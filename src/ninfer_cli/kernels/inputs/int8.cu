@@ -6,10 +6,10 @@
 #include "inputs/int8.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    inputs_int8(const bf16* input, int stride, int width, u8* bytes, int block_tokens) {
+    inputs_int8(const bf16* input, int stride, int width, u8* bytes, int tile_m) {
   pdl_launch_dependents();
   pdl_wait();
   const int column = (blockIdx.y * THREADS + threadIdx.x) * VECTOR;
   const Vector values = column < width ? Vector::load(input + u64(blockIdx.x) * stride + column) : Vector{};
-  ByteInputs{bytes, block_tokens, ceil_div(width, TILE_COLUMNS)}.store<CODE_BITS>(blockIdx.x, column, values);
+  Int8Inputs{bytes, tile_m, ceil_div(width, TILE_COLUMNS)}.store<CODE_BITS>(blockIdx.x, column, values);
 }

@@ -6,11 +6,11 @@
 
 constexpr int MAX_CODE = 127;
 // A float that counts in ones: adding a small whole number to it adds the same to its bits.
-constexpr u32 COUNTER_BITS = 0x4b400000u;
-constexpr float COUNTER = 3 << 22;
+constexpr u32 MAGIC_BITS = 0x4b400000u;
+constexpr float MAGIC = 3 << 22;
 
-__device__ constexpr int byte_tile_bytes(int block_tokens) {
-  return block_tokens * TILE_COLUMNS + ceil_div(block_tokens * sizeof(float), VECTOR_BYTES) * VECTOR_BYTES;
+__device__ constexpr int int8_tile_bytes(int tile_m) {
+  return tile_m * TILE_COLUMNS + ceil_div(tile_m * sizeof(float), VECTOR_BYTES) * VECTOR_BYTES;
 }
 
 // Each of a run's two words holds two of its pairs: their first columns, and then their second ones. These are the
@@ -19,38 +19,38 @@ __device__ constexpr int pair_in_word(int code_bits, int word, int which) {
   return code_bits == 2 ? word + 2 * which : 2 * word + which;
 }
 
-struct ByteInputs {
+struct Int8Inputs {
   u8* bytes;
-  int block_tokens;
+  int tile_m;
   int tiles;
 
   // Eight neighbouring lanes give the runs of one tile. A NaN or an infinity spoils the scale, and so every product.
   template <int CODE_BITS>
   __device__ void store(int token, int column, const Vector& values) const {
-    constexpr u32 SPARE_BITS = 3;  // of the scale, so that its product with COUNTER is exact
+    constexpr u32 SPARE_BITS = 3;  // of the scale, so that its product with MAGIC is exact
     u32 largest = __float_as_uint(1e-30f);
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {
       largest = max(largest, __float_as_uint(fabsf(values.at[i])));
     }
     largest = warp_reduce<TILE_COLUMNS / VECTOR>(largest, Max{});
-    const float step = __uint_as_float(largest) * (1.0f / MAX_CODE);
-    const float scale = __uint_as_float(__float_as_uint(step) & ~SPARE_BITS);
+    const float exact_scale = __uint_as_float(largest) * (1.0f / MAX_CODE);
+    const float scale = __uint_as_float(__float_as_uint(exact_scale) & ~SPARE_BITS);
     const float inverse = fast_reciprocal(scale);
     u32 words[2] = {};
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {
       const float value = values.at[2 * pair_in_word(CODE_BITS, i / 4, i % 2) + i % 4 / 2];
-      words[i / 4] |= __float_as_uint(fmaf(value, inverse, COUNTER)) % 256 << i % 4 * 8;
+      words[i / 4] |= __float_as_uint(fmaf(value, inverse, MAGIC)) % 256 << i % 4 * 8;
     }
     if (column < tiles * TILE_COLUMNS) {
       const int run = column % TILE_COLUMNS / VECTOR;
-      const int in_block = token % block_tokens;
-      u8* tile = bytes + (token / block_tokens * tiles + column / TILE_COLUMNS) * byte_tile_bytes(block_tokens);
+      const int in_block = token % tile_m;
+      u8* tile = bytes + (token / tile_m * tiles + column / TILE_COLUMNS) * int8_tile_bytes(tile_m);
       u8* codes = tile + in_block * TILE_COLUMNS + run % ROW_LANES * VECTOR_BYTES + run / ROW_LANES * VECTOR;
       store_as(codes, make_uint2(words[0], words[1]));
       if (run == 0) {
-        store_as(tile + block_tokens * TILE_COLUMNS + in_block * sizeof(float), scale);
+        store_as(tile + tile_m * TILE_COLUMNS + in_block * sizeof(float), scale);
       }
     }
   }

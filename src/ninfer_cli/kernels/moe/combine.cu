@@ -9,7 +9,7 @@
 static_assert(sizeof(WarpSums) <= SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    moe_combine(const Choice* choices, const int* places, const bf16* sorted, const bf16* shared_outputs,
+    moe_combine(const Choice* choices, const int* positions, const bf16* sorted, const bf16* shared_outputs,
                 float* residual, const float* factor, float eps, bf16* normed) {
   pdl_launch_dependents();
   pdl_wait();
@@ -17,9 +17,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   BlockRow row;
   row.load(residual + token * WIDTH);
 #pragma unroll
-  for (int choice = 0; choice <= TOP; ++choice) {
-    const float weight = choices[token * (TOP + 1) + choice].weight;
-    const bf16* own = choice < TOP ? sorted + u64(places[token * TOP + choice]) * WIDTH : shared_outputs + token * WIDTH;
+  for (int choice = 0; choice <= TOP_K; ++choice) {
+    const float weight = choices[token * (TOP_K + 1) + choice].weight;
+    const bf16* own = choice < TOP_K ? sorted + u64(positions[token * TOP_K + choice]) * WIDTH : shared_outputs + token * WIDTH;
     row.each([&](Vector& sum, int column) {
       const Vector output = Vector::load(own + column);
 #pragma unroll

@@ -1,45 +1,45 @@
 // Adds the weighted outputs of a token's experts to the residual stream, from the rows that moe/up.cu made.
 //
-// Parameters: Weights (one expert's), SharedWeights, ROOM_BYTES, RESIDENT (blocks; 0 lets the compiler choose), and
+// Parameters: Weights (one expert's), SharedWeights, WARP_BUFFER_BYTES, BLOCKS_PER_SM (blocks; 0 lets the compiler choose), and
 // those of moe/top_k.cuh.
 // Grid: (strips of the stream, tokens). Warp k takes the strip of choice k, and the last warp the shared expert's.
 
 #include "moe/top_k.cuh"
 #include "moe/gemv.cuh"
 
-constexpr int ROW_WIDTH = SharedWeights::COLUMNS + TOP * Weights::COLUMNS;
-static_assert(THREADS == (TOP + 1) * WARP);
+constexpr int ROW_WIDTH = SharedWeights::COLUMNS + TOP_K * Weights::COLUMNS;
+static_assert(THREADS == (TOP_K + 1) * WARP);
 
 struct Shared {
-  Room rooms[TOP + 1];
-  float2 sums[TOP + 1][SIDE_ROWS];
+  WarpBuffer buffers[TOP_K + 1];
+  float2 sums[TOP_K + 1][SIDE_ROWS];
   Choices choices;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    moe_down(const u8* bank, int expert_bytes, const u8* shared_expert, const float* scores, const Choices* choices,
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+    moe_down(const u8* expert_weights, int expert_bytes, const u8* shared_expert, const float* scores, const Choices* choices,
              const bf16* rows, float* residual, const float* factor, bf16* normed, float* squares) {
   Shared& shared = shared_memory<Shared>();
   const int strip = blockIdx.x;
   const int token = blockIdx.y;
-  const bool chosen = warp_index() < TOP;
+  const bool chosen = warp_index() < TOP_K;
   const Choice choice = Routing{scores, choices}.choice(token, warp_index(), shared.choices);
-  const u8* expert = bank + u64(choice.expert) * expert_bytes;
+  const u8* expert = expert_weights + u64(choice.expert) * expert_bytes;
   const Outputs outputs = {residual, Weights::ROWS, factor, normed, squares};
-  const Place place = {token, strip, lane_index() % SIDE_ROWS, threadIdx.x < SIDE_ROWS};
+  const OutputCoord coord = {token, strip, lane_index() % SIDE_ROWS, threadIdx.x < SIDE_ROWS};
   AddResidual::Prepared before;
   auto ready = [&] {
     pdl_wait();
     pdl_launch_dependents();  // no sooner, or its weights would compete with the experts'
-    before = AddResidual::prepare(outputs, place);
+    before = AddResidual::prepare(outputs, coord);
   };
 
-  Room& room = shared.rooms[warp_index()];
+  WarpBuffer& smem = shared.buffers[warp_index()];
   const bf16* row = rows + token * ROW_WIDTH;
   const bf16* own_row = row + SharedWeights::COLUMNS + warp_index() * Weights::COLUMNS;
-  const float2 own = chosen ? multiply_strip<Weights, 1>(expert, strip, 0, own_row, room, ready)
-                            : multiply_strip<SharedWeights, 1>(shared_expert, strip, 0, row, room, ready);
+  const float2 own = chosen ? multiply_strip<Weights, 1>(expert, strip, 0, own_row, smem, ready)
+                            : multiply_strip<SharedWeights, 1>(shared_expert, strip, 0, row, smem, ready);
   if (lane_index() % ROW_LANES == 0) {
     shared.sums[warp_index()][lane_index() / ROW_LANES] = make_float2(own.x * choice.weight, own.y * choice.weight);
   }
@@ -48,10 +48,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   if (warp_index() == 0) {
     float sums[SIDES] = {};
 #pragma unroll
-    for (int warp = 0; warp <= TOP; ++warp) {
-      sums[0] += shared.sums[warp][place.g].x;
-      sums[1] += shared.sums[warp][place.g].y;
+    for (int warp = 0; warp <= TOP_K; ++warp) {
+      sums[0] += shared.sums[warp][coord.g].x;
+      sums[1] += shared.sums[warp][coord.g].y;
     }
-    AddResidual::finish(outputs, place, before, sums);
+    AddResidual::finish(outputs, coord, before, sums);
   }
 }

@@ -1,11 +1,11 @@
-// A warp's product of one token with a run of a strip's tiles. Needs the parameter ROOM_BYTES.
+// A warp's product of one token with a run of a strip's tiles. Needs the parameter WARP_BUFFER_BYTES.
 //
 // An expert's strip is so short that its time is all latency. So a warp asks for as many tiles at once as its room in
 // shared memory holds, which for the usual shapes is all of them.
 #pragma once
 
-struct __align__(VECTOR_BYTES) Room {
-  u8 bytes[ROOM_BYTES];
+struct __align__(VECTOR_BYTES) WarpBuffer {
+  u8 bytes[WARP_BUFFER_BYTES];
 };
 
 // Adds to the sums of rows g and g + 8. All eight columns of the mma are the token.
@@ -40,24 +40,24 @@ __device__ inline void multiply_tile(float2& sums, const u8* bytes, const bf16* 
 
 // Run `part` of PARTS. Once the first tiles are asked for it calls ready(), after which `input` may be read.
 template <class Weights, int PARTS, class Ready>
-__device__ inline float2 multiply_strip(const u8* matrix, int strip, int part, const bf16* input, Room& room,
+__device__ inline float2 multiply_strip(const u8* matrix, int strip, int part, const bf16* input, WarpBuffer& smem,
                                         Ready ready) {
   float2 sums = {};
-  Weights::with_slice(matrix, strip, [&](auto segment, MatrixSlice share) {
+  Weights::with_slice(matrix, strip, [&](auto segment, MatrixSlice slice) {
     using Format = typename decltype(segment)::Format;
     constexpr int PART_TILES = ceil_div(Weights::STRIP_TILES, PARTS);
-    constexpr int TURNS = ceil_div(PART_TILES, ROOM_BYTES / (Format::BYTES + TILE_COLUMNS * sizeof(bf16)));
-    constexpr int TURN_TILES = ceil_div(PART_TILES, TURNS);
+    constexpr int CHUNKS = ceil_div(PART_TILES, WARP_BUFFER_BYTES / (Format::BYTES + TILE_COLUMNS * sizeof(bf16)));
+    constexpr int CHUNK_TILES = ceil_div(PART_TILES, CHUNKS);
     const int end = min((part + 1) * PART_TILES, Weights::STRIP_TILES);
-    bf16* inputs = reinterpret_cast<bf16*>(room.bytes + TURN_TILES * Format::BYTES);
+    bf16* inputs = reinterpret_cast<bf16*>(smem.bytes + CHUNK_TILES * Format::BYTES);
 #pragma unroll 1
-    for (int turn = 0; turn < TURNS; ++turn) {
-      const int first = part * PART_TILES + turn * TURN_TILES;
-      const int tiles = min(TURN_TILES, end - first);
+    for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+      const int first = part * PART_TILES + chunk * CHUNK_TILES;
+      const int tiles = min(CHUNK_TILES, end - first);
       for (int at = lane_index() * VECTOR_BYTES; at < tiles * Format::BYTES; at += WARP * VECTOR_BYTES) {
-        cp_async(room.bytes + at, share.bytes + first * Format::BYTES + at);
+        cp_async(smem.bytes + at, slice.bytes + first * Format::BYTES + at);
       }
-      if (turn == 0) {
+      if (chunk == 0) {
         ready();
       }
       for (int at = lane_index() * VECTOR; at < tiles * TILE_COLUMNS; at += WARP * VECTOR) {
@@ -69,7 +69,7 @@ __device__ inline float2 multiply_strip(const u8* matrix, int strip, int part, c
       __syncwarp();
 #pragma unroll 4
       for (int tile = 0; tile < tiles; ++tile) {
-        multiply_tile<Format>(sums, room.bytes + tile * Format::BYTES, inputs + tile * TILE_COLUMNS);
+        multiply_tile<Format>(sums, smem.bytes + tile * Format::BYTES, inputs + tile * TILE_COLUMNS);
       }
       __syncwarp();
     }

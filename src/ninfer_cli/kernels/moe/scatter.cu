@@ -3,14 +3,14 @@
 // Parameters: WIDTH, TOP.
 // Grid: (tokens).
 
-extern "C" __global__ void __launch_bounds__(THREADS) moe_scatter(const bf16* normed, const int* places, bf16* sorted) {
+extern "C" __global__ void __launch_bounds__(THREADS) moe_scatter(const bf16* normed, const int* positions, bf16* sorted) {
   pdl_launch_dependents();
   pdl_wait();
   for (int column = threadIdx.x * VECTOR; column < WIDTH; column += THREADS * VECTOR) {
     const uint4 run = load_as<uint4>(normed + u64(blockIdx.x) * WIDTH + column);
 #pragma unroll
-    for (int choice = 0; choice < TOP; ++choice) {
-      store_as(sorted + u64(places[blockIdx.x * TOP + choice]) * WIDTH + column, run);
+    for (int choice = 0; choice < TOP_K; ++choice) {
+      store_as(sorted + u64(positions[blockIdx.x * TOP_K + choice]) * WIDTH + column, run);
     }
   }
 }

@@ -1,15 +1,15 @@
 // Chooses a token's experts from the router's scores, and weighs them. A warp does it, and lane k ends with choice k.
 //
-// Needs EXPERTS, TOP, STRIDE (of a row of scores) and SHARED_AT (the place of the shared expert's score in it).
+// Needs EXPERTS, TOP, STRIDE (of a row of scores) and SHARED_SCORE_COLUMN (the place of the shared expert's score in it).
 #pragma once
 
 #include "moe/common.cuh"
 #include "sample/rank.cuh"
 
 constexpr int LANE_EXPERTS = ceil_div(EXPERTS, WARP);
-static_assert(TOP < WARP && TOP <= EXPERTS);
+static_assert(TOP_K < WARP && TOP_K <= EXPERTS);
 
-using Choices = Choice[TOP + 1];
+using Choices = Choice[TOP_K + 1];
 
 struct Routing {
   const float* scores;
@@ -17,18 +17,18 @@ struct Routing {
 
   // The rank of choice `lane`. Even a NaN has a rank of its own, so the choices are always different experts.
   __device__ u64 rank(int token) const {
-    constexpr u32 GONE = 0;
+    constexpr u32 TAKEN = 0;
     const float* row = scores + u64(token) * STRIDE;
     u32 keys[LANE_EXPERTS];
 #pragma unroll
     for (int i = 0; i < LANE_EXPERTS; ++i) {
       const int expert = i * WARP + lane_index();
-      keys[i] = expert < EXPERTS ? key_of(row[expert]) : GONE;
+      keys[i] = expert < EXPERTS ? key_of(row[expert]) : TAKEN;
     }
     u64 own = 0;
 #pragma unroll
-    for (int choice = 0; choice < TOP; ++choice) {
-      u32 best = GONE;
+    for (int choice = 0; choice < TOP_K; ++choice) {
+      u32 best = TAKEN;
 #pragma unroll
       for (int i = 0; i < LANE_EXPERTS; ++i) {
         best = Max{}(best, keys[i]);
@@ -42,7 +42,7 @@ struct Routing {
       first = redux_max(first);
 #pragma unroll
       for (int i = 0; i < LANE_EXPERTS; ++i) {
-        keys[i] = ~first == i * WARP + lane_index() ? GONE : keys[i];
+        keys[i] = ~first == i * WARP + lane_index() ? TAKEN : keys[i];
       }
       own = lane_index() == choice ? u64(best) << 32 | first : own;
     }
@@ -51,40 +51,40 @@ struct Routing {
 
   __device__ void choose(int token, Choices& chosen) const {
     const int lane = lane_index();
-    const float shared_score = scores[u64(token) * STRIDE + SHARED_AT];
+    const float shared_score = scores[u64(token) * STRIDE + SHARED_SCORE_COLUMN];
     const u64 own = rank(token);
     const float top_score = __shfl_sync(ALL_LANES, score_of(own), 0);
-    const float weight = lane < TOP ? expf(score_of(own) - top_score) : 0.0f;
+    const float weight = lane < TOP_K ? expf(score_of(own) - top_score) : 0.0f;
     const float total = warp_sum(weight);
-    if (lane <= TOP) {
-      chosen[lane] = lane < TOP ? Choice{id_of(own), weight / total} : Choice{0, sigmoid(shared_score)};
+    if (lane <= TOP_K) {
+      chosen[lane] = lane < TOP_K ? Choice{id_of(own), weight / total} : Choice{0, sigmoid(shared_score)};
     }
   }
 
   // These two are for a whole block. With one token, it costs each less to choose for itself than a kernel would.
-  __device__ Choice choice(int token, int index, Choices& room) const {
+  __device__ Choice choice(int token, int index, Choices& smem) const {
     if (choices) {
       return choices[token][index];
     }
     if (warp_index() == 0) {
-      choose(token, room);
+      choose(token, smem);
     }
     __syncthreads();
-    return room[index];
+    return smem[index];
   }
 
-  __device__ int expert(int token, int index, int& room) const {
+  __device__ int expert(int token, int index, int& smem) const {
     if (choices) {
       return choices[token][index].expert;
     }
     if (warp_index() == 0) {
       const u64 own = rank(token);
       if (lane_index() == index) {
-        room = id_of(own);
+        smem = id_of(own);
       }
     }
     __syncthreads();
-    return room;
+    return smem;
   }
 
   // The high half of a rank. Any NaN comes first, so that it reaches the weights.

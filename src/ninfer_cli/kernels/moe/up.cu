@@ -1,6 +1,6 @@
 // silu(gate h) * (up h) for each of a token's experts and for the shared one, side by side in a row of the output.
 //
-// Parameters: Weights (one expert's paired strips), SharedWeights, ROOM_BYTES, RESIDENT (as in moe/down.cu), and those
+// Parameters: Weights (one expert's paired strips), SharedWeights, WARP_BUFFER_BYTES, BLOCKS_PER_SM (as in moe/down.cu), and those
 // of moe/top_k.cuh.
 // Grid: (the shared expert's strips and then those of the TOP chosen, tokens). Warps divide a strip's tiles.
 
@@ -10,24 +10,24 @@
 constexpr int WARPS = THREADS / WARP;
 constexpr int STRIPS = Weights::ROWS / TILE_ROWS;
 constexpr int SHARED_STRIPS = SharedWeights::ROWS / TILE_ROWS;
-constexpr int STREAM_STRIPS = Weights::COLUMNS / TILE_ROWS;
-constexpr int LANE_SQUARES = ceil_div(STREAM_STRIPS, WARP);
+constexpr int RESIDUAL_STRIPS = Weights::COLUMNS / TILE_ROWS;
+constexpr int LANE_SQUARES = ceil_div(RESIDUAL_STRIPS, WARP);
 
 struct Shared {
-  Room rooms[WARPS];
+  WarpBuffer buffers[WARPS];
   float2 sums[WARPS][SIDE_ROWS];
   int expert;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    moe_up(const u8* bank, int expert_bytes, const u8* shared_expert, const float* scores, const Choices* choices,
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+    moe_up(const u8* expert_weights, int expert_bytes, const u8* shared_expert, const float* scores, const Choices* choices,
            const bf16* normed, const float* squares, float eps, bf16* output) {
   Shared& shared = shared_memory<Shared>();
   const int token = blockIdx.y;
   const int chosen_strip = int(blockIdx.x) - SHARED_STRIPS;
   const bf16* input = normed + token * Weights::COLUMNS;
-  Room& room = shared.rooms[warp_index()];
+  WarpBuffer& smem = shared.buffers[warp_index()];
 
   // The first warp finishes the token's RMS norm; see gemm/epilogues.cuh.
   float own_squares[LANE_SQUARES] = {};
@@ -37,19 +37,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 #pragma unroll
     for (int i = 0; i < LANE_SQUARES; ++i) {
       const int strip = i * WARP + lane_index();
-      if (squares && warp_index() == 0 && strip < STREAM_STRIPS) {
-        own_squares[i] = squares[token * STREAM_STRIPS + strip];
+      if (squares && warp_index() == 0 && strip < RESIDUAL_STRIPS) {
+        own_squares[i] = squares[token * RESIDUAL_STRIPS + strip];
       }
     }
   };
   float2 own;
   if (chosen_strip < 0) {
-    own = multiply_strip<SharedWeights, WARPS>(shared_expert, blockIdx.x, warp_index(), input, room, ready);
+    own = multiply_strip<SharedWeights, WARPS>(shared_expert, blockIdx.x, warp_index(), input, smem, ready);
   } else {
     pdl_wait();
     const Routing routing = {scores, choices};
-    const u8* expert = bank + u64(routing.expert(token, chosen_strip / STRIPS, shared.expert)) * expert_bytes;
-    own = multiply_strip<Weights, WARPS>(expert, chosen_strip % STRIPS, warp_index(), input, room, ready);
+    const u8* expert = expert_weights + u64(routing.expert(token, chosen_strip / STRIPS, shared.expert)) * expert_bytes;
+    own = multiply_strip<Weights, WARPS>(expert, chosen_strip % STRIPS, warp_index(), input, smem, ready);
   }
   float sum = 0.0f;
 #pragma unroll

@@ -14,12 +14,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const bool bottom = id % TILE_ROWS >= SIDE_ROWS;
   float* row = residual + u64(blockIdx.x) * Weights::COLUMNS;
 
-  Weights::with_slice(weights, id / TILE_ROWS, [&](auto segment, MatrixSlice share) {
+  Weights::with_slice(weights, id / TILE_ROWS, [&](auto segment, MatrixSlice slice) {
     using Format = typename decltype(segment)::Format;
     for (int i = threadIdx.x; i < Weights::STRIP_TILES * ROW_LANES; i += THREADS) {
       const int tile = i / ROW_LANES;
       const int lane = id % SIDE_ROWS * ROW_LANES + i % ROW_LANES;
-      const Tile decoded = Format::decode(share.bytes + tile * Format::BYTES, lane);
+      const Tile decoded = Format::decode(slice.bytes + tile * Format::BYTES, lane);
 #pragma unroll
       for (int half = 0; half < HALVES; ++half) {
         const int column = tile * TILE_COLUMNS + half * HALF_COLUMNS + i % ROW_LANES * VECTOR;

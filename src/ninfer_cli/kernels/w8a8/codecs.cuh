@@ -1,6 +1,6 @@
 // The 8-bit operands of a prefill's library products. A row of weights, or a token, has one scale. A codec has
 //
-//   LARGEST          the code that a row's largest magnitude gets
+//   MAX_VALUE          the code that a row's largest magnitude gets
 //   Sum              what the library makes of the products
 //   prepare(x)       an orthogonal map of each 32 columns, which four neighbouring lanes hold, for both operands
 //   encode(x)        the byte of a scaled value
@@ -10,7 +10,7 @@
 #include "kv/rounding.cuh"
 
 struct Fp8Operands {
-  static constexpr float LARGEST = kv::MAX_E4M3;
+  static constexpr float MAX_VALUE = kv::MAX_E4M3;
   using Sum = bf16;
 
   __device__ static Vector prepare(const Vector& x) {
@@ -19,7 +19,7 @@ struct Fp8Operands {
 
   __device__ static u32 encode(float x) {
     constexpr u32 SIGN = 0x80;
-    return kv::E4M3::nearest(fminf(fabsf(x), LARGEST)) | (__float_as_uint(x) >> 24 & SIGN);
+    return kv::E4M3::nearest(fminf(fabsf(x), MAX_VALUE)) | (__float_as_uint(x) >> 24 & SIGN);
   }
 
   __device__ static Vector load(const Sum* sums) {
@@ -29,7 +29,7 @@ struct Fp8Operands {
 
 // Even steps would be too coarse beside an outlier, so a rotation spreads each over its neighbours.
 struct Int8Operands {
-  static constexpr float LARGEST = 127.0f;
+  static constexpr float MAX_VALUE = 127.0f;
   using Sum = int;
 
   __device__ static Vector prepare(const Vector& x) {
@@ -48,7 +48,7 @@ struct Int8Operands {
 };
 
 // The largest magnitude so far, kept as bits so that a NaN wins and reaches the result through the scale.
-struct Magnitude {
+struct AbsMax {
   u32 bits;
 
   __device__ void include(const Vector& x) {
@@ -60,12 +60,12 @@ struct Magnitude {
 
   template <class Codec>
   __device__ float scale() const {
-    constexpr u32 SMALLEST = 0x0d800000u;  // 2^-100
-    return __uint_as_float(max(bits, SMALLEST)) / Codec::LARGEST;
+    constexpr u32 MIN_BITS = 0x0d800000u;  // 2^-100
+    return __uint_as_float(max(bits, MIN_BITS)) / Codec::MAX_VALUE;
   }
 };
 
-struct LargestBits {
+struct MaxBits {
   __device__ u32 operator()(u32 a, u32 b) const {
     return max(a, b);
   }

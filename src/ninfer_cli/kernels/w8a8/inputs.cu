@@ -6,31 +6,31 @@
 #include "w8a8/codecs.cuh"
 
 constexpr int STRIDE = ceil_div(WIDTH, TILE_COLUMNS) * TILE_COLUMNS;
-constexpr int ROUNDS = ceil_div(STRIDE, THREADS * VECTOR);
+constexpr int ITERS = ceil_div(STRIDE, THREADS * VECTOR);
 
-using Room = u32[THREADS / WARP];
-static_assert(sizeof(Room) <= SHARED_BYTES);
+using WarpMaxima = u32[THREADS / WARP];
+static_assert(sizeof(WarpMaxima) <= SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     w8a8_inputs(const bf16* input, int input_stride, u8* codes, float* scales) {
   pdl_launch_dependents();
   pdl_wait();
   const u64 token = blockIdx.x;
-  Vector values[ROUNDS];
+  Vector values[ITERS];
 #pragma unroll
-  for (int i = 0; i < ROUNDS; ++i) {
+  for (int i = 0; i < ITERS; ++i) {
     const int column = (i * THREADS + threadIdx.x) * VECTOR;
     values[i] = column < WIDTH ? Vector::load(input + token * input_stride + column) : Vector{};
   }
-  Magnitude largest = {};
+  AbsMax largest = {};
 #pragma unroll
-  for (int i = 0; i < ROUNDS; ++i) {
+  for (int i = 0; i < ITERS; ++i) {
     values[i] = Codec::prepare(values[i]);
     largest.include(values[i]);
   }
-  const float scale = Magnitude{block_reduce(largest.bits, shared_memory<Room>(), LargestBits{})}.scale<Codec>();
+  const float scale = AbsMax{block_reduce(largest.bits, shared_memory<WarpMaxima>(), MaxBits{})}.scale<Codec>();
 #pragma unroll
-  for (int i = 0; i < ROUNDS; ++i) {
+  for (int i = 0; i < ITERS; ++i) {
     const int column = (i * THREADS + threadIdx.x) * VECTOR;
     if (column < STRIDE) {
       store_codes<Codec>(codes + token * STRIDE + column, values[i] * fast_reciprocal(scale));

@@ -16,11 +16,11 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 // Calls visit(side, column, values) for each of the lane's runs in the warp's tiles.
 template <class Visit>
 __device__ inline void for_runs(const u8* weights, int strip, Visit visit) {
-  Weights::with_slice(weights, strip, [&](auto segment, MatrixSlice share) {
+  Weights::with_slice(weights, strip, [&](auto segment, MatrixSlice slice) {
     using Format = typename decltype(segment)::Format;
 #pragma unroll 2
     for (int tile = warp_index(); tile < Weights::STRIP_TILES; tile += WARPS) {
-      const Tile decoded = Format::decode(share.bytes + tile * Format::BYTES, lane_index());
+      const Tile decoded = Format::decode(slice.bytes + tile * Format::BYTES, lane_index());
 #pragma unroll
       for (int i = 0; i < SIDES * HALVES; ++i) {
         const int column = tile * TILE_COLUMNS + i % HALVES * HALF_COLUMNS + lane_index() % ROW_LANES * VECTOR;
@@ -36,11 +36,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   Shared& shared = shared_memory<Shared>();
   const int strip = first_strip + blockIdx.x;
   const int g = lane_index() / ROW_LANES;
-  Magnitude largest[SIDES] = {};
+  AbsMax largest[SIDES] = {};
   for_runs(weights, strip, [&](int side, int, const Vector& values) { largest[side].include(values); });
 #pragma unroll
   for (int side = 0; side < SIDES; ++side) {
-    const u32 bits = warp_reduce<ROW_LANES>(largest[side].bits, LargestBits{});
+    const u32 bits = warp_reduce<ROW_LANES>(largest[side].bits, MaxBits{});
     if (lane_index() % ROW_LANES == 0) {
       shared.largest[warp_index()][side * SIDE_ROWS + g] = bits;
     }

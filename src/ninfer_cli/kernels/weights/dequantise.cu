@@ -13,12 +13,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) weights_dequantise(const u
   bf16* runs = output + (u64(blockIdx.y) * TILE_ROWS + lane / ROW_LANES) * STRIDE + lane % ROW_LANES * VECTOR;
 
   Tile tiles[WARP_TILES];
-  Weights::with_slice(weights, first_strip + blockIdx.y, [&](auto segment, MatrixSlice share) {
+  Weights::with_slice(weights, first_strip + blockIdx.y, [&](auto segment, MatrixSlice slice) {
     using Format = typename decltype(segment)::Format;
 #pragma unroll
     for (int i = 0; i < WARP_TILES; ++i) {
       const int tile = min(first_tile + i * WARPS, Weights::STRIP_TILES - 1);
-      tiles[i] = Format::decode(share.bytes + tile * Format::BYTES, lane);
+      tiles[i] = Format::decode(slice.bytes + tile * Format::BYTES, lane);
     }
   });
   pdl_wait();

@@ -60,7 +60,7 @@ def test_blocks_shrink_to_the_tokens(hopper, monkeypatch, most, tokens, narrowed
     form = next(form for form in FORMS if form.tokens == most)
     only(monkeypatch, form, 1)
     check(Layer(hopper, *matrices(INNER // 4, (Q5, 80))), form, tokens)
-    widths = {dict(kernel.parameters)["TOKENS"] for kernel in hopper.kernels if kernel.name == "gemm_wgmma"}
+    widths = {dict(kernel.parameters)["TILE_M"] for kernel in hopper.kernels if kernel.name == "gemm_wgmma"}
     assert widths == {narrowed}
 
 

@@ -142,10 +142,10 @@ def mma_kernel(tiling: Tiling, epilogue: str) -> Kernel:
         tiling.shared_bytes,
         Weights=tiling.shape.type_name(tiling.rings),
         Epilogue=epilogue,
-        TOKENS=schedule.tokens,
-        ROW_WARPS=schedule.row_warps,
+        TILE_M=schedule.tokens,
+        WARPS_N=schedule.row_warps,
         SPLIT_K=schedule.splits,
-        RESIDENT=schedule.resident,
+        BLOCKS_PER_SM=schedule.resident,
         PDL=tiling.pdl,
     )
 

@@ -99,8 +99,8 @@ def hopper_kernel(tiling: HopperTiling, epilogue: str) -> Kernel:
         tiling.shared_bytes,
         Weights=tiling.shape.type_name(tiling.rings),
         Epilogue=epilogue,
-        TOKENS=tiling.form.tokens,
-        RESIDENT=tiling.form.resident,
+        TILE_M=tiling.form.tokens,
+        BLOCKS_PER_SM=tiling.form.resident,
     )
 
 

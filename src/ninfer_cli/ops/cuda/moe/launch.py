@@ -165,7 +165,7 @@ def _kernels(
     card: Card, operation: MoeOperation, shared_up: MatrixShape, shared_down: MatrixShape, stride: int, shared_at: int
 ) -> _Kernels:
     top, width = operation.top, operation.up.columns
-    routing = {"EXPERTS": operation.experts, "TOP": top, "STRIDE": stride, "SHARED_AT": shared_at}
+    routing = {"EXPERTS": operation.experts, "TOP_K": top, "STRIDE": stride, "SHARED_SCORE_COLUMN": shared_at}
     resident = 1 if card.tier == VOLTA else 0  # a block may take all the registers, or its products would spill
 
     def direct(path: str, warps: int, shapes: tuple[MatrixShape, MatrixShape], wanted_bytes: int) -> Kernel:
@@ -173,7 +173,9 @@ def _kernels(
         room = max(min(wanted_bytes, most), *map(_staged_tile_bytes, shapes)) // VECTOR_BYTES * VECTOR_BYTES
         types = {"Weights": shapes[0].type_name(), "SharedWeights": shapes[1].type_name()}
         shared_bytes = warps * (room + WARP_BYTES)
-        return Kernel.of(path, warps * WARP, shared_bytes, **types, **routing, ROOM_BYTES=room, RESIDENT=resident)
+        return Kernel.of(
+            path, warps * WARP, shared_bytes, **types, **routing, WARP_BUFFER_BYTES=room, BLOCKS_PER_SM=resident
+        )
 
     up_bytes = ceil_div(operation.up.strip_tiles, UP_WARPS) * _staged_tile_bytes(operation.up)
     down_bytes = operation.down.strip_tiles * _staged_tile_bytes(operation.down)
@@ -181,8 +183,8 @@ def _kernels(
         route=Kernel.of("moe/route", ROUTE_WARPS * WARP, 0, **routing),
         up=direct("moe/up", UP_WARPS, (operation.up, shared_up), up_bytes),
         down=direct("moe/down", top + 1, (operation.down, shared_down), down_bytes),
-        spread=Kernel.of("moe/scatter", THREADS, 0, WIDTH=width, TOP=top),
-        combine=Kernel.of("moe/combine", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=width, TOP=top),
+        spread=Kernel.of("moe/scatter", THREADS, 0, WIDTH=width, TOP_K=top),
+        combine=Kernel.of("moe/combine", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=width, TOP_K=top),
     )
 
 
@@ -194,7 +196,7 @@ def _staged_tile_bytes(shape: MatrixShape) -> int:
 @cache
 def _group_kernel(experts: int, top: int, pairs: int) -> Kernel:
     shared_bytes = (3 * experts + 1) * INT_BYTES
-    return Kernel.of("moe/group", GROUP_THREADS, shared_bytes, EXPERTS=experts, TOP=top, GROUP_PAIRS=pairs)
+    return Kernel.of("moe/group", GROUP_THREADS, shared_bytes, EXPERTS=experts, TOP_K=top, GROUP_PAIRS=pairs)
 
 
 @cache
