@@ -1,9 +1,9 @@
-// Multiplies NVFP4 weights by NVFP4 activations on sm_120a's tensor cores.
+// W4A4 GEMM: NVFP4 weights times NVFP4 activations on sm_120a's block-scaled tensor cores.
 //
-// Parameters: TILES (of a row), STAGE_TILES (which divides it), DEPTH, Epilogue (StoreBf16, StoreSwiglu or AddResidual,
-// which here only adds).
-// Grid: (blocks of tokens, blocks of strips). A warp takes WARP_STRIPS strips for WARP_GROUPS groups of tokens, and
-// DEPTH - 1 stages are on their way while it reads one. Sums past the last strip or token are dropped.
+// Parameters: TILES (along K), STAGE_TILES (which divides it), DEPTH (pipeline stages), Epilogue (StoreBf16,
+// StoreSwiglu or AddResidual, which here only adds).
+// Grid: (blocks along M, blocks along N). A warp takes WARP_STRIPS strips for WARP_GROUPS groups of tokens, and DEPTH -
+// 1 stages are in flight while it reads one. Sums past the last strip or token are dropped.
 
 #include "formats/fp4_operands.cuh"
 
@@ -46,7 +46,7 @@ __device__ inline void finish(AddResidual, const Outputs& outputs, OutputCoord c
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     fp4_gemm(const WeightTile* weights, const float2* strip_scales, int strips, const TokenTile* inputs,
-                const float* token_scales, int tokens, void* output, int stride) {
+             const float* token_scales, int tokens, void* output, int stride) {
   pdl_launch_dependents();
   pdl_wait();
   Pipeline& pipeline = shared_memory<Pipeline>();

@@ -1,4 +1,5 @@
-// Rounds each token's activations to NVFP4: the tiles of fp4_operands.cuh, and a scale that makes its largest step 448.
+// Quantises activations to NVFP4, as the tiles of formats/fp4_operands.cuh. Each token's fp32 scale makes its largest
+// block scale 448.
 //
 // Parameters: WIDTH, a multiple of 64.
 // Grid: (tokens). A row stays in registers while its largest value is found.
@@ -43,7 +44,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     values[i] = column < WIDTH ? Vector::load(input + u64(token) * input_stride + column) : Vector{};
     largest.include(values[i]);
   }
-  const float scale = AbsMax{block_reduce(largest.bits, shared_memory<WarpMaxima>(), MaxBits{})}.scale<Fp4Range>();
+  const float scale = AbsMax{block_reduce(largest.bits, shared_memory<WarpMaxima>(), Max{})}.scale<Fp4Range>();
 #pragma unroll
   for (int i = 0; i < ITERS; ++i) {
     const int column = (i * THREADS + threadIdx.x) * VECTOR;

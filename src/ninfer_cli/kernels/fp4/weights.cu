@@ -1,4 +1,4 @@
-// Writes an NVFP4 matrix as the tiles of fp4_operands.cuh, and a scale for each side of each strip. Nothing is rounded.
+// Repacks an NVFP4 matrix losslessly as the tiles of formats/fp4_operands.cuh, with a scale for each side of a strip.
 //
 // Parameters: Weights.
 // Grid: (strips). A warp takes a tile at a time.
@@ -8,7 +8,7 @@
 using formats::Fp8SubScales;
 using formats::RawE2M1;
 
-// The steps of row g of one side. Each stored word has those of one quarter of both halves.
+// Gathers the block scales of row g of one side. A stored word has the scales of one quarter of both halves.
 __device__ inline u32 row_block_scales(const u8* stored, int g, int side) {
   u32 steps = 0;
 #pragma unroll

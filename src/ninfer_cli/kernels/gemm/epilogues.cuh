@@ -1,8 +1,8 @@
-// What gemm/mma.cu does with its sums. A thread gets rows g and g + 8 of one strip for one token, and the eight threads
-// of a strip are neighbours.
+// GEMM epilogues. A thread gets rows g and g + 8 of one strip for one token, and a strip's eight threads are
+// neighbours.
 //
-// The norm between two projections has no kernel of its own. AddResidual writes the stream times the norm's factor,
-// and the sum of squares of each strip. The next projection adds those up and divides its results by their root mean.
+// The RMS norm between two GEMMs is fused into both. AddResidual writes the residual stream times the norm's factor,
+// and each strip's sum of squares. The next GEMM adds those up and divides its results by the RMS (APPLIES_NORM).
 #pragma once
 
 struct Outputs {
@@ -25,7 +25,7 @@ struct OutputCoord {
   }
 };
 
-// `prepare` loads what `finish` needs besides the sums, so that it can be asked for long before.
+// `prepare` loads what `finish` needs besides the accumulators, so that those loads can be issued early.
 struct Store {
   static constexpr bool APPLIES_NORM = true;
 
@@ -56,12 +56,12 @@ struct StoreFp32 : Store {
   }
 };
 
-// For an input that is not the stream, and may be too wide for its squares to fit in registers.
+// Skips the fused norm. Its input is not the residual stream, and may have too many squares for the registers.
 struct StoreFp32NoNorm : StoreFp32 {
   static constexpr bool APPLIES_NORM = false;
 };
 
-// For paired strips: gate on top, up below.
+// Needs paired strips: gate rows on top, up rows below.
 struct StoreSwiglu : Store {
   __device__ static void finish(const Outputs& outputs, OutputCoord coord, Prepared, const float (&sums)[SIDES]) {
     if (coord.valid) {
@@ -87,16 +87,16 @@ struct AddResidual {
     return {{row[coord.row(0)], row[coord.row(1)]}, {outputs.factor[coord.row(0)], outputs.factor[coord.row(1)]}};
   }
 
-  __device__ static void finish(const Outputs& outputs, OutputCoord coord, Prepared before, const float (&sums)[SIDES]) {
+  __device__ static void finish(const Outputs& outputs, OutputCoord coord, Prepared old, const float (&sums)[SIDES]) {
     const u64 row_start = u64(coord.token) * outputs.stride;
     float squares = 0.0f;
 #pragma unroll
     for (int side = 0; side < SIDES; ++side) {
-      const float value = before.residual[side] + sums[side];
+      const float value = old.residual[side] + sums[side];
       squares = fmaf(value, value, squares);
       if (coord.valid) {
         static_cast<float*>(outputs.values)[row_start + coord.row(side)] = value;
-        outputs.normed[row_start + coord.row(side)] = to_bf16(value * before.factor[side]);
+        outputs.normed[row_start + coord.row(side)] = to_bf16(value * old.factor[side]);
       }
     }
     squares = warp_sum<SIDE_ROWS>(squares);

@@ -1,7 +1,7 @@
-// Multiplies each group of sorted pairs by its expert's matrix.
+// Grouped GEMM for MoE: multiplies each group of sorted (token, expert) pairs by its expert's matrix.
 //
-// Parameters: those of gemm/mma.cu, with Weights for one expert, SPLIT_K 1 and PDL false.
-// Grid: (shares of an expert's matrix, groups).
+// Parameters: as gemm/mma.cu, with Weights for one expert, SPLIT_K 1 and PDL false.
+// Grid: (blocks along N, groups).
 
 #include "moe/common.cuh"
 #include "gemm/mma_block.cuh"
@@ -10,14 +10,15 @@ static_assert(SPLIT_K == 1 && !PDL);
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     gemm_grouped(const u8* expert_weights, int expert_bytes, const Group* groups, const bf16* input, int input_stride,
-                    bf16* output, int output_stride) {
+                 bf16* output, int output_stride) {
   pdl_wait();
   const Group group = groups[blockIdx.y];
   if (group.pairs == 0) {
     return;
   }
   const Inputs inputs = {input, input_stride, group.first + group.pairs};
-  Weights::with_slice(expert_weights + u64(group.expert) * expert_bytes, blockIdx.x, [&](auto segment, MatrixSlice slice) {
+  const u8* expert = expert_weights + u64(group.expert) * expert_bytes;
+  Weights::with_slice(expert, blockIdx.x, [&](auto segment, MatrixSlice slice) {
     const Block<decltype(segment)> block = {slice, inputs, {output, output_stride}, {}, group.first};
     block.run({}, 0);
   });

@@ -1,27 +1,26 @@
-// What one block of gemm/mma.cu or gemm/grouped.cu does: some tokens times some strips. Needs their parameters.
+// The main loop and epilogue of one block of gemm/mma.cu or gemm/grouped.cu. Needs their parameters.
 //
-// The time of a decode step is the time to read the weights, so the memory bus must not rest between kernels. The ring
-// is filled before the wait for the previous kernel, and what follows it is fetched into L2 while the activations
-// arrive. Where kernels do not overlap, a block that has asked for its last stage fetches part of the next kernel's
-// weights instead.
+// A decode step is bound by reading the weights, so memory must stay busy between kernels. With PDL, a block fills its
+// pipeline with weights before it waits for the previous kernel, and prefetches later weights into L2 while the
+// activations arrive. Without PDL, a block that has loaded its last stage prefetches the next kernel's weights.
 #pragma once
 
 #include "gemm/mma_int8.cuh"
 #include "gemm/mma_pipeline.cuh"
 
-constexpr int RESIDUAL_STRIPS = Weights::COLUMNS / TILE_ROWS;  // of the residual stream, when that is the input
+constexpr int RESIDUAL_STRIPS = Weights::COLUMNS / TILE_ROWS;  // when the input is the residual stream
 constexpr int LANE_SQUARES = ceil_div(Weights::COLUMNS, TILE_ROWS * WARP);
 constexpr int WARP_TOKENS = ceil_div(TILE_M, WARPS);
 using Squares = float[WARP_TOKENS][LANE_SQUARES];
 
-// Runs of cache lines at even distances.
+// Evenly spaced runs of cache lines to prefetch into L2.
 struct L2Prefetch {
   const u8* bytes;
   int runs;
   int run_lines;
   int run_stride;
 
-  // `wave` blocks share the work: the first where kernels overlap, and otherwise the last.
+  // One wave of blocks shares the work: the grid's first wave with PDL, and its last without.
   __device__ void issue(int wave) const {
     const int all_blocks = gridDim.z * SPLIT_K * gridDim.x;
     const int blocks = min(wave, all_blocks);
@@ -40,10 +39,10 @@ struct L2Prefetch {
   }
 };
 
-// Where blocks that split the columns meet.
+// Global memory for the split-K reduction.
 struct SplitKWorkspace {
   float2* sums;   // [SPLIT_K][tokens][rows / SIDES]
-  int* counters;  // one for each group of blocks; zero between kernels
+  int* counters;  // finished blocks of each output tile; zero between kernels
 };
 
 template <class Seg>
@@ -53,8 +52,8 @@ struct Block {
   static constexpr int K_STEPS = ceil_div(Weights::STRIP_TILES, SmemStage::TILES);
   static constexpr int DEPTH = Seg::DEPTH;
   static constexpr int PRELOADED_STAGES = PDL ? DEPTH : 0;
-  static constexpr int PAIRS = Seg::BLOCK_STRIPS * SIDE_ROWS;  // of rows g and g + 8
-  // The epilogue gives a thread one pair of one token in each round, and loads for a batch of rounds at once.
+  static constexpr int PAIRS = Seg::BLOCK_STRIPS * SIDE_ROWS;  // pairs of rows g and g + 8
+  // In each iteration of the epilogue a thread has one pair of one token. BATCH iterations issue their loads together.
   static constexpr int ITERS = ceil_div(TILE_M * PAIRS, THREADS);
   static constexpr int BATCH = ceil_div(ITERS, ceil_div(ITERS, 6));
   using Prepared = typename Epilogue::Prepared[BATCH];
@@ -76,7 +75,7 @@ struct Block {
   Shared& shared = shared_memory<Shared>();
   const int tokens = TILE_M == 1 ? 1 : min(TILE_M, inputs.tokens - first_token);
 
-  // The squares of the warp's tokens are asked for ahead of the activations, and added up behind them.
+  // Loads the sums of squares of the warp's tokens. They are requested before the activations and summed after them.
   __device__ void load_squares(Squares& squares) const {
 #pragma unroll
     for (int i = 0; i < WARP_TOKENS; ++i) {
@@ -90,7 +89,7 @@ struct Block {
     }
   }
 
-  // The factor that finishes each token's RMS norm.
+  // Computes each token's 1 / RMS, which completes the fused norm.
   __device__ void find_scales(const Squares& squares) const {
 #pragma unroll
     for (int i = 0; i < WARP_TOKENS; ++i) {
@@ -107,7 +106,7 @@ struct Block {
     }
   }
 
-  // Adds the products of this warp's tiles. `k_step` is the slot's place in the strip.
+  // Accumulates this warp's tiles of one pipeline stage.
   __device__ static void multiply(const SmemStage& stage, int k_step, Sums& sums) {
 #pragma unroll
     for (int iter = 0; iter < SmemStage::TILES / WARPS_K; ++iter) {
@@ -118,7 +117,7 @@ struct Block {
     }
   }
 
-  // Leaves each warp's sums in shared memory, in the ring's place.
+  // Stores each warp's accumulators in shared memory, over the pipeline.
   __device__ void store_to_smem(const Sums& sums) const {
     __syncthreads();
 #pragma unroll
@@ -168,7 +167,7 @@ struct Block {
     return split_k.sums + (row * (Weights::ROWS / SIDES) + coord.strip * SIDE_ROWS + coord.g);
   }
 
-  // Leaves this block's sums for the last of its group to arrive, and says whether it is that one.
+  // Stores this block's split-K partial sums. Returns whether it is the last block of its output tile to do so.
   __device__ bool arrive_last() const {
 #pragma unroll BATCH
     for (int iter = 0; iter < ITERS; ++iter) {
@@ -220,13 +219,13 @@ struct Block {
     }
   }
 
-  // `wave` blocks run at once.
+  // `wave` is the number of blocks that the GPU runs at once.
   __device__ void run(const L2Prefetch& prefetch, int wave) const {
     const int first = SPLIT_K == 1 ? 0 : blockIdx.y * K_STEPS / SPLIT_K;
     const int k_steps = SPLIT_K == 1 ? K_STEPS : (blockIdx.y + 1) * K_STEPS / SPLIT_K - first;
     WeightLoader<Seg> weight_loader(slice, first);
     InputLoader<Seg> input_loader(inputs, first_token, tokens, first);
-    // Stage i is group i of the copies, except that the tiles asked for before the wait are all in the first.
+    // Step i is cp.async group i, except that the weights loaded before the PDL wait are all in group 0.
 #pragma unroll 1
     for (int i = 0; i < min(PRELOADED_STAGES, k_steps); ++i) {
       weight_loader.load_stage(shared.pipeline[i]);
@@ -250,7 +249,7 @@ struct Block {
       }
     }
     Prepared prepared;
-    if constexpr (ITERS == 1) {  // more would take too many registers through the loop
+    if constexpr (ITERS == 1) {  // more iterations would hold too many registers through the main loop
       prepare(0, prepared);
     }
     if constexpr (PDL) {

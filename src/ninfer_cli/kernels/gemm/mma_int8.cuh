@@ -1,7 +1,7 @@
-// The stage and the feed of gemm/mma_pipeline.cuh for segments that are multiplied as integers.
+// The Stage and InputLoader of gemm/mma_pipeline.cuh for segments that are multiplied on the INT8 tensor cores.
 //
-// Their tiles start with Part::CODE_BITS words a lane, laid out as in formats/grouped.cuh. Each code is moved to the
-// top of a byte. The inputs are those of inputs/int8.cuh.
+// Their tiles start with Seg::CODE_BITS words a lane, laid out as in formats/grouped.cuh. Each code is shifted to the
+// top of a byte. The activations are laid out as in inputs/int8.cuh.
 #pragma once
 
 #include "inputs/int8.cuh"
@@ -24,7 +24,7 @@ struct __align__(LINE_BYTES) Stage<Seg, true> : WeightStage<Seg> {
 
   InputTile inputs[Base::TILES];
 
-  // Register `index` of the A fragment of a half.
+  // Returns register `index` of the A fragment for one half of the tile.
   __device__ static u32 four_codes(const u32 (&words)[BITS], int half, int index) {
     constexpr u32 SIGNS = 0x80808080u;
     u32 codes = 0;
@@ -43,7 +43,7 @@ struct __align__(LINE_BYTES) Stage<Seg, true> : WeightStage<Seg> {
   __device__ void multiply_tile(int tile, typename Base::Sums& sums) const {
     const u32 lane = lane_index();
     u32 fragments[Base::WARP_STRIPS][HALVES][4];
-    Tile decoded[Base::WARP_STRIPS];  // for the scales alone
+    Tile decoded[Base::WARP_STRIPS];  // only the scales are used
 #pragma unroll
     for (int strip = 0; strip < Base::WARP_STRIPS; ++strip) {
       u32 words[BITS];
@@ -62,7 +62,7 @@ struct __align__(LINE_BYTES) Stage<Seg, true> : WeightStage<Seg> {
       for (int strip = 0; strip < Base::WARP_STRIPS; ++strip) {
 #pragma unroll
         for (int group = 0; group < Format::GROUPS; ++group) {
-          // Sums that start at MAGIC's bits are floats as they stand.
+          // An integer sum that starts at MAGIC_BITS reads as the float MAGIC + sum, which saves a conversion.
           int int_sums[4] = {MAGIC_BITS, MAGIC_BITS, MAGIC_BITS, MAGIC_BITS};
 #pragma unroll
           for (int half = group; half < HALVES; half += Format::GROUPS) {
@@ -84,7 +84,7 @@ template <class Seg>
 struct InputLoader<Seg, true> {
   using SmemStage = Stage<Seg>;
   static constexpr int STAGE_BYTES = SmemStage::TILES * int8_tile_bytes(TILE_M);
-  static constexpr int ALL_BYTES = Weights::STRIP_TILES * int8_tile_bytes(TILE_M);  // of a block of tokens
+  static constexpr int ALL_BYTES = Weights::STRIP_TILES * int8_tile_bytes(TILE_M);  // for TILE_M tokens
 
   const int in_stage = threadIdx.x * VECTOR_BYTES;
   int in_block;

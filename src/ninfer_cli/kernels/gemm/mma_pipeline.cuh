@@ -1,8 +1,8 @@
-// The ring in shared memory through which gemm/mma.cu streams a block's strips.
+// The multistage cp.async pipeline of gemm/mma.cu, in shared memory.
 //
-// A stage is STAGE_TILES tiles of each strip and the activations of those columns. The warps form WARPS_N teams that
-// divide the strips; within a team, warp w multiplies tiles w, w + WARPS_K, and so on. So the order in which a
-// token's products are summed depends on WARPS_K and SPLIT_K, and not on TILE_M or the size of a stage.
+// A stage holds STAGE_TILES tiles of each of the block's strips, and the activations of those columns. The warps form a
+// WARPS_N x WARPS_K grid: WARPS_N divides the strips, and along K warp w multiplies tiles w, w + WARPS_K, and so on. So
+// a token's summation order depends only on WARPS_K and SPLIT_K, and not on TILE_M or the size of a stage.
 #pragma once
 
 constexpr int LINE_BYTES = 128;
@@ -29,12 +29,11 @@ struct Inputs {
   const bf16* values;
   int stride;
   int tokens;
-  const float* squares;  // null if the values need no scaling
+  const float* squares;  // for the fused RMS norm; null if the values are already normalised
   float eps;
-  const u8* bytes;  // the same values, for segments that are multiplied as integers
+  const u8* bytes;  // the same values as INT8, for segments with CODE_BITS
 };
 
-// The weights of a stage.
 template <class Seg>
 struct WeightStage {
   using Format = typename Seg::Format;
@@ -48,7 +47,6 @@ struct WeightStage {
 
   u8 tiles[Seg::BLOCK_STRIPS][TILES * Format::BYTES];
 
-  // The first strip of this warp's team.
   __device__ static int warp_first_strip() {
     return WARPS_N == 1 ? 0 : threadIdx.x / (WARPS_K * WARP) * WARP_STRIPS;
   }
@@ -58,7 +56,7 @@ struct WeightStage {
   }
 };
 
-// gemm/mma_int8.cuh has the stage and the feed for integers.
+// gemm/mma_int8.cuh specialises Stage and InputLoader for INT8 activations.
 template <class Seg, bool INT8 = (Seg::CODE_BITS > 0)>
 struct __align__(LINE_BYTES) Stage : WeightStage<Seg> {
   using Base = WeightStage<Seg>;
@@ -67,7 +65,7 @@ struct __align__(LINE_BYTES) Stage : WeightStage<Seg> {
   static constexpr float SUMS_GAIN = GAIN;
   static_assert(OPERANDS_ARE_BF16 || Base::TILES <= PADDING_FLOATS);
 
-  // The padding of a token's row puts its neighbour in other banks. With fp16 operands it holds a scale for each tile.
+  // Padding each token's row avoids bank conflicts. With fp16 operands the padding holds a scale for each tile.
   struct Row {
     operand values[Base::COLUMNS];
     float scales[PADDING_FLOATS];
@@ -109,7 +107,7 @@ struct __align__(LINE_BYTES) Stage : WeightStage<Seg> {
   }
 };
 
-// Asks for the tiles of one stage after another. Each team copies its own strips, a warp whole cache lines at a time.
+// Loads the weights of successive stages. Warps copy the strips that they multiply, in whole cache lines.
 template <class Seg>
 struct WeightLoader {
   using SmemStage = Stage<Seg>;
@@ -118,7 +116,7 @@ struct WeightLoader {
   static constexpr int COPY_THREADS = WARPS_K * WARP;
 
   const int in_stage = threadIdx.x % COPY_THREADS * VECTOR_BYTES;
-  const int strips;  // from the team's first to the block's last
+  const int strips;  // from the warp's first strip to the block's last
   int in_strip;
   const u8* source;
 
@@ -144,7 +142,7 @@ struct WeightLoader {
   }
 };
 
-// The same for the activations. LANES threads copy a token's row.
+// Loads the activations of successive stages. LANES threads copy a token's row.
 template <class Seg, bool INT8 = (Seg::CODE_BITS > 0)>
 struct InputLoader {
   using SmemStage = Stage<Seg>;

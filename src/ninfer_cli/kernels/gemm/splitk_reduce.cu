@@ -1,4 +1,4 @@
-// Adds up the sums that the splits of gemm/wgmma.cu left, and stores them as one split would have.
+// Split-K reduction for gemm/wgmma.cu: adds up the partial sums and applies the epilogue.
 //
 // Parameters: ROWS, SPLIT_K, Epilogue.
 // Grid: (tokens, strips / THREADS).
@@ -21,5 +21,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     top = top + Vector::load(own);
     bottom = bottom + Vector::load(own + SIDE_ROWS);
   }
-  StripOutputs{output, output_stride, {swizzled_copy, int(gridDim.x)}}.store(Epilogue{}, blockIdx.x, strip, top, bottom);
+  const StripOutputs outputs = {output, output_stride, {swizzled_copy, int(gridDim.x)}};
+  outputs.store(Epilogue{}, blockIdx.x, strip, top, bottom);
 }

@@ -1,4 +1,4 @@
-// Adds the sums that the splits of gemm/wgmma.cu left to the stream, and normalises it for the next projection.
+// Split-K reduction for gemm/wgmma.cu, fused with the residual add and the next RMS norm.
 //
 // Parameters: WIDTH, SPLIT_K.
 // Grid: (tokens).
@@ -9,7 +9,8 @@
 static_assert(sizeof(WarpSums) <= SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    gemm_splitk_residual(const float* sums, float* residual, const float* factor, float eps, bf16* normed, bf16* swizzled_copy) {
+    gemm_splitk_residual(const float* sums, float* residual, const float* factor, float eps, bf16* normed,
+                         bf16* swizzled_copy) {
   pdl_launch_dependents();
   pdl_wait();
   const u64 row_start = u64(blockIdx.x) * WIDTH;
@@ -25,6 +26,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   row.normalise(factor, eps, shared_memory<WarpSums>());
   row.store(normed + row_start);
   if (swizzled_copy) {
-    row.each([&](Vector& value, int column) { SwizzledInputs{swizzled_copy, int(gridDim.x)}.store(blockIdx.x, column, value); });
+    const SwizzledInputs copy = {swizzled_copy, int(gridDim.x)};
+    row.each([&](Vector& value, int column) { copy.store(blockIdx.x, column, value); });
   }
 }

@@ -1,4 +1,4 @@
-// The stores of gemm/epilogues.cuh for a thread that holds one token's sums of a whole strip.
+// The store epilogues of gemm/epilogues.cuh, vectorised for a thread that holds a whole strip's sums for one token.
 #pragma once
 
 #include "gemm/swizzled_inputs.cuh"
@@ -6,7 +6,7 @@
 struct StripOutputs {
   void* values;
   int stride;
-  SwizzledInputs swizzled_copy;  // a second copy of a SwiGLU
+  SwizzledInputs swizzled_copy;  // a SwiGLU's output is also written here, for the next GEMM
 
   template <class Value>
   __device__ Value* at(int token, int column) const {

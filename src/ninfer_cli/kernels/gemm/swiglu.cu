@@ -1,8 +1,8 @@
-// output = silu(gate) * up, after a product that did not do it itself.
+// output = silu(gate) * up, for GEMMs without the SwiGLU epilogue.
 //
-// Parameters: GATE_STEP and UP_OFFSET. Run i of eight gates starts at column i * GATE_STEP, and its ups UP_OFFSET
-// further: 16 and 8 for paired strips.
-// Grid: (runs of a row / THREADS, tokens).
+// Parameters: GATE_STEP and UP_OFFSET. The i-th eight gate values start at column i * GATE_STEP, and their up values
+// UP_OFFSET further: 16 and 8 for paired strips.
+// Grid: (width / (THREADS * VECTOR), tokens).
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     gemm_swiglu(const bf16* input, int input_stride, int width, bf16* output, int output_stride) {

@@ -7,7 +7,7 @@
 #include "common/swizzled_tile.cuh"
 
 struct SwizzledInputs {
-  bf16* values;  // may be null where they are written
+  bf16* values;  // null tells a producer not to write them
   int tokens;
 
   __device__ bf16* row(int tile, int token) const {

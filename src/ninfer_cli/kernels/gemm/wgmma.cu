@@ -1,10 +1,10 @@
-// Multiplies many tokens by a matrix on Hopper's wgmma, decoding its tiles into the registers that are its operand A.
+// Mixed-input GEMM on Hopper's wgmma: weight tiles are dequantised into the registers of operand A.
 //
-// Parameters: Weights, Epilogue (a store), TILE_M (a block's most), BLOCKS_PER_SM (blocks to a multiprocessor).
-// Grid: (tokens / TILE_M, splits, shares of the matrix). Split s writes its sums where token s * tokens would be.
+// Parameters: Weights, Epilogue (a store), TILE_M (tokens a block), BLOCKS_PER_SM.
+// Grid: (M / TILE_M, split-K, blocks along N). Split s writes its partial sums from row s * M of the output.
 //
-// Each warp has one strip, and refills its own part of the ring with a bulk copy. The warp that is the last to leave a
-// stage refills the activations, which all share. So no warp waits for another, unless it is a whole ring ahead.
+// Each warp has one strip, and refills its own part of the pipeline by TMA. The last warp to finish a stage refills the
+// activations, which all share. So a warp waits for another only when it is the whole pipeline ahead.
 
 #include "arch/ptx/tma.cuh"
 #include "arch/ptx/wgmma.cuh"
@@ -13,19 +13,20 @@
 constexpr int WARPS = THREADS / WARP;
 constexpr int FRAGMENT_TOKENS = 8;
 constexpr int FRAGMENTS = TILE_M / FRAGMENT_TOKENS;
-constexpr int WGMMA_FRAGMENTS = FRAGMENTS > 16 ? FRAGMENTS / 2 : FRAGMENTS;  // of one instruction
+constexpr int WGMMA_FRAGMENTS = FRAGMENTS > 16 ? FRAGMENTS / 2 : FRAGMENTS;  // in one instruction
 constexpr int WGMMA_K = 16;
-// While there are registers for two sets of sums, codes are multiplied exactly and scaled afterwards. Otherwise weights
-// are rounded to bf16, as they are for cuBLAS.
+// While two sets of accumulators fit in registers, codes are multiplied exactly and scaled afterwards. Otherwise
+// weights are rounded to bf16, as they are for cuBLAS.
 constexpr bool EXACT = TILE_M <= 64;
-// What a thread has beside its sums. With many it decodes during its own products, and with few half a tile at a time.
+// A thread's registers beyond its accumulators. With many, it decodes the next tile while its wgmma runs. With few, it
+// holds only half a tile's operands.
 constexpr int SPARE_REGISTERS = 65536 / (THREADS * BLOCKS_PER_SM) - (EXACT ? 2 : 1) * 4 * FRAGMENTS;
 constexpr bool DECODES_AHEAD = SPARE_REGISTERS >= 64;
 constexpr bool HALF_TILE_OPERANDS = !EXACT && SPARE_REGISTERS < 48;
 
 using Sums = float[FRAGMENTS][4];
 
-// A lane's share of one of a tile's PARTS, as the A fragment of each step.
+// A lane's A fragments for one of a tile's PARTS.
 template <int PARTS>
 struct Operands {
   static constexpr int WGMMAS = TILE_COLUMNS / WGMMA_K / PARTS;
@@ -44,7 +45,7 @@ struct Operands {
     return operands;
   }
 
-  // A scale has more bits than an operand, so it comes in two parts.
+  // A scale has more bits than bf16, so it is applied as a high and a low part.
   __device__ static u32 scaled(u32 pair, float scale) {
     constexpr u32 MINUS_ZEROS = 0x80008000u;
     const u32 high = pack_bf16x2(scale, scale);
@@ -52,7 +53,7 @@ struct Operands {
     return fma_x2(pair, high, fma_x2(pair, pack_bf16x2(rest, rest), MINUS_ZEROS));
   }
 
-  // Starts the products with a slab. They replace the sums if EXACT, and are otherwise added to them.
+  // Issues the wgmma instructions. They overwrite `sums` if EXACT, and otherwise accumulate.
   __device__ void start(Sums& sums, SmemDescriptor inputs, int part) {
     fence_registers(sums);
     fence_registers(fragments);
@@ -75,7 +76,7 @@ struct Block {
   static constexpr int TILES = Seg::STAGE_TILES;
   static constexpr int DEPTH = Seg::DEPTH;
   static constexpr int K_STEPS = Weights::STRIP_TILES / TILES;
-  static constexpr int STAGE_BYTES = TILES * Format::BYTES;  // of a strip
+  static constexpr int STAGE_BYTES = TILES * Format::BYTES;  // for one strip
   static constexpr int STRIPS = Seg::STRIPS < WARPS ? Seg::STRIPS : WARPS;
   static constexpr int PARTS = HALF_TILE_OPERANDS ? HALVES : EXACT ? Format::GROUPS : 1;
   static_assert(Seg::BLOCK_STRIPS == WARPS && Weights::COLUMNS % (TILES * TILE_COLUMNS) == 0);
@@ -98,7 +99,7 @@ struct Block {
   const MatrixSlice slice;
   const SwizzledInputs inputs;
   Shared& shared = swizzled_memory<Shared>();
-  const int warp = __shfl_sync(ALL_LANES, warp_index(), 0);  // which tells the compiler that it is uniform
+  const int warp = __shfl_sync(ALL_LANES, warp_index(), 0);  // the shuffle tells the compiler that it is warp-uniform
   const bool has_strip = Seg::STRIPS % WARPS == 0 || warp < slice.strips;
   const int first_token = blockIdx.x * TILE_M;
   const int tokens = min(TILE_M, inputs.tokens - first_token);

@@ -1,7 +1,7 @@
-// Rounds rows of bf16 to the bytes of inputs/int8.cuh.
+// Quantises rows of bf16 to INT8, in the layout of inputs/int8.cuh.
 //
-// Parameters: CODE_BITS (of the weights that they will meet).
-// Grid: (tokens, runs of a row / THREADS).
+// Parameters: CODE_BITS (of the weights that they will be multiplied by).
+// Grid: (tokens, width / (THREADS * VECTOR)).
 
 #include "inputs/int8.cuh"
 

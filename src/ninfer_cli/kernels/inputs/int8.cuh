@@ -1,11 +1,11 @@
-// Activations as signed bytes, with a scale for each token's 64 columns: the inputs of gemm/mma_int8.cuh.
+// INT8 activations with a scale for each token's 64 columns: the inputs of gemm/mma_int8.cuh.
 //
-// They lie as [blocks of tokens][tiles], so a stage is one run of memory. A tile has 64 codes for each token of the
-// block, and then their scales. Lane c finds its eight columns of both halves in the 16 bytes from 16c.
+// The layout is [M / tile_m][tiles along K], so a pipeline stage is contiguous. A tile has 64 codes for each of its
+// tokens, and then their scales. Lane c finds its eight columns of both halves in the 16 bytes from 16c.
 #pragma once
 
 constexpr int MAX_CODE = 127;
-// A float that counts in ones: adding a small whole number to it adds the same to its bits.
+// 1.5 * 2^23, whose last bit is worth 1: adding a small integer to this float adds the same to its bits.
 constexpr u32 MAGIC_BITS = 0x4b400000u;
 constexpr float MAGIC = 3 << 22;
 
@@ -24,10 +24,10 @@ struct Int8Inputs {
   int tile_m;
   int tiles;
 
-  // Eight neighbouring lanes give the runs of one tile. A NaN or an infinity spoils the scale, and so every product.
+  // Eight neighbouring lanes hold one tile's columns. A NaN or an infinity reaches the scale, and so every output.
   template <int CODE_BITS>
   __device__ void store(int token, int column, const Vector& values) const {
-    constexpr u32 SPARE_BITS = 3;  // of the scale, so that its product with MAGIC is exact
+    constexpr u32 SPARE_BITS = 3;  // cleared in the scale, so that its product with MAGIC is exact
     u32 largest = __float_as_uint(1e-30f);
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {

@@ -19,7 +19,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
   for (int choice = 0; choice <= TOP_K; ++choice) {
     const float weight = choices[token * (TOP_K + 1) + choice].weight;
-    const bf16* own = choice < TOP_K ? sorted + u64(positions[token * TOP_K + choice]) * WIDTH : shared_outputs + token * WIDTH;
+    const bf16* own =
+        choice < TOP_K ? sorted + u64(positions[token * TOP_K + choice]) * WIDTH : shared_outputs + token * WIDTH;
     row.each([&](Vector& sum, int column) {
       const Vector output = Vector::load(own + column);
 #pragma unroll

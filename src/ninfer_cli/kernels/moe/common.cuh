@@ -1,17 +1,17 @@
-// What the kernels of a mixture of experts share.
+// Types that the MoE kernels share.
 //
-// A *bank* is the experts' matrices one after another, each laid out as any other matrix. A token and one of its
-// experts make a *pair*. For a few tokens, moe/up.cu and moe/down.cu read each pair's expert straight from the bank.
-// For more, moe/group.cu sorts the pairs by expert, and gemm/grouped.cu multiplies each *group* of them.
+// A layer's expert weights lie one after another, each laid out as any other matrix. A token and one of its experts
+// make a *pair*. For a few tokens, moe/up.cu and moe/down.cu run a GEMV for each pair. For more, moe/group.cu sorts the
+// pairs by expert, and gemm/grouped.cu multiplies each *group* of them.
 #pragma once
 
-// A token has one for each of its experts, the best first, and then one with the shared expert's weight.
+// A token has TOP_K + 1 choices: its experts, the best first, and then the shared expert's weight.
 struct Choice {
   int expert;
   float weight;
 };
 
-// Sorted pairs that one block multiplies. Those that the grid has to spare are empty.
+// A run of sorted pairs with one expert, which one block multiplies. The grid's unused groups have no pairs.
 struct Group {
   int expert;
   int first;

@@ -1,8 +1,8 @@
-// Adds the weighted outputs of a token's experts to the residual stream, from the rows that moe/up.cu made.
+// The experts' down projections as GEMVs on the output of moe/up.cu, weighted and added to the residual stream.
 //
-// Parameters: Weights (one expert's), SharedWeights, WARP_BUFFER_BYTES, BLOCKS_PER_SM (blocks; 0 lets the compiler choose), and
+// Parameters: Weights (one expert's), SharedWeights, WARP_BUFFER_BYTES, BLOCKS_PER_SM (0 lets the compiler choose), and
 // those of moe/top_k.cuh.
-// Grid: (strips of the stream, tokens). Warp k takes the strip of choice k, and the last warp the shared expert's.
+// Grid: (strips of the output, tokens). Warp k takes the strip of choice k, and the last warp the shared expert's.
 
 #include "moe/top_k.cuh"
 #include "moe/gemv.cuh"
@@ -18,8 +18,9 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-    moe_down(const u8* expert_weights, int expert_bytes, const u8* shared_expert, const float* scores, const Choices* choices,
-             const bf16* rows, float* residual, const float* factor, bf16* normed, float* squares) {
+    moe_down(const u8* expert_weights, int expert_bytes, const u8* shared_expert, const float* scores,
+             const Choices* choices, const bf16* rows, float* residual, const float* factor, bf16* normed,
+             float* squares) {
   Shared& shared = shared_memory<Shared>();
   const int strip = blockIdx.x;
   const int token = blockIdx.y;
@@ -31,7 +32,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   AddResidual::Prepared before;
   auto ready = [&] {
     pdl_wait();
-    pdl_launch_dependents();  // no sooner, or its weights would compete with the experts'
+    pdl_launch_dependents();  // any sooner, the next kernel's weight loads would compete with the experts'
     before = AddResidual::prepare(outputs, coord);
   };
 

@@ -1,14 +1,14 @@
-// A warp's product of one token with a run of a strip's tiles. Needs the parameter WARP_BUFFER_BYTES.
+// A warp's GEMV: one token times a range of a strip's tiles. Needs the parameter WARP_BUFFER_BYTES.
 //
-// An expert's strip is so short that its time is all latency. So a warp asks for as many tiles at once as its room in
-// shared memory holds, which for the usual shapes is all of them.
+// An expert's strip is so short that it is latency-bound. So a warp loads as many tiles at once as its buffer in shared
+// memory holds, which for the usual shapes is all of them.
 #pragma once
 
 struct __align__(VECTOR_BYTES) WarpBuffer {
   u8 bytes[WARP_BUFFER_BYTES];
 };
 
-// Adds to the sums of rows g and g + 8. All eight columns of the mma are the token.
+// Accumulates rows g and g + 8. All eight columns of the mma hold the same token.
 template <class Format>
 __device__ inline void multiply_tile(float2& sums, const u8* bytes, const bf16* inputs) {
   const Tile decoded = Format::decode(bytes, lane_index());
@@ -38,7 +38,8 @@ __device__ inline void multiply_tile(float2& sums, const u8* bytes, const bf16* 
   }
 }
 
-// Run `part` of PARTS. Once the first tiles are asked for it calls ready(), after which `input` may be read.
+// Multiplies range `part` of PARTS. It calls ready() once the first weight loads are issued, and only then reads
+// `input`.
 template <class Weights, int PARTS, class Ready>
 __device__ inline float2 multiply_strip(const u8* matrix, int strip, int part, const bf16* input, WarpBuffer& smem,
                                         Ready ready) {

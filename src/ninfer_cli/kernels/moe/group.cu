@@ -1,6 +1,6 @@
-// Sorts a pass's pairs by expert, and cuts each expert's into groups.
+// Sorts a pass's (token, expert) pairs by expert, and cuts each expert's into groups for gemm/grouped.cu.
 //
-// Parameters: EXPERTS, TOP, GROUP_PAIRS (the most in a group).
+// Parameters: EXPERTS, TOP_K, GROUP_PAIRS (the size of a full group).
 // Grid: (1). The order within an expert's pairs varies from run to run, and no result depends on it.
 
 #include "moe/common.cuh"
@@ -13,7 +13,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// The first warp turns counts into each expert's first place and first group.
+// One warp's prefix sum turns the counts into each expert's first position and first group.
 __device__ inline void find_starts(Shared& shared) {
   int positions = 0;
   int groups = 0;

@@ -1,4 +1,4 @@
-// Chooses each token's experts once for all the blocks that need them.
+// Top-k routing as a kernel of its own, so that it is done once for each token.
 //
 // Parameters: those of moe/top_k.cuh. Grid: (tokens / warps).
 

@@ -1,9 +1,10 @@
-// Copies each token's row to the sorted places of its pairs.
+// Copies each token's row to the sorted positions of its pairs.
 //
-// Parameters: WIDTH, TOP.
+// Parameters: WIDTH, TOP_K.
 // Grid: (tokens).
 
-extern "C" __global__ void __launch_bounds__(THREADS) moe_scatter(const bf16* normed, const int* positions, bf16* sorted) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    moe_scatter(const bf16* normed, const int* positions, bf16* sorted) {
   pdl_launch_dependents();
   pdl_wait();
   for (int column = threadIdx.x * VECTOR; column < WIDTH; column += THREADS * VECTOR) {

@@ -1,6 +1,6 @@
-// Chooses a token's experts from the router's scores, and weighs them. A warp does it, and lane k ends with choice k.
+// Top-k and softmax over a token's router scores. One warp does it, and lane k ends with choice k.
 //
-// Needs EXPERTS, TOP, STRIDE (of a row of scores) and SHARED_SCORE_COLUMN (the place of the shared expert's score in it).
+// Needs EXPERTS, TOP_K, STRIDE (of a row of scores) and SHARED_SCORE_COLUMN (the shared expert's score in that row).
 #pragma once
 
 #include "moe/common.cuh"
@@ -15,7 +15,7 @@ struct Routing {
   const float* scores;
   const Choices* choices;  // null unless moe/route.cu has run
 
-  // The rank of choice `lane`. Even a NaN has a rank of its own, so the choices are always different experts.
+  // Returns the sort key of choice `lane`. Even a NaN has a key of its own, so the choices are distinct experts.
   __device__ u64 rank(int token) const {
     constexpr u32 TAKEN = 0;
     const float* row = scores + u64(token) * STRIDE;
@@ -61,7 +61,7 @@ struct Routing {
     }
   }
 
-  // These two are for a whole block. With one token, it costs each less to choose for itself than a kernel would.
+  // A whole block calls choice() or expert(). For one token, routing in every block is cheaper than a launch.
   __device__ Choice choice(int token, int index, Choices& smem) const {
     if (choices) {
       return choices[token][index];
@@ -87,7 +87,7 @@ struct Routing {
     return smem;
   }
 
-  // The high half of a rank. Any NaN comes first, so that it reaches the weights.
+  // Returns the high half of a sort key. Any NaN sorts first, so that it reaches the weights.
   __device__ static u32 key_of(float score) {
     return score == score ? rank_of(score, 0) >> 32 : ~0u;
   }

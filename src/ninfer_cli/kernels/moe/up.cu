@@ -1,8 +1,8 @@
-// silu(gate h) * (up h) for each of a token's experts and for the shared one, side by side in a row of the output.
+// silu(gate h) * (up h) as GEMVs, for the shared expert and each of a token's experts, side by side in an output row.
 //
-// Parameters: Weights (one expert's paired strips), SharedWeights, WARP_BUFFER_BYTES, BLOCKS_PER_SM (as in moe/down.cu), and those
-// of moe/top_k.cuh.
-// Grid: (the shared expert's strips and then those of the TOP chosen, tokens). Warps divide a strip's tiles.
+// Parameters: Weights (one expert's paired strips), SharedWeights, WARP_BUFFER_BYTES, BLOCKS_PER_SM (as in
+// moe/down.cu), and those of moe/top_k.cuh.
+// Grid: (the shared expert's strips and then those of the TOP_K chosen, tokens). Warps divide a strip along K.
 
 #include "moe/top_k.cuh"
 #include "moe/gemv.cuh"
@@ -21,8 +21,8 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-    moe_up(const u8* expert_weights, int expert_bytes, const u8* shared_expert, const float* scores, const Choices* choices,
-           const bf16* normed, const float* squares, float eps, bf16* output) {
+    moe_up(const u8* expert_weights, int expert_bytes, const u8* shared_expert, const float* scores,
+           const Choices* choices, const bf16* normed, const float* squares, float eps, bf16* output) {
   Shared& shared = shared_memory<Shared>();
   const int token = blockIdx.y;
   const int chosen_strip = int(blockIdx.x) - SHARED_STRIPS;
@@ -33,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   float own_squares[LANE_SQUARES] = {};
   auto ready = [&] {
     pdl_wait();
-    pdl_launch_dependents();  // only now, so that moe/down.cu may read the scores and choices early
+    pdl_launch_dependents();  // after the wait, so that moe/down.cu may read the scores and choices before its own
 #pragma unroll
     for (int i = 0; i < LANE_SQUARES; ++i) {
       const int strip = i * WARP + lane_index();

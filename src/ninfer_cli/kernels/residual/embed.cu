@@ -1,7 +1,7 @@
-// Starts the residual stream with each token's row of the embedding, or with that of the token after it.
+// Embedding lookup: writes the row of each token, or with `next` of the token after it, to the residual stream.
 //
 // Parameters: Weights.
-// Grid: (tokens). A thread stands in for one of the four lanes that hold the row in a tile.
+// Grid: (tokens). A thread decodes as one of the four lanes that hold the row in a tile.
 
 #include "common/pass.cuh"
 

@@ -1,4 +1,4 @@
-// output = factor * rms(residual), for all rows or for those that `rows` lists. `copy`, if given, gets them as they are.
+// RMS norm of the residual stream: all rows, or those listed in `rows`. `copy`, if given, gets them unnormalised.
 //
 // Parameters: WIDTH.
 // Grid: (rows).
@@ -8,7 +8,8 @@
 static_assert(sizeof(WarpSums) <= SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    residual_rms_norm(const float* residual, const int* rows, const float* factor, float eps, bf16* output, float* copy) {
+    residual_rms_norm(const float* residual, const int* rows, const float* factor, float eps, bf16* output,
+                      float* copy) {
   pdl_launch_dependents();
   const float* source = residual + u64(rows ? rows[blockIdx.x] : blockIdx.x) * WIDTH;
   pdl_wait();

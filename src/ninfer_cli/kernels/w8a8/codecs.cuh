@@ -1,7 +1,7 @@
-// The 8-bit operands of a prefill's library products. A row of weights, or a token, has one scale. A codec has
+// The 8-bit operands of the W8A8 cuBLAS GEMMs, with one scale for each row of weights and each token. A codec has
 //
-//   MAX_VALUE          the code that a row's largest magnitude gets
-//   Sum              what the library makes of the products
+//   MAX_VALUE        the value that a row's largest magnitude is scaled to
+//   Sum              the type of cuBLAS's output
 //   prepare(x)       an orthogonal map of each 32 columns, which four neighbouring lanes hold, for both operands
 //   encode(x)        the byte of a scaled value
 #pragma once
@@ -27,7 +27,7 @@ struct Fp8Operands {
   }
 };
 
-// Even steps would be too coarse beside an outlier, so a rotation spreads each over its neighbours.
+// Uniform quantisation is too coarse beside an outlier, so a Hadamard rotation spreads each over its neighbours.
 struct Int8Operands {
   static constexpr float MAX_VALUE = 127.0f;
   using Sum = int;
@@ -62,12 +62,6 @@ struct AbsMax {
   __device__ float scale() const {
     constexpr u32 MIN_BITS = 0x0d800000u;  // 2^-100
     return __uint_as_float(max(bits, MIN_BITS)) / Codec::MAX_VALUE;
-  }
-};
-
-struct MaxBits {
-  __device__ u32 operator()(u32 a, u32 b) const {
-    return max(a, b);
   }
 };
 

@@ -1,7 +1,7 @@
-// Scales the sums of an 8-bit product by their token and row, and does with them what an epilogue of gemm/mma.cu would.
+// Applies the per-token and per-row scales to the output of a W8A8 GEMM, and then the epilogue.
 //
 // Parameters: Codec, Epilogue (StoreBf16, StoreSwiglu or AddResidual, which here only adds).
-// Grid: (runs of a row of the output / THREADS, tokens).
+// Grid: (output width / (THREADS * VECTOR), tokens).
 
 #include "w8a8/codecs.cuh"
 

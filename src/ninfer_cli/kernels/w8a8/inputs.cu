@@ -1,4 +1,4 @@
-// Turns each token's activations into 8-bit operands and a scale.
+// Quantises activations to 8 bits, with a scale for each token.
 //
 // Parameters: WIDTH, Codec.
 // Grid: (tokens). A row stays in registers while its largest value is found. It is padded to whole tiles.
@@ -28,7 +28,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     values[i] = Codec::prepare(values[i]);
     largest.include(values[i]);
   }
-  const float scale = AbsMax{block_reduce(largest.bits, shared_memory<WarpMaxima>(), MaxBits{})}.scale<Codec>();
+  const float scale = AbsMax{block_reduce(largest.bits, shared_memory<WarpMaxima>(), Max{})}.scale<Codec>();
 #pragma unroll
   for (int i = 0; i < ITERS; ++i) {
     const int column = (i * THREADS + threadIdx.x) * VECTOR;

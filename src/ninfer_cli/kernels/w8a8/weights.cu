@@ -1,7 +1,7 @@
-// Writes strips of a matrix as rows of 8-bit operands, each with a scale.
+// Requantises strips of a matrix to row-major 8-bit operands, with a scale for each row.
 //
 // Parameters: Weights, Codec.
-// Grid: (strips). A block decodes its strip twice: for the rows' largest values, and then to encode them.
+// Grid: (strips). A block decodes its strip twice: to find the rows' largest values, and then to encode them.
 
 #include "w8a8/codecs.cuh"
 
@@ -40,7 +40,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   for_runs(weights, strip, [&](int side, int, const Vector& values) { largest[side].include(values); });
 #pragma unroll
   for (int side = 0; side < SIDES; ++side) {
-    const u32 bits = warp_reduce<ROW_LANES>(largest[side].bits, MaxBits{});
+    const u32 bits = warp_reduce<ROW_LANES>(largest[side].bits, Max{});
     if (lane_index() % ROW_LANES == 0) {
       shared.largest[warp_index()][side * SIDE_ROWS + g] = bits;
     }

@@ -1,4 +1,4 @@
-// Writes strips of a matrix as plain bf16 rows, for cuBLAS.
+// Dequantises strips of a matrix to row-major bf16, for cuBLAS.
 //
 // Parameters: Weights, WARP_TILES.
 // Grid: (tiles of a strip / (warps * WARP_TILES), strips). Rows of the output are padded to whole tiles.
@@ -6,7 +6,8 @@
 constexpr int WARPS = THREADS / WARP;
 constexpr int STRIDE = Weights::STRIP_TILES * TILE_COLUMNS;
 
-extern "C" __global__ void __launch_bounds__(THREADS) weights_dequantise(const u8* weights, int first_strip, bf16* output) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    weights_dequantise(const u8* weights, int first_strip, bf16* output) {
   pdl_launch_dependents();
   const int lane = lane_index();
   const int first_tile = blockIdx.x * WARPS * WARP_TILES + warp_index();

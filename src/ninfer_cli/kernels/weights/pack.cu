@@ -1,6 +1,6 @@
-// Turns rows as an artifact stores them into tiles.
+// Repacks rows from an artifact's layout into the tiles of formats/tile.cuh.
 //
-// Parameters: Format, TILE_BYTES (what the host takes a tile to be), COLUMNS, PAIRED.
+// Parameters: Format, TILE_BYTES (the host's figure, checked here), COLUMNS, PAIRED.
 // Grid: (tiles of a strip / warps, strips); a warp makes one tile.
 //
 // Each side of a tile has planes of its own. If PAIRED they are the gate and up matrices, and a strip holds eight rows
@@ -10,8 +10,8 @@ constexpr int STRIP_TILES = ceil_div(COLUMNS, TILE_COLUMNS);
 static_assert(Format::BYTES == TILE_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    weights_pack(u8* strips, int rows, const u8* top_base, const u8* top_high, const u8* top_scales, const u8* bottom_base,
-         const u8* bottom_high, const u8* bottom_scales) {
+    weights_pack(u8* strips, int rows, const u8* top_base, const u8* top_high, const u8* top_scales,
+                 const u8* bottom_base, const u8* bottom_high, const u8* bottom_scales) {
   pdl_wait();
   const Planes planes[SIDES] = {{top_base, top_high, top_scales}, {bottom_base, bottom_high, bottom_scales}};
   const int lane = lane_index();

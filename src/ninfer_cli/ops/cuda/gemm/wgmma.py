@@ -15,7 +15,7 @@ ARRANGE = Kernel.of("gemm/swizzle", THREADS)
 
 
 class HopperProducts:
-    """Their inputs are in the order of `gemm/swizzled_inputs.cuh`. Where one feeds the next, it writes that order too."""
+    """Inputs are laid out as in `gemm/swizzled_inputs.cuh`. A GEMM that feeds another also writes that layout."""
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
