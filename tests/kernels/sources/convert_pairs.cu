@@ -14,5 +14,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) convert_pairs(Results* out
   const uint2 words = in[index];
   const float low = __uint_as_float(words.x);
   const float high = __uint_as_float(words.y);
-  out[index] = {pack_pair(low, high), pack_operands(low, high), multiply_add_pairs(words.y, MINUS_ONES, words.x)};
+  out[index] = {pack_bf16x2(low, high), pack_operands(low, high), fma_x2(words.y, MINUS_ONES, words.x)};
 }

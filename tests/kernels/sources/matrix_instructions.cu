@@ -19,15 +19,15 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     matrix_instructions(Registers* registers, const bf16* rows, const int* row_of_thread) {
   Shared& shared = shared_memory<Shared>();
   pdl_wait();
-  copy_async(shared.rows[threadIdx.x], rows + threadIdx.x * SIDE);
-  commit_copies();
-  wait_copies<0>();
+  cp_async(shared.rows[threadIdx.x], rows + threadIdx.x * SIDE);
+  cp_async_commit();
+  cp_async_wait<0>();
   __syncthreads();
 
   Registers own = registers[threadIdx.x];
   mma(own.c, own.a, own.b[0], own.b[1]);
-  load_matrices(own.loaded, shared.rows[row_of_thread[threadIdx.x]]);
-  load_matrices_transposed(own.loaded_transposed, shared.rows[row_of_thread[threadIdx.x]]);
-  own.a0_transposed = transpose_matrix(own.a[0]);
+  ldmatrix_x4(own.loaded, shared.rows[row_of_thread[threadIdx.x]]);
+  ldmatrix_x4_trans(own.loaded_transposed, shared.rows[row_of_thread[threadIdx.x]]);
+  own.a0_transposed = movmatrix_trans(own.a[0]);
   registers[threadIdx.x] = own;
 }
