@@ -82,7 +82,7 @@ def test_help_lists_what_works_and_imports_nothing_heavy(ninfer):
     assert "  run " in result.stdout
     assert "  serve " in result.stdout
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
-    assert not imported & {"numpy", "tokenizers", "jinja2", "cupy", "huggingface_hub", "fastapi", "uvicorn"}
+    assert not imported & {"numpy", "tokenizers", "jinja2", "cupy", "huggingface_hub", "fastapi", "uvicorn", "rich"}
     assert "--thinking-budget" in ninfer("some.ninfer", "-h")[1]
 
 

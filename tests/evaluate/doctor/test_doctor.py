@@ -77,7 +77,7 @@ def test_a_card_is_described_though_its_toolchain_is_refused(ninfer, monkeypatch
     Machine(86, 99, driver_cuda=12040).install(monkeypatch)
     monkeypatch.setenv("NINFER_TIER", "75")
     lines = headings(ninfer.succeeds("doctor"))
-    assert (lines["card"], lines["driver"]) == ("Test card, sm_86, 12 multiprocessors", "for CUDA 12.4")
+    assert (lines["card"], lines["driver"]) == ("Test card, sm_86, 12 SMs", "for CUDA 12.4")
     assert lines["tier"].startswith("75 (Turing, forced): fp16 tensor cores, 64 KiB")
     assert lines["profile"].startswith("test-card-sm86")
     assert lines["settings"].startswith("NINFER_TIER='75'")

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from ninfer_cli.base.table import format_table
 from ninfer_cli.cli.flags import common as options
 from ninfer_cli.cli.terminal.console import progress_bars
 
@@ -85,8 +86,11 @@ def _table(header: list[str], rows: list[list[Any]]) -> Iterator[str]:
     if not rows:
         return
     cells = [header, *([_cell(value) for value in row] for row in rows)]
-    widths = [min(MAX_PADDING, max(map(len, column))) for column in zip(*cells, strict=True)]
-    aligners = [str.rjust if isinstance(value, int) else str.ljust for value in rows[0]]
+    left = [index for index, value in enumerate(rows[0]) if not isinstance(value, int)]
     yield ""
-    for row in cells:
-        yield "  ".join(align(cell, width) for cell, width, align in zip(row, widths, aligners, strict=True)).rstrip()
+    for row, line in zip(
+        cells, format_table([[cell[:MAX_PADDING] for cell in row] for row in cells], left), strict=True
+    ):
+        for cell in row:
+            line = line.replace(cell[:MAX_PADDING].rstrip(), cell, 1) if len(cell) > MAX_PADDING else line
+        yield line

@@ -75,7 +75,7 @@ class Harness:
 
     def timer(self, workload: Workload, traces: Mapping[str, LaunchTrace]) -> ABTimer:
         self._backend.ops.workspace.clear_states()
-        self._record(self._batch(workload), {})  # puts the scene's inputs back
+        self._record(self._batch(workload), {})  # puts the workload's inputs back
         return ABTimer(self._device, self._clock, traces)
 
     def agrees(self, workload: Workload, target: TuningTarget, name: str, choices: Choices) -> bool:

@@ -59,7 +59,7 @@ class TuningPlan:
 
 def plan_tuning(artifact: Artifact, device: Device, scope: TuningScope) -> TuningPlan:
     model = slice_model(artifact)
-    # Choices are kept for later engines, so a band is measured at its own ends, wherever this engine's limits fall.
+    # Choices are kept for later engines, so a bucket is measured at its own ends, whatever this engine's sizes.
     slots = min(_bucket(scope.slots), MAX_SLOTS)
     config = BackendConfig(
         max(min(_bucket(scope.pass_tokens), MAX_PASS_TOKENS), slots), slots, model.vocab_size, scope.numerics

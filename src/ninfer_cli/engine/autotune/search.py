@@ -25,8 +25,8 @@ UNLUCKY_ROUNDS = 0.25
 
 ABSENT, TOGETHER = "(absent)", "(together)"
 """The names of timed traces that are not candidates."""
-NO_GAIN, MISMATCH, NOT_REPEATED = "no clear gain", "its output differs", "lost the rematch"
-OUTRUN, FAILED_TOGETHER, CHOSEN = "another is faster", "no gain with the band's other winners", "chosen"
+NO_GAIN, MISMATCH, NOT_REPEATED = "no clear gain", "its output differs", "its gain did not repeat"
+OUTRUN, FAILED_TOGETHER, CHOSEN = "another is faster", "no gain with the bucket's other winners", "chosen"
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Search:
         """Screen for finalists, then choose the fastest that wins its timing, is correct, and wins a second timing."""
         owner, alternatives = (target.operation, target.bucket), list(target.candidates)[1:]
         outcome = TargetResult(target, verdicts=dict.fromkeys(alternatives, NO_GAIN))
-        # A pass that is cut to a short chunk may not reach the operation's band.
+        # A pass that is cut to a short chunk may not reach the operation's bucket.
         uses = {
             workload: [step[0] for step in self._harness.trace(workload, {}).steps].count(owner)
             for workload in target.workload_set.workloads

@@ -58,7 +58,7 @@ def startup_configs(
     except Exception as error:
         _log.debug("the calibration's failure", exc_info=True)
         reason = str(error).partition("\n")[0] or type(error).__name__
-        _log.warning("the calibration failed, so what it did not reach keeps its routes: %s", reason)
+        _log.warning("the calibration failed, so what it did not reach keeps its kernel configs: %s", reason)
     finally:
         _remember(tuner, profile.path)
     return as_table(overlay(tuner.configs, known))

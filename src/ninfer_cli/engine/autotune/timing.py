@@ -36,7 +36,7 @@ class ABTimer:
         for name, trace in traces.items():
             play = partial(trace.play, device)
             self._runners[name] = device.capture(play) if graphs and trace.capturable else play
-            self._runners[name]()  # a first run uploads the graph, or loads the library
+            self._runners[name]()  # a first run uploads the graph, or loads cuBLAS
         one_pass = max(self._sample(self._baseline, 1), SAMPLE_SECONDS / MAX_PASSES)
         self._passes = ceil(SAMPLE_SECONDS / one_pass)
         self._rounds = 0

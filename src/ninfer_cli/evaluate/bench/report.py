@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ninfer_cli.base.memory import GIB
+from ninfer_cli.base.table import format_table
 from ninfer_cli.evaluate.bench.run import Memory, Rate, Report, SpecReport
 from ninfer_cli.evaluate.bench.speculation import RoundCost
 from ninfer_cli.evaluate.breakdown.report import breakdown_cells, breakdown_document, breakdown_title
@@ -42,10 +43,10 @@ def as_text(report: Report) -> str:
         bandwidth, flops = report.ceilings.read_bytes_per_second, report.ceilings.bf16_flops
         lines.append(f"measured on this card: reads {bandwidth / 1e9:,.0f} GB/s, bf16 {flops / 1e12:,.0f} TFLOP/s")
         header += ["limit", "of limit"]
-    lines += ["", *aligned([header, *map(_row, report.rates)])]
+    lines += ["", *format_table([header, *map(_row, report.rates)])]
     if report.ceilings:
         for breakdown in report.breakdowns:
-            lines += ["", breakdown_title(breakdown), *aligned(breakdown_cells(breakdown, report.ceilings))]
+            lines += ["", breakdown_title(breakdown), *format_table(breakdown_cells(breakdown, report.ceilings))]
     lines += ["", _memory(report.memory)]
     return "\n".join(lines + (_speculation(report.speculation, header) if report.speculation else []))
 
@@ -55,15 +56,15 @@ def _speculation(speculating: SpecReport, header: list[str]) -> list[str]:
     parts = {
         f"{method.drafts} drafts": method.drafter,
         "the proposal head": method.proposal_head,
-        f"copies of up to {method.ngram_drafts} tokens": method.ngram_drafts,
+        f"n-gram drafts of up to {method.ngram_drafts} tokens": method.ngram_drafts,
         "adaptive": method.adaptive,
     }
     lines = ["", f"with {method.name}: {', '.join(filter(parts.get, parts))}"]
     if speculating.prefills:
-        lines += ["", *aligned([header, *map(_row, speculating.prefills)])]
+        lines += ["", *format_table([header, *map(_row, speculating.prefills)])]
     if rounds:
         columns = ["a whole round", "ms", "plain step, ms", "plain steps", "drafted", "accepted", "tok/s"]
-        lines += ["", *aligned([columns, *map(_round_row, rounds)])]
+        lines += ["", *format_table([columns, *map(_round_row, rounds)])]
     projections = [
         f"projection, not measured: {_decode_name(cost.batch, cost.depth)}: {ahead.tokens_per_second:,.1f} tok/s "
         f"if a round gave NInfer's published {ahead.assumed_tokens_per_round:g} tokens"
@@ -95,11 +96,6 @@ def _row(rate: Rate) -> list[str]:
     speeds = rate.tokens_per_second, tokens / max(rate.seconds), tokens / min(rate.seconds)
     row = [name, *(f"{speed:,.1f}" for speed in speeds)]
     return [*row, f"{rate.limit:,.1f}", f"{rate.tokens_per_second / rate.limit:.0%}"] if rate.limit else row
-
-
-def aligned(rows: list[list[str]]) -> list[str]:
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows]
 
 
 def _memory(memory: Memory) -> str:

@@ -45,7 +45,7 @@ def measure_rounds(
     seconds, turns = median(run.seconds / run.rounds for run in runs), batch * sum(run.rounds for run in runs)
     drafted = sum(run.drafted for run in runs) / turns
     method = runtime.spec
-    # An adaptive width, a large batch or copies may have made these rounds unlike the published ones.
+    # An adaptive length, a large batch or n-gram drafts may have made these rounds unlike the published ones.
     assumed = PUBLISHED_TOKENS.get((method.name or "", method.drafts)) if round(drafted) == method.drafts else None
     return RoundCost(
         batch=batch,

@@ -42,7 +42,7 @@ def breakdown_cells(breakdown: Breakdown, peaks: Peaks) -> list[list[str]]:
         table.append([str(row.key), str(row.calls), *times(row.seconds), each, *work, *_speed(row, peaks)])
     table.append(["unexplained", "", *times(breakdown.unexplained_seconds)])
     table.append(["whole pass", str(sum(row.calls for row in breakdown.rows)), *times(breakdown.seconds)])
-    return [cells + [""] * (len(HEADER) - len(cells)) for cells in table]
+    return table
 
 
 def _speed(row: Row, peaks: Peaks) -> list[str]:

@@ -158,7 +158,7 @@ def _delta(kernel: Kernel, workload: Workload) -> KernelWork:
             return KernelWork(key, 2 * state_bytes + channel_bytes + 2 * value_bytes)
         case "delta_prepare":
             return KernelWork(key, 2 * channel_bytes + plan_bytes)
-        case "delta_scan":  # three products with the state, and three with the chunk's plan
+        case "delta_scan":  # three matmuls with the state, and three with the chunk's plan
             flops = 2 * tokens * heads * 3 * HEAD_SIZE * (HEAD_SIZE + CHUNK)
             return KernelWork(key, 2 * state_bytes + channel_bytes + plan_bytes + value_bytes, flops)
         case "delta_finish":

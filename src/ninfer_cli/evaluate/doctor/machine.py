@@ -42,7 +42,7 @@ def describe_machine(index: int, named_profile: Path | None) -> dict[str, str]:
         driver = open_driver()
         lines["driver"] = f"for CUDA {driver_version(cuda_version(driver))}"
         card = describe_card(driver, find_handle(driver, index))
-        lines["card"] = f"{card.name}, {architecture(card.capability)}, {card.sm_count} multiprocessors"
+        lines["card"] = f"{card.name}, {architecture(card.capability)}, {card.sm_count} SMs"
         lines["tier"] = _tier(card)
         lines["profile"] = read_profile(card, named_profile).describe()
         check_target(card.capability)
@@ -72,7 +72,7 @@ def _tier(card: Card) -> str:
     features = (
         f"{'bf16' if card.has_bf16 else 'fp16'} tensor cores",
         f"{card.block_shared_bytes // KIB} KiB of shared memory a block",
-        "launches overlap" if card.pdl else "launches do not overlap",
+        "PDL on" if card.pdl else "PDL off",
     )
     return f"{card.tier} ({TIERS[card.tier].family}{forced}): {', '.join(features)}"
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from ninfer_cli.base.table import format_table
 from ninfer_cli.evaluate.doctor.run import ABSURD_PERPLEXITY, Findings
 from ninfer_cli.evaluate.doctor.watch import Check
 from ninfer_cli.gpu.device import Kernel
@@ -34,13 +35,12 @@ def _coverage(findings: Findings) -> str:
 def _table(findings: Findings) -> Iterator[str]:
     if not findings.checks:
         return
-    name_width = max(len(check.name) for check in findings.checks)
-    yield f"{'':<{HEADING_WIDTH}}{'operation':<{name_width}}  {'error':>7}  {'limit':>5}  kernels"
+    rows = [[" " * len("MISMATCH"), "operation", "  error", "limit", "kernels"]]
     for check in findings.checks:
         state = "MISMATCH" if check in findings.mismatches else "ok"
         names = dict.fromkeys(getattr(kernel, "name", str(kernel)) for launched in check.kernels for kernel in launched)
-        numbers = f"{np.max(check.errors):>7.4f}  {check.tolerance:>5.2f}"
-        yield f"{state:<{HEADING_WIDTH}}{check.name:<{name_width}}  {numbers}  {', '.join(names)}"
+        rows.append([state, check.name, f"{np.max(check.errors):.4f}", f"{check.tolerance:.2f}", ", ".join(names)])
+    yield from format_table(rows, left=(0, 1, 4))
     # A NaN spoils every operation after it, so the first mismatch is the one to look at.
     for check in findings.mismatches[:1]:
         yield ""

@@ -112,9 +112,9 @@ def _spans(token_ids: Sequence[int], runtime: Runtime) -> Iterator[Span]:
 def _compare(backend: WatchedBackend, spans: Sequence[Span], tokenizer_size: int, progress: Progress) -> list[Check]:
     backend.watching = True
     for done, span in enumerate(spans):
-        progress("Running each route", done, len(spans), "pass")
+        progress("Running each kernel", done, len(spans), "pass")
         backend.logits([span])
-    progress("Running each route", len(spans), len(spans), "pass")
+    progress("Running each kernel", len(spans), len(spans), "pass")
     backend.watching = False
 
     matrices = [check for check in backend.checks.values() if check.samples]

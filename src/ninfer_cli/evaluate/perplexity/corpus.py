@@ -121,7 +121,7 @@ def _check_unique(ids: list[str], where: str) -> None:
 
 def _read_document(entry: ManifestEntry) -> Document:
     """A file that matches its digest is scored byte for byte. Any other has its encoding and line ends normalised."""
-    path, data = entry.path, read_bytes(entry.path, MAX_TEXT_BYTES, "split it into streams")
+    path, data = entry.path, read_bytes(entry.path, MAX_TEXT_BYTES, "split it into several files")
     text = decode_text(data, str(path))
     if "\0" in text:
         raise NinferError(f"{path} is not text, as it holds NUL bytes; save it as UTF-8")

@@ -116,6 +116,7 @@ def as_json(result: Result, read_seconds: float, total_seconds: float) -> str:
 
 
 def _row(name: str, *cells: object) -> str:
+    """NInfer's columns have fixed widths: a long name shifts only its own row."""
     return name.ljust(NAME_WIDTH) + "".join(f" {cell}".rjust(COLUMN_WIDTH) for cell in cells)
 
 

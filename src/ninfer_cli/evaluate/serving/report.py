@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict
 
-from ninfer_cli.evaluate.bench.report import aligned
+from ninfer_cli.base.table import format_table
 from ninfer_cli.evaluate.serving.run import CachedTurns, Decode, LoadReport, LongPrompt, TurnTiming
 
 SCHEMA_VERSION = 1
@@ -34,7 +34,7 @@ def _decodes(decodes: list[Decode]) -> list[str]:
         ]
         for decode in decodes
     ]
-    lines = aligned([["", "decode tok/s", "with prefill", "first token", "largest gap"], *rows])
+    lines = format_table([["", "decode tok/s", "with prefill", "first token", "largest gap"], *rows])
     if any(decode.tokens_per_second is None for decode in decodes):
         lines.append("-: the streams never all decoded at once; raise --new-tokens, or lower --batch")
     return lines
@@ -46,7 +46,7 @@ def _turns(case: CachedTurns) -> list[str]:
 
     rows = [row(f"turn {number}", turn) for number, turn in enumerate(case.turns, 1)]
     first = row(f"conversation of {_count(case.messages, 'message')}", case.cold)
-    return aligned([["", "cached", "new", "first token"], first, *rows])
+    return format_table([["", "cached", "new", "first token"], first, *rows])
 
 
 def _long_prompt(case: LongPrompt) -> list[str]:
@@ -56,7 +56,7 @@ def _long_prompt(case: LongPrompt) -> list[str]:
         *map(_speed, (case.tokens_per_second_before, case.tokens_per_second_during)),
         *map(_milliseconds, (case.largest_gap_seconds, case.prompt.first_token_seconds)),
     ]
-    return aligned([["", "tok/s before", "during", "largest gap", "its first token"], row])
+    return format_table([["", "tok/s before", "during", "largest gap", "its first token"], row])
 
 
 def _count(number: int, noun: str) -> str:
