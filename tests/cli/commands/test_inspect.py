@@ -45,3 +45,11 @@ def test_what_is_no_model(ninfer, tmp_path):
     assert "is not a .ninfer model" in ninfer.fails("inspect", tmp_path / "notes.txt")
     assert "is a folder" in ninfer.fails("inspect", tmp_path)
     assert "smollm2-135m" in ninfer.fails("inspect", tmp_path / "absent.ninfer")
+
+
+def test_long_text_is_whole_and_literal_and_pads_no_other_row(ninfer, tmp_path):
+    key, value = "[bold]" + "k" * 300, "[/] :smile: " * 50 + "end"
+    provenance = {key: value, "short": "x"}
+    edit_directory(write_model(tmp_path / "model.ninfer"), lambda directory: directory.update(provenance=provenance))
+    lines = ninfer.succeeds("inspect", tmp_path / "model.ninfer").splitlines()
+    assert lines[-2:] == [f"{key}  {value}", f"{'short':<60}  x"]

@@ -18,6 +18,7 @@ from ninfer_cli.ops.reference import backend as reference
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
 from tests.golden.models import CONFIGS
 from tests.golden.smollm2 import PASSAGE, REPOSITORY, converted
+from tests.support.json_keys import json_keys
 from tests.support.scores import divergences, target_scores
 
 CONFIG = {**CONFIGS["llama"], "vocab_size": 512}
@@ -261,3 +262,22 @@ def test_smollm2_has_the_perplexity_that_transformers_gives_it(perplexity, tmp_p
     print(f"{len(ids)} tokens: perplexity {overall['perplexity']:.6f}, and {expected:.6f} in transformers")
     assert overall["scored_tokens"] == len(ids) - 1
     assert overall["perplexity"] == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_keys_added_to_ninfer_s_report_stay(perplexity, models):
+    keys = json_keys(report_of(perplexity(models["q4"], "--text", "text.txt", *SMALL, "--against", models["bf16"])))
+    metrics = "against mean_nll_standard_error perplexity_standard_error"
+    added = {
+        "/producer": "name version extension_version",
+        "/execution": "processor kv_storage prefill_a8 mlp_a8_decode prefill_a4 gdn_state_fp16 embedding_bits "
+        "lm_head_bits",
+        "/timing": "input_tokens_per_second",
+        "/against": f"{NINFER_KEYS['artifact']} kv_dtype",
+        "/streams": f"text_sha256 {metrics}",
+        "/streams/windows": metrics,
+        "/overall": metrics,
+        "/overall/against": "baseline_mean_nll baseline_perplexity extra_nll extra_nll_standard_error kl_divergence "
+        "kl_divergence_standard_error same_top_token",
+    }
+    for path, names in added.items():
+        assert set(keys[path].split()) >= set(names.split())

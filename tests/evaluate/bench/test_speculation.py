@@ -10,6 +10,7 @@ from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.evaluate.bench import run as bench
 from ninfer_cli.evaluate.bench import timing
 from tests.golden.models import CONFIGS
+from tests.support.json_keys import json_keys
 from tests.support.scripted import ScriptedBackend
 from tests.support.terminal import Terminal
 
@@ -74,3 +75,21 @@ def test_an_assumed_acceptance_is_labelled_a_projection(ninfer_bench):
 @pytest.mark.parametrize("flags", ["--spec mtp --draft-tokens 4", "--spec dflash2 --batch 16", "--spec dflash"])
 def test_rounds_unlike_the_published_ones_get_no_projection(ninfer_bench, flags):
     assert "projection" not in ninfer_bench(flags, 0)
+
+
+def test_the_report_keeps_its_keys(ninfer_bench):
+    rate, memory = "batch depth kind limit seconds tokens tokens_per_second", "held kv state weights"
+    assert json_keys(json.loads(ninfer_bench("--spec mtp --json", 1))) == {
+        "": "breakdowns ceilings kv_dtype load_seconds memory model prefill_chunk processor random_weights rates "
+        "schema_version speculation",
+        "/memory": memory,
+        "/rates": rate,
+        "/speculation": "memory method prefills rounds",
+        "/speculation/memory": memory,
+        "/speculation/method": "adaptive copies drafter drafts min_match proposal_head",
+        "/speculation/prefills": rate,
+        "/speculation/rounds": "accepted_per_round batch depth drafted_per_round plain_seconds plain_steps projection "
+        "runs seconds tokens_per_second",
+        "/speculation/rounds/projection": "assumed_tokens_per_round tokens_per_second",
+        "/speculation/rounds/runs": "accepted drafted rounds seconds tokens",
+    }

@@ -22,6 +22,7 @@ from tests.engine.autotune.devices import IdleDevice, Workshop
 from tests.golden.models import seeded_artifact
 from tests.gpu.cards import LazyDevice
 from tests.ops.cuda.support.devices import H100
+from tests.support.json_keys import json_keys
 
 CEILINGS = Peaks(read_bytes_per_second=3e12, bf16_flops=7e14)
 SECONDS = {
@@ -112,6 +113,12 @@ def test_both_reports_show_the_rows_and_the_whole(idle_27b):
     [step] = report.breakdowns
     assert f"gemm_mma 34816x5120 q4 swiglu 8 16.000 {0.016 / step.seconds:.1%} 2,000.0 758.0 2.9 47 GB/s 2%" in lines
     assert f"whole pass {sum(row.calls for row in step.rows)} {step.seconds * 1e3:.3f} 100.0%" in lines
+    keys = json_keys(json.loads(as_json(report)))
+    assert keys["/ceilings"] == "bf16_flops read_bytes_per_second"
+    assert keys["/breakdowns"] == "batch context graph kind rows seconds tokens unexplained_seconds"
+    assert keys["/breakdowns/rows"] == (
+        "bound bytes calls epilogue flops formats kernel limit_seconds matrix name seconds share_of_limit"
+    )
     [document] = json.loads(as_json(report))["breakdowns"]
     [head] = (row for row in document["rows"] if row["epilogue"] == "logits")
     assert (head["matrix"], head["formats"], head["bound"]) == ([248_320, 5120], "q8", "memory")

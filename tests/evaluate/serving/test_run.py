@@ -8,6 +8,7 @@ import pytest
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli.app import dispatch
 from ninfer_cli.evaluate.serving import run as load
+from tests.support.json_keys import json_keys
 
 
 @pytest.fixture
@@ -59,3 +60,23 @@ def test_a_case_that_cannot_fit_is_refused_before_any_runs(bench, server, flag):
     with pytest.raises(NinferError, match=f"{flag} .*the server's context is 4,096"):
         bench(server.url, f"{flag} 4096")
     assert not server.prompts
+
+
+def test_the_report_and_the_server_s_occupancy_keep_their_keys(bench, server):
+    report = bench(server.url, "--depth 100 --new-tokens 2 --repeat 1 --cached-turn 300 --long-prompt 300 --json")
+    turn = "cached_tokens first_token_seconds new_tokens"
+    assert json_keys(json.loads(report)) == {
+        "": "cached_turns decodes long_prompt model schema_version slots url",
+        "/cached_turns": "cold messages turns",
+        "/cached_turns/cold": turn,
+        "/cached_turns/turns": turn,
+        "/decodes": "cached_tokens first_token_seconds largest_gap_seconds overall_tokens_per_second prompt_tokens "
+        "streams tokens tokens_per_second",
+        "/long_prompt": "largest_gap_seconds prompt streams tokens_per_second_before tokens_per_second_during",
+        "/long_prompt/prompt": turn,
+    }
+    assert json_keys(server.stats())["/occupancy"] == (
+        "disk_bytes disk_entries disk_failures disk_pending disk_restored_tokens disk_restores disk_writes "
+        "disk_written_bytes entries evictions host_pages host_pages_cached pages pages_cached pages_running "
+        "preemptions running slots waiting"
+    )

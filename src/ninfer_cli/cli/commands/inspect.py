@@ -92,5 +92,5 @@ def _table(header: list[str], rows: list[list[Any]]) -> Iterator[str]:
         cells, format_table([[cell[:MAX_PADDING] for cell in row] for row in cells], left), strict=True
     ):
         for cell in row:
-            line = line.replace(cell[:MAX_PADDING].rstrip(), cell, 1) if len(cell) > MAX_PADDING else line
+            line = line.replace(cell[:MAX_PADDING].rstrip(), cell.rstrip(), 1) if len(cell) > MAX_PADDING else line
         yield line
