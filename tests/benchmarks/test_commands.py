@@ -98,7 +98,7 @@ def tiny_file(monkeypatch):
 
 @pytest.fixture
 def small_model(monkeypatch, tmp_path):
-    """Its file. The sections on speculation run it on the CPU, since they need tokens that are really drawn."""
+    """Its file. The sections on speculation run it on the CPU, since they need tokens that are really sampled."""
 
     def artifact(name, layers=None, **components):
         return synthetic.random_artifact({**CONFIGS["qwen35"], "vocab_size": 512}, **components)

@@ -7,6 +7,6 @@ GREEDY = Sampling()
 
 
 def logits_before(artifact, prompt, tokens):
-    """The row that each of `tokens` was drawn from, in a lone cold run."""
+    """The row that each of `tokens` was sampled from, in a lone cold run."""
     with REFERENCE.runtime(artifact) as runtime:
         return runtime.logits([*prompt, *tokens[:-1]])[len(prompt) - 1 :]

@@ -1,4 +1,4 @@
-"""A runtime whose answers depend on every token and its place, and cost nothing."""
+"""A runtime whose answers depend on every token and its position, and cost nothing."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -57,7 +57,7 @@ def toy_runtime(snapshot_pages=SNAPSHOT_PAGES, kind=Toy, clock=float, **options)
 
 
 class Oracle:
-    """In place of a `NgramProposer`: copies from `truth`, each spoiled after the next of `lengths`, and then none."""
+    """In place of a `NgramProposer`: drafts from `truth`, each spoiled after the next of `lengths`, and then none."""
 
     def __init__(self, truth, width, lengths):
         self._truth, self._width, self._lengths = truth, width, list(lengths)

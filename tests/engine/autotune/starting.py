@@ -19,7 +19,7 @@ def uneven(kernel, grid):
 
 
 def start(workshop, artifact=MODEL, progress=silent, **options):
-    """The routes, and whether anything was measured."""
+    """The kernel configs, and whether anything was measured."""
     device = workshop.open()
     table = startup.startup_configs(
         RuntimeOptions.of(**options), artifact, 4096, device, workshop.open, progress, workshop.clock

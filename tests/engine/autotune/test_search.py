@@ -31,7 +31,7 @@ EPILOGUES = (projection.STORE_BF16, projection.STORE_FP32, projection.STORE_SWIG
 
 
 def kernels_of(target, name):
-    """At each step of its band."""
+    """At each sub-bucket of its bucket."""
     tiling, before = target.candidates[name], max(last for last in (0, *M_BUCKETS) if last < target.bucket)
     tilings = [shrink_tile_m(H100, tiling, step) for step in M_SUB_BUCKETS if before < step <= target.bucket]
     return {mma_kernel(each, epilogue) for each in tilings for epilogue in EPILOGUES}
@@ -131,15 +131,15 @@ class TestDecisions:
         [outcome] = outcomes(workshop, tuning, duel(tuning, "swiglu/")[0], rules=SearchRules())
         assert outcome.chosen == ""
 
-    @pytest.mark.parametrize(("narrow_share", "wins"), [(1.0, True), (1.2, False)])
-    def test_a_winner_must_not_lose_at_the_other_end_of_its_bucket(self, workshop, tuning, narrow_share, wins):
+    @pytest.mark.parametrize(("small_share", "wins"), [(1.0, True), (1.2, False)])
+    def test_a_winner_must_not_lose_at_the_other_end_of_its_bucket(self, workshop, tuning, small_share, wins):
         target, name = duel(tuning, "swiglu/", bucket=128)
         planted, tokens = kernels_of(target, name), [0]
 
         def cost(kernel, grid):
             if kernel.name == "residual_embed":
                 tokens[0] = grid[0]
-            return LAUNCH_SECONDS * (1 if kernel not in planted else 0.5 if tokens[0] == 128 else narrow_share)
+            return LAUNCH_SECONDS * (1 if kernel not in planted else 0.5 if tokens[0] == 128 else small_share)
 
         workshop.cost = cost
         [outcome] = outcomes(workshop, tuning, target)

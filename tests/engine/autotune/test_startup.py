@@ -133,7 +133,7 @@ def test_the_27b_is_calibrated_in_half_of_a_16_gb_card(workshop, monkeypatch, wa
 
 
 @pytest.mark.parametrize("mode", ["auto", "off"])
-def test_the_runtime_takes_the_profiles_routes(workshop, monkeypatch, mode):
+def test_the_runtime_takes_the_profiles_configs(workshop, monkeypatch, mode):
     table, _ = start(workshop)
     monkeypatch.setattr(cuda_device, "CudaDevice", workshop.open)
     with closing(Runtime(MODEL, RuntimeOptions(device_profile=mode, max_context=256), VOCABULARY)) as runtime:

@@ -83,7 +83,7 @@ def test_chats_that_each_fill_the_device_take_turns_through_the_host(length):
         assert runtime.occupancy().host_pages_cached >= 15
 
 
-def test_an_edit_far_back_resumes_from_a_rung():
+def test_an_edit_far_back_resumes_from_the_snapshot_ladder():
     with cached_runtime(max_context=5 * LADDER_TOKENS) as runtime:
         history = text(4 * LADDER_TOKENS + 9, 0)
         ask(runtime, history, limit=1)

@@ -67,7 +67,7 @@ def test_when_pages_run_out_the_youngest_gives_way_and_comes_back():
     assert all(young.tokens[index] == following(young.tokens[:index]) for index in range(60, 160))
 
 
-def test_streams_go_on_during_a_long_prompt():
+def test_decoding_goes_on_during_a_long_prompt():
     with toy_runtime(max_context=4096, slots=2) as runtime:
         runtime.add([5], GREEDY, 100)
         runtime.step()
@@ -84,7 +84,7 @@ def test_short_prompts_overtake_a_long_one_but_leave_it_half():
     assert runtime.backend.passes == [[3, 5, 8], [1, 7, 8], [16], [8]]
 
 
-def test_a_guide_sees_each_token_before_it_masks_the_next():
+def test_a_matcher_sees_each_token_before_it_masks_the_next():
     with toy_runtime(slots=2) as runtime:
         seen = []
         free = runtime.add([6], GREEDY, 9)

@@ -12,7 +12,7 @@ from tests.model.drafters.drafting import on_every_backend
 from tests.support.backends import FP32_MAX_ERROR
 
 PUBLIC = 4
-"""So few that random drafts and copies are often right."""
+"""So few that random and n-gram drafts are often right."""
 CONTEXT = 128
 REQUESTS = 7
 FORBIDDEN = 1

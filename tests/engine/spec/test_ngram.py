@@ -1,4 +1,4 @@
-"""N-gram copies, against a search that tries every place."""
+"""N-gram drafts, against a search that tries every position."""
 
 import random
 
@@ -19,7 +19,7 @@ def places(tokens, length):
 
 @quick
 @given(st.integers(), st.sampled_from([4, 5, 12, 20]), st.integers(1, 150))
-def test_a_copy_follows_a_real_match_and_none_is_missed(seed, least, prompt_length):
+def test_a_draft_follows_a_real_match_and_none_is_missed(seed, least, prompt_length):
     chance, tokens = random.Random(seed), []
     while len(tokens) < 200:
         start = chance.randint(0, len(tokens))
@@ -49,13 +49,13 @@ def test_a_source_is_followed_through_lines_that_are_all_alike():
     assert tokens[-300:] == table[:300]
 
 
-def test_other_sources_are_copied_from_up_to_their_ends():
+def test_other_sources_are_drafted_from_up_to_their_ends():
     sources = Sources([TEXT[:20], TEXT[20:40]], ends={135})
     copies = [NgramProposer(15, 4, sources).propose(TEXT[end - 4 : end]) for end in (16, 20, 22, 32, 35)]
     assert copies == [TEXT[16:20], [], [], TEXT[32:35], []]
 
 
-def test_copies_that_keep_failing_back_off_and_come_back():
+def test_drafts_that_keep_failing_back_off_and_come_back():
     finder, tokens, proposed = NgramProposer(15, 4), list(TEXT), 0
     for stranger in range(1000, 1200):
         for token in (*TEXT[:4], stranger):

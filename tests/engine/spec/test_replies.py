@@ -81,7 +81,7 @@ def test_the_next_turn_resumes_at_the_stop_token_wherever_in_a_round_it_fell(len
     assert following.reply.sequence.reused == len(tokens) - (length == 8)
 
 
-def test_an_edit_is_copied_from_a_numbered_listing():
+def test_an_edit_is_drafted_from_a_numbered_listing():
     lines = [f"    value_{index * index} = f({index})" for index in range(20)]
     messages = [
         {"role": "user", "content": "Edit it."},
@@ -103,7 +103,7 @@ def allowed(mask):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_masks_along_drafts_are_those_of_a_guide_that_takes_them_and_leave_no_trace(seed):
+def test_masks_along_drafts_are_those_of_a_matcher_that_takes_them_and_leave_no_trace(seed):
     start, chance = model().prepare(json_schema=SCHEMA, thinking=True).matcher, random.Random(seed)
     path, plain = model().tokenizer.encode("Hm</think>\n"), start.fresh()
     masks = []

@@ -21,7 +21,7 @@ NGRAM = Speculation("ngram")
 
 
 def repeating(tokens):
-    """Often what followed the last token where it first stood, so that copies are found, and some fail."""
+    """Often what followed the last token where it first stood, so that n-grams match, and some fail."""
     first = tokens.index(tokens[-1])
     return tokens[first + 1] if first + 1 < len(tokens) and following(tokens) % 16 else following(tokens)
 
@@ -41,7 +41,7 @@ def test_a_round_is_alone_in_the_queue_and_never_passes_the_limit():
 
 
 @pytest.mark.parametrize(("batch", "width"), [(8, 8), (9, 7), (20, 3), (32, 2), (33, 1)])
-def test_rounds_narrow_as_the_batch_grows(batch, width):
+def test_rounds_shorten_as_the_batch_grows(batch, width):
     with toy_runtime(speculation=Speculation("dflash"), slots=40) as runtime:
         sequences = [runtime.add([token], GREEDY, 1) for token in range(batch)]
         finish(runtime, *sequences)
@@ -134,7 +134,7 @@ def test_a_forbidden_draft_lowers_what_is_usable_and_nothing_else():
     assert sequence.acceptance == Acceptance(1, 3, 1, [1, 0, 0])
 
 
-def test_plain_passes_run_ahead_until_a_copy_is_found():
+def test_plain_passes_run_ahead_until_an_ngram_matches():
     with toy_runtime(speculation=Speculation("ngram", ngram_min_match=4)) as runtime:
         runtime.backend.rule = lambda tokens: tokens[-1] + 1
         finish(runtime, runtime.add([*range(10, 60), 9], GREEDY, 37))
@@ -156,7 +156,7 @@ def test_plain_passes_run_ahead_until_a_copy_is_found():
         (Speculation("mtp"), 2, 15, 16),
     ],
 )
-def test_one_copy_widens_a_round_as_far_as_it_pays(speculation, batch, copy, width):
+def test_one_ngram_draft_lengthens_a_round_as_far_as_it_pays(speculation, batch, copy, width):
     with toy_runtime(speculation=speculation, slots=batch) as runtime:
         first, *others = (runtime.add([token], GREEDY, 40) for token in range(5, 5 + batch))
         first.ngram = Oracle(continued([5], 40), copy, [copy])

@@ -23,7 +23,7 @@ CACHE = {"prefix_cache": True, "host_cache_mib": 0, "max_context": 128}
 )
 def test_a_draft_spoiled_at_each_position_leaves_plain_decoding_as_it_is(backend, name, sampling):
     with backend.runtime(seeded_artifact(name), speculation=Speculation("ngram"), **CACHE) as runtime:
-        run(runtime, sampling, 1)  # All that follow resume at the same place.
+        run(runtime, sampling, 1)  # All that follow resume at the same breakpoint.
         for width in (3,) if backend is EMULATOR else (3, 7, 15):
             plain = run(runtime, sampling, width + 3)
             for accepted in range(width + 1):
@@ -85,7 +85,7 @@ def test_the_state_that_is_saved_ends_where_the_output_did(backend):
 @pytest.mark.parametrize("kind", ["mtp", "dflash", "dflash2"])
 @on_every_backend
 def test_each_drafter_gives_what_plain_decoding_does(backend, kind):
-    """With a few public ids, random drafts are often right. DFlash2 draws other tokens from the same distribution."""
+    """With a few public ids, random drafts are often right. DFlash2 samples other tokens from the same distribution."""
     public, limit = 4, 8 if backend is EMULATOR else 40
     samplings = [replace(each, top_logprobs=2) for each in ([GREEDY] if kind == "dflash2" else [GREEDY, SEEDED])]
     samplings[0] = replace(samplings[0], frequency_penalty=2)
@@ -100,7 +100,7 @@ def test_each_drafter_gives_what_plain_decoding_does(backend, kind):
 
 
 @on_every_backend
-def test_a_drafter_runs_beside_copies_other_sequences_and_the_end_of_the_context(backend):
+def test_a_drafter_runs_beside_ngram_drafts_other_sequences_and_the_end_of_the_context(backend):
     artifact, prompts = drafting_artifact(), [TOKEN_IDS[:54], TOKEN_IDS[20:23]]
     options = {"max_context": 64, "kv_capacity": 256, "slots": 2, "prefill_chunk": 32}
     with backend.runtime(artifact, **options) as runtime:

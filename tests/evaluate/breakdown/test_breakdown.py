@@ -96,7 +96,7 @@ def test_the_rows_add_up_to_the_work_that_the_artifact_implies(idle_27b, kv_dtyp
     assert total(step.rows, "bytes", "attention_flash") == pytest.approx(2 * 2010 * work.kv_bytes, rel=0.01)
 
 
-def test_the_scene_is_that_of_the_latest_pass(idle_27b, monkeypatch):
+def test_the_workload_is_that_of_the_latest_pass(idle_27b, monkeypatch):
     passes, latest, submit, break_down = [], [], CudaBackend.submit, breakdown.Profiler.break_down
     monkeypatch.setattr(CudaBackend, "submit", lambda self, batch: passes.append(batch) or submit(self, batch))
     monkeypatch.setattr(breakdown.Profiler, "break_down", lambda *each: latest.append(passes[-1]) or break_down(*each))
@@ -125,7 +125,7 @@ def test_both_reports_show_the_rows_and_the_whole(idle_27b):
     assert head["share_of_limit"] == pytest.approx(head["bytes"] / 3e12 / SECONDS["gemm_mma"])
 
 
-def test_leaving_kernels_out_keeps_the_stream_finite_and_alive(monkeypatch):
+def test_leaving_kernels_out_keeps_the_residual_finite_and_alive(monkeypatch):
     device, streams, sample = LazyDevice(DEFAULT_CARD), [], ABTimer._sample
     backends, start = [], CudaBackend.start
     monkeypatch.setattr(CudaBackend, "start", lambda self, *rest: backends.append(self) or start(self, *rest))

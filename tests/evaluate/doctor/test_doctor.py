@@ -38,7 +38,7 @@ def plant(monkeypatch, tmp_path):
     sources = None
     Machine(80).install(monkeypatch)
     monkeypatch.setattr(cuda_device, "CudaDevice", lambda index: LazyDevice(emulated_card(80), 1 << 30, sources))
-    monkeypatch.setattr(self_check, "WIDTHS", (self_check.WIDTHS[0], 7, 1, 1))
+    monkeypatch.setattr(self_check, "PASS_TOKENS", (self_check.PASS_TOKENS[0], 7, 1, 1))
     monkeypatch.setattr(self_check, "PASSAGE_TOKENS", 8)
     monkeypatch.setattr(self_check, "ABSURD_PERPLEXITY", RANDOM_PERPLEXITY)
     monkeypatch.setattr(self_check_errors, "BLOCK_VALUES", 100 * 128)
@@ -84,7 +84,7 @@ def test_a_card_is_described_though_its_toolchain_is_refused(ninfer, monkeypatch
     assert lines["GPU"].endswith("pip install '.[cuda12]'")
 
 
-def test_sound_kernels_pass_on_every_route(ninfer, model, plant):
+def test_sound_kernels_pass_in_every_config(ninfer, model, plant):
     out = ninfer.succeeds("doctor", model, "--device-profile", "off")
     assert (headings(out)["result"], mismatches(out)) == ("passed", [])
     checked = {name for line in re.findall(r"^ok .*\d  (.*)$", out, re.MULTILINE) for name in line.split(", ")}
@@ -193,7 +193,7 @@ def test_perplexity_is_that_of_each_next_token():
 
 @pytest.mark.gpu
 def test_the_27b_shapes_pass_on_this_gpu():
-    """The CPU repeats every product, so there is one layer of each kind, and a head just tall enough for its routes."""
+    """The CPU repeats every GEMM, so there is one layer of each kind, and a head just large enough for its configs."""
     changes = {"layer_types": ["linear_attention", "full_attention"], "vocab_size": 16_384}
     artifact = random_artifact({**config_27b(layers=2), **changes}, vision=OFFICIAL_SIZES | {"depth": 1})
     options = RuntimeOptions.of(backend="cuda", device_profile="off", vision=VisionOptions())

@@ -46,7 +46,7 @@ def parse_with(place, value):
     return parse_manifest(json.dumps(document), FOLDER / "manifest.json", "full")
 
 
-def test_a_mode_reads_its_own_streams_in_its_own_order(tmp_path):
+def test_a_mode_reads_its_own_documents_in_its_own_order(tmp_path):
     manifest = tmp_path / "manifest.json"
     manifest.write_text(json.dumps(MANIFEST), "utf-16")
     (tmp_path / "data").mkdir()

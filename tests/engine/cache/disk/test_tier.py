@@ -117,7 +117,7 @@ def test_prompts_that_arrive_together_read_once(folder):
         assert ([sequence.reused for sequence in sequences], runtime.occupancy().disk_restores) == ([700] * 3, 1)
 
 
-def test_streams_go_on_and_others_overtake_during_a_restore_but_leave_it_a_slot(folder, monkeypatch):
+def test_decoding_goes_on_and_others_overtake_during_a_restore_but_leave_it_a_slot(folder, monkeypatch):
     stored(folder, CHAT)
     with toy_on_disk(folder, slots=2) as runtime:
         with held_up(monkeypatch, "read_page"):
@@ -128,7 +128,7 @@ def test_streams_go_on_and_others_overtake_during_a_restore_but_leave_it_a_slot(
     assert waiting.reused == 700
 
 
-def test_streams_go_on_during_a_write_and_may_take_its_pages(folder, monkeypatch):
+def test_decoding_goes_on_during_a_write_and_may_take_its_pages(folder, monkeypatch):
     with toy_on_disk(folder, max_context=1024, kv_capacity=1024) as runtime:
         with held_up(monkeypatch, "write_page") as writing:
             ask(runtime, CHAT, limit=1)
@@ -246,7 +246,7 @@ def taken(queue, now, stopping=False, size=0):
     return lengths
 
 
-def test_large_gains_are_written_at_once_smaller_ones_after_a_rest_and_the_last_few_at_the_stop():
+def test_large_gains_are_written_at_once_smaller_ones_after_a_delay_and_the_last_few_at_shutdown():
     queue = Backlog(lambda entry: len(entry.tokens), 37, 1 << 30, now=0)
     entries = {length: entry(length) for length in (*range(40, 60), 300, 400, 500, 37 * 64)}
     for each in entries.values():
