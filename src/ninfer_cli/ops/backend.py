@@ -1,4 +1,4 @@
-"""The interface between the engine and backends."""
+"""The interface between the engine and backends: a model is declared on `ops`, planned, started and then run."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -24,26 +24,26 @@ class StageLayers(NamedTuple):
 
 
 class Model(Protocol):
-    """A forward pass over `Ops`, or that through the layers of one stage."""
+    """A forward pass over `Ops`, through the layers of one stage."""
 
     @property
     def earlier(self) -> "Model | None":
-        """The stage before this one."""
+        """The layers of the stage before this one."""
 
     @property
     def input_norm(self) -> Norm:
-        """That of the first layer."""
+        """The norm that this stage's first layer reads its input through."""
 
     @property
     def head(self) -> Matrix:
-        """The matrix that turns the final stream into logits."""
+        """The matrix that turns the final residual stream into logits."""
 
     @property
     def feature_width(self) -> int:
         """The values per token that this stage and earlier ones keep with `keep_features`, or 0."""
 
     def forward(self, batch: ForwardBatch, hidden: Hidden | None = None) -> Hidden:
-        """The stream after the last layer, under the norm that follows it. A later stage is given the earlier's."""
+        """Return the residual stream after the stage's last layer. A later stage starts from the earlier's `hidden`."""
 
 
 class Residency(Enum):
@@ -55,11 +55,11 @@ class Residency(Enum):
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """Bytes of the memory that the backend computes in."""
+    """Sizes in bytes. All but `host` are of the memory that the backend computes in."""
 
     weights: int = 0
     state: int = 0
-    """For all slots."""
+    """The recurrent state of all slots."""
     scratch: int = 0
     """Everything else that does not grow with the KV cache."""
     page: int = 0
@@ -68,7 +68,7 @@ class MemoryPlan:
     host: int = 0
     """The host memory that weights with `Residency.HOST` need. It is not a part of `weights`."""
     parts: tuple["MemoryPlan", ...] = ()
-    """If these are sums over several GPUs, each one's own. The first has any vision tower."""
+    """With several stages the sizes are sums, and these are each GPU's own. The first has any vision tower."""
     min_snapshot_pages: int = 0
 
     def including(self, tower: "MemoryPlan") -> "MemoryPlan":
@@ -83,15 +83,16 @@ class MemoryPlan:
         return cls(weights, state, scratch, page, free, host)
 
     def snapshot_pages(self, slots: int) -> int:
-        """The pages that a slot's state takes."""
+        """Return how many KV pages a snapshot of one slot's state takes."""
         return max(-(-self.state // (slots * self.page)), self.min_snapshot_pages) if self.page else 0
 
 
 @dataclass(frozen=True)
 class Scores:
-    """A value for each target. Logs are natural, and probabilities are a softmax over the public ids.
+    """A value for each target. Logs are natural, and probabilities are a softmax over the tokenizer's ids.
 
-    A row with a public logit that is not finite gives NaN. All but the first field are empty without a baseline.
+    A row in which such an id's logit is not finite gives NaN.
+    All but the first field are empty without a baseline.
     """
 
     log_probabilities: Floats = field(default_factory=lambda: np.empty(0, np.float32))
@@ -108,7 +109,7 @@ class Scores:
 
 @dataclass(frozen=True)
 class Baseline:
-    """Another backend of the same kind, on the same processor and with the same public ids, and its pass."""
+    """A second backend of the same kind, on the same device and with the same tokenizer, and its pass."""
 
     backend: "Backend"
     span: Span
@@ -117,13 +118,13 @@ class Baseline:
 class Tower(Protocol):
     @property
     def memory(self) -> MemoryPlan:
-        """What it will keep of the backend's memory."""
+        """The tower's needs. Its `weights` are all that it keeps of the backend's memory, scratch included."""
 
     def start(self, progress: Progress) -> None:
-        """Follows the backend's own start."""
+        """Load the tower's weights, after the backend has started."""
 
     def warm_up(self) -> None:
-        """Do now what would slow the first image."""
+        """Run a blank image, so that the first real one is not slow."""
 
     def encode(self, image: ImageInput) -> Floats:
         """Wait for queued work, and return [tokens, hidden size]."""
@@ -133,16 +134,16 @@ class Copier(Protocol):
     """Copies that are queued in order with the passes. The host's pages are numbered after the device's."""
 
     def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        """No page is both."""
+        """Copy KV pages. No page may be both a source and a target."""
 
     def save_state(self, slot: int, pages: Sequence[int]) -> None:
         """Write a slot's recurrent state over pages: `MemoryPlan.snapshot_pages` of them."""
 
     def load_state(self, slot: int, pages: Sequence[int]) -> None:
-        """The reverse, into any slot."""
+        """Read a snapshot from its pages into any slot."""
 
     def host_page(self, page: int) -> Sequence[NDArray[np.uint8]]:
-        """The memory of a host page, in pieces. Any thread may use it while no queued copy does, and until `close`."""
+        """Return a host page's memory, in pieces. Any thread may use it until `close`, while no queued copy does."""
 
     def clear_stale_kv(self, page: int, tokens: int) -> None:
         """Zero all of a host page but the KV of its first `tokens`. The rules of `host_page` apply."""
@@ -151,15 +152,13 @@ class Copier(Protocol):
         """Zero what a sequence of `length` tokens does not use, in a host page that holds page `index` of its state."""
 
     def mark(self) -> Callable[[], None]:
-        """The result, which any thread may call until `close`, waits for everything queued so far."""
+        """Return a function that waits for everything queued so far. Any thread may call it until `close`."""
 
 
 class Backend(Copier, Protocol):
-    """What the engine drives. It is made with its `BackendConfig`."""
-
     @property
     def description(self) -> str:
-        """The processor's name, for people."""
+        """The name of the CPU or the GPUs, for people."""
 
     @property
     def ops(self) -> Ops:
@@ -170,7 +169,7 @@ class Backend(Copier, Protocol):
 
     @property
     def earlier(self) -> Sequence[StageLayers]:
-        """The stages that come before its own layers."""
+        """The stages before the last."""
 
     @property
     def score_rows(self) -> int:
@@ -180,29 +179,29 @@ class Backend(Copier, Protocol):
         """Count the memory that the model needs. Nothing large is read or allocated."""
 
     def tower(self, weights: TowerWeights, max_tokens: int, residency: Residency = Residency.DEVICE) -> Tower:
-        """After `plan`: a tower for images of up to so many tokens. An `overlay` borrows memory if it can."""
+        """Plan a vision tower, after `plan`. One on the host borrows the memory of the model's weights to run."""
 
     def start(self, pages: int, progress: Progress, host_pages: int = 0) -> None:
         """Allocate for the planned model and load its weights. Host pages serve only as the ends of copies."""
 
     def open_slot(self, slot: int, sampling: Sampling, sampled: Sequence[int] = ()) -> None:
-        """Give a slot to a sequence: set its sampling, and the tokens that count as drawn in it.
+        """Give a slot to a sequence, with its sampling and the tokens that its penalties count so far.
 
-        A pass of its previous user may still be queued.
+        A pass of the slot's previous sequence may still be queued.
         """
 
     def submit(self, batch: Batch) -> Callable[[], list[int]]:
         """Queue a pass. The result waits for it, and gives a token, or `NOT_FINITE`, for each span that samples.
 
-        Results are read in order, perhaps more than once, and at most two passes are unread at a time. Only public
-        ids count towards `NOT_FINITE`, and the `LAST_SAMPLED` that follows it is some harmless id.
+        Results are read in order, perhaps more than once, and at most two passes are unread at a time. Only the
+        tokenizer's ids count towards `NOT_FINITE`, and the `LAST_SAMPLED` that follows it is some harmless id.
         """
 
     def verify(self, batch: Batch) -> Callable[[], list[list[int]]]:
-        """Queue a pass whose spans each hold an *anchor* and the same number of drafts, and draw after every token.
+        """Queue a pass whose spans each hold an *anchor* and equally many drafts, and sample after every token.
 
-        Each draw is the one that plain decoding would make there. The result gives a span's draws up to the first that
-        is not its next draft, or `usable` + 1 of them. Only those count as drawn, and the last becomes `LAST_SAMPLED`.
+        Each sample is what plain decoding would give there. The result has a span's samples up to the first that is
+        not its next draft, or `usable` + 1 of them. Only those count as sampled, and the last becomes `LAST_SAMPLED`.
         Recurrent state stays as it was until `commit`.
         """
 
@@ -213,23 +212,23 @@ class Backend(Copier, Protocol):
         """
 
     def logprobs(self) -> Callable[[], list[Logprobs | None]]:
-        """Follows `submit` or `verify` at once: for each draw, given or not, odds if its slot asks for them."""
+        """Call right after `submit` or `verify`. Each sample, accepted or not, has logprobs if its slot asks."""
 
     def draft(self, count: int) -> None:
-        """With a drafter, this follows every `submit` or `verify` and its `logprobs`. Sampling spans get `count`.
+        """Propose `count` drafts for each span that sampled. With a drafter, call this after every pass's `logprobs`.
 
-        They last until the slot's next pass. The spans' pages must reach `count` + 1 tokens past their last, and
+        Drafts last until the slot's next pass. The spans' pages must reach `count` + 1 tokens past their last, and
         spans times (`count` + 1) must be within `BackendConfig.verified_tokens`, unless `count` is 0.
         """
 
     def read_drafts(self, slot: int) -> list[int]:
-        """Wait for queued work, and return the slot's `BackendConfig.drafts` drafts. Unproposed ones are junk."""
+        """Wait for queued work, and return the slot's drafts. Those past the proposed count are arbitrary."""
 
     def logits(self, batch: Batch) -> Floats:
         """Run a pass that samples nothing, and return [tokens, vocabulary] logits, unmasked."""
 
     def score(self, span: Span, targets: Sequence[int], baseline: Baseline | None = None) -> Callable[[], Scores]:
-        """Queue a pass that samples nothing. `targets` are the public ids that follow its last rows, one a row.
+        """Queue a pass that samples nothing. `targets` are the ids that follow its last rows, one a row.
 
         There may be none. The result is read by the rules of `submit`.
         """

@@ -1,8 +1,8 @@
 """The interface between drafters and backends.
 
 A drafter runs after every pass of the model. It takes in that pass's tokens, and then proposes drafts for each span
-that drew. They stay on the backend, where a later pass takes them as `drafted(number)`. A drafter decides only how fast
-the model runs, never what it says.
+that sampled. They stay on the backend, where a later pass takes them as `drafted(number)`. A drafter decides only how
+fast the model runs, never what it says.
 """
 
 from collections.abc import Sequence
@@ -31,14 +31,14 @@ class Selector:
 
 
 class DraftOps(Protocol):
-    """What a drafter is written against."""
+    """The operations that only drafters need. `batch` is the model's pass where a method says so."""
 
     @property
     def ops(self) -> Ops:
         """The ordinary operations, on the stage that has the model's head."""
 
     def draft_head(self, matrix: Matrix, token_ids: NDArray[np.int32] | None) -> Head:
-        """Declare a head whose row r scores `token_ids[r]`, or else id r. Only public ids are proposed."""
+        """Declare a head whose row r scores `token_ids[r]`, or else id r. Only the tokenizer's ids are proposed."""
 
     def block_attention_layer(self, attention: Attention) -> Layer:
         """Declare a DFlash layer. It rotates by each token's index, and takes neither YaRN nor the KV format."""
@@ -53,7 +53,7 @@ class DraftOps(Protocol):
     def ahead(
         self, batch: ForwardBatch, offset: int, tokens: Sequence[int], following: int = LAST_SAMPLED
     ) -> ForwardBatch:
-        """A batch of the drafter's own, with a span for each one of the model's pass that drew.
+        """Make a batch for the drafter, with a span for each span that sampled in the model's pass `batch`.
 
         It starts `offset` after that span's last accepted token, so 0 is where `LAST_SAMPLED` stands. The tokens after
         the first are all the same. Its first operation must be `embed` or `pair_with_next`.
@@ -62,46 +62,46 @@ class DraftOps(Protocol):
     def pair_with_next(
         self, batch: ForwardBatch, hidden: Hidden, table: Matrix, token_norm: Norm, hidden_norm: Norm
     ) -> tuple[Hidden, Rows]:
-        """A stream of zeros, and each token's `[token_norm(table[the next token]), hidden_norm(normalised stream)]`.
+        """Return a zero residual stream, and each token's `[token_norm(table[next token]), hidden_norm(normed)]`.
 
-        A span's last accepted token is followed by the one drawn, or else by `Span.following`. Uses up `hidden`.
+        A span's last accepted token is followed by the sampled one, or else by `Span.following`. `hidden` is used up.
         """
 
     def last_accepted(self, batch: ForwardBatch, hidden: Hidden) -> Hidden:
-        """Of a stream over the model's pass, the row of the last accepted token of each span that drew."""
+        """Select the row of the last accepted token of each span that sampled in the model's pass `batch`."""
 
     def linear_features(self, batch: ForwardBatch, matrix: Matrix, norm: Norm) -> Hidden:
-        """A new stream: the matrix times the features of the model's pass."""
+        """Start a residual stream as the matrix times the features that the model's pass `batch` kept."""
 
     def append_context(self, batch: ForwardBatch, layer: Layer, key: Rows, value: Rows) -> None:
         """Normalise, rotate and cache as `attend` does, without attending."""
 
     def convolve(self, batch: ForwardBatch, hidden: Hidden, convolution: Convolution) -> Hidden:
-        """The same stream, whose normalised form has gone through side 0. All spans have one length."""
+        """Put the normalised residual stream through side 0 of the convolution. All spans have the same length."""
 
     def add_convolved(
         self, batch: ForwardBatch, hidden: Hidden, rows: Rows, matrix: Matrix, convolution: Convolution, norm: Norm
     ) -> Hidden:
-        """As `add_linear`, through side 1 of the convolution last given to `convolve`."""
+        """Do as `add_linear`, through side 1 of the convolution that `convolve` was last given."""
 
     def propose_best(self, batch: ForwardBatch, hidden: Hidden, head: Head, first: int) -> None:
-        """`hidden` has as many rows for each span that drew. The best id of its row i becomes draft `first + i`.
+        """Make the best id of each span's row i its draft `first + i`. Of equal scores the head's lower row wins.
 
-        There is no draft 0: that row is passed over. Of equal scores the lower row of the head wins.
+        `hidden` has equally many rows for each span that sampled in the model's pass `batch`. Draft 0 is skipped.
         """
 
     def propose_chain(self, batch: ForwardBatch, hidden: Hidden, head: Head, selector: Selector) -> None:
-        """As `propose_best` from 0, but each draft is chosen after the one before, among its row's best candidates.
+        """Do as `propose_best` from 0, but choose each draft after the one before, among its row's best candidates.
 
-        At temperature 0 the best score wins, and of equal ones the better candidate. Otherwise the draft is drawn from
-        q, the softmax of the scores at the slot's temperature, and is verified by rejection: see `Sampling`.
+        At temperature 0 the best score wins, and of equal ones the better candidate. Otherwise the draft is sampled
+        from q, the softmax of the scores at the slot's temperature, and is verified by rejection: see `Sampling`.
         """
 
 
 class Drafter(Protocol):
     @property
     def samples_drafts(self) -> bool:
-        """Whether it calls `propose_chain`, whose drafts are verified by rejection sampling."""
+        """Whether the drafter calls `propose_chain`, whose drafts are verified by rejection sampling."""
 
     def draft(self, batch: ForwardBatch, hidden: Hidden, count: int) -> None:
-        """Take in the model's pass and its final stream, and propose `count` drafts, which may be none."""
+        """Read the model's pass and its final residual stream, and propose `count` drafts, which may be none."""

@@ -1,7 +1,6 @@
-"""The interface between models and backends.
+"""The operations that models are written against. Each has the size of one fused kernel.
 
-A backend lives through three stages: a model declares its weights and layers, `plan` and `start` give them memory,
-and passes run. Each operation is the size of one fused kernel.
+A model first declares its weights and layers. The backend then gives them memory, and passes run.
 """
 
 from collections.abc import Sequence
@@ -25,13 +24,13 @@ Layer: TypeAlias = Any
 ForwardBatch: TypeAlias = Any
 """The inputs of one pass: its tokens, their positions, and the pages and slots of their sequences."""
 Rows: TypeAlias = Any
-"""[tokens, width] activations. They last until the next call of the operation that made them."""
+"""Activations of [tokens, width]. They last until the next call of the operation that made them."""
 Hidden: TypeAlias = Any
-"""The residual stream, together with its normalised form for the next projection."""
+"""The residual stream, together with its normalised form, which the next GEMM reads."""
 
 
 class Role(Enum):
-    """What a matrix is for, as far as that can decide the precision of its GEMMs."""
+    """What a matrix is for, where that decides the precision of its GEMMs."""
 
     DENSE_MLP = auto()
     OTHER = auto()
@@ -45,21 +44,21 @@ class Attention:
     kv_heads: int
     head_size: int
     rotated: int
-    """The leading values of a head that turn; value i pairs with value i + rotated / 2."""
+    """How many leading values of a head RoPE rotates. Value i pairs with value i + rotated / 2."""
     frequencies: Floats
     """[rotated / 2]: radians per position."""
     axes: NDArray[np.int32]
-    """[rotated / 2]: which of a token's three positions turns each pair."""
+    """[rotated / 2]: which of a token's three M-RoPE positions rotates each pair."""
     query_norm: Floats | None
     """[head_size]: the factor after each head's RMS norm, any +1 included. None for no norm."""
     key_norm: Floats | None
     eps: float
     causal: bool = True
-    """Otherwise a token also sees the rest of its span."""
+    """If false, a token also sees the later tokens of its span."""
     window: int | None = None
-    """A token sees only keys that are fewer places away. The cache is then part of the slot's state, and not paged."""
+    """The sliding window in tokens. With one, the KV cache is a part of the slot's state, and is not paged."""
     amplitude: float = 1.0
-    """Multiplies the rotated values."""
+    """A factor on the rotated values, which YaRN sets."""
 
 
 @dataclass(frozen=True)
@@ -111,8 +110,6 @@ class Moe:
 
 
 class Ops(Protocol):
-    """What a model is written against."""
-
     def matrix(self, *parameters: Parameter, role: Role = Role.OTHER) -> Matrix:
         """Declare matrices that multiply the same input. Declaring the same stored values twice keeps one copy."""
 
@@ -128,23 +125,22 @@ class Ops(Protocol):
     def delta_layer(self, delta: DeltaNet) -> Layer:
         """Declare a layer with a recurrent state for each slot."""
 
-    def moe_layer(self, moe: Moe) -> Layer:
-        """Declare a mixture of experts."""
+    def moe_layer(self, moe: Moe) -> Layer: ...
 
     def embed(self, batch: ForwardBatch, table: Matrix, norm: Norm) -> Hidden:
         """Start the residual stream. Every pass begins with this."""
 
     def linear(self, hidden: Hidden, matrix: Matrix) -> Sequence[Rows]:
-        """The normalised stream times each of the matrix's parameters."""
+        """Multiply the normalised residual stream by each of the matrix's parameters."""
 
     def swiglu(self, hidden: Hidden, matrix: Matrix) -> Rows:
-        """`silu(gate h) * (up h)` of the normalised stream."""
+        """Return `silu(gate h) * (up h)`, where h is the normalised residual stream."""
 
     def add_linear(self, hidden: Hidden, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
-        """Add `matrix rows` to the stream, and normalise the sum for whatever reads it next. Uses up `hidden`."""
+        """Add `matrix rows` to the residual stream, and normalise the sum. `hidden` cannot be used again."""
 
     def add_moe(self, hidden: Hidden, layer: Layer, norm: Norm) -> Hidden:
-        """As `add_linear`, for the mixture's output on the normalised stream."""
+        """Do as `add_linear`, with the MoE layer's output for the normalised residual stream."""
 
     def attend(self, batch: ForwardBatch, layer: Layer, query: Rows, key: Rows, value: Rows, gate: Rows | None) -> Rows:
         """Normalise and rotate, append to the KV cache, attend, and multiply by `sigmoid(gate)`."""
@@ -152,7 +148,7 @@ class Ops(Protocol):
     def delta(
         self, batch: ForwardBatch, layer: Layer, query: Rows, key: Rows, value: Rows, z: Rows, a: Rows, b: Rows
     ) -> Rows:
-        """Advance each sequence's state over its tokens."""
+        """Advance each sequence's DeltaNet state over its tokens."""
 
     def keep_features(self, hidden: Hidden, index: int, count: int) -> None:
-        """Keep the residual stream as the part `index` of `count` in each token's features."""
+        """Keep the residual stream for a drafter, as part `index` of `count` of each token's features."""

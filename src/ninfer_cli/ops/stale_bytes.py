@@ -21,7 +21,7 @@ class Region(NamedTuple):
     size: int
     rows: int = 1
     reach: int = 1
-    """Only so many of the latest positions are read again."""
+    """How many of the latest positions are read again."""
     byte_flags: Callable[[Flags], Flags] | None = None
     """Turns a flag for each row into a flag for each byte. Without it, the rows lie end to end."""
 

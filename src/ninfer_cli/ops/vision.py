@@ -1,4 +1,4 @@
-"""The interface between the vision tower and backends.
+"""The weights of a vision tower, and what it computes.
 
 A tower runs between two passes, on one image. Its result goes to the host, and comes back in a `Span`.
 """
@@ -31,21 +31,21 @@ class Mlp(NamedTuple):
 
 
 class VisionBlock(NamedTuple):
-    """Adds `output attention(inputs norm(x))` to the stream, and then its MLP, whose GELU is the tanh form."""
+    """Adds `output attention(inputs norm(x))` to the residual, and then its MLP, whose GELU is the tanh form."""
 
     norm: LayerNorm
     inputs: Linear
-    """Queries, keys and values."""
+    """The stacked matrices of queries, keys and values."""
     output: Linear
     mlp: Mlp
 
 
 @dataclass(frozen=True)
 class TowerWeights:
-    """Each patch starts as `embedding pixels`, plus `places` interpolated bilinearly to the image's grid.
+    """Each patch starts as `embedding pixels`, plus `positions` interpolated bilinearly to the image's grid.
 
-    In a block every patch sees all the others. Value i of a head turns with value i + head_size / 2: the first half
-    of those pairs by the patch's row, and the second by its column. The merger norms each patch, takes a token's
+    In a block every patch sees all the others. Value i of a head is rotated with value i + head_size / 2: the first
+    half of those pairs by the patch's row, and the second by its column. The merger norms each patch, takes a token's
     patches side by side, and has the exact GELU.
     """
 
@@ -57,8 +57,8 @@ class TowerWeights:
     frequencies: Floats
     """[head_size / 4]: radians per row or column."""
     embedding: Linear
-    places: Floats
-    """[side, side, width]: its corners lie on the image's corner patches."""
+    positions: Floats
+    """[side, side, width]: learnt position embeddings, whose corners lie on the image's corner patches."""
     blocks: tuple[VisionBlock, ...]
     merger: Mlp
 

@@ -12,7 +12,7 @@ from ninfer_cli.engine.scoring import Passage, score_passages
 from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.gpu import cuda_device
 from ninfer_cli.ops.batch import PAGE_TOKENS, Sampling
-from ninfer_cli.ops.cuda.runtime.staging import TURNS
+from ninfer_cli.ops.cuda.runtime.staging import PASSES_IN_FLIGHT
 from tests.emulator import EmulatedDevice
 from tests.engine.toys import Oracle
 from tests.golden.models import CONFIGS, MOE, TOKEN_IDS, VOCABULARY, seeded_artifact
@@ -117,9 +117,9 @@ def test_the_host_queues_a_prompt_without_waiting_for_the_last_stage(monkeypatch
     with opened(seeded_artifact("qwen35"), (1, 1), prefill_chunk=8) as runtime:
         sequence = runtime.add(TOKEN_IDS, SAMPLING, 1)
         waits.clear()
-        for _ in range(TURNS - 1):
+        for _ in range(PASSES_IN_FLIGHT - 1):
             runtime.step()
-        assert (sequence.cached, set(waits)) == (8 * TURNS, {runtime.backend.earlier[0].ops.device})
+        assert (sequence.cached, set(waits)) == (8 * PASSES_IN_FLIGHT, {runtime.backend.earlier[0].ops.device})
 
 
 def test_no_kernel_overlaps_the_upload_before_it(monkeypatch):

@@ -17,9 +17,9 @@ from ninfer_cli.ops.reference.vision import ReferenceTower
 from ninfer_cli.ops.vision import TowerWeights
 
 IMAGE_TOKENS = 16 * 17
-"""The most. Such an image fills a card without splitting attention's keys, which the smallest does split."""
+"""The larger image's tokens. It fills a card without splitting attention's keys, which the smaller does split."""
 MEAN, DEVIATION = (0.4, 0.5, 0.6), (0.3, 0.25, 0.2)
-"""They differ by channel, so that a mix-up of channels shows."""
+"""The values differ by channel, so that a mix-up of channels shows."""
 
 
 class TwinTowers:
@@ -29,7 +29,7 @@ class TwinTowers:
         self.on_gpu = backend.tower(self._weights, max_tokens)
 
     def cases(self, progress: Progress) -> Iterator[tuple[ImageInput, Floats]]:
-        """Images of noise, each with the reference's features."""
+        """Yield images of noise, each with the reference's features."""
         reference, random = ReferenceTower(self._weights), np.random.default_rng(0)
         reference.start(progress)
         patch = (self._weights.merge**2, CHANNELS, self._weights.embedding.weights[0].shape[1] // CHANNELS)

@@ -5,6 +5,7 @@ Layers of the same shapes and formats run the same kernels, so only the first of
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import ml_dtypes
@@ -30,9 +31,9 @@ from ninfer_cli.ops.reference.ops import Inputs as ReferenceInputs
 from ninfer_cli.ops.vision import TowerWeights
 
 KEPT_TOKENS = 24
-"""Of each pass through a matrix: the first, the last, and others spread evenly between."""
-STREAM_ROUNDING = np.float32(2.0**-21)
-"""Of the residual stream, which is fp32 and may dwarf what is added to it."""
+"""How many tokens of each GEMM are checked: the first, the last, and others spread evenly between."""
+RESIDUAL_ROUNDING = np.float32(2.0**-21)
+"""The relative rounding error of the fp32 residual stream, which may dwarf what is added to it."""
 LIBRARY = "cuBLAS"
 
 Result = TypeVar("Result")
@@ -50,9 +51,9 @@ class Check:
     widths: list[int] = field(default_factory=list)
     kernels: list[list[Kernel | str]] = field(default_factory=list)
     errors: list[float] = field(default_factory=list)
-    """These three have an item for each pass."""
+    """`widths`, `kernels` and `errors` have an item for each pass."""
     samples: list[GemmSample] = field(default_factory=list)
-    """For a matrix or a mixture, what its errors are worked out from once the passes are over."""
+    """The inputs and outputs of a GEMM or an MoE layer, from which its errors are computed after the passes."""
 
 
 class _Recorder:
@@ -78,7 +79,7 @@ class WatchedBackend:
     """Stands in for `backend`. While `watching`, passes must be single spans of known tokens, in slot 0."""
 
     _head: Matrix
-    _last_stream: Hidden
+    _last_hidden: Hidden
 
     def __init__(self, backend: CudaBackend, pages: int) -> None:
         self.watching = False
@@ -134,7 +135,7 @@ class WatchedBackend:
     def moe_layer(self, moe: Moe) -> Layer:
         layer = self._ops.moe_layer(moe)
         parameters = (*moe.experts[0], *moe.shared)
-        if self._is_first(layer, "mixture", *(part.tensor.format for each in parameters for part in each.parts)):
+        if self._is_first(layer, "moe", *(part.tensor.format for each in parameters for part in each.parts)):
             name = f"{moe.router.name.removeprefix('text/').rpartition('/')[0]} ({_formats(parameters)})"
             self._moe_layers[id(layer)] = Check(name, GEMM_TOLERANCE, moe=moe)
         return layer
@@ -154,36 +155,23 @@ class WatchedBackend:
         check = self.checks.setdefault("embed", Check("embedding", GEMM_TOLERANCE))
         hidden = self.run(check, len(span.tokens), lambda: self._ops.embed(batch, table, norm))
         expected = np.concatenate([parameter.decode_rows(span.tokens[row], 1) for row in _kept(len(span.tokens))])
-        check.errors.append(mixer_error(self._stream(hidden), expected))
+        check.errors.append(mixer_error(self._residual(hidden), expected))
         return hidden
 
     def linear(self, hidden: Hidden, matrix: Matrix) -> Sequence[Rows]:
-        return self._from_stream("project", hidden, matrix, lambda: self._ops.linear(hidden, matrix))
+        return self._from_residual("linear", hidden, matrix, lambda: self._ops.linear(hidden, matrix))
 
     def swiglu(self, hidden: Hidden, matrix: Matrix) -> Rows:
-        return self._from_stream("swiglu", hidden, matrix, lambda: [self._ops.swiglu(hidden, matrix)])[0]
+        return self._from_residual("swiglu", hidden, matrix, lambda: [self._ops.swiglu(hidden, matrix)])[0]
 
     def add_linear(self, hidden: Hidden, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
-        check = self._matrix_check("add", matrix)
-        if check is None:
-            result = self._ops.add_linear(hidden, rows, matrix, norm)
-        else:
-            before, inputs = self._stream(hidden), self._rows(rows)[_kept(rows.tokens)]
-            result = self.run(check, rows.tokens, lambda: self._ops.add_linear(hidden, rows, matrix, norm))
-            check.samples.append(GemmSample(inputs, self._stream(result) - before, np.abs(before) * STREAM_ROUNDING))
-        self._last_stream = result
-        return result
+        add = partial(self._ops.add_linear, hidden, rows, matrix, norm)
+        return self._add(self._matrix_check("add", matrix), hidden, lambda: self._rows(rows)[_kept(rows.tokens)], add)
 
     def add_moe(self, hidden: Hidden, layer: Layer, norm: Norm) -> Hidden:
-        if not (self.watching and id(layer) in self._moe_layers):
-            result = self._ops.add_moe(hidden, layer, norm)
-        else:
-            check = self.checks.setdefault(id(layer), self._moe_layers[id(layer)])
-            before, inputs = self._stream(hidden), self._normed(hidden)
-            result = self.run(check, hidden.normed.tokens, lambda: self._ops.add_moe(hidden, layer, norm))
-            check.samples.append(GemmSample(inputs, self._stream(result) - before, np.abs(before) * STREAM_ROUNDING))
-        self._last_stream = result
-        return result
+        watched = self.watching and id(layer) in self._moe_layers
+        check = self.checks.setdefault(id(layer), self._moe_layers[id(layer)]) if watched else None
+        return self._add(check, hidden, partial(self._normed, hidden), partial(self._ops.add_moe, hidden, layer, norm))
 
     def attend(self, batch: Inputs, layer: Layer, query: Rows, key: Rows, value: Rows, gate: Rows | None) -> Rows:
         return self._mix("attention", self._ops.attend, self._reference.attend, batch, layer, query, key, value, gate)
@@ -198,11 +186,11 @@ class WatchedBackend:
             launched = self._recorder.launched
             check.widths.append(len(logits))
             check.kernels.append(launched[-2:] if launched[-1] == LIBRARY else launched[-1:])
-            check.samples.append(GemmSample(self._normed(self._last_stream), logits[_kept(len(logits))]))
+            check.samples.append(GemmSample(self._normed(self._last_hidden), logits[_kept(len(logits))]))
         return logits
 
     def run(self, check: Check, width: int, operation: Callable[[], Result]) -> Result:
-        """Run an operation as a pass of `check`, to which the caller then adds an error or a product."""
+        """Run an operation as a pass of `check`, to which the caller then adds an error or a sample."""
         self._recorder.launched = []
         result = operation()
         check.widths.append(width)
@@ -219,7 +207,19 @@ class WatchedBackend:
         check = Check(_label(parameters), GEMM_TOLERANCE, parameters, gated=operation == "swiglu")
         return self.checks.setdefault((operation, matrix.shape), check)
 
-    def _from_stream(
+    def _add(
+        self, check: Check | None, hidden: Hidden, read_inputs: Callable[[], Floats], add: Callable[[], Hidden]
+    ) -> Hidden:
+        if check is None:
+            self._last_hidden = add()
+        else:
+            before, inputs = self._residual(hidden), read_inputs()
+            self._last_hidden = self.run(check, hidden.normed.tokens, add)
+            added = self._residual(self._last_hidden) - before
+            check.samples.append(GemmSample(inputs, added, np.abs(before) * RESIDUAL_ROUNDING))
+        return self._last_hidden
+
+    def _from_residual(
         self, operation: str, hidden: Hidden, matrix: Matrix, multiply: Callable[[], Sequence[Rows]]
     ) -> Sequence[Rows]:
         """The reference starts from the residual stream, so the norm on the way is checked too."""
@@ -250,13 +250,13 @@ class WatchedBackend:
         check.errors.append(mixer_error(self._rows(output), expected))
         return output
 
-    def _stream(self, hidden: Hidden) -> Floats:
-        """The kept tokens of the residual stream."""
+    def _residual(self, hidden: Hidden) -> Floats:
+        """Download the checked tokens of the residual stream."""
         tokens, width = hidden.normed.tokens, hidden.normed.width
         return self._read(hidden.residual, tokens, width, width, np.dtype(np.float32))[_kept(tokens)]
 
     def _normed(self, hidden: Hidden) -> Floats:
-        return rms_norm(self._stream(hidden), self._factors[id(hidden.norm)], hidden.norm.eps)
+        return rms_norm(self._residual(hidden), self._factors[id(hidden.norm)], hidden.norm.eps)
 
     def _rows(self, rows: Rows) -> Floats:
         return self._read(rows.pointer, rows.tokens, rows.width, rows.stride, np.dtype(ml_dtypes.bfloat16))
@@ -274,7 +274,7 @@ def _kept(tokens: int) -> NDArray[np.intp]:
 
 
 def _label(parameters: Sequence[Parameter]) -> str:
-    """Like `layers/0/mlp/gate+up (q4)`."""
+    """Return a label like `layers/0/mlp/gate+up (q4)`."""
     first, *others = (parameter.name for parameter in parameters)
     names = "+".join([first.removeprefix("text/"), *(name.rpartition("/")[2] for name in others)])
     return f"{names} ({_formats(parameters)})"

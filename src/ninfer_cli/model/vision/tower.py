@@ -44,7 +44,7 @@ def read_tower(artifact: Artifact) -> TowerWeights:
         eps=EPS,
         frequencies=(THETA ** (-np.arange(steps) / steps)).astype(np.float32),
         embedding=linear(weights, width, CHANNELS * config.frames * config.patch_size**2, "patch_embedding"),
-        places=weights.values("position_embedding", config.places**2, width).reshape(config.places, -1, width),
+        positions=weights.values("position_embedding", config.places**2, width).reshape(config.places, -1, width),
         blocks=tuple(block(weights.under(f"layers/{index}")) for index in range(config.depth)),
         merger=Mlp(norm(merger, "norm"), linear(merger, merged, merged, "fc1"), linear(merger, hidden, merged, "fc2")),
     )

@@ -1,4 +1,4 @@
-"""Measures what a card can do at best, which is what our rates are set against."""
+"""Measures a card's peak memory bandwidth and bf16 throughput, which our rates are compared with."""
 
 import time
 from collections.abc import Callable
@@ -15,7 +15,7 @@ PATTERN_BYTES = 16 << 20
 READ_THREADS, READ_ROUNDS, VECTOR_BYTES = 512, 4, 16
 GEMM_TOKENS, GEMM_ROWS, GEMM_COLUMNS = 4096, 16384, 5120
 CALLS = 100
-"""In one timing: long enough for the card to settle at the clock that its power allows."""
+"""The calls in one timing: enough for the card to settle at the clock that its power limit allows."""
 TIMINGS = 5
 
 
@@ -26,7 +26,7 @@ class Peaks:
 
 
 def measure_peaks(device: Device) -> Peaks:
-    """Takes `BUFFER_BYTES` of the device's memory, until it is closed."""
+    """This allocates `BUFFER_BYTES`, which the device keeps until it is closed."""
     buffer = _random_values(device)
     read = Kernel.of("memory/read", READ_THREADS, ROUNDS=READ_ROUNDS)
     grid = (BUFFER_BYTES // (READ_THREADS * READ_ROUNDS * VECTOR_BYTES), 1, 1)
@@ -40,7 +40,7 @@ def measure_peaks(device: Device) -> Peaks:
 
 
 def _random_values(device: Device) -> Pointer:
-    """Zeros would draw less power, and run faster than any real product."""
+    """Zeros would use less power, and so run faster than any real GEMM."""
     buffer, pattern = device.allocate(BUFFER_BYTES), host_buffer(device, PATTERN_BYTES)
     values = np.random.default_rng(0).standard_normal(PATTERN_BYTES // BF16_BYTES, np.float32)
     pattern.view(np.uint16)[:] = values.view(np.uint32) >> 16

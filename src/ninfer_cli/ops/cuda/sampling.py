@@ -1,4 +1,4 @@
-"""Launches the kernels that draw and accept tokens, and owns what they remember of each slot."""
+"""Launches the kernels that sample and accept tokens."""
 
 from collections.abc import Sequence
 
@@ -24,12 +24,12 @@ REJECTED = -1
 
 
 def ranking_bytes(slices: int) -> int:
-    """Shared memory for any kernel that searches so many slices."""
+    """Return the shared memory of a kernel that searches so many slices of logits."""
     return slices * (RANK_BYTES + INT_BYTES) + SAMPLE_FIXED_BYTES
 
 
 def upcoming_of(workspace: Workspace) -> Buffer:
-    """Each slot's last token and drafts; see `kernels/common/pass.cuh`."""
+    """Return the buffer of each slot's last token and drafts; see `kernels/common/pass.cuh`."""
     size = workspace.config.slots * UPCOMING_BYTES
     return Buffer(size, workspace.scratch(Scratch.UPCOMING, size))
 
@@ -40,12 +40,12 @@ def slot_ints(workspace: Workspace, name: Scratch) -> Pointer:
 
 class Sampler:
     def __init__(self, workspace: Workspace, stride: int) -> None:
-        """`stride` is that of a row of logits."""
-        public = workspace.config.tokenizer_size
+        """`stride` is the number of values from one row of logits to the next."""
+        tokenizer_size = workspace.config.tokenizer_size
         self._workspace = workspace
         self._counts_bytes = stride * INT_BYTES
-        self._slices = ceil_div(public, SLICE)
-        sizes, shared_bytes = {"TOKENIZER_SIZE": public, "STRIDE": stride}, ranking_bytes(self._slices)
+        self._slices = ceil_div(tokenizer_size, SLICE)
+        sizes, shared_bytes = {"TOKENIZER_SIZE": tokenizer_size, "STRIDE": stride}, ranking_bytes(self._slices)
         self._score = Kernel.of("sample/logits", SCORE_WARPS * WARP, 0, **sizes)
         self._sample = Kernel.of("sample/token", SAMPLE_THREADS, shared_bytes, **sizes)
         self._accept = Kernel.of("sample/accept", WARP, 0, STRIDE=stride)
@@ -53,11 +53,11 @@ class Sampler:
             "sample/logprobs", SAMPLE_THREADS, shared_bytes, **sizes, MAX_TOP_LOGPROBS=MAX_TOP_LOGPROBS
         )
         self._scores = NULL
-        """Where draws leave their scores. It is the same for every pass."""
+        """The address at which sampling leaves its scores. It is the same for every pass."""
 
     @property
     def results(self) -> Pointer:
-        """A token or `REJECTED` for each draw of the latest pass."""
+        """A token or `REJECTED` for each sample of the latest pass."""
         return self._for_each_sample(Scratch.SAMPLED, INT_BYTES)
 
     def set_counts(self, slot: int, sampled: Sequence[int]) -> None:
@@ -86,7 +86,7 @@ class Sampler:
         )
 
     def logprobs(self, inputs: Inputs) -> Pointer:
-        """`LOGPROBS` for each draw of the pass that was queued last."""
+        """Compute a `LOGPROBS` for each sample of the pass that was queued last."""
         logprobs = self._for_each_sample(Scratch.LOGPROBS, LOGPROBS.itemsize)
         arguments = (inputs.samples, self._scores, self._ranks, self.results, logprobs)
         self._workspace.launch(self._logprobs, (inputs.shape.samples, 1, 1), *arguments, pdl=False)

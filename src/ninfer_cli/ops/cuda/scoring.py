@@ -18,13 +18,13 @@ from ninfer_cli.ops.cuda.sampling import RANK_BYTES
 from ninfer_cli.ops.cuda.weights.layout import Matrix
 
 WARPS = 16
-WIDE_SLICES_FROM = 4096
-"""With passes this long memory is not short, and a slice gets enough rows to repay decoding the head."""
+LARGE_SLICES_FROM = 4096
+"""From this many tokens a pass, memory is ample, so a slice gets enough rows to repay dequantising the head."""
 
 
 @dataclass(frozen=True)
 class ScoredRows:
-    """The rows of the stream that have a target, and the targets' ids."""
+    """The rows of the residual stream that have a target, and the targets' ids."""
 
     hidden: Hidden
     targets: Pointer
@@ -32,26 +32,26 @@ class ScoredRows:
 
 @dataclass(frozen=True)
 class _Slice:
-    """As the kernels take it."""
-
     logits: Pointer
     stride: int
     scores: Pointer
 
 
 class Scorer:
-    def __init__(self, workspace: Workspace, gemms: GemmLauncher, head: Matrix, room: int) -> None:
-        """`room` is the bytes that a slice of logits may take at no cost."""
-        public = workspace.config.tokenizer_size
+    def __init__(self, workspace: Workspace, gemms: GemmLauncher, head: Matrix, spare_bytes: int) -> None:
+        """`spare_bytes` is what a slice of logits may take without making the workspace grow."""
+        tokenizer_size = workspace.config.tokenizer_size
         tokens = workspace.config.pass_tokens
-        least = CUBLAS_ABOVE if tokens >= WIDE_SLICES_FROM else 0
-        self.slice_rows = min(max(room // (head.shape.rows * FP32_BYTES), least), tokens)
+        min_rows = CUBLAS_ABOVE if tokens >= LARGE_SLICES_FROM else 0
+        self.slice_rows = min(max(spare_bytes // (head.shape.rows * FP32_BYTES), min_rows), tokens)
         self._workspace = workspace
         self._gemms = gemms
         self._head = head
         shared_bytes = WARPS * (RANK_BYTES + FP32_BYTES)
-        self._targets = Kernel.of("score/targets", WARPS * WARP, shared_bytes, TOKENIZER_SIZE=public)
-        self._divergence = Kernel.of("score/divergence", WARPS * WARP, WARPS * FP32_BYTES, TOKENIZER_SIZE=public)
+        self._targets = Kernel.of("score/targets", WARPS * WARP, shared_bytes, TOKENIZER_SIZE=tokenizer_size)
+        self._divergence = Kernel.of(
+            "score/divergence", WARPS * WARP, WARPS * FP32_BYTES, TOKENIZER_SIZE=tokenizer_size
+        )
 
     @property
     def results(self) -> Pointer:
@@ -59,8 +59,8 @@ class Scorer:
         return self._workspace.scratch(Scratch.ROW_SCORES, self._workspace.config.pass_tokens * ROW_SCORE.itemsize)
 
     def dry_run(self, hidden: Hidden) -> None:
-        """The largest slice of each of the head's routes."""
-        for count in dict.fromkeys(min(step, self.slice_rows, hidden.normed.tokens) for step in M_SUB_BUCKETS):
+        """Go through the largest slice of each sub-bucket."""
+        for count in dict.fromkeys(min(size, self.slice_rows, hidden.normed.tokens) for size in M_SUB_BUCKETS):
             scored = self._score_slice(ScoredRows(hidden, NULL), 0, count)
             self._diverge(scored, scored, count)
 
@@ -69,12 +69,12 @@ class Scorer:
             self._score_slice(rows, first, count)
 
     def compare(self, rows: ScoredRows, baseline: "Scorer", baseline_rows: ScoredRows) -> None:
-        """Score both. Their streams on the GPU are not ordered, so the host makes them take turns."""
+        """Score with both backends. Their CUDA streams are not ordered, so the host makes them take turns."""
         for first, count in _even_slices(rows.hidden.normed.tokens, min(self.slice_rows, baseline.slice_rows)):
             self.wait()
-            theirs = baseline._score_slice(baseline_rows, first, count)
+            reference = baseline._score_slice(baseline_rows, first, count)
             baseline.wait()
-            self._diverge(self._score_slice(rows, first, count), theirs, count)
+            self._diverge(self._score_slice(rows, first, count), reference, count)
         self.wait()
 
     def wait(self) -> None:
@@ -95,17 +95,17 @@ def read_scores(results: Bytes, baseline_results: Bytes | None = None) -> Scores
     own = results.view(ROW_SCORE)
     if baseline_results is None:
         return Scores(own["log_probability"].copy())
-    theirs = baseline_results.view(ROW_SCORE)
+    reference = baseline_results.view(ROW_SCORE)
     return Scores(
         log_probabilities=own["log_probability"].copy(),
-        baseline_log_probabilities=theirs["log_probability"].copy(),
+        baseline_log_probabilities=reference["log_probability"].copy(),
         divergences=own["divergence"].copy(),
-        same_best=np.equal(own["best_id"], theirs["best_id"]),
+        same_best=np.equal(own["best_id"], reference["best_id"]),
     )
 
 
-def _even_slices(rows: int, most: int) -> Iterator[tuple[int, int]]:
-    """(first, count). Each slice reads the whole head, so they are few, and none is a small remainder."""
-    slices = max(ceil_div(rows, most), 1)
+def _even_slices(rows: int, max_rows: int) -> Iterator[tuple[int, int]]:
+    """Yield (first row, count). Each slice reads the whole head, so they are few and of even size."""
+    slices = max(ceil_div(rows, max_rows), 1)
     edges = (rows * index // slices for index in range(slices + 1))
     return ((first, end - first) for first, end in pairwise(edges) if end > first)

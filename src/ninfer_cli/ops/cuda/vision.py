@@ -1,4 +1,4 @@
-"""The vision tower on a `Device`. It has a workspace of its own, and shares the model's projections and attention."""
+"""The vision tower on a `Device`. It has a workspace of its own, and uses the model's GEMM and attention kernels."""
 
 from functools import partial
 from math import sqrt
@@ -29,10 +29,10 @@ from ninfer_cli.ops.vision import LayerNorm, Linear, Mlp, TowerWeights
 
 THREADS = 256
 IDENTITY, TANH_GELU, EXACT_GELU = range(3)
-"""As in `kernels/vision/activate.cu`."""
+"""These match `kernels/vision/activate.cu`."""
 NO_NORM = Norm(Buffer(0), 0.0)
 SCALINGS_BYTES = 32
-"""Room for the three `Scaling`s of `kernels/vision/embed.cu`, which begin an image's inputs."""
+"""The bytes of the three `Scaling`s of `kernels/vision/embed.cu`, which begin an image's inputs."""
 
 
 class _Linear:
@@ -56,8 +56,8 @@ class _Mlp:
 
 
 class CudaTower:
-    """Four scratch buffers take turns: "residual", "normed" for what enters a product, "projected" for wide results
-    and "mixed" for narrow ones.
+    """Four scratch buffers alternate: RESIDUAL, NORMED for a GEMM's input, LINEAR_OUTPUT for the pixels, QKV and an
+    MLP's inner values, and ACTIVATIONS for the patches' bytes and for what is added to the residual stream.
     """
 
     def __init__(
@@ -73,10 +73,15 @@ class CudaTower:
         self._workspace = workspace = Overlay(lender, BackendConfig(max_patches, 1, 1))
         dispatcher = Dispatcher(lender.card)
         self._gemms = GemmLauncher(workspace, SingleConfigDispatcher(lender.card))
-        self._geometry = AttentionShape(weights.heads, weights.heads, round_up(size, HEAD_ALIGNMENT), causal=False)
-        self._attender = FlashAttention(workspace, dispatcher, self._geometry)
+        self._attention_shape = AttentionShape(
+            weights.heads, weights.heads, round_up(size, HEAD_ALIGNMENT), causal=False
+        )
+        self._attention = FlashAttention(workspace, dispatcher, self._attention_shape)
         self._pages = workspace.constant(np.arange(ceil_div(max_patches, PAGE_TOKENS), dtype=np.int32))
-        self._frequencies, self._places = workspace.constant(weights.frequencies), workspace.constant(weights.places)
+        self._frequencies, self._positions = (
+            workspace.constant(weights.frequencies),
+            workspace.constant(weights.positions),
+        )
         linear = partial(_Linear, workspace, residency=residency)
         self._embedding = linear(weights.embedding)
         self._blocks = [
@@ -90,7 +95,7 @@ class CudaTower:
         )
         with workspace.dry_run():
             self._load_buffer()
-            for tokens in (1, max_tokens):  # The smallest splits its keys if any does.
+            for tokens in (1, max_tokens):  # The smallest image splits attention's keys, if any does.
                 self._launch(1, tokens)
         self.memory = workspace.plan()
 
@@ -107,7 +112,7 @@ class CudaTower:
     def encode(self, image: ImageInput) -> Floats:
         workspace, patches = self._workspace, image.tokens * self._token_patches
         features = np.empty((image.tokens, self._weights.merger.down.bias.size), np.float32)
-        inputs, pixels = self._places_for(patches)
+        inputs, pixels = self._input_buffers(patches)
         with workspace.in_place():
             workspace.device.upload(inputs, _packed(image, patches))
             workspace.device.upload(pixels, np.ascontiguousarray(image.patches).reshape(-1))
@@ -119,18 +124,18 @@ class CudaTower:
     def _load_buffer(self) -> Pointer:
         return self._workspace.scratch(Scratch.LINEAR_OUTPUT, self._loader.staging_bytes)
 
-    def _places_for(self, patches: int) -> tuple[Pointer, Pointer]:
-        """Where `_packed` goes, and where the patches' bytes do."""
+    def _input_buffers(self, patches: int) -> tuple[Pointer, Pointer]:
+        """Return the buffers for the result of `_packed` and for the patches' bytes."""
         inputs = self._workspace.scratch(Scratch.INPUTS, SCALINGS_BYTES + SPAN.size + 2 * REACH.size)
         return inputs, self._workspace.scratch(Scratch.ACTIVATIONS, patches * self._patch_values)
 
     def _launch(self, rows: int, columns: int) -> Pointer:
-        """Returns where the features are."""
+        """Launch the tower on a grid of tokens, and return the address of the features."""
         tokens, patches = rows * columns, rows * columns * self._token_patches
         branch, source = self._embed(rows, columns), self._embedding
         for norm, inputs, output, mlp in self._blocks:
-            heads = self._multiply(self._add(branch, source, norm), inputs, Scratch.LINEAR_OUTPUT)
-            branch = self._multiply(self._attend(heads, inputs, columns), output, Scratch.ACTIVATIONS)
+            heads = self._linear(self._add(branch, source, norm), inputs, Scratch.LINEAR_OUTPUT)
+            branch = self._linear(self._attend(heads, inputs, columns), output, Scratch.ACTIVATIONS)
             branch, source = self._mlp(self._add(branch, output, mlp.norm), mlp, TANH_GELU), mlp.down
         normed = self._add(branch, source, self._merger.norm)
         merged = self._workspace.rows(Scratch.NORMED, tokens, normed.width * patches // tokens)
@@ -141,19 +146,19 @@ class CudaTower:
 
     def _embed(self, rows: int, columns: int) -> Rows:
         weights, patches = self._weights, rows * columns * self._token_patches
-        scalings, source = self._places_for(patches)
+        scalings, source = self._input_buffers(patches)
         pixels = self._workspace.rows(Scratch.LINEAR_OUTPUT, patches, self._patch_values)
-        sizes = {"SIDE": len(weights.places), "CHANNEL_VALUES": self._patch_values // CHANNELS}
+        sizes = {"SIDE": len(weights.positions), "CHANNEL_VALUES": self._patch_values // CHANNELS}
         self._workspace.launch(
             Kernel.of("vision/embed", THREADS, 0, MERGE=weights.merge, WIDTH=weights.width, **sizes),
             (patches, 1, 1),
-            *(source, scalings, self._places.pointer, rows, columns, pixels.pointer, self._residual(patches)),
+            *(source, scalings, self._positions.pointer, rows, columns, pixels.pointer, self._residual(patches)),
             pdl=False,
         )
-        return self._multiply(pixels, self._embedding, Scratch.ACTIVATIONS)
+        return self._linear(pixels, self._embedding, Scratch.ACTIVATIONS)
 
     def _add(self, branch: Rows, source: _Linear, norm: _Norm) -> Rows:
-        """Add what `source` gave to the stream. Returns the stream's norm."""
+        """Add the output and the bias of `source` to the residual stream, and return the normalised sum."""
         normed = self._workspace.rows(Scratch.NORMED, branch.tokens, branch.width)
         self._for_each(
             Kernel.of("vision/norm", THREADS, 2 * THREADS // WARP * FP32_BYTES, WIDTH=branch.width),
@@ -164,36 +169,36 @@ class CudaTower:
         return normed
 
     def _attend(self, heads: Rows, source: _Linear, columns: int) -> Rows:
-        weights, geometry, patches = self._weights, self._geometry, heads.tokens
-        sizes = {"HEADS": weights.heads, "HEAD_SIZE": geometry.head_size, "UNPADDED_SIZE": weights.head_size}
-        queries = self._workspace.rows(Scratch.NORMED, patches, weights.heads * geometry.head_size)
-        cache = self._workspace.scratch(Scratch.VISION_KV, ceil_div(patches, PAGE_TOKENS) * geometry.page_bytes)
+        weights, heads_shape, patches = self._weights, self._attention_shape, heads.tokens
+        sizes = {"HEADS": weights.heads, "HEAD_SIZE": heads_shape.head_size, "UNPADDED_SIZE": weights.head_size}
+        queries = self._workspace.rows(Scratch.NORMED, patches, weights.heads * heads_shape.head_size)
+        cache = self._workspace.scratch(Scratch.VISION_KV, ceil_div(patches, PAGE_TOKENS) * heads_shape.page_bytes)
         shared_bytes, (part_stride, _) = (3 * weights.width + weights.head_size) * FP32_BYTES, source.matrix.outputs[1]
         self._for_each(
             Kernel.of("vision/heads", THREADS, shared_bytes, MERGE=weights.merge, PART_STRIDE=part_stride, **sizes),
             heads,
             *(heads.stride, source.bias.pointer, self._frequencies.pointer, columns),
-            *(sqrt(geometry.head_size / weights.head_size), queries.pointer, cache),
+            *(sqrt(heads_shape.head_size / weights.head_size), queries.pointer, cache),
         )
-        span = self._places_for(patches)[0] + SCALINGS_BYTES
+        span = self._input_buffers(patches)[0] + SCALINGS_BYTES
         shape = PassShape(1, patches, max(patches, MAX_DECODE_TOKENS + 1), 0)
         inputs = Inputs(shape, span, NULL, NULL, NULL, NULL, NULL, span + SPAN.size, self._pages.pointer)
-        attended = self._attender.attend(inputs, cache, queries, None)
+        attended = self._attention.attend(inputs, cache, queries, None)
         joined = self._workspace.rows(Scratch.NORMED, patches, weights.width)
         self._for_each(Kernel.of("vision/join", THREADS, 0, **sizes), attended, joined.pointer)
         return joined
 
     def _mlp(self, normed: Rows, mlp: _Mlp, gelu: int) -> Rows:
-        inner = self._multiply(normed, mlp.up, Scratch.LINEAR_OUTPUT)
+        inner = self._linear(normed, mlp.up, Scratch.LINEAR_OUTPUT)
         self._activate(inner, mlp.up, gelu, "bf16", inner.pointer, inner.stride)
-        return self._multiply(inner, mlp.down, Scratch.ACTIVATIONS)
+        return self._linear(inner, mlp.down, Scratch.ACTIVATIONS)
 
     def _activate(self, rows: Rows, source: _Linear, activation: int, kind: str, output: Pointer, stride: int) -> None:
         kernel = Kernel.of("vision/activate", THREADS, WIDTH=rows.width, ACTIVATION=activation, Output=kind)
         self._for_each(kernel, rows, rows.stride, source.bias.pointer, output, stride)
 
-    def _multiply(self, rows: Rows, linear: _Linear, buffer: Scratch) -> Rows:
-        """Without the bias, which the result's reader adds."""
+    def _linear(self, rows: Rows, linear: _Linear, buffer: Scratch) -> Rows:
+        """The bias is left to the kernel that reads the result."""
         matrix = linear.matrix
         output = self._workspace.rows(buffer, rows.tokens, matrix.shape.rows)
         self._gemms.store(Hidden(NULL, NO_NORM, rows), matrix, STORE_BF16, output.pointer)
@@ -207,7 +212,7 @@ class CudaTower:
 
 
 def _packed(image: ImageInput, patches: int) -> Bytes:
-    """The scalings, and then the one span of attention with its reaches."""
+    """Pack the channels' scalings, and then the `Inputs` of attention's single span."""
     pairs = zip(image.mean, image.deviation, strict=True)
     scalings = np.array([(1 / (255 * deviation), -mean / deviation) for mean, deviation in pairs], np.float32)
     span = SPAN.pack(0, patches, 0, 0) + REACH.pack(0, 0.0) + REACH.pack(0, 1.0)

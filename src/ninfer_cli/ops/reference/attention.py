@@ -1,4 +1,4 @@
-"""Softmax attention over a KV cache, which is paged, or with a window is a ring for each slot."""
+"""Softmax attention over a KV cache, which is paged, or for a sliding window is a ring buffer in each slot."""
 
 import math
 
@@ -12,9 +12,9 @@ from ninfer_cli.ops.reference.functions import FLOAT_BYTES, rms_norm
 from ninfer_cli.ops.reference.kv_formats import KV_FORMATS
 
 QUERY_BLOCK = 64
-"""Tokens scored at a time, which bounds the memory that a long context takes."""
+"""How many tokens are scored at a time, which bounds the memory that a long context takes."""
 RING_SPARE = 2 * (1 + MAX_DRAFTS)
-"""Places beyond a window. A verifying pass and then a drafter's block may be written past the last token that stays."""
+"""A ring's rows beyond its window. A verifying pass and a drafter's block write past the last accepted token."""
 
 Indices = NDArray[np.int32]
 
@@ -36,7 +36,7 @@ class AttentionLayer:
         self.allocate(0)
 
     def allocate(self, count: int) -> None:
-        """This many pages or rings. The system backs them with memory only once they are written."""
+        """Allocate `count` pages or rings. The system backs them with memory only once they are written."""
         shape = (count, self._length, self.attention.kv_heads, self.attention.head_size)
         self.keys, self.values = np.empty(shape, np.float32), np.empty(shape, np.float32)
 
@@ -45,8 +45,8 @@ class AttentionLayer:
         keys = self._format.stored_keys(self._prepare(span, key, self.attention.key_norm))
         values = self._format.stored_values(self._format.transform_values(value.reshape(keys.shape)))
         kept = slice(None) if self.paged else slice(-self._length, None)
-        places = self._places(span, _indices(span)[kept])
-        self.keys[places], self.values[places] = keys[kept], values[kept]
+        index = self._cache_index(span, _indices(span)[kept])
+        self.keys[index], self.values[index] = keys[kept], values[kept]
         return keys, values
 
     def attend(self, span: Span, query: Floats, key: Floats, value: Floats) -> Floats:
@@ -56,8 +56,8 @@ class AttentionLayer:
         oldest = 0 if attention.window is None else max(span.start - attention.window + 1, 0)
         seen = np.arange(oldest, span.start + len(own), dtype=np.int32)
         # A long span overwrites its ring, so what came before is read first.
-        places = self._places(span, seen[: -len(own)])
-        earlier = self.keys[places], self.values[places]
+        index = self._cache_index(span, seen[: -len(own)])
+        earlier = self.keys[index], self.values[index]
         keys, values = map(np.concatenate, zip(earlier, self.append(span, key, value), strict=True))
 
         blocks = []
@@ -67,11 +67,11 @@ class AttentionLayer:
             blocks.append(_attention(query[block], keys[:end], values[:end], self._unseen(own[block], seen[:end])))
         return self._format.transform_values(np.concatenate(blocks)).reshape(len(own), -1)
 
-    def _places(self, span: Span, indices: Indices) -> tuple[Indices | int, Indices]:
+    def _cache_index(self, span: Span, indices: Indices) -> tuple[Indices | int, Indices]:
         return span.pages[indices // PAGE_TOKENS] if self.paged else span.slot, indices % self._length
 
     def _unseen(self, queries: Indices, keys: Indices) -> NDArray[np.bool_]:
-        """[queries, keys]."""
+        """Return a mask of [queries, keys], which is true where the query does not see the key."""
         behind = queries[:, None] - keys
         unseen = (behind < 0) & self.attention.causal
         return unseen if self.attention.window is None else unseen | (np.abs(behind) >= self.attention.window)

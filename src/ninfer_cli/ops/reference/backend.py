@@ -15,14 +15,14 @@ from ninfer_cli.ops.protocol import Floats
 from ninfer_cli.ops.reference.drafting import ReferenceDraftOps
 from ninfer_cli.ops.reference.functions import FLOAT_BYTES, span_rows
 from ninfer_cli.ops.reference.ops import Hidden, Inputs, ReferenceOps, SampledSpan
-from ninfer_cli.ops.reference.sampler import Sampler
+from ninfer_cli.ops.reference.sampling import Sampler
 from ninfer_cli.ops.reference.scoring import score_row
 from ninfer_cli.ops.reference.vision import ReferenceTower
 from ninfer_cli.ops.stale_bytes import Region, clear_stale
 from ninfer_cli.ops.vision import TowerWeights
 
 LIVE_ACTIVATIONS = 4
-"""About how many arrays of the widest projection's size NumPy's temporaries add up to."""
+"""NumPy's temporaries add up to about this many arrays of the widest GEMM's output."""
 
 
 class ReferenceBackend(ReferenceOps):
@@ -176,7 +176,7 @@ class ReferenceBackend(ReferenceOps):
         return [part for layer in self.attention_layers if layer.paged == paged for part in (layer.keys, layer.values)]
 
     def _last_logits(self, span: Span, count: int) -> Iterator[Floats]:
-        """Run a pass now, and give the public logits of its last rows as they are asked for."""
+        """Run a pass now, and yield its last rows' logits for the tokenizer's ids as they are asked for."""
         normed = self._model.forward(Inputs([span])).normed
         head = self._model.head[0].values[: self._config.tokenizer_size]
         firsts = range(len(span.tokens) - count, len(span.tokens), self.score_rows)
@@ -190,7 +190,7 @@ class ReferenceBackend(ReferenceOps):
 
 
 def _copy_values(sources: Sequence[Floats], targets: Sequence[Floats]) -> None:
-    """Copy values in order, as far as both lists reach."""
+    """Copy values in order, until either list ends."""
     values = np.concatenate([np.empty(0, np.float32), *(source.reshape(-1) for source in sources)])
     for target in targets:
         part, values = values[: target.size], values[target.size :]

@@ -9,7 +9,7 @@ from ninfer_cli.ops.protocol import DeltaNet, Floats
 from ninfer_cli.ops.reference.functions import FLOAT_BYTES, rms_norm, sigmoid, silu, softplus
 
 UNIT_LENGTH_EPS = np.float32(1e-6)
-"""Fixed by the architecture, whatever the norms' epsilon is."""
+"""The architecture fixes this epsilon, whatever that of the norms is."""
 MAX_HALF = 65504
 
 
@@ -36,13 +36,13 @@ class DeltaLayer:
         return self._gated(read, z)
 
     def verify(self, span: Span, channels: Floats, z: Floats, a: Floats, b: Floats) -> Floats:
-        """As `advance`, but the slot's state stays, and the inputs are recorded for `commit`."""
+        """Do as `advance`, but leave the slot's state, and record the inputs for `commit`."""
         self._records[span.slot] = span, channels, a, b
         read = self._recur(self.states[span.slot].copy(), self.histories[span.slot].copy(), span, channels, a, b)
         return self._gated(read, z)
 
     def commit(self, slot: int, count: int) -> None:
-        """Replay the first of the recorded tokens."""
+        """Apply the first `count` recorded tokens to the slot's state."""
         span, channels, a, b = self._records.pop(slot)
         self._recur(self.states[slot], self.histories[slot], span, channels[:count], a[:count], b[:count])
 

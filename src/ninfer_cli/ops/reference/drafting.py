@@ -20,9 +20,9 @@ from ninfer_cli.ops.reference.sampling import Draft, best_first, sample_draft
 class Head:
     matrix: Matrix
     rows: NDArray[np.intp]
-    """Those that score public ids."""
+    """The matrix's rows that score ids of the tokenizer."""
     ids: NDArray[np.int32]
-    """Of `rows`."""
+    """The id that each of `rows` scores."""
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Convolution:
     projection: Matrix
     group: int
     kernels: Floats = field(init=False)
-    """[tokens, side, tap, width], for the stream last given to `convolve`."""
+    """[tokens, side, tap, width]: the taps for the residual stream that `convolve` was last given."""
 
     def apply(self, batch: Inputs, side: int, rows: Floats) -> Floats:
         before = np.zeros_like(rows)
@@ -104,12 +104,12 @@ class ReferenceDraftOps:
         return Hidden.of(hidden.residual + convolution.apply(batch, 1, rows @ matrix[0].values.T), norm)
 
     def propose_best(self, batch: Inputs, hidden: Hidden, head: Head, first: int) -> None:
-        logits = self._public_logits(hidden, head)
+        logits = self._head_logits(hidden, head)
         for sampled, number, row in self._proposed_rows(batch, hidden, first):
             self.ops.samplers[sampled.span.slot].drafts[drafted(number)] = Draft(int(head.ids[logits[row].argmax()]))
 
     def propose_chain(self, batch: Inputs, hidden: Hidden, head: Head, selector: Selector) -> None:
-        logits, (gates,) = self._public_logits(hidden, head), self.ops.linear(hidden, selector.projection)
+        logits, (gates,) = self._head_logits(hidden, head), self.ops.linear(hidden, selector.projection)
         predecessors, successors = selector.predecessor[0].values, selector.successor[0].values
         for sampled, number, row in self._proposed_rows(batch, hidden, 0):
             sampler, best = self.ops.samplers[sampled.span.slot], best_first(logits[row], SELECTOR_CANDIDATES)
@@ -117,12 +117,12 @@ class ReferenceDraftOps:
             scores = np.nan_to_num(logits[row, best] + successors[ids] @ (predecessors[previous] * gates[row]))
             sampler.drafts[drafted(number)] = sample_draft(ids, scores, sampler.sampling, sampled.position + number)
 
-    def _public_logits(self, hidden: Hidden, head: Head) -> Floats:
-        """A drafter whose numbers are not finite only drafts badly."""
+    def _head_logits(self, hidden: Hidden, head: Head) -> Floats:
+        """NaNs and infinities become finite, as a drafter that has them only drafts badly."""
         return np.nan_to_num(self.ops.hidden_logits(hidden, head.matrix)[:, head.rows])
 
     def _proposed_rows(self, batch: Inputs, hidden: Hidden, first: int) -> Iterator[tuple[SampledSpan, int, int]]:
-        """(span, draft number, row of the stream), each span's in order."""
+        """Yield (span, draft number, row of `hidden`), with each span's drafts in order."""
         each = len(hidden.normed) // len(batch.sampled)
         for index, sampled in enumerate(batch.sampled):
             for number in range(max(first, 1), first + each):

@@ -25,13 +25,12 @@ def silu(x: Floats) -> Floats:
 
 
 def rms_norm(x: Floats, factor: Floats, eps: float) -> Floats:
-    """Over the last axis."""
     root: Floats = np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + np.float32(eps))
     return factor * (x / root)
 
 
 def span_rows(batch: Batch) -> Iterator[tuple[Span, slice]]:
-    """Each span with its rows of the activations."""
+    """Yield each span with its rows of the activations."""
     first = 0
     for span in batch:
         yield span, slice(first, first + len(span.tokens))

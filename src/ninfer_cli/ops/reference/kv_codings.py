@@ -74,7 +74,7 @@ def lloyd(groups: Floats) -> Floats:
 
 @_in_groups(64)
 def e8_root(groups: Floats) -> Floats:
-    """In float64, a root with two places leaves exactly as much in both, and the first gets the nudge."""
+    """The search is in float64, where a root's two non-zero values leave equal remainders. The first is nudged."""
     scales = _rounded(_largest(groups) / 7, np.float16, 0, MAX_HALF)[..., None]
     blocks = groups.astype(np.float64).reshape(len(groups), -1, E8_BLOCK)
     roots = _e8_roots()[np.argmax(blocks @ _e8_roots().T, axis=-1)]

@@ -12,7 +12,7 @@ from ninfer_cli.ops.reference import kv_codings
 
 
 def hadamard(heads: Floats) -> Floats:
-    """Spreads an outlier over the whole head, so that it does not set one group's scale alone."""
+    """The Hadamard transform spreads an outlier over the head, so that it does not set one group's scale alone."""
     return heads @ _hadamard_matrix(heads.shape[-1])
 
 
@@ -35,9 +35,9 @@ class KvFormat:
     stored_keys: Callable[[Floats], Floats]
     stored_values: Callable[[Floats], Floats]
     transform: Callable[[Floats], Floats] = hadamard
-    """Orthogonal, and applied to queries and keys alike, so it leaves scores as they are."""
+    """An orthogonal transform of queries and keys alike, which leaves scores as they are."""
     transform_values: Callable[[Floats], Floats] = _unchanged
-    """Its own inverse, and applied to values and outputs."""
+    """A transform of values and outputs, which is its own inverse."""
 
 
 KV_FORMATS = {

@@ -18,8 +18,8 @@ class Decoded(Protocol):
 def route(scores: Floats, top: int) -> tuple[NDArray[np.intp], Floats]:
     """Each token's experts, the best first, and their weights. A NaN among its scores makes its weights NaN."""
     chosen = np.argsort(-scores, axis=1, kind="stable")[:, :top]
-    logprobs = np.exp(np.take_along_axis(scores, chosen, axis=1) - scores.max(axis=1, keepdims=True))
-    return chosen, logprobs / logprobs.sum(axis=1, keepdims=True)
+    weights = np.exp(np.take_along_axis(scores, chosen, axis=1) - scores.max(axis=1, keepdims=True))
+    return chosen, weights / weights.sum(axis=1, keepdims=True)
 
 
 class MoeLayer:

@@ -15,7 +15,7 @@ from ninfer_cli.ops.reference.attention import AttentionLayer
 from ninfer_cli.ops.reference.delta import DeltaLayer
 from ninfer_cli.ops.reference.functions import FLOAT_BYTES, rms_norm, sigmoid, silu, span_rows
 from ninfer_cli.ops.reference.moe import MoeLayer
-from ninfer_cli.ops.reference.sampler import Sampler
+from ninfer_cli.ops.reference.sampling import Sampler
 from ninfer_cli.ops.yarn import stretched
 
 
@@ -65,7 +65,7 @@ class Inputs(NamedTuple):
     spans: Batch
     verifies: bool = False
     sampled: Sequence[SampledSpan] = ()
-    """For a drafter: the spans of the model's pass that sampled."""
+    """The spans of the model's pass that sampled, which a drafter continues."""
 
 
 class ReferenceOps:
@@ -151,5 +151,5 @@ class ReferenceOps:
         return hidden.normed @ head[0].values.T
 
     def token_ids(self, slot: int, tokens: Sequence[int]) -> list[int]:
-        """With the ids that `LAST_SAMPLED` and `drafted` stand for."""
+        """Replace `LAST_SAMPLED` and `drafted` tokens with the ids that they stand for."""
         return [token if token >= 0 else self.samplers[slot].held(token) for token in tokens]

@@ -1,23 +1,24 @@
-"""Drawing a token, step by step as `Sampling` defines it."""
+"""Samples tokens step by step as `Sampling` defines it, and keeps each slot's counts and drafts."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ninfer_cli.ops.batch import NOT_FINITE, Logprobs, Mask, Sampling
+from ninfer_cli.ops.batch import LAST_SAMPLED, MAX_DRAFTS, NOT_FINITE, Logprobs, Mask, Sampling, Span, drafted
 from ninfer_cli.ops.protocol import Floats
 
 UNIFORM_BITS = 23
 DRAFT_IDS = 1 << 32
-"""Added to the ids whose uniform numbers draw a draft."""
-JUDGING_ID = 1 << 33
+"""An offset on the ids whose uniform numbers sample a draft."""
+REJECTION_ID = 1 << 33
 
 
 class Draft(NamedTuple):
     token: int
     chances: tuple[NDArray[np.int32], NDArray[np.float64]] | None = None
-    """If it was drawn: the candidates, and the probability of each."""
+    """For a sampled draft, the candidates and the probability of each."""
 
 
 def sample(
@@ -26,11 +27,11 @@ def sample(
     sampling: Sampling,
     position: int,
     mask: Mask | None = None,
-    judged: Draft | None = None,
+    draft: Draft | None = None,
 ) -> int:
-    """The token at `position`, or `NOT_FINITE`.
+    """Return the token at `position`, or `NOT_FINITE`.
 
-    `counts` has the number of earlier draws of each public id. Logits past those ids are not looked at.
+    `counts` says how often each of the tokenizer's ids has been sampled. Logits past those ids are ignored.
     """
     if not np.isfinite(logits[: len(counts)]).all():
         return NOT_FINITE
@@ -45,16 +46,16 @@ def sample(
     stays = (weights >= sampling.min_p) & (ahead < sampling.top_p * weights.sum())
     stays[0] = True
     ids, exponents = ids[stays], exponents[stays]
-    if judged is None or judged.chances is None:
+    if draft is None or draft.chances is None:
         return int(ids[_winner(exponents, sampling.seed, position, ids)])
     p, q = np.zeros((2, len(scores)))
     p[ids] = weights[stays] / weights[stays].sum()
-    np.put(q, *judged.chances)
-    return _judge(judged.token, p, q, sampling.seed, position)
+    np.put(q, *draft.chances)
+    return _judge(draft.token, p, q, sampling.seed, position)
 
 
 def sample_draft(ids: NDArray[np.int32], scores: Floats, sampling: Sampling, position: int) -> Draft:
-    """One of these candidates. Of the sampling, only the temperature and the seed count."""
+    """Sample one of the candidates `ids`, using only the temperature and the seed of `sampling`."""
     if sampling.temperature == 0:
         return Draft(int(ids[np.argmax(scores)]))
     exponents = (scores.astype(np.float64) - scores.max()) / sampling.temperature
@@ -66,7 +67,7 @@ def sample_draft(ids: NDArray[np.int32], scores: Floats, sampling: Sampling, pos
 def logprobs(
     logits: Floats, counts: NDArray[np.integer], sampling: Sampling, token: int, mask: Mask | None = None
 ) -> Logprobs:
-    """Of the draw that gave `token`, which `counts` does not have yet."""
+    """Return the logprobs of the sample that gave `token`, which `counts` does not include yet."""
     scores = _scores(logits, counts, sampling, mask)
     exponents = (scores.astype(np.float64) - scores.max()) / (sampling.temperature or 1)
     logs = exponents - np.log(np.exp(exponents).sum())
@@ -90,14 +91,14 @@ def split_mix(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def _winner(logs: NDArray[np.float64], seed: int, position: int, ids: NDArray[np.integer]) -> int:
-    """An index, with a probability in proportion to `exp(logs)`."""
+    """Sample an index by the Gumbel-max trick, with a probability in proportion to `exp(logs)`."""
     return int(np.argmax(logs - np.log(-np.log(uniform(seed, position, ids)))))
 
 
 def _judge(token: int, p: NDArray[np.float64], q: NDArray[np.float64], seed: int, position: int) -> int:
-    """Turn a draw from q into one from p, keeping it as often as can be."""
+    """Rejection sampling: turn a sample from q into one from p, keeping it as often as possible."""
     ids = np.flatnonzero(p > q)
-    if uniform(seed, position, np.array([JUDGING_ID]))[0] * q[token] < p[token] or not len(ids):
+    if uniform(seed, position, np.array([REJECTION_ID]))[0] * q[token] < p[token] or not len(ids):
         return token
     return int(ids[_winner(np.log(p[ids] - q[ids]), seed, position, ids)])
 
@@ -118,3 +119,52 @@ def best_first(scores: Floats, count: int) -> NDArray[np.intp]:
     cut = max(len(scores) - count, 0)
     candidates = np.flatnonzero(scores >= np.partition(scores, cut)[cut])
     return candidates[np.argsort(-scores[candidates], kind="stable")][:count]
+
+
+class Sampler:
+    def __init__(self, sampling: Sampling, tokenizer_size: int, sampled: Sequence[int]) -> None:
+        self.sampling = sampling
+        self.drafts = {drafted(number): Draft(0) for number in range(1, MAX_DRAFTS + 1)}
+        """The slot's drafts, keyed by the input token that stands for each."""
+        self._counts = np.bincount(np.array(sampled, int), minlength=tokenizer_size)
+        self._last = 0
+
+    def held(self, token: int) -> int:
+        """Return the id that `LAST_SAMPLED` or a `drafted` token stands for."""
+        return self._last if token == LAST_SAMPLED else self.drafts[token].token
+
+    def sample(self, logits: Floats, span: Span) -> tuple[int, Logprobs | None]:
+        """Sample the token after a span's last."""
+        mask = span.masks[0] if span.masks else None
+        token, own = self._sample(logits, self._counts, span.start + len(span.tokens), mask, None)
+        self._keep([token])
+        return token, own
+
+    def verify(self, logits: Floats, span: Span, ids: Sequence[int]) -> tuple[list[int], list[Logprobs | None]]:
+        """Sample after each of a span's tokens, which are `ids`. Returns the accepted samples, and all logprobs."""
+        counts, samples = self._counts.copy(), []
+        for index, (row, following) in enumerate(zip(logits, [*span.tokens[1:], LAST_SAMPLED], strict=True)):
+            if index and ids[index] < len(counts):
+                counts[ids[index]] += 1
+            mask = span.masks[index] if index < len(span.masks) else None
+            samples.append(self._sample(row, counts, span.start + index + 1, mask, self.drafts.get(following)))
+        accepted = 0
+        while accepted < span.usable and samples[accepted][0] == ids[accepted + 1]:
+            accepted += 1
+        tokens = [token for token, _ in samples[: accepted + 1]]
+        self._keep(tokens)
+        return tokens, [own for _, own in samples]
+
+    def _sample(
+        self, logits: Floats, counts: NDArray[np.integer], position: int, mask: Mask | None, draft: Draft | None
+    ) -> tuple[int, Logprobs | None]:
+        token = sample(logits, counts, self.sampling, position, mask, draft)
+        if token == NOT_FINITE or self.sampling.top_logprobs is None:
+            return token, None
+        return token, logprobs(logits, counts, self.sampling, token, mask)
+
+    def _keep(self, tokens: Sequence[int]) -> None:
+        for token in tokens:
+            if token != NOT_FINITE:
+                self._counts[token] += 1
+                self._last = token

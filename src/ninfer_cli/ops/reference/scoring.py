@@ -8,7 +8,7 @@ from ninfer_cli.ops.protocol import Floats
 
 
 def score_row(logits: Floats, target: int, baseline_logits: Floats | None = None) -> Scores:
-    """Both rows hold the public ids alone."""
+    """Score one target. Both rows of logits cover the tokenizer's ids and no more."""
     log_q = _log_softmax(logits)
     if baseline_logits is None:
         return Scores(_one(log_q[target]))

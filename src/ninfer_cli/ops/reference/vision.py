@@ -14,7 +14,7 @@ from ninfer_cli.ops.reference.functions import FLOAT_BYTES
 from ninfer_cli.ops.vision import LayerNorm, Linear, TowerWeights
 
 QUERY_ROWS = 512
-"""Scores are held for so many patches at a time."""
+"""How many patches' attention scores are held at a time."""
 _erf = np.frompyfunc(math.erf, 1, 1)
 
 
@@ -41,13 +41,13 @@ class ReferenceTower:
         angles = np.hstack([np.outer(axis.astype(np.float32), weights.frequencies) for axis in (rows, columns)])
         with np.errstate(all="ignore"):  # A NaN is reported where it is sampled.
             pixels = ((image.patches / 255 - mean) / deviation).astype(np.float32).reshape(len(rows), -1)
-            stream = self._linear(weights.embedding, pixels) + _interpolated(weights.places, rows, columns)
+            residual = self._linear(weights.embedding, pixels) + _interpolated(weights.positions, rows, columns)
             for block in weights.blocks:
-                attended = self._attend(self._linear(block.inputs, self._norm(block.norm, stream)), angles)
-                stream += self._linear(block.output, attended)
-                inner = self._linear(block.mlp.up, self._norm(block.mlp.norm, stream))
-                stream += self._linear(block.mlp.down, _tanh_gelu(inner))
-            merged = self._norm(weights.merger.norm, stream).reshape(image.tokens, -1)
+                attended = self._attend(self._linear(block.inputs, self._norm(block.norm, residual)), angles)
+                residual += self._linear(block.output, attended)
+                inner = self._linear(block.mlp.up, self._norm(block.mlp.norm, residual))
+                residual += self._linear(block.mlp.down, _tanh_gelu(inner))
+            merged = self._norm(weights.merger.norm, residual).reshape(image.tokens, -1)
             return self._linear(weights.merger.down, _exact_gelu(self._linear(weights.merger.up, merged)))
 
     def _linear(self, linear: Linear, rows: Floats) -> Floats:
@@ -61,7 +61,7 @@ class ReferenceTower:
     def _attend(self, inputs: Floats, angles: Floats) -> Floats:
         weights = self._weights
         query, key, value = inputs.reshape(len(inputs), 3, weights.heads, -1).transpose(1, 2, 0, 3)
-        query, key = _turned(query, angles) / np.float32(math.sqrt(weights.head_size)), _turned(key, angles)
+        query, key = _rotated(query, angles) / np.float32(math.sqrt(weights.head_size)), _rotated(key, angles)
         output = np.empty_like(value)
         for head in range(weights.heads):
             for first in range(0, len(inputs), QUERY_ROWS):
@@ -71,18 +71,18 @@ class ReferenceTower:
         return output.transpose(1, 0, 2).reshape(len(inputs), -1)
 
 
-def _turned(heads: Floats, angles: Floats) -> Floats:
+def _rotated(heads: Floats, angles: Floats) -> Floats:
     (low, high), cosines, sines = np.split(heads, 2, axis=-1), np.cos(angles), np.sin(angles)
     return np.concatenate([low * cosines - high * sines, high * cosines + low * sines], axis=-1)
 
 
-def _interpolated(places: Floats, rows: NDArray[np.intp], columns: NDArray[np.intp]) -> Floats:
+def _interpolated(positions: Floats, rows: NDArray[np.intp], columns: NDArray[np.intp]) -> Floats:
     def shares(count: int) -> Floats:
-        """[count, side]: how much of each line of `places` a line of patches takes."""
-        distances = np.linspace(0, len(places) - 1, count)[:, None] - np.arange(len(places))
+        """Return [count, side]: the weight of each line of the table in each line of patches."""
+        distances = np.linspace(0, len(positions) - 1, count)[:, None] - np.arange(len(positions))
         return np.asarray(np.maximum(1 - np.abs(distances), 0), np.float32)
 
-    by_row = np.tensordot(shares(rows.max() + 1), places, 1)
+    by_row = np.tensordot(shares(rows.max() + 1), positions, 1)
     interpolated: Floats = (shares(columns.max() + 1) @ by_row)[rows, columns]
     return interpolated
 

@@ -1,4 +1,4 @@
-"""`DraftOps` on a `Device`. Only it knows what was accepted, so a kernel writes the inputs of a drafter's passes."""
+"""`DraftOps` on a `Device`. Only the device knows what was accepted, so a kernel writes a drafter's `Inputs`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""Launches the kernels that turn a drafter's stream into drafts."""
+"""Launches the kernels that turn a drafter's residual stream into drafts."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,12 +20,12 @@ class DraftHead:
     def __init__(self, ops: CudaOps, matrix: Matrix, token_ids: NDArray[np.int32] | None) -> None:
         self._ops = ops
         self._workspace = workspace = ops.workspace
-        public = workspace.config.tokenizer_size
-        rows = public if token_ids is None else len(token_ids)
+        tokenizer_size = workspace.config.tokenizer_size
+        rows = tokenizer_size if token_ids is None else len(token_ids)
         self._matrix = matrix
         self._slices = ceil_div(rows, SLICE)
         self._ids = None if token_ids is None else workspace.constant(token_ids.astype(np.int32))
-        sizes = {"TOKENIZER_SIZE": rows, "STRIDE": matrix.shape.rows, "VOCABULARY": public}
+        sizes = {"TOKENIZER_SIZE": rows, "STRIDE": matrix.shape.rows, "VOCABULARY": tokenizer_size}
         self._find_slices = Kernel.of("draft/slices", SCORE_WARPS * WARP, 0, **sizes)
         self._find_best = Kernel.of("draft/best", SAMPLE_THREADS, ranking_bytes(self._slices), **sizes)
         self._find_candidates = Kernel.of("draft/candidates", SAMPLE_THREADS, ranking_bytes(self._slices), **sizes)
@@ -72,7 +72,7 @@ class DraftHead:
         )
 
     def _rank(self, hidden: Hidden) -> tuple[Pointer, Pointer]:
-        """The logits, and the best rank of each of their slices."""
+        """Compute the logits, and the best rank in each of their slices."""
         rows = hidden.normed.tokens
         logits = self._ops.gemms.logits(hidden, self._matrix, 0, rows)
         ranks = self._workspace.scratch(Scratch.DRAFT_RANKS, rows * self._slices * RANK_BYTES)

@@ -19,7 +19,7 @@ from ninfer_cli.ops.cuda.runtime.workspace import Workspace, ceil_div
 
 COPY_KERNEL = Kernel.of("memory/copy", 256)
 BLOCK_BYTES = 64 << 10
-"""About what one block copies."""
+"""One thread block copies about this many bytes."""
 RUN_BYTES = 24
 LAUNCH_RUNS = LIST_BYTES // RUN_BYTES
 
@@ -35,7 +35,7 @@ class _Pieces(NamedTuple):
         return np.cumsum(self.sizes)
 
     def locate(self, offsets: Numbers) -> Numbers:
-        """The addresses of these bytes of the pieces, taken end to end."""
+        """Return the addresses of these offsets into the pieces, taken end to end."""
         ends = self.ends
         piece = np.searchsorted(ends, offsets, side="right")
         return self.addresses[piece] + self.sizes[piece] - (ends[piece] - offsets)
@@ -78,7 +78,7 @@ class PageCopier:
         return _Pieces(np.array([buffer.pointer for buffer in buffers], np.int64) + slot * sizes, sizes)
 
     def _copy(self, source: _Pieces, target: _Pieces) -> None:
-        """As far as both reach."""
+        """Copy bytes in order, until either side ends."""
         cuts = np.union1d(np.append(source.ends, 0), target.ends)
         cuts = cuts[cuts <= min(source.sizes.sum(), target.sizes.sum())]
         runs = np.stack([source.locate(cuts[:-1]), target.locate(cuts[:-1]), np.diff(cuts)], axis=1)

@@ -1,4 +1,7 @@
-"""Routes are data: each operation lists its candidate schedules, and a table may name the one for a band of widths."""
+"""Chooses kernel configs. Each operation lists candidates, and a table may name the one for a bucket of sizes.
+
+A size is a pass's tokens for GEMMs and MoE layers, and its spans for attention and DeltaNet.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias, TypeVar
@@ -8,7 +11,7 @@ from ninfer_cli.gpu.device import Card
 LAST_BUCKET = 2**31 - 1
 
 DispatchTable: TypeAlias = Mapping[str, Sequence[tuple[int, str]]]
-"""For an operation's key, (last width, candidate) in rising order. A name that is not a candidate means the default."""
+"""Each operation's key has rows of (last size, candidate) in rising order. An unknown name means the default."""
 
 Candidate = TypeVar("Candidate", covariant=True)
 
@@ -21,14 +24,14 @@ class Operation(Protocol[Candidate]):
 
     @property
     def buckets(self) -> Sequence[int]:
-        """The last width of each, up to `LAST_BUCKET`."""
+        """The last size of each bucket, up to `LAST_BUCKET`."""
 
     def candidates(self, card: Card, bucket: int) -> Mapping[str, Candidate]:
-        """By name, the default first. All of them fit the card."""
+        """Return the configs that fit the card, by name, with the default first."""
 
 
 def choice(rows: Sequence[tuple[int, str]], bucket: int) -> str:
-    """The name that one key's rows of a `DispatchTable` give a band, or ""."""
+    """Return the candidate that one key's rows of a `DispatchTable` name for a bucket, or an empty string."""
     return next((name for last, name in rows if bucket <= last), "")
 
 
@@ -41,12 +44,12 @@ class Dispatcher:
         self._card = card
         self._table = table or {}
         self.picked: dict[tuple[Operation[Any], int], Any] = {}
-        """The candidate in use for each operation and band that has been asked for."""
+        """The candidate in use for each operation and bucket that has been asked for."""
         self.watcher: Callable[[Operation[Any], int], None] | None = None
-        """Is told the operation and band of every pick, which is how calibration knows whose launches follow."""
+        """A callback for every pick, by which autotuning knows whose launches follow."""
 
-    def pick(self, operation: Operation[Candidate], width: int) -> Candidate:
-        bucket = self.round_up(width, operation.buckets)
+    def pick(self, operation: Operation[Candidate], size: int) -> Candidate:
+        bucket = self.round_up(size, operation.buckets)
         if self.watcher is not None:
             self.watcher(operation, bucket)
         if (operation, bucket) not in self.picked:
@@ -56,12 +59,12 @@ class Dispatcher:
         candidate: Candidate = self.picked[operation, bucket]
         return candidate
 
-    def round_up(self, width: int, limits: Sequence[int]) -> int:
-        return next(limit for limit in limits if width <= limit)
+    def round_up(self, size: int, buckets: Sequence[int]) -> int:
+        return next(last for last in buckets if size <= last)
 
 
 class SingleConfigDispatcher(Dispatcher):
-    """One route for every width."""
+    """A dispatcher that gives every size the last bucket's config."""
 
-    def round_up(self, width: int, limits: Sequence[int]) -> int:
+    def round_up(self, size: int, buckets: Sequence[int]) -> int:
         return LAST_BUCKET

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from ninfer_cli.ops.cuda.runtime.workspace import Workspace
 
 EAGER_RUNS = 2
-"""A shape has proved stable once it has run this often."""
+"""A shape is captured once it has run this often."""
 REMEMBERED_SHAPES = 128
 
 Result = TypeVar("Result")
@@ -23,7 +23,7 @@ class _History:
 
 
 class Graphs:
-    """Shapes that keep changing run eagerly, and a shape that was forgotten can earn its graph again."""
+    """Shapes that keep changing run eagerly. A shape that was evicted is captured again if it comes back."""
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace

@@ -24,9 +24,9 @@ NO_MASK = NO_LOGPROBS = -1
 MASK_WORD_BITS = 32
 UNEVEN_TOKENS = 2048
 FEW_TOKENS = 16
-"""Up to here a loop in Python is quicker than NumPy."""
+"""Up to this many tokens a loop in Python is quicker than NumPy."""
 MIN_TEMPERATURE = 1e-30
-"""Dividing by it is safe in fp32, and anything lower draws the same tokens."""
+"""Dividing by this is safe in fp32, and any lower temperature samples the same tokens."""
 
 
 @dataclass(frozen=True)
@@ -52,11 +52,10 @@ class PassShape:
 
     @property
     def sampling_spans(self) -> int:
-        """Spans that draw."""
         return self.spans if self.verifies else self.samples
 
     def offsets(self) -> list[int]:
-        """Where each field of `Inputs` starts. The tables come last, as only their size varies within a shape."""
+        """Return where each array of `Inputs` starts. The tables come last, as only their size varies in a shape."""
         sizes = (
             self.spans * SPAN.size,
             self.samples * SAMPLE.size,
@@ -74,7 +73,7 @@ class PassShape:
 
 @dataclass(frozen=True)
 class Inputs:
-    """A pass's arrays on the device."""
+    """The CUDA backend's `ForwardBatch`: the addresses of a pass's arrays on the device."""
 
     shape: PassShape
     spans: Pointer
@@ -85,7 +84,7 @@ class Inputs:
     targets: Pointer
     reaches: Pointer
     tables: Pointer
-    """Each span's pages and biases, and each draw's mask."""
+    """Each span's pages and biases, and each sample's mask."""
     host_spans: Batch = ()
     """The batch on the host, which is read only for its images. It is empty in dry runs and in a drafter's passes."""
 
@@ -123,8 +122,8 @@ class Packer:
         self._tables = host[self._at.tables :].view(np.int32)
         self._listed = self._sampling_spans = self._samples = 0
 
-    def pack(self, batch: Batch, samplings: Sequence[Sampling], targets: Sequence[int], judges: bool) -> int:
-        """Returns the size. `samplings` is by slot; `judges` says whether the drafter draws its drafts."""
+    def pack(self, batch: Batch, samplings: Sequence[Sampling], targets: Sequence[int], sampled_drafts: bool) -> int:
+        """Return the bytes written. `samplings` is by slot, and `sampled_drafts` is `Drafter.samples_drafts`."""
         at, data = self._at, self._data
         if targets:
             self._host[at.targets :].view(np.int32)[: len(targets)] = targets
@@ -137,14 +136,14 @@ class Packer:
             REACH.pack_into(data, reaches + index * REACH.size, self._list(span.pages), keys / all_keys)
             self._pack_tokens(row, span)
             if span.sample or self._shape.verifies:
-                self._pack_samples(index, row, span, samplings[span.slot], judges)
+                self._pack_samples(index, row, span, samplings[span.slot], sampled_drafts)
             keys += span.start + length
             row += length
         REACH.pack_into(data, reaches + len(batch) * REACH.size, 0, 1.0)
         return int(at.tables) + self._listed * INT.size
 
     def _list(self, values: NDArray[np.int32]) -> int:
-        """Add to the tables. Returns where."""
+        """Append to the tables, and return the index of the first value."""
         start, self._listed = self._listed, self._listed + len(values)
         self._tables[start : self._listed] = values
         return start
@@ -152,12 +151,12 @@ class Packer:
     def _pack_tokens(self, row: int, span: Span) -> None:
         offset, count = int(self._at.tokens) + row * TOKEN.size, len(span.tokens)
         if count <= FEW_TOKENS and span.positions is None:
-            for place, token in enumerate(span.tokens):
-                index, later = span.start + place, count - 1 - place
+            for nth, token in enumerate(span.tokens):
+                index, later = span.start + nth, count - 1 - nth
                 cache_row = int(span.pages[index // PAGE_TOKENS]) * PAGE_TOKENS + index % PAGE_TOKENS
-                following = span.tokens[place + 1] if later else span.following
+                following = span.tokens[nth + 1] if later else span.following
                 fields = (token, following, span.slot, cache_row, index, later, *(index + span.shift,) * 3)
-                TOKEN.pack_into(self._data, offset + place * TOKEN.size, *fields)
+                TOKEN.pack_into(self._data, offset + nth * TOKEN.size, *fields)
             return
         indices = np.arange(span.start, span.start + count)
         table = self._host[offset : offset + count * TOKEN.size].view(np.int32).reshape(count, -1)
@@ -170,7 +169,7 @@ class Packer:
         laters[:] = indices[-1] - indices
         table[:, -3:] = indices[:, None] + span.shift if span.positions is None else span.positions.T
 
-    def _pack_samples(self, index: int, row: int, span: Span, sampling: Sampling, judges: bool) -> None:
+    def _pack_samples(self, index: int, row: int, span: Span, sampling: Sampling, sampled_drafts: bool) -> None:
         at, length = self._at, len(span.tokens)
         count = length if self._shape.verifies else 1
         sampling_span = (index, self._samples, count, min(span.usable, count - 1))
@@ -185,16 +184,16 @@ class Packer:
         )
         biases_at = self._list(np.array(list(sampling.biases), BIAS).view(np.int32)) if sampling.biases else 0
         listed = NO_LOGPROBS if sampling.top_logprobs is None else sampling.top_logprobs
-        for before, place in enumerate(range(length - count, length)):
-            proposal = max(LAST_SAMPLED - span.tokens[place + 1], 0) if judges and place + 1 < length else 0
+        for before, nth in enumerate(range(length - count, length)):
+            proposal = max(LAST_SAMPLED - span.tokens[nth + 1], 0) if sampled_drafts and nth + 1 < length else 0
             SAMPLE.pack_into(
                 self._data,
                 int(at.samples) + self._samples * SAMPLE.size,
-                *(sampling.seed % 2**64, span.slot, span.start + place + 1, *cuts),
+                *(sampling.seed % 2**64, span.slot, span.start + nth + 1, *cuts),
                 *(self._list_mask(span, before), biases_at, len(sampling.biases), listed),
-                *(row + place, before, proposal),
+                *(row + nth, before, proposal),
             )
-            INT.pack_into(self._data, int(at.sampled_rows) + self._samples * INT.size, row + place)
+            INT.pack_into(self._data, int(at.sampled_rows) + self._samples * INT.size, row + nth)
             self._samples += 1
 
     def _list_mask(self, span: Span, sample: int) -> int:

@@ -9,7 +9,7 @@ from ninfer_cli.ops.cuda.runtime.workspace import Buffer
 
 
 class Link:
-    """It needs no peer access, which most desktop cards lack, and with pinned memory the host never waits for it."""
+    """A link needs no peer access, which most desktop cards lack. With pinned memory the host never waits for it."""
 
     def __init__(self, sender: Device, receiver: Device) -> None:
         self._sender, self._receiver = sender, receiver

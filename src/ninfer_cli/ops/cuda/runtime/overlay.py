@@ -1,4 +1,4 @@
-"""A workspace that can live on top of another's weights, for work that runs between that one's passes."""
+"""A workspace that can borrow the memory of another's weights, for work that runs between that one's passes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,8 +11,8 @@ from ninfer_cli.ops.cuda.runtime.workspace import Buffer, Workspace, joined
 
 
 class Overlay(Workspace):
-    """If it borrows, host memory holds its own weights, and a copy of those that it covers. Its scratch then
-    starts with arbitrary bytes, and only as much of it as was asked for is put back.
+    """An overlay borrows if its weights are declared on the host, which then also keeps a copy of those it covers.
+    Its scratch then starts with arbitrary bytes, and only the part of it that was asked for is restored.
     """
 
     def __init__(self, lender: Workspace, config: BackendConfig) -> None:
@@ -52,7 +52,7 @@ class Overlay(Workspace):
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
-        """The lender must queue nothing meanwhile."""
+        """Upload the weights for the body, and then restore the lender's. The lender must queue nothing meanwhile."""
         try:
             for pointer, data in self._own:
                 self.device.upload(pointer, data)

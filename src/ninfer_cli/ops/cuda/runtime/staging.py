@@ -1,4 +1,4 @@
-"""The pinned buffers through which the host talks to queued work without waiting for it."""
+"""The pinned buffers through which the host exchanges data with queued work, without waiting for it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,19 +13,19 @@ from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import Workspace
 
 ROW_SCORE = np.dtype([("log_probability", "<f4"), ("best_id", "<i4"), ("log_total", "<f4"), ("divergence", "<f4")])
-"""What comes back for a target; see `kernels/score/common.cuh`."""
+"""The result for one target; see `kernels/score/common.cuh`."""
 LOGPROBS = np.dtype(
     [("own", "<f4"), ("listed", "<i4"), ("ids", "<i4", MAX_TOP_LOGPROBS), ("theirs", "<f4", MAX_TOP_LOGPROBS)]
 )
-"""What comes back for a draw; see `kernels/sample/logprobs.cu`."""
-TURNS = 4
-"""Passes whose host buffers may be in use at once."""
+"""The logprobs of one sample; see `kernels/sample/logprobs.cu`."""
+PASSES_IN_FLIGHT = 4
+"""The most passes whose host buffers are in use at once."""
 LIST_BYTES = 48 << 10
-LIST_TURNS = 16
+LISTS_IN_FLIGHT = 16
 
 
 @dataclass
-class _Turn:
+class _PassBuffers:
     inputs: Bytes
     results: Bytes
     logprobs: Bytes
@@ -44,9 +44,11 @@ class PinnedStaging:
         self._tokenizer_size = config.tokenizer_size
         results = max_bytes(config)
         logprobs = results + config.pass_tokens * ROW_SCORE.itemsize
-        hosts = host_buffer(device, TURNS * (logprobs + max_samples(config) * LOGPROBS.itemsize)).reshape(TURNS, -1)
-        self._turns = [_Turn(host[:results], host[results:logprobs], host[logprobs:]) for host in hosts]
-        lists = host_buffer(device, LIST_TURNS * LIST_BYTES).reshape(LIST_TURNS, -1)
+        hosts = host_buffer(device, PASSES_IN_FLIGHT * (logprobs + max_samples(config) * LOGPROBS.itemsize)).reshape(
+            PASSES_IN_FLIGHT, -1
+        )
+        self._passes = [_PassBuffers(host[:results], host[results:logprobs], host[logprobs:]) for host in hosts]
+        lists = host_buffer(device, LISTS_IN_FLIGHT * LIST_BYTES).reshape(LISTS_IN_FLIGHT, -1)
         self._lists: list[tuple[Bytes, Callable[[], None]]] = [(host, lambda: None) for host in lists]
 
     @staticmethod
@@ -55,16 +57,20 @@ class PinnedStaging:
             Scratch.LIST, LIST_BYTES
         )
 
-    def send(self, batch: Batch, shape: PassShape, target_ids: Sequence[int] = (), judges: bool = False) -> Inputs:
-        self._turns.append(self._turns.pop(0))
-        turn = self._turns[-1]
-        turn.wait()
-        size = Packer(turn.inputs, shape, self._tokenizer_size).pack(batch, self.samplings, target_ids, judges)
-        self._device.upload(self._inputs, turn.inputs[:size])
+    def send(
+        self, batch: Batch, shape: PassShape, target_ids: Sequence[int] = (), sampled_drafts: bool = False
+    ) -> Inputs:
+        self._passes.append(self._passes.pop(0))
+        buffers = self._passes[-1]
+        buffers.wait()
+        size = Packer(buffers.inputs, shape, self._tokenizer_size).pack(
+            batch, self.samplings, target_ids, sampled_drafts
+        )
+        self._device.upload(self._inputs, buffers.inputs[:size])
         return Inputs.at(self._inputs, shape, batch)
 
     def send_list(self, values: NDArray[np.integer]) -> Pointer:
-        """At most `LIST_BYTES`, for the next kernel, which must not overlap."""
+        """Upload at most `LIST_BYTES` for the next kernel, which must be launched without PDL."""
         host, wait = self._lists.pop(0)
         wait()
         host[: values.nbytes] = values.reshape(-1).view(np.uint8)
@@ -73,22 +79,21 @@ class PinnedStaging:
         return self._list
 
     def receive(self, results: Pointer, count: int) -> Callable[[], list[int]]:
-        """As `receive_bytes`, for `count` ints."""
         read = self.receive_bytes(results, count * INT.size)
         return lambda: read().view(np.int32).tolist()
 
     def receive_bytes(self, results: Pointer, size: int) -> Callable[[], Bytes]:
-        """Ends the pass that `send` began. The result waits for it, and gives bytes that a later pass overwrites."""
-        return self._receive(self._turns[-1].results[:size], results)
+        """End the pass that `send` began. The result waits for it, and gives bytes that a later pass overwrites."""
+        return self._receive(self._passes[-1].results[:size], results)
 
     def receive_logprobs(self, logprobs: Pointer, samples: int) -> Callable[[], Bytes]:
-        """May follow `receive`."""
-        return self._receive(self._turns[-1].logprobs[: samples * LOGPROBS.itemsize], logprobs)
+        """Download the logprobs of the pass that `receive` has just ended."""
+        return self._receive(self._passes[-1].logprobs[: samples * LOGPROBS.itemsize], logprobs)
 
     def _receive(self, host: Bytes, source: Pointer) -> Callable[[], Bytes]:
         if host.size:
             self._device.download(host, source)
-        wait = self._turns[-1].wait = self._device.mark()
+        wait = self._passes[-1].wait = self._device.mark()
 
         def read() -> Bytes:
             wait()

@@ -17,7 +17,7 @@ from ninfer_cli.ops.stale_bytes import Region
 ALIGNMENT = 256
 WARP = 32
 VECTOR = 8
-"""bf16 values in one 16-byte access."""
+"""The bf16 values in one 16-byte access."""
 BF16_BYTES = 2
 FP32_BYTES = 4
 
@@ -28,7 +28,7 @@ def ceil_div(value: int, divisor: int) -> int:
 
 @dataclass(eq=False)
 class Buffer:
-    """Its pointer is null until the workspace is allocated."""
+    """Device memory whose pointer is null until the workspace is allocated."""
 
     size: int
     pointer: Pointer = NULL
@@ -37,7 +37,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Rows:
-    """[tokens, width] of bf16."""
+    """Activations of [tokens, width] in bf16."""
 
     pointer: Pointer
     tokens: int
@@ -48,8 +48,8 @@ class Rows:
 
 
 class Workspace:
-    """Passes are first *rehearsed*: they run with null pointers and launch nothing, which shows how large each scratch
-    buffer must be and which kernels are needed. So sizes are stated once, where a buffer is used.
+    """Passes first make a *dry run*, with null pointers and no launches, which shows how large each scratch buffer
+    must be and which kernels are needed. So sizes are stated once, where a buffer is used.
     """
 
     def __init__(self, device: Device, config: BackendConfig) -> None:
@@ -57,10 +57,10 @@ class Workspace:
         self.card = device.card
         self.config = config
         self.kernels: dict[Kernel, None] = {}
-        """Those that rehearsals have met, in order."""
+        """The kernels that dry runs have met, in order."""
         self.in_dry_run = False
         self.gemms = 0
-        """How many library products have been asked for."""
+        """How many cuBLAS calls have been asked for."""
         self._allow_pdl = True
         self._weights: list[Buffer] = []
         self._constants: list[tuple[Buffer, Bytes]] = []
@@ -68,7 +68,7 @@ class Workspace:
         self.page_buffers: list[Buffer] = []
         self.state_regions: list[Region] = []
         self.page_regions: list[Region] = []
-        """These two describe each of those buffers for one slot or one page."""
+        """The two lists of regions describe those buffers' contents for one slot and for one page."""
         self._scratch: dict[tuple[Scratch, int], Buffer] = {}
 
     def weights(self, size: int, residency: Residency = Residency.DEVICE) -> Buffer:
@@ -87,7 +87,7 @@ class Workspace:
         return self.state_buffers[-1]
 
     def pages(self, region: Region) -> Buffer:
-        """The buffer's size is that of one page."""
+        """Declare a part of every KV page. The buffer's `size` is that of one page."""
         self.page_regions.append(region)
         self.page_buffers.append(Buffer(region.size))
         return self.page_buffers[-1]
@@ -124,7 +124,7 @@ class Workspace:
             self.device.launch(kernel, grid, arguments, pdl)
 
     def forbid_pdl(self) -> None:
-        """For the next kernel, whichever it is: it follows a copy."""
+        """Launch the next kernel without PDL, because it follows a copy."""
         self._allow_pdl = False
 
     def gemm(self, gemm: Gemm) -> None:
@@ -171,7 +171,7 @@ class Workspace:
         self._upload_constants()
 
     def clear_states(self) -> None:
-        """For passes that start in the middle of a sequence which never ran."""
+        """Zero all recurrent state, for passes that start in the middle of a sequence which never ran."""
         for buffer in self.state_buffers:
             self.device.clear(buffer.pointer, buffer.size)
 
@@ -204,5 +204,5 @@ def _total(buffers: list[Buffer]) -> int:
 
 
 def joined(buffers: list[Buffer]) -> Buffer:
-    """Buffers that are allocated together, as one."""
+    """Return one buffer that covers these, which are allocated together."""
     return Buffer(_total(buffers), buffers[0].pointer if buffers else NULL)
