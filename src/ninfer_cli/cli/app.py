@@ -13,6 +13,7 @@ import ninfer_cli
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli import UsageError
 from ninfer_cli.cli.config.command import Command, LayeredCommand
+from ninfer_cli.cli.config.ninfer_compat import COMMAND_ALIASES, WITH_USAGE_CODE
 from ninfer_cli.cli.config.profiles import ServeCommand
 from ninfer_cli.cli.terminal.console import set_up_logging, set_up_streams
 
@@ -23,20 +24,17 @@ COMMANDS = {
     "download": "Fetch a model by name, or list the names.",
     "convert": "Make a .ninfer file from a Hugging Face checkpoint or a GGUF file.",
     "inspect": "Show what a .ninfer or GGUF file holds.",
-    "bench": "Time prefill and decode against the card's limits.",
+    "bench": "Time prefill and decode against the card's roofline.",
     "perplexity": "Score a text, or compare two builds of a model.",
-    "calibrate": "Tune the kernels for this GPU.",
+    "calibrate": "Autotune the kernels for this GPU.",
     "compile": "Fill the kernel cache, without a GPU.",
     "doctor": "Describe this machine, and check a model on it.",
     "completion": "Print a script of completions for bash, zsh or fish.",
 }
-"""With their lines in the general help. Each is a module in `commands/` with a function `command`."""
+"""Maps each command to its line in the general help. Each is a module in `commands/` with a function `command`."""
 DEFAULT_COMMAND = "run"
 LAYERED: dict[str, type[LayeredCommand]] = {"run": LayeredCommand, "perplexity": LayeredCommand, "serve": ServeCommand}
-"""These take `--config`."""
-WITH_USAGE_CODE = ("calibrate",)
-"""As in NInfer, bad usage of these has an exit code of its own."""
-ALIASES = {"generate": "run", "calibrate-device-profile": "calibrate"}
+"""The commands that take `--config`."""
 SCRIPTS = {"ninfer-serve": "serve", "ninfer-calibrate": "calibrate", "ninfer-perplexity": "perplexity"}
 HELP_FLAGS = ["--help", "-h"]
 TYPO_LIKENESS = 0.8
@@ -62,17 +60,17 @@ def dispatch(script: str, arguments: list[str], layered: Mapping[str, type[Layer
 
 
 def choose_command(script: str, arguments: list[str]) -> tuple[str | None, list[str]]:
-    """The command's name (None for the general help) and the arguments left for it."""
+    """Return the command's name (None for the general help) and the arguments left for it."""
     if script in SCRIPTS:
         return SCRIPTS[script], arguments
     if not arguments or arguments[0] in HELP_FLAGS:
         return None, HELP_FLAGS[:1]
     if arguments[0] == "help":
         return choose_command(script, [*arguments[1:2], HELP_FLAGS[0]])
-    name = ALIASES.get(arguments[0], arguments[0])
+    name = COMMAND_ALIASES.get(arguments[0], arguments[0])
     if name in COMMANDS:
         return name, arguments[1:]
-    near = difflib.get_close_matches(name, [*COMMANDS, *ALIASES], n=1, cutoff=TYPO_LIKENESS)
+    near = difflib.get_close_matches(name, [*COMMANDS, *COMMAND_ALIASES], n=1, cutoff=TYPO_LIKENESS)
     if near and name.isalpha() and not os.path.isfile(name):
         raise NinferError(f"there is no command or model {name!r}; did you mean '{PROGRAM} {near[0]}'?")
     return DEFAULT_COMMAND, arguments
@@ -81,7 +79,7 @@ def choose_command(script: str, arguments: list[str]) -> tuple[str | None, list[
 def command_group(
     script: str, names: tuple[str, ...], layered: Mapping[str, type[LayeredCommand]] = LAYERED
 ) -> TyperGroup:
-    """Only the commands that may run are imported."""
+    """Build the application with only the named commands, so that the others are not imported."""
 
     def print_version(asked: bool) -> None:
         if asked:

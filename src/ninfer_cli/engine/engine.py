@@ -1,30 +1,35 @@
 """The public Python interface."""
 
+import difflib
+import inspect
 import os
 import threading
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ninfer_cli.artifact.artifact import Artifact
-from ninfer_cli.artifact.hub.catalogue import resolve
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import user_path
 from ninfer_cli.base.json import check_value
 from ninfer_cli.base.progress import Progress, silent
-from ninfer_cli.engine.options import VisionOptions
-from ninfer_cli.engine.request.frontend import Frontend
+from ninfer_cli.engine.load.model import load_model
+from ninfer_cli.engine.options import DevicePlacement, RuntimeOptions, VisionOptions, served_kv_dtype
 from ninfer_cli.engine.request.generation import Generation, claim
 from ninfer_cli.engine.request.settings import Settings
-from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.engine.spec.config import Speculation
-from ninfer_cli.gpu.driver import driver_starting
 from ninfer_cli.media.access import TRUSTED, grant_paths
+from ninfer_cli.ops.config import Numerics
 from ninfer_cli.text.prompt.messages import from_prompt, parse_conversation
+
+OPTIONS = (
+    *(field.name for group in (DevicePlacement, Numerics) for field in fields(group)),
+    *("max_context", "kv_capacity", "kv_headroom_mib", "prefill_chunk", "cuda_graph"),
+    *("device_profile", "device_profile_path"),
+)
+"""The keywords that `Engine` passes on to `RuntimeOptions`."""
 
 
 class Engine:
@@ -38,23 +43,6 @@ class Engine:
         model: str | os.PathLike[str],
         backend: str = "auto",
         *,
-        device: int = 0,
-        devices: Sequence[int] | None = None,
-        max_context: int | None = None,
-        kv_capacity: int | None = None,
-        kv_headroom_mib: int | None = None,
-        prefill_chunk: int | None = None,
-        cuda_graph: bool = True,
-        kv_dtype: str = "bf16",
-        rope_yarn: bool = False,
-        rope_yarn_factor: float = 1.0,
-        prefill_a8: bool | None = None,
-        gdn_state_fp16: bool = False,
-        embedding_bits: int | None = None,
-        lm_head_bits: int | None = None,
-        mtp_experts_q4: bool = False,
-        device_profile: str = "auto",
-        device_profile_path: str | os.PathLike[str] | None = None,
         spec: str | None = None,
         draft_tokens: int | None = None,
         vision: bool = False,
@@ -62,51 +50,27 @@ class Engine:
         vision_max_merged: int | None = None,
         chat_template: str | os.PathLike[str] | None = None,
         progress: Progress | None = None,
+        **options: Any,
     ) -> None:
         speculation = None if spec in (None, "none") else Speculation(str(spec), draft_tokens)
         if speculation is None and draft_tokens is not None:
             raise NinferError('draft_tokens needs a drafter; add spec="auto"')
-        if isinstance(devices, str) or not isinstance(devices, Iterable | None):
-            raise NinferError(f"devices must be a list of GPUs such as [0, 1], not {devices!r}")
-        if device and devices:
-            raise NinferError("device contradicts devices; leave one out")
-        options = RuntimeOptions.of(
+        runtime_options = RuntimeOptions.of(
             backend=backend,
-            device=device,
-            devices=tuple(devices or ()),
-            max_context=max_context,
-            kv_capacity=kv_capacity,
-            kv_headroom_mib=kv_headroom_mib,
-            prefill_chunk=prefill_chunk,
-            cuda_graph=cuda_graph,
-            kv_dtype=kv_dtype,
-            rope_yarn=rope_yarn,
-            rope_yarn_factor=rope_yarn_factor,
-            prefill_a8=prefill_a8,
-            gdn_state_fp16=gdn_state_fp16,
-            embedding_bits=embedding_bits,
-            lm_head_bits=lm_head_bits,
-            mtp_experts_q4=mtp_experts_q4,
-            device_profile=device_profile,
-            device_profile_path=None if device_profile_path is None else user_path(device_profile_path),
             speculation=speculation,
             vision=VisionOptions.asked(vision, vision_residency, vision_max_merged),
+            **{name: _converted(name, value) for name, value in options.items()},
         )
         template = None if chat_template is None else user_path(chat_template)
-        with ExitStack() as opened:
-            artifact = opened.enter_context(Artifact.open(resolve(model, progress or silent)))
-            with driver_starting(backend):
-                self._frontend = Frontend.of(artifact, template, options)
-            self._runtime = Runtime(artifact, options, self._frontend.tokenizer.tokenizer_size, progress or silent)
-            opened.callback(self._runtime.close)
-            self._opened: ExitStack | None = opened.pop_all()
-        self._name = artifact.name
+        self._model = load_model(model, runtime_options, template, progress or silent)
+        self._frontend, self._runtime = self._model.frontend, self._model.runtime
+        self._closed = False
         self._turn = threading.Lock()
 
     @property
     def name(self) -> str:
         """The model's public name."""
-        return self._name
+        return self._model.artifact.name
 
     @property
     def max_context(self) -> int:
@@ -115,7 +79,7 @@ class Engine:
 
     @property
     def vocab_size(self) -> int:
-        """The width of `logits`. The last few ids may have no spelling, and are never sampled."""
+        """The number of columns of `logits`. The last few ids may be padding, and are never sampled."""
         return self._runtime.vocab_size
 
     def generate(
@@ -176,7 +140,7 @@ class Engine:
         return Generation(self._runtime, request, self._turn)
 
     def logits(self, token_ids: Iterable[int]) -> NDArray[np.float32]:
-        """`[tokens, vocab_size]`, unmasked: row t scores the token that follows tokens 0 to t."""
+        """Return unmasked logits, `[tokens, vocab_size]`: row t scores the token that follows tokens 0 to t."""
         claim(self._turn)
         try:
             return self._runtime.logits(token_ids)
@@ -184,14 +148,14 @@ class Engine:
             self._turn.release()
 
     def tokenize(self, text: str) -> list[int]:
-        """The ids of `text`, with no template and nothing added. Spellings of control tokens become those tokens."""
+        """Encode `text`, with no template and nothing added. The text of a control token becomes that token."""
         if not isinstance(text, str):  # The library would take a list of two for a pair of texts.
             raise NinferError(f"the text must be one string, not a {type(text).__name__}")
         check_value(text, "the text")
         return self._frontend.tokenizer.encode(text)
 
     def detokenize(self, token_ids: Iterable[int]) -> str:
-        """The text of `token_ids`, control tokens included."""
+        """Decode `token_ids`, control tokens included."""
         ids = list(token_ids)
         if not all(isinstance(token_id, int | np.integer) and 0 <= token_id < self.vocab_size for token_id in ids):
             raise NinferError(f"token ids must be whole numbers from 0 to {self.vocab_size - 1}")
@@ -199,9 +163,9 @@ class Engine:
 
     def close(self) -> None:
         """Free the model's memory and files. Closing again does nothing."""
-        opened, self._opened = self._opened, None
-        if opened is not None:
-            opened.close()
+        if not self._closed:
+            self._closed = True
+            self._model.close()
 
     def __enter__(self) -> Self:
         return self
@@ -210,12 +174,27 @@ class Engine:
         self.close()
 
     def _check_open(self) -> None:
-        if self._opened is None:
+        if self._closed:
             raise NinferError("the model has been closed; load it again")
 
 
+def _converted(name: str, value: Any) -> Any:
+    """Convert one of `Engine`'s keywords to the type of its field."""
+    if name not in OPTIONS:
+        near = difflib.get_close_matches(name, [*OPTIONS, *inspect.signature(Engine).parameters], n=1, cutoff=0)
+        raise TypeError(f"Engine has no option {name!r}; the nearest is {near[0]!r}")
+    if name in ("devices", "stage_layers"):
+        if isinstance(value, str) or not isinstance(value, Iterable | None):
+            example = "GPUs such as [0, 1]" if name == "devices" else "counts such as [24, 40]"
+            raise NinferError(f"{name} must be a list of {example}, not {value!r}")
+        return _several(value)
+    if name == "device_profile_path" and value is not None:
+        return user_path(value)
+    return served_kv_dtype(value) if name == "kv_dtype" and isinstance(value, str) else value
+
+
 def _several(value: object) -> tuple[Any, ...]:
-    """None, one value or many, as a tuple."""
+    """Turn None, one value or many into a tuple."""
     if value is None:
         return ()
     return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)

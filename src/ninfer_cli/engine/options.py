@@ -1,4 +1,4 @@
-"""The settings of a runtime."""
+"""The options that a model is loaded with."""
 
 import logging
 from dataclasses import dataclass, field, fields, replace
@@ -7,14 +7,14 @@ from typing import Any
 
 from ninfer_cli.base.errors import NinferError, check_range
 from ninfer_cli.engine.spec.config import Speculation
-from ninfer_cli.ops.config import KV_DTYPES, Numerics, Yarn
+from ninfer_cli.ops.config import Numerics, Yarn
 
 log = logging.getLogger("ninfer")
 
 BACKENDS = ("auto", "cuda", "cpu")
 DEVICE_PROFILES = ("auto", "off", "calibrate")
 KV_STAND_INS = {"rk4v4-e8": "rk4v4", "bf16p": "bf16"}
-"""NInfer's other formats, and ours that serve them with no more error."""
+"""Maps NInfer's other KV formats to ours that are as accurate. `Engine(kv_dtype=)` takes whatever the flag does."""
 DEFAULT_DISK_GIB = 64
 MAX_DISK_GIB = 1 << 20
 MAX_CONTEXT = 2**24
@@ -26,7 +26,7 @@ MAX_STAGES = 8
 RESIDENCIES = ("resident", "overlay", "cpu")
 MIN_MERGED, MAX_MERGED = 64, 16_384
 CPU_RESIDENCY_MERGED = 256
-"""NInfer's default where its tower runs on the CPU."""
+"""NInfer's default `max_merged` for its `cpu` residency, which is served by `overlay`."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class VisionOptions:
 
     @classmethod
     def asked(cls, wanted: bool, residency: str | None, max_merged: int | None) -> "VisionOptions | None":
+        """Combine the three vision flags, or the `Engine` keywords of the same names."""
         if residency not in (None, *RESIDENCIES):
             raise NinferError(f"vision-residency must be one of {', '.join(RESIDENCIES)}, not {residency!r}")
         if not wanted:
@@ -57,7 +58,7 @@ class VisionOptions:
 class DiskOptions:
     path: Path
     gib: float = DEFAULT_DISK_GIB
-    """For the whole folder, whichever models and servers fill it."""
+    """The budget of the whole folder, whichever models and servers fill it."""
     restore: bool = False
     """Whether entries are read as well as written."""
 
@@ -82,9 +83,12 @@ class DevicePlacement:
             raise NinferError(f"there is no backend {self.backend!r}; choose one of {', '.join(BACKENDS)}")
         for device in (self.device, *self.devices):
             check_range("device", device, 0)
+        if self.device and self.devices:
+            raise NinferError("device contradicts devices; leave one out")
         if len(self.devices) > MAX_STAGES:
             raise NinferError(f"--devices takes at most {MAX_STAGES} stages, not {len(self.devices)}")
-        if self.stage_layers and (len(self.stage_layers) != len(self.devices) or min(self.stage_layers) < 1):
+        positive = all(isinstance(count, int) and count > 0 for count in self.stage_layers)
+        if self.stage_layers and not (positive and len(self.stage_layers) == len(self.devices)):
             raise NinferError("--stage-layers needs --devices, and a positive count for each of them")
 
     @property
@@ -110,7 +114,6 @@ class RuntimeOptions:
     kv_capacity: int | None = None
     """Tokens in the KV cache that all sequences share."""
     kv_headroom_mib: int | None = None
-    """Memory to leave free."""
     prefill_chunk: int | None = None
     """Prompt tokens in one pass."""
     slots: int | None = 1
@@ -121,9 +124,8 @@ class RuntimeOptions:
     """Host memory that the prefix cache spills to."""
     cuda_graph: bool = True
     device_profile: str = "auto"
-    """Whether the card's measured routes are used (auto), left aside (off) or measured again (calibrate)."""
+    """Whether the card's autotuned kernel configs are used (auto), ignored (off) or measured again (calibrate)."""
     device_profile_path: Path | None = None
-    """The file of those routes, if not the default one."""
     speculation: Speculation | None = None
     vision: VisionOptions | None = None
     disk: DiskOptions | None = None
@@ -144,12 +146,10 @@ class RuntimeOptions:
 
     @classmethod
     def of(cls, **options: Any) -> "RuntimeOptions":
+        """Like the constructor, but the fields of `placement` and `numerics` may be named directly."""
         return cls().updated(**options)
 
     def updated(self, **options: Any) -> "RuntimeOptions":
-        """Like `replace`, but the fields of `placement` and `numerics` may be named directly."""
-        if "kv_dtype" in options:
-            options["kv_dtype"] = served_kv_dtype(options["kv_dtype"])
         for name in ("placement", "numerics"):
             group = options.get(name, getattr(self, name))
             options[name] = replace(group, **{f.name: options.pop(f.name) for f in fields(group) if f.name in options})
@@ -166,16 +166,9 @@ class RuntimeOptions:
         return Yarn(factor, native_context) if factor > 1 else None
 
     def reach(self, native_context: int) -> int:
-        """The context that the model is good for."""
+        """Return the longest context that the model supports, with YaRN if it is on."""
         yarn = self.yarn(native_context)
         return round(yarn.factor * native_context) if yarn else native_context
-
-
-def kv_dtype_problem(name: str) -> str | None:
-    """Why a KV format cannot be had, or None if it can."""
-    if name in (*KV_DTYPES, *KV_STAND_INS):
-        return None
-    return f"there is no KV format {name!r}; choose one of {', '.join(KV_DTYPES)}"
 
 
 def served_kv_dtype(name: str) -> str:

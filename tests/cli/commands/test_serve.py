@@ -37,12 +37,12 @@ Reply.take = take
 """
 LOAD_FOR_EVER = """
 import time
-from ninfer_cli.cli.commands import serve_process
-def load(artifact, options, public_tokens, progress):
+from ninfer_cli.engine.load import model
+def load(artifact, options, tokenizer_size, progress):
     while True:
         progress("loading weights", 1, 2, "B")
         time.sleep(0.01)
-serve_process.Runtime = load
+model.Runtime = load
 """
 
 

@@ -31,7 +31,7 @@ def summary(stderr):
         ("--spec dflash --full-draft-head --ngram-draft-tokens 0", Speculation("dflash", None, False, False, 0), ""),
         ("--spec dflash2 --ngram-draft-tokens 63", Speculation("dflash2", ngram_draft_tokens=15), "lowered to 15"),
         ("--lookup-ngram 3", Speculation("ngram", ngram_min_match=4), "--spec ngram --ngram-min-match 4"),
-        ("--spec mtp --lookup-ngram 6", Speculation("mtp", ngram_min_match=6), "served by n-gram copying"),
+        ("--spec mtp --lookup-ngram 6", Speculation("mtp", ngram_min_match=6), "served by n-gram drafting"),
         ("--lookup-ngram 6 --ngram-min-match 20", Speculation("ngram", ngram_min_match=20), "served by"),
     ],
 )

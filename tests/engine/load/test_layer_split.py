@@ -9,7 +9,7 @@ from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.memory import GIB
 from ninfer_cli.base.progress import silent
-from ninfer_cli.cli.flags.common import whole_numbers
+from ninfer_cli.cli.flags.runtime import PlacementFlags
 from ninfer_cli.engine.load.backends import open_factory
 from ninfer_cli.engine.load.layer_split import apportion, split_layers
 from ninfer_cli.engine.load.memory import fit_model, held_bytes
@@ -103,11 +103,8 @@ def test_a_refusal_names_the_overlay_which_then_fits(fit):
 )
 def test_mistakes_are_named(devices, layers, complaint):
     def start():
-        flags = {
-            "devices": whole_numbers("--devices", devices),
-            "stage_layers": whole_numbers("--stage-layers", layers),
-        }
-        Runtime(seeded_artifact("llama"), RuntimeOptions.of(backend="cpu", **flags), 8)
+        placement = PlacementFlags("cpu", devices=devices, stage_layers=layers).chosen()
+        Runtime(seeded_artifact("llama"), RuntimeOptions(placement), 8)
 
     with pytest.raises(NinferError, match=complaint):
         start()

@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.cli.flags import common as options
-from ninfer_cli.cli.flags import numerics as model_flags
-from ninfer_cli.cli.flags import speculation as speculation_flags
-from ninfer_cli.cli.flags.groups import with_flag_groups
+from ninfer_cli.cli.flags import common
+from ninfer_cli.cli.flags.common import flag_groups
+from ninfer_cli.cli.flags.runtime import CONTEXT_FLAGS, VISION_DETAILS, RuntimeFlags
+from ninfer_cli.cli.flags.speculation import synthetic_drafters
 from ninfer_cli.cli.terminal import console
 
 ONLY_WITH_URL = ("api_key", "cached_turn", "long_prompt")
@@ -19,12 +19,10 @@ ALSO_WITH_URL = ("url", "depth", "batch", "new_tokens", "repeat", "json", "log_l
 URL_DEPTH = "512"
 
 
-@with_flag_groups
+@flag_groups(without=(*CONTEXT_FLAGS, "vision", *VISION_DETAILS))
 def command(
     context: typer.Context,
-    model: Annotated[
-        str | None, typer.Argument(metavar="MODEL", help="A .ninfer or .gguf file, or a model's name.")
-    ] = None,
+    model: common.OptionalModel = None,
     synthetic: Annotated[
         str | None, typer.Option(metavar="NAME", help="Random weights of an official model's shapes: qwen38-27b.")
     ] = None,
@@ -54,21 +52,10 @@ def command(
         bool, typer.Option("--breakdown", help="Also time each kernel in one pass of each prefill and decode case.")
     ] = False,
     json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
-    drafting: speculation_flags.Flags = speculation_flags.DEFAULTS,
-    backend: options.Backend = "auto",
-    device: options.Device = 0,
-    kv_headroom_mib: options.KvHeadroom = None,
-    prefill_chunk: options.PrefillChunk = None,
-    cuda_graph: options.CudaGraph = True,
-    kv_dtype: options.KvDtype = "bf16",
-    prefill_a8: model_flags.PrefillA8 = None,
-    numerics: model_flags.Flags = model_flags.DEFAULTS,
-    device_profile: options.DeviceProfile = "auto",
-    device_profile_path: options.DeviceProfilePath = None,
-    log_level: options.LogLevel = "info",
+    runtime_flags: RuntimeFlags = RuntimeFlags(),
+    log_level: common.LogLevel = "info",
 ) -> None:
-    """Time prefill and decode by the wall clock, sampling included, beside the card's measured limits."""
-    console.set_up_logging(log_level)
+    """Time prefill and decode by the wall clock, sampling included, beside the card's measured roofline."""
     _refuse_stray_flags(context, with_url=url is not None)
     batches = _numbers("--batch", batch, least=1)
     depths = _numbers("--depth", ("0" if url is None else URL_DEPTH) if depth is None else depth, least=0)
@@ -86,7 +73,6 @@ def command(
     from ninfer_cli.artifact.artifact import Artifact
     from ninfer_cli.artifact.hub.catalogue import resolve
     from ninfer_cli.artifact.synthetic import synthetic_artifact
-    from ninfer_cli.engine.runtime import RuntimeOptions
     from ninfer_cli.evaluate.bench.report import as_json, as_text
     from ninfer_cli.evaluate.bench.run import Cases, run_bench
 
@@ -99,29 +85,16 @@ def command(
         score_tokens=score_tokens,
         breakdown=breakdown,
     )
-    speculation = speculation_flags.chosen(drafting)
-    settings = RuntimeOptions.of(
-        backend=backend,
-        device=device,
-        kv_headroom_mib=kv_headroom_mib,
-        prefill_chunk=prefill_chunk,
-        cuda_graph=cuda_graph,
-        kv_dtype=kv_dtype,
-        prefill_a8=prefill_a8,
-        device_profile=device_profile,
-        device_profile_path=device_profile_path,
-        speculation=speculation,
-    )
-    settings = numerics.applied(settings)
+    options = runtime_flags.chosen()
     with console.progress_bars() as progress:
         if model is not None and synthetic is None:
             artifact = Artifact.open(resolve(model, progress))
         elif synthetic is not None and model is None:
-            artifact = synthetic_artifact(synthetic, drafters=speculation_flags.synthetic_drafters(speculation))
+            artifact = synthetic_artifact(synthetic, drafters=synthetic_drafters(options.speculation))
         else:
             raise NinferError("give either a MODEL or --synthetic qwen38-27b, or the --url of a server")
         with artifact:
-            report = run_bench(artifact, settings, cases, synthetic is not None, progress)
+            report = run_bench(artifact, options, cases, synthetic is not None, progress)
     print(as_json(report) if json else as_text(report))
 
 

@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
-from ninfer_cli.cli.flags import common as options
+from ninfer_cli.cli.flags import common
 from ninfer_cli.cli.terminal import console
 
-FEWEST_ROUNDS = 3
+MIN_ROUNDS = 3
 MAX_ROUNDS = 1000
 
 
@@ -25,26 +25,29 @@ def command(
     model: Annotated[
         str | None, typer.Argument(metavar="MODEL", help="Tune this model's shapes instead of the official 27B's.")
     ] = None,
-    device: options.Device = 0,
+    device: common.Device = 0,
     out: Annotated[
-        Path | None, options.path_option("--out", "PATH", "The profile file to update.", "--device-profile-path")
+        Path | None, common.path_option("--out", "PATH", "The profile file to update.", "--device-profile-path")
     ] = None,
     print_entry: Annotated[bool, typer.Option("--print", help="Also print this card's profile on stdout.")] = False,
     repeat: Annotated[
-        int, typer.Option(metavar="N", min=FEWEST_ROUNDS, max=MAX_ROUNDS, help="Rounds of each deciding timing.")
+        int, typer.Option(metavar="N", min=MIN_ROUNDS, max=MAX_ROUNDS, help="Repeats of each deciding A/B timing.")
     ] = 11,
     margin: Annotated[
-        float, typer.Option(metavar="F", callback=_fraction, help="The part of its time that a winner must save.")
+        float,
+        typer.Option(
+            metavar="F", callback=_fraction, help="The fraction of an operation's time that a new config must save."
+        ),
     ] = 0.03,
     only: Annotated[str, typer.Option(metavar="PREFIX", help="Tune only the operations whose keys start so.")] = "",
     ternary: Annotated[bool, typer.Option(help="Accepted for NInfer. Ternary weights count as groupwise.")] = True,
-    groupwise: Annotated[bool, typer.Option(help="Tune projections and experts.")] = True,
+    groupwise: Annotated[bool, typer.Option(help="Tune GEMMs and MoE experts.")] = True,
     attention: Annotated[bool, typer.Option(help="Tune attention.")] = True,
     linear_attention: Annotated[bool, typer.Option(help="Tune Gated DeltaNet.")] = True,
-    detail: Annotated[bool, typer.Option("--detail", help="List every candidate, with its gain and its fate.")] = False,
+    detail: Annotated[bool, typer.Option("--detail", help="List every candidate, with its gain and verdict.")] = False,
     quiet: Annotated[bool, typer.Option("--quiet", help="Show only warnings and errors.")] = False,
 ) -> None:
-    """Time each operation's candidate schedules on this GPU, and keep the fastest in its device profile."""
+    """Autotune: time each operation's kernel configs on this GPU, and keep the fastest in its device profile."""
     from ninfer_cli.artifact.artifact import Artifact
     from ninfer_cli.artifact.hub.catalogue import resolve
     from ninfer_cli.engine.autotune.full import calibrate_models, key_filter, official_models
@@ -76,10 +79,10 @@ def command(
         finally:
             if tuner.configs:
                 tuner.save(path)
-                console.log.info("saved the routes of %d operations in %s", len(tuner.configs), path)
+                console.log.info("saved the kernel configs of %d operations in %s", len(tuner.configs), path)
 
     if not tuner.results:
-        console.log.warning("no operation with a choice of schedules is selected, so nothing was measured")
+        console.log.warning("no operation with a choice of kernel configs is selected, so nothing was measured")
     elif not quiet:
         print(as_report(tuner.results, detail), file=sys.stderr)
     if print_entry:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from ninfer_cli.base.table import format_table
-from ninfer_cli.cli.flags import common as options
+from ninfer_cli.cli.flags import common
 from ninfer_cli.cli.terminal.console import progress_bars
 
 MAX_PADDING = 60
@@ -16,7 +16,7 @@ MAX_PADDING = 60
 
 
 def command(
-    model: options.Model,
+    model: common.Model,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
     """Show a model's files, components, drafters, formats and config, without reading its weights."""

@@ -9,55 +9,46 @@ import typer
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import replacing
-from ninfer_cli.cli.flags import common as options
-from ninfer_cli.cli.flags import numerics as model_flags
-from ninfer_cli.cli.flags.groups import with_flag_groups
+from ninfer_cli.cli.flags import common
+from ninfer_cli.cli.flags.common import flag_groups
+from ninfer_cli.cli.flags.runtime import CONTEXT_FLAGS, VISION_DETAILS, RuntimeFlags, kv_dtype_option
 from ninfer_cli.cli.terminal.console import progress_bars
 
 if TYPE_CHECKING:
     from ninfer_cli.evaluate.perplexity.corpus import Corpus
 
 
-@with_flag_groups
+@flag_groups(without=("speculation", *CONTEXT_FLAGS, "cuda_graph", "kv_dtype", "vision", *VISION_DETAILS))
 def command(
-    model: options.Model,
-    text: Annotated[Path | None, options.path_option("--text", "FILE", "One text to score.")] = None,
-    corpus: Annotated[Path | None, options.path_option("--corpus", "MANIFEST", "A corpus's manifest.")] = None,
-    quick: Annotated[bool, typer.Option("--quick/--no-quick", help="Only the corpus's quick streams.")] = False,
+    model: common.Model,
+    text: Annotated[Path | None, common.path_option("--text", "FILE", "One text to score.")] = None,
+    corpus: Annotated[Path | None, common.path_option("--corpus", "MANIFEST", "A corpus's manifest.")] = None,
+    quick: Annotated[bool, typer.Option("--quick/--no-quick", help="Only the corpus's quick documents.")] = False,
     context: Annotated[int, typer.Option(metavar="N", help="Tokens in a window.")] = 4096,
     stride: Annotated[int, typer.Option(metavar="N", help="New tokens in each later window; below --context.")] = 2048,
     disjoint: Annotated[
         bool, typer.Option("--disjoint/--no-disjoint", help="Back-to-back windows; a partial last one is dropped.")
     ] = False,
     kv_dtype: Annotated[
-        str | None, options.kv_dtype_option("--kv-dtype", "int8 by default, if the model's heads allow it.")
+        str | None, kv_dtype_option("--kv-dtype", "int8 by default, if the model's heads allow it.")
     ] = None,
     against: Annotated[
         str | None, typer.Option(metavar="MODEL", help="A baseline, for KL divergence and top-token agreement.")
     ] = None,
     against_kv_dtype: Annotated[
-        str | None, options.kv_dtype_option("--against-kv-dtype", "The baseline's KV format, if not the model's.")
+        str | None, kv_dtype_option("--against-kv-dtype", "The baseline's KV format, if not the model's.")
     ] = None,
     output: Annotated[
-        Path | None, options.path_option("--output", "DIR", "A new or empty folder for report.json.")
+        Path | None, common.path_option("--output", "DIR", "A new or empty folder for report.json.")
     ] = None,
-    backend: options.Backend = "auto",
-    device: options.Device = 0,
-    devices: options.Devices = None,
-    stage_layers: options.StageLayers = None,
-    kv_headroom_mib: options.KvHeadroom = None,
-    prefill_chunk: options.PrefillChunk = None,
-    prefill_a8: model_flags.PrefillA8 = None,
-    numerics: model_flags.Flags = model_flags.DEFAULTS,
-    device_profile: options.DeviceProfile = "auto",
-    device_profile_path: options.DeviceProfilePath = None,
-    config: options.Config = None,
-    log_level: options.LogLevel = "info",
+    runtime_flags: RuntimeFlags = RuntimeFlags(),
+    config: common.Config = None,
+    log_level: common.LogLevel = "info",
 ) -> None:
     """Measure perplexity on a text or a corpus, and what a quantisation costs against another build."""
     from ninfer_cli.artifact.artifact import Artifact
     from ninfer_cli.artifact.hub.catalogue import resolve
-    from ninfer_cli.engine.options import RuntimeOptions, served_kv_dtype
+    from ninfer_cli.engine.options import served_kv_dtype
     from ninfer_cli.evaluate.perplexity.output import check_unused, report_path
     from ninfer_cli.evaluate.perplexity.report import as_json, as_text
     from ninfer_cli.evaluate.perplexity.run import choose_subjects, prepare, run_perplexity
@@ -66,18 +57,7 @@ def command(
 
     began = perf_counter()
     windowing = Windowing(context, stride, disjoint)
-    settings = RuntimeOptions.of(
-        backend=backend,
-        device=device,
-        devices=options.whole_numbers("--devices", devices),
-        stage_layers=options.whole_numbers("--stage-layers", stage_layers),
-        kv_headroom_mib=kv_headroom_mib,
-        prefill_chunk=prefill_chunk,
-        prefill_a8=prefill_a8,
-        device_profile=device_profile,
-        device_profile_path=device_profile_path,
-    )
-    settings = numerics.applied(settings)
+    options = runtime_flags.chosen()
     if against_kv_dtype and against is None:
         raise NinferError("--against-kv-dtype needs --against MODEL, which may be the same model")
     kv_dtype, against_kv_dtype = (name and served_kv_dtype(name) for name in (kv_dtype, against_kv_dtype))
@@ -90,11 +70,11 @@ def command(
         artifact = opened.enter_context(Artifact.open(resolve(model, progress)))
         baseline = None if against is None else opened.enter_context(Artifact.open(resolve(against, progress)))
         resolved = perf_counter()
-        with driver_starting(backend):
+        with driver_starting(options.placement.backend):
             task = prepare(*choose_subjects(artifact, kv_dtype, baseline, against_kv_dtype), texts, windowing)
             read_seconds += perf_counter() - resolved
         path = opened.enter_context(report_path(task, output))
-        result = run_perplexity(task, settings, progress)
+        result = run_perplexity(task, options, progress)
         try:
             with replacing(path) as file:
                 file.write(as_json(result, read_seconds, perf_counter() - began).encode())

@@ -3,7 +3,7 @@
 import sys
 import threading
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,12 +11,10 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import read_text
 from ninfer_cli.base.json import parse_json
 from ninfer_cli.cli import UsageError
-from ninfer_cli.cli.flags import common as options
-from ninfer_cli.cli.flags import numerics as model_flags
-from ninfer_cli.cli.flags import runtime as runtime_flags
-from ninfer_cli.cli.flags import speculation as speculation_flags
-from ninfer_cli.cli.flags.common import option, switch
-from ninfer_cli.cli.flags.groups import with_flag_groups
+from ninfer_cli.cli.flags import common
+from ninfer_cli.cli.flags.common import flag_groups, option, switch
+from ninfer_cli.cli.flags.runtime import RuntimeFlags
+from ninfer_cli.cli.flags.sampling import SamplingFlags
 from ninfer_cli.cli.terminal.console import progress_bars
 from ninfer_cli.cli.terminal.piped_text import piped_text, text_beside_prompt
 from ninfer_cli.media.access import TRUSTED
@@ -27,29 +25,23 @@ if TYPE_CHECKING:
     from ninfer_cli.engine.request.settings import Settings
 
 
-@with_flag_groups
+@flag_groups()
 def command(
-    model: options.Model,
+    model: common.Model,
     prompt: Annotated[str | None, option("--prompt", "TEXT", "One user message. Piped text follows it.")] = None,
     messages: Annotated[
-        Path | None, options.path_option("--messages", "FILE", "A conversation in JSON. It may name images and video.")
+        Path | None, common.path_option("--messages", "FILE", "A conversation in JSON. It may name images and video.")
     ] = None,
-    chat_template: options.ChatTemplate = None,
-    thinking: options.Thinking = True,
+    chat_template: common.ChatTemplate = None,
+    thinking: common.Thinking = True,
     reasoning_effort: Annotated[
-        options.Effort | None,
+        common.Effort | None,
         option("--reasoning-effort", "LEVEL", "none, minimal, low, medium, high, xhigh or max."),
     ] = None,
     thinking_budget: Annotated[
         int | None, option("--thinking-budget", "N", "Close the reasoning after N tokens.")
     ] = None,
-    greedy: options.Greedy = False,
-    temperature: options.Temperature = None,
-    top_p: options.TopP = None,
-    top_k: options.TopK = None,
-    min_p: options.MinP = None,
-    presence_penalty: options.PresencePenalty = None,
-    frequency_penalty: options.FrequencyPenalty = None,
+    sampling: SamplingFlags = SamplingFlags(),
     seed: Annotated[int, option("--seed", "N", "0 by default, so runs repeat.")] = 0,
     max_new: Annotated[
         int | None, option("--max-new", "N", "The most tokens, reasoning included. No limit by default.")
@@ -64,15 +56,13 @@ def command(
     ] = None,
     json: Annotated[bool, switch("json", "Answer with a JSON object.")] = False,
     json_schema: Annotated[
-        Path | None, options.path_option("--json-schema", "FILE", "Answer with JSON that fits this schema.")
+        Path | None, common.path_option("--json-schema", "FILE", "Answer with JSON that fits this schema.")
     ] = None,
     raw_output: Annotated[bool, switch("raw-output", "Put reasoning and control tokens on stdout too.")] = False,
     print_token_ids: Annotated[bool, switch("print-token-ids", "List the generated ids on stderr.")] = False,
-    drafting: speculation_flags.Flags = speculation_flags.DEFAULTS,
-    sizes: runtime_flags.Flags = runtime_flags.DEFAULTS,
-    numerics: model_flags.Flags = model_flags.DEFAULTS,
-    config: options.Config = None,
-    log_level: options.LogLevel = "info",
+    runtime_flags: RuntimeFlags = RuntimeFlags(),
+    config: common.Config = None,
+    log_level: common.LogLevel = "info",
 ) -> None:
     """Answer a prompt, a messages file or piped text; with none of them, chat. Alias: generate."""
     from ninfer_cli.engine.request.settings import Settings
@@ -83,13 +73,7 @@ def command(
         thinking=thinking and (schema is None or reasoning_effort is not None or thinking_budget is not None),
         reasoning_effort=reasoning_effort,
         thinking_budget=thinking_budget,
-        greedy=greedy,
-        temperature=temperature,
-        top_p=top_p,
-        top_k=top_k,
-        min_p=min_p,
-        presence_penalty=presence_penalty,
-        frequency_penalty=frequency_penalty,
+        **asdict(sampling),
         seed=seed,
         stop=stop or (),
         reasoning_stop=reasoning_stop or (),
@@ -98,7 +82,7 @@ def command(
         json_schema=schema,
     )
     settings.check_for_reader()
-    runtime_options = replace(numerics.applied(sizes.chosen()), speculation=speculation_flags.chosen(drafting))
+    runtime_options = runtime_flags.chosen()
     conversation = _read_input(
         prompt, messages, [path for path in (json_schema, chat_template, *(config or ())) if path]
     )
@@ -119,7 +103,7 @@ def _read_schema(any_object: bool, path: Path | None) -> dict[str, Any] | None:
 
 
 def _read_input(prompt: str | None, messages: Path | None, named_files: list[str | Path]) -> Conversation | None:
-    """None asks for a chat. One of `named_files` may be /dev/stdin, which then holds no prompt."""
+    """Return the conversation to answer, or None for a chat. If `named_files` has stdin, it holds no prompt."""
     if messages is not None:
         return read_conversation(messages)
     if prompt is None:
@@ -141,38 +125,34 @@ def _run(
     runtime_options: "RuntimeOptions",
     token_ids: bool,
 ) -> None:
-    from ninfer_cli.artifact.artifact import Artifact
-    from ninfer_cli.artifact.hub.catalogue import resolve
     from ninfer_cli.cli.terminal import answer, chat
-    from ninfer_cli.engine.request.frontend import Frontend
+    from ninfer_cli.engine.load.model import load_model
+    from ninfer_cli.engine.request.frontend import Frontend, Request
     from ninfer_cli.engine.request.generation import Generation
-    from ninfer_cli.engine.runtime import Runtime
-    from ninfer_cli.gpu.driver import driver_starting
 
     context = runtime_options.max_context or runtime_options.kv_capacity
     if conversation is not None and conversation.attachments:
         conversation = replace(conversation, context=context)
+    requests: list[Request] = []
+
+    def prepare(frontend: Frontend) -> None:
+        # A chat has no prompt yet, so its template and stops are tried on a greeting.
+        requests.append(frontend.prepare(conversation or from_prompt("Hello"), settings, TRUSTED))
+        if context:
+            requests[0].check_fits(context)
+
     with progress_bars() as progress:
-        path = resolve(model, progress)
-    with Artifact.open(path) as artifact:
-        with driver_starting(runtime_options.placement.backend):
-            frontend = Frontend.of(artifact, template, runtime_options)
-            # Before the weights load. A chat has no prompt yet, so its template and stops are tried on a greeting.
-            request = frontend.prepare(conversation or from_prompt("Hello"), settings, TRUSTED)
-            if context:
-                request.check_fits(context)
-        with progress_bars() as progress:
-            runtime = Runtime(artifact, runtime_options, frontend.tokenizer.tokenizer_size, progress)
-        with closing(runtime):
-            if conversation is None:
-                chat.chat(frontend, runtime, settings, token_ids=token_ids)
-                return
-            generation = Generation(runtime, request, threading.Lock())
-            answer.stream_answer(generation)
-            if token_ids:
-                answer.print_token_ids(generation)
-            answer.print_summary(artifact.name, runtime, request.sampling, generation)
-            if generation.finish_reason == "cancelled":
-                raise KeyboardInterrupt
-            if settings.json_schema is not None:
-                answer.require_whole_json(generation)
+        loaded = load_model(model, runtime_options, template, progress, prepare)
+    with closing(loaded):
+        if conversation is None:
+            chat.chat(loaded.frontend, loaded.runtime, settings, token_ids=token_ids)
+            return
+        generation = Generation(loaded.runtime, requests[0], threading.Lock())
+        answer.stream_answer(generation)
+        if token_ids:
+            answer.print_token_ids(generation)
+        answer.print_summary(loaded.artifact.name, loaded.runtime, requests[0].sampling, generation)
+        if generation.finish_reason == "cancelled":
+            raise KeyboardInterrupt
+        if settings.json_schema is not None:
+            answer.require_whole_json(generation)

@@ -1,7 +1,7 @@
 """`ninfer serve`: its flags."""
 
 import os
-from dataclasses import replace
+from dataclasses import asdict, replace
 from ipaddress import ip_network
 from pathlib import Path
 from typing import Annotated
@@ -9,30 +9,22 @@ from typing import Annotated
 import typer
 
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.cli.config.ninfer_compat import HostCacheAliases
 from ninfer_cli.cli.config.profiles import chosen_model
-from ninfer_cli.cli.flags import common as options
-from ninfer_cli.cli.flags import disk as disk_flags
-from ninfer_cli.cli.flags import numerics as model_flags
-from ninfer_cli.cli.flags import replicas as replica_flags
-from ninfer_cli.cli.flags import runtime as runtime_flags
-from ninfer_cli.cli.flags import speculation as speculation_flags
-from ninfer_cli.cli.flags.common import option, path_option, switch
-from ninfer_cli.cli.flags.groups import with_flag_groups
+from ninfer_cli.cli.flags import common
+from ninfer_cli.cli.flags.common import flag_groups, option, path_option, switch
+from ninfer_cli.cli.flags.runtime import RuntimeFlags
+from ninfer_cli.cli.flags.sampling import SamplingFlags
+from ninfer_cli.cli.flags.server import DiskFlags, ReplicaFlags
 from ninfer_cli.media.access import Access
 from ninfer_cli.server.options import VISION_REQUEST_MIB, ServerOptions
 
-STATE_SLOT_MIB = 147
-"""NInfer counts its host cache in states, which have this size on a 27B."""
-NINFER_HOST_KV_MIB = 8192
-NINFER_HOST_STATE_SLOTS = 8
 MAX_SECONDS = 10**9
 
 
-@with_flag_groups
+@flag_groups()
 def command(
-    model: Annotated[
-        str | None, typer.Argument(metavar="MODEL", help="A .ninfer or .gguf file, or a model's name.")
-    ] = None,
+    model: common.OptionalModel = None,
     profile: Annotated[str | None, option("--profile", "NAME", "A set of flags: tuned, int8 or c8.")] = None,
     synthetic: Annotated[str | None, option("--synthetic", "NAME", "Serve random weights, as bench does.")] = None,
     host: Annotated[str, typer.Option("--host", metavar="ADDRESS", help="0.0.0.0 for all.")] = ServerOptions.host,
@@ -71,14 +63,13 @@ def command(
     host_cache_mib: Annotated[
         int | None, option("--host-cache-mib", "N", "Host memory for prompts that leave the GPU's cache.", min=0)
     ] = None,
-    host_kv_mib: Annotated[int | None, typer.Option(min=0, hidden=True)] = None,
-    host_state_slots: Annotated[int | None, typer.Option(min=0, hidden=True)] = None,
-    disk: disk_flags.Flags = disk_flags.DEFAULTS,
-    replication: replica_flags.Flags = replica_flags.DEFAULTS,
-    chat_template: options.ChatTemplate = None,
-    thinking: options.Thinking = True,
+    host_cache_aliases: HostCacheAliases = HostCacheAliases(),
+    disk: DiskFlags = DiskFlags(),
+    replication: ReplicaFlags = ReplicaFlags(),
+    chat_template: common.ChatTemplate = None,
+    thinking: common.Thinking = True,
     default_reasoning_effort: Annotated[
-        options.Effort | None, option("--default-reasoning-effort", "LEVEL", "From none and minimal to xhigh and max.")
+        common.Effort | None, option("--default-reasoning-effort", "LEVEL", "From none and minimal to xhigh and max.")
     ] = None,
     default_thinking_budget: Annotated[
         int | None, option("--default-thinking-budget", "N", "Close the reasoning after N tokens.", min=1)
@@ -89,19 +80,11 @@ def command(
     ] = None,
     assistant_prefill: Annotated[bool, switch("assistant-prefill", "Continue a chat's final assistant turn.")] = False,
     usage_chunk_choice: Annotated[bool, switch("usage-chunk-choice", "Put a blank choice in usage chunks.")] = False,
-    greedy: options.Greedy = False,
-    temperature: options.Temperature = None,
-    top_p: options.TopP = None,
-    top_k: options.TopK = None,
-    min_p: options.MinP = None,
-    presence_penalty: options.PresencePenalty = None,
-    frequency_penalty: options.FrequencyPenalty = None,
+    sampling: SamplingFlags = SamplingFlags(),
     seed: Annotated[int | None, option("--seed", "N", "By default, a random one for each request.")] = None,
-    drafting: speculation_flags.Flags = speculation_flags.DEFAULTS,
-    sizes: runtime_flags.Flags = runtime_flags.DEFAULTS,
-    numerics: model_flags.Flags = model_flags.DEFAULTS,
-    config: options.Config = None,
-    log_level: options.LogLevel = "info",
+    runtime_flags: RuntimeFlags = RuntimeFlags(),
+    config: common.Config = None,
+    log_level: common.LogLevel = "info",
 ) -> None:
     """Serve a model over HTTP. Sampling and thinking flags are defaults for requests, but --greedy overrides them."""
     from ninfer_cli.cli.commands.serve_process import serve
@@ -118,16 +101,18 @@ def command(
         "thinking_budget": default_thinking_budget,
         "template_variables": None if preserve_thinking is None else {"preserve_thinking": preserve_thinking},
         "continue_final": assistant_prefill,
-        "greedy": greedy,
-        "temperature": temperature,
-        "top_p": top_p,
-        "top_k": top_k,
-        "min_p": min_p,
-        "presence_penalty": presence_penalty,
-        "frequency_penalty": frequency_penalty,
+        **asdict(sampling),
         "seed": seed,
     }
     settings_for({"thinking": True}, defaults)  # Refuses a value that is out of range.
+    runtime_options = replace(
+        runtime_flags.chosen(),
+        slots=max_concurrency,
+        prefix_cache=prefix_reuse,
+        host_cache_mib=host_cache_aliases.applied(host_cache_mib),
+        disk=disk.chosen(),
+    )
+    default_request_mib = VISION_REQUEST_MIB if runtime_options.vision else ServerOptions.max_request_mib
     server_options = ServerOptions(
         host=host,
         port=port,
@@ -137,7 +122,7 @@ def command(
         cors=cors,
         max_pending_requests=max_pending_requests,
         pending_timeout_ms=pending_timeout_ms,
-        max_request_mib=max_request_mib or (VISION_REQUEST_MIB if sizes.vision else ServerOptions.max_request_mib),
+        max_request_mib=max_request_mib or default_request_mib,
         media=_media_access(allow_media_urls, allow_media_network or []),
         defaults=defaults,
         usage_chunk_choice=usage_chunk_choice,
@@ -145,17 +130,6 @@ def command(
         webui=webui,
         webui_dir=webui_dir,
         stall_seconds=_stall_seconds(),
-    )
-    if host_kv_mib is not None or host_state_slots is not None:
-        states = NINFER_HOST_STATE_SLOTS if host_state_slots is None else host_state_slots
-        host_cache_mib = (NINFER_HOST_KV_MIB if host_kv_mib is None else host_kv_mib) + states * STATE_SLOT_MIB
-    runtime_options = replace(
-        numerics.applied(sizes.chosen()),
-        slots=max_concurrency,
-        speculation=speculation_flags.chosen(drafting),
-        prefix_cache=prefix_reuse,
-        host_cache_mib=host_cache_mib,
-        disk=disk.chosen(),
     )
     serve(model or synthetic or "", synthetic is not None, chat_template, runtime_options, server_options, replication)
 

@@ -14,12 +14,12 @@ from ninfer_cli.artifact.hub.catalogue import resolve
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.cli import EXIT_INTERRUPTED
-from ninfer_cli.cli.flags import replicas as replica_flags
+from ninfer_cli.cli.flags.server import ReplicaFlags
 from ninfer_cli.cli.flags.speculation import synthetic_drafters
 from ninfer_cli.cli.terminal.console import log, progress_bars
+from ninfer_cli.engine.load.model import load_model
+from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.engine.request.frontend import Frontend
-from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
-from ninfer_cli.gpu.driver import driver_starting
 from ninfer_cli.ops.reference import ReferenceBackend
 from ninfer_cli.server.base_server import BaseServer, EngineError
 from ninfer_cli.server.http.access import is_loopback
@@ -38,7 +38,7 @@ def serve(
     template: Path | None,
     runtime_options: RuntimeOptions,
     options: ServerOptions,
-    replication: replica_flags.Flags,
+    replication: ReplicaFlags,
 ) -> None:
     raise_file_limit()
     load = partial(_load, model, synthetic, template, runtime_options)
@@ -51,7 +51,7 @@ def serve(
 
     placement = ReplicaPlacement.of(replication.replicas, replication.ray_address, runtime_options)
     with progress_bars() as show:
-        if not synthetic and placement.address is None:  # Known or fetched before a cluster is started for it.
+        if not synthetic and placement.address is None:  # Fail or download before a cluster is started.
             resolve(model, show)
         _run(Router(options, placement.count, partial(deploy, placement, load), show), options)
 
@@ -77,33 +77,29 @@ def _load(
     with ExitStack() as opened:
         with progress_bars() as show:
 
-            def progress(stage: str, done: int, total: int, unit: str) -> None:
-                tell_clients(stage, done, total, unit)
-                show(stage, done, total, unit)
+            def progress(phase: str, done: int, total: int, unit: str) -> None:
+                tell_clients(phase, done, total, unit)
+                show(phase, done, total, unit)
 
+            source: str | Artifact = model
             if synthetic:
                 drafters = synthetic_drafters(options.speculation)
-                artifact = synthetic_artifact(model, drafters=drafters, vision=options.vision is not None)
-            else:
-                artifact = Artifact.open(resolve(model, progress))
-            opened.enter_context(artifact)
-            with driver_starting(options.placement.backend):
-                frontend = Frontend.of(artifact, template, options)
-                frontend.warm_up()
-            runtime = opened.enter_context(
-                closing(Runtime(artifact, options, frontend.tokenizer.tokenizer_size, progress))
-            )
+                source = synthetic_artifact(model, drafters=drafters, vision=options.vision is not None)
+            loaded = opened.enter_context(closing(load_model(source, options, template, progress, Frontend.warm_up)))
+            runtime = loaded.runtime
             progress("warming up", 0, 1, "steps")
             runtime.warm_up()
             progress("warming up", 1, 1, "steps")
         gc.collect()
-        gc.freeze()  # Or each full collection would walk all that was loaded, and every stream would hiccup.
+        gc.freeze()  # Otherwise each full collection walks all that was loaded, and stalls every stream.
         sys.setswitchinterval(SWITCH_SECONDS)
-        yield Loaded(artifact, frontend, runtime, on_gpu=not isinstance(runtime.backend, ReferenceBackend))
+        yield Loaded(
+            loaded.artifact, loaded.frontend, runtime, on_gpu=not isinstance(runtime.backend, ReferenceBackend)
+        )
 
 
 def _leave_now(message: str, code: int) -> NoReturn:
-    """Without the interpreter's clean-up, which may wait for ever on a GPU that is hung."""
+    """Exit without the interpreter's clean-up, which may wait for ever on a GPU that is hung."""
     with suppress(OSError):
         print(f"ninfer: {' '.join(message.splitlines())}", file=sys.stderr, flush=True)
     os._exit(code)

@@ -1,4 +1,4 @@
-"""Gives a Typer command `--config` files and NInfer's other flags."""
+"""Typer commands that refuse contradictory flags, and that take `--config` files and NInfer's other flags."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,49 +6,114 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from ninfer_cli.cli.config import ninfer_compat as foreign_flags
-from ninfer_cli.cli.config.file import Entry
-from ninfer_cli.cli.config.merge import Flag, merge
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.cli.config import ninfer_compat
+from ninfer_cli.cli.config.file import Entry, read_config_file
+from ninfer_cli.cli.config.merge import (
+    MODEL,
+    Flag,
+    Layer,
+    Setting,
+    layer_of,
+    look_up,
+    merge,
+    only_tunes_ninfer,
+    put,
+    refuse_contradictions,
+)
 from ninfer_cli.cli.terminal.console import log, set_up_logging
 
 
 class Command(TyperCommand):
-    """It takes its group's options too, as it takes `--help`."""
-
     def get_params(self, ctx: Any) -> list[Any]:
+        """The group's `--version` works after a command's name too."""
         return [*super().get_params(ctx), *(ctx.parent.command.params if ctx.parent else ())]
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        rest = super().parse_args(ctx, args)
+        given: Layer = {}
+        for option in self.params:
+            if ctx.get_parameter_source(option.name).name == "COMMANDLINE":
+                name, value = _name(option), ctx.params[option.name]
+                given[name] = Setting(Flag(name), (value if isinstance(value, bool) else str(value),))
+        refuse_contradictions(given)
+        set_up_logging(ctx.params.get("log_level", "info"))
+        return rest
 
 
 class LayeredCommand(Command):
-    """The command declares `options.Config` and `options.LogLevel`, and finds both already applied."""
+    """Merges presets, `--config` files and the command line, and gives Click the result as its `default_map`."""
 
-    foreign = foreign_flags.FLAGS
+    foreign = ninfer_compat.FLAGS
 
     def presets(self, given: Mapping[str, str]) -> list[list[Entry]]:
-        """Layers that go under the config files."""
+        """Return the layers that go under the config files. `given` has the files' and the command line's values."""
         return []
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        merged = merge(self._flags(), self.foreign, self.presets, args)
+        flags = self._flags()
+        line = self._command_line(ctx, flags, args)
+        for name in {"help", "version"} & line.keys():
+            return super().parse_args(ctx, [f"--{name}"])
+        paths = line["config"].values if "config" in line else ()
+        layers = [*(layer_of(flags, read_config_file(str(path))) for path in paths), line]
+        given = {name: str(setting.values[0]) for layer in layers for name, setting in layer.items()}
+        merged = merge([*(layer_of(flags, entries) for entries in self.presets(given)), *layers])
+        ignored = list(filter(only_tunes_ninfer, merged.values()))
+        ctx.default_map = {
+            option.name: list(setting.values) if setting.flag.repeatable else setting.values[0]
+            for option in self.params
+            if (setting := merged.get(_name(option)))
+        }
         try:
-            rest = super().parse_args(ctx, merged.arguments())
+            rest = super().parse_args(ctx, [])
         except typer.BadParameter as error:
-            setting = merged.settings.get(error.param.opts[0].removeprefix("--")) if error.param else None
+            setting = merged.get(_name(error.param)) if error.param else None
             if setting is None or setting.origin is None:
                 raise
             raise setting.error(error.format_message()) from None
-        set_up_logging(ctx.params["log_level"])
-        for flag in merged.ignored:
-            log.info("%s only tunes NInfer's own internals, and is ignored", flag)
+        for setting in ignored:
+            log.info("%s only tunes NInfer's own internals, and is ignored", setting)
         return rest
 
     def _flags(self) -> dict[str, Flag]:
+        """Map every spelling, without its leading dashes, to what it means."""
         flags = {name: Flag(name, True) for name in ("help", "version")}
+        for name, foreign in self.foreign.items():
+            flags[name] = Flag(name, None if foreign.takes_value else True, foreign=foreign)
+            if not foreign.takes_value:
+                flags[f"no-{name}"] = Flag(name, False, foreign=foreign)
         for option in self.params:
             if isinstance(option, TyperOption):
-                name = option.opts[0].removeprefix("--")
                 for spelling in option.opts:
-                    flags[spelling.removeprefix("--")] = Flag(name, option.is_flag or None, option.multiple)
+                    flags[spelling.removeprefix("--")] = Flag(_name(option), option.is_flag or None, option.multiple)
                 for spelling in option.secondary_opts:
-                    flags[spelling.removeprefix("--")] = Flag(name, False)
+                    flags[spelling.removeprefix("--")] = Flag(_name(option), False)
         return flags
+
+    def _command_line(self, ctx: Any, flags: Mapping[str, Flag], args: list[str]) -> Layer:
+        """Split the arguments with Click's parser. It keeps every occurrence, so `--x --no-x` can be refused."""
+        parser = TyperCommand(self.name, add_help_option=False).make_parser(ctx)
+        any_option: Any = self.params[-1]  # The parser only uses it to report the order of the flags.
+        for spelling, flag in (*((f"--{name}", flag) for name, flag in flags.items()), ("-h", flags["help"])):
+            action = "append" if flag.switch is None else "append_const"
+            parser.add_option(any_option, [spelling], flag.name, action=action, const=flag.switch)
+        try:
+            found, positional, _ = parser.parse_args(list(args))
+        except typer.TyperException as error:
+            spelling = getattr(error, "option_name", "")
+            is_switch = look_up(flags, spelling.removeprefix("--"), None).switch is not None
+            problem = "is a switch and takes no value" if is_switch else "needs a value"
+            raise NinferError(f"{spelling} {problem}") from None
+        if len(positional) > 1:
+            advice = "give text as --prompt 'in quotes'" if "prompt" in flags else "see --help"
+            raise NinferError(f"unexpected argument {positional[1]!r} after the model; {advice}")
+        layer: Layer = {MODEL: Setting(Flag(MODEL), tuple(positional))} if positional else {}
+        for name, values in found.items():
+            for value in values:
+                put(layer, Setting(flags[name], (value,)))
+        return layer
+
+
+def _name(option: Any) -> str:
+    return str(option.opts[0].removeprefix("--"))

@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.files import read_text, user_path
 from ninfer_cli.cli.terminal.console import log
 
 MAX_FILE_BYTES = 1 << 20
@@ -11,7 +12,7 @@ _COMMENT_STARTS = ("#", ";")
 _COMMENT = re.compile(r"\s[#;]|^[#;](\s|$)")
 _QUOTED = re.compile(r"""(['"])(.*?)\1(\s+[#;].*)?""")
 _FREE_TEXT = ("prompt", "stop", "reasoning-stop")
-"""Their values may well hold what looks like a comment."""
+"""The values of these keys may well hold what looks like a comment."""
 
 
 class Entry(NamedTuple):
@@ -21,8 +22,13 @@ class Entry(NamedTuple):
     """The file and line."""
 
 
+def read_config_file(name: str) -> list[Entry]:
+    path = user_path(name)
+    return parse_config(read_text(path, MAX_FILE_BYTES), str(path))
+
+
 def parse_config(text: str, name: str) -> list[Entry]:
-    """The `key = value` lines. Keys come back in lower case, with hyphens between their words."""
+    """Parse the `key = value` lines. Keys come back in lower case, with hyphens between their words."""
     entries = []
     for number, line in enumerate(text.replace("\r", "\n").split("\n"), start=1):
         line, origin = line.strip(), f"{name}, line {number}"
@@ -39,7 +45,7 @@ def parse_config(text: str, name: str) -> list[Entry]:
 
 
 def _bare_value(key: str, text: str, origin: str) -> str:
-    """Without its quotes and its comment."""
+    """Strip a value's quotes and its comment."""
     if quoted := _QUOTED.fullmatch(text):
         return quoted[2]
     comment = _COMMENT.search(text)

@@ -1,29 +1,26 @@
-"""Merges config files and the command line into one list of arguments, and settles NInfer's other flags."""
+"""Merges presets, config files and the command line into one value for each flag, and refuses contradictions."""
 
 import difflib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.base.files import read_text, user_path
-from ninfer_cli.cli.config.file import MAX_FILE_BYTES, Entry, parse_config
+from ninfer_cli.cli.config.file import Entry
 from ninfer_cli.cli.config.ninfer_compat import Foreign, missing_family
 
 MODEL = "model"
-CONFIG = "config"
 LIKENESS = 0.7
-"""Of an unknown option to one that is worth suggesting."""
-_MODEL_KEYS = (MODEL, "artifact")
+"""How similar a flag must be to an unknown one to be suggested, as difflib measures it."""
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
 @dataclass(frozen=True)
 class Flag:
-    """What one spelling means. `name` is the setting's main spelling, without dashes."""
+    """What one spelling means. `name` is the flag's main spelling, without its leading dashes."""
 
     name: str
     switch: bool | None = None
-    """The state that it sets, or None if it takes a value."""
+    """The state that this spelling sets, or None if it takes a value."""
     repeatable: bool = False
     foreign: Foreign | None = None
 
@@ -35,16 +32,11 @@ class Setting:
     origin: str | None = None
     """The file and line, or None for the command line."""
 
-    def arguments(self) -> list[str]:
-        name = self.flag.name
-        if self.flag.switch is not None:
-            return [f"--{name}" if self.values[0] else f"--no-{name}"]
-        return [word for value in self.values for word in (f"--{name}", str(value))]
-
     def __str__(self) -> str:
-        if self.flag.name == "api-key":
-            return "--api-key"
-        return " ".join(self.arguments())
+        name, value = self.flag.name, self.values[0]
+        if isinstance(value, bool):
+            return f"--{name}" if value else f"--no-{name}"
+        return "--api-key" if name == "api-key" else f"--{name} {value}"
 
     def error(self, message: str) -> NinferError:
         return _error(self.origin, message)
@@ -97,54 +89,24 @@ _REPLACES = {"temperature": "greedy"}
 """A later layer's key drops an earlier layer's value, though the two may stand in one layer."""
 
 
-@dataclass(frozen=True)
-class Merged:
-    settings: Layer
-    ignored: list[str]
-    """Flags that only tune NInfer."""
-
-    def arguments(self) -> list[str]:
-        options = [word for name, setting in self.settings.items() if name != MODEL for word in setting.arguments()]
-        return [*options, "--", *map(str, self.settings[MODEL].values)] if MODEL in self.settings else options
-
-
-Presets = Callable[[Mapping[str, str]], list[list[Entry]]]
-"""From the settings that were given, by name, to layers that go under them."""
-
-
-def merge(
-    own_flags: Mapping[str, Flag], foreign_flags: Mapping[str, Foreign], presets: Presets, arguments: list[str]
-) -> Merged:
-    """Files apply in order and the command line last. `own_flags` are the command's, by spelling without dashes."""
-    flags = {**_foreign_spellings(foreign_flags), **own_flags}
-    command_line = _command_line(flags, arguments)
-    if "help" in command_line:
-        return Merged({"help": command_line["help"]}, [])
-    paths = [user_path(str(path)) for path in (command_line.pop(CONFIG).values if CONFIG in command_line else ())]
-    files = [_layer(flags, parse_config(read_text(path, MAX_FILE_BYTES), str(path))) for path in paths]
-    given = {name: str(setting.values[0]) for layer in (*files, command_line) for name, setting in layer.items()}
+def merge(layers: Iterable[Layer]) -> Layer:
+    """A later layer replaces the settings of earlier ones, and drops those that it contradicts."""
     merged: Layer = {}
-    for layer in (*(_layer(flags, entries) for entries in presets(given)), *files, command_line):
-        for first, second in _contradictions(layer, layer):
-            raise second.error(f"{first} contradicts {second}; leave one out")
+    for layer in layers:
+        refuse_contradictions(layer)
         dropped = {earlier.flag.name for earlier, _ in _contradictions(merged, layer)}
         dropped |= {earlier for later, earlier in _REPLACES.items() if later in layer}
         merged = {name: setting for name, setting in merged.items() if name not in dropped} | layer
-    own = {name: setting for name, setting in merged.items() if not setting.flag.foreign}
-    return Merged(own, [str(setting) for setting in merged.values() if _only_tunes(setting)])
+    return merged
 
 
-def _foreign_spellings(foreign_flags: Mapping[str, Foreign]) -> dict[str, Flag]:
-    spellings = {}
-    for name, foreign in foreign_flags.items():
-        spellings[name] = Flag(name, None if foreign.takes_value else True, foreign=foreign)
-        if not foreign.takes_value:
-            spellings[f"no-{name}"] = Flag(name, False, foreign=foreign)
-    return spellings
+def refuse_contradictions(layer: Layer) -> None:
+    for first, second in _contradictions(layer, layer):
+        raise second.error(f"{first} contradicts {second}; leave one out")
 
 
-def _only_tunes(setting: Setting) -> bool:
-    """Whether it is a foreign flag that deserves a notice. Raises if it asks for something that is missing."""
+def only_tunes_ninfer(setting: Setting) -> bool:
+    """Whether the setting is ignored with a notice. Raises if it asks for a feature that is missing."""
     foreign = setting.flag.foreign
     if foreign and foreign.missing and setting.values[0] not in (False, foreign.neutral):
         raise setting.error(_refusal(str(setting), foreign.missing))
@@ -165,47 +127,21 @@ def _contradictions(one: Layer, other: Layer) -> Iterable[tuple[Setting, Setting
                 yield one[a], other[b]
 
 
-def _command_line(flags: Mapping[str, Flag], arguments: list[str]) -> Layer:
-    layer: Layer = {}
-    positional: list[str] = []
-    words = iter(arguments)
-    for word in words:
-        if word == "--":
-            positional += words
-        elif not word.startswith("-"):
-            positional.append(word)
-        else:
-            spelling, equals, value = word.partition("=")
-            flag = _look_up(flags, "help" if spelling == "-h" else spelling.removeprefix("--"), None)
-            if flag.switch is not None and equals:
-                raise NinferError(f"{spelling} is a switch and takes no value")
-            given = flag.switch if flag.switch is not None else value if equals else next(words, None)
-            if given is None:
-                raise NinferError(f"{spelling} needs a value")
-            _put(layer, Setting(flag, (given,)))
-    if len(positional) > 1:
-        advice = "give text as --prompt 'in quotes'" if "prompt" in flags else "see --help"
-        raise NinferError(f"unexpected argument {positional[1]!r} after the model; {advice}")
-    if positional:
-        _put(layer, Setting(Flag(MODEL), (positional[0],)))
-    return layer
-
-
-def _layer(flags: Mapping[str, Flag], entries: list[Entry]) -> Layer:
+def layer_of(flags: Mapping[str, Flag], entries: list[Entry]) -> Layer:
     layer: Layer = {}
     for key, value, origin in entries:
         if key == "version":
             continue
-        if key in (CONFIG, "help"):
+        if key in ("config", "help"):
             raise _error(origin, f"--{key} belongs on the command line")
-        flag = Flag(MODEL) if key in _MODEL_KEYS else _look_up(flags, key, origin)
+        flag = Flag(MODEL) if key in (MODEL, "artifact") else look_up(flags, key, origin)
         if flag.switch is not None and value.lower() not in _TRUTH:
             raise _error(origin, f"{key} must be true or false, not {value[:40]!r}")
-        _put(layer, Setting(flag, (value if flag.switch is None else _TRUTH[value.lower()] == flag.switch,), origin))
+        put(layer, Setting(flag, (value if flag.switch is None else _TRUTH[value.lower()] == flag.switch,), origin))
     return layer
 
 
-def _put(layer: Layer, setting: Setting) -> None:
+def put(layer: Layer, setting: Setting) -> None:
     """A value repeated on the command line replaces the first, as shell aliases expect."""
     flag = setting.flag
     earlier = layer.get(flag.name)
@@ -216,7 +152,7 @@ def _put(layer: Layer, setting: Setting) -> None:
     layer[flag.name] = setting
 
 
-def _look_up(flags: Mapping[str, Flag], spelling: str, origin: str | None) -> Flag:
+def look_up(flags: Mapping[str, Flag], spelling: str, origin: str | None) -> Flag:
     if spelling in flags:
         return flags[spelling]
     shown = spelling[:60] if origin or spelling.startswith("-") else f"--{spelling[:60]}"

@@ -1,13 +1,85 @@
-"""NInfer's flags that have no function here: those that are harmless to ignore, and those that must be refused."""
+"""What only NInfer's command lines need: its aliases of our flags, and the flags that are ignored or refused here."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import typer
+
+from ninfer_cli.cli.terminal.console import log
+
+COMMAND_ALIASES = {"generate": "run", "calibrate-device-profile": "calibrate"}
+WITH_USAGE_CODE = ("calibrate",)
+"""Bad usage of these commands has an exit code of its own."""
+MAX_NGRAM_DRAFTS = 63
+DEFAULT_HOST_KV_MIB = 8192
+DEFAULT_HOST_STATE_SLOTS = 8
+STATE_SLOT_MIB = 147
+"""NInfer counts its host cache in recurrent states, which have this size on a 27B."""
+IGNORED_VARIABLES = {
+    "NINFER_FALLBACK": "the context is fitted to the free memory, unless NINFER_CONTEXT fixes it",
+    "NINFER_SERVER": "this program is the server",
+    **dict.fromkeys(("NINFER_GRAFTS", "NINFER_GRAFT_DIR"), "this version loads no grafts"),
+}
+
+
+@dataclass(frozen=True)
+class VisionAliases:
+    vision_cpu: Annotated[bool, typer.Option("--vision-cpu/--no-vision-cpu", hidden=True)] = False
+    vision_offload: Annotated[Literal["on", "off"] | None, typer.Option("--vision-offload", hidden=True)] = None
+
+    def applied(self, vision: bool, residency: str | None) -> tuple[bool, str | None]:
+        """Return the values of `--vision` and `--vision-residency` that these flags stand for."""
+        if self.vision_cpu:
+            return True, "cpu"
+        return vision, {"on": "overlay", "off": "resident", None: residency}[self.vision_offload]
+
+
+@dataclass(frozen=True)
+class NgramAliases:
+    lookup_ngram: Annotated[int, typer.Option("--lookup-ngram", min=0, hidden=True)] = 0
+
+    def applied(self, spec: str, drafts: int | None, match: int | None) -> tuple[str, int | None, int | None]:
+        """Return `--spec`, `--ngram-draft-tokens` and `--ngram-min-match`, with NInfer's longer drafts cut to ours."""
+        from ninfer_cli.engine.spec.config import MAX_MATCH, MIN_MATCH
+        from ninfer_cli.ops.batch import MAX_DRAFTS
+
+        if self.lookup_ngram:
+            spec, drafts = "ngram" if spec == "none" else spec, drafts or None
+            match = min(max(self.lookup_ngram, MIN_MATCH), MAX_MATCH) if match is None else match
+            log.info("--lookup-ngram is served by n-gram drafting, as --spec %s --ngram-min-match %d", spec, match)
+        if spec != "none" and drafts is not None and MAX_DRAFTS < drafts <= MAX_NGRAM_DRAFTS:
+            log.info("--ngram-draft-tokens %d is lowered to %d, the longest draft here", drafts, MAX_DRAFTS)
+            drafts = MAX_DRAFTS
+        return spec, drafts, match
+
+
+@dataclass(frozen=True)
+class HostCacheAliases:
+    host_kv_mib: Annotated[int | None, typer.Option(min=0, hidden=True)] = None
+    host_state_slots: Annotated[int | None, typer.Option(min=0, hidden=True)] = None
+
+    def applied(self, host_cache_mib: int | None) -> int | None:
+        """Return the value of `--host-cache-mib` that these flags stand for."""
+        kv_mib, states = self.host_kv_mib, self.host_state_slots
+        if kv_mib is None and states is None:
+            return host_cache_mib
+        states = DEFAULT_HOST_STATE_SLOTS if states is None else states
+        return (DEFAULT_HOST_KV_MIB if kv_mib is None else kv_mib) + states * STATE_SLOT_MIB
+
+
+def note_ignored_variables() -> None:
+    for name in filter(os.environ.get, IGNORED_VARIABLES):
+        log.info("%s has no effect: %s", name, IGNORED_VARIABLES[name])
 
 
 @dataclass(frozen=True)
 class Foreign:
+    """A flag of NInfer's that has no function here."""
+
     missing: str | None
-    """The feature that the flag needs. None if it only tunes NInfer's internals."""
+    """The feature that the flag needs, for which it is refused. None if it only tunes NInfer, and is ignored."""
     takes_value: bool
     neutral: str | None = None
     """The value that asks for what happens anyway."""
@@ -56,7 +128,7 @@ _FAMILIES = {
     "control-vector": "steering by control vectors",
     "reasoning-loop": "detecting loops in reasoning",
 }
-"""Refused by the start of their names."""
+"""Maps a prefix of refused flags to the feature that they need."""
 
 
 def _by_name(table: Iterable[tuple[str | None, str]]) -> dict[str, Foreign]:
@@ -72,5 +144,4 @@ SERVER_FLAGS = FLAGS | _by_name(_SERVER_TABLE)
 
 
 def missing_family(name: str) -> str | None:
-    """The missing feature of a flag that is known only by its family."""
     return next((missing for start, missing in _FAMILIES.items() if name.startswith(start)), None)

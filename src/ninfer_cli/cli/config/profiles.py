@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.cli.config import ninfer_compat as foreign_flags
+from ninfer_cli.cli.config import ninfer_compat
 from ninfer_cli.cli.config.command import LayeredCommand
 from ninfer_cli.cli.config.file import Entry
-from ninfer_cli.cli.terminal.console import log
 
 OVERRIDES = {
     "NINFER_HOST": "host",
@@ -28,18 +27,13 @@ OVERRIDES = {
     "NINFER_VISION_RESIDENCY": "vision-residency",
     "NINFER_DEFAULT_GRAFT": "default-graft",
 }
-"""Read only with a profile or in the container, as NInfer's server itself does not read them."""
+"""These variables are read only with a profile or in the container, as by NInfer's launcher."""
 SWITCHES = ("spec", "vision")
-"""Their overrides come last, so that turning one off drops the overrides of its details."""
-WITHOUT_EFFECT = {
-    "NINFER_FALLBACK": "the context is fitted to the free memory, unless NINFER_CONTEXT fixes it",
-    "NINFER_SERVER": "this program is the server",
-    **dict.fromkeys(("NINFER_GRAFTS", "NINFER_GRAFT_DIR"), "this version loads no grafts"),
-}
+"""The overrides of these flags come last, so that turning one off drops the overrides of its details."""
 
 
 class ServeCommand(LayeredCommand):
-    foreign = foreign_flags.SERVER_FLAGS
+    foreign = ninfer_compat.SERVER_FLAGS
 
     def presets(self, given: Mapping[str, str]) -> list[list[Entry]]:
         if "profile" not in given:
@@ -49,14 +43,13 @@ class ServeCommand(LayeredCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         rest = super().parse_args(ctx, args)
-        for name, reason in WITHOUT_EFFECT.items():
-            if ctx.params["profile"] and os.environ.get(name):
-                log.info("%s has no effect: %s", name, reason)
+        if ctx.params["profile"]:
+            ninfer_compat.note_ignored_variables()
         return rest
 
 
 def overrides() -> list[list[Entry]]:
-    """The layers that the environment gives."""
+    """Return the layers that the environment gives."""
     entries = [Entry(flag, os.environ[name], name) for name, flag in OVERRIDES.items() if os.environ.get(name)]
     # Kubernetes sets NINFER_PORT to such a URL for a service named ninfer.
     entries = [entry for entry in entries if not entry.value.startswith("tcp://")]

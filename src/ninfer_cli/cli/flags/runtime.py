@@ -1,34 +1,123 @@
-"""The flags that place and size a model, which `run` and `serve` share."""
+"""The flags of every command that loads a model, and the `RuntimeOptions` that they make."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Literal
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from ninfer_cli.cli.flags import common as options
-from ninfer_cli.cli.flags import numerics as model_flags
-from ninfer_cli.cli.flags.common import option
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.cli.config.ninfer_compat import VisionAliases
+from ninfer_cli.cli.flags.common import Device, option, path_option, switch
+from ninfer_cli.cli.flags.speculation import SpeculationFlags
 
 if TYPE_CHECKING:
-    from ninfer_cli.engine.options import RuntimeOptions
+    from ninfer_cli.engine.options import DevicePlacement, RuntimeOptions
+    from ninfer_cli.ops.config import Numerics
+
+CONTEXT_FLAGS = ("max_context", "kv_capacity")
+VISION_DETAILS = ("vision_residency", "vision_max_merged", "vision_aliases")
+"""A command that has no use for these fields names them in `flag_groups(without=)`."""
+
+
+def kv_dtype_option(flag: str, help: str) -> Any:
+    return typer.Option(flag, metavar="FORMAT", callback=_known_kv_dtype, help=help)
+
+
+def _known_kv_dtype(name: str | None) -> str | None:
+    """Refuse an unknown format while the flags are parsed, so that the error can name a config file's line."""
+    from ninfer_cli.engine.options import KV_STAND_INS
+    from ninfer_cli.ops.config import Numerics
+
+    if name is not None:
+        try:
+            Numerics(KV_STAND_INS.get(name, name))
+        except NinferError as error:
+            raise typer.BadParameter(str(error)) from None
+    return name
 
 
 @dataclass(frozen=True)
-class Flags:
-    """Use as `sizes: runtime_flags.Flags = runtime_flags.DEFAULTS`, under `with_flag_groups`."""
+class PlacementFlags:
+    backend: Annotated[
+        Literal["auto", "cuda", "cpu"],
+        typer.Option("--backend", help="Where to run. auto takes the GPU if one is usable."),
+    ] = "auto"
+    device: Device = 0
+    devices: Annotated[
+        str | None, option("--devices", "N,N,...", "Spread the layers over these GPUs, in this order.")
+    ] = None
+    stage_layers: Annotated[
+        str | None, option("--stage-layers", "N,N,...", "The layers of each of them. By default, by their free memory.")
+    ] = None
 
-    backend: options.Backend = "auto"
-    device: options.Device = 0
-    devices: options.Devices = None
-    stage_layers: options.StageLayers = None
-    max_context: options.MaxContext = None
-    kv_capacity: options.KvCapacity = None
-    kv_headroom_mib: options.KvHeadroom = None
-    prefill_chunk: options.PrefillChunk = None
-    cuda_graph: options.CudaGraph = True
-    kv_dtype: options.KvDtype = "bf16"
-    prefill_a8: model_flags.PrefillA8 = None
-    vision: options.Vision = False
+    def chosen(self) -> "DevicePlacement":
+        from ninfer_cli.engine.options import DevicePlacement
+
+        devices, layers = _whole_numbers("--devices", self.devices), _whole_numbers("--stage-layers", self.stage_layers)
+        return DevicePlacement(self.backend, self.device, devices, layers)
+
+
+@dataclass(frozen=True)
+class NumericFlags:
+    """Each field is the field of `Numerics` that has its name, except the `_q4` and `_q6` pairs."""
+
+    kv_dtype: Annotated[
+        str, kv_dtype_option("--kv-dtype", "bf16, int8, fp8, rk8v4, k8v4, nvfp4, rk4v4 or rk2v4-e8, largest first.")
+    ] = "bf16"
+    rope_yarn: Annotated[
+        bool, switch("rope-yarn", "Stretch positions with YaRN to a context past the model's own.")
+    ] = False
+    rope_yarn_factor: Annotated[
+        float, option("--rope-yarn-factor", "X", "YaRN at this factor, 1 to 4, for any context.")
+    ] = 1.0
+    prefill_a8: Annotated[
+        bool | None, switch("prefill-a8", "Prefill long prompts as W8A8. By default, where the file allows it.")
+    ] = None
+    prefill_a4: Annotated[
+        bool, switch("prefill-a4", "Prefill long prompts as W4A4, for NVFP4 weights on sm_120. Untried on one.")
+    ] = False
+    mlp_a8_decode: Annotated[
+        bool, switch("mlp-a8-decode", "Give the MLP 8-bit activations in steps of over 16 tokens.")
+    ] = False
+    gdn_state_fp16: Annotated[bool, switch("gdn-state-fp16", "Halve DeltaNet's state by keeping it in fp16.")] = False
+    embedding_q4: Annotated[bool, switch("embedding-q4", "Load the embedding at 4 bits.")] = False
+    embedding_q6: Annotated[bool, switch("embedding-q6", "Load the embedding at 6 bits.")] = False
+    lm_head_q4: Annotated[bool, switch("lm-head-q4", "Load the output head at 4 bits.")] = False
+    lm_head_q6: Annotated[bool, switch("lm-head-q6", "Load the output head at 6 bits.")] = False
+    mtp_experts_q4: Annotated[bool, switch("mtp-experts-q4", "Load the MTP layer's experts at 4 bits.")] = False
+
+    def chosen(self) -> "Numerics":
+        from ninfer_cli.engine.options import served_kv_dtype
+        from ninfer_cli.ops.config import Numerics
+
+        values: dict[str, Any] = asdict(self) | {"kv_dtype": served_kv_dtype(self.kv_dtype)}
+        for matrix in ("embedding", "lm_head"):
+            q4, q6 = values.pop(f"{matrix}_q4"), values.pop(f"{matrix}_q6")
+            values[f"{matrix}_bits"] = 4 if q4 else 6 if q6 else None
+        return Numerics(**values)
+
+
+@dataclass(frozen=True)
+class RuntimeFlags:
+    speculation: SpeculationFlags = SpeculationFlags()
+    placement: PlacementFlags = PlacementFlags()
+    max_context: Annotated[
+        int | None, option("--max-context", "N", "Tokens of prompt and output together. By default, what fits.")
+    ] = None
+    kv_capacity: Annotated[str | None, option("--kv-capacity", "N|auto", "Tokens that the KV cache holds.")] = None
+    kv_headroom_mib: Annotated[
+        int | None,
+        typer.Option("--kv-headroom-mib", "--vram-headroom-mib", metavar="N", help="Memory to leave free, in MiB."),
+    ] = None
+    prefill_chunk: Annotated[int | None, option("--prefill-chunk", "N", "Tokens in one pass of chunked prefill.")] = (
+        None
+    )
+    cuda_graph: Annotated[
+        bool, typer.Option("--cuda-graph/--no-cuda-graph", help="Replay decode steps as CUDA graphs.")
+    ] = True
+    numerics: NumericFlags = NumericFlags()
+    vision: Annotated[bool, switch("vision", "Take images and video.")] = False
     vision_residency: Annotated[
         Literal["resident", "overlay", "cpu"] | None,
         option("--vision-residency", "WHERE", "resident, or overlay to borrow the GPU's memory for each image."),
@@ -36,38 +125,50 @@ class Flags:
     vision_max_merged: Annotated[
         int | None, option("--vision-max-merged", "N", "The most tokens for an image or a video: 64 to 16384.")
     ] = None
-    vision_cpu: Annotated[bool, typer.Option("--vision-cpu/--no-vision-cpu", hidden=True)] = False
-    vision_offload: Annotated[Literal["on", "off"] | None, typer.Option("--vision-offload", hidden=True)] = None
-    """NInfer's other spellings: `--vision --vision-residency cpu`, and `overlay` or `resident`."""
-    device_profile: options.DeviceProfile = "auto"
-    device_profile_path: options.DeviceProfilePath = None
-
-    def __post_init__(self) -> None:
-        if self.vision_cpu:
-            object.__setattr__(self, "vision", True)
-            object.__setattr__(self, "vision_residency", "cpu")
-        elif self.vision_offload:
-            object.__setattr__(self, "vision_residency", "overlay" if self.vision_offload == "on" else "resident")
+    vision_aliases: VisionAliases = VisionAliases()
+    device_profile: Annotated[
+        Literal["auto", "off", "calibrate"],
+        typer.Option("--device-profile", help="Use this card's autotuned kernel configs, ignore them, or tune again."),
+    ] = "auto"
+    device_profile_path: Annotated[
+        Path | None, path_option("--device-profile-path", "FILE", "The file of autotuned kernel configs.")
+    ] = None
 
     def chosen(self) -> "RuntimeOptions":
         from ninfer_cli.engine.options import RuntimeOptions, VisionOptions
 
-        return RuntimeOptions.of(
-            backend=self.backend,
-            device=self.device,
-            devices=options.whole_numbers("--devices", self.devices),
-            stage_layers=options.whole_numbers("--stage-layers", self.stage_layers),
+        vision, residency = self.vision_aliases.applied(self.vision, self.vision_residency)
+        return RuntimeOptions(
+            placement=self.placement.chosen(),
+            numerics=self.numerics.chosen(),
             max_context=self.max_context,
-            kv_capacity=options.kv_capacity_tokens(self.kv_capacity),
+            kv_capacity=_kv_capacity_tokens(self.kv_capacity),
             kv_headroom_mib=self.kv_headroom_mib,
             prefill_chunk=self.prefill_chunk,
             cuda_graph=self.cuda_graph,
-            kv_dtype=self.kv_dtype,
-            prefill_a8=self.prefill_a8,
-            vision=VisionOptions.asked(self.vision, self.vision_residency, self.vision_max_merged),
             device_profile=self.device_profile,
             device_profile_path=self.device_profile_path,
+            speculation=self.speculation.chosen(),
+            vision=VisionOptions.asked(vision, residency, self.vision_max_merged),
         )
 
 
-DEFAULTS = Flags()
+def _kv_capacity_tokens(value: str | None) -> int | None:
+    if value is None or value == "auto":
+        return None
+    if not (_is_whole(value) and int(value) > 0):
+        raise NinferError(f"--kv-capacity takes a positive number of tokens or auto, not {value!r}")
+    return int(value)
+
+
+def _whole_numbers(flag: str, value: str | None) -> tuple[int, ...]:
+    if value is None:
+        return ()
+    words = [word.strip() for word in value.split(",")]
+    if not all(map(_is_whole, words)):
+        raise NinferError(f"{flag} takes whole numbers with commas between them, not {value!r}")
+    return tuple(map(int, words))
+
+
+def _is_whole(word: str) -> bool:
+    return word.isascii() and word.isdigit() and len(word) < 20

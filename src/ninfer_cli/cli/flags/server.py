@@ -1,0 +1,54 @@
+"""The groups of flags that only `serve` has: the disk cache, and replicas."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.cli.flags.common import option, path_option, switch
+from ninfer_cli.cli.terminal.console import log
+
+if TYPE_CHECKING:
+    from ninfer_cli.engine.options import DiskOptions
+
+MAX_REPLICAS = 256
+
+
+@dataclass(frozen=True)
+class DiskFlags:
+    disk_kv_path: Annotated[
+        Path | None, path_option("--disk-kv-path", "DIR", "Write cached conversations to this folder.")
+    ] = None
+    disk_kv_gib: Annotated[float | None, option("--disk-kv-gib", "N", "The most that it holds, 64 GiB by default.")] = (
+        None
+    )
+    disk_kv_restore: Annotated[
+        bool, switch("disk-kv-restore", "Resume from it too. Without this it is only written.")
+    ] = False
+
+    def chosen(self) -> "DiskOptions | None":
+        from ninfer_cli.engine.options import DEFAULT_DISK_GIB, DiskOptions
+
+        if self.disk_kv_path is None:
+            if self.disk_kv_gib is not None or self.disk_kv_restore:
+                raise NinferError("--disk-kv-gib and --disk-kv-restore need --disk-kv-path")
+            return None
+        gib = DEFAULT_DISK_GIB if self.disk_kv_gib is None else self.disk_kv_gib
+        options = DiskOptions(self.disk_kv_path, gib, self.disk_kv_restore)
+        if not options.restore:
+            log.info("%s is written but never read; add --disk-kv-restore to resume from it", options.path)
+        return options
+
+
+@dataclass(frozen=True)
+class ReplicaFlags:
+    replicas: Annotated[
+        int | None, option("--replicas", "N", "Run N replicas of the model on Ray Serve.", min=1, max=MAX_REPLICAS)
+    ] = None
+    ray_address: Annotated[
+        str | None, option("--ray-address", "HOST:PORT", "Use this Ray cluster, or auto. By default, a private one.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.ray_address is not None and self.replicas is None:
+            raise NinferError("--ray-address needs --replicas N")
