@@ -104,7 +104,7 @@ class DeltaLayer:
     def updates(self) -> Pointer:
         """Each token's state update in a verifying pass, kept until the accepted ones are committed."""
         size = self._workspace.config.verified_tokens * self.heads * UPDATE_BYTES
-        return self._workspace.scratch(Scratch.DELTA_RECORDS, size, self._index)
+        return self._workspace.scratch(Scratch.DELTA_UPDATES, size, self._index)
 
     def advance(self, inputs: Inputs, channels: Rows, z: Rows, a: Rows, b: Rows) -> Rows:
         """The inputs are columns of one GEMM's output. Keys and values follow the queries at `channels`."""
@@ -123,7 +123,7 @@ class DeltaLayer:
 
         convolved = workspace.rows(Scratch.TRANSIENT, shape.tokens, self._channels).pointer
         chunks = shape.tokens // CHUNK + workspace.config.slots
-        factors = workspace.scratch(Scratch.DELTA_PLANS, chunks * spec.value_heads * CHUNK_FACTORS_BYTES)
+        factors = workspace.scratch(Scratch.DELTA_FACTORS, chunks * spec.value_heads * CHUNK_FACTORS_BYTES)
         workspace.launch(
             kernels.prepare,
             (spec.key_heads, ceil_div(shape.longest, CHUNK), shape.spans),

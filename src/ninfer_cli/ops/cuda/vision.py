@@ -18,7 +18,7 @@ from ninfer_cli.ops.cuda.attention.launch import HEAD_ALIGNMENT, MAX_HEAD_SIZE, 
 from ninfer_cli.ops.cuda.gemm.launch import GemmLauncher, Hidden, Norm
 from ninfer_cli.ops.cuda.gemm.tiling import STORE_BF16
 from ninfer_cli.ops.cuda.runtime.dispatch import Dispatcher, SingleConfigDispatcher
-from ninfer_cli.ops.cuda.runtime.inputs import REACH, SPAN, Inputs, PassShape
+from ninfer_cli.ops.cuda.runtime.inputs import CONTEXT, SPAN, Inputs, PassShape
 from ninfer_cli.ops.cuda.runtime.overlay import Overlay
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, VECTOR, WARP, Buffer, Rows, Workspace, ceil_div
@@ -126,7 +126,7 @@ class CudaTower:
 
     def _input_buffers(self, patches: int) -> tuple[Pointer, Pointer]:
         """Return the buffers for the result of `_packed` and for the patches' bytes."""
-        inputs = self._workspace.scratch(Scratch.INPUTS, SCALINGS_BYTES + SPAN.size + 2 * REACH.size)
+        inputs = self._workspace.scratch(Scratch.INPUTS, SCALINGS_BYTES + SPAN.size + 2 * CONTEXT.size)
         return inputs, self._workspace.scratch(Scratch.ACTIVATIONS, patches * self._patch_values)
 
     def _launch(self, rows: int, columns: int) -> Pointer:
@@ -215,5 +215,5 @@ def _packed(image: ImageInput, patches: int) -> Bytes:
     """Pack the channels' scalings, and then the `Inputs` of attention's single span."""
     pairs = zip(image.mean, image.deviation, strict=True)
     scalings = np.array([(1 / (255 * deviation), -mean / deviation) for mean, deviation in pairs], np.float32)
-    span = SPAN.pack(0, patches, 0, 0) + REACH.pack(0, 0.0) + REACH.pack(0, 1.0)
+    span = SPAN.pack(0, patches, 0, 0) + CONTEXT.pack(0, 0.0) + CONTEXT.pack(0, 1.0)
     return np.frombuffer(scalings.tobytes().ljust(SCALINGS_BYTES, b"\0") + span, np.uint8)

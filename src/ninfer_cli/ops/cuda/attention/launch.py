@@ -62,7 +62,7 @@ class FlashAttention:
         workspace.launch(
             _attention_kernel(geometry, gate is not None, config),
             (geometry.kv_heads, row_blocks, shape.spans + extra_splits),
-            *(inputs.spans, inputs.reaches, extra_splits, shape.longest, inputs.tables),
+            *(inputs.spans, inputs.contexts, extra_splits, shape.longest, inputs.tables),
             *(query.pointer, gates, query.stride),
             *(cache, log2(e) / sqrt(geometry.head_size), partials, output.pointer),
         )
@@ -70,7 +70,7 @@ class FlashAttention:
             workspace.launch(
                 _merge_kernel(geometry, gate is not None),
                 (geometry.heads, shape.longest, shape.spans),
-                *(inputs.spans, inputs.reaches, extra_splits, partials, gates, query.stride, output.pointer),
+                *(inputs.spans, inputs.contexts, extra_splits, partials, gates, query.stride, output.pointer),
             )
         return output
 

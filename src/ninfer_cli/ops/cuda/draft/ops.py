@@ -53,8 +53,8 @@ class CudaDraftOps:
         self._workspace.launch(
             INPUTS_KERNEL,
             (spans, 1, 1),
-            *(batch.sampling_spans, batch.spans, batch.reaches, batch.tokens, batch.tables, anchors),
-            *(offset, width, tokens[0], tokens[-1], following, own.spans, own.reaches, own.tokens),
+            *(batch.sampling_spans, batch.spans, batch.contexts, batch.tokens, batch.tables, anchors),
+            *(offset, width, tokens[0], tokens[-1], following, own.spans, own.contexts, own.tokens),
         )
         return replace(own, tables=batch.tables)
 

@@ -14,7 +14,7 @@ from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.runtime.workspace import ceil_div
 
 SPAN = struct.Struct("<4i")
-REACH = struct.Struct("<if")
+CONTEXT = struct.Struct("<if")
 SAMPLE = struct.Struct("<Q3i5f7i4x")
 SAMPLING_SPAN = struct.Struct("<4i")
 TOKEN = struct.Struct("<9i")
@@ -63,7 +63,7 @@ class PassShape:
             self.tokens * TOKEN.size,
             self.samples * INT.size,
             self.targets * INT.size,
-            (self.spans + 1) * REACH.size,
+            (self.spans + 1) * CONTEXT.size,
         )
         offsets = [0]
         for size in sizes:
@@ -82,7 +82,7 @@ class Inputs:
     tokens: Pointer
     sampled_rows: Pointer
     targets: Pointer
-    reaches: Pointer
+    contexts: Pointer
     tables: Pointer
     """Each span's pages and biases, and each sample's mask."""
     host_spans: Batch = ()
@@ -90,8 +90,8 @@ class Inputs:
 
     @classmethod
     def at(cls, base: Pointer, shape: PassShape, host_spans: Batch = ()) -> "Inputs":
-        spans, samples, sampling, tokens, rows, targets, reaches, tables = (base + each for each in shape.offsets())
-        return cls(shape, spans, samples, sampling, tokens, rows, targets, reaches, tables, host_spans)
+        spans, samples, sampling, tokens, rows, targets, contexts, tables = (base + each for each in shape.offsets())
+        return cls(shape, spans, samples, sampling, tokens, rows, targets, contexts, tables, host_spans)
 
     @property
     def replayable(self) -> bool:
@@ -127,19 +127,19 @@ class Packer:
         at, data = self._at, self._data
         if targets:
             self._host[at.targets :].view(np.int32)[: len(targets)] = targets
-        spans, reaches = int(at.spans), int(at.reaches)
+        spans, contexts = int(at.spans), int(at.contexts)
         all_keys = self._shape.tokens + sum(span.start for span in batch)
         row = keys = 0
         for index, span in enumerate(batch):
             length = len(span.tokens)
             SPAN.pack_into(data, spans + index * SPAN.size, row, length, span.start, span.slot)
-            REACH.pack_into(data, reaches + index * REACH.size, self._list(span.pages), keys / all_keys)
+            CONTEXT.pack_into(data, contexts + index * CONTEXT.size, self._list(span.pages), keys / all_keys)
             self._pack_tokens(row, span)
             if span.sample or self._shape.verifies:
                 self._pack_samples(index, row, span, samplings[span.slot], sampled_drafts)
             keys += span.start + length
             row += length
-        REACH.pack_into(data, reaches + len(batch) * REACH.size, 0, 1.0)
+        CONTEXT.pack_into(data, contexts + len(batch) * CONTEXT.size, 0, 1.0)
         return int(at.tables) + self._listed * INT.size
 
     def _list(self, values: NDArray[np.int32]) -> int:

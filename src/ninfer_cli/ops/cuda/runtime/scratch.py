@@ -34,8 +34,8 @@ class Scratch(Enum):
 
     # Attention, DeltaNet and MoE. Unless stated, until the layer returns.
     ATTENTION_PARTIALS = "Attention's results for each split of the keys."
-    DELTA_PLANS = "DeltaNet's solved chunks."
-    DELTA_RECORDS = "One for each DeltaNet layer: the state updates of a verifying pass, until they are committed."
+    DELTA_FACTORS = "DeltaNet's solved chunks."
+    DELTA_UPDATES = "One for each DeltaNet layer: the state updates of a verifying pass, until they are committed."
     DELTA_LAYERS = "The addresses of each DeltaNet layer's states and records. Written once."
     MOE_SCORES = "The router's scores."
     MOE_CHOICES = "Each token's experts and their weights."
