@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ninfer_cli.artifact.families.weights import FULL_ATTENTION, LINEAR_ATTENTION, has_experts
-from ninfer_cli.model.fields import Fields
+from ninfer_cli.base.fields import Fields
 
 POSITION_AXES = 3
 """Time, height and width."""

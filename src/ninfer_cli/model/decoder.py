@@ -44,7 +44,7 @@ class Mixer(Protocol):
         """The input of `output`."""
 
 
-class Swiglu:
+class DenseMlp:
     def __init__(self, ops: Ops, weights: Weights, hidden: int, inner: int) -> None:
         gate, up, down = weights.swiglu("mlp", hidden, inner)
         self._ops = ops
@@ -55,7 +55,7 @@ class Swiglu:
         return self._ops.add_linear(hidden, self._ops.swiglu(hidden, self.gate_up), self.down, norm)
 
 
-class Experts:
+class MoeMlp:
     def __init__(self, ops: Ops, weights: Weights, hidden: int, config: MoeConfig) -> None:
         self._ops = ops
         self._layer = ops.moe_layer(
@@ -74,7 +74,7 @@ class Experts:
         return self._ops.add_moe(hidden, self._layer, norm)
 
 
-class Block:
+class DecoderLayer:
     """One layer's declared weights."""
 
     def __init__(
@@ -85,7 +85,7 @@ class Block:
         self.input_norm = input_norm
         self.mixer = mixer
         self.mlp_norm = mlp_norm
-        self.mlp = Swiglu(ops, weights, hidden, mlp) if isinstance(mlp, int) else Experts(ops, weights, hidden, mlp)
+        self.mlp = DenseMlp(ops, weights, hidden, mlp) if isinstance(mlp, int) else MoeMlp(ops, weights, hidden, mlp)
 
     def forward(self, batch: ForwardBatch, hidden: Hidden, next_norm: Norm) -> Hidden:
         """Each norm is fused into the operation before it, so a layer ends by applying the next layer's."""
@@ -97,7 +97,7 @@ class Architecture(NamedTuple):
     """How a model declares its parts."""
 
     norm: Callable[[Weights, str], Norm]
-    block: Callable[[Weights, int], Block]
+    block: Callable[[Weights, int], DecoderLayer]
 
 
 class Decoder:

@@ -8,8 +8,8 @@ from typing import Any
 
 from ninfer_cli.artifact.families import text_weights
 from ninfer_cli.artifact.families.drafters import PROPOSAL_HEAD, drafter_weights, proposal_weights
-from ninfer_cli.artifact.families.vision import VISION, Tower, vision_weights
-from ninfer_cli.artifact.families.weights import EMBEDDING, HEAD, LLAMA, Kind, Weight, has_experts
+from ninfer_cli.artifact.families.vision import VISION, VisionComponent, vision_weights
+from ninfer_cli.artifact.families.weights import EMBEDDING, HEAD, LLAMA, Kind, WeightSpec, has_experts
 from ninfer_cli.artifact.ninfer.directory import (
     RAW_BYTES,
     Binding,
@@ -98,11 +98,11 @@ EXPERTS = "/moe/experts/"
 
 
 @dataclass(frozen=True)
-class Parent:
+class FusedTensor:
     """A stored tensor: the rows of its members, in order."""
 
     format: Format
-    members: tuple[Weight, ...]
+    members: tuple[WeightSpec, ...]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -124,9 +124,9 @@ def plan(
     roles: Iterable[str],
     drafters: Mapping[str, Mapping[str, Any]] | None = None,
     proposal_rows: int = 0,
-    tower: Tower | None = None,
+    tower: VisionComponent | None = None,
     **provenance: str,
-) -> tuple[Directory, dict[str, Parent]]:
+) -> tuple[Directory, dict[str, FusedTensor]]:
     """The directory of a text model with resources in these roles, and what each of its tensors holds, by id.
 
     `drafters` has the config of each drafter.
@@ -143,11 +143,11 @@ def plan(
         model += proposal_weights(proposal_rows, config)
     if tower:
         model += vision_weights(tower.config, config)
-    parents = {
-        f"weight/{index:06}": Parent(_format(members[0], recipe, config), tuple(members))
+    planned = {
+        f"weight/{index:06}": FusedTensor(_format(members[0], recipe, config), tuple(members))
         for index, members in enumerate(_groups([weight for weight in model if not weight.same_as], config))
     }
-    bindings = {name: binding for id, parent in parents.items() for name, binding in _bindings(id, parent).items()}
+    bindings = {name: binding for id, fused in planned.items() for name, binding in _bindings(id, fused).items()}
     bindings |= {weight.name: bindings[weight.same_as] for weight in model if weight.same_as}
     uses = [(weight.name, weight.input) for weight in model if weight.input]
     uses += [(head, f"{kind}/final_hidden") for head in (HEAD, PROPOSAL_HEAD) if head in bindings for kind in drafters]
@@ -160,18 +160,18 @@ def plan(
         components[VISION] = Component(tower.config, ids, target="text")
     directory = Directory(
         components=components,
-        tensors={id: _record(parent) for id, parent in parents.items()},
+        tensors={id: _record(fused) for id, fused in planned.items()},
         encodings={id: RAW_BYTES for component in components.values() for id in component.resources.values()},
         bindings=bindings,
         uses=tuple(Use(parameter, input, "A16Only") for parameter, input in uses),
         metadata={"name": name},
         provenance={"converter": "ninfer-cli", "recipe": recipe.name, **provenance},
     )
-    return directory, parents
+    return directory, planned
 
 
-def _groups(stored: list[Weight], config: Mapping[str, Any]) -> list[list[Weight]]:
-    groups: dict[str, list[Weight]] = {}
+def _groups(stored: list[WeightSpec], config: Mapping[str, Any]) -> list[list[WeightSpec]]:
+    groups: dict[str, list[WeightSpec]] = {}
     for weight in stored:
         layer, is_expert, role = weight.name.partition(EXPERTS)
         if is_expert:
@@ -186,7 +186,7 @@ def _groups(stored: list[Weight], config: Mapping[str, Any]) -> list[list[Weight
     return list(groups.values())
 
 
-def _format(weight: Weight, recipe: Recipe, config: Mapping[str, Any]) -> Format:
+def _format(weight: WeightSpec, recipe: Recipe, config: Mapping[str, Any]) -> Format:
     for pattern, format in recipe.exceptions:
         if re.fullmatch(pattern, weight.name):
             return format
@@ -209,16 +209,16 @@ def _format(weight: Weight, recipe: Recipe, config: Mapping[str, Any]) -> Format
             return FP32 if config["architectures"] == [LLAMA] and weight.component == "text" else BF16
 
 
-def _record(parent: Parent) -> TensorRecord:
-    return TensorRecord(parent.shape, parent.format.name, parent.format.layout, parent.format.size(parent.shape))
+def _record(fused: FusedTensor) -> TensorRecord:
+    return TensorRecord(fused.shape, fused.format.name, fused.format.layout, fused.format.size(fused.shape))
 
 
-def _bindings(id: str, parent: Parent) -> dict[str, Binding]:
-    if len(parent.members) == 1:
-        return {parent.members[0].name: id}
+def _bindings(id: str, fused: FusedTensor) -> dict[str, Binding]:
+    if len(fused.members) == 1:
+        return {fused.members[0].name: id}
     bindings: dict[str, Binding] = {}
     end = 0
-    for member in parent.members:
+    for member in fused.members:
         begin, end = end, end + prod(member.shape)
         bindings[member.name] = (ValueRange(id, begin, end),)
     return bindings

@@ -10,13 +10,13 @@ from ninfer_cli.artifact.convert.tensors import equal_tensors, write_tensors
 from ninfer_cli.artifact.families import text_weights
 from ninfer_cli.artifact.families.drafters import MTP, drafter_architecture, drafter_weights
 from ninfer_cli.artifact.families.vision import VISION
-from ninfer_cli.artifact.families.weights import Weight
+from ninfer_cli.artifact.families.weights import WeightSpec
 from ninfer_cli.artifact.hf.config import artifact_config, text_settings
 from ninfer_cli.artifact.hf.dflash import MismatchError, dflash_config
 from ninfer_cli.artifact.hf.files import CONFIG, Files
 from ninfer_cli.artifact.hf.tensors import Checkpoint
 from ninfer_cli.artifact.hf.text import TEMPLATE, read_document, text_resources
-from ninfer_cli.artifact.hf.vision import whole_tower
+from ninfer_cli.artifact.hf.vision import read_vision_component
 from ninfer_cli.artifact.ninfer.directory import resource_id
 from ninfer_cli.artifact.writer import writing
 from ninfer_cli.base.errors import NinferError
@@ -57,7 +57,7 @@ def convert(
                 checkpoint.require(weight.source)
             drafters[MTP], checkpoints[MTP] = {"architectures": [drafter_architecture(MTP, config)]}, checkpoint
             skipped.remove(MTP)
-        tower = whole_tower(files, checkpoint, document, config) if VISION in skipped else None
+        tower = read_vision_component(files, checkpoint, document, config) if VISION in skipped else None
         if tower:
             checkpoints[VISION] = checkpoint
             objects |= tower.objects()
@@ -67,9 +67,9 @@ def convert(
         if dflash is not None and dflash.commit:
             origin |= {"dflash_source": dflash.label, "dflash_revision": dflash.commit}
         name = name or files.name or path.stem
-        directory, parents = plan(name, config, recipe, resources, drafters, 0, tower, **origin)
+        directory, planned = plan(name, config, recipe, resources, drafters, 0, tower, **origin)
         with writing(path, directory, objects, file_limit) as writer:
-            write_tensors(checkpoints, parents, writer, progress)
+            write_tensors(checkpoints, planned, writer, progress)
     carried = sorted(checkpoints.keys() - {"text"})
     if skipped or carried:
         what = f"with {' and '.join(carried)}" if carried else "only"
@@ -112,7 +112,7 @@ def _read_dflash_config(files: Files, target: Files, text: dict[str, Any]) -> tu
         ) from None
 
 
-def _require(checkpoint: Checkpoint, model: list[Weight]) -> list[str]:
+def _require(checkpoint: Checkpoint, model: list[WeightSpec]) -> list[str]:
     """Refuse a checkpoint that does not hold these weights. Returns the other components that it has."""
     others = checkpoint.others(weight.source for weight in model)
     for weight in model:
@@ -132,7 +132,7 @@ def _require_text(checkpoint: Checkpoint, config: dict[str, Any]) -> list[str]:
     return others
 
 
-def _whole_mtp(checkpoint: Checkpoint, config: dict[str, Any]) -> list[Weight]:
+def _whole_mtp(checkpoint: Checkpoint, config: dict[str, Any]) -> list[WeightSpec]:
     """The weights of a Qwen3.5 MTP block, or none if the checkpoint lacks some. The model runs without them."""
     block = drafter_weights(MTP, {}, config) if "rope_parameters" in config else []
     if absent := [weight.source.name for weight in block if not checkpoint.has(weight.source)]:

@@ -10,8 +10,8 @@ from math import prod
 
 import numpy as np
 
-from ninfer_cli.artifact.convert.recipes import Parent
-from ninfer_cli.artifact.families.weights import Kind, Source, Weight
+from ninfer_cli.artifact.convert.recipes import FusedTensor
+from ninfer_cli.artifact.families.weights import Kind, Source, WeightSpec
 from ninfer_cli.artifact.hf.tensors import Checkpoint
 from ninfer_cli.artifact.quant.formats import Bytes
 from ninfer_cli.artifact.quant.quantise import UnrepresentableError, encode
@@ -32,7 +32,7 @@ Checkpoints = Mapping[str, Checkpoint]
 class _Block:
     """Rows of a checkpoint's tensor, and the row of the stored tensor `id` where they go."""
 
-    weight: Weight
+    weight: WeightSpec
     rows: range
     id: str
     first: int
@@ -53,40 +53,40 @@ def equal_tensors(checkpoint: Checkpoint, one: Source, other: Source) -> bool:
     return all(np.array_equal(checkpoint.rows(one, rows), checkpoint.rows(other, rows)) for rows in _row_blocks(one))
 
 
-def _blocks(parents: Mapping[str, Parent]) -> Iterator[_Block]:
-    for id, parent in parents.items():
+def _blocks(planned: Mapping[str, FusedTensor]) -> Iterator[_Block]:
+    for id, fused in planned.items():
         first = 0
-        for weight in parent.members:
+        for weight in fused.members:
             for rows in _row_blocks(weight.source):
                 yield _Block(weight, rows, id, first)
                 first += len(rows)
 
 
-def _encode(checkpoint: Checkpoint, block: _Block, parent: Parent) -> tuple[Bytes, ...]:
+def _encode(checkpoint: Checkpoint, block: _Block, fused: FusedTensor) -> tuple[Bytes, ...]:
     source = block.weight.source
     values = checkpoint.rows(source, block.rows)
     if block.weight.kind is Kind.CONVOLUTION:
         values = values[:, 0].T
-    columns = parent.shape[-1] if len(parent.shape) > 1 else 1  # Vectors may be joined, so each value is a row.
+    columns = fused.shape[-1] if len(fused.shape) > 1 else 1  # Vectors may be joined, so each value is a row.
     try:
-        return encode(parent.format, values.reshape(-1, columns))
+        return encode(fused.format, values.reshape(-1, columns))
     except UnrepresentableError:
         raise NinferError(
-            f"{checkpoint.full_name(source)} holds a NaN, an infinity or a value too large for {parent.format.name}; "
+            f"{checkpoint.full_name(source)} holds a NaN, an infinity or a value too large for {fused.format.name}; "
             "the checkpoint is damaged"
         ) from None
 
 
 def _encoded(
-    checkpoints: Checkpoints, parents: Mapping[str, Parent]
+    checkpoints: Checkpoints, planned: Mapping[str, FusedTensor]
 ) -> Generator[tuple[_Block, tuple[Bytes, ...]], None, None]:
     """Each block with its planes, in order. Threads work a few blocks ahead."""
     threads = min(MAX_THREADS, os.cpu_count() or 1)
     pending: deque[tuple[_Block, Future[tuple[Bytes, ...]]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
-        for block in _blocks(parents):
+        for block in _blocks(planned):
             checkpoint = checkpoints[block.weight.component]
-            pending.append((block, pool.submit(_encode, checkpoint, block, parents[block.id])))
+            pending.append((block, pool.submit(_encode, checkpoint, block, planned[block.id])))
             if len(pending) == threads * BLOCKS_PER_THREAD:
                 oldest, future = pending.popleft()
                 yield oldest, future.result()
@@ -95,15 +95,15 @@ def _encoded(
 
 
 def write_tensors(
-    checkpoints: Checkpoints, parents: Mapping[str, Parent], writer: ArtifactWriter, progress: Progress
+    checkpoints: Checkpoints, planned: Mapping[str, FusedTensor], writer: ArtifactWriter, progress: Progress
 ) -> None:
-    total = sum(parent.format.size(parent.shape) for parent in parents.values())
-    values, total_values = 0, sum(prod(parent.shape) for parent in parents.values())
+    total = sum(fused.format.size(fused.shape) for fused in planned.values())
+    values, total_values = 0, sum(prod(fused.shape) for fused in planned.values())
     progress("Converting", 0, total, "B")
-    with closing(_encoded(checkpoints, parents)) as encoded:
+    with closing(_encoded(checkpoints, planned)) as encoded:
         for block, planes in encoded:
-            parent = parents[block.id]
-            offsets = parent.format.plane_offsets(prod(parent.shape[:-1]), parent.shape[-1])
+            fused = planned[block.id]
+            offsets = fused.format.plane_offsets(prod(fused.shape[:-1]), fused.shape[-1])
             for offset, plane in zip(offsets, planes, strict=True):
                 writer.write(block.id, offset + block.first * plane.shape[1], plane.ravel().data)
             values += block.values

@@ -9,7 +9,7 @@ from ninfer_cli.artifact.families.weights import (
     HEAD,
     LLAMA,
     Kind,
-    Weight,
+    WeightSpec,
     llama_layer,
     qwen_layer,
     under,
@@ -17,7 +17,7 @@ from ninfer_cli.artifact.families.weights import (
 )
 
 
-def text_weights(config: Mapping[str, Any]) -> list[Weight]:
+def text_weights(config: Mapping[str, Any]) -> list[WeightSpec]:
     """Every binding of a Qwen3.5 or Llama model, in the order of the forward pass."""
     llama = config["architectures"] == [LLAMA]
     table = config["vocab_size"], config["hidden_size"]

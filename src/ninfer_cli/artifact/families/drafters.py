@@ -7,7 +7,7 @@ from typing import Any
 from ninfer_cli.artifact.families.weights import (
     FULL_ATTENTION,
     Kind,
-    Weight,
+    WeightSpec,
     has_experts,
     mlp,
     projection,
@@ -30,7 +30,7 @@ def drafter_architecture(kind: str, text: Mapping[str, Any]) -> str:
     return MOE_MTP if kind == MTP and has_experts(text) else DRAFTERS[kind]
 
 
-def drafter_weights(kind: str, config: Config, text: Config) -> list[Weight]:
+def drafter_weights(kind: str, config: Config, text: Config) -> list[WeightSpec]:
     """Every binding of the component `kind`, whose config this is."""
     if kind == MTP:
         return under("mtp/", "mtp.", _mtp(text))
@@ -38,7 +38,7 @@ def drafter_weights(kind: str, config: Config, text: Config) -> list[Weight]:
     return under(f"{kind}/", "", _dflash(sizes, selects=kind == DFLASH2))
 
 
-def proposal_weights(rows: int, text: Config) -> list[Weight]:
+def proposal_weights(rows: int, text: Config) -> list[WeightSpec]:
     """No checkpoint holds these."""
     return [
         whole(PROPOSAL_HEAD, "", Kind.PROPOSAL, (rows, text["hidden_size"])),
@@ -46,7 +46,7 @@ def proposal_weights(rows: int, text: Config) -> list[Weight]:
     ]
 
 
-def _mtp(text: Config) -> Iterator[Weight]:
+def _mtp(text: Config) -> Iterator[WeightSpec]:
     hidden = text["hidden_size"]
     yield whole("embedding_norm", "pre_fc_norm_embedding.weight", Kind.NORM_OFFSET, (hidden,))
     yield whole("hidden_norm", "pre_fc_norm_hidden.weight", Kind.NORM_OFFSET, (hidden,))
@@ -55,7 +55,7 @@ def _mtp(text: Config) -> Iterator[Weight]:
     yield whole("final_norm", "norm.weight", Kind.NORM_OFFSET, (hidden,))
 
 
-def _dflash(config: Config, selects: bool) -> Iterator[Weight]:
+def _dflash(config: Config, selects: bool) -> Iterator[WeightSpec]:
     hidden, features = config["hidden_size"], len(config["dflash_config"]["target_layer_ids"])
     yield projection("feature_projection", "fc", hidden, features * hidden, "target_features")
     yield whole("context_norm", "hidden_norm.weight", Kind.NORM_FACTOR, (hidden,))
@@ -68,7 +68,7 @@ def _dflash(config: Config, selects: bool) -> Iterator[Weight]:
         yield from _selector(config)
 
 
-def _dflash_layer(config: Config) -> Iterator[Weight]:
+def _dflash_layer(config: Config) -> Iterator[WeightSpec]:
     hidden, size = config["hidden_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
     yield whole("input_norm", "input_layernorm.weight", Kind.NORM_FACTOR, (hidden,))
@@ -83,7 +83,7 @@ def _dflash_layer(config: Config) -> Iterator[Weight]:
     yield from mlp(config, "ffn_input", "mlp_product")
 
 
-def _convolutions(config: Config) -> Iterator[Weight]:
+def _convolutions(config: Config) -> Iterator[WeightSpec]:
     hidden, own = config["hidden_size"], config["dflash_config"]
     kernel = 2, own["conv_kernel_size"], hidden
     additions = 2 * own["conv_kernel_size"] * hidden // own["conv_group_size"], hidden
@@ -93,7 +93,7 @@ def _convolutions(config: Config) -> Iterator[Weight]:
         yield whole(f"{name}/kernel_projection", source, Kind.PLAIN_PROJECTION, additions, f"{name}/input")
 
 
-def _selector(config: Config) -> Iterator[Weight]:
+def _selector(config: Config) -> Iterator[WeightSpec]:
     rank, name = config["dflash_config"]["selector_rank"], "candidate_selector"
     source, shape = f"{name}.hidden_projection.weight", (rank, config["hidden_size"])
     yield whole(f"{name}/hidden_projection", source, Kind.PLAIN_PROJECTION, shape, "final_hidden")

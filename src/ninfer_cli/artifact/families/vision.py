@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from math import prod
 from typing import Any, NamedTuple
 
-from ninfer_cli.artifact.families.weights import Kind, Source, Weight, has_experts, projection, under, whole
+from ninfer_cli.artifact.families.weights import Kind, Source, WeightSpec, has_experts, projection, under, whole
 from ninfer_cli.artifact.ninfer.directory import resource_id
 
 VISION = "vision"
@@ -30,15 +30,15 @@ def vision_type(text: Config) -> str:
     return "qwen3_5_moe_vision" if has_experts(text) else "qwen3_5_vision"
 
 
-def vision_weights(config: Config, text: Config) -> list[Weight]:
+def vision_weights(config: Config, text: Config) -> list[WeightSpec]:
     """Every binding of the tower, whose config this is."""
     return under(f"{VISION}/", "visual.", _tower(config, text["hidden_size"]))
 
 
-def _tower(config: Config, outputs: int) -> Iterator[Weight]:
+def _tower(config: Config, outputs: int) -> Iterator[WeightSpec]:
     width, side = config["hidden_size"], config["patch_size"]
     patch = Source("patch_embed.proj.weight", (width, CHANNELS, config["temporal_patch_size"], side, side))
-    yield Weight("patch_embedding", (width, prod(patch.shape[1:])), Kind.PROJECTION, patch, "patch_input")
+    yield WeightSpec("patch_embedding", (width, prod(patch.shape[1:])), Kind.PROJECTION, patch, "patch_input")
     yield whole("patch_embedding_bias", "patch_embed.proj.bias", Kind.BIAS, (width,))
     yield whole("position_embedding", "pos_embed.weight", Kind.POSITIONS, (config["num_position_embeddings"], width))
     for layer in range(config["depth"]):
@@ -46,36 +46,36 @@ def _tower(config: Config, outputs: int) -> Iterator[Weight]:
     yield from under("merger/", "merger.", _merger(width, width * config["spatial_merge_size"] ** 2, outputs))
 
 
-def _block(width: int, inner: int) -> Iterator[Weight]:
+def _block(width: int, inner: int) -> Iterator[WeightSpec]:
     yield from _norm("norm1", width)
     for third, role in enumerate(("query", "key", "value")):
         rows = (range(third * width, (third + 1) * width),)
         matrix, bias = Source("attn.qkv.weight", (3 * width, width), rows), Source("attn.qkv.bias", (3 * width,), rows)
-        yield Weight(f"attention/{role}", (width, width), Kind.PROJECTION, matrix, "attention_input")
-        yield Weight(f"attention/{role}_bias", (width,), Kind.BIAS, bias)
+        yield WeightSpec(f"attention/{role}", (width, width), Kind.PROJECTION, matrix, "attention_input")
+        yield WeightSpec(f"attention/{role}_bias", (width,), Kind.BIAS, bias)
     yield from _linear("attention/output", "attn.proj", width, width, "attention_output")
     yield from _norm("norm2", width)
     yield from _linear("mlp/fc1", "mlp.linear_fc1", inner, width, "mlp_input")
     yield from _linear("mlp/fc2", "mlp.linear_fc2", width, inner, "mlp_activation")
 
 
-def _merger(width: int, merged: int, outputs: int) -> Iterator[Weight]:
+def _merger(width: int, merged: int, outputs: int) -> Iterator[WeightSpec]:
     yield from _norm("norm", width)
     yield from _linear("fc1", "linear_fc1", merged, merged, "input")
     yield from _linear("fc2", "linear_fc2", outputs, merged, "activation")
 
 
-def _norm(name: str, width: int) -> Iterator[Weight]:
+def _norm(name: str, width: int) -> Iterator[WeightSpec]:
     yield whole(f"{name}_weight", f"{name}.weight", Kind.NORM_FACTOR, (width,))
     yield whole(f"{name}_bias", f"{name}.bias", Kind.BIAS, (width,))
 
 
-def _linear(name: str, module: str, rows: int, columns: int, input: str) -> Iterator[Weight]:
+def _linear(name: str, module: str, rows: int, columns: int, input: str) -> Iterator[WeightSpec]:
     yield projection(name, module, rows, columns, input)
     yield whole(f"{name}_bias", f"{module}.bias", Kind.BIAS, (rows,))
 
 
-class Tower(NamedTuple):
+class VisionComponent(NamedTuple):
     """A vision component."""
 
     config: Mapping[str, Any]

@@ -56,7 +56,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Weight:
+class WeightSpec:
     """One binding."""
 
     name: str
@@ -77,10 +77,10 @@ def has_experts(config: Mapping[str, Any]) -> bool:
     return bool(config.get("architectures") == [QWEN35_MOE])
 
 
-def under(prefix: str, source_prefix: str, members: Iterable[Weight]) -> list[Weight]:
+def under(prefix: str, source_prefix: str, members: Iterable[WeightSpec]) -> list[WeightSpec]:
     """The weights with prefixes before their names, in the artifact and in the checkpoint."""
     return [
-        Weight(
+        WeightSpec(
             prefix + weight.name,
             weight.shape,
             weight.kind,
@@ -92,34 +92,34 @@ def under(prefix: str, source_prefix: str, members: Iterable[Weight]) -> list[We
     ]
 
 
-def whole(name: str, source: str, kind: Kind, shape: tuple[int, ...], input: str | None = None) -> Weight:
-    return Weight(name, shape, kind, Source(source, shape), input)
+def whole(name: str, source: str, kind: Kind, shape: tuple[int, ...], input: str | None = None) -> WeightSpec:
+    return WeightSpec(name, shape, kind, Source(source, shape), input)
 
 
-def projection(name: str, module: str, rows: int, columns: int, input: str = "mixer_input") -> Weight:
+def projection(name: str, module: str, rows: int, columns: int, input: str = "mixer_input") -> WeightSpec:
     return whole(name, f"{module}.weight", Kind.PROJECTION, (rows, columns), input)
 
 
-def _mixer_rows(name: str, fused: Source, *runs: range) -> Weight:
+def _mixer_rows(name: str, fused: Source, *runs: range) -> WeightSpec:
     shape = sum(map(len, runs)), fused.shape[1]
-    return Weight(name, shape, Kind.PROJECTION, replace(fused, rows=runs), "mixer_input")
+    return WeightSpec(name, shape, Kind.PROJECTION, replace(fused, rows=runs), "mixer_input")
 
 
-def mlp(config: Mapping[str, Any], input: str, product: str) -> Iterator[Weight]:
+def mlp(config: Mapping[str, Any], input: str, product: str) -> Iterator[WeightSpec]:
     hidden, inner = config["hidden_size"], config["intermediate_size"]
     yield projection("mlp/gate", "mlp.gate_proj", inner, hidden, input)
     yield projection("mlp/up", "mlp.up_proj", inner, hidden, input)
     yield projection("mlp/down", "mlp.down_proj", hidden, inner, product)
 
 
-def _moe(config: Mapping[str, Any]) -> Iterator[Weight]:
+def _moe(config: Mapping[str, Any]) -> Iterator[WeightSpec]:
     hidden, experts = config["hidden_size"], config["num_experts"]
 
-    def expert(name: str, module: str, inner: int, stack: int) -> Iterator[Weight]:
+    def expert(name: str, module: str, inner: int, stack: int) -> Iterator[WeightSpec]:
         for role in ("gate", "up", "down"):
             shape, input = ((hidden, inner), f"{name}/product") if role == "down" else ((inner, hidden), "ffn_input")
             source = Source(f"{module}.{role}_proj.weight", shape, stack=stack)
-            yield Weight(f"{name}/{role}", shape, Kind.PROJECTION, source, input)
+            yield WeightSpec(f"{name}/{role}", shape, Kind.PROJECTION, source, input)
 
     yield whole("moe/router", "mlp.gate.weight", Kind.ROUTER, (experts, hidden), "ffn_input")
     yield whole("moe/shared_score", "mlp.shared_expert_gate.weight", Kind.ROUTER, (1, hidden), "ffn_input")
@@ -128,7 +128,7 @@ def _moe(config: Mapping[str, Any]) -> Iterator[Weight]:
     yield from expert("moe/shared", "mlp.shared_expert", config["shared_expert_intermediate_size"], 0)
 
 
-def llama_layer(config: Mapping[str, Any]) -> Iterator[Weight]:
+def llama_layer(config: Mapping[str, Any]) -> Iterator[WeightSpec]:
     hidden, size = config["hidden_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
     yield whole("input_norm", "input_layernorm.weight", Kind.NORM_FACTOR, (hidden,))
@@ -140,7 +140,7 @@ def llama_layer(config: Mapping[str, Any]) -> Iterator[Weight]:
     yield from mlp(config, "mlp_input", "mlp_product")
 
 
-def qwen_layer(config: Mapping[str, Any], layer_type: str) -> Iterator[Weight]:
+def qwen_layer(config: Mapping[str, Any], layer_type: str) -> Iterator[WeightSpec]:
     hidden = config["hidden_size"]
     yield whole("input_norm", "input_layernorm.weight", Kind.NORM_OFFSET, (hidden,))
     yield from _gated_attention(config) if layer_type == FULL_ATTENTION else _delta_net(config)
@@ -148,7 +148,7 @@ def qwen_layer(config: Mapping[str, Any], layer_type: str) -> Iterator[Weight]:
     yield from _moe(config) if has_experts(config) else mlp(config, "ffn_input", "mlp/product")
 
 
-def _gated_attention(config: Mapping[str, Any]) -> Iterator[Weight]:
+def _gated_attention(config: Mapping[str, Any]) -> Iterator[WeightSpec]:
     hidden, size = config["hidden_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
     # Each head has its query rows and then its gate rows.
@@ -163,7 +163,7 @@ def _gated_attention(config: Mapping[str, Any]) -> Iterator[Weight]:
     yield projection("attention/output", "self_attn.o_proj", hidden, queries, "attention/gated_output")
 
 
-def _delta_net(config: Mapping[str, Any]) -> Iterator[Weight]:
+def _delta_net(config: Mapping[str, Any]) -> Iterator[WeightSpec]:
     hidden, heads, taps = config["hidden_size"], config["linear_num_value_heads"], config["linear_conv_kernel_dim"]
     keys = config["linear_num_key_heads"] * config["linear_key_head_dim"]
     values = heads * config["linear_value_head_dim"]
@@ -178,6 +178,6 @@ def _delta_net(config: Mapping[str, Any]) -> Iterator[Weight]:
     yield whole("gdn/a_log", "linear_attn.A_log", Kind.A_LOG, (heads,))
     yield whole("gdn/dt_bias", "linear_attn.dt_bias", Kind.DT_BIAS, (heads,))
     convolution = Source("linear_attn.conv1d.weight", (channels, 1, taps))
-    yield Weight("gdn/convolution", (taps, channels), Kind.CONVOLUTION, convolution)
+    yield WeightSpec("gdn/convolution", (taps, channels), Kind.CONVOLUTION, convolution)
     yield whole("gdn/norm", "linear_attn.norm.weight", Kind.NORM_FACTOR, (config["linear_value_head_dim"],))
     yield projection("gdn/output", "linear_attn.out_proj", hidden, values, "gdn/gated_output")

@@ -12,8 +12,8 @@ from ninfer_cli.artifact.gguf.header import (
     MAX_ENTRIES,
     MAX_HEADER_BYTES,
     EndedError,
-    Entry,
     Header,
+    TensorInfo,
     VersionError,
     parse_header,
 )
@@ -28,7 +28,7 @@ _PART_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Located:
+class GgufTensor:
     """A tensor's rows, one after another from `offset`."""
 
     name: str
@@ -86,13 +86,13 @@ def open_files(path: Path, stack: ExitStack) -> list[tuple[InputFile, Header]]:
     return parts
 
 
-def locate(parts: list[tuple[InputFile, Header]]) -> dict[str, Located]:
+def locate(parts: list[tuple[InputFile, Header]]) -> dict[str, GgufTensor]:
     """Every tensor by name. Each is of a known type, and has bytes of its own within its file."""
-    tensors: dict[str, Located] = {}
+    tensors: dict[str, GgufTensor] = {}
     for file, header in parts:
         end = header.data_start
         for entry in sorted(header.entries, key=lambda entry: entry.offset):
-            tensor = Located(entry.name, entry.shape, _format(entry), file, header.data_start + entry.offset)
+            tensor = GgufTensor(entry.name, entry.shape, _format(entry), file, header.data_start + entry.offset)
             if entry.name in tensors:
                 raise MalformedError(f"the tensor {quoted(entry.name)} is listed twice")
             if tensor.offset < end:
@@ -124,7 +124,7 @@ def _open(path: Path, stack: ExitStack) -> tuple[InputFile, Header]:
     raise NinferError(f"{path} is corrupt: {reason}; {FETCH_AGAIN}")
 
 
-def _format(entry: Entry) -> Format:
+def _format(entry: TensorInfo) -> Format:
     format = GGML_TYPES.get(entry.type)
     if format is None:
         from gguf import GGMLQuantizationType  # Late: the package is slow to import.

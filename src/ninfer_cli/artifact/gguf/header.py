@@ -35,7 +35,7 @@ class VersionError(Exception):
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorInfo:
     """A tensor as the header lists it."""
 
     name: str
@@ -51,7 +51,7 @@ class Header:
     version: int
     metadata: dict[str, Any]
     """Numbers, strings and lists of either."""
-    entries: tuple[Entry, ...]
+    entries: tuple[TensorInfo, ...]
     data_start: int
 
 
@@ -142,11 +142,11 @@ class _Cursor:
         return strings
 
 
-def _entry(cursor: _Cursor, alignment: int) -> Entry:
+def _entry(cursor: _Cursor, alignment: int) -> TensorInfo:
     name = cursor.string()
     dimensions = cursor.count(f"dimensions for {quoted(name)}", MAX_DIMENSIONS, "I")
     shape = tuple(cursor.number("Q") for _ in range(dimensions))[::-1]
-    entry = Entry(name, shape, cursor.number("I"), cursor.number("Q"))
+    entry = TensorInfo(name, shape, cursor.number("I"), cursor.number("Q"))
     if not shape or 0 in shape:
         raise MalformedError(f"the tensor {quoted(name)} is empty")
     if entry.offset % alignment:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ninfer_cli.artifact.gguf.files import Located
+from ninfer_cli.artifact.gguf.files import GgufTensor
 from ninfer_cli.artifact.quant.formats import Floats
 
 
@@ -20,7 +20,7 @@ class View(Protocol):
 class InPlace:
     """The file's own bytes."""
 
-    tensor: Located
+    tensor: GgufTensor
 
     def read_into(self, offset: int, out: memoryview) -> None:
         self.tensor.file.read_into(self.tensor.offset + offset, out)
@@ -30,7 +30,7 @@ class InPlace:
 class Gathered:
     """The file's bytes in another order: of every `period` units, those that `order` names."""
 
-    tensor: Located
+    tensor: GgufTensor
     unit: int
     """In bytes: some rows, or some whole blocks of a row."""
     order: NDArray[np.int64]
@@ -56,7 +56,7 @@ class Computed:
         out[:] = self.make().tobytes()[offset : offset + len(out)]
 
 
-def values_of(tensor: Located) -> Floats:
+def values_of(tensor: GgufTensor) -> Floats:
     """All of a small tensor."""
     data = np.frombuffer(tensor.file.read(tensor.offset, tensor.bytes), np.uint8)
     return tensor.format.decode([data.reshape(-1, tensor.row_bytes)], tensor.shape[-1]).reshape(tensor.shape)

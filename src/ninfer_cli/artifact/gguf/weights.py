@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ninfer_cli.artifact.families.weights import EMBEDDING, HEAD, LLAMA, Kind, Weight
-from ninfer_cli.artifact.gguf.files import FETCH_AGAIN, Located
+from ninfer_cli.artifact.families.weights import EMBEDDING, HEAD, LLAMA, Kind, WeightSpec
+from ninfer_cli.artifact.gguf.files import FETCH_AGAIN, GgufTensor
 from ninfer_cli.artifact.gguf.names import FUSED, tensor_name
 from ninfer_cli.artifact.gguf.views import Computed, Gathered, InPlace, View, values_of
 from ninfer_cli.artifact.ninfer.directory import Binding, TensorRecord, Use, ValueRange
@@ -27,7 +27,9 @@ _COMPUTED = (Kind.NORM_OFFSET, Kind.NORM_FACTOR, Kind.A_LOG, Kind.DT_BIAS, Kind.
 class Binder:
     """The stored tensors, bindings and uses of these weights. Raises `MalformedError`."""
 
-    def __init__(self, config: Mapping[str, Any], tensors: Mapping[str, Located], model: Iterable[Weight]) -> None:
+    def __init__(
+        self, config: Mapping[str, Any], tensors: Mapping[str, GgufTensor], model: Iterable[WeightSpec]
+    ) -> None:
         self.records: dict[str, TensorRecord] = {}
         self.views: dict[str, View] = {}
         self.bindings: dict[str, Binding] = {}
@@ -55,7 +57,7 @@ class Binder:
         self.views[id] = view
         return id
 
-    def _find(self, name: str, shape: tuple[int, ...]) -> Located:
+    def _find(self, name: str, shape: tuple[int, ...]) -> GgufTensor:
         """The file's tensor, or its rows within one that joins several."""
         if name in self._tensors:
             tensor = self._tensors[name]
@@ -73,19 +75,19 @@ class Binder:
                 return _rows_of(whole, sum(rows[: members.index(own)]), shape[0])
         raise MalformedError(f"it lacks the tensor {name}")
 
-    def _expert(self, weight: Weight, name: str) -> Binding:
+    def _expert(self, weight: WeightSpec, name: str) -> Binding:
         """A run of a bank, which may hold each expert's gate and then its up."""
         _, expert, role = weight.name.rsplit("/", 2)
         joined = name.replace(f"ffn_{role}_exps", "ffn_gate_up_exps")
         share = 2 if role != "down" and joined in self._tensors else 1
-        bank, (rows, columns) = joined if share == 2 else name, weight.shape
-        if bank not in self.records:
-            tensor = self._find(bank, (weight.source.stack, share * rows, columns))
-            self._store(bank, (weight.source.stack * share * rows, columns), tensor.format, InPlace(tensor))
+        stacked, (rows, columns) = joined if share == 2 else name, weight.shape
+        if stacked not in self.records:
+            tensor = self._find(stacked, (weight.source.stack, share * rows, columns))
+            self._store(stacked, (weight.source.stack * share * rows, columns), tensor.format, InPlace(tensor))
         place = share * int(expert) + (share == 2 and role == "up")
-        return (ValueRange(bank, place * rows * columns, (place + 1) * rows * columns),)
+        return (ValueRange(stacked, place * rows * columns, (place + 1) * rows * columns),)
 
-    def _matrix(self, weight: Weight, tensor: Located, auxiliaries: dict[str, Binding]) -> View:
+    def _matrix(self, weight: WeightSpec, tensor: GgufTensor, auxiliaries: dict[str, Binding]) -> View:
         role, config = "/".join(weight.name.split("/")[-2:]), self._config
         if role in ("attention/query", "attention/key") and config["architectures"] == [LLAMA]:
             size = config["head_dim"]
@@ -108,12 +110,12 @@ class Binder:
         auxiliaries[INPUT_COLUMNS] = self._store(INPUT_COLUMNS, weight.shape[1:], INT32, columns)
         return InPlace(tensor)
 
-    def _small(self, weight: Weight, name: str) -> str:
+    def _small(self, weight: WeightSpec, name: str) -> str:
         tensor = self._find(name, weight.source.shape)
         view = Computed(lambda: self._restored(weight, tensor).astype("<f4"))
         return self._store(weight.name, weight.shape, FP32, view)
 
-    def _restored(self, weight: Weight, tensor: Located) -> Floats:
+    def _restored(self, weight: WeightSpec, tensor: GgufTensor) -> Floats:
         values = values_of(tensor).reshape(-1)
         match weight.kind:
             case Kind.NORM_OFFSET:
@@ -150,5 +152,5 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def _rows_of(tensor: Located, first: int, count: int) -> Located:
+def _rows_of(tensor: GgufTensor, first: int, count: int) -> GgufTensor:
     return replace(tensor, shape=(count, tensor.shape[-1]), offset=tensor.offset + first * tensor.row_bytes)

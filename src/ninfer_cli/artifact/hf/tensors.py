@@ -30,7 +30,7 @@ TYPES = ("BF16", "F16", "F32")
 EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<id>\d+)\.(?P<role>gate|up|down)_proj\.weight")
 
 
-class _Place(NamedTuple):
+class _Location(NamedTuple):
     """The tensor that holds a source."""
 
     name: str
@@ -59,16 +59,16 @@ class Checkpoint:
 
     def full_name(self, source: Source) -> str:
         """The tensor's name in this checkpoint."""
-        return self._place(source).name
+        return self._locate(source).name
 
-    def _place(self, source: Source) -> _Place:
+    def _locate(self, source: Source) -> _Location:
         name = self._prefixed(source)
         if source.stack and (match := EXPERT.fullmatch(name)):
             role, (rows, columns) = match["role"], source.shape
             fused, height = ("down_proj", rows) if role == "down" else ("gate_up_proj", 2 * rows)
             if (stack := f"{match['experts']}.{fused}") in self._shard_of:
-                return _Place(stack, (source.stack, height, columns), int(match["id"]), rows if role == "up" else 0)
-        return _Place(name, source.shape)
+                return _Location(stack, (source.stack, height, columns), int(match["id"]), rows if role == "up" else 0)
+        return _Location(name, source.shape)
 
     def _prefixed(self, source: Source) -> str:
         if source.name.startswith(BESIDE_TEXT):
@@ -88,7 +88,7 @@ class Checkpoint:
 
     def require(self, source: Source) -> None:
         """Refuse a tensor that is absent, or has the wrong shape or type."""
-        (name, wanted, *_), label = self._place(source), self._files.label
+        (name, wanted, *_), label = self._locate(source), self._files.label
         if name not in self._shard_of:
             raise NinferError(f"{label} lacks the tensor {name}, which its config asks for")
         try:
@@ -104,7 +104,7 @@ class Checkpoint:
 
     def rows(self, source: Source, rows: range) -> Floats:
         """Consecutive rows of a tensor that passed `require`."""
-        name, _, expert, first = self._place(source)
+        name, _, expert, first = self._locate(source)
         tensor, wanted = (
             self._shards[self._shard_of[name]].get_slice(name),
             slice(first + rows.start, first + rows.stop),

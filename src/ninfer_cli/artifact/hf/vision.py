@@ -13,7 +13,7 @@ from ninfer_cli.artifact.families.vision import (
     OFFICIAL_SIZES,
     VIDEO_PREPROCESSOR,
     VISION,
-    Tower,
+    VisionComponent,
     vision_type,
     vision_weights,
 )
@@ -33,12 +33,14 @@ _COUNTS = "depth", "num_heads"
 Config = Mapping[str, Any]
 
 
-def whole_tower(files: Files, checkpoint: Checkpoint, document: Config, text: Config) -> Tower | None:
+def read_vision_component(
+    files: Files, checkpoint: Checkpoint, document: Config, text: Config
+) -> VisionComponent | None:
     """`document` is the checkpoint's config. A tower that cannot be used is left out with a warning."""
     try:
         config = _config(document, text)
         _require_tensors(checkpoint, config, text)
-        return Tower(config, _preprocessors(files))
+        return VisionComponent(config, _preprocessors(files))
     except MalformedError as error:
         log.warning("leaving out the vision tower, as %s is broken: %s", CONFIG, error)
     except UnsupportedError as error:

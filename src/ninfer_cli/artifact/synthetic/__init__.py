@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ninfer_cli.artifact.artifact import Artifact
-from ninfer_cli.artifact.convert.recipes import RECIPES, Parent, Recipe, find_recipe, plan
+from ninfer_cli.artifact.convert.recipes import RECIPES, FusedTensor, Recipe, find_recipe, plan
 from ninfer_cli.artifact.families.drafters import MTP, PROPOSAL_HEAD
-from ninfer_cli.artifact.families.vision import OFFICIAL_SIZES, Tower, vision_type
+from ninfer_cli.artifact.families.vision import OFFICIAL_SIZES, VisionComponent, vision_type
 from ninfer_cli.artifact.families.weights import FULL_ATTENTION, LINEAR_ATTENTION, QWEN35, QWEN35_MOE
 from ninfer_cli.artifact.ninfer.directory import resource_id
 from ninfer_cli.artifact.quant.formats import FORMATS, FP8_ROWS, NVFP4, Q6, T2
@@ -136,8 +136,8 @@ def random_artifact(
     return _artifact(name, config, recipe, seed, configs, config["vocab_size"] // 2, tower, transforms)
 
 
-def _tower(sizes: Mapping[str, int], text: Mapping[str, Any]) -> Tower:
-    return Tower({"model_type": vision_type(text), **sizes}, vision_resources(sizes))
+def _tower(sizes: Mapping[str, int], text: Mapping[str, Any]) -> VisionComponent:
+    return VisionComponent({"model_type": vision_type(text), **sizes}, vision_resources(sizes))
 
 
 @gc_paused()
@@ -148,12 +148,12 @@ def _artifact(
     seed: int,
     drafters: Mapping[str, Mapping[str, Any]],
     proposal_rows: int,
-    tower: Tower | None,
+    tower: VisionComponent | None,
     transforms: bool,
 ) -> Artifact:
-    directory, parents = plan(name, config, recipe, ROLES, drafters, proposal_rows if drafters else 0, tower)
+    directory, planned = plan(name, config, recipe, ROLES, drafters, proposal_rows if drafters else 0, tower)
     directory, auxiliaries = with_transforms(directory, seed) if transforms else (directory, {})
-    return Artifact(Path(name), directory, _RandomStore(config, tower, parents, auxiliaries, seed))
+    return Artifact(Path(name), directory, _RandomStore(config, tower, planned, auxiliaries, seed))
 
 
 class _RandomStore:
@@ -162,15 +162,15 @@ class _RandomStore:
     def __init__(
         self,
         config: Mapping[str, Any],
-        tower: Tower | None,
-        parents: Mapping[str, Parent],
+        tower: VisionComponent | None,
+        planned: Mapping[str, FusedTensor],
         auxiliaries: Mapping[str, bytes],
         seed: int,
     ) -> None:
         self._auxiliaries = auxiliaries
         self._tower = tower
         self._vocab_size = config["vocab_size"]
-        self._weights = RandomWeights(parents, seed, tied=config.get("tie_word_embeddings", False))
+        self._weights = RandomWeights(planned, seed, tied=config.get("tie_word_embeddings", False))
 
     @cached_property
     def _resources(self) -> dict[str, bytes]:

@@ -12,7 +12,7 @@ from math import log, prod, sqrt
 
 import numpy as np
 
-from ninfer_cli.artifact.convert.recipes import Parent
+from ninfer_cli.artifact.convert.recipes import FusedTensor
 from ninfer_cli.artifact.families.weights import EMBEDDING, Kind
 from ninfer_cli.artifact.quant.formats import (
     CONTIGUOUS,
@@ -74,8 +74,8 @@ class _Plane:
 class RandomWeights:
     """The bytes of planned tensors. They depend only on the seed and on each tensor's name, shape and format."""
 
-    def __init__(self, parents: Mapping[str, Parent], seed: int, tied: bool) -> None:
-        self._parents = parents
+    def __init__(self, planned: Mapping[str, FusedTensor], seed: int, tied: bool) -> None:
+        self._planned = planned
         self._seed = seed
         self._tied = tied
         self._making = threading.Lock()
@@ -86,7 +86,7 @@ class RandomWeights:
         """Fill `out` with a tensor's bytes from `offset` on."""
         with self._making:
             if id not in self._planes:
-                self._planes[id] = self._make(self._parents[id])
+                self._planes[id] = self._make(self._planned[id])
             planes = self._planes[id]
         target = np.frombuffer(out, np.uint8)
         end = offset
@@ -98,13 +98,13 @@ class RandomWeights:
     def _random(self, purpose: str) -> np.random.Generator:
         return np.random.default_rng([self._seed, zlib.crc32(purpose.encode())])
 
-    def _make(self, parent: Parent) -> list[_Plane]:
-        format, name = parent.format, parent.members[0].name
-        rows, columns = prod(parent.shape[:-1]), parent.shape[-1]
+    def _make(self, fused: FusedTensor) -> list[_Plane]:
+        format, name = fused.format, fused.members[0].name
+        rows, columns = prod(fused.shape[:-1]), fused.shape[-1]
         random = self._random(name)
         # An embedding row is as large as what a layer adds to it, unless the same table is the head.
         deviation = 1.0 if name == EMBEDDING and not self._tied else 1 / sqrt(columns)
-        kind = parent.members[0].kind
+        kind = fused.members[0].kind
         if kind is Kind.CODEBOOK:
             deviation = sqrt(deviation)  # Two rows are multiplied, and add about as much to a score as its logit.
         pools: tuple[Bytes, ...]
@@ -118,7 +118,7 @@ class RandomWeights:
                 block = int(random.integers(len(pools[0])))
             phases = [block * pool.shape[1] for pool in pools]
         elif whole:
-            pools = encode(format, _draw(kind, (rows, columns), deviation, random))
+            pools = encode(format, _sample(kind, (rows, columns), deviation, random))
             phases = [0] * len(pools)
         elif format.layout == ROW_SPLIT:
             pools = *self._codes(format, name == EMBEDDING), self._scales(format, deviation)
@@ -162,7 +162,9 @@ class RandomWeights:
     def _values(self, format: Format, deviation: float) -> tuple[Bytes, ...]:
         key = f"values {format.name} {deviation}"
         if key not in self._pools:
-            self._pools[key] = encode(format, _draw(Kind.PROJECTION, (POOL_UNITS, UNIT), deviation, self._random(key)))
+            self._pools[key] = encode(
+                format, _sample(Kind.PROJECTION, (POOL_UNITS, UNIT), deviation, self._random(key))
+            )
         return self._pools[key]
 
 
@@ -171,7 +173,7 @@ def _halves(format: Format) -> tuple[int, int]:
     return largest_code(format) // 2, largest_code(format) // 2 + 1
 
 
-def _draw(kind: Kind, shape: tuple[int, int], deviation: float, random: np.random.Generator) -> Floats:
+def _sample(kind: Kind, shape: tuple[int, int], deviation: float, random: np.random.Generator) -> Floats:
     if kind is Kind.A_LOG:
         return random.uniform(log(DECAY_RATES[0]), log(DECAY_RATES[1]), shape).astype(np.float32)
     if kind is Kind.DT_BIAS:

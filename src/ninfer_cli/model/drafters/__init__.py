@@ -5,13 +5,13 @@ import numpy as np
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.families.drafters import DRAFTERS, MTP, drafter_architecture
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.fields import Fields
 from ninfer_cli.model.config import AttentionConfig, DecoderConfig, Qwen35Config
 from ninfer_cli.model.decoder import Decoder, Weights
 from ninfer_cli.model.drafters.dflash import DFlash
 from ninfer_cli.model.drafters.dflash_config import DFlashConfig
 from ninfer_cli.model.drafters.mtp import Mtp
 from ninfer_cli.model.families import family_config
-from ninfer_cli.model.fields import Fields
 from ninfer_cli.ops.drafting import Drafter, DraftOps, Head
 
 

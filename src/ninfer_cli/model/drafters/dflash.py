@@ -5,7 +5,7 @@ Its context is not its own past. Each layer caches keys and values made from the
 
 from dataclasses import replace
 
-from ninfer_cli.model.decoder import Block, Decoder, Swiglu, Weights, rotary_attention
+from ninfer_cli.model.decoder import Decoder, DecoderLayer, DenseMlp, Weights, rotary_attention
 from ninfer_cli.model.drafters.dflash_config import SIDES, TAPS, DFlashConfig
 from ninfer_cli.ops.batch import LAST_SAMPLED
 from ninfer_cli.ops.drafting import Convolution, DraftOps, Head, Selector
@@ -37,11 +37,11 @@ class BlockAttention:
         return self._ops.attend(batch, self.layer, query, key, value, None)
 
 
-class DFlashBlock(Block):
+class DFlashLayer(DecoderLayer):
     """In DFlash2, what goes into and comes out of each branch is convolved with the token before."""
 
     mixer: BlockAttention
-    mlp: Swiglu
+    mlp: DenseMlp
 
     def __init__(self, draft_ops: DraftOps, weights: Weights, config: DFlashConfig, index: int) -> None:
         self._draft_ops, ops = draft_ops, draft_ops.ops
@@ -79,7 +79,7 @@ class DFlash:
         self._features = ops.matrix(weights.matrix("feature_projection", hidden, features * hidden))
         self._context_norm = _norm(ops, weights, config, "context_norm")
         self._blocks = [
-            DFlashBlock(draft_ops, weights.under(f"layers/{index}"), config, index)
+            DFlashLayer(draft_ops, weights.under(f"layers/{index}"), config, index)
             for index in range(config.decoder.layers)
         ]
         self._context = ops.matrix(*(parameter for block in self._blocks for parameter in block.mixer.context))

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from ninfer_cli.artifact.families.drafters import DFLASH2
 from ninfer_cli.artifact.families.weights import FULL_ATTENTION, SLIDING_ATTENTION
 from ninfer_cli.artifact.hf.dflash import default_causal_layers
+from ninfer_cli.base.fields import Fields
 from ninfer_cli.model.config import AttentionConfig, DecoderConfig, unscaled_rope
-from ninfer_cli.model.fields import Fields
 from ninfer_cli.ops.drafting import SELECTOR_CANDIDATES
 
 SIDES = 2

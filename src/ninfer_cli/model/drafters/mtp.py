@@ -1,7 +1,7 @@
 """Qwen3.5's multi-token prediction: one more layer, which from a token's stream and the next token scores the third."""
 
 from ninfer_cli.model.config import AttentionConfig, DecoderConfig
-from ninfer_cli.model.decoder import Block, Decoder, Weights
+from ninfer_cli.model.decoder import Decoder, DecoderLayer, Weights
 from ninfer_cli.model.families.qwen35 import GatedAttention
 from ninfer_cli.ops.batch import drafted
 from ninfer_cli.ops.drafting import DraftOps, Head
@@ -31,7 +31,7 @@ class Mtp:
         self._projection = ops.matrix(weights.matrix("input_projection", config.hidden_size, 2 * config.hidden_size))
         self._attention = GatedAttention(ops, weights.under("layers/0/attention"), config, attention)
         input_norm, mlp_norm = norm("layers/0/input_norm"), norm("layers/0/post_attention_norm")
-        self._block = Block(ops, weights.under("layers/0"), config, input_norm, self._attention, mlp_norm)
+        self._block = DecoderLayer(ops, weights.under("layers/0"), config, input_norm, self._attention, mlp_norm)
         self._final_norm = norm("final_norm")
 
     def draft(self, batch: ForwardBatch, hidden: Hidden, count: int) -> None:

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.families.weights import LLAMA, QWEN35, QWEN35_MOE
+from ninfer_cli.base.fields import Fields
 from ninfer_cli.base.memory import gc_paused
 from ninfer_cli.model.config import DecoderConfig, LlamaConfig, Qwen35Config
 from ninfer_cli.model.decoder import Decoder, Weights
 from ninfer_cli.model.families.llama import llama_parts
 from ninfer_cli.model.families.qwen35 import QWEN35_PRESETS, qwen35_parts
-from ninfer_cli.model.fields import Fields
 from ninfer_cli.model.presets import GENERAL_PRESETS, Presets
 from ninfer_cli.ops.backend import StageLayers
 from ninfer_cli.ops.protocol import Ops

@@ -1,7 +1,7 @@
 """Llama: grouped-query attention in every layer."""
 
 from ninfer_cli.model.config import AttentionConfig, DecoderConfig, LlamaConfig
-from ninfer_cli.model.decoder import Architecture, Block, Weights, rotary_attention
+from ninfer_cli.model.decoder import Architecture, DecoderLayer, Weights, rotary_attention
 from ninfer_cli.ops.protocol import ForwardBatch, Hidden, Norm, Ops, Rows
 
 
@@ -28,8 +28,8 @@ def llama_parts(ops: Ops, config: LlamaConfig) -> Architecture:
     def norm(owner: Weights, name: str) -> Norm:
         return ops.norm(owner.values(name, decoder.hidden_size), decoder.eps)
 
-    def block(layer: Weights, index: int) -> Block:
+    def block(layer: Weights, index: int) -> DecoderLayer:
         mixer = PlainAttention(ops, layer.under("attention"), decoder, config.attention)
-        return Block(ops, layer, decoder, norm(layer, "input_norm"), mixer, norm(layer, "ffn_norm"))
+        return DecoderLayer(ops, layer, decoder, norm(layer, "input_norm"), mixer, norm(layer, "ffn_norm"))
 
     return Architecture(norm, block)

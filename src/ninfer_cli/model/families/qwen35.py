@@ -1,7 +1,7 @@
 """Qwen3.5 text: Gated DeltaNet layers with a gated attention layer every so often."""
 
 from ninfer_cli.model.config import AttentionConfig, DecoderConfig, DeltaConfig, Qwen35Config
-from ninfer_cli.model.decoder import Architecture, Block, Mixer, Weights, rotary_attention
+from ninfer_cli.model.decoder import Architecture, DecoderLayer, Mixer, Weights, rotary_attention
 from ninfer_cli.model.presets import Presets
 from ninfer_cli.ops.batch import Sampling
 from ninfer_cli.ops.protocol import DeltaNet, ForwardBatch, Hidden, Norm, Ops, Rows
@@ -66,13 +66,13 @@ def qwen35_parts(ops: Ops, config: Qwen35Config) -> Architecture:
     def norm(owner: Weights, name: str) -> Norm:
         return ops.norm(1 + owner.values(name, decoder.hidden_size), decoder.eps)
 
-    def block(layer: Weights, index: int) -> Block:
+    def block(layer: Weights, index: int) -> DecoderLayer:
         mixer: Mixer
         if isinstance(shape := config.mixers[index], AttentionConfig):
             mixer = GatedAttention(ops, layer.under("attention"), decoder, shape)
         else:
             mixer = GatedDeltaNet(ops, layer.under("gdn"), decoder, shape)
-        return Block(ops, layer, decoder, norm(layer, "input_norm"), mixer, norm(layer, "post_attention_norm"))
+        return DecoderLayer(ops, layer, decoder, norm(layer, "input_norm"), mixer, norm(layer, "post_attention_norm"))
 
     return Architecture(norm, block)
 

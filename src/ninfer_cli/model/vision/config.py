@@ -5,7 +5,7 @@ from math import isqrt
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.model.fields import Fields
+from ninfer_cli.base.fields import Fields
 
 VISION = "vision"
 MODEL_TYPES = ("qwen3_5_vision", "qwen3_5_moe_vision")
