@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 from benchmarks.harness import MODEL, Document
 from benchmarks.layer import CONTEXT, MLP_MATRICES, PROMPT_TOKENS
-from ninfer_cli.artifact.synthetic import FULL_ATTENTION_INTERVAL, synthetic_artifact
+from ninfer_cli.artifact.families.qwen35 import FULL_ATTENTION_INTERVAL
+from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.evaluate.bench.run import Cases, run_bench
 from ninfer_cli.evaluate.bench.timing import last_context

@@ -22,11 +22,11 @@ def test_a_model_gives_its_sizes(name):
 @pytest.mark.parametrize(
     ("name", "changes", "words"),
     [
-        ("qwen35", {"architectures": ["Qwen3_5MoeForCausalLM"]}, "num_experts in its config is missing"),
+        ("qwen35", {"architectures": ["Qwen3_5MoeForCausalLM"]}, "its config's num_experts is missing"),
         ("qwen35", {"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
-        ("qwen35", {"architectures": None}, "architectures in its config is missing"),
+        ("qwen35", {"architectures": None}, "architectures is missing"),
         ("qwen35", {"architectures": "x\n" * 10_000}, "architectures"),
-        ("qwen35", {"hidden_size": "128"}, "hidden_size in its config is '128'"),
+        ("qwen35", {"hidden_size": "128"}, "hidden_size must be an integer from 1 to 16,777,216, not '128'"),
         ("qwen35", {"hidden_size": True}, "hidden_size"),
         ("qwen35", {"hidden_size": 0}, "hidden_size"),
         ("qwen35", {"head_dim": 10**30}, "head_dim"),
@@ -46,7 +46,8 @@ def test_a_model_gives_its_sizes(name):
         ("llama", {"rope_scaling": {"rope_type": "llama3"}}, "rope_scaling"),
         ("llama", {"attention_bias": True}, "attention_bias"),
         ("llama", {"head_dim": 63}, "head_dim"),
-        ("llama", {"num_hidden_layers": 1_000_000}, "lacks the parameter text/layers/2/"),
+        ("llama", {"num_hidden_layers": 1_000_000}, "num_hidden_layers must be an integer from 1 to 1,024"),
+        ("llama", {"num_hidden_layers": 1000}, "lacks the parameter text/layers/2/"),
     ],
 )
 def test_a_bad_config_gets_one_line(name, changes, words):

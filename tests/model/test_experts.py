@@ -62,9 +62,9 @@ def test_a_tie_goes_to_the_lower_id_and_a_nan_spoils_its_token():
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"num_experts_per_tok": 7}, "num_experts_per_tok in its config is 7, but must be at most the 6"),
-        ({"num_experts": 0}, "num_experts in its config is 0"),
-        ({"shared_expert_intermediate_size": None}, "shared_expert_intermediate_size in its config is missing"),
+        ({"num_experts_per_tok": 7}, "num_experts_per_tok must be an integer from 1 to 6, not 7"),
+        ({"num_experts": 0}, "num_experts must be an integer from 1 to"),
+        ({"shared_expert_intermediate_size": None}, "shared_expert_intermediate_size is missing"),
     ],
 )
 def test_a_bad_config_is_refused(changes, words):

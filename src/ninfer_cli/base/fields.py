@@ -1,63 +1,65 @@
-"""Typed access to a config, which is untrusted JSON."""
+"""Typed access to a model's config, whether it comes from a checkpoint, GGUF metadata or an artifact.
 
-import reprlib
-import sys
+pydantic would do this, but importing it adds over 120 ms to `ninfer MODEL --prompt`.
+"""
+
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.validate import MalformedError, UnsupportedError, as_list, as_mapping, as_real, as_size, quoted
 
-MAX_COUNT = 2**24
-"""Far above any real dimension, vocabulary or context."""
-
-_brief = reprlib.Repr()
-_brief.maxstring = 60
+MAX_DIMENSION = 2**24
+"""This is far above any real width or vocabulary."""
 
 
-@dataclass(frozen=True)
-class Fields:
-    """One JSON object. Each reader returns a valid value or refuses the field by name."""
+class Fields(dict[str, Any]):
+    """An untrusted JSON object. Each method returns a valid value or raises an error that names the key."""
 
-    values: Mapping[str, Any]
-    prefix: str = ""
+    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
+        """Error messages start with `prefix`, and then the key."""
+        super().__init__(values)
+        self._prefix = prefix
 
     def refuse(self, key: str, wanted: str) -> NoReturn:
-        found = _brief.repr(self.values[key]) if key in self.values else "missing"
-        raise NinferError(f"cannot run this model: {self.prefix}{key} in its config is {found}, but must be {wanted}")
+        raise MalformedError(f"{self._prefix}{key} must be {wanted}, not {quoted(self.get(key))}")
 
-    def count(self, key: str, multiple_of: int = 1) -> int:
-        value = self.values.get(key)
-        if type(value) is not int or not 1 <= value <= MAX_COUNT:
-            self.refuse(key, f"a whole number from 1 to {MAX_COUNT:,}")
-        if value % multiple_of:
-            self.refuse(key, f"a multiple of {multiple_of}")
+    def size(self, key: str, most: int = MAX_DIMENSION, *, least: int = 1, default: int | None = None) -> int:
+        return as_size(self._read(key, default), self._prefix + key, least, most)
+
+    def multiple(self, key: str, of: int, most: int = MAX_DIMENSION, *, default: int | None = None) -> int:
+        if (value := self.size(key, most, default=default)) % of:
+            raise MalformedError(f"{self._prefix}{key} must be a multiple of {of}, not {value}")
         return value
 
-    def index(self, key: str, size: int) -> int:
-        value = self.values.get(key)
-        if type(value) is not int or not 0 <= value < size:
-            self.refuse(key, f"a whole number from 0 to {size - 1:,}")
+    def real(self, key: str, default: float | None = None) -> float:
+        return as_real(self._read(key, default), self._prefix + key)
+
+    def flag(self, key: str, default: bool) -> bool:
+        if not isinstance(value := self.get(key, default), bool):
+            self.refuse(key, "true or false")
         return value
 
-    def exactly(self, key: str, wanted: object) -> None:
-        if self.values.get(key) != wanted:
-            self.refuse(key, repr(wanted))
+    def choice(self, key: str, *allowed: object, default: object = None) -> Any:
+        if (value := self._read(key, default)) not in allowed:
+            self.refuse(key, " or ".join(map(repr, allowed)))
+        return value
 
-    def positive(self, key: str) -> float:
-        value = self.values.get(key)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= sys.float_info.max:
-            self.refuse(key, "a positive number")
-        return float(value)
-
-    def items(self, key: str, length: int) -> list[Any]:
-        value = self.values.get(key)
-        if not isinstance(value, list) or len(value) != length:
+    def array(self, key: str, length: int | None = None, default: list[Any] | None = None) -> list[Any]:
+        items = as_list(self._read(key, default), self._prefix + key)
+        if length not in (None, len(items)):
             self.refuse(key, f"a list of {length}")
-        return value
+        return items
 
-    def nested(self, key: str) -> "Fields":
-        value = self.values.get(key)
-        if not isinstance(value, Mapping):
-            self.refuse(key, "an object")
-        return Fields(value, f"{self.prefix}{key}.")
+    def nested(self, key: str, default: Mapping[str, Any] | None = None) -> "Fields":
+        return Fields(as_mapping(self._read(key, default), self._prefix + key), f"{self._prefix}{key}.")
+
+    def require_neutral(self, neutral: Mapping[str, tuple[object, ...]]) -> None:
+        """Raise `UnsupportedError` for a key of `neutral` that is neither null nor one of the values listed for it."""
+        for key, values in neutral.items():
+            if self.get(key) not in (None, *values):
+                raise UnsupportedError(f"{key} = {quoted(self[key])}")
+
+    def _read(self, key: str, default: object) -> Any:
+        if key not in self and default is None:
+            raise MalformedError(f"{self._prefix}{key} is missing")
+        return self.get(key, default)

@@ -1,16 +1,20 @@
-"""The pre-norm decoder that every architecture is: each layer has a mixer, and a SwiGLU or a mixture of them."""
+"""The pre-norm decoder that every family builds on. Each layer has a token mixer, and a SwiGLU MLP or an MoE."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
 from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.families.schema import FamilySchema
 from ninfer_cli.artifact.parameter import Parameter
+from ninfer_cli.base.fields import Fields
 from ninfer_cli.model.config import POSITION_AXES, AttentionConfig, DecoderConfig, MoeConfig
+from ninfer_cli.model.presets import GENERAL_PRESETS, Presets
 from ninfer_cli.ops.protocol import Attention, Expert, Floats, ForwardBatch, Hidden, Matrix, Moe, Norm, Ops, Role, Rows
+from ninfer_cli.text.output.syntax import DEFAULT_SYNTAX, Syntax
 
 
 @dataclass(frozen=True)
@@ -31,17 +35,17 @@ class Weights:
         return Expert(gate, up, self.matrix(f"{name}/down", hidden, inner))
 
     def values(self, name: str, *shape: int) -> Floats:
-        """A small parameter, decoded."""
+        """Read and decode a small parameter."""
         return np.asarray(self.artifact.parameter(f"{self.prefix}/{name}", shape).decode(), np.float32)
 
 
 class Mixer(Protocol):
-    """The half of a layer that looks at other tokens."""
+    """The half of a layer that looks at other tokens: attention, or a recurrent layer."""
 
     output: Matrix
 
     def mix(self, batch: ForwardBatch, hidden: Hidden) -> Rows:
-        """The input of `output`."""
+        """Compute the input of the output projection."""
 
 
 class DenseMlp:
@@ -93,36 +97,53 @@ class DecoderLayer:
         return self.mlp.add(hidden, next_norm)
 
 
-class Architecture(NamedTuple):
-    """How a model declares its parts."""
+class Family(ABC):
+    """A model family: its config, its layers, its default sampling, and the syntax of its reasoning and tool calls."""
 
-    norm: Callable[[Weights, str], Norm]
-    block: Callable[[Weights, int], DecoderLayer]
+    schema: ClassVar[type[FamilySchema]]
+    """The class that says how the family is stored, and which architectures belong to it."""
+    presets: ClassVar[Presets] = GENERAL_PRESETS
+    syntax: ClassVar[Syntax] = DEFAULT_SYNTAX
+
+    @abstractmethod
+    def read_config(self, fields: Fields) -> DecoderConfig:
+        """Validate an artifact's text config."""
+
+    @abstractmethod
+    def layer(self, ops: Ops, weights: Weights, config: DecoderConfig, mixer: Any) -> DecoderLayer:
+        """Declare a layer. `mixer` is its entry in `config.mixers`."""
+
+    def norm(self, ops: Ops, weights: Weights, config: DecoderConfig, name: str) -> Norm:
+        """Declare an RMSNorm of the residual stream."""
+        return ops.norm(weights.values(name, config.hidden_size), config.eps)
 
 
 class Decoder:
-    """A language model's layers on one backend or stage: `count` of them, after those of the `earlier` stage."""
+    """A model's layers on one backend or pipeline stage: `count` of them, after those of the `earlier` stage."""
 
     def __init__(
         self,
         ops: Ops,
         weights: Weights,
         config: DecoderConfig,
-        parts: Architecture,
+        family: Family,
         earlier: "Decoder | None",
         count: int | None,
     ) -> None:
-        """Without a count it has the rest of them, and the head."""
+        """Without a count it takes the remaining layers, and the output head."""
         first = earlier.layers.stop if earlier else 0
         self.layers: range = range(first, config.layers if count is None else first + count)
         self.earlier = earlier
         self.vocab_size = config.vocab_size
         self.native_context = config.native_context
         self._ops, self._weights, self._hidden_size = ops, weights, config.hidden_size
-        self._blocks = [parts.block(weights.under(f"layers/{index}"), index) for index in self.layers]
-        last_norm = parts.norm(weights, "final_norm" if count is None else f"layers/{self.layers.stop}/input_norm")
+        self._blocks = [family.layer(ops, weights.under(f"layers/{n}"), config, config.mixers[n]) for n in self.layers]
+        last_norm = "final_norm" if count is None else f"layers/{self.layers.stop}/input_norm"
         self.input_norm = self._blocks[0].input_norm
-        self._next_norms = [*(block.input_norm for block in self._blocks[1:]), last_norm]
+        self._next_norms = [
+            *(block.input_norm for block in self._blocks[1:]),
+            family.norm(ops, weights, config, last_norm),
+        ]
         self._taps: list[list[tuple[int, int]]] = [[] for _ in self._blocks]
         self.feature_width = 0
         self._first_table = None if earlier else self.embedding
@@ -130,11 +151,11 @@ class Decoder:
 
     @cached_property
     def embedding(self) -> Matrix:
-        """A later stage declares a copy only if its drafter asks for one."""
+        """A later stage declares its own embedding only if its drafter asks for it."""
         return self._table("token_embedding")
 
     def tap(self, layer: int, index: int, count: int) -> None:
-        """Have every pass keep the stream after this layer, as `Ops.keep_features` does."""
+        """Have every pass keep the residual stream after this layer, as feature `index` of a drafter's `count`."""
         self.feature_width = count * self._hidden_size
         if self.earlier and layer < self.layers.start:
             self.earlier.tap(layer, index, count)
@@ -157,7 +178,7 @@ class Decoder:
 def rotary_attention(
     config: AttentionConfig, eps: float, query_norm: Floats | None = None, key_norm: Floats | None = None
 ) -> Attention:
-    """Attention whose pairs take turns on the position axes; time gets those past another axis's section."""
+    """Describe attention with interleaved M-RoPE: pairs cycle over the axes, and time gets those past a section."""
     pairs = np.arange(config.rotated // 2)
     turn = pairs % POSITION_AXES
     axes = np.where(pairs < POSITION_AXES * np.array(config.sections)[turn], turn, 0)

@@ -1,4 +1,4 @@
-"""Default sampling: what a model's own files recommend, over what its family does."""
+"""Default sampling parameters. A model's `generation_config.json` overrides its family's."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -23,10 +23,10 @@ class Presets:
     thinking: Sampling
     answering: Sampling
     thinking_only: tuple[Mapping[str, float], ...] = ()
-    """Values that the family's own files state although they are meant for thinking alone."""
+    """Sets of values that the family's official files state, although they are meant only for thinking."""
 
     def under(self, generation_config: Mapping[str, Any]) -> "Presets":
-        """These presets, with the values of a `generation_config.json` in place of their own."""
+        """Override these presets with the values of a `generation_config.json`."""
         stated = _stated(generation_config)
         answering = self.answering if stated in self.thinking_only else replace(self.answering, **stated)
         return Presets(replace(self.thinking, **stated), answering)
@@ -38,7 +38,7 @@ GENERAL_PRESETS = Presets(_LLAMA_CPP, _LLAMA_CPP)
 
 
 def _stated(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The file's sampling values. They are advice, so one that is out of range is passed over."""
+    """Read the file's sampling values. They are advice, so one that is out of range is ignored."""
     stated: dict[str, Any] = {
         name: float(config[name])
         for name, (least, most) in SAMPLING_RANGES.items()

@@ -154,14 +154,14 @@ def test_a_drafter_comes_from_a_repository(ninfer, hub, model, tmp_path, out):
         ({"dflash_config": OWN | {"mask_token_id": 320}}, "mask_token_id must be an integer from 0 to 319"),
         ({"dflash_config": OWN | {"selector_top_k": 32}}, "selector_top_k of 32, and not 16"),
         ({"dflash_config": OWN | {"conv_group_size": 48}}, "conv_group_size"),
-        ({"dflash_config": None}, "dflash_config must be an object"),
+        ({"dflash_config": None}, "dflash_config is missing"),
         ({"architectures": ["Qwen3ForCausalLM"]}, "architecture 'Qwen3ForCausalLM'; --dflash takes"),
         ({"architectures": ["DFlashDraftModel"]}, "its config has no place for it"),
         ({"is_causal": "no"}, "is_causal must be true or false"),
         ({"dflash_config": OWN | {"sample_from_anchor": True}}, "it uses sample_from_anchor = True; --dflash takes"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor = 0.5"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "RoPE scaling"),
-        ({"sliding_window": None}, "sliding_window must be an integer"),
+        ({"sliding_window": None}, "sliding_window is missing"),
     ],
 )
 def test_a_drafter_that_does_not_fit_is_refused(ninfer, model, tmp_path, out, changes, words):

@@ -141,7 +141,7 @@ def test_the_preprocessors_are_found_as_by_transformers(ninfer, tmp_path, out, f
         ({"vision": TOWER | {"rope_parameters": {"rope_theta": 100}}}, "rope_parameters"),
         ({"vision": TOWER | {"rope_theta": 100}}, "rope_parameters"),
         ({"vision": TOWER | {"rope_scaling": {"type": "yarn"}}}, "rope_parameters"),
-        ({"vision": TOWER | {"num_heads": 16}}, "multiple of 4"),
+        ({"vision": TOWER | {"num_heads": 16}}, "hidden_size must be a multiple of 64"),
         ({"vision": None}, "vision_config must be an object"),
     ],
 )

@@ -44,7 +44,7 @@ def test_what_a_file_holds_is_named():
 @pytest.mark.parametrize(
     ("kind", "changes", "words"),
     [
-        ("mtp", {"architectures": ["Qwen3_5MoeMTP"]}, "mtp.architectures in its config is ['Qwen3_5MoeMTP']"),
+        ("mtp", {"architectures": ["Qwen3_5MoeMTP"]}, "mtp.architectures must be ['Qwen3_5MTP'], not"),
         ("dflash", {"architectures": ["DFlash2DraftModel"]}, "must be ['DFlashDraftModel']"),
         ("dflash", {"num_hidden_layers": 3}, "a list of 3"),
         ("dflash", {"layer_types": ["linear_attention"] * 2}, "linear_attention"),
@@ -55,10 +55,10 @@ def test_what_a_file_holds_is_named():
         ("dflash2", {"dflash_config": OWN | {"target_layer_ids": [0, 2]}}, "which are 0 to 1"),
         ("dflash2", {"dflash_config": OWN | {"target_layer_ids": []}}, "target_layer_ids"),
         ("dflash2", {"dflash_config": OWN | {"mask_token_id": VOCABULARY}}, "from 0 to 127"),
-        ("dflash2", {"dflash_config": OWN | {"conv_kernel_size": 3}}, "conv_kernel_size in its config is 3"),
+        ("dflash2", {"dflash_config": OWN | {"conv_kernel_size": 3}}, "conv_kernel_size must be 2, not 3"),
         ("dflash2", {"dflash_config": OWN | {"conv_group_size": 48}}, "a divisor of 128"),
         ("dflash2", {"dflash_config": OWN | {"selector_top_k": 8}}, "must be 16"),
-        ("dflash2", {"dflash_config": OWN | {"causal_layers": [True]}}, "causal_layers in its config is [True]"),
+        ("dflash2", {"dflash_config": OWN | {"causal_layers": [True]}}, "causal_layers must be a list of 2"),
         ("dflash2", {"dflash_config": OWN | {"causal_layers": [1, "no"]}}, "a list of true and false"),
     ],
 )

@@ -110,9 +110,9 @@ def test_an_overlay_on_too_small_a_model_is_resident():
 @pytest.mark.parametrize(
     ("changes", "complaint"),
     [
-        ({"model_type": "clip"}, "vision.model_type .* must be qwen3_5_vision or"),
-        ({"num_position_embeddings": 24}, "num_position_embeddings .* must be a square"),
-        ({"num_heads": 5}, "hidden_size .* must be a multiple of 20"),
+        ({"model_type": "clip"}, "vision.model_type must be 'qwen3_5_vision' or"),
+        ({"num_position_embeddings": 24}, "num_position_embeddings must be a square"),
+        ({"num_heads": 5}, "hidden_size must be a multiple of 20"),
         ({"depth": 3}, "vision/layers/2"),
         ({"patch_size": 16}, "patch_embedding"),
     ],

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
-from ninfer_cli.artifact.families import text_weights
+from ninfer_cli.artifact.families import schema_of, text_weights
 from ninfer_cli.artifact.families.drafters import PROPOSAL_HEAD, drafter_weights, proposal_weights
 from ninfer_cli.artifact.families.vision import VISION, VisionComponent, vision_weights
-from ninfer_cli.artifact.families.weights import EMBEDDING, HEAD, LLAMA, Kind, WeightSpec, has_experts
+from ninfer_cli.artifact.families.weights import EMBEDDING, HEAD, Kind, WeightSpec
 from ninfer_cli.artifact.ninfer.directory import (
     RAW_BYTES,
     Binding,
@@ -132,9 +132,9 @@ def plan(
     `drafters` has the config of each drafter.
     """
     drafters = drafters or {}
-    if has_experts(config):
+    model, small = text_weights(config), schema_of(config).small_format
+    if moe := any(weight.kind is Kind.ROUTER for weight in model):
         recipe = recipe.for_experts or recipe
-    model = text_weights(config)
     if config.get("tie_word_embeddings", False):
         model = [replace(weight, same_as=EMBEDDING) if weight.name == HEAD else weight for weight in model]
     for kind, own in drafters.items():
@@ -144,8 +144,8 @@ def plan(
     if tower:
         model += vision_weights(tower.config, config)
     planned = {
-        f"weight/{index:06}": FusedTensor(_format(members[0], recipe, config), tuple(members))
-        for index, members in enumerate(_groups([weight for weight in model if not weight.same_as], config))
+        f"weight/{index:06}": FusedTensor(_format(members[0], recipe, small), tuple(members))
+        for index, members in enumerate(_groups([weight for weight in model if not weight.same_as], moe))
     }
     bindings = {name: binding for id, fused in planned.items() for name, binding in _bindings(id, fused).items()}
     bindings |= {weight.name: bindings[weight.same_as] for weight in model if weight.same_as}
@@ -170,7 +170,7 @@ def plan(
     return directory, planned
 
 
-def _groups(stored: list[WeightSpec], config: Mapping[str, Any]) -> list[list[WeightSpec]]:
+def _groups(stored: list[WeightSpec], moe: bool) -> list[list[WeightSpec]]:
     groups: dict[str, list[WeightSpec]] = {}
     for weight in stored:
         layer, is_expert, role = weight.name.partition(EXPERTS)
@@ -178,7 +178,7 @@ def _groups(stored: list[WeightSpec], config: Mapping[str, Any]) -> list[list[We
             groups.setdefault(f"{layer}{EXPERTS}{'down' if role.endswith('down') else 'gate'}", []).append(weight)
             continue
         followers = FOLLOWERS if weight.component == "text" else DRAFTER_FOLLOWERS
-        followers = MOE_FOLLOWERS if has_experts(config) else followers
+        followers = MOE_FOLLOWERS if moe else followers
         followers = TOWER_FOLLOWERS if weight.component == VISION else followers
         leaders = (weight.name.removesuffix(a) + b for a, b in followers.items() if weight.name.endswith(a))
         leader = next((name for name in leaders if name in groups), weight.name)
@@ -186,7 +186,7 @@ def _groups(stored: list[WeightSpec], config: Mapping[str, Any]) -> list[list[We
     return list(groups.values())
 
 
-def _format(weight: WeightSpec, recipe: Recipe, config: Mapping[str, Any]) -> Format:
+def _format(weight: WeightSpec, recipe: Recipe, small: Format) -> Format:
     for pattern, format in recipe.exceptions:
         if re.fullmatch(pattern, weight.name):
             return format
@@ -206,7 +206,7 @@ def _format(weight: WeightSpec, recipe: Recipe, config: Mapping[str, Any]) -> Fo
         case Kind.TOKEN_IDS:
             return INT32
         case _:
-            return FP32 if config["architectures"] == [LLAMA] and weight.component == "text" else BF16
+            return small if weight.component == "text" else BF16
 
 
 def _record(fused: FusedTensor) -> TensorRecord:

@@ -7,8 +7,9 @@ from typing import Any
 
 from ninfer_cli.artifact.convert.recipes import Recipe, plan
 from ninfer_cli.artifact.convert.tensors import equal_tensors, write_tensors
-from ninfer_cli.artifact.families import text_weights
+from ninfer_cli.artifact.families import SCHEMAS, text_weights
 from ninfer_cli.artifact.families.drafters import MTP, drafter_architecture, drafter_weights
+from ninfer_cli.artifact.families.qwen35 import is_qwen35_with_attention
 from ninfer_cli.artifact.families.vision import VISION
 from ninfer_cli.artifact.families.weights import WeightSpec
 from ninfer_cli.artifact.hf.config import artifact_config, text_settings
@@ -92,8 +93,9 @@ def _read_config(files: Files, document: dict[str, Any]) -> tuple[dict[str, Any]
     except MalformedError as error:
         raise NinferError(f"{CONFIG} of {files.label} is broken: {error}") from None
     except UnsupportedError as error:
+        families = " and ".join(schema.name for schema in SCHEMAS)
         raise NinferError(
-            f"cannot convert {files.label}: it uses {error}; only plain Qwen3.5 and Llama models are supported"
+            f"cannot convert {files.label}: it uses {error}; only plain {families} models are supported"
         ) from None
 
 
@@ -134,7 +136,7 @@ def _require_text(checkpoint: Checkpoint, config: dict[str, Any]) -> list[str]:
 
 def _whole_mtp(checkpoint: Checkpoint, config: dict[str, Any]) -> list[WeightSpec]:
     """The weights of a Qwen3.5 MTP block, or none if the checkpoint lacks some. The model runs without them."""
-    block = drafter_weights(MTP, {}, config) if "rope_parameters" in config else []
+    block = drafter_weights(MTP, {}, config) if is_qwen35_with_attention(config) else []
     if absent := [weight.source.name for weight in block if not checkpoint.has(weight.source)]:
         log.warning("leaving out the MTP block, which lacks %s", absent[0])
         return []

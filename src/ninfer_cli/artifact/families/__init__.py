@@ -1,31 +1,29 @@
-"""The weights of each model family, and their names in checkpoints and GGUF files."""
+"""How each model family is stored: its config keys, its weights, and their names in checkpoints and GGUF files.
 
-from collections.abc import Mapping
-from typing import Any
+To add a family, subclass `FamilySchema` in a module here and list it in `SCHEMAS`. Then see `model/families/`.
+"""
 
-from ninfer_cli.artifact.families.weights import (
-    EMBEDDING,
-    FULL_ATTENTION,
-    HEAD,
-    LLAMA,
-    Kind,
-    WeightSpec,
-    llama_layer,
-    qwen_layer,
-    under,
-    whole,
-)
+from ninfer_cli.artifact.families.llama import LlamaSchema
+from ninfer_cli.artifact.families.qwen35 import Qwen35Schema
+from ninfer_cli.artifact.families.schema import FamilySchema
+from ninfer_cli.artifact.families.weights import EMBEDDING, HEAD, Config, Kind, WeightSpec, under, whole
+from ninfer_cli.base.fields import Fields
+
+SCHEMAS: list[FamilySchema] = [Qwen35Schema(), LlamaSchema()]
 
 
-def text_weights(config: Mapping[str, Any]) -> list[WeightSpec]:
-    """Every binding of a Qwen3.5 or Llama model, in the order of the forward pass."""
-    llama = config["architectures"] == [LLAMA]
-    table = config["vocab_size"], config["hidden_size"]
+def schema_of(config: Config) -> FamilySchema:
+    """Find the family that a text component's config names."""
+    schemas = {name: schema for schema in SCHEMAS for name in schema.model_types}
+    return schemas[Fields(config).choice("architectures", *([name] for name in schemas))[0]]
+
+
+def text_weights(config: Config) -> list[WeightSpec]:
+    """List the text model's weights in the order of the forward pass."""
+    schema, table = schema_of(config), (config["vocab_size"], config["hidden_size"])
     result = [whole(EMBEDDING, "embed_tokens.weight", Kind.VOCABULARY, table)]
-    types = [FULL_ATTENTION] * config["num_hidden_layers"] if llama else config["layer_types"]
-    own = {type: list(llama_layer(config) if llama else qwen_layer(config, type)) for type in set(types)}
-    for layer in range(config["num_hidden_layers"]):
-        result += under(f"text/layers/{layer}/", f"layers.{layer}.", own[types[layer]])
-    result.append(whole("text/final_norm", "norm.weight", Kind.NORM_FACTOR if llama else Kind.NORM_OFFSET, table[1:]))
+    for index, layer in enumerate(schema.layers(config)):
+        result += under(f"text/layers/{index}/", f"layers.{index}.", layer)
+    result.append(whole("text/final_norm", "norm.weight", schema.norm, table[1:]))
     result.append(whole(HEAD, "lm_head.weight", Kind.VOCABULARY, table, "text/final_hidden"))
     return result

@@ -1,17 +1,17 @@
-"""The weights of drafters and of the proposal head, as `architectures` gives those of a text model."""
+"""The weights of the drafters (MTP, DFlash and DFlash2) and of the proposal head."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
+from ninfer_cli.artifact.families.qwen35 import has_experts, layer_weights
 from ninfer_cli.artifact.families.weights import (
     FULL_ATTENTION,
+    SLIDING_ATTENTION,
+    Config,
     Kind,
     WeightSpec,
-    has_experts,
     mlp,
     projection,
-    qwen_layer,
     under,
     whole,
 )
@@ -22,16 +22,31 @@ DRAFTERS = {MTP: "Qwen3_5MTP", DFLASH: "DFlashDraftModel", DFLASH2: "DFlash2Draf
 MOE_MTP = "Qwen3_5MoeMTP"
 PROPOSAL_HEAD = "proposal/head"
 
-Config = Mapping[str, Any]
+DFLASH2_FIXED = {"conv_kernel_size": 2, "selector_top_k": 16}
+"""DFlash2 runs only with these values."""
+MTP_GGUF_NAMES = {
+    "input_projection": "eh_proj",
+    "embedding_norm": "enorm",
+    "hidden_norm": "hnorm",
+    "final_norm": "shared_head_norm",
+}
 
 
-def drafter_architecture(kind: str, text: Mapping[str, Any]) -> str:
-    """What the config of a drafter for this text model names."""
+def drafter_architecture(kind: str, text: Config) -> str:
+    """Give the architecture that the config of this text model's drafter names."""
     return MOE_MTP if kind == MTP and has_experts(text) else DRAFTERS[kind]
 
 
+def default_causal_layers(kind: str, types: list[str]) -> list[bool]:
+    """Say which layers are causal in an artifact without `causal_layers`, such as NInfer's converter makes.
+
+    The published DFlash checkpoints leave `is_causal` out, and the DFlash2 ones set it to false.
+    """
+    return [kind == DFLASH and layer == SLIDING_ATTENTION for layer in types]
+
+
 def drafter_weights(kind: str, config: Config, text: Config) -> list[WeightSpec]:
-    """Every binding of the component `kind`, whose config this is."""
+    """List the weights of the drafter `kind`. `config` is its own, and `text` the text model's."""
     if kind == MTP:
         return under("mtp/", "mtp.", _mtp(text))
     sizes = {**config, "hidden_size": text["hidden_size"], "vocab_size": text["vocab_size"]}
@@ -39,7 +54,7 @@ def drafter_weights(kind: str, config: Config, text: Config) -> list[WeightSpec]
 
 
 def proposal_weights(rows: int, text: Config) -> list[WeightSpec]:
-    """No checkpoint holds these."""
+    """List the proposal head's weights, which no checkpoint holds."""
     return [
         whole(PROPOSAL_HEAD, "", Kind.PROPOSAL, (rows, text["hidden_size"])),
         whole("proposal/token_ids", "", Kind.TOKEN_IDS, (rows,)),
@@ -51,7 +66,7 @@ def _mtp(text: Config) -> Iterator[WeightSpec]:
     yield whole("embedding_norm", "pre_fc_norm_embedding.weight", Kind.NORM_OFFSET, (hidden,))
     yield whole("hidden_norm", "pre_fc_norm_hidden.weight", Kind.NORM_OFFSET, (hidden,))
     yield projection("input_projection", "fc", hidden, 2 * hidden, "stem_input")
-    yield from under("layers/0/", "layers.0.", qwen_layer(text, FULL_ATTENTION))
+    yield from under("layers/0/", "layers.0.", layer_weights(text, FULL_ATTENTION))
     yield whole("final_norm", "norm.weight", Kind.NORM_OFFSET, (hidden,))
 
 

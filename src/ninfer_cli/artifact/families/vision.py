@@ -1,15 +1,21 @@
-"""The weights of Qwen3.5's vision tower, as `architectures` gives those of a text model."""
+"""The sizes and weights of Qwen3.5's vision tower."""
 
 from collections.abc import Iterator, Mapping
-from math import prod
-from typing import Any, NamedTuple
+from math import isqrt, prod
+from typing import NamedTuple
 
-from ninfer_cli.artifact.families.weights import Kind, Source, WeightSpec, has_experts, projection, under, whole
+from ninfer_cli.artifact.families.config import MAX_COUNT
+from ninfer_cli.artifact.families.qwen35 import has_experts
+from ninfer_cli.artifact.families.weights import Config, Kind, Source, WeightSpec, projection, under, whole
 from ninfer_cli.artifact.ninfer.directory import resource_id
+from ninfer_cli.base.fields import Fields
+from ninfer_cli.base.image import CHANNELS
 
 VISION = "vision"
 IMAGE_PREPROCESSOR, VIDEO_PREPROCESSOR = "preprocessor_config.json", "video_preprocessor_config.json"
-CHANNELS = 3
+MODEL_TYPES = "qwen3_5_vision", "qwen3_5_moe_vision"
+ROTATION_QUARTERS = 4
+"""RoPE splits a head into pairs, and gives half of them to each of the two axes."""
 OFFICIAL_SIZES = {
     "depth": 27,
     "hidden_size": 1152,
@@ -22,16 +28,33 @@ OFFICIAL_SIZES = {
 }
 """All the sizes in a config, with the values of the published models."""
 
-Config = Mapping[str, Any]
+
+class VisionComponent(NamedTuple):
+    config: Config
+    resources: Mapping[str, bytes]
+    """The preprocessor files, by role."""
+
+    def objects(self) -> dict[str, bytes]:
+        """Give the resources by id."""
+        return {resource_id(role, VISION): data for role, data in self.resources.items()}
+
+
+def tower_sizes(settings: Fields) -> dict[str, int]:
+    sizes = {key: settings.size(key) for key in OFFICIAL_SIZES}
+    sizes |= {key: settings.size(key, MAX_COUNT) for key in ("depth", "num_heads")}
+    settings.multiple("hidden_size", ROTATION_QUARTERS * sizes["num_heads"])
+    if isqrt(positions := sizes["num_position_embeddings"]) ** 2 != positions:
+        settings.refuse("num_position_embeddings", "a square")
+    return sizes
 
 
 def vision_type(text: Config) -> str:
-    """The `model_type` of a tower for this text model."""
-    return "qwen3_5_moe_vision" if has_experts(text) else "qwen3_5_vision"
+    """Give the `model_type` of a tower for this text model."""
+    return MODEL_TYPES[has_experts(text)]
 
 
 def vision_weights(config: Config, text: Config) -> list[WeightSpec]:
-    """Every binding of the tower, whose config this is."""
+    """List the tower's weights. `config` is its own, and `text` the text model's."""
     return under(f"{VISION}/", "visual.", _tower(config, text["hidden_size"]))
 
 
@@ -73,15 +96,3 @@ def _norm(name: str, width: int) -> Iterator[WeightSpec]:
 def _linear(name: str, module: str, rows: int, columns: int, input: str) -> Iterator[WeightSpec]:
     yield projection(name, module, rows, columns, input)
     yield whole(f"{name}_bias", f"{module}.bias", Kind.BIAS, (rows,))
-
-
-class VisionComponent(NamedTuple):
-    """A vision component."""
-
-    config: Mapping[str, Any]
-    resources: Mapping[str, bytes]
-    """By role."""
-
-    def objects(self) -> dict[str, bytes]:
-        """The resources by id."""
-        return {resource_id(role, VISION): data for role, data in self.resources.items()}

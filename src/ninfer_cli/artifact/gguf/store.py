@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ninfer_cli.artifact.families import text_weights
 from ninfer_cli.artifact.families.drafters import MTP, drafter_architecture, drafter_weights
+from ninfer_cli.artifact.families.qwen35 import is_qwen35_with_attention
 from ninfer_cli.artifact.families.weights import HEAD
 from ninfer_cli.artifact.gguf.config import gguf_config, own_settings
 from ninfer_cli.artifact.gguf.files import FETCH_AGAIN, locate, model_name, open_files
@@ -41,7 +42,7 @@ class GgufStore:
         config = gguf_config(own, self._vocabulary.size, tensors)
         components = {"text": Component(config, {role: id for id, role in self._roles.items()})}
         model, layers = text_weights(config), config["num_hidden_layers"]
-        if f"blk.{layers}.nextn.eh_proj.weight" in tensors and "rope_parameters" in config:
+        if f"blk.{layers}.nextn.eh_proj.weight" in tensors and is_qwen35_with_attention(config):
             components[MTP] = Component({"architectures": [drafter_architecture(MTP, config)]}, target="text")
             model += drafter_weights(MTP, {}, config)
         binder = Binder(config, tensors, model)

@@ -1,19 +1,16 @@
-"""Binds a model's weights to the tensors of a GGUF file.
-
-llama.cpp's converter interleaves the two halves of a Llama head's query and key rows. For Qwen3.5 it adds 1 to the
-norms, keeps `-exp(A_log)`, and deals the value heads out: the first of every key head, then the second of each.
-"""
+"""Binds a model's weights to the tensors of a GGUF file, undoing what llama.cpp's converter did to them."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ninfer_cli.artifact.families.weights import EMBEDDING, HEAD, LLAMA, Kind, WeightSpec
+from ninfer_cli.artifact.families import schema_of
+from ninfer_cli.artifact.families.drafters import MTP_GGUF_NAMES
+from ninfer_cli.artifact.families.schema import expanded
+from ninfer_cli.artifact.families.weights import EMBEDDING, HEAD, Config, Kind, WeightSpec
 from ninfer_cli.artifact.gguf.files import FETCH_AGAIN, GgufTensor
-from ninfer_cli.artifact.gguf.names import FUSED, tensor_name
 from ninfer_cli.artifact.gguf.views import Computed, Gathered, InPlace, View, values_of
 from ninfer_cli.artifact.ninfer.directory import Binding, TensorRecord, Use, ValueRange
 from ninfer_cli.artifact.quant.formats import FP32, INT32, Floats, Format
@@ -21,22 +18,21 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.validate import MalformedError
 
 INPUT_COLUMNS = "input_columns"
+_MODEL_NAMES = {"token_embedding": "token_embd", "final_norm": "output_norm", "output_head": "output"}
 _COMPUTED = (Kind.NORM_OFFSET, Kind.NORM_FACTOR, Kind.A_LOG, Kind.DT_BIAS, Kind.CONVOLUTION)
 
 
 class Binder:
-    """The stored tensors, bindings and uses of these weights. Raises `MalformedError`."""
+    """Works out the stored tensors, bindings and uses of a model's weights. Raises `MalformedError`."""
 
-    def __init__(
-        self, config: Mapping[str, Any], tensors: Mapping[str, GgufTensor], model: Iterable[WeightSpec]
-    ) -> None:
+    def __init__(self, config: Config, tensors: Mapping[str, GgufTensor], model: Iterable[WeightSpec]) -> None:
         self.records: dict[str, TensorRecord] = {}
         self.views: dict[str, View] = {}
         self.bindings: dict[str, Binding] = {}
         self.uses: list[Use] = []
         self.unused = dict(tensors)
-        self._config, self._tensors = config, tensors
-        named = [(weight, tensor_name(weight.name, config["num_hidden_layers"])) for weight in model]
+        self._config, self._schema, self._tensors = config, schema_of(config), tensors
+        named = [(weight, self._tensor_name(weight.name)) for weight in model]
         self._rows = {name: weight.source.shape[0] for weight, name in named}
         for weight, name in named:
             auxiliaries: dict[str, Binding] = {}
@@ -45,12 +41,24 @@ class Binder:
             elif weight.source.stack:
                 self.bindings[weight.name] = self._expert(weight, name)
             elif weight.kind in _COMPUTED:
-                self.bindings[weight.name] = self._small(weight, name)
+                view: View = Computed(partial(self._restored, weight, self._find(name, weight.source.shape)))
+                self.bindings[weight.name] = self._store(weight.name, weight.shape, FP32, view)
             else:
                 view = self._matrix(weight, tensor := self._find(name, weight.source.shape), auxiliaries)
                 self.bindings[weight.name] = self._store(weight.name, weight.shape, tensor.format, view)
             if weight.input:
                 self.uses.append(Use(weight.name, weight.input, "A16Only", auxiliaries))
+
+    def _tensor_name(self, binding: str) -> str:
+        """Give llama.cpp's name for a binding's tensor. The MTP block is numbered after the text model's layers."""
+        (component, _, rest), mtp = binding.partition("/"), f"blk.{self._config['num_hidden_layers']}"
+        if not rest.startswith("layers/"):
+            return (_MODEL_NAMES[rest] if component == "text" else f"{mtp}.nextn.{MTP_GGUF_NAMES[rest]}") + ".weight"
+        _, layer, role = rest.split("/", 2)
+        block = f"blk.{layer}" if component == "text" else mtp
+        if role.startswith("moe/experts/"):
+            return f"{block}.ffn_{role.rpartition('/')[2]}_exps.weight"
+        return f"{block}.{self._schema.gguf_names[role]}"
 
     def _store(self, id: str, shape: tuple[int, ...], format: Format, view: View) -> str:
         self.records[id] = TensorRecord(shape, format.name, format.layout, format.size(shape))
@@ -58,7 +66,7 @@ class Binder:
         return id
 
     def _find(self, name: str, shape: tuple[int, ...]) -> GgufTensor:
-        """The file's tensor, or its rows within one that joins several."""
+        """Find a tensor, or its rows within a fused one."""
         if name in self._tensors:
             tensor = self._tensors[name]
             if _squeezed(tensor.shape) != _squeezed(shape) or (tensor.shape[-1] == 1) != (shape[-1] == 1):
@@ -68,7 +76,7 @@ class Binder:
             self.unused.pop(name, None)
             return tensor
         block, _, own = name.removesuffix(".weight").rpartition(".")
-        for fused, members in FUSED.items():
+        for fused, members in self._schema.gguf_fused.items():
             if own in members and f"{block}.{fused}.weight" in self._tensors:
                 rows = [self._rows[f"{block}.{member}.weight"] for member in members]
                 whole = self._find(f"{block}.{fused}.weight", (sum(rows), *shape[1:]))
@@ -76,7 +84,7 @@ class Binder:
         raise MalformedError(f"it lacks the tensor {name}")
 
     def _expert(self, weight: WeightSpec, name: str) -> Binding:
-        """A run of a bank, which may hold each expert's gate and then its up."""
+        """Bind a slice of the tensor that stacks all experts, which may hold each one's gate and then its up."""
         _, expert, role = weight.name.rsplit("/", 2)
         joined = name.replace(f"ffn_{role}_exps", "ffn_gate_up_exps")
         share = 2 if role != "down" and joined in self._tensors else 1
@@ -84,68 +92,33 @@ class Binder:
         if stacked not in self.records:
             tensor = self._find(stacked, (weight.source.stack, share * rows, columns))
             self._store(stacked, (weight.source.stack * share * rows, columns), tensor.format, InPlace(tensor))
-        place = share * int(expert) + (share == 2 and role == "up")
-        return (ValueRange(stacked, place * rows * columns, (place + 1) * rows * columns),)
+        index = share * int(expert) + (share == 2 and role == "up")
+        return (ValueRange(stacked, index * rows * columns, (index + 1) * rows * columns),)
 
     def _matrix(self, weight: WeightSpec, tensor: GgufTensor, auxiliaries: dict[str, Binding]) -> View:
-        role, config = "/".join(weight.name.split("/")[-2:]), self._config
-        if role in ("attention/query", "attention/key") and config["architectures"] == [LLAMA]:
-            size = config["head_dim"]
-            return Gathered(tensor, tensor.row_bytes, _transposed(size // 2, 2), size)
-        if role in ("attention/query", "attention/gate"):
-            return Gathered(tensor, config["head_dim"] * tensor.row_bytes, np.array([role == "attention/gate"], int), 2)
-        if role.startswith("gdn/") and weight.source.rows:
-            tensor = _rows_of(tensor, weight.source.rows[0].start, weight.shape[0])
-        if not role.startswith("gdn/") or role in ("gdn/query", "gdn/key"):
+        if runs := weight.source.rows:
+            tensor = _rows_of(tensor, runs[0].start, runs[-1].stop - runs[0].start)
+            if len(runs) > 1:
+                rows, stride = len(runs[0]), runs[1].start - runs[0].start
+                return Gathered(tensor, rows * tensor.row_bytes, np.zeros(1, np.int64), stride // rows)
+        reorder = self._schema.gguf_order("/".join(weight.name.split("/")[-2:]), self._config)
+        if reorder is None or np.all(np.diff(reorder.order) == 1):
             return InPlace(tensor)
-        heads, size = self._value_heads(), config["linear_value_head_dim"]
-        if np.array_equal(heads, np.arange(len(heads))):
-            return InPlace(tensor)
-        if role != "gdn/output":
-            return Gathered(tensor, tensor.bytes // len(heads), heads, len(heads))
+        order, size = reorder.order, reorder.size
+        if not reorder.columns:
+            return Gathered(tensor, size * tensor.row_bytes, order, len(order))
         if tensor.format.holds((1, size)):
-            return Gathered(tensor, tensor.row_bytes // len(heads), heads, len(heads))
-        # A block spans heads, so the columns stay as they are and the input is put in their order.
-        columns = Computed(lambda: _by_value(np.argsort(heads), size).astype("<i4"))
+            return Gathered(tensor, tensor.format.size((1, size)), order, len(order))
+        # A quantisation block spans heads, so the columns stay as they are and the input is permuted to match.
+        columns = Computed(lambda: expanded(np.argsort(order), size).astype("<i4"))
         auxiliaries[INPUT_COLUMNS] = self._store(INPUT_COLUMNS, weight.shape[1:], INT32, columns)
         return InPlace(tensor)
 
-    def _small(self, weight: WeightSpec, name: str) -> str:
-        tensor = self._find(name, weight.source.shape)
-        view = Computed(lambda: self._restored(weight, tensor).astype("<f4"))
-        return self._store(weight.name, weight.shape, FP32, view)
-
     def _restored(self, weight: WeightSpec, tensor: GgufTensor) -> Floats:
-        values = values_of(tensor).reshape(-1)
-        match weight.kind:
-            case Kind.NORM_OFFSET:
-                return values - 1
-            case Kind.DT_BIAS:
-                return values[self._value_heads()]
-            case Kind.A_LOG:
-                if not np.all(values <= 0):
-                    raise NinferError(f"{tensor.file.path} is corrupt: {tensor.name} is not negative; {FETCH_AGAIN}")
-                return np.log(np.maximum(-values[self._value_heads()], np.finfo(np.float32).tiny))
-            case Kind.CONVOLUTION:
-                channels = values.reshape(weight.shape[::-1])
-                order = _by_value(self._value_heads(), self._config["linear_value_head_dim"])
-                first = len(channels) - len(order)
-                return np.concatenate([channels[:first], channels[first + order]]).T
-        return values
-
-    def _value_heads(self) -> NDArray[np.int64]:
-        """Where the file has each of the checkpoint's."""
-        keys = self._config["linear_num_key_heads"]
-        return _transposed(self._config["linear_num_value_heads"] // keys, keys)
-
-
-def _transposed(rows: int, columns: int) -> NDArray[np.int64]:
-    """The places of a matrix's items, column by column."""
-    return np.arange(rows * columns, dtype=np.int64).reshape(rows, columns).T.ravel()
-
-
-def _by_value(heads: NDArray[np.int64], size: int) -> NDArray[np.int64]:
-    return (heads[:, None] * size + np.arange(size)).ravel()
+        try:
+            return self._schema.gguf_values(weight, values_of(tensor).reshape(-1), self._config).astype("<f4")
+        except ValueError as error:
+            raise NinferError(f"{tensor.file.path} is corrupt: {tensor.name} {error}; {FETCH_AGAIN}") from None
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

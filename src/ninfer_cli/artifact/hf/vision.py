@@ -1,36 +1,35 @@
-"""A checkpoint's vision tower: its config and its preprocessor files."""
+"""Reads the config and the preprocessor files of a checkpoint's vision tower."""
 
 import json
 import logging
-from collections.abc import Mapping
-from math import isqrt
 from typing import Any
 
 from ninfer_cli.artifact.families import text_weights
+from ninfer_cli.artifact.families.config import fp32
+from ninfer_cli.artifact.families.qwen35 import is_qwen35_with_attention
 from ninfer_cli.artifact.families.vision import (
-    CHANNELS,
     IMAGE_PREPROCESSOR,
     OFFICIAL_SIZES,
     VIDEO_PREPROCESSOR,
     VISION,
     VisionComponent,
+    tower_sizes,
     vision_type,
     vision_weights,
 )
-from ninfer_cli.artifact.hf.config import MAX_COUNT, real, size
+from ninfer_cli.artifact.families.weights import Config
 from ninfer_cli.artifact.hf.files import CONFIG, Files
 from ninfer_cli.artifact.hf.tensors import Checkpoint
 from ninfer_cli.artifact.hf.text import read_document
+from ninfer_cli.base.fields import Fields
+from ninfer_cli.base.image import CHANNELS
 from ninfer_cli.base.validate import MalformedError, UnsupportedError, as_mapping, quoted
 
 log = logging.getLogger("ninfer")
 
 PROCESSOR = "processor_config.json"
-"""Where transformers 5 keeps the settings of both preprocessors."""
+"""transformers 5 keeps the settings of both preprocessors in this file."""
 ROPE_THETA = 10_000
-_COUNTS = "depth", "num_heads"
-
-Config = Mapping[str, Any]
 
 
 def read_vision_component(
@@ -49,9 +48,9 @@ def read_vision_component(
 
 
 def _config(document: Config, text: Config) -> dict[str, Any]:
-    """What the file leaves out is as in the official tower, as it is for transformers."""
+    """Missing sizes default to the official tower's, as in transformers."""
     settings = as_mapping(document.get("vision_config"), "vision_config")
-    if "rope_parameters" not in text:
+    if not is_qwen35_with_attention(text):
         raise UnsupportedError("no Qwen3.5 model with attention to serve")
     for key, usual in ("hidden_act", "gelu_pytorch_tanh"), ("in_channels", CHANNELS), ("deepstack_visual_indexes", []):
         if settings.get(key) not in (None, usual):
@@ -59,15 +58,9 @@ def _config(document: Config, text: Config) -> dict[str, Any]:
     nested = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
     rope = {"rope_theta": settings.get("rope_theta") or ROPE_THETA} | as_mapping(nested, "the tower's rope_parameters")
     kind = rope.get("rope_type", rope.get("type"))
-    if real(rope, "rope_theta", ROPE_THETA) != ROPE_THETA or kind not in (None, "default", "axial"):
+    if fp32(Fields(rope), "rope_theta", ROPE_THETA) != ROPE_THETA or kind not in (None, "default", "axial"):
         raise UnsupportedError(f"the unsupported rope_parameters {quoted(rope)}")
-    config = {key: size(settings, key, default=usual) for key, usual in OFFICIAL_SIZES.items()}
-    config |= {key: size(config, key, MAX_COUNT) for key in _COUNTS}
-    if config["hidden_size"] % (4 * config["num_heads"]):
-        raise MalformedError("the size of the tower's heads must be a multiple of 4")
-    if isqrt(config["num_position_embeddings"]) ** 2 != config["num_position_embeddings"]:
-        raise MalformedError("num_position_embeddings must be a square")
-    return {"model_type": vision_type(text), **config}
+    return {"model_type": vision_type(text), **tower_sizes(Fields(OFFICIAL_SIZES | settings))}
 
 
 def _require_tensors(checkpoint: Checkpoint, config: Config, text: Config) -> None:
@@ -81,7 +74,7 @@ def _require_tensors(checkpoint: Checkpoint, config: Config, text: Config) -> No
 
 
 def _preprocessors(files: Files) -> dict[str, bytes]:
-    """In transformers' order: the processor's file, each one's own, and for video the images' file."""
+    """Look in transformers' order: the processor's file, each one's own file, and for video the images' file."""
     _, processor = read_document(files, PROCESSOR) or ("", {})
 
     def find(key: str, *names: str) -> str | None:

@@ -11,8 +11,8 @@ import numpy as np
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.convert.recipes import RECIPES, FusedTensor, Recipe, find_recipe, plan
 from ninfer_cli.artifact.families.drafters import MTP, PROPOSAL_HEAD
+from ninfer_cli.artifact.families.qwen35 import QWEN35, QWEN35_MOE, is_qwen35_with_attention, layer_pattern
 from ninfer_cli.artifact.families.vision import OFFICIAL_SIZES, VisionComponent, vision_type
-from ninfer_cli.artifact.families.weights import FULL_ATTENTION, LINEAR_ATTENTION, QWEN35, QWEN35_MOE
 from ninfer_cli.artifact.ninfer.directory import resource_id
 from ninfer_cli.artifact.quant.formats import FORMATS, FP8_ROWS, NVFP4, Q6, T2
 from ninfer_cli.artifact.synthetic.drafters import PROPOSAL_ROWS, official_drafter, small_drafter
@@ -25,7 +25,6 @@ from ninfer_cli.base.memory import gc_paused
 
 LAYERS_27B = 64
 LAYERS_35B = 40
-FULL_ATTENTION_INTERVAL = 4
 
 
 def config_27b(layers: int = LAYERS_27B) -> dict[str, Any]:
@@ -36,9 +35,7 @@ def config_27b(layers: int = LAYERS_27B) -> dict[str, Any]:
         "hidden_size": 5120,
         "vocab_size": QWEN_ROWS,
         "num_hidden_layers": layers,
-        "layer_types": [
-            LINEAR_ATTENTION if (n + 1) % FULL_ATTENTION_INTERVAL else FULL_ATTENTION for n in range(layers)
-        ],
+        "layer_types": layer_pattern(layers),
         "max_position_embeddings": 262_144,
         "tie_word_embeddings": False,
         "rms_norm_eps": float(np.float32(1e-6)),
@@ -126,9 +123,9 @@ def random_artifact(
     With `transforms`, the inputs of its ternary and ggml matrices are rotated and permuted as in published files.
     With `vision` it has a small tower, whose config a mapping amends.
     """
-    if MTP in drafters and "rope_parameters" not in config:
+    if MTP in drafters and not is_qwen35_with_attention(config):
         raise NinferError("only a Qwen3.5 model with attention can have an mtp drafter")
-    if vision is not False and "rope_parameters" not in config:
+    if vision is not False and not is_qwen35_with_attention(config):
         raise NinferError("only a Qwen3.5 model with attention can have a vision tower")
     recipe = find_recipe(recipe) if isinstance(recipe, str) else recipe
     configs = {kind: small_drafter(kind, config) for kind in drafters}

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from ninfer_cli.artifact.families.drafters import DFLASH, DFLASH2, DRAFTERS, MTP, drafter_architecture
-from ninfer_cli.artifact.families.weights import FULL_ATTENTION, SLIDING_ATTENTION, has_experts
+from ninfer_cli.artifact.families.qwen35 import has_experts
+from ninfer_cli.artifact.families.weights import FULL_ATTENTION, SLIDING_ATTENTION
 from ninfer_cli.base.errors import NinferError
 
 PROPOSAL_ROWS = 131_072

@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.families.vision import VISION
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.json import check_value
 from ninfer_cli.engine.options import MAX_CONTEXT, RuntimeOptions
 from ninfer_cli.engine.request.settings import MAX_BIAS, SEED_BITS, Settings
 from ninfer_cli.media.access import DATA_ONLY, Access
-from ninfer_cli.model.families import family_presets
+from ninfer_cli.model.families import family_of
 from ninfer_cli.model.presets import GENERAL_PRESETS, Presets
-from ninfer_cli.model.vision.config import VISION, read_vision_config
+from ninfer_cli.model.vision.config import read_vision_config
 from ninfer_cli.ops.batch import MAX_BIASES, Sampling
 from ninfer_cli.text.grammar.lark import Constraints
 from ninfer_cli.text.grammar.matcher import GrammarCompiler, GrammarMatcher
@@ -84,7 +85,8 @@ class Frontend:
     @classmethod
     def of(cls, artifact: Artifact, chat_template: Path | None, options: RuntimeOptions) -> Self:
         """The frontend of an artifact, for a runtime with these options."""
-        frontend = cls(artifact.resource, chat_template, options.speculation is not None, family_presets(artifact))
+        family, ngram = family_of(artifact), options.speculation is not None
+        frontend = cls(artifact.resource, chat_template, ngram, family.presets, family.syntax)
         if options.vision is not None:
             frontend._media = _media_reader(artifact, frontend.tokenizer, options.vision.max_merged)
         return frontend

@@ -15,8 +15,8 @@ from ninfer_cli.engine.scoring import score_passages
 from ninfer_cli.evaluate.perplexity.corpus import Corpus, Document
 from ninfer_cli.evaluate.perplexity.tally import Tally
 from ninfer_cli.evaluate.perplexity.windows import MIN_TOKENS, Window, Windowing
-from ninfer_cli.model.config import AttentionConfig, LlamaConfig
-from ninfer_cli.model.families import family_config
+from ninfer_cli.model import read_config
+from ninfer_cli.model.config import AttentionConfig
 from ninfer_cli.ops.config import QUANTISED_HEAD_SIZES, check_kv_dtype
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
 
@@ -154,9 +154,7 @@ def run_perplexity(task: Task, options: RuntimeOptions, progress: Progress = sil
 
 
 def _head_sizes(artifact: Artifact) -> set[int]:
-    config = family_config(artifact)
-    mixers = (config.attention,) if isinstance(config, LlamaConfig) else config.mixers
-    return {mixer.head_size for mixer in mixers if isinstance(mixer, AttentionConfig)}
+    return {mixer.head_size for mixer in read_config(artifact).mixers if isinstance(mixer, AttentionConfig)}
 
 
 def _subject(artifact: Artifact, kv_dtype: str) -> Subject:

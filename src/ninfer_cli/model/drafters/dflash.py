@@ -1,6 +1,6 @@
 """DFlash and DFlash2: a small network that proposes all drafts in one pass over an anchor and mask tokens.
 
-Its context is not its own past. Each layer caches keys and values made from the model's residual streams.
+Each layer's KV cache is computed from the target model's residual streams, and not from the drafter's own.
 """
 
 from dataclasses import replace
@@ -16,7 +16,7 @@ class BlockAttention:
     """A token sees the context and the whole block, or in a causal layer the block up to itself."""
 
     def __init__(self, draft_ops: DraftOps, weights: Weights, config: DFlashConfig, index: int) -> None:
-        shape, hidden = config.attention, config.decoder.hidden_size
+        shape, hidden = config.decoder.mixers[index], config.decoder.hidden_size
         queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
         self._ops = ops = draft_ops.ops
         self._inputs = ops.matrix(
@@ -63,8 +63,8 @@ class DFlashLayer(DecoderLayer):
             batch, hidden, mixer.mix(batch, hidden), mixer.output, around_mixer, self.mlp_norm
         )
         hidden = draft_ops.convolve(batch, hidden, around_mlp)
-        product = self._ops.swiglu(hidden, self.mlp.gate_up)
-        return draft_ops.add_convolved(batch, hidden, product, self.mlp.down, around_mlp, next_norm)
+        activated = self._ops.swiglu(hidden, self.mlp.gate_up)
+        return draft_ops.add_convolved(batch, hidden, activated, self.mlp.down, around_mlp, next_norm)
 
 
 class DFlash:
@@ -101,7 +101,7 @@ class DFlash:
         hidden = ops.embed(masked, self._embedding, self._blocks[0].input_norm)
         for block, next_norm in zip(self._blocks, self._next_norms, strict=True):
             hidden = block.forward(masked, hidden, next_norm)
-        # A mask's row gives the token in its own place, and not the next one.
+        # A mask's row predicts the token at its own position, and not the next one.
         if self._selector is None:
             draft_ops.propose_best(batch, hidden, self._head, 0)
         else:
@@ -109,7 +109,7 @@ class DFlash:
 
 
 def _norm(ops: Ops, weights: Weights, config: DFlashConfig, name: str) -> Norm:
-    """The factor is used as stored, without Qwen3.5's +1."""
+    """The weight is applied as stored, without Qwen3.5's +1."""
     return ops.norm(weights.values(name, config.decoder.hidden_size), config.decoder.eps)
 
 

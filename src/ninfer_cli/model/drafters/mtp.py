@@ -1,11 +1,14 @@
-"""Qwen3.5's multi-token prediction: one more layer, which from a token's stream and the next token scores the third."""
+"""Qwen3.5's multi-token prediction: an extra layer that predicts token t + 2 from t's hidden state and token t + 1."""
+
+from functools import partial
+from typing import cast
 
 from ninfer_cli.model.config import AttentionConfig, DecoderConfig
-from ninfer_cli.model.decoder import Decoder, DecoderLayer, Weights
-from ninfer_cli.model.families.qwen35 import GatedAttention
+from ninfer_cli.model.decoder import Decoder, Weights
+from ninfer_cli.model.families.qwen35 import GatedAttention, Qwen35
 from ninfer_cli.ops.batch import drafted
 from ninfer_cli.ops.drafting import DraftOps, Head
-from ninfer_cli.ops.protocol import ForwardBatch, Hidden, Norm
+from ninfer_cli.ops.protocol import ForwardBatch, Hidden
 
 
 class Mtp:
@@ -20,18 +23,14 @@ class Mtp:
         decoder: Decoder,
         head: Head,
     ) -> None:
-        ops = draft_ops.ops
-
-        def norm(name: str) -> Norm:
-            return ops.norm(1 + weights.values(name, config.hidden_size), config.eps)
-
+        ops, family = draft_ops.ops, Qwen35()
+        norm = partial(family.norm, ops, weights, config)
         self._ops, self._draft_ops = ops, draft_ops
         self._embedding, self._head = decoder.embedding, head
         self._token_norm, self._hidden_norm = norm("embedding_norm"), norm("hidden_norm")
         self._projection = ops.matrix(weights.matrix("input_projection", config.hidden_size, 2 * config.hidden_size))
-        self._attention = GatedAttention(ops, weights.under("layers/0/attention"), config, attention)
-        input_norm, mlp_norm = norm("layers/0/input_norm"), norm("layers/0/post_attention_norm")
-        self._block = DecoderLayer(ops, weights.under("layers/0"), config, input_norm, self._attention, mlp_norm)
+        self._block = family.layer(ops, weights.under("layers/0"), config, attention)
+        self._attention = cast(GatedAttention, self._block.mixer)
         self._final_norm = norm("final_norm")
 
     def draft(self, batch: ForwardBatch, hidden: Hidden, count: int) -> None:

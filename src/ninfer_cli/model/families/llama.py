@@ -1,8 +1,10 @@
 """Llama: grouped-query attention in every layer."""
 
-from ninfer_cli.model.config import AttentionConfig, DecoderConfig, LlamaConfig
-from ninfer_cli.model.decoder import Architecture, DecoderLayer, Weights, rotary_attention
-from ninfer_cli.ops.protocol import ForwardBatch, Hidden, Norm, Ops, Rows
+from ninfer_cli.artifact.families.llama import LlamaSchema
+from ninfer_cli.base.fields import Fields
+from ninfer_cli.model.config import AttentionConfig, DecoderConfig, layer_count
+from ninfer_cli.model.decoder import DecoderLayer, Family, Weights, rotary_attention
+from ninfer_cli.ops.protocol import ForwardBatch, Hidden, Ops, Rows
 
 
 class PlainAttention:
@@ -22,14 +24,18 @@ class PlainAttention:
         return self._ops.attend(batch, self._layer, query, key, value, None)
 
 
-def llama_parts(ops: Ops, config: LlamaConfig) -> Architecture:
-    decoder = config.decoder
+class Llama(Family):
+    schema = LlamaSchema
 
-    def norm(owner: Weights, name: str) -> Norm:
-        return ops.norm(owner.values(name, decoder.hidden_size), decoder.eps)
+    def read_config(self, fields: Fields) -> DecoderConfig:
+        fields.choice("qk_layout", "neox")
+        for feature in ("rope_scaling", "attention_bias", "mlp_bias"):
+            if fields.get(feature):
+                fields.refuse(feature, "absent (it is not supported)")
+        attention = AttentionConfig.read(fields, fields.real("rope_theta"))
+        return DecoderConfig.read(fields, [attention] * layer_count(fields))
 
-    def block(layer: Weights, index: int) -> DecoderLayer:
-        mixer = PlainAttention(ops, layer.under("attention"), decoder, config.attention)
-        return DecoderLayer(ops, layer, decoder, norm(layer, "input_norm"), mixer, norm(layer, "ffn_norm"))
-
-    return Architecture(norm, block)
+    def layer(self, ops: Ops, weights: Weights, config: DecoderConfig, mixer: AttentionConfig) -> DecoderLayer:
+        attention = PlainAttention(ops, weights.under("attention"), config, mixer)
+        input_norm, mlp_norm = (self.norm(ops, weights, config, name) for name in ("input_norm", "ffn_norm"))
+        return DecoderLayer(ops, weights, config, input_norm, attention, mlp_norm)

@@ -1,10 +1,37 @@
-"""Qwen3.5 text: Gated DeltaNet layers with a gated attention layer every so often."""
+"""Qwen3.5: Gated DeltaNet layers, with a gated attention layer every few. The MLP is dense or an MoE."""
 
-from ninfer_cli.model.config import AttentionConfig, DecoderConfig, DeltaConfig, Qwen35Config
-from ninfer_cli.model.decoder import Architecture, DecoderLayer, Mixer, Weights, rotary_attention
+from dataclasses import dataclass, replace
+
+from ninfer_cli.artifact.families.qwen35 import LINEAR_ATTENTION, Qwen35Schema, delta_sizes, has_experts, moe_sizes
+from ninfer_cli.artifact.families.weights import FULL_ATTENTION
+from ninfer_cli.base.fields import Fields
+from ninfer_cli.model.config import (
+    POSITION_AXES,
+    AttentionConfig,
+    DecoderConfig,
+    MoeConfig,
+    read_layer_types,
+    unscaled_rope,
+)
+from ninfer_cli.model.decoder import DecoderLayer, Family, Mixer, Weights, rotary_attention
 from ninfer_cli.model.presets import Presets
 from ninfer_cli.ops.batch import Sampling
 from ninfer_cli.ops.protocol import DeltaNet, ForwardBatch, Hidden, Norm, Ops, Rows
+
+QWEN35_PRESETS = Presets(
+    thinking=Sampling(temperature=1.0, top_k=20, top_p=0.95),
+    answering=Sampling(temperature=0.7, top_k=20, top_p=0.8, presence_penalty=1.5),
+    thinking_only=tuple({"temperature": temperature, "top_k": 20, "top_p": 0.95} for temperature in (0.6, 1.0)),
+)
+
+
+@dataclass(frozen=True)
+class DeltaConfig:
+    key_heads: int
+    value_heads: int
+    taps: int
+    key_size: int
+    value_size: int
 
 
 class GatedAttention:
@@ -60,25 +87,42 @@ class GatedDeltaNet:
         return self._ops.delta(batch, self._layer, query, key, value, z, a, b)
 
 
-def qwen35_parts(ops: Ops, config: Qwen35Config) -> Architecture:
-    decoder = config.decoder
+class Qwen35(Family):
+    schema = Qwen35Schema
+    presets = QWEN35_PRESETS
 
-    def norm(owner: Weights, name: str) -> Norm:
-        return ops.norm(1 + owner.values(name, decoder.hidden_size), decoder.eps)
+    def read_config(self, fields: Fields) -> DecoderConfig:
+        # A config has keys only for the kinds of layer that it uses.
+        mixers = (
+            read_attention(fields) if kind == FULL_ATTENTION else DeltaConfig(*delta_sizes(fields).values())
+            for kind in read_layer_types(fields, FULL_ATTENTION, LINEAR_ATTENTION)
+        )
+        moe = MoeConfig(*moe_sizes(fields).values()) if has_experts(fields) else None
+        return DecoderConfig.read(fields, mixers, moe)
 
-    def block(layer: Weights, index: int) -> DecoderLayer:
-        mixer: Mixer
-        if isinstance(shape := config.mixers[index], AttentionConfig):
-            mixer = GatedAttention(ops, layer.under("attention"), decoder, shape)
+    def layer(
+        self, ops: Ops, weights: Weights, config: DecoderConfig, mixer: AttentionConfig | DeltaConfig
+    ) -> DecoderLayer:
+        declared: Mixer
+        if isinstance(mixer, AttentionConfig):
+            declared = GatedAttention(ops, weights.under("attention"), config, mixer)
         else:
-            mixer = GatedDeltaNet(ops, layer.under("gdn"), decoder, shape)
-        return DecoderLayer(ops, layer, decoder, norm(layer, "input_norm"), mixer, norm(layer, "post_attention_norm"))
+            declared = GatedDeltaNet(ops, weights.under("gdn"), config, mixer)
+        input_norm, mlp_norm = (self.norm(ops, weights, config, name) for name in ("input_norm", "post_attention_norm"))
+        return DecoderLayer(ops, weights, config, input_norm, declared, mlp_norm)
 
-    return Architecture(norm, block)
+    def norm(self, ops: Ops, weights: Weights, config: DecoderConfig, name: str) -> Norm:
+        return ops.norm(1 + weights.values(name, config.hidden_size), config.eps)
 
 
-QWEN35_PRESETS = Presets(
-    thinking=Sampling(temperature=1.0, top_k=20, top_p=0.95),
-    answering=Sampling(temperature=0.7, top_k=20, top_p=0.8, presence_penalty=1.5),
-    thinking_only=tuple({"temperature": temperature, "top_k": 20, "top_p": 0.95} for temperature in (0.6, 1.0)),
-)
+def read_attention(fields: Fields) -> AttentionConfig:
+    """Read attention with M-RoPE, which rotates a part of the head by three positions."""
+    rope = unscaled_rope(fields)
+    plain, share = AttentionConfig.read(fields, rope.real("rope_theta")), rope.real("partial_rotary_factor")
+    rotated = round(plain.head_size * share) if share <= 1 else 0
+    if rotated == 0 or rotated % 2:
+        rope.refuse("partial_rotary_factor", f"at most 1, and turn an even number of a head's {plain.head_size} values")
+    sections = rope.array("mrope_section", POSITION_AXES)
+    if any(type(pairs) is not int or pairs < 0 for pairs in sections) or sum(sections) != rotated // 2:
+        rope.refuse("mrope_section", f"whole numbers that add up to {rotated // 2}")
+    return replace(plain, rotated=rotated, sections=tuple(sections))

@@ -3,10 +3,11 @@
 import numpy as np
 
 from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.families.vision import ROTATION_QUARTERS, VISION
 from ninfer_cli.base.image import CHANNELS
 from ninfer_cli.model.decoder import Weights
 from ninfer_cli.model.families import read_config
-from ninfer_cli.model.vision.config import ROTATION_QUARTERS, VISION, read_vision_config
+from ninfer_cli.model.vision.config import read_vision_config
 from ninfer_cli.ops.vision import LayerNorm, Linear, Mlp, TowerWeights, VisionBlock
 
 THETA = 10_000
@@ -14,7 +15,7 @@ EPS = 1e-6
 
 
 def read_tower(artifact: Artifact) -> TowerWeights:
-    """Only the small parameters are read."""
+    """Describe the tower's weights. Only the small parameters are read."""
     config, weights = read_vision_config(artifact), Weights(artifact, VISION)
     width, merged = config.width, config.width * config.merge**2
 
@@ -44,7 +45,7 @@ def read_tower(artifact: Artifact) -> TowerWeights:
         eps=EPS,
         frequencies=(THETA ** (-np.arange(steps) / steps)).astype(np.float32),
         embedding=linear(weights, width, CHANNELS * config.frames * config.patch_size**2, "patch_embedding"),
-        positions=weights.values("position_embedding", config.places**2, width).reshape(config.places, -1, width),
+        positions=weights.values("position_embedding", config.grid_side**2, width).reshape(config.grid_side, -1, width),
         blocks=tuple(block(weights.under(f"layers/{index}")) for index in range(config.depth)),
         merger=Mlp(norm(merger, "norm"), linear(merger, merged, merged, "fc1"), linear(merger, hidden, merged, "fc2")),
     )
