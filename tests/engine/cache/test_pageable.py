@@ -103,7 +103,7 @@ def test_a_stage_s_stream_is_in_pageable_memory_before_its_upload_is_queued():
     sources, target, link = [Buffer(64, put(sender, values))], receiver.allocate(64), Link(sender, receiver)
     sender.pinned = lambda size: None
     receiver.follow = lambda mark: None  # It holds back the GPU, and not the driver's read of pageable memory.
-    link.dry_run(sources)
+    link.reserve(sources)
     link.start()
     link.carry(sources, [target])
     np.testing.assert_array_equal(get(receiver, target, 64, np.uint8), values)

@@ -9,7 +9,7 @@ import pytest
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.model import build_model
 from ninfer_cli.model.vision.tower import read_tower
-from ninfer_cli.ops.backend import Residency
+from ninfer_cli.ops.backend import MemoryPlan, Residency
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.runtime.overlay import Overlay
 from ninfer_cli.ops.cuda.runtime.workspace import Workspace
@@ -66,6 +66,7 @@ def test_an_overlay_takes_no_memory_and_leaves_the_model_as_it_was(kind):
 
     with replace(kind, make=large).runtime(artifact, vision=replace(SMALL, overlay=True)) as runtime:
         assert (runtime.tower.memory.weights, runtime.plan.weights) == (0, resident_weights)
+        assert runtime.plan.host > needed
         memory, device = runtime.backend.ops.workspace.matrix_memory, runtime.backend.ops.device
         before = get(device, memory.pointer, memory.size, np.uint8)
         for image, features in zip(images, expected, strict=True):
@@ -78,9 +79,9 @@ def test_an_overlay_that_is_interrupted_as_it_moves_in_gives_the_weights_back(mo
     device, limits = EmulatedDevice(), BackendConfig(1, 1, 1)
     lender = Workspace(device, limits)
     lent, overlay = lender.weights(1024), Overlay(lender, limits)
-    own = overlay.weights(256)
+    own = overlay.weights(256, Residency.HOST)
     overlay.constant(np.ones(1, np.float32))
-    overlay.settle(borrow=True)
+    assert overlay.plan() == MemoryPlan(host=2 * 512), "its own two buffers, and a copy of what they cover"
     lender.allocate(0)
     device.upload(lent.pointer, np.ones(lent.size, np.uint8))
     with overlay.loading():

@@ -1,4 +1,4 @@
-"""Sampling on the device draws the tokens that the reference draws from the same logits."""
+"""Sampling on the device gives the tokens that the reference gives from the same logits."""
 
 from dataclasses import replace
 from itertools import product
@@ -88,7 +88,7 @@ class Sampler:
         return tokens
 
     def check_each(self, samplings, kinds):
-        """One draw for each sampling, from its kind of row."""
+        """Sample once with each `Sampling`, from its kind of row."""
         tokens = []
         for first in range(0, len(samplings), SLOTS):
             self.open(samplings[first : first + SLOTS])

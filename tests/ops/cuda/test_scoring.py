@@ -91,7 +91,7 @@ def test_divergences_from_none_to_large(hardware):
 
 
 @pytest.mark.parametrize(("model", "pass_tokens"), [(qwen_27b, 4096), (qwen_27b, 300), (smollm2, 4096), (smollm2, 1)])
-def test_scoring_needs_nothing_that_was_not_rehearsed(model, pass_tokens):
+def test_scoring_needs_nothing_that_the_dry_run_missed(model, pass_tokens):
     device, limits = DryDevice(H100), BackendConfig(pass_tokens, 1, 49_000)
     pages = np.zeros(pages_for(pass_tokens), np.int32)
     backend, _ = start_dry(device, model(), limits, len(pages))
@@ -104,7 +104,7 @@ def test_scoring_needs_nothing_that_was_not_rehearsed(model, pass_tokens):
     assert device.allocated == allocated
 
 
-def test_the_27b_scores_wide_slices_in_the_memory_that_it_has_anyway(monkeypatch):
+def test_the_27b_scores_large_slices_in_the_memory_that_it_has_anyway(monkeypatch):
     limits = BackendConfig(GPU_PREFILL_CHUNK, 1, 248_077)
     backend, plan = start_dry(DryDevice(H100), qwen_27b(), limits)
     monkeypatch.setattr(Scorer, "dry_run", lambda scorer, hidden: None)
@@ -113,6 +113,6 @@ def test_the_27b_scores_wide_slices_in_the_memory_that_it_has_anyway(monkeypatch
     assert plan.scratch <= 1.01 * without.scratch
 
 
-def test_the_27b_scores_wide_slices_in_the_default_window():
+def test_the_27b_scores_large_slices_in_the_default_window():
     backend, _ = start_dry(DryDevice(H100), qwen_27b(), BackendConfig(4096, 1, 248_077))
     assert backend.score_rows >= CUBLAS_ABOVE

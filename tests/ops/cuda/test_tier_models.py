@@ -12,7 +12,7 @@ from tests.support.backends import GPU, REFERENCE, Driver
 pytestmark = pytest.mark.usefixtures("own_settings")
 
 CHUNKS = [2, 60, 1, 1, 8, 8]
-"""Decode, and the narrow and wide projections."""
+"""Decode, and the small-M and large-M GEMMs."""
 FAR_BEYOND_FP16 = 1e7
 OLD_TIERS = [pytest.param(emulated(70), id="70", marks=pytest.mark.slow), pytest.param(emulated(75), id="75")]
 """Volta differs from Turing only in its primitives, which `test_tier_primitives.py` covers in less time."""

@@ -56,7 +56,7 @@ def test_changing_shapes_run_eagerly_and_a_forgotten_one_is_captured_again(hardw
     assert [run(2) for _ in range(3)] == ["eager", "eager", "captured"]
 
 
-def test_wide_passes_are_captured_only_where_they_have_no_library_products(hardware):
+def test_large_m_passes_are_captured_only_where_they_do_not_call_cublas(hardware):
     device = hardware.open()
     run = passes_of(device)
     later = ["eager"] * 2 if device.card.has_bf16 else ["captured", "replayed"]

@@ -11,41 +11,41 @@ from tests.emulator.device import MAX_GRID
 from tests.ops.cuda.support.devices import DryDevice, card
 from tests.ops.cuda.support.dry_models import qwen_27b, smollm2, start_dry
 
-PUBLIC = 49_000
+TOKENIZER_SIZE = 49_000
 CARDS = [card(4, 99), card(36, 99, 86), card(132, 227, 90)]
 RAGGED_PASSES = 60
 
 each_model = pytest.mark.parametrize("model", [qwen_27b, smollm2])
 
 
-def pass_lengths(limits, edges):
+def pass_lengths(config, edges):
     """Single spans and decode steps around each edge, the most lopsided batches, and random ones."""
     near = {edge + step for edge in edges for step in (-1, 0, 1)}
-    for tokens in sorted(near & set(range(1, limits.pass_tokens + 1))):
+    for tokens in sorted(near & set(range(1, config.pass_tokens + 1))):
         yield [tokens]
-        spans = min(tokens, limits.slots)
+        spans = min(tokens, config.slots)
         yield [tokens - spans + 1] + [1] * (spans - 1)
         yield [tokens // spans] * spans
     random = np.random.default_rng(0)
     for _ in range(RAGGED_PASSES):
-        tokens = round(limits.pass_tokens ** random.random())
-        cuts = random.permutation(np.arange(1, tokens))[: random.integers(limits.slots)]
+        tokens = round(config.pass_tokens ** random.random())
+        cuts = random.permutation(np.arange(1, tokens))[: random.integers(config.slots)]
         yield np.diff([0, *sorted(cuts), tokens]).tolist()
 
 
 @each_model
-@pytest.mark.parametrize("card", CARDS, ids=lambda card: f"{card.sm_count} multiprocessors")
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: f"{card.sm_count} SMs")
 @pytest.mark.parametrize(("pass_tokens", "slots"), [(1, 1), (5, 3), (100, 1), (300, 260), (2048, 12)])
-def test_no_pass_needs_what_was_not_rehearsed(model, card, pass_tokens, slots):
-    device, limits = DryDevice(card), BackendConfig(pass_tokens, slots, PUBLIC)
+def test_no_pass_needs_what_the_dry_run_missed(model, card, pass_tokens, slots):
+    device, config = DryDevice(card), BackendConfig(pass_tokens, slots, TOKENIZER_SIZE)
     pages = np.zeros(pages_for(pass_tokens), np.int32)
-    backend, _ = start_dry(device, model(), limits, len(pages))
+    backend, _ = start_dry(device, model(), config, len(pages))
     loaded, allocated = set(device.loaded), device.allocated
     for slot in range(slots):
         backend.open_slot(slot, Sampling())
 
     random = np.random.default_rng(1)
-    for lengths in pass_lengths(limits, (*M_SUB_BUCKETS, slots, pass_tokens)):
+    for lengths in pass_lengths(config, (*M_SUB_BUCKETS, slots, pass_tokens)):
         for samples in {len(lengths), int(random.integers(len(lengths)))}:
             batch = [Span([0] * length, 0, slot, pages, slot < samples) for slot, length in enumerate(lengths)]
             assert len(backend.submit(batch)()) == samples
@@ -58,13 +58,13 @@ def test_no_pass_needs_what_was_not_rehearsed(model, card, pass_tokens, slots):
 
 @pytest.mark.parametrize("drafter", ["mtp", "dflash2"])
 @pytest.mark.parametrize(("slots", "drafts"), [(3, 15), (64, 3)])
-def test_no_drafting_needs_what_was_not_rehearsed(drafter, slots, drafts):
-    device, limits = DryDevice(CARDS[1]), BackendConfig(256, slots, PUBLIC, drafts=drafts)
-    backend, _ = start_dry(device, qwen_27b(drafters=[drafter]), limits, drafter=drafter)
+def test_no_drafting_needs_what_the_dry_run_missed(drafter, slots, drafts):
+    device, config = DryDevice(CARDS[1]), BackendConfig(256, slots, TOKENIZER_SIZE, drafts=drafts)
+    backend, _ = start_dry(device, qwen_27b(drafters=[drafter]), config, drafter=drafter)
     loaded, pages = set(device.loaded), np.zeros(1, np.int32)
     for spans in range(1, slots + 1):
         backend.submit([Span([0], 0, slot, pages, sample=True) for slot in range(spans)])
-        for count in range(min(1 + drafts, limits.verified_tokens // spans)):
+        for count in range(min(1 + drafts, config.verified_tokens // spans)):
             backend.draft(count)
             assert device.launched.keys() <= loaded, f"{count} drafts for {spans} spans"
 
@@ -73,6 +73,6 @@ def test_no_drafting_needs_what_was_not_rehearsed(drafter, slots, drafts):
 @pytest.mark.parametrize(("pass_tokens", "slots", "pages"), [(1, 1, 1), (256, 3, 50), (8192, 8, 4096)])
 def test_planned_memory_is_what_is_allocated(model, pass_tokens, slots, pages):
     device = DryDevice(CARDS[-1])
-    _, plan = start_dry(device, model(), BackendConfig(pass_tokens, slots, PUBLIC), pages)
+    _, plan = start_dry(device, model(), BackendConfig(pass_tokens, slots, TOKENIZER_SIZE), pages)
     planned = plan.weights + plan.state + plan.scratch + pages * plan.page
     assert device.allocated == planned

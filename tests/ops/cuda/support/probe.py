@@ -19,9 +19,9 @@ from tests.support.backends import backend_config
 OUTPUT_ALIGNMENT = 16
 """Each output of a projection starts at a multiple of this many columns."""
 LIBRARY_TOKENS = 513
-"""A pass this wide is multiplied by the library on every card that has bf16, unless Hopper has a large matrix."""
+"""A pass of this many tokens goes to cuBLAS on every card that has bf16, unless Hopper has a large matrix."""
 EDGES = (1, 8, 16, 24, 32, 40, 48, 56, 64, 72, 80, 96, 128, 144, 160, 192, 216, 240, 256, 512)
-"""The widths after which a route may change."""
+"""The token counts after which a kernel config may change."""
 
 
 def prompt(tokens):
@@ -72,10 +72,10 @@ class Probe:
         *starts, stride = np.cumsum([0, *(round_up(width, OUTPUT_ALIGNMENT) for width in widths)]).tolist()
         pointer = NULL
         if self._inputs is not None:
-            image = np.full((tokens, stride), np.nan, bfloat16)
+            rows = np.full((tokens, stride), np.nan, bfloat16)
             for start, width, values in zip(starts, widths, self._inputs, strict=True):
-                image[:, start : start + width] = values
-            pointer = put(self.device, image)
+                rows[:, start : start + width] = values
+            pointer = put(self.device, rows)
         return [Rows(pointer + 2 * start, tokens, width, stride) for start, width in zip(starts, widths, strict=True)]
 
     def keep(self, *outputs):
