@@ -98,7 +98,7 @@ def test_a_vision_overlay_gives_the_same_bits(hardware):
         np.testing.assert_array_equal(pageable, pinned)
 
 
-def test_a_stage_s_stream_is_in_pageable_memory_before_its_upload_is_queued():
+def test_a_stage_s_residual_is_in_pageable_memory_before_its_upload_is_queued():
     sender, receiver, values = EmulatedDevice(), EmulatedDevice(), np.arange(64, dtype=np.uint8)
     sources, target, link = [Buffer(64, put(sender, values))], receiver.allocate(64), Link(sender, receiver)
     sender.pinned = lambda size: None

@@ -96,7 +96,7 @@ def test_hard_text_runs_plain_and_one_ahead_until_a_probe_finds_it_easy_again():
         assert 0.93 * 500 < run(runtime, 500)[0] < 500
         assert runtime.backend.now - began < 1.02 * 500
         assert runtime.backend.events[-6:].count("read") == 3
-        assert len(runtime._pipeline.queued) == 1
+        assert len(runtime._overlap.queued) == 1
         runtime.backend.accuracy = 0.9
         run(runtime, 300)
         assert share_of_the_best(run(runtime, 40), 1, cheap, 0.9) > 0.85

@@ -25,7 +25,7 @@ def test_a_draft_follows_a_real_match_and_none_is_missed(seed, least, prompt_len
         start = chance.randint(0, len(tokens))
         tokens += [*tokens[start : start + chance.randint(0, 30)], chance.choice([0, 1, 2, 248_000])]
     finder = NgramProposer(7, least)
-    finder._judge = lambda followed: None
+    finder._update_backoff = lambda followed: None
     length = prompt_length
     while length < len(tokens):
         known = tokens[:length]
