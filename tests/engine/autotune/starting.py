@@ -1,8 +1,5 @@
 """Starts a runtime on a device that only keeps time."""
 
-import zlib
-from functools import cache
-
 from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.base.progress import silent
 from ninfer_cli.engine.autotune import startup
@@ -13,9 +10,9 @@ from tests.golden.models import CONFIGS
 MODEL = random_artifact(CONFIGS["llama"])
 
 
-@cache
 def uneven(kernel, grid):
-    return LAUNCH_SECONDS * (1 + zlib.crc32(repr(kernel).encode()) % 10_000 / 10_000)
+    """Larger blocks are slower, so that some candidates beat their defaults."""
+    return LAUNCH_SECONDS * (1 + kernel.threads / 128)
 
 
 def start(workshop, artifact=MODEL, progress=silent, **options):
