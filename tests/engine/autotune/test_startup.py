@@ -155,3 +155,11 @@ def test_a_first_start_on_the_gpu_calibrates_and_computes_the_same(warnings):
         saved.append(profile_path().stat().st_ino)
     assert warnings() == []
     assert saved[0] == saved[1], "the second start calibrated again"
+
+
+def test_numeric_options_are_timed_and_share_the_stored_keys(workshop):
+    model = random_artifact(CONFIGS["qwen35"])
+    table, _ = start(workshop, model, gdn_state_fp16=True, prefill_a8=True, mlp_a8_decode=True)
+    loaded = set().union(*(device.loaded for device in workshop.devices))
+    assert {dict(kernel.parameters)["HALF_STATE"] for kernel in loaded if kernel.name == "delta_scan"} == {True}
+    assert start(workshop, model) == (table, False)

@@ -15,6 +15,7 @@ from ninfer_cli.evaluate.bench.report import as_json, as_text
 from ninfer_cli.evaluate.bench.roofline import count_work
 from ninfer_cli.evaluate.perplexity.windows import Windowing
 from ninfer_cli.ops.reference import ReferenceBackend
+from tests.emulator import EmulatedDevice
 from tests.golden.models import CONFIGS, seeded_artifact
 
 CPU = RuntimeOptions.of(backend="cpu", prefill_chunk=16)
@@ -108,6 +109,18 @@ def test_on_a_gpu_each_rate_stands_beside_its_limit(monkeypatch):
     document = json.loads(as_json(report))
     assert document["ceilings"]["bf16_flops"] == ceilings.bf16_flops
     assert document["memory"]["held"] == 2**30
+
+
+def test_two_stages_are_timed_but_not_broken_down(ninfer, monkeypatch, tmp_path):
+    write_artifact(seeded_artifact("llama"), path := tmp_path / "tiny.ninfer")
+    monkeypatch.setattr("ninfer_cli.gpu.cuda_device.CudaDevice", lambda index: EmulatedDevice(memory=1 << 30))
+    monkeypatch.setattr(bench, "card_peaks", lambda index: Peaks(1e9, 1e9))
+    flags = "--devices 0,1 --prompt-tokens 4 --new-tokens 0 --repeat 1 --device-profile off --kv-headroom-mib 0 --json"
+    document = json.loads(ninfer.succeeds("bench", path, *flags.split()))
+    memory = document["memory"]
+    assert document["processor"].count("(1 layers)") == 2
+    assert memory["weights"] < memory["held"] < 64 << 20
+    assert "one pipeline stage" in ninfer.fails("bench", path, *flags.split(), "--breakdown")
 
 
 def test_scoring_is_rated_by_the_tokens_of_its_overlapping_windows(monkeypatch):

@@ -128,6 +128,13 @@ def test_a_wrong_kernel_is_named(ninfer, model, plant, mistake, blamed, widths):
     assert headings(out)["result"].startswith("FAILED: the GPU does not agree")
 
 
+def test_a_model_in_two_stages_passes(ninfer, model, plant):
+    out = ninfer.succeeds("doctor", model, *QUICK, "--devices", "0,0")
+    assert (headings(out)["result"], mismatches(out)) == ("passed", [])
+    assert out.count("(1 layers)") == 2
+    assert re.search(r"^ok +output_head", out, re.MULTILINE)
+
+
 def test_a_nan_is_a_mismatch_and_an_absurd_perplexity(ninfer, model, plant):
     plant("delta/finish.cu", r"rsqrtf\(", "rsqrtf(-1e30f + ")
     code, out, _ = ninfer.run("doctor", model, *QUICK)

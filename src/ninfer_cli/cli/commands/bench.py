@@ -86,6 +86,8 @@ def command(
         breakdown=breakdown,
     )
     options = runtime_flags.chosen()
+    if breakdown and len(options.placement.gpus) > 1:
+        raise NinferError("--breakdown times the kernels of one pipeline stage; leave out either it or --devices")
     with console.progress_bars() as progress:
         if model is not None and synthetic is None:
             artifact = Artifact.open(resolve(model, progress))

@@ -40,6 +40,8 @@ def command(
         print(headed(describe_machine(gpu, options.device_profile_path)), flush=True)
     if model is None:
         return
+    if len(options.placement.gpus) > 1:
+        console.log.info("the passage runs on every stage, but only the last stage's kernels are checked one by one")
     with console.progress_bars() as progress, Artifact.open(resolve(model, progress)) as artifact:
         print(headed({"model": f"{artifact.name}, {options.numerics.kv_dtype} KV"}), end="\n\n", flush=True)
         try:

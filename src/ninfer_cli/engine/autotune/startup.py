@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from ninfer_cli.artifact.artifact import Artifact
@@ -36,10 +37,10 @@ def startup_configs(
     clock: Clock = time.perf_counter,
 ) -> DispatchTable:
     """First tune, on a separate device, whatever the engine needs and no profile has. A failure is only logged."""
+    # A profile serves runs with and without W8A8 alike, so W8A8 is timed only when its flag asks for it.
+    numerics = replace(options.numerics, prefill_a8=bool(options.numerics.prefill_a8))
     try:
-        tuning = plan_tuning(
-            artifact, device, TuningScope(options.max_slots, pass_tokens, options.numerics, brief=True)
-        )
+        tuning = plan_tuning(artifact, device, TuningScope(options.max_slots, pass_tokens, numerics, brief=True))
     except NinferError:
         return {}  # planning the whole model meets the same fault, and reports it
     profile = _profile(device.card, options.device_profile_path)

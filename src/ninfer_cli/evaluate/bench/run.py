@@ -154,7 +154,7 @@ def _run_plain(
         load_seconds = perf_counter() - began
         timings = _time_cases(runtime, cases, options.cuda_graph, progress)
         memory = _memory(runtime)
-    peaks = None if memory.held is None else card_peaks(options.placement.device)
+    peaks = None if memory.held is None else card_peaks(options.placement.gpus[0])
 
     work, rates = (
         count_work(as_loaded(artifact, options), options.numerics.kv_dtype, options.numerics.gdn_state_fp16),
@@ -258,7 +258,9 @@ def _last_whole_chunk(tokens: int, chunk: int) -> Workload:
 
 
 def _free_gpu_bytes(runtime: Runtime) -> int | None:
-    return runtime.backend.ops.device.free_bytes() if isinstance(runtime.backend, CudaBackend) else None
+    if not isinstance(runtime.backend, CudaBackend):
+        return None
+    return sum({stage.gpu: stage.device.free_bytes() for stage in runtime.backend.stages}.values())
 
 
 def card_peaks(index: int) -> Peaks:

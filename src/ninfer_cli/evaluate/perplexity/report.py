@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from dataclasses import asdict
 from typing import Any
 
 import ninfer_cli
@@ -81,9 +82,8 @@ def as_json(result: Result, read_seconds: float, total_seconds: float) -> str:
             "context_tokens": windowing.context,
             "stride_tokens": windowing.step,
             "windows": "disjoint" if windowing.disjoint else "sliding",
+            **{name: value for name, value in asdict(options.numerics).items() if name != "mtp_experts_q4"},
             "kv_dtype": KV_NAMES[task.model.kv_dtype],
-            "rope_yarn": options.numerics.rope_yarn,
-            "rope_yarn_factor": options.numerics.rope_yarn_factor,
             "rope_scaling_factor": 1.0,
             "rope_scaling_original_context": 0,
             "fast_prefill_kernel": False,
@@ -91,12 +91,6 @@ def as_json(result: Result, read_seconds: float, total_seconds: float) -> str:
             "score_tile_tokens": result.score_rows,
             "processor": result.processor,
             "kv_storage": result.kv_storage,
-            "prefill_a8": options.numerics.prefill_a8,
-            "mlp_a8_decode": options.numerics.mlp_a8_decode,
-            "prefill_a4": options.numerics.prefill_a4,
-            "gdn_state_fp16": options.numerics.gdn_state_fp16,
-            "embedding_bits": options.numerics.embedding_bits,
-            "lm_head_bits": options.numerics.lm_head_bits,
         },
         "timing": {
             "load_seconds": result.load_seconds,

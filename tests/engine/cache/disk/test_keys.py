@@ -17,11 +17,13 @@ from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.gpu import cuda_device
 from ninfer_cli.ops.batch import Sampling
+from ninfer_cli.ops.config import Numerics
 from tests.emulator import EmulatedDevice
 from tests.engine.cache.disk.runtimes import answer, on_disk, toy_on_disk
 from tests.engine.toys import Toy
 from tests.golden.models import CONFIGS, TOKEN_IDS, VOCABULARY, seeded_artifact
 from tests.model.drafters.drafting import on_every_backend
+from tests.support.backends import REFERENCE
 from tests.support.waiting import eventually
 
 KEYED = {
@@ -37,8 +39,8 @@ KEYED = {
     "mtp_experts_q4": {"mtp_experts_q4": True},
     "speculation": {"speculation": Speculation("dflash")},
 }
-KEYED_BY_THE_BACKEND = {"backend", "device", "devices", "stage_layers"}
-"""Through its description and the pieces of its pages."""
+KEYED_BY_THE_BACKEND = {"placement"}
+"""The key has the backend's description and the pieces of its pages."""
 NOT_KEYED = {
     "max_context": 300,
     "kv_capacity": 8192,
@@ -58,10 +60,27 @@ def namespace(folder, **options):
         return runtime._disk.folder.namespace
 
 
+@pytest.mark.parametrize(
+    ("options", "key"),
+    [
+        ({}, "237ad8f206e66c18d09f861005cc93ba"),
+        (
+            {"kv_dtype": "int8", "rope_yarn_factor": 2, "embedding_bits": 4, "lm_head_bits": 6}
+            | dict.fromkeys(("prefill_a8", "mlp_a8_decode", "prefill_a4", "gdn_state_fp16", "mtp_experts_q4"), True)
+            | {"devices": (0, 0), "stage_layers": (1, 1)},
+            "ecd88a43e85f9bd4344c7ad5fcaeb64d",
+        ),
+    ],
+)
+def test_keys_are_those_that_the_first_release_wrote(folder, options, key):
+    with REFERENCE.runtime(seeded_artifact("qwen35"), **on_disk(folder), **options) as runtime:
+        assert runtime._disk.folder.namespace == folder / f"ninfer-kv1-{key}"
+
+
 def test_every_option_is_known_to_change_the_key_or_not(folder):
     """A new option belongs in engine/cache/disk/key.py if it changes what a page or a snapshot holds."""
     known = {*KEYED, *KEYED_BY_THE_BACKEND, *NOT_KEYED, "prefix_cache", "disk"}
-    assert known == {field.name for field in fields(RuntimeOptions)}
+    assert known == {field.name for field in (*fields(RuntimeOptions), *fields(Numerics))} - {"numerics"}
     usual = namespace(folder)
     assert namespace(folder, **NOT_KEYED) == usual
     assert len({usual, *(namespace(folder, **options) for options in KEYED.values())}) == 1 + len(KEYED)
