@@ -1,4 +1,4 @@
-"""The image's entry point, which has the commands of NInfer's: `python -m ninfer_cli.cli.docker_entry`."""
+"""The container's entry point, with the commands of NInfer's container: `python -m ninfer_cli.cli.docker_entry`."""
 
 import os
 import sys
@@ -30,14 +30,14 @@ Commands of the container:
 
 
 class _Serve(ServeCommand):
-    """It listens beyond the container unless told otherwise, and leaves its address for `health`."""
+    """Listens on every address by default, and records its address for `health`."""
 
     def presets(self, given: Mapping[str, str]) -> list[list[Entry]]:
         return [[Entry("host", EVERY_ADDRESS, "the container")], *(super().presets(given) or overrides())]
 
     def invoke(self, ctx: Any) -> Any:
         host = LOOPBACK_OF.get(ctx.params["host"], ctx.params["host"])
-        _note(f"[{host}]:{ctx.params['port']}" if ":" in host else f"{host}:{ctx.params['port']}")
+        _record_address(f"[{host}]:{ctx.params['port']}" if ":" in host else f"{host}:{ctx.params['port']}")
         return super().invoke(ctx)
 
 
@@ -56,12 +56,12 @@ def start(arguments: list[str]) -> int:
     elif name not in (*COMMANDS, "--version"):
         raise UsageError(f"the container has no command {name!r}; use run, serve, download or ninfer, or see --help")
     if arguments[:1] != ["serve"]:
-        _note("")
+        _record_address("")
     return dispatch(PROGRAM, arguments, LAYERED | {"serve": _Serve})
 
 
 def _launch(arguments: list[str]) -> list[str]:
-    """From `[MODEL [PROFILE]] [FLAGS]` to the arguments of `serve`."""
+    """Translate `[MODEL [PROFILE]] [FLAGS]` to the arguments of `serve`."""
     count = next((index for index, word in enumerate(arguments) if word.startswith("-")), len(arguments))
     if count > 2:
         raise UsageError(f"unexpected argument {arguments[2]!r}; the order is 'run MODEL [PROFILE] [FLAGS]'")
@@ -75,8 +75,8 @@ def _address_file() -> Path:
     return Path(tempfile.gettempdir(), "ninfer-address")
 
 
-def _note(address: str) -> None:
-    """An empty one stands for a command that does not serve. A read-only container has no note."""
+def _record_address(address: str) -> None:
+    """An empty address means a command that does not serve. A read-only container records nothing."""
     with suppress(OSError):
         _address_file().write_text(address, encoding="utf-8")
 

@@ -7,7 +7,7 @@ from types import FrameType
 from typing import NoReturn
 
 SIGNAL_EXIT_BASE = 128
-_STOPS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 @contextmanager
@@ -16,7 +16,7 @@ def unwinding_on_termination() -> Iterator[None]:
 
     Not for work on the GPU: Python handles no signal during a call that hangs, so the process would outlive `kill`.
     """
-    fatal = [number for number in _STOPS if signal.getsignal(number) is signal.SIG_DFL]
+    fatal = [number for number in _SIGNALS if signal.getsignal(number) is signal.SIG_DFL]
     for number in fatal:
         signal.signal(number, _exit)
     try:

@@ -149,7 +149,7 @@ class Engine:
 
     def tokenize(self, text: str) -> list[int]:
         """Encode `text`, with no template and nothing added. The text of a control token becomes that token."""
-        if not isinstance(text, str):  # The library would take a list of two for a pair of texts.
+        if not isinstance(text, str):  # `tokenizers` would take a list of two for a pair of texts.
             raise NinferError(f"the text must be one string, not a {type(text).__name__}")
         check_value(text, "the text")
         return self._frontend.tokenizer.encode(text)

@@ -66,12 +66,12 @@ def test_without_a_profile_it_compiles_just_what_a_start_loads(ninfer, model, co
     assert compiled == expected, "the start compiled more"
     assert set(compiled) == {(kernel, card.capability, card.tier) for kernel in backend.ops.device.loaded}
     target = architecture(card.capability)
-    assert f"{len(compiled)} kernels for {target} (tier {card.tier}, {card.sm_count} multi" in out
+    assert f"{len(compiled)} kernels for {target} (tier {card.tier}, {card.sm_count} SMs)" in out
 
 
 def test_by_default_any_profile_finds_its_kernels(ninfer, model, compiled):
     code, _, err = ninfer.run("compile", model, "--arch", "86", "--prefill-chunk", "64")
-    assert (code, "RTX 3090's 82 multiprocessors" in err) == (0, True)
+    assert (code, "RTX 3090's 82 SMs" in err) == (0, True)
     count, default = len(compiled), start(model, RTX_3090, prefill_chunk=64)
     last = {}
     for operation, bucket in sorted(default.ops.dispatcher.picked, key=lambda pick: pick[1]):

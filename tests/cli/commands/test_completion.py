@@ -74,12 +74,12 @@ def test_suggestions(line, words, files):
 
 def test_any_line_gets_words_that_fit_it():
     pieces = [*COMMANDS, "help", "-h", "--", "-", "=", "", "m", "--spec", "--config", "--version", "--x", "q", "\udcff"]
-    draw = random.Random(0)
+    rng = random.Random(0)
     for _ in range(60):
         line = [
-            draw.choice(["ninfer", *SCRIPTS]),
-            *draw.choices(pieces, k=draw.randrange(4)),
-            draw.choice(["-", "q", ""]),
+            rng.choice(["ninfer", *SCRIPTS]),
+            *rng.choices(pieces, k=rng.randrange(4)),
+            rng.choice(["-", "q", ""]),
         ]
         assert all(word.startswith(line[-1]) for word in suggest(line).words)
 

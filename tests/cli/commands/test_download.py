@@ -139,7 +139,7 @@ def test_the_next_run_resumes_after_an_outage(ninfer, hub, path):
     [(KeyboardInterrupt(), KeyboardInterrupt), (OSError(errno.ENOSPC, "No space left on device"), NinferError)],
 )
 def test_the_next_run_resumes_after_ctrl_c_or_a_full_disk(hub, path, failure, raised):
-    def progress(stage, done, total, unit):
+    def progress(phase, done, total, unit):
         if done:
             raise failure
 

@@ -25,7 +25,7 @@ CONFIG = {**CONFIGS["llama"], "vocab_size": 512}
 MODELS = {
     "bf16": (CONFIG, "bf16"),
     "q4": (CONFIG, "q4"),
-    "narrow": ({**CONFIG, "head_dim": 32}, "bf16"),
+    "small_heads": ({**CONFIG, "head_dim": 32}, "bf16"),
     "wordier": ({**CONFIG, "vocab_size": 1024}, "bf16"),
 }
 TEXT = "A lock lifts or lowers a boat between two stretches of water that lie at different heights."
@@ -125,8 +125,8 @@ def test_a_text_gives_the_table_and_the_report_of_ninfer(perplexity, models):
     assert (stream["input_tokens"], stream["unscored_tokens"]) == (len(nll) + 1, 1)
     assert domain == {"domain": "custom", **overall}
     second = stream["windows"][1]
-    places = "index input_begin input_end target_begin target_end first_target scored_tokens"
-    assert [second[key] for key in places.split()] == [1, 20, 52, 32, 52, 12, 20]
+    keys = "index input_begin input_end target_begin target_end first_target scored_tokens"
+    assert [second[key] for key in keys.split()] == [1, 20, 52, 32, 52, 12, 20]
     assert second["total_nll"] == pytest.approx(nll[31:51].sum(), rel=1e-4)
     assert second.keys() >= {*FIGURES, "seconds"}
 
@@ -195,7 +195,7 @@ def test_two_tokens_have_a_perplexity_but_no_standard_error(perplexity, models):
 
 
 def test_the_default_falls_back_where_int8_cannot_hold_the_heads(perplexity, models):
-    outcome = perplexity(models["narrow"], "--text", "text.txt")
+    outcome = perplexity(models["small_heads"], "--text", "text.txt")
     assert report_of(outcome)["execution"]["kv_dtype"] == "bf16"
     assert outcome[2] == "ninfer: int8 KV cannot hold heads of 32, so the KV cache is bf16\n"
 
@@ -233,7 +233,7 @@ def test_a_baseline_that_does_not_fit_beside_the_model_is_refused(perplexity, mo
         ("{bf16} --text text.txt --rope-scaling-factor 2", b"", "--rope-scaling-factor 2 needs"),
         ("{bf16} --text text.txt --against-kv-dtype bf16", b"", "needs --against"),
         ("{bf16} --text text.txt --against {wordier}", b"", "different tokenizers"),
-        ("{narrow} --text text.txt --kv-dtype int8", b"", "use --kv-dtype bf16"),
+        ("{small_heads} --text text.txt --kv-dtype int8", b"", "use --kv-dtype bf16"),
     ],
 )
 def test_mistakes_get_one_line_before_the_model_loads(perplexity, models, monkeypatch, arguments, content, complaint):

@@ -19,7 +19,7 @@ from ninfer_cli.artifact.hub.catalogue import Published, catalogue
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli.app import dispatch
 from ninfer_cli.cli.commands import serve_process
-from ninfer_cli.cli.config import ninfer_compat as foreign_flags
+from ninfer_cli.cli.config import ninfer_compat
 from ninfer_cli.cli.terminal.console import log
 from ninfer_cli.engine.spec.config import Speculation
 from tests.server.support.model_file import model  # noqa: F401
@@ -162,7 +162,7 @@ def test_profiles_need_no_notice_and_tuning_flags_get_one_each(flags, capsys):
         for profile in entry.profiles if isinstance(entry, Published) else ():
             flags(f"{name} --profile {profile}")
     assert capsys.readouterr().err == ""
-    tuning = {name: flag for name, flag in foreign_flags.SERVER_FLAGS.items() if not flag.missing}
+    tuning = {name: flag for name, flag in ninfer_compat.SERVER_FLAGS.items() if not flag.missing}
     flags(" ".join(["m", *(f"--{name}{' 1' * flag.takes_value}" for name, flag in tuning.items())]))
     assert [line.split()[1] for line in capsys.readouterr().err.splitlines()] == [f"--{name}" for name in tuning]
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli.commands import run
-from ninfer_cli.cli.config import ninfer_compat as foreign_flags
+from ninfer_cli.cli.config import ninfer_compat
 from ninfer_cli.cli.config.command import LayeredCommand
 from ninfer_cli.cli.config.file import parse_config
 from tests.text.samples import quick
@@ -155,7 +155,7 @@ def test_tuning_flags_get_one_notice_each(parse, capsys):
 
 def test_every_switch_has_a_no_form_and_no_flag_is_also_foreign():
     for option in COMMAND.params:
-        assert option.opts[0].removeprefix("--") not in foreign_flags.FLAGS
+        assert option.opts[0].removeprefix("--") not in ninfer_compat.FLAGS
         if getattr(option, "is_flag", False):
             assert option.secondary_opts == [option.opts[0].replace("--", "--no-")]
 

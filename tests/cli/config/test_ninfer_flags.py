@@ -41,7 +41,7 @@ LAUNCH_LINES = {
     "--kv-dtype int8 --max-pending-requests 16",
     "c8": f"{DENSE} --max-concurrency 8 --prefill-chunk 512 {MTP3} --max-context 8192 --kv-capacity 16384 "
     "--kv-dtype int8 --max-pending-requests 32 --max-private-continuations 16 --host-state-slots 16",
-    "mixture": f"{MOE} {TUNED} --max-concurrency 3 --prefill-chunk 512 {MTP3} --mtp-experts-q4",
+    "moe": f"{MOE} {TUNED} --max-concurrency 3 --prefill-chunk 512 {MTP3} --mtp-experts-q4",
 }
 KV_DTYPES = "bf16", "int8", "fp8", "rk8v4", "rk4v4", "rk4v4-e8", "rk2v4-e8", "nvfp4", "k8v4", "bf16p"
 CORE_FLAGS = [

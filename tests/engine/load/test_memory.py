@@ -137,8 +137,8 @@ class TestWithoutGpu:
 
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, NinferError])
-@pytest.mark.parametrize("stage", ["__init__", "plan", "start"])
-def test_a_failed_start_closes_the_device_once(monkeypatch, stage, failure):
+@pytest.mark.parametrize("method", ["__init__", "plan", "start"])
+def test_a_failed_start_closes_the_device_once(monkeypatch, method, failure):
     closed = []
 
     class Failing(ReferenceBackend):
@@ -149,7 +149,7 @@ def test_a_failed_start_closes_the_device_once(monkeypatch, stage, failure):
     def fail(*arguments, **keywords):
         raise failure
 
-    setattr(Failing, stage, fail)
+    setattr(Failing, method, fail)
     device = SimpleNamespace(card=H100, close=lambda: closed.append(True))
     monkeypatch.setattr("ninfer_cli.engine.autotune.startup.startup_configs", lambda *arguments: None)
     monkeypatch.setattr("ninfer_cli.gpu.cuda_device.CudaDevice", lambda index: device)

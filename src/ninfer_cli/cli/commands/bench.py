@@ -15,7 +15,7 @@ from ninfer_cli.cli.terminal import console
 
 ONLY_WITH_URL = ("api_key", "cached_turn", "long_prompt")
 ALSO_WITH_URL = ("url", "depth", "batch", "new_tokens", "repeat", "json", "log_level")
-"""Every other flag sets up or times an engine in this process."""
+"""Any flag outside these two lists sets up or times an engine in this process."""
 URL_DEPTH = "512"
 
 

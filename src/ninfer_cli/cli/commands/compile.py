@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -58,12 +59,12 @@ def command(
         kernels = list(dict.fromkeys(kernel for start in starts for kernel in _kernels(artifact, start, card)))
         if sm_count is None:
             usual = TIERS[nearest_tier(card.capability)].usual_card
-            message = "assuming the %s's %s multiprocessors; for another card give --multiprocessors"
+            message = "assuming the %s's %s SMs; for another card give --multiprocessors"
             console.log.info(message, usual, card.sm_count)
         cache.fetch(kernels, progress)
     if not cache.writable:
         raise NinferError(f"some kernels could not be written to {cache.folder}")
-    target = f"{card.name} (tier {card.tier}, {card.sm_count} multiprocessors)"
+    target = f"{card.name} (tier {card.tier}, {card.sm_count} SMs)"
     print(f"{len(kernels)} kernels for {target} are in {cache.folder}")
 
 
@@ -76,8 +77,6 @@ def _capability(arch: str) -> int:
 
 def _kernels(artifact: "Artifact", options: "RuntimeOptions", card: "Card") -> list["Kernel"]:
     """Start the model as `run` would, up to where it asks for its kernels."""
-    from functools import partial
-
     from ninfer_cli.base.progress import silent
     from ninfer_cli.engine.load.backends import open_factory
     from ninfer_cli.engine.load.memory import fit_model
@@ -90,11 +89,8 @@ def _kernels(artifact: "Artifact", options: "RuntimeOptions", card: "Card") -> l
 
     artifact = as_loaded(artifact, options)
     factory = open_factory(options, artifact, silent, partial(CudaBackend.on, AbsentDevice(card)))
-    native_context, tokenizer_size = (
-        read_config(artifact).native_context,
-        Tokenizer(artifact.resource).tokenizer_size,
-    )
-    layout = fit_model(artifact, factory, options, native_context, tokenizer_size)
+    tokenizer_size = Tokenizer(artifact.resource).tokenizer_size
+    layout = fit_model(artifact, factory, options, read_config(artifact).native_context, tokenizer_size)
     kernels = _asked_for(partial(layout.tower.start, silent)) if layout.tower else []
     with closing(CudaBackend.on(AbsentDevice(card), layout.config)) as backend:
         decoder, picked = build_model(artifact, backend.ops), backend.ops.dispatcher.picked
@@ -115,6 +111,7 @@ def _kernels(artifact: "Artifact", options: "RuntimeOptions", card: "Card") -> l
 
 
 def _asked_for(start: Callable[[], None]) -> list["Kernel"]:
+    """Return the kernels that `start` tries to load on an absent device."""
     from ninfer_cli.gpu.absent_device import CannotLoadError
 
     try:

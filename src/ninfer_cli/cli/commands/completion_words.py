@@ -1,4 +1,4 @@
-"""What the last word of an unfinished command line may become."""
+"""Suggests completions for the last word of an unfinished command line."""
 
 from pathlib import PurePath
 from typing import NamedTuple

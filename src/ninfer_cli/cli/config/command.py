@@ -53,7 +53,7 @@ class LayeredCommand(Command):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         flags = self._flags()
         line = self._command_line(ctx, flags, args)
-        for name in {"help", "version"} & line.keys():
+        for name in filter(line.get, ("help", "version")):
             return super().parse_args(ctx, [f"--{name}"])
         paths = line["config"].values if "config" in line else ()
         layers = [*(layer_of(flags, read_config_file(str(path))) for path in paths), line]

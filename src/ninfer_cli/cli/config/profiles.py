@@ -57,7 +57,7 @@ def overrides() -> list[list[Entry]]:
 
 
 def chosen_model(model: str | None, profile: str | None) -> str | None:
-    """NINFER_MODEL stands in for a missing model, and is the file of a name that only chooses the profile."""
+    """NINFER_MODEL replaces a missing model. With a profile it also replaces a name, which then picks the profile."""
     from ninfer_cli.artifact.hub.catalogue import catalogue
 
     if model is None or (profile is not None and model in catalogue()):
@@ -66,7 +66,7 @@ def chosen_model(model: str | None, profile: str | None) -> str | None:
 
 
 def profiles_of(model: str) -> Mapping[str, Mapping[str, str | int]]:
-    """`model` is a name in the catalogue, or a path to that entry's file."""
+    """Return the profiles of a name in the catalogue, or of a path to that entry's file."""
     from ninfer_cli.artifact.hub.catalogue import Published, catalogue
 
     for name, entry in catalogue().items():

@@ -15,8 +15,8 @@ from ninfer_cli.engine.spec.config import Acceptance
 from ninfer_cli.ops.batch import Sampling
 
 
-class _Stream:
-    """Writes at once, and knows whether a line is open."""
+class _LineWriter:
+    """Writes unbuffered, and tracks whether the last line has ended."""
 
     def __init__(self, file: TextIO) -> None:
         self._file = file
@@ -34,7 +34,7 @@ class _Stream:
 
 def stream_answer(generation: Generation) -> None:
     """Print a generation as it comes. Ctrl-C cancels it; stdout ends in a newline."""
-    answer, reasoning = _Stream(sys.stdout), _Stream(sys.stderr)
+    answer, reasoning = _LineWriter(sys.stdout), _LineWriter(sys.stderr)
     try:
         with generation, _cancel_on_interrupt(generation):
             for chunk in generation.chunks():
@@ -51,7 +51,7 @@ def stream_answer(generation: Generation) -> None:
 
 @contextmanager
 def _cancel_on_interrupt(generation: Generation) -> Iterator[None]:
-    """The first Ctrl-C waits for the step in hand, which leaves the runtime fit for another turn. A second does not."""
+    """The first Ctrl-C waits for the current step, so the runtime can take another turn. A second does not."""
     previous = signal.getsignal(signal.SIGINT)
 
     def cancel(number: int, frame: FrameType | None) -> None:

@@ -62,7 +62,7 @@ def chat(frontend: Frontend, runtime: Runtime, settings: Settings, *, token_ids:
             if token_ids:
                 print_token_ids(generation)
             log.info("%s, %d tokens, %s", generation.finish_reason, len(generation.token_ids), decode_speed(generation))
-            reply = _remembered(generation, request)
+            reply = _as_message(generation, request)
             if reply["content"]:
                 history += [question, reply]
 
@@ -75,8 +75,8 @@ def _conversation(history: list[Message], question: Message) -> Conversation:
     return replace(conversation, attachments=tuple(attachments))
 
 
-def _remembered(generation: Generation, request: Request) -> Message:
-    """The reply as a message. Raw output is parsed again, so that its control tokens do not return as text."""
+def _as_message(generation: Generation, request: Request) -> Message:
+    """Turn the reply into a message. Raw output is parsed again, so that its control tokens do not return as text."""
     reasoning, answer = generation.reasoning, generation.text
     if request.settings.raw_output:
         spoken = [token_id for token_id in generation.token_ids if token_id not in request.tokenizer.hidden_ids]
@@ -89,7 +89,7 @@ def _remembered(generation: Generation, request: Request) -> Message:
 
 
 def _read_message() -> str | None:
-    """None at the end of the input. Ctrl-C discards what was typed."""
+    """Read one message, or None at the end of the input. Ctrl-C discards what was typed."""
     try:
         lines = [_read_line(PROMPT)]
         while lines[-1].endswith(CONTINUATION):

@@ -20,7 +20,7 @@ LogLevel = Literal["trace", "debug", "info", "warning", "error", "critical", "of
 _EXTRA_LEVELS = {"trace": logging.DEBUG - 5, "off": logging.CRITICAL + 10}
 
 QUIET_SECONDS = 0.5
-"""A stage that ends within this time is never shown."""
+"""A phase that ends within this time is never shown."""
 LINE_SECONDS = 5.0
 """The time between progress lines when stderr is not a terminal."""
 ERASE_LINE = "\r\x1b[K"
@@ -29,7 +29,7 @@ log = logging.getLogger("ninfer")
 
 
 def set_up_streams() -> None:
-    """Redirected output is UTF-8 whatever the locale, and no character can make a write fail.
+    """Make redirected output UTF-8 whatever the locale, so that no character can make a write fail.
 
     On a terminal, control codes are shown as text, whichever module prints them.
     """
@@ -56,7 +56,7 @@ def set_up_logging(level: LogLevel) -> None:
     """Send the package's log to stderr, one line a record."""
     log.handlers = [_StderrHandler()]
     log.setLevel(_EXTRA_LEVELS.get(level) or level.upper())
-    warnings.filterwarnings("ignore", module=r"PIL\.")  # Of damage that is passed over, or refused in our own words.
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # We ignore or refuse damaged images ourselves.
 
 
 @contextmanager
@@ -75,17 +75,17 @@ def progress_bars() -> Iterator[Progress]:
 
 
 class _Bars:
-    """One bar for each unfinished stage. Finished ones vanish."""
+    """One bar for each unfinished phase. Finished ones vanish."""
 
     def __init__(self) -> None:
         self._bars: dict[str, tqdm[NoReturn]] = {}
 
-    def report(self, stage: str, done: int, total: int, unit: str) -> None:
+    def report(self, phase: str, done: int, total: int, unit: str) -> None:
         from tqdm import tqdm
 
-        if stage not in self._bars:
-            self._bars[stage] = tqdm(
-                desc=escape_controls(stage),
+        if phase not in self._bars:
+            self._bars[phase] = tqdm(
+                desc=escape_controls(phase),
                 total=total,
                 initial=done,
                 unit=unit if unit == "B" else f" {unit}",
@@ -95,11 +95,11 @@ class _Bars:
                 dynamic_ncols=True,
                 file=unescaped(sys.stderr),
             )
-        bar = self._bars[stage]
+        bar = self._bars[phase]
         bar.total = total
         bar.update(done - bar.n)
         if done >= total:
-            self._bars.pop(stage).close()
+            self._bars.pop(phase).close()
 
     def close(self) -> None:
         while self._bars:
@@ -107,20 +107,20 @@ class _Bars:
 
 
 class _Lines:
-    """Progress for a log file. A stage that was shown at all is shown to its end."""
+    """Progress for a log file. A phase that was shown at all is shown to its end."""
 
     def __init__(self) -> None:
         self._due: dict[str, float] = {}
         self._shown: set[str] = set()
 
-    def report(self, stage: str, done: int, total: int, unit: str) -> None:
+    def report(self, phase: str, done: int, total: int, unit: str) -> None:
         now = time.monotonic()
-        due = now >= self._due.setdefault(stage, now + QUIET_SECONDS)
-        if due or (done >= total and stage in self._shown):
+        due = now >= self._due.setdefault(phase, now + QUIET_SECONDS)
+        if due or (done >= total and phase in self._shown):
             amount = f"{done / 1e6:,.0f} of {total / 1e6:,.0f} MB" if unit == "B" else f"{done:,} of {total:,} {unit}"
-            print(f"ninfer: {stage}: {amount}", file=sys.stderr, flush=True)
-            self._due[stage] = now + LINE_SECONDS
-            self._shown.add(stage)
+            print(f"ninfer: {phase}: {amount}", file=sys.stderr, flush=True)
+            self._due[phase] = now + LINE_SECONDS
+            self._shown.add(phase)
         if done >= total:
-            del self._due[stage]
-            self._shown.discard(stage)
+            del self._due[phase]
+            self._shown.discard(phase)

@@ -21,10 +21,10 @@ def piped_text() -> str:
 
 
 def text_beside_prompt(named_files: Iterable[str | Path]) -> str:
-    """The text that follows `--prompt`: stdin, unless it is a terminal or has another use."""
+    """Read the text that follows `--prompt`: stdin, unless it is a terminal or has another use."""
     if not sys.stdin:
         return ""
-    with suppress(OSError):  # stdin is no file.
+    with suppress(OSError):  # stdin has no file descriptor.
         status = os.fstat(sys.stdin.fileno())
         begun = stat.S_ISREG(status.st_mode) and sys.stdin.buffer.tell()  # As in a `while read` loop.
         named = any(os.path.samestat(os.stat(path), status) for path in named_files if os.path.exists(path))

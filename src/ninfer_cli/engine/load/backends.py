@@ -1,4 +1,4 @@
-"""Chooses what to compute on."""
+"""Chooses the GPU or the CPU, and opens a factory of backends for it."""
 
 import logging
 from collections.abc import Callable
@@ -22,11 +22,11 @@ log = logging.getLogger("ninfer")
 
 GPU_PREFILL_CHUNK = 8192
 SERVING_PREFILL_CHUNK = 4096
-"""Nearly as fast, and a newcomer or a cancellation waits half as long."""
+"""A server's chunk prefills nearly as fast, and a new request or a cancellation waits half as long for it."""
 CPU_PREFILL_CHUNK = 256
 CPU_SLOTS = 8
 DRIVER_BYTES = 256 << 20
-"""What the driver takes after the start: 1 MiB for each graph that is kept, and the rest for cuBLAS and kernels."""
+"""The driver allocates this much after the start: 1 MiB for each CUDA graph, and the rest for cuBLAS and kernels."""
 HOST_CACHE_BYTES = 8 << 30
 HOST_CACHE_SHARE = 4
 """Pinned memory cannot be swapped, so by default the cache takes at most one part in this many of what is free."""
@@ -40,22 +40,22 @@ MakeBackend = Callable[[BackendConfig], Backend]
 
 @dataclass(frozen=True)
 class BackendFactory:
-    """A source of backends. Any number may be made and planned, and one started, which then owns the processor."""
+    """Makes backends. Any number may be planned, and one started, which then owns the devices."""
 
     make_backend: MakeBackend
     prefill_chunk: int
     memory: str
-    """What people call its memory."""
+    """The name of its memory in error messages."""
     close: Callable[[], None] = lambda: None
-    """Gives the processor up when no backend was started."""
+    """Closes the devices, if no backend was started."""
     no_gpu: str | None = None
-    """Why this is not the GPU that was hoped for."""
+    """The reason why `--backend auto` fell back to the CPU."""
     max_slots: int = CPU_SLOTS
     host_cache_bytes: int = 0
-    """This and the slots are defaults."""
+    """The default size of the host cache. `max_slots` also only bounds a default."""
     min_headroom: int = 0
     shared_headroom: int = 0
-    """The default headroom where a desktop or the system uses the same memory."""
+    """The default headroom in bytes, where a desktop or the system uses the same memory."""
     integrated: bool = False
     """Whether it is a GPU whose memory is the host's."""
     max_host_cache_bytes: int | None = None
@@ -88,7 +88,7 @@ def _gpu(options: RuntimeOptions, artifact: Artifact, progress: Progress) -> Bac
     from ninfer_cli.gpu.cuda_device import CudaDevice
     from ninfer_cli.ops.cuda.gemm.fp4 import has_fp4
 
-    gpus, routes = options.placement.gpus, dict[int, DispatchTable]()
+    gpus, tables = options.placement.gpus, dict[int, DispatchTable]()
     with ExitStack() as opened:
         devices = [opened.enter_context(closing(CudaDevice(gpu))) for gpu in gpus]
         if options.device_profile != "off":
@@ -96,7 +96,9 @@ def _gpu(options: RuntimeOptions, artifact: Artifact, progress: Progress) -> Bac
 
             for gpu, device in dict(zip(gpus, devices, strict=True)).items():
                 open_device = partial(CudaDevice, gpu)
-                routes[gpu] = startup_configs(options, artifact, _widest_pass(options), device, open_device, progress)
+                tables[gpu] = startup_configs(
+                    options, artifact, _max_pass_tokens(options), device, open_device, progress
+                )
         if options.numerics.prefill_a4 and not any(has_fp4(device.card) for device in devices):
             log.warning("--prefill-a4 has no effect: it needs an sm_120 card, such as an RTX 5090")
         counts = split_layers(artifact, options, devices) if len(devices) > 1 else [0]
@@ -106,7 +108,7 @@ def _gpu(options: RuntimeOptions, artifact: Artifact, progress: Progress) -> Bac
         from ninfer_cli.ops.cuda.backend import CudaBackend
         from ninfer_cli.ops.cuda.stage import StageDevice
 
-        stages = [StageDevice(*each, routes.get(each[-1])) for each in zip(devices, counts, gpus, strict=True)]
+        stages = [StageDevice(*each, tables.get(each[-1])) for each in zip(devices, counts, gpus, strict=True)]
         return CudaBackend(stages, config, graphs=options.cuda_graph)
 
     free_host, integrated = free_host_bytes(), any(device.card.integrated for device in devices)
@@ -134,7 +136,7 @@ def _gpu_chunk(options: RuntimeOptions) -> int:
     return SERVING_PREFILL_CHUNK if options.prefix_cache and options.slots != 1 else GPU_PREFILL_CHUNK
 
 
-def _widest_pass(options: RuntimeOptions) -> int:
-    """The most tokens that a pass on the GPU may come to hold."""
+def _max_pass_tokens(options: RuntimeOptions) -> int:
+    """Return an upper bound on the tokens in one pass, before the memory is planned."""
     chunk = options.prefill_chunk or _gpu_chunk(options)
     return min(chunk, options.kv_capacity or options.max_slots * (options.max_context or chunk))

@@ -17,9 +17,9 @@ from ninfer_cli.ops.cuda.runtime.workspace import Workspace
 from ninfer_cli.ops.cuda.vision import CudaTower
 
 STAGE_BYTES = GIB
-"""About what a stage needs whatever its layers: scratch and headroom."""
+"""An estimate of a stage's scratch and headroom, which do not depend on its layers."""
 GROUP = 4
-"""Qwen3.5 repeats after so many layers. Whole groups even out the KV cache, and keep a split from changing."""
+"""Qwen3.5's layer pattern has this period. Whole groups even out the KV cache, and keep a split from changing."""
 
 
 def split_layers(artifact: Artifact, options: RuntimeOptions, devices: Sequence[Device]) -> Sequence[int]:
@@ -27,22 +27,20 @@ def split_layers(artifact: Artifact, options: RuntimeOptions, devices: Sequence[
     if options.placement.stage_layers:
         return options.placement.stage_layers
     free = [device.free_bytes() for device in devices]
-    spare = (
-        np.array(free, float) / [options.placement.devices.count(gpu) for gpu in options.placement.devices]
-        - STAGE_BYTES
-    )
+    gpus = options.placement.devices
+    spare = np.array(free, float) / [gpus.count(gpu) for gpu in gpus] - STAGE_BYTES
     embedding = _stored_bytes(artifact, "text/token_embedding")
     spare[0] -= embedding + _tower_bytes(artifact, options, devices[0])
     spare[-1] -= _stored_bytes(artifact, "text/output_head")
     if drafter := resolve_spec(artifact, options).drafter:
         spare[-1] -= embedding + _stored_bytes(artifact, f"{drafter}/") + _stored_bytes(artifact, "proposal/")
     layers = read_config(artifact).layers
-    step = GROUP if layers % GROUP == 0 and layers >= 2 * GROUP * len(free) else 1
-    return [step * count for count in apportion(layers // step, np.maximum(spare, 1).tolist())]
+    unit = GROUP if layers % GROUP == 0 and layers >= 2 * GROUP * len(free) else 1
+    return [unit * count for count in apportion(layers // unit, np.maximum(spare, 1).tolist())]
 
 
 def apportion(count: int, weights: Sequence[float]) -> list[int]:
-    """At least one each. Each further one goes where it leaves the most weight for each that is there."""
+    """Divide `count` in proportion to `weights` by the D'Hondt method, with at least one for each."""
     shares = [1] * len(weights)
     for _ in range(count - len(weights)):
         shares[max(range(len(weights)), key=lambda at: weights[at] / (shares[at] + 1))] += 1
@@ -50,7 +48,7 @@ def apportion(count: int, weights: Sequence[float]) -> list[int]:
 
 
 def _tower_bytes(artifact: Artifact, options: RuntimeOptions, device: Device) -> int:
-    """Most of them are scratch for the largest image."""
+    """Return the GPU memory that the vision tower keeps, most of it scratch for the largest image."""
     if options.vision is None or options.vision.overlay:
         return 0
     tokens = min(options.vision.max_merged, options.max_context or options.kv_capacity or MAX_MERGED)

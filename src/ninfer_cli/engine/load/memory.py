@@ -24,13 +24,13 @@ log = logging.getLogger("ninfer")
 DEFAULT_HEADROOM_MIB = 512
 MIN_PREFILL_CHUNK = 256
 LAST_RESORT_CHUNK, LAST_RESORT_HEADROOM = 128, 128 * MIB
-"""For a GPU on which the model would otherwise be refused. Such passes need no cuBLAS, so the driver takes less."""
+"""These are tried before a model is refused. Passes this small need no cuBLAS, so the driver takes less memory."""
 AMPLE_CONTEXT = 32_768
 """A default context grows past this only into memory that is spare: prefill speed is not given up for it."""
 SLOTS_SHARE = 6
 """By default, slots take one part in this many of the memory that the weights leave."""
 SLOT_SCRATCH_BYTES = 4 * MIB
-"""About what a slot needs besides its state."""
+"""An estimate of the memory that a slot needs besides its recurrent state."""
 SNAPSHOTS_PER_CONVERSATION = 4
 
 
@@ -61,27 +61,24 @@ def fit_model(
     artifact: Artifact, factory: BackendFactory, options: RuntimeOptions, native_context: int, tokenizer_size: int
 ) -> MemoryLayout:
     """Plan with ever smaller prefill chunks until the model fits. Nothing is allocated."""
-    reach = options.reach(native_context)
+    reach, yarn = options.reach(native_context), options.yarn(native_context)
     context = options.max_context or min(reach, options.kv_capacity or reach)
     needed = pages_for(options.kv_capacity or options.max_context or 1)
     ample = max(needed, pages_for(min(context, AMPLE_CONTEXT)))
     headroom = MIB * (DEFAULT_HEADROOM_MIB if options.kv_headroom_mib is None else options.kv_headroom_mib)
     headroom = max(headroom, factory.min_headroom)
-    wished = max(headroom, factory.shared_headroom) if options.kv_headroom_mib is None else headroom
+    preferred = max(headroom, factory.shared_headroom) if options.kv_headroom_mib is None else headroom
     host_bytes = _host_cache_bytes(factory, options)
-    beside = host_bytes if factory.integrated else 0
+    shared_with_host = host_bytes if factory.integrated else 0
     spec = resolve_spec(artifact, options)
-
     tower_weights = read_tower(artifact) if options.vision else None
 
     def planned(chunk: int, slots: int) -> tuple[Backend, Tower | None, BackendConfig, MemoryPlan]:
         config = BackendConfig(chunk, slots, tokenizer_size, options.numerics, pages_for(context), spec.max_drafts)
-        config = replace(
-            config, yarn=options.yarn(native_context), pass_tokens=max(chunk, slots, config.verified_tokens)
-        )
+        config = replace(config, yarn=yarn, pass_tokens=max(chunk, slots, config.verified_tokens))
         backend = factory.make_backend(config)
         plan = plan_model(artifact, backend, spec)
-        plan = replace(plan, free=plan.free - beside)
+        plan = replace(plan, free=plan.free - shared_with_host)
         if options.vision is None or tower_weights is None:
             return backend, None, config, plan
         residency = Residency.HOST if options.vision.overlay else Residency.DEVICE
@@ -90,17 +87,17 @@ def fit_model(
 
     max_pages = needed if options.kv_capacity else options.max_slots * pages_for(context)
     chunk = min(options.prefill_chunk or factory.prefill_chunk, max_pages * PAGE_TOKENS)
-    slots = options.slots or min(_slots_that_fit(planned(chunk, 1)[-1], wished, needed), factory.max_slots)
+    slots = options.slots or min(_slots_that_fit(planned(chunk, 1)[-1], preferred, needed), factory.max_slots)
     while True:
         backend, tower, config, plan = planned(chunk, slots)
         snapshot_pages = plan.snapshot_pages(slots)
         wanted = _wanted_pages(options, slots, context, snapshot_pages)
-        pages = _pages_that_fit(plan, wished, wanted)
+        pages = _pages_that_fit(plan, preferred, wanted)
         if pages >= ample or options.prefill_chunk or chunk <= MIN_PREFILL_CHUNK:
             break
         chunk = max(chunk // 2, MIN_PREFILL_CHUNK)
 
-    # What is wished beyond the usual headroom gives way to the context, so it never causes a refusal.
+    # A desktop's extra headroom gives way to the context, so it never causes a refusal.
     pages = max(pages, _pages_that_fit(plan, headroom, min(wanted, ample)))
     if pages < needed:
         shortage = ShortageError(_shortage(factory, options, plan, headroom, needed, pages))
@@ -111,9 +108,8 @@ def fit_model(
         if pages < needed:
             raise shortage
     host_pages = host_bytes // plan.page if plan.page else 0
-    return MemoryLayout(
-        backend, config, plan, min(context, pages * PAGE_TOKENS), pages, host_pages, snapshot_pages, tower
-    )
+    context = min(context, pages * PAGE_TOKENS)
+    return MemoryLayout(backend, config, plan, context, pages, host_pages, snapshot_pages, tower)
 
 
 def plan_model(artifact: Artifact, backend: Backend, spec: SpecConfig) -> MemoryPlan:
@@ -142,7 +138,7 @@ def _host_cache_bytes(factory: BackendFactory, options: RuntimeOptions) -> int:
 
 
 def _slots_that_fit(plan: MemoryPlan, headroom: int, pages: int) -> int:
-    """`plan` is for one slot."""
+    """Return the default number of slots, given a plan for one."""
     if plan.parts:
         return min(_slots_that_fit(part, headroom, pages) for part in plan.parts)
     spare = plan.free - headroom - held_bytes(plan, pages)

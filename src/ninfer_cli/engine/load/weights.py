@@ -8,7 +8,7 @@ from ninfer_cli.model.drafters import has_proposal_head, held_drafters
 
 
 def as_loaded(artifact: Artifact, options: RuntimeOptions) -> Artifact:
-    """With the matrices that are asked for at fewer bits."""
+    """Return a view of the artifact in which the matrices that `options.numerics` names are requantised."""
     numerics = options.numerics
     return requantised(artifact, numerics.embedding_bits, numerics.lm_head_bits, 4 if numerics.mtp_experts_q4 else None)
 

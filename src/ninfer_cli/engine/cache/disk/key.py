@@ -40,7 +40,7 @@ def disk_key(
         "yarn": config.yarn,
         **_keyed(config.numerics),
         "drafter": drafter,
-        "drafts": config.drafts,  # The convolution's history has room for them.
+        "drafts": config.drafts,  # They lengthen the stored history of DeltaNet's convolution.
     }
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).digest()[:ID_BYTES].hex()
 
