@@ -10,24 +10,27 @@ return JSONResponse(reply_of(await stream.collect()))
 """
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from typing import Any, TypeVar, TypeVarTuple
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeVar, TypeVarTuple
 
 from starlette.requests import Request as Http
 
+from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.summary import summarise
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.request.frontend import Frontend, Request
 from ninfer_cli.engine.request.settings import Settings, settings_for
 from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.engine.service.job import Job
 from ninfer_cli.engine.service.worker import QueueTimeoutError, Service, ServiceStats, StepOutputs
+from ninfer_cli.model import read_config
 from ninfer_cli.server.http.bodies import Body, parse_body
 from ninfer_cli.server.http.body_queue import TURNS, BodyQueue, end_turn
 from ninfer_cli.server.http.context import RequestContext
 from ninfer_cli.server.http.errors import ApiError, as_api_error, vision_disabled
-from ninfer_cli.server.model_card import ModelCard
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.response_stream import ResponseStream
 from ninfer_cli.text.grammar.schemas import GrammarError
@@ -40,6 +43,49 @@ SMALL_BODY_BYTES = 8192
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    id: str
+    """The public name."""
+    file: str
+    created: int
+    """When the model was loaded, in Unix time."""
+    context: int
+    """The context that is served, in tokens."""
+    native_context: int
+    slots: int
+    kv_dtype: str
+    drafter: str | None
+    vocab_size: int
+    hidden_size: int
+    parameters: int
+    bytes: int
+    format: str
+    """The weight format that holds most of the bytes."""
+    vision: bool = False
+
+    @classmethod
+    def of(cls, artifact: Artifact, runtime: Runtime, id: str | None) -> Self:
+        summary = summarise(artifact)
+        text = summary["components"]["text"]
+        return cls(
+            id=id or artifact.name,
+            file=artifact.path.name,
+            created=int(time.time()),
+            context=runtime.max_context,
+            native_context=runtime.native_context,
+            slots=runtime.slots,
+            kv_dtype=runtime.kv_dtype,
+            drafter=runtime.drafter,
+            vocab_size=runtime.vocab_size,
+            hidden_size=read_config(artifact).hidden_size,
+            parameters=text["values"],
+            bytes=text["bytes"],
+            format=summary["formats"][0]["format"],
+            vision=runtime.vision is not None,
+        )
 
 
 def request_id(http: Http) -> str:

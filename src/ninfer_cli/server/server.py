@@ -15,10 +15,9 @@ from ninfer_cli.server.app import make_app
 from ninfer_cli.server.base_server import BaseServer, EngineError
 from ninfer_cli.server.http.errors import origin_of
 from ninfer_cli.server.http.request_log import RequestLog
-from ninfer_cli.server.model_card import ModelCard
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.readiness import Readiness
-from ninfer_cli.server.served_model import ServedModel
+from ninfer_cli.server.served_model import ModelCard, ServedModel
 
 log = logging.getLogger("ninfer")
 

@@ -15,8 +15,7 @@ from ninfer_cli.engine.service.worker import ServiceStats
 from ninfer_cli.ops.batch import PAGE_TOKENS
 from ninfer_cli.server.http.errors import ApiError
 from ninfer_cli.server.http.request_log import RequestLog
-from ninfer_cli.server.model_card import ModelCard
-from ninfer_cli.server.served_model import ServedModel
+from ninfer_cli.server.served_model import ModelCard, ServedModel
 from ninfer_cli.text.prompt.messages import from_prompt
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty")

@@ -10,9 +10,9 @@ from pathlib import Path
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.server.http.errors import origin_of
 from ninfer_cli.server.http.request_log import RequestLog
-from ninfer_cli.server.model_card import ModelCard
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.replicas.heartbeat import Failed, Heartbeat, Loading, Ready, Recorded
+from ninfer_cli.server.served_model import ModelCard
 from ninfer_cli.server.server import Load, Server
 
 PROGRESS_SECONDS = 0.25

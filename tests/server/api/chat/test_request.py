@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from ninfer_cli.server.api.chat.messages import conversation_of
+from ninfer_cli.server.api.chat.request import conversation_of
 from ninfer_cli.server.api.common.unsupported import NEUTRAL
 from tests.server.support.openai_client import CALL, CHAT, ROUND, TOOLS, chat, refusal, rendered
 from tests.server.support.served import GENERATING, HELLO

@@ -90,7 +90,7 @@ class Media(ContentBlock):
         return self.source.url if self.source.type == "url" else None
 
 
-class Document(ContentBlock):
+class DocumentBlock(ContentBlock):
     source: MediaSource = MediaSource(type="none")
     title: str = ""
     context: str = ""
@@ -116,7 +116,7 @@ _KINDS.update(
     tool_removal=ToolChange,
     image=Media,
     video=Media,
-    document=Document,
+    document=DocumentBlock,
     search_result=SearchResult,
     compaction=Compaction,
 )

@@ -107,9 +107,9 @@ class _Reader:
             case blocks.Media() if self.where:
                 kind: Kind = "image" if block.type == "image" else "video"
                 return self.transcript.attach(kind, block.uri, self.where, optional=optional)
-            case blocks.Document(source=blocks.MediaSource(type="text" | "content") as source):
+            case blocks.DocumentBlock(source=blocks.MediaSource(type="text" | "content") as source):
                 return self._texts(source.content, block.title, block.context, source.data, optional=optional)
-            case blocks.Document() if self.where:
+            case blocks.DocumentBlock() if self.where:
                 return self.transcript.pass_over(block.type, self.where, optional=optional)
             case blocks.SearchResult():
                 return self._texts(block.content, block.title, block.source, optional=optional)

@@ -14,9 +14,8 @@ from ninfer_cli.server.api.common.choices import Json, json_response, prompt_pro
 from ninfer_cli.server.api.completions.request import Alternatives, RawFields
 from ninfer_cli.server.http.bodies import Many
 from ninfer_cli.server.http.sse import EventStream, frame
-from ninfer_cli.server.model_card import ModelCard
 from ninfer_cli.server.response_stream import Answer, Outcome, ReplyDelta, ResponseStream
-from ninfer_cli.server.served_model import ServedModel
+from ninfer_cli.server.served_model import ModelCard, ServedModel
 
 MAX_RESPONSE_FIELDS = 64
 _STOP_TYPES = {"stop-token": "eos", "stop-string": "word"}
