@@ -72,7 +72,6 @@ class ResponseStream:
         return self._events.popleft()
 
     async def collect(self) -> list[Answer]:
-        """Wait for every choice's answer."""
         pieces: list[list[ReplyDelta]] = [[] for _ in self.jobs]
         answers = {}
         async for choice, event in self:

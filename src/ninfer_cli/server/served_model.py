@@ -191,7 +191,7 @@ class ServedModel:
         return stream
 
     async def stats(self) -> ServiceStats:
-        """The engine's figures, once its present step is over."""
+        """The engine's statistics, once its present step is over."""
         answer = asyncio.wrap_future(self.service.stats())
         self._pending_stats.add(answer)
         answer.add_done_callback(self._pending_stats.discard)

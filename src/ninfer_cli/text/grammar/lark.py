@@ -22,7 +22,6 @@ class Constraints:
     schema: Schema | None = None
     """The schema of an answer that is not a tool call."""
     tools: Mapping[str, Tool] = field(default_factory=dict)
-    """The tools that may be called."""
     must_call: bool = False
     one_call: bool = False
     xml: bool = True

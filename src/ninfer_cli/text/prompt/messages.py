@@ -54,7 +54,6 @@ def read_conversation(path: Path) -> Conversation:
 
 
 def from_prompt(prompt: str, tools: object = None) -> Conversation:
-    """A prompt is one user message."""
     check_value(prompt, "the prompt")
     return parse_conversation([{"role": "user", "content": prompt}], tools)
 

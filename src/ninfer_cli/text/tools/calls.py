@@ -29,7 +29,6 @@ class Tool:
 
 
 def tools_by_name(definitions: Iterable[dict[str, Any]]) -> dict[str, Tool]:
-    """The tools of a checked conversation."""
     tools = {}
     for definition in definitions:
         function = definition.get("function", definition)

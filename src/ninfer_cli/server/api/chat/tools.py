@@ -4,11 +4,11 @@ from typing import Any
 
 from ninfer_cli.server.api.common.fields import invalid
 
-Tool = dict[str, Any]
+ToolJson = dict[str, Any]
 _CHOICES = 'must be "none", "auto", "required", a function or allowed_tools'
 
 
-def function_tools(tools: list[Tool]) -> list[Tool]:
+def function_tools(tools: list[ToolJson]) -> list[ToolJson]:
     """In the shape that templates print. Hosted tools are left out: nothing here could run them."""
     functions = []
     for index, tool in enumerate(tools):
@@ -25,7 +25,7 @@ def function_tools(tools: list[Tool]) -> list[Tool]:
     return functions
 
 
-def choose_tools(tools: list[Tool], choice: str | dict[str, Any]) -> tuple[list[Tool], dict[str, Any]]:
+def choose_tools(tools: list[ToolJson], choice: str | dict[str, Any]) -> tuple[list[ToolJson], dict[str, Any]]:
     """The function tools to offer, and keywords for `Settings`."""
     name, declared = None, {tool["function"]["name"] for tool in tools}
     if isinstance(choice, str):
@@ -51,7 +51,7 @@ def choose_tools(tools: list[Tool], choice: str | dict[str, Any]) -> tuple[list[
     return tools, {"parse_tools": bool(tools), "tool_choice": mode, "tool_name": name, "forbidden_tools": forbidden}
 
 
-def _allowed(given: object, tools: list[Tool]) -> tuple[str, set[str]]:
+def _allowed(given: object, tools: list[ToolJson]) -> tuple[str, set[str]]:
     where = "tool_choice.allowed_tools"
     if not isinstance(given, dict) or not isinstance(given.get("tools"), list):
         raise invalid(where, "must be an object with mode and tools")
@@ -75,6 +75,6 @@ def _name(tool: object, where: str) -> str:
     return name
 
 
-def _check_declared(names: set[str], tools: list[Tool]) -> None:
+def _check_declared(names: set[str], tools: list[ToolJson]) -> None:
     if missing := names - {tool["function"]["name"] for tool in tools}:
         raise invalid("tool_choice", f"names {min(missing)[:64]!r}, which is not among the functions in tools")

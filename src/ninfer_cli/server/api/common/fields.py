@@ -106,7 +106,6 @@ class GenerationFields(BodyFields):
         return {"response_format": self.response_format}
 
     def generation_settings(self, tokenizer: Tokenizer) -> dict[str, Any]:
-        """Give keywords for `Settings`."""
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         return {
             "max_new": self.max_new,

@@ -10,7 +10,7 @@ from ninfer_cli.server.api.common.fields import MAX_CHOICES, ChoiceFields, Integ
 from ninfer_cli.server.http.bodies import MAX_ITEMS
 from ninfer_cli.server.served_model import ServedModel
 
-Prompt = list[str | int]
+RawPrompt = list[str | int]
 Alternatives = Annotated[Integer, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
@@ -20,14 +20,13 @@ class RawFields(ChoiceFields):
     """False asks for none, as on the other routes."""
 
     async def prepare(self, served: ServedModel, *, top_logprobs: int | None) -> list[Request]:
-        """A request for each prompt."""
         settings = await served.work(self.generation_settings, served.tokenizer)
         settings["top_logprobs"] = top_logprobs
         if self.seed < 0:
             settings["seed"] = None
         return [await served.prepare_raw(prompt, **settings) for prompt in await served.work(self._prompts)]
 
-    def _prompts(self) -> list[Prompt]:
+    def _prompts(self) -> list[RawPrompt]:
         """An array that holds a token id is one prompt. Any other array holds several."""
         given = self.prompt
         if isinstance(given, str) or not given or any(type(item) is int for item in given):

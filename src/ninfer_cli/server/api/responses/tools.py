@@ -53,7 +53,6 @@ class Toolbox:
                 (self.unlisted if deferred and loadable else self.listed)[name] = function
 
     def load(self, tools: list[items.ToolSpec], *, listed: bool) -> list[Function]:
-        """Make more tools callable."""
         functions = []
         for tool in tools:
             for function, target, _ in _functions(tool):
