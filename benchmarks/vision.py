@@ -13,7 +13,7 @@ from ninfer_cli.base.image import CHANNELS, ImageInput
 from ninfer_cli.engine.options import VisionOptions
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.model import read_config
-from ninfer_cli.model.vision.config import read_vision_config
+from ninfer_cli.model.vision import read_vision_config
 
 BACKEND = "cuda"
 SIDE_PIXELS = 1024

@@ -7,7 +7,7 @@ from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.image import CHANNELS, ImageInput
 from ninfer_cli.base.progress import silent
 from ninfer_cli.engine.options import MAX_MERGED
-from ninfer_cli.model.vision.tower import read_tower
+from ninfer_cli.model.vision import read_tower
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.runtime.workspace import Workspace
 from ninfer_cli.ops.cuda.vision import CudaTower

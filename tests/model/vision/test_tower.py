@@ -8,7 +8,7 @@ import pytest
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.model import build_model
-from ninfer_cli.model.vision.tower import read_tower
+from ninfer_cli.model.vision import read_tower
 from ninfer_cli.ops.backend import MemoryPlan, Residency
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.runtime.overlay import Overlay

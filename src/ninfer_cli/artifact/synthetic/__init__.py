@@ -16,9 +16,8 @@ from ninfer_cli.artifact.families.vision import OFFICIAL_SIZES, VisionComponent,
 from ninfer_cli.artifact.ninfer.directory import resource_id
 from ninfer_cli.artifact.quant.formats import FORMATS, FP8_ROWS, NVFP4, Q6, T2
 from ninfer_cli.artifact.synthetic.drafters import PROPOSAL_ROWS, official_drafter, small_drafter
-from ninfer_cli.artifact.synthetic.text import QWEN_ROWS, ROLES, text_resources
+from ninfer_cli.artifact.synthetic.text import QWEN_ROWS, ROLES, SMALL_SIZES, text_resources, vision_resources
 from ninfer_cli.artifact.synthetic.transforms import with_transforms
-from ninfer_cli.artifact.synthetic.vision import SMALL_SIZES, vision_resources
 from ninfer_cli.artifact.synthetic.weights import RandomWeights
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.memory import gc_paused

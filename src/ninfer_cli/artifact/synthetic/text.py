@@ -1,8 +1,12 @@
-"""A made-up tokenizer, chat template and stop tokens, in the manner and at the size of Qwen's."""
+"""A made-up tokenizer, chat template, stop tokens and preprocessor files, in the manner and at the size of Qwen's."""
 
 import json
+from collections.abc import Mapping
 from itertools import count, islice, product
 from string import ascii_lowercase
+from typing import Any
+
+from ninfer_cli.artifact.families.vision import IMAGE_PREPROCESSOR, OFFICIAL_SIZES, VIDEO_PREPROCESSOR
 
 ROLES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json")
 
@@ -42,6 +46,14 @@ TEMPLATE = r"""{%- for message in messages %}
     {%- endif %}
 {%- endif %}
 """
+
+SMALL_SIZES = OFFICIAL_SIZES | {
+    "depth": 2,
+    "hidden_size": 144,
+    "intermediate_size": 176,
+    "num_heads": 2,
+    "num_position_embeddings": 16,
+}
 
 
 def text_resources(vocab_size: int, *, vision: bool = False) -> dict[str, bytes]:
@@ -90,3 +102,27 @@ def _bpe(size: int) -> dict[str, object]:
     words = list(map("".join, islice(spellings, size - len(alphabet))))
     vocabulary = {token: id for id, token in enumerate(alphabet + words)}
     return {"type": "BPE", "vocab": vocabulary, "merges": [f"{word[:-1]} {word[-1]}" for word in words]}
+
+
+def vision_resources(config: Mapping[str, Any]) -> dict[str, bytes]:
+    """Qwen3.5's two preprocessor files, by role, with the patches of this tower."""
+    shared = {
+        "patch_size": config["patch_size"],
+        "temporal_patch_size": config["temporal_patch_size"],
+        "merge_size": config["spatial_merge_size"],
+        "image_mean": [0.5] * 3,
+        "image_std": [0.5] * 3,
+        "processor_class": "Qwen3VLProcessor",
+    }
+    image = {
+        "size": {"longest_edge": 16_777_216, "shortest_edge": 65_536},
+        "image_processor_type": "Qwen2VLImageProcessorFast",
+    }
+    video = {
+        "size": {"longest_edge": 25_165_824, "shortest_edge": 4096},
+        "video_processor_type": "Qwen3VLVideoProcessor",
+    }
+    return {
+        IMAGE_PREPROCESSOR: json.dumps(shared | image).encode(),
+        VIDEO_PREPROCESSOR: json.dumps(shared | video).encode(),
+    }

@@ -11,7 +11,7 @@ from ninfer_cli.engine.load.weights import resolve_spec
 from ninfer_cli.engine.options import MAX_MERGED, RuntimeOptions
 from ninfer_cli.gpu.device import Device
 from ninfer_cli.model import read_config
-from ninfer_cli.model.vision.tower import read_tower
+from ninfer_cli.model.vision import read_tower
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.runtime.workspace import Workspace
 from ninfer_cli.ops.cuda.vision import CudaTower

@@ -14,7 +14,7 @@ from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.engine.spec.config import SpecConfig
 from ninfer_cli.model import build_model
 from ninfer_cli.model.drafters import build_drafter
-from ninfer_cli.model.vision.tower import read_tower
+from ninfer_cli.model.vision import read_tower
 from ninfer_cli.ops.backend import Backend, MemoryPlan, Residency, Tower
 from ninfer_cli.ops.batch import PAGE_TOKENS
 from ninfer_cli.ops.config import BackendConfig

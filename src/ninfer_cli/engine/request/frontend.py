@@ -17,7 +17,7 @@ from ninfer_cli.engine.request.settings import MAX_BIAS, SEED_BITS, Settings
 from ninfer_cli.media.access import DATA_ONLY, Access
 from ninfer_cli.model.families import family_of
 from ninfer_cli.model.presets import GENERAL_PRESETS, Presets
-from ninfer_cli.model.vision.config import read_vision_config
+from ninfer_cli.model.vision import read_vision_config
 from ninfer_cli.ops.batch import MAX_BIASES, Sampling
 from ninfer_cli.text.grammar.lark import Constraints
 from ninfer_cli.text.grammar.matcher import GrammarCompiler, GrammarMatcher

@@ -9,8 +9,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.fields import Fields
 from ninfer_cli.model.config import CANNOT_RUN, DecoderConfig, config_fields
 from ninfer_cli.model.decoder import Decoder, Weights
-from ninfer_cli.model.drafters.dflash import DFlash
-from ninfer_cli.model.drafters.dflash_config import DFlashConfig
+from ninfer_cli.model.drafters.dflash import DFlash, DFlashConfig
 from ninfer_cli.model.drafters.mtp import Mtp
 from ninfer_cli.model.families import family_of, read_config
 from ninfer_cli.model.families.qwen35 import Qwen35, read_attention

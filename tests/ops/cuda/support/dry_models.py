@@ -9,7 +9,7 @@ from ninfer_cli.base.progress import silent
 from ninfer_cli.engine.options import MAX_MERGED
 from ninfer_cli.model import build_model
 from ninfer_cli.model.drafters import build_drafter
-from ninfer_cli.model.vision.tower import read_tower
+from ninfer_cli.model.vision import read_tower
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from tests.golden.models import CONFIGS
 

@@ -1,17 +1,47 @@
-"""Qwen3.5's vision tower."""
+"""The config and weights of Qwen3.5's vision tower."""
+
+from dataclasses import dataclass
+from math import isqrt
 
 import numpy as np
 
 from ninfer_cli.artifact.artifact import Artifact
-from ninfer_cli.artifact.families.vision import ROTATION_QUARTERS, VISION
+from ninfer_cli.artifact.families.vision import MODEL_TYPES, ROTATION_QUARTERS, VISION, tower_sizes
+from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.image import CHANNELS
+from ninfer_cli.model.config import config_fields
 from ninfer_cli.model.decoder import Weights
 from ninfer_cli.model.families import read_config
-from ninfer_cli.model.vision.config import read_vision_config
 from ninfer_cli.ops.vision import LayerNorm, Linear, Mlp, TowerWeights, VisionBlock
 
 THETA = 10_000
 EPS = 1e-6
+
+
+@dataclass(frozen=True)
+class VisionConfig:
+    depth: int
+    width: int
+    inner: int
+    heads: int
+    patch_size: int
+    """The side of a patch, in pixels."""
+    frames: int
+    merge: int
+    """The side of a token, in patches."""
+    grid_side: int
+    """The side of the learnt position embedding's grid, in positions."""
+
+
+def read_vision_config(artifact: Artifact) -> VisionConfig:
+    if VISION not in artifact.components:
+        raise NinferError(
+            f"{artifact.path} has no vision tower; run it with --no-vision, or NINFER_VISION=off for a profile"
+        )
+    fields = config_fields(artifact, VISION)
+    fields.choice("model_type", *MODEL_TYPES)
+    depth, width, inner, heads, patch_size, frames, merge, positions = tower_sizes(fields).values()
+    return VisionConfig(depth, width, inner, heads, patch_size, frames, merge, isqrt(positions))
 
 
 def read_tower(artifact: Artifact) -> TowerWeights:
