@@ -15,9 +15,8 @@ from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.engine.request.frontend import Frontend
 from ninfer_cli.engine.request.settings import Settings
 from ninfer_cli.model.config import AttentionConfig, DecoderConfig, layer_count
-from ninfer_cli.model.decoder import DecoderLayer, Family
+from ninfer_cli.model.decoder import DecoderLayer, Family, SelfAttention, rotary_attention
 from ninfer_cli.model.families import FAMILIES
-from ninfer_cli.model.families.llama import PlainAttention
 from ninfer_cli.model.presets import Presets
 from ninfer_cli.ops.batch import Sampling
 from ninfer_cli.text.output.syntax import Syntax
@@ -62,7 +61,9 @@ class Toy(Family):
 
     def layer(self, ops, weights, config, mixer):
         first, second = (self.norm(ops, weights, config, name) for name in ("input_norm", "second_norm"))
-        attention = PlainAttention(ops, weights.under("attention"), config, mixer)
+        attention = SelfAttention(
+            ops, weights.under("attention"), config.hidden_size, rotary_attention(mixer, config.eps)
+        )
         return DecoderLayer(ops, weights, config, first, attention, second)
 
     def norm(self, ops, weights, config, name):

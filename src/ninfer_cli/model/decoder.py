@@ -13,7 +13,20 @@ from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.base.fields import Fields
 from ninfer_cli.model.config import POSITION_AXES, AttentionConfig, DecoderConfig, MoeConfig
 from ninfer_cli.model.presets import GENERAL_PRESETS, Presets
-from ninfer_cli.ops.protocol import Attention, Expert, Floats, ForwardBatch, Hidden, Matrix, Moe, Norm, Ops, Role, Rows
+from ninfer_cli.ops.protocol import (
+    Attention,
+    Expert,
+    Floats,
+    ForwardBatch,
+    Hidden,
+    Layer,
+    Matrix,
+    Moe,
+    Norm,
+    Ops,
+    Role,
+    Rows,
+)
 from ninfer_cli.text.output.syntax import DEFAULT_SYNTAX, Syntax
 
 
@@ -46,6 +59,25 @@ class Mixer(Protocol):
 
     def mix(self, batch: ForwardBatch, hidden: Hidden) -> Rows:
         """Compute the input of the output projection."""
+
+
+class SelfAttention:
+    """Grouped-query attention. If it is `gated`, a fourth projection's sigmoid scales its output."""
+
+    def __init__(self, ops: Ops, weights: Weights, hidden: int, attention: Attention, gated: bool = False) -> None:
+        queries, keys = attention.heads * attention.head_size, attention.kv_heads * attention.head_size
+        rows = {"query": queries, "key": keys, **({"gate": queries} if gated else {}), "value": keys}
+        self._ops = ops
+        self.inputs = ops.matrix(*(weights.matrix(name, count, hidden) for name, count in rows.items()))
+        self.layer = self._declare(attention)
+        self.output = ops.matrix(weights.matrix("output", hidden, queries))
+
+    def _declare(self, attention: Attention) -> Layer:
+        return self._ops.attention_layer(attention)
+
+    def mix(self, batch: ForwardBatch, hidden: Hidden) -> Rows:
+        query, key, *gate, value = self._ops.linear(hidden, self.inputs)
+        return self._ops.attend(batch, self.layer, query, key, value, gate[0] if gate else None)
 
 
 class DenseMlp:

@@ -9,10 +9,10 @@ from ninfer_cli.artifact.families.drafters import DFLASH2, default_causal_layers
 from ninfer_cli.artifact.families.weights import FULL_ATTENTION, SLIDING_ATTENTION
 from ninfer_cli.base.fields import Fields
 from ninfer_cli.model.config import AttentionConfig, DecoderConfig, read_layer_types, unscaled_rope
-from ninfer_cli.model.decoder import Decoder, DecoderLayer, DenseMlp, Weights, rotary_attention
+from ninfer_cli.model.decoder import Decoder, DecoderLayer, DenseMlp, SelfAttention, Weights, rotary_attention
 from ninfer_cli.ops.batch import LAST_SAMPLED
 from ninfer_cli.ops.drafting import SELECTOR_CANDIDATES, Convolution, DraftOps, Head, Selector
-from ninfer_cli.ops.protocol import ForwardBatch, Hidden, Norm, Ops, Rows
+from ninfer_cli.ops.protocol import Attention, ForwardBatch, Hidden, Layer, Norm, Ops
 
 SIDES = 2
 """A branch has a convolution for its input and one for its output."""
@@ -77,29 +77,20 @@ def _target_layers(fields: Fields, layers: int) -> tuple[int, ...]:
     return tuple(ids)
 
 
-class BlockAttention:
-    """A token sees the context and the whole block, or in a causal layer the block up to itself."""
+class BlockAttention(SelfAttention):
+    """A token attends to the context and the whole draft block, or in a causal layer to the block up to itself."""
 
     def __init__(self, draft_ops: DraftOps, weights: Weights, config: DFlashConfig, index: int) -> None:
-        shape, hidden = config.decoder.mixers[index], config.decoder.hidden_size
-        queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-        self._ops = ops = draft_ops.ops
-        self._inputs = ops.matrix(
-            weights.matrix("query", queries, hidden),
-            weights.matrix("key", keys, hidden),
-            weights.matrix("value", keys, hidden),
-        )
+        self._draft_ops, shape, hidden = draft_ops, config.decoder.mixers[index], config.decoder.hidden_size
+        norms = (weights.values(name, shape.head_size) for name in ("query_norm", "key_norm"))
+        attention = rotary_attention(shape, config.decoder.eps, *norms)
+        attention = replace(attention, causal=config.causal_layers[index], window=config.windows[index])
+        super().__init__(draft_ops.ops, weights, hidden, attention)
+        keys = shape.kv_heads * shape.head_size
         self.context = weights.matrix("context_key", keys, hidden), weights.matrix("context_value", keys, hidden)
-        query_norm, key_norm = (weights.values(name, shape.head_size) for name in ("query_norm", "key_norm"))
-        attention = rotary_attention(shape, config.decoder.eps, query_norm, key_norm)
-        self.layer = draft_ops.block_attention_layer(
-            replace(attention, causal=config.causal_layers[index], window=config.windows[index])
-        )
-        self.output = ops.matrix(weights.matrix("output", hidden, queries))
 
-    def mix(self, batch: ForwardBatch, hidden: Hidden) -> Rows:
-        query, key, value = self._ops.linear(hidden, self._inputs)
-        return self._ops.attend(batch, self.layer, query, key, value, None)
+    def _declare(self, attention: Attention) -> Layer:
+        return self._draft_ops.block_attention_layer(attention)
 
 
 class DFlashLayer(DecoderLayer):

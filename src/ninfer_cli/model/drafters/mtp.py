@@ -4,8 +4,8 @@ from functools import partial
 from typing import cast
 
 from ninfer_cli.model.config import AttentionConfig, DecoderConfig
-from ninfer_cli.model.decoder import Decoder, Weights
-from ninfer_cli.model.families.qwen35 import GatedAttention, Qwen35
+from ninfer_cli.model.decoder import Decoder, SelfAttention, Weights
+from ninfer_cli.model.families.qwen35 import Qwen35
 from ninfer_cli.ops.batch import drafted
 from ninfer_cli.ops.drafting import DraftOps, Head
 from ninfer_cli.ops.protocol import ForwardBatch, Hidden
@@ -30,7 +30,7 @@ class Mtp:
         self._token_norm, self._hidden_norm = norm("embedding_norm"), norm("hidden_norm")
         self._projection = ops.matrix(weights.matrix("input_projection", config.hidden_size, 2 * config.hidden_size))
         self._block = family.layer(ops, weights.under("layers/0"), config, attention)
-        self._attention = cast(GatedAttention, self._block.mixer)
+        self._attention = cast(SelfAttention, self._block.mixer)
         self._final_norm = norm("final_norm")
 
     def draft(self, batch: ForwardBatch, hidden: Hidden, count: int) -> None:

@@ -13,7 +13,7 @@ from ninfer_cli.model.config import (
     read_layer_types,
     unscaled_rope,
 )
-from ninfer_cli.model.decoder import DecoderLayer, Family, Mixer, Weights, rotary_attention
+from ninfer_cli.model.decoder import DecoderLayer, Family, Mixer, SelfAttention, Weights, rotary_attention
 from ninfer_cli.model.presets import Presets
 from ninfer_cli.ops.batch import Sampling
 from ninfer_cli.ops.protocol import DeltaNet, ForwardBatch, Hidden, Norm, Ops, Rows
@@ -32,26 +32,6 @@ class DeltaConfig:
     taps: int
     key_size: int
     value_size: int
-
-
-class GatedAttention:
-    def __init__(self, ops: Ops, weights: Weights, decoder: DecoderConfig, config: AttentionConfig) -> None:
-        hidden, queries, keys = decoder.hidden_size, config.heads * config.head_size, config.kv_heads * config.head_size
-        self._ops = ops
-        self.inputs = ops.matrix(
-            weights.matrix("query", queries, hidden),
-            weights.matrix("key", keys, hidden),
-            weights.matrix("gate", queries, hidden),
-            weights.matrix("value", keys, hidden),
-        )
-        query_norm = 1 + weights.values("query_norm", config.head_size)
-        key_norm = 1 + weights.values("key_norm", config.head_size)
-        self.layer = ops.attention_layer(rotary_attention(config, decoder.eps, query_norm, key_norm))
-        self.output = ops.matrix(weights.matrix("output", hidden, queries))
-
-    def mix(self, batch: ForwardBatch, hidden: Hidden) -> Rows:
-        query, key, gate, value = self._ops.linear(hidden, self.inputs)
-        return self._ops.attend(batch, self.layer, query, key, value, gate)
 
 
 class GatedDeltaNet:
@@ -105,7 +85,11 @@ class Qwen35(Family):
     ) -> DecoderLayer:
         declared: Mixer
         if isinstance(mixer, AttentionConfig):
-            declared = GatedAttention(ops, weights.under("attention"), config, mixer)
+            own = weights.under("attention")
+            norms = (1 + own.values(name, mixer.head_size) for name in ("query_norm", "key_norm"))
+            declared = SelfAttention(
+                ops, own, config.hidden_size, rotary_attention(mixer, config.eps, *norms), gated=True
+            )
         else:
             declared = GatedDeltaNet(ops, weights.under("gdn"), config, mixer)
         input_norm, mlp_norm = (self.norm(ops, weights, config, name) for name in ("input_norm", "post_attention_norm"))
