@@ -1,1 +1,1 @@
-"""Converts a checkpoint to an artifact."""
+"""Conversion: the recipes, the order of the work, and the encoding of tensors."""

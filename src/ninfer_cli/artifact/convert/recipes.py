@@ -30,19 +30,18 @@ class Recipe:
 
     name: str
     coarse: Format
-    """For the projections in `COARSE`."""
+    """The format of the projections in `COARSE`."""
     fine: Format
-    """For the other projections."""
+    """The format of the text model's other projections."""
     vocabulary: Format
-    """For the embedding and the head."""
+    """The format of the embedding and the output head."""
     drafter: Format = Q8
-    """For a drafter's projections."""
     exceptions: tuple[tuple[str, Format], ...] = ()
-    """Patterns of bindings' names. A stored tensor gets the format of the first that its first member matches."""
+    """Patterns for binding names, with formats. A stored tensor takes the first that its first member matches."""
     for_experts: "Recipe | None" = None
-    """What takes this recipe's place in a mixture of experts."""
+    """The recipe that replaces this one for an MoE model."""
     tower: Format | None = None
-    """For a vision tower's projections. None gives `OFFICIAL_TOWER`."""
+    """The format of a vision tower's projections. None gives `OFFICIAL_TOWER`."""
 
 
 _OFFICIAL_EXPERTS = (
@@ -75,7 +74,7 @@ FOLLOWERS = {
     "gdn/z": "gdn/value",
     "mlp/up": "mlp/gate",
 }
-"""A key's rows follow its value's in one stored tensor, as in NInfer's own files."""
+"""Each weight on the left is stored after the one on the right in a fused tensor, as in NInfer's own files."""
 DRAFTER_FOLLOWERS = {
     "attention/key": "attention/query",
     "attention/gate": "attention/query",
@@ -106,12 +105,10 @@ class FusedTensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The stored shape."""
         return sum(member.shape[0] for member in self.members), *self.members[0].shape[1:]
 
 
 def find_recipe(name: str) -> Recipe:
-    """The recipe of that name."""
     if name not in RECIPES:
         raise NinferError(f"there is no recipe {name!r}; choose one of {', '.join(RECIPES)}")
     return RECIPES[name]
@@ -127,7 +124,7 @@ def plan(
     tower: VisionComponent | None = None,
     **provenance: str,
 ) -> tuple[Directory, dict[str, FusedTensor]]:
-    """The directory of a text model with resources in these roles, and what each of its tensors holds, by id.
+    """Plan the directory of a model with resources in `roles`, and say what each stored tensor holds, by id.
 
     `drafters` has the config of each drafter.
     """

@@ -1,4 +1,4 @@
-"""From a Hugging Face checkpoint to an artifact."""
+"""Converts a Hugging Face checkpoint to an artifact."""
 
 import logging
 from contextlib import ExitStack, closing
@@ -39,7 +39,7 @@ def convert(
 ) -> None:
     """Write the checkpoint's text model, MTP block and vision tower, and the drafter in `dflash`, to `path`.
 
-    The configs are judged before any weight is fetched.
+    The configs are checked before any weight is fetched.
     """
     document = _read_document(files)
     config, settings = _read_config(files, document)
@@ -87,7 +87,7 @@ def _read_document(files: Files) -> dict[str, Any]:
 
 
 def _read_config(files: Files, document: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The artifact's config, and the checkpoint's settings for its text model."""
+    """Give the artifact's config, and the checkpoint's settings for its text model."""
     try:
         return artifact_config(document), text_settings(document)
     except MalformedError as error:
@@ -123,7 +123,7 @@ def _require(checkpoint: Checkpoint, model: list[WeightSpec]) -> list[str]:
 
 
 def _require_text(checkpoint: Checkpoint, config: dict[str, Any]) -> list[str]:
-    """As `_require`. It unties the config's head if that is not the embedding."""
+    """Do as `_require`, and clear `tie_word_embeddings` if the output head differs from the embedding."""
     model = text_weights(config)
     embedding, head = model[0].source, model[-1].source
     implied_head = config["tie_word_embeddings"] and not checkpoint.has(head)
@@ -135,7 +135,7 @@ def _require_text(checkpoint: Checkpoint, config: dict[str, Any]) -> list[str]:
 
 
 def _whole_mtp(checkpoint: Checkpoint, config: dict[str, Any]) -> list[WeightSpec]:
-    """The weights of a Qwen3.5 MTP block, or none if the checkpoint lacks some. The model runs without them."""
+    """List the weights of a Qwen3.5 MTP block, or none if the checkpoint lacks some. The model runs without them."""
     block = drafter_weights(MTP, {}, config) if is_qwen35_with_attention(config) else []
     if absent := [weight.source.name for weight in block if not checkpoint.has(weight.source)]:
         log.warning("leaving out the MTP block, which lacks %s", absent[0])

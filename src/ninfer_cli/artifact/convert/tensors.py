@@ -1,4 +1,4 @@
-"""From a checkpoint's tensors to stored ones, a block of rows at a time."""
+"""Encodes a checkpoint's tensors in their stored formats, a block of rows at a time."""
 
 import os
 from collections import deque
@@ -22,10 +22,10 @@ from ninfer_cli.base.progress import Progress
 BLOCK_VALUES = 1 << 20
 MAX_THREADS = 8
 BLOCKS_PER_THREAD = 2
-"""In flight at a time. With the two above, this bounds the memory of a conversion."""
+"""The blocks in flight for each thread. With the two limits above, this bounds a conversion's memory."""
 
 Checkpoints = Mapping[str, Checkpoint]
-"""By component."""
+"""The checkpoint of each component."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def _encode(checkpoint: Checkpoint, block: _Block, fused: FusedTensor) -> tuple[
 def _encoded(
     checkpoints: Checkpoints, planned: Mapping[str, FusedTensor]
 ) -> Generator[tuple[_Block, tuple[Bytes, ...]], None, None]:
-    """Each block with its planes, in order. Threads work a few blocks ahead."""
+    """Yield each block with its encoded planes, in order. Threads work a few blocks ahead."""
     threads = min(MAX_THREADS, os.cpu_count() or 1)
     pending: deque[tuple[_Block, Future[tuple[Bytes, ...]]]] = deque()
     with ThreadPoolExecutor(threads) as pool:

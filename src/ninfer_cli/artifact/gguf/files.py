@@ -29,7 +29,7 @@ _PART_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf", re.DOTALL)
 
 @dataclass(frozen=True)
 class GgufTensor:
-    """A tensor's rows, one after another from `offset`."""
+    """A tensor whose rows lie one after another in `file`, from byte `offset`."""
 
     name: str
     shape: tuple[int, ...]
@@ -47,7 +47,7 @@ class GgufTensor:
 
 
 def is_gguf(path: Path) -> bool:
-    """Whether the file claims to be one, by its name or its first bytes."""
+    """Recognise a GGUF file by its suffix or its first bytes."""
     if not os.path.isfile(path):
         return False
     file = InputFile(path)
@@ -58,12 +58,12 @@ def is_gguf(path: Path) -> bool:
 
 
 def model_name(path: Path) -> str:
-    """The file's name without its ending or its number in a split."""
+    """Give the file's name without its suffix or its number in a split."""
     return part[1] if (part := _PART_NAME.fullmatch(path.name)) else path.stem
 
 
 def open_files(path: Path, stack: ExitStack) -> list[tuple[InputFile, Header]]:
-    """The file, and the others if it is the first of a split. The stack closes them."""
+    """Open the file, and the other parts if it is the first of a split. The stack closes them."""
     parts = [_open(path, stack)]
     metadata = parts[0][1].metadata
     count = as_size(metadata.get("split.count", 1), "split.count", 0, MAX_PARTS)
@@ -87,7 +87,7 @@ def open_files(path: Path, stack: ExitStack) -> list[tuple[InputFile, Header]]:
 
 
 def locate(parts: list[tuple[InputFile, Header]]) -> dict[str, GgufTensor]:
-    """Every tensor by name. Each is of a known type, and has bytes of its own within its file."""
+    """Find every tensor, and check that it has a known type, lies within its file and overlaps no other."""
     tensors: dict[str, GgufTensor] = {}
     for file, header in parts:
         end = header.data_start

@@ -1,4 +1,7 @@
-"""The header of one GGUF file, which is untrusted: its metadata, and the list of its tensors."""
+"""Parses the header of one GGUF file, which is untrusted: its metadata, and the list of its tensors.
+
+`gguf.GGUFReader` is too slow for every start: on a vocabulary of 248,320 tokens it takes 17.3 s of CPU, against 0.23 s.
+"""
 
 import struct
 from dataclasses import dataclass
@@ -12,11 +15,11 @@ from ninfer_cli.base.validate import MalformedError, quoted
 MAGIC = b"GGUF"
 VERSIONS = (2, 3)
 MAX_HEADER_BYTES = 32 << 20
-"""Three times what a vocabulary of 248,320 tokens takes."""
+"""This is three times what a vocabulary of 248,320 tokens takes."""
 MAX_ENTRIES = 1 << 16
-"""Of keys, and of tensors."""
+"""The limit on keys, and on tensors."""
 MAX_ITEMS = 1 << 22
-"""In all arrays together."""
+"""The limit on the items of all arrays together."""
 MAX_DIMENSIONS = 4
 DEFAULT_ALIGNMENT = 32
 
@@ -31,26 +34,24 @@ class EndedError(Exception):
 
 
 class VersionError(Exception):
-    """The file is of the kind that the message names, whose layout we do not know."""
+    """The file has the unsupported version or byte order that the message names."""
 
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """A tensor as the header lists it."""
-
     name: str
     shape: tuple[int, ...]
-    """Outermost first, as NumPy has it. The file has the reverse."""
+    """The dimensions, outermost first as in NumPy. The file lists them in reverse."""
     type: int
     offset: int
-    """From the header's `data_start`."""
+    """The offset in bytes from the header's `data_start`."""
 
 
 @dataclass(frozen=True)
 class Header:
     version: int
     metadata: dict[str, Any]
-    """Numbers, strings and lists of either."""
+    """The values are numbers, strings and lists of either."""
     entries: tuple[TensorInfo, ...]
     data_start: int
 
@@ -125,7 +126,7 @@ class _Cursor:
         return values
 
     def _strings(self, count: int) -> list[str]:
-        """Nearly all of an opening's time goes here, so the loop calls nothing of ours."""
+        """Opening a file spends nearly all its time here, so the loop inlines `take`."""
         data, size, end, strings = self._data, len(self._data), self.position, []
         try:
             for _ in range(count):

@@ -17,7 +17,7 @@ from ninfer_cli.base.validate import MalformedError, UnsupportedError, quoted
 
 
 class GgufStore:
-    """The `Store` of a GGUF file, or of the first of a split. Making it checks all but the weights' values."""
+    """The `Store` of a GGUF file, or of the first of a split. Opening it checks all but the weights' values."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -34,7 +34,7 @@ class GgufStore:
         parts = open_files(self.path, stack)
         self.version, metadata = parts[0][1].version, parts[0][1].metadata
         self.payloads = {file.path.name: max(file.size - header.data_start, 0) for file, header in parts}
-        """The bytes after each file's header, by its name."""
+        """The number of bytes after each file's header, by file name."""
         own = own_settings(metadata)
         tensors = locate(parts)
         self._vocabulary = Vocabulary(metadata)
@@ -46,7 +46,7 @@ class GgufStore:
             components[MTP] = Component({"architectures": [drafter_architecture(MTP, config)]}, target="text")
             model += drafter_weights(MTP, {}, config)
         binder = Binder(config, tensors, model)
-        # What else lies in the blocks after the model's own serves only drafts, which are verified.
+        # Unknown tensors in the blocks after the text model's are harmless: they serve drafts, which are verified.
         drafting = tuple(f"blk.{block}." for block in range(layers, own["block_count"]))
         if unknown := next((name for name in binder.unused if not name.startswith(drafting)), None):
             raise UnsupportedError(f"the tensor {quoted(unknown)}")
@@ -62,17 +62,14 @@ class GgufStore:
         )
 
     def require(self, id: str) -> None:
-        """Every part was found when the store was made."""
+        """Do nothing, since opening the store found every part."""
 
     def read_into(self, id: str, offset: int, out: memoryview) -> None:
-        """Fill `out` with a tensor's bytes from `offset` on."""
         if len(out):
             self._views[id].read_into(offset, out)
 
     def resource(self, id: str) -> bytes:
-        """A whole resource."""
         return self._vocabulary.resource(self._roles[id])
 
     def close(self) -> None:
-        """Close the files."""
         self._closing.close()

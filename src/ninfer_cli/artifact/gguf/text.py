@@ -1,4 +1,4 @@
-"""From a GGUF vocabulary to the Hugging Face files that an artifact holds. They split text as llama.cpp does."""
+"""Turns a GGUF vocabulary into the Hugging Face tokenizer files of an artifact. They split text as llama.cpp does."""
 
 import json
 import math
@@ -10,7 +10,7 @@ from ninfer_cli.base.validate import MalformedError, UnsupportedError, as_list, 
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = 1, 2, 3, 4, 5
 MAX_PIECE_CHARACTERS = 128
-"""Of a SentencePiece token, whose every division is tried."""
+"""Longer SentencePiece tokens get no merges, since finding them tries every split of a token."""
 
 _PREFIX = "tokenizer.ggml."
 _WORD_START = "\N{LOWER ONE EIGHTH BLOCK}"
@@ -18,7 +18,7 @@ _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_t
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 """The keys under `general.sampling`, with their names in `generation_config.json`."""
 _ENDS = frozenset({"<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>"})
-"""A file names one end of text, where a checkpoint may have several. These control tokens end a reply too."""
+"""A GGUF file names one EOS token, where a checkpoint may have several. These control tokens end a reply too."""
 
 
 def _words(letters: str, digits: str) -> str:
@@ -37,11 +37,11 @@ PRE_TOKENIZERS = {
     "qwen35": (_words(r"\p{L}\p{M}", ""),),
     **dict.fromkeys(_LLAMA3_NAMES, (_words(r"\p{L}", "{1,3}"),)),
 }
-"""The patterns that cut a text into words, one after another."""
+"""Each pre-tokenizer's patterns, which split a text into words in this order."""
 
 
 class Vocabulary:
-    """Checked when it is made. The files are written only when they are asked for."""
+    """A validated GGUF vocabulary. Each tokenizer file is generated only when it is asked for."""
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         self._own = own = {key.removeprefix(_PREFIX): metadata[key] for key in metadata if key.startswith(_PREFIX)}
@@ -51,20 +51,20 @@ class Vocabulary:
         if self._byte_level and str(own.get("pre")) not in PRE_TOKENIZERS:
             raise UnsupportedError(f"the pre-tokenizer {quoted(own.get('pre', 'default'))}")
         tokens = self._list("tokens", str)
-        self.size = public = len(tokens)
-        """With the unused tokens that pad the model's matrices."""
+        self.size = used = len(tokens)
+        """The vocabulary size, including the unused tokens that pad the model's matrices."""
         self._types = self._list("token_type", int, self.size)
-        while public and self._types[public - 1] == UNUSED:
-            public -= 1
-        self._tokens = [token or f"[EMPTY_{id}]" for id, token in enumerate(tokens[:public])]
-        self._ids = dict(zip(self._tokens, range(public), strict=True))
-        if len(self._ids) < public:
+        while used and self._types[used - 1] == UNUSED:
+            used -= 1
+        self._tokens = [token or f"[EMPTY_{id}]" for id, token in enumerate(tokens[:used])]
+        self._ids = dict(zip(self._tokens, range(used), strict=True))
+        if len(self._ids) < used:
             twice = next(token for id, token in enumerate(self._tokens) if self._ids[token] != id)
             raise MalformedError(f"the token {quoted(twice)} appears twice")
-        self._added = [id for id in range(public) if self._types[id] in (UNKNOWN, CONTROL, USER_DEFINED)]
+        self._added = [id for id in range(used) if self._types[id] in (UNKNOWN, CONTROL, USER_DEFINED)]
         stated = {role: own.get(f"{role}_token_id") for role in (*_NAMED.values(), "eot", "eom")}
-        # Some files give an id that is no token, most often for padding. llama.cpp passes over it too.
-        self._special = {role: id for role, id in stated.items() if type(id) is int and 0 <= id < public}
+        # Some files give an id that is no token, most often for padding. llama.cpp ignores it too.
+        self._special = {role: id for role, id in stated.items() if type(id) is int and 0 <= id < used}
         self._joins = self._list("merges", str) if self._byte_level else self._list("scores", float, self.size)
         self._sampling = {  # Rounding undoes fp32, in which 0.95 is 0.949999988.
             name: round(value, 6)

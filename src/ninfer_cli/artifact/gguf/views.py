@@ -28,18 +28,18 @@ class InPlace:
 
 @dataclass(frozen=True)
 class Gathered:
-    """The file's bytes in another order: of every `period` units, those that `order` names."""
+    """The file's bytes in another order: from every `period` units, it takes those that `order` names."""
 
     tensor: GgufTensor
     unit: int
-    """In bytes: some rows, or some whole blocks of a row."""
+    """The bytes of a unit, which is some rows or some whole quantisation blocks of a row."""
     order: NDArray[np.int64]
     period: int
 
     def read_into(self, offset: int, out: memoryview) -> None:
         first, skip = divmod(offset, self.unit)
-        periods, places = np.divmod(np.arange(first, -(-(offset + len(out)) // self.unit)), len(self.order))
-        sources = periods * self.period + self.order[places]
+        periods, indices = np.divmod(np.arange(first, -(-(offset + len(out)) // self.unit)), len(self.order))
+        sources = periods * self.period + self.order[indices]
         lowest = int(sources.min())
         units = np.empty((int(sources.max()) + 1 - lowest, self.unit), np.uint8)
         InPlace(self.tensor).read_into(lowest * self.unit, units.reshape(-1).data)
@@ -48,7 +48,7 @@ class Gathered:
 
 @dataclass(frozen=True)
 class Computed:
-    """A small tensor of 32-bit words, worked out whole at every read."""
+    """A small tensor of 32-bit words, computed whole at every read."""
 
     make: Callable[[], NDArray[Any]]
 
@@ -57,6 +57,6 @@ class Computed:
 
 
 def values_of(tensor: GgufTensor) -> Floats:
-    """All of a small tensor."""
+    """Read and decode all of a small tensor."""
     data = np.frombuffer(tensor.file.read(tensor.offset, tensor.bytes), np.uint8)
     return tensor.format.decode([data.reshape(-1, tensor.row_bytes)], tensor.shape[-1]).reshape(tensor.shape)

@@ -9,12 +9,9 @@ CONFIG = "config.json"
 
 @dataclass(frozen=True)
 class Files:
-    """The files of one checkpoint."""
-
     label: str
     """The folder or repository, for messages."""
     name: str
-    """The model's name."""
     find: Callable[[str], Path | None]
-    """The local path of a file, or None if the checkpoint has no such file."""
+    """Gives the local path of a file, or None if the checkpoint has no such file."""
     commit: str | None = None

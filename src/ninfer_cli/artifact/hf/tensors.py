@@ -20,7 +20,7 @@ SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 HEAD = "lm_head.weight"
 PREFIXES = ("model.language_model.", "model.")
-"""Of the text model's tensors, in a multimodal and in a text-only checkpoint."""
+"""The text model's tensors start with the first in a multimodal checkpoint, and the second in a text-only one."""
 BESIDE_TEXT = ("mtp.", "visual.")
 """These components lie under `model.`, or at the top."""
 OTHER_COMPONENTS = {"model.visual.": "vision", "visual.": "vision", "mtp.": "mtp", "model.mtp.": "mtp"}
@@ -36,7 +36,7 @@ class _Location(NamedTuple):
     name: str
     shape: tuple[int, ...]
     expert: int | None = None
-    """The slice, where all experts share the tensor."""
+    """The expert's index, where one tensor stacks all experts."""
     first_row: int = 0
 
 
@@ -54,11 +54,9 @@ class Checkpoint:
         self._shards.clear()
 
     def has(self, source: Source) -> bool:
-        """Whether the tensor is listed."""
         return self.full_name(source) in self._shard_of
 
     def full_name(self, source: Source) -> str:
-        """The tensor's name in this checkpoint."""
         return self._locate(source).name
 
     def _locate(self, source: Source) -> _Location:
@@ -76,7 +74,7 @@ class Checkpoint:
         return source.name if source.name == HEAD else self._prefix + source.name
 
     def others(self, sources: Iterable[Source]) -> list[str]:
-        """The components that have tensors beside these. Refuses a tensor that belongs to none."""
+        """List the components that have tensors besides these. Refuses a tensor that belongs to none."""
         components = set()
         for name in sorted(self._shard_of.keys() - {self.full_name(source) for source in sources}):
             if component := next((id for prefix, id in OTHER_COMPONENTS.items() if name.startswith(prefix)), None):
@@ -103,7 +101,7 @@ class Checkpoint:
             )
 
     def rows(self, source: Source, rows: range) -> Floats:
-        """Consecutive rows of a tensor that passed `require`."""
+        """Read consecutive rows of a tensor that passed `require`."""
         name, _, expert, first = self._locate(source)
         tensor, wanted = (
             self._shards[self._shard_of[name]].get_slice(name),

@@ -18,7 +18,7 @@ GENERATION_CONFIG = "generation_config.json"
 
 
 def read_document(files: Files, name: str) -> tuple[str, dict[str, Any]] | None:
-    """The text of a JSON file and the object in it, or None if there is no such file."""
+    """Give the text of a JSON file and the object in it, or None if there is no such file."""
     path = files.find(name)
     if path is None:
         return None
@@ -30,7 +30,7 @@ def read_document(files: Files, name: str) -> tuple[str, dict[str, Any]] | None:
 
 
 def text_resources(files: Files, settings: Mapping[str, Any]) -> dict[str, bytes]:
-    """The resources by role, given the text model's settings. The template is left out if there is none."""
+    """Gather the text resources by role. The template is left out if there is none."""
     tokenizer = read_document(files, TOKENIZER)
     if tokenizer is None:
         raise NinferError(f"{files.label} has no {TOKENIZER}; save its tokenizer with transformers' save_pretrained")
@@ -61,7 +61,7 @@ def _template(files: Files, tokenizer_config: Mapping[str, Any]) -> str | None:
 
 
 def _stop_tokens(settings: Mapping[str, Any], tokenizer: Mapping[str, Any], config: Mapping[str, Any]) -> list[int]:
-    """The model's end of text, and the tokenizer's. In a chat model only the second may be the end of a turn."""
+    """List the model's EOS ids and the tokenizer's. In a chat model, often only the second ends a turn."""
     stated = settings.get("eos_token_id")
     ids = list(stated) if isinstance(stated, list) else [stated]
     eos = config.get("eos_token")

@@ -27,7 +27,7 @@ LAYERS_35B = 40
 
 
 def config_27b(layers: int = LAYERS_27B) -> dict[str, Any]:
-    """The text config of Qwen3.6-27B and Qwen3.8-27B, or of their first layers."""
+    """Give the text config of Qwen3.6-27B and Qwen3.8-27B, or of their first layers."""
     return {
         "architectures": [QWEN35],
         "model_type": "qwen3_5_text",
@@ -52,7 +52,7 @@ def config_27b(layers: int = LAYERS_27B) -> dict[str, Any]:
 
 
 def config_35b(layers: int = LAYERS_35B) -> dict[str, Any]:
-    """The text config of Qwen3.6-35B-A3B, or of its first layers."""
+    """Give the text config of Qwen3.6-35B-A3B, or of its first layers."""
     return {key: value for key, value in config_27b(layers).items() if key != "intermediate_size"} | {
         "architectures": [QWEN35_MOE],
         "model_type": "qwen3_5_moe_text",
@@ -74,7 +74,7 @@ class Synthetic(NamedTuple):
 
 _Q4_K, _Q5_K, _Q8_0 = (FORMATS[f"gguf_{name}"] for name in ("q4_k", "q5_k", "q8_0"))
 _NVFP4_MLPS = r"text/layers/([1-4]?\d|5[0-5])/mlp/.*"
-"""Those of layers 0 to 55."""
+"""This matches the MLPs of layers 0 to 55."""
 
 SYNTHETIC = {
     "qwen38-27b": Synthetic(config_27b, RECIPES["groupwise-int"]),
@@ -91,7 +91,7 @@ SYNTHETIC = {
 def synthetic_artifact(
     name: str, *, layers: int | None = None, seed: int = 0, drafters: Sequence[str] = (), vision: bool = False
 ) -> Artifact:
-    """The text component of an official artifact, with its config, tensors and formats, but random weights.
+    """Make the text component of an official artifact, with its config, tensors and formats, but random weights.
 
     With `drafters` it has those components too, and a proposal head. With `vision` it has the official tower.
     """
@@ -117,7 +117,7 @@ def random_artifact(
     transforms: bool = False,
     vision: bool | Mapping[str, int] = False,
 ) -> Artifact:
-    """A model with any Qwen3.5 or Llama config, given as an artifact holds it, and with small `drafters`.
+    """Make a model of any family from a config as an artifact stores it, with small `drafters`.
 
     With `transforms`, the inputs of its ternary and ggml matrices are rotated and permuted as in published files.
     With `vision` it has a small tower, whose config a mapping amends.

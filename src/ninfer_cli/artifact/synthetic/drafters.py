@@ -16,7 +16,7 @@ TARGET_LAYERS_35B = 1, 6, 11, 16, 22, 27, 32, 37
 
 
 def official_drafter(kind: str, text: Mapping[str, Any]) -> dict[str, Any]:
-    """As in Qwen3.8-27B or Qwen3.6-35B-A3B, over the layers that `text` has.
+    """Give the drafter config of Qwen3.8-27B or Qwen3.6-35B-A3B, over the layers that `text` has.
 
     The first has only a DFlash2 and the second only a DFlash. The other kind gets the same sizes.
     """
@@ -31,7 +31,7 @@ def official_drafter(kind: str, text: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def small_drafter(kind: str, text: Mapping[str, Any]) -> dict[str, Any]:
-    """For any text model. A short text is longer than its window."""
+    """Give a small drafter's config for any text model. Even a short text overruns its sliding window."""
     sizes = {"intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
     own = {"target_layer_ids": [0, text["num_hidden_layers"] - 1], "mask_token_id": text["vocab_size"] - 1}
     return _config(kind, text, {**sizes, "num_hidden_layers": 2, "sliding_window": 64}, own, rank=64)

@@ -25,21 +25,21 @@ from ninfer_cli.artifact.quant.quantise import encode, largest_code, pack
 SCALE_SPREAD = 0.3
 FP8_DEVIATION = 64.0
 NVFP4_SCALES = 0x68, 0x78
-"""The E4M3 bytes from 64 to 240."""
+"""These bound the E4M3 bytes whose values are 64 to 240."""
 NVFP4_DEVIATION = 428.0
-"""Of a random code times one of those."""
+"""The standard deviation of a random NVFP4 code times such a scale."""
 SAMPLE_BLOCKS = 512
 
 _SCALES_AT = {"gguf_q2_k": 80, "gguf_q3_k": 108, "gguf_q6_k": 208, "gguf_ptq1_0": 26}
-"""Where a block's fp16 scale lies, if not at its start."""
+"""The byte offset of a block's fp16 scale, where it is not 0."""
 _MINIMUMS = {"gguf_q4_1": -7.5, "gguf_q5_1": -15.5, "gguf_q2_k": 1.5, "gguf_q4_k": 7.5, "gguf_q5_k": 15.5}
-"""The fp16 that follows the scale, as the multiple of it that centres the values."""
+"""A block's fp16 minimum follows its scale. This multiple of the scale centres the values on zero."""
 
 
 def random_rows(
     format: Format, rows: int, columns: int, deviation: float, random: np.random.Generator
 ) -> tuple[Bytes, ...]:
-    """The [rows, row bytes] planes of values with a mean of zero and about this standard deviation.
+    """Make the [rows, row bytes] planes of values with a mean of zero and about this standard deviation.
 
     Rows are independent, and so are groups, blocks and planes. NVFP4 rows go with the divisor `nvfp4_divisor`.
     """
@@ -74,7 +74,7 @@ def _fp8_codes(shape: tuple[int, int], random: np.random.Generator) -> Bytes:
 
 
 def _exponents(scale: float, shape: tuple[int, int], random: np.random.Generator) -> Bytes:
-    """E8M0 bytes on either side of `scale`."""
+    """Sample E8M0 bytes on either side of `scale`."""
     return (random.random(shape) + log2(scale) + E8M0_BIAS).astype(np.uint8)
 
 
@@ -114,5 +114,5 @@ def _blocks(format: Format, count: int, scale: float, random: np.random.Generato
 
 @cache
 def _block_deviation(format: Format) -> float:
-    """With scales around 1."""
+    """Measure the standard deviation of random blocks whose scales are around 1."""
     return float(format.decode([_blocks(format, SAMPLE_BLOCKS, 1, np.random.default_rng(0))], format.group).std())

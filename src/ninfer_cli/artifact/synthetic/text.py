@@ -14,7 +14,7 @@ QWEN_ROWS, QWEN_IDS = 248_320, 248_077
 QWEN_ADDED = 33
 """Qwen's last ids are added tokens. The first three are `CONTROL`."""
 QWEN_MEDIA, QWEN_THINKING = 9, 24
-"""Where `MEDIA` and `THINKING` start among them."""
+"""`MEDIA` and `THINKING` start at these indices among the added tokens."""
 SPARE_ROWS = 5
 """Other vocabularies leave this many rows without a token, as real ones leave some."""
 
@@ -22,7 +22,7 @@ CONTROL = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 THINKING = ("<think>", "</think>")
 MEDIA = ("<|vision_start|>", "<|vision_end|>", "<|vision_pad|>", "<|image_pad|>", "<|video_pad|>")
 SPACE = "\u0120"
-"""How byte-level BPE spells a space."""
+"""Byte-level BPE spells a space like this."""
 
 TEMPLATE = r"""{%- for message in messages %}
     {{- '<|im_start|>' + message.role + '\n' }}
@@ -57,7 +57,7 @@ SMALL_SIZES = OFFICIAL_SIZES | {
 
 
 def text_resources(vocab_size: int, *, vision: bool = False) -> dict[str, bytes]:
-    """The four text resources, by role, for a model with this many embedding rows.
+    """Make the four text resources, by role, for a model with this many embedding rows.
 
     Qwen's vocabulary always has the `MEDIA` tokens. In another, `vision` puts them in place of the last words.
     """
@@ -93,7 +93,7 @@ def text_resources(vocab_size: int, *, vision: bool = False) -> dict[str, bytes]
 
 
 def _bpe(size: int) -> dict[str, object]:
-    """The 256 bytes, then lower-case words with and without a leading space, the shortest first."""
+    """List the 256 bytes, then lower-case words with and without a leading space, the shortest first."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     alphabet = [chr(code) for code in (*printable, *range(0x100, 0x200 - len(printable)))]
     if size < len(alphabet):
@@ -105,7 +105,7 @@ def _bpe(size: int) -> dict[str, object]:
 
 
 def vision_resources(config: Mapping[str, Any]) -> dict[str, bytes]:
-    """Qwen3.5's two preprocessor files, by role, with the patches of this tower."""
+    """Make Qwen3.5's two preprocessor files, by role, with the patches of this tower."""
     shared = {
         "patch_size": config["patch_size"],
         "temporal_patch_size": config["temporal_patch_size"],

@@ -1,4 +1,4 @@
-"""The rotated and permuted inputs of made-up models."""
+"""Adds the Hadamard rotations and input permutations of published files to synthetic models."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from ninfer_cli.artifact.quant.transforms import Permutation, Rotation
 
 
 def with_transforms(directory: Directory, seed: int) -> tuple[Directory, dict[str, bytes]]:
-    """As in published files: ternary matrices are rotated, and a ggml `gdn/output` keeps llama.cpp's order of heads.
+    """Rotate ternary matrices, and give a ggml `gdn/output` llama.cpp's order of heads.
 
     Also returns the bytes of the tensors that this adds, by id.
     """
@@ -42,7 +42,7 @@ def _signs(width: int, seed: int) -> Floats:
 
 
 def _tiled_heads(directory: Directory, width: int) -> Floats:
-    """The first value head of every key head, then the second of each, and so on."""
+    """Order the columns by the first value head of every key head, then the second of each, and so on."""
     config = directory.components["text"].config
     grouped = np.arange(width, dtype=np.float32).reshape(
         config["linear_num_key_heads"], -1, config["linear_value_head_dim"]

@@ -1,7 +1,7 @@
 """Random weights that make a numerically sane network, served as stored bytes without being kept.
 
-A small tensor is drawn and encoded like a real one. A large matrix is a window onto endlessly repeated pools of codes
-and scales, so reading it costs one copy. The pools' lengths are prime, so no two rows start at the same place.
+A small tensor is sampled and encoded like a real one. A large matrix is a window onto endlessly repeated pools of codes
+and scales, so reading it costs one copy. The pools' lengths are prime, so no two rows start at the same offset.
 """
 
 import threading
@@ -29,27 +29,26 @@ from ninfer_cli.artifact.quant.formats import (
     Format,
 )
 from ninfer_cli.artifact.quant.quantise import encode, largest_code, pack
-from ninfer_cli.artifact.synthetic.random_rows import nvfp4_divisor, random_rows
+from ninfer_cli.artifact.synthetic.random_rows import SCALE_SPREAD, nvfp4_divisor, random_rows
 
 SMALL = 1 << 18
-"""Tensors of up to this many values are drawn whole."""
+"""Tensors of up to this many values are sampled whole."""
 UNIT = 8
 """The fewest codes that fill whole bytes in every plane."""
 POOL_UNITS = 1_048_573
 POOL_SCALES = 262_139
 POOL_BLOCKS = 65_521, 262_139
-"""For other formats than `GROUPED`: the first, unless a matrix has more rows."""
+"""The pool lengths for formats outside `GROUPED`. The second serves a matrix with more rows than the first."""
 GROUPED = Q4, Q5, Q6, Q8
-SCALE_SPREAD = 0.3
 POOLED = Kind.VOCABULARY, Kind.PROJECTION, Kind.PLAIN_PROJECTION, Kind.CODEBOOK, Kind.PROPOSAL, Kind.ROUTER
 
 NORM_DEVIATION = 0.1
 TAP_DEVIATION = 0.5
 POSITION_DEVIATION = 0.5
 DECAY_RATES = 0.5, 16.0
-"""Bounds of `exp(a_log)`."""
+"""These bound `exp(a_log)`."""
 TIME_STEPS = 1e-3, 1e-1
-"""Bounds of `softplus(dt_bias)`. With the rates, a head's memory lasts from under one token to over a thousand."""
+"""These bound `softplus(dt_bias)`. With the rates, a head's memory lasts from under one token to over a thousand."""
 
 
 @dataclass(frozen=True)
@@ -142,7 +141,7 @@ class RandomWeights:
         return self._pools[key]
 
     def _codes(self, format: Format, embedding: bool) -> tuple[Bytes, ...]:
-        """Base and high pools. The embedding has its own: a row that matched a token's would give one huge output."""
+        """Give the base and high pools. The embedding has its own, as a row equal to a token's gives a huge output."""
         key = f"codes {format.name} {embedding}"
         if key not in self._pools:
             random = self._random(key)
@@ -169,7 +168,7 @@ class RandomWeights:
 
 
 def _halves(format: Format) -> tuple[int, int]:
-    """A code is the sum of two integers drawn evenly from -n to n: bell-shaped, with a mean of zero."""
+    """A code is the sum of two integers sampled uniformly from -n to n: bell-shaped, with a mean of zero."""
     return largest_code(format) // 2, largest_code(format) // 2 + 1
 
 
@@ -180,7 +179,7 @@ def _sample(kind: Kind, shape: tuple[int, int], deviation: float, random: np.ran
         steps = np.exp(random.uniform(log(TIME_STEPS[0]), log(TIME_STEPS[1]), shape))
         return np.log(np.expm1(steps)).astype(np.float32)
     if kind is Kind.TOKEN_IDS:
-        # A proposal head has about half the vocabulary's rows, and the last ids are not public.
+        # A proposal head has about half the vocabulary's rows, and the last ids have no token.
         return random.choice(shape[1] * 3 // 2, shape, replace=False).astype(np.float32)
     mean, deviation = {
         Kind.NORM_OFFSET: (0, NORM_DEVIATION),
