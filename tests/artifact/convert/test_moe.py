@@ -1,4 +1,4 @@
-"""`ninfer convert` of a mixture of experts."""
+"""`ninfer convert` of an MoE model."""
 
 import json
 
@@ -23,22 +23,24 @@ LAYERS = {"model.layers.0.": "text/layers/0", "model.layers.1.": "text/layers/1"
 
 
 def state_dict(fused):
-    """With MTP, and with each layer's experts in two tensors if it is in `fused`. Also the mixtures' bindings."""
+    """With MTP, and with each layer's experts in two tensors if it is in `fused`. Also the MoE layers' bindings."""
     random = np.random.default_rng(0)
 
-    def draw(*shape):
+    def sample(*shape):
         return random.standard_normal(shape).astype(ml_dtypes.bfloat16)
 
     tensors, bindings = {name: tensor for name, tensor in random_tensors(QWEN).items() if ".mlp." not in name}, {}
     tensors |= {name.replace("model.layers.1", "mtp.layers.0"): t for name, t in tensors.items() if "layers.1" in name}
-    tensors |= {f"mtp.{name}.weight": draw(HIDDEN) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
-    tensors["mtp.fc.weight"] = draw(HIDDEN, 2 * HIDDEN)
+    tensors |= {
+        f"mtp.{name}.weight": sample(HIDDEN) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+    }
+    tensors["mtp.fc.weight"] = sample(HIDDEN, 2 * HIDDEN)
     for prefix, layer in LAYERS.items():
-        own = {("router", "gate"): draw(EXPERTS, HIDDEN), ("shared_score", "shared_expert_gate"): draw(1, HIDDEN)}
-        gate_up, down = draw(EXPERTS, 2 * INNER, HIDDEN), draw(EXPERTS, HIDDEN, INNER)
+        own = {("router", "gate"): sample(EXPERTS, HIDDEN), ("shared_score", "shared_expert_gate"): sample(1, HIDDEN)}
+        gate_up, down = sample(EXPERTS, 2 * INNER, HIDDEN), sample(EXPERTS, HIDDEN, INNER)
         for role, stack in ("gate", gate_up[:, :INNER]), ("up", gate_up[:, INNER:]), ("down", down):
             shape = (HIDDEN, SHARED) if role == "down" else (SHARED, HIDDEN)
-            own[f"shared/{role}", f"shared_expert.{role}_proj"] = draw(*shape)
+            own[f"shared/{role}", f"shared_expert.{role}_proj"] = sample(*shape)
             own |= {(f"experts/{id}/{role}", f"experts.{id}.{role}_proj"): stack[id].copy() for id in range(EXPERTS)}
         for (ours, theirs), values in own.items():
             bindings[f"{layer}/moe/{ours}"] = values

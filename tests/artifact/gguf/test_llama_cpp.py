@@ -57,7 +57,7 @@ runpy.run_path(sys.path[0] + "/convert_hf_to_gguf.py", run_name="__main__")
 """The converter knows tokenizers by a hash, and has none for our made-up one."""
 
 
-def place(variable):
+def folder_in(variable):
     return Path(os.environ.get(variable) or pytest.skip(f"{variable} is not set"))
 
 
@@ -68,7 +68,7 @@ def run(*command):
 
 
 def program(name, *arguments):
-    return run(place("LLAMA_CPP_BIN") / f"llama-{name}", *arguments)
+    return run(folder_in("LLAMA_CPP_BIN") / f"llama-{name}", *arguments)
 
 
 def their_ids(model, text, folder):
@@ -86,7 +86,10 @@ def varied_text():
 def smollm2(tmp_path_factory):
     from huggingface_hub import snapshot_download
 
-    converter, path = place("LLAMA_CPP_SOURCE") / "convert_hf_to_gguf.py", tmp_path_factory.mktemp("smol") / "bf16.gguf"
+    converter, path = (
+        folder_in("LLAMA_CPP_SOURCE") / "convert_hf_to_gguf.py",
+        tmp_path_factory.mktemp("smol") / "bf16.gguf",
+    )
     source = os.environ.get("NINFER_TEST_SMOLLM2_CHECKPOINT")
     source = source or snapshot_download(REPOSITORY, allow_patterns=["*config.json", "tokenizer.json", "*.safetensors"])
     run(sys.executable, converter, source, "--outfile", path, "--outtype", "bf16")
@@ -96,7 +99,7 @@ def smollm2(tmp_path_factory):
 
 @pytest.mark.parametrize("name", ["qwen35", "qwen2", "llama-bpe", "llama-spm", "gpt-2"])
 def test_the_vocabularies_that_llama_cpp_ships(tmp_path, name):
-    path = place("LLAMA_CPP_SOURCE") / "models" / f"ggml-vocab-{name}.gguf"
+    path = folder_in("LLAMA_CPP_SOURCE") / "models" / f"ggml-vocab-{name}.gguf"
     vocabulary, text = Vocabulary(parse_header(path.read_bytes()).metadata), varied_text()
     tokenizer = Tokenizer({role: vocabulary.resource(role) for role in vocabulary.roles}.get)
     assert tokenizer.encode(text) == their_ids(path, text, tmp_path)
@@ -132,7 +135,7 @@ def test_converted_qwen_gives_the_logits_of_its_checkpoint(tmp_path, architectur
     source, path, ids = tmp_path / "source", tmp_path / "model.gguf", np.random.default_rng(0).integers(300, size=70)
     config = CONFIGS[architecture] | {"mtp_num_hidden_layers": 1, "full_attention_interval": 2}
     write_checkpoint(source, config, state_dict(config))
-    converter = sys.executable, "-c", TELL_PRE_TOKENIZER, place("LLAMA_CPP_SOURCE")
+    converter = sys.executable, "-c", TELL_PRE_TOKENIZER, folder_in("LLAMA_CPP_SOURCE")
     run(*converter, source, "--outfile", path, "--outtype", "bf16", *flags)
     with torch.inference_mode():
         model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)

@@ -56,7 +56,7 @@ class _Watched:
             self.proposed.append(self._logits(hidden, self._matrix))
 
 
-class Rig:
+class Harness:
     """Each slot's pages lie scattered over the cache, and `snapshot` is pages for one saved state."""
 
     def __init__(self, backend, artifact, kind, proposal_head, limits):
@@ -100,10 +100,10 @@ class Rig:
 
 @contextmanager
 def started(backend_kind, artifact, kind, proposal_head=False, tokenizer_size=None, slots=1, **limits):
-    """A `Rig`. `kind` may be None, for no drafter."""
+    """A `Harness`. `kind` may be None, for no drafter."""
     tokenizer_size = tokenizer_size or artifact.config()["vocab_size"]
     limits = backend_config(160, slots, tokenizer_size, span_pages=pages_for(CONTEXT), drafts=DRAFTS, **limits)
     with closing(backend_kind.make(limits)) as backend:
         for stage in getattr(backend, "stages", ()):
             stage.graphs = None  # A replayed graph would pass the drafter's code by.
-        yield Rig(backend, artifact, kind, proposal_head, limits)
+        yield Harness(backend, artifact, kind, proposal_head, limits)

@@ -78,11 +78,11 @@ class Formulas:
 
     def _target(self, tokens):
         """The residual stream after each layer, and the final one under its norm."""
-        x, streams = self.w["text/token_embedding"][list(tokens)], []
+        x, residuals = self.w["text/token_embedding"][list(tokens)], []
         for index, kind in enumerate(self.configs["text"]["layer_types"]):
             x = self._block(f"text/layers/{index}", self._gated if kind == "full_attention" else self._delta, x)
-            streams.append(x)
-        return streams, self.norm("text/final_norm", x)
+            residuals.append(x)
+        return residuals, self.norm("text/final_norm", x)
 
     def _block(self, layer, mixer, x):
         x = x + mixer(layer, self.norm(f"{layer}/input_norm", x))
@@ -119,7 +119,7 @@ class Formulas:
         return self.times(f"{name}/output", gated)
 
     def mtp(self, tokens, anchor, drafts):
-        """The stream that each of the `drafts` after `tokens[anchor]` is chosen from, given those before it."""
+        """The hidden state that each of the `drafts` after `tokens[anchor]` is chosen from, given those before it."""
         hidden, following = self.target(tokens)[1][:anchor], list(tokens[1 : anchor + 1])
         for draft in drafts:
             embedded = self.norm("mtp/embedding_norm", self.w["text/token_embedding"][following])
@@ -129,9 +129,9 @@ class Formulas:
         return hidden[anchor:]
 
     def dflash(self, kind, tokens, anchor, count):
-        """The final stream of each mask after `tokens[anchor]`."""
-        config, streams = self.configs[kind], self.target(tokens)[0]
-        features = np.hstack([streams[layer][:anchor] for layer in config["dflash_config"]["target_layer_ids"]])
+        """The final hidden state of each mask after `tokens[anchor]`."""
+        config, residuals = self.configs[kind], self.target(tokens)[0]
+        features = np.hstack([residuals[layer][:anchor] for layer in config["dflash_config"]["target_layer_ids"]])
         c = self.norm(f"{kind}/context_norm", self.times(f"{kind}/feature_projection", features))
         x = self.w["text/token_embedding"][[tokens[anchor], *[config["dflash_config"]["mask_token_id"]] * count]]
         for index, layer_type in enumerate(config["layer_types"]):
@@ -147,7 +147,7 @@ class Formulas:
         return self.norm(f"{kind}/final_norm", x)[1:]
 
     def _block_attention(self, name, config, reach, c, n):
-        """A token sees keys that are fewer than `reach[0]` places behind it and `reach[1]` ahead."""
+        """A token sees keys that are fewer than `reach[0]` positions behind it and `reach[1]` ahead."""
         size, at = config["head_dim"], np.arange(len(c) + len(n))
         theta, own = config["rope_parameters"]["rope_theta"], at[len(c) :]
         q = self.times(f"{name}/query", n).reshape(len(n), -1, size)

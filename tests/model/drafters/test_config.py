@@ -109,9 +109,9 @@ def test_a_full_proposal_head_has_a_row_for_each_id():
     artifact, drafts = with_proposal({"domain": "full"}), []
     artifact.directory.bindings["proposal/head"] = "output_head"
     for proposal_head in False, True:
-        with started(REFERENCE, artifact, "mtp", proposal_head) as rig:
-            rig.backend.submit([rig.forced(TOKEN_IDS, 0, 4)])()
-            rig.draft(5)
-            drafts.append(rig.backend.read_drafts(0)[:5])
+        with started(REFERENCE, artifact, "mtp", proposal_head) as harness:
+            harness.backend.submit([harness.forced(TOKEN_IDS, 0, 4)])()
+            harness.draft(5)
+            drafts.append(harness.backend.read_drafts(0)[:5])
     assert drafts[0] == drafts[1]
     assert len(set(drafts[0])) > 1

@@ -19,8 +19,8 @@ MAX_FP16 = 65_504
 
 def assert_as_the_authors(backend, name, artifact):
     expected, kind = golden(DRAFTERS), CASES[name].kind
-    with started(backend, artifact, kind) as rig:
-        logits, drafts = drafted(rig)
+    with started(backend, artifact, kind) as harness:
+        logits, drafts = drafted(harness)
     backend.assert_logits(logits, expected[f"{name}_logits"])
     # DFlash2's scores hold for the authors' chain, which a tie may leave.
     scores = expected[f"{name}_scores"]
@@ -69,8 +69,8 @@ def test_a_causal_drafter_takes_neither_yarn_nor_the_kv_format(backend):
     artifact, kind, results = CASES["dflash_causal"].artifact(), "dflash", []
     silence_attention(artifact)
     for limits in {}, {"yarn": Yarn(4, 32), "kv_dtype": "int8"}:
-        with started(backend, artifact, kind, **limits) as rig:
-            results.append(drafted(rig)[0])
+        with started(backend, artifact, kind, **limits) as harness:
+            results.append(drafted(harness)[0])
     assert np.array_equal(*results)
 
 
@@ -80,7 +80,7 @@ def test_a_drafter_rotates_by_index_whatever_the_positions_of_images(backend, na
     artifact, results = CASES[name].artifact(), []
     silence_attention(artifact)
     for positions in None, np.tile(np.arange(ANCHOR, dtype=np.int32) // 4, (3, 1)):
-        with started(backend, artifact, "dflash") as rig:
-            rig.backend.submit([replace(rig.forced(TOKEN_IDS, 0, ANCHOR), positions=positions)])()
-            results.append(rig.draft(COUNT)[0])
+        with started(backend, artifact, "dflash") as harness:
+            harness.backend.submit([replace(harness.forced(TOKEN_IDS, 0, ANCHOR), positions=positions)])()
+            results.append(harness.draft(COUNT)[0])
     assert np.array_equal(*results)

@@ -22,64 +22,64 @@ CHI_SQUARED_LIMIT = 24.3
 def test_draws_logprobs_and_state_are_those_of_plain_decoding():
     """Penalties count the drafts before. Slot n has draft n spoiled, and the last may use only two of its four."""
     sampling = Sampling(temperature=1, top_k=5, presence_penalty=1, frequency_penalty=0.5, seed=3, top_logprobs=2)
-    with started(REFERENCE, seeded_artifact("qwen35"), None, slots=7) as rig:
-        backend, tokens, logprobs = rig.backend, [], []
+    with started(REFERENCE, seeded_artifact("qwen35"), None, slots=7) as harness:
+        backend, tokens, logprobs = harness.backend, [], []
         for slot in range(7):
             backend.open_slot(slot, sampling)
-            (anchor,) = backend.submit([rig.span(PROMPT, 0, slot, sample=True)])()
+            (anchor,) = backend.submit([harness.span(PROMPT, 0, slot, sample=True)])()
         for start in range(2, 8):
-            tokens += backend.submit([rig.span([LAST_SAMPLED], start, 6, sample=True)])()
+            tokens += backend.submit([harness.span([LAST_SAMPLED], start, 6, sample=True)])()
             logprobs += backend.logprobs()()
 
         accepted = [0, 1, 2, 3, 4, 2]
         spoiled = [[token ^ (index == slot) for index, token in enumerate(tokens[:4])] for slot in range(6)]
-        batch = [rig.span([anchor, *spoiled[slot]], 2, slot, usable=2 if slot == 5 else 4) for slot in range(6)]
+        batch = [harness.span([anchor, *spoiled[slot]], 2, slot, usable=2 if slot == 5 else 4) for slot in range(6)]
         assert backend.verify(batch)() == [tokens[: kept + 1] for kept in accepted]
         verified = backend.logprobs()()
         assert len(verified) == 6 * 5
         backend.commit({slot: kept + 1 for slot, kept in enumerate(accepted)})
         for slot, kept in enumerate(accepted):
-            assert backend.submit([rig.span([LAST_SAMPLED], 3 + kept, slot, sample=True)])() == [tokens[kept + 1]]
+            assert backend.submit([harness.span([LAST_SAMPLED], 3 + kept, slot, sample=True)])() == [tokens[kept + 1]]
             own = [each.log_probability for each in verified[5 * slot :][: kept + 1] + backend.logprobs()()]
             assert own == pytest.approx([each.log_probability for each in logprobs[: kept + 2]], abs=1e-4)
 
 
 def test_logits_that_are_not_finite_end_the_draws():
-    with started(REFERENCE, seeded_artifact("qwen35", poisoned=True), None) as rig:
-        assert rig.backend.verify([rig.span([UNUSED_TOKEN, 6], 0, usable=1)])() == [[NOT_FINITE]]
+    with started(REFERENCE, seeded_artifact("qwen35", poisoned=True), None) as harness:
+        assert harness.backend.verify([harness.span([UNUSED_TOKEN, 6], 0, usable=1)])() == [[NOT_FINITE]]
 
 
 @cache
 def distributions():
     """(p, q) of the token after `PROMPT`, and the mask under which p has six likely drafts and two impossible ones."""
     model, text = Formulas(seeded_artifact("qwen35", drafters=["dflash2"])), tuple(PROMPT)
-    (stream,) = model.dflash("dflash2", text, 1, 1)
-    logits = model.times("text/output_head", stream)
+    (residual,) = model.dflash("dflash2", text, 1, 1)
+    logits = model.times("text/output_head", residual)
     order = np.argsort(-logits)
     p, q = np.zeros((2, VOCABULARY))
-    q[order[:16]] = softmax((logits[order[:16]] + model.selector(stream, text[1], order[:16])) / TEMPERATURE)
+    q[order[:16]] = softmax((logits[order[:16]] + model.selector(residual, text[1], order[:16])) / TEMPERATURE)
     allowed = np.sort([*np.argsort(-q)[:6], *order[-2:]])
     p[allowed] = softmax(model.times("text/output_head", model.target(text)[1][1])[allowed] / TEMPERATURE)
     return p, q, np.packbits(p > 0, bitorder="little").view(np.uint32)
 
 
 def judged_drafts(backend, seeds):
-    """For each seed, DFlash2's draft and the draw that judges it. Every other one may not use its draft."""
+    """For each seed, DFlash2's draft and the sample that judges it. Every other one may not use its draft."""
     mask, pairs = distributions()[2], []
-    with started(backend, seeded_artifact("qwen35", drafters=["dflash2"]), "dflash2", slots=SLOTS) as rig:
-        rig.watched.watching, slots = False, range(SLOTS)
+    with started(backend, seeded_artifact("qwen35", drafters=["dflash2"]), "dflash2", slots=SLOTS) as harness:
+        harness.watched.watching, slots = False, range(SLOTS)
         for first in range(0, seeds, SLOTS):
             for slot in slots:
-                rig.backend.open_slot(slot, Sampling(temperature=TEMPERATURE, seed=first + slot))
-            rig.backend.submit([rig.forced(PROMPT, 0, 1, slot) for slot in slots])()
-            rig.draft(1)
-            drafts = [rig.backend.read_drafts(slot)[0] for slot in slots]
+                harness.backend.open_slot(slot, Sampling(temperature=TEMPERATURE, seed=first + slot))
+            harness.backend.submit([harness.forced(PROMPT, 0, 1, slot) for slot in slots])()
+            harness.draft(1)
+            drafts = [harness.backend.read_drafts(slot)[0] for slot in slots]
             batch = [
-                rig.span([LAST_SAMPLED, drafted(1)], 1, slot, sample=True, masks=[mask, None], usable=slot % 2)
+                harness.span([LAST_SAMPLED, drafted(1)], 1, slot, sample=True, masks=[mask, None], usable=slot % 2)
                 for slot in slots
             ]
-            pairs += zip(drafts, [draws[0] for draws in rig.backend.verify(batch)()], strict=True)
-            rig.draft(0)
+            pairs += zip(drafts, [samples[0] for samples in harness.backend.verify(batch)()], strict=True)
+            harness.draft(0)
     return np.array(pairs).T
 
 

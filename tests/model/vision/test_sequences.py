@@ -14,12 +14,12 @@ from tests.golden.scenes import SCENES, noise, scene
 from tests.model.vision.scenes import SMALL, scene_logits
 from tests.support.backends import REFERENCE, Driver, finish
 
-DRAWS = 6
+SAMPLES = 6
 LOGPROBS = Sampling(top_logprobs=2)
 
 
 def answer(runtime, shown, sampling=LOGPROBS, **options):
-    sequence = runtime.add(shown.token_ids, sampling, DRAWS, images=shown.images, **options)
+    sequence = runtime.add(shown.token_ids, sampling, SAMPLES, images=shown.images, **options)
     finish(runtime, sequence)
     runtime.release(sequence)
     return sequence
@@ -30,8 +30,8 @@ def assert_answers(kind, shown, sequence):
     with REFERENCE.runtime(seeded_artifact("qwen35", vision=True), vision=SMALL) as runtime:
         logits = scene_logits(runtime, sequence.tokens[:-1], shown.images, [len(sequence.tokens) - 1])
     expected = logits[len(shown.token_ids) - 1 :]
-    kind.assert_greedy(sequence.tokens[-DRAWS:], expected)
-    own = (expected - np.logaddexp.reduce(expected, -1, keepdims=True))[np.arange(DRAWS), sequence.tokens[-DRAWS:]]
+    kind.assert_greedy(sequence.tokens[-SAMPLES:], expected)
+    own = (expected - np.logaddexp.reduce(expected, -1, keepdims=True))[np.arange(SAMPLES), sequence.tokens[-SAMPLES:]]
     assert np.abs([logprobs.log_probability for logprobs in sequence.logprobs] - own).max() <= (
         1e-3 if kind.fp32 else 0.25
     )
@@ -48,7 +48,7 @@ def test_prompts_share_passes_and_each_image_is_encoded_once(backend):
     scenes = SCENES.values()
     with backend.runtime(seeded_artifact("qwen35", vision=True), vision=SMALL, slots=3, prefill_chunk=8) as runtime:
         encoded = count_encodings(runtime)
-        sequences = [runtime.add(each.token_ids, LOGPROBS, DRAWS, images=each.images) for each in scenes]
+        sequences = [runtime.add(each.token_ids, LOGPROBS, SAMPLES, images=each.images) for each in scenes]
         finish(runtime, *sequences)
     assert len(encoded) == sum(len(each.images) for each in scenes)
     for shown, sequence in zip(scenes, sequences, strict=True):
@@ -74,7 +74,7 @@ def test_a_preempted_sequence_sees_its_image_again():
     scenes = [scene((7, 7), seed=seed) for seed in range(2)]
     options = {"slots": 2, "max_context": 128, "kv_capacity": 192}
     with REFERENCE.runtime(seeded_artifact("qwen35", vision=True), vision=SMALL, **options) as runtime:
-        sequences = [runtime.add(each.token_ids, LOGPROBS, DRAWS, images=each.images) for each in scenes]
+        sequences = [runtime.add(each.token_ids, LOGPROBS, SAMPLES, images=each.images) for each in scenes]
         finish(runtime, sequences[0])
         runtime.release(sequences[0])
         finish(runtime, sequences[1])

@@ -1,4 +1,4 @@
-"""A mixture of experts gives the logits of transformers, and so does its MTP layer."""
+"""An MoE model gives the logits of transformers, and so does its MTP layer."""
 
 import numpy as np
 import pytest
@@ -29,23 +29,25 @@ def test_a_nan_reaches_only_its_own_sequence(backend):
 
 @on_every_backend
 def test_mtp(backend):
-    with started(backend, seeded_artifact(MOE, drafters=["mtp"]), "mtp") as rig:
-        rig.backend.submit([rig.forced(TOKEN_IDS, 0, len(TOKEN_IDS) - 1)])()
-        rig.draft(1)
-    backend.assert_logits(rig.watched.whole, golden(MOE)["mtp_logits"])
+    with started(backend, seeded_artifact(MOE, drafters=["mtp"]), "mtp") as harness:
+        harness.backend.submit([harness.forced(TOKEN_IDS, 0, len(TOKEN_IDS) - 1)])()
+        harness.draft(1)
+    backend.assert_logits(harness.watched.whole, golden(MOE)["mtp_logits"])
 
 
 @pytest.mark.parametrize("kind", ["mtp", "dflash"])
 def test_drafts_are_verified_into_the_models_own_tokens(kind):
     artifact, prompt = seeded_artifact(MOE, drafters=[kind]), TOKEN_IDS[:20]
-    with started(REFERENCE, artifact, kind) as rig:
-        text = [*prompt, *rig.backend.submit([rig.span(prompt, 0, sample=True)])()]
+    with started(REFERENCE, artifact, kind) as harness:
+        text = [*prompt, *harness.backend.submit([harness.span(prompt, 0, sample=True)])()]
         for _ in range(3):
-            assert np.isfinite(rig.draft(3)).all()
-            drafts = rig.backend.read_drafts(0)[:3]
-            [drawn] = rig.backend.verify([rig.span([LAST_SAMPLED, *drafts], len(text) - 1, sample=True, usable=3)])()
-            rig.backend.commit({0: len(drawn)})
-            text += drawn
+            assert np.isfinite(harness.draft(3)).all()
+            drafts = harness.backend.read_drafts(0)[:3]
+            [sampled] = harness.backend.verify(
+                [harness.span([LAST_SAMPLED, *drafts], len(text) - 1, sample=True, usable=3)]
+            )()
+            harness.backend.commit({0: len(sampled)})
+            text += sampled
     with REFERENCE.runtime(artifact) as runtime:
         REFERENCE.assert_greedy(text[len(prompt) :], runtime.logits(text)[len(prompt) - 1 : -1])
 
