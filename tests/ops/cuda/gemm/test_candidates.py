@@ -38,14 +38,14 @@ def candidate_logits(kind, bucket, tokens):
     expected, bound = inputs @ decoded.T, FP32_SLACK * np.abs(inputs) @ np.abs(decoded).T
     results = {}
     with closing(WatchedDevice(EmulatedDevice(CARD), CARD, lazy=True)) as device:
-        for name, tiling in operation.candidates(CARD, bucket).items():
+        for name, plan in operation.candidates(CARD, bucket).items():
             probe = Probe(device, tokens, dispatch={operation.key: [(bucket, name)]})
             ops = probe.ops
             table, head, norm = ops.matrix(bf16_matrix(SIGNS)), ops.matrix(weights(kind)), ops.norm(FACTOR, 0)
             probe.start(partial(ops.embed, dispatch=table, norm=norm), head)
             (results[name],) = probe.run(prompt(range(tokens)), logits=True)
-            assert ops.dispatcher.picked[operation, bucket] is tiling
-            by_library = scatter(inputs**2 @ decoded.T**2) if tiling is None else 0
+            assert ops.dispatcher.picked[operation, bucket] is plan
+            by_library = scatter(inputs**2 @ decoded.T**2) if plan is None else 0
             assert_within(results[name], expected, bound + by_library)
     return results
 

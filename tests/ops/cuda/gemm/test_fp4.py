@@ -30,20 +30,20 @@ def device(hardware):
 
 def nvfp4(rows, columns, random, first=0):
     """Rows of a parent whose divisor changes after 128."""
-    codes = random.integers(0, 256, (256, columns // 2), np.uint8)
-    steps = random.integers(0, 0x7F, (256, columns // 16), np.uint8)
+    codes = random.int8(0, 256, (256, columns // 2), np.uint8)
+    steps = random.int8(0, 0x7F, (256, columns // 16), np.uint8)
     parent = from_planes(NVFP4, (256, columns), [codes, steps], divisors=(3e3, 7e3))
     return joined(columns, (parent, first * columns, (first + rows) * columns))
 
 
 def activations(columns, random):
     """Each token's largest value is a power of two times `LARGEST`, so that no rounding depends on how it is scaled."""
-    values = random.standard_normal((TOKENS, columns // 16, 16)) * 2.0 ** random.integers(
+    values = random.standard_normal((TOKENS, columns // 16, 16)) * 2.0 ** random.int8(
         -12, 8, (TOKENS, columns // 16, 1)
     )
     values = values.reshape(TOKENS, columns)
-    values[np.arange(TOKENS), random.integers(columns, size=TOKENS)] = LARGEST
-    return to_bf16(values * 2.0 ** random.integers(-14, -6, (TOKENS, 1)))
+    values[np.arange(TOKENS), random.int8(columns, size=TOKENS)] = LARGEST
+    return to_bf16(values * 2.0 ** random.int8(-14, -6, (TOKENS, 1)))
 
 
 def as_nvfp4(rows):

@@ -52,9 +52,9 @@ def added(device, weights, rows):
 
 def whole_bytes(random):
     """Rows that 8 bits hold exactly, with another scale in each tile."""
-    codes = random.integers(-127, 128, (TOKENS, COLUMNS // TILE, TILE))
+    codes = random.int8(-127, 128, (TOKENS, COLUMNS // TILE, TILE))
     codes[:, :, 5] = -127
-    return (codes * 2.0 ** random.integers(-3, 3, (*codes.shape[:2], 1))).reshape(TOKENS, COLUMNS)
+    return (codes * 2.0 ** random.int8(-3, 3, (*codes.shape[:2], 1))).reshape(TOKENS, COLUMNS)
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ MAX_STRIPS = 1 << 15
 
 
 @dataclass(frozen=True)
-class Slice:
+class StripRange:
     """Strips that are dequantised together."""
 
     matrix: Matrix
@@ -53,16 +53,16 @@ class Slice:
         )
 
 
-def slices(matrix: Matrix, room: int) -> list[Slice]:
-    """As few and as even as `room` bytes of dequantised rows allow."""
-    return even_slices(matrix, room // (matrix.shape.strip_tiles * TILE_ROWS * TILE_COLUMNS * BF16_BYTES))
+def slices(matrix: Matrix, max_bytes: int) -> list[StripRange]:
+    """As few and as even as `max_bytes` bytes of dequantised rows allow."""
+    return even_slices(matrix, max_bytes // (matrix.shape.strip_tiles * TILE_ROWS * TILE_COLUMNS * BF16_BYTES))
 
 
-def even_slices(matrix: Matrix, most: int) -> list[Slice]:
+def even_slices(matrix: Matrix, max_strips: int) -> list[StripRange]:
     """Of at most so many strips."""
     strips = matrix.shape.strips
-    step = ceil_div(strips, ceil_div(strips, min(max(most, 1), MAX_STRIPS)))
-    return [Slice(matrix, first, min(step, strips - first)) for first in range(0, strips, step)]
+    step = ceil_div(strips, ceil_div(strips, min(max(max_strips, 1), MAX_STRIPS)))
+    return [StripRange(matrix, first, min(step, strips - first)) for first in range(0, strips, step)]
 
 
 @cache

@@ -13,7 +13,7 @@ FP4_CAPABILITY = 120
 THREADS = 256
 BLOCK_STRIPS, BLOCK_TOKENS, GROUP_TOKENS = 8, 128, 8
 WEIGHT_TILE_BYTES, TOKEN_TILE_BYTES = 576, 288
-RING_TILES = 8
+PIPELINE_TILES = 8
 
 
 def has_fp4(card: Card) -> bool:
@@ -44,10 +44,12 @@ def multiply_fp4(workspace: Workspace, x: Rows, matrix: Matrix, target: Target) 
 @cache
 def _kernels(shape: MatrixShape, epilogue: str) -> tuple[Kernel, Kernel, Kernel]:
     stage_tiles = 1 if shape.strip_tiles % 2 else 2
-    ring = {"TILES": shape.strip_tiles, "STAGE_TILES": stage_tiles, "DEPTH": RING_TILES // stage_tiles}
-    ring_bytes = RING_TILES * (BLOCK_STRIPS * WEIGHT_TILE_BYTES + BLOCK_TOKENS // GROUP_TOKENS * TOKEN_TILE_BYTES)
+    pipeline = {"TILES": shape.strip_tiles, "STAGE_TILES": stage_tiles, "DEPTH": PIPELINE_TILES // stage_tiles}
+    pipeline_bytes = PIPELINE_TILES * (
+        BLOCK_STRIPS * WEIGHT_TILE_BYTES + BLOCK_TOKENS // GROUP_TOKENS * TOKEN_TILE_BYTES
+    )
     return (
         Kernel.of("fp4/inputs", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=shape.columns),
         Kernel.of("fp4/weights", THREADS, Weights=shape.type_name()),
-        Kernel.of("fp4/gemm", THREADS, ring_bytes, **ring, Epilogue=epilogue),
+        Kernel.of("fp4/gemm", THREADS, pipeline_bytes, **pipeline, Epilogue=epilogue),
     )

@@ -10,31 +10,31 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import NULL, Argument, Kernel, Pointer
 from ninfer_cli.ops.cuda.gemm.configs.select import (
     CUBLAS_ABOVE,
-    LAST_DIRECT_BUCKET,
+    LAST_MMA_BUCKET,
     M_SUB_BUCKETS,
     GemmOperation,
-    Route,
+    GemmPlan,
     shrink_tile_m,
-    with_integers,
+    with_int8,
 )
-from ninfer_cli.ops.cuda.gemm.configs.wgmma import HopperTiling
+from ninfer_cli.ops.cuda.gemm.configs.wgmma import WgmmaPlan
 from ninfer_cli.ops.cuda.gemm.cublas import slices
 from ninfer_cli.ops.cuda.gemm.fp4 import multiply_fp4
 from ninfer_cli.ops.cuda.gemm.tiling import (
     ADD_RESIDUAL,
-    NO_LINES,
+    NO_PREFETCH,
     STORE_BF16,
     STORE_FP32,
     STORE_FP32_NO_NORM,
     STORE_SWIGLU,
-    Lines,
-    Tiling,
-    byte_tile_bytes,
+    L2Prefetch,
+    MmaPlan,
+    int8_tile_bytes,
     mma_kernel,
 )
-from ninfer_cli.ops.cuda.gemm.transforms import NO_BYTES, ByteInputs, Transforms
-from ninfer_cli.ops.cuda.gemm.w8a8 import Target, multiply_narrow
-from ninfer_cli.ops.cuda.gemm.wgmma import HopperProducts
+from ninfer_cli.ops.cuda.gemm.transforms import NO_INT8, Int8Inputs, Transforms
+from ninfer_cli.ops.cuda.gemm.w8a8 import Target, multiply_w8a8
+from ninfer_cli.ops.cuda.gemm.wgmma import WgmmaLauncher
 from ninfer_cli.ops.cuda.runtime.dispatch import Dispatcher
 from ninfer_cli.ops.cuda.runtime.inputs import Inputs
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
@@ -89,7 +89,7 @@ class GemmLauncher:
         self._workspace = workspace
         self._dispatcher = dispatcher
         self._previous: Matrix | None = None
-        self._hopper = HopperProducts(workspace)
+        self._hopper = WgmmaLauncher(workspace)
         self.transforms = Transforms(workspace)
 
     def embed(self, inputs: Inputs, upcoming: Pointer, table: Matrix, norm: Norm) -> Hidden:
@@ -155,13 +155,13 @@ class GemmLauncher:
         if not matrix.shape.paired:
             gate, _ = self.linear(hidden, matrix)
             self._gate(gate.pointer, gate.stride, VECTOR, up_offset, output)
-        elif isinstance(tiling := self._route(matrix, tokens), HopperTiling):
+        elif isinstance(plan := self._route(matrix, tokens), WgmmaPlan):
             inputs = self._swizzled(self.scaled(hidden), hidden.swizzled, matrix)
             swizzled = self._hopper.room(Scratch.ACTIVATIONS_SWIZZLED, output)
-            self._hopper.store(inputs, tokens, matrix, tiling, STORE_SWIGLU, output.pointer, width, swizzled)
+            self._hopper.store(inputs, tokens, matrix, plan, STORE_SWIGLU, output.pointer, width, swizzled)
             return replace(output, swizzled=swizzled)
-        elif tiling:
-            self._from_stream(hidden, matrix, tiling, STORE_SWIGLU, output.pointer, output.stride)
+        elif plan:
+            self._from_stream(hidden, matrix, plan, STORE_SWIGLU, output.pointer, output.stride)
         elif matrix.w8a8 or matrix.fp4:
             self._narrow(self.scaled(hidden), matrix, Target(STORE_SWIGLU, output.pointer, width, BF16_BYTES))
         else:
@@ -174,17 +174,17 @@ class GemmLauncher:
         return output
 
     def add_linear(self, hidden: Hidden, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
-        normed, tiling = hidden.normed, self._route(matrix, rows.tokens)
-        if tiling is None:
+        normed, plan = hidden.normed, self._route(matrix, rows.tokens)
+        if plan is None:
             self._by_library(rows, matrix, hidden.residual, ADD_RESIDUAL)
             return self._normalise(hidden.residual, norm, normed)
-        if isinstance(tiling, HopperTiling):
+        if isinstance(plan, WgmmaPlan):
             inputs = self._swizzled(rows, rows.swizzled, matrix)
-            swizzled = self._hopper.add(inputs, matrix, tiling, hidden.residual, norm.factor.pointer, norm.eps, normed)
+            swizzled = self._hopper.add(inputs, matrix, plan, hidden.residual, norm.factor.pointer, norm.eps, normed)
             return Hidden(hidden.residual, norm, normed, swizzled=swizzled)
         squares = self._workspace.scratch(Scratch.SQUARES, rows.tokens * matrix.shape.strips * FP32_BYTES)
         outputs = (hidden.residual, normed.width, norm.factor.pointer, normed.pointer, squares)
-        self._directly(rows, matrix, tiling, ADD_RESIDUAL, NULL, 0.0, *outputs)
+        self._directly(rows, matrix, plan, ADD_RESIDUAL, NULL, 0.0, *outputs)
         return Hidden(hidden.residual, norm, normed, squares)
 
     def logits(self, hidden: Hidden, head: Matrix, first: int, count: int) -> Pointer:
@@ -202,11 +202,11 @@ class GemmLauncher:
 
     def store(self, hidden: Hidden, matrix: Matrix, epilogue: str, output: Pointer) -> None:
         tokens = hidden.normed.tokens
-        if isinstance(tiling := self._route(matrix, tokens), HopperTiling):
+        if isinstance(plan := self._route(matrix, tokens), WgmmaPlan):
             inputs = self._swizzled(self.scaled(hidden), hidden.swizzled, matrix)
-            self._hopper.store(inputs, tokens, matrix, tiling, epilogue, output, matrix.shape.rows)
-        elif tiling:
-            self._from_stream(hidden, matrix, tiling, epilogue, output, matrix.shape.rows)
+            self._hopper.store(inputs, tokens, matrix, plan, epilogue, output, matrix.shape.rows)
+        elif plan:
+            self._from_stream(hidden, matrix, plan, epilogue, output, matrix.shape.rows)
         else:
             self._by_library(self.scaled(hidden), matrix, output, epilogue)
 
@@ -215,7 +215,7 @@ class GemmLauncher:
         normed = hidden.normed
         if hidden.squares is None:
             # Calibration changes the route before this one without another rehearsal.
-            self._workspace.rows(Scratch.SCALED, min(normed.tokens, LAST_DIRECT_BUCKET), normed.width)
+            self._workspace.rows(Scratch.SCALED, min(normed.tokens, LAST_MMA_BUCKET), normed.width)
             return normed
         rows = self._workspace.rows(Scratch.SCALED, normed.tokens, normed.width)
         return self._normalise(hidden.residual, hidden.norm, rows).normed
@@ -230,59 +230,59 @@ class GemmLauncher:
         arguments = (gates, stride, output.width, output.pointer, output.stride)
         self._workspace.launch(_swiglu_kernel(gate_step, up_offset), grid, *arguments)
 
-    def _route(self, matrix: Matrix, tokens: int) -> Route:
+    def _route(self, matrix: Matrix, tokens: int) -> GemmPlan:
         if self._workspace.in_dry_run:
             if self._previous is not None and self._previous is not matrix:
                 self._previous.following = matrix
             self._previous = matrix
         route = self._dispatcher.pick(GemmOperation(matrix.shape), tokens)
-        if isinstance(route, HopperTiling) and matrix.w8a8 and tokens > CUBLAS_ABOVE:
+        if isinstance(route, WgmmaPlan) and matrix.w8a8 and tokens > CUBLAS_ABOVE:
             return None  # That kernel has no 8-bit form.
         return route and shrink_tile_m(self._workspace.card, route, self._dispatcher.round_up(tokens, M_SUB_BUCKETS))
 
     def _from_stream(
-        self, hidden: Hidden, matrix: Matrix, tiling: Tiling, epilogue: str, output: Pointer, stride: int
+        self, hidden: Hidden, matrix: Matrix, plan: MmaPlan, epilogue: str, output: Pointer, stride: int
     ) -> None:
         scaling = (hidden.squares or NULL, hidden.norm.eps)
-        self._directly(hidden.normed, matrix, tiling, epilogue, *scaling, output, stride, NULL, NULL, NULL)
+        self._directly(hidden.normed, matrix, plan, epilogue, *scaling, output, stride, NULL, NULL, NULL)
 
-    def _directly(self, rows: Rows, matrix: Matrix, tiling: Tiling, epilogue: str, *its_arguments: Argument) -> None:
-        workspace, codes = self._workspace, NO_BYTES
+    def _directly(self, rows: Rows, matrix: Matrix, plan: MmaPlan, epilogue: str, *its_arguments: Argument) -> None:
+        workspace, codes = self._workspace, NO_INT8
         if matrix.int8_min_tokens and rows.tokens >= matrix.int8_min_tokens and epilogue != STORE_FP32:
-            tiling = with_integers(workspace.card, tiling, self._dispatcher.round_up(rows.tokens, M_SUB_BUCKETS))
-            codes = self._room_for_bytes(tiling, rows.tokens)
+            plan = with_int8(workspace.card, plan, self._dispatcher.round_up(rows.tokens, M_SUB_BUCKETS))
+            codes = self._room_for_bytes(plan, rows.tokens)
         rows = self.transforms.apply(matrix.transform, rows, codes)
-        splits, token_blocks = tiling.schedule.splits, ceil_div(rows.tokens, tiling.schedule.tokens)
+        split_k, token_blocks = plan.config.split_k, ceil_div(rows.tokens, plan.config.tile_m)
         meeting = (NULL, NULL)
-        if splits > 1:
+        if split_k > 1:
             meeting = (
-                workspace.scratch(Scratch.SPLIT_K_SUMS, splits * rows.tokens * matrix.shape.rows * FP32_BYTES),
-                workspace.scratch(Scratch.SPLIT_K_COUNTERS, token_blocks * tiling.shares * FP32_BYTES),
+                workspace.scratch(Scratch.SPLIT_K_SUMS, split_k * rows.tokens * matrix.shape.rows * FP32_BYTES),
+                workspace.scratch(Scratch.SPLIT_K_COUNTERS, token_blocks * plan.blocks_n * FP32_BYTES),
             )
         workspace.launch(
-            mma_kernel(tiling, epilogue),
-            (token_blocks, splits, tiling.shares),
+            mma_kernel(plan, epilogue),
+            (token_blocks, split_k, plan.blocks_n),
             *(matrix.buffer.pointer, rows.pointer, rows.stride, rows.tokens),
             *its_arguments,
             *meeting,
-            *self._prefetch(matrix, tiling, rows.tokens),
-            *(tiling.wave, codes.pointer),
+            *self._prefetch(matrix, plan, rows.tokens),
+            *(plan.wave, codes.pointer),
         )
 
-    def _room_for_bytes(self, tiling: Tiling, tokens: int) -> ByteInputs:
-        block_tokens, bits = tiling.schedule.tokens, max(ring.code_bits for ring in tiling.rings)
-        size = ceil_div(tokens, block_tokens) * tiling.shape.strip_tiles * byte_tile_bytes(block_tokens)
-        return ByteInputs(self._workspace.scratch(Scratch.INT8_INPUTS, size), block_tokens, bits)
+    def _room_for_bytes(self, plan: MmaPlan, tokens: int) -> Int8Inputs:
+        tile_m, bits = plan.config.tile_m, max(pipeline.code_bits for pipeline in plan.pipelines)
+        size = ceil_div(tokens, tile_m) * plan.shape.strip_tiles * int8_tile_bytes(tile_m)
+        return Int8Inputs(self._workspace.scratch(Scratch.INT8_INPUTS, size), tile_m, bits)
 
-    def _prefetch(self, matrix: Matrix, tiling: Tiling, tokens: int) -> Lines:
+    def _prefetch(self, matrix: Matrix, plan: MmaPlan, tokens: int) -> L2Prefetch:
         """What comes after the rings if they are filled early, and otherwise the start of the next projection."""
-        if tiling.pdl:
-            return tiling.lines(matrix.buffer.pointer, PREFETCH_BYTES, past_rings=True)
+        if plan.pdl:
+            return plan.lines(matrix.buffer.pointer, PREFETCH_BYTES, past_pipeline=True)
         if following := matrix.following:
             route = self._dispatcher.pick(GemmOperation(following.shape), tokens)
-            if isinstance(route, Tiling):
-                return route.lines(following.buffer.pointer, PREFETCH_BYTES, past_rings=False)
-        return NO_LINES
+            if isinstance(route, MmaPlan):
+                return route.lines(following.buffer.pointer, PREFETCH_BYTES, past_pipeline=False)
+        return NO_PREFETCH
 
     @property
     def _room(self) -> int:
@@ -294,7 +294,7 @@ class GemmLauncher:
         if matrix.fp4:
             multiply_fp4(self._workspace, rows, matrix, target)
         else:
-            multiply_narrow(self._workspace, rows, matrix, target, self._room)
+            multiply_w8a8(self._workspace, rows, matrix, target, self._room)
 
     def _by_library(self, rows: Rows, matrix: Matrix, output: Pointer, epilogue: str) -> None:
         fp32 = epilogue != STORE_BF16

@@ -31,42 +31,42 @@ MAX_SCALED_TILES = ROW_PADDING_BYTES // FP32_BYTES
 class Schedule:
     """Strips and tiles are for the format that holds most of a matrix. Other formats get about as many bytes."""
 
-    tokens: int
+    tile_m: int
     """Of a block. More tokens take more blocks."""
-    row_warps: int
-    column_warps: int
+    warps_n: int
+    warps_k: int
     warp_strips: int
     warp_tiles: int
     """Of each strip in a stage."""
-    resident: int
+    blocks_per_sm: int
     """Blocks that share a multiprocessor's registers and shared memory. The ring is as deep as that allows."""
-    splits: int = 1
+    split_k: int = 1
 
     @property
     def name(self) -> str:
-        warps = f"w{self.row_warps}x{self.column_warps}"
-        return f"n{self.tokens}-{warps}-t{self.warp_strips}x{self.warp_tiles}-b{self.resident}-s{self.splits}"
+        warps = f"w{self.warps_n}x{self.warps_k}"
+        return f"n{self.tile_m}-{warps}-t{self.warp_strips}x{self.warp_tiles}-b{self.blocks_per_sm}-s{self.split_k}"
 
     @property
     def threads(self) -> int:
-        return self.row_warps * self.column_warps * WARP
+        return self.warps_n * self.warps_k * WARP
 
 
 class Form(NamedTuple):
     """A `Schedule` but for its tokens and splits. Lists of forms have the best first."""
 
-    row_warps: int
-    column_warps: int
+    warps_n: int
+    warps_k: int
     warp_strips: int
     warp_tiles: int
-    resident: int
+    blocks_per_sm: int
 
 
 def forms(*rows: tuple[int, int, int, int, int]) -> list[Form]:
     return [Form(*row) for row in rows]
 
 
-class Ring(NamedTuple):
+class SegmentPipeline(NamedTuple):
     """A segment's template arguments."""
 
     block_strips: int
@@ -76,7 +76,7 @@ class Ring(NamedTuple):
     """If not 0, it is multiplied as integers."""
 
 
-class Lines(NamedTuple):
+class L2Prefetch(NamedTuple):
     """Runs of cache lines at even distances in a matrix, as in `kernels/gemm/mma_block.cuh`."""
 
     pointer: Pointer
@@ -85,33 +85,35 @@ class Lines(NamedTuple):
     stride: int
 
 
-NO_LINES = Lines(NULL, 0, 0, 0)
+NO_PREFETCH = L2Prefetch(NULL, 0, 0, 0)
 
 
 @dataclass(frozen=True, eq=False)
-class Tiling:
-    schedule: Schedule
+class MmaPlan:
+    config: Schedule
     shape: MatrixShape
-    rings: tuple[Ring, ...]
-    shares: int
+    pipelines: tuple[SegmentPipeline, ...]
+    blocks_n: int
     shared_bytes: int
     wave: int
     """Blocks that the card runs at once; 0 if one does not fit."""
     pdl: bool
 
     @property
-    def main_ring(self) -> Ring:
-        return self.rings[main_index(self.shape)]
+    def main_pipeline(self) -> SegmentPipeline:
+        return self.pipelines[main_index(self.shape)]
 
-    def lines(self, weights: Pointer, size: int, past_rings: bool) -> Lines:
+    def lines(self, weights: Pointer, size: int, past_pipeline: bool) -> L2Prefetch:
         """About `size` bytes that the first blocks read first, or first once their rings are spent."""
-        shape, segment, ring = self.shape, main_segment(self.shape), self.main_ring
+        shape, segment, pipeline = self.shape, main_segment(self.shape), self.main_pipeline
         index, strip_bytes = main_index(shape), shape.strip_bytes(segment.format)
-        skipped = min(ring.depth * ring.stage_tiles * tile_bytes(segment.format), strip_bytes) if past_rings else 0
-        runs = min(segment.strips, self.wave * ring.block_strips)
+        skipped = (
+            min(pipeline.depth * pipeline.stage_tiles * tile_bytes(segment.format), strip_bytes) if past_pipeline else 0
+        )
+        runs = min(segment.strips, self.wave * pipeline.block_strips)
         lines = min(size // runs, strip_bytes - skipped) // LINE_BYTES
         offset = sum(map(shape.segment_bytes, shape.segments[:index])) + skipped
-        return Lines(weights + offset, runs if lines else 0, lines, strip_bytes)
+        return L2Prefetch(weights + offset, runs if lines else 0, lines, strip_bytes)
 
 
 def main_segment(shape: MatrixShape) -> Segment:
@@ -128,71 +130,75 @@ def code_bits(shape: MatrixShape, segment: Segment) -> int:
     return bits if main_bits and (bits == MIN_CODE_BITS) == (main_bits == MIN_CODE_BITS) else 0
 
 
-def byte_tile_bytes(block_tokens: int) -> int:
+def int8_tile_bytes(tile_m: int) -> int:
     """As in `kernels/inputs/int8.cuh`."""
-    return block_tokens * TILE_COLUMNS + round_up(block_tokens * FP32_BYTES, VECTOR * BF16_BYTES)
+    return tile_m * TILE_COLUMNS + round_up(tile_m * FP32_BYTES, VECTOR * BF16_BYTES)
 
 
 @cache
-def mma_kernel(tiling: Tiling, epilogue: str) -> Kernel:
-    schedule = tiling.schedule
+def mma_kernel(plan: MmaPlan, epilogue: str) -> Kernel:
+    config = plan.config
     return Kernel.of(
         "gemm/mma",
-        schedule.threads,
-        tiling.shared_bytes,
-        Weights=tiling.shape.type_name(tiling.rings),
+        config.threads,
+        plan.shared_bytes,
+        Weights=plan.shape.type_name(plan.pipelines),
         Epilogue=epilogue,
-        TILE_M=schedule.tokens,
-        WARPS_N=schedule.row_warps,
-        SPLIT_K=schedule.splits,
-        BLOCKS_PER_SM=schedule.resident,
-        PDL=tiling.pdl,
+        TILE_M=config.tile_m,
+        WARPS_N=config.warps_n,
+        SPLIT_K=config.split_k,
+        BLOCKS_PER_SM=config.blocks_per_sm,
+        PDL=plan.pdl,
     )
 
 
 @cache
-def tile(card: Card, shape: MatrixShape, schedule: Schedule, integers: bool = False) -> Tiling:
-    """With `integers`, the segments that can take 8-bit inputs do."""
-    tokens, all_shared = schedule.tokens, card.block_shared_bytes + BLOCK_OVERHEAD_BYTES
+def plan_mma(card: Card, shape: MatrixShape, config: Schedule, int8: bool = False) -> MmaPlan:
+    """With `int8`, the segments that can take 8-bit inputs do."""
+    tokens, all_shared = config.tile_m, card.block_shared_bytes + BLOCK_OVERHEAD_BYTES
     scales_bytes = round_up(tokens * FP32_BYTES, LINE_BYTES)
-    room = all_shared // schedule.resident - BLOCK_OVERHEAD_BYTES - scales_bytes
-    rings = []
-    shares = largest = 0
+    budget = all_shared // config.blocks_per_sm - BLOCK_OVERHEAD_BYTES - scales_bytes
+    pipelines = []
+    blocks_n = largest = 0
     for segment in shape.segments:
-        ring = _ring(card, shape, segment, schedule, room, code_bits(shape, segment) if integers else 0)
-        sums_bytes = schedule.column_warps * tokens * (ring.block_strips * SIDE_ROWS + 1) * 2 * FP32_BYTES
-        ring_bytes = ring.depth * _stage_bytes(segment, tokens, ring.block_strips, ring.stage_tiles, ring.code_bits)
-        largest = max(largest, ring_bytes, round_up(sums_bytes, LINE_BYTES))
-        shares += ceil_div(segment.strips, ring.block_strips)
-        rings.append(ring)
+        pipeline = _pipeline(card, shape, segment, config, budget, code_bits(shape, segment) if int8 else 0)
+        sums_bytes = config.warps_k * tokens * (pipeline.block_strips * SIDE_ROWS + 1) * 2 * FP32_BYTES
+        pipeline_bytes = pipeline.depth * _stage_bytes(
+            segment, tokens, pipeline.block_strips, pipeline.stage_tiles, pipeline.code_bits
+        )
+        largest = max(largest, pipeline_bytes, round_up(sums_bytes, LINE_BYTES))
+        blocks_n += ceil_div(segment.strips, pipeline.block_strips)
+        pipelines.append(pipeline)
     shared_bytes = largest + scales_bytes
-    fitting = min(all_shared // (shared_bytes + BLOCK_OVERHEAD_BYTES), TIERS[card.tier].threads // schedule.threads)
-    resident = min(schedule.resident, fitting)
-    return Tiling(schedule, shape, tuple(rings), shares, shared_bytes, resident * card.sm_count, card.pdl)
+    fitting = min(all_shared // (shared_bytes + BLOCK_OVERHEAD_BYTES), TIERS[card.tier].threads // config.threads)
+    blocks_per_sm = min(config.blocks_per_sm, fitting)
+    return MmaPlan(config, shape, tuple(pipelines), blocks_n, shared_bytes, blocks_per_sm * card.sm_count, card.pdl)
 
 
-def _ring(card: Card, shape: MatrixShape, segment: Segment, schedule: Schedule, room: int, bits: int) -> Ring:
+def _pipeline(
+    card: Card, shape: MatrixShape, segment: Segment, config: Schedule, budget: int, bits: int
+) -> SegmentPipeline:
     ratio = tile_bytes(main_segment(shape).format) / tile_bytes(segment.format)
-    block_strips = schedule.row_warps * max(int(schedule.warp_strips * min(ratio, 1) + 0.25), 1)
-    warp_tiles = min(schedule.warp_tiles, ceil_div(shape.strip_tiles, schedule.column_warps))
+    block_strips = config.warps_n * max(int(config.warp_strips * min(ratio, 1) + 0.25), 1)
+    warp_tiles = min(config.warp_tiles, ceil_div(shape.strip_tiles, config.warps_k))
     if not card.has_bf16:
-        warp_tiles = min(warp_tiles, MAX_SCALED_TILES // schedule.column_warps)
+        warp_tiles = min(warp_tiles, MAX_SCALED_TILES // config.warps_k)
 
     def depth() -> int:
-        return room // _stage_bytes(segment, schedule.tokens, block_strips, warp_tiles * schedule.column_warps, bits)
+        return budget // _stage_bytes(segment, config.tile_m, block_strips, warp_tiles * config.warps_k, bits)
 
     wanted = 3 if card.has_bf16 else 2
     while warp_tiles > 1 and depth() < wanted:
         warp_tiles = ceil_div(warp_tiles, 2)
-    stage_tiles = warp_tiles * schedule.column_warps
+    stage_tiles = warp_tiles * config.warps_k
     # Where copies are not asynchronous, a deeper ring would hold nothing more in flight.
-    useful = ceil_div(shape.strip_tiles, stage_tiles * schedule.splits) if card.has_bf16 else wanted
-    return Ring(block_strips, stage_tiles, max(min(depth(), useful), 2), bits)
+    useful = ceil_div(shape.strip_tiles, stage_tiles * config.split_k) if card.has_bf16 else wanted
+    return SegmentPipeline(block_strips, stage_tiles, max(min(depth(), useful), 2), bits)
 
 
 def _stage_bytes(segment: Segment, tokens: int, block_strips: int, stage_tiles: int, bits: int) -> int:
     if bits:
-        inputs = stage_tiles * byte_tile_bytes(tokens)
+        inputs = stage_tiles * int8_tile_bytes(tokens)
     else:
         inputs = tokens * (stage_tiles * TILE_COLUMNS * BF16_BYTES + ROW_PADDING_BYTES)
     return round_up(block_strips * stage_tiles * tile_bytes(segment.format) + inputs, LINE_BYTES)

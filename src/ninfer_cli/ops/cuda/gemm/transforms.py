@@ -24,19 +24,19 @@ PERMUTE = Kernel.of("inputs/permute", THREADS)
 
 
 @dataclass(frozen=True)
-class ByteInputs:
+class Int8Inputs:
     """Room for a matrix's input at 8 bits. See `kernels/inputs/int8.cuh`."""
 
     pointer: Pointer
-    block_tokens: int
+    tile_m: int
     code_bits: int
 
     @property
     def arguments(self) -> tuple[Pointer, int]:
-        return self.pointer, self.block_tokens
+        return self.pointer, self.tile_m
 
 
-NO_BYTES = ByteInputs(NULL, 0, 0)
+NO_INT8 = Int8Inputs(NULL, 0, 0)
 
 
 def unify_transforms(parameters: Sequence[Parameter]) -> tuple[list[Parameter], Transform | None]:
@@ -57,7 +57,7 @@ class Transforms:
         table = transform.signs.astype(ml_dtypes.bfloat16) if isinstance(transform, Rotation) else transform.columns
         self._tables[transform] = self._workspace.constant(table.view(np.int32))
 
-    def apply(self, transform: Transform | None, rows: Rows, codes: ByteInputs = NO_BYTES) -> Rows:
+    def apply(self, transform: Transform | None, rows: Rows, codes: Int8Inputs = NO_INT8) -> Rows:
         """The result lasts until the next call. It is also written to `codes`, which a rotation does as it goes."""
         grid = (rows.tokens, ceil_div(rows.width, THREADS * VECTOR), 1)
         if transform is not None:
@@ -68,7 +68,7 @@ class Transforms:
                 return rows
             self._workspace.launch(PERMUTE, grid, *arguments, rows.width)
         if codes.code_bits:
-            kernel = _bytes_kernel(codes.code_bits)
+            kernel = _int8_kernel(codes.code_bits)
             self._workspace.launch(kernel, grid, rows.pointer, rows.stride, rows.width, *codes.arguments)
         return rows
 
@@ -78,7 +78,7 @@ class Transforms:
 
     def unrotate(self, rotation: Rotation, count: int, width: int, output: Pointer) -> None:
         arguments = (self.rotated_rows(count, width), width, self._tables[rotation].pointer, output)
-        self._workspace.launch(UNROTATE, (count, width // ROTATION_BLOCK, 1), *arguments, *NO_BYTES.arguments)
+        self._workspace.launch(UNROTATE, (count, width // ROTATION_BLOCK, 1), *arguments, *NO_INT8.arguments)
 
 
 @cache
@@ -87,5 +87,5 @@ def _rotate_kernel(code_bits: int) -> Kernel:
 
 
 @cache
-def _bytes_kernel(code_bits: int) -> Kernel:
+def _int8_kernel(code_bits: int) -> Kernel:
     return Kernel.of("inputs/int8", THREADS, CODE_BITS=code_bits)

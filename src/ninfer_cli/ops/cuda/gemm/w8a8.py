@@ -45,8 +45,8 @@ class Target:
     value_bytes: int
 
 
-def multiply_narrow(workspace: Workspace, x: Rows, matrix: Matrix, target: Target, room: int) -> None:
-    """`room` is the bytes that a slice's weights may take."""
+def multiply_w8a8(workspace: Workspace, x: Rows, matrix: Matrix, target: Target, max_bytes: int) -> None:
+    """`max_bytes` is the bytes that a slice's weights may take."""
     codec, shape, tokens = FP8 if workspace.card.tier >= FP8_TIER else INT8, matrix.shape, x.tokens
     columns = shape.strip_tiles * TILE_COLUMNS
     inputs = workspace.scratch(Scratch.QUANTISED_INPUTS, tokens * columns)
@@ -54,7 +54,7 @@ def multiply_narrow(workspace: Workspace, x: Rows, matrix: Matrix, target: Targe
     workspace.launch(_inputs_kernel(shape.columns, codec), (tokens, 1, 1), x.pointer, x.stride, inputs, token_scales)
 
     rows_per_value = 2 if shape.paired else 1
-    for part in even_slices(matrix, min(room // columns, SUM_BYTES_PER_TOKEN // codec.sum_bytes) // TILE_ROWS):
+    for part in even_slices(matrix, min(max_bytes // columns, SUM_BYTES_PER_TOKEN // codec.sum_bytes) // TILE_ROWS):
         weights = workspace.scratch(Scratch.TRANSIENT, part.rows * columns)
         row_scales = workspace.scratch(Scratch.ROW_SCALES, part.rows * FP32_BYTES)
         arguments = (matrix.buffer.pointer, part.first, weights, row_scales)
@@ -71,7 +71,7 @@ def multiply_narrow(workspace: Workspace, x: Rows, matrix: Matrix, target: Targe
         sums = workspace.scratch(Scratch.W8A8_SUMS, tokens * part.rows * codec.sum_bytes)
         workspace.gemm(replace(gemm, y=sums, y_stride=part.rows, y_is_fp32=False, accumulate=False))
         workspace.launch(
-            _finish_kernel(target.epilogue, codec),
+            _epilogue_kernel(target.epilogue, codec),
             (ceil_div(width, THREADS * VECTOR), tokens, 1),
             *(sums, part.rows, row_scales, token_scales, width, output, target.stride),
         )
@@ -89,5 +89,5 @@ def _weights_kernel(shape: MatrixShape, codec: _Codec) -> Kernel:
 
 
 @cache
-def _finish_kernel(epilogue: str, codec: _Codec) -> Kernel:
+def _epilogue_kernel(epilogue: str, codec: _Codec) -> Kernel:
     return Kernel.of("w8a8/epilogue", THREADS, 0, Codec=codec.struct, Epilogue=epilogue)

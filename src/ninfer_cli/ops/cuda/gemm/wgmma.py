@@ -3,7 +3,7 @@
 from functools import cache
 
 from ninfer_cli.gpu.device import NULL, Kernel, Pointer
-from ninfer_cli.ops.cuda.gemm.configs.wgmma import HopperTiling
+from ninfer_cli.ops.cuda.gemm.configs.wgmma import WgmmaPlan
 from ninfer_cli.ops.cuda.gemm.tiling import STORE_FP32_NO_NORM
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, VECTOR, WARP, Rows, Workspace, ceil_div
@@ -11,10 +11,10 @@ from ninfer_cli.ops.cuda.weights.layout import TILE_COLUMNS, Matrix
 
 THREADS = 128
 NORM_THREADS = 512
-ARRANGE = Kernel.of("gemm/swizzle", THREADS)
+SWIZZLE = Kernel.of("gemm/swizzle", THREADS)
 
 
-class HopperProducts:
+class WgmmaLauncher:
     """Inputs are laid out as in `gemm/swizzled_inputs.cuh`. A GEMM that feeds another also writes that layout."""
 
     def __init__(self, workspace: Workspace) -> None:
@@ -26,7 +26,7 @@ class HopperProducts:
         if ready is not None:
             return ready
         grid = (rows.tokens, ceil_div(rows.width, THREADS * VECTOR), 1)
-        self._workspace.launch(ARRANGE, grid, rows.pointer, rows.stride, rows.width, swizzled)
+        self._workspace.launch(SWIZZLE, grid, rows.pointer, rows.stride, rows.width, swizzled)
         return swizzled
 
     def room(self, name: Scratch, rows: Rows) -> Pointer | None:
@@ -40,25 +40,25 @@ class HopperProducts:
         inputs: Pointer,
         tokens: int,
         matrix: Matrix,
-        tiling: HopperTiling,
+        plan: WgmmaPlan,
         epilogue: str,
         output: Pointer,
         stride: int,
         swizzled: Pointer | None = None,
     ) -> None:
         outputs = (output, stride, swizzled or NULL)
-        if tiling.splits == 1:
-            self._multiply(inputs, tokens, matrix, tiling, epilogue, outputs)
+        if plan.split_k == 1:
+            self._multiply(inputs, tokens, matrix, plan, epilogue, outputs)
             return
-        kernel = _join_kernel(matrix.shape.rows, tiling.splits, epilogue)
+        kernel = _reduce_kernel(matrix.shape.rows, plan.split_k, epilogue)
         grid = (tokens, ceil_div(matrix.shape.strips, THREADS), 1)
-        self._workspace.launch(kernel, grid, self._split_sums(inputs, tokens, matrix, tiling), *outputs)
+        self._workspace.launch(kernel, grid, self._split_sums(inputs, tokens, matrix, plan), *outputs)
 
     def add(
         self,
         inputs: Pointer,
         matrix: Matrix,
-        tiling: HopperTiling,
+        plan: WgmmaPlan,
         residual: Pointer,
         factor: Pointer,
         eps: float,
@@ -66,16 +66,16 @@ class HopperProducts:
     ) -> Pointer | None:
         """Adds the product to the stream and normalises that. Returns the arranged copy of `normed`."""
         sums, swizzled = (
-            self._split_sums(inputs, normed.tokens, matrix, tiling),
+            self._split_sums(inputs, normed.tokens, matrix, plan),
             self.room(Scratch.NORMED_SWIZZLED, normed),
         )
         arguments = (sums, residual, factor, eps, normed.pointer, swizzled or NULL)
-        self._workspace.launch(_add_kernel(normed.width, tiling.splits), (normed.tokens, 1, 1), *arguments)
+        self._workspace.launch(_residual_kernel(normed.width, plan.split_k), (normed.tokens, 1, 1), *arguments)
         return swizzled
 
-    def _split_sums(self, inputs: Pointer, tokens: int, matrix: Matrix, tiling: HopperTiling) -> Pointer:
-        sums = self._workspace.scratch(Scratch.TRANSIENT, tiling.splits * tokens * matrix.shape.rows * FP32_BYTES)
-        self._multiply(inputs, tokens, matrix, tiling, STORE_FP32_NO_NORM, (sums, matrix.shape.rows, NULL))
+    def _split_sums(self, inputs: Pointer, tokens: int, matrix: Matrix, plan: WgmmaPlan) -> Pointer:
+        sums = self._workspace.scratch(Scratch.TRANSIENT, plan.split_k * tokens * matrix.shape.rows * FP32_BYTES)
+        self._multiply(inputs, tokens, matrix, plan, STORE_FP32_NO_NORM, (sums, matrix.shape.rows, NULL))
         return sums
 
     def _multiply(
@@ -83,34 +83,34 @@ class HopperProducts:
         inputs: Pointer,
         tokens: int,
         matrix: Matrix,
-        tiling: HopperTiling,
+        plan: WgmmaPlan,
         epilogue: str,
         outputs: tuple[Pointer, int, Pointer],
     ) -> None:
-        grid = (ceil_div(tokens, tiling.form.tokens), tiling.splits, tiling.shares)
-        self._workspace.launch(hopper_kernel(tiling, epilogue), grid, matrix.buffer.pointer, inputs, tokens, *outputs)
+        grid = (ceil_div(tokens, plan.config.tile_m), plan.split_k, plan.blocks_n)
+        self._workspace.launch(_gemm_kernel(plan, epilogue), grid, matrix.buffer.pointer, inputs, tokens, *outputs)
 
 
 @cache
-def hopper_kernel(tiling: HopperTiling, epilogue: str) -> Kernel:
+def _gemm_kernel(plan: WgmmaPlan, epilogue: str) -> Kernel:
     return Kernel.of(
         "gemm/wgmma",
-        tiling.threads,
-        tiling.shared_bytes,
-        Weights=tiling.shape.type_name(tiling.rings),
+        plan.threads,
+        plan.shared_bytes,
+        Weights=plan.shape.type_name(plan.pipelines),
         Epilogue=epilogue,
-        TILE_M=tiling.form.tokens,
-        BLOCKS_PER_SM=tiling.form.resident,
+        TILE_M=plan.config.tile_m,
+        BLOCKS_PER_SM=plan.config.blocks_per_sm,
     )
 
 
 @cache
-def _join_kernel(rows: int, splits: int, epilogue: str) -> Kernel:
-    return Kernel.of("gemm/splitk_reduce", THREADS, ROWS=rows, SPLIT_K=splits, Epilogue=epilogue)
+def _reduce_kernel(rows: int, split_k: int, epilogue: str) -> Kernel:
+    return Kernel.of("gemm/splitk_reduce", THREADS, ROWS=rows, SPLIT_K=split_k, Epilogue=epilogue)
 
 
 @cache
-def _add_kernel(width: int, splits: int) -> Kernel:
+def _residual_kernel(width: int, split_k: int) -> Kernel:
     return Kernel.of(
-        "gemm/splitk_residual", NORM_THREADS, NORM_THREADS // WARP * FP32_BYTES, WIDTH=width, SPLIT_K=splits
+        "gemm/splitk_residual", NORM_THREADS, NORM_THREADS // WARP * FP32_BYTES, WIDTH=width, SPLIT_K=split_k
     )

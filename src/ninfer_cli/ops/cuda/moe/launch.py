@@ -8,8 +8,8 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import NULL, Card, Kernel, Pointer
 from ninfer_cli.gpu.tiers import VOLTA
 from ninfer_cli.ops.cuda.gemm.launch import THREADS, GemmLauncher, Hidden, Norm
-from ninfer_cli.ops.cuda.gemm.tiling import STORE_BF16, STORE_FP32, STORE_SWIGLU, Tiling, mma_kernel
-from ninfer_cli.ops.cuda.moe.configs import Grouping, MoeOperation
+from ninfer_cli.ops.cuda.gemm.tiling import STORE_BF16, STORE_FP32, STORE_SWIGLU, MmaPlan, mma_kernel
+from ninfer_cli.ops.cuda.moe.configs import GroupedPlan, MoeOperation
 from ninfer_cli.ops.cuda.runtime.dispatch import Dispatcher
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, WARP, Rows, Workspace, ceil_div
@@ -19,8 +19,8 @@ ROUTE_WARPS = 4
 UP_WARPS = 4
 GROUP_THREADS = 1024
 MAX_EXPERTS = 2048
-MAX_TOP = 23
-MAX_ROOMS_BYTES = 80 << 10
+MAX_TOP_K = 23
+MAX_BUFFERS_BYTES = 80 << 10
 VECTOR_BYTES = 16
 INT_BYTES = 4
 CHOICE_BYTES = 8
@@ -68,7 +68,7 @@ class _Kernels:
     route: Kernel
     up: Kernel
     down: Kernel
-    spread: Kernel
+    scatter: Kernel
     combine: Kernel
 
 
@@ -77,9 +77,9 @@ class MoeLayer:
         (_, experts), (shared_at, _) = weights.router.outputs
         if not (weights.ups.shape.paired and weights.shared_up.shape.paired):
             raise NinferError("an expert's gate and up are stored in different formats; only --backend cpu can run it")
-        if weights.top > MAX_TOP or experts > MAX_EXPERTS:
+        if weights.top > MAX_TOP_K or experts > MAX_EXPERTS:
             raise NinferError(
-                f"{weights.top} of {experts:,} experts need --backend cpu; the GPU takes {MAX_TOP} of {MAX_EXPERTS:,}"
+                f"{weights.top} of {experts:,} experts need --backend cpu; the GPU takes {MAX_TOP_K} of {MAX_EXPERTS:,}"
             )
         self._workspace = workspace
         self._dispatcher = dispatcher
@@ -93,18 +93,18 @@ class MoeLayer:
         workspace, router, tokens = self._workspace, self._weights.router, hidden.normed.tokens
         scores = workspace.scratch(Scratch.MOE_SCORES, tokens * router.shape.rows * FP32_BYTES)
         self._gemms.store(hidden, router, STORE_FP32, scores)
-        choices = self._choose(scores, tokens) if tokens > SELF_ROUTED_TOKENS else NULL
-        if grouping := self._dispatcher.pick(self._operation, tokens):
-            return self._grouped(hidden, choices, norm, grouping)
-        return self._directly(hidden, scores, choices, norm)
+        choices = self._route(scores, tokens) if tokens > SELF_ROUTED_TOKENS else NULL
+        if grouped := self._dispatcher.pick(self._operation, tokens):
+            return self._grouped(hidden, choices, norm, grouped)
+        return self._gemv(hidden, scores, choices, norm)
 
-    def _choose(self, scores: Pointer, tokens: int) -> Pointer:
+    def _route(self, scores: Pointer, tokens: int) -> Pointer:
         workspace = self._workspace
         choices = workspace.scratch(Scratch.MOE_CHOICES, tokens * (self._weights.top + 1) * CHOICE_BYTES)
         workspace.launch(self._kernels.route, (ceil_div(tokens, ROUTE_WARPS), 1, 1), scores, tokens, choices)
         return choices
 
-    def _directly(self, hidden: Hidden, scores: Pointer, choices: Pointer, norm: Norm) -> Hidden:
+    def _gemv(self, hidden: Hidden, scores: Pointer, choices: Pointer, norm: Norm) -> Hidden:
         workspace, weights, normed = self._workspace, self._weights, hidden.normed
         strips = weights.shared_up.shape.strips + weights.top * weights.ups.shape.strips
         rows = workspace.rows(Scratch.ACTIVATIONS, normed.tokens, strips * SIDE_ROWS)
@@ -123,7 +123,7 @@ class MoeLayer:
         )
         return Hidden(hidden.residual, norm, normed, squares)
 
-    def _grouped(self, hidden: Hidden, choices: Pointer, norm: Norm, grouping: Grouping) -> Hidden:
+    def _grouped(self, hidden: Hidden, choices: Pointer, norm: Norm, grouped: GroupedPlan) -> Hidden:
         workspace, weights, gemms, experts = (
             self._workspace,
             self._weights,
@@ -136,25 +136,25 @@ class MoeLayer:
         inner = gemms.swiglu(Hidden(NULL, norm, normed), weights.shared_up)
         gemms.store(Hidden(NULL, norm, inner), weights.shared_down, STORE_BF16, shared.pointer)
 
-        max_groups = min(pairs // grouping.pairs + experts, pairs)
-        places = workspace.scratch(Scratch.MOE_POSITIONS, pairs * INT_BYTES)
+        max_groups = min(pairs // grouped.pairs + experts, pairs)
+        positions = workspace.scratch(Scratch.MOE_POSITIONS, pairs * INT_BYTES)
         groups = workspace.scratch(Scratch.MOE_GROUPS, max_groups * GROUP_BYTES)
-        kernel = _group_kernel(experts, weights.top, grouping.pairs)
-        workspace.launch(kernel, (1, 1, 1), choices, tokens, max_groups, places, groups)
-        wide = workspace.rows(Scratch.LINEAR_OUTPUT, pairs, normed.width)
-        narrow = workspace.rows(Scratch.ACTIVATIONS, pairs, weights.downs.shape.columns)
-        workspace.launch(self._kernels.spread, (tokens, 1, 1), normed.pointer, places, wide.pointer)
+        kernel = _group_kernel(experts, weights.top, grouped.pairs)
+        workspace.launch(kernel, (1, 1, 1), choices, tokens, max_groups, positions, groups)
+        sorted_rows = workspace.rows(Scratch.LINEAR_OUTPUT, pairs, normed.width)
+        sorted_inner = workspace.rows(Scratch.ACTIVATIONS, pairs, weights.downs.shape.columns)
+        workspace.launch(self._kernels.scatter, (tokens, 1, 1), normed.pointer, positions, sorted_rows.pointer)
 
-        def multiply(bank: ExpertWeights, tiling: Tiling, epilogue: str, source: Rows, target: Rows) -> None:
-            arguments = (*bank.arguments, groups, source.pointer, source.stride, target.pointer, target.stride)
-            workspace.launch(_experts_kernel(tiling, epilogue), (tiling.shares, max_groups, 1), *arguments)
+        def multiply(experts: ExpertWeights, plan: MmaPlan, epilogue: str, source: Rows, target: Rows) -> None:
+            arguments = (*experts.arguments, groups, source.pointer, source.stride, target.pointer, target.stride)
+            workspace.launch(_grouped_kernel(plan, epilogue), (plan.blocks_n, max_groups, 1), *arguments)
 
-        multiply(weights.ups, grouping.up, STORE_SWIGLU, wide, narrow)
-        multiply(weights.downs, grouping.down, STORE_BF16, narrow, wide)
+        multiply(weights.ups, grouped.up, STORE_SWIGLU, sorted_rows, sorted_inner)
+        multiply(weights.downs, grouped.down, STORE_BF16, sorted_inner, sorted_rows)
         workspace.launch(
             self._kernels.combine,
             (tokens, 1, 1),
-            *(choices, places, wide.pointer, shared.pointer),
+            *(choices, positions, sorted_rows.pointer, shared.pointer),
             *(hidden.residual, norm.factor.pointer, norm.eps, hidden.normed.pointer),
         )
         return Hidden(hidden.residual, norm, hidden.normed)
@@ -166,24 +166,30 @@ def _kernels(
 ) -> _Kernels:
     top, width = operation.top, operation.up.columns
     routing = {"EXPERTS": operation.experts, "TOP_K": top, "STRIDE": stride, "SHARED_SCORE_COLUMN": shared_at}
-    resident = 1 if card.tier == VOLTA else 0  # a block may take all the registers, or its products would spill
+    blocks_per_sm = 1 if card.tier == VOLTA else 0  # a block may take all the registers, or its products would spill
 
-    def direct(path: str, warps: int, shapes: tuple[MatrixShape, MatrixShape], wanted_bytes: int) -> Kernel:
-        most = min(MAX_ROOMS_BYTES, card.block_shared_bytes) // warps - WARP_BYTES
-        room = max(min(wanted_bytes, most), *map(_staged_tile_bytes, shapes)) // VECTOR_BYTES * VECTOR_BYTES
+    def gemv(path: str, warps: int, shapes: tuple[MatrixShape, MatrixShape], wanted_bytes: int) -> Kernel:
+        most = min(MAX_BUFFERS_BYTES, card.block_shared_bytes) // warps - WARP_BYTES
+        buffer_bytes = max(min(wanted_bytes, most), *map(_staged_tile_bytes, shapes)) // VECTOR_BYTES * VECTOR_BYTES
         types = {"Weights": shapes[0].type_name(), "SharedWeights": shapes[1].type_name()}
-        shared_bytes = warps * (room + WARP_BYTES)
+        shared_bytes = warps * (buffer_bytes + WARP_BYTES)
         return Kernel.of(
-            path, warps * WARP, shared_bytes, **types, **routing, WARP_BUFFER_BYTES=room, BLOCKS_PER_SM=resident
+            path,
+            warps * WARP,
+            shared_bytes,
+            **types,
+            **routing,
+            WARP_BUFFER_BYTES=buffer_bytes,
+            BLOCKS_PER_SM=blocks_per_sm,
         )
 
     up_bytes = ceil_div(operation.up.strip_tiles, UP_WARPS) * _staged_tile_bytes(operation.up)
     down_bytes = operation.down.strip_tiles * _staged_tile_bytes(operation.down)
     return _Kernels(
         route=Kernel.of("moe/route", ROUTE_WARPS * WARP, 0, **routing),
-        up=direct("moe/up", UP_WARPS, (operation.up, shared_up), up_bytes),
-        down=direct("moe/down", top + 1, (operation.down, shared_down), down_bytes),
-        spread=Kernel.of("moe/scatter", THREADS, 0, WIDTH=width, TOP_K=top),
+        up=gemv("moe/up", UP_WARPS, (operation.up, shared_up), up_bytes),
+        down=gemv("moe/down", top + 1, (operation.down, shared_down), down_bytes),
+        scatter=Kernel.of("moe/scatter", THREADS, 0, WIDTH=width, TOP_K=top),
         combine=Kernel.of("moe/combine", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=width, TOP_K=top),
     )
 
@@ -200,5 +206,5 @@ def _group_kernel(experts: int, top: int, pairs: int) -> Kernel:
 
 
 @cache
-def _experts_kernel(tiling: Tiling, epilogue: str) -> Kernel:
-    return replace(mma_kernel(replace(tiling, pdl=False), epilogue), path="gemm/grouped")
+def _grouped_kernel(plan: MmaPlan, epilogue: str) -> Kernel:
+    return replace(mma_kernel(replace(plan, pdl=False), epilogue), path="gemm/grouped")

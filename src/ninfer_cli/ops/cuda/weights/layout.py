@@ -84,14 +84,14 @@ class RoundedRows:
         return (0,)
 
 
-Source = StoredRows | RoundedRows
+RowSource = StoredRows | RoundedRows
 
 
 @dataclass(frozen=True)
-class Piece:
+class PackedRows:
     """Strips made from one source, or from two whose rows are paired: gate on top and up below."""
 
-    sources: tuple[Source, ...]
+    sources: tuple[RowSource, ...]
 
     @property
     def format(self) -> Format:
@@ -155,7 +155,7 @@ class MatrixShape:
 @dataclass(eq=False)
 class Matrix:
     shape: MatrixShape
-    pieces: tuple[Piece, ...]
+    pieces: tuple[PackedRows, ...]
     outputs: tuple[tuple[int, int], ...]
     """Each parameter's first row and row count. Every one starts a strip."""
     buffer: Buffer = field(init=False)
@@ -170,7 +170,7 @@ class Matrix:
     fp4: bool = False
     """Whether, in the library's place, it is multiplied at 4."""
 
-    def placed_pieces(self) -> Iterator[tuple[int, Piece]]:
+    def placed_pieces(self) -> Iterator[tuple[int, PackedRows]]:
         """Each piece with its offset in bytes."""
         offset = 0
         for piece in self.pieces:
@@ -180,11 +180,11 @@ class Matrix:
 
 def stack(parameters: Sequence[Parameter]) -> Matrix:
     """The parameters' rows, one after another."""
-    pieces: list[Piece] = []
+    pieces: list[PackedRows] = []
     outputs = []
     for parameter in parameters:
         outputs.append((sum(piece.strips for piece in pieces) * TILE_ROWS, parameter.shape[0]))
-        pieces += [Piece((source,)) for source in _sources(parameter)]
+        pieces += [PackedRows((source,)) for source in _sources(parameter)]
     return Matrix(_shape(parameters[0], pieces), tuple(pieces), tuple(outputs))
 
 
@@ -193,17 +193,17 @@ def pair(gate: Parameter, up: Parameter) -> Matrix:
     gates, ups = _sources(gate), _sources(up)
     if [(rows.format, rows.count) for rows in gates] != [(rows.format, rows.count) for rows in ups]:
         return stack([gate, up])
-    pieces = [Piece(sources) for sources in zip(gates, ups, strict=True)]
+    pieces = [PackedRows(sources) for sources in zip(gates, ups, strict=True)]
     return Matrix(_shape(gate, pieces), tuple(pieces), ((0, gate.shape[0]), (SIDE_ROWS, up.shape[0])))
 
 
-def _shape(first: Parameter, pieces: Sequence[Piece]) -> MatrixShape:
+def _shape(first: Parameter, pieces: Sequence[PackedRows]) -> MatrixShape:
     runs = groupby(pieces, lambda piece: piece.format)
     segments = tuple(Segment(format, sum(piece.strips for piece in run)) for format, run in runs)
     return MatrixShape(first.shape[1], segments, paired=len(pieces[0].sources) == 2)
 
 
-def _sources(parameter: Parameter) -> list[Source]:
+def _sources(parameter: Parameter) -> list[RowSource]:
     if parameter.shape[1] % VECTOR:
         raise NinferError(f"{parameter.name} is not a multiple of {VECTOR} columns wide; only --backend cpu can run it")
     runs = parameter.row_runs()

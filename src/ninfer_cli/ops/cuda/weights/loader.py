@@ -10,7 +10,7 @@ from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import Bytes, Device, Kernel, Pointer, host_buffer
 from ninfer_cli.ops.cuda.runtime.workspace import ALIGNMENT, WARP, ceil_div
 from ninfer_cli.ops.cuda.weights.decoders import DECODERS
-from ninfer_cli.ops.cuda.weights.layout import Matrix, Piece, staged_bytes, tile_bytes
+from ninfer_cli.ops.cuda.weights.layout import Matrix, PackedRows, staged_bytes, tile_bytes
 
 BLOCK_BYTES = 8 << 20
 """What one thread reads at a time."""
@@ -20,7 +20,7 @@ READERS = 8
 COPIES_IN_FLIGHT = 4
 PACK_WARPS = 8
 PLANES = 3
-STAGE = "Loading weights"
+PHASE = "Loading weights"
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class _Block:
 
     matrix: Matrix
     offset: int
-    piece: Piece
+    piece: PackedRows
     first_row: int
     rows: int
 
@@ -76,7 +76,7 @@ class WeightLoader:
     def run(self, device: Device, staging: Pointer, progress: Progress) -> None:
         """`staging` is device memory of `staging_bytes`, free to be overwritten."""
         total, done = sum(block.size for block in self._blocks), 0
-        progress(STAGE, 0, total, "B")
+        progress(PHASE, 0, total, "B")
         count = min(READERS + COPIES_IN_FLIGHT, len(self._blocks))
         idle = deque(host_buffer(device, count * self.staging_bytes).reshape(count, -1))
         unread = deque(self._blocks)
@@ -96,7 +96,7 @@ class WeightLoader:
                         wait()
                         idle.append(host)
                     done += block.size
-                    progress(STAGE, done, total, "B")
+                    progress(PHASE, done, total, "B")
         finally:
             device.mark()()  # the host memory must outlive the copies
 
