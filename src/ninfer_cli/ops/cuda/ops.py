@@ -10,7 +10,7 @@ from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.attention.launch import AttentionLayer
 from ninfer_cli.ops.cuda.delta import DeltaLayer
 from ninfer_cli.ops.cuda.gemm.configs.large_m import MEDIUM_TILE_M
-from ninfer_cli.ops.cuda.gemm.configs.select import MAX_SMALL_M
+from ninfer_cli.ops.cuda.gemm.configs.small_m import MAX_SMALL_M
 from ninfer_cli.ops.cuda.gemm.fp4 import has_fp4, suits_fp4
 from ninfer_cli.ops.cuda.gemm.launch import THREADS, GemmLauncher, Hidden, Norm
 from ninfer_cli.ops.cuda.gemm.tiling import MIN_CODE_BITS, main_segment

@@ -8,7 +8,8 @@ import pytest
 
 from ninfer_cli.artifact.quant.formats import Q4
 from ninfer_cli.ops.cuda.gemm.configs.large_m import LARGE_TILE_M
-from ninfer_cli.ops.cuda.gemm.configs.select import M_BUCKETS, MAX_SMALL_M, GemmOperation
+from ninfer_cli.ops.cuda.gemm.configs.select import M_BUCKETS, GemmOperation
+from ninfer_cli.ops.cuda.gemm.configs.small_m import MAX_SMALL_M
 from ninfer_cli.ops.cuda.weights import layout as matrices
 from tests.emulator import EmulatedDevice
 from tests.ops.cuda.support.devices import WatchedDevice, card

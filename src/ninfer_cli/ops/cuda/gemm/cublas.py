@@ -1,4 +1,4 @@
-"""The route for wide passes: dequantise as many strips as there is room for, let cuBLAS multiply by them, repeat."""
+"""Dequantise + cuBLAS, for large M: a range of strips at a time is dequantised to bf16 and multiplied."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -11,7 +11,7 @@ from ninfer_cli.ops.cuda.weights.layout import TILE_COLUMNS, TILE_ROWS, Matrix, 
 WARPS = 8
 WARP_TILES = 2
 MAX_STRIPS = 1 << 15
-"""Keeps the grid within its limit when rows are short."""
+"""This keeps the grid within CUDA's limit when rows are short."""
 
 
 @dataclass(frozen=True)
@@ -31,35 +31,21 @@ class StripRange:
         return self.strips * TILE_ROWS
 
     def multiply(self, workspace: Workspace, x: Rows, y: Pointer, stride: int, fp32: bool, add: bool = False) -> None:
-        """`y` is where the slice's first row goes."""
+        """`y` points at the output column of the range's first row."""
         shape = self.matrix.shape
         dense = workspace.rows(Scratch.TRANSIENT, self.rows, shape.strip_tiles * TILE_COLUMNS)
         grid = (ceil_div(shape.strip_tiles, WARPS * WARP_TILES), self.strips, 1)
         workspace.launch(_kernel(shape), grid, self.matrix.buffer.pointer, self.first, dense.pointer)
-        workspace.gemm(
-            Gemm(
-                tokens=x.tokens,
-                rows=self.rows,
-                columns=shape.columns,
-                x=x.pointer,
-                x_stride=x.stride,
-                weights=dense.pointer,
-                weights_stride=dense.stride,
-                y=y,
-                y_stride=stride,
-                y_is_fp32=fp32,
-                accumulate=add,
-            )
-        )
+        operands = (x.pointer, x.stride, dense.pointer, dense.stride)
+        workspace.gemm(Gemm(x.tokens, self.rows, shape.columns, *operands, y, stride, y_is_fp32=fp32, accumulate=add))
 
 
 def slices(matrix: Matrix, max_bytes: int) -> list[StripRange]:
-    """As few and as even as `max_bytes` bytes of dequantised rows allow."""
+    """Cuts a matrix into the fewest even ranges that take at most `max_bytes` each as bf16."""
     return even_slices(matrix, max_bytes // (matrix.shape.strip_tiles * TILE_ROWS * TILE_COLUMNS * BF16_BYTES))
 
 
 def even_slices(matrix: Matrix, max_strips: int) -> list[StripRange]:
-    """Of at most so many strips."""
     strips = matrix.shape.strips
     step = ceil_div(strips, ceil_div(strips, min(max(max_strips, 1), MAX_STRIPS)))
     return [StripRange(matrix, first, min(step, strips - first)) for first in range(0, strips, step)]

@@ -1,10 +1,10 @@
-"""The route for wide passes of NVFP4 matrices on sm_120a's 4-bit tensor cores. See `kernels/fp4/gemm.cu`."""
+"""W4A4 GEMMs of NVFP4 matrices on sm_120a's FP4 tensor cores, for large M. See `kernels/fp4/gemm.cu`."""
 
 from functools import cache
 
 from ninfer_cli.artifact.quant.formats import NVFP4, round_up
 from ninfer_cli.gpu.device import Card, Kernel
-from ninfer_cli.ops.cuda.gemm.w8a8 import Target
+from ninfer_cli.ops.cuda.gemm.tiling import GemmOutput
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, WARP, Rows, Workspace
 from ninfer_cli.ops.cuda.weights.layout import Matrix, MatrixShape
@@ -24,7 +24,7 @@ def suits_fp4(shape: MatrixShape) -> bool:
     return [segment.format for segment in shape.segments] == [NVFP4]
 
 
-def multiply_fp4(workspace: Workspace, x: Rows, matrix: Matrix, target: Target) -> None:
+def multiply_fp4(workspace: Workspace, x: Rows, matrix: Matrix, target: GemmOutput) -> None:
     shape, tiles = matrix.shape, matrix.shape.strip_tiles
     strips, tokens = round_up(shape.strips, BLOCK_STRIPS), round_up(x.tokens, BLOCK_TOKENS)
     inputs = workspace.scratch(Scratch.QUANTISED_INPUTS, tokens // GROUP_TOKENS * tiles * TOKEN_TILE_BYTES)

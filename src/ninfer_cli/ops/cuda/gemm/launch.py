@@ -1,4 +1,4 @@
-"""Launches everything that reads a matrix, and the norms between."""
+"""Launches the GEMMs, the embedding lookup and the RMS norms between them."""
 
 from dataclasses import dataclass, replace
 from functools import cache
@@ -27,13 +27,14 @@ from ninfer_cli.ops.cuda.gemm.tiling import (
     STORE_FP32,
     STORE_FP32_NO_NORM,
     STORE_SWIGLU,
+    GemmOutput,
     L2Prefetch,
     MmaPlan,
     int8_tile_bytes,
     mma_kernel,
 )
 from ninfer_cli.ops.cuda.gemm.transforms import NO_INT8, Int8Inputs, Transforms
-from ninfer_cli.ops.cuda.gemm.w8a8 import Target, multiply_w8a8
+from ninfer_cli.ops.cuda.gemm.w8a8 import multiply_w8a8
 from ninfer_cli.ops.cuda.gemm.wgmma import WgmmaLauncher
 from ninfer_cli.ops.cuda.runtime.dispatch import Dispatcher
 from ninfer_cli.ops.cuda.runtime.inputs import Inputs
@@ -51,13 +52,13 @@ from ninfer_cli.ops.cuda.runtime.workspace import (
 from ninfer_cli.ops.cuda.weights.layout import SIDE_ROWS, TILE_ROWS, Matrix, MatrixShape
 
 THREADS = 256
-"""Of the kernels that only move data."""
+"""The block size of the elementwise and norm kernels."""
 DEQUANTISED_BYTES_PER_TOKEN = 96 << 10
-"""The room for dequantised rows follows the prefill chunk, so a smaller chunk frees this memory too."""
+"""The buffer of dequantised weights grows with the prefill chunk, so a smaller chunk frees this memory too."""
 MAX_DEQUANTISED_BYTES = 176 << 20
 PREFETCH_BYTES = 3 << 20
-"""What a projection brings into L2 ahead of time: about as much as the bus moves while a kernel wakes.
-Fetching more during attention and DeltaNet gains nothing on an H100."""
+"""A GEMM prefetches into L2 about as much as memory delivers while a kernel starts.
+Prefetching more during attention and DeltaNet gains nothing on an H100."""
 
 
 @dataclass(frozen=True)
@@ -68,12 +69,14 @@ class Norm:
 
 @dataclass(frozen=True)
 class Hidden:
+    """The residual stream, with its normalised copy in bf16."""
+
     residual: Pointer
     """fp32, shaped like `normed`."""
     norm: Norm
     normed: Rows
     squares: Pointer | None = None
-    """If given, `normed` has yet to be divided by the root mean of these. See `kernels/gemm/epilogues.cuh`."""
+    """If set, `normed` is still to be divided by the RMS that these sums give. See `kernels/gemm/epilogues.cuh`."""
     swizzled: Pointer | None = None
     """A copy of `normed` for `gemm/wgmma.cu`."""
 
@@ -89,7 +92,7 @@ class GemmLauncher:
         self._workspace = workspace
         self._dispatcher = dispatcher
         self._previous: Matrix | None = None
-        self._hopper = WgmmaLauncher(workspace)
+        self._wgmma = WgmmaLauncher(workspace)
         self.transforms = Transforms(workspace)
 
     def embed(self, inputs: Inputs, upcoming: Pointer, table: Matrix, norm: Norm) -> Hidden:
@@ -100,7 +103,7 @@ class GemmLauncher:
             )
         self._previous = None
         residual = self._workspace.scratch(Scratch.RESIDUAL, tokens * width * FP32_BYTES)
-        # A pass's first kernel does not overlap, so that later ones may read early what previous passes wrote.
+        # A pass's first kernel has no PDL, so later ones may read what earlier passes wrote before their PDL wait.
         self.look_up(table, inputs.tokens, tokens, upcoming, residual, pdl=False)
         row = 0
         for span in inputs.host_spans:
@@ -120,7 +123,7 @@ class GemmLauncher:
         following: bool = False,
         pdl: bool = True,
     ) -> None:
-        """The table's row, in fp32, for each `Token` or for the one that follows it."""
+        """Writes the embedding, in fp32, of each `Token` or of the token that follows it."""
         if not isinstance(table.transform, Rotation | None):
             raise NinferError(f"a table of tokens has {table.transform.role}; only --backend cpu can run it")
         width = table.shape.columns
@@ -131,13 +134,13 @@ class GemmLauncher:
             self.transforms.unrotate(table.transform, count, width, output)
 
     def select(self, hidden: Hidden, rows: Pointer, count: int, residual: Pointer = NULL) -> Hidden:
-        """The listed rows of the stream. They can be added to only if they are given a `residual` of their own."""
+        """Gathers and normalises the listed rows. They can be added to only if given a `residual` buffer."""
         normed = self._workspace.rows(Scratch.NORMED, count, hidden.normed.width)
         self._normalise(hidden.residual, hidden.norm, normed, rows, residual)
         return Hidden(residual, hidden.norm, normed)
 
     def start_residual(self, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
-        """A new stream that holds `matrix rows`."""
+        """Starts a new residual stream with the GEMM of `rows` and `matrix`."""
         residual = self._workspace.scratch(Scratch.RESIDUAL, rows.tokens * matrix.shape.rows * FP32_BYTES)
         self.store(Hidden(NULL, norm, rows), matrix, STORE_FP32_NO_NORM, residual)
         return self._normalise(residual, norm, self._workspace.rows(Scratch.NORMED, rows.tokens, matrix.shape.rows))
@@ -152,21 +155,22 @@ class GemmLauncher:
         tokens = hidden.normed.tokens
         (_, width), (up_offset, _) = matrix.outputs
         output = self._workspace.rows(Scratch.ACTIVATIONS, tokens, width)
+        target = GemmOutput(STORE_SWIGLU, output.pointer, width)
         if not matrix.shape.paired:
             gate, _ = self.linear(hidden, matrix)
             self._gate(gate.pointer, gate.stride, VECTOR, up_offset, output)
-        elif isinstance(plan := self._route(matrix, tokens), WgmmaPlan):
-            inputs = self._swizzled(self.scaled(hidden), hidden.swizzled, matrix)
-            swizzled = self._hopper.room(Scratch.ACTIVATIONS_SWIZZLED, output)
-            self._hopper.store(inputs, tokens, matrix, plan, STORE_SWIGLU, output.pointer, width, swizzled)
+        elif isinstance(plan := self._plan(matrix, tokens), WgmmaPlan):
+            inputs = self._wgmma_inputs(self.scaled(hidden), hidden.swizzled, matrix)
+            swizzled = self._wgmma.swizzled_buffer(Scratch.ACTIVATIONS_SWIZZLED, output)
+            self._wgmma.store(inputs, matrix, plan, target, swizzled or NULL)
             return replace(output, swizzled=swizzled)
         elif plan:
-            self._from_stream(hidden, matrix, plan, STORE_SWIGLU, output.pointer, output.stride)
+            self._mma_store(hidden, matrix, plan, target)
         elif matrix.w8a8 or matrix.fp4:
-            self._narrow(self.scaled(hidden), matrix, Target(STORE_SWIGLU, output.pointer, width, BF16_BYTES))
+            self._low_precision(self.scaled(hidden), matrix, target)
         else:
             normed = self.transforms.apply(matrix.transform, self.scaled(hidden))
-            for part in slices(matrix, self._room):
+            for part in slices(matrix, self._max_dequantised_bytes):
                 pairs = self._workspace.rows(Scratch.LINEAR_OUTPUT, tokens, part.rows)
                 part.multiply(self._workspace, normed, pairs.pointer, pairs.stride, fp32=False)
                 columns = Rows(output.pointer + part.first_row // 2 * BF16_BYTES, tokens, part.rows // 2, width)
@@ -174,21 +178,21 @@ class GemmLauncher:
         return output
 
     def add_linear(self, hidden: Hidden, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
-        normed, plan = hidden.normed, self._route(matrix, rows.tokens)
+        normed, plan = hidden.normed, self._plan(matrix, rows.tokens)
         if plan is None:
-            self._by_library(rows, matrix, hidden.residual, ADD_RESIDUAL)
+            self._cublas(rows, matrix, GemmOutput(ADD_RESIDUAL, hidden.residual, matrix.shape.rows))
             return self._normalise(hidden.residual, norm, normed)
         if isinstance(plan, WgmmaPlan):
-            inputs = self._swizzled(rows, rows.swizzled, matrix)
-            swizzled = self._hopper.add(inputs, matrix, plan, hidden.residual, norm.factor.pointer, norm.eps, normed)
+            inputs = self._wgmma_inputs(rows, rows.swizzled, matrix)
+            swizzled = self._wgmma.add(inputs, matrix, plan, hidden.residual, norm.factor.pointer, norm.eps, normed)
             return Hidden(hidden.residual, norm, normed, swizzled=swizzled)
         squares = self._workspace.scratch(Scratch.SQUARES, rows.tokens * matrix.shape.strips * FP32_BYTES)
         outputs = (hidden.residual, normed.width, norm.factor.pointer, normed.pointer, squares)
-        self._directly(rows, matrix, plan, ADD_RESIDUAL, NULL, 0.0, *outputs)
+        self._mma(rows, matrix, plan, ADD_RESIDUAL, NULL, 0.0, *outputs)
         return Hidden(hidden.residual, norm, normed, squares)
 
     def logits(self, hidden: Hidden, head: Matrix, first: int, count: int) -> Pointer:
-        """[count, head.shape.rows] of fp32, for rows of the stream that have not been projected yet."""
+        """Returns [count, head.shape.rows] of fp32, for `count` rows of the residual stream from `first`."""
         output = self._workspace.scratch(Scratch.LINEAR_OUTPUT, count * head.shape.rows * FP32_BYTES)
         self.store(hidden.rows(first, count), head, STORE_FP32, output)
         return output
@@ -201,114 +205,99 @@ class GemmLauncher:
         return Hidden(residual, norm, normed)
 
     def store(self, hidden: Hidden, matrix: Matrix, epilogue: str, output: Pointer) -> None:
-        tokens = hidden.normed.tokens
-        if isinstance(plan := self._route(matrix, tokens), WgmmaPlan):
-            inputs = self._swizzled(self.scaled(hidden), hidden.swizzled, matrix)
-            self._hopper.store(inputs, tokens, matrix, plan, epilogue, output, matrix.shape.rows)
+        target = GemmOutput(epilogue, output, matrix.shape.rows)
+        if isinstance(plan := self._plan(matrix, hidden.normed.tokens), WgmmaPlan):
+            self._wgmma.store(self._wgmma_inputs(self.scaled(hidden), hidden.swizzled, matrix), matrix, plan, target)
         elif plan:
-            self._from_stream(hidden, matrix, plan, epilogue, output, matrix.shape.rows)
+            self._mma_store(hidden, matrix, plan, target)
         else:
-            self._by_library(self.scaled(hidden), matrix, output, epilogue)
+            self._cublas(self.scaled(hidden), matrix, target)
 
     def scaled(self, hidden: Hidden) -> Rows:
-        """The normalised stream, with nothing left for its reader to divide by. `hidden` stays as it is."""
+        """Returns the fully normalised residual stream, for readers without the fused norm. `hidden` is unchanged."""
         normed = hidden.normed
         if hidden.squares is None:
-            # Calibration changes the route before this one without another rehearsal.
+            # Reserved anyway: autotuning changes the previous GEMM's config without another dry run.
             self._workspace.rows(Scratch.SCALED, min(normed.tokens, LAST_MMA_BUCKET), normed.width)
             return normed
         rows = self._workspace.rows(Scratch.SCALED, normed.tokens, normed.width)
         return self._normalise(hidden.residual, hidden.norm, rows).normed
 
-    def _swizzled(self, rows: Rows, swizzled: Pointer | None, matrix: Matrix) -> Pointer:
-        if matrix.transform is not None:
-            rows, swizzled = self.transforms.apply(matrix.transform, rows), None
-        return self._hopper.arrange(rows, swizzled)
+    def _wgmma_inputs(self, rows: Rows, swizzled: Pointer | None, matrix: Matrix) -> Rows:
+        return self._wgmma.swizzle(self.transforms.apply(matrix.transform, replace(rows, swizzled=swizzled)))
 
     def _gate(self, gates: Pointer, stride: int, gate_step: int, up_offset: int, output: Rows) -> None:
         grid = (ceil_div(output.width, THREADS * VECTOR), output.tokens, 1)
         arguments = (gates, stride, output.width, output.pointer, output.stride)
         self._workspace.launch(_swiglu_kernel(gate_step, up_offset), grid, *arguments)
 
-    def _route(self, matrix: Matrix, tokens: int) -> GemmPlan:
+    def _plan(self, matrix: Matrix, tokens: int) -> GemmPlan:
         if self._workspace.in_dry_run:
             if self._previous is not None and self._previous is not matrix:
                 self._previous.following = matrix
             self._previous = matrix
-        route = self._dispatcher.pick(GemmOperation(matrix.shape), tokens)
-        if isinstance(route, WgmmaPlan) and matrix.w8a8 and tokens > CUBLAS_ABOVE:
-            return None  # That kernel has no 8-bit form.
-        return route and shrink_tile_m(self._workspace.card, route, self._dispatcher.round_up(tokens, M_SUB_BUCKETS))
+        plan = self._dispatcher.pick(GemmOperation(matrix.shape), tokens)
+        if isinstance(plan, WgmmaPlan) and matrix.w8a8 and tokens > CUBLAS_ABOVE:
+            return None  # The wgmma kernel has no W8A8 variant.
+        return plan and shrink_tile_m(self._workspace.card, plan, self._dispatcher.round_up(tokens, M_SUB_BUCKETS))
 
-    def _from_stream(
-        self, hidden: Hidden, matrix: Matrix, plan: MmaPlan, epilogue: str, output: Pointer, stride: int
-    ) -> None:
-        scaling = (hidden.squares or NULL, hidden.norm.eps)
-        self._directly(hidden.normed, matrix, plan, epilogue, *scaling, output, stride, NULL, NULL, NULL)
+    def _mma_store(self, hidden: Hidden, matrix: Matrix, plan: MmaPlan, target: GemmOutput) -> None:
+        arguments = (hidden.squares or NULL, hidden.norm.eps, target.pointer, target.stride, NULL, NULL, NULL)
+        self._mma(hidden.normed, matrix, plan, target.epilogue, *arguments)
 
-    def _directly(self, rows: Rows, matrix: Matrix, plan: MmaPlan, epilogue: str, *its_arguments: Argument) -> None:
+    def _mma(self, rows: Rows, matrix: Matrix, plan: MmaPlan, epilogue: str, *epilogue_arguments: Argument) -> None:
         workspace, codes = self._workspace, NO_INT8
         if matrix.int8_min_tokens and rows.tokens >= matrix.int8_min_tokens and epilogue != STORE_FP32:
             plan = with_int8(workspace.card, plan, self._dispatcher.round_up(rows.tokens, M_SUB_BUCKETS))
-            codes = self._room_for_bytes(plan, rows.tokens)
+            codes = self._int8_buffer(plan, rows.tokens)
         rows = self.transforms.apply(matrix.transform, rows, codes)
-        split_k, token_blocks = plan.config.split_k, ceil_div(rows.tokens, plan.config.tile_m)
-        meeting = (NULL, NULL)
+        split_k, blocks_m = plan.config.split_k, ceil_div(rows.tokens, plan.config.tile_m)
+        sums = counters = NULL
         if split_k > 1:
-            meeting = (
-                workspace.scratch(Scratch.SPLIT_K_SUMS, split_k * rows.tokens * matrix.shape.rows * FP32_BYTES),
-                workspace.scratch(Scratch.SPLIT_K_COUNTERS, token_blocks * plan.blocks_n * FP32_BYTES),
-            )
+            sums = workspace.scratch(Scratch.SPLIT_K_SUMS, split_k * rows.tokens * matrix.shape.rows * FP32_BYTES)
+            counters = workspace.scratch(Scratch.SPLIT_K_COUNTERS, blocks_m * plan.blocks_n * FP32_BYTES)
         workspace.launch(
             mma_kernel(plan, epilogue),
-            (token_blocks, split_k, plan.blocks_n),
-            *(matrix.buffer.pointer, rows.pointer, rows.stride, rows.tokens),
-            *its_arguments,
-            *meeting,
-            *self._prefetch(matrix, plan, rows.tokens),
-            *(plan.wave, codes.pointer),
+            (blocks_m, split_k, plan.blocks_n),
+            *(matrix.buffer.pointer, rows.pointer, rows.stride, rows.tokens, *epilogue_arguments),
+            *(sums, counters, *self._prefetch(matrix, plan, rows.tokens), plan.wave, codes.pointer),
         )
 
-    def _room_for_bytes(self, plan: MmaPlan, tokens: int) -> Int8Inputs:
+    def _int8_buffer(self, plan: MmaPlan, tokens: int) -> Int8Inputs:
         tile_m, bits = plan.config.tile_m, max(pipeline.code_bits for pipeline in plan.pipelines)
         size = ceil_div(tokens, tile_m) * plan.shape.strip_tiles * int8_tile_bytes(tile_m)
         return Int8Inputs(self._workspace.scratch(Scratch.INT8_INPUTS, size), tile_m, bits)
 
     def _prefetch(self, matrix: Matrix, plan: MmaPlan, tokens: int) -> L2Prefetch:
-        """What comes after the rings if they are filled early, and otherwise the start of the next projection."""
+        """With PDL a GEMM prefetches its own weights past the pipeline, and without it the next GEMM's first."""
         if plan.pdl:
-            return plan.lines(matrix.buffer.pointer, PREFETCH_BYTES, past_pipeline=True)
+            return plan.prefetch(matrix.buffer.pointer, PREFETCH_BYTES, past_pipeline=True)
         if following := matrix.following:
-            route = self._dispatcher.pick(GemmOperation(following.shape), tokens)
-            if isinstance(route, MmaPlan):
-                return route.lines(following.buffer.pointer, PREFETCH_BYTES, past_pipeline=False)
+            next_plan = self._dispatcher.pick(GemmOperation(following.shape), tokens)
+            if isinstance(next_plan, MmaPlan):
+                return next_plan.prefetch(following.buffer.pointer, PREFETCH_BYTES, past_pipeline=False)
         return NO_PREFETCH
 
     @property
-    def _room(self) -> int:
-        """For the rows that the library is given at a time."""
+    def _max_dequantised_bytes(self) -> int:
         return min(self._workspace.config.pass_tokens * DEQUANTISED_BYTES_PER_TOKEN, MAX_DEQUANTISED_BYTES)
 
-    def _narrow(self, rows: Rows, matrix: Matrix, target: Target) -> None:
+    def _low_precision(self, rows: Rows, matrix: Matrix, target: GemmOutput) -> None:
         rows = self.transforms.apply(matrix.transform, rows)
         if matrix.fp4:
             multiply_fp4(self._workspace, rows, matrix, target)
         else:
-            multiply_w8a8(self._workspace, rows, matrix, target, self._room)
+            multiply_w8a8(self._workspace, rows, matrix, target, self._max_dequantised_bytes)
 
-    def _by_library(self, rows: Rows, matrix: Matrix, output: Pointer, epilogue: str) -> None:
-        fp32 = epilogue != STORE_BF16
-        value_bytes = FP32_BYTES if fp32 else BF16_BYTES
-        if (matrix.w8a8 or matrix.fp4) and epilogue in (
-            STORE_BF16,
-            ADD_RESIDUAL,
-        ):  # Logits and routers keep their precision.
-            self._narrow(rows, matrix, Target(epilogue, output, matrix.shape.rows, value_bytes))
+    def _cublas(self, rows: Rows, matrix: Matrix, target: GemmOutput) -> None:
+        fp32, add = target.epilogue != STORE_BF16, target.epilogue == ADD_RESIDUAL
+        if (matrix.w8a8 or matrix.fp4) and (add or not fp32):  # Logits and routers keep their precision.
+            self._low_precision(rows, matrix, target)
             return
         rows = self.transforms.apply(matrix.transform, rows)
-        for part in slices(matrix, self._room):
-            first = output + part.first_row * value_bytes
-            part.multiply(self._workspace, rows, first, matrix.shape.rows, fp32, add=epilogue == ADD_RESIDUAL)
+        for part in slices(matrix, self._max_dequantised_bytes):
+            first = target.pointer + part.first_row * target.value_bytes
+            part.multiply(self._workspace, rows, first, target.stride, fp32, add)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""What a schedule of `gemm/mma.cu` comes to for a matrix."""
+"""Tile configs and launch plans of `gemm/mma.cu`. M counts tokens, N a matrix's rows and K its columns."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -23,61 +23,57 @@ MIN_CODE_BITS = 2
 ROW_PADDING_BYTES = 64
 BLOCK_OVERHEAD_BYTES = 1024
 """Shared memory that the driver takes for each block."""
-MAX_SCALED_TILES = ROW_PADDING_BYTES // FP32_BYTES
-"""In a stage whose operands are fp16."""
+MAX_FP16_STAGE_TILES = ROW_PADDING_BYTES // FP32_BYTES
+"""With fp16 operands, a row's padding must hold a scale for each tile of a pipeline stage."""
 
 
-@dataclass(frozen=True)
-class Schedule:
-    """Strips and tiles are for the format that holds most of a matrix. Other formats get about as many bytes."""
+class GemmOutput(NamedTuple):
+    epilogue: str
+    pointer: Pointer
+    stride: int
 
-    tile_m: int
-    """Of a block. More tokens take more blocks."""
+    @property
+    def value_bytes(self) -> int:
+        return BF16_BYTES if self.epilogue in (STORE_BF16, STORE_SWIGLU) else FP32_BYTES
+
+
+class TileConfig(NamedTuple):
+    """Strips and tiles are counted in the matrix's main format. Other segments get about as many bytes."""
+
     warps_n: int
     warps_k: int
     warp_strips: int
     warp_tiles: int
-    """Of each strip in a stage."""
+    """Tiles along K that a warp multiplies in each pipeline stage."""
     blocks_per_sm: int
-    """Blocks that share a multiprocessor's registers and shared memory. The ring is as deep as that allows."""
+    """The occupancy to compile for. The pipeline is as deep as a block's share of shared memory allows."""
+    tile_m: int = 1
+    """Tokens a block. The tables of configs leave this and `split_k` to be set for each bucket."""
     split_k: int = 1
 
     @property
     def name(self) -> str:
-        warps = f"w{self.warps_n}x{self.warps_k}"
-        return f"n{self.tile_m}-{warps}-t{self.warp_strips}x{self.warp_tiles}-b{self.blocks_per_sm}-s{self.split_k}"
+        """The candidate's name in device profiles."""
+        warps, warp_tile = f"{self.warps_n}x{self.warps_k}", f"{self.warp_strips}x{self.warp_tiles}"
+        return f"n{self.tile_m}-w{warps}-t{warp_tile}-b{self.blocks_per_sm}-s{self.split_k}"
 
     @property
     def threads(self) -> int:
         return self.warps_n * self.warps_k * WARP
 
 
-class Form(NamedTuple):
-    """A `Schedule` but for its tokens and splits. Lists of forms have the best first."""
-
-    warps_n: int
-    warps_k: int
-    warp_strips: int
-    warp_tiles: int
-    blocks_per_sm: int
-
-
-def forms(*rows: tuple[int, int, int, int, int]) -> list[Form]:
-    return [Form(*row) for row in rows]
-
-
 class SegmentPipeline(NamedTuple):
-    """A segment's template arguments."""
+    """The arguments that follow a `Segment`'s format and strips in `kernels/formats/matrix.cuh`."""
 
     block_strips: int
     stage_tiles: int
     depth: int
     code_bits: int = 0
-    """If not 0, it is multiplied as integers."""
+    """If not 0, the segment is multiplied on the INT8 tensor cores."""
 
 
 class L2Prefetch(NamedTuple):
-    """Runs of cache lines at even distances in a matrix, as in `kernels/gemm/mma_block.cuh`."""
+    """Evenly spaced runs of cache lines in a matrix, as in `kernels/gemm/mma_block.cuh`."""
 
     pointer: Pointer
     runs: int
@@ -90,26 +86,27 @@ NO_PREFETCH = L2Prefetch(NULL, 0, 0, 0)
 
 @dataclass(frozen=True, eq=False)
 class MmaPlan:
-    config: Schedule
+    """A tile config resolved for one matrix and card."""
+
+    config: TileConfig
     shape: MatrixShape
     pipelines: tuple[SegmentPipeline, ...]
     blocks_n: int
     shared_bytes: int
     wave: int
-    """Blocks that the card runs at once; 0 if one does not fit."""
+    """Blocks that the card runs at once; 0 if a block does not fit."""
     pdl: bool
 
     @property
     def main_pipeline(self) -> SegmentPipeline:
         return self.pipelines[main_index(self.shape)]
 
-    def lines(self, weights: Pointer, size: int, past_pipeline: bool) -> L2Prefetch:
-        """About `size` bytes that the first blocks read first, or first once their rings are spent."""
+    def prefetch(self, weights: Pointer, size: int, past_pipeline: bool) -> L2Prefetch:
+        """Returns about `size` bytes that the first wave reads first, or first after filling its pipelines."""
         shape, segment, pipeline = self.shape, main_segment(self.shape), self.main_pipeline
         index, strip_bytes = main_index(shape), shape.strip_bytes(segment.format)
-        skipped = (
-            min(pipeline.depth * pipeline.stage_tiles * tile_bytes(segment.format), strip_bytes) if past_pipeline else 0
-        )
+        preloaded_tiles = pipeline.depth * pipeline.stage_tiles if past_pipeline else 0
+        skipped = min(preloaded_tiles * tile_bytes(segment.format), strip_bytes)
         runs = min(segment.strips, self.wave * pipeline.block_strips)
         lines = min(size // runs, strip_bytes - skipped) // LINE_BYTES
         offset = sum(map(shape.segment_bytes, shape.segments[:index])) + skipped
@@ -124,14 +121,14 @@ def main_index(shape: MatrixShape) -> int:
     return shape.segments.index(main_segment(shape))
 
 
-def code_bits(shape: MatrixShape, segment: Segment) -> int:
-    """0 unless it can share the main segment's 8-bit inputs, whose order is different for the slimmest codes."""
+def _int8_code_bits(shape: MatrixShape, segment: Segment) -> int:
+    """Returns 0 unless the segment can share the main one's INT8 inputs, which 2-bit codes need in another order."""
     bits, main_bits = (CODE_BITS.get(each.format, 0) for each in (segment, main_segment(shape)))
     return bits if main_bits and (bits == MIN_CODE_BITS) == (main_bits == MIN_CODE_BITS) else 0
 
 
 def int8_tile_bytes(tile_m: int) -> int:
-    """As in `kernels/inputs/int8.cuh`."""
+    """Mirrors the function of this name in `kernels/inputs/int8.cuh`."""
     return tile_m * TILE_COLUMNS + round_up(tile_m * FP32_BYTES, VECTOR * BF16_BYTES)
 
 
@@ -153,20 +150,18 @@ def mma_kernel(plan: MmaPlan, epilogue: str) -> Kernel:
 
 
 @cache
-def plan_mma(card: Card, shape: MatrixShape, config: Schedule, int8: bool = False) -> MmaPlan:
-    """With `int8`, the segments that can take 8-bit inputs do."""
+def plan_mma(card: Card, shape: MatrixShape, config: TileConfig, int8: bool = False) -> MmaPlan:
+    """With `int8`, every segment that can take INT8 activations does."""
     tokens, all_shared = config.tile_m, card.block_shared_bytes + BLOCK_OVERHEAD_BYTES
     scales_bytes = round_up(tokens * FP32_BYTES, LINE_BYTES)
     budget = all_shared // config.blocks_per_sm - BLOCK_OVERHEAD_BYTES - scales_bytes
     pipelines = []
     blocks_n = largest = 0
     for segment in shape.segments:
-        pipeline = _pipeline(card, shape, segment, config, budget, code_bits(shape, segment) if int8 else 0)
+        pipeline = _pipeline(card, shape, segment, config, budget, _int8_code_bits(shape, segment) if int8 else 0)
         sums_bytes = config.warps_k * tokens * (pipeline.block_strips * SIDE_ROWS + 1) * 2 * FP32_BYTES
-        pipeline_bytes = pipeline.depth * _stage_bytes(
-            segment, tokens, pipeline.block_strips, pipeline.stage_tiles, pipeline.code_bits
-        )
-        largest = max(largest, pipeline_bytes, round_up(sums_bytes, LINE_BYTES))
+        stage_bytes = _stage_bytes(segment, tokens, pipeline.block_strips, pipeline.stage_tiles, pipeline.code_bits)
+        largest = max(largest, pipeline.depth * stage_bytes, round_up(sums_bytes, LINE_BYTES))
         blocks_n += ceil_div(segment.strips, pipeline.block_strips)
         pipelines.append(pipeline)
     shared_bytes = largest + scales_bytes
@@ -176,13 +171,13 @@ def plan_mma(card: Card, shape: MatrixShape, config: Schedule, int8: bool = Fals
 
 
 def _pipeline(
-    card: Card, shape: MatrixShape, segment: Segment, config: Schedule, budget: int, bits: int
+    card: Card, shape: MatrixShape, segment: Segment, config: TileConfig, budget: int, bits: int
 ) -> SegmentPipeline:
     ratio = tile_bytes(main_segment(shape).format) / tile_bytes(segment.format)
     block_strips = config.warps_n * max(int(config.warp_strips * min(ratio, 1) + 0.25), 1)
     warp_tiles = min(config.warp_tiles, ceil_div(shape.strip_tiles, config.warps_k))
     if not card.has_bf16:
-        warp_tiles = min(warp_tiles, MAX_SCALED_TILES // config.warps_k)
+        warp_tiles = min(warp_tiles, MAX_FP16_STAGE_TILES // config.warps_k)
 
     def depth() -> int:
         return budget // _stage_bytes(segment, config.tile_m, block_strips, warp_tiles * config.warps_k, bits)
@@ -191,7 +186,7 @@ def _pipeline(
     while warp_tiles > 1 and depth() < wanted:
         warp_tiles = ceil_div(warp_tiles, 2)
     stage_tiles = warp_tiles * config.warps_k
-    # Where copies are not asynchronous, a deeper ring would hold nothing more in flight.
+    # Without cp.async, a deeper pipeline would hold nothing more in flight.
     useful = ceil_div(shape.strip_tiles, stage_tiles * config.split_k) if card.has_bf16 else wanted
     return SegmentPipeline(block_strips, stage_tiles, max(min(depth(), useful), 2), bits)
 

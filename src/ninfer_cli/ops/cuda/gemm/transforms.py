@@ -1,6 +1,6 @@
-"""Launches the kernels that rotate or permute a matrix's input, or round it to 8 bits.
+"""Launches the kernels that rotate or permute a GEMM's activations, or quantise them to INT8.
 
-None minds its input's scale, so they commute with the last step of a norm, which the next projection does.
+All of them commute with scaling a token, so the GEMM can still apply the fused RMS norm afterwards.
 """
 
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ PERMUTE = Kernel.of("inputs/permute", THREADS)
 
 @dataclass(frozen=True)
 class Int8Inputs:
-    """Room for a matrix's input at 8 bits. See `kernels/inputs/int8.cuh`."""
+    """A buffer for a GEMM's activations as INT8. See `kernels/inputs/int8.cuh`."""
 
     pointer: Pointer
     tile_m: int
@@ -40,7 +40,7 @@ NO_INT8 = Int8Inputs(NULL, 0, 0)
 
 
 def unify_transforms(parameters: Sequence[Parameter]) -> tuple[list[Parameter], Transform | None]:
-    """The transform of the tallest, and stored rows that all want it. Those that wanted another become bf16."""
+    """Returns the stored parameters and the transform of the one with most rows. Any with another become bf16."""
     transform = max(parameters, key=lambda parameter: parameter.shape[0]).transform
     alike = (each if each.transform == transform else recoded(each, BF16, transform) for each in parameters)
     return [parameter.stored for parameter in alike], transform
@@ -58,7 +58,7 @@ class Transforms:
         self._tables[transform] = self._workspace.constant(table.view(np.int32))
 
     def apply(self, transform: Transform | None, rows: Rows, codes: Int8Inputs = NO_INT8) -> Rows:
-        """The result lasts until the next call. It is also written to `codes`, which a rotation does as it goes."""
+        """Returns the transformed rows, which last until the next call, and quantises them into `codes` if given."""
         grid = (rows.tokens, ceil_div(rows.width, THREADS * VECTOR), 1)
         if transform is not None:
             source, rows = rows, self._workspace.rows(Scratch.TRANSFORMED, rows.tokens, rows.width)
@@ -73,7 +73,7 @@ class Transforms:
         return rows
 
     def rotated_rows(self, count: int, width: int) -> Pointer:
-        """Room for the fp32 rows that `unrotate` reads."""
+        """Reserves the buffer of fp32 rows that `unrotate` reads."""
         return self._workspace.scratch(Scratch.TRANSFORMED, count * width * FP32_BYTES)
 
     def unrotate(self, rotation: Rotation, count: int, width: int, output: Pointer) -> None:

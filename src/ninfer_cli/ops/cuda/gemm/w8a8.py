@@ -1,25 +1,18 @@
-"""The library's route with 8-bit operands: FP8 from sm_89 on, and INT8 before. See `kernels/w8a8/codecs.cuh`."""
+"""W8A8 GEMMs on cuBLAS: FP8 from sm_89 on, and INT8 before. See `kernels/w8a8/codecs.cuh`."""
 
 from dataclasses import dataclass, replace
 from functools import cache
 
-from ninfer_cli.gpu.device import Gemm, Kernel, Operands, Pointer
+from ninfer_cli.gpu.device import Gemm, Kernel, Operands
 from ninfer_cli.ops.cuda.gemm.cublas import even_slices
+from ninfer_cli.ops.cuda.gemm.tiling import GemmOutput
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
-from ninfer_cli.ops.cuda.runtime.workspace import (
-    BF16_BYTES,
-    FP32_BYTES,
-    VECTOR,
-    WARP,
-    Rows,
-    Workspace,
-    ceil_div,
-)
+from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, VECTOR, WARP, Rows, Workspace, ceil_div
 from ninfer_cli.ops.cuda.weights.layout import TILE_COLUMNS, TILE_ROWS, Matrix, MatrixShape
 
 FP8_TIER = 89
 SCALING_TIER = 90
-"""The one on which the library can scale by token and row itself, which saves a pass over the sums."""
+"""On this tier cuBLAS applies per-token and per-row scales itself, which saves the epilogue kernel."""
 THREADS = 256
 WEIGHT_THREADS = 512
 SUM_BYTES_PER_TOKEN = 36 << 10
@@ -35,18 +28,8 @@ class _Codec:
 FP8, INT8 = _Codec("fp8", "struct Fp8Operands", BF16_BYTES), _Codec("int8", "struct Int8Operands", FP32_BYTES)
 
 
-@dataclass(frozen=True)
-class Target:
-    """Where results go, and how: as `w8a8/epilogue.cu` takes them."""
-
-    epilogue: str
-    pointer: Pointer
-    stride: int
-    value_bytes: int
-
-
-def multiply_w8a8(workspace: Workspace, x: Rows, matrix: Matrix, target: Target, max_bytes: int) -> None:
-    """`max_bytes` is the bytes that a slice's weights may take."""
+def multiply_w8a8(workspace: Workspace, x: Rows, matrix: Matrix, target: GemmOutput, max_bytes: int) -> None:
+    """`max_bytes` limits the requantised weights that exist at one time."""
     codec, shape, tokens = FP8 if workspace.card.tier >= FP8_TIER else INT8, matrix.shape, x.tokens
     columns = shape.strip_tiles * TILE_COLUMNS
     inputs = workspace.scratch(Scratch.QUANTISED_INPUTS, tokens * columns)

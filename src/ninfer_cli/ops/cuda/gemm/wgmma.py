@@ -1,10 +1,11 @@
-"""Launches `gemm/wgmma.cu`, and the kernels that arrange its inputs and join its splits."""
+"""Launches `gemm/wgmma.cu`, the swizzle of its inputs and its split-K reductions."""
 
+from dataclasses import replace
 from functools import cache
 
 from ninfer_cli.gpu.device import NULL, Kernel, Pointer
 from ninfer_cli.ops.cuda.gemm.configs.wgmma import WgmmaPlan
-from ninfer_cli.ops.cuda.gemm.tiling import STORE_FP32_NO_NORM
+from ninfer_cli.ops.cuda.gemm.tiling import STORE_FP32_NO_NORM, GemmOutput
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, VECTOR, WARP, Rows, Workspace, ceil_div
 from ninfer_cli.ops.cuda.weights.layout import TILE_COLUMNS, Matrix
@@ -20,75 +21,46 @@ class WgmmaLauncher:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
 
-    def arrange(self, rows: Rows, ready: Pointer | None) -> Pointer:
-        """The result lasts until the next call. Room is taken even if a copy is `ready`: other routes make none."""
+    def swizzle(self, rows: Rows) -> Rows:
+        """Returns `rows` with a swizzled copy, which lasts until the next call."""
+        # The buffer is reserved even if a copy exists: with another config, the previous GEMM would make none.
         swizzled = self._workspace.rows(Scratch.SWIZZLED, rows.tokens, rows.width).pointer
-        if ready is not None:
-            return ready
+        if rows.swizzled is not None:
+            return rows
         grid = (rows.tokens, ceil_div(rows.width, THREADS * VECTOR), 1)
         self._workspace.launch(SWIZZLE, grid, rows.pointer, rows.stride, rows.width, swizzled)
-        return swizzled
+        return replace(rows, swizzled=swizzled)
 
-    def room(self, name: Scratch, rows: Rows) -> Pointer | None:
-        """For an arranged copy of the scratch buffer of this name, if it can have one."""
-        if rows.width % TILE_COLUMNS:
-            return None
-        return self._workspace.rows(name, rows.tokens, rows.width).pointer
+    def swizzled_buffer(self, name: Scratch, rows: Rows) -> Pointer | None:
+        """Reserves a buffer for a swizzled copy of `rows`, if their width allows one."""
+        return None if rows.width % TILE_COLUMNS else self._workspace.rows(name, rows.tokens, rows.width).pointer
 
-    def store(
-        self,
-        inputs: Pointer,
-        tokens: int,
-        matrix: Matrix,
-        plan: WgmmaPlan,
-        epilogue: str,
-        output: Pointer,
-        stride: int,
-        swizzled: Pointer | None = None,
-    ) -> None:
-        outputs = (output, stride, swizzled or NULL)
+    def store(self, x: Rows, matrix: Matrix, plan: WgmmaPlan, y: GemmOutput, swizzled: Pointer = NULL) -> None:
         if plan.split_k == 1:
-            self._multiply(inputs, tokens, matrix, plan, epilogue, outputs)
+            self._gemm(x, matrix, plan, y, swizzled)
             return
-        kernel = _reduce_kernel(matrix.shape.rows, plan.split_k, epilogue)
-        grid = (tokens, ceil_div(matrix.shape.strips, THREADS), 1)
-        self._workspace.launch(kernel, grid, self._split_sums(inputs, tokens, matrix, plan), *outputs)
+        kernel = _reduce_kernel(matrix.shape.rows, plan.split_k, y.epilogue)
+        grid = (x.tokens, ceil_div(matrix.shape.strips, THREADS), 1)
+        self._workspace.launch(kernel, grid, self._partial_sums(x, matrix, plan), y.pointer, y.stride, swizzled)
 
     def add(
-        self,
-        inputs: Pointer,
-        matrix: Matrix,
-        plan: WgmmaPlan,
-        residual: Pointer,
-        factor: Pointer,
-        eps: float,
-        normed: Rows,
+        self, x: Rows, matrix: Matrix, plan: WgmmaPlan, residual: Pointer, factor: Pointer, eps: float, normed: Rows
     ) -> Pointer | None:
-        """Adds the product to the stream and normalises that. Returns the arranged copy of `normed`."""
-        sums, swizzled = (
-            self._split_sums(inputs, normed.tokens, matrix, plan),
-            self.room(Scratch.NORMED_SWIZZLED, normed),
-        )
+        """Adds the GEMM to the residual stream and normalises the sum. Returns the swizzled copy of `normed`."""
+        sums, swizzled = self._partial_sums(x, matrix, plan), self.swizzled_buffer(Scratch.NORMED_SWIZZLED, normed)
         arguments = (sums, residual, factor, eps, normed.pointer, swizzled or NULL)
         self._workspace.launch(_residual_kernel(normed.width, plan.split_k), (normed.tokens, 1, 1), *arguments)
         return swizzled
 
-    def _split_sums(self, inputs: Pointer, tokens: int, matrix: Matrix, plan: WgmmaPlan) -> Pointer:
-        sums = self._workspace.scratch(Scratch.TRANSIENT, plan.split_k * tokens * matrix.shape.rows * FP32_BYTES)
-        self._multiply(inputs, tokens, matrix, plan, STORE_FP32_NO_NORM, (sums, matrix.shape.rows, NULL))
+    def _partial_sums(self, x: Rows, matrix: Matrix, plan: WgmmaPlan) -> Pointer:
+        sums = self._workspace.scratch(Scratch.TRANSIENT, plan.split_k * x.tokens * matrix.shape.rows * FP32_BYTES)
+        self._gemm(x, matrix, plan, GemmOutput(STORE_FP32_NO_NORM, sums, matrix.shape.rows), NULL)
         return sums
 
-    def _multiply(
-        self,
-        inputs: Pointer,
-        tokens: int,
-        matrix: Matrix,
-        plan: WgmmaPlan,
-        epilogue: str,
-        outputs: tuple[Pointer, int, Pointer],
-    ) -> None:
-        grid = (ceil_div(tokens, plan.config.tile_m), plan.split_k, plan.blocks_n)
-        self._workspace.launch(_gemm_kernel(plan, epilogue), grid, matrix.buffer.pointer, inputs, tokens, *outputs)
+    def _gemm(self, x: Rows, matrix: Matrix, plan: WgmmaPlan, y: GemmOutput, swizzled: Pointer) -> None:
+        grid = (ceil_div(x.tokens, plan.config.tile_m), plan.split_k, plan.blocks_n)
+        arguments = (matrix.buffer.pointer, x.swizzled or NULL, x.tokens, y.pointer, y.stride, swizzled)
+        self._workspace.launch(_gemm_kernel(plan, y.epilogue), grid, *arguments)
 
 
 @cache
@@ -111,6 +83,5 @@ def _reduce_kernel(rows: int, split_k: int, epilogue: str) -> Kernel:
 
 @cache
 def _residual_kernel(width: int, split_k: int) -> Kernel:
-    return Kernel.of(
-        "gemm/splitk_residual", NORM_THREADS, NORM_THREADS // WARP * FP32_BYTES, WIDTH=width, SPLIT_K=split_k
-    )
+    shared_bytes = NORM_THREADS // WARP * FP32_BYTES
+    return Kernel.of("gemm/splitk_residual", NORM_THREADS, shared_bytes, WIDTH=width, SPLIT_K=split_k)

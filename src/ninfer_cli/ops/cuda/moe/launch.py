@@ -26,14 +26,14 @@ INT_BYTES = 4
 CHOICE_BYTES = 8
 GROUP_BYTES = 12
 WARP_BYTES = SIDE_ROWS * 2 * FP32_BYTES + VECTOR_BYTES
-"""The sums and the choice of one warp in `moe/up.cu` and `moe/down.cu`."""
+"""Shared memory for one warp's sums and choice in `moe/up.cu` and `moe/down.cu`."""
 SELF_ROUTED_TOKENS = 1
-"""Up to here those two choose the experts themselves, which saves a launch. Past it that gains nothing."""
+"""Up to here those two kernels do the top-k themselves, which saves a launch. With more tokens it gains nothing."""
 
 
 @dataclass(frozen=True)
 class ExpertWeights:
-    """`matrix` only loads them all. Kernels are told one expert's shape."""
+    """One projection of all experts. `matrix` stacks them for loading; kernels are given one expert's `shape`."""
 
     matrix: Matrix
     shape: MatrixShape
@@ -54,7 +54,7 @@ class ExpertWeights:
 @dataclass(frozen=True)
 class MoeWeights:
     router: Matrix
-    """With the shared expert's score as its second output."""
+    """The router's second output is the shared expert's score."""
     ups: ExpertWeights
     """Each expert's gate and up, paired."""
     downs: ExpertWeights
@@ -124,29 +124,24 @@ class MoeLayer:
         return Hidden(hidden.residual, norm, normed, squares)
 
     def _grouped(self, hidden: Hidden, choices: Pointer, norm: Norm, grouped: GroupedPlan) -> Hidden:
-        workspace, weights, gemms, experts = (
-            self._workspace,
-            self._weights,
-            self._gemms,
-            self._operation.experts,
-        )
+        workspace, weights, gemms = self._workspace, self._weights, self._gemms
         normed = gemms.scaled(hidden)
-        tokens, pairs = normed.tokens, normed.tokens * weights.top
+        tokens, pairs, experts = normed.tokens, normed.tokens * weights.top, self._operation.experts
         shared = workspace.rows(Scratch.MOE_SHARED, tokens, normed.width)
         inner = gemms.swiglu(Hidden(NULL, norm, normed), weights.shared_up)
         gemms.store(Hidden(NULL, norm, inner), weights.shared_down, STORE_BF16, shared.pointer)
 
-        max_groups = min(pairs // grouped.pairs + experts, pairs)
+        max_groups = min(pairs // grouped.group_size + experts, pairs)
         positions = workspace.scratch(Scratch.MOE_POSITIONS, pairs * INT_BYTES)
         groups = workspace.scratch(Scratch.MOE_GROUPS, max_groups * GROUP_BYTES)
-        kernel = _group_kernel(experts, weights.top, grouped.pairs)
+        kernel = _group_kernel(experts, weights.top, grouped.group_size)
         workspace.launch(kernel, (1, 1, 1), choices, tokens, max_groups, positions, groups)
         sorted_rows = workspace.rows(Scratch.LINEAR_OUTPUT, pairs, normed.width)
         sorted_inner = workspace.rows(Scratch.ACTIVATIONS, pairs, weights.downs.shape.columns)
         workspace.launch(self._kernels.scatter, (tokens, 1, 1), normed.pointer, positions, sorted_rows.pointer)
 
-        def multiply(experts: ExpertWeights, plan: MmaPlan, epilogue: str, source: Rows, target: Rows) -> None:
-            arguments = (*experts.arguments, groups, source.pointer, source.stride, target.pointer, target.stride)
+        def multiply(stacked: ExpertWeights, plan: MmaPlan, epilogue: str, source: Rows, target: Rows) -> None:
+            arguments = (*stacked.arguments, groups, source.pointer, source.stride, target.pointer, target.stride)
             workspace.launch(_grouped_kernel(plan, epilogue), (plan.blocks_n, max_groups, 1), *arguments)
 
         multiply(weights.ups, grouped.up, STORE_SWIGLU, sorted_rows, sorted_inner)
@@ -166,22 +161,15 @@ def _kernels(
 ) -> _Kernels:
     top, width = operation.top, operation.up.columns
     routing = {"EXPERTS": operation.experts, "TOP_K": top, "STRIDE": stride, "SHARED_SCORE_COLUMN": shared_at}
-    blocks_per_sm = 1 if card.tier == VOLTA else 0  # a block may take all the registers, or its products would spill
+    blocks_per_sm = 1 if card.tier == VOLTA else 0  # Volta's mma spills unless a block has all the registers
 
     def gemv(path: str, warps: int, shapes: tuple[MatrixShape, MatrixShape], wanted_bytes: int) -> Kernel:
-        most = min(MAX_BUFFERS_BYTES, card.block_shared_bytes) // warps - WARP_BYTES
-        buffer_bytes = max(min(wanted_bytes, most), *map(_staged_tile_bytes, shapes)) // VECTOR_BYTES * VECTOR_BYTES
+        limit = min(MAX_BUFFERS_BYTES, card.block_shared_bytes) // warps - WARP_BYTES
+        buffer_bytes = max(min(wanted_bytes, limit), *map(_staged_tile_bytes, shapes)) // VECTOR_BYTES * VECTOR_BYTES
         types = {"Weights": shapes[0].type_name(), "SharedWeights": shapes[1].type_name()}
         shared_bytes = warps * (buffer_bytes + WARP_BYTES)
-        return Kernel.of(
-            path,
-            warps * WARP,
-            shared_bytes,
-            **types,
-            **routing,
-            WARP_BUFFER_BYTES=buffer_bytes,
-            BLOCKS_PER_SM=blocks_per_sm,
-        )
+        sizes = {"WARP_BUFFER_BYTES": buffer_bytes, "BLOCKS_PER_SM": blocks_per_sm}
+        return Kernel.of(path, warps * WARP, shared_bytes, **types, **routing, **sizes)
 
     up_bytes = ceil_div(operation.up.strip_tiles, UP_WARPS) * _staged_tile_bytes(operation.up)
     down_bytes = operation.down.strip_tiles * _staged_tile_bytes(operation.down)
@@ -195,7 +183,7 @@ def _kernels(
 
 
 def _staged_tile_bytes(shape: MatrixShape) -> int:
-    """Of its largest tile and that tile's inputs."""
+    """Returns the shared memory that the matrix's largest tile takes with its activations."""
     return max(tile_bytes(segment.format) for segment in shape.segments) + TILE_COLUMNS * BF16_BYTES
 
 

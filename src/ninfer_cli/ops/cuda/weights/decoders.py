@@ -48,7 +48,7 @@ CODE_BITS: dict[Format, int] = {
     **{format: format.bits for format in (formats.Q4, formats.Q5, formats.Q6, formats.Q8, formats.T2, formats.Q2)},
     **{FORMATS[f"gguf_{name}"]: bits for name, bits in _PLAIN_BLOCK_BITS.items()},
 }
-"""Of the formats whose tiles are whole numbers and scales, which `kernels/gemm/mma_int8.cuh` can multiply."""
+"""The bits of each format whose tiles are plain integers and scales, which `kernels/gemm/mma_int8.cuh` can multiply."""
 DECODERS: dict[Format, str] = {format: name for format, (name, _) in _ALL.items()}
 TILE_ROW_BYTES: dict[Format, int] = {format: size for format, (_, size) in _ALL.items()}
 """A tile's bytes for each of its rows. `weights/pack.cu` does not compile if one is wrong."""

@@ -1,4 +1,4 @@
-"""Where a matrix's rows lie on the GPU. `kernels/formats/` describes the layout itself."""
+"""The layout of a matrix on the GPU: segments of 16-row strips of tiles. `kernels/formats/` has the bytes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ def tile_bytes(format: Format) -> int:
 
 
 def staged_bytes(format: Format, rows: int, columns: int) -> int:
-    """What a source's `read` fills."""
+    """Returns the bytes that a `RowSource.read` of these rows fills."""
     return format.planes_bytes(rows, columns) + (rows * DIVISOR_BYTES if format == NVFP4 else 0)
 
 
@@ -52,7 +52,7 @@ class StoredRows:
 
 
 def _read_nvfp4(tensor: Tensor, first: int, count: int, out: Bytes) -> tuple[int, ...]:
-    """Any rows, as three plain planes: codes, scales, and the reciprocal of each row's divisor."""
+    """Reads any rows as three plain planes: codes, scales, and the reciprocal of each row's divisor."""
     rows, columns = tensor.shape
     code_bytes, scale_bytes = NVFP4.row_bytes(columns)
     skipped = first % formats.TILE_ROWS
@@ -99,7 +99,7 @@ class PackedRows:
 
     @property
     def strip_rows(self) -> int:
-        """Of each source."""
+        """The rows that each source gives a strip."""
         return TILE_ROWS // len(self.sources)
 
     @property
@@ -115,7 +115,7 @@ class Segment:
 
 @dataclass(frozen=True)
 class MatrixShape:
-    """All that a kernel is told about a matrix."""
+    """The compile-time description of a matrix: K, and the format and strips of each segment of N."""
 
     columns: int
     segments: tuple[Segment, ...]
@@ -144,7 +144,7 @@ class MatrixShape:
         return sum(map(self.segment_bytes, self.segments))
 
     def type_name(self, tunings: Sequence[Sequence[int]] | None = None) -> str:
-        """The C++ type, with each segment's further template arguments."""
+        """Returns the C++ type, with `tunings` as each segment's further template arguments."""
         segments = (
             f"Segment<{', '.join(map(str, (DECODERS[segment.format], segment.strips, *tuning)))}>"
             for segment, tuning in zip(self.segments, tunings or [()] * len(self.segments), strict=True)
@@ -160,18 +160,18 @@ class Matrix:
     """Each parameter's first row and row count. Every one starts a strip."""
     buffer: Buffer = field(init=False)
     following: "Matrix | None" = None
-    """The matrix that a pass reads next, as rehearsals found."""
+    """The matrix that a pass reads next, as the dry run found. It is prefetched into L2."""
     transform: Transform | None = None
-    """What its input needs first."""
+    """The rotation or permutation to apply to its activations first."""
     w8a8: bool = False
-    """Whether the library multiplies it at 8 bits."""
+    """Whether cuBLAS multiplies it as W8A8."""
     int8_min_tokens: int | None = None
-    """The fewest tokens for which `gemm/mma.cu` takes its input at 8 bits."""
+    """The smallest M at which `gemm/mma.cu` takes its activations as INT8."""
     fp4: bool = False
-    """Whether, in the library's place, it is multiplied at 4."""
+    """Whether `fp4/gemm.cu` multiplies it in place of cuBLAS."""
 
     def placed_pieces(self) -> Iterator[tuple[int, PackedRows]]:
-        """Each piece with its offset in bytes."""
+        """Yields each piece with its offset in bytes."""
         offset = 0
         for piece in self.pieces:
             yield offset, piece
@@ -179,7 +179,7 @@ class Matrix:
 
 
 def stack(parameters: Sequence[Parameter]) -> Matrix:
-    """The parameters' rows, one after another."""
+    """Concatenates the parameters along N."""
     pieces: list[PackedRows] = []
     outputs = []
     for parameter in parameters:
@@ -189,7 +189,7 @@ def stack(parameters: Sequence[Parameter]) -> Matrix:
 
 
 def pair(gate: Parameter, up: Parameter) -> Matrix:
-    """Paired strips if the two are stored alike, so that the product can do SwiGLU itself."""
+    """Interleaves gate and up in each strip if they are stored alike, so that the GEMM can fuse the SwiGLU."""
     gates, ups = _sources(gate), _sources(up)
     if [(rows.format, rows.count) for rows in gates] != [(rows.format, rows.count) for rows in ups]:
         return stack([gate, up])

@@ -13,9 +13,9 @@ from ninfer_cli.ops.cuda.weights.decoders import DECODERS
 from ninfer_cli.ops.cuda.weights.layout import Matrix, PackedRows, staged_bytes, tile_bytes
 
 BLOCK_BYTES = 8 << 20
-"""What one thread reads at a time."""
+"""The bytes that one thread reads at a time."""
 BLOCK_STRIPS = 1 << 15
-"""Keeps the grid within its limit when rows are short."""
+"""This keeps the grid within CUDA's limit when rows are short."""
 READERS = 8
 COPIES_IN_FLIGHT = 4
 PACK_WARPS = 8
@@ -25,7 +25,7 @@ PHASE = "Loading weights"
 
 @dataclass(frozen=True)
 class _Block:
-    """Whole strips of a piece."""
+    """Whole strips of a matrix that are read, copied and repacked together."""
 
     matrix: Matrix
     offset: int
@@ -39,7 +39,6 @@ class _Block:
 
     @property
     def source_bytes(self) -> int:
-        """Of each source."""
         return round_up(staged_bytes(self.piece.format, self.rows, self.matrix.shape.columns), ALIGNMENT)
 
     @property

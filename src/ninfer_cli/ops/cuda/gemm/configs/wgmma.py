@@ -1,4 +1,4 @@
-"""The schedules of `gemm/wgmma.cu`, and a model of their costs that is fitted to a sweep on an H100."""
+"""Tile configs of `gemm/wgmma.cu`, and a cost model that is fitted to a sweep on an H100."""
 
 from dataclasses import dataclass
 from math import gcd
@@ -13,57 +13,55 @@ from ninfer_cli.ops.cuda.weights.layout import TILE_COLUMNS, TILE_ROWS, MatrixSh
 WARPGROUP_WARPS = 4
 INPUT_ROW_BYTES = TILE_COLUMNS * BF16_BYTES
 SMEM_OVERHEAD_BYTES = 1024 + 128
-"""For aligning the slabs, and for the barriers."""
+"""Shared memory for aligning the swizzled tiles, and for the mbarriers."""
 MIN_DEPTH, MAX_DEPTH = 3, 8
 MIN_WEIGHTS = 1 << 17
-"""For each multiprocessor. A smaller matrix does not repay the kernels before and after its product."""
+"""Weights for each SM. A smaller matrix does not repay the swizzle before its GEMM and the reduction after."""
 
 
 class WgmmaConfig(NamedTuple):
     tile_m: int
     warpgroups: int
     stage_tiles: int
-    blocks_per_sm: int
+    blocks_per_sm: int = 1
 
 
 TILE_CONFIGS = [
-    WgmmaConfig(32, 2, 2, 2),
-    WgmmaConfig(32, 2, 4, 1),
-    WgmmaConfig(32, 4, 4, 1),
-    WgmmaConfig(32, 5, 2, 1),
-    WgmmaConfig(48, 2, 4, 1),
-    WgmmaConfig(48, 4, 4, 1),
-    WgmmaConfig(48, 5, 2, 1),
-    WgmmaConfig(64, 2, 4, 1),
-    WgmmaConfig(64, 3, 4, 1),
-    WgmmaConfig(64, 5, 2, 1),
-    WgmmaConfig(96, 2, 4, 1),
-    WgmmaConfig(96, 5, 2, 1),
-    WgmmaConfig(128, 2, 2, 1),
-    WgmmaConfig(128, 3, 2, 1),
-    WgmmaConfig(128, 4, 2, 1),
-    WgmmaConfig(192, 2, 2, 1),
-    WgmmaConfig(192, 3, 2, 1),
-    WgmmaConfig(256, 2, 2, 1),
-    WgmmaConfig(256, 3, 2, 1),
+    WgmmaConfig(tile_m=32, warpgroups=2, stage_tiles=2, blocks_per_sm=2),
+    WgmmaConfig(tile_m=32, warpgroups=2, stage_tiles=4),
+    WgmmaConfig(tile_m=32, warpgroups=4, stage_tiles=4),
+    WgmmaConfig(tile_m=32, warpgroups=5, stage_tiles=2),
+    WgmmaConfig(tile_m=48, warpgroups=2, stage_tiles=4),
+    WgmmaConfig(tile_m=48, warpgroups=4, stage_tiles=4),
+    WgmmaConfig(tile_m=48, warpgroups=5, stage_tiles=2),
+    WgmmaConfig(tile_m=64, warpgroups=2, stage_tiles=4),
+    WgmmaConfig(tile_m=64, warpgroups=3, stage_tiles=4),
+    WgmmaConfig(tile_m=64, warpgroups=5, stage_tiles=2),
+    WgmmaConfig(tile_m=96, warpgroups=2, stage_tiles=4),
+    WgmmaConfig(tile_m=96, warpgroups=5, stage_tiles=2),
+    WgmmaConfig(tile_m=128, warpgroups=2, stage_tiles=2),
+    WgmmaConfig(tile_m=128, warpgroups=3, stage_tiles=2),
+    WgmmaConfig(tile_m=128, warpgroups=4, stage_tiles=2),
+    WgmmaConfig(tile_m=192, warpgroups=2, stage_tiles=2),
+    WgmmaConfig(tile_m=192, warpgroups=3, stage_tiles=2),
+    WgmmaConfig(tile_m=256, warpgroups=2, stage_tiles=2),
+    WgmmaConfig(tile_m=256, warpgroups=3, stage_tiles=2),
 ]
-"""Each is the best, or nearly, for some matrix and width of the 27B."""
+"""Each config is the best, or nearly, for some matrix of the 27B at some M."""
 TILE_MS = (32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256)
-"""The tokens of a block that `kernels/arch/ptx/wgmma.cuh` has products for."""
+"""The values of `tile_m` that `kernels/arch/ptx/wgmma.cuh` has instructions for."""
 MAX_SPLIT_K = 8
 MIN_SPLIT_TILES = 8
-"""The fewest tiles of a strip that are worth a block of their own."""
+"""Split-K leaves each block at least this many tiles along K."""
 MAX_SUMS_BYTES = 64 << 20
-"""Of all splits together."""
+"""The limit on the partial sums of all splits together."""
 
-# A warpgroup's cycles for a tile: for each token, and once.
-TOKEN_CYCLES, DECODE_CYCLES = 1.5, 84
+TOKEN_CYCLES, DECODE_CYCLES = 1.5, 84  # a warpgroup's cycles for a tile: for each token, and once
 HALF_TILE_FROM, HALF_TILE_COST = 3 * 256, 1.1
-"""With this many warpgroups times tokens, registers hold only half a tile's operands, and products take longer."""
-# What other warpgroups do not hide, for each tile and each stage.
-TILE_WAIT_CYCLES, STAGE_WAIT_CYCLES = 4.1, 380
+"""From this `warpgroups * tile_m` on, registers hold only half a tile's operands, and a tile takes longer."""
+TILE_WAIT_CYCLES, STAGE_WAIT_CYCLES = 4.1, 380  # the stalls that other warpgroups do not hide
 BLOCK_CYCLES, REDUCTION_CYCLES = 8200, 11000
-# The bytes that a multiprocessor moves in a cycle while all others do too: weights, all reads, and sums out and back.
+# The bytes a cycle that an SM moves while all others do too: weights, all reads, and partial sums out and back.
 MEMORY_BYTES, CACHE_BYTES, SUMS_BYTES = 15, 96, 5.6
 
 
@@ -85,9 +83,7 @@ class WgmmaPlan:
 
     @property
     def blocks_n(self) -> int:
-        return sum(
-            ceil_div(segment.strips, self.config.warpgroups * WARPGROUP_WARPS) for segment in self.shape.segments
-        )
+        return sum(ceil_div(part.strips, self.config.warpgroups * WARPGROUP_WARPS) for part in self.shape.segments)
 
 
 def wgmma_plans(card: Card, shape: MatrixShape, bucket: int) -> list[WgmmaPlan]:
@@ -98,22 +94,19 @@ def wgmma_plans(card: Card, shape: MatrixShape, bucket: int) -> list[WgmmaPlan]:
     sums_bytes = bucket * shape.rows * FP32_BYTES
     max_split_k = min(MAX_SPLIT_K, shape.strip_tiles // MIN_SPLIT_TILES, MAX_SUMS_BYTES // sums_bytes)
     configs = (config for config in TILE_CONFIGS if bucket % config.tile_m == 0)
-    plans = (_plan(card, shape, config, split_k) for config in configs for split_k in range(1, max(max_split_k, 1) + 1))
-    return list(filter(None, plans))
+    splits = range(1, max(max_split_k, 1) + 1)
+    return [plan for config in configs for split_k in splits if (plan := _plan(card, shape, config, split_k))]
 
 
 def shrink_wgmma(card: Card, plan: WgmmaPlan, tokens: int) -> WgmmaPlan:
-    """Its blocks take as few tokens as they can, and at least these."""
-    config = plan.config._replace(tile_m=next(width for width in TILE_MS if tokens <= width))
+    """Returns the plan with the smallest `tile_m` that is at least `tokens`."""
+    config = plan.config._replace(tile_m=next(size for size in TILE_MS if tokens <= size))
     return _plan(card, plan.shape, config, plan.split_k) or plan
 
 
 def _plan(card: Card, shape: MatrixShape, config: WgmmaConfig, split_k: int) -> WgmmaPlan | None:
-    budget = (
-        (card.block_shared_bytes + BLOCK_OVERHEAD_BYTES) // config.blocks_per_sm
-        - BLOCK_OVERHEAD_BYTES
-        - SMEM_OVERHEAD_BYTES
-    )
+    block_bytes = (card.block_shared_bytes + BLOCK_OVERHEAD_BYTES) // config.blocks_per_sm
+    budget = block_bytes - BLOCK_OVERHEAD_BYTES - SMEM_OVERHEAD_BYTES
     strips = config.warpgroups * WARPGROUP_WARPS
 
     def bytes_per_tile(segment: Segment) -> int:
@@ -132,7 +125,7 @@ def _plan(card: Card, shape: MatrixShape, config: WgmmaConfig, split_k: int) -> 
 
 
 def wgmma_cycles(card: Card, plan: WgmmaPlan, tokens: int) -> float:
-    """Those of the busiest multiprocessor."""
+    """Estimates the busiest SM's cycles."""
     config, shape = plan.config, plan.shape
     token_blocks = ceil_div(tokens, config.tile_m)
     blocks = plan.blocks_n * plan.split_k * token_blocks
@@ -140,15 +133,15 @@ def wgmma_cycles(card: Card, plan: WgmmaPlan, tokens: int) -> float:
     utilisation = blocks / (sm_blocks * card.sm_count)
     weight_bytes = config.warpgroups * WARPGROUP_WARPS * tile_bytes(main_segment(shape).format)
     half_tile = config.warpgroups * config.tile_m >= HALF_TILE_FROM
-    products = (config.tile_m * TOKEN_CYCLES + DECODE_CYCLES) * (HALF_TILE_COST if half_tile else 1)
+    wgmmas = (config.tile_m * TOKEN_CYCLES + DECODE_CYCLES) * (HALF_TILE_COST if half_tile else 1)
     stage_tiles = plan.pipelines[main_index(shape)].stage_tiles
     waits = (TILE_WAIT_CYCLES + STAGE_WAIT_CYCLES / stage_tiles) / min(config.blocks_per_sm, sm_blocks)
     tile_cycles = max(
-        config.warpgroups * products + waits,
+        config.warpgroups * wgmmas + waits,
         utilisation * weight_bytes / token_blocks / MEMORY_BYTES,
         utilisation * (weight_bytes + config.tile_m * INPUT_ROW_BYTES) / CACHE_BYTES,
     )
     sums_bytes = plan.split_k * tokens * shape.rows * FP32_BYTES / card.sm_count
     reduction = REDUCTION_CYCLES * (plan.split_k > 1) + sums_bytes / SUMS_BYTES
-    products_cycles = sm_blocks * tile_cycles * shape.strip_tiles / plan.split_k
-    return products_cycles + ceil_div(sm_blocks, config.blocks_per_sm) * BLOCK_CYCLES + reduction
+    main_loop = sm_blocks * tile_cycles * shape.strip_tiles / plan.split_k
+    return main_loop + ceil_div(sm_blocks, config.blocks_per_sm) * BLOCK_CYCLES + reduction
