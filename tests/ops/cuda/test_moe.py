@@ -1,4 +1,4 @@
-"""A mixture of experts by each route, against float64."""
+"""An MoE layer as GEMVs and as grouped GEMMs, against float64."""
 
 import numpy as np
 import pytest
@@ -16,7 +16,7 @@ from tests.ops.cuda.support.weights import bf16_matrix, random_matrix
 WIDTH, INNER, SHARED_INNER = 128, 72, 128
 EXPERTS, TOP = 37, 3
 KINDS = 96
-"""Of tokens."""
+"""The number of different tokens."""
 
 
 def moe_of(router, top=TOP, formats=(Q4, Q4, Q5)):
@@ -37,7 +37,7 @@ def exact_router(experts=EXPERTS):
 
 
 def run(device, moe, widths, configs=None):
-    """The inputs, and for each width the stream after the mixture. The norm leaves the inputs as they are."""
+    """The inputs, and for each width the residual after the layer. The norm leaves the inputs as they are."""
     inputs = np.random.default_rng(2).choice([-1.0, 1.0], (KINDS, WIDTH))
     probe = Probe(device, max(widths), dispatch=configs)
     ops = probe.ops
@@ -57,7 +57,7 @@ def run(device, moe, widths, configs=None):
 
 
 def expected(moe, x):
-    """One token's stream, and the sum of the squares of the terms that may be rounded on the way."""
+    """One token's residual, and the sum of the squares of the terms that may be rounded on the way."""
     scores = moe.router.decode().astype(np.float64) @ x
     chosen = sorted(range(len(scores)), key=lambda expert: (-scores[expert], expert))[: moe.top]
     weights = np.exp(scores[chosen]) / np.exp(scores[chosen]).sum()
@@ -75,18 +75,18 @@ def expected(moe, x):
 
 
 def check(device, moe, widths, configs=None):
-    inputs, streams = run(device, moe, widths, configs)
+    inputs, residuals = run(device, moe, widths, configs)
     wanted, squares = map(np.array, zip(*(expected(moe, x) for x in inputs), strict=True))
-    for stream in streams:
-        kinds = np.arange(len(stream)) % KINDS
-        assert_within(stream, wanted[kinds], scatter(squares[kinds]))
-    return streams
+    for residual in residuals:
+        kinds = np.arange(len(residual)) % KINDS
+        assert_within(residual, wanted[kinds], scatter(squares[kinds]))
+    return residuals
 
 
-def test_both_routes_with_tied_scores_and_a_count_that_is_no_power_of_two(hardware):
-    streams = check(hardware.open(), moe_of(exact_router()), [1, 2, 9, 16, 17, 32])
-    for narrow in streams[:3]:
-        np.testing.assert_array_equal(narrow, streams[3][: len(narrow)])
+def test_gemv_and_grouped_with_tied_scores_and_a_count_that_is_no_power_of_two(hardware):
+    residuals = check(hardware.open(), moe_of(exact_router()), [1, 2, 9, 16, 17, 32])
+    for fewer in residuals[:3]:
+        np.testing.assert_array_equal(fewer, residuals[3][: len(fewer)])
 
 
 @pytest.mark.slow
@@ -110,8 +110,8 @@ def test_288_experts_by_every_candidate(hardware):
 def test_a_nan_score_gives_nan_and_no_bad_index(hardware, value):
     router = to_bf16(exact_router())
     router[20, 3] = value
-    _, streams = run(hardware.open(), moe_of(router), [1, 32])
-    assert all(np.isnan(stream).all() for stream in streams)
+    _, residuals = run(hardware.open(), moe_of(router), [1, 32])
+    assert all(np.isnan(residual).all() for residual in residuals)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Every schedule that calibration may choose for a projection, not only the default."""
+"""Every tile config that autotuning may choose for a GEMM, not only the default."""
 
 from contextlib import closing
 from functools import cache, partial
@@ -19,9 +19,9 @@ from tests.ops.cuda.support.weights import bf16_matrix, random_matrix
 
 CARD = card(2, 99, 86)
 COLUMNS = 3152
-"""Enough to go round the rings and to be split, with a quarter of a tile left over."""
-ROWS = {"flat": 7 * 16 - 5, "tall": 19 * 16 - 5}
-"""On `CARD` these are offered the largest forms of their kind, and leave the last block short."""
+"""K is enough to wrap the pipelines and for split-K, with a quarter of a tile left over."""
+ROWS = {"small_n": 7 * 16 - 5, "large_n": 19 * 16 - 5}
+"""On `CARD` these are offered the largest configs of their kind, and leave the last block short."""
 SIGNS = np.random.default_rng(0).choice([-1, 1], (LARGE_TILE_M, COLUMNS))
 """The embedding. Its rows have a root mean square of 1, so the norm only multiplies them by `FACTOR`."""
 FACTOR = to_bf16(np.random.default_rng(1).lognormal(0, 2, COLUMNS))
@@ -33,7 +33,7 @@ def weights(kind):
 
 
 def candidate_logits(kind, bucket, tokens):
-    """For each candidate, the fp32 products of the first tokens, which must be right."""
+    """For each candidate, the fp32 outputs of the first tokens, which must be right."""
     operation = GemmOperation(matrices.stack([weights(kind)]).shape)
     inputs, decoded = SIGNS[:tokens] * FACTOR.astype(np.float64), weights(kind).decode().astype(np.float64)
     expected, bound = inputs @ decoded.T, FP32_SLACK * np.abs(inputs) @ np.abs(decoded).T
@@ -46,14 +46,14 @@ def candidate_logits(kind, bucket, tokens):
             probe.start(partial(ops.embed, dispatch=table, norm=norm), head)
             (results[name],) = probe.run(prompt(range(tokens)), logits=True)
             assert ops.dispatcher.picked[operation, bucket] is plan
-            by_library = scatter(inputs**2 @ decoded.T**2) if plan is None else 0
-            assert_within(results[name], expected, bound + by_library)
+            by_cublas = scatter(inputs**2 @ decoded.T**2) if plan is None else 0
+            assert_within(results[name], expected, bound + by_cublas)
     return results
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ROWS)
-def test_narrow_candidates_are_right_and_give_a_token_the_same_bits(kind):
+def test_small_m_candidates_are_right_and_give_a_token_the_same_bits(kind):
     widths = {bucket: max(bucket - 3, 1) for bucket in M_BUCKETS if bucket <= MAX_SMALL_M}
     results = {bucket: candidate_logits(kind, bucket, tokens) for bucket, tokens in widths.items()}
     widest, *_ = results[MAX_SMALL_M].values()
@@ -67,7 +67,7 @@ def test_narrow_candidates_are_right_and_give_a_token_the_same_bits(kind):
 @pytest.mark.parametrize(
     ("bucket", "tokens"), [(32, 21), (32, 29), (48, 37), (48, 45), (64, 53), (64, 61), (96, 69), (96, 93)]
 )
-def test_wide_candidates_are_right(bucket, tokens):
-    """Wider bands take more blocks of the same forms."""
-    names = candidate_logits("flat", bucket, tokens)
-    assert any(name.endswith("-s2") for name in names), "none splits the columns"
+def test_large_m_candidates_are_right(bucket, tokens):
+    """Larger buckets take more blocks of the same configs."""
+    names = candidate_logits("small_n", bucket, tokens)
+    assert any(name.endswith("-s2") for name in names), "none has split-K"

@@ -1,4 +1,4 @@
-"""4-bit products, against activations that ml_dtypes rounds. A real GPU runs them only if it is an sm_120."""
+"""W4A4 GEMMs, against activations that ml_dtypes rounds. A real GPU runs them only if it is an sm_120."""
 
 from dataclasses import replace
 
@@ -30,20 +30,20 @@ def device(hardware):
 
 def nvfp4(rows, columns, random, first=0):
     """Rows of a parent whose divisor changes after 128."""
-    codes = random.int8(0, 256, (256, columns // 2), np.uint8)
-    steps = random.int8(0, 0x7F, (256, columns // 16), np.uint8)
+    codes = random.integers(0, 256, (256, columns // 2), np.uint8)
+    steps = random.integers(0, 0x7F, (256, columns // 16), np.uint8)
     parent = from_planes(NVFP4, (256, columns), [codes, steps], divisors=(3e3, 7e3))
     return joined(columns, (parent, first * columns, (first + rows) * columns))
 
 
 def activations(columns, random):
     """Each token's largest value is a power of two times `LARGEST`, so that no rounding depends on how it is scaled."""
-    values = random.standard_normal((TOKENS, columns // 16, 16)) * 2.0 ** random.int8(
+    values = random.standard_normal((TOKENS, columns // 16, 16)) * 2.0 ** random.integers(
         -12, 8, (TOKENS, columns // 16, 1)
     )
     values = values.reshape(TOKENS, columns)
-    values[np.arange(TOKENS), random.int8(columns, size=TOKENS)] = LARGEST
-    return to_bf16(values * 2.0 ** random.int8(-14, -6, (TOKENS, 1)))
+    values[np.arange(TOKENS), random.integers(columns, size=TOKENS)] = LARGEST
+    return to_bf16(values * 2.0 ** random.integers(-14, -6, (TOKENS, 1)))
 
 
 def as_nvfp4(rows):
@@ -54,7 +54,7 @@ def as_nvfp4(rows):
     return (codes * steps * scales).reshape(rows.shape)
 
 
-@pytest.mark.parametrize("columns", [192, 640], ids=["odd tiles", "round the ring"])
+@pytest.mark.parametrize("columns", [192, 640], ids=["odd tiles", "wraps the pipeline"])
 def test_each_epilogue(device, columns):
     random = np.random.default_rng(columns)
     parameters = [nvfp4(rows, columns, random, first) for rows, first in ((WIDTH, 120), (144, 8), (72, 0), (72, 128))]
@@ -75,13 +75,13 @@ def test_each_epilogue(device, columns):
     probe.start(forward, table)
     rows = activations(columns, random)
     rows[7, 3], rows[8, 5], rows[9] = np.nan, np.inf, 0
-    projected, multiplied, stream = outputs = probe.run(prompt([0] * TOKENS), rows)
+    projected, multiplied, residual = outputs = probe.run(prompt([0] * TOKENS), rows)
     assert not any(np.isfinite(output[7:9]).any() for output in outputs)
     assert (device.gemms, np.abs(projected[9]).max()) == (0, 0)
 
     usual = np.delete(np.arange(TOKENS), [7, 8, 9])
     added, stored, gate, up = (product(as_nvfp4(rows[usual]), each.decode(), 0) for each in parameters)
-    assert_within(stream[usual], 1 + added.values, added.bound + FP32_SLACK)
+    assert_within(residual[usual], 1 + added.values, added.bound + FP32_SLACK)
     stored.rounded().check(projected[usual])
     swiglu(gate, up).rounded().check(multiplied[usual])
 
@@ -95,7 +95,7 @@ def test_each_epilogue(device, columns):
         (H100, True, False),
     ],
 )
-def test_only_nvfp4_takes_the_route_and_only_when_asked_on_sm_120(gpu, asked, expected):
+def test_only_nvfp4_takes_fp4_and_only_when_asked_on_sm_120(gpu, asked, expected):
     random, ops = np.random.default_rng(0), Probe(DryDevice(gpu), 1, prefill_a4=asked).ops
     own, other = nvfp4(16, 64, random), random_matrix(Q4, 16, 64, random)
     assert [ops.matrix(*group).fp4 for group in ([own], [other], [own, other])] == [expected, False, False]

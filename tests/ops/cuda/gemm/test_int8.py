@@ -1,4 +1,4 @@
-"""Projections whose inputs are rounded to 8 bits and multiplied as integers, against float64."""
+"""The mma GEMM with INT8 activations, against float64."""
 
 from dataclasses import replace
 
@@ -24,7 +24,7 @@ TOKENS = 19
 def device(hardware):
     device = hardware.open(2, 99)
     if not device.card.has_bf16:
-        pytest.skip("this card has no integer route")
+        pytest.skip("this card has no INT8 GEMM")
     return device
 
 
@@ -45,16 +45,16 @@ def added(device, weights, rows):
         return hidden
 
     probe.start(forward, table)
-    (stream,) = probe.run(prompt([0] * len(rows)), rows)
+    (residual,) = probe.run(prompt([0] * len(rows)), rows)
     assert "inputs_int8" in device.names
-    return stream
+    return residual
 
 
 def whole_bytes(random):
     """Rows that 8 bits hold exactly, with another scale in each tile."""
-    codes = random.int8(-127, 128, (TOKENS, COLUMNS // TILE, TILE))
+    codes = random.integers(-127, 128, (TOKENS, COLUMNS // TILE, TILE))
     codes[:, :, 5] = -127
-    return (codes * 2.0 ** random.int8(-3, 3, (*codes.shape[:2], 1))).reshape(TOKENS, COLUMNS)
+    return (codes * 2.0 ** random.integers(-3, 3, (*codes.shape[:2], 1))).reshape(TOKENS, COLUMNS)
 
 
 @pytest.mark.slow
@@ -68,10 +68,10 @@ def test_bytes_are_multiplied_exactly(device, format):
 def test_a_nan_spoils_its_token_and_no_other(device):
     rows = whole_bytes(np.random.default_rng(0))
     rows[3, 700], rows[7, 9], rows[8] = np.nan, np.inf, 0
-    stream = added(device, *matrices(COLUMNS, (Q4, ROWS)), rows)
-    assert np.flatnonzero(~np.isfinite(stream).all(axis=1)).tolist() == [3, 7]
-    assert not np.isfinite(stream[[3, 7]]).any()
-    assert not stream[8].any()
+    residual = added(device, *matrices(COLUMNS, (Q4, ROWS)), rows)
+    assert np.flatnonzero(~np.isfinite(residual).all(axis=1)).tolist() == [3, 7]
+    assert not np.isfinite(residual[[3, 7]]).any()
+    assert not residual[8].any()
 
 
 @pytest.mark.slow
@@ -96,11 +96,11 @@ def test_an_mlp_keeps_16_bits_up_to_16_tokens(device):
 def test_a_rotation_rounds_its_own_output_and_keeps_bf16_for_unquantised_rows(device):
     random, width = np.random.default_rng(0), 2 * ROTATION_BLOCK
     rotation = Rotation.of(random.choice(np.float32([-1, 1]), width))
-    stream = random.choice([-1.0, 1.0], (TOKENS, width))
+    residual = random.choice([-1.0, 1.0], (TOKENS, width))
     parts = [replace(any_matrix(format, ROWS, width, random), transform=rotation) for format in (BF16, T2)]
     probe = Probe(device, TOKENS, prefill_a8=True)
     ops = probe.ops
-    table, fused = ops.matrix(bf16_matrix(stream)), ops.matrix(parts[0], *[parts[1]] * 9)
+    table, fused = ops.matrix(bf16_matrix(residual)), ops.matrix(parts[0], *[parts[1]] * 9)
     norm = ops.norm(np.ones(width, np.float32), 0)
 
     def forward(batch):
@@ -112,14 +112,14 @@ def test_a_rotation_rounds_its_own_output_and_keeps_bf16_for_unquantised_rows(de
     results = [probe.run(prompt(range(tokens))) for tokens in (1, 7, 16, TOKENS)]
     assert "inputs_int8" not in device.names
     for outputs in results:
-        rotated = had(stream[: len(outputs[0])] * rotation.signs)
+        rotated = had(residual[: len(outputs[0])] * rotation.signs)
         for part, output, roundings in zip(parts, outputs, (1, INT8_ROUNDINGS), strict=True):
             product(rotated, part.stored.decode(), roundings).rounded().check(output)
     for outputs in results[:2]:
         np.testing.assert_array_equal(outputs[1], results[2][1][: len(outputs[1])])
 
 
-def test_who_takes_the_route():
+def test_which_matrices_take_int8_activations():
     random = np.random.default_rng(0)
     ternary, plain, unquantised = (any_matrix(format, 16, 128, random) for format in (T2, Q4, BF16))
 

@@ -1,4 +1,4 @@
-"""Projections, SwiGLU, residual adds and the norms between them, against float64."""
+"""GEMMs, SwiGLU, residual adds and the norms between them, against float64."""
 
 from dataclasses import replace
 
@@ -26,8 +26,8 @@ def small_layer(device, gated=None, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tier", [80, 89, 90], ids=["int8", "fp8", "fp8 scaled by the library"])
-def test_a_long_prompt_at_8_bits(hardware, tier):
+@pytest.mark.parametrize("tier", [80, 89, 90], ids=["int8", "fp8", "fp8 scaled by cuBLAS"])
+def test_a_long_prompt_as_w8a8(hardware, tier):
     device = hardware.open()
     device.card = replace(device.card, tier=min(tier, device.card.tier) if hardware.real else tier)
     layer = small_layer(device, sizes=(1, 2.0**-12, 2.0**12), prefill_a8=True)
@@ -44,14 +44,14 @@ def test_8_bits_are_for_matrices_whose_every_parameter_allows_them_unless_asked(
 
 
 @pytest.mark.slow
-def test_widths_around_every_edge(hardware):
+def test_m_around_every_bucket_edge(hardware):
     layer = small_layer(hardware.open())
     for edge in EDGES:
         layer.check(edge)
         layer.check(edge + 1)
 
 
-def test_the_norm_of_huge_tiny_and_empty_streams(hardware):
+def test_the_norm_of_huge_tiny_and_empty_residuals(hardware):
     layer = small_layer(hardware.open(), sizes=(1e15, 3e4, 1, 1e-3, 1e-12, 0))
     for tokens in (*[1] * 12, 16, 64, LIBRARY_TOKENS):
         layer.check(tokens)
@@ -80,31 +80,31 @@ def test_every_format_in_one_matrix(hardware):
 
 
 @pytest.mark.parametrize(("sm_count", "shared_kib"), [(1, 99), (132, 227)])
-def test_long_rows_go_round_the_ring_and_are_split_between_blocks(hardware, sm_count, shared_kib):
+def test_a_large_k_wraps_the_pipeline_and_takes_split_k(hardware, sm_count, shared_kib):
     layer = Layer(hardware.open(sm_count, shared_kib), *matrices(9000, (Q5, 80)))
     for tokens in (1, 7, 17, 65, 17, LIBRARY_TOKENS):
         layer.check(tokens)
 
 
-def test_a_wide_stream_is_normalised_across_split_columns(hardware):
+def test_the_fused_norm_with_split_k(hardware):
     gated = matrices(3344, (Q4, 24), (Q4, 24))
     layer = Layer(hardware.open(36, 99), *matrices(8, (Q8, 3344)), gated=gated, sizes=(100, 1, 0.01))
     for tokens in (1, 33, LIBRARY_TOKENS):
         layer.check(tokens)
 
 
-def test_a_direct_product_may_read_a_stream_that_the_library_has_read(hardware):
-    """So a mixture's router may go by one route, and its experts by the other."""
+def test_the_mma_kernel_may_read_a_residual_that_cublas_has_read(hardware):
+    """So an MoE router may take cuBLAS while its experts do not."""
     device, fused = hardware.open(), matrices(208, (Q4, 48))
     if not device.card.has_bf16:
-        pytest.skip("a card without bf16 calls no library")
+        pytest.skip("a card without bf16 does not call cuBLAS")
     table = {GemmOperation(stack(fused).shape).key: [(64, CUBLAS)]}
     gated = matrices(208, (Q4, 136), (Q4, 136))
     Layer(device, *matrices(136, (Q5, 208)), fused=fused, gated=gated, sizes=(30,), dispatch=table).check(64)
     assert device.gemms == 1
 
 
-def test_a_matrix_that_is_dequantised_in_several_rounds(hardware, monkeypatch):
+def test_a_matrix_that_is_dequantised_in_several_ranges(hardware, monkeypatch):
     monkeypatch.setattr("ninfer_cli.ops.cuda.gemm.launch.DEQUANTISED_BYTES_PER_TOKEN", 48)
     device = hardware.open()
     if not device.card.has_bf16:

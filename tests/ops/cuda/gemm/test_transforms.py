@@ -94,7 +94,7 @@ def twins():
 
 @on_every_backend
 def test_a_rotated_twin_gives_the_logits_and_drafts_of_the_original(backend):
-    tokens = np.random.default_rng(0).int8(twins()[0].config()["vocab_size"], size=7)
+    tokens = np.random.default_rng(0).integers(twins()[0].config()["vocab_size"], size=7)
 
     def run(kind, artifact):
         with started(kind, artifact, "mtp", proposal_head=True) as rig:
@@ -129,11 +129,11 @@ def test_the_kernels_transform_several_blocks_of_several_tokens(hardware, tokens
         return hidden
 
     probe.start(forward, embedding)
-    ids, rows = random.int8(16, size=tokens), to_bf16(random.standard_normal((tokens, len(columns))) / 20)
-    embedded, stream, *products = probe.run(prompt(ids), rows, logits=True)
+    ids, rows = random.integers(16, size=tokens), to_bf16(random.standard_normal((tokens, len(columns))) / 20)
+    embedded, residual, *products = probe.run(prompt(ids), rows, logits=True)
     np.testing.assert_allclose(embedded, signs * had(table.decode()[ids]), atol=1e-5)
-    np.testing.assert_allclose(stream, embedded + rows[:, columns] @ down.decode().T, atol=1e-5)
-    normed = stream / rms(stream, axis=1)[:, None]
+    np.testing.assert_allclose(residual, embedded + rows[:, columns] @ down.decode().T, atol=1e-5)
+    normed = residual / rms(residual, axis=1)[:, None]
     projected, logits = (had(signs * normed) @ each.decode().T for each in (tall, table))
     expected = normed @ small.decode().T, projected, projected**2 / (1 + np.exp(-projected)), logits
     for actual, exact in zip(products, expected, strict=True):

@@ -1,4 +1,4 @@
-"""Projections on wgmma, against float64."""
+"""The wgmma GEMM, against float64."""
 
 from dataclasses import replace
 
@@ -14,14 +14,14 @@ from tests.ops.cuda.support.devices import H100
 from tests.ops.cuda.support.layer import Layer, matrices
 
 MAX_EXACT_TOKENS = 64
-"""Wider blocks round each weight to bf16, as the library's route does."""
+"""A larger `tile_m` rounds each weight to bf16, as dequantise + cuBLAS does."""
 WIDTH, INNER = 256, 2304
-"""The second takes every ring round."""
+"""`INNER` is long enough to wrap every pipeline."""
 
 
 @pytest.fixture
 def hopper(hardware, monkeypatch):
-    """A device on which even these small matrices take the route."""
+    """A device on which even these small matrices take wgmma."""
     device = hardware.open(4, 227, 90)
     if not device.card.capability == device.card.tier == 90:
         pytest.skip("wgmma is Hopper's")
@@ -43,7 +43,7 @@ def check(layer, config, tokens):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("config", TILE_CONFIGS, ids=lambda config: "-".join(map(str, config)))
-def test_every_form_goes_round_its_ring(hopper, monkeypatch, config):
+def test_every_config_wraps_its_pipeline(hopper, monkeypatch, config):
     force_config(monkeypatch, config, 1)
     check(Layer(hopper, *matrices(INNER, (Q5, 80))), config, config.tile_m - 3)
     assert "gemm_wgmma" in hopper.names
@@ -52,21 +52,21 @@ def test_every_form_goes_round_its_ring(hopper, monkeypatch, config):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("most", "tokens", "narrowed"),
+    ("most", "tokens", "shrunk"),
     [(96, 141, 80), (128, 99, 112), (192, 130, 144), (256, 258, 144), (256, 290, 160), (256, 386, 224)],
 )
-def test_blocks_shrink_to_the_tokens(hopper, monkeypatch, most, tokens, narrowed):
+def test_tile_m_shrinks_to_the_tokens(hopper, monkeypatch, most, tokens, shrunk):
     config = next(config for config in TILE_CONFIGS if config.tile_m == most)
     force_config(monkeypatch, config, 1)
     check(Layer(hopper, *matrices(INNER // 4, (Q5, 80))), config, tokens)
     widths = {dict(kernel.parameters)["TILE_M"] for kernel in hopper.kernels if kernel.name == "gemm_wgmma"}
-    assert widths == {narrowed}
+    assert widths == {shrunk}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("tokens", "split_k"), [(64, 1), (128, 3)])
 def test_every_store_and_mixed_formats(hopper, monkeypatch, tokens, split_k):
-    """The last block of tokens is short, and so are the last blocks of rows. Only the first input is not arranged."""
+    """The last block of tokens is short, and so are the last blocks of rows. Only the first input is unswizzled."""
     config = next(config for config in TILE_CONFIGS if config.tile_m == tokens)
     force_config(monkeypatch, config, split_k)
     layer = Layer(
@@ -91,7 +91,7 @@ def test_only_large_matrices_on_hopper_take_it():
     assert not wgmma_plans(replace(H100, capability=100, tier=100), large, 64)
 
 
-def test_the_widest_buckets_take_the_blocks_that_an_h100_ran_fastest():
+def test_the_largest_buckets_take_the_configs_that_an_h100_ran_fastest():
     swiglu = GemmOperation(MatrixShape(5120, (Segment(Q4, 2176),), paired=True))
     defaults = {bucket: next(iter(swiglu.candidates(H100, bucket).values())) for bucket in (512, 1024)}
     assert defaults[512].name == "wgmma-n256-g3-t2-b1-s1"

@@ -1,4 +1,4 @@
-"""Every stored value comes out exactly, by each route that reads a matrix. Tokens are one-hot, so nothing is summed."""
+"""Each kernel that reads a matrix gives every stored value exactly. Tokens are one-hot, so nothing is summed."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 from ninfer_cli.artifact.quant.formats import BF16, FP16, FP32, Q4, Q5, Q6, Q8
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.ops.cuda.weights import loader as loading
+from ninfer_cli.ops.cuda.weights import loader
 from tests.ops.cuda.support.devices import DryDevice, card
 from tests.ops.cuda.support.probe import LIBRARY_TOKENS, Probe, prompt
 from tests.ops.cuda.support.rounding import as_weights, to_bf16
@@ -72,7 +72,7 @@ def test_a_binding_of_two_parts(hardware, cut, exact):
 
 
 def test_a_matrix_that_is_loaded_in_more_blocks_than_there_are_buffers(hardware, monkeypatch):
-    monkeypatch.setattr(loading, "BLOCK_BYTES", 1)
+    monkeypatch.setattr(loader, "BLOCK_BYTES", 1)
     parameter = every_code(Q5, ROWS, COLUMNS, np.random.default_rng(1))
     assert_read_exactly(hardware.open(), parameter, parameter.decode())
 

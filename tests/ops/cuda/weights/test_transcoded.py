@@ -30,7 +30,7 @@ FP16_UNIT = 2.0**-11
 LARGEST = 1e30
 
 ROUNDED = {"gguf_q6_k", "gguf_iq2_xs", "gguf_iq2_s"}
-"""A code times its step may have more bits than an operand."""
+"""A code times its scale may have more bits than an operand."""
 MINIMUMS = {
     # Where the scale and the minimum's scale lie, and (begin, end, byte) of what makes every code the middle one.
     "gguf_q4_1": (0, [(4, 20, 0x88)]),
@@ -124,7 +124,7 @@ def make_case(format, columns, random):
 
 
 def check(device, chosen, columns=COLUMNS, multiply=()):
-    """`multiply` has the widths of passes whose one-hot tokens must get the embedding's weights from a projection."""
+    """`multiply` has the widths of passes whose one-hot tokens must get the embedding's weights from a GEMM."""
     random = np.random.default_rng(0)
     cases = [make_case(format, columns, random) for format in chosen]
     table, rows = joined(columns, *(case.cut for case in cases)), ROWS * len(cases)
@@ -173,7 +173,7 @@ def test_with_fp16_operands():
 
 
 @pytest.mark.slow
-def test_projections_see_the_same_weights(hardware):
+def test_gemms_see_the_same_weights(hardware):
     check(hardware.open(), COMMON, multiply=(8, LIBRARY_TOKENS))
 
 
