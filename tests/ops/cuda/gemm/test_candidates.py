@@ -43,7 +43,7 @@ def candidate_logits(kind, bucket, tokens):
             probe = Probe(device, tokens, dispatch={operation.key: [(bucket, name)]})
             ops = probe.ops
             table, head, norm = ops.matrix(bf16_matrix(SIGNS)), ops.matrix(weights(kind)), ops.norm(FACTOR, 0)
-            probe.start(partial(ops.embed, dispatch=table, norm=norm), head)
+            probe.start(partial(ops.embed, table=table, norm=norm), head)
             (results[name],) = probe.run(prompt(range(tokens)), logits=True)
             assert ops.dispatcher.picked[operation, bucket] is plan
             by_cublas = scatter(inputs**2 @ decoded.T**2) if plan is None else 0
