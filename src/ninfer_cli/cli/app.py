@@ -45,7 +45,7 @@ def dispatch(script: str, arguments: list[str], layered: Mapping[str, type[Layer
     set_up_streams()
     set_up_logging("info")
     name, rest = choose_command(script, arguments)
-    group = command_group(script, tuple(COMMANDS) if name is None else (name,), layered)
+    group = command_group(script, () if name is None else (name,), layered)
     try:
         # Not `group.main`, which swallows Ctrl-C and closed pipes.
         with group.make_context(PROGRAM, rest if name is None else [name, *rest]) as context:
@@ -79,7 +79,7 @@ def choose_command(script: str, arguments: list[str]) -> tuple[str | None, list[
 def command_group(
     script: str, names: tuple[str, ...], layered: Mapping[str, type[LayeredCommand]] = LAYERED
 ) -> TyperGroup:
-    """Build the application with only the named commands, so that the others are not imported."""
+    """Build the application with only the named commands imported. With none, it can only list them all."""
 
     def print_version(asked: bool) -> None:
         if asked:
@@ -100,7 +100,7 @@ def command_group(
         add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": HELP_FLAGS}
     )
     application.callback()(root)
-    for name in names:
-        command = importlib.import_module(f"{__package__}.commands.{name}").command
+    for name in names or COMMANDS:
+        command = importlib.import_module(f"{__package__}.commands.{name}").command if names else lambda: None
         application.command(name, short_help=COMMANDS[name], cls=layered.get(name, Command))(command)
     return cast(TyperGroup, typer.main.get_command(application))

@@ -106,6 +106,7 @@ def test_later_layers_win(parse, line, files, expected):
         ("m", ["config = 0.conf"], "belongs on the command line"),
         ("m --config absent.conf", [], "cannot read absent.conf"),
         ("m --promt a", [], "did you mean --prompt"),
+        ("m -promt a", [], "no option -promt; did you mean --prompt"),
         ("m --lroa-x", [], "no option --lroa-x; see --help"),
         ("m --prompt", [], "--prompt needs a value"),
         ("m --greedy=1", [], "takes no value"),

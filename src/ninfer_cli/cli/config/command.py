@@ -102,6 +102,8 @@ class LayeredCommand(Command):
             found, positional, _ = parser.parse_args(list(args))
         except typer.TyperException as error:
             spelling = getattr(error, "option_name", "")
+            if not spelling.startswith("--"):  # Click takes -promt for the letters -p -r -o.
+                spelling = next((word.partition("=")[0] for word in args if word.startswith(spelling)), spelling)
             is_switch = look_up(flags, spelling.removeprefix("--"), None).switch is not None
             problem = "is a switch and takes no value" if is_switch else "needs a value"
             raise NinferError(f"{spelling} {problem}") from None
