@@ -27,13 +27,9 @@ class Card(NamedTuple):
     options: RuntimeOptions
 
 
+Q4_TABLES = RuntimeOptions.of(embedding_bits=4, lm_head_bits=4)
 CARDS = {
-    "16": Card(
-        int(15.4 * GIB),
-        4096 - SAMPLES,
-        "--embedding-q4 --lm-head-q4",
-        RuntimeOptions.of(embedding_bits=4, lm_head_bits=4),
-    ),
+    "16": Card(int(15.4 * GIB), 4096 - SAMPLES, "--embedding-q4 --lm-head-q4", Q4_TABLES),
     "24": Card(23 * GIB, 262_144, "--kv-dtype rk4v4", RuntimeOptions.of(kv_dtype="rk4v4")),
 }
 

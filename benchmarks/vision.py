@@ -30,9 +30,8 @@ def measure_vision() -> Document:
     patches = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
     image = ImageInput(side, side, patches, (0.5,) * CHANNELS, (0.5,) * CHANNELS, bytes(32))
     for residency in ("resident", "overlay"):
-        options = RuntimeOptions.of(
-            backend=BACKEND, device_profile="off", vision=VisionOptions.asked(True, residency, None)
-        )
+        vision = VisionOptions.asked(True, residency, None)
+        options = RuntimeOptions.of(backend=BACKEND, device_profile="off", vision=vision)
         with closing(Runtime(artifact, options, read_config(artifact).vocab_size)) as runtime:
             assert runtime.tower is not None
             runtime.tower.warm_up()

@@ -147,9 +147,7 @@ class Runtime:
         if spec.max_drafts:
             planner = VerifyPlanner(spec, layout.config.verified_tokens, layout.context, self.backend, self._adaptive)
         scheduler = Scheduler(self._manager, self.prefill_chunk, planner)
-        self._overlap = OverlapScheduler(
-            self.backend, self._manager, scheduler, spec.drafter is not None, self._adaptive
-        )
+        self._overlap = OverlapScheduler(self.backend, self._manager, scheduler, bool(spec.drafter), self._adaptive)
         self._closed = self._failed = False
 
     @property

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import chain, pairwise
 
 import numpy as np
 
@@ -31,7 +32,8 @@ def score_passages(runtime: Runtime, passages: Iterable[Passage], baseline: Runt
     `baseline` is another runtime on the same device, with the same tokenizer. Each needs a free slot.
     """
     parts: list[Scores] = []
-    for queued in _one_behind(_queue_passes(runtime, passages, baseline)):
+    for queued, _ in pairwise(chain(_queue_passes(runtime, passages, baseline), [None])):
+        assert queued is not None
         parts.append(queued.read())
         if queued.ends_passage:
             yield _finite(Scores.joined(parts))
@@ -51,16 +53,6 @@ def _queue_passes(runtime: Runtime, passages: Iterable[Passage], baseline: Runti
                 targets = ids[max(start + 1, passage.first_target) : end + 1]
                 against = Baseline(baseline.backend, baseline_span(start, end)) if baseline and baseline_span else None
                 yield _Queued(runtime.backend.score(span(start, end), targets, against), end == len(inputs))
-
-
-def _one_behind(passes: Iterator[_Queued]) -> Iterator[_Queued]:
-    waiting = None
-    for following in passes:
-        if waiting:
-            yield waiting
-        waiting = following
-    if waiting:
-        yield waiting
 
 
 def _checked(passage: Passage, tokenizer_size: int) -> Sequence[int]:

@@ -87,10 +87,9 @@ def _table(header: list[str], rows: list[list[Any]]) -> Iterator[str]:
         return
     cells = [header, *([_cell(value) for value in row] for row in rows)]
     left = [index for index, value in enumerate(rows[0]) if not isinstance(value, int)]
+    lines = format_table([[cell[:MAX_PADDING] for cell in row] for row in cells], left)
     yield ""
-    for row, line in zip(
-        cells, format_table([[cell[:MAX_PADDING] for cell in row] for row in cells], left), strict=True
-    ):
-        for cell in row:
-            line = line.replace(cell[:MAX_PADDING].rstrip(), cell.rstrip(), 1) if len(cell) > MAX_PADDING else line
+    for row, line in zip(cells, lines, strict=True):
+        for long in (cell for cell in row if len(cell) > MAX_PADDING):  # Put back what was cut for the layout.
+            line = line.replace(long[:MAX_PADDING].rstrip(), long.rstrip(), 1)
         yield line

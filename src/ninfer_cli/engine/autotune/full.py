@@ -46,11 +46,10 @@ def calibrate_models(
 ) -> None:
     """An operation that several models or KV formats share is tuned once. Nothing is allocated on `device`."""
     for kv_dtype in USUAL_KV_DTYPES:
+        numerics = replace(scope.numerics, kv_dtype=kv_dtype)
         for artifact in artifacts:
             try:
-                tuning = plan_tuning(
-                    artifact, device, replace(scope, numerics=replace(scope.numerics, kv_dtype=kv_dtype))
-                )
+                tuning = plan_tuning(artifact, device, replace(scope, numerics=numerics))
             except NinferError:
                 if kv_dtype == USUAL_KV_DTYPES[0]:
                     raise

@@ -58,10 +58,8 @@ class Harness:
         for position in range(max(len(target.candidates) for target in targets)):  # for every kernel and all scratch
             self._apply({target: list(target.candidates)[position % len(target.candidates)] for target in targets})
             plan = backend.plan(model)
-        wanted = (
-            max(workload.spans * workload.context for target in targets for workload in target.workload_set.workloads)
-            // PAGE_TOKENS
-        )
+        workloads = (workload for target in targets for workload in target.workload_set.workloads)
+        wanted = max(workload.spans * workload.context for workload in workloads) // PAGE_TOKENS
         self._context_pages = min(wanted, CONTEXT_BYTES // plan.page) if plan.page else wanted
         backend.start(self._context_pages + max(config.slots, pages_for(config.pass_tokens)), progress)
         self._fill_contexts()

@@ -61,9 +61,8 @@ def plan_tuning(artifact: Artifact, device: Device, scope: TuningScope) -> Tunin
     model = slice_model(artifact)
     # Choices are kept for later engines, so a bucket is measured at its own ends, whatever this engine's sizes.
     slots = min(_bucket(scope.slots), MAX_SLOTS)
-    config = BackendConfig(
-        max(min(_bucket(scope.pass_tokens), MAX_PASS_TOKENS), slots), slots, model.vocab_size, scope.numerics
-    )
+    pass_tokens = max(min(_bucket(scope.pass_tokens), MAX_PASS_TOKENS), slots)
+    config = BackendConfig(pass_tokens, slots, model.vocab_size, scope.numerics)
     backend = CudaBackend.on(device, config)
     decoder = build_model(model.artifact, backend.ops)
     backend.plan(decoder)

@@ -92,12 +92,10 @@ class Search:
         owner, alternatives = (target.operation, target.bucket), list(target.candidates)[1:]
         outcome = TargetResult(target, verdicts=dict.fromkeys(alternatives, NO_GAIN))
         # A pass that is cut to a short chunk may not reach the operation's bucket.
-        uses = {
-            workload: [step[0] for step in self._harness.trace(workload, {}).steps].count(owner)
-            for workload in target.workload_set.workloads
-        }
-        primary = [workload for workload in target.workload_set.primary if uses[workload]]
-        guards = [workload for workload in target.workload_set.guards if uses[workload]]
+        primary, guards = (
+            [each for each in workloads if owner in dict(self._harness.trace(each, {}).steps)]
+            for workloads in (target.workload_set.primary, target.workload_set.guards)
+        )
         if not primary:
             return outcome
         costs = {workload: self._cost(workload, target) for workload in primary}
@@ -132,10 +130,8 @@ class Search:
     def _cost(self, workload: Workload, target: TuningTarget) -> float:
         """The default config's time: how much shorter the pass is without its launches."""
         trace = self._harness.trace(workload, self._choices)
-        timer = self._harness.timer(
-            workload, {target.default: trace, ABSENT: trace.without((target.operation, target.bucket))}
-        )
-        whole, saved = timer.run([ABSENT], SCREENING_ROUNDS)
+        traces = {target.default: trace, ABSENT: trace.without((target.operation, target.bucket))}
+        whole, saved = self._harness.timer(workload, traces).run([ABSENT], SCREENING_ROUNDS)
         return float(max(np.median(saved[ABSENT]), MIN_SHARE * np.median(whole)))
 
     def _gains(
@@ -143,12 +139,9 @@ class Search:
     ) -> dict[str, list[Seconds]]:
         """For each candidate and workload, the share of the default's time that it saved in each round."""
         gains: dict[str, list[Seconds]] = {name: [] for name in names}
+        harness, variants = self._harness, {name: {**self._choices, target: name} for name in (target.default, *names)}
         for workload, cost in costs.items():
-            traces = {
-                name: self._harness.trace(workload, {**self._choices, target: name})
-                for name in (target.default, *names)
-            }
-            timer = self._harness.timer(workload, traces)
+            timer = harness.timer(workload, {name: harness.trace(workload, each) for name, each in variants.items()})
             _, saved = timer.run(names, 1 if screening else self._rules.repeat)
             if screening and (close := [name for name in names if saved[name][0] > -CLEAR_LOSS * cost]):
                 _, more = timer.run(close, SCREENING_ROUNDS - 1)

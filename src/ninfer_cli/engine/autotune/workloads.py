@@ -64,19 +64,16 @@ def workloads_for(
         spans, tokens = (total, 1) if total <= config.slots else (1, total)
         return Workload(spans, tokens, context(SHORT_CONTEXT), samples=is_head)
 
+    def decodes(spans: int) -> list[Workload]:
+        long = min(LONG_CONTEXT, BATCH_CONTEXT // spans)
+        return [Workload(spans, 1, context(tokens)) for tokens in (SHORT_CONTEXT, long)]
+
     smallest = bucket_start(operation.buckets, bucket)
     if isinstance(operation, GemmOperation | MoeOperation):
         largest = min(bucket, config.pass_tokens, max(GEMM_TOKENS, smallest))
         return _workload_set([step_or_prompt(largest)], [step_or_prompt(smallest)])
     if isinstance(operation, AttentionOperation) and operation.decode:
-        most, fewest = (
-            [
-                Workload(spans, 1, context(tokens))
-                for tokens in (SHORT_CONTEXT, min(LONG_CONTEXT, BATCH_CONTEXT // spans))
-            ]
-            for spans in (min(bucket, config.slots, max(ATTENTION_SPANS, smallest)), smallest)
-        )
-        return _workload_set(most, fewest)
+        return _workload_set(decodes(min(bucket, config.slots, max(ATTENTION_SPANS, smallest))), decodes(smallest))
     long, short = (min(tokens, config.pass_tokens) for tokens in (LONG_PROMPT, SHORT_PROMPT))
     contexts = (0, PROMPT_CONTEXT) if isinstance(operation, AttentionOperation) else (0,)
     return _workload_set(

@@ -219,6 +219,4 @@ def _snapshot_positions(sequence: Sequence, match: Match) -> list[int]:
     while (level := (sequence.given - distance) // LADDER_TOKENS * LADDER_TOKENS) >= match.length + LADDER_TOKENS:
         snapshot_at.add(level)
         distance *= 2
-    return sorted(
-        position for position in snapshot_at if max(match.length + 1, MIN_SAVED_TOKENS) <= position < sequence.given
-    )
+    return sorted(at for at in snapshot_at if max(match.length + 1, MIN_SAVED_TOKENS) <= at < sequence.given)

@@ -134,9 +134,6 @@ class Sequence:
             masks = self.grammar_masks([]) if self.grammar_masks else ()
             span = Span(tokens, start, self.slot, pages, sample=True, masks=masks, shift=self.shift)
         if self.images and start < self.images.end:
-            positions, embedded = (
-                self.images.positions(start, self.cached),
-                self.images.embedded(start, self.cached),
-            )
+            positions, embedded = self.images.positions(start, self.cached), self.images.embedded(start, self.cached)
             return replace(span, positions=positions, embedded=embedded)
         return span

@@ -197,7 +197,5 @@ class Service:
         if answer.set_running_or_notify_cancel():
             running = {sequence.slot: self._replies[sequence][0] for sequence in self._runtime.sequences()}
             now = time.perf_counter()
-            waits = (now - job.submitted for job in self._before_output if job.started is None)
-            answer.set_result(
-                ServiceStats(replace(self._totals), self._runtime.occupancy(), running, max(waits, default=0))
-            )
+            wait = max((now - job.submitted for job in self._before_output if job.started is None), default=0)
+            answer.set_result(ServiceStats(replace(self._totals), self._runtime.occupancy(), running, wait))

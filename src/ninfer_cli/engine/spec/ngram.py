@@ -119,11 +119,7 @@ class NgramProposer:
         tokens = self._tokens
         if self._distance:
             positions.insert(0, len(tokens) - self._distance)
-        matches = {
-            position: self._match(position)
-            for position in dict.fromkeys(positions)
-            if tokens[position] not in self._ends
-        }
+        matches = {at: self._match(at) for at in dict.fromkeys(positions) if tokens[at] not in self._ends}
         position = max(matches, key=matches.__getitem__, default=0)
         if matches.get(position, 0) < self._min_match:
             return []

@@ -79,9 +79,8 @@ class VerifyPlanner:
         usable = len(drafts.tokens)
         masks: list[Mask | None] = []
         if sequence.grammar_masks:
-            values = (
-                self._backend.read_drafts(sequence.slot)[:usable] if usable and not drafts.from_ngram else drafts.tokens
-            )
+            on_device = usable and not drafts.from_ngram
+            values = self._backend.read_drafts(sequence.slot)[:usable] if on_device else drafts.tokens
             masks += sequence.grammar_masks(values)
             usable = len(masks) - 1
             masks += [None] * (length - usable)

@@ -156,10 +156,8 @@ def _run_plain(
         memory = _memory(runtime)
     peaks = None if memory.held is None else card_peaks(options.placement.gpus[0])
 
-    work, rates = (
-        count_work(as_loaded(artifact, options), options.numerics.kv_dtype, options.numerics.gdn_state_fp16),
-        [],
-    )
+    work = count_work(as_loaded(artifact, options), options.numerics.kv_dtype, options.numerics.gdn_state_fp16)
+    rates = []
     prefill_limit = peaks.bf16_flops / work.prompt_flops if peaks else None
     for tokens, seconds in zip(cases.prefills, timings.prefills, strict=True):
         rates.append(Rate("prefill", 1, 0, tokens, seconds, prefill_limit))

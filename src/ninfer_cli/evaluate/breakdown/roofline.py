@@ -123,11 +123,8 @@ def _cublas(gemm: Gemm, shape: MatrixShape) -> KernelWork:
 
 
 def _attention(launch: Launch, workload: Workload) -> KernelWork:
-    kernel, key, tokens = (
-        launch.kernel,
-        KernelKey(launch.kernel.name.removesuffix("_wgmma")),
-        workload.spans * workload.tokens,
-    )
+    kernel, tokens = launch.kernel, workload.spans * workload.tokens
+    key = KernelKey(kernel.name.removesuffix("_wgmma"))
     heads, kv_heads, size = (_number(kernel, name) for name in ("HEADS", "KV_HEADS", "HEAD_SIZE"))
     query_bytes = tokens * heads * size * BF16_BYTES
     if kernel.name == "attention_merge":
@@ -138,10 +135,8 @@ def _attention(launch: Launch, workload: Workload) -> KernelWork:
     cached_bytes = kv_heads * codec.token_bytes(size)
     if kernel.name == "attention_prepare":
         return KernelWork(key, 2 * query_bytes + tokens * (2 * kv_heads * size * BF16_BYTES + cached_bytes))
-    moved = (
-        workload.spans * (workload.context + workload.tokens) * cached_bytes
-        + (2 + _number(kernel, "GATED")) * query_bytes
-    )
+    kv_bytes = workload.spans * (workload.context + workload.tokens) * cached_bytes
+    moved = kv_bytes + (2 + _number(kernel, "GATED")) * query_bytes
     pairs = tokens * (2 * workload.context + workload.tokens + 1) // 2  # of a query and a key that it may see
     return KernelWork(key, moved, 4 * pairs * heads * size)
 
@@ -178,9 +173,8 @@ def _small(launch: Launch) -> KernelWork:
         case "gemm_swiglu":
             return KernelWork(key, y * int(launch.arguments[ROWS_WIDTH_AT]) * 3 * BF16_BYTES)
         case "inputs_hadamard":
-            return KernelWork(
-                key, x * y * ROTATION_BLOCK * 2 * (FP32_BYTES if _number(kernel, "INVERSE") else BF16_BYTES)
-            )
+            value_bytes = FP32_BYTES if _number(kernel, "INVERSE") else BF16_BYTES
+            return KernelWork(key, x * y * ROTATION_BLOCK * 2 * value_bytes)
         case "inputs_permute":
             return KernelWork(key, x * int(launch.arguments[PERMUTE_WIDTH_AT]) * 2 * BF16_BYTES)
         case "gemm_swizzle":
@@ -189,9 +183,8 @@ def _small(launch: Launch) -> KernelWork:
             return KernelWork(key, x * int(launch.arguments[ROWS_WIDTH_AT]) * (BF16_BYTES + 1))
         case "gemm_splitk_reduce":
             _, output_bytes = EPILOGUES[str(dict(kernel.parameters)["Epilogue"])]
-            return KernelWork(
-                key, x * _number(kernel, "ROWS") * (_number(kernel, "SPLIT_K") * FP32_BYTES + output_bytes)
-            )
+            value_bytes = _number(kernel, "SPLIT_K") * FP32_BYTES + output_bytes
+            return KernelWork(key, x * _number(kernel, "ROWS") * value_bytes)
         case "gemm_splitk_residual":
             value_bytes = (_number(kernel, "SPLIT_K") + 2) * FP32_BYTES + 2 * BF16_BYTES
             return KernelWork(key, x * _number(kernel, "WIDTH") * value_bytes)

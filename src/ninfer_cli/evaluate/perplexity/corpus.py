@@ -6,11 +6,11 @@ import os
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import decode_text, read_bytes, read_text
 from ninfer_cli.base.json import parse_json
+from ninfer_cli.base.validate import as_list, as_mapping
 from ninfer_cli.text.tokens.tokenizer import MAX_TEXT_CHARACTERS
 
 MAX_MANIFEST_BYTES = 1 << 22
@@ -67,17 +67,17 @@ def absolute(path: Path) -> Path:
 def parse_manifest(text: str, manifest: Path, mode: str) -> tuple[str, list[ManifestEntry]]:
     """Return the corpus's id, and the documents of one mode in that mode's order."""
     what = f"the manifest {manifest}"
-    root = _object(parse_json(text, what), what)
+    root = as_mapping(parse_json(text, what), what)
     corpus_id = _name(root.get("corpus_id"), f"{what}: corpus_id")
     listed = [
         _entry(value, manifest.parent, f"{what}: streams[{index}]")
-        for index, value in enumerate(_items(root.get("streams"), f"{what}: streams"))
+        for index, value in enumerate(as_list(root.get("streams"), f"{what}: streams"))
     ]
     _check_unique([entry.id for entry in listed], f"{what}: streams")
     entries = {entry.id: entry for entry in listed}
 
-    modes, where = _object(root.get("modes"), f"{what}: modes"), f"{what}: modes.{mode}"
-    chosen = [_name(value, f"{where}[{index}]") for index, value in enumerate(_items(modes.get(mode), where))]
+    modes, where = as_mapping(root.get("modes"), f"{what}: modes"), f"{what}: modes.{mode}"
+    chosen = [_name(value, f"{where}[{index}]") for index, value in enumerate(as_list(modes.get(mode), where))]
     _check_unique(chosen, where)
     for id in chosen:
         if id not in entries:
@@ -86,25 +86,13 @@ def parse_manifest(text: str, manifest: Path, mode: str) -> tuple[str, list[Mani
 
 
 def _entry(value: object, folder: Path, where: str) -> ManifestEntry:
-    fields = _object(value, where)
+    fields = as_mapping(value, where)
     id, domain, spelling = (_name(fields.get(key), f"{where}.{key}") for key in ("id", "domain", "path"))
     path = PureWindowsPath(spelling)  # It takes either separator, and knows every kind of root.
     if path.anchor or ".." in path.parts:
         raise NinferError(f"{where}.path must be relative to the manifest and without '..', not {spelling[:200]!r}")
     digest = fields.get("sha256")
     return ManifestEntry(id, domain, folder.joinpath(*path.parts), digest.lower() if isinstance(digest, str) else None)
-
-
-def _object(value: object, where: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise NinferError(f"{where} must be a JSON object")
-    return value
-
-
-def _items(value: object, where: str) -> list[Any]:
-    if not isinstance(value, list) or not value:
-        raise NinferError(f"{where} must be a list that is not empty")
-    return value
 
 
 def _name(value: object, where: str) -> str:
