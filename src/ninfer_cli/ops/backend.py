@@ -91,8 +91,7 @@ class MemoryPlan:
 class Scores:
     """A value for each target. Logs are natural, and probabilities are a softmax over the tokenizer's ids.
 
-    A row in which such an id's logit is not finite gives NaN.
-    All but the first field are empty without a baseline.
+    A row in which such a logit is not finite gives NaN. All but the first field are empty without a baseline.
     """
 
     log_probabilities: Floats = field(default_factory=lambda: np.empty(0, np.float32))

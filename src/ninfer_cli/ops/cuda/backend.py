@@ -12,7 +12,7 @@ from ninfer_cli.gpu.device import NULL, Bytes, Device
 from ninfer_cli.ops.backend import Baseline, MemoryPlan, Model, Residency, Scores, StageLayers, Tower
 from ninfer_cli.ops.batch import Batch, Logprobs, Sampling, Span
 from ninfer_cli.ops.config import BackendConfig
-from ninfer_cli.ops.cuda.draft.ops import CudaDraftOps
+from ninfer_cli.ops.cuda.drafting import CudaDraftOps
 from ninfer_cli.ops.cuda.gemm.launch import Hidden
 from ninfer_cli.ops.cuda.head import OutputHead
 from ninfer_cli.ops.cuda.runtime.dispatch import DispatchTable

@@ -1,15 +1,17 @@
 """What follows the last layer on the last stage: the output head, the sampler, the scorer and any drafter."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
 
 from ninfer_cli.gpu.device import NULL, host_buffer
 from ninfer_cli.ops.batch import Logprobs
+from ninfer_cli.ops.config import BackendConfig
+from ninfer_cli.ops.cuda.attention.configs import MAX_DECODE_TOKENS
+from ninfer_cli.ops.cuda.gemm.configs.select import M_SUB_BUCKETS
 from ninfer_cli.ops.cuda.gemm.launch import Hidden
 from ninfer_cli.ops.cuda.ops import LOGITS_ROWS
-from ninfer_cli.ops.cuda.runtime.dry_run import drafting_shapes, extreme_shapes, max_drafts
 from ninfer_cli.ops.cuda.runtime.inputs import INT, Inputs, PassShape
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.sampling import UPCOMING_BYTES, Sampler, read_logprobs
@@ -26,18 +28,18 @@ class OutputHead:
         self.sampler = Sampler(stage.workspace, self._matrix.shape.rows)
 
     def dry_run(self, earlier_stages: Callable[[PassShape], Hidden | None]) -> None:
-        """Go through the largest passes. `earlier_stages` makes a pass's dry run up to this stage."""
+        """Meet every kernel and each scratch buffer's largest use. `earlier_stages` makes their part of a pass."""
         workspace, outputs = self._stage.workspace, []
-        for shape in extreme_shapes(workspace.config):
+        for shape in _extreme_shapes(workspace.config):
             inputs = Inputs.at(NULL, shape)
             outputs.append(hidden := self._launch(inputs, earlier_stages(shape)))
             self.sampler.logprobs(inputs)
             self._gemms.logits(hidden, self._matrix, 0, min(shape.tokens, LOGITS_ROWS))
             if self._drafter is not None:
-                for count in {0, max_drafts(workspace.config, shape)}:
+                for count in {0, _max_drafts(workspace.config, shape)}:
                     self._drafter.draft(inputs, hidden, count)
         if self._drafter is not None:
-            for shape, count in drafting_shapes(workspace.config):
+            for shape, count in _drafting_shapes(workspace.config):
                 self._drafter.draft(Inputs.at(NULL, shape), outputs[0].rows(0, shape.tokens), count)
         # Slices of logits fit the buffer that the layers' GEMMs need anyway.
         self.scorer = Scorer(workspace, self._gemms, self._matrix, workspace.scratch_size(Scratch.LINEAR_OUTPUT))
@@ -77,3 +79,34 @@ class OutputHead:
                 sampled = self._gemms.select(hidden, inputs.sampled_rows, count)
             self.sampler.sample(inputs, self._gemms.logits(sampled, self._matrix, 0, count))
         return hidden
+
+
+def _extreme_shapes(config: BackendConfig) -> Iterator[PassShape]:
+    """Yield each sub-bucket's largest pass: as a prefill, a decode step, several short prompts and a round."""
+    for tokens in dict.fromkeys(min(size, config.pass_tokens) for size in M_SUB_BUCKETS):
+        yield PassShape(1, tokens, tokens, 1)
+    for spans in dict.fromkeys(min(size, config.slots) for size in M_SUB_BUCKETS):
+        if spans > 1:
+            yield PassShape(spans, spans, 1, spans, uneven=True)
+            yield PassShape(spans, spans, min(MAX_DECODE_TOKENS, config.pass_tokens), spans)
+    rounds = [(spans, size) for spans in range(1, config.slots + 1) for size in range(2, config.drafts + 2)]
+    for tokens in dict.fromkeys(min(size, config.verified_tokens) for size in M_SUB_BUCKETS):
+        if fitting := [(spans * size, size, spans) for spans, size in rounds if spans * size <= tokens]:
+            tokens, size, spans = max(fitting)
+            yield PassShape(spans, tokens, size, tokens, verifies=True)
+
+
+def _drafting_shapes(config: BackendConfig) -> Iterator[tuple[PassShape, int]]:
+    """Yield decode steps, each with a count of drafts. A drafter's passes are largest where a count just fits."""
+    fullest = (config.verified_tokens // (1 + count) for count in range(1, config.drafts + 1))
+    for spans in dict.fromkeys(min(spans, config.slots) for spans in (*M_SUB_BUCKETS, *fullest)):
+        shape = PassShape(spans, spans, 1, spans)
+        if count_limit := _max_drafts(config, shape):
+            yield from ((shape, count) for count in {1, count_limit})
+
+
+def _max_drafts(config: BackendConfig, shape: PassShape) -> int:
+    """Return the most drafts that may follow a pass. After a round, that is as many as the round had."""
+    if shape.verifies:
+        return shape.longest - 1
+    return max(min(config.drafts, config.verified_tokens // shape.sampling_spans - 1), 0)

@@ -16,7 +16,6 @@ from ninfer_cli.ops.reference.drafting import ReferenceDraftOps
 from ninfer_cli.ops.reference.functions import FLOAT_BYTES, span_rows
 from ninfer_cli.ops.reference.ops import Hidden, Inputs, ReferenceOps, SampledSpan
 from ninfer_cli.ops.reference.sampling import Sampler
-from ninfer_cli.ops.reference.scoring import score_row
 from ninfer_cli.ops.reference.vision import ReferenceTower
 from ninfer_cli.ops.stale_bytes import Region, clear_stale
 from ninfer_cli.ops.vision import TowerWeights
@@ -145,11 +144,11 @@ class ReferenceBackend(ReferenceOps):
         with np.errstate(all="ignore"):  # A NaN shows in the scores.
             own = self._last_logits(span, len(targets))
             if baseline is None:
-                rows = [score_row(*row) for row in zip(own, targets, strict=True)]
+                rows = [_score_row(*row) for row in zip(own, targets, strict=True)]
             else:
                 assert isinstance(baseline.backend, ReferenceBackend)
                 theirs = baseline.backend._last_logits(baseline.span, len(targets))
-                rows = [score_row(*row) for row in zip(own, targets, theirs, strict=True)]
+                rows = [_score_row(*row) for row in zip(own, targets, theirs, strict=True)]
         scores = Scores.joined(rows)
         return lambda: scores
 
@@ -187,6 +186,25 @@ class ReferenceBackend(ReferenceOps):
         with np.errstate(all="ignore"):  # A NaN is reported where it is sampled.
             hidden: Hidden = self._model.forward(inputs)
             return hidden, hidden.normed[rows] @ self._model.head[0].values.T
+
+
+def _score_row(logits: Floats, target: int, baseline_logits: Floats | None = None) -> Scores:
+    """Score one target. Both rows of logits cover the tokenizer's ids and no more."""
+    log_q = _log_softmax(logits)
+    if baseline_logits is None:
+        return Scores(np.array([log_q[target]], np.float32))
+    log_p = _log_softmax(baseline_logits)
+    divergence = np.sum(np.exp(log_p) * (log_p - log_q))
+    own, baseline, kl = np.array([[log_q[target]], [log_p[target]], [divergence]], np.float32)
+    return Scores(own, baseline, kl, np.array([logits.argmax() == baseline_logits.argmax()]))
+
+
+def _log_softmax(logits: Floats) -> NDArray[np.float64]:
+    if not np.isfinite(logits).all():
+        return np.full(len(logits), np.nan)
+    shifted = logits.astype(np.float64) - logits.max()
+    result: NDArray[np.float64] = shifted - np.log(np.exp(shifted).sum())
+    return result
 
 
 def _copy_values(sources: Sequence[Floats], targets: Sequence[Floats]) -> None:

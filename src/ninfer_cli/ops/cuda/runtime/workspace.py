@@ -102,7 +102,6 @@ class Workspace:
         return buffer.pointer
 
     def scratch_size(self, name: Scratch) -> int:
-        """The bytes that dry runs have so far asked of a scratch buffer."""
         return self._scratch[name, 0].size
 
     def rows(self, name: Scratch, tokens: int, width: int) -> Rows:
