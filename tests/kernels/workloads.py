@@ -123,7 +123,7 @@ def speculate(runtime, ids):
     workspace.clear_states()  # Copies take whole pages and rings, written or not, which initcheck would report.
     for buffer in workspace.page_buffers:
         workspace.device.clear(buffer.pointer, buffer.size * runtime.kv_pages)
-    first = runtime.add(ids[:72], replace(SAMPLINGS[0], top_logprobs=2, biases=((1, 1.0),)), 3, places=[70])
+    first = runtime.add(ids[:72], replace(SAMPLINGS[0], top_logprobs=2, biases=((1, 1.0),)), 3, breakpoints=[70])
     second = runtime.add(ids[:70] + ids[:2], SAMPLINGS[1], 3)
     assert min(map(min, finish(runtime, first, second))) >= 0
     assert (second.reused, first.acceptance.rounds > 0) == (70, True)
