@@ -20,7 +20,7 @@ def config_fields(artifact: Artifact, component: str = "text") -> Fields:
 @dataclass(frozen=True)
 class MoeConfig:
     experts: int
-    top: int
+    top_k: int
     """The number of experts that a token is routed to."""
     expert_size: int
     shared_size: int

@@ -100,7 +100,7 @@ class MoeMlp:
                 experts=[
                     weights.swiglu(f"moe/experts/{id}", hidden, config.expert_size) for id in range(config.experts)
                 ],
-                top=config.top,
+                top_k=config.top_k,
                 shared=weights.swiglu("moe/shared", hidden, config.shared_size),
                 shared_score=weights.matrix("moe/shared_score", 1, hidden),
             )

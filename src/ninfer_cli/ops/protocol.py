@@ -87,7 +87,7 @@ class Expert(NamedTuple):
 
 @dataclass(frozen=True)
 class Moe:
-    """Each token goes through its `top` best experts, weighted by a softmax of their scores, and the shared one.
+    """Each token goes through its `top_k` best experts, weighted by a softmax of their scores, and the shared one.
 
     Of equal scores the lower id is the better. A score that is NaN gives a result that is NaN.
     """
@@ -95,7 +95,7 @@ class Moe:
     router: Parameter
     """[experts, hidden]."""
     experts: Sequence[Expert]
-    top: int
+    top_k: int
     shared: Expert
     shared_score: Parameter
     """[1, hidden]: the shared expert's weight is the sigmoid of this."""

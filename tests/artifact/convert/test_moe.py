@@ -58,7 +58,7 @@ def test_every_expert_keeps_its_values(ninfer, tmp_path, monkeypatch, fused):
     write_checkpoint(tmp_path / "checkpoint", CONFIG, tensors, shards=2)
     ninfer.succeeds("convert", tmp_path / "checkpoint", tmp_path / "model.ninfer", "--recipe", "bf16")
     with Artifact.open(tmp_path / "model.ninfer") as artifact:
-        assert read_config(artifact).mlp.top == 2
+        assert read_config(artifact).mlp.top_k == 2
         assert artifact.config("mtp") == {"architectures": ["Qwen3_5MoeMTP"]}
         for name, values in bindings.items():
             assert np.array_equal(artifact.parameter(name, values.shape).decode(), values.astype(np.float32)), name

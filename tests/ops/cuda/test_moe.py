@@ -19,7 +19,7 @@ KINDS = 96
 """The number of different tokens."""
 
 
-def moe_of(router, top=TOP, formats=(Q4, Q4, Q5)):
+def moe_of(router, top_k=TOP, formats=(Q4, Q4, Q5)):
     random = np.random.default_rng(0)
 
     def expert(inner, gate, up, down):
@@ -28,7 +28,7 @@ def moe_of(router, top=TOP, formats=(Q4, Q4, Q5)):
 
     experts = [expert(INNER, *formats) for _ in router]
     shared_score = random_matrix(BF16, 1, WIDTH, random)
-    return Moe(bf16_matrix(router), experts, top, expert(SHARED_INNER, Q8, Q8, Q8), shared_score)
+    return Moe(bf16_matrix(router), experts, top_k, expert(SHARED_INNER, Q8, Q8, Q8), shared_score)
 
 
 def exact_router(experts=EXPERTS):
@@ -59,7 +59,7 @@ def run(device, moe, widths, configs=None):
 def expected(moe, x):
     """One token's residual, and the sum of the squares of the terms that may be rounded on the way."""
     scores = moe.router.decode().astype(np.float64) @ x
-    chosen = sorted(range(len(scores)), key=lambda expert: (-scores[expert], expert))[: moe.top]
+    chosen = sorted(range(len(scores)), key=lambda expert: (-scores[expert], expert))[: moe.top_k]
     weights = np.exp(scores[chosen]) / np.exp(scores[chosen]).sum()
     shared_weight = 1 / (1 + np.exp(-moe.shared_score.decode()[0] @ x))
     total, squares = x.copy(), 0
@@ -99,7 +99,7 @@ def test_groups_of_every_size_and_experts_that_nobody_chose(hardware):
 @pytest.mark.gpu
 @pytest.mark.parametrize("hardware", ["gpu"], indirect=True)
 def test_288_experts_by_every_candidate(hardware):
-    moe = moe_of(exact_router(288), top=8)
+    moe = moe_of(exact_router(288), top_k=8)
     operation = Probe(DryDevice(card(4, 99)), 1).ops.moe_layer(moe)._operation
     for name in operation.candidates(hardware.open().card, 64):
         check(hardware.open(), moe, [64], {operation.key: [(LAST_BUCKET, name)]})
@@ -115,7 +115,7 @@ def test_a_nan_score_gives_nan_and_no_bad_index(hardware, value):
 
 
 @pytest.mark.parametrize(
-    ("changes", "words"), [({"top": 32}, "32 of 37 experts"), ({"formats": (Q4, Q5, Q5)}, "different formats")]
+    ("changes", "words"), [({"top_k": 32}, "32 of 37 experts"), ({"formats": (Q4, Q5, Q5)}, "different formats")]
 )
 def test_what_the_gpu_cannot_run_is_refused(changes, words):
     with pytest.raises(NinferError, match=rf"{words}.*--backend cpu"):

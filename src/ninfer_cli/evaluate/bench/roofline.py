@@ -96,7 +96,7 @@ class _Census(ReferenceBackend):
         self.matrix(moe.router, moe.shared_score, *moe.shared)
         routed = list(chain(*moe.experts))
         size = sum(parameter.stored_bytes for parameter in routed)
-        self.experts.append(ExpertWork(size, _values(routed), moe.top / len(moe.experts)))
+        self.experts.append(ExpertWork(size, _values(routed), moe.top_k / len(moe.experts)))
         return self.experts[-1]
 
     def attention_layer(self, attention: Attention) -> AttentionLayer:

@@ -71,10 +71,10 @@ def moe_errors(moe: Moe, samples: Sequence[GemmSample]) -> list[float]:
     expected = MoeLayer(moe, lambda *parameters: [_Unkept(each) for each in parameters])(inputs)
     errors = np.linalg.norm(_differences(samples, slice(None), expected), axis=1)
     errors /= np.linalg.norm(expected, axis=1) + TINY
-    if moe.top < len(moe.experts):
+    if moe.top_k < len(moe.experts):
         scores, spread = _expected(inputs, np.square(inputs), [moe.router.decode()])
         ranked = -np.sort(-scores, axis=1)
-        errors *= ranked[:, moe.top - 1] - ranked[:, moe.top] > ROUTING_TIE * spread.max(axis=1)
+        errors *= ranked[:, moe.top_k - 1] - ranked[:, moe.top_k] > ROUTING_TIE * spread.max(axis=1)
     return _worst_of_each(samples, errors)
 
 

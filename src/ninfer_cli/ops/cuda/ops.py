@@ -69,7 +69,7 @@ class CudaOps:
             downs=ExpertWeights.of([layout.stack([expert.down]) for expert in moe.experts]),
             shared_up=self.gated_matrix(moe.shared.gate, moe.shared.up),
             shared_down=self.matrix(moe.shared.down),
-            top=moe.top,
+            top_k=moe.top_k,
         )
         for experts in (weights.ups, weights.downs):
             experts.matrix.buffer = self.workspace.weights(experts.matrix.shape.size)

@@ -15,22 +15,22 @@ class Decoded(Protocol):
     def values(self) -> Floats: ...
 
 
-def route(scores: Floats, top: int) -> tuple[NDArray[np.intp], Floats]:
+def route(scores: Floats, top_k: int) -> tuple[NDArray[np.intp], Floats]:
     """Each token's experts, the best first, and their weights. A NaN among its scores makes its weights NaN."""
-    chosen = np.argsort(-scores, axis=1, kind="stable")[:, :top]
+    chosen = np.argsort(-scores, axis=1, kind="stable")[:, :top_k]
     weights = np.exp(np.take_along_axis(scores, chosen, axis=1) - scores.max(axis=1, keepdims=True))
     return chosen, weights / weights.sum(axis=1, keepdims=True)
 
 
 class MoeLayer:
     def __init__(self, moe: Moe, declare: Callable[..., Sequence[Decoded]]) -> None:
-        self._top = moe.top
+        self._top_k = moe.top_k
         self._router, self._shared_score = declare(moe.router, moe.shared_score)
         self._experts = [declare(*expert) for expert in moe.experts]
         self._shared = declare(*moe.shared)
 
     def __call__(self, rows: Floats) -> Floats:
-        chosen, weights = route(rows @ self._router.values.T, self._top)
+        chosen, weights = route(rows @ self._router.values.T, self._top_k)
         result = sigmoid(rows @ self._shared_score.values.T) * _swiglu(rows, *self._shared)
         for expert in np.unique(chosen):
             tokens, ranks = np.nonzero(chosen == expert)

@@ -45,18 +45,18 @@ class MoeOperation:
     up: MatrixShape
     down: MatrixShape
     experts: int
-    top: int
+    top_k: int
     buckets = (MAX_SMALL_M, 32, MAX_GEMV_TOKENS, 256, 512, LAST_BUCKET)
 
     @property
     def key(self) -> str:
         shapes = (GemmOperation(shape).key.partition("/")[2] for shape in (self.up, self.down))
-        return f"experts/{self.top}of{self.experts}/{'/'.join(shapes)}"
+        return f"experts/{self.top_k}of{self.experts}/{'/'.join(shapes)}"
 
     def candidates(self, card: Card, bucket: int) -> dict[str, GroupedPlan | None]:
         if bucket <= MAX_SMALL_M:
             return {GEMV: None}
-        share = GROUP_HEADROOM * min(bucket, LONG_PROMPT) * self.top / self.experts
+        share = GROUP_HEADROOM * min(bucket, LONG_PROMPT) * self.top_k / self.experts
         pairs = next((size for size in GROUP_SIZES if size >= share), GROUP_SIZES[-1])
         one_strip = card.tier == VOLTA or is_register_heavy(self.up) or is_register_heavy(self.down)
         found: dict[str, GroupedPlan | None] = {}

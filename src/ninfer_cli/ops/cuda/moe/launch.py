@@ -60,7 +60,7 @@ class MoeWeights:
     downs: ExpertWeights
     shared_up: Matrix
     shared_down: Matrix
-    top: int
+    top_k: int
 
 
 @dataclass(frozen=True)
@@ -77,15 +77,16 @@ class MoeLayer:
         (_, experts), (shared_at, _) = weights.router.outputs
         if not (weights.ups.shape.paired and weights.shared_up.shape.paired):
             raise NinferError("an expert's gate and up are stored in different formats; only --backend cpu can run it")
-        if weights.top > MAX_TOP_K or experts > MAX_EXPERTS:
+        if weights.top_k > MAX_TOP_K or experts > MAX_EXPERTS:
             raise NinferError(
-                f"{weights.top} of {experts:,} experts need --backend cpu; the GPU takes {MAX_TOP_K} of {MAX_EXPERTS:,}"
+                f"{weights.top_k} of {experts:,} experts need --backend cpu; "
+                f"the GPU takes {MAX_TOP_K} of {MAX_EXPERTS:,}"
             )
         self._workspace = workspace
         self._dispatcher = dispatcher
         self._gemms = gemms
         self._weights = weights
-        self._operation = MoeOperation(weights.ups.shape, weights.downs.shape, experts, weights.top)
+        self._operation = MoeOperation(weights.ups.shape, weights.downs.shape, experts, weights.top_k)
         shared = weights.shared_up.shape, weights.shared_down.shape
         self._kernels = _kernels(workspace.card, self._operation, *shared, weights.router.shape.rows, shared_at)
 
@@ -100,13 +101,13 @@ class MoeLayer:
 
     def _route(self, scores: Pointer, tokens: int) -> Pointer:
         workspace = self._workspace
-        choices = workspace.scratch(Scratch.MOE_CHOICES, tokens * (self._weights.top + 1) * CHOICE_BYTES)
+        choices = workspace.scratch(Scratch.MOE_CHOICES, tokens * (self._weights.top_k + 1) * CHOICE_BYTES)
         workspace.launch(self._kernels.route, (ceil_div(tokens, ROUTE_WARPS), 1, 1), scores, tokens, choices)
         return choices
 
     def _gemv(self, hidden: Hidden, scores: Pointer, choices: Pointer, norm: Norm) -> Hidden:
         workspace, weights, normed = self._workspace, self._weights, hidden.normed
-        strips = weights.shared_up.shape.strips + weights.top * weights.ups.shape.strips
+        strips = weights.shared_up.shape.strips + weights.top_k * weights.ups.shape.strips
         rows = workspace.rows(Scratch.ACTIVATIONS, normed.tokens, strips * SIDE_ROWS)
         workspace.launch(
             self._kernels.up,
@@ -126,7 +127,7 @@ class MoeLayer:
     def _grouped(self, hidden: Hidden, choices: Pointer, norm: Norm, grouped: GroupedPlan) -> Hidden:
         workspace, weights, gemms = self._workspace, self._weights, self._gemms
         normed = gemms.scaled(hidden)
-        tokens, pairs, experts = normed.tokens, normed.tokens * weights.top, self._operation.experts
+        tokens, pairs, experts = normed.tokens, normed.tokens * weights.top_k, self._operation.experts
         shared = workspace.rows(Scratch.MOE_SHARED, tokens, normed.width)
         inner = gemms.swiglu(Hidden(NULL, norm, normed), weights.shared_up)
         gemms.store(Hidden(NULL, norm, inner), weights.shared_down, STORE_BF16, shared.pointer)
@@ -134,7 +135,7 @@ class MoeLayer:
         max_groups = min(pairs // grouped.group_size + experts, pairs)
         positions = workspace.scratch(Scratch.MOE_POSITIONS, pairs * INT_BYTES)
         groups = workspace.scratch(Scratch.MOE_GROUPS, max_groups * GROUP_BYTES)
-        kernel = _group_kernel(experts, weights.top, grouped.group_size)
+        kernel = _group_kernel(experts, weights.top_k, grouped.group_size)
         workspace.launch(kernel, (1, 1, 1), choices, tokens, max_groups, positions, groups)
         sorted_rows = workspace.rows(Scratch.LINEAR_OUTPUT, pairs, normed.width)
         sorted_inner = workspace.rows(Scratch.ACTIVATIONS, pairs, weights.downs.shape.columns)
@@ -159,8 +160,8 @@ class MoeLayer:
 def _kernels(
     card: Card, operation: MoeOperation, shared_up: MatrixShape, shared_down: MatrixShape, stride: int, shared_at: int
 ) -> _Kernels:
-    top, width = operation.top, operation.up.columns
-    routing = {"EXPERTS": operation.experts, "TOP_K": top, "STRIDE": stride, "SHARED_SCORE_COLUMN": shared_at}
+    top_k, width = operation.top_k, operation.up.columns
+    routing = {"EXPERTS": operation.experts, "TOP_K": top_k, "STRIDE": stride, "SHARED_SCORE_COLUMN": shared_at}
     blocks_per_sm = 1 if card.tier == VOLTA else 0  # Volta's mma spills unless a block has all the registers
 
     def gemv(path: str, warps: int, shapes: tuple[MatrixShape, MatrixShape], wanted_bytes: int) -> Kernel:
@@ -176,9 +177,9 @@ def _kernels(
     return _Kernels(
         route=Kernel.of("moe/route", ROUTE_WARPS * WARP, 0, **routing),
         up=gemv("moe/up", UP_WARPS, (operation.up, shared_up), up_bytes),
-        down=gemv("moe/down", top + 1, (operation.down, shared_down), down_bytes),
-        scatter=Kernel.of("moe/scatter", THREADS, 0, WIDTH=width, TOP_K=top),
-        combine=Kernel.of("moe/combine", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=width, TOP_K=top),
+        down=gemv("moe/down", top_k + 1, (operation.down, shared_down), down_bytes),
+        scatter=Kernel.of("moe/scatter", THREADS, 0, WIDTH=width, TOP_K=top_k),
+        combine=Kernel.of("moe/combine", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=width, TOP_K=top_k),
     )
 
 
@@ -188,9 +189,9 @@ def _staged_tile_bytes(shape: MatrixShape) -> int:
 
 
 @cache
-def _group_kernel(experts: int, top: int, pairs: int) -> Kernel:
+def _group_kernel(experts: int, top_k: int, pairs: int) -> Kernel:
     shared_bytes = (3 * experts + 1) * INT_BYTES
-    return Kernel.of("moe/group", GROUP_THREADS, shared_bytes, EXPERTS=experts, TOP_K=top, GROUP_PAIRS=pairs)
+    return Kernel.of("moe/group", GROUP_THREADS, shared_bytes, EXPERTS=experts, TOP_K=top_k, GROUP_PAIRS=pairs)
 
 
 @cache
