@@ -5,9 +5,9 @@ import struct
 
 from ninfer_cli.artifact.families import text_weights
 from ninfer_cli.artifact.hf.config import artifact_config
-from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.artifact.writer import write_artifact
 from tests.support.checkpoints import QWEN
+from tests.support.random_models import random_artifact
 
 CONFIG = artifact_config(QWEN)
 DFLASH2 = {

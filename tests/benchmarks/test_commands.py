@@ -25,6 +25,7 @@ from ninfer_cli.ops.cuda.weights.loader import WeightLoader
 from tests.engine.autotune.devices import IdleDevice, Workshop
 from tests.golden.models import CONFIGS
 from tests.ops.cuda.support.devices import H100
+from tests.support.random_models import random_artifact
 
 LIBRARIES = {"processor": "A card", "torch": "2", "seconds": {"prefill attention": {"slow": 0.009, "fast": 0.002}}}
 LLAMA_TEST = {"gpu_info": "A card", "build_commit": "abc", "n_depth": 0}
@@ -85,7 +86,7 @@ def commands(monkeypatch, capsys):
 
 @pytest.fixture
 def tiny_file(monkeypatch):
-    artifact = synthetic.random_artifact({**CONFIGS["llama"], "vocab_size": 512})
+    artifact = random_artifact({**CONFIGS["llama"], "vocab_size": 512})
     monkeypatch.setattr(start, "synthetic_artifact", lambda name: artifact)
     monkeypatch.setattr(server, "BACKEND", "cpu")
     monkeypatch.setattr(server, "DIRECT", "--batch 1 --depth 40 --prompt-tokens 0 --new-tokens 2")
@@ -101,7 +102,7 @@ def small_model(monkeypatch, tmp_path):
     """Its file. The sections on speculation run it on the CPU, since they need tokens that are really sampled."""
 
     def artifact(name, layers=None, **components):
-        return synthetic.random_artifact({**CONFIGS["qwen35"], "vocab_size": 512}, **components)
+        return random_artifact({**CONFIGS["qwen35"], "vocab_size": 512}, **components)
 
     for name, value in {"BACKEND": "cpu", "DECODES": ((1, 9), (2, 9)), "TOKENS": 2, "REPEAT": 1}.items():
         monkeypatch.setattr(speculation, name, value)

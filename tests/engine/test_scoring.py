@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from ninfer_cli.artifact.synthetic import random_artifact, synthetic_artifact
+from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.scoring import Passage, score_passages
 from ninfer_cli.ops.batch import Sampling
@@ -13,6 +13,7 @@ from ninfer_cli.ops.reference import ReferenceBackend
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
 from tests.golden.models import TOKEN_IDS, UNUSED_TOKEN, golden, seeded_artifact
 from tests.support.backends import BF16_RMS_ERROR, BF16_TIE, FP32_MAX_ERROR, GPU, REFERENCE, finish, rms
+from tests.support.random_models import random_artifact
 from tests.support.scores import divergences, target_scores
 from tests.support.shapes import NARROW_27B
 

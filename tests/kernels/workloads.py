@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from ninfer_cli.artifact.synthetic import SYNTHETIC, config_27b, config_35b, random_artifact
+from ninfer_cli.artifact.synthetic import SYNTHETIC, config_27b, config_35b
 from ninfer_cli.engine.options import VisionOptions
 from ninfer_cli.engine.scoring import Passage, score_passages
 from ninfer_cli.engine.spec.config import Speculation
@@ -21,6 +21,7 @@ from tests.golden.models import CONFIGS, MOE_CONFIG
 from tests.golden.scenes import noise
 from tests.ops.cuda.support.devices import WatchedDevice
 from tests.support.backends import GPU, Driver, finish
+from tests.support.random_models import random_artifact
 
 CONTEXT = 704
 PASSES = (258, 90, 67, 58, 50, 42, 35, 27, 20, 11, 3)

@@ -11,7 +11,6 @@ from pathlib import Path
 import httpx
 import pytest
 
-from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import silent
@@ -21,6 +20,7 @@ from ninfer_cli.engine.options import DiskOptions, RuntimeOptions
 from tests.engine.cache.disk.runtimes import files
 from tests.engine.cache.prompts import text
 from tests.golden.models import CONFIGS
+from tests.support.random_models import random_artifact
 from tests.support.waiting import PATIENCE_SECONDS, eventually
 
 PATIENT = """

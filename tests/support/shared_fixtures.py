@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import pytest
 
-from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.engine.cache.disk import backlog, staging, tier, writer
 from ninfer_cli.gpu.cuda_device import CudaDevice
@@ -17,6 +16,7 @@ from tests.emulator import EmulatedDevice
 from tests.golden.models import CONFIGS, MOE_CONFIG
 from tests.ops.cuda.support.devices import WatchedDevice, card
 from tests.server.support.served import Served
+from tests.support.random_models import random_artifact
 from tests.support.terminal import Terminal
 from tests.support.waiting import PATIENCE_SECONDS
 

@@ -5,9 +5,10 @@ from functools import cache
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.ninfer.directory import resource_id
-from ninfer_cli.artifact.synthetic import config_27b, random_artifact
+from ninfer_cli.artifact.synthetic import config_27b
 from ninfer_cli.artifact.synthetic.text import SPARE_ROWS, text_resources
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
+from tests.support.random_models import random_artifact
 
 NAME = "tiny"
 VOCABULARY = 1024

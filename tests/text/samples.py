@@ -7,9 +7,9 @@ from hypothesis import settings
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.ninfer.directory import resource_id
-from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.artifact.synthetic.text import text_resources
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
+from tests.support.random_models import random_artifact
 
 VOCABULARY = 512
 CONFIG = {

@@ -11,9 +11,9 @@ import pytest
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.parameter import RowRun
 from ninfer_cli.artifact.quant.quantise import encode
-from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.base.errors import NinferError
 from tests.artifact.tools import CONFIG, decode_all, edit_directory, write_model
+from tests.support.random_models import random_artifact
 
 GATE, UP, DOWN = (f"text/layers/0/mlp/{name}" for name in ("gate", "up", "down"))
 SQUARE = 128, 128

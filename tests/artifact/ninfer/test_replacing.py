@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from ninfer_cli.artifact.artifact import Artifact
-from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.artifact.writer import write_artifact
 from tests.artifact.tools import CONFIG, decode_all
+from tests.support.random_models import random_artifact
 
 NAME = "model.ninfer"
 LIMITS = [(100_000, 100_000), (60_000, 150_000), (100_000, None), (None, 100_000)]

@@ -12,7 +12,7 @@ from ninfer_cli.artifact.convert.recipes import RECIPES, Recipe
 from ninfer_cli.artifact.quant.formats import Q4, Q6, Q8, T2
 from ninfer_cli.artifact.quant.quantise import encode
 from ninfer_cli.artifact.requantise import requantised
-from ninfer_cli.artifact.synthetic import config_35b, random_artifact, synthetic_artifact
+from ninfer_cli.artifact.synthetic import config_35b, synthetic_artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.model import build_model
 from ninfer_cli.ops.config import BackendConfig
@@ -22,6 +22,7 @@ from tests.engine.autotune.devices import IdleDevice, Workshop
 from tests.golden.models import CONFIGS
 from tests.ops.cuda.support.devices import H100
 from tests.ops.cuda.support.weights import bf16_matrix
+from tests.support.random_models import random_artifact
 
 TIED = CONFIGS["llama"] | {"tie_word_embeddings": True}
 SHAPE = TIED["vocab_size"], TIED["hidden_size"]

@@ -12,11 +12,12 @@ from ninfer_cli.artifact.families import text_weights
 from ninfer_cli.artifact.families.weights import Kind
 from ninfer_cli.artifact.hf.config import artifact_config
 from ninfer_cli.artifact.summary import summarise
-from ninfer_cli.artifact.synthetic import random_artifact, synthetic_artifact
+from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.base.errors import NinferError
 from tests.artifact.tools import CONFIG, decode_all
 from tests.support.checkpoints import LLAMA
+from tests.support.random_models import random_artifact
 
 BODY_27B = 14_391_762_944
 
@@ -142,5 +143,3 @@ def test_wrong_names_and_depths_are_refused():
         synthetic_artifact("qwen38-27b", layers=0)
     with pytest.raises(NinferError, match="choose from mtp, dflash, dflash2"):
         synthetic_artifact("qwen38-27b", drafters=["eagle"])
-    with pytest.raises(NinferError, match="no recipe 'q3'"):
-        random_artifact(CONFIG, "q3")

@@ -9,11 +9,11 @@ from tokenizers import Tokenizer
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.summary import summarise
-from ninfer_cli.artifact.synthetic import random_artifact, synthetic_artifact
+from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.artifact.writer import write_artifact
-from ninfer_cli.base.errors import NinferError
 from tests.artifact.tools import CONFIG, decode_all
 from tests.support.fixtures import upstream
+from tests.support.random_models import random_artifact
 
 
 def packing(artifact):
@@ -63,8 +63,3 @@ def test_media_get_qwens_tokens():
     added = json.loads(artifact.resource("tokenizer_config.json"))["added_tokens_decoder"]
     start, end, image, video = (added[str(id)]["content"] for id in (248_053, 248_054, 248_056, 248_057))
     assert text == f"<|im_start|>user\n{start}{image}{end}!{start}{video}{end}<|im_end|>\n"
-
-
-def test_a_model_without_attention_has_no_tower():
-    with pytest.raises(NinferError, match="vision tower"):
-        random_artifact({key: value for key, value in CONFIG.items() if key != "rope_parameters"}, vision=True)

@@ -7,7 +7,6 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli.commands import calibrate
 from ninfer_cli.engine.autotune import full, tuner
@@ -18,6 +17,7 @@ from tests.engine.autotune.devices import LAUNCH_SECONDS, IdleDevice, Workshop
 from tests.engine.autotune.starting import start, uneven
 from tests.golden.models import CONFIGS
 from tests.ops.cuda.support.devices import H100
+from tests.support.random_models import random_artifact
 
 pytestmark = pytest.mark.usefixtures("shipped")
 

@@ -5,7 +5,6 @@ from functools import partial
 import pytest
 
 from ninfer_cli.artifact.artifact import Artifact
-from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.base.progress import silent
 from ninfer_cli.engine.options import VisionOptions
@@ -21,6 +20,7 @@ from ninfer_cli.text.tokens.tokenizer import Tokenizer
 from tests.golden.models import CONFIGS
 from tests.gpu.machine import Machine, remove_driver
 from tests.ops.cuda.support.devices import DryDevice
+from tests.support.random_models import random_artifact
 
 pytestmark = pytest.mark.usefixtures("own_settings")
 

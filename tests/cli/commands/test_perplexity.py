@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 from ninfer_cli import Engine, cli
-from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.cli.terminal import console
 from ninfer_cli.ops.reference import backend as reference
@@ -19,6 +18,7 @@ from ninfer_cli.text.tokens.tokenizer import Tokenizer
 from tests.golden.models import CONFIGS
 from tests.golden.smollm2 import PASSAGE, REPOSITORY, converted
 from tests.support.json_keys import json_keys
+from tests.support.random_models import random_artifact
 from tests.support.scores import divergences, target_scores
 
 CONFIG = {**CONFIGS["llama"], "vocab_size": 512}

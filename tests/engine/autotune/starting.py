@@ -1,11 +1,11 @@
 """Starts a runtime on a device that only keeps time."""
 
-from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.base.progress import silent
 from ninfer_cli.engine.autotune import startup
 from ninfer_cli.engine.runtime import RuntimeOptions
 from tests.engine.autotune.devices import LAUNCH_SECONDS
 from tests.golden.models import CONFIGS
+from tests.support.random_models import random_artifact
 
 MODEL = random_artifact(CONFIGS["llama"])
 

@@ -7,7 +7,6 @@ import pytest
 
 from ninfer_cli.artifact.convert.recipes import RECIPES
 from ninfer_cli.artifact.quant.formats import Q8
-from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.base.progress import silent
 from ninfer_cli.engine.autotune import search
 from ninfer_cli.engine.autotune.harness import Harness
@@ -23,6 +22,7 @@ from tests.emulator import DEFAULT_CARD
 from tests.engine.autotune.devices import LAUNCH_SECONDS, IdleDevice, TimedEmulator, Workshop
 from tests.golden.models import CONFIGS, seeded_artifact
 from tests.ops.cuda.support.devices import H100
+from tests.support.random_models import random_artifact
 
 pytestmark = pytest.mark.usefixtures("shipped")
 

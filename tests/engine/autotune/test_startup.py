@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from ninfer_cli.artifact.synthetic import random_artifact, synthetic_artifact
+from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.engine.autotune import startup
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.gpu import cuda_device
@@ -19,6 +19,7 @@ from tests.engine.autotune.starting import MODEL, start, uneven
 from tests.golden.models import CONFIGS, TOKEN_IDS, VOCABULARY, golden, seeded_artifact
 from tests.ops.cuda.support.devices import H100
 from tests.support.backends import GPU
+from tests.support.random_models import random_artifact
 
 pytestmark = pytest.mark.usefixtures("shipped")
 

@@ -5,7 +5,6 @@ import random
 import zlib
 from functools import cache
 
-from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.artifact.synthetic.text import SPARE_ROWS
 from ninfer_cli.engine.request.frontend import Frontend
 from ninfer_cli.engine.request.reply import Reply
@@ -14,6 +13,7 @@ from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.model.families.qwen35 import QWEN35_PRESETS
 from ninfer_cli.text.output.syntax import DEFAULT_SYNTAX
 from ninfer_cli.text.prompt.messages import from_prompt
+from tests.support.random_models import random_artifact
 from tests.support.scripted import ScriptedBackend
 from tests.support.tiny_model import TEMPLATE
 from tests.text.samples import CONFIG, VOCABULARY, resources, without_stops

@@ -4,7 +4,6 @@ import threading
 
 import pytest
 
-from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.request.frontend import Frontend
 from ninfer_cli.engine.request.generation import Generation
@@ -13,6 +12,7 @@ from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.ops.batch import NOT_FINITE
 from ninfer_cli.text.output.syntax import DEFAULT_SYNTAX
 from ninfer_cli.text.prompt.messages import from_prompt
+from tests.support.random_models import random_artifact
 from tests.support.scripted import ScriptedBackend
 from tests.text.samples import CONFIG, resources, token, tokenizer
 

@@ -2,7 +2,6 @@
 
 import pytest
 
-from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.engine.request.frontend import Frontend
 from ninfer_cli.engine.request.settings import Settings
@@ -10,6 +9,7 @@ from ninfer_cli.model.families.qwen35 import QWEN35_PRESETS
 from ninfer_cli.model.presets import GENERAL_PRESETS
 from ninfer_cli.ops.batch import Sampling
 from ninfer_cli.text.prompt.messages import from_prompt
+from tests.support.random_models import random_artifact
 from tests.support.tiny_model import tiny_model
 from tests.text.samples import CONFIG, resources
 

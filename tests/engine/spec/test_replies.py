@@ -5,7 +5,6 @@ from functools import cache
 
 import pytest
 
-from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.engine.request.frontend import Frontend
 from ninfer_cli.engine.request.settings import Settings
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
@@ -13,6 +12,7 @@ from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.text.prompt.messages import parse_conversation
 from tests.engine.request.scripted import END, SCHEMA, TOOLS, Model, Wanderer, model
 from tests.golden.models import CONFIGS
+from tests.support.random_models import random_artifact
 from tests.text.samples import VOCABULARY, call, resources
 
 DOCUMENT = '{"name": "Ann", "day": "2024-02-29", "size": 42, "tags": [true]}'

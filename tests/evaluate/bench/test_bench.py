@@ -4,7 +4,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from ninfer_cli.artifact.synthetic import random_artifact, synthetic_artifact
+from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli.app import dispatch
@@ -17,6 +17,7 @@ from ninfer_cli.evaluate.perplexity.windows import Windowing
 from ninfer_cli.ops.reference import ReferenceBackend
 from tests.emulator import EmulatedDevice
 from tests.golden.models import CONFIGS, seeded_artifact
+from tests.support.random_models import random_artifact
 
 CPU = RuntimeOptions.of(backend="cpu", prefill_chunk=16)
 CASES = bench.Cases(prompt_tokens=(10, 40), batches=(1, 3), depths=(0, 70), new_tokens=4, repeat=2)

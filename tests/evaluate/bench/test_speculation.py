@@ -11,6 +11,7 @@ from ninfer_cli.evaluate.bench import run as bench
 from ninfer_cli.evaluate.bench import timing
 from tests.golden.models import CONFIGS
 from tests.support.json_keys import json_keys
+from tests.support.random_models import random_artifact
 from tests.support.scripted import ScriptedBackend
 from tests.support.terminal import Terminal
 
@@ -32,7 +33,7 @@ def ninfer_bench(monkeypatch, capsys):
             return super().verify(batch)
 
     def tiny(name, drafters):
-        return synthetic.random_artifact({**CONFIGS["qwen35"], "vocab_size": 512}, drafters=drafters)
+        return random_artifact({**CONFIGS["qwen35"], "vocab_size": 512}, drafters=drafters)
 
     monkeypatch.setattr(timing, "perf_counter", lambda: now[0])
     monkeypatch.setattr(bench, "Runtime", partial(Runtime, make_backend=Timed))

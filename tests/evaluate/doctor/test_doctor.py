@@ -10,7 +10,7 @@ import pytest
 from ninfer_cli.artifact.convert.recipes import Recipe
 from ninfer_cli.artifact.families.vision import OFFICIAL_SIZES
 from ninfer_cli.artifact.quant.formats import T2
-from ninfer_cli.artifact.synthetic import config_27b, config_35b, random_artifact
+from ninfer_cli.artifact.synthetic import config_27b, config_35b
 from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.base.progress import silent
 from ninfer_cli.engine.options import RuntimeOptions, VisionOptions
@@ -24,6 +24,7 @@ from ninfer_cli.gpu.device import KERNEL_FOLDER
 from tests.golden.models import CONFIGS
 from tests.gpu.cards import LazyDevice, emulated_card
 from tests.gpu.machine import Machine, remove_driver
+from tests.support.random_models import random_artifact
 
 pytestmark = pytest.mark.usefixtures("own_settings")
 

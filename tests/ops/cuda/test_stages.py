@@ -5,7 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from ninfer_cli.artifact.synthetic import config_27b, random_artifact
+from ninfer_cli.artifact.synthetic import config_27b
 from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.engine.scoring import Passage, score_passages
@@ -20,6 +20,7 @@ from tests.golden.scenes import SCENES
 from tests.model.vision.scenes import SMALL
 from tests.ops.cuda.support.devices import H100, DryDevice
 from tests.support.backends import finish
+from tests.support.random_models import random_artifact
 
 SAMPLING = Sampling(temperature=1.0, top_k=20, presence_penalty=0.5, seed=7, top_logprobs=3)
 SAMPLES = 6

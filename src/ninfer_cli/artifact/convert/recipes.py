@@ -21,7 +21,6 @@ from ninfer_cli.artifact.ninfer.directory import (
     resource_id,
 )
 from ninfer_cli.artifact.quant.formats import BF16, FP32, INT32, Q4, Q5, Q6, Q8, Format
-from ninfer_cli.base.errors import NinferError
 
 
 @dataclass(frozen=True)
@@ -106,12 +105,6 @@ class FusedTensor:
     @property
     def shape(self) -> tuple[int, ...]:
         return sum(member.shape[0] for member in self.members), *self.members[0].shape[1:]
-
-
-def find_recipe(name: str) -> Recipe:
-    if name not in RECIPES:
-        raise NinferError(f"there is no recipe {name!r}; choose one of {', '.join(RECIPES)}")
-    return RECIPES[name]
 
 
 def plan(

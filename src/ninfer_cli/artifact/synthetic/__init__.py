@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ninfer_cli.artifact.artifact import Artifact
-from ninfer_cli.artifact.convert.recipes import RECIPES, FusedTensor, Recipe, find_recipe, plan
-from ninfer_cli.artifact.families.drafters import MTP, PROPOSAL_HEAD
-from ninfer_cli.artifact.families.qwen35 import QWEN35, QWEN35_MOE, is_qwen35_with_attention, layer_pattern
+from ninfer_cli.artifact.convert.recipes import RECIPES, FusedTensor, Recipe, plan
+from ninfer_cli.artifact.families.drafters import PROPOSAL_HEAD
+from ninfer_cli.artifact.families.qwen35 import QWEN35, QWEN35_MOE, layer_pattern
 from ninfer_cli.artifact.families.vision import OFFICIAL_SIZES, VisionComponent, vision_type
 from ninfer_cli.artifact.ninfer.directory import resource_id
 from ninfer_cli.artifact.quant.formats import FORMATS, FP8_ROWS, NVFP4, Q6, T2
-from ninfer_cli.artifact.synthetic.drafters import PROPOSAL_ROWS, official_drafter, small_drafter
-from ninfer_cli.artifact.synthetic.text import QWEN_ROWS, ROLES, SMALL_SIZES, text_resources, vision_resources
+from ninfer_cli.artifact.synthetic.drafters import PROPOSAL_ROWS, official_drafter
+from ninfer_cli.artifact.synthetic.text import QWEN_ROWS, ROLES, text_resources, vision_resources
 from ninfer_cli.artifact.synthetic.transforms import with_transforms
 from ninfer_cli.artifact.synthetic.weights import RandomWeights
 from ninfer_cli.base.errors import NinferError
@@ -103,50 +103,25 @@ def synthetic_artifact(
         raise NinferError(f"{name} has from 1 to {most} layers, not {layers}")
     config = model.config(layers or most)
     configs = {kind: official_drafter(kind, config) for kind in drafters}
-    tower = _tower(OFFICIAL_SIZES, config) if vision else None
-    return _artifact(f"synthetic-{name}", config, model.recipe, seed, configs, PROPOSAL_ROWS, tower, transforms=True)
-
-
-def random_artifact(
-    config: Mapping[str, Any],
-    recipe: str | Recipe = "groupwise-int",
-    seed: int = 0,
-    *,
-    name: str = "random",
-    drafters: Sequence[str] = (),
-    transforms: bool = False,
-    vision: bool | Mapping[str, int] = False,
-) -> Artifact:
-    """Make a model of any family from a config as an artifact stores it, with small `drafters`.
-
-    With `transforms`, the inputs of its ternary and ggml matrices are rotated and permuted as in published files.
-    With `vision` it has a small tower, whose config a mapping amends.
-    """
-    if MTP in drafters and not is_qwen35_with_attention(config):
-        raise NinferError("only a Qwen3.5 model with attention can have an mtp drafter")
-    if vision is not False and not is_qwen35_with_attention(config):
-        raise NinferError("only a Qwen3.5 model with attention can have a vision tower")
-    recipe = find_recipe(recipe) if isinstance(recipe, str) else recipe
-    configs = {kind: small_drafter(kind, config) for kind in drafters}
-    tower = None if vision is False else _tower({**SMALL_SIZES, **({} if vision is True else vision)}, config)
-    return _artifact(name, config, recipe, seed, configs, config["vocab_size"] // 2, tower, transforms)
-
-
-def _tower(sizes: Mapping[str, int], text: Mapping[str, Any]) -> VisionComponent:
-    return VisionComponent({"model_type": vision_type(text), **sizes}, vision_resources(sizes))
+    tower = OFFICIAL_SIZES if vision else None
+    return with_random_weights(f"synthetic-{name}", config, model.recipe, seed, configs, PROPOSAL_ROWS, tower)
 
 
 @gc_paused()
-def _artifact(
+def with_random_weights(
     name: str,
     config: Mapping[str, Any],
     recipe: Recipe,
     seed: int,
     drafters: Mapping[str, Mapping[str, Any]],
     proposal_rows: int,
-    tower: VisionComponent | None,
-    transforms: bool,
+    tower_sizes: Mapping[str, int] | None,
+    transforms: bool = True,
 ) -> Artifact:
+    """Make a model of any config. `transforms` rotates and permutes matrices' inputs as published files do."""
+    tower = None
+    if tower_sizes:
+        tower = VisionComponent({"model_type": vision_type(config), **tower_sizes}, vision_resources(tower_sizes))
     directory, planned = plan(name, config, recipe, ROLES, drafters, proposal_rows if drafters else 0, tower)
     directory, auxiliaries = with_transforms(directory, seed) if transforms else (directory, {})
     return Artifact(Path(name), directory, _RandomStore(config, tower, planned, auxiliaries, seed))

@@ -27,19 +27,13 @@ def official_drafter(kind: str, text: Mapping[str, Any]) -> dict[str, Any]:
         sizes, mask = {"intermediate_size": 6144, "num_hidden_layers": 6, "sliding_window": 4096}, 248_077
     sizes |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
     own = {"target_layer_ids": [min(layer, text["num_hidden_layers"] - 1) for layer in targets], "mask_token_id": mask}
-    return _config(kind, text, sizes, own, rank=256)
+    return drafter_config(kind, text, sizes, own, rank=256)
 
 
-def small_drafter(kind: str, text: Mapping[str, Any]) -> dict[str, Any]:
-    """Give a small drafter's config for any text model. Even a short text overruns its sliding window."""
-    sizes = {"intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
-    own = {"target_layer_ids": [0, text["num_hidden_layers"] - 1], "mask_token_id": text["vocab_size"] - 1}
-    return _config(kind, text, {**sizes, "num_hidden_layers": 2, "sliding_window": 64}, own, rank=64)
-
-
-def _config(
+def drafter_config(
     kind: str, text: Mapping[str, Any], sizes: dict[str, int], own: dict[str, Any], rank: int
 ) -> dict[str, Any]:
+    """`own` starts the `dflash_config`, and `rank` is that of DFlash2's selector."""
     if kind not in DRAFTERS:
         raise NinferError(f"there is no drafter {kind!r}; choose from {', '.join(DRAFTERS)}")
     if kind == MTP:

@@ -6,7 +6,7 @@ from itertools import count, islice, product
 from string import ascii_lowercase
 from typing import Any
 
-from ninfer_cli.artifact.families.vision import IMAGE_PREPROCESSOR, OFFICIAL_SIZES, VIDEO_PREPROCESSOR
+from ninfer_cli.artifact.families.vision import IMAGE_PREPROCESSOR, VIDEO_PREPROCESSOR
 
 ROLES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json")
 
@@ -46,14 +46,6 @@ TEMPLATE = r"""{%- for message in messages %}
     {%- endif %}
 {%- endif %}
 """
-
-SMALL_SIZES = OFFICIAL_SIZES | {
-    "depth": 2,
-    "hidden_size": 144,
-    "intermediate_size": 176,
-    "num_heads": 2,
-    "num_position_embeddings": 16,
-}
 
 
 def text_resources(vocab_size: int, *, vision: bool = False) -> dict[str, bytes]:

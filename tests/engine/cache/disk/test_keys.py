@@ -10,7 +10,6 @@ import pytest
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.identity import identity
-from ninfer_cli.artifact.synthetic import random_artifact
 from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.base.progress import silent
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
@@ -24,6 +23,7 @@ from tests.engine.toys import Toy
 from tests.golden.models import CONFIGS, TOKEN_IDS, VOCABULARY, seeded_artifact
 from tests.model.drafters.drafting import on_every_backend
 from tests.support.backends import REFERENCE
+from tests.support.random_models import random_artifact
 from tests.support.waiting import eventually
 
 KEYED = {

@@ -12,7 +12,7 @@ from ninfer_cli.artifact.quant.formats import BF16, FP32, INT32, Q4, Q8, T2
 from ninfer_cli.artifact.quant.quantise import encode
 from ninfer_cli.artifact.quant.transforms import Permutation, Rotation
 from ninfer_cli.artifact.requantise import recoded
-from ninfer_cli.artifact.synthetic import config_35b, random_artifact
+from ninfer_cli.artifact.synthetic import config_35b
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.model import build_model
 from ninfer_cli.ops.config import BackendConfig
@@ -24,6 +24,7 @@ from tests.ops.cuda.support.probe import LIBRARY_TOKENS, Probe, prompt
 from tests.ops.cuda.support.rounding import to_bf16
 from tests.ops.cuda.support.weights import from_planes, random_matrix
 from tests.support.backends import REFERENCE, rms
+from tests.support.random_models import random_artifact
 
 SIGNS, COLUMNS = "hadamard_signs", "input_columns"
 WIDE = {"hidden_size": BLOCK, "intermediate_size": BLOCK, "linear_num_value_heads": 8, "tie_word_embeddings": False}

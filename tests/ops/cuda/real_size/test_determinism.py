@@ -6,13 +6,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ninfer_cli.artifact.synthetic import config_27b, config_35b, random_artifact, synthetic_artifact
+from ninfer_cli.artifact.synthetic import config_27b, config_35b, synthetic_artifact
 from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.gpu.cuda_device import CudaDevice
 from ninfer_cli.gpu.tiers import TIERS
 from ninfer_cli.ops.batch import Sampling, Span
 from tests.engine.toys import Oracle
 from tests.support.backends import finish, gpu
+from tests.support.random_models import random_artifact
 from tests.support.shapes import NARROW_27B
 
 pytestmark = pytest.mark.gpu

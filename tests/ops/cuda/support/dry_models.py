@@ -4,7 +4,7 @@ import numpy as np
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.quant.formats import DIVISOR_BYTES
-from ninfer_cli.artifact.synthetic import random_artifact, synthetic_artifact
+from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.progress import silent
 from ninfer_cli.engine.options import MAX_MERGED
 from ninfer_cli.model import build_model
@@ -12,6 +12,7 @@ from ninfer_cli.model.drafters import build_drafter
 from ninfer_cli.model.vision import read_tower
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from tests.golden.models import CONFIGS
+from tests.support.random_models import random_artifact
 
 SMOLLM2 = {
     **CONFIGS["llama"],
