@@ -16,14 +16,9 @@ SCHEMA_VERSION = 1
 
 def as_json(report: Report) -> str:
     """The fields of `Report`, with each rate's median `tokens_per_second` added."""
-    rates = _documents(report.rates)
-    breakdowns = [breakdown_document(each, report.ceilings) for each in report.breakdowns] if report.ceilings else []
-    document: dict[str, Any] = {
-        "schema_version": SCHEMA_VERSION,
-        **asdict(report),
-        "rates": rates,
-        "breakdowns": breakdowns,
-    }
+    document: dict[str, Any] = {"schema_version": SCHEMA_VERSION, **asdict(report), "rates": _documents(report.rates)}
+    peaks = report.ceilings
+    document["breakdowns"] = [breakdown_document(each, peaks) for each in report.breakdowns] if peaks else []
     if report.speculation:
         document["speculation"]["prefills"] = _documents(report.speculation.prefills)
         method = document["speculation"]["method"]

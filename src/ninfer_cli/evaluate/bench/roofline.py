@@ -55,16 +55,16 @@ class Work:
 
 
 def count_work(artifact: Artifact, kv_dtype: str = "bf16", state_fp16: bool = False) -> Work:
-    census = _Census()
-    model = build_model(artifact, census)
-    body = [each for matrix, each in census.parameters if matrix is not model.embedding and matrix is not model.head]
-    head = [each for matrix, each in census.parameters if matrix is model.head]
+    counter = _WorkCounter()
+    model = build_model(artifact, counter)
+    body = [each for matrix, each in counter.parameters if matrix is not model.embedding and matrix is not model.head]
+    head = [each for matrix, each in counter.parameters if matrix is model.head]
     return Work(
         weight_bytes=sum(parameter.stored_bytes for parameter in body + head),
-        state_bytes=census.state_values * np.dtype(np.float16 if state_fp16 else np.float32).itemsize,
-        kv_bytes=sum(each.kv_heads * CODECS[kv_dtype].token_bytes(each.head_size) for each in census.attentions),
-        prompt_flops=2 * (_values(body) + round(sum(layer.values * layer.share for layer in census.experts))),
-        experts=tuple(census.experts),
+        state_bytes=counter.state_values * np.dtype(np.float16 if state_fp16 else np.float32).itemsize,
+        kv_bytes=sum(each.kv_heads * CODECS[kv_dtype].token_bytes(each.head_size) for each in counter.attentions),
+        prompt_flops=2 * (_values(body) + round(sum(layer.values * layer.share for layer in counter.experts))),
+        experts=tuple(counter.experts),
     )
 
 
@@ -77,7 +77,7 @@ def _values(parameters: Iterable[Parameter]) -> int:
     return sum(prod(parameter.shape) for parameter in parameters)
 
 
-class _Census(ReferenceBackend):
+class _WorkCounter(ReferenceBackend):
     """A backend that is never started, and notes what a model declares."""
 
     def __init__(self) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import count, product
 from statistics import median
 from time import perf_counter
@@ -14,7 +14,7 @@ from ninfer_cli.engine.autotune.workloads import Workload
 from ninfer_cli.engine.load.weights import as_loaded, resolve_spec
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.engine.spec.config import SpecConfig
-from ninfer_cli.evaluate.bench.roofline import count_work
+from ninfer_cli.evaluate.bench.roofline import Work, count_work
 from ninfer_cli.evaluate.bench.speculation import RoundCost, measure_rounds
 from ninfer_cli.evaluate.bench.timing import (
     WARM_UP_STEPS,
@@ -77,7 +77,7 @@ class Rate:
     """Tokens per sequence in one run. For scoring, the total length of the windows, which overlap."""
     seconds: list[float]
     """The time of each run."""
-    limit: float | None
+    limit: float | None = None
     """The roofline: tokens a second at the card's peak bandwidth (decode) or peak bf16 FLOP/s (the others)."""
 
     @property
@@ -123,16 +123,6 @@ class Report:
     speculation: SpecReport | None = None
 
 
-@dataclass
-class _Timings:
-    """Seconds for each run of each case."""
-
-    prefills: list[list[float]] = field(default_factory=list)
-    decodes: list[list[float]] = field(default_factory=list)
-    scoring: list[float] = field(default_factory=list)
-    breakdowns: list[Breakdown] = field(default_factory=list)
-
-
 def run_bench(
     artifact: Artifact, options: RuntimeOptions, cases: Cases, random_weights: bool, progress: Progress = silent
 ) -> Report:
@@ -152,22 +142,12 @@ def _run_plain(
     began = perf_counter()
     with closing(_load(artifact, options, cases, progress)) as runtime:
         load_seconds = perf_counter() - began
-        timings = _time_cases(runtime, cases, options.cuda_graph, progress)
+        rates, breakdowns = _time_cases(runtime, cases, options.cuda_graph, progress)
         memory = _memory(runtime)
     peaks = None if memory.held is None else card_peaks(options.placement.gpus[0])
-
-    work = count_work(as_loaded(artifact, options), options.numerics.kv_dtype, options.numerics.gdn_state_fp16)
-    rates = []
-    prefill_limit = peaks.bf16_flops / work.prompt_flops if peaks else None
-    for tokens, seconds in zip(cases.prefills, timings.prefills, strict=True):
-        rates.append(Rate("prefill", 1, 0, tokens, seconds, prefill_limit))
-    for (batch, depth), seconds in zip(cases.decodes, timings.decodes, strict=True):
-        middle = depth + WARM_UP_STEPS + cases.new_tokens * cases.repeat / 2
-        limit = batch * peaks.read_bytes_per_second / work.step_bytes(batch, middle) if peaks else None
-        rates.append(Rate("decode", batch, depth, cases.new_tokens, seconds, limit))
-    if timings.scoring:
-        tokens = sum(window.end - window.begin for window in cases.windows)
-        rates.append(Rate("score", 1, 0, tokens, timings.scoring, prefill_limit))
+    if peaks:
+        work = count_work(as_loaded(artifact, options), options.numerics.kv_dtype, options.numerics.gdn_state_fp16)
+        rates = [replace(rate, limit=_roofline(rate, work, peaks)) for rate in rates]
     return Report(
         model=artifact.name,
         random_weights=random_weights,
@@ -178,8 +158,15 @@ def _run_plain(
         load_seconds=load_seconds,
         memory=memory,
         rates=rates,
-        breakdowns=timings.breakdowns,
+        breakdowns=breakdowns,
     )
+
+
+def _roofline(rate: Rate, work: Work, peaks: Peaks) -> float:
+    if rate.kind != "decode":
+        return peaks.bf16_flops / work.prompt_flops
+    mean_depth = rate.depth + WARM_UP_STEPS + rate.tokens * len(rate.seconds) / 2
+    return rate.batch * peaks.read_bytes_per_second / work.step_bytes(rate.batch, mean_depth)
 
 
 def _run_speculating(
@@ -220,11 +207,11 @@ def _ticker(progress: Progress, phase: str, total: int) -> Callable[[], None]:
     return lambda: progress(phase, next(done), total, "runs")
 
 
-def _time_cases(runtime: Runtime, cases: Cases, graphs: bool, progress: Progress) -> _Timings:
+def _time_cases(runtime: Runtime, cases: Cases, graphs: bool, progress: Progress) -> tuple[list[Rate], list[Breakdown]]:
     """A pass is broken down straight after its case, whose caches it needs."""
     total = (len(cases.prefills) + len(cases.decodes)) * (1 + cases.repeat + cases.breakdown)
     total += bool(cases.score_tokens) * (1 + cases.repeat)
-    timings = _Timings()
+    rates, breakdowns = [], []
     chunks = [_last_whole_chunk(tokens, runtime.prefill_chunk) for tokens in cases.prefills]
     steps = [Workload(batch, 1, last_context(depth, cases.new_tokens, cases.repeat)) for batch, depth in cases.decodes]
     shapes = [(workload.spans, workload.tokens) for workload in chunks + steps]
@@ -233,20 +220,22 @@ def _time_cases(runtime: Runtime, cases: Cases, graphs: bool, progress: Progress
 
     def break_down(workload: Workload) -> None:
         if profiler:
-            timings.breakdowns.append(profiler.break_down(workload))
+            breakdowns.append(profiler.break_down(workload))
             tick()
 
     for tokens, chunk in zip(cases.prefills, chunks, strict=True):
-        timings.prefills.append(time_prefill(runtime, tokens, cases.repeat, tick))
+        rates.append(Rate("prefill", 1, 0, tokens, time_prefill(runtime, tokens, cases.repeat, tick)))
         if profiler and chunk.context + chunk.tokens < tokens:  # the latest pass was the prompt's remainder
             time_prefill(runtime, chunk.context + chunk.tokens, 0, lambda: None)
         break_down(chunk)
     for (batch, depth), step in zip(cases.decodes, steps, strict=True):
-        timings.decodes.append(time_decode(runtime, batch, depth, cases.new_tokens, cases.repeat, tick))
+        seconds = time_decode(runtime, batch, depth, cases.new_tokens, cases.repeat, tick)
+        rates.append(Rate("decode", batch, depth, cases.new_tokens, seconds))
         break_down(step)
     if cases.score_tokens:
-        timings.scoring = time_scoring(runtime, cases.windows, cases.repeat, tick)
-    return timings
+        tokens = sum(window.end - window.begin for window in cases.windows)
+        rates.append(Rate("score", 1, 0, tokens, time_scoring(runtime, cases.windows, cases.repeat, tick)))
+    return rates, breakdowns
 
 
 def _last_whole_chunk(tokens: int, chunk: int) -> Workload:

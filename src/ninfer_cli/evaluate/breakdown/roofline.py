@@ -27,7 +27,7 @@ EPILOGUES = {
     ADD_RESIDUAL: ("add", 2 * FP32_BYTES + BF16_BYTES),
 }
 """Each epilogue's name, and the bytes that it moves per output value."""
-PROJECT_TOKENS_AT = {"gemm_mma": 3, "gemm_wgmma": 2}
+GEMM_TOKENS_AT = {"gemm_mma": 3, "gemm_wgmma": 2}
 MERGE_EXTRA_PARTS_AT, ROWS_WIDTH_AT, PERMUTE_WIDTH_AT = 2, 2, 4
 """Indices into a kernel's arguments."""
 
@@ -61,7 +61,6 @@ class KernelWork:
 
 
 def work_of(steps: Iterable[Launch | Gemm], workload: Workload) -> Iterator[KernelWork]:
-    """Yield the work of each step."""
     dequantised = None
     for step in steps:
         if isinstance(step, Gemm):
@@ -72,15 +71,15 @@ def work_of(steps: Iterable[Launch | Gemm], workload: Workload) -> Iterator[Kern
             yield _dequantise(step, dequantised)
         elif step.kernel.name == "w8a8_weights":
             dequantised = _shape(step.kernel)
-            yield KernelWork(_matrix_task(step.kernel.name, dequantised))
-        elif step.kernel.name in PROJECT_TOKENS_AT:
-            yield _project(step)
+            yield KernelWork(_matrix_key(step.kernel.name, dequantised))
+        elif step.kernel.name in GEMM_TOKENS_AT:
+            yield _gemm(step)
         elif step.kernel.name.startswith("attention"):
             yield _attention(step, workload)
         elif step.kernel.name.startswith("delta"):
             yield _delta(step.kernel, workload)
         else:
-            yield _small(step)
+            yield _other(step)
 
 
 def _number(kernel: Kernel, name: str) -> int:
@@ -95,22 +94,22 @@ def _shape(kernel: Kernel) -> MatrixShape:
     return MatrixShape(int(columns), tuple(Segment(formats[decoder], int(strips)) for decoder, strips in segments))
 
 
-def _matrix_task(kernel: str, shape: MatrixShape, epilogue: str = "") -> KernelKey:
+def _matrix_key(kernel: str, shape: MatrixShape, epilogue: str = "") -> KernelKey:
     formats = short_names(segment.format for segment in shape.segments)
     return KernelKey(kernel, (shape.rows, shape.columns), formats, epilogue)
 
 
-def _project(launch: Launch) -> KernelWork:
-    shape, tokens = _shape(launch.kernel), int(launch.arguments[PROJECT_TOKENS_AT[launch.kernel.name]])
+def _gemm(launch: Launch) -> KernelWork:
+    shape, tokens = _shape(launch.kernel), int(launch.arguments[GEMM_TOKENS_AT[launch.kernel.name]])
     epilogue, output_bytes = EPILOGUES[str(dict(launch.kernel.parameters)["Epilogue"])]
     moved = shape.size + tokens * (shape.columns * BF16_BYTES + shape.rows * output_bytes)
-    return KernelWork(_matrix_task("gemm_mma", shape, epilogue), moved, 2 * tokens * shape.rows * shape.columns)
+    return KernelWork(_matrix_key("gemm_mma", shape, epilogue), moved, 2 * tokens * shape.rows * shape.columns)
 
 
 def _dequantise(launch: Launch, shape: MatrixShape) -> KernelWork:
     _, strips, _ = launch.grid
     moved = shape.size * strips // shape.strips + strips * TILE_ROWS * shape.columns * BF16_BYTES
-    return KernelWork(_matrix_task("weights_dequantise", shape), moved)
+    return KernelWork(_matrix_key("weights_dequantise", shape), moved)
 
 
 def _cublas(gemm: Gemm, shape: MatrixShape) -> KernelWork:
@@ -147,21 +146,21 @@ def _delta(kernel: Kernel, workload: Workload) -> KernelWork:
     channel_bytes = value_bytes + 2 * tokens * _number(kernel, "KEY_HEADS") * HEAD_SIZE * BF16_BYTES
     state_value_bytes = FP16_BYTES if dict(kernel.parameters).get("HALF_STATE") else FP32_BYTES
     state_bytes = workload.spans * heads * HEAD_SIZE * HEAD_SIZE * state_value_bytes
-    plan_bytes = workload.spans * ceil_div(workload.tokens, CHUNK) * heads * CHUNK_FACTORS_BYTES
+    factor_bytes = workload.spans * ceil_div(workload.tokens, CHUNK) * heads * CHUNK_FACTORS_BYTES
     match kernel.name:
         case "delta_step":
             return KernelWork(key, 2 * state_bytes + channel_bytes + 2 * value_bytes)
         case "delta_prepare":
-            return KernelWork(key, 2 * channel_bytes + plan_bytes)
-        case "delta_scan":  # three matmuls with the state, and three with the chunk's plan
+            return KernelWork(key, 2 * channel_bytes + factor_bytes)
+        case "delta_scan":  # three matmuls with the state, and three with the chunk's factors
             flops = 2 * tokens * heads * 3 * HEAD_SIZE * (HEAD_SIZE + CHUNK)
-            return KernelWork(key, 2 * state_bytes + channel_bytes + plan_bytes + value_bytes, flops)
+            return KernelWork(key, 2 * state_bytes + channel_bytes + factor_bytes + value_bytes, flops)
         case "delta_finish":
             return KernelWork(key, 3 * value_bytes)
     return KernelWork(key)
 
 
-def _small(launch: Launch) -> KernelWork:
+def _other(launch: Launch) -> KernelWork:
     """A kernel that is not known here is still timed."""
     kernel, key, (x, y, _) = launch.kernel, KernelKey(launch.kernel.name), launch.grid
     match kernel.name:

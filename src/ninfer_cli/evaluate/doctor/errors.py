@@ -68,7 +68,7 @@ def gemm_errors(parameters: Sequence[Parameter], gated: bool, samples: Sequence[
 def moe_errors(moe: Moe, samples: Sequence[GemmSample]) -> list[float]:
     """Each sample's error, as in `mixer_error`. A token whose routing is nearly tied need only be finite."""
     inputs = np.concatenate([sample.inputs for sample in samples])
-    expected = MoeLayer(moe, lambda *parameters: [_Unkept(each) for each in parameters])(inputs)
+    expected = MoeLayer(moe, lambda *parameters: [_LazyMatrix(each) for each in parameters])(inputs)
     errors = np.linalg.norm(_differences(samples, slice(None), expected), axis=1)
     errors /= np.linalg.norm(expected, axis=1) + TINY
     if moe.top_k < len(moe.experts):
@@ -79,7 +79,7 @@ def moe_errors(moe: Moe, samples: Sequence[GemmSample]) -> list[float]:
 
 
 @dataclass(frozen=True)
-class _Unkept:
+class _LazyMatrix:
     """A matrix that is decoded when it is used, so that one expert is in memory at a time."""
 
     parameter: Parameter

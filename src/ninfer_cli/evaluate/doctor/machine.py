@@ -2,8 +2,8 @@
 
 import os
 import platform
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
@@ -28,10 +28,10 @@ def describe_machine(index: int, named_profile: Path | None) -> dict[str, str]:
     """Return a line of text for each heading. A bad setting or GPU index still raises."""
     lines = {
         "ninfer": f"{ninfer_cli.__version__}, Python {platform.python_version()}, {platform.platform()}",
-        "packages": ", ".join(filter(None, map(_package, PACKAGES))),
+        "packages": ", ".join(_packages()),
         "card": "none",
         "driver": "unknown",
-        "compiler": _or_reason(lambda: f"NVRTC {compiler_version()}"),
+        "compiler": _compiler(),
         "tier": "none",
         "profile": f"none without a card; the file is {profile_path(named_profile)}",
         "cache": _cache(),
@@ -53,16 +53,15 @@ def describe_machine(index: int, named_profile: Path | None) -> dict[str, str]:
     return lines
 
 
-def _package(name: str) -> str | None:
-    try:
-        return f"{name} {version(name)}"
-    except PackageNotFoundError:
-        return None
+def _packages() -> Iterator[str]:
+    for name in PACKAGES:
+        with suppress(PackageNotFoundError):
+            yield f"{name} {version(name)}"
 
 
-def _or_reason(describe: Callable[[], str]) -> str:
+def _compiler() -> str:
     try:
-        return describe()
+        return f"NVRTC {compiler_version()}"
     except NinferError as error:
         return str(error)
 

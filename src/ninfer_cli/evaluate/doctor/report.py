@@ -6,14 +6,11 @@ import numpy as np
 
 from ninfer_cli.base.table import format_table
 from ninfer_cli.evaluate.doctor.run import ABSURD_PERPLEXITY, Findings
-from ninfer_cli.evaluate.doctor.watch import Check
 from ninfer_cli.gpu.device import Kernel
-
-HEADING_WIDTH = 10
 
 
 def headed(lines: Mapping[str, str]) -> str:
-    return "\n".join(f"{heading:<{HEADING_WIDTH}}{text}" for heading, text in lines.items())
+    return "\n".join(f"{heading:<10}{text}" for heading, text in lines.items())
 
 
 def findings_text(findings: Findings) -> str:
@@ -44,14 +41,10 @@ def _table(findings: Findings) -> Iterator[str]:
     # A NaN spoils every operation after it, so the first mismatch is the one to look at.
     for check in findings.mismatches[:1]:
         yield ""
-        yield from _failed_passes(check)
-
-
-def _failed_passes(check: Check) -> Iterator[str]:
-    for width, error, kernels in zip(check.widths, check.errors, check.kernels, strict=True):
-        if not error <= check.tolerance:
-            yield f"{check.name} is off by {error:.4f} in a pass of {width}:"
-            yield from (f"  {_specialisation(kernel)}" for kernel in kernels)
+        for width, error, kernels in zip(check.widths, check.errors, check.kernels, strict=True):
+            if not error <= check.tolerance:
+                yield f"{check.name} is off by {error:.4f} in a pass of {width}:"
+                yield from (f"  {_specialisation(kernel)}" for kernel in kernels)
 
 
 def _specialisation(kernel: Kernel | str) -> str:

@@ -27,7 +27,7 @@ from ninfer_cli.ops.cuda.gemm.configs.select import M_SUB_BUCKETS
 from ninfer_cli.ops.reference.sampling import sample
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
 
-PASS_TOKENS = (*(step + 1 for step in reversed(M_SUB_BUCKETS[1:-1])), M_SUB_BUCKETS[1] - 1, 1, 1)
+PASS_TOKENS = (*(edge + 1 for edge in reversed(M_SUB_BUCKETS[1:-1])), M_SUB_BUCKETS[1] - 1, 1, 1)
 """The tokens of each checked pass: one per sub-bucket, never whole tiles. Decode comes last, on a long context."""
 SAMPLINGS = (Sampling(), Sampling(1.0, seed=1), Sampling(0.8, top_k=20, top_p=0.9, min_p=0.01, seed=2))
 PASSAGE = """\
@@ -82,9 +82,9 @@ def check_model(
 
     def watched(config: BackendConfig) -> Backend:
         backend = factory.make_backend(config)
-        return (
-            cast(Backend, WatchedBackend(backend, pages_for(context))) if isinstance(backend, CudaBackend) else backend
-        )
+        if not isinstance(backend, CudaBackend):
+            return backend
+        return cast(Backend, WatchedBackend(backend, pages_for(context)))
 
     with closing(Runtime(artifact, options, tokenizer.tokenizer_size, progress, watched)) as runtime:
         score = perplexity(runtime, token_ids)

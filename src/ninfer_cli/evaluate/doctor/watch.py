@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.evaluate.bench.roofline import short_names
+from ninfer_cli.evaluate.breakdown.roofline import CUBLAS
 from ninfer_cli.evaluate.doctor.errors import GEMM_TOLERANCE, MIXER_TOLERANCE, GemmSample, mixer_error
 from ninfer_cli.evaluate.doctor.tower import TwinTowers
 from ninfer_cli.gpu.device import Argument, Device, Gemm, Grid, Kernel, Pointer
@@ -34,7 +35,6 @@ KEPT_TOKENS = 24
 """How many tokens of each GEMM are checked: the first, the last, and others spread evenly between."""
 RESIDUAL_ROUNDING = np.float32(2.0**-21)
 """The relative rounding error of the fp32 residual stream, which may dwarf what is added to it."""
-LIBRARY = "cuBLAS"
 
 Result = TypeVar("Result")
 
@@ -71,7 +71,7 @@ class _Recorder:
         self._device.launch(kernel, grid, arguments, pdl)
 
     def gemm(self, gemm: Gemm) -> None:
-        self.launched.append(LIBRARY)
+        self.launched.append(CUBLAS)
         self._device.gemm(gemm)
 
 
@@ -185,7 +185,7 @@ class WatchedBackend:
         if check := self._matrix_check("logits", self._head):
             launched = self._recorder.launched
             check.widths.append(len(logits))
-            check.kernels.append(launched[-2:] if launched[-1] == LIBRARY else launched[-1:])
+            check.kernels.append(launched[-2:] if launched[-1] == CUBLAS else launched[-1:])
             check.samples.append(GemmSample(self._normed(self._last_hidden), logits[_kept(len(logits))]))
         return logits
 

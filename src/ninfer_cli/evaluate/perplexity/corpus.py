@@ -23,8 +23,6 @@ log = logging.getLogger("ninfer")
 
 @dataclass(frozen=True)
 class ManifestEntry:
-    """A document, as a manifest describes it."""
-
     id: str
     domain: str
     path: Path
@@ -116,12 +114,9 @@ def _read_document(entry: ManifestEntry) -> Document:
     if not text:
         raise NinferError(f"{path} is empty; give a text of at least two tokens")
     if text.encode() != data:
-        if hashlib.sha256(data).hexdigest() == entry.sha256 and _is_utf8(data):
-            text = data.decode()
+        verbatim = data.decode(errors="ignore")
+        if hashlib.sha256(data).hexdigest() == entry.sha256 and verbatim.encode() == data:
+            text = verbatim
         else:
             log.info("%s is scored as UTF-8 with LF line ends and no byte order mark, unlike in NInfer", path)
     return Document(entry.id, entry.domain, absolute(path), text)
-
-
-def _is_utf8(data: bytes) -> bool:
-    return data.decode(errors="ignore").encode() == data

@@ -14,7 +14,6 @@ from ninfer_cli.evaluate.perplexity.report import KV_NAMES, signature
 from ninfer_cli.evaluate.perplexity.run import Task
 
 DEFAULT_ROOT = Path("profiles", "perplexity")
-REPORT_NAME = "report.json"
 MAX_PART_CHARACTERS = 128
 
 
@@ -34,7 +33,7 @@ def report_path(task: Task, chosen: Path | None) -> Iterator[Path]:
             made.insert(0, folder)
         if not os.access(folder, os.W_OK):
             raise NinferError(f"cannot write in {folder}; give another --output")
-        yield absolute(folder) / REPORT_NAME
+        yield absolute(folder) / "report.json"
     except BaseException:
         for folder in made:
             with suppress(OSError):  # Another run may have put something there.
@@ -60,12 +59,10 @@ def _make_timed(parent: Path) -> Path:
     time, numbers = datetime.now(UTC).strftime("%Y%m%d-%H%M%S"), count(2)
     folder = parent / time
     while True:
-        try:
+        with suppress(FileExistsError):  # Another run began in the same second.
             folder.mkdir()
-        except FileExistsError:  # Another run began in the same second.
-            folder = parent / f"{time}-{next(numbers)}"
-        else:
             return folder
+        folder = parent / f"{time}-{next(numbers)}"
 
 
 def _safe(name: str) -> str:

@@ -95,7 +95,6 @@ class Result:
 
     @property
     def domains(self) -> dict[str, Tally]:
-        """Each domain's tally, sorted by name."""
         tallies: dict[str, Tally] = {}
         for scored in self.documents:
             domain = scored.document.source.domain

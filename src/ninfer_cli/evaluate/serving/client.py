@@ -87,16 +87,16 @@ class StreamedAnswer:
     def __init__(self, server: ServerClient, messages: Sequence[Message], max_tokens: int, seed: int) -> None:
         request = {"messages": messages, "max_tokens": max_tokens, "seed": seed, **THINKING_PRESET, **COUNTED}
         self._server, self._body = server, json.dumps(request).encode()
-        self._trace, self._changed = TokenTimes(), threading.Condition()
-        self._ended = self._unwanted = False
+        self._trace = TokenTimes()
+        self._unwanted = False
         self._error: Exception | None = None
-        threading.Thread(target=self._run, daemon=True).start()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
 
     def wait(self, tokens: int | None = None) -> TokenTimes:
         """Wait until `tokens` have arrived or the answer has ended. The result keeps growing until it ends."""
-        with self._changed:
-            while not self._ended and (tokens is None or self._trace.tokens < tokens):
-                self._changed.wait(None if tokens is None else 0.005)
+        while self._thread.is_alive() and (tokens is None or self._trace.tokens < tokens):
+            self._thread.join(None if tokens is None else 0.005)
         if self._error:
             raise self._error
         return self._trace
@@ -112,9 +112,6 @@ class StreamedAnswer:
                 self._follow(response)
         except Exception as error:
             self._error = error
-        with self._changed:
-            self._ended = True
-            self._changed.notify_all()
 
     def _follow(self, response: httpx.Response) -> None:
         trace = self._trace

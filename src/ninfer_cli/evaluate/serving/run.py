@@ -95,7 +95,7 @@ class LoadReport:
 def run_load(server: ServerClient, cases: LoadCases, progress: Progress = silent) -> LoadReport:
     model, context = _served_model(server)
     slots = server.ask("/props", "total_slots", int)
-    _check_room(cases, context, slots)
+    _check_fits(cases, context, slots)
     prompts, done = Prompts(server), count()
     total = len(cases.decodes) * (1 + cases.repeat) + bool(cases.cached_turn) + bool(cases.long_prompt)
 
@@ -123,7 +123,7 @@ def _served_model(server: ServerClient) -> tuple[str, int]:
     raise server.foreign("/v1/models does not give the model's context")
 
 
-def _check_room(cases: LoadCases, context: int, slots: int) -> None:
+def _check_fits(cases: LoadCases, context: int, slots: int) -> None:
     needs = {
         "--depth with --new-tokens": cases.new_tokens and max(cases.depths) + cases.new_tokens,
         "--cached-turn with its turns": cases.cached_turn and cases.cached_turn + TURNS * TURN_TOKENS + 1,
