@@ -1,10 +1,9 @@
 """Lets a command that writes large temporary files remove them when it is told to stop."""
 
 import signal
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FrameType
-from typing import NoReturn
 
 SIGNAL_EXIT_BASE = 128
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
@@ -18,13 +17,9 @@ def unwinding_on_termination() -> Iterator[None]:
     """
     fatal = [number for number in _SIGNALS if signal.getsignal(number) is signal.SIG_DFL]
     for number in fatal:
-        signal.signal(number, _exit)
+        signal.signal(number, lambda received, frame: sys.exit(SIGNAL_EXIT_BASE + received))
     try:
         yield
     finally:
         for number in fatal:
             signal.signal(number, signal.SIG_DFL)
-
-
-def _exit(number: int, frame: FrameType | None) -> NoReturn:
-    raise SystemExit(SIGNAL_EXIT_BASE + number)

@@ -12,7 +12,7 @@ import pytest
 
 import ninfer_cli
 from ninfer_cli.cli.app import COMMANDS, SCRIPTS, dispatch
-from ninfer_cli.cli.commands.completion_words import suggest
+from ninfer_cli.cli.commands.completion import suggest
 
 pytestmark = pytest.mark.usefixtures("own_surroundings")
 

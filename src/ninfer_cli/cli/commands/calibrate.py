@@ -11,9 +11,6 @@ import typer
 from ninfer_cli.cli.flags import common
 from ninfer_cli.cli.terminal import console
 
-MIN_ROUNDS = 3
-MAX_ROUNDS = 1000
-
 
 def _fraction(margin: float) -> float:
     if not 0 <= margin < 1:
@@ -31,7 +28,7 @@ def command(
     ] = None,
     print_entry: Annotated[bool, typer.Option("--print", help="Also print this card's profile on stdout.")] = False,
     repeat: Annotated[
-        int, typer.Option(metavar="N", min=MIN_ROUNDS, max=MAX_ROUNDS, help="Repeats of each deciding A/B timing.")
+        int, typer.Option(metavar="N", min=3, max=1000, help="Repeats of each deciding A/B timing.")
     ] = 11,
     margin: Annotated[
         float,

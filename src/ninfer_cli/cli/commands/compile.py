@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from ninfer_cli.engine.options import RuntimeOptions
     from ninfer_cli.gpu.device import Card, Kernel
 
-MAX_SM_COUNT = 1024
 SM_COUNT_HELP = (
     "The card's SMs, on which kernel configs depend; 'ninfer doctor' prints it. By default, the tier's usual card's."
 )
@@ -31,7 +30,7 @@ def command(
     model: common.Model,
     arch: Annotated[str, typer.Option(metavar="NN", help="The card's compute capability: 86, 8.6 or sm_86.")],
     sm_count: Annotated[
-        int | None, typer.Option("--multiprocessors", metavar="N", min=1, max=MAX_SM_COUNT, help=SM_COUNT_HELP)
+        int | None, typer.Option("--multiprocessors", metavar="N", min=1, max=1024, help=SM_COUNT_HELP)
     ] = None,
     runtime_flags: RuntimeFlags = RuntimeFlags(),
     log_level: common.LogLevel = "info",

@@ -10,6 +10,7 @@ import typer
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import user_path
+from ninfer_cli.cli.flags.common import option
 from ninfer_cli.cli.terminal.console import progress_bars
 from ninfer_cli.cli.termination import unwinding_on_termination
 
@@ -24,24 +25,19 @@ def command(
     ] = None,
     recipe: Annotated[
         Literal["bf16", "q8", "q4", "groupwise-int"] | None,
-        typer.Option(
-            "--recipe", help="The weights' formats; q8 by default. groupwise-int is NInfer's mix of 4, 5 and 8 bits."
+        option(
+            "--recipe", None, "The weights' formats; q8 by default. groupwise-int is NInfer's mix of 4, 5 and 8 bits."
         ),
     ] = None,
     revision: Annotated[
-        str | None,
-        typer.Option("--revision", metavar="REF", help="A repository's branch, tag or commit; main by default."),
+        str | None, option("--revision", "REF", "A repository's branch, tag or commit; main by default.")
     ] = None,
-    name: Annotated[
-        str | None, typer.Option("--name", metavar="NAME", help="The model's name; that of SOURCE by default.")
-    ] = None,
+    name: Annotated[str | None, option("--name", "NAME", "The model's name; that of SOURCE by default.")] = None,
     dflash: Annotated[
-        str | None,
-        typer.Option("--dflash", metavar="PATH", help="Attach this DFlash or DFlash2 drafter: a folder or repository."),
+        str | None, option("--dflash", "PATH", "Attach this DFlash or DFlash2 drafter: a folder or repository.")
     ] = None,
     max_file_bytes: Annotated[
-        int | None,
-        typer.Option("--max-file-bytes", metavar="N", min=1 << 20, help="Split the output into files of this size."),
+        int | None, option("--max-file-bytes", "N", "Split the output into files of this size.", min=1 << 20)
     ] = None,
 ) -> None:
     """Make a .ninfer file from a Qwen3.5 or Llama checkpoint in Hugging Face's layout or GGUF, and print its path."""

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -13,9 +13,6 @@ from ninfer_cli.cli.flags import common
 from ninfer_cli.cli.flags.common import flag_groups
 from ninfer_cli.cli.flags.runtime import CONTEXT_FLAGS, VISION_DETAILS, RuntimeFlags, kv_dtype_option
 from ninfer_cli.cli.terminal.console import progress_bars
-
-if TYPE_CHECKING:
-    from ninfer_cli.evaluate.perplexity.corpus import Corpus
 
 
 @flag_groups(without=("speculation", *CONTEXT_FLAGS, "cuda_graph", "kv_dtype", "vision", *VISION_DETAILS))
@@ -49,6 +46,7 @@ def command(
     from ninfer_cli.artifact.artifact import Artifact
     from ninfer_cli.artifact.hub.catalogue import resolve
     from ninfer_cli.engine.options import served_kv_dtype
+    from ninfer_cli.evaluate.perplexity.corpus import read_corpus, read_custom
     from ninfer_cli.evaluate.perplexity.output import check_unused, report_path
     from ninfer_cli.evaluate.perplexity.report import as_json, as_text
     from ninfer_cli.evaluate.perplexity.run import choose_subjects, prepare, run_perplexity
@@ -63,7 +61,12 @@ def command(
     kv_dtype, against_kv_dtype = (name and served_kv_dtype(name) for name in (kv_dtype, against_kv_dtype))
     if output:
         check_unused(output)
-    texts = _read_texts(text, corpus, quick)
+    if corpus is not None:
+        texts = read_corpus(corpus, quick)
+    elif text is not None:
+        texts = read_custom(text)
+    else:
+        raise NinferError("give either --text FILE or --corpus MANIFEST")
     read_seconds = perf_counter() - began
 
     with progress_bars() as progress, ExitStack() as opened:
@@ -82,13 +85,3 @@ def command(
             print(as_text(result, None))  # The figures may have taken hours.
             raise
     print(as_text(result, str(path)))
-
-
-def _read_texts(text: Path | None, manifest: Path | None, quick: bool) -> "Corpus":
-    from ninfer_cli.evaluate.perplexity.corpus import read_corpus, read_custom
-
-    if manifest is not None:
-        return read_corpus(manifest, quick)
-    if text is None:
-        raise NinferError("give either --text FILE or --corpus MANIFEST")
-    return read_custom(text)

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
+from operator import eq, ne
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli.config.file import Entry
@@ -44,45 +46,35 @@ class Setting:
 
 Layer = dict[str, Setting]
 _Test = Callable[[str | bool], bool]
-
-
-def _is(wanted: str | bool) -> _Test:
-    return lambda value: value == wanted
-
-
-def _is_not(unwanted: str | bool) -> _Test:
-    return lambda value: value != unwanted
-
-
-_SET = _is_not(False)
+_SET, _OFF, _NONE = partial(ne, False), partial(eq, False), partial(eq, "none")
 _CONTRADICTIONS: tuple[tuple[str, _Test, str, _Test], ...] = (
     ("prompt", _SET, "messages", _SET),
     ("text", _SET, "corpus", _SET),
     ("text", _SET, "quick", _SET),
-    ("thinking", _is(False), "reasoning-effort", _is_not("none")),
-    ("thinking", _is(True), "reasoning-effort", _is("none")),
-    ("thinking", _is(False), "thinking-budget", _SET),
-    ("reasoning-effort", _is("none"), "thinking-budget", _SET),
-    ("thinking", _is(False), "default-reasoning-effort", _is_not("none")),
-    ("webui", _is(False), "webui-dir", _SET),
-    ("allow-media-urls", _is(False), "allow-media-network", _SET),
-    *(("prefix-reuse", _is(False), f"host-{name}", _SET) for name in ("cache-mib", "kv-mib", "state-slots")),
-    *(("prefix-reuse", _is(False), f"disk-kv-{name}", _SET) for name in ("path", "gib", "restore")),
+    ("thinking", _OFF, "reasoning-effort", partial(ne, "none")),
+    ("thinking", _SET, "reasoning-effort", _NONE),
+    ("thinking", _OFF, "thinking-budget", _SET),
+    ("reasoning-effort", _NONE, "thinking-budget", _SET),
+    ("thinking", _OFF, "default-reasoning-effort", partial(ne, "none")),
+    ("webui", _OFF, "webui-dir", _SET),
+    ("allow-media-urls", _OFF, "allow-media-network", _SET),
+    *(("prefix-reuse", _OFF, f"host-{name}", _SET) for name in ("cache-mib", "kv-mib", "state-slots")),
+    *(("prefix-reuse", _OFF, f"disk-kv-{name}", _SET) for name in ("path", "gib", "restore")),
     *(("host-cache-mib", _SET, f"host-{name}", _SET) for name in ("kv-mib", "state-slots")),
-    ("kv-capacity", _is_not("auto"), "kv-headroom-mib", _SET),
+    ("kv-capacity", partial(ne, "auto"), "kv-headroom-mib", _SET),
     *((f"{matrix}-q4", _SET, f"{matrix}-q6", _SET) for matrix in ("embedding", "lm-head")),
     ("device", _SET, "devices", _SET),
     ("device", _SET, "stage-layers", _SET),
     *(
-        ("spec", _is("none"), name, _SET)
+        ("spec", _NONE, name, _SET)
         for name in ("draft-tokens", "lm-head-draft", "full-draft-head", "adaptive-mtp", "draft-model")
     ),
-    *(("spec", _is("none"), name, _is_not("0")) for name in ("ngram-draft-tokens", "lookup-ngram")),
-    ("spec", _is("ngram"), "lm-head-draft", _SET),
-    ("spec", _is("ngram"), "ngram-draft-tokens", _is("0")),
+    *(("spec", _NONE, name, partial(ne, "0")) for name in ("ngram-draft-tokens", "lookup-ngram")),
+    ("spec", partial(eq, "ngram"), "lm-head-draft", _SET),
+    ("spec", partial(eq, "ngram"), "ngram-draft-tokens", partial(eq, "0")),
     ("lm-head-draft", _SET, "full-draft-head", _SET),
-    *(("vision", _is(False), f"vision-{name}", _SET) for name in ("cpu", "residency", "offload", "max-merged")),
-    ("vision-cpu", _SET, "vision-residency", _is_not("cpu")),
+    *(("vision", _OFF, f"vision-{name}", _SET) for name in ("cpu", "residency", "offload", "max-merged")),
+    ("vision-cpu", _SET, "vision-residency", partial(ne, "cpu")),
     *(("vision-offload", _SET, f"vision-{name}", _SET) for name in ("residency", "cpu")),
 )
 _REPLACES = {"temperature": "greedy"}
@@ -118,11 +110,8 @@ def _refusal(flag: str, missing: str) -> str:
 
 
 def _contradictions(one: Layer, other: Layer) -> Iterable[tuple[Setting, Setting]]:
-    for first, first_test, second, second_test in _CONTRADICTIONS:
-        for a, a_test, b, b_test in (
-            (first, first_test, second, second_test),
-            (second, second_test, first, first_test),
-        ):
+    for pair in _CONTRADICTIONS:
+        for a, a_test, b, b_test in (pair, pair[2:] + pair[:2]):
             if a in one and b in other and a_test(one[a].values[0]) and b_test(other[b].values[0]):
                 yield one[a], other[b]
 

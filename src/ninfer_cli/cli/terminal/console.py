@@ -7,14 +7,11 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Literal, NoReturn
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Literal
 
 from ninfer_cli.base.progress import Progress, silent
 from ninfer_cli.cli.terminal.escaping import EscapingStream, escape_controls, unescaped
-
-if TYPE_CHECKING:
-    from tqdm import tqdm
 
 LogLevel = Literal["trace", "debug", "info", "warning", "error", "critical", "off"]
 _EXTRA_LEVELS = {"trace": logging.DEBUG - 5, "off": logging.CRITICAL + 10}
@@ -59,32 +56,23 @@ def set_up_logging(level: LogLevel) -> None:
     warnings.filterwarnings("ignore", module=r"PIL\.")  # We ignore or refuse damaged images ourselves.
 
 
-@contextmanager
-def progress_bars() -> Iterator[Progress]:
+def progress_bars() -> AbstractContextManager[Progress]:
     """Show progress on stderr: bars on a terminal, else an occasional line. Nothing above log level info."""
     if log.level > logging.INFO:
-        yield silent
-    elif sys.stderr.isatty():
-        bars = _Bars()
-        try:
-            yield bars.report
-        finally:
-            bars.close()
-    else:
-        yield _Lines().report
+        return nullcontext(silent)
+    return _bars() if sys.stderr.isatty() else nullcontext(_Lines().report)
 
 
-class _Bars:
-    """One bar for each unfinished phase. Finished ones vanish."""
+@contextmanager
+def _bars() -> Iterator[Progress]:
+    """Show one bar for each unfinished phase. Finished ones vanish."""
+    bars: dict[str, Any] = {}
 
-    def __init__(self) -> None:
-        self._bars: dict[str, tqdm[NoReturn]] = {}
-
-    def report(self, phase: str, done: int, total: int, unit: str) -> None:
+    def report(phase: str, done: int, total: int, unit: str) -> None:
         from tqdm import tqdm
 
-        if phase not in self._bars:
-            self._bars[phase] = tqdm(
+        if phase not in bars:
+            bars[phase] = tqdm(
                 desc=escape_controls(phase),
                 total=total,
                 initial=done,
@@ -95,15 +83,17 @@ class _Bars:
                 dynamic_ncols=True,
                 file=unescaped(sys.stderr),
             )
-        bar = self._bars[phase]
+        bar = bars[phase]
         bar.total = total
         bar.update(done - bar.n)
         if done >= total:
-            self._bars.pop(phase).close()
+            bars.pop(phase).close()
 
-    def close(self) -> None:
-        while self._bars:
-            self._bars.popitem()[1].close()
+    try:
+        yield report
+    finally:
+        while bars:
+            bars.popitem()[1].close()
 
 
 class _Lines:
