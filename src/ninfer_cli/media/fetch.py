@@ -78,7 +78,7 @@ async def _checked_addresses(host: str, access: Access) -> list[str]:
             addresses = list(map(ip_address, await asyncio.to_thread(resolve, host)))
         except OSError:
             addresses = []
-    # One answer for both, or it would tell which names a private network has.
+    # Unknown and private hosts get the same message, or it would tell which names a private network has.
     if not addresses or not all(map(access.reaches, addresses)):
         advice = "send a data URI, or list the address with --allow-media-network"
         raise MediaError(f"the host {host[:100]!r} is unknown or not public; {advice}")

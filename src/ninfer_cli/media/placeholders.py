@@ -2,20 +2,12 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.media.clips import ClipShape
 from ninfer_cli.text.prompt.template import NO_MEDIA_ADVICE, Prompt
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
-
-
-@dataclass(frozen=True)
-class ExpandedPrompt:
-    token_ids: list[int]
-    places: tuple[int, ...]
-    starts: list[int]
-    """The index of each image's first token."""
 
 
 class Placeholders:
@@ -32,8 +24,13 @@ class Placeholders:
             raise NinferError(f"the chat template does not render each of them: it wrote {counts}; {NO_MEDIA_ADVICE}")
         return found
 
-    def expand(self, prompt: Prompt, found: Sequence[int], contents: Sequence[ClipShape | str]) -> ExpandedPrompt:
-        """Expand the placeholders. A text in `contents` replaces its placeholder and the tokens that frame it."""
+    def expand(
+        self, prompt: Prompt, found: Sequence[int], contents: Sequence[ClipShape | str]
+    ) -> tuple[Prompt, list[int]]:
+        """Return the expanded prompt, and the index of each image's first token.
+
+        A text in `contents` replaces its placeholder and the tokens that frame it.
+        """
         given, done = prompt.token_ids, 0
         token_ids: list[int] = []
         starts, growth = [], [0]
@@ -54,8 +51,8 @@ class Placeholders:
                     starts.append(len(token_ids))
                     token_ids += [given[at]] * content.tokens_per_image + [self._close]
             growth.append(len(token_ids) - done)
-        places = tuple(place + growth[bisect_left(found, place)] for place in prompt.breakpoints)
-        return ExpandedPrompt(token_ids + given[done:], places, starts)
+        breakpoints = tuple(at + growth[bisect_left(found, at)] for at in prompt.breakpoints)
+        return replace(prompt, token_ids=token_ids + given[done:], breakpoints=breakpoints, attachments=()), starts
 
 
 def _special(spelling: str, tokenizer: Tokenizer) -> int:

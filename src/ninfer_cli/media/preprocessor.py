@@ -5,14 +5,12 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from ninfer_cli.base.errors import NinferError
-from ninfer_cli.base.files import decode_text
 from ninfer_cli.base.image import CHANNELS
-from ninfer_cli.base.json import parse_json
 from ninfer_cli.text.prompt.attachments import Kind
-from ninfer_cli.text.tokens.tokenizer import Resources
+from ninfer_cli.text.tokens.tokenizer import DOWNLOAD_AGAIN, Resources, json_resource, unusable
 
 FILES = {"image": "preprocessor_config.json", "video": "video_preprocessor_config.json"}
+_ADVICE = f"{DOWNLOAD_AGAIN}, or leave out --vision"
 _QWEN_PIXELS = {"image": (65_536, 16_777_216), "video": (4096, 25_165_824)}
 """The (min, max) pixels in Qwen3.5's own files, which are the defaults."""
 
@@ -83,19 +81,16 @@ class _File(BaseModel):
 
 
 def read_preprocessor(resources: Resources, kind: Kind, geometry: PatchGeometry, max_tokens: int) -> PreprocessorConfig:
-    what, data = f"the model's {FILES[kind]}", resources(FILES[kind])
-    document = {} if data is None else parse_json(decode_text(data, what), what, last_key_wins=True)
-    if not isinstance(document, dict):
-        raise _unusable(what, "it is not an object")
+    document = json_resource(resources, FILES[kind], _ADVICE)
     try:
         file = _File.model_validate({key: value for key, value in document.items() if value is not None})
     except ValidationError as error:
         problem = error.errors()[0]
-        raise _unusable(what, f"{problem['loc'][0]}: {problem['msg']}") from None
+        raise unusable(FILES[kind], f"{problem['loc'][0]}: {problem['msg']}", _ADVICE) from None
     stated = file.patch_size, file.temporal_patch_size, file.merge_size
     for theirs, ours in zip(stated, (geometry.patch_size, geometry.frames, geometry.merge), strict=True):
         if theirs not in (None, ours):
-            raise _unusable(what, "its patches are not those of the vision tower")
+            raise unusable(FILES[kind], "its patches are not those of the vision tower", _ADVICE)
     return PreprocessorConfig(
         geometry,
         max_tokens,
@@ -108,7 +103,3 @@ def read_preprocessor(resources: Resources, kind: Kind, geometry: PatchGeometry,
         max_frames=file.max_frames,
         frame_tokens=file.max_video_tokens if file.cap_pixels_per_frame else None,
     )
-
-
-def _unusable(what: str, reason: str) -> NinferError:
-    return NinferError(f"{what} is unusable ({reason}); download or convert the model again, or leave out --vision")

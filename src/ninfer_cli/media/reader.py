@@ -57,13 +57,12 @@ class MediaReader:
         if tokens > limits.MAX_TOKENS:
             problem = f"the images and video come to {tokens:,} tokens, more than {limits.MAX_TOKENS:,}"
             raise BudgetError(f"{problem}; send fewer, or lower --vision-max-merged")
-        check_length(len(self._placeholders.expand(prompt, found, outlines).token_ids))
+        check_length(len(self._placeholders.expand(prompt, found, outlines)[0].token_ids))
 
         clips = [self._decode(one, *plan, budget) for one, plan in zip(prompt.attachments, planned, strict=True)]
-        expanded = self._placeholders.expand(prompt, found, list(map(_outline, clips)))
+        expanded, starts = self._placeholders.expand(prompt, found, list(map(_outline, clips)))
         images = [image for clip in clips if isinstance(clip, Clip) for image in clip.images]
-        placed = tuple(PlacedImage(*each) for each in zip(expanded.starts, images, strict=True))
-        return replace(prompt, token_ids=expanded.token_ids, breakpoints=expanded.places, images=placed, attachments=())
+        return replace(expanded, images=tuple(PlacedImage(*each) for each in zip(starts, images, strict=True)))
 
     def _plan(
         self, attachment: Attachment, access: Access, budget: limits.Budget, salt: str | None

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import tokenizers
+from tokenizers import normalizers
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import decode_text
@@ -20,6 +21,7 @@ NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token",
 MAX_TEXT_CHARACTERS = 1 << 24
 """The longest text, some four million tokens. Encoding takes many times a text's size in memory."""
 MAX_CONTROL_CHARACTERS = 256
+DOWNLOAD_AGAIN = "download or convert the model again"
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _TAG = re.compile(r"<.+>")
 _CALL_TAG = re.compile(r"</?(?:function|invoke|param|parameter)\b")
@@ -41,7 +43,7 @@ class Tokenizer:
 
     def __init__(self, resources: Resources, syntax: Syntax = DEFAULT_SYNTAX) -> None:
         self.syntax = syntax
-        self.config = _json_resource(resources, "tokenizer_config.json")
+        self.config = json_resource(resources, "tokenizer_config.json")
         self._inner = _load(resources("tokenizer.json"))
         _add_configured_tokens(self._inner, self.config.get("added_tokens_decoder") or {})
 
@@ -57,7 +59,7 @@ class Tokenizer:
         tags = syntax.think_open, syntax.think_close
         controls = [one for one in added.values() if one.special or one.content in tags or _TAG.fullmatch(one.content)]
         if any(len(token.content) > MAX_CONTROL_CHARACTERS for token in controls):
-            raise _damaged("tokenizer.json", f"a control token has more than {MAX_CONTROL_CHARACTERS} characters")
+            raise unusable("tokenizer.json", f"a control token has more than {MAX_CONTROL_CHARACTERS} characters")
         self._specials = Marker(token.content for token in controls if token.special)
         self._controls = Marker(token.content for token in controls)
         _honour_plain_mark(self._inner, controls)
@@ -67,7 +69,7 @@ class Tokenizer:
         """Ids below this have a spelling. The model's matrices may have more rows."""
         self.named_tokens = _named_tokens(self.config)
         """Spellings by the names that templates use, such as `bos_token`."""
-        self.generation_config = _json_resource(resources, "generation_config.json")
+        self.generation_config = json_resource(resources, "generation_config.json")
         self.stop_ids = self._stop_ids()
 
     def _stop_ids(self) -> frozenset[int]:
@@ -75,7 +77,7 @@ class Tokenizer:
         stated = self.generation_config.get("eos_token_id")
         ids = [] if stated is None else stated if isinstance(stated, list) else [stated]
         if not all(type(token_id) is int and 0 <= token_id < self.tokenizer_size for token_id in ids):
-            raise _damaged("generation_config.json", "eos_token_id is not a token id or a list of them")
+            raise unusable("generation_config.json", "eos_token_id is not a token id or a list of them")
         eos = self._inner.token_to_id(self.named_tokens.get("eos_token", ""))
         turn_ends = (one for one in self.special_ids if self.added_tokens[one].content in self.syntax.turn_ends)
         return frozenset({*ids, eos, *turn_ends} - {None})
@@ -112,8 +114,8 @@ class Tokenizer:
 
     def decode(self, token_ids: Iterable[int]) -> str:
         """The text of whole tokens, special ones included."""
-        stream = Detokenizer(self, keep_special=True)
-        return "".join(map(stream.feed, token_ids)) + stream.finish()
+        detokenizer = Detokenizer(self, keep_special=True)
+        return "".join(map(detokenizer.feed, token_ids)) + detokenizer.finish()
 
 
 class Detokenizer:
@@ -141,29 +143,29 @@ def check_size(text: str) -> None:
         raise NinferError(f"the prompt is longer than the limit of {MAX_TEXT_CHARACTERS:,} characters; shorten it")
 
 
-def _damaged(name: str, reason: object) -> NinferError:
-    return NinferError(f"the model's {name} is unusable ({reason}); download or convert the model again")
+def unusable(name: str, reason: object, advice: str = DOWNLOAD_AGAIN) -> NinferError:
+    return NinferError(f"the model's {name} is unusable ({reason}); {advice}")
 
 
-def _json_resource(resources: Resources, name: str) -> dict[str, Any]:
+def json_resource(resources: Resources, name: str, advice: str = DOWNLOAD_AGAIN) -> dict[str, Any]:
     data = resources(name)
     what = f"the model's {name}"
     # Read as transformers reads it: a file that was edited by hand may repeat a key, and now cannot be mended.
     document = {} if data is None else parse_json(decode_text(data, what), what, last_key_wins=True)
     if not isinstance(document, dict):
-        raise _damaged(name, "it is not an object")
+        raise unusable(name, "it is not an object", advice)
     return document
 
 
 def _load(data: bytes | None) -> Any:
     if data is None:
-        raise _damaged("tokenizer.json", "it is missing")
+        raise unusable("tokenizer.json", "it is missing")
     try:
         inner = tokenizers.Tokenizer.from_buffer(data.removeprefix(codecs.BOM_UTF8))
     except (KeyboardInterrupt, MemoryError):
         raise
     except BaseException as error:  # A panic in the library is no Exception.
-        raise _damaged("tokenizer.json", error) from None
+        raise unusable("tokenizer.json", error) from None
     inner.no_truncation()
     inner.no_padding()
     return inner
@@ -177,9 +179,9 @@ def _add_configured_tokens(inner: Any, records: Any) -> None:
                 flags = {flag: record[flag] for flag in _TOKEN_FLAGS if flag in record}
                 inner.add_tokens([tokenizers.AddedToken(record["content"], **flags)])
                 if inner.token_to_id(record["content"]) != token_id:
-                    raise _damaged("tokenizer_config.json", f"token {token_id} does not follow the ids before it")
+                    raise unusable("tokenizer_config.json", f"token {token_id} does not follow the ids before it")
     except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
-        raise _damaged("tokenizer_config.json", "added_tokens_decoder is malformed") from None
+        raise unusable("tokenizer_config.json", "added_tokens_decoder is malformed") from None
 
 
 def _honour_plain_mark(inner: Any, controls: list[Any]) -> None:
@@ -187,10 +189,8 @@ def _honour_plain_mark(inner: Any, controls: list[Any]) -> None:
     for token in late:
         flags = {flag: getattr(token, flag) for flag in _TOKEN_FLAGS} | {"normalized": False}
         inner.add_tokens([tokenizers.AddedToken(token.content, **flags)])
-    unmark = tokenizers.normalizers.Replace(PLAIN_MARK, "")
-    inner.normalizer = (
-        unmark if inner.normalizer is None else tokenizers.normalizers.Sequence([unmark, inner.normalizer])
-    )
+    unmark = normalizers.Replace(PLAIN_MARK, "")
+    inner.normalizer = unmark if inner.normalizer is None else normalizers.Sequence([unmark, inner.normalizer])
 
 
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
