@@ -9,8 +9,7 @@ from ninfer_cli.artifact.convert.recipes import RECIPES
 from ninfer_cli.artifact.quant.formats import Q8
 from ninfer_cli.base.progress import silent
 from ninfer_cli.engine.autotune import search
-from ninfer_cli.engine.autotune.harness import Harness
-from ninfer_cli.engine.autotune.outputs import matches
+from ninfer_cli.engine.autotune.harness import Harness, matches
 from ninfer_cli.engine.autotune.plan import TuningScope, plan_tuning
 from ninfer_cli.engine.autotune.search import SearchRules
 from ninfer_cli.engine.autotune.slicing import slice_model

@@ -1,26 +1,29 @@
-"""Loads a few layers of a model, so that any workload can be run with any candidates."""
+"""Loads a few layers of a model, so that any workload can be timed, and its output checked, with any candidates."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 from typing import TypeAlias
 
+import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ninfer_cli.base.memory import MIB
 from ninfer_cli.base.progress import Progress
-from ninfer_cli.engine.autotune.outputs import matches, read_output
 from ninfer_cli.engine.autotune.plan import TuningPlan, TuningTarget
 from ninfer_cli.engine.autotune.timing import ABTimer, Clock
 from ninfer_cli.engine.autotune.trace import Launch, LaunchTrace, Recorder
 from ninfer_cli.engine.autotune.workloads import Workload
 from ninfer_cli.engine.cache.pools import pages_for
-from ninfer_cli.gpu.device import Device, Kernel
+from ninfer_cli.gpu.device import Device, Kernel, Pointer
 from ninfer_cli.model import build_model
 from ninfer_cli.ops.batch import PAGE_TOKENS, Batch, Span
 from ninfer_cli.ops.cuda.backend import CudaBackend
+from ninfer_cli.ops.cuda.gemm.launch import Hidden
 from ninfer_cli.ops.cuda.peaks import READ_ROUNDS, READ_THREADS, VECTOR_BYTES
 from ninfer_cli.ops.cuda.runtime.dispatch import DispatchTable
+from ninfer_cli.ops.cuda.runtime.workspace import Rows
 from ninfer_cli.ops.protocol import Floats
 
 Choices: TypeAlias = Mapping[TuningTarget, str]
@@ -30,6 +33,12 @@ CONTEXT_BYTES = 512 * MIB
 """The most KV cache for contexts. Longer contexts are cut, and those of a batch share pages."""
 COLD_BYTES = 256 * MIB
 """A pass that reads this much, twice the largest L2, finds nothing in L2 from the pass before."""
+CHECKED_TOKENS = 64
+"""How many of a pass's last tokens are compared. That is where a partial tile would be."""
+ROW_ERROR = 0.02
+"""The tolerance as a share of a row's norm. bf16 rounding reaches 0.008 when cuBLAS computes a SwiGLU's inputs."""
+VALUE_ERROR = 0.04
+"""The tolerance for one value, as a share of its row's largest."""
 
 
 class Harness:
@@ -136,3 +145,34 @@ class Harness:
         self._device.clear(buffer, size)
         grid = (size // (READ_THREADS * READ_ROUNDS * VECTOR_BYTES), 1, 1)
         return [Launch(Kernel.of("memory/read", READ_THREADS, ROUNDS=READ_ROUNDS), grid, (buffer, buffer), False)]
+
+
+def read_output(device: Device, result: object) -> Floats:
+    """Download the result of a call of `Ops`, as [tokens, values]."""
+    if isinstance(result, Hidden):
+        width = result.normed.width
+        return _read(device, result.residual, result.normed.tokens, width, width, np.float32)
+    if isinstance(result, Rows):
+        return _read(device, result.pointer, result.tokens, result.width, result.stride, ml_dtypes.bfloat16)
+    assert isinstance(result, list)
+    return np.concatenate([read_output(device, part) for part in result], axis=1)
+
+
+def matches(actual: Floats, expected: Floats) -> bool:
+    """Whether two outputs differ only by rounding. A value that is not finite, in either, is a mismatch."""
+    if not (np.isfinite(actual).all() and np.isfinite(expected).all()):
+        return False
+    with np.errstate(over="ignore"):
+        error = actual - expected
+        rows_agree = np.linalg.norm(error, axis=1) <= ROW_ERROR * np.linalg.norm(expected, axis=1)
+    values_agree = np.abs(error).max(axis=1) <= VALUE_ERROR * np.abs(expected).max(axis=1)
+    return bool((rows_agree & values_agree).all())
+
+
+def _read(device: Device, pointer: Pointer, tokens: int, width: int, stride: int, dtype: DTypeLike) -> Floats:
+    count, item = min(tokens, CHECKED_TOKENS), np.dtype(dtype).itemsize
+    rows = np.empty((count, stride), dtype)
+    data = rows.reshape(-1).view(np.uint8)[: ((count - 1) * stride + width) * item]
+    device.download(data, pointer + (tokens - count) * stride * item)
+    device.mark()()
+    return rows[:, :width].astype(np.float32)

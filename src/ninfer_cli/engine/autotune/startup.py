@@ -16,7 +16,7 @@ from ninfer_cli.engine.autotune.tuner import Autotuner, as_table, is_measured, o
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.gpu.device import Card, Device
 from ninfer_cli.gpu.profile.entry import TunedConfigs
-from ninfer_cli.gpu.profile.lookup import Profile, ProfileLayer, read_profile
+from ninfer_cli.gpu.profile.lookup import ProfileLayer, read_profile
 from ninfer_cli.ops.cuda.runtime.dispatch import DispatchTable
 
 START_RULES = SearchRules(repeat=7)
@@ -43,8 +43,9 @@ def startup_configs(
         tuning = plan_tuning(artifact, device, TuningScope(options.max_slots, pass_tokens, numerics, brief=True))
     except NinferError:
         return {}  # planning the whole model meets the same fault, and reports it
-    profile = _profile(device.card, options.device_profile_path)
-    known = profile.configs(tuning.digests)
+    profile = read_profile(device.card, options.device_profile_path)
+    unsaved = ProfileLayer(UNSAVED, _unsaved.get((device.card, profile.path), {}))
+    known = replace(profile, layers=(unsaved, *profile.layers)).configs(tuning.digests)
     again = options.device_profile == "calibrate"
     targets = [target for target in tuning.targets if again or not is_measured(target, known)]
     # A model that cannot fit is about to be refused, and should not be made to wait for that.
@@ -63,12 +64,6 @@ def startup_configs(
     finally:
         _remember(tuner, profile.path)
     return as_table(overlay(tuner.configs, known))
-
-
-def _profile(card: Card, named: Path | None) -> Profile:
-    profile = read_profile(card, named)
-    unsaved = ProfileLayer(UNSAVED, _unsaved.get((card, profile.path), {}))
-    return Profile(profile.hardware_class, profile.path, (unsaved, *profile.layers))
 
 
 def _remember(tuner: Autotuner, path: Path) -> None:

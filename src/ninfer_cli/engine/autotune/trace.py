@@ -91,15 +91,12 @@ class Recorder:
         def call(*arguments: Any, **keywords: Any) -> Any:
             self._owner = None
             result = attribute(*arguments, **keywords)
-            if (owner := self._take_owner()) is not None:
+            owner, self._owner = self._owner, None
+            if owner is not None:
                 trace.results.append((owner, len(trace.steps), result))
             return result
 
         return call
-
-    def _take_owner(self) -> Owner | None:
-        owner, self._owner = self._owner, None
-        return owner
 
 
 class _Proxy:

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import ninfer_cli
@@ -33,18 +34,16 @@ def is_measured(target: TuningTarget, configs: Mapping[str, TunedConfigs]) -> bo
     return target.key in configs and target.bucket <= configs[target.key].max_tokens
 
 
+@dataclass
 class Autotuner:
     """Configs are recorded bucket by bucket, so that an interrupted run can still be saved."""
 
-    def __init__(
-        self, card: Card, open_device: Callable[[], Device], rules: SearchRules, clock: Clock = time.perf_counter
-    ) -> None:
-        self.card = card
-        self.results: list[BucketResult] = []
-        self.configs: dict[str, TunedConfigs] = {}
-        self._open_device = open_device
-        self._rules = rules
-        self._clock = clock
+    card: Card
+    open_device: Callable[[], Device]
+    rules: SearchRules
+    clock: Clock = time.perf_counter
+    results: list[BucketResult] = field(default_factory=list)
+    configs: dict[str, TunedConfigs] = field(default_factory=dict)
 
     def measure(
         self, tuning: TuningPlan, targets: Sequence[TuningTarget], known: Mapping[str, TunedConfigs], progress: Progress
@@ -60,9 +59,9 @@ class Autotuner:
             done += len(target.candidates)
             progress(PHASE, done, total, "candidates")
 
-        with closing(self._open_device()) as device:
-            harness = Harness(device, self._clock, tuning, targets, as_table(overlay(self.configs, known)), progress)
-            search = Search(harness, self._rules)
+        with closing(self.open_device()) as device:
+            harness = Harness(device, self.clock, tuning, targets, as_table(overlay(self.configs, known)), progress)
+            search = Search(harness, self.rules)
             progress(PHASE, 0, total, "candidates")
             for bucket in workload_sets.values():
                 result = search.settle(bucket, tried)
