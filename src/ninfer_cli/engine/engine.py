@@ -64,7 +64,6 @@ class Engine:
         template = None if chat_template is None else user_path(chat_template)
         self._model = load_model(model, runtime_options, template, progress or silent)
         self._frontend, self._runtime = self._model.frontend, self._model.runtime
-        self._closed = False
         self._turn = threading.Lock()
 
     @property
@@ -111,7 +110,7 @@ class Engine:
         An image or a video is a data URI or a `pathlib.Path`. With `trust_media_sources`, any path or URL that a
         message names in a string is read too.
         """
-        self._check_open()
+        self._runtime.check_open()
         settings = Settings(
             max_new=max_new,
             thinking=thinking,
@@ -163,19 +162,13 @@ class Engine:
 
     def close(self) -> None:
         """Free the model's memory and files. Closing again does nothing."""
-        if not self._closed:
-            self._closed = True
-            self._model.close()
+        self._model.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise NinferError("the model has been closed; load it again")
 
 
 def _converted(name: str, value: Any) -> Any:

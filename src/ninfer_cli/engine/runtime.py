@@ -17,7 +17,7 @@ from ninfer_cli.engine.cache.disk.folder import prepare
 from ninfer_cli.engine.cache.disk.key import disk_key
 from ninfer_cli.engine.cache.disk.staging import staging_pages
 from ninfer_cli.engine.cache.disk.tier import FLUSH_SECONDS, JOIN_SECONDS, DiskTier
-from ninfer_cli.engine.cache.pools import PageStore, pages_for
+from ninfer_cli.engine.cache.pools import PageStore, Pool, pages_for
 from ninfer_cli.engine.cache.prefix import PrefixCache, salt_digest
 from ninfer_cli.engine.load.backends import MakeBackend, open_factory
 from ninfer_cli.engine.load.memory import fit_model
@@ -35,7 +35,7 @@ from ninfer_cli.model import read_config
 from ninfer_cli.ops.batch import Sampling, Span
 from ninfer_cli.ops.protocol import Floats
 from ninfer_cli.ops.reference import ReferenceBackend
-from ninfer_cli.text.tokens.length_check import check_length
+from ninfer_cli.text.tokens.length_check import check_ids, check_length
 
 __all__ = ["Occupancy", "Runtime", "RuntimeOptions", "Sequence"]
 
@@ -140,7 +140,7 @@ class Runtime:
         self.closing_seconds = FLUSH_SECONDS + JOIN_SECONDS if self._disk else 0.0
         """The longest that `close` waits for the disk."""
         self._manager = SequenceManager(
-            self.backend, self.slots, self._store, self._cache, layout.context, spec.margin, self._disk
+            self.backend, Pool(self.slots), self._store, self._cache, layout.context, spec.margin, self._disk
         )
         self._adaptive = AdaptiveDraftLength(spec.drafts, clock) if spec.adaptive else None
         planner = None
@@ -211,11 +211,10 @@ class Runtime:
         `breakpoints` are lengths at which later prompts are likely to branch off. Without `reuse` the prefix cache is
         neither read nor filled. Sequences share cached prefixes only if their salts are equal.
         """
-        self._check_open()
+        self.check_open()
         prompt = self._valid_ids(prompt_ids)
         check_length(len(prompt), self.max_context, spare=1)
         limit = self._cut(limit, len(prompt))
-        reuses = reuse and self._reuses
         sequence = Sequence(
             prompt,
             sampling,
@@ -223,10 +222,10 @@ class Runtime:
             limit,
             len(prompt),
             grammar_masks=grammar_masks,
-            reuses=reuses,
+            reuses=reuse and self._reuses,
+            salt=salt_digest(salt),
             breakpoints=frozenset(breakpoints),
         )
-        sequence.salt = salt_digest(salt)
         if placed := list(images):
             if self.tower is None:
                 raise NinferError("the prompt has an image or a video, which needs --vision")
@@ -261,7 +260,7 @@ class Runtime:
 
     def step(self) -> list[tuple[Sequence, int]]:
         """Wait for one pass, and return the tokens that it sampled, if any. `NOT_FINITE` ends its sequence."""
-        self._check_open()
+        self.check_open()
         self._failed = True
         sampled = self._overlap.step()
         self._failed = False
@@ -302,7 +301,7 @@ class Runtime:
     @contextmanager
     def borrow(self, token_ids: Iterable[int]) -> Iterator[Callable[[int, int], Span]]:
         """Hold a slot and pages for tokens that the caller runs itself. Yields a function (start, end) -> `Span`."""
-        self._check_open()
+        self.check_open()
         ids = self._valid_ids(token_ids)
         check_length(len(ids), self.max_context, spare=0)
         slots = self._manager.slots
@@ -318,6 +317,10 @@ class Runtime:
         finally:
             slots.give_back(slot)
             self._store.unpin(pages)
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise NinferError("the model has been closed; load it again")
 
     def close(self) -> None:
         if self._closed:
@@ -352,18 +355,12 @@ class Runtime:
     def _cut(self, limit: int, length: int) -> int:
         return max(min(limit, self.max_context - length), 0)
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise NinferError("the model has been closed; load it again")
-
     def _valid_ids(self, token_ids: Iterable[int]) -> list[int]:
         try:
             ids = list(map(operator.index, token_ids))
         except TypeError:
             raise NinferError("token ids must be a flat list of whole numbers") from None
-        for token in (min(ids, default=0), max(ids, default=0)):
-            if not 0 <= token < self.vocab_size:
-                raise NinferError(f"token id {token} is outside the model's vocabulary, 0 to {self.vocab_size - 1}")
+        check_ids("token id", ids, self.vocab_size)
         return ids
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.ops.backend import Baseline, Scores
+from ninfer_cli.text.tokens.length_check import check_ids
 
 
 @dataclass(frozen=True)
@@ -20,10 +21,8 @@ class Passage:
     first_target: int = 1
 
 
-@dataclass(frozen=True)
-class _Queued:
-    read: Callable[[], Scores]
-    ends_passage: bool
+_Queued = tuple[Callable[[], Scores], bool]
+"""A function that waits for a pass's scores, and whether that pass ends its passage."""
 
 
 def score_passages(runtime: Runtime, passages: Iterable[Passage], baseline: Runtime | None = None) -> Iterator[Scores]:
@@ -34,8 +33,9 @@ def score_passages(runtime: Runtime, passages: Iterable[Passage], baseline: Runt
     parts: list[Scores] = []
     for queued, _ in pairwise(chain(_queue_passes(runtime, passages, baseline), [None])):
         assert queued is not None
-        parts.append(queued.read())
-        if queued.ends_passage:
+        read, ends_passage = queued
+        parts.append(read())
+        if ends_passage:
             yield _finite(Scores.joined(parts))
             parts.clear()
 
@@ -43,7 +43,10 @@ def score_passages(runtime: Runtime, passages: Iterable[Passage], baseline: Runt
 def _queue_passes(runtime: Runtime, passages: Iterable[Passage], baseline: Runtime | None) -> Iterator[_Queued]:
     chunk = min(runtime.prefill_chunk, (baseline or runtime).prefill_chunk)
     for passage in passages:
-        ids = _checked(passage, runtime.tokenizer_size)
+        ids = passage.token_ids
+        if not 1 <= passage.first_target < len(ids):
+            raise NinferError(f"{len(ids):,} tokens leave nothing to score from token {passage.first_target:,} on")
+        check_ids("token id", ids, runtime.tokenizer_size, whose="tokenizer")
         inputs = ids[:-1]  # Nothing follows the last token.
         with ExitStack() as borrowed:
             span = borrowed.enter_context(runtime.borrow(inputs))
@@ -52,17 +55,7 @@ def _queue_passes(runtime: Runtime, passages: Iterable[Passage], baseline: Runti
                 end = min(start + chunk, len(inputs))
                 targets = ids[max(start + 1, passage.first_target) : end + 1]
                 against = Baseline(baseline.backend, baseline_span(start, end)) if baseline and baseline_span else None
-                yield _Queued(runtime.backend.score(span(start, end), targets, against), end == len(inputs))
-
-
-def _checked(passage: Passage, tokenizer_size: int) -> Sequence[int]:
-    ids = passage.token_ids
-    if not 1 <= passage.first_target < len(ids):
-        raise NinferError(f"{len(ids):,} tokens leave nothing to score from token {passage.first_target:,} on")
-    for token in (min(ids), max(ids)):
-        if not 0 <= token < tokenizer_size:
-            raise NinferError(f"token id {token} is outside the tokenizer's vocabulary, 0 to {tokenizer_size - 1}")
-    return ids
+                yield runtime.backend.score(span(start, end), targets, against), end == len(inputs)
 
 
 def _finite(scores: Scores) -> Scores:

@@ -57,13 +57,13 @@ def test_drafts_change_no_piece(case, accuracy):
     plain, fast = (each.answer(script, seed=3, **settings) for each in (model(), drafting()))
     assert (fast.pieces, fast.reason) == (plain.pieces, plain.reason)
     assert fast.reply.sequence.tokens == plain.reply.sequence.tokens
-    assert fast.reply.acceptance.accepted > 0 or case == "prompt only"
+    assert fast.reply.sequence.acceptance.accepted > 0 or case == "prompt only"
 
 
 def test_one_round_spans_the_end_of_the_reasoning():
     drafting().runtime.backend.accuracy = 1
     outcome = drafting().answer(f"H</think>\n\n[1]{END}", thinking=True, json_schema={"type": "array"})
-    assert (outcome.text, outcome.reply.acceptance.rounds) == ("[1]", 1)
+    assert (outcome.text, outcome.reply.sequence.acceptance.rounds) == ("[1]", 1)
 
 
 def test_drafts_stop_where_a_grammar_ends_a_model_without_stop_tokens():
@@ -93,7 +93,7 @@ def test_an_edit_is_drafted_from_a_numbered_listing():
     for copies in (False, True):
         request = Frontend(resources().get, ngram=copies).prepare(parse_conversation(messages), Settings())
         reply = made.run(request, "\n".join(lines) + END).reply
-        copied.append(reply.acceptance.accepted / (len(reply.sequence.tokens) - len(request.prompt.token_ids)))
+        copied.append(reply.sequence.acceptance.accepted / (len(reply.sequence.tokens) - len(request.prompt.token_ids)))
     assert copied[0] < 0.5 < 0.85 < copied[1]
 
 

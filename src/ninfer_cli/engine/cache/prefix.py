@@ -169,7 +169,7 @@ class PrefixCache:
         if key not in self._entries:
             if len(self._entries) == MAX_ENTRIES:
                 self._evict(self._lowest_priority())
-            snapshot = self._room_for_snapshot()
+            snapshot = self._take_snapshot_pages()
             if snapshot is None:
                 return
             self._copier.save_state(slot, [page.number for page in snapshot])
@@ -186,11 +186,11 @@ class PrefixCache:
         self._reserved = [page for page in held if page]
         self._store.pin(self._reserved)
         spare = self._store.available - held.count(None)
-        if spare < 0 or self._snapshot_pages > max(spare, self._host_room):
+        if spare < 0 or self._snapshot_pages > max(spare, self._host_available):
             self.release_reserved()
             return None
         new = iter(self.take(held.count(None)))
-        entry = Entry(key, [page or next(new) for page in held], self._room_for_snapshot() or [], None)
+        entry = Entry(key, [page or next(new) for page in held], self._take_snapshot_pages() or [], None)
         self._reserved = entry.pages + entry.snapshot
         return entry
 
@@ -229,15 +229,15 @@ class PrefixCache:
         return copy
 
     @property
-    def _host_room(self) -> int:
+    def _host_available(self) -> int:
         """The host's pages that are free, or would be without the entries."""
         return self._store.host.size - sum(map(self._store.on_host, self._reserved))
 
-    def _room_for_snapshot(self) -> list[Page] | None:
+    def _take_snapshot_pages(self) -> list[Page] | None:
         store, count = self._store, self._snapshot_pages
         if count <= store.available:
             return self.take(count)
-        if count > self._host_room:
+        if count > self._host_available:
             return None
         while store.host.free < count:
             self._evict(self._lowest_priority())

@@ -94,11 +94,9 @@ def _gpu(options: RuntimeOptions, artifact: Artifact, progress: Progress) -> Bac
         if options.device_profile != "off":
             from ninfer_cli.engine.autotune.startup import startup_configs
 
+            tokens = _max_pass_tokens(options)
             for gpu, device in dict(zip(gpus, devices, strict=True)).items():
-                open_device = partial(CudaDevice, gpu)
-                tables[gpu] = startup_configs(
-                    options, artifact, _max_pass_tokens(options), device, open_device, progress
-                )
+                tables[gpu] = startup_configs(options, artifact, tokens, device, partial(CudaDevice, gpu), progress)
         if options.numerics.prefill_a4 and not any(has_fp4(device.card) for device in devices):
             log.warning("--prefill-a4 has no effect: it needs an sm_120 card, such as an RTX 5090")
         counts = split_layers(artifact, options, devices) if len(devices) > 1 else [0]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -29,7 +29,7 @@ from ninfer_cli.text.prompt.history import open_reasoning
 from ninfer_cli.text.prompt.listings import listings
 from ninfer_cli.text.prompt.messages import Conversation, from_prompt
 from ninfer_cli.text.prompt.template import ChatTemplate, Prompt, read_template
-from ninfer_cli.text.tokens.length_check import check_length
+from ninfer_cli.text.tokens.length_check import check_ids, check_length
 from ninfer_cli.text.tokens.segments import SegmentCache
 from ninfer_cli.text.tokens.tokenizer import Resources, Tokenizer
 from ninfer_cli.text.tools.calls import Tool, tools_by_name
@@ -74,10 +74,9 @@ class Frontend:
         """`ngram` says that the runtime has a use for `Request.listings`. `presets` and `syntax` are the family's."""
         self._ngram = ngram
         self._resources = resources
-        program = None if chat_template is None else read_template(chat_template)
+        self._program = None if chat_template is None else read_template(chat_template)
         self.tokenizer = Tokenizer(resources, syntax)
         self._presets = presets.under(self.tokenizer.generation_config)
-        self._template = None if program is None else ChatTemplate(program, self.tokenizer)
         self._grammars = GrammarCompiler(self.tokenizer)
         self._raw_segments = SegmentCache(self.tokenizer)
         self._media: MediaReader | None = None
@@ -91,12 +90,12 @@ class Frontend:
             frontend._media = _media_reader(artifact, frontend.tokenizer, options.vision.max_merged)
         return frontend
 
-    @property
+    @cached_property
     def template(self) -> ChatTemplate:
         """The template is compiled on first use, since a model without one can still give logits."""
-        if self._template is None:
-            self._template = ChatTemplate.of_model(self._resources, self.tokenizer)
-        return self._template
+        if self._program is None:
+            return ChatTemplate.of_model(self._resources, self.tokenizer)
+        return ChatTemplate(self._program, self.tokenizer)
 
     def warm_up(self) -> None:
         """Do now what would slow the first request, and the first with a grammar."""
@@ -133,18 +132,13 @@ class Frontend:
             salt=settings.cache_salt,
         )
         reasons = prompt.in_reasoning or (settings.thinks and not continues and self.template.model_opens_reasoning)
+        preset = self._presets.thinking if reasons else self._presets.answering
         # Calls and JSON repeat their syntax and copy text exactly, which a penalty would punish.
-        sampling = settings.sampling(
-            self._presets.thinking if reasons else self._presets.answering,
-            preset_penalties=not offered and settings.json_schema is None,
-        )
+        sampling = settings.sampling(preset, preset_penalties=not offered and settings.json_schema is None)
         if offered and settings.tool_choice == "none":
             sampling = self._without_calls(sampling)
-        matcher = (
-            self._grammars.compile(replace(constraints, in_reasoning=prompt.in_reasoning))
-            if constraints.active
-            else None
-        )
+        constraints = replace(constraints, in_reasoning=prompt.in_reasoning)
+        matcher = self._grammars.compile(constraints) if constraints.active else None
         calling = Calling(
             constraints.tools,
             parallel=settings.parallel_tool_calls,
@@ -172,7 +166,7 @@ class Frontend:
                     token_ids += self._raw_segments.encode(text, settings.cache_salt)
             else:
                 given = list(map(int, parts))
-                self._check_ids("the token id", given)
+                check_ids("the token id", given, self.tokenizer.tokenizer_size)
                 texts.append(self.tokenizer.decode(given))
                 token_ids += given
         raw = Prompt("".join(texts), token_ids, in_reasoning=False, breakpoints=raw_breakpoints(token_ids))
@@ -188,14 +182,8 @@ class Frontend:
         return replace(sampling, biases=tuple(({opening[0]: -float(MAX_BIAS)} | dict(sampling.biases)).items()))
 
     def _check_settings(self, settings: Settings) -> None:
-        self._check_ids("the stop token id", settings.stop_token_ids)
-        self._check_ids("the biased token id", list(settings.logit_bias))
-
-    def _check_ids(self, what: str, token_ids: Sequence[int]) -> None:
-        last = self.tokenizer.tokenizer_size - 1
-        for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
-            if not 0 <= token_id <= last:
-                raise NinferError(f"{what} {token_id} is outside the model's vocabulary, 0 to {last}")
+        check_ids("the stop token id", settings.stop_token_ids, self.tokenizer.tokenizer_size)
+        check_ids("the biased token id", settings.logit_bias, self.tokenizer.tokenizer_size)
 
 
 def _media_reader(artifact: Artifact, tokenizer: Tokenizer, max_tokens: int) -> "MediaReader":
@@ -214,8 +202,5 @@ def _callable(offered: dict[str, Tool], settings: Settings) -> dict[str, Tool]:
         return {settings.tool_name: offered[settings.tool_name]}
     if settings.tool_choice == "required" and not offered:
         raise GrammarError("a tool call is required, but there are no tools; declare one")
-    return (
-        offered
-        if settings.tool_choice == "required" or (settings.parse_tools and settings.tool_choice == "auto")
-        else {}
-    )
+    calls = settings.tool_choice == "required" or (settings.parse_tools and settings.tool_choice == "auto")
+    return offered if calls else {}

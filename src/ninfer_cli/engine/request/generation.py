@@ -102,7 +102,7 @@ class Generation:
 
     @property
     def _acceptance(self) -> Acceptance:
-        return Acceptance() if self._reply is None else self._reply.acceptance
+        return Acceptance() if self._reply is None else self._reply.sequence.acceptance
 
     def __iter__(self) -> Self:
         return self

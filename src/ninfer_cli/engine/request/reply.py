@@ -6,7 +6,6 @@ from typing import Literal
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.request.frontend import Request
 from ninfer_cli.engine.runtime import Runtime
-from ninfer_cli.engine.spec.config import Acceptance
 from ninfer_cli.engine.spec.ngram import Sources
 from ninfer_cli.ops.batch import NOT_FINITE
 from ninfer_cli.text.output.syntax import ANSWER_GAP
@@ -70,9 +69,8 @@ class Reply:
         self._allowance = max(self._left, 1)
         """How many tokens the runtime may still sample before the sequence must be extended."""
         if settings.thinking_budget and (prompt.in_reasoning or prompt.may_open):
-            max_budget = (
-                self._left - len(tokenizer.encode(tokenizer.syntax.budget_spent)) - 1
-            )  # Leaves one token of answer.
+            forced = tokenizer.encode(tokenizer.syntax.budget_spent)
+            max_budget = self._left - len(forced) - 1  # Leaves one token of answer.
             if max_budget > 0:
                 self._allowance = min(settings.thinking_budget, max_budget)
         self.sequence = runtime.add(
@@ -90,10 +88,6 @@ class Reply:
     @property
     def stop_string(self) -> str | None:
         return self._parser.matched_stop
-
-    @property
-    def acceptance(self) -> Acceptance:
-        return self.sequence.acceptance
 
     @property
     def made_calls(self) -> bool:

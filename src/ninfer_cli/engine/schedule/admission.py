@@ -2,6 +2,7 @@
 
 from bisect import insort
 from collections import deque
+from dataclasses import dataclass, field
 
 from ninfer_cli.engine.cache.disk.tier import DiskTier
 from ninfer_cli.engine.cache.pools import PageStore, Pool, pages_for
@@ -15,6 +16,7 @@ BRANCH_TOKENS = 256
 """A snapshot is taken where a prompt diverges from a cached one, if it would have saved this many tokens."""
 
 
+@dataclass
 class SequenceManager:
     """Admits sequences first come, first served, and gives them pages as they grow.
 
@@ -22,32 +24,22 @@ class SequenceManager:
     always fits. A sequence that waits for the disk is overtaken, but has a slot kept for it.
     """
 
-    def __init__(
-        self,
-        backend: Backend,
-        slots: int,
-        store: PageStore,
-        cache: PrefixCache,
-        context: int,
-        margin: int,
-        disk: DiskTier | None,
-    ) -> None:
-        """Each sequence holds pages for `margin` tokens beyond its next plain pass, up to `context` tokens."""
-        self.slots = Pool(slots)
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []
-        """The oldest first."""
-        self.preemptions = 0
-        self._backend = backend
-        self._store = store
-        self._cache = cache
-        self._disk = disk
-        self._context = context
-        self._margin = margin
-        self._uncommitted: dict[Sequence, int] = {}
-        """The tokens of the latest round that are counted in `cached`, but are not in the slot's state yet."""
-        self._settled = True
-        """Whether nothing has happened since the last `admit` that could let a sequence in."""
+    backend: Backend
+    slots: Pool
+    store: PageStore
+    cache: PrefixCache
+    context: int
+    margin: int
+    """Each sequence holds pages for this many tokens beyond its next plain pass, up to `context` tokens."""
+    disk: DiskTier | None
+    waiting: deque[Sequence] = field(default_factory=deque)
+    running: list[Sequence] = field(default_factory=list)
+    """The oldest first."""
+    preemptions: int = 0
+    _uncommitted: dict[Sequence, int] = field(default_factory=dict)
+    """The tokens of the latest round that are counted in `cached`, but are not in the slot's state yet."""
+    _settled: bool = True
+    """Whether nothing has happened since the last `admit` that could let a sequence in."""
 
     def __contains__(self, sequence: Sequence) -> bool:
         return sequence in self.running or sequence in self.waiting
@@ -66,30 +58,30 @@ class SequenceManager:
         for sequence in [sequence for sequence in self.waiting if sequence.remaining]:
             if self.slots.free <= delayed:
                 return
-            if self._disk and self._disk.is_restoring(sequence):
+            if self.disk and self.disk.is_restoring(sequence):
                 delayed += 1
                 continue
             key = sequence.cache_key(len(sequence.tokens))
-            match = self._cache.find(key) if sequence.reuses else NO_MATCH
+            match = self.cache.find(key) if sequence.reuses else NO_MATCH
             if sequence.reuses and self._follows_another(key, match.length):
                 continue
             # A page to spare for each running sequence keeps a newcomer from being preempted at once.
-            needed = self._pages_for(len(sequence.tokens)) - self._cache.pages_in_use(match) + len(self.running)
-            if needed > self._store.available:
+            needed = self._pages_for(len(sequence.tokens)) - self.cache.pages_in_use(match) + len(self.running)
+            if needed > self.store.available:
                 return
-            if self._disk and sequence.reuses and self._disk.delays(sequence, key, match.length):
+            if self.disk and sequence.reuses and self.disk.delays(sequence, key, match.length):
                 delayed += 1
             else:
                 self._start(sequence, match)
 
     def poll_disk(self, idle: bool = False) -> None:
         """Poll the disk tier. Every pass that was queued before the latest `release` must have been read."""
-        if self._disk and self._disk.poll(idle):
+        if self.disk and self.disk.poll(idle):
             self._settled = False
 
     def abandon_restore(self) -> bool:
         """Take back the pages that are being filled from the disk, if there are any."""
-        if self._disk is None or not self._disk.abandon():
+        if self.disk is None or not self.disk.abandon():
             return False
         self._settled = False
         return True
@@ -97,9 +89,9 @@ class SequenceManager:
     def supply_pages(self, may_preempt: bool) -> bool:
         """Give each running sequence the pages for its next pass. Preemption is safe only if no pass is queued."""
         while short := [(sequence, count) for sequence in self.running if (count := self._missing(sequence)) > 0]:
-            if sum(count for _, count in short) <= self._store.available:
+            if sum(count for _, count in short) <= self.store.available:
                 for sequence, count in short:
-                    sequence.add_pages(self._cache.take(count))
+                    sequence.add_pages(self.cache.take(count))
                 break
             if self.abandon_restore():
                 continue
@@ -124,7 +116,7 @@ class SequenceManager:
     def commit(self) -> None:
         """Apply the accepted tokens to the slots' recurrent state. Call it before queueing a pass."""
         if self._uncommitted:
-            self._backend.commit({sequence.slot: count for sequence, count in self._uncommitted.items()})
+            self.backend.commit({sequence.slot: count for sequence, count in self._uncommitted.items()})
             self._uncommitted.clear()
 
     def release(self, sequence: Sequence, length: int | None = None) -> None:
@@ -140,22 +132,22 @@ class SequenceManager:
             self.waiting.remove(sequence)
         elif sequence in self.running:
             self._free(sequence)
-        if self._disk and self._disk.is_restoring(sequence):
+        if self.disk and self.disk.is_restoring(sequence):
             self.abandon_restore()
-        if self._disk and sequence.reuses:
-            self._disk.offer(sequence.entries)
+        if self.disk and sequence.reuses:
+            self.disk.offer(sequence.entries)
 
     def invalidate(self, sequence: Sequence) -> None:
         """Release a sequence whose state is not finite, and drop every cache entry that it read or wrote."""
         sequence.reuses = False
         self.release(sequence)
         for key in sequence.entries:
-            self._cache.forget(key)
-        if self._disk:
-            self._disk.invalidate(sequence.entries)
+            self.cache.forget(key)
+        if self.disk:
+            self.disk.invalidate(sequence.entries)
 
     def _pages_for(self, length: int) -> int:
-        return pages_for(min(length + self._margin, self._context))
+        return pages_for(min(length + self.margin, self.context))
 
     def _missing(self, sequence: Sequence) -> int:
         return self._pages_for(sequence.next_length) - len(sequence.pages)
@@ -178,13 +170,13 @@ class SequenceManager:
         self.running.append(sequence)
         sequence.slot = self.slots.take()
         sequence.given, sequence.cached = len(sequence.tokens), match.length
-        self._backend.open_slot(sequence.slot, sequence.sampling, sequence.sampled)
+        self.backend.open_slot(sequence.slot, sequence.sampling, sequence.sampled)
         if not sequence.started:
             sequence.started = True
             sequence.reused = sequence.processed = match.length
-            self._cache.reprioritise(match, sequence.given, sequence.breakpoints)
-        sequence.add_pages(self._cache.resume(match, sequence.slot))
-        sequence.add_pages(self._cache.take(self._missing(sequence)))
+            self.cache.reprioritise(match, sequence.given, sequence.breakpoints)
+        sequence.add_pages(self.cache.resume(match, sequence.slot))
+        sequence.add_pages(self.cache.take(self._missing(sequence)))
         if match.entry is not None:
             sequence.entries.append(match.entry.key)
         if sequence.reuses:
@@ -192,7 +184,7 @@ class SequenceManager:
 
     def _save(self, sequence: Sequence, branched_from: bytes | None = None) -> None:
         key = sequence.cache_key(sequence.cached)
-        self._cache.save(key, sequence.slot, sequence.pages, branched_from)
+        self.cache.save(key, sequence.slot, sequence.pages, branched_from)
         sequence.entries.append(key)
         self._settled = False
 
@@ -201,11 +193,11 @@ class SequenceManager:
         count = self._uncommitted.pop(sequence, 0)
         if sequence.reuses and MIN_SAVED_TOKENS <= sequence.cached <= len(sequence.tokens):
             if count:
-                self._backend.commit({sequence.slot: count})
+                self.backend.commit({sequence.slot: count})
             self._save(sequence, sequence.entries[-1] if sequence.entries else None)
         self.running.remove(sequence)
         self.slots.give_back(sequence.slot)
-        self._store.unpin(sequence.pages)
+        self.store.unpin(sequence.pages)
         sequence.pages, sequence.table, sequence.snapshot_at = [], sequence.table[:0], []
         self._settled = False
 

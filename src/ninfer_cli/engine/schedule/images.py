@@ -27,7 +27,7 @@ class PromptImages:
         self.shift = -sum(map(_skipped, self._placed))
 
     def sign(self, tokens: NDArray[np.int32]) -> None:
-        """In the beginning of a sequence, replace placeholders with their image's digest, as negative numbers."""
+        """Replace the placeholders in `tokens`, a prefix of the sequence, with their image's digest as negative ids."""
         for each in self._placed:
             own = tokens[each.start : each.end]
             own[:] = np.resize(np.frombuffer(each.image.digest, np.int32) | SIGN_BIT, len(own))
@@ -44,7 +44,7 @@ class PromptImages:
         return positions
 
     def embedded(self, start: int, end: int) -> list[Embedded]:
-        """Runs the tower on each image that these tokens are the first to need."""
+        """Return the image rows of these tokens. The tower encodes each image when a span first reaches it."""
         found = []
         for each, first, last in self._within(start, end):
             unfinished, self._unfinished = self._unfinished, None

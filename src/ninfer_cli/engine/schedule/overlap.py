@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ninfer_cli.engine.schedule.admission import SequenceManager
@@ -21,33 +21,26 @@ class _Queued:
     logprobs: Callable[[], list[Logprobs | None]]
 
 
+@dataclass
 class OverlapScheduler:
     """Nothing is queued behind a speculative round: the drafting that follows it hides the host's time."""
 
-    def __init__(
-        self,
-        backend: Backend,
-        manager: SequenceManager,
-        scheduler: Scheduler,
-        drafts: bool,
-        adaptive: AdaptiveDraftLength | None,
-    ) -> None:
-        self.queued: deque[_Queued] = deque()
-        self._backend = backend
-        self._manager = manager
-        self._scheduler = scheduler
-        self._drafts = drafts
-        self._adaptive = adaptive
+    backend: Backend
+    manager: SequenceManager
+    scheduler: Scheduler
+    has_drafter: bool
+    adaptive: AdaptiveDraftLength | None
+    queued: deque[_Queued] = field(default_factory=deque)
 
     def step(self) -> list[tuple[Sequence, int]]:
-        if self._adaptive:
-            self._adaptive.begin_step()
-        self._manager.admit()
+        if self.adaptive:
+            self.adaptive.begin_step()
+        self.manager.admit()
         if not self.queued and not self._queue_next():
-            self._manager.poll_disk(idle=True)
+            self.manager.poll_disk(idle=True)
             return []
         delivered = self._finish_pass()
-        self._manager.poll_disk()
+        self.manager.poll_disk()
         return delivered
 
     def read_queued(self) -> None:
@@ -61,11 +54,9 @@ class OverlapScheduler:
             self._queue_next()
         tokens, logprobs = current.tokens(), current.logprobs()
         self.queued.popleft()
-        if self._adaptive:
-            _report(self._adaptive, current.work, tokens)
-        if current.work.round:
-            return self._scheduler.deliver_round(current.work, current.work.round, tokens, logprobs)
-        return self._scheduler.deliver(current.work, tokens, logprobs)
+        if self.adaptive:
+            _report(self.adaptive, current.work, tokens)
+        return self.scheduler.deliver(current.work, tokens, logprobs)
 
     def _may_look_ahead(self, current: Pass) -> bool:
         """Queueing a pass early hides the host's time, but must not delay a token.
@@ -75,24 +66,23 @@ class OverlapScheduler:
         """
         if current.round or any(sequence.grammar_masks for sequence in current.sampled):
             return False
-        return not current.sampled or not (current.prefill or self._scheduler.prefill_is_next())
+        return not current.sampled or not (current.prefill or self.scheduler.prefill_is_next())
 
     def _queue_next(self) -> bool:
-        work = self._scheduler.next_pass(ahead=bool(self.queued))
+        work = self.scheduler.next_pass(ahead=bool(self.queued))
         if work is None:
             return False
-        backend = self._backend
-        self._manager.commit()
-        tokens = backend.verify(work.batch) if work.round else backend.submit(work.batch)
+        self.manager.commit()
+        tokens = self.backend.verify(work.batch) if work.round else self.backend.submit(work.batch)
         wants_logprobs = any(sequence.sampling.top_logprobs is not None for sequence in work.sampled)
-        self.queued.append(_Queued(work, tokens, backend.logprobs() if wants_logprobs else list))
-        if self._drafts:
-            backend.draft(work.proposals)
+        self.queued.append(_Queued(work, tokens, self.backend.logprobs() if wants_logprobs else list))
+        if self.has_drafter:
+            self.backend.draft(work.proposals)
             for sequence in work.sampled:
                 sequence.drafts = work.proposals
         if work.prefill:
             for sequence in work.sequences:
-                self._manager.save_if_due(sequence)
+                self.manager.save_if_due(sequence)
         return True
 
 

@@ -1,6 +1,7 @@
 """Continuous batching with chunked prefill: decides which tokens each pass holds."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from ninfer_cli.engine.schedule.admission import SequenceManager
 from ninfer_cli.engine.schedule.sequence import DECODE_INPUT, Sequence
@@ -33,6 +34,7 @@ class Scheduler:
     def __init__(self, manager: SequenceManager, pass_tokens: int, planner: VerifyPlanner | None) -> None:
         self._manager = manager
         self._pass_tokens = pass_tokens
+        self._turn_tokens = min(TOKENS_PER_DECODE, pass_tokens)
         self._planner = planner
         self._owed = 0
         """Prompt tokens that decoding sequences have waited for, less `_turn_tokens` for each decode pass since."""
@@ -52,9 +54,8 @@ class Scheduler:
             return None
         decoding = [sequence for sequence in self._manager.running if sequence.decoding]
         if self.prefill_is_next():
-            following = self._prefill_pass(
-                min(self._pass_tokens, SHARED_PASS_TOKENS if decoding else self._pass_tokens), len(decoding)
-            )
+            budget = min(self._pass_tokens, SHARED_PASS_TOKENS) if decoding else self._pass_tokens
+            following = self._prefill_pass(budget, len(decoding))
             self._owed = self._owed + sum(len(span.tokens) for span in following.batch) if decoding else 0
             return following
         planned = self._planner.plan(decoding) if self._planner and decoding else None
@@ -63,44 +64,31 @@ class Scheduler:
         self._owed = max(self._owed - self._turn_tokens, 0)
         return self._decode_pass(decoding, planned) if decoding else None
 
-    def deliver(self, finished: Pass, tokens: list[int], logprobs: list[Logprobs | None]) -> list[tuple[Sequence, int]]:
-        """Record a pass's results. The tokens of sequences that were released are dropped."""
+    def deliver(self, finished: Pass, output: list[Any], logprobs: list[Logprobs | None]) -> list[tuple[Sequence, int]]:
+        """Record a pass's results: one token for each sampling sequence, or after a round a list of tokens for each.
+
+        The tokens of sequences that were released are dropped.
+        """
         if finished.prefill:
             for sequence, span in zip(finished.sequences, finished.batch, strict=True):
                 end = min(span.start + len(span.tokens), sequence.prompt_length)
                 sequence.processed = max(sequence.processed, end)
-        delivered: list[tuple[Sequence, int]] = []
-        for index, (sequence, token) in enumerate(zip(finished.sampled, tokens, strict=True)):
-            self._deliver_token(sequence, token, logprobs[index] if logprobs else None, delivered)
-        return delivered
-
-    def deliver_round(
-        self, finished: Pass, verified: Round, samples: list[list[int]], logprobs: list[Logprobs | None]
-    ) -> list[tuple[Sequence, int]]:
-        """Record a speculative round's results. Each sequence's tokens are delivered together."""
-        delivered: list[tuple[Sequence, int]] = []
-        for index, (sequence, tokens) in enumerate(zip(finished.sampled, samples, strict=True)):
-            if sequence.remaining:
+        delivered = []
+        rows = 1 + finished.round.length if finished.round else 1
+        for index, (sequence, sample) in enumerate(zip(finished.sampled, output, strict=True)):
+            tokens = sample if finished.round else [sample]
+            if finished.round and sequence.remaining:
                 self._manager.accept(sequence, finished.batch[index].start, len(tokens))
-                if offered := len(verified.proposed[index].tokens):
+                if offered := len(finished.round.proposed[index].tokens):
                     sequence.acceptance.record(offered, len(tokens) - 1)
-            for at, token in enumerate(tokens, index * (1 + verified.length)):
-                self._deliver_token(sequence, token, logprobs[at] if logprobs else None, delivered)
+            for row, token in enumerate(tokens, index * rows):
+                if sequence.remaining:
+                    delivered.append((sequence, token))
+                if token == NOT_FINITE:
+                    self._manager.invalidate(sequence)
+                elif sequence.remaining:
+                    sequence.take(token, logprobs[row] if logprobs else None)
         return delivered
-
-    def _deliver_token(
-        self, sequence: Sequence, token: int, logprobs: Logprobs | None, delivered: list[tuple[Sequence, int]]
-    ) -> None:
-        if sequence.remaining:
-            delivered.append((sequence, token))
-        if token == NOT_FINITE:
-            self._manager.invalidate(sequence)
-        elif sequence.remaining:
-            sequence.take(token, logprobs)
-
-    @property
-    def _turn_tokens(self) -> int:
-        return min(TOKENS_PER_DECODE, self._pass_tokens)
 
     def _decode_pass(self, decoding: list[Sequence], planned: Round | None) -> Pass:
         planner, length = self._planner, planned.length if planned else 0

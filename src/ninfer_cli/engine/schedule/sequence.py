@@ -65,7 +65,7 @@ class Sequence:
     sampled: list[int] = field(default_factory=list)
     """The sampled tokens, which penalties count."""
     given: int = 0
-    """How many leading tokens passes take from the host. Later ones stay on the backend, as `LAST_SAMPLED`."""
+    """The number of leading tokens that the host supplies. Later ones stay on the backend, as `LAST_SAMPLED`."""
     cached: int = 0
     """Tokens in the caches once the passes queued so far have run."""
     pages: list[Page] = field(default_factory=list)

@@ -9,7 +9,7 @@ from ninfer_cli.engine.request.reply import FinishReason, Reply, ReplyDelta
 
 @dataclass(frozen=True)
 class PromptProgress:
-    """The progress of prefill. The first comes when the job is admitted, always before its first `Piece`."""
+    """The progress of prefill. The first comes when the job is admitted, always before its first `ReplyDelta`."""
 
     total: int
     cached: int

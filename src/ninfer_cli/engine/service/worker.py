@@ -164,7 +164,7 @@ class Service:
         except Exception as error:
             self._fail(job, error)
             return
-        self._count_drafts(job, reply.acceptance)
+        self._count_drafts(job, reply.sequence.acceptance)
         for piece in pieces:
             job.generated += len(piece.token_ids)
             self._totals.generated_tokens += len(piece.token_ids)

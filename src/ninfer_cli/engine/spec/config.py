@@ -1,7 +1,7 @@
 """The settings of speculative decoding, and its acceptance counters."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from ninfer_cli.base.errors import NinferError, check_range
 from ninfer_cli.ops.batch import MAX_DRAFTS
@@ -110,6 +110,3 @@ class Acceptance:
         self.accepted -= accepted - kept
         for position in range(kept, accepted):
             self.by_position[position] -= 1
-
-    def copy(self) -> "Acceptance":
-        return replace(self, by_position=list(self.by_position))

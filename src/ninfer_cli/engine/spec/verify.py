@@ -22,8 +22,6 @@ _DRAFTED = [drafted(number) for number in range(1, MAX_DRAFTS + 1)]
 
 @dataclass(frozen=True)
 class Drafts:
-    """One sequence's drafts."""
-
     tokens: list[int]
     from_ngram: bool
 
@@ -33,32 +31,27 @@ class Round:
     length: int
     """The drafts in each span, padding included."""
     proposed: list[Drafts]
+    """The drafts of each sequence."""
 
 
+@dataclass(frozen=True)
 class VerifyPlanner:
-    def __init__(
-        self,
-        spec: SpecConfig,
-        verified_tokens: int,
-        context: int,
-        backend: Backend,
-        adaptive: AdaptiveDraftLength | None,
-    ) -> None:
-        self._adaptive = adaptive
-        self._spec = spec
-        self._verified_tokens = verified_tokens
-        self._context = context
-        self._backend = backend
+    spec: SpecConfig
+    verified_tokens: int
+    context: int
+    backend: Backend
+    adaptive: AdaptiveDraftLength | None
 
     def plan(self, decoding: list[Sequence]) -> Round | None:
         """Plan a round, or None if a plain pass is better. It advances nothing, so a pass may still be unread."""
         batch = len(decoding)
         if self._max_length(batch) < 1:
             return None
-        left = self._context - max(sequence.cached for sequence in decoding) - 1
+        left = self.context - max(sequence.cached for sequence in decoding) - 1
         count = self._count(batch)
         count *= count <= left
-        ngrams = [ngram if len(ngram := _ngram_drafts(sequence)) > count else [] for sequence in decoding]
+        found = (sequence.ngram.propose(sequence.tokens) if sequence.ngram else [] for sequence in decoding)
+        ngrams = [ngram if len(ngram) > count else [] for ngram in found]
         length = self._ngram_length(ngrams, count, left) if any(ngrams) else count
         if not length:
             return None
@@ -72,7 +65,7 @@ class VerifyPlanner:
     def proposals(self, batch: int, end: int) -> int:
         """How many drafts to ask for after a pass of `batch` sequences that reaches `end` tokens."""
         count = self._count(batch)
-        return count if end + count < self._context else 0
+        return count if end + count < self.context else 0
 
     def span(self, sequence: Sequence, drafts: Drafts, length: int, proposals: int) -> Span:
         """Advance the sequence as if every draft were accepted. A draft that its grammar forbids is rejected later."""
@@ -80,7 +73,7 @@ class VerifyPlanner:
         masks: list[Mask | None] = []
         if sequence.grammar_masks:
             on_device = usable and not drafts.from_ngram
-            values = self._backend.read_drafts(sequence.slot)[:usable] if on_device else drafts.tokens
+            values = self.backend.read_drafts(sequence.slot)[:usable] if on_device else drafts.tokens
             masks += sequence.grammar_masks(values)
             usable = len(masks) - 1
             masks += [None] * (length - usable)
@@ -89,15 +82,15 @@ class VerifyPlanner:
         return Span(tokens, start, sequence.slot, pages, sample=True, masks=masks, usable=usable, shift=sequence.shift)
 
     def _max_length(self, batch: int) -> int:
-        return self._verified_tokens // batch - 1
+        return self.verified_tokens // batch - 1
 
     def _count(self, batch: int) -> int:
-        most = max(min(self._spec.drafts, self._max_length(batch)), 0)
-        return self._adaptive.count(batch, most) if self._adaptive and most else most
+        most = max(min(self.spec.drafts, self._max_length(batch)), 0)
+        return self.adaptive.count(batch, most) if self.adaptive and most else most
 
     def _ngram_length(self, ngrams: list[list[int]], count: int, left: int) -> int:
         """The round's draft length with these n-gram drafts, or `count` if they are too few to pay for more."""
-        most, longest = min(self._spec.ngram_drafts, self._max_length(len(ngrams))), max(map(len, ngrams))
+        most, longest = min(self.spec.ngram_drafts, self._max_length(len(ngrams))), max(map(len, ngrams))
         chosen = count
         for length in (min(length, most) for length in NGRAM_LENGTHS):
             gained = sum(min(len(ngram), length) - count for ngram in ngrams if ngram)
@@ -106,7 +99,3 @@ class VerifyPlanner:
             if length >= longest:
                 break
         return chosen
-
-
-def _ngram_drafts(sequence: Sequence) -> list[int]:
-    return sequence.ngram.propose(sequence.tokens) if sequence.ngram else []

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from time import perf_counter
 
@@ -152,7 +153,7 @@ def _decoding(runtime: Runtime, batch: int, depth: int, samples: int, whole: boo
 
 
 def _time_run(runtime: Runtime, sequences: list[Sequence], tokens: int) -> RoundsRun:
-    before = [(each, len(each.tokens), each.acceptance.copy()) for each in sequences]
+    before = [(each, len(each.tokens), deepcopy(each.acceptance)) for each in sequences]
     run, began = RoundsRun(), perf_counter()
     while all(len(each.tokens) - length < tokens for each, length, _ in before):
         _collect(runtime, 1)

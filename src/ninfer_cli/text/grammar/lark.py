@@ -34,9 +34,8 @@ class Constraints:
     @property
     def enforced(self) -> frozenset[str]:
         """The tools whose calls the grammar constrains. One strict tool does not constrain the others."""
-        return frozenset(
-            name for name, tool in self.tools.items() if tool.strict or self.must_call or self.schema is not None
-        )
+        every = self.must_call or self.schema is not None
+        return frozenset(name for name, tool in self.tools.items() if every or tool.strict)
 
 
 def write_grammar(constraints: Constraints, syntax: Syntax, *, all_arguments: bool, padded: bool) -> str:

@@ -154,15 +154,12 @@ class GrammarCompiler:
 
         padded = not self._tokenizer.byte_level
         grammar = write_grammar(constraints, self._tokenizer.syntax, all_arguments=all_arguments, padded=padded)
-        inner = LLMatcher(
-            self.warm_up(), grammar, log_level=0, limits=LLParserLimits(**_PARSER_LIMITS, verbose_errors=False)
-        )
+        limits = LLParserLimits(**_PARSER_LIMITS, verbose_errors=False)
+        inner = LLMatcher(self.warm_up(), grammar, log_level=0, limits=limits)
         if inner.is_error():
             raise _failure(inner.get_error())
         matcher = GrammarMatcher(inner, self._tokenizer)
-        if (
-            constraints.in_reasoning and self._tokenizer.byte_level
-        ):  # What is wrong at the answer's start should show now.
+        if constraints.in_reasoning and not padded:  # What is wrong at the answer's start should show now.
             trial = matcher.fresh()
             trial.close_reasoning()
             for token_id in self._tokenizer.encode(ANSWER_GAP):  # The most whitespace that may come before it.

@@ -34,7 +34,7 @@ class Attachments(list[Attachment]):
 
 
 def left_out(kind: str) -> str:
-    """What the model reads in place of something that it cannot. A refusal would recur on every later turn."""
+    """Return the notice that replaces unsupported content. A refusal would recur on every later turn."""
     return f"[Left out: content of the type {kind[:40]}. You cannot read it; say so if it matters.]"
 
 

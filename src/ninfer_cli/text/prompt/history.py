@@ -38,9 +38,8 @@ def arrange(messages: list[Message], tokenizer: Tokenizer, *, late_system: bool,
         elif role in SYSTEM_ROLES:
             role, content = "user", _DISGUISE.join((syntax.result_open, content.strip(), syntax.result_close))
         turns.append({"role": role, "content": content, **message})
-    if (turns and turns[0]["role"] == "tool") or (
-        needs_question and not any(_is_question(one, syntax) for one in turns)
-    ):
+    lacks_question = needs_question and not any(_is_question(one, syntax) for one in turns)
+    if lacks_question or (turns and turns[0]["role"] == "tool"):
         turns.insert(0, {"role": "user", "content": _STAND_IN})
     if leading:
         instructions = "\n\n".join(message["content"] for message in messages[:leading] if message["content"])

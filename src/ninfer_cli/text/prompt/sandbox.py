@@ -125,10 +125,6 @@ def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-def _strftime_now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)
-
-
 class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's text for training. Here it only renders its body."""
 
@@ -162,7 +158,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         self.filters = {name: _limited(function) for name, function in filters.items()}
         self.filters.update(_timed=_timed, _checked=_checked)
         del self.globals["lipsum"]
-        self.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+        self.globals.update(
+            raise_exception=_raise_exception, strftime_now=lambda pattern: datetime.now().strftime(pattern)
+        )
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         """A fast path for `message.role`, which is most of a template's work. Jinja reaches it by an exception."""
@@ -188,6 +186,6 @@ class _Sandbox(ImmutableSandboxedEnvironment):
                 raise TemplateError(f"it computes a number past the limit of {MAX_INTEGER_BITS} bits")
         elif operator == "*":
             items, count = (right, left) if isinstance(left, int) else (left, right)
-            if isinstance(items, str | list | tuple) and isinstance(count, int):
+            if isinstance(items, _SIZED) and isinstance(count, int):
                 _check_length(len(items) * count)
         return _checked(super().call_binop(context, operator, left, right))

@@ -73,7 +73,6 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._syntax = tokenizer.syntax
         self._segments = SegmentCache(tokenizer)
-        self._warned: set[str] = set()
 
     @classmethod
     def of_model(cls, resources: Resources, tokenizer: Tokenizer) -> Self:
@@ -113,7 +112,7 @@ class ChatTemplate:
             history, continues, thinking = history[:-1], False, True
         variables: dict[str, Any] = plain(dict(extra or {}), self._tokenizer)
         variables.update(enable_thinking=thinking and not continues, add_generation_prompt=not continues, tools=None)
-        if thinking and effort is not None and self._reads("reasoning_effort") and self._efforts:
+        if thinking and effort is not None and self._efforts:
             variables["reasoning_effort"] = _nearest_effort(effort, self._efforts)
         reads_reasoning = "reasoning_content" in self._program.source
         messages = arrange(
@@ -157,9 +156,8 @@ class ChatTemplate:
     def model_opens_reasoning(self) -> bool:
         """Whether the template turns thinking off with an empty block, and otherwise lets the model open it."""
         on, off = (self._probe([_PROBE], enable_thinking=thinking).rstrip() for thinking in (True, False))
-        return off.endswith(self._syntax.think_close) and not on.endswith(
-            (self._syntax.think_open, self._syntax.think_close)
-        )
+        opening, closing = self._syntax.think_open, self._syntax.think_close
+        return off.endswith(closing) and not on.endswith((opening, closing))
 
     def _with_tool_use(
         self, messages: list[Message], tools: list[dict[str, Any]], variables: dict[str, Any]
@@ -184,12 +182,6 @@ class ChatTemplate:
         defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **self._tokenizer.named_tokens}
         return self._program.render({**defaults, **variables, "messages": messages})
 
-    def _reads(self, variable: str) -> bool:
-        if variable not in self._program.variables and variable not in self._warned:
-            self._warned.add(variable)
-            log.warning("%s has no use for %s; going on without", self._program.name, variable)
-        return variable in self._program.variables
-
     def _probe(self, messages: list[Message], /, **variables: Any) -> str:
         try:
             return self._run(messages, {"enable_thinking": True, **variables})
@@ -198,6 +190,9 @@ class ChatTemplate:
 
     @cached_property
     def _efforts(self) -> list[str]:
+        if "reasoning_effort" not in self._program.variables:
+            log.warning("%s has no use for reasoning_effort; going on without", self._program.name)
+            return []
         return [effort for effort in EFFORTS if self._probe([_PROBE], reasoning_effort=effort)]
 
     def _shows(self, *messages: Message, **variables: Any) -> bool:
@@ -214,9 +209,8 @@ class ChatTemplate:
     @cached_property
     def _shows_results(self) -> bool:
         call = _MARKED_CALL | {"function": {"name": "f", "arguments": {}}}
-        return self._shows(
-            _PROBE, _REPLY | {"tool_calls": [call]}, _RESULT | {"content": PLAIN_MARK, "tool_call_id": call["id"]}
-        )
+        result = _RESULT | {"content": PLAIN_MARK, "tool_call_id": call["id"]}
+        return self._shows(_PROBE, _REPLY | {"tool_calls": [call]}, result)
 
     @cached_property
     def _takes_late_system(self) -> bool:

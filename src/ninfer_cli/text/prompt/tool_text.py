@@ -19,7 +19,6 @@ def with_tools_as_text(messages: list[Message], tools: Sequence[dict[str, Any]],
 
 
 def with_calls_as_text(message: Message, syntax: Syntax) -> Message:
-    """The message, with its calls at the end of its content."""
     if "tool_calls" not in message:
         return message
     parts = [message["content"], *(_call(call["function"], syntax) for call in message["tool_calls"])]
@@ -28,7 +27,6 @@ def with_calls_as_text(message: Message, syntax: Syntax) -> Message:
 
 
 def with_result_as_text(message: Message, syntax: Syntax) -> Message:
-    """A tool's result as a user's message. Any other message stays as it is."""
     if message["role"] != "tool":
         return message
     return {"role": "user", "content": f"{syntax.result_open}\n{message['content']}\n{syntax.result_close}"}

@@ -1,4 +1,6 @@
-"""Checks a prompt's length against the context."""
+"""Checks a prompt's length against the context, and token ids against the vocabulary."""
+
+from collections.abc import Collection
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
@@ -30,6 +32,12 @@ def check_length(length: int, context: int, *, spare: int) -> None:
         raise NinferError("the prompt is empty; give at least one token")
     if length + spare > context:
         raise ContextOverflowError(length, context)
+
+
+def check_ids(what: str, token_ids: Collection[int], size: int, whose: str = "model") -> None:
+    for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
+        if not 0 <= token_id < size:
+            raise NinferError(f"{what} {token_id} is outside the {whose}'s vocabulary, 0 to {size - 1}")
 
 
 class FarTooLongError(NinferError):

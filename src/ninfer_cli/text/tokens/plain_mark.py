@@ -10,6 +10,7 @@ PLAIN_MARK = f"{secrets.randbits(128):039d}"
 The library looks for added tokens before it normalises, and our first normaliser deletes the mark. Random digits
 cannot be guessed by a message's author, and pass unchanged through a template's JSON, `repr` and case filters.
 """
+_MARKED = rf"\g<0>{PLAIN_MARK}"
 
 
 class Marker:
@@ -30,14 +31,10 @@ class Marker:
     def mark(self, text: str) -> str:
         tail = max(0, len(text.rstrip()) - self._longest)
         if self._unfinished.search(text, tail):
-            text = text[:tail] + self._unfinished.sub(_with_mark, text[tail:])
-        return self._whole.sub(_with_mark, text)
+            text = text[:tail] + self._unfinished.sub(_MARKED, text[tail:])
+        return self._whole.sub(_MARKED, text)
 
 
 def _first_characters(rests: dict[str, set[str]], then: str) -> re.Pattern[str]:
     choices = (f"{re.escape(first)}(?=(?:{'|'.join(map(re.escape, group))}){then})" for first, group in rests.items())
     return re.compile("|".join(choices) or "(?!)")
-
-
-def _with_mark(first: re.Match[str]) -> str:
-    return first[0] + PLAIN_MARK

@@ -33,7 +33,6 @@ def tools_by_name(definitions: Iterable[dict[str, Any]]) -> dict[str, Tool]:
     for definition in definitions:
         function = definition.get("function", definition)
         parameters = function.get("parameters", function.get("input_schema"))
-        tools[function["name"]] = Tool(
-            parameters if isinstance(parameters, dict) else {}, function.get("strict") is True
-        )
+        schema = parameters if isinstance(parameters, dict) else {}
+        tools[function["name"]] = Tool(schema, strict=function.get("strict") is True)
     return tools

@@ -119,10 +119,8 @@ class CallParser:
         following = yield from self._cursor.tag(tag.end)
         is_json = not following.text and (yield from self._cursor.peek(1, following.end)) == "{"
         names = declared_names(self._parameters(opening.name))
-        goes_on = (
-            is_json or following.cut or closing(following, self._syntax) in _ENDS or parameter_opening(following, names)
-        )
-        return opening.name if goes_on else None
+        ends = following.cut or closing(following, self._syntax) in _ENDS
+        return opening.name if is_json or ends or parameter_opening(following, names) else None
 
     def _functions(self, enforced: Container[str]) -> Reader[None]:
         while name := (yield from self._function_name(tag := (yield from self._cursor.tag()))):
@@ -159,11 +157,8 @@ class CallParser:
             cursor.drop_rest()
             return cursor.finished
         yield from self._skip(Level.FUNCTION)
-        return (
-            closing(tag, self._syntax) in _ENDS
-            or tag.text == self._syntax.call_open
-            or function_opening(tag) is not None
-        )
+        next_call = tag.text == self._syntax.call_open or function_opening(tag) is not None
+        return next_call or closing(tag, self._syntax) in _ENDS
 
     def _take_any_text(self, name: str, *keys: str) -> bool:
         """Whether any string fits each of these parameters, so that a repair cannot break the tool's schema."""

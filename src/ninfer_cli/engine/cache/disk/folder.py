@@ -239,10 +239,10 @@ class Folder:
         if least > self.budget:
             raise NinferError(f"an entry of {least:,} bytes is larger than --disk-kv-gib")
         disk = shutil.disk_usage(self.root)
-        room = self.size + disk.free - min(SPARE_BYTES, disk.total // SPARE_SHARE)
-        if least > room:
+        available = self.size + disk.free - min(SPARE_BYTES, disk.total // SPARE_SHARE)
+        if least > available:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return min(self.budget, room)
+        return min(self.budget, available)
 
     def _delete(self, paths: Iterable[str]) -> None:
         """A file that cannot be deleted, as when Windows has it open, is found again by the next scan."""
