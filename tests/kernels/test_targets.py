@@ -22,6 +22,7 @@ from tests.kernels.names import FILES, FP4_ROUTE
 from tests.ops.cuda.support.devices import DryDevice, card
 from tests.ops.cuda.support.dry_models import qwen_27b, smollm2, start_dry
 from tests.support.backends import backend_config
+from tests.support.ptxas import spill_bytes
 
 CARDS = {tier: card(usual.sm_count, usual.block_shared_bytes >> 10, tier) for tier, usual in TIERS.items()}
 HOT = {
@@ -138,9 +139,9 @@ def covering_set(capability):
 def assert_compile_without_spills(kernels, capability):
     compiled = {kernel: compile_kernel(kernel, capability) for kernel in kernels}
     spills = [
-        f"{result.spill_bytes} bytes in {kernel}"
+        f"{spill_bytes(result)} bytes in {kernel}"
         for kernel, result in compiled.items()
-        if kernel.name in HOT and result.spill_bytes
+        if kernel.name in HOT and spill_bytes(result)
     ]
     assert not spills, "\n".join(spills)
 

@@ -25,7 +25,7 @@ from tests.support.random_models import random_artifact
 
 CONTEXT = 704
 PASSES = (258, 90, 67, 58, 50, 42, 35, 27, 20, 11, 3)
-"""The library's route, the wide ones and the narrow ones."""
+"""These reach dequantise + cuBLAS, and the configs for large and for small M."""
 SCORED_TOKENS = 12
 SAMPLINGS = (
     Sampling(0.8, top_k=20, top_p=0.9, presence_penalty=0.5, frequency_penalty=0.25, seed=1),
@@ -34,7 +34,7 @@ SAMPLINGS = (
 FINISHED = "the workload has finished"
 
 
-class HostProducts(WatchedDevice):
+class HostGemms(WatchedDevice):
     """Keeps cuBLAS off the GPU. initcheck does not see its kernels' bulk stores, and racecheck cannot run them."""
 
     def gemm(self, gemm):
@@ -55,7 +55,7 @@ class Workload:
     config: dict
     kv_dtypes: tuple[str, ...] = ("bf16", "int8")
     sm_count: int | None = None
-    """With few of them, even a tiny model takes each block round its ring."""
+    """With few of them, even a tiny model wraps each block's pipeline."""
     watcher: type = WatchedDevice
     drafters: tuple[str, ...] = ("mtp", "dflash2")
     others: tuple = ()
@@ -133,17 +133,17 @@ def speculate(runtime, ids):
 _TINY = {**CONFIGS["qwen35"], "vocab_size": 512, "intermediate_size": 8192}
 """Its MLP is just wide enough for wgmma, and for blocks to split the columns."""
 
-_NARROW = {"prefill_a8": True, "gdn_state_fp16": True}
+_W8A8 = {"prefill_a8": True, "gdn_state_fp16": True}
 _INTEGERS = {"mlp_a8_decode": True}
 """Its card poses as one without wgmma."""
-_SEEING = {**_NARROW, "vision": VisionOptions(False, 64)}
+_SEEING = {**_W8A8, "vision": VisionOptions(False, 64)}
 _REAL_OTHERS = (
     (config_35b(layers=4), "groupwise-int", {"kv_dtype": "rk4v4", "vision": VisionOptions(True, 64)}),
-    (config_27b(layers=1), SYNTHETIC["bonsai2-27b"].recipe, _NARROW),
-    (config_27b(layers=1), "groupwise-int", _NARROW | _INTEGERS),
+    (config_27b(layers=1), SYNTHETIC["bonsai2-27b"].recipe, _W8A8),
+    (config_27b(layers=1), "groupwise-int", _W8A8 | _INTEGERS),
     (config_27b(layers=1), SYNTHETIC["qwen38-27b-gguf"].recipe, {}),
 )
-_SMALL = {"sm_count": 8, "watcher": HostProducts}
+_SMALL = {"sm_count": 8, "watcher": HostGemms}
 
 WORKLOADS = {
     "real-widths": Workload({**config_27b(layers=4), "vocab_size": 8192}, others=_REAL_OTHERS),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal, Protocol, TypeAlias
 
@@ -65,9 +66,11 @@ class Kernel:
     parameters: tuple[tuple[str, bool | int | str], ...]
     """Numbers become constants and strings become type aliases."""
 
-    @classmethod
-    def of(cls, path: str, threads: int, shared_bytes: int = 0, **parameters: bool | int | str) -> "Kernel":
-        return cls(path, threads, shared_bytes, tuple(parameters.items()))
+    @staticmethod
+    @lru_cache(maxsize=None, typed=True)  # True and 1 make different source.
+    def of(path: str, threads: int, shared_bytes: int = 0, **parameters: bool | int | str) -> "Kernel":
+        """Launchers may call this at every launch, as it is cached."""
+        return Kernel(path, threads, shared_bytes, tuple(parameters.items()))
 
     @property
     def name(self) -> str:

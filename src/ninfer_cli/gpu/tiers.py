@@ -23,7 +23,6 @@ class Tier:
     usual_card: str
     sm_count: int
     """The SM count of `usual_card`."""
-
     threads: int
     """The most threads that an SM holds."""
 

@@ -33,7 +33,7 @@ def compiled(monkeypatch):
 
     def compile_kernel(kernel, capability, include_path, cancel, tier):
         asked.append((kernel, capability, tier))
-        return Compiled(b"cubin", 1, 0, 0)
+        return Compiled(b"cubin", "")
 
     monkeypatch.setattr(kernel_cache, "compile_kernel", compile_kernel)
     remove_driver(monkeypatch)

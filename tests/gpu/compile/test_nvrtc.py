@@ -19,6 +19,7 @@ from ninfer_cli.gpu.compile import nvrtc as compiler
 from ninfer_cli.gpu.compile.cache import KernelCache
 from ninfer_cli.gpu.compile.nvrtc import INCLUDE_PATH, CompileError, SourceTree, compile_kernel, compiler_version
 from ninfer_cli.gpu.device import KERNEL_FOLDER, Kernel
+from tests.support.ptxas import registers, spill_bytes
 
 SOURCES = {
     "fill.cu": """
@@ -98,15 +99,14 @@ def test_a_kernel_compiles_for_the_target_asked_for(include_path, capability):
     compiled = compile_kernel(FILL, capability, include_path)
     assert compiled.cubin.startswith(ELF)
     assert f"sm_{capability}".encode() in compiled.cubin
-    assert 0 < compiled.registers < 32
-    assert (compiled.spill_bytes, compiled.stack_bytes) == (0, 0)
+    assert 0 < registers(compiled) < 32
+    assert spill_bytes(compiled) == 0
 
 
 def test_spills_are_reported(include_path):
     compiled = compile_kernel(Kernel.of("crowded", 1024, COUNT=64), 80, include_path)
-    assert compiled.registers == 32
-    assert compiled.spill_bytes >= 32 * 4
-    assert compiled.stack_bytes >= 32 * 4
+    assert registers(compiled) == 32
+    assert spill_bytes(compiled) >= 32 * 4
 
 
 def test_headers_in_the_working_folder_are_ignored(include_path, tmp_path, monkeypatch):

@@ -6,10 +6,9 @@ import os
 import re
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ninfer_cli.base.errors import NoGpuError
 from ninfer_cli.gpu.compile.toolchain import INSTALL_HINT, check_compiler
@@ -31,14 +30,10 @@ class CompileError(Exception):
     """A kernel did not compile, which is a bug and not the user's doing. The message holds the compiler's log."""
 
 
-@dataclass(frozen=True)
-class Compiled:
+class Compiled(NamedTuple):
     cubin: bytes
-    registers: int
-    spill_bytes: int
-    """The bytes of registers that a thread spills to local memory."""
-    stack_bytes: int
-    """A thread's local memory: spills, and arrays that are indexed at run time."""
+    log: str
+    """The compiler's messages, with ptxas' counts of registers and spills."""
 
 
 def primitives_folder(tier: int) -> Path:
@@ -102,7 +97,9 @@ def compile_kernel(
         text = log.rstrip(b"\0").decode(errors="replace")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise CompileError(f"{kernel} does not compile for sm_{capability} ({status.name}):\n{text}")
-        return _with_resources(_output(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), kernel.name, text)
+        if f"Compiling entry function '{kernel.name}'" not in text:
+            raise CompileError(f'the source defines no extern "C" kernel called {kernel.name}:\n{text}')
+        return Compiled(_output(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), text)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
@@ -152,19 +149,6 @@ def _output(program: Any, get_size: Any, get_bytes: Any) -> bytes:
     buffer = bytearray(size)
     _checked(get_bytes(program, buffer))
     return bytes(buffer)
-
-
-def _with_resources(cubin: bytes, name: str, log: str) -> Compiled:
-    """Reads ptxas' log, which has the frame of the kernel and of each function that was not inlined."""
-    registers = re.search(rf"Compiling entry function '{re.escape(name)}'.*?Used (\d+) registers", log, re.DOTALL)
-    if registers is None:
-        raise CompileError(f'the source defines no extern "C" kernel called {name}:\n{log}')
-    return Compiled(
-        cubin,
-        registers=int(registers[1]),
-        spill_bytes=sum(map(int, re.findall(r"(\d+) bytes spill stores", log))),
-        stack_bytes=sum(map(int, re.findall(r"(\d+) bytes stack frame", log))),
-    )
 
 
 class SourceTree:

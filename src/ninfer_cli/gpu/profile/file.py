@@ -74,7 +74,15 @@ def check_writable(path: Path) -> None:
 def save_configs(path: Path, card: Card, configs: Mapping[str, TunedConfigs], stamp: Mapping[str, object]) -> None:
     """Merge these configs into our entry for the card."""
     with _locked(path) as target:
-        document = _updated(_document_to_update(path), card, configs, stamp)
+        document = _document_to_update(path)
+        others = [entry for entry in document["devices"] if not is_ours(entry, card)]
+        ours = next((entry for entry in document["devices"] if is_ours(entry, card)), None)
+        kept: dict[str, TunedConfigs] = {}
+        if ours is not None and document["schema_version"] == SCHEMA_VERSION:
+            with suppress(MalformedError):
+                kept = read_entry(ours)
+        merged = kept | {key: tuned.over(kept.get(key)) for key, tuned in configs.items()}
+        document |= new_document([*others, make_entry(card, merged, stamp)])
         with replacing(target) as file:
             file.write(as_text(document).encode())
 
@@ -104,16 +112,3 @@ def _document_to_update(path: Path) -> dict[str, Any]:
         if isinstance(error, NewerSchemaError) or path != cache_folder() / DEFAULT_NAME:
             raise NinferError(f"{error}; it is left as it is, so name another file") from None
         return new_document()
-
-
-def _updated(
-    document: Mapping[str, Any], card: Card, configs: Mapping[str, TunedConfigs], stamp: Mapping[str, object]
-) -> dict[str, Any]:
-    others = [entry for entry in document["devices"] if not is_ours(entry, card)]
-    ours = next((entry for entry in document["devices"] if is_ours(entry, card)), None)
-    kept: dict[str, TunedConfigs] = {}
-    if ours is not None and document["schema_version"] == SCHEMA_VERSION:
-        with suppress(MalformedError):
-            kept = read_entry(ours)
-    merged = kept | {key: tuned.over(kept.get(key)) for key, tuned in configs.items()}
-    return {**document, **new_document([*others, make_entry(card, merged, stamp)])}

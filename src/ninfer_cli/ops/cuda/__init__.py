@@ -1,1 +1,1 @@
-"""The CUDA backend: launchers and route tables."""
+"""The CUDA backend: kernel launchers and their configs."""

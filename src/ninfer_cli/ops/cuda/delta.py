@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 
@@ -36,16 +35,8 @@ UPDATE_BYTES = (2 * HEAD_SIZE + 4) * FP32_BYTES
 STEP_SHARED_BYTES = (5 * HEAD_SIZE + 4) * FP32_BYTES
 POINTER_BYTES = 8
 FP16_BYTES = 2
+PREPARE_SHARED_BYTES = 2 * _chunk_bytes(HEAD_SIZE) + 2 * CHUNK * (CHUNK + 4) * FP32_BYTES
 CHUNK_FACTORS_BYTES = 3 * _chunk_bytes(CHUNK) + 2 * CHUNK * FP32_BYTES
-
-
-@dataclass(frozen=True)
-class _Kernels:
-    step: Kernel
-    verify: Kernel
-    commit: Kernel
-    prepare: Kernel
-    finish: Kernel
 
 
 @dataclass(frozen=True)
@@ -62,15 +53,18 @@ class ScanOperation:
     def key(self) -> str:
         return f"delta/prefill/{self.key_heads}x{self.value_heads}"
 
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"KEY_HEADS": self.key_heads, "VALUE_HEADS": self.value_heads, "TAPS": self.taps}
+
     def candidates(self, card: Card, bucket: int) -> dict[str, Kernel]:
-        heads = {"KEY_HEADS": self.key_heads, "VALUE_HEADS": self.value_heads, "TAPS": self.taps}
         kernels = {}
         for warps, stages in SCAN_CONFIGS:
             stage_bytes = 2 * _chunk_bytes(HEAD_SIZE) + _chunk_bytes(warps * WARP_VALUES) + CHUNK_FACTORS_BYTES
             shared_bytes = stages * stage_bytes
             if shared_bytes <= card.block_shared_bytes:
                 kernels[f"w{warps}-d{stages}"] = Kernel.of(
-                    "delta/scan", warps * WARP, shared_bytes, **heads, HALF_STATE=self.state_fp16, STAGES=stages
+                    "delta/scan", warps * WARP, shared_bytes, **self.sizes, HALF_STATE=self.state_fp16, STAGES=stages
                 )
         return kernels
 
@@ -91,7 +85,6 @@ class DeltaLayer:
         self._scan = ScanOperation(spec.key_heads, spec.value_heads, taps, state_fp16)
         self._index = index
         self.heads = spec.value_heads
-        self.kernels = _kernels(spec.key_heads, spec.value_heads, taps, workspace.config.drafts, state_fp16)
         self._weights = [workspace.constant(values) for values in (spec.convolution, -np.exp(spec.a_log), spec.dt_bias)]
         self._norm = workspace.constant(spec.norm)
         rows = taps + workspace.config.drafts
@@ -99,6 +92,16 @@ class DeltaLayer:
         self.states = workspace.state(
             Region(spec.value_heads * HEAD_SIZE * HEAD_SIZE * (FP16_BYTES if state_fp16 else FP32_BYTES))
         )
+
+        sizes, stateful = self._scan.sizes, {**self._scan.sizes, "HALF_STATE": state_fp16}
+        self._step, self._verify = (
+            Kernel.of("delta/step", THREADS, tokens * STEP_SHARED_BYTES, **stateful, HISTORY=rows, TOKENS=tokens)
+            for tokens in (1, 1 + workspace.config.drafts)
+        )
+        self.commit_kernel = Kernel.of("delta/commit", THREADS, **stateful)
+        prepare_threads = (2 + spec.value_heads // spec.key_heads) * PREPARE_PART_THREADS
+        self._prepare = Kernel.of("delta/prepare", prepare_threads, PREPARE_SHARED_BYTES, **sizes, HISTORY=rows)
+        self._finish = Kernel.of("delta/finish", THREADS, **sizes)
 
     @property
     def updates(self) -> Pointer:
@@ -108,12 +111,12 @@ class DeltaLayer:
 
     def advance(self, inputs: Inputs, channels: Rows, z: Rows, a: Rows, b: Rows) -> Rows:
         """The inputs are columns of one GEMM's output. Keys and values follow the queries at `channels`."""
-        workspace, spec, shape, kernels = self._workspace, self._spec, inputs.shape, self.kernels
+        workspace, spec, shape = self._workspace, self._spec, inputs.shape
         output = workspace.rows(Scratch.ACTIVATIONS, shape.tokens, z.width)
         weights = [buffer.pointer for buffer in self._weights]
         if shape.longest == 1 or shape.verifies:
             workspace.launch(
-                kernels.verify if shape.verifies else kernels.step,
+                self._verify if shape.verifies else self._step,
                 (spec.value_heads, shape.spans, 1),
                 *(inputs.spans, channels.pointer, z.pointer, a.pointer, b.pointer, z.stride, *weights),
                 *(self._norm.pointer, spec.eps, self.history.pointer, self.states.pointer),
@@ -125,7 +128,7 @@ class DeltaLayer:
         chunks = shape.tokens // CHUNK + workspace.config.slots
         factors = workspace.scratch(Scratch.DELTA_FACTORS, chunks * spec.value_heads * CHUNK_FACTORS_BYTES)
         workspace.launch(
-            kernels.prepare,
+            self._prepare,
             (spec.key_heads, ceil_div(shape.longest, CHUNK), shape.spans),
             *(inputs.spans, channels.pointer, a.pointer, b.pointer, z.stride, *weights),
             *(self.history.pointer, convolved, factors),
@@ -137,7 +140,7 @@ class DeltaLayer:
             *(inputs.spans, convolved, factors, self.states.pointer, output.pointer),
         )
         workspace.launch(
-            kernels.finish,
+            self._finish,
             (ceil_div(z.width, THREADS * VECTOR), shape.tokens, 1),
             *(output.pointer, z.pointer, z.stride, self._norm.pointer, spec.eps),
         )
@@ -171,25 +174,5 @@ class DeltaCommitter:
 
     def _launch(self, commits: Pointer, count: int) -> None:
         if self._layers:
-            [(kernel, heads)] = {(layer.kernels.commit, layer.heads) for layer in self._layers}
+            [(kernel, heads)] = {(layer.commit_kernel, layer.heads) for layer in self._layers}
             self._workspace.launch(kernel, (heads, len(self._layers), count), self._table, commits, pdl=False)
-
-
-@cache
-def _kernels(key_heads: int, value_heads: int, taps: int, drafts: int, state_fp16: bool) -> _Kernels:
-    heads = {"KEY_HEADS": key_heads, "VALUE_HEADS": value_heads, "TAPS": taps}
-    prepare_threads = (2 + value_heads // key_heads) * PREPARE_PART_THREADS
-    prepare_bytes = 2 * _chunk_bytes(HEAD_SIZE) + 2 * CHUNK * (CHUNK + 4) * FP32_BYTES
-    history = taps + drafts
-    stateful = {**heads, "HALF_STATE": state_fp16}
-
-    def step(tokens: int) -> Kernel:
-        return Kernel.of("delta/step", THREADS, tokens * STEP_SHARED_BYTES, **stateful, HISTORY=history, TOKENS=tokens)
-
-    return _Kernels(
-        step=step(1),
-        verify=step(1 + drafts),
-        commit=Kernel.of("delta/commit", THREADS, 0, **stateful),
-        prepare=Kernel.of("delta/prepare", prepare_threads, prepare_bytes, **heads, HISTORY=history),
-        finish=Kernel.of("delta/finish", THREADS, 0, **heads),
-    )

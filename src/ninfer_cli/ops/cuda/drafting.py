@@ -21,7 +21,6 @@ from ninfer_cli.ops.cuda.weights.layout import Matrix
 from ninfer_cli.ops.drafting import SELECTOR_CANDIDATES, Selector
 from ninfer_cli.ops.protocol import Attention, Floats
 
-INPUTS_KERNEL = Kernel.of("draft/inputs", WARP)
 SUMS_BYTES = THREADS // WARP * FP32_BYTES
 
 
@@ -32,73 +31,14 @@ class Convolution:
     group: int
 
 
+@dataclass(frozen=True)
 class DraftHead:
-    def __init__(self, ops: CudaOps, matrix: Matrix, token_ids: NDArray[np.int32] | None) -> None:
-        self._ops = ops
-        self._workspace = workspace = ops.workspace
-        tokenizer_size = workspace.config.tokenizer_size
-        rows = tokenizer_size if token_ids is None else len(token_ids)
-        self._matrix = matrix
-        self._slices = ceil_div(rows, SLICE)
-        self._ids = None if token_ids is None else workspace.constant(token_ids.astype(np.int32))
-        sizes = {"TOKENIZER_SIZE": rows, "STRIDE": matrix.shape.rows, "VOCABULARY": tokenizer_size}
-        self._find_slices = Kernel.of("draft/slices", SCORE_WARPS * WARP, 0, **sizes)
-        self._find_best = Kernel.of("draft/best", SAMPLE_THREADS, ranking_bytes(self._slices), **sizes)
-        self._find_candidates = Kernel.of("draft/candidates", SAMPLE_THREADS, ranking_bytes(self._slices), **sizes)
-
-    @property
-    def ids(self) -> Pointer:
-        return NULL if self._ids is None else self._ids.pointer
-
-    def propose_best(self, inputs: Inputs, hidden: Hidden, first: int) -> None:
-        _, ranks = self._rank(hidden)
-        arguments = (inputs.sampling_spans, inputs.samples, ranks, self.ids, first, self._ops.upcoming)
-        self._workspace.launch(self._find_best, _grid(inputs, hidden), *arguments)
-
-    def propose_chain(self, inputs: Inputs, hidden: Hidden, selector: Selector) -> None:
-        workspace, upcoming = self._workspace, self._ops.upcoming
-        count, rank = hidden.normed.tokens * SELECTOR_CANDIDATES, selector.successor.shape.columns
-        if rank % VECTOR:
-            raise NinferError(
-                f"the selector's rank {rank} is not a multiple of {VECTOR}; only --backend cpu can run it"
-            )
-        logits, ranks = self._rank(hidden)
-        candidates = workspace.scratch(Scratch.CANDIDATES, count * TOKEN.size)
-        candidate_logits = workspace.scratch(Scratch.CANDIDATE_LOGITS, count * FP32_BYTES)
-        width, spans, _ = grid = _grid(inputs, hidden)
-        workspace.launch(
-            self._find_candidates,
-            grid,
-            *(inputs.sampling_spans, inputs.samples, logits, ranks, self.ids, upcoming, candidates, candidate_logits),
-        )
-
-        [projected] = self._ops.gemms.linear(hidden, selector.projection)
-        names = Scratch.PREDECESSORS, Scratch.SUCCESSORS
-        codes = [workspace.scratch(name, count * rank * FP32_BYTES) for name in names]
-        for table, output in zip((selector.predecessor, selector.successor), codes, strict=True):
-            self._ops.gemms.look_up(table, candidates, count, upcoming, output)
-        anchors = slot_ints(workspace, Scratch.ANCHORS)
-        shared_bytes = (1 + MAX_DRAFTS) * SELECTOR_CANDIDATES * FP32_BYTES
-        workspace.launch(
-            Kernel.of("draft/chain", SELECTOR_CANDIDATES * WARP, shared_bytes, RANK=rank),
-            (spans, 1, 1),
-            *(inputs.sampling_spans, inputs.samples, anchors, width, candidates, candidate_logits),
-            *(projected.pointer, projected.stride, *codes, upcoming),
-        )
-
-    def _rank(self, hidden: Hidden) -> tuple[Pointer, Pointer]:
-        """Compute the logits, and the best rank in each of their slices."""
-        rows = hidden.normed.tokens
-        logits = self._ops.gemms.logits(hidden, self._matrix, 0, rows)
-        ranks = self._workspace.scratch(Scratch.DRAFT_RANKS, rows * self._slices * RANK_BYTES)
-        grid = (ceil_div(self._slices, SCORE_WARPS), rows, 1)
-        self._workspace.launch(self._find_slices, grid, logits, self.ids, ranks)
-        return logits, ranks
-
-
-def _grid(inputs: Inputs, hidden: Hidden) -> tuple[int, int, int]:
-    spans = inputs.shape.sampling_spans
-    return hidden.normed.tokens // spans, spans, 1
+    matrix: Matrix
+    ids: Buffer
+    """The id that each row scores. It is null if row r scores id r."""
+    slices: int
+    sizes: dict[str, int]
+    """The compile-time parameters of the kernels that search its logits."""
 
 
 class CudaDraftOps:
@@ -106,7 +46,11 @@ class CudaDraftOps:
         self.ops, self._workspace, self._gemms = ops, ops.workspace, ops.gemms
 
     def draft_head(self, matrix: Matrix, token_ids: NDArray[np.int32] | None) -> DraftHead:
-        return DraftHead(self.ops, matrix, token_ids)
+        tokenizer_size = self._workspace.config.tokenizer_size
+        rows = tokenizer_size if token_ids is None else len(token_ids)
+        ids = Buffer(0) if token_ids is None else self._workspace.constant(token_ids.astype(np.int32))
+        sizes = {"TOKENIZER_SIZE": rows, "STRIDE": matrix.shape.rows, "VOCABULARY": tokenizer_size}
+        return DraftHead(matrix, ids, ceil_div(rows, SLICE), sizes)
 
     def block_attention_layer(self, attention: Attention) -> AttentionLayer:
         return AttentionLayer(self._workspace, self.ops.dispatcher, attention, "bf16", by_index=True)
@@ -120,7 +64,7 @@ class CudaDraftOps:
         own = Inputs.at(self._workspace.scratch(Scratch.DRAFT_INPUTS, shape.offsets()[-1]), shape)
         anchors = slot_ints(self._workspace, Scratch.ANCHORS)
         self._workspace.launch(
-            INPUTS_KERNEL,
+            Kernel.of("draft/inputs", WARP),
             (spans, 1, 1),
             *(batch.sampling_spans, batch.spans, batch.contexts, batch.tokens, batch.tables, anchors),
             *(offset, width, tokens[0], tokens[-1], following, own.spans, own.contexts, own.tokens),
@@ -172,10 +116,51 @@ class CudaDraftOps:
         return Hidden(hidden.residual, norm, normed)
 
     def propose_best(self, batch: Inputs, hidden: Hidden, head: DraftHead, first: int) -> None:
-        head.propose_best(batch, hidden, first)
+        _, ranks = self._rank(hidden, head)
+        arguments = (batch.sampling_spans, batch.samples, ranks, head.ids.pointer, first, self.ops.upcoming)
+        kernel = Kernel.of("draft/best", SAMPLE_THREADS, ranking_bytes(head.slices), **head.sizes)
+        self._workspace.launch(kernel, _grid(batch, hidden), *arguments)
 
     def propose_chain(self, batch: Inputs, hidden: Hidden, head: DraftHead, selector: Selector) -> None:
-        head.propose_chain(batch, hidden, selector)
+        workspace, upcoming = self._workspace, self.ops.upcoming
+        count, rank = hidden.normed.tokens * SELECTOR_CANDIDATES, selector.successor.shape.columns
+        if rank % VECTOR:
+            raise NinferError(
+                f"the selector's rank {rank} is not a multiple of {VECTOR}; only --backend cpu can run it"
+            )
+        logits, ranks = self._rank(hidden, head)
+        candidates = workspace.scratch(Scratch.CANDIDATES, count * TOKEN.size)
+        candidate_logits = workspace.scratch(Scratch.CANDIDATE_LOGITS, count * FP32_BYTES)
+        width, spans, _ = grid = _grid(batch, hidden)
+        workspace.launch(
+            Kernel.of("draft/candidates", SAMPLE_THREADS, ranking_bytes(head.slices), **head.sizes),
+            grid,
+            *(batch.sampling_spans, batch.samples, logits, ranks, head.ids.pointer),
+            *(upcoming, candidates, candidate_logits),
+        )
+
+        [projected] = self._gemms.linear(hidden, selector.projection)
+        names = Scratch.PREDECESSORS, Scratch.SUCCESSORS
+        codes = [workspace.scratch(name, count * rank * FP32_BYTES) for name in names]
+        for table, output in zip((selector.predecessor, selector.successor), codes, strict=True):
+            self._gemms.look_up(table, candidates, count, upcoming, output)
+        anchors = slot_ints(workspace, Scratch.ANCHORS)
+        shared_bytes = (1 + MAX_DRAFTS) * SELECTOR_CANDIDATES * FP32_BYTES
+        workspace.launch(
+            Kernel.of("draft/chain", SELECTOR_CANDIDATES * WARP, shared_bytes, RANK=rank),
+            (spans, 1, 1),
+            *(batch.sampling_spans, batch.samples, anchors, width, candidates, candidate_logits),
+            *(projected.pointer, projected.stride, *codes, upcoming),
+        )
+
+    def _rank(self, hidden: Hidden, head: DraftHead) -> tuple[Pointer, Pointer]:
+        """Compute the logits, and the best rank in each of their slices."""
+        rows = hidden.normed.tokens
+        logits = self._gemms.logits(hidden, head.matrix, 0, rows)
+        ranks = self._workspace.scratch(Scratch.DRAFT_RANKS, rows * head.slices * RANK_BYTES)
+        kernel = Kernel.of("draft/slices", SCORE_WARPS * WARP, **head.sizes)
+        self._workspace.launch(kernel, (ceil_div(head.slices, SCORE_WARPS), rows, 1), logits, head.ids.pointer, ranks)
+        return logits, ranks
 
     def _additions(self, batch: Inputs, convolution: Convolution) -> Rows:
         return self._workspace.rows(Scratch.CONVOLUTION_TAPS, batch.shape.tokens, convolution.projection.shape.rows)
@@ -193,3 +178,8 @@ class CudaDraftOps:
 
 def _arguments(norm: Norm) -> tuple[Pointer, float]:
     return norm.factor.pointer, norm.eps
+
+
+def _grid(batch: Inputs, hidden: Hidden) -> tuple[int, int, int]:
+    spans = batch.shape.sampling_spans
+    return hidden.normed.tokens // spans, spans, 1

@@ -46,9 +46,9 @@ class Sampler:
         self._counts_bytes = stride * INT_BYTES
         self._slices = ceil_div(tokenizer_size, SLICE)
         sizes, shared_bytes = {"TOKENIZER_SIZE": tokenizer_size, "STRIDE": stride}, ranking_bytes(self._slices)
-        self._score = Kernel.of("sample/logits", SCORE_WARPS * WARP, 0, **sizes)
+        self._score = Kernel.of("sample/logits", SCORE_WARPS * WARP, **sizes)
         self._sample = Kernel.of("sample/token", SAMPLE_THREADS, shared_bytes, **sizes)
-        self._accept = Kernel.of("sample/accept", WARP, 0, STRIDE=stride)
+        self._accept = Kernel.of("sample/accept", WARP, STRIDE=stride)
         self._logprobs = Kernel.of(
             "sample/logprobs", SAMPLE_THREADS, shared_bytes, **sizes, MAX_TOP_LOGPROBS=MAX_TOP_LOGPROBS
         )

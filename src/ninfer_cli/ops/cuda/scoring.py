@@ -30,28 +30,18 @@ class ScoredRows:
     targets: Pointer
 
 
-@dataclass(frozen=True)
-class _Slice:
-    logits: Pointer
-    stride: int
-    scores: Pointer
-
-
 class Scorer:
     def __init__(self, workspace: Workspace, gemms: GemmLauncher, head: Matrix, spare_bytes: int) -> None:
         """`spare_bytes` is what a slice of logits may take without making the workspace grow."""
-        tokenizer_size = workspace.config.tokenizer_size
         tokens = workspace.config.pass_tokens
         min_rows = CUBLAS_ABOVE if tokens >= LARGE_SLICES_FROM else 0
         self.slice_rows = min(max(spare_bytes // (head.shape.rows * FP32_BYTES), min_rows), tokens)
         self._workspace = workspace
         self._gemms = gemms
         self._head = head
-        shared_bytes = WARPS * (RANK_BYTES + FP32_BYTES)
-        self._targets = Kernel.of("score/targets", WARPS * WARP, shared_bytes, TOKENIZER_SIZE=tokenizer_size)
-        self._divergence = Kernel.of(
-            "score/divergence", WARPS * WARP, WARPS * FP32_BYTES, TOKENIZER_SIZE=tokenizer_size
-        )
+        sizes = {"TOKENIZER_SIZE": workspace.config.tokenizer_size}
+        self._targets = Kernel.of("score/targets", WARPS * WARP, WARPS * (RANK_BYTES + FP32_BYTES), **sizes)
+        self._divergence = Kernel.of("score/divergence", WARPS * WARP, WARPS * FP32_BYTES, **sizes)
 
     @property
     def results(self) -> Pointer:
@@ -62,7 +52,7 @@ class Scorer:
         """Go through the largest slice of each sub-bucket."""
         for count in dict.fromkeys(min(size, self.slice_rows, hidden.normed.tokens) for size in M_SUB_BUCKETS):
             scored = self._score_slice(ScoredRows(hidden, NULL), 0, count)
-            self._diverge(scored, scored, count)
+            self._workspace.launch(self._divergence, (count, 1, 1), *scored, *scored)
 
     def score(self, rows: ScoredRows) -> None:
         for first, count in _even_slices(rows.hidden.normed.tokens, self.slice_rows):
@@ -74,21 +64,19 @@ class Scorer:
             self.wait()
             reference = baseline._score_slice(baseline_rows, first, count)
             baseline.wait()
-            self._diverge(self._score_slice(rows, first, count), reference, count)
+            own = self._score_slice(rows, first, count)
+            self._workspace.launch(self._divergence, (count, 1, 1), *own, *reference)
         self.wait()
 
     def wait(self) -> None:
         self._workspace.device.mark()()
 
-    def _score_slice(self, rows: ScoredRows, first: int, count: int) -> _Slice:
+    def _score_slice(self, rows: ScoredRows, first: int, count: int) -> tuple[Pointer, int, Pointer]:
+        """Return the slice's logits, their stride and its scores, as `score/divergence.cu` takes them."""
         logits, stride = self._gemms.logits(rows.hidden, self._head, first, count), self._head.shape.rows
         scores = self.results + first * ROW_SCORE.itemsize
         self._workspace.launch(self._targets, (count, 1, 1), logits, stride, rows.targets + first * INT.size, scores)
-        return _Slice(logits, stride, scores)
-
-    def _diverge(self, own: _Slice, baseline: _Slice, count: int) -> None:
-        arguments = (own.logits, own.stride, own.scores, baseline.logits, baseline.stride, baseline.scores)
-        self._workspace.launch(self._divergence, (count, 1, 1), *arguments)
+        return logits, stride, scores
 
 
 def read_scores(results: Bytes, baseline_results: Bytes | None = None) -> Scores:

@@ -22,7 +22,7 @@ from ninfer_cli.ops.cuda.runtime.inputs import CONTEXT, SPAN, Inputs, PassShape
 from ninfer_cli.ops.cuda.runtime.overlay import Overlay
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import FP32_BYTES, VECTOR, WARP, Buffer, Rows, Workspace, ceil_div
-from ninfer_cli.ops.cuda.weights import layout as matrices
+from ninfer_cli.ops.cuda.weights import layout
 from ninfer_cli.ops.cuda.weights.loader import WeightLoader
 from ninfer_cli.ops.protocol import Floats
 from ninfer_cli.ops.vision import LayerNorm, Linear, Mlp, TowerWeights
@@ -39,7 +39,7 @@ class _Linear:
     def __init__(self, workspace: Workspace, linear: Linear, residency: Residency) -> None:
         if linear.bias.size % VECTOR or any(parameter.transform for parameter in linear.weights):
             raise NinferError(f"{linear.weights[0].name} has a shape or a rotation that only --backend cpu can run")
-        self.matrix = matrices.stack(linear.weights)
+        self.matrix = layout.stack(linear.weights)
         self.matrix.buffer = workspace.weights(self.matrix.shape.size, residency)
         self.bias = workspace.constant(linear.bias)
 
@@ -71,17 +71,13 @@ class CudaTower:
         max_patches = max_tokens * self._token_patches
         self._weights = weights
         self._workspace = workspace = Overlay(lender, BackendConfig(max_patches, 1, 1))
-        dispatcher = Dispatcher(lender.card)
         self._gemms = GemmLauncher(workspace, SingleConfigDispatcher(lender.card))
-        self._attention_shape = AttentionShape(
-            weights.heads, weights.heads, round_up(size, HEAD_ALIGNMENT), causal=False
-        )
-        self._attention = FlashAttention(workspace, dispatcher, self._attention_shape)
+        padded_size = round_up(size, HEAD_ALIGNMENT)
+        self._attention_shape = AttentionShape(weights.heads, weights.heads, padded_size, causal=False)
+        self._attention = FlashAttention(workspace, Dispatcher(lender.card), self._attention_shape)
         self._pages = workspace.constant(np.arange(ceil_div(max_patches, PAGE_TOKENS), dtype=np.int32))
-        self._frequencies, self._positions = (
-            workspace.constant(weights.frequencies),
-            workspace.constant(weights.positions),
-        )
+        self._frequencies = workspace.constant(weights.frequencies)
+        self._positions = workspace.constant(weights.positions)
         linear = partial(_Linear, workspace, residency=residency)
         self._embedding = linear(weights.embedding)
         self._blocks = [
@@ -90,9 +86,8 @@ class CudaTower:
         ]
         self._merger = _Mlp(workspace, weights.merger, residency)
         inner = [each for _, inputs, output, mlp in self._blocks for each in (inputs, output, mlp.up, mlp.down)]
-        self._loader = WeightLoader(
-            [each.matrix for each in (self._embedding, *inner, self._merger.up, self._merger.down)]
-        )
+        linears = (self._embedding, *inner, self._merger.up, self._merger.down)
+        self._loader = WeightLoader([each.matrix for each in linears])
         with workspace.dry_run():
             self._load_buffer()
             for tokens in (1, max_tokens):  # The smallest image splits attention's keys, if any does.
@@ -150,7 +145,7 @@ class CudaTower:
         pixels = self._workspace.rows(Scratch.LINEAR_OUTPUT, patches, self._patch_values)
         sizes = {"SIDE": len(weights.positions), "CHANNEL_VALUES": self._patch_values // CHANNELS}
         self._workspace.launch(
-            Kernel.of("vision/embed", THREADS, 0, MERGE=weights.merge, WIDTH=weights.width, **sizes),
+            Kernel.of("vision/embed", THREADS, MERGE=weights.merge, WIDTH=weights.width, **sizes),
             (patches, 1, 1),
             *(source, scalings, self._positions.pointer, rows, columns, pixels.pointer, self._residual(patches)),
             pdl=False,
@@ -185,7 +180,7 @@ class CudaTower:
         inputs = Inputs(shape, span, NULL, NULL, NULL, NULL, NULL, span + SPAN.size, self._pages.pointer)
         attended = self._attention.attend(inputs, cache, queries, None)
         joined = self._workspace.rows(Scratch.NORMED, patches, weights.width)
-        self._for_each(Kernel.of("vision/join", THREADS, 0, **sizes), attended, joined.pointer)
+        self._for_each(Kernel.of("vision/join", THREADS, **sizes), attended, joined.pointer)
         return joined
 
     def _mlp(self, normed: Rows, mlp: _Mlp, gelu: int) -> Rows:

@@ -1,6 +1,6 @@
 """The `Backend` protocol in fp32. A pass runs as soon as it is submitted."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -143,13 +143,11 @@ class ReferenceBackend(ReferenceOps):
     def score(self, span: Span, targets: Sequence[int], baseline: Baseline | None = None) -> Callable[[], Scores]:
         with np.errstate(all="ignore"):  # A NaN shows in the scores.
             own = self._last_logits(span, len(targets))
-            if baseline is None:
-                rows = [_score_row(*row) for row in zip(own, targets, strict=True)]
-            else:
+            theirs: Iterable[Floats | None] = [None] * len(targets)
+            if baseline is not None:
                 assert isinstance(baseline.backend, ReferenceBackend)
                 theirs = baseline.backend._last_logits(baseline.span, len(targets))
-                rows = [_score_row(*row) for row in zip(own, targets, theirs, strict=True)]
-        scores = Scores.joined(rows)
+            scores = Scores.joined([_score_row(*row) for row in zip(own, targets, theirs, strict=True)])
         return lambda: scores
 
     def close(self) -> None:
@@ -188,7 +186,7 @@ class ReferenceBackend(ReferenceOps):
             return hidden, hidden.normed[rows] @ self._model.head[0].values.T
 
 
-def _score_row(logits: Floats, target: int, baseline_logits: Floats | None = None) -> Scores:
+def _score_row(logits: Floats, target: int, baseline_logits: Floats | None) -> Scores:
     """Score one target. Both rows of logits cover the tokenizer's ids and no more."""
     log_q = _log_softmax(logits)
     if baseline_logits is None:

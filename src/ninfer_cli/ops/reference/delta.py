@@ -6,11 +6,10 @@ import numpy as np
 
 from ninfer_cli.ops.batch import Span
 from ninfer_cli.ops.protocol import DeltaNet, Floats
-from ninfer_cli.ops.reference.functions import FLOAT_BYTES, rms_norm, sigmoid, silu, softplus
+from ninfer_cli.ops.reference.functions import FLOAT_BYTES, MAX_HALF, rms_norm, sigmoid, silu, softplus
 
 UNIT_LENGTH_EPS = np.float32(1e-6)
 """The architecture fixes this epsilon, whatever that of the norms is."""
-MAX_HALF = 65504
 
 
 class DeltaLayer:

@@ -66,12 +66,11 @@ class ReferenceDraftOps:
         return Convolution(base, projection, group)
 
     def ahead(self, batch: Inputs, offset: int, tokens: Sequence[int], following: int = LAST_SAMPLED) -> Inputs:
-        return Inputs(
-            [
-                Span(tokens, position + offset, span.slot, span.pages, following=following, shift=span.shift)
-                for span, position, _ in batch.sampled
-            ]
-        )
+        spans = [
+            Span(tokens, position + offset, span.slot, span.pages, following=following, shift=span.shift)
+            for span, position, _ in batch.sampled
+        ]
+        return Inputs(spans)
 
     def pair_with_next(
         self, batch: Inputs, hidden: Hidden, table: Matrix, token_norm: Norm, hidden_norm: Norm

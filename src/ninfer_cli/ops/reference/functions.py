@@ -8,6 +8,7 @@ from ninfer_cli.ops.batch import Batch, Span
 from ninfer_cli.ops.protocol import Floats
 
 FLOAT_BYTES = 4
+MAX_HALF = 65504
 
 
 def softplus(x: Floats) -> Floats:

@@ -15,8 +15,8 @@ from ml_dtypes import float4_e2m1fn, float8_e4m3fn
 from numpy.typing import DTypeLike, NDArray
 
 from ninfer_cli.ops.protocol import Floats
+from ninfer_cli.ops.reference.functions import MAX_HALF
 
-MAX_HALF = 65504
 MAX_E4M3 = 448
 MAX_E2M1 = 6
 LLOYD_LEVELS = np.array([6, 18, 31, 44, 58, 75, 96, 127], np.float32)
@@ -135,11 +135,11 @@ def _unchanged(heads: Floats) -> Floats:
 class KvFormat:
     """Each function takes and returns [..., head_size]."""
 
-    stored_keys: Callable[[Floats], Floats]
-    stored_values: Callable[[Floats], Floats]
-    transform: Callable[[Floats], Floats] = hadamard
+    stored_keys: Coding
+    stored_values: Coding
+    transform: Coding = hadamard
     """An orthogonal transform of queries and keys alike, which leaves scores as they are."""
-    transform_values: Callable[[Floats], Floats] = _unchanged
+    transform_values: Coding = _unchanged
     """A transform of values and outputs, which is its own inverse."""
 
 

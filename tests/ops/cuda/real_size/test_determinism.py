@@ -78,9 +78,9 @@ def test_drafts_of_every_width_give_the_bits_of_plain_decoding(config, length, s
     artifact = random_artifact(config | {"vocab_size": 8192}, drafters=("mtp",))
     sampling, prompt = replace(SAMPLING, top_logprobs=3), np.random.default_rng(0).integers(8192, size=length).tolist()
 
-    def run(runtime, copies=None):
+    def run(runtime, proposer=None):
         sequence = runtime.add(prompt, sampling, 90)
-        sequence.ngram = copies
+        sequence.ngram = proposer
         finish(runtime, sequence)
         runtime.release(sequence)
         return sequence

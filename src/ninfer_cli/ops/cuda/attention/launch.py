@@ -58,17 +58,18 @@ class FlashAttention:
         )
 
         output = workspace.rows(Scratch.ACTIVATIONS, shape.tokens, query.width)
-        gates = NULL if gate is None else gate.pointer
+        gated, gates = gate is not None, NULL if gate is None else gate.pointer
         workspace.launch(
-            _attention_kernel(geometry, gate is not None, config),
+            _attention_kernel(geometry, gated, config),
             (geometry.kv_heads, row_blocks, shape.spans + extra_splits),
             *(inputs.spans, inputs.contexts, extra_splits, shape.longest, inputs.tables),
             *(query.pointer, gates, query.stride),
             *(cache, log2(e) / sqrt(geometry.head_size), partials, output.pointer),
         )
         if extra_splits:
+            shared_bytes = MERGE_WARPS * (geometry.head_size + 2) * FP32_BYTES
             workspace.launch(
-                _merge_kernel(geometry, gate is not None),
+                Kernel.of("attention/merge", MERGE_WARPS * WARP, shared_bytes, **geometry.parameters, GATED=gated),
                 (geometry.heads, shape.longest, shape.spans),
                 *(inputs.spans, inputs.contexts, extra_splits, partials, gates, query.stride, output.pointer),
             )
@@ -109,13 +110,12 @@ class AttentionLayer:
         self._workspace = workspace
         self._spec = spec
         self._by_index = by_index
-        self._geometry = AttentionShape(
-            spec.heads, spec.kv_heads, spec.head_size, kv_dtype, spec.causal, spec.window or 0
-        )
-        self._flash = FlashAttention(workspace, dispatcher, self._geometry)
+        geometry = AttentionShape(spec.heads, spec.kv_heads, spec.head_size, kv_dtype, spec.causal, spec.window or 0)
+        self._geometry = geometry
+        self._flash = FlashAttention(workspace, dispatcher, geometry)
         self._rotation = [workspace.constant(spec.frequencies), workspace.constant(spec.axes)]
         self._norms = [workspace.constant(norm) for norm in (spec.query_norm, spec.key_norm) if norm is not None]
-        self.cache = (workspace.state if spec.window else workspace.pages)(_cache_region(self._geometry))
+        self.cache = (workspace.state if spec.window else workspace.pages)(_cache_region(geometry))
 
     def attend(self, inputs: Inputs, query: Rows, key: Rows, value: Rows, gate: Rows | None) -> Rows:
         """The four inputs are columns of one GEMM's output, so they share a stride."""
@@ -155,7 +155,6 @@ def _prepare_kernel(
     return Kernel.of(
         "attention/prepare",
         PREPARE_WARPS * WARP,
-        0,
         **geometry.parameters,
         **geometry.cache_parameters,
         ROTATED=rotated,
@@ -181,9 +180,3 @@ def _attention_kernel(geometry: AttentionShape, gated: bool, config: AttentionCo
         BLOCK_N=config.block_n,
         STAGES=config.stages,
     )
-
-
-@cache
-def _merge_kernel(geometry: AttentionShape, gated: bool) -> Kernel:
-    shared_bytes = MERGE_WARPS * (geometry.head_size + 2) * FP32_BYTES
-    return Kernel.of("attention/merge", MERGE_WARPS * WARP, shared_bytes, **geometry.parameters, GATED=gated)

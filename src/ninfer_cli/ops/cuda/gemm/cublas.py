@@ -1,12 +1,11 @@
 """Dequantise + cuBLAS, for large M: a range of strips at a time is dequantised to bf16 and multiplied."""
 
 from dataclasses import dataclass
-from functools import cache
 
 from ninfer_cli.gpu.device import Gemm, Kernel, Pointer
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, WARP, Rows, Workspace, ceil_div
-from ninfer_cli.ops.cuda.weights.layout import TILE_COLUMNS, TILE_ROWS, Matrix, MatrixShape
+from ninfer_cli.ops.cuda.weights.layout import TILE_COLUMNS, TILE_ROWS, Matrix
 
 WARPS = 8
 WARP_TILES = 2
@@ -35,7 +34,8 @@ class StripRange:
         shape = self.matrix.shape
         dense = workspace.rows(Scratch.TRANSIENT, self.rows, shape.strip_tiles * TILE_COLUMNS)
         grid = (ceil_div(shape.strip_tiles, WARPS * WARP_TILES), self.strips, 1)
-        workspace.launch(_kernel(shape), grid, self.matrix.buffer.pointer, self.first, dense.pointer)
+        kernel = Kernel.of("weights/dequantise", WARPS * WARP, Weights=shape.type_name(), WARP_TILES=WARP_TILES)
+        workspace.launch(kernel, grid, self.matrix.buffer.pointer, self.first, dense.pointer)
         operands = (x.pointer, x.stride, dense.pointer, dense.stride)
         workspace.gemm(Gemm(x.tokens, self.rows, shape.columns, *operands, y, stride, y_is_fp32=fp32, accumulate=add))
 
@@ -49,8 +49,3 @@ def even_slices(matrix: Matrix, max_strips: int) -> list[StripRange]:
     strips = matrix.shape.strips
     step = ceil_div(strips, ceil_div(strips, min(max(max_strips, 1), MAX_STRIPS)))
     return [StripRange(matrix, first, min(step, strips - first)) for first in range(0, strips, step)]
-
-
-@cache
-def _kernel(shape: MatrixShape) -> Kernel:
-    return Kernel.of("weights/dequantise", WARPS * WARP, Weights=shape.type_name(), WARP_TILES=WARP_TILES)

@@ -1,7 +1,6 @@
 """Launches the GEMMs, the embedding lookup and the RMS norms between them."""
 
 from dataclasses import dataclass, replace
-from functools import cache
 
 import numpy as np
 
@@ -49,7 +48,7 @@ from ninfer_cli.ops.cuda.runtime.workspace import (
     Workspace,
     ceil_div,
 )
-from ninfer_cli.ops.cuda.weights.layout import SIDE_ROWS, TILE_ROWS, Matrix, MatrixShape
+from ninfer_cli.ops.cuda.weights.layout import SIDE_ROWS, TILE_ROWS, Matrix
 
 THREADS = 256
 """The block size of the elementwise and norm kernels."""
@@ -94,6 +93,7 @@ class GemmLauncher:
         self._previous: Matrix | None = None
         self._wgmma = WgmmaLauncher(workspace)
         self.transforms = Transforms(workspace)
+        self._dequantised_bytes = min(workspace.config.pass_tokens * DEQUANTISED_BYTES_PER_TOKEN, MAX_DEQUANTISED_BYTES)
 
     def embed(self, inputs: Inputs, upcoming: Pointer, table: Matrix, norm: Norm) -> Hidden:
         tokens, width = inputs.shape.tokens, table.shape.columns
@@ -129,7 +129,8 @@ class GemmLauncher:
         width = table.shape.columns
         stored = output if table.transform is None else self.transforms.rotated_rows(count, width)
         arguments = (table.buffer.pointer, tokens, int(following), upcoming, stored)
-        self._workspace.launch(_embed_kernel(table.shape), (count, 1, 1), *arguments, pdl=pdl)
+        kernel = Kernel.of("residual/embed", THREADS, Weights=table.shape.type_name())
+        self._workspace.launch(kernel, (count, 1, 1), *arguments, pdl=pdl)
         if table.transform is not None:
             self.transforms.unrotate(table.transform, count, width, output)
 
@@ -170,7 +171,7 @@ class GemmLauncher:
             self._low_precision(self.scaled(hidden), matrix, target)
         else:
             normed = self.transforms.apply(matrix.transform, self.scaled(hidden))
-            for part in slices(matrix, self._max_dequantised_bytes):
+            for part in slices(matrix, self._dequantised_bytes):
                 pairs = self._workspace.rows(Scratch.LINEAR_OUTPUT, tokens, part.rows)
                 part.multiply(self._workspace, normed, pairs.pointer, pairs.stride, fp32=False)
                 columns = Rows(output.pointer + part.first_row // 2 * BF16_BYTES, tokens, part.rows // 2, width)
@@ -201,7 +202,8 @@ class GemmLauncher:
         self, residual: Pointer, norm: Norm, normed: Rows, rows: Pointer = NULL, copy: Pointer = NULL
     ) -> Hidden:
         arguments = (residual, rows, norm.factor.pointer, norm.eps, normed.pointer, copy)
-        self._workspace.launch(_norm_kernel(normed.width), (normed.tokens, 1, 1), *arguments)
+        kernel = Kernel.of("residual/rms_norm", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=normed.width)
+        self._workspace.launch(kernel, (normed.tokens, 1, 1), *arguments)
         return Hidden(residual, norm, normed)
 
     def store(self, hidden: Hidden, matrix: Matrix, epilogue: str, output: Pointer) -> None:
@@ -228,8 +230,8 @@ class GemmLauncher:
 
     def _gate(self, gates: Pointer, stride: int, gate_step: int, up_offset: int, output: Rows) -> None:
         grid = (ceil_div(output.width, THREADS * VECTOR), output.tokens, 1)
-        arguments = (gates, stride, output.width, output.pointer, output.stride)
-        self._workspace.launch(_swiglu_kernel(gate_step, up_offset), grid, *arguments)
+        kernel = Kernel.of("gemm/swiglu", THREADS, GATE_STEP=gate_step, UP_OFFSET=up_offset)
+        self._workspace.launch(kernel, grid, gates, stride, output.width, output.pointer, output.stride)
 
     def _plan(self, matrix: Matrix, tokens: int) -> GemmPlan:
         if self._workspace.in_dry_run:
@@ -278,16 +280,12 @@ class GemmLauncher:
                 return next_plan.prefetch(following.buffer.pointer, PREFETCH_BYTES, past_pipeline=False)
         return NO_PREFETCH
 
-    @property
-    def _max_dequantised_bytes(self) -> int:
-        return min(self._workspace.config.pass_tokens * DEQUANTISED_BYTES_PER_TOKEN, MAX_DEQUANTISED_BYTES)
-
     def _low_precision(self, rows: Rows, matrix: Matrix, target: GemmOutput) -> None:
         rows = self.transforms.apply(matrix.transform, rows)
         if matrix.fp4:
             multiply_fp4(self._workspace, rows, matrix, target)
         else:
-            multiply_w8a8(self._workspace, rows, matrix, target, self._max_dequantised_bytes)
+            multiply_w8a8(self._workspace, rows, matrix, target, self._dequantised_bytes)
 
     def _cublas(self, rows: Rows, matrix: Matrix, target: GemmOutput) -> None:
         fp32, add = target.epilogue != STORE_BF16, target.epilogue == ADD_RESIDUAL
@@ -295,21 +293,6 @@ class GemmLauncher:
             self._low_precision(rows, matrix, target)
             return
         rows = self.transforms.apply(matrix.transform, rows)
-        for part in slices(matrix, self._max_dequantised_bytes):
+        for part in slices(matrix, self._dequantised_bytes):
             first = target.pointer + part.first_row * target.value_bytes
             part.multiply(self._workspace, rows, first, target.stride, fp32, add)
-
-
-@cache
-def _embed_kernel(shape: MatrixShape) -> Kernel:
-    return Kernel.of("residual/embed", THREADS, Weights=shape.type_name())
-
-
-@cache
-def _norm_kernel(width: int) -> Kernel:
-    return Kernel.of("residual/rms_norm", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=width)
-
-
-@cache
-def _swiglu_kernel(gate_step: int, up_offset: int) -> Kernel:
-    return Kernel.of("gemm/swiglu", THREADS, GATE_STEP=gate_step, UP_OFFSET=up_offset)

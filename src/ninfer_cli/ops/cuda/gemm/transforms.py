@@ -5,7 +5,6 @@ All of them commute with scaling a token, so the GEMM can still apply the fused 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 
 import ml_dtypes
 import numpy as np
@@ -30,10 +29,6 @@ class Int8Inputs:
     pointer: Pointer
     tile_m: int
     code_bits: int
-
-    @property
-    def arguments(self) -> tuple[Pointer, int]:
-        return self.pointer, self.tile_m
 
 
 NO_INT8 = Int8Inputs(NULL, 0, 0)
@@ -64,12 +59,13 @@ class Transforms:
             source, rows = rows, self._workspace.rows(Scratch.TRANSFORMED, rows.tokens, rows.width)
             arguments = (source.pointer, source.stride, self._tables[transform].pointer, rows.pointer)
             if isinstance(transform, Rotation):
-                self._workspace.launch(_rotate_kernel(codes.code_bits), grid, *arguments, *codes.arguments)
+                kernel = Kernel.of("inputs/hadamard", THREADS, Value="bf16", INVERSE=False, CODE_BITS=codes.code_bits)
+                self._workspace.launch(kernel, grid, *arguments, codes.pointer, codes.tile_m)
                 return rows
             self._workspace.launch(PERMUTE, grid, *arguments, rows.width)
         if codes.code_bits:
-            kernel = _int8_kernel(codes.code_bits)
-            self._workspace.launch(kernel, grid, rows.pointer, rows.stride, rows.width, *codes.arguments)
+            kernel = Kernel.of("inputs/int8", THREADS, CODE_BITS=codes.code_bits)
+            self._workspace.launch(kernel, grid, rows.pointer, rows.stride, rows.width, codes.pointer, codes.tile_m)
         return rows
 
     def rotated_rows(self, count: int, width: int) -> Pointer:
@@ -78,14 +74,5 @@ class Transforms:
 
     def unrotate(self, rotation: Rotation, count: int, width: int, output: Pointer) -> None:
         arguments = (self.rotated_rows(count, width), width, self._tables[rotation].pointer, output)
-        self._workspace.launch(UNROTATE, (count, width // ROTATION_BLOCK, 1), *arguments, *NO_INT8.arguments)
-
-
-@cache
-def _rotate_kernel(code_bits: int) -> Kernel:
-    return Kernel.of("inputs/hadamard", THREADS, Value="bf16", INVERSE=False, CODE_BITS=code_bits)
-
-
-@cache
-def _int8_kernel(code_bits: int) -> Kernel:
-    return Kernel.of("inputs/int8", THREADS, CODE_BITS=code_bits)
+        grid = (count, width // ROTATION_BLOCK, 1)
+        self._workspace.launch(UNROTATE, grid, *arguments, NO_INT8.pointer, NO_INT8.tile_m)

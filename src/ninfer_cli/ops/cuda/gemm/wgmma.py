@@ -36,11 +36,12 @@ class WgmmaLauncher:
         return None if rows.width % TILE_COLUMNS else self._workspace.rows(name, rows.tokens, rows.width).pointer
 
     def store(self, x: Rows, matrix: Matrix, plan: WgmmaPlan, y: GemmOutput, swizzled: Pointer = NULL) -> None:
-        if plan.split_k == 1:
+        shape, split_k = matrix.shape, plan.split_k
+        if split_k == 1:
             self._gemm(x, matrix, plan, y, swizzled)
             return
-        kernel = _reduce_kernel(matrix.shape.rows, plan.split_k, y.epilogue)
-        grid = (x.tokens, ceil_div(matrix.shape.strips, THREADS), 1)
+        kernel = Kernel.of("gemm/splitk_reduce", THREADS, ROWS=shape.rows, SPLIT_K=split_k, Epilogue=y.epilogue)
+        grid = (x.tokens, ceil_div(shape.strips, THREADS), 1)
         self._workspace.launch(kernel, grid, self._partial_sums(x, matrix, plan), y.pointer, y.stride, swizzled)
 
     def add(
@@ -49,7 +50,9 @@ class WgmmaLauncher:
         """Adds the GEMM to the residual stream and normalises the sum. Returns the swizzled copy of `normed`."""
         sums, swizzled = self._partial_sums(x, matrix, plan), self.swizzled_buffer(Scratch.NORMED_SWIZZLED, normed)
         arguments = (sums, residual, factor, eps, normed.pointer, swizzled or NULL)
-        self._workspace.launch(_residual_kernel(normed.width, plan.split_k), (normed.tokens, 1, 1), *arguments)
+        shared_bytes = NORM_THREADS // WARP * FP32_BYTES
+        kernel = Kernel.of("gemm/splitk_residual", NORM_THREADS, shared_bytes, WIDTH=normed.width, SPLIT_K=plan.split_k)
+        self._workspace.launch(kernel, (normed.tokens, 1, 1), *arguments)
         return swizzled
 
     def _partial_sums(self, x: Rows, matrix: Matrix, plan: WgmmaPlan) -> Pointer:
@@ -74,14 +77,3 @@ def _gemm_kernel(plan: WgmmaPlan, epilogue: str) -> Kernel:
         TILE_M=plan.config.tile_m,
         BLOCKS_PER_SM=plan.config.blocks_per_sm,
     )
-
-
-@cache
-def _reduce_kernel(rows: int, split_k: int, epilogue: str) -> Kernel:
-    return Kernel.of("gemm/splitk_reduce", THREADS, ROWS=rows, SPLIT_K=split_k, Epilogue=epilogue)
-
-
-@cache
-def _residual_kernel(width: int, split_k: int) -> Kernel:
-    shared_bytes = NORM_THREADS // WARP * FP32_BYTES
-    return Kernel.of("gemm/splitk_residual", NORM_THREADS, shared_bytes, WIDTH=width, SPLIT_K=split_k)

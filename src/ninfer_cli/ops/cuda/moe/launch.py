@@ -63,15 +63,6 @@ class MoeWeights:
     top_k: int
 
 
-@dataclass(frozen=True)
-class _Kernels:
-    route: Kernel
-    up: Kernel
-    down: Kernel
-    scatter: Kernel
-    combine: Kernel
-
-
 class MoeLayer:
     def __init__(self, workspace: Workspace, dispatcher: Dispatcher, gemms: GemmLauncher, weights: MoeWeights) -> None:
         (_, experts), (shared_at, _) = weights.router.outputs
@@ -86,38 +77,43 @@ class MoeLayer:
         self._dispatcher = dispatcher
         self._gemms = gemms
         self._weights = weights
-        self._operation = MoeOperation(weights.ups.shape, weights.downs.shape, experts, weights.top_k)
-        shared = weights.shared_up.shape, weights.shared_down.shape
-        self._kernels = _kernels(workspace.card, self._operation, *shared, weights.router.shape.rows, shared_at)
+        card, top_k, up, down = workspace.card, weights.top_k, weights.ups.shape, weights.downs.shape
+        self._operation = MoeOperation(up, down, experts, top_k)
+
+        stride = weights.router.shape.rows
+        routing = {"EXPERTS": experts, "TOP_K": top_k, "STRIDE": stride, "SHARED_SCORE_COLUMN": shared_at}
+        self._route = Kernel.of("moe/route", ROUTE_WARPS * WARP, **routing)
+        up_tiles = ceil_div(up.strip_tiles, UP_WARPS)
+        self._up = _gemv_kernel(card, "moe/up", UP_WARPS, up, weights.shared_up, up_tiles, routing)
+        self._down = _gemv_kernel(card, "moe/down", top_k + 1, down, weights.shared_down, down.strip_tiles, routing)
+        self._scatter = Kernel.of("moe/scatter", THREADS, WIDTH=up.columns, TOP_K=top_k)
+        self._combine = Kernel.of("moe/combine", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=up.columns, TOP_K=top_k)
 
     def add(self, hidden: Hidden, norm: Norm) -> Hidden:
         workspace, router, tokens = self._workspace, self._weights.router, hidden.normed.tokens
         scores = workspace.scratch(Scratch.MOE_SCORES, tokens * router.shape.rows * FP32_BYTES)
         self._gemms.store(hidden, router, STORE_FP32, scores)
-        choices = self._route(scores, tokens) if tokens > SELF_ROUTED_TOKENS else NULL
+        choices = NULL
+        if tokens > SELF_ROUTED_TOKENS:
+            choices = workspace.scratch(Scratch.MOE_CHOICES, tokens * (self._weights.top_k + 1) * CHOICE_BYTES)
+            workspace.launch(self._route, (ceil_div(tokens, ROUTE_WARPS), 1, 1), scores, tokens, choices)
         if grouped := self._dispatcher.pick(self._operation, tokens):
             return self._grouped(hidden, choices, norm, grouped)
         return self._gemv(hidden, scores, choices, norm)
-
-    def _route(self, scores: Pointer, tokens: int) -> Pointer:
-        workspace = self._workspace
-        choices = workspace.scratch(Scratch.MOE_CHOICES, tokens * (self._weights.top_k + 1) * CHOICE_BYTES)
-        workspace.launch(self._kernels.route, (ceil_div(tokens, ROUTE_WARPS), 1, 1), scores, tokens, choices)
-        return choices
 
     def _gemv(self, hidden: Hidden, scores: Pointer, choices: Pointer, norm: Norm) -> Hidden:
         workspace, weights, normed = self._workspace, self._weights, hidden.normed
         strips = weights.shared_up.shape.strips + weights.top_k * weights.ups.shape.strips
         rows = workspace.rows(Scratch.ACTIVATIONS, normed.tokens, strips * SIDE_ROWS)
         workspace.launch(
-            self._kernels.up,
+            self._up,
             (strips, normed.tokens, 1),
             *(*weights.ups.arguments, weights.shared_up.buffer.pointer, scores, choices),
             *(normed.pointer, hidden.squares or NULL, hidden.norm.eps, rows.pointer),
         )
         squares = workspace.scratch(Scratch.SQUARES, normed.tokens * normed.width // TILE_ROWS * FP32_BYTES)
         workspace.launch(
-            self._kernels.down,
+            self._down,
             (normed.width // TILE_ROWS, normed.tokens, 1),
             *(*weights.downs.arguments, weights.shared_down.buffer.pointer, scores, choices, rows.pointer),
             *(hidden.residual, norm.factor.pointer, normed.pointer, squares),
@@ -135,11 +131,12 @@ class MoeLayer:
         max_groups = min(pairs // grouped.group_size + experts, pairs)
         positions = workspace.scratch(Scratch.MOE_POSITIONS, pairs * INT_BYTES)
         groups = workspace.scratch(Scratch.MOE_GROUPS, max_groups * GROUP_BYTES)
-        kernel = _group_kernel(experts, weights.top_k, grouped.group_size)
+        sizes = {"EXPERTS": experts, "TOP_K": weights.top_k, "GROUP_PAIRS": grouped.group_size}
+        kernel = Kernel.of("moe/group", GROUP_THREADS, (3 * experts + 1) * INT_BYTES, **sizes)
         workspace.launch(kernel, (1, 1, 1), choices, tokens, max_groups, positions, groups)
         sorted_rows = workspace.rows(Scratch.LINEAR_OUTPUT, pairs, normed.width)
         sorted_inner = workspace.rows(Scratch.ACTIVATIONS, pairs, weights.downs.shape.columns)
-        workspace.launch(self._kernels.scatter, (tokens, 1, 1), normed.pointer, positions, sorted_rows.pointer)
+        workspace.launch(self._scatter, (tokens, 1, 1), normed.pointer, positions, sorted_rows.pointer)
 
         def multiply(stacked: ExpertWeights, plan: MmaPlan, epilogue: str, source: Rows, target: Rows) -> None:
             arguments = (*stacked.arguments, groups, source.pointer, source.stride, target.pointer, target.stride)
@@ -148,7 +145,7 @@ class MoeLayer:
         multiply(weights.ups, grouped.up, STORE_SWIGLU, sorted_rows, sorted_inner)
         multiply(weights.downs, grouped.down, STORE_BF16, sorted_inner, sorted_rows)
         workspace.launch(
-            self._kernels.combine,
+            self._combine,
             (tokens, 1, 1),
             *(choices, positions, sorted_rows.pointer, shared.pointer),
             *(hidden.residual, norm.factor.pointer, norm.eps, hidden.normed.pointer),
@@ -156,42 +153,22 @@ class MoeLayer:
         return Hidden(hidden.residual, norm, hidden.normed)
 
 
-@cache
-def _kernels(
-    card: Card, operation: MoeOperation, shared_up: MatrixShape, shared_down: MatrixShape, stride: int, shared_at: int
-) -> _Kernels:
-    top_k, width = operation.top_k, operation.up.columns
-    routing = {"EXPERTS": operation.experts, "TOP_K": top_k, "STRIDE": stride, "SHARED_SCORE_COLUMN": shared_at}
+def _gemv_kernel(
+    card: Card, path: str, warps: int, shape: MatrixShape, shared: Matrix, warp_tiles: int, routing: dict[str, int]
+) -> Kernel:
+    """Each warp's buffer holds `warp_tiles` of an expert's tiles if they fit, and at least one tile of either shape."""
+    tile, shared_tile = _staged_tile_bytes(shape), _staged_tile_bytes(shared.shape)
+    limit = min(MAX_BUFFERS_BYTES, card.block_shared_bytes) // warps - WARP_BYTES
+    buffer_bytes = max(min(warp_tiles * tile, limit), tile, shared_tile) // VECTOR_BYTES * VECTOR_BYTES
+    types = {"Weights": shape.type_name(), "SharedWeights": shared.shape.type_name()}
     blocks_per_sm = 1 if card.tier == VOLTA else 0  # Volta's mma spills unless a block has all the registers
-
-    def gemv(path: str, warps: int, shapes: tuple[MatrixShape, MatrixShape], wanted_bytes: int) -> Kernel:
-        limit = min(MAX_BUFFERS_BYTES, card.block_shared_bytes) // warps - WARP_BYTES
-        buffer_bytes = max(min(wanted_bytes, limit), *map(_staged_tile_bytes, shapes)) // VECTOR_BYTES * VECTOR_BYTES
-        types = {"Weights": shapes[0].type_name(), "SharedWeights": shapes[1].type_name()}
-        shared_bytes = warps * (buffer_bytes + WARP_BYTES)
-        sizes = {"WARP_BUFFER_BYTES": buffer_bytes, "BLOCKS_PER_SM": blocks_per_sm}
-        return Kernel.of(path, warps * WARP, shared_bytes, **types, **routing, **sizes)
-
-    up_bytes = ceil_div(operation.up.strip_tiles, UP_WARPS) * _staged_tile_bytes(operation.up)
-    down_bytes = operation.down.strip_tiles * _staged_tile_bytes(operation.down)
-    return _Kernels(
-        route=Kernel.of("moe/route", ROUTE_WARPS * WARP, 0, **routing),
-        up=gemv("moe/up", UP_WARPS, (operation.up, shared_up), up_bytes),
-        down=gemv("moe/down", top_k + 1, (operation.down, shared_down), down_bytes),
-        scatter=Kernel.of("moe/scatter", THREADS, 0, WIDTH=width, TOP_K=top_k),
-        combine=Kernel.of("moe/combine", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=width, TOP_K=top_k),
-    )
+    sizes = {"WARP_BUFFER_BYTES": buffer_bytes, "BLOCKS_PER_SM": blocks_per_sm}
+    return Kernel.of(path, warps * WARP, warps * (buffer_bytes + WARP_BYTES), **types, **routing, **sizes)
 
 
 def _staged_tile_bytes(shape: MatrixShape) -> int:
     """Returns the shared memory that the matrix's largest tile takes with its activations."""
     return max(tile_bytes(segment.format) for segment in shape.segments) + TILE_COLUMNS * BF16_BYTES
-
-
-@cache
-def _group_kernel(experts: int, top_k: int, pairs: int) -> Kernel:
-    shared_bytes = (3 * experts + 1) * INT_BYTES
-    return Kernel.of("moe/group", GROUP_THREADS, shared_bytes, EXPERTS=experts, TOP_K=top_k, GROUP_PAIRS=pairs)
 
 
 @cache

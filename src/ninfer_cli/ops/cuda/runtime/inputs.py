@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -65,10 +66,7 @@ class PassShape:
             self.targets * INT.size,
             (self.spans + 1) * CONTEXT.size,
         )
-        offsets = [0]
-        for size in sizes:
-            offsets.append(offsets[-1] + round_up(size, SPAN.size))
-        return offsets
+        return list(accumulate((round_up(size, SPAN.size) for size in sizes), initial=0))
 
 
 @dataclass(frozen=True)
@@ -173,9 +171,8 @@ class Packer:
         at, length = self._at, len(span.tokens)
         count = length if self._shape.verifies else 1
         sampling_span = (index, self._samples, count, min(span.usable, count - 1))
-        SAMPLING_SPAN.pack_into(
-            self._data, int(at.sampling_spans) + self._sampling_spans * SAMPLING_SPAN.size, *sampling_span
-        )
+        offset = int(at.sampling_spans) + self._sampling_spans * SAMPLING_SPAN.size
+        SAMPLING_SPAN.pack_into(self._data, offset, *sampling_span)
         self._sampling_spans += 1
         cuts = (
             sampling.top_k if sampling.top_k < self._tokenizer_size else 0,

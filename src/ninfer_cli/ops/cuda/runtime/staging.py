@@ -37,25 +37,22 @@ class PinnedStaging:
 
     def __init__(self, workspace: Workspace) -> None:
         device, config = workspace.device, workspace.config
-        self._list: Pointer
         self._inputs, self._list = self.buffers(workspace)
         self.samplings = [Sampling()] * config.slots
         self._device = device
         self._tokenizer_size = config.tokenizer_size
         results = max_bytes(config)
         logprobs = results + config.pass_tokens * ROW_SCORE.itemsize
-        hosts = host_buffer(device, PASSES_IN_FLIGHT * (logprobs + max_samples(config) * LOGPROBS.itemsize)).reshape(
-            PASSES_IN_FLIGHT, -1
-        )
+        pass_bytes = logprobs + max_samples(config) * LOGPROBS.itemsize
+        hosts = host_buffer(device, PASSES_IN_FLIGHT * pass_bytes).reshape(PASSES_IN_FLIGHT, -1)
         self._passes = [_PassBuffers(host[:results], host[results:logprobs], host[logprobs:]) for host in hosts]
         lists = host_buffer(device, LISTS_IN_FLIGHT * LIST_BYTES).reshape(LISTS_IN_FLIGHT, -1)
         self._lists: list[tuple[Bytes, Callable[[], None]]] = [(host, lambda: None) for host in lists]
 
     @staticmethod
     def buffers(workspace: Workspace) -> tuple[Pointer, Pointer]:
-        return workspace.scratch(Scratch.INPUTS, max_bytes(workspace.config)), workspace.scratch(
-            Scratch.LIST, LIST_BYTES
-        )
+        inputs = workspace.scratch(Scratch.INPUTS, max_bytes(workspace.config))
+        return inputs, workspace.scratch(Scratch.LIST, LIST_BYTES)
 
     def send(
         self, batch: Batch, shape: PassShape, target_ids: Sequence[int] = (), sampled_drafts: bool = False
@@ -63,9 +60,8 @@ class PinnedStaging:
         self._passes.append(self._passes.pop(0))
         buffers = self._passes[-1]
         buffers.wait()
-        size = Packer(buffers.inputs, shape, self._tokenizer_size).pack(
-            batch, self.samplings, target_ids, sampled_drafts
-        )
+        packer = Packer(buffers.inputs, shape, self._tokenizer_size)
+        size = packer.pack(batch, self.samplings, target_ids, sampled_drafts)
         self._device.upload(self._inputs, buffers.inputs[:size])
         return Inputs.at(self._inputs, shape, batch)
 

@@ -1,6 +1,6 @@
 """The layout of a matrix on the GPU: segments of 16-row strips of tiles. `kernels/formats/` has the bytes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
@@ -169,13 +169,6 @@ class Matrix:
     """The smallest M at which `gemm/mma.cu` takes its activations as INT8."""
     fp4: bool = False
     """Whether `fp4/gemm.cu` multiplies it in place of cuBLAS."""
-
-    def placed_pieces(self) -> Iterator[tuple[int, PackedRows]]:
-        """Yields each piece with its offset in bytes."""
-        offset = 0
-        for piece in self.pieces:
-            yield offset, piece
-            offset += piece.strips * self.shape.strip_bytes(piece.format)
 
 
 def stack(parameters: Sequence[Parameter]) -> Matrix:

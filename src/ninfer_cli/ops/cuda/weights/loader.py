@@ -108,10 +108,12 @@ def _pack(device: Device, block: _Block, host: Bytes, staging: Pointer, planes: 
 
 
 def _blocks(matrix: Matrix) -> Iterator[_Block]:
-    for offset, piece in matrix.placed_pieces():
+    offset = 0
+    for piece in matrix.pieces:
         strip_bytes = matrix.shape.strip_bytes(piece.format)
         step = min(max(BLOCK_BYTES // strip_bytes, 1), BLOCK_STRIPS)
         for strip in range(0, piece.strips, step):
             first_row = strip * piece.strip_rows
             rows = min(step * piece.strip_rows, piece.sources[0].count - first_row)
             yield _Block(matrix, offset + strip * strip_bytes, piece, first_row, rows)
+        offset += piece.strips * strip_bytes

@@ -19,6 +19,7 @@ from tests.ops.cuda.support.devices import WatchedDevice, card
 from tests.ops.cuda.support.rounding import BF16_UNIT, FP32_SLACK, assert_within, to_bf16
 from tests.ops.cuda.support.sequences import alone, run_passes, totals
 from tests.support.backends import rms
+from tests.support.ptxas import spill_bytes
 
 OUTLIER = 30
 SHARED_KIB = {LLAMA: 99, WIDE: 99, QWEN: 227}
@@ -139,4 +140,4 @@ def test_every_card_has_a_config_for_each_format(capability):
 def test_the_largest_heads_fit_the_registers(decode):
     operation = attention_configs.AttentionOperation(attention_configs.AttentionShape(24, 4, 256, "int8"), decode)
     default, *_ = operation.candidates(card(132, 227, 90), operation.buckets[0]).values()
-    assert compile_kernel(launcher._attention_kernel(operation.geometry, True, default), 90).spill_bytes == 0
+    assert spill_bytes(compile_kernel(launcher._attention_kernel(operation.geometry, True, default), 90)) == 0

@@ -14,7 +14,7 @@ MAX_WARP_TILES = 4
 FULL_WAVE = 0.8
 """A grid that fills this much of one wave has no tail, which matters more than a config's rank."""
 
-# GEMV tables are for one token. Without cp.async either, a NO_PDL table is in reverse order.
+# GEMV tables are for one token. A card that lacks cp.async as well as PDL takes a NO_PDL table in reverse order.
 LARGE_N = [
     TileConfig(warps_n=2, warps_k=4, warp_strips=2, warp_tiles=1, blocks_per_sm=2),
     TileConfig(warps_n=2, warps_k=4, warp_strips=4, warp_tiles=1, blocks_per_sm=2),
