@@ -8,19 +8,9 @@ from starlette.responses import Response
 
 from ninfer_cli.engine.request.frontend import Request
 from ninfer_cli.server.api.chat.request import ChatBody
-from ninfer_cli.server.api.common.choices import (
-    Json,
-    chunks,
-    envelope,
-    finish_reason,
-    json_response,
-    token_logprobs,
-    totals,
-)
-from ninfer_cli.server.http.sse import EventStream
+from ninfer_cli.server.api.common.choices import Json, finish_reason, respond, token_logprobs
 from ninfer_cli.server.response_stream import Answer, ReplyDelta
 from ninfer_cli.server.served_model import ServedModel
-from ninfer_cli.text.tokens.tokenizer import Tokenizer
 from ninfer_cli.text.tools.calls import CallDelta
 
 router = APIRouter()
@@ -32,32 +22,7 @@ async def chat_completions(http: Http) -> Response:
     served = ServedModel.of(http)
     body = await served.read(http, ChatBody)
     request = await body.prepare(served)
-    stream = served.start(http, request, body.n)
-    if body.stream:
-        head = envelope("chatcmpl", "chat.completion.chunk", served)
-        deltas, padded = _Deltas(served.tokenizer), served.options.usage_chunk_choice
-        return EventStream(stream, chunks(stream, body, head, deltas, usage_choice=padded))
-    head = envelope("chatcmpl", "chat.completion", served)
-    answers = await stream.collect()
-
-    def completion() -> Json:
-        choices = [_choice(index, answer, request) for index, answer in enumerate(answers)]
-        return {**head, "choices": choices, **totals([answer.outcome for answer in answers], body.n)}
-
-    return await json_response(served, completion)
-
-
-def _choice(index: int, answer: Answer, request: Request) -> Json:
-    message: Json = {"role": "assistant", "content": answer.text, "refusal": None}
-    if answer.reasoning:
-        message["reasoning_content"] = answer.reasoning
-    if answer.calls:
-        message["content"] = answer.text or None
-        message["tool_calls"] = [_call(call.name, call.arguments) for call in answer.calls]
-    logprobs = None
-    if request.settings.top_logprobs is not None:
-        logprobs = {"content": token_logprobs(answer.logprobs, request.tokenizer), "refusal": None}
-    return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": finish_reason(answer.outcome)}
+    return await respond(served, served.start(http, request, body.n), body, _ChatChoices(request))
 
 
 def _call(name: str, arguments: str) -> Json:
@@ -68,9 +33,12 @@ def _call(name: str, arguments: str) -> Json:
     }
 
 
-class _Deltas:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+class _ChatChoices:
+    id_prefix, chunk_object, whole_object = "chatcmpl", "chat.completion.chunk", "chat.completion"
+
+    def __init__(self, request: Request) -> None:
+        self._tokenizer = request.tokenizer
+        self._scored = request.settings.top_logprobs is not None
 
     def opening(self, index: int) -> Json:
         return {"index": index, "delta": {"role": "assistant", "content": None}, "finish_reason": None}
@@ -90,6 +58,19 @@ class _Deltas:
 
     def blank(self, index: int) -> Json:
         return {"index": index, "delta": {}, "finish_reason": None}
+
+    def finished(self, index: int, answer: Answer) -> Json:
+        message: Json = {"role": "assistant", "content": answer.text, "refusal": None}
+        if answer.reasoning:
+            message["reasoning_content"] = answer.reasoning
+        if answer.calls:
+            message["content"] = answer.text or None
+            message["tool_calls"] = [_call(call.name, call.arguments) for call in answer.calls]
+        logprobs = None
+        if self._scored:
+            logprobs = {"content": token_logprobs(answer.logprobs, self._tokenizer), "refusal": None}
+        reason = finish_reason(answer.outcome)
+        return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": reason}
 
 
 def _call_deltas(deltas: tuple[CallDelta, ...]) -> list[Json]:

@@ -10,12 +10,11 @@ from starlette.responses import Response
 
 from ninfer_cli.engine.request.reply import TokenLogprob
 from ninfer_cli.server.api.common.fields import ChoiceFields
-from ninfer_cli.server.http.sse import frame
-from ninfer_cli.server.response_stream import Outcome, PromptProgress, ReplyDelta, ResponseStream
+from ninfer_cli.server.http.sse import EventStream, frame
+from ninfer_cli.server.response_stream import Answer, Outcome, PromptProgress, ReplyDelta, ResponseStream
 from ninfer_cli.server.served_model import ServedModel
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
 
-DONE = "data: [DONE]\n\n"
 MIN_LOGPROB = -9999.0
 """The logprob for a probability of zero, since JSON has no infinity."""
 
@@ -23,7 +22,11 @@ Json = dict[str, Any]
 
 
 class Choices(Protocol):
-    """How a route writes the one member of a chunk's `choices`."""
+    """How a route writes a member of `choices`: `finished` in a whole response, and the others in a chunk."""
+
+    id_prefix: str
+    chunk_object: str
+    whole_object: str
 
     def opening(self, index: int) -> Json | None: ...
 
@@ -32,10 +35,26 @@ class Choices(Protocol):
 
     def blank(self, index: int) -> Json: ...
 
+    def finished(self, index: int, answer: Answer) -> Json: ...
 
-def envelope(prefix: str, kind: str, served: ServedModel) -> Json:
-    identity = f"{prefix}-{secrets.token_hex(12)}"
-    return {"id": identity, "object": kind, "created": int(time.time()), "model": served.card.id}
+
+async def respond(served: ServedModel, stream: ResponseStream, body: ChoiceFields, choices: Choices) -> Response:
+    """OpenAI's response to a chat or raw completion, streamed if the body asks for that."""
+    head = {
+        "id": f"{choices.id_prefix}-{secrets.token_hex(12)}",
+        "object": choices.chunk_object if body.stream else choices.whole_object,
+        "created": int(time.time()),
+        "model": served.card.id,
+    }
+    if body.stream:
+        return EventStream(stream, _chunks(stream, body, head, choices, usage_choice=served.options.usage_chunk_choice))
+    answers = await stream.collect()
+
+    def completion() -> Json:
+        finished = [choices.finished(index, answer) for index, answer in enumerate(answers)]
+        return {**head, "choices": finished, **_totals([answer.outcome for answer in answers], body.n)}
+
+    return await json_response(served, completion)
 
 
 async def json_response(served: ServedModel, build: Callable[[], object]) -> Response:
@@ -45,7 +64,7 @@ async def json_response(served: ServedModel, build: Callable[[], object]) -> Res
     return Response(content, media_type="application/json")
 
 
-async def chunks(
+async def _chunks(
     stream: ResponseStream, body: ChoiceFields, head: Json, choices: Choices, *, usage_choice: bool
 ) -> AsyncIterator[str]:
     """OpenAI's SSE chunks, the last with `timings`. `usage_choice` is for clients that need a choice in each."""
@@ -73,8 +92,8 @@ async def chunks(
             yield frame({**head, "choices": [choices.blank(index)], "prompt_progress": prompt_progress(event)})
     if body.stream_options.include_usage:
         padding = [choices.blank(0)] if usage_choice else []
-        yield frame({**head, "choices": padding, **totals([outcomes[index] for index in indices], body.n)})
-    yield DONE
+        yield frame({**head, "choices": padding, **_totals([outcomes[index] for index in indices], body.n)})
+    yield "data: [DONE]\n\n"
 
 
 def finish_reason(outcome: Outcome) -> str:
@@ -83,7 +102,7 @@ def finish_reason(outcome: Outcome) -> str:
     return "tool_calls" if outcome.made_calls else "stop"
 
 
-def totals(outcomes: Sequence[Outcome], n: int) -> Json:
+def _totals(outcomes: Sequence[Outcome], n: int) -> Json:
     """A prompt counts once, however many choices it has. The timings are the first choice's."""
     prompt = sum(outcome.prompt_tokens for outcome in outcomes[::n])
     completion = sum(outcome.completion_tokens for outcome in outcomes)

@@ -9,18 +9,9 @@ from starlette.responses import Response
 
 from ninfer_cli.engine.request.frontend import Request
 from ninfer_cli.engine.request.reply import TokenLogprob
-from ninfer_cli.server.api.common.choices import (
-    MIN_LOGPROB,
-    Json,
-    chunks,
-    envelope,
-    finish_reason,
-    json_response,
-    totals,
-)
+from ninfer_cli.server.api.common.choices import MIN_LOGPROB, Json, finish_reason, respond
 from ninfer_cli.server.api.common.unsupported import unsupported
 from ninfer_cli.server.api.completions.request import RawFields
-from ninfer_cli.server.http.sse import EventStream
 from ninfer_cli.server.response_stream import Answer, ReplyDelta
 from ninfer_cli.server.served_model import ServedModel
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
@@ -40,21 +31,13 @@ async def completions(http: Http) -> Response:
         raise unsupported("echo", "not together with logprobs, since the prompt's tokens are not scored")
     requests = await body.prepare(served, top_logprobs=body.logprobs)
     stream = served.start(http, requests, body.n)
-    head = envelope("cmpl", "text_completion", served)
-    texts = _Texts([request for request in requests for _ in range(body.n)], body, served.tokenizer)
-    if body.stream:
-        padded = served.options.usage_chunk_choice
-        return EventStream(stream, chunks(stream, body, head, texts, usage_choice=padded))
-    answers = await stream.collect()
-
-    def completion() -> Json:
-        choices = [texts.finished(index, answer) for index, answer in enumerate(answers)]
-        return {**head, "choices": choices, **totals([answer.outcome for answer in answers], body.n)}
-
-    return await json_response(served, completion)
+    choices = _TextChoices([job.request for job in stream.jobs], body, served.tokenizer)
+    return await respond(served, stream, body, choices)
 
 
-class _Texts:
+class _TextChoices:
+    id_prefix, chunk_object, whole_object = "cmpl", "text_completion", "text_completion"
+
     def __init__(self, requests: list[Request], body: CompletionBody, tokenizer: Tokenizer) -> None:
         self._echoes = [request.prompt.text if body.echo else "" for request in requests]
         self._scored = body.logprobs is not None
