@@ -58,6 +58,4 @@ def _refusal(feature: str) -> Callable[[Request], Awaitable[Response]]:
 async def _no_route(http: Request, problem: HTTPException) -> Response:
     route = f"{http.method} {http.scope['path'][:100]}"
     code = "method_not_allowed" if problem.status_code == 405 else "not_found"
-    error = ApiError(problem.status_code, code, f"there is no route {route}; GET /v1 lists them")
-    error.headers.update(problem.headers or {})
-    raise error
+    raise ApiError(problem.status_code, code, f"there is no route {route}; GET /v1 lists them", headers=problem.headers)

@@ -9,9 +9,7 @@ RETRY_SECONDS = 2
 
 def unavailable(code: str, message: str) -> ApiError:
     """A 503 that tells the client when to retry."""
-    error = ApiError(503, code, message)
-    error.headers["retry-after"] = str(RETRY_SECONDS)
-    return error
+    return ApiError(503, code, message, headers={"retry-after": str(RETRY_SECONDS)})
 
 
 class Serving(Protocol):

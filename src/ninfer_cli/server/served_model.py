@@ -88,11 +88,6 @@ class ModelCard:
         )
 
 
-def request_id(http: Http) -> str:
-    """The id in the response's headers and in the logs."""
-    return RequestContext.of(http.scope).id
-
-
 class ServedModel:
     """Only the event loop may use it. Routes are reached only when the model is ready and the key is right."""
 

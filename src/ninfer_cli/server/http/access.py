@@ -25,9 +25,8 @@ def check_key(headers: Headers, key: str) -> None:
     wanted = hashlib.sha256(os.fsencode(key)).digest()
     matches = [hmac.compare_digest(hashlib.sha256(text.encode("latin-1")).digest(), wanted) for text in offered]
     if not any(matches):
-        error = ApiError(401, "invalid_api_key", "give the server's API key, as a bearer token or in x-api-key")
-        error.headers["www-authenticate"] = "Bearer"
-        raise error
+        message = "give the server's API key, as a bearer token or in x-api-key"
+        raise ApiError(401, "invalid_api_key", message, headers={"www-authenticate": "Bearer"})
 
 
 def check_host(headers: Headers, options: ServerOptions) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import traceback
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,14 +33,16 @@ log = logging.getLogger("ninfer")
 class ApiError(Exception):
     """An error response that any route may raise. A plain `NinferError` becomes a 400 with a generic code."""
 
-    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+    def __init__(
+        self, status: int, code: str, message: str, param: str | None = None, headers: Mapping[str, str] | None = None
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.code = code
         self.message = message
         self.param = param
         self.anthropic_message = message
-        self.headers: dict[str, str] = {}
+        self.headers = headers
         self.details: dict[str, Any] = {}
         """More members for the error object."""
 
@@ -77,9 +80,7 @@ def as_api_error(error: Exception) -> ApiError:
         case MediaError():
             return ApiError(400, "invalid_media", str(error), error.where)
         case OverloadedError() | MediaBusyError():
-            overloaded = ApiError(429, OVERLOADED, str(error))
-            overloaded.headers["retry-after"] = "1"
-            return overloaded
+            return ApiError(429, OVERLOADED, str(error), headers={"retry-after": "1"})
         case QueueTimeoutError():
             return ApiError(503, QUEUE_TIMEOUT, str(error))
         case MessageError():

@@ -27,7 +27,10 @@ def frame(data: object, event: str | None = None) -> str:
     return f"data: {text}\n\n" if event is None else f"event: {event}\ndata: {text}\n\n"
 
 
-def openai_error(error: ApiError) -> str:
+def error_frame(context: RequestContext, error: ApiError) -> str:
+    """The frame that ends a stream on `error`, in every protocol but Responses."""
+    if context.path == "/v1/messages":
+        return frame(error.anthropic_body(context.id), "error")
     return frame(error.openai_body())
 
 
@@ -43,7 +46,7 @@ class EventStream(Response):
         stream: ResponseStream,
         frames: AsyncIterable[str],
         *,
-        on_error: Callable[[ApiError], str] = openai_error,
+        on_error: Callable[[RequestContext, ApiError], str] = error_frame,
         keep_alive: str = KEEP_ALIVE,
     ) -> None:
         super().__init__(headers=_HEADERS)
@@ -66,7 +69,7 @@ class EventStream(Response):
                 self._unsent.append(text)
         except Exception as error:
             context.error = as_api_error(error)
-            self._unsent.append(self._on_error(context.error))
+            self._unsent.append(self._on_error(context, context.error))
         finally:
             timer.cancel()
             self._stream.before_waiting = None

@@ -13,10 +13,11 @@ import httpx
 from starlette.requests import Request
 from starlette.types import Message, Receive, Scope, Send
 
+from ninfer_cli.server.api.responses.reply import failure_events
 from ninfer_cli.server.http.body_queue import TURNS, BodyQueue
 from ninfer_cli.server.http.context import RequestContext
 from ninfer_cli.server.http.errors import ApiError
-from ninfer_cli.server.http.sse import frame, openai_error
+from ninfer_cli.server.http.sse import error_frame, frame
 from ninfer_cli.server.readiness import unavailable
 from ninfer_cli.server.replicas.affinity import GENERATING, RESPONSES, PrefixAffinity, affinity_of, digest_of
 from ninfer_cli.server.replicas.policy import RoutingPolicy
@@ -189,18 +190,10 @@ class EventBuffer:
 
     def ending(self, context: RequestContext, error: ApiError) -> bytes:
         """The frames with which the stream's protocol ends on `error`."""
-        if context.path == "/v1/messages":
-            return frame(error.anthropic_body(context.id), "error").encode()
         if context.path != RESPONSES:
-            return openai_error(error).encode()
-        members = {"code": error.code, "message": error.message, "param": error.param, **error.openai_body()}
-        if not self._first:
-            return frame({"type": "error", "sequence_number": 0, **members}, "error").encode()
-        response = json.loads(self._first.partition(_DATA)[2].partition(_GAP)[0])["response"]
-        response.update(status="failed", error={"code": "server_error", "message": error.message})
-        number = json.loads(self._last.rpartition(_DATA)[2].partition(_GAP)[0])["sequence_number"]
-        events = (
-            {"type": "error", "sequence_number": number + 1, **members},
-            {"type": "response.failed", "sequence_number": number + 2, "response": response},
-        )
-        return "".join(frame(event, event["type"]) for event in events).encode()
+            return error_frame(context, error).encode()
+        response, number = None, 0
+        if self._first:
+            response = json.loads(self._first.partition(_DATA)[2].partition(_GAP)[0])["response"]
+            number = json.loads(self._last.rpartition(_DATA)[2].partition(_GAP)[0])["sequence_number"] + 1
+        return "".join(frame(event, event["type"]) for event in failure_events(error, response, number)).encode()

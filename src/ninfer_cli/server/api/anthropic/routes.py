@@ -9,9 +9,8 @@ from starlette.responses import JSONResponse, Response
 from ninfer_cli.server.api.anthropic.history import conversation_of
 from ninfer_cli.server.api.anthropic.reply import PING, MessageEvents, whole_message
 from ninfer_cli.server.api.anthropic.request import MessagesBody
-from ninfer_cli.server.http.errors import ApiError
-from ninfer_cli.server.http.sse import EventStream, frame
-from ninfer_cli.server.served_model import ServedModel, request_id
+from ninfer_cli.server.http.sse import EventStream
+from ninfer_cli.server.served_model import ServedModel
 from ninfer_cli.text.prompt.messages import Conversation
 
 router = APIRouter()
@@ -27,12 +26,8 @@ async def create_message(http: Http) -> Response:
     if not body.stream:
         (answer,) = await stream.collect()
         return JSONResponse(whole_message(answer, model, hide_thinking=body.hides_thinking))
-
-    def on_error(error: ApiError) -> str:
-        return frame(error.anthropic_body(request_id(http)), "error")
-
     frames = MessageEvents(model, hide_thinking=body.hides_thinking).frames(stream)
-    return EventStream(stream, frames, on_error=on_error, keep_alive=PING)
+    return EventStream(stream, frames, keep_alive=PING)
 
 
 @router.post("/v1/messages/count_tokens")

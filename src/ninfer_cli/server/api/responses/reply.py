@@ -100,11 +100,7 @@ class ResponseWriter:
         return self._event(f"response.{self.response['status']}", response=self.response)
 
     def fail(self, error: ApiError) -> Iterator[Json]:
-        """The official client raises on the first event's `error`. Codex reads the second."""
-        yield self._event("error", code=error.code, message=error.message, param=error.param, **error.openai_body())
-        code = "server_error" if error.status >= 500 else "invalid_prompt"
-        self.response.update(status="failed", error={"code": code, "message": error.message})
-        yield self.last_event()
+        return failure_events(error, self.response, self._sequence + 1)
 
     def _event(self, kind: str, **members: object) -> Json:
         self._sequence += 1
@@ -173,6 +169,16 @@ class ResponseWriter:
         self._unsent_logprobs.clear()
         self._logprobs += taken
         return taken
+
+
+def failure_events(error: ApiError, response: Json | None, number: int) -> Iterator[Json]:
+    """The events, numbered from `number`, that end a stream. The official client reads the first, Codex the second."""
+    members = {"code": error.code, "message": error.message, "param": error.param, **error.openai_body()}
+    yield {"type": "error", "sequence_number": number, **members}
+    if response is not None:
+        code = "server_error" if error.status >= 500 else "invalid_prompt"
+        response.update(status="failed", error={"code": code, "message": error.message})
+        yield {"type": "response.failed", "sequence_number": number + 1, "response": response}
 
 
 class FreeformInput:

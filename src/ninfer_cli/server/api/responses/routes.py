@@ -39,7 +39,7 @@ async def create_response(http: Http) -> Response:
     events = _events(served, stream, writer, parsed.items if body.store else None)
     if body.stream:
         frames = (_frames(some) async for some in events)
-        return EventStream(stream, frames, on_error=lambda error: _frames(writer.fail(error)))
+        return EventStream(stream, frames, on_error=lambda _, error: _frames(writer.fail(error)))
     async for some in events:
         for _ in some:
             pass
