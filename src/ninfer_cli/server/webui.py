@@ -5,10 +5,13 @@ import os
 from pathlib import Path
 
 from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import Headers
 from starlette.responses import FileResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.server.http.access import accepts_host
+from ninfer_cli.server.options import ServerOptions
 
 OWN_PAGE = Path(__file__).parent / "web"
 INDEX = "index.html"
@@ -23,18 +26,21 @@ MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript
 """Browsers insist on these types, and the system's table may be wrong: on Windows, any program can change it."""
 
 
-def with_web_page(app: ASGIApp, folder: Path | None = None) -> ASGIApp:
+def with_web_page(app: ASGIApp, options: ServerOptions) -> ASGIApp:
     """Answers a GET or HEAD that names a file of the folder, and leaves every other request to `app`.
 
-    Wrap the whole application: the page must load without a key, and while the model does. None is our own page.
+    The page loads without a key, and while the model does. A foreign host is left to `app`, which refuses it.
     """
+    if not options.webui:
+        return app
+    folder = options.webui_dir
     root = Path(os.path.realpath(folder or OWN_PAGE))
     if _find(root, "/") is None:
         raise NinferError(f"there is no {INDEX} in {folder or OWN_PAGE}; give --webui-dir a folder that has one")
     headers = HEADERS if folder else {**HEADERS, "Content-Security-Policy": OWN_POLICY}
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
-        reads = scope["type"] == "http" and scope["method"] in ("GET", "HEAD")
+        reads = scope["method"] in ("GET", "HEAD") and accepts_host(Headers(scope=scope).get("host", ""), options)
         if reads and (file := await run_in_threadpool(_find, root, scope["path"])):
             media_type = MEDIA_TYPES.get(file.suffix) or mimetypes.guess_type(file)[0] or "application/octet-stream"
             await FileResponse(file, headers=headers, media_type=media_type)(scope, receive, send)

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.webui import OWN_PAGE, with_web_page
 
 
@@ -57,4 +58,4 @@ def test_there_may_be_no_page(serve):
 @pytest.mark.parametrize("name", ["missing", "private", "."])
 def test_a_folder_without_a_page_is_refused(folder, name):
     with pytest.raises(NinferError, match=r"there is no index\.html in"):
-        with_web_page(None, folder.parent / name)
+        with_web_page(None, ServerOptions(webui_dir=folder.parent / name))

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
 from pydantic import Field
 from starlette.requests import Request as Http
-from starlette.responses import Response
 
 from ninfer_cli.server.api.chat.request import ChatBody
 from ninfer_cli.server.api.common.choices import Json, json_response

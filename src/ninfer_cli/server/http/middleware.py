@@ -6,14 +6,13 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 import ninfer_cli
-from ninfer_cli.server.http.access import accepts_host, check_host, check_key, check_origin, preflight_headers
+from ninfer_cli.server.http.access import check_host, check_key, check_origin, preflight_headers
 from ninfer_cli.server.http.context import SCOPE_KEY, RequestContext
 from ninfer_cli.server.http.errors import ApiError, as_api_error
 from ninfer_cli.server.http.request_log import RequestLog
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.readiness import Readiness
 from ninfer_cli.server.response_stream import client_gone
-from ninfer_cli.server.webui import with_web_page
 
 HEALTH_PATHS = ("/health", "/v1/health")
 _CORS_HEADERS = [(b"access-control-allow-origin", b"*"), (b"access-control-expose-headers", b"*")]
@@ -68,19 +67,6 @@ class RequestMiddleware:
             check_key(headers, options.api_key)
         self._readiness.require()
         return self._app
-
-
-def with_page(guarded: ASGIApp, options: ServerOptions) -> ASGIApp:
-    """Add the web page, if it is on. It needs no key, but a foreign host still gets the middleware's refusal."""
-    if not options.webui:
-        return guarded
-    page = with_web_page(guarded, options.webui_dir)
-
-    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
-        app = page if accepts_host(Headers(scope=scope).get("host", ""), options) else guarded
-        await app(scope, receive, send)
-
-    return serve
 
 
 def _plain_path(path: str) -> str:

@@ -14,13 +14,14 @@ from starlette.types import Receive, Scope, Send
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress, silent
 from ninfer_cli.server.base_server import BaseServer, EngineError
-from ninfer_cli.server.http.middleware import RequestMiddleware, with_page
+from ninfer_cli.server.http.middleware import RequestMiddleware
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.readiness import Readiness
 from ninfer_cli.server.replicas import overview
 from ninfer_cli.server.replicas.heartbeat import Envelope, Ready
 from ninfer_cli.server.replicas.pool import ReplicaPool, RouterRequestLog
 from ninfer_cli.server.replicas.proxy import Proxy, ReplicaClient
+from ninfer_cli.server.webui import with_web_page
 
 TAKE_DOWN_SECONDS = 60
 
@@ -37,7 +38,7 @@ class Router(BaseServer):
     def __init__(self, options: ServerOptions, count: int, deploy: Deploy, show: Progress = silent) -> None:
         readiness, request_log, key = Readiness(), RouterRequestLog(options.request_log), secrets.token_hex(32)
         guarded = RequestMiddleware(self._answer, options, readiness, request_log)
-        super().__init__(with_page(guarded, options), options, readiness)
+        super().__init__(with_web_page(guarded, options), options, readiness)
         self._deploy = deploy
         self._abandoned = False
         self._replica_options = replace(options, api_key=key, cors=False, webui=False)
@@ -61,9 +62,8 @@ class Router(BaseServer):
             await self._proxy(scope, receive, send)
 
     def _work(self) -> None:
-        with closing(
-            self._deploy(self._replica_options, lambda: self.readiness.closed is not None, self._abandon)
-        ) as batches:
+        batches = self._deploy(self._replica_options, lambda: self.readiness.closed is not None, self._abandon)
+        with closing(batches):
             for envelopes in batches:
                 self._loop.call_soon_threadsafe(self._read, envelopes)
 

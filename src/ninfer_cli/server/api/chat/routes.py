@@ -2,9 +2,8 @@
 
 import secrets
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
 from starlette.requests import Request as Http
-from starlette.responses import Response
 
 from ninfer_cli.engine.request.frontend import Request
 from ninfer_cli.server.api.chat.request import ChatBody

@@ -3,9 +3,8 @@
 import codecs
 from collections.abc import Sequence
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
 from starlette.requests import Request as Http
-from starlette.responses import Response
 
 from ninfer_cli.engine.request.frontend import Request
 from ninfer_cli.engine.request.reply import TokenLogprob

@@ -1,7 +1,6 @@
 """OpenAI's Responses API."""
 
 from collections.abc import AsyncIterator, Iterable, Mapping
-from weakref import WeakKeyDictionary
 
 from fastapi import APIRouter
 from starlette.requests import Request as Http
@@ -22,21 +21,20 @@ DEFAULT_PAGE = 20
 MAX_PAGE = 100
 
 router = APIRouter()
-_stores: WeakKeyDictionary[ServedModel, ResponseStore] = WeakKeyDictionary()
 
 
 @router.post("/v1/responses")
 async def create_response(http: Http) -> Response:
     served = ServedModel.of(http)
     body = await served.read(http, ResponsesBody)
-    parsed = await served.work(read_request, body, _store(served), served.tokenizer, served.card.vision)
+    parsed = await served.work(read_request, body, _store(http), served.tokenizer, served.card.vision)
     request = await served.prepare(parsed.conversation, **parsed.settings)
     stream = served.start(http, request)
     sampling = request.sampling
     echo = body.echo() | {"model": served.card.id, "temperature": sampling.temperature, "top_p": sampling.top_p}
     sealed = "reasoning.encrypted_content" in body.include
     writer = ResponseWriter(echo, parsed.toolbox.targets, served.tokenizer, sealed=sealed)
-    events = _events(served, stream, writer, parsed.items if body.store else None)
+    events = _events(served, _store(http), stream, writer, parsed.items if body.store else None)
     if body.stream:
         frames = (_frames(some) async for some in events)
         return EventStream(stream, frames, on_error=lambda _, error: _frames(writer.fail(error)))
@@ -50,7 +48,7 @@ async def create_response(http: Http) -> Response:
 async def count_input_tokens(http: Http) -> Response:
     served = ServedModel.of(http)
     body = await served.read(http, ResponsesBody)
-    parsed = await served.work(read_request, body, _store(served), served.tokenizer, served.card.vision)
+    parsed = await served.work(read_request, body, _store(http), served.tokenizer, served.card.vision)
     tokens = await served.count(parsed.conversation, **parsed.settings)
     return JSONResponse({"object": "response.input_tokens", "input_tokens": tokens})
 
@@ -69,28 +67,27 @@ async def cancel() -> Response:
 async def get_response(http: Http, id: str) -> Response:
     if http.query_params.get("stream") == "true":
         raise invalid("stream", "is not supported here, since events are not stored")
-    return Response(_store(ServedModel.of(http)).response(id), media_type="application/json")
+    return Response(_store(http).response(id), media_type="application/json")
 
 
 @router.delete("/v1/responses/{id}")
 async def delete_response(http: Http, id: str) -> Response:
-    _store(ServedModel.of(http)).delete(id)
+    _store(http).delete(id)
     return JSONResponse({"id": id, "object": "response.deleted", "deleted": True})
 
 
 @router.get("/v1/responses/{id}/input_items")
 async def list_input_items(http: Http, id: str) -> Response:
-    served = ServedModel.of(http)
-    store = _store(served)
-    return await json_response(served, lambda: _page(store.inputs(id), http.query_params))
+    return await json_response(ServedModel.of(http), lambda: _page(_store(http).inputs(id), http.query_params))
 
 
-def _store(served: ServedModel) -> ResponseStore:
-    return _stores.setdefault(served, ResponseStore())
+def _store(http: Http) -> ResponseStore:
+    store: ResponseStore = http.app.state.response_store
+    return store
 
 
 async def _events(
-    served: ServedModel, stream: ResponseStream, writer: ResponseWriter, inputs: list[Json] | None
+    served: ServedModel, store: ResponseStore, stream: ResponseStream, writer: ResponseWriter, inputs: list[Json] | None
 ) -> AsyncIterator[Iterable[Json]]:
     """With `inputs`, the response is stored before the client learns that it has ended."""
     yield writer.start()
@@ -100,7 +97,7 @@ async def _events(
         elif isinstance(event, Outcome):
             yield writer.finish(event)
     if inputs is not None:
-        writer.response["store"] = await served.work(_store(served).put, writer.response, inputs)
+        writer.response["store"] = await served.work(store.put, writer.response, inputs)
     yield [writer.last_event()]
 
 
