@@ -18,7 +18,8 @@ from ninfer_cli.server.http.request_log import RequestLog
 from ninfer_cli.server.served_model import ModelCard, ServedModel
 from ninfer_cli.text.prompt.messages import from_prompt
 
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty")
+SAMPLING_PARAMS = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty")
+"""The fields of `Sampling` that llama.cpp's routes report."""
 
 router = APIRouter()
 
@@ -59,7 +60,7 @@ async def props(http: Request) -> Response:
         sampling = (await served.prepare(from_prompt("Hello"))).sampling
     except NinferError:
         sampling = (await served.prepare_raw([0])).sampling
-    params = {name: getattr(sampling, name) for name in _SAMPLING}
+    params = {name: getattr(sampling, name) for name in SAMPLING_PARAMS}
     params |= {"seed": -1 if settings.seed is None else settings.seed, "n_predict": settings.max_new or -1}
     return JSONResponse(
         {

@@ -7,8 +7,8 @@ from pydantic import Field
 from starlette.requests import Request as Http
 
 from ninfer_cli.server.api.chat.request import ChatBody
-from ninfer_cli.server.api.common.choices import Json, json_response
-from ninfer_cli.server.api.common.fields import BodyFields, invalid
+from ninfer_cli.server.api.common.choices import json_response
+from ninfer_cli.server.api.common.fields import BodyFields, Json, invalid
 from ninfer_cli.server.served_model import ServedModel
 from ninfer_cli.text.tokens.segments import encode_in_slices
 from ninfer_cli.text.tokens.tokenizer import Tokenizer

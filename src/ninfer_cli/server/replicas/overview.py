@@ -12,6 +12,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.parser import text_string_to_metric_families
 from starlette.responses import JSONResponse, Response
 
+from ninfer_cli.server.api.common.fields import Json
 from ninfer_cli.server.http.errors import ApiError
 from ninfer_cli.server.replicas.heartbeat import Loading, Ready
 from ninfer_cli.server.replicas.pool import Replica, ReplicaPool
@@ -26,8 +27,6 @@ _NOT_SUMMED = {
     "uptime_seconds": max,
     "longest_wait_seconds": max,
 }
-
-Json = dict[str, Any]
 
 
 async def overview(path: str, pool: ReplicaPool, client: ReplicaClient) -> Response:

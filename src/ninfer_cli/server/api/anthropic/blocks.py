@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, ValidationError
 
 from ninfer_cli.server.api.common.blocks import LENIENT, HistoryFields, by_type, text_as
 from ninfer_cli.server.api.common.fields import BodyFields
-from ninfer_cli.server.api.common.transcript import Function
+from ninfer_cli.server.api.common.transcript import Function, function_of
 from ninfer_cli.server.http.bodies import MAX_ITEMS, Many
 
 _KINDS: dict[str, type[BodyFields]] = {}
@@ -32,9 +32,7 @@ class ToolParam(BodyFields):
     defer_loading: bool = False
 
     def function(self) -> Function:
-        parameters = self.input_schema or {"type": "object", "properties": {}}
-        function = {"name": self.name, "description": self.description, "parameters": parameters}
-        return function | {"strict": True} if self.strict else function
+        return function_of(self.name, self.description, self.input_schema, strict=self.strict)
 
 
 class Text(ContentBlock):

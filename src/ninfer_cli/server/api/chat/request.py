@@ -1,7 +1,6 @@
 """The body of a chat completion request."""
 
 from collections.abc import Collection
-from typing import Any
 
 from pydantic import Field
 
@@ -9,7 +8,7 @@ from ninfer_cli.engine.request.frontend import Request
 from ninfer_cli.ops.batch import MAX_TOP_LOGPROBS
 from ninfer_cli.server.api.chat.tools import choose_tools, function_tools
 from ninfer_cli.server.api.common.conversation import ConversationFields
-from ninfer_cli.server.api.common.fields import ChoiceFields, Integer, invalid
+from ninfer_cli.server.api.common.fields import ChoiceFields, Integer, Json, invalid
 from ninfer_cli.server.http.bodies import Many
 from ninfer_cli.server.http.errors import ApiError, vision_disabled
 from ninfer_cli.server.served_model import ServedModel
@@ -22,9 +21,9 @@ _OTHER_MEDIA_TYPES = ("input_audio", "audio_url", "file")
 
 
 class ChatBody(ChoiceFields, ConversationFields):
-    messages: Many[dict[str, Any]] = Field(min_length=1)
-    tools: Many[dict[str, Any]] = Field([])
-    tool_choice: str | dict[str, Any] = "auto"
+    messages: Many[Json] = Field(min_length=1)
+    tools: Many[Json] = Field([])
+    tool_choice: str | Json = "auto"
     logprobs: bool | None = None
     top_logprobs: Integer = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
 
@@ -32,7 +31,7 @@ class ChatBody(ChoiceFields, ConversationFields):
         conversation, settings = await served.work(self.translate, served.tokenizer, served.card.vision)
         return await served.prepare(conversation, **settings)
 
-    def translate(self, tokenizer: Tokenizer, vision: bool) -> tuple[Conversation, dict[str, Any]]:
+    def translate(self, tokenizer: Tokenizer, vision: bool) -> tuple[Conversation, Json]:
         if self.top_logprobs and self.logprobs is False:
             raise invalid("top_logprobs", "needs logprobs to be true")
         tools, tool_settings = choose_tools(function_tools(self.tools), self.tool_choice)
@@ -45,9 +44,7 @@ class ChatBody(ChoiceFields, ConversationFields):
         }
 
 
-def conversation_of(
-    messages: list[dict[str, Any]], tools: list[dict[str, Any]], *, vision: bool = False
-) -> Conversation:
+def conversation_of(messages: list[Json], tools: list[Json], *, vision: bool = False) -> Conversation:
     reader = _ChatReader(vision=vision, tools=bool(tools))
     # An empty `reasoning_content` would hide a <think> block in the text.
     plain = reader.read([{key: value for key, value in one.items() if value or key == "content"} for one in messages])
@@ -78,11 +75,11 @@ class _ChatReader(MessageReader):
             raise ApiError(400, "invalid_media", f"{where} has the type {kind}, which the model cannot read", where)
         return super().pass_over(kind, where)
 
-    def check_keys(self, members: dict[str, Any], allowed: Collection[str], where: str) -> None:
+    def check_keys(self, members: Json, allowed: Collection[str], where: str) -> None:
         """The server ignores unknown keys here, as it does in the rest of a request."""
 
 
-def _marked(message: dict[str, Any]) -> bool:
+def _marked(message: Json) -> bool:
     content = message.get("content")
     holders = [message, *content] if isinstance(content, list) else [message]
     return any(holder.get(key) for holder in holders if isinstance(holder, dict) for key in CACHE_KEYS)

@@ -7,7 +7,8 @@ from starlette.requests import Request as Http
 
 from ninfer_cli.engine.request.frontend import Request
 from ninfer_cli.server.api.chat.request import ChatBody
-from ninfer_cli.server.api.common.choices import Json, finish_reason, respond, token_logprobs
+from ninfer_cli.server.api.common.choices import finish_reason, respond, token_logprobs
+from ninfer_cli.server.api.common.fields import Json
 from ninfer_cli.server.response_stream import Answer, ReplyDelta
 from ninfer_cli.server.served_model import ServedModel
 from ninfer_cli.text.tools.calls import CallDelta

@@ -1,14 +1,11 @@
 """OpenAI's `tools` and `tool_choice`. A function's members stand under `function`, or beside `type`."""
 
-from typing import Any
+from ninfer_cli.server.api.common.fields import Json, invalid
 
-from ninfer_cli.server.api.common.fields import invalid
-
-ToolJson = dict[str, Any]
 _CHOICES = 'must be "none", "auto", "required", a function or allowed_tools'
 
 
-def function_tools(tools: list[ToolJson]) -> list[ToolJson]:
+def function_tools(tools: list[Json]) -> list[Json]:
     """In the shape that templates print. Hosted tools are left out: nothing here could run them."""
     functions = []
     for index, tool in enumerate(tools):
@@ -25,7 +22,7 @@ def function_tools(tools: list[ToolJson]) -> list[ToolJson]:
     return functions
 
 
-def choose_tools(tools: list[ToolJson], choice: str | dict[str, Any]) -> tuple[list[ToolJson], dict[str, Any]]:
+def choose_tools(tools: list[Json], choice: str | Json) -> tuple[list[Json], Json]:
     """The function tools to offer, and keywords for `Settings`."""
     name, declared = None, {tool["function"]["name"] for tool in tools}
     if isinstance(choice, str):
@@ -51,7 +48,7 @@ def choose_tools(tools: list[ToolJson], choice: str | dict[str, Any]) -> tuple[l
     return tools, {"parse_tools": bool(tools), "tool_choice": mode, "tool_name": name, "forbidden_tools": forbidden}
 
 
-def _allowed(given: object, tools: list[ToolJson]) -> tuple[str, set[str]]:
+def _allowed(given: object, tools: list[Json]) -> tuple[str, set[str]]:
     where = "tool_choice.allowed_tools"
     if not isinstance(given, dict) or not isinstance(given.get("tools"), list):
         raise invalid(where, "must be an object with mode and tools")
@@ -75,6 +72,6 @@ def _name(tool: object, where: str) -> str:
     return name
 
 
-def _check_declared(names: set[str], tools: list[ToolJson]) -> None:
+def _check_declared(names: set[str], tools: list[Json]) -> None:
     if missing := names - {tool["function"]["name"] for tool in tools}:
         raise invalid("tool_choice", f"names {min(missing)[:64]!r}, which is not among the functions in tools")

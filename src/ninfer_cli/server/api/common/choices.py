@@ -4,12 +4,12 @@ import json
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from starlette.responses import Response
 
 from ninfer_cli.engine.request.reply import TokenLogprob
-from ninfer_cli.server.api.common.fields import ChoiceFields
+from ninfer_cli.server.api.common.fields import ChoiceFields, Json
 from ninfer_cli.server.http.sse import EventStream, frame
 from ninfer_cli.server.response_stream import Answer, Outcome, PromptProgress, ReplyDelta, ResponseStream
 from ninfer_cli.server.served_model import ServedModel
@@ -17,8 +17,6 @@ from ninfer_cli.text.tokens.tokenizer import Tokenizer
 
 MIN_LOGPROB = -9999.0
 """The logprob for a probability of zero, since JSON has no infinity."""
-
-Json = dict[str, Any]
 
 
 class Choices(Protocol):

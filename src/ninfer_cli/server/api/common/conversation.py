@@ -5,15 +5,7 @@ from typing import Any, Literal
 from pydantic import AliasChoices, Field
 
 from ninfer_cli.engine.request.settings import MAX_COUNT
-from ninfer_cli.server.api.common.fields import (
-    BodyFields,
-    GenerationFields,
-    Integer,
-    ResponseFormat,
-    Value,
-    first,
-    invalid,
-)
+from ninfer_cli.server.api.common.fields import BodyFields, GenerationFields, Integer, ResponseFormat, first, invalid
 from ninfer_cli.server.api.common.unsupported import unsupported
 from ninfer_cli.text.prompt.messages import Conversation
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
@@ -112,13 +104,12 @@ class ConversationFields(GenerationFields):
             "template_variables": variables,
         }
 
-    def _agreed(self, variables: dict[str, Any], name: str, kind: type[Value]) -> Value | None:
+    def _agreed(self, variables: dict[str, Any], name: str, kind: type) -> Any:
         """Pop a template variable that is also a field, and refuse two values that disagree."""
         outer, inner = getattr(self, name), variables.pop(name, None)
         if inner is not None and not isinstance(inner, kind):
-            raise invalid(
-                f"chat_template_kwargs.{name}", "must be " + ("true or false" if kind is bool else "a string")
-            )
+            wanted = "true or false" if kind is bool else "a string"
+            raise invalid(f"chat_template_kwargs.{name}", f"must be {wanted}")
         if None not in (outer, inner) and outer != inner:
             raise invalid(name, f"and chat_template_kwargs.{name} disagree; give only one")
         return first(outer, inner)

@@ -19,6 +19,7 @@ BAN = -100.0
 RANDOM_SEEDS = (-1, 2**32 - 1)
 """llama.cpp's seed has 32 bits, so its clients also write -1 as an unsigned number."""
 
+Json = dict[str, Any]
 Value = TypeVar("Value")
 Integer = Annotated[int, BeforeValidator(lambda value: int(value) if type(value) is float and not value % 1 else value)]
 """An integer that may be written as 1.0, as some languages write every number."""
@@ -109,19 +110,13 @@ class GenerationFields(BodyFields):
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         return {
             "max_new": self.max_new,
-            "temperature": self.temperature,
-            "top_p": self.top_p,
+            **self.model_dump(include={"temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty"}),
+            **self.model_dump(include={"ignore_eos", "cache_prompt", "cache_salt"}),
             "top_k": self.top_k and max(self.top_k, 0),
-            "min_p": self.min_p,
-            "presence_penalty": self.presence_penalty,
-            "frequency_penalty": self.frequency_penalty,
             "seed": None if self.seed in RANDOM_SEEDS else self.seed % 2**SEED_BITS,
             "logit_bias": _biases(self.logit_bias, tokenizer) or None,
             "stop": [stop for stop in dict.fromkeys(stops + self.stop_sequences) if stop] or None,
             "stop_token_ids": self.stop_token_ids or None,
-            "ignore_eos": self.ignore_eos,
-            "cache_prompt": self.cache_prompt,
-            "cache_salt": self.cache_salt,
             "json_schema": self._schema(),
         }
 

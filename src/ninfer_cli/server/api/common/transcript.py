@@ -30,6 +30,12 @@ def unseal(sealed: str) -> str:
         return ""
 
 
+def function_of(name: str, description: str, parameters: dict[str, Any] | None, *, strict: bool = False) -> Function:
+    parameters = parameters or {"type": "object", "properties": {}}
+    function = {"name": name, "description": description, "parameters": parameters}
+    return function | {"strict": True} if strict else function
+
+
 def definitions(functions: Iterable[Function]) -> str:
     """The text for tools loaded in mid-conversation. It is written there, so that the cached prefix stays."""
     lines = (f"<function>{json.dumps(function, ensure_ascii=False)}</function>\n" for function in functions)

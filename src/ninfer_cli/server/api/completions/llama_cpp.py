@@ -9,8 +9,10 @@ from starlette.requests import Request as Http
 
 from ninfer_cli.engine.request.frontend import Request
 from ninfer_cli.engine.request.reply import TokenLogprob
-from ninfer_cli.server.api.common.choices import Json, json_response, prompt_progress, token_logprobs
+from ninfer_cli.server.api.common.choices import json_response, prompt_progress, token_logprobs
+from ninfer_cli.server.api.common.fields import Json
 from ninfer_cli.server.api.completions.request import Alternatives, RawFields
+from ninfer_cli.server.api.status import SAMPLING_PARAMS
 from ninfer_cli.server.http.bodies import Many
 from ninfer_cli.server.http.sse import EventStream, frame
 from ninfer_cli.server.response_stream import Answer, Outcome, ReplyDelta, ResponseStream
@@ -104,12 +106,7 @@ def _generation_settings(request: Request, model: ModelCard) -> Json:
         "n_ctx": model.context,
         "n_predict": -1 if settings.max_new is None else settings.max_new,
         "seed": sampling.seed,
-        "temperature": sampling.temperature,
-        "top_k": sampling.top_k,
-        "top_p": sampling.top_p,
-        "min_p": sampling.min_p,
-        "presence_penalty": sampling.presence_penalty,
-        "frequency_penalty": sampling.frequency_penalty,
+        **{name: getattr(sampling, name) for name in SAMPLING_PARAMS},
         "logit_bias": [{"token": token_id, "bias": bias} for token_id, bias in settings.logit_bias.items()],
         "stop": list(settings.stop),
         "ignore_eos": settings.ignore_eos,

@@ -8,7 +8,8 @@ from starlette.requests import Request as Http
 
 from ninfer_cli.engine.request.frontend import Request
 from ninfer_cli.engine.request.reply import TokenLogprob
-from ninfer_cli.server.api.common.choices import MIN_LOGPROB, Json, finish_reason, respond
+from ninfer_cli.server.api.common.choices import MIN_LOGPROB, finish_reason, respond
+from ninfer_cli.server.api.common.fields import Json
 from ninfer_cli.server.api.common.unsupported import unsupported
 from ninfer_cli.server.api.completions.request import RawFields
 from ninfer_cli.server.response_stream import Answer, ReplyDelta

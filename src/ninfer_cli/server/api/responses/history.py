@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ninfer_cli.server.api.common.fields import invalid
+from ninfer_cli.server.api.common.fields import Json, invalid
 from ninfer_cli.server.api.common.transcript import PARAGRAPH, Transcript, definitions, unseal
 from ninfer_cli.server.api.responses import items
 from ninfer_cli.server.api.responses.request import ResponsesBody
-from ninfer_cli.server.api.responses.store import Json, ResponseStore
+from ninfer_cli.server.api.responses.store import ResponseStore
 from ninfer_cli.server.api.responses.tools import INPUT, SEARCH, Toolbox, flat_name
 from ninfer_cli.server.http.bodies import parse_body
 from ninfer_cli.text.prompt.attachments import Kind, join_parts, left_out

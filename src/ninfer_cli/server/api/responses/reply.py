@@ -8,8 +8,9 @@ from collections.abc import Iterator
 
 from ninfer_cli.engine.request.reply import TokenLogprob
 from ninfer_cli.server.api.common.choices import token_logprobs
+from ninfer_cli.server.api.common.fields import Json
 from ninfer_cli.server.api.common.transcript import seal
-from ninfer_cli.server.api.responses.store import Json, item_id, new_response_id
+from ninfer_cli.server.api.responses.store import item_id, new_response_id
 from ninfer_cli.server.api.responses.tools import CallTarget
 from ninfer_cli.server.http.errors import ApiError
 from ninfer_cli.server.response_stream import Outcome, ReplyDelta

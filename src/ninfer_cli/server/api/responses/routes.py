@@ -7,12 +7,12 @@ from starlette.requests import Request as Http
 from starlette.responses import JSONResponse, Response
 
 from ninfer_cli.server.api.common.choices import json_response
-from ninfer_cli.server.api.common.fields import invalid
+from ninfer_cli.server.api.common.fields import Json, invalid
 from ninfer_cli.server.api.common.unsupported import unsupported
 from ninfer_cli.server.api.responses.history import read_request
 from ninfer_cli.server.api.responses.reply import ResponseWriter
 from ninfer_cli.server.api.responses.request import ResponsesBody
-from ninfer_cli.server.api.responses.store import Json, ResponseStore
+from ninfer_cli.server.api.responses.store import ResponseStore
 from ninfer_cli.server.http.sse import EventStream, frame
 from ninfer_cli.server.response_stream import Outcome, ReplyDelta, ResponseStream
 from ninfer_cli.server.served_model import ServedModel

@@ -6,9 +6,8 @@ import threading
 from collections import Counter, OrderedDict
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
-from ninfer_cli.server.api.common.fields import invalid
+from ninfer_cli.server.api.common.fields import Json, invalid
 from ninfer_cli.server.http.errors import ApiError
 
 MAX_ENTRIES = 1024
@@ -18,7 +17,6 @@ MAX_SHARE = 4
 MIN_SHARED_BYTES = 4096
 _LOST = {"role": "system", "content": "[Left out: a part of your earlier reply that is no longer stored.]"}
 
-Json = dict[str, Any]
 MediaPath = tuple[int, str, int, str]
 """Where a data URI stands: an item, its member that holds parts, a part, and the part's member."""
 

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from ninfer_cli.server.api.common.fields import invalid
-from ninfer_cli.server.api.common.transcript import PARAGRAPH, Function
+from ninfer_cli.server.api.common.transcript import PARAGRAPH, Function, function_of
 from ninfer_cli.server.api.responses import items
 
 SEARCH = "tool_search"
@@ -15,7 +15,6 @@ INPUT = "input"
 
 _TRAINED_TOOLS = ("apply_patch", "computer", "computer_use_preview", "local_shell", "shell")
 """Tool types that the client runs, but whose schemas only OpenAI's models know."""
-_NO_PARAMETERS = {"type": "object", "properties": {}}
 
 log = logging.getLogger("ninfer")
 
@@ -124,21 +123,17 @@ def _functions(tool: items.ToolSpec, namespace: str = "") -> list[tuple[Function
                 function["description"] = f"{tool.description}{PARAGRAPH}{function['description']}".strip()
             return members
         case items.FunctionTool():
-            function = _function(flat_name(namespace, tool.name), tool.description, tool.parameters)
-            function |= {"strict": True} if tool.strict else {}
+            function = function_of(
+                flat_name(namespace, tool.name), tool.description, tool.parameters, strict=tool.strict
+            )
             return [(function, CallTarget("function_call", tool.name, namespace), tool.defer_loading)]
         case items.CustomTool():
             function = _freeform(flat_name(namespace, tool.name), tool)
             return [(function, CallTarget("custom_tool_call", tool.name, namespace), tool.defer_loading)]
         case items.ToolSearch(execution="client"):
-            return [
-                (_function(SEARCH, tool.description, tool.parameters), CallTarget("tool_search_call", SEARCH), False)
-            ]
+            function = function_of(SEARCH, tool.description, tool.parameters)
+            return [(function, CallTarget("tool_search_call", SEARCH), False)]
     return []
-
-
-def _function(name: str, description: str, parameters: dict[str, Any] | None) -> Function:
-    return {"name": name, "description": description, "parameters": parameters or _NO_PARAMETERS}
 
 
 def _freeform(name: str, tool: items.CustomTool) -> Function:
@@ -149,8 +144,8 @@ def _freeform(name: str, tool: items.CustomTool) -> Function:
     elif wanted.type == "grammar":
         text["description"] += f" It must match this Lark grammar:\n{wanted.definition}"
         _warn_of_lark()
-    function = _function(name, tool.description, {"type": "object", "properties": {INPUT: text}, "required": [INPUT]})
-    return function | {"strict": True} if "pattern" in text else function
+    parameters = {"type": "object", "properties": {INPUT: text}, "required": [INPUT]}
+    return function_of(name, tool.description, parameters, strict="pattern" in text)
 
 
 @cache
