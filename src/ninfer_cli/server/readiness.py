@@ -27,19 +27,19 @@ class Readiness:
         self.closed: ApiError | None = None
         self._progress = "starting", 0, 0, ""
 
-    def report(self, stage: str, done: int, total: int, unit: str) -> None:
+    def report(self, phase: str, done: int, total: int, unit: str) -> None:
         """A `Progress` for the loading thread."""
-        self._progress = stage, done, total, unit
+        self._progress = phase, done, total, unit
 
     def require(self) -> Serving:
         if self.closed is not None:
             raise self.closed
         if self.serving is not None:
             return self.serving
-        stage, done, total, unit = self._progress
+        phase, done, total, unit = self._progress
         share = f", {100 * done // total}%" if total else ""
-        error = unavailable("model_loading", f"the model is loading ({stage}{share}); try again shortly")
-        error.details["progress"] = {"stage": stage, "done": done, "total": total, "unit": unit}
+        error = unavailable("model_loading", f"the model is loading ({phase}{share}); try again shortly")
+        error.details["progress"] = {"stage": phase, "done": done, "total": total, "unit": unit}
         raise error
 
     def close(self, error: ApiError) -> None:

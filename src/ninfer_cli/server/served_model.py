@@ -46,6 +46,14 @@ Arguments = TypeVarTuple("Arguments")
 
 
 @dataclass(frozen=True)
+class Loaded:
+    artifact: Artifact
+    frontend: Frontend
+    runtime: Runtime
+    on_gpu: bool
+
+
+@dataclass(frozen=True)
 class ModelCard:
     id: str
     """The public name."""
@@ -64,7 +72,7 @@ class ModelCard:
     bytes: int
     format: str
     """The weight format that holds most of the bytes."""
-    vision: bool = False
+    vision: bool
 
     @classmethod
     def of(cls, artifact: Artifact, runtime: Runtime, id: str | None) -> Self:
@@ -91,25 +99,18 @@ class ModelCard:
 class ServedModel:
     """Only the event loop may use it. Routes are reached only when the model is ready and the key is right."""
 
-    def __init__(
-        self,
-        card: ModelCard,
-        frontend: Frontend,
-        runtime: Runtime,
-        options: ServerOptions,
-        loop: asyncio.AbstractEventLoop,
-    ) -> None:
-        self.card = card
-        self.tokenizer = frontend.tokenizer
+    def __init__(self, loaded: Loaded, options: ServerOptions, loop: asyncio.AbstractEventLoop) -> None:
+        self.card = ModelCard.of(loaded.artifact, loaded.runtime, options.model_id)
+        self.tokenizer = loaded.frontend.tokenizer
         self.options = options
         self.service = Service(
-            runtime,
+            loaded.runtime,
             self._publish,
             max_pending=options.max_pending_requests,
             pending_seconds=options.pending_timeout_ms / 1000,
         )
         self.body_queue = BodyQueue(options.max_request_mib)
-        self._frontend = frontend
+        self._frontend = loaded.frontend
         self._loop = loop
         self._workers = ThreadPoolExecutor(WORKERS + TURNS, "prepare")
         """Large requests use at most `TURNS` of these threads."""

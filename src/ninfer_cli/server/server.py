@@ -4,30 +4,18 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
 
-from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress
-from ninfer_cli.engine.request.frontend import Frontend
-from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.server.app import make_app
 from ninfer_cli.server.base_server import BaseServer, EngineError
 from ninfer_cli.server.http.errors import origin_of
 from ninfer_cli.server.http.request_log import RequestLog
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.readiness import Readiness
-from ninfer_cli.server.served_model import ModelCard, ServedModel
+from ninfer_cli.server.served_model import Loaded, ModelCard, ServedModel
 
 log = logging.getLogger("ninfer")
-
-
-@dataclass(frozen=True)
-class Loaded:
-    artifact: Artifact
-    frontend: Frontend
-    runtime: Runtime
-    on_gpu: bool
 
 
 Load = Callable[[Progress], AbstractContextManager[Loaded]]
@@ -37,9 +25,8 @@ Load = Callable[[Progress], AbstractContextManager[Loaded]]
 class Server(BaseServer):
     def __init__(self, options: ServerOptions, load: Load, request_log: RequestLog | None = None) -> None:
         readiness = Readiness()
-        super().__init__(
-            make_app(options, readiness, request_log or RequestLog(options.request_log)), options, readiness
-        )
+        app = make_app(options, readiness, request_log or RequestLog(options.request_log))
+        super().__init__(app, options, readiness)
         self._load = load
         self._watched: ServedModel | None = None
 
@@ -55,14 +42,13 @@ class Server(BaseServer):
             self._serve_model(loaded)
 
     def _serve_model(self, loaded: Loaded) -> None:
-        card = ModelCard.of(loaded.artifact, loaded.runtime, self._options.model_id)
-        served = ServedModel(card, loaded.frontend, loaded.runtime, self._options, self._loop)
+        served = ServedModel(loaded, self._options, self._loop)
         self._watched = served if loaded.on_gpu else None
         self._closing_seconds = loaded.runtime.closing_seconds
         self.readiness.serving = served
         if self.should_exit:  # The shutdown may have begun too early to close this model.
             return
-        self._announce(card)
+        self._announce(served.card)
         self.ready.set()
         try:
             served.service.run()
@@ -73,10 +59,10 @@ class Server(BaseServer):
     def _announce(self, card: ModelCard) -> None:
         log.info("serving %s at %s: %d slots, a context of %s", card.id, self.url, card.slots, f"{card.context:,}")
 
-    def _report(self, stage: str, done: int, total: int, unit: str) -> None:
+    def _report(self, phase: str, done: int, total: int, unit: str) -> None:
         if self.should_exit:
             raise _StoppingError
-        self.readiness.report(stage, done, total, unit)
+        self.readiness.report(phase, done, total, unit)
 
 
 class _StoppingError(BaseException):

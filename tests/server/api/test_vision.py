@@ -131,8 +131,9 @@ def test_the_next_turn_reuses_an_image_but_another_image_does_not(seeing):
     assert other.usage.input_tokens_details.cached_tokens < 64
 
 
-def test_the_store_keeps_one_copy_of_an_image_and_counts_it():
-    store, ids, size = ResponseStore(max_bytes=400_000), [new_response_id() for _ in range(30)], len(uri(png()))
+def test_the_store_keeps_one_copy_of_an_image_and_counts_it(monkeypatch):
+    monkeypatch.setattr("ninfer_cli.server.api.responses.store.MAX_BYTES", 400_000)
+    store, ids, size = ResponseStore(), [new_response_id() for _ in range(30)], len(uri(png()))
     for id in ids[:20]:
         assert store.put({"id": id, "output": []}, [user(item(png()))])
     assert size < store.size < 2 * size

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from ninfer_cli.server import served_model as served_model
-from ninfer_cli.server.http import body_queue as body_queue
+from ninfer_cli.server import served_model
+from ninfer_cli.server.http import body_queue
 from ninfer_cli.server.http.body_queue import SIZE_CLASSES
 from ninfer_cli.text.tokens.segments import SLICE_CHARACTERS
 from ninfer_cli.text.tokens.tokenizer import Tokenizer

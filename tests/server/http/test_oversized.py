@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ninfer_cli.server import served_model as served_model
+from ninfer_cli.server import served_model
 from ninfer_cli.server.http.bodies import MAX_ITEMS
 from ninfer_cli.text.prompt import messages
 from ninfer_cli.text.tokens.length_check import MIN_CHARACTERS, FarTooLongError, check_length_early

@@ -20,8 +20,8 @@ SYSTEM = "You are a careful assistant. " * 40
 
 
 class Desk:
-    def __init__(self, count=3, **limits):
-        self.router = RoutingPolicy(**limits)
+    def __init__(self, count=3):
+        self.router = RoutingPolicy()
         self.replicas = [Replica(f"id{number}", number, slots=2) for number in range(count)]
 
     def send(self, path, body):
@@ -165,7 +165,8 @@ def test_a_stored_response_is_sought_where_it_is_however_busy(path, body):
 
 def test_the_tables_are_bounded_keep_what_is_in_use_and_hold_no_text(monkeypatch):
     monkeypatch.setattr(routing, "MAX_LENGTHS", 5)
-    desk, history = Desk(max_entries=8), ["A secret"]
+    monkeypatch.setattr(routing, "MAX_ENTRIES", 8)
+    desk, history = Desk(), ["A secret"]
     home = desk.send(*chat(*history))
     for index in range(30):
         desk.send(*completion("A secret" * index))

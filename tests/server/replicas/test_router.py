@@ -19,7 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.server.base_server import EngineError
 from ninfer_cli.server.options import ServerOptions
-from ninfer_cli.server.replicas import proxy as relay
+from ninfer_cli.server.replicas import proxy
 from ninfer_cli.server.replicas.heartbeat import Failed, Gone, Loading
 from ninfer_cli.server.replicas.proxy import EventBuffer
 from ninfer_cli.server.replicas.replica import ReplicaServer
@@ -186,7 +186,7 @@ def test_the_router_gives_up_on_a_body_that_never_comes(pair, monkeypatch):
 
 
 def test_a_large_body_is_traced_off_the_event_loop(pair, monkeypatch):
-    affinity_of, entered, released = relay.affinity_of, threading.Event(), threading.Event()
+    affinity_of, entered, released = proxy.affinity_of, threading.Event(), threading.Event()
 
     def held(path, body, lengths):
         if body:
@@ -194,7 +194,7 @@ def test_a_large_body_is_traced_off_the_event_loop(pair, monkeypatch):
             assert released.wait(PATIENCE_SECONDS)
         return affinity_of(path, body, lengths)
 
-    monkeypatch.setattr(relay, "affinity_of", held)
+    monkeypatch.setattr(proxy, "affinity_of", held)
     body = {"messages": HELLO, "padding": "x" * 100_000}
     asking = threading.Thread(target=pair.http.post, args=[CHAT], kwargs={"json": body})
     asking.start()

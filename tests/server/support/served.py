@@ -12,7 +12,8 @@ from ninfer_cli.cli.flags.speculation import synthetic_drafters
 from ninfer_cli.engine.request.frontend import Frontend
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.server.options import ServerOptions
-from ninfer_cli.server.server import Loaded, Server
+from ninfer_cli.server.served_model import Loaded
+from ninfer_cli.server.server import Server
 from tests.support.scripted import ScriptedBackend
 from tests.support.tiny_model import tiny_model, tokenizer
 from tests.support.waiting import PATIENCE_SECONDS, eventually

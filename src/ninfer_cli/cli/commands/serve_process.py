@@ -25,7 +25,8 @@ from ninfer_cli.server.base_server import BaseServer, EngineError
 from ninfer_cli.server.http.access import is_loopback
 from ninfer_cli.server.http.connections import raise_file_limit
 from ninfer_cli.server.options import ServerOptions
-from ninfer_cli.server.server import Loaded, Server
+from ninfer_cli.server.served_model import Loaded
+from ninfer_cli.server.server import Server
 
 EXIT_ENGINE_FAILED = 2
 SWITCH_SECONDS = 0.0002

@@ -39,12 +39,10 @@ def connected(address: str | None, cpus: int, gpus: bool, on_death: Callable[[],
     """
     os.environ.update(_ENVIRONMENT)
     inherited = os.environ.pop("RAY_ADDRESS", None)
-    if address is None:
-        with _own(cpus, gpus, on_death):
-            yield
-    else:
-        with _joined(inherited if inherited and address == AUTO else address):
-            yield
+    if inherited and address == AUTO:
+        address = inherited
+    with _own(cpus, gpus, on_death) if address is None else _joined(address):
+        yield
 
 
 @contextmanager

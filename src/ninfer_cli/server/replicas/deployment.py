@@ -12,7 +12,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.server.base_server import EngineError
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.replicas import cluster
-from ninfer_cli.server.replicas.heartbeat import Envelope, Ready
+from ninfer_cli.server.replicas.heartbeat import Envelope, HeartbeatQueue, Ready
 from ninfer_cli.server.replicas.placement import ReplicaPlacement, without_ray
 from ninfer_cli.server.server import Load
 
@@ -44,7 +44,10 @@ def deploy(
             raise without_ray() from None
 
         logging.getLogger("ray.serve").disabled = True
-        gpus = _gpus_each(placement, int(ray.cluster_resources().get("GPU", 0)))
+        in_cluster = int(ray.cluster_resources().get("GPU", 0))
+        gpus = placement.gpus_each(in_cluster)
+        if in_cluster < (needed := placement.count * gpus):
+            log.warning("the cluster has %d GPUs of the %d needed; waiting for more", in_cluster, needed)
         if stopping():
             return
         name, before = f"ninfer-{secrets.token_hex(4)}", serve.status()
@@ -62,19 +65,10 @@ def deploy(
             raise EngineError(f"the Ray cluster has failed: {_last_line(str(error))}") from None
 
 
-def _gpus_each(placement: ReplicaPlacement, in_cluster: int) -> int:
-    gpus = placement.gpus_each(in_cluster)
-    if in_cluster < placement.count * gpus:
-        log.warning("the cluster has %d GPUs of the %d needed; waiting for more", in_cluster, placement.count * gpus)
-    return gpus
-
-
 def _start_queue() -> Any:
     """Start the `HeartbeatQueue` actor on the router's node, so that it survives the loss of any other."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-    from ninfer_cli.server.replicas.heartbeat import HeartbeatQueue
 
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     return ray.remote(HeartbeatQueue).options(num_cpus=0, scheduling_strategy=here, enable_task_events=False).remote()

@@ -10,10 +10,11 @@ WATCH_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class Loading:
-    stage: str
-    done: int
-    total: int
-    unit: str
+    stage: str = "starting"
+    """The phase of loading. The fields are also the keys of `progress` in /stats."""
+    done: int = 0
+    total: int = 0
+    unit: str = ""
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class HeartbeatQueue:
     async def watch(self, sender: str, actor: Any) -> None:
         if sender not in self._watches:
             self._watches[sender] = asyncio.create_task(self._await_death(sender, actor))
-            await self.put(sender, [Loading("starting", 0, 0, "")])
+            await self.put(sender, [Loading()])
 
     async def put(self, sender: str, heartbeats: list[Heartbeat]) -> None:
         if heartbeats and sender in self._watches:

@@ -26,17 +26,15 @@ class ReplicaPlacement:
     def of(cls, count: int, address: str | None, options: RuntimeOptions) -> Self:
         if address not in (None, AUTO):
             split_address(address)
-        cards = set(options.placement.gpus)
-        if options.placement.backend != "cpu" and cards != set(range(len(cards))):
+        backend, cards = options.placement.backend, set(options.placement.gpus)
+        if backend != "cpu" and cards != set(range(len(cards))):
             raise NinferError(
                 "Ray gives each replica its GPUs, numbered from 0: leave out --device, or use --devices 0,1 for two "
                 "each, and choose among the cards with CUDA_VISIBLE_DEVICES"
             )
         if find_spec("ray") is None:
             raise without_ray()
-        return cls(
-            count, address, 0 if options.placement.backend == "cpu" else len(cards), options.placement.backend == "auto"
-        )
+        return cls(count, address, 0 if backend == "cpu" else len(cards), backend == "auto")
 
     def gpus_each(self, in_cluster: int) -> int:
         """The GPUs to request for each replica. A cluster that was joined may have too few, as it can grow."""

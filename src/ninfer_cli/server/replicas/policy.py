@@ -14,7 +14,7 @@ MAX_ENTRIES = 65_536
 MAX_LENGTHS = 4_096
 MAX_HOLDERS = 8
 MAX_LOAD = 2
-"""The open requests a slot at which recomputing a prefix elsewhere is preferred to waiting."""
+"""At this many open requests per slot, a prefix is recomputed on another replica rather than waited for."""
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -23,12 +23,11 @@ Value = TypeVar("Value")
 class RoutingPolicy:
     """Remembers where prefixes and stored responses went, in LRU tables."""
 
-    def __init__(self, max_entries: int = MAX_ENTRIES) -> None:
+    def __init__(self) -> None:
         self.prefixes: OrderedDict[bytes, tuple[str, ...]] = OrderedDict()
         """For each digest, the ids of the replicas that were sent that prefix."""
         self.responses: OrderedDict[bytes, str] = OrderedDict()
         self.lengths: OrderedDict[int, None] = OrderedDict()
-        self._max_entries = max_entries
         self._clock = itertools.count(1)
         self._last_begun: WeakKeyDictionary[Replica, int] = WeakKeyDictionary()
 
@@ -56,12 +55,12 @@ class RoutingPolicy:
             self._last_begun[replica] = next(self._clock)
         for mark in affinity.marks:
             others = [holder for holder in self.prefixes.get(mark, ()) if holder != replica.id]
-            _put(self.prefixes, mark, (replica.id, *others)[:MAX_HOLDERS], self._max_entries)
+            _put(self.prefixes, mark, (replica.id, *others)[:MAX_HOLDERS], MAX_ENTRIES)
         if affinity.length:
             _put(self.lengths, affinity.length, None, MAX_LENGTHS)
 
     def note_response(self, digest: bytes, replica: Replica) -> None:
-        _put(self.responses, digest, replica.id, self._max_entries)
+        _put(self.responses, digest, replica.id, MAX_ENTRIES)
 
     def _holder(self, digest: bytes, replicas: Sequence[Replica]) -> Replica | None:
         by_id = {replica.id: replica for replica in replicas}

@@ -6,7 +6,7 @@ import logging
 from collections import Counter
 from collections.abc import Coroutine
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any, TypeVar
 
 from ninfer_cli.base.errors import NinferError
@@ -47,7 +47,7 @@ class Replica:
     id: str
     number: int
     """The lowest number that was free when the replica appeared."""
-    state: Loading | Ready | Failed = field(default_factory=lambda: Loading("starting", 0, 0, ""))
+    state: Loading | Ready | Failed = field(default_factory=Loading)
     url: str = ""
     slots: int = 1
     open: set[asyncio.Future[ApiError]] = field(default_factory=set)
@@ -160,10 +160,7 @@ class ReplicaPool:
     def _update_readiness(self) -> None:
         self._readiness.serving = self if self.ready else None
         loading = [replica.state for replica in self.replicas.values() if isinstance(replica.state, Loading)]
-        if loading:
-            self._readiness.report(loading[0].stage, loading[0].done, loading[0].total, loading[0].unit)
-        else:
-            self._readiness.report("waiting for a replica", 0, 0, "")
+        self._readiness.report(*astuple(loading[0] if loading else Loading("waiting for a replica")))
 
 
 def replica_lost() -> ApiError:

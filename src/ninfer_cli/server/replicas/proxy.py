@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
@@ -88,7 +88,10 @@ class Proxy:
         context.preparation.close()
         answer, disconnect = _Response(context, send), asyncio.create_task(disconnected(receive))
         try:
-            await self._forward(scope, body, affinity, answer, disconnect)
+            for replica in self._candidates(scope, affinity):
+                with suppress(UnreachableError):
+                    await replica.run(self._ask(replica, scope, body, answer), disconnect)
+                    break
         except ApiError as error:
             if error.status == CLIENT_GONE:  # The replica has recorded it.
                 return
@@ -98,22 +101,15 @@ class Proxy:
             disconnect.cancel()
         await answer.finish()
 
-    async def _forward(
-        self,
-        scope: Scope,
-        body: bytes,
-        affinity: PrefixAffinity,
-        answer: "_Response",
-        disconnect: asyncio.Future[ApiError],
-    ) -> None:
+    def _candidates(self, scope: Scope, affinity: PrefixAffinity) -> Iterator[Replica]:
+        """The replicas to try, best first. It raises once all have been tried."""
         tried = set()
         while untried := [replica for replica in self._pool.require() if replica not in tried]:
             replica = self._policy.choose(affinity, untried)
             tried.add(replica)
             if scope["method"] == "POST" and scope["path"] in GENERATING:
                 self._policy.note(affinity, replica)
-            with suppress(UnreachableError):
-                return await replica.run(self._ask(replica, scope, body, answer), disconnect)
+            yield replica
         raise none_reachable()
 
     async def _ask(self, replica: Replica, scope: Scope, body: bytes, answer: "_Response") -> None:

@@ -38,7 +38,7 @@ class ReplicaServer(Server):
         self.thread = threading.Thread(target=self._serve_until_stopped, name="server", daemon=True)
         self.problem: str | None = None
         self._send = send
-        self._stage = ""
+        self._phase = ""
         self._reported_at = 0.0
 
     def _serve_until_stopped(self) -> None:
@@ -51,12 +51,12 @@ class ReplicaServer(Server):
     def _announce(self, card: ModelCard) -> None:
         self._send(Ready(self.url, os.getpid(), card.id, card.slots, card.context))
 
-    def _report(self, stage: str, done: int, total: int, unit: str) -> None:
-        super()._report(stage, done, total, unit)
+    def _report(self, phase: str, done: int, total: int, unit: str) -> None:
+        super()._report(phase, done, total, unit)
         now = time.monotonic()
-        if stage != self._stage or done >= total or now - self._reported_at > PROGRESS_SECONDS:
-            self._stage, self._reported_at = stage, now
-            self._send(Loading(stage, done, total, unit))
+        if phase != self._phase or done >= total or now - self._reported_at > PROGRESS_SECONDS:
+            self._phase, self._reported_at = phase, now
+            self._send(Loading(phase, done, total, unit))
 
 
 def _reason(error: BaseException) -> str:

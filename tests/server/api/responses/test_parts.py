@@ -18,8 +18,9 @@ def put(store, text="", inputs=()):
     return id if store.put({"id": id, "output": output}, list(inputs)) else None
 
 
-def test_the_least_recently_used_response_goes_first():
-    store = ResponseStore(max_entries=2)
+def test_the_least_recently_used_response_goes_first(monkeypatch):
+    monkeypatch.setattr("ninfer_cli.server.api.responses.store.MAX_ENTRIES", 2)
+    store = ResponseStore()
     used, unused = put(store), put(store)
     store.history(used)
     put(store)
@@ -28,8 +29,9 @@ def test_the_least_recently_used_response_goes_first():
         store.response(unused)
 
 
-def test_the_store_stays_within_its_bytes():
-    store = ResponseStore(max_bytes=8000)
+def test_the_store_stays_within_its_bytes(monkeypatch):
+    monkeypatch.setattr("ninfer_cli.server.api.responses.store.MAX_BYTES", 8000)
+    store = ResponseStore()
     ids = [put(store, "é" * 500) for _ in range(20)]
     assert 6000 < store.size <= 8000
     assert put(store, "x" * 2001) is None
@@ -38,8 +40,9 @@ def test_the_store_stays_within_its_bytes():
     assert store.size < 1200
 
 
-def test_references_cannot_multiply_a_request():
-    store = ResponseStore(max_bytes=8000)
+def test_references_cannot_multiply_a_request(monkeypatch):
+    monkeypatch.setattr("ninfer_cli.server.api.responses.store.MAX_BYTES", 8000)
+    store = ResponseStore()
     reference = {"id": item_id("msg", put(store, "x" * 1000), 0)}
     assert store.resolve([reference])[0]["text"] == "x" * 1000
     with pytest.raises(ApiError, match="too much"):

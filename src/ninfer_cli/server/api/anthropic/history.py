@@ -17,7 +17,7 @@ _TRAINED_TOOLS = ("bash_", "browser_", "computer_", "memory_", "text_editor_")
 _HOSTED_SEARCH = "tool_search_tool_"
 
 
-def conversation_of(body: MessagesBody, *, vision: bool = False) -> Conversation:
+def conversation_of(body: MessagesBody, *, vision: bool) -> Conversation:
     if not body.messages:
         raise invalid("messages", "must not be empty")
     reader = _Reader(body.tools, vision)

@@ -6,7 +6,7 @@ _CHOICES = 'must be "none", "auto", "required", a function or allowed_tools'
 
 
 def function_tools(tools: list[Json]) -> list[Json]:
-    """In the shape that templates print. Hosted tools are left out: nothing here could run them."""
+    """The function tools, in the shape that templates print. Hosted tools are left out: nothing here could run them."""
     functions = []
     for index, tool in enumerate(tools):
         kind = tool.get("type") or "function"

@@ -6,7 +6,7 @@ from pydantic import AliasChoices, Field
 
 from ninfer_cli.engine.request.settings import MAX_COUNT
 from ninfer_cli.server.api.common.fields import BodyFields, GenerationFields, Integer, ResponseFormat, first, invalid
-from ninfer_cli.server.api.common.unsupported import unsupported
+from ninfer_cli.server.api.common.unsupported import BUDGET_NAMES, unsupported
 from ninfer_cli.text.prompt.messages import Conversation
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
 
@@ -45,14 +45,7 @@ class ConversationFields(GenerationFields):
     enable_thinking: bool | None = None
     preserve_thinking: bool | None = None
     reasoning_effort: str | None = Field(None, max_length=MAX_EFFORT_CHARACTERS)
-    thinking_budget: Integer | None = Field(
-        None,
-        ge=-1,
-        le=MAX_COUNT,
-        validation_alias=AliasChoices(
-            "thinking_budget", "thinking_budget_tokens", "thinking_token_budget", "reasoning_budget_tokens"
-        ),
-    )
+    thinking_budget: Integer | None = Field(None, ge=-1, le=MAX_COUNT, validation_alias=AliasChoices(*BUDGET_NAMES))
     reasoning: ReasoningConfig = ReasoningConfig()
     thinking: ThinkingConfig | None = None
     chat_template_kwargs: dict[str, Any] = Field({})

@@ -63,6 +63,7 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 """For each field, the values at which it does nothing, besides null."""
 
+BUDGET_NAMES = "thinking_budget", "thinking_budget_tokens", "thinking_token_budget", "reasoning_budget_tokens"
 _ROUTE_NEUTRAL: dict[str, tuple[Any, ...]] = {
     # The prompt
     "messages": ([],),
@@ -84,10 +85,7 @@ _ROUTE_NEUTRAL: dict[str, tuple[Any, ...]] = {
     "reasoning_effort": (),
     "reasoning": ({},),
     "thinking": (),
-    "thinking_budget": (-1,),
-    "thinking_budget_tokens": (-1,),
-    "thinking_token_budget": (-1,),
-    "reasoning_budget_tokens": (-1,),
+    **dict.fromkeys(BUDGET_NAMES, (-1,)),
     # The reply
     "text": ({},),
     "output_config": ({},),
@@ -136,9 +134,8 @@ def refuse_unsupported(body: dict[str, Any], declared: Container[str]) -> None:
     if body.get("best_of") not in (None, 1, body.get("n")):
         raise unsupported("best_of", "ask for n choices with logprobs, and pick one")
     samplers = body.get("samplers")
-    if samplers and not (
-        isinstance(samplers, list) and [s for s in samplers if s in _USUAL_SAMPLERS] == _USUAL_SAMPLERS
-    ):
+    order = [name for name in samplers if name in _USUAL_SAMPLERS] if isinstance(samplers, list) else None
+    if samplers and order != _USUAL_SAMPLERS:
         raise unsupported("samplers", "their order is fixed, so leave it out")
 
 

@@ -29,9 +29,7 @@ class ParsedRequest:
     """All that the model is given: the previous response's input and output, then the new input."""
 
 
-def read_request(
-    body: ResponsesBody, store: ResponseStore, tokenizer: Tokenizer, vision: bool = False
-) -> ParsedRequest:
+def read_request(body: ResponsesBody, store: ResponseStore, tokenizer: Tokenizer, vision: bool) -> ParsedRequest:
     earlier = [] if body.previous_response_id is None else store.history(body.previous_response_id)
     sent = store.resolve(body.input)
     new = _parsed(sent)

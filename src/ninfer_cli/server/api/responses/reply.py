@@ -166,7 +166,7 @@ class ResponseWriter:
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": self._logprobs}
 
     def _take_logprobs(self) -> list[Json]:
-        taken = token_logprobs(self._unsent_logprobs, self._tokenizer) if self._unsent_logprobs else []
+        taken = token_logprobs(self._unsent_logprobs, self._tokenizer)
         self._unsent_logprobs.clear()
         self._logprobs += taken
         return taken

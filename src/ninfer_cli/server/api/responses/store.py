@@ -61,10 +61,8 @@ class _Entry:
 class ResponseStore:
     """An LRU store that any thread may call."""
 
-    def __init__(self, max_entries: int = MAX_ENTRIES, max_bytes: int = MAX_BYTES) -> None:
+    def __init__(self) -> None:
         self.size = 0
-        self._max_entries = max_entries
-        self._max_bytes = max_bytes
         self._entries: OrderedDict[str, _Entry] = OrderedDict()
         self._media: dict[str, str] = {}
         """The one copy of each data URI."""
@@ -76,7 +74,7 @@ class ResponseStore:
         listed = _listed(inputs, response["id"])
         media = _take_media(listed)
         entry = _Entry(_encode(response), _encode(listed), media)
-        if entry.size + sum(map(len, media.values())) > self._max_bytes // MAX_SHARE:
+        if entry.size + sum(map(len, media.values())) > MAX_BYTES // MAX_SHARE:
             return False
         with self._lock:
             self._entries[response["id"]] = entry
@@ -85,7 +83,7 @@ class ResponseStore:
                 self.size += 0 if uri in self._media else len(uri)
                 media[spot] = shared = self._media.setdefault(uri, uri)
                 self._uses[shared] += 1
-            while len(self._entries) > self._max_entries or self.size > self._max_bytes:
+            while len(self._entries) > MAX_ENTRIES or self.size > MAX_BYTES:
                 self._drop(next(iter(self._entries)))
         return True
 
@@ -123,7 +121,7 @@ class ResponseStore:
                         read += len(response)
                 if wanted not in outputs and index == len(inputs) - 1:
                     raise _missing("item", wanted, where)
-                if read > self._max_bytes // MAX_SHARE:
+                if read > MAX_BYTES // MAX_SHARE:
                     raise invalid("input", "refers to too much; send the items themselves")
                 item = outputs.pop(wanted, _LOST)  # A second reference to it reads, and counts, its response again.
             resolved.append(item)
