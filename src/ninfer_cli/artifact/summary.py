@@ -49,7 +49,7 @@ def _files(store: Store) -> list[dict[str, Any]]:
     ]
 
 
-def _tensor_ids(binding: Binding) -> Iterable[str]:
+def tensor_ids(binding: Binding) -> Iterable[str]:
     return [binding] if isinstance(binding, str) else (run.id for run in binding)
 
 
@@ -65,7 +65,7 @@ def _totals(directory: Directory, ids: Iterable[str]) -> dict[str, int]:
 def bound_totals(directory: Directory, prefix: str) -> dict[str, int]:
     """Count the tensors, values and bytes of the bindings whose names start with `prefix`."""
     bindings = (binding for name, binding in directory.bindings.items() if name.startswith(prefix))
-    return _totals(directory, {tensor for binding in bindings for tensor in _tensor_ids(binding)})
+    return _totals(directory, {tensor for binding in bindings for tensor in tensor_ids(binding)})
 
 
 def _component(directory: Directory, id: str) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.families.weights import HEAD
 from ninfer_cli.artifact.ninfer.directory import Binding, Directory
+from ninfer_cli.artifact.summary import tensor_ids
 from ninfer_cli.model import read_config
 
 LAYER_PREFIX = "text/layers/"
@@ -73,13 +74,9 @@ def _formats(directory: Directory, layer: Mapping[str, Binding]) -> set[frozense
     """For each part of a layer, its parameters' names and formats."""
     parts: dict[str, list[tuple[str, ...]]] = defaultdict(list)
     for name, binding in layer.items():
-        parts[name.partition("/")[0]].append((name, *(directory.tensors[id].format for id in _ids(binding))))
+        parts[name.partition("/")[0]].append((name, *(directory.tensors[id].format for id in tensor_ids(binding))))
     return set(map(frozenset, parts.values()))
 
 
 def _stored_bytes(directory: Directory, bindings: Iterable[Binding]) -> int:
-    return sum(directory.tensors[id].bytes for id in {id for binding in bindings for id in _ids(binding)})
-
-
-def _ids(binding: Binding) -> list[str]:
-    return [binding] if isinstance(binding, str) else [span.id for span in binding]
+    return sum(directory.tensors[id].bytes for id in {id for binding in bindings for id in tensor_ids(binding)})
