@@ -7,8 +7,9 @@ from math import prod
 from typing import Any
 
 from ninfer_cli.artifact.families import schema_of, text_weights
-from ninfer_cli.artifact.families.drafters import PROPOSAL_HEAD, drafter_weights, proposal_weights
-from ninfer_cli.artifact.families.vision import VISION, VisionComponent, vision_weights
+from ninfer_cli.artifact.families.drafters import DRAFTER_FOLLOWERS, PROPOSAL_HEAD, drafter_weights, proposal_weights
+from ninfer_cli.artifact.families.schema import FamilySchema
+from ninfer_cli.artifact.families.vision import TOWER_FOLLOWERS, VISION, VisionComponent, vision_weights
 from ninfer_cli.artifact.families.weights import EMBEDDING, HEAD, Kind, WeightSpec
 from ninfer_cli.artifact.ninfer.directory import (
     RAW_BYTES,
@@ -29,7 +30,7 @@ class Recipe:
 
     name: str
     coarse: Format
-    """The format of the projections in `COARSE`."""
+    """The format of the projections in a family's `coarse`."""
     fine: Format
     """The format of the text model's other projections."""
     vocabulary: Format
@@ -65,32 +66,6 @@ RECIPES = {
     )
 }
 
-COARSE = ("attention/query", "attention/key", "gdn/query", "gdn/key", "mlp/gate", "mlp/up")
-FOLLOWERS = {
-    "attention/key": "attention/query",
-    "attention/value": "attention/gate",
-    "gdn/key": "gdn/query",
-    "gdn/z": "gdn/value",
-    "mlp/up": "mlp/gate",
-}
-"""Each weight on the left is stored after the one on the right in a fused tensor, as in NInfer's own files."""
-DRAFTER_FOLLOWERS = {
-    "attention/key": "attention/query",
-    "attention/gate": "attention/query",
-    "attention/value": "attention/query",
-    "mlp/up": "mlp/gate",
-}
-MOE_FOLLOWERS = {
-    **DRAFTER_FOLLOWERS,
-    **dict.fromkeys(("gdn/key", "gdn/value", "gdn/z"), "gdn/query"),
-    "gdn/b_projection": "gdn/a_projection",
-    "moe/shared_score": "moe/router",
-    "shared/up": "shared/gate",
-}
-TOWER_FOLLOWERS = {
-    **dict.fromkeys(("attention/key", "attention/value"), "attention/query"),
-    **dict.fromkeys(("attention/key_bias", "attention/value_bias"), "attention/query_bias"),
-}
 EXPERTS = "/moe/experts/"
 """A layer's experts make two stored tensors: every gate and up, and every down."""
 
@@ -122,8 +97,8 @@ def plan(
     `drafters` has the config of each drafter.
     """
     drafters = drafters or {}
-    model, small = text_weights(config), schema_of(config).small_format
-    if moe := any(weight.kind is Kind.ROUTER for weight in model):
+    model, schema = text_weights(config), schema_of(config)
+    if any(weight.kind is Kind.ROUTER for weight in model):
         recipe = recipe.for_experts or recipe
     if config.get("tie_word_embeddings", False):
         model = [replace(weight, same_as=EMBEDDING) if weight.name == HEAD else weight for weight in model]
@@ -133,9 +108,10 @@ def plan(
         model += proposal_weights(proposal_rows, config)
     if tower:
         model += vision_weights(tower.config, config)
+    followers = {"text": schema.followers(config), VISION: TOWER_FOLLOWERS}
     planned = {
-        f"weight/{index:06}": FusedTensor(_format(members[0], recipe, small), tuple(members))
-        for index, members in enumerate(_groups([weight for weight in model if not weight.same_as], moe))
+        f"weight/{index:06}": FusedTensor(_format(members[0], recipe, schema), tuple(members))
+        for index, members in enumerate(_groups([weight for weight in model if not weight.same_as], followers))
     }
     bindings = {name: binding for id, fused in planned.items() for name, binding in _bindings(id, fused).items()}
     bindings |= {weight.name: bindings[weight.same_as] for weight in model if weight.same_as}
@@ -160,23 +136,21 @@ def plan(
     return directory, planned
 
 
-def _groups(stored: list[WeightSpec], moe: bool) -> list[list[WeightSpec]]:
+def _groups(stored: list[WeightSpec], followers: Mapping[str, Mapping[str, str]]) -> list[list[WeightSpec]]:
     groups: dict[str, list[WeightSpec]] = {}
     for weight in stored:
         layer, is_expert, role = weight.name.partition(EXPERTS)
         if is_expert:
             groups.setdefault(f"{layer}{EXPERTS}{'down' if role.endswith('down') else 'gate'}", []).append(weight)
             continue
-        followers = FOLLOWERS if weight.component == "text" else DRAFTER_FOLLOWERS
-        followers = MOE_FOLLOWERS if moe else followers
-        followers = TOWER_FOLLOWERS if weight.component == VISION else followers
-        leaders = (weight.name.removesuffix(a) + b for a, b in followers.items() if weight.name.endswith(a))
+        pairs = followers.get(weight.component, DRAFTER_FOLLOWERS).items()
+        leaders = (weight.name.removesuffix(a) + b for a, b in pairs if weight.name.endswith(a))
         leader = next((name for name in leaders if name in groups), weight.name)
         groups.setdefault(leader, []).append(weight)
     return list(groups.values())
 
 
-def _format(weight: WeightSpec, recipe: Recipe, small: Format) -> Format:
+def _format(weight: WeightSpec, recipe: Recipe, schema: FamilySchema) -> Format:
     for pattern, format in recipe.exceptions:
         if re.fullmatch(pattern, weight.name):
             return format
@@ -188,7 +162,7 @@ def _format(weight: WeightSpec, recipe: Recipe, small: Format) -> Format:
         case Kind.PROJECTION if weight.component != "text":
             return recipe.drafter
         case Kind.PROJECTION:
-            return recipe.coarse if weight.name.endswith(COARSE) else recipe.fine
+            return recipe.coarse if weight.name.endswith(schema.coarse) else recipe.fine
         case Kind.A_LOG | Kind.DT_BIAS:
             return FP32
         case Kind.PROPOSAL:
@@ -196,7 +170,7 @@ def _format(weight: WeightSpec, recipe: Recipe, small: Format) -> Format:
         case Kind.TOKEN_IDS:
             return INT32
         case _:
-            return small if weight.component == "text" else BF16
+            return schema.small_format if weight.component == "text" else BF16
 
 
 def _record(fused: FusedTensor) -> TensorRecord:

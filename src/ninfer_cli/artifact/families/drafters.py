@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ninfer_cli.artifact.families.qwen35 import has_experts, layer_weights
+from ninfer_cli.artifact.families.qwen35 import FULLY_FUSED, has_experts, layer_weights
 from ninfer_cli.artifact.families.weights import (
     FULL_ATTENTION,
     SLIDING_ATTENTION,
@@ -21,6 +21,7 @@ DRAFTERS = {MTP: "Qwen3_5MTP", DFLASH: "DFlashDraftModel", DFLASH2: "DFlash2Draf
 """Each drafter's component, and the architecture that its config names."""
 MOE_MTP = "Qwen3_5MoeMTP"
 PROPOSAL_HEAD = "proposal/head"
+DRAFTER_FOLLOWERS = FULLY_FUSED
 
 DFLASH2_FIXED = {"conv_kernel_size": 2, "selector_top_k": 16}
 """DFlash2 runs only with these values."""

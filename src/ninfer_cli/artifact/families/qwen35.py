@@ -28,6 +28,15 @@ LINEAR_ATTENTION = "linear_attention"
 FULL_ATTENTION_INTERVAL = 4
 MAX_EXPERT_MATRICES = 1 << 18
 """The limit over all layers. The 35B-A3B has 30,720."""
+FULLY_FUSED = {
+    **dict.fromkeys(("attention/key", "attention/gate", "attention/value"), "attention/query"),
+    **dict.fromkeys(("gdn/key", "gdn/value", "gdn/z"), "gdn/query"),
+    "gdn/b_projection": "gdn/a_projection",
+    "mlp/up": "mlp/gate",
+    "moe/shared_score": "moe/router",
+    "shared/up": "shared/gate",
+}
+"""The `followers` of an MoE model and of every drafter, in which a mixer's inputs all have one format."""
 
 
 class Qwen35Schema(FamilySchema):
@@ -63,6 +72,7 @@ class Qwen35Schema(FamilySchema):
         "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
     }
     norm = Kind.NORM_OFFSET
+    coarse = (*FamilySchema.coarse, "gdn/query", "gdn/key")
 
     def mlp_config(self, architecture: str, settings: Fields) -> dict[str, int]:
         if architecture != QWEN35_MOE:
@@ -83,6 +93,10 @@ class Qwen35Schema(FamilySchema):
     def layers(self, config: Config) -> list[list[WeightSpec]]:
         by_type = {type: list(layer_weights(config, type)) for type in set(config["layer_types"])}
         return [by_type[config["layer_types"][index]] for index in range(config["num_hidden_layers"])]
+
+    def followers(self, config: Config) -> Mapping[str, str]:
+        dense = {"attention/value": "attention/gate", "gdn/key": "gdn/query", "gdn/z": "gdn/value"}
+        return FULLY_FUSED if has_experts(config) else {**super().followers(config), **dense}
 
     def gguf_settings(self, own: Fields, layers: int) -> dict[str, Any]:
         value_heads = own.size("ssm.time_step_rank", MAX_COUNT)

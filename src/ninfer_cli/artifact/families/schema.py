@@ -61,6 +61,8 @@ class FamilySchema(ABC):
     norm: ClassVar[Kind] = Kind.NORM_FACTOR
     small_format: ClassVar[Format] = BF16
     """The format of the text model's norms and other weights that are never quantised."""
+    coarse: ClassVar[tuple[str, ...]] = ("attention/query", "attention/key", "mlp/gate", "mlp/up")
+    """The projections that a mixed recipe gives fewer bits."""
 
     def check(self, settings: Fields) -> None:
         """Refuse a checkpoint whose settings the family's forward pass would ignore."""
@@ -82,6 +84,10 @@ class FamilySchema(ABC):
     @abstractmethod
     def layers(self, config: Config) -> Iterable[Iterable[WeightSpec]]:
         """List each layer's weights, named within the layer."""
+
+    def followers(self, config: Config) -> Mapping[str, str]:
+        """Say which weights share a stored tensor, as in NInfer's files: each key's rows follow its value's."""
+        return {"attention/key": "attention/query", "mlp/up": "mlp/gate"}
 
     def check_gguf(self, own: Fields, tensors: Collection[str]) -> None:
         """Refuse GGUF metadata that the forward pass would ignore. `own` has the keys under the architecture's name."""

@@ -27,6 +27,10 @@ OFFICIAL_SIZES = {
     "num_position_embeddings": 2304,
 }
 """All the sizes in a config, with the values of the published models."""
+TOWER_FOLLOWERS = {
+    **dict.fromkeys(("attention/key", "attention/value"), "attention/query"),
+    **dict.fromkeys(("attention/key_bias", "attention/value_bias"), "attention/query_bias"),
+}
 
 
 class VisionComponent(NamedTuple):
