@@ -6,21 +6,21 @@ from math import prod
 from pathlib import Path
 from typing import Any, Self
 
+from ninfer_cli.artifact.families.weights import EMBEDDING, HEAD
 from ninfer_cli.artifact.gguf.files import is_gguf
 from ninfer_cli.artifact.gguf.store import GgufStore
 from ninfer_cli.artifact.ninfer.directory import RAW_BYTES, Binding, Component, Directory, ValueRange
 from ninfer_cli.artifact.ninfer.framing import FileStore
 from ninfer_cli.artifact.parameter import Parameter, Store, Tensor, TensorPart
 from ninfer_cli.artifact.quant.formats import find_format
-from ninfer_cli.artifact.quant.transforms import TRANSFORMS, Rotation, Transform, TransformError
+from ninfer_cli.artifact.quant.transforms import TRANSFORMS, Rotation, Transform
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.base.validate import quoted
+from ninfer_cli.base.validate import MalformedError, quoted
 
 A8_POLICIES = ("AllowA8", "AllowA4")
 IGNORABLE_AUXILIARIES = frozenset({"activation_input_divisor"})
 """These auxiliaries only calibrate quantised activations. Ignoring any other gives wrong results."""
 SUPPORTED_AUXILIARIES = IGNORABLE_AUXILIARIES | set(TRANSFORMS)
-EMBEDDING, HEAD = "text/token_embedding", "text/output_head"
 TERNARY_FORMATS = frozenset({"t2_g128_fp16", "gguf_ptq1_0"})
 """An embedding in these formats has the head's rotation, although the directory does not say so."""
 
@@ -79,9 +79,6 @@ class Artifact:
             raise NinferError(f"{self.path} holds {role} in the unsupported encoding {quoted(encoding)}")
         return self.store.resource(id)
 
-    def has(self, binding_name: str) -> bool:
-        return binding_name in self.directory.bindings
-
     def parameter(self, name: str, shape: Sequence[int]) -> Parameter:
         """Return a parameter. Refuse it if it has another shape, an unsupported format, or lies in a missing file."""
         shape = tuple(shape)
@@ -108,7 +105,7 @@ class Artifact:
         what = f"the auxiliary {quoted(role)} of {name}"
         try:
             return TRANSFORMS[role].of(Parameter(what, shape[1:], self._parts(what, binding, shape[1:])).decode())
-        except TransformError as error:
+        except MalformedError as error:
             raise NinferError(f"{self.path} is corrupt: {what} {error}; download or convert it again") from None
 
     def _parts(self, name: str, binding: Binding, shape: tuple[int, ...]) -> tuple[TensorPart, ...]:

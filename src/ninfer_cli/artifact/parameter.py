@@ -1,9 +1,8 @@
 """Stored tensors, and the model parameters that are cut from them."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from math import prod
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -118,8 +117,7 @@ class RowRun:
     count: int
 
 
-@dataclass(frozen=True)
-class TensorPart:
+class TensorPart(NamedTuple):
     """Values `begin` to `end` of a flattened tensor."""
 
     tensor: Tensor
@@ -147,11 +145,10 @@ class Parameter:
     @property
     def stored_bytes(self) -> int:
         """The bytes that this parameter takes in the file, counting its share of each tensor."""
-        size = 0
-        for part in self.parts:
-            tensor = part.tensor
-            size += tensor.format.size(tensor.shape, tensor.divisors) * (part.end - part.begin) // prod(tensor.shape)
-        return size
+        return sum(
+            tensor.format.size(tensor.shape, tensor.divisors) * (end - begin) // prod(tensor.shape)
+            for tensor, begin, end in self.parts
+        )
 
     def decode(self) -> Floats:
         """Decode all values with the transform folded in, so that they multiply the untransformed input."""
@@ -169,25 +166,19 @@ class Parameter:
         if len(self.shape) != 2:
             return None
         columns = self.shape[1]
-        if any(
-            part.tensor.shape[1:] != (columns,) or part.begin % columns or part.end % columns for part in self.parts
-        ):
+        if any(tensor.shape[1:] != (columns,) or begin % columns or end % columns for tensor, begin, end in self.parts):
             return None
-        return tuple(RowRun(p.tensor, p.begin // columns, (p.end - p.begin) // columns) for p in self.parts)
+        return tuple(RowRun(tensor, begin // columns, (end - begin) // columns) for tensor, begin, end in self.parts)
 
     def _folded(self, rows: Floats) -> Floats:
         return rows if self.transform is None else self.transform.undo(rows)
 
     def _decode(self, begin: int, end: int) -> Floats:
         values = np.empty(end - begin, np.float32)
-        for position, part in self._placed_parts():
+        position = 0
+        for part in self.parts:
             start, stop = max(begin, position), min(end, position + part.end - part.begin)
             if start < stop:
                 part.tensor.decode_into(part.begin + start - position, values[start - begin : stop - begin])
-        return values
-
-    def _placed_parts(self) -> Iterator[tuple[int, TensorPart]]:
-        position = 0
-        for part in self.parts:
-            yield position, part
             position += part.end - part.begin
+        return values

@@ -7,7 +7,8 @@ from math import prod
 
 import numpy as np
 
-from ninfer_cli.artifact.artifact import EMBEDDING, HEAD, Artifact
+from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.families.weights import EMBEDDING, HEAD
 from ninfer_cli.artifact.parameter import Parameter, Tensor, TensorPart
 from ninfer_cli.artifact.quant.formats import Q4, Q6, Bytes, Floats, Format
 from ninfer_cli.artifact.quant.quantise import UnrepresentableError, encode

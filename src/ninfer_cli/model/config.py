@@ -6,7 +6,7 @@ from typing import Any
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.families.config import MAX_COUNT, attention_sizes
-from ninfer_cli.base.fields import Fields
+from ninfer_cli.base.validate import Fields
 
 POSITION_AXES = 3
 """M-RoPE's axes are time, height and width."""

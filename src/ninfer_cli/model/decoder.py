@@ -10,7 +10,7 @@ import numpy as np
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.families.schema import FamilySchema
 from ninfer_cli.artifact.parameter import Parameter
-from ninfer_cli.base.fields import Fields
+from ninfer_cli.base.validate import Fields
 from ninfer_cli.model.config import POSITION_AXES, AttentionConfig, DecoderConfig, MoeConfig
 from ninfer_cli.model.presets import GENERAL_PRESETS, Presets
 from ninfer_cli.ops.protocol import (

@@ -31,8 +31,8 @@ def test_a_written_model_reads_back(tmp_path, file_limit):
         assert (artifact.name, artifact.components, artifact.config()) == ("random", ("text",), CONFIG)
         assert artifact.resource("tokenizer.json") == original.resource("tokenizer.json")
         assert artifact.resource("something.json") is None
-        assert artifact.has(GATE)
-        assert not artifact.has("mtp/final_norm")
+        assert GATE in artifact.directory.bindings
+        assert "mtp/final_norm" not in artifact.directory.bindings
         expected = decode_all(original)
         assert all(np.array_equal(values, expected[name]) for name, values in decode_all(artifact).items())
     sizes = [file.stat().st_size for file in sorted(tmp_path.iterdir())]

@@ -49,7 +49,7 @@ def test_a_tower_is_saved_and_leaves_the_text_model_alone(tmp_path):
         assert saved.resource("generation_config.json") == plain.resource("generation_config.json")
         assert Tokenizer.from_buffer(saved.resource("tokenizer.json")).token_to_id("<|video_pad|>") is not None
         assert json.loads(saved.resource("video_preprocessor_config.json", "vision"))["merge_size"] == 2
-        assert not saved.has("vision/layers/1/mlp/fc1")
+        assert "vision/layers/1/mlp/fc1" not in saved.directory.bindings
         gains = np.linalg.norm(saved.parameter("vision/layers/0/mlp/fc2", (144, 176)).decode(), axis=1)
         assert np.abs(gains - 1).max() < 0.3
 

@@ -153,7 +153,7 @@ def test_a_base_model_saved_by_powershell(ninfer, folder, out):
 
 def test_memory_does_not_grow_with_a_tensor(ninfer, folder, out, monkeypatch):
     monkeypatch.setattr("ninfer_cli.artifact.convert.tensors.BLOCK_VALUES", 1 << 14)
-    monkeypatch.setattr("ninfer_cli.artifact.hf.text.MAX_RESOURCE_BYTES", 1 << 16)
+    monkeypatch.setattr("ninfer_cli.artifact.hf.files.MAX_RESOURCE_BYTES", 1 << 16)
     tensors = write_checkpoint(folder, LLAMA | {"intermediate_size": 16_384, "num_hidden_layers": 1})
     tracemalloc.start()
     try:

@@ -14,9 +14,8 @@ from ninfer_cli.artifact.families.vision import VISION
 from ninfer_cli.artifact.families.weights import WeightSpec
 from ninfer_cli.artifact.hf.config import artifact_config, text_settings
 from ninfer_cli.artifact.hf.dflash import MismatchError, dflash_config
-from ninfer_cli.artifact.hf.files import CONFIG, Files
+from ninfer_cli.artifact.hf.files import CONFIG, TEMPLATE, Files, read_document, text_resources
 from ninfer_cli.artifact.hf.tensors import Checkpoint
-from ninfer_cli.artifact.hf.text import TEMPLATE, read_document, text_resources
 from ninfer_cli.artifact.hf.vision import read_vision_component
 from ninfer_cli.artifact.ninfer.directory import resource_id
 from ninfer_cli.artifact.writer import writing

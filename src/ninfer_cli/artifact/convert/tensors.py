@@ -37,10 +37,6 @@ class _Block:
     id: str
     first: int
 
-    @property
-    def values(self) -> int:
-        return len(self.rows) * prod(self.weight.source.shape[1:])
-
 
 def _row_blocks(source: Source) -> Iterator[range]:
     step = max(1, BLOCK_VALUES // prod(source.shape[1:])) if len(source.shape) == 2 else source.shape[0]
@@ -106,5 +102,5 @@ def write_tensors(
             offsets = fused.format.plane_offsets(prod(fused.shape[:-1]), fused.shape[-1])
             for offset, plane in zip(offsets, planes, strict=True):
                 writer.write(block.id, offset + block.first * plane.shape[1], plane.ravel().data)
-            values += block.values
+            values += len(block.rows) * prod(block.weight.source.shape[1:])
             progress("Converting", total * values // total_values, total, "B")

@@ -7,7 +7,7 @@ from ninfer_cli.artifact.families.llama import LlamaSchema
 from ninfer_cli.artifact.families.qwen35 import Qwen35Schema
 from ninfer_cli.artifact.families.schema import FamilySchema
 from ninfer_cli.artifact.families.weights import EMBEDDING, HEAD, Config, Kind, WeightSpec, under, whole
-from ninfer_cli.base.fields import Fields
+from ninfer_cli.base.validate import Fields
 
 SCHEMAS: list[FamilySchema] = [Qwen35Schema(), LlamaSchema()]
 

@@ -3,8 +3,7 @@
 import numpy as np
 
 from ninfer_cli.artifact.families.weights import FULL_ATTENTION, SLIDING_ATTENTION
-from ninfer_cli.base.fields import Fields
-from ninfer_cli.base.validate import UnsupportedError, quoted
+from ninfer_cli.base.validate import Fields, UnsupportedError, quoted
 
 MAX_COUNT = 1024
 """The limit on layers, heads and convolution taps."""

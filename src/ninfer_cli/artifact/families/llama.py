@@ -7,8 +7,7 @@ from ninfer_cli.artifact.families.config import attention_sizes, fp32, layer_typ
 from ninfer_cli.artifact.families.schema import FamilySchema, Reorder, transposed
 from ninfer_cli.artifact.families.weights import FULL_ATTENTION, Config, Kind, WeightSpec, mlp, projection, whole
 from ninfer_cli.artifact.quant.formats import FP32
-from ninfer_cli.base.fields import Fields
-from ninfer_cli.base.validate import UnsupportedError
+from ninfer_cli.base.validate import Fields, UnsupportedError
 
 ARCHITECTURE = "LlamaForCausalLM"
 

@@ -20,8 +20,7 @@ from ninfer_cli.artifact.families.weights import (
     whole,
 )
 from ninfer_cli.artifact.quant.formats import Floats
-from ninfer_cli.base.fields import MAX_DIMENSION, Fields
-from ninfer_cli.base.validate import UnsupportedError, as_size
+from ninfer_cli.base.validate import MAX_DIMENSION, Fields, UnsupportedError, as_size
 
 QWEN35, QWEN35_MOE = "Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM"
 LINEAR_ATTENTION = "linear_attention"

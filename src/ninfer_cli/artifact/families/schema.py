@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from ninfer_cli.artifact.families.config import check_features, check_window
 from ninfer_cli.artifact.families.weights import Config, Kind, WeightSpec
 from ninfer_cli.artifact.quant.formats import BF16, Floats, Format
-from ninfer_cli.base.fields import Fields
-from ninfer_cli.base.validate import UnsupportedError, quoted
+from ninfer_cli.base.validate import Fields, UnsupportedError, quoted
 
 _GGUF_NEUTRAL = {
     **dict.fromkeys(("attention.scale", "attention.clamp_kqv", "attention.max_alibi_bias"), (0,)),

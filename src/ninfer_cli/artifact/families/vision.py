@@ -8,8 +8,8 @@ from ninfer_cli.artifact.families.config import MAX_COUNT
 from ninfer_cli.artifact.families.qwen35 import has_experts
 from ninfer_cli.artifact.families.weights import Config, Kind, Source, WeightSpec, projection, under, whole
 from ninfer_cli.artifact.ninfer.directory import resource_id
-from ninfer_cli.base.fields import Fields
 from ninfer_cli.base.image import CHANNELS
+from ninfer_cli.base.validate import Fields
 
 VISION = "vision"
 IMAGE_PREPROCESSOR, VIDEO_PREPROCESSOR = "preprocessor_config.json", "video_preprocessor_config.json"

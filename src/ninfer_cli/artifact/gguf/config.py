@@ -6,8 +6,7 @@ from typing import Any
 from ninfer_cli.artifact.families import SCHEMAS, schema_of
 from ninfer_cli.artifact.families.config import MAX_COUNT, MAX_POSITIONS, fp32
 from ninfer_cli.artifact.hf.config import artifact_config
-from ninfer_cli.base.fields import Fields
-from ninfer_cli.base.validate import MalformedError, UnsupportedError, quoted
+from ninfer_cli.base.validate import Fields, MalformedError, UnsupportedError, quoted
 
 
 def own_settings(metadata: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -45,16 +45,16 @@ class GgufTensor:
     def bytes(self) -> int:
         return prod(self.shape[:-1]) * self.row_bytes
 
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self.file.read_into(self.offset + offset, out)
+
 
 def is_gguf(path: Path) -> bool:
     """Recognise a GGUF file by its suffix or its first bytes."""
     if not os.path.isfile(path):
         return False
-    file = InputFile(path)
-    try:
+    with closing(InputFile(path)) as file:
         return path.suffix.lower() == ".gguf" or file.read(0, min(file.size, len(MAGIC))) == MAGIC
-    finally:
-        file.close()
 
 
 def model_name(path: Path) -> str:
@@ -104,8 +104,7 @@ def locate(parts: list[tuple[InputFile, Header]]) -> dict[str, GgufTensor]:
 
 
 def _open(path: Path, stack: ExitStack) -> tuple[InputFile, Header]:
-    file = InputFile(path)
-    stack.callback(file.close)
+    file = stack.enter_context(closing(InputFile(path)))
     data = file.read(0, min(file.size, MAX_HEADER_BYTES))
     if data.startswith(b"version "):
         raise NinferError(f"{path} is a Git LFS pointer; fetch the real file with `git lfs pull`")

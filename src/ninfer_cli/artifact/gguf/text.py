@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ninfer_cli.artifact.hf.text import GENERATION_CONFIG, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
+from ninfer_cli.artifact.hf.files import GENERATION_CONFIG, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
 from ninfer_cli.base.validate import MalformedError, UnsupportedError, as_list, quoted
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = 1, 2, 3, 4, 5

@@ -1,25 +1,60 @@
 """Binds a model's weights to the tensors of a GGUF file, undoing what llama.cpp's converter did to them."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ninfer_cli.artifact.families import schema_of
 from ninfer_cli.artifact.families.drafters import MTP_GGUF_NAMES
 from ninfer_cli.artifact.families.schema import expanded
 from ninfer_cli.artifact.families.weights import EMBEDDING, HEAD, Config, Kind, WeightSpec
 from ninfer_cli.artifact.gguf.files import FETCH_AGAIN, GgufTensor
-from ninfer_cli.artifact.gguf.views import Computed, Gathered, InPlace, View, values_of
 from ninfer_cli.artifact.ninfer.directory import Binding, TensorRecord, Use, ValueRange
 from ninfer_cli.artifact.quant.formats import FP32, INT32, Floats, Format
+from ninfer_cli.artifact.quant.transforms import Permutation
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.validate import MalformedError
 
-INPUT_COLUMNS = "input_columns"
 _MODEL_NAMES = {"token_embedding": "token_embd", "final_norm": "output_norm", "output_head": "output"}
 _COMPUTED = (Kind.NORM_OFFSET, Kind.NORM_FACTOR, Kind.A_LOG, Kind.DT_BIAS, Kind.CONVOLUTION)
+
+
+@dataclass(frozen=True)
+class Gathered:
+    """The file's bytes in another order: from every `period` units, it takes those that `order` names."""
+
+    tensor: GgufTensor
+    unit: int
+    """The bytes of a unit, which is some rows or some whole quantisation blocks of a row."""
+    order: NDArray[np.int64]
+    period: int
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        first, skip = divmod(offset, self.unit)
+        periods, indices = np.divmod(np.arange(first, -(-(offset + len(out)) // self.unit)), len(self.order))
+        sources = periods * self.period + self.order[indices]
+        lowest = int(sources.min())
+        units = np.empty((int(sources.max()) + 1 - lowest, self.unit), np.uint8)
+        self.tensor.read_into(lowest * self.unit, units.reshape(-1).data)
+        np.frombuffer(out, np.uint8)[:] = units.take(sources - lowest, axis=0).reshape(-1)[skip : skip + len(out)]
+
+
+@dataclass(frozen=True)
+class Computed:
+    """A small tensor of 32-bit words, computed whole at every read."""
+
+    make: Callable[[], NDArray[Any]]
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        out[:] = self.make().tobytes()[offset : offset + len(out)]
+
+
+View = GgufTensor | Gathered | Computed
+"""The source of a stored tensor's bytes."""
 
 
 class Binder:
@@ -91,7 +126,7 @@ class Binder:
         stacked, (rows, columns) = joined if share == 2 else name, weight.shape
         if stacked not in self.records:
             tensor = self._find(stacked, (weight.source.stack, share * rows, columns))
-            self._store(stacked, (weight.source.stack * share * rows, columns), tensor.format, InPlace(tensor))
+            self._store(stacked, (weight.source.stack * share * rows, columns), tensor.format, tensor)
         index = share * int(expert) + (share == 2 and role == "up")
         return (ValueRange(stacked, index * rows * columns, (index + 1) * rows * columns),)
 
@@ -103,7 +138,7 @@ class Binder:
                 return Gathered(tensor, rows * tensor.row_bytes, np.zeros(1, np.int64), stride // rows)
         reorder = self._schema.gguf_order("/".join(weight.name.split("/")[-2:]), self._config)
         if reorder is None or np.all(np.diff(reorder.order) == 1):
-            return InPlace(tensor)
+            return tensor
         order, size = reorder.order, reorder.size
         if not reorder.columns:
             return Gathered(tensor, size * tensor.row_bytes, order, len(order))
@@ -111,12 +146,14 @@ class Binder:
             return Gathered(tensor, tensor.format.size((1, size)), order, len(order))
         # A quantisation block spans heads, so the columns stay as they are and the input is permuted to match.
         columns = Computed(lambda: expanded(np.argsort(order), size).astype("<i4"))
-        auxiliaries[INPUT_COLUMNS] = self._store(INPUT_COLUMNS, weight.shape[1:], INT32, columns)
-        return InPlace(tensor)
+        auxiliaries[Permutation.role] = self._store(Permutation.role, weight.shape[1:], INT32, columns)
+        return tensor
 
     def _restored(self, weight: WeightSpec, tensor: GgufTensor) -> Floats:
+        rows = np.frombuffer(tensor.file.read(tensor.offset, tensor.bytes), np.uint8).reshape(-1, tensor.row_bytes)
+        values = tensor.format.decode([rows], tensor.shape[-1]).ravel()
         try:
-            return self._schema.gguf_values(weight, values_of(tensor).reshape(-1), self._config).astype("<f4")
+            return self._schema.gguf_values(weight, values, self._config).astype("<f4")
         except ValueError as error:
             raise NinferError(f"{tensor.file.path} is corrupt: {tensor.name} {error}; {FETCH_AGAIN}") from None
 

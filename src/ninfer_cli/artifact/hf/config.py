@@ -5,8 +5,7 @@ from typing import Any
 from ninfer_cli.artifact.families import SCHEMAS, schema_of
 from ninfer_cli.artifact.families.config import MAX_COUNT, MAX_POSITIONS, fp32
 from ninfer_cli.artifact.families.weights import Config
-from ninfer_cli.base.fields import Fields
-from ninfer_cli.base.validate import MalformedError, UnsupportedError, as_mapping, quoted
+from ninfer_cli.base.validate import Fields, MalformedError, UnsupportedError, as_mapping, quoted
 
 
 def text_settings(checkpoint: Config) -> Fields:

@@ -12,8 +12,7 @@ from ninfer_cli.artifact.families.config import (
 )
 from ninfer_cli.artifact.families.drafters import DFLASH, DFLASH2, DFLASH2_FIXED, DRAFTERS, default_causal_layers
 from ninfer_cli.artifact.families.weights import FULL_ATTENTION, SLIDING_ATTENTION, Config
-from ninfer_cli.base.fields import Fields
-from ninfer_cli.base.validate import UnsupportedError, as_size, quoted
+from ninfer_cli.base.validate import Fields, UnsupportedError, as_size, quoted
 
 _NEUTRAL = {
     **dict.fromkeys(("output_multiplier", "input_embedding_scale", "attention_value_scale"), (1,)),

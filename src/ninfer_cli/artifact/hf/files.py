@@ -1,10 +1,22 @@
-"""The files of a checkpoint, wherever they come from."""
+"""A checkpoint's files, and the tokenizer, template and stop tokens that an artifact takes from them."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from ninfer_cli.artifact.ninfer.framing import MAX_RESOURCE_BYTES
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.files import read_text
+from ninfer_cli.base.json import parse_json
+from ninfer_cli.base.validate import MalformedError, as_mapping
 
 CONFIG = "config.json"
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+TEMPLATE = "chat_template.jinja"
+GENERATION_CONFIG = "generation_config.json"
 
 
 @dataclass(frozen=True)
@@ -15,3 +27,57 @@ class Files:
     find: Callable[[str], Path | None]
     """Gives the local path of a file, or None if the checkpoint has no such file."""
     commit: str | None = None
+
+
+def read_document(files: Files, name: str) -> tuple[str, dict[str, Any]] | None:
+    """Give the text of a JSON file and the object in it, or None if there is no such file."""
+    path = files.find(name)
+    if path is None:
+        return None
+    text = read_text(path, MAX_RESOURCE_BYTES)
+    try:
+        return text, as_mapping(parse_json(text, "its content", last_key_wins=True, surrogates="keep"), "its content")
+    except MalformedError as error:
+        raise NinferError(f"{name} of {files.label} is broken: {error}") from None
+
+
+def text_resources(files: Files, settings: Mapping[str, Any]) -> dict[str, bytes]:
+    """Gather the text resources by role. The template is left out if there is none."""
+    tokenizer = read_document(files, TOKENIZER)
+    if tokenizer is None:
+        raise NinferError(f"{files.label} has no {TOKENIZER}; save its tokenizer with transformers' save_pretrained")
+    tokenizer_text, tokenizer_config = read_document(files, TOKENIZER_CONFIG) or ("{}", {})
+    generation_text, generation = read_document(files, GENERATION_CONFIG) or ("{}", {})
+    if generation.get("eos_token_id") is None:
+        generation_text = json.dumps(
+            {**generation, "eos_token_id": _stop_tokens(settings, tokenizer[1], tokenizer_config)}
+        )
+    texts = {
+        TOKENIZER: tokenizer[0],
+        TOKENIZER_CONFIG: tokenizer_text,
+        TEMPLATE: _template(files, tokenizer_config),
+        GENERATION_CONFIG: generation_text,
+    }
+    return {role: text.encode(errors="replace") for role, text in texts.items() if text}
+
+
+def _template(files: Files, tokenizer_config: Mapping[str, Any]) -> str | None:
+    if path := files.find(TEMPLATE):
+        return read_text(path, MAX_RESOURCE_BYTES)
+    template = tokenizer_config.get("chat_template")
+    for item in template if isinstance(template, list) else [{"name": "default", "template": template}]:
+        match item:
+            case {"name": "default", "template": str(text)}:
+                return text
+    return None
+
+
+def _stop_tokens(settings: Mapping[str, Any], tokenizer: Mapping[str, Any], config: Mapping[str, Any]) -> list[int]:
+    """List the model's EOS ids and the tokenizer's. In a chat model, often only the second ends a turn."""
+    stated = settings.get("eos_token_id")
+    ids = list(stated) if isinstance(stated, list) else [stated]
+    eos = config.get("eos_token")
+    text = eos.get("content") if isinstance(eos, dict) else eos
+    if isinstance(added := tokenizer.get("added_tokens"), list):
+        ids += [token.get("id") for token in added if isinstance(token, dict) and token.get("content") == text]
+    return list(dict.fromkeys(id for id in ids if type(id) is int))

@@ -10,8 +10,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ninfer_cli.artifact.families.weights import Source
-from ninfer_cli.artifact.hf.files import Files
-from ninfer_cli.artifact.hf.text import read_document
+from ninfer_cli.artifact.hf.files import Files, read_document
 from ninfer_cli.artifact.quant.formats import Floats
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.validate import MalformedError, as_file_name, as_mapping, quoted
@@ -103,10 +102,8 @@ class Checkpoint:
     def rows(self, source: Source, rows: range) -> Floats:
         """Read consecutive rows of a tensor that passed `require`."""
         name, _, expert, first = self._locate(source)
-        tensor, wanted = (
-            self._shards[self._shard_of[name]].get_slice(name),
-            slice(first + rows.start, first + rows.stop),
-        )
+        tensor = self._shards[self._shard_of[name]].get_slice(name)
+        wanted = slice(first + rows.start, first + rows.stop)
         return np.asarray(tensor[wanted] if expert is None else tensor[expert, wanted], np.float32)
 
     def _read_index(self) -> dict[str, str]:

@@ -18,12 +18,10 @@ from ninfer_cli.artifact.families.vision import (
     vision_weights,
 )
 from ninfer_cli.artifact.families.weights import Config
-from ninfer_cli.artifact.hf.files import CONFIG, Files
+from ninfer_cli.artifact.hf.files import CONFIG, Files, read_document
 from ninfer_cli.artifact.hf.tensors import Checkpoint
-from ninfer_cli.artifact.hf.text import read_document
-from ninfer_cli.base.fields import Fields
 from ninfer_cli.base.image import CHANNELS
-from ninfer_cli.base.validate import MalformedError, UnsupportedError, as_mapping, quoted
+from ninfer_cli.base.validate import Fields, MalformedError, UnsupportedError, as_mapping, quoted
 
 log = logging.getLogger("ninfer")
 

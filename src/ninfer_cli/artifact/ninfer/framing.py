@@ -6,7 +6,7 @@ import struct
 import threading
 from bisect import bisect_right
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from itertools import accumulate
 from pathlib import Path
 
@@ -98,8 +98,7 @@ class FileStore:
     def __init__(self, path: Path) -> None:
         self.path = path
         with ExitStack() as stack:
-            entry = InputFile(path)
-            stack.callback(entry.close)
+            entry = stack.enter_context(closing(InputFile(path)))
             length, artifact_id = _entry_header(entry)
             self.directory, self.placement = _read_directory(entry, length)
             start = round_up(HEADER.size + length, PAGE)
@@ -112,8 +111,7 @@ class FileStore:
                 if not os.path.exists(path.parent / name):
                     self.missing[index] = path.parent / name
                     continue
-                part = InputFile(path.parent / name)
-                stack.callback(part.close)
+                part = stack.enter_context(closing(InputFile(path.parent / name)))
                 part.require_size(HEADER.size)
                 if HEADER.unpack(part.read(0, HEADER.size)) != (PART_MAGIC, index, artifact_id):
                     raise NinferError(

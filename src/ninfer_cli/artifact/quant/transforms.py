@@ -1,21 +1,18 @@
 """Input transforms: a matrix W that has one computes `W T x`, where T is orthogonal."""
 
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, reduce
 from typing import ClassVar, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ninfer_cli.artifact.quant.formats import Floats
+from ninfer_cli.base.validate import MalformedError
 
 ROTATION_BLOCK = 1024
 _FACTOR = 32
 """The block's Hadamard matrix is the Kronecker square of one of this size."""
-
-
-class TransformError(ValueError):
-    """An auxiliary's values are not what its role asks for. The message continues a sentence about it."""
 
 
 @dataclass(frozen=True)
@@ -28,9 +25,9 @@ class Rotation:
     @classmethod
     def of(cls, values: Floats) -> Self:
         if len(values) % ROTATION_BLOCK:
-            raise TransformError(f"is not a multiple of {ROTATION_BLOCK} long")
+            raise MalformedError(f"is not a multiple of {ROTATION_BLOCK} long")
         if not (np.abs(values) == 1).all():
-            raise TransformError("holds more than +1 and -1")
+            raise MalformedError("holds more than +1 and -1")
         return cls(values.astype(np.int8).tobytes())
 
     @property
@@ -54,7 +51,7 @@ class Permutation:
     @classmethod
     def of(cls, values: Floats) -> Self:
         if not np.array_equal(np.sort(values), np.arange(len(values))):
-            raise TransformError("does not name each column once")
+            raise MalformedError("does not name each column once")
         return cls(values.astype(np.int32).tobytes())
 
     @property
@@ -83,7 +80,4 @@ def _hadamard(rows: Floats) -> Floats:
 
 @cache
 def _factor() -> Floats:
-    matrix = np.ones((1, 1), np.float32)
-    while len(matrix) < _FACTOR:
-        matrix = np.block([[matrix, matrix], [matrix, -matrix]])
-    return matrix
+    return reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] * (_FACTOR.bit_length() - 1))

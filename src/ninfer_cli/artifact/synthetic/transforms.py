@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ninfer_cli.artifact.families.schema import expanded, transposed
 from ninfer_cli.artifact.ninfer.directory import Directory, TensorRecord, Use
 from ninfer_cli.artifact.quant.formats import BF16, GGUF_BLOCKS, INT32, T2, Floats, Format
 from ninfer_cli.artifact.quant.quantise import encode
@@ -44,7 +45,5 @@ def _signs(width: int, seed: int) -> Floats:
 def _tiled_heads(directory: Directory, width: int) -> Floats:
     """Order the columns by the first value head of every key head, then the second of each, and so on."""
     config = directory.components["text"].config
-    grouped = np.arange(width, dtype=np.float32).reshape(
-        config["linear_num_key_heads"], -1, config["linear_value_head_dim"]
-    )
-    return grouped.transpose(1, 0, 2).ravel()
+    keys, size = config["linear_num_key_heads"], config["linear_value_head_dim"]
+    return expanded(transposed(keys, width // size // keys), size).astype(np.float32)

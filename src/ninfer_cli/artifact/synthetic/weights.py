@@ -161,9 +161,8 @@ class RandomWeights:
     def _values(self, format: Format, deviation: float) -> tuple[Bytes, ...]:
         key = f"values {format.name} {deviation}"
         if key not in self._pools:
-            self._pools[key] = encode(
-                format, _sample(Kind.PROJECTION, (POOL_UNITS, UNIT), deviation, self._random(key))
-            )
+            values = _sample(Kind.PROJECTION, (POOL_UNITS, UNIT), deviation, self._random(key))
+            self._pools[key] = encode(format, values)
         return self._pools[key]
 
 

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.families.drafters import DRAFTERS, MTP, drafter_architecture
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.base.fields import Fields
+from ninfer_cli.base.validate import Fields
 from ninfer_cli.model.config import CANNOT_RUN, DecoderConfig, config_fields
 from ninfer_cli.model.decoder import Decoder, Weights
 from ninfer_cli.model.drafters.dflash import DFlash, DFlashConfig

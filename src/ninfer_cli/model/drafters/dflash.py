@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from ninfer_cli.artifact.families.drafters import DFLASH2, default_causal_layers
 from ninfer_cli.artifact.families.weights import FULL_ATTENTION, SLIDING_ATTENTION
-from ninfer_cli.base.fields import Fields
+from ninfer_cli.base.validate import Fields
 from ninfer_cli.model.config import AttentionConfig, DecoderConfig, read_layer_types, unscaled_rope
 from ninfer_cli.model.decoder import Decoder, DecoderLayer, DenseMlp, SelfAttention, Weights, rotary_attention
 from ninfer_cli.ops.batch import LAST_SAMPLED

@@ -1,7 +1,7 @@
 """Llama: grouped-query attention in every layer."""
 
 from ninfer_cli.artifact.families.llama import LlamaSchema
-from ninfer_cli.base.fields import Fields
+from ninfer_cli.base.validate import Fields
 from ninfer_cli.model.config import AttentionConfig, DecoderConfig, layer_count
 from ninfer_cli.model.decoder import DecoderLayer, Family, SelfAttention, Weights, rotary_attention
 from ninfer_cli.ops.protocol import Ops

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from ninfer_cli.artifact.families.qwen35 import LINEAR_ATTENTION, Qwen35Schema, delta_sizes, has_experts, moe_sizes
 from ninfer_cli.artifact.families.weights import FULL_ATTENTION
-from ninfer_cli.base.fields import Fields
+from ninfer_cli.base.validate import Fields
 from ninfer_cli.model.config import (
     POSITION_AXES,
     AttentionConfig,

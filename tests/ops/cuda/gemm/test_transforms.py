@@ -6,7 +6,8 @@ from functools import cache
 import numpy as np
 import pytest
 
-from ninfer_cli.artifact.artifact import EMBEDDING, HEAD, Artifact
+from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.families.weights import EMBEDDING, HEAD
 from ninfer_cli.artifact.ninfer.directory import TensorRecord, Use
 from ninfer_cli.artifact.quant.formats import BF16, FP32, INT32, Q4, Q8, T2
 from ninfer_cli.artifact.quant.quantise import encode
