@@ -1,1 +1,1 @@
-"""Model files in NInfer's `.ninfer` v3 format: reading, writing, converting and fetching them."""
+"""Model files (`.ninfer` and GGUF): reading, writing, converting and fetching them."""

@@ -17,33 +17,25 @@ SAMPLE_BYTES = 4096
 def identity(artifact: Artifact) -> str:
     """Hash the directory, a sample from the middle of the tensors, and the files' sizes and modification times.
 
-    The age is what shows an edit that the samples miss. Names and paths do not count.
+    The time shows an edit that the samples miss. Names and paths do not count.
     """
-    directory = artifact.directory
+    directory, store = artifact.directory, artifact.store
+    files = [store.path.parent / name for name in store.payloads] if isinstance(store, FileStore | GgufStore) else []
     described = (
         {id: (dict(each.config), each.proposal and dict(each.proposal)) for id, each in directory.components.items()},
         {id: (each.shape, each.format, each.layout, each.bytes) for id, each in directory.tensors.items()},
         dict(directory.bindings),
         [(use.parameter, use.policy, dict(use.auxiliaries)) for use in directory.uses],
-        [_stamp(path) for path in _files(artifact)],
+        [_stamp(path) for path in files],
     )
     digest = hashlib.sha256(json.dumps(described, sort_keys=True).encode())
     for id in sorted(directory.tensors)[:: 1 + len(directory.tensors) // SAMPLED_TENSORS]:
         size = directory.tensors[id].bytes
         sample = bytearray(min(size, SAMPLE_BYTES))
         with suppress(NinferError):  # It may lie in an absent file that nothing needs.
-            artifact.store.read_into(id, (size - len(sample)) // 2, memoryview(sample))
+            store.read_into(id, (size - len(sample)) // 2, memoryview(sample))
         digest.update(sample)
     return digest.hexdigest()
-
-
-def _files(artifact: Artifact) -> list[Path]:
-    store = artifact.store
-    if isinstance(store, FileStore):
-        return [store.path.parent / (name or store.path.name) for name, _ in store.placement.files]
-    if isinstance(store, GgufStore):
-        return [store.path.parent / name for name in store.payloads]
-    return []
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:

@@ -29,13 +29,15 @@ class Store(Protocol):
 
     def require(self, id: str) -> None:
         """Refuse now if the object cannot be read later."""
+        return
 
     def read_into(self, id: str, offset: int, out: memoryview) -> None:
         """Fill `out` with a tensor's bytes from `offset` on."""
 
     def resource(self, id: str) -> bytes: ...
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        return
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ SCHEMA_VERSION = 1
 def summarise(artifact: Artifact) -> dict[str, Any]:
     """Describe an artifact as JSON, even if it has unsupported formats or missing files."""
     directory, store = artifact.directory, artifact.store
+    proposal = directory.components["text"].proposal
     return {
         "schema_version": SCHEMA_VERSION,
         "name": artifact.name,
@@ -28,9 +29,7 @@ def summarise(artifact: Artifact) -> dict[str, Any]:
         "files": _files(store),
         "components": {id: _component(directory, id) for id in directory.components},
         "drafters": [kind for kind in DRAFTERS if kind in directory.components],
-        "proposal_head": None
-        if directory.components["text"].proposal is None
-        else bound_totals(directory, "proposal/"),
+        "proposal_head": None if proposal is None else bound_totals(directory, "proposal/"),
         "formats": _formats(directory),
         "auxiliaries": sorted({role for use in directory.uses for role in use.auxiliaries}),
         "metadata": directory.metadata,
@@ -39,14 +38,9 @@ def summarise(artifact: Artifact) -> dict[str, Any]:
 
 
 def _files(store: Store) -> list[dict[str, Any]]:
-    if isinstance(store, GgufStore):
-        return [{"name": name, "payload_bytes": size, "present": True} for name, size in store.payloads.items()]
-    if not isinstance(store, FileStore):
-        return []
-    return [
-        {"name": name or store.path.name, "payload_bytes": size, "present": index not in store.missing}
-        for index, (name, size) in enumerate(store.placement.files)
-    ]
+    sizes = store.payloads if isinstance(store, FileStore | GgufStore) else {}
+    missing = [path.name for path in store.missing.values()] if isinstance(store, FileStore) else []
+    return [{"name": name, "payload_bytes": size, "present": name not in missing} for name, size in sizes.items()]
 
 
 def tensor_ids(binding: Binding) -> Iterable[str]:

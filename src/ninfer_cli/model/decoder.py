@@ -94,17 +94,14 @@ class DenseMlp:
 class MoeMlp:
     def __init__(self, ops: Ops, weights: Weights, hidden: int, config: MoeConfig) -> None:
         self._ops = ops
-        self._layer = ops.moe_layer(
-            Moe(
-                router=weights.matrix("moe/router", config.experts, hidden),
-                experts=[
-                    weights.swiglu(f"moe/experts/{id}", hidden, config.expert_size) for id in range(config.experts)
-                ],
-                top_k=config.top_k,
-                shared=weights.swiglu("moe/shared", hidden, config.shared_size),
-                shared_score=weights.matrix("moe/shared_score", 1, hidden),
-            )
+        moe = Moe(
+            router=weights.matrix("moe/router", config.experts, hidden),
+            experts=[weights.swiglu(f"moe/experts/{id}", hidden, config.expert_size) for id in range(config.experts)],
+            top_k=config.top_k,
+            shared=weights.swiglu("moe/shared", hidden, config.shared_size),
+            shared_score=weights.matrix("moe/shared_score", 1, hidden),
         )
+        self._layer = ops.moe_layer(moe)
 
     def add(self, hidden: Hidden, norm: Norm) -> Hidden:
         return self._ops.add_moe(hidden, self._layer, norm)
@@ -172,10 +169,8 @@ class Decoder:
         self._blocks = [family.layer(ops, weights.under(f"layers/{n}"), config, config.mixers[n]) for n in self.layers]
         last_norm = "final_norm" if count is None else f"layers/{self.layers.stop}/input_norm"
         self.input_norm = self._blocks[0].input_norm
-        self._next_norms = [
-            *(block.input_norm for block in self._blocks[1:]),
-            family.norm(ops, weights, config, last_norm),
-        ]
+        self._next_norms = [block.input_norm for block in self._blocks[1:]]
+        self._next_norms.append(family.norm(ops, weights, config, last_norm))
         self._taps: list[list[tuple[int, int]]] = [[] for _ in self._blocks]
         self.feature_width = 0
         self._first_table = None if earlier else self.embedding

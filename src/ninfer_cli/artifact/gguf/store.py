@@ -12,11 +12,12 @@ from ninfer_cli.artifact.gguf.files import FETCH_AGAIN, locate, model_name, open
 from ninfer_cli.artifact.gguf.text import Vocabulary
 from ninfer_cli.artifact.gguf.weights import Binder
 from ninfer_cli.artifact.ninfer.directory import RAW_BYTES, Component, Directory, Use, resource_id
+from ninfer_cli.artifact.parameter import Store
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.validate import MalformedError, UnsupportedError, quoted
 
 
-class GgufStore:
+class GgufStore(Store):
     """The `Store` of a GGUF file, or of the first of a split. Opening it checks all but the weights' values."""
 
     def __init__(self, path: Path) -> None:
@@ -60,9 +61,6 @@ class GgufStore:
             metadata={"name": model_name(self.path)},
             provenance={"converter": "ninfer-cli", "recipe": "gguf", "source": self.path.name},
         )
-
-    def require(self, id: str) -> None:
-        """Do nothing, since opening the store found every part."""
 
     def read_into(self, id: str, offset: int, out: memoryview) -> None:
         if len(out):

@@ -49,9 +49,8 @@ def text_resources(files: Files, settings: Mapping[str, Any]) -> dict[str, bytes
     tokenizer_text, tokenizer_config = read_document(files, TOKENIZER_CONFIG) or ("{}", {})
     generation_text, generation = read_document(files, GENERATION_CONFIG) or ("{}", {})
     if generation.get("eos_token_id") is None:
-        generation_text = json.dumps(
-            {**generation, "eos_token_id": _stop_tokens(settings, tokenizer[1], tokenizer_config)}
-        )
+        generation["eos_token_id"] = _stop_tokens(settings, tokenizer[1], tokenizer_config)
+        generation_text = json.dumps(generation)
     texts = {
         TOKENIZER: tokenizer[0],
         TOKENIZER_CONFIG: tokenizer_text,

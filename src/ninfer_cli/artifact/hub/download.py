@@ -164,9 +164,8 @@ class Repository:
         unfinished = path.with_name(f"{path.name}.{remote.commit[:12]}.partial")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            require_disk_space(
-                path.parent, remote.size - (unfinished.stat().st_size if unfinished.exists() else 0), path.name
-            )
+            held = unfinished.stat().st_size if unfinished.exists() else 0
+            require_disk_space(path.parent, remote.size - held, path.name)
             with unfinished.open("a+b") as file:
                 partial = _Partial(file, remote.name, progress)
                 if partial.size > remote.size:
@@ -191,9 +190,8 @@ class Repository:
             ) from None
 
     def _url(self, name: str, revision: str) -> str:
-        return hf_hub_url(
-            self.id, name, revision=revision, endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
-        )
+        endpoint = os.environ.get("HF_ENDPOINT", "").rstrip("/")
+        return hf_hub_url(self.id, name, revision=revision, endpoint=endpoint or None)
 
     def _with_retries(
         self, name: str, attempt: Callable[[], Result], position: Callable[[], int] = lambda: 0

@@ -104,6 +104,7 @@ class FileStore:
             start = round_up(HEADER.size + length, PAGE)
             entry.require_size(start + self.placement.files[0][1], exactly=True)
             self._files = {0: (entry, start)}
+            self.payloads = {name or path.name: size for name, size in self.placement.files}
             self.missing: dict[int, Path] = {}
             for index, (name, size) in enumerate(self.placement.files):
                 if name is None:
@@ -130,7 +131,6 @@ class FileStore:
                     raise NinferError(f"{self.missing[index]} is missing; put every part of {self.path.name} beside it")
 
     def read_into(self, id: str, offset: int, out: memoryview) -> None:
-        """Fill `out` with an object's bytes from `offset` on."""
         self.require(id)
         done = 0
         for index, position, size in split_range(self._starts, self.placement.extents[id][0] + offset, len(out)):

@@ -6,6 +6,7 @@ A stored matrix is one or more row-major planes, each starting at a multiple of 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import accumulate
 from math import prod
 from typing import TypeAlias
 
@@ -77,10 +78,8 @@ class Format:
 
     def plane_offsets(self, rows: int, columns: int) -> tuple[int, ...]:
         """Where each plane of a matrix starts."""
-        offsets = [0]
-        for size in self.row_bytes(columns)[:-1]:
-            offsets.append(offsets[-1] + round_up(rows * size, ALIGNMENT))
-        return tuple(offsets)
+        sizes = (round_up(rows * size, ALIGNMENT) for size in self.row_bytes(columns)[:-1])
+        return 0, *accumulate(sizes)
 
     def planes_bytes(self, rows: int, columns: int) -> int:
         """Where the last plane of a matrix ends."""

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ninfer_cli.artifact.artifact import Artifact
-from ninfer_cli.artifact.convert.recipes import RECIPES, FusedTensor, Recipe, plan
+from ninfer_cli.artifact.convert.recipes import RECIPES, Recipe, plan
 from ninfer_cli.artifact.families.drafters import PROPOSAL_HEAD
 from ninfer_cli.artifact.families.qwen35 import QWEN35, QWEN35_MOE, layer_pattern
 from ninfer_cli.artifact.families.vision import OFFICIAL_SIZES, VisionComponent, vision_type
@@ -18,7 +18,7 @@ from ninfer_cli.artifact.quant.formats import FORMATS, FP8_ROWS, NVFP4, Q6, T2
 from ninfer_cli.artifact.synthetic.drafters import PROPOSAL_ROWS, official_drafter
 from ninfer_cli.artifact.synthetic.text import QWEN_ROWS, ROLES, text_resources, vision_resources
 from ninfer_cli.artifact.synthetic.transforms import with_transforms
-from ninfer_cli.artifact.synthetic.weights import RandomWeights
+from ninfer_cli.artifact.synthetic.weights import RandomStore
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.memory import gc_paused
 
@@ -124,41 +124,11 @@ def with_random_weights(
         tower = VisionComponent({"model_type": vision_type(config), **tower_sizes}, vision_resources(tower_sizes))
     directory, planned = plan(name, config, recipe, ROLES, drafters, proposal_rows if drafters else 0, tower)
     directory, auxiliaries = with_transforms(directory, seed) if transforms else (directory, {})
-    return Artifact(Path(name), directory, _RandomStore(config, tower, planned, auxiliaries, seed))
 
+    @cache
+    def resources() -> dict[str, bytes]:
+        text = text_resources(config["vocab_size"], vision=bool(tower))
+        return {resource_id(role): data for role, data in text.items()} | (tower.objects() if tower else {})
 
-class _RandomStore:
-    """A `Store` that makes each object when it is first read."""
-
-    def __init__(
-        self,
-        config: Mapping[str, Any],
-        tower: VisionComponent | None,
-        planned: Mapping[str, FusedTensor],
-        auxiliaries: Mapping[str, bytes],
-        seed: int,
-    ) -> None:
-        self._auxiliaries = auxiliaries
-        self._tower = tower
-        self._vocab_size = config["vocab_size"]
-        self._weights = RandomWeights(planned, seed, tied=config.get("tie_word_embeddings", False))
-
-    @cached_property
-    def _resources(self) -> dict[str, bytes]:
-        text = text_resources(self._vocab_size, vision=bool(self._tower))
-        return {resource_id(role): data for role, data in text.items()} | (self._tower.objects() if self._tower else {})
-
-    def require(self, id: str) -> None:
-        """Every object can be read."""
-
-    def read_into(self, id: str, offset: int, out: memoryview) -> None:
-        if id in self._auxiliaries:
-            out[:] = self._auxiliaries[id][offset : offset + len(out)]
-        else:
-            self._weights.read_into(id, offset, out)
-
-    def resource(self, id: str) -> bytes:
-        return self._resources[id]
-
-    def close(self) -> None:
-        """No file is open."""
+    store = RandomStore(planned, auxiliaries, resources, seed, tied=config.get("tie_word_embeddings", False))
+    return Artifact(Path(name), directory, store)

@@ -88,8 +88,6 @@ def _bpe(size: int) -> dict[str, object]:
     """List the 256 bytes, then lower-case words with and without a leading space, the shortest first."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     alphabet = [chr(code) for code in (*printable, *range(0x100, 0x200 - len(printable)))]
-    if size < len(alphabet):
-        raise ValueError("the vocabulary is too small for a byte-level tokenizer")
     spellings = (word for length in count(1) for word in product(SPACE + ascii_lowercase, *[ascii_lowercase] * length))
     words = list(map("".join, islice(spellings, size - len(alphabet))))
     vocabulary = {token: id for id, token in enumerate(alphabet + words)}

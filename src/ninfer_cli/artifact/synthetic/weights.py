@@ -6,7 +6,7 @@ and scales, so reading it costs one copy. The pools' lengths are prime, so no tw
 
 import threading
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from math import log, prod, sqrt
 
@@ -14,6 +14,7 @@ import numpy as np
 
 from ninfer_cli.artifact.convert.recipes import FusedTensor
 from ninfer_cli.artifact.families.weights import EMBEDDING, Kind
+from ninfer_cli.artifact.parameter import Store
 from ninfer_cli.artifact.quant.formats import (
     CONTIGUOUS,
     FP8_INTERLEAVED,
@@ -70,19 +71,29 @@ class _Plane:
             position += count
 
 
-class RandomWeights:
-    """The bytes of planned tensors. They depend only on the seed and on each tensor's name, shape and format."""
+class RandomStore(Store):
+    """Makes each object when it is first read. A tensor depends only on the seed and its name, shape and format."""
 
-    def __init__(self, planned: Mapping[str, FusedTensor], seed: int, tied: bool) -> None:
+    def __init__(
+        self,
+        planned: Mapping[str, FusedTensor],
+        auxiliaries: Mapping[str, bytes],
+        resources: Callable[[], Mapping[str, bytes]],
+        seed: int,
+        tied: bool,
+    ) -> None:
         self._planned = planned
+        self._resources = resources
         self._seed = seed
         self._tied = tied
         self._making = threading.Lock()
-        self._planes: dict[str, list[_Plane]] = {}
+        self._planes = {id: [_Plane(0, len(data), np.frombuffer(data, np.uint8))] for id, data in auxiliaries.items()}
         self._pools: dict[str, tuple[Bytes, ...]] = {}
 
+    def resource(self, id: str) -> bytes:
+        return self._resources()[id]
+
     def read_into(self, id: str, offset: int, out: memoryview) -> None:
-        """Fill `out` with a tensor's bytes from `offset` on."""
         with self._making:
             if id not in self._planes:
                 self._planes[id] = self._make(self._planned[id])

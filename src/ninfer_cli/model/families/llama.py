@@ -19,8 +19,7 @@ class Llama(Family):
         return DecoderConfig.read(fields, [attention] * layer_count(fields))
 
     def layer(self, ops: Ops, weights: Weights, config: DecoderConfig, mixer: AttentionConfig) -> DecoderLayer:
-        attention = SelfAttention(
-            ops, weights.under("attention"), config.hidden_size, rotary_attention(mixer, config.eps)
-        )
+        rotary = rotary_attention(mixer, config.eps)
+        attention = SelfAttention(ops, weights.under("attention"), config.hidden_size, rotary)
         input_norm, mlp_norm = (self.norm(ops, weights, config, name) for name in ("input_norm", "ffn_norm"))
         return DecoderLayer(ops, weights, config, input_norm, attention, mlp_norm)

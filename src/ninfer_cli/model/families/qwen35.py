@@ -87,9 +87,8 @@ class Qwen35(Family):
         if isinstance(mixer, AttentionConfig):
             own = weights.under("attention")
             norms = (1 + own.values(name, mixer.head_size) for name in ("query_norm", "key_norm"))
-            declared = SelfAttention(
-                ops, own, config.hidden_size, rotary_attention(mixer, config.eps, *norms), gated=True
-            )
+            rotary = rotary_attention(mixer, config.eps, *norms)
+            declared = SelfAttention(ops, own, config.hidden_size, rotary, gated=True)
         else:
             declared = GatedDeltaNet(ops, weights.under("gdn"), config, mixer)
         input_norm, mlp_norm = (self.norm(ops, weights, config, name) for name in ("input_norm", "post_attention_norm"))
