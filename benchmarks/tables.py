@@ -327,8 +327,8 @@ def rounds_table(results: Results) -> list[str]:
         return []
     header = ["A whole round", "ms", "Plain step, ms", "Plain steps", "Accepted", "Projection, tok/s"]
     note = (
-        "The round's cost is the measurement, with copies off. Random weights accept almost nothing. The last column "
-        "is not measured: it assumes the tokens a round that NInfer publishes for the real weights."
+        "The round's cost is the measurement, with n-gram drafts off. Random weights accept almost nothing. The "
+        "last column is not measured: it assumes the tokens a round that NInfer publishes for the real weights."
     )
     return [table(header, map(_round_row, section["rounds"])), note, *sources(results, "speculation")]
 
