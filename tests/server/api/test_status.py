@@ -34,7 +34,7 @@ def test_the_index_lists_every_protocol_s_routes(server):
 @pytest.mark.parametrize(("source", "temperature"), [("<think>", 1.0), ("Answer:", 0.7), ("{{ 1 / 0 }}", 0.7)])
 def test_props_give_the_preset_that_a_chat_would_get(server, monkeypatch, source, temperature):
     template = ChatTemplate(Program(source, "t"), server.tokenizer)
-    monkeypatch.setattr(server.server.readiness.serving._frontend, "_template", template)
+    monkeypatch.setattr(server.server.readiness.serving._frontend, "template", template)
     assert server.http.get("/props").json()["default_generation_settings"]["params"]["temperature"] == temperature
 
 
