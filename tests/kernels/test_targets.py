@@ -88,7 +88,7 @@ def other_kernels(capability):
     for kv_dtype in KV_DTYPES:
         start(qwen_27b(), kv_dtype=kv_dtype)
     every_format = MatrixShape(256, tuple(Segment(format, 1) for format in DECODERS))
-    return [*device.loaded, PERMUTE, Kernel.of("residual/embed", 256, Weights=every_format.type_name())]
+    return [*device.loaded, PERMUTE, Kernel.of("residual/embed", 256, Weights=every_format.type_name)]
 
 
 def usual_kernels(capability):

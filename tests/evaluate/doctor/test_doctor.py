@@ -107,8 +107,8 @@ def test_sound_kernels_pass_in_every_config(ninfer, model, plant):
         pytest.param(
             (
                 "gemm/mma_block.cuh",
-                r"Epilogue::finish\(outputs, place,",
-                r"if (place.strip == 1 && place.g == 3 && "
+                r"Epilogue::finish\(outputs, coord,",
+                r"if (coord.strip == 1 && coord.g == 3 && "
                 r"Weights::ROWS == 512) { continue; } \g<0>",
             ),
             ["output_head"],
@@ -125,7 +125,7 @@ def test_a_wrong_kernel_is_named(ninfer, model, plant, mistake, blamed, widths):
     code, out, _ = ninfer.run("doctor", model, *QUICK)
     assert (code, mismatches(out)) == (1, blamed)
     assert re.findall(r"in a pass of (\d+):", out) == widths
-    assert f"  {mistake[0].removesuffix('.cu').removesuffix('_block.cuh')} THREADS=" in out
+    assert f"  {mistake[0].removesuffix('.cu').removesuffix('_block.cuh').replace('/', '_')} THREADS=" in out
     assert headings(out)["result"].startswith("FAILED: the GPU does not agree")
 
 

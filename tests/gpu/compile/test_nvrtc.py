@@ -288,3 +288,10 @@ def test_a_stopped_fetch_drops_its_queue_and_keeps_what_was_finished(cache, sour
     entries = list(cache.folder.glob("fill-*"))
     assert 1 <= len(entries) < count
     assert all(kernel_cache._read(entry) for entry in entries)
+
+
+def test_every_macro_that_a_kernel_tests_is_defined():
+    """The preprocessor takes an unknown one for 0, which would silently leave out the PDL waits."""
+    sources = "".join(path.read_text() for path in KERNEL_FOLDER.rglob("*.cu*"))
+    tested = set(re.findall(r"^#\s*(?:el)?if (\w+)", sources, re.MULTILINE))
+    assert tested == set(re.findall(r"-D(\w+)=", " ".join(compiler.compiler_options(90, 90))))
