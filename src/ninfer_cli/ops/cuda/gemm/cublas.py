@@ -34,7 +34,7 @@ class StripRange:
         shape = self.matrix.shape
         dense = workspace.rows(Scratch.TRANSIENT, self.rows, shape.strip_tiles * TILE_COLUMNS)
         grid = (ceil_div(shape.strip_tiles, WARPS * WARP_TILES), self.strips, 1)
-        kernel = Kernel.of("weights/dequantise", WARPS * WARP, Weights=shape.type_name(), WARP_TILES=WARP_TILES)
+        kernel = Kernel.of("weights/dequantise", WARPS * WARP, Weights=shape.type_name, WARP_TILES=WARP_TILES)
         workspace.launch(kernel, grid, self.matrix.buffer.pointer, self.first, dense.pointer)
         operands = (x.pointer, x.stride, dense.pointer, dense.stride)
         workspace.gemm(Gemm(x.tokens, self.rows, shape.columns, *operands, y, stride, y_is_fp32=fp32, accumulate=add))

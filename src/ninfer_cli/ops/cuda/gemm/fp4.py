@@ -32,7 +32,7 @@ def multiply_fp4(workspace: Workspace, x: Rows, matrix: Matrix, target: GemmOutp
     strip_scales = workspace.scratch(Scratch.ROW_SCALES, 2 * shape.strips * FP32_BYTES)
     round_inputs = Kernel.of("fp4/inputs", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=shape.columns)
     workspace.launch(round_inputs, (x.tokens, 1, 1), x.pointer, x.stride, inputs, token_scales)
-    repack = Kernel.of("fp4/weights", THREADS, Weights=shape.type_name())
+    repack = Kernel.of("fp4/weights", THREADS, Weights=shape.type_name)
     workspace.launch(repack, (shape.strips, 1, 1), matrix.buffer.pointer, weights, strip_scales)
     stage_tiles = 1 if tiles % 2 else 2
     pipeline = {"TILES": tiles, "STAGE_TILES": stage_tiles, "DEPTH": PIPELINE_TILES // stage_tiles}

@@ -1,6 +1,6 @@
 """Launches the GEMMs, the embedding lookup and the RMS norms between them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -129,7 +129,7 @@ class GemmLauncher:
         width = table.shape.columns
         stored = output if table.transform is None else self.transforms.rotated_rows(count, width)
         arguments = (table.buffer.pointer, tokens, int(following), upcoming, stored)
-        kernel = Kernel.of("residual/embed", THREADS, Weights=table.shape.type_name())
+        kernel = Kernel.of("residual/embed", THREADS, Weights=table.shape.type_name)
         self._workspace.launch(kernel, (count, 1, 1), *arguments, pdl=pdl)
         if table.transform is not None:
             self.transforms.unrotate(table.transform, count, width, output)
@@ -164,7 +164,7 @@ class GemmLauncher:
             inputs = self._wgmma_inputs(self.scaled(hidden), hidden.swizzled, matrix)
             swizzled = self._wgmma.swizzled_buffer(Scratch.ACTIVATIONS_SWIZZLED, output)
             self._wgmma.store(inputs, matrix, plan, target, swizzled or NULL)
-            return replace(output, swizzled=swizzled)
+            return output.with_swizzled(swizzled)
         elif plan:
             self._mma_store(hidden, matrix, plan, target)
         elif matrix.w8a8 or matrix.fp4:
@@ -226,7 +226,7 @@ class GemmLauncher:
         return self._normalise(hidden.residual, hidden.norm, rows).normed
 
     def _wgmma_inputs(self, rows: Rows, swizzled: Pointer | None, matrix: Matrix) -> Rows:
-        return self._wgmma.swizzle(self.transforms.apply(matrix.transform, replace(rows, swizzled=swizzled)))
+        return self._wgmma.swizzle(self.transforms.apply(matrix.transform, rows.with_swizzled(swizzled)))
 
     def _gate(self, gates: Pointer, stride: int, gate_step: int, up_offset: int, output: Rows) -> None:
         grid = (ceil_div(output.width, THREADS * VECTOR), output.tokens, 1)

@@ -139,7 +139,7 @@ def mma_kernel(plan: MmaPlan, epilogue: str) -> Kernel:
         "gemm/mma",
         config.threads,
         plan.shared_bytes,
-        Weights=plan.shape.type_name(plan.pipelines),
+        Weights=plan.shape.tuned_type_name(plan.pipelines),
         Epilogue=epilogue,
         TILE_M=config.tile_m,
         WARPS_N=config.warps_n,

@@ -37,7 +37,7 @@ def multiply_w8a8(workspace: Workspace, x: Rows, matrix: Matrix, target: GemmOut
     workspace.launch(kernel, (tokens, 1, 1), x.pointer, x.stride, inputs, token_scales)
 
     shared_bytes = WEIGHT_THREADS // WARP * TILE_ROWS * FP32_BYTES
-    requantise = Kernel.of("w8a8/weights", WEIGHT_THREADS, shared_bytes, Weights=shape.type_name(), Codec=codec.struct)
+    requantise = Kernel.of("w8a8/weights", WEIGHT_THREADS, shared_bytes, Weights=shape.type_name, Codec=codec.struct)
     rows_per_value = 2 if shape.paired else 1
     for part in even_slices(matrix, min(max_bytes // columns, SUM_BYTES_PER_TOKEN // codec.sum_bytes) // TILE_ROWS):
         weights = workspace.scratch(Scratch.TRANSIENT, part.rows * columns)

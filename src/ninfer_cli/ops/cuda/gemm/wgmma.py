@@ -1,6 +1,5 @@
 """Launches `gemm/wgmma.cu`, the swizzle of its inputs and its split-K reductions."""
 
-from dataclasses import replace
 from functools import cache
 
 from ninfer_cli.gpu.device import NULL, Kernel, Pointer
@@ -29,7 +28,7 @@ class WgmmaLauncher:
             return rows
         grid = (rows.tokens, ceil_div(rows.width, THREADS * VECTOR), 1)
         self._workspace.launch(SWIZZLE, grid, rows.pointer, rows.stride, rows.width, swizzled)
-        return replace(rows, swizzled=swizzled)
+        return rows.with_swizzled(swizzled)
 
     def swizzled_buffer(self, name: Scratch, rows: Rows) -> Pointer | None:
         """Reserves a buffer for a swizzled copy of `rows`, if their width allows one."""
@@ -72,7 +71,7 @@ def _gemm_kernel(plan: WgmmaPlan, epilogue: str) -> Kernel:
         "gemm/wgmma",
         plan.threads,
         plan.shared_bytes,
-        Weights=plan.shape.type_name(plan.pipelines),
+        Weights=plan.shape.tuned_type_name(plan.pipelines),
         Epilogue=epilogue,
         TILE_M=plan.config.tile_m,
         BLOCKS_PER_SM=plan.config.blocks_per_sm,

@@ -160,7 +160,7 @@ def _gemv_kernel(
     tile, shared_tile = _staged_tile_bytes(shape), _staged_tile_bytes(shared.shape)
     limit = min(MAX_BUFFERS_BYTES, card.block_shared_bytes) // warps - WARP_BYTES
     buffer_bytes = max(min(warp_tiles * tile, limit), tile, shared_tile) // VECTOR_BYTES * VECTOR_BYTES
-    types = {"Weights": shape.type_name(), "SharedWeights": shared.shape.type_name()}
+    types = {"Weights": shape.type_name, "SharedWeights": shared.shape.type_name}
     blocks_per_sm = 1 if card.tier == VOLTA else 0  # Volta's mma spills unless a block has all the registers
     sizes = {"WARP_BUFFER_BYTES": buffer_bytes, "BLOCKS_PER_SM": blocks_per_sm}
     return Kernel.of(path, warps * WARP, warps * (buffer_bytes + WARP_BYTES), **types, **routing, **sizes)

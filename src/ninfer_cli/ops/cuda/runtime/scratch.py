@@ -7,6 +7,8 @@ from enum import Enum, unique
 class Scratch(Enum):
     """Buffers start as zeros. The vision tower has a set of its own, and `CudaTower` says how it uses them."""
 
+    __hash__ = object.__hash__  # Enum's own is Python code, which every launch would run several times.
+
     # Shared by several operations.
     RESIDUAL = "The fp32 residual stream, from the start of a model's or a drafter's pass until the next one starts."
     NORMED = "The normalised residual stream, until the next operation that adds to the stream or selects rows of it."

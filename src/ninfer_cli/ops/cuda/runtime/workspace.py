@@ -46,6 +46,9 @@ class Rows:
     swizzled: Pointer | None = None
     """A copy for `gemm/wgmma.cu`. Only what a SwiGLU returns may have one."""
 
+    def with_swizzled(self, swizzled: Pointer | None) -> "Rows":
+        return Rows(self.pointer, self.tokens, self.width, self.stride, swizzled)  # Far quicker than `replace`.
+
 
 class Workspace:
     """Passes first make a *dry run*, with null pointers and no launches, which shows how large each scratch buffer

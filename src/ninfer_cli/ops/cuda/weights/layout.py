@@ -143,11 +143,23 @@ class MatrixShape:
     def size(self) -> int:
         return sum(map(self.segment_bytes, self.segments))
 
-    def type_name(self, tunings: Sequence[Sequence[int]] | None = None) -> str:
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.columns, self.segments, self.paired))
+
+    def __hash__(self) -> int:
+        """Cached, as every eager launch looks its config up by a shape."""
+        return self._hash
+
+    @cached_property
+    def type_name(self) -> str:
+        return self.tuned_type_name([()] * len(self.segments))
+
+    def tuned_type_name(self, tunings: Sequence[Sequence[int]]) -> str:
         """Returns the C++ type, with `tunings` as each segment's further template arguments."""
         segments = (
             f"Segment<{', '.join(map(str, (DECODERS[segment.format], segment.strips, *tuning)))}>"
-            for segment, tuning in zip(self.segments, tunings or [()] * len(self.segments), strict=True)
+            for segment, tuning in zip(self.segments, tunings, strict=True)
         )
         return f"Matrix<{self.columns}, {', '.join(segments)}>"
 
