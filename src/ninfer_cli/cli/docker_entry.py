@@ -11,7 +11,7 @@ from typing import Any
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli import UsageError, exit_after
 from ninfer_cli.cli.app import COMMANDS, HELP_FLAGS, LAYERED, PROGRAM, dispatch
-from ninfer_cli.cli.config.file import Entry
+from ninfer_cli.cli.config.file import ConfigEntry
 from ninfer_cli.cli.config.profiles import ServeCommand, overrides, profiles_of
 from ninfer_cli.server.options import ServerOptions
 
@@ -32,8 +32,8 @@ Commands of the container:
 class _Serve(ServeCommand):
     """Listens on every address by default, and records its address for `health`."""
 
-    def presets(self, given: Mapping[str, str]) -> list[list[Entry]]:
-        return [[Entry("host", EVERY_ADDRESS, "the container")], *(super().presets(given) or overrides())]
+    def presets(self, given: Mapping[str, str]) -> list[list[ConfigEntry]]:
+        return [[ConfigEntry("host", EVERY_ADDRESS, "the container")], *(super().presets(given) or overrides())]
 
     def invoke(self, ctx: Any) -> Any:
         host = LOOPBACK_OF.get(ctx.params["host"], ctx.params["host"])

@@ -8,7 +8,7 @@ from typer.core import TyperCommand, TyperOption
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli.config import ninfer_compat
-from ninfer_cli.cli.config.file import Entry, read_config_file
+from ninfer_cli.cli.config.file import ConfigEntry, read_config_file
 from ninfer_cli.cli.config.merge import (
     MODEL,
     Flag,
@@ -46,7 +46,7 @@ class LayeredCommand(Command):
 
     foreign = ninfer_compat.FLAGS
 
-    def presets(self, given: Mapping[str, str]) -> list[list[Entry]]:
+    def presets(self, given: Mapping[str, str]) -> list[list[ConfigEntry]]:
         """Return the layers that go under the config files. `given` has the files' and the command line's values."""
         return []
 

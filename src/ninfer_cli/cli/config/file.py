@@ -15,19 +15,19 @@ _FREE_TEXT = ("prompt", "stop", "reasoning-stop")
 """The values of these keys may well hold what looks like a comment."""
 
 
-class Entry(NamedTuple):
+class ConfigEntry(NamedTuple):
     key: str
     value: str
     origin: str
     """The file and line."""
 
 
-def read_config_file(name: str) -> list[Entry]:
+def read_config_file(name: str) -> list[ConfigEntry]:
     path = user_path(name)
     return parse_config(read_text(path, MAX_FILE_BYTES), str(path))
 
 
-def parse_config(text: str, name: str) -> list[Entry]:
+def parse_config(text: str, name: str) -> list[ConfigEntry]:
     """Parse the `key = value` lines. Keys come back in lower case, with hyphens between their words."""
     entries = []
     for number, line in enumerate(text.replace("\r", "\n").split("\n"), start=1):
@@ -40,7 +40,7 @@ def parse_config(text: str, name: str) -> list[Entry]:
         if not (key and equals) or "\0" in line:
             raise NinferError(f"{origin}: expected 'key = value', as in 'max-context = 8192' or 'greedy = true'")
         key = key.lower().replace("_", "-").removeprefix("--")
-        entries.append(Entry(key, _bare_value(key, value, origin), origin))
+        entries.append(ConfigEntry(key, _bare_value(key, value, origin), origin))
     return entries
 
 

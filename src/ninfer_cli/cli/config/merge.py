@@ -7,7 +7,7 @@ from functools import partial
 from operator import eq, ne
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.cli.config.file import Entry
+from ninfer_cli.cli.config.file import ConfigEntry
 from ninfer_cli.cli.config.ninfer_compat import Foreign, missing_family
 
 MODEL = "model"
@@ -116,7 +116,7 @@ def _contradictions(one: Layer, other: Layer) -> Iterable[tuple[Setting, Setting
                 yield one[a], other[b]
 
 
-def layer_of(flags: Mapping[str, Flag], entries: list[Entry]) -> Layer:
+def layer_of(flags: Mapping[str, Flag], entries: list[ConfigEntry]) -> Layer:
     layer: Layer = {}
     for key, value, origin in entries:
         if key == "version":

@@ -8,7 +8,7 @@ from typing import Any
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli.config import ninfer_compat
 from ninfer_cli.cli.config.command import LayeredCommand
-from ninfer_cli.cli.config.file import Entry
+from ninfer_cli.cli.config.file import ConfigEntry
 
 OVERRIDES = {
     "NINFER_HOST": "host",
@@ -35,7 +35,7 @@ SWITCHES = ("spec", "vision")
 class ServeCommand(LayeredCommand):
     foreign = ninfer_compat.SERVER_FLAGS
 
-    def presets(self, given: Mapping[str, str]) -> list[list[Entry]]:
+    def presets(self, given: Mapping[str, str]) -> list[list[ConfigEntry]]:
         if "profile" not in given:
             return []
         model = given.get("synthetic") or given.get("model") or os.environ.get("NINFER_MODEL", "")
@@ -48,9 +48,9 @@ class ServeCommand(LayeredCommand):
         return rest
 
 
-def overrides() -> list[list[Entry]]:
+def overrides() -> list[list[ConfigEntry]]:
     """Return the layers that the environment gives."""
-    entries = [Entry(flag, os.environ[name], name) for name, flag in OVERRIDES.items() if os.environ.get(name)]
+    entries = [ConfigEntry(flag, os.environ[name], name) for name, flag in OVERRIDES.items() if os.environ.get(name)]
     # Kubernetes sets NINFER_PORT to such a URL for a service named ninfer.
     entries = [entry for entry in entries if not entry.value.startswith("tcp://")]
     return [[entry for entry in entries if (entry.key in SWITCHES) == last] for last in (False, True)]
@@ -75,7 +75,7 @@ def profiles_of(model: str) -> Mapping[str, Mapping[str, str | int]]:
     return {}
 
 
-def _profile(model: str, name: str) -> list[Entry]:
+def _profile(model: str, name: str) -> list[ConfigEntry]:
     from ninfer_cli.artifact.hub.catalogue import catalogue
 
     profiles = profiles_of(model)
@@ -84,4 +84,4 @@ def _profile(model: str, name: str) -> list[Entry]:
         raise NinferError(f"--profile is for {known}; name that, and any other file in NINFER_MODEL")
     if name not in profiles:
         raise NinferError(f"there is no profile {name!r}; choose one of {', '.join(profiles)}")
-    return [Entry(flag, str(value), f"the profile {name}") for flag, value in profiles[name].items()]
+    return [ConfigEntry(flag, str(value), f"the profile {name}") for flag, value in profiles[name].items()]

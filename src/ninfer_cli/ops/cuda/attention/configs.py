@@ -52,7 +52,7 @@ class AttentionShape:
 
 
 @dataclass(frozen=True)
-class AttentionConfig:
+class AttentionTileConfig:
     """Each of `warps_m` warps takes 16 query rows, and `warps_n` warps divide a tile of `block_n` keys."""
 
     warps_m: int
@@ -85,31 +85,31 @@ class AttentionConfig:
 
 
 DECODE_CONFIGS = (
-    AttentionConfig(warps_m=1, warps_n=4, block_n=64, stages=5),
-    AttentionConfig(warps_m=1, warps_n=2, block_n=32, stages=5),
-    AttentionConfig(warps_m=1, warps_n=2, block_n=32, stages=3),
-    AttentionConfig(warps_m=1, warps_n=4, block_n=64, stages=3),
-    AttentionConfig(warps_m=1, warps_n=4, block_n=64, stages=3, blocks_per_sm=2),
-    AttentionConfig(warps_m=1, warps_n=2, block_n=32, stages=3, blocks_per_sm=3),
+    AttentionTileConfig(warps_m=1, warps_n=4, block_n=64, stages=5),
+    AttentionTileConfig(warps_m=1, warps_n=2, block_n=32, stages=5),
+    AttentionTileConfig(warps_m=1, warps_n=2, block_n=32, stages=3),
+    AttentionTileConfig(warps_m=1, warps_n=4, block_n=64, stages=3),
+    AttentionTileConfig(warps_m=1, warps_n=4, block_n=64, stages=3, blocks_per_sm=2),
+    AttentionTileConfig(warps_m=1, warps_n=2, block_n=32, stages=3, blocks_per_sm=3),
 )
 QUANTISED_DECODE_CONFIGS = (
-    AttentionConfig(warps_m=1, warps_n=4, block_n=64, stages=5),
-    AttentionConfig(warps_m=1, warps_n=4, block_n=64, stages=3),
-    AttentionConfig(warps_m=1, warps_n=4, block_n=64, stages=7),
-    AttentionConfig(warps_m=1, warps_n=4, block_n=64, stages=5, blocks_per_sm=2),
-    AttentionConfig(warps_m=1, warps_n=4, block_n=64, stages=3, blocks_per_sm=2),
-    AttentionConfig(warps_m=1, warps_n=2, block_n=32, stages=5, blocks_per_sm=3),
+    AttentionTileConfig(warps_m=1, warps_n=4, block_n=64, stages=5),
+    AttentionTileConfig(warps_m=1, warps_n=4, block_n=64, stages=3),
+    AttentionTileConfig(warps_m=1, warps_n=4, block_n=64, stages=7),
+    AttentionTileConfig(warps_m=1, warps_n=4, block_n=64, stages=5, blocks_per_sm=2),
+    AttentionTileConfig(warps_m=1, warps_n=4, block_n=64, stages=3, blocks_per_sm=2),
+    AttentionTileConfig(warps_m=1, warps_n=2, block_n=32, stages=5, blocks_per_sm=3),
 )
 """Quantised tiles are smaller, so it takes more stages to keep as many bytes in flight."""
 PREFILL_CONFIGS = (
-    AttentionConfig(warps_m=4, warps_n=1, block_n=64, stages=2),
-    AttentionConfig(warps_m=8, warps_n=1, block_n=64, stages=3),
-    AttentionConfig(warps_m=4, warps_n=1, block_n=32, stages=3),
-    AttentionConfig(warps_m=3, warps_n=1, block_n=32, stages=2),
+    AttentionTileConfig(warps_m=4, warps_n=1, block_n=64, stages=2),
+    AttentionTileConfig(warps_m=8, warps_n=1, block_n=64, stages=3),
+    AttentionTileConfig(warps_m=4, warps_n=1, block_n=32, stages=3),
+    AttentionTileConfig(warps_m=3, warps_n=1, block_n=32, stages=2),
 )
-VOLTA_QUANTISED_CONFIG = AttentionConfig(warps_m=2, warps_n=2, block_n=32, stages=3)
+VOLTA_QUANTISED_CONFIG = AttentionTileConfig(warps_m=2, warps_n=2, block_n=32, stages=3)
 """Volta's MMA leaves too few registers to dequantise a tile for the whole block."""
-HOPPER_CONFIG = AttentionConfig(warps_m=8, warps_n=1, block_n=64, stages=5, wgmma=True)
+HOPPER_CONFIG = AttentionTileConfig(warps_m=8, warps_n=1, block_n=64, stages=5, wgmma=True)
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ class AttentionOperation:
     def buckets(self) -> tuple[int, ...]:
         return (1, 8, LAST_BUCKET) if self.decode else (LAST_BUCKET,)
 
-    def candidates(self, card: Card, bucket: int) -> dict[str, AttentionConfig]:
+    def candidates(self, card: Card, bucket: int) -> dict[str, AttentionTileConfig]:
         geometry, configs = self.geometry, list(PREFILL_CONFIGS)
         if self.decode:
             configs = list(QUANTISED_DECODE_CONFIGS if geometry.codec.quantised else DECODE_CONFIGS)

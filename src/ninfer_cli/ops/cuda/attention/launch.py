@@ -13,9 +13,9 @@ from ninfer_cli.ops.config import check_kv_dtype
 from ninfer_cli.ops.cuda.attention.configs import (
     MAX_DECODE_TOKENS,
     MMA_M,
-    AttentionConfig,
     AttentionOperation,
     AttentionShape,
+    AttentionTileConfig,
 )
 from ninfer_cli.ops.cuda.runtime.dispatch import Dispatcher
 from ninfer_cli.ops.cuda.runtime.inputs import Inputs, PassShape
@@ -75,7 +75,7 @@ class FlashAttention:
             )
         return output
 
-    def _config(self, shape: PassShape, rows: int) -> AttentionConfig:
+    def _config(self, shape: PassShape, rows: int) -> AttentionTileConfig:
         """A decode config divides keys in the same way for any number of rows, so drafts do not change its sums."""
         decode = shape.longest <= MAX_DECODE_TOKENS
         config = self._dispatcher.pick(AttentionOperation(self._geometry, decode), shape.spans)
@@ -166,7 +166,7 @@ def _prepare_kernel(
 
 
 @cache
-def _attention_kernel(geometry: AttentionShape, gated: bool, config: AttentionConfig) -> Kernel:
+def _attention_kernel(geometry: AttentionShape, gated: bool, config: AttentionTileConfig) -> Kernel:
     return Kernel.of(
         "attention/flash_wgmma" if config.wgmma else "attention/flash",
         config.threads,
