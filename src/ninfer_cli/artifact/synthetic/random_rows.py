@@ -25,7 +25,7 @@ from ninfer_cli.artifact.quant.quantise import encode, largest_code, pack
 SCALE_SPREAD = 0.3
 FP8_DEVIATION = 64.0
 NVFP4_SCALES = 0x68, 0x78
-"""These bound the E4M3 bytes whose values are 64 to 240."""
+"""The range of the E4M3 bytes whose values are 64 to 240."""
 NVFP4_DEVIATION = 428.0
 """The standard deviation of a random NVFP4 code times such a scale."""
 SAMPLE_BLOCKS = 512

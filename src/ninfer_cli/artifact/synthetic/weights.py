@@ -47,9 +47,9 @@ NORM_DEVIATION = 0.1
 TAP_DEVIATION = 0.5
 POSITION_DEVIATION = 0.5
 DECAY_RATES = 0.5, 16.0
-"""These bound `exp(a_log)`."""
+"""The range of `exp(a_log)`."""
 TIME_STEPS = 1e-3, 1e-1
-"""These bound `softplus(dt_bias)`. With the rates, a head's memory lasts from under one token to over a thousand."""
+"""The range of `softplus(dt_bias)`. A head's memory then lasts from under one token to over a thousand."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from ninfer_cli.engine.cache.prefix import UNSALTED
 from ninfer_cli.engine.schedule.images import PromptImages
 from ninfer_cli.engine.spec.config import Acceptance
 from ninfer_cli.engine.spec.ngram import NgramProposer
-from ninfer_cli.ops.batch import LAST_SAMPLED, PAGE_TOKENS, Logprobs, Mask, Sampling, Span
+from ninfer_cli.ops.batch import LAST_SAMPLED, Logprobs, Mask, Sampling, Span
 
 NO_SLOT = -1
 DECODE_INPUT = [LAST_SAMPLED]
@@ -114,12 +114,6 @@ class Sequence:
         start = self.cached
         self.cached += tokens
         return start, self.table[: pages_for(self.cached + proposals + 1 if proposals else self.cached)]
-
-    def skip_prompt(self) -> tuple[list[int], list[int]]:
-        """For benchmarks: skip to the last given token. Returns full cached pages to copy, and the pages to fill."""
-        whole, self.cached = self.cached // PAGE_TOKENS, self.given - 1
-        skipped = self.table[whole : pages_for(self.cached)]
-        return np.resize(self.table[:whole], len(skipped)).tolist(), skipped.tolist()
 
     def prefill_tokens(self, budget: int) -> list[int]:
         """The next prefill chunk: at most `budget` tokens, up to the next snapshot position."""

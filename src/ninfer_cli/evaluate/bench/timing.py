@@ -138,6 +138,13 @@ def _running(runtime: Runtime, prompts: list[list[int]], limit: int) -> Iterator
             runtime.release(sequence)
 
 
+def _skip_prompt(runtime: Runtime, sequence: Sequence) -> None:
+    """Advance to the prompt's last token, filling the skipped pages with copies of the sequence's full ones."""
+    whole, sequence.cached = sequence.cached // PAGE_TOKENS, sequence.given - 1
+    skipped = sequence.table[whole : pages_for(sequence.cached)]
+    runtime.backend.copy_pages(np.resize(sequence.table[:whole], len(skipped)).tolist(), skipped.tolist())
+
+
 @contextmanager
 def _decoding(runtime: Runtime, batch: int, depth: int, samples: int, whole: bool = False) -> Iterator[list[Sequence]]:
     with _running(runtime, _random_prompts(runtime, batch, max(depth, 1)), limit=1) as sequences:
@@ -146,7 +153,7 @@ def _decoding(runtime: Runtime, batch: int, depth: int, samples: int, whole: boo
             _step(runtime)
             for sequence in sequences:
                 if not whole and REAL_TOKENS <= sequence.cached < sequence.given - 1:
-                    runtime.backend.copy_pages(*sequence.skip_prompt())
+                    _skip_prompt(runtime, sequence)
         for sequence in sequences:
             runtime.extend(sequence, (), samples - 1)
         yield sequences

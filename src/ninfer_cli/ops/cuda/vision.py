@@ -29,7 +29,7 @@ from ninfer_cli.ops.vision import LayerNorm, Linear, Mlp, TowerWeights
 
 THREADS = 256
 IDENTITY, TANH_GELU, EXACT_GELU = range(3)
-"""These match `kernels/vision/activate.cu`."""
+"""The activations' numbers in `kernels/vision/activate.cu`."""
 NO_NORM = Norm(Buffer(0), 0.0)
 SCALINGS_BYTES = 32
 """The bytes of the three `Scaling`s of `kernels/vision/embed.cu`, which begin an image's inputs."""

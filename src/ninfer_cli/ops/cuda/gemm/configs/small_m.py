@@ -27,7 +27,7 @@ LARGE_N_UP_TO_M8 = [
     TileConfig(warps_n=2, warps_k=4, warp_strips=3, warp_tiles=1, blocks_per_sm=3),
     TileConfig(warps_n=2, warps_k=4, warp_strips=2, warp_tiles=1, blocks_per_sm=3),
 ]
-"""These have too few registers a thread for 16 tokens."""
+"""Configs that have too few registers a thread for 16 tokens."""
 LARGE_N_GEMV = [TileConfig(warps_n=1, warps_k=4, warp_strips=2, warp_tiles=1, blocks_per_sm=4)]
 LARGE_N_GEMV_NO_PDL = [
     TileConfig(warps_n=1, warps_k=4, warp_strips=1, warp_tiles=4, blocks_per_sm=3),
