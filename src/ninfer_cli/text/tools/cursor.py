@@ -34,7 +34,7 @@ def _any_of(literals: Sequence[str]) -> re.Pattern[str]:
 
 
 class Cursor:
-    """Readers look ahead only a bounded way, so the work is linear however the text is cut."""
+    """A position in streamed text. Readers look ahead only a bounded way, and use `passes` to limit rereading."""
 
     def __init__(self, syntax: Syntax) -> None:
         self.syntax = syntax
@@ -43,13 +43,16 @@ class Cursor:
         """Whether the model itself ended the text, and no limit cut it off."""
         self.position = 0
         """Characters taken so far."""
-        self.passes = 0.0
-        """How many times over the text has been given back to be read again."""
         self._given_back = self._furthest = 0
         self._text = ""
         self._at = 0
         self._taken: list[str] = []
         """What was taken since the last mark."""
+
+    @property
+    def passes(self) -> float:
+        """How many times over the text has been given back to be read again."""
+        return self._given_back / max(self._furthest, 1)
 
     def add(self, text: str, *, last: bool, finished: bool) -> None:
         self._text, self._at = self._text[self._at :] + text, 0
@@ -69,7 +72,6 @@ class Cursor:
             self._text, self._at = text + self._text[self._at :], 0
             self._given_back += len(text)
             self._furthest = max(self._furthest, self.position)
-            self.passes = self._given_back / self._furthest
             self.position -= len(text)
 
     def mark(self) -> None:

@@ -146,7 +146,7 @@ class CallParser:
             arguments.begin(opening.name)
             if enforced:
                 following = yield from read_enforced_value(cursor, arguments.text, expected)
-                if following is None or (following and not self._take_any_text(name, opening.name, following)):
+                if following is None or (following and not self._accept_any_string(name, opening.name, following)):
                     return False
             elif (yield from ValueReader(cursor, arguments.text, opening, expected).read()):
                 yield from self._skip(Level.PARAMETER)
@@ -160,7 +160,7 @@ class CallParser:
         next_call = tag.text == self._syntax.call_open or function_opening(tag) is not None
         return next_call or closing(tag, self._syntax) in _ENDS
 
-    def _take_any_text(self, name: str, *keys: str) -> bool:
+    def _accept_any_string(self, name: str, *keys: str) -> bool:
         """Whether any string fits each of these parameters, so that a repair cannot break the tool's schema."""
         return all(any(map(is_any_string, property_branches(self._parameters(name), key))) for key in keys)
 

@@ -34,11 +34,11 @@ class _End(IntEnum):
 
 
 def read_enforced_value(cursor: Cursor, sink: Callable[[str], None], expected: Container[str]) -> Reader[str | None]:
-    """Read a value and its closing tag as the grammar does, and give "". None if the output ends first.
+    """Read a value of a call that a grammar has shaped, and return how it ended.
 
-    The grammar takes a line that opens an `expected` parameter for text. Here the value ends, and that name is given.
-    The result is None too where the grammar's end is not the model's: past a line that closes the call, or at the
-    closing tag of a quoted parameter.
+    "" means at its closing tag. A name means at a line that opens that `expected` parameter, with no closing tag.
+    None means that the output ended first, or that the grammar's end is not the model's: it lies past a line that
+    closes the call, or is the closing tag of a quoted parameter.
     """
     if (yield from cursor.peek()) == "\n":
         cursor.take(1)
