@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--only", metavar="NAME,...", help=f"sections to measure, in this order: {', '.join([*SECTIONS, *GROUPS])}")
     add("--results", type=Path, default=ROOT / "benchmarks/results.json", help="the file that sections merge into")
     add("--page", type=Path, default=ROOT / "docs/performance.md", help="the page with the markers")
-    add("--folder", type=Path, help="where the sections start, server and disk may put 17 GB for a while")
+    add("--folder", type=Path, help="where sections may put up to 38 GB of models for a while")
     add("--timeout", type=float, default=300, metavar="SECONDS", help="for each command (default: %(default)s)")
     add("--llama-bench", type=Path, metavar="PROGRAM", help="llama.cpp's benchmark")
     add("--gguf", type=Path, metavar="FILE", help="the 27B for it")

@@ -14,7 +14,7 @@ from ninfer_cli.base.errors import NinferError
 
 Document: TypeAlias = dict[str, Any]
 
-MODEL = "qwen38-27b"
+MODEL, MOE_MODEL = "qwen38-27b", "qwen36-35b-a3b"
 NINFER = (sys.executable, "-m", "ninfer_cli")
 
 

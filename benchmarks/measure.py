@@ -8,11 +8,12 @@ from functools import partial
 from pathlib import Path
 from time import perf_counter
 
-from benchmarks.harness import MODEL, NINFER, Document, Harness
+from benchmarks.harness import MODEL, MOE_MODEL, NINFER, Document, Harness
 from benchmarks.llama_cpp import measure_llama_cpp
+from benchmarks.offload import CASES
 from benchmarks.results import Results
 from benchmarks.server import measure_server
-from benchmarks.start import measure_start, model_file
+from benchmarks.start import measure_offloaded_start, measure_start, model_file
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.ops.cuda.gemm.configs.select import M_SUB_BUCKETS
 
@@ -28,7 +29,7 @@ BENCHES = {
     "batches": ("", f"{BATCHES} --breakdown"),
     "defaults": ("", f"--prompt-tokens {PROMPT_TOKENS} --device-profile off"),
     "batch-defaults": ("", f"{BATCHES} --device-profile off"),
-    "narrow": ("", f"--prompt-tokens {PROMPT_TOKENS} --new-tokens 0 --prefill-a8"),
+    "a8": ("", f"--prompt-tokens {PROMPT_TOKENS} --new-tokens 0 --prefill-a8"),
     "scoring": ("", "--kv-dtype int8 --prompt-tokens 4096 --new-tokens 0 --score-tokens 8192 --repeat 2"),
     "tier86": ("86", "--prompt-tokens 0"),
     "widths": ("", WIDTHS),
@@ -38,7 +39,7 @@ BENCHES = {
 }
 """NINFER_TIER and the flags of `ninfer bench`. Three runs of 43 steps cover the context that llama.cpp's 128 do."""
 MODELS = {
-    "mixture": ("qwen36-35b-a3b", f"--prompt-tokens {PROMPT_TOKENS} --batch 1,8 --depth {BATCH_DEPTH} --new-tokens 43"),
+    "mixture": (MOE_MODEL, f"--prompt-tokens {PROMPT_TOKENS} --batch 1,8 --depth {BATCH_DEPTH} --new-tokens 43"),
     "gguf": ("qwen38-27b-gguf", ONLY_DECODE),
     "ternary": ("bonsai2-27b", ONLY_DECODE),
     "ternary-a8": ("bonsai2-27b", f"{ONLY_DECODE} --prefill-a8"),
@@ -52,10 +53,12 @@ PROGRAMS = {
     "vision": "benchmarks.vision",
     "fit-16": "benchmarks.fit 16",
     "fit-24": "benchmarks.fit 24",
+    **{f"offload-{name}": f"benchmarks.offload {name}" for name in CASES},
 }
 ON_A_FILE = {"start": measure_start, "server": measure_server}
-SECTIONS = (*BENCHES, *MODELS, *PROGRAMS, *ON_A_FILE, "disk", "copies", "llama")
+SECTIONS = (*BENCHES, *MODELS, *PROGRAMS, *ON_A_FILE, "offload-start", "disk", "copies", "llama")
 GROUPS = {"models": tuple(MODELS), "fit": ("fit-16", "fit-24")}
+GROUPS["offload"] = tuple(name for name in SECTIONS if name.startswith("offload-"))
 
 
 def measure(harness: Harness, names: Sequence[str], path: Path) -> list[str]:
@@ -74,6 +77,9 @@ def measure(harness: Harness, names: Sequence[str], path: Path) -> list[str]:
         if ON_A_FILE.keys() & names:
             file = stack.enter_context(model_file(harness.folder))
             runners |= {name: partial(run, harness, file) for name, run in ON_A_FILE.items()}
+        if "offload-start" in names:
+            moe_file = stack.enter_context(model_file(harness.folder, MOE_MODEL))
+            runners["offload-start"] = partial(measure_offloaded_start, harness, moe_file)
         for name in names:
             _run_section(name, runners[name], results)
             results.write(path)

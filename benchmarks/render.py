@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import plots, tables
+from benchmarks.offload_table import offload_table
 from benchmarks.results import Results
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import replacing
@@ -15,6 +16,7 @@ TABLES: dict[str, Callable[[Results], list[str]]] = {
     "models": tables.models_table,
     "kv": tables.formats_table,
     "fit": tables.fit_table,
+    "offload": offload_table,
     "memory": tables.memory_table,
     "start": tables.start_table,
     "server": tables.server_table,
@@ -25,7 +27,7 @@ TABLES: dict[str, Callable[[Results], list[str]]] = {
     "scoring": tables.scoring_table,
     "tiers": tables.tiers_table,
     "widths": tables.prompt_lengths_table,
-    "narrow": tables.a8_table,
+    "a8": tables.a8_table,
     "profile": tables.profile_table,
     "kernels": tables.kernels_table,
     "breakdown-prefill": partial(tables.breakdown_table, name="single", index=0),

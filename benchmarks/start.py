@@ -15,26 +15,30 @@ from typing import IO
 import psutil
 
 from benchmarks.harness import MODEL, NINFER, Document, Harness, check_exit
+from benchmarks.offload import leaving_free
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.artifact.writer import write_artifact
+from ninfer_cli.base.memory import GIB
 
 FLAGS = ("--prompt", "Hello", "--no-thinking", "--max-new", "1")
 CACHE_VARIABLES = ("NINFER_KERNEL_CACHE", "NINFER_DEVICE_PROFILES")
 WARM_RUNS = 2
 POLL_SECONDS = 0.02
+SMALL_CARD_GIB, CONTEXT_GIB = 7.2, 0.5
+"""What is free on an 8 GB card once a process has its CUDA context, and about what that takes on a large card."""
 
 
 @contextmanager
-def model_file(folder: Path) -> Iterator[Future[Path]]:
+def model_file(folder: Path, model: str = MODEL) -> Iterator[Future[Path]]:
     """Writes the synthetic model while other sections have the GPU."""
-    path, unwanted = folder / f"{MODEL}.ninfer", threading.Event()
+    path, unwanted = folder / f"{model}.ninfer", threading.Event()
 
     def stop_if_unwanted(stage: str, done: int, total: int, unit: str) -> None:
         if unwanted.is_set():
             raise InterruptedError
 
     def write() -> Path:
-        write_artifact(synthetic_artifact(MODEL), path, stop_if_unwanted)
+        write_artifact(synthetic_artifact(model), path, stop_if_unwanted)
         return path
 
     with ThreadPoolExecutor(1) as writer:
@@ -59,6 +63,16 @@ def measure_start(harness: Harness, file: Future[Path]) -> Document:
         "empty": [empty],
         "warm": [run for _, run in warm],
     }
+
+
+def measure_offloaded_start(harness: Harness, file: Future[Path]) -> Document:
+    """The start on a small card. The first run fills the kernel cache, and the second is the figure."""
+    path = file.result()
+    command = [*NINFER, "run", str(path), *FLAGS, "--backend", "cuda"]
+    with leaving_free(int((SMALL_CARD_GIB + CONTEXT_GIB) * GIB)):
+        _, (processor, warm) = (_run(harness, command, dict(os.environ)) for _ in range(2))
+    commands = [f"ninfer run {path.name} {' '.join(FLAGS)}"]
+    return {"commands": commands, "processor": processor, "free_gib": SMALL_CARD_GIB, **warm}
 
 
 def _run(harness: Harness, command: list[str], variables: dict[str, str]) -> tuple[str, Document]:

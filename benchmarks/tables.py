@@ -44,11 +44,11 @@ def profile_table(results: Results) -> list[str]:
 def a8_table(results: Results) -> list[str]:
     rows = [
         [f"{title_of(rate)}, {operands}", speed(rate["tokens_per_second"])]
-        for name, operands in (("single", "bf16"), ("narrow", "FP8"))
+        for name, operands in (("single", "bf16"), ("a8", "FP8"))
         for rate in rates_of(results, name)
         if rate["kind"] == "prefill"
     ]
-    return [table(["The 27B", "tok/s"], rows), *sources(results, "narrow")] if rates_of(results, "narrow") else []
+    return [table(["The 27B", "tok/s"], rows), *sources(results, "a8")] if rates_of(results, "a8") else []
 
 
 def prompt_lengths_table(results: Results) -> list[str]:

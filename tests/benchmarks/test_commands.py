@@ -9,12 +9,13 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import disk, fit, kv, ngram, our_kernels, server, speculation, start, vision
+from benchmarks import disk, fit, kv, ngram, offload, our_kernels, server, speculation, start, vision
 from benchmarks.__main__ import main
 from benchmarks.harness import NINFER, Harness
 from benchmarks.render import NOT_MEASURED, PLOTS, TABLES
 from benchmarks.results import Results
 from ninfer_cli.artifact import synthetic
+from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli.app import dispatch
@@ -23,7 +24,7 @@ from ninfer_cli.ops.config import KV_DTYPES
 from ninfer_cli.ops.cuda.peaks import Peaks
 from ninfer_cli.ops.cuda.weights.loader import WeightLoader
 from tests.engine.autotune.devices import IdleDevice, Workshop
-from tests.golden.models import CONFIGS
+from tests.golden.models import CONFIGS, MOE_CONFIG
 from tests.ops.cuda.support.devices import H100
 from tests.support.random_models import random_artifact
 
@@ -73,6 +74,8 @@ def commands(monkeypatch, capsys):
             return json.loads(json.dumps(disk.measure_disk()))
         if command[-2] == "benchmarks.fit":
             return json.loads(json.dumps(fit.measure_fit(command[-1])))
+        if command[-2] == "benchmarks.offload":
+            return json.loads(json.dumps(offload.measure_offload(command[-1])))
         if command[-2] == "benchmarks.ngram":
             return json.loads(json.dumps(ngram.measure_ngram(Path(command[-1]))))
         if command[-1].startswith("benchmarks."):
@@ -166,6 +169,31 @@ def test_the_whole_27b_fits_the_small_cards(benchmarks, monkeypatch):
         [("4096", "15.40", "4,032"), ("262208", "23.00", "262,144")],
     )
     assert all(14 < float(held) < float(free) for _, free, held, _ in rows)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("commands")
+def test_whole_models_are_offloaded_on_cards_that_are_too_small(benchmarks, monkeypatch):
+    for name, layers in (("LAYERS_27B", 64), ("LAYERS_35B", 40)):
+        monkeypatch.setattr(synthetic, name, layers)
+    monkeypatch.setattr(IdleDevice, "memory", 80 << 30)
+    monkeypatch.setattr("ninfer_cli.engine.load.backends.free_host_bytes", lambda: 32 << 30)
+    monkeypatch.setattr(offload, "REPEAT", 2)
+    code, blocks = benchmarks("--only", "offload-7,offload-dense")
+    assert code == 0
+    assert re.search(r"\| 35B-A3B \| 7.2 \| 18% of the experts \|", blocks["offload"])
+    assert re.search(r"\| 27B \| 11.2 \| all but 6.\d GiB \|", blocks["offload"])
+
+
+def test_the_skewed_store_zeros_only_the_rows_of_the_other_experts():
+    artifact = random_artifact(MOE_CONFIG)
+    skewed = Artifact(artifact.path, artifact.directory, offload.SkewedStore(artifact, 4))
+    for name, rows, kept in (("router", 6, 4), ("shared_score", 1, 1)):
+        plain, changed = (
+            each.parameter(f"text/layers/1/moe/{name}", (rows, 128)).decode() for each in (artifact, skewed)
+        )
+        assert (changed[:kept] == plain[:kept]).all()
+        assert not changed[kept:].any()
 
 
 def test_a_failing_section_loses_neither_the_others_nor_its_earlier_figures(benchmarks, commands, tmp_path):

@@ -28,11 +28,14 @@ MAX_GRID = ((1 << 31) - 1, 65535, 65535)
 class EmulatedDevice:
     """Runs work as it is queued, but shows the host a transfer's outcome only once it has waited for a mark.
 
-    `sources` is a folder of kernels that is searched before the package's own.
+    `sources` is a folder of kernels that is searched before the package's own. A fork runs at once, which shows a
+    copy over data that is still to be read, or with `late_forks` only when it is joined, which shows a missing join.
     """
 
     def __init__(self, card: Card | None = None, memory: int = 256 << 20, sources: Path | None = None) -> None:
         self.card = card or DEFAULT_CARD
+        self.late_forks = False
+        self.unjoined = 0
         self.launches = 0
         """Kernels that have run, those in replays included."""
         self.replays = 0
@@ -68,6 +71,9 @@ class EmulatedDevice:
     def mapped(self, size: int) -> Pointer:
         self._refuse_in_capture("mapped")
         return self._memory.add("mapped host memory", size)
+
+    def map_weights(self, sizes: Sequence[int], progress: Progress) -> list[Pointer]:
+        return [self.mapped(size) for size in sizes]
 
     def upload(self, target: Pointer, source: Bytes) -> None:
         _check_host_bytes(source)
@@ -133,6 +139,8 @@ class EmulatedDevice:
             record()
         finally:
             self._recording = None
+        if self.unjoined:
+            raise EmulatorError("a graph must join its forks")
 
         def replay() -> None:
             self.replays += 1
@@ -140,6 +148,18 @@ class EmulatedDevice:
                 self._queue(step)
 
         return replay
+
+    def fork(self, record: Callable[[], object]) -> Callable[[], None]:
+        self.unjoined += 1
+        if not self.late_forks:
+            record()
+
+        def join() -> None:
+            self.unjoined -= 1
+            if self.late_forks:
+                record()
+
+        return join
 
     def mark(self) -> Callable[[], None]:
         self._refuse_in_capture("mark")

@@ -18,12 +18,13 @@ from tests.kernels.workloads import FINISHED, WORKLOADS
 from tests.ops.cuda.support.devices import H100, DryDevice
 
 OURS = [word for name in FILES for word in ("--kernel-name", f"kne={name}")]
-TINY = ("tiny", "tiny-integers", "tiny-drafters", "tiny-experts")
+TINY = ("tiny", "tiny-integers", "tiny-drafters", "tiny-experts", "tiny-offload")
 """In parts, as racecheck is slow."""
 RUNS = [
     ("memcheck", "real-widths"),
     # The quantised rings copy scales that were never written, and do not use them.
     ("initcheck", "tiny-unquantised"),
+    *product(("memcheck", "initcheck"), ["tiny-offload"]),
     *product(("synccheck", "racecheck"), TINY),
 ]
 # The bindings and CuPy probe for entry points that a driver may lack. The errors that matter are raised.

@@ -78,6 +78,7 @@ def other_kernels(capability):
         start_dry(device, artifact, backend_config(pass_tokens, 1, tokenizer_size, **limits))
 
     start(synthetic_artifact("qwen36-35b-a3b", layers=1, vision=True), 2048)
+    start(synthetic_artifact("qwen36-35b-a3b", layers=1), 2048, host_experts=True)
     start(synthetic_artifact("bonsai2-27b", layers=1), 2048, prefill_a8=True, gdn_state_fp16=True)
     start(synthetic_artifact("qwen38-27b", layers=1), mlp_a8_decode=True)
     start(smollm2("q4"), mlp_a8_decode=True, tokenizer_size=49_152)
@@ -102,7 +103,7 @@ def all_kernels(capability):
 
 
 def features(kernel):
-    """Its file, the formats of weights or KV that it reads, the codes that it multiplies as integers, and whether it is
+    """Its file, the formats or the cache that it reads, the codes that it multiplies as integers, and whether it is
     a wide block that decodes ternary weights to floats with half the registers, which are few for Volta."""
     source = kernel.source()
     formats = [(kernel.name, name) for name in DECODERS.values() if f"Segment<{name}," in source]
@@ -116,6 +117,7 @@ def features(kernel):
         *codecs,
         *integers,
         *tight,
+        *([(kernel.name, "cached")] if values.get("CACHED") else ()),
         *(formats if kernel.name in ("gemm_mma", "residual_embed") else ()),
     }
 

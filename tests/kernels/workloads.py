@@ -1,7 +1,7 @@
 """Short runs that reach every kernel, for a checking tool to watch: `python -m tests.kernels.workloads NAME`."""
 
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
@@ -15,12 +15,14 @@ from ninfer_cli.gpu.cuda_device import CudaDevice
 from ninfer_cli.ops.batch import LAST_SAMPLED, Sampling, Span
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.runtime.graphs import EAGER_RUNS
+from ninfer_cli.ops.offload import Offload
 from tests.emulator.gemm import multiply
 from tests.emulator.transfers import get
 from tests.golden.models import CONFIGS, MOE_CONFIG
 from tests.golden.scenes import noise
 from tests.ops.cuda.support.devices import WatchedDevice
 from tests.support.backends import GPU, Driver, finish
+from tests.support.offloading import offloading
 from tests.support.random_models import random_artifact
 
 CONTEXT = 704
@@ -86,7 +88,9 @@ class Workload:
                 sized = config | {"vocab_size": self.config["vocab_size"]}
                 other = random_artifact(sized, recipe, transforms=True, vision="vision" in own)
                 posed = without_wgmma if own.get("mlp_a8_decode") else kind
-                runtimes.append(stack.enter_context(posed.runtime(other, public, **own, **options)))
+                keywords = {name: value for name, value in own.items() if name != "offload"}
+                with offloading(own["offload"]) if "offload" in own else nullcontext():
+                    runtimes.append(stack.enter_context(posed.runtime(other, public, **keywords, **options)))
                 generate(runtimes[-1], ids)
                 if "vision" in own:
                     runtimes[-1].tower.encode(noise(5, 7, patch_size=16))
@@ -137,7 +141,9 @@ _W8A8 = {"prefill_a8": True, "gdn_state_fp16": True}
 _INTEGERS = {"mlp_a8_decode": True}
 """Its card poses as one without wgmma."""
 _SEEING = {**_W8A8, "vision": VisionOptions(False, 64)}
+_ON_THE_HOST = {"offload": Offload(embedding=True, cached_share=0.34, streamed_share=0.5, stream_experts_from=80)}
 _REAL_OTHERS = (
+    (config_35b(layers=2), "groupwise-int", _ON_THE_HOST),
     (config_35b(layers=4), "groupwise-int", {"kv_dtype": "rk4v4", "vision": VisionOptions(True, 64)}),
     (config_27b(layers=1), SYNTHETIC["bonsai2-27b"].recipe, _W8A8),
     (config_27b(layers=1), "groupwise-int", _W8A8 | _INTEGERS),
@@ -154,6 +160,7 @@ WORKLOADS = {
         _TINY, (), drafters=(), others=((MOE_CONFIG, "groupwise-int", {"kv_dtype": "rk4v4", **_SEEING}),), **_SMALL
     ),
     "tiny-unquantised": Workload(_TINY, ("bf16",), others=((MOE_CONFIG, "groupwise-int", _SEEING),), **_SMALL),
+    "tiny-offload": Workload(_TINY, (), drafters=(), others=((MOE_CONFIG, "groupwise-int", _ON_THE_HOST),), **_SMALL),
 }
 
 if __name__ == "__main__":

@@ -4,20 +4,23 @@ import gc
 import os
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import numpy as np
 import psutil
 import pytest
 
 from ninfer_cli.engine.request.reply import Reply
-from ninfer_cli.engine.runtime import Sequence
+from ninfer_cli.engine.runtime import Runtime, Sequence
 from ninfer_cli.engine.service.job import Job
 from ninfer_cli.engine.spec.config import Speculation
+from ninfer_cli.ops.offload import Offload
 from ninfer_cli.server.http.request_log import RequestLog
 from ninfer_cli.server.response_stream import ResponseStream
 from tests.server.support.soak import Client, text_of
 from tests.support.backends import BF16_TIE, GPU, REFERENCE
-from tests.support.tiny_model import tiny_model, tokenizer
+from tests.support.offloading import offloading
+from tests.support.tiny_model import MOE_CONFIG, tiny_model, tokenizer
 from tests.support.waiting import eventually
 
 REQUESTS = int(os.environ.get("NINFER_SOAK_REQUESTS", 64))
@@ -70,13 +73,11 @@ def assert_near_tie(one, other):
     assert scores.max() - min(scores[first[at]], scores[second[at]]) <= BF16_TIE
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("speculation", [None, MTP_AND_COPIES], ids=["plain", "speculating"])
-@pytest.mark.parametrize("kind", [REFERENCE, pytest.param(GPU, marks=pytest.mark.gpu)], ids=lambda kind: kind.name)
-def test_soak(serve, runs, kind, speculation):
+def soak(serve, speculation, **model):
+    """Run the traffic and stop the server. Returns the clients and its last stats."""
     others = leftovers()
     runtime = SMALL_POOL | {"speculation": speculation}
-    server = serve(context=CONTEXT, slots=4, max_pending_requests=3, make_backend=kind.make, runtime=runtime)
+    server = serve(context=CONTEXT, slots=4, max_pending_requests=3, runtime=runtime, **model)
     clients, memory, spilled = [Client(server, seed) for seed in range(CLIENTS)], [], 0
     with ThreadPoolExecutor(CLIENTS) as pool:
         for _ in range(-(-REQUESTS // (CLIENTS * TURNS))):
@@ -99,7 +100,14 @@ def test_soak(serve, runs, kind, speculation):
     server.close()
     server.wait_for_exit()
     assert server.failure is None
+    return clients, stats
 
+
+@pytest.mark.slow
+@pytest.mark.parametrize("speculation", [None, MTP_AND_COPIES], ids=["plain", "speculating"])
+@pytest.mark.parametrize("kind", [REFERENCE, pytest.param(GPU, marks=pytest.mark.gpu)], ids=lambda kind: kind.name)
+def test_soak(serve, runs, kind, speculation):
+    clients, _ = soak(serve, speculation, make_backend=kind.make)
     cold = serve(context=CONTEXT, slots=1, make_backend=kind.make, runtime={"prefix_cache": False})
     answered, parted = [answer for client in clients for answer in client.answered], 0
     for answer in answered:
@@ -109,3 +117,26 @@ def test_soak(serve, runs, kind, speculation):
             assert_near_tie(runs[answer.id], eventually(lambda id=response.headers["x-request-id"]: runs.get(id)))
             parted += 1
     print(f"{len(answered)} greedy answers, of which {parted} part from a cold run at a near-tie")
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_soak_with_a_small_expert_cache_that_then_gives_the_resident_bits(serve):
+    """Routing magnifies rounding, so the answers are not compared. What the cache holds after them is."""
+    found = []
+
+    def logits(runtime):
+        found.append(np.concatenate([runtime.logits(range(first, first + 7)) for first in range(0, 700, 7)]))
+
+    def close(runtime, real=Runtime.close):
+        logits(runtime)
+        real(runtime)
+
+    offload = Offload(embedding=True, cached_share=0.2, streamed_share=0.5, stream_experts_from=100)
+    with offloading(offload), patch.object(Runtime, "close", close):
+        _, stats = soak(serve, MTP_AND_COPIES, make_backend=GPU.make, config=MOE_CONFIG)
+    assert 0 < stats["expert_hit_rate"] < 1
+    with GPU.runtime(tiny_model(config=MOE_CONFIG), tokenizer().tokenizer_size) as runtime:
+        logits(runtime)
+    assert np.isfinite(found[0]).all()
+    np.testing.assert_array_equal(*found)

@@ -5,7 +5,7 @@ from functools import cache
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.ninfer.directory import resource_id
-from ninfer_cli.artifact.synthetic import config_27b
+from ninfer_cli.artifact.synthetic import config_27b, config_35b
 from ninfer_cli.artifact.synthetic.text import SPARE_ROWS, text_resources
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
 from tests.support.random_models import random_artifact
@@ -25,6 +25,13 @@ CONFIG = config_27b() | {
     "num_key_value_heads": 1,
     "linear_num_key_heads": 1,
     "linear_num_value_heads": 2,
+}
+MOE_CONFIG = {key: CONFIG.get(key, value) for key, value in config_35b().items()} | {
+    **{key: config_35b()[key] for key in ("architectures", "model_type")},
+    "num_experts": 24,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 128,
+    "shared_expert_intermediate_size": 128,
 }
 
 TEMPLATE = r"""
@@ -115,8 +122,8 @@ def tokenizer(vision=False):
     return Tokenizer(resources(vision).get)
 
 
-def tiny_model(drafters=(), vision=False):
-    model = random_artifact(CONFIG, "bf16", name=NAME, drafters=drafters, vision=vision)
+def tiny_model(drafters=(), vision=False, config=CONFIG):
+    model = random_artifact(config, "bf16", name=NAME, drafters=drafters, vision=vision)
     return Artifact(model.path, model.directory, _WithOurText(model.store, resources(vision)))
 
 

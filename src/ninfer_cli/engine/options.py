@@ -23,6 +23,9 @@ MAX_PREFILL_CHUNK = 2**15
 MAX_SLOTS = 256
 MAX_DEFAULT_SLOTS = 64
 MAX_STAGES = 8
+EXPERT_RESIDENCIES = ("auto", "device", "host")
+MIN_EXPERT_STREAM_TOKENS = 65
+"""Narrower passes may run an MoE layer as GEMVs, which fetch their own experts."""
 RESIDENCIES = ("resident", "overlay", "cpu")
 MIN_MERGED, MAX_MERGED = 64, 16_384
 CPU_RESIDENCY_MERGED = 256
@@ -77,6 +80,12 @@ class DevicePlacement:
     """The GPU of each pipeline stage, in place of `device`. One GPU may have several stages."""
     stage_layers: tuple[int, ...] = ()
     """The number of layers in each stage. By default it follows the GPUs' free memory."""
+    expert_residency: str = "auto"
+    """Where routed experts live. `device` keeps all other weights on the GPU too, and `auto` does if they fit."""
+    expert_cache_mib: int | None = None
+    """The GPU memory that caches experts, which a value puts on the host. By default it is all that is spare."""
+    expert_stream_tokens: int | None = None
+    """The tokens from which a pass streams all uncached experts. By default it is calibrated."""
 
     def __post_init__(self) -> None:
         if self.backend not in BACKENDS:
@@ -90,6 +99,18 @@ class DevicePlacement:
         positive = all(isinstance(count, int) and count > 0 for count in self.stage_layers)
         if self.stage_layers and not (positive and len(self.stage_layers) == len(self.devices)):
             raise NinferError("--stage-layers needs --devices, and a positive count for each of them")
+        if self.expert_residency not in EXPERT_RESIDENCIES:
+            choices = ", ".join(EXPERT_RESIDENCIES)
+            raise NinferError(f"expert-residency must be one of {choices}, not {self.expert_residency!r}")
+        check_range("expert-cache-mib", self.expert_cache_mib, 0)
+        check_range("expert-stream-tokens", self.expert_stream_tokens, MIN_EXPERT_STREAM_TOKENS)
+        if self.expert_residency == "device" and self.expert_cache_mib is not None:
+            raise NinferError("expert-cache-mib contradicts expert-residency device; leave one out")
+
+    @property
+    def host_experts(self) -> bool:
+        """Whether experts go to the host even if they would fit the GPU."""
+        return self.expert_residency == "host" or self.expert_cache_mib is not None
 
     @property
     def gpus(self) -> tuple[int, ...]:

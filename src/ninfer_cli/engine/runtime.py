@@ -20,7 +20,8 @@ from ninfer_cli.engine.cache.disk.tier import FLUSH_SECONDS, JOIN_SECONDS, DiskT
 from ninfer_cli.engine.cache.pools import PageStore, Pool, pages_for
 from ninfer_cli.engine.cache.prefix import PrefixCache, salt_digest
 from ninfer_cli.engine.load.backends import MakeBackend, open_factory
-from ninfer_cli.engine.load.memory import fit_model
+from ninfer_cli.engine.load.fit import fit_model, pinned
+from ninfer_cli.engine.load.notices import announce_offload
 from ninfer_cli.engine.load.weights import as_loaded, resolve_spec
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.engine.schedule.admission import SequenceManager
@@ -33,6 +34,7 @@ from ninfer_cli.engine.spec.ngram import NO_SOURCES, NgramProposer, Sources
 from ninfer_cli.engine.spec.verify import VerifyPlanner
 from ninfer_cli.model import read_config
 from ninfer_cli.ops.batch import Sampling, Span
+from ninfer_cli.ops.offload import ExpertCounts
 from ninfer_cli.ops.protocol import Floats
 from ninfer_cli.ops.reference import ReferenceBackend
 from ninfer_cli.text.tokens.length_check import check_ids, check_length
@@ -105,12 +107,15 @@ class Runtime:
         try:
             layout = fit_model(artifact, factory, options, config.native_context, tokenizer_size)
             undo = layout.backend.close
+            layout = pinned(artifact, layout, progress)
+            undo = layout.backend.close
             if factory.no_gpu:
                 log.warning("running on the CPU: %s", factory.no_gpu)
             _warn_of_context(layout.context, config.native_context, options)
             self._reuses = options.prefix_cache and layout.plan.page > 0
             staging = staging_pages(layout.plan.page) if options.disk and self._reuses else 0
             replace(layout, host_pages=layout.host_pages + staging).start(progress)
+            announce_offload(artifact, layout)
             self._store = PageStore(layout.backend, layout.pages, layout.host_pages)
             self._cache = PrefixCache(layout.backend, self._store, layout.snapshot_pages)
             self._disk = None
@@ -128,6 +133,7 @@ class Runtime:
         self.vision = options.vision
         self.tower = layout.tower
         self.plan = layout.plan
+        self.offloaded = layout.offloaded
         self.max_context = layout.context
         self.native_context = config.native_context
         self.yarn = layout.config.yarn
@@ -148,6 +154,7 @@ class Runtime:
             planner = VerifyPlanner(spec, layout.config.verified_tokens, layout.context, self.backend, self._adaptive)
         scheduler = Scheduler(self._manager, self.prefill_chunk, planner)
         self._overlap = OverlapScheduler(self.backend, self._manager, scheduler, bool(spec.drafter), self._adaptive)
+        self._warm_up_counts = ExpertCounts()
         self._closed = self._failed = False
 
     @property
@@ -192,6 +199,12 @@ class Runtime:
             disk_restored_tokens=disk.stats.restored_tokens,
             disk_failures=disk.stats.failures,
         )
+
+    def expert_counts(self) -> ExpertCounts:
+        """The expert cache's counts since the start. If there is one, this waits for the queued passes."""
+        self.check_open()
+        offloader = self.backend.offloader
+        return offloader.expert_counts().since(self._warm_up_counts) if offloader else ExpertCounts()
 
     def add(
         self,
@@ -287,6 +300,8 @@ class Runtime:
             self.tower.warm_up()
         if self._adaptive:
             self._adaptive.forget_acceptance()
+        if self.backend.offloader:
+            self._warm_up_counts = self.backend.offloader.expert_counts()
 
     def logits(self, token_ids: Iterable[int]) -> Floats:
         """[tokens, vocab_size], unmasked: row t scores what follows tokens 0 to t. It needs a free slot."""

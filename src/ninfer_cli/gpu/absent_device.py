@@ -29,13 +29,14 @@ def absent_card(capability: int, sm_count: int | None = None) -> Card:
 
 
 class AbsentDevice:
-    """A `Device` with unlimited memory, which stores and runs nothing."""
+    """A `Device` that stores and runs nothing. Its memory is unlimited unless `free` bytes are stated."""
 
-    def __init__(self, card: Card) -> None:
+    def __init__(self, card: Card, free: int = AMPLE_BYTES) -> None:
         self.card = card
+        self._free = free
 
     def free_bytes(self) -> int:
-        return AMPLE_BYTES
+        return self._free
 
     def allocate(self, size: int) -> Pointer:
         return NULL
@@ -45,6 +46,9 @@ class AbsentDevice:
 
     def mapped(self, size: int) -> Pointer:
         return NULL
+
+    def map_weights(self, sizes: Sequence[int], progress: Progress) -> list[Pointer]:
+        return [NULL] * len(sizes)
 
     def upload(self, target: Pointer, source: Bytes) -> None:
         """There is no memory to write."""
@@ -72,6 +76,9 @@ class AbsentDevice:
 
     def gemm(self, gemm: Gemm) -> NoReturn:
         raise AssertionError("an absent card multiplies nothing")
+
+    def fork(self, record: Callable[[], object]) -> NoReturn:
+        raise AssertionError("an absent card has no streams")
 
     def capture(self, record: Callable[[], object]) -> NoReturn:
         raise AssertionError("an absent card has no graphs")

@@ -5,6 +5,7 @@ import logging
 import threading
 import warnings
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -20,13 +21,15 @@ from ninfer_cli.gpu.compile.nvrtc import compiler_version
 from ninfer_cli.gpu.compile.toolchain import INSTALL_HINT, check_compiler, check_driver
 from ninfer_cli.gpu.cublas import Cublas
 from ninfer_cli.gpu.cublas_lt import WORKSPACE_BYTES, CublasLt
-from ninfer_cli.gpu.device import Argument, Bytes, Gemm, Grid, Kernel, Pointer
+from ninfer_cli.gpu.device import Argument, Bytes, Gemm, Grid, Kernel, PinError, Pointer
 from ninfer_cli.gpu.driver import checked, cuda_version, describe_card, find_handle, open_driver, setting, under_wsl
 
 log = logging.getLogger("ninfer")
 
 WSL_MAX_PINNED = 32 * MIB
-"""WSL2 may refuse to pin more than 500 MB in all, and a refusal can spoil later requests, so none is risked."""
+"""WSL2 may refuse to pin more than 500 MB in all, and a refusal can spoil later requests, so none is risked.
+Only weights that do not fit the card are pinned there regardless."""
+PINNING_THREADS = 4
 SYNC_FLAGS = {"auto": 0, "spin": 1, "yield": 2, "blocking": 4}
 """The driver's context flags for each value of NINFER_CUDA_SYNC."""
 ALL_SHARED = 100
@@ -127,6 +130,31 @@ class CudaDevice:
         memory = self._pin(size, self._cuda.runtime.hostAllocMapped)
         return None if memory is None else Pointer(memory.ptr)
 
+    def map_weights(self, sizes: Sequence[int], progress: Progress) -> list[Pointer]:
+        runtime, refused = self._cuda.runtime, threading.Event()
+
+        def pin(size: int) -> Any:
+            runtime.setDevice(self._index)
+            try:
+                flags = runtime.hostAllocMapped | runtime.hostAllocPortable
+                return None if refused.is_set() else self._cuda.PinnedMemory(size, flags)
+            except runtime.CUDARuntimeError:
+                refused.set()
+                return None
+
+        pieces, granted = [], 0
+        with ThreadPoolExecutor(PINNING_THREADS, "pin") as pool:
+            for size, piece in zip(sizes, pool.map(pin, sizes), strict=True):
+                if piece is not None:
+                    pieces.append(piece)
+                    granted += size
+                    progress("Pinning host memory", granted, sum(sizes), "B")
+        if refused.is_set():
+            piece = pieces = []  # A traceback keeps this frame, which must not keep the memory.
+            raise PinError(granted)
+        self._held += pieces
+        return [Pointer(piece.ptr) for piece in pieces]
+
     @_on_device
     def upload(self, target: Pointer, source: Bytes) -> None:
         runtime = self._cuda.runtime
@@ -189,6 +217,17 @@ class CudaDevice:
         return self._track(partial(self._call, graph.launch, self._stream))
 
     @_on_device
+    def fork(self, record: Callable[[], object]) -> Callable[[], None]:
+        main, side = self._stream, self._side_stream
+        side.wait_event(self._event_after(main))
+        self._stream = side
+        try:
+            record()
+        finally:
+            self._stream = main
+        return partial(self._call, main.wait_event, self._event_after(side))
+
+    @_on_device
     def mark(self) -> Callable[[], None]:
         event = self._cuda.Event(block=self._blocking, disable_timing=True)
         event.record(self._stream)
@@ -209,6 +248,7 @@ class CudaDevice:
         if cublas := vars(self).pop("_cublas", None):
             cublas.close()
         vars(self).pop("_cublas_lt", None)
+        vars(self).pop("_side_stream", None)
         self._functions.clear()
         self._held.clear()
 
@@ -224,6 +264,11 @@ class CudaDevice:
             return None
         return self._held[-1]
 
+    def _event_after(self, stream: Any) -> Any:
+        event = self._cuda.Event(disable_timing=True)
+        event.record(stream)
+        return event
+
     def _track(self, call: Callable[[], None]) -> Callable[[], None]:
         self._given_out.add(call)
         return call
@@ -231,6 +276,11 @@ class CudaDevice:
     @_on_device
     def _call(self, function: Callable[..., None], *arguments: Any) -> None:
         function(*arguments)
+
+    @cached_property
+    def _side_stream(self) -> Any:
+        self._held.append(self._cuda.Stream(non_blocking=True))
+        return self._held[-1]
 
     @cached_property
     def _cublas(self) -> Cublas:

@@ -1,5 +1,6 @@
 """What launchers need from a GPU. `CudaDevice` is the real one; the tests have an emulated one."""
 
+import ctypes
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -9,6 +10,7 @@ from typing import Literal, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.compile.format_sources import format_sources
 from ninfer_cli.gpu.tiers import TIERS, forced_tier, nearest_tier
@@ -123,8 +125,16 @@ class Gemm:
     """The scales are fp32, one for each token and each row. Only fp8 on sm_90 may have them."""
 
 
+class PinError(NinferError):
+    """The driver refused to pin host memory, after it had pinned `granted` bytes."""
+
+    def __init__(self, granted: int) -> None:
+        super().__init__(f"the driver pinned only {granted:,} bytes of host memory")
+        self.granted = granted
+
+
 class Device(Protocol):
-    """One GPU and one stream on it. Everything is queued in order, and only `mark` lets the host wait."""
+    """One GPU and a stream on it. All but a `fork` is queued in order, and only `mark` lets the host wait."""
 
     @property
     def card(self) -> Card: ...
@@ -139,6 +149,9 @@ class Device(Protocol):
 
     def mapped(self, size: int) -> Pointer | None:
         """Allocate pinned host memory that kernels can address, or return None if it cannot be pinned."""
+
+    def map_weights(self, sizes: Sequence[int], progress: Progress) -> list[Pointer]:
+        """Allocate pinned host memory that any device's kernels can address: all of it, or none and `PinError`."""
 
     def upload(self, target: Pointer, source: Bytes) -> None:
         """Queue a copy to the GPU. `source` must stay unchanged until a later mark is reached."""
@@ -160,6 +173,12 @@ class Device(Protocol):
     def capture(self, record: Callable[[], object]) -> Callable[[], None]:
         """Capture the launches of `record` in a CUDA graph. Calling the result replays it."""
 
+    def fork(self, record: Callable[[], object]) -> Callable[[], None]:
+        """Queue the work of `record` on a second stream, to start once all that is queued so far has ended.
+
+        Calling the result joins it: later work waits for it. A graph must join its own forks.
+        """
+
     def mark(self) -> Callable[[], None]:
         """Record a CUDA event. Calling the result waits for everything queued so far."""
 
@@ -176,3 +195,8 @@ def host_buffer(device: Device, size: int) -> Bytes:
     """
     pinned = device.pinned(size)
     return np.empty(size, np.uint8) if pinned is None else pinned
+
+
+def host_bytes(address: int, size: int) -> Bytes:
+    """View host memory that is known by its address."""
+    return np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), np.uint8)

@@ -12,6 +12,7 @@ from ninfer_cli.base.image import ImageInput
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.ops.batch import Batch, Logprobs, Sampling, Span
 from ninfer_cli.ops.drafting import Drafter, DraftOps
+from ninfer_cli.ops.offload import ExpertCounts, Offload, OffloadedBytes
 from ninfer_cli.ops.protocol import Floats, ForwardBatch, Hidden, Matrix, Norm, Ops
 from ninfer_cli.ops.vision import TowerWeights
 
@@ -129,6 +130,30 @@ class Tower(Protocol):
         """Wait for queued work, and return [tokens, hidden size]."""
 
 
+class Offloader(Protocol):
+    """Moves weights to host memory, between a backend's `plan` and its `start`. A tower is planned after `place`."""
+
+    @property
+    def movable(self) -> OffloadedBytes:
+        """The most that could be on the host."""
+
+    @property
+    def offloaded(self) -> OffloadedBytes: ...
+
+    @property
+    def streaming_seconds(self) -> float:
+        """The time that each pass needs to copy the streamed matrices, as `start` measured it."""
+
+    def place(self, offload: Offload) -> MemoryPlan:
+        """Count the memory again, with these weights on the host. The last call holds."""
+
+    def pin(self, progress: Progress) -> None:
+        """Allocate their host memory. After a `PinError` nothing is held, and another backend may be started."""
+
+    def expert_counts(self) -> ExpertCounts:
+        """Wait for queued work, and return the expert cache's counts since the start."""
+
+
 class Copier(Protocol):
     """Copies that are queued in order with the passes. The host's pages are numbered after the device's."""
 
@@ -169,6 +194,10 @@ class Backend(Copier, Protocol):
     @property
     def earlier(self) -> Sequence[StageLayers]:
         """The stages before the last."""
+
+    @property
+    def offloader(self) -> Offloader | None:
+        """None if the backend's memory is the host's."""
 
     @property
     def score_rows(self) -> int:

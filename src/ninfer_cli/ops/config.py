@@ -77,6 +77,8 @@ class BackendConfig:
     """The most draft tokens that a drafter proposes and that one span verifies. 0 means no speculation."""
     yarn: Yarn | None = None
     """The YaRN options of `numerics`, resolved for the model's context. Only causal attention layers apply it."""
+    host_experts: bool = False
+    """Whether routed experts live in host memory, behind a cache on the GPU."""
 
     @property
     def verified_tokens(self) -> int:

@@ -74,8 +74,15 @@ class IdleDevice:
     def pinned(self, size):
         return np.zeros(size, np.uint8)
 
+    def map_weights(self, sizes, progress):
+        return [Pointer(1 << 50)] * len(sizes)
+
+    def fork(self, record):
+        record()
+        return lambda: None
+
     def upload(self, target, source):
-        assert self._captured is None
+        assert self._captured is None or source.ctypes.data == 1 << 50, "only weights are uploaded in a graph"
 
     def download(self, target, source):
         target.fill(0)

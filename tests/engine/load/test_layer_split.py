@@ -11,8 +11,9 @@ from ninfer_cli.base.memory import GIB
 from ninfer_cli.base.progress import silent
 from ninfer_cli.cli.flags.runtime import PlacementFlags
 from ninfer_cli.engine.load.backends import open_factory
+from ninfer_cli.engine.load.fit import fit_model
 from ninfer_cli.engine.load.layer_split import apportion, split_layers
-from ninfer_cli.engine.load.memory import fit_model, held_bytes
+from ninfer_cli.engine.load.memory import held_bytes
 from ninfer_cli.engine.options import RuntimeOptions, VisionOptions
 from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.engine.spec.config import Speculation
@@ -79,11 +80,20 @@ def test_stages_on_one_card_share_its_memory(fit):
 
 def test_a_refusal_names_the_card_that_is_short(fit):
     with pytest.raises(NinferError, match=r"GPU memory on device 1: .*\(11.5 GiB\) free; .* fewer --stage-layers"):
-        fit(TWO.updated(stage_layers=(8, 56), prefill_chunk=1024), 11.5, 11.5)
+        fit(TWO.updated(stage_layers=(8, 56), prefill_chunk=1024, expert_residency="device"), 11.5, 11.5)
+
+
+def test_two_cards_that_are_too_small_together_both_stream(fit, monkeypatch):
+    monkeypatch.setattr("ninfer_cli.engine.load.backends.free_host_bytes", lambda: 32 * GIB)
+    layout = fit(TWO, 7.5, 7.5)
+    assert all(stage.ops.streamer.streamed_bytes for stage in layout.backend.stages)
+    assert layout.context >= 32_768
+    assert all(held_bytes(part, layout.pages) <= 7 * GIB for part in layout.plan.parts)
 
 
 def test_a_refusal_names_the_overlay_which_then_fits(fit):
     options = TWO.updated(devices=(), prefill_chunk=1024, max_context=20_000, vision=VisionOptions())
+    options = options.updated(expert_residency="device")
     with pytest.raises(NinferError, match="--vision-residency overlay frees"):
         fit(options, 18.5)
     assert fit(replace(options, vision=VisionOptions(overlay=True)), 18.5).context == 20_000

@@ -18,12 +18,9 @@ from tests.engine.toys import Oracle
 from tests.golden.models import CONFIGS, MOE, TOKEN_IDS, VOCABULARY, seeded_artifact
 from tests.golden.scenes import SCENES
 from tests.model.vision.scenes import SMALL
+from tests.ops.cuda.support.answers import SAMPLING, answers
 from tests.ops.cuda.support.devices import H100, DryDevice
-from tests.support.backends import finish
 from tests.support.random_models import random_artifact
-
-SAMPLING = Sampling(temperature=1.0, top_k=20, presence_penalty=0.5, seed=7, top_logprobs=3)
-SAMPLES = 6
 
 
 @pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -46,16 +43,6 @@ def assert_alike(work, artifact, split, **options):
         assert len(runtime.backend.earlier) == len(split) - 1
         np.testing.assert_equal(work(runtime), expected)
     return expected
-
-
-def answers(runtime, *prompts, samples=SAMPLES, copies=None, sampling=SAMPLING, **options):
-    sequences = [runtime.add(prompt, sampling, samples, **options) for prompt in prompts]
-    sequences[0].ngram = copies
-    finish(runtime, *sequences)
-    for sequence in sequences:
-        assert min(sequence.tokens) >= 0
-        runtime.release(sequence)
-    return [(each.tokens, list(each.logprobs), each.reused, each.acceptance.accepted) for each in sequences]
 
 
 @pytest.mark.parametrize("name", [*CONFIGS, pytest.param(MOE, marks=pytest.mark.slow)])

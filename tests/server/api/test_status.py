@@ -81,7 +81,7 @@ def test_counters_and_logs_agree_with_usage_and_keep_secrets(serve, tmp_path, ca
         "cached_tokens": cached,
         "prefilled_tokens": prompt - cached,
         "generated_tokens": output,
-        **dict.fromkeys(("draft_rounds", "drafted_tokens", "accepted_tokens"), 0),
+        **dict.fromkeys(("draft_rounds", "drafted_tokens", "accepted_tokens", "expert_lookups", "expert_misses"), 0),
     }
     families = text_string_to_metric_families(server.http.get("/metrics").text)
     samples = {sample.name: sample.value for family in families for sample in family.samples}

@@ -15,7 +15,7 @@ from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.served_model import Loaded
 from ninfer_cli.server.server import Server
 from tests.support.scripted import ScriptedBackend
-from tests.support.tiny_model import tiny_model, tokenizer
+from tests.support.tiny_model import CONFIG, tiny_model, tokenizer
 from tests.support.waiting import PATIENCE_SECONDS, eventually
 
 THOUGHT = "Hm.\n</think>\n\n"
@@ -35,7 +35,10 @@ GENERATING = {
 class Served:
     """Its model writes what `say` gives it, unless `make_backend` is a real one."""
 
-    def __init__(self, context=4096, slots=4, *, runtime=None, make_backend=None, before_load=None, **options):
+    def __init__(
+        self, context=4096, slots=4, *, runtime=None, make_backend=None, before_load=None, config=CONFIG, **options
+    ):
+        self._config = config
         self._vision = "vision" in (runtime or {})
         self.tokenizer = tokenizer(self._vision)
         self.failure = None
@@ -114,7 +117,7 @@ class Served:
         if self._before_load is not None:
             self._before_load(progress)
         drafters = synthetic_drafters(self._runtime_options.speculation)
-        artifact, public = tiny_model(drafters, self._vision), self.tokenizer.tokenizer_size
+        artifact, public = tiny_model(drafters, self._vision, self._config), self.tokenizer.tokenizer_size
         frontend = Frontend.of(artifact, None, self._runtime_options)
         with closing(Runtime(artifact, self._runtime_options, public, make_backend=self._make_backend)) as runtime:
             self.runtime = runtime

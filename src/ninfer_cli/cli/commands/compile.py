@@ -46,6 +46,7 @@ def command(
     from ninfer_cli.gpu.compile.cache import KernelCache
     from ninfer_cli.gpu.compile.nvrtc import check_target
     from ninfer_cli.gpu.tiers import TIERS, nearest_tier
+    from ninfer_cli.model import read_config
 
     options = runtime_flags.chosen()
     card = absent_card(_capability(arch), sm_count)
@@ -55,6 +56,8 @@ def command(
     with console.progress_bars() as progress, Artifact.open(resolve(model, progress)) as artifact:
         # Verifying many sequences needs kernels that verifying one does not.
         starts = [replace(options, slots=slots) for slots in ((1, MAX_DEFAULT_SLOTS) if options.speculation else (1,))]
+        if not isinstance(read_config(artifact).mlp, int):  # On most cards, the experts are on the host.
+            starts += [start.updated(expert_residency="host") for start in starts]
         kernels = list(dict.fromkeys(kernel for start in starts for kernel in _kernels(artifact, start, card)))
         if sm_count is None:
             usual = TIERS[nearest_tier(card.capability)].usual_card
@@ -78,9 +81,9 @@ def _kernels(artifact: "Artifact", options: "RuntimeOptions", card: "Card") -> l
     """Start the model as `run` would, up to where it asks for its kernels."""
     from ninfer_cli.base.progress import silent
     from ninfer_cli.engine.load.backends import open_factory
-    from ninfer_cli.engine.load.memory import fit_model
+    from ninfer_cli.engine.load.fit import fit_model
     from ninfer_cli.engine.load.weights import as_loaded, resolve_spec
-    from ninfer_cli.gpu.absent_device import AbsentDevice
+    from ninfer_cli.gpu.absent_device import AMPLE_BYTES, AbsentDevice
     from ninfer_cli.model import build_model, read_config
     from ninfer_cli.model.drafters import build_drafter
     from ninfer_cli.ops.cuda.backend import CudaBackend
@@ -88,6 +91,7 @@ def _kernels(artifact: "Artifact", options: "RuntimeOptions", card: "Card") -> l
 
     artifact = as_loaded(artifact, options)
     factory = open_factory(options, artifact, silent, partial(CudaBackend.on, AbsentDevice(card)))
+    factory = replace(factory, free_host_bytes=AMPLE_BYTES)
     tokenizer_size = Tokenizer(artifact.resource).tokenizer_size
     layout = fit_model(artifact, factory, options, read_config(artifact).native_context, tokenizer_size)
     kernels = _asked_for(partial(layout.tower.start, silent)) if layout.tower else []

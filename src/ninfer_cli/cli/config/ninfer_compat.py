@@ -91,6 +91,11 @@ _TABLE: tuple[tuple[str | None, str], ...] = (
     (_TUNING, "prefill-cublas prefill-cublas-projections gumbel-sampling invariant-attention"),
     (_TUNING, "wddm-evictable-budget cuda-backend= embedding-residency= gpu-clock-floor= log-colours="),
     (_TUNING, "mtp-attention-window= nvfp4-w4a16 fast-prefill-kernel"),
+    (_TUNING, "expert-dma-share= expert-cpu-threads= expert-profile= expert-misses= expert-prefill-buffers="),
+    (_TUNING, "expert-cache-adaptive"),
+    ("reading experts from disk", "expert-mirror= expert-direct=off"),
+    ("recording the routing", "expert-profile-out="),
+    ("skipping experts", "expert-tail-skip="),
     ("loading a drafter from a file of its own", "draft-model="),
     ("RoPE scaling other than YaRN", "rope-scaling-factor=1 rope-scaling-original-context="),
     ("computing at a lower precision", "nvfp4-w4a8-int"),
@@ -121,7 +126,6 @@ _SERVER_TABLE: tuple[tuple[str | None, str], ...] = (
     ("a choice of words at the thinking budget", "thinking-budget-message="),
 )
 _FAMILIES = {
-    "expert-": "placing experts",
     "tensor-": "tensor parallelism",
     "suspend-": "suspending a model",
     "lora": "LoRA",

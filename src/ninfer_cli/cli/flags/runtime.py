@@ -50,12 +50,23 @@ class PlacementFlags:
     stage_layers: Annotated[
         str | None, option("--stage-layers", "N,N,...", "The layers of each of them. By default, by their free memory.")
     ] = None
+    expert_residency: Annotated[
+        str, option("--expert-residency", "auto|device|host", "Where experts live. auto: on the GPU if they fit.")
+    ] = "auto"
+    expert_cache_mib: Annotated[
+        str | None, option("--expert-cache-mib", "N|auto", "GPU memory that caches experts. By default, what is spare.")
+    ] = None
+    expert_stream_tokens: Annotated[
+        int | None, option("--expert-stream-tokens", "N", "Passes this wide stream all experts. By default, measured.")
+    ] = None
 
     def chosen(self) -> "DevicePlacement":
         from ninfer_cli.engine.options import DevicePlacement
 
         devices, layers = _whole_numbers("--devices", self.devices), _whole_numbers("--stage-layers", self.stage_layers)
-        return DevicePlacement(self.backend, self.device, devices, layers)
+        cache_mib = _number_or_auto("--expert-cache-mib", self.expert_cache_mib, "a number of MiB", least=0)
+        experts = (self.expert_residency, cache_mib, self.expert_stream_tokens)
+        return DevicePlacement(self.backend, self.device, devices, layers, *experts)
 
 
 @dataclass(frozen=True)
@@ -142,7 +153,7 @@ class RuntimeFlags:
             placement=self.placement.chosen(),
             numerics=self.numerics.chosen(),
             max_context=self.max_context,
-            kv_capacity=_kv_capacity_tokens(self.kv_capacity),
+            kv_capacity=_number_or_auto("--kv-capacity", self.kv_capacity, "a positive number of tokens", least=1),
             kv_headroom_mib=self.kv_headroom_mib,
             prefill_chunk=self.prefill_chunk,
             cuda_graph=self.cuda_graph,
@@ -153,11 +164,11 @@ class RuntimeFlags:
         )
 
 
-def _kv_capacity_tokens(value: str | None) -> int | None:
+def _number_or_auto(flag: str, value: str | None, wanted: str, least: int) -> int | None:
     if value is None or value == "auto":
         return None
-    if not (_is_whole(value) and int(value) > 0):
-        raise NinferError(f"--kv-capacity takes a positive number of tokens or auto, not {value!r}")
+    if not (_is_whole(value) and int(value) >= least):
+        raise NinferError(f"{flag} takes {wanted} or auto, not {value!r}")
     return int(value)
 
 

@@ -95,6 +95,8 @@ def print_summary(model: str, runtime: Runtime, sampling: Sampling, generation: 
         "prefill speed": _speed(prompt_tokens, generation.prefill_seconds),
         "decode speed": decode_speed(generation),
     }
+    if (hit_rate := runtime.expert_counts().hit_rate) is not None:
+        rows["expert hit rate"] = f"{hit_rate:.1%}"
     if runtime.drafter:
         rows |= {f"{runtime.drafter} {label}": value for label, value in _drafts(generation._acceptance).items()}
     width = max(map(len, rows))

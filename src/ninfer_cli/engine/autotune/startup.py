@@ -48,7 +48,7 @@ def startup_configs(
     known = replace(profile, layers=(unsaved, *profile.layers)).configs(tuning.digests)
     again = options.device_profile == "calibrate"
     targets = [target for target in tuning.targets if again or not is_measured(target, known)]
-    # A model that cannot fit is about to be refused, and should not be made to wait for that.
+    # The link to the host bounds a model that does not fit, so no config would repay the wait.
     free = device.free_bytes() * len(set(options.placement.gpus))
     if not targets or tuning.model.layer_bytes + tuning.model.other_bytes > free:
         return as_table(known)

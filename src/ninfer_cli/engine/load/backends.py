@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from ninfer_cli.artifact.artifact import Artifact
@@ -58,7 +58,7 @@ class BackendFactory:
     """The default headroom in bytes, where a desktop or the system uses the same memory."""
     integrated: bool = False
     """Whether it is a GPU whose memory is the host's."""
-    max_host_cache_bytes: int | None = None
+    free_host_bytes: int = field(default_factory=lambda: free_host_bytes())
 
 
 def open_factory(
@@ -120,7 +120,7 @@ def _gpu(options: RuntimeOptions, artifact: Artifact, progress: Progress) -> Bac
         host_cache_bytes=0 if integrated else min(HOST_CACHE_BYTES, free_host // HOST_CACHE_SHARE),
         shared_headroom=max(map(_shared_headroom, devices)),
         integrated=integrated,
-        max_host_cache_bytes=free_host,
+        free_host_bytes=free_host,
     )
 
 

@@ -8,7 +8,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.memory import GIB, MIB
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.engine.cache.pools import pages_for
-from ninfer_cli.engine.load.backends import BackendFactory
+from ninfer_cli.engine.load.backends import HOST_CACHE_SHARE, BackendFactory
 from ninfer_cli.engine.load.weights import resolve_spec
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.engine.spec.config import SpecConfig
@@ -18,6 +18,7 @@ from ninfer_cli.model.vision import read_tower
 from ninfer_cli.ops.backend import Backend, MemoryPlan, Residency, Tower
 from ninfer_cli.ops.batch import PAGE_TOKENS
 from ninfer_cli.ops.config import BackendConfig
+from ninfer_cli.ops.offload import Offload, OffloadedBytes
 
 log = logging.getLogger("ninfer")
 
@@ -39,6 +40,16 @@ class ShortageError(NinferError):
 
 
 @dataclass(frozen=True)
+class Planned:
+    """A backend that has counted its memory, with the weights where `Fitter.placed` last put them."""
+
+    backend: Backend
+    config: BackendConfig
+    plan: MemoryPlan
+    tower: Tower | None = None
+
+
+@dataclass(frozen=True)
 class MemoryLayout:
     """A planned backend, and the sizes that fit beside its model."""
 
@@ -50,6 +61,12 @@ class MemoryLayout:
     host_pages: int
     snapshot_pages: int
     tower: Tower | None = None
+    fallback: "MemoryLayout | None" = None
+    """A layout with a shorter context and no weights on the host, for when those cannot be pinned."""
+
+    @property
+    def offloaded(self) -> OffloadedBytes:
+        return self.backend.offloader.offloaded if self.backend.offloader else OffloadedBytes()
 
     def start(self, progress: Progress) -> None:
         self.backend.start(self.pages, progress, self.host_pages)
@@ -57,59 +74,108 @@ class MemoryLayout:
             self.tower.start(progress)
 
 
-def fit_model(
-    artifact: Artifact, factory: BackendFactory, options: RuntimeOptions, native_context: int, tokenizer_size: int
-) -> MemoryLayout:
-    """Plan with ever smaller prefill chunks until the model fits. Nothing is allocated."""
-    reach, yarn = options.reach(native_context), options.yarn(native_context)
-    context = options.max_context or min(reach, options.kv_capacity or reach)
-    needed = pages_for(options.kv_capacity or options.max_context or 1)
-    ample = max(needed, pages_for(min(context, AMPLE_CONTEXT)))
-    headroom = MIB * (DEFAULT_HEADROOM_MIB if options.kv_headroom_mib is None else options.kv_headroom_mib)
-    headroom = max(headroom, factory.min_headroom)
-    preferred = max(headroom, factory.shared_headroom) if options.kv_headroom_mib is None else headroom
-    host_bytes = _host_cache_bytes(factory, options)
-    shared_with_host = host_bytes if factory.integrated else 0
-    spec = resolve_spec(artifact, options)
-    tower_weights = read_tower(artifact) if options.vision else None
+class Fitter:
+    """Plans a model at any sizes, and finds those that fit. Nothing is allocated."""
 
-    def planned(chunk: int, slots: int) -> tuple[Backend, Tower | None, BackendConfig, MemoryPlan]:
-        config = BackendConfig(chunk, slots, tokenizer_size, options.numerics, pages_for(context), spec.max_drafts)
-        config = replace(config, yarn=yarn, pass_tokens=max(chunk, slots, config.verified_tokens))
-        backend = factory.make_backend(config)
-        plan = plan_model(artifact, backend, spec)
-        plan = replace(plan, free=plan.free - shared_with_host)
-        if options.vision is None or tower_weights is None:
-            return backend, None, config, plan
-        residency = Residency.HOST if options.vision.overlay else Residency.DEVICE
-        tower = backend.tower(tower_weights, min(options.vision.max_merged, context), residency)
-        return backend, tower, config, plan.including(tower.memory)
+    def __init__(
+        self,
+        artifact: Artifact,
+        factory: BackendFactory,
+        options: RuntimeOptions,
+        native_context: int,
+        tokenizer_size: int,
+    ) -> None:
+        self.artifact, self.factory, self.options = artifact, factory, options
+        self._tokenizer_size = tokenizer_size
+        reach, self._yarn = options.reach(native_context), options.yarn(native_context)
+        self._context = options.max_context or min(reach, options.kv_capacity or reach)
+        self.needed = pages_for(options.kv_capacity or options.max_context or 1)
+        """The pages without which the model is refused."""
+        self.ample = max(self.needed, pages_for(min(self._context, AMPLE_CONTEXT)))
+        """The pages for which speed is given up."""
+        asked = options.kv_headroom_mib
+        self.headroom = max(MIB * (DEFAULT_HEADROOM_MIB if asked is None else asked), factory.min_headroom)
+        self.preferred_headroom = max(self.headroom, factory.shared_headroom) if asked is None else self.headroom
+        max_pages = self.needed if options.kv_capacity else options.max_slots * pages_for(self._context)
+        self.chunk = min(options.prefill_chunk or factory.prefill_chunk, max_pages * PAGE_TOKENS)
+        """The largest prefill chunk."""
+        self._host_cache_bytes = _host_cache_bytes(factory, options)
+        self._spec = resolve_spec(artifact, options)
+        self._tower_weights = read_tower(artifact) if options.vision else None
+        self._plans: dict[tuple[int, int, Offload | None, bool], Planned] = {}
 
-    max_pages = needed if options.kv_capacity else options.max_slots * pages_for(context)
-    chunk = min(options.prefill_chunk or factory.prefill_chunk, max_pages * PAGE_TOKENS)
-    slots = options.slots or min(_slots_that_fit(planned(chunk, 1)[-1], preferred, needed), factory.max_slots)
-    while True:
-        backend, tower, config, plan = planned(chunk, slots)
-        snapshot_pages = plan.snapshot_pages(slots)
-        wanted = _wanted_pages(options, slots, context, snapshot_pages)
-        pages = _pages_that_fit(plan, preferred, wanted)
-        if pages >= ample or options.prefill_chunk or chunk <= MIN_PREFILL_CHUNK:
-            break
-        chunk = max(chunk // 2, MIN_PREFILL_CHUNK)
+    def planned(self, chunk: int, slots: int, offload: Offload | None = None, host_experts: bool = False) -> Planned:
+        """Declare the model on a new backend, unless that has been done with these arguments."""
+        if (key := (chunk, slots, offload, host_experts)) not in self._plans:
+            numerics, drafts = self.options.numerics, self._spec.max_drafts
+            config = BackendConfig(chunk, slots, self._tokenizer_size, numerics, pages_for(self._context), drafts)
+            tokens = max(chunk, slots, config.verified_tokens)
+            config = replace(config, yarn=self._yarn, pass_tokens=tokens, host_experts=host_experts)
+            backend = self.factory.make_backend(config)
+            planned = Planned(backend, config, plan_model(self.artifact, backend, self._spec))
+            self._plans[key] = self.placed(planned, offload) if offload else self._with_tower(planned)
+        return self._plans[key]
 
-    # A desktop's extra headroom gives way to the context, so it never causes a refusal.
-    pages = max(pages, _pages_that_fit(plan, headroom, min(wanted, ample)))
-    if pages < needed:
-        shortage = ShortageError(_shortage(factory, options, plan, headroom, needed, pages))
-        if not factory.min_headroom or options.prefill_chunk or options.kv_headroom_mib is not None:
-            raise shortage
-        backend, tower, config, plan = planned(min(chunk, LAST_RESORT_CHUNK), slots)
-        pages = _pages_that_fit(plan, LAST_RESORT_HEADROOM, wanted)
-        if pages < needed:
-            raise shortage
-    host_pages = host_bytes // plan.page if plan.page else 0
-    context = min(context, pages * PAGE_TOKENS)
-    return MemoryLayout(backend, config, plan, context, pages, host_pages, snapshot_pages, tower)
+    def placed(self, planned: Planned, offload: Offload) -> Planned:
+        assert planned.backend.offloader is not None
+        return self._with_tower(replace(planned, plan=planned.backend.offloader.place(offload)))
+
+    def fit(self, offload: Offload | None = None) -> MemoryLayout:
+        """Plan with ever smaller prefill chunks until the model fits."""
+        options, chunk, slots = self.options, self.chunk, self.options.slots
+        if slots is None:
+            plan = self.planned(chunk, 1, offload).plan
+            slots = min(_slots_that_fit(plan, self.preferred_headroom, self.needed), self.factory.max_slots)
+        while True:
+            planned = self.planned(chunk, slots, offload)
+            pages = self.pages(planned, self.preferred_headroom)
+            if pages >= self.ample or options.prefill_chunk or chunk <= MIN_PREFILL_CHUNK:
+                break
+            without_scratch = replace(planned, plan=replace(planned.plan, scratch=0, parts=()))
+            hopeless = self.pages(without_scratch, self.preferred_headroom) < self.ample
+            chunk = MIN_PREFILL_CHUNK if hopeless else max(chunk // 2, MIN_PREFILL_CHUNK)
+
+        # A desktop's extra headroom gives way to the context, so it never causes a refusal.
+        pages = max(pages, min(self.pages(planned, self.headroom), self.ample))
+        if pages < self.needed:
+            shortage = self.shortage(planned, pages)
+            if not self.factory.min_headroom or options.prefill_chunk or options.kv_headroom_mib is not None:
+                raise shortage
+            planned = self.planned(min(chunk, LAST_RESORT_CHUNK), slots, offload)
+            pages = self.pages(planned, LAST_RESORT_HEADROOM)
+            if pages < self.needed:
+                raise shortage
+        return self.layout(planned, pages)
+
+    def pages(self, planned: Planned, headroom: int) -> int:
+        """Return how many pages fit, up to as many as could be used."""
+        slots = planned.config.slots
+        wanted = _wanted_pages(self.options, slots, self._context, planned.plan.snapshot_pages(slots))
+        return _pages_that_fit(planned.plan, headroom, wanted)
+
+    def layout(self, planned: Planned, pages: int) -> MemoryLayout:
+        backend, config, plan = planned.backend, planned.config, planned.plan
+        host_bytes = self._host_cache_bytes
+        if backend.offloader and backend.offloader.offloaded.total:
+            left = max(self.factory.free_host_bytes - plan.host, 0)
+            host_bytes = min(host_bytes, left // HOST_CACHE_SHARE if self.options.host_cache_mib is None else left)
+        context, host_pages = min(self._context, pages * PAGE_TOKENS), host_bytes // plan.page if plan.page else 0
+        snapshot_pages = plan.snapshot_pages(config.slots)
+        return MemoryLayout(backend, config, plan, context, pages, host_pages, snapshot_pages, planned.tower)
+
+    def shortage(self, planned: Planned, fitting: int) -> ShortageError:
+        return ShortageError(_shortage(self.factory, self.options, planned.plan, self.headroom, self.needed, fitting))
+
+    def _with_tower(self, planned: Planned) -> Planned:
+        """Complete the backend's own plan with the host cache that shares its memory, and with any vision tower."""
+        plan, vision = planned.plan, self.options.vision
+        if self.factory.integrated:
+            plan = replace(plan, free=plan.free - self._host_cache_bytes)
+        if vision is None or self._tower_weights is None:
+            return replace(planned, plan=plan)
+        residency = Residency.HOST if vision.overlay else Residency.DEVICE
+        tower = planned.backend.tower(self._tower_weights, min(vision.max_merged, self._context), residency)
+        return replace(planned, plan=plan.including(tower.memory), tower=tower)
 
 
 def plan_model(artifact: Artifact, backend: Backend, spec: SpecConfig) -> MemoryPlan:
@@ -129,8 +195,8 @@ def _host_cache_bytes(factory: BackendFactory, options: RuntimeOptions) -> int:
         return 0
     if options.host_cache_mib is None:
         return factory.host_cache_bytes
-    asked, most = options.host_cache_mib * MIB, factory.max_host_cache_bytes
-    if most is None or asked <= most:
+    asked, most = options.host_cache_mib * MIB, factory.free_host_bytes
+    if asked <= most:
         return asked
     message = "--host-cache-mib %d is more than the %d MiB that are free; using %d"
     log.warning(message, options.host_cache_mib, most // MIB, factory.host_cache_bytes // MIB)
@@ -180,11 +246,11 @@ def _shortage(
     if factory.min_headroom and options.vision and not options.vision.overlay:
         advice += "; --vision-residency overlay frees what the vision tower holds"
     message = (
-        f"not enough {memory}: {_amount(held_bytes(plan, needed) + headroom)} needed for "
-        f"{needed * PAGE_TOKENS:,} tokens with {headroom // MIB:,} MiB of headroom, {_amount(plan.free)} free; {advice}"
+        f"not enough {memory}: {amount(held_bytes(plan, needed) + headroom)} needed for "
+        f"{needed * PAGE_TOKENS:,} tokens with {headroom // MIB:,} MiB of headroom, {amount(plan.free)} free; {advice}"
     )
     return f"{message} (no usable GPU: {factory.no_gpu})" if factory.no_gpu else message
 
 
-def _amount(size: int) -> str:
+def amount(size: int) -> str:
     return f"{size:,} bytes ({size / GIB:.1f} GiB)"

@@ -39,6 +39,9 @@ class Totals:
     """Counts one for each sequence that had drafts in a step."""
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    expert_lookups: int = 0
+    expert_misses: int = 0
+    """The two are the fields of `ExpertCounts`."""
 
 
 @dataclass(frozen=True)
@@ -198,4 +201,6 @@ class Service:
             running = {sequence.slot: self._replies[sequence][0] for sequence in self._runtime.sequences()}
             now = time.perf_counter()
             wait = max((now - job.submitted for job in self._before_output if job.started is None), default=0)
-            answer.set_result(ServiceStats(replace(self._totals), self._runtime.occupancy(), running, wait))
+            lookups, misses = self._runtime.expert_counts()
+            totals = replace(self._totals, expert_lookups=lookups, expert_misses=misses)
+            answer.set_result(ServiceStats(totals, self._runtime.occupancy(), running, wait))

@@ -72,6 +72,8 @@ class Profiler:
         """`shapes` are (spans, tokens of each). None may have run yet, as a graph's launches cannot be recorded."""
         if not isinstance(backend, CudaBackend):
             raise NinferError("--breakdown times GPU kernels, and this run is on the CPU; leave it out, or use a GPU")
+        if backend.offloader and backend.offloader.offloaded.total:
+            raise NinferError("--breakdown needs all weights on the GPU; leave it out, or use a smaller model")
         self._device = backend.ops.device
         self._graphs = graphs
         self._traces = {shape: _record(backend, *shape) for shape in dict.fromkeys(shapes)}

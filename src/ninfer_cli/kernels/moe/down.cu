@@ -1,7 +1,7 @@
 // The experts' down projections as GEMVs on the output of moe/up.cu, weighted and added to the residual stream.
 //
-// Parameters: Weights (one expert's), SharedWeights, WARP_BUFFER_BYTES, BLOCKS_PER_SM (0 lets the compiler choose), and
-// those of moe/top_k.cuh.
+// Parameters: Weights (one expert's), SharedWeights, WARP_BUFFER_BYTES, CACHED, BLOCKS_PER_SM (0 lets the compiler
+// choose), and those of moe/top_k.cuh.
 // Grid: (strips of the output, tokens). Warp k takes the strip of choice k, and the last warp the shared expert's.
 
 #include "moe/top_k.cuh"
@@ -18,7 +18,7 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-    moe_down(const u8* expert_weights, int expert_bytes, const u8* shared_expert, const float* scores,
+    moe_down(const u8* experts, int expert_stride, const u8* shared_expert, const float* scores,
              const Choices* choices, const bf16* rows, float* residual, const float* factor, bf16* normed,
              float* squares) {
   Shared& shared = shared_memory<Shared>();
@@ -26,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   const int token = blockIdx.y;
   const bool chosen = warp_index() < TOP_K;
   const Choice choice = Routing{scores, choices}.choice(token, warp_index(), shared.choices);
-  const u8* expert = expert_weights + u64(choice.expert) * expert_bytes;
+  const Location expert = locate<CACHED>(experts, expert_stride, choice.expert);
   const Outputs outputs = {residual, Weights::ROWS, factor, normed, squares};
   const OutputCoord coord = {token, strip, lane_index() % SIDE_ROWS, threadIdx.x < SIDE_ROWS};
   AddResidual::Prepared before;
@@ -40,7 +40,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   const bf16* row = rows + token * ROW_WIDTH;
   const bf16* own_row = row + SharedWeights::COLUMNS + warp_index() * Weights::COLUMNS;
   const float2 own = chosen ? multiply_strip<Weights, 1>(expert, strip, 0, own_row, smem, ready)
-                            : multiply_strip<SharedWeights, 1>(shared_expert, strip, 0, row, smem, ready);
+                            : multiply_strip<SharedWeights, 1>(resident(shared_expert), strip, 0, row, smem, ready);
   if (lane_index() % ROW_LANES == 0) {
     shared.sums[warp_index()][lane_index() / ROW_LANES] = make_float2(own.x * choice.weight, own.y * choice.weight);
   }

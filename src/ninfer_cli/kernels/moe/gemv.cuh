@@ -1,8 +1,10 @@
-// A warp's GEMV: one token times a range of a strip's tiles. Needs the parameter WARP_BUFFER_BYTES.
+// A warp's GEMV: one token times a range of a strip's tiles. Needs the parameters WARP_BUFFER_BYTES and CACHED.
 //
 // An expert's strip is so short that it is latency-bound. So a warp loads as many tiles at once as its buffer in shared
 // memory holds, which for the usual shapes is all of them.
 #pragma once
+
+#include "moe/cache.cuh"
 
 struct __align__(VECTOR_BYTES) WarpBuffer {
   u8 bytes[WARP_BUFFER_BYTES];
@@ -38,13 +40,17 @@ __device__ inline void multiply_tile(float2& sums, const u8* bytes, const bf16* 
   }
 }
 
+__device__ inline Location resident(const u8* matrix) {
+  return locate<false>(matrix, 0, 0);
+}
+
 // Multiplies range `part` of PARTS. It calls ready() once the first weight loads are issued, and only then reads
-// `input`.
+// `input` or fills the cache.
 template <class Weights, int PARTS, class Ready>
-__device__ inline float2 multiply_strip(const u8* matrix, int strip, int part, const bf16* input, WarpBuffer& smem,
+__device__ inline float2 multiply_strip(Location matrix, int strip, int part, const bf16* input, WarpBuffer& smem,
                                         Ready ready) {
   float2 sums = {};
-  Weights::with_slice(matrix, strip, [&](auto segment, MatrixSlice slice) {
+  Weights::with_slice(matrix.source, strip, [&](auto segment, MatrixSlice slice) {
     using Format = typename decltype(segment)::Format;
     constexpr int PART_TILES = ceil_div(Weights::STRIP_TILES, PARTS);
     constexpr int CHUNKS = ceil_div(PART_TILES, WARP_BUFFER_BYTES / (Format::BYTES + TILE_COLUMNS * sizeof(bf16)));
@@ -68,6 +74,12 @@ __device__ inline float2 multiply_strip(const u8* matrix, int strip, int part, c
       cp_async_commit();
       cp_async_wait<0>();
       __syncwarp();
+      if (CACHED && matrix.source != matrix.device) {
+        u8* place = matrix.device + (slice.bytes - matrix.source) + first * Format::BYTES;
+        for (int at = lane_index() * VECTOR_BYTES; at < tiles * Format::BYTES; at += WARP * VECTOR_BYTES) {
+          store_as(place + at, load_as<uint4>(smem.bytes + at));
+        }
+      }
 #pragma unroll 4
       for (int tile = 0; tile < tiles; ++tile) {
         multiply_tile<Format>(sums, smem.bytes + tile * Format::BYTES, inputs + tile * TILE_COLUMNS);

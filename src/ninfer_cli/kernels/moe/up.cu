@@ -1,6 +1,6 @@
 // silu(gate h) * (up h) as GEMVs, for the shared expert and each of a token's experts, side by side in an output row.
 //
-// Parameters: Weights (one expert's paired strips), SharedWeights, WARP_BUFFER_BYTES, BLOCKS_PER_SM (as in
+// Parameters: Weights (one expert's paired strips), SharedWeights, WARP_BUFFER_BYTES, CACHED, BLOCKS_PER_SM (as in
 // moe/down.cu), and those of moe/top_k.cuh.
 // Grid: (the shared expert's strips and then those of the TOP_K chosen, tokens). Warps divide a strip along K.
 
@@ -21,7 +21,7 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-    moe_up(const u8* expert_weights, int expert_bytes, const u8* shared_expert, const float* scores,
+    moe_up(const u8* experts, int expert_stride, const u8* shared_expert, const float* scores,
            const Choices* choices, const bf16* normed, const float* squares, float eps, bf16* output) {
   Shared& shared = shared_memory<Shared>();
   const int token = blockIdx.y;
@@ -33,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   float own_squares[LANE_SQUARES] = {};
   auto ready = [&] {
     pdl_wait();
-    pdl_launch_dependents();  // after the wait, so that moe/down.cu may read the scores and choices before its own
+    pdl_launch_dependents();  // after the wait, so that moe/down.cu may read choices and locations before its own
 #pragma unroll
     for (int i = 0; i < LANE_SQUARES; ++i) {
       const int strip = i * WARP + lane_index();
@@ -44,11 +44,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   };
   float2 own;
   if (chosen_strip < 0) {
-    own = multiply_strip<SharedWeights, WARPS>(shared_expert, blockIdx.x, warp_index(), input, smem, ready);
+    own = multiply_strip<SharedWeights, WARPS>(resident(shared_expert), blockIdx.x, warp_index(), input, smem, ready);
   } else {
     pdl_wait();
     const Routing routing = {scores, choices};
-    const u8* expert = expert_weights + u64(routing.expert(token, chosen_strip / STRIPS, shared.expert)) * expert_bytes;
+    const int chosen = routing.expert(token, chosen_strip / STRIPS, shared.expert);
+    const Location expert = locate<CACHED>(experts, expert_stride, chosen);
     own = multiply_strip<Weights, WARPS>(expert, chosen_strip % STRIPS, warp_index(), input, smem, ready);
   }
   float sum = 0.0f;

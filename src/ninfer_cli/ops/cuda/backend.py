@@ -15,6 +15,7 @@ from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.drafting import CudaDraftOps
 from ninfer_cli.ops.cuda.gemm.launch import Hidden
 from ninfer_cli.ops.cuda.head import OutputHead
+from ninfer_cli.ops.cuda.offload.offloader import CudaOffloader
 from ninfer_cli.ops.cuda.runtime.dispatch import DispatchTable
 from ninfer_cli.ops.cuda.runtime.inputs import Inputs, PassShape
 from ninfer_cli.ops.cuda.runtime.staging import ROW_SCORE
@@ -40,6 +41,9 @@ class CudaBackend:
         ]
         shares = " + ".join(f"{own.device.card.name} ({own.layers} layers)" for own in devices)
         self.description = shares if self.earlier else self._last.device.card.name
+        self._offloader = CudaOffloader([stage.ops for stage in self.stages], self._memory)
+        self.offloader = None if any(own.device.card.integrated for own in devices) else self._offloader
+        self._snapshot_pages = 0
         self._verified_rows: dict[int, int] = {}
         """The first row of each slot's span in the latest verifying pass."""
 
@@ -63,15 +67,10 @@ class CudaBackend:
             for stage in self.stages:
                 dry_runs.enter_context(stage.workspace.dry_run())
             self.head.dry_run(self._dry_run_earlier)
-        if not self.earlier:
-            return self._last.workspace.memory
-        self._last.link.reserve([upcoming_of(self._last.workspace)])
-        snapshot_pages = reserve_snapshot_pages([stage.workspace for stage in self.stages])
-        by_gpu: dict[Hashable, list[MemoryPlan]] = {}
-        for stage in self.stages:
-            by_gpu.setdefault(stage.gpu, []).append(stage.workspace.memory)
-        parts = tuple(replace(MemoryPlan.total(plans), free=plans[0].free) for plans in by_gpu.values())
-        return replace(MemoryPlan.total(parts), parts=parts, min_snapshot_pages=snapshot_pages)
+        if self.earlier:
+            self._last.link.reserve([upcoming_of(self._last.workspace)])
+            self._snapshot_pages = reserve_snapshot_pages([stage.workspace for stage in self.stages])
+        return self._memory()
 
     def tower(self, weights: TowerWeights, max_tokens: int, residency: Residency = Residency.DEVICE) -> Tower:
         return CudaTower(self.stages[0].workspace, weights, max_tokens, residency)
@@ -80,6 +79,7 @@ class CudaBackend:
         for stage in self.stages:
             stage.start(pages, progress, host_pages)
         self.head.start()
+        self._offloader.start()
 
     def open_slot(self, slot: int, sampling: Sampling, sampled: Sequence[int] = ()) -> None:
         self._last.staging.samplings[slot] = sampling
@@ -87,17 +87,7 @@ class CudaBackend:
 
     def submit(self, batch: Batch) -> Callable[[], list[int]]:
         shape = PassShape.of(batch)
-        read = self.head.sample(*self._queue_earlier(batch, shape))
-        if shape.samples or not self.earlier:
-            return read
-        # A prefill chunk counts as done once it has left the first stage, so that successive chunks fill the pipeline.
-        left_first_stage = self.stages[0].device.mark()
-
-        def wait() -> list[int]:
-            left_first_stage()
-            return []
-
-        return wait
+        return self._offloader.submit(shape.tokens, partial(self._submit, batch, shape))
 
     def verify(self, batch: Batch) -> Callable[[], list[list[int]]]:
         shape = PassShape.of(batch, verifies=True)
@@ -176,6 +166,28 @@ class CudaBackend:
                 stage.device.mark()()
         for stage in self.stages:
             stage.close()
+
+    def _memory(self) -> MemoryPlan:
+        if not self.earlier:
+            return self._last.workspace.memory
+        by_gpu: dict[Hashable, list[MemoryPlan]] = {}
+        for stage in self.stages:
+            by_gpu.setdefault(stage.gpu, []).append(stage.workspace.memory)
+        parts = tuple(replace(MemoryPlan.total(plans), free=plans[0].free) for plans in by_gpu.values())
+        return replace(MemoryPlan.total(parts), parts=parts, min_snapshot_pages=self._snapshot_pages)
+
+    def _submit(self, batch: Batch, shape: PassShape) -> Callable[[], list[int]]:
+        read = self.head.sample(*self._queue_earlier(batch, shape))
+        if shape.samples or not self.earlier:
+            return read
+        # A prefill chunk counts as done once it has left the first stage, so that successive chunks fill the pipeline.
+        left_first_stage = self.stages[0].device.mark()
+
+        def wait() -> list[int]:
+            left_first_stage()
+            return []
+
+        return wait
 
     def _queue_earlier(
         self, batch: Batch, shape: PassShape, targets: Sequence[int] = ()

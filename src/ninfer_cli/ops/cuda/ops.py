@@ -1,11 +1,13 @@
 """`Ops` on one `Device`."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
 from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.gpu.device import Device, Kernel, Pointer
+from ninfer_cli.ops.backend import Residency
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.attention.launch import AttentionLayer
 from ninfer_cli.ops.cuda.delta import DeltaLayer
@@ -16,8 +18,10 @@ from ninfer_cli.ops.cuda.gemm.launch import THREADS, GemmLauncher, Hidden, Norm
 from ninfer_cli.ops.cuda.gemm.tiling import MIN_CODE_BITS, main_segment
 from ninfer_cli.ops.cuda.gemm.transforms import unify_transforms
 from ninfer_cli.ops.cuda.moe.launch import ExpertWeights, MoeLayer, MoeWeights
+from ninfer_cli.ops.cuda.offload.expert_cache import ExpertCache
+from ninfer_cli.ops.cuda.offload.streaming import MatrixStreamer
 from ninfer_cli.ops.cuda.runtime.dispatch import Dispatcher, DispatchTable
-from ninfer_cli.ops.cuda.runtime.inputs import Inputs
+from ninfer_cli.ops.cuda.runtime.inputs import Inputs, PassShape
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, Rows, Workspace
 from ninfer_cli.ops.cuda.sampling import upcoming_of
@@ -40,10 +44,22 @@ class CudaOps:
         self.gemms = GemmLauncher(self.workspace, self.dispatcher)
         self.matrices: dict[Hashable, Matrix] = {}
         self.delta_layers: list[DeltaLayer] = []
+        self.streamer = MatrixStreamer(self.workspace)
+        self.expert_cache = ExpertCache(self.workspace)
+        self.expert_bytes = 0
+        self.wide_tokens: int | None = None
+        """The tokens from which a pass is wide for `expert_cache`."""
 
     @property
     def upcoming(self) -> Pointer:
         return upcoming_of(self.workspace).pointer
+
+    @contextmanager
+    def forward(self, shape: PassShape) -> Iterator[None]:
+        """The body launches the model's layers, while their weights arrive from the host."""
+        wide = self.wide_tokens is not None and shape.tokens >= self.wide_tokens
+        with self.streamer.forward(), self.expert_cache.forward(wide, counted=shape.samples == shape.tokens):
+            yield
 
     def matrix(self, *parameters: Parameter, role: Role = Role.OTHER) -> Matrix:
         return self._declare(parameters, layout.stack, role)
@@ -71,22 +87,30 @@ class CudaOps:
             shared_down=self.matrix(moe.shared.down),
             top_k=moe.top_k,
         )
+        cache = self.expert_cache if self.workspace.config.host_experts else None
+        for matrix in (weights.router, weights.shared_up, weights.shared_down):
+            self.streamer.keep(matrix)
         for experts in (weights.ups, weights.downs):
-            experts.matrix.buffer = self.workspace.weights(experts.matrix.shape.size)
+            size = experts.matrix.shape.size
+            experts.matrix.buffer = self.workspace.weights(size, Residency.HOST if cache else Residency.DEVICE)
+            self.expert_bytes += size
             self.matrices[experts] = experts.matrix
-        return MoeLayer(self.workspace, self.dispatcher, self.gemms, weights)
+        return MoeLayer(self.workspace, self.dispatcher, self.gemms, weights, cache)
 
     def embed(self, batch: Inputs, table: Matrix, norm: Norm) -> Hidden:
         return self.gemms.embed(batch, self.upcoming, table, norm)
 
     def linear(self, hidden: Hidden, matrix: Matrix) -> list[Rows]:
-        return self.gemms.linear(hidden, matrix)
+        with self.streamer.reading(matrix):
+            return self.gemms.linear(hidden, matrix)
 
     def swiglu(self, hidden: Hidden, matrix: Matrix) -> Rows:
-        return self.gemms.swiglu(hidden, matrix)
+        with self.streamer.reading(matrix):
+            return self.gemms.swiglu(hidden, matrix)
 
     def add_linear(self, hidden: Hidden, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
-        return self.gemms.add_linear(hidden, rows, matrix, norm)
+        with self.streamer.reading(matrix):
+            return self.gemms.add_linear(hidden, rows, matrix, norm)
 
     def add_moe(self, hidden: Hidden, layer: MoeLayer, norm: Norm) -> Hidden:
         return layer.add(hidden, norm)

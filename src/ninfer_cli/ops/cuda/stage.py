@@ -67,7 +67,8 @@ class Stage:
         """Launch the layers, on the residual stream that has `arrived` from the stage before, if there is one."""
         if arrived is not None:
             self.workspace.forbid_pdl()
-        hidden: Hidden = self.model.forward(inputs, arrived)
+        with self.ops.forward(inputs.shape):
+            hidden: Hidden = self.model.forward(inputs, arrived)
         return hidden
 
     def run(self, key: Hashable, launches: Callable[[], Result], replayable: bool = True) -> Result:

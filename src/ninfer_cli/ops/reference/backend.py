@@ -30,6 +30,7 @@ class ReferenceBackend(ReferenceOps):
     description = "CPU (NumPy reference)"
     score_rows = 128
     earlier = ()
+    offloader = None
     _logprobs: list[Logprobs | None]
     _latest: tuple[Inputs, Hidden]
     """The latest pass as a drafter sees it: a span's last sampled token follows its last accepted one."""

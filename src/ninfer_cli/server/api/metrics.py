@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from ninfer_cli.engine.service.worker import ServiceStats
 from ninfer_cli.ops.batch import PAGE_TOKENS
+from ninfer_cli.ops.offload import ExpertCounts
 from ninfer_cli.server.http.request_log import RequestLog
 from ninfer_cli.server.served_model import ServedModel
 
@@ -45,6 +46,8 @@ class _Collector:
             ("ninfer:draft_rounds", "Steps of a sequence in which it had drafts.", totals.draft_rounds),
             ("ninfer:draft_tokens", "Drafts that were verified, n-grams included.", totals.drafted_tokens),
             ("ninfer:draft_accepted_tokens", "Drafts that were accepted.", totals.accepted_tokens),
+            ("ninfer:expert_lookups", "Experts that decode steps needed from the host's.", totals.expert_lookups),
+            ("ninfer:expert_misses", "Those that the GPU's cache did not hold.", totals.expert_misses),
             ("ninfer:preemptions", "Sequences preempted for lack of pages.", occupancy.preemptions),
             ("ninfer:disk_writes", "Entries of the prefix cache written to disk.", occupancy.disk_writes),
             ("ninfer:disk_written_bytes", "Bytes of pages written to disk.", occupancy.disk_written_bytes),
@@ -71,6 +74,8 @@ class _Collector:
         )
         yield from (CounterMetricFamily(*counter) for counter in counters)
         yield from (GaugeMetricFamily(*gauge) for gauge in gauges)
+        if (hit_rate := ExpertCounts(totals.expert_lookups, totals.expert_misses).hit_rate) is not None:
+            yield GaugeMetricFamily("ninfer:expert_hit_rate", "The expert cache's, since the start.", hit_rate)
         yield from log.first_token_seconds.collect()
 
 

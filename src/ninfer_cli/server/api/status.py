@@ -13,6 +13,7 @@ from ninfer_cli.engine.request.settings import settings_for
 from ninfer_cli.engine.service.job import Job
 from ninfer_cli.engine.service.worker import ServiceStats
 from ninfer_cli.ops.batch import PAGE_TOKENS
+from ninfer_cli.ops.offload import ExpertCounts
 from ninfer_cli.server.http.errors import ApiError
 from ninfer_cli.server.http.request_log import RequestLog
 from ninfer_cli.server.served_model import ModelCard, ServedModel
@@ -160,4 +161,5 @@ def _load(http: Request, stats: ServiceStats) -> dict[str, Any]:
         "requests": {"running": occupancy.running, "waiting": occupancy.waiting},
         "occupancy": asdict(occupancy),
         "counters": {**request_log.counts, **{name: n for name, n in asdict(stats.totals).items() if name != "steps"}},
+        "expert_hit_rate": ExpertCounts(stats.totals.expert_lookups, stats.totals.expert_misses).hit_rate,
     }

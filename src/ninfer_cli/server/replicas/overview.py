@@ -12,6 +12,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.parser import text_string_to_metric_families
 from starlette.responses import JSONResponse, Response
 
+from ninfer_cli.ops.offload import ExpertCounts
 from ninfer_cli.server.api.common.fields import Json
 from ninfer_cli.server.http.errors import ApiError
 from ninfer_cli.server.replicas.heartbeat import Loading, Ready
@@ -76,6 +77,7 @@ def _load(pool: ReplicaPool, answers: dict[Replica, Json]) -> Json:
     return total | {
         "uptime_seconds": round(pool.request_log.uptime, 3),
         "counters": {name: counted[name] for name in total["counters"]},
+        "expert_hit_rate": ExpertCounts(counted["expert_lookups"], counted["expert_misses"]).hit_rate,
         "replicas_wanted": pool.wanted,
         "replicas": [_described(replica) | answers.get(replica, {}) for replica in replicas],
     }

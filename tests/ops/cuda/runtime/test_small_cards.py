@@ -7,7 +7,7 @@ import pytest
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.memory import GIB
 from ninfer_cli.engine.load.backends import DRIVER_BYTES, GPU_PREFILL_CHUNK, BackendFactory
-from ninfer_cli.engine.load.memory import fit_model
+from ninfer_cli.engine.load.fit import fit_model
 from ninfer_cli.engine.load.weights import as_loaded
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.ops.cuda.backend import CudaBackend

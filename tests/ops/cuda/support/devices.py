@@ -75,6 +75,13 @@ class DryDevice:
     def mapped(self, size):
         return Pointer(1 << 50)
 
+    def map_weights(self, sizes, progress):
+        return [Pointer(1 << 50)] * len(sizes)
+
+    def fork(self, record):
+        record()
+        return self._ignore
+
     def load(self, kernels, progress):
         self.loaded |= dict.fromkeys(kernels)
 

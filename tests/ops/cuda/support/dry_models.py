@@ -11,6 +11,7 @@ from ninfer_cli.model import build_model
 from ninfer_cli.model.drafters import build_drafter
 from ninfer_cli.model.vision import read_tower
 from ninfer_cli.ops.cuda.backend import CudaBackend
+from ninfer_cli.ops.offload import Offload
 from tests.golden.models import CONFIGS
 from tests.support.random_models import random_artifact
 
@@ -67,6 +68,7 @@ def start_dry(device, artifact, limits, pages=1, drafter=None):
     model = build_model(blank, backend.ops)
     plan = backend.plan(model, drafter and build_drafter(blank, backend.draft_ops, model, drafter, proposal_head=False))
     assert device.allocated == 0, "planning allocates nothing"
+    backend.offloader.place(Offload(cached_share=0.25))
     backend.start(pages, silent)
     if "vision" in artifact.components:
         backend.tower(read_tower(blank), MAX_MERGED).start(silent)

@@ -40,8 +40,11 @@ class Probe:
         self._inputs = None
         self._kept = []
 
-    def start(self, forward, head, pages=None):
+    def start(self, forward, head, pages=None, offload=None):
         self.plan = self.backend.plan(SimpleNamespace(forward=lambda batch, _: forward(batch), head=head))
+        if offload:
+            self.plan = self.backend.offloader.place(offload)
+            self.backend.offloader.pin(silent)
         self.backend.start(pages or pages_for(self.ops.workspace.config.pass_tokens), silent)
 
     def start_mixer(self, widths, mix, pages):

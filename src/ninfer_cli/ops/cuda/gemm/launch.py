@@ -91,6 +91,9 @@ class GemmLauncher:
         self._workspace = workspace
         self._dispatcher = dispatcher
         self._previous: Matrix | None = None
+        self.looked_up: set[Matrix] = set()
+        self.multiplied: set[Matrix] = set()
+        """The two sets say how dry runs have used matrices."""
         self._wgmma = WgmmaLauncher(workspace)
         self.transforms = Transforms(workspace)
         self._dequantised_bytes = min(workspace.config.pass_tokens * DEQUANTISED_BYTES_PER_TOKEN, MAX_DEQUANTISED_BYTES)
@@ -126,6 +129,7 @@ class GemmLauncher:
         """Writes the embedding, in fp32, of each `Token` or of the token that follows it."""
         if not isinstance(table.transform, Rotation | None):
             raise NinferError(f"a table of tokens has {table.transform.role}; only --backend cpu can run it")
+        self.looked_up.add(table)
         width = table.shape.columns
         stored = output if table.transform is None else self.transforms.rotated_rows(count, width)
         arguments = (table.buffer.pointer, tokens, int(following), upcoming, stored)
@@ -238,6 +242,7 @@ class GemmLauncher:
             if self._previous is not None and self._previous is not matrix:
                 self._previous.following = matrix
             self._previous = matrix
+            self.multiplied.add(matrix)
         plan = self._dispatcher.pick(GemmOperation(matrix.shape), tokens)
         if isinstance(plan, WgmmaPlan) and matrix.w8a8 and tokens > CUBLAS_ABOVE:
             return None  # The wgmma kernel has no W8A8 variant.

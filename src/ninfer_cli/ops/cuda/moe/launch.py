@@ -1,6 +1,7 @@
 """Launches an MoE layer; see `kernels/moe/common.cuh`. The host never learns which experts are chosen."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -10,6 +11,7 @@ from ninfer_cli.gpu.tiers import VOLTA
 from ninfer_cli.ops.cuda.gemm.launch import THREADS, GemmLauncher, Hidden, Norm
 from ninfer_cli.ops.cuda.gemm.tiling import STORE_BF16, STORE_FP32, STORE_SWIGLU, MmaPlan, mma_kernel
 from ninfer_cli.ops.cuda.moe.configs import GroupedPlan, MoeOperation
+from ninfer_cli.ops.cuda.offload.expert_cache import DOWN, LOOKUP_WARPS, UP, ExpertCache
 from ninfer_cli.ops.cuda.runtime.dispatch import Dispatcher
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, WARP, Rows, Workspace, ceil_div
@@ -46,10 +48,6 @@ class ExpertWeights:
         pieces = tuple(piece for expert in experts for piece in expert.pieces)
         return cls(Matrix(replace(shape, segments=shape.segments * len(experts)), pieces, ()), shape)
 
-    @property
-    def arguments(self) -> tuple[Pointer, int]:
-        return self.matrix.buffer.pointer, self.shape.size
-
 
 @dataclass(frozen=True)
 class MoeWeights:
@@ -64,7 +62,15 @@ class MoeWeights:
 
 
 class MoeLayer:
-    def __init__(self, workspace: Workspace, dispatcher: Dispatcher, gemms: GemmLauncher, weights: MoeWeights) -> None:
+    def __init__(
+        self,
+        workspace: Workspace,
+        dispatcher: Dispatcher,
+        gemms: GemmLauncher,
+        weights: MoeWeights,
+        cache: ExpertCache | None,
+    ) -> None:
+        """With a `cache`, the routed experts are on the host."""
         (_, experts), (shared_at, _) = weights.router.outputs
         if not (weights.ups.shape.paired and weights.shared_up.shape.paired):
             raise NinferError("an expert's gate and up are stored in different formats; only --backend cpu can run it")
@@ -83,9 +89,11 @@ class MoeLayer:
         stride = weights.router.shape.rows
         routing = {"EXPERTS": experts, "TOP_K": top_k, "STRIDE": stride, "SHARED_SCORE_COLUMN": shared_at}
         self._route = Kernel.of("moe/route", ROUTE_WARPS * WARP, **routing)
-        up_tiles = ceil_div(up.strip_tiles, UP_WARPS)
-        self._up = _gemv_kernel(card, "moe/up", UP_WARPS, up, weights.shared_up, up_tiles, routing)
-        self._down = _gemv_kernel(card, "moe/down", top_k + 1, down, weights.shared_down, down.strip_tiles, routing)
+        host = (weights.ups.matrix.buffer, weights.downs.matrix.buffer)
+        self._cached = cache and cache.layer(host, (up.size, down.size), routing)
+        up_tiles, common = ceil_div(up.strip_tiles, UP_WARPS), {**routing, "CACHED": cache is not None}
+        self._up = _gemv_kernel(card, "moe/up", UP_WARPS, up, weights.shared_up, up_tiles, common)
+        self._down = _gemv_kernel(card, "moe/down", top_k + 1, down, weights.shared_down, down.strip_tiles, common)
         self._scatter = Kernel.of("moe/scatter", THREADS, WIDTH=up.columns, TOP_K=top_k)
         self._combine = Kernel.of("moe/combine", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=up.columns, TOP_K=top_k)
 
@@ -93,13 +101,24 @@ class MoeLayer:
         workspace, router, tokens = self._workspace, self._weights.router, hidden.normed.tokens
         scores = workspace.scratch(Scratch.MOE_SCORES, tokens * router.shape.rows * FP32_BYTES)
         self._gemms.store(hidden, router, STORE_FP32, scores)
-        choices = NULL
-        if tokens > SELF_ROUTED_TOKENS:
+        choices, cached = NULL, self._cached
+        if cached or tokens > SELF_ROUTED_TOKENS:
             choices = workspace.scratch(Scratch.MOE_CHOICES, tokens * (self._weights.top_k + 1) * CHOICE_BYTES)
+        if routed := tokens > (LOOKUP_WARPS if cached else SELF_ROUTED_TOKENS):
             workspace.launch(self._route, (ceil_div(tokens, ROUTE_WARPS), 1, 1), scores, tokens, choices)
-        if grouped := self._dispatcher.pick(self._operation, tokens):
-            return self._grouped(hidden, choices, norm, grouped)
-        return self._gemv(hidden, scores, choices, norm)
+        grouped = self._dispatcher.pick(self._operation, tokens)
+        unrouted = NULL if routed else scores
+        with cached.cache.fetching(cached, unrouted, choices, tokens, gemv=not grouped) if cached else nullcontext():
+            if grouped:
+                return self._grouped(hidden, choices, norm, grouped)
+            return self._gemv(hidden, scores, choices, norm)
+
+    def _experts(self, projection: int) -> tuple[Pointer, int]:
+        """The array and the stride that `locate` in `moe/cache.cuh` takes."""
+        stacked = (self._weights.ups, self._weights.downs)[projection]
+        return (
+            self._cached.locations(projection) if self._cached else (stacked.matrix.buffer.pointer, stacked.shape.size)
+        )
 
     def _gemv(self, hidden: Hidden, scores: Pointer, choices: Pointer, norm: Norm) -> Hidden:
         workspace, weights, normed = self._workspace, self._weights, hidden.normed
@@ -108,14 +127,14 @@ class MoeLayer:
         workspace.launch(
             self._up,
             (strips, normed.tokens, 1),
-            *(*weights.ups.arguments, weights.shared_up.buffer.pointer, scores, choices),
+            *(*self._experts(UP), weights.shared_up.buffer.pointer, scores, choices),
             *(normed.pointer, hidden.squares or NULL, hidden.norm.eps, rows.pointer),
         )
         squares = workspace.scratch(Scratch.SQUARES, normed.tokens * normed.width // TILE_ROWS * FP32_BYTES)
         workspace.launch(
             self._down,
             (normed.width // TILE_ROWS, normed.tokens, 1),
-            *(*weights.downs.arguments, weights.shared_down.buffer.pointer, scores, choices, rows.pointer),
+            *(*self._experts(DOWN), weights.shared_down.buffer.pointer, scores, choices, rows.pointer),
             *(hidden.residual, norm.factor.pointer, normed.pointer, squares),
         )
         return Hidden(hidden.residual, norm, normed, squares)
@@ -138,12 +157,14 @@ class MoeLayer:
         sorted_inner = workspace.rows(Scratch.ACTIVATIONS, pairs, weights.downs.shape.columns)
         workspace.launch(self._scatter, (tokens, 1, 1), normed.pointer, positions, sorted_rows.pointer)
 
-        def multiply(stacked: ExpertWeights, plan: MmaPlan, epilogue: str, source: Rows, target: Rows) -> None:
-            arguments = (*stacked.arguments, groups, source.pointer, source.stride, target.pointer, target.stride)
-            workspace.launch(_grouped_kernel(plan, epilogue), (plan.blocks_n, max_groups, 1), *arguments)
+        def multiply(projection: int, plan: MmaPlan, epilogue: str, source: Rows, target: Rows) -> None:
+            kernel = _grouped_kernel(plan, epilogue, cached=self._cached is not None)
+            rows = (source.pointer, source.stride, target.pointer, target.stride)
+            with self._cached.cache.reading() if self._cached else nullcontext():
+                workspace.launch(kernel, (plan.blocks_n, max_groups, 1), *self._experts(projection), groups, *rows)
 
-        multiply(weights.ups, grouped.up, STORE_SWIGLU, sorted_rows, sorted_inner)
-        multiply(weights.downs, grouped.down, STORE_BF16, sorted_inner, sorted_rows)
+        multiply(UP, grouped.up, STORE_SWIGLU, sorted_rows, sorted_inner)
+        multiply(DOWN, grouped.down, STORE_BF16, sorted_inner, sorted_rows)
         workspace.launch(
             self._combine,
             (tokens, 1, 1),
@@ -154,7 +175,7 @@ class MoeLayer:
 
 
 def _gemv_kernel(
-    card: Card, path: str, warps: int, shape: MatrixShape, shared: Matrix, warp_tiles: int, routing: dict[str, int]
+    card: Card, path: str, warps: int, shape: MatrixShape, shared: Matrix, warp_tiles: int, common: dict[str, int]
 ) -> Kernel:
     """Each warp's buffer holds `warp_tiles` of an expert's tiles if they fit, and at least one tile of either shape."""
     tile, shared_tile = _staged_tile_bytes(shape), _staged_tile_bytes(shared.shape)
@@ -163,7 +184,7 @@ def _gemv_kernel(
     types = {"Weights": shape.type_name, "SharedWeights": shared.shape.type_name}
     blocks_per_sm = 1 if card.tier == VOLTA else 0  # Volta's mma spills unless a block has all the registers
     sizes = {"WARP_BUFFER_BYTES": buffer_bytes, "BLOCKS_PER_SM": blocks_per_sm}
-    return Kernel.of(path, warps * WARP, warps * (buffer_bytes + WARP_BYTES), **types, **routing, **sizes)
+    return Kernel.of(path, warps * WARP, warps * (buffer_bytes + WARP_BYTES), **types, **common, **sizes)
 
 
 def _staged_tile_bytes(shape: MatrixShape) -> int:
@@ -172,5 +193,6 @@ def _staged_tile_bytes(shape: MatrixShape) -> int:
 
 
 @cache
-def _grouped_kernel(plan: MmaPlan, epilogue: str) -> Kernel:
-    return replace(mma_kernel(replace(plan, pdl=False), epilogue), path="gemm/grouped")
+def _grouped_kernel(plan: MmaPlan, epilogue: str, cached: bool) -> Kernel:
+    kernel = mma_kernel(replace(plan, pdl=False), epilogue)
+    return replace(kernel, path="gemm/grouped", parameters=(*kernel.parameters, ("CACHED", cached)))

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ninfer_cli.gpu.device import NULL, Bytes, Kernel, Pointer
+from ninfer_cli.gpu.device import NULL, Bytes, Kernel, Pointer, host_bytes
 from ninfer_cli.ops.cuda.runtime.staging import LIST_BYTES, PinnedStaging
 from ninfer_cli.ops.cuda.runtime.workspace import Workspace, ceil_div
 
@@ -63,7 +63,7 @@ class PageCopier:
 
     def host_page(self, page: int) -> Bytes:
         size = self._workspace.page_bytes
-        return _host_bytes(self._host + (page - self._pages) * size, size)
+        return host_bytes(self._host + (page - self._pages) * size, size)
 
     def _of_pages(self, pages: Sequence[int]) -> _Pieces:
         buffers, numbers = self._workspace.page_buffers, np.array(pages, np.int64)[:, None]
@@ -101,11 +101,7 @@ class PageCopier:
             if from_host and to_host:
                 ctypes.memmove(target, source, size)
             elif from_host:
-                device.upload(Pointer(target), _host_bytes(source, size))
+                device.upload(Pointer(target), host_bytes(source, size))
             else:
-                device.download(_host_bytes(target, size), Pointer(source))
+                device.download(host_bytes(target, size), Pointer(source))
         device.mark()()
-
-
-def _host_bytes(address: int, size: int) -> Bytes:
-    return np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), np.uint8)

@@ -42,7 +42,7 @@ class Overlay(Workspace):
             self.allocate(0)
             yield
             return
-        first, matrices = self._lender.matrix_memory.pointer, self._matrices(Residency.HOST)
+        first, matrices = self._lender.matrix_memory.pointer, self.matrices(Residency.HOST)
         self._covered = self._copy_of(Buffer(self._size, first))
         self._allocate_together(matrices)
         self.allocate(0)

@@ -44,6 +44,7 @@ class Scratch(Enum):
     MOE_POSITIONS = "The position of each (token, expert) pair once they are sorted by expert."
     MOE_GROUPS = "The runs of sorted pairs that share an expert."
     MOE_SHARED = "The shared expert's output."
+    EXPERT_COUNTERS = "The expert cache's clock and its counts of lookups and misses, for good."
     VISION_KV = "The keys and values of a block of the vision tower."
 
     # Inputs and results. Unless stated, until the model's next pass.

@@ -1,6 +1,6 @@
 """Device memory that is planned before it exists, and the launches that use it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -66,6 +66,7 @@ class Workspace:
         """How many cuBLAS calls have been asked for."""
         self._allow_pdl = True
         self._weights: list[Buffer] = []
+        self._caches: list[Buffer] = []
         self._constants: list[tuple[Buffer, Bytes]] = []
         self.state_buffers: list[Buffer] = []
         self.page_buffers: list[Buffer] = []
@@ -78,6 +79,11 @@ class Workspace:
         """Declare a matrix. `allocate` passes over those on the host: whatever uploads them gives them an address."""
         self._weights.append(Buffer(round_up(size, ALIGNMENT), residency=residency))
         return self._weights[-1]
+
+    def cache(self) -> Buffer:
+        """Declare device memory for copies of weights that live on the host. Its size may change until `allocate`."""
+        self._caches.append(Buffer(0))
+        return self._caches[-1]
 
     def constant(self, values: NDArray[np.float32] | NDArray[np.int32]) -> Buffer:
         data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
@@ -129,6 +135,15 @@ class Workspace:
         """Launch the next kernel without PDL, because it follows a copy."""
         self._allow_pdl = False
 
+    def fork(self, record: Callable[[], object]) -> Callable[[], None]:
+        """See `Device.fork`. The launches of `record` must not have PDL."""
+        allow_pdl = self._allow_pdl
+        if self.in_dry_run:
+            record()
+        join = (lambda: None) if self.in_dry_run else self.device.fork(record)
+        self._allow_pdl = allow_pdl
+        return join
+
     def gemm(self, gemm: Gemm) -> None:
         self.gemms += 1
         if not self.in_dry_run:
@@ -137,17 +152,17 @@ class Workspace:
     @property
     def memory(self) -> MemoryPlan:
         return MemoryPlan(
-            weights=self.matrix_memory.size + self.constant_memory.size,
+            weights=self.matrix_memory.size + self.constant_memory.size + _total(self._caches),
             state=self.state_bytes,
             scratch=_total(list(self._scratch.values())),
             page=self.page_bytes,
             free=self.device.free_bytes(),
-            host=_total(self._matrices(Residency.HOST)),
+            host=_total(self.matrices(Residency.HOST)),
         )
 
     @property
     def matrix_memory(self) -> Buffer:
-        return joined(self._matrices(Residency.DEVICE))
+        return joined(self.matrices(Residency.DEVICE))
 
     @property
     def constant_memory(self) -> Buffer:
@@ -163,7 +178,8 @@ class Workspace:
 
     def allocate(self, pages: int) -> None:
         """Buffers of one kind share an allocation, since the driver rounds each one up to megabytes."""
-        self._allocate_together(self._matrices(Residency.DEVICE))
+        self._allocate_together(self.matrices(Residency.DEVICE))
+        self._allocate_together([buffer for buffer in self._caches if buffer.size])
         self._allocate_together(self.state_buffers)
         for buffer in self.page_buffers:
             buffer.pointer = self._take(buffer.size * pages)
@@ -177,7 +193,7 @@ class Workspace:
         for buffer in self.state_buffers:
             self.device.clear(buffer.pointer, buffer.size)
 
-    def _matrices(self, residency: Residency) -> list[Buffer]:
+    def matrices(self, residency: Residency) -> list[Buffer]:
         return [buffer for buffer in self._weights if buffer.residency is residency]
 
     def _take(self, size: int) -> Pointer:

@@ -1,0 +1,1 @@
+"""Weights in host memory, for models that are larger than the card."""
