@@ -22,6 +22,8 @@ class Machine:
             "COMPUTE_CAPABILITY_MAJOR": self.capability // 10,
             "COMPUTE_CAPABILITY_MINOR": self.capability % 10,
             "MULTIPROCESSOR_COUNT": 12,
+            "MEMORY_CLOCK_RATE": 9_001_000,
+            "GLOBAL_MEMORY_BUS_WIDTH": 128,
             "INTEGRATED": 0,
             "KERNEL_EXEC_TIMEOUT": 0,
             "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": self.shared_kib << 10,

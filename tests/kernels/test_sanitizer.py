@@ -18,10 +18,11 @@ from tests.kernels.workloads import FINISHED, WORKLOADS
 from tests.ops.cuda.support.devices import H100, DryDevice
 
 OURS = [word for name in FILES for word in ("--kernel-name", f"kne={name}")]
+REAL = ("real-widths", "real-offload")
 TINY = ("tiny", "tiny-integers", "tiny-drafters", "tiny-experts", "tiny-offload")
 """In parts, as racecheck is slow."""
 RUNS = [
-    ("memcheck", "real-widths"),
+    *product(["memcheck"], REAL),
     # The quantised rings copy scales that were never written, and do not use them.
     ("initcheck", "tiny-unquantised"),
     *product(("memcheck", "initcheck"), ["tiny-offload"]),
@@ -80,7 +81,7 @@ def test_the_tool_finds_nothing(runs, tool, workload):
 
 @pytest.mark.parametrize(
     ("names", "left_out", "large_blocks"),
-    [(["real-widths"], set(), {72, 96}), (TINY, {"inputs_hadamard", "inputs_permute", "gemm_splitk_reduce"}, set())],
+    [(REAL, set(), {72, 96}), (TINY, {"inputs_hadamard", "inputs_permute", "gemm_splitk_reduce"}, set())],
 )
 def test_a_workload_reaches_every_kernel_and_route(names, left_out, large_blocks, monkeypatch):
     monkeypatch.setattr(WeightLoader, "run", lambda *arguments: None)

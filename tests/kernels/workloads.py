@@ -143,7 +143,6 @@ _INTEGERS = {"mlp_a8_decode": True}
 _SEEING = {**_W8A8, "vision": VisionOptions(False, 64)}
 _ON_THE_HOST = {"offload": Offload(embedding=True, cached_share=0.34, streamed_share=0.5, stream_experts_from=80)}
 _REAL_OTHERS = (
-    (config_35b(layers=2), "groupwise-int", _ON_THE_HOST),
     (config_35b(layers=4), "groupwise-int", {"kv_dtype": "rk4v4", "vision": VisionOptions(True, 64)}),
     (config_27b(layers=1), SYNTHETIC["bonsai2-27b"].recipe, _W8A8),
     (config_27b(layers=1), "groupwise-int", _W8A8 | _INTEGERS),
@@ -153,6 +152,9 @@ _SMALL = {"sm_count": 8, "watcher": HostGemms}
 
 WORKLOADS = {
     "real-widths": Workload({**config_27b(layers=4), "vocab_size": 8192}, others=_REAL_OTHERS),
+    "real-offload": Workload(
+        {**_TINY, "vocab_size": 8192}, (), drafters=(), others=((config_35b(layers=2), "groupwise-int", _ON_THE_HOST),)
+    ),
     "tiny": Workload(_TINY, drafters=(), **_SMALL),
     "tiny-integers": Workload(_TINY, (), drafters=(), others=((_TINY, "groupwise-int", _INTEGERS),), **_SMALL),
     "tiny-drafters": Workload({**_TINY, "intermediate_size": 128}, (), **_SMALL),

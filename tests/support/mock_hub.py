@@ -26,6 +26,7 @@ class MockHub(ThreadingHTTPServer):
         "ignore range"."""
         self.downloads = []
         """(file, first byte) of each GET of content."""
+        self.sent_bytes = 0
         self.authorisations = set()
 
     def handle_error(self, request, client_address):
@@ -56,7 +57,8 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(302, headers)
 
     def _content(self, name, data):
-        first = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").removesuffix("-"))
+        first, _, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
+        first, end = int(first), int(last) + 1 if last else len(data)
         fault = None
         if self.command == "GET":
             self.server.downloads.append((name, first))
@@ -72,9 +74,10 @@ class _Handler(BaseHTTPRequestHandler):
             case "flip":
                 data = data[:-1] + bytes([data[-1] ^ 1])
             case "ignore range":
-                first = 0
-        headers = {"Content-Range": f"bytes {first}-{len(data) - 1}/{len(data)}"} if first else {}
-        return self._reply(206 if first else 200, headers, data[first:], sent)
+                first, end, last = 0, len(data), ""
+        headers = {"Content-Range": f"bytes {first}-{end - 1}/{len(data)}"} if first or last else {}
+        self.server.sent_bytes += end - first
+        return self._reply(206 if headers else 200, headers, data[first:end], sent)
 
     def _reply(self, status, headers=None, body=b"", sent=None):
         self.send_response(status)

@@ -23,7 +23,7 @@ COMMANDS = {
     "serve": "Answer OpenAI, Anthropic and llama.cpp clients over HTTP.",
     "download": "Fetch a model by name, or list the names.",
     "convert": "Make a .ninfer file from a Hugging Face checkpoint or a GGUF file.",
-    "inspect": "Show what a .ninfer or GGUF file holds.",
+    "inspect": "Show what a model holds, and how it would fit the GPU.",
     "bench": "Time prefill and decode against the card's roofline.",
     "perplexity": "Score a text, or compare two builds of a model.",
     "calibrate": "Autotune the kernels for this GPU.",

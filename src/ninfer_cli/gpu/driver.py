@@ -5,6 +5,7 @@ import platform
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from ninfer_cli.base.errors import GpuError, NinferError, NoGpuError
@@ -68,10 +69,7 @@ def find_handle(driver: Any, index: int) -> Any:
 def describe_card(driver: Any, handle: Any) -> Card:
     """Describe a card, with NINFER_TIER and NINFER_PDL applied."""
 
-    def attribute(name: str) -> int:
-        key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(checked(driver.cuDeviceGetAttribute(key, handle))[0])
-
+    attribute = partial(_attribute, driver, handle)
     (name,) = checked(driver.cuDeviceGetName(NAME_BYTES, handle))
     capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
     card = Card(
@@ -84,6 +82,18 @@ def describe_card(driver: Any, handle: Any) -> Card:
         has_desktop=under_wsl() or bool(attribute("KERNEL_EXEC_TIMEOUT")),  # A display's watchdog sets that limit.
     )
     return card.with_forced_tier()
+
+
+def memory_bandwidth(index: int) -> float:
+    """The nominal bytes a second of a GPU's memory, which transfers twice in a clock cycle."""
+    driver = open_driver()
+    attribute = partial(_attribute, driver, find_handle(driver, index))
+    return 2 * attribute("MEMORY_CLOCK_RATE") * 1e3 * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
+
+
+def _attribute(driver: Any, handle: Any, name: str) -> int:
+    key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(checked(driver.cuDeviceGetAttribute(key, handle))[0])
 
 
 def under_wsl() -> bool:

@@ -255,7 +255,7 @@ def test_a_user_without_a_home_folder_is_told_what_to_set(ninfer, monkeypatch):
 
 def test_a_downloaded_model_is_found_by_its_file_name_from_any_folder(ninfer, hub, path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert "ninfer download big`" in ninfer.fails("inspect", "big.ninfer")
+    assert "ninfer download big`" in ninfer.fails("run", "big.ninfer", "--prompt", "Hi")
     ninfer.succeeds("download", "big")
     assert resolve("big.ninfer") == path
     (tmp_path / "big.ninfer").write_bytes(b"the user's own")

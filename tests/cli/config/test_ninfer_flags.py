@@ -52,6 +52,8 @@ CORE_FLAGS = [
     f"{DENSE} --spec dflash2 --draft-tokens 7 --lm-head-draft --ngram-draft-tokens 0 --gdn-state-fp16",
     f"{MOE} --spec dflash --draft-tokens 1 --ngram-min-match 64 --embedding-q4",
     f"{MOE} {MTP3} --mtp-experts-q4 --embedding-q6 --lm-head-q4 --mlp-a8-decode --prefill-cublas",
+    f"{MOE} --expert-residency host --expert-cache-mib auto --expert-dma-share 0.5 --expert-cpu-threads 8",
+    f"{MOE} --expert-residency device --expert-direct off",
     f"{DENSE} --devices 0,0 --lm-head-q6",
     f"{DENSE} --devices 0,1 --stage-layers 1,1 {MTP3}",
     f"{DENSE} --rope-yarn --max-context 270000",

@@ -45,6 +45,7 @@ LACKING = {
     "bench": CONTEXT,
     "perplexity": {*CONTEXT, "cuda_graph", "kv_dtype"},  # Its own --kv-dtype has a default that follows the model.
     "doctor": {*CONTEXT, "kv_headroom_mib", "cuda_graph", "prefill_a8"},
+    "inspect": {"cuda_graph", "device_profile"},
     "compile --arch 86": {*PLACEMENT, "kv_headroom_mib", "cuda_graph"},
 }
 

@@ -42,6 +42,19 @@ class Converted:
     """The digest of the converted file's resources and tensors. Its header has a random id, so it is left out."""
 
 
+class NotDownloadedError(NinferError):
+    """A listed model is too large to be fetched unasked."""
+
+    def __init__(self, name: str, entry: Published) -> None:
+        size = f"{entry.bytes / 1e9:.1f} GB"
+        super().__init__(f"{name} is not in {model_folder()}; fetch its {size} with `ninfer download {name}`")
+        self.entry = entry
+
+    def __reduce__(self) -> tuple[type[NinferError], tuple[str]]:
+        """Another process gets only the message."""
+        return NinferError, (str(self),)
+
+
 def catalogue() -> dict[str, Published | Converted]:
     """The entries of `models.toml`, by name."""
     here = Path(__file__).resolve()
@@ -79,9 +92,7 @@ def resolve(model: str | os.PathLike[str], progress: Progress = silent) -> Path:
     if os.path.isfile(path):
         return path
     if isinstance(entry, Published):
-        raise NinferError(
-            f"{name} is not in {path.parent}; fetch its {entry.bytes / 1e9:.1f} GB with `ninfer download {name}`"
-        )
+        raise NotDownloadedError(name, entry)
     return fetch(name, progress)
 
 

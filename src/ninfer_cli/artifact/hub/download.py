@@ -159,6 +159,10 @@ class Repository:
         digest = re.fullmatch('"?([0-9a-f]{64})"?', headers.get("x-linked-etag", ""))
         return RemoteFile(name, commit, int(size), digest[1] if digest else None)
 
+    def read(self, remote: RemoteFile, offset: int, size: int) -> bytes:
+        """Fetch a range of a file. No digest covers it."""
+        return self._with_retries(remote.name, lambda: self._read(remote, offset, size)) if size else b""
+
     def download(self, remote: RemoteFile, path: Path, progress: Progress) -> None:
         """Fetch a file, which gets the name `path` only once checked. The next call resumes an interrupted one."""
         unfinished = path.with_name(f"{path.name}.{remote.commit[:12]}.partial")
@@ -234,6 +238,21 @@ class Repository:
                 return headers
             request = response.next_request
         raise _TransientError("too many redirects")
+
+    def _read(self, remote: RemoteFile, offset: int, size: int) -> bytes:
+        url, wanted, data = self._url(remote.name, remote.commit), f"{offset}-{offset + size - 1}", bytearray()
+        with self._client.stream("GET", url, headers={"Range": f"bytes={wanted}"}, follow_redirects=True) as response:
+            self._check(response, remote.name)
+            if response.headers.get("content-range") != f"bytes {wanted}/{remote.size}":
+                raise NinferError(
+                    f"the server gives no ranges of a {remote.name} of {remote.size:,} bytes; "
+                    "check HF_ENDPOINT and proxies, or download the whole file"
+                )
+            for piece in response.iter_bytes():
+                data += piece
+                if len(data) >= size:
+                    return bytes(data[:size])
+        raise _TransientError("the connection ended early")
 
     def _receive(self, remote: RemoteFile, partial: _Partial, progress: Progress) -> None:
         headers = {"Range": f"bytes={partial.size}-"} if partial.size else {}

@@ -95,10 +95,10 @@ class InputFile:
 class FileStore:
     """The `Store` of a `.ninfer` model. A missing continuation is an error only when something reads from it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, first_file: InputFile | None = None) -> None:
         self.path = path
         with ExitStack() as stack:
-            entry = stack.enter_context(closing(InputFile(path)))
+            entry = stack.enter_context(closing(first_file or InputFile(path)))
             length, artifact_id = _entry_header(entry)
             self.directory, self.placement = _read_directory(entry, length)
             start = round_up(HEADER.size + length, PAGE)

@@ -3,36 +3,81 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ninfer_cli.base.errors import NinferError, NoGpuError
+from ninfer_cli.base.memory import GIB
 from ninfer_cli.base.table import format_table
 from ninfer_cli.cli.flags import common
+from ninfer_cli.cli.flags.common import flag_groups
+from ninfer_cli.cli.flags.runtime import RuntimeFlags
 from ninfer_cli.cli.terminal.console import progress_bars
 
+if TYPE_CHECKING:
+    from ninfer_cli.artifact.artifact import Artifact
+    from ninfer_cli.engine.options import RuntimeOptions
+
+MAX_GPU_GIB = 4096
 MAX_PADDING = 60
 """A cell longer than this does not widen its column."""
 
 
+@flag_groups(without=("cuda_graph", "device_profile", "device_profile_path"))
 def command(
     model: common.Model,
+    gpu_gib: Annotated[
+        float | None,
+        typer.Option("--gpu-gib", metavar="N", help="Fit the model to a card of this size, and not to this one."),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+    runtime_flags: RuntimeFlags = RuntimeFlags(),
 ) -> None:
-    """Show a model's files, components, drafters, formats and config, without reading its weights."""
+    """Show a model's files, drafters, formats and config, and how it would fit the GPU, without reading its weights.
+
+    A listed model need not have been downloaded.
+    """
     from ninfer_cli.artifact.artifact import Artifact
-    from ninfer_cli.artifact.hub.catalogue import resolve
+    from ninfer_cli.artifact.hub.catalogue import NotDownloadedError, resolve
     from ninfer_cli.artifact.summary import summarise
 
-    with progress_bars() as progress, Artifact.open(resolve(model, progress)) as artifact:
-        summary = summarise(artifact)
+    options, downloaded = runtime_flags.chosen(), True
+    if gpu_gib is not None and not 0 < gpu_gib <= MAX_GPU_GIB:
+        raise NinferError(f"--gpu-gib takes a number above 0 and up to {MAX_GPU_GIB:,}, not {gpu_gib:g}")
+    with progress_bars() as progress:
+        try:
+            artifact = Artifact.open(resolve(model, progress))
+        except NotDownloadedError as absent:
+            from ninfer_cli.artifact.hub.preview import preview
+
+            artifact, downloaded = preview(absent.entry), False
+    with artifact:
+        summary = summarise(artifact) | {"downloaded": downloaded, "fit": _fit(artifact, options, gpu_gib)}
     print(json.dumps(summary, indent=2) if as_json else "\n".join(_report(summary)))
+
+
+def _fit(artifact: "Artifact", options: "RuntimeOptions", gpu_gib: float | None) -> dict[str, Any] | None:
+    """The forecast, or why the model would be refused. None if there is no GPU to fit it to."""
+    from ninfer_cli.evaluate.forecast import forecast
+
+    if gpu_gib is None and options.placement.backend == "cpu":
+        return None
+    try:
+        return asdict(forecast(artifact, options, gpu_gib))
+    except NoGpuError:
+        return None
+    except NinferError as error:
+        return {"refusal": str(error)}
 
 
 def _report(summary: Mapping[str, Any]) -> Iterator[str]:
     from ninfer_cli.artifact.artifact import SUPPORTED_AUXILIARIES
 
     yield f"{_cell(summary['name'])} (.{summary['container']} version {summary['version']})"
+    if not summary["downloaded"]:
+        yield "It has not been downloaded. This is from its directory on the Hub."
     yield from _table(
         ["File", "Payload bytes", ""],
         [[file["name"], file["payload_bytes"], "" if file["present"] else "missing"] for file in summary["files"]],
@@ -61,6 +106,43 @@ def _report(summary: Mapping[str, Any]) -> Iterator[str]:
     config = summary["components"]["text"]["config"]
     yield from _table(["Text config", ""], [[key, _setting(key, value)] for key, value in config.items()])
     yield from _table(["Provenance", ""], [[key, _setting(key, value)] for key, value in summary["provenance"].items()])
+    if summary["fit"]:
+        yield from _fit_report(summary["fit"])
+
+
+def _fit_report(fit: Mapping[str, Any]) -> Iterator[str]:
+    if "refusal" in fit:
+        yield from ("", f"It would not start: {_cell(fit['refusal'])}")
+        return
+    offloaded = fit["offloaded"]
+    cached, experts = offloaded["cached_experts"], offloaded["experts"]
+    sizes = {
+        "GPU: weights": fit["gpu_weights"] - cached,
+        f"GPU: {cached / (experts or 1):.0%} of the experts, cached": cached,
+        f"GPU: KV cache, for a context of {fit['context']:,} tokens": fit["kv"],
+        "GPU: state and scratch": fit["other"],
+        "GPU: left free": fit["free"] - fit["gpu_weights"] - fit["kv"] - fit["other"],
+        "Host: experts": experts,
+        "Host: layers that every step copies": offloaded["streamed"],
+        "Host: embedding": offloaded["embedding"],
+        "Host: in all": fit["host"],
+    }
+    rows = [[what, f"{size / GIB:5.1f}"] for what, size in sizes.items() if size]
+    yield from _table([f"On a {_cell(fit['processor'])}", "  GiB"], rows)
+
+    by_link: dict[float | None, dict[str, float]] = {}
+    for bound in fit["bounds"]:
+        column = f"Memory at {bound['memory_bytes_per_second'] / 1e9:,.0f} GB/s"
+        by_link.setdefault(bound["link_bytes_per_second"], {})[column] = bound["tokens_per_second"]
+    rows = [
+        [f"Link at {link / 1e9:.3g} GB/s" if link else "", *(f"{rate:.1f}" for rate in rates.values())]
+        for link, rates in by_link.items()
+    ]
+    yield from _table(["Decode is at most, tok/s", *next(iter(by_link.values()))], rows)
+    if experts and fit["link_bytes_per_token"]:
+        yield "That is if experts are chosen evenly. Real text favours some, and so misses the cache less."
+    if fit["advice"]:
+        yield f"{fit['advice']}."
 
 
 def _note(supported: bool) -> str:

@@ -70,7 +70,7 @@ def open_factory(
     if options.placement.backend == "cpu":
         return _cpu(options)
     try:
-        return _gpu(options, artifact, progress)
+        return gpu_factory(options, artifact, progress)
     except NoGpuError as error:
         if options.placement.backend == "cuda":
             raise
@@ -83,20 +83,24 @@ def _cpu(options: RuntimeOptions, no_gpu: str | None = None) -> BackendFactory:
     return BackendFactory(ReferenceBackend, CPU_PREFILL_CHUNK, "memory to run on the CPU", no_gpu=no_gpu)
 
 
-def _gpu(options: RuntimeOptions, artifact: Artifact, progress: Progress) -> BackendFactory:
+def gpu_factory(
+    options: RuntimeOptions, artifact: Artifact, progress: Progress, open_device: Callable[[int], Device] | None = None
+) -> BackendFactory:
+    """`open_device` takes a GPU's index, and by default opens the real one."""
     from ninfer_cli.engine.load.layer_split import split_layers
     from ninfer_cli.gpu.cuda_device import CudaDevice
     from ninfer_cli.ops.cuda.gemm.fp4 import has_fp4
 
+    open_device = open_device or CudaDevice
     gpus, tables = options.placement.gpus, dict[int, DispatchTable]()
     with ExitStack() as opened:
-        devices = [opened.enter_context(closing(CudaDevice(gpu))) for gpu in gpus]
+        devices = [opened.enter_context(closing(open_device(gpu))) for gpu in gpus]
         if options.device_profile != "off":
             from ninfer_cli.engine.autotune.startup import startup_configs
 
             tokens = _max_pass_tokens(options)
             for gpu, device in dict(zip(gpus, devices, strict=True)).items():
-                tables[gpu] = startup_configs(options, artifact, tokens, device, partial(CudaDevice, gpu), progress)
+                tables[gpu] = startup_configs(options, artifact, tokens, device, partial(open_device, gpu), progress)
         if options.numerics.prefill_a4 and not any(has_fp4(device.card) for device in devices):
             log.warning("--prefill-a4 has no effect: it needs an sm_120 card, such as an RTX 5090")
         counts = split_layers(artifact, options, devices) if len(devices) > 1 else [0]
