@@ -19,16 +19,17 @@ from ninfer_cli.artifact.parameter import Store
 from ninfer_cli.artifact.summary import tensor_ids
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.memory import GIB, MIB
+from ninfer_cli.base.progress import silent
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.evaluate.bench.timing import time_decode, time_prefill
 from ninfer_cli.gpu import cuda_device
-from ninfer_cli.gpu.device import host_buffer
+from ninfer_cli.gpu.device import host_bytes
 from ninfer_cli.model import read_config
 from ninfer_cli.ops.cuda.offload.lookahead import time_copy
 from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES
 
 DEPTH, PROMPT_TOKENS, REPEAT = 512, 8192, 3
-LINK_BYTES = 256 * MIB
+LINK_BYTES = 512 * MIB
 
 
 class Case(NamedTuple):
@@ -74,8 +75,9 @@ class SkewedStore(Store):
 def leaving_free(size: int) -> Iterator[float]:
     """Take all but `size` bytes of the card. Yields the bytes a second that the copy engine brings from the host."""
     with closing(cuda_device.CudaDevice(0)) as device:
-        copy = partial(device.upload, device.allocate(LINK_BYTES), host_buffer(device, LINK_BYTES))
-        rate = LINK_BYTES / time_copy(device, copy)
+        [host] = device.map_weights([LINK_BYTES], silent)
+        copy = partial(device.upload, device.allocate(LINK_BYTES), host_bytes(host, LINK_BYTES))
+        rate = LINK_BYTES / min(time_copy(device, copy) for _ in range(REPEAT))
         if (spare := device.free_bytes() - size) > 0:
             device.allocate(spare)
         yield rate

@@ -24,6 +24,8 @@ class Machine:
             "MULTIPROCESSOR_COUNT": 12,
             "MEMORY_CLOCK_RATE": 9_001_000,
             "GLOBAL_MEMORY_BUS_WIDTH": 128,
+            "HOST_REGISTER_SUPPORTED": 1,
+            "CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM": 0,
             "INTEGRATED": 0,
             "KERNEL_EXEC_TIMEOUT": 0,
             "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": self.shared_kib << 10,

@@ -5,7 +5,6 @@ import logging
 import threading
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -21,15 +20,24 @@ from ninfer_cli.gpu.compile.nvrtc import compiler_version
 from ninfer_cli.gpu.compile.toolchain import INSTALL_HINT, check_compiler, check_driver
 from ninfer_cli.gpu.cublas import Cublas
 from ninfer_cli.gpu.cublas_lt import WORKSPACE_BYTES, CublasLt
-from ninfer_cli.gpu.device import Argument, Bytes, Gemm, Grid, Kernel, PinError, Pointer
-from ninfer_cli.gpu.driver import checked, cuda_version, describe_card, find_handle, open_driver, setting, under_wsl
+from ninfer_cli.gpu.device import Argument, Bytes, Gemm, Grid, Kernel, Pointer
+from ninfer_cli.gpu.driver import (
+    checked,
+    cuda_version,
+    describe_card,
+    find_handle,
+    open_driver,
+    setting,
+    shares_registered_addresses,
+    under_wsl,
+)
+from ninfer_cli.gpu.pinning import pin_all
 
 log = logging.getLogger("ninfer")
 
 WSL_MAX_PINNED = 32 * MIB
 """WSL2 may refuse to pin more than 500 MB in all, and a refusal can spoil later requests, so none is risked.
 Only weights that do not fit the card are pinned there regardless."""
-PINNING_THREADS = 4
 SYNC_FLAGS = {"auto": 0, "spin": 1, "yield": 2, "blocking": 4}
 """The driver's context flags for each value of NINFER_CUDA_SYNC."""
 ALL_SHARED = 100
@@ -75,6 +83,7 @@ class CudaDevice:
         self._blocking = sync == "blocking"
         handle = find_handle(self._driver, index)
         self.card = describe_card(self._driver, handle)
+        self._registers = shares_registered_addresses(self._driver, handle) and not under_wsl()
         check_compiler(self.card.capability, compiler_version())
         checked(self._driver.cuDevicePrimaryCtxSetFlags(handle, SYNC_FLAGS[sync]))
         # Making the context and importing CuPy each take a good part of a second, and only the import needs Python.
@@ -131,27 +140,7 @@ class CudaDevice:
         return None if memory is None else Pointer(memory.ptr)
 
     def map_weights(self, sizes: Sequence[int], progress: Progress) -> list[Pointer]:
-        runtime, refused = self._cuda.runtime, threading.Event()
-
-        def pin(size: int) -> Any:
-            runtime.setDevice(self._index)
-            try:
-                flags = runtime.hostAllocMapped | runtime.hostAllocPortable
-                return None if refused.is_set() else self._cuda.PinnedMemory(size, flags)
-            except runtime.CUDARuntimeError:
-                refused.set()
-                return None
-
-        pieces, granted = [], 0
-        with ThreadPoolExecutor(PINNING_THREADS, "pin") as pool:
-            for size, piece in zip(sizes, pool.map(pin, sizes), strict=True):
-                if piece is not None:
-                    pieces.append(piece)
-                    granted += size
-                    progress("Pinning host memory", granted, sum(sizes), "B")
-        if refused.is_set():
-            piece = pieces = []  # A traceback keeps this frame, which must not keep the memory.
-            raise PinError(granted)
+        pieces = pin_all(self._cuda, self._index, sizes, self._registers, progress)
         self._held += pieces
         return [Pointer(piece.ptr) for piece in pieces]
 

@@ -84,6 +84,12 @@ def describe_card(driver: Any, handle: Any) -> Card:
     return card.with_forced_tier()
 
 
+def shares_registered_addresses(driver: Any, handle: Any) -> bool:
+    """Whether a process can pin memory of its own, which kernels then reach by the host's addresses."""
+    names = ("HOST_REGISTER_SUPPORTED", "CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM")
+    return all(_attribute(driver, handle, name) for name in names)
+
+
 def memory_bandwidth(index: int) -> float:
     """The nominal bytes a second of a GPU's memory, which transfers twice in a clock cycle."""
     driver = open_driver()

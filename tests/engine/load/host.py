@@ -51,7 +51,7 @@ class Host:
         def attribute(key, handle):
             return (SUCCESS, 1) if key.name.removeprefix("CU_DEVICE_ATTRIBUTE_") in self.attributes else usual(key, 0)
 
-        runtime = SimpleNamespace(setDevice=int, CUDARuntimeError=RefusedError, hostAllocMapped=2, hostAllocPortable=1)
+        runtime = SimpleNamespace(setDevice=int, CUDARuntimeError=RefusedError, hostAllocMapped=2)
         runtime.memGetInfo = lambda: (self.driver_free, 0)
         cupy = SimpleNamespace(runtime=runtime, Stream=dict, PinnedMemory=self.pin)
         cupy.PinnedMemoryPointer = lambda memory, offset: memory

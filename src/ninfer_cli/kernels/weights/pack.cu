@@ -1,10 +1,11 @@
 // Repacks rows from an artifact's layout into the tiles of formats/tile.cuh.
 //
-// Parameters: Format, TILE_BYTES (the host's figure, checked here), COLUMNS, PAIRED.
+// Parameters: Format, TILE_BYTES (the host's figure, checked here), COLUMNS, SIDE_RUN.
 // Grid: (tiles of a strip / warps, strips); a warp makes one tile.
 //
-// Each side of a tile has planes of its own. If PAIRED they are the gate and up matrices, and a strip holds eight rows
-// of each; otherwise they are the same planes. Rows and columns past the end become zeros.
+// A strip has eight rows on its top side and eight on its bottom. If SIDE_RUN is 0, each side has planes of its own:
+// a gate and an up. Otherwise both have the same planes, whose rows go to the sides in turn, SIDE_RUN at a time: 8 for
+// a plain matrix, and more where each expert's gate is followed by its up. Rows and columns past the end become zeros.
 
 constexpr int STRIP_TILES = ceil_div(COLUMNS, TILE_COLUMNS);
 static_assert(Format::BYTES == TILE_BYTES);
@@ -23,7 +24,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   decltype(Format::read<COLUMNS>(planes[0], 0, 0)) runs[HALVES][SIDES] = {};
 #pragma unroll
   for (int side = 0; side < SIDES; ++side) {
-    const int row = (PAIRED ? strip : strip * SIDES + side) * SIDE_ROWS + lane / ROW_LANES;
+    int row = strip * SIDE_ROWS + lane / ROW_LANES;
+    if constexpr (SIDE_RUN > 0) {
+      row += (row / SIDE_RUN + side) * SIDE_RUN;
+    }
 #pragma unroll
     for (int half = 0; half < HALVES; ++half) {
       const int column = tile * TILE_COLUMNS + half * HALF_COLUMNS + lane % ROW_LANES * VECTOR;

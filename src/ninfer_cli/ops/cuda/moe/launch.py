@@ -15,7 +15,15 @@ from ninfer_cli.ops.cuda.offload.expert_cache import DOWN, LOOKUP_WARPS, UP, Exp
 from ninfer_cli.ops.cuda.runtime.dispatch import Dispatcher
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, WARP, Rows, Workspace, ceil_div
-from ninfer_cli.ops.cuda.weights.layout import SIDE_ROWS, TILE_COLUMNS, TILE_ROWS, Matrix, MatrixShape, tile_bytes
+from ninfer_cli.ops.cuda.weights.layout import (
+    SIDE_ROWS,
+    TILE_COLUMNS,
+    TILE_ROWS,
+    Matrix,
+    MatrixShape,
+    coalesce,
+    tile_bytes,
+)
 
 ROUTE_WARPS = 4
 UP_WARPS = 4
@@ -45,7 +53,7 @@ class ExpertWeights:
         shape = experts[0].shape
         if any(expert.shape != shape for expert in experts):
             raise NinferError("the experts of one layer are stored in different formats; only --backend cpu can run it")
-        pieces = tuple(piece for expert in experts for piece in expert.pieces)
+        pieces = coalesce(piece for expert in experts for piece in expert.pieces)
         return cls(Matrix(replace(shape, segments=shape.segments * len(experts)), pieces, ()), shape)
 
 

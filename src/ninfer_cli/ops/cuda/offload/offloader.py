@@ -47,7 +47,7 @@ class CudaOffloader:
         buffers = [buffer for ops in self._stages for buffer in ops.workspace.matrices(Residency.HOST)]
         pointers = self._stages[0].device.map_weights([buffer.size for buffer in buffers], progress)
         for buffer, pointer in zip(buffers, pointers, strict=True):
-            buffer.pointer = pointer
+            buffer.pointer, buffer.mapped = pointer, True
 
     def start(self) -> None:
         """Call once the weights are loaded."""

@@ -33,6 +33,8 @@ class Buffer:
     size: int
     pointer: Pointer = NULL
     residency: Residency = Residency.DEVICE
+    mapped: bool = False
+    """Whether `pointer` is to pinned host memory."""
 
 
 @dataclass(frozen=True)

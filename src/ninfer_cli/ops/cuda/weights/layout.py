@@ -1,6 +1,6 @@
 """The layout of a matrix on the GPU: segments of 16-row strips of tiles. `kernels/formats/` has the bytes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
@@ -92,6 +92,8 @@ class PackedRows:
     """Strips made from one source, or from two whose rows are paired: gate on top and up below."""
 
     sources: tuple[RowSource, ...]
+    side_run: int = SIDE_ROWS
+    """A single source's rows go to the top and the bottom of strips in turn, this many at a time."""
 
     @property
     def format(self) -> Format:
@@ -200,6 +202,38 @@ def pair(gate: Parameter, up: Parameter) -> Matrix:
         return stack([gate, up])
     pieces = [PackedRows(sources) for sources in zip(gates, ups, strict=True)]
     return Matrix(_shape(gate, pieces), tuple(pieces), ((0, gate.shape[0]), (SIDE_ROWS, up.shape[0])))
+
+
+def coalesce(pieces: Iterable[PackedRows]) -> tuple[PackedRows, ...]:
+    """Joins pieces whose rows are stored one after another, as a layer's experts are, to load in few reads."""
+    joined: list[PackedRows] = []
+    for piece in pieces:
+        if len(runs := _stored_runs(piece)) == 2 and _follows(runs[0], runs[1], SIDE_ROWS):
+            piece = PackedRows((_both(*runs),), side_run=runs[0].count)
+        last = joined[-1] if joined else PackedRows(())
+        before, runs = _stored_runs(last), _stored_runs(piece)
+        alike = runs and (len(before), last.side_run) == (len(runs), piece.side_run)
+        if alike and all(_follows(*pair, piece.strip_rows) for pair in zip(before, runs, strict=True)):
+            joined[-1] = PackedRows(tuple(map(_both, before, runs)), piece.side_run)
+        else:
+            joined.append(piece)
+    return tuple(joined)
+
+
+def _stored_runs(piece: PackedRows) -> list[RowRun]:
+    """Returns each source's run, or nothing if any source is rounded."""
+    runs = [source.run for source in piece.sources if isinstance(source, StoredRows)]
+    return runs if len(runs) == len(piece.sources) else []
+
+
+def _follows(first: RowRun, second: RowRun, whole_rows: int) -> bool:
+    """Whether `second` is stored right after `first`, which ends at a multiple of `whole_rows`."""
+    adjacent = first.tensor == second.tensor and first.first + first.count == second.first
+    return adjacent and first.count % whole_rows == 0
+
+
+def _both(first: RowRun, second: RowRun) -> StoredRows:
+    return StoredRows(RowRun(first.tensor, first.first, first.count + second.count))
 
 
 def _shape(first: Parameter, pieces: Sequence[PackedRows]) -> MatrixShape:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from ninfer_cli.artifact.quant.formats import round_up
 from ninfer_cli.base.progress import Progress
-from ninfer_cli.gpu.device import Bytes, Device, Kernel, Pointer, host_buffer
+from ninfer_cli.gpu.device import Bytes, Device, Kernel, Pointer, host_buffer, host_bytes
 from ninfer_cli.ops.cuda.runtime.workspace import ALIGNMENT, WARP, ceil_div
 from ninfer_cli.ops.cuda.weights.decoders import DECODERS
-from ninfer_cli.ops.cuda.weights.layout import Matrix, PackedRows, staged_bytes, tile_bytes
+from ninfer_cli.ops.cuda.weights.layout import SIDE_ROWS, Matrix, PackedRows, staged_bytes, tile_bytes
 
 BLOCK_BYTES = 8 << 20
 """The bytes that one thread reads at a time."""
@@ -46,6 +46,10 @@ class _Block:
         return len(self.piece.sources) * self.source_bytes
 
     @property
+    def packed_bytes(self) -> int:
+        return self.strips * self.matrix.shape.strip_bytes(self.piece.format)
+
+    @property
     def kernel(self) -> Kernel:
         return Kernel.of(
             "weights/pack",
@@ -53,7 +57,7 @@ class _Block:
             Format=DECODERS[self.piece.format],
             TILE_BYTES=tile_bytes(self.piece.format),
             COLUMNS=self.matrix.shape.columns,
-            PAIRED=len(self.piece.sources) == 2,
+            SIDE_RUN=0 if len(self.piece.sources) == 2 else self.piece.side_run,
         )
 
     def read(self, out: Bytes) -> list[int]:
@@ -70,14 +74,15 @@ class WeightLoader:
     def __init__(self, matrices: Sequence[Matrix]) -> None:
         self._blocks = [block for matrix in matrices for block in _blocks(matrix)]
         self.kernels = list(dict.fromkeys(block.kernel for block in self._blocks))
-        self.staging_bytes = max(block.size for block in self._blocks)
+        self._read_bytes = max(block.size for block in self._blocks)
+        self.staging_bytes = max(block.size + block.packed_bytes for block in self._blocks)
 
     def run(self, device: Device, staging: Pointer, progress: Progress) -> None:
         """`staging` is device memory of `staging_bytes`, free to be overwritten."""
         total, done = sum(block.size for block in self._blocks), 0
         progress(PHASE, 0, total, "B")
         count = min(READERS + COPIES_IN_FLIGHT, len(self._blocks))
-        idle = deque(host_buffer(device, count * self.staging_bytes).reshape(count, -1))
+        idle = deque(host_buffer(device, count * self._read_bytes).reshape(count, -1))
         unread = deque(self._blocks)
         reading: deque[tuple[_Block, Bytes, Future[list[int]]]] = deque()
         copying: deque[tuple[Bytes, Callable[[], None]]] = deque()
@@ -103,15 +108,18 @@ class WeightLoader:
 def _pack(device: Device, block: _Block, host: Bytes, staging: Pointer, planes: list[int]) -> None:
     device.upload(staging, host[: block.size])
     grid = (ceil_div(block.matrix.shape.strip_tiles, PACK_WARPS), block.strips, 1)
-    arguments = (block.matrix.buffer.pointer + block.offset, block.rows, *(staging + plane for plane in planes))
-    device.launch(block.kernel, grid, arguments, pdl=False)
+    target, mapped = block.matrix.buffer.pointer + block.offset, block.matrix.buffer.mapped
+    packed = staging + block.size if mapped else target  # The kernel's small stores would use the link badly.
+    device.launch(block.kernel, grid, (packed, block.rows, *(staging + plane for plane in planes)), pdl=False)
+    if mapped:
+        device.download(host_bytes(target, block.packed_bytes), packed)
 
 
 def _blocks(matrix: Matrix) -> Iterator[_Block]:
     offset = 0
     for piece in matrix.pieces:
         strip_bytes = matrix.shape.strip_bytes(piece.format)
-        step = min(max(BLOCK_BYTES // strip_bytes, 1), BLOCK_STRIPS)
+        step = round_up(min(max(BLOCK_BYTES // strip_bytes, 1), BLOCK_STRIPS), piece.side_run // SIDE_ROWS)
         for strip in range(0, piece.strips, step):
             first_row = strip * piece.strip_rows
             rows = min(step * piece.strip_rows, piece.sources[0].count - first_row)
