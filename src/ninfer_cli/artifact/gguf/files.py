@@ -1,10 +1,8 @@
-"""The files of a GGUF model, and where in them each tensor lies."""
+"""Opens the files of a GGUF model, and reads their headers."""
 
 import os
 import re
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
-from math import prod
 from pathlib import Path
 
 from ninfer_cli.artifact.gguf.header import (
@@ -13,40 +11,16 @@ from ninfer_cli.artifact.gguf.header import (
     MAX_HEADER_BYTES,
     EndedError,
     Header,
-    TensorInfo,
     VersionError,
     parse_header,
 )
 from ninfer_cli.artifact.ninfer.framing import InputFile
-from ninfer_cli.artifact.quant.formats import GGML_TYPES, Format
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.base.validate import MalformedError, UnsupportedError, as_size, quoted
+from ninfer_cli.base.validate import MalformedError, as_size
 
 MAX_PARTS = 256
 FETCH_AGAIN = "download it again"
 _PART_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf", re.DOTALL)
-
-
-@dataclass(frozen=True)
-class GgufTensor:
-    """A tensor whose rows lie one after another in `file`, from byte `offset`."""
-
-    name: str
-    shape: tuple[int, ...]
-    format: Format
-    file: InputFile
-    offset: int
-
-    @property
-    def row_bytes(self) -> int:
-        return self.format.size((1, self.shape[-1]))
-
-    @property
-    def bytes(self) -> int:
-        return prod(self.shape[:-1]) * self.row_bytes
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        self.file.read_into(self.offset + offset, out)
 
 
 def is_gguf(path: Path) -> bool:
@@ -86,23 +60,6 @@ def open_files(path: Path, stack: ExitStack) -> list[tuple[InputFile, Header]]:
     return parts
 
 
-def locate(parts: list[tuple[InputFile, Header]]) -> dict[str, GgufTensor]:
-    """Find every tensor, and check that it has a known type, lies within its file and overlaps no other."""
-    tensors: dict[str, GgufTensor] = {}
-    for file, header in parts:
-        end = header.data_start
-        for entry in sorted(header.entries, key=lambda entry: entry.offset):
-            tensor = GgufTensor(entry.name, entry.shape, _format(entry), file, header.data_start + entry.offset)
-            if entry.name in tensors:
-                raise MalformedError(f"the tensor {quoted(entry.name)} is listed twice")
-            if tensor.offset < end:
-                raise MalformedError(f"the tensor {quoted(entry.name)} overlaps the one before it")
-            tensors[entry.name], end = tensor, tensor.offset + tensor.bytes
-        if header.entries and file.size < end:
-            raise NinferError(f"{file.path} is cut short: it has {file.size:,} bytes and needs {end:,}; {FETCH_AGAIN}")
-    return tensors
-
-
 def _open(path: Path, stack: ExitStack) -> tuple[InputFile, Header]:
     file = stack.enter_context(closing(InputFile(path)))
     data = file.read(0, min(file.size, MAX_HEADER_BYTES))
@@ -121,15 +78,3 @@ def _open(path: Path, stack: ExitStack) -> tuple[InputFile, Header]:
     except MalformedError as error:
         reason = str(error)
     raise NinferError(f"{path} is corrupt: {reason}; {FETCH_AGAIN}")
-
-
-def _format(entry: TensorInfo) -> Format:
-    format = GGML_TYPES.get(entry.type)
-    if format is None:
-        from gguf import GGMLQuantizationType  # Late: the package is slow to import.
-
-        name = next((known.name for known in GGMLQuantizationType if known == entry.type), entry.type)
-        raise UnsupportedError(f"the block type {name} (in {quoted(entry.name)})")
-    if not format.holds((1, entry.shape[-1])):
-        raise MalformedError(f"the rows of {quoted(entry.name)} are not whole {format.name} blocks")
-    return format

@@ -8,7 +8,8 @@ from ninfer_cli.artifact.families.drafters import MTP, drafter_architecture, dra
 from ninfer_cli.artifact.families.qwen35 import is_qwen35_with_attention
 from ninfer_cli.artifact.families.weights import HEAD
 from ninfer_cli.artifact.gguf.config import gguf_config, own_settings
-from ninfer_cli.artifact.gguf.files import FETCH_AGAIN, locate, model_name, open_files
+from ninfer_cli.artifact.gguf.files import FETCH_AGAIN, model_name, open_files
+from ninfer_cli.artifact.gguf.tensors import locate
 from ninfer_cli.artifact.gguf.text import Vocabulary
 from ninfer_cli.artifact.gguf.weights import Binder
 from ninfer_cli.artifact.ninfer.directory import RAW_BYTES, Component, Directory, Use, resource_id

@@ -12,7 +12,8 @@ from ninfer_cli.artifact.families import schema_of
 from ninfer_cli.artifact.families.drafters import MTP_GGUF_NAMES
 from ninfer_cli.artifact.families.schema import expanded
 from ninfer_cli.artifact.families.weights import EMBEDDING, HEAD, Config, Kind, WeightSpec
-from ninfer_cli.artifact.gguf.files import FETCH_AGAIN, GgufTensor
+from ninfer_cli.artifact.gguf.files import FETCH_AGAIN
+from ninfer_cli.artifact.gguf.tensors import GgufTensor
 from ninfer_cli.artifact.ninfer.directory import Binding, TensorRecord, Use, ValueRange
 from ninfer_cli.artifact.quant.formats import FP32, INT32, Floats, Format
 from ninfer_cli.artifact.quant.transforms import Permutation
