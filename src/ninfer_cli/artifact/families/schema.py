@@ -94,7 +94,7 @@ class FamilySchema(ABC):
         factor = own.get("rope.scaling.factor", own.get("rope.scale_linear", 1))
         if scaling != "none" and (scaling != "linear" or factor not in (0, 1)):
             raise UnsupportedError(f"RoPE scaling of the type {quoted(scaling)}")
-        if "rope_freqs.weight" in tensors:
+        if "rope.factors" in own:
             raise UnsupportedError("RoPE scaling by frequency, as in Llama 3.1 (rope_freqs.weight)")
         own.require_neutral(_GGUF_NEUTRAL)
         check_window(own, "attention.sliding_window", "context_length")

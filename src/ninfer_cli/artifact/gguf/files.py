@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from ninfer_cli.artifact.ninfer.framing import InputFile
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.validate import MalformedError, as_size
 
+OpenFile = Callable[[Path], InputFile]
 MAX_PARTS = 256
 FETCH_AGAIN = "download it again"
 _PART_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf", re.DOTALL)
@@ -36,9 +38,9 @@ def model_name(path: Path) -> str:
     return part[1] if (part := _PART_NAME.fullmatch(path.name)) else path.stem
 
 
-def open_files(path: Path, stack: ExitStack) -> list[tuple[InputFile, Header]]:
+def open_files(path: Path, stack: ExitStack, open_file: OpenFile = InputFile) -> list[tuple[InputFile, Header]]:
     """Open the file, and the other parts if it is the first of a split. The stack closes them."""
-    parts = [_open(path, stack)]
+    parts = [_open(path, stack, open_file)]
     metadata = parts[0][1].metadata
     count = as_size(metadata.get("split.count", 1), "split.count", 0, MAX_PARTS)
     if count <= 1:
@@ -49,7 +51,7 @@ def open_files(path: Path, stack: ExitStack) -> list[tuple[InputFile, Header]]:
     for index, other in enumerate(paths[1:], start=1):
         if not os.path.exists(other):
             raise NinferError(f"{other} is missing; put every part of {path.name} beside it")
-        file, header = _open(other, stack)
+        file, header = _open(other, stack, open_file)
         if any(header.metadata.get(key) != metadata.get(key) for key in ("split.count", "split.tensors.count")) or (
             header.metadata.get("split.no") != index
         ):
@@ -60,8 +62,8 @@ def open_files(path: Path, stack: ExitStack) -> list[tuple[InputFile, Header]]:
     return parts
 
 
-def _open(path: Path, stack: ExitStack) -> tuple[InputFile, Header]:
-    file = stack.enter_context(closing(InputFile(path)))
+def _open(path: Path, stack: ExitStack, open_file: OpenFile) -> tuple[InputFile, Header]:
+    file = stack.enter_context(closing(open_file(path)))
     data = file.read(0, min(file.size, MAX_HEADER_BYTES))
     if data.startswith(b"version "):
         raise NinferError(f"{path} is a Git LFS pointer; fetch the real file with `git lfs pull`")

@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from math import prod
 
+import numpy as np
+
 from ninfer_cli.artifact.gguf.files import FETCH_AGAIN
 from ninfer_cli.artifact.gguf.header import (
     Header,
     TensorInfo,
 )
 from ninfer_cli.artifact.ninfer.framing import InputFile
-from ninfer_cli.artifact.quant.formats import GGML_TYPES, Format
+from ninfer_cli.artifact.quant.formats import GGML_TYPES, Floats, Format
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.validate import MalformedError, UnsupportedError, quoted
 
@@ -34,6 +36,11 @@ class GgufTensor:
 
     def read_into(self, offset: int, out: memoryview) -> None:
         self.file.read_into(self.offset + offset, out)
+
+    def values(self) -> Floats:
+        """Read and decode a small tensor. The result is flat."""
+        rows = np.frombuffer(self.file.read(self.offset, self.bytes), np.uint8).reshape(-1, self.row_bytes)
+        return self.format.decode([rows], self.shape[-1]).ravel()
 
 
 def locate(parts: list[tuple[InputFile, Header]]) -> dict[str, GgufTensor]:

@@ -21,7 +21,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.validate import MalformedError
 
 _MODEL_NAMES = {"token_embedding": "token_embd", "final_norm": "output_norm", "output_head": "output"}
-_COMPUTED = (Kind.NORM_OFFSET, Kind.NORM_FACTOR, Kind.A_LOG, Kind.DT_BIAS, Kind.CONVOLUTION)
+_COMPUTED = (Kind.NORM_OFFSET, Kind.NORM_FACTOR, Kind.A_LOG, Kind.DT_BIAS, Kind.CONVOLUTION, Kind.BIAS)
 
 
 @dataclass(frozen=True)
@@ -151,8 +151,7 @@ class Binder:
         return tensor
 
     def _restored(self, weight: WeightSpec, tensor: GgufTensor) -> Floats:
-        rows = np.frombuffer(tensor.file.read(tensor.offset, tensor.bytes), np.uint8).reshape(-1, tensor.row_bytes)
-        values = tensor.format.decode([rows], tensor.shape[-1]).ravel()
+        values = tensor.values()
         try:
             return self._schema.gguf_values(weight, values, self._config).astype("<f4")
         except ValueError as error:
