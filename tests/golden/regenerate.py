@@ -4,9 +4,14 @@
 """
 
 import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
 
+from tests.golden import families
 from tests.golden.drafters import ANCHOR, CASES, COUNT, DRAFTERS, PEAKS
 from tests.golden.models import CONFIGS, FOLDER, MOE, MROPE_POSITIONS, TOKEN_IDS, seeded_artifact
 from tests.golden.scenes import SCENES, VISION
@@ -36,8 +41,31 @@ def regenerate_drafters():
     np.savez(FOLDER / f"{DRAFTERS}.npz", **arrays)
 
 
+def regenerate_families():
+    arrays, margins = {}, []
+
+    def note_margins(router, inputs):
+        best = (inputs[0].flatten(0, -2) @ router.weight.T).topk(router.top_k + 1).values
+        margins.append(float((best[:, -2] - best[:, -1]).min()))
+
+    for type in families.CHECKPOINTS:
+        with tempfile.TemporaryDirectory() as folder, torch.inference_mode():
+            families.write_family(Path(folder), type)
+            model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+            assert not any(report.values()), report
+            for name, module in model.named_modules():
+                if name.endswith("mlp.gate"):
+                    module.register_forward_pre_hook(note_margins)
+            arrays[type] = model(torch.tensor([families.TOKEN_IDS])).logits[0, -families.KEPT_ROWS :].numpy()
+    assert min(margins) >= CLEAR_MARGIN, "choose other ROUTER_SEEDS"
+    np.savez(FOLDER / f"{families.FAMILIES}.npz", **arrays)
+
+
 def main(names):
     for name in names:
+        if name == families.FAMILIES:
+            regenerate_families()
+            continue
         if name == VISION:
             regenerate_vision()
             continue
@@ -57,4 +85,4 @@ def main(names):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or [*CONFIGS, MOE, VISION, DRAFTERS])
+    main(sys.argv[1:] or [*CONFIGS, MOE, VISION, DRAFTERS, families.FAMILIES])

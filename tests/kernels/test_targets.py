@@ -6,6 +6,7 @@ from itertools import product
 
 import pytest
 
+from ninfer_cli.artifact.hf.config import artifact_config
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.errors import NoGpuError
 from ninfer_cli.gpu.compile.nvrtc import check_target, compile_kernel
@@ -18,11 +19,13 @@ from ninfer_cli.ops.cuda.gemm.transforms import PERMUTE
 from ninfer_cli.ops.cuda.peaks import measure_peaks
 from ninfer_cli.ops.cuda.weights.decoders import DECODERS
 from ninfer_cli.ops.cuda.weights.layout import MatrixShape, Segment
+from tests.golden.families import CHECKPOINTS
 from tests.kernels.names import FILES, FP4_ROUTE
 from tests.ops.cuda.support.devices import DryDevice, card
-from tests.ops.cuda.support.dry_models import qwen_27b, smollm2, start_dry
+from tests.ops.cuda.support.dry_models import qwen3_moe, qwen_27b, smollm2, start_dry
 from tests.support.backends import backend_config
 from tests.support.ptxas import spill_bytes
+from tests.support.random_models import random_artifact
 
 CARDS = {tier: card(usual.sm_count, usual.block_shared_bytes >> 10, tier) for tier, usual in TIERS.items()}
 HOT = {
@@ -38,6 +41,7 @@ HOT |= {"moe_up", "moe_down", "fp4_gemm", "gemm_wgmma"}
 LIBRARY_ROUTE = {"weights_dequantise", "gemm_swiglu", "w8a8_inputs", "w8a8_weights", "w8a8_epilogue", "inputs_int8"}
 """The files around cuBLAS and the integer products, which cards without bf16 do not have."""
 HOPPER_ROUTE = {"attention_flash_wgmma", "gemm_wgmma", "gemm_swizzle", "gemm_splitk_reduce", "gemm_splitk_residual"}
+SWITCHES = ("CACHED", "BIASED", "HAS_SHARED", "PAIRED")
 MAX_THREADS = 1024
 SHARDS = 4
 """So that several test processes can share the work."""
@@ -79,6 +83,8 @@ def other_kernels(capability):
 
     start(synthetic_artifact("qwen36-35b-a3b", layers=1, vision=True), 2048)
     start(synthetic_artifact("qwen36-35b-a3b", layers=1), 2048, host_experts=True)
+    start(qwen3_moe(), 2048, 151_669)
+    start(random_artifact(artifact_config(CHECKPOINTS["qwen2"])), tokenizer_size=300)
     start(synthetic_artifact("bonsai2-27b", layers=1), 2048, prefill_a8=True, gdn_state_fp16=True)
     start(synthetic_artifact("qwen38-27b", layers=1), mlp_a8_decode=True)
     start(smollm2("q4"), mlp_a8_decode=True, tokenizer_size=49_152)
@@ -103,7 +109,7 @@ def all_kernels(capability):
 
 
 def features(kernel):
-    """Its file, the formats or the cache that it reads, the codes that it multiplies as integers, and whether it is
+    """Its file, its switches, the formats that it reads, the codes that it multiplies as integers, and whether it is
     a wide block that decodes ternary weights to floats with half the registers, which are few for Volta."""
     source = kernel.source()
     formats = [(kernel.name, name) for name in DECODERS.values() if f"Segment<{name}," in source]
@@ -117,7 +123,7 @@ def features(kernel):
         *codecs,
         *integers,
         *tight,
-        *([(kernel.name, "cached")] if values.get("CACHED") else ()),
+        *((kernel.name, name, values[name]) for name in SWITCHES if name in values),
         *(formats if kernel.name in ("gemm_mma", "residual_embed") else ()),
     }
 

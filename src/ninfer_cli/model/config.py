@@ -23,7 +23,8 @@ class MoeConfig:
     top_k: int
     """The number of experts that a token is routed to."""
     expert_size: int
-    shared_size: int
+    shared_size: int = 0
+    """The inner size of the expert that every token goes through, or 0 if there is none."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class AttentionConfig:
     theta: float
     sections: tuple[int, ...]
     """The number of rotated pairs that follow each position axis."""
+    slowdowns: tuple[float, ...] = ()
+    """With RoPE scaling, what each pair's frequency is divided by."""
 
     @classmethod
     def read(cls, fields: Fields, theta: float) -> "AttentionConfig":

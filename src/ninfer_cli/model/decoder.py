@@ -98,8 +98,8 @@ class MoeMlp:
             router=weights.matrix("moe/router", config.experts, hidden),
             experts=[weights.swiglu(f"moe/experts/{id}", hidden, config.expert_size) for id in range(config.experts)],
             top_k=config.top_k,
-            shared=weights.swiglu("moe/shared", hidden, config.shared_size),
-            shared_score=weights.matrix("moe/shared_score", 1, hidden),
+            shared=weights.swiglu("moe/shared", hidden, config.shared_size) if config.shared_size else None,
+            shared_score=weights.matrix("moe/shared_score", 1, hidden) if config.shared_size else None,
         )
         self._layer = ops.moe_layer(moe)
 
@@ -214,7 +214,9 @@ def rotary_attention(
         kv_heads=config.kv_heads,
         head_size=config.head_size,
         rotated=config.rotated,
-        frequencies=(config.theta ** (-2 * pairs / config.rotated)).astype(np.float32),
+        frequencies=(config.theta ** (-2 * pairs / config.rotated) / np.array(config.slowdowns or 1)).astype(
+            np.float32
+        ),
         axes=axes.astype(np.int32),
         query_norm=query_norm,
         key_norm=key_norm,

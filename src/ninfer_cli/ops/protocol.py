@@ -59,6 +59,8 @@ class Attention:
     """The sliding window in tokens. With one, the KV cache is a part of the slot's state, and is not paged."""
     amplitude: float = 1.0
     """A factor on the rotated values, which YaRN sets."""
+    biases: Floats | None = None
+    """[heads + 2 * kv_heads, head_size]: added to the queries, keys and values before all else. None for no biases."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ class Expert(NamedTuple):
 
 @dataclass(frozen=True)
 class Moe:
-    """Each token goes through its `top_k` best experts, weighted by a softmax of their scores, and the shared one.
+    """Each token goes through its `top_k` best experts, weighted by a softmax of their scores, and any shared one.
 
     Of equal scores the lower id is the better. A score that is NaN gives a result that is NaN.
     """
@@ -96,12 +98,16 @@ class Moe:
     """[experts, hidden]."""
     experts: Sequence[Expert]
     top_k: int
-    shared: Expert
-    shared_score: Parameter
+    shared: Expert | None = None
+    shared_score: Parameter | None = None
     """[1, hidden]: the shared expert's weight is the sigmoid of this."""
 
+    @property
+    def routers(self) -> tuple[Parameter, ...]:
+        return (self.router,) if self.shared_score is None else (self.router, self.shared_score)
+
     def __post_init__(self) -> None:
-        for parameter in chain((self.router, self.shared_score), self.shared, *self.experts):
+        for parameter in chain(self.routers, self.shared or (), *self.experts):
             if parameter.transform is not None:
                 raise NinferError(
                     f"{parameter.name} has {parameter.transform.role}, which is not supported in a mixture of experts; "

@@ -21,6 +21,8 @@ def stretched(attention: Attention, yarn: Yarn | None) -> Attention:
     if not 0 < frequencies[-1] < 1:
         raise NinferError("YaRN needs rotary frequencies that fall from pair to pair, and this model's do not")
     log_step = math.log(frequencies[-1]) / (len(frequencies) - 1)
+    if not np.allclose(np.log(frequencies), log_step * np.arange(len(frequencies)), atol=1e-4):
+        raise NinferError("this model's positions are scaled already; leave out --rope-yarn and --rope-yarn-factor")
 
     def pair_with(turns: int) -> float:
         return math.log(2 * math.pi * turns / yarn.native_context) / log_step

@@ -180,7 +180,6 @@ def test_metadata_that_cannot_run(refusal, tmp_path, metadata, words):
     [
         ("blk.1.attn_k.weight", None, "lacks the tensor blk.1.attn_k.weight"),
         ("blk.0.attn_q.bias", np.ones(128, np.float32), "uses the tensor 'blk.0.attn_q.bias'"),
-        ("rope_freqs.weight", np.ones(16, np.float32), "RoPE scaling by frequency"),
     ],
 )
 def test_tensors_that_cannot_run(refusal, tmp_path, name, values, words):

@@ -19,7 +19,7 @@ KINDS = 96
 """The number of different tokens."""
 
 
-def moe_of(router, top_k=TOP, formats=(Q4, Q4, Q5)):
+def moe_of(router, top_k=TOP, formats=(Q4, Q4, Q5), shared=(Q8, Q8, Q8)):
     random = np.random.default_rng(0)
 
     def expert(inner, gate, up, down):
@@ -27,8 +27,10 @@ def moe_of(router, top_k=TOP, formats=(Q4, Q4, Q5)):
         return Expert(*(random_matrix(*shape, random) for shape in shapes))
 
     experts = [expert(INNER, *formats) for _ in router]
+    if not shared:
+        return Moe(bf16_matrix(router), experts, top_k)
     shared_score = random_matrix(BF16, 1, WIDTH, random)
-    return Moe(bf16_matrix(router), experts, top_k, expert(SHARED_INNER, Q8, Q8, Q8), shared_score)
+    return Moe(bf16_matrix(router), experts, top_k, expert(SHARED_INNER, *shared), shared_score)
 
 
 def exact_router(experts=EXPERTS):
@@ -61,11 +63,11 @@ def expected(moe, x):
     scores = moe.router.decode().astype(np.float64) @ x
     chosen = sorted(range(len(scores)), key=lambda expert: (-scores[expert], expert))[: moe.top_k]
     weights = np.exp(scores[chosen]) / np.exp(scores[chosen]).sum()
-    shared_weight = 1 / (1 + np.exp(-moe.shared_score.decode()[0] @ x))
+    shared = [(1 / (1 + np.exp(-moe.shared_score.decode()[0] @ x)), moe.shared)] if moe.shared else []
     total, squares = x.copy(), 0
     for weight, expert in [
         *zip(weights, [moe.experts[at] for at in chosen], strict=True),
-        (shared_weight, moe.shared),
+        *shared,
     ]:
         gate, up, down = (matrix.decode().astype(np.float64) for matrix in expert)
         inner = gate @ x / (1 + np.exp(-gate @ x)) * (up @ x)
@@ -87,6 +89,26 @@ def test_gemv_and_grouped_with_tied_scores_and_a_count_that_is_no_power_of_two(h
     residuals = check(hardware.open(), moe_of(exact_router()), [1, 2, 9, 16, 17, 32])
     for fewer in residuals[:3]:
         np.testing.assert_array_equal(fewer, residuals[3][: len(fewer)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "changes",
+    [{"shared": None}, {"formats": (Q4, Q5, Q5)}, {"shared": (Q8, Q4, Q8)}],
+    ids=["no shared expert", "gate and up differ", "the shared gate and up differ"],
+)
+def test_other_kinds_of_layer(hardware, changes):
+    check(hardware.open(), moe_of(exact_router(), **changes), [1, 9, 32])
+
+
+def test_more_pairs_than_a_grid_has_rows():
+    device = DryDevice(card(4, 99))
+    probe = Probe(device, 2**15)
+    table, norm = probe.ops.matrix(bf16_matrix(np.ones((KINDS, WIDTH)))), probe.ops.norm(np.ones(WIDTH, np.float32), 0)
+    layer = probe.ops.moe_layer(moe_of(exact_router(), formats=(Q4, Q5, Q5)))
+    probe.start(lambda batch: probe.ops.add_moe(probe.ops.embed(batch, table, norm), layer, norm), table)
+    probe.run(prompt([0] * 2**15))
+    assert max(rows for _, rows, _ in device.launched.values()) == 65_535
 
 
 @pytest.mark.slow
@@ -114,9 +136,6 @@ def test_a_nan_score_gives_nan_and_no_bad_index(hardware, value):
     assert all(np.isnan(residual).all() for residual in residuals)
 
 
-@pytest.mark.parametrize(
-    ("changes", "words"), [({"top_k": 32}, "32 of 37 experts"), ({"formats": (Q4, Q5, Q5)}, "different formats")]
-)
-def test_what_the_gpu_cannot_run_is_refused(changes, words):
-    with pytest.raises(NinferError, match=rf"{words}.*--backend cpu"):
-        Probe(DryDevice(card(4, 99)), 1).ops.moe_layer(moe_of(exact_router(), **changes))
+def test_what_the_gpu_cannot_run_is_refused():
+    with pytest.raises(NinferError, match=r"32 of 37 experts.*--backend cpu"):
+        Probe(DryDevice(card(4, 99)), 1).ops.moe_layer(moe_of(exact_router(), top_k=32))

@@ -4,12 +4,14 @@ To add a family, subclass `FamilySchema` in a module here and list it in `SCHEMA
 """
 
 from ninfer_cli.artifact.families.llama import LlamaSchema
+from ninfer_cli.artifact.families.qwen2 import Qwen2Schema
+from ninfer_cli.artifact.families.qwen3 import Qwen3Schema
 from ninfer_cli.artifact.families.qwen35 import Qwen35Schema
 from ninfer_cli.artifact.families.schema import FamilySchema
 from ninfer_cli.artifact.families.weights import EMBEDDING, HEAD, Config, Kind, WeightSpec, under, whole
 from ninfer_cli.base.validate import Fields
 
-SCHEMAS: list[FamilySchema] = [Qwen35Schema(), LlamaSchema()]
+SCHEMAS: list[FamilySchema] = [Qwen35Schema(), LlamaSchema(), Qwen2Schema(), Qwen3Schema()]
 
 
 def schema_of(config: Config) -> FamilySchema:

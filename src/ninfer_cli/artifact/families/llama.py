@@ -1,7 +1,9 @@
-"""How Llama models are stored."""
+"""How Llama and Mistral models are stored, and the plain decoder that they share with other families."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
+
+import numpy as np
 
 from ninfer_cli.artifact.families.config import attention_sizes, fp32, layer_types, rope_settings
 from ninfer_cli.artifact.families.schema import FamilySchema, Reorder, transposed
@@ -10,26 +12,63 @@ from ninfer_cli.artifact.quant.formats import FP32
 from ninfer_cli.base.validate import Fields, UnsupportedError
 
 ARCHITECTURE = "LlamaForCausalLM"
+BY_PAIR = "by_pair"
+"""The type of RoPE scaling that artifacts store: `factors` has what each pair's frequency is divided by."""
 
 
-class LlamaSchema(FamilySchema):
-    name = "Llama"
-    model_types: ClassVar[Mapping[str, str]] = {ARCHITECTURE: "llama"}
-    gguf_architectures: ClassVar[Mapping[str, str]] = {"llama": ARCHITECTURE}
-    small_format = FP32
+class PlainSchema(FamilySchema):
+    """Full attention in every layer, with RoPE over the whole head."""
 
     def mixer_config(self, settings: Fields) -> dict[str, Any]:
         layer_types(settings, [FULL_ATTENTION] * settings["num_hidden_layers"], (FULL_ATTENTION,))
-        rope = rope_settings(settings)
+        rope = rope_settings(settings, ("llama3", BY_PAIR) if self.scales_rope else ())
         if fp32(rope, "partial_rotary_factor", 1) != 1:
-            raise UnsupportedError("partial rotation in a Llama model (partial_rotary_factor)")
+            raise UnsupportedError(f"partial rotation in a {self.name} model (partial_rotary_factor)")
         sizes = attention_sizes(settings, settings["hidden_size"] // settings.size("num_attention_heads"))
+        theta = fp32(rope, "rope_theta", 10_000)
         keys = "bos_token_id", "eos_token_id", "pad_token_id"
         tokens = {key: settings[key] for key in keys if type(settings.get(key)) is int and settings[key] >= 0}
-        return {**sizes, "rope_theta": fp32(rope, "rope_theta", 10_000), "qk_layout": "neox", **tokens}
+        config = {**sizes, "rope_theta": theta, "qk_layout": "neox", **tokens}
+        if rope["scaling"]:
+            pairs = sizes["head_dim"] // 2
+            factors = read_factors(rope, pairs) if rope["scaling"] == BY_PAIR else _llama3_factors(rope, theta, pairs)
+            config["rope_scaling"] = {"rope_type": BY_PAIR, "factors": factors}
+        return config
 
     def layers(self, config: Config) -> list[list[WeightSpec]]:
-        return [list(_layer(config))] * int(config["num_hidden_layers"])
+        hidden, size = config["hidden_size"], config["head_dim"]
+        queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
+        layer = [
+            whole("input_norm", "input_layernorm.weight", Kind.NORM_FACTOR, (hidden,)),
+            projection("attention/query", "self_attn.q_proj", queries, hidden),
+            projection("attention/key", "self_attn.k_proj", keys, hidden),
+            projection("attention/value", "self_attn.v_proj", keys, hidden),
+            *self.attention_extras(config),
+            projection("attention/output", "self_attn.o_proj", hidden, queries, "attention_output"),
+            whole("ffn_norm", "post_attention_layernorm.weight", Kind.NORM_FACTOR, (hidden,)),
+            *self.mlp_weights(config),
+        ]
+        return [layer] * int(config["num_hidden_layers"])
+
+    def attention_extras(self, config: Config) -> Iterable[WeightSpec]:
+        """List the small weights that the family adds to attention."""
+        return ()
+
+    def mlp_weights(self, config: Config) -> Iterator[WeightSpec]:
+        return mlp(config, "mlp_input", "mlp_product")
+
+
+class LlamaSchema(PlainSchema):
+    name = "Llama"
+    model_types: ClassVar[Mapping[str, str]] = {ARCHITECTURE: "llama"}
+    aliases: ClassVar[Mapping[str, str]] = {"MistralForCausalLM": ARCHITECTURE}
+    gguf_architectures: ClassVar[Mapping[str, str]] = {"llama": ARCHITECTURE}
+    small_format = FP32
+    scales_rope = True
+
+    def gguf_settings(self, own: Fields, layers: int) -> dict[str, Any]:
+        scaling = {"rope_type": BY_PAIR, "factors": own["rope.factors"]} if "rope.factors" in own else None
+        return super().gguf_settings(own, layers) | {"rope_scaling": scaling}
 
     def gguf_order(self, role: str, config: Config) -> Reorder | None:
         """llama.cpp interleaves the two halves of each head's query and key rows."""
@@ -37,13 +76,20 @@ class LlamaSchema(FamilySchema):
         return Reorder(transposed(config["head_dim"] // 2, 2), 1) if interleaved else None
 
 
-def _layer(config: Config) -> Iterator[WeightSpec]:
-    hidden, size = config["hidden_size"], config["head_dim"]
-    queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
-    yield whole("input_norm", "input_layernorm.weight", Kind.NORM_FACTOR, (hidden,))
-    yield projection("attention/query", "self_attn.q_proj", queries, hidden)
-    yield projection("attention/key", "self_attn.k_proj", keys, hidden)
-    yield projection("attention/value", "self_attn.v_proj", keys, hidden)
-    yield projection("attention/output", "self_attn.o_proj", hidden, queries, "attention_output")
-    yield whole("ffn_norm", "post_attention_layernorm.weight", Kind.NORM_FACTOR, (hidden,))
-    yield from mlp(config, "mlp_input", "mlp_product")
+def read_factors(scaling: Fields, pairs: int) -> list[float]:
+    """Validate RoPE scaling of the type `BY_PAIR`."""
+    factors = scaling.array("factors", pairs)
+    if not all(type(factor) in (int, float) and 1e-6 <= factor <= 1e30 for factor in factors):
+        scaling.refuse("factors", "positive numbers, one for each pair that RoPE rotates")
+    return factors
+
+
+def _llama3_factors(rope: Fields, theta: float, pairs: int) -> list[float]:
+    """Pairs that turn few times over the original context slow down by `factor`, fast ones stay, and others blend."""
+    factor, few, many = (fp32(rope, key) for key in ("factor", "low_freq_factor", "high_freq_factor"))
+    if many < few:
+        rope.refuse("high_freq_factor", "at least low_freq_factor")
+    turns = rope.size("original_max_position_embeddings") * theta ** (-np.arange(pairs) / pairs) / (2 * np.pi)
+    kept = np.clip((turns - few) / (many - few), 0, 1) if many > few else turns > few
+    factors: list[float] = (1 / (kept + (1 - kept) / factor)).tolist()
+    return factors

@@ -62,6 +62,8 @@ class FamilySchema(ABC):
     """The format of the text model's norms and other weights that are never quantised."""
     coarse: ClassVar[tuple[str, ...]] = ("attention/query", "attention/key", "mlp/gate", "mlp/up")
     """The projections that a mixed recipe gives fewer bits."""
+    scales_rope: ClassVar[bool] = False
+    """Whether the family reads `rope.factors`, which are the values of a GGUF file's `rope_freqs.weight`."""
 
     def check(self, settings: Fields) -> None:
         """Refuse a checkpoint whose settings the family's forward pass would ignore."""
@@ -94,7 +96,7 @@ class FamilySchema(ABC):
         factor = own.get("rope.scaling.factor", own.get("rope.scale_linear", 1))
         if scaling != "none" and (scaling != "linear" or factor not in (0, 1)):
             raise UnsupportedError(f"RoPE scaling of the type {quoted(scaling)}")
-        if "rope.factors" in own:
+        if "rope.factors" in own and not self.scales_rope:
             raise UnsupportedError("RoPE scaling by frequency, as in Llama 3.1 (rope_freqs.weight)")
         own.require_neutral(_GGUF_NEUTRAL)
         check_window(own, "attention.sliding_window", "context_length")

@@ -98,3 +98,22 @@ def mlp(config: Config, input: str, activated: str) -> Iterator[WeightSpec]:
     yield projection("mlp/gate", "mlp.gate_proj", inner, hidden, input)
     yield projection("mlp/up", "mlp.up_proj", inner, hidden, input)
     yield projection("mlp/down", "mlp.down_proj", hidden, inner, activated)
+
+
+def expert(name: str, module: str, hidden: int, inner: int, stack: int = 0) -> Iterator[WeightSpec]:
+    for role in ("gate", "up", "down"):
+        shape, input = ((hidden, inner), f"{name}/product") if role == "down" else ((inner, hidden), "ffn_input")
+        source = Source(f"{module}.{role}_proj.weight", shape, stack=stack)
+        yield WeightSpec(f"{name}/{role}", shape, Kind.PROJECTION, source, input)
+
+
+def router(config: Config) -> WeightSpec:
+    return whole(
+        "moe/router", "mlp.gate.weight", Kind.ROUTER, (config["num_experts"], config["hidden_size"]), "ffn_input"
+    )
+
+
+def routed_experts(config: Config) -> Iterator[WeightSpec]:
+    hidden, inner, count = config["hidden_size"], config["moe_intermediate_size"], config["num_experts"]
+    for id in range(count):
+        yield from expert(f"moe/experts/{id}", f"mlp.experts.{id}", hidden, inner, count)

@@ -11,8 +11,11 @@ import numpy as np
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.convert.recipes import RECIPES, Recipe, plan
 from ninfer_cli.artifact.families.drafters import PROPOSAL_HEAD
+from ninfer_cli.artifact.families.qwen3 import QWEN3
 from ninfer_cli.artifact.families.qwen35 import QWEN35, QWEN35_MOE, layer_pattern
 from ninfer_cli.artifact.families.vision import OFFICIAL_SIZES, VisionComponent, vision_type
+from ninfer_cli.artifact.families.weights import HEAD
+from ninfer_cli.artifact.hf.config import artifact_config
 from ninfer_cli.artifact.ninfer.directory import resource_id
 from ninfer_cli.artifact.quant.formats import FORMATS, FP8_ROWS, NVFP4, Q6, T2
 from ninfer_cli.artifact.synthetic.drafters import PROPOSAL_ROWS, official_drafter
@@ -24,6 +27,7 @@ from ninfer_cli.base.memory import gc_paused
 
 LAYERS_27B = 64
 LAYERS_35B = 40
+_8B = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
 
 
 def config_27b(layers: int = LAYERS_27B) -> dict[str, Any]:
@@ -67,12 +71,26 @@ def config_35b(layers: int = LAYERS_35B) -> dict[str, Any]:
     }
 
 
+def config_qwen3_8b(layers: int = 36) -> dict[str, Any]:
+    sizes = {"vocab_size": 151_936, "intermediate_size": 12_288, "max_position_embeddings": 40_960}
+    return artifact_config({"architectures": [QWEN3], **_8B, **sizes, "num_hidden_layers": layers, "rope_theta": 1e6})
+
+
+def config_llama31_8b(layers: int = 32) -> dict[str, Any]:
+    sizes = {"vocab_size": 128_256, "intermediate_size": 14_336, "max_position_embeddings": 131_072}
+    scaling = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+    rope = {"rope_theta": 5e5, "rope_scaling": scaling | {"original_max_position_embeddings": 8192}}
+    return artifact_config({"model_type": "llama", **_8B, **sizes, "num_hidden_layers": layers, **rope})
+
+
 class Synthetic(NamedTuple):
-    config: Callable[[int], dict[str, Any]]
+    config: Callable[..., dict[str, Any]]
+    """It takes a number of layers, which is by default the model's."""
     recipe: Recipe
 
 
-_Q4_K, _Q5_K, _Q8_0 = (FORMATS[f"gguf_{name}"] for name in ("q4_k", "q5_k", "q8_0"))
+_Q4_K, _Q5_K, _Q6_K, _Q8_0 = (FORMATS[f"gguf_{name}"] for name in ("q4_k", "q5_k", "q6_k", "q8_0"))
+_PURE_Q4_K = Recipe("gguf", _Q4_K, _Q4_K, _Q4_K, exceptions=((HEAD, _Q6_K),))
 _NVFP4_MLPS = r"text/layers/([1-4]?\d|5[0-5])/mlp/.*"
 """This matches the MLPs of layers 0 to 55."""
 
@@ -85,6 +103,8 @@ SYNTHETIC = {
         config_27b, Recipe("nvfp4", FP8_ROWS, FP8_ROWS, FP8_ROWS, exceptions=((_NVFP4_MLPS, NVFP4),))
     ),
     "bonsai2-27b": Synthetic(config_27b, Recipe("ternary", T2, T2, T2, exceptions=((PROPOSAL_HEAD, T2),))),
+    "qwen3-8b-gguf": Synthetic(config_qwen3_8b, _PURE_Q4_K),
+    "llama31-8b-gguf": Synthetic(config_llama31_8b, _PURE_Q4_K),
 }
 
 
@@ -98,7 +118,9 @@ def synthetic_artifact(
     if name not in SYNTHETIC:
         raise NinferError(f"there is no synthetic model {name!r}; choose one of {', '.join(SYNTHETIC)}")
     model = SYNTHETIC[name]
-    most = LAYERS_35B if model.config is config_35b else LAYERS_27B
+    most = {config_27b: LAYERS_27B, config_35b: LAYERS_35B}.get(model.config) or model.config()["num_hidden_layers"]
+    if (drafters or vision) and model.config not in (config_27b, config_35b):
+        raise NinferError(f"the synthetic {name} has no drafter and no vision tower")
     if layers is not None and not 1 <= layers <= most:
         raise NinferError(f"{name} has from 1 to {most} layers, not {layers}")
     config = model.config(layers or most)

@@ -93,7 +93,7 @@ class _WorkCounter(ReferenceBackend):
         return matrix
 
     def moe_layer(self, moe: Moe) -> Layer:
-        self.matrix(moe.router, moe.shared_score, *moe.shared)
+        self.matrix(*moe.routers, *(moe.shared or ()))
         routed = list(chain(*moe.experts))
         size = sum(parameter.stored_bytes for parameter in routed)
         self.experts.append(ExpertWork(size, _values(routed), moe.top_k / len(moe.experts)))

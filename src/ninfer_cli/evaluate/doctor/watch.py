@@ -134,7 +134,7 @@ class WatchedBackend:
 
     def moe_layer(self, moe: Moe) -> Layer:
         layer = self._ops.moe_layer(moe)
-        parameters = (*moe.experts[0], *moe.shared)
+        parameters = (*moe.experts[0], *(moe.shared or ()))
         if self._is_first(layer, "moe", *(part.tensor.format for each in parameters for part in each.parts)):
             name = f"{moe.router.name.removeprefix('text/').rpartition('/')[0]} ({_formats(parameters)})"
             self._moe_layers[id(layer)] = Check(name, GEMM_TOLERANCE, moe=moe)

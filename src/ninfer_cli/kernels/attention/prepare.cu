@@ -1,8 +1,8 @@
-// Applies the QK norm, RoPE and the codec's transform to queries and keys. Queries become operands in place, and keys
-// and values are appended to the paged KV cache.
+// Adds any biases, and applies the QK norm, RoPE and the codec's transform to queries and keys. Queries become operands
+// in place, and keys and values are appended to the paged KV cache.
 //
 // Parameters: HEADS, KV_HEADS, HEAD_SIZE, KV, RING_PAGES, ROTATED, BY_INDEX (rotate by a token's index, not its M-RoPE
-// positions), NORMED, WARP_HEADS, FIRST_HEAD (HEADS to leave the queries out).
+// positions), BIASED, NORMED, WARP_HEADS, FIRST_HEAD (HEADS to leave the queries out).
 // Grid: (tokens, heads / (warps * WARP_HEADS)). A warp takes a head at a time, and a lane eight values of it.
 
 #include "attention/kv_cache.cuh"
@@ -15,7 +15,7 @@ static_assert(HEAD_LANES <= WARP && ROTATED % (2 * VECTOR) == 0);
 extern "C" __global__ void __launch_bounds__(THREADS)
     attention_prepare(const Token* tokens, bf16* queries, const bf16* keys, const bf16* values, int stride,
                       const float* frequencies, const int* axes, const float* query_norm, const float* key_norm,
-                      float eps, float amplitude, KV::Page* cache) {
+                      float eps, float amplitude, const float* biases, KV::Page* cache) {
   pdl_launch_dependents();
   const Token& token = tokens[blockIdx.x];
   const int page = RING_PAGES ? ring_page(token.slot, token.index) : token.cache_row / PAGE_TOKENS;
@@ -48,9 +48,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   for (int head = first_head; head < min(first_head + WARP_HEADS, HEADS + KV_HEADS); ++head) {
     const bool is_query = head < HEADS;
     const int kv_head = head - HEADS;
-    Vector x = Vector::load(is_query ? queries + row + head * HEAD_SIZE : keys + row + kv_head * HEAD_SIZE);
+    auto biased = [&](const bf16* own, int bias_row) {
+      return BIASED ? Vector::load(own) + Vector::load(biases + bias_row * HEAD_SIZE + column) : Vector::load(own);
+    };
+    Vector x = biased(is_query ? queries + row + head * HEAD_SIZE : keys + row + kv_head * HEAD_SIZE, head);
     if (!is_query) {
-      const Vector value = Vector::load(values + row + kv_head * HEAD_SIZE);
+      const Vector value = biased(values + row + kv_head * HEAD_SIZE, head + KV_HEADS);
       KV::append(cache[page_index(page, kv_head)], VALUES_PLANE, offset, value);
     }
     if constexpr (NORMED) {

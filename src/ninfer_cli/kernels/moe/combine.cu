@@ -1,6 +1,6 @@
-// Adds the weighted outputs of a token's pairs and of the shared expert to the residual stream, and normalises the sum.
+// Adds the weighted outputs of a token's pairs and of any shared expert to the residual stream, and normalises the sum.
 //
-// Parameters: WIDTH, TOP.
+// Parameters: WIDTH, TOP_K, HAS_SHARED.
 // Grid: (tokens).
 
 #include "moe/common.cuh"
@@ -17,7 +17,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   BlockRow row;
   row.load(residual + token * WIDTH);
 #pragma unroll
-  for (int choice = 0; choice <= TOP_K; ++choice) {
+  for (int choice = 0; choice < TOP_K + HAS_SHARED; ++choice) {
     const float weight = choices[token * (TOP_K + 1) + choice].weight;
     const bf16* own =
         choice < TOP_K ? sorted + u64(positions[token * TOP_K + choice]) * WIDTH : shared_outputs + token * WIDTH;

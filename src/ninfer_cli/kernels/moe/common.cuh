@@ -5,7 +5,7 @@
 // For more, moe/group.cu sorts the pairs by expert, and gemm/grouped.cu multiplies each *group* of them.
 #pragma once
 
-// A token has TOP_K + 1 choices: its experts, the best first, and then the shared expert's weight.
+// A token has TOP_K + 1 choices: its experts, the best first, and then the weight of any shared expert.
 struct Choice {
   int expert;
   float weight;

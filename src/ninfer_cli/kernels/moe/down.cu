@@ -1,18 +1,20 @@
 // The experts' down projections as GEMVs on the output of moe/up.cu, weighted and added to the residual stream.
 //
-// Parameters: Weights (one expert's), SharedWeights, WARP_BUFFER_BYTES, CACHED, BLOCKS_PER_SM (0 lets the compiler
-// choose), and those of moe/top_k.cuh.
-// Grid: (strips of the output, tokens). Warp k takes the strip of choice k, and the last warp the shared expert's.
+// Parameters: Weights (one expert's), HAS_SHARED, SharedWeights (unused without it), WARP_BUFFER_BYTES, CACHED,
+// BLOCKS_PER_SM (0 lets the compiler choose), and those of moe/top_k.cuh.
+// Grid: (strips of the output, tokens). Warp k takes the strip of choice k, and a last warp the shared expert's.
 
 #include "moe/top_k.cuh"
 #include "moe/gemv.cuh"
 
-constexpr int ROW_WIDTH = SharedWeights::COLUMNS + TOP_K * Weights::COLUMNS;
-static_assert(THREADS == (TOP_K + 1) * WARP);
+constexpr int WARPS = TOP_K + HAS_SHARED;
+constexpr int SHARED_WIDTH = HAS_SHARED ? SharedWeights::COLUMNS : 0;
+constexpr int ROW_WIDTH = SHARED_WIDTH + TOP_K * Weights::COLUMNS;
+static_assert(THREADS == WARPS * WARP);
 
 struct Shared {
-  WarpBuffer buffers[TOP_K + 1];
-  float2 sums[TOP_K + 1][SIDE_ROWS];
+  WarpBuffer buffers[WARPS];
+  float2 sums[WARPS][SIDE_ROWS];
   Choices choices;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -24,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   Shared& shared = shared_memory<Shared>();
   const int strip = blockIdx.x;
   const int token = blockIdx.y;
-  const bool chosen = warp_index() < TOP_K;
+  const bool chosen = !HAS_SHARED || warp_index() < TOP_K;
   const Choice choice = Routing{scores, choices}.choice(token, warp_index(), shared.choices);
   const Location expert = locate<CACHED>(experts, expert_stride, choice.expert);
   const Outputs outputs = {residual, Weights::ROWS, factor, normed, squares};
@@ -38,7 +40,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 
   WarpBuffer& smem = shared.buffers[warp_index()];
   const bf16* row = rows + token * ROW_WIDTH;
-  const bf16* own_row = row + SharedWeights::COLUMNS + warp_index() * Weights::COLUMNS;
+  const bf16* own_row = row + SHARED_WIDTH + warp_index() * Weights::COLUMNS;
   const float2 own = chosen ? multiply_strip<Weights, 1>(expert, strip, 0, own_row, smem, ready)
                             : multiply_strip<SharedWeights, 1>(resident(shared_expert), strip, 0, row, smem, ready);
   if (lane_index() % ROW_LANES == 0) {
@@ -49,7 +51,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   if (warp_index() == 0) {
     float sums[SIDES] = {};
 #pragma unroll
-    for (int warp = 0; warp <= TOP_K; ++warp) {
+    for (int warp = 0; warp < WARPS; ++warp) {
       sums[0] += shared.sums[warp][coord.g].x;
       sums[1] += shared.sums[warp][coord.g].y;
     }

@@ -1,6 +1,6 @@
 // Top-k and softmax over a token's router scores. One warp does it, and lane k ends with choice k.
 //
-// Needs EXPERTS, TOP_K, STRIDE (of a row of scores) and SHARED_SCORE_COLUMN (the shared expert's score in that row).
+// Needs EXPERTS, TOP_K, STRIDE (of a row of scores) and SHARED_SCORE_COLUMN (of a shared expert's score in it, if any).
 #pragma once
 
 #include "moe/common.cuh"

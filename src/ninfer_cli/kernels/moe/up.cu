@@ -1,15 +1,14 @@
-// silu(gate h) * (up h) as GEMVs, for the shared expert and each of a token's experts, side by side in an output row.
+// silu(gate h) * (up h) as GEMVs, for any shared expert and each of a token's experts, side by side in an output row.
 //
-// Parameters: Weights (one expert's paired strips), SharedWeights, WARP_BUFFER_BYTES, CACHED, BLOCKS_PER_SM (as in
-// moe/down.cu), and those of moe/top_k.cuh.
-// Grid: (the shared expert's strips and then those of the TOP_K chosen, tokens). Warps divide a strip along K.
+// Parameters: Weights (one expert's gate and up), RUNS (its outputs / 8) and PAIRED; the same three for the shared
+// expert, with no runs if there is none; WARP_BUFFER_BYTES, CACHED, BLOCKS_PER_SM (as in moe/down.cu), and those of
+// moe/top_k.cuh.
+// Grid: (the shared expert's runs and then those of the TOP_K chosen, tokens). Warps divide a run along K.
 
 #include "moe/top_k.cuh"
 #include "moe/gemv.cuh"
 
 constexpr int WARPS = THREADS / WARP;
-constexpr int STRIPS = Weights::ROWS / TILE_ROWS;
-constexpr int SHARED_STRIPS = SharedWeights::ROWS / TILE_ROWS;
 constexpr int RESIDUAL_STRIPS = Weights::COLUMNS / TILE_ROWS;
 constexpr int LANE_SQUARES = ceil_div(RESIDUAL_STRIPS, WARP);
 
@@ -20,12 +19,28 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
+// Returns this warp's part of the gate and the up of a run. A paired strip holds both. If their formats differ, the
+// gate's strips are followed by the up's, and a run is one side of a strip of each.
+template <class Matrix, bool IS_PAIRED, class Ready>
+__device__ inline float2 multiply_run(Location matrix, int run, const bf16* input, WarpBuffer& smem, Ready ready) {
+  auto multiply = [&](int strip) {
+    return multiply_strip<Matrix, WARPS>(matrix, strip, warp_index(), input, smem, ready);
+  };
+  if constexpr (IS_PAIRED) {
+    return multiply(run);
+  } else {
+    const float2 gates = multiply(run / SIDES);
+    const float2 ups = multiply(run / SIDES + Matrix::ROWS / TILE_ROWS / 2);
+    return run % SIDES ? make_float2(gates.y, ups.y) : make_float2(gates.x, ups.x);
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     moe_up(const u8* experts, int expert_stride, const u8* shared_expert, const float* scores,
            const Choices* choices, const bf16* normed, const float* squares, float eps, bf16* output) {
   Shared& shared = shared_memory<Shared>();
   const int token = blockIdx.y;
-  const int chosen_strip = int(blockIdx.x) - SHARED_STRIPS;
+  const int chosen_run = int(blockIdx.x) - SHARED_RUNS;
   const bf16* input = normed + token * Weights::COLUMNS;
   WarpBuffer& smem = shared.buffers[warp_index()];
 
@@ -43,14 +58,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     }
   };
   float2 own;
-  if (chosen_strip < 0) {
-    own = multiply_strip<SharedWeights, WARPS>(resident(shared_expert), blockIdx.x, warp_index(), input, smem, ready);
+  if (SHARED_RUNS > 0 && chosen_run < 0) {
+    own = multiply_run<SharedWeights, SHARED_PAIRED>(resident(shared_expert), blockIdx.x, input, smem, ready);
   } else {
     pdl_wait();
     const Routing routing = {scores, choices};
-    const int chosen = routing.expert(token, chosen_strip / STRIPS, shared.expert);
+    const int chosen = routing.expert(token, chosen_run / RUNS, shared.expert);
     const Location expert = locate<CACHED>(experts, expert_stride, chosen);
-    own = multiply_strip<Weights, WARPS>(expert, chosen_strip % STRIPS, warp_index(), input, smem, ready);
+    own = multiply_run<Weights, PAIRED>(expert, chosen_run % RUNS, input, smem, ready);
   }
   float sum = 0.0f;
 #pragma unroll

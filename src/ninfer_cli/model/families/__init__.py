@@ -10,16 +10,21 @@ from ninfer_cli.base.memory import gc_paused
 from ninfer_cli.model.config import DecoderConfig, config_fields
 from ninfer_cli.model.decoder import Decoder, Family, Weights
 from ninfer_cli.model.families.llama import Llama
+from ninfer_cli.model.families.qwen2 import Qwen2
+from ninfer_cli.model.families.qwen3 import Qwen3
 from ninfer_cli.model.families.qwen35 import Qwen35
 from ninfer_cli.ops.backend import StageLayers
 from ninfer_cli.ops.protocol import Ops
 
-FAMILIES: list[Family] = [Qwen35(), Llama()]
+FAMILIES: list[Family] = [Qwen35(), Llama(), Qwen2(), Qwen3()]
 
 
 def family_of(artifact: Artifact) -> Family:
-    families = {name: family for family in FAMILIES for name in family.schema.model_types}
-    return families[config_fields(artifact).choice("architectures", *([name] for name in families))[0]]
+    fields = config_fields(artifact)
+    for family in FAMILIES:
+        if fields.get("architectures") in ([name] for name in family.schema.model_types):
+            return family
+    fields.refuse("architectures", f"one of a family that runs ({', '.join(each.schema.name for each in FAMILIES)})")
 
 
 def read_config(artifact: Artifact) -> DecoderConfig:

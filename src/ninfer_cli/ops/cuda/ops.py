@@ -17,7 +17,7 @@ from ninfer_cli.ops.cuda.gemm.fp4 import has_fp4, suits_fp4
 from ninfer_cli.ops.cuda.gemm.launch import THREADS, GemmLauncher, Hidden, Norm
 from ninfer_cli.ops.cuda.gemm.tiling import MIN_CODE_BITS, main_segment
 from ninfer_cli.ops.cuda.gemm.transforms import unify_transforms
-from ninfer_cli.ops.cuda.moe.launch import ExpertWeights, MoeLayer, MoeWeights
+from ninfer_cli.ops.cuda.moe.launch import ExpertWeights, MoeLayer, MoeWeights, SharedWeights
 from ninfer_cli.ops.cuda.offload.expert_cache import ExpertCache
 from ninfer_cli.ops.cuda.offload.streaming import MatrixStreamer
 from ninfer_cli.ops.cuda.runtime.dispatch import Dispatcher, DispatchTable
@@ -80,15 +80,14 @@ class CudaOps:
 
     def moe_layer(self, moe: Moe) -> MoeLayer:
         weights = MoeWeights(
-            router=self.matrix(moe.router, moe.shared_score),
+            router=self.matrix(*moe.routers),
             ups=ExpertWeights.of([layout.pair(expert.gate, expert.up) for expert in moe.experts]),
             downs=ExpertWeights.of([layout.stack([expert.down]) for expert in moe.experts]),
-            shared_up=self.gated_matrix(moe.shared.gate, moe.shared.up),
-            shared_down=self.matrix(moe.shared.down),
+            shared=moe.shared and SharedWeights(self.gated_matrix(*moe.shared[:2]), self.matrix(moe.shared.down)),
             top_k=moe.top_k,
         )
         cache = self.expert_cache if self.workspace.config.host_experts else None
-        for matrix in (weights.router, weights.shared_up, weights.shared_down):
+        for matrix in (weights.router, *(weights.shared or ())):
             self.streamer.keep(matrix)
         for experts in (weights.ups, weights.downs):
             size = experts.matrix.shape.size

@@ -16,6 +16,8 @@ QUERY_BLOCK = 64
 RING_SPARE = 2 * (1 + MAX_DRAFTS)
 """A ring's rows beyond its window. A verifying pass and a drafter's block write past the last accepted token."""
 
+QUERY, KEY, VALUE = range(3)
+
 Indices = NDArray[np.int32]
 
 
@@ -42,6 +44,7 @@ class AttentionLayer:
 
     def append(self, span: Span, key: Floats, value: Floats) -> tuple[Floats, Floats]:
         """Cache one span, and return its keys and values as stored."""
+        key, value = self._biased(key, KEY), self._biased(value, VALUE)
         keys = self._format.stored_keys(self._prepare(span, key, self.attention.key_norm))
         values = self._format.stored_values(self._format.transform_values(value.reshape(keys.shape)))
         kept = slice(None) if self.paged else slice(-self._length, None)
@@ -52,7 +55,7 @@ class AttentionLayer:
     def attend(self, span: Span, query: Floats, key: Floats, value: Floats) -> Floats:
         """Append one span to the cache, and return [tokens, heads * head_size]."""
         attention, own = self.attention, _indices(span)
-        query = self._prepare(span, query, attention.query_norm)
+        query = self._prepare(span, self._biased(query, QUERY), attention.query_norm)
         oldest = 0 if attention.window is None else max(span.start - attention.window + 1, 0)
         seen = np.arange(oldest, span.start + len(own), dtype=np.int32)
         # A long span overwrites its ring, so what came before is read first.
@@ -66,6 +69,13 @@ class AttentionLayer:
             end = own[block][-1] + 1 - oldest if attention.causal else None
             blocks.append(_attention(query[block], keys[:end], values[:end], self._unseen(own[block], seen[:end])))
         return self._format.transform_values(np.concatenate(blocks)).reshape(len(own), -1)
+
+    def _biased(self, rows: Floats, which: int) -> Floats:
+        attention = self.attention
+        if attention.biases is None:
+            return rows
+        biases: Floats = np.split(attention.biases, [attention.heads, attention.heads + attention.kv_heads])[which]
+        return rows + biases.ravel()
 
     def _cache_index(self, span: Span, indices: Indices) -> tuple[Indices | int, Indices]:
         return span.pages[indices // PAGE_TOKENS] if self.paged else span.slot, indices % self._length

@@ -25,13 +25,15 @@ def route(scores: Floats, top_k: int) -> tuple[NDArray[np.intp], Floats]:
 class MoeLayer:
     def __init__(self, moe: Moe, declare: Callable[..., Sequence[Decoded]]) -> None:
         self._top_k = moe.top_k
-        self._router, self._shared_score = declare(moe.router, moe.shared_score)
+        self._router, *self._shared_score = declare(*moe.routers)
         self._experts = [declare(*expert) for expert in moe.experts]
-        self._shared = declare(*moe.shared)
+        self._shared = moe.shared and declare(*moe.shared)
 
     def __call__(self, rows: Floats) -> Floats:
         chosen, weights = route(rows @ self._router.values.T, self._top_k)
-        result = sigmoid(rows @ self._shared_score.values.T) * _swiglu(rows, *self._shared)
+        result = np.zeros_like(rows)
+        if self._shared:
+            result += sigmoid(rows @ self._shared_score[0].values.T) * _swiglu(rows, *self._shared)
         for expert in np.unique(chosen):
             tokens, ranks = np.nonzero(chosen == expert)
             result[tokens] += weights[tokens, ranks, None] * _swiglu(rows[tokens], *self._experts[expert])

@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 
 from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.hf.config import artifact_config
+from ninfer_cli.artifact.quant.formats import Q5
+from ninfer_cli.artifact.requantise import _Requantised
 from ninfer_cli.artifact.synthetic import SYNTHETIC
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.engine.scoring import Passage, score_passages
@@ -16,6 +19,7 @@ from ninfer_cli.ops.batch import Sampling
 from ninfer_cli.ops.offload import Offload
 from tests.emulator import EmulatedDevice
 from tests.engine.toys import Oracle
+from tests.golden.families import CHECKPOINTS
 from tests.golden.models import MOE, MOE_CONFIG, TOKEN_IDS, VISION_CONFIG, seeded_artifact
 from tests.golden.scenes import SCENES
 from tests.model.vision.scenes import SMALL
@@ -116,6 +120,13 @@ def test_gguf_blocks(assert_alike):
     config = MOE_CONFIG | {"hidden_size": 256, "moe_intermediate_size": 256, "shared_expert_intermediate_size": 256}
     artifact = random_artifact(config, SYNTHETIC["qwen38-27b-gguf"].recipe)
     assert_alike(everything, artifact, EVERYTHING, slots=2, prefill_chunk=17)
+
+
+@pytest.mark.slow
+def test_no_shared_expert_and_a_gate_and_an_up_of_two_formats(assert_alike):
+    artifact = random_artifact(artifact_config(CHECKPOINTS["qwen3_moe"]), "q8")
+    mixed = _Requantised(artifact, {r".*/experts/\d+/up": Q5})
+    assert_alike(everything, mixed, EVERYTHING, EVERYTHING, slots=2, prefill_chunk=17)
 
 
 @pytest.mark.slow

@@ -1,9 +1,13 @@
 """Models of real sizes, started on a device that runs nothing."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from ninfer_cli.artifact.artifact import Artifact
-from ninfer_cli.artifact.quant.formats import DIVISOR_BYTES
+from ninfer_cli.artifact.hf.config import artifact_config
+from ninfer_cli.artifact.ninfer.directory import TensorRecord
+from ninfer_cli.artifact.quant.formats import DIVISOR_BYTES, Q5
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.progress import silent
 from ninfer_cli.engine.options import MAX_MERGED
@@ -12,6 +16,7 @@ from ninfer_cli.model.drafters import build_drafter
 from ninfer_cli.model.vision import read_tower
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.offload import Offload
+from tests.golden.families import CHECKPOINTS
 from tests.golden.models import CONFIGS
 from tests.support.random_models import random_artifact
 
@@ -55,6 +60,21 @@ class _Blank:
 def qwen_27b(name="qwen38-27b", drafters=()):
     """Four layers have every shape that the whole model has."""
     return synthetic_artifact(name, layers=4, drafters=drafters)
+
+
+def qwen3_moe():
+    """A layer of Qwen3-30B-A3B, with few experts, whose gates and ups differ in format."""
+    sizes = {"vocab_size": 151_936, "hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4}
+    sizes |= {"head_dim": 128, "num_hidden_layers": 1, "num_experts": 16, "num_experts_per_tok": 8}
+    config = artifact_config(CHECKPOINTS["qwen3_moe"] | sizes | {"moe_intermediate_size": 768})
+    artifact = random_artifact(config)
+    directory, ups = artifact.directory, [name for name in artifact.directory.bindings if name.endswith("/up")]
+    record = TensorRecord((768, 2048), Q5.name, Q5.layout, Q5.size((768, 2048)))
+    changes = {
+        "tensors": {**directory.tensors, "up": record},
+        "bindings": directory.bindings | dict.fromkeys(ups, "up"),
+    }
+    return Artifact(artifact.path, replace(directory, **changes), artifact.store)
 
 
 def smollm2(recipe="bf16"):

@@ -115,6 +115,7 @@ class AttentionLayer:
         self._flash = FlashAttention(workspace, dispatcher, geometry)
         self._rotation = [workspace.constant(spec.frequencies), workspace.constant(spec.axes)]
         self._norms = [workspace.constant(norm) for norm in (spec.query_norm, spec.key_norm) if norm is not None]
+        self._biases = None if spec.biases is None else workspace.constant(spec.biases)
         self.cache = (workspace.state if spec.window else workspace.pages)(_cache_region(geometry))
 
     def attend(self, inputs: Inputs, query: Rows, key: Rows, value: Rows, gate: Rows | None) -> Rows:
@@ -127,13 +128,14 @@ class AttentionLayer:
         first_head = spec.heads if query is None else 0
         heads = spec.heads + spec.kv_heads - first_head
         warp_heads = ceil_div(heads, PREPARE_WARPS) if tokens >= MIN_MULTI_HEAD_TOKENS else 1
+        features = (self._by_index, self._biases is not None, bool(self._norms))
         self._workspace.launch(
-            _prepare_kernel(self._geometry, spec.rotated, self._by_index, bool(self._norms), warp_heads, first_head),
+            _prepare_kernel(self._geometry, spec.rotated, *features, warp_heads, first_head),
             (tokens, ceil_div(heads, PREPARE_WARPS * warp_heads), 1),
             *(inputs.tokens, NULL if query is None else query.pointer, key.pointer, value.pointer, key.stride),
             *(table.pointer for table in self._rotation),
             *([norm.pointer for norm in self._norms] or [NULL, NULL]),
-            *(spec.eps, spec.amplitude, self.cache.pointer),
+            *(spec.eps, spec.amplitude, self._biases.pointer if self._biases else NULL, self.cache.pointer),
         )
 
 
@@ -150,7 +152,7 @@ def _byte_flags(geometry: AttentionShape, tokens: Flags) -> Flags:
 
 @cache
 def _prepare_kernel(
-    geometry: AttentionShape, rotated: int, by_index: bool, normed: bool, warp_heads: int, first_head: int
+    geometry: AttentionShape, rotated: int, by_index: bool, biased: bool, normed: bool, warp_heads: int, first_head: int
 ) -> Kernel:
     return Kernel.of(
         "attention/prepare",
@@ -159,6 +161,7 @@ def _prepare_kernel(
         **geometry.cache_parameters,
         ROTATED=rotated,
         BY_INDEX=by_index,
+        BIASED=biased,
         NORMED=normed,
         WARP_HEADS=warp_heads,
         FIRST_HEAD=first_head,

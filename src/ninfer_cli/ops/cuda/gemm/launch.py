@@ -52,6 +52,8 @@ from ninfer_cli.ops.cuda.weights.layout import SIDE_ROWS, TILE_ROWS, Matrix
 
 THREADS = 256
 """The block size of the elementwise and norm kernels."""
+MAX_GRID_ROWS = 65_535
+"""CUDA's limit on a grid's second axis. An MoE layer's pairs may be more."""
 DEQUANTISED_BYTES_PER_TOKEN = 96 << 10
 """The buffer of dequantised weights grows with the prefill chunk, so a smaller chunk frees this memory too."""
 MAX_DEQUANTISED_BYTES = 176 << 20
@@ -163,7 +165,7 @@ class GemmLauncher:
         target = GemmOutput(STORE_SWIGLU, output.pointer, width)
         if not matrix.shape.paired:
             gate, _ = self.linear(hidden, matrix)
-            self._gate(gate.pointer, gate.stride, VECTOR, up_offset, output)
+            self.gate(gate.pointer, gate.stride, VECTOR, up_offset, output)
         elif isinstance(plan := self._plan(matrix, tokens), WgmmaPlan):
             inputs = self._wgmma_inputs(self.scaled(hidden), hidden.swizzled, matrix)
             swizzled = self._wgmma.swizzled_buffer(Scratch.ACTIVATIONS_SWIZZLED, output)
@@ -179,7 +181,7 @@ class GemmLauncher:
                 pairs = self._workspace.rows(Scratch.LINEAR_OUTPUT, tokens, part.rows)
                 part.multiply(self._workspace, normed, pairs.pointer, pairs.stride, fp32=False)
                 columns = Rows(output.pointer + part.first_row // 2 * BF16_BYTES, tokens, part.rows // 2, width)
-                self._gate(pairs.pointer, pairs.stride, TILE_ROWS, SIDE_ROWS, columns)
+                self.gate(pairs.pointer, pairs.stride, TILE_ROWS, SIDE_ROWS, columns)
         return output
 
     def add_linear(self, hidden: Hidden, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
@@ -232,10 +234,13 @@ class GemmLauncher:
     def _wgmma_inputs(self, rows: Rows, swizzled: Pointer | None, matrix: Matrix) -> Rows:
         return self._wgmma.swizzle(self.transforms.apply(matrix.transform, rows.with_swizzled(swizzled)))
 
-    def _gate(self, gates: Pointer, stride: int, gate_step: int, up_offset: int, output: Rows) -> None:
-        grid = (ceil_div(output.width, THREADS * VECTOR), output.tokens, 1)
+    def gate(self, gates: Pointer, stride: int, gate_step: int, up_offset: int, output: Rows) -> None:
+        """Applies the SwiGLU to the output of a GEMM; see `gemm/swiglu.cu`."""
         kernel = Kernel.of("gemm/swiglu", THREADS, GATE_STEP=gate_step, UP_OFFSET=up_offset)
-        self._workspace.launch(kernel, grid, gates, stride, output.width, output.pointer, output.stride)
+        for first in range(0, output.tokens, MAX_GRID_ROWS):
+            grid = (ceil_div(output.width, THREADS * VECTOR), min(output.tokens - first, MAX_GRID_ROWS), 1)
+            source, target = gates + first * stride * BF16_BYTES, output.pointer + first * output.stride * BF16_BYTES
+            self._workspace.launch(kernel, grid, source, stride, output.width, target, output.stride)
 
     def _plan(self, matrix: Matrix, tokens: int) -> GemmPlan:
         if self._workspace.in_dry_run:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import NamedTuple
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import NULL, Card, Kernel, Pointer
@@ -14,7 +15,7 @@ from ninfer_cli.ops.cuda.moe.configs import GroupedPlan, MoeOperation
 from ninfer_cli.ops.cuda.offload.expert_cache import DOWN, LOOKUP_WARPS, UP, ExpertCache
 from ninfer_cli.ops.cuda.runtime.dispatch import Dispatcher
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
-from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, WARP, Rows, Workspace, ceil_div
+from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, VECTOR, WARP, Rows, Workspace, ceil_div
 from ninfer_cli.ops.cuda.weights.layout import (
     SIDE_ROWS,
     TILE_COLUMNS,
@@ -57,15 +58,19 @@ class ExpertWeights:
         return cls(Matrix(replace(shape, segments=shape.segments * len(experts)), pieces, ()), shape)
 
 
+class SharedWeights(NamedTuple):
+    up: Matrix
+    down: Matrix
+
+
 @dataclass(frozen=True)
 class MoeWeights:
     router: Matrix
-    """The router's second output is the shared expert's score."""
+    """With a shared expert, the router's second output is its score."""
     ups: ExpertWeights
-    """Each expert's gate and up, paired."""
+    """Each expert's gate and up, paired if they are stored alike."""
     downs: ExpertWeights
-    shared_up: Matrix
-    shared_down: Matrix
+    shared: SharedWeights | None
     top_k: int
 
 
@@ -79,9 +84,7 @@ class MoeLayer:
         cache: ExpertCache | None,
     ) -> None:
         """With a `cache`, the routed experts are on the host."""
-        (_, experts), (shared_at, _) = weights.router.outputs
-        if not (weights.ups.shape.paired and weights.shared_up.shape.paired):
-            raise NinferError("an expert's gate and up are stored in different formats; only --backend cpu can run it")
+        (_, experts), (shared_at, _) = weights.router.outputs[0], weights.router.outputs[-1]
         if weights.top_k > MAX_TOP_K or experts > MAX_EXPERTS:
             raise NinferError(
                 f"{weights.top_k} of {experts:,} experts need --backend cpu; "
@@ -100,10 +103,18 @@ class MoeLayer:
         host = (weights.ups.matrix.buffer, weights.downs.matrix.buffer)
         self._cached = cache and cache.layer(host, (up.size, down.size), routing)
         up_tiles, common = ceil_div(up.strip_tiles, UP_WARPS), {**routing, "CACHED": cache is not None}
-        self._up = _gemv_kernel(card, "moe/up", UP_WARPS, up, weights.shared_up, up_tiles, common)
-        self._down = _gemv_kernel(card, "moe/down", top_k + 1, down, weights.shared_down, down.strip_tiles, common)
+        has_shared = weights.shared is not None
+        shared_up, shared_down = (each.shape for each in weights.shared) if weights.shared else (up, down)
+        runs, shared_runs = down.columns // SIDE_ROWS, has_shared * shared_down.columns // SIDE_ROWS
+        self._token_runs = shared_runs + top_k * runs
+        own = {"RUNS": runs, "PAIRED": up.paired, "SHARED_RUNS": shared_runs, "SHARED_PAIRED": shared_up.paired}
+        self._up = _gemv_kernel(card, "moe/up", UP_WARPS, up, shared_up, up_tiles, common | own)
+        common["HAS_SHARED"] = has_shared
+        self._down = _gemv_kernel(card, "moe/down", top_k + has_shared, down, shared_down, down.strip_tiles, common)
         self._scatter = Kernel.of("moe/scatter", THREADS, WIDTH=up.columns, TOP_K=top_k)
-        self._combine = Kernel.of("moe/combine", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=up.columns, TOP_K=top_k)
+        self._combine = Kernel.of(
+            "moe/combine", THREADS, THREADS // WARP * FP32_BYTES, WIDTH=up.columns, TOP_K=top_k, HAS_SHARED=has_shared
+        )
 
     def add(self, hidden: Hidden, norm: Norm) -> Hidden:
         workspace, router, tokens = self._workspace, self._weights.router, hidden.normed.tokens
@@ -130,19 +141,19 @@ class MoeLayer:
 
     def _gemv(self, hidden: Hidden, scores: Pointer, choices: Pointer, norm: Norm) -> Hidden:
         workspace, weights, normed = self._workspace, self._weights, hidden.normed
-        strips = weights.shared_up.shape.strips + weights.top_k * weights.ups.shape.strips
-        rows = workspace.rows(Scratch.ACTIVATIONS, normed.tokens, strips * SIDE_ROWS)
+        shared_up, shared_down = (each.buffer.pointer for each in weights.shared) if weights.shared else (NULL, NULL)
+        rows = workspace.rows(Scratch.ACTIVATIONS, normed.tokens, self._token_runs * SIDE_ROWS)
         workspace.launch(
             self._up,
-            (strips, normed.tokens, 1),
-            *(*self._experts(UP), weights.shared_up.buffer.pointer, scores, choices),
+            (self._token_runs, normed.tokens, 1),
+            *(*self._experts(UP), shared_up, scores, choices),
             *(normed.pointer, hidden.squares or NULL, hidden.norm.eps, rows.pointer),
         )
         squares = workspace.scratch(Scratch.SQUARES, normed.tokens * normed.width // TILE_ROWS * FP32_BYTES)
         workspace.launch(
             self._down,
             (normed.width // TILE_ROWS, normed.tokens, 1),
-            *(*self._experts(DOWN), weights.shared_down.buffer.pointer, scores, choices, rows.pointer),
+            *(*self._experts(DOWN), shared_down, scores, choices, rows.pointer),
             *(hidden.residual, norm.factor.pointer, normed.pointer, squares),
         )
         return Hidden(hidden.residual, norm, normed, squares)
@@ -151,9 +162,11 @@ class MoeLayer:
         workspace, weights, gemms = self._workspace, self._weights, self._gemms
         normed = gemms.scaled(hidden)
         tokens, pairs, experts = normed.tokens, normed.tokens * weights.top_k, self._operation.experts
-        shared = workspace.rows(Scratch.MOE_SHARED, tokens, normed.width)
-        inner = gemms.swiglu(Hidden(NULL, norm, normed), weights.shared_up)
-        gemms.store(Hidden(NULL, norm, inner), weights.shared_down, STORE_BF16, shared.pointer)
+        shared = NULL
+        if weights.shared:
+            shared = workspace.rows(Scratch.MOE_SHARED, tokens, normed.width).pointer
+            inner = gemms.swiglu(Hidden(NULL, norm, normed), weights.shared.up)
+            gemms.store(Hidden(NULL, norm, inner), weights.shared.down, STORE_BF16, shared)
 
         max_groups = min(pairs // grouped.group_size + experts, pairs)
         positions = workspace.scratch(Scratch.MOE_POSITIONS, pairs * INT_BYTES)
@@ -171,28 +184,33 @@ class MoeLayer:
             with self._cached.cache.reading() if self._cached else nullcontext():
                 workspace.launch(kernel, (plan.blocks_n, max_groups, 1), *self._experts(projection), groups, *rows)
 
-        multiply(UP, grouped.up, STORE_SWIGLU, sorted_rows, sorted_inner)
+        if weights.ups.shape.paired:
+            multiply(UP, grouped.up, STORE_SWIGLU, sorted_rows, sorted_inner)
+        else:
+            both = workspace.rows(Scratch.TRANSIENT, pairs, weights.ups.shape.rows)
+            multiply(UP, grouped.up, STORE_BF16, sorted_rows, both)
+            gemms.gate(both.pointer, both.stride, VECTOR, both.width // 2, sorted_inner)
         multiply(DOWN, grouped.down, STORE_BF16, sorted_inner, sorted_rows)
         workspace.launch(
             self._combine,
             (tokens, 1, 1),
-            *(choices, positions, sorted_rows.pointer, shared.pointer),
+            *(choices, positions, sorted_rows.pointer, shared),
             *(hidden.residual, norm.factor.pointer, norm.eps, hidden.normed.pointer),
         )
         return Hidden(hidden.residual, norm, hidden.normed)
 
 
 def _gemv_kernel(
-    card: Card, path: str, warps: int, shape: MatrixShape, shared: Matrix, warp_tiles: int, common: dict[str, int]
+    card: Card, path: str, warps: int, shape: MatrixShape, shared: MatrixShape, warp_tiles: int, own: dict[str, int]
 ) -> Kernel:
     """Each warp's buffer holds `warp_tiles` of an expert's tiles if they fit, and at least one tile of either shape."""
-    tile, shared_tile = _staged_tile_bytes(shape), _staged_tile_bytes(shared.shape)
+    tile, shared_tile = _staged_tile_bytes(shape), _staged_tile_bytes(shared)
     limit = min(MAX_BUFFERS_BYTES, card.block_shared_bytes) // warps - WARP_BYTES
     buffer_bytes = max(min(warp_tiles * tile, limit), tile, shared_tile) // VECTOR_BYTES * VECTOR_BYTES
-    types = {"Weights": shape.type_name, "SharedWeights": shared.shape.type_name}
+    types = {"Weights": shape.type_name, "SharedWeights": shared.type_name}
     blocks_per_sm = 1 if card.tier == VOLTA else 0  # Volta's mma spills unless a block has all the registers
     sizes = {"WARP_BUFFER_BYTES": buffer_bytes, "BLOCKS_PER_SM": blocks_per_sm}
-    return Kernel.of(path, warps * WARP, warps * (buffer_bytes + WARP_BYTES), **types, **common, **sizes)
+    return Kernel.of(path, warps * WARP, warps * (buffer_bytes + WARP_BYTES), **types, **own, **sizes)
 
 
 def _staged_tile_bytes(shape: MatrixShape) -> int:
