@@ -43,6 +43,8 @@ MODELS = {
     "gguf": ("qwen38-27b-gguf", ONLY_DECODE),
     "ternary": ("bonsai2-27b", ONLY_DECODE),
     "ternary-a8": ("bonsai2-27b", f"{ONLY_DECODE} --prefill-a8"),
+    "qwen3": ("qwen3-8b-gguf", ONLY_DECODE),
+    "llama31": ("llama31-8b-gguf", ONLY_DECODE),
 }
 """Other synthetic models, and the flags of `ninfer bench`."""
 PROGRAMS = {

@@ -248,6 +248,8 @@ MODEL_TITLES = {
     "gguf": "27B as Q4_K and Q5_K",
     "ternary": "Ternary Bonsai 2 27B",
     "ternary-a8": "The same with 8-bit activations",
+    "qwen3": "Qwen3-8B as Q4_K",
+    "llama31": "Llama-3.1-8B as Q4_K",
 }
 
 

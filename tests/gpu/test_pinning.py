@@ -46,3 +46,11 @@ def test_after_a_refusal_nothing_stays_pinned():
         pin_all(driver.cuda, 0, SIZES, True, silent)
     assert 0 < refusal.value.granted < sum(SIZES)
     assert not driver.registered
+
+
+def test_it_stops_when_another_process_has_taken_the_hosts_memory(monkeypatch):
+    driver = Driver(sum(SIZES))
+    monkeypatch.setattr("ninfer_cli.gpu.pinning.free_host_bytes", lambda: (1 << 30) + (2 << 20))
+    with pytest.raises(PinError):
+        pin_all(driver.cuda, 0, SIZES, True, silent)
+    assert not driver.registered

@@ -11,7 +11,7 @@ def offloading(offload, host_experts=True):
 
     def fit_model(artifact, factory, options, *sizes):
         fitter = Fitter(artifact, factory, options, *sizes)
-        planned = fitter.planned(fitter.chunk, options.slots, offload, host_experts)
+        planned = fitter.declared(fitter.chunk, options.slots, offload, host_experts)
         return fitter.layout(planned, fitter.pages(planned, fitter.headroom))
 
     return patch.object(runtime, "fit_model", fit_model)

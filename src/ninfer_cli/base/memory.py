@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+HOST_HEADROOM = GIB
+"""Pinned memory cannot be swapped, so this much is left for the process itself and for the system."""
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_FILES = (

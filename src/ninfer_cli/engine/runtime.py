@@ -115,7 +115,7 @@ class Runtime:
             self._reuses = options.prefix_cache and layout.plan.page > 0
             staging = staging_pages(layout.plan.page) if options.disk and self._reuses else 0
             replace(layout, host_pages=layout.host_pages + staging).start(progress)
-            announce_offload(artifact, layout)
+            announce_offload(artifact, layout, options)
             self._store = PageStore(layout.backend, layout.pages, layout.host_pages)
             self._cache = PrefixCache(layout.backend, self._store, layout.snapshot_pages)
             self._disk = None

@@ -126,10 +126,10 @@ class Gemm:
 
 
 class PinError(NinferError):
-    """The driver refused to pin host memory, after it had pinned `granted` bytes."""
+    """The driver refused to pin host memory, or the host ran short, after `granted` bytes."""
 
     def __init__(self, granted: int) -> None:
-        super().__init__(f"the driver pinned only {granted:,} bytes of host memory")
+        super().__init__(f"only {granted:,} bytes of host memory could be pinned")
         self.granted = granted
 
 

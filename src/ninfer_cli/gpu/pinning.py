@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ninfer_cli.base.memory import HOST_HEADROOM, free_host_bytes
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import PinError
 
@@ -48,6 +49,8 @@ def pin_all(cuda: Any, index: int, sizes: Sequence[int], register: bool, progres
     stopped = threading.Event()
 
     def pin(size: int) -> Any:
+        if free_host_bytes() - size < HOST_HEADROOM:  # Another process, such as a replica, may be pinning too.
+            stopped.set()
         if stopped.is_set():
             return None
         try:

@@ -9,7 +9,7 @@ from cuda.bindings import driver
 
 from ninfer_cli.base.memory import GIB
 from ninfer_cli.engine.load import backends as processors
-from ninfer_cli.gpu import cuda_device
+from ninfer_cli.gpu import cuda_device, pinning
 from ninfer_cli.gpu.cuda_device import CudaDevice
 from tests.gpu.machine import SUCCESS, Machine
 from tests.ops.cuda.support.devices import DryDevice
@@ -59,7 +59,7 @@ class Host:
         monkeypatch.setattr(cuda_device, "_import_cupy", lambda: cupy)
         monkeypatch.setattr(cuda_device, "CudaDevice", open_dry)
         monkeypatch.setattr(platform, "release", lambda: self.kernel)
-        for module in (cuda_device, processors):
+        for module in (cuda_device, pinning, processors):
             monkeypatch.setattr(module, "free_host_bytes", lambda: self.available)
         return self
 

@@ -17,6 +17,7 @@ from ninfer_cli.engine.load.notices import streaming_advice
 from ninfer_cli.engine.options import RuntimeOptions, VisionOptions
 from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.engine.spec.config import Speculation
+from ninfer_cli.ops.cuda.offload.offloader import CudaOffloader
 from ninfer_cli.ops.cuda.weights.loader import WeightLoader
 from tests.engine.load.host import WSL, Host
 
@@ -166,16 +167,56 @@ def test_under_wsl_weights_are_pinned_and_a_refusal_gives_one_line(machine):
     with start(artifact_of(DENSE)) as runtime:
         assert host.pinned >= runtime.offloaded.total > 8 * GIB
     machine(11.2, kernel=WSL, pinnable=4 * GIB)
-    words = r"the driver pinned only [\d,]+ bytes \([34].\d GiB\); give WSL2 more memory in .wslconfig, or use a file"
+    words = r"only [\d,]+ bytes \([34].\d GiB\) could be pinned; give WSL2 more memory in .wslconfig, or use a file"
     with pytest.raises(NinferError, match=f"^not enough host memory: .*{words}"):
         start(artifact_of(DENSE))
 
 
 @pytest.mark.parametrize("host", [{"pinnable": GIB}, {"available": 2 * GIB}], ids=["refused", "too little"])
-def test_a_model_that_can_start_without_the_host_still_does(machine, host):
+def test_a_model_that_can_start_without_the_host_still_does(machine, host, caplog):
     machine(17, **host)
     with start(artifact_of(DENSE)) as runtime:
         assert (runtime.offloaded.total, runtime.max_context // 1000) == (0, 4)
+    assert re.match(
+        r"the context is only 4,\d+ tokens, as there is not enough host memory.*1.3 GiB", caplog.messages[0]
+    )
+
+
+@pytest.mark.parametrize(("chunk", "thousands"), [(None, 14), (1024, 12)])
+def test_a_host_with_room_only_for_the_embedding_gives_a_shorter_context(machine, chunk, thousands):
+    machine(16.3, available=3 * GIB)
+    layout = fit(artifact_of(DENSE), prefill_chunk=chunk)
+    assert (layout.offloaded.total == layout.offloaded.embedding, layout.context // 1000) == (True, thousands)
+
+
+def test_slots_with_a_short_context_do_not_share_one(machine):
+    machine(15.2)
+    layout = fit(artifact_of(DENSE), prefix_cache=True, slots=8, max_context=8192)
+    assert (layout.context, layout.pages * 64 >= AGENT_CONTEXT) == (8192, True)
+
+
+def test_an_overlay_keeps_enough_weights_on_the_gpu_to_borrow(machine):
+    machine(7.2)
+    layout = fit(artifact_of(DENSE, vision=True), vision=VisionOptions(overlay=True), max_context=65_536)
+    assert (layout.context, layout.tower.memory.weights) == (65_536, 0)
+
+
+def test_a_host_cache_that_is_asked_for_cannot_take_the_rest_of_the_host(machine, caplog):
+    machine(11.2)
+    with start(artifact_of(DENSE), prefix_cache=True, host_cache_mib=30_000) as runtime:
+        assert runtime.plan.host + runtime.occupancy().host_pages * runtime.plan.page < 16 * GIB
+    assert "--host-cache-mib is too much for the host" in caplog.text
+
+
+def test_memory_that_a_desktop_takes_during_the_search_does_not_shorten_the_context(machine, monkeypatch):
+    host, place = machine(11.2), CudaOffloader.place
+
+    def busy_desktop(offloader, offload):
+        host.driver_free -= 8 * MIB
+        return place(offloader, offload)
+
+    monkeypatch.setattr(CudaOffloader, "place", busy_desktop)
+    assert fit(artifact_of(DENSE), max_context=40_000).context == 40_000
 
 
 @pytest.mark.parametrize(

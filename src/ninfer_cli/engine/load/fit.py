@@ -3,15 +3,16 @@
 import logging
 from bisect import bisect_left
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from itertools import product
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.base.memory import GIB, MIB, gc_paused
+from ninfer_cli.base.memory import HOST_HEADROOM, MIB, gc_paused
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.engine.load.backends import BackendFactory
-from ninfer_cli.engine.load.memory import Fitter, MemoryLayout, Planned, ShortageError
+from ninfer_cli.engine.load.memory import Fitter, MemoryLayout, ShortageError
 from ninfer_cli.engine.load.notices import host_shortage
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.gpu.device import PinError
@@ -19,8 +20,6 @@ from ninfer_cli.ops.offload import Offload, OffloadedBytes
 
 log = logging.getLogger("ninfer")
 
-HOST_HEADROOM = GIB
-"""Pinned memory cannot be swapped, so this much is left for the process itself and for the system."""
 EXPERT_SLOTS, STREAMING_SLOTS = 4, 2
 """A server's default slots when their state takes the place of cached experts, and of resident layers."""
 LINK_CHUNK = 1024
@@ -45,42 +44,58 @@ def fit_model(
             raise NinferError(f"{artifact.name} has no experts; leave out --expert-residency and --expert-cache-mib")
         return _within_host_memory(fitter, _fit_over_the_link(fitter, movable))
 
-    spare, resident = whole.plan.free - whole.plan.weights - whole.plan.state, None
-    with suppress(ShortageError):  # Planning takes seconds, so what no prefill chunk could make fit is not tried.
-        resident = fitter.fit() if spare >= 0 else None
-    if resident and resident.pages >= fitter.ample:
-        return resident
-    # Streaming is so slow that a dense model which runs without it keeps a shorter context instead.
-    may_stream = resident is None or bool(movable.experts)
-    try:
-        layout = None
-        if movable.embedding and (not may_stream or spare + movable.embedding >= fitter.ample * whole.plan.page):
-            with suppress(ShortageError):
-                layout = fitter.fit(Offload(embedding=True))
-        if may_stream and (layout is None or layout.pages < fitter.ample):
-            layout = _fit_over_the_link(fitter, movable)
-        if resident and (layout is None or layout.pages <= resident.pages):
-            return resident
-        assert layout is not None
-        return replace(_within_host_memory(fitter, layout), fallback=resident)
-    except ShortageError:
-        if resident is None:
-            raise
-        return resident
+    # Planning takes seconds, so what no prefill chunk could make fit is not tried.
+    spare = whole.plan.free - whole.plan.weights - whole.plan.state
+    layouts = _fitting(fitter.fit) if spare >= 0 else []
+    if layouts and layouts[0].pages >= fitter.ample:
+        return layouts[0]
+    # Streaming is so slow that a dense model which starts with all its weights on the GPU keeps a shorter context.
+    may_cross_the_link = not layouts or bool(movable.experts)
+    if movable.embedding and spare + movable.embedding >= 0:
+        layouts += _fitting(partial(fitter.fit, Offload(embedding=True)))
+    if may_cross_the_link and all(layout.pages < fitter.ample for layout in layouts):
+        over_the_link = partial(_fit_over_the_link, fitter, movable)
+        layouts += _fitting(over_the_link) if layouts else [over_the_link()]
+    # Each layout has more on the host than the one before it, which becomes its fallback.
+    best = layouts[0]
+    for layout in layouts[1:]:
+        best = replace(layout, fallback=best) if layout.pages > best.pages else best
+    return _within_host_memory(fitter, best)
 
 
 def pinned(artifact: Artifact, layout: MemoryLayout, progress: Progress) -> MemoryLayout:
-    """Pin the host memory of a layout's weights. If the driver refuses, return its fallback or raise."""
+    """Pin the host memory of a layout's weights. If that is refused, go on to its fallback or raise."""
     if layout.backend.offloader is None or not layout.offloaded.total:
         return layout
     try:
         layout.backend.offloader.pin(progress)
     except PinError as error:
-        if layout.fallback is None:
-            raise ShortageError(host_shortage(artifact, layout, error.granted, pinning=True)) from None
-        log.warning("%s, so all weights stay on the GPU, with a context of %s", error, f"{layout.fallback.context:,}")
-        return layout.fallback
-    return layout
+        shortage = host_shortage(artifact, layout, error.granted, pinning=True)
+    else:
+        return layout
+    return pinned(artifact, _fall_back(layout, shortage), progress)
+
+
+def _within_host_memory(fitter: Fitter, layout: MemoryLayout) -> MemoryLayout:
+    spare = max(fitter.factory.free_host_bytes - HOST_HEADROOM, 0)
+    if not layout.offloaded.total or layout.plan.host <= spare:
+        return layout
+    return _within_host_memory(fitter, _fall_back(layout, host_shortage(fitter.artifact, layout, spare, pinning=False)))
+
+
+def _fall_back(layout: MemoryLayout, shortage: str) -> MemoryLayout:
+    if layout.fallback is None:
+        raise ShortageError(shortage)
+    log.warning("the context is only %s tokens, as there is %s", f"{layout.fallback.context:,}", shortage)
+    return layout.fallback
+
+
+def _fitting(fit: Callable[[], MemoryLayout]) -> list[MemoryLayout]:
+    """Return the layout, or nothing if it does not fit the GPU."""
+    try:
+        return [fit()]
+    except ShortageError:
+        return []
 
 
 def _fit_over_the_link(fitter: Fitter, movable: OffloadedBytes) -> MemoryLayout:
@@ -93,48 +108,39 @@ def _fit_over_the_link(fitter: Fitter, movable: OffloadedBytes) -> MemoryLayout:
 
     # Every pass copies the uncached experts, so they keep the largest chunk that fits. Its scratch costs few of them.
     smallest = fitter.chunk if options.prefill_chunk else min(fitter.chunk, LINK_CHUNK)
-    chunk = fitter.chunk if host_experts else smallest
+    chunk, wanted = fitter.chunk if host_experts else smallest, fitter.shared_pages(slots)
     while True:
-        planned = fitter.planned(chunk, slots, base, host_experts)
-        if fitter.pages(planned, fitter.preferred_headroom) >= fitter.ample or chunk <= smallest:
+        planned = fitter.declared(chunk, slots, base, host_experts)
+        if fitter.pages(planned, fitter.preferred_headroom) >= wanted or chunk <= smallest:
             break
         chunk = max(chunk // 2, smallest)
 
-    def cached(share: float) -> Offload:
-        return replace(base, cached_share=share) if cache_mib is None else base
+    def cached(step: int) -> Offload:
+        return replace(base, cached_share=step / SHARE_STEPS) if cache_mib is None else base
 
-    def resident(share: float) -> Offload:
-        return replace(base, streamed_share=1 - share)
+    def resident(step: int) -> Offload:
+        return replace(base, streamed_share=1 - step / SHARE_STEPS)
+
+    def pages(offload: Callable[[int], Offload], headroom: int, step: int) -> int:
+        return fitter.pages(fitter.placed(planned, offload(step)), headroom)
 
     # A desktop's extra headroom gives way before an MoE streams its other matrices, or a dense model is refused.
-    for offload in (cached,) if cache_mib else (cached, resident) if host_experts else (resident,):
-        for headroom in (fitter.preferred_headroom, fitter.headroom):
-            if layout := _with_largest_share(fitter, planned, offload, headroom):
-                return layout
-    planned = fitter.placed(planned, base if cache_mib else resident(0))
-    if (pages := fitter.pages(planned, fitter.headroom)) < fitter.needed:
-        shortage = fitter.shortage(planned, pages)
+    offloads = (cached,) if cache_mib else (cached, resident) if host_experts else (resident,)
+    for offload, headroom in product(offloads, dict.fromkeys((fitter.preferred_headroom, fitter.headroom))):
+        pages_at = partial(pages, offload, headroom)
+        # The fewest weights need not take the least memory: an overlay cannot borrow from too few.
+        lends = options.vision and offload is resident
+        step = max(range(0, SHARE_STEPS, SHARE_STEPS // 32), key=pages_at) if lends else 0
+        if pages_at(step) >= wanted:
+            step = _last_step(pages_at, wanted, step)
+            break
+    planned = fitter.placed(planned, offload(step))
+    if (fitting := fitter.pages(planned, headroom)) < fitter.needed:
+        shortage = fitter.shortage(planned, fitting)
         raise ShortageError(f"{shortage}, or lower --expert-cache-mib") if cache_mib else shortage
-    return fitter.layout(planned, pages)
+    return fitter.layout(planned, fitting)
 
 
-def _with_largest_share(
-    fitter: Fitter, planned: Planned, offload: Callable[[float], Offload], headroom: int
-) -> MemoryLayout | None:
-    """Find the largest share, from 0 to 1, that `offload` can keep on the GPU beside the context."""
-
-    def is_too_large(step: int) -> bool:
-        return fitter.pages(fitter.placed(planned, offload(step / SHARE_STEPS)), headroom) < fitter.ample
-
-    if is_too_large(0):
-        return None
-    largest = bisect_left(range(SHARE_STEPS + 1), True, lo=1, key=is_too_large) - 1
-    planned = fitter.placed(planned, offload(largest / SHARE_STEPS))
-    return fitter.layout(planned, fitter.pages(planned, headroom))
-
-
-def _within_host_memory(fitter: Fitter, layout: MemoryLayout) -> MemoryLayout:
-    spare = max(fitter.factory.free_host_bytes - HOST_HEADROOM, 0)
-    if layout.plan.host > spare:
-        raise ShortageError(host_shortage(fitter.artifact, layout, spare, pinning=False))
-    return layout
+def _last_step(pages_at: Callable[[int], int], wanted: int, first: int) -> int:
+    """Bisect for the last step, from `first` on, that leaves room for the wanted pages."""
+    return bisect_left(range(SHARE_STEPS + 1), True, lo=first, key=lambda step: pages_at(step) < wanted) - 1

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.base.memory import GIB, MIB
+from ninfer_cli.base.memory import GIB, HOST_HEADROOM, MIB
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.engine.load.backends import HOST_CACHE_SHARE, BackendFactory
@@ -62,7 +62,7 @@ class MemoryLayout:
     snapshot_pages: int
     tower: Tower | None = None
     fallback: "MemoryLayout | None" = None
-    """A layout with a shorter context and no weights on the host, for when those cannot be pinned."""
+    """A layout with a shorter context and fewer weights on the host, for when that cannot hold these."""
 
     @property
     def offloaded(self) -> OffloadedBytes:
@@ -102,23 +102,35 @@ class Fitter:
         self._host_cache_bytes = _host_cache_bytes(factory, options)
         self._spec = resolve_spec(artifact, options)
         self._tower_weights = read_tower(artifact) if options.vision else None
-        self._plans: dict[tuple[int, int, Offload | None, bool], Planned] = {}
+        self._plans: dict[tuple[int, int, Offload | None], Planned] = {}
 
-    def planned(self, chunk: int, slots: int, offload: Offload | None = None, host_experts: bool = False) -> Planned:
-        """Declare the model on a new backend, unless that has been done with these arguments."""
-        if (key := (chunk, slots, offload, host_experts)) not in self._plans:
-            numerics, drafts = self.options.numerics, self._spec.max_drafts
-            config = BackendConfig(chunk, slots, self._tokenizer_size, numerics, pages_for(self._context), drafts)
-            tokens = max(chunk, slots, config.verified_tokens)
-            config = replace(config, yarn=self._yarn, pass_tokens=tokens, host_experts=host_experts)
-            backend = self.factory.make_backend(config)
-            planned = Planned(backend, config, plan_model(self.artifact, backend, self._spec))
-            self._plans[key] = self.placed(planned, offload) if offload else self._with_tower(planned)
+    def declared(self, chunk: int, slots: int, offload: Offload | None = None, host_experts: bool = False) -> Planned:
+        """Declare the model on a new backend."""
+        numerics, drafts = self.options.numerics, self._spec.max_drafts
+        config = BackendConfig(chunk, slots, self._tokenizer_size, numerics, pages_for(self._context), drafts)
+        tokens = max(chunk, slots, config.verified_tokens)
+        config = replace(config, yarn=self._yarn, pass_tokens=tokens, host_experts=host_experts)
+        backend = self.factory.make_backend(config)
+        planned = Planned(backend, config, plan_model(self.artifact, backend, self._spec))
+        return self.placed(planned, offload) if offload else self._with_tower(planned)
+
+    def planned(self, chunk: int, slots: int, offload: Offload | None = None) -> Planned:
+        """Like `declared`, but the result is shared between equal calls, so its weights must not be moved."""
+        if (key := (chunk, slots, offload)) not in self._plans:
+            self._plans[key] = self.declared(*key)
         return self._plans[key]
 
     def placed(self, planned: Planned, offload: Offload) -> Planned:
+        """Move the weights. The free memory stays as it was first read, so that placements can be compared."""
         assert planned.backend.offloader is not None
-        return self._with_tower(replace(planned, plan=planned.backend.offloader.place(offload)))
+        plan = planned.backend.offloader.place(offload)
+        parts = tuple(replace(part, free=old.free) for part, old in zip(plan.parts, planned.plan.parts, strict=True))
+        return self._with_tower(replace(planned, plan=replace(plan, free=planned.plan.free, parts=parts)))
+
+    def shared_pages(self, slots: int) -> int:
+        """Return `ample`, or with a short context a whole one for each slot, up to the pages of a long one."""
+        each = min(slots * pages_for(self._context), pages_for(AMPLE_CONTEXT))
+        return self.ample if self.options.kv_capacity else max(self.ample, each)
 
     def fit(self, offload: Offload | None = None) -> MemoryLayout:
         """Plan with ever smaller prefill chunks until the model fits."""
@@ -157,8 +169,9 @@ class Fitter:
         backend, config, plan = planned.backend, planned.config, planned.plan
         host_bytes = self._host_cache_bytes
         if backend.offloader and backend.offloader.offloaded.total:
-            left = max(self.factory.free_host_bytes - plan.host, 0)
-            host_bytes = min(host_bytes, left // HOST_CACHE_SHARE if self.options.host_cache_mib is None else left)
+            left = max(self.factory.free_host_bytes - plan.host - HOST_HEADROOM, 0)
+            if self.options.host_cache_mib is None or host_bytes > left:
+                host_bytes = min(host_bytes, left // HOST_CACHE_SHARE)
         context, host_pages = min(self._context, pages * PAGE_TOKENS), host_bytes // plan.page if plan.page else 0
         snapshot_pages = plan.snapshot_pages(config.slots)
         return MemoryLayout(backend, config, plan, context, pages, host_pages, snapshot_pages, planned.tower)

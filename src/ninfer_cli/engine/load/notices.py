@@ -5,8 +5,9 @@ import logging
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.hub.catalogue import Published, catalogue
 from ninfer_cli.artifact.summary import bound_totals
-from ninfer_cli.base.memory import GIB
+from ninfer_cli.base.memory import GIB, MIB
 from ninfer_cli.engine.load.memory import MemoryLayout, amount
+from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.gpu.driver import under_wsl
 from ninfer_cli.ops.batch import PAGE_TOKENS
 
@@ -40,12 +41,17 @@ def describe_offload(layout: MemoryLayout) -> str:
     return " and ".join(parts)
 
 
-def announce_offload(artifact: Artifact, layout: MemoryLayout) -> None:
+def announce_offload(artifact: Artifact, layout: MemoryLayout, options: RuntimeOptions) -> None:
     """Log one line for a started layout, if it has weights on the host."""
     offloader, offloaded = layout.backend.offloader, layout.offloaded
     if offloader is None or not offloaded.total:
         return
     line = f"host memory holds {describe_offload(layout)}; the context is {layout.context:,} tokens"
+    if layout.config.slots > 1:
+        line += f", and {layout.config.slots} slots share a KV cache of {layout.pages * PAGE_TOKENS:,}"
+    cache, asked = layout.host_pages * layout.plan.page, options.prefix_cache * (options.host_cache_mib or 0) * MIB
+    if cache + layout.plan.page < asked:
+        log.warning("beside the weights, --host-cache-mib is too much for the host; using %d", cache // MIB)
     if not offloaded.streamed:
         log.info("%s", line)
         return
@@ -57,11 +63,17 @@ def announce_offload(artifact: Artifact, layout: MemoryLayout) -> None:
 
 def streaming_advice(artifact: Artifact, layout: MemoryLayout) -> str:
     """Say how a layout with streamed layers could do without."""
-    ways = [f"use {smaller_file(artifact, layout.plan.weights + layout.offloaded.embedding)}"]
-    pages = layout.pages - layout.offloaded.streamed // layout.plan.page - 1 if layout.plan.page else 0
+    offloaded, plan = layout.offloaded, layout.plan
+    ways = [
+        "use a smaller model"
+        if offloaded.experts
+        else f"use {smaller_file(artifact, plan.weights + offloaded.embedding)}"
+    ]
+    pages = layout.pages - offloaded.streamed // plan.page - 1 if plan.page else 0
+    pages = layout.fallback.pages if layout.fallback else pages
     if pages * PAGE_TOKENS >= MIN_ADVISED_CONTEXT:
         ways.append(f"give --max-context {pages * PAGE_TOKENS}")
-    if layout.tower and layout.tower.memory.weights >= layout.offloaded.streamed:
+    if layout.tower and layout.tower.memory.weights >= offloaded.streamed:
         ways.append("give --vision-residency overlay")
     return f"To keep them on the GPU, {', or '.join(reversed(ways))}"
 
@@ -69,7 +81,7 @@ def streaming_advice(artifact: Artifact, layout: MemoryLayout) -> str:
 def host_shortage(artifact: Artifact, layout: MemoryLayout, available: int, pinning: bool) -> str:
     """Say that a layout's weights need more host memory than is `available`, or than the driver will pin."""
     needed = layout.offloaded.total if pinning else layout.plan.host
-    cause = f"the driver pinned only {amount(available)}" if pinning else f"{amount(available)} can be spared"
+    cause = f"only {amount(available)} could be pinned" if pinning else f"{amount(available)} can be spared"
     remedy = "give WSL2 more memory in .wslconfig" if under_wsl() else "free some host memory"
     fitting = max(_model_bytes(layout) - (needed - available), layout.plan.weights)
     return (

@@ -20,11 +20,10 @@ FAMILIES: list[Family] = [Qwen35(), Llama(), Qwen2(), Qwen3()]
 
 
 def family_of(artifact: Artifact) -> Family:
-    fields = config_fields(artifact)
-    for family in FAMILIES:
-        if fields.get("architectures") in ([name] for name in family.schema.model_types):
-            return family
-    fields.refuse("architectures", f"one of a family that runs ({', '.join(each.schema.name for each in FAMILIES)})")
+    fields, families = config_fields(artifact), {name: each for each in FAMILIES for name in each.schema.model_types}
+    if fields.array("architectures") not in [[name] for name in families]:
+        fields.refuse("architectures", f"of a family that runs ({', '.join(each.schema.name for each in FAMILIES)})")
+    return families[fields["architectures"][0]]
 
 
 def read_config(artifact: Artifact) -> DecoderConfig:
