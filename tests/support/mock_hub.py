@@ -1,25 +1,40 @@
 """A Hugging Face Hub on the loopback interface, which can be told to misbehave."""
 
 import hashlib
+import json
+import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, quote, unquote
 
 from huggingface_hub import constants
 
 COMMIT = "c0ffee" * 6 + "abcd"
 REPOSITORY = "someone/tiny"
 TOKEN = "hf_made_up"
-LARGE = (".safetensors", ".ninfer")
+LARGE = (".safetensors", ".ninfer", ".gguf")
+RENAMED = "someone/before"
+"""An earlier name of the repository, which redirects to it."""
+PAGE_ENTRIES = 3
 
 
 class MockHub(ThreadingHTTPServer):
-    """Serves `files` of one repository. As on the Hub, every file is redirected, and large ones state a digest."""
+    """Serves `files` of one repository, and lists them in pages.
+
+    As on the Hub, every file is redirected, and large ones state a digest.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files = {}
+        self.commit = COMMIT
+        self.branches = ["main"]
+        self.requests = []
+        """The path of every request."""
+        self.api_faults = []
+        """One for each coming call of the API: None, (status, headers), or the bytes of an answer."""
         self.storage_url = self.url
         self.faults = []
         """One for each coming GET of content: a status, (status, headers), ("cut", bytes to send), "flip" or
@@ -33,6 +48,17 @@ class MockHub(ThreadingHTTPServer):
         """Clients hang up in mid-transfer on purpose."""
 
 
+def _git_id(data):
+    return hashlib.sha1(b"blob %d\0%b" % (len(data), data)).hexdigest()
+
+
+def _entry(name, data):
+    entry = {"type": "file", "oid": _git_id(data), "size": len(data), "path": name}
+    if name.endswith(LARGE):
+        entry["lfs"] = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 134}
+    return entry
+
+
 class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *arguments):
         pass
@@ -42,19 +68,48 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.server.authorisations.add(self.headers["Authorization"])
-        folder, _, name = self.path.rpartition("/")
-        data = self.server.files.get(name)
-        if folder == "/storage":
-            self._content(name, data)
-        elif not folder.startswith(f"/{REPOSITORY}/"):
-            self._reply(401)
-        elif data is None or folder.rpartition("/")[2] not in ("main", COMMIT):
-            self._reply(404)
+        self.server.requests.append(self.path)
+        path, _, query = self.path.partition("?")
+        if path.startswith("/storage/"):
+            name = unquote(path.removeprefix("/storage/"))
+            return self._content(name, self.server.files.get(name))
+        route = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)/(resolve|revision|tree)/([^/]+)/?(.*)", path)
+        repository, verb, revision, name = map(unquote, route.groups())
+        if repository == RENAMED:
+            return self._reply(307, {"Location": self.path.replace(RENAMED, REPOSITORY)})
+        if repository.lower() != REPOSITORY:
+            return self._reply(401, {"X-Error-Code": "RepoNotFound"})
+        if revision not in (*self.server.branches, self.server.commit):
+            return self._reply(404, {"X-Error-Code": "RevisionNotFound"})
+        if verb != "resolve":
+            return self._api(verb, parse_qs(query))
+        if (data := self.server.files.get(name)) is None:
+            return self._reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": self.server.commit})
+        headers = {"Location": f"{self.server.storage_url}/storage/{quote(name)}", "X-Repo-Commit": self.server.commit}
+        if name.endswith(LARGE):
+            headers |= {"X-Linked-Size": len(data), "X-Linked-ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
         else:
-            headers = {"Location": f"{self.server.storage_url}/storage/{name}", "X-Repo-Commit": COMMIT}
-            if name.endswith(LARGE):
-                headers |= {"X-Linked-Size": len(data), "X-Linked-ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
-            self._reply(302, headers)
+            headers["X-Linked-ETag"] = f'"{_git_id(data)}"'
+        return self._reply(302, headers)
+
+    def _api(self, verb, query):
+        match self.server.api_faults.pop(0) if self.server.api_faults else None:
+            case (int(status), headers):
+                return self._reply(status, headers)
+            case bytes(body):
+                return self._reply(200, body=body)
+        if verb == "revision":
+            return self._reply(200, body=json.dumps({"id": REPOSITORY, "sha": self.server.commit}).encode())
+        files = self.server.files
+        folders = sorted({name.rpartition("/")[0] for name in files} - {""})
+        entries = [{"type": "directory", "oid": COMMIT, "size": 0, "path": name} for name in folders]
+        recursive = query.get("recursive", [""])[0].lower() == "true"
+        entries += [_entry(name, data) for name, data in files.items() if recursive or "/" not in name]
+        first, headers = int(query.get("cursor", [0])[0]), {}
+        if first + PAGE_ENTRIES < len(entries):
+            following = f"{self.path.partition('?')[0]}?recursive={recursive}&cursor={first + PAGE_ENTRIES}"
+            headers["Link"] = f'<{self.server.storage_url}{following}>; rel="next"'
+        return self._reply(200, headers, json.dumps(entries[first : first + PAGE_ENTRIES]).encode())
 
     def _content(self, name, data):
         first, _, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")

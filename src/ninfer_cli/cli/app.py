@@ -21,7 +21,9 @@ PROGRAM = "ninfer"
 COMMANDS = {
     "run": "Answer a prompt, or chat.",
     "serve": "Answer OpenAI, Anthropic and llama.cpp clients over HTTP.",
-    "download": "Fetch a model by name, or list the names.",
+    "download": "Fetch a model from Hugging Face. Alias: pull.",
+    "list": "List the models that ninfer keeps.",
+    "rm": "Remove a model that ninfer fetched or converted.",
     "convert": "Make a .ninfer file from a Hugging Face checkpoint or a GGUF file.",
     "inspect": "Show what a model holds, and how it would fit the GPU.",
     "bench": "Time prefill and decode against the card's roofline.",
@@ -32,6 +34,7 @@ COMMANDS = {
     "completion": "Print a script of completions for bash, zsh or fish.",
 }
 """Maps each command to its line in the general help. Each is a module in `commands/` with a function `command`."""
+ALIASES = COMMAND_ALIASES | {"pull": "download", "ls": "list"}
 DEFAULT_COMMAND = "run"
 LAYERED: dict[str, type[LayeredCommand]] = {"run": LayeredCommand, "perplexity": LayeredCommand, "serve": ServeCommand}
 """The commands that take `--config`."""
@@ -67,11 +70,11 @@ def choose_command(script: str, arguments: list[str]) -> tuple[str | None, list[
         return None, HELP_FLAGS[:1]
     if arguments[0] == "help":
         return choose_command(script, [*arguments[1:2], HELP_FLAGS[0]])
-    name = COMMAND_ALIASES.get(arguments[0], arguments[0])
+    name = ALIASES.get(arguments[0], arguments[0])
     if name in COMMANDS:
         return name, arguments[1:]
-    near = difflib.get_close_matches(name, [*COMMANDS, *COMMAND_ALIASES], n=1, cutoff=TYPO_LIKENESS)
-    if near and name.isalpha() and not os.path.isfile(name):
+    near = difflib.get_close_matches(name, [*COMMANDS, *ALIASES], n=1, cutoff=TYPO_LIKENESS)
+    if near and name.isalpha() and not os.path.exists(name):
         raise NinferError(f"there is no command or model {name!r}; did you mean '{PROGRAM} {near[0]}'?")
     return DEFAULT_COMMAND, arguments
 

@@ -10,7 +10,8 @@ from typing import Any
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli import UsageError, exit_after
-from ninfer_cli.cli.app import COMMANDS, HELP_FLAGS, LAYERED, PROGRAM, dispatch
+from ninfer_cli.cli.app import ALIASES, COMMANDS, HELP_FLAGS, LAYERED, PROGRAM, dispatch
+from ninfer_cli.cli.config.command import HUB_FLAGS, on_the_hub
 from ninfer_cli.cli.config.file import ConfigEntry
 from ninfer_cli.cli.config.profiles import ServeCommand, overrides, profiles_of
 from ninfer_cli.server.options import ServerOptions
@@ -53,7 +54,7 @@ def start(arguments: list[str]) -> int:
         arguments = ["serve", *_launch(rest)]
     elif name == PROGRAM:
         arguments = rest
-    elif name not in (*COMMANDS, "--version"):
+    elif name not in (*COMMANDS, *ALIASES, "--version"):
         raise UsageError(f"the container has no command {name!r}; use run, serve, download or ninfer, or see --help")
     if arguments[:1] != ["serve"]:
         _record_address("")
@@ -62,6 +63,8 @@ def start(arguments: list[str]) -> int:
 
 def _launch(arguments: list[str]) -> list[str]:
     """Translate `[MODEL [PROFILE]] [FLAGS]` to the arguments of `serve`."""
+    if len(arguments) > 1 and arguments[0] in HUB_FLAGS:
+        arguments = [on_the_hub(arguments[1]), *arguments[2:]]
     count = next((index for index, word in enumerate(arguments) if word.startswith("-")), len(arguments))
     if count > 2:
         raise UsageError(f"unexpected argument {arguments[2]!r}; the order is 'run MODEL [PROFILE] [FLAGS]'")

@@ -33,7 +33,7 @@ OPTIONS = (
 
 
 class Engine:
-    """A loaded model: a `.ninfer` or `.gguf` file, or a name such as `smollm2-135m`.
+    """A loaded model: a `.ninfer` or `.gguf` file, a folder, `owner/repo[:QUANT]`, or a name like `smollm2-135m`.
 
     Options are named after the flags of `ninfer run`. One generation runs at a time.
     """

@@ -13,7 +13,8 @@ from types import SimpleNamespace
 import pytest
 
 from ninfer_cli.artifact.artifact import Artifact
-from ninfer_cli.artifact.hub.catalogue import Converted, Published, catalogue, content_sha256, fetch, resolve
+from ninfer_cli.artifact.hub.catalogue import Converted, Published, catalogue, content_sha256
+from ninfer_cli.artifact.hub.resolve import pull, resolve
 from ninfer_cli.base.errors import NinferError
 from tests.support.checkpoints import LLAMA, write_checkpoint
 from tests.support.mock_hub import COMMIT, REPOSITORY, TOKEN, as_the_hub, running
@@ -49,7 +50,7 @@ def starts(hub):
 
 def test_every_name_is_pinned():
     entries = catalogue()
-    assert list(entries)[:4] == ["smollm2-135m", "qwen38-27b", "qwen36-27b", "qwen36-35b-a3b"]
+    assert list(entries)[:4] == ["smollm2-135m", "smollm2-360m", "smollm2-1.7b", "qwen38-27b"]
     assert len({entry.file for entry in entries.values()}) == len(entries)
     assert all(re.fullmatch("[0-9a-f]{40}", entry.revision) for entry in entries.values())
     assert all(re.fullmatch("[0-9a-f]{64}", entry.sha256) for entry in entries.values() if isinstance(entry, Published))
@@ -66,7 +67,7 @@ def test_a_download_is_checked_and_not_repeated(ninfer, hub, path):
 
 def test_progress_runs_from_nothing_to_all(hub):
     reports = []
-    fetch("big", lambda *report: reports.append(report))
+    pull("big", lambda *report: reports.append(report))
     assert reports == sorted(reports)
     assert (reports[0], reports[-1]) == tuple(("Downloading big.ninfer", n, len(DATA), "B") for n in (0, len(DATA)))
 
@@ -144,9 +145,9 @@ def test_the_next_run_resumes_after_ctrl_c_or_a_full_disk(hub, path, failure, ra
             raise failure
 
     with pytest.raises(raised):
-        fetch("big", progress)
+        pull("big", progress)
     assert not path.exists()
-    fetch("big")
+    pull("big")
     assert starts(hub)[-1] > 0
     assert contents(path.parent) == {"big.ninfer": DATA}
 
@@ -192,19 +193,19 @@ def test_another_file_of_that_name_is_replaced_only_by_force(ninfer, hub, path):
 
 def test_rivals_fetch_once(hub, path):
     with ThreadPoolExecutor(3) as pool:
-        assert set(pool.map(fetch, ["big"] * 3)) == {path}
+        assert set(pool.map(pull, ["big"] * 3)) == {path}
     assert starts(hub) == [0]
 
 
 def test_the_token_goes_to_the_hub_and_not_to_its_storage(hub):
     with running() as storage:
         storage.files, hub.storage_url = hub.files, storage.url
-        fetch("big")
+        pull("big")
     assert (hub.authorisations, storage.authorisations) == ({f"Bearer {TOKEN}"}, {None})
 
 
 def test_settings_that_rule_a_download_out(ninfer, hub, tmp_path, monkeypatch):
-    assert "choose one of big, small" in ninfer.fails("download", "huge")
+    assert "one of big, small" in ninfer.fails("download", "huge")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert "HF_HUB_OFFLINE" in ninfer.fails("download", "big")
     (tmp_path / "file").touch()
@@ -237,12 +238,13 @@ def test_a_small_model_is_fetched_and_converted_on_first_use(ninfer, hub, tmp_pa
 
 
 @pytest.mark.download
-def test_smollm2(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("name", "width"), [("smollm2-135m", 576), ("smollm2-360m", 960), ("smollm2-1.7b", 2048)])
+def test_smollm2(tmp_path, monkeypatch, name, width):
     monkeypatch.setenv("NINFER_MODEL_DIR", str(tmp_path))
-    with Artifact.open(resolve("smollm2-135m")) as artifact:
-        assert artifact.directory.provenance["revision"] == catalogue()["smollm2-135m"].revision
-        assert content_sha256(artifact) == catalogue()["smollm2-135m"].content_sha256
-        assert artifact.parameter("text/output_head", (49_152, 576)).parts[0].tensor.format.name == "q8_g32_fp16"
+    with Artifact.open(pull(name)) as artifact:
+        assert artifact.directory.provenance["revision"] == catalogue()[name].revision
+        assert content_sha256(artifact) == catalogue()[name].content_sha256
+        assert artifact.parameter("text/output_head", (49_152, width)).parts[0].tensor.format.name == "q8_g32_fp16"
         assert b"<|im_start|>" in artifact.resource("chat_template.jinja")
 
 

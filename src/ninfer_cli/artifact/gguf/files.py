@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from ninfer_cli.artifact.gguf.header import (
     MAGIC,
@@ -21,6 +21,7 @@ from ninfer_cli.base.validate import MalformedError, as_size
 
 OpenFile = Callable[[Path], InputFile]
 MAX_PARTS = 256
+FIRST_PIECE = 1 << 20
 FETCH_AGAIN = "download it again"
 _PART_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf", re.DOTALL)
 
@@ -33,7 +34,7 @@ def is_gguf(path: Path) -> bool:
         return path.suffix.lower() == ".gguf" or file.read(0, min(file.size, len(MAGIC))) == MAGIC
 
 
-def model_name(path: Path) -> str:
+def model_name(path: PurePath) -> str:
     """Give the file's name without its suffix or its number in a split."""
     return part[1] if (part := _PART_NAME.fullmatch(path.name)) else path.stem
 
@@ -49,7 +50,7 @@ def open_files(path: Path, stack: ExitStack, open_file: OpenFile = InputFile) ->
     if metadata.get("split.no") != 0 or path != paths[0]:
         raise NinferError(f"{path} is one of {count} parts; name the first, which must be called {paths[0].name}")
     for index, other in enumerate(paths[1:], start=1):
-        if not os.path.exists(other):
+        if os.path.exists(path) and not os.path.exists(other):
             raise NinferError(f"{other} is missing; put every part of {path.name} beside it")
         file, header = _open(other, stack, open_file)
         if any(header.metadata.get(key) != metadata.get(key) for key in ("split.count", "split.tensors.count")) or (
@@ -62,13 +63,23 @@ def open_files(path: Path, stack: ExitStack, open_file: OpenFile = InputFile) ->
     return parts
 
 
+def _pieces(file: InputFile) -> Iterator[bytes]:
+    """Yield a file's start in pieces that double what has been read, as a header does not state its length."""
+    done, end = 0, min(file.size, MAX_HEADER_BYTES)
+    while done < end:
+        size = min(done or FIRST_PIECE, end - done)
+        yield file.read(done, size)
+        done += size
+
+
 def _open(path: Path, stack: ExitStack, open_file: OpenFile) -> tuple[InputFile, Header]:
     file = stack.enter_context(closing(open_file(path)))
-    data = file.read(0, min(file.size, MAX_HEADER_BYTES))
+    pieces = _pieces(file)
+    data = next(pieces, b"")
     if data.startswith(b"version "):
         raise NinferError(f"{path} is a Git LFS pointer; fetch the real file with `git lfs pull`")
     try:
-        return file, parse_header(data)
+        return file, parse_header(data, lambda: next(pieces, b""))
     except VersionError as error:
         raise NinferError(
             f"{path} is {error}, and only little-endian versions 2 and 3 are supported; use another file"

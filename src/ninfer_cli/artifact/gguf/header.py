@@ -4,6 +4,7 @@
 """
 
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,9 +57,12 @@ class Header:
     data_start: int
 
 
-def parse_header(data: bytes) -> Header:
-    """Parse a file's first bytes. Raises `EndedError`, `VersionError` or `MalformedError`."""
-    cursor = _Cursor(data)
+def parse_header(data: bytes, more: Callable[[], bytes] = bytes) -> Header:
+    """Parse a file's first bytes. Raises `EndedError`, `VersionError` or `MalformedError`.
+
+    `more` is called when the header goes on, and gives the next bytes or none.
+    """
+    cursor = _Cursor(data, more)
     if cursor.take(len(MAGIC)) != MAGIC:
         raise MalformedError("it does not start with 'GGUF'")
     version = cursor.number("I")
@@ -80,15 +84,15 @@ def parse_header(data: bytes) -> Header:
 
 
 class _Cursor:
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, more: Callable[[], bytes]) -> None:
         self.position = 0
-        self._data = data
+        self._data, self._more = data, more
         self._items = 0
 
     def take(self, size: int) -> bytes:
         start, self.position = self.position, self.position + size
         if self.position > len(self._data):
-            raise EndedError
+            self._reach(self.position)
         return self._data[start : self.position]
 
     def number(self, code: str) -> Any:
@@ -115,6 +119,14 @@ class _Cursor:
             )
         return self._values(key, type, count)
 
+    def _reach(self, end: int) -> tuple[bytes, int]:
+        """Read on until the data has `end` bytes. Returns the data and its length."""
+        while len(self._data) < end:
+            if end > MAX_HEADER_BYTES or not (piece := self._more()):
+                raise EndedError
+            self._data += piece
+        return self._data, len(self._data)
+
     def _values(self, key: str, type: int, count: int) -> list[Any]:
         if type == _STRING:
             return self._strings(count)
@@ -130,13 +142,11 @@ class _Cursor:
         data, size, end, strings = self._data, len(self._data), self.position, []
         try:
             for _ in range(count):
-                start = end + 8
-                end = start + _LENGTH.unpack_from(data, end)[0]
-                if end > size:
-                    raise EndedError
+                if (start := end + 8) > size:
+                    data, size = self._reach(start)
+                if (end := start + _LENGTH.unpack_from(data, end)[0]) > size:
+                    data, size = self._reach(end)
                 strings.append(data[start:end].decode())
-        except struct.error:
-            raise EndedError from None
         except UnicodeDecodeError:
             raise MalformedError(f"the string at byte {start:,} is not UTF-8") from None
         self.position = end

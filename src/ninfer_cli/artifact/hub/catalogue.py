@@ -1,18 +1,27 @@
-"""The catalogue of named models, and the folder that they are kept in."""
+"""The catalogue: the models that have short names."""
 
 import hashlib
+import json
 import logging
 import os
 import tomllib
-from contextlib import closing
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.convert.recipes import RECIPES
+from ninfer_cli.artifact.hub.folder import checkpoint_folder, exclusive, model_folder, staging_folder, unfinished_files
+from ninfer_cli.artifact.hub.names import MAIN, ModelName
+from ninfer_cli.artifact.hub.quants import SourceFile
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.base.files import cache_folder, user_path
-from ninfer_cli.base.progress import Progress, silent
+from ninfer_cli.base.files import replacing
+from ninfer_cli.base.progress import Progress
+
+__all__ = ["Converted", "ListedModel", "Published", "catalogue", "content_sha256", "listed_models", "staging_folder"]
+
+RECEIPT_VERSION = 1
 
 log = logging.getLogger("ninfer")
 
@@ -29,10 +38,14 @@ class Published:
     profiles: dict[str, dict[str, str | int]] = field(default_factory=dict)
     """Flags for `ninfer serve`, by the profile's name."""
 
+    @property
+    def source_file(self) -> SourceFile:
+        return SourceFile(self.file, self.revision, self.bytes, self.sha256)
+
 
 @dataclass(frozen=True)
 class Converted:
-    """A checkpoint in a Hub repository, small enough to be fetched and converted on first use."""
+    """A checkpoint in a Hub repository, which is fetched and converted."""
 
     repository: str
     revision: str
@@ -40,19 +53,8 @@ class Converted:
     recipe: str
     content_sha256: str
     """The digest of the converted file's resources and tensors. Its header has a random id, so it is left out."""
-
-
-class NotDownloadedError(NinferError):
-    """A listed model is too large to be fetched unasked."""
-
-    def __init__(self, name: str, entry: Published) -> None:
-        size = f"{entry.bytes / 1e9:.1f} GB"
-        super().__init__(f"{name} is not in {model_folder()}; fetch its {size} with `ninfer download {name}`")
-        self.entry = entry
-
-    def __reduce__(self) -> tuple[type[NinferError], tuple[str]]:
-        """Another process gets only the message."""
-        return NinferError, (str(self),)
+    bytes: int = 0
+    """The size of the checkpoint's weights."""
 
 
 def catalogue() -> dict[str, Published | Converted]:
@@ -62,62 +64,6 @@ def catalogue() -> dict[str, Published | Converted]:
     path = in_wheel if in_wheel.exists() else here.parents[4] / "models.toml"
     tables = tomllib.loads(path.read_text(encoding="utf-8"))
     return {name: Converted(**table) if "recipe" in table else Published(**table) for name, table in tables.items()}
-
-
-def model_folder() -> Path:
-    """Where named models are kept. It may not exist yet."""
-    folder = os.environ.get("NINFER_MODEL_DIR")
-    return user_path(folder) if folder else cache_folder() / "models"
-
-
-def resolve(model: str | os.PathLike[str], progress: Progress = silent) -> Path:
-    """The artifact that a path, a catalogue name or the name of its file stands for.
-
-    A small model that is not here yet is fetched.
-    """
-    name = os.fspath(model)
-    given = user_path(name)
-    if os.path.isfile(given):
-        return given
-    entries = catalogue()
-    name = next((known for known, entry in entries.items() if entry.file == name), name)
-    if name not in entries:
-        if os.path.isdir(given):
-            raise NinferError(f"{given} is a folder; name a .ninfer or .gguf file, or make one with `ninfer convert`")
-        raise NinferError(
-            f"there is no model {name!r}: give the path of a .ninfer or .gguf file, or one of {', '.join(entries)}"
-        )
-    entry = entries[name]
-    path = model_folder() / entry.file
-    if os.path.isfile(path):
-        return path
-    if isinstance(entry, Published):
-        raise NotDownloadedError(name, entry)
-    return fetch(name, progress)
-
-
-def fetch(name: str, progress: Progress = silent, *, force: bool = False) -> Path:
-    """Put a named model in the model folder. A file that is there already is checked, or with `force` replaced."""
-    from ninfer_cli.artifact.hub.download import exclusive  # Late: HTTP clients are slow to import.
-
-    entries = catalogue()
-    if name not in entries:
-        raise NinferError(
-            f"there is no model named {name!r}; choose one of {', '.join(entries)}, or use `ninfer convert`"
-        )
-    entry = entries[name]
-    path = model_folder() / entry.file
-    with exclusive(path):
-        if force or not os.path.isfile(path):
-            _make(entry, name, path, progress)
-        elif not _is_intact(entry, path, progress):
-            raise NinferError(f"{path} is damaged or another model; replace it with `ninfer download {name} --force`")
-    return path
-
-
-def staging_folder() -> Path:
-    """Where a repository's files wait to be converted."""
-    return model_folder() / "checkpoints"
 
 
 def content_sha256(artifact: Artifact) -> str:
@@ -132,27 +78,99 @@ def content_sha256(artifact: Artifact) -> str:
     return digest.hexdigest()
 
 
-def _make(entry: Published | Converted, name: str, path: Path, progress: Progress) -> None:
-    from ninfer_cli.artifact.convert.run import convert
-    from ninfer_cli.artifact.hub.download import RemoteFile, Repository
-    from ninfer_cli.artifact.hub.sources import repository_files
+@dataclass(frozen=True)
+class ListedModel:
+    """An entry of the catalogue and its place in the model folder, whether or not its file is there yet."""
 
-    log.info("fetching %s from %s into %s", name, entry.repository, path.parent)
-    if isinstance(entry, Converted):
-        with repository_files(entry.repository, entry.revision, staging_folder(), progress) as files:
-            convert(files, path, RECIPES[entry.recipe], progress, name=name)
-    else:
-        with closing(Repository(entry.repository)) as repository:
-            repository.download(RemoteFile(entry.file, entry.revision, entry.bytes, entry.sha256), path, progress)
+    name: str
+    entry: Published | Converted
+
+    @property
+    def path(self) -> Path:
+        return model_folder() / self.entry.file
+
+    @property
+    def repository(self) -> str:
+        return self.entry.repository
+
+    def is_named(self, name: str | ModelName) -> bool:
+        """Match its name, its file's name, or the repository of a ready artifact."""
+        if isinstance(name, str):
+            return name in (self.name, self.entry.file)
+        sources = (ModelName(self.repository, revision) for revision in (MAIN, self.entry.revision))
+        is_ready = isinstance(self.entry, Published)
+        return is_ready and name.tag in (None, self.entry.file) and any(map(name.has_source_of, sources))
+
+    def is_here(self, sidecars: Sequence[str] = ()) -> bool:
+        return os.path.isfile(self.path)
+
+    def download_bytes(self, sidecars: Sequence[str]) -> int:
+        """Count what the Hugging Face cache does not hold."""
+        from ninfer_cli.artifact.hub import hf_cache
+
+        if isinstance(self.entry, Published):
+            return 0 if hf_cache.cached_file(self.repository, self.entry.source_file) else self.entry.bytes
+        held = hf_cache.snapshot_files(self.repository, self.entry.revision)
+        return max(self.entry.bytes - sum(file.size for file in held if file.name.endswith(".safetensors")), 0)
+
+    def fetch(self, sidecars: Sequence[str], progress: Progress, *, force: bool = False) -> Path:
+        """Put its file in the model folder, unless it is there. `force` replaces it."""
+        with exclusive(self.path):
+            if force or not self.is_here():
+                self._make(progress)
+                with replacing(self._receipt) as receipt:
+                    receipt.write(self._stamp())
+        return self.path
+
+    def is_intact(self, progress: Progress) -> bool:
+        from ninfer_cli.artifact.hub.download import file_sha256
+
+        if isinstance(self.entry, Published):
+            return (
+                self.path.stat().st_size == self.entry.bytes and file_sha256(self.path, progress) == self.entry.sha256
+            )
+        try:
+            with Artifact.open(self.path) as artifact:
+                return content_sha256(artifact) == self.entry.content_sha256
+        except NinferError:
+            return False
+
+    def own_files(self) -> list[Path]:
+        """List what ninfer put on the disk for it. Users keep files of their own in this folder, under these names."""
+        files = unfinished_files(self.path)
+        with suppress(OSError):
+            if self._receipt.read_bytes() == self._stamp():
+                files.append(self.path)
+        if isinstance(self.entry, Converted) and not self.is_here():
+            files += sorted(checkpoint_folder(staging_folder(), self.repository, self.entry.revision).glob("*"))
+        return files
+
+    def remove(self) -> None:
+        with exclusive(self.path):
+            for path in (*self.own_files(), self._receipt):
+                path.unlink(missing_ok=True)
+
+    @property
+    def _receipt(self) -> Path:
+        """It shows that the file is still the one that ninfer put there."""
+        return model_folder() / "receipts" / f"{self.entry.file}.json"
+
+    def _stamp(self) -> bytes:
+        status = self.path.lstat()
+        stamp = {"schema_version": RECEIPT_VERSION, "bytes": status.st_size, "modified": int(status.st_mtime)}
+        return json.dumps(stamp).encode()
+
+    def _make(self, progress: Progress) -> None:
+        from ninfer_cli.artifact.convert.run import convert
+        from ninfer_cli.artifact.hub.sources import bring, repository_files
+
+        if isinstance(self.entry, Published):
+            bring(self.repository, self.entry.source_file, self.path, progress)
+            return
+        log.info("fetching %s from %s into %s", self.name, self.repository, self.path.parent)
+        with repository_files(self.repository, self.entry.revision, staging_folder(), progress) as files:
+            convert(files, self.path, RECIPES[self.entry.recipe], progress, name=self.name)
 
 
-def _is_intact(entry: Published | Converted, path: Path, progress: Progress) -> bool:
-    from ninfer_cli.artifact.hub.download import file_sha256
-
-    if isinstance(entry, Published):
-        return path.stat().st_size == entry.bytes and file_sha256(path, progress) == entry.sha256
-    try:
-        with Artifact.open(path) as artifact:
-            return content_sha256(artifact) == entry.content_sha256
-    except NinferError:
-        return False
+def listed_models() -> list[ListedModel]:
+    return [ListedModel(name, entry) for name, entry in catalogue().items()]

@@ -1,4 +1,4 @@
-"""Downloads files from a Hugging Face repository, with resuming and checksums.
+"""Lists the files of a Hugging Face repository and downloads them, with resuming and checksums.
 
 `hf_hub_download` is not used because it writes to a fresh temporary file, so a new run cannot resume an interrupted
 download. The cost is that files do not come by Xet and do not enter the shared Hugging Face cache.
@@ -9,21 +9,24 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 from http import HTTPStatus
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar
+from urllib.parse import quote
 
 import httpx
-from filelock import FileLock, Timeout
 from huggingface_hub import constants, get_token, hf_hub_url
 
+from ninfer_cli.artifact.hub.folder import partial_path
+from ninfer_cli.artifact.hub.quants import SourceFile
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import require_disk_space
+from ninfer_cli.base.json import parse_json
 from ninfer_cli.base.progress import Progress
+from ninfer_cli.base.validate import MalformedError, as_list, as_mapping, quoted
 
 TIMEOUT = httpx.Timeout(120, connect=15)
 PAUSES = (1.0, 2.0, 4.0)
@@ -33,20 +36,12 @@ RATE_LIMIT_PAUSE = 60
 MAX_PAUSE = 900
 """The longest wait in seconds. The Hub counts requests in windows of five minutes, so a far longer one is an error."""
 HASH_BLOCK = 8 << 20
+MAX_PAGES = 100
+"""A page of a listing has up to 1,000 files."""
+COMMIT, SHA256 = re.compile("[0-9a-f]{40}"), re.compile("[0-9a-f]{64}")
 
 log = logging.getLogger("ninfer")
 Result = TypeVar("Result")
-
-
-@dataclass(frozen=True)
-class RemoteFile:
-    """A file on the Hub, with the size and digest that its download must have."""
-
-    name: str
-    commit: str
-    size: int
-    sha256: str | None
-    """The Hub gives no digest for small files."""
 
 
 class _TransientError(Exception):
@@ -71,30 +66,9 @@ def _requested_wait(response: httpx.Response) -> int:
     return int(reset[1]) if reset else RATE_LIMIT_PAUSE
 
 
-@contextmanager
-def exclusive(path: Path) -> Iterator[None]:
-    """Make other processes that want to fetch `path` wait."""
-    lock = FileLock(path.with_name(f".{path.name}.lock"))
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            log.info("waiting for another process that is fetching %s", path.name)
-            lock.acquire()
-    except OSError as error:
-        raise NinferError(
-            f"cannot write to {path.parent}: {error.strerror}; set NINFER_MODEL_DIR to another folder"
-        ) from None
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-def file_sha256(path: Path, progress: Progress) -> str:
+def file_sha256(path: Path, progress: Progress, name: str | None = None) -> str:
     with path.open("rb") as file:
-        return _hash(file, f"Checking {path.name}", progress).hexdigest()
+        return _hash(file, f"Checking {name or path.name}", progress).hexdigest()
 
 
 def _hash(file: BinaryIO, phase: str, progress: Progress) -> "hashlib._Hash":
@@ -106,6 +80,25 @@ def _hash(file: BinaryIO, phase: str, progress: Progress) -> "hashlib._Hash":
         digest.update(block)
         progress(phase, file.tell(), total, "B")
     return digest
+
+
+def _endpoint() -> str | None:
+    return os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
+
+
+def _listed_file(entry: object, commit: str) -> SourceFile | None:
+    """Read an entry of a listing. A folder gives None."""
+    match entry:
+        case {"type": "file", "path": str(name), "size": int(size), "oid": str(oid)} if size >= 0:
+            if any(part in ("", ".", "..") for part in name.split("/")) or "\\" in name or not name.isprintable():
+                return None
+            match entry:
+                case {"lfs": {"oid": str(digest)}} if SHA256.fullmatch(digest):
+                    return SourceFile(name, commit, size, digest, digest)
+            return SourceFile(name, commit, size, None, oid)
+        case {"type": str(kind)} if kind != "file":
+            return None
+    raise MalformedError(f"it has the entry {quoted(entry)}")
 
 
 class _Partial:
@@ -145,27 +138,47 @@ class Repository:
     def close(self) -> None:
         self._client.close()
 
-    def describe(self, name: str, revision: str) -> RemoteFile | None:
+    def files(self, revision: str) -> list[SourceFile]:
+        """List every file at the commit that a branch, tag or commit names now."""
+        base = f"{_endpoint() or constants.ENDPOINT}/api/models/{self.id}"
+        try:
+            about, _ = self._page(f"{base}/revision/{quote(revision, safe='')}", revision)
+            commit = as_mapping(about, "its description").get("sha")
+            if not isinstance(commit, str) or not COMMIT.fullmatch(commit):
+                raise MalformedError("it names no commit")
+            files: list[SourceFile] = []
+            query: str | None = "recursive=true"
+            for _ in range(MAX_PAGES):
+                entries, query = self._page(f"{base}/tree/{commit}?{query}", revision)
+                listed = (_listed_file(entry, commit) for entry in as_list(entries, "a page", may_be_empty=True))
+                files += filter(None, listed)
+                if query is None:
+                    return files
+            raise MalformedError(f"it has more pages than the limit of {MAX_PAGES}")
+        except MalformedError as error:
+            raise NinferError(f"cannot list {self.id}: {error}; check HF_ENDPOINT and proxies") from None
+
+    def describe(self, name: str, revision: str) -> SourceFile | None:
         """A file as the Hub describes it, or None if there is no such file at that revision."""
         headers = self._with_retries(name, lambda: self._head(name, revision))
         if headers is None:
             return None
         commit = headers.get("x-repo-commit", "")
         size = headers.get("x-linked-size") or headers.get("content-length", "")
-        if not re.fullmatch("[0-9a-f]{40}", commit) or not re.fullmatch("[0-9]{1,18}", size):
+        if not COMMIT.fullmatch(commit) or not re.fullmatch("[0-9]{1,18}", size):
             raise NinferError(
                 f"the server gave no commit or size for {name} of {self.id}; check HF_ENDPOINT and proxies"
             )
         digest = re.fullmatch('"?([0-9a-f]{64})"?', headers.get("x-linked-etag", ""))
-        return RemoteFile(name, commit, int(size), digest[1] if digest else None)
+        return SourceFile(name, commit, int(size), digest[1] if digest else None)
 
-    def read(self, remote: RemoteFile, offset: int, size: int) -> bytes:
+    def read(self, remote: SourceFile, offset: int, size: int) -> bytes:
         """Fetch a range of a file. No digest covers it."""
         return self._with_retries(remote.name, lambda: self._read(remote, offset, size)) if size else b""
 
-    def download(self, remote: RemoteFile, path: Path, progress: Progress) -> None:
+    def download(self, remote: SourceFile, path: Path, progress: Progress) -> None:
         """Fetch a file, which gets the name `path` only once checked. The next call resumes an interrupted one."""
-        unfinished = path.with_name(f"{path.name}.{remote.commit[:12]}.partial")
+        unfinished = partial_path(path, remote.etag if SHA256.fullmatch(remote.etag) else remote.commit)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             held = unfinished.stat().st_size if unfinished.exists() else 0
@@ -194,8 +207,23 @@ class Repository:
             ) from None
 
     def _url(self, name: str, revision: str) -> str:
-        endpoint = os.environ.get("HF_ENDPOINT", "").rstrip("/")
-        return hf_hub_url(self.id, name, revision=revision, endpoint=endpoint or None)
+        return hf_hub_url(self.id, name, revision=revision, endpoint=_endpoint())
+
+    def _page(self, url: str, revision: str) -> tuple[Any, str | None]:
+        """Return an answer of the API, and the query of the next page. A mirror's link may name another host."""
+
+        def attempt() -> httpx.Response:
+            response = self._client.get(url, follow_redirects=True)
+            if response.status_code == HTTPStatus.NOT_FOUND:
+                if response.headers.get("x-error-code") == "RevisionNotFound":
+                    raise NinferError(f"{self.id} has no revision {quoted(revision)}; check the name")
+                raise NinferError(f"{self.id} is neither a path here nor a repository on the Hub; check the name")
+            self._check(response, "the list of files")
+            return response
+
+        response = self._with_retries("the list of files", attempt)
+        following = response.links.get("next", {}).get("url")
+        return parse_json(response.content, "the answer"), following and following.partition("?")[2]
 
     def _with_retries(
         self, name: str, attempt: Callable[[], Result], position: Callable[[], int] = lambda: 0
@@ -239,7 +267,7 @@ class Repository:
             request = response.next_request
         raise _TransientError("too many redirects")
 
-    def _read(self, remote: RemoteFile, offset: int, size: int) -> bytes:
+    def _read(self, remote: SourceFile, offset: int, size: int) -> bytes:
         url, wanted, data = self._url(remote.name, remote.commit), f"{offset}-{offset + size - 1}", bytearray()
         with self._client.stream("GET", url, headers={"Range": f"bytes={wanted}"}, follow_redirects=True) as response:
             self._check(response, remote.name)
@@ -254,7 +282,7 @@ class Repository:
                     return bytes(data[:size])
         raise _TransientError("the connection ended early")
 
-    def _receive(self, remote: RemoteFile, partial: _Partial, progress: Progress) -> None:
+    def _receive(self, remote: SourceFile, partial: _Partial, progress: Progress) -> None:
         headers = {"Range": f"bytes={partial.size}-"} if partial.size else {}
         url = self._url(remote.name, remote.commit)
         wrong_size = NinferError(

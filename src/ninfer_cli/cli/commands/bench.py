@@ -71,8 +71,8 @@ def command(
         return
 
     from ninfer_cli.artifact.artifact import Artifact
-    from ninfer_cli.artifact.hub.catalogue import resolve
     from ninfer_cli.artifact.synthetic import synthetic_artifact
+    from ninfer_cli.cli.terminal.fetching import model_file
     from ninfer_cli.evaluate.bench.report import as_json, as_text
     from ninfer_cli.evaluate.bench.run import Cases, run_bench
 
@@ -90,7 +90,7 @@ def command(
         raise NinferError("--breakdown times the kernels of one pipeline stage; leave out either it or --devices")
     with console.progress_bars() as progress:
         if model is not None and synthetic is None:
-            artifact = Artifact.open(resolve(model, progress))
+            artifact = Artifact.open(model_file(model, options, progress))
         elif synthetic is not None and model is None:
             artifact = synthetic_artifact(synthetic, drafters=synthetic_drafters(options.speculation))
         else:

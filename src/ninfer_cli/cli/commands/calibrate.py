@@ -46,11 +46,12 @@ def command(
 ) -> None:
     """Autotune: time each operation's kernel configs on this GPU, and keep the fastest in its device profile."""
     from ninfer_cli.artifact.artifact import Artifact
-    from ninfer_cli.artifact.hub.catalogue import resolve
+    from ninfer_cli.cli.terminal.fetching import model_file
     from ninfer_cli.engine.autotune.full import calibrate_models, key_filter, official_models
     from ninfer_cli.engine.autotune.report import as_report
     from ninfer_cli.engine.autotune.search import SearchRules
     from ninfer_cli.engine.autotune.tuner import Autotuner
+    from ninfer_cli.engine.options import RuntimeOptions
     from ninfer_cli.gpu.cuda_device import CudaDevice
     from ninfer_cli.gpu.profile.file import check_writable, profile_path
     from ninfer_cli.gpu.profile.lookup import read_profile
@@ -68,7 +69,8 @@ def command(
         gpu = stack.enter_context(closing(CudaDevice(device)))
         check_writable(path)
         progress = stack.enter_context(console.progress_bars())
-        models = official_models() if model is None else [stack.enter_context(Artifact.open(resolve(model, progress)))]
+        file = None if model is None else model_file(model, RuntimeOptions.of(device=device), progress)
+        models = official_models() if file is None else [stack.enter_context(Artifact.open(file))]
         tuner = Autotuner(gpu.card, partial(CudaDevice, device), SearchRules(repeat, margin))
         console.log.info("calibrating the %s", gpu.card.name)
         try:

@@ -40,7 +40,7 @@ def command(
     Every kernel config that a profile could pick is compiled; with --device-profile off, only the defaults.
     """
     from ninfer_cli.artifact.artifact import Artifact
-    from ninfer_cli.artifact.hub.catalogue import resolve
+    from ninfer_cli.cli.terminal.fetching import model_file
     from ninfer_cli.engine.options import MAX_DEFAULT_SLOTS
     from ninfer_cli.gpu.absent_device import absent_card
     from ninfer_cli.gpu.compile.cache import KernelCache
@@ -53,7 +53,7 @@ def command(
     check_target(card.capability)
     cache = KernelCache(card.capability, tier=card.tier)
     cache.require_folder()
-    with console.progress_bars() as progress, Artifact.open(resolve(model, progress)) as artifact:
+    with console.progress_bars() as progress, Artifact.open(model_file(model, options, progress)) as artifact:
         # Verifying many sequences needs kernels that verifying one does not.
         starts = [replace(options, slots=slots) for slots in ((1, MAX_DEFAULT_SLOTS) if options.speculation else (1,))]
         if not isinstance(read_config(artifact).mlp, int):  # On most cards, the experts are on the host.

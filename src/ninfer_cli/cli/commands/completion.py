@@ -114,13 +114,21 @@ def _following(script: str, arguments: list[str], is_flag: bool) -> Suggestions:
     return Suggestions([*(flag for each in shown for flag in (*each.opts, *each.secondary_opts)), HELP_FLAGS[0]])
 
 
+def _held_names() -> list[str]:
+    from ninfer_cli.artifact.hub.inventory import holdings
+
+    return [each.name for each in holdings()]
+
+
 def _values(command: str, parameter: TyperArgument | TyperOption, context: typer.Context) -> Suggestions:
     from ninfer_cli.artifact.hub.catalogue import Published, catalogue
     from ninfer_cli.artifact.synthetic import SYNTHETIC
     from ninfer_cli.ops.config import KV_DTYPES
 
     if parameter.metavar == "MODEL" or command == "download":
-        return Suggestions(list(catalogue()), files=command != "download")
+        return Suggestions(list(dict.fromkeys([*catalogue(), *_held_names()])), files=command != "download")
+    if command == "rm":
+        return Suggestions(_held_names())
     if parameter.name == "profile":
         profiles = (entry.profiles for entry in catalogue().values() if isinstance(entry, Published))
         return Suggestions(sorted({name for names in profiles for name in names}))

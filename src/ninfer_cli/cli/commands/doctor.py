@@ -17,16 +17,14 @@ from ninfer_cli.cli.terminal import console
     without=("speculation", *CONTEXT_FLAGS, "kv_headroom_mib", "cuda_graph", "prefill_a8", "vision", *VISION_DETAILS)
 )
 def command(
-    model: Annotated[
-        str | None, typer.Argument(metavar="MODEL", help="A .ninfer or .gguf file, or a model's name, to check here.")
-    ] = None,
+    model: common.OptionalModel = None,
     vision: Annotated[bool, common.switch("vision", "Check the vision tower too.")] = False,
     runtime_flags: RuntimeFlags = RuntimeFlags(),
     log_level: common.LogLevel = "info",
 ) -> None:
     """Describe the card and toolchain. With a MODEL, check its kernels against the reference and score a passage."""
     from ninfer_cli.artifact.artifact import Artifact
-    from ninfer_cli.artifact.hub.catalogue import resolve
+    from ninfer_cli.cli.terminal.fetching import model_file
     from ninfer_cli.evaluate.doctor.machine import describe_machine
     from ninfer_cli.evaluate.doctor.report import findings_text, headed
     from ninfer_cli.evaluate.doctor.run import check_model
@@ -42,7 +40,7 @@ def command(
         return
     if len(options.placement.gpus) > 1:
         console.log.info("the passage runs on every stage, but only the last stage's kernels are checked one by one")
-    with console.progress_bars() as progress, Artifact.open(resolve(model, progress)) as artifact:
+    with console.progress_bars() as progress, Artifact.open(model_file(model, options, progress)) as artifact:
         print(headed({"model": f"{artifact.name}, {options.numerics.kv_dtype} KV"}), end="\n\n", flush=True)
         try:
             findings = check_model(artifact, options, progress)

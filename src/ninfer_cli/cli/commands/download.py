@@ -10,21 +10,35 @@ from ninfer_cli.cli.termination import unwinding_on_termination
 
 def command(
     name: Annotated[
-        str | None, typer.Argument(metavar="NAME", help="The model's name. Without one, the names are listed.")
+        str | None,
+        typer.Argument(
+            metavar="NAME", help="OWNER/NAME[:QUANT], a Hub URL, or a short name. Without one, those are listed."
+        ),
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace the file if it is there already.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace the files that are there already.")] = False,
 ) -> None:
-    """Fetch a model into NINFER_MODEL_DIR or the cache, check it, and print its path. Run again to resume."""
-    from ninfer_cli.artifact.hub.catalogue import Published, catalogue, fetch, model_folder
+    """Fetch or update a model in NINFER_MODEL_DIR or the cache, check it, and print its path. Alias: pull.
 
-    if name is not None:
-        with unwinding_on_termination(), progress_bars() as progress:
-            path = fetch(name, progress, force=force)
-        print(path)
+    Run it again to resume.
+    """
+    if name is None:
+        _print_catalogue()
         return
-    entries = catalogue()
-    width = max(map(len, entries))
-    for known, entry in entries.items():
+    from ninfer_cli.artifact.hub.resolve import pull
+    from ninfer_cli.engine.load.budget import needs_of
+    from ninfer_cli.engine.options import RuntimeOptions
+
+    with unwinding_on_termination(), progress_bars() as progress:
+        path = pull(name, progress, needs_of(RuntimeOptions()).measure, force=force)
+    print(path)
+
+
+def _print_catalogue() -> None:
+    from ninfer_cli.artifact.hub.catalogue import Published, listed_models
+
+    models = listed_models()
+    width = max(len(model.name) for model in models)
+    for model in models:
+        entry = model.entry
         size = f"{entry.bytes / 1e9:.1f} GB" if isinstance(entry, Published) else f"converted to {entry.recipe}"
-        path = model_folder() / entry.file
-        print(f"{known:{width}}  {entry.repository} ({size}){f', at {path}' if path.is_file() else ''}")
+        print(f"{model.name:{width}}  {entry.repository} ({size}){f', at {model.path}' if model.is_here() else ''}")

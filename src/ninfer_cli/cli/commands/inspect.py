@@ -3,7 +3,9 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -14,10 +16,10 @@ from ninfer_cli.base.table import format_table
 from ninfer_cli.cli.flags import common
 from ninfer_cli.cli.flags.common import flag_groups
 from ninfer_cli.cli.flags.runtime import RuntimeFlags
-from ninfer_cli.cli.terminal.console import progress_bars
 
 if TYPE_CHECKING:
     from ninfer_cli.artifact.artifact import Artifact
+    from ninfer_cli.engine.load.backends import BackendFactory
     from ninfer_cli.engine.options import RuntimeOptions
 
 MAX_GPU_GIB = 4096
@@ -37,25 +39,32 @@ def command(
 ) -> None:
     """Show a model's files, drafters, formats and config, and how it would fit the GPU, without reading its weights.
 
-    A listed model need not have been downloaded.
+    Of a model that has not been downloaded, only the header is fetched.
     """
-    from ninfer_cli.artifact.artifact import Artifact
-    from ninfer_cli.artifact.hub.catalogue import NotDownloadedError, resolve
+    from ninfer_cli.artifact.hub.resolve import find, open_header
     from ninfer_cli.artifact.summary import summarise
+    from ninfer_cli.engine.load.budget import needs_of
 
-    options, downloaded = runtime_flags.chosen(), True
+    options = runtime_flags.chosen()
     if gpu_gib is not None and not 0 < gpu_gib <= MAX_GPU_GIB:
         raise NinferError(f"--gpu-gib takes a number above 0 and up to {MAX_GPU_GIB:,}, not {gpu_gib:g}")
-    with progress_bars() as progress:
-        try:
-            artifact = Artifact.open(resolve(model, progress))
-        except NotDownloadedError as absent:
-            from ninfer_cli.artifact.hub.preview import preview
-
-            artifact, downloaded = preview(absent.entry), False
-    with artifact:
+    found = find(model, needs_of(options, None if gpu_gib is None else partial(_stated_factory, gpu_gib)))
+    downloaded = isinstance(found, Path) or found.is_here()
+    with open_header(found) as artifact:
         summary = summarise(artifact) | {"downloaded": downloaded, "fit": _fit(artifact, options, gpu_gib)}
     print(json.dumps(summary, indent=2) if as_json else "\n".join(_report(summary)))
+
+
+def _stated_factory(gpu_gib: float, options: "RuntimeOptions", artifact: "Artifact") -> "BackendFactory":
+    """Stands for the card that `forecast` assumes."""
+    from ninfer_cli.base.progress import silent
+    from ninfer_cli.engine.load.backends import gpu_factory
+    from ninfer_cli.evaluate.forecast import STATED_CAPABILITY, STATED_OVERHEAD
+    from ninfer_cli.gpu.absent_device import AMPLE_BYTES, AbsentDevice, absent_card
+
+    card, free = absent_card(STATED_CAPABILITY), max(int(gpu_gib * GIB - STATED_OVERHEAD), 0)
+    factory = gpu_factory(options, artifact, silent, lambda index: AbsentDevice(card, free))
+    return replace(factory, free_host_bytes=AMPLE_BYTES)
 
 
 def _fit(artifact: "Artifact", options: "RuntimeOptions", gpu_gib: float | None) -> dict[str, Any] | None:
@@ -77,7 +86,10 @@ def _report(summary: Mapping[str, Any]) -> Iterator[str]:
 
     yield f"{_cell(summary['name'])} (.{summary['container']} version {summary['version']})"
     if not summary["downloaded"]:
-        yield "It has not been downloaded. This is from its directory on the Hub."
+        if summary["files"]:
+            yield "It has not been downloaded. This is from its header on the Hub."
+        else:
+            yield "It has not been converted. This is its text model, as planned from the checkpoint's config."
     yield from _table(
         ["File", "Payload bytes", ""],
         [[file["name"], file["payload_bytes"], "" if file["present"] else "missing"] for file in summary["files"]],

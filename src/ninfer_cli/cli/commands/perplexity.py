@@ -44,7 +44,7 @@ def command(
 ) -> None:
     """Measure perplexity on a text or a corpus, and what a quantisation costs against another build."""
     from ninfer_cli.artifact.artifact import Artifact
-    from ninfer_cli.artifact.hub.catalogue import resolve
+    from ninfer_cli.cli.terminal.fetching import model_file
     from ninfer_cli.engine.options import served_kv_dtype
     from ninfer_cli.evaluate.perplexity.corpus import read_corpus, read_custom
     from ninfer_cli.evaluate.perplexity.output import check_unused, report_path
@@ -70,8 +70,10 @@ def command(
     read_seconds = perf_counter() - began
 
     with progress_bars() as progress, ExitStack() as opened:
-        artifact = opened.enter_context(Artifact.open(resolve(model, progress)))
-        baseline = None if against is None else opened.enter_context(Artifact.open(resolve(against, progress)))
+        artifact = opened.enter_context(Artifact.open(model_file(model, options, progress)))
+        baseline = (
+            None if against is None else opened.enter_context(Artifact.open(model_file(against, options, progress)))
+        )
         resolved = perf_counter()
         with driver_starting(options.placement.backend):
             task = prepare(*choose_subjects(artifact, kv_dtype, baseline, against_kv_dtype), texts, windowing)

@@ -126,6 +126,7 @@ def _run(
     token_ids: bool,
 ) -> None:
     from ninfer_cli.cli.terminal import answer, chat
+    from ninfer_cli.cli.terminal.fetching import model_file
     from ninfer_cli.engine.load.model import load_model
     from ninfer_cli.engine.request.frontend import Frontend, Request
     from ninfer_cli.engine.request.generation import Generation
@@ -142,7 +143,7 @@ def _run(
             requests[0].check_fits(context)
 
     with progress_bars() as progress:
-        loaded = load_model(model, runtime_options, template, progress, prepare)
+        loaded = load_model(model_file(model, runtime_options, progress), runtime_options, template, progress, prepare)
     with closing(loaded):
         if conversation is None:
             chat.chat(loaded.frontend, loaded.runtime, settings, token_ids=token_ids)

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import NoReturn
 
 from ninfer_cli.artifact.artifact import Artifact
-from ninfer_cli.artifact.hub.catalogue import resolve
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.cli import EXIT_INTERRUPTED
 from ninfer_cli.cli.flags.server import ReplicaFlags
 from ninfer_cli.cli.flags.speculation import synthetic_drafters
 from ninfer_cli.cli.terminal.console import log, progress_bars
+from ninfer_cli.cli.terminal.fetching import can_ask, model_file
 from ninfer_cli.engine.load.model import load_model
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.engine.request.frontend import Frontend
@@ -26,7 +26,7 @@ from ninfer_cli.server.http.access import is_loopback
 from ninfer_cli.server.http.connections import raise_file_limit
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.served_model import Loaded
-from ninfer_cli.server.server import Server
+from ninfer_cli.server.server import Load, Server
 
 EXIT_ENGINE_FAILED = 2
 SWITCH_SECONDS = 0.0002
@@ -42,18 +42,22 @@ def serve(
     replication: ReplicaFlags,
 ) -> None:
     raise_file_limit()
-    load = partial(_load, model, synthetic, template, runtime_options)
+
+    def loader(fetch_now: bool) -> Load:
+        with progress_bars() as show:
+            source = str(model_file(model, runtime_options, show).absolute()) if fetch_now and not synthetic else model
+        return partial(_load, source, synthetic, template, runtime_options)
+
     if replication.replicas is None:
-        _run(Server(options, load), options)
+        _run(Server(options, loader(fetch_now=can_ask())), options)  # A question must come before the server starts.
         return
     from ninfer_cli.server.replicas.deployment import deploy
     from ninfer_cli.server.replicas.placement import ReplicaPlacement
     from ninfer_cli.server.replicas.router import Router
 
     placement = ReplicaPlacement.of(replication.replicas, replication.ray_address, runtime_options)
+    load = loader(fetch_now=placement.address is None)  # Fail or download before a cluster is started.
     with progress_bars() as show:
-        if not synthetic and placement.address is None:  # Fail or download before a cluster is started.
-            resolve(model, show)
         _run(Router(options, placement.count, partial(deploy, placement, load), show), options)
 
 

@@ -1,10 +1,11 @@
 """Typer commands that refuse contradictory flags, and that take `--config` files and NInfer's other flags."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import typer
-from typer.core import TyperCommand, TyperOption
+from typer.core import TyperArgument, TyperCommand, TyperOption
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli.config import ninfer_compat
@@ -23,8 +24,35 @@ from ninfer_cli.cli.config.merge import (
 )
 from ninfer_cli.cli.terminal.console import log, set_up_logging
 
+HUB_FLAGS = ("-hf", "-hfr", "--hf-repo")
+"""llama.cpp's flags for a repository. With its value, one stands for the argument MODEL."""
+
+
+def on_the_hub(name: str) -> str:
+    """Spell a repository's name so that no folder can be taken for it."""
+    return name if name.lower().startswith(("hf.co/", "huggingface.co/", "https://", "http://")) else f"hf.co/{name}"
+
 
 class Command(TyperCommand):
+    def make_context(self, info_name: str | None, args: list[str], parent: Any = None, **extra: Any) -> Any:
+        if any(isinstance(each, TyperArgument) and each.metavar in ("MODEL", "NAME") for each in self.params):
+            args = list(self._without_hub_flags(iter(args)))
+        return super().make_context(info_name, args, parent, **extra)
+
+    def _without_hub_flags(self, words: Iterator[str]) -> Iterator[str]:
+        options = (each for each in self.params if isinstance(each, TyperOption) and not each.is_flag)
+        with_value = {spelling for option in options for spelling in option.opts}
+        for word in words:
+            flag, equals, name = word.partition("=")
+            if flag in HUB_FLAGS:
+                name = name if equals else next(words, "")
+                if not name or name.startswith("-"):
+                    raise NinferError(f"{flag} needs a repository, as in {flag} OWNER/NAME:Q4_K_M")
+                yield on_the_hub(name)
+            else:
+                yield word
+                yield from words if word == "--" else islice(words, word in with_value)
+
     def get_params(self, ctx: Any) -> list[Any]:
         """The group's `--version` works after a command's name too."""
         return [*super().get_params(ctx), *(ctx.parent.command.params if ctx.parent else ())]

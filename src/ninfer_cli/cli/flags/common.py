@@ -68,12 +68,11 @@ def flag_groups(*, without: tuple[str, ...] = ()) -> Callable[[CommandFunction],
     return decorate
 
 
-Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A .ninfer or .gguf file, or a model's name such as smollm2-135m.")
-]
-OptionalModel = Annotated[
-    str | None, typer.Argument(metavar="MODEL", help="A .ninfer or .gguf file, or a model's name.")
-]
+MODEL_HELP = (
+    "A .ninfer or .gguf file, a folder, a Hub repository as OWNER/NAME[:QUANT], or a name such as smollm2-135m."
+)
+Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
+OptionalModel = Annotated[str | None, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 Device = Annotated[int, typer.Option("--device", metavar="N", help="The GPU's index.")]
 ChatTemplate = Annotated[Path | None, path_option("--chat-template", "FILE", "Replaces the model's Jinja template.")]
 Thinking = Annotated[bool, switch("thinking", "Reason before answering, if the model can. On by default.")]

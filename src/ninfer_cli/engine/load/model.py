@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ninfer_cli.artifact.artifact import Artifact
-from ninfer_cli.artifact.hub.catalogue import resolve
+from ninfer_cli.artifact.hub.resolve import resolve
 from ninfer_cli.base.progress import Progress
+from ninfer_cli.engine.load.budget import needs_of
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.engine.request.frontend import Frontend
 from ninfer_cli.engine.runtime import Runtime
@@ -38,7 +39,7 @@ def load_model(
     `before_weights` runs while the CUDA driver starts, and may raise to refuse a request before the slow part.
     """
     with ExitStack() as on_failure:
-        artifact = model if isinstance(model, Artifact) else Artifact.open(resolve(model, progress))
+        artifact = model if isinstance(model, Artifact) else Artifact.open(resolve(model, progress, needs_of(options)))
         on_failure.enter_context(artifact)
         with driver_starting(options.placement.backend):
             frontend = Frontend.of(artifact, chat_template, options)
