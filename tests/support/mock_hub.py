@@ -132,7 +132,9 @@ class _Handler(BaseHTTPRequestHandler):
                 first, end, last = 0, len(data), ""
         headers = {"Content-Range": f"bytes {first}-{end - 1}/{len(data)}"} if first or last else {}
         self.server.sent_bytes += end - first
-        return self._reply(206 if headers else 200, headers, data[first:end], sent)
+        etag = hashlib.sha256(data).hexdigest() if name.endswith(LARGE) else _git_id(data)
+        about = {"X-Repo-Commit": self.server.commit, "ETag": f'"{etag}"'} if self.command == "HEAD" else {}
+        return self._reply(206 if headers else 200, headers | about, data[first:end], sent)
 
     def _reply(self, status, headers=None, body=b"", sent=None):
         self.send_response(status)

@@ -14,7 +14,7 @@ from typing import Any, Self
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.hub.folder import checkpoint_folder, exclusive, model_folder, staging_folder, unfinished_files
 from ninfer_cli.artifact.hub.names import ModelName
-from ninfer_cli.artifact.hub.quants import RECIPE_BITS, SIDECARS, Quant, SourceFile, sidecar_file_name
+from ninfer_cli.artifact.hub.quants import RECIPE_BITS, SIDECARS, Quant, SourceFile
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import read_bytes, replacing
 from ninfer_cli.base.json import parse_json
@@ -64,8 +64,8 @@ class KeptModel:
     def places(self, sidecars: Sequence[str] = SIDECARS) -> dict[Path, SourceFile]:
         """Say where each file goes that is kept as it is. A checkpoint has none."""
         parts = {} if self.quant.recipe else {self.folder / file.base_name: file for file in self.quant.files}
-        beside = self.quant.sidecars.items()
-        return parts | {self.folder / sidecar_file_name(kind, file): file for kind, file in beside if kind in sidecars}
+        beside = {kind: file for kind, file in self.quant.sidecars.items() if kind in sidecars}
+        return parts | {self.folder / self.quant.sidecar_name(kind): file for kind, file in beside.items()}
 
     def is_here(self, sidecars: Sequence[str] = ()) -> bool:
         return all(map(os.path.isfile, (self.path, *self.places(sidecars))))

@@ -20,7 +20,7 @@ RECIPE_BITS = {"bf16": 16, "q8": 8.5, "groupwise-int": 4.9, "q4": 4.25}
 MAX_TAGS_SHOWN = 40
 
 _LABEL = re.compile(
-    r"(?<![a-z0-9])(UD-)?((?:P?T|I)?Q(\d)(?:_[a-z0-9]{1,3})*|(?:BF|FP?|MXFP|NVFP)(\d\d?))(?![a-z0-9])", re.I
+    r"(?<![a-z0-9])(UD-)?((?:P?T|I)?Q(\d)(?:_[a-z0-9]{1,3})*|(?:BF|FP?|MXFP|NVFP)(\d\d?)(?:_MOE)?)(?![a-z0-9])", re.I
 )
 _PART = re.compile(r".*-(\d{5})-of-(\d{5})\.gguf")
 _CONTINUATION = re.compile(r"(.*\.ninfer)\.part-[\w-]+")
@@ -72,6 +72,10 @@ class Quant:
         """The words of its file's name that do not name the quant, and so are the same for all quants of a model."""
         return frozenset(_words(self.files[0]))
 
+    def sidecar_name(self, kind: str) -> str:
+        """The name that a sidecar has beside the model. A drafter gets the model's, which marks it as that model's."""
+        return f"mtp-{_stem(self.files[0])}.gguf" if kind == MTP else self.sidecars[kind].base_name
+
     def has_tag(self, tag: str) -> bool:
         return tag.lower() in map(str.lower, self.tags)
 
@@ -86,7 +90,7 @@ def quants_of(files: Iterable[SourceFile]) -> list[Quant]:
         elif file.name.endswith(".ninfer"):
             groups[file.name] = [file]
         elif _is_gguf_model(file):
-            groups.setdefault(str(PurePosixPath(file.name).with_name(_stem(file))), []).append(file)
+            groups.setdefault(f"{PurePosixPath(file.name).parent}/{_stem(file)}.gguf", []).append(file)
     models = [(parts, group) for group in groups.values() if (parts := _whole(group))]
     spellings = [_spellings(group) for _, group in models]
     quants = [
@@ -122,12 +126,6 @@ def tagged(quants: Sequence[Quant], name: ModelName) -> Quant:
     tags = [quant.tags[0] for quant in quants[:MAX_TAGS_SHOWN]] + ["..."] * (len(quants) > MAX_TAGS_SHOWN)
     what = "is a checkpoint, and there is no recipe" if quants[0].recipe else "has no one quant named"
     raise NinferError(f"{source} {what} {quoted(name.tag)}; choose one of {', '.join(tags)}")
-
-
-def sidecar_file_name(kind: str, file: SourceFile) -> str:
-    """The name by which a sidecar is found beside its model. Some repositories put `mmproj` in the middle."""
-    prefix = MMPROJ if kind == MMPROJ else f"{kind}-"
-    return file.base_name if file.base_name.startswith(prefix) else f"{kind}-{file.base_name}"
 
 
 def _stem(file: SourceFile) -> str:
