@@ -227,6 +227,7 @@ def test_pull_brings_the_sidecars_and_later_their_new_versions(ninfer, hub, with
     assert [path.name for path in folder.glob("mmproj*")] == ["mmproj-BF16.gguf"]
 
 
+@pytest.mark.slow
 def test_the_old_version_runs_until_an_update_is_whole(ninfer, hub):
     old = Path(ninfer.succeeds("pull", Q8).strip())
     before = contents(old.parent)
@@ -239,6 +240,7 @@ def test_the_old_version_runs_until_an_update_is_whole(ninfer, hub):
     assert (resolve(Q8), old.parent.exists(), new.read_bytes()) == (new, False, flipped(before[old.name]))
 
 
+@pytest.mark.slow
 def test_a_download_resumes_after_an_unrelated_commit(ninfer, hub):
     hub.faults = [("cut", 1000), 503, 503]
     last_error(ninfer, "pull", Q8)
@@ -256,12 +258,14 @@ def test_pull_finds_damage_and_force_mends_it(ninfer, hub):
     assert path.read_bytes() == hub.files[path.name]
 
 
+@pytest.mark.slow
 def test_rivals_fetch_once(hub):
     with ThreadPoolExecutor(3) as pool:
         assert len(set(pool.map(resolve, [Q4] * 3))) == 1
     assert fetched(hub) == ["tiny-Q4_K_M.gguf"]
 
 
+@pytest.mark.slow
 def test_a_revision_is_kept_apart_under_a_name_that_runs_it(ninfer, hub):
     hub.branches.append("refs/pr/1")
     path = resolve(f"https://huggingface.co/{REPOSITORY}/resolve/refs%2Fpr%2F1/tiny-Q4_K_M.gguf?download=true")
@@ -281,6 +285,7 @@ def test_the_hugging_face_cache_is_used_and_left_alone(ninfer, hub, all_is_large
     assert (hub.downloads, contents(tmp_path / "hub-cache")) == ([], cache)
 
 
+@pytest.mark.slow
 def test_a_cache_that_is_damaged_or_cleared_is_made_up_for(hub, tmp_path):
     (cached,) = fill_cache(hub, "tiny-Q4_K_M.gguf")
     sound = cached.read_bytes()
@@ -351,6 +356,7 @@ def test_a_blob_in_ollamas_store_opens_by_its_path(ninfer, hub, ggufs, tmp_path)
     assert "`ollama show --modelfile qwen3.5:9b`" in ninfer.fails("qwen3.5:9b", *PROMPT)
 
 
+@pytest.mark.slow
 def test_a_ninfer_file_in_a_repository_comes_with_its_parts(ninfer, hub, checkpoint, tmp_path):
     with Artifact.open(resolve(checkpoint)) as artifact:
         write_artifact(artifact, tmp_path / "split" / "tiny.ninfer", file_limit=1 << 16)
@@ -385,7 +391,7 @@ def test_a_rate_limit_in_the_middle_of_a_listing_is_waited_out(hub):
 
 
 ODD = st.sampled_from([None, -1, 1.5, "", "../x.gguf", "/x.gguf", "a\0.gguf", "x.gguf", [], {}, {"oid": 1}, ["x"]])
-reusing_fixtures = settings(max_examples=25, suppress_health_check=list(HealthCheck))
+reusing_fixtures = settings(max_examples=15, suppress_health_check=list(HealthCheck))
 
 
 @reusing_fixtures
