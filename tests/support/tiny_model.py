@@ -122,9 +122,9 @@ def tokenizer(vision=False):
     return Tokenizer(resources(vision).get)
 
 
-def tiny_model(drafters=(), vision=False, config=CONFIG):
+def tiny_model(drafters=(), vision=False, config=CONFIG, files=None):
     model = random_artifact(config, "bf16", name=NAME, drafters=drafters, vision=vision)
-    return Artifact(model.path, model.directory, _WithOurText(model.store, resources(vision)))
+    return Artifact(model.path, model.directory, _WithOurText(model.store, files or resources(vision)))
 
 
 class _WithOurText:

@@ -13,6 +13,7 @@ from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.model.families.qwen35 import QWEN35_PRESETS
 from ninfer_cli.text.output.syntax import DEFAULT_SYNTAX
 from ninfer_cli.text.prompt.messages import from_prompt
+from tests.support import near_families
 from tests.support.random_models import random_artifact
 from tests.support.scripted import ScriptedBackend
 from tests.support.tiny_model import TEMPLATE
@@ -80,6 +81,9 @@ class Model:
         if not stop_tokens:
             files = without_stops(files)
         files = {name: respelled(data.decode(), syntax).encode() for name, data in files.items()}
+        self._start(files, syntax)
+
+    def _start(self, files, syntax):
         self.frontend = Frontend(files.get, presets=QWEN35_PRESETS, syntax=syntax)
         self.tokenizer = self.frontend.tokenizer
         options = RuntimeOptions(max_context=2048, kv_headroom_mib=0, prefix_cache=True, host_cache_mib=0)
@@ -104,6 +108,11 @@ class Model:
         return Outcome(reply, pieces)
 
 
+class NearModel(Model):
+    def __init__(self, family):
+        self._start(near_families.resources(family), DEFAULT_SYNTAX)
+
+
 class Outcome:
     def __init__(self, reply, pieces):
         self.reply, self.pieces, self.reason = reply, pieces, reply.finish_reason
@@ -121,3 +130,6 @@ class Outcome:
 @cache
 def model(tags="added", xml=True, stop_tokens=True, opens=True, syntax=DEFAULT_SYNTAX):
     return Model(tags, xml, stop_tokens, opens, syntax)
+
+
+near_model = cache(NearModel)

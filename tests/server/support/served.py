@@ -14,6 +14,7 @@ from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.served_model import Loaded
 from ninfer_cli.server.server import Server
+from ninfer_cli.text.tokens.tokenizer import Tokenizer
 from tests.support.scripted import ScriptedBackend
 from tests.support.tiny_model import CONFIG, tiny_model, tokenizer
 from tests.support.waiting import PATIENCE_SECONDS, eventually
@@ -36,11 +37,20 @@ class Served:
     """Its model writes what `say` gives it, unless `make_backend` is a real one."""
 
     def __init__(
-        self, context=4096, slots=4, *, runtime=None, make_backend=None, before_load=None, config=CONFIG, **options
+        self,
+        context=4096,
+        slots=4,
+        *,
+        runtime=None,
+        make_backend=None,
+        before_load=None,
+        config=CONFIG,
+        files=None,
+        **options,
     ):
-        self._config = config
+        self._config, self._files = config, files
         self._vision = "vision" in (runtime or {})
-        self.tokenizer = tokenizer(self._vision)
+        self.tokenizer = Tokenizer(files.get) if files else tokenizer(self._vision)
         self.failure = None
         """What `run_until_stopped` raised."""
         self.say("Hm.\n</think>\n\nHello.")
@@ -117,7 +127,7 @@ class Served:
         if self._before_load is not None:
             self._before_load(progress)
         drafters = synthetic_drafters(self._runtime_options.speculation)
-        artifact, public = tiny_model(drafters, self._vision, self._config), self.tokenizer.tokenizer_size
+        artifact, public = tiny_model(drafters, self._vision, self._config, self._files), self.tokenizer.tokenizer_size
         frontend = Frontend.of(artifact, None, self._runtime_options)
         with closing(Runtime(artifact, self._runtime_options, public, make_backend=self._make_backend)) as runtime:
             self.runtime = runtime

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from openai.lib._parsing import type_to_response_format_param
 
-from ninfer_cli.text.grammar.lark import Constraints
+from ninfer_cli.text.grammar.constraints import Constraints
 from ninfer_cli.text.grammar.limits import MAX_ALTERNATIVES, MAX_PROPERTIES
 from ninfer_cli.text.grammar.matcher import GrammarCompiler
 from ninfer_cli.text.grammar.normalise import without_inert_keywords

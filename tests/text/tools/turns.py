@@ -3,8 +3,8 @@
 import json
 
 from ninfer_cli.text.output.syntax import DEFAULT_SYNTAX
-from ninfer_cli.text.output.turn import Calling, TurnParser
-from ninfer_cli.text.tools.calls import Tool
+from ninfer_cli.text.output.turn import TurnParser
+from ninfer_cli.text.tools.calls import Calling, Tool
 
 PARAMETERS = {
     "type": "object",
@@ -30,10 +30,10 @@ PARAMETERS = {
 TOOLS = {"f": Tool(PARAMETERS), "g": Tool({"additionalProperties": {"type": "integer"}})}
 
 
-def parser(*, in_reasoning=False, stop=(), tools=TOOLS, **calling):
+def parser(*, syntax=DEFAULT_SYNTAX, in_reasoning=False, stop=(), tools=TOOLS, **calling):
     calling = Calling(tools, enforced=frozenset(tools if calling.get("constrained") else ()), **calling)
     return TurnParser(
-        DEFAULT_SYNTAX, calling, in_reasoning=in_reasoning, may_open=True, stop=stop, reasoning_stop=(), raw=False
+        syntax, calling, in_reasoning=in_reasoning, may_open=True, stop=stop, reasoning_stop=(), raw=False
     )
 
 

@@ -19,20 +19,21 @@ from ninfer_cli.model.families import family_of
 from ninfer_cli.model.presets import GENERAL_PRESETS, Presets
 from ninfer_cli.model.vision import read_vision_config
 from ninfer_cli.ops.batch import MAX_BIASES, Sampling
-from ninfer_cli.text.grammar.lark import Constraints
+from ninfer_cli.text.forms import form_of
+from ninfer_cli.text.grammar.constraints import Constraints
 from ninfer_cli.text.grammar.matcher import GrammarCompiler, GrammarMatcher
+from ninfer_cli.text.grammar.normalise import answer_schema
 from ninfer_cli.text.grammar.schemas import GrammarError
 from ninfer_cli.text.output.syntax import DEFAULT_SYNTAX, Syntax
-from ninfer_cli.text.output.turn import Calling
 from ninfer_cli.text.prompt.breakpoints import raw_breakpoints
 from ninfer_cli.text.prompt.history import open_reasoning
 from ninfer_cli.text.prompt.listings import listings
 from ninfer_cli.text.prompt.messages import Conversation, from_prompt
-from ninfer_cli.text.prompt.template import ChatTemplate, Prompt, read_template
+from ninfer_cli.text.prompt.template import ChatTemplate, Prompt, read_template, template_hint
 from ninfer_cli.text.tokens.length_check import check_ids, check_length
 from ninfer_cli.text.tokens.segments import SegmentCache
 from ninfer_cli.text.tokens.tokenizer import Resources, Tokenizer
-from ninfer_cli.text.tools.calls import Tool, tools_by_name
+from ninfer_cli.text.tools.calls import Calling, Tool, tools_by_name
 
 if TYPE_CHECKING:
     from ninfer_cli.media.reader import MediaReader
@@ -75,7 +76,8 @@ class Frontend:
         self._ngram = ngram
         self._resources = resources
         self._program = None if chat_template is None else read_template(chat_template)
-        self.tokenizer = Tokenizer(resources, syntax)
+        source = template_hint(resources) if self._program is None else self._program.source
+        self.tokenizer = Tokenizer(resources, syntax, source)
         self._presets = presets.under(self.tokenizer.generation_config)
         self._grammars = GrammarCompiler(self.tokenizer)
         self._raw_segments = SegmentCache(self.tokenizer)
@@ -121,6 +123,7 @@ class Frontend:
             must_call=settings.tool_choice == "required" or settings.tool_name is not None,
             one_call=settings.tool_name is not None or not settings.parallel_tool_calls,
             xml=bool(offered) and self.template.teaches_xml_calls,
+            needs_marker=bool(offered) and self._needs_marker(settings),
         )
         prompt = self.template.render(
             conversation,
@@ -146,6 +149,7 @@ class Frontend:
             enforced=constraints.enforced,
             forbidden=settings.forbidden_tools,
             or_json=constraints.schema is not None,
+            needs_marker=constraints.needs_marker,
         )
         texts = listings(conversation.messages) if self._ngram else []
         listed = [self._raw_segments.encode(text, settings.cache_salt) for text in texts]
@@ -155,7 +159,7 @@ class Frontend:
         return Request(prompt, settings, sampling, self.tokenizer, calling, matcher, listed)
 
     def prepare_raw(self, prompt: Sequence[str | int], settings: Settings) -> Request:
-        """Texts and token ids, with no template. All of the output is answer."""
+        """Texts and token ids, with no template. A leading text gets any BOS token. All of the output is answer."""
         self._check_settings(settings)
         texts, token_ids = [], []
         for is_text, parts in groupby(prompt, lambda part: isinstance(part, str)):
@@ -169,10 +173,18 @@ class Frontend:
                 check_ids("the token id", given, self.tokenizer.tokenizer_size)
                 texts.append(self.tokenizer.decode(given))
                 token_ids += given
+        start = self.tokenizer.start_id
+        if start is not None and token_ids and isinstance(prompt[0], str) and token_ids[0] != start:
+            token_ids.insert(0, start)
         raw = Prompt("".join(texts), token_ids, in_reasoning=False, breakpoints=raw_breakpoints(token_ids))
         matcher = None if settings.json_schema is None else self._grammars.compile(Constraints(settings.json_schema))
         sampling = settings.sampling(self._presets.answering, preset_penalties=False)
         return Request(raw, settings, sampling, self.tokenizer, matcher=matcher)
+
+    def _needs_marker(self, settings: Settings) -> bool:
+        if settings.json_schema is None or settings.tool_choice == "required" or settings.tool_name is not None:
+            return False
+        return form_of(self.tokenizer.syntax).needs_marker(answer_schema(settings.json_schema))
 
     def _without_calls(self, sampling: Sampling) -> Sampling:
         """Bias the model against opening a call. The tools stay in the prompt, which keeps its cached prefix."""

@@ -58,8 +58,8 @@ async def apply_template(http: Http) -> Response:
 
 def _token_ids(body: TokenizeBody, tokenizer: Tokenizer) -> Sequence[int]:
     token_ids = encode_in_slices(tokenizer, body.content if body.parse_special else tokenizer.as_plain(body.content))
-    if body.add_special and tokenizer.config.get("add_bos_token"):
-        return encode_in_slices(tokenizer, tokenizer.named_tokens.get("bos_token", "")) + token_ids
+    if body.add_special and tokenizer.start_id is not None:
+        token_ids.insert(0, tokenizer.start_id)
     return token_ids
 
 

@@ -1,20 +1,17 @@
-"""The grammar of tool calls. A string parameter stays bare text: made to quote it, models write shortened files."""
+"""The grammar of Qwen's calls. A string parameter stays bare text: made to quote it, models shorten files."""
 
 import json
 import re
 from typing import Any
 
+from ninfer_cli.text.grammar.rules import SPELLABLE, Rules, check_name, escaped, json_rule
 from ninfer_cli.text.grammar.schemas import GUESSED, INEXACT, GrammarError, Schema, branches, properties
 from ninfer_cli.text.output.syntax import Syntax
 from ninfer_cli.text.tools.arguments import BRACKETS, quoted
 from ninfer_cli.text.tools.calls import Tool
 
-MAX_GRAMMAR_CHARACTERS = 1 << 21
 _ANY_ORDER = 64
 """llguidance can track this many parameters. More must come in the schema's order."""
-_WHITESPACE = r"[ \t]{1,2}|\n[ \t]{0,48}"
-"""The whitespace allowed in JSON. It is bounded, or a constrained model could write spaces for ever."""
-_SPELLABLE = re.compile(r"""[^<>\s"']([^<>\n]{0,254}[^<>\s"'])?""")
 _END = r'"\n</parameter>"'
 _GOES_ON = r"~/\n(<parameter=|<\/function>)(?s:.*)/"
 _TEXT_RULES = (
@@ -62,54 +59,32 @@ _OBJECT_RULES = _APPLICATORS | {"const", "patternProperties", "propertyNames", "
 _OBJECT_RULES |= {"dependentRequired", "dependentSchemas", "dependencies"}
 
 
-def escaped(text: str) -> str:
-    """Escape `text` for a regular expression in Lark."""
-    return re.escape(text).replace("/", r"\/")
-
-
-def json_rule(schema: object) -> str:
-    """The rule for a JSON document. Its options replace any from the client, which could turn enforcement off."""
-    options = {"x-guidance": {"whitespace_pattern": _WHITESPACE}}
-    document = schema if isinstance(schema, dict) else {"allOf": [schema]}
-    return f"%json {json.dumps(document | options, ensure_ascii=False)}"
-
-
 class CallRules:
-    """Collects the rules for what follows a call's opening marker, with the marker that closes it."""
+    """Adds the rules for what follows a call's opening marker, with the marker that closes it."""
 
-    def __init__(self, syntax: Syntax, *, xml: bool) -> None:
-        self.rules = [*_TEXT_RULES, f"unshaped[lazy]: /(?s:.*){escaped(syntax.call_close)}/"] if xml else []
+    def __init__(self, rules: Rules, syntax: Syntax, *, xml: bool) -> None:
+        if xml:
+            rules.lines += [*_TEXT_RULES, f"unshaped[lazy]: /(?s:.*){escaped(syntax.call_close)}/"]
+        self._rules = rules
+        self._add = rules.add
         self._end = quoted(("\n</function>\n" if xml else "}\n") + syntax.call_close)
         self._xml = xml
-        self._size = 0
 
-    def body(self, name: str, tool: Tool, *, typed: bool, shaped: bool) -> str:
-        """Add a call's rule and return its name. It takes any arguments unless `typed`, any tags unless `shaped`."""
-        if not _SPELLABLE.fullmatch(name) or (not self._xml and re.search(r'["\\{}]', name)):
-            raise GrammarError(f"the tool name {name[:64]!r} cannot be written in a call; use letters, digits and _")
+    def body(self, name: str, tool: Tool, *, shaped: bool) -> str:
+        """Add a call's rule and return its name. It takes any tags unless `shaped`."""
         if not self._xml:
             head = quoted(f'\n{{"name": {quoted(name)}, "arguments": ')
-            schema = {**(tool.parameters if typed else {}), "type": "object"}
-            if typed and (properties(schema) or not tool.parameters):
-                schema.setdefault("additionalProperties", False)
-            return self._add(f"{head} {self._add(json_rule(schema))} {self._end}")
+            return self._add(f"{head} {self._rules.arguments(name, tool)} {self._end}")
+        check_name(name)
         head = quoted(f"\n<function={name}>")
         if not shaped:
             return self._add(f"{head} unshaped")
         try:
-            members = self._members(tool.parameters) if typed else None
+            members = self._members(tool.parameters) if name in self._rules.typed else None
         except GrammarError as error:
             raise GrammarError(f"the schema of the tool {name[:64]!r} cannot be enforced: {error}") from None
         members = r'("\n<parameter=" KEY ">" text)*' if members is None else members
         return self._add(f"{head} {members} {self._end}")
-
-    def _add(self, definition: str, kind: str = "rule", suffix: str = "") -> str:
-        name = f"{kind}{len(self.rules)}"
-        self._size += len(definition)
-        if self._size > MAX_GRAMMAR_CHARACTERS:
-            raise GrammarError(f"the tools' grammar is longer than the limit of {MAX_GRAMMAR_CHARACTERS:,} characters")
-        self.rules.append(f"{name}{suffix}: {definition}")
-        return name
 
     def _members(self, parameters: Schema) -> str | None:
         """The rule for the declared parameters, each at most once. None if the schema lets any through."""
@@ -128,14 +103,14 @@ class CallRules:
         needed = len(set(required))
         if len(members) > _ANY_ORDER:
             return " ".join(member + "?" * (at >= needed) for at, member in enumerate(members))
-        name = f"rule{len(self.rules)}"
+        name = f"rule{len(self._rules.lines)}"
         steps = [f"{member} {name}::set_bit({at}) %if bit_clear({at})" for at, member in enumerate(members)]
         self._add("\n | ".join([f'"" %if is_ones([0:{needed}])' if needed else '""', *steps]), suffix="::_")
         return f"{name}::0x0"
 
     def _member(self, key: str, schema: object, root: Schema) -> str:
         """A parameter's rule. It allows only what parses back as valid: beside free text, a number is a string."""
-        if not _SPELLABLE.fullmatch(key):
+        if not SPELLABLE.fullmatch(key):
             raise GrammarError(f"the parameter name {key[:64]!r} cannot be written in a call")
         choices = branches(schema, root) if schema is not False else []
         strings = [one for one in choices if one["type"] == "string"]

@@ -1,41 +1,15 @@
 """Writes a turn's constraints as a grammar, in llguidance's dialect of Lark."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 
-from ninfer_cli.text.grammar.calls import CallRules, escaped, json_rule
+from ninfer_cli.text.forms import form_of
+from ninfer_cli.text.grammar.constraints import Constraints
 from ninfer_cli.text.grammar.limits import check_schemas
-from ninfer_cli.text.grammar.schemas import GrammarError, Schema
+from ninfer_cli.text.grammar.rules import SPACES, Rules, escaped, json_rule
+from ninfer_cli.text.grammar.schemas import GrammarError
 from ninfer_cli.text.output.syntax import ANSWER_STARTS, MENTION_MARKS, Syntax
-from ninfer_cli.text.tools.arguments import quoted
-from ninfer_cli.text.tools.calls import Tool
 
 MAX_TOOLS = 1024
-
-_SPACE = r"\s\x1c-\x1f"
-"""Python counts four more characters as whitespace than Rust does."""
-
-
-@dataclass(frozen=True)
-class Constraints:
-    schema: Schema | None = None
-    """The schema of an answer that is not a tool call."""
-    tools: Mapping[str, Tool] = field(default_factory=dict)
-    must_call: bool = False
-    one_call: bool = False
-    xml: bool = True
-    in_reasoning: bool = False
-
-    @property
-    def active(self) -> bool:
-        return self.schema is not None or self.must_call or any(tool.strict for tool in self.tools.values())
-
-    @property
-    def enforced(self) -> frozenset[str]:
-        """The tools whose calls the grammar constrains. One strict tool does not constrain the others."""
-        every = self.must_call or self.schema is not None
-        return frozenset(name for name, tool in self.tools.items() if every or tool.strict)
 
 
 def write_grammar(constraints: Constraints, syntax: Syntax, *, all_arguments: bool, padded: bool) -> str:
@@ -44,34 +18,26 @@ def write_grammar(constraints: Constraints, syntax: Syntax, *, all_arguments: bo
         raise GrammarError(f"a forced or strict call may choose among at most {MAX_TOOLS:,} tools; offer fewer")
     typed = {name: tool.parameters for name, tool in constraints.tools.items() if tool.strict or all_arguments}
     check_schemas([constraints.schema or {}, *typed.values()])
-    rules = [_reasoning_rule(syntax)] if constraints.in_reasoning else []
-    gap = r"thought /[ \n]{1,3}/?" if constraints.in_reasoning else '" "?' if padded else ""
-    answers = []
+    rules, start, answers = Rules(typed), [], []
+    if constraints.in_reasoning:
+        start.append(rules.add(_reasoning(syntax), suffix="[lazy]"))
+    if not constraints.allows_text and constraints.in_reasoning:
+        start.append(rf"/[ \n]{{1,{3 if syntax.think_on_lines else 4}}}/?")  # Four with any that ended the reasoning.
+    elif not constraints.allows_text and padded:
+        start.append('" "?')
     if constraints.tools:
-        calls = CallRules(syntax, xml=constraints.xml)
-        shaped = constraints.enforced
-        bodies = [
-            calls.body(name, tool, typed=name in typed, shaped=name in shaped)
-            for name, tool in constraints.tools.items()
-        ]
-        rules += [*calls.rules, f"call: {' | '.join(bodies)}"]
-        if constraints.must_call or constraints.schema is not None:
-            first, later = quoted(syntax.call_open), quoted("\n" + syntax.call_open)
-            answers.append(f"{first} call" + ("" if constraints.one_call else f" ({later} call)*"))
-        else:
-            rules += [f"lead[lazy]: /(?s:.*){escaped(syntax.call_open)}/", "TEXT: /(?s:.*)/"]
-            answers.append("(lead call)* TEXT")
-            gap = "thought" if constraints.in_reasoning else ""
+        answers.append(form_of(syntax).grammar(rules, constraints, syntax))
     if constraints.schema is not None and not constraints.must_call:
-        rules.append(f"document: {json_rule(constraints.schema)}")
-        answers.append("document")
+        answers.append(rules.add(json_rule(constraints.schema), "document"))
     # Forcing keeps fixed text in the tokens that the model knows it by. A padded tokenizer would spell it wrongly.
     options = f"%llguidance {json.dumps({'no_forcing': padded})}"
-    return "\n".join([options, f"start: {gap} ({' | '.join(answers)})", *rules])
+    return "\n".join([options, f"start: {' '.join(start)} ({' | '.join(answers)})", *rules.lines])
 
 
-def _reasoning_rule(syntax: Syntax) -> str:
-    """Whitespace must follow the closing marker. The output parser would close at others too, so none may occur."""
+def _reasoning(syntax: Syntax) -> str:
+    """Where the closing marker may be a mention, whitespace must follow it, and the parser may close at no other."""
     close = escaped(syntax.think_close)
-    other = rf"(.*\n)?{close}[^{_SPACE}]|.*{close}([^{_SPACE}{MENTION_MARKS}]|[{MENTION_MARKS}][{ANSWER_STARTS}])"
-    return f"thought[lazy]: /(?s:.*){close}[{_SPACE}]/ & ~/(?s:({other}).*)/"
+    if not syntax.think_on_lines:
+        return f"/(?s:.*){close}/"
+    other = rf"(.*\n)?{close}[^{SPACES}]|.*{close}([^{SPACES}{MENTION_MARKS}]|[{MENTION_MARKS}][{ANSWER_STARTS}])"
+    return f"/(?s:.*){close}[{SPACES}]/ & ~/(?s:({other}).*)/"

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.text.grammar.lark import Constraints, write_grammar
+from ninfer_cli.text.grammar.constraints import Constraints
+from ninfer_cli.text.grammar.lark import write_grammar
 from ninfer_cli.text.grammar.normalise import answer_schema, without_inert_keywords
 from ninfer_cli.text.grammar.schemas import GrammarError
 from ninfer_cli.text.output.syntax import ANSWER_GAP

@@ -12,9 +12,11 @@ MAX_OPENING_GAP = 8
 
 
 @cache
-def _close_patterns(marker: str) -> tuple[re.Pattern[str], re.Pattern[str]]:
+def _close_patterns(syntax: Syntax) -> tuple[re.Pattern[str], re.Pattern[str]]:
     """Patterns for a marker that closes the reasoning, and for one at the text's end that still may."""
-    close = re.escape(marker)
+    close = re.escape(syntax.think_close)
+    if not syntax.think_on_lines:
+        return re.compile(close), re.compile("(?!)")
     certain = rf"(?<=\n){close}|{close}(?=[^{MENTION_MARKS}\\]|[{MENTION_MARKS}][{ANSWER_STARTS}]|\\[^n])"
     return re.compile(certain), re.compile(rf"{close}[{MENTION_MARKS}\\]\Z")
 
@@ -73,7 +75,7 @@ class OutputParser:
     ) -> None:
         self.in_reasoning = in_reasoning
         self._syntax = syntax
-        self._close, self._undecided_close = _close_patterns(syntax.think_close)
+        self._close, self._undecided_close = _close_patterns(syntax)
         self._raw = raw
         self.in_gap = in_reasoning
         """Whether the answer has yet to start."""

@@ -17,13 +17,20 @@ EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 class Syntax:
     """The defaults are ChatML's as Qwen extends it, which fine-tuned models of other families follow too.
 
-    A call's markers must be tags in angle brackets. The others may be any text.
+    In Qwen's call form, a call's markers must be tags in angle brackets. The others may be any text.
     """
 
     think_open: str = "<think>"
     think_close: str = "</think>"
+    think_on_lines: bool = True
+    """Whether line breaks frame the reasoning. If not, its closing marker is never a mere mention."""
+    call_form: str = "qwen"
+    """The name of one of `text.forms.FORMS`."""
     call_open: str = "<tool_call>"
     call_close: str = "</tool_call>"
+    """This is empty where a call ends with its JSON."""
+    call_separators: tuple[str, ...] = ()
+    """The markers inside a call."""
     result_open: str = "<tool_response>"
     result_close: str = "</tool_response>"
     turn_ends: tuple[str, ...] = ("<|im_end|>", "<|eot_id|>")
@@ -32,6 +39,11 @@ class Syntax:
         "\n\n Considering the limited time by the user, I have to give the solution based on the thinking directly "
         "now.\n"
     )
+
+    @property
+    def parsed_markers(self) -> tuple[str, ...]:
+        """The markers that the parsers must see in the output, even if they are special tokens."""
+        return self.think_open, self.think_close, self.call_open, self.call_close, *self.call_separators
 
     @property
     def budget_spent(self) -> str:

@@ -1,29 +1,14 @@
 """Parses an assistant's turn into reasoning, text and tool calls."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby
 
+from ninfer_cli.text.forms import form_of
 from ninfer_cli.text.output.reasoning import OutputParser, StopMatcher
 from ninfer_cli.text.output.syntax import Syntax
-from ninfer_cli.text.tools.calls import MALFORMED_CALL, CallDelta, Tool
-from ninfer_cli.text.tools.parser import CallParser, Event
-
-
-@dataclass(frozen=True)
-class Calling:
-    """Which calls a turn may make."""
-
-    tools: Mapping[str, Tool] = field(default_factory=dict)
-    parallel: bool = True
-    constrained: bool = False
-    """Whether a grammar constrains the output. It leaves the reasoning free, so calls there do not count."""
-    enforced: frozenset[str] = frozenset()
-    """The tools whose arguments the grammar constrains."""
-    forbidden: frozenset[str] = frozenset()
-    """The names whose calls are reported as malformed."""
-    or_json: bool = False
-    """Whether an answer that does not start with a call is a JSON document, whose strings may spell anything."""
+from ninfer_cli.text.tools.calls import MALFORMED_CALL, CallDelta, Calling
+from ninfer_cli.text.tools.parser import Event
 
 
 @dataclass
@@ -39,7 +24,7 @@ class _EarlyCalls:
     """Holds back calls made in the reasoning. They count only if the turn ends with no answer."""
 
     def __init__(self, syntax: Syntax, calling: Calling) -> None:
-        self._parser = CallParser(syntax, calling.tools, forbidden=calling.forbidden)
+        self._parser = form_of(syntax).parser(syntax, calling)
         self._held: list[str] = []
         self._released = 0
         self._latest: list[CallDelta] = []
@@ -95,10 +80,9 @@ class TurnParser:
         )
         self._calling = calling
         self._stops = StopMatcher(stop if tools else ())
-        self._calls = CallParser(syntax, tools, calling.enforced, calling.forbidden) if tools else None
+        self._calls = form_of(syntax).parser(syntax, calling) if tools else None
         may_call_early = tools and (in_reasoning or may_open) and not calling.constrained
         self._early = _EarlyCalls(syntax, calling) if may_call_early else None
-        self._undecided = calling.or_json
 
     @property
     def matched_stop(self) -> str | None:
@@ -127,9 +111,6 @@ class TurnParser:
                 events = self._early.calls() if finished_early else []
                 reasoning += "" if events else self._early.release()
                 self._early = None
-        if self._undecided and answer.strip():
-            self._undecided = False
-            self._calls = self._calls if answer.lstrip().startswith("<") else None
         events += [answer] if self._calls is None else self._calls.feed(answer, last=last, finished=finished)
         return self._parts(reasoning, events, last)
 

@@ -22,6 +22,8 @@ _STAND_IN_TURN = re.compile(rf"<\|im_start\|>user\n{_STAND_IN}<\|im_end\|>\n?|{_
 
 CONTINUE_HERE = f"{PLAIN_MARK}1{PLAIN_MARK}"
 """This mark ends the content of a message that the model is to continue."""
+NO_ANSWER = f"{PLAIN_MARK}2{PLAIN_MARK}"
+"""This mark is the content of an answer that is there only for the template's count of turns."""
 
 
 def arrange(messages: list[Message], tokenizer: Tokenizer, *, late_system: bool, needs_question: bool) -> list[Message]:
@@ -59,6 +61,56 @@ def alternating(messages: list[Message]) -> list[Message]:
         else:
             merged.append(message)
     return merged
+
+
+def with_answers(messages: list[Message]) -> list[Message]:
+    """Make questions alternate with answers in text, as Mistral's templates count them: without calls and results."""
+    filled: list[Message] = []
+    previous = "assistant"
+    for message in messages:
+        if (role := message["role"]) in ("user", "assistant") and "tool_calls" not in message:
+            if role == previous == "user":
+                filled.append({"role": "assistant", "content": NO_ANSWER})
+            elif role == previous:
+                filled.append({"role": "user", "content": _STAND_IN})
+            previous = role
+        filled.append(message)
+    return filled
+
+
+def with_question_first(messages: list[Message]) -> list[Message]:
+    first = int(bool(messages) and messages[0]["role"] == "system")
+    if first < len(messages) and messages[first]["role"] == "user":
+        return messages
+    return [*messages[:first], {"role": "user", "content": _STAND_IN}, *messages[first:]]
+
+
+def with_system_in_question(messages: list[Message]) -> list[Message]:
+    """Put the system message before the last question. Nemo's template does, but only while nothing follows that."""
+    if not messages or messages[0]["role"] != "system" or messages[-1]["role"] == "user":
+        return messages
+    system, *turns = with_question_first(messages)
+    last = max(at for at, message in enumerate(turns) if message["role"] == "user")
+    turns[last] = turns[last] | {"content": f"{system['content']}\n\n{turns[last]['content']}"}
+    return turns
+
+
+def with_content(messages: list[Message]) -> list[Message]:
+    """Give each empty answer a content that renders as nothing."""
+    return [
+        one | {"content": _STAND_IN} if one["role"] == "assistant" and not one["content"] else one for one in messages
+    ]
+
+
+def with_thinking_parts(messages: list[Message]) -> list[Message]:
+    """Make each `reasoning_content` the first part of its message's content, as Ministral's template wants it."""
+
+    def parted(message: Message) -> Message:
+        rest = dict(message)
+        thinking = {"type": "thinking", "thinking": rest.pop("reasoning_content")}
+        return rest | {"content": [thinking, {"type": "text", "text": message["content"]}]}
+
+    return [parted(message) if message.get("reasoning_content") else message for message in messages]
 
 
 def open_reasoning(message: Message, syntax: Syntax) -> str | None:
@@ -128,7 +180,7 @@ def plain(value: Any, tokenizer: Tokenizer) -> Any:
 
 
 def _with_results_in_order(messages: list[Message]) -> list[Message]:
-    """Templates show no ids, so the model pairs results with calls by their order."""
+    """Most templates show no ids, so the model pairs results with calls by their order."""
     ordered: list[Message] = []
     for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
         calls = ordered[-1].get("tool_calls", ()) if are_results and ordered else ()

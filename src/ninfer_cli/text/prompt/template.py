@@ -15,15 +15,22 @@ from ninfer_cli.base.json import parse_json
 from ninfer_cli.text.output.syntax import EFFORTS
 from ninfer_cli.text.prompt.attachments import Attachment
 from ninfer_cli.text.prompt.breakpoints import Framing
+from ninfer_cli.text.prompt.call_history import with_short_ids, with_single_calls, wrapped
 from ninfer_cli.text.prompt.history import (
     CONTINUE_HERE,
+    NO_ANSWER,
     alternating,
     arrange,
     open_reasoning,
     plain,
     undisguise,
+    with_answers,
+    with_content,
     with_parts,
+    with_question_first,
     with_reasoning_apart,
+    with_system_in_question,
+    with_thinking_parts,
 )
 from ninfer_cli.text.prompt.messages import Conversation, Message
 from ninfer_cli.text.prompt.sandbox import Program
@@ -31,14 +38,18 @@ from ninfer_cli.text.prompt.tool_text import with_calls_as_text, with_result_as_
 from ninfer_cli.text.tokens.length_check import check_length_early
 from ninfer_cli.text.tokens.plain_mark import PLAIN_MARK
 from ninfer_cli.text.tokens.segments import SegmentCache
-from ninfer_cli.text.tokens.tokenizer import Resources, Tokenizer
+from ninfer_cli.text.tokens.tokenizer import Resources, Tokenizer, json_resource
 
 NO_MEDIA_ADVICE = "give --chat-template one that renders images and video as Qwen3.5's does"
 
+_FILE, _NAME = "chat_template.jinja", "the model's chat template"
 _PROBE = {"role": "user", "content": "Hello"}
 _REPLY = {"role": "assistant", "content": "Hi"}
 _RESULT = {"role": "tool", "content": "Done"}
 _MARKED_CALL = {"id": "a" * 9, "type": "function", "function": {"name": PLAIN_MARK, "arguments": {}}}
+_CALL = _MARKED_CALL | {"function": {"name": "f", "arguments": {}}}
+_LOOP: list[Message] = [_PROBE, _REPLY | {"tool_calls": [_CALL]}, _RESULT | {"tool_call_id": _CALL["id"]}]
+_MARKED_SYSTEM = {"role": "system", "content": PLAIN_MARK}
 _MARKED_TOOL = {
     "type": "function",
     "function": {"name": PLAIN_MARK, "description": "", "parameters": {"type": "object", "properties": {}}},
@@ -77,12 +88,11 @@ class ChatTemplate:
     @classmethod
     def of_model(cls, resources: Resources, tokenizer: Tokenizer) -> Self:
         """The model's `chat_template.jinja`, or else the template in its `tokenizer_config.json`."""
-        name = "the model's chat template"
-        data = resources("chat_template.jinja")
-        source = decode_text(data, name) if data else template_in(tokenizer.config)
+        data = resources(_FILE)
+        source = decode_text(data, _NAME) if data else template_in(tokenizer.config)
         if source is None:
             raise NinferError("the model has no chat template; give one with --chat-template")
-        return cls(Program(source, name), tokenizer)
+        return cls(Program(source, _NAME), tokenizer)
 
     @property
     def teaches_xml_calls(self) -> bool:
@@ -114,7 +124,7 @@ class ChatTemplate:
         variables.update(enable_thinking=thinking and not continues, add_generation_prompt=not continues, tools=None)
         if thinking and effort is not None and self._efforts:
             variables["reasoning_effort"] = _nearest_effort(effort, self._efforts)
-        reads_reasoning = "reasoning_content" in self._program.source
+        reads_reasoning = "reasoning_content" in self._program.source or self._shows_thinking_parts
         messages = arrange(
             [with_reasoning_apart(message, self._syntax) for message in history] if reads_reasoning else history,
             self._tokenizer,
@@ -122,23 +132,27 @@ class ChatTemplate:
             needs_question=self._needs_question,
         )
         messages = self._with_tool_use(messages, plain(conversation.tools, self._tokenizer), variables)
-        if self._needs_alternation:
-            messages = alternating(messages)
+        messages = self._in_turns(messages)
         if continues:
             messages[-1]["content"] += CONTINUE_HERE
         parted, attachments = messages, conversation.attachments
         if attachments:
             parted, attachments = with_parts(messages, attachments, self._tokenizer)
+        if self._shows_thinking_parts:
+            parted = with_thinking_parts(parted)
         try:
             marked = undisguise(self._run(parted, variables), self._syntax)
         except NinferError as error:
             if attachments and self._probe(messages, **variables):
                 raise NinferError(f"{self._program.name} takes only text here; {NO_MEDIA_ADVICE}") from None
             raise NinferError(str(error).replace(PLAIN_MARK, "")) from None
+        if NO_ANSWER in marked:
+            marked = marked.replace(self._missing_answer, "").replace(NO_ANSWER, "")
         if continues:
             marked = marked.rpartition(CONTINUE_HERE)[0]
         elif begun is not None or (open_thinking and thinking and self.model_opens_reasoning):
-            marked += "" if marked.rstrip().endswith(self._syntax.think_open) else f"{self._syntax.think_open}\n"
+            opening = self._syntax.think_open + "\n" * self._syntax.think_on_lines
+            marked += "" if marked.rstrip().endswith(self._syntax.think_open) else opening
         in_reasoning = marked.rstrip().endswith(self._syntax.think_open)
         marked += self._tokenizer.as_plain(begun or "")
         if conversation.context is not None:
@@ -154,19 +168,21 @@ class ChatTemplate:
 
     @cached_property
     def model_opens_reasoning(self) -> bool:
-        """Whether the template turns thinking off with an empty block, and otherwise lets the model open it."""
+        """Whether the model opens the reasoning, which the template asks it for, or turns off with an empty block."""
         on, off = (self._probe([_PROBE], enable_thinking=thinking).rstrip() for thinking in (True, False))
         opening, closing = self._syntax.think_open, self._syntax.think_close
-        return off.endswith(closing) and not on.endswith((opening, closing))
+        return (off.endswith(closing) or (opening in on and closing in on)) and not on.endswith((opening, closing))
 
     def _with_tool_use(
         self, messages: list[Message], tools: list[dict[str, Any]], variables: dict[str, Any]
     ) -> list[Message]:
         """Give the template the tools, calls and results, each as text if it would not show them otherwise."""
         if tools and self._shows_tools:
-            variables["tools"] = tools
+            variables["tools"] = list(map(wrapped, tools)) if self._needs_wrapped_tools else tools
+            if self._lists_tools_in_first_message:
+                messages = with_question_first(messages)
         elif tools:
-            if not self._shows({"role": "system", "content": PLAIN_MARK}, _PROBE):
+            if not self._shows(_MARKED_SYSTEM, _PROBE):
                 raise NinferError(
                     f"{self._program.name} shows neither tools nor a system message; "
                     "leave the tools out, or give --chat-template one that does"
@@ -176,7 +192,19 @@ class ChatTemplate:
             messages = [with_calls_as_text(message, self._syntax) for message in messages]
         if any(message["role"] == "tool" for message in messages) and not self._shows_results:
             messages = [with_result_as_text(message, self._syntax) for message in messages]
+        if any("tool_calls" in message or message["role"] == "tool" for message in messages):
+            messages = with_short_ids(messages) if self._needs_short_ids else messages
+            messages = with_single_calls(messages) if self._needs_single_calls else messages
         return messages
+
+    def _in_turns(self, messages: list[Message]) -> list[Message]:
+        """Meet the template's rules for the order and the content of messages."""
+        if self._needs_alternation:
+            messages = alternating(messages)
+            messages = with_answers(messages) if self._needs_answers else messages
+        if self._shows_system_only_in_last_message:
+            messages = with_system_in_question(messages)
+        return with_content(messages) if self._needs_content else messages
 
     def _run(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
         defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **self._tokenizer.named_tokens}
@@ -198,6 +226,10 @@ class ChatTemplate:
     def _shows(self, *messages: Message, **variables: Any) -> bool:
         return PLAIN_MARK in self._probe(list(messages), **variables)
 
+    def _refuses(self, messages: list[Message], *, but: list[Message]) -> bool:
+        """Whether the template refuses `messages`, although it takes the history `but`."""
+        return not self._probe(messages) and bool(self._probe(but))
+
     @cached_property
     def _shows_tools(self) -> bool:
         return self._shows(_PROBE, tools=[_MARKED_TOOL])
@@ -208,13 +240,56 @@ class ChatTemplate:
 
     @cached_property
     def _shows_results(self) -> bool:
-        call = _MARKED_CALL | {"function": {"name": "f", "arguments": {}}}
-        result = _RESULT | {"content": PLAIN_MARK, "tool_call_id": call["id"]}
-        return self._shows(_PROBE, _REPLY | {"tool_calls": [call]}, result)
+        return self._shows(*_LOOP[:-1], _LOOP[-1] | {"content": PLAIN_MARK})
+
+    @cached_property
+    def _needs_wrapped_tools(self) -> bool:
+        return not self._shows(_PROBE, tools=[_MARKED_TOOL["function"]])
+
+    @cached_property
+    def _needs_short_ids(self) -> bool:
+        return self._refuses([_PROBE, _REPLY | {"tool_calls": [_CALL | {"id": "call_1"}]}], but=_LOOP[:-1])
+
+    @cached_property
+    def _needs_single_calls(self) -> bool:
+        return self._refuses([_PROBE, _REPLY | {"tool_calls": [_CALL, _CALL]}], but=_LOOP[:-1])
+
+    @cached_property
+    def _needs_answers(self) -> bool:
+        """Whether questions must alternate with answers in text, whatever calls and results stand between them."""
+        return self._refuses([*_LOOP, _PROBE], but=[*_LOOP, _REPLY, _PROBE])
+
+    @cached_property
+    def _needs_content(self) -> bool:
+        return self._refuses([_PROBE, _REPLY | {"content": ""}, _PROBE], but=[_PROBE, _REPLY, _PROBE])
+
+    @cached_property
+    def _lists_tools_in_first_message(self) -> bool:
+        """Whether the template takes the first message for a user's, whatever its role, and adds the tools to it."""
+        calling = _REPLY | {"tool_calls": [_MARKED_CALL]}
+        shown = self._probe([calling, _PROBE], tools=[_MARKED_TOOL | {"function": {"name": "f"}}])
+        return self._shows_calls and bool(shown) and PLAIN_MARK not in shown
+
+    @cached_property
+    def _shows_system_only_in_last_message(self) -> bool:
+        answered = self._probe([_MARKED_SYSTEM, _PROBE, _REPLY])
+        return bool(answered) and PLAIN_MARK not in answered and self._shows(_MARKED_SYSTEM, _PROBE)
+
+    @cached_property
+    def _shows_thinking_parts(self) -> bool:
+        [reply] = with_thinking_parts([_REPLY | {"reasoning_content": PLAIN_MARK}])
+        return self._syntax.think_open + PLAIN_MARK in self._probe([_PROBE, reply])
+
+    @cached_property
+    def _missing_answer(self) -> str:
+        """What the template renders for the answer that `with_answers` adds."""
+        asked = self._probe([_PROBE], add_generation_prompt=False)
+        answered = self._probe([_PROBE, _REPLY | {"content": NO_ANSWER}], add_generation_prompt=False)
+        return answered.removeprefix(asked) if answered.startswith(asked) and NO_ANSWER in answered else NO_ANSWER
 
     @cached_property
     def _takes_late_system(self) -> bool:
-        return self._shows(_PROBE, _REPLY, {"role": "system", "content": PLAIN_MARK}, _PROBE)
+        return self._shows(_PROBE, _REPLY, _MARKED_SYSTEM, _PROBE)
 
     @cached_property
     def _needs_alternation(self) -> bool:
@@ -250,6 +325,13 @@ def read_template(path: Path) -> Program:
     if source is None:
         raise NinferError(f'{path} has no default "chat_template"; give the model\'s chat_template.jinja instead')
     return Program(source, str(path))
+
+
+def template_hint(resources: Resources) -> str:
+    """The source of a model's template, or "", for choosing its syntax. What is wrong with it shows when it is used."""
+    if data := resources(_FILE):
+        return data.decode(errors="replace")
+    return template_in(json_resource(resources, "tokenizer_config.json")) or ""
 
 
 def template_in(config: Mapping[str, Any]) -> str | None:

@@ -17,6 +17,8 @@ SLICE_CHARACTERS = 1 << 18
 """The longest text that the tokenizer gets at once. It takes up to 300 bytes of memory for each character."""
 OVERLAP_CHARACTERS = 1024
 _CUTS_TRIED = 128
+_STARTS = ("<", "[")
+"""How the special tokens start at which a text is cut."""
 
 
 class SegmentCache:
@@ -115,6 +117,6 @@ def _safe_cuts(tokenizer: Tokenizer) -> list[str]:
     added = tokenizer.added_tokens.values()
     rivals = {token.content for token in added if token.lstrip or token.single_word}
     for token in added:  # One that starts earlier could swallow the cut.
-        rivals.update(token.content[at:] for at in range(1, len(token.content)) if token.content[at] == "<")
-    spellings = [token.content for token in added if token.special and token.content.startswith("<")]
+        rivals.update(token.content[at:] for at in range(1, len(token.content)) if token.content[at] in _STARTS)
+    spellings = [token.content for token in added if token.special and token.content.startswith(_STARTS)]
     return [one for one in spellings if not any(one.startswith(rival) or rival.startswith(one) for rival in rivals)]

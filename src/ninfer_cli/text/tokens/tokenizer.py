@@ -11,6 +11,7 @@ from tokenizers import normalizers
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import decode_text
 from ninfer_cli.base.json import parse_json
+from ninfer_cli.text.forms import choose_syntax
 from ninfer_cli.text.output.syntax import DEFAULT_SYNTAX, Syntax
 from ninfer_cli.text.tokens.plain_mark import PLAIN_MARK, Marker
 
@@ -41,8 +42,8 @@ _BYTE_OF = _byte_alphabet()
 class Tokenizer:
     """A model's tokenizer. `tokenizer.json` is parsed once, by the library alone."""
 
-    def __init__(self, resources: Resources, syntax: Syntax = DEFAULT_SYNTAX) -> None:
-        self.syntax = syntax
+    def __init__(self, resources: Resources, syntax: Syntax = DEFAULT_SYNTAX, template: str = "") -> None:
+        """`syntax` holds unless the source of the chat `template` and the vocabulary show another."""
         self.config = json_resource(resources, "tokenizer_config.json")
         self._inner = _load(resources("tokenizer.json"))
         _add_configured_tokens(self._inner, self.config.get("added_tokens_decoder") or {})
@@ -50,14 +51,16 @@ class Tokenizer:
         added = self._inner.get_added_tokens_decoder()
         self.added_tokens: dict[int, Any] = added
         """The library's `AddedToken` records, by id."""
+        self.syntax = syntax = choose_syntax(template, {token.content for token in added.values()}, syntax)
         self._added: dict[int, bytes] = {token_id: token.content.encode() for token_id, token in added.items()}
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
-        markers = syntax.think_close, syntax.call_open, syntax.call_close
+        markers = syntax.parsed_markers
         parsed = {one for one, token in added.items() if token.content in markers or _CALL_TAG.match(token.content)}
         self.hidden_ids = self.special_ids - parsed
         """Special tokens that add nothing to the output. Some tokenizers flag tags that the parsers need to see."""
-        tags = syntax.think_open, syntax.think_close
-        controls = [one for one in added.values() if one.special or one.content in tags or _TAG.fullmatch(one.content)]
+        controls = [
+            one for one in added.values() if one.special or one.content in markers or _TAG.fullmatch(one.content)
+        ]
         if any(len(token.content) > MAX_CONTROL_CHARACTERS for token in controls):
             raise unusable("tokenizer.json", f"a control token has more than {MAX_CONTROL_CHARACTERS} characters")
         self._specials = Marker(token.content for token in controls if token.special)
@@ -71,6 +74,16 @@ class Tokenizer:
         """Spellings by the names that templates use, such as `bos_token`."""
         self.generation_config = json_resource(resources, "generation_config.json")
         self.stop_ids = self._stop_ids()
+        self.start_id = self._start_id()
+        """The BOS token, if the model expects it before a text. A chat template writes its own."""
+
+    def _start_id(self) -> int | None:
+        """Llama 3's files do not state `add_bos_token`: their post-processor adds it."""
+        bos: int | None = self._inner.token_to_id(self.named_tokens.get("bos_token", ""))
+        wanted = self.config.get("add_bos_token")
+        if bos is not None and wanted is None:
+            wanted = self._inner.encode("").ids[:1] == [bos]
+        return bos if wanted else None
 
     def _stop_ids(self) -> frozenset[int]:
         """The end tokens of `generation_config.json`, the tokenizer's EOS, and the special tokens that end a turn."""

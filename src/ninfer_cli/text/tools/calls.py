@@ -1,7 +1,7 @@
 """Tools as they are declared, and calls as they leave the parser."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 MALFORMED_CALL = "malformed_tool_call"
@@ -26,6 +26,24 @@ class Tool:
     parameters: dict[str, Any]
     """A JSON schema."""
     strict: bool = False
+
+
+@dataclass(frozen=True)
+class Calling:
+    """Which calls a turn may make."""
+
+    tools: Mapping[str, Tool] = field(default_factory=dict)
+    parallel: bool = True
+    constrained: bool = False
+    """Whether a grammar constrains the output. It leaves the reasoning free, so calls there do not count."""
+    enforced: frozenset[str] = frozenset()
+    """The tools whose arguments the grammar constrains."""
+    forbidden: frozenset[str] = frozenset()
+    """The names whose calls are reported as malformed."""
+    or_json: bool = False
+    """Whether an answer that does not start with a call is a JSON document, whose strings may spell anything."""
+    needs_marker: bool = False
+    """Whether only its opening marker tells a call from such a document."""
 
 
 def tools_by_name(definitions: Iterable[dict[str, Any]]) -> dict[str, Tool]:

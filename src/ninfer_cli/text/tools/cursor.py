@@ -1,7 +1,7 @@
 """Reading from text that is still arriving. A reader is a generator that yields whenever it needs more."""
 
 import re
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from functools import cache
 from typing import NamedTuple, TypeVar
 
@@ -14,6 +14,7 @@ Reader = Generator[None, None, T]
 MAX_GAP = 64
 """The most whitespace between two tags."""
 MAX_TAG = 320
+_GAP = re.compile(rf"\s{{0,{MAX_GAP}}}")
 _TAG = re.compile(rf"(\s{{0,{MAX_GAP}}})(<[^<>\n]{{0,{MAX_TAG}}}>?)?")
 
 
@@ -80,8 +81,8 @@ class Cursor:
     def since_mark(self) -> str:
         return "".join(self._taken)
 
-    def drop_rest(self) -> None:
-        self.take(len(self._text))
+    def take_rest(self) -> str:
+        return self.take(len(self._text))
 
     def peek(self, length: int = 1, offset: int = 0) -> Reader[str]:
         """The coming characters; fewer only at the end."""
@@ -103,6 +104,23 @@ class Cursor:
         if match[0].endswith(">") or (match[2] and self._text.startswith("\n", match.end())):
             return Tag(match[1], match[2], offset + len(match[0]), cut=False)
         return Tag(match[1], "", offset + len(match[1]), cut=match.end() == len(self._text))
+
+    def one_of(self, literals: Collection[str], offset: int = 0) -> Reader[tuple[str, int]]:
+        """Which of `literals` follows any whitespace, or "", and where it ends. Nothing is taken."""
+        offset += len((yield from self.look(_GAP, offset))[0])
+        longest = max(map(len, literals), default=0)
+        while True:
+            coming = self._text[self._at + offset : self._at + offset + longest]
+            found = next(filter(coming.startswith, literals), "")
+            if found or self.ended or not any(literal.startswith(coming) for literal in literals):
+                return found, offset + len(found)
+            yield
+
+    def accept(self, *literals: str) -> Reader[str]:
+        """Take whitespace and one of `literals`, which is returned. If none is next, take nothing."""
+        found, end = yield from self.one_of(literals)
+        self.take(end if found else 0)
+        return found
 
     def until(self, literals: tuple[str, ...], sink: Callable[[str], object]) -> Reader[str]:
         """Pass text to `sink` up to one of `literals`, which is returned but not taken. At the end, return ""."""

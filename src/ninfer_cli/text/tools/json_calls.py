@@ -44,7 +44,7 @@ def members(cursor: Cursor, arguments: Arguments) -> Reader[bool]:
 def value(cursor: Cursor) -> Reader[str]:
     """The text of one value: up to its own closing bracket, to the comma or bracket that follows it, or to a tag."""
     parts: list[str] = []
-    depth, call_end = 0, "\n" + cursor.syntax.call_close
+    depth, call_ends = 0, _call_ends(cursor, "")
     while (found := (yield from cursor.until(_STRUCTURE, parts.append))) not in ("", "<"):
         if not depth and found in ",]}":
             break
@@ -53,7 +53,7 @@ def value(cursor: Cursor) -> Reader[str]:
         if found in "]}" and not depth:
             break
         if found == '"':
-            while (found := (yield from cursor.until(('"', "\\", call_end), parts.append))) == "\\":
+            while (found := (yield from cursor.until(('"', "\\", *call_ends), parts.append))) == "\\":
                 yield from cursor.peek(2)
                 parts.append(cursor.take(2))
             parts.append(cursor.take(found == '"'))
@@ -62,14 +62,28 @@ def value(cursor: Cursor) -> Reader[str]:
 
 def rest_of_call(cursor: Cursor) -> Reader[bool]:
     """Skip the members after the arguments, and the closing braces. False if they show that the arguments went on."""
-    while (found := (yield from _skip(cursor, ","))) == '"':
-        if not (yield from value(cursor)).startswith(('"id"', '"type"')):
-            return False
+    if (found := (yield from _skip_labels(cursor))) is None:
+        return False
     while (yield from cursor.peek()) == "}":
         cursor.take(1)
     following = yield from cursor.tag()
     goes_on = "\n" in following.gap or (yield from cursor.peek(1, len(following.gap))) in (",", "{")
     return (found == "}" and goes_on) or (yield from _at_end(cursor))
+
+
+def rest_of_object(cursor: Cursor) -> Reader[bool]:
+    """As `rest_of_call`, for a call with no closing marker. Its brace may be missing before the next or the end."""
+    found = yield from _skip_labels(cursor)
+    cursor.take(found == "}")
+    return found is not None and (found in ("}", "]", "{", ";") or (yield from _at_end(cursor)))
+
+
+def opens_members(cursor: Cursor, offset: int = 0) -> Reader[bool]:
+    """Whether an object that `members` can read starts at `offset`. One in Python's quotes must be read whole."""
+    if (yield from cursor.peek(1, offset)) != "{":
+        return False
+    inside = yield from cursor.tag(offset + 1)
+    return (yield from cursor.peek(1, inside.end)) in ('"', "}", "")
 
 
 def whole_calls(text: str) -> list[tuple[str, str]] | None:
@@ -92,10 +106,25 @@ def whole_calls(text: str) -> list[tuple[str, str]] | None:
     return calls
 
 
+def _skip_labels(cursor: Cursor) -> Reader[str | None]:
+    """Skip a call's `id` and `type`, and give the next character. None if another member comes."""
+    while (found := (yield from _skip(cursor, ","))) == '"':
+        if not (yield from value(cursor)).startswith(('"id"', '"type"')):
+            return None
+    return found
+
+
 def _at_end(cursor: Cursor) -> Reader[bool]:
     """Whether a closing tag, another call or the end of the output is next."""
     tag = yield from cursor.tag()
-    return tag.cut or tag.text == cursor.syntax.call_open or closing(tag, cursor.syntax) is not None
+    if tag.cut or closing(tag, cursor.syntax) is not None:
+        return True
+    return bool((yield from cursor.one_of([cursor.syntax.call_open]))[0])
+
+
+def _call_ends(cursor: Cursor, *last_lines: str) -> list[str]:
+    """Each of `last_lines` with the closing marker on the next line, if calls have one."""
+    return [f"{line}\n{cursor.syntax.call_close}" for line in last_lines if cursor.syntax.call_close]
 
 
 def _skip(cursor: Cursor, separator: str) -> Reader[str]:
@@ -113,7 +142,7 @@ def _string(cursor: Cursor, sink: Callable[[str], None], *, is_key: bool) -> Rea
     cursor.take(1)
     paired = True
     # How a call ends whose last string lacks its closing quote. JSON allows no raw line break in a string.
-    unquoted_ends = [f"{braces}\n{cursor.syntax.call_close}" for braces in ("}}", "}", "")]
+    unquoted_ends = _call_ends(cursor, "}}", "}", "")
     while found := (yield from cursor.until(('"', "\\", *unquoted_ends), sink)):
         if found == "\\":
             start = yield from cursor.peek(2)
@@ -134,6 +163,8 @@ def _string(cursor: Cursor, sink: Callable[[str], None], *, is_key: bool) -> Rea
 
 def _quote_closes(cursor: Cursor) -> Reader[bool]:
     """Whether the quote that is next ends a value: the object must go on after it, as far as can be seen."""
+    if not cursor.syntax.call_close and (yield from cursor.one_of(("}", cursor.syntax.call_open), 1))[0]:
+        return True  # Anything may follow a call that has no closing marker.
     seen = (yield from cursor.look(_AFTER_STRING, 1))[0]
     following = yield from cursor.peek(1, 1 + len(seen))
     return not following or len(seen) >= MAX_GAP or _GOES_ON.match(seen + following) is not None

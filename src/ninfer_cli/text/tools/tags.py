@@ -65,7 +65,7 @@ def _opening(match: re.Match[str] | None) -> Opening | None:
 
 def closing(tag: Tag, syntax: Syntax) -> Level | None:
     text = tag.text.removesuffix(">")
-    return Level.CALL if text == syntax.call_close[:-1] else _CLOSING.get(text)
+    return Level.CALL if text and text == syntax.call_close[:-1] else _CLOSING.get(text)
 
 
 def closing_run(cursor: Cursor) -> Reader[tuple[dict[Level, Tag], Tag]]:

@@ -1,0 +1,67 @@
+"""Adapts tools, calls and results to templates that have rules for them."""
+
+import hashlib
+import re
+from collections import deque
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+from ninfer_cli.text.prompt.messages import Message
+
+_SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
+
+
+def wrapped(tool: dict[str, Any]) -> dict[str, Any]:
+    return tool if "function" in tool else {"type": "function", "function": tool}
+
+
+def with_short_ids(messages: list[Message]) -> list[Message]:
+    """Give each call an id of nine letters and digits, and each result its call's.
+
+    A new id depends only on the call's place in the history, so a longer history starts with the same tokens.
+    """
+    fresh = (hashlib.sha256(b"%d" % number).hexdigest()[:9] for number in count())
+
+    def short(given: str | None) -> str:
+        return given if given and _SHORT_ID.fullmatch(given) else next(fresh)
+
+    renamed = []
+    for message, results in _exchanges(messages):
+        calls = message.get("tool_calls", [])
+        ids = [short(call.get("id")) for call in calls]
+        new_calls = [call | {"id": id} for call, id in zip(calls, ids, strict=True)]
+        renamed.append(message | {"tool_calls": new_calls} if calls else message)
+        for rank, result in zip(_ranks(calls, results), results, strict=True):
+            renamed.append(result | {"tool_call_id": short(result.get("tool_call_id")) if rank is None else ids[rank]})
+    return renamed
+
+
+def with_single_calls(messages: list[Message]) -> list[Message]:
+    """Give each call a message of its own, which its result follows."""
+    single = []
+    for message, results in _exchanges(messages):
+        calls = message.get("tool_calls", [])
+        turns = [[{"role": "assistant", "content": "", "tool_calls": [call]}] for call in calls[1:]]
+        turns.insert(0, [message | {"tool_calls": calls[:1]} if calls else message])
+        for rank, result in zip(_ranks(calls, results), results, strict=True):
+            turns[-1 if rank is None else rank].append(result)
+        single += [one for turn in turns for one in turn]
+    return single
+
+
+def _exchanges(messages: list[Message]) -> Iterator[tuple[Message, list[Message]]]:
+    """Each message that is no result, with the results that follow it. The first message must be none."""
+    starts = [at for at, message in enumerate(messages) if message["role"] != "tool"]
+    for start, end in zip(starts, [*starts[1:], len(messages)], strict=True):
+        yield messages[start], messages[start + 1 : end]
+
+
+def _ranks(calls: list[dict[str, Any]], results: list[Message]) -> list[int | None]:
+    """Which call each result answers: one with its id, or else the first that has no result, or else none."""
+    by_id: dict[str | None, deque[int]] = {}
+    for rank, call in enumerate(calls):
+        by_id.setdefault(call.get("id"), deque()).append(rank)
+    matched = [same.popleft() if (same := by_id.get(result.get("tool_call_id"))) else None for result in results]
+    unanswered = iter(sorted(set(range(len(calls))) - set(matched)))
+    return [next(unanswered, None) if rank is None else rank for rank in matched]
