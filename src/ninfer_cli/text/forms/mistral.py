@@ -135,7 +135,7 @@ class MistralNamed(_Mistral):
         return super().recognise(template, tokens, default) if has_separator else None
 
     def write(self, function: dict[str, Any], syntax: Syntax) -> str:
-        return CALLS + function["name"] + ARGS + json.dumps(function["arguments"], ensure_ascii=False)
+        return f"{CALLS}{function['name']}{ARGS}{json.dumps(function['arguments'], ensure_ascii=False)}"
 
     def _calls(self, rules: Rules, constraints: Constraints) -> str:
         for name in constraints.tools:

@@ -72,10 +72,10 @@ def rest_of_call(cursor: Cursor) -> Reader[bool]:
 
 
 def rest_of_object(cursor: Cursor) -> Reader[bool]:
-    """As `rest_of_call`, for a call with no closing marker. Its brace may be missing before the next or the end."""
+    """As `rest_of_call`, for a call with no closing marker. Its brace may be missing before `;` or the end."""
     found = yield from _skip_labels(cursor)
     cursor.take(found == "}")
-    return found is not None and (found in ("}", "]", "{", ";") or (yield from _at_end(cursor)))
+    return found is not None and (found in ("}", ";") or (yield from _at_end(cursor)))
 
 
 def opens_members(cursor: Cursor, offset: int = 0) -> Reader[bool]:
