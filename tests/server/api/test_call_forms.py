@@ -79,7 +79,9 @@ def messages(url, stream, forced):
 
 
 @pytest.mark.parametrize("loop", [chat, responses, messages])
-@pytest.mark.parametrize(("stream", "forced"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize(
+    ("stream", "forced"), [(False, False), (True, True), pytest.param(True, False, marks=pytest.mark.slow)]
+)
 def test_a_tool_loop(family, loop, stream, forced):
     name, served = family
     thinks = name == "mistral-named" and forced and loop is not messages  # The prompt has opened the reasoning.
