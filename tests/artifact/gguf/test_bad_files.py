@@ -156,7 +156,7 @@ def test_damage(refusal, tmp_path, sound, words):
     [
         ({"general.architecture": "gemma3"}, "the architecture 'gemma3'"),
         ({"general.alignment": 48}, "power of two"),
-        ({"tokenizer.ggml.pre": "tekken"}, "the pre-tokenizer 'tekken'"),
+        ({"tokenizer.ggml.pre": "falcon"}, "the pre-tokenizer 'falcon'"),
         ({"tokenizer.ggml.model": "bert"}, "the tokenizer 'bert'"),
         ({"tokenizer.ggml.tokens": ["a", *TOKENS[1:]]}, "the token 'a' appears twice"),
         ({"tokenizer.ggml.token_type": [1]}, "not one for each token"),

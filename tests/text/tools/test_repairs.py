@@ -203,3 +203,9 @@ def test_json_that_lost_a_character_never_delivers_markup(calls, data):
         assert name == MALFORMED_CALL or "tool_call" not in json.dumps(arguments)
         if all(value.replace(" ", "").isalpha() for value in written.values()):
             assert name == MALFORMED_CALL or arguments == written
+
+
+@pytest.mark.parametrize("body", ['{"function": "f"}', '[{"name": "f", "arguments": {}}, 3]', '{"arguments": {}}'])
+def test_unreadable_json_that_ends_the_turn_is_malformed_streamed_or_whole(body):
+    text = f"<tool_call>\n{body}"
+    assert read(text) == ("", "", [("malformed_tool_call", {"text": text})])

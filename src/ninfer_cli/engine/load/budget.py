@@ -11,10 +11,11 @@ from ninfer_cli.artifact.hub.choice import Budget
 from ninfer_cli.artifact.hub.quants import MMPROJ, MTP
 from ninfer_cli.artifact.hub.resolve import Needs
 from ninfer_cli.base.errors import NoGpuError
+from ninfer_cli.base.memory import HOST_HEADROOM
 from ninfer_cli.base.progress import silent
 from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.engine.load.backends import BackendFactory, gpu_factory
-from ninfer_cli.engine.load.fit import HOST_HEADROOM, LINK_CHUNK
+from ninfer_cli.engine.load.fit import LINK_CHUNK
 from ninfer_cli.engine.load.memory import Fitter, held_bytes
 from ninfer_cli.engine.load.weights import as_loaded
 from ninfer_cli.engine.options import RuntimeOptions
@@ -67,11 +68,11 @@ def _budget(
             return min(on_gpu, (factory.free_host_bytes - HOST_HEADROOM) / plan.host) if plan.host else on_gpu
 
         chunk, slots = options.prefill_chunk or min(fitter.chunk, LINK_CHUNK), options.slots or 1
-        planned, offload = fitter.planned(chunk, slots), Offload(embedding=True)
+        planned, offload = fitter.declared(chunk, slots), Offload(embedding=True)
         if (offloader := planned.backend.offloader) and options.placement.expert_residency != "device":
             planned = fitter.placed(planned, offload)
             if offloader.movable.experts:
-                tight = scale(fitter.planned(chunk, slots, offload, host_experts=True).plan, fitter.ample)
+                tight = scale(fitter.declared(chunk, slots, offload, host_experts=True).plan, fitter.ample)
                 return Budget(scale(planned.plan, fitter.ample), tight, "with its experts in host memory")
         short = min(fitter.ample, max(fitter.needed, pages_for(SHORT_CONTEXT)))
         return Budget(scale(planned.plan, fitter.ample), scale(planned.plan, short), "with a shorter context")

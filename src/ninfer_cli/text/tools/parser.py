@@ -109,9 +109,7 @@ class CallParser(ABC):
                 self._write(arguments[1:-1])
                 self._close()
             return True
-        if not self._syntax.call_close:  # The turn's end is the call's end, so it must be waited for.
-            yield from self._cursor.peek()
-        if self._cursor.finished or (yield from self._cursor.peek()):
+        if (yield from self._cursor.peek()) or self._cursor.finished:  # Only after a peek is the turn's end known.
             yield from self._unreadable(surely_a_call=True)
         return False
 
