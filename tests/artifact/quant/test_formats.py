@@ -24,6 +24,7 @@ from ninfer_cli.artifact.quant.formats import (
     Q5,
     Q6,
     Q8,
+    SCALED,
     T2,
     UINT16,
 )
@@ -31,6 +32,7 @@ from ninfer_cli.artifact.quant.quantise import UnrepresentableError, encode, qua
 from ninfer_cli.artifact.synthetic.random_rows import nvfp4_divisor, random_rows
 
 NAME = attrgetter("name")
+NOT_IN_PACKAGE = "q1_0", "q2_0", "f8_e4m3", "ptq1_0"
 GROUPED = pytest.mark.parametrize("format", [Q4, Q5, Q6, Q8], ids=NAME)
 
 
@@ -123,14 +125,31 @@ def test_mxfp8():
     assert np.array_equal(stored(MXFP8, (2, 120), [codes, exponents]).decode(), expected[:, :120])
 
 
-@pytest.mark.parametrize(
-    "format", [each for each in GGML_IDS if each.name not in ("gguf_q2_0", "gguf_ptq1_0")], ids=NAME
-)
+@pytest.mark.parametrize("format", [each for each in GGML_IDS if each.short_name not in NOT_IN_PACKAGE], ids=NAME)
 def test_ggml_types_are_those_of_the_gguf_package(format):
     type = gguf.GGMLQuantizationType(GGML_IDS[format])
     assert type.name == {FP16: "F16", FP32: "F32"}.get(format, format.short_name.upper())
     [blocks] = random_rows(format, 3, 512, 1.0, np.random.default_rng(0))
     assert np.array_equal(stored(format, (3, 512), [blocks]).decode_rows(1, 2), gguf.dequantize(blocks, type)[1:])
+
+
+def test_q1_0():
+    [block] = random_rows(FORMATS["gguf_q1_0"], 1, 128, 1.0, np.random.default_rng(0))[0]
+    scale = float(block[:2].view("<f2")[0])
+    expected = [scale if int(block[2 + j // 8]) >> j % 8 & 1 else -scale for j in range(128)]
+    assert stored(FORMATS["gguf_q1_0"], (1, 128), [block]).decode().tolist() == [expected]
+
+
+def test_f8_e4m3():
+    values = stored(FORMATS["gguf_f8_e4m3"], (2, 3), [np.array([0, 1, 0x38, 0x7E, 0x88, 0xC3], np.uint8)]).decode()
+    assert values.tolist() == [[0, 2**-9, 1], [448, -(2**-6), -2.75]]
+
+
+@pytest.mark.parametrize("format", SCALED, ids=NAME)
+def test_scaled_blocks(format):
+    [blocks], scales = random_rows(format, 3, 128, 1.0, np.random.default_rng(0)), np.array([[1e-7], [0.3], [5]], "<f4")
+    parameter = stored(SCALED[format], (3, 128), [np.hstack([blocks, scales.view(np.uint8)])])
+    assert np.array_equal(parameter.decode(), stored(format, (3, 128), [blocks]).decode() * scales)
 
 
 def test_q2_0():

@@ -4,7 +4,7 @@ A stored matrix is one or more row-major planes, each starting at a multiple of 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate
 from math import prod
@@ -26,12 +26,15 @@ ROW_SCALE = "row_scale_v1"
 ROW_INTERLEAVED = "row_interleaved_v1"
 BLOCK_SCALE = "block_scale_k16_m128x4_v1"
 GGUF_BLOCKS = "gguf_blocks_v1"
+GGUF_SCALED = "gguf_scaled_blocks_v1"
 
 ROW_SPLIT_COLUMNS = 128
 """Row-split rows are padded to a multiple of this."""
 TILE_ROWS, TILE_COLUMNS = 128, 64
 """Block scales are interleaved within tiles of this size."""
 DIVISOR_BYTES = 4
+ROW_SCALE_BYTES = 4
+"""The size of the fp32 scale that ends a row of scaled blocks."""
 E8M0_BIAS = 127
 
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
@@ -57,7 +60,7 @@ class Format:
     @property
     def short_name(self) -> str:
         """The name that a device profile's keys use: q4, fp8, q4_k."""
-        return self.name.removeprefix("gguf_") if self.layout == GGUF_BLOCKS else self.name.split("_")[0]
+        return self.name.removeprefix("gguf_") if self.block_bytes else self.name.split("_")[0]
 
     def row_bytes(self, columns: int) -> tuple[int, ...]:
         """Bytes of one row in each plane. Row-split formats have (base, high, scale), and high may be empty."""
@@ -72,6 +75,8 @@ class Format:
             return (columns + 2,)
         if self.layout == GGUF_BLOCKS:
             return (columns // self.group * self.block_bytes,)
+        if self.layout == GGUF_SCALED:
+            return (columns // self.group * self.block_bytes + ROW_SCALE_BYTES,)
         if self.layout == BLOCK_SCALE:
             return columns // 2, columns // self.group
         return (columns * self.bits // 8,)
@@ -89,7 +94,7 @@ class Format:
         """Whether a tensor of this shape can be stored."""
         if self.layout == BLOCK_SCALE:
             return len(shape) == 2 and shape[0] % (TILE_ROWS * divisors) == 0 and shape[1] % TILE_COLUMNS == 0
-        if self.layout == GGUF_BLOCKS:
+        if self.layout in (GGUF_BLOCKS, GGUF_SCALED):
             return divisors == 1 and len(shape) == 2 and shape[1] % self.group == 0
         return divisors == 1 and (self.layout == CONTIGUOUS or len(shape) == 2)
 
@@ -111,6 +116,9 @@ class Format:
         if self.layout == GGUF_BLOCKS:
             blocks = planes[0].reshape(-1, self.block_bytes)
             return ggml_blocks.decode(GGML_IDS[self], blocks).reshape(-1, columns)
+        if self.layout == GGUF_SCALED:
+            blocks, scales = np.split(planes[0], [-ROW_SCALE_BYTES], axis=1)
+            return UNSCALED[self].decode([blocks], columns) * scales.copy().view("<f4")
         if self.layout == BLOCK_SCALE:
             return _decode_block_scale(self, *planes)
         if self == BF16:
@@ -139,10 +147,16 @@ GGML_TYPES = {0: FP32, 1: FP16, 30: BF16} | {
 }
 """The formats by ggml's type id."""
 GGML_IDS = {format: id for id, format in GGML_TYPES.items()}
+SCALED = {
+    format: replace(format, name=f"{format.name}_scaled", layout=GGUF_SCALED)
+    for format in (GGML_TYPES[ggml_blocks.NVFP4], GGML_TYPES[ggml_blocks.F8_E4M3])
+}
+"""The ggml types that come with a scale for the whole matrix, each with the format whose rows end in that scale."""
+UNSCALED = {scaled: format for format, scaled in SCALED.items()}
 
 FORMATS = {
     format.name: format
-    for format in (*GGML_IDS, INT32, UINT16, Q4, Q5, Q6, Q8, T2, Q2, MXFP8, FP8_ROWS, FP8_INTERLEAVED, NVFP4)
+    for format in (*GGML_IDS, *UNSCALED, INT32, UINT16, Q4, Q5, Q6, Q8, T2, Q2, MXFP8, FP8_ROWS, FP8_INTERLEAVED, NVFP4)
 }
 WORD_TYPES = {FP16: "<f2", FP32: "<f4", INT32: "<i4", UINT16: "<u2"}
 """The contiguous formats that NumPy has a type for."""

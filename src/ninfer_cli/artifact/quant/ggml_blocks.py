@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-Q2_0, PTQ1_0 = 42, 143
+NVFP4, Q1_0, Q2_0, F8_E4M3, PTQ1_0 = 40, 41, 42, 43, 143
 
 TYPES = (
     # ggml's number, name, bits of a code, values of a block, bytes of a block
@@ -27,8 +27,10 @@ TYPES = (
     (23, "iq4_xs", 4, 256, 136),
     (29, "iq1_m", 1, 256, 56),
     (39, "mxfp4", 4, 32, 17),
-    (40, "nvfp4", 4, 64, 36),
+    (NVFP4, "nvfp4", 4, 64, 36),
+    (Q1_0, "q1_0", 1, 128, 18),
     (Q2_0, "q2_0", 2, 64, 18),
+    (F8_E4M3, "f8_e4m3", 8, 1, 1),
     (PTQ1_0, "ptq1_0", 2, 128, 28),
 )
 
@@ -38,6 +40,12 @@ _TERNARY_RUNS = (0, 16, 5), (16, 24, 5), (24, 26, 4)
 
 def decode(type: int, blocks: NDArray[np.uint8]) -> NDArray[np.float32]:
     """Decode [blocks, bytes] to [blocks, values]."""
+    if type == F8_E4M3:
+        import ml_dtypes
+
+        return blocks.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    if type == Q1_0:
+        return _less_one(2 * np.unpackbits(blocks[:, 2:], axis=1, bitorder="little"), blocks[:, :2])
     if type == Q2_0:
         codes = blocks[:, 2:, None] >> np.arange(0, 8, 2, dtype=np.uint8) & 3
         return _less_one(codes.reshape(len(blocks), -1), blocks[:, :2])

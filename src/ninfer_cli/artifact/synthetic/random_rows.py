@@ -12,10 +12,12 @@ from ninfer_cli.artifact.quant.formats import (
     E8M0_BIAS,
     FP8_ROWS,
     GGUF_BLOCKS,
+    GGUF_SCALED,
     MXFP8,
     NVFP4,
     ROW_SPLIT,
     ROW_SPLIT_COLUMNS,
+    UNSCALED,
     Bytes,
     Format,
     round_up,
@@ -48,6 +50,9 @@ def random_rows(
     if format.layout == GGUF_BLOCKS:
         blocks = _blocks(format, rows * columns // format.group, deviation / _block_deviation(format), random)
         return (blocks.reshape(rows, -1),)
+    if format.layout == GGUF_SCALED:
+        [blocks] = random_rows(UNSCALED[format], rows, columns, FP8_DEVIATION, random)
+        return (np.hstack([blocks, np.full((rows, 1), deviation / FP8_DEVIATION, "<f4").view(np.uint8)]),)
     if format.layout == ROW_SPLIT:
         return _row_split(format, rows, columns, deviation, random)
     if format == NVFP4:
@@ -102,6 +107,8 @@ def _blocks(format: Format, count: int, scale: float, random: np.random.Generato
         blocks[:, :1] = _exponents(scale, (count, 1), random)
     elif format.name == "gguf_nvfp4":
         blocks[:, :4] = _around(scale, (count, 4), random).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+    elif format.name == "gguf_f8_e4m3":
+        blocks[:] = scales.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
     elif format.name == "gguf_iq1_m":  # its scale is the top four bits of each of the last four words
         nibbles = scales.astype("<f2").view("<u2") >> np.arange(0, 16, 4, dtype=np.uint16) & 15
         blocks[:, -7::2] = blocks[:, -7::2] & 15 | nibbles.astype(np.uint8) << 4

@@ -17,6 +17,19 @@ struct Ggml : Block::Layout {
   }
 };
 
+// Rows whose blocks are followed by an fp32 scale, which takes the place of the blocks' own scale of one.
+template <class Block, class Layout = typename Block::Layout>
+struct ScaledGgml : Layout {
+  template <int COLUMNS>
+  __device__ static Run read(const Planes& planes, int row, int column) {
+    constexpr int SCALE = COLUMNS / Block::VALUES * Block::SIZE;
+    const u8* blocks = planes.base + u64(row) * (SCALE + sizeof(float));
+    Run run = Block::read(blocks + column / Block::VALUES * Block::SIZE, column % Block::VALUES);
+    run.scale = read_u32(blocks + SCALE);
+    return run;
+  }
+};
+
 // Reads a code of Q4_0 to Q5_1, less its zero point. The fifth bits, if any, are stored before the low four.
 template <int BITS>
 __device__ inline int small_block_code(const u8* bytes, int k) {
@@ -180,6 +193,29 @@ struct BlockNvfp4 {
   }
 };
 
+// A block is one value, so a run spans eight.
+struct BlockF8 {
+  static constexpr int VALUES = 1;
+  static constexpr int SIZE = 1;
+  static constexpr u32 FP16_ONE = 0x3c00;
+  using Layout = Tiles<E4M3, Scales<1>>;
+
+  __device__ static Run read(const u8* block, int first) {
+    return read_run(first, FP16_ONE, [&](int k) { return block[k]; });
+  }
+};
+
+// A set bit is 1, and a clear one -1.
+struct BlockQ1_0 {
+  static constexpr int VALUES = 128;
+  static constexpr int CODES = 2, SIZE = 18;
+  using Layout = Tiles<Integers<2>, Scales<1>>;
+
+  __device__ static Run read(const u8* block, int first) {
+    return read_run(first, read_u16(block), [&](int k) { return 2 * read_field<1>(block + CODES, k) - 1; });
+  }
+};
+
 struct BlockQ2_0 {
   static constexpr int VALUES = 64;
   static constexpr int CODES = 2, SIZE = 18;
@@ -225,6 +261,10 @@ using IQ4_NL = Ggml<BlockIQ4_NL>;
 using IQ4_XS = Ggml<BlockIQ4_XS>;
 using MXFP4 = Ggml<BlockMxfp4>;
 using NVFP4 = Ggml<BlockNvfp4>;
+using NVFP4_SCALED = ScaledGgml<BlockNvfp4>;
+using F8_E4M3 = Ggml<BlockF8>;
+using F8_E4M3_SCALED = ScaledGgml<BlockF8, Tiles<E4M3, WideScales>>;
+using Q1_0 = Ggml<BlockQ1_0>;
 using Q2_0 = Ggml<BlockQ2_0>;
 using PTQ1_0 = Ggml<BlockPtq1_0>;
 

@@ -70,6 +70,21 @@ struct Scales {
   }
 };
 
+// An fp32 scale for a row.
+struct WideScales {
+  static constexpr int GROUPS = 1;
+  static constexpr int BYTES = Records<uint2>::BYTES;
+
+  __device__ static void apply(const u8* bytes, u32 lane, Tile& tile) {
+    const uint2 scales = Records<uint2>::load(bytes, lane);
+    for_runs([&](int half, int side) { tile.scales[half][side] = __uint_as_float(side == 0 ? scales.x : scales.y); });
+  }
+
+  __device__ static void write(u8* bytes, int lane, const Runs& runs) {
+    Records<uint2>::store(bytes, lane, make_uint2(runs[0][0].scale, runs[0][1].scale));
+  }
+};
+
 // A row's fp16 scale, then an integer sub-scale for every COLUMNS columns. A u32 Word holds signed bytes; a u16 holds
 // odd numbers up to 31, halved.
 template <int COLUMNS, class Word>

@@ -12,8 +12,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from ninfer_cli.artifact.quant import formats
-from ninfer_cli.artifact.quant.formats import FORMATS, GGML_IDS, GGUF_BLOCKS, NVFP4
-from ninfer_cli.artifact.quant.ggml_blocks import PTQ1_0, Q2_0
+from ninfer_cli.artifact.quant.formats import FORMATS, GGML_IDS, GGUF_BLOCKS, GGUF_SCALED, NVFP4, SCALED, UNSCALED
+from ninfer_cli.artifact.quant.ggml_blocks import F8_E4M3, PTQ1_0, Q1_0, Q2_0
 from ninfer_cli.artifact.synthetic.random_rows import random_rows
 from ninfer_cli.ops.cuda.weights.decoders import DECODERS
 from ninfer_cli.ops.cuda.weights.layout import stack, tile_bytes
@@ -58,7 +58,7 @@ class Case:
 
 
 def dequantise(format, blocks):
-    if GGML_IDS[format] in (Q2_0, PTQ1_0):
+    if GGML_IDS[format] in (Q1_0, Q2_0, F8_E4M3, PTQ1_0):
         return format.decode([blocks], format.group)
     with np.errstate(all="ignore"):
         return gguf.dequantize(blocks, gguf.GGMLQuantizationType(GGML_IDS[format]))
@@ -87,6 +87,16 @@ def block_case(format, columns, random):
         units = np.repeat(units, format.group).reshape(values.shape)
         case.slack, case.underflow = units * 2.0**-11, units * 2.0**-6
     return case
+
+
+def scaled_case(format, columns, random):
+    """The scale changes in the middle of a strip."""
+    plain = block_case(UNSCALED[format], columns, random)
+    [(tensor, _, _)] = plain.cut[0].parts
+    tensor.read_rows(0, ROWS, blocks := np.empty(tensor.rows_bytes(ROWS), np.uint8))
+    scales = np.array([3e-7, 1 / 3, -0.7, 9e4], "<f4").repeat(ROWS // 4)[:, None]
+    values, rows = plain.expected * scales, np.hstack([blocks.reshape(ROWS, -1), scales.view(np.uint8)])
+    return Case((from_planes(format, values.shape, [rows]), 0, values.size), values, slack=FP32_SLACK * np.abs(values))
 
 
 def planar_case(format, columns, random):
@@ -120,7 +130,7 @@ def nvfp4_case(columns, random):
 def make_case(format, columns, random):
     if format == NVFP4:
         return nvfp4_case(columns, random)
-    return (block_case if format.layout == GGUF_BLOCKS else planar_case)(format, columns, random)
+    return {GGUF_BLOCKS: block_case, GGUF_SCALED: scaled_case}.get(format.layout, planar_case)(format, columns, random)
 
 
 def check(device, chosen, columns=COLUMNS, multiply=()):
@@ -166,7 +176,7 @@ def test_every_format(hardware):
 @pytest.mark.slow
 def test_with_fp16_operands():
     """Each kind of code and of scaling."""
-    names = "q4_1", "q2_k", "q4_k", "q6_k", "iq4_xs", "iq1_m", "iq2_xs", "mxfp4"
+    names = "q4_1", "q2_k", "q4_k", "q6_k", "iq4_xs", "iq1_m", "iq2_xs", "mxfp4", "f8_e4m3_scaled"
     device = EmulatedDevice(card(4, 64, 75))
     with closing(WatchedDevice(device, device.card, lazy=True)) as watched:
         check(watched, [formats.T2, formats.FP8_ROWS, NVFP4, *(FORMATS[f"gguf_{name}"] for name in names)])
@@ -178,8 +188,17 @@ def test_gemms_see_the_same_weights(hardware):
 
 
 @pytest.mark.slow
+def test_gemms_see_the_same_signs_and_scaled_blocks(hardware):
+    check(hardware.open(), [FORMATS["gguf_q1_0"], FORMATS["gguf_f8_e4m3"], *UNSCALED], multiply=(8, LIBRARY_TOKENS))
+
+
+@pytest.mark.slow
 def test_rows_that_end_inside_a_tile(hardware):
-    check(hardware.open(), [formats.T2, formats.FP8_INTERLEAVED, FORMATS["gguf_q4_1"]], columns=160)
+    check(
+        hardware.open(),
+        [formats.T2, formats.FP8_INTERLEAVED, FORMATS["gguf_q4_1"], SCALED[FORMATS["gguf_f8_e4m3"]]],
+        columns=160,
+    )
 
 
 def test_rows_whose_side_would_have_two_divisors_are_rounded():
@@ -190,5 +209,5 @@ def test_rows_whose_side_would_have_two_divisors_are_rounded():
 
 @pytest.mark.parametrize("format", TRANSCODED, ids=lambda format: format.name)
 def test_tiles_are_about_as_large_as_stored_rows(format):
-    most = {"gguf_iq1_s": 1.2, "gguf_ptq1_0": 1.29}.get(format.name, 1.16)
+    most = {"gguf_iq1_s": 1.2, "gguf_ptq1_0": 1.29, "gguf_q1_0": 2}.get(format.name, 1.16)
     assert tile_bytes(format) * 8 * 80 <= most * format.size((128, 5120))

@@ -31,6 +31,10 @@ _BLOCKS = {
     "iq4_xs": 36,
     "mxfp4": 36,
     "nvfp4": 37,
+    "nvfp4_scaled": 37,
+    "f8_e4m3": 66,
+    "f8_e4m3_scaled": 68,
+    "q1_0": 18,
     "q2_0": 18,
     "ptq1_0": 18,
 }
@@ -42,7 +46,7 @@ _ALL = {
     **{FORMATS[f"gguf_{name}"]: (f"formats::{name.upper()}<Grid_{name}>", size) for name, size in _GRID_BLOCKS.items()},
 }
 
-_PLAIN_BLOCK_BITS = {"q4_0": 4, "q5_0": 5, "q8_0": 8, "q2_0": 2, "ptq1_0": 2}
+_PLAIN_BLOCK_BITS = {"q4_0": 4, "q5_0": 5, "q8_0": 8, "q1_0": 2, "q2_0": 2, "ptq1_0": 2}
 
 CODE_BITS: dict[Format, int] = {
     **{format: format.bits for format in (formats.Q4, formats.Q5, formats.Q6, formats.Q8, formats.T2, formats.Q2)},
