@@ -41,9 +41,18 @@ class Artifact:
                     self._auxiliaries.setdefault(use.parameter, []).append((role, binding))
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str]) -> Self:
-        """Check the headers, the directory and the lengths of a .ninfer or GGUF model. No weight is read."""
-        store = GgufStore(Path(path)) if is_gguf(Path(path)) else FileStore(Path(path))
+    def open(cls, path: str | os.PathLike[str], mmproj: str | os.PathLike[str] | None = None) -> Self:
+        """Check the headers, the directory and the lengths of a .ninfer or GGUF model. No weight is read.
+
+        A GGUF model gains the sidecars beside it that are its own. `mmproj` names the file of its vision tower.
+        """
+        store: GgufStore | FileStore
+        if is_gguf(Path(path)):
+            store = GgufStore(Path(path), find_sidecars=True, mmproj=None if mmproj is None else Path(mmproj))
+        elif mmproj is None:
+            store = FileStore(Path(path))
+        else:
+            raise NinferError(f"--mmproj goes with a GGUF model, and {path} is not one; leave it out")
         return cls(store.path, store.directory, store)
 
     def close(self) -> None:
@@ -65,6 +74,11 @@ class Artifact:
     @property
     def components(self) -> tuple[str, ...]:
         return tuple(self.directory.components)
+
+    @property
+    def left_out(self) -> Mapping[str, str]:
+        """Why a GGUF model's drafter or tower cannot be used although a file offers one, by component."""
+        return self.store.left_out if isinstance(self.store, GgufStore) else {}
 
     def config(self, component: str = "text") -> Mapping[str, Any]:
         """Return a component's config, whose types the caller must check."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,13 +15,17 @@ SAMPLED_TENSORS = 1024
 SAMPLE_BYTES = 4096
 
 
-def identity(artifact: Artifact) -> str:
+def identity(artifact: Artifact, used: Collection[str] | None = None) -> str:
     """Hash the directory, a sample from the middle of the tensors, and the files' sizes and modification times.
 
-    The time shows an edit that the samples miss. Names and paths do not count.
+    The time shows an edit that the samples miss. Names and paths do not count. Given the components that are `used`,
+    neither do the sidecars of any others.
     """
     directory, store = artifact.directory, artifact.store
-    files = [store.path.parent / name for name in store.payloads] if isinstance(store, FileStore | GgufStore) else []
+    files = [store.path.parent / name for name in store.payloads] if isinstance(store, FileStore) else []
+    if isinstance(store, GgufStore):
+        directory, payloads = store.using(directory.components if used is None else used)
+        files = list(payloads)
     described = (
         {id: (dict(each.config), each.proposal and dict(each.proposal)) for id, each in directory.components.items()},
         {id: (each.shape, each.format, each.layout, each.bytes) for id, each in directory.tensors.items()},

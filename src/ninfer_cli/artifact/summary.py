@@ -29,6 +29,7 @@ def summarise(artifact: Artifact) -> dict[str, Any]:
         "files": _files(store),
         "components": {id: _component(directory, id) for id in directory.components},
         "drafters": [kind for kind in DRAFTERS if kind in directory.components],
+        "left_out": dict(artifact.left_out),
         "proposal_head": None if proposal is None else bound_totals(directory, "proposal/"),
         "formats": _formats(directory),
         "auxiliaries": sorted({role for use in directory.uses for role in use.auxiliaries}),

@@ -7,6 +7,7 @@ import numpy as np
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.families.vision import MODEL_TYPES, ROTATION_QUARTERS, VISION, tower_sizes
+from ninfer_cli.artifact.gguf.store import GgufStore
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.image import CHANNELS
 from ninfer_cli.model.config import config_fields
@@ -34,9 +35,12 @@ class VisionConfig:
 
 
 def read_vision_config(artifact: Artifact) -> VisionConfig:
+    if reason := artifact.left_out.get(VISION):
+        raise NinferError(f"there is no vision tower to use: {reason}")
     if VISION not in artifact.components:
+        remedy = "put its mmproj file beside it, or " if isinstance(artifact.store, GgufStore) else ""
         raise NinferError(
-            f"{artifact.path} has no vision tower; run it with --no-vision, or NINFER_VISION=off for a profile"
+            f"{artifact.path} has no vision tower; {remedy}run it with --no-vision, or NINFER_VISION=off for a profile"
         )
     fields = config_fields(artifact, VISION)
     fields.choice("model_type", *MODEL_TYPES)

@@ -10,7 +10,7 @@ from ninfer_cli.artifact.families import text_weights
 from ninfer_cli.artifact.families.drafters import MTP, drafter_weights
 from ninfer_cli.artifact.families.weights import Kind
 from ninfer_cli.artifact.hf.config import artifact_config
-from ninfer_cli.artifact.synthetic.text import TEMPLATE, text_resources
+from ninfer_cli.artifact.synthetic.text import text_resources
 from tests.support import checkpoints
 
 Type = gguf.GGMLQuantizationType
@@ -121,9 +121,10 @@ def gguf_metadata(architecture):
     return {f"{architecture}.{key}": value for key, value in own.items()} | vocabulary(config["vocab_size"])
 
 
-def vocabulary(size):
+def vocabulary(size, vision=False):
     """That of `text_resources`."""
-    tokenizer = json.loads(text_resources(size)["tokenizer.json"])
+    resources = text_resources(size, vision=vision)
+    tokenizer = json.loads(resources["tokenizer.json"])
     kinds = dict.fromkeys(tokenizer["model"]["vocab"], gguf.TokenType.NORMAL)
     for token in tokenizer["added_tokens"]:
         kinds[token["content"]] = gguf.TokenType.CONTROL if token["special"] else gguf.TokenType.USER_DEFINED
@@ -135,7 +136,7 @@ def vocabulary(size):
         "tokenizer.ggml.token_type": list(map(int, kinds.values())),
         "tokenizer.ggml.merges": tokenizer["model"]["merges"],
         "tokenizer.ggml.eos_token_id": list(kinds).index("<|im_end|>"),
-        "tokenizer.chat_template": TEMPLATE,
+        "tokenizer.chat_template": resources["chat_template.jinja"].decode(),
     }
 
 

@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.gguf.header import MAX_HEADER_BYTES, EndedError, parse_header
+from ninfer_cli.artifact.quant.ggml_blocks import Q2_0
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.model.families import read_config
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
-from tests.artifact.gguf.models import Type, finish, vocabulary, write_gguf
+from tests.artifact.gguf.models import Type, finish, gguf_tensors, vocabulary, write_gguf
 from tests.support.terminal import Terminal
 
 Value = gguf.GGUFValueType
@@ -184,6 +185,39 @@ def test_metadata_that_cannot_run(refusal, tmp_path, metadata, words):
 )
 def test_tensors_that_cannot_run(refusal, tmp_path, name, values, words):
     assert words in refusal(write_gguf(tmp_path / "bad.gguf", "llama", tensors={name: values}))
+
+
+@pytest.mark.parametrize(
+    ("metadata", "tensors", "words"),
+    [
+        ({"general.type": "adapter"}, {}, "is a LoRA adapter"),
+        ({"general.type": "imatrix"}, {}, "is an importance matrix"),
+        ({"general.architecture": "dflash"}, {}, "is a drafter (dflash)"),
+        ({}, dict.fromkeys(gguf_tensors("llama")), "is a header without weights"),
+        ({}, {"blk.1.ffn_norm.weight": None}, "has an unknown layout: it lacks"),
+        ({"llama.attention.head_count": [4, 4]}, {}, "has an unknown layout: attention.head_count"),
+    ],
+)
+def test_a_sound_file_is_not_called_corrupt(refusal, tmp_path, metadata, tensors, words):
+    message = refusal(write_gguf(tmp_path / "odd.gguf", "llama", metadata, tensors))
+    assert words in message
+    assert "again" not in message
+
+
+@pytest.mark.parametrize(("block_bytes", "bits"), [(34, "2.125"), (40, "2.5"), (36, None)])
+def test_a_forks_blocks_under_a_known_number(refusal, tmp_path, block_bytes, bits):
+    """Blocks of 128 values. Only the offsets show their size."""
+    shapes = {name: values.shape for name, values in gguf_tensors("llama").items() if values.shape[1:] == (128,)}
+    blocks = {name: (np.zeros((rows, block_bytes), np.int8), Q2_0) for name, (rows, _) in shapes.items()}
+    data = (path := write_gguf(tmp_path / "fork.gguf", "llama", tensors=blocks)).read_bytes()
+    for name in shapes:
+        data = put(data, after(data, name.encode()) + 4, "<Q", 128)
+    path.write_bytes(data)
+    if bits:
+        assert f"uses a fork's block type 42, with {bits} bits a weight where Q2_0 has 2.25" in refusal(path)
+    else:
+        path.write_bytes(put(data, after(data, b"blk.1.attn_q.weight") + 12, "<Q", 256))
+        assert "is corrupt: the tensor" in refusal(path)
 
 
 def test_a_decay_that_has_no_logarithm(tmp_path):

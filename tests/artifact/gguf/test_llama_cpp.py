@@ -12,15 +12,20 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.gguf.header import parse_header
 from ninfer_cli.artifact.gguf.text import Vocabulary
+from ninfer_cli.artifact.quant.formats import FORMATS, GGML_IDS
+from ninfer_cli.artifact.synthetic.random_rows import random_rows
+from ninfer_cli.base.errors import NinferError
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
 from tests.artifact.gguf.comparing import assert_same_model
 from tests.artifact.gguf.models import CONFIGS, state_dict
+from tests.artifact.gguf.sidecars import write_multimodal_checkpoint
 from tests.golden.smollm2 import PASSAGE, REPOSITORY
 from tests.support.backends import REFERENCE
 from tests.support.checkpoints import write_checkpoint
@@ -55,6 +60,13 @@ TextModel.get_vocab_base_pre = lambda self, tokenizer: "qwen35"
 runpy.run_path(sys.path[0] + "/convert_hf_to_gguf.py", run_name="__main__")
 """
 """The converter knows tokenizers by a hash, and has none for our made-up one."""
+DEQUANTISE = """
+import sys, numpy
+sys.path.insert(0, sys.argv[1] + "/gguf-py")
+import gguf
+numpy.save(sys.argv[2], gguf.dequantize(numpy.load(sys.argv[2]), gguf.GGMLQuantizationType(int(sys.argv[3]))))
+"""
+"""The source has a later `gguf` package than the one that is installed."""
 
 
 def folder_in(variable):
@@ -69,6 +81,10 @@ def run(*command):
 
 def program(name, *arguments):
     return run(folder_in("LLAMA_CPP_BIN") / f"llama-{name}", *arguments)
+
+
+def convert(source, path, *flags):
+    run(sys.executable, "-c", TELL_PRE_TOKENIZER, folder_in("LLAMA_CPP_SOURCE"), source, "--outfile", path, *flags)
 
 
 def their_ids(model, text, folder):
@@ -127,6 +143,67 @@ def test_smollm2_has_llama_cpps_tokens_and_perplexity(smollm2, tmp_path, kind):
     path.unlink()
 
 
+@pytest.mark.parametrize("name", ["q1_0", "q2_0", "f8_e4m3"])
+def test_the_types_that_the_installed_package_lacks(tmp_path, name):
+    format, path = FORMATS[f"gguf_{name}"], tmp_path / "blocks.npy"
+    [blocks] = random_rows(format, 8, 256, 1.0, np.random.default_rng(0))
+    np.save(path, blocks := np.arange(256, dtype=np.uint8)[None] if name == "f8_e4m3" else blocks)
+    run(sys.executable, "-c", DEQUANTISE, folder_in("LLAMA_CPP_SOURCE"), path, GGML_IDS[format])
+    assert np.array_equal(format.decode([blocks], 256), np.load(path), equal_nan=name == "f8_e4m3")
+
+
+@pytest.mark.parametrize("architecture", ["qwen35", "qwen35moe"])
+def test_converted_sidecars_are_found_and_are_the_checkpoints(tmp_path, architecture):
+    source = write_multimodal_checkpoint(tmp_path / "Tiny-1B", architecture)
+    (folder := tmp_path / "files").mkdir()
+    for flag in "--no-mtp", "--mtp", "--mmproj":
+        convert(source, folder, "--outtype", "bf16", flag)
+    [model] = folder.glob("Tiny*")
+    run(sys.executable, "-m", "ninfer_cli", "convert", source, tmp_path / "source.ninfer", "--recipe", "bf16")
+    assert_same_model(model, tmp_path / "source.ninfer", 1e-6)
+    for sidecar in set(folder.iterdir()) - {model}:
+        with pytest.raises(NinferError, match="not a model"):
+            Artifact.open(sidecar)
+
+
+def modelopt(name, shape, random):
+    """A random matrix as NVIDIA's ModelOpt stores it, and its values: an MLP's in NVFP4, and any other in FP8."""
+    scale = np.array(random.uniform(0.5, 1.5) / 200 / np.sqrt(shape[1]), np.float32)
+    if ".mlp." in name:
+        codes = random.integers(0, 16, shape, np.uint8)
+        steps = random.uniform(30, 100, (shape[0], shape[1] // 16)).astype(ml_dtypes.float8_e4m3fn)
+        values = codes.view(ml_dtypes.float4_e2m1fn).astype(np.float32) * steps.astype(np.float32).repeat(16, axis=1)
+        stored = {name: codes[:, ::2] | codes[:, 1::2] << 4, f"{name}_scale": steps, f"{name}_scale_2": scale}
+    else:
+        codes = random.uniform(-350, 350, shape).astype(ml_dtypes.float8_e4m3fn)
+        stored, values = {name: codes, f"{name}_scale": scale}, codes.astype(np.float32)
+    return stored | {name.replace(".weight", ".input_scale"): np.array(0.03, np.float32)}, values * scale
+
+
+@pytest.mark.parametrize("architecture", ["qwen35", "qwen35moe"])
+def test_a_converted_nvfp4_and_fp8_checkpoint_gives_the_logits_of_its_values(tmp_path, architecture):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    random, path = np.random.default_rng(0), tmp_path / "model.gguf"
+    config = CONFIGS[architecture] | {"mtp_num_hidden_layers": 1, "full_attention_interval": 2}
+    stored, plain, ids = state_dict(config), state_dict(config), random.integers(300, size=70)
+    for name, values in state_dict(config).items():
+        if re.fullmatch(r"model\..*proj\w*\.weight|lm_head\.weight", name):
+            parts, plain[name] = modelopt(name, values.shape, random)
+            stored |= parts
+    write_checkpoint(tmp_path / "plain", config, plain)
+    quantisation = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+    write_checkpoint(tmp_path / "source", config | {"quantization_config": quantisation}, stored)
+    convert(tmp_path / "source", path)
+    with torch.inference_mode():
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "plain", dtype=torch.float32)
+        expected = model(torch.tensor(ids[None])).logits[0].numpy()
+    with Artifact.open(path) as artifact, REFERENCE.runtime(artifact) as runtime:
+        logits, types = runtime.logits(ids.tolist()), {tensor.format for tensor in artifact.directory.tensors.values()}
+    print(f"{architecture}: largest error {np.abs(logits - expected).max():.1e}, deviation {expected.std():.2f}")
+    assert types >= {"gguf_nvfp4_scaled", "gguf_f8_e4m3_scaled"}
+    REFERENCE.assert_logits(logits, expected)
+
+
 @pytest.mark.parametrize(
     ("architecture", "flags"), [("qwen35", []), ("qwen35moe", []), ("qwen35moe", ["--fuse-gate-up-exps", "--fuse-qkv"])]
 )
@@ -135,8 +212,7 @@ def test_converted_qwen_gives_the_logits_of_its_checkpoint(tmp_path, architectur
     source, path, ids = tmp_path / "source", tmp_path / "model.gguf", np.random.default_rng(0).integers(300, size=70)
     config = CONFIGS[architecture] | {"mtp_num_hidden_layers": 1, "full_attention_interval": 2}
     write_checkpoint(source, config, state_dict(config))
-    converter = sys.executable, "-c", TELL_PRE_TOKENIZER, folder_in("LLAMA_CPP_SOURCE")
-    run(*converter, source, "--outfile", path, "--outtype", "bf16", *flags)
+    convert(source, path, "--outtype", "bf16", *flags)
     with torch.inference_mode():
         model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
         expected = model(torch.tensor(ids[None])).logits[0].numpy()

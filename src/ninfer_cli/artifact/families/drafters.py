@@ -25,6 +25,13 @@ DRAFTER_FOLLOWERS = FULLY_FUSED
 
 DFLASH2_FIXED = {"conv_kernel_size": 2, "selector_top_k": 16}
 """DFlash2 runs only with these values."""
+MTP_MODULES = {
+    "input_projection": "fc",
+    "embedding_norm": "pre_fc_norm_embedding",
+    "hidden_norm": "pre_fc_norm_hidden",
+    "final_norm": "norm",
+}
+"""A checkpoint's module for each of MTP's weights outside its layer."""
 MTP_GGUF_NAMES = {
     "input_projection": "eh_proj",
     "embedding_norm": "enorm",
@@ -64,11 +71,15 @@ def proposal_weights(rows: int, text: Config) -> list[WeightSpec]:
 
 def _mtp(text: Config) -> Iterator[WeightSpec]:
     hidden = text["hidden_size"]
-    yield whole("embedding_norm", "pre_fc_norm_embedding.weight", Kind.NORM_OFFSET, (hidden,))
-    yield whole("hidden_norm", "pre_fc_norm_hidden.weight", Kind.NORM_OFFSET, (hidden,))
-    yield projection("input_projection", "fc", hidden, 2 * hidden, "stem_input")
+
+    def norm(role: str) -> WeightSpec:
+        return whole(role, f"{MTP_MODULES[role]}.weight", Kind.NORM_OFFSET, (hidden,))
+
+    yield norm("embedding_norm")
+    yield norm("hidden_norm")
+    yield projection("input_projection", MTP_MODULES["input_projection"], hidden, 2 * hidden, "stem_input")
     yield from under("layers/0/", "layers.0.", layer_weights(text, FULL_ATTENTION))
-    yield whole("final_norm", "norm.weight", Kind.NORM_OFFSET, (hidden,))
+    yield norm("final_norm")
 
 
 def _dflash(config: Config, selects: bool) -> Iterator[WeightSpec]:

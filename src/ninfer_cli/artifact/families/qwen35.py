@@ -98,6 +98,7 @@ class Qwen35Schema(FamilySchema):
         return FULLY_FUSED if has_experts(config) else {**super().followers(config), **dense}
 
     def gguf_settings(self, own: Fields, layers: int) -> dict[str, Any]:
+        own.require_neutral({"ssm.v_head_reordered": (True,)})
         value_heads = own.size("ssm.time_step_rank", MAX_COUNT)
         settings = {
             **(_gguf_moe(own) if own["architecture"] == "qwen35moe" else super().gguf_settings(own, layers)),
@@ -112,6 +113,8 @@ class Qwen35Schema(FamilySchema):
         if "attention.recurrent_layers" in own:
             recurrent = own.array("attention.recurrent_layers")[:layers]
             settings["layer_types"] = [LINEAR_ATTENTION if flag else FULL_ATTENTION for flag in recurrent]
+        elif isinstance(kv_heads := own.get("attention.head_count_kv"), list) and 0 in kv_heads:
+            settings["layer_types"] = [FULL_ATTENTION if count else LINEAR_ATTENTION for count in kv_heads[:layers]]
         return settings
 
     def gguf_order(self, role: str, config: Config) -> Reorder | None:

@@ -31,6 +31,20 @@ TOWER_FOLLOWERS = {
     **dict.fromkeys(("attention/key", "attention/value"), "attention/query"),
     **dict.fromkeys(("attention/key_bias", "attention/value_bias"), "attention/query_bias"),
 }
+TOWER_GGUF_NAMES = {
+    "patch_embed.proj": "v.patch_embd",
+    "pos_embed": "v.position_embd",
+    "norm1": "ln1",
+    "attn.qkv": "attn_qkv",
+    "attn.proj": "attn_out",
+    "norm2": "ln2",
+    "mlp.linear_fc1": "ffn_up",
+    "mlp.linear_fc2": "ffn_down",
+    "merger.norm": "v.post_ln",
+    "merger.linear_fc1": "mm.0",
+    "merger.linear_fc2": "mm.2",
+}
+"""llama.cpp's name for each module of a checkpoint. Those of a block are named within it."""
 
 
 class VisionComponent(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 from ninfer_cli.artifact.families import SCHEMAS, schema_of
 from ninfer_cli.artifact.families.config import MAX_COUNT, MAX_POSITIONS, fp32
 from ninfer_cli.artifact.hf.config import artifact_config
-from ninfer_cli.base.validate import Fields, MalformedError, UnsupportedError, quoted
+from ninfer_cli.base.validate import Fields, MalformedError, UnsupportedError, as_size, quoted
 
 
 def own_settings(metadata: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,12 +39,22 @@ def gguf_config(settings: Mapping[str, Any], vocab_size: int, tensors: Collectio
         "tie_word_embeddings": "output.weight" not in tensors,
         "rms_norm_eps": fp32(own, "attention.layer_norm_rms_epsilon"),
         "num_attention_heads": heads,
-        "num_key_value_heads": own.size("attention.head_count_kv", MAX_COUNT, default=heads),
+        "num_key_value_heads": _kv_heads(own, heads),
         "head_dim": head_size,
         "rope_theta": fp32(own, "rope.freq_base", 10_000),
         "partial_rotary_factor": own.size("rope.dimension_count", head_size, default=head_size) / head_size,
     }
     return artifact_config(named | common | schema.gguf_settings(own, layers))
+
+
+def _kv_heads(own: Fields, default: int) -> int:
+    """The count may be given for each layer, with 0 for those without attention."""
+    key = "attention.head_count_kv"
+    if not isinstance(own.get(key), list):
+        return own.size(key, MAX_COUNT, default=default)
+    if len(counts := set(own[key]) - {0}) > 1:
+        raise UnsupportedError(f"layers with different numbers of KV heads ({key})")
+    return as_size(max(counts, default=default), key, most=MAX_COUNT)
 
 
 def _architectures() -> dict[str, str]:

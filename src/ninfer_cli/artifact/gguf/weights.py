@@ -1,73 +1,34 @@
 """Binds a model's weights to the tensors of a GGUF file, undoing what llama.cpp's converter did to them."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ninfer_cli.artifact.families import schema_of
-from ninfer_cli.artifact.families.drafters import MTP_GGUF_NAMES
+from ninfer_cli.artifact.families.drafters import MTP, MTP_GGUF_NAMES, drafter_architecture, drafter_weights
 from ninfer_cli.artifact.families.schema import expanded
 from ninfer_cli.artifact.families.weights import EMBEDDING, HEAD, Config, Kind, WeightSpec
-from ninfer_cli.artifact.gguf.files import FETCH_AGAIN
+from ninfer_cli.artifact.gguf.binding import Bound
 from ninfer_cli.artifact.gguf.tensors import GgufTensor
-from ninfer_cli.artifact.ninfer.directory import Binding, TensorRecord, Use, ValueRange
-from ninfer_cli.artifact.quant.formats import FP32, INT32, Floats, Format
+from ninfer_cli.artifact.gguf.views import Computed, Gathered, Scaled, View
+from ninfer_cli.artifact.ninfer.directory import Binding, Component, Use, ValueRange
+from ninfer_cli.artifact.quant.formats import FP32, INT32, SCALED, Floats
 from ninfer_cli.artifact.quant.transforms import Permutation
-from ninfer_cli.base.errors import NinferError
-from ninfer_cli.base.validate import MalformedError
+from ninfer_cli.base.validate import UnsupportedError, quoted
 
 _MODEL_NAMES = {"token_embedding": "token_embd", "final_norm": "output_norm", "output_head": "output"}
 _COMPUTED = (Kind.NORM_OFFSET, Kind.NORM_FACTOR, Kind.A_LOG, Kind.DT_BIAS, Kind.CONVOLUTION, Kind.BIAS)
 
 
-@dataclass(frozen=True)
-class Gathered:
-    """The file's bytes in another order: from every `period` units, it takes those that `order` names."""
+class Binder(Bound):
+    """Binds weights of the text model `config`, or of its drafter. Raises `MalformedError` or `UnsupportedError`."""
 
-    tensor: GgufTensor
-    unit: int
-    """The bytes of a unit, which is some rows or some whole quantisation blocks of a row."""
-    order: NDArray[np.int64]
-    period: int
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        first, skip = divmod(offset, self.unit)
-        periods, indices = np.divmod(np.arange(first, -(-(offset + len(out)) // self.unit)), len(self.order))
-        sources = periods * self.period + self.order[indices]
-        lowest = int(sources.min())
-        units = np.empty((int(sources.max()) + 1 - lowest, self.unit), np.uint8)
-        self.tensor.read_into(lowest * self.unit, units.reshape(-1).data)
-        np.frombuffer(out, np.uint8)[:] = units.take(sources - lowest, axis=0).reshape(-1)[skip : skip + len(out)]
-
-
-@dataclass(frozen=True)
-class Computed:
-    """A small tensor of 32-bit words, computed whole at every read."""
-
-    make: Callable[[], NDArray[Any]]
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        out[:] = self.make().tobytes()[offset : offset + len(out)]
-
-
-View = GgufTensor | Gathered | Computed
-"""The source of a stored tensor's bytes."""
-
-
-class Binder:
-    """Works out the stored tensors, bindings and uses of a model's weights. Raises `MalformedError`."""
-
-    def __init__(self, config: Config, tensors: Mapping[str, GgufTensor], model: Iterable[WeightSpec]) -> None:
-        self.records: dict[str, TensorRecord] = {}
-        self.views: dict[str, View] = {}
-        self.bindings: dict[str, Binding] = {}
-        self.uses: list[Use] = []
-        self.unused = dict(tensors)
-        self._config, self._schema, self._tensors = config, schema_of(config), tensors
+    def __init__(
+        self, component: Component, config: Config, tensors: Mapping[str, GgufTensor], model: Iterable[WeightSpec]
+    ) -> None:
+        super().__init__(component, tensors)
+        self._config, self._schema = config, schema_of(config)
         named = [(weight, self._tensor_name(weight.name)) for weight in model]
         self._rows = {name: weight.source.shape[0] for weight, name in named}
         for weight, name in named:
@@ -81,7 +42,7 @@ class Binder:
                 self.bindings[weight.name] = self._store(weight.name, weight.shape, FP32, view)
             else:
                 view = self._matrix(weight, tensor := self._find(name, weight.source.shape), auxiliaries)
-                self.bindings[weight.name] = self._store(weight.name, weight.shape, tensor.format, view)
+                self.bindings[weight.name] = self._store_matrix(weight.name, weight.shape, tensor, view)
             if weight.input:
                 self.uses.append(Use(weight.name, weight.input, "A16Only", auxiliaries))
 
@@ -96,44 +57,46 @@ class Binder:
             return f"{block}.ffn_{role.rpartition('/')[2]}_exps.weight"
         return f"{block}.{self._schema.gguf_names[role]}"
 
-    def _store(self, id: str, shape: tuple[int, ...], format: Format, view: View) -> str:
-        self.records[id] = TensorRecord(shape, format.name, format.layout, format.size(shape))
-        self.views[id] = view
-        return id
-
     def _find(self, name: str, shape: tuple[int, ...]) -> GgufTensor:
         """Find a tensor, or its rows within a fused one."""
-        if name in self._tensors:
-            tensor = self._tensors[name]
-            if _squeezed(tensor.shape) != _squeezed(shape) or (tensor.shape[-1] == 1) != (shape[-1] == 1):
-                raise MalformedError(
-                    f"{name} has the shape {list(tensor.shape)}, but the metadata asks for {list(shape)}"
-                )
-            self.unused.pop(name, None)
-            return tensor
-        block, _, own = name.removesuffix(".weight").rpartition(".")
-        for fused, members in self._schema.gguf_fused.items():
-            if own in members and f"{block}.{fused}.weight" in self._tensors:
-                rows = [self._rows[f"{block}.{member}.weight"] for member in members]
-                whole = self._find(f"{block}.{fused}.weight", (sum(rows), *shape[1:]))
-                return _rows_of(whole, sum(rows[: members.index(own)]), shape[0])
-        raise MalformedError(f"it lacks the tensor {name}")
+        if name not in self._tensors:
+            block, _, own = name.removesuffix(".weight").rpartition(".")
+            for fused, members in self._schema.gguf_fused.items():
+                if own in members and f"{block}.{fused}.weight" in self._tensors:
+                    rows = [self._rows[f"{block}.{member}.weight"] for member in members]
+                    whole = self._find(f"{block}.{fused}.weight", (sum(rows), *shape[1:]))
+                    return whole.rows(sum(rows[: members.index(own)]), shape[0])
+        return self._take(name, shape)
+
+    def _store_matrix(self, id: str, shape: tuple[int, ...], tensor: GgufTensor, view: View, experts: int = 1) -> str:
+        """Store a view of a tensor's rows, with the scale that the file may have for the tensor or for each expert."""
+        name = tensor.name.removesuffix(".weight") + ".scale"
+        if name not in self._tensors:
+            return self._store(id, shape, tensor.format, view)
+        if tensor.format not in SCALED:
+            raise UnsupportedError(f"a scale for a matrix in {tensor.format.short_name.upper()} ({quoted(name)})")
+        scaled = Scaled(view, tensor.row_bytes, self._take(name, (experts,)), shape[0] // experts)
+        return self._store(id, shape, SCALED[tensor.format], scaled)
 
     def _expert(self, weight: WeightSpec, name: str) -> Binding:
         """Bind a slice of the tensor that stacks all experts, which may hold each one's gate and then its up."""
         _, expert, role = weight.name.rsplit("/", 2)
+        apart = name.replace(f"ffn_{role}_exps", f"mlp.experts.{expert}.{role}_proj")
+        if apart in self._tensors:  # Ollama left the experts of the MTP block unstacked.
+            return self._store_matrix(weight.name, weight.shape, tensor := self._take(apart, weight.shape), tensor)
         joined = name.replace(f"ffn_{role}_exps", "ffn_gate_up_exps")
         share = 2 if role != "down" and joined in self._tensors else 1
         stacked, (rows, columns) = joined if share == 2 else name, weight.shape
         if stacked not in self.records:
-            tensor = self._find(stacked, (weight.source.stack, share * rows, columns))
-            self._store(stacked, (weight.source.stack * share * rows, columns), tensor.format, tensor)
+            experts = weight.source.stack
+            tensor = self._find(stacked, (experts, share * rows, columns))
+            self._store_matrix(stacked, (experts * share * rows, columns), tensor, tensor, experts)
         index = share * int(expert) + (share == 2 and role == "up")
         return (ValueRange(stacked, index * rows * columns, (index + 1) * rows * columns),)
 
     def _matrix(self, weight: WeightSpec, tensor: GgufTensor, auxiliaries: dict[str, Binding]) -> View:
         if runs := weight.source.rows:
-            tensor = _rows_of(tensor, runs[0].start, runs[-1].stop - runs[0].start)
+            tensor = tensor.rows(runs[0].start, runs[-1].stop - runs[0].start)
             if len(runs) > 1:
                 rows, stride = len(runs[0]), runs[1].start - runs[0].start
                 return Gathered(tensor, rows * tensor.row_bytes, np.zeros(1, np.int64), stride // rows)
@@ -155,12 +118,13 @@ class Binder:
         try:
             return self._schema.gguf_values(weight, values, self._config).astype("<f4")
         except ValueError as error:
-            raise NinferError(f"{tensor.file.path} is corrupt: {tensor.name} {error}; {FETCH_AGAIN}") from None
+            raise tensor.corrupt(str(error)) from None
 
 
-def _squeezed(shape: tuple[int, ...]) -> list[int]:
-    return [size for size in shape if size != 1]
+class MtpBinder(Binder):
+    """Binds the MTP block, which is numbered after the layers of the text model `text`."""
 
-
-def _rows_of(tensor: GgufTensor, first: int, count: int) -> GgufTensor:
-    return replace(tensor, shape=(count, tensor.shape[-1]), offset=tensor.offset + first * tensor.row_bytes)
+    def __init__(self, text: Config, tensors: Mapping[str, GgufTensor]) -> None:
+        component = Component({"architectures": [drafter_architecture(MTP, text)]}, target="text")
+        super().__init__(component, text, tensors, drafter_weights(MTP, {}, text))
+        self.uses.append(Use(HEAD, f"{MTP}/final_hidden", "A16Only"))
