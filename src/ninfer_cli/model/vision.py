@@ -6,6 +6,7 @@ from math import isqrt
 import numpy as np
 
 from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.families.qwen35 import is_qwen35_with_attention
 from ninfer_cli.artifact.families.vision import MODEL_TYPES, ROTATION_QUARTERS, VISION, tower_sizes
 from ninfer_cli.artifact.gguf.store import GgufStore
 from ninfer_cli.base.errors import NinferError
@@ -38,7 +39,8 @@ def read_vision_config(artifact: Artifact) -> VisionConfig:
     if reason := artifact.left_out.get(VISION):
         raise NinferError(f"there is no vision tower to use: {reason}")
     if VISION not in artifact.components:
-        remedy = "put its mmproj file beside it, or " if isinstance(artifact.store, GgufStore) else ""
+        takes_mmproj = isinstance(artifact.store, GgufStore) and is_qwen35_with_attention(artifact.config())
+        remedy = "put its mmproj file beside it, or " if takes_mmproj else ""
         raise NinferError(
             f"{artifact.path} has no vision tower; {remedy}run it with --no-vision, or NINFER_VISION=off for a profile"
         )

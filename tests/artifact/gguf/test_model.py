@@ -8,6 +8,8 @@ import pytest
 
 from ninfer_cli import Engine
 from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.quant.formats import FORMATS
+from ninfer_cli.artifact.synthetic.random_rows import random_rows
 from ninfer_cli.artifact.synthetic.text import text_resources
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.engine.request.frontend import Frontend
@@ -163,6 +165,21 @@ def test_the_engine_and_the_command_run_a_file_in_place(ninfer, tmp_path):
         assert "".join(engine.generate("hi", max_new=6, temperature=0, thinking=False)).strip() == answer.strip() != ""
     assert ninfer.succeeds("inspect", path).startswith("model (.gguf version 3)")
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mlp_a8_decode", [False, True])
+def test_one_bit_weights_on_every_backend(backend, tmp_path, mlp_a8_decode):
+    random, ids, blocks = np.random.default_rng(0), list(range(40, 52)), {}
+    for name, values in gguf_tensors("qwen35").items():
+        if values.ndim == 2 and values.shape[1] % 128 == 0:
+            [rows] = random_rows(FORMATS["gguf_q1_0"], *values.shape, values.shape[1] ** -0.5, random)
+            blocks[name] = rows, Type.Q1_0
+    with Artifact.open(write_gguf(tmp_path / "m.gguf", "qwen35", tensors=blocks)) as artifact:
+        with REFERENCE.runtime(artifact) as runtime:
+            expected = runtime.logits(ids)
+        with backend.runtime(artifact, mlp_a8_decode=mlp_a8_decode) as runtime:
+            backend.assert_logits(runtime.logits(ids), expected)
 
 
 @pytest.mark.slow

@@ -155,6 +155,11 @@ def test_sidecars_of_the_right_sizes_but_another_name_are_used_only_on_request(m
     assert opened(model, mmproj=mmproj).components == ("text", "mtp", "vision")
 
 
+def test_a_model_without_a_tower_is_told_of_mmproj(model):
+    with pytest.raises(NinferError, match="put its mmproj file beside it"):
+        read_tower(opened(model))
+
+
 def test_files_without_names_are_not_paired(tmp_path):
     write_mmproj(tmp_path / MMPROJ, {"general.name": None})
     assert opened(write_trunk(tmp_path / "a.gguf", "qwen35", {"general.name": None})).components == ("text",)

@@ -59,8 +59,12 @@ class Scaled:
             raise self.scales.corrupt("is not finite")
         blocks = np.empty((len(rows), self.row_bytes), np.uint8)
         self.blocks.read_into(first * self.row_bytes, blocks.reshape(-1).data)
-        joined = np.hstack([blocks, scales.astype("<f4")[rows // self.rows_per_scale, None].view(np.uint8)])
-        np.frombuffer(out, np.uint8)[:] = joined.reshape(-1)[skip : skip + len(out)]
+        parts = blocks, scales.astype("<f4")[rows // self.rows_per_scale, None].view(np.uint8)
+        target = np.frombuffer(out, np.uint8)
+        if len(out) == len(rows) * size:  # Loading reads whole rows, which need no second copy.
+            np.concatenate(parts, axis=1, out=target.reshape(-1, size))
+        else:
+            target[:] = np.hstack(parts).reshape(-1)[skip : skip + len(out)]
 
 
 View = GgufTensor | Gathered | Computed | Scaled

@@ -118,7 +118,8 @@ class Format:
             return ggml_blocks.decode(GGML_IDS[self], blocks).reshape(-1, columns)
         if self.layout == GGUF_SCALED:
             blocks, scales = np.split(planes[0], [-ROW_SCALE_BYTES], axis=1)
-            return UNSCALED[self].decode([blocks], columns) * scales.copy().view("<f4")
+            scaled: Floats = UNSCALED[self].decode([blocks], columns) * scales.copy().view("<f4")
+            return scaled
         if self.layout == BLOCK_SCALE:
             return _decode_block_scale(self, *planes)
         if self == BF16:

@@ -43,7 +43,7 @@ def decode(type: int, blocks: NDArray[np.uint8]) -> NDArray[np.float32]:
     if type == F8_E4M3:
         import ml_dtypes
 
-        return blocks.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+        return np.asarray(blocks.view(ml_dtypes.float8_e4m3fn), np.float32)
     if type == Q1_0:
         return _less_one(2 * np.unpackbits(blocks[:, 2:], axis=1, bitorder="little"), blocks[:, :2])
     if type == Q2_0:

@@ -18,8 +18,8 @@ struct Ggml : Block::Layout {
 };
 
 // Rows whose blocks are followed by an fp32 scale, which takes the place of the blocks' own scale of one.
-template <class Block, class Layout = typename Block::Layout>
-struct ScaledGgml : Layout {
+template <class Block>
+struct ScaledGgml : Block::Layout {
   template <int COLUMNS>
   __device__ static Run read(const Planes& planes, int row, int column) {
     constexpr int SCALE = COLUMNS / Block::VALUES * Block::SIZE;
@@ -197,11 +197,10 @@ struct BlockNvfp4 {
 struct BlockF8 {
   static constexpr int VALUES = 1;
   static constexpr int SIZE = 1;
-  static constexpr u32 FP16_ONE = 0x3c00;
-  using Layout = Tiles<E4M3, Scales<1>>;
+  using Layout = Tiles<E4M3, WideScales>;
 
   __device__ static Run read(const u8* block, int first) {
-    return read_run(first, FP16_ONE, [&](int k) { return block[k]; });
+    return read_run(first, __float_as_uint(1.0f), [&](int k) { return block[k]; });
   }
 };
 
@@ -263,7 +262,7 @@ using MXFP4 = Ggml<BlockMxfp4>;
 using NVFP4 = Ggml<BlockNvfp4>;
 using NVFP4_SCALED = ScaledGgml<BlockNvfp4>;
 using F8_E4M3 = Ggml<BlockF8>;
-using F8_E4M3_SCALED = ScaledGgml<BlockF8, Tiles<E4M3, WideScales>>;
+using F8_E4M3_SCALED = ScaledGgml<BlockF8>;
 using Q1_0 = Ggml<BlockQ1_0>;
 using Q2_0 = Ggml<BlockQ2_0>;
 using PTQ1_0 = Ggml<BlockPtq1_0>;

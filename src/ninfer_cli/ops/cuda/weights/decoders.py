@@ -32,7 +32,7 @@ _BLOCKS = {
     "mxfp4": 36,
     "nvfp4": 37,
     "nvfp4_scaled": 37,
-    "f8_e4m3": 66,
+    "f8_e4m3": 68,
     "f8_e4m3_scaled": 68,
     "q1_0": 18,
     "q2_0": 18,
