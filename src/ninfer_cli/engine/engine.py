@@ -48,6 +48,7 @@ class Engine:
         vision: bool = False,
         vision_residency: str | None = None,
         vision_max_merged: int | None = None,
+        mmproj: str | os.PathLike[str] | None = None,
         chat_template: str | os.PathLike[str] | None = None,
         progress: Progress | None = None,
         **options: Any,
@@ -55,10 +56,11 @@ class Engine:
         speculation = None if spec in (None, "none") else Speculation(str(spec), draft_tokens)
         if speculation is None and draft_tokens is not None:
             raise NinferError('draft_tokens needs a drafter; add spec="auto"')
+        tower_file = None if mmproj is None else user_path(mmproj)
         runtime_options = RuntimeOptions.of(
             backend=backend,
             speculation=speculation,
-            vision=VisionOptions.asked(vision, vision_residency, vision_max_merged),
+            vision=VisionOptions.asked(vision, vision_residency, vision_max_merged, tower_file),
             **{name: _converted(name, value) for name, value in options.items()},
         )
         template = None if chat_template is None else user_path(chat_template)

@@ -38,23 +38,29 @@ class VisionOptions:
     """Whether the tower waits in host memory, and borrows the GPU's from the model while it runs."""
     max_merged: int = MAX_MERGED
     """The most tokens for one image or video."""
+    mmproj: Path | None = None
+    """The file of a GGUF model's tower, in place of one that lies beside the model."""
 
     def __post_init__(self) -> None:
         check_range("vision-max-merged", self.max_merged, MIN_MERGED, MAX_MERGED)
 
     @classmethod
-    def asked(cls, wanted: bool, residency: str | None, max_merged: int | None) -> "VisionOptions | None":
-        """Combine the three vision flags, or the `Engine` keywords of the same names."""
+    def asked(
+        cls, wanted: bool, residency: str | None, max_merged: int | None, mmproj: Path | None = None
+    ) -> "VisionOptions | None":
+        """Combine the vision flags, or the `Engine` keywords of the same names. `mmproj` turns vision on."""
         if residency not in (None, *RESIDENCIES):
             raise NinferError(f"vision-residency must be one of {', '.join(RESIDENCIES)}, not {residency!r}")
-        if not wanted:
+        if not wanted and mmproj is None:
             if residency is not None or max_merged is not None:
                 raise NinferError("--vision-residency and --vision-max-merged need --vision")
             return None
         if residency == "cpu":
             log.info("--vision-residency cpu is served by overlay, which also leaves the GPU's memory to the model")
         usual = CPU_RESIDENCY_MERGED if residency == "cpu" else MAX_MERGED
-        return cls(residency in ("overlay", "cpu"), usual if max_merged is None else max_merged)
+        return cls(
+            residency in ("overlay", "cpu"), usual if max_merged is None else max_merged, mmproj and mmproj.absolute()
+        )
 
 
 @dataclass(frozen=True)
@@ -175,6 +181,10 @@ class RuntimeOptions:
             group = options.get(name, getattr(self, name))
             options[name] = replace(group, **{f.name: options.pop(f.name) for f in fields(group) if f.name in options})
         return replace(self, **options)
+
+    @property
+    def mmproj(self) -> Path | None:
+        return self.vision.mmproj if self.vision else None
 
     @property
     def max_slots(self) -> int:

@@ -7,7 +7,7 @@ from functools import partial
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.base.memory import GIB, MIB
 from ninfer_cli.base.progress import silent
-from ninfer_cli.engine.load.backends import gpu_factory
+from ninfer_cli.engine.load.backends import BackendFactory, gpu_factory
 from ninfer_cli.engine.load.fit import fit_model
 from ninfer_cli.engine.load.notices import streaming_advice
 from ninfer_cli.engine.load.weights import as_loaded
@@ -64,13 +64,7 @@ def forecast(artifact: Artifact, options: RuntimeOptions, gpu_gib: float | None)
     artifact, config = as_loaded(artifact, options), read_config(artifact)
     options = replace(options, device_profile="off")
     options.placement.check_stages(config.layers)
-    if gpu_gib is None:
-        factory = gpu_factory(options, artifact, silent)
-    else:
-        card = replace(absent_card(STATED_CAPABILITY), name=f"card of {gpu_gib:g} GiB")
-        free = max(int(gpu_gib * GIB - STATED_OVERHEAD), 0)
-        factory = gpu_factory(options, artifact, silent, lambda index: AbsentDevice(card, free))
-        factory = replace(factory, free_host_bytes=AMPLE_BYTES)
+    factory = gpu_factory(options, artifact, silent) if gpu_gib is None else stated_factory(gpu_gib, options, artifact)
     with closing(factory):
         layout = fit_model(artifact, factory, options, config.native_context, config.vocab_size)
 
@@ -100,6 +94,14 @@ def forecast(artifact: Artifact, options: RuntimeOptions, gpu_gib: float | None)
         bounds=bounds,
         advice=streaming_advice(artifact, layout) if offloaded.streamed else None,
     )
+
+
+def stated_factory(gpu_gib: float, options: RuntimeOptions, artifact: Artifact) -> BackendFactory:
+    """Make backends that can only be planned, for cards of this size on a host with ample memory."""
+    card = replace(absent_card(STATED_CAPABILITY), name=f"card of {gpu_gib:g} GiB")
+    free = max(int(gpu_gib * GIB - STATED_OVERHEAD), 0)
+    factory = gpu_factory(options, artifact, silent, lambda index: AbsentDevice(card, free))
+    return replace(factory, free_host_bytes=AMPLE_BYTES)
 
 
 def _rates(index: int) -> tuple[tuple[float, ...], tuple[float, ...]]:

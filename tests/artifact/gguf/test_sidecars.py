@@ -88,6 +88,8 @@ def test_an_image_is_answered_as_the_checkpoint_answers_it(ninfer, tmp_path):
     run += "--vision", "--vision-max-merged", 64
     expected = ninfer.succeeds(tmp_path / "expected.ninfer", *run)
     assert ninfer.succeeds(path, *run, "--spec", "mtp") == expected != "\n"
+    elsewhere = (tmp_path / MMPROJ).rename(source / "tower.gguf")
+    assert ninfer.succeeds(path, *(word for word in run if word != "--vision"), "--mmproj", elsewhere) == expected
 
 
 @pytest.mark.slow
@@ -138,11 +140,13 @@ UNUSABLE_DRAFTERS = {
 
 
 @pytest.mark.parametrize("words", UNUSABLE_DRAFTERS)
-def test_an_unusable_drafter_is_left_out(model, words):
+def test_an_unusable_drafter_is_left_out(ninfer, model, words):
     UNUSABLE_DRAFTERS[words](model.with_name(MTP))
     artifact = opened(model)
     assert artifact.components == ("text",)
     assert words in artifact.left_out["mtp"]
+    assert words in ninfer.fails(model, "--backend", "cpu", "--prompt", "Hi", "--spec", "mtp")
+    assert words in ninfer.succeeds("inspect", model)
 
 
 @pytest.mark.parametrize("name", ["Tiny 1.1B", None])

@@ -25,7 +25,7 @@ def whole(monkeypatch, model):
     """Gives a path that opens as a whole synthetic model."""
 
     def path_of(name, **sizes):
-        monkeypatch.setattr(Artifact, "open", lambda path: synthetic_artifact(name, **sizes))
+        monkeypatch.setattr(Artifact, "open", lambda path, mmproj: synthetic_artifact(name, **sizes))
         return model
 
     return path_of

@@ -106,12 +106,12 @@ def find(model: str | os.PathLike[str], needs: Needs = NO_NEEDS, *, newest: bool
     )
 
 
-def open_header(model: Path | Model) -> Artifact:
+def open_header(model: Path | Model, mmproj: Path | None = None) -> Artifact:
     """Open a model if it is here, and otherwise its preview."""
     if isinstance(model, Path):
-        return Artifact.open(model)
+        return Artifact.open(model, mmproj)
     if model.is_here():
-        return Artifact.open(model.path)
+        return Artifact.open(model.path, mmproj)
     from ninfer_cli.artifact.hub.preview import preview  # Late: HTTP clients are slow to import.
 
     return preview(model)

@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -19,7 +19,6 @@ from ninfer_cli.cli.flags.runtime import RuntimeFlags
 
 if TYPE_CHECKING:
     from ninfer_cli.artifact.artifact import Artifact
-    from ninfer_cli.engine.load.backends import BackendFactory
     from ninfer_cli.engine.options import RuntimeOptions
 
 MAX_GPU_GIB = 4096
@@ -44,27 +43,16 @@ def command(
     from ninfer_cli.artifact.hub.resolve import find, open_header
     from ninfer_cli.artifact.summary import summarise
     from ninfer_cli.engine.load.budget import needs_of
+    from ninfer_cli.evaluate.forecast import stated_factory
 
     options = runtime_flags.chosen()
     if gpu_gib is not None and not 0 < gpu_gib <= MAX_GPU_GIB:
         raise NinferError(f"--gpu-gib takes a number above 0 and up to {MAX_GPU_GIB:,}, not {gpu_gib:g}")
-    found = find(model, needs_of(options, None if gpu_gib is None else partial(_stated_factory, gpu_gib)))
+    found = find(model, needs_of(options, None if gpu_gib is None else partial(stated_factory, gpu_gib)))
     downloaded = isinstance(found, Path) or found.is_here()
-    with open_header(found) as artifact:
+    with open_header(found, options.mmproj) as artifact:
         summary = summarise(artifact) | {"downloaded": downloaded, "fit": _fit(artifact, options, gpu_gib)}
     print(json.dumps(summary, indent=2) if as_json else "\n".join(_report(summary)))
-
-
-def _stated_factory(gpu_gib: float, options: "RuntimeOptions", artifact: "Artifact") -> "BackendFactory":
-    """Stands for the card that `forecast` assumes."""
-    from ninfer_cli.base.progress import silent
-    from ninfer_cli.engine.load.backends import gpu_factory
-    from ninfer_cli.evaluate.forecast import STATED_CAPABILITY, STATED_OVERHEAD
-    from ninfer_cli.gpu.absent_device import AMPLE_BYTES, AbsentDevice, absent_card
-
-    card, free = absent_card(STATED_CAPABILITY), max(int(gpu_gib * GIB - STATED_OVERHEAD), 0)
-    factory = gpu_factory(options, artifact, silent, lambda index: AbsentDevice(card, free))
-    return replace(factory, free_host_bytes=AMPLE_BYTES)
 
 
 def _fit(artifact: "Artifact", options: "RuntimeOptions", gpu_gib: float | None) -> dict[str, Any] | None:
@@ -101,6 +89,7 @@ def _report(summary: Mapping[str, Any]) -> Iterator[str]:
             for id, part in summary["components"].items()
         ],
     )
+    yield from _table(["Not used", ""], [list(each) for each in summary["left_out"].items()])
     drafting = [[kind, summary["components"][kind]["bytes"], f"--spec {kind}"] for kind in summary["drafters"]]
     if summary["proposal_head"]:
         drafting.append(["proposal head", summary["proposal_head"]["bytes"], "--lm-head-draft"])

@@ -74,6 +74,7 @@ _CONTRADICTIONS: tuple[tuple[str, _Test, str, _Test], ...] = (
     ("spec", partial(eq, "ngram"), "ngram-draft-tokens", partial(eq, "0")),
     ("lm-head-draft", _SET, "full-draft-head", _SET),
     *(("vision", _OFF, f"vision-{name}", _SET) for name in ("cpu", "residency", "offload", "max-merged")),
+    ("vision", _OFF, "mmproj", _SET),
     ("vision-cpu", _SET, "vision-residency", partial(ne, "cpu")),
     *(("vision-offload", _SET, f"vision-{name}", _SET) for name in ("residency", "cpu")),
 )

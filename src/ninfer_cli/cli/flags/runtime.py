@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ninfer_cli.ops.config import Numerics
 
 CONTEXT_FLAGS = ("max_context", "kv_capacity")
-VISION_DETAILS = ("vision_residency", "vision_max_merged", "vision_aliases")
+VISION_DETAILS = ("vision_residency", "vision_max_merged", "mmproj", "vision_aliases")
 """A command that has no use for these fields names them in `flag_groups(without=)`."""
 
 
@@ -136,6 +136,9 @@ class RuntimeFlags:
     vision_max_merged: Annotated[
         int | None, option("--vision-max-merged", "N", "The most tokens for an image or a video: 64 to 16384.")
     ] = None
+    mmproj: Annotated[
+        Path | None, path_option("--mmproj", "FILE", "A GGUF model's vision tower, if not beside it. Implies --vision.")
+    ] = None
     vision_aliases: VisionAliases = VisionAliases()
     device_profile: Annotated[
         Literal["auto", "off", "calibrate"],
@@ -160,7 +163,7 @@ class RuntimeFlags:
             device_profile=self.device_profile,
             device_profile_path=self.device_profile_path,
             speculation=self.speculation.chosen(),
-            vision=VisionOptions.asked(vision, residency, self.vision_max_merged),
+            vision=VisionOptions.asked(vision, residency, self.vision_max_merged, self.mmproj),
         )
 
 

@@ -39,7 +39,10 @@ def load_model(
     `before_weights` runs while the CUDA driver starts, and may raise to refuse a request before the slow part.
     """
     with ExitStack() as on_failure:
-        artifact = model if isinstance(model, Artifact) else Artifact.open(resolve(model, progress, needs_of(options)))
+        if isinstance(model, Artifact):
+            artifact = model
+        else:
+            artifact = Artifact.open(resolve(model, progress, needs_of(options)), options.mmproj)
         on_failure.enter_context(artifact)
         with driver_starting(options.placement.backend):
             frontend = Frontend.of(artifact, chat_template, options)

@@ -2,6 +2,7 @@
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.requantise import requantised
+from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.engine.spec.config import SpecConfig
 from ninfer_cli.model.drafters import has_proposal_head, held_drafters
@@ -16,4 +17,6 @@ def as_loaded(artifact: Artifact, options: RuntimeOptions) -> Artifact:
 def resolve_spec(artifact: Artifact, options: RuntimeOptions) -> SpecConfig:
     if options.speculation is None:
         return SpecConfig()
+    if reason := artifact.left_out.get(options.speculation.kind):
+        raise NinferError(f"--spec {options.speculation.kind} has no drafter: {reason}")
     return options.speculation.resolve(held_drafters(artifact), has_proposal_head(artifact))
