@@ -106,7 +106,7 @@ def test_a_drafter_or_a_tower_that_cannot_run_leaves_the_model_usable(ninfer, tm
     run = write_blob(tmp_path, "qwen35", tensors=odd), "--backend", "cpu", "--prompt", "hi", "--max-new", 2
     ninfer.succeeds(*run)
     assert "uses the tensor 'v.deepstack_merger.0.norm.bias'" in ninfer.fails(*run, "--vision")
-    assert "--spec mtp needs" in ninfer.fails(*run, "--spec", "mtp")
+    assert "--spec mtp has no drafter" in ninfer.fails(*run, "--spec", "mtp")
 
 
 @pytest.mark.parametrize(
