@@ -169,3 +169,24 @@ def test_no_config_gives_a_traceback(ninfer, tmp_path, out):
         (tmp_path / "config.json").write_text(json.dumps(config | {"vision_config": vision}))
         code, _, err = ninfer.run("convert", tmp_path, out, "--recipe", "bf16")
         assert code == ("error: " in err)
+
+
+@pytest.mark.parametrize("repeats", [1, 3])
+def test_the_names_that_transformers_5_5_saved(ninfer, tmp_path, out, repeats):
+    folder = tmp_path / "checkpoint"
+    tensors = write_multimodal(folder)
+    nested = {
+        name.replace("language_model.", "language_model." * repeats).replace("visual.", "language_model.visual."): each
+        for name, each in tensors.items()
+    }
+    save_file(nested, folder / "model.safetensors")
+    ninfer.succeeds("convert", folder, out, "--recipe", "bf16")
+    assert_holds(out, tensors, lambda _: np.inf)
+    with Artifact.open(out) as artifact:
+        norm = artifact.parameter("text/final_norm", (128,)).decode()
+    assert np.array_equal(norm, tensors["model.language_model.norm.weight"])
+
+
+def test_a_tensor_under_two_names_is_refused(ninfer, tmp_path, out):
+    write_multimodal(tmp_path / "checkpoint", changes={"model.norm.weight": np.zeros(128, np.float32)})
+    assert "norm.weight', and its config has no place" in ninfer.fails("convert", tmp_path / "checkpoint", out)

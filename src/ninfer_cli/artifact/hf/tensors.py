@@ -17,12 +17,12 @@ from ninfer_cli.base.validate import MalformedError, as_file_name, as_mapping, q
 
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-HEAD = "lm_head.weight"
-PREFIXES = ("model.language_model.", "model.")
-"""The text model's tensors start with the first in a multimodal checkpoint, and the second in a text-only one."""
-BESIDE_TEXT = ("mtp.", "visual.")
-"""These components lie under `model.`, or at the top."""
-OTHER_COMPONENTS = {"model.visual.": "vision", "visual.": "vision", "mtp.": "mtp", "model.mtp.": "mtp"}
+EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+WRAPPERS = re.compile(r"(model\.)?(language_model\.)*")
+"""The modules around a model's own, which depend on the class that saved it. transformers 5.5.0 to 5.5.3 put the vision
+tower inside `language_model.` too, and some of them repeat that three times for the text model."""
+OTHER_COMPONENTS = {"visual": "vision", "mtp": "mtp"}
+"""The components beside the text model, by their modules."""
 DERIVED = ".rotary_emb.inv_freq"
 """Old checkpoints store these, though they follow from the config."""
 TYPES = ("BF16", "F16", "F32")
@@ -39,6 +39,16 @@ class _Location(NamedTuple):
     first_row: int = 0
 
 
+def source_name(name: str) -> str:
+    """Turn a tensor's full name into the one that a `Source` has."""
+    return WRAPPERS.sub("", name, count=1)
+
+
+def other_component(name: str) -> str | None:
+    """Name the component that a tensor belongs to, or give None for the text model."""
+    return OTHER_COMPONENTS.get(source_name(name).partition(".")[0])
+
+
 class Checkpoint:
     """Safetensors files, one or many. A shard is opened, and if need be fetched, by `require`."""
 
@@ -46,7 +56,7 @@ class Checkpoint:
         self._files = files
         self._shards: dict[str, Any] = {}
         self._shard_of = self._read_index()
-        self._prefix = next((p for p in PREFIXES if any(name.startswith(p) for name in self._shard_of)), "")
+        self._full_names = {source_name(name): name for name in self._shard_of}
 
     def close(self) -> None:
         """Unmap the files."""
@@ -59,24 +69,24 @@ class Checkpoint:
         return self._locate(source).name
 
     def _locate(self, source: Source) -> _Location:
-        name = self._prefixed(source)
-        if source.stack and (match := EXPERT.fullmatch(name)):
+        if source.stack and (match := EXPERT.fullmatch(source.name)):
             role, (rows, columns) = match["role"], source.shape
             fused, height = ("down_proj", rows) if role == "down" else ("gate_up_proj", 2 * rows)
-            if (stack := f"{match['experts']}.{fused}") in self._shard_of:
+            if stack := self._full_names.get(f"{match['experts']}.{fused}"):
                 return _Location(stack, (source.stack, height, columns), int(match["id"]), rows if role == "up" else 0)
-        return _Location(name, source.shape)
+        return _Location(self._full_names.get(source.name) or self._expected_name(source.name), source.shape)
 
-    def _prefixed(self, source: Source) -> str:
-        if source.name.startswith(BESIDE_TEXT):
-            return nested if (nested := f"model.{source.name}") in self._shard_of else source.name
-        return source.name if source.name == HEAD else self._prefix + source.name
+    def _expected_name(self, name: str) -> str:
+        """Give the full name that an absent tensor would have."""
+        if name == HEAD or other_component(name):
+            return name
+        return self._full_names.get(EMBEDDING, EMBEDDING).removesuffix(EMBEDDING) + name
 
     def others(self, sources: Iterable[Source]) -> list[str]:
         """List the components that have tensors besides these. Refuses a tensor that belongs to none."""
         components = set()
         for name in sorted(self._shard_of.keys() - {self.full_name(source) for source in sources}):
-            if component := next((id for prefix, id in OTHER_COMPONENTS.items() if name.startswith(prefix)), None):
+            if component := other_component(name):
                 components.add(component)
             elif not name.endswith(DERIVED):
                 what = "biases are not supported" if name.endswith(".bias") else "its config has no place for it"
@@ -121,11 +131,11 @@ class Checkpoint:
             path = self._files.find(name)
             if path is None:
                 raise NinferError(f"{self._files.label} has no {name}; the weights must be there, as safetensors")
-            self._shards[name] = _open(path)
+            self._shards[name] = open_tensors(path)
         return self._shards[name]
 
 
-def _open(path: Path) -> Any:
+def open_tensors(path: Path) -> Any:
     try:
         return safe_open(path, framework="numpy")
     except (SafetensorError, OSError) as error:
