@@ -10,11 +10,13 @@ from ninfer_cli.artifact.convert.tensors import equal_tensors, write_tensors
 from ninfer_cli.artifact.families import SCHEMAS, text_weights
 from ninfer_cli.artifact.families.drafters import MTP, drafter_architecture, drafter_weights
 from ninfer_cli.artifact.families.qwen35 import is_qwen35_with_attention
-from ninfer_cli.artifact.families.vision import VISION
+from ninfer_cli.artifact.families.vision import VISION, VisionComponent, vision_weights
 from ninfer_cli.artifact.families.weights import WeightSpec
 from ninfer_cli.artifact.hf.config import artifact_config, text_settings
 from ninfer_cli.artifact.hf.dflash import MismatchError, dflash_config
-from ninfer_cli.artifact.hf.files import CONFIG, TEMPLATE, Files, read_document, text_resources
+from ninfer_cli.artifact.hf.files import CONFIG, TEMPLATE, Files, adapter_resources, read_document, text_resources
+from ninfer_cli.artifact.hf.lora.adapter import Adapter, Merged
+from ninfer_cli.artifact.hf.lora.config import ADAPTER_CONFIG
 from ninfer_cli.artifact.hf.tensors import Checkpoint
 from ninfer_cli.artifact.hf.vision import read_vision_component
 from ninfer_cli.artifact.ninfer.directory import resource_id
@@ -35,17 +37,26 @@ def convert(
     name: str | None = None,
     file_limit: int | None = None,
     dflash: Files | None = None,
+    lora: Files | None = None,
 ) -> None:
     """Write the checkpoint's text model, MTP block and vision tower, and the drafter in `dflash`, to `path`.
 
-    The configs are checked before any weight is fetched.
+    The adapter in `lora` is merged into them first. The configs are checked before any weight is fetched.
     """
     document = _read_document(files)
     config, settings = _read_config(files, document)
     resources = text_resources(files, settings)
-    objects = {resource_id(role): data for role, data in resources.items()}
     drafters, checkpoints = {}, {}
     with ExitStack() as stack:
+        adapter = None
+        if lora is not None:
+            adapter = stack.enter_context(closing(Adapter(lora)))
+            merged_config = _merged_config(config, adapter)
+            adapter.require_fit((weight.source for weight in text_weights(merged_config)), text_only=True)
+            if dflash is not None and merged_config != config:
+                raise NinferError(f"{lora.label} changes the vocabulary, so {dflash.label} does not fit; leave it out")
+            resources |= _changed_resources(lora, resources)
+        objects = {resource_id(role): data for role, data in resources.items()}
         if dflash is not None:
             kind, drafters[kind] = _read_dflash_config(dflash, files, config)
             checkpoints[kind] = stack.enter_context(closing(Checkpoint(dflash)))
@@ -64,12 +75,17 @@ def convert(
             skipped.remove(VISION)
 
         origin = {"source": files.label, "revision": files.commit} if files.commit else {}
-        if dflash is not None and dflash.commit:
-            origin |= {"dflash_source": dflash.label, "dflash_revision": dflash.commit}
-        name = name or files.name or path.stem
+        for role, added in ("dflash", dflash), ("lora", lora):
+            if added is not None and added.commit:
+                origin |= {f"{role}_source": added.label, f"{role}_revision": added.commit}
+        merged = {}
+        if adapter is not None:
+            view, config = _merge(checkpoint, adapter, config, MTP in drafters, tower)
+            merged = {component: view for component, own in checkpoints.items() if own is checkpoint}
+        name = name or (lora or files).name or path.stem
         directory, planned = plan(name, config, recipe, resources, drafters, 0, tower, **origin)
         with writing(path, directory, objects, file_limit) as writer:
-            write_tensors(checkpoints, planned, writer, progress)
+            write_tensors({**checkpoints, **merged}, planned, writer, progress)
     carried = sorted(checkpoints.keys() - {"text"})
     if skipped or carried:
         what = f"with {' and '.join(carried)}" if carried else "only"
@@ -81,6 +97,8 @@ def convert(
 def _read_document(files: Files) -> dict[str, Any]:
     document = read_document(files, CONFIG)
     if document is None:
+        if files.find(ADAPTER_CONFIG):
+            raise NinferError(f"{files.label} is an adapter; name its base model as SOURCE, and give it as --lora")
         raise NinferError(f"{files.label} has no {CONFIG}; name the folder of a Hugging Face checkpoint")
     return document[1]
 
@@ -131,6 +149,31 @@ def _require_text(checkpoint: Checkpoint, config: dict[str, Any]) -> list[str]:
     if config["tie_word_embeddings"] and not implied_head:
         config["tie_word_embeddings"] = equal_tensors(checkpoint, embedding, head)
     return others
+
+
+def _merged_config(config: dict[str, Any], adapter: Adapter) -> dict[str, Any]:
+    return config | {"vocab_size": adapter.vocabulary_size(config["vocab_size"], config["tie_word_embeddings"])}
+
+
+def _changed_resources(lora: Files, resources: dict[str, bytes]) -> dict[str, bytes]:
+    changed = {role: data for role, data in adapter_resources(lora).items() if data != resources.get(role)}
+    if changed:
+        log.info("taking %s from %s", ", ".join(changed), lora.label)
+    return changed
+
+
+def _merge(
+    checkpoint: Checkpoint, adapter: Adapter, config: dict[str, Any], mtp: bool, tower: VisionComponent | None
+) -> tuple[Merged, dict[str, Any]]:
+    """Give the merged model and its config. A head stays tied only if the adapter keeps it equal to the embedding."""
+    merged, config = Merged(checkpoint, adapter, config["tie_word_embeddings"]), _merged_config(config, adapter)
+    text = text_weights(config)
+    others = (drafter_weights(MTP, {}, config) if mtp else []) + (vision_weights(tower.config, config) if tower else [])
+    adapter.require_fit(weight.source for weight in text + others)
+    embedding, head = text[0].source, text[-1].source
+    if merged.tied and (adapter.changes(embedding.name) or adapter.changes(head.name)):
+        config["tie_word_embeddings"] = equal_tensors(merged, embedding, head)
+    return merged, config
 
 
 def _whole_mtp(checkpoint: Checkpoint, config: dict[str, Any]) -> list[WeightSpec]:

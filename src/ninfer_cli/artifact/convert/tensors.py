@@ -12,6 +12,7 @@ import numpy as np
 
 from ninfer_cli.artifact.convert.recipes import FusedTensor
 from ninfer_cli.artifact.families.weights import Kind, Source, WeightSpec
+from ninfer_cli.artifact.hf.lora.adapter import Merged
 from ninfer_cli.artifact.hf.tensors import Checkpoint
 from ninfer_cli.artifact.quant.formats import Bytes
 from ninfer_cli.artifact.quant.quantise import UnrepresentableError, encode
@@ -24,7 +25,7 @@ MAX_THREADS = 8
 BLOCKS_PER_THREAD = 2
 """The blocks in flight for each thread. With the two limits above, this bounds a conversion's memory."""
 
-Checkpoints = Mapping[str, Checkpoint]
+Checkpoints = Mapping[str, Checkpoint | Merged]
 """The checkpoint of each component."""
 
 
@@ -45,7 +46,7 @@ def _row_blocks(source: Source) -> Iterator[range]:
             yield run[start : start + step]
 
 
-def equal_tensors(checkpoint: Checkpoint, one: Source, other: Source) -> bool:
+def equal_tensors(checkpoint: Checkpoint | Merged, one: Source, other: Source) -> bool:
     return all(np.array_equal(checkpoint.rows(one, rows), checkpoint.rows(other, rows)) for rows in _row_blocks(one))
 
 
@@ -58,7 +59,7 @@ def _blocks(planned: Mapping[str, FusedTensor]) -> Iterator[_Block]:
                 first += len(rows)
 
 
-def _encode(checkpoint: Checkpoint, block: _Block, fused: FusedTensor) -> tuple[Bytes, ...]:
+def _encode(checkpoint: Checkpoint | Merged, block: _Block, fused: FusedTensor) -> tuple[Bytes, ...]:
     source = block.weight.source
     values = checkpoint.rows(source, block.rows)
     if block.weight.kind is Kind.CONVOLUTION:

@@ -60,6 +60,18 @@ def text_resources(files: Files, settings: Mapping[str, Any]) -> dict[str, bytes
     return {role: text.encode(errors="replace") for role, text in texts.items() if text}
 
 
+def adapter_resources(files: Files) -> dict[str, bytes]:
+    """Gather the tokenizer and the template that a trainer saved beside an adapter, and its generation config."""
+    texts = {name: found[0] for name in (TOKENIZER, TOKENIZER_CONFIG) if (found := read_document(files, name))}
+    _, tokenizer_config = read_document(files, TOKENIZER_CONFIG) or ("", {})
+    if template := _template(files, tokenizer_config):
+        texts[TEMPLATE] = template
+    generation_text, generation = read_document(files, GENERATION_CONFIG) or ("", {})
+    if generation.get("eos_token_id") is not None:
+        texts[GENERATION_CONFIG] = generation_text
+    return {role: text.encode(errors="replace") for role, text in texts.items()}
+
+
 def _template(files: Files, tokenizer_config: Mapping[str, Any]) -> str | None:
     if path := files.find(TEMPLATE):
         return read_text(path, MAX_RESOURCE_BYTES)

@@ -32,9 +32,14 @@ def command(
     revision: Annotated[
         str | None, option("--revision", "REF", "A repository's branch, tag or commit; main by default.")
     ] = None,
-    name: Annotated[str | None, option("--name", "NAME", "The model's name; that of SOURCE by default.")] = None,
+    name: Annotated[
+        str | None, option("--name", "NAME", "The model's name; that of ADAPTER or SOURCE by default.")
+    ] = None,
     dflash: Annotated[
         str | None, option("--dflash", "PATH", "Attach this DFlash or DFlash2 drafter: a folder or repository.")
+    ] = None,
+    lora: Annotated[
+        str | None, option("--lora", "ADAPTER", "Merge this PEFT adapter before quantising: a folder or repository.")
     ] = None,
     max_file_bytes: Annotated[
         int | None, option("--max-file-bytes", "N", "Split the output into files of this size.", min=1 << 20)
@@ -44,13 +49,14 @@ def command(
     from ninfer_cli.artifact.convert.recipes import RECIPES
     from ninfer_cli.artifact.convert.run import convert
     from ninfer_cli.artifact.gguf.files import is_gguf
+    from ninfer_cli.artifact.hub.adapters import adapter_files
     from ninfer_cli.artifact.hub.catalogue import staging_folder
     from ninfer_cli.artifact.hub.sources import checkpoint_files
 
     if out is not None and out.suffix != ".ninfer":
         raise NinferError(f"the output {out} must end in .ninfer; the order is `ninfer convert SOURCE OUT.ninfer`")
     if is_gguf(user_path(source)):
-        for flag, value in ("--recipe", recipe), ("--revision", revision), ("--dflash", dflash):
+        for flag, value in ("--recipe", recipe), ("--revision", revision), ("--dflash", dflash), ("--lora", lora):
             if value is not None:
                 raise NinferError(f"a GGUF file is copied with its weights as they are; leave out {flag}")
         print(_copy_gguf(user_path(source), out, name, max_file_bytes))
@@ -66,8 +72,10 @@ def command(
         progress_bars() as progress,
         checkpoint_files(source, revision, staging_folder(), progress) as files,
         checkpoint_files(dflash, None, staging_folder(), progress) if dflash is not None else nullcontext() as drafter,
+        adapter_files(lora, staging_folder(), progress) if lora is not None else nullcontext() as adapter,
     ):
-        convert(files, out, RECIPES[recipe or "q8"], progress, name=name, file_limit=max_file_bytes, dflash=drafter)
+        chosen = RECIPES[recipe or "q8"]
+        convert(files, out, chosen, progress, name=name, file_limit=max_file_bytes, dflash=drafter, lora=adapter)
     print(out)
 
 
