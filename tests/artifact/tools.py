@@ -5,6 +5,7 @@ import struct
 
 from ninfer_cli.artifact.families import text_weights
 from ninfer_cli.artifact.hf.config import artifact_config
+from ninfer_cli.artifact.quant.quantise import FULL_SEARCH, encode
 from ninfer_cli.artifact.writer import write_artifact
 from tests.support.checkpoints import QWEN
 from tests.support.random_models import random_artifact
@@ -35,6 +36,11 @@ DFLASH2 = {
     },
 }
 """The `config.json` of a drafter that fits `CONFIG`."""
+
+
+def searched(format, values):
+    """A matrix's values after the converter has stored them in this format."""
+    return format.decode(encode(format, values, FULL_SEARCH), values.shape[1])
 
 
 def write_model(path, **options):

@@ -11,10 +11,12 @@ from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.families.weights import EMBEDDING, HEAD
 from ninfer_cli.artifact.parameter import Parameter, Tensor, TensorPart
 from ninfer_cli.artifact.quant.formats import Q4, Q6, Bytes, Floats, Format
-from ninfer_cli.artifact.quant.quantise import UnrepresentableError, encode
+from ninfer_cli.artifact.quant.quantise import QUICK_SEARCH, UnrepresentableError, encode
 from ninfer_cli.artifact.quant.transforms import Transform
 from ninfer_cli.base.errors import NinferError
 
+VERSION = 2
+"""Raise it when requantising gives other values, so that the disk cache keeps what was computed from them apart."""
 FORMAT_BY_BITS = {4: Q4, 6: Q6}
 MTP_EXPERTS = r"mtp/layers/\d+/moe/experts/\d+/(gate|up|down)"
 ENCODE_BLOCK = 1 << 19
@@ -46,7 +48,7 @@ class _RecodedTensor(Tensor):
             values = self.source.decode_rows(first, count)
             values = values if self.transform is None else self.transform.apply(values)
         try:
-            return encode(self.format, values)
+            return encode(self.format, values, QUICK_SEARCH)
         except UnrepresentableError:
             raise NinferError(
                 f"{self.source.name} has a value that is not finite, or too large for {self.format.name}; "

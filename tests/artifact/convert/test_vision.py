@@ -8,6 +8,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.quant.formats import Q4, Q5, Q6
+from tests.artifact.tools import searched
 from tests.support.checkpoints import QWEN, TOWER, tower_shapes, write_checkpoint
 
 IMAGE, VIDEO, PROCESSOR = "preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"
@@ -56,12 +58,16 @@ def expected_bindings(tensors):
 
 
 def assert_holds(path, tensors, steps):
-    """No value errs by more than half a step of its row's largest. `steps` gives them for a binding's name."""
+    """`steps` gives the largest code for a binding's name. Without a search, no value errs by over half a step."""
     expected = expected_bindings(tensors)
     with Artifact.open(path) as artifact:
         assert {name for name in artifact.directory.bindings if name.startswith("vision/")} == set(expected)
         for name, values in expected.items():
-            error = np.abs(artifact.parameter(name, values.shape).decode() - values)
+            decoded = artifact.parameter(name, values.shape).decode()
+            if format := {7: Q4, 15: Q5, 31: Q6}.get(steps(name)):
+                assert np.array_equal(decoded, searched(format, values)), name
+                continue
+            error = np.abs(decoded - values)
             most = 0.501 / steps(name) * np.abs(values).max(-1, keepdims=True)
             assert (error <= most).all(), name
             assert steps(name) == np.inf or (error > most / 2).any(), name

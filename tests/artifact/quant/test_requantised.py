@@ -10,7 +10,7 @@ from ninfer_cli.artifact import requantise
 from ninfer_cli.artifact.artifact import EMBEDDING, HEAD
 from ninfer_cli.artifact.convert.recipes import RECIPES, Recipe
 from ninfer_cli.artifact.quant.formats import Q4, Q6, Q8, T2
-from ninfer_cli.artifact.quant.quantise import encode
+from ninfer_cli.artifact.quant.quantise import QUICK_SEARCH, encode
 from ninfer_cli.artifact.requantise import requantised
 from ninfer_cli.artifact.synthetic import config_35b, synthetic_artifact
 from ninfer_cli.base.errors import NinferError
@@ -37,7 +37,7 @@ def format_of(artifact, name, shape=SHAPE):
 def test_any_rows_are_the_quantiser_s_bytes(monkeypatch, bits, format):
     monkeypatch.setattr(requantise, "ENCODE_BLOCK", 7 * SHAPE[1])
     artifact = random_artifact(TIED)
-    planes = encode(format, artifact.parameter(HEAD, SHAPE).decode())
+    planes = encode(format, artifact.parameter(HEAD, SHAPE).decode(), QUICK_SEARCH)
     head = requantised(artifact, head_bits=bits).parameter(HEAD, SHAPE)
     [run] = head.row_runs()
     out = np.empty(run.tensor.rows_bytes(30), np.uint8)

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.quant.formats import Q4, Q5, Q8
 from ninfer_cli.artifact.writer import ArtifactWriter
-from tests.artifact.tools import decode_all
+from tests.artifact.tools import decode_all, searched
 from tests.support.checkpoints import LLAMA, QWEN, random_tensors, write_checkpoint
 from tests.support.mock_hub import COMMIT, REPOSITORY, as_the_hub
 
@@ -83,13 +84,29 @@ def assert_holds(path, config, tensors, error=0):
 
 
 @pytest.mark.parametrize("config", [LLAMA, QWEN], ids=["llama", "qwen"])
-@pytest.mark.parametrize(("recipe", "steps"), [("bf16", np.inf), ("q8", 127), ("q4", 7), ("groupwise-int", 7)])
+@pytest.mark.parametrize(("recipe", "steps"), [("bf16", np.inf), ("q8", 127)])
 def test_recipes(ninfer, folder, out, monkeypatch, config, recipe, steps):
     monkeypatch.setattr("ninfer_cli.artifact.convert.tensors.BLOCK_VALUES", 9000)
     tensors = write_checkpoint(folder, config)
     assert ninfer.succeeds("convert", folder, out, "--recipe", recipe) == f"{out}\n"
     assert_holds(out, config, tensors, error=0.501 / steps)
     assert list(out.parent.iterdir()) == [out]
+
+
+@pytest.mark.parametrize("config", [LLAMA, QWEN], ids=["llama", "qwen"])
+@pytest.mark.parametrize(("recipe", "fine", "tables"), [("q4", Q4, Q4), ("groupwise-int", Q5, Q8)])
+def test_recipes_that_search_for_scales(ninfer, folder, out, monkeypatch, config, recipe, fine, tables):
+    monkeypatch.setattr("ninfer_cli.artifact.convert.tensors.BLOCK_VALUES", 9000)
+    monkeypatch.setattr("ninfer_cli.artifact.convert.importance.MAX_IMPORTANCE", 1)
+    expected = expected_bindings(config, write_checkpoint(folder, config))
+    formats = dict.fromkeys(("/query", "/key", "mlp/gate", "mlp/up"), Q4)
+    formats |= dict.fromkeys(("/value", "attention/gate", "gdn/z", "/output", "mlp/down"), fine)
+    formats |= dict.fromkeys(("token_embedding", "output_head"), tables)
+    for end, format in formats.items():
+        expected |= {name: searched(format, values) for name, values in expected.items() if name.endswith(end)}
+    ninfer.succeeds("convert", folder, out, "--recipe", recipe)
+    with Artifact.open(out) as artifact:
+        np.testing.assert_equal(decode_all(artifact), expected)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])

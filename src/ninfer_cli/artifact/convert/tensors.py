@@ -6,16 +6,18 @@ from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 
 import numpy as np
 
+from ninfer_cli.artifact.convert.importance import column_importance, reads_residual, writes_residual
 from ninfer_cli.artifact.convert.recipes import FusedTensor
 from ninfer_cli.artifact.families.weights import Kind, Source, WeightSpec
 from ninfer_cli.artifact.hf.lora.adapter import Merged
 from ninfer_cli.artifact.hf.tensors import Checkpoint
-from ninfer_cli.artifact.quant.formats import Bytes
-from ninfer_cli.artifact.quant.quantise import UnrepresentableError, encode
+from ninfer_cli.artifact.quant.formats import Bytes, Floats
+from ninfer_cli.artifact.quant.quantise import FULL_SEARCH, SEARCHED, UnrepresentableError, encode
 from ninfer_cli.artifact.writer import ArtifactWriter
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress
@@ -50,6 +52,32 @@ def equal_tensors(checkpoint: Checkpoint | Merged, one: Source, other: Source) -
     return all(np.array_equal(checkpoint.rows(one, rows), checkpoint.rows(other, rows)) for rows in _row_blocks(one))
 
 
+def _threads() -> int:
+    return min(MAX_THREADS, os.cpu_count() or 1)
+
+
+def _row_energies(checkpoint: Checkpoint | Merged, weight: WeightSpec) -> Floats:
+    blocks = (checkpoint.rows(weight.source, rows) for rows in _row_blocks(weight.source))
+    return np.concatenate([np.einsum("ij,ij->i", values, values) for values in blocks])
+
+
+def _importance(
+    checkpoint: Checkpoint | Merged, planned: Mapping[str, FusedTensor], progress: Progress
+) -> dict[str, Floats]:
+    """Read the projections that write to the residual stream, if a search will use what they tell."""
+    if not any(fused.format in SEARCHED and reads_residual(fused.members[0]) for fused in planned.values()):
+        return {}
+    weights = [weight for fused in planned.values() for weight in fused.members]
+    writers = list(filter(writes_residual, weights))
+    energies = {}
+    progress("Measuring", 0, len(writers), "matrices")
+    with ThreadPoolExecutor(_threads()) as pool:
+        for weight, energy in zip(writers, pool.map(partial(_row_energies, checkpoint), writers), strict=True):
+            energies[weight.name] = energy
+            progress("Measuring", len(energies), len(writers), "matrices")
+    return column_importance(weights, energies)
+
+
 def _blocks(planned: Mapping[str, FusedTensor]) -> Iterator[_Block]:
     for id, fused in planned.items():
         first = 0
@@ -59,14 +87,16 @@ def _blocks(planned: Mapping[str, FusedTensor]) -> Iterator[_Block]:
                 first += len(rows)
 
 
-def _encode(checkpoint: Checkpoint | Merged, block: _Block, fused: FusedTensor) -> tuple[Bytes, ...]:
+def _encode(
+    checkpoint: Checkpoint | Merged, block: _Block, fused: FusedTensor, importance: Floats | None
+) -> tuple[Bytes, ...]:
     source = block.weight.source
     values = checkpoint.rows(source, block.rows)
     if block.weight.kind is Kind.CONVOLUTION:
         values = values[:, 0].T
     columns = fused.shape[-1] if len(fused.shape) > 1 else 1  # Vectors may be joined, so each value is a row.
     try:
-        return encode(fused.format, values.reshape(-1, columns))
+        return encode(fused.format, values.reshape(-1, columns), FULL_SEARCH, importance)
     except UnrepresentableError:
         raise NinferError(
             f"{checkpoint.full_name(source)} holds a NaN, an infinity or a value too large for {fused.format.name}; "
@@ -75,15 +105,15 @@ def _encode(checkpoint: Checkpoint | Merged, block: _Block, fused: FusedTensor) 
 
 
 def _encoded(
-    checkpoints: Checkpoints, planned: Mapping[str, FusedTensor]
+    checkpoints: Checkpoints, planned: Mapping[str, FusedTensor], importance: Mapping[str, Floats]
 ) -> Generator[tuple[_Block, tuple[Bytes, ...]], None, None]:
     """Yield each block with its encoded planes, in order. Threads work a few blocks ahead."""
-    threads = min(MAX_THREADS, os.cpu_count() or 1)
+    threads = _threads()
     pending: deque[tuple[_Block, Future[tuple[Bytes, ...]]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for block in _blocks(planned):
-            checkpoint = checkpoints[block.weight.component]
-            pending.append((block, pool.submit(_encode, checkpoint, block, planned[block.id])))
+            checkpoint, columns = checkpoints[block.weight.component], importance.get(block.weight.name)
+            pending.append((block, pool.submit(_encode, checkpoint, block, planned[block.id], columns)))
             if len(pending) == threads * BLOCKS_PER_THREAD:
                 oldest, future = pending.popleft()
                 yield oldest, future.result()
@@ -94,10 +124,11 @@ def _encoded(
 def write_tensors(
     checkpoints: Checkpoints, planned: Mapping[str, FusedTensor], writer: ArtifactWriter, progress: Progress
 ) -> None:
+    importance = _importance(checkpoints["text"], planned, progress)
     total = sum(fused.format.size(fused.shape) for fused in planned.values())
     values, total_values = 0, sum(prod(fused.shape) for fused in planned.values())
     progress("Converting", 0, total, "B")
-    with closing(_encoded(checkpoints, planned)) as encoded:
+    with closing(_encoded(checkpoints, planned, importance)) as encoded:
         for block, planes in encoded:
             fused = planned[block.id]
             offsets = fused.format.plane_offsets(prod(fused.shape[:-1]), fused.shape[-1])
