@@ -141,7 +141,8 @@ def test_a_repository(ninfer, folders, monkeypatch, tmp_path):
     folders.write(factors(UP))
     folders.arguments = [REPOSITORY if each == folders.adapter else each for each in folders.arguments]
     with as_the_hub(monkeypatch, tmp_path) as hub:
-        assert "a repository with an adapter_config.json" in folders.refusal()
+        assert "adapter_config.json" in folders.refusal()
+        assert "--lora takes the adapter" in ninfer.fails("convert", REPOSITORY, folders.out, "--lora", REPOSITORY)
         hub.files = {path.name: path.read_bytes() for path in folders.adapter.iterdir()}
         folders.assert_gives(LLAMA, folders.plus(UP, 2 * update(UP)))
     with Artifact.open(folders.out) as artifact:
@@ -228,7 +229,7 @@ def test_wrong_and_missing_files(ninfer, folders):
     assert "holds no tensors" in folders.refusal()
     assert "is an adapter; name its base model" in ninfer.fails("convert", folders.adapter, folders.out)
     weights = folders.adapter / "adapter_model.safetensors"
-    assert "--lora takes the folder" in folders.refusal("--lora", weights)
+    assert "the folder that holds adapter_config.json" in folders.refusal("--lora", weights)
     weights.write_bytes(b"short")
     assert "cut short" in folders.refusal()
     weights.rename(weights.with_suffix(".bin"))

@@ -67,6 +67,8 @@ def command(
         raise NinferError("name the file to write: `ninfer convert SOURCE OUT.ninfer`")
     if dflash == source:
         raise NinferError("SOURCE is the model, and --dflash takes its drafter, which is another checkpoint")
+    if lora == source and not os.path.isdir(user_path(source)):
+        raise NinferError("--lora takes the adapter, and SOURCE is the model that it was trained on")
     with (
         unwinding_on_termination(),
         progress_bars() as progress,
