@@ -185,7 +185,7 @@ def test_memory_does_not_grow_with_a_tensor(ninfer, folder, out, monkeypatch):
     ("changes", "words"),
     [
         ({"attention_bias": True}, "biases (attention_bias)"),
-        ({"rope_scaling": {"rope_type": "llama3"}}, "RoPE scaling of the type 'llama3'"),
+        ({"rope_scaling": {"rope_type": "dynamic"}}, "RoPE scaling of the type 'dynamic'"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "RoPE scaling of the type 'yarn'"),
         ({"architectures": ["MixtralForCausalLM"]}, "architecture 'MixtralForCausalLM'"),
         ({"architectures": None, "model_type": "gpt2"}, "architecture 'gpt2'"),
