@@ -10,7 +10,7 @@ from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.families.weights import EMBEDDING, HEAD
 from ninfer_cli.artifact.ninfer.directory import TensorRecord, Use
 from ninfer_cli.artifact.quant.formats import BF16, FP32, INT32, Q4, Q8, T2
-from ninfer_cli.artifact.quant.quantise import encode
+from ninfer_cli.artifact.quant.quantise import QUICK_SEARCH, encode
 from ninfer_cli.artifact.quant.transforms import Permutation, Rotation
 from ninfer_cli.artifact.requantise import recoded
 from ninfer_cli.artifact.synthetic import config_35b
@@ -155,7 +155,7 @@ def test_a_requantised_table_keeps_its_rotation(hardware):
 
     probe.start(forward, table)
     ids = [0, 9, 19]
-    expected = signs * had(Q4.decode(encode(Q4, stored.decode()), BLOCK)[ids])
+    expected = signs * had(Q4.decode(encode(Q4, stored.decode(), QUICK_SEARCH), BLOCK)[ids])
     np.testing.assert_allclose(*probe.run(prompt(ids)), expected, atol=1e-6)
 
 
