@@ -20,8 +20,10 @@ log = logging.getLogger("ninfer")
 
 
 @contextmanager
-def checkpoint_files(source: str, revision: str | None, staging: Path, progress: Progress) -> Iterator[Files]:
-    """The files of a folder, or else of the repository `source`.
+def checkpoint_files(
+    source: str, revision: str | None, staging: Path, progress: Progress, config_name: str = CONFIG
+) -> Iterator[Files]:
+    """The files of a folder, or else of the repository `source`, which must have the file `config_name`.
 
     Fetched files lie under `staging` until the block ends without an error, so a second attempt need not fetch them.
     """
@@ -31,14 +33,16 @@ def checkpoint_files(source: str, revision: str | None, staging: Path, progress:
             raise NinferError(f"{source} is a folder, which has no revisions; leave out --revision")
         yield Files(source, folder.resolve().name, partial(_in_folder, folder))
     elif os.path.exists(folder):
-        raise NinferError(f"{source} is a file; name the folder that holds {CONFIG} and the safetensors files")
+        raise NinferError(f"{source} is a file; name the folder that holds {config_name} and the safetensors files")
     else:
-        with repository_files(source, revision or MAIN, staging, progress) as files:
+        with repository_files(source, revision or MAIN, staging, progress, config_name) as files:
             yield files
 
 
 @contextmanager
-def repository_files(id: str, revision: str, staging: Path, progress: Progress) -> Iterator[Files]:
+def repository_files(
+    id: str, revision: str, staging: Path, progress: Progress, config_name: str = CONFIG
+) -> Iterator[Files]:
     """The files of a repository at a branch, tag or commit.
 
     Intact ones in the Hugging Face cache are used there. If the Hub cannot be asked, that cache is all there is.
@@ -52,7 +56,7 @@ def repository_files(id: str, revision: str, staging: Path, progress: Progress) 
     with ExitStack() as stack:
         try:
             repository = stack.enter_context(closing(Repository(id)))
-            config, held = repository.describe(CONFIG, revision), None
+            config, held = repository.describe(config_name, revision), None
         except NinferError as error:
             held = hf_cache.snapshot(id, revision)
             if held is None or not any(held.glob("*.safetensors")):
@@ -64,7 +68,9 @@ def repository_files(id: str, revision: str, staging: Path, progress: Progress) 
             )
             return
         if config is None:
-            raise NinferError(f"{id} is neither a folder nor a repository with a {CONFIG} at the revision {revision}")
+            raise NinferError(
+                f"{id} is neither a folder nor a repository with {config_name} at the revision {revision}"
+            )
         # A branch may move while we fetch, so every file comes from the commit that it named first.
         commit = config.commit
         folder = checkpoint_folder(staging, id, commit)

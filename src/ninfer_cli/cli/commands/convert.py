@@ -49,7 +49,7 @@ def command(
     from ninfer_cli.artifact.convert.recipes import RECIPES
     from ninfer_cli.artifact.convert.run import convert
     from ninfer_cli.artifact.gguf.files import is_gguf
-    from ninfer_cli.artifact.hub.adapters import adapter_files
+    from ninfer_cli.artifact.hf.lora.config import ADAPTER_CONFIG
     from ninfer_cli.artifact.hub.catalogue import staging_folder
     from ninfer_cli.artifact.hub.sources import checkpoint_files
 
@@ -74,7 +74,9 @@ def command(
         progress_bars() as progress,
         checkpoint_files(source, revision, staging_folder(), progress) as files,
         checkpoint_files(dflash, None, staging_folder(), progress) if dflash is not None else nullcontext() as drafter,
-        adapter_files(lora, staging_folder(), progress) if lora is not None else nullcontext() as adapter,
+        checkpoint_files(lora, None, staging_folder(), progress, ADAPTER_CONFIG)
+        if lora is not None
+        else nullcontext() as adapter,
     ):
         chosen = RECIPES[recipe or "q8"]
         convert(files, out, chosen, progress, name=name, file_limit=max_file_bytes, dflash=drafter, lora=adapter)
