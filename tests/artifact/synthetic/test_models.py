@@ -63,6 +63,23 @@ def test_the_nvfp4_model_is_the_published_file_less_what_is_not_text():
     assert 0 < directory < 500_000
 
 
+def test_the_nvfp4_model_has_the_official_parents_and_policies():
+    directory = synthetic_artifact("qwen38-27b-nvfp4", drafters=["mtp"]).directory
+    policies = {use.parameter: use.policy for use in directory.uses}
+    for layer, roles, rows, format, policy in [
+        (0, "gdn/query gdn/key gdn/value gdn/z", 16_384, "fp8_e4m3fn_row_bf16", "AllowA8"),
+        (3, "attention/query attention/key attention/gate attention/value", 14_336, "fp8_e4m3fn_row_bf16", "AllowA8"),
+        (0, "gdn/a_projection gdn/b_projection", 96, "bf16", "A16Only"),
+        (55, "mlp/gate mlp/up", 34_816, "nvfp4", "AllowA4"),
+        (56, "mlp/gate mlp/up", 34_816, "fp8_e4m3fn_row_bf16", "AllowA8"),
+    ]:
+        names = [f"text/layers/{layer}/{role}" for role in roles.split()]
+        [parent] = {directory.bindings[name][0].id for name in names}
+        assert (directory.tensors[parent].shape, directory.tensors[parent].format) == ((rows, 5120), format)
+        assert {policies[name] for name in names} == {policy}
+    assert (policies["text/output_head"], policies["mtp/input_projection"]) == ("AllowA8", "A16Only")
+
+
 @pytest.mark.parametrize("name", ["qwen38-27b-gguf", "qwen38-27b-nvfp4", "bonsai2-27b"])
 def test_other_formats_have_unit_gain(name):
     artifact = synthetic_artifact(name, layers=1)

@@ -42,6 +42,10 @@ class Recipe:
     """The recipe that replaces this one for an MoE model."""
     tower: Format | None = None
     """The format of a vision tower's projections. None gives `OFFICIAL_TOWER`."""
+    followers: Mapping[str, str] | None = None
+    """Which of the text model's weights share a stored tensor. None leaves that to the family."""
+    policies: tuple[tuple[Format, str], ...] = ()
+    """The activation policy of the matrices in a format. Others are `A16Only`."""
 
 
 _OFFICIAL_EXPERTS = (
@@ -108,7 +112,7 @@ def plan(
         model += proposal_weights(proposal_rows, config)
     if tower:
         model += vision_weights(tower.config, config)
-    followers = {"text": schema.followers(config), VISION: TOWER_FOLLOWERS}
+    followers = {"text": recipe.followers or schema.followers(config), VISION: TOWER_FOLLOWERS}
     planned = {
         f"weight/{index:06}": FusedTensor(_format(members[0], recipe, schema), tuple(members))
         for index, members in enumerate(_groups([weight for weight in model if not weight.same_as], followers))
@@ -117,6 +121,9 @@ def plan(
     bindings |= {weight.name: bindings[weight.same_as] for weight in model if weight.same_as}
     uses = [(weight.name, weight.input) for weight in model if weight.input]
     uses += [(head, f"{kind}/final_hidden") for head in (HEAD, PROPOSAL_HEAD) if head in bindings for kind in drafters]
+    allowed = dict(recipe.policies)
+    policies = {each.name: allowed[f.format] for f in planned.values() if f.format in allowed for each in f.members}
+    policies |= {weight.name: policies[weight.same_as] for weight in model if weight.same_as in policies}
     resources = {role: resource_id(role) for role in roles}
     proposal = {"domain": "indexed", "rows": proposal_rows} if proposal_rows else None
     components = {"text": Component(config, resources, proposal=proposal)}
@@ -129,7 +136,7 @@ def plan(
         tensors={id: _record(fused) for id, fused in planned.items()},
         encodings={id: RAW_BYTES for component in components.values() for id in component.resources.values()},
         bindings=bindings,
-        uses=tuple(Use(parameter, input, "A16Only") for parameter, input in uses),
+        uses=tuple(Use(parameter, input, policies.get(parameter, "A16Only")) for parameter, input in uses),
         metadata={"name": name},
         provenance={"converter": "ninfer-cli", "recipe": recipe.name, **provenance},
     )

@@ -12,7 +12,7 @@ from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.convert.recipes import RECIPES, Recipe, plan
 from ninfer_cli.artifact.families.drafters import PROPOSAL_HEAD
 from ninfer_cli.artifact.families.qwen3 import QWEN3
-from ninfer_cli.artifact.families.qwen35 import QWEN35, QWEN35_MOE, layer_pattern
+from ninfer_cli.artifact.families.qwen35 import FULLY_FUSED, QWEN35, QWEN35_MOE, layer_pattern
 from ninfer_cli.artifact.families.vision import OFFICIAL_SIZES, VisionComponent, vision_type
 from ninfer_cli.artifact.families.weights import HEAD
 from ninfer_cli.artifact.hf.config import artifact_config
@@ -93,15 +93,18 @@ _Q4_K, _Q5_K, _Q6_K, _Q8_0 = (FORMATS[f"gguf_{name}"] for name in ("q4_k", "q5_k
 _PURE_Q4_K = Recipe("gguf", _Q4_K, _Q4_K, _Q4_K, exceptions=((HEAD, _Q6_K),))
 _NVFP4_MLPS = r"text/layers/([1-4]?\d|5[0-5])/mlp/.*"
 """This matches the MLPs of layers 0 to 55."""
+_NVFP4 = replace(
+    Recipe("nvfp4", FP8_ROWS, FP8_ROWS, FP8_ROWS, exceptions=((_NVFP4_MLPS, NVFP4),)),
+    followers=FULLY_FUSED,
+    policies=((FP8_ROWS, "AllowA8"), (NVFP4, "AllowA4")),
+)
 
 SYNTHETIC = {
     "qwen38-27b": Synthetic(config_27b, RECIPES["groupwise-int"]),
     "qwen36-27b": Synthetic(config_27b, replace(RECIPES["groupwise-int"], vocabulary=Q6)),
     "qwen36-35b-a3b": Synthetic(config_35b, RECIPES["groupwise-int"]),
     "qwen38-27b-gguf": Synthetic(config_27b, Recipe("gguf", _Q4_K, _Q5_K, _Q8_0, _Q8_0, ((PROPOSAL_HEAD, _Q4_K),))),
-    "qwen38-27b-nvfp4": Synthetic(
-        config_27b, Recipe("nvfp4", FP8_ROWS, FP8_ROWS, FP8_ROWS, exceptions=((_NVFP4_MLPS, NVFP4),))
-    ),
+    "qwen38-27b-nvfp4": Synthetic(config_27b, _NVFP4),
     "bonsai2-27b": Synthetic(config_27b, Recipe("ternary", T2, T2, T2, exceptions=((PROPOSAL_HEAD, T2),))),
     "qwen3-8b-gguf": Synthetic(config_qwen3_8b, _PURE_Q4_K),
     "llama31-8b-gguf": Synthetic(config_llama31_8b, _PURE_Q4_K),
