@@ -15,8 +15,6 @@ from ninfer_cli.artifact.quant.quantise import QUICK_SEARCH, UnrepresentableErro
 from ninfer_cli.artifact.quant.transforms import Transform
 from ninfer_cli.base.errors import NinferError
 
-VERSION = 2
-"""Raise it when requantising gives other values, so that the disk cache keeps what was computed from them apart."""
 FORMAT_BY_BITS = {4: Q4, 6: Q6}
 MTP_EXPERTS = r"mtp/layers/\d+/moe/experts/\d+/(gate|up|down)"
 ENCODE_BLOCK = 1 << 19

@@ -110,7 +110,8 @@ def _read_config(files: Files, document: dict[str, Any]) -> tuple[dict[str, Any]
     except MalformedError as error:
         raise NinferError(f"{CONFIG} of {files.label} is broken: {error}") from None
     except UnsupportedError as error:
-        families = " and ".join(schema.name for schema in SCHEMAS)
+        *others, last = (schema.name for schema in SCHEMAS)
+        families = f"{', '.join(others)} and {last}"
         raise NinferError(
             f"cannot convert {files.label}: it uses {error}; only plain {families} models are supported"
         ) from None

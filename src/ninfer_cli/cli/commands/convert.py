@@ -45,7 +45,7 @@ def command(
         int | None, option("--max-file-bytes", "N", "Split the output into files of this size.", min=1 << 20)
     ] = None,
 ) -> None:
-    """Make a .ninfer file from a Qwen3.5 or Llama checkpoint in Hugging Face's layout or GGUF, and print its path."""
+    """Make a .ninfer file from a checkpoint in Hugging Face's layout or from GGUF, and print its path."""
     from ninfer_cli.artifact.convert.recipes import RECIPES
     from ninfer_cli.artifact.convert.run import convert
     from ninfer_cli.artifact.gguf.files import is_gguf

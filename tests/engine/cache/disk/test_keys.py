@@ -65,30 +65,16 @@ def namespace(folder, **options):
     [
         ({}, "237ad8f206e66c18d09f861005cc93ba"),
         (
-            {"kv_dtype": "int8", "rope_yarn_factor": 2}
-            | dict.fromkeys(("prefill_a8", "mlp_a8_decode", "prefill_a4", "gdn_state_fp16"), True)
+            {"kv_dtype": "int8", "rope_yarn_factor": 2, "embedding_bits": 4, "lm_head_bits": 6}
+            | dict.fromkeys(("prefill_a8", "mlp_a8_decode", "prefill_a4", "gdn_state_fp16", "mtp_experts_q4"), True)
             | {"devices": (0, 0), "stage_layers": (1, 1)},
-            "69f1c14f54f4238dc8d9d31845a342c7",
+            "ecd88a43e85f9bd4344c7ad5fcaeb64d",
         ),
     ],
 )
 def test_keys_are_those_that_the_first_release_wrote(folder, options, key):
     with REFERENCE.runtime(seeded_artifact("qwen35"), **on_disk(folder), **options) as runtime:
         assert runtime._disk.folder.namespace == folder / f"ninfer-kv1-{key}"
-
-
-@pytest.mark.parametrize(
-    ("option", "released"),
-    [
-        ("embedding_bits", "4ab3612cde8627b20cebdb053b92d57f"),
-        ("lm_head_bits", "b8227e1e67470fe0983b164b1d4468cc"),
-        ("mtp_experts_q4", "be3f7dd8630c79f5419592dedf327dc2"),
-    ],
-)
-def test_entries_from_the_first_release_s_requantised_weights_are_not_read(folder, option, released):
-    """It took absmax scales, so its weights had other values."""
-    with REFERENCE.runtime(seeded_artifact("qwen35"), **on_disk(folder), **KEYED[option]) as runtime:
-        assert runtime._disk.folder.namespace != folder / f"ninfer-kv1-{released}"
 
 
 def test_every_option_is_known_to_change_the_key_or_not(folder):

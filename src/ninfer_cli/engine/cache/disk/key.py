@@ -5,8 +5,8 @@ import json
 import os
 from dataclasses import asdict
 
-from ninfer_cli.artifact import requantise
 from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.families.vision import VISION
 from ninfer_cli.artifact.identity import identity
 from ninfer_cli.engine.cache.disk.formats import ID_BYTES
 from ninfer_cli.engine.load.memory import MemoryLayout
@@ -31,7 +31,7 @@ def disk_key(
     config, backend = layout.config, layout.backend
     facts = {
         "layout": LAYOUT,
-        "artifact": identity(artifact),
+        "artifact": identity(artifact, [*([drafter] if drafter else []), *([VISION] if options.vision else [])]),
         "processor": backend.description,
         "tier": os.environ.get(tiers.VARIABLE) or None,
         "stages": len(options.placement.gpus),
@@ -49,9 +49,8 @@ def disk_key(
 def _keyed(numerics: Numerics) -> dict[str, object]:
     values, defaults = asdict(numerics), asdict(Numerics())
     del values["rope_yarn"], values["rope_yarn_factor"]  # The key has the YaRN that they resolve to.
-    requantises = numerics.embedding_bits or numerics.lm_head_bits or numerics.mtp_experts_q4
     return {
         ALWAYS_KEYED.get(name, name): value
         for name, value in values.items()
         if name in ALWAYS_KEYED or value != defaults[name]
-    } | ({"requantise": requantise.VERSION} if requantises else {})
+    }
