@@ -152,3 +152,9 @@ def test_a_mistake_is_located_in_the_document(document, param, words):
     with pytest.raises(ApiError, match=words) as refusal:
         parse_body(json.dumps(document).encode(), Sample)
     assert refusal.value.param == param
+
+
+@pytest.mark.parametrize(("name", "item", "limit"), [("stop_token_ids", 1, 256), ("response_fields", "a", 64)])
+def test_a_list_s_own_limit_beats_the_general_one(server, name, item, limit):
+    bodies = ({"prompt": "a", "n_predict": 0, name: [item] * count} for count in (limit, limit + 1))
+    assert [server.http.post("/completion", json=body).status_code for body in bodies] == [200, 400]

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, GetPydanticSchema, ValidationError
 from starlette.requests import Request
 
 from ninfer_cli.base.errors import NinferError
@@ -31,8 +31,12 @@ _SHOULD_BE = "Input should be "
 
 Item = TypeVar("Item")
 Body = TypeVar("Body", bound=BaseModel)
-Many = Annotated[list[Item], Field(fail_fast=True, max_length=MAX_ITEMS)]
-"""A list that stops validating at its first bad item. A plain one holds the GIL to describe them all."""
+_AT_MOST_MAX_ITEMS = GetPydanticSchema(lambda source, handler: {"max_length": MAX_ITEMS, **handler(source)})
+Many = Annotated[list[Item], Field(fail_fast=True), _AT_MOST_MAX_ITEMS]
+"""A list that stops validating at its first bad item. A plain one holds the GIL to describe them all.
+
+It has at most `MAX_ITEMS` items, unless its field states another `max_length`.
+"""
 
 
 async def receive_body(http: Request, limit: int) -> bytes:
