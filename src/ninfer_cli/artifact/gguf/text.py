@@ -15,6 +15,7 @@ MAX_PIECE_CHARACTERS = 128
 _PREFIX = "tokenizer.ggml."
 _WORD_START = "\N{LOWER ONE EIGHTH BLOCK}"
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_NAMED |= {f"fim_{role}_token": f"fim_{role}" for role in ("pre", "suf", "mid", "pad", "rep", "sep")}
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 """The keys under `general.sampling`, with their names in `generation_config.json`."""
 _ENDS = frozenset({"<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>"})
