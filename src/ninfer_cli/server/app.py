@@ -10,7 +10,7 @@ from starlette.types import ASGIApp
 from ninfer_cli.server.api import metrics, status, tokenize
 from ninfer_cli.server.api.anthropic import routes as anthropic
 from ninfer_cli.server.api.chat import routes as chat
-from ninfer_cli.server.api.completions import llama_cpp, openai
+from ninfer_cli.server.api.completions import infill, llama_cpp, openai
 from ninfer_cli.server.api.responses import routes as responses
 from ninfer_cli.server.api.responses.store import ResponseStore
 from ninfer_cli.server.http.errors import ApiError
@@ -20,6 +20,17 @@ from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.readiness import Readiness
 from ninfer_cli.server.webui import with_web_page
 
+_APIS = (
+    chat,
+    openai,
+    responses,
+    anthropic,
+    llama_cpp,
+    infill,
+    tokenize,
+    status,
+    metrics,
+)
 _MISSING = {
     "reranking": "/rerank /reranking /v1/rerank /v1/reranking",
     "embeddings": "/embedding /embeddings /v1/embeddings",
@@ -31,7 +42,7 @@ _MISSING = {
 
 
 def make_app(options: ServerOptions, readiness: Readiness, request_log: RequestLog) -> ASGIApp:
-    routers = [module.router for module in (chat, openai, responses, anthropic, llama_cpp, tokenize, status, metrics)]
+    routers = [module.router for module in _APIS]
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
     for feature, paths in _MISSING.items():
         for path in paths.split():

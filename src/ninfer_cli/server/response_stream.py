@@ -1,8 +1,8 @@
 """Carries the output of one HTTP request's jobs to its route, on the event loop."""
 
 import asyncio
-from collections import deque
-from collections.abc import Awaitable, Callable
+from collections import defaultdict, deque
+from collections.abc import AsyncIterable, Awaitable, Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -72,14 +72,7 @@ class ResponseStream:
         return self._events.popleft()
 
     async def collect(self) -> list[Answer]:
-        pieces: list[list[ReplyDelta]] = [[] for _ in self.jobs]
-        answers = {}
-        async for choice, event in self:
-            if isinstance(event, ReplyDelta):
-                pieces[choice].append(event)
-            elif isinstance(event, Outcome):
-                answers[choice] = _joined(pieces[choice], event)
-        return [answers[choice] for choice in sorted(answers)]
+        return await collect(self)
 
     def timings(self, choice: int = 0) -> dict[str, float]:
         """`Outcome.timings` so far, which may be an engine step ahead of the reader."""
@@ -102,6 +95,17 @@ class ResponseStream:
     async def _watch(self, receive: Receive) -> None:
         """ASGI also reports a disconnect once the response is complete, so no job outlives its request."""
         self.fail(await disconnected(receive))
+
+
+async def collect(events: AsyncIterable[tuple[int, Event]]) -> list[Answer]:
+    pieces: defaultdict[int, list[ReplyDelta]] = defaultdict(list)
+    answers = {}
+    async for choice, event in events:
+        if isinstance(event, ReplyDelta):
+            pieces[choice].append(event)
+        elif isinstance(event, Outcome):
+            answers[choice] = _joined(pieces[choice], event)
+    return [answers[choice] for choice in sorted(answers)]
 
 
 async def disconnected(receive: Receive) -> ApiError:

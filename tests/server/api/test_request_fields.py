@@ -60,6 +60,7 @@ OWN = {
     # A field: a value, and the routes that take it. The tests of each route show what it does there.
     "messages": (HELLO, {CHAT, MESSAGES}),
     "prompt": ("a", {COMPLETIONS, LLAMA}),
+    "suffix": ("a", {COMPLETIONS}),
     "system": ("a", {MESSAGES}),
     "context_management": ({"edits": [{"type": "clear_thinking", "keep": "all"}]}, {MESSAGES}),
     "input": ("a", {RESPONSES}),

@@ -24,7 +24,7 @@ MAX_TEXT_CHARACTERS = 1 << 24
 MAX_CONTROL_CHARACTERS = 256
 DOWNLOAD_AGAIN = "download or convert the model again"
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-_TAG = re.compile(r"<.+>")
+_TAG = re.compile("\N{LOWER ONE EIGHTH BLOCK}?<.+>")
 _CALL_TAG = re.compile(r"</?(?:function|invoke|param|parameter)\b")
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _WORD_START = "\N{LOWER ONE EIGHTH BLOCK}"
@@ -113,6 +113,11 @@ class Tokenizer:
         Control tokens are the special ones and added tags such as `</think>`. `keep_tags` leaves the latter alone.
         """
         return (self._specials if keep_tags else self._controls).mark(text)
+
+    def token_id(self, spelling: str) -> int | None:
+        """The id of the token that the vocabulary spells so."""
+        found: int | None = self._inner.token_to_id(spelling)
+        return found
 
     def token_bytes(self, token_id: int) -> bytes:
         """The UTF-8 that a token stands for, which may be part of a character."""

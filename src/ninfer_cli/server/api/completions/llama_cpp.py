@@ -1,6 +1,7 @@
 """llama.cpp's own form of a raw completion."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
+from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Response
@@ -15,11 +16,14 @@ from ninfer_cli.server.api.completions.request import Alternatives, RawFields
 from ninfer_cli.server.api.status import SAMPLING_PARAMS
 from ninfer_cli.server.http.bodies import Many
 from ninfer_cli.server.http.sse import EventStream, frame
-from ninfer_cli.server.response_stream import Answer, Outcome, ReplyDelta, ResponseStream
+from ninfer_cli.server.response_stream import Answer, Event, Outcome, ReplyDelta, ResponseStream, collect
 from ninfer_cli.server.served_model import ModelCard, ServedModel
 
 MAX_RESPONSE_FIELDS = 64
 _STOP_TYPES = {"stop-token": "eos", "stop-string": "word"}
+
+Events = AsyncIterable[tuple[int, Event]]
+Last = Callable[[int, Outcome, Request], Json]
 
 router = APIRouter()
 
@@ -29,21 +33,33 @@ class LlamaCompletionBody(RawFields):
     return_tokens: bool = False
     response_fields: Many[Annotated[str, Field(max_length=256)]] = Field([], max_length=MAX_RESPONSE_FIELDS)
 
+    @property
+    def alternatives(self) -> int | None:
+        return self.n_probs or self.logprobs or None
+
 
 @router.post("/completion")
 @router.post("/completions")
 async def completion(http: Http) -> Response:
     served = ServedModel.of(http)
     body = await served.read(http, LlamaCompletionBody)
-    requests = await body.prepare(served, top_logprobs=body.n_probs or body.logprobs or None)
+    requests = await body.prepare(served, top_logprobs=body.alternatives)
     stream = served.start(http, requests, body.n)
+    return await respond(served, stream, stream, body)
+
+
+async def respond(
+    served: ServedModel, stream: ResponseStream, events: Events, body: LlamaCompletionBody, *, truncated: bool = False
+) -> Response:
+    """The response that holds `events`, which come from `stream`. `truncated` says that the prompt was cut."""
+    last = partial(_last, model=served.card, truncated=truncated)
     if body.stream:
-        return EventStream(stream, _frames(stream, body, served.card))
-    answers = await stream.collect()
+        return EventStream(stream, _frames(stream, events, body, last))
+    answers = await collect(events)
 
     def results() -> Json | list[Json]:
         found = [
-            _selected(_result(index, answer, job.request, body, served.card), body.response_fields)
+            _selected(_result(index, answer, job.request, body, last), body.response_fields)
             for index, (job, answer) in enumerate(zip(stream.jobs, answers, strict=True))
         ]
         return found if len(found) > 1 else found[0]
@@ -51,13 +67,13 @@ async def completion(http: Http) -> Response:
     return await json_response(served, results)
 
 
-async def _frames(stream: ResponseStream, body: LlamaCompletionBody, model: ModelCard) -> AsyncIterator[str]:
+async def _frames(stream: ResponseStream, events: Events, body: LlamaCompletionBody, last: Last) -> AsyncIterator[str]:
     """A choice ends with the frame whose `stop` is true. There is no `[DONE]`."""
     counts = [0] * len(stream.jobs)
-    async for index, event in stream:
+    async for index, event in events:
         request = stream.jobs[index].request
         if isinstance(event, Outcome):
-            yield frame(_selected(_last(index, event, request, model), body.response_fields))
+            yield frame(_selected(last(index, event, request), body.response_fields))
             continue
         data: Json = {"index": index, "content": "", "tokens": [], "stop": False}
         if isinstance(event, ReplyDelta):
@@ -72,15 +88,15 @@ async def _frames(stream: ResponseStream, body: LlamaCompletionBody, model: Mode
         yield frame(data | {"tokens_predicted": counts[index], "tokens_evaluated": len(request.prompt.token_ids)})
 
 
-def _result(index: int, answer: Answer, request: Request, body: LlamaCompletionBody, model: ModelCard) -> Json:
-    return _last(index, answer.outcome, request, model) | {
+def _result(index: int, answer: Answer, request: Request, body: LlamaCompletionBody, last: Last) -> Json:
+    return last(index, answer.outcome, request) | {
         "content": answer.text,
         "tokens": answer.token_ids if body.return_tokens else [],
         **_probabilities(answer.logprobs, request),
     }
 
 
-def _last(index: int, outcome: Outcome, request: Request, model: ModelCard) -> Json:
+def _last(index: int, outcome: Outcome, request: Request, *, model: ModelCard, truncated: bool) -> Json:
     return {
         "index": index,
         "content": "",
@@ -88,7 +104,7 @@ def _last(index: int, outcome: Outcome, request: Request, model: ModelCard) -> J
         "stop": True,
         "stop_type": _STOP_TYPES.get(outcome.finish_reason, "limit"),
         "stopping_word": outcome.stop_string or "",
-        "truncated": outcome.finish_reason == "context-capacity",
+        "truncated": truncated or outcome.finish_reason == "context-capacity",
         "tokens_predicted": outcome.completion_tokens,
         "tokens_evaluated": outcome.prompt_tokens,
         "tokens_cached": outcome.cached_tokens,

@@ -21,6 +21,7 @@ router = APIRouter()
 
 class CompletionBody(RawFields):
     echo: bool = False
+    suffix: str = ""
 
 
 @router.post("/v1/completions")
@@ -29,7 +30,9 @@ async def completions(http: Http) -> Response:
     body = await served.read(http, CompletionBody)
     if body.echo and body.logprobs is not None:
         raise unsupported("echo", "not together with logprobs, since the prompt's tokens are not scored")
-    requests = await body.prepare(served, top_logprobs=body.logprobs)
+    if body.echo and body.suffix:
+        raise unsupported("echo", "not together with a suffix")
+    requests = await body.prepare(served, top_logprobs=body.logprobs, suffix=body.suffix)
     stream = served.start(http, requests, body.n)
     choices = _TextChoices([job.request for job in stream.jobs], body, served.tokenizer)
     return await respond(served, stream, body, choices)
