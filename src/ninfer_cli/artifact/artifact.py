@@ -12,10 +12,11 @@ from ninfer_cli.artifact.gguf.store import GgufStore
 from ninfer_cli.artifact.ninfer.directory import RAW_BYTES, Binding, Component, Directory, ValueRange
 from ninfer_cli.artifact.ninfer.framing import FileStore
 from ninfer_cli.artifact.parameter import Parameter, Store, Tensor, TensorPart
+from ninfer_cli.artifact.pooling import Pooling, read_pooling
 from ninfer_cli.artifact.quant.formats import find_format
 from ninfer_cli.artifact.quant.transforms import TRANSFORMS, Rotation, Transform
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.base.validate import MalformedError, quoted
+from ninfer_cli.base.validate import Fields, MalformedError, quoted
 
 A8_POLICIES = ("AllowA8", "AllowA4")
 IGNORABLE_AUXILIARIES = frozenset({"activation_input_divisor"})
@@ -79,6 +80,14 @@ class Artifact:
     def left_out(self) -> Mapping[str, str]:
         """Why a GGUF model's drafter or tower cannot be used although a file offers one, by component."""
         return self.store.left_out if isinstance(self.store, GgufStore) else {}
+
+    @property
+    def pooling(self) -> Pooling | None:
+        """How an embedding model makes its vectors, or None for any other. Its output head may mean nothing."""
+        try:
+            return read_pooling(Fields(self.config()))
+        except MalformedError as error:
+            raise NinferError(f"{self.path} is corrupt: {error}; download or convert it again") from None
 
     def config(self, component: str = "text") -> Mapping[str, Any]:
         """Return a component's config, whose types the caller must check."""

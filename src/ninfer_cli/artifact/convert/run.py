@@ -12,18 +12,28 @@ from ninfer_cli.artifact.families.drafters import MTP, drafter_architecture, dra
 from ninfer_cli.artifact.families.qwen35 import is_qwen35_with_attention
 from ninfer_cli.artifact.families.vision import VISION, VisionComponent, vision_weights
 from ninfer_cli.artifact.families.weights import WeightSpec
-from ninfer_cli.artifact.hf.config import artifact_config, text_settings
+from ninfer_cli.artifact.hf.config import artifact_config, is_headless, text_settings
 from ninfer_cli.artifact.hf.dflash import MismatchError, dflash_config
-from ninfer_cli.artifact.hf.files import CONFIG, TEMPLATE, Files, adapter_resources, read_document, text_resources
+from ninfer_cli.artifact.hf.files import (
+    CONFIG,
+    MODULES,
+    TEMPLATE,
+    Files,
+    adapter_resources,
+    read_document,
+    text_resources,
+)
 from ninfer_cli.artifact.hf.lora.adapter import Adapter, Merged
 from ninfer_cli.artifact.hf.lora.config import ADAPTER_CONFIG
+from ninfer_cli.artifact.hf.pooling import checkpoint_pooling
 from ninfer_cli.artifact.hf.tensors import Checkpoint
 from ninfer_cli.artifact.hf.vision import read_vision_component
 from ninfer_cli.artifact.ninfer.directory import resource_id
+from ninfer_cli.artifact.pooling import POOLING
 from ninfer_cli.artifact.writer import writing
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress, silent
-from ninfer_cli.base.validate import MalformedError, UnsupportedError
+from ninfer_cli.base.validate import Fields, MalformedError, UnsupportedError
 
 log = logging.getLogger("ninfer")
 
@@ -46,6 +56,13 @@ def convert(
     document = _read_document(files)
     config, settings = _read_config(files, document)
     resources = text_resources(files, settings)
+    if pooling := checkpoint_pooling(files, settings, resources):
+        config[POOLING] = pooling.stored()
+    elif is_headless(settings):
+        raise NinferError(
+            f"cannot convert {files.label}: as a {settings['architectures'][0]} it has no output head, and no "
+            f"{MODULES} says how it pools; if it is an embedding model, save it with sentence-transformers"
+        )
     drafters, checkpoints = {}, {}
     with ExitStack() as stack:
         adapter = None
@@ -90,7 +107,7 @@ def convert(
     if skipped or carried:
         what = f"with {' and '.join(carried)}" if carried else "only"
         log.info("converted the text model %s%s", what, f", and skipped: {', '.join(skipped)}" if skipped else "")
-    if TEMPLATE not in resources:
+    if TEMPLATE not in resources and not pooling:
         log.warning("%s has no chat template; give one with --chat-template when you run it", files.label)
 
 
@@ -103,7 +120,7 @@ def _read_document(files: Files) -> dict[str, Any]:
     return document[1]
 
 
-def _read_config(files: Files, document: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def _read_config(files: Files, document: dict[str, Any]) -> tuple[dict[str, Any], Fields]:
     """Give the artifact's config, and the checkpoint's settings for its text model."""
     try:
         return artifact_config(document), text_settings(document)
@@ -141,9 +158,13 @@ def _require(checkpoint: Checkpoint, model: list[WeightSpec]) -> list[str]:
 
 
 def _require_text(checkpoint: Checkpoint, config: dict[str, Any]) -> list[str]:
-    """Do as `_require`, and clear `tie_word_embeddings` if the output head differs from the embedding."""
+    """Do as `_require`, and clear `tie_word_embeddings` if the output head differs from the embedding.
+
+    An embedding model needs no head, so an absent one is bound to the embedding, where it takes no room.
+    """
     model = text_weights(config)
     embedding, head = model[0].source, model[-1].source
+    config["tie_word_embeddings"] |= POOLING in config and not checkpoint.has(head)
     implied_head = config["tie_word_embeddings"] and not checkpoint.has(head)
     others = _require(checkpoint, model[:-1] if implied_head else model)
     # Some fine-tunes keep the setting but train a head of their own.

@@ -68,7 +68,7 @@ class FamilySchema(ABC):
     def check(self, settings: Fields) -> None:
         """Refuse a checkpoint whose settings the family's forward pass would ignore."""
         check_features(settings)
-        settings.require_neutral({"is_causal": (True,)})
+        settings.require_neutral({"is_causal": (True,), "use_bidirectional_attention": (False,)})
         if settings.get("use_sliding_window", True):
             check_window(settings, "sliding_window", "max_position_embeddings")
 

@@ -5,8 +5,13 @@ from typing import Any
 
 from ninfer_cli.artifact.families import SCHEMAS, schema_of
 from ninfer_cli.artifact.families.config import MAX_COUNT, MAX_POSITIONS, fp32
+from ninfer_cli.artifact.gguf.text import Vocabulary
 from ninfer_cli.artifact.hf.config import artifact_config
+from ninfer_cli.artifact.pooling import POOLING, Mode, Pooling
 from ninfer_cli.base.validate import Fields, MalformedError, UnsupportedError, as_size, quoted
+
+_POOLING_TYPES: dict[int, Mode] = {1: "mean", 2: "first", 3: "last"}
+_RANK = 4
 
 
 def own_settings(metadata: Mapping[str, Any]) -> dict[str, Any]:
@@ -45,6 +50,16 @@ def gguf_config(settings: Mapping[str, Any], vocab_size: int, tensors: Collectio
         "partial_rotary_factor": own.size("rope.dimension_count", head_size, default=head_size) / head_size,
     }
     return artifact_config(named | common | schema.gguf_settings(own, layers))
+
+
+def pooling_config(settings: Mapping[str, Any], vocabulary: Vocabulary) -> dict[str, Any]:
+    """Give what an embedding model's config has besides `gguf_config`. llama.cpp and Ollama normalise by default."""
+    if (kind := settings.get("pooling_type")) in (None, 0, -1):
+        return {}
+    if type(kind) is not int or kind not in _POOLING_TYPES:
+        what = "a reranker's classifier" if kind == _RANK else "an unknown kind of pooling"
+        raise UnsupportedError(f"{what} (pooling_type = {quoted(kind)})")
+    return {POOLING: Pooling(_POOLING_TYPES[kind], True, settings["context_length"], *vocabulary.added_ids()).stored()}
 
 
 def _kv_heads(own: Fields, default: int) -> int:

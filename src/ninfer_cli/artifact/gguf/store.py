@@ -13,7 +13,7 @@ from ninfer_cli.artifact.families.qwen35 import is_qwen35_with_attention
 from ninfer_cli.artifact.families.vision import VISION
 from ninfer_cli.artifact.gguf import sidecars, tower
 from ninfer_cli.artifact.gguf.binding import Bound
-from ninfer_cli.artifact.gguf.config import gguf_config, own_settings
+from ninfer_cli.artifact.gguf.config import gguf_config, own_settings, pooling_config
 from ninfer_cli.artifact.gguf.contents import Contents, interpreting
 from ninfer_cli.artifact.gguf.files import OpenFile, model_name
 from ninfer_cli.artifact.gguf.ollama import mtp_block
@@ -99,7 +99,7 @@ class GgufStore(Store):
             own["rope.factors"] = factors.values().tolist() if prod(factors.shape) <= MAX_COUNT else []
         self._vocabulary = Vocabulary(model.metadata)
         self._roles = {resource_id(role): role for role in self._vocabulary.roles}
-        config = gguf_config(own, self._vocabulary.size, tensors)
+        config = gguf_config(own, self._vocabulary.size, tensors) | pooling_config(own, self._vocabulary)
         component = Component(config, {role: id for id, role in self._roles.items()})
         self._bound["text"] = binder = Binder(component, config, tensors, text_weights(config))
         # Unknown tensors in the blocks after the text model's are harmless: they serve drafts, which are verified.

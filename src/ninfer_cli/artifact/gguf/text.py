@@ -90,6 +90,18 @@ class Vocabulary:
     def roles(self) -> list[str]:
         return [TOKENIZER, TOKENIZER_CONFIG, *([TEMPLATE] if self._template else []), GENERATION_CONFIG]
 
+    def added_ids(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Give the ids that llama.cpp puts before an input, and those after it."""
+        wanted = {"bos": self._adds_bos, "eos": bool(self._own.get("add_eos_token"))}
+        if absent := next((role for role in wanted if wanted[role] and role not in self._special), None):
+            raise MalformedError(f"{_PREFIX}{absent}_token_id names no token")
+        before, after = ((self._special[role],) if adds else () for role, adds in wanted.items())
+        return before, after
+
+    @property
+    def _adds_bos(self) -> bool:
+        return bool(self._own.get("add_bos_token", not self._byte_level or self._own["pre"] in _FROM_TIKTOKEN))
+
     def resource(self, role: str) -> bytes:
         if role == TEMPLATE:
             return str(self._template).encode()
@@ -104,8 +116,7 @@ class Vocabulary:
 
     def _config(self) -> dict[str, Any]:
         named = {name: self._tokens[self._special[role]] for name, role in _NAMED.items() if role in self._special}
-        usual = not self._byte_level or self._own["pre"] in _FROM_TIKTOKEN
-        return {**named, "add_bos_token": bool(self._own.get("add_bos_token", usual))}
+        return {**named, "add_bos_token": self._adds_bos}
 
     def _generation(self) -> dict[str, Any]:
         stated = [self._special[role] for role in ("eos", "eot", "eom") if role in self._special]

@@ -29,20 +29,26 @@ def artifact_config(checkpoint: Config) -> dict[str, Any]:
         **schema.mlp_config(architecture, settings),
         "num_hidden_layers": settings.size("num_hidden_layers", MAX_COUNT),
         "max_position_embeddings": settings.size("max_position_embeddings", MAX_POSITIONS),
-        "tie_word_embeddings": settings.flag("tie_word_embeddings", False),
+        "tie_word_embeddings": settings.flag("tie_word_embeddings", False) or is_headless(settings),
         "rms_norm_eps": fp32(settings, "rms_norm_eps", 1e-6),
         **schema.mixer_config(settings),
     }
+
+
+def is_headless(settings: Fields) -> bool:
+    """Whether the checkpoint was saved from a class without an output head, such as `Qwen3Model`."""
+    return "architectures" in settings and str(settings.array("architectures")[0]).endswith("Model")
 
 
 def _architecture(settings: Fields) -> str:
     name = settings.array("architectures")[0] if "architectures" in settings else settings.get("model_type")
     if name is None:
         raise MalformedError("it names neither architectures nor a model_type")
+    with_head = name.removesuffix("Model") + "ForCausalLM" if is_headless(settings) and type(name) is str else name
     for schema in SCHEMAS:
-        for architecture, type in schema.model_types.items():
+        for architecture, kind in schema.model_types.items():
             aliases = (alias for alias, text in schema.aliases.items() if text == architecture)
-            types = () if "architectures" in settings else (type, type.removesuffix("_text"))
-            if name in (architecture, *aliases, *types):
+            types = () if "architectures" in settings else (kind, kind.removesuffix("_text"))
+            if with_head in (architecture, *aliases, *types):
                 return architecture
     raise UnsupportedError(f"the architecture {quoted(name)}")

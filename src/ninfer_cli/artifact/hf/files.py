@@ -17,6 +17,8 @@ TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 TEMPLATE = "chat_template.jinja"
 GENERATION_CONFIG = "generation_config.json"
+MODULES = "modules.json"
+"""sentence-transformers lists in it what an embedding model does after its layers."""
 
 
 @dataclass(frozen=True)

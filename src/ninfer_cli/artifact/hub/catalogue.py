@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.convert.recipes import RECIPES
-from ninfer_cli.artifact.hub.folder import checkpoint_folder, exclusive, model_folder, staging_folder, unfinished_files
+from ninfer_cli.artifact.hub.folder import exclusive, model_folder, staged_files, staging_folder, unfinished_files
 from ninfer_cli.artifact.hub.names import MAIN, ModelName
 from ninfer_cli.artifact.hub.quants import SourceFile
 from ninfer_cli.base.errors import NinferError
@@ -142,7 +142,7 @@ class ListedModel:
             if self._receipt.read_bytes() == self._stamp():
                 files.append(self.path)
         if isinstance(self.entry, Converted) and not self.is_here():
-            files += sorted(checkpoint_folder(staging_folder(), self.repository, self.entry.revision).glob("*"))
+            files += staged_files(self.repository, self.entry.revision)
         return files
 
     def remove(self) -> None:

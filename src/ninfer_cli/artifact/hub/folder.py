@@ -28,6 +28,11 @@ def checkpoint_folder(staging: Path, repository: str, commit: str) -> Path:
     return staging / f"{repository.replace('/', '--')}--{commit}"
 
 
+def staged_files(repository: str, commit: str) -> list[Path]:
+    """List the files of a checkpoint that wait to be converted."""
+    return sorted(filter(os.path.isfile, checkpoint_folder(staging_folder(), repository, commit).rglob("*")))
+
+
 def partial_path(path: Path, version: str) -> Path:
     """Where the download of one version of a file grows. `version` is a commit or a digest."""
     return path.with_name(f"{path.name}.{version[:12]}.partial")

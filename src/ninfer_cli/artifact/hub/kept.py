@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ninfer_cli.artifact.artifact import Artifact
-from ninfer_cli.artifact.hub.folder import checkpoint_folder, exclusive, model_folder, staging_folder, unfinished_files
+from ninfer_cli.artifact.hub.folder import exclusive, model_folder, staged_files, staging_folder, unfinished_files
 from ninfer_cli.artifact.hub.names import ModelName
 from ninfer_cli.artifact.hub.quants import RECIPE_BITS, SIDECARS, Quant, SourceFile
 from ninfer_cli.base.errors import NinferError
@@ -122,7 +122,7 @@ class KeptModel:
         whole = list(dict.fromkeys((self.path, *self.places())))
         files = [*filter(os.path.lexists, whole), *(file for path in whole for file in unfinished_files(path))]
         if self.quant.recipe and self.repository and not self.is_here():
-            files += sorted(checkpoint_folder(staging_folder(), self.repository, self.quant.files[0].commit).glob("*"))
+            files += staged_files(self.repository, self.quant.files[0].commit)
         return files
 
     def remove(self) -> None:

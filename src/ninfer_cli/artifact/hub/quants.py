@@ -24,6 +24,7 @@ _LABEL = re.compile(
 )
 _PART = re.compile(r".*-(\d{5})-of-(\d{5})\.gguf")
 _CONTINUATION = re.compile(r"(.*\.ninfer)\.part-[\w-]+")
+_POOLING_CONFIG = re.compile(r"\d+_Pooling/config\.json")
 _DRAFTER_PREFIXES = ("mtp-", "dflash-", "dspark-", "eagle3-")
 
 
@@ -106,7 +107,7 @@ def recipes_of(files: Iterable[SourceFile]) -> list[Quant]:
     own = tuple(
         file
         for file in sorted(files, key=lambda file: file.name)
-        if "/" not in file.name
+        if ("/" not in file.name or _POOLING_CONFIG.fullmatch(file.name))
         and file.name.endswith((".safetensors", ".json", ".jinja"))
         and not file.name.startswith(("consolidated", "adapter_"))  # Mistral's second copy of the weights, and PEFT's.
     )
