@@ -33,14 +33,16 @@ COMMANDS = {
     "doctor": "Describe this machine, and check a model on it.",
     "completion": "Print a script of completions for bash, zsh or fish.",
 }
-"""Maps each command to its line in the general help. Each is a module in `commands/` with a function `command`."""
+"""Maps each command to its line in the general help. Each is a module in `commands/` with `command` and `EXAMPLES`."""
 ALIASES = COMMAND_ALIASES | {"pull": "download", "ls": "list"}
 DEFAULT_COMMAND = "run"
 LAYERED: dict[str, type[LayeredCommand]] = {"run": LayeredCommand, "perplexity": LayeredCommand, "serve": ServeCommand}
 """The commands that take `--config`."""
 SCRIPTS = {"ninfer-serve": "serve", "ninfer-calibrate": "calibrate", "ninfer-perplexity": "perplexity"}
 HELP_FLAGS = ["--help", "-h"]
-TYPO_LIKENESS = 0.8
+TYPO_LIKENESS = 0.7
+ELSEWHERE = {"chat": "run", "show": "inspect", "create": "convert", "delete": "rm", "remove": "rm", "models": "list"}
+"""Maps commands that other programs have to those that do their job here."""
 
 
 def dispatch(script: str, arguments: list[str], layered: Mapping[str, type[LayeredCommand]] = LAYERED) -> int:
@@ -73,10 +75,21 @@ def choose_command(script: str, arguments: list[str]) -> tuple[str | None, list[
     name = ALIASES.get(arguments[0], arguments[0])
     if name in COMMANDS:
         return name, arguments[1:]
-    near = difflib.get_close_matches(name, [*COMMANDS, *ALIASES], n=1, cutoff=TYPO_LIKENESS)
-    if near and name.isalpha() and not os.path.exists(name):
-        raise NinferError(f"there is no command or model {name!r}; did you mean '{PROGRAM} {near[0]}'?")
+    if is_mere_word(name) and (meant := _meant(name.lower())):
+        raise NinferError(f"there is no command or model {name!r}; did you mean '{PROGRAM} {meant}'?")
     return DEFAULT_COMMAND, arguments
+
+
+def is_mere_word(name: str) -> bool:
+    """Whether `name` can be no model: it is no file, and every other name of a model has a digit or a slash."""
+    return name.isalpha() and not os.path.exists(name)
+
+
+def _meant(word: str) -> str | None:
+    known = [*COMMANDS, *ALIASES, "help", "--version"]
+    swapped = [name for name in known if sorted(name) == sorted(word)]
+    near = swapped or difflib.get_close_matches(word, known, n=1, cutoff=TYPO_LIKENESS)
+    return ELSEWHERE.get(word) or next(iter(near), None)
 
 
 def command_group(
@@ -96,14 +109,18 @@ def command_group(
     def root(version: Annotated[bool, version_option] = False) -> None:
         """Run quantised language models on your GPU. 'ninfer MODEL ...' is short for 'ninfer run MODEL ...'.
 
-        To begin: ninfer smollm2-135m --prompt "What is the capital of France?"
+        To begin, chat with a small model: ninfer smollm2-360m
         """
 
     application = typer.Typer(
-        add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": HELP_FLAGS}
+        epilog=f"'{PROGRAM} COMMAND --help' shows a command's options, with examples.",
+        add_completion=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": HELP_FLAGS},
     )
     application.callback()(root)
     for name in names or COMMANDS:
-        command = importlib.import_module(f"{__package__}.commands.{name}").command if names else lambda: None
-        application.command(name, short_help=COMMANDS[name], cls=layered.get(name, Command))(command)
+        module = importlib.import_module(f"{__package__}.commands.{name}") if names else None
+        command, examples = (module.command, getattr(module, "EXAMPLES", None)) if module else (lambda: None, None)
+        application.command(name, short_help=COMMANDS[name], epilog=examples, cls=layered.get(name, Command))(command)
     return cast(TyperGroup, typer.main.get_command(application))

@@ -12,11 +12,18 @@ from ninfer_cli.cli.flags.common import flag_groups
 from ninfer_cli.cli.flags.runtime import CONTEXT_FLAGS, VISION_DETAILS, RuntimeFlags
 from ninfer_cli.cli.flags.speculation import synthetic_drafters
 from ninfer_cli.cli.terminal import console
+from ninfer_cli.cli.terminal.help import Heading
 
 ONLY_WITH_URL = ("api_key", "cached_turn", "long_prompt")
 ALSO_WITH_URL = ("url", "depth", "batch", "new_tokens", "repeat", "json", "log_level")
 """Any flag outside these two lists sets up or times an engine in this process."""
 URL_DEPTH = "512"
+SERVER = Heading("A running server")
+EXAMPLES = """
+ninfer bench qwen38-27b
+ninfer bench --synthetic qwen38-27b --batch 1,8 --depth 0,16384
+ninfer bench --url http://127.0.0.1:8080 --batch 1,8
+"""
 
 
 @flag_groups(without=(*CONTEXT_FLAGS, "vision", *VISION_DETAILS))
@@ -27,27 +34,33 @@ def command(
         str | None, typer.Option(metavar="NAME", help="Random weights of an official model's shapes: qwen38-27b.")
     ] = None,
     url: Annotated[
-        str | None, typer.Option("--url", metavar="URL", help="Load a running server with streamed requests instead.")
+        str | None,
+        typer.Option("--url", metavar="URL", help="Load a running server with streamed requests instead."),
+        SERVER,
     ] = None,
-    api_key: Annotated[str | None, typer.Option(metavar="KEY", help="That server's key.")] = None,
+    api_key: Annotated[str | None, typer.Option(metavar="KEY", help="That server's key."), SERVER] = None,
     prompt_tokens: Annotated[str, typer.Option(metavar="N,...", help="Prompt lengths to time; 0 for none.")] = "2048",
     depth: Annotated[
         str | None,
         typer.Option(metavar="N,...", help=f"Tokens in the context before decoding: 0, or {URL_DEPTH} with --url."),
     ] = None,
     batch: Annotated[str, typer.Option(metavar="N,...", help="Sequences that decode together, at each depth.")] = "1",
-    new_tokens: Annotated[int, typer.Option(min=0, help="Decode steps in one run; 0 for none.")] = 128,
+    new_tokens: Annotated[int, typer.Option(min=0, metavar="N", help="Decode steps in one run; 0 for none.")] = 128,
     score_tokens: Annotated[
         int,
         typer.Option(min=0, max=1 << 24, metavar="N", help="Random tokens to score as perplexity does; 0 for none."),
     ] = 0,
     cached_turn: Annotated[
-        int, typer.Option(min=0, metavar="N", help="With --url: time short turns on a conversation of N tokens.")
+        int,
+        typer.Option(min=0, metavar="N", help="With --url: time short turns on a conversation of N tokens."),
+        SERVER,
     ] = 0,
     long_prompt: Annotated[
-        int, typer.Option(min=0, metavar="N", help="With --url: watch running streams while N tokens are prefilled.")
+        int,
+        typer.Option(min=0, metavar="N", help="With --url: watch running streams while N tokens are prefilled."),
+        SERVER,
     ] = 0,
-    repeat: Annotated[int, typer.Option(min=1, help="Runs of each case. The median is reported.")] = 3,
+    repeat: Annotated[int, typer.Option(min=1, metavar="N", help="Runs of each case. The median is reported.")] = 3,
     breakdown: Annotated[
         bool, typer.Option("--breakdown", help="Also time each kernel in one pass of each prefill and decode case.")
     ] = False,

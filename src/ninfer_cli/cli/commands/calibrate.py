@@ -10,6 +10,14 @@ import typer
 
 from ninfer_cli.cli.flags import common
 from ninfer_cli.cli.terminal import console
+from ninfer_cli.cli.terminal.help import Heading
+
+TIMING = Heading("Timing")
+OPERATIONS = Heading("What to tune")
+EXAMPLES = """
+ninfer calibrate
+ninfer calibrate model.gguf --detail
+"""
 
 
 def _fraction(margin: float) -> float:
@@ -18,6 +26,7 @@ def _fraction(margin: float) -> float:
     return margin
 
 
+@common.flag_groups()
 def command(
     model: Annotated[
         str | None, typer.Argument(metavar="MODEL", help="Tune this model's shapes instead of the official 27B's.")
@@ -28,19 +37,24 @@ def command(
     ] = None,
     print_entry: Annotated[bool, typer.Option("--print", help="Also print this card's profile on stdout.")] = False,
     repeat: Annotated[
-        int, typer.Option(metavar="N", min=3, max=1000, help="Repeats of each deciding A/B timing.")
+        int, typer.Option(metavar="N", min=3, max=1000, help="Repeats of each deciding A/B timing."), TIMING
     ] = 11,
     margin: Annotated[
         float,
         typer.Option(
             metavar="F", callback=_fraction, help="The fraction of an operation's time that a new config must save."
         ),
+        TIMING,
     ] = 0.03,
-    only: Annotated[str, typer.Option(metavar="PREFIX", help="Tune only the operations whose keys start so.")] = "",
-    ternary: Annotated[bool, typer.Option(help="Accepted for NInfer. Ternary weights count as groupwise.")] = True,
-    groupwise: Annotated[bool, typer.Option(help="Tune GEMMs and MoE experts.")] = True,
-    attention: Annotated[bool, typer.Option(help="Tune attention.")] = True,
-    linear_attention: Annotated[bool, typer.Option(help="Tune Gated DeltaNet.")] = True,
+    only: Annotated[
+        str, typer.Option(metavar="PREFIX", help="Tune only the operations whose keys start so."), OPERATIONS
+    ] = "",
+    ternary: Annotated[
+        bool, typer.Option(help="Accepted for NInfer. Ternary weights count as groupwise."), OPERATIONS
+    ] = True,
+    groupwise: Annotated[bool, typer.Option(help="Tune GEMMs and MoE experts."), OPERATIONS] = True,
+    attention: Annotated[bool, typer.Option(help="Tune attention."), OPERATIONS] = True,
+    linear_attention: Annotated[bool, typer.Option(help="Tune Gated DeltaNet."), OPERATIONS] = True,
     detail: Annotated[bool, typer.Option("--detail", help="List every candidate, with its gain and verdict.")] = False,
     quiet: Annotated[bool, typer.Option("--quiet", help="Show only warnings and errors.")] = False,
 ) -> None:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 SM_COUNT_HELP = (
     "The card's SMs, on which kernel configs depend; 'ninfer doctor' prints it. By default, the tier's usual card's."
 )
+EXAMPLES = "ninfer compile qwen38-27b --arch 86"
 
 
 @flag_groups(without=("placement", "kv_headroom_mib", "cuda_graph", *VISION_DETAILS, "device_profile_path"))

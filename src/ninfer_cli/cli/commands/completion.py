@@ -49,6 +49,10 @@ end
 for name in NAMES
     complete -c $name -f -a '(__ninfer_complete)'
 end"""
+EXAMPLES = """
+source <(ninfer completion bash)
+ninfer completion fish | source
+"""
 
 
 def command(
@@ -57,7 +61,7 @@ def command(
         list[str] | None, typer.Argument(metavar="WORD", help="For the scripts: a line to complete.")
     ] = None,
 ) -> None:
-    """Print a script that completes commands, flags and models. In ~/.bashrc: source <(ninfer completion bash)"""
+    """Print a script that completes commands, flags and models. Load it in your shell's start-up file."""
     if line:
         words, files = suggest(line)
         print("files" if files else "words", *words, sep="\n")

@@ -14,6 +14,11 @@ from ninfer_cli.cli.flags.common import option
 from ninfer_cli.cli.terminal.console import progress_bars
 from ninfer_cli.cli.termination import unwinding_on_termination
 
+EXAMPLES = """
+ninfer convert HuggingFaceTB/SmolLM2-360M-Instruct smol.ninfer --recipe q4
+ninfer convert model.gguf
+"""
+
 
 def command(
     source: Annotated[

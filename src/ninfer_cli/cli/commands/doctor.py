@@ -12,6 +12,11 @@ from ninfer_cli.cli.flags.common import flag_groups
 from ninfer_cli.cli.flags.runtime import CONTEXT_FLAGS, VISION_DETAILS, RuntimeFlags
 from ninfer_cli.cli.terminal import console
 
+EXAMPLES = """
+ninfer doctor
+ninfer doctor smollm2-135m
+"""
+
 
 @flag_groups(
     without=("speculation", *CONTEXT_FLAGS, "kv_headroom_mib", "cuda_graph", "prefill_a8", "vision", *VISION_DETAILS)

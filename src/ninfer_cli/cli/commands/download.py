@@ -7,6 +7,11 @@ import typer
 from ninfer_cli.cli.terminal.console import progress_bars
 from ninfer_cli.cli.termination import unwinding_on_termination
 
+EXAMPLES = """
+ninfer download smollm2-360m
+ninfer pull bartowski/SmolLM2-360M-Instruct-GGUF:Q4_K_M
+"""
+
 
 def command(
     name: Annotated[

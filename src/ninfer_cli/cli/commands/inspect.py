@@ -24,6 +24,10 @@ if TYPE_CHECKING:
 MAX_GPU_GIB = 4096
 MAX_PADDING = 60
 """A cell longer than this does not widen its column."""
+EXAMPLES = """
+ninfer inspect model.gguf
+ninfer inspect qwen38-27b --gpu-gib 24
+"""
 
 
 @flag_groups(without=("cuda_graph", "device_profile", "device_profile_path"))

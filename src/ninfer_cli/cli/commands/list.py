@@ -13,6 +13,8 @@ from ninfer_cli.cli.terminal.console import log
 if TYPE_CHECKING:
     from ninfer_cli.artifact.hub.inventory import Holding
 
+EXAMPLES = "ninfer list --json"
+
 
 def command(as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False) -> None:
     """List the models that are in NINFER_MODEL_DIR or the cache, by the names that run them. Alias: ls."""

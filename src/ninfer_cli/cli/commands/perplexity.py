@@ -13,6 +13,13 @@ from ninfer_cli.cli.flags import common
 from ninfer_cli.cli.flags.common import flag_groups
 from ninfer_cli.cli.flags.runtime import CONTEXT_FLAGS, VISION_DETAILS, RuntimeFlags, kv_dtype_option
 from ninfer_cli.cli.terminal.console import progress_bars
+from ninfer_cli.cli.terminal.help import Heading
+
+WINDOWS = Heading("Windows")
+EXAMPLES = """
+ninfer perplexity smollm2-135m --text book.txt
+ninfer perplexity model-q4.gguf --against model-q8.gguf --text book.txt
+"""
 
 
 @flag_groups(without=("speculation", *CONTEXT_FLAGS, "cuda_graph", "kv_dtype", "vision", *VISION_DETAILS))
@@ -21,10 +28,14 @@ def command(
     text: Annotated[Path | None, common.path_option("--text", "FILE", "One text to score.")] = None,
     corpus: Annotated[Path | None, common.path_option("--corpus", "MANIFEST", "A corpus's manifest.")] = None,
     quick: Annotated[bool, typer.Option("--quick/--no-quick", help="Only the corpus's quick documents.")] = False,
-    context: Annotated[int, typer.Option(metavar="N", help="Tokens in a window.")] = 4096,
-    stride: Annotated[int, typer.Option(metavar="N", help="New tokens in each later window; below --context.")] = 2048,
+    context: Annotated[int, typer.Option(metavar="N", help="Tokens in a window."), WINDOWS] = 4096,
+    stride: Annotated[
+        int, typer.Option(metavar="N", help="New tokens in each later window; below --context."), WINDOWS
+    ] = 2048,
     disjoint: Annotated[
-        bool, typer.Option("--disjoint/--no-disjoint", help="Back-to-back windows; a partial last one is dropped.")
+        bool,
+        typer.Option("--disjoint/--no-disjoint", help="Back-to-back windows; a partial last one is dropped."),
+        WINDOWS,
     ] = False,
     kv_dtype: Annotated[
         str | None, kv_dtype_option("--kv-dtype", "int8 by default, if the model's heads allow it.")

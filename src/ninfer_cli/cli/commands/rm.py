@@ -4,6 +4,8 @@ from typing import Annotated
 
 import typer
 
+EXAMPLES = "ninfer rm smollm2-135m"
+
 
 def command(
     names: Annotated[list[str], typer.Argument(metavar="NAME", help="One or more of the names in `ninfer list`.")],

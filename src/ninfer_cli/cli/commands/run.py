@@ -11,11 +11,13 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import read_text
 from ninfer_cli.base.json import parse_json
 from ninfer_cli.cli import UsageError
+from ninfer_cli.cli.app import is_mere_word
 from ninfer_cli.cli.flags import common
 from ninfer_cli.cli.flags.common import flag_groups, option, switch
 from ninfer_cli.cli.flags.runtime import RuntimeFlags
 from ninfer_cli.cli.flags.sampling import SamplingFlags
 from ninfer_cli.cli.terminal.console import progress_bars
+from ninfer_cli.cli.terminal.help import REASONING, SAMPLING, Heading
 from ninfer_cli.cli.terminal.piped_text import piped_text, text_beside_prompt
 from ninfer_cli.media.access import TRUSTED
 from ninfer_cli.text.prompt.messages import MAX_FILE_BYTES, Conversation, from_prompt, read_conversation
@@ -23,6 +25,13 @@ from ninfer_cli.text.prompt.messages import MAX_FILE_BYTES, Conversation, from_p
 if TYPE_CHECKING:
     from ninfer_cli.engine.options import RuntimeOptions
     from ninfer_cli.engine.request.settings import Settings
+
+OUTPUT = Heading("Stops and the form of the answer")
+EXAMPLES = """
+ninfer smollm2-360m
+ninfer smollm2-360m --prompt "What is the capital of France?"
+git diff | ninfer qwen38-27b --prompt "Review this change"
+"""
 
 
 @flag_groups()
@@ -37,29 +46,33 @@ def command(
     reasoning_effort: Annotated[
         common.Effort | None,
         option("--reasoning-effort", "LEVEL", "none, minimal, low, medium, high, xhigh or max."),
+        REASONING,
     ] = None,
     thinking_budget: Annotated[
-        int | None, option("--thinking-budget", "N", "Close the reasoning after N tokens.")
+        int | None, option("--thinking-budget", "N", "Close the reasoning after N tokens."), REASONING
     ] = None,
     sampling: SamplingFlags = SamplingFlags(),
-    seed: Annotated[int, option("--seed", "N", "0 by default, so runs repeat.")] = 0,
+    seed: Annotated[int, option("--seed", "N", "0 by default, so runs repeat."), SAMPLING] = 0,
     max_new: Annotated[
         int | None, option("--max-new", "N", "The most tokens, reasoning included. No limit by default.")
     ] = None,
-    stop: Annotated[list[str] | None, option("--stop", "TEXT", "End at this text in the answer. Repeatable.")] = None,
+    stop: Annotated[
+        list[str] | None, option("--stop", "TEXT", "End at this text in the answer. Repeatable."), OUTPUT
+    ] = None,
     reasoning_stop: Annotated[
-        list[str] | None,
-        option("--reasoning-stop", "TEXT", "End at this text in the reasoning. Repeatable."),
+        list[str] | None, option("--reasoning-stop", "TEXT", "End at this text in the reasoning. Repeatable."), OUTPUT
     ] = None,
     stop_token_id: Annotated[
-        list[int] | None, option("--stop-token-id", "ID", "End at this token. Repeatable.")
+        list[int] | None, option("--stop-token-id", "ID", "End at this token. Repeatable."), OUTPUT
     ] = None,
-    json: Annotated[bool, switch("json", "Answer with a JSON object.")] = False,
+    json: Annotated[bool, switch("json", "Answer with a JSON object."), OUTPUT] = False,
     json_schema: Annotated[
-        Path | None, common.path_option("--json-schema", "FILE", "Answer with JSON that fits this schema.")
+        Path | None, common.path_option("--json-schema", "FILE", "Answer with JSON that fits this schema."), OUTPUT
     ] = None,
-    raw_output: Annotated[bool, switch("raw-output", "Put reasoning and control tokens on stdout too.")] = False,
-    print_token_ids: Annotated[bool, switch("print-token-ids", "List the generated ids on stderr.")] = False,
+    raw_output: Annotated[
+        bool, switch("raw-output", "Put reasoning and control tokens on stdout too."), OUTPUT
+    ] = False,
+    print_token_ids: Annotated[bool, switch("print-token-ids", "List the generated ids on stderr."), OUTPUT] = False,
     runtime_flags: RuntimeFlags = RuntimeFlags(),
     config: common.Config = None,
     log_level: common.LogLevel = "info",
@@ -83,6 +96,11 @@ def command(
     )
     settings.check_for_reader()
     runtime_options = runtime_flags.chosen()
+    if prompt is None and messages is None and is_mere_word(model):
+        raise NinferError(
+            f"there is no command or model {model!r}; 'ninfer --help' lists the commands, 'ninfer download' some "
+            "models, and any other is a file, a folder or a Hugging Face repository as OWNER/NAME"
+        )
     conversation = _read_input(
         prompt, messages, [path for path in (json_schema, chat_template, *(config or ())) if path]
     )

@@ -15,53 +15,71 @@ from ninfer_cli.cli.flags import common
 from ninfer_cli.cli.flags.common import flag_groups, option, path_option, switch
 from ninfer_cli.cli.flags.runtime import RuntimeFlags
 from ninfer_cli.cli.flags.sampling import SamplingFlags
-from ninfer_cli.cli.flags.server import DiskFlags, ReplicaFlags
+from ninfer_cli.cli.flags.server import CACHE, DiskFlags, ReplicaFlags
+from ninfer_cli.cli.terminal.help import GENERAL, REASONING, SAMPLING, Heading
 from ninfer_cli.media.access import Access
 from ninfer_cli.server.options import VISION_REQUEST_MIB, ServerOptions
 
 MAX_SECONDS = 10**9
+ACCESS = Heading("Access and the web page")
+REQUESTS = Heading("Requests")
+EXAMPLES = """
+ninfer serve smollm2-360m
+ninfer serve qwen38-27b --profile tuned --host 0.0.0.0 --api-key KEY
+"""
 
 
 @flag_groups()
 def command(
     model: common.OptionalModel = None,
     profile: Annotated[str | None, option("--profile", "NAME", "A set of flags: tuned, int8 or c8.")] = None,
-    synthetic: Annotated[str | None, option("--synthetic", "NAME", "Serve random weights, as bench does.")] = None,
-    host: Annotated[str, typer.Option("--host", metavar="ADDRESS", help="0.0.0.0 for all.")] = ServerOptions.host,
-    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 for any.")] = ServerOptions.port,
-    model_id: Annotated[str | None, option("--model-id", "NAME", "The model's public name.")] = None,
-    api_key: Annotated[str | None, option("--api-key", "KEY", "Require it. Or set NINFER_API_KEY.")] = None,
-    allow_host: Annotated[
-        list[str] | None, option("--allow-host", "NAME", "With no key, answer to this domain name too. Repeatable.")
+    synthetic: Annotated[
+        str | None, option("--synthetic", "NAME", "Serve random weights, as bench does."), GENERAL
     ] = None,
-    cors: Annotated[bool, switch("cors", "Let any web page use the server.")] = False,
-    webui: Annotated[bool, switch("webui", "Serve a web page at /. On by default.")] = True,
-    webui_dir: Annotated[Path | None, path_option("--webui-dir", "DIR", "Serve this page instead of ours.")] = None,
+    host: Annotated[
+        str, typer.Option("--host", metavar="ADDRESS", help="Where to listen; 0.0.0.0 for all.")
+    ] = ServerOptions.host,
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="The port; 0 for any.")] = ServerOptions.port,
+    model_id: Annotated[str | None, option("--model-id", "NAME", "The model's public name.")] = None,
+    api_key: Annotated[str | None, option("--api-key", "KEY", "Require this key. Or set NINFER_API_KEY.")] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        option("--allow-host", "NAME", "With no key, answer to this domain name too. Repeatable."),
+        ACCESS,
+    ] = None,
+    cors: Annotated[bool, switch("cors", "Let any web page use the server."), ACCESS] = False,
+    webui: Annotated[bool, switch("webui", "Serve a web page at /. On by default."), ACCESS] = True,
+    webui_dir: Annotated[
+        Path | None, path_option("--webui-dir", "DIR", "Serve this page instead of ours."), ACCESS
+    ] = None,
     max_concurrency: Annotated[
         int | None, option("--max-concurrency", "N", "Requests that run together. By default, what fits, up to 64.")
     ] = None,
     max_pending_requests: Annotated[
-        int, typer.Option(min=0, metavar="N", help="Further requests that may wait.")
+        int, typer.Option(min=0, metavar="N", help="Further requests that may wait."), REQUESTS
     ] = ServerOptions.max_pending_requests,
     pending_timeout_ms: Annotated[
-        int, typer.Option(min=1, max=1000 * MAX_SECONDS, metavar="N", help="How long one may wait.")
+        int, typer.Option(min=1, max=1000 * MAX_SECONDS, metavar="N", help="How long one may wait."), REQUESTS
     ] = ServerOptions.pending_timeout_ms,
     max_request_mib: Annotated[
-        int | None, option("--max-request-mib", "N", "The largest body: 32 by default, or 128 with --vision.", min=1)
+        int | None,
+        option("--max-request-mib", "N", "The largest body: 32 by default, or 128 with --vision.", min=1),
+        REQUESTS,
     ] = None,
     allow_media_urls: Annotated[
-        bool, switch("allow-media-urls", "Fetch images and video from URLs on the public internet.")
+        bool, switch("allow-media-urls", "Fetch images and video from URLs on the public internet."), ACCESS
     ] = False,
     allow_media_network: Annotated[
         list[str] | None,
         option("--allow-media-network", "CIDR", "Let those URLs reach this address or network too. Repeatable."),
+        ACCESS,
     ] = None,
     request_log_jsonl: Annotated[
-        Path | None, path_option("--request-log-jsonl", "FILE", "Append a line of JSON for each request.")
+        Path | None, path_option("--request-log-jsonl", "FILE", "Append a line of JSON for each request."), REQUESTS
     ] = None,
-    prefix_reuse: Annotated[bool, switch("prefix-reuse", "Cache prompts. On by default.")] = True,
+    prefix_reuse: Annotated[bool, switch("prefix-reuse", "Cache prompts. On by default."), CACHE] = True,
     host_cache_mib: Annotated[
-        int | None, option("--host-cache-mib", "N", "Host memory for prompts that leave the GPU's cache.", min=0)
+        int | None, option("--host-cache-mib", "N", "Host memory for prompts that leave the GPU's cache.", min=0), CACHE
     ] = None,
     host_cache_aliases: HostCacheAliases = HostCacheAliases(),
     disk: DiskFlags = DiskFlags(),
@@ -69,19 +87,27 @@ def command(
     chat_template: common.ChatTemplate = None,
     thinking: common.Thinking = True,
     default_reasoning_effort: Annotated[
-        common.Effort | None, option("--default-reasoning-effort", "LEVEL", "From none and minimal to xhigh and max.")
+        common.Effort | None,
+        option("--default-reasoning-effort", "LEVEL", "From none and minimal to xhigh and max."),
+        REASONING,
     ] = None,
     default_thinking_budget: Annotated[
-        int | None, option("--default-thinking-budget", "N", "Close the reasoning after N tokens.", min=1)
+        int | None, option("--default-thinking-budget", "N", "Close the reasoning after N tokens.", min=1), REASONING
     ] = None,
-    preserve_thinking: Annotated[bool | None, switch("preserve-thinking", "Keep old reasoning in prompts.")] = None,
+    preserve_thinking: Annotated[
+        bool | None, switch("preserve-thinking", "Keep old reasoning in prompts."), REASONING
+    ] = None,
     default_max_tokens: Annotated[
-        int | None, option("--default-max-tokens", "N", "By default, output may fill the context.", min=1)
+        int | None, option("--default-max-tokens", "N", "By default, output may fill the context.", min=1), REQUESTS
     ] = None,
-    assistant_prefill: Annotated[bool, switch("assistant-prefill", "Continue a chat's final assistant turn.")] = False,
-    usage_chunk_choice: Annotated[bool, switch("usage-chunk-choice", "Put a blank choice in usage chunks.")] = False,
+    assistant_prefill: Annotated[
+        bool, switch("assistant-prefill", "Continue a chat's final assistant turn."), REASONING
+    ] = False,
+    usage_chunk_choice: Annotated[
+        bool, switch("usage-chunk-choice", "Put a blank choice in usage chunks."), REQUESTS
+    ] = False,
     sampling: SamplingFlags = SamplingFlags(),
-    seed: Annotated[int | None, option("--seed", "N", "By default, a random one for each request.")] = None,
+    seed: Annotated[int | None, option("--seed", "N", "By default, a random one for each request."), SAMPLING] = None,
     runtime_flags: RuntimeFlags = RuntimeFlags(),
     config: common.Config = None,
     log_level: common.LogLevel = "info",

@@ -23,6 +23,7 @@ from ninfer_cli.cli.config.merge import (
     refuse_contradictions,
 )
 from ninfer_cli.cli.terminal.console import log, set_up_logging
+from ninfer_cli.cli.terminal.help import HelpfulCommand
 
 HUB_FLAGS = ("-hf", "-hfr", "--hf-repo")
 """llama.cpp's flags for a repository. With its value, one stands for the argument MODEL."""
@@ -33,7 +34,7 @@ def on_the_hub(name: str) -> str:
     return name if name.lower().startswith(("hf.co/", "huggingface.co/", "https://", "http://")) else f"hf.co/{name}"
 
 
-class Command(TyperCommand):
+class Command(HelpfulCommand):
     def make_context(self, info_name: str | None, args: list[str], parent: Any = None, **extra: Any) -> Any:
         if any(isinstance(each, TyperArgument) and each.metavar in ("MODEL", "NAME") for each in self.params):
             args = list(self._without_hub_flags(iter(args)))

@@ -2,15 +2,17 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from copy import copy
 from dataclasses import is_dataclass
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import typer
 
 from ninfer_cli.base.files import user_path
 from ninfer_cli.cli.terminal import console
+from ninfer_cli.cli.terminal.help import GENERAL, REASONING, Heading
 
 CommandFunction = Callable[..., None]
 
@@ -37,15 +39,19 @@ def flag_groups(*, without: tuple[str, ...] = ()) -> Callable[[CommandFunction],
     """Let a command take a dataclass of flags as one parameter, which Typer cannot do itself.
 
     Where a parameter's default is a dataclass, Typer sees its fields instead, and the command gets an instance. Groups
-    may nest. The fields that `without` names are no flags of this command, and keep their defaults.
+    may nest. The fields that `without` names are no flags of this command, and keep their defaults. A flag
+    without a `Heading` of its own takes its group's.
     """
 
     def members(holder: Callable[..., object], leave_out: tuple[str, ...]) -> list[inspect.Parameter]:
         return [each for name, each in inspect.signature(holder).parameters.items() if name not in leave_out]
 
-    def flatten(parameters: list[inspect.Parameter]) -> Iterator[inspect.Parameter]:
+    def flatten(parameters: list[inspect.Parameter], heading: Heading | None = None) -> Iterator[inspect.Parameter]:
         for each in parameters:
-            yield from flatten(members(each.annotation, without)) if is_dataclass(each.default) else [each]
+            if is_dataclass(each.default):
+                yield from flatten(members(each.annotation, without), getattr(each.default, "heading", heading))
+            else:
+                yield _under(heading, each)
 
     def gather(parameters: list[inspect.Parameter], values: dict[str, Any]) -> dict[str, Any]:
         return {
@@ -68,22 +74,37 @@ def flag_groups(*, without: tuple[str, ...] = ()) -> Callable[[CommandFunction],
     return decorate
 
 
+def _under(heading: Heading | None, parameter: inspect.Parameter) -> inspect.Parameter:
+    """Give Typer the parameter's own heading, or else `heading`."""
+    if not get_args(parameter.annotation):
+        return parameter
+    kind, declaration, *own = get_args(parameter.annotation)
+    heading = own[-1] if own else heading
+    declaration = copy(declaration)  # Several commands may share it.
+    declaration.rich_help_panel = heading and heading.title
+    return parameter.replace(annotation=Annotated[kind, declaration])
+
+
 MODEL_HELP = (
     "A .ninfer or .gguf file, a folder, a Hub repository as OWNER/NAME[:QUANT], or a name such as smollm2-135m."
 )
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 OptionalModel = Annotated[str | None, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 Device = Annotated[int, typer.Option("--device", metavar="N", help="The GPU's index.")]
-ChatTemplate = Annotated[Path | None, path_option("--chat-template", "FILE", "Replaces the model's Jinja template.")]
-Thinking = Annotated[bool, switch("thinking", "Reason before answering, if the model can. On by default.")]
+ChatTemplate = Annotated[
+    Path | None, path_option("--chat-template", "FILE", "Replaces the model's Jinja template."), REASONING
+]
+Thinking = Annotated[bool, switch("thinking", "Reason before answering, if the model can. On by default."), REASONING]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 LogLevel = Annotated[
     console.LogLevel,
     typer.Option("--log-level", metavar="LEVEL", help="trace, debug, info, warning, error, critical or off."),
+    GENERAL,
 ]
 """`Command` applies it before the command's function runs."""
 Config = Annotated[
     list[str] | None,
     typer.Option("--config", metavar="FILE", help="Flags as 'key = value' lines. Repeatable; the command line wins."),
+    GENERAL,
 ]
 """`LayeredCommand` reads the files before the command's function runs."""

@@ -10,6 +10,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli.config.ninfer_compat import VisionAliases
 from ninfer_cli.cli.flags.common import Device, option, path_option, switch
 from ninfer_cli.cli.flags.speculation import SpeculationFlags
+from ninfer_cli.cli.terminal.help import EVERYDAY, Heading
 
 if TYPE_CHECKING:
     from ninfer_cli.engine.options import DevicePlacement, RuntimeOptions
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 CONTEXT_FLAGS = ("max_context", "kv_capacity")
 VISION_DETAILS = ("vision_residency", "vision_max_merged", "mmproj", "vision_aliases")
 """A command that has no use for these fields names them in `flag_groups(without=)`."""
+VISION = Heading("Images and video")
 
 
 def kv_dtype_option(flag: str, help: str) -> Any:
@@ -39,6 +41,8 @@ def _known_kv_dtype(name: str | None) -> str | None:
 
 @dataclass(frozen=True)
 class PlacementFlags:
+    heading = Heading("GPUs and host memory")
+
     backend: Annotated[
         Literal["auto", "cuda", "cpu"],
         typer.Option("--backend", help="Where to run. auto takes the GPU if one is usable."),
@@ -73,8 +77,14 @@ class PlacementFlags:
 class NumericFlags:
     """Each field is the field of `Numerics` that has its name, except the `_q4` and `_q6` pairs."""
 
+    heading = Heading("Precision and long contexts")
+
     kv_dtype: Annotated[
-        str, kv_dtype_option("--kv-dtype", "bf16, int8, fp8, rk8v4, k8v4, nvfp4, rk4v4 or rk2v4-e8, largest first.")
+        str,
+        kv_dtype_option(
+            "--kv-dtype", "The KV cache, largest first: bf16, int8, fp8, rk8v4, k8v4, nvfp4, rk4v4, rk2v4-e8."
+        ),
+        EVERYDAY,
     ] = "bf16"
     rope_yarn: Annotated[
         bool, switch("rope-yarn", "Stretch positions with YaRN to a context past the model's own.")
@@ -111,10 +121,14 @@ class NumericFlags:
 
 @dataclass(frozen=True)
 class RuntimeFlags:
+    heading = Heading("Memory and speed")
+
     speculation: SpeculationFlags = SpeculationFlags()
     placement: PlacementFlags = PlacementFlags()
     max_context: Annotated[
-        int | None, option("--max-context", "N", "Tokens of prompt and output together. By default, what fits.")
+        int | None,
+        option("--max-context", "N", "Tokens of prompt and output together. By default, what fits."),
+        EVERYDAY,
     ] = None
     kv_capacity: Annotated[str | None, option("--kv-capacity", "N|auto", "Tokens that the KV cache holds.")] = None
     kv_headroom_mib: Annotated[
@@ -124,20 +138,21 @@ class RuntimeFlags:
     prefill_chunk: Annotated[int | None, option("--prefill-chunk", "N", "Tokens in one pass of chunked prefill.")] = (
         None
     )
-    cuda_graph: Annotated[
-        bool, typer.Option("--cuda-graph/--no-cuda-graph", help="Replay decode steps as CUDA graphs.")
-    ] = True
+    cuda_graph: Annotated[bool, switch("cuda-graph", "Replay decode steps as CUDA graphs. On by default.")] = True
     numerics: NumericFlags = NumericFlags()
-    vision: Annotated[bool, switch("vision", "Take images and video.")] = False
+    vision: Annotated[bool, switch("vision", "Take images and video."), EVERYDAY] = False
     vision_residency: Annotated[
         Literal["resident", "overlay", "cpu"] | None,
         option("--vision-residency", "WHERE", "resident, or overlay to borrow the GPU's memory for each image."),
+        VISION,
     ] = None
     vision_max_merged: Annotated[
-        int | None, option("--vision-max-merged", "N", "The most tokens for an image or a video: 64 to 16384.")
+        int | None, option("--vision-max-merged", "N", "The most tokens for an image or a video: 64 to 16384."), VISION
     ] = None
     mmproj: Annotated[
-        Path | None, path_option("--mmproj", "FILE", "A GGUF model's vision tower, if not beside it. Implies --vision.")
+        Path | None,
+        path_option("--mmproj", "FILE", "A GGUF model's vision tower, if not beside it. Implies --vision."),
+        VISION,
     ] = None
     vision_aliases: VisionAliases = VisionAliases()
     device_profile: Annotated[

@@ -4,11 +4,14 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from ninfer_cli.cli.flags.common import option, switch
+from ninfer_cli.cli.terminal.help import SAMPLING
 
 
 @dataclass(frozen=True)
 class SamplingFlags:
     """Each field is the field of `Settings` that has its name."""
+
+    heading = SAMPLING
 
     greedy: Annotated[bool, switch("greedy", "Always take the best token.")] = False
     temperature: Annotated[float | None, option("--temperature", "X", "0 to 2. Default: the model's.")] = None

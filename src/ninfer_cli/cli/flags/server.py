@@ -7,15 +7,19 @@ from typing import TYPE_CHECKING, Annotated
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli.flags.common import option, path_option, switch
 from ninfer_cli.cli.terminal.console import log
+from ninfer_cli.cli.terminal.help import Heading
 
 if TYPE_CHECKING:
     from ninfer_cli.engine.options import DiskOptions
 
 MAX_REPLICAS = 256
+CACHE = Heading("Prefix cache")
 
 
 @dataclass(frozen=True)
 class DiskFlags:
+    heading = CACHE
+
     disk_kv_path: Annotated[
         Path | None, path_option("--disk-kv-path", "DIR", "Write cached conversations to this folder.")
     ] = None
@@ -42,6 +46,8 @@ class DiskFlags:
 
 @dataclass(frozen=True)
 class ReplicaFlags:
+    heading = Heading("Replicas")
+
     replicas: Annotated[
         int | None, option("--replicas", "N", "Run N replicas of the model on Ray Serve.", min=1, max=MAX_REPLICAS)
     ] = None

@@ -7,6 +7,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli.config.ninfer_compat import NgramAliases
 from ninfer_cli.cli.flags.common import option, switch
 from ninfer_cli.cli.terminal.console import log
+from ninfer_cli.cli.terminal.help import Heading
 
 if TYPE_CHECKING:
     from ninfer_cli.engine.spec.config import Speculation
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SpeculationFlags:
+    heading = Heading("Speculative decoding")
+
     spec: Annotated[
         Literal["mtp", "dflash", "dflash2", "ngram", "auto", "none"],
         option("--spec", "DRAFTER", "Speculate with mtp, dflash, dflash2, ngram or auto. By default, none."),
