@@ -102,6 +102,7 @@ class ServedModel:
     def __init__(self, loaded: Loaded, options: ServerOptions, loop: asyncio.AbstractEventLoop) -> None:
         self.card = ModelCard.of(loaded.artifact, loaded.runtime, options.model_id)
         self.tokenizer = loaded.frontend.tokenizer
+        self.loaded = loaded
         self.options = options
         self.service = Service(
             loaded.runtime,
