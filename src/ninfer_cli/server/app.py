@@ -11,6 +11,7 @@ from ninfer_cli.server.api import metrics, status, tokenize
 from ninfer_cli.server.api.anthropic import routes as anthropic
 from ninfer_cli.server.api.chat import routes as chat
 from ninfer_cli.server.api.completions import infill, llama_cpp, openai
+from ninfer_cli.server.api.ollama import routes as ollama
 from ninfer_cli.server.api.responses import routes as responses
 from ninfer_cli.server.api.responses.store import ResponseStore
 from ninfer_cli.server.http.errors import ApiError
@@ -27,13 +28,14 @@ _APIS = (
     anthropic,
     llama_cpp,
     infill,
+    ollama,
     tokenize,
     status,
     metrics,
 )
 _MISSING = {
     "reranking": "/rerank /reranking /v1/rerank /v1/reranking",
-    "embeddings": "/embedding /embeddings /v1/embeddings",
+    "embeddings": "/embedding /embeddings /v1/embeddings /api/embed /api/embeddings",
     "loading and unloading models": "/models/load /models/unload /models/sleep /models/sse",
     "suspending a model": "/v1/models/{id}/suspend /v1/models/{id}/resume /v1/models/{id}/residency",
     "saving and restoring slots": "/slots/{id}",
@@ -47,6 +49,8 @@ def make_app(options: ServerOptions, readiness: Readiness, request_log: RequestL
     for feature, paths in _MISSING.items():
         for path in paths.split():
             app.add_route(path, partial(_refuse, feature), methods=["GET", "POST"])
+    for path in ollama.STORE_ROUTES:
+        app.add_route(path, partial(_no_store, path), methods=["HEAD", "POST", "DELETE"])
     for router in routers:
         app.include_router(router)
     routes = [route for router in routers for route in router.routes if isinstance(route, APIRoute)]
@@ -60,6 +64,10 @@ def make_app(options: ServerOptions, readiness: Readiness, request_log: RequestL
 
 async def _refuse(feature: str, http: Request) -> Response:
     raise ApiError(501, "not_implemented", f"this route needs {feature}, which this version does not have")
+
+
+async def _no_store(path: str, http: Request) -> Response:
+    raise ollama.no_store(path)
 
 
 async def _no_route(http: Request, problem: HTTPException) -> Response:

@@ -63,7 +63,7 @@ def test_without_a_key_a_foreign_host_is_refused_on_every_route(serve, cors):
         method, path = route.split()
         response = server.http.request(method, path, headers={"host": "rebound.example:8080"})
         assert response.status_code == 403, route
-        assert method == "HEAD" or "--allow-host rebound.example " in response.json()["error"]["message"]
+        assert method == "HEAD" or "--allow-host rebound.example " in response.text
     listed = {"host": "LLM.example", "origin": "https://llm.example"}
     assert [server.http.get(path, headers=listed).status_code for path in ("/", "/slots")] == [200, 200]
 

@@ -69,7 +69,7 @@ def parse_document(data: bytes) -> dict[str, Any]:
     """
     _check_counts(data)
     try:
-        document = loads(data, _WHAT, parse_int=_integer, parse_float=_real, parse_constant=OddNumber)
+        document = loads_with_odd_numbers(data, _WHAT)
         if not isinstance(document, dict):
             raise _invalid("must be a JSON object")
         return {
@@ -78,6 +78,11 @@ def parse_document(data: bytes) -> dict[str, Any]:
         }
     except NinferError as error:
         raise ApiError(400, "invalid_json", str(error)) from None
+
+
+def loads_with_odd_numbers(data: str | bytes, what: str) -> Any:
+    """Parse JSON, with an `OddNumber` for each number that is too long or not finite."""
+    return loads(data, what, parse_int=_integer, parse_float=_real, parse_constant=OddNumber)
 
 
 def _check_counts(data: bytes) -> None:

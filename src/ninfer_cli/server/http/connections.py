@@ -174,6 +174,6 @@ def _timed_out(context: RequestContext) -> bytes:
     """Record the timeout in `context`, and return the whole response."""
     message = "the request body arrived too slowly; send it again"
     context.error = error = ApiError(REQUEST_TIMEOUT, "request_timeout", message)
-    body = json.dumps(error.anthropic_body(context.id) if context.anthropic else error.openai_body())
+    body = json.dumps(context.error_body(error))
     head = f"content-type: application/json\r\ncontent-length: {len(body)}\r\nx-request-id: {context.id}"
     return f"HTTP/1.1 {REQUEST_TIMEOUT} Request Timeout\r\nconnection: close\r\n{head}\r\n\r\n{body}".encode()

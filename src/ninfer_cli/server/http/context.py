@@ -4,6 +4,7 @@ import secrets
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from typing import Any
 
 from starlette.types import Scope
 
@@ -28,6 +29,16 @@ class RequestContext:
     jobs: list[Job] = field(default_factory=list)
     preparation: ExitStack = field(default_factory=ExitStack)
     """The request's share of the `BodyQueue`. It is closed when generation or the response begins, or at the end."""
+
+    @property
+    def ollama(self) -> bool:
+        return self.path.startswith("/api/")
+
+    def error_body(self, error: ApiError) -> dict[str, Any]:
+        """The body of an error response, in the shape that the client expects."""
+        if self.ollama:
+            return error.ollama_body()
+        return error.anthropic_body(self.id) if self.anthropic else error.openai_body()
 
     @staticmethod
     def of(scope: Scope) -> "RequestContext":

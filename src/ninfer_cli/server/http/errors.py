@@ -55,6 +55,9 @@ class ApiError(Exception):
         error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
         return {"error": error | self.details}
 
+    def ollama_body(self) -> dict[str, Any]:
+        return {"error": self.message, "code": self.code} | self.details
+
     def anthropic_body(self, request_id: str) -> dict[str, Any]:
         status = self.anthropic_status
         kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")

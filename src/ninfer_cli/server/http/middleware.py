@@ -76,6 +76,5 @@ def _plain_path(path: str) -> str:
 
 
 def _error_response(context: RequestContext, error: ApiError) -> Response:
-    if context.anthropic:
-        return JSONResponse(error.anthropic_body(context.id), error.anthropic_status, error.headers)
-    return JSONResponse(error.openai_body(), error.status, error.headers)
+    status = error.anthropic_status if context.anthropic else error.status
+    return JSONResponse(context.error_body(error), status, error.headers)

@@ -1,4 +1,4 @@
-"""Server-sent events."""
+"""Streamed responses: server-sent events, and Ollama's lines of JSON."""
 
 import asyncio
 import json
@@ -13,7 +13,8 @@ from ninfer_cli.server.http.errors import ApiError, as_api_error
 from ninfer_cli.server.response_stream import ResponseStream
 
 KEEP_ALIVE = ": keep-alive\n\n"
-_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache", "x-accel-buffering": "no"}
+SSE, NDJSON = "text/event-stream; charset=utf-8", "application/x-ndjson"
+_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 _LINE_BREAKS = {ord(character): json.dumps(character)[1:-1] for character in "\x85\u2028\u2029"}
 """Escapes for the Unicode line breaks at which some clients split lines."""
@@ -21,14 +22,19 @@ _LINE_BREAKS = {ord(character): json.dumps(character)[1:-1] for character in "\x
 
 def frame(data: object, event: str | None = None) -> str:
     """One event that holds `data` as JSON."""
+    line = json_line(data)
+    return f"data: {line}\n" if event is None else f"event: {event}\ndata: {line}\n"
+
+
+def json_line(data: object) -> str:
     text = _encode(data)
-    if not text.isascii():
-        text = text.translate(_LINE_BREAKS)
-    return f"data: {text}\n\n" if event is None else f"event: {event}\ndata: {text}\n\n"
+    return f"{text if text.isascii() else text.translate(_LINE_BREAKS)}\n"
 
 
 def error_frame(context: RequestContext, error: ApiError) -> str:
     """The frame that ends a stream on `error`, in every protocol but Responses."""
+    if context.ollama:
+        return json_line(error.ollama_body())
     if context.path == "/v1/messages":
         return frame(error.anthropic_body(context.id), "error")
     return frame(error.openai_body())
@@ -48,8 +54,9 @@ class EventStream(Response):
         *,
         on_error: Callable[[RequestContext, ApiError], str] = error_frame,
         keep_alive: str = KEEP_ALIVE,
+        media_type: str = SSE,
     ) -> None:
-        super().__init__(headers=_HEADERS)
+        super().__init__(headers={"content-type": media_type, **_HEADERS})
         del self.headers["content-length"]
         self._stream = stream
         self._frames = frames
