@@ -145,6 +145,8 @@ class RuntimeOptions:
     """Prompt tokens in one pass."""
     slots: int | None = 1
     """Sequences that run together."""
+    spare_slots: bool = False
+    """Whether one slot is joined by more, as far as the memory that its context leaves allows."""
     prefix_cache: bool = False
     """Whether prompts resume from earlier ones. A resumed run may differ from a cold one by rounding."""
     host_cache_mib: int | None = None

@@ -14,6 +14,7 @@ from ninfer_cli.base.progress import Progress
 from ninfer_cli.engine.load.backends import BackendFactory
 from ninfer_cli.engine.load.memory import Fitter, MemoryLayout, ShortageError
 from ninfer_cli.engine.load.notices import host_shortage
+from ninfer_cli.engine.load.spare_slots import with_spare_slots
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.gpu.device import PinError
 from ninfer_cli.ops.offload import Offload, OffloadedBytes
@@ -37,7 +38,7 @@ def fit_model(
     if whole.backend.offloader is None or placement.expert_residency == "device":
         if placement.host_experts:
             log.info("--expert-residency and --expert-cache-mib have no effect: the model runs in host memory anyway")
-        return fitter.fit()
+        return with_spare_slots(fitter, fitter.fit())
     movable = whole.backend.offloader.movable
     if placement.host_experts:
         if not movable.experts:
@@ -48,7 +49,7 @@ def fit_model(
     spare = whole.plan.free - whole.plan.weights - whole.plan.state
     layouts = _fitting(fitter.fit) if spare >= 0 else []
     if layouts and layouts[0].pages >= fitter.ample:
-        return layouts[0]
+        return with_spare_slots(fitter, layouts[0])
     # Streaming is so slow that a dense model which starts with all its weights on the GPU keeps a shorter context.
     may_cross_the_link = not layouts or bool(movable.experts)
     if movable.embedding and spare + movable.embedding >= 0:
