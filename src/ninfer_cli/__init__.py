@@ -7,12 +7,17 @@ from ninfer_cli.base.errors import NinferError
 
 if TYPE_CHECKING:
     from ninfer_cli.engine.engine import Engine
-    from ninfer_cli.engine.request.generation import Chunk, Generation
+    from ninfer_cli.engine.request.generation import BatchError, Chunk, Generation, ToolCall
+    from ninfer_cli.engine.request.reply import TokenLogprob
 
-__all__ = ["Chunk", "Engine", "Generation", "NinferError", "__version__"]
+__all__ = ["BatchError", "Chunk", "Engine", "Generation", "NinferError", "TokenLogprob", "ToolCall", "__version__"]
 __version__ = "0.1.0"
 
-_LAZY = {"Chunk": "engine.request.generation", "Engine": "engine.engine", "Generation": "engine.request.generation"}
+_LAZY = {
+    "Engine": "engine.engine",
+    "TokenLogprob": "engine.request.reply",
+    **dict.fromkeys(("BatchError", "Chunk", "Generation", "ToolCall"), "engine.request.generation"),
+}
 """Imported on first use, so that the command line starts without NumPy."""
 
 

@@ -1,7 +1,6 @@
 """The public names, on a small random model."""
 
 import dataclasses
-import inspect
 import json
 
 import jsonschema
@@ -11,6 +10,7 @@ import pytest
 import ninfer_cli
 from ninfer_cli import Engine, NinferError
 from ninfer_cli.artifact.writer import write_artifact
+from ninfer_cli.engine.request.keywords import ChatKeywords
 from ninfer_cli.engine.request.settings import Settings
 from tests.support.backends import REFERENCE
 from tests.support.fixtures import upstream
@@ -40,21 +40,78 @@ def test_the_public_names(engine):
         assert isinstance(next(generation.chunks()), ninfer_cli.Chunk)
 
 
-def test_generate_offers_every_setting_but_the_servers():
-    offered = inspect.signature(Engine.generate).parameters
-    assert {field.name for field in dataclasses.fields(Settings)} - offered.keys() == {
-        *(
-            "logit_bias",
-            "top_logprobs",
-            "ignore_eos",
-            "template_variables",
-            "continue_final",
-            "cache_prompt",
-            "cache_salt",
-            "forbidden_tools",
-        ),
-        *("parse_tools", "tool_choice", "tool_name", "parallel_tool_calls"),
-    }
+def test_each_keyword_is_a_setting():
+    settings = {field.name for field in dataclasses.fields(Settings)}
+    assert ChatKeywords.__annotations__.keys() - settings == {"tools", "trust_media_sources", "logprobs"}
+
+
+def test_an_unknown_keyword_names_the_nearest(engine):
+    with pytest.raises(TypeError, match="no option 'max_news'; the nearest is 'max_new'"):
+        engine.generate_batch(["Hi"], max_news=1)
+    with pytest.raises(TypeError, match="complete has no option 'tools'"):
+        engine.complete("Hi", tools=[])
+
+
+def test_a_batch_gives_what_each_prompt_gives_alone(engine):
+    prompts, options = [f"Count to {number}" * (1 + number % 3) for number in range(10)], {"greedy": True}
+    own = [{"max_new": 2 + number % 4} for number in range(10)]
+    batch = engine.generate_batch(iter(prompts), per_prompt=own, max_new=100, **options)
+    assert engine.max_concurrency == 8
+    for prompt, limit, together in zip(prompts, own, batch, strict=True):
+        alone = engine.generate(prompt, **limit, **options)
+        assert (alone.read(), alone.token_ids) == (together.text, together.token_ids)
+        assert (len(together.token_ids), together.finish_reason) == (limit["max_new"], "output-limit")
+
+
+def test_raw_completions_and_logprobs_follow_the_logits_of_transformers():
+    path, expected = upstream("tiny-dense")
+    ids, lengths = expected["token_ids"], (3, 9, 20)
+    with Engine(path, "cpu", max_context=256) as engine:
+        prompts = [ids[:length] for length in lengths]
+        batch = engine.complete_batch(prompts, max_new=1, greedy=True, top_logprobs=3, raw_output=True)
+        spelled = engine._frontend.tokenizer.tokenizer_size
+        assert engine.complete(str(expected["text"])).prompt_token_ids == expected["text_token_ids"].tolist()
+    for length, generation in zip(lengths, batch, strict=True):
+        logits = expected["logits"][length - 1, :spelled].astype(np.float64)
+        logprobs, best = logits - np.logaddexp.reduce(logits), np.argsort(-logits)[:3]
+        [sampled] = generation.logprobs
+        assert generation.prompt_token_ids == ids[:length].tolist()
+        assert [token_id for token_id, _ in sampled.best] == best.tolist()
+        assert sampled.token_id == best[0]
+        assert np.abs(np.array([value for _, value in sampled.best]) - logprobs[best]).max() <= 1e-4
+        assert abs(sampled.log_probability - logprobs[best[0]]) <= 1e-4
+
+
+@pytest.mark.parametrize("slots", [1, 2])
+def test_logits_and_an_open_generation_do_not_disturb_each_other(engine, path, slots):
+    options = {"thinking": False, "greedy": True, "max_new": 9}
+    with Engine(path, "cpu", max_context=64, max_concurrency=slots) as small:
+        generation = small.generate("Hi", **options)
+        next(generation.chunks())
+        REFERENCE.assert_logits(small.logits([5, 6, 7]), engine.logits([5, 6, 7]))
+        assert generation.read() == engine.generate("Hi", **options).read()
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "complaint"),
+    [
+        ("Hi", {}, "a list of prompts, not a str"),
+        (None, {}, "a list of prompts, not a NoneType"),
+        ([{"role": "user", "content": "Hi"}], {}, "index 0: messages must be a non-empty array"),
+        (["Hi", "1" * 300], {}, "index 1: the prompt has"),
+        (["Hi", "Ho"], {"per_prompt": [{}]}, "a list of 2 dicts"),
+        (["Hi"], {"per_prompt": {"seed": 1}}, "a list of 1 dicts"),
+    ],
+)
+def test_a_bad_batch_raises_before_any_work(engine, prompts, options, complaint):
+    with pytest.raises(NinferError, match=complaint):
+        engine.generate_batch(prompts, progress=lambda *report: pytest.fail("it began"), **options)
+
+
+@pytest.mark.parametrize("prompt", ["", [], [1.5], ["a", "b"], [[1]], [-1], [VOCABULARY], None])
+def test_a_bad_raw_prompt_is_refused(engine, prompt):
+    with pytest.raises(NinferError, match=r"empty|token id"):
+        engine.complete(prompt)
 
 
 def test_greedy_tokens_follow_the_logits(engine):
@@ -117,6 +174,9 @@ def test_one_stop_needs_no_list(engine):
         ("Hi", {"temperature": float("nan")}, "temperature must be"),
         ("Hi", {"top_p": "1"}, "top-p must be"),
         ("Hi", {"max_new": 1.5}, "max-new must be"),
+        ("Hi", {"logprobs": 5}, "top_logprobs takes a number"),
+        ("Hi", {"logit_bias": [1]}, "must be a dict"),
+        ("Hi", {"tool_choice": {"name": "f"}}, "tool_choice must be one of"),
         ("Hi", {"seed": -1}, "seed must be"),
         ("Hi", {"stop": ""}, "each stop must be"),
         ("Hi", {"stop_token_ids": [None]}, "a stop token id must be a whole number"),

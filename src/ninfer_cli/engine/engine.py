@@ -1,28 +1,42 @@
 """The public Python interface."""
 
-import difflib
 import inspect
+import logging
+import operator
 import os
-import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.errors import NinferError, check_range
 from ninfer_cli.base.files import user_path
 from ninfer_cli.base.json import check_value
 from ninfer_cli.base.progress import Progress, silent
 from ninfer_cli.engine.load.model import load_model
-from ninfer_cli.engine.options import DevicePlacement, RuntimeOptions, VisionOptions, served_kv_dtype
-from ninfer_cli.engine.request.generation import Generation, claim
-from ninfer_cli.engine.request.settings import Settings
+from ninfer_cli.engine.options import MAX_SLOTS, DevicePlacement, RuntimeOptions, VisionOptions, served_kv_dtype
+from ninfer_cli.engine.request.batcher import Batcher
+from ninfer_cli.engine.request.generation import Generation, read_together
+from ninfer_cli.engine.request.keywords import (
+    ChatKeywords,
+    CompletionKeywords,
+    check_names,
+    settings_of,
+    several,
+    with_tuples,
+)
 from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.media.access import TRUSTED, grant_paths
 from ninfer_cli.ops.config import Numerics
 from ninfer_cli.text.prompt.messages import from_prompt, parse_conversation
+from ninfer_cli.text.tokens.length_check import check_ids
+
+log = logging.getLogger("ninfer")
+
+ChatPrompt = str | Sequence[dict[str, Any]]
+RawPrompt = str | Iterable[int]
 
 OPTIONS = (
     *(field.name for group in (DevicePlacement, Numerics) for field in fields(group)),
@@ -35,7 +49,7 @@ OPTIONS = (
 class Engine:
     """A loaded model: a `.ninfer` or `.gguf` file, a folder, `owner/repo[:QUANT]`, or a name like `smollm2-135m`.
 
-    Options are named after the flags of `ninfer run`. One generation runs at a time.
+    Options are named after the flags of `ninfer run`. Any thread may call it, and generations are batched together.
     """
 
     def __init__(
@@ -43,6 +57,7 @@ class Engine:
         model: str | os.PathLike[str],
         backend: str = "auto",
         *,
+        max_concurrency: int | None = None,
         spec: str | None = None,
         draft_tokens: int | None = None,
         vision: bool = False,
@@ -56,9 +71,12 @@ class Engine:
         speculation = None if spec in (None, "none") else Speculation(str(spec), draft_tokens)
         if speculation is None and draft_tokens is not None:
             raise NinferError('draft_tokens needs a drafter; add spec="auto"')
+        check_range("max_concurrency", max_concurrency, 1, MAX_SLOTS)
         tower_file = None if mmproj is None else user_path(mmproj)
         runtime_options = RuntimeOptions.of(
             backend=backend,
+            slots=max_concurrency or 1,
+            spare_slots=max_concurrency is None,
             speculation=speculation,
             vision=VisionOptions.asked(vision, vision_residency, vision_max_merged, tower_file),
             **{name: _converted(name, value) for name, value in options.items()},
@@ -66,7 +84,8 @@ class Engine:
         template = None if chat_template is None else user_path(chat_template)
         self._model = load_model(model, runtime_options, template, progress or silent)
         self._frontend, self._runtime = self._model.frontend, self._model.runtime
-        self._turn = threading.Lock()
+        self._batcher = Batcher(self._runtime)
+        self._lacks_slots = max_concurrency is None and self._runtime.slots == 1
 
     @property
     def name(self) -> str:
@@ -83,70 +102,63 @@ class Engine:
         """The number of columns of `logits`. The last few ids may be padding, and are never sampled."""
         return self._runtime.vocab_size
 
-    def generate(
-        self,
-        prompt: str | Sequence[dict[str, Any]],
-        *,
-        tools: Sequence[dict[str, Any]] | None = None,
-        json_schema: dict[str, Any] | None = None,
-        max_new: int | None = None,
-        thinking: bool = True,
-        reasoning_effort: str | None = None,
-        thinking_budget: int | None = None,
-        greedy: bool = False,
-        temperature: float | None = None,
-        top_p: float | None = None,
-        top_k: int | None = None,
-        min_p: float | None = None,
-        presence_penalty: float | None = None,
-        frequency_penalty: float | None = None,
-        seed: int | None = None,
-        stop: str | Iterable[str] | None = None,
-        reasoning_stop: str | Iterable[str] | None = None,
-        stop_token_ids: Iterable[int] | None = None,
-        raw_output: bool = False,
-        trust_media_sources: bool = False,
-    ) -> Generation:
+    @property
+    def max_concurrency(self) -> int:
+        """How many generations run together. Further ones wait for their turn."""
+        return self._runtime.slots
+
+    def generate(self, prompt: ChatPrompt, **options: Unpack[ChatKeywords]) -> Generation:
         """Stream the answer to one user message, or to a list of messages. A bad argument raises at once.
 
         An image or a video is a data URI or a `pathlib.Path`. With `trust_media_sources`, any path or URL that a
         message names in a string is read too.
         """
         self._runtime.check_open()
-        settings = Settings(
-            max_new=max_new,
-            thinking=thinking,
-            reasoning_effort=reasoning_effort,
-            thinking_budget=thinking_budget,
-            greedy=greedy,
-            temperature=temperature,
-            top_p=top_p,
-            top_k=top_k,
-            min_p=min_p,
-            presence_penalty=presence_penalty,
-            frequency_penalty=frequency_penalty,
-            seed=seed,
-            stop=_several(stop),
-            reasoning_stop=_several(reasoning_stop),
-            stop_token_ids=_several(stop_token_ids),
-            raw_output=raw_output,
-            json_schema=json_schema,
-        )
-        settings.check_for_reader()
+        check_names("generate", options, ChatKeywords.__annotations__)
+        settings, tools = settings_of(options), options.get("tools")
         messages, granted = grant_paths(prompt)
         conversation = from_prompt(prompt, tools) if isinstance(prompt, str) else parse_conversation(messages, tools)
         if conversation.attachments:
             conversation = replace(conversation, context=self.max_context)
-        request = self._frontend.prepare(conversation, settings, TRUSTED if trust_media_sources else granted)
-        return Generation(self._runtime, request, self._turn)
+        access = TRUSTED if options.get("trust_media_sources") else granted
+        return Generation(self._batcher, self._frontend.prepare(conversation, settings, access))
+
+    def complete(self, prompt: RawPrompt, **options: Unpack[CompletionKeywords]) -> Generation:
+        """Stream what follows a text or a list of token ids, with no chat template. A bad argument raises at once."""
+        self._runtime.check_open()
+        check_names("complete", options, CompletionKeywords.__annotations__)
+        settings = settings_of({**options, "thinking": False})
+        parts: Sequence[str | int] = [prompt] if isinstance(prompt, str) else self._token_ids(prompt)
+        return Generation(self._batcher, self._frontend.prepare_raw(parts, settings))
+
+    def generate_batch(
+        self,
+        prompts: Iterable[ChatPrompt],
+        *,
+        per_prompt: Iterable[ChatKeywords] | None = None,
+        progress: Progress | None = None,
+        **options: Unpack[ChatKeywords],
+    ) -> list[Generation]:
+        """Run `generate` on all prompts by continuous batching, and return the finished generations in their order.
+
+        `per_prompt` has a dict for each prompt, whose options override the shared ones.
+        """
+        return self._batch(self.generate, prompts, options, per_prompt, progress)
+
+    def complete_batch(
+        self,
+        prompts: Iterable[RawPrompt],
+        *,
+        per_prompt: Iterable[CompletionKeywords] | None = None,
+        progress: Progress | None = None,
+        **options: Unpack[CompletionKeywords],
+    ) -> list[Generation]:
+        """Like `generate_batch`, for `complete`."""
+        return self._batch(self.complete, prompts, options, per_prompt, progress)
 
     def logits(self, token_ids: Iterable[int]) -> NDArray[np.float32]:
         """Return unmasked logits, `[tokens, vocab_size]`: row t scores the token that follows tokens 0 to t."""
-        claim(self._turn)
-        try:
-            return self._runtime.logits(token_ids)
-        finally:
-            self._turn.release()
+        return self._batcher.logits(self._token_ids(token_ids))
 
     def tokenize(self, text: str) -> list[int]:
         """Encode `text`, with no template and nothing added. The text of a control token becomes that token."""
@@ -157,14 +169,11 @@ class Engine:
 
     def detokenize(self, token_ids: Iterable[int]) -> str:
         """Decode `token_ids`, control tokens included."""
-        ids = list(token_ids)
-        if not all(isinstance(token_id, int | np.integer) and 0 <= token_id < self.vocab_size for token_id in ids):
-            raise NinferError(f"token ids must be whole numbers from 0 to {self.vocab_size - 1}")
-        return self._frontend.tokenizer.decode(map(int, ids))
+        return self._frontend.tokenizer.decode(self._token_ids(token_ids))
 
     def close(self) -> None:
         """Free the model's memory and files. Closing again does nothing."""
-        self._model.close()
+        self._batcher.between_steps(self._model.close)
 
     def __enter__(self) -> Self:
         return self
@@ -172,24 +181,49 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _token_ids(self, given: Iterable[int]) -> list[int]:
+        try:
+            ids = list(map(operator.index, given))
+        except TypeError:
+            raise NinferError("token ids must be a flat list of whole numbers") from None
+        check_ids("token id", ids, self.vocab_size)
+        return ids
+
+    def _batch(
+        self,
+        start: Callable[..., Generation],
+        prompts: Iterable[Any],
+        shared: Mapping[str, Any],
+        per_prompt: Iterable[Mapping[str, Any]] | None,
+        progress: Progress | None,
+    ) -> list[Generation]:
+        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+            raise NinferError(f"a batch takes a list of prompts, not a {type(prompts).__name__}")
+        prompts, shared = list(prompts), with_tuples(shared)
+        own = [{}] * len(prompts) if per_prompt is None else several(per_prompt)
+        if len(own) != len(prompts) or not all(isinstance(options, Mapping) for options in own):
+            raise NinferError(f"per_prompt must be a list of {len(prompts):,} dicts, one for each prompt")
+        generations = []
+        for index, (prompt, options) in enumerate(zip(prompts, own, strict=True)):
+            try:
+                generations.append(start(prompt, **{**shared, **options}))
+            except NinferError as error:
+                raise NinferError(f"the prompt at index {index}: {error}") from None
+        if len(prompts) > 1 and self._lacks_slots:
+            self._lacks_slots = False
+            log.warning("prompts run one at a time, as no memory is spare; give Engine a max_concurrency, such as 8")
+        read_together(self._batcher, generations, progress or silent)
+        return generations
+
 
 def _converted(name: str, value: Any) -> Any:
     """Convert one of `Engine`'s keywords to the type of its field."""
-    if name not in OPTIONS:
-        near = difflib.get_close_matches(name, [*OPTIONS, *inspect.signature(Engine).parameters], n=1, cutoff=0)
-        raise TypeError(f"Engine has no option {name!r}; the nearest is {near[0]!r}")
+    check_names("Engine", [name], [*OPTIONS, *inspect.signature(Engine).parameters.keys() - {"options"}])
     if name in ("devices", "stage_layers"):
         if isinstance(value, str) or not isinstance(value, Iterable | None):
             example = "GPUs such as [0, 1]" if name == "devices" else "counts such as [24, 40]"
             raise NinferError(f"{name} must be a list of {example}, not {value!r}")
-        return _several(value)
+        return several(value)
     if name == "device_profile_path" and value is not None:
         return user_path(value)
     return served_kv_dtype(value) if name == "kv_dtype" and isinstance(value, str) else value
-
-
-def _several(value: object) -> tuple[Any, ...]:
-    """Turn None, one value or many into a tuple."""
-    if value is None:
-        return ()
-    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)

@@ -1,10 +1,9 @@
 """Generations on the real runtime, with a backend that says what it is told to."""
 
-import threading
-
 import pytest
 
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.engine.request.batcher import Batcher
 from ninfer_cli.engine.request.frontend import Frontend
 from ninfer_cli.engine.request.generation import Generation
 from ninfer_cli.engine.request.settings import Settings
@@ -28,10 +27,10 @@ class Speaker:
         self.runtime = Runtime(artifact, options, tokenizer().tokenizer_size, make_backend=ScriptedBackend)
         self.runtime.backend.script = lambda prompt: tokenizer().encode(script) if isinstance(script, str) else script
         self.runtime.backend.filler = token(".")
-        self.turn = threading.Lock()
+        self.batcher = Batcher(self.runtime)
 
     def start(self, **settings):
-        return Generation(self.runtime, FRONTEND.prepare(from_prompt("Hi"), Settings(**settings)), self.turn)
+        return Generation(self.batcher, FRONTEND.prepare(from_prompt("Hi"), Settings(**settings)))
 
 
 def run(script, **settings):
@@ -130,6 +129,7 @@ def test_a_stream_frees_the_engine_however_it_is_left():
     speaker = Speaker("123")
     for _ in speaker.start(thinking=False):
         break
+    assert not speaker.runtime.occupancy().running
     with speaker.start(thinking=False) as closed:
         assert next(closed) == "1"
     cancelled = speaker.start(thinking=False, stop=["2x"])
@@ -145,9 +145,10 @@ def test_a_second_stream_waits_its_turn():
     speaker = Speaker(f"12{END}")
     first, second = speaker.start(thinking=False), speaker.start(thinking=False)
     next(first)
-    with pytest.raises(NinferError, match="busy"):
-        next(second)
+    assert next(second) == "1"
+    assert (first.text, first.finish_reason) == ("1", None)
     assert [first.read(), second.read()] == ["12", "12"]
+    assert first.finish_reason == "stop-token"
 
 
 def test_a_model_that_cannot_think_just_answers(tmp_path):
@@ -156,4 +157,4 @@ def test_a_model_that_cannot_think_just_answers(tmp_path):
         from_prompt("Hi"), Settings(thinking_budget=1)
     )
     speaker = Speaker(f"123{END}")
-    assert Generation(speaker.runtime, request, speaker.turn).read() == "123"
+    assert Generation(speaker.batcher, request).read() == "123"

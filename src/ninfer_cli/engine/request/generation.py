@@ -1,36 +1,44 @@
-"""`Generation`, the Python API's iterator over a reply."""
+"""`Generation`, the Python API's iterator over a reply, and the reading of many at once."""
 
-import threading
-import time
+import json
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self
+from itertools import islice
+from typing import Any, Self
 
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.progress import Progress
+from ninfer_cli.engine.request.batcher import Batcher, Stream
 from ninfer_cli.engine.request.frontend import Request
-from ninfer_cli.engine.request.reply import FinishReason, Reply, ReplyDelta
+from ninfer_cli.engine.request.reply import FinishReason, ReplyDelta, TokenLogprob
 from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.engine.spec.config import Acceptance
+from ninfer_cli.text.tools.calls import CallDelta
+
+OPEN_PER_SLOT = 2
+"""A batch keeps this many prompts open for each slot, so another thread's prompt never waits behind all of it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    """A complete call that the model made."""
+
+    name: str
+    arguments: dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Chunk:
-    """New tokens, and the text that they made certain. Within a chunk the reasoning came before the answer."""
+    """New tokens, and what they made certain. Within a chunk the reasoning came first, then the answer, then calls."""
 
     text: str
     reasoning: str
     token_ids: tuple[int, ...]
-
-
-def _chunk(piece: ReplyDelta) -> Chunk:
-    return Chunk(text=piece.text, reasoning=piece.reasoning, token_ids=piece.token_ids)
-
-
-def claim(lock: threading.Lock) -> None:
-    """Take the lock that gives one caller at a time the use of a runtime."""
-    if not lock.acquire(blocking=False):
-        raise NinferError("the engine is busy with another generation; read that one to its end or close it")
+    tool_calls: tuple[ToolCall, ...] = ()
+    """The calls that these tokens completed."""
+    logprobs: tuple[TokenLogprob, ...] = ()
+    """Those of the tokens that spell `text`, if they were asked for."""
 
 
 class Generation:
@@ -39,19 +47,16 @@ class Generation:
     Work starts at the first read, and ends with the output, on `close`, or when the last reference goes.
     """
 
-    def __init__(self, runtime: Runtime, request: Request, lock: threading.Lock) -> None:
+    def __init__(self, batcher: Batcher | Runtime, request: Request, lock: object = None) -> None:
         # Nothing here may refer back to self: a cycle would keep an abandoned generation's slot until a collection.
-        self._runtime = runtime
+        self._batcher = batcher if isinstance(batcher, Batcher) else Batcher(batcher)
         self._request = request
-        self._lock = lock
-        self._reply: Reply | None = None
-        self._locked = False
-        self._cancelled = False
-        self._ended = False
-        self._unread: deque[Chunk] = deque()
+        self._stream = Stream(request)
+        self._closed = False
         self._read: list[Chunk] = []
-        self._started = self._first_token = self._last_token = 0.0
-        request.check_fits(runtime.max_context)
+        self._call: list[CallDelta] = []
+        """The parts of a call that is not complete yet."""
+        request.check_fits(self._batcher.runtime.max_context)
 
     @property
     def text(self) -> str:
@@ -69,6 +74,23 @@ class Generation:
         return [token_id for chunk in self._read for token_id in chunk.token_ids]
 
     @property
+    def tool_calls(self) -> list[ToolCall]:
+        """The complete calls read so far, if calls are parsed."""
+        return [call for chunk in self._read for call in chunk.tool_calls]
+
+    @property
+    def logprobs(self) -> list[TokenLogprob]:
+        """The log probabilities of the answer's tokens read so far, if they were asked for."""
+        return [logprob for chunk in self._read for logprob in chunk.logprobs]
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """What has been read so far, as an assistant's message for the next prompt."""
+        calls = [{"type": "function", "function": vars(call).copy()} for call in self.tool_calls]
+        optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {key: value for key, value in optional.items() if value}
+
+    @property
     def prompt_token_ids(self) -> list[int]:
         """The prompt, as the chat template rendered it."""
         return list(self._request.prompt.token_ids)
@@ -80,29 +102,31 @@ class Generation:
 
     @property
     def finish_reason(self) -> FinishReason | None:
-        """Why the output ended, or None while it goes on."""
-        if self._reply is None:
-            return "cancelled" if self._ended else None
-        return self._reply.finish_reason
+        """Why the output ended, or None while there is more to read."""
+        reason = self._stream.finish_reason
+        if reason is None or self._stream.unread:
+            return "cancelled" if self._closed else None
+        return reason
 
     @property
     def stop_string(self) -> str | None:
         """The stop string that ended the output, if one did."""
-        return None if self._reply is None else self._reply.stop_string
+        reply = self._stream.reply
+        return reply.stop_string if reply and self.finish_reason == "stop-string" else None
 
     @property
     def prefill_seconds(self) -> float:
         """The time from the first read to the first token; 0 until there is one."""
-        return self._first_token and self._first_token - self._started
+        return self._stream.first_token and self._stream.first_token - self._stream.submitted
 
     @property
     def decode_seconds(self) -> float:
         """The wall-clock time from the first token to the latest."""
-        return self._last_token - self._first_token
+        return self._stream.last_token - self._stream.first_token
 
     @property
     def _acceptance(self) -> Acceptance:
-        return Acceptance() if self._reply is None else self._reply.sequence.acceptance
+        return Acceptance() if self._stream.reply is None else self._stream.reply.sequence.acceptance
 
     def __iter__(self) -> Self:
         return self
@@ -115,12 +139,16 @@ class Generation:
 
     def chunks(self) -> Iterator[Chunk]:
         """The rest of the output, with reasoning and token ids."""
-        while self._unread or not self._ended:
-            if self._unread:
-                self._read.append(self._unread.popleft())
+        stream = self._stream
+        while not stream.ended or stream.unread:
+            if stream.unread:
+                self._read.append(self._chunk(stream.unread.popleft()))
                 yield self._read[-1]
             else:
                 self._advance()
+        if stream.error is not None and not self._closed:
+            self._closed = True
+            raise stream.error
 
     def read(self) -> str:
         """Run to the end and return the whole answer."""
@@ -129,21 +157,12 @@ class Generation:
 
     def cancel(self) -> None:
         """End the output at the next step. Unlike `close`, it is safe in another thread or a signal handler."""
-        self._cancelled = True
+        self._stream.cancelled = True
 
     def close(self) -> None:
-        """Stop generating and free the engine for other work."""
-        if self._ended:
-            return
-        self._ended = True
-        try:
-            if self._reply is not None and self._reply.finish_reason is None:
-                held_back = self._reply.cancel()
-                if held_back.text or held_back.reasoning:
-                    self._unread.append(_chunk(held_back))
-        finally:
-            if self._locked:
-                self._lock.release()
+        """Stop generating and free the slot for other work."""
+        self._closed = True
+        self._batcher.end(self._stream, wait=True)
 
     def __enter__(self) -> Self:
         return self
@@ -152,25 +171,71 @@ class Generation:
         self.close()
 
     def __del__(self) -> None:
-        self.close()
+        self._batcher.end(self._stream, wait=False)
 
     def _advance(self) -> None:
-        if self._cancelled:
-            self.close()
-            return
-        if not self._locked:
-            claim(self._lock)
-            self._locked = True
-            self._started = time.perf_counter()
+        stream = self._stream
         try:
-            self._reply = reply = self._reply or Reply(self._runtime, self._request)
-            for _, token_id in self._runtime.step():
-                if reply.finish_reason is None:
-                    self._last_token = time.perf_counter()
-                    self._first_token = self._first_token or self._last_token
-                    self._unread += map(_chunk, reply.take(token_id))
+            self._batcher.submit(stream)
+            self._batcher.run_until(lambda: stream.unread or stream.ended)
         except BaseException:
-            self.close()
+            self._abandon()
             raise
-        if reply.finish_reason is not None:
-            self.close()
+
+    def _abandon(self) -> None:
+        """Like `close`, but it does not wait for another thread's step."""
+        self._closed = True
+        self._batcher.end(self._stream, wait=False)
+
+    def _chunk(self, piece: ReplyDelta) -> Chunk:
+        calls = []
+        for delta in piece.calls:
+            if delta.name is not None:
+                self._call.clear()
+            self._call.append(delta)
+            if delta.done:
+                arguments = json.loads("".join(part.arguments for part in self._call))
+                calls.append(ToolCall(name=self._call[0].name or "", arguments=arguments))
+        return Chunk(
+            text=piece.text,
+            reasoning=piece.reasoning,
+            token_ids=piece.token_ids,
+            tool_calls=tuple(calls),
+            logprobs=piece.logprobs,
+        )
+
+
+class BatchError(NinferError):
+    """Some prompts of a batch failed. `generations` has all of them, and `errors` each failure by its index."""
+
+    generations: list[Generation]
+    errors: dict[int, NinferError]
+
+
+def read_together(batcher: Batcher, generations: Sequence[Generation], progress: Progress) -> None:
+    """Read every generation to its end, with all slots in use. One that fails does not stop the others."""
+    waiting, window = enumerate(generations), OPEN_PER_SLOT * batcher.runtime.slots
+    running: dict[Stream, int] = {}
+    errors, done = {}, 0
+    try:
+        progress("generating", 0, len(generations), "prompts")
+        while done < len(generations):
+            for index, generation in islice(waiting, window - len(running)):
+                running[generation._stream] = index
+                batcher.submit(generation._stream)
+            batcher.run_until(lambda: any(stream.ended for stream in running))
+            for stream in [stream for stream in running if stream.ended]:
+                index, done = running.pop(stream), done + 1
+                try:
+                    generations[index].read()
+                except NinferError as error:
+                    errors[index] = error
+                progress("generating", done, len(generations), "prompts")
+    finally:
+        for index in running.values():
+            generations[index]._abandon()
+    if errors:
+        first = min(errors)
+        failure = BatchError(f"{len(errors):,} of {done:,} prompts failed, the first at index {first}: {errors[first]}")
+        failure.generations, failure.errors = list(generations), dict(sorted(errors.items()))
+        raise failure
