@@ -19,10 +19,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.server.base_server import EngineError
 from ninfer_cli.server.options import ServerOptions
+from ninfer_cli.server.proxy.heartbeat import Failed, Gone, Loading
+from ninfer_cli.server.proxy.relay import EventBuffer
+from ninfer_cli.server.proxy.reporting import UpstreamServer
 from ninfer_cli.server.replicas import proxy
-from ninfer_cli.server.replicas.heartbeat import Failed, Gone, Loading
-from ninfer_cli.server.replicas.proxy import EventBuffer
-from ninfer_cli.server.replicas.replica import ReplicaServer
 from ninfer_cli.server.replicas.router import Router
 from tests.server.support import served as support
 from tests.server.support.served import GENERATING, HELLO, Served, events
@@ -60,7 +60,7 @@ class Fronted:
         name = f"id{len(self.replicas)}"
 
         def replica(options, load):
-            return ReplicaServer(options, "127.0.0.1", load, lambda heartbeat: self.post.put((name, heartbeat)))
+            return UpstreamServer(options, "127.0.0.1", load, lambda heartbeat: self.post.put((name, heartbeat)))
 
         shared = {key: getattr(self.options, key) for key in ("api_key", "request_log", "keep_alive_seconds")}
         with patch.object(support, "Server", replica):

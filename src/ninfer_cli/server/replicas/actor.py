@@ -17,8 +17,8 @@ from ray.exceptions import ActorDiedError, ActorUnavailableError
 import ninfer_cli
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.server.options import ServerOptions
-from ninfer_cli.server.replicas.heartbeat import Failed, Heartbeat, Logged
-from ninfer_cli.server.replicas.replica import ReplicaServer
+from ninfer_cli.server.proxy.heartbeat import Failed, Heartbeat, Logged
+from ninfer_cli.server.proxy.reporting import UpstreamServer
 from ninfer_cli.server.server import Load
 
 BEAT_SECONDS = 1.0
@@ -42,7 +42,7 @@ class ModelReplica:
     """Ray counts a replica as started once the model has loaded, and as healthy while its server runs."""
 
     async def __init__(self, config: ReplicaConfig, heartbeats: Any) -> None:  # type: ignore[misc]
-        self._member: ReplicaServer | None = None
+        self._member: UpstreamServer | None = None
         self._sender = sender = _HeartbeatSender(heartbeats)
         if config.version != ninfer_cli.__version__:
             problem = f"its machine has ninfer {ninfer_cli.__version__}; install {config.version} on every node"
@@ -52,7 +52,7 @@ class ModelReplica:
                 os.chdir(config.folder)
             log.handlers, log.propagate = [sender], False
             log.setLevel(config.log_level)
-            self._member = member = ReplicaServer(
+            self._member = member = UpstreamServer(
                 config.options, ray.util.get_node_ip_address(), config.load, sender.send
             )
             member.thread.start()

@@ -10,8 +10,8 @@ from ninfer_cli.server.api.anthropic.history import BILLING_HEADER
 from ninfer_cli.server.api.responses.store import referred_response
 from ninfer_cli.server.http.bodies import MAX_ITEMS, parse_document
 from ninfer_cli.server.http.errors import ApiError
+from ninfer_cli.server.proxy.relay import RESPONSES
 
-RESPONSES = "/v1/responses"
 CHATS = ("/v1/chat/completions", "/chat/completions", "/v1/messages")
 COMPLETIONS = ("/v1/completions", "/completion", "/completions")
 GENERATING = (RESPONSES, *CHATS, *COMPLETIONS)

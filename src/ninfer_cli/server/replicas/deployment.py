@@ -11,8 +11,9 @@ import ninfer_cli
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.server.base_server import EngineError
 from ninfer_cli.server.options import ServerOptions
+from ninfer_cli.server.proxy.heartbeat import Ready
 from ninfer_cli.server.replicas import cluster
-from ninfer_cli.server.replicas.heartbeat import Envelope, HeartbeatQueue, Ready
+from ninfer_cli.server.replicas.heartbeat import Envelope, HeartbeatQueue
 from ninfer_cli.server.replicas.placement import ReplicaPlacement, without_ray
 from ninfer_cli.server.server import Load
 

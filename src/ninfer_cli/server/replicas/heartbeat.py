@@ -1,57 +1,13 @@
-"""The heartbeats that replicas send to the router, and the Ray actor that queues them."""
+"""The Ray actor that queues the replicas' heartbeats for the router."""
 
 import asyncio
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
+
+from ninfer_cli.server.proxy.heartbeat import Gone, Heartbeat, Loading
 
 WATCH_SECONDS = 0.5
 
-
-@dataclass(frozen=True)
-class Loading:
-    stage: str = "starting"
-    """The phase of loading. The fields are also the keys of `progress` in /stats."""
-    done: int = 0
-    total: int = 0
-    unit: str = ""
-
-
-@dataclass(frozen=True)
-class Ready:
-    url: str
-    pid: int
-    model: str
-    slots: int
-    context: int
-
-
-@dataclass(frozen=True)
-class Logged:
-    level: int
-    text: str
-
-
-@dataclass(frozen=True)
-class Recorded:
-    """A line of the request log."""
-
-    text: str
-
-
-@dataclass(frozen=True)
-class Failed:
-    """The replica's load or engine has failed. It has answered its open requests."""
-
-    reason: str
-
-
-@dataclass(frozen=True)
-class Gone:
-    """Ray reports that the replica's process has ended. No heartbeat follows."""
-
-
-Heartbeat = Loading | Ready | Logged | Recorded | Failed | Gone
 Envelope = tuple[str, Heartbeat]
 """A heartbeat with its sender's id. A replica that replaces another has a new id."""
 

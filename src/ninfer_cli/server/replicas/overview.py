@@ -9,15 +9,15 @@ from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.core import GaugeMetricFamily
-from prometheus_client.parser import text_string_to_metric_families
 from starlette.responses import JSONResponse, Response
 
 from ninfer_cli.ops.offload import ExpertCounts
 from ninfer_cli.server.api.common.fields import Json
-from ninfer_cli.server.http.errors import ApiError
-from ninfer_cli.server.replicas.heartbeat import Loading, Ready
+from ninfer_cli.server.proxy.heartbeat import Loading, Ready
+from ninfer_cli.server.proxy.metrics import merged_metrics
+from ninfer_cli.server.proxy.upstream import UpstreamClient
 from ninfer_cli.server.replicas.pool import Replica, ReplicaPool
-from ninfer_cli.server.replicas.proxy import ReplicaClient, UnreachableError, none_reachable
+from ninfer_cli.server.replicas.proxy import none_reachable
 
 PATHS = ("/stats", "/v1/load", "/slots", "/props", "/metrics")
 _NOT_SUMMED = {
@@ -30,7 +30,7 @@ _NOT_SUMMED = {
 }
 
 
-async def overview(path: str, pool: ReplicaPool, client: ReplicaClient) -> Response:
+async def overview(path: str, pool: ReplicaPool, client: UpstreamClient) -> Response:
     texts = await _ask_all(path, pool, client)
     if path == "/metrics":
         return Response(generate_latest(_Collector(pool, texts)), media_type=CONTENT_TYPE_LATEST)
@@ -44,22 +44,10 @@ async def overview(path: str, pool: ReplicaPool, client: ReplicaClient) -> Respo
     return JSONResponse(_load(pool, answers))
 
 
-async def _ask_all(path: str, pool: ReplicaPool, client: ReplicaClient) -> dict[Replica, str]:
+async def _ask_all(path: str, pool: ReplicaPool, client: UpstreamClient) -> dict[Replica, str]:
     """GET `path` from every ready replica. Replicas that fail meanwhile are left out."""
-
-    async def read(replica: Replica) -> str | None:
-        async with client.ask(replica, "GET", path.encode()) as response:
-            data = await response.aread()
-        return data.decode() if response.is_success else None
-
-    async def attempt(replica: Replica) -> str | None:
-        try:
-            return await replica.run(read(replica))
-        except (ApiError, UnreachableError):
-            return None
-
     replicas = sorted(pool.require(), key=lambda replica: replica.number)
-    texts = await asyncio.gather(*map(attempt, replicas))
+    texts = await asyncio.gather(*(client.read(replica, path) for replica in replicas))
     ready = pool.require()
     found = {replica: text for replica, text in zip(replicas, texts, strict=True) if text and replica in ready}
     if not found:
@@ -107,12 +95,7 @@ class _Collector:
     texts: dict[Replica, str]
 
     def collect(self) -> Iterator[Metric]:
-        families: dict[str, Metric] = {}
-        for replica, text in self.texts.items():
-            for family in text_string_to_metric_families(text):
-                merged = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
-                for sample in family.samples:
-                    merged.add_sample(sample.name, sample.labels | {"replica": str(replica.number)}, sample.value)
+        families = merged_metrics("replica", {str(replica.number): text for replica, text in self.texts.items()})
         for name, count in self.pool.request_log.counts.items():
             families[f"ninfer:{name}"].add_sample(f"ninfer:{name}_total", {"replica": "front"}, count)
         yield from families.values()

@@ -1,13 +1,10 @@
 """The router's view of its replicas, kept up to date by their heartbeats."""
 
-import asyncio
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Coroutine
 from contextlib import suppress
 from dataclasses import astuple, dataclass, field
-from typing import Any, TypeVar
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress
@@ -16,16 +13,14 @@ from ninfer_cli.server.base_server import EngineError
 from ninfer_cli.server.http.context import RequestContext
 from ninfer_cli.server.http.errors import ApiError
 from ninfer_cli.server.http.request_log import RequestLog
+from ninfer_cli.server.proxy.heartbeat import Failed, Gone, Heartbeat, Loading, Logged, Ready, Recorded
+from ninfer_cli.server.proxy.upstream import Upstream, tell
 from ninfer_cli.server.readiness import Readiness, unavailable
-from ninfer_cli.server.replicas.heartbeat import Failed, Gone, Heartbeat, Loading, Logged, Ready, Recorded
 
 REPLICA_LOST = "replica_lost"
 MAX_FAILED_LOADS = 3
 """The router gives up after this many failed loads in a row for each replica, while none is ready."""
 _CUT_SHORT = ("client_disconnected", "server_shutting_down")
-
-Result = TypeVar("Result")
-log = logging.getLogger("ninfer")
 
 
 class RouterRequestLog(RequestLog):
@@ -43,38 +38,14 @@ class RouterRequestLog(RequestLog):
 
 
 @dataclass(eq=False)
-class Replica:
+class Replica(Upstream):
     id: str
     number: int
     """The lowest number that was free when the replica appeared."""
     state: Loading | Ready | Failed = field(default_factory=Loading)
-    url: str = ""
     slots: int = 1
-    open: set[asyncio.Future[ApiError]] = field(default_factory=set)
-    """A future for each request in flight. Setting its result ends that request with the error."""
     counters: Counter[str] = field(default_factory=Counter)
     """The counters that the replica last reported."""
-    avoid_until: float = 0.0
-    """The replica is avoided until then after a failed connection, since Ray is slow to see a death."""
-
-    async def run(self, work: Coroutine[Any, Any, Result], *others: asyncio.Future[ApiError]) -> Result:
-        """Await `work` as an open request. Raise the error if the replica is aborted or one of `others` ends."""
-        task, cut = asyncio.create_task(work), asyncio.get_running_loop().create_future()
-        self.open.add(cut)
-        try:
-            await asyncio.wait([task, cut, *others], return_when=asyncio.FIRST_COMPLETED)
-            if task.done():
-                return task.result()
-            raise next(end.result() for end in (cut, *others) if end.done())
-        finally:
-            self.open.discard(cut)
-            task.cancel()
-            await asyncio.gather(task, return_exceptions=True)
-
-    def abort(self, error: ApiError) -> None:
-        for cut in self.open:
-            if not cut.done():
-                cut.set_result(error)
 
 
 class ReplicaPool:
@@ -119,7 +90,7 @@ class ReplicaPool:
             case Logged() | Recorded() if self._readiness.closed and any(code in heartbeat.text for code in _CUT_SHORT):
                 pass  # The router ended that request first, and has recorded it.
             case Logged():
-                _log(heartbeat.level, f"replica {replica.number}: {heartbeat.text}")
+                tell(heartbeat.level, f"replica {replica.number}: {heartbeat.text}")
             case Recorded():
                 self.request_log.write_line(heartbeat.text)
             case _ if not self._readiness.closed:
@@ -141,14 +112,15 @@ class ReplicaPool:
                 with suppress(OSError):
                     self._show(f"{name}: {heartbeat.stage}", heartbeat.done, heartbeat.total, heartbeat.unit)
             case Ready():
-                replica.url, replica.slots = heartbeat.url, heartbeat.slots
+                card = heartbeat.card
+                replica.url, replica.slots = heartbeat.url, card.slots
                 self.loads, self._failed_loads = self.loads + 1, 0
-                _log(logging.INFO, f"{name} is ready: {heartbeat.slots} slots, a context of {heartbeat.context:,}")
+                tell(logging.INFO, f"{name} is ready: {card.slots} slots, a context of {card.context:,}")
             case _:
                 reason = heartbeat.reason if isinstance(heartbeat, Failed) else "its process has ended"
                 if isinstance(before, Loading):
                     self._on_failed_load(f"{name} could not load: {reason}")
-                _log(logging.WARNING, f"{name} is down, and Ray will replace it: {reason}")
+                tell(logging.WARNING, f"{name} is down, and Ray will replace it: {reason}")
 
     def _on_failed_load(self, problem: str) -> None:
         if self.loads < self.wanted:
@@ -165,8 +137,3 @@ class ReplicaPool:
 
 def replica_lost() -> ApiError:
     return unavailable(REPLICA_LOST, "the replica that had this request has stopped; send it again")
-
-
-def _log(level: int, text: str) -> None:
-    with suppress(OSError):  # Nobody reads stderr any more.
-        log.log(level, "%s", text)

@@ -16,11 +16,13 @@ from ninfer_cli.base.progress import Progress, silent
 from ninfer_cli.server.base_server import BaseServer, EngineError
 from ninfer_cli.server.http.middleware import RequestMiddleware
 from ninfer_cli.server.options import ServerOptions
+from ninfer_cli.server.proxy.heartbeat import Ready
+from ninfer_cli.server.proxy.upstream import UpstreamClient
 from ninfer_cli.server.readiness import Readiness
 from ninfer_cli.server.replicas import overview
-from ninfer_cli.server.replicas.heartbeat import Envelope, Ready
-from ninfer_cli.server.replicas.pool import ReplicaPool, RouterRequestLog
-from ninfer_cli.server.replicas.proxy import Proxy, ReplicaClient
+from ninfer_cli.server.replicas.heartbeat import Envelope
+from ninfer_cli.server.replicas.pool import ReplicaPool, RouterRequestLog, replica_lost
+from ninfer_cli.server.replicas.proxy import Proxy
 from ninfer_cli.server.webui import with_web_page
 
 TAKE_DOWN_SECONDS = 60
@@ -43,7 +45,7 @@ class Router(BaseServer):
         self._abandoned = False
         self._replica_options = replace(options, api_key=key, cors=False, webui=False)
         self._pool = ReplicaPool(count, readiness, request_log, show)
-        self._client = ReplicaClient(key)
+        self._client = UpstreamClient(key, replica_lost)
         self._proxy = Proxy(self._pool, self._client, options.max_request_mib)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -80,5 +82,5 @@ class Router(BaseServer):
                 self.readiness.close(self._shutdown_error())
             if isinstance(heartbeat, Ready) and not self.ready.is_set() and not self.should_exit:
                 with suppress(OSError):
-                    log.info("serving %s at %s", heartbeat.model, self.url)
+                    log.info("serving %s at %s", heartbeat.card.id, self.url)
                 self.ready.set()

@@ -1,0 +1,1 @@
+"""What the routers of replicas and of models share: their upstream servers, and relaying responses from those."""
