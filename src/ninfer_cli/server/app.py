@@ -1,11 +1,11 @@
 """Builds the ASGI application from the routes of every API."""
 
+from collections.abc import Sequence
 from functools import partial
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp
 
 from ninfer_cli.server.api import metrics, status, tokenize
 from ninfer_cli.server.api.anthropic import routes as anthropic
@@ -19,7 +19,6 @@ from ninfer_cli.server.http.middleware import RequestMiddleware
 from ninfer_cli.server.http.request_log import RequestLog
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.readiness import Readiness
-from ninfer_cli.server.webui import with_web_page
 
 _APIS = (
     chat,
@@ -36,16 +35,26 @@ _APIS = (
 _MISSING = {
     "reranking": "/rerank /reranking /v1/rerank /v1/reranking",
     "embeddings": "/embedding /embeddings /v1/embeddings /api/embed /api/embeddings",
-    "loading and unloading models": "/models/load /models/unload /models/sleep /models/sse",
-    "suspending a model": "/v1/models/{id}/suspend /v1/models/{id}/resume /v1/models/{id}/residency",
+    "suspending a model": "/models/sleep /v1/models/{id}/suspend /v1/models/{id}/resume /v1/models/{id}/residency",
     "saving and restoring slots": "/slots/{id}",
 }
 """Routes that other servers have, by the feature that they need."""
 
 
-def make_app(options: ServerOptions, readiness: Readiness, request_log: RequestLog) -> ASGIApp:
+def make_app(
+    options: ServerOptions,
+    readiness: Readiness,
+    request_log: RequestLog,
+    store: ResponseStore | None = None,
+    ahead: Sequence[APIRouter] = (),
+) -> FastAPI:
+    """The routes of `ahead` take the place of any others with their paths."""
     routers = [module.router for module in _APIS]
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
+    for router in ahead:
+        app.include_router(router)
+    for path in ("/models/load", "/models/unload", "/models/sse"):
+        app.add_route(path, _needs_router, methods=["GET", "POST"])
     for feature, paths in _MISSING.items():
         for path in paths.split():
             app.add_route(path, partial(_refuse, feature), methods=["GET", "POST"])
@@ -53,13 +62,13 @@ def make_app(options: ServerOptions, readiness: Readiness, request_log: RequestL
         app.add_route(path, partial(_no_store, path), methods=["HEAD", "POST", "DELETE"])
     for router in routers:
         app.include_router(router)
-    routes = [route for router in routers for route in router.routes if isinstance(route, APIRoute)]
-    app.state.routes = sorted(f"{method} {route.path_format}" for route in routes for method in route.methods or ())
+    routes = [route for router in (*ahead, *routers) for route in router.routes if isinstance(route, APIRoute)]
+    app.state.routes = sorted({f"{method} {route.path_format}" for route in routes for method in route.methods or ()})
     app.state.readiness = readiness
     app.state.request_log = request_log
-    app.state.response_store = ResponseStore()
+    app.state.response_store = store or ResponseStore()
     app.add_middleware(RequestMiddleware, options, readiness, request_log)
-    return with_web_page(app, options)
+    return app
 
 
 async def _refuse(feature: str, http: Request) -> Response:
@@ -68,6 +77,11 @@ async def _refuse(feature: str, http: Request) -> Response:
 
 async def _no_store(path: str, http: Request) -> Response:
     raise ollama.no_store(path)
+
+
+async def _needs_router(http: Request) -> Response:
+    message = "this route needs a server that was started with no MODEL, or with --unload-idle-seconds"
+    raise ApiError(501, "not_implemented", message)
 
 
 async def _no_route(http: Request, problem: HTTPException) -> Response:

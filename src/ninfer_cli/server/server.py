@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, suppress
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress
+from ninfer_cli.server.api.responses.store import ResponseStore
 from ninfer_cli.server.app import make_app
 from ninfer_cli.server.base_server import BaseServer, EngineError
 from ninfer_cli.server.http.errors import origin_of
@@ -14,6 +15,7 @@ from ninfer_cli.server.http.request_log import RequestLog
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.readiness import Readiness
 from ninfer_cli.server.served_model import Loaded, ModelCard, ServedModel
+from ninfer_cli.server.webui import with_web_page
 
 log = logging.getLogger("ninfer")
 
@@ -23,10 +25,16 @@ Load = Callable[[Progress], AbstractContextManager[Loaded]]
 
 
 class Server(BaseServer):
-    def __init__(self, options: ServerOptions, load: Load, request_log: RequestLog | None = None) -> None:
+    def __init__(
+        self,
+        options: ServerOptions,
+        load: Load,
+        request_log: RequestLog | None = None,
+        store: ResponseStore | None = None,
+    ) -> None:
         readiness = Readiness()
-        app = make_app(options, readiness, request_log or RequestLog(options.request_log))
-        super().__init__(app, options, readiness)
+        app = make_app(options, readiness, request_log or RequestLog(options.request_log), store)
+        super().__init__(with_web_page(app, options), options, readiness)
         self._load = load
         self._watched: ServedModel | None = None
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.server.api.responses.store import ResponseStore
 from ninfer_cli.server.http.errors import origin_of
 from ninfer_cli.server.http.request_log import RequestLog
 from ninfer_cli.server.options import ServerOptions
@@ -31,10 +32,17 @@ class _SentRequestLog(RequestLog):
 
 
 class UpstreamServer(Server):
-    """The server listens on a free port of `host`, and runs from `thread.start()` until it stops or fails."""
+    """The server listens on a free port of `host`. `serve_until_stopped` runs it, as does starting `thread`."""
 
-    def __init__(self, options: ServerOptions, host: str, load: Load, send: Callable[[Heartbeat], None]) -> None:
-        super().__init__(replace(options, host=host, port=0), load, _SentRequestLog(options.request_log, send))
+    def __init__(
+        self,
+        options: ServerOptions,
+        host: str,
+        load: Load,
+        send: Callable[[Heartbeat], None],
+        store: ResponseStore | None = None,
+    ) -> None:
+        super().__init__(replace(options, host=host, port=0), load, _SentRequestLog(options.request_log, send), store)
         self.thread = threading.Thread(target=self.serve_until_stopped, name="server", daemon=True)
         self.problem: str | None = None
         self._send = send

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Iterable, Mapping
 
 from fastapi import APIRouter
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request as Http
 from starlette.responses import JSONResponse, Response
 
@@ -78,7 +79,7 @@ async def delete_response(http: Http, id: str) -> Response:
 
 @router.get("/v1/responses/{id}/input_items")
 async def list_input_items(http: Http, id: str) -> Response:
-    return await json_response(ServedModel.of(http), lambda: _page(_store(http).inputs(id), http.query_params))
+    return await run_in_threadpool(lambda: JSONResponse(_page(_store(http).inputs(id), http.query_params)))
 
 
 def _store(http: Http) -> ResponseStore:
