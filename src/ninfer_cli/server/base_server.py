@@ -1,4 +1,4 @@
-"""The base of the model server and the replica router: the port, the engine's thread, signals and shutdown."""
+"""The base of the model server and the routers: the port, the engine's thread, signals and shutdown."""
 
 import asyncio
 import errno
@@ -39,6 +39,8 @@ class EngineError(NinferError):
 
 
 class BaseServer(uvicorn.Server, ABC):
+    _address_level = logging.INFO
+
     def __init__(self, app: ASGIApp, options: ServerOptions, readiness: Readiness) -> None:
         self.connections = Connections()
         config = uvicorn.Config(
@@ -101,7 +103,7 @@ class BaseServer(uvicorn.Server, ABC):
         self._loop.set_exception_handler(self.connections.on_loop_error)
         await super().startup(sockets)
         self._listener.listen(BACKLOG)  # asyncio has cut the kernel's queue to ACCEPTS_AT_ONCE.
-        log.info("listening on %s", self.url)
+        log.log(self._address_level, "listening on %s", self.url)
         self.engine.start()
 
     async def on_tick(self, counter: int) -> bool:

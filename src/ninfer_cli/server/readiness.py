@@ -12,8 +12,15 @@ def unavailable(code: str, message: str) -> ApiError:
     return ApiError(503, code, message, headers={"retry-after": str(RETRY_SECONDS)})
 
 
+def still_loading(phase: str, done: int, total: int, unit: str) -> ApiError:
+    share = f", {100 * done // total}%" if total else ""
+    error = unavailable("model_loading", f"the model is loading ({phase}{share}); try again shortly")
+    error.details["progress"] = {"stage": phase, "done": done, "total": total, "unit": unit}
+    return error
+
+
 class Serving(Protocol):
-    """A `ServedModel` or a `ReplicaPool`."""
+    """A `ServedModel`, a `ReplicaPool` or a `ModelPool`."""
 
     @property
     def busy(self) -> bool: ...
@@ -36,11 +43,7 @@ class Readiness:
             raise self.closed
         if self.serving is not None:
             return self.serving
-        phase, done, total, unit = self._progress
-        share = f", {100 * done // total}%" if total else ""
-        error = unavailable("model_loading", f"the model is loading ({phase}{share}); try again shortly")
-        error.details["progress"] = {"stage": phase, "done": done, "total": total, "unit": unit}
-        raise error
+        raise still_loading(*self._progress)
 
     def close(self, error: ApiError) -> None:
         """From now on every request, open or new, gets `error`."""

@@ -64,7 +64,8 @@ def flags(monkeypatch):
     def flags(line, **environment):
         found = {}
 
-        def serve(model, synthetic, template, runtime, server, replication):
+        def serve(setup):
+            model, runtime, server = setup.model, setup.runtime, setup.options
             found.update({"model": model, **vars(runtime), **vars(runtime.numerics), **vars(server), **server.defaults})
 
         monkeypatch.setattr(serve_process, "serve", serve)
@@ -120,7 +121,8 @@ def test_flags_profiles_and_overrides(flags, line, environment, expected):
 @pytest.mark.parametrize(
     ("line", "environment", "complaint"),
     [
-        ("", {}, "give either a MODEL"),
+        ("m --synthetic qwen38-27b", {}, "give either a MODEL"),
+        ("--synthetic=", {}, "name is empty"),
         ("m --temperature 3", {}, "temperature must be"),
         ("m --port 70000", {}, "--port"),
         ("m --max-concurrency 0", {}, "from 1 to"),
@@ -130,7 +132,14 @@ def test_flags_profiles_and_overrides(flags, line, environment, expected):
         ("m --no-prefix-reuse --host-cache-mib 1", {}, "contradicts"),
         ("m --host-cache-mib 1 --host-kv-mib 1", {}, "contradicts"),
         ("m --slot-save-path x", {}, "--slot-save-path x needs saving slots by name"),
-        ("--models-dir x", {}, "--models-dir x needs the router"),
+        ("m --models-dir x", {}, "--models-dir is for several models"),
+        ("m --models-max 2", {}, "--models-max is for several models"),
+        ("--models-dir absent", {}, "absent is no folder"),
+        ("--model-id x", {}, "--model-id needs a MODEL"),
+        ("--replicas 2", {}, "--replicas needs a MODEL"),
+        ("m --replicas 2 --unload-idle-seconds 9", {}, "contradicts"),
+        ("--unload-idle-seconds nan", {}, "--unload-idle-seconds must be"),
+        ("--sleep-idle-seconds 9", {}, "needs suspending a model"),
         ("m", {"DEVICE_STALL_SECONDS": "nan"}, "NINFER_DEVICE_STALL_SECONDS must be"),
         ("m --profile tuned", {}, "--profile is for qwen38-27b"),
         ("qwen38-27b --profile fast", {}, "choose one of tuned, int8, c8"),

@@ -182,7 +182,7 @@ def chosen(monkeypatch):
         for name, value in environment.items():
             monkeypatch.setenv(f"NINFER_{name}", value)
         assert dispatch("ninfer-serve", line.split()) == 0
-        return calls[0][3]
+        return calls[0][0].runtime
 
     return chosen
 

@@ -34,7 +34,7 @@ SERVE = "from ninfer_cli.cli import main; main()"
 SERVE_FRAGILE = f"""
 from ninfer_cli.cli.commands import serve_process
 from tests.server.support.replicas import fragile_load
-serve_process._load = fragile_load
+serve_process.load_for_server = fragile_load
 {SERVE}
 """
 CLUSTER = """

@@ -1,7 +1,7 @@
 """A load that Ray's processes can import."""
 
 from ninfer_cli.base.errors import GpuError
-from ninfer_cli.cli.commands.serve_process import _load
+from ninfer_cli.cli.commands.serve_process import load_for_server
 from ninfer_cli.engine.request.reply import Reply
 
 
@@ -12,4 +12,4 @@ def fragile_load(*arguments):
         raise GpuError("the GPU is lost")
 
     Reply.take = take
-    return _load(*arguments)
+    return load_for_server(*arguments)

@@ -4,33 +4,37 @@ import os
 from dataclasses import asdict, replace
 from ipaddress import ip_network
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli.config.ninfer_compat import HostCacheAliases
-from ninfer_cli.cli.config.profiles import chosen_model
+from ninfer_cli.cli.config.profiles import Rereading, chosen_model, reread
 from ninfer_cli.cli.flags import common
 from ninfer_cli.cli.flags.common import flag_groups, option, path_option, switch
 from ninfer_cli.cli.flags.runtime import RuntimeFlags
 from ninfer_cli.cli.flags.sampling import SamplingFlags
-from ninfer_cli.cli.flags.server import CACHE, DiskFlags, ReplicaFlags
+from ninfer_cli.cli.flags.server import CACHE, MAX_SECONDS, DiskFlags, ReplicaFlags, RouterFlags
 from ninfer_cli.cli.terminal.help import GENERAL, REASONING, SAMPLING, Heading
 from ninfer_cli.media.access import Access
 from ninfer_cli.server.options import VISION_REQUEST_MIB, ServerOptions
 
-MAX_SECONDS = 10**9
+if TYPE_CHECKING:
+    from ninfer_cli.cli.commands.serve_process import Setup
+
 ACCESS = Heading("Access and the web page")
 REQUESTS = Heading("Requests")
 EXAMPLES = """
 ninfer serve smollm2-360m
+ninfer serve --unload-idle-seconds 300
 ninfer serve qwen38-27b --profile tuned --host 0.0.0.0 --api-key KEY
 """
 
 
 @flag_groups()
 def command(
+    context: typer.Context,
     model: common.OptionalModel = None,
     profile: Annotated[str | None, option("--profile", "NAME", "A set of flags: tuned, int8 or c8.")] = None,
     synthetic: Annotated[
@@ -83,6 +87,7 @@ def command(
     ] = None,
     host_cache_aliases: HostCacheAliases = HostCacheAliases(),
     disk: DiskFlags = DiskFlags(),
+    router: RouterFlags = RouterFlags(),
     replication: ReplicaFlags = ReplicaFlags(),
     chat_template: common.ChatTemplate = None,
     thinking: common.Thinking = True,
@@ -112,14 +117,19 @@ def command(
     config: common.Config = None,
     log_level: common.LogLevel = "info",
 ) -> None:
-    """Serve a model over HTTP. Sampling and thinking flags are defaults for requests, but --greedy overrides them."""
-    from ninfer_cli.cli.commands.serve_process import serve
+    """Serve a model over HTTP, or with no MODEL all that 'ninfer list' shows, each loaded when it is asked for.
+
+    Sampling and thinking flags are defaults for requests, but --greedy overrides them.
+    """
+    from ninfer_cli.cli.commands.serve_process import Setup
     from ninfer_cli.engine.request.settings import settings_for
 
-    if synthetic is None:
+    if synthetic is None and not router.names_models:
         model = chosen_model(model, profile)
-    if (model is None) == (synthetic is None):
+    if model is not None and synthetic is not None:
         raise NinferError("give either a MODEL, as in 'ninfer serve smollm2-135m', or --synthetic qwen38-27b")
+    if "" in (model, synthetic):  # Most likely a variable that was never set.
+        raise NinferError("the model's name is empty; give one, or leave it out to serve all of 'ninfer list'")
     defaults = {
         "max_new": default_max_tokens,
         "thinking": thinking,
@@ -157,7 +167,27 @@ def command(
         webui_dir=webui_dir,
         stall_seconds=_stall_seconds(),
     )
-    serve(model or synthetic or "", synthetic is not None, chat_template, runtime_options, server_options, replication)
+    name = model or synthetic or ""
+    setup = Setup(name, synthetic is not None, chat_template, runtime_options, server_options, replication, router)
+    if isinstance(context.obj, Rereading):
+        context.obj.result = setup
+    else:
+        _serve(context, setup)
+
+
+def _serve(context: typer.Context, setup: "Setup") -> None:
+    if setup.model:
+        setup.router.check_one_model()
+    elif setup.replication.replicas or setup.options.model_id:
+        flag = "--replicas" if setup.replication.replicas else "--model-id"
+        raise NinferError(f"{flag} needs a MODEL, as in 'ninfer serve smollm2-135m {flag} ...'")
+    if setup.model and not setup.router.unload_idle_seconds:
+        from ninfer_cli.cli.commands.serve_process import serve
+
+        return serve(setup)
+    from ninfer_cli.cli.commands.serve_models import serve_one, serve_several
+
+    return serve_one(setup) if setup.model else serve_several(setup, reread(context))
 
 
 def _key(flag: str | None) -> str | None:

@@ -1,10 +1,12 @@
 """`ninfer serve`: how it loads a model, tunes the interpreter and exits."""
 
 import gc
+import importlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -13,17 +15,17 @@ from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.synthetic import synthetic_artifact
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.cli import EXIT_INTERRUPTED
-from ninfer_cli.cli.flags.server import ReplicaFlags
+from ninfer_cli.cli.flags.server import ReplicaFlags, RouterFlags
 from ninfer_cli.cli.flags.speculation import synthetic_drafters
 from ninfer_cli.cli.terminal.console import log, progress_bars
 from ninfer_cli.cli.terminal.fetching import can_ask, model_file
 from ninfer_cli.engine.load.model import load_model
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.engine.request.frontend import Frontend
+from ninfer_cli.gpu.driver import installed_cuda_version
 from ninfer_cli.ops.reference import ReferenceBackend
 from ninfer_cli.server.base_server import BaseServer, EngineError
 from ninfer_cli.server.http.access import is_loopback
-from ninfer_cli.server.http.connections import raise_file_limit
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.served_model import Loaded
 from ninfer_cli.server.server import Load, Server
@@ -31,37 +33,49 @@ from ninfer_cli.server.server import Load, Server
 EXIT_ENGINE_FAILED = 2
 SWITCH_SECONDS = 0.0002
 """The longest that the engine waits for the GIL after each call to the driver. Python's default is a whole step."""
+_GPU_MODULES = ("ops.cuda.backend", "engine.autotune.startup", "engine.load.layer_split")
 
 
-def serve(
-    model: str,
-    synthetic: bool,
-    template: Path | None,
-    runtime_options: RuntimeOptions,
-    options: ServerOptions,
-    replication: ReplicaFlags,
-) -> None:
-    raise_file_limit()
+@dataclass(frozen=True)
+class Setup:
+    """What the flags of `ninfer serve` ask for."""
+
+    model: str
+    """The MODEL, or the name after `--synthetic`. It is empty for a router of several models."""
+    synthetic: bool
+    template: Path | None
+    runtime: RuntimeOptions
+    options: ServerOptions
+    replication: ReplicaFlags
+    router: RouterFlags
+
+
+def serve(setup: Setup) -> None:
+    options, replication = setup.options, setup.replication
 
     def loader(fetch_now: bool) -> Load:
-        with progress_bars() as show:
-            source = str(model_file(model, runtime_options, show).absolute()) if fetch_now and not synthetic else model
-        return partial(_load, source, synthetic, template, runtime_options)
+        source = setup.model
+        if fetch_now and not setup.synthetic:
+            with progress_bars() as show:
+                source = str(model_file(source, setup.runtime, show).absolute())
+        return partial(load_for_server, source, setup.synthetic, setup.template, setup.runtime)
 
     if replication.replicas is None:
-        _run(Server(options, loader(fetch_now=can_ask())), options)  # A question must come before the server starts.
+        run_server(
+            Server(options, loader(fetch_now=can_ask())), options
+        )  # A question must come before the server starts.
         return
     from ninfer_cli.server.replicas.deployment import deploy
     from ninfer_cli.server.replicas.placement import ReplicaPlacement
     from ninfer_cli.server.replicas.router import Router
 
-    placement = ReplicaPlacement.of(replication.replicas, replication.ray_address, runtime_options)
+    placement = ReplicaPlacement.of(replication.replicas, replication.ray_address, setup.runtime)
     load = loader(fetch_now=placement.address is None)  # Fail or download before a cluster is started.
     with progress_bars() as show:
-        _run(Router(options, placement.count, partial(deploy, placement, load), show), options)
+        run_server(Router(options, placement.count, partial(deploy, placement, load), show), options)
 
 
-def _run(server: BaseServer, options: ServerOptions) -> None:
+def run_server(server: BaseServer, options: ServerOptions) -> None:
     if options.api_key is None and not is_loopback(options.host):
         log.warning("anyone who can reach %s can use it; --api-key would stop that", server.url)
     try:
@@ -76,9 +90,18 @@ def _run(server: BaseServer, options: ServerOptions) -> None:
 
 
 @contextmanager
-def _load(
-    model: str, synthetic: bool, template: Path | None, options: RuntimeOptions, tell_clients: Progress
+def load_for_server(
+    model: str,
+    synthetic: bool,
+    template: Path | None,
+    options: RuntimeOptions,
+    tell_clients: Progress,
+    wait_for_room: Callable[[], None] = lambda: None,
 ) -> Iterator[Loaded]:
+    def before_weights(frontend: Frontend) -> None:
+        frontend.warm_up()
+        wait_for_room()
+
     with ExitStack() as opened:
         with progress_bars() as show:
 
@@ -90,7 +113,7 @@ def _load(
             if synthetic:
                 drafters = synthetic_drafters(options.speculation)
                 source = synthetic_artifact(model, drafters=drafters, vision=options.vision is not None)
-            loaded = opened.enter_context(closing(load_model(source, options, template, progress, Frontend.warm_up)))
+            loaded = opened.enter_context(closing(load_model(source, options, template, progress, before_weights)))
             runtime = loaded.runtime
             progress("warming up", 0, 1, "steps")
             runtime.warm_up()
@@ -101,6 +124,13 @@ def _load(
         yield Loaded(
             loaded.artifact, loaded.frontend, runtime, on_gpu=not isinstance(runtime.backend, ReferenceBackend)
         )
+
+
+def preload(for_gpu: bool) -> None:
+    """Import what `load_for_server` would import late. It starts neither the driver nor a context."""
+    if for_gpu and installed_cuda_version():
+        for module in _GPU_MODULES:
+            importlib.import_module(f"ninfer_cli.{module}")
 
 
 def _leave_now(message: str, code: int) -> NoReturn:

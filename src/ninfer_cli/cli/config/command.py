@@ -79,13 +79,18 @@ class LayeredCommand(Command):
         """Return the layers that go under the config files. `given` has the files' and the command line's values."""
         return []
 
+    def sections(self, ctx: Any) -> list[list[ConfigEntry]]:
+        """Return the layers that go between the config files and the command line."""
+        return []
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         flags = self._flags()
         line = self._command_line(ctx, flags, args)
         for name in filter(line.get, ("help", "version")):
             return super().parse_args(ctx, [f"--{name}"])
         paths = line["config"].values if "config" in line else ()
-        layers = [*(layer_of(flags, read_config_file(str(path))) for path in paths), line]
+        files = [read_config_file(str(path)) for path in paths]
+        layers = [*(layer_of(flags, entries) for entries in (*files, *self.sections(ctx))), line]
         given = {name: str(setting.values[0]) for layer in layers for name, setting in layer.items()}
         merged = merge([*(layer_of(flags, entries) for entries in self.presets(given)), *layers])
         ignored = list(filter(only_tunes_ninfer, merged.values()))

@@ -1,6 +1,7 @@
 """The syntax of `--config` files."""
 
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ninfer_cli.base.errors import NinferError
@@ -28,20 +29,28 @@ def read_config_file(name: str) -> list[ConfigEntry]:
 
 
 def parse_config(text: str, name: str) -> list[ConfigEntry]:
-    """Parse the `key = value` lines. Keys come back in lower case, with hyphens between their words."""
     entries = []
-    for number, line in enumerate(text.replace("\r", "\n").split("\n"), start=1):
-        line, origin = line.strip(), f"{name}, line {number}"
-        if not line or line.startswith(_COMMENT_STARTS):
-            continue
+    for line, origin in lines_of(text, name):
         if line.startswith("["):
             raise NinferError(f"{origin}: a config file has no sections; remove this line")
-        key, equals, value = (part.strip() for part in line.partition("="))
-        if not (key and equals) or "\0" in line:
-            raise NinferError(f"{origin}: expected 'key = value', as in 'max-context = 8192' or 'greedy = true'")
-        key = key.lower().replace("_", "-").removeprefix("--")
-        entries.append(ConfigEntry(key, _bare_value(key, value, origin), origin))
+        entries.append(parse_entry(line, origin))
     return entries
+
+
+def lines_of(text: str, name: str) -> Iterator[tuple[str, str]]:
+    """Yield each line that is neither blank nor a comment, with its file and number."""
+    for number, line in enumerate(map(str.strip, text.replace("\r", "\n").split("\n")), start=1):
+        if line and not line.startswith(_COMMENT_STARTS):
+            yield line, f"{name}, line {number}"
+
+
+def parse_entry(line: str, origin: str) -> ConfigEntry:
+    """Parse a `key = value` line. The key comes back in lower case, with hyphens between its words."""
+    key, equals, value = (part.strip() for part in line.partition("="))
+    if not (key and equals) or "\0" in line:
+        raise NinferError(f"{origin}: expected 'key = value', as in 'max-context = 8192' or 'greedy = true'")
+    key = key.lower().replace("_", "-").removeprefix("--")
+    return ConfigEntry(key, _bare_value(key, value, origin), origin)
 
 
 def _bare_value(key: str, text: str, origin: str) -> str:

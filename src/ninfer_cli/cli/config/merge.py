@@ -56,6 +56,8 @@ _CONTRADICTIONS: tuple[tuple[str, _Test, str, _Test], ...] = (
     ("thinking", _OFF, "thinking-budget", _SET),
     ("reasoning-effort", _NONE, "thinking-budget", _SET),
     ("thinking", _OFF, "default-reasoning-effort", partial(ne, "none")),
+    *(("replicas", _SET, f"models-{name}", _SET) for name in ("dir", "preset")),
+    ("replicas", _SET, "unload-idle-seconds", partial(ne, "0")),
     ("webui", _OFF, "webui-dir", _SET),
     ("allow-media-urls", _OFF, "allow-media-network", _SET),
     *(("prefix-reuse", _OFF, f"host-{name}", _SET) for name in ("cache-mib", "kv-mib", "state-slots")),
@@ -119,16 +121,21 @@ def _contradictions(one: Layer, other: Layer) -> Iterable[tuple[Setting, Setting
 
 def layer_of(flags: Mapping[str, Flag], entries: list[ConfigEntry]) -> Layer:
     layer: Layer = {}
-    for key, value, origin in entries:
+    for entry in entries:
+        key, value, origin = entry
         if key == "version":
             continue
         if key in ("config", "help"):
             raise _error(origin, f"--{key} belongs on the command line")
         flag = Flag(MODEL) if key in (MODEL, "artifact") else look_up(flags, key, origin)
-        if flag.switch is not None and value.lower() not in _TRUTH:
-            raise _error(origin, f"{key} must be true or false, not {value[:40]!r}")
-        put(layer, Setting(flag, (value if flag.switch is None else _TRUTH[value.lower()] == flag.switch,), origin))
+        put(layer, Setting(flag, (value if flag.switch is None else truth_of(entry) == flag.switch,), origin))
     return layer
+
+
+def truth_of(entry: ConfigEntry) -> bool:
+    if entry.value.lower() not in _TRUTH:
+        raise _error(entry.origin, f"{entry.key} must be true or false, not {entry.value[:40]!r}")
+    return _TRUTH[entry.value.lower()]
 
 
 def put(layer: Layer, setting: Setting) -> None:

@@ -117,7 +117,6 @@ _SERVER_TABLE: tuple[tuple[str | None, str], ...] = (
     (_TUNING, "disk-kv-directstorage"),
     ("a cache in one file (--disk-kv-path keeps it in a folder)", "prefix-cache-file="),
     ("saving slots by name (--disk-kv-path saves every conversation)", "slot-save-path= auto-save-evicted"),
-    ("the router for several models", "models-dir= models-preset= models-max=1 models-autoload unload-idle-seconds=0"),
     ("suspending a model", "model-suspend sleep-idle-seconds=0 auto-resume"),
     ("prompt grafts", "graft= default-graft="),
     ("a second port", "stats-port="),

@@ -1,7 +1,9 @@
 """Launch profiles: flags from `models.toml`, and the environment's overrides of them."""
 
+import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli.config import ninfer_compat
 from ninfer_cli.cli.config.command import LayeredCommand
 from ninfer_cli.cli.config.file import ConfigEntry
+from ninfer_cli.cli.terminal.console import log
 
 OVERRIDES = {
     "NINFER_HOST": "host",
@@ -30,10 +33,22 @@ OVERRIDES = {
 """These variables are read only with a profile or in the container, as by NInfer's launcher."""
 SWITCHES = ("spec", "vision")
 """The overrides of these flags come last, so that turning one off drops the overrides of its details."""
+_ARGUMENTS = "ninfer.arguments"
+
+
+@dataclass
+class Rereading:
+    """The object of a context in which `serve` only reads its flags, and leaves what they ask for in `result`."""
+
+    sections: list[list[ConfigEntry]]
+    result: Any = None
 
 
 class ServeCommand(LayeredCommand):
     foreign = ninfer_compat.SERVER_FLAGS
+
+    def sections(self, ctx: Any) -> list[list[ConfigEntry]]:
+        return ctx.obj.sections if isinstance(ctx.obj, Rereading) else []
 
     def presets(self, given: Mapping[str, str]) -> list[list[ConfigEntry]]:
         if "profile" not in given:
@@ -42,10 +57,34 @@ class ServeCommand(LayeredCommand):
         return [_profile(model, given["profile"]), *overrides()]
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.meta.setdefault(_ARGUMENTS, tuple(args))
         rest = super().parse_args(ctx, args)
         if ctx.params["profile"]:
             ninfer_compat.note_ignored_variables()
         return rest
+
+
+def reread(ctx: Any) -> Callable[[list[list[ConfigEntry]]], Any]:
+    """Return a function that reads this command line again, over sections of a preset. No notice is given twice."""
+    given: set[str] = set()
+
+    def read(sections: list[list[ConfigEntry]], quiet: bool = False) -> Any:
+        def is_new(record: logging.LogRecord) -> bool:
+            before = record.getMessage() in given
+            given.add(record.getMessage())
+            return not (before or quiet)
+
+        command, rereading = ctx.command, Rereading(sections)
+        log.addFilter(is_new)
+        try:
+            with command.make_context(ctx.info_name, list(ctx.meta[_ARGUMENTS]), ctx.parent, obj=rereading) as again:
+                again.invoke(command.callback, **again.params)
+        finally:
+            log.removeFilter(is_new)
+        return rereading.result
+
+    read([], quiet=True)
+    return read
 
 
 def overrides() -> list[list[ConfigEntry]]:

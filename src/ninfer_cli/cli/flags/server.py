@@ -1,4 +1,4 @@
-"""The groups of flags that only `serve` has: the disk cache, and replicas."""
+"""The groups of flags that only `serve` has: the disk cache, several models, and replicas."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ninfer_cli.engine.options import DiskOptions
 
 MAX_REPLICAS = 256
+MAX_SECONDS = 10**9
 CACHE = Heading("Prefix cache")
 
 
@@ -42,6 +43,38 @@ class DiskFlags:
         if not options.restore:
             log.info("%s is written but never read; add --disk-kv-restore to resume from it", options.path)
         return options
+
+
+@dataclass(frozen=True)
+class RouterFlags:
+    heading = Heading("Several models")
+
+    models_dir: Annotated[
+        Path | None, path_option("--models-dir", "DIR", "Serve this folder's models, not those of 'ninfer list'.")
+    ] = None
+    models_preset: Annotated[
+        Path | None, path_option("--models-preset", "FILE", "An INI file with more models, and flags for each.")
+    ] = None
+    models_max: Annotated[
+        int, option("--models-max", "N", "Models that are loaded together: 1 by default, 0 for any number.", min=0)
+    ] = 1
+    models_autoload: Annotated[bool, switch("models-autoload", "A request loads its model. On by default.")] = True
+    unload_idle_seconds: Annotated[
+        float, option("--unload-idle-seconds", "N", "Unload a model that has had no request for this long.")
+    ] = 0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.unload_idle_seconds <= MAX_SECONDS:
+            raise NinferError(f"--unload-idle-seconds must be from 0, which is never, to {MAX_SECONDS:,}")
+
+    @property
+    def names_models(self) -> bool:
+        return self.models_dir is not None or self.models_preset is not None
+
+    def check_one_model(self) -> None:
+        if self.names_models or self.models_max != 1:
+            flag = "--models-dir" if self.models_dir else "--models-preset" if self.models_preset else "--models-max"
+            raise NinferError(f"{flag} is for several models; leave out either it or the MODEL")
 
 
 @dataclass(frozen=True)

@@ -40,9 +40,7 @@ async def index(http: Request) -> Response:
 @router.get("/v1/models")
 @router.get("/models")
 async def models(http: Request) -> Response:
-    card = ServedModel.of(http).card
-    page = {"has_more": False, "first_id": card.id, "last_id": card.id}
-    return JSONResponse({"object": "list", "data": [_model(card)], **page})
+    return JSONResponse(model_list([model_object(ServedModel.of(http).card)]))
 
 
 @router.get("/v1/models/{id:path}")
@@ -50,7 +48,7 @@ async def model(http: Request, id: str) -> Response:
     card = ServedModel.of(http).card
     if id != card.id:
         raise ApiError(404, "model_not_found", f"there is no model {id[:100]!r}; this server has {card.id}", "model")
-    return JSONResponse(_model(card))
+    return JSONResponse(model_object(card))
 
 
 @router.get("/props")
@@ -102,17 +100,28 @@ async def get_stats(http: Request) -> Response:
     return JSONResponse(_load(http, stats) | {"object": "ninfer.stats", "queue": queue, "engine": engine})
 
 
-def _model(card: ModelCard) -> dict[str, Any]:
-    """A model object with the members of both OpenAI's and Anthropic's."""
-    inputs = ["text", "image", "video"] if card.vision else ["text"]
+def model_list(models: list[dict[str, Any]]) -> dict[str, Any]:
+    first, last = (models[0]["id"], models[-1]["id"]) if models else (None, None)
+    return {"object": "list", "data": models, "has_more": False, "first_id": first, "last_id": last}
+
+
+def bare_model_object(id: str, created: int) -> dict[str, Any]:
+    """A model object with the members that OpenAI's and Anthropic's must have."""
     return {
-        "id": card.id,
+        "id": id,
         "object": "model",
-        "created": card.created,
+        "created": created,
         "owned_by": "ninfer",
         "type": "model",
-        "display_name": card.id,
-        "created_at": datetime.fromtimestamp(card.created, UTC).isoformat(),
+        "display_name": id,
+        "created_at": datetime.fromtimestamp(created, UTC).isoformat(),
+    }
+
+
+def model_object(card: ModelCard) -> dict[str, Any]:
+    inputs = ["text", "image", "video"] if card.vision else ["text"]
+    return {
+        **bare_model_object(card.id, card.created),
         **dict.fromkeys(("max_model_len", "context_window", "context_length", "max_input_tokens"), card.context),
         "modalities": {"vision": card.vision},
         "architecture": {"input_modalities": inputs, "output_modalities": ["text"]},

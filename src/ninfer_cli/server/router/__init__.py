@@ -1,0 +1,1 @@
+"""Several models behind one port, each loaded on demand into a child process."""
