@@ -53,7 +53,8 @@ def from_dockerfile(instruction):
 def test_what_is_served(monkeypatch, line, environment, expected):
     found = {}
 
-    def serve(model, synthetic, template, runtime, server, replication):
+    def serve(setup):
+        model, runtime, server = setup.model, setup.runtime, setup.options
         found.update({"model": model, **vars(runtime), **vars(runtime.numerics), **vars(server)})
 
     monkeypatch.setattr(serve_process, "serve", serve)

@@ -126,7 +126,7 @@ def test_a_chat_does_not_answer_a_command_that_it_cannot_obey(folder, monkeypatc
 
 def test_the_command_line_can_turn_off_the_urls_of_a_config_file(monkeypatch, tmp_path):
     served, config = [], tmp_path / "server.conf"
-    monkeypatch.setattr(serve_process, "serve", lambda *arguments: served.append(arguments[4]))
+    monkeypatch.setattr(serve_process, "serve", lambda setup: served.append(setup.options))
     config.write_text("allow-media-urls = true\nallow-media-network = 10.0.0.0/8")
     dispatch("ninfer-serve", ["model.ninfer", "--config", str(config), "--no-allow-media-urls"])
     assert served[0].media == DATA_ONLY
@@ -134,7 +134,7 @@ def test_the_command_line_can_turn_off_the_urls_of_a_config_file(monkeypatch, tm
 
 def test_the_server_s_flags(monkeypatch):
     served = []
-    monkeypatch.setattr(serve_process, "serve", lambda *arguments: served.append(arguments[4]))
+    monkeypatch.setattr(serve_process, "serve", lambda setup: served.append(setup.options))
     listed = "--allow-media-urls --allow-media-network 10.0.0.0/8 --allow-media-network fd00::1"
     for flags in ("", "--vision", f"--vision --max-request-mib 9 {listed}"):
         dispatch("ninfer-serve", ["model.ninfer", *flags.split()])

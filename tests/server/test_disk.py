@@ -16,7 +16,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import silent
 from ninfer_cli.cli.app import dispatch
 from ninfer_cli.cli.commands import serve_process
-from ninfer_cli.engine.options import DiskOptions, RuntimeOptions
+from ninfer_cli.engine.options import DiskOptions
 from tests.engine.cache.disk.runtimes import files
 from tests.engine.cache.prompts import text
 from tests.golden.models import CONFIGS
@@ -46,9 +46,9 @@ writer.write_page = write_page
 def chosen(monkeypatch):
     def chosen(line):
         given = []
-        monkeypatch.setattr(serve_process, "serve", lambda *arguments: given.extend(arguments))
+        monkeypatch.setattr(serve_process, "serve", given.append)
         assert dispatch("ninfer-serve", ["model", *line.split()]) == 0
-        return next(each.disk for each in given if isinstance(each, RuntimeOptions))
+        return given[0].runtime.disk
 
     return chosen
 

@@ -178,11 +178,11 @@ def chosen(monkeypatch):
 
     def chosen(line, **environment):
         calls = []
-        monkeypatch.setattr(serve_process, "serve", lambda *arguments: calls.append(arguments))
+        monkeypatch.setattr(serve_process, "serve", calls.append)
         for name, value in environment.items():
             monkeypatch.setenv(f"NINFER_{name}", value)
         assert dispatch("ninfer-serve", line.split()) == 0
-        return calls[0][0].runtime
+        return calls[0].runtime
 
     return chosen
 

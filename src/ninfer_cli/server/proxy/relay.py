@@ -10,7 +10,7 @@ from starlette.types import Message, Scope, Send
 from ninfer_cli.server.api.responses.reply import failure_events
 from ninfer_cli.server.http.context import RequestContext
 from ninfer_cli.server.http.errors import ApiError
-from ninfer_cli.server.http.sse import error_frame, frame
+from ninfer_cli.server.http.sse import NDJSON, SSE, error_frame, frame
 from ninfer_cli.server.proxy.upstream import Upstream, UpstreamClient
 from ninfer_cli.server.response_stream import CLIENT_GONE
 
@@ -21,6 +21,8 @@ _REPLACED = (b"connection", b"date", b"transfer-encoding", b"x-request-id", b"re
 _RESPONSE_ID = re.compile(rb'"id":"(resp_\w+)"')
 _RESPONSE_ID_WITHIN = 256
 _GAP = b"\n\n"
+_STREAM_GAPS = {SSE: _GAP, NDJSON: b"\n"}
+"""What ends an event, by a stream's content type."""
 _DATA = b"\ndata: "
 
 
@@ -66,8 +68,8 @@ class Relay:
         self._context.id = named.get(b"x-request-id", b"").decode() or self._context.id
         kept = [header for header in headers if header[0].lower() not in _REPLACED]
         self._start = {"type": "http.response.start", "status": status, "headers": kept}
-        if named.get(b"content-type", b"").startswith(b"text/event-stream"):
-            self._events = EventBuffer()
+        if gap := _STREAM_GAPS.get(named.get(b"content-type", b"").decode()):
+            self._events = EventBuffer(gap)
             await self._send(self._start)
 
     async def _add(self, data: bytes) -> None:
@@ -84,16 +86,17 @@ class Relay:
 
 
 class EventBuffer:
-    """Passes on only whole SSE events, so that the router can end the stream at any moment."""
+    """Passes on only whole events, so that the router can end the stream at any moment."""
 
-    def __init__(self) -> None:
+    def __init__(self, gap: bytes = _GAP) -> None:
+        self._gap = gap
         self._rest = b""
         self._first = self._last = b""
         """The forwarded chunks that hold the first and the last named event."""
 
     def whole(self, data: bytes) -> bytes:
         """The events that `data` completes."""
-        events, gap, self._rest = (self._rest + data).rpartition(_GAP)
+        events, gap, self._rest = (self._rest + data).rpartition(self._gap)
         if _DATA in events:
             self._first, self._last = self._first or events, events
         return events + gap
