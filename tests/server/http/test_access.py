@@ -128,7 +128,6 @@ def test_a_badly_joined_base_url_still_works(server, path):
         ("GET", "/docs", 404, "not_found"),
         ("GET", CHAT, 405, "method_not_allowed"),
         ("GET", "/v1/models/a/b", 404, "model_not_found"),
-        ("POST", "/v1/rerank", 501, "not_implemented"),
         ("POST", "/models/load", 501, "not_implemented"),
         ("GET", "/v1/models/tiny/residency", 501, "not_implemented"),
         ("POST", "/slots/0?action=save", 501, "not_implemented"),
