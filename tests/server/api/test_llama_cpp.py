@@ -1,7 +1,7 @@
 import pytest
 
 from tests.server.support.openai_client import TOOLS, chat, post, refusal, rendered
-from tests.server.support.served import events
+from tests.server.support.served import HELLO, events
 
 
 def complete(server, **body):
@@ -79,3 +79,28 @@ def test_apply_template_gives_the_prompt_that_chat_runs_even_past_the_context(se
     chat(server, tools=TOOLS, reasoning_effort="low")
     assert server.prompts == [rendered(server, tools=TOOLS, reasoning_effort="low")]
     assert "\x01" * 5000 in rendered(server, [{"role": "user", "content": "\x01" * 5000}])
+
+
+@pytest.mark.parametrize("path", ["/chat/completions/input_tokens", "/v1/chat/completions/input_tokens"])
+def test_a_chat_s_input_tokens_are_counted_also_past_the_context(server, path):
+    counted = post(server, path, messages=HELLO, tools=TOOLS).json()["input_tokens"]
+    assert counted == chat(server, tools=TOOLS).usage.prompt_tokens
+    long = [{"role": "user", "content": "1" * 5000}]
+    error = refusal(server, "/chat/completions", messages=long)
+    assert (error["code"], error["type"], error["n_ctx"]) == (
+        "context_length_exceeded",
+        "exceed_context_size_error",
+        4096,
+    )
+    assert post(server, path, messages=long).json()["input_tokens"] == error["n_prompt_tokens"] > 5000
+
+
+def test_responses_and_messages_answer_without_v1(server):
+    response = post(server, "/responses", input="Hello").json()
+    assert server.http.get(f"/responses/{response['id']}").json()["output"] == response["output"]
+    counts = (
+        post(server, "/responses/input_tokens", input="Hello"),
+        post(server, "/messages/count_tokens", messages=HELLO),
+    )
+    assert {count.json()["input_tokens"] for count in counts} == {response["usage"]["input_tokens"]}
+    assert server.http.post("/messages", json={}).json()["type"] == "error"

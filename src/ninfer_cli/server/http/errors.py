@@ -13,10 +13,13 @@ from ninfer_cli.text.grammar.schemas import GrammarError
 from ninfer_cli.text.prompt.message_reader import MessageError
 from ninfer_cli.text.tokens.length_check import ContextOverflowError, FarTooLongError
 
+OVERFLOW = "context_length_exceeded"
 OVERLOADED = "server_overloaded"
 QUEUE_TIMEOUT = "request_queue_timeout"
 
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_LLAMA_CPP_TYPES = {OVERFLOW: "exceed_context_size_error"}
+"""llama.cpp's clients know these errors by their type, and OpenAI's by their code."""
 _ANTHROPIC_STATUSES = {OVERLOADED: 529, QUEUE_TIMEOUT: 504}
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -52,6 +55,7 @@ class ApiError(Exception):
 
     def openai_body(self) -> dict[str, Any]:
         kind = _OPENAI_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        kind = _LLAMA_CPP_TYPES.get(self.code, kind)
         error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
         return {"error": error | self.details}
 
@@ -111,6 +115,7 @@ def _overflow(tokens: int, context: int, note: str = "") -> ApiError:
         f"This model's maximum context length is {context} tokens. However, your messages resulted in {tokens} tokens"
         f"{note}, which leaves no room to answer. Please reduce the length of the messages."
     )
-    error = ApiError(400, "context_length_exceeded", message, "messages")
+    error = ApiError(400, OVERFLOW, message, "messages")
+    error.details = {"n_prompt_tokens": tokens, "n_ctx": context}
     error.anthropic_message = f"prompt is too long: {tokens} tokens > {min(context, tokens - 1)} maximum{note}"
     return error

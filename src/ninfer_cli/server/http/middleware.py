@@ -15,6 +15,7 @@ from ninfer_cli.server.readiness import Readiness
 from ninfer_cli.server.response_stream import client_gone
 
 HEALTH_PATHS = ("/health", "/v1/health")
+_UNVERSIONED = ("/responses/", "/messages/")
 _CORS_HEADERS = [(b"access-control-allow-origin", b"*"), (b"access-control-expose-headers", b"*")]
 
 
@@ -70,8 +71,10 @@ class RequestMiddleware:
 
 
 def _plain_path(path: str) -> str:
-    """Remove the doubled slashes and doubled `/v1` that come of joining a base URL to a route."""
+    """Remove the doubled slashes and doubled `/v1` that come of joining a base URL to a route. Add a missing one."""
     path = "/" + "/".join(filter(None, path.split("/")))
+    if f"{path}/".startswith(_UNVERSIONED):
+        return f"/v1{path}"
     return path.removeprefix("/v1") if f"{path}/".startswith("/v1/v1/") else path
 
 

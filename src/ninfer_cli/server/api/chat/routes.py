@@ -4,6 +4,7 @@ import secrets
 
 from fastapi import APIRouter, Response
 from starlette.requests import Request as Http
+from starlette.responses import JSONResponse
 
 from ninfer_cli.engine.request.frontend import Request
 from ninfer_cli.server.api.chat.request import ChatBody
@@ -23,6 +24,17 @@ async def chat_completions(http: Http) -> Response:
     body = await served.read(http, ChatBody)
     request = await body.prepare(served)
     return await respond(served, served.start(http, request, body.n), body, _ChatChoices(request))
+
+
+@router.post("/v1/chat/completions/input_tokens")
+@router.post("/chat/completions/input_tokens")
+async def count_input_tokens(http: Http) -> Response:
+    served = ServedModel.of(http)
+    body = await served.read(http, ChatBody)
+    conversation, settings = await served.work(body.translate, served.tokenizer, served.card.vision)
+    return JSONResponse(
+        {"object": "response.input_tokens", "input_tokens": await served.count(conversation, **settings)}
+    )
 
 
 def _call(name: str, arguments: str) -> Json:
