@@ -100,7 +100,13 @@ def test_responses_and_messages_answer_without_v1(server):
     assert server.http.get(f"/responses/{response['id']}").json()["output"] == response["output"]
     counts = (
         post(server, "/responses/input_tokens", input="Hello"),
-        post(server, "/messages/count_tokens", messages=HELLO),
+        post(server, "/messages/count_tokens", messages=HELLO, enable_thinking=True),
     )
     assert {count.json()["input_tokens"] for count in counts} == {response["usage"]["input_tokens"]}
     assert server.http.post("/messages", json={}).json()["type"] == "error"
+
+
+def test_completions_have_a_fingerprint(server):
+    prints = {chat(server, stream=stream).system_fingerprint for stream in (False, True)}
+    prints.add(post(server, "/v1/completions", prompt="a").json()["system_fingerprint"])
+    assert prints == {f"ninfer-{server.http.get('/health').json()['version']}-bf16-{server.runtime.kv_dtype}"}

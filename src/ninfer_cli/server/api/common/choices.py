@@ -8,6 +8,7 @@ from typing import Protocol
 
 from starlette.responses import Response
 
+from ninfer_cli import __version__
 from ninfer_cli.engine.request.reply import TokenLogprob
 from ninfer_cli.server.api.common.fields import ChoiceFields, Json
 from ninfer_cli.server.http.sse import EventStream, frame
@@ -43,6 +44,7 @@ async def respond(served: ServedModel, stream: ResponseStream, body: ChoiceField
         "object": choices.chunk_object if body.stream else choices.whole_object,
         "created": int(time.time()),
         "model": served.card.id,
+        "system_fingerprint": f"ninfer-{__version__}-{served.card.format}-{served.card.kv_dtype}",
     }
     if body.stream:
         return EventStream(stream, _chunks(stream, body, head, choices, usage_choice=served.options.usage_chunk_choice))
