@@ -25,7 +25,8 @@ class _Slot:
     last: int | None = None
     following: int | None = None
     drafts: list = field(default_factory=list)
-    uncommitted: bool = False
+    uncommitted: bool | None = False
+    """None after the same sequence has opened the slot again, which may follow a round or a preemption."""
 
 
 class _Script:
@@ -96,9 +97,13 @@ class ScriptedBackend(ReferenceBackend):
     def start(self, pages, progress, host_pages=0):
         self.device_pages, self.all_pages = pages, pages + host_pages
 
-    def open_slot(self, slot, sampling, sampled=()):
+    def open_slot(self, slot, sampling, sampled=(), tokens=()):
         assert 0 <= slot < self.config.slots
-        self.slots[slot] = _Slot(sampling, sampled)
+        known = self.slots.get(slot)
+        if known and sampled and known.sampled is sampled:
+            known.sampling, known.following, known.uncommitted = sampling, None, None
+        else:
+            self.slots[slot] = _Slot(sampling, sampled)
 
     def submit(self, batch):
         assert all(len(span.masks) <= span.sample and min(span.tokens) >= LAST_SAMPLED for span in batch)
@@ -130,7 +135,7 @@ class ScriptedBackend(ReferenceBackend):
         assert not self._before_draft
         for slot, count in counts.items():
             start, tokens = self._verified.pop(slot)
-            assert self.slots[slot].uncommitted
+            assert self.slots[slot].uncommitted is not False
             assert 1 <= count <= len(tokens) - start
             self.states[slot], self.slots[slot].uncommitted = tokens[: start + count], False
 

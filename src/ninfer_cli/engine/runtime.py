@@ -218,11 +218,14 @@ class Runtime:
         reuse: bool = True,
         salt: str | None = None,
         sources: Sources = NO_SOURCES,
+        pause_after: Iterable[int] = (),
     ) -> Sequence:
         """Queue a prompt that generates at most `limit` tokens, or as many as fit in the context.
 
         `breakpoints` are lengths at which later prompts are likely to branch off. Without `reuse` the prefix cache is
-        neither read nor filled. Sequences share cached prefixes only if their salts are equal.
+        neither read nor filled. Sequences share cached prefixes only if their salts are equal. `resample` and
+        `extend` may be called after a token of `pause_after`. While that set is not empty, plain decoding does not
+        overlap with the host, so empty `Sequence.pause_after` once it has served.
         """
         self.check_open()
         prompt = self._valid_ids(prompt_ids)
@@ -234,6 +237,7 @@ class Runtime:
             limit,
             limit,
             len(prompt),
+            pause_after=frozenset(pause_after),
             grammar_masks=grammar_masks,
             reuses=reuse and self._reuses,
             salt=salt_digest(salt),
@@ -249,15 +253,27 @@ class Runtime:
         return sequence
 
     def extend(self, sequence: Sequence, forced_ids: Iterable[int], limit: int) -> None:
-        """Append tokens to a sequence that has reached its limit, and let it generate up to `limit` more."""
-        if sequence.remaining or sequence not in self._manager:
-            raise ValueError("only a sequence that has delivered its limit, and is not released, can be extended")
+        """Append tokens to a paused sequence, and let it generate up to `limit` more.
+
+        A sequence is paused when the caller has just had the last token of its limit, or one of `pause_after`. At any
+        other token the backend may have run past it, and recurrent state cannot be rolled back. So to act at a known
+        count of tokens, make that count the limit.
+        """
+        self._check_paused(sequence)
         forced = self._valid_ids(forced_ids)
         sequence.tokens += forced
         sequence.limit = sequence.remaining = self._cut(limit, len(sequence.tokens))
         if sequence.limit and (forced or sequence.cached < len(sequence.tokens) - 1):
             sequence.given = len(sequence.tokens)
+        if forced and sequence.sampling.repetition_penalty != 1:
+            self._manager.open_slot(sequence)
         self._manager.enqueue(sequence)
+
+    def resample(self, sequence: Sequence, sampling: Sampling) -> None:
+        """Change how a sequence is sampled from its next token on. It must be paused, as for `extend`."""
+        self._check_paused(sequence)
+        sequence.sampling = sampling
+        self._manager.open_slot(sequence)
 
     def release(self, sequence: Sequence, length: int | None = None) -> None:
         """Free a sequence's slot and pages, at any time.
@@ -366,6 +382,12 @@ class Runtime:
             while self.busy:
                 self.step()
             self.release(sequence)
+
+    def _check_paused(self, sequence: Sequence) -> None:
+        if not sequence.paused or sequence not in self._manager:
+            raise ValueError(
+                "a sequence can be changed only at its limit or after a token of pause_after, until released"
+            )
 
     def _cut(self, limit: int, length: int) -> int:
         return max(min(limit, self.max_context - length), 0)

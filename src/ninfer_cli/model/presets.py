@@ -4,14 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ninfer_cli.ops.batch import Sampling
+from ninfer_cli.ops.batch import ALL_TOKENS, Sampling
 
-SAMPLING_RANGES = {
+SAMPLING_RANGES: dict[str, tuple[float, float]] = {
     "temperature": (0, 2),
     "top_p": (0, 1),
     "min_p": (0, 1),
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.1, 10),
 }
 MAX_TOP_K = 2**31 - 1
 
@@ -46,6 +47,8 @@ def _stated(config: Mapping[str, Any]) -> dict[str, Any]:
     }
     if type(config.get("top_k")) is int and config["top_k"] <= MAX_TOP_K:
         stated["top_k"] = max(config["top_k"], 0)  # vLLM writes "all" as -1.
+    if type(config.get("repeat_last_n")) is int and ALL_TOKENS <= config["repeat_last_n"] <= MAX_TOP_K:
+        stated["repeat_last_n"] = config["repeat_last_n"]
     if config.get("do_sample") is False:
         stated["temperature"] = 0.0
     return stated

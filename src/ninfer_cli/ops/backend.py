@@ -212,10 +212,10 @@ class Backend(Copier, Protocol):
     def start(self, pages: int, progress: Progress, host_pages: int = 0) -> None:
         """Allocate for the planned model and load its weights. Host pages serve only as the ends of copies."""
 
-    def open_slot(self, slot: int, sampling: Sampling, sampled: Sequence[int] = ()) -> None:
-        """Give a slot to a sequence, with its sampling and the tokens that its penalties count so far.
+    def open_slot(self, slot: int, sampling: Sampling, sampled: Sequence[int] = (), tokens: Sequence[int] = ()) -> None:
+        """Set a slot's sampling. `tokens` are all of its sequence's so far, and `sampled` those that were sampled.
 
-        A pass of the slot's previous sequence may still be queued.
+        A pass of the slot's previous sequence may still be queued. `LAST_SAMPLED` and the drafts stay as they are.
         """
 
     def submit(self, batch: Batch) -> Callable[[], list[int]]:

@@ -22,6 +22,8 @@ MAX_VERIFIED_TOKENS = 64
 
 MAX_BIASES = 1024
 MAX_TOP_LOGPROBS = 20
+ALL_TOKENS = -1
+"""The `repeat_last_n` that covers the whole sequence."""
 
 Mask: TypeAlias = NDArray[np.uint32]
 """Bit `id % 32` of word `id // 32` allows an id. It covers the whole tokenizer, and allows at least one."""
@@ -72,7 +74,9 @@ class Sampling:
     """How a slot's tokens are sampled. In order:
 
     1. Ids from `BackendConfig.tokenizer_size` up are left out, and so are those that the span's mask forbids.
-    2. An id sampled n > 0 times in this slot loses `presence_penalty + n * frequency_penalty`. Then its bias is added.
+    2. The logit of an id among the sequence's last `repeat_last_n` tokens, the prompt's included, is divided by
+       `repetition_penalty` if it is positive, and multiplied by it otherwise. An id sampled n > 0 times in this slot
+       then loses `presence_penalty + n * frequency_penalty`. Then its bias is added.
     3. The `top_k` best stay (0: all). Of equal scores the lower id is the better. At temperature 0 the best wins.
     4. An id's weight is `exp((score - best) / temperature)`. Those under `min_p` go.
     5. An id stays if the ids better than it hold less than `top_p` of the weight that step 3 left. The best stays.
@@ -96,6 +100,20 @@ class Sampling:
     """At most `MAX_BIASES` different ids of the tokenizer, each with a finite value."""
     top_logprobs: int | None = None
     """How many of the best ids each sample's `Logprobs` list, up to `MAX_TOP_LOGPROBS`. None asks for none."""
+    repetition_penalty: float = 1.0
+    repeat_last_n: int = ALL_TOKENS
+
+    def window_start(self, position: int) -> int:
+        """The index of the first token that the repetition penalty counts, for a sample at `position`."""
+        return 0 if self.repeat_last_n == ALL_TOKENS else max(position - self.repeat_last_n, 0)
+
+
+def last_seen(tokens: Sequence[int], size: int) -> NDArray[np.int32]:
+    """For each id below `size`, one more than its last index in `tokens`, or 0."""
+    ids = np.array(tokens, np.intp)
+    seen = np.zeros(max(size, ids.max(initial=0) + 1), np.int32)
+    np.maximum.at(seen, ids, np.arange(1, len(ids) + 1, dtype=np.int32))
+    return seen[:size]
 
 
 class Logprobs(NamedTuple):

@@ -100,10 +100,10 @@ def test_a_matcher_sees_each_token_before_it_masks_the_next():
 def test_only_a_live_sequence_at_its_limit_can_be_extended():
     with toy_runtime() as runtime:
         sequence = runtime.add([5], GREEDY, 2)
-        with pytest.raises(ValueError, match="delivered its limit"):
+        with pytest.raises(ValueError, match="only at its limit"):
             runtime.extend(sequence, [1], 1)
         runtime.release(sequence)
-        with pytest.raises(ValueError, match="not released"):
+        with pytest.raises(ValueError, match="until released"):
             runtime.extend(sequence, [1], 1)
 
 

@@ -6,7 +6,8 @@ from ninfer_cli.ops.batch import Sampling
 from tests.golden.models import TOKEN_IDS
 from tests.support.backends import FP32_MAX_ERROR, finish
 
-SEEDED = Sampling(1.5, top_k=40, top_p=0.98, presence_penalty=1.5, frequency_penalty=0.5, seed=7, top_logprobs=5)
+PENALTIES = {"presence_penalty": 1.5, "frequency_penalty": 0.5, "repetition_penalty": 1.3, "repeat_last_n": 3}
+SEEDED = Sampling(1.5, top_k=40, top_p=0.98, seed=7, top_logprobs=5, **PENALTIES)
 PROMPT = TOKEN_IDS[:62]
 """The first round crosses into the second page."""
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ninfer_cli.artifact.synthetic.text import QWEN_ROWS
-from ninfer_cli.ops.batch import LAST_SAMPLED, MAX_BIASES, NOT_FINITE, Logprobs, Sampling, Span
+from ninfer_cli.ops.batch import ALL_TOKENS, LAST_SAMPLED, MAX_BIASES, NOT_FINITE, Logprobs, Sampling, Span
 from ninfer_cli.ops.cuda.weights.layout import TILE_COLUMNS
 from ninfer_cli.ops.reference.sampling import logprobs, sample
 from tests.ops.cuda.support.probe import Probe
@@ -202,6 +202,28 @@ def test_logprobs_by_hand(hardware):
     assert_logprobs(
         sampler.backend.logprobs()()[0], Logprobs(-total, ((9, -total), (3, -2 - total), (600, -2 - total)))
     )
+
+
+@pytest.mark.parametrize("window", [ALL_TOKENS, 0, 1, 3, 12])
+def test_the_repetition_penalty_counts_the_prompt_and_the_output_within_its_window(hardware, window):
+    """Rows 4 and 7 are negative where it matters, and the prompt ends with each row's best ids."""
+    scores = varied_scores()
+    sampler = Sampler(hardware.open(), scores)
+    sampling = Sampling(presence_penalty=0.25, top_logprobs=3, repetition_penalty=1.7, repeat_last_n=window)
+    histories = [[VOCABULARY - 1, *np.argsort(row[:PUBLIC])[-4:].tolist(), kind] for kind, row in enumerate(scores)]
+    for slot, history in enumerate(histories):
+        sampler.backend.open_slot(slot, sampling, (), history)
+    counts = np.zeros((KINDS, PUBLIC), int)
+    for position in range(6, 14):
+        read = sampler.backend.submit(step([history[-1] for history in histories], position - 1))
+        for history, own, token, got in zip(histories, counts, read(), sampler.backend.logprobs()(), strict=True):
+            row = np.float32(scores[history[-1] % KINDS])
+            for repeat in set(history if window == ALL_TOKENS else history[max(position - window, 0) :]):
+                row[repeat] = min(row[repeat] / np.float32(1.7), row[repeat] * np.float32(1.7))
+            assert token == sample(row, own, sampling, position)
+            assert_logprobs(got, logprobs(row, own, sampling, token))
+            history.append(token)
+            own[token] += 1
 
 
 def test_ragged_passes_sample_from_the_last_row_of_the_spans_that_ask(hardware):

@@ -16,7 +16,14 @@ _PREFIX = "tokenizer.ggml."
 _WORD_START = "\N{LOWER ONE EIGHTH BLOCK}"
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _NAMED |= {f"fim_{role}_token": f"fim_{role}" for role in ("pre", "suf", "mid", "pad", "rep", "sep")}
-_SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+_SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+    "penalty_last_n": "repeat_last_n",
+}
 """The keys under `general.sampling`, with their names in `generation_config.json`."""
 _ENDS = frozenset({"<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>"})
 """A GGUF file names one EOS token, where a checkpoint may have several. These control tokens end a reply too."""

@@ -24,3 +24,9 @@ class SamplingFlags:
     frequency_penalty: Annotated[float | None, option("--frequency-penalty", "X", "-2 to 2. Default: the model's.")] = (
         None
     )
+    repetition_penalty: Annotated[
+        float | None, option("--repetition-penalty", "X", "0.1 to 10; 1 is none. Default: the model's.")
+    ] = None
+    repeat_last_n: Annotated[
+        int | None, option("--repeat-last-n", "N", "How many of the latest tokens it counts. Default: all.")
+    ] = None

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.json import check_value
 from ninfer_cli.model.presets import MAX_TOP_K, SAMPLING_RANGES
-from ninfer_cli.ops.batch import MAX_BIASES, MAX_TOP_LOGPROBS, Sampling
+from ninfer_cli.ops.batch import ALL_TOKENS, MAX_BIASES, MAX_TOP_LOGPROBS, Sampling
 from ninfer_cli.text.output.syntax import EFFORTS
 
 NO_EFFORT = "none"
@@ -21,6 +21,7 @@ MAX_STOP_CHARACTERS = 1024
 
 _INTEGER_RANGES = {
     "top_k": (0, MAX_TOP_K),
+    "repeat_last_n": (ALL_TOKENS, MAX_COUNT),
     "seed": (0, 2**SEED_BITS - 1),
     "max_new": (0, MAX_COUNT),
     "thinking_budget": (1, MAX_COUNT),
@@ -44,6 +45,9 @@ class Settings:
     min_p: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    repeat_last_n: int | None = None
+    """How many of the latest tokens the repetition penalty counts. -1 is all of them, and 0 none."""
     seed: int | None = None
     stop: Sequence[str] = ()
     reasoning_stop: Sequence[str] = ()
@@ -118,17 +122,16 @@ class Settings:
         }
         given["biases"] = tuple((int(token_id), float(bias)) for token_id, bias in self.logit_bias.items())
         given["top_logprobs"] = self.top_logprobs
-        if self.top_k is not None:
-            given["top_k"] = int(self.top_k)
+        given |= {name: int(value) for name in ("top_k", "repeat_last_n") if (value := getattr(self, name)) is not None}
         if self.greedy:
             given["temperature"] = 0.0
         if not (preset_penalties and given.get("temperature", preset.temperature)):
-            preset = replace(preset, presence_penalty=0.0, frequency_penalty=0.0)
+            preset = replace(preset, presence_penalty=0.0, frequency_penalty=0.0, repetition_penalty=1.0)
         seed = secrets.randbits(SEED_BITS) if self.seed is None else int(self.seed)
         return replace(preset, seed=seed, **given)
 
 
-def _check_range(name: str, value: Any, kind: type[Any], low: int, high: int) -> None:
+def _check_range(name: str, value: Any, kind: type[Any], low: float, high: float) -> None:
     if not (isinstance(value, kind) and low <= value <= high):
         number = "a whole number" if kind is Integral else "a number"
         raise NinferError(f"{name.replace('_', '-')} must be {number} from {low} to {high:,}, not {value!r}")

@@ -50,6 +50,11 @@ class SequenceManager:
             self.waiting.append(sequence)
         self._settled = False
 
+    def open_slot(self, sequence: Sequence) -> None:
+        """Give the backend the sampling and the tokens of a sequence, if it holds a slot."""
+        if sequence in self.running:
+            self.backend.open_slot(sequence.slot, sequence.sampling, sequence.sampled, sequence.tokens)
+
     def admit(self) -> None:
         if self._settled:
             return
@@ -170,7 +175,7 @@ class SequenceManager:
         self.running.append(sequence)
         sequence.slot = self.slots.take()
         sequence.given, sequence.cached = len(sequence.tokens), match.length
-        self.backend.open_slot(sequence.slot, sequence.sampling, sequence.sampled)
+        self.open_slot(sequence)
         if not sequence.started:
             sequence.started = True
             sequence.reused = sequence.processed = match.length

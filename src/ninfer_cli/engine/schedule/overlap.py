@@ -62,9 +62,9 @@ class OverlapScheduler:
         """Queueing a pass early hides the host's time, but must not delay a token.
 
         Queueing a prefill is slow, as may be the first decode pass after one, which can have a new shape. A grammar
-        matcher must see a token before it can mask the next.
+        matcher must see a token before it can mask the next, and so must a caller who may want to pause.
         """
-        if current.round or any(sequence.grammar_masks for sequence in current.sampled):
+        if current.round or any(sequence.grammar_masks or sequence.pause_after for sequence in current.sampled):
             return False
         return not current.sampled or not (current.prefill or self.scheduler.prefill_is_next())
 

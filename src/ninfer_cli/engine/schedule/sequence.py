@@ -46,6 +46,8 @@ class Sequence:
     logprobs: deque[Logprobs] = field(default_factory=deque)
     """One item for each token delivered, if the sampling asks for logprobs."""
     acceptance: Acceptance = field(default_factory=Acceptance)
+    pause_after: frozenset[int] = frozenset()
+    """Nothing is sampled after one of these ids until the caller has had it. The caller may empty the set."""
     slot: int = NO_SLOT
 
     grammar_masks: GrammarMasks | None = None
@@ -80,6 +82,11 @@ class Sequence:
     def decoding(self) -> bool:
         """Whether the sequence needs a decode pass. Its last sampled token is never fed back."""
         return self.remaining > 0 and self.given <= self.cached < len(self.tokens) + self.remaining - 1
+
+    @property
+    def paused(self) -> bool:
+        """Whether nothing has been sampled past `tokens`: at the limit, or after an id of `pause_after`."""
+        return not self.remaining or (self.tokens[-1] in self.pause_after and self.cached < len(self.tokens))
 
     @property
     def next_length(self) -> int:

@@ -71,12 +71,15 @@ class VerifyPlanner:
         """Advance the sequence as if every draft were accepted. A draft that its grammar forbids is rejected later."""
         usable = len(drafts.tokens)
         masks: list[Mask | None] = []
-        if sequence.grammar_masks:
+        if sequence.grammar_masks or sequence.pause_after:
             on_device = usable and not drafts.from_ngram
             values = self.backend.read_drafts(sequence.slot)[:usable] if on_device else drafts.tokens
-            masks += sequence.grammar_masks(values)
-            usable = len(masks) - 1
-            masks += [None] * (length - usable)
+            # A draft that pauses is still verified, and the round ends there, so the samples stay unbiased.
+            usable = next((at for at, value in enumerate(values) if value in sequence.pause_after), usable)
+            if sequence.grammar_masks:
+                masks += sequence.grammar_masks(values[:usable])
+                usable = len(masks) - 1
+                masks += [None] * (length - usable)
         tokens = [LAST_SAMPLED, *drafts.tokens, *[PADDING] * (length - len(drafts.tokens))]
         start, pages = sequence.advance(len(tokens), proposals)
         return Span(tokens, start, sequence.slot, pages, sample=True, masks=masks, usable=usable, shift=sequence.shift)

@@ -1,7 +1,7 @@
 // A pass's inputs, as ops/cuda/runtime/inputs.py lays them out. They are uploaded before the pass's first kernel,
 // so they may be read before pdl_wait.
 //
-// Data from earlier passes may be read early too: the KV cache, recurrent state, and counts of sampled tokens. That is
+// Data from earlier passes may be read early too: the KV cache, recurrent state, and the penalties' records. That is
 // safe because a pass's first kernel is launched without PDL, a slot has one span in a pass, and no span reads a page
 // that another span of the pass writes. Each of a drafter's passes counts as a pass.
 #pragma once
@@ -51,6 +51,8 @@ struct Sample {
   float min_p;
   float presence_penalty;
   float frequency_penalty;
+  float repetition_penalty;
+  int window_start;  // the index of the first token that the repetition penalty counts
   int mask_at;  // this and `biases_at` are offsets in `tables`
   int biases_at;
   int biases;

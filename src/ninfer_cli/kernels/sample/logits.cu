@@ -1,6 +1,6 @@
 // Applies penalties, biases and the mask to the logits in place, and finds each slice's best rank.
 //
-// Parameters: TOKENIZER_SIZE, STRIDE (of a row of logits and of counts).
+// Parameters: TOKENIZER_SIZE, STRIDE (of a row of `logits`, `counts` and `last_seen`).
 // Grid: (slices / warps, samples). A warp takes a slice, and a lane eight ids, which is one byte of a mask.
 
 #include "sample/slices.cuh"
@@ -29,6 +29,25 @@ __device__ inline Vector penalties_from(int first, const Sample& sample, const i
   return penalties;
 }
 
+// Bit i of the result says that the id `first + i` is in the window of the repetition penalty.
+__device__ inline u32 repeats_from(int first, const Sample& sample, const int* last_seen, const Token* tokens,
+                                   const Upcoming& upcoming) {
+  u32 repeats = 0;
+#pragma unroll
+  for (int i = 0; i < VECTOR; ++i) {
+    repeats |= u32(last_seen[u64(sample.slot) * STRIDE + first + i] > sample.window_start) << i;
+  }
+  for (int back = 0; back < min(sample.drafts_before, sample.position - sample.window_start); ++back) {
+    const u32 offset = resolve(tokens[sample.row - back].id, upcoming) - first;
+    repeats |= offset < VECTOR ? 1u << offset : 0;
+  }
+  return repeats;
+}
+
+__device__ inline float repeated(float logit, float penalty) {
+  return logit > 0.0f ? logit / penalty : logit * penalty;
+}
+
 __device__ inline Vector biases_from(int first, const Sample& sample, const int* tables) {
   Vector biases = {};
   for (int entry = 0; entry < sample.biases; ++entry) {
@@ -43,7 +62,7 @@ __device__ inline Vector biases_from(int first, const Sample& sample, const int*
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     sample_logits(const Sample* samples, const int* tables, const Token* tokens, const Upcoming* upcoming,
-                  const int* counts, float* logits, u64* slice_ranks) {
+                  const int* counts, const int* last_seen, float* logits, u64* slice_ranks) {
   pdl_launch_dependents();
   const Sample sample = samples[blockIdx.y];
   const int slice = blockIdx.x * (THREADS / WARP) + warp_index();
@@ -53,6 +72,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const bool masked = sample.mask_at != NO_MASK;
   const Vector penalties =
       penalised && inside ? penalties_from(first, sample, counts, tokens, upcoming[sample.slot]) : Vector{};
+  const bool has_window = sample.repetition_penalty != 1.0f;
+  const u32 repeats = has_window && inside ? repeats_from(first, sample, last_seen, tokens, upcoming[sample.slot]) : 0;
   const Vector biases = biases_from(first, sample, tables);
   const u8* mask = reinterpret_cast<const u8*>(tables + sample.mask_at);
   const u32 allowed = masked && inside ? mask[first / VECTOR] : ALL_ALLOWED;
@@ -64,13 +85,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     Vector scores = Vector::load(run);
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {
-      const float score = scores.at[i] - penalties.at[i] + biases.at[i];
+      const float logit = repeats >> i & 1 ? repeated(scores.at[i], sample.repetition_penalty) : scores.at[i];
+      const float score = logit - penalties.at[i] + biases.at[i];
       scores.at[i] = allowed >> i & 1 ? score : minus_infinity();
       if (first + i < TOKENIZER_SIZE) {
         best = Max{}(best, isfinite(score) ? rank_of(scores.at[i], first + i) : NOT_FINITE_RANK);
       }
     }
-    if (penalised || masked || sample.biases > 0) {
+    if (penalised || repeats || masked || sample.biases > 0) {
       scores.store(run);
     }
   }

@@ -81,9 +81,9 @@ class CudaBackend:
         self.head.start()
         self._offloader.start()
 
-    def open_slot(self, slot: int, sampling: Sampling, sampled: Sequence[int] = ()) -> None:
+    def open_slot(self, slot: int, sampling: Sampling, sampled: Sequence[int] = (), tokens: Sequence[int] = ()) -> None:
         self._last.staging.samplings[slot] = sampling
-        self.head.sampler.set_counts(slot, sampled if sampling.presence_penalty or sampling.frequency_penalty else ())
+        self.head.sampler.open_slot(slot, sampling, sampled, tokens)
 
     def submit(self, batch: Batch) -> Callable[[], list[int]]:
         shape = PassShape.of(batch)

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ninfer_cli.gpu.device import NULL, Bytes, Kernel, Pointer
-from ninfer_cli.ops.batch import MAX_DRAFTS, MAX_TOP_LOGPROBS, Logprobs
+from ninfer_cli.ops.batch import MAX_DRAFTS, MAX_TOP_LOGPROBS, Logprobs, Sampling, last_seen
 from ninfer_cli.ops.cuda.runtime.inputs import NO_LOGPROBS, Inputs, max_samples
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.staging import LOGPROBS
@@ -43,7 +44,7 @@ class Sampler:
         """`stride` is the number of values from one row of logits to the next."""
         tokenizer_size = workspace.config.tokenizer_size
         self._workspace = workspace
-        self._counts_bytes = stride * INT_BYTES
+        self._row_bytes = stride * INT_BYTES
         self._slices = ceil_div(tokenizer_size, SLICE)
         sizes, shared_bytes = {"TOKENIZER_SIZE": tokenizer_size, "STRIDE": stride}, ranking_bytes(self._slices)
         self._score = Kernel.of("sample/logits", SCORE_WARPS * WARP, **sizes)
@@ -60,13 +61,14 @@ class Sampler:
         """A token or `REJECTED` for each sample of the latest pass."""
         return self._for_each_sample(Scratch.SAMPLED, INT_BYTES)
 
-    def set_counts(self, slot: int, sampled: Sequence[int]) -> None:
-        device, counts = self._workspace.device, self._counts + slot * self._counts_bytes
-        device.clear(counts, self._counts_bytes)
-        if sampled:
-            values = np.bincount(sampled).astype(np.int32)
-            device.upload(counts, values.view(np.uint8))
-            device.mark()()
+    def open_slot(self, slot: int, sampling: Sampling, sampled: Sequence[int], tokens: Sequence[int]) -> None:
+        """Give the device what the slot's penalties need to know of its tokens so far."""
+        device, row = self._workspace.device, slot * self._row_bytes
+        device.clear(self._counts + row, self._row_bytes)
+        if sampled and (sampling.presence_penalty or sampling.frequency_penalty):
+            self._upload(self._counts + row, np.bincount(sampled).astype(np.int32))
+        if sampling.repetition_penalty != 1:
+            self._upload(self._last_seen + row, last_seen(tokens, self._row_bytes // INT_BYTES))
 
     def sample(self, inputs: Inputs, logits: Pointer) -> None:
         workspace, shape, launch = self._workspace, inputs.shape, self._workspace.launch
@@ -75,13 +77,14 @@ class Sampler:
         launch(
             self._score,
             (ceil_div(self._slices, SCORE_WARPS), shape.samples, 1),
-            *(inputs.samples, inputs.tables, inputs.tokens, upcoming, self._counts, logits, self._ranks),
+            *(inputs.samples, inputs.tables, inputs.tokens, upcoming, self._counts, self._last_seen),
+            *(logits, self._ranks),
         )
         launch(self._sample, (shape.samples, 1, 1), inputs.samples, logits, self._ranks, upcoming, self.results)
         launch(
             self._accept,
             (shape.sampling_spans, 1, 1),
-            *(inputs.sampling_spans, inputs.samples, inputs.tokens, self.results, self._counts),
+            *(inputs.sampling_spans, inputs.samples, inputs.tokens, self.results, self._counts, self._last_seen),
             *(upcoming, slot_ints(workspace, Scratch.ANCHORS), slot_ints(workspace, Scratch.LAST_ROWS)),
         )
 
@@ -98,7 +101,15 @@ class Sampler:
 
     @property
     def _counts(self) -> Pointer:
-        return self._workspace.scratch(Scratch.TOKEN_COUNTS, self._workspace.config.slots * self._counts_bytes)
+        return self._workspace.scratch(Scratch.TOKEN_COUNTS, self._workspace.config.slots * self._row_bytes)
+
+    @property
+    def _last_seen(self) -> Pointer:
+        return self._workspace.scratch(Scratch.LAST_SEEN, self._workspace.config.slots * self._row_bytes)
+
+    def _upload(self, target: Pointer, values: NDArray[np.int32]) -> None:
+        self._workspace.device.upload(target, values.view(np.uint8))
+        self._workspace.device.mark()()
 
     def _for_each_sample(self, name: Scratch, size: int) -> Pointer:
         return self._workspace.scratch(name, max_samples(self._workspace.config) * size)

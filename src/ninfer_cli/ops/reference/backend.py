@@ -66,8 +66,8 @@ class ReferenceBackend(ReferenceOps):
             done += weight.size
         progress("decoding weights", total, total, "B")
 
-    def open_slot(self, slot: int, sampling: Sampling, sampled: Sequence[int] = ()) -> None:
-        self.samplers[slot] = Sampler(sampling, self._config.tokenizer_size, sampled)
+    def open_slot(self, slot: int, sampling: Sampling, sampled: Sequence[int] = (), tokens: Sequence[int] = ()) -> None:
+        self.samplers.setdefault(slot, Sampler(self._config.tokenizer_size)).open(sampling, sampled, tokens)
 
     def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         for source, target in zip(sources, targets, strict=True):

@@ -1,12 +1,24 @@
 """Samples tokens step by step as `Sampling` defines it, and keeps each slot's counts and drafts."""
 
 from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ninfer_cli.ops.batch import LAST_SAMPLED, MAX_DRAFTS, NOT_FINITE, Logprobs, Mask, Sampling, Span, drafted
+from ninfer_cli.ops.batch import (
+    LAST_SAMPLED,
+    MAX_DRAFTS,
+    NOT_FINITE,
+    Logprobs,
+    Mask,
+    Sampling,
+    Span,
+    drafted,
+    last_seen,
+)
 from ninfer_cli.ops.protocol import Floats
 
 UNIFORM_BITS = 23
@@ -121,13 +133,38 @@ def best_first(scores: Floats, count: int) -> NDArray[np.intp]:
     return candidates[np.argsort(-scores[candidates], kind="stable")][:count]
 
 
+def penalise_repeats(logits: Floats, seen: NDArray[np.int32], sampling: Sampling, position: int) -> Floats:
+    """Apply the repetition penalty to the logits of the tokenizer's ids. `seen` is what `last_seen` gives."""
+    own, penalty = logits[: len(seen)], np.float32(sampling.repetition_penalty)
+    if penalty == 1:
+        return own
+    return np.where(seen > sampling.window_start(position), np.where(own > 0, own / penalty, own * penalty), own)
+
+
+@dataclass
+class _History:
+    """What the penalties know of each of the tokenizer's ids."""
+
+    counts: NDArray[np.integer]
+    seen: NDArray[np.int32]
+
+    def add(self, token: int, index: int) -> None:
+        if token < len(self.counts):
+            self.counts[token] += 1
+            self.seen[token] = index + 1
+
+
 class Sampler:
-    def __init__(self, sampling: Sampling, tokenizer_size: int, sampled: Sequence[int]) -> None:
-        self.sampling = sampling
+    def __init__(self, tokenizer_size: int) -> None:
         self.drafts = {drafted(number): Draft(0) for number in range(1, MAX_DRAFTS + 1)}
         """The slot's drafts, keyed by the input token that stands for each."""
-        self._counts = np.bincount(np.array(sampled, int), minlength=tokenizer_size)
+        self._size = tokenizer_size
         self._last = 0
+
+    def open(self, sampling: Sampling, sampled: Sequence[int], tokens: Sequence[int]) -> None:
+        self.sampling = sampling
+        counts = np.bincount(np.array(sampled, int), minlength=self._size)
+        self._history = _History(counts, last_seen(tokens, self._size))
 
     def held(self, token: int) -> int:
         """Return the id that `LAST_SAMPLED` or a `drafted` token stands for."""
@@ -135,36 +172,37 @@ class Sampler:
 
     def sample(self, logits: Floats, span: Span) -> tuple[int, Logprobs | None]:
         """Sample the token after a span's last."""
-        mask = span.masks[0] if span.masks else None
-        token, own = self._sample(logits, self._counts, span.start + len(span.tokens), mask, None)
-        self._keep([token])
+        mask, position = span.masks[0] if span.masks else None, span.start + len(span.tokens)
+        token, own = self._sample(logits, self._history, position, mask, None)
+        self._keep([token], position)
         return token, own
 
     def verify(self, logits: Floats, span: Span, ids: Sequence[int]) -> tuple[list[int], list[Logprobs | None]]:
         """Sample after each of a span's tokens, which are `ids`. Returns the accepted samples, and all logprobs."""
-        counts, samples = self._counts.copy(), []
+        history, samples = deepcopy(self._history), []
         for index, (row, following) in enumerate(zip(logits, [*span.tokens[1:], LAST_SAMPLED], strict=True)):
-            if index and ids[index] < len(counts):
-                counts[ids[index]] += 1
+            if index:
+                history.add(ids[index], span.start + index)
             mask = span.masks[index] if index < len(span.masks) else None
-            samples.append(self._sample(row, counts, span.start + index + 1, mask, self.drafts.get(following)))
+            samples.append(self._sample(row, history, span.start + index + 1, mask, self.drafts.get(following)))
         accepted = 0
         while accepted < span.usable and samples[accepted][0] == ids[accepted + 1]:
             accepted += 1
         tokens = [token for token, _ in samples[: accepted + 1]]
-        self._keep(tokens)
+        self._keep(tokens, span.start + 1)
         return tokens, [own for _, own in samples]
 
     def _sample(
-        self, logits: Floats, counts: NDArray[np.integer], position: int, mask: Mask | None, draft: Draft | None
+        self, logits: Floats, history: _History, position: int, mask: Mask | None, draft: Draft | None
     ) -> tuple[int, Logprobs | None]:
-        token = sample(logits, counts, self.sampling, position, mask, draft)
+        logits = penalise_repeats(logits, history.seen, self.sampling, position)
+        token = sample(logits, history.counts, self.sampling, position, mask, draft)
         if token == NOT_FINITE or self.sampling.top_logprobs is None:
             return token, None
-        return token, logprobs(logits, counts, self.sampling, token, mask)
+        return token, logprobs(logits, history.counts, self.sampling, token, mask)
 
-    def _keep(self, tokens: Sequence[int]) -> None:
-        for token in tokens:
+    def _keep(self, tokens: Sequence[int], position: int) -> None:
+        for index, token in enumerate(tokens, position):
             if token != NOT_FINITE:
-                self._counts[token] += 1
+                self._history.add(token, index)
                 self._last = token

@@ -59,3 +59,19 @@ def test_a_bias_multiplies_the_logprobs_by_its_exponential(real):
 def test_tokens_that_a_schema_rules_out_leave_the_json_finite(real):
     reply = chat(real, **PLAIN, top_logprobs=20, max_tokens=2, json_schema={"const": 7})
     assert all(other.logprob >= -9999 for other in reply.choices[0].logprobs.content[0].top_logprobs)
+
+
+def test_the_repetition_penalty_has_the_window_that_goes_with_its_name(real):
+    def best(**body):
+        prompt = [*range(4, 120), *[3] * 70]
+        reply = post(real, "/completion", prompt=prompt, n_predict=1, n_probs=20, temperature=0, **body).json()
+        return [entry["logprob"] for entry in reply["completion_probabilities"][0]["top_logprobs"]]
+
+    whole, windowed = best(repetition_penalty=2), best(repeat_penalty=2)
+    assert whole != pytest.approx(windowed, abs=1e-2)
+    assert best(repeat_penalty=2, repeat_last_n=-1) == pytest.approx(whole, abs=1e-4)
+    assert best(repeat_penalty=1, repetition_penalty=2) == pytest.approx(whole, abs=1e-4)
+    assert best(repetition_penalty=2, repeat_last_n=64) == pytest.approx(windowed, abs=1e-4)
+    assert best(repeat_penalty=2, repeat_last_n=0) == pytest.approx(best(), abs=1e-4)
+    for body in ({"repeat_penalty": 0}, {"repeat_last_n": -2}, {"repeat_penalty": 1.1, "repetition_penalty": 1.2}):
+        assert real.http.post("/completion", json={"prompt": "a", **body}).status_code == 400

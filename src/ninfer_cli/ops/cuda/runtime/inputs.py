@@ -16,7 +16,7 @@ from ninfer_cli.ops.cuda.runtime.workspace import ceil_div
 
 SPAN = struct.Struct("<4i")
 CONTEXT = struct.Struct("<if")
-SAMPLE = struct.Struct("<Q3i5f7i4x")
+SAMPLE = struct.Struct("<Q3i6f8i4x")
 SAMPLING_SPAN = struct.Struct("<4i")
 TOKEN = struct.Struct("<9i")
 INT = struct.Struct("<i")
@@ -178,15 +178,17 @@ class Packer:
             sampling.top_k if sampling.top_k < self._tokenizer_size else 0,
             sampling.temperature and max(sampling.temperature, MIN_TEMPERATURE),
             *(sampling.top_p, sampling.min_p, sampling.presence_penalty, sampling.frequency_penalty),
+            sampling.repetition_penalty,
         )
         biases_at = self._list(np.array(list(sampling.biases), BIAS).view(np.int32)) if sampling.biases else 0
         listed = NO_LOGPROBS if sampling.top_logprobs is None else sampling.top_logprobs
         for before, nth in enumerate(range(length - count, length)):
             proposal = max(LAST_SAMPLED - span.tokens[nth + 1], 0) if sampled_drafts and nth + 1 < length else 0
+            position = span.start + nth + 1
             SAMPLE.pack_into(
                 self._data,
                 int(at.samples) + self._samples * SAMPLE.size,
-                *(sampling.seed % 2**64, span.slot, span.start + nth + 1, *cuts),
+                *(sampling.seed % 2**64, span.slot, position, *cuts, sampling.window_start(position)),
                 *(self._list_mask(span, before), biases_at, len(sampling.biases), listed),
                 *(row + nth, before, proposal),
             )

@@ -52,6 +52,7 @@ class Scratch(Enum):
     LIST = "The work list of a copy or a commit, until that kernel ends."
     UPCOMING = "Each slot's last token and drafts, until that slot's next pass."
     TOKEN_COUNTS = "How often each slot has sampled each id, until the slot is opened again."
+    LAST_SEEN = "For each slot with a repetition penalty, one more than each id's last index. Lasts as TOKEN_COUNTS."
     SLICE_RANKS = "The best rank in each slice of each sample's scores."
     SAMPLED = "The token of each sample."
     LOGPROBS = "The logprobs of each sample."

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from ninfer_cli.engine.request.settings import MAX_COUNT, MAX_STOPS, SEED_BITS
+from ninfer_cli.model.presets import SAMPLING_RANGES
 from ninfer_cli.ops.batch import MAX_BIASES
 from ninfer_cli.server.api.common.unsupported import refuse_unsupported
 from ninfer_cli.server.http.bodies import Many
@@ -16,6 +17,8 @@ MAX_CHOICES = 128
 MAX_BIAS_CHARACTERS = 256
 MAX_SALT_CHARACTERS = 1024
 BAN = -100.0
+REPEAT_LAST_N = 64
+"""The window that llama.cpp and Ollama give `repeat_penalty` by default."""
 RANDOM_SEEDS = (-1, 2**32 - 1)
 """llama.cpp's seed has 32 bits, so its clients also write -1 as an unsigned number."""
 
@@ -23,6 +26,8 @@ Json = dict[str, Any]
 Value = TypeVar("Value")
 Integer = Annotated[int, BeforeValidator(lambda value: int(value) if type(value) is float and not value % 1 else value)]
 """An integer that may be written as 1.0, as some languages write every number."""
+_LEAST, _MOST = SAMPLING_RANGES["repetition_penalty"]
+Repetition = Annotated[float, Field(ge=_LEAST, le=_MOST)]
 
 
 def invalid(param: str, problem: str) -> ApiError:
@@ -79,6 +84,9 @@ class GenerationFields(BodyFields):
     min_p: float | None = Field(None, ge=0, le=1)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    repetition_penalty: Repetition | None = None
+    repeat_penalty: Repetition | None = None
+    repeat_last_n: Integer | None = Field(None, ge=-1, le=MAX_COUNT)
     seed: Integer = -1
     logit_bias: dict[str, Any] | list[Any] = {}
     stop: str | Annotated[Many[str], Field(max_length=MAX_STOPS)] = []
@@ -112,6 +120,7 @@ class GenerationFields(BodyFields):
             "max_new": self.max_new,
             **self.model_dump(include={"temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty"}),
             **self.model_dump(include={"ignore_eos", "cache_prompt", "cache_salt"}),
+            **self._repetition(),
             "top_k": self.top_k and max(self.top_k, 0),
             "seed": None if self.seed in RANDOM_SEEDS else self.seed % 2**SEED_BITS,
             "logit_bias": _biases(self.logit_bias, tokenizer) or None,
@@ -119,6 +128,16 @@ class GenerationFields(BodyFields):
             "stop_token_ids": self.stop_token_ids or None,
             "json_schema": self._schema(),
         }
+
+    def _repetition(self) -> dict[str, Any]:
+        """Some clients send the penalty under both names. vLLM's name has no window by default, and llama.cpp's has."""
+        named = {self.repetition_penalty, self.repeat_penalty} - {None}
+        if len(named - {1}) > 1:
+            raise invalid("repeat_penalty", "and repetition_penalty differ; give only one")
+        penalty = next(iter(named - {1} or named), None)
+        windowed = penalty not in (None, 1, self.repetition_penalty)
+        window = first(self.repeat_last_n, REPEAT_LAST_N if windowed else None)
+        return {"repetition_penalty": penalty, "repeat_last_n": window}
 
     def _schema(self) -> dict[str, Any] | None:
         chosen, schema = "json_schema", self.json_schema

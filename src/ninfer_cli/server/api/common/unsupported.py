@@ -8,8 +8,6 @@ from ninfer_cli.server.http.errors import ApiError
 
 NEUTRAL: dict[str, tuple[Any, ...]] = {
     # Samplers
-    "repetition_penalty": (1,),
-    "repeat_penalty": (1,),
     "length_penalty": (1,),
     "typical_p": (1,),
     "tfs_z": (1,),
@@ -106,8 +104,6 @@ _ROUTE_NEUTRAL: dict[str, tuple[Any, ...]] = {
 
 _USE_SCHEMA = "use response_format with a JSON schema"
 _INSTEAD = {
-    "repetition_penalty": "use presence_penalty or frequency_penalty",
-    "repeat_penalty": "use presence_penalty or frequency_penalty",
     "grammar": _USE_SCHEMA,
     "guided_json": _USE_SCHEMA,
     "guided_choice": _USE_SCHEMA,
