@@ -240,3 +240,19 @@ def test_a_guess_under_another_salt_is_not_drawn_to_the_replica_that_has_the_pro
     for salt in ("theirs", None):
         assert holder not in (send(salt, "Secret"), send(salt, "Secret", "Answer", "More"))
     assert send("mine", "Secret", "Answer", "More") == holder
+
+
+@pytest.mark.parametrize(
+    ("path", "first", "then"),
+    [
+        ("/api/chat", {"messages": turns(["a"])}, {"messages": turns(["a", "b", "c"])}),
+        ("/api/generate", {"prompt": SYSTEM}, {"prompt": f"{SYSTEM}more"}),
+        ("/infill", *({"input_extra": [{"text": SYSTEM}], "prompt": typed} for typed in ("a", "b"))),
+    ],
+)
+def test_ollama_s_and_editors_requests_follow_their_prefix(path, first, then):
+    desk = Desk()
+    desk.occupy(1, 0, 1)
+    assert desk.send(path, first) == 1
+    desk.occupy(0, 1, 0)
+    assert desk.send(path, then) == 1

@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import anthropic
 import httpx
+import ollama
 import openai
 import pytest
 from openai.types.responses import ResponseFailedEvent
@@ -25,6 +26,8 @@ from ninfer_cli.server.proxy.reporting import UpstreamServer
 from ninfer_cli.server.replicas import proxy
 from ninfer_cli.server.replicas.router import Router
 from tests.server.support import served as support
+from tests.server.support.coder import CODER_CONFIG, QWEN_INFILL, files_with
+from tests.server.support.ollama_client import ollama_of
 from tests.server.support.served import GENERATING, HELLO, Served, events
 from tests.support.waiting import PATIENCE_SECONDS, eventually
 
@@ -334,3 +337,23 @@ def test_a_stalled_engine_ends_its_replica_and_failed_reloads_end_the_router(rou
     failure = served.ending()
     assert isinstance(failure, EngineError)
     assert "no replica is left" in str(failure)
+
+
+def test_ollama_s_editors_and_rerank_routes_pass_through(routed):
+    front = routed(count=1, started=0)
+    front.add(config=CODER_CONFIG, files=files_with((*QWEN_INFILL, "yes")))
+    front.wait_for(["ready"])
+    [replica], client = front.replicas, ollama_of(front)
+    replica.say("yes")
+    assert [model.model for model in client.list().models] == ["tiny"]
+    assert front.http.post("/infill", json={"input_prefix": "a", "input_suffix": "b"}).json()["content"] == "yes"
+    assert front.http.post("/rerank", json={"query": "a", "texts": ["b"]}).json()[0]["index"] == 0
+    assert front.http.post("/responses", json={"input": "a"}).json()["status"] == "completed"
+    replica.say("1" * 100)
+    with replica.paused() as step:
+        step(10)
+        pieces = client.chat("any", HELLO, think=False, stream=True)
+        assert next(pieces).message.content == "1"
+        front.post.put(("id0", Gone()))
+        with pytest.raises(ollama.ResponseError, match="replica"):
+            list(pieces)

@@ -12,8 +12,8 @@ from ninfer_cli.server.http.bodies import MAX_ITEMS, parse_document
 from ninfer_cli.server.http.errors import ApiError
 from ninfer_cli.server.proxy.relay import RESPONSES
 
-CHATS = ("/v1/chat/completions", "/chat/completions", "/v1/messages")
-COMPLETIONS = ("/v1/completions", "/completion", "/completions")
+CHATS = ("/v1/chat/completions", "/chat/completions", "/v1/messages", "/api/chat")
+COMPLETIONS = ("/v1/completions", "/completion", "/completions", "/api/generate", "/infill")
 GENERATING = (RESPONSES, *CHATS, *COMPLETIONS)
 MIN_PROMPT_BYTES = 64
 """A shorter raw prompt is the prefix of too many others to be worth tracking."""
@@ -59,7 +59,7 @@ def affinity_of(path: str, body: bytes, lengths: Iterable[int]) -> PrefixAffinit
     # Where a request is sent must not show that a caller with another salt has sent the same text.
     salt = _hasher(str(document.get("cache_salt") or "").encode()).digest()
     if path in COMPLETIONS:
-        return _of_prompt(salt, document.get("prompt"), lengths)
+        return _of_prompt(salt, document.get("input_extra" if path == "/infill" else "prompt"), lengths)
     if path in CHATS:
         return _of_turns(salt, document.get("system"), _objects(document.get("messages")))
     sent = document.get("input")
