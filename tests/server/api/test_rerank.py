@@ -78,6 +78,7 @@ def test_no_default_changes_a_score(real):
     before = scores(real)
     defaults = {"greedy": True, "temperature": 0.1, "top_k": 1, "presence_penalty": 2, "max_new": 0, "stop": ["yes"]}
     defaults |= {"thinking": True, "thinking_budget": 5, "logit_bias": {real.tokenizer.encode("no")[0]: 5}}
+    defaults |= {"repetition_penalty": 1.5}
     with patch.dict(real.server.readiness.serving.options.defaults, defaults):
         assert scores(real) == pytest.approx(before, abs=2e-5)
 

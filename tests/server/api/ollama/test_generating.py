@@ -116,6 +116,12 @@ def test_fields_reach_the_settings(settings_of):
     assert (settings.thinks, settings.reasoning_effort, settings_of(think=False).thinks) == (True, "low", False)
 
 
+@pytest.mark.parametrize(("options", "window"), [({}, 64), ({"repeat_last_n": -1}, -1)])
+def test_the_repeat_penalty_has_ollama_s_window(settings_of, options, window):
+    settings = settings_of(options={"repeat_penalty": 1.1, **options})
+    assert (settings.repetition_penalty, settings.repeat_last_n) == (1.1, window)
+
+
 def test_what_apps_send_by_habit_changes_nothing(settings_of):
     plain = settings_of(options={"repeat_penalty": 1})
     assert settings_of(options=HABITS, format="", tools=[], keep_alive="5m") == plain
