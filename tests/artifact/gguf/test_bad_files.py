@@ -126,10 +126,10 @@ DAMAGE = {
     "is GGUF version 4": lambda data: put(data, 4, "<I", 4),
     "is GGUF version 1": lambda data: put(data, 4, "<I", 1),
     "big-endian": lambda data: put(data, 4, ">I", 3),
-    "tensors, past the limit": lambda data: put(data, 8, "<Q", 2**63),
-    "keys, past the limit": lambda data: put(data, 16, "<Q", 2**40),
-    "items, past the limit": lambda data: put(data, after(data, b"ggml.tokens") + 8, "<Q", 2**64 - 1),
-    "header is longer than the limit": lambda data: put(data, 24, "<Q", 2**64 - 1) + bytes(MAX_HEADER_BYTES),
+    "is corrupt: it claims 9,223,372,036,854,775,808 tensors": lambda data: put(data, 8, "<Q", 2**63),
+    "is corrupt: it claims 1,099,511,627,776 keys": lambda data: put(data, 16, "<Q", 2**40),
+    "array items, more than the file": lambda data: put(data, after(data, b"ggml.tokens") + 8, "<Q", 2**64 - 1),
+    "is cut short within": lambda data: put(data, 24, "<Q", 2**64 - 1) + bytes(MAX_HEADER_BYTES),
     "arrays within an array": lambda data: put(data, after(data, b"ggml.tokens") + 4, "<I", 9),
     "the unknown type 13": lambda data: put(data, after(data, b"ggml.tokens"), "<I", 13),
     "is not UTF-8": lambda data: data.replace(b"<think>", b"<thin\xff>"),
@@ -202,6 +202,34 @@ def test_a_sound_file_is_not_called_corrupt(refusal, tmp_path, metadata, tensors
     message = refusal(write_gguf(tmp_path / "odd.gguf", "llama", metadata, tensors))
     assert words in message
     assert "again" not in message
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "words"),
+    [
+        ("header.MAX_HEADER_BYTES", 4096, "a header of more than 4,096 bytes"),
+        ("header.MAX_ENTRIES", 19, "more than 19 tensors"),
+        ("header.MAX_ITEMS", 500, "more than 500 array items"),
+        ("files.MAX_ENTRIES", 19, "more than 19 tensors"),
+        ("files.MAX_PARTS", 2, "more than 2 parts"),
+    ],
+)
+def test_a_sound_file_past_a_limit_is_not_called_corrupt(refusal, tmp_path, monkeypatch, limit, value, words):
+    path = write_gguf(tmp_path / "large.gguf", "llama", split_max_tensors=8 if "files" in limit else 0)
+    monkeypatch.setattr(f"ninfer_cli.artifact.gguf.{limit}", value)
+    monkeypatch.setattr("ninfer_cli.artifact.gguf.files.FIRST_PIECE", 1024)
+    assert f"uses {words}, which is not supported" in refusal(path)
+
+
+def test_a_tensor_without_dimensions_has_one_value():
+    start = b"GGUF" + struct.pack("<IQQ", 3, 1, 0)
+    [entry] = parse_header(start + struct.pack("<Q1sIIQ", 1, b"x", 0, Type.F32, 0)).entries
+    assert entry.shape == (1,)
+
+
+def test_arrays_within_an_array_are_sound(refusal, tmp_path):
+    path = write_gguf(tmp_path / "nested.gguf", "llama", {"general.nested": [[1], [2]]})
+    assert "uses arrays within an array ('general.nested'), which is not supported" in refusal(path)
 
 
 @pytest.mark.parametrize(("block_bytes", "bits"), [(34, "2.125"), (40, "2.5"), (36, None)])

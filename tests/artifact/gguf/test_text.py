@@ -36,6 +36,12 @@ def test_which_vocabularies_start_a_text_with_bos(pre, starts):
     assert Tokenizer(small(pre, "xy").get).start_id == (257 if starts else None)
 
 
+def test_sentencepiece_has_llama_cpps_default_ids():
+    own = {"model": "llama", "tokens": ["<unk>", "<s>", "</s>", "a"], "token_type": [2, 3, 3, 1], "scores": [0.0] * 4}
+    tokenizer = Tokenizer(resources_of({f"tokenizer.ggml.{key}": value for key, value in own.items()}).get)
+    assert (tokenizer.start_id, tokenizer.stop_ids) == (1, {2})
+
+
 def test_a_tokenizer_json_may_ask_for_bos_in_its_post_processor():
     inner = tokenizers.Tokenizer.from_buffer(small("llama-bpe", "xy")["tokenizer.json"])
     files = {"tokenizer_config.json": b'{"bos_token": "<s>"}', "tokenizer.json": inner.to_str().encode()}

@@ -17,7 +17,7 @@ from ninfer_cli.artifact.gguf.header import (
 )
 from ninfer_cli.artifact.ninfer.framing import InputFile
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.base.validate import MalformedError, as_size
+from ninfer_cli.base.validate import MalformedError, UnsupportedError, as_size
 
 OpenFile = Callable[[Path], InputFile]
 MAX_PARTS = 256
@@ -43,7 +43,9 @@ def open_files(path: Path, stack: ExitStack, open_file: OpenFile = InputFile) ->
     """Open the file, and the other parts if it is the first of a split. The stack closes them."""
     parts = [_open(path, stack, open_file)]
     metadata = parts[0][1].metadata
-    count = as_size(metadata.get("split.count", 1), "split.count", 0, MAX_PARTS)
+    count = as_size(metadata.get("split.count", 1), "split.count", 0)
+    if count > MAX_PARTS:
+        raise UnsupportedError(f"more than {MAX_PARTS} parts")
     if count <= 1:
         return parts
     paths = [path.with_name(f"{model_name(path)}-{index + 1:05}-of-{count:05}.gguf") for index in range(count)]
@@ -59,7 +61,7 @@ def open_files(path: Path, stack: ExitStack, open_file: OpenFile = InputFile) ->
             raise NinferError(f"{other} is not part {index + 1} of {path.name}; fetch all parts from one source")
         parts.append((file, Header(header.version, {}, header.entries, header.data_start)))
         if sum(len(part.entries) for _, part in parts) > MAX_ENTRIES:
-            raise MalformedError(f"its parts have more tensors than the limit of {MAX_ENTRIES:,}")
+            raise UnsupportedError(f"more than {MAX_ENTRIES:,} tensors")
     return parts
 
 
@@ -79,15 +81,12 @@ def _open(path: Path, stack: ExitStack, open_file: OpenFile) -> tuple[InputFile,
     if data.startswith(b"version "):
         raise NinferError(f"{path} is a Git LFS pointer; fetch the real file with `git lfs pull`")
     try:
-        return file, parse_header(data, lambda: next(pieces, b""))
+        return file, parse_header(data, lambda: next(pieces, b""), file.size)
     except VersionError as error:
         raise NinferError(
             f"{path} is {error}, and only little-endian versions 2 and 3 are supported; use another file"
         ) from None
     except EndedError:
-        if file.size <= MAX_HEADER_BYTES:
-            raise NinferError(f"{path} is cut short within its header; {FETCH_AGAIN}") from None
-        reason = f"its header is longer than the limit of {MAX_HEADER_BYTES:,} bytes"
+        raise NinferError(f"{path} is cut short within its header; {FETCH_AGAIN}") from None
     except MalformedError as error:
-        reason = str(error)
-    raise NinferError(f"{path} is corrupt: {reason}; {FETCH_AGAIN}")
+        raise NinferError(f"{path} is corrupt: {error}; {FETCH_AGAIN}") from None

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ninfer_cli.artifact.quant.formats import round_up
-from ninfer_cli.base.validate import MalformedError, quoted
+from ninfer_cli.base.validate import MAX_SIZE, MalformedError, UnsupportedError, quoted
 
 MAGIC = b"GGUF"
 VERSIONS = (2, 3)
@@ -57,12 +57,13 @@ class Header:
     data_start: int
 
 
-def parse_header(data: bytes, more: Callable[[], bytes] = bytes) -> Header:
-    """Parse a file's first bytes. Raises `EndedError`, `VersionError` or `MalformedError`.
+def parse_header(data: bytes, more: Callable[[], bytes] = bytes, file_size: int = MAX_SIZE) -> Header:
+    """Parse a file's first bytes. Raises `EndedError`, `VersionError`, `MalformedError` or `UnsupportedError`.
 
-    `more` is called when the header goes on, and gives the next bytes or none.
+    `more` is called when the header goes on, and gives the next bytes or none. A count or a length that passes a limit
+    is damage only if a file of `file_size` bytes cannot hold it.
     """
-    cursor = _Cursor(data, more)
+    cursor = _Cursor(data, more, file_size)
     if cursor.take(len(MAGIC)) != MAGIC:
         raise MalformedError("it does not start with 'GGUF'")
     version = cursor.number("I")
@@ -84,9 +85,9 @@ def parse_header(data: bytes, more: Callable[[], bytes] = bytes) -> Header:
 
 
 class _Cursor:
-    def __init__(self, data: bytes, more: Callable[[], bytes]) -> None:
+    def __init__(self, data: bytes, more: Callable[[], bytes], file_size: int) -> None:
         self.position = 0
-        self._data, self._more = data, more
+        self._data, self._more, self._file_size = data, more, file_size
         self._items = 0
 
     def take(self, size: int) -> bytes:
@@ -98,10 +99,13 @@ class _Cursor:
     def number(self, code: str) -> Any:
         return struct.unpack(f"<{code}", self.take(struct.calcsize(f"<{code}")))[0]
 
-    def count(self, what: str, most: int, code: str = "Q") -> int:
-        count: int = self.number(code)
-        if count > most:
-            raise MalformedError(f"it claims {count:,} {what}, past the limit of {most:,}")
+    def count(self, what: str, most: int, earlier: int = 0) -> int:
+        """Read a count. `most` limits its sum with the `earlier` ones."""
+        count: int = self.number("Q")
+        if count > self._file_size:
+            raise MalformedError(f"it claims {count:,} {what}, more than the file has bytes")
+        if earlier + count > most:
+            raise UnsupportedError(f"more than {most:,} {what}")
         return count
 
     def string(self) -> str:
@@ -111,18 +115,16 @@ class _Cursor:
         type = self.number("I")
         if type != _ARRAY:
             return self._values(key, type, 1)[0]
-        type, count = self.number("I"), self.number("Q")
+        type, count = self.number("I"), self.count("array items", MAX_ITEMS, self._items)
         self._items += count
-        if self._items > MAX_ITEMS:
-            raise MalformedError(
-                f"{quoted(key)} claims {count:,} items, past the limit of {MAX_ITEMS:,} for all arrays"
-            )
         return self._values(key, type, count)
 
     def _reach(self, end: int) -> tuple[bytes, int]:
         """Read on until the data has `end` bytes. Returns the data and its length."""
         while len(self._data) < end:
-            if end > MAX_HEADER_BYTES or not (piece := self._more()):
+            if MAX_HEADER_BYTES < end <= self._file_size:
+                raise UnsupportedError(f"a header of more than {MAX_HEADER_BYTES:,} bytes")
+            if end > self._file_size or not (piece := self._more()):
                 raise EndedError
             self._data += piece
         return self._data, len(self._data)
@@ -130,9 +132,10 @@ class _Cursor:
     def _values(self, key: str, type: int, count: int) -> list[Any]:
         if type == _STRING:
             return self._strings(count)
+        if type == _ARRAY:
+            raise UnsupportedError(f"arrays within an array ({quoted(key)})")
         if type not in _NUMBERS:
-            what = "arrays within an array" if type == _ARRAY else f"the unknown type {type}"
-            raise MalformedError(f"{quoted(key)} has {what}")
+            raise MalformedError(f"{quoted(key)} has the unknown type {type}")
         code = f"<{_NUMBERS[type]}"
         values: list[Any] = np.frombuffer(self.take(count * struct.calcsize(code)), code).tolist()
         return values
@@ -155,10 +158,11 @@ class _Cursor:
 
 def _entry(cursor: _Cursor, alignment: int) -> TensorInfo:
     name = cursor.string()
-    dimensions = cursor.count(f"dimensions for {quoted(name)}", MAX_DIMENSIONS, "I")
-    shape = tuple(cursor.number("Q") for _ in range(dimensions))[::-1]
+    if (dimensions := cursor.number("I")) > MAX_DIMENSIONS:
+        raise MalformedError(f"it claims {dimensions:,} dimensions for {quoted(name)}")
+    shape = tuple(cursor.number("Q") for _ in range(dimensions))[::-1] or (1,)  # A scalar has no dimensions.
     entry = TensorInfo(name, shape, cursor.number("I"), cursor.number("Q"))
-    if not shape or 0 in shape:
+    if 0 in shape:
         raise MalformedError(f"the tensor {quoted(name)} is empty")
     if entry.offset % alignment:
         raise MalformedError(f"the tensor {quoted(name)} does not start at a multiple of {alignment}")

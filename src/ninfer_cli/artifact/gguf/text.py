@@ -16,6 +16,8 @@ _PREFIX = "tokenizer.ggml."
 _WORD_START = "\N{LOWER ONE EIGHTH BLOCK}"
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _NAMED |= {f"fim_{role}_token": f"fim_{role}" for role in ("pre", "suf", "mid", "pad", "rep", "sep")}
+_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+"""llama.cpp takes these for a file that states none."""
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -80,7 +82,8 @@ class Vocabulary:
             twice = next(token for id, token in enumerate(self._tokens) if self._ids[token] != id)
             raise MalformedError(f"the token {quoted(twice)} appears twice")
         self._added = [id for id in range(used) if self._types[id] in (UNKNOWN, CONTROL, USER_DEFINED)]
-        stated = {role: own.get(f"{role}_token_id") for role in (*_NAMED.values(), "eot", "eom")}
+        usual = {} if self._byte_level else _SENTENCEPIECE_IDS
+        stated = {role: own.get(f"{role}_token_id", usual.get(role)) for role in (*_NAMED.values(), "eot", "eom")}
         # Some files give an id that is no token, most often for padding. llama.cpp ignores it too.
         self._special = {role: id for role, id in stated.items() if type(id) is int and 0 <= id < used}
         self._joins = self._list("merges", str) if self._byte_level else self._list("scores", float, self.size)
