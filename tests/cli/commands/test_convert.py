@@ -244,6 +244,39 @@ def test_damaged_folders(ninfer, folder, out, name, damage, words):
     assert words in ninfer.fails("convert", folder, out)
 
 
+def test_the_single_file_wins_over_an_earlier_saves_shards(ninfer, folder, out):
+    write_checkpoint(folder, LLAMA, shards=2)
+    tensors = write_checkpoint(folder, LLAMA, random_tensors(LLAMA, seed=1))
+    ninfer.succeeds("convert", folder, out, "--recipe", "bf16")
+    with Artifact.open(out) as artifact:
+        np.testing.assert_equal(decode_all(artifact), expected_bindings(LLAMA, tensors))
+
+
+@pytest.mark.parametrize("ids", ["312", [312.0], -1, [312, 320]])
+def test_stop_tokens_that_no_start_would_take(ninfer, folder, out, ids):
+    write_checkpoint(folder, LLAMA)
+    edit_json(folder / "generation_config.json", eos_token_id=ids)
+    assert f"generation_config.json of {folder} is broken: eos_token_id must" in ninfer.fails("convert", folder, out)
+
+
+def test_an_adapter_in_the_checkpoints_folder_is_not_left_out_silently(ninfer, folder, out):
+    write_checkpoint(folder, LLAMA)
+    (folder / "adapter_config.json").write_text("{}")
+    code, _, err = ninfer.run("convert", folder, out)
+    assert (code, f"--lora {folder}`" in err) == (0, True)
+
+
+@pytest.mark.parametrize("source", ["hf.co/{}", "https://huggingface.co/{}/tree/v2"])
+def test_a_repository_by_its_address(ninfer, hub, folder, out, source):
+    write_checkpoint(folder, LLAMA)
+    hub.files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    hub.branches = ["v2" if "tree" in source else "main"]
+    ninfer.succeeds("convert", source.format(REPOSITORY), out)
+    with Artifact.open(out) as artifact:
+        assert artifact.directory.provenance["source"] == REPOSITORY
+    assert "SOURCE is the model" in ninfer.fails("convert", source.format(REPOSITORY), out, "--lora", REPOSITORY)
+
+
 def test_termination_leaves_no_temporary_file(ninfer, folder, out, monkeypatch):
     def terminate(*_):
         assert signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL, "the signal would end the tests"

@@ -72,7 +72,7 @@ def convert(
             adapter.require_fit((weight.source for weight in text_weights(merged_config)), text_only=True)
             if dflash is not None and merged_config != config:
                 raise NinferError(f"{lora.label} changes the vocabulary, so {dflash.label} does not fit; leave it out")
-            resources |= _changed_resources(lora, resources)
+            resources |= _changed_resources(lora, resources, merged_config["vocab_size"])
         objects = {resource_id(role): data for role, data in resources.items()}
         if dflash is not None:
             kind, drafters[kind] = _read_dflash_config(dflash, files, config)
@@ -107,6 +107,13 @@ def convert(
     if skipped or carried:
         what = f"with {' and '.join(carried)}" if carried else "only"
         log.info("converted the text model %s%s", what, f", and skipped: {', '.join(skipped)}" if skipped else "")
+    if lora is None and files.find(ADAPTER_CONFIG):
+        log.warning(
+            "%s also holds a LoRA adapter, which was left out; unless its weights have that merged already, "
+            "run `ninfer convert SOURCE OUT.ninfer --lora %s`",
+            files.label,
+            files.label,
+        )
     if TEMPLATE not in resources and not pooling:
         log.warning("%s has no chat template; give one with --chat-template when you run it", files.label)
 
@@ -177,8 +184,9 @@ def _merged_config(config: dict[str, Any], adapter: Adapter) -> dict[str, Any]:
     return config | {"vocab_size": adapter.vocabulary_size(config["vocab_size"], config["tie_word_embeddings"])}
 
 
-def _changed_resources(lora: Files, resources: dict[str, bytes]) -> dict[str, bytes]:
-    changed = {role: data for role, data in adapter_resources(lora).items() if data != resources.get(role)}
+def _changed_resources(lora: Files, resources: dict[str, bytes], vocab_size: int) -> dict[str, bytes]:
+    saved = adapter_resources(lora, vocab_size)
+    changed = {role: data for role, data in saved.items() if data != resources.get(role)}
     if changed:
         log.info("taking %s from %s", ", ".join(changed), lora.label)
     return changed

@@ -10,7 +10,7 @@ from ninfer_cli.artifact.ninfer.framing import MAX_RESOURCE_BYTES
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import read_text
 from ninfer_cli.base.json import parse_json
-from ninfer_cli.base.validate import MalformedError, as_mapping
+from ninfer_cli.base.validate import MalformedError, as_mapping, as_size
 
 CONFIG = "config.json"
 TOKENIZER = "tokenizer.json"
@@ -49,7 +49,7 @@ def text_resources(files: Files, settings: Mapping[str, Any]) -> dict[str, bytes
     if tokenizer is None:
         raise NinferError(f"{files.label} has no {TOKENIZER}; save its tokenizer with transformers' save_pretrained")
     tokenizer_text, tokenizer_config = read_document(files, TOKENIZER_CONFIG) or ("{}", {})
-    generation_text, generation = read_document(files, GENERATION_CONFIG) or ("{}", {})
+    generation_text, generation = _generation_config(files, settings["vocab_size"])
     if generation.get("eos_token_id") is None:
         generation["eos_token_id"] = _stop_tokens(settings, tokenizer[1], tokenizer_config)
         generation_text = json.dumps(generation)
@@ -62,16 +62,28 @@ def text_resources(files: Files, settings: Mapping[str, Any]) -> dict[str, bytes
     return {role: text.encode(errors="replace") for role, text in texts.items() if text}
 
 
-def adapter_resources(files: Files) -> dict[str, bytes]:
+def adapter_resources(files: Files, vocab_size: int) -> dict[str, bytes]:
     """Gather the tokenizer and the template that a trainer saved beside an adapter, and its generation config."""
     texts = {name: found[0] for name in (TOKENIZER, TOKENIZER_CONFIG) if (found := read_document(files, name))}
     _, tokenizer_config = read_document(files, TOKENIZER_CONFIG) or ("", {})
     if template := _template(files, tokenizer_config):
         texts[TEMPLATE] = template
-    generation_text, generation = read_document(files, GENERATION_CONFIG) or ("", {})
+    generation_text, generation = _generation_config(files, vocab_size)
     if generation.get("eos_token_id") is not None:
         texts[GENERATION_CONFIG] = generation_text
     return {role: text.encode(errors="replace") for role, text in texts.items()}
+
+
+def _generation_config(files: Files, vocab_size: int) -> tuple[str, dict[str, Any]]:
+    """Refuse stop tokens now that would stop every start, when the file can no longer be edited."""
+    text, generation = read_document(files, GENERATION_CONFIG) or ("{}", {})
+    stated = generation.get("eos_token_id")
+    try:
+        for id in [] if stated is None else stated if isinstance(stated, list) else [stated]:
+            as_size(id, "eos_token_id", 0, vocab_size - 1)
+    except MalformedError as error:
+        raise NinferError(f"{GENERATION_CONFIG} of {files.label} is broken: {error}") from None
+    return text, generation
 
 
 def _template(files: Files, tokenizer_config: Mapping[str, Any]) -> str | None:

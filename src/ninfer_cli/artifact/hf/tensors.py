@@ -117,14 +117,16 @@ class Checkpoint:
         return np.asarray(tensor[wanted] if expert is None else tensor[expert, wanted], np.float32)
 
     def _read_index(self) -> dict[str, str]:
-        index = read_document(self._files, INDEX)
-        if index is None:
-            return dict.fromkeys(self._shard(SINGLE_FILE).keys(), SINGLE_FILE)
-        try:
-            shards = as_mapping(index[1].get("weight_map"), "weight_map")
-            return {name: as_file_name(shard, f"the file of {quoted(name)}") for name, shard in shards.items()}
-        except MalformedError as error:
-            raise NinferError(f"{INDEX} of {self._files.label} is broken: {error}") from None
+        """As in transformers, the single file wins over an index without it, which an earlier save may have left."""
+        if index := read_document(self._files, INDEX):
+            try:
+                listed = as_mapping(index[1].get("weight_map"), "weight_map")
+                shards = {name: as_file_name(shard, f"the file of {quoted(name)}") for name, shard in listed.items()}
+            except MalformedError as error:
+                raise NinferError(f"{INDEX} of {self._files.label} is broken: {error}") from None
+            if SINGLE_FILE in shards.values() or not self._files.find(SINGLE_FILE):
+                return shards
+        return dict.fromkeys(self._shard(SINGLE_FILE).keys(), SINGLE_FILE)
 
     def _shard(self, name: str) -> Any:
         if name not in self._shards:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ninfer_cli.artifact.hf.files import CONFIG, Files
 from ninfer_cli.artifact.hub.folder import checkpoint_folder, exclusive, partial_path
-from ninfer_cli.artifact.hub.names import MAIN, REPOSITORY_ID
+from ninfer_cli.artifact.hub.names import MAIN, REPOSITORY_ID, hub_name
 from ninfer_cli.artifact.hub.quants import SourceFile
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import user_path
@@ -35,7 +35,10 @@ def checkpoint_files(
     elif os.path.exists(folder):
         raise NinferError(f"{source} is a file; name the folder that holds {config_name} and the safetensors files")
     else:
-        with repository_files(source, revision or MAIN, staging, progress, config_name) as files:
+        name = hub_name(source)
+        if name is None or name.tag:
+            raise NinferError(f"{source} is neither a folder nor a Hugging Face repository of the form OWNER/NAME")
+        with repository_files(name.source, revision or name.revision or MAIN, staging, progress, config_name) as files:
             yield files
 
 
@@ -51,7 +54,7 @@ def repository_files(
     from ninfer_cli.artifact.hub.download import Repository
 
     if not REPOSITORY_ID.fullmatch(id):
-        raise NinferError(f"{id} is neither a folder nor a Hugging Face repository of the form OWNER/NAME")
+        raise NinferError(f"{id} is not a Hugging Face repository of the form OWNER/NAME")
     title = id.partition("/")[2]
     with ExitStack() as stack:
         try:

@@ -70,9 +70,9 @@ def command(
         raise NinferError(f"there is no file {source}; give the path of a GGUF file on this machine")
     if out is None:
         raise NinferError("name the file to write: `ninfer convert SOURCE OUT.ninfer`")
-    if dflash == source:
+    if _is_same(dflash, source):
         raise NinferError("SOURCE is the model, and --dflash takes its drafter, which is another checkpoint")
-    if lora == source and not os.path.isdir(user_path(source)):
+    if _is_same(lora, source) and not os.path.isdir(user_path(source)):
         raise NinferError("--lora takes the adapter, and SOURCE is the model that it was trained on")
     with (
         unwinding_on_termination(),
@@ -86,6 +86,13 @@ def command(
         chosen = RECIPES[recipe or "q8"]
         convert(files, out, chosen, progress, name=name, file_limit=max_file_bytes, dflash=drafter, lora=adapter)
     print(out)
+
+
+def _is_same(added: str | None, source: str) -> bool:
+    from ninfer_cli.artifact.hub.names import hub_name
+
+    one, other = (name.source if (name := hub_name(text or "")) else text for text in (added, source))
+    return one == other
 
 
 def _copy_gguf(source: Path, out: Path | None, name: str | None, file_limit: int | None) -> Path:
