@@ -1,5 +1,6 @@
 """Repositories and folders as MODEL, with `pull`, `list` and `rm`, against a mock of the Hub."""
 
+import hashlib
 import io
 import json
 import os
@@ -17,7 +18,7 @@ from hypothesis import strategies as st
 from ninfer_cli import Engine
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.gguf.header import EndedError, parse_header
-from ninfer_cli.artifact.hub.catalogue import Published
+from ninfer_cli.artifact.hub.catalogue import Converted, Published, content_sha256
 from ninfer_cli.artifact.hub.download import Repository
 from ninfer_cli.artifact.hub.inventory import holdings
 from ninfer_cli.artifact.hub.resolve import Needs, resolve
@@ -390,7 +391,9 @@ def test_a_rate_limit_in_the_middle_of_a_listing_is_waited_out(hub):
     assert [file.name for file in Repository(REPOSITORY).files("main")] == list(hub.files)
 
 
-ODD = st.sampled_from([None, -1, 1.5, "", "../x.gguf", "/x.gguf", "a\0.gguf", "x.gguf", [], {}, {"oid": 1}, ["x"]])
+ODD = st.sampled_from(
+    [None, -1, 1.5, "", "../x.gguf", "/x.gguf", "a\0.gguf", "C:x.gguf", "x.gguf", [], {}, {"oid": 1}, ["x"]]
+)
 reusing_fixtures = settings(max_examples=15, suppress_health_check=list(HealthCheck))
 
 
@@ -441,13 +444,76 @@ def test_a_listed_models_file_is_removed_only_if_ninfer_fetched_it(ninfer, hub, 
     assert ninfer.succeeds("pull", REPOSITORY) == f"{path}\n"
     assert ninfer.succeeds("rm", "big").startswith("removed big")
     assert not path.exists()
-    path.write_bytes(b"data")
     ninfer.succeeds("pull", "big")
-    assert "no record of fetching" in ninfer.fails("rm", "big")
-    ninfer.succeeds("pull", "big", "--force")
     path.write_bytes(b"the user's own")
     assert "no record of fetching" in ninfer.fails("rm", "big")
     assert (path.read_bytes(), listed(ninfer)["big"]["removable"]) == (b"the user's own", False)
+
+
+@pytest.mark.parametrize("kind", ["published", "converted"])
+def test_a_file_without_a_receipt_is_removed_only_if_it_can_be_fetched_again(
+    ninfer, hub, checkpoint, tmp_path, monkeypatch, kind
+):
+    hub.files, path = contents(checkpoint), tmp_path / "models" / "big.ninfer"
+    ninfer.succeeds("convert", REPOSITORY, path)
+    data = path.read_bytes()
+    with Artifact.open(path) as artifact:
+        entries = {
+            "published": Published(REPOSITORY, COMMIT, path.name, len(data), hashlib.sha256(data).hexdigest()),
+            "converted": Converted(REPOSITORY, COMMIT, path.name, "q8", content_sha256(artifact)),
+        }
+    monkeypatch.setattr("ninfer_cli.artifact.hub.catalogue.catalogue", lambda: {"big": entries[kind]})
+    path.write_bytes(flipped(data))
+    assert "no record of fetching" in last_error(ninfer, "rm", "big")
+    assert path.read_bytes() == flipped(data)
+    path.write_bytes(data)
+    assert (listed(ninfer)["big"]["removable"], listed(ninfer)["big"]["freed_bytes"]) == (True, len(data))
+    ninfer.succeeds("rm", "big")
+    assert not path.exists()
+
+
+def test_a_quant_does_not_supersede_another_that_had_its_tag(ninfer, hub):
+    data = hub.files["tiny-Q4_K_M.gguf"]
+    hub.files = {"tiny-UD-Q4_K_XL.gguf": data}
+    dynamic = resolve(f"{REPOSITORY}:Q4_K_XL")
+    hub.commit, hub.files["tiny-Q4_K_XL.gguf"] = "ab" * 20, flipped(data)
+    plain = resolve(f"{REPOSITORY}:tiny-Q4_K_XL.gguf")
+    assert (dynamic.read_bytes(), plain.read_bytes()) == (data, flipped(data))
+    assert [resolve(name) for name in sorted(listed(ninfer))] == [plain, dynamic]
+    ninfer.succeeds("rm", f"{REPOSITORY}:Q4_K_XL")
+    assert (dynamic.exists(), plain.exists()) == (True, False)
+
+
+def test_a_recipe_names_the_checkpoint_beside_gguf_files(ninfer, hub, checkpoint):
+    hub.files |= contents(checkpoint)
+    assert (resolve(REPOSITORY).suffix, resolve(f"{REPOSITORY}:q4").suffix) == (".gguf", ".ninfer")
+
+
+def test_an_adapter_is_not_taken_for_a_model(ninfer, hub, tmp_path):
+    hub.files = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"", "config.json": b"{}"}
+    for name, data in hub.files.items():
+        (tmp_path / name).write_bytes(data)
+    for name in (REPOSITORY, tmp_path):
+        assert f"is a LoRA adapter; merge it with `ninfer convert BASE OUT.ninfer --lora {name}`" in ninfer.fails(
+            "inspect", name
+        )
+
+
+def test_no_token_is_sent_if_the_user_forbids_that(ninfer, hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    resolve(Q4)
+    assert "unset HF_HUB_DISABLE_IMPLICIT_TOKEN" in ninfer.fails("pull", "someone/else")
+    assert hub.authorisations == {None}
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-8-sig"])
+def test_a_token_that_cannot_be_sent_is_not_shown(ninfer, hub, tmp_path, monkeypatch, encoding):
+    monkeypatch.delenv("HF_TOKEN")
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+    (tmp_path / "token").write_text("hf_ZZZZ", encoding=encoding)
+    message = ninfer.fails("pull", Q4)
+    assert "`hf auth login`" in message
+    assert "Z" not in message
 
 
 RECORD = {

@@ -118,8 +118,7 @@ class ListedModel:
         with exclusive(self.path):
             if force or not self.is_here():
                 self._make(progress)
-                with replacing(self._receipt) as receipt:
-                    receipt.write(self._stamp())
+                self._write_receipt()
         return self.path
 
     def is_intact(self, progress: Progress) -> bool:
@@ -137,13 +136,27 @@ class ListedModel:
 
     def own_files(self) -> list[Path]:
         """List what ninfer put on the disk for it. Users keep files of their own in this folder, under these names."""
-        files = unfinished_files(self.path)
-        with suppress(OSError):
-            if self._receipt.read_bytes() == self._stamp():
-                files.append(self.path)
+        files = unfinished_files(self.path) + [self.path] * self._has_receipt()
         if isinstance(self.entry, Converted) and not self.is_here():
             files += staged_files(self.repository, self.entry.revision)
         return files
+
+    def lacks_only_receipt(self) -> bool:
+        """Whether its file has no receipt, as after a move or from an earlier release, but looks like the entry's."""
+        if not self.is_here() or self.path.is_symlink() or self._has_receipt():
+            return False
+        if isinstance(self.entry, Published):
+            return self.path.stat().st_size == self.entry.bytes
+        with suppress(NinferError), Artifact.open(self.path) as artifact:
+            origin = [artifact.directory.provenance.get(key) for key in ("source", "revision", "recipe")]
+            return origin == [self.repository, self.entry.revision, self.entry.recipe]
+        return False
+
+    def adopt(self, progress: Progress) -> None:
+        """Give such a file a receipt if it has the entry's digest, as it can then be fetched again."""
+        with exclusive(self.path):
+            if self.lacks_only_receipt() and self.is_intact(progress):
+                self._write_receipt()
 
     def remove(self) -> None:
         with exclusive(self.path):
@@ -154,6 +167,15 @@ class ListedModel:
     def _receipt(self) -> Path:
         """It shows that the file is still the one that ninfer put there."""
         return model_folder() / "receipts" / f"{self.entry.file}.json"
+
+    def _has_receipt(self) -> bool:
+        with suppress(OSError):
+            return self._receipt.read_bytes() == self._stamp()
+        return False
+
+    def _write_receipt(self) -> None:
+        with replacing(self._receipt) as receipt:
+            receipt.write(self._stamp())
 
     def _stamp(self) -> bytes:
         status = self.path.lstat()

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 from http import HTTPStatus
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO, TypeVar
 from urllib.parse import quote
 
@@ -86,12 +86,24 @@ def _endpoint() -> str | None:
     return os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
 
 
+def _token() -> str | None:
+    """One that cannot be sent is refused here, as the HTTP client's own error would quote it."""
+    if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN:
+        return None
+    with suppress(UnicodeDecodeError):
+        if (token := get_token()) is None or (token.isascii() and token.isprintable()):
+            return token
+    raise NinferError("the Hugging Face token is not plain ASCII text; set HF_TOKEN anew, or run `hf auth login`")
+
+
 def _listed_file(entry: object, commit: str) -> SourceFile | None:
     """Read an entry of a listing. A folder gives None."""
     match entry:
         case {"type": "file", "path": str(name), "size": int(size), "oid": str(oid)} if size >= 0:
-            if any(part in ("", ".", "..") for part in name.split("/")) or "\\" in name or not name.isprintable():
+            if not name.isprintable():
                 return None
+            if any(part in ("", ".", "..") or PureWindowsPath(part).name != part for part in name.split("/")):
+                return None  # It would lead out of a folder, if only on Windows.
             match entry:
                 case {"lfs": {"oid": str(digest)}} if SHA256.fullmatch(digest):
                     return SourceFile(name, commit, size, digest, digest)
@@ -128,7 +140,7 @@ class Repository:
         self.id = id
         # Compression would hide a file's size and spoil ranges. httpx drops the token at a redirect to another host.
         headers = {"Accept-Encoding": "identity", "User-Agent": "ninfer"}
-        if token := get_token():
+        if token := _token():
             headers["Authorization"] = f"Bearer {token}"
         try:
             self._client = httpx.Client(headers=headers, timeout=TIMEOUT)
@@ -310,8 +322,9 @@ class Repository:
     def _check(self, response: httpx.Response, name: str) -> None:
         status = f"HTTP {response.status_code}"
         if response.status_code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            fix = "unset HF_HUB_DISABLE_IMPLICIT_TOKEN" if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else "set HF_TOKEN"
             raise NinferError(
-                f"the Hub refuses {self.id} ({status}): it is absent, private or gated; check the name, or set HF_TOKEN"
+                f"the Hub refuses {self.id} ({status}): it is absent, private or gated; check the name, or {fix}"
             )
         if response.is_server_error or response.status_code == HTTPStatus.TOO_MANY_REQUESTS:
             raise _TransientError(status, _requested_wait(response))

@@ -9,6 +9,7 @@ from ninfer_cli.artifact.hub.kept import KeptModel, kept_models
 from ninfer_cli.artifact.hub.names import folder_name, hub_name
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import user_path
+from ninfer_cli.base.progress import Progress, silent
 from ninfer_cli.base.validate import quoted
 
 SCHEMA_VERSION = 1
@@ -37,7 +38,7 @@ def holdings() -> list[Holding]:
 
 
 def holding(model: ListedModel | KeptModel) -> Holding:
-    own = model.own_files()
+    own = model.own_files() + [model.path] * (isinstance(model, ListedModel) and model.lacks_only_receipt())
     statuses = [path.stat() for path in {model.path, *own} if os.path.isfile(path)]
     return Holding(
         name=str(model.name),
@@ -51,12 +52,16 @@ def holding(model: ListedModel | KeptModel) -> Holding:
     )
 
 
-def to_remove(text: str) -> list[ListedModel | KeptModel]:
+def to_remove(text: str, progress: Progress = silent) -> list[ListedModel | KeptModel]:
     """Find the one model that a name stands for, in all its versions. Refuses what ninfer did not fetch or make."""
     models = [model for model in _models() if _is_named(model, text)]
+    tag = (hub_name(text) or folder_name(text)).tag if models else None
+    models = [each for each in models if isinstance(each, KeptModel) and each.quant.is_shown_as(tag or "")] or models
     if len(names := sorted({str(model.name) for model in models})) > 1:
         raise NinferError(f"{text} stands for several models; name one of {', '.join(names)}")
-    if models and holding(models[0]).removable:
+    if models and isinstance(models[0], ListedModel):
+        models[0].adopt(progress)
+    if models and (isinstance(models[0], KeptModel) or models[0].own_files()):
         return models
     if models or os.path.exists(user_path(text)):
         path = models[0].path if models else user_path(text)

@@ -97,7 +97,7 @@ class KeptModel:
                     self._forget()
                 raise
         for other in kept_models(self.name):
-            if other.folder != self.folder and other.quant.has_tag(self.quant.tags[0]):
+            if other.folder != self.folder and self.quant.supersedes(other.quant):
                 other.remove()
                 log.info("removed the earlier version of %s", self.name)
         return self.path

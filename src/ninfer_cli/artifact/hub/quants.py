@@ -80,6 +80,21 @@ class Quant:
     def has_tag(self, tag: str) -> bool:
         return tag.lower() in map(str.lower, self.tags)
 
+    def is_shown_as(self, tag: str) -> bool:
+        """Its other tags are those that it had when it was listed, and another quant may have taken one since."""
+        return tag.lower() == self.tags[0].lower()
+
+    def supersedes(self, earlier: "Quant") -> bool:
+        """Whether it is a later version of the same model from the same source."""
+        return earlier.is_shown_as(self.tags[0]) or (not self.recipe and self.files[0].name == earlier.files[0].name)
+
+
+def offered(files: Sequence[SourceFile], tag: str | None) -> list[Quant]:
+    """List a repository's model files, or its checkpoint's recipes if it has none or the tag names only a recipe."""
+    quants, recipes = quants_of(files), recipes_of(files)
+    named = [group for group in (quants, recipes) if any(quant.has_tag(tag or "") for quant in group)]
+    return named[0] if named else quants or recipes
+
 
 def quants_of(files: Iterable[SourceFile]) -> list[Quant]:
     """List the GGUF and .ninfer models that have all their parts, smallest first. Sidecars are no models."""

@@ -10,12 +10,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.hf.lora.config import ADAPTER_CONFIG
 from ninfer_cli.artifact.hub.catalogue import ListedModel, Published, listed_models
 from ninfer_cli.artifact.hub.choice import Measure, choose
 from ninfer_cli.artifact.hub.folder import model_folder
 from ninfer_cli.artifact.hub.kept import KeptModel, kept_models
 from ninfer_cli.artifact.hub.names import MAIN, ModelName, folder_name, hub_name
-from ninfer_cli.artifact.hub.quants import SIDECARS, Quant, SourceFile, quants_of, recipes_of, tagged
+from ninfer_cli.artifact.hub.quants import SIDECARS, Quant, SourceFile, offered, quants_of, recipes_of, tagged
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import user_path
 from ninfer_cli.base.progress import Progress, silent
@@ -127,8 +128,9 @@ def _on_the_hub(name: ModelName, needs: Needs, newest: bool) -> KeptModel:
             return kept
         name = replace(name, tag=name.tag or kept.name.tag)
     files = _listing(name, may_be_stale=not newest or not kept)
-    quants = quants_of(files) or recipes_of(files)
+    quants = offered(files, name.tag)
     if not quants:
+        _refuse_adapter(name, files)
         raise NinferError(
             f"{replace(name, tag=None)} has no GGUF or .ninfer model with all its parts, and no checkpoint with a "
             "config.json and safetensors files; choose another repository"
@@ -151,7 +153,7 @@ def _listing(name: ModelName, may_be_stale: bool) -> list[SourceFile]:
             return repository.files(name.revision or MAIN)
     except NinferError as error:
         files = snapshot_files(name.source, name.revision or MAIN) if may_be_stale else []
-        if not any(name.tag is None or quant.has_tag(name.tag) for quant in quants_of(files) or recipes_of(files)):
+        if not any(name.tag is None or quant.has_tag(name.tag) for quant in offered(files, name.tag)):
             raise
         log.info("using only the Hugging Face cache: %s", str(error).partition(";")[0])
         return files
@@ -161,7 +163,7 @@ def _kept(name: ModelName, needs: Needs) -> KeptModel | None:
     """Find a whole model of this name in the model folder."""
     here = [each for each in kept_models(name) if each.is_here() and (not name.tag or each.quant.has_tag(name.tag))]
     if not here or name.tag:
-        return next(iter(here), None)
+        return min(here, key=lambda each: not each.quant.is_shown_as(name.tag or ""), default=None)
     by_tag = {each.quant.tags[0]: each for each in sorted(here, key=lambda each: each.quant.bytes)}
     quants = [each.quant for each in by_tag.values()]
     return by_tag[_pick(name, quants, needs, lambda quant: by_tag[quant.tags[0]], here=True).tags[0]]
@@ -182,6 +184,7 @@ def _in_folder(name: ModelName, needs: Needs) -> Path | KeptModel:
     if not quants:
         if kept := _kept(name, needs):
             return kept
+        _refuse_adapter(name, files)
         raise NinferError(
             f"{folder} is a folder with no model: it has no .gguf or .ninfer file, nor a config.json and safetensors"
         )
@@ -189,6 +192,13 @@ def _in_folder(name: ModelName, needs: Needs) -> Path | KeptModel:
         tags = ", ".join(quant.files[0].name for quant in quants[:3])
         raise NinferError(f"{folder} is a folder with several models, such as {tags}; name one's file")
     return folder / _pick(name, quants, needs, lambda quant: folder / quant.files[0].name).files[0].name
+
+
+def _refuse_adapter(name: ModelName, files: Sequence[SourceFile]) -> None:
+    if any(file.name == ADAPTER_CONFIG for file in files):
+        source = str(replace(name, tag=None))
+        command = f"ninfer convert BASE OUT.ninfer --lora {shlex.quote(source)}"
+        raise NinferError(f"{source} is a LoRA adapter; merge it with `{command}`")
 
 
 def _pick(

@@ -4,6 +4,8 @@ from typing import Annotated
 
 import typer
 
+from ninfer_cli.cli.terminal.console import progress_bars
+
 EXAMPLES = "ninfer rm smollm2-135m"
 
 
@@ -14,7 +16,8 @@ def command(
     from ninfer_cli.artifact.hub.inventory import holding, to_remove
     from ninfer_cli.artifact.hub.resolve import size_text
 
-    models = {model.path: model for name in names for model in to_remove(name)}  # One bad name removes nothing.
+    with progress_bars() as progress:  # One bad name removes nothing.
+        models = {model.path: model for name in names for model in to_remove(name, progress)}
     for model in models.values():
         freed = holding(model).freed_bytes
         model.remove()
