@@ -1,9 +1,5 @@
 """Llama 3, Mistral, Qwen2 and Qwen3 give transformers' logits, from a checkpoint and from GGUF."""
 
-import os
-import subprocess
-import sys
-
 import gguf
 import numpy as np
 import pytest
@@ -13,17 +9,11 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.model.families import family_of
 from tests.artifact.gguf.models import vocabulary
 from tests.golden.families import CHECKPOINTS, KEPT_ROWS, TOKEN_IDS, golden, state_dict, write_family
+from tests.support import llama_cpp
 from tests.support.backends import EMULATOR, GPU, REFERENCE, Driver
 
 GGUF_NAMES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_moe": "qwen3moe"}
 KINDS = [REFERENCE, pytest.param(EMULATOR, marks=pytest.mark.slow), pytest.param(GPU, marks=pytest.mark.gpu)]
-TELL_PRE_TOKENIZER = """
-import runpy, sys
-sys.path.insert(0, sys.argv.pop(1))
-from conversion.base import TextModel
-TextModel.get_vocab_base_pre = lambda self, tokenizer: "qwen2"
-runpy.run_path(sys.path[0] + "/convert_hf_to_gguf.py", run_name="__main__")
-"""
 
 
 @pytest.fixture
@@ -170,8 +160,6 @@ def test_rope_factors_that_cannot_be_used(tmp_path, type, factors, words):
 @pytest.mark.llama_cpp
 @pytest.mark.parametrize("type", CHECKPOINTS)
 def test_through_llama_cpps_converter(tmp_path, type):
-    source = os.environ.get("LLAMA_CPP_SOURCE") or pytest.skip("LLAMA_CPP_SOURCE is not set")
     write_family(tmp_path / "source", type)
-    command = [sys.executable, "-c", TELL_PRE_TOKENIZER, source, tmp_path / "source", "--outtype", "bf16"]
-    subprocess.run([*command, "--outfile", tmp_path / "model.gguf"], check=True)
+    llama_cpp.convert(tmp_path / "source", tmp_path / "model.gguf", "--outtype", "bf16", pre_tokenizer="qwen2")
     assert_golden(REFERENCE, tmp_path / "model.gguf", type)

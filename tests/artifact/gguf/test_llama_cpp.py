@@ -7,7 +7,6 @@ torch, transformers and sentencepiece. SmolLM2 comes from the Hub, or from the f
 import json
 import os
 import re
-import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
@@ -29,6 +28,7 @@ from tests.artifact.gguf.sidecars import write_multimodal_checkpoint
 from tests.golden.smollm2 import PASSAGE, REPOSITORY
 from tests.support.backends import REFERENCE
 from tests.support.checkpoints import write_checkpoint
+from tests.support.llama_cpp import convert, folder_in, program, run
 from tests.support.scores import target_scores
 
 pytestmark = pytest.mark.llama_cpp
@@ -52,14 +52,6 @@ SAMPLES = [
     *("ภาษาไทย", "🙂", "👩\u200d🚀", "🇯🇵", "½", "²", "٤٢", "1234567", "3.14", "\u00a0", "\u3000", "\ufeff", "…", "—"),
     *(" ", "  ", " " * 9, "\t", "\n", "\n\n", "\r\n", " \n ", "x=f(y);", "</b>", "<s>", "<tool_call>", "\\n", "!!!"),
 ]
-TELL_PRE_TOKENIZER = """
-import runpy, sys
-sys.path.insert(0, sys.argv.pop(1))
-from conversion.base import TextModel
-TextModel.get_vocab_base_pre = lambda self, tokenizer: "qwen35"
-runpy.run_path(sys.path[0] + "/convert_hf_to_gguf.py", run_name="__main__")
-"""
-"""The converter knows tokenizers by a hash, and has none for our made-up one."""
 DEQUANTISE = """
 import sys, numpy
 sys.path.insert(0, sys.argv[1] + "/gguf-py")
@@ -67,24 +59,6 @@ import gguf
 numpy.save(sys.argv[2], gguf.dequantize(numpy.load(sys.argv[2]), gguf.GGMLQuantizationType(int(sys.argv[3]))))
 """
 """The source has a later `gguf` package than the one that is installed."""
-
-
-def folder_in(variable):
-    return Path(os.environ.get(variable) or pytest.skip(f"{variable} is not set"))
-
-
-def run(*command):
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
-    assert result.returncode == 0, result.stderr[-3000:]
-    return result
-
-
-def program(name, *arguments):
-    return run(folder_in("LLAMA_CPP_BIN") / f"llama-{name}", *arguments)
-
-
-def convert(source, path, *flags):
-    run(sys.executable, "-c", TELL_PRE_TOKENIZER, folder_in("LLAMA_CPP_SOURCE"), source, "--outfile", path, *flags)
 
 
 def their_ids(model, text, folder):

@@ -7,7 +7,16 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ninfer_cli.artifact.families.config import MAX_COUNT, attention_sizes, fp32, layer_types, rope_settings
+from ninfer_cli.artifact.families.config import (
+    MAX_COUNT,
+    attention_sizes,
+    check_routing,
+    fp32,
+    gguf_routed_sizes,
+    layer_types,
+    rope_settings,
+    routed_sizes,
+)
 from ninfer_cli.artifact.families.schema import FamilySchema, Reorder, expanded, transposed
 from ninfer_cli.artifact.families.weights import (
     FULL_ATTENTION,
@@ -15,8 +24,11 @@ from ninfer_cli.artifact.families.weights import (
     Kind,
     Source,
     WeightSpec,
+    expert,
     mlp,
     projection,
+    routed_experts,
+    router,
     whole,
 )
 from ninfer_cli.artifact.quant.formats import Floats
@@ -25,8 +37,6 @@ from ninfer_cli.base.validate import MAX_DIMENSION, Fields, UnsupportedError, as
 QWEN35, QWEN35_MOE = "Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM"
 LINEAR_ATTENTION = "linear_attention"
 FULL_ATTENTION_INTERVAL = 4
-MAX_EXPERT_MATRICES = 1 << 18
-"""The limit over all layers. The 35B-A3B has 30,720."""
 FULLY_FUSED = {
     **dict.fromkeys(("attention/key", "attention/gate", "attention/value"), "attention/query"),
     **dict.fromkeys(("gdn/key", "gdn/value", "gdn/z"), "gdn/query"),
@@ -76,10 +86,7 @@ class Qwen35Schema(FamilySchema):
     def mlp_config(self, architecture: str, settings: Fields) -> dict[str, int]:
         if architecture != QWEN35_MOE:
             return super().mlp_config(architecture, settings)
-        if settings.get("mlp_only_layers"):
-            raise UnsupportedError("dense layers among those with experts (mlp_only_layers)")
-        if not settings.get("norm_topk_prob", True):
-            raise UnsupportedError("experts' weights that do not add up to one (norm_topk_prob)")
+        check_routing(settings, normalises=True)
         return moe_sizes(settings)
 
     def mixer_config(self, settings: Fields) -> dict[str, Any]:
@@ -152,11 +159,8 @@ def layer_pattern(layers: int, interval: int = FULL_ATTENTION_INTERVAL) -> list[
 
 
 def moe_sizes(settings: Fields) -> dict[str, int]:
-    experts = settings.size("num_experts", MAX_EXPERT_MATRICES // (3 * settings.size("num_hidden_layers", MAX_COUNT)))
-    return {
-        "num_experts": experts,
-        "num_experts_per_tok": settings.size("num_experts_per_tok", experts),
-        **{key: settings.size(key) for key in ("moe_intermediate_size", "shared_expert_intermediate_size")},
+    return routed_sizes(settings) | {
+        "shared_expert_intermediate_size": settings.size("shared_expert_intermediate_size")
     }
 
 
@@ -184,12 +188,7 @@ def _attention_config(settings: Fields) -> dict[str, Any]:
 
 
 def _gguf_moe(own: Fields) -> dict[str, int]:
-    return {
-        "num_experts": own.size("expert_count"),
-        "num_experts_per_tok": own.size("expert_used_count", own["expert_count"]),
-        "moe_intermediate_size": own.size("expert_feed_forward_length"),
-        "shared_expert_intermediate_size": own.size("expert_shared_feed_forward_length"),
-    }
+    return gguf_routed_sizes(own) | {"shared_expert_intermediate_size": own.size("expert_shared_feed_forward_length")}
 
 
 def _value_heads(config: Config) -> NDArray[np.int64]:
@@ -242,19 +241,11 @@ def _delta_net(config: Config) -> Iterator[WeightSpec]:
 
 
 def _moe(config: Config) -> Iterator[WeightSpec]:
-    hidden, experts = config["hidden_size"], config["num_experts"]
-
-    def expert(name: str, module: str, inner: int, stack: int) -> Iterator[WeightSpec]:
-        for role in ("gate", "up", "down"):
-            shape, input = ((hidden, inner), f"{name}/product") if role == "down" else ((inner, hidden), "ffn_input")
-            source = Source(f"{module}.{role}_proj.weight", shape, stack=stack)
-            yield WeightSpec(f"{name}/{role}", shape, Kind.PROJECTION, source, input)
-
-    yield whole("moe/router", "mlp.gate.weight", Kind.ROUTER, (experts, hidden), "ffn_input")
+    hidden = config["hidden_size"]
+    yield router(config)
     yield whole("moe/shared_score", "mlp.shared_expert_gate.weight", Kind.ROUTER, (1, hidden), "ffn_input")
-    for id in range(experts):
-        yield from expert(f"moe/experts/{id}", f"mlp.experts.{id}", config["moe_intermediate_size"], experts)
-    yield from expert("moe/shared", "mlp.shared_expert", config["shared_expert_intermediate_size"], 0)
+    yield from routed_experts(config)
+    yield from expert("moe/shared", "mlp.shared_expert", hidden, config["shared_expert_intermediate_size"])
 
 
 def _mixer_rows(name: str, fused: Source, *runs: range) -> WeightSpec:
