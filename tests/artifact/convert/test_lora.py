@@ -94,6 +94,7 @@ def test_dora_sets_the_norm_of_each_row(folders):
 
 
 def test_an_adapter_for_the_text_model_fits_the_fused_tensors_of_a_multimodal_checkpoint(folders):
+    (folders.base / "model.safetensors").unlink()
     folders.tensors = write_checkpoint(folders.base, QWEN, shards=2, multimodal=True)
     query, mixed = "model.layers.1.self_attn.q_proj", "model.layers.0.linear_attn.in_proj_qkv"
     copies = {"model.norm.weight": sample(128), "model.layers.0.linear_attn.conv1d.weight": sample(512, 1, 4)}

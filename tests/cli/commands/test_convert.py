@@ -244,12 +244,17 @@ def test_damaged_folders(ninfer, folder, out, name, damage, words):
     assert words in ninfer.fails("convert", folder, out)
 
 
-def test_the_single_file_wins_over_an_earlier_saves_shards(ninfer, folder, out):
+def test_the_weights_of_an_earlier_save_are_not_taken(ninfer, hub, folder, out):
     write_checkpoint(folder, LLAMA, shards=2)
     tensors = write_checkpoint(folder, LLAMA, random_tensors(LLAMA, seed=1))
-    ninfer.succeeds("convert", folder, out, "--recipe", "bf16")
-    with Artifact.open(out) as artifact:
-        np.testing.assert_equal(decode_all(artifact), expected_bindings(LLAMA, tensors))
+    assert "has two sets of weights" in ninfer.fails("convert", folder, out)
+    hub.files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    for shard in folder.glob("model-*"):
+        shard.unlink()
+    for source in (folder, REPOSITORY):
+        ninfer.succeeds("convert", source, out, "--recipe", "bf16")
+        with Artifact.open(out) as artifact:
+            np.testing.assert_equal(decode_all(artifact), expected_bindings(LLAMA, tensors))
 
 
 @pytest.mark.parametrize("ids", ["312", [312.0], -1, [312, 320]])

@@ -117,7 +117,7 @@ class Checkpoint:
         return np.asarray(tensor[wanted] if expert is None else tensor[expert, wanted], np.float32)
 
     def _read_index(self) -> dict[str, str]:
-        """As in transformers, the single file wins over an index without it, which an earlier save may have left."""
+        """A save leaves the single file or the index of the one before it. transformers takes the single file."""
         if index := read_document(self._files, INDEX):
             try:
                 listed = as_mapping(index[1].get("weight_map"), "weight_map")
@@ -126,6 +126,11 @@ class Checkpoint:
                 raise NinferError(f"{INDEX} of {self._files.label} is broken: {error}") from None
             if SINGLE_FILE in shards.values() or not self._files.find(SINGLE_FILE):
                 return shards
+            if self._files.commit is None and all(map(self._files.find, set(shards.values()))):
+                raise NinferError(
+                    f"{self._files.label} has two sets of weights, {SINGLE_FILE} and the shards in {INDEX}; "
+                    "move the older set away"
+                )
         return dict.fromkeys(self._shard(SINGLE_FILE).keys(), SINGLE_FILE)
 
     def _shard(self, name: str) -> Any:
