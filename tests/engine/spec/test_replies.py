@@ -9,6 +9,7 @@ from ninfer_cli.engine.request.frontend import Frontend
 from ninfer_cli.engine.request.settings import Settings
 from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.engine.spec.config import Speculation
+from ninfer_cli.text.grammar.notations.grammar import Grammar
 from ninfer_cli.text.prompt.messages import parse_conversation
 from tests.engine.request.scripted import END, SCHEMA, TOOLS, Model, Wanderer, model
 from tests.golden.models import CONFIGS
@@ -17,6 +18,7 @@ from tests.text.samples import VOCABULARY, call, resources
 
 DOCUMENT = '{"name": "Ann", "day": "2024-02-29", "size": 42, "tags": [true]}'
 THOUGHT = "One thing and then another, at some length."
+NESTED = Grammar("gbnf", 'root ::= "(" ([a-d ]* root?) " "? [a-d]? ")"')
 CASES = {
     "stop token": (f"Hello there{END}and more", {}),
     "stop string": ("Hello there, and more", {"stop": ("e, a",)}),
@@ -34,6 +36,8 @@ CASES = {
         f"Hm{END}</think>\n\nSure! {DOCUMENT}",
         {"thinking": True, "json_schema": SCHEMA, "wanders": True},
     ),
+    "grammar": (f"Hm\n</think>\n\n(a b(c)x d){END}", {"thinking": True, "grammar": NESTED}),
+    "grammar and budget": ("", {"thinking": True, "thinking_budget": 7, "grammar": NESTED, "wanders": True}),
     "schema and budget": ("", {"thinking": True, "thinking_budget": 7, "json_schema": SCHEMA, "wanders": True}),
 }
 

@@ -1,5 +1,6 @@
 """A field that one generating route knows is honoured or refused on all of them."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -11,6 +12,7 @@ from ninfer_cli.server.api.common.unsupported import NEUTRAL
 from ninfer_cli.server.api.completions import llama_cpp as llama_cpp_completion
 from ninfer_cli.server.api.completions import openai as openai_completions
 from ninfer_cli.server.api.responses.request import ResponsesBody
+from ninfer_cli.text.grammar.notations.grammar import Grammar
 from tests.server.support.served import GENERATING, HELLO
 
 CHAT, MESSAGES, RESPONSES, COMPLETIONS, LLAMA = GENERATING
@@ -45,6 +47,12 @@ EVERYWHERE = {
     "cache_salt": ("tenant", {"cache_salt": "tenant"}),
     "response_format": (FORMAT, {"json_schema": SCHEMA}),
     "json_schema": (SCHEMA, {"json_schema": SCHEMA}),
+    "guided_json": (json.dumps(SCHEMA), {"json_schema": SCHEMA}),
+    "guided_choice": (["a", "b"], {"grammar": Grammar("choice", ("a", "b"))}),
+    "structured_outputs": ({"json": SCHEMA, "regex": None}, {"json_schema": SCHEMA}),
+    **dict.fromkeys(("regex", "guided_regex"), ("a+", {"grammar": Grammar("regex", "a+")})),
+    **dict.fromkeys(("grammar", "ebnf"), ('root ::= "a"', {"grammar": Grammar("gbnf", 'root ::= "a"')})),
+    "guided_grammar": ('start: "a"', {"grammar": Grammar("lark", 'start: "a"')}),
 }
 IN_CONVERSATIONS = {
     **dict.fromkeys(BUDGETS, (9, {"thinking": True, "thinking_budget": 9})),

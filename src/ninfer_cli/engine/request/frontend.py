@@ -114,9 +114,11 @@ class Frontend:
         continues = settings.continue_final and conversation.ends_in_assistant_text
         last = conversation.messages[-1]
         answer_begun = continues and last["content"].strip() and open_reasoning(last, self.tokenizer.syntax) is None
-        if settings.json_schema is not None and answer_begun:
-            raise GrammarError("a JSON schema cannot be enforced on an answer that is already begun; leave one out")
+        if settings.constrains_answer and answer_begun:
+            what = "a JSON schema" if settings.grammar is None else settings.grammar.name
+            raise GrammarError(f"{what} cannot be enforced on an answer that is already begun; leave one out")
         offered = tools_by_name([*conversation.unlisted_tools, *conversation.tools])
+        offered |= {name: Tool(schema, strict=True) for name, schema in settings.tool_schemas.items()}
         constraints = Constraints(
             schema=settings.json_schema,
             tools=_callable(offered, settings),
@@ -124,7 +126,10 @@ class Frontend:
             one_call=settings.tool_name is not None or not settings.parallel_tool_calls,
             xml=bool(offered) and self.template.teaches_xml_calls,
             needs_marker=bool(offered) and self._needs_marker(settings),
+            grammar=settings.grammar,
         )
+        if settings.grammar is not None and constraints.tools:
+            raise GrammarError(f"{settings.grammar.name} allows no tool calls; leave the tools out, or choose none")
         prompt = self.template.render(
             conversation,
             thinking=settings.thinks,
@@ -136,8 +141,8 @@ class Frontend:
         )
         reasons = prompt.in_reasoning or (settings.thinks and not continues and self.template.model_opens_reasoning)
         preset = self._presets.thinking if reasons else self._presets.answering
-        # Calls and JSON repeat their syntax and copy text exactly, which a penalty would punish.
-        sampling = settings.sampling(preset, preset_penalties=not offered and settings.json_schema is None)
+        # Calls, JSON and grammars repeat their syntax and copy text exactly, which a penalty would punish.
+        sampling = settings.sampling(preset, preset_penalties=not offered and not settings.constrains_answer)
         if offered and settings.tool_choice == "none":
             sampling = self._without_calls(sampling)
         constraints = replace(constraints, in_reasoning=prompt.in_reasoning)
@@ -177,7 +182,8 @@ class Frontend:
         if start is not None and token_ids and isinstance(prompt[0], str) and token_ids[0] != start:
             token_ids.insert(0, start)
         raw = Prompt("".join(texts), token_ids, in_reasoning=False, breakpoints=raw_breakpoints(token_ids))
-        matcher = None if settings.json_schema is None else self._grammars.compile(Constraints(settings.json_schema))
+        constraints = Constraints(settings.json_schema, grammar=settings.grammar)
+        matcher = self._grammars.compile(constraints) if constraints.active else None
         sampling = settings.sampling(self._presets.answering, preset_penalties=False)
         return Request(raw, settings, sampling, self.tokenizer, matcher=matcher)
 

@@ -58,6 +58,7 @@ class Reply:
             stop=settings.stop,
             reasoning_stop=settings.reasoning_stop,
             raw=self._raw,
+            exact_gap=settings.grammar is not None,
         )
         self._logprobs: list[TokenLogprob] = []
         """The logprobs of the tokens whose text is still held back."""

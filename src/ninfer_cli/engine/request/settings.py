@@ -10,6 +10,7 @@ from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.json import check_value
 from ninfer_cli.model.presets import MAX_TOP_K, SAMPLING_RANGES
 from ninfer_cli.ops.batch import ALL_TOKENS, MAX_BIASES, MAX_TOP_LOGPROBS, Sampling
+from ninfer_cli.text.grammar.notations.grammar import Grammar
 from ninfer_cli.text.output.syntax import EFFORTS
 
 NO_EFFORT = "none"
@@ -59,11 +60,15 @@ class Settings:
     ignore_eos: bool = False
     json_schema: dict[str, Any] | None = None
     """The schema that the answer must match. `{"type": "object"}` is JSON mode."""
+    grammar: Grammar | None = None
+    """The grammar that the answer must match."""
     parse_tools: bool = False
     """Whether calls to the conversation's tools are delivered as calls, or left in the text."""
     tool_choice: Literal["auto", "none", "required"] = "auto"
     tool_name: str | None = None
     """Forces a call to this tool."""
+    tool_schemas: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    """Schemas that the arguments of these tools are held to, in place of those that the prompt shows."""
     forbidden_tools: frozenset[str] = frozenset()
     """Tools that the client has but does not allow now. It would run a call to one, so that counts as malformed."""
     parallel_tool_calls: bool = True
@@ -92,6 +97,8 @@ class Settings:
         if not isinstance(self.json_schema, dict | None):
             raise NinferError('the JSON schema must be an object, such as {"type": "object"}')
         check_value(self.json_schema, "the JSON schema")
+        if self.grammar is not None and self.json_schema is not None:
+            raise NinferError("a JSON schema and a grammar both constrain the answer; give only one")
         check_value(dict(self.template_variables), "a template variable")
         _check_stops("stop", self.stop)
         _check_stops("reasoning_stop", self.reasoning_stop)
@@ -106,6 +113,10 @@ class Settings:
     @property
     def thinks(self) -> bool:
         return bool(self.thinking) and self.reasoning_effort != NO_EFFORT
+
+    @property
+    def constrains_answer(self) -> bool:
+        return self.json_schema is not None or self.grammar is not None
 
     def check_for_reader(self) -> None:
         """Refuse what only the server's protocols have a use for: no output, or JSON that may be cut short."""

@@ -1,1 +1,1 @@
-"""Constrained decoding: JSON schemas and forced tool calls."""
+"""Constrained decoding: JSON schemas, clients' grammars and forced tool calls."""

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from ninfer_cli.text.grammar.notations.grammar import Grammar
 from ninfer_cli.text.grammar.schemas import Schema
 from ninfer_cli.text.tools.calls import Tool
 
@@ -18,10 +19,12 @@ class Constraints:
     in_reasoning: bool = False
     needs_marker: bool = False
     """Whether only its opening marker tells a call from an answer that fits `schema`."""
+    grammar: Grammar | None = None
+    """The grammar of the answer. It excludes a schema and tools."""
 
     @property
     def allows_text(self) -> bool:
-        return self.schema is None and not self.must_call
+        return self.schema is None and self.grammar is None and not self.must_call
 
     @property
     def active(self) -> bool:

@@ -34,10 +34,28 @@ def write_grammar(constraints: Constraints, syntax: Syntax, *, all_arguments: bo
     return "\n".join([options, f"start: {' '.join(start)} ({' | '.join(answers)})", *rules.lines])
 
 
+def write_given_grammar(answer: str, before: str = '""') -> str:
+    """`answer` is from `Grammar.rules`. Nothing is forced, as `a{99999}` would be spelled out at once."""
+    return f'%llguidance {{"no_forcing": true}}\nstart: {before} answer\n{answer}'
+
+
+def write_given_after_reasoning(answer: str, syntax: Syntax) -> str:
+    """The answer may start with whitespace of its own, so the reasoning ends with exactly `ANSWER_GAP`."""
+    close = escaped(syntax.think_close)
+    other = rf".*{close}\n?[^\n]"
+    if syntax.think_on_lines:
+        other = rf"{_closes_without_space(close)}|.*{close}([{SPACES}--\n]|\n[^\n])"
+    reasoning = rf"reasoning[lazy]: /(?s:.*){close}\n\n/ & ~/(?s:({other}).*)/"
+    return write_given_grammar(f"{answer}\n{reasoning}", "reasoning")
+
+
 def _reasoning(syntax: Syntax) -> str:
     """Where the closing marker may be a mention, whitespace must follow it, and the parser may close at no other."""
     close = escaped(syntax.think_close)
     if not syntax.think_on_lines:
         return f"/(?s:.*){close}/"
-    other = rf"(.*\n)?{close}[^{SPACES}]|.*{close}([^{SPACES}{MENTION_MARKS}]|[{MENTION_MARKS}][{ANSWER_STARTS}])"
-    return f"/(?s:.*){close}[{SPACES}]/ & ~/(?s:({other}).*)/"
+    return f"/(?s:.*){close}[{SPACES}]/ & ~/(?s:({_closes_without_space(close)}).*)/"
+
+
+def _closes_without_space(close: str) -> str:
+    return rf"(.*\n)?{close}[^{SPACES}]|.*{close}([^{SPACES}{MENTION_MARKS}]|[{MENTION_MARKS}][{ANSWER_STARTS}])"

@@ -2,6 +2,7 @@
 
 import re
 import threading
+import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import replace
@@ -12,9 +13,11 @@ from numpy.typing import NDArray
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.text.grammar.constraints import Constraints
-from ninfer_cli.text.grammar.lark import write_grammar
+from ninfer_cli.text.grammar.lark import write_given_after_reasoning, write_given_grammar, write_grammar
 from ninfer_cli.text.grammar.normalise import answer_schema, without_inert_keywords
+from ninfer_cli.text.grammar.notations.grammar import Grammar
 from ninfer_cli.text.grammar.schemas import GrammarError
+from ninfer_cli.text.grammar.trial import MAX_SECONDS, compiles_safely
 from ninfer_cli.text.output.syntax import ANSWER_GAP
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
 
@@ -26,6 +29,8 @@ Mask = NDArray[np.uint32]
 
 _MAX_REASON_CHARACTERS = 200
 _POSITION = re.compile(r"^at \d+\(\d+\): ")
+_QUOTED_REGEX = re.compile(r'invalid regex ".*" \(in regex\): (?:regex parse error:(?s:.*)\nerror: )?')
+_REASONS = {"NoExtensionBias": "no text fits from here on"}
 _SPECIAL = b"\xff"
 """llguidance matches no text against a token that starts with this."""
 _PARSER_LIMITS: dict[str, Any] = {
@@ -36,6 +41,11 @@ _PARSER_LIMITS: dict[str, Any] = {
 }
 """Running out of these fails a reply midway, so they are sized for the largest schemas that `check_schemas` lets
 through. They stay finite because a mask is computed on the thread that serves every request."""
+_GIVEN_LIMITS = _PARSER_LIMITS | {"max_items_in_row": 2000, "step_max_items": 1 << 16, "step_lexer_fuel": 1 << 21}
+"""A client's grammar can be made ambiguous at will, so each of its masks gets less."""
+MAX_MASK_SECONDS = 0.25
+"""The processor time for a mask of a client's grammar. llguidance's counts miss the work of a very ambiguous one."""
+_SCHEMA = "the JSON schema or tool choice"
 
 
 class GrammarMatcher:
@@ -44,7 +54,9 @@ class GrammarMatcher:
     All state is in llguidance's matcher, reasoning included, and no rule uses what would disable its rollback.
     """
 
-    def __init__(self, start: "LLMatcher", tokenizer: Tokenizer, mask: Mask | None = None) -> None:
+    def __init__(self, start: "LLMatcher", tokenizer: Tokenizer, name: str, mask: Mask | None = None) -> None:
+        """`name` is what messages call the grammar."""
+        self._name = name
         self._start = start
         self._inner = start.deep_copy()
         self._tokenizer = tokenizer
@@ -55,7 +67,7 @@ class GrammarMatcher:
 
     def fresh(self) -> "GrammarMatcher":
         """Copy a matcher that has taken no token."""
-        return GrammarMatcher(self._start, self._tokenizer, self._mask)
+        return GrammarMatcher(self._start, self._tokenizer, self._name, self._mask)
 
     def masks(self, drafts: list[int]) -> list[Mask]:
         """The masks for the next token and after each draft, up to the first that is forbidden or ends the output.
@@ -108,13 +120,16 @@ class GrammarMatcher:
         self._inner.consume_tokens(self._taken)
 
     def _next_mask(self) -> Mask:
+        started = time.thread_time()
         mask = np.frombuffer(self._inner.compute_bitmask(), np.uint32).copy()
         if self._inner.is_error():
-            raise _failure(self._inner.get_error())
+            raise _failure(self._name, self._inner.get_error())
+        if self._name != _SCHEMA and time.thread_time() - started > MAX_MASK_SECONDS:
+            raise _failure(self._name, f"it is so ambiguous that one token takes more than {MAX_MASK_SECONDS} s")
         word, bit = divmod(self._tokenizer.tokenizer_size, 32)
         if int(mask[word]) >> bit & 1:
             if not self.satisfied:
-                raise _failure("no token can go on from here")
+                raise _failure(self._name, "no token can go on from here")
             mask[word] ^= 1 << bit
             for token_id in self._tokenizer.stop_ids:
                 mask[token_id // 32] |= 1 << token_id % 32
@@ -144,6 +159,8 @@ class GrammarCompiler:
 
     def compile(self, constraints: Constraints) -> GrammarMatcher:
         """Tools that are not strict follow their schemas too if a call is forced and all of those can be enforced."""
+        if constraints.grammar is not None:
+            return self._compile_given(constraints.grammar, in_reasoning=constraints.in_reasoning)
         constraints = _enforceable(constraints)
         if constraints.must_call and not all(tool.strict for tool in constraints.tools.values()):
             with suppress(GrammarError):
@@ -151,21 +168,45 @@ class GrammarCompiler:
         return self._compile(constraints, all_arguments=False)
 
     def _compile(self, constraints: Constraints, *, all_arguments: bool) -> GrammarMatcher:
-        from llguidance import LLMatcher, LLParserLimits
-
         padded = not self._tokenizer.byte_level
         grammar = write_grammar(constraints, self._tokenizer.syntax, all_arguments=all_arguments, padded=padded)
-        limits = LLParserLimits(**_PARSER_LIMITS, verbose_errors=False)
-        inner = LLMatcher(self.warm_up(), grammar, log_level=0, limits=limits)
-        if inner.is_error():
-            raise _failure(inner.get_error())
-        matcher = GrammarMatcher(inner, self._tokenizer)
+        matcher = self._matcher(grammar, _SCHEMA, _PARSER_LIMITS)
         if constraints.in_reasoning and not padded:  # What is wrong at the answer's start should show now.
             trial = matcher.fresh()
             trial.close_reasoning()
             for token_id in self._tokenizer.encode(ANSWER_GAP):  # The most whitespace that may come before it.
                 trial.take(token_id)
         return matcher
+
+    def _compile_given(self, grammar: Grammar, *, in_reasoning: bool) -> GrammarMatcher:
+        """A padded tokenizer drops the output's first space, so an answer that may start with one needs it."""
+        answer = safe_rules(grammar)
+        if in_reasoning:
+            rules = write_given_after_reasoning(answer, self._tokenizer.syntax)
+            matcher = self._matcher(rules, grammar.name, _GIVEN_LIMITS)
+            matcher.fresh().close_reasoning()  # What is wrong at the answer's start should show now.
+            return matcher
+        matcher = self._matcher(write_given_grammar(answer), grammar.name, _GIVEN_LIMITS)
+        if self._tokenizer.byte_level:
+            return matcher
+        spaced = any(_allows(matcher.masks([])[0], space) for space in self.warm_up().tokenize_bytes(b" "))
+        return self._matcher(write_given_grammar(answer, '" "' if spaced else '" "?'), grammar.name, _GIVEN_LIMITS)
+
+    def _matcher(self, grammar: str, name: str, limits: dict[str, Any]) -> GrammarMatcher:
+        from llguidance import LLMatcher, LLParserLimits
+
+        inner = LLMatcher(self.warm_up(), grammar, log_level=0, limits=LLParserLimits(**limits, verbose_errors=False))
+        if inner.is_error():
+            raise _failure(name, inner.get_error())
+        return GrammarMatcher(inner, self._tokenizer, name)
+
+
+def safe_rules(grammar: Grammar) -> str:
+    """A grammar's rules, unless they would crash or stall llguidance."""
+    answer = grammar.rules()
+    if grammar.notation != "choice" and not compiles_safely(write_given_grammar(answer)):
+        raise _failure(grammar.name, f"it nests too deeply, or takes more than {MAX_SECONDS} s to compile")
+    return answer
 
 
 def _enforceable(constraints: Constraints) -> Constraints:
@@ -205,7 +246,11 @@ class _Vocabulary:
         return [self._byte_ids[byte] for byte in data if byte in self._byte_ids]
 
 
-def _failure(reason: str) -> GrammarError:
-    """An error with the library's reason, less the position in a grammar that the client never saw."""
-    line = _POSITION.sub("", reason.strip().partition("\n")[0])[:_MAX_REASON_CHARACTERS].rstrip(": ")
-    return GrammarError(f"the JSON schema or tool choice cannot be enforced ({line}); simplify the schema")
+def _failure(name: str, reason: str) -> GrammarError:
+    """An error with the library's reason, less its position in, and quotes of, a grammar that the client never saw."""
+    reason = _POSITION.sub("", reason.strip())
+    if name != _SCHEMA and (quote := _QUOTED_REGEX.match(reason)):
+        reason = reason[quote.end() :].partition(" in regex /")[0]
+    line = reason.partition("\n")[0][:_MAX_REASON_CHARACTERS].rstrip(": ")
+    line = _REASONS.get(line, line)
+    return GrammarError(f"{name} cannot be enforced ({line}); simplify {'the schema' if name == _SCHEMA else 'it'}")

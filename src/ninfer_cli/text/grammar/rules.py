@@ -42,10 +42,12 @@ class Rules:
         self._size = 0
 
     def add(self, definition: str, kind: str = "rule", suffix: str = "") -> str:
-        name = f"{kind}{len(self.lines)}"
+        return self.define(f"{kind}{len(self.lines)}", definition, suffix)
+
+    def define(self, name: str, definition: str, suffix: str = "") -> str:
         self._size += len(definition)
         if self._size > MAX_GRAMMAR_CHARACTERS:
-            raise GrammarError(f"the tools' grammar is longer than the limit of {MAX_GRAMMAR_CHARACTERS:,} characters")
+            raise GrammarError(f"the grammar to enforce grows past the limit of {MAX_GRAMMAR_CHARACTERS:,} characters")
         self.lines.append(f"{name}{suffix}: {definition}")
         return name
 

@@ -22,7 +22,7 @@ _TYPE_OF = {str: "string", bool: "boolean", int: "integer", float: "number", lis
 
 
 class GrammarError(NinferError):
-    """A JSON schema or a tool choice cannot be enforced."""
+    """A JSON schema, a grammar or a tool choice cannot be enforced."""
 
 
 def branches(schema: object, root: Schema) -> list[Schema]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-from ninfer_cli.text.output.syntax import ANSWER_STARTS, MENTION_MARKS, Syntax
+from ninfer_cli.text.output.syntax import ANSWER_GAP, ANSWER_STARTS, MENTION_MARKS, Syntax
 
 MAX_OPENING_GAP = 8
 """The most whitespace before an opening tag."""
@@ -60,7 +60,8 @@ class OutputParser:
     """Reasoning closes at a closing marker that is no mere mention of it. Whitespace after either marker is dropped.
 
     With `may_open`, an opening marker at the start of the output opens the reasoning. With `raw`, all text counts
-    as answer and nothing is removed, but each kind of stop still watches only its own part.
+    as answer and nothing is removed, but each kind of stop still watches only its own part. With `exact_gap`, the
+    answer starts right after the `ANSWER_GAP` that a grammar puts behind the closing marker.
     """
 
     def __init__(
@@ -72,6 +73,7 @@ class OutputParser:
         stop: Sequence[str] = (),
         reasoning_stop: Sequence[str] = (),
         raw: bool = False,
+        exact_gap: bool = False,
     ) -> None:
         self.in_reasoning = in_reasoning
         self._syntax = syntax
@@ -79,6 +81,8 @@ class OutputParser:
         self._raw = raw
         self.in_gap = in_reasoning
         """Whether the answer has yet to start."""
+        self._gap = "" if exact_gap else None
+        """With `exact_gap`, the part of it that has come."""
         self._may_open = may_open
         self._just_opened = False
         self._held = ""
@@ -108,11 +112,19 @@ class OutputParser:
                 frame = self._syntax.think_close
         if not self.in_reasoning and self.matched_stop is None:
             if self.in_gap:
-                gap = len(text) - len(text.lstrip())
+                gap = self._skip_gap(text)
                 frame, text = frame + text[:gap], text[gap:]
-                self.in_gap = not text
             answer = self._answer_stops.feed(text, last=last)
         return Delta("", opening + reasoning + frame + answer) if self._raw else Delta(reasoning, answer)
+
+    def _skip_gap(self, text: str) -> int:
+        """The length of the whitespace at the start of `text` that still comes before the answer."""
+        if self._gap is None:
+            self.in_gap = not text.strip()
+            return len(text) - len(text.lstrip())
+        _, whole, answer = (self._gap + text).partition(ANSWER_GAP)
+        self._gap, self.in_gap = self._gap + text, not whole
+        return len(text) - len(answer)
 
     def _open(self, text: str, last: bool) -> tuple[str, str]:
         """The model's own opening tag with its whitespace, and the text that is certainly not part of that."""

@@ -67,6 +67,7 @@ class TurnParser:
         stop: Sequence[str],
         reasoning_stop: Sequence[str],
         raw: bool,
+        exact_gap: bool = False,
     ) -> None:
         self.complete_calls = 0
         tools = {} if raw else calling.tools
@@ -77,6 +78,7 @@ class TurnParser:
             stop=() if tools else stop,
             reasoning_stop=reasoning_stop,
             raw=raw,
+            exact_gap=exact_gap,
         )
         self._calling = calling
         self._stops = StopMatcher(stop if tools else ())

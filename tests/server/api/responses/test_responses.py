@@ -134,9 +134,27 @@ def test_a_tool_loop_renders_each_reply_as_it_was_written(server, ask, way):
 
 
 def test_a_response_repeats_only_the_tools_and_grammars_in_force(server, ask):
-    response = ask(tools=[PATCH, {"type": "web_search"}])
-    assert [(tool.name, tool.format.type) for tool in response.tools] == [("apply_patch", "text")]
-    assert "*** Begin Patch" in server.prompts[0]
+    definitions = {"nested": 'start: "(" start? ")"', "unknown": "start: %json {}"}
+    loose = [PATCH | {"name": name, "format": GRAMMAR | {"definition": one}} for name, one in definitions.items()]
+    server.say(THOUGHT + call("nested", input="(("))
+    response = ask(tools=[PATCH, {"type": "web_search"}, *loose])
+    formats = {tool.name: tool.format.type for tool in response.tools}
+    assert formats == {"apply_patch": "grammar", "nested": "text", "unknown": "text"}
+    assert response.output[-1].input == "(("
+    assert ("*** Begin Patch" in server.prompts[0], "pattern" in server.prompts[0]) == (True, False)
+
+
+def test_a_custom_tool_is_held_to_its_lark_grammar(server, ask):
+    lark = 'start: "<" line+ ">"\nline: ("+" | "-") /[a-z]*/ LF\n%import common.LF'
+    edit = PATCH | {"format": GRAMMAR | {"definition": lark}}
+    server.say(*(THOUGHT + call("apply_patch", input=text) for text in ("<+a\n-\n>", "<+a\n*b\n>")))
+    assert [ask(tools=[edit], max_output_tokens=150).output[1].input for _ in range(2)] == ["<+a\n-\n>", "<+a\n+b\n>"]
+
+
+def test_the_grammars_of_custom_tools_have_a_limit(server):
+    tools = [PATCH | {"name": name, "format": GRAMMAR | {"definition": " " * 70_000}} for name in "ab"]
+    response = server.http.post("/v1/responses", json={"input": "Hello", "tools": tools})
+    assert (response.status_code, "131,072 characters" in response.text) == (400, True)
 
 
 def test_a_custom_tool_is_held_to_its_regular_expression(server, ask):

@@ -5,12 +5,16 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.json import parse_json
 from ninfer_cli.engine.request.settings import MAX_COUNT, MAX_STOPS, SEED_BITS
 from ninfer_cli.model.presets import SAMPLING_RANGES
 from ninfer_cli.ops.batch import MAX_BIASES
-from ninfer_cli.server.api.common.unsupported import refuse_unsupported
+from ninfer_cli.server.api.common.unsupported import refuse_unsupported, unsupported
 from ninfer_cli.server.http.bodies import Many
 from ninfer_cli.server.http.errors import ApiError
+from ninfer_cli.text.grammar.limits import MAX_CHARACTERS
+from ninfer_cli.text.grammar.notations.grammar import MAX_OPTIONS, Grammar
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
 
 MAX_CHOICES = 128
@@ -21,6 +25,7 @@ REPEAT_LAST_N = 64
 """The window that llama.cpp and Ollama give `repeat_penalty` by default."""
 RANDOM_SEEDS = (-1, 2**32 - 1)
 """llama.cpp's seed has 32 bits, so its clients also write -1 as an unsigned number."""
+_CONSTRAINT_FIELDS = ("guided_json", "guided_choice", "guided_regex", "guided_grammar", "regex", "grammar", "ebnf")
 
 Json = dict[str, Any]
 Value = TypeVar("Value")
@@ -69,6 +74,28 @@ class ResponseFormat(NamedSchema):
         return {"type": "object"} if schema is None else schema
 
 
+SchemaOrText = Json | Annotated[str, Field(max_length=MAX_CHARACTERS)]
+Options = Annotated[list[str], Field(fail_fast=True, min_length=1, max_length=MAX_OPTIONS)]
+
+
+class StructuredOutputs(BodyFields):
+    """vLLM's object, which replaces its `guided_` fields."""
+
+    json_: SchemaOrText | None = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: str = ""
+    choice: Options | None = None
+    grammar: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, given: object) -> object:
+        for name in ("structural_tag", "whitespace_pattern", "disable_any_whitespace", "disable_additional_properties"):
+            if isinstance(given, dict) and given.get(name):
+                raise unsupported("structured_outputs", f"not with {name}, so leave that out")
+        return given
+
+
 class GenerationFields(BodyFields):
     """Every generating route takes these fields, and refuses the known ones that its own body does not declare."""
 
@@ -97,6 +124,14 @@ class GenerationFields(BodyFields):
     cache_salt: str | None = Field(None, min_length=1, max_length=MAX_SALT_CHARACTERS)
     response_format: ResponseFormat | None = None
     json_schema: dict[str, Any] | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: SchemaOrText | None = None
+    guided_choice: Options | None = None
+    guided_regex: str = ""
+    guided_grammar: str = ""
+    regex: str = ""
+    grammar: str = ""
+    ebnf: str = ""
 
     @model_validator(mode="before")
     @classmethod
@@ -126,7 +161,7 @@ class GenerationFields(BodyFields):
             "logit_bias": _biases(self.logit_bias, tokenizer) or None,
             "stop": [stop for stop in dict.fromkeys(stops + self.stop_sequences) if stop] or None,
             "stop_token_ids": self.stop_token_ids or None,
-            "json_schema": self._schema(),
+            **self._constraint(),
         }
 
     def _repetition(self) -> dict[str, Any]:
@@ -139,14 +174,25 @@ class GenerationFields(BodyFields):
         window = first(self.repeat_last_n, REPEAT_LAST_N if windowed else None)
         return {"repetition_penalty": penalty, "repeat_last_n": window}
 
-    def _schema(self) -> dict[str, Any] | None:
-        chosen, schema = "json_schema", self.json_schema
-        for name, wanted in self.formats().items():
-            if wanted is not None and (other := wanted.constraint(name)) is not None:
-                if schema not in (None, other):
+    def _constraint(self) -> dict[str, Any]:
+        """Several fields may constrain the answer only if they say the same."""
+        inner = self.structured_outputs
+        given = {
+            "json_schema": self.json_schema,
+            **{name: wanted and wanted.constraint(name) for name, wanted in self.formats().items()},
+            **{name: getattr(self, name) for name in _CONSTRAINT_FIELDS},
+            **{f"structured_outputs.{name}": getattr(inner, name) for name in ("choice", "regex", "grammar")},
+            "structured_outputs.json": inner.json_,
+            "structured_outputs.json_object": {"type": "object"} if inner.json_object else None,
+        }
+        chosen, constraint = "", None
+        for name, value in given.items():
+            if value not in (None, ""):
+                other = _read_constraint(name, value)
+                if constraint not in (None, other):
                     raise invalid(chosen, f"and {name} both constrain the answer; give only one")
-                chosen, schema = name, other
-        return schema
+                chosen, constraint = name, other
+        return {"grammar" if isinstance(constraint, Grammar) else "json_schema": constraint}
 
 
 class StreamOptions(BodyFields):
@@ -168,6 +214,23 @@ def _declared(model: type[BaseModel]) -> set[str]:
     aliases = [field.validation_alias for field in model.model_fields.values()]
     spellings = (str(name) for alias in aliases if isinstance(alias, AliasChoices) for name in alias.choices)
     return {*model.model_fields, *spellings}
+
+
+def _read_constraint(name: str, value: Any) -> Json | Grammar:
+    """The schema or grammar in a field, whose name ends with its notation."""
+    try:
+        if name.endswith("choice"):
+            return Grammar("choice", tuple(value))
+        if name.endswith("regex"):
+            return Grammar("regex", value)
+        if name.endswith(("grammar", "ebnf")):
+            return Grammar.of_rules(value)
+        schema = parse_json(value, "the JSON schema", last_key_wins=True) if isinstance(value, str) else value
+    except NinferError as error:
+        raise invalid(name, f"is refused: {error}") from None
+    if not isinstance(schema, dict):
+        raise invalid(name, "must be a JSON schema, which is an object")
+    return schema
 
 
 def _biases(given: dict[str, Any] | list[Any], tokenizer: Tokenizer) -> dict[int, float]:

@@ -21,15 +21,9 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "use_beam_search": (False,),
     "post_thinking": (False,),
     # Constraints
-    "grammar": ("",),
-    "regex": ("",),
-    "ebnf": ("",),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
+    "grammar_lazy": (False,),
+    "guided_whitespace_pattern": (),
     "structural_tag": (),
-    "structured_outputs": ({},),
     "allowed_token_ids": (),
     "bad_words": ([],),
     "min_tokens": (0,),
@@ -102,12 +96,8 @@ _ROUTE_NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 """Only some routes implement these fields. The other routes take them at these values, or as null."""
 
-_USE_SCHEMA = "use response_format with a JSON schema"
 _INSTEAD = {
-    "grammar": _USE_SCHEMA,
-    "guided_json": _USE_SCHEMA,
-    "guided_choice": _USE_SCHEMA,
-    "structured_outputs": _USE_SCHEMA,
+    "grammar_lazy": "write the free text into the grammar, or use tools",
     "functions": "use tools",
     "function_call": "use tool_choice",
     "background": "leave it out and wait for the response",

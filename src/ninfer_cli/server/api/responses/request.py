@@ -1,5 +1,6 @@
 """The body of a Responses request, the settings that it asks for, and what a response repeats of it."""
 
+from collections.abc import Container
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
@@ -39,7 +40,8 @@ class ResponsesBody(ConversationFields):
         settings = self.conversation_settings(conversation, tokenizer)
         return settings | {"top_logprobs": self.top_logprobs if logprobs else None}
 
-    def echo(self) -> dict[str, Any]:
+    def echo(self, enforced: Container[str]) -> dict[str, Any]:
+        """`enforced` holds the definitions of the tools' grammars that are in force."""
         return {
             "instructions": self.instructions,
             "previous_response_id": self.previous_response_id,
@@ -51,7 +53,7 @@ class ResponsesBody(ConversationFields):
             "metadata": self.metadata,
             "reasoning": {"effort": self.reasoning.effort, "summary": None},
             "text": self.sent_text,
-            "tools": in_force(self.sent_tools),
+            "tools": in_force(self.sent_tools, enforced),
             "tool_choice": self.tool_choice,
             "parallel_tool_calls": self.parallel_tool_calls,
         }

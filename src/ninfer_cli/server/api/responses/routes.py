@@ -32,7 +32,8 @@ async def create_response(http: Http) -> Response:
     request = await served.prepare(parsed.conversation, **parsed.settings)
     stream = served.start(http, request)
     sampling = request.sampling
-    echo = body.echo() | {"model": served.card.id, "temperature": sampling.temperature, "top_p": sampling.top_p}
+    echo = body.echo(parsed.toolbox.enforced)
+    echo |= {"model": served.card.id, "temperature": sampling.temperature, "top_p": sampling.top_p}
     sealed = "reasoning.encrypted_content" in body.include
     writer = ResponseWriter(echo, parsed.toolbox.targets, served.tokenizer, sealed=sealed)
     events = _events(served, _store(http), stream, writer, parsed.items if body.store else None)

@@ -1,13 +1,17 @@
 """The model knows only functions. Namespaces, freeform tools and tool search become functions, and calls turn back."""
 
 import logging
+from collections.abc import Container
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 from ninfer_cli.server.api.common.fields import invalid
 from ninfer_cli.server.api.common.transcript import PARAGRAPH, Function, function_of
 from ninfer_cli.server.api.responses import items
+from ninfer_cli.text.grammar.matcher import safe_rules
+from ninfer_cli.text.grammar.notations.grammar import MAX_SOURCE_CHARACTERS, Grammar
+from ninfer_cli.text.grammar.schemas import GrammarError, Schema
 
 SEARCH = "tool_search"
 INPUT = "input"
@@ -26,6 +30,8 @@ class CallTarget:
     item_type: str
     name: str
     namespace: str = ""
+    format: items.InputFormat | None = None
+    """A freeform tool's format."""
 
 
 def flat_name(namespace: str, name: str) -> str:
@@ -39,6 +45,8 @@ class Toolbox:
         self.listed: dict[str, Function] = {}
         self.unlisted: dict[str, Function] = {}
         self.targets: dict[str, CallTarget] = {}
+        self.enforced: set[str] = set()
+        """The definitions of the grammars that calls are held to, once `choose` has been called."""
         loadable = any(isinstance(tool, items.ToolSearch) and tool.execution == "client" for tool in tools)
         for index, tool in enumerate(tools):
             if tool.type in _TRAINED_TOOLS:
@@ -84,8 +92,25 @@ class Toolbox:
             "parse_tools": bool(self.listed or self.unlisted),
             "tool_choice": mode,
             "tool_name": forced,
+            "tool_schemas": self._input_schemas(),
             "forbidden_tools": frozenset(self.targets.keys() - self.listed.keys() - self.unlisted.keys()),
         }
+
+    def _input_schemas(self) -> dict[str, Schema]:
+        """Freeform tools are held to their grammars as strings with a `pattern`, which every form of call can do."""
+        formats = {name: self.targets[name].format for name in self.listed | self.unlisted}
+        grammars = {name: one for name, one in formats.items() if one is not None and one.type == "grammar"}
+        if sum(len(one.definition) for one in grammars.values()) > MAX_SOURCE_CHARACTERS:
+            raise invalid("tools", f"may have grammars of at most {MAX_SOURCE_CHARACTERS:,} characters in all")
+        regexes, room = {}, MAX_SOURCE_CHARACTERS - len(grammars)
+        for name, wanted in grammars.items():
+            regex = wanted.definition if wanted.syntax == "regex" else _lark_as_regex(name, wanted.definition, room)
+            if regex is not None:
+                regexes[name], room = regex, room - len(regex)
+                self.enforced.add(wanted.definition)
+        if regexes:
+            safe_rules(Grammar("regex", "|".join(regexes.values())))
+        return {name: _parameters({"type": "string", "pattern": f"^(?:{regex})$"}) for name, regex in regexes.items()}
 
     def _named(self, references: list[dict[str, Any]]) -> set[str]:
         """A tool in a namespace may go by its own name, unless a tool outside has it."""
@@ -100,14 +125,14 @@ class Toolbox:
         return found
 
 
-def in_force(sent: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def in_force(sent: list[dict[str, Any]], enforced: Container[str]) -> list[dict[str, Any]]:
     """The tools that a response echoes, less the ignored ones and any grammar that is not enforced."""
     tools = []
     for tool in sent:
         if tool["type"] == "namespace":
             members = [member for member in tool["tools"] if member["type"] in ("function", "custom")]
-            tools.append(tool | {"tools": in_force(members)})
-        elif tool["type"] == "custom" and (tool.get("format") or {}).get("syntax") != "regex":
+            tools.append(tool | {"tools": in_force(members, enforced)})
+        elif tool["type"] == "custom" and (tool.get("format") or {}).get("definition") not in enforced:
             tools.append(tool | {"format": {"type": "text"}})
         elif tool["type"] in ("function", "custom") or (tool["type"], tool.get("execution")) == (SEARCH, "client"):
             tools.append(tool)
@@ -129,7 +154,7 @@ def _functions(tool: items.ToolSpec, namespace: str = "") -> list[tuple[Function
             return [(function, CallTarget("function_call", tool.name, namespace), tool.defer_loading)]
         case items.CustomTool():
             function = _freeform(flat_name(namespace, tool.name), tool)
-            return [(function, CallTarget("custom_tool_call", tool.name, namespace), tool.defer_loading)]
+            return [(function, CallTarget("custom_tool_call", tool.name, namespace, tool.format), tool.defer_loading)]
         case items.ToolSearch(execution="client"):
             function = function_of(SEARCH, tool.description, tool.parameters)
             return [(function, CallTarget("tool_search_call", SEARCH), False)]
@@ -137,17 +162,31 @@ def _functions(tool: items.ToolSpec, namespace: str = "") -> list[tuple[Function
 
 
 def _freeform(name: str, tool: items.CustomTool) -> Function:
-    """A regular expression is enforced. A Lark grammar is only shown to the model."""
     text, wanted = {"type": "string", "description": "The tool's whole input, as raw text."}, tool.format
     if wanted.type == "grammar" and wanted.syntax == "regex":
         text["pattern"] = f"^(?:{wanted.definition})$"
     elif wanted.type == "grammar":
         text["description"] += f" It must match this Lark grammar:\n{wanted.definition}"
-        _warn_of_lark()
-    parameters = {"type": "object", "properties": {INPUT: text}, "required": [INPUT]}
-    return function_of(name, tool.description, parameters, strict="pattern" in text)
+    return function_of(name, tool.description, _parameters(text))
 
 
-@cache
-def _warn_of_lark() -> None:
-    log.warning("a custom tool has a Lark grammar; the model is shown such grammars, but is not held to them")
+def _parameters(text: Schema) -> Schema:
+    return {"type": "object", "properties": {INPUT: text}, "required": [INPUT]}
+
+
+def _lark_as_regex(name: str, definition: str, room: int) -> str | None:
+    """A grammar that cannot be enforced is still shown, since refusing it would stop an agent's every request."""
+    try:
+        regex = Grammar("lark", definition).as_regex() if room > 0 else None
+    except GrammarError as error:
+        _warn_once(name, str(error))
+        return None
+    if regex is None or len(regex) > room:
+        _warn_once(name, "it is recursive or too large")
+        return None
+    return regex
+
+
+@lru_cache(maxsize=256)
+def _warn_once(name: str, reason: str) -> None:
+    log.warning("the model is shown the grammar of the tool %r, but is not held to it: %s", name, reason)

@@ -1,0 +1,1 @@
+"""Grammars that clients write: regular expressions, choices, GBNF and Lark."""
