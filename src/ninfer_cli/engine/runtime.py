@@ -36,6 +36,7 @@ from ninfer_cli.model import read_config
 from ninfer_cli.ops.batch import Sampling, Span
 from ninfer_cli.ops.offload import ExpertCounts
 from ninfer_cli.ops.protocol import Floats
+from ninfer_cli.ops.readout import Readout
 from ninfer_cli.ops.reference import ReferenceBackend
 from ninfer_cli.text.tokens.length_check import check_ids, check_length
 
@@ -219,17 +220,21 @@ class Runtime:
         salt: str | None = None,
         sources: Sources = NO_SOURCES,
         pause_after: Iterable[int] = (),
+        readout: Readout | None = None,
     ) -> Sequence:
         """Queue a prompt that generates at most `limit` tokens, or as many as fit in the context.
 
         `breakpoints` are lengths at which later prompts are likely to branch off. Without `reuse` the prefix cache is
         neither read nor filled. Sequences share cached prefixes only if their salts are equal. `resample` and
         `extend` may be called after a token of `pause_after`. While that set is not empty, plain decoding does not
-        overlap with the host, so empty `Sequence.pause_after` once it has served.
+        overlap with the host, so empty `Sequence.pause_after` once it has served. A `readout` needs every token
+        computed, so it leaves the prefix cache alone.
         """
         self.check_open()
         prompt = self._valid_ids(prompt_ids)
         check_length(len(prompt), self.max_context, spare=1)
+        if readout and readout.scored:
+            check_ids("token id", prompt, self.tokenizer_size, whose="tokenizer")
         limit = self._cut(limit, len(prompt))
         sequence = Sequence(
             prompt,
@@ -239,7 +244,8 @@ class Runtime:
             len(prompt),
             pause_after=frozenset(pause_after),
             grammar_masks=grammar_masks,
-            reuses=reuse and self._reuses,
+            readout=readout,
+            reuses=reuse and self._reuses and readout is None,
             salt=salt_digest(salt),
             breakpoints=frozenset(breakpoints),
         )

@@ -14,6 +14,7 @@ from ninfer_cli.ops.batch import Batch, Logprobs, Sampling, Span
 from ninfer_cli.ops.drafting import Drafter, DraftOps
 from ninfer_cli.ops.offload import ExpertCounts, Offload, OffloadedBytes
 from ninfer_cli.ops.protocol import Floats, ForwardBatch, Hidden, Matrix, Norm, Ops
+from ninfer_cli.ops.readout import ReadoutResult
 from ninfer_cli.ops.vision import TowerWeights
 
 
@@ -241,6 +242,9 @@ class Backend(Copier, Protocol):
 
     def logprobs(self) -> Callable[[], list[Logprobs | None]]:
         """Call right after `submit` or `verify`. Each sample, accepted or not, has logprobs if its slot asks."""
+
+    def readouts(self) -> Callable[[], list[ReadoutResult]]:
+        """Call after `submit` and any `logprobs`, and before `draft`. Each span with a `readout` has a result."""
 
     def draft(self, count: int) -> None:
         """Propose `count` drafts for each span that sampled. With a drafter, call this after every pass's `logprobs`.

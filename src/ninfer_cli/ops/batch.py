@@ -7,6 +7,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from ninfer_cli.ops.readout import Readout
+
 PAGE_TOKENS = 64
 
 LAST_SAMPLED = -1
@@ -63,6 +65,8 @@ class Span:
     """The token after a span that does not sample, which a drafter needs."""
     shift: int = 0
     embedded: Sequence[Embedded] = ()
+    readout: Readout | None = None
+    """What `Backend.readouts` reads of the span's own tokens."""
 
 
 Batch = Sequence[Span]

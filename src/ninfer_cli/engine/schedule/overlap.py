@@ -11,6 +11,7 @@ from ninfer_cli.engine.schedule.sequence import Sequence
 from ninfer_cli.engine.spec.adaptive import AdaptiveDraftLength, StepShape
 from ninfer_cli.ops.backend import Backend
 from ninfer_cli.ops.batch import Logprobs
+from ninfer_cli.ops.readout import ReadoutResult
 
 
 @dataclass
@@ -19,6 +20,7 @@ class _Queued:
     tokens: Callable[[], list[Any]]
     """Waits for one token per sampling sequence, or in a speculative round a list of tokens for each."""
     logprobs: Callable[[], list[Logprobs | None]]
+    readouts: Callable[[], list[ReadoutResult]]
 
 
 @dataclass
@@ -47,16 +49,17 @@ class OverlapScheduler:
         """Read the backend's outstanding results, and keep them for `step`."""
         for queued in self.queued:
             queued.tokens, queued.logprobs = queued.tokens().copy, queued.logprobs().copy
+            queued.readouts = queued.readouts().copy
 
     def _finish_pass(self) -> list[tuple[Sequence, int]]:
         current = self.queued[0]
         if len(self.queued) == 1 and self._may_look_ahead(current.work):
             self._queue_next()
-        tokens, logprobs = current.tokens(), current.logprobs()
+        tokens, logprobs, readouts = current.tokens(), current.logprobs(), current.readouts()
         self.queued.popleft()
         if self.adaptive:
             _report(self.adaptive, current.work, tokens)
-        return self.scheduler.deliver(current.work, tokens, logprobs)
+        return self.scheduler.deliver(current.work, tokens, logprobs, readouts)
 
     def _may_look_ahead(self, current: Pass) -> bool:
         """Queueing a pass early hides the host's time, but must not delay a token.
@@ -75,7 +78,9 @@ class OverlapScheduler:
         self.manager.commit()
         tokens = self.backend.verify(work.batch) if work.round else self.backend.submit(work.batch)
         wants_logprobs = any(sequence.sampling.top_logprobs is not None for sequence in work.sampled)
-        self.queued.append(_Queued(work, tokens, self.backend.logprobs() if wants_logprobs else list))
+        logprobs = self.backend.logprobs() if wants_logprobs else list
+        readouts = self.backend.readouts() if work.prefill and any(span.readout for span in work.batch) else list
+        self.queued.append(_Queued(work, tokens, logprobs, readouts))
         if self.has_drafter:
             self.backend.draft(work.proposals)
             for sequence in work.sampled:

@@ -7,6 +7,7 @@ from ninfer_cli.engine.schedule.admission import SequenceManager
 from ninfer_cli.engine.schedule.sequence import DECODE_INPUT, Sequence
 from ninfer_cli.engine.spec.verify import Round, VerifyPlanner
 from ninfer_cli.ops.batch import NOT_FINITE, Logprobs, Span
+from ninfer_cli.ops.readout import ReadoutResult
 
 SHARED_PASS_TOKENS = 1024
 """The largest prefill pass, in tokens, while other sequences are decoding."""
@@ -64,15 +65,22 @@ class Scheduler:
         self._owed = max(self._owed - self._turn_tokens, 0)
         return self._decode_pass(decoding, planned) if decoding else None
 
-    def deliver(self, finished: Pass, output: list[Any], logprobs: list[Logprobs | None]) -> list[tuple[Sequence, int]]:
+    def deliver(
+        self, finished: Pass, output: list[Any], logprobs: list[Logprobs | None], readouts: list[ReadoutResult]
+    ) -> list[tuple[Sequence, int]]:
         """Record a pass's results: one token for each sampling sequence, or after a round a list of tokens for each.
 
         The tokens of sequences that were released are dropped.
         """
         if finished.prefill:
+            results = iter(readouts)
             for sequence, span in zip(finished.sequences, finished.batch, strict=True):
                 end = min(span.start + len(span.tokens), sequence.prompt_length)
                 sequence.processed = max(sequence.processed, end)
+                if span.readout:
+                    sequence.readout_result.add(next(results))
+            pairs = zip(finished.sampled, output, strict=True)
+            output = [token if sequence.readout_result.finite else NOT_FINITE for sequence, token in pairs]
         delivered = []
         rows = 1 + finished.round.length if finished.round else 1
         for index, (sequence, sample) in enumerate(zip(finished.sampled, output, strict=True)):

@@ -14,6 +14,7 @@ from ninfer_cli.engine.schedule.images import PromptImages
 from ninfer_cli.engine.spec.config import Acceptance
 from ninfer_cli.engine.spec.ngram import NgramProposer
 from ninfer_cli.ops.batch import LAST_SAMPLED, Logprobs, Mask, Sampling, Span
+from ninfer_cli.ops.readout import Readout, ReadoutResult
 
 NO_SLOT = -1
 DECODE_INPUT = [LAST_SAMPLED]
@@ -46,6 +47,8 @@ class Sequence:
     logprobs: deque[Logprobs] = field(default_factory=deque)
     """One item for each token delivered, if the sampling asks for logprobs."""
     acceptance: Acceptance = field(default_factory=Acceptance)
+    readout_result: ReadoutResult = field(default_factory=ReadoutResult)
+    """It is complete when the first token is delivered."""
     pause_after: frozenset[int] = frozenset()
     """Nothing is sampled after one of these ids until the caller has had it. The caller may empty the set."""
     slot: int = NO_SLOT
@@ -53,6 +56,8 @@ class Sequence:
     grammar_masks: GrammarMasks | None = None
     images: PromptImages | None = None
     ngram: NgramProposer | None = None
+    readout: Readout | None = None
+    """What is still to be read from the prompt. A sequence that is recomputed does not read a token twice."""
     drafts: int = 0
     """How many drafts the drafter proposed after the latest sampled token."""
     reuses: bool = False
@@ -134,6 +139,9 @@ class Sequence:
         else:
             masks = self.grammar_masks([]) if self.grammar_masks else ()
             span = Span(tokens, start, self.slot, pages, sample=True, masks=masks, shift=self.shift)
+        if self.readout:
+            span = replace(span, readout=self.readout.within(start, self.cached))
+            self.readout = self.readout.within(self.cached, self.prompt_length)
         if self.images and start < self.images.end:
             positions, embedded = self.images.positions(start, self.cached), self.images.embedded(start, self.cached)
             return replace(span, positions=positions, embedded=embedded)

@@ -3,14 +3,7 @@
 // Parameters: TOKENIZER_SIZE, STRIDE (of a row of scores), MAX_TOP_LOGPROBS.
 // Grid: (samples).
 
-#include "sample/top_k.cuh"
-
-struct Logprobs {
-  float logprob;
-  int count;
-  int top_ids[MAX_TOP_LOGPROBS];
-  float top_values[MAX_TOP_LOGPROBS];
-};
+#include "sample/logprobs.cuh"
 
 struct Shared {
   TopK top_k;
@@ -32,32 +25,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     return;
   }
   shared.top_k.load(slice_ranks + blockIdx.x * SLICES);
-  u64 rank = shared.top_k.best();
-  const float best = score_of(rank);
   const float temperature = sample.temperature == 0.0f ? 1.0f : sample.temperature;
-
-  float sum = 0.0f;
-  for (int first = threadIdx.x * VECTOR; first < TOKENIZER_SIZE; first += THREADS * VECTOR) {
-    const Vector run = Vector::load(scores + first);
-#pragma unroll
-    for (int i = 0; i < VECTOR; ++i) {
-      sum += first + i < TOKENIZER_SIZE ? expf((run.at[i] - best) / temperature) : 0.0f;
-    }
-  }
-  const float logsumexp = logf(block_reduce(sum, shared.sums, Sum{}));
-
-  int count = 0;
-  while (count < sample.top_logprobs && isfinite(score_of(rank))) {
-    if (threadIdx.x == 0) {
-      logprobs.top_ids[count] = id_of(rank);
-      logprobs.top_values[count] = (score_of(rank) - best) / temperature - logsumexp;
-    }
-    ++count;
-    shared.top_k.remove(rank, [&](int id) { return rank_of(scores[id], id); });
-    rank = shared.top_k.best();
-  }
-  if (threadIdx.x == 0) {
-    logprobs.logprob = (scores[token] - best) / temperature - logsumexp;
-    logprobs.count = count;
-  }
+  write_logprobs(logprobs, scores, token, sample.top_logprobs, temperature, shared.top_k, shared.sums);
 }

@@ -25,6 +25,7 @@ from ninfer_cli.ops.cuda.stage import Stage, StageDevice, reserve_snapshot_pages
 from ninfer_cli.ops.cuda.vision import CudaTower
 from ninfer_cli.ops.drafting import Drafter
 from ninfer_cli.ops.protocol import Floats
+from ninfer_cli.ops.readout import ReadoutResult
 from ninfer_cli.ops.stale_bytes import clear_stale
 from ninfer_cli.ops.vision import TowerWeights
 
@@ -102,6 +103,9 @@ class CudaBackend:
 
     def logprobs(self) -> Callable[[], list[Logprobs | None]]:
         return self.head.logprobs()
+
+    def readouts(self) -> Callable[[], list[ReadoutResult]]:
+        return self.head.readouts()
 
     def draft(self, count: int) -> None:
         self.head.draft(count)

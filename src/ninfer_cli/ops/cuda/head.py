@@ -12,12 +12,14 @@ from ninfer_cli.ops.cuda.attention.configs import MAX_DECODE_TOKENS
 from ninfer_cli.ops.cuda.gemm.configs.select import M_SUB_BUCKETS
 from ninfer_cli.ops.cuda.gemm.launch import Hidden
 from ninfer_cli.ops.cuda.ops import LOGITS_ROWS
+from ninfer_cli.ops.cuda.readout import Reader
 from ninfer_cli.ops.cuda.runtime.inputs import INT, Inputs, PassShape
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.sampling import UPCOMING_BYTES, Sampler, read_logprobs
 from ninfer_cli.ops.cuda.scoring import Scorer
 from ninfer_cli.ops.cuda.stage import Stage
 from ninfer_cli.ops.drafting import Drafter
+from ninfer_cli.ops.readout import ReadoutResult
 
 
 class OutputHead:
@@ -43,14 +45,16 @@ class OutputHead:
                 self._drafter.draft(Inputs.at(NULL, shape), outputs[0].rows(0, shape.tokens), count)
         # Slices of logits fit the buffer that the layers' GEMMs need anyway.
         self.scorer = Scorer(workspace, self._gemms, self._matrix, workspace.scratch_size(Scratch.LINEAR_OUTPUT))
+        self._reader = Reader(workspace, self._gemms, self._matrix, self.scorer.slice_rows)
         for hidden in outputs:
             self.scorer.dry_run(hidden)
+            self._reader.dry_run(hidden)
 
     def start(self) -> None:
         self._drafts = host_buffer(self._stage.device, (1 + self._stage.workspace.config.drafts) * INT.size)
 
     def sample(self, inputs: Inputs, arrived: Hidden | None) -> Callable[[], list[int]]:
-        """Queue the last stage's layers and the sampler as one graph. `logprobs` and `draft` refer to this pass."""
+        """Queue the last stage's layers and the sampler as one graph. The next three methods refer to this pass."""
         hidden = self._stage.run(inputs.shape, partial(self._launch, inputs, arrived), inputs.replayable)
         self._latest = inputs, hidden
         return self._stage.staging.receive(self.sampler.results, inputs.shape.samples)
@@ -59,6 +63,9 @@ class OutputHead:
         inputs, _ = self._latest
         read = self._stage.staging.receive_logprobs(self.sampler.logprobs(inputs), inputs.shape.samples)
         return lambda: read_logprobs(read())
+
+    def readouts(self) -> Callable[[], list[ReadoutResult]]:
+        return self._reader.read(*self._latest)
 
     def draft(self, count: int) -> None:
         assert self._drafter is not None

@@ -55,12 +55,12 @@ class Scorer:
             self._workspace.launch(self._divergence, (count, 1, 1), *scored, *scored)
 
     def score(self, rows: ScoredRows) -> None:
-        for first, count in _even_slices(rows.hidden.normed.tokens, self.slice_rows):
+        for first, count in even_slices(rows.hidden.normed.tokens, self.slice_rows):
             self._score_slice(rows, first, count)
 
     def compare(self, rows: ScoredRows, baseline: "Scorer", baseline_rows: ScoredRows) -> None:
         """Score with both backends. Their CUDA streams are not ordered, so the host makes them take turns."""
-        for first, count in _even_slices(rows.hidden.normed.tokens, min(self.slice_rows, baseline.slice_rows)):
+        for first, count in even_slices(rows.hidden.normed.tokens, min(self.slice_rows, baseline.slice_rows)):
             self.wait()
             reference = baseline._score_slice(baseline_rows, first, count)
             baseline.wait()
@@ -92,7 +92,7 @@ def read_scores(results: Bytes, baseline_results: Bytes | None = None) -> Scores
     )
 
 
-def _even_slices(rows: int, max_rows: int) -> Iterator[tuple[int, int]]:
+def even_slices(rows: int, max_rows: int) -> Iterator[tuple[int, int]]:
     """Yield (first row, count). Each slice reads the whole head, so they are few and of even size."""
     slices = max(ceil_div(rows, max_rows), 1)
     edges = (rows * index // slices for index in range(slices + 1))

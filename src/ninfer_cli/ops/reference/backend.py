@@ -12,10 +12,11 @@ from ninfer_cli.ops.backend import Baseline, MemoryPlan, Model, Residency, Score
 from ninfer_cli.ops.batch import LAST_SAMPLED, PAGE_TOKENS, Batch, Logprobs, Sampling, Span
 from ninfer_cli.ops.drafting import Drafter
 from ninfer_cli.ops.protocol import Floats
+from ninfer_cli.ops.readout import PromptLogprobs, ReadoutResult
 from ninfer_cli.ops.reference.drafting import ReferenceDraftOps
 from ninfer_cli.ops.reference.functions import FLOAT_BYTES, span_rows
 from ninfer_cli.ops.reference.ops import Hidden, Inputs, ReferenceOps, SampledSpan
-from ninfer_cli.ops.reference.sampling import Sampler
+from ninfer_cli.ops.reference.sampling import Sampler, best_first
 from ninfer_cli.ops.reference.vision import ReferenceTower
 from ninfer_cli.ops.stale_bytes import Region, clear_stale
 from ninfer_cli.ops.vision import TowerWeights
@@ -129,6 +130,22 @@ class ReferenceBackend(ReferenceOps):
     def logprobs(self) -> Callable[[], list[Logprobs | None]]:
         return self._logprobs.copy
 
+    def readouts(self) -> Callable[[], list[ReadoutResult]]:
+        inputs, hidden = self._latest
+        results = []
+        for span, rows in span_rows(inputs.spans):
+            if span.readout is None:
+                continue
+            scored, top, pooled = span.readout
+            normed, following = hidden.normed[rows], [*span.tokens[1:], span.following]
+            scored_rows, pooled_rows = ([index - span.start for index in each] for each in (scored, pooled))
+            with np.errstate(all="ignore"):  # A NaN shows in the results.
+                logits = zip(scored_rows, self._row_logits(normed[scored_rows]), strict=True)
+                logprobs = [_prompt_logprobs(own, following[row], top) for row, own in logits]
+                hidden_sum = normed[pooled_rows].sum(0, np.float64) if pooled else None
+            results.append(ReadoutResult(logprobs, hidden_sum))
+        return results.copy
+
     def draft(self, count: int) -> None:
         assert self._drafter is not None
         inputs, hidden = self._latest
@@ -175,9 +192,11 @@ class ReferenceBackend(ReferenceOps):
 
     def _last_logits(self, span: Span, count: int) -> Iterator[Floats]:
         """Run a pass now, and yield its last rows' logits for the tokenizer's ids as they are asked for."""
-        normed = self._model.forward(Inputs([span])).normed
+        return self._row_logits(self._model.forward(Inputs([span])).normed[len(span.tokens) - count :])
+
+    def _row_logits(self, normed: Floats) -> Iterator[Floats]:
         head = self._model.head[0].values[: self._config.tokenizer_size]
-        firsts = range(len(span.tokens) - count, len(span.tokens), self.score_rows)
+        firsts = range(0, len(normed), self.score_rows)
         return (row for first in firsts for row in normed[first : first + self.score_rows] @ head.T)
 
     def _run(self, inputs: Inputs, rows: list[int] | slice) -> tuple[Hidden, Floats]:
@@ -196,6 +215,13 @@ def _score_row(logits: Floats, target: int, baseline_logits: Floats | None) -> S
     divergence = np.sum(np.exp(log_p) * (log_p - log_q))
     own, baseline, kl = np.array([[log_q[target]], [log_p[target]], [divergence]], np.float32)
     return Scores(own, baseline, kl, np.array([logits.argmax() == baseline_logits.argmax()]))
+
+
+def _prompt_logprobs(logits: Floats, target: int, top: int) -> PromptLogprobs:
+    logs = _log_softmax(logits)
+    better = np.count_nonzero(logits[:target] >= logits[target]) + np.count_nonzero(logits[target:] > logits[target])
+    best = best_first(logits, top).tolist() if top else []
+    return PromptLogprobs(float(logs[target]), 1 + int(better), tuple((each, float(logs[each])) for each in best))
 
 
 def _log_softmax(logits: Floats) -> NDArray[np.float64]:

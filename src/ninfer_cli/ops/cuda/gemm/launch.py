@@ -141,7 +141,7 @@ class GemmLauncher:
             self.transforms.unrotate(table.transform, count, width, output)
 
     def select(self, hidden: Hidden, rows: Pointer, count: int, residual: Pointer = NULL) -> Hidden:
-        """Gathers and normalises the listed rows. They can be added to only if given a `residual` buffer."""
+        """Normalises the listed rows, or else the first. They can be added to only if given a `residual` buffer."""
         normed = self._workspace.rows(Scratch.NORMED, count, hidden.normed.width)
         self._normalise(hidden.residual, hidden.norm, normed, rows, residual)
         return Hidden(residual, hidden.norm, normed)

@@ -58,6 +58,7 @@ class Scratch(Enum):
     LOGPROBS = "The logprobs of each sample."
     ANCHORS = "For each span that sampled, the position of its last sampled token."
     LAST_ROWS = "For each span that sampled, the row that its last token was sampled from."
+    READOUTS = "The pooled hidden states and the prompt logprobs of a prefill pass."
     ROW_SCORES = "The score of each target."
 
     # Drafters. Unless stated, until the operation returns.
