@@ -7,7 +7,7 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
-from ninfer_cli.server.api import metrics, rerank, status, tokenize
+from ninfer_cli.server.api import embeddings, metrics, rerank, status, tokenize
 from ninfer_cli.server.api.anthropic import routes as anthropic
 from ninfer_cli.server.api.chat import routes as chat
 from ninfer_cli.server.api.completions import infill, llama_cpp, openai
@@ -28,13 +28,13 @@ _APIS = (
     llama_cpp,
     infill,
     ollama,
+    embeddings,
     rerank,
     tokenize,
     status,
     metrics,
 )
 _MISSING = {
-    "embeddings": "/embedding /embeddings /v1/embeddings /api/embed /api/embeddings",
     "suspending a model": "/models/sleep /v1/models/{id}/suspend /v1/models/{id}/resume /v1/models/{id}/residency",
     "saving and restoring slots": "/slots/{id}",
 }

@@ -10,6 +10,7 @@ from starlette.types import Receive
 
 from ninfer_cli.engine.request.reply import ReplyDelta, TokenLogprob
 from ninfer_cli.engine.service.job import Event, Job, Outcome, PromptProgress
+from ninfer_cli.ops.readout import ReadoutResult
 from ninfer_cli.server.http.errors import ApiError
 
 __all__ = ["Answer", "Event", "Outcome", "PromptProgress", "ReplyDelta", "ResponseStream", "ToolCall"]
@@ -36,6 +37,7 @@ class Answer:
     token_ids: list[int]
     logprobs: list[TokenLogprob]
     outcome: Outcome
+    readout: ReadoutResult | None = None
 
 
 class ResponseStream:
@@ -134,4 +136,5 @@ def _joined(pieces: list[ReplyDelta], outcome: Outcome) -> Answer:
         token_ids=[token_id for piece in pieces for token_id in piece.token_ids],
         logprobs=[logprob for piece in pieces for logprob in piece.logprobs],
         outcome=outcome,
+        readout=pieces[0].readout if pieces else None,
     )

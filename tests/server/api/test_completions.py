@@ -73,7 +73,3 @@ def test_a_bad_prompt_is_refused(server, path, prompt):
 def test_overflow_of_any_prompt_comes_before_the_stream(server, path):
     error = refusal(server, path, prompt=[[1], [1] * 5000], stream=True)
     assert (error["code"], server.prompts) == ("context_length_exceeded", [])
-
-
-def test_the_prompt_is_not_scored(server):
-    assert refusal(server, PATH, prompt="a", echo=True, logprobs=1)["param"] == "echo"

@@ -90,6 +90,7 @@ OWN = {
     "top_logprobs": (2, {CHAT, RESPONSES}),
     "n_probs": (2, {LLAMA}),
     "echo": (True, {COMPLETIONS}),
+    "prompt_logprobs": (0, {CHAT, COMPLETIONS}),
     "return_tokens": (True, {LLAMA}),
     "response_fields": (["content"], {LLAMA}),
 }

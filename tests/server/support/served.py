@@ -46,11 +46,13 @@ class Served:
         before_load=None,
         config=CONFIG,
         files=None,
+        artifact=None,
         **options,
     ):
-        self._config, self._files = config, files
+        self._config, self._files, self._artifact = config, files, artifact
         self._vision = "vision" in (runtime or {})
-        self.tokenizer = Tokenizer(files.get) if files else tokenizer(self._vision)
+        resources = artifact.resource if artifact else files and files.get
+        self.tokenizer = Tokenizer(resources) if resources else tokenizer(self._vision)
         self.failure = None
         """What `run_until_stopped` raised."""
         self.say("Hm.\n</think>\n\nHello.")
@@ -127,7 +129,8 @@ class Served:
         if self._before_load is not None:
             self._before_load(progress)
         drafters = synthetic_drafters(self._runtime_options.speculation)
-        artifact, public = tiny_model(drafters, self._vision, self._config, self._files), self.tokenizer.tokenizer_size
+        artifact = self._artifact or tiny_model(drafters, self._vision, self._config, self._files)
+        public = self.tokenizer.tokenizer_size
         frontend = Frontend.of(artifact, None, self._runtime_options)
         with closing(Runtime(artifact, self._runtime_options, public, make_backend=self._make_backend)) as runtime:
             self.runtime = runtime

@@ -19,6 +19,7 @@ from ninfer_cli.model.families import family_of
 from ninfer_cli.model.presets import GENERAL_PRESETS, Presets
 from ninfer_cli.model.vision import read_vision_config
 from ninfer_cli.ops.batch import MAX_BIASES, Sampling
+from ninfer_cli.ops.readout import Readout
 from ninfer_cli.text.forms import form_of
 from ninfer_cli.text.grammar.constraints import Constraints
 from ninfer_cli.text.grammar.matcher import GrammarCompiler, GrammarMatcher
@@ -52,6 +53,9 @@ class Request:
     """A matcher at the start of its grammar. Each reply takes a fresh copy."""
     listings: Sequence[list[int]] = ()
     """Numbered lines of tool results without their numbers, for n-gram drafts."""
+    readout: Readout | None = None
+    all_logprobs: bool = False
+    """Whether tokens without text, such as the stop token, have logprobs too."""
 
     def check_fits(self, context: int) -> None:
         check_length(len(self.prompt.token_ids), context, spare=1)

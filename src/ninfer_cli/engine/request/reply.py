@@ -8,6 +8,7 @@ from ninfer_cli.engine.request.frontend import Request
 from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.engine.spec.ngram import Sources
 from ninfer_cli.ops.batch import NOT_FINITE
+from ninfer_cli.ops.readout import ReadoutResult
 from ninfer_cli.text.output.syntax import ANSWER_GAP
 from ninfer_cli.text.output.turn import TurnParser, TurnPart
 from ninfer_cli.text.tokens.tokenizer import Detokenizer
@@ -34,6 +35,8 @@ class ReplyDelta:
     token_ids: tuple[int, ...] = ()
     logprobs: tuple[TokenLogprob, ...] = ()
     """The logprobs of the answer's tokens, if the settings ask for them."""
+    readout: ReadoutResult | None = None
+    """If the request has a readout, a `Service` publishes its result in a first delta of its own."""
 
 
 class Reply:
@@ -46,6 +49,7 @@ class Reply:
         self._runtime = runtime
         self._tokenizer = tokenizer
         self._raw = settings.raw_output
+        self._all_logprobs = request.all_logprobs
         self._matcher = request.matcher and request.matcher.fresh()
         ignores_eos = settings.ignore_eos and self._matcher is None  # After a grammar's end there is nothing else.
         self._stop_ids = {*settings.stop_token_ids, *(() if ignores_eos else tokenizer.stop_ids)}
@@ -84,6 +88,7 @@ class Reply:
             reuse=settings.cache_prompt,
             salt=settings.cache_salt,
             sources=Sources(request.listings, tokenizer.hidden_ids),
+            readout=request.readout,
         )
 
     @property
@@ -181,12 +186,13 @@ class Reply:
             return
         sampled = self.sequence.logprobs.popleft()
         framing = self._parser.output.in_gap and self._tokenizer.token_bytes(token_id).isspace()
-        if visible and not framing and (self._raw or token_id not in self._tokenizer.hidden_ids):
+        has_text = visible and not framing and (self._raw or token_id not in self._tokenizer.hidden_ids)
+        if has_text or self._all_logprobs:
             self._logprobs.append(TokenLogprob(token_id, sampled.log_probability, sampled.best))
 
     def _piece(self, part: TurnPart, token_ids: tuple[int, ...]) -> ReplyDelta:
         """Logprobs go out with their text. The tokens of a call have none."""
-        logprobs = tuple(self._logprobs) if part.text else ()
-        if part.text or part.calls:
+        logprobs = tuple(self._logprobs) if part.text or self._all_logprobs else ()
+        if logprobs or part.calls:
             self._logprobs.clear()
         return ReplyDelta(part.reasoning, part.text, part.calls, token_ids, logprobs)

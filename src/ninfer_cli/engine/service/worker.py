@@ -9,10 +9,11 @@ from functools import partial
 from queue import SimpleQueue
 
 from ninfer_cli.base.errors import GpuError, NinferError
-from ninfer_cli.engine.request.reply import Reply
+from ninfer_cli.engine.request.reply import Reply, ReplyDelta
 from ninfer_cli.engine.runtime import Occupancy, Runtime, Sequence
 from ninfer_cli.engine.service.job import Event, Job, PromptProgress
 from ninfer_cli.engine.spec.config import Acceptance
+from ninfer_cli.ops.batch import NOT_FINITE
 
 StepOutputs = list[tuple[Job, Event | Exception]]
 """The events of one step. An `Outcome` or an exception is the last event of its job."""
@@ -162,6 +163,8 @@ class Service:
         if job.first_token is None:
             job.first_token = now
             del self._before_output[job]
+            if job.request.readout and token_id != NOT_FINITE:
+                self._outputs.append((job, ReplyDelta(readout=reply.sequence.readout_result)))
         try:
             pieces = reply.take(token_id)
         except Exception as error:

@@ -8,7 +8,8 @@ from ninfer_cli.engine.request.frontend import Request
 from ninfer_cli.ops.batch import MAX_TOP_LOGPROBS
 from ninfer_cli.server.api.chat.tools import choose_tools, function_tools
 from ninfer_cli.server.api.common.conversation import ConversationFields
-from ninfer_cli.server.api.common.fields import ChoiceFields, Integer, Json, invalid
+from ninfer_cli.server.api.common.fields import Integer, Json, invalid
+from ninfer_cli.server.api.common.prompt_logprobs import PromptLogprobsFields
 from ninfer_cli.server.http.bodies import Many
 from ninfer_cli.server.http.errors import ApiError, vision_disabled
 from ninfer_cli.server.served_model import ServedModel
@@ -20,7 +21,7 @@ from ninfer_cli.text.tokens.tokenizer import Tokenizer
 _OTHER_MEDIA_TYPES = ("input_audio", "audio_url", "file")
 
 
-class ChatBody(ChoiceFields, ConversationFields):
+class ChatBody(PromptLogprobsFields, ConversationFields):
     messages: Many[Json] = Field(min_length=1)
     tools: Many[Json] = Field([])
     tool_choice: str | Json = "auto"

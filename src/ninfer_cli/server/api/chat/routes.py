@@ -1,6 +1,7 @@
 """OpenAI's chat completions."""
 
 import secrets
+from functools import partial
 
 from fastapi import APIRouter, Response
 from starlette.requests import Request as Http
@@ -22,8 +23,9 @@ router = APIRouter()
 async def chat_completions(http: Http) -> Response:
     served = ServedModel.of(http)
     body = await served.read(http, ChatBody)
-    request = await body.prepare(served)
-    return await respond(served, served.start(http, request, body.n), body, _ChatChoices(request))
+    [request] = body.scoring([await body.prepare(served)])
+    stream = served.start(http, request, body.n)
+    return await respond(served, stream, body, _ChatChoices(request), partial(body.scored_prompt, request))
 
 
 @router.post("/v1/chat/completions/input_tokens")

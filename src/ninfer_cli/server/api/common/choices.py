@@ -37,8 +37,17 @@ class Choices(Protocol):
     def finished(self, index: int, answer: Answer) -> Json: ...
 
 
-async def respond(served: ServedModel, stream: ResponseStream, body: ChoiceFields, choices: Choices) -> Response:
-    """OpenAI's response to a chat or raw completion, streamed if the body asks for that."""
+async def respond(
+    served: ServedModel,
+    stream: ResponseStream,
+    body: ChoiceFields,
+    choices: Choices,
+    members: Callable[[Answer], Json] = lambda _: {},
+) -> Response:
+    """OpenAI's response to a chat or raw completion, streamed if the body asks for that.
+
+    A whole response also has the `members` of its first answer.
+    """
     head = {
         "id": f"{choices.id_prefix}-{secrets.token_hex(12)}",
         "object": choices.chunk_object if body.stream else choices.whole_object,
@@ -52,7 +61,8 @@ async def respond(served: ServedModel, stream: ResponseStream, body: ChoiceField
 
     def completion() -> Json:
         finished = [choices.finished(index, answer) for index, answer in enumerate(answers)]
-        return {**head, "choices": finished, **_totals([answer.outcome for answer in answers], body.n)}
+        totals = _totals([answer.outcome for answer in answers], body.n)
+        return {**head, "choices": finished, **totals, **members(answers[0])}
 
     return await json_response(served, completion)
 

@@ -46,7 +46,6 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "reasoning_format": ("auto", "deepseek"),
     "include_stop_str_in_output": (False,),
     "skip_special_tokens": (True,),
-    "prompt_logprobs": (),
     "post_sampling_probs": (False,),
     "background": (False,),
 }
@@ -86,6 +85,7 @@ _ROUTE_NEUTRAL: dict[str, tuple[Any, ...]] = {
     "top_logprobs": (0,),
     "n_probs": (0,),
     "echo": (False,),
+    "prompt_logprobs": (),
     "n_indent": (0,),
     "t_max_predict_ms": (0, -1),
     "include": ([],),

@@ -2,14 +2,17 @@
 
 import codecs
 from collections.abc import Sequence
+from itertools import accumulate
 
 from fastapi import APIRouter, Response
 from starlette.requests import Request as Http
 
 from ninfer_cli.engine.request.frontend import Request
 from ninfer_cli.engine.request.reply import TokenLogprob
+from ninfer_cli.ops.readout import ReadoutResult
 from ninfer_cli.server.api.common.choices import MIN_LOGPROB, finish_reason, respond
 from ninfer_cli.server.api.common.fields import Json
+from ninfer_cli.server.api.common.prompt_logprobs import PromptLogprobsFields
 from ninfer_cli.server.api.common.unsupported import unsupported
 from ninfer_cli.server.api.completions.request import RawFields
 from ninfer_cli.server.response_stream import Answer, ReplyDelta
@@ -19,7 +22,7 @@ from ninfer_cli.text.tokens.tokenizer import Tokenizer
 router = APIRouter()
 
 
-class CompletionBody(RawFields):
+class CompletionBody(RawFields, PromptLogprobsFields):
     echo: bool = False
     suffix: str = ""
 
@@ -28,12 +31,10 @@ class CompletionBody(RawFields):
 async def completions(http: Http) -> Response:
     served = ServedModel.of(http)
     body = await served.read(http, CompletionBody)
-    if body.echo and body.logprobs is not None:
-        raise unsupported("echo", "not together with logprobs, since the prompt's tokens are not scored")
     if body.echo and body.suffix:
         raise unsupported("echo", "not together with a suffix")
     requests = await body.prepare(served, top_logprobs=body.logprobs, suffix=body.suffix)
-    stream = served.start(http, requests, body.n)
+    stream = served.start(http, body.scoring(requests, body.logprobs if body.echo else None), body.n)
     choices = _TextChoices([job.request for job in stream.jobs], body, served.tokenizer)
     return await respond(served, stream, body, choices)
 
@@ -43,6 +44,7 @@ class _TextChoices:
 
     def __init__(self, requests: list[Request], body: CompletionBody, tokenizer: Tokenizer) -> None:
         self._echoes = [request.prompt.text if body.echo else "" for request in requests]
+        self._requests, self._body = requests, body
         self._scored = body.logprobs is not None
         self._tokenizer = tokenizer
         self._offsets = [len(request.prompt.text) for request in requests]
@@ -50,9 +52,12 @@ class _TextChoices:
         self._decoders = [codecs.getincrementaldecoder("utf-8")(errors="replace") for _ in requests]
 
     def opening(self, index: int) -> Json | None:
-        return self.blank(index) | {"text": self._echoes[index]} if self._echoes[index] else None
+        """An echo with logprobs waits for those."""
+        return self.blank(index) | {"text": self._echoes[index]} if self._echoes[index] and not self._scored else None
 
     def middle(self, index: int, piece: ReplyDelta) -> Json | None:
+        if piece.readout:
+            return self.blank(index) | {"text": self._echoes[index], "logprobs": self._echoed(index, piece.readout)}
         logprobs = self._logprobs(index, piece.logprobs) if piece.logprobs else None
         if not piece.text and not logprobs:
             return None
@@ -62,11 +67,31 @@ class _TextChoices:
         return {"index": index, "text": "", "logprobs": None, "finish_reason": None}
 
     def finished(self, index: int, answer: Answer) -> Json:
+        logprobs = self._logprobs(index, answer.logprobs) if self._scored else None
+        if logprobs and self._body.echo and answer.readout:
+            logprobs = {name: values + logprobs[name] for name, values in self._echoed(index, answer.readout).items()}
         return {
             "index": index,
             "text": self._echoes[index] + answer.text,
-            "logprobs": self._logprobs(index, answer.logprobs) if self._scored else None,
+            "logprobs": logprobs,
             "finish_reason": finish_reason(answer.outcome),
+            **self._body.scored_prompt(self._requests[index], answer),
+        }
+
+    def _echoed(self, index: int, readout: ReadoutResult) -> Json:
+        """The prompt's first token has no logprob. Offsets count back from its end, as a BOS token has no text."""
+        prompt, decoder = self._requests[index].prompt, codecs.getincrementaldecoder("utf-8")(errors="replace")
+        lengths = [len(decoder.decode(self._tokenizer.token_bytes(token_id))) for token_id in prompt.token_ids]
+        offsets = accumulate(lengths[:-1], initial=len(prompt.text) - sum(lengths) - len(decoder.decode(b"", True)))
+        scored = [
+            TokenLogprob(token_id, own.log_probability, own.best[: self._body.logprobs])
+            for token_id, own in zip(prompt.token_ids[1:], readout.logprobs, strict=True)
+        ]
+        return {
+            "tokens": [self._spelling(token_id) for token_id in prompt.token_ids],
+            "token_logprobs": [None, *(max(each.log_probability, MIN_LOGPROB) for each in scored)],
+            "top_logprobs": [None, *map(self._best, scored)],
+            "text_offset": [max(offset, 0) for offset in offsets],
         }
 
     def _logprobs(self, index: int, logprobs: Sequence[TokenLogprob]) -> Json:
