@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.cli.commands.serve_process import Setup, load_for_server, preload, run_server
+from ninfer_cli.cli.commands.serve_process import Setup, load_for_server, preload, run_server, synthetic_for
 from ninfer_cli.cli.config.file import ConfigEntry
 from ninfer_cli.cli.config.preset import EVERY_MODEL, Section, read_preset
 from ninfer_cli.cli.flags.server import RouterFlags
@@ -117,8 +117,20 @@ def _offer(id: str, path: Path | None, setup: Setup, load_on_startup: bool = Fal
     modified = 0
     with suppress(OSError):
         modified = int(path.stat().st_mtime) if path else 0
-    load = partial(load_for_server, str(path or setup.model), setup.synthetic, setup.template, setup.runtime)
-    return Offer(id, path, modified, setup.options, load, (), setup.router.unload_idle_seconds, load_on_startup)
+    return Offer(
+        id,
+        path,
+        modified,
+        setup.options,
+        setup.runtime,
+        setup.template,
+        open=partial(Artifact.open, path, setup.runtime.mmproj)
+        if path
+        else partial(synthetic_for, setup.model, setup.runtime),
+        load=partial(load_for_server, str(path or setup.model), setup.synthetic, setup.template, setup.runtime),
+        idle_seconds=setup.router.unload_idle_seconds,
+        load_on_startup=load_on_startup,
+    )
 
 
 def _preload_for(setups: list[Setup]) -> Callable[[], None]:

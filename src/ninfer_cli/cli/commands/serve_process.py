@@ -109,10 +109,7 @@ def load_for_server(
                 tell_clients(phase, done, total, unit)
                 show(phase, done, total, unit)
 
-            source: str | Artifact = model
-            if synthetic:
-                drafters = synthetic_drafters(options.speculation)
-                source = synthetic_artifact(model, drafters=drafters, vision=options.vision is not None)
+            source = synthetic_for(model, options) if synthetic else model
             loaded = opened.enter_context(closing(load_model(source, options, template, progress, before_weights)))
             runtime = loaded.runtime
             progress("warming up", 0, 1, "steps")
@@ -124,6 +121,10 @@ def load_for_server(
         yield Loaded(
             loaded.artifact, loaded.frontend, runtime, on_gpu=not isinstance(runtime.backend, ReferenceBackend)
         )
+
+
+def synthetic_for(name: str, options: RuntimeOptions) -> Artifact:
+    return synthetic_artifact(name, drafters=synthetic_drafters(options.speculation), vision=options.vision is not None)
 
 
 def preload(for_gpu: bool) -> None:

@@ -30,6 +30,18 @@ class Start:
 
 
 @dataclass(frozen=True)
+class Call:
+    """In place of `Start`: the child sends `Returned` or `Failed`, and exits."""
+
+    function: Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Returned:
+    value: Any
+
+
+@dataclass(frozen=True)
 class Opened:
     """The child has read its model's header and tokenizer, and waits for `Room`."""
 

@@ -7,13 +7,18 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import IO, cast
+from typing import IO, TypeVar, cast
 
+from ninfer_cli.base.errors import NinferError
 from ninfer_cli.server.api.responses.store import ResponseStore
 from ninfer_cli.server.http.errors import as_api_error
-from ninfer_cli.server.proxy.heartbeat import Gone, Heartbeat
+from ninfer_cli.server.proxy.heartbeat import Failed, Gone, Heartbeat
 from ninfer_cli.server.proxy.upstream import Upstream
-from ninfer_cli.server.router.channel import Channel, Opened, Preload, StoreCall, StoreReply
+from ninfer_cli.server.router.channel import Call, Channel, Opened, Preload, Returned, StoreCall, StoreReply
+
+CALL_SECONDS = 120
+
+Result = TypeVar("Result")
 
 
 class Child(Upstream):
@@ -44,19 +49,40 @@ class Child(Upstream):
         code = self._process.returncode
         return f"its process was ended by signal {-code}" if code < 0 else f"its process exited with code {code}"
 
+    async def call(self, function: Callable[[], Result]) -> Result:
+        """Use the child up for one call. Its failure raises `NinferError`."""
+        messages: list[object] = []
+        self.on_heartbeat = messages.append
+        self.send(Call(function))
+        try:
+            await asyncio.wait([self.ended], timeout=CALL_SECONDS)
+        finally:
+            self.kill()
+        for message in messages:
+            if isinstance(message, Returned):
+                return cast(Result, message.value)
+            if isinstance(message, Failed):
+                raise NinferError(message.reason)
+        raise NinferError(self.ending if self.ended.done() else f"it took over {CALL_SECONDS} s")
+
     def kill(self) -> None:
         self._process.kill()
 
     def _listen(self) -> None:
-        with suppress(RuntimeError):  # The loop has closed.
+        try:
             for message in self._channel:
                 if isinstance(message, StoreCall):
                     self.send(self._reply(message))
                 else:
-                    self._loop.call_soon_threadsafe(self._deliver, message)
+                    self._hand_over(message)
+        finally:
             self._channel.close()
             self._process.wait()
-            self._loop.call_soon_threadsafe(self._deliver, Gone())
+            self._hand_over(Gone())
+
+    def _hand_over(self, heartbeat: Heartbeat | Opened) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._deliver, heartbeat)
 
     def _reply(self, call: StoreCall) -> StoreReply:
         try:

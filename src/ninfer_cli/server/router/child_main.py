@@ -7,13 +7,23 @@ import sys
 import threading
 from typing import Any, NoReturn
 
-from ninfer_cli.base.errors import NinferError
 from ninfer_cli.server.api.common.fields import Json
 from ninfer_cli.server.api.responses.store import ResponseStore, referred_response
 from ninfer_cli.server.http.errors import ApiError
 from ninfer_cli.server.proxy.heartbeat import Failed, Logged
 from ninfer_cli.server.proxy.reporting import UpstreamServer, reason_of
-from ninfer_cli.server.router.channel import Channel, Opened, Preload, Room, Start, Stop, StoreCall, StoreReply
+from ninfer_cli.server.router.channel import (
+    Call,
+    Channel,
+    Opened,
+    Preload,
+    Returned,
+    Room,
+    Start,
+    Stop,
+    StoreCall,
+    StoreReply,
+)
 
 LOOPBACK = "127.0.0.1"
 
@@ -77,7 +87,7 @@ class _Program:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._store = _RouterStore(channel)
-        self._orders: queue.SimpleQueue[Preload | Start] = queue.SimpleQueue()
+        self._orders: queue.SimpleQueue[Preload | Start | Call] = queue.SimpleQueue()
         self._room = threading.Event()
         self._server: _ChildServer | None = None
 
@@ -86,20 +96,24 @@ class _Program:
         while isinstance(order := self._orders.get(), Preload):
             order.function()
         log.handlers, log.propagate = [_SentLog(self._channel)], False
-        log.setLevel(order.log_level)
-        start = order
         try:
-            self._server = _ChildServer(
-                start.options,
-                LOOPBACK,
-                lambda progress: start.load(progress, self._wait_for_room),
-                self._channel.send,
-                self._store,
-            )
-        except NinferError as error:
-            self._channel.send(Failed(str(error)))
-        else:
-            self._server.serve_until_stopped()
+            if isinstance(order, Call):
+                self._channel.send(Returned(order.function()))
+            else:
+                self._serve(order)
+        except Exception as error:
+            self._channel.send(Failed(reason_of(error)))
+
+    def _serve(self, start: Start) -> None:
+        log.setLevel(start.log_level)
+        self._server = _ChildServer(
+            start.options,
+            LOOPBACK,
+            lambda progress: start.load(progress, self._wait_for_room),
+            self._channel.send,
+            self._store,
+        )
+        self._server.serve_until_stopped()
 
     def _wait_for_room(self) -> None:
         self._channel.send(Opened())

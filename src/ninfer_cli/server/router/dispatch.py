@@ -7,13 +7,16 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from dataclasses import astuple, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from starlette.requests import Request as Http
+from starlette.responses import JSONResponse
 from starlette.types import Send
 
 from ninfer_cli.server.api.common.fields import Json, invalid
+from ninfer_cli.server.api.ollama.reply import without_prompt
 from ninfer_cli.server.http.bodies import parse_document
 from ninfer_cli.server.http.body_queue import TURNS, BodyQueue, end_turn
 from ninfer_cli.server.http.context import RequestContext
@@ -27,6 +30,7 @@ from ninfer_cli.server.response_stream import disconnected
 from ninfer_cli.server.router.child import Child
 from ninfer_cli.server.router.offer import Offer, id_named, not_found, not_named
 from ninfer_cli.server.router.pool import Model, ModelPool, model_lost
+from ninfer_cli.server.router.wish import Wish
 from ninfer_cli.server.served_model import SMALL_BODY_BYTES, WORKERS
 
 ATTEMPTS = 3
@@ -73,9 +77,9 @@ class Dispatcher:
     ) -> None:
         self.pool = pool
         self.request_log = request_log
-        self.client = UpstreamClient(key, model_lost)
+        self._client = UpstreamClient(key, model_lost)
         self._find_offers = find_offers
-        self._child_options = {"api_key": key, "cors": False, "webui": False}
+        self._key = key
         self._autoload = autoload
         self._any_name = any_name
         self._body_queue = BodyQueue(options.max_request_mib)
@@ -98,15 +102,12 @@ class Dispatcher:
         async with self._looking:
             if self._looked_at <= asked_at:
                 self._looked_at = time.monotonic()
-                common: dict[str, Any] = self._child_options
-                offers = await self.work(self._find_offers)
-                self.pool.offer([replace(o, options=replace(o.options, model_id=o.id, **common)) for o in offers])
+                with suppress(OSError):  # A file went while it was looked at. The last list stands.
+                    self.pool.offer(list(map(self._for_child, await self.work(self._find_offers))))
         return list(self.pool.models.values())
 
-    async def named(self, name: Any) -> Model:
+    async def named(self, name: str | None) -> Model:
         """The model of a request's `model`. With none, it is the model that was used last, or the only one."""
-        if not (name is None or isinstance(name, str)):
-            raise invalid("model", "must be a string")
         if (model := self._find(name)) and model.status != "unloaded":
             return model
         await self.models()
@@ -114,20 +115,23 @@ class Dispatcher:
             return model
         raise not_found(name, self.pool.models) if name else not_named(self.pool.models)
 
-    async def read(self, http: Http, *names: str) -> tuple[bytes, Json]:
-        """Return the body, and those of its members that are named. The body stays counted against its budget."""
-
-        def members() -> Json:
-            document = parse_document(body)
-            return {name: document[name] for name in names if name in document}
-
+    async def read(self, http: Http, pick: Callable[[Json], Result]) -> tuple[bytes, Result]:
+        """Return the body, and what `pick` takes from its JSON. The body stays counted against its budget."""
         body = await self._body_queue.receive(http)
-        found = members() if len(body) <= SMALL_BODY_BYTES else await self.work(members)
+        if len(body) <= SMALL_BODY_BYTES:
+            return body, pick(parse_document(body))
+        picked = await self.work(lambda: pick(parse_document(body)))
         end_turn()
-        return body, found
+        return body, picked
+
+    async def read_all(self, path: str) -> dict[Model, str]:
+        """GET a path from every loaded model. Those that go meanwhile are left out."""
+        children = {each: each.child for each in self.pool.models.values() if each.child and each.status == "loaded"}
+        texts = await asyncio.gather(*(self._client.read(child, path) for child in children.values()))
+        return {model: text for model, text in zip(children, texts, strict=True) if text}
 
     @asynccontextmanager
-    async def watching(self, http: Http) -> AsyncIterator[asyncio.Future[ApiError]]:
+    async def _watching(self, http: Http) -> AsyncIterator[asyncio.Future[ApiError]]:
         """Yield a future that ends when the client hangs up. The body must have been read."""
         disconnect = asyncio.create_task(disconnected(http.receive))
         try:
@@ -136,43 +140,47 @@ class Dispatcher:
             disconnect.cancel()
 
     async def load(self, http: Http, model: Model, idle_seconds: float | None = None) -> None:
-        async with self.watching(http) as disconnect, self.pool.using(model, disconnect, idle_seconds=idle_seconds):
+        async with self._watching(http) as disconnect, self.pool.using(model, disconnect, idle_seconds=idle_seconds):
             self._last_used = model.offer.id
 
     async def unload(self, http: Http, model: Model) -> None:
-        async with self.watching(http) as disconnect:
+        async with self._watching(http) as disconnect:
             await self.pool.unload(model, disconnect)
 
-    def check_autoload(self, http: Http, model: Model) -> None:
-        if not self._autoloads(http, self._autoload) and (model.status not in ("loading", "loaded") or model.dismissed):
-            raise _not_loaded(model, "POST /models/load loads it")
-
     async def forward(self, http: Http, send: Send) -> None:
-        """A POST loads its model. A GET only asks after a model that is loaded, and does not count as use."""
-        if http.method == "POST":
-            body, members = await self.read(http, "model")
-            name = members.get("model")
-            model = await self.named(http.query_params.get("model") if name in (None, "") else name)
-            await self.use(http, send, model, body)
-            return None
-        model = await self.named(http.query_params.get("model"))
+        await (self._use if http.method == "POST" else self._ask_after)(http, send)
+
+    async def _ask_after(self, http: Http, send: Send) -> None:
+        """A status route loads nothing and does not count as use, so polling keeps no model loaded."""
+        name = http.query_params.get("model")
+        if not (name or self._find(None)):
+            raise ApiError(503, "model_not_loaded", "no model is loaded; a request that names one loads it", "model")
+        model = await self.named(name)
         if self._autoloads(http, False):
             await self.load(http, model)
-            model = self.pool.models[model.offer.id]
         if model.status == "loaded" and model.child:
-            async with self.watching(http) as disconnect:
+            async with self._watching(http) as disconnect:
                 with suppress(UnreachableError):
                     return await self._relay(http, send, model.child, b"", disconnect)
         if model.status == "loading":
             raise still_loading(*astuple(model.progress))
         raise _not_loaded(model, "a request for it, or POST /models/load, loads it")
 
-    async def use(self, http: Http, send: Send, model: Model, body: bytes, idle_seconds: float | None = None) -> None:
+    async def _use(self, http: Http, send: Send) -> None:
         """Forward a request once its model is loaded. If the model's process turns out to be dead, load it again."""
-        self.check_autoload(http, model)
-        async with self.watching(http) as disconnect:
+        path = http.scope["path"]
+        body, wish = await self.read(http, partial(Wish.of, RequestContext.of(http.scope)))
+        model = await self.named(wish.model or http.query_params.get("model"))
+        if wish.is_empty:
+            stays = wish.keep_alive != 0
+            await (self.load(http, model, wish.keep_alive) if stays else self.unload(http, model))
+            await JSONResponse(without_prompt(path, model.offer.id, loaded=stays))(http.scope, http.receive, send)
+            return None
+        if not self._autoloads(http, self._autoload) and (model.status not in ("loading", "loaded") or model.dismissed):
+            raise _not_loaded(model, "POST /models/load loads it")
+        async with self._watching(http) as disconnect:
             for _ in range(ATTEMPTS):
-                async with self.pool.using(model, disconnect, idle_seconds=idle_seconds) as child:
+                async with self.pool.using(model, disconnect, idle_seconds=wish.keep_alive) as child:
                     self._last_used = model.offer.id
                     with suppress(UnreachableError):
                         return await self._relay(http, send, child, body, disconnect)
@@ -185,8 +193,12 @@ class Dispatcher:
         relay, context = Relay(http.scope, body, send), RequestContext.of(http.scope)
         context.preparation.close()
         async with relay.answering():
-            await child.run(relay.ask(self.client, child), disconnect)
+            await child.run(relay.ask(self._client, child), disconnect)
         self.request_log.leave_to_child(context)
+
+    def _for_child(self, offer: Offer) -> Offer:
+        options = replace(offer.options, model_id=offer.id, api_key=self._key, cors=False, webui=False)
+        return replace(offer, options=options)
 
     def _find(self, name: str | None) -> Model | None:
         models = self.pool.models

@@ -1,9 +1,11 @@
 """The models that a router offers, and the names that requests may call them by."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.server.http.errors import ApiError
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.router.channel import ChildLoad
@@ -15,12 +17,17 @@ _HUB_PREFIXES = ("hf.co/", "huggingface.co/")
 
 @dataclass(frozen=True)
 class Offer:
+    """A model and how to run it. It can be pickled."""
+
     id: str
     path: Path | None
     """None for random weights."""
     modified: int
     """In Unix time."""
     options: ServerOptions
+    runtime: RuntimeOptions
+    template: Path | None
+    open: Callable[[], Artifact]
     load: ChildLoad
     aliases: tuple[str, ...] = ()
     idle_seconds: float = 0

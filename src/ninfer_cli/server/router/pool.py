@@ -9,7 +9,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,7 +22,7 @@ from ninfer_cli.server.proxy.heartbeat import Failed, Gone, Heartbeat, Loading, 
 from ninfer_cli.server.proxy.upstream import tell
 from ninfer_cli.server.readiness import unavailable
 from ninfer_cli.server.router.channel import Opened, Room, Start, Stop
-from ninfer_cli.server.router.child import Child
+from ninfer_cli.server.router.child import Child, Result
 from ninfer_cli.server.router.offer import Offer
 from ninfer_cli.server.router.redaction import without_folders
 from ninfer_cli.server.served_model import ModelCard
@@ -60,6 +60,15 @@ class Model:
     has_room: bool = False
     deadline: float = math.inf
     """When a child that is loading or unloading is killed."""
+    _facts: dict[str, asyncio.Future[Any]] = field(default_factory=dict)
+
+    async def remembered(self, key: str, compute: Callable[[], Awaitable[Result]]) -> Result:
+        """Compute a fact about the model's file once, however many ask at a time. An error is not kept."""
+        known = self._facts.get(key)
+        if known is None or (known.done() and known.exception()):
+            known = self._facts[key] = asyncio.ensure_future(compute())
+        result: Result = await asyncio.shield(known)
+        return result
 
 
 class ModelPool:
@@ -82,6 +91,7 @@ class ModelPool:
         self._held: Model | None = None
         self._spare: Child | None = None
         self._children: set[Child] = set()
+        self._calling = asyncio.Lock()
 
     @property
     def busy(self) -> bool:
@@ -155,6 +165,15 @@ class ModelPool:
                 busy = QueueTimeoutError(f"{model.offer.id} still has requests, and is unloaded when they end")
                 raise next((each.result() for each in others if each.done()), busy)
 
+    async def call_in_child(self, function: Callable[[], Result]) -> Result:
+        """Calls take turns, each in a process of its own."""
+        async with self._calling:
+            if self.closed:
+                raise self.closed
+            child = self._take_child()
+            self.keep_spare()
+            return await child.call(function)
+
     def close(self, error: ApiError) -> None:
         """Refuse what waits, and stop every child. Children end their open requests themselves."""
         self.closed = error
@@ -162,8 +181,8 @@ class ModelPool:
             self._answer(model, error)
             if model.status in ("loading", "loaded"):
                 self._stop(model, "the server is stopping")
-        if self._spare:
-            self._spare.kill()
+        for child in self._children - {model.child for model in self.models.values()}:
+            child.kill()
 
     def keep_spare(self) -> None:
         """Have a child ready for the next load, which then pays for no start of Python and no imports."""
@@ -186,6 +205,9 @@ class ModelPool:
             if not model.users and (model.dismissed or now - model.used_at >= model.idle_seconds):
                 self._stop(model, "asked to" if model.dismissed else f"idle for {model.idle_seconds:g} s")
         self._held = self._advance_load()
+        for model in self._having("loading"):
+            if model.opened and not model.has_room and model.progress != WAITING_FOR_ROOM:
+                self._report(model, WAITING_FOR_ROOM)
         for model in set(self._waiting.values()):
             if model.child and self._admits(model):
                 self._answer(model, model.child)
@@ -240,10 +262,13 @@ class ModelPool:
         child.ended.add_done_callback(lambda _: self._children.discard(child))
         return child
 
-    def _start(self, model: Model) -> None:
+    def _take_child(self) -> Child:
         spare, self._spare = self._spare, None
+        return spare if spare and not spare.ended.done() else self._new_child()
+
+    def _start(self, model: Model) -> None:
         try:
-            child = spare if spare and not spare.ended.done() else self._new_child()
+            child = self._take_child()
         except OSError as error:
             self._fail(model, f"no process could be started for it: {error.strerror}")
             return
@@ -309,7 +334,6 @@ class ModelPool:
                 pass
             case Opened() if not model.has_room:
                 model.opened, model.deadline = True, math.inf
-                self._report(model, WAITING_FOR_ROOM)
             case Loading():
                 model.deadline = now + SILENT_SECONDS
                 self._report(model, heartbeat)

@@ -18,6 +18,7 @@ from ninfer_cli.server.http.sse import KEEP_ALIVE, frame
 from ninfer_cli.server.proxy.metrics import merged_metrics
 from ninfer_cli.server.router.dispatch import Dispatcher
 from ninfer_cli.server.router.pool import Model
+from ninfer_cli.server.router.wish import model_in
 
 MAX_UNREAD_EVENTS = 1024
 """A reader of `/models/sse` that falls this far behind is disconnected."""
@@ -71,21 +72,25 @@ async def metrics(http: Http) -> Response:
     if "model" in http.query_params:
         raise NeedsModelError
     dispatcher = Dispatcher.of(http)
-    children = {m.offer.id: m.child for m in await dispatcher.models() if m.child and m.status == "loaded"}
-    texts = await asyncio.gather(*(dispatcher.client.read(child, "/metrics") for child in children.values()))
-    collector = _Collector(dispatcher, {id: text for id, text in zip(children, texts, strict=True) if text})
+    await dispatcher.models()
+    collector = _Collector(
+        dispatcher, {model.offer.id: text for model, text in (await dispatcher.read_all("/metrics")).items()}
+    )
     return Response(generate_latest(collector), media_type=CONTENT_TYPE_LATEST)
 
 
 async def _in_body(http: Http) -> Model:
     dispatcher = Dispatcher.of(http)
-    _, members = await dispatcher.read(http, "model")
-    return await dispatcher.named(members.get("model"))
+    _, name = await dispatcher.read(http, model_in)
+    return await dispatcher.named(name)
 
 
 def _described(model: Model) -> Json:
     offer = model.offer
-    known = model_object(model.card) if model.card else bare_model_object(offer.id, offer.modified)
+    if model.card:
+        known = model_object(model.card)
+    else:
+        known = bare_model_object(offer.id, offer.modified) | {"modalities": {"vision": bool(offer.runtime.vision)}}
     status = {"value": model.status, **_details(model)}
     return known | {"status": status, "aliases": offer.aliases, "path": offer.path and offer.path.name}
 

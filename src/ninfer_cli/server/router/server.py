@@ -21,7 +21,7 @@ from ninfer_cli.server.http.errors import ApiError
 from ninfer_cli.server.options import ServerOptions
 from ninfer_cli.server.proxy.upstream import tell
 from ninfer_cli.server.readiness import Readiness
-from ninfer_cli.server.router import routes
+from ninfer_cli.server.router import ollama, routes
 from ninfer_cli.server.router.child import Child
 from ninfer_cli.server.router.dispatch import Dispatcher, ModelsRequestLog
 from ninfer_cli.server.router.offer import Offer
@@ -58,7 +58,7 @@ class ModelRouter(BaseServer):
             autoload=routing.autoload,
             any_name=routing.one_model,
         )
-        app = make_app(options, readiness, request_log, store, [routes.router])
+        app = make_app(options, readiness, request_log, store, [routes.router, ollama.router])
         app.state.dispatcher, app.state.readiness = self._dispatcher, _NoModel()
         app.add_exception_handler(routes.NeedsModelError, _forward)
         super().__init__(with_web_page(app, options), options, readiness)
