@@ -21,6 +21,7 @@ PROGRAM = "ninfer"
 COMMANDS = {
     "run": "Answer a prompt, or chat.",
     "serve": "Answer OpenAI, Anthropic and llama.cpp clients over HTTP.",
+    "batch": "Answer a file of requests in OpenAI's batch format.",
     "download": "Fetch a model from Hugging Face. Alias: pull.",
     "list": "List the models that ninfer keeps.",
     "rm": "Remove a model that ninfer fetched or converted.",
