@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from time import perf_counter
 
+from benchmarks.batch_file import measure_batch_file
 from benchmarks.harness import MODEL, MOE_MODEL, NINFER, Document, Harness
 from benchmarks.llama_cpp import measure_llama_cpp
 from benchmarks.offload import CASES
@@ -57,7 +58,7 @@ PROGRAMS = {
     "fit-24": "benchmarks.fit 24",
     **{f"offload-{name}": f"benchmarks.offload {name}" for name in CASES},
 }
-ON_A_FILE = {"start": measure_start, "server": measure_server}
+ON_A_FILE = {"start": measure_start, "server": measure_server, "batch-file": measure_batch_file}
 SECTIONS = (*BENCHES, *MODELS, *PROGRAMS, *ON_A_FILE, "offload-start", "disk", "copies", "llama")
 GROUPS = {"models": tuple(MODELS), "fit": ("fit-16", "fit-24")}
 GROUPS["offload"] = tuple(name for name in SECTIONS if name.startswith("offload-"))
@@ -113,6 +114,8 @@ def _figures(section: Document) -> Iterator[str]:
         yield f"{prompt['plain']:,.0f} to {prompt['ngram']:,.0f} tok/s" + " with OTHER TEXT" * (not prompt["same_text"])
     for tower in section.get("towers", ()):
         yield f"{tower['residency']} {tower['seconds'] * 1e3:.1f} ms"
+    if "share_of_server" in section:
+        yield f"{section['share_of_server']:.1%} of the server's rate"
     for source, first in section.get("first_tokens", {}).items():
         yield f"{source} {first['seconds']:.2f} s" + " with ANOTHER ANSWER" * (not section["same_answer"])
 

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import plots, tables
+from benchmarks.batch_file import batch_file_table
 from benchmarks.offload_table import offload_table
 from benchmarks.results import Results
 from ninfer_cli.base.errors import NinferError
@@ -20,6 +21,7 @@ TABLES: dict[str, Callable[[Results], list[str]]] = {
     "memory": tables.memory_table,
     "start": tables.start_table,
     "server": tables.server_table,
+    "batch-file": batch_file_table,
     "speculation": tables.rounds_table,
     "copies": tables.ngram_table,
     "vision": tables.vision_table,

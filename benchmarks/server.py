@@ -27,7 +27,7 @@ STOP_SECONDS = 10
 def measure_server(harness: Harness, file: Future[Path]) -> Document:
     path = file.result()
     direct = harness.run_json([*NINFER, "bench", str(path), *DIRECT.split(), "--backend", BACKEND, "--json"])
-    with _serving(harness, path) as (url, ready_seconds):
+    with serving(harness, path) as (url, ready_seconds):
         load = harness.run_json([*NINFER, "bench", "--url", url, *LOAD.split(), "--json"])
     return {
         "commands": [
@@ -43,7 +43,7 @@ def measure_server(harness: Harness, file: Future[Path]) -> Document:
 
 
 @contextmanager
-def _serving(harness: Harness, path: Path) -> Iterator[tuple[str, float]]:
+def serving(harness: Harness, path: Path) -> Iterator[tuple[str, float]]:
     """The server's address, and the seconds that it took to be ready. A failure shows the end of its log."""
     with socket.create_server((HOST, 0)) as probe:
         port = probe.getsockname()[1]

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import disk, fit, kv, ngram, offload, our_kernels, server, speculation, start, vision
+from benchmarks import batch_file, disk, fit, kv, ngram, offload, our_kernels, server, speculation, start, vision
 from benchmarks.__main__ import main
 from benchmarks.harness import NINFER, Harness
 from benchmarks.render import NOT_MEASURED, PLOTS, TABLES
@@ -94,6 +94,10 @@ def tiny_file(monkeypatch):
     monkeypatch.setattr(server, "BACKEND", "cpu")
     monkeypatch.setattr(server, "DIRECT", "--batch 1 --depth 40 --prompt-tokens 0 --new-tokens 2")
     monkeypatch.setattr(server, "LOAD", "--depth 40 --new-tokens 4 --repeat 1 --cached-turn 100 --long-prompt 100")
+    monkeypatch.setattr(batch_file, "PROMPTS", 5)
+    monkeypatch.setattr(batch_file, "NEW_TOKENS", 2)
+    monkeypatch.setattr("gc.freeze", lambda: None)
+    monkeypatch.setattr("sys.setswitchinterval", lambda seconds: None)
     monkeypatch.setattr("ninfer_cli.evaluate.serving.run.TURNS", 1)
     monkeypatch.setattr("ninfer_cli.evaluate.serving.run.BYSTANDER_DEPTH", 40)
     monkeypatch.setattr("ninfer_cli.evaluate.serving.run.SETTLING_TOKENS", 4)
@@ -134,6 +138,7 @@ def test_one_command_fills_every_block_and_marks_what_it_quotes(benchmarks, smal
     assert re.findall(r"% \| ([^|]+) \| [\d.]+x", blocks["speed"]) == ["12.5", "82.9 †", "574 †", "869 †", "1,234"]
     assert re.findall(r"\| ([\d.]+(?: †)?) \| \S+x \|", blocks["kernels"]) == ["2.000", "0.205 †", "0.920 †"]
     assert re.search(r"\| 1 stream after 40 tokens \| [\d.,]+ \| [\d.]+% of [\d.,]+ \| 90.3 † \|", blocks["server"])
+    assert re.findall(r"\| `ninfer (\w+)`[^|]* \| 10 \|", blocks["batch-file"]) == ["serve", "batch"]
     rounds = re.findall(r"\| (\w+), (\d) drafts, .* of (\S+) \| \S+ at (\S+) a round", blocks["speculation"])
     assert rounds == [*[("MTP", "3", "3.0", "2.75")] * 2, *[("DFlash2", "7", "7.0", "3.5")] * 2]
     assert re.search(r"\| Digits, .* \| 4 \| .*x \| 0 of 0 \| yes \|", blocks["copies"])
