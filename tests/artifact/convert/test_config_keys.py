@@ -82,6 +82,11 @@ def test_a_window_that_is_switched_off_passes():
     assert artifact_config(LLAMA | {"sliding_window": 16, "use_sliding_window": False}) == artifact_config(LLAMA)
 
 
+def test_mistral_has_no_switch_for_its_window():
+    mistral = LLAMA | {"architectures": ["MistralForCausalLM"], "model_type": "mistral", "use_sliding_window": False}
+    check(lambda keys: artifact_config(mistral | keys), "sliding_window", None, 16)
+
+
 def test_llama_has_only_full_layers():
     assert artifact_config(LLAMA | {"layer_types": ["full_attention"] * 2}) == artifact_config(LLAMA)
     with pytest.raises(UnsupportedError, match="sliding_attention"):

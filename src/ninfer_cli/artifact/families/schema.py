@@ -69,7 +69,8 @@ class FamilySchema(ABC):
         """Refuse a checkpoint whose settings the family's forward pass would ignore."""
         check_features(settings)
         settings.require_neutral({"is_causal": (True,), "use_bidirectional_attention": (False,)})
-        if settings.get("use_sliding_window", True):
+        # Mistral does not read the switch, which a model that was recast from Qwen may still have.
+        if settings.get("use_sliding_window", True) or settings.get("model_type") == "mistral":
             check_window(settings, "sliding_window", "max_position_embeddings")
 
     def mlp_config(self, architecture: str, settings: Fields) -> dict[str, int]:
