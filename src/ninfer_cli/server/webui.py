@@ -6,12 +6,14 @@ from pathlib import Path
 
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.responses import FileResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.server.http.access import accepts_host
 from ninfer_cli.server.options import ServerOptions
+from ninfer_cli.server.rendering import route
 
 OWN_PAGE = Path(__file__).parent / "web"
 INDEX = "index.html"
@@ -27,7 +29,7 @@ MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript
 
 
 def with_web_page(app: ASGIApp, options: ServerOptions) -> ASGIApp:
-    """Answers a GET or HEAD that names a file of the folder, and leaves every other request to `app`.
+    """Answers a GET or HEAD that names a file of the folder, and the page's own route. The rest is left to `app`.
 
     The page loads without a key, and while the model does. A foreign host is left to `app`, which refuses it.
     """
@@ -44,6 +46,9 @@ def with_web_page(app: ASGIApp, options: ServerOptions) -> ASGIApp:
         if reads and (file := await run_in_threadpool(_find, root, scope["path"])):
             media_type = MEDIA_TYPES.get(file.suffix) or mimetypes.guess_type(file)[0] or "application/octet-stream"
             await FileResponse(file, headers=headers, media_type=media_type)(scope, receive, send)
+        elif (scope["method"], scope["path"]) == ("POST", route.PATH):
+            response = await route.render(Request(scope, receive), options)
+            await response(scope, receive, send)
         else:
             await app(scope, receive, send)
 

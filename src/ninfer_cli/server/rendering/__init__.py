@@ -1,0 +1,1 @@
+"""Typesets formulas and highlights code for the web page."""
