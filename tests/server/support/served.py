@@ -67,7 +67,7 @@ class Served:
         self._make_backend = make_backend or self._scripted_backend
         self._before_load = before_load
         self._steps_allowed = None
-        self.server = Server(ServerOptions(port=0, **options), self._load)
+        self.server = Server(ServerOptions(**{"port": 0, **options}), self._load)
         self.url = self.server.url
         self.http = httpx.Client(base_url=self.url, timeout=PATIENCE_SECONDS, trust_env=False, verify=False)
         self._thread = threading.Thread(target=self._run, daemon=True)

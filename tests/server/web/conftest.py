@@ -1,6 +1,7 @@
 """Fixtures for the tests of the web page."""
 
 import os
+import re
 import shutil
 
 import pytest
@@ -24,24 +25,21 @@ def visit(browser):
     """Opens a server's page. A test fails if the page throws, breaks its own policy, or asks another host."""
     faults, contexts = [], []
 
-    def open_page(url, **options):
-        def check(route):
-            if route.request.url.startswith(f"{url}/"):
-                route.continue_()
-            else:
-                faults.append(route.request.url)
-                route.abort()
+    def open_page(url, path="/", **options):
+        def refuse(route):
+            faults.append(route.request.url)
+            route.abort()
 
         def heed(message):
             if message.type == "error" and not message.text.startswith("Failed to load resource"):
                 faults.append(message.text)
 
         contexts.append(browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options))
-        contexts[-1].route("**", check)
+        contexts[-1].route(re.compile(f"^(?!{re.escape(url)}/)"), refuse)
+        contexts[-1].on("weberror", lambda fault: faults.append(fault.error))
+        contexts[-1].on("console", heed)
         page = contexts[-1].new_page()
-        page.on("pageerror", faults.append)
-        page.on("console", heed)
-        page.goto(url)
+        page.goto(url + path)
         return page
 
     yield open_page

@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 
 from ninfer_cli.engine.options import VisionOptions
 from tests.media.samples import filmed, pattern, png, saved, uri
-from tests.server.web.chatting import chat
+from tests.server.web.chatting import chat, choose, click
 
 pytestmark = pytest.mark.browser
 
@@ -16,12 +16,6 @@ HAND_OVER = """([how, name, type, bytes]) => {
   const options = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
   document.getElementById("message").dispatchEvent(new (how === "paste" ? ClipboardEvent : DragEvent)(how, options));
 }"""
-
-
-def choose(page, *files):
-    with page.expect_file_chooser() as chooser:
-        page.get_by_role("button", name="Attach").click()
-    chooser.value.set_files([{"name": name, "mimeType": kind, "buffer": data} for name, kind, data in files])
 
 
 def test_chosen_pasted_and_dropped_files_are_shown_and_sent(visit, serve):
@@ -51,15 +45,19 @@ def test_chosen_pasted_and_dropped_files_are_shown_and_sent(visit, serve):
     assert [prompt.count("<|image_pad|>") for prompt in served.prompts] == [128, 128]
 
 
-def test_refused_files_are_explained_and_handed_back(visit, serve):
+def test_refused_files_are_explained_and_can_be_edited_out(visit, serve):
     page = visit(serve(runtime={"vision": VisionOptions()}, max_request_mib=1).url)
-    large = saved(np.zeros((600, 600, 3), np.uint8), "BMP")
-    for name, data, complaint in (("a.png", b"nonsense", "it is no PNG"), ("b.bmp", large, "over the server's 1 MiB")):
-        choose(page, (name, "image/png", data))
-        expect(chat(page, "Look").get_by_role("alert")).to_contain_text(complaint)
-        expect(page.get_by_label("Message")).to_have_value("Look")
-        page.get_by_role("button", name=f"Remove {name}").click()
-    expect(chat(page, "Look").locator(".text")).to_have_text("Hello.")
+    half, large = (saved(np.zeros((rows, 600, 3), np.uint8), "BMP") for rows in (300, 600))
+    choose(page, ("a.bmp", "image/bmp", large))
+    expect(page.get_by_role("alert")).to_have_text("a.bmp would be over the server's 1 MiB.")
+    choose(page, ("b.bmp", "image/bmp", half), ("c.bmp", "image/bmp", half))
+    expect(chat(page, "Look").get_by_role("alert")).to_contain_text("This chat would be over the server's 1 MiB")
+    choose(page, ("d.png", "image/png", b"nonsense"))
+    expect(chat(page, "Look").get_by_role("alert")).to_contain_text("it is no PNG")
+    click(page, "Edit")
+    click(page, "Remove d.png")
+    click(page.locator("#turns"), "Send")
+    expect(page.locator(".question, .text")).to_have_text(["Look", "Hello."])
 
 
 def test_a_server_without_vision_offers_nothing_and_says_why(visit, server):

@@ -27,9 +27,11 @@ def test_our_page_and_all_that_it_names_need_no_key(serve):
     page = served.http.get("/")
     assert page.headers["content-type"] == "text/html; charset=utf-8"
     assert "default-src 'none'" in page.headers["content-security-policy"]
-    sources = "".join(file.read_text("utf-8") for file in OWN_PAGE.iterdir())
-    names = set(re.findall(r'(?:href="|src="|from "\./)([^"]+)"', sources))
-    assert names | {"index.html"} == {file.name for file in OWN_PAGE.iterdir()}
+    files = {file for file in OWN_PAGE.rglob("*") if file.is_file()}
+    reference = re.compile(r'(?:href="|src="|url\("|from "|import ")([^"]+)"')
+    named = {(file.parent / name).resolve() for file in files for name in reference.findall(file.read_text("utf-8"))}
+    assert named | {OWN_PAGE / "index.html"} == files
+    names = [file.relative_to(OWN_PAGE).as_posix() for file in named]
     for name in names:
         assert served.http.get(f"/{name}").content == (OWN_PAGE / name).read_bytes()
 

@@ -6,11 +6,10 @@ import threading
 import pytest
 from playwright.sync_api import expect
 
-from tests.server.web.chatting import chat, send
+from tests.server.web.chatting import chat, click, listed, message_box, send
 from tests.support.waiting import PATIENCE_SECONDS
 
 pytestmark = pytest.mark.browser
-expect.set_options(timeout=PATIENCE_SECONDS * 1000)
 
 HTML = "<script>window.ran = 1</script> <img src=http://a.invalid/b onerror='window.ran = 1'> <iframe src=/></iframe>"
 
@@ -59,22 +58,42 @@ def test_an_answer_shows_as_it_comes_and_stopping_frees_its_slot(visit, server, 
         page.keyboard.press("Escape") if by_key else page.get_by_role("button", name="Stop").click()
         expect(answer.locator("footer")).to_contain_text("Stopped")
         server.wait_until(lambda stats: stats["requests"]["running"] == 0)
-    expect(page.get_by_label("Message")).to_be_focused()
+    expect(message_box(page)).to_be_focused()
 
 
-def test_settings_reach_the_request_and_outlive_a_reload(visit, server):
+def test_a_double_click_on_send_gives_one_answer(visit, server):
     page = visit(server.url)
-    page.get_by_role("button", name="Settings").click()
-    expect(page.get_by_label("API key")).to_be_hidden()
-    page.get_by_label("System prompt").fill("Be brief.")
-    page.get_by_label("Temperature").fill("0")
-    page.get_by_label("Thinking").select_option("Off")
-    page.get_by_role("button", name="Save").click()
-    page.reload()
-    with page.expect_request("**/chat/completions") as sent:
-        chat(page, "Hi")
-    assert sent.value.post_data_json["temperature"] == 0
-    assert re.search(r"system\nBe brief\..*</think>\n\n$", server.prompts[-1], re.DOTALL)
+    message_box(page).fill("Hi")
+    with server.paused():
+        page.get_by_role("button", name="Send").dblclick(delay=30)
+    expect(page.locator(".text")).to_have_text(["Hello."])
+
+
+def test_a_restart_behind_a_hidden_tab_shows_no_speed(visit, serve):
+    served = serve()
+    page = visit(served.url)
+    chat(page, "Hi")
+    expect(page.locator("#facts")).to_contain_text("Requests1")
+    page.evaluate("Object.defineProperty(document, 'hidden', { value: true, configurable: true })")
+    uptime = served.stats()["uptime_seconds"]
+    served.close()
+    served.wait_for_exit()
+    serve(port=int(served.url.rpartition(":")[2])).wait_until(lambda stats: stats["uptime_seconds"] > uptime)
+    first_speed = """() => new Promise((resolve) => {
+      const figure = document.querySelector("#speed strong");
+      new MutationObserver(() => resolve(figure.textContent)).observe(figure, { childList: true });
+      delete document.hidden;
+    })"""
+    assert page.evaluate(first_speed) == "0 tok/s"
+
+
+def test_the_context_in_use_is_the_last_prompt_and_its_answer(visit, server):
+    page = visit(server.url)
+    chat(page, "Hi")
+    usage = server.http.post("/v1/chat/completions", json={"messages": [{"role": "user", "content": "Hi"}]}).json()
+    expect(page.locator("#context")).to_have_text(f"Context: {usage['usage']['total_tokens']} of 4,096 tokens")
+    click(page, "New chat")
+    expect(page.locator("#context")).to_be_hidden()
 
 
 def test_the_page_shows_loading_then_asks_for_the_key_then_notices_a_stop(visit, serve):
@@ -97,20 +116,20 @@ def test_the_page_shows_loading_then_asks_for_the_key_then_notices_a_stop(visit,
 
     with served.paused():
         answer = send(page, "Still there?")
-        # The browser sends nothing unless the test is waiting on the page, since `visit` checks each request.
         expect(page.locator("#facts")).to_contain_text("Waiting1")
         served.server.stop()
         expect(answer.get_by_role("alert")).to_contain_text("The server is stopping")
     expect(page.get_by_role("status")).to_have_text("Offline")
 
 
-def test_a_refused_message_is_explained_and_handed_back(visit, server):
+def test_a_refused_message_is_explained_and_the_next_takes_its_place(visit, server):
     page = visit(server.url)
     expect(chat(page, "7" * 5000).get_by_role("alert")).to_contain_text("no longer fits the model's context")
-    expect(page.get_by_label("Message")).to_have_value("7" * 5000)
     expect(page.get_by_role("alert")).to_be_in_viewport(ratio=1)
     expect(chat(page, "Short").locator(".text")).to_have_text("Hello.")
-    expect(page.get_by_role("article")).to_have_count(1)
+    expect(page.locator(".question")).to_have_text(["Short"])
+    click(page, "Previous version")
+    expect(page.locator(".question")).to_have_text(["7" * 5000])
 
 
 def test_the_plots_follow_the_server(visit, serve):
@@ -127,9 +146,30 @@ def test_the_plots_follow_the_server(visit, serve):
 
 
 def test_wide_answers_fit_a_phone(visit, server):
-    server.say(f"</think>\n\n{'x' * 200}\n```\n{'y' * 200}\n```\n{'|column' * 20}\n{'|-' * 20}\n")
+    formulas = f"${'a+' * 50}b$ $${'a+' * 50}b$$"
+    server.say(f"</think>\n\n{'x' * 200}\n```\n{'y' * 200}\n```\n{'|column' * 20}\n{'|-' * 20}\n\n{formulas}")
     page = visit(server.url, viewport={"width": 340, "height": 640})
     expect(chat(page, "z" * 200).get_by_role("table")).to_be_visible()
+    expect(page.locator("math")).to_have_count(2)
     for part in ("html", "#scroller"):
         assert page.locator(part).evaluate("(element) => element.scrollWidth <= element.clientWidth")
     expect(page.get_by_role("button", name="Send")).to_be_in_viewport(ratio=1)
+    click(page, "New chat")
+    click(page, "Chats")
+    listed(page).click()
+    expect(page.get_by_role("navigation")).to_be_hidden()
+    expect(page.get_by_role("table")).to_be_visible()
+
+
+def test_a_reader_is_carried_along_only_at_the_end(visit, server):
+    server.say("</think>\n\n" + "a\n\n" * 100 + "end")
+    page = visit(server.url)
+    with server.paused() as allow:
+        answer = send(page, "Go")
+        allow(len(server.tokenizer.encode("a\n\n" * 60)))
+        expect(answer.locator(".text p").nth(40)).to_be_attached()
+        expect(answer.locator("footer")).to_be_in_viewport()
+        page.locator("#scroller").press("Home")
+        expect(page.locator(".question")).to_be_in_viewport()
+    expect(answer).to_have_attribute("aria-busy", "false")
+    expect(answer.get_by_text("end")).not_to_be_in_viewport()

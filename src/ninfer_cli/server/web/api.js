@@ -1,6 +1,9 @@
-// The two calls that the page makes. Their addresses are relative, so that it also works under a proxy's prefix.
+// The calls that the page makes. Their addresses are relative, so that it also works under a proxy's prefix.
 
-const STATS_TIMEOUT_MS = 10_000;
+import { apiKey } from "./key.js";
+
+const STATUS_TIMEOUT_MS = 10_000;
+const RENDER_TIMEOUT_MS = 60_000;
 const UNREACHABLE = "The server does not answer. Check that it is still running.";
 const BROKEN_OFF = "The connection broke before the answer ended.";
 
@@ -13,15 +16,21 @@ export class ApiError extends Error {
   }
 }
 
-export async function fetchStats(key) {
-  const response = await call("stats", key, { signal: AbortSignal.timeout(STATS_TIMEOUT_MS) });
-  return response.json();
+// Reads a route that describes the server, or one of its models.
+export async function fetchStatus(path, model) {
+  const query = model ? `?${new URLSearchParams({ model })}` : "";
+  return (await call(path + query, { signal: AbortSignal.timeout(STATUS_TIMEOUT_MS) })).json();
+}
+
+export async function render(items) {
+  const options = { method: "POST", body: JSON.stringify({ items }), signal: AbortSignal.timeout(RENDER_TIMEOUT_MS) };
+  return (await (await call("webui/render", options)).json()).results;
 }
 
 // Yields each chunk of a chat completion.
-export async function* streamChat(request, key, signal) {
+export async function* streamChat(request, signal) {
   const body = JSON.stringify({ ...request, stream: true, timings_per_token: true, return_progress: true });
-  const response = await call("v1/chat/completions", key, { method: "POST", body, signal });
+  const response = await call("v1/chat/completions", { method: "POST", body, signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   for (;;) {
@@ -39,7 +48,8 @@ export async function* streamChat(request, key, signal) {
   }
 }
 
-async function call(path, key, options) {
+async function call(path, options) {
+  const key = apiKey();
   const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
   const response = await fetch(path, { ...options, headers, cache: "no-store" }).catch(() => {
     throw new ApiError(UNREACHABLE);

@@ -8,11 +8,18 @@ const HEIGHT = 100;
 const SVG = "http://www.w3.org/2000/svg";
 
 let samples = [];
-let previous = null;
+let previous = null; // The answer that rates are taken from.
+let latest = null;
+
+// What happens until the next answer is not known to the second, so no rate is taken across that gap.
+export function skipStats() {
+  previous = null;
+}
 
 export function plotStats(stats) {
   const { uptime_seconds: time, counters, occupancy, capacity } = stats;
-  if (!previous || time <= previous.uptime_seconds) [samples, previous] = [[], stats]; // The server has restarted.
+  if (!continues(stats)) [samples, previous] = [[], null];
+  previous ??= stats;
   const gained = (name) => counters[name] - previous.counters[name];
   const sample = {
     time,
@@ -22,7 +29,7 @@ export function plotStats(stats) {
     hit: gained("prompt_tokens") > 0 ? gained("cached_tokens") / gained("prompt_tokens") : null,
   };
   samples = [...samples.filter((each) => each.time >= time - SECONDS), sample];
-  previous = stats;
+  previous = latest = stats;
 
   const peak = Math.max(...samples.map((each) => each.speed));
   const speed = curve((each) => each.speed / (1.1 * peak || 1));
@@ -42,6 +49,12 @@ export function plotStats(stats) {
     "KV cache": tokens(capacity.kv_tokens),
     Uptime: duration(1000 * time),
   });
+}
+
+// False after a restart, or for another model.
+function continues({ model, uptime_seconds: time, counters }) {
+  const grown = (name) => counters[name] >= latest.counters[name];
+  return model === latest?.model && time > latest.uptime_seconds && ["generated_tokens", "prompt_tokens"].every(grown);
 }
 
 function point(sample, share) {

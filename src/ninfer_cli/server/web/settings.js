@@ -1,47 +1,57 @@
-// The settings dialog. The key lasts as long as the tab, and the rest as long as the browser keeps it.
+// The settings and their dialog. Each is a string, and an empty one leaves the choice to the server.
 
-const NAME = "ninfer";
-const VERSION = 1;
+import { load, store, whyNotStored } from "./stored.js";
+import { byId, say } from "./tree.js";
 
-const dialog = document.getElementById("settings");
+const [dialog, cancel, problem] = byId("settings", "cancel-settings", "settings-problem");
 const form = dialog.querySelector("form");
-const fields = form.elements;
+const fields = [...form.elements].filter((field) => field.name);
+const numbers = fields.filter((field) => field.type === "number"); // Each has the name of a field of a request.
 
-export const settings = { system: "", temperature: "", thinking: "", key: "" };
+export const settings = { ...Object.fromEntries(fields.map(({ name }) => [name, ""])), model: "", plots: "" };
 
-export function openSettings() {
-  for (const [name, value] of Object.entries(settings)) fields[name].value = value;
-  if (!dialog.open) dialog.showModal();
-}
+let opened = {}; // The settings as the dialog first showed them.
+let defaults = {};
 
-export function offerKeyField() {
-  document.getElementById("key-field").hidden = false;
-}
-
-// A browser may forbid storage. The settings then last until the page is left.
-function load(storage) {
+export function changeSettings(changes) {
+  Object.assign(settings, changes);
   try {
-    const { version, ...values } = JSON.parse(window[storage].getItem(NAME));
-    return version === VERSION ? values : {};
-  } catch {
-    return {};
+    store("localStorage", changes);
+    say(problem, "");
+  } catch (error) {
+    say(problem, `Settings are not being saved, and will last only until you leave this page. ${whyNotStored(error)}`);
   }
 }
 
-function save(storage, values) {
-  try {
-    window[storage].setItem(NAME, JSON.stringify({ version: VERSION, ...values }));
-  } catch {}
+export function requestSettings() {
+  const set = numbers.filter(({ name }) => settings[name] !== "").map(({ name }) => [name, Number(settings[name])]);
+  return { ...Object.fromEntries(set), ...(settings.thinking && { enable_thinking: settings.thinking === "on" }) };
+}
+
+// `props` is a promise of the answer of /props.
+export async function openSettings(props) {
+  opened = { ...settings };
+  for (const field of fields) field.value = settings[field.name];
+  dialog.showModal();
+  defaults = (await props.catch(() => null))?.default_generation_settings.params ?? {};
+  showDefaults();
+}
+
+// They are those for the server's own choice of thinking, so they may not hold for another.
+function showDefaults() {
+  for (const field of numbers) {
+    const known = !form.elements.thinking.value && field.name !== "seed" && field.name in defaults;
+    field.placeholder = known ? Number(defaults[field.name].toFixed(4)) : "Default";
+  }
 }
 
 form.addEventListener("submit", () => {
-  for (const name of Object.keys(settings)) settings[name] = fields[name].value;
-  const { key, ...lasting } = settings;
-  save("localStorage", lasting);
-  save("sessionStorage", { key });
+  const changed = fields.filter(({ name, value }) => value !== opened[name]);
+  changeSettings(Object.fromEntries(changed.map(({ name, value }) => [name, value])));
 });
-document.getElementById("open-settings").addEventListener("click", openSettings);
-document.getElementById("cancel-settings").addEventListener("click", () => dialog.close());
+form.elements.thinking.addEventListener("change", showDefaults);
+cancel.addEventListener("click", () => dialog.close());
+addEventListener("storage", () => Object.assign(settings, load("localStorage")));
 
-Object.assign(settings, load("localStorage"), load("sessionStorage"));
-if (settings.key) offerKeyField();
+Object.assign(settings, load("localStorage"));
+showDefaults();

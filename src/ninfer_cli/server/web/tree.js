@@ -4,11 +4,33 @@ export function node(tag, children = [], attributes = {}) {
   return { tag, children, attributes };
 }
 
+// An element whose content is left to `fill(element)`, which is called again whenever the element is patched.
+export function filled(tag, fill, attributes = {}) {
+  return { ...node(tag, [], attributes), fill };
+}
+
+export function button(label, attributes = {}) {
+  return node("button", [label], { type: "button", ...attributes });
+}
+
+export function byId(...ids) {
+  return ids.map((id) => document.getElementById(id));
+}
+
+export function setText(element, text) {
+  if (element.textContent !== text) element.textContent = text;
+}
+
+// Shows an element only while it has something to say.
+export function say(element, text) {
+  setText(element, text);
+  element.hidden = !text;
+}
+
 export function build(tree) {
   if (typeof tree === "string") return document.createTextNode(tree);
   const element = document.createElement(tree.tag);
-  for (const [name, value] of Object.entries(tree.attributes)) element.setAttribute(name, value);
-  for (const child of tree.children) element.append(build(child));
+  update(element, node(tree.tag), tree);
   return element;
 }
 
@@ -20,16 +42,21 @@ export function patch(parent, before, after) {
     if (tree === old) return;
     if (old === undefined) parent.append(build(tree));
     else if (extendsText(old, tree)) nodes[index].appendData(tree.slice(old.length));
-    else if (sameElement(old, tree)) patch(nodes[index], old.children, tree.children);
+    else if (tree.tag && old.tag === tree.tag && !old.fill === !tree.fill) update(nodes[index], old, tree);
     else nodes[index].replaceWith(build(tree));
   });
   for (const extra of nodes.slice(after.length)) extra.remove();
 }
 
-function extendsText(old, tree) {
-  return typeof old === "string" && typeof tree === "string" && tree.startsWith(old);
+function update(element, old, tree) {
+  for (const name in old.attributes) if (!(name in tree.attributes)) element.removeAttribute(name);
+  for (const [name, value] of Object.entries(tree.attributes)) {
+    if (old.attributes[name] !== value) element.setAttribute(name, value);
+  }
+  if (tree.fill) tree.fill(element);
+  else patch(element, old.children, tree.children);
 }
 
-function sameElement(old, tree) {
-  return tree.tag && old.tag === tree.tag && JSON.stringify(old.attributes) === JSON.stringify(tree.attributes);
+function extendsText(old, tree) {
+  return typeof old === "string" && typeof tree === "string" && tree.startsWith(old);
 }

@@ -1,7 +1,9 @@
 // Markdown's blocks. Any text is valid, cut off anywhere, and a line is read once for each level that it is nested in.
 
-import { parseInline } from "./markdown-inline.js";
-import { node, patch } from "./tree.js";
+import { button, node, patch } from "../tree.js";
+import { afterFormula } from "./formulas.js";
+import { barsOf, parseInline } from "./inline.js";
+import { highlighted } from "./rendering.js";
 
 const MAX_DEPTH = 12; // Of quotes and lists. Deeper marks stay text.
 const FENCE = /^( *)(`{3,}(?=[^`]*$)|~{3,})(.*)$/s;
@@ -18,6 +20,8 @@ export class MarkdownView {
   }
 
   show(text) {
+    if (text === this.text) return;
+    this.text = text;
     const lines = text.split(/\r\n?|\n/);
     const blocks = splitBlocks(lines, 0).map(({ start, end, make }, index) => {
       const source = lines.slice(start, end).join("\n");
@@ -45,7 +49,7 @@ function splitBlocks(lines, depth) {
       endParagraph(start);
       blocks.push({ start, ...block });
     } else paragraphStart ??= start;
-    start = block ? block.end : start + 1;
+    start = block ? block.end : afterFormula(lines, start);
   }
   endParagraph(lines.length);
   return blocks;
@@ -66,8 +70,9 @@ function fence(lines, start) {
   const end = firstFrom(lines, start + 1, (line) => closes(line) && indentOf(line) < indent.length + 4);
   const make = () => {
     const code = lines.slice(start + 1, end).map((line) => dedent(line, indent.length));
-    const bar = [node("span", [info.trim().split(" ", 1)[0]]), node("button", ["Copy"], { type: "button" })];
-    const body = node("pre", [node("code", [code.join("\n")])], { tabindex: "0" });
+    const bar = [node("span", [info.trim()]), button("Copy", { name: "copy" })];
+    const language = /^[\w+#.-]*/.exec(info.trim())[0];
+    const body = node("pre", [highlighted(code.join("\n"), language)], { tabindex: "0" });
     return node("div", [node("div", bar), body], { class: "code" });
   };
   return { end: end + 1, make };
@@ -99,14 +104,16 @@ function list(lines, start, depth) {
   while (end < lines.length && !rule(lines, end)) {
     const [marker, indent, bullet] = ITEM.exec(lines[end]) ?? [];
     if (bullet?.at(-1) !== first[2].at(-1)) break;
-    const next = firstFrom(lines, end + 1, (line) => !isBlank(line) && indentOf(line) < indent.length + 2);
+    const outside = (line) => !isBlank(line) && indentOf(line) < indent.length + 2;
+    const next = firstFrom(lines, afterFormula(lines, end), outside);
     const rest = lines.slice(end + 1, next).map((line) => dedent(line, marker.length));
-    items.push([lines[end].slice(marker.length), ...rest]);
+    items.push({ value: `${parseInt(bullet, 10)}`, lines: [lines[end].slice(marker.length), ...rest] });
     end = next;
   }
   const make = () => {
-    const children = items.map((item) => node("li", parseBlocks(item, depth + 1)));
-    return first[2].length > 1 ? node("ol", children, { start: String(parseInt(first[2], 10)) }) : node("ul", children);
+    const ordered = first[2].length > 1;
+    const item = ({ value, lines }) => node("li", parseBlocks(lines, depth + 1), ordered ? { value } : {});
+    return node(ordered ? "ol" : "ul", items.map(item));
   };
   return { end, make };
 }
@@ -114,12 +121,13 @@ function list(lines, start, depth) {
 function table(lines, start) {
   if (!lines[start].includes("|") || !lines[start + 1]?.includes("|")) return null;
   const dividers = cellsOf(lines[start + 1]);
-  if (!dividers.every((cell) => DIVIDER.test(cell)) || dividers.length !== cellsOf(lines[start]).length) return null;
+  const columns = dividers.length;
+  if (!dividers.every((cell) => DIVIDER.test(cell)) || cellsOf(lines[start], columns).length !== columns) return null;
   const end = firstFrom(lines, start + 2, (line) => !line.includes("|"));
   const make = () => {
     const sides = dividers.map((cell) => (!cell.endsWith(":") ? "left" : cell.startsWith(":") ? "center" : "right"));
-    const row = (tag, line) =>
-      node("tr", cellsOf(line).map((cell, index) => node(tag, parseInline(cell), { class: sides[index] ?? "left" })));
+    const cell = (tag, text, index) => node(tag, parseInline(text, true), { class: sides[index] ?? "left" });
+    const row = (tag, line) => node("tr", cellsOf(line, columns).map((text, index) => cell(tag, text, index)));
     const body = node("tbody", lines.slice(start + 2, end).map((line) => row("td", line)));
     const whole = node("table", [node("thead", [row("th", lines[start])]), body]);
     return node("div", [whole], { class: "table", tabindex: "0" });
@@ -127,9 +135,15 @@ function table(lines, start) {
   return { end, make };
 }
 
-function cellsOf(line) {
+// A bar in code or in a formula ends no cell, unless that is how the row gets the right number of them.
+function cellsOf(line, columns) {
   const inner = line.trim().replace(/^\|/, "").replace(/(?<!\\)\|$/, "");
-  return inner.split(/(?<!\\)\|/).map((cell) => cell.trim().replaceAll("\\|", "|"));
+  let cells = inner.split(/(?<!\\)\|/);
+  if (columns && cells.length !== columns) {
+    const bars = barsOf(inner);
+    cells = [-1, ...bars].map((bar, index) => inner.slice(bar + 1, bars[index]));
+  }
+  return cells.map((cell) => cell.trim());
 }
 
 function firstFrom(lines, index, test) {
