@@ -115,7 +115,7 @@ def test_later_layers_win(parse, line, files, expected):
         ("m --spec dflash --draft-model a", [], "--draft-model a needs loading a drafter"),
         ("m", ["kv-dtype = fp5"], "line 1: .*no KV format 'fp5'; choose one of bf16, int8, fp8"),
         ("m", ["kv-dtype = int9"], "there is no KV format 'int9'"),
-        ("m --post-thinking", [], "--post-thinking needs"),
+        ("m --nvfp4-w4a8-int", [], "--nvfp4-w4a8-int needs"),
         ("m --lora-scaled a 1", [], "--lora-scaled needs"),
     ],
 )

@@ -33,6 +33,7 @@ EVERYWHERE = {
     # A field: a value, and the settings that it must give.
     **{name: (0.5, {name: 0.5}) for name in ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty")},
     **dict.fromkeys(LIMITS, (3, {"max_new": 3})),
+    "min_tokens": (0, {"min_tokens": 0}),
     "top_k": (7, {"top_k": 7}),
     "repetition_penalty": (1.5, {"repetition_penalty": 1.5, "repeat_last_n": None}),
     "repeat_penalty": (1.5, {"repetition_penalty": 1.5, "repeat_last_n": 64}),
@@ -56,6 +57,7 @@ EVERYWHERE = {
 }
 IN_CONVERSATIONS = {
     **dict.fromkeys(BUDGETS, (9, {"thinking": True, "thinking_budget": 9})),
+    "post_thinking": ({"top_k": -1, "seed": 4}, {"post_thinking": {"top_k": 0, "seed": 4}}),
     "enable_thinking": (True, {"thinking": True}),
     "preserve_thinking": (True, {"template_variables": {"preserve_thinking": True}}),
     "chat_template_kwargs": ({"a": 1}, {"template_variables": {"a": 1}}),
@@ -89,6 +91,7 @@ OWN = {
     "logprobs": (2, {CHAT, COMPLETIONS, LLAMA}),
     "top_logprobs": (2, {CHAT, RESPONSES}),
     "n_probs": (2, {LLAMA}),
+    "reasoning_format": ("none", {CHAT}),
     "echo": (True, {COMPLETIONS}),
     "prompt_logprobs": (0, {CHAT, COMPLETIONS}),
     "return_tokens": (True, {LLAMA}),

@@ -14,6 +14,7 @@ from ninfer_cli.cli import UsageError
 from ninfer_cli.cli.app import is_mere_word
 from ninfer_cli.cli.flags import common
 from ninfer_cli.cli.flags.common import flag_groups, option, switch
+from ninfer_cli.cli.flags.reasoning import ReasoningFlags
 from ninfer_cli.cli.flags.runtime import RuntimeFlags
 from ninfer_cli.cli.flags.sampling import SamplingFlags
 from ninfer_cli.cli.terminal.console import progress_bars
@@ -34,7 +35,7 @@ git diff | ninfer qwen38-27b --prompt "Review this change"
 """
 
 
-@flag_groups()
+@flag_groups(without=("reasoning_format",))
 def command(
     model: common.Model,
     prompt: Annotated[str | None, option("--prompt", "TEXT", "One user message. Piped text follows it.")] = None,
@@ -51,6 +52,7 @@ def command(
     thinking_budget: Annotated[
         int | None, option("--thinking-budget", "N", "Close the reasoning after N tokens."), REASONING
     ] = None,
+    reasoning: ReasoningFlags = ReasoningFlags(),
     sampling: SamplingFlags = SamplingFlags(),
     seed: Annotated[int, option("--seed", "N", "0 by default, so runs repeat."), SAMPLING] = 0,
     max_new: Annotated[
@@ -86,6 +88,7 @@ def command(
         thinking=thinking and (schema is None or reasoning_effort is not None or thinking_budget is not None),
         reasoning_effort=reasoning_effort,
         thinking_budget=thinking_budget,
+        **reasoning.settings(),
         **asdict(sampling),
         seed=seed,
         stop=stop or (),

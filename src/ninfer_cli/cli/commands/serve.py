@@ -13,6 +13,7 @@ from ninfer_cli.cli.config.ninfer_compat import HostCacheAliases
 from ninfer_cli.cli.config.profiles import Rereading, chosen_model, reread
 from ninfer_cli.cli.flags import common
 from ninfer_cli.cli.flags.common import flag_groups, option, path_option, switch
+from ninfer_cli.cli.flags.reasoning import ReasoningFlags
 from ninfer_cli.cli.flags.runtime import RuntimeFlags
 from ninfer_cli.cli.flags.sampling import SamplingFlags
 from ninfer_cli.cli.flags.server import CACHE, MAX_SECONDS, DiskFlags, ReplicaFlags, RouterFlags
@@ -111,6 +112,7 @@ def command(
     usage_chunk_choice: Annotated[
         bool, switch("usage-chunk-choice", "Put a blank choice in usage chunks."), REQUESTS
     ] = False,
+    reasoning: ReasoningFlags = ReasoningFlags(),
     sampling: SamplingFlags = SamplingFlags(),
     seed: Annotated[int | None, option("--seed", "N", "By default, a random one for each request."), SAMPLING] = None,
     runtime_flags: RuntimeFlags = RuntimeFlags(),
@@ -137,6 +139,7 @@ def command(
         "thinking_budget": default_thinking_budget,
         "template_variables": None if preserve_thinking is None else {"preserve_thinking": preserve_thinking},
         "continue_final": assistant_prefill,
+        **reasoning.settings(),
         **asdict(sampling),
         "seed": seed,
     }

@@ -99,8 +99,6 @@ _TABLE: tuple[tuple[str | None, str], ...] = (
     ("loading a drafter from a file of its own", "draft-model="),
     ("RoPE scaling other than YaRN", "rope-scaling-factor=1 rope-scaling-original-context="),
     ("computing at a lower precision", "nvfp4-w4a8-int"),
-    ("separate sampling after thinking", "post-thinking post-thinking-temperature= post-thinking-top-p="),
-    ("separate sampling after thinking", "post-thinking-top-k= post-thinking-sampler="),
 )
 _SERVER_TABLE: tuple[tuple[str | None, str], ...] = (
     (_TUNING, "structured-output lenient-assistant-history concurrent-prefill kv-lease-growth"),
@@ -122,14 +120,12 @@ _SERVER_TABLE: tuple[tuple[str | None, str], ...] = (
     ("a second port", "stats-port="),
     ("a proxy for MCP", "webui-mcp-proxy"),
     ("leaving a response format unenforced", "unconstrained-response-format"),
-    ("a choice of words at the thinking budget", "thinking-budget-message="),
 )
 _FAMILIES = {
     "tensor-": "tensor parallelism",
     "suspend-": "suspending a model",
     "lora": "LoRA",
     "control-vector": "steering by control vectors",
-    "reasoning-loop": "detecting loops in reasoning",
 }
 """Maps a prefix of refused flags to the feature that they need."""
 

@@ -53,6 +53,8 @@ class Request:
     """A matcher at the start of its grammar. Each reply takes a fresh copy."""
     listings: Sequence[list[int]] = ()
     """Numbered lines of tool results without their numbers, for n-gram drafts."""
+    answer_sampling: Sampling | None = None
+    """If set, it takes the place of `sampling` once reasoning has ended."""
     readout: Readout | None = None
     all_logprobs: bool = False
     """Whether tokens without text, such as the stop token, have logprobs too."""
@@ -62,7 +64,13 @@ class Request:
 
     def with_seed(self, seed: int) -> Self:
         """The same request with another seed, which may be any integer."""
-        return replace(self, sampling=replace(self.sampling, seed=seed % 2**SEED_BITS))
+        shift = seed - self.sampling.seed
+
+        def shifted(sampling: Sampling) -> Sampling:
+            return replace(sampling, seed=(sampling.seed + shift) % 2**SEED_BITS)
+
+        answer = self.answer_sampling and shifted(self.answer_sampling)
+        return replace(self, sampling=shifted(self.sampling), answer_sampling=answer)
 
 
 class Frontend:
@@ -146,9 +154,13 @@ class Frontend:
         reasons = prompt.in_reasoning or (settings.thinks and not continues and self.template.model_opens_reasoning)
         preset = self._presets.thinking if reasons else self._presets.answering
         # Calls, JSON and grammars repeat their syntax and copy text exactly, which a penalty would punish.
-        sampling = settings.sampling(preset, preset_penalties=not offered and not settings.constrains_answer)
+        preset_penalties = not offered and not settings.constrains_answer
+        sampling = settings.sampling(preset, preset_penalties=preset_penalties)
         if offered and settings.tool_choice == "none":
             sampling = self._without_calls(sampling)
+        answer_sampling = None
+        if (after := settings.after_thinking(sampling)) is not None:
+            answer_sampling = replace(after.sampling(preset, preset_penalties=preset_penalties), biases=sampling.biases)
         constraints = replace(constraints, in_reasoning=prompt.in_reasoning)
         matcher = self._grammars.compile(constraints) if constraints.active else None
         calling = Calling(
@@ -165,7 +177,7 @@ class Frontend:
         if prompt.attachments and self._media is not None:
             fits = partial(check_length, context=conversation.context or MAX_CONTEXT, spare=0)
             prompt = self._media.fill(prompt, access, fits, settings.cache_salt)
-        return Request(prompt, settings, sampling, self.tokenizer, calling, matcher, listed)
+        return Request(prompt, settings, sampling, self.tokenizer, calling, matcher, listed, answer_sampling)
 
     def prepare_raw(self, prompt: Sequence[str | int], settings: Settings) -> Request:
         """Texts and token ids, with no template. A leading text gets any BOS token. All of the output is answer."""
@@ -206,6 +218,9 @@ class Frontend:
     def _check_settings(self, settings: Settings) -> None:
         check_ids("the stop token id", settings.stop_token_ids, self.tokenizer.tokenizer_size)
         check_ids("the biased token id", settings.logit_bias, self.tokenizer.tokenizer_size)
+        biased = {*settings.logit_bias, *settings.stop_token_ids, *self.tokenizer.stop_ids}
+        if settings.min_tokens and len(biased) >= MAX_BIASES:
+            raise NinferError(f"with min_tokens, biased and stop tokens must together be fewer than {MAX_BIASES:,}")
 
 
 def _media_reader(artifact: Artifact, tokenizer: Tokenizer, max_tokens: int) -> "MediaReader":

@@ -1,15 +1,15 @@
-"""Turns a request's sampled tokens into text, applying its stops, limits, grammar and thinking budget."""
+"""Turns a request's sampled tokens into text, applying its stops, limits, grammar and checkpoints."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.engine.request.checkpoints import Checkpoints
 from ninfer_cli.engine.request.frontend import Request
 from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.engine.spec.ngram import Sources
 from ninfer_cli.ops.batch import NOT_FINITE
 from ninfer_cli.ops.readout import ReadoutResult
-from ninfer_cli.text.output.syntax import ANSWER_GAP
 from ninfer_cli.text.output.turn import TurnParser, TurnPart
 from ninfer_cli.text.tokens.tokenizer import Detokenizer
 from ninfer_cli.text.tools.calls import CallDelta
@@ -71,16 +71,13 @@ class Reply:
         self._left = space if settings.max_new is None else min(settings.max_new, space)
         self._longest = len(prompt.token_ids) + self._left
         self._at_limit: FinishReason = "output-limit" if self._left == settings.max_new else "context-capacity"
-        self._allowance = max(self._left, 1)
+        self._checkpoints = checkpoints = Checkpoints(request, self._parser.output, self._stop_ids, self._left)
+        self._parser.arm_stops(checkpoints.may_stop)
+        self._allowance = checkpoints.allowance
         """How many tokens the runtime may still sample before the sequence must be extended."""
-        if settings.thinking_budget and (prompt.in_reasoning or prompt.may_open):
-            forced = tokenizer.encode(tokenizer.syntax.budget_spent)
-            max_budget = self._left - len(forced) - 1  # Leaves one token of answer.
-            if max_budget > 0:
-                self._allowance = min(settings.thinking_budget, max_budget)
         self.sequence = runtime.add(
             prompt.token_ids,
-            request.sampling,
+            checkpoints.sampling,
             self._allowance,
             breakpoints=prompt.breakpoints,
             images=prompt.images,
@@ -89,6 +86,7 @@ class Reply:
             salt=settings.cache_salt,
             sources=Sources(request.listings, tokenizer.hidden_ids),
             readout=request.readout,
+            pause_after=checkpoints.pause_after,
         )
 
     @property
@@ -139,22 +137,32 @@ class Reply:
         if self._matcher is not None and not stops:
             self._matcher.take(token_id)
         pieces = self._append([token_id], stops=stops)
-        if self.finish_reason is None and not self._allowance:
-            forced = self._reasoning_end()
-            if forced:
-                if self._matcher is not None:
-                    self._matcher.close_reasoning()
-                pieces += self._append(forced, stops=False)
-            if self.finish_reason is None:
-                self._allowance = self._left
-                self._runtime.extend(self.sequence, forced, self._allowance)
+        if self.finish_reason is None and (not self._allowance or token_id in self.sequence.pause_after):
+            pieces += self._go_on()
         return pieces
 
-    def _reasoning_end(self) -> list[int]:
-        if not self._parser.output.in_reasoning:
-            return []
-        text = ANSWER_GAP if self._parser.output.closing else self._tokenizer.syntax.budget_spent
-        return self._tokenizer.encode(text)
+    def _go_on(self) -> list[ReplyDelta]:
+        """Act on a pause of the sequence, and let it run to the next."""
+        checkpoints, sequence, forced, pieces = self._checkpoints, self.sequence, [], []
+        checkpoints.reach(self._generated, reasoned=self.reasoning_tokens > 0)
+        verdict = checkpoints.verdict(sequence.tokens)
+        if verdict == "stop":
+            self.finish_reason = "output-limit"
+            return [self._piece(part, ()) for part in self._parser.feed(self._characters.finish(), last=True)]
+        if verdict == "close":
+            forced = checkpoints.closing_ids()
+            if self._matcher is not None:
+                self._matcher.close_reasoning()
+            pieces = self._append(forced, stops=False)
+            checkpoints.reach(self._generated, reasoned=True)
+        if self.finish_reason is None:
+            if (sampling := checkpoints.sampling) != sequence.sampling:
+                self._runtime.resample(sequence, sampling)
+            self._parser.arm_stops(checkpoints.may_stop)
+            self._allowance = checkpoints.allowance
+            self._runtime.extend(sequence, forced, self._allowance)
+            sequence.pause_after = checkpoints.pause_after
+        return pieces
 
     def _append(self, token_ids: list[int], *, stops: bool) -> list[ReplyDelta]:
         self._left -= len(token_ids)

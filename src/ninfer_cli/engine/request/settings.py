@@ -11,7 +11,7 @@ from ninfer_cli.base.json import check_value
 from ninfer_cli.model.presets import MAX_TOP_K, SAMPLING_RANGES
 from ninfer_cli.ops.batch import ALL_TOKENS, MAX_BIASES, MAX_TOP_LOGPROBS, Sampling
 from ninfer_cli.text.grammar.notations.grammar import Grammar
-from ninfer_cli.text.output.syntax import EFFORTS
+from ninfer_cli.text.output.syntax import DEFAULT_SYNTAX, EFFORTS
 
 NO_EFFORT = "none"
 SEED_BITS = 64
@@ -19,12 +19,18 @@ MAX_COUNT = 2**31 - 1
 MAX_BIAS = 10_000
 MAX_STOPS = 256
 MAX_STOP_CHARACTERS = 1024
+MAX_MESSAGE_CHARACTERS = 4096
+POST_THINKING_TEMPERATURE = 0.2
+POST_THINKING_FIELDS = ("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "seed")
+
+ReasoningFormat = Literal["auto", "deepseek", "deepseek-legacy", "none"]
 
 _INTEGER_RANGES = {
     "top_k": (0, MAX_TOP_K),
     "repeat_last_n": (ALL_TOKENS, MAX_COUNT),
     "seed": (0, 2**SEED_BITS - 1),
     "max_new": (0, MAX_COUNT),
+    "min_tokens": (0, MAX_COUNT),
     "thinking_budget": (1, MAX_COUNT),
     "top_logprobs": (0, MAX_TOP_LOGPROBS),
 }
@@ -36,9 +42,19 @@ class Settings:
 
     max_new: int | None = None
     """0 reads the prompt and generates nothing."""
+    min_tokens: int = 0
+    """Stop tokens and stop strings end nothing until this many tokens have been generated."""
     thinking: bool = True
     reasoning_effort: str | None = None
     thinking_budget: int | None = None
+    thinking_budget_message: str | None = None
+    """The words that close the reasoning at its budget, in place of the family's."""
+    reasoning_loop: Literal["off", "stop", "conclude"] = "off"
+    """What is done when the reasoning repeats itself."""
+    reasoning_format: ReasoningFormat = "auto"
+    """Where a chat completion carries the reasoning."""
+    post_thinking: Mapping[str, float] | Literal[False] = False
+    """The `POST_THINKING_FIELDS` that change once reasoning has ended. The temperature falls even if none is given."""
     greedy: bool = False
     temperature: float | None = None
     top_p: float | None = None
@@ -100,6 +116,10 @@ class Settings:
         if self.grammar is not None and self.json_schema is not None:
             raise NinferError("a JSON schema and a grammar both constrain the answer; give only one")
         check_value(dict(self.template_variables), "a template variable")
+        if self.max_new is not None and self.min_tokens > self.max_new:
+            raise NinferError(f"min_tokens must not be more than the limit of {self.max_new:,} tokens")
+        _check_post_thinking(self.post_thinking or {})
+        _check_message(self.thinking_budget_message or "")
         _check_stops("stop", self.stop)
         _check_stops("reasoning_stop", self.reasoning_stop)
         if self.reasoning_effort not in (None, NO_EFFORT, *EFFORTS):
@@ -141,6 +161,30 @@ class Settings:
         seed = secrets.randbits(SEED_BITS) if self.seed is None else int(self.seed)
         return replace(preset, seed=seed, **given)
 
+    def after_thinking(self, sampling: Sampling) -> "Settings | None":
+        """The settings for the answer, if they change after reasoning that was sampled with `sampling`."""
+        if self.post_thinking is False or self.greedy:
+            return None
+        usual = {"temperature": min(sampling.temperature, POST_THINKING_TEMPERATURE), "seed": sampling.seed}
+        changes: dict[str, Any] = {**usual, **self.post_thinking}
+        return replace(self, **changes)
+
+
+def _check_post_thinking(changes: Mapping[str, float]) -> None:
+    for name, value in changes.items():
+        if name not in POST_THINKING_FIELDS:
+            raise NinferError(f"post-thinking has no {name!r}; choose among {', '.join(POST_THINKING_FIELDS)}")
+        kind, ranges = (Real, SAMPLING_RANGES) if name in SAMPLING_RANGES else (Integral, _INTEGER_RANGES)
+        _check_range(f"post-thinking-{name}", value, kind, *ranges[name])
+
+
+def _check_message(message: str) -> None:
+    check_value(message, "thinking-budget-message")
+    if len(message) > MAX_MESSAGE_CHARACTERS:
+        raise NinferError(f"thinking-budget-message may have at most {MAX_MESSAGE_CHARACTERS:,} characters")
+    if message.partition(DEFAULT_SYNTAX.think_close)[2].strip():
+        raise NinferError(f"thinking-budget-message must have no text after {DEFAULT_SYNTAX.think_close}")
+
 
 def _check_range(name: str, value: Any, kind: type[Any], low: float, high: float) -> None:
     if not (isinstance(value, kind) and low <= value <= high):
@@ -164,6 +208,7 @@ def settings_for(request: Mapping[str, Any], defaults: Mapping[str, Any]) -> Set
     fields = flagged | asked
     fields["template_variables"] = {**flagged.get("template_variables", {}), **asked.get("template_variables", {})}
     fields["greedy"] = bool(flagged.get("greedy") or asked.get("greedy"))
+    fields["post_thinking"] = _post_thinking(asked, flagged.get("post_thinking", False))
 
     fields["thinking"] = next((wish for wish in (_thinks(asked), _thinks(flagged)) if wish is not None), True)
     if not fields["thinking"] or fields.get("reasoning_effort") == NO_EFFORT:
@@ -175,6 +220,13 @@ def settings_for(request: Mapping[str, Any], defaults: Mapping[str, Any]) -> Set
 
 def _given(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def _post_thinking(asked: Mapping[str, Any], flagged: Any) -> Any:
+    """The flags do not take the answer away from a request that asks for temperature 0."""
+    if "post_thinking" not in asked:
+        return asked.get("temperature") != 0 and flagged
+    return asked["post_thinking"] is not False and {**(flagged or {}), **asked["post_thinking"]}
 
 
 def _thinks(fields: Mapping[str, Any]) -> bool | None:

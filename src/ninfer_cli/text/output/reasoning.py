@@ -44,11 +44,17 @@ class StopMatcher:
         self._stops = stops
         self._held = ""
         self.matched: str | None = None
+        self.armed = True
+        """While this is false, stop strings that are completed pass as text."""
 
     def feed(self, text: str, *, last: bool) -> str:
-        text = self._held + text
-        found = [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
-        if found:
+        seen, text = len(self._held), self._held + text
+        found = [
+            (start + len(stop), start, stop)
+            for stop in self._stops
+            if (start := text.find(stop, max(seen + 1 - len(stop), 0))) >= 0
+        ]
+        if found and self.armed:
             _, start, self.matched = min(found)
             return text[:start]
         certain = len(text) if last else open_end(text, self._stops)
@@ -100,6 +106,19 @@ class OutputParser:
     def closing(self) -> bool:
         """Whether whitespace would now close the reasoning."""
         return self._held == self._syntax.think_close
+
+    @property
+    def may_reason(self) -> bool:
+        """Whether the reasoning is open, or may yet be opened."""
+        return self.in_reasoning or self._may_open
+
+    @property
+    def undecided(self) -> bool:
+        """Whether the next text may complete or confirm a marker that opens or closes the reasoning."""
+        return self._may_open or (self.in_reasoning and bool(self._held))
+
+    def arm_stops(self, armed: bool) -> None:
+        self._reasoning_stops.armed = self._answer_stops.armed = armed
 
     def feed(self, text: str, *, last: bool = False) -> Delta:
         """Take more text. With `last`, nothing is held back."""

@@ -50,5 +50,13 @@ class Syntax:
         """The text that is forced to end the reasoning when the thinking budget runs out."""
         return self.budget_notice + self.think_close + ANSWER_GAP
 
+    def closing(self, message: str | None) -> str:
+        """`budget_spent`, with `message` for its notice if there is one. That may end with a closing marker."""
+        if message is None:
+            return self.budget_spent
+        notice = message.partition(DEFAULT_SYNTAX.think_close)[0].partition(self.think_close)[0]
+        ends_line = notice.endswith("\n") or not self.think_on_lines
+        return notice + "\n" * (not ends_line) + self.think_close + ANSWER_GAP
+
 
 DEFAULT_SYNTAX = Syntax()

@@ -100,6 +100,11 @@ class TurnParser:
         """Whether the one call that is allowed has been made. What follows it is dropped."""
         return self.complete_calls > 0 and not self._calling.parallel
 
+    def arm_stops(self, armed: bool) -> None:
+        """Say whether stop strings end the output from here on. At the start they do."""
+        self._stops.armed = armed
+        self.output.arm_stops(armed)
+
     def feed(self, text: str, *, last: bool = False, finished: bool = False) -> list[TurnPart]:
         """Take more text, and return at least one part. `finished` says that the model ended its turn itself."""
         reasoning, answer = self.output.feed(text, last=last)

@@ -54,6 +54,25 @@ def test_a_bias_multiplies_the_logprobs_by_its_exponential(real):
     assert biased[second] - biased[best] == pytest.approx(plain[second] - plain[best] + 2, abs=1e-3)
     assert best not in first_logprobs(logit_bias=[[best, False]])
     assert post(real, "/completion", prompt="a", n_predict=3, logit_bias=[["z", 100]]).json()["content"] == "zzz"
+    assert texts(chat(real, **PLAIN, max_tokens=3, logit_bias={"z": 100})) == ["zzz"]
+
+
+def test_min_tokens_holds_off_stop_tokens_and_stop_strings(real):
+    def answer(**fields):
+        reply = chat(real, **PLAIN, min_tokens=3, max_tokens=9, **fields)
+        return texts(reply)[0], reply.usage.completion_tokens, reply.choices[0].finish_reason
+
+    assert answer(logit_bias={"<|im_end|>": 100, "z": 50}) == ("zzz", 4, "stop")
+    assert answer(logit_bias={"y": 100, "z": 50}, stop_token_ids=real.tokenizer.encode("y")) == ("zzz", 4, "stop")
+    assert answer(logit_bias={"z": 100}, stop="z") == ("zzz", 4, "stop")
+    assert answer(logit_bias={"z": 100}, stop="zz") == ("zz", 4, "stop")
+    assert answer(logit_bias={"<|im_end|>": 100}, guided_regex="7+") == ("777", 4, "stop")
+    assert answer(guided_choice=["z"]) == ("z", 2, "stop")
+
+
+def test_min_tokens_must_fit(real):
+    refusal = real.http.post("/completion", json={"prompt": "a", "n_predict": 2, "min_tokens": 3})
+    assert (refusal.status_code, "limit of 2 tokens" in refusal.text) == (400, True)
 
 
 def test_tokens_that_a_schema_rules_out_leave_the_json_finite(real):

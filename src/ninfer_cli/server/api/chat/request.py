@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pydantic import Field
 
 from ninfer_cli.engine.request.frontend import Request
+from ninfer_cli.engine.request.settings import ReasoningFormat
 from ninfer_cli.ops.batch import MAX_TOP_LOGPROBS
 from ninfer_cli.server.api.chat.tools import choose_tools, function_tools
 from ninfer_cli.server.api.common.conversation import ConversationFields
@@ -25,6 +26,7 @@ class ChatBody(PromptLogprobsFields, ConversationFields):
     messages: Many[Json] = Field(min_length=1)
     tools: Many[Json] = Field([])
     tool_choice: str | Json = "auto"
+    reasoning_format: ReasoningFormat | None = None
     logprobs: bool | None = None
     top_logprobs: Integer = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
 
@@ -41,6 +43,7 @@ class ChatBody(PromptLogprobsFields, ConversationFields):
         return conversation, {
             **self.conversation_settings(conversation, tokenizer, continues=continues),
             **tool_settings,
+            "reasoning_format": self.reasoning_format,
             "top_logprobs": self.top_logprobs if self.logprobs or self.top_logprobs else None,
         }
 

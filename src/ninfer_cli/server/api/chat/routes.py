@@ -1,6 +1,7 @@
 """OpenAI's chat completions."""
 
 import secrets
+from collections import defaultdict
 from functools import partial
 
 from fastapi import APIRouter, Response
@@ -8,6 +9,7 @@ from starlette.requests import Request as Http
 from starlette.responses import JSONResponse
 
 from ninfer_cli.engine.request.frontend import Request
+from ninfer_cli.server.api.chat.reasoning import ReasoningPlacer
 from ninfer_cli.server.api.chat.request import ChatBody
 from ninfer_cli.server.api.common.choices import finish_reason, respond, token_logprobs
 from ninfer_cli.server.api.common.fields import Json
@@ -53,16 +55,18 @@ class _ChatChoices:
     def __init__(self, request: Request) -> None:
         self._tokenizer = request.tokenizer
         self._scored = request.settings.top_logprobs is not None
+        self._placers: dict[int, ReasoningPlacer] = defaultdict(partial(ReasoningPlacer, request))
 
     def opening(self, index: int) -> Json:
         return {"index": index, "delta": {"role": "assistant", "content": None}, "finish_reason": None}
 
     def middle(self, index: int, piece: ReplyDelta) -> Json | None:
         delta: Json = {}
-        if piece.reasoning:
-            delta["reasoning_content"] = piece.reasoning
-        if piece.text:
-            delta["content"] = piece.text
+        reasoning, text = self._placers[index].place(piece.reasoning, piece.text, calls=bool(piece.calls))
+        if reasoning:
+            delta["reasoning_content"] = reasoning
+        if text:
+            delta["content"] = text
         if piece.calls and (calls := _call_deltas(piece.calls)):
             delta["tool_calls"] = calls
         choice = {"index": index, "delta": delta, "finish_reason": None}
@@ -74,11 +78,12 @@ class _ChatChoices:
         return {"index": index, "delta": {}, "finish_reason": None}
 
     def finished(self, index: int, answer: Answer) -> Json:
-        message: Json = {"role": "assistant", "content": answer.text, "refusal": None}
-        if answer.reasoning:
-            message["reasoning_content"] = answer.reasoning
+        reasoning, text = self._placers[index].place(answer.reasoning, answer.text, calls=bool(answer.calls))
+        message: Json = {"role": "assistant", "content": text, "refusal": None}
+        if reasoning:
+            message["reasoning_content"] = reasoning
         if answer.calls:
-            message["content"] = answer.text or None
+            message["content"] = text or None
             message["tool_calls"] = [_call(call.name, call.arguments) for call in answer.calls]
         logprobs = None
         if self._scored:

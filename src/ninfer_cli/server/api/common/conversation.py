@@ -1,11 +1,19 @@
 """The request fields that chat completions, Responses and Messages share. Each protocol takes the others' spellings."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from ninfer_cli.engine.request.settings import MAX_COUNT
-from ninfer_cli.server.api.common.fields import BodyFields, GenerationFields, Integer, ResponseFormat, first, invalid
+from ninfer_cli.server.api.common.fields import (
+    BodyFields,
+    GenerationFields,
+    Integer,
+    ResponseFormat,
+    SamplingFields,
+    first,
+    invalid,
+)
 from ninfer_cli.server.api.common.unsupported import BUDGET_NAMES, unsupported
 from ninfer_cli.text.prompt.messages import Conversation
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
@@ -39,6 +47,10 @@ class OutputConfig(TextConfig):
     effort: str | None = Field(default=None, max_length=MAX_EFFORT_CHARACTERS)
 
 
+def _as_object(value: object) -> object:
+    return ({} if value else None) if isinstance(value, bool) else value
+
+
 class ConversationFields(GenerationFields):
     """These fields apply wherever a chat template makes the prompt."""
 
@@ -48,6 +60,8 @@ class ConversationFields(GenerationFields):
     thinking_budget: Integer | None = Field(None, ge=-1, le=MAX_COUNT, validation_alias=AliasChoices(*BUDGET_NAMES))
     reasoning: ReasoningConfig = ReasoningConfig()
     thinking: ThinkingConfig | None = None
+    post_thinking: Annotated[SamplingFields | None, BeforeValidator(_as_object)] = None
+    """It is None although it was given if the request turns it off."""
     chat_template_kwargs: dict[str, Any] = Field({})
     text: TextConfig = TextConfig()
     output_config: OutputConfig = OutputConfig()
@@ -76,6 +90,7 @@ class ConversationFields(GenerationFields):
         return {
             **self.generation_settings(tokenizer),
             **self._thinking_settings(),
+            "post_thinking": self._post_thinking(),
             "parallel_tool_calls": self.parallel_tool_calls,
             "continue_final": continues,
         }
@@ -96,6 +111,11 @@ class ConversationFields(GenerationFields):
             "thinking_budget": first(budget, reasoning.max_tokens, thinking and thinking.budget_tokens),
             "template_variables": variables,
         }
+
+    def _post_thinking(self) -> dict[str, Any] | Literal[False] | None:
+        if self.post_thinking is None:
+            return False if "post_thinking" in self.model_fields_set else None
+        return {name: value for name, value in self.post_thinking.sampling_settings().items() if value is not None}
 
     def _agreed(self, variables: dict[str, Any], name: str, kind: type) -> Any:
         """Pop a template variable that is also a field, and refuse two values that disagree."""

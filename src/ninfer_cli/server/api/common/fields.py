@@ -1,5 +1,6 @@
 """Request fields that several routes have in common. Each group gives keywords for `Settings`."""
 
+import re
 from functools import cache
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -25,6 +26,7 @@ REPEAT_LAST_N = 64
 """The window that llama.cpp and Ollama give `repeat_penalty` by default."""
 RANDOM_SEEDS = (-1, 2**32 - 1)
 """llama.cpp's seed has 32 bits, so its clients also write -1 as an unsigned number."""
+_TOKEN_ID = re.compile(rf"-?[0-9]{{1,{MAX_BIAS_CHARACTERS}}}")
 _CONSTRAINT_FIELDS = ("guided_json", "guided_choice", "guided_regex", "guided_grammar", "regex", "grammar", "ebnf")
 
 Json = dict[str, Any]
@@ -96,7 +98,24 @@ class StructuredOutputs(BodyFields):
         return given
 
 
-class GenerationFields(BodyFields):
+class SamplingFields(BodyFields):
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: Integer | None = Field(None, ge=-1, le=MAX_COUNT)
+    min_p: float | None = Field(None, ge=0, le=1)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    seed: Integer = -1
+
+    def sampling_settings(self) -> dict[str, Any]:
+        return {
+            **self.model_dump(include={"temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty"}),
+            "top_k": self.top_k and max(self.top_k, 0),
+            "seed": None if self.seed in RANDOM_SEEDS else self.seed % 2**SEED_BITS,
+        }
+
+
+class GenerationFields(SamplingFields):
     """Every generating route takes these fields, and refuses the known ones that its own body does not declare."""
 
     model: str = ""
@@ -105,16 +124,10 @@ class GenerationFields(BodyFields):
     max_completion_tokens: Integer | None = Field(None, ge=-1)
     max_tokens: Integer | None = Field(None, ge=-1)
     n_predict: Integer | None = Field(None, ge=-1)
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: Integer | None = Field(None, ge=-1, le=MAX_COUNT)
-    min_p: float | None = Field(None, ge=0, le=1)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    min_tokens: Integer | None = Field(None, ge=0, le=MAX_COUNT)
     repetition_penalty: Repetition | None = None
     repeat_penalty: Repetition | None = None
     repeat_last_n: Integer | None = Field(None, ge=-1, le=MAX_COUNT)
-    seed: Integer = -1
     logit_bias: dict[str, Any] | list[Any] = {}
     stop: str | Annotated[Many[str], Field(max_length=MAX_STOPS)] = []
     stop_sequences: Many[str] = Field([], max_length=MAX_STOPS)
@@ -153,11 +166,9 @@ class GenerationFields(BodyFields):
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         return {
             "max_new": self.max_new,
-            **self.model_dump(include={"temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty"}),
-            **self.model_dump(include={"ignore_eos", "cache_prompt", "cache_salt"}),
+            **self.sampling_settings(),
+            **self.model_dump(include={"min_tokens", "ignore_eos", "cache_prompt", "cache_salt"}),
             **self._repetition(),
-            "top_k": self.top_k and max(self.top_k, 0),
-            "seed": None if self.seed in RANDOM_SEEDS else self.seed % 2**SEED_BITS,
             "logit_bias": _biases(self.logit_bias, tokenizer) or None,
             "stop": [stop for stop in dict.fromkeys(stops + self.stop_sequences) if stop] or None,
             "stop_token_ids": self.stop_token_ids or None,
@@ -234,11 +245,11 @@ def _read_constraint(name: str, value: Any) -> Json | Grammar:
 
 
 def _biases(given: dict[str, Any] | list[Any], tokenizer: Tokenizer) -> dict[int, float]:
-    """OpenAI's object by token id, or llama.cpp's pairs, in which text stands for its tokens and false bans them."""
+    """OpenAI's object or llama.cpp's pairs. Text that is no number stands for its tokens, and false bans them."""
     if len(given) > MAX_BIASES:
         raise invalid("logit_bias", f"may have at most {MAX_BIASES:,} entries")
     if isinstance(given, dict):
-        given = [[int(key) if key.isdecimal() and len(key) < 20 else None, bias] for key, bias in given.items()]
+        given = [[int(key) if _TOKEN_ID.fullmatch(key) else key, bias] for key, bias in given.items()]
     biases: dict[int, float] = {}
     for pair in given:
         if not isinstance(pair, list) or len(pair) != 2:
@@ -251,5 +262,6 @@ def _biases(given: dict[str, Any] | list[Any], tokenizer: Tokenizer) -> dict[int
         elif type(token) is int and 0 <= token < tokenizer.tokenizer_size:
             biases[token] = float(bias)
         else:
-            raise invalid("logit_bias", f"must name tokens by their ids, 0 to {tokenizer.tokenizer_size - 1}")
+            ways = f"their ids, 0 to {tokenizer.tokenizer_size - 1}, or by up to {MAX_BIAS_CHARACTERS} characters"
+            raise invalid("logit_bias", f"must name tokens by {ways}")
     return biases

@@ -19,14 +19,12 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "mirostat": (0,),
     "min_keep": (0, 1),
     "use_beam_search": (False,),
-    "post_thinking": (False,),
     # Constraints
     "grammar_lazy": (False,),
     "guided_whitespace_pattern": (),
     "structural_tag": (),
     "allowed_token_ids": (),
     "bad_words": ([],),
-    "min_tokens": (0,),
     # Input
     "functions": ([],),
     "function_call": ("none", "auto"),
@@ -43,7 +41,6 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     # Output
     "audio": (),
     "modalities": (["text"], []),
-    "reasoning_format": ("auto", "deepseek"),
     "include_stop_str_in_output": (False,),
     "skip_special_tokens": (True,),
     "post_sampling_probs": (False,),
@@ -75,7 +72,9 @@ _ROUTE_NEUTRAL: dict[str, tuple[Any, ...]] = {
     "reasoning": ({},),
     "thinking": (),
     **dict.fromkeys(BUDGET_NAMES, (-1,)),
+    "post_thinking": (False,),
     # The reply
+    "reasoning_format": ("auto", "deepseek"),
     "text": ({},),
     "output_config": ({},),
     "output_format": (),
