@@ -14,7 +14,7 @@ pytestmark = pytest.mark.download
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = [
-    ("What is the capital of France?", ["Paris", "Köln am Rhein", "a large green vegetable"]),
+    ("What is the capital of France?", ["Paris", "The capital of France", "Köln am Rhein"]),
     ("What is 2 + 2?", ["4", "22", "I do not know."]),
     ("Which animal barks?", ["The dog.", "The cat.", "\N{FISH}"]),
     ("What does water turn into when it freezes?", ["Ice", "Steam", "Nothing at all"]),

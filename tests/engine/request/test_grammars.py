@@ -39,6 +39,15 @@ def test_the_space_that_a_tokenizer_drops_is_not_the_answer_s(regex):
     assert texts == {text for text in (" a", "a", "yes", "no") if re.fullmatch(regex, text)}
 
 
+def test_that_space_stays_where_the_output_continues_a_text():
+    padded, settings = PaddedModel(), Settings(thinking=False, max_new=1, continue_final=True)
+    script = [padded.tokenizer.token_id("▁yes")]
+    begun = parse_conversation([{"role": "assistant", "content": "Well,"}])
+    assert padded.run(padded.frontend.prepare_raw(["Well,"], settings), script).text == " yes"
+    assert padded.run(padded.frontend.prepare(begun, settings), script).text == " yes"
+    assert padded.answer(script, max_new=1).text == "yes"
+
+
 @pytest.mark.parametrize("regex", [SPACED, "yes|no", "(é🙂)?"])
 @pytest.mark.parametrize("settings", [{}, {"thinking": True, "thinking_budget": 5}])
 @pytest.mark.parametrize("family", [None, *FAMILIES])

@@ -53,7 +53,8 @@ class Reply:
         self._matcher = request.matcher and request.matcher.fresh()
         ignores_eos = settings.ignore_eos and self._matcher is None  # After a grammar's end there is nothing else.
         self._stop_ids = {*settings.stop_token_ids, *(() if ignores_eos else tokenizer.stop_ids)}
-        self._characters = Detokenizer(tokenizer, keep_special=self._raw)
+        continues = not prompt.may_open and self._matcher is None  # A grammar describes a text of its own.
+        self._characters = Detokenizer(tokenizer, keep_special=self._raw, continues=continues)
         self._parser = TurnParser(
             tokenizer.syntax,
             request.calling,

@@ -139,11 +139,12 @@ class Tokenizer:
 class Detokenizer:
     """Turns ids into whole characters as they arrive. Bytes that form no character become U+FFFD."""
 
-    def __init__(self, tokenizer: Tokenizer, *, keep_special: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, *, keep_special: bool, continues: bool = False) -> None:
+        """SentencePiece starts a text with a space of its own, which is dropped unless the output `continues` one."""
         self._tokenizer = tokenizer
         self._hidden = frozenset() if keep_special else tokenizer.hidden_ids
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._padding = b"" if tokenizer.byte_level else b" "  # SentencePiece starts a text with a space of its own.
+        self._padding = b"" if tokenizer.byte_level or continues else b" "
 
     def feed(self, token_id: int) -> str:
         if token_id in self._hidden:
