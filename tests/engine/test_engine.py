@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 
 import jsonschema
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 import ninfer_cli
 from ninfer_cli import Engine, NinferError
 from ninfer_cli.artifact.writer import write_artifact
-from ninfer_cli.engine.request.keywords import ChatKeywords
+from ninfer_cli.engine.request.keywords import ChatKeywords, settings_of
 from ninfer_cli.engine.request.settings import Settings
 from tests.support.backends import REFERENCE
 from tests.support.fixtures import upstream
@@ -42,7 +43,8 @@ def test_the_public_names(engine):
 
 def test_each_keyword_is_a_setting():
     settings = {field.name for field in dataclasses.fields(Settings)}
-    assert ChatKeywords.__annotations__.keys() - settings == {"tools", "trust_media_sources", "logprobs"}
+    others = {"tools", "trust_media_sources", "logprobs", "prompt_logprobs", "choice", "regex"}
+    assert ChatKeywords.__annotations__.keys() - settings == others
 
 
 def test_an_unknown_keyword_names_the_nearest(engine):
@@ -68,7 +70,9 @@ def test_raw_completions_and_logprobs_follow_the_logits_of_transformers():
     ids, lengths = expected["token_ids"], (3, 9, 20)
     with Engine(path, "cpu", max_context=256) as engine:
         prompts = [ids[:length] for length in lengths]
-        batch = engine.complete_batch(prompts, max_new=1, greedy=True, top_logprobs=3, raw_output=True)
+        batch = engine.complete_batch(
+            prompts, max_new=1, greedy=True, top_logprobs=3, prompt_logprobs=1, raw_output=True
+        )
         spelled = engine._frontend.tokenizer.tokenizer_size
         assert engine.complete(str(expected["text"])).prompt_token_ids == expected["text_token_ids"].tolist()
     for length, generation in zip(lengths, batch, strict=True):
@@ -80,6 +84,36 @@ def test_raw_completions_and_logprobs_follow_the_logits_of_transformers():
         assert sampled.token_id == best[0]
         assert np.abs(np.array([value for _, value in sampled.best]) - logprobs[best]).max() <= 1e-4
         assert abs(sampled.log_probability - logprobs[best[0]]) <= 1e-4
+        assert [one.token_id for one in generation.prompt_logprobs] == ids[1:length].tolist()
+        for scored, row in zip(generation.prompt_logprobs, expected["logits"][:, :spelled], strict=False):
+            assert abs(scored.log_probability - (row[scored.token_id] - np.logaddexp.reduce(row))) <= 1e-4
+            assert scored.best[0][0] == row.argmax()
+
+
+def test_each_kind_of_grammar_holds_a_random_model(engine):
+    own = [
+        {"choice": ["yes", "no"]},
+        {"regex": r"\d{3}"},
+        {"grammar": 'root ::= "a" [bc]'},
+        {"grammar": 'start: "x" "y"'},
+    ]
+    batch = engine.generate_batch(["Hi"] * 4, per_prompt=own, thinking=False)
+    assert re.fullmatch(r"(yes|no) \d{3} a[bc] xy", " ".join(generation.text for generation in batch))
+
+
+def test_the_repetition_penalty_and_min_tokens_reach_the_sampler(engine):
+    def tokens(**options):
+        return engine.complete_batch([[5, 6, 7]], greedy=True, max_new=40, **options)[0].token_ids
+
+    plain = tokens()
+    assert len(set(tokens(repetition_penalty=10))) > len(set(plain))
+    assert tokens(repetition_penalty=10, repeat_last_n=0) == plain
+    assert len(tokens(stop_token_ids=plain[:1], min_tokens=5)) >= 5 > len(tokens(stop_token_ids=plain[:1]))
+
+
+@pytest.mark.parametrize(("asked", "kept"), [(None, False), (False, False), (True, {}), ({"top_k": 1}, {"top_k": 1})])
+def test_post_thinking_is_a_switch_or_a_dict(asked, kept):
+    assert settings_of({"post_thinking": asked}).post_thinking == kept
 
 
 @pytest.mark.parametrize("slots", [1, 2])
@@ -177,6 +211,12 @@ def test_one_stop_needs_no_list(engine):
         ("Hi", {"logprobs": 5}, "top_logprobs takes a number"),
         ("Hi", {"logit_bias": [1]}, "must be a dict"),
         ("Hi", {"tool_choice": {"name": "f"}}, "tool_choice must be one of"),
+        ("Hi", {"reasoning_loop": "on"}, "one of off, stop, conclude"),
+        ("Hi", {"post_thinking": 0.2}, "post_thinking must be"),
+        ("Hi", {"prompt_logprobs": 21}, "from 0 to 20"),
+        ("Hi", {"choice": "yes"}, "a list of strings"),
+        ("Hi", {"regex": re.compile("a")}, "regex must be a string"),
+        ("Hi", {"regex": "a", "choice": ["a"]}, "give only one"),
         ("Hi", {"seed": -1}, "seed must be"),
         ("Hi", {"stop": ""}, "each stop must be"),
         ("Hi", {"stop_token_ids": [None]}, "a stop token id must be a whole number"),

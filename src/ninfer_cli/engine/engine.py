@@ -25,6 +25,7 @@ from ninfer_cli.engine.request.keywords import (
     check_names,
     settings_of,
     several,
+    with_readout,
     with_tuples,
 )
 from ninfer_cli.engine.spec.config import Speculation
@@ -121,7 +122,8 @@ class Engine:
         if conversation.attachments:
             conversation = replace(conversation, context=self.max_context)
         access = TRUSTED if options.get("trust_media_sources") else granted
-        return Generation(self._batcher, self._frontend.prepare(conversation, settings, access))
+        request = self._frontend.prepare(conversation, settings, access)
+        return Generation(self._batcher, with_readout(request, options.get("prompt_logprobs")))
 
     def complete(self, prompt: RawPrompt, **options: Unpack[CompletionKeywords]) -> Generation:
         """Stream what follows a text or a list of token ids, with no chat template. A bad argument raises at once."""
@@ -129,7 +131,8 @@ class Engine:
         check_names("complete", options, CompletionKeywords.__annotations__)
         settings = settings_of({**options, "thinking": False})
         parts: Sequence[str | int] = [prompt] if isinstance(prompt, str) else self._token_ids(prompt)
-        return Generation(self._batcher, self._frontend.prepare_raw(parts, settings))
+        request = self._frontend.prepare_raw(parts, settings)
+        return Generation(self._batcher, with_readout(request, options.get("prompt_logprobs")))
 
     def generate_batch(
         self,

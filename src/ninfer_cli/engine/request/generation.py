@@ -84,6 +84,16 @@ class Generation:
         return [logprob for chunk in self._read for logprob in chunk.logprobs]
 
     @property
+    def prompt_logprobs(self) -> list[TokenLogprob]:
+        """Those of the prompt's tokens after its first, if they were asked for. They come with the first chunk."""
+        if self._stream.reply is None or not self._read:
+            return []
+        pairs = zip(
+            self._request.prompt.token_ids[1:], self._stream.reply.sequence.readout_result.logprobs, strict=False
+        )
+        return [TokenLogprob(token_id, scored.log_probability, scored.best) for token_id, scored in pairs]
+
+    @property
     def message(self) -> dict[str, Any]:
         """What has been read so far, as an assistant's message for the next prompt."""
         calls = [{"type": "function", "function": vars(call).copy()} for call in self.tool_calls]
