@@ -8,10 +8,14 @@ import subprocess
 import sys
 from functools import partial
 
+import numpy as np
 import pytest
+from openai.types import CreateEmbeddingResponse
 
 from ninfer_cli import Engine
 from ninfer_cli.artifact.writer import write_artifact
+from ninfer_cli.server.options import ServerOptions
+from tests.support.embedders import write_embedder
 from tests.support.waiting import PATIENCE_SECONDS, eventually
 from tests.text.samples import endless_model
 
@@ -65,6 +69,21 @@ def test_flags_are_defaults_and_only_the_same_setup_resumes(ninfer, folder, path
     code, _, log = ninfer.run("batch", path, "in.jsonl", "out.jsonl", *FLAGS)
     assert code == 3
     assert "warning: line 4 is not valid JSON" in log
+
+
+def test_embeddings_that_overfill_the_queue_are_those_of_single_inputs(ninfer, folder, monkeypatch):
+    monkeypatch.setenv("NINFER_MODEL_DIR", str(folder / "models"))
+    monkeypatch.setattr("ninfer_cli.cli.commands.batch.ServerOptions", partial(ServerOptions, max_pending_requests=2))
+    write_embedder(folder / "embedder")
+    texts = ["A cat.", "Köln", "one two three", "?"]
+    inputs = [*texts, *[texts] * 6]
+    lines = ({"custom_id": str(at), "url": "/v1/embeddings", "body": {"input": one}} for at, one in enumerate(inputs))
+    (folder / "in.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    ninfer.succeeds("batch", "./embedder:bf16", "in.jsonl", "out.jsonl", "--backend", "cpu", "--max-concurrency", 2)
+    bodies = [json.loads(line)["response"]["body"] for line in (folder / "out.jsonl").read_text().splitlines()]
+    vectors = [[entry.embedding for entry in CreateEmbeddingResponse.model_validate(body).data] for body in bodies]
+    assert np.shape(vectors[4:]) == (6, 4, 128)
+    assert np.abs(np.subtract(vectors[4:], np.concatenate(vectors[:4]))).max() <= 1e-5
 
 
 def test_a_mistake_leaves_no_output(ninfer, folder, path):

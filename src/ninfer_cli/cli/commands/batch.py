@@ -12,6 +12,7 @@ from ninfer_cli.base.files import user_path
 from ninfer_cli.base.progress import silent
 from ninfer_cli.cli.flags import common
 from ninfer_cli.cli.flags.common import flag_groups, option, switch
+from ninfer_cli.cli.flags.reasoning import ReasoningFlags
 from ninfer_cli.cli.flags.runtime import RuntimeFlags
 from ninfer_cli.cli.flags.sampling import SamplingFlags
 from ninfer_cli.cli.terminal.console import log, progress_bars
@@ -58,6 +59,7 @@ def command(
     default_thinking_budget: Annotated[
         int | None, option("--default-thinking-budget", "N", "Close the reasoning after N tokens.", min=1), REASONING
     ] = None,
+    reasoning: ReasoningFlags = ReasoningFlags(),
     sampling: SamplingFlags = SamplingFlags(),
     seed: Annotated[int | None, option("--seed", "N", "By default, a random one for each request."), SAMPLING] = None,
     runtime_flags: RuntimeFlags = RuntimeFlags(),
@@ -77,6 +79,7 @@ def command(
         "reasoning_effort": default_reasoning_effort,
         "thinking_budget": default_thinking_budget,
         "seed": seed,
+        **reasoning.settings(),
         **asdict(sampling),
     }
     settings_for({"thinking": True}, flags)  # Refuses a value that is out of range.
