@@ -37,13 +37,16 @@ def on_the_hub(name: str) -> str:
 class Command(HelpfulCommand):
     def make_context(self, info_name: str | None, args: list[str], parent: Any = None, **extra: Any) -> Any:
         if any(isinstance(each, TyperArgument) and each.metavar in ("MODEL", "NAME") for each in self.params):
-            args = list(self._without_hub_flags(iter(args)))
+            args = list(self._spelt_out(iter(args)))
         return super().make_context(info_name, args, parent, **extra)
 
-    def _without_hub_flags(self, words: Iterator[str]) -> Iterator[str]:
+    def _spelt_out(self, words: Iterator[str]) -> Iterator[str]:
+        """Replace short flags with long ones, and llama.cpp's flags for a repository with its name."""
         options = (each for each in self.params if isinstance(each, TyperOption) and not each.is_flag)
         with_value = {spelling for option in options for spelling in option.opts}
+        long = {short: each.opts[0] for each in self.params for short in each.opts[1:] if not short.startswith("--")}
         for word in words:
+            word = long.get(word, word)  # Click would also take -promt for -p with the value "romt".
             flag, equals, name = word.partition("=")
             if flag in HUB_FLAGS:
                 name = name if equals else next(words, "")
@@ -141,8 +144,10 @@ class LayeredCommand(Command):
             is_switch = look_up(flags, spelling.removeprefix("--"), None).switch is not None
             problem = "is a switch and takes no value" if is_switch else "needs a value"
             raise NinferError(f"{spelling} {problem}") from None
+        if len(positional) > 1 and "prompt" in flags and "prompt" not in found:
+            found["prompt"], positional = [" ".join(positional[1:])], positional[:1]
         if len(positional) > 1:
-            advice = "give text as --prompt 'in quotes'" if "prompt" in flags else "see --help"
+            advice = "put all of --prompt in quotes" if "prompt" in flags else "see --help"
             raise NinferError(f"unexpected argument {positional[1]!r} after the model; {advice}")
         layer: Layer = {MODEL: Setting(Flag(MODEL), tuple(positional))} if positional else {}
         for name, values in found.items():

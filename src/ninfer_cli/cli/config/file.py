@@ -12,7 +12,7 @@ MAX_FILE_BYTES = 1 << 20
 _COMMENT_STARTS = ("#", ";")
 _COMMENT = re.compile(r"\s[#;]|^[#;](\s|$)")
 _QUOTED = re.compile(r"""(['"])(.*?)\1(\s+[#;].*)?""")
-_FREE_TEXT = ("prompt", "stop", "reasoning-stop")
+_FREE_TEXT = ("prompt", "system", "stop", "reasoning-stop")
 """The values of these keys may well hold what looks like a comment."""
 
 
