@@ -1,6 +1,7 @@
 """`ninfer-perplexity` as its users and their scripts meet it."""
 
 import errno
+import io
 import json
 import os
 import re
@@ -89,6 +90,21 @@ def expected_logits(path, kv_dtype):
         ids = engine.tokenize(TEXT)
         public = Tokenizer(random_artifact(CONFIG).resource).tokenizer_size
         return sliding(engine.logits, ids, 32, 20)[:, :public], ids
+
+
+def test_piped_text_scores_as_its_file_does_and_json_is_the_report(perplexity, models, monkeypatch):
+    def piped(data, *more):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+        return perplexity(models["bf16"], "--text", "-", "--json", *SMALL, *more)
+
+    code, out, _ = piped(TEXT.encode("utf-16"))
+    assert (code, os.listdir()) == (0, ["text.txt"])
+    assert json.loads(out)["overall"] == report_of(perplexity(models["bf16"], "--text", "text.txt", *SMALL))["overall"]
+    assert piped(TEXT.encode(), "--output", "kept")[1] == Path("kept/report.json").read_text()
+    for data, complaint in (b"", "is empty"), (b"a", "has fewer than two tokens"), (b"\xff", "is not UTF-8"):
+        code, out, err = piped(data)
+        assert (code, out) == (1, "")
+        assert f"the piped text {complaint}" in err
 
 
 def test_a_text_gives_the_table_and_the_report_of_ninfer(perplexity, models):

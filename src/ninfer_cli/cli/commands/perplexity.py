@@ -25,7 +25,7 @@ ninfer perplexity model-q4.gguf --against model-q8.gguf --text book.txt
 @flag_groups(without=("speculation", *CONTEXT_FLAGS, "cuda_graph", "kv_dtype", "vision", *VISION_DETAILS))
 def command(
     model: common.Model,
-    text: Annotated[Path | None, common.path_option("--text", "FILE", "One text to score.")] = None,
+    text: Annotated[Path | None, common.path_option("--text", "FILE", "One text to score; - for stdin.")] = None,
     corpus: Annotated[Path | None, common.path_option("--corpus", "MANIFEST", "A corpus's manifest.")] = None,
     quick: Annotated[bool, typer.Option("--quick/--no-quick", help="Only the corpus's quick documents.")] = False,
     context: Annotated[int, typer.Option(metavar="N", help="Tokens in a window."), WINDOWS] = 4096,
@@ -49,6 +49,9 @@ def command(
     output: Annotated[
         Path | None, common.path_option("--output", "DIR", "A new or empty folder for report.json.")
     ] = None,
+    json: Annotated[
+        bool, common.switch("json", "Print the report instead of a table. Only --output then saves it.")
+    ] = False,
     runtime_flags: RuntimeFlags = RuntimeFlags(),
     config: common.Config = None,
     log_level: common.LogLevel = "info",
@@ -56,8 +59,16 @@ def command(
     """Measure perplexity on a text or a corpus, and what a quantisation costs against another build."""
     from ninfer_cli.artifact.artifact import Artifact
     from ninfer_cli.cli.terminal.fetching import model_file
+    from ninfer_cli.cli.terminal.piped_text import piped_bytes
     from ninfer_cli.engine.options import served_kv_dtype
-    from ninfer_cli.evaluate.perplexity.corpus import read_corpus, read_custom
+    from ninfer_cli.evaluate.perplexity.corpus import (
+        MAX_TEXT_BYTES,
+        PIPED,
+        STDIN,
+        piped_corpus,
+        read_corpus,
+        read_custom,
+    )
     from ninfer_cli.evaluate.perplexity.output import check_unused, report_path
     from ninfer_cli.evaluate.perplexity.report import as_json, as_text
     from ninfer_cli.evaluate.perplexity.run import choose_subjects, prepare, run_perplexity
@@ -74,6 +85,8 @@ def command(
         check_unused(output)
     if corpus is not None:
         texts = read_corpus(corpus, quick)
+    elif text == STDIN:
+        texts = piped_corpus(piped_bytes(PIPED, MAX_TEXT_BYTES))
     elif text is not None:
         texts = read_custom(text)
     else:
@@ -89,12 +102,14 @@ def command(
         with driver_starting(options.placement.backend):
             task = prepare(*choose_subjects(artifact, kv_dtype, baseline, against_kv_dtype), texts, windowing)
             read_seconds += perf_counter() - resolved
-        path = opened.enter_context(report_path(task, output))
+        path = None if json and output is None else opened.enter_context(report_path(task, output))
         result = run_perplexity(task, options, progress)
+        report = as_json(result, read_seconds, perf_counter() - began)
         try:
-            with replacing(path) as file:
-                file.write(as_json(result, read_seconds, perf_counter() - began).encode())
+            if path:
+                with replacing(path) as file:
+                    file.write(report.encode())
         except NinferError:
-            print(as_text(result, None))  # The figures may have taken hours.
+            print(report.rstrip() if json else as_text(result, None))  # The figures may have taken hours.
             raise
-    print(as_text(result, str(path)))
+    print(report.rstrip() if json else as_text(result, str(path)))

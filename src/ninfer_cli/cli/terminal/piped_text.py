@@ -1,4 +1,4 @@
-"""Reads the text that is piped or redirected to `ninfer run`."""
+"""Reads the text that is piped or redirected to a command."""
 
 import os
 import stat
@@ -14,10 +14,14 @@ from ninfer_cli.text.prompt.messages import MAX_FILE_BYTES
 
 def piped_text() -> str:
     """Read stdin to its end, and drop the final newlines."""
-    data = sys.stdin.buffer.read(MAX_FILE_BYTES + 1) if sys.stdin else b""
-    if len(data) > MAX_FILE_BYTES:
-        raise NinferError(f"the piped prompt is larger than the limit of {MAX_FILE_BYTES:,} bytes")
-    return decode_text(data, "the piped prompt").rstrip("\n")
+    return decode_text(piped_bytes("the piped prompt", MAX_FILE_BYTES), "the piped prompt").rstrip("\n")
+
+
+def piped_bytes(what: str, limit: int) -> bytes:
+    data = sys.stdin.buffer.read(limit + 1) if sys.stdin else b""
+    if len(data) > limit:
+        raise NinferError(f"{what} is larger than the limit of {limit:,} bytes")
+    return data
 
 
 def text_beside_prompt(named_files: Iterable[str | Path]) -> str:

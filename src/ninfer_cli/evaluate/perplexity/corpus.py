@@ -17,6 +17,8 @@ MAX_MANIFEST_BYTES = 1 << 22
 MAX_TEXT_BYTES = MAX_TEXT_CHARACTERS
 MAX_NAME_CHARACTERS = 1024
 CUSTOM = "custom"
+STDIN = Path("-")
+PIPED = "the piped text"
 
 log = logging.getLogger("ninfer")
 
@@ -36,6 +38,10 @@ class Document:
     path: Path
     text: str
 
+    @property
+    def name(self) -> str:
+        return PIPED if self.path == STDIN else str(self.path)
+
 
 @dataclass(frozen=True)
 class Corpus:
@@ -48,6 +54,10 @@ class Corpus:
 def read_custom(path: Path) -> Corpus:
     name = "".join(character if character.isprintable() else "?" for character in path.name)
     return Corpus(f"{CUSTOM}-{name}", CUSTOM, absolute(path), [_read_document(ManifestEntry(name, CUSTOM, path))])
+
+
+def piped_corpus(data: bytes) -> Corpus:
+    return Corpus(f"{CUSTOM}-stdin", CUSTOM, STDIN, [Document("stdin", CUSTOM, STDIN, _text(data, PIPED))])
 
 
 def read_corpus(manifest: Path, quick: bool) -> Corpus:
@@ -106,17 +116,21 @@ def _check_unique(ids: list[str], where: str) -> None:
 
 
 def _read_document(entry: ManifestEntry) -> Document:
-    """A file that matches its digest is scored byte for byte. Any other has its encoding and line ends normalised."""
-    path, data = entry.path, read_bytes(entry.path, MAX_TEXT_BYTES, "split it into several files")
-    text = decode_text(data, str(path))
+    data = read_bytes(entry.path, MAX_TEXT_BYTES, "split it into several files")
+    return Document(entry.id, entry.domain, absolute(entry.path), _text(data, str(entry.path), entry.sha256))
+
+
+def _text(data: bytes, what: str, sha256: str | None = None) -> str:
+    """Data that matches its digest is scored byte for byte. Any other has its encoding and line ends normalised."""
+    text = decode_text(data, what)
     if "\0" in text:
-        raise NinferError(f"{path} is not text, as it holds NUL bytes; save it as UTF-8")
+        raise NinferError(f"{what} is not text, as it holds NUL bytes; save it as UTF-8")
     if not text:
-        raise NinferError(f"{path} is empty; give a text of at least two tokens")
+        raise NinferError(f"{what} is empty; give a text of at least two tokens")
     if text.encode() != data:
         verbatim = data.decode(errors="ignore")
-        if hashlib.sha256(data).hexdigest() == entry.sha256 and verbatim.encode() == data:
+        if hashlib.sha256(data).hexdigest() == sha256 and verbatim.encode() == data:
             text = verbatim
         else:
-            log.info("%s is scored as UTF-8 with LF line ends and no byte order mark, unlike in NInfer", path)
-    return Document(entry.id, entry.domain, absolute(path), text)
+            log.info("%s is scored as UTF-8 with LF line ends and no byte order mark, unlike in NInfer", what)
+    return text

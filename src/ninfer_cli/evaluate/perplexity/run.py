@@ -164,11 +164,11 @@ def _subject(artifact: Artifact, kv_dtype: str) -> Subject:
 
 def _cut(document: Document, token_ids: list[int], windowing: Windowing) -> TokenizedDocument:
     if len(token_ids) < MIN_TOKENS:
-        raise NinferError(f"{document.path} has fewer than two tokens, so nothing is left to score; give a longer text")
+        raise NinferError(f"{document.name} has fewer than two tokens, so nothing is left to score; give a longer text")
     windows = windowing.windows(len(token_ids))
     if not windows:
         raise NinferError(
-            f"{document.path} has {len(token_ids):,} tokens, less than one window of {windowing.context:,}; "
+            f"{document.name} has {len(token_ids):,} tokens, less than one window of {windowing.context:,}; "
             "lower --context or leave out --disjoint"
         )
     return TokenizedDocument(document, token_ids, windows)
