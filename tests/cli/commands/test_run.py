@@ -23,6 +23,7 @@ from tests.text.samples import endless_model
 
 HANG_SECONDS = 120
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(ninfer_cli.__file__).parents[1]), "TERM": "dumb"}
+ENVIRONMENT["NINFER_NO_HISTORY"] = "1"
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals, pipes and terminals")
 
 
@@ -134,10 +135,25 @@ def test_every_way_to_ask_gives_the_same_answer(ninfer, short, tmp_path):
         ninfer(*flags, "--prompt", "Hi é"),
         ninfer("run", *flags, "--messages", tmp_path / "chat.json"),
         ninfer("generate", *flags, stdin="Hi é\r\n".encode("utf-16")),
+        ninfer(*flags, "-p", "Hi é"),
+        ninfer(short[0], "Hi é", "--backend", "cpu", "--max-tokens", 12, "--no-thinking"),
         ninfer("--config", tmp_path / "run.conf", *flags),
     ):
         assert (code, out) == (0, expected)
     assert ninfer(*flags, "--prompt", "Hi é", "--seed", 1)[1] != expected
+
+
+def test_system_replaces_that_of_a_saved_chat_and_quiet_drops_the_summary(ninfer, short, tmp_path):
+    messages = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hi"}]
+    saved = {"schema_version": 1, "messages": [{"role": "system", "content": "Other"}, messages[1]]}
+    (tmp_path / "chat.json").write_text(json.dumps(saved))
+    with ninfer_cli.Engine(short[0], "cpu") as engine:
+        expected = engine.generate(messages, thinking=False, max_new=12, seed=0)
+        answer = expected.read().removesuffix("\n") + "\n"
+    flags = *short, "--no-thinking", "--system", "Be brief"
+    assert ninfer(*flags, "Hi", "-q") == (0, answer, "")
+    _, out, err = ninfer(*flags, "--messages", tmp_path / "chat.json")
+    assert (out, summary(err)["prompt tokens"]) == (answer, str(len(expected.prompt_token_ids)))
 
 
 def prompt_tokens(model, script):
@@ -294,9 +310,9 @@ def test_a_chat_remembers_its_turns_until_cleared(model, terminal):
         terminal.expect("> ")
         assert say("one\n") == replies[0].token_ids
         terminal.type("1" * 300 + "\n")
-        terminal.expect("more than the context.*> ")
-        terminal.type("two\\\n")
-        terminal.expect(r"\. ")
+        terminal.expect("more than the context.*> 1{300}")
+        terminal.type("\x15two\\\n")
+        terminal.expect(r"two.*\n")
         assert say("lines\n") == replies[1].token_ids
         terminal.type("/clear\n")
         terminal.expect("> ")
@@ -311,9 +327,9 @@ def test_ctrl_c_in_a_chat_stops_only_the_answer(model, terminal):
         terminal.expect("> ")
         for _ in range(2):
             terminal.type("Hi\n")
-            terminal.expect("Hi\r\n.{20}")
+            terminal.expect(r"Hi[\r\n]+[^\r\n].{20}")
             child.send_signal(signal.SIGINT)
-            terminal.expect("ninfer: cancelled, .*> ")
+            terminal.expect("stopped, .*> ")
         terminal.type("\x04")
         assert child.wait(HANG_SECONDS) == 0
 

@@ -7,9 +7,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+import typer
+
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import read_text
-from ninfer_cli.base.json import parse_json
+from ninfer_cli.base.json import check_value, parse_json
 from ninfer_cli.cli import UsageError
 from ninfer_cli.cli.app import is_mere_word
 from ninfer_cli.cli.flags import common
@@ -17,28 +19,36 @@ from ninfer_cli.cli.flags.common import flag_groups, option, switch
 from ninfer_cli.cli.flags.reasoning import ReasoningFlags
 from ninfer_cli.cli.flags.runtime import RuntimeFlags
 from ninfer_cli.cli.flags.sampling import SamplingFlags
+from ninfer_cli.cli.terminal.chat.transcript import Transcript
 from ninfer_cli.cli.terminal.console import progress_bars
 from ninfer_cli.cli.terminal.help import REASONING, SAMPLING, Heading
 from ninfer_cli.cli.terminal.piped_text import piped_text, text_beside_prompt
 from ninfer_cli.media.access import TRUSTED
-from ninfer_cli.text.prompt.messages import MAX_FILE_BYTES, Conversation, from_prompt, read_conversation
+from ninfer_cli.text.prompt.messages import MAX_FILE_BYTES
 
 if TYPE_CHECKING:
+    from ninfer_cli.cli.terminal.answer import Report
     from ninfer_cli.engine.options import RuntimeOptions
     from ninfer_cli.engine.request.settings import Settings
 
 OUTPUT = Heading("Stops and the form of the answer")
 EXAMPLES = """
 ninfer smollm2-360m
-ninfer smollm2-360m --prompt "What is the capital of France?"
-git diff | ninfer qwen38-27b --prompt "Review this change"
+ninfer smollm2-360m "What is the capital of France?"
+git diff | ninfer qwen38-27b -p "Review this change" --system "Be brief" --quiet
 """
 
 
 @flag_groups(without=("reasoning_format",))
 def command(
     model: common.Model,
-    prompt: Annotated[str | None, option("--prompt", "TEXT", "One user message. Piped text follows it.")] = None,
+    prompt: Annotated[
+        str | None,
+        typer.Option(
+            "--prompt", "-p", metavar="TEXT", help="One user message, which may also follow MODEL. Piped text is added."
+        ),
+    ] = None,
+    system: Annotated[str | None, option("--system", "TEXT", "The system message.")] = None,
     messages: Annotated[
         Path | None, common.path_option("--messages", "FILE", "A conversation in JSON. It may name images and video.")
     ] = None,
@@ -56,8 +66,12 @@ def command(
     sampling: SamplingFlags = SamplingFlags(),
     seed: Annotated[int, option("--seed", "N", "0 by default, so runs repeat."), SAMPLING] = 0,
     max_new: Annotated[
-        int | None, option("--max-new", "N", "The most tokens, reasoning included. No limit by default.")
+        int | None,
+        typer.Option("--max-new", "--max-tokens", metavar="N", help="The most tokens to generate, reasoning included."),
     ] = None,
+    quiet: Annotated[
+        bool, typer.Option("--quiet/--no-quiet", "-q", show_default=False, help="Print no summary after an answer.")
+    ] = False,
     stop: Annotated[
         list[str] | None, option("--stop", "TEXT", "End at this text in the answer. Repeatable."), OUTPUT
     ] = None,
@@ -80,6 +94,7 @@ def command(
     log_level: common.LogLevel = "info",
 ) -> None:
     """Answer a prompt, a messages file or piped text; with none of them, chat. Alias: generate."""
+    from ninfer_cli.cli.terminal.answer import Report
     from ninfer_cli.engine.request.settings import Settings
 
     schema = _read_schema(json, json_schema)
@@ -104,12 +119,14 @@ def command(
             f"there is no command or model {model!r}; 'ninfer --help' lists the commands, 'ninfer download' some "
             "models, and any other is a file, a folder or a Hugging Face repository as OWNER/NAME"
         )
-    conversation = _read_input(
-        prompt, messages, [path for path in (json_schema, chat_template, *(config or ())) if path]
-    )
-    if conversation is None:
+    check_value(system, "the system message")
+    given = _read_input(prompt, messages, [path for path in (json_schema, chat_template, *(config or ())) if path])
+    transcript = given or Transcript()
+    if system is not None:
+        transcript = transcript.with_system(system)
+    if given is None:
         runtime_options = replace(runtime_options, prefix_cache=True, host_cache_mib=0)
-    _run(model, conversation, chat_template, settings, runtime_options, print_token_ids)
+    _run(model, transcript, chat_template, settings, runtime_options, Report(print_token_ids, quiet), given is None)
 
 
 def _read_schema(any_object: bool, path: Path | None) -> dict[str, Any] | None:
@@ -123,10 +140,10 @@ def _read_schema(any_object: bool, path: Path | None) -> dict[str, Any] | None:
     return schema
 
 
-def _read_input(prompt: str | None, messages: Path | None, named_files: list[str | Path]) -> Conversation | None:
+def _read_input(prompt: str | None, messages: Path | None, named_files: list[str | Path]) -> Transcript | None:
     """Return the conversation to answer, or None for a chat. If `named_files` has stdin, it holds no prompt."""
     if messages is not None:
-        return read_conversation(messages)
+        return Transcript.read(messages, MAX_FILE_BYTES)
     if prompt is None:
         if sys.stdin and sys.stdin.isatty():
             return None
@@ -134,46 +151,54 @@ def _read_input(prompt: str | None, messages: Path | None, named_files: list[str
     else:
         prompt = "\n\n".join(filter(None, (prompt, text_beside_prompt(named_files))))
     if not prompt.strip():
-        raise NinferError("the prompt is empty; give --prompt or --messages, pipe text in, or chat on a terminal")
-    return from_prompt(prompt)
+        raise NinferError(
+            "the prompt is empty; give one after the model, give --messages, pipe text in, or chat on a terminal"
+        )
+    check_value(prompt, "the prompt")
+    return Transcript().asking(prompt)
 
 
 def _run(
     model: str,
-    conversation: Conversation | None,
+    transcript: Transcript,
     template: Path | None,
     settings: "Settings",
     runtime_options: "RuntimeOptions",
-    token_ids: bool,
+    report: "Report",
+    is_chat: bool,
 ) -> None:
-    from ninfer_cli.cli.terminal import answer, chat
+    from ninfer_cli.cli.terminal import answer
+    from ninfer_cli.cli.terminal.display import open_display
     from ninfer_cli.cli.terminal.fetching import model_file
     from ninfer_cli.engine.load.model import load_model
     from ninfer_cli.engine.request.frontend import Frontend, Request
     from ninfer_cli.engine.request.generation import Generation
 
+    # A chat has no prompt yet, so its template and stops are tried on a greeting.
+    conversation = (transcript.asking("Hello") if is_chat else transcript).conversation()
     context = runtime_options.max_context or runtime_options.kv_capacity
-    if conversation is not None and conversation.attachments:
+    if conversation.attachments:
         conversation = replace(conversation, context=context)
     requests: list[Request] = []
 
     def prepare(frontend: Frontend) -> None:
-        # A chat has no prompt yet, so its template and stops are tried on a greeting.
-        requests.append(frontend.prepare(conversation or from_prompt("Hello"), settings, TRUSTED))
+        requests.append(frontend.prepare(conversation, settings, TRUSTED))
         if context:
             requests[0].check_fits(context)
 
     with progress_bars() as progress:
         loaded = load_model(model_file(model, runtime_options, progress), runtime_options, template, progress, prepare)
     with closing(loaded):
-        if conversation is None:
-            chat.chat(loaded.frontend, loaded.runtime, settings, token_ids=token_ids)
+        display = open_display(verbatim=settings.raw_output or settings.json_schema is not None, labels=is_chat)
+        if is_chat:
+            from ninfer_cli.cli.terminal.chat.loop import chat
+            from ninfer_cli.cli.terminal.chat.session import Session
+
+            chat(loaded.artifact.name, Session(loaded.frontend, loaded.runtime, settings, transcript, display, report))
             return
         generation = Generation(loaded.runtime, requests[0], threading.Lock())
-        answer.stream_answer(generation)
-        if token_ids:
-            answer.print_token_ids(generation)
-        answer.print_summary(loaded.artifact.name, loaded.runtime, requests[0].sampling, generation)
+        answer.stream_answer(generation, display)
+        report.after_answer(generation, loaded.artifact.name, loaded.runtime, requests[0].sampling)
         if generation.finish_reason == "cancelled":
             raise KeyboardInterrupt
         if settings.json_schema is not None:

@@ -1,67 +1,71 @@
-"""Shows one generation: the answer on stdout, and the reasoning and summary on stderr."""
+"""Streams one generation, and reports on it."""
 
 import json
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from dataclasses import dataclass
 from types import FrameType
-from typing import TextIO
 
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.cli.terminal.console import log
+from ninfer_cli.cli.terminal.display.plain import PlainDisplay
 from ninfer_cli.engine.request.generation import Generation
 from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.engine.spec.config import Acceptance
 from ninfer_cli.ops.batch import Sampling
 
-
-class _LineWriter:
-    """Writes unbuffered, and tracks whether the last line has ended."""
-
-    def __init__(self, file: TextIO) -> None:
-        self._file = file
-        self.last = ""
-
-    def write(self, text: str) -> None:
-        if text:
-            print(text, end="", file=self._file, flush=True)
-            self.last = text[-1]
-
-    def end_line(self) -> None:
-        if self.last not in ("", "\n"):
-            self.write("\n")
+_CUT_SHORT = {"cancelled": "stopped", "output-limit": "cut at --max-new", "context-capacity": "the context is full"}
 
 
-def stream_answer(generation: Generation) -> None:
-    """Print a generation as it comes. Ctrl-C cancels it; stdout ends in a newline."""
-    answer, reasoning = _LineWriter(sys.stdout), _LineWriter(sys.stderr)
-    try:
-        with generation, _cancel_on_interrupt(generation):
-            for chunk in generation.chunks():
-                reasoning.write(chunk.reasoning)
-                if chunk.text:
-                    reasoning.end_line()
-                    answer.write(chunk.text)
-    finally:
-        reasoning.end_line()
-        answer.end_line()
-    if not answer.last:
-        answer.write("\n")
+@dataclass(frozen=True)
+class Report:
+    """What follows an answer."""
+
+    token_ids: bool = False
+    quiet: bool = False
+
+    def after_answer(self, generation: Generation, model: str, runtime: Runtime, sampling: Sampling) -> None:
+        self._print_token_ids(generation)
+        if not self.quiet:
+            _print_summary(model, runtime, sampling, generation)
+        elif generation.finish_reason == "context-capacity":
+            log.warning("the answer is cut short, as the context is full; raise --max-context")
+
+    def after_turn(self, generation: Generation, context: int, display: PlainDisplay) -> None:
+        """Show one line of figures. Even a quiet one says why an answer was cut short."""
+        self._print_token_ids(generation)
+        tokens = len(generation.token_ids)
+        used = len(generation.prompt_token_ids) + tokens
+        speed = _decode_speed(generation) if tokens > 1 else None
+        figures = f"{tokens:,} token{'s' * (tokens != 1)}", speed, f"context {used / context:.0%}"
+        parts = _CUT_SHORT.get(generation.finish_reason or ""), *(() if self.quiet else figures)
+        if line := ", ".join(filter(None, parts)):
+            display.note(f"\n{line}")
+
+    def _print_token_ids(self, generation: Generation) -> None:
+        if self.token_ids:
+            print("generated ids", *generation.token_ids, file=sys.stderr)
 
 
-@contextmanager
-def _cancel_on_interrupt(generation: Generation) -> Iterator[None]:
-    """The first Ctrl-C waits for the current step, so the runtime can take another turn. A second does not."""
+def stream_answer(generation: Generation, display: PlainDisplay, *, patient: bool = False) -> None:
+    """Show a generation as it comes. Ctrl-C cancels it after the current step, so the runtime can take another turn.
+
+    A second Ctrl-C does not wait, unless the caller is `patient`.
+    """
     previous = signal.getsignal(signal.SIGINT)
 
     def cancel(number: int, frame: FrameType | None) -> None:
-        signal.signal(signal.SIGINT, previous)
+        if not patient:
+            signal.signal(signal.SIGINT, previous)
         generation.cancel()
 
     if previous is not signal.SIG_IGN:
         signal.signal(signal.SIGINT, cancel)
     try:
-        yield
+        with generation, display.reply():
+            for chunk in generation.chunks():
+                display.write(chunk.reasoning, chunk.text)
     finally:
         signal.signal(signal.SIGINT, previous)
 
@@ -77,11 +81,7 @@ def require_whole_json(generation: Generation) -> None:
     raise NinferError(f"the JSON answer is incomplete, as it reached the token limit; ask for less, or raise {flag}")
 
 
-def print_token_ids(generation: Generation) -> None:
-    print("generated ids", *generation.token_ids, file=sys.stderr)
-
-
-def print_summary(model: str, runtime: Runtime, sampling: Sampling, generation: Generation) -> None:
+def _print_summary(model: str, runtime: Runtime, sampling: Sampling, generation: Generation) -> None:
     prompt_tokens = len(generation.prompt_token_ids)
     rows = {
         "model": model,
@@ -93,7 +93,7 @@ def print_summary(model: str, runtime: Runtime, sampling: Sampling, generation: 
         "prompt tokens": prompt_tokens,
         "generated tokens": len(generation.token_ids),
         "prefill speed": _speed(prompt_tokens, generation.prefill_seconds),
-        "decode speed": decode_speed(generation),
+        "decode speed": _decode_speed(generation),
     }
     if (hit_rate := runtime.expert_counts().hit_rate) is not None:
         rows["expert hit rate"] = f"{hit_rate:.1%}"
@@ -116,7 +116,7 @@ def _drafts(acceptance: Acceptance) -> dict[str, int | str]:
     }
 
 
-def decode_speed(generation: Generation) -> str:
+def _decode_speed(generation: Generation) -> str:
     """The first token belongs to the prefill."""
     return _speed(len(generation.token_ids) - 1, generation.decode_seconds)
 
