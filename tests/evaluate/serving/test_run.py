@@ -7,6 +7,7 @@ import pytest
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.cli.app import dispatch
+from ninfer_cli.evaluate.serving import agents
 from ninfer_cli.evaluate.serving import run as load
 from tests.support.json_keys import json_keys
 
@@ -44,6 +45,17 @@ def test_each_turn_adds_200_tokens_to_a_cached_conversation(bench, server):
     assert all(200 <= turn["new_tokens"] < 300 for turn in case["turns"])
 
 
+def test_agents_share_their_instructions_and_prefill_only_each_new_turn(bench, server, monkeypatch):
+    for name, value in {"SHARED_TOKENS": 600, "TURNS": 2, "TOKENS_IN": 100, "TOKENS_OUT": 5}.items():
+        monkeypatch.setattr(agents, name, value)
+    case = json.loads(bench(server.url, "--new-tokens 0 --agents 3 --json"))["agents"]
+    assert sorted(len(server.tokenizer.encode(prompt)) for prompt in server.prompts) == [700] * 3 + [800] * 3
+    assert (case["cached_tokens"] + case["new_tokens"], case["generated_tokens"]) == (4500, 30)
+    assert case["cached_tokens"] >= 3 * 680
+    assert len({prompt[:600] for prompt in server.prompts}) == 1
+    assert "\n3 agents " in bench(server.url, "--new-tokens 0 --agents 3")
+
+
 def test_a_long_prompt_leaves_a_slot_for_itself_and_none_taken(bench, serve):
     served = serve(slots=3, api_key="secret")
     with pytest.raises(NinferError, match="give it with --api-key"):
@@ -55,10 +67,10 @@ def test_a_long_prompt_leaves_a_slot_for_itself_and_none_taken(bench, serve):
     served.wait_until(lambda stats: stats["requests"]["running"] == 0)
 
 
-@pytest.mark.parametrize("flag", ["--depth", "--cached-turn", "--long-prompt"])
+@pytest.mark.parametrize("flag", ["--depth", "--cached-turn", "--long-prompt", "--agents"])
 def test_a_case_that_cannot_fit_is_refused_before_any_runs(bench, server, flag):
     with pytest.raises(NinferError, match=f"{flag} .*the server's context is 4,096"):
-        bench(server.url, f"{flag} 4096")
+        bench(server.url, f"{flag} {8 if flag == '--agents' else 4096}")
     assert not server.prompts
 
 
@@ -66,7 +78,7 @@ def test_the_report_and_the_server_s_occupancy_keep_their_keys(bench, server):
     report = bench(server.url, "--depth 100 --new-tokens 2 --repeat 1 --cached-turn 300 --long-prompt 300 --json")
     turn = "cached_tokens first_token_seconds new_tokens"
     assert json_keys(json.loads(report)) == {
-        "": "cached_turns decodes long_prompt model schema_version slots url",
+        "": "agents cached_turns decodes long_prompt model schema_version slots url",
         "/cached_turns": "cold messages turns",
         "/cached_turns/cold": turn,
         "/cached_turns/turns": turn,

@@ -14,7 +14,7 @@ from ninfer_cli.cli.flags.speculation import synthetic_drafters
 from ninfer_cli.cli.terminal import console
 from ninfer_cli.cli.terminal.help import Heading
 
-ONLY_WITH_URL = ("api_key", "cached_turn", "long_prompt")
+ONLY_WITH_URL = ("api_key", "cached_turn", "long_prompt", "agents")
 ALSO_WITH_URL = ("url", "depth", "batch", "new_tokens", "repeat", "json", "log_level")
 """Any flag outside these two lists sets up or times an engine in this process."""
 URL_DEPTH = "512"
@@ -60,6 +60,9 @@ def command(
         typer.Option(min=0, metavar="N", help="With --url: watch running streams while N tokens are prefilled."),
         SERVER,
     ] = 0,
+    agents: Annotated[
+        int, typer.Option(min=0, metavar="N", help="With --url: time N agents that each take six long turns."), SERVER
+    ] = 0,
     repeat: Annotated[int, typer.Option(min=1, metavar="N", help="Runs of each case. The median is reported.")] = 3,
     breakdown: Annotated[
         bool, typer.Option("--breakdown", help="Also time each kernel in one pass of each prefill and decode case.")
@@ -77,7 +80,7 @@ def command(
         from ninfer_cli.evaluate.serving import report as load_report
         from ninfer_cli.evaluate.serving import run as load
 
-        load_cases = load.LoadCases(batches, depths, new_tokens, repeat, cached_turn, long_prompt)
+        load_cases = load.LoadCases(batches, depths, new_tokens, repeat, cached_turn, long_prompt, agents)
         with closing(load_client.ServerClient(url, api_key)) as server, console.progress_bars() as progress:
             loaded = load.run_load(server, load_cases, progress)
         print(load_report.as_json(loaded) if json else load_report.as_text(loaded))

@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict
 
 from ninfer_cli.base.table import format_table
+from ninfer_cli.evaluate.serving.agents import Agents
 from ninfer_cli.evaluate.serving.run import CachedTurns, Decode, LoadReport, LongPrompt, TurnTiming
 
 SCHEMA_VERSION = 1
@@ -22,6 +23,8 @@ def as_text(report: LoadReport) -> str:
         blocks.append(_turns(report.cached_turns))
     if report.long_prompt:
         blocks.append(_long_prompt(report.long_prompt))
+    if report.agents:
+        blocks.append(_agents(report.agents))
     return "\n\n".join(map("\n".join, blocks))
 
 
@@ -57,6 +60,15 @@ def _long_prompt(case: LongPrompt) -> list[str]:
         *map(_milliseconds, (case.largest_gap_seconds, case.prompt.first_token_seconds)),
     ]
     return format_table([["", "tok/s before", "during", "largest gap", "its first token"], row])
+
+
+def _agents(case: Agents) -> list[str]:
+    row = [
+        *(_count(case.clients, "agent"), f"{case.seconds:,.1f} s"),
+        *(f"{tokens:,}" for tokens in (case.cached_tokens, case.new_tokens, case.generated_tokens)),
+        *map(_milliseconds, (case.first_token_seconds, case.p99_gap_seconds)),
+    ]
+    return format_table([["", "all turns", "cached", "new", "generated", "first token", "p99 gap"], row])
 
 
 def _count(number: int, noun: str) -> str:

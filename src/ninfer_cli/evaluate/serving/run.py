@@ -8,6 +8,7 @@ from statistics import median
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress, silent
+from ninfer_cli.evaluate.serving.agents import Agents, context_needed, time_agents
 from ninfer_cli.evaluate.serving.client import Message, ServerClient, StreamedAnswer, one_line
 from ninfer_cli.evaluate.serving.prompts import Prompts
 from ninfer_cli.evaluate.serving.trace import TokenTimes, joint_rate, overall_rate
@@ -31,12 +32,14 @@ class LoadCases:
     repeat: int
     cached_turn: int = 0
     long_prompt: int = 0
+    agents: int = 0
 
     def __post_init__(self) -> None:
-        if not (self.new_tokens or self.cached_turn or self.long_prompt):
-            raise NinferError("there is nothing to time; give --new-tokens, --cached-turn or --long-prompt above 0")
-        if max(self.batches) > MAX_STREAMS:
-            raise NinferError(f"--batch takes at most {MAX_STREAMS} streams")
+        if not (self.new_tokens or self.cached_turn or self.long_prompt or self.agents):
+            raise NinferError("there is nothing to time; give --new-tokens, --cached-turn, --long-prompt or --agents")
+        for flag, streams in (("--batch", max(self.batches)), ("--agents", self.agents)):
+            if streams > MAX_STREAMS:
+                raise NinferError(f"{flag} takes at most {MAX_STREAMS} streams")
 
     @property
     def decodes(self) -> list[tuple[int, int]]:
@@ -90,6 +93,7 @@ class LoadReport:
     decodes: list[Decode]
     cached_turns: CachedTurns | None
     long_prompt: LongPrompt | None
+    agents: Agents | None
 
 
 def run_load(server: ServerClient, cases: LoadCases, progress: Progress = silent) -> LoadReport:
@@ -97,14 +101,16 @@ def run_load(server: ServerClient, cases: LoadCases, progress: Progress = silent
     slots = server.ask("/props", "total_slots", int)
     _check_fits(cases, context, slots)
     prompts, done = Prompts(server), count()
-    total = len(cases.decodes) * (1 + cases.repeat) + bool(cases.cached_turn) + bool(cases.long_prompt)
+    total = len(cases.decodes) * (1 + cases.repeat) + sum(
+        map(bool, (cases.cached_turn, cases.long_prompt, cases.agents))
+    )
 
     def tick() -> None:
         progress("timing", next(done), total, "runs")
 
     tick()
     decodes = [_time_decode(server, prompts, batch, depth, cases, tick) for batch, depth in cases.decodes]
-    cached_turns = long_prompt = None
+    cached_turns = long_prompt = agents = None
     if cases.long_prompt:
         depth = min(BYSTANDER_DEPTH, context // 8)
         long_prompt = _time_long_prompt(server, prompts, cases.long_prompt, min(BYSTANDERS, slots - 1), depth)
@@ -112,7 +118,10 @@ def run_load(server: ServerClient, cases: LoadCases, progress: Progress = silent
     if cases.cached_turn:
         cached_turns = _time_turns(server, prompts, cases.cached_turn)
         tick()
-    return LoadReport(server.url, model, slots, decodes, cached_turns, long_prompt)
+    if cases.agents:
+        agents = time_agents(server, prompts, cases.agents)
+        tick()
+    return LoadReport(server.url, model, slots, decodes, cached_turns, long_prompt, agents)
 
 
 def _served_model(server: ServerClient) -> tuple[str, int]:
@@ -132,6 +141,10 @@ def _check_fits(cases: LoadCases, context: int, slots: int) -> None:
     for flags, tokens in needs.items():
         if tokens > context:
             raise NinferError(f"{flags} needs {tokens:,} tokens, and the server's context is {context:,}; lower it")
+    if cases.agents and context_needed() > context:
+        raise NinferError(
+            f"--agents needs {context_needed():,} tokens, and the server's context is {context:,}; raise it"
+        )
     if cases.long_prompt and slots < 2:
         raise NinferError("--long-prompt needs a server that runs two requests at once; raise its --max-concurrency")
 
