@@ -15,6 +15,7 @@ from benchmarks.offload import CASES
 from benchmarks.results import Results
 from benchmarks.server import measure_server
 from benchmarks.start import measure_offloaded_start, measure_start, model_file
+from benchmarks.swap import measure_swap
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.ops.cuda.gemm.configs.select import M_SUB_BUCKETS
 
@@ -58,7 +59,7 @@ PROGRAMS = {
     "fit-24": "benchmarks.fit 24",
     **{f"offload-{name}": f"benchmarks.offload {name}" for name in CASES},
 }
-ON_A_FILE = {"start": measure_start, "server": measure_server, "batch-file": measure_batch_file}
+ON_A_FILE = {"start": measure_start, "server": measure_server, "batch-file": measure_batch_file, "swap": measure_swap}
 SECTIONS = (*BENCHES, *MODELS, *PROGRAMS, *ON_A_FILE, "offload-start", "disk", "copies", "llama")
 GROUPS = {"models": tuple(MODELS), "fit": ("fit-16", "fit-24")}
 GROUPS["offload"] = tuple(name for name in SECTIONS if name.startswith("offload-"))
@@ -114,6 +115,8 @@ def _figures(section: Document) -> Iterator[str]:
         yield f"{prompt['plain']:,.0f} to {prompt['ngram']:,.0f} tok/s" + " with OTHER TEXT" * (not prompt["same_text"])
     for tower in section.get("towers", ()):
         yield f"{tower['residency']} {tower['seconds'] * 1e3:.1f} ms"
+    if "swap_seconds" in section:
+        yield f"a swap in {section['swap_seconds']:.1f} s"
     if "share_of_server" in section:
         yield f"{section['share_of_server']:.1%} of the server's rate"
     for source, first in section.get("first_tokens", {}).items():
