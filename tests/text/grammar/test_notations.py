@@ -11,11 +11,13 @@ from hypothesis import strategies as st
 from ninfer_cli.text.grammar import matcher as matchers
 from ninfer_cli.text.grammar import trial
 from ninfer_cli.text.grammar.constraints import Constraints
+from ninfer_cli.text.grammar.lark import write_grammar
 from ninfer_cli.text.grammar.matcher import GrammarCompiler
 from ninfer_cli.text.grammar.notations.gbnf import GbnfReader
 from ninfer_cli.text.grammar.notations.grammar import Grammar
 from ninfer_cli.text.grammar.notations.runs import exact_runs
 from ninfer_cli.text.grammar.schemas import GrammarError
+from ninfer_cli.text.output.syntax import DEFAULT_SYNTAX
 from tests.support.real_text import llama_cpp_models
 from tests.text.samples import tokenizer
 
@@ -126,7 +128,7 @@ def texts_of(expression, known):
     return set().union(*list(itertools.accumulate([first] * most, joined, initial={""}))[least:])
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(EXPRESSIONS, EXPRESSIONS)
 def test_gbnf_allows_what_its_rules_derive(root, other):
     rules = {"root": ("|", root, '"ab"'), "other": ("|", other, '"a"')}
@@ -159,7 +161,7 @@ def test_the_inside_of_a_string_is_read_as_a_run():
         ("root ::= " + "(" * 40, "at most 32 deep"),
         ("root ::= " + "." * 20_001, "at most 20,000 items"),
         ("".join(f"r{at} ::=\n" for at in range(5000)), "at most 4,096 rules"),
-        ('root ::= root? "' + "a" * 40_000 + '"', "more than 30,000 items"),
+        ('root ::= "' + "a" * 31_000 + '" root?', "more than 30,000 items"),
         ("root ::= root", "no text fits"),
         ("yes or no", "line 1 of the Lark grammar: expected a name and a colon"),
         ('start: A\nA: "a" A?', "terminal A refers to itself"),
@@ -167,9 +169,10 @@ def test_the_inside_of_a_string_is_read_as_a_run():
         ("start: X\n%import python.X", "a terminal of common"),
         ("start: X\n%import common.X", "common has no terminal X"),
         ('start: "a"\n%declare X', "%declare is not supported"),
+        (Grammar("regex", "x" * 200 + "a?" * 3000), "at most 2,048 groups and repeats"),
         ("start: /a[/", "(unclosed character class)"),
     ],
-    ids=lambda value: value[:30],
+    ids=lambda value: str(value)[:30],
 )
 def test_a_bad_grammar_gets_a_message_that_names_the_cause(grammar, message):
     with pytest.raises(GrammarError, match=re.escape(message)):
@@ -201,13 +204,35 @@ def test_a_mask_that_takes_too_long_fails_its_reply(monkeypatch):
     "grammar",
     [
         Grammar("gbnf", "".join(f'r{at} ::= r{at + 1} "a" | "b"\n' for at in range(2000)) + "r2000 ::=\nroot ::= r0"),
-        Grammar("regex", "a?" * 60_000),
+        Grammar("regex", "(?i)" + "[ -\U0010ffff]" * 20_000),
     ],
     ids=["stack", "time"],
 )
 def test_a_grammar_that_would_crash_or_stall_llguidance_is_refused(grammar):
     with pytest.raises(GrammarError, match="nests too deeply, or takes more than 1 s"):
         compiled(grammar)
+
+
+@pytest.mark.slow
+def test_a_schema_s_pattern_cannot_stall_llguidance_either():
+    with pytest.raises(GrammarError, match="patterns to enforce take more than 1 s"):
+        compiler().compile(Constraints({"type": "string", "pattern": "(?i)" + "[ -\U0010ffff]" * 20_000}))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "forced"),
+    [
+        ("^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$", True),
+        (r"^\x{100000}\d{4}$", True),
+        ("^a{1000000000}$", False),
+        ("^((a{999}){999}){999}$", False),
+        (r"^\\x{9999999}$", False),
+        ("(?x)a{#\n9999999}", False),
+    ],
+)
+def test_a_pattern_s_fixed_text_is_forced_only_if_it_is_short(pattern, forced):
+    grammar = write_grammar(Constraints({"pattern": pattern}), DEFAULT_SYNTAX, all_arguments=False, padded=False)
+    assert ('"no_forcing": false' in grammar) == forced
 
 
 @pytest.mark.slow

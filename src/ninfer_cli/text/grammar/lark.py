@@ -5,19 +5,27 @@ import json
 from ninfer_cli.text.forms import form_of
 from ninfer_cli.text.grammar.constraints import Constraints
 from ninfer_cli.text.grammar.limits import check_schemas
+from ninfer_cli.text.grammar.patterns import most_fixed_text
 from ninfer_cli.text.grammar.rules import SPACES, Rules, escaped, json_rule
 from ninfer_cli.text.grammar.schemas import GrammarError
+from ninfer_cli.text.grammar.trial import MAX_SECONDS, compiles_safely
 from ninfer_cli.text.output.syntax import ANSWER_STARTS, MENTION_MARKS, Syntax
 
 MAX_TOOLS = 1024
+MAX_FORCED_CHARACTERS = 1 << 16
+"""llguidance spells out all forced text before it gives a mask."""
 
 
 def write_grammar(constraints: Constraints, syntax: Syntax, *, all_arguments: bool, padded: bool) -> str:
     """Arguments follow their schemas for strict tools, or with `all_arguments`. `padded` allows a space first."""
+    from llguidance import regex_to_lark
+
     if len(constraints.tools) > MAX_TOOLS:
         raise GrammarError(f"a forced or strict call may choose among at most {MAX_TOOLS:,} tools; offer fewer")
     typed = {name: tool.parameters for name, tool in constraints.tools.items() if tool.strict or all_arguments}
-    check_schemas([constraints.schema or {}, *typed.values()])
+    regexes = check_schemas([constraints.schema or {}, *typed.values()])
+    if not compiles_safely(*(f"start: /{regex_to_lark(regex, 'dw')}/" for regex in dict.fromkeys(regexes))):
+        raise GrammarError(f"the patterns to enforce take more than {MAX_SECONDS} s to compile; simplify them")
     rules, start, answers = Rules(typed), [], []
     if constraints.in_reasoning:
         start.append(rules.add(_reasoning(syntax), suffix="[lazy]"))
@@ -30,7 +38,8 @@ def write_grammar(constraints: Constraints, syntax: Syntax, *, all_arguments: bo
     if constraints.schema is not None and not constraints.must_call:
         answers.append(rules.add(json_rule(constraints.schema), "document"))
     # Forcing keeps fixed text in the tokens that the model knows it by. A padded tokenizer would spell it wrongly.
-    options = f"%llguidance {json.dumps({'no_forcing': padded})}"
+    no_forcing = padded or sum(map(most_fixed_text, regexes)) > MAX_FORCED_CHARACTERS
+    options = f"%llguidance {json.dumps({'no_forcing': no_forcing})}"
     return "\n".join([options, f"start: {' '.join(start)} ({' | '.join(answers)})", *rules.lines])
 
 

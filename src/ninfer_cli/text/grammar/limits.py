@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from ninfer_cli.text.grammar.patterns import check_operators
 from ninfer_cli.text.grammar.schemas import GrammarError, Schema, properties
 
 MAX_CHARACTERS = 1 << 19
@@ -19,8 +20,9 @@ MAX_REFERENCE_DEPTH = 1000
 _STRUCTURE = ("properties", "required", "additionalProperties", "items", "prefixItems", "$ref")
 
 
-def check_schemas(schemas: Iterable[Schema]) -> None:
-    """`MAX_REFERENCE_DEPTH` holds for each schema, and the other limits for all together."""
+def check_schemas(schemas: Iterable[Schema]) -> list[str]:
+    """Return their regular expressions. `MAX_REFERENCE_DEPTH` holds for each schema, and the rest for all together."""
+    regexes: list[str] = []
     total: Counter[str] = Counter()
     for schema in schemas:
         total["characters"] += len(json.dumps(schema, separators=(",", ":"), ensure_ascii=False))
@@ -30,7 +32,10 @@ def check_schemas(schemas: Iterable[Schema]) -> None:
             total["properties"] += len(properties(node))
             if isinstance(patterns := node.get("patternProperties"), dict):
                 total["patternProperties"] += len(patterns)
-            total["patterns"] += isinstance(node.get("pattern"), str)
+                regexes += map(str, patterns)
+            if isinstance(node.get("pattern"), str):
+                total["patterns"] += 1
+                regexes.append(node["pattern"])
             total["alternatives"] += _alternatives(node.get("anyOf")) + _alternatives(node.get("oneOf"))
             if isinstance(target := node.get("$ref"), str):
                 depths[target] = max(depth, depths.get(target, 0))
@@ -39,6 +44,9 @@ def check_schemas(schemas: Iterable[Schema]) -> None:
         _check(total["patternProperties"], MAX_PATTERN_PROPERTIES, "patternProperties")
         _check(total["patterns"], MAX_PATTERNS, "patterns")
         _check(total["alternatives"], MAX_ALTERNATIVES, "alternatives that are objects, arrays or references")
+    for regex in regexes:
+        check_operators(regex)
+    return regexes
 
 
 def _alternatives(choices: object) -> int:

@@ -180,7 +180,7 @@ class GrammarCompiler:
 
     def _compile_given(self, grammar: Grammar, *, in_reasoning: bool) -> GrammarMatcher:
         """A padded tokenizer drops the output's first space, so an answer that may start with one needs it."""
-        answer = safe_rules(grammar)
+        answer = _safe_rules(grammar)
         if in_reasoning:
             rules = write_given_after_reasoning(answer, self._tokenizer.syntax)
             matcher = self._matcher(rules, grammar.name, _GIVEN_LIMITS)
@@ -201,7 +201,7 @@ class GrammarCompiler:
         return GrammarMatcher(inner, self._tokenizer, name)
 
 
-def safe_rules(grammar: Grammar) -> str:
+def _safe_rules(grammar: Grammar) -> str:
     """A grammar's rules, unless they would crash or stall llguidance."""
     answer = grammar.rules()
     if grammar.notation != "choice" and not compiles_safely(write_given_grammar(answer)):

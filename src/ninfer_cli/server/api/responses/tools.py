@@ -9,7 +9,6 @@ from typing import Any
 from ninfer_cli.server.api.common.fields import invalid
 from ninfer_cli.server.api.common.transcript import PARAGRAPH, Function, function_of
 from ninfer_cli.server.api.responses import items
-from ninfer_cli.text.grammar.matcher import safe_rules
 from ninfer_cli.text.grammar.notations.grammar import MAX_SOURCE_CHARACTERS, Grammar
 from ninfer_cli.text.grammar.schemas import GrammarError, Schema
 
@@ -102,14 +101,12 @@ class Toolbox:
         grammars = {name: one for name, one in formats.items() if one is not None and one.type == "grammar"}
         if sum(len(one.definition) for one in grammars.values()) > MAX_SOURCE_CHARACTERS:
             raise invalid("tools", f"may have grammars of at most {MAX_SOURCE_CHARACTERS:,} characters in all")
-        regexes, room = {}, MAX_SOURCE_CHARACTERS - len(grammars)
+        regexes, room = {}, MAX_SOURCE_CHARACTERS
         for name, wanted in grammars.items():
             regex = wanted.definition if wanted.syntax == "regex" else _lark_as_regex(name, wanted.definition, room)
             if regex is not None:
                 regexes[name], room = regex, room - len(regex)
                 self.enforced.add(wanted.definition)
-        if regexes:
-            safe_rules(Grammar("regex", "|".join(regexes.values())))
         return {name: _parameters({"type": "string", "pattern": f"^(?:{regex})$"}) for name, regex in regexes.items()}
 
     def _named(self, references: list[dict[str, Any]]) -> set[str]:

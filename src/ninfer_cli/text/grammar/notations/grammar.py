@@ -20,6 +20,7 @@ from ninfer_cli.text.grammar.notations.tree import (
     Text,
     Tree,
 )
+from ninfer_cli.text.grammar.patterns import MAX_OPERATORS, check_operators, operators
 from ninfer_cli.text.grammar.rules import Rules
 from ninfer_cli.text.grammar.schemas import GrammarError
 
@@ -128,11 +129,15 @@ class _RuleWriter:
 
 
 def _regex(tree: Tree) -> str | None:
-    return tree.start.regex if isinstance(tree.start, Pattern) else RegexWriter(tree.rules).write(tree.start)
+    if isinstance(tree.start, Pattern):
+        return tree.start.regex
+    regex = RegexWriter(tree.rules).write(tree.start)
+    return None if regex is None or operators(regex) > MAX_OPERATORS else regex
 
 
 def _terminal(regex: str) -> str:
     """As in a schema's `pattern`, digits and word characters are ASCII."""
     from llguidance import regex_to_lark
 
+    check_operators(regex)
     return f"/{regex_to_lark(regex, 'dw')}/" if regex else '""'
