@@ -34,6 +34,8 @@ from ninfer_cli.server.router.wish import Wish
 from ninfer_cli.server.served_model import SMALL_BODY_BYTES, WORKERS
 
 ATTEMPTS = 3
+STATUS_SECONDS = 8
+"""Prometheus gives up after 10 s, and one hung model should not cost it the others."""
 DYING_SECONDS = 2
 """How long a child that takes no connection is given to be found dead, after which its model is loaded again."""
 _TRUTH = {"1": True, "true": True, "0": False, "false": False}
@@ -125,9 +127,15 @@ class Dispatcher:
         return body, picked
 
     async def read_all(self, path: str) -> dict[Model, str]:
-        """GET a path from every loaded model. Those that go meanwhile are left out."""
+        """GET a path from every loaded model. One that goes meanwhile, or hangs, is left out."""
+
+        async def read(child: Child) -> str | None:
+            with suppress(TimeoutError):
+                return await asyncio.wait_for(self._client.read(child, path), STATUS_SECONDS)
+            return None
+
         children = {each: each.child for each in self.pool.models.values() if each.child and each.status == "loaded"}
-        texts = await asyncio.gather(*(self._client.read(child, path) for child in children.values()))
+        texts = await asyncio.gather(*map(read, children.values()))
         return {model: text for model, text in zip(children, texts, strict=True) if text}
 
     @asynccontextmanager
