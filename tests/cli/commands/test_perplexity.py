@@ -16,6 +16,7 @@ from ninfer_cli.artifact.writer import write_artifact
 from ninfer_cli.cli.terminal import console
 from ninfer_cli.ops.reference import backend as reference
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
+from tests.artifact.gguf.models import write_gguf
 from tests.golden.models import CONFIGS
 from tests.golden.smollm2 import PASSAGE, REPOSITORY, converted
 from tests.support.json_keys import json_keys
@@ -105,6 +106,19 @@ def test_piped_text_scores_as_its_file_does_and_json_is_the_report(perplexity, m
         code, out, err = piped(data)
         assert (code, out) == (1, "")
         assert f"the piped text {complaint}" in err
+
+
+def test_every_window_starts_with_bos_if_the_model_expects_it(perplexity, tmp_path):
+    tokens = {"tokenizer.ggml.bos_token_id": 310, "tokenizer.ggml.add_bos_token": True}
+    path = write_gguf(tmp_path / "bos.gguf", "llama", tokens)
+    report = report_of(perplexity(path, "--text", "text.txt", *SMALL))
+    with Engine(path, "cpu", max_context=64) as engine:
+        ids = [310, *engine.tokenize(TEXT)]
+        logits = sliding(lambda window: engine.logits([310, *window[1:]]), ids, 32, 20)
+    nll = -target_scores(logits[:, :315], ids)
+    assert (ids.count(310), report["execution"]["bos_token_id"]) == (1, 310)
+    assert report["overall"]["scored_tokens"] == len(nll)
+    assert report["overall"]["perplexity"] == pytest.approx(np.exp(nll.mean()), rel=1e-4)
 
 
 def test_a_text_gives_the_table_and_the_report_of_ninfer(perplexity, models):

@@ -90,6 +90,7 @@ def as_json(result: Result, read_seconds: float, total_seconds: float) -> str:
             "prefill_chunk_tokens": result.prefill_chunk,
             "score_tile_tokens": result.score_rows,
             "processor": result.processor,
+            "bos_token_id": task.bos_id,
             "kv_storage": result.kv_storage,
         },
         "timing": {

@@ -49,6 +49,8 @@ class Task:
     corpus: Corpus
     windowing: Windowing
     tokenizer_size: int
+    bos_id: int | None
+    """The token that starts every document and every window, if the model expects one."""
     documents: list[TokenizedDocument]
 
 
@@ -118,13 +120,14 @@ def choose_subjects(
 def prepare(model: Subject, baseline: Subject | None, corpus: Corpus, windowing: Windowing) -> Task:
     """Tokenize the corpus and cut it into windows."""
     tokenizer = Tokenizer(model.artifact.resource)
-    documents = [_cut(document, tokenizer.encode(document.text), windowing) for document in corpus.documents]
+    start = [] if tokenizer.start_id is None else [tokenizer.start_id]
+    documents = [_cut(document, start + tokenizer.encode(document.text), windowing) for document in corpus.documents]
     if baseline and not _tokenizes_alike(model.artifact, tokenizer, documents, baseline.artifact):
         raise NinferError(
             f"{model.artifact.path} and {baseline.artifact.path} have different tokenizers, "
             "so their predictions cannot be compared; give --against another build of the same model"
         )
-    return Task(model, baseline, corpus, windowing, tokenizer.tokenizer_size, documents)
+    return Task(model, baseline, corpus, windowing, tokenizer.tokenizer_size, tokenizer.start_id, documents)
 
 
 def run_perplexity(task: Task, options: RuntimeOptions, progress: Progress = silent) -> Result:
@@ -138,7 +141,7 @@ def run_perplexity(task: Task, options: RuntimeOptions, progress: Progress = sil
             loaded.enter_context(closing(_load(task, task.baseline, options, progress))) if task.baseline else None
         )
         load_seconds = perf_counter() - began
-        documents = list(_score_documents(runtime, baseline, task.documents, progress))
+        documents = list(_score_documents(runtime, baseline, task, progress))
     both = runtime, baseline or runtime
     return Result(
         task=task,
@@ -179,11 +182,11 @@ def _tokenizes_alike(
 ) -> bool:
     if all(model.resource(name) == baseline.resource(name) for name in TOKENIZER_FILES):
         return True
-    theirs = Tokenizer(baseline.resource)
+    theirs, first = Tokenizer(baseline.resource), int(tokenizer.start_id is not None)
     return (
         theirs.tokenizer_size == tokenizer.tokenizer_size
         and all(theirs.token_bytes(id) == tokenizer.token_bytes(id) for id in range(tokenizer.tokenizer_size))
-        and all(theirs.encode(document.source.text) == document.token_ids for document in documents)
+        and all(theirs.encode(document.source.text) == document.token_ids[first:] for document in documents)
     )
 
 
@@ -198,9 +201,10 @@ def _load(task: Task, subject: Subject, options: RuntimeOptions, progress: Progr
 
 
 def _score_documents(
-    runtime: Runtime, baseline: Runtime | None, documents: Sequence[TokenizedDocument], progress: Progress
+    runtime: Runtime, baseline: Runtime | None, task: Task, progress: Progress
 ) -> Iterator[ScoredDocument]:
-    passages = (window.of(document.token_ids) for document in documents for window in document.windows)
+    documents = task.documents
+    passages = (window.of(document.token_ids, task.bos_id) for document in documents for window in document.windows)
     results = score_passages(runtime, passages, baseline)
     done, total = 0, sum(window.end - window.target_begin for document in documents for window in document.windows)
     progress("scoring", done, total, "tokens")

@@ -19,8 +19,10 @@ class Window:
     target_begin: int
     end: int
 
-    def of(self, token_ids: Sequence[int]) -> Passage:
-        return Passage(token_ids[self.begin : self.end], self.target_begin - self.begin)
+    def of(self, token_ids: Sequence[int], bos_id: int | None = None) -> Passage:
+        """As in llama.cpp, `bos_id` takes the place of the first token, which is never scored."""
+        ids = token_ids[self.begin : self.end]
+        return Passage(ids if bos_id is None else [bos_id, *ids[1:]], self.target_begin - self.begin)
 
 
 @dataclass(frozen=True)
