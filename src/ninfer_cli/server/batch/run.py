@@ -3,12 +3,15 @@
 import asyncio
 import logging
 import os
+import signal
+import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress
@@ -25,6 +28,8 @@ MIN_WAITING = 16
 """As many lines wait as there are slots, and at least this many, so a slot that comes free is taken at once."""
 MAX_OPEN_BYTES = 128 << 20
 """No further line is begun while the open ones are larger than this."""
+SKIPPED_AT_ONCE = 1000
+"""Open requests and Ctrl-C get their turn after this many lines that are already done."""
 MAX_WARNINGS = 10
 STOP_SECONDS = 10
 """How long the end of a run waits for the engine's last step."""
@@ -110,7 +115,7 @@ class Batch:
             client.engine.start()
             try:
                 with self._timed():
-                    runner.run(self._supply(client, output))
+                    _run_until_interrupted(runner.get_loop(), self._supply(client, output))
             finally:
                 client.close()
                 unload = model.pop_all()
@@ -129,7 +134,7 @@ class Batch:
         self._progress("answering", self._done, self._lines, "lines")
         while True:
             while len(running) < width and open_bytes <= MAX_OPEN_BYTES:
-                if (following := refused.popleft() if refused else next(unanswered, None)) is None:
+                if (following := refused.popleft() if refused else await anext(unanswered, None)) is None:
                     break
                 task = asyncio.create_task(_result(client, *following))
                 task.add_done_callback(finished.put_nowait)
@@ -152,7 +157,7 @@ class Batch:
                 self._record(output, entry, result)
                 width = min(width + 1, widest)
 
-    def _unanswered(self) -> Iterator[tuple[Line, Entry]]:
+    async def _unanswered(self) -> AsyncIterator[tuple[Line, Entry]]:
         seen = 0
         for line in read_lines(self._source):
             entry = self._index.by_number(line.number)
@@ -160,6 +165,8 @@ class Batch:
                 break
             if entry.offset is None:
                 yield line, entry
+            elif seen % SKIPPED_AT_ONCE == 0:
+                await asyncio.sleep(0)
             if (seen := seen + 1) == self._lines:
                 return
         raise NinferError(f"{self._source} changed while the batch ran; run the same command again to resume")
@@ -178,6 +185,19 @@ class Batch:
         began = time.perf_counter()
         yield
         self._seconds += time.perf_counter() - began
+
+
+def _run_until_interrupted(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, None]) -> None:
+    """Every Ctrl-C cancels the work. `asyncio.run` would raise a second one inside whichever task was running."""
+    task = loop.create_task(work)
+    on_main = threading.current_thread() is threading.main_thread()
+    if on_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        loop.add_signal_handler(signal.SIGINT, task.cancel)
+    try:
+        loop.run_until_complete(task)
+    except asyncio.CancelledError:
+        log.info("the same command resumes the batch")
+        raise KeyboardInterrupt from None
 
 
 async def _result(client: Client, line: Line, entry: Entry) -> Result:
