@@ -7,7 +7,7 @@ import anthropic
 import pytest
 
 from ninfer_cli.server.http import bodies
-from ninfer_cli.text.prompt.messages import parse_conversation, read_conversation
+from ninfer_cli.text.prompt.messages import parse_conversation, read_messages
 from ninfer_cli.text.tools.calls import MALFORMED_CALL
 from tests.server.support.agents import mutants
 from tests.server.support.openai_client import CHAT, TOOLS, chat, client_of
@@ -180,7 +180,7 @@ def test_the_sdk_s_dump_of_a_chat_reply_goes_back_to_the_server_and_into_a_file(
     turns = [*HELLO, chat(server, stream=stream, tools=TOOLS).choices[0].message.model_dump()]
     assert WRITTEN in prompt_of(server, CHAT, turns, tools=TOOLS)
     (tmp_path / "chat.json").write_text(json.dumps(turns))
-    for conversation in (read_conversation(tmp_path / "chat.json"), parse_conversation(turns)):
+    for conversation in (parse_conversation(**read_messages(tmp_path / "chat.json")), parse_conversation(turns)):
         reply = conversation.messages[1]
         assert (reply["reasoning_content"].strip(), reply["content"].strip()) == ("Hm.", "Looking.")
         assert reply["tool_calls"][0]["function"] == {"name": "write", "arguments": {"path": "a", "line": 2}}

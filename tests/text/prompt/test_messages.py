@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.text.prompt import messages
-from ninfer_cli.text.prompt.messages import parse_conversation, read_conversation
+from ninfer_cli.text.prompt.messages import parse_conversation, read_messages
 from tests.text.samples import quick
 
 HELLO = {"role": "user", "content": "héllo 茶"}
@@ -17,7 +16,7 @@ HELLO = {"role": "user", "content": "héllo 茶"}
 def test_files_are_read_as_people_save_them(tmp_path, document, encoding):
     path = tmp_path / "chat.json"
     path.write_text(json.dumps(document, indent=2, ensure_ascii=False), encoding, newline="\r\n")
-    assert read_conversation(path).messages == [HELLO]
+    assert parse_conversation(**read_messages(path)).messages == [HELLO]
 
 
 def test_text_parts_are_joined():
@@ -60,16 +59,15 @@ def test_a_broken_file_gets_one_line_with_its_name(tmp_path, text, complaint):
     path = tmp_path / "chat.json"
     path.write_text(text)
     with pytest.raises(NinferError, match=complaint) as error:
-        read_conversation(path)
+        read_messages(path)
     assert str(path) in str(error.value)
     assert "\n" not in str(error.value)
 
 
-def test_the_size_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(messages, "MAX_FILE_BYTES", 10)
+def test_the_size_limit(tmp_path):
     (tmp_path / "chat.json").write_text(json.dumps([HELLO]))
     with pytest.raises(NinferError, match="limit of 10 bytes"):
-        read_conversation(tmp_path / "chat.json")
+        read_messages(tmp_path / "chat.json", 10)
 
 
 words = st.sampled_from(["type", "text", "function", "name", "arguments", "id", "image", "{}", ""])
@@ -99,7 +97,7 @@ def test_half_a_character_is_replaced_in_a_file_and_in_a_list(tmp_path):
     made = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": r'{"k\udc00": "\ud83d"}'}]}
     document = {"messages": [made, {"role": "tool", "content": "cut \ud83d"}], "tools": [{"name": "f\ud83d"}]}
     (tmp_path / "chat.json").write_text(json.dumps(document))
-    for conversation in (read_conversation(tmp_path / "chat.json"), parse_conversation(**document)):
+    for conversation in (parse_conversation(**read_messages(tmp_path / "chat.json")), parse_conversation(**document)):
         assert conversation.messages[0]["tool_calls"][0]["function"]["arguments"] == {"k\ufffd": "\ufffd"}
         assert (conversation.messages[1]["content"], conversation.tools) == ("cut \ufffd", [{"name": "f\ufffd"}])
 

@@ -12,6 +12,7 @@ from ninfer_cli.base.json import check_value, parse_json, repaired
 from ninfer_cli.text.prompt.attachments import Attachment
 from ninfer_cli.text.prompt.message_reader import MessageError, MessageReader
 
+SCHEMA_VERSION = 1
 MAX_FILE_BYTES = 64 << 20
 MAX_CALLS = 16_384
 MAX_ARGUMENT_MARKS = 400_000
@@ -41,16 +42,21 @@ class Conversation:
         return self.messages[-1]["role"] == "assistant" and "tool_calls" not in self.messages[-1]
 
 
-def read_conversation(path: Path) -> Conversation:
-    """A messages file: an array of messages, or an object with `messages` and perhaps `tools`."""
-    document = parse_json(read_text(path, MAX_FILE_BYTES), str(path), surrogates="replace")
+def read_messages(path: Path, limit: int = MAX_FILE_BYTES) -> dict[str, Any]:
+    """Check a messages file, and return its `messages` and `tools` as they are written.
+
+    The file is an array of messages, or an object with `messages` and perhaps `tools` and `schema_version`.
+    """
+    document = parse_json(read_text(path, limit), str(path), surrogates="replace")
+    members = document if isinstance(document, dict) else {"messages": document}
     try:
-        if not isinstance(document, dict):
-            return parse_conversation(document)
-        MessageReader().check_keys(document, ("messages", "tools"), "the top level")
-        return parse_conversation(document.get("messages"), document.get("tools"))
+        if (version := members.get("schema_version", SCHEMA_VERSION)) != SCHEMA_VERSION:
+            raise NinferError(f"schema_version is {version!r:.40}, not 1; if a later release saved it, upgrade ninfer")
+        MessageReader().check_keys(members, ("messages", "tools", "schema_version"), "the top level")
+        parse_conversation(members.get("messages"), members.get("tools"))
     except NinferError as error:
         raise NinferError(f"{path}: {error}") from None
+    return {"messages": members["messages"], "tools": members.get("tools")}
 
 
 def from_prompt(prompt: str, tools: object = None) -> Conversation:

@@ -212,6 +212,16 @@ def test_an_image_is_checked_at_once_and_outlives_a_failed_turn_and_its_file(say
     assert PROMPTS[-1].count("<|vision_start|><|image_pad|>") == 1
 
 
+def test_a_video_is_kept_as_a_path_that_works_from_any_folder(say, session):
+    pytest.importorskip("av")
+    first, *rest = (Image.new("RGB", (64, 64), colour) for colour in ("red", "green", "blue", "white"))
+    first.save("clip.gif", save_all=True, append_images=rest, duration=500)
+    say("/video clip.gif")
+    say("What?")
+    assert "<|video_pad|>" in PROMPTS[-1]
+    assert contents(session)[0][0] == {"type": "video", "video": os.path.abspath("clip.gif")}
+
+
 def test_images_need_vision(say, session, monkeypatch):
     monkeypatch.setattr(session.runtime, "vision", None)
     Path("chat").write_text('[{"role": "user", "content": "", "images": ["AAAA"]}]')

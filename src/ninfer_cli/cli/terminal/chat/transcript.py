@@ -9,12 +9,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.base.files import read_text, replacing
-from ninfer_cli.base.json import parse_json
-from ninfer_cli.text.prompt.message_reader import MessageReader
-from ninfer_cli.text.prompt.messages import Conversation, Message, parse_conversation
+from ninfer_cli.base.files import replacing
+from ninfer_cli.text.prompt.messages import SCHEMA_VERSION, Conversation, Message, parse_conversation, read_messages
 
-SCHEMA_VERSION = 1
 MAX_SAVED_BYTES = 512 << 20
 PRIVATE = 0o600
 
@@ -31,18 +28,8 @@ class Transcript:
     @classmethod
     def read(cls, path: Path, limit: int = MAX_SAVED_BYTES) -> Self:
         """Read a saved chat, or a messages file."""
-        document = parse_json(read_text(path, limit), str(path), surrogates="replace")
-        members = document if isinstance(document, dict) else {"messages": document}
-        try:
-            if (version := members.get("schema_version", SCHEMA_VERSION)) != SCHEMA_VERSION:
-                raise NinferError(
-                    f"schema_version is {version!r:.40}, not 1; if a later release saved it, upgrade ninfer"
-                )
-            MessageReader().check_keys(members, ("messages", "tools", "schema_version"), "the top level")
-            parse_conversation(members.get("messages"), members.get("tools"))
-        except NinferError as error:
-            raise NinferError(f"{path}: {error}") from None
-        return cls(tuple(members["messages"]), tools=members.get("tools"))
+        members = read_messages(path, limit)
+        return cls(tuple(members["messages"]), tools=members["tools"])
 
     def write(self, path: Path) -> None:
         """Write a file that only the user can read. A failure leaves any earlier file as it was."""
