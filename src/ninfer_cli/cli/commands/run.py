@@ -1,7 +1,6 @@
 """`ninfer run`: answer a prompt, or chat."""
 
 import sys
-import threading
 from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -171,6 +170,7 @@ def _run(
     from ninfer_cli.cli.terminal.display import open_display
     from ninfer_cli.cli.terminal.fetching import model_file
     from ninfer_cli.engine.load.model import load_model
+    from ninfer_cli.engine.request.batcher import Batcher
     from ninfer_cli.engine.request.frontend import Frontend, Request
     from ninfer_cli.engine.request.generation import Generation
 
@@ -196,7 +196,7 @@ def _run(
 
             chat(loaded.artifact.name, Session(loaded.frontend, loaded.runtime, settings, transcript, display, report))
             return
-        generation = Generation(loaded.runtime, requests[0], threading.Lock())
+        generation = Generation(Batcher(loaded.runtime), requests[0])
         answer.stream_answer(generation, display)
         report.after_answer(generation, loaded.artifact.name, loaded.runtime, requests[0].sampling)
         if generation.finish_reason == "cancelled":

@@ -12,7 +12,6 @@ from ninfer_cli.base.progress import Progress
 from ninfer_cli.engine.request.batcher import Batcher, Stream
 from ninfer_cli.engine.request.frontend import Request
 from ninfer_cli.engine.request.reply import FinishReason, ReplyDelta, TokenLogprob
-from ninfer_cli.engine.runtime import Runtime
 from ninfer_cli.engine.spec.config import Acceptance
 from ninfer_cli.text.tools.calls import CallDelta
 
@@ -47,16 +46,16 @@ class Generation:
     Work starts at the first read, and ends with the output, on `close`, or when the last reference goes.
     """
 
-    def __init__(self, batcher: Batcher | Runtime, request: Request, lock: object = None) -> None:
+    def __init__(self, batcher: Batcher, request: Request) -> None:
         # Nothing here may refer back to self: a cycle would keep an abandoned generation's slot until a collection.
-        self._batcher = batcher if isinstance(batcher, Batcher) else Batcher(batcher)
+        self._batcher = batcher
         self._request = request
         self._stream = Stream(request)
         self._closed = False
         self._read: list[Chunk] = []
         self._call: list[CallDelta] = []
         """The parts of a call that is not complete yet."""
-        request.check_fits(self._batcher.runtime.max_context)
+        request.check_fits(batcher.runtime.max_context)
 
     @property
     def text(self) -> str:

@@ -1,12 +1,12 @@
 """A chat's turns, and the changes that its commands make."""
 
-import threading
 from dataclasses import replace
 
 from ninfer_cli.base.errors import GpuError, NinferError
 from ninfer_cli.cli.terminal.answer import Report, stream_answer
 from ninfer_cli.cli.terminal.chat.transcript import Transcript
 from ninfer_cli.cli.terminal.display.plain import PlainDisplay
+from ninfer_cli.engine.request.batcher import Batcher
 from ninfer_cli.engine.request.frontend import Frontend, Request
 from ninfer_cli.engine.request.generation import Generation
 from ninfer_cli.engine.request.settings import Settings
@@ -39,7 +39,7 @@ class Session:
         self._asked: tuple[Message, ...] = ()
         self._retries = 0
         """How often in a row `_asked` has been asked again. Each time takes another seed."""
-        self._lock = threading.Lock()
+        self._batcher = Batcher(runtime)
 
     def change(self, transcript: Transcript) -> None:
         """Replace the transcript in a way that `undo` takes back."""
@@ -61,7 +61,7 @@ class Session:
         self._asked = asked.messages
         try:
             request = self._request(asked)
-            generation = Generation(self.runtime, request, self._lock)
+            generation = Generation(self._batcher, request)
         except (ContextOverflowError, FarTooLongError) as error:
             advice = ", or make room with /undo or /clear" if self.transcript.turns else ""
             raise NinferError(f"{error}{advice}") from None
