@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 
+from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.ops.reference import ReferenceBackend
 from tests.server.support.openai_client import chat, client_of, post
 from tests.server.support.served import HELLO, Served
@@ -68,6 +69,21 @@ def test_min_tokens_holds_off_stop_tokens_and_stop_strings(real):
     assert answer(logit_bias={"z": 100}, stop="zz") == ("zz", 4, "stop")
     assert answer(logit_bias={"<|im_end|>": 100}, guided_regex="7+") == ("777", 4, "stop")
     assert answer(guided_choice=["z"]) == ("z", 2, "stop")
+
+
+@pytest.mark.slow
+def test_a_seed_gives_the_same_text_with_drafts_across_changes_of_sampling(real):
+    fields = {"temperature": 2, "top_k": 0, "top_p": 1, "presence_penalty": 0, "seed": 0, "max_tokens": 60}
+    fields |= {"logit_bias": {"7": 60, "8": 55, "</think>": 54, "<|im_end|>": 59}}
+    fields |= {"min_tokens": 45, "post_thinking": {"temperature": 0.7, "seed": 5}}
+    ngram = {"speculation": Speculation("ngram", ngram_min_match=4)}
+    with closing(Served(context=256, make_backend=ReferenceBackend, runtime=ngram)) as drafting:
+        plain, fast = (post(each, "/v1/chat/completions", messages=HELLO, **fields).json() for each in (real, drafting))
+    assert fast["choices"] == plain["choices"]
+    assert (
+        0 < plain["usage"]["completion_tokens_details"]["reasoning_tokens"] < 45 < plain["usage"]["completion_tokens"]
+    )
+    assert fast["timings"]["draft_n_accepted"] > 0
 
 
 def test_min_tokens_must_fit(real):
