@@ -10,7 +10,7 @@ from ninfer_cli.artifact.hub.resolve import resolve
 from ninfer_cli.server.api import embeddings
 from tests.server.support.ollama_client import ollama_of
 from tests.server.support.openai_client import client_of, post, refusal
-from tests.server.support.served import Served
+from tests.server.support.served import GENERATING, Served
 from tests.support.backends import EMULATOR, GPU, REFERENCE
 from tests.support.embedders import END_ID, write_embedder
 
@@ -130,3 +130,10 @@ def test_a_model_that_is_no_embedder_says_so(server, path):
     response = server.http.post(path, json={"input": "a"})
     assert response.status_code == 501
     assert "is no embedding model" in response.text
+
+
+@pytest.mark.parametrize("path", GENERATING)
+def test_an_embedder_writes_no_text(embedder, path):
+    response = embedder.http.post(path, json=GENERATING[path]("Hello"))
+    assert response.status_code == 400
+    assert "this is an embedding model" in response.text

@@ -94,12 +94,14 @@ class Frontend:
         self._grammars = GrammarCompiler(self.tokenizer)
         self._raw_segments = SegmentCache(self.tokenizer)
         self._media: MediaReader | None = None
+        self._only_embeds = False
 
     @classmethod
     def of(cls, artifact: Artifact, chat_template: Path | None, options: RuntimeOptions) -> Self:
         """The frontend of an artifact, for a runtime with these options."""
         family, ngram = family_of(artifact), options.speculation is not None
         frontend = cls(artifact.resource, chat_template, ngram, family.presets, family.syntax)
+        frontend._only_embeds = artifact.pooling is not None
         if options.vision is not None:
             frontend._media = _media_reader(artifact, frontend.tokenizer, options.vision.max_merged)
         return frontend
@@ -216,6 +218,8 @@ class Frontend:
         return replace(sampling, biases=tuple(({opening[0]: -float(MAX_BIAS)} | dict(sampling.biases)).items()))
 
     def _check_settings(self, settings: Settings) -> None:
+        if self._only_embeds:
+            raise NinferError("this is an embedding model, which writes no text; serve it, and use /v1/embeddings")
         check_ids("the stop token id", settings.stop_token_ids, self.tokenizer.tokenizer_size)
         check_ids("the biased token id", settings.logit_bias, self.tokenizer.tokenizer_size)
         biased = {*settings.logit_bias, *settings.stop_token_ids, *self.tokenizer.stop_ids}

@@ -15,9 +15,9 @@ from ninfer_cli.engine.request.embedding import Embedder, NoEmbedderError
 from ninfer_cli.engine.request.frontend import Request
 from ninfer_cli.server.api.common.choices import json_response
 from ninfer_cli.server.api.common.fields import BodyFields, Integer, Json, invalid
+from ninfer_cli.server.api.common.many_prompts import answer_in_batches
 from ninfer_cli.server.api.common.unsupported import unsupported
 from ninfer_cli.server.api.ollama.request import KeepAlive
-from ninfer_cli.server.batches import answer_in_batches
 from ninfer_cli.server.http.context import RequestContext
 from ninfer_cli.server.http.errors import ApiError, as_api_error
 from ninfer_cli.server.served_model import ServedModel

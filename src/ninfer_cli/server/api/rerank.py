@@ -11,7 +11,7 @@ from ninfer_cli.engine.request.frontend import Request
 from ninfer_cli.engine.request.relevance import INSTRUCTION, Judge, sharing_prefix
 from ninfer_cli.server.api.common.choices import json_response
 from ninfer_cli.server.api.common.fields import MAX_SALT_CHARACTERS, BodyFields, Integer, Json, invalid
-from ninfer_cli.server.batches import answer_in_batches
+from ninfer_cli.server.api.common.many_prompts import answer_in_batches
 from ninfer_cli.server.http.bodies import Many
 from ninfer_cli.server.http.errors import ApiError, as_api_error
 from ninfer_cli.server.served_model import ServedModel
