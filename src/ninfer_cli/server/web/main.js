@@ -7,6 +7,7 @@ import "./chat/list.js";
 import { number, sentence } from "./format.js";
 import { apiKey, askForKey, keyAccepted, keyNotChecked, onKeyEntered } from "./key.js";
 import { chosenModel, onModelChosen, showModels } from "./models.js";
+import { pause } from "./pause.js";
 import { plotStats, skipStats } from "./plots.js";
 import { server } from "./server.js";
 import { changeSettings, openSettings, settings } from "./settings.js";
@@ -98,5 +99,5 @@ for (;;) {
   const woken = new Promise((resolve) => (wake = resolve));
   if (document.hidden) skipStats();
   else await poll();
-  await Promise.race([woken, new Promise((resolve) => setTimeout(resolve, POLL_MS))]);
+  await Promise.race([woken, pause(POLL_MS)]);
 }

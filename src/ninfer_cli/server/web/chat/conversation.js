@@ -1,5 +1,6 @@
 // The turns of the open chat, which carry a reader at their end along as they grow.
 
+import { pause } from "../pause.js";
 import { byId } from "../tree.js";
 import { currentChat, on } from "./library.js";
 import { TurnView } from "./turn.js";
@@ -10,7 +11,8 @@ const [turns, scroller, announcer] = byId("turns", "scroller", "announcer");
 
 let views = [];
 let awaited = null; // The view whose answer is on its way.
-let frame = null;
+let due = false; // Whether a frame has been asked for.
+let rest = null;
 let following = true;
 let lastTop = 0;
 
@@ -25,6 +27,18 @@ function draw() {
   if (chat.running && !awaited) follow();
   announcer.textContent = awaited && !chat.running ? awaited.answerView.body.textContent : "";
   awaited = chat.running && views.at(-1);
+}
+
+// After a frame, the page rests for as long as that took, so a long answer leaves time for typing and scrolling.
+async function drawSoon() {
+  if (due) return;
+  due = true;
+  await rest;
+  await new Promise(requestAnimationFrame);
+  const began = performance.now();
+  views.at(-1)?.drawAnswer();
+  due = false;
+  rest = pause(0).then(() => pause(performance.now() - began)); // The first ends once the frame is painted.
 }
 
 // The button that was pressed has gone with its turn.
@@ -43,12 +57,7 @@ on("open", () => {
   turns.replaceChildren();
 });
 on("turns", draw);
-on("answer", () => {
-  frame ??= requestAnimationFrame(() => {
-    frame = null;
-    views.at(-1)?.drawAnswer();
-  });
-});
+on("answer", drawSoon);
 scroller.addEventListener("scroll", () => {
   const left = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight;
   following = scroller.scrollTop < lastTop ? left < 2 : following || left < FOLLOW_PIXELS;

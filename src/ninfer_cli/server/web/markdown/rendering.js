@@ -1,6 +1,7 @@
 // Formulas and code. Each shows its source at once, and is drawn again when the server has typeset or highlighted it.
 
 import { render } from "../api.js";
+import { pause } from "../pause.js";
 import { filled, node, patch } from "../tree.js";
 import { buildFormula } from "./mathml.js";
 
@@ -67,16 +68,16 @@ function ask(element, item, take) {
 // One request at a time, and then a pause at least as long, so that an answer keeps the server's worker half free.
 async function work() {
   working = true;
-  for (let pause = 0; waiting.size; ) {
-    await new Promise((resolve) => setTimeout(resolve, pause));
+  for (let rest = 0; waiting.size; ) {
+    await pause(rest);
     const [began, batch] = [performance.now(), nextBatch()];
     try {
       const answers = batch.length ? await render(batch.map(([, { item }]) => item)) : [];
       batch.forEach(([element, job], index) => finish(element, job, answers[index]));
-      pause = Math.max(PAUSE_MS, performance.now() - began);
+      rest = Math.max(PAUSE_MS, performance.now() - began);
     } catch (error) {
       if ([400, 404, 413].includes(error.status)) for (const [element, job] of batch) finish(element, job, null);
-      pause = RETRY_MS;
+      rest = RETRY_MS;
     }
   }
   working = false;
