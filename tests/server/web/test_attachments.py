@@ -66,3 +66,14 @@ def test_a_server_without_vision_offers_nothing_and_says_why(visit, server):
     expect(page.get_by_role("button", name="Attach")).to_be_hidden()
     page.evaluate(HAND_OVER, ["drop", "a.png", "image/png", [0]])
     expect(page.get_by_role("alert")).to_contain_text("--vision")
+
+
+def test_a_file_that_leaves_the_disk_stays_in_its_chat(visit, serve, tmp_path):
+    page, file = visit(serve(runtime={"vision": VisionOptions()}).url), tmp_path / "a.png"
+    file.write_bytes(png(1))
+    with page.expect_file_chooser() as chooser:
+        click(page, "Attach")
+    chooser.value.set_files(file)
+    chat(page, "Look")
+    file.unlink()
+    expect(chat(page, "Again").locator(".text")).to_have_text("Hello.")

@@ -6,9 +6,11 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from ninfer_cli.cli.terminal.chat.transcript import Transcript
 from ninfer_cli.engine.options import VisionOptions
 from tests.media.samples import png, uri
 from tests.server.web.chatting import another_tab, chat, choose, click, listed, message_box, send
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.browser
 
@@ -70,7 +72,7 @@ def test_chats_outlive_a_reload_with_their_images_and_drafts_until_deleted(visit
         click(page, "Export First")
     exported = json.loads(download.value.path().read_text("utf-8"))
     assert (download.value.suggested_filename, exported["schema_version"]) == ("First.json", 1)
-    question, answer, draft = exported["messages"]
+    question, answer, draft = Transcript.read(download.value.path()).messages
     assert draft["content"][1]["text"] == "Half a thought"
     assert question["content"][0]["image_url"]["url"].partition(",")[2] == uri(png(1)).partition(",")[2]
     assert (question["content"][1]["text"], answer["content"]) == ("First", "Hello.")
@@ -210,3 +212,13 @@ def test_the_first_stored_format_opens(visit, server):
     shows(page, "Old question", "Old answer")
     expect(message_box(page)).to_have_value("Old draft")
     expect(page.locator("#turns")).to_contain_text(re.compile("a.mkv.*Cut off"))
+
+
+def test_what_is_typed_before_the_scripts_arrive_is_kept(visit, server):
+    page, held = visit(server.url, path="/icon.svg"), []
+    page.route("**/main.js", lambda route: held.append(route))
+    page.goto(server.url, wait_until="commit")
+    message_box(page).fill("Early")
+    eventually(lambda: held, between=lambda: page.wait_for_timeout(10))[0].continue_()
+    expect(listed(page)).to_have_text(["Early"])
+    expect(message_box(page)).to_have_value("Early")

@@ -41,6 +41,8 @@ function add(files) {
   for (const file of files.filter((each) => !refusalOf(each))) {
     const id = newId();
     blobs.set(id, file);
+    // A chosen file is read from the disk for every request, so a copy takes its place. A failure shows on sending.
+    file.arrayBuffer().then((bytes) => blobs.set(id, new Blob([bytes], { type: file.type })), () => {});
     draft.files.push({ id, name: file.name, kind: kindOf(file) });
   }
   finish(files.map(refusalOf).find(Boolean) ?? "");

@@ -40,7 +40,9 @@ export function start() {
   tabs.addEventListener("message", follow);
   document.addEventListener("visibilitychange", () => (document.hidden ? flush() : follow()));
   addEventListener("beforeunload", (event) => unsaved.size && !problem.hidden && event.preventDefault());
-  openAddress();
+  if (!current.isEmpty) save(current);
+  if (location.hash) openAddress();
+  else open(current);
   follow();
 }
 
