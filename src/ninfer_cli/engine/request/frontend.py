@@ -88,8 +88,8 @@ class Frontend:
         self._ngram = ngram
         self._resources = resources
         self._program = None if chat_template is None else read_template(chat_template)
-        source = template_hint(resources) if self._program is None else self._program.source
-        self.tokenizer = Tokenizer(resources, syntax, source)
+        self.template_source = template_hint(resources) if self._program is None else self._program.source
+        self.tokenizer = Tokenizer(resources, syntax, self.template_source)
         self._presets = presets.under(self.tokenizer.generation_config)
         self._grammars = GrammarCompiler(self.tokenizer)
         self._raw_segments = SegmentCache(self.tokenizer)
