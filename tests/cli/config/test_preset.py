@@ -130,3 +130,12 @@ def test_any_text_is_parsed_or_refused(lines):
         sections = parse_preset("\n".join(lines), "p.ini")
         names = [*sections, *(alias for section in sections.values() for alias in section.aliases)]
         assert len({name.casefold() for name in names}) == len(names)
+
+
+def test_a_file_that_changes_within_a_second_is_offered_anew(offered, tmp_path):
+    """Otherwise what was learnt of a half-copied file would stand."""
+    _, find = offered(PRESET)
+    os.utime(tmp_path / "models/b.gguf", (0, 5.25))
+    before = find()["b"]
+    os.utime(tmp_path / "models/b.gguf", (0, 5.75))
+    assert find()["b"].modified > before.modified

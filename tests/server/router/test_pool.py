@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.service.worker import OverloadedError, QueueTimeoutError
 from ninfer_cli.server.http.errors import ApiError
 from ninfer_cli.server.options import ServerOptions
@@ -65,6 +66,10 @@ class Puppet:
                 self._report(Ready("", 0, SimpleNamespace(slots=1, context=1)))
         elif isinstance(order, Stop) and self.id != "deaf":
             self.kill()
+
+    async def call(self, function):
+        await self.ended
+        raise NinferError(self.ending)
 
     def kill(self):
         self._report(Gone())
@@ -270,3 +275,13 @@ async def test_random_traffic_keeps_the_limit_and_every_wait_is_short(limit, see
     pool.close(ApiError(503, "server_shutting_down", ""))
     await settle()
     assert pool.children == []
+
+
+@in_a_loop
+async def test_a_call_that_a_shutdown_ends_does_not_blame_the_model():
+    pool = Machine().pool
+    call = asyncio.create_task(pool.call_in_child(print))
+    await settle()
+    pool.close(ApiError(503, "server_shutting_down", "the server is stopping"))
+    with pytest.raises(ApiError, match="is stopping"):
+        await call

@@ -114,9 +114,9 @@ class Offers:
 
 
 def _offer(id: str, path: Path | None, setup: Setup, load_on_startup: bool = False) -> Offer:
-    modified = 0
+    modified = 0.0
     with suppress(OSError):
-        modified = int(path.stat().st_mtime) if path else 0
+        modified = path.stat().st_mtime if path else 0
     return Offer(
         id,
         path,

@@ -22,7 +22,7 @@ class Offer:
     id: str
     path: Path | None
     """None for random weights."""
-    modified: int
+    modified: float
     """In Unix time."""
     options: ServerOptions
     runtime: RuntimeOptions

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
+from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.service.worker import OverloadedError, QueueTimeoutError
 from ninfer_cli.server.http.errors import ApiError
 from ninfer_cli.server.options import ServerOptions
@@ -172,7 +173,10 @@ class ModelPool:
                 raise self.closed
             child = self._take_child()
             self.keep_spare()
-            return await child.call(function)
+            try:
+                return await child.call(function)
+            except NinferError as error:
+                raise self.closed or error from None
 
     def close(self, error: ApiError) -> None:
         """Refuse what waits, and stop every child. Children end their open requests themselves."""

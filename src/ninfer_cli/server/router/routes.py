@@ -90,7 +90,8 @@ def _described(model: Model) -> Json:
     if model.card:
         known = model_object(model.card)
     else:
-        known = bare_model_object(offer.id, offer.modified) | {"modalities": {"vision": bool(offer.runtime.vision)}}
+        known = bare_model_object(offer.id, int(offer.modified))
+        known |= {"modalities": {"vision": bool(offer.runtime.vision)}}
     status = {"value": model.status, **_details(model)}
     return known | {"status": status, "aliases": offer.aliases, "path": offer.path and offer.path.name}
 
