@@ -40,6 +40,8 @@ from ninfer_cli.text.tokens.length_check import ContextOverflowError, FarTooLong
 WORKERS = 4
 SMALL_BODY_BYTES = 8192
 """A body up to this size is parsed sooner than it could be handed to a thread."""
+FALLBACKS = "fallbacks"
+"""A keyword of `prepare` with a protocol's own defaults: settings for what neither the request nor a flag gives."""
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
@@ -73,6 +75,8 @@ class ModelCard:
     format: str
     """The weight format that holds most of the bytes."""
     vision: bool
+    embeds: bool
+    """Whether it is an embedding model, which writes no text."""
 
     @classmethod
     def of(cls, artifact: Artifact, runtime: Runtime, id: str | None) -> Self:
@@ -93,6 +97,7 @@ class ModelCard:
             bytes=text["bytes"],
             format=summary["formats"][0]["format"],
             vision=runtime.vision is not None,
+            embeds=artifact.pooling is not None,
         )
 
 
@@ -146,7 +151,7 @@ class ServedModel:
 
         `thinking=False` drops an effort and a budget, and either of those turns thinking on if `thinking` is None.
         """
-        complete = settings_for(settings, self.options.defaults)
+        complete = self._complete(settings)
         conversation = replace(conversation, context=self.card.context)
         if conversation.attachments and not self.card.vision:
             raise vision_disabled(conversation.attachments[0].where, "an image or a video")
@@ -166,7 +171,7 @@ class ServedModel:
 
     async def prepare_raw(self, prompt: Sequence[str | int], **settings: Any) -> Request:
         """Like `prepare`, for texts and token ids with no template. One that does not fit is refused at once."""
-        complete = settings_for({**settings, "thinking": False}, self.options.defaults)
+        complete = self._complete({**settings, "thinking": False})
         return await self.work(self._prepare_raw, prompt, complete)
 
     def start(self, http: Http, requests: Request | Sequence[Request], n: int = 1) -> ResponseStream:
@@ -203,6 +208,12 @@ class ServedModel:
         for answer in self._pending_stats:
             if not answer.done():
                 answer.set_exception(error)
+
+    def _complete(self, settings: dict[str, Any]) -> Settings:
+        """The request beats the flags, which beat the request's `FALLBACKS`."""
+        flags = {name: value for name, value in self.options.defaults.items() if value is not None}
+        asked = {name: value for name, value in settings.items() if name != FALLBACKS}
+        return settings_for(asked, settings.get(FALLBACKS, {}) | flags)
 
     def _prepare_raw(self, prompt: Sequence[str | int], settings: Settings) -> Request:
         texts, context = [part for part in prompt if isinstance(part, str)], self.card.context

@@ -137,3 +137,11 @@ def test_an_embedder_writes_no_text(embedder, path):
     response = embedder.http.post(path, json=GENERATING[path]("Hello"))
     assert response.status_code == 400
     assert "this is an embedding model" in response.text
+
+
+def test_an_embedder_describes_itself(embedder):
+    shown, props = ollama_of(embedder).show("any"), embedder.http.get("/props").raise_for_status().json()
+    assert (shown.capabilities, shown.parameters.split()) == (["embedding"], ["num_ctx", "1024"])
+    assert props["default_generation_settings"] == {"n_ctx": 1024, "speculative": False, "params": {}}
+    [model] = embedder.http.get("/v1/models").json()["data"]
+    assert model["architecture"]["output_modalities"] == ["embeddings"]

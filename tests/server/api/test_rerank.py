@@ -183,4 +183,6 @@ def test_bad_input_is_named_before_any_work(real, body, param):
 
 
 def test_a_vocabulary_without_the_answers_says_so(server):
-    assert "cannot rerank" in refusal(server, RERANK, query="q", documents=["a"])["message"]
+    response = server.http.post(RERANK, json={"query": "q", "documents": ["a"]})
+    assert (response.status_code, response.json()["error"]["code"]) == (501, "rerank_not_supported")
+    assert "is not one of its tokens" in response.text

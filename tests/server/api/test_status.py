@@ -144,3 +144,14 @@ def test_defaults_reach_requests_and_props(serve):
     server.http.post(CHAT, json={"messages": [*HELLO, {"role": "assistant", "content": "Well"}]})
     assert server.prompts[-1].endswith("Well")
     assert server.http.get("/props").json()["default_generation_settings"]["params"]["top_k"] == 7
+
+
+def test_the_flags_for_repetition_are_shown_and_their_window_holds_under_either_name(serve):
+    server = serve(defaults={"temperature": 0.25, "repetition_penalty": 1.5, "repeat_last_n": 256})
+    flagged = {"temperature": 0.25, "repeat_penalty": 1.5, "repeat_last_n": 256}
+    assert flagged.items() <= server.http.get("/props").json()["default_generation_settings"]["params"].items()
+    shown = map(str.split, server.http.post("/api/show", json={}).json()["parameters"].splitlines())
+    assert flagged.items() <= {name: float(value) for name, value in shown}.items()
+    for asked in ({}, {"repeat_penalty": 1.25}, {"repeat_penalty": 1.25, "repeat_last_n": 3}):
+        result = server.http.post("/completion", json={"prompt": "a", "n_predict": 0, **asked}).json()
+        assert (flagged | asked).items() <= result["generation_settings"].items()

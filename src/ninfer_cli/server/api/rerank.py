@@ -7,6 +7,7 @@ from fastapi import APIRouter, Response
 from pydantic import BeforeValidator, Field
 from starlette.requests import Request as Http
 
+from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.request.frontend import Request
 from ninfer_cli.engine.request.relevance import INSTRUCTION, Judge, sharing_prefix
 from ninfer_cli.server.api.common.choices import json_response
@@ -50,10 +51,13 @@ async def rerank(http: Http) -> Response:
         raise invalid("documents", f"or texts, but not both, must hold 1 to {MAX_DOCUMENTS:,} documents")
     if sum(map(len, documents)) + len(documents) * len(body.query + body.instruction) > MAX_CHARACTERS:
         raise invalid(name, f"may have {MAX_CHARACTERS:,} characters in all, counting the query for each; send fewer")
-    if served.loaded.artifact.pooling:
+    if served.card.embeds:
         raise ApiError(501, "rerank_not_supported", "an embedding model cannot rerank; use one such as Qwen3-Reranker")
     instruction, frontend = body.instruction or INSTRUCTION, served.loaded.frontend
-    judge = await served.work(Judge, frontend, instruction, body.query, served.card.context, body.cache_salt)
+    try:
+        judge = await served.work(Judge, frontend, instruction, body.query, served.card.context, body.cache_salt)
+    except NinferError as error:
+        raise ApiError(501, "rerank_not_supported", str(error)) from None
     requests = [await served.work(_request, judge, text, f"{name}[{index}]") for index, text in enumerate(documents)]
     answers = await answer_in_batches(served, http, await served.work(sharing_prefix, requests))
 

@@ -8,19 +8,15 @@ from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response
 
 import ninfer_cli
-from ninfer_cli.base.errors import NinferError
 from ninfer_cli.engine.request.settings import settings_for
 from ninfer_cli.engine.service.job import Job
 from ninfer_cli.engine.service.worker import ServiceStats
 from ninfer_cli.ops.batch import PAGE_TOKENS
 from ninfer_cli.ops.offload import ExpertCounts
+from ninfer_cli.server.api.common.sampling_params import default_params
 from ninfer_cli.server.http.errors import ApiError
 from ninfer_cli.server.http.request_log import RequestLog
 from ninfer_cli.server.served_model import ModelCard, ServedModel
-from ninfer_cli.text.prompt.messages import from_prompt
-
-SAMPLING_PARAMS = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty")
-"""The fields of `Sampling` that llama.cpp's routes report."""
 
 router = APIRouter()
 
@@ -55,12 +51,10 @@ async def model(http: Request, id: str) -> Response:
 async def props(http: Request) -> Response:
     served = ServedModel.of(http)
     card, settings = served.card, settings_for({}, served.options.defaults)
-    try:  # The preset depends on whether the template opens the reasoning.
-        sampling = (await served.prepare(from_prompt("Hello"))).sampling
-    except NinferError:
-        sampling = (await served.prepare_raw([0])).sampling
-    params = {name: getattr(sampling, name) for name in SAMPLING_PARAMS}
-    params |= {"seed": -1 if settings.seed is None else settings.seed, "n_predict": settings.max_new or -1}
+    params = {}
+    if not card.embeds:
+        params = await served.work(default_params, served.loaded.frontend, served.options.defaults)
+        params |= {"seed": -1 if settings.seed is None else settings.seed, "n_predict": settings.max_new or -1}
     return JSONResponse(
         {
             "default_generation_settings": {"n_ctx": card.context, "speculative": bool(card.drafter), "params": params},
@@ -124,7 +118,7 @@ def model_object(card: ModelCard) -> dict[str, Any]:
         **bare_model_object(card.id, card.created),
         **dict.fromkeys(("max_model_len", "context_window", "context_length", "max_input_tokens"), card.context),
         "modalities": {"vision": card.vision},
-        "architecture": {"input_modalities": inputs, "output_modalities": ["text"]},
+        "architecture": {"input_modalities": inputs, "output_modalities": ["embeddings" if card.embeds else "text"]},
         "meta": {
             "n_vocab": card.vocab_size,
             "n_ctx": card.context,

@@ -71,7 +71,7 @@ def _tag(offer: Offer) -> Json | None:
 def _shown(offer: Offer, context: int | None) -> Json:
     with offer.open() as artifact:
         frontend = Frontend.of(artifact, offer.template, offer.runtime)
-        return show_body(artifact, context=context, vision=offer.runtime.vision is not None, frontend=frontend)
+        return show_body(artifact, frontend, offer.options.defaults, context, offer.runtime.vision is not None)
 
 
 def _expiry(model: Model) -> str:

@@ -9,6 +9,8 @@ import ollama
 import pytest
 
 from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.engine.options import RuntimeOptions
+from ninfer_cli.engine.request.frontend import Frontend
 from ninfer_cli.server.api.ollama.descriptions import show_body, tags_entry
 from ninfer_cli.server.api.ollama.keep_alive import parse_keep_alive
 from ninfer_cli.server.http.errors import ApiError
@@ -33,16 +35,18 @@ def test_the_client_lists_and_shows_the_served_model(server):
     assert server.http.get("/api/version").json()["version"].count(".") == 2
 
 
-def test_a_file_is_described_without_loading_it(model):  # noqa: F811
+def test_a_file_is_described_without_loading_it(model, tmp_path):  # noqa: F811
     with Artifact.open(model) as artifact:
         os.utime(model, (0, 86_400))
         before = ollama.ListResponse.Model(**tags_entry(artifact, "mine"))
-        shown = ollama.ShowResponse(**show_body(artifact))
+        (template := tmp_path / "mine.jinja").write_text("Q: {{ messages[-1].content }}")
+        shown = ollama.ShowResponse(**show_body(artifact, Frontend.of(artifact, template, RuntimeOptions.of()), {}))
         os.utime(model)
         assert tags_entry(artifact, "mine")["digest"] != before.digest
     assert (before.model, before.modified_at) == ("mine", datetime(1970, 1, 2, tzinfo=UTC))
     assert (before.details.format, before.details.family) == ("ninfer", "llama")
     assert (shown.modelinfo["llama.context_length"], "num_ctx" in shown.parameters) == (65_536, False)
+    assert shown.template == template.read_text()
 
 
 def test_the_store_s_routes_say_what_to_do_instead(server):

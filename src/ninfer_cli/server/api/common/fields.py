@@ -14,6 +14,7 @@ from ninfer_cli.ops.batch import MAX_BIASES
 from ninfer_cli.server.api.common.unsupported import refuse_unsupported, unsupported
 from ninfer_cli.server.http.bodies import Many
 from ninfer_cli.server.http.errors import ApiError
+from ninfer_cli.server.served_model import FALLBACKS
 from ninfer_cli.text.grammar.limits import MAX_CHARACTERS
 from ninfer_cli.text.grammar.notations.grammar import MAX_OPTIONS, Grammar
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
@@ -182,8 +183,8 @@ class GenerationFields(SamplingFields):
             raise invalid("repeat_penalty", "and repetition_penalty differ; give only one")
         penalty = next(iter(named - {1} or named), None)
         windowed = penalty not in (None, 1, self.repetition_penalty)
-        window = first(self.repeat_last_n, REPEAT_LAST_N if windowed else None)
-        return {"repetition_penalty": penalty, "repeat_last_n": window}
+        fallbacks = {"repeat_last_n": REPEAT_LAST_N} if windowed else {}
+        return {"repetition_penalty": penalty, "repeat_last_n": self.repeat_last_n, FALLBACKS: fallbacks}
 
     def _constraint(self) -> dict[str, Any]:
         """Several fields may constrain the answer only if they say the same."""

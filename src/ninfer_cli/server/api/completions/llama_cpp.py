@@ -12,8 +12,8 @@ from ninfer_cli.engine.request.frontend import Request
 from ninfer_cli.engine.request.reply import TokenLogprob
 from ninfer_cli.server.api.common.choices import json_response, prompt_progress, token_logprobs
 from ninfer_cli.server.api.common.fields import Json
+from ninfer_cli.server.api.common.sampling_params import sampling_params
 from ninfer_cli.server.api.completions.request import Alternatives, RawFields
-from ninfer_cli.server.api.status import SAMPLING_PARAMS
 from ninfer_cli.server.http.bodies import Many
 from ninfer_cli.server.http.sse import EventStream, frame
 from ninfer_cli.server.response_stream import Answer, Event, Outcome, ReplyDelta, ResponseStream, collect
@@ -122,7 +122,7 @@ def _generation_settings(request: Request, model: ModelCard) -> Json:
         "n_ctx": model.context,
         "n_predict": -1 if settings.max_new is None else settings.max_new,
         "seed": sampling.seed,
-        **{name: getattr(sampling, name) for name in SAMPLING_PARAMS},
+        **sampling_params(sampling),
         "logit_bias": [{"token": token_id, "bias": bias} for token_id, bias in settings.logit_bias.items()],
         "stop": list(settings.stop),
         "ignore_eos": settings.ignore_eos,

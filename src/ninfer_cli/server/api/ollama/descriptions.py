@@ -3,25 +3,25 @@
 import hashlib
 import math
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
+from typing import Any
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.summary import summarise
 from ninfer_cli.base.errors import NinferError
-from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.engine.request.frontend import Frontend, Request
 from ninfer_cli.engine.request.settings import Settings
 from ninfer_cli.model import family_of, read_config
 from ninfer_cli.server.api.common.fields import Json
+from ninfer_cli.server.api.common.sampling_params import default_params
 from ninfer_cli.server.api.ollama.keep_alive import FOREVER_SECONDS
 from ninfer_cli.text.prompt.messages import from_prompt
-from ninfer_cli.text.prompt.template import template_hint
 from ninfer_cli.text.tokens.infill import fills_in
 
 API_VERSION = "0.12.11"
 """The release of Ollama whose request fields are implemented. Apps compare this number before they use a feature."""
-_PARAMETERS = ("temperature", "top_k", "top_p", "min_p")
 _TOOL = {"type": "function", "function": {"name": "f", "description": "", "parameters": {"properties": {}}}}
 
 
@@ -71,10 +71,13 @@ def ps_entry(
 
 
 def show_body(
-    artifact: Artifact, *, context: int | None = None, vision: bool = False, frontend: Frontend | None = None
+    artifact: Artifact,
+    frontend: Frontend,
+    defaults: Mapping[str, Any],
+    context: int | None = None,
+    vision: bool = False,
 ) -> Json:
-    """`context` and `vision` are as the model is served. Without a `frontend` this reads the tokenizer, in seconds."""
-    frontend = frontend or Frontend.of(artifact, None, RuntimeOptions.of())
+    """`defaults`, `context` and `vision` are as the model is served."""
     tag, config, family = tags_entry(artifact, ""), read_config(artifact), _architecture(artifact)
     chat = _probe(frontend, tools=[])
     able = {
@@ -84,13 +87,13 @@ def show_body(
         "insert": fills_in(frontend.tokenizer),
         "vision": vision,
     }
-    sampling = (chat or frontend.prepare_raw([0], Settings())).sampling
-    parameters = {name: getattr(sampling, name) for name in _PARAMETERS} | ({"num_ctx": context} if context else {})
+    sampling = {} if artifact.pooling else default_params(frontend, defaults)
+    parameters = sampling | ({"num_ctx": context} if context else {})
     return {
         "modified_at": tag["modified_at"],
         "details": tag["details"],
         "capabilities": ["embedding"] if artifact.pooling else [name for name, has in able.items() if has],
-        "template": template_hint(artifact.resource),
+        "template": frontend.template_source,
         "parameters": "\n".join(f"{name:<30} {value}" for name, value in parameters.items()),
         "model_info": {
             "general.architecture": family,

@@ -20,7 +20,7 @@ from ninfer_cli.server.served_model import ServedModel
 STORE_ROUTES = {
     "/api/pull": "download a model with `ninfer pull`",
     "/api/delete": "remove a model with `ninfer rm`",
-    "/api/copy": "give a model another name with --model-id",
+    "/api/copy": "give a model another name with --model-id, or an alias in --models-preset",
     "/api/push": "publish a model's file on the Hugging Face Hub",
     **dict.fromkeys(("/api/create", "/api/blobs/{digest}"), "make a model with `ninfer convert`"),
 }
@@ -68,7 +68,7 @@ async def show(http: Http) -> Response:
     served = ServedModel.of(http)
     await served.read(http, BodyFields)
     loaded, card = served.loaded, served.card
-    body = partial(show_body, loaded.artifact, context=card.context, vision=card.vision, frontend=loaded.frontend)
+    body = partial(show_body, loaded.artifact, loaded.frontend, served.options.defaults, card.context, card.vision)
     return await json_response(served, body)
 
 
