@@ -154,12 +154,12 @@ def test_ollama_s_client_lists_shows_loads_and_unloads(router):
         assert client.generate("bee:latest", keep_alive="1h").done_reason == "load"
         [running] = client.ps().models
         assert (running.model, round((running.expires_at - shown.modified_at).total_seconds() / 3600)) == ("bee", 1)
-        endless = client.chat("bee", HELLO, stream=True, keep_alive=-1, options={"num_predict": 50})
+        endless = client.chat("bee", HELLO, stream=True, keep_alive=-1, options={"num_predict": 50, "temperature": 0})
         assert [piece.done for piece in endless][-2:] == [False, True]
         assert client.ps().models[0].expires_at.year > running.expires_at.year + 50
         assert client.chat("bee", keep_alive=0).done_reason == "unload"
         assert (client.generate("ant", keep_alive=0).done_reason, router.loaded()) == ("unload", [])
-        assert client.generate("ant", "Hello", keep_alive=0).eval_count == 4
+        assert client.generate("ant", "Hello", keep_alive=0, options={"temperature": 0}).eval_count == 4
         eventually(lambda: router.loaded() == [])
 
 
