@@ -154,6 +154,7 @@ def assert_compile_without_spills(kernels, capability):
     assert not spills, "\n".join(spills)
 
 
+@pytest.mark.slow
 def test_every_file_is_used_by_a_real_model_or_the_benchmark():
     assert sorted({kernel.name for kernel in (*all_kernels(90), *other_kernels(120))}) == FILES
     assert set(FILES) >= HOT

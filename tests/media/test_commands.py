@@ -1,10 +1,11 @@
 """Images and video through `Engine`, `ninfer run` and the chat, on the reference backend."""
 
-import io
 import json
 import sys
+from contextlib import nullcontext
 from ipaddress import ip_network
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -39,6 +40,14 @@ def answer(engine, *parts, **options):
     generation = engine.generate([user(*parts)], max_new=4, greedy=True, thinking=False, **options)
     generation.read()
     return generation.token_ids
+
+
+def type_in(monkeypatch, messages):
+    """Give a chat these messages in place of its editor."""
+    messages = iter(messages)
+    editor = SimpleNamespace(read=lambda draft, label: next(messages, None))
+    monkeypatch.setattr(sys, "stdin", SimpleNamespace(isatty=lambda: True))
+    monkeypatch.setattr("ninfer_cli.cli.terminal.chat.loop.open_editor", lambda *_: nullcontext(editor))
 
 
 def run(arguments, capsys):
@@ -87,9 +96,7 @@ def test_a_messages_file_and_a_chat_name_files(engine, folder, monkeypatch, caps
     with pytest.raises(NinferError, match="needs --vision"):
         run("--messages messages.json", capsys)
 
-    keys = io.StringIO("/image absent.png\nWhat?\n/image 'a cat.png'\n/video walk.mkv\nWhat?\n")
-    keys.isatty = lambda: True
-    monkeypatch.setattr(sys, "stdin", keys)
+    type_in(monkeypatch, ["/image absent.png", "/image 'a cat.png'", "/video walk.mkv", "What?"])
     log = run("--vision --vision-max-merged 64", capsys)
     assert "cannot read absent.png" in log
     assert expected in log
@@ -99,27 +106,21 @@ def test_a_chat_goes_on_after_an_image_s_file_has_gone(folder, tmp_path, monkeyp
     monkeypatch.chdir(folder)
     (image := tmp_path / "cat.png").write_bytes((folder / "a cat.png").read_bytes())
 
-    class Keys(io.StringIO):
-        def isatty(self):
-            return True
+    def messages():
+        yield from (f"/image {image}", "What?")
+        image.unlink()
+        yield "And?"
 
-        def readline(self):
-            if (line := super().readline()) == "And?\n":
-                image.unlink()
-            return line
-
-    monkeypatch.setattr(sys, "stdin", Keys(f"/image {image}\nWhat?\nAnd?\n"))
+    type_in(monkeypatch, messages())
     assert run("--vision --vision-max-merged 64 --no-thinking", capsys).count("generated ids") == 2
 
 
 @pytest.mark.parametrize(
-    ("flags", "typed", "complaint"), [("", "/image cat.png", "needs --vision"), ("--vision", "/video ", "needs a path")]
+    ("flags", "typed", "complaint"), [("", "/image cat.png", "needs --vision"), ("--vision", "/video ", "FILE")]
 )
 def test_a_chat_does_not_answer_a_command_that_it_cannot_obey(folder, monkeypatch, capsys, flags, typed, complaint):
     monkeypatch.chdir(folder)
-    keys = io.StringIO(f"{typed}\nHello\n")
-    keys.isatty = lambda: True
-    monkeypatch.setattr(sys, "stdin", keys)
+    type_in(monkeypatch, [typed, "Hello"])
     log = run(flags, capsys)
     assert (complaint in log, log.count("generated ids")) == (True, 1)
 

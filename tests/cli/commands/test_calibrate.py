@@ -48,6 +48,7 @@ def routes(text):
     return entry["routes"]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("tiny")
 def test_what_a_full_run_prints_can_be_shipped_and_covers_every_engine(workshop, shipped):
     result = run("--print", "--detail")
@@ -61,6 +62,7 @@ def test_what_a_full_run_prints_can_be_shipped_and_covers_every_engine(workshop,
         assert not start(workshop, TINY, **options)[1]
 
 
+@pytest.mark.slow
 def test_without_a_model_it_tunes_both_official_heads(workshop, monkeypatch):
     monkeypatch.setattr(WeightLoader, "run", lambda *arguments: None)
     workshop.cost = lambda kernel, grid: LAUNCH_SECONDS

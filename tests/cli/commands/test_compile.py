@@ -88,6 +88,7 @@ def test_a_server_needs_no_other_kernels(ninfer, model, compiled):
     assert len(compiled) == count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", ["mtp", "dflash2"])
 def test_a_speculating_run_or_server_needs_no_other_kernels(ninfer, compiled, tmp_path, spec):
     model = tmp_path / "drafting.ninfer"

@@ -40,8 +40,8 @@ def test_the_35b_on_a_stated_card(ninfer, whole):
     assert lines[lines.index("On a card of 8 GiB GiB") + 1 :] == [
         "GPU: weights 2.2",
         "GPU: 18% of the experts, cached 3.1",
-        "GPU: KV cache, for a context of 34,304 tokens 0.7",
-        "GPU: state and scratch 0.7",
+        "GPU: KV cache, for a context of 34,176 tokens 0.7",
+        "GPU: state and scratch 0.8",
         "GPU: left free 0.5",
         "Host: experts 17.3",
         "Host: embedding 0.5",
@@ -68,6 +68,7 @@ def test_the_27b_on_cards_where_it_streams_fits_and_is_refused(ninfer, whole):
     assert fit("--gpu-gib", "1")["refusal"].startswith("not enough GPU memory")
 
 
+@pytest.mark.slow
 def test_on_this_card_it_foresees_the_start(ninfer, whole, monkeypatch):
     host = Host(driver_free=int(11.2 * GIB)).install(monkeypatch)
     fit = json.loads(ninfer.succeeds("inspect", whole("qwen38-27b"), "--json"))["fit"]

@@ -195,6 +195,7 @@ def test_slots_with_a_short_context_do_not_share_one(machine):
     assert (layout.context, layout.pages * 64 >= AGENT_CONTEXT) == (8192, True)
 
 
+@pytest.mark.slow
 def test_an_overlay_keeps_enough_weights_on_the_gpu_to_borrow(machine):
     machine(7.2)
     layout = fit(artifact_of(DENSE, vision=True), vision=VisionOptions(overlay=True), max_context=65_536)
@@ -219,6 +220,7 @@ def test_memory_that_a_desktop_takes_during_the_search_does_not_shorten_the_cont
     assert fit(artifact_of(DENSE), max_context=40_000).context == 40_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("free_gib", "options", "flag"),
     [(16, {}, r"--max-context (\d+)"), (18.3, {"vision": VisionOptions()}, "--vision-residency overlay")],

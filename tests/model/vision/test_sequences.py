@@ -82,6 +82,7 @@ def test_a_preempted_sequence_sees_its_image_again():
     assert_answers(REFERENCE, scenes[1], sequences[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drafter", ["mtp", "dflash2"])
 def test_drafts_leave_the_answer_as_it_is(backend, drafter):
     artifact, shown = seeded_artifact("qwen35", drafters=[drafter], vision=True), SCENES["image"]

@@ -26,6 +26,7 @@ def test_logits(kind, name):
         kind.assert_logits(Driver(runtime).logits(TOKEN_IDS, CHUNKS), golden(name)["logits"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [*OLD_TIERS, pytest.param(GPU, id="gpu", marks=pytest.mark.gpu)])
 def test_activations_far_beyond_the_range_of_fp16(kind, monkeypatch):
     artifact = seeded_artifact("llama")

@@ -48,7 +48,7 @@ class OutputHead:
         self._reader = Reader(workspace, self._gemms, self._matrix, self.scorer.slice_rows)
         for hidden in outputs:
             self.scorer.dry_run(hidden)
-            self._reader.dry_run(hidden)
+        self._reader.dry_run(max(outputs, key=lambda hidden: hidden.normed.tokens))
 
     def start(self) -> None:
         self._drafts = host_buffer(self._stage.device, (1 + self._stage.workspace.config.drafts) * INT.size)

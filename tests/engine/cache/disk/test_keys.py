@@ -47,6 +47,7 @@ NOT_KEYED = {
     "kv_headroom_mib": 1,
     "prefill_chunk": 32,
     "slots": 3,
+    "spare_slots": True,
     "host_cache_mib": 1,
     "cuda_graph": False,
     "device_profile": "off",
