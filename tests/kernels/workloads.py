@@ -16,6 +16,7 @@ from ninfer_cli.ops.batch import LAST_SAMPLED, Sampling, Span
 from ninfer_cli.ops.cuda.backend import CudaBackend
 from ninfer_cli.ops.cuda.runtime.graphs import EAGER_RUNS
 from ninfer_cli.ops.offload import Offload
+from ninfer_cli.ops.readout import Readout
 from tests.emulator.gemm import multiply
 from tests.emulator.transfers import get
 from tests.golden.models import CONFIGS, MOE_CONFIG
@@ -31,7 +32,7 @@ PASSES = (258, 90, 67, 58, 50, 42, 35, 27, 20, 11, 3)
 SCORED_TOKENS = 12
 SAMPLINGS = (
     Sampling(0.8, top_k=20, top_p=0.9, presence_penalty=0.5, frequency_penalty=0.25, seed=1),
-    Sampling(1, top_p=0.8, min_p=0.01, seed=2),
+    Sampling(1, top_p=0.8, min_p=0.01, seed=2, repetition_penalty=1.25, repeat_last_n=16),
 )
 FINISHED = "the workload has finished"
 
@@ -75,6 +76,7 @@ class Workload:
             for kv_dtype in self.kv_dtypes:
                 runtimes.append(stack.enter_context(kind.runtime(artifact, public, kv_dtype=kv_dtype, **options)))
                 generate(runtimes[-1], ids)
+                read_out(runtimes[-1], ids)
                 print(f"generated with {kv_dtype} KV", flush=True)
             for baseline in [None, *runtimes[1:]] if runtimes else []:
                 [scores] = score_passages(runtimes[0], [Passage(ids[:SCORED_TOKENS])], baseline)
@@ -83,6 +85,7 @@ class Workload:
                 serving = {"prefix_cache": True, "host_cache_mib": 64, "speculation": Speculation(drafter, 3)} | options
                 runtimes.append(stack.enter_context(kind.runtime(artifact, public, kv_capacity=CONTEXT, **serving)))
                 speculate(runtimes[-1], ids)
+                read_out(runtimes[-1], ids)
                 print(f"speculated with {drafter}", flush=True)
             for config, recipe, own in self.others:
                 sized = config | {"vocab_size": self.config["vocab_size"]}
@@ -132,6 +135,17 @@ def speculate(runtime, ids):
     second = runtime.add(ids[:70] + ids[:2], SAMPLINGS[1], 3)
     assert min(map(min, finish(runtime, first, second))) >= 0
     assert (second.reused, first.acceptance.rounds > 0) == (70, True)
+    runtime.release(first)
+    runtime.release(second)
+
+
+def read_out(runtime, ids):
+    """Two prompts in one pass, of which one is scored and both are pooled."""
+    readouts = Readout(range(SCORED_TOKENS - 1), 2, range(3)), Readout(pooled=range(SCORED_TOKENS - 1, SCORED_TOKENS))
+    sequences = [runtime.add(ids[:SCORED_TOKENS], SAMPLINGS[1], 1, readout=readout) for readout in readouts]
+    assert min(map(min, finish(runtime, *sequences))) >= 0
+    for sequence in sequences:
+        runtime.release(sequence)
 
 
 _TINY = {**CONFIGS["qwen35"], "vocab_size": 512, "intermediate_size": 8192}

@@ -7,6 +7,7 @@ from ninfer_cli.engine.cache.pools import pages_for
 from ninfer_cli.ops.batch import Sampling, Span
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.gemm.configs.select import M_SUB_BUCKETS
+from ninfer_cli.ops.readout import Readout
 from tests.emulator.device import MAX_GRID
 from tests.ops.cuda.support.devices import DryDevice, card
 from tests.ops.cuda.support.dry_models import qwen_27b, smollm2, start_dry
@@ -54,6 +55,20 @@ def test_no_pass_needs_what_the_dry_run_missed(model, card, pass_tokens, slots):
         assert device.launched.keys() <= loaded, f"spans of {lengths}"
     assert device.allocated == allocated
     assert np.all(np.array(list(device.launched.values())) <= MAX_GRID)
+
+
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: f"{card.sm_count} SMs")
+@pytest.mark.parametrize("pass_tokens", [5, 300, 4096])
+def test_no_readout_needs_what_the_dry_run_missed(card, pass_tokens):
+    device, pages = DryDevice(card), np.zeros(pages_for(pass_tokens), np.int32)
+    backend, _ = start_dry(device, qwen_27b(), BackendConfig(pass_tokens, 1, 248_077), len(pages))
+    loaded = set(device.loaded)
+    near = {edge + step for edge in (*M_SUB_BUCKETS, backend.score_rows, pass_tokens) for step in (0, 1)}
+    for rows in (range(count) for count in near if count <= pass_tokens):
+        backend.submit([Span([0] * len(rows), 0, 0, pages, following=0, readout=Readout(rows, 20, rows))])
+        [result] = backend.readouts()()
+        assert len(result.logprobs) == len(rows)
+        assert device.launched.keys() <= loaded, f"{len(rows)} rows"
 
 
 @pytest.mark.parametrize("drafter", ["mtp", "dflash2"])
