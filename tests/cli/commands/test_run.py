@@ -414,3 +414,8 @@ def test_json_mistakes_get_one_line(ninfer, short, tmp_path, schema, more, compl
     code, out, err = ninfer(*short, "--prompt", "Hi", "--json-schema", tmp_path / "schema.json", *more)
     assert (code != 0, out, err.count("\n")) == (True, "", 1)
     assert complaint in err
+
+
+def test_the_summary_names_a_repetition_penalty_only_if_there_is_one(ninfer, short):
+    assert "repe" not in ninfer(*short, "Hi")[2]
+    assert "repetition-penalty=1.25 repeat-last-n=-1 " in ninfer(*short, "Hi", "--repetition-penalty", 1.25)[2]

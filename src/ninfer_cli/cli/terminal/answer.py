@@ -127,6 +127,8 @@ def _speed(tokens: int, seconds: float) -> str:
 
 def _describe(sampling: Sampling) -> str:
     penalties = f"presence-penalty={sampling.presence_penalty:g} frequency-penalty={sampling.frequency_penalty:g}"
+    if sampling.repetition_penalty != 1:
+        penalties += f" repetition-penalty={sampling.repetition_penalty:g} repeat-last-n={sampling.repeat_last_n}"
     if not sampling.temperature:
         return f"greedy {penalties}"
     cuts = f"top-p={sampling.top_p:g} top-k={sampling.top_k} min-p={sampling.min_p:g}"
