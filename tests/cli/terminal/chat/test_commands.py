@@ -101,9 +101,10 @@ def test_retry_takes_new_seeds_and_keeps_the_old_answer_if_it_gets_none(say, ses
         ("1" * 1100, "", "more than the context of 1,024; shorten it or raise --max-context, or make room with /undo"),
         ("Why?", "Hm<for ever>", "the context is full"),
         ("/hlep me", "", "did you mean /help?"),
+        ("/set system Be brief", "", "use /system or /think"),
         ("/exit is a command", "", "takes nothing after it"),
     ],
-    ids=["overflow", "only reasoning", "unknown", "surplus"],
+    ids=["overflow", "only reasoning", "unknown", "Ollama's", "surplus"],
 )
 def test_a_message_without_an_answer_is_handed_back(say, session, text, reply, complaint):
     say("Hi")

@@ -106,6 +106,18 @@ def test_lines_slashes_and_the_history_of_an_earlier_chat(start):
 
 
 @pytest.mark.slow
+def test_only_a_typed_backslash_or_open_triple_quotes_continue_a_message(start):
+    chat = start("--no-thinking", *(f"Answer {number}." for number in range(3)))
+    for number, (keys, shown) in enumerate([(pasted("dir C:\\"), r"C:\\"), ("\x1b[A", r"C:\\"), ('"""one', "one")]):
+        chat.type(keys)
+        chat.expect(rf"{shown}\Z")
+        chat.type("\r")
+        chat.expect(rf"Answer {number}[^>]*\n>\Z|\n\.\Z")
+    chat.say('two"""\r', "Answer 2")
+    assert chat.questions() == ["dir C:\\", "dir C:\\", '"""one\ntwo"""']
+
+
+@pytest.mark.slow
 def test_no_color_keeps_colours_off_the_whole_screen(start):
     chat = start("", "Hm.\n</think>\n\n" + ANSWER, NO_COLOR="1")
     chat.say("Hi\r", "tok/s")

@@ -36,7 +36,7 @@ def obey(session: Session, name: str, rest: str) -> None:
     name = ALIASES.get(name, name)
     if name not in COMMANDS:
         near = difflib.get_close_matches(name, [*COMMANDS, *ALIASES], n=1, cutoff=0.7)
-        advice = f"did you mean {near[0]}?" if near else "/help lists them."
+        advice = ELSEWHERE.get(name) or (f"did you mean {near[0]}?" if near else "/help lists them.")
         raise NoCommandError(f"there is no command {name}; {advice} To send it to the model, put a space first")
     command = COMMANDS[name]
     if rest and not command.takes:
@@ -181,4 +181,9 @@ COMMANDS = {
     "/exit": Command(_exit, "", "Leave, as do /bye and Ctrl-D."),
 }
 ALIASES = {"/bye": "/exit", "/quit": "/exit", "/?": "/help"}
+ELSEWHERE = {
+    "/set": "use /system or /think. Sampling is set by flags, such as --temperature.",
+    "/show": "/system shows the system message, and 'ninfer inspect MODEL' the model.",
+}
+"""Maps Ollama's other commands to what does their job here."""
 WITH_PATH = [name for name, command in COMMANDS.items() if command.takes == "FILE"]

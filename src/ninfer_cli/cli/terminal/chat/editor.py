@@ -31,6 +31,7 @@ PROMPT = "> "
 MORE_PROMPT = ". "
 STYLE = "bold ansicyan"
 CONTINUATION = "\\"
+BLOCK_QUOTES = '"""'
 _COMMAND = re.compile(r"(/(?:[A-Za-z]+!?|\?))(?:\s+(.*))?", re.DOTALL)
 
 
@@ -125,9 +126,12 @@ def _key_bindings() -> KeyBindings:
         buffer, waiting = event.current_buffer, event.key_processor.input_queue
         if event.data == "\r" and waiting and waiting[0].data == "\n":
             waiting.popleft()
-        if _text_follows(event):
+        in_block = buffer.text.startswith(BLOCK_QUOTES) and buffer.text.count(BLOCK_QUOTES) == 1
+        # A backslash that ends a paste or a recalled message is part of the text.
+        typing = any(key.key in (CONTINUATION, Keys.Backspace) for key in event.previous_key_sequence)
+        if in_block or _text_follows(event):
             buffer.insert_text("\n")
-        elif buffer.document.text_before_cursor.endswith(CONTINUATION):
+        elif typing and buffer.document.text_before_cursor.endswith(CONTINUATION):
             buffer.delete_before_cursor()
             buffer.insert_text("\n")
         else:
