@@ -3,16 +3,20 @@
 import random
 import re
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
+from itertools import count
 
 import pytest
 
 from ninfer_cli import BatchError, Engine, NinferError, ToolCall
 from ninfer_cli.engine.load.model import LoadedModel
+from ninfer_cli.engine.request import batcher
 from ninfer_cli.engine.runtime import Runtime
-from ninfer_cli.ops.batch import NOT_FINITE
+from ninfer_cli.ops.batch import NOT_FINITE, Sampling
 from tests.engine.request.scripted import END, TOOLS, model
 from tests.support.scripted import ScriptedBackend
 from tests.support.waiting import eventually
@@ -167,6 +171,45 @@ def test_an_interrupted_step_fails_the_others_that_were_in_it(start):
     with pytest.raises(NinferError, match="ended with KeyboardInterrupt"):
         first.read()
     assert engine.generate("#5", **PLAIN).read() == answer(5)
+
+
+def test_ctrl_c_anywhere_in_the_passing_of_the_turn_leaves_it_free(start):
+    engine, events = start(), []
+
+    def interrupt(frame, event, _):
+        if event in ("call", "c_return") and frame.f_code.co_filename in (batcher.__file__, threading.__file__):
+            events.append(event)
+            if len(events) == nth:
+                raise KeyboardInterrupt
+
+    for nth in count(1):
+        events.clear()
+        sys.setprofile(interrupt)
+        try:
+            with suppress(KeyboardInterrupt):
+                engine._batcher.between_steps(tuple)
+        finally:
+            sys.setprofile(None)
+        assert (engine._batcher._turn, engine._batcher._urgent) == (None, set())
+        assert not engine._batcher._changed._is_owned()
+        if len(events) < nth:
+            break
+    assert nth > 5
+
+
+def test_a_sequence_whose_stream_was_lost_to_ctrl_c_gives_up_its_slot(start):
+    engine = start(max_concurrency=1)
+    engine._runtime.add(engine.tokenize("#1"), Sampling(), 1)
+    before_each_step(engine, ([None] * 100).pop)  # Raises if the steps never end.
+    assert engine.generate("#5", **PLAIN).read() == answer(5)
+
+
+def test_a_slot_lost_to_ctrl_c_is_an_error_and_no_endless_wait(start):
+    engine = start(max_concurrency=1)
+    engine._runtime._manager.slots.take()
+    before_each_step(engine, ([None] * 100).pop)
+    with pytest.raises(NinferError, match="load it again"):
+        engine.generate("#5", **PLAIN).read()
 
 
 def test_closing_waits_for_the_step_and_ends_every_reader(start):

@@ -41,7 +41,9 @@ class Batcher:
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        """It is entered directly: Ctrl-C could leave it held inside `Condition.__enter__`, which is Python code."""
+        self._changed = threading.Condition(self._lock)
         self._turn: object | None = None
         """A token of the call that has the turn."""
         self._turn_thread = 0
@@ -86,7 +88,7 @@ class Batcher:
         def compute() -> None:
             while not has_room():
                 self._step_unless(has_room)
-                with self._changed:
+                with self._lock:
                     self._changed.notify_all()
             results.append(runtime.logits(ids))
 
@@ -109,7 +111,7 @@ class Batcher:
         """Wait for the turn and call `work`, unless the condition comes true first. With none, the call is urgent."""
         token = object()
         try:
-            with self._changed:
+            with self._lock:
                 if unless is None:
                     self._urgent.add(token)
                 while not (unless and unless()):
@@ -121,12 +123,16 @@ class Batcher:
                     self._changed.wait()
             if self._turn is token:
                 work()
-        finally:
-            if self._turn is token or token in self._urgent:
-                with self._changed:
-                    self._urgent.discard(token)
-                    self._turn = None if self._turn is token else self._turn
-                    self._changed.notify_all()
+                self._leave(token)
+        except BaseException:  # Unlike `finally`, this also covers a Ctrl-C inside the first `_leave`.
+            self._leave(token)
+            raise
+
+    def _leave(self, token: object) -> None:
+        with self._lock:
+            self._urgent.discard(token)
+            self._turn = None if self._turn is token else self._turn
+            self._changed.notify_all()
 
     def _step_unless(self, done: Callable[[], object]) -> None:
         """Tokens may be lost if this is cut short, so every open stream then fails rather than go on without them."""
@@ -166,8 +172,11 @@ class Batcher:
     def _step(self) -> None:
         sampled = self.runtime.step()
         now = time.perf_counter()
+        if not sampled and (used := self.runtime.occupancy()).waiting and not used.running:
+            raise NinferError("an interruption has cost the model a slot or some of its cache; load it again")
         for sequence, token_id in sampled:
-            if sequence not in self._open:  # Its reply ended at an earlier token of this step.
+            if sequence not in self._open:  # Its reply ended at an earlier token of this step, or Ctrl-C lost it.
+                self.runtime.release(sequence)
                 continue
             stream, reply = self._open[sequence]
             stream.first_token, stream.last_token = stream.first_token or now, now
