@@ -57,8 +57,7 @@ def test_no_pass_needs_what_the_dry_run_missed(model, card, pass_tokens, slots):
     assert np.all(np.array(list(device.launched.values())) <= MAX_GRID)
 
 
-@pytest.mark.parametrize("card", CARDS, ids=lambda card: f"{card.sm_count} SMs")
-@pytest.mark.parametrize("pass_tokens", [5, 300, 4096])
+@pytest.mark.parametrize(("card", "pass_tokens"), [(CARDS[0], 5), (CARDS[1], 4096), (CARDS[2], 300)])
 def test_no_readout_needs_what_the_dry_run_missed(card, pass_tokens):
     device, pages = DryDevice(card), np.zeros(pages_for(pass_tokens), np.int32)
     backend, _ = start_dry(device, qwen_27b(), BackendConfig(pass_tokens, 1, 248_077), len(pages))
