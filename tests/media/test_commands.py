@@ -116,7 +116,7 @@ def test_a_chat_goes_on_after_an_image_s_file_has_gone(folder, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("flags", "typed", "complaint"), [("", "/image cat.png", "needs --vision"), ("--vision", "/video ", "FILE")]
+    ("flags", "typed", "complaint"), [("", "/image cat.png", "needs --vision"), ("--vision", "/video ", "give a file")]
 )
 def test_a_chat_does_not_answer_a_command_that_it_cannot_obey(folder, monkeypatch, capsys, flags, typed, complaint):
     monkeypatch.chdir(folder)
