@@ -2,7 +2,6 @@
 
 import json
 import sys
-import threading
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +10,7 @@ from statistics import median
 from benchmarks.harness import Document
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.summary import summarise
+from ninfer_cli.engine.request.batcher import Batcher
 from ninfer_cli.engine.request.frontend import Frontend, Request
 from ninfer_cli.engine.request.generation import Generation
 from ninfer_cli.engine.request.settings import Settings
@@ -76,7 +76,7 @@ def _compare(plain: Runtime, ngram: Runtime, request: Request) -> Document:
 
 
 def _generate(runtime: Runtime, request: Request) -> Generation:
-    generation = Generation(runtime, request, threading.Lock())
+    generation = Generation(Batcher(runtime), request)
     generation.read()
     return generation
 
