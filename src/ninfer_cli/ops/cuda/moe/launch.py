@@ -208,9 +208,12 @@ def _gemv_kernel(
     limit = min(MAX_BUFFERS_BYTES, card.block_shared_bytes) // warps - WARP_BYTES
     buffer_bytes = max(min(warp_tiles * tile, limit), tile, shared_tile) // VECTOR_BYTES * VECTOR_BYTES
     types = {"Weights": shape.type_name, "SharedWeights": shared.type_name}
-    blocks_per_sm = 1 if card.tier == VOLTA else 0  # Volta's mma spills unless a block has all the registers
+    shared_bytes = warps * (buffer_bytes + WARP_BYTES)
+    # Volta's mma spills unless a block has all the registers. On Turing, a block that is alone on its SM may have them.
+    alone = not card.has_bf16 and 2 * shared_bytes > card.block_shared_bytes
+    blocks_per_sm = 1 if card.tier == VOLTA or alone else 0
     sizes = {"WARP_BUFFER_BYTES": buffer_bytes, "BLOCKS_PER_SM": blocks_per_sm}
-    return Kernel.of(path, warps * WARP, warps * (buffer_bytes + WARP_BYTES), **types, **own, **sizes)
+    return Kernel.of(path, warps * WARP, shared_bytes, **types, **own, **sizes)
 
 
 def _staged_tile_bytes(shape: MatrixShape) -> int:
