@@ -7,7 +7,7 @@ import pytest
 from ninfer_cli.artifact.gguf.config import gguf_config, own_settings
 from ninfer_cli.artifact.hf.config import artifact_config
 from ninfer_cli.artifact.hf.dflash import dflash_config
-from ninfer_cli.base.validate import UnsupportedError
+from ninfer_cli.base.validate import MalformedError, UnsupportedError
 from tests.artifact.gguf.models import gguf_metadata
 from tests.artifact.tools import CONFIG, DFLASH2
 from tests.support.checkpoints import LLAMA, QWEN
@@ -123,3 +123,10 @@ def test_rope_parameters(key, neutral, other):
 def test_gguf_metadata(architecture, key, neutral, other):
     own = own_settings(gguf_metadata(architecture) | {"general.architecture": architecture})
     check(lambda keys: gguf_config(own | keys, 320, []), key, neutral, other)
+
+
+@pytest.mark.parametrize("again", [{"partial_rotary_factor": 0.125}, {"rope_scaling": {"rope_theta": 5}}])
+def test_a_rope_setting_may_be_stated_twice_only_with_one_value(again):
+    assert artifact_config(QWEN | {"rope_theta": QWEN["rope_parameters"]["rope_theta"]}) == artifact_config(QWEN)
+    with pytest.raises(MalformedError, match="as the config also states"):
+        artifact_config(QWEN | again)

@@ -61,6 +61,9 @@ def rope_settings(settings: Fields, scalings: tuple[str, ...] = ()) -> Fields:
         nested = settings.nested(key, {})
         if (kind := nested.get("rope_type") or nested.get("type") or "default") not in ("default", *scalings):
             raise UnsupportedError(f"RoPE scaling of the type {quoted(kind)}")
+        for name in sorted((rope.keys() & nested.keys()) - {"rope_type", "type"}):
+            if rope[name] not in (None, nested[name]):  # Versions of transformers differ in which one they take.
+                nested.refuse(name, f"{quoted(rope[name])}, as the config also states, or left out")
         rope.update(nested, scaling=rope.get("scaling") if kind == "default" else kind)
     rope.require_neutral({"mrope_interleaved": (True,), FULL_ATTENTION: (), SLIDING_ATTENTION: ()})
     return rope
