@@ -28,7 +28,7 @@ from ninfer_cli.engine.schedule.admission import SequenceManager
 from ninfer_cli.engine.schedule.images import PromptImages
 from ninfer_cli.engine.schedule.overlap import OverlapScheduler
 from ninfer_cli.engine.schedule.scheduler import Scheduler
-from ninfer_cli.engine.schedule.sequence import GrammarMasks, Sequence
+from ninfer_cli.engine.schedule.sequence import Matcher, Sequence
 from ninfer_cli.engine.spec.adaptive import AdaptiveDraftLength, Clock
 from ninfer_cli.engine.spec.ngram import NO_SOURCES, NgramProposer, Sources
 from ninfer_cli.engine.spec.verify import VerifyPlanner
@@ -152,7 +152,7 @@ class Runtime:
         self._adaptive = AdaptiveDraftLength(spec.drafts, clock) if spec.adaptive else None
         planner = None
         if spec.max_drafts:
-            planner = VerifyPlanner(spec, layout.config.verified_tokens, layout.context, self.backend, self._adaptive)
+            planner = VerifyPlanner(spec, layout.config.verified_tokens, layout.context, self._adaptive)
         scheduler = Scheduler(self._manager, self.prefill_chunk, planner)
         self._overlap = OverlapScheduler(self.backend, self._manager, scheduler, bool(spec.drafter), self._adaptive)
         self._warm_up_counts = ExpertCounts()
@@ -215,7 +215,7 @@ class Runtime:
         *,
         breakpoints: Iterable[int] = (),
         images: Iterable[PlacedImage] = (),
-        grammar_masks: GrammarMasks | None = None,
+        matcher: Matcher | None = None,
         reuse: bool = True,
         salt: str | None = None,
         sources: Sources = NO_SOURCES,
@@ -243,7 +243,7 @@ class Runtime:
             limit,
             len(prompt),
             pause_after=frozenset(pause_after),
-            grammar_masks=grammar_masks,
+            matcher=matcher,
             readout=readout,
             reuses=reuse and self._reuses and readout is None,
             salt=salt_digest(salt),

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from enum import Enum, auto
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -234,6 +234,15 @@ class Backend(Copier, Protocol):
         Recurrent state stays as it was until `commit`.
         """
 
+    def submit_constrained(
+        self, batch: Batch, constrain: Callable[[], Batch], verifies: bool
+    ) -> Callable[[], list[Any]]:
+        """Like `submit` or `verify`, but the layers may run while `constrain` works out how the pass is sampled.
+
+        That returns the same spans with their `masks` and `usable`. It may read earlier results and `read_drafts`,
+        neither of which waits for these layers, and may use the backend in no other way.
+        """
+
     def commit(self, counts: Mapping[int, int]) -> None:
         """For these slots of the latest verifying pass, move the state past that many of its tokens, from 1 up.
 
@@ -254,7 +263,7 @@ class Backend(Copier, Protocol):
         """
 
     def read_drafts(self, slot: int) -> list[int]:
-        """Wait for queued work, and return the slot's drafts. Those past the proposed count are arbitrary."""
+        """Wait for the drafter, and return the slot's drafts. Those past the proposed count are arbitrary."""
 
     def logits(self, batch: Batch) -> Floats:
         """Run a pass that samples nothing, and return [tokens, vocabulary] logits, unmasked."""

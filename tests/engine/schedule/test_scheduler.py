@@ -2,7 +2,6 @@
 
 import random
 
-import numpy as np
 import pytest
 
 from ninfer_cli.ops.batch import Sampling
@@ -82,19 +81,6 @@ def test_short_prompts_overtake_a_long_one_but_leave_it_half():
     with toy_runtime(prefill_chunk=16, slots=4) as runtime:
         finish(runtime, *(runtime.add([5] * length, GREEDY, 1) for length in (40, 6, 3, 7)))
     assert runtime.backend.passes == [[3, 5, 8], [1, 7, 8], [16], [8]]
-
-
-def test_a_matcher_sees_each_token_before_it_masks_the_next():
-    with toy_runtime(slots=2) as runtime:
-        seen = []
-        free = runtime.add([6], GREEDY, 9)
-        guided = runtime.add(
-            [5], GREEDY, 5, grammar_masks=lambda drafts: [np.array([4 << len(seen)] + [0] * 99, np.uint32)]
-        )
-        while runtime.busy:
-            seen += [token for sequence, token in runtime.step() if sequence is guided]
-    assert seen == [2, 3, 4, 5, 6]
-    assert free.tokens[-1] == following(free.tokens[:-1])
 
 
 def test_only_a_live_sequence_at_its_limit_can_be_extended():

@@ -10,6 +10,7 @@ from ninfer_cli.ops.batch import Sampling
 from tests.golden.models import MOE, TOKEN_IDS, seeded_artifact
 from tests.model.drafters.drafting import on_every_backend
 from tests.support.backends import FP32_MAX_ERROR
+from tests.support.matchers import RuleMatcher
 
 PUBLIC = 4
 """So few that random and n-gram drafts are often right."""
@@ -40,7 +41,7 @@ def serve(runtime, random):
             prompt = random.choice([text for text in texts if len(text) < CONTEXT - 32]) + [2] * random.randrange(2)
             sampling = Sampling(random.choice([0.0, 1.0]), seed=len(texts), top_logprobs=PUBLIC)
             sequence = runtime.add(
-                prompt, sampling, 30, breakpoints=[36], grammar_masks=random.choice([None, None, grammar_masks])
+                prompt, sampling, 30, breakpoints=[36], matcher=random.choice([None, None, RuleMatcher(grammar_masks)])
             )
             ends[sequence] = len(prompt) + random.randint(15, 30)
         runtime.step()
@@ -54,7 +55,7 @@ def serve(runtime, random):
 def errors(runtime, sequence):
     """Of each token's log probability, against one plain pass over the whole text."""
     logits = runtime.logits(sequence.tokens[:-1])[sequence.prompt_length - 1 :, :PUBLIC]
-    if sequence.grammar_masks:
+    if sequence.matcher:
         logits[:, FORBIDDEN] = -np.inf
     logs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
     answer = sequence.tokens[sequence.prompt_length :]

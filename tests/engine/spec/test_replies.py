@@ -127,7 +127,7 @@ def test_masks_along_drafts_are_those_of_a_matcher_that_takes_them_and_leave_no_
         for token in path[at : at + right + 1]:
             matcher.take(token)
             at += 1
-            assert allowed(matcher._mask) == allowed(masks[at])
+            assert allowed(matcher.mask()) == allowed(masks[at])
     assert matcher.satisfied
 
 

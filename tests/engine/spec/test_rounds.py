@@ -14,6 +14,7 @@ from tests.engine.cache.prompts import ask, text
 from tests.engine.toys import ARTIFACT, Oracle, Toy, drafting_artifact, following, toy_runtime
 from tests.golden.models import VOCABULARY, seeded_artifact
 from tests.support.backends import finish
+from tests.support.matchers import RuleMatcher
 
 GREEDY = Sampling()
 MTP = Speculation("mtp", ngram_draft_tokens=0)
@@ -127,7 +128,7 @@ def test_a_forbidden_draft_lowers_what_is_usable_and_nothing_else():
             return super().verify(batch)
 
     with toy_runtime(kind=Watched, speculation=MTP) as runtime:
-        sequence = runtime.add([5], GREEDY, 9, grammar_masks=allow_one_draft)
+        sequence = runtime.add([5], GREEDY, 9, matcher=RuleMatcher(allow_one_draft))
         assert [len(runtime.step()) for _ in range(2)] == [1, 2]
     assert asked == [[], continued([5], 4)[2:]]
     assert (spans[0].tokens, spans[0].usable) == ([drafted(number) for number in range(4)], 1)

@@ -20,6 +20,8 @@ from tests.golden.scenes import SCENES
 from tests.model.vision.scenes import SMALL
 from tests.ops.cuda.support.answers import SAMPLING, answers
 from tests.ops.cuda.support.devices import H100, DryDevice
+from tests.support.backends import finish
+from tests.support.matchers import RuleMatcher
 from tests.support.random_models import random_artifact
 
 
@@ -54,6 +56,23 @@ def test_answers_logits_and_scores(devices, name):
         return answers(runtime, TOKEN_IDS[:19], TOKEN_IDS[19:22]), logits, scores.log_probabilities
 
     assert_alike(work, seeded_artifact(name), (1, 1), slots=2, prefill_chunk=8)
+
+
+@pytest.mark.slow
+def test_masks_that_are_uploaded_after_the_layers(devices):
+    """Each mask allows a tenth of the ids, which differ from those of the mask before."""
+
+    def work(runtime):
+        tenths = iter(range(10))
+
+        def rule(drafts):
+            return [np.packbits(np.arange(VOCABULARY) % 10 == next(tenths), bitorder="little").view(np.uint32)]
+
+        free = runtime.add(TOKEN_IDS[:3], SAMPLING, 8)
+        return finish(runtime, runtime.add(TOKEN_IDS[3:7], SAMPLING, 8, matcher=RuleMatcher(rule)), free)
+
+    masked, _ = assert_alike(work, seeded_artifact("qwen35"), (1, 1), slots=2, prefill_chunk=8)
+    assert [token % 10 for token in masked] == list(range(8))
 
 
 @pytest.mark.slow
@@ -128,9 +147,9 @@ def test_no_kernel_overlaps_the_upload_before_it(monkeypatch):
     monkeypatch.setattr(cuda_device, "CudaDevice", lambda index: Watcher(H100))
     with opened(seeded_artifact("qwen35", vision=True), (1, 1), vision=SMALL, cuda_graph=False) as runtime:
         answers(runtime, SCENES["image"].token_ids, images=SCENES["image"].images)
-    assert after_uploads == {
-        (name, False) for name in ("weights_pack", "vision_embed", "residual_embed", "residual_rms_norm", "gemm_mma")
-    }
+        finish(runtime, runtime.add([5], SAMPLING, 1, matcher=RuleMatcher(lambda drafts: [])))
+    names = "weights_pack", "vision_embed", "residual_embed", "residual_rms_norm", "gemm_mma", "sample_logits"
+    assert after_uploads == {(name, False) for name in names}
 
 
 @pytest.mark.slow

@@ -14,9 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from openai.lib._parsing import type_to_response_format_param
 
+from ninfer_cli.text.grammar.compiler import GrammarCompiler
 from ninfer_cli.text.grammar.constraints import Constraints
 from ninfer_cli.text.grammar.limits import MAX_ALTERNATIVES, MAX_PROPERTIES
-from ninfer_cli.text.grammar.matcher import GrammarCompiler
 from ninfer_cli.text.grammar.normalise import without_inert_keywords
 from ninfer_cli.text.grammar.schemas import GrammarError
 from ninfer_cli.text.tools.calls import Tool

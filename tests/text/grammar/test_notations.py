@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from ninfer_cli.text.grammar import matcher as matchers
 from ninfer_cli.text.grammar import trial
+from ninfer_cli.text.grammar.compiler import GrammarCompiler
 from ninfer_cli.text.grammar.constraints import Constraints
 from ninfer_cli.text.grammar.lark import write_grammar
-from ninfer_cli.text.grammar.matcher import GrammarCompiler
 from ninfer_cli.text.grammar.notations.gbnf import GbnfReader
 from ninfer_cli.text.grammar.notations.grammar import Grammar
 from ninfer_cli.text.grammar.notations.runs import exact_runs
@@ -192,11 +192,23 @@ def test_a_damaged_grammar_compiles_or_is_refused(source, data):
         assert matcher.masks([])[0].any()
 
 
+def test_a_rejected_draft_leaves_no_mask_behind():
+    """Both tokens end in the same terminal, after which the two paths go on differently."""
+    matcher = compiled('start: "a" C "a" | "b" C "b" | "(" start ")"\nC: /c+/').fresh()
+    [draft], [taken] = map(tokenizer().encode, ("ac", "bc"))
+    assert len(matcher.masks([draft])) == 2
+    matcher.take(taken)
+    assert [matchers.allows(matcher.mask(), tokenizer().encode(letter)[0]) for letter in "ab"] == [False, True]
+
+
 def test_a_mask_that_takes_too_long_fails_its_reply(monkeypatch):
     matcher = compiled(LISTS).fresh()
     monkeypatch.setattr(matchers, "MAX_MASK_SECONDS", -1)
+    matcher.take(tokenizer().encode("[")[0])
+    assert matcher.masks([]) == []
+    monkeypatch.setattr(matchers, "MAX_MASK_SECONDS", 100)
     with pytest.raises(GrammarError, match="so ambiguous"):
-        matcher.take(tokenizer().encode("[")[0])
+        matcher.take(tokenizer().encode("]")[0])
 
 
 @pytest.mark.slow

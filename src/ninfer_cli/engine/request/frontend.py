@@ -21,8 +21,9 @@ from ninfer_cli.model.vision import read_vision_config
 from ninfer_cli.ops.batch import MAX_BIASES, Sampling
 from ninfer_cli.ops.readout import Readout
 from ninfer_cli.text.forms import form_of
+from ninfer_cli.text.grammar.compiler import GrammarCompiler
 from ninfer_cli.text.grammar.constraints import Constraints
-from ninfer_cli.text.grammar.matcher import GrammarCompiler, GrammarMatcher
+from ninfer_cli.text.grammar.matcher import GrammarMatcher
 from ninfer_cli.text.grammar.normalise import answer_schema
 from ninfer_cli.text.grammar.schemas import GrammarError
 from ninfer_cli.text.output.syntax import DEFAULT_SYNTAX, Syntax

@@ -82,7 +82,7 @@ class Reply:
             self._allowance,
             breakpoints=prompt.breakpoints,
             images=prompt.images,
-            grammar_masks=None if self._matcher is None else self._matcher.masks,
+            matcher=self._matcher,
             reuse=settings.cache_prompt,
             salt=settings.cache_salt,
             sources=Sources(request.listings, tokenizer.hidden_ids),

@@ -3,14 +3,16 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from ninfer_cli.engine.schedule.admission import SequenceManager
+from ninfer_cli.engine.schedule.constraints import constrain, is_constrained
 from ninfer_cli.engine.schedule.scheduler import Pass, Scheduler
 from ninfer_cli.engine.schedule.sequence import Sequence
 from ninfer_cli.engine.spec.adaptive import AdaptiveDraftLength, StepShape
 from ninfer_cli.ops.backend import Backend
-from ninfer_cli.ops.batch import Logprobs
+from ninfer_cli.ops.batch import NOT_FINITE, Batch, Logprobs
 from ninfer_cli.ops.readout import ReadoutResult
 
 
@@ -64,10 +66,10 @@ class OverlapScheduler:
     def _may_look_ahead(self, current: Pass) -> bool:
         """Queueing a pass early hides the host's time, but must not delay a token.
 
-        Queueing a prefill is slow, as may be the first decode pass after one, which can have a new shape. A grammar
-        matcher must see a token before it can mask the next, and so must a caller who may want to pause.
+        Queueing a prefill is slow, as may be the first decode pass after one, which can have a new shape. A caller who
+        may want to pause must see a token before the next is sampled.
         """
-        if current.round or any(sequence.grammar_masks or sequence.pause_after for sequence in current.sampled):
+        if current.round or any(sequence.pause_after for sequence in current.sampled):
             return False
         return not current.sampled or not (current.prefill or self.scheduler.prefill_is_next())
 
@@ -76,7 +78,7 @@ class OverlapScheduler:
         if work is None:
             return False
         self.manager.commit()
-        tokens = self.backend.verify(work.batch) if work.round else self.backend.submit(work.batch)
+        tokens = self._submit(work)
         wants_logprobs = any(sequence.sampling.top_logprobs is not None for sequence in work.sampled)
         logprobs = self.backend.logprobs() if wants_logprobs else list
         readouts = self.backend.readouts() if work.prefill and any(span.readout for span in work.batch) else list
@@ -89,6 +91,21 @@ class OverlapScheduler:
             for sequence in work.sequences:
                 self.manager.save_if_due(sequence)
         return True
+
+    def _submit(self, work: Pass) -> Callable[[], list[Any]]:
+        if is_constrained(work):
+            return self.backend.submit_constrained(work.batch, partial(self._constrain, work), bool(work.round))
+        return self.backend.verify(work.batch) if work.round else self.backend.submit(work.batch)
+
+    def _constrain(self, work: Pass) -> Batch:
+        """Compute a pass's masks while its layers run. They may depend on the tokens of the pass before."""
+        for earlier in self.queued:
+            if any(sequence.matcher for sequence in earlier.work.sampled):
+                self.read_queued()
+                for sequence, token in zip(earlier.work.sampled, earlier.tokens(), strict=True):
+                    if sequence.matcher and sequence in work.sampled and token != NOT_FINITE:
+                        sequence.matcher.expect(token)
+        return constrain(work, self.backend.read_drafts)
 
 
 def _report(adaptive: AdaptiveDraftLength, work: Pass, tokens: list[Any]) -> None:

@@ -1,9 +1,8 @@
 """The state of one prompt and its generated tokens in a runtime."""
 
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,11 +18,18 @@ from ninfer_cli.ops.readout import Readout, ReadoutResult
 NO_SLOT = -1
 DECODE_INPUT = [LAST_SAMPLED]
 
-GrammarMasks: TypeAlias = Callable[[list[int]], list[Mask]]
-"""Given some drafts, returns the mask for the next token and a mask after each draft that the grammar allows.
 
-It is called once the caller has had every earlier token, and must not raise.
-"""
+class Matcher(Protocol):
+    """A position in a grammar, which the caller moves past each token that it is given."""
+
+    def expect(self, token_id: int) -> None:
+        """Have masks start after a sampled token that the caller is about to be given. It must not raise."""
+
+    def masks_of(self, requests: list[tuple[Self, list[int]]]) -> list[list[Mask]]:
+        """For each matcher, the mask for its next token, and one after each of its drafts that its grammar allows.
+
+        It must not raise. A sample that gets no mask is unconstrained, so the caller must end its sequence before it.
+        """
 
 
 @dataclass(eq=False)
@@ -53,7 +59,7 @@ class Sequence:
     """Nothing is sampled after one of these ids until the caller has had it. The caller may empty the set."""
     slot: int = NO_SLOT
 
-    grammar_masks: GrammarMasks | None = None
+    matcher: Matcher | None = None
     images: PromptImages | None = None
     ngram: NgramProposer | None = None
     readout: Readout | None = None
@@ -137,8 +143,7 @@ class Sequence:
         if self.cached < self.given:
             span = Span(tokens, start, self.slot, pages, following=self.tokens[self.cached], shift=self.shift)
         else:
-            masks = self.grammar_masks([]) if self.grammar_masks else ()
-            span = Span(tokens, start, self.slot, pages, sample=True, masks=masks, shift=self.shift)
+            span = Span(tokens, start, self.slot, pages, sample=True, shift=self.shift)
         if self.readout:
             span = replace(span, readout=self.readout.within(start, self.cached))
             self.readout = self.readout.within(self.cached, self.prompt_length)

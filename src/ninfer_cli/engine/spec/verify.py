@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from ninfer_cli.engine.schedule.sequence import Sequence
 from ninfer_cli.engine.spec.adaptive import AdaptiveDraftLength
 from ninfer_cli.engine.spec.config import SpecConfig
-from ninfer_cli.ops.backend import Backend
-from ninfer_cli.ops.batch import LAST_SAMPLED, MAX_DRAFTS, Mask, Span, drafted
+from ninfer_cli.ops.batch import LAST_SAMPLED, MAX_DRAFTS, Span, drafted
 
 NGRAM_LENGTHS = (3, 7, MAX_DRAFTS)
 """The draft lengths of n-gram rounds. They are few, as each costs a CUDA graph per batch size."""
@@ -39,7 +38,6 @@ class VerifyPlanner:
     spec: SpecConfig
     verified_tokens: int
     context: int
-    backend: Backend
     adaptive: AdaptiveDraftLength | None
 
     def plan(self, decoding: list[Sequence]) -> Round | None:
@@ -70,19 +68,9 @@ class VerifyPlanner:
     def span(self, sequence: Sequence, drafts: Drafts, length: int, proposals: int) -> Span:
         """Advance the sequence as if every draft were accepted. A draft that its grammar forbids is rejected later."""
         usable = len(drafts.tokens)
-        masks: list[Mask | None] = []
-        if sequence.grammar_masks or sequence.pause_after:
-            on_device = usable and not drafts.from_ngram
-            values = self.backend.read_drafts(sequence.slot)[:usable] if on_device else drafts.tokens
-            # A draft that pauses is still verified, and the round ends there, so the samples stay unbiased.
-            usable = next((at for at, value in enumerate(values) if value in sequence.pause_after), usable)
-            if sequence.grammar_masks:
-                masks += sequence.grammar_masks(values[:usable])
-                usable = len(masks) - 1
-                masks += [None] * (length - usable)
         tokens = [LAST_SAMPLED, *drafts.tokens, *[PADDING] * (length - len(drafts.tokens))]
         start, pages = sequence.advance(len(tokens), proposals)
-        return Span(tokens, start, sequence.slot, pages, sample=True, masks=masks, usable=usable, shift=sequence.shift)
+        return Span(tokens, start, sequence.slot, pages, sample=True, usable=usable, shift=sequence.shift)
 
     def _max_length(self, batch: int) -> int:
         return self.verified_tokens // batch - 1

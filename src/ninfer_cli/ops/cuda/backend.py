@@ -5,6 +5,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.progress import Progress
@@ -86,15 +87,22 @@ class CudaBackend:
         self._last.staging.samplings[slot] = sampling
         self.head.sampler.open_slot(slot, sampling, sampled, tokens)
 
-    def submit(self, batch: Batch) -> Callable[[], list[int]]:
+    def submit(self, batch: Batch, constrain: Callable[[], Batch] | None = None) -> Callable[[], list[int]]:
         shape = PassShape.of(batch)
-        return self._offloader.submit(shape.tokens, partial(self._submit, batch, shape))
+        return self._offloader.submit(shape.tokens, partial(self._submit, batch, shape, constrain))
 
-    def verify(self, batch: Batch) -> Callable[[], list[list[int]]]:
+    def verify(self, batch: Batch, constrain: Callable[[], Batch] | None = None) -> Callable[[], list[list[int]]]:
         shape = PassShape.of(batch, verifies=True)
         self._verified_rows = {span.slot: index * shape.longest for index, span in enumerate(batch)}
-        read = self.head.sample(*self._queue_earlier(batch, shape))
+        if constrain:
+            self.head.fetch_drafts()
+        read = self.head.sample(*self._queue_earlier(batch, shape), constrain)
         return lambda: read_accepted(read(), shape.longest)
+
+    def submit_constrained(
+        self, batch: Batch, constrain: Callable[[], Batch], verifies: bool
+    ) -> Callable[[], list[Any]]:
+        return self.verify(batch, constrain) if verifies else self.submit(batch, constrain)
 
     def commit(self, counts: Mapping[int, int]) -> None:
         commits = [(slot, self._verified_rows.pop(slot), count) for slot, count in counts.items()]
@@ -180,8 +188,8 @@ class CudaBackend:
         parts = tuple(replace(MemoryPlan.total(plans), free=plans[0].free) for plans in by_gpu.values())
         return replace(MemoryPlan.total(parts), parts=parts, min_snapshot_pages=self._snapshot_pages)
 
-    def _submit(self, batch: Batch, shape: PassShape) -> Callable[[], list[int]]:
-        read = self.head.sample(*self._queue_earlier(batch, shape))
+    def _submit(self, batch: Batch, shape: PassShape, constrain: Callable[[], Batch] | None) -> Callable[[], list[int]]:
+        read = self.head.sample(*self._queue_earlier(batch, shape), constrain)
         if shape.samples or not self.earlier:
             return read
         # A prefill chunk counts as done once it has left the first stage, so that successive chunks fill the pipeline.

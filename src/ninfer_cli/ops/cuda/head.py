@@ -5,15 +5,15 @@ from functools import partial
 
 import numpy as np
 
-from ninfer_cli.gpu.device import NULL, host_buffer
-from ninfer_cli.ops.batch import Logprobs
+from ninfer_cli.gpu.device import NULL, Pointer, host_buffer
+from ninfer_cli.ops.batch import Batch, Logprobs
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.attention.configs import MAX_DECODE_TOKENS
 from ninfer_cli.ops.cuda.gemm.configs.select import M_SUB_BUCKETS
 from ninfer_cli.ops.cuda.gemm.launch import Hidden
 from ninfer_cli.ops.cuda.ops import LOGITS_ROWS
 from ninfer_cli.ops.cuda.readout import Reader
-from ninfer_cli.ops.cuda.runtime.inputs import INT, Inputs, PassShape
+from ninfer_cli.ops.cuda.runtime.inputs import Inputs, PassShape
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.sampling import UPCOMING_BYTES, Sampler, read_logprobs
 from ninfer_cli.ops.cuda.scoring import Scorer
@@ -28,6 +28,7 @@ class OutputHead:
         self._drafter = drafter
         self.samples_drafts = drafter is not None and drafter.samples_drafts
         self.sampler = Sampler(stage.workspace, self._matrix.shape.rows)
+        self._drafts_fetched: Callable[[], None] | None = None
 
     def dry_run(self, earlier_stages: Callable[[PassShape], Hidden | None]) -> None:
         """Meet every kernel and each scratch buffer's largest use. `earlier_stages` makes their part of a pass."""
@@ -51,11 +52,23 @@ class OutputHead:
         self._reader.dry_run(max(outputs, key=lambda hidden: hidden.normed.tokens))
 
     def start(self) -> None:
-        self._drafts = host_buffer(self._stage.device, (1 + self._stage.workspace.config.drafts) * INT.size)
+        self._upcoming = host_buffer(self._stage.device, self._stage.workspace.config.slots * UPCOMING_BYTES)
 
-    def sample(self, inputs: Inputs, arrived: Hidden | None) -> Callable[[], list[int]]:
-        """Queue the last stage's layers and the sampler as one graph. The next three methods refer to this pass."""
-        hidden = self._stage.run(inputs.shape, partial(self._launch, inputs, arrived), inputs.replayable)
+    def sample(
+        self, inputs: Inputs, arrived: Hidden | None, constrain: Callable[[], Batch] | None = None
+    ) -> Callable[[], list[int]]:
+        """Queue the last stage's layers and the sampler. The next three methods refer to this pass.
+
+        The two are one graph, unless the sampler must wait for the masks that `constrain` computes.
+        """
+        stage, shape = self._stage, inputs.shape
+        if constrain is None:
+            hidden = stage.run(shape, partial(self._launch, inputs, arrived), inputs.replayable)
+        else:
+            hidden, logits = stage.run((shape, "logits"), partial(self._logits, inputs, arrived), inputs.replayable)
+            stage.staging.receive(NULL, 0)
+            stage.staging.send(constrain(), shape, sampled_drafts=self.samples_drafts)
+            stage.run((shape, "sampler"), partial(self._sample_after_upload, inputs, logits))
         self._latest = inputs, hidden
         return self._stage.staging.receive(self.sampler.results, inputs.shape.samples)
 
@@ -70,22 +83,40 @@ class OutputHead:
     def draft(self, count: int) -> None:
         assert self._drafter is not None
         inputs, hidden = self._latest
+        self._drafts_fetched = None
         count = count if inputs.shape.sampling_spans else 0
         self._stage.run((inputs.shape, count), partial(self._drafter.draft, inputs, hidden, count))
 
+    def fetch_drafts(self) -> Callable[[], None]:
+        """Download all slots' drafts, once after each drafting. The result waits for them, and not for later work."""
+        if self._drafts_fetched is None:
+            self._stage.device.download(self._upcoming, self._stage.ops.upcoming)
+            self._drafts_fetched = self._stage.device.mark()
+        return self._drafts_fetched
+
     def read_drafts(self, slot: int) -> list[int]:
-        self._stage.device.download(self._drafts, self._stage.ops.upcoming + slot * UPCOMING_BYTES)
-        self._stage.device.mark()()
-        drafts: list[int] = self._drafts.view(np.int32)[1:].tolist()
+        self.fetch_drafts()()
+        ids = self._upcoming[slot * UPCOMING_BYTES :].view(np.int32)
+        drafts: list[int] = ids[1 : 1 + self._stage.workspace.config.drafts].tolist()
         return drafts
 
     def _launch(self, inputs: Inputs, arrived: Hidden | None) -> Hidden:
-        hidden = sampled = self._stage.forward(inputs, arrived)
-        if count := inputs.shape.samples:
-            if count < inputs.shape.tokens:
-                sampled = self._gemms.select(hidden, inputs.sampled_rows, count)
-            self.sampler.sample(inputs, self._gemms.logits(sampled, self._matrix, 0, count))
+        hidden, logits = self._logits(inputs, arrived)
+        if inputs.shape.samples:
+            self.sampler.sample(inputs, logits)
         return hidden
+
+    def _logits(self, inputs: Inputs, arrived: Hidden | None) -> tuple[Hidden, Pointer]:
+        hidden = sampled = self._stage.forward(inputs, arrived)
+        if not (count := inputs.shape.samples):
+            return hidden, NULL
+        if count < inputs.shape.tokens:
+            sampled = self._gemms.select(hidden, inputs.sampled_rows, count)
+        return hidden, self._gemms.logits(sampled, self._matrix, 0, count)
+
+    def _sample_after_upload(self, inputs: Inputs, logits: Pointer) -> None:
+        self._stage.workspace.forbid_pdl()
+        self.sampler.sample(inputs, logits)
 
 
 def _extreme_shapes(config: BackendConfig) -> Iterator[PassShape]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -120,6 +121,11 @@ class ReferenceBackend(ReferenceOps):
             results.append(tokens)
         self._latest = Inputs(spans, sampled=sampled), hidden
         return lambda: [list(tokens) for tokens in results]
+
+    def submit_constrained(
+        self, batch: Batch, constrain: Callable[[], Batch], verifies: bool
+    ) -> Callable[[], list[Any]]:
+        return self.verify(constrain()) if verifies else self.submit(constrain())
 
     def commit(self, counts: Mapping[int, int]) -> None:
         with np.errstate(all="ignore"):

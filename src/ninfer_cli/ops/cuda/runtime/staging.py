@@ -19,7 +19,7 @@ LOGPROBS = np.dtype(
 )
 """The logprobs of one sample; see `kernels/sample/logprobs.cu`."""
 PASSES_IN_FLIGHT = 4
-"""The most passes whose host buffers are in use at once."""
+"""The most passes whose host buffers are in use at once. A pass that is sent again with its masks counts twice."""
 LIST_BYTES = 48 << 10
 LISTS_IN_FLIGHT = 16
 
