@@ -54,6 +54,7 @@ PROGRAMS = {
     "kernels": "benchmarks.our_kernels",
     "libraries": "benchmarks.library_kernels",
     "kv": "benchmarks.kv",
+    "sampling": "benchmarks.sampling",
     "vision": "benchmarks.vision",
     "fit-16": "benchmarks.fit 16",
     "fit-24": "benchmarks.fit 24",

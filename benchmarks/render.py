@@ -9,6 +9,7 @@ from benchmarks import plots, tables
 from benchmarks.batch_file import batch_file_table
 from benchmarks.offload_table import offload_table
 from benchmarks.results import Results
+from benchmarks.sampling import sampling_table
 from benchmarks.swap import swap_table
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.files import replacing
@@ -24,6 +25,7 @@ TABLES: dict[str, Callable[[Results], list[str]]] = {
     "server": tables.server_table,
     "batch-file": batch_file_table,
     "swap": swap_table,
+    "sampling": sampling_table,
     "speculation": tables.rounds_table,
     "copies": tables.ngram_table,
     "vision": tables.vision_table,

@@ -43,15 +43,15 @@ def measure_server(harness: Harness, file: Future[Path]) -> Document:
 
 
 @contextmanager
-def serving(harness: Harness, models: Path | str) -> Iterator[tuple[str, float]]:
-    """The server's address, and the seconds that it took to be ready. `models` is a file, or a flag of the router.
+def serving(harness: Harness, models: Path | str, *flags: str) -> Iterator[tuple[str, float]]:
+    """The server's address, and the seconds that it took to be ready. `models` is a file, or a flag that names some.
 
     A failure shows the end of its log.
     """
     with socket.create_server((HOST, 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://{HOST}:{port}"
-    command = [*NINFER, "serve", str(models), "--host", HOST, "--port", str(port), "--backend", BACKEND]
+    command = [*NINFER, "serve", str(models), *flags, "--host", HOST, "--port", str(port), "--backend", BACKEND]
     with tempfile.TemporaryFile("w+", errors="replace") as log, httpx.Client(trust_env=False) as client:
         began = perf_counter()
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)

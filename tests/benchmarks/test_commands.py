@@ -9,7 +9,20 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import batch_file, disk, fit, kv, ngram, offload, our_kernels, server, speculation, start, vision
+from benchmarks import (
+    batch_file,
+    disk,
+    fit,
+    kv,
+    ngram,
+    offload,
+    our_kernels,
+    sampling,
+    server,
+    speculation,
+    start,
+    vision,
+)
 from benchmarks.__main__ import main
 from benchmarks.harness import NINFER, Harness
 from benchmarks.render import NOT_MEASURED, PLOTS, TABLES
@@ -68,6 +81,8 @@ def commands(monkeypatch, capsys):
             return json.loads(json.dumps(speculation.measure_speculation()))
         if command[-1] == "benchmarks.kv":
             return json.loads(json.dumps(kv.measure_kv()))
+        if command[-1] == "benchmarks.sampling":
+            return json.loads(json.dumps(sampling.measure_sampling(harness)))
         if command[-1] == "benchmarks.vision":
             return json.loads(json.dumps(vision.measure_vision()))
         if command[-1] == "benchmarks.disk":
@@ -125,6 +140,12 @@ def small_model(monkeypatch, tmp_path):
     for section in (speculation, kv, vision, disk):
         monkeypatch.setattr(section, "synthetic_artifact", artifact)
     write_artifact(artifact("small"), tmp_path / "small.ninfer")
+    for name, value in {"WARM_UP_TOKENS": 1, "NEW_TOKENS": 24, "_card_name": lambda: "A card"}.items():
+        monkeypatch.setattr(sampling, name, value)
+    monkeypatch.setattr(sampling, "CASES", {"small": ("Small", [sampling.SCHEMA_CASE._replace(streams=1)])})
+    monkeypatch.setattr(
+        sampling, "serving", lambda harness, _, *flags: server.serving(harness, tmp_path / "small.ninfer", *flags)
+    )
     return str(tmp_path / "small.ninfer")
 
 
@@ -140,6 +161,7 @@ def test_one_command_fills_every_block_and_marks_what_it_quotes(benchmarks, smal
     assert re.search(r"\| 1 stream after 40 tokens \| [\d.,]+ \| [\d.]+% of [\d.,]+ \| 90.3 † \|", blocks["server"])
     assert re.findall(r"\| `ninfer (\w+)`[^|]* \| 10 \|", blocks["batch-file"]) == ["serve", "batch"]
     assert re.search(r"\| A swap back \| \d+\.\d \|", blocks["swap"])
+    assert re.search(r"JSON schema \| [\d,]+ \| [\d,]+ \| \d+\.\d\d \|", blocks["sampling"])
     rounds = re.findall(r"\| (\w+), (\d) drafts, .* of (\S+) \| \S+ at (\S+) a round", blocks["speculation"])
     assert rounds == [*[("MTP", "3", "3.0", "2.75")] * 2, *[("DFlash2", "7", "7.0", "3.5")] * 2]
     assert re.search(r"\| Digits, .* \| 4 \| .*x \| 0 of 0 \| yes \|", blocks["copies"])

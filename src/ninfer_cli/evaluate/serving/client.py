@@ -84,9 +84,17 @@ class ServerClient:
 class StreamedAnswer:
     """One answer, read on a thread of its own, which costs less for each event than an event loop does."""
 
-    def __init__(self, server: ServerClient, messages: Sequence[Message], max_tokens: int, seed: int) -> None:
+    def __init__(
+        self,
+        server: ServerClient,
+        messages: Sequence[Message],
+        max_tokens: int,
+        seed: int,
+        fields: dict[str, Any] | None = None,
+    ) -> None:
+        """`fields` are added to the request, and replace its own."""
         request = {"messages": messages, "max_tokens": max_tokens, "seed": seed, **THINKING_PRESET, **COUNTED}
-        self._server, self._body = server, json.dumps(request).encode()
+        self._server, self._body = server, json.dumps(request | (fields or {})).encode()
         self._trace = TokenTimes()
         self._unwanted = False
         self._error: Exception | None = None
