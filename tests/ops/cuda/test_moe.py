@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ninfer_cli.artifact.quant.formats import BF16, Q4, Q5, Q8
+from ninfer_cli.artifact.quant.formats import BF16, FORMATS, Q4, Q5, Q8
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.ops.cuda.moe.configs import GEMV
 from ninfer_cli.ops.cuda.runtime.dispatch import LAST_BUCKET
@@ -99,6 +99,15 @@ def test_gemv_and_grouped_with_tied_scores_and_a_count_that_is_no_power_of_two(h
 )
 def test_other_kinds_of_layer(hardware, changes):
     check(hardware.open(), moe_of(exact_router(), **changes), [1, 9, 32])
+
+
+@pytest.mark.slow
+def test_experts_whose_tiles_share_headers(hardware, monkeypatch):
+    """Five super-blocks divide unevenly among a GEMV's warps, and a grouped GEMM's stage is half of one."""
+    for name, size in {"WIDTH": 1280, "INNER": 256, "SHARED_INNER": 512}.items():
+        monkeypatch.setitem(globals(), name, size)
+    exact = (FORMATS["gguf_iq4_xs"], FORMATS["gguf_iq4_xs"], FORMATS["gguf_q3_k"])
+    check(hardware.open(), moe_of(exact_router(4), 2, exact, exact), [1, 17])
 
 
 def test_more_pairs_than_a_grid_has_rows():

@@ -6,9 +6,10 @@
 struct Bfloat {
   static constexpr int FRAGMENTS = LANE_PAIRS / 4;
   static constexpr int BYTES = FRAGMENTS * WARP * VECTOR_BYTES;
+  static constexpr int HEADER_BYTES = 0;
   static constexpr int GROUPS = 1;
 
-  __device__ static Tile decode(const u8* bytes, int lane) {
+  __device__ static Tile decode(const u8*, const u8* bytes, int lane) {
     Tile tile = {{}, {{1.0f / GAIN, 1.0f / GAIN}, {1.0f / GAIN, 1.0f / GAIN}}};
 #pragma unroll
     for (int i = 0; i < FRAGMENTS; ++i) {

@@ -101,29 +101,27 @@ using E4M3 = Floats<4, 3>;
 using E2M1 = Floats<2, 1>;
 using RawE2M1 = Floats<2, 1, true>;
 
-// Four bits that choose among the levels of ggml's IQ4 types. A run is one word, and four registers hold the levels.
+// Four bits that choose among the levels of ggml's IQ4 types. A run is one word, and four registers hold the levels'
+// magnitudes. All are under 128, so `permute_bytes` gives zero for a code whose top bit is set.
 struct Iq4Codes {
   static constexpr int BYTES = LaneWords<LANE_RUNS>::BYTES;
 
-  __device__ static constexpr u32 biased(int a, int b, int c, int d) {
-    return u32(a + BYTE_BIAS) | u32(b + BYTE_BIAS) << 8 | u32(c + BYTE_BIAS) << 16 | u32(d + BYTE_BIAS) << 24;
+  __device__ static constexpr u32 four(u32 a, u32 b, u32 c, u32 d) {
+    return a | b << 8 | c << 16 | d << 24;
   }
 
   __device__ static void decode(const u8* bytes, int lane, Pairs& pairs) {
-    constexpr u32 IN_EIGHT = 0x77777777u;
-    constexpr u32 IN_ORDER = 0x32103210u;
-    constexpr u32 FROM_SECOND = 0x44444444u;
+    constexpr u32 TOP_BITS = 0x88888888u;
+    constexpr u32 BIASES = BYTE_BIAS * 0x01010101u;
     u32 words[LANE_RUNS];
     LaneWords<LANE_RUNS>::load(bytes, lane, words);
     for_runs([&](int half, int side) {
-      const u32 word = words[run_index(half, side)];
-      const u32 indices = word & IN_EIGHT;
-      const u32 choices = (word >> 1 & FROM_SECOND) | IN_ORDER;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const u32 lower = __byte_perm(biased(-127, -104, -83, -65), biased(-49, -35, -22, -10), indices >> 16 * i);
-        const u32 upper = __byte_perm(biased(1, 13, 25, 38), biased(53, 69, 89, 113), indices >> 16 * i);
-        const u32 levels = __byte_perm(lower, upper, choices >> 16 * i);
+        const u32 codes = words[run_index(half, side)] >> 16 * i;
+        const u32 negative = permute_bytes(four(127, 104, 83, 65), four(49, 35, 22, 10), codes);
+        const u32 positive = permute_bytes(four(1, 13, 25, 38), four(53, 69, 89, 113), codes ^ TOP_BITS);
+        const u32 levels = BIASES + positive - negative;
         pairs[pair_index(half, side, 2 * i)] = from_biased_bytes(spread_bytes(levels, 0, 1));
         pairs[pair_index(half, side, 2 * i + 1)] = from_biased_bytes(spread_bytes(levels, 2, 3));
       }

@@ -75,7 +75,7 @@ struct MinimumBlock {
 struct BlockQ2_K {
   static constexpr int VALUES = SUPER_BLOCK;
   static constexpr int CODES = 16, SCALE = 80, MIN_SCALE = 82, SIZE = 84;
-  using Layout = Tiles<Integers<2>, SubScaleMins<2>>;
+  using Layout = Tiles<Integers<2>, FourBitSubScales<2>>;
 
   __device__ static Run read(const u8* block, int first) {
     Run run = read_run(first, read_u16(block + SCALE), [&](int k) {
@@ -112,7 +112,7 @@ struct MinimumSuperBlock {
   static constexpr int SIZE = HIGH_BITS + VALUES * BITS / 8;
   static constexpr int LOW_BITS = SIZE - VALUES / 2;
   static constexpr int ZERO_POINT = 1 << (BITS - 1);
-  using Layout = Tiles<Integers<BITS>, SubScaleOffsets<ZERO_POINT>>;
+  using Layout = Tiles<Integers<BITS>, SixBitSubScales<ZERO_POINT>>;
 
   // The first four sub-scales (which = 0) are the low bits of four bytes, and the first four sub-mins of the next four.
   // The other four of each have their top two bits above those, and their low four in the last four bytes.

@@ -18,6 +18,7 @@ struct Grouped {
   static constexpr int GROUPS = BITS == 8 ? 2 : 1;
   static constexpr int SCALES_AT = WARP * BITS * sizeof(u32);
   static constexpr int BYTES = SCALES_AT + TILE_ROWS * GROUPS * sizeof(u16);
+  static constexpr int HEADER_BYTES = 0;
 
   static constexpr int FIELDS = 16 / BITS;
   static constexpr int SPARE = 16 - FIELDS * BITS;
@@ -72,7 +73,7 @@ struct Grouped {
     return fma_x2(codes, power_of_two(-MIN_EXPONENT - lowest - GAIN_BITS), offset);
   }
 
-  __device__ static Tile decode(const u8* bytes, int lane) {
+  __device__ static Tile decode(const u8*, const u8* bytes, int lane) {
     const uint4 first = load_as<uint4>(bytes + lane * VECTOR_BYTES);
     u32 words[BITS] = {first.x, first.y, first.z, first.w};
     if constexpr (BITS == 5) {

@@ -37,7 +37,7 @@ struct Matrix {
 
   template <class First, class... Rest, class Visit>
   __device__ static void find(const u8* bytes, int block, int strips_before, Visit visit) {
-    constexpr u64 STRIP_BYTES = STRIP_TILES * First::Format::BYTES;
+    constexpr u64 STRIP_BYTES = TileRange<typename First::Format>::bytes(STRIP_TILES);
     constexpr int BLOCKS = ceil_div(First::STRIPS, First::BLOCK_STRIPS);
     if constexpr (sizeof...(Rest) > 0) {
       if (block >= BLOCKS) {

@@ -62,11 +62,6 @@ __device__ inline u32 spread_bytes(u32 word, int low, int high) {
   return __byte_perm(word, 0, ZEROS_BETWEEN | high << 8 | low);
 }
 
-// One operand of a pair, twice.
-__device__ inline u32 repeat(u32 pair, int which) {
-  return __byte_perm(pair, 0, which == 0 ? 0x1010 : 0x3232);
-}
-
 __device__ inline float fp16_of(u32 pair, int which) {
   return half_to_float(static_cast<u16>(pair >> 16 * which));
 }
@@ -131,19 +126,24 @@ struct LaneWords {
 template <class Codes, class Scaling>
 struct Tiles {
   static constexpr int BYTES = Codes::BYTES + Scaling::BYTES;
+  static constexpr int HEADER_BYTES = Scaling::HEADER_BYTES;
   static constexpr int GROUPS = Scaling::GROUPS;
-  static_assert(Codes::BYTES % VECTOR_BYTES == 0 && BYTES % VECTOR_BYTES == 0);
+  static_assert(Codes::BYTES % VECTOR_BYTES == 0 && BYTES % VECTOR_BYTES == 0 && HEADER_BYTES % VECTOR_BYTES == 0);
 
-  __device__ static Tile decode(const u8* bytes, u32 lane) {
+  __device__ static Tile decode(const u8* header, const u8* bytes, u32 lane) {
     Tile tile;
     Codes::decode(bytes, lane, tile.pairs);
-    Scaling::apply(bytes + Codes::BYTES, lane, tile);
+    Scaling::apply(header, bytes + Codes::BYTES, lane, tile);
     return tile;
   }
 
   __device__ static void write(u8* bytes, int lane, const Runs& runs) {
     Codes::write(bytes, lane, runs);
     Scaling::write(bytes + Codes::BYTES, lane, runs);
+  }
+
+  __device__ static void write_header(u8* header, int lane, const Runs& runs) {
+    Scaling::write_header(header, lane, runs);
   }
 };
 

@@ -1,5 +1,5 @@
-// The scalings that follow the codes of a transcoded tile. Each has BYTES, GROUPS, apply(bytes, lane, tile) and
-// write(bytes, lane, runs). A tile is self-contained, so it repeats a scale that serves more than its 64 columns.
+// The scalings that follow the codes of a transcoded tile. Each has BYTES, HEADER_BYTES, GROUPS,
+// apply(header, bytes, lane, tile), write(bytes, lane, runs) and, with a header, write_header(header, lane, runs).
 //
 // Scales stay exact. What varies within 32 columns, and any offset, goes into the operands, which rounds them once.
 #pragma once
@@ -47,8 +47,9 @@ template <int GROUPS_, bool BF16 = false>
 struct Scales {
   static constexpr int GROUPS = GROUPS_;
   static constexpr int BYTES = GROUPS * Records<u32>::BYTES;
+  static constexpr int HEADER_BYTES = 0;
 
-  __device__ static void apply(const u8* bytes, u32 lane, Tile& tile) {
+  __device__ static void apply(const u8*, const u8* bytes, u32 lane, Tile& tile) {
     uint2 pairs;
     if constexpr (GROUPS == 1) {
       pairs.x = pairs.y = Records<u32>::load(bytes, lane);
@@ -74,8 +75,9 @@ struct Scales {
 struct WideScales {
   static constexpr int GROUPS = 1;
   static constexpr int BYTES = Records<uint2>::BYTES;
+  static constexpr int HEADER_BYTES = 0;
 
-  __device__ static void apply(const u8* bytes, u32 lane, Tile& tile) {
+  __device__ static void apply(const u8*, const u8* bytes, u32 lane, Tile& tile) {
     const uint2 scales = Records<uint2>::load(bytes, lane);
     for_runs([&](int half, int side) { tile.scales[half][side] = __uint_as_float(side == 0 ? scales.x : scales.y); });
   }
@@ -85,37 +87,52 @@ struct WideScales {
   }
 };
 
-// A row's fp16 scale, then an integer sub-scale for every COLUMNS columns. A u32 Word holds signed bytes; a u16 holds
-// odd numbers up to 31, halved.
+// An integer sub-scale for every COLUMNS columns, and in the header a row's fp16 scale. A u32 Word holds signed bytes;
+// a u16 holds odd numbers up to 31, halved.
 template <int COLUMNS, class Word>
 struct SubScales {
   using Words = Records<Word, COLUMNS>;
   static constexpr int BITS = 8 * sizeof(Word) / LANE_RUNS;
   static constexpr int GROUPS = COLUMNS == HALF_COLUMNS ? HALVES : 1;
-  static constexpr int BYTES = Scales<1>::BYTES + Words::BYTES;
+  static constexpr int BYTES = Words::BYTES;
+  static constexpr int HEADER_BYTES = Scales<1>::BYTES;
 
-  __device__ static void apply(const u8* bytes, u32 lane, Tile& tile) {
-    Scales<1>::apply(bytes, lane, tile);
-    const u32 word = Words::load(bytes + Scales<1>::BYTES, lane);
+  // Returns scale * sub-scale, exactly. The stored bits go into a float's fraction, which saves a conversion.
+  __device__ static float times_sub_scale(float scale, u32 word, int run) {
+    if constexpr (BITS == 8) {
+      constexpr float BASE = 1 << 15;  // its second byte counts ones
+      const u32 biased = __byte_perm(word, __float_as_uint(BASE), 0x7404 | run << 4);
+      return fmaf(__uint_as_float(biased), scale, -(BASE + BYTE_BIAS) * scale);
+    } else {
+      const float base = 1 << (24 - run * BITS);  // this run's field counts twos
+      return scale * (__uint_as_float(and_or(word, 15 << run * BITS, __float_as_uint(base))) - (base - 1));
+    }
+  }
+
+  __device__ static void apply(const u8* header, const u8* bytes, u32 lane, Tile& tile) {
+    Scales<1>::apply(nullptr, header, lane, tile);
+    const u32 word = Words::load(bytes, lane);
     for_runs([&](int half, int side) {
       const int run = run_index(half, side);
-      const int stored = (word >> run * BITS) % (1u << BITS);
       if constexpr (COLUMNS == HALF_COLUMNS) {
-        tile.scales[half][side] *= BITS == 8 ? stored - BYTE_BIAS : 2 * stored + 1;
+        tile.scales[half][side] = times_sub_scale(tile.scales[half][side], word, run);
       } else {
-        const u32 sub_scale =
-            BITS == 8 ? from_biased_bytes(spread_bytes(word, run, run)) : from_bytes((2 * stored + 1) * BOTH);
-        adjust(tile, half, side, sub_scale);
+        const int odd = 2 * ((word >> run * BITS) % (1u << BITS)) + 1;
+        const u32 sub_scales = from_biased_bytes(spread_bytes(word, run_index(half, 0), run_index(half, 1)));
+        adjust(tile, half, side, BITS == 8 ? repeat_half(sub_scales, side) : from_bytes(odd * BOTH));
         tile.scales[half][side] *= GAIN;
       }
     });
   }
 
   __device__ static void write(u8* bytes, int lane, const Runs& runs) {
-    Scales<1>::write(bytes, lane, runs);
     const u32 word =
         gather<BITS>(runs, [](const Run& run) { return BITS == 8 ? run.sub_scale + BYTE_BIAS : run.sub_scale / 2; });
-    Words::store(bytes + Scales<1>::BYTES, lane, word);
+    Words::store(bytes, lane, word);
+  }
+
+  __device__ static void write_header(u8* header, int lane, const Runs& runs) {
+    Scales<1>::write(header, lane, runs);
   }
 };
 
@@ -146,12 +163,13 @@ template <int ZERO_POINT>
 struct Offsets {
   static constexpr int GROUPS = HALVES;
   static constexpr int BYTES = Records<uint4>::BYTES;
+  static constexpr int HEADER_BYTES = 0;
 
-  __device__ static void apply(const u8* bytes, u32 lane, Tile& tile) {
+  __device__ static void apply(const u8*, const u8* bytes, u32 lane, Tile& tile) {
     const uint4 record = Records<uint4>::load(bytes, lane);
     for_runs([&](int half, int side) {
       tile.scales[half][side] = fp16_of(half == 0 ? record.x : record.y, side);
-      adjust(tile, half, side, power_of_two(0), repeat(half == 0 ? record.z : record.w, side));
+      adjust(tile, half, side, power_of_two(0), repeat_half(half == 0 ? record.z : record.w, side));
     });
   }
 
@@ -167,64 +185,94 @@ struct Offsets {
   }
 };
 
-// The fp16 scales of both sides, a byte for each run's sub-scale, and for each half the offsets of both sides.
-template <int ZERO_POINT>
-struct SubScaleOffsets {
+// A header with the fp16 scales of both sides, and then the scales of their minimums.
+struct ScalesAndMins {
+  using Rows = Records<uint2>;
   static constexpr int GROUPS = 1;
-  static constexpr int BYTES = Records<uint4>::BYTES;
+  static constexpr int HEADER_BYTES = Rows::BYTES;
+  static constexpr float SUB_SCALE_FACTOR = OPERANDS_ARE_BF16 ? 1 : 1 / GAIN;  // leaves fp16 room for large offsets
 
-  __device__ static void apply(const u8* bytes, u32 lane, Tile& tile) {
-    const uint4 record = Records<uint4>::load(bytes, lane);
-    for_runs([&](int half, int side) {
-      const u32 sub_scales = from_bytes(spread_bytes(record.y, run_index(half, 0), run_index(half, 1)));
-      tile.scales[half][side] = fp16_of(record.x, side) * GAIN;
-      adjust(tile, half, side, repeat(sub_scales, side), repeat(half == 0 ? record.z : record.w, side));
-    });
+  __device__ static void write_header(u8* header, int lane, const Runs& runs) {
+    constexpr u32 FP16_ONE = 0x3c00;  // for two zero scales, whose ratio must be zero
+    uint2 record = {};
+#pragma unroll
+    for (int side = 0; side < SIDES; ++side) {
+      const Centred<0> centred(runs[0][side]);
+      record.x |= (centred.unit == 0.0f ? FP16_ONE : centred.scale) << 16 * side;
+      record.y |= u32(runs[0][side].min_scale) << 16 * side;
+    }
+    Rows::store(header, lane, record);
   }
 
-  __device__ static void write(u8* bytes, int lane, const Runs& runs) {
-    u32 offsets[HALVES] = {};
-    for_runs([&](int half, int side) {
-      const float offset = Centred<ZERO_POINT>(runs[half][side]).offset(runs[half][side]);
-      offsets[half] |= u32(to_operand(offset / (GAIN * GAIN))) << 16 * side;
-    });
-    const u32 scales = Centred<ZERO_POINT>(runs[0][0]).scale | Centred<ZERO_POINT>(runs[0][1]).scale << 16;
-    const u32 sub_scales = gather<8>(runs, [](const Run& run) { return Centred<ZERO_POINT>(run).sub_scale; });
-    Records<uint4>::store(bytes, lane, make_uint4(scales, sub_scales, offsets[0], offsets[1]));
+  // Completes one run from the pair of operands that `sub_scale_and_offset` gives.
+  __device__ static void adjust_run(Tile& tile, int half, int side, u32 scales, u32 pair) {
+    tile.scales[half][side] = fp16_of(scales, side) / SUB_SCALE_FACTOR;
+    adjust(tile, half, side, repeat_half(pair, 0), repeat_half(pair, 1));
+  }
+
+  // `minimum` is in units of the scale.
+  __device__ static u32 sub_scale_and_offset(float sub_scale, int zero_point, float minimum) {
+    constexpr float FACTOR = SUB_SCALE_FACTOR / GAIN;
+    return pack_operands(sub_scale * SUB_SCALE_FACTOR, fmaf(sub_scale, zero_point * FACTOR, -minimum * FACTOR));
   }
 };
 
-// Offsets for every 16 columns would take too many bytes, so they are computed during decoding: from the two fp16
-// scales of each side, and a byte for each run, which holds its sub-scale and above that its sub-min.
+// For every 32 columns, six bits of sub-scale and above them six of sub-min. A row's four lanes share the same four
+// runs, so each works out one of them for all. The fields are one string of bits, in the order of those lanes.
 template <int ZERO_POINT>
-struct SubScaleMins {
-  using Rows = Records<uint2>;
-  using Words = Records<u32, QUARTER_COLUMNS>;
-  static constexpr int GROUPS = 1;
-  static constexpr int BYTES = Rows::BYTES + Words::BYTES;
+struct SixBitSubScales : ScalesAndMins {
+  static constexpr int STEPS = 64;
+  static constexpr int FIELD_BITS = 12;
+  static constexpr int BYTES = WARP * FIELD_BITS / 8;
+  static_assert(ROW_LANES == LANE_RUNS);
 
-  __device__ static void apply(const u8* bytes, u32 lane, Tile& tile) {
-    constexpr float TINY = 1e-30f;  // keeps the ratio of two zero scales at zero
-    const uint2 scales = Rows::load(bytes, lane);
-    const u32 word = Words::load(bytes + Rows::BYTES, lane);
+  __device__ static void apply(const u8* header, const u8* bytes, u32 lane, Tile& tile) {
+    const u32 at = lane * FIELD_BITS;
+    const auto word_with = [&](u32 bit) { return load_as<u32>(bytes + bit / 32 * sizeof(u32)); };
+    const u32 field = __funnelshift_r(word_with(at), word_with(at + FIELD_BITS - 1), at);
+    const uint2 scales = Rows::load(header, lane);
+    const float scale = lane % SIDES ? fp16_of(scales.x, 1) : fp16_of(scales.x, 0);
+    const float ratio = fp16_of(scales.y >> lane % SIDES * 16, 0) * fast_reciprocal(scale);
+    const float sub_min = int(field / STEPS % STEPS);
+    const u32 own = sub_scale_and_offset(int(field % STEPS), ZERO_POINT, sub_min * ratio);
     for_runs([&](int half, int side) {
-      const float scale = fp16_of(scales.x, side);
-      const float ratio = fp16_of(scales.y, side) * fast_reciprocal(scale + TINY);
-      const u32 scale_and_min = word >> 8 * run_index(half, side);
-      const float sub_scale = scale_and_min % 16;
-      const float sub_min = scale_and_min / 16 % 16;
-      const u32 pair = pack_operands(sub_scale / GAIN, fmaf(-sub_min, ratio, ZERO_POINT * sub_scale) / (GAIN * GAIN));
-      tile.scales[half][side] = scale * GAIN;
-      adjust(tile, half, side, repeat(pair, 0), repeat(pair, 1));
+      adjust_run(tile, half, side, scales.x, __shfl_sync(ALL_LANES, own, run_index(half, side), ROW_LANES));
     });
   }
 
   __device__ static void write(u8* bytes, int lane, const Runs& runs) {
-    const u32 scales = Centred<ZERO_POINT>(runs[0][0]).scale | Centred<ZERO_POINT>(runs[0][1]).scale << 16;
-    Rows::store(bytes, lane, make_uint2(scales, runs[0][0].min_scale | u32(runs[0][1].min_scale) << 16));
+    u64 fields = 0;
+    for_runs([&](int half, int side) {
+      const Run& run = runs[half][side];
+      fields |= u64(Centred<ZERO_POINT>(run).sub_scale + run.sub_min * STEPS) << run_index(half, side) * FIELD_BITS;
+    });
+    constexpr int ROW_PIECES = LANE_RUNS * FIELD_BITS / 16;
+    if (const int piece = lane % ROW_LANES; piece < ROW_PIECES) {
+      store_as(bytes + (lane / ROW_LANES * ROW_PIECES + piece) * sizeof(u16), static_cast<u16>(fields >> 16 * piece));
+    }
+  }
+};
+
+// For every 16 columns, a byte with four bits of sub-scale and above them four of sub-min.
+template <int ZERO_POINT>
+struct FourBitSubScales : ScalesAndMins {
+  using Words = Records<u32, QUARTER_COLUMNS>;
+  static constexpr int BYTES = Words::BYTES;
+
+  __device__ static void apply(const u8* header, const u8* bytes, u32 lane, Tile& tile) {
+    const uint2 scales = Rows::load(header, lane);
+    const u32 word = Words::load(bytes, lane);
+    for_runs([&](int half, int side) {
+      const float ratio = fp16_of(scales.y, side) * fast_reciprocal(fp16_of(scales.x, side));
+      const u32 field = word >> 8 * run_index(half, side);
+      adjust_run(tile, half, side, scales.x, sub_scale_and_offset(field % 16, ZERO_POINT, field / 16 % 16 * ratio));
+    });
+  }
+
+  __device__ static void write(u8* bytes, int lane, const Runs& runs) {
     const u32 word =
         gather<8>(runs, [](const Run& run) { return Centred<ZERO_POINT>(run).sub_scale | run.sub_min << 4; });
-    Words::store(bytes + Rows::BYTES, lane, word);
+    Words::store(bytes, lane, word);
   }
 };
 
@@ -234,16 +282,17 @@ struct Fp8SubScales {
   using Words = Records<u32, QUARTER_COLUMNS>;
   static constexpr int GROUPS = 1;
   static constexpr int BYTES = Words::BYTES + VECTOR_BYTES;
+  static constexpr int HEADER_BYTES = 0;
   static constexpr int SUB_SCALE_EXPONENT = BIAS - 8;  // sub-scales are below 2^9
   static constexpr float SHORTFALL = 1 << -(RawE2M1::RAW_EXPONENT + SUB_SCALE_EXPONENT);
 
-  __device__ static void apply(const u8* bytes, u32 lane, Tile& tile) {
+  __device__ static void apply(const u8*, const u8* bytes, u32 lane, Tile& tile) {
     const u32 word = Words::load(bytes, lane);
     const float2 scales = load_as<float2>(bytes + Words::BYTES);
     for_runs([&](int half, int side) {
       const u32 sub_scales = multiply_pairs(E4M3::raw_magnitudes(word, 8 * side), power_of_two(-E4M3::RAW_EXPONENT));
       tile.scales[half][side] = side == 0 ? scales.x : scales.y;
-      adjust(tile, half, side, repeat(multiply_pairs(sub_scales, power_of_two(SUB_SCALE_EXPONENT)), half));
+      adjust(tile, half, side, repeat_half(multiply_pairs(sub_scales, power_of_two(SUB_SCALE_EXPONENT)), half));
     });
   }
 

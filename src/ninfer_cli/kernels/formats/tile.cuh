@@ -4,12 +4,14 @@
 // An mma does not care which column is which k so long as both operands agree, so a lane multiplies its eight
 // columns by eight neighbouring activations, one 16-byte load, in two mma.
 //
+// In ggml's formats with super-blocks, every four tiles of a strip follow a *header* with the scales that they share.
+//
 // A format is a struct with
-//   BYTES                      the size of a tile
-//   GROUPS                     how many scales a row of a tile has: 1, or 2 for one a half
-//   decode(bytes, lane)        this lane's part of a tile
-//   read<COLUMNS>(...)         eight values and their scale from the planes of an artifact
-//   write(bytes, lane, runs)   the inverse of decode
+//   BYTES, HEADER_BYTES                the size of a tile, and of a header or 0
+//   GROUPS                             how many scales a row of a tile has: 1, or 2 for one a half
+//   decode(header, bytes, lane)        this lane's part of a tile. The whole warp takes part.
+//   read<COLUMNS>(...)                 eight values and their scale from the planes of an artifact
+//   write(bytes, lane, runs)           the inverse of decode, with write_header(header, lane, runs)
 #pragma once
 
 constexpr int TILE_ROWS = 16;
@@ -46,6 +48,41 @@ struct Tile {
     const uint4 run = make_uint4(pairs[pair_index(half, side, 0)], pairs[pair_index(half, side, 1)],
                                  pairs[pair_index(half, side, 2)], pairs[pair_index(half, side, 3)]);
     return Vector::from_operands(run) * (scales[half][side] * GAIN);
+  }
+};
+
+constexpr int HEADER_TILES = 4;
+
+// Addresses the tiles of a strip, or a copy of some of them that starts with the first one's header.
+template <class Format>
+struct TileRange {
+  // The fewest tiles that can be copied in one piece from anywhere in a strip.
+  static constexpr int UNIT = Format::HEADER_BYTES > 0 ? HEADER_TILES : 1;
+
+  __device__ static constexpr int bytes(int tiles) {
+    return ceil_div(tiles, HEADER_TILES) * Format::HEADER_BYTES + tiles * Format::BYTES;
+  }
+
+  __device__ static constexpr int header_at(u32 tile) {
+    return tile / HEADER_TILES * bytes(HEADER_TILES);
+  }
+
+  __device__ static constexpr int tile_at(u32 tile) {
+    return (tile / HEADER_TILES + 1) * Format::HEADER_BYTES + tile * Format::BYTES;
+  }
+
+  __device__ static Tile decode(const u8* range, u32 tile, u32 lane) {
+    return Format::decode(range + header_at(tile), range + tile_at(tile), lane);
+  }
+
+  template <class Runs>
+  __device__ static void write(u8* range, int tile, int lane, const Runs& runs) {
+    Format::write(range + tile_at(tile), lane, runs);
+    if constexpr (Format::HEADER_BYTES > 0) {
+      if (tile % HEADER_TILES == 0) {
+        Format::write_header(range + header_at(tile), lane, runs);
+      }
+    }
   }
 };
 

@@ -47,8 +47,8 @@ struct __align__(LINE_BYTES) Stage<Seg, true> : WeightStage<Seg> {
 #pragma unroll
     for (int strip = 0; strip < Base::WARP_STRIPS; ++strip) {
       u32 words[BITS];
-      formats::LaneWords<BITS>::load(this->own_tile(strip, tile), lane, words);
-      decoded[strip] = Format::decode(this->own_tile(strip, tile), lane);
+      formats::LaneWords<BITS>::load(this->own_tiles(strip) + Base::Range::tile_at(tile), lane, words);
+      decoded[strip] = Base::Range::decode(this->own_tiles(strip), tile, lane);
 #pragma unroll
       for (int i = 0; i < HALVES * 4; ++i) {
         fragments[strip][i / 4][i % 4] = four_codes(words, i / 4, i % 4);

@@ -36,23 +36,24 @@ struct Inputs {
 
 template <class Seg>
 struct WeightStage {
-  using Format = typename Seg::Format;
+  using Range = TileRange<typename Seg::Format>;
   static constexpr int TILES = Seg::STAGE_TILES;
   static constexpr int COLUMNS = TILES * TILE_COLUMNS;
   static constexpr int WARP_STRIPS = Seg::BLOCK_STRIPS / WARPS_N;
   static constexpr bool EVEN_K = Weights::COLUMNS % COLUMNS == 0;
   static_assert(TILES % WARPS_K == 0 && Seg::BLOCK_STRIPS % WARPS_N == 0);
+  static_assert(TILES % Range::UNIT == 0 || Range::UNIT % TILES == 0);
 
   using Sums = float[WARP_STRIPS][TOKEN_TILES][4];
 
-  u8 tiles[Seg::BLOCK_STRIPS][TILES * Format::BYTES];
+  u8 tiles[Seg::BLOCK_STRIPS][Range::bytes(TILES)];
 
   __device__ static int warp_first_strip() {
     return WARPS_N == 1 ? 0 : threadIdx.x / (WARPS_K * WARP) * WARP_STRIPS;
   }
 
-  __device__ const u8* own_tile(int strip, int tile) const {
-    return tiles[warp_first_strip() + strip] + tile * Format::BYTES;
+  __device__ const u8* own_tiles(int strip) const {
+    return tiles[warp_first_strip() + strip];
   }
 };
 
@@ -78,7 +79,7 @@ struct __align__(LINE_BYTES) Stage : WeightStage<Seg> {
     Tile decoded[WARP_STRIPS];
 #pragma unroll
     for (int strip = 0; strip < WARP_STRIPS; ++strip) {
-      decoded[strip] = Format::decode(this->own_tile(strip, tile), lane);
+      decoded[strip] = Base::Range::decode(this->own_tiles(strip), tile, lane);
     }
 #pragma unroll
     for (int t = 0; t < TOKEN_TILES; ++t) {
@@ -111,34 +112,44 @@ struct __align__(LINE_BYTES) Stage : WeightStage<Seg> {
 template <class Seg>
 struct WeightLoader {
   using SmemStage = Stage<Seg>;
-  static constexpr int STAGE_BYTES = SmemStage::TILES * Seg::Format::BYTES;
-  static constexpr int STRIP_BYTES = Weights::STRIP_TILES * Seg::Format::BYTES;
+  using Range = typename SmemStage::Range;
+  static constexpr int TILES = SmemStage::TILES;
+  static constexpr int STAGE_BYTES = Range::bytes(TILES);
+  static constexpr int STRIP_BYTES = Range::bytes(Weights::STRIP_TILES);
   static constexpr int COPY_THREADS = WARPS_K * WARP;
+  static constexpr bool IN_ONE_PIECE = TILES % Range::UNIT == 0;
 
   const int in_stage = threadIdx.x % COPY_THREADS * VECTOR_BYTES;
   const int strips;  // from the warp's first strip to the block's last
-  int in_strip;
+  u32 tile;
   const u8* source;
 
   __device__ WeightLoader(const MatrixSlice& slice, int k_step)
       : strips(slice.strips - SmemStage::warp_first_strip()),
-        in_strip(k_step * STAGE_BYTES + in_stage),
-        source(slice.bytes + (SmemStage::warp_first_strip() * STRIP_BYTES + in_strip)) {}
+        tile(k_step * TILES),
+        source(slice.bytes + (SmemStage::warp_first_strip() * STRIP_BYTES + start(tile) + in_stage)) {}
+
+  // Where a stage would start in its strip, if its header were right before its tiles.
+  __device__ static int start(u32 tile) {
+    return IN_ONE_PIECE ? tile / TILES * STAGE_BYTES : Range::tile_at(tile) - Seg::Format::HEADER_BYTES;
+  }
 
   __device__ void load_stage(SmemStage& stage) {
     u8* target = stage.tiles[SmemStage::warp_first_strip()] + in_stage;
+    const bool takes_header = !IN_ONE_PIECE && in_stage < Seg::Format::HEADER_BYTES;
+    const u8* first = takes_header ? source - tile % HEADER_TILES * Seg::Format::BYTES : source;
 #pragma unroll
     for (int strip = 0; strip < SmemStage::WARP_STRIPS; ++strip) {
 #pragma unroll
       for (int offset = 0; offset < STAGE_BYTES; offset += COPY_THREADS * VECTOR_BYTES) {
-        const bool inside = SmemStage::EVEN_K || in_strip + offset < STRIP_BYTES;
+        const bool inside = SmemStage::EVEN_K || start(tile) + in_stage + offset < STRIP_BYTES;
         if (in_stage + offset < STAGE_BYTES && inside && (Seg::STRIPS % Seg::BLOCK_STRIPS == 0 || strip < strips)) {
-          cp_async(target + strip * STAGE_BYTES + offset, source + strip * STRIP_BYTES + offset);
+          cp_async(target + strip * STAGE_BYTES + offset, (offset ? source : first) + strip * STRIP_BYTES + offset);
         }
       }
     }
-    in_strip += STAGE_BYTES;
-    source = opaque(source + STAGE_BYTES);
+    source = opaque(source + (IN_ONE_PIECE ? STAGE_BYTES : start(tile + TILES) - start(tile)));
+    tile += TILES;
   }
 };
 

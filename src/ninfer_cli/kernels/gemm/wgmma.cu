@@ -6,9 +6,9 @@
 // Each warp has one strip, and refills its own part of the pipeline by TMA. The last warp to finish a stage refills the
 // activations, which all share. So a warp waits for another only when it is the whole pipeline ahead.
 
-#include "arch/ptx/tma.cuh"
 #include "arch/ptx/wgmma.cuh"
 #include "gemm/strip_stores.cuh"
+#include "gemm/tma_tiles.cuh"
 
 constexpr int WARPS = THREADS / WARP;
 constexpr int FRAGMENT_TOKENS = 8;
@@ -73,10 +73,11 @@ struct Operands {
 template <class Seg>
 struct Block {
   using Format = typename Seg::Format;
+  using Range = TileRange<Format>;
   static constexpr int TILES = Seg::STAGE_TILES;
   static constexpr int DEPTH = Seg::DEPTH;
   static constexpr int K_STEPS = Weights::STRIP_TILES / TILES;
-  static constexpr int STAGE_BYTES = TILES * Format::BYTES;  // for one strip
+  static constexpr int STAGE_BYTES = Range::bytes(TILES);  // for one strip
   static constexpr int STRIPS = Seg::STRIPS < WARPS ? Seg::STRIPS : WARPS;
   static constexpr int PARTS = HALF_TILE_OPERANDS ? HALVES : EXACT ? Format::GROUPS : 1;
   static_assert(Seg::BLOCK_STRIPS == WARPS && Weights::COLUMNS % (TILES * TILE_COLUMNS) == 0);
@@ -108,9 +109,9 @@ struct Block {
 
   __device__ void load_weights(int k_step, int stage) const {
     if (has_strip) {
-      const u8* source = slice.bytes + (warp * K_STEPS + first_k_step + k_step) * STAGE_BYTES;
-      shared.barriers[stage].arrive_expect_tx(STAGE_BYTES);
-      shared.barriers[stage].tma_load(shared.pipeline.tiles[stage][warp], source, STAGE_BYTES);
+      const u8* strip = slice.bytes + warp * Range::bytes(Weights::STRIP_TILES);
+      tma_load_tiles<Format, TILES>(shared.barriers[stage], shared.pipeline.tiles[stage][warp], strip,
+                                    (first_k_step + k_step) * TILES);
     }
   }
 
@@ -146,8 +147,8 @@ struct Block {
     if (!has_strip) {
       return {};
     }
-    const u8* tile = shared.pipeline.tiles[stage][warp] + index / PARTS * Format::BYTES;
-    return Operands<PARTS>::of(Format::decode(tile, lane_index()), index % PARTS);
+    const Tile tile = Range::decode(shared.pipeline.tiles[stage][warp], index / PARTS, lane_index());
+    return Operands<PARTS>::of(tile, index % PARTS);
   }
 
   __device__ void multiply(int stage, Sums& sums, Sums& unscaled) const {

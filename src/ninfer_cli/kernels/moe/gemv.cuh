@@ -12,9 +12,9 @@ struct __align__(VECTOR_BYTES) WarpBuffer {
 
 // Accumulates rows g and g + 8. All eight columns of the mma hold the same token.
 template <class Format>
-__device__ inline void multiply_tile(float2& sums, const u8* bytes, const bf16* inputs) {
-  const Tile decoded = Format::decode(bytes, lane_index());
-  const bf16* run = inputs + lane_index() % ROW_LANES * VECTOR;
+__device__ inline void multiply_tile(float2& sums, const u8* tiles, const bf16* inputs, int tile) {
+  const Tile decoded = TileRange<Format>::decode(tiles, tile, lane_index());
+  const bf16* run = inputs + tile * TILE_COLUMNS + lane_index() % ROW_LANES * VECTOR;
   uint4 runs[HALVES] = {load_as<uint4>(run), load_as<uint4>(run + HALF_COLUMNS)};
   float scale = 1.0f;
   if constexpr (!OPERANDS_ARE_BF16) {  // fp16 has too little range for activations
@@ -52,17 +52,20 @@ __device__ inline float2 multiply_strip(Location matrix, int strip, int part, co
   float2 sums = {};
   Weights::with_slice(matrix.source, strip, [&](auto segment, MatrixSlice slice) {
     using Format = typename decltype(segment)::Format;
-    constexpr int PART_TILES = ceil_div(Weights::STRIP_TILES, PARTS);
-    constexpr int CHUNKS = ceil_div(PART_TILES, WARP_BUFFER_BYTES / (Format::BYTES + TILE_COLUMNS * sizeof(bf16)));
-    constexpr int CHUNK_TILES = ceil_div(PART_TILES, CHUNKS);
+    using Range = TileRange<Format>;
+    constexpr int UNIT_BYTES = Range::bytes(Range::UNIT) + Range::UNIT * TILE_COLUMNS * sizeof(bf16);
+    constexpr int PART_UNITS = ceil_div(Weights::STRIP_TILES / Range::UNIT, PARTS);
+    constexpr int CHUNKS = ceil_div(PART_UNITS, WARP_BUFFER_BYTES / UNIT_BYTES);
+    constexpr int PART_TILES = PART_UNITS * Range::UNIT;
+    constexpr int CHUNK_TILES = ceil_div(PART_UNITS, CHUNKS) * Range::UNIT;
     const int end = min((part + 1) * PART_TILES, Weights::STRIP_TILES);
-    bf16* inputs = reinterpret_cast<bf16*>(smem.bytes + CHUNK_TILES * Format::BYTES);
+    bf16* inputs = reinterpret_cast<bf16*>(smem.bytes + Range::bytes(CHUNK_TILES));
 #pragma unroll 1
     for (int chunk = 0; chunk < CHUNKS; ++chunk) {
       const int first = part * PART_TILES + chunk * CHUNK_TILES;
       const int tiles = min(CHUNK_TILES, end - first);
-      for (int at = lane_index() * VECTOR_BYTES; at < tiles * Format::BYTES; at += WARP * VECTOR_BYTES) {
-        cp_async(smem.bytes + at, slice.bytes + first * Format::BYTES + at);
+      for (int at = lane_index() * VECTOR_BYTES; at < Range::bytes(tiles); at += WARP * VECTOR_BYTES) {
+        cp_async(smem.bytes + at, slice.bytes + Range::bytes(first) + at);
       }
       if (chunk == 0) {
         ready();
@@ -75,14 +78,14 @@ __device__ inline float2 multiply_strip(Location matrix, int strip, int part, co
       cp_async_wait<0>();
       __syncwarp();
       if (CACHED && matrix.source != matrix.device) {
-        u8* place = matrix.device + (slice.bytes - matrix.source) + first * Format::BYTES;
-        for (int at = lane_index() * VECTOR_BYTES; at < tiles * Format::BYTES; at += WARP * VECTOR_BYTES) {
+        u8* place = matrix.device + (slice.bytes - matrix.source) + Range::bytes(first);
+        for (int at = lane_index() * VECTOR_BYTES; at < Range::bytes(tiles); at += WARP * VECTOR_BYTES) {
           store_as(place + at, load_as<uint4>(smem.bytes + at));
         }
       }
 #pragma unroll 4
       for (int tile = 0; tile < tiles; ++tile) {
-        multiply_tile<Format>(sums, smem.bytes + tile * Format::BYTES, inputs + tile * TILE_COLUMNS);
+        multiply_tile<Format>(sums, smem.bytes, inputs, tile);
       }
       __syncwarp();
     }

@@ -16,10 +16,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   Weights::with_slice(weights, id / TILE_ROWS, [&](auto segment, MatrixSlice slice) {
     using Format = typename decltype(segment)::Format;
-    for (int i = threadIdx.x; i < Weights::STRIP_TILES * ROW_LANES; i += THREADS) {
+    for (int i = threadIdx.x; i < ceil_div(Weights::STRIP_TILES * ROW_LANES, WARP) * WARP; i += THREADS) {
       const int tile = i / ROW_LANES;
       const int lane = id % SIDE_ROWS * ROW_LANES + i % ROW_LANES;
-      const Tile decoded = Format::decode(slice.bytes + tile * Format::BYTES, lane);
+      const Tile decoded = TileRange<Format>::decode(slice.bytes, min(tile, Weights::STRIP_TILES - 1), lane);
 #pragma unroll
       for (int half = 0; half < HALVES; ++half) {
         const int column = tile * TILE_COLUMNS + half * HALF_COLUMNS + i % ROW_LANES * VECTOR;

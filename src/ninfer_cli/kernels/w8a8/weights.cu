@@ -20,7 +20,7 @@ __device__ inline void for_runs(const u8* weights, int strip, Visit visit) {
     using Format = typename decltype(segment)::Format;
 #pragma unroll 2
     for (int tile = warp_index(); tile < Weights::STRIP_TILES; tile += WARPS) {
-      const Tile decoded = Format::decode(slice.bytes + tile * Format::BYTES, lane_index());
+      const Tile decoded = TileRange<Format>::decode(slice.bytes, tile, lane_index());
 #pragma unroll
       for (int i = 0; i < SIDES * HALVES; ++i) {
         const int column = tile * TILE_COLUMNS + i % HALVES * HALF_COLUMNS + lane_index() % ROW_LANES * VECTOR;

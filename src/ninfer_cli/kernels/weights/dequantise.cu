@@ -19,7 +19,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
     for (int i = 0; i < WARP_TILES; ++i) {
       const int tile = min(first_tile + i * WARPS, Weights::STRIP_TILES - 1);
-      tiles[i] = Format::decode(slice.bytes + tile * Format::BYTES, lane);
+      tiles[i] = TileRange<Format>::decode(slice.bytes, tile, lane);
     }
   });
   pdl_wait();

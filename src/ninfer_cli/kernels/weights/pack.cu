@@ -1,6 +1,6 @@
 // Repacks rows from an artifact's layout into the tiles of formats/tile.cuh.
 //
-// Parameters: Format, TILE_BYTES (the host's figure, checked here), COLUMNS, SIDE_RUN.
+// Parameters: Format, STRIP_BYTES and HEADER_BYTES (the host's figures, checked here), COLUMNS, SIDE_RUN.
 // Grid: (tiles of a strip / warps, strips); a warp makes one tile.
 //
 // A strip has eight rows on its top side and eight on its bottom. If SIDE_RUN is 0, each side has planes of its own:
@@ -8,7 +8,7 @@
 // a plain matrix, and more where each expert's gate is followed by its up. Rows and columns past the end become zeros.
 
 constexpr int STRIP_TILES = ceil_div(COLUMNS, TILE_COLUMNS);
-static_assert(Format::BYTES == TILE_BYTES);
+static_assert(TileRange<Format>::bytes(STRIP_TILES) == STRIP_BYTES && Format::HEADER_BYTES == HEADER_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     weights_pack(u8* strips, int rows, const u8* top_base, const u8* top_high, const u8* top_scales,
@@ -36,5 +36,5 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       }
     }
   }
-  Format::write(strips + (u64(strip) * STRIP_TILES + tile) * Format::BYTES, lane, runs);
+  TileRange<Format>::write(strips + u64(strip) * STRIP_BYTES, tile, lane, runs);
 }

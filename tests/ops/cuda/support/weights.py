@@ -4,8 +4,9 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 from ninfer_cli.artifact.parameter import Parameter, Tensor, TensorPart
-from ninfer_cli.artifact.quant.formats import BF16, ROW_SPLIT_COLUMNS, round_up
+from ninfer_cli.artifact.quant.formats import BF16, GGUF_BLOCKS, ROW_SPLIT_COLUMNS, round_up
 from ninfer_cli.artifact.quant.quantise import encode, pack
+from ninfer_cli.artifact.synthetic.random_rows import random_rows
 
 SPECIAL_SCALES = np.array([2.0**-24, -(2.0**-24), 1023 * 2.0**-24, 2.0**-14, 65504, -65504, 0, -1], np.float16)
 
@@ -39,6 +40,8 @@ def bf16_matrix(values):
 
 def random_matrix(format, rows, columns, random):
     """It keeps the size of what it multiplies."""
+    if format.layout == GGUF_BLOCKS:
+        return from_planes(format, (rows, columns), random_rows(format, rows, columns, columns**-0.5, random))
     values = random.standard_normal((rows, columns), np.float32) / np.float32(np.sqrt(columns))
     return from_planes(format, (rows, columns), encode(format, values))
 

@@ -25,6 +25,23 @@ __device__ inline u32 and_or(u32 value, u32 mask, u32 bits) {
   return result;
 }
 
+// As `__byte_perm`, except that a selector whose top bit is set gives eight copies of its byte's top bit.
+__device__ inline u32 permute_bytes(u32 low, u32 high, u32 selectors) {
+  u32 result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selectors));
+  return result;
+}
+
+// The low (0) or high (1) 16 bits, twice. As an operand of `fma_x2` it takes no instruction.
+__device__ inline u32 repeat_half(u32 pair, int which) {
+  u32 lows;
+  u32 highs;
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; mov.b32 %0, {low, low}; mov.b32 %1, {high, high};}"
+      : "=r"(lows), "=r"(highs)
+      : "r"(pair));
+  return which == 0 ? lows : highs;
+}
+
 // Hides a pointer's origin, so that a loop keeps it in registers and does not recompute it each iteration.
 template <class Value>
 __device__ inline const Value* opaque(const Value* pointer) {

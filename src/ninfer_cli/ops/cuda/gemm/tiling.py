@@ -9,7 +9,7 @@ from ninfer_cli.gpu.device import NULL, Card, Kernel, Pointer
 from ninfer_cli.gpu.tiers import TIERS
 from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, VECTOR, WARP, ceil_div
 from ninfer_cli.ops.cuda.weights.decoders import CODE_BITS
-from ninfer_cli.ops.cuda.weights.layout import SIDE_ROWS, TILE_COLUMNS, MatrixShape, Segment, tile_bytes
+from ninfer_cli.ops.cuda.weights.layout import SIDE_ROWS, TILE_COLUMNS, MatrixShape, Segment, range_bytes, tile_bytes
 
 # The epilogue types of `kernels/gemm/epilogues.cuh`.
 STORE_BF16 = "StoreBf16"
@@ -196,4 +196,4 @@ def _stage_bytes(segment: Segment, tokens: int, block_strips: int, stage_tiles: 
         inputs = stage_tiles * int8_tile_bytes(tokens)
     else:
         inputs = tokens * (stage_tiles * TILE_COLUMNS * BF16_BYTES + ROW_PADDING_BYTES)
-    return round_up(block_strips * stage_tiles * tile_bytes(segment.format) + inputs, LINE_BYTES)
+    return round_up(block_strips * range_bytes(segment.format, stage_tiles) + inputs, LINE_BYTES)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
+from ninfer_cli.artifact.quant.formats import round_up
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import NULL, Card, Kernel, Pointer
 from ninfer_cli.gpu.tiers import VOLTA
@@ -16,14 +17,16 @@ from ninfer_cli.ops.cuda.offload.expert_cache import DOWN, LOOKUP_WARPS, UP, Exp
 from ninfer_cli.ops.cuda.runtime.dispatch import Dispatcher
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, VECTOR, WARP, Rows, Workspace, ceil_div
+from ninfer_cli.ops.cuda.weights.decoders import HEADER_BYTES
 from ninfer_cli.ops.cuda.weights.layout import (
+    HEADER_TILES,
     SIDE_ROWS,
     TILE_COLUMNS,
     TILE_ROWS,
     Matrix,
     MatrixShape,
     coalesce,
-    tile_bytes,
+    range_bytes,
 )
 
 ROUTE_WARPS = 4
@@ -204,9 +207,9 @@ def _gemv_kernel(
     card: Card, path: str, warps: int, shape: MatrixShape, shared: MatrixShape, warp_tiles: int, own: dict[str, int]
 ) -> Kernel:
     """Each warp's buffer holds `warp_tiles` of an expert's tiles if they fit, and at least one tile of either shape."""
-    tile, shared_tile = _staged_tile_bytes(shape), _staged_tile_bytes(shared)
     limit = min(MAX_BUFFERS_BYTES, card.block_shared_bytes) // warps - WARP_BYTES
-    buffer_bytes = max(min(warp_tiles * tile, limit), tile, shared_tile) // VECTOR_BYTES * VECTOR_BYTES
+    least = max(_staged_bytes(shape, 1), _staged_bytes(shared, 1))
+    buffer_bytes = max(min(_staged_bytes(shape, warp_tiles), limit), least) // VECTOR_BYTES * VECTOR_BYTES
     types = {"Weights": shape.type_name, "SharedWeights": shared.type_name}
     shared_bytes = warps * (buffer_bytes + WARP_BYTES)
     # Volta's mma spills unless a block has all the registers. On Turing, a block that is alone on its SM may have them.
@@ -216,9 +219,12 @@ def _gemv_kernel(
     return Kernel.of(path, warps * WARP, shared_bytes, **types, **own, **sizes)
 
 
-def _staged_tile_bytes(shape: MatrixShape) -> int:
-    """Returns the shared memory that the matrix's largest tile takes with its activations."""
-    return max(tile_bytes(segment.format) for segment in shape.segments) + TILE_COLUMNS * BF16_BYTES
+def _staged_bytes(shape: MatrixShape, tiles: int) -> int:
+    """Returns the shared memory for tiles and their activations. Tiles that share a header stay together."""
+    whole = {
+        part.format: round_up(tiles, HEADER_TILES if part.format in HEADER_BYTES else 1) for part in shape.segments
+    }
+    return max(range_bytes(format, count) + count * TILE_COLUMNS * BF16_BYTES for format, count in whole.items())
 
 
 @cache

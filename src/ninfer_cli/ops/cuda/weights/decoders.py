@@ -22,13 +22,13 @@ _BLOCKS = {
     "q5_0": 44,
     "q5_1": 48,
     "q8_0": 68,
-    "q2_k": 24,
-    "q3_k": 30,
-    "q4_k": 40,
-    "q5_k": 48,
-    "q6_k": 54,
+    "q2_k": 20,
+    "q3_k": 28,
+    "q4_k": 35,
+    "q5_k": 43,
+    "q6_k": 52,
     "iq4_nl": 36,
-    "iq4_xs": 36,
+    "iq4_xs": 34,
     "mxfp4": 36,
     "nvfp4": 37,
     "nvfp4_scaled": 37,
@@ -38,7 +38,8 @@ _BLOCKS = {
     "q2_0": 18,
     "ptq1_0": 18,
 }
-_GRID_BLOCKS = {"iq1_s": 15, "iq1_m": 16, "iq2_xxs": 19, "iq2_xs": 20, "iq2_s": 22, "iq3_xxs": 27, "iq3_s": 29}
+_GRID_BLOCKS = {"iq1_s": 13, "iq1_m": 14, "iq2_xxs": 17, "iq2_xs": 18, "iq2_s": 20, "iq3_xxs": 25, "iq3_s": 27}
+_HEADERS = dict.fromkeys(("q2_k", "q4_k", "q5_k"), 64) | dict.fromkeys(("q3_k", "q6_k", "iq4_xs", *_GRID_BLOCKS), 32)
 
 _ALL = {
     **_OWN,
@@ -56,3 +57,5 @@ CODE_BITS: dict[Format, int] = {
 DECODERS: dict[Format, str] = {format: name for format, (name, _) in _ALL.items()}
 TILE_ROW_BYTES: dict[Format, int] = {format: size for format, (_, size) in _ALL.items()}
 """A tile's bytes for each of its rows. `weights/pack.cu` does not compile if one is wrong."""
+HEADER_BYTES: dict[Format, int] = {FORMATS[f"gguf_{name}"]: size for name, size in _HEADERS.items()}
+"""The formats in which four tiles share a header, and its size."""

@@ -15,15 +15,22 @@ from ninfer_cli.artifact.quant.transforms import Transform
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.gpu.device import Bytes
 from ninfer_cli.ops.cuda.runtime.workspace import VECTOR, Buffer, ceil_div
-from ninfer_cli.ops.cuda.weights.decoders import DECODERS, TILE_ROW_BYTES
+from ninfer_cli.ops.cuda.weights.decoders import DECODERS, HEADER_BYTES, TILE_ROW_BYTES
 
 TILE_ROWS = 16
 TILE_COLUMNS = 64
 SIDE_ROWS = TILE_ROWS // 2
+HEADER_TILES = 4
+
+
+def range_bytes(format: Format, tiles: int) -> int:
+    """Returns the size of consecutive tiles with their headers, as `TileRange` in `kernels/formats/tile.cuh` does."""
+    return tiles * TILE_ROWS * TILE_ROW_BYTES[format] + ceil_div(tiles, HEADER_TILES) * HEADER_BYTES.get(format, 0)
 
 
 def tile_bytes(format: Format) -> int:
-    return TILE_ROWS * TILE_ROW_BYTES[format]
+    """Returns the size of a tile, with its share of a header."""
+    return range_bytes(format, HEADER_TILES) // HEADER_TILES
 
 
 def staged_bytes(format: Format, rows: int, columns: int) -> int:
@@ -136,7 +143,7 @@ class MatrixShape:
         return ceil_div(self.columns, TILE_COLUMNS)
 
     def strip_bytes(self, format: Format) -> int:
-        return self.strip_tiles * tile_bytes(format)
+        return range_bytes(format, self.strip_tiles)
 
     def segment_bytes(self, segment: Segment) -> int:
         return segment.strips * self.strip_bytes(segment.format)

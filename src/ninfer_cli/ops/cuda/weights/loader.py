@@ -9,8 +9,8 @@ from ninfer_cli.artifact.quant.formats import round_up
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.gpu.device import Bytes, Device, Kernel, Pointer, host_buffer, host_bytes
 from ninfer_cli.ops.cuda.runtime.workspace import ALIGNMENT, WARP, ceil_div
-from ninfer_cli.ops.cuda.weights.decoders import DECODERS
-from ninfer_cli.ops.cuda.weights.layout import SIDE_ROWS, Matrix, PackedRows, staged_bytes, tile_bytes
+from ninfer_cli.ops.cuda.weights.decoders import DECODERS, HEADER_BYTES
+from ninfer_cli.ops.cuda.weights.layout import SIDE_ROWS, Matrix, PackedRows, staged_bytes
 
 BLOCK_BYTES = 8 << 20
 """The bytes that one thread reads at a time."""
@@ -55,7 +55,8 @@ class _Block:
             "weights/pack",
             PACK_WARPS * WARP,
             Format=DECODERS[self.piece.format],
-            TILE_BYTES=tile_bytes(self.piece.format),
+            STRIP_BYTES=self.matrix.shape.strip_bytes(self.piece.format),
+            HEADER_BYTES=HEADER_BYTES.get(self.piece.format, 0),
             COLUMNS=self.matrix.shape.columns,
             SIDE_RUN=0 if len(self.piece.sources) == 2 else self.piece.side_run,
         )

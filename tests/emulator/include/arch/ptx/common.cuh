@@ -19,6 +19,20 @@ inline u32 and_or(u32 value, u32 mask, u32 bits) {
   return (value & mask) | bits;
 }
 
+inline u32 permute_bytes(u32 low, u32 high, u32 selectors) {
+  u32 result = __byte_perm(low, high, selectors & 0x7777);
+  for (int i = 0; i < 4; ++i) {
+    if (selectors >> 4 * i & 8) {
+      result = result >> 8 * i & 0x80 ? result | 0xffu << 8 * i : result & ~(0xffu << 8 * i);
+    }
+  }
+  return result;
+}
+
+inline u32 repeat_half(u32 pair, int which) {
+  return (pair >> 16 * which & 0xffff) * 0x10001u;
+}
+
 template <class Value>
 inline const Value* opaque(const Value* pointer) {
   return pointer;

@@ -8,7 +8,7 @@ from ninfer_cli.gpu.device import Card
 from ninfer_cli.gpu.tiers import HOPPER, TIERS
 from ninfer_cli.ops.cuda.gemm.tiling import BLOCK_OVERHEAD_BYTES, SegmentPipeline, main_index, main_segment
 from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, FP32_BYTES, WARP, ceil_div
-from ninfer_cli.ops.cuda.weights.layout import TILE_COLUMNS, TILE_ROWS, MatrixShape, Segment, tile_bytes
+from ninfer_cli.ops.cuda.weights.layout import TILE_COLUMNS, TILE_ROWS, MatrixShape, Segment, range_bytes, tile_bytes
 
 WARPGROUP_WARPS = 4
 INPUT_ROW_BYTES = TILE_COLUMNS * BF16_BYTES
@@ -109,16 +109,17 @@ def _plan(card: Card, shape: MatrixShape, config: WgmmaConfig, split_k: int) -> 
     budget = block_bytes - BLOCK_OVERHEAD_BYTES - SMEM_OVERHEAD_BYTES
     strips = config.warpgroups * WARPGROUP_WARPS
 
-    def bytes_per_tile(segment: Segment) -> int:
-        return config.tile_m * INPUT_ROW_BYTES + min(strips, segment.strips) * tile_bytes(segment.format)
+    def stage_bytes(segment: Segment, tiles: int) -> int:
+        weights = min(strips, segment.strips) * range_bytes(segment.format, tiles)
+        return tiles * config.tile_m * INPUT_ROW_BYTES + weights
 
     pipelines, needed = [], config.tile_m * (strips * TILE_ROWS + 4) * FP32_BYTES
     for segment in shape.segments:
-        held, tiles = budget // bytes_per_tile(segment), gcd(config.stage_tiles, shape.strip_tiles)
-        while tiles > 1 and held < MIN_DEPTH * tiles:
+        tiles = gcd(config.stage_tiles, shape.strip_tiles)
+        while tiles > 1 and budget < MIN_DEPTH * stage_bytes(segment, tiles):
             tiles //= 2
-        pipelines.append(SegmentPipeline(strips, tiles, min(held // tiles, MAX_DEPTH)))
-        needed = max(needed, pipelines[-1].depth * tiles * bytes_per_tile(segment))
+        pipelines.append(SegmentPipeline(strips, tiles, min(budget // stage_bytes(segment, tiles), MAX_DEPTH)))
+        needed = max(needed, pipelines[-1].depth * stage_bytes(segment, tiles))
     if needed > budget or min(pipeline.depth for pipeline in pipelines) < MIN_DEPTH:
         return None
     return WgmmaPlan(config, split_k, shape, tuple(pipelines), needed + SMEM_OVERHEAD_BYTES)
