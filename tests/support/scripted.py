@@ -8,7 +8,7 @@ from itertools import islice
 
 import numpy as np
 
-from ninfer_cli.ops.batch import LAST_SAMPLED, PAGE_TOKENS, Logprobs, drafted
+from ninfer_cli.ops.batch import LAST_SAMPLED, MAX_SKIPPED, PAGE_TOKENS, Logprobs, drafted
 from ninfer_cli.ops.reference import ReferenceBackend
 
 SNAPSHOT_PAGES = 3
@@ -25,6 +25,8 @@ class _Slot:
     last: int | None = None
     following: int | None = None
     drafts: list = field(default_factory=list)
+    skipped: range = range(0)
+    """The positions that `skip_drafter` has covered."""
     uncommitted: bool | None = False
     """None after the same sequence has opened the slot again, which may follow a round or a preemption."""
 
@@ -67,6 +69,7 @@ class ScriptedBackend(ReferenceBackend):
         """The same, of the verifying passes alone."""
         self.proposals = []
         """The count of each `draft`."""
+        self.skips = 0
         self.has_drafter = False
         self._luck = random.Random(0)
         self._latest, self._verified, self._before_draft = [], {}, False
@@ -132,7 +135,7 @@ class ScriptedBackend(ReferenceBackend):
 
     def commit(self, counts):
         assert counts
-        assert not self._before_draft
+        assert self._drafter_is_done()
         for slot, count in counts.items():
             start, tokens = self._verified.pop(slot)
             assert self.slots[slot].uncommitted is not False
@@ -151,13 +154,23 @@ class ScriptedBackend(ReferenceBackend):
         self.proposals.append(count)
         for span, tokens in self._latest:
             slot, end, own = self.slots[span.slot], span.start + len(span.tokens), count and count + 1
-            assert len(span.pages) == -(-(end + own) // PAGE_TOKENS)
+            assert len(span.pages) * PAGE_TOKENS >= end + own
             self._store(span.pages, end, [SCRIBBLE] * own)
             if tokens is not None:
                 slot.drafts = [
                     max(token, 0) if self._luck.random() < self.accuracy else (token + 1) % self.config.tokenizer_size
                     for token in self.foresee(slot, [*tokens, slot.last], count)
                 ]
+
+    def skip_drafter(self, batch):
+        assert self._before_draft
+        assert sum(len(span.tokens) for span in batch) <= self.config.pass_tokens
+        for span in batch:
+            end = span.start + len(span.tokens)
+            assert len(span.tokens) <= MAX_SKIPPED
+            assert end <= len(span.pages) * PAGE_TOKENS
+            self.slots[span.slot].skipped = range(span.start, end)
+        self.skips += 1
 
     def read_drafts(self, slot):
         assert not self._before_draft
@@ -202,7 +215,7 @@ class ScriptedBackend(ReferenceBackend):
 
     def save_state(self, slot, pages):
         assert len(pages) == self.snapshot_pages
-        assert not self._before_draft
+        assert self._drafter_is_done()
         assert not self.slots[slot].uncommitted
         for part, page in enumerate(pages):
             self.pages[page] = {"part": part, "state": tuple(self.states[slot])}
@@ -232,16 +245,23 @@ class ScriptedBackend(ReferenceBackend):
         """A sequence that was preempted comes back with the same list of drawn tokens."""
         return self._scripts[id(slot.sampled)][2]
 
+    def _drafter_is_done(self):
+        """Whether the drafter has taken in the latest pass, or has zeros for its tokens."""
+        return not self._before_draft or all(
+            len(span.tokens) == 1 and span.start in slot.skipped for span, slot in self._begun
+        )
+
     def _begin(self, batch):
         assert 0 < sum(len(span.tokens) for span in batch) <= self.config.pass_tokens
         assert len({span.slot for span in batch}) == len(batch)
         assert len(self._unread) < 2
-        assert not self._before_draft
+        assert self._drafter_is_done()
         for span in batch:
             written = set(span.pages[span.start // PAGE_TOKENS :].tolist())
             assert all(written.isdisjoint(other.pages.tolist()) for other in batch if other is not span)
         self.passes.append([len(span.tokens) for span in batch])
         self._logprobs, self._latest, self._before_draft = [], [], self.has_drafter
+        self._begun = [(span, self.slots[span.slot]) for span in batch]
 
     def _result(self, tokens):
         self._unread.append(tokens)

@@ -31,6 +31,7 @@ from ninfer_cli.engine.schedule.scheduler import Scheduler
 from ninfer_cli.engine.schedule.sequence import Matcher, Sequence
 from ninfer_cli.engine.spec.adaptive import AdaptiveDraftLength, Clock
 from ninfer_cli.engine.spec.ngram import NO_SOURCES, NgramProposer, Sources
+from ninfer_cli.engine.spec.runner import DrafterRunner
 from ninfer_cli.engine.spec.verify import VerifyPlanner
 from ninfer_cli.model import read_config
 from ninfer_cli.ops.batch import Sampling, Span
@@ -102,7 +103,7 @@ class Runtime:
         if options.disk:
             prepare(options.disk.path)
         artifact = as_loaded(artifact, options)
-        self.spec = spec = resolve_spec(artifact, options)
+        resolve_spec(artifact, options)  # Refuses before the GPU is opened.
         factory = open_factory(options, artifact, progress, make_backend)
         undo = factory.close
         try:
@@ -117,12 +118,14 @@ class Runtime:
             staging = staging_pages(layout.plan.page) if options.disk and self._reuses else 0
             replace(layout, host_pages=layout.host_pages + staging).start(progress)
             announce_offload(artifact, layout, options)
+            if layout.spec_notice:
+                log.info("%s", layout.spec_notice)
             self._store = PageStore(layout.backend, layout.pages, layout.host_pages)
             self._cache = PrefixCache(layout.backend, self._store, layout.snapshot_pages)
             self._disk = None
             if options.disk and staging:
                 first = layout.pages + layout.host_pages
-                key, pages = disk_key(artifact, options, layout, spec.drafter, first), range(first, first + staging)
+                key, pages = disk_key(artifact, options, layout), range(first, first + staging)
                 self._disk = DiskTier(options.disk, key, layout.backend, self._cache, pages, layout.snapshot_pages)
         except BaseException:
             undo()
@@ -130,6 +133,7 @@ class Runtime:
 
         self.backend = layout.backend
         self.description = layout.backend.description
+        self.spec = spec = layout.spec
         self.drafter = spec.name
         self.vision = options.vision
         self.tower = layout.tower
@@ -140,7 +144,7 @@ class Runtime:
         self.yarn = layout.config.yarn
         self.slots = layout.config.slots
         self.kv_pages = layout.pages
-        self.prefill_chunk = layout.config.pass_tokens
+        self.prefill_chunk = layout.prefill_chunk
         self.kv_dtype = options.numerics.kv_dtype
         self.tokenizer_size = tokenizer_size
         self.vocab_size = config.vocab_size
@@ -150,11 +154,12 @@ class Runtime:
             self.backend, Pool(self.slots), self._store, self._cache, layout.context, spec.margin, self._disk
         )
         self._adaptive = AdaptiveDraftLength(spec.drafts, clock) if spec.adaptive else None
-        planner = None
+        planner = drafter = None
         if spec.max_drafts:
-            planner = VerifyPlanner(spec, layout.config.verified_tokens, layout.context, self._adaptive)
+            planner = VerifyPlanner(spec, layout.config.verified_tokens, self._manager, self._adaptive)
+            drafter = DrafterRunner(self.backend, planner, self.prefill_chunk) if spec.drafter else None
         scheduler = Scheduler(self._manager, self.prefill_chunk, planner)
-        self._overlap = OverlapScheduler(self.backend, self._manager, scheduler, bool(spec.drafter), self._adaptive)
+        self._overlap = OverlapScheduler(self.backend, self._manager, scheduler, drafter, self._adaptive)
         self._warm_up_counts = ExpertCounts()
         self._closed = self._failed = False
 
@@ -288,6 +293,8 @@ class Runtime:
         """
         if self._closed:
             sequence.reuses = False
+        if self.spec.automatic and sequence.reuses and not self._failed and length in (None, len(sequence.tokens)):
+            self._overlap.feed_last_token(sequence)
         self._manager.release(sequence, length)
         sequence.ngram = sequence.images = None
         if length is not None:

@@ -84,7 +84,7 @@ def forecast(artifact: Artifact, options: RuntimeOptions, gpu_gib: float | None)
         processor=layout.backend.description,
         free=plan.free,
         context=layout.context,
-        prefill_chunk=layout.config.pass_tokens,
+        prefill_chunk=layout.prefill_chunk,
         gpu_weights=plan.weights,
         kv=layout.pages * plan.page,
         other=plan.state + plan.scratch,

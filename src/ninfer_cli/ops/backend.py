@@ -207,6 +207,9 @@ class Backend(Copier, Protocol):
     def plan(self, model: Model, drafter: Drafter | None = None) -> MemoryPlan:
         """Count the memory that the model needs. Nothing large is read or allocated."""
 
+    def page_pieces(self) -> list[int]:
+        """The sizes of the pieces that `host_page` will give. They are known after `plan`."""
+
     def tower(self, weights: TowerWeights, max_tokens: int, residency: Residency = Residency.DEVICE) -> Tower:
         """Plan a vision tower, after `plan`. One on the host borrows the memory of the model's weights to run."""
 
@@ -260,6 +263,12 @@ class Backend(Copier, Protocol):
 
         Drafts last until the slot's next pass. The spans' pages must reach `count` + 1 tokens past their last, and
         spans times (`count` + 1) must be within `BackendConfig.verified_tokens`, unless `count` is 0.
+        """
+
+    def skip_drafter(self, batch: Batch) -> None:
+        """Give these tokens zeros in the drafter's KV cache. After a decode step, one call may replace `draft`.
+
+        A span has at most `MAX_SKIPPED` tokens. A step whose tokens an earlier call has covered needs neither.
         """
 
     def read_drafts(self, slot: int) -> list[int]:

@@ -21,6 +21,8 @@ MAX_DRAFTS = 15
 """With the anchor that makes 16 tokens, up to which the GPU gives a sequence the same bits at any M."""
 MAX_VERIFIED_TOKENS = 64
 """The most tokens in a verifying pass, and in a drafter's own passes."""
+MAX_SKIPPED = 2 * (1 + MAX_DRAFTS)
+"""The longest span that a drafter skips at once. A round and its drafting write as far ahead."""
 
 MAX_BIASES = 1024
 MAX_TOP_LOGPROBS = 20
@@ -87,10 +89,6 @@ class Sampling:
     6. The winner has the largest `(score - best) / temperature - log(-log(u))`, where
        `u = ((mix(mix(mix(seed) ^ position) ^ id) >> 41) + 0.5) / 2**23`, `position` is the new token's index in its
        sequence, and `mix` is one step of SplitMix64, its increment included.
-
-    To verify a draft d that was itself sampled from q, step 6 is replaced. With p the distribution that step 5 left,
-    d wins if `u * q(d) < p(d)`, with 2**33 as the id in `u`. Otherwise the winner has the largest
-    `log(p - q) - log(-log(u))` of the ids with p > q, and d if there is none. Drafts use id + 2**32 in `u`.
     """
 
     temperature: float = 0.0

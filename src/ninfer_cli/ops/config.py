@@ -79,6 +79,8 @@ class BackendConfig:
     """The YaRN options of `numerics`, resolved for the model's context. Only causal attention layers apply it."""
     host_experts: bool = False
     """Whether routed experts live in host memory, behind a cache on the GPU."""
+    drafter: str | None = None
+    """The kind of drafter that the last stage will hold."""
 
     @property
     def verified_tokens(self) -> int:

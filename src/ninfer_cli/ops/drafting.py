@@ -76,6 +76,9 @@ class DraftOps(Protocol):
     def append_context(self, batch: ForwardBatch, layer: Layer, key: Rows, value: Rows) -> None:
         """Normalise, rotate and cache as `attend` does, without attending."""
 
+    def zeros(self, width: int) -> Rows:
+        """Return a row of zeros for each token of any batch, which must not be written."""
+
     def convolve(self, batch: ForwardBatch, hidden: Hidden, convolution: Convolution) -> Hidden:
         """Put the normalised residual stream through side 0 of the convolution. All spans have the same length."""
 
@@ -94,7 +97,8 @@ class DraftOps(Protocol):
         """Do as `propose_best` from 0, but choose each draft after the one before, among its row's best candidates.
 
         At temperature 0 the best score wins, and of equal ones the better candidate. Otherwise the draft is sampled
-        from q, the softmax of the scores at the slot's temperature, and is verified by rejection: see `Sampling`.
+        from the scores at the slot's temperature, with the noise that the model will sample its position with. So the
+        two agree about as often as their distributions allow: see `Sampling`.
         """
 
 
@@ -105,3 +109,6 @@ class Drafter(Protocol):
 
     def draft(self, batch: ForwardBatch, hidden: Hidden, count: int) -> None:
         """Read the model's pass and its final residual stream, and propose `count` drafts, which may be none."""
+
+    def skip(self, batch: ForwardBatch) -> None:
+        """Cache keys and values of zero for the batch's tokens."""

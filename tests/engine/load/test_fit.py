@@ -108,7 +108,7 @@ def test_the_line_at_start_says_what_went_where_how_slow_it_is_and_what_would_fi
             dense, moe = caplog.messages
     assert re.fullmatch(
         r"host memory holds 6.5 GiB of the layers and the embedding \(1.3 GiB\); the context is 3[23],\d+ tokens. "
-        r"Every step copies those layers at 25 GB/s, so decode is at most 3.6 tok/s without drafts \(--spec auto\). "
+        r"Every step copies those layers at 25 GB/s, so decode is at most 3.6 tok/s without drafts \(--spec ngram\). "
         r"To keep them on the GPU, use a file of up to 10.\d GB, such as this model as IQ2_M or bonsai2-27b",
         dense,
     )

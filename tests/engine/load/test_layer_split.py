@@ -16,7 +16,6 @@ from ninfer_cli.engine.load.layer_split import apportion, split_layers
 from ninfer_cli.engine.load.memory import held_bytes
 from ninfer_cli.engine.options import RuntimeOptions, VisionOptions
 from ninfer_cli.engine.runtime import Runtime
-from ninfer_cli.engine.spec.config import Speculation
 from ninfer_cli.gpu import cuda_device
 from tests.golden.models import seeded_artifact
 from tests.ops.cuda.support.devices import DryDevice, card
@@ -49,7 +48,7 @@ def fit(artifact, monkeypatch):
     [
         ((24, 24), {}, [32, 32]),
         ((24, 12), {}, [44, 20]),
-        ((16, 16), {"speculation": Speculation("dflash2")}, [36, 28]),
+        ((16, 16), {"drafter": "dflash2"}, [36, 28]),
         ((11.5, 11.5), {"vision": VisionOptions()}, [28, 36]),
         ((11.5, 11.5), {"vision": VisionOptions(overlay=True)}, [32, 32]),
         ((24, 24, 16), {"devices": (0, 0, 1)}, [16, 20, 28]),
@@ -58,7 +57,8 @@ def fit(artifact, monkeypatch):
     ],
 )
 def test_layers_follow_the_spare_memory(artifact, gib, changes, expected):
-    assert split_layers(artifact, TWO.updated(**changes), list(map(with_free, gib))) == expected
+    options = TWO.updated(**{name: value for name, value in changes.items() if name != "drafter"})
+    assert split_layers(artifact, options, list(map(with_free, gib)), changes.get("drafter")) == expected
 
 
 def test_every_stage_gets_a_layer():

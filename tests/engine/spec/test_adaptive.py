@@ -21,6 +21,11 @@ def crowded(batch, drafts):
     return max(batch * (1 + drafts) / 8, 1) + 0.03 * drafts
 
 
+def sparse(batch, drafts):
+    """Each token brings its own experts."""
+    return 1.4 + 0.2 * drafts if drafts else 1
+
+
 def dear(batch, drafts):
     """Among rounds the widest is the best, and any is a loss."""
     return 9 if drafts else 1
@@ -89,17 +94,35 @@ def test_the_width_settles_near_the_best_whatever_first_runs_cost(batch, cost, a
         assert share_of_the_best(run(runtime, 120), batch, cost, accuracy) > 0.93
 
 
-def test_hard_text_runs_plain_and_one_ahead_until_a_probe_finds_it_easy_again():
-    with simulated(accuracy=0) as runtime:
-        run(runtime, 60)
-        began = runtime.backend.now
-        assert 0.93 * 500 < run(runtime, 500)[0] < 500
-        assert runtime.backend.now - began < 1.02 * 500
+@pytest.mark.parametrize(("batch", "cost"), [(1, cheap), (1, sparse), (8, crowded), (32, crowded)])
+def test_useless_drafts_cost_under_2_percent_from_the_first_token(batch, cost):
+    with simulated(batch, cost=cost, accuracy=0) as runtime:
+        run(runtime, 200)
+        assert runtime.backend.now < 1.02 * 200 * cost(batch, 0)
+        assert len(runtime.backend.proposals) < 20
+        assert runtime.backend.skips < 10 or batch > 8
         assert runtime.backend.events[-6:].count("read") == 3
-        assert len(runtime._overlap.queued) == 1
+
+
+def test_a_resting_drafter_is_back_soon_after_its_drafts_begin_to_hit():
+    with simulated(accuracy=0.9) as runtime:
+        run(runtime, 40)
+        runtime.backend.accuracy = 0
+        run(runtime, 40)
+        assert 0.96 * 400 < run(runtime, 400)[0] < 400
         runtime.backend.accuracy = 0.9
-        run(runtime, 300)
+        run(runtime, 100)
         assert share_of_the_best(run(runtime, 40), 1, cheap, 0.9) > 0.85
+
+
+def test_a_new_request_is_probed_at_once():
+    with simulated(accuracy=0) as runtime:
+        run(runtime, 20)
+        runtime.release(*runtime.sequences())
+        runtime.backend.accuracy = 1
+        sequence = runtime.add([6], Sampling(), 4000)
+        run(runtime, 12)
+        assert len(sequence.tokens) > 25
 
 
 @pytest.mark.parametrize("pause", [lambda step: 50, lambda step: 50 * (step % 3 == 0)], ids=["always", "at times"])

@@ -238,9 +238,9 @@ def test_random_traffic_in_a_small_pool_is_right_and_leaks_nothing(speculation, 
     [
         (Speculation("mtp"), ["mtp", "dflash"], SpecConfig("mtp", 3, True, False, 15)),
         (Speculation("dflash", None, False, True, 0, 20), ["dflash"], SpecConfig("dflash", 7, False, True, 0, 20)),
-        (Speculation("auto"), ["mtp", "dflash", "dflash2"], SpecConfig("dflash2", 7, True, True, 15)),
-        (Speculation("auto", 5), ["mtp", "dflash"], SpecConfig("dflash", 5, True, True, 15)),
-        (Speculation("auto"), [], SpecConfig(ngram_drafts=15)),
+        (Speculation("auto"), ["mtp", "dflash", "dflash2"], SpecConfig("dflash2", 7, True, True, 15, automatic=True)),
+        (Speculation("auto", 5), ["mtp", "dflash"], SpecConfig("dflash", 5, True, True, 15, automatic=True)),
+        (Speculation("auto"), [], SpecConfig(ngram_drafts=15, automatic=True)),
         (Speculation("ngram", 7), ["mtp"], SpecConfig(ngram_drafts=7)),
     ],
 )
@@ -272,6 +272,6 @@ def test_memory_is_planned_for_the_drafter_and_its_rounds():
         closing(Runtime(drafting_artifact(), RuntimeOptions.of(**options), VOCABULARY)) as plain,
         closing(Runtime(drafting_artifact(), RuntimeOptions.of(speculation=MTP, **options), VOCABULARY)) as drafting,
     ):
-        assert (plain.drafter, plain.prefill_chunk, drafting.drafter, drafting.prefill_chunk) == (None, 4, "mtp", 8)
+        assert (plain.drafter, plain.prefill_chunk, drafting.drafter, drafting.prefill_chunk) == (None, 4, "mtp", 4)
         assert drafting.plan.weights > plain.plan.weights
         assert drafting.plan.page == 2 * plain.plan.page

@@ -62,13 +62,14 @@ def test_a_round_costs_the_same_whatever_is_accepted(ninfer_bench, spec, drafts,
         assert [cost["seconds"], cost["plain_steps"]] == pytest.approx([ROUND_SECONDS, 1.25])
         assert (cost["drafted_per_round"], cost["accepted_per_round"]) == (drafts, drafts * accuracy)
         assert cost["tokens_per_second"] == pytest.approx(batch * (1 + drafts * accuracy) / ROUND_SECONDS)
+        assert cost["speedup"] == pytest.approx((1 + drafts * accuracy) / 1.25)
         assert cost["projection"]["tokens_per_second"] == pytest.approx(batch * published / ROUND_SECONDS)
 
 
 def test_an_assumed_acceptance_is_labelled_a_projection(ninfer_bench):
     lines = [" ".join(line.split()) for line in ninfer_bench("--spec mtp", 0).splitlines()]
     assert "with mtp: 3 drafts, the proposal head" in lines
-    assert "decode after 60 tokens 5.00 4.00 1.25 3.00 0.00 200.0" in lines
+    assert "decode after 60 tokens 5.00 4.00 1.25 3.00 0.00 200.0 80.0%" in lines
     [line] = (line for line in lines if "550.0" in line)
     assert line.startswith("projection, not measured")
 
@@ -87,10 +88,10 @@ def test_the_report_keeps_its_keys(ninfer_bench):
         "/rates": rate,
         "/speculation": "memory method prefills rounds",
         "/speculation/memory": memory,
-        "/speculation/method": "adaptive copies drafter drafts min_match proposal_head",
+        "/speculation/method": "adaptive automatic copies drafter drafts min_match proposal_head",
         "/speculation/prefills": rate,
         "/speculation/rounds": "accepted_per_round batch depth drafted_per_round plain_seconds plain_steps projection "
-        "runs seconds tokens_per_second",
+        "runs seconds speedup tokens_per_second",
         "/speculation/rounds/projection": "assumed_tokens_per_round tokens_per_second",
         "/speculation/rounds/runs": "accepted drafted rounds seconds tokens",
     }

@@ -45,7 +45,7 @@ def check_drafts(backend, harness, kind, count, anchors, sampling=None):
         for index, (row, previous) in enumerate(zip(rows, [text[anchor], *drafts], strict=False)):
             scores = expected[index] + model.selector(residuals[index], previous, ids)
             if sampling:
-                scores += sampling.temperature * gumbel(sampling.seed, anchor + 1 + index, ids + 2**32)
+                scores += sampling.temperature * gumbel(sampling.seed, anchor + 1 + index, ids)
             best_left_out, worst_candidate = np.sort(expected[index])[[-CANDIDATES - 1, -CANDIDATES]]
             assert expected[index, row] >= worst_candidate - tie
             assert scores[row] >= scores[expected[index] > best_left_out + tie].max() - tie

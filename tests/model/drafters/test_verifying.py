@@ -1,4 +1,4 @@
-"""A verifying pass draws what plain decoding would, and with drawn drafts from the same distribution."""
+"""A verifying pass draws what plain decoding would, whatever the drafts are."""
 
 from functools import cache
 
@@ -6,17 +6,14 @@ import numpy as np
 import pytest
 
 from ninfer_cli.ops.batch import LAST_SAMPLED, NOT_FINITE, Sampling, drafted
-from ninfer_cli.ops.reference import sampling as reference_sampling
 from tests.golden.models import TOKEN_IDS, UNUSED_TOKEN, VOCABULARY, seeded_artifact
 from tests.model.drafters.drafting import on_every_backend, started
-from tests.model.drafters.formulas import Formulas, gumbel, softmax, uniform
-from tests.support.backends import GPU, REFERENCE
+from tests.model.drafters.formulas import Formulas, gumbel, softmax
+from tests.support.backends import REFERENCE
 
 PROMPT = TOKEN_IDS[:2]
 TEMPERATURE = 4.0
 SLOTS = 16
-CHI_SQUARED_LIMIT = 24.3
-"""For eight classes, exceeded by chance once in a thousand times."""
 
 
 def test_draws_logprobs_and_state_are_those_of_plain_decoding():
@@ -83,37 +80,29 @@ def judged_drafts(backend, seeds):
     return np.array(pairs).T
 
 
-def chi_squared(tokens, p):
-    expected, seen = len(tokens) * p[p > 0], np.bincount(tokens, minlength=len(p))[p > 0]
-    assert seen.sum() == len(tokens)
-    assert expected.min() >= 5
-    return np.sum((seen - expected) ** 2 / expected)
-
-
 @on_every_backend
-def test_a_drawn_draft_is_judged_by_the_stated_rule(backend):
-    (p, q, _), (drafts, tokens), expected = distributions(), judged_drafts(backend, SLOTS), []
-    rest = np.flatnonzero(p > q)
-    for seed, draft in enumerate(drafts):
-        kept = uniform(seed, 2, 2**33) * q[draft] < p[draft]
-        expected.append(draft if kept else rest[np.argmax(np.log((p - q)[rest]) + gumbel(seed, 2, rest))])
-    assert 3 <= np.sum(drafts == expected) <= SLOTS - 3
-    assert np.sum(tokens != expected) <= (0 if backend.fp32 else 1)
+def test_a_sampled_draft_shares_the_noise_of_the_token_that_judges_it(backend):
+    (p, q, _), pairs = distributions(), judged_drafts(backend, SLOTS)
+    for actual, chances in zip(pairs, (q, p), strict=True):
+        ids = np.flatnonzero(chances)
+        expected = [ids[np.argmax(np.log(chances[ids]) + gumbel(seed, 2, ids))] for seed in range(SLOTS)]
+        assert np.sum(actual != expected) <= (0 if backend.fp32 else 1)
+    assert 3 <= np.sum(pairs[0] == pairs[1]) <= SLOTS - 3
 
 
-@pytest.mark.parametrize(
-    ("backend", "seeds"), [(REFERENCE, 400), pytest.param(GPU, 2000, marks=pytest.mark.gpu)], ids=["reference", "gpu"]
-)
-def test_rejection_keeps_the_distribution_and_accepts_all_that_it_can(backend, seeds):
-    (p, q, _), (drafts, tokens) = distributions(), judged_drafts(backend, seeds)
-    assert chi_squared(tokens, p) <= CHI_SQUARED_LIMIT
-    assert abs(np.mean(drafts == tokens) - np.minimum(p, q).sum()) <= 3.3 * 0.5 / np.sqrt(seeds)
+@pytest.mark.parametrize("kind", ["mtp", "dflash"])
+@on_every_backend
+def test_skipped_tokens_hide_what_an_earlier_sequence_left_in_the_drafters_cache(backend, kind):
+    def logits_after(earlier, skip):
+        harness.take_in(earlier, [70])
+        harness.take_in(TOKEN_IDS, [60])
+        for start in range(60, 66):
+            harness.backend.submit([harness.forced(TOKEN_IDS, start, start + 1)])()
+            if skip and start == 60:
+                harness.backend.skip_drafter([harness.span([0] * 6, start)])
+        harness.backend.submit([harness.forced(TOKEN_IDS, 66, 67)])()
+        return harness.draft(1)[0]
 
-
-def test_drawing_from_p_after_a_rejection_fails_that_test(monkeypatch):
-    def misjudge(token, p, q, seed, position):
-        kept = uniform(seed, position, 2**33) * q[token] < p[token]
-        return token if kept else int(np.random.default_rng(seed).choice(len(p), p=p))
-
-    monkeypatch.setattr(reference_sampling, "_judge", misjudge)
-    assert chi_squared(judged_drafts(REFERENCE, 400)[1], distributions()[0]) > CHI_SQUARED_LIMIT
+    with started(backend, seeded_artifact("qwen35", drafters=[kind]), kind) as harness:
+        for skip in (True, False):
+            assert np.array_equal(logits_after([5] * 71, skip), logits_after([6] * 71, skip)) == skip

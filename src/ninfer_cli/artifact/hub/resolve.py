@@ -39,6 +39,8 @@ class Needs:
 
     sidecars: tuple[str, ...] = ()
     measure: Measure | None = None
+    optional_sidecars: tuple[str, ...] = ()
+    """These are fetched with the model, but never for one that is here already."""
 
 
 NO_NEEDS = Needs()
@@ -53,7 +55,8 @@ def resolve(
         return found
     if found.is_here(needs.sidecars):
         return found.path
-    size = found.download_bytes(needs.sidecars)
+    sidecars = needs.sidecars + (() if found.is_here() else needs.optional_sidecars)
+    size = found.download_bytes(sidecars)
     if size > LARGE_BYTES or (size and isinstance(found, ListedModel) and isinstance(found.entry, Published)):
         if isinstance(found, KeptModel) and not found.is_here():
             open_header(found).close()  # Nobody is asked to fetch what would be refused.
@@ -61,7 +64,7 @@ def resolve(
             what = "lacks a sidecar" if found.is_here() else "is not"
             command = f"ninfer download {shlex.quote(str(found.name))}"
             raise NinferError(f"{found.name} {what} in {model_folder()}; fetch its {size_text(size)} with `{command}`")
-    return found.fetch(needs.sidecars, progress)
+    return found.fetch(sidecars, progress)
 
 
 def pull(model: str, progress: Progress = silent, measure: Measure | None = None, *, force: bool = False) -> Path:

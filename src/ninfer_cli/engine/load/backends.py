@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.base.errors import NoGpuError
@@ -103,13 +103,14 @@ def gpu_factory(
                 tables[gpu] = startup_configs(options, artifact, tokens, device, partial(open_device, gpu), progress)
         if options.numerics.prefill_a4 and not any(has_fp4(device.card) for device in devices):
             log.warning("--prefill-a4 has no effect: it needs an sm_120 card, such as an RTX 5090")
-        counts = split_layers(artifact, options, devices) if len(devices) > 1 else [0]
         close = opened.pop_all().close
+    split = cache(partial(split_layers, artifact, options, devices))
 
     def make_backend(config: BackendConfig) -> Backend:
         from ninfer_cli.ops.cuda.backend import CudaBackend
         from ninfer_cli.ops.cuda.stage import StageDevice
 
+        counts = split(config.drafter) if len(devices) > 1 else [0]
         stages = [StageDevice(*each, tables.get(each[-1])) for each in zip(devices, counts, gpus, strict=True)]
         return CudaBackend(stages, config, graphs=options.cuda_graph)
 

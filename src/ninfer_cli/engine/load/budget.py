@@ -33,11 +33,14 @@ OpenFactory = Callable[[RuntimeOptions, Artifact], BackendFactory]
 
 def needs_of(options: RuntimeOptions, open_factory: OpenFactory | None = None) -> Needs:
     """Say what a start with these options asks of its model. `open_factory` stands in for this machine's GPUs."""
-    drafts = options.speculation is not None and options.speculation.kind in ("mtp", "auto")
-    sidecars = (MMPROJ,) * (options.vision is not None and options.mmproj is None) + (MTP,) * drafts
+    kind = options.speculation and options.speculation.kind
+    sidecars = (MMPROJ,) * (options.vision is not None and options.mmproj is None) + (MTP,) * (kind == "mtp")
+    needs = Needs(sidecars, optional_sidecars=(MTP,) * (kind == "auto"))
+    if kind == "auto":  # Its drafter gives way, so it must not cost the model any bits.
+        options = replace(options, speculation=None)
     if open_factory is None and (options.placement.backend == "cpu" or not installed_cuda_version()):
-        return Needs(sidecars)
-    return Needs(sidecars, partial(_budget, options, open_factory or partial(gpu_factory, progress=silent)))
+        return needs
+    return replace(needs, measure=partial(_budget, options, open_factory or partial(gpu_factory, progress=silent)))
 
 
 def _budget(

@@ -11,11 +11,13 @@ from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.memory import HOST_HEADROOM, MIB, gc_paused
 from ninfer_cli.base.progress import Progress
+from ninfer_cli.engine.load.auto_spec import with_drafts
 from ninfer_cli.engine.load.backends import BackendFactory
 from ninfer_cli.engine.load.memory import Fitter, MemoryLayout, ShortageError
 from ninfer_cli.engine.load.notices import host_shortage
 from ninfer_cli.engine.load.spare_slots import with_spare_slots
 from ninfer_cli.engine.options import RuntimeOptions
+from ninfer_cli.engine.spec.config import SpecConfig
 from ninfer_cli.gpu.device import PinError
 from ninfer_cli.ops.offload import Offload, OffloadedBytes
 
@@ -32,13 +34,24 @@ SHARE_STEPS = 4096
 def fit_model(
     artifact: Artifact, factory: BackendFactory, options: RuntimeOptions, native_context: int, tokenizer_size: int
 ) -> MemoryLayout:
+    """Place the weights and the context. What `--spec auto` and spare slots add comes afterwards."""
+    fitter = Fitter(artifact, factory, options, native_context, tokenizer_size)
+    if fitter.spec.automatic:
+        plain = fitter.with_spec(SpecConfig())
+        layout = with_drafts(plain, _place(plain))
+    else:
+        layout = _place(fitter)
+    return with_spare_slots(fitter.with_spec(layout.spec), layout)
+
+
+def _place(fitter: Fitter) -> MemoryLayout:
     """Keep all weights on the GPU if they leave room for the context, and otherwise move as few as possible."""
-    fitter, placement = Fitter(artifact, factory, options, native_context, tokenizer_size), options.placement
+    artifact, options, placement = fitter.artifact, fitter.options, fitter.options.placement
     whole = fitter.planned(fitter.chunk, options.slots or 1)
     if whole.backend.offloader is None or placement.expert_residency == "device":
         if placement.host_experts:
             log.info("--expert-residency and --expert-cache-mib have no effect: the model runs in host memory anyway")
-        return with_spare_slots(fitter, fitter.fit())
+        return fitter.fit()
     movable = whole.backend.offloader.movable
     if placement.host_experts:
         if not movable.experts:
@@ -49,7 +62,7 @@ def fit_model(
     spare = whole.plan.free - whole.plan.weights - whole.plan.state
     layouts = _fitting(fitter.fit) if spare >= 0 else []
     if layouts and layouts[0].pages >= fitter.ample:
-        return with_spare_slots(fitter, layouts[0])
+        return layouts[0]
     # Streaming is so slow that a dense model which starts with all its weights on the GPU keeps a shorter context.
     may_cross_the_link = not layouts or bool(movable.experts)
     if movable.embedding and spare + movable.embedding >= 0:

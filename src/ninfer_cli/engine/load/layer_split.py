@@ -7,7 +7,6 @@ import numpy as np
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.summary import bound_totals
 from ninfer_cli.base.memory import GIB
-from ninfer_cli.engine.load.weights import resolve_spec
 from ninfer_cli.engine.options import MAX_MERGED, RuntimeOptions
 from ninfer_cli.gpu.device import Device
 from ninfer_cli.model import read_config
@@ -22,7 +21,9 @@ GROUP = 4
 """Qwen3.5's layer pattern has this period. Whole groups even out the KV cache, and keep a split from changing."""
 
 
-def split_layers(artifact: Artifact, options: RuntimeOptions, devices: Sequence[Device]) -> Sequence[int]:
+def split_layers(
+    artifact: Artifact, options: RuntimeOptions, devices: Sequence[Device], drafter: str | None
+) -> Sequence[int]:
     """Weights, KV and state all grow with the layers, so each stage gets them in proportion to its spare memory."""
     if options.placement.stage_layers:
         return options.placement.stage_layers
@@ -32,7 +33,7 @@ def split_layers(artifact: Artifact, options: RuntimeOptions, devices: Sequence[
     embedding = _stored_bytes(artifact, "text/token_embedding")
     spare[0] -= embedding + _tower_bytes(artifact, options, devices[0])
     spare[-1] -= _stored_bytes(artifact, "text/output_head")
-    if drafter := resolve_spec(artifact, options).drafter:
+    if drafter:
         spare[-1] -= embedding + _stored_bytes(artifact, f"{drafter}/") + _stored_bytes(artifact, "proposal/")
     layers = read_config(artifact).layers
     unit = GROUP if layers % GROUP == 0 and layers >= 2 * GROUP * len(free) else 1

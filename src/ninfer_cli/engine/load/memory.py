@@ -1,6 +1,7 @@
 """Fits the context, the KV cache and the prefill chunk into the free memory."""
 
 import logging
+from copy import copy
 from dataclasses import dataclass, replace
 
 from ninfer_cli.artifact.artifact import Artifact
@@ -46,6 +47,7 @@ class Planned:
     backend: Backend
     config: BackendConfig
     plan: MemoryPlan
+    prefill_chunk: int
     tower: Tower | None = None
 
 
@@ -60,7 +62,11 @@ class MemoryLayout:
     pages: int
     host_pages: int
     snapshot_pages: int
+    prefill_chunk: int
+    spec: SpecConfig
     tower: Tower | None = None
+    spec_notice: str | None = None
+    """What `--spec auto` chose, and why."""
     fallback: "MemoryLayout | None" = None
     """A layout with a shorter context and fewer weights on the host, for when that cannot hold these."""
 
@@ -100,18 +106,26 @@ class Fitter:
         self.chunk = min(options.prefill_chunk or factory.prefill_chunk, max_pages * PAGE_TOKENS)
         """The largest prefill chunk."""
         self._host_cache_bytes = _host_cache_bytes(factory, options)
-        self._spec = resolve_spec(artifact, options)
+        self.spec = resolve_spec(artifact, options)
         self._tower_weights = read_tower(artifact) if options.vision else None
         self._plans: dict[tuple[int, int, Offload | None], Planned] = {}
 
+    def with_spec(self, spec: SpecConfig) -> "Fitter":
+        """Return a fitter that plans with these drafts, whatever the options say."""
+        other = copy(self)
+        other.spec, other._plans = spec, {}
+        return other
+
     def declared(self, chunk: int, slots: int, offload: Offload | None = None, host_experts: bool = False) -> Planned:
         """Declare the model on a new backend."""
-        numerics, drafts = self.options.numerics, self._spec.max_drafts
+        numerics, drafts = self.options.numerics, self.spec.max_drafts
         config = BackendConfig(chunk, slots, self._tokenizer_size, numerics, pages_for(self._context), drafts)
         tokens = max(chunk, slots, config.verified_tokens)
-        config = replace(config, yarn=self._yarn, pass_tokens=tokens, host_experts=host_experts)
+        config = replace(
+            config, yarn=self._yarn, pass_tokens=tokens, host_experts=host_experts, drafter=self.spec.drafter
+        )
         backend = self.factory.make_backend(config)
-        planned = Planned(backend, config, plan_model(self.artifact, backend, self._spec))
+        planned = Planned(backend, config, plan_model(self.artifact, backend, self.spec), max(chunk, slots))
         return self.placed(planned, offload) if offload else self._with_tower(planned)
 
     def planned(self, chunk: int, slots: int, offload: Offload | None = None) -> Planned:
@@ -161,9 +175,11 @@ class Fitter:
 
     def pages(self, planned: Planned, headroom: int) -> int:
         """Return how many pages fit, up to as many as could be used."""
+        return _pages_that_fit(planned.plan, headroom, self.wanted_pages(planned))
+
+    def wanted_pages(self, planned: Planned) -> int:
         slots = planned.config.slots
-        wanted = _wanted_pages(self.options, slots, self._context, planned.plan.snapshot_pages(slots))
-        return _pages_that_fit(planned.plan, headroom, wanted)
+        return _wanted_pages(self.options, slots, self._context, planned.plan.snapshot_pages(slots))
 
     def layout(self, planned: Planned, pages: int) -> MemoryLayout:
         backend, config, plan = planned.backend, planned.config, planned.plan
@@ -173,8 +189,8 @@ class Fitter:
             if self.options.host_cache_mib is None or host_bytes > left:
                 host_bytes = min(host_bytes, left // HOST_CACHE_SHARE)
         context, host_pages = min(self._context, pages * PAGE_TOKENS), host_bytes // plan.page if plan.page else 0
-        snapshot_pages = plan.snapshot_pages(config.slots)
-        return MemoryLayout(backend, config, plan, context, pages, host_pages, snapshot_pages, planned.tower)
+        sizes = context, pages, host_pages, plan.snapshot_pages(config.slots), planned.prefill_chunk
+        return MemoryLayout(backend, config, plan, *sizes, self.spec, planned.tower)
 
     def shortage(self, planned: Planned, fitting: int) -> ShortageError:
         return ShortageError(_shortage(self.factory, self.options, planned.plan, self.headroom, self.needed, fitting))

@@ -9,6 +9,7 @@ from ninfer_cli.base.memory import GIB, MIB
 from ninfer_cli.engine.load.memory import MemoryLayout, amount
 from ninfer_cli.engine.options import RuntimeOptions
 from ninfer_cli.gpu.driver import under_wsl
+from ninfer_cli.model.drafters import held_drafters
 from ninfer_cli.ops.batch import PAGE_TOKENS
 
 log = logging.getLogger("ninfer")
@@ -57,7 +58,7 @@ def announce_offload(artifact: Artifact, layout: MemoryLayout, options: RuntimeO
         return
     seconds = offloader.streaming_seconds
     cost = f"Every step copies those layers at {offloaded.streamed / seconds / 1e9:.0f} GB/s"
-    cost += f", so decode is at most {1 / seconds:.1f} tok/s without drafts (--spec auto)"
+    cost += f", so decode is at most {1 / seconds:.1f} tok/s without drafts (--spec {_drafter(artifact)})"
     log.warning("%s. %s. %s", line, cost, streaming_advice(artifact, layout))
 
 
@@ -98,6 +99,11 @@ def smaller_file(artifact: Artifact, size: int) -> str:
     names = sorted((name for name in listed if listed[name] <= size), key=lambda name: -listed[name])
     examples = " or ".join(quants[:1] + names[:1])
     return f"a file of up to {size / 1e9:.1f} GB" + (f", such as {examples}" if examples else "")
+
+
+def _drafter(artifact: Artifact) -> str:
+    """Name the drafter that takes the least memory from streamed layers."""
+    return next(iter(held_drafters(artifact)), "ngram")
 
 
 def _model_bytes(layout: MemoryLayout) -> int:

@@ -1,5 +1,7 @@
 """Adds slots to a layout out of spare memory, so that a sequence that runs alone loses nothing to them."""
 
+from dataclasses import replace
+
 from ninfer_cli.engine.load.memory import SLOT_SCRATCH_BYTES, SLOTS_SHARE, Fitter, MemoryLayout, held_bytes
 from ninfer_cli.ops.backend import MemoryPlan
 
@@ -21,12 +23,12 @@ def with_spare_slots(fitter: Fitter, layout: MemoryLayout) -> MemoryLayout:
         slots = min(slots, 1 + for_state // (gpu.state + SLOT_SCRATCH_BYTES))
         budgets.append(held + share)
     while slots > 1:
-        planned = fitter.planned(layout.config.pass_tokens, slots)
+        planned = fitter.planned(layout.prefill_chunk, slots)
         gpus = zip(_gpus(planned.plan), budgets, strict=True)
         left = [(budget - held_bytes(gpu, layout.pages), gpu.page) for gpu, budget in gpus]
         if all(size >= 0 for size, _ in left):
             pages = min([fitter.shared_pages(slots), *(layout.pages + size // page for size, page in left if page)])
-            return fitter.layout(planned, max(pages, layout.pages))
+            return replace(fitter.layout(planned, max(pages, layout.pages)), spec_notice=layout.spec_notice)
         slots = slots * 3 // 4
     return layout
 

@@ -20,3 +20,10 @@ def resolve_spec(artifact: Artifact, options: RuntimeOptions) -> SpecConfig:
     if reason := artifact.left_out.get(options.speculation.kind):
         raise NinferError(f"--spec {options.speculation.kind} has no drafter: {reason}")
     return options.speculation.resolve(held_drafters(artifact), has_proposal_head(artifact))
+
+
+def automatic_specs(artifact: Artifact, options: RuntimeOptions) -> list[SpecConfig]:
+    """List what `--spec auto` chooses from, besides no drafts. The best comes first."""
+    if options.speculation is None or not resolve_spec(artifact, options).automatic:
+        return []
+    return options.speculation.choices(held_drafters(artifact), has_proposal_head(artifact))

@@ -167,6 +167,7 @@ class Batcher:
         except Exception as error:
             self._fail(stream, error)
         else:
+            reply.sequence.repeatable |= not reply.sequence.sampling.temperature
             self._open[reply.sequence], stream.reply = (stream, reply), reply
 
     def _step(self) -> None:

@@ -89,6 +89,7 @@ class Reply:
             readout=request.readout,
             pause_after=checkpoints.pause_after,
         )
+        self.sequence.repeatable = settings.seed is not None
 
     @property
     def stop_string(self) -> str | None:

@@ -11,6 +11,7 @@ from ninfer_cli.engine.schedule.constraints import constrain, is_constrained
 from ninfer_cli.engine.schedule.scheduler import Pass, Scheduler
 from ninfer_cli.engine.schedule.sequence import Sequence
 from ninfer_cli.engine.spec.adaptive import AdaptiveDraftLength, StepShape
+from ninfer_cli.engine.spec.runner import DrafterRunner
 from ninfer_cli.ops.backend import Backend
 from ninfer_cli.ops.batch import NOT_FINITE, Batch, Logprobs
 from ninfer_cli.ops.readout import ReadoutResult
@@ -32,7 +33,7 @@ class OverlapScheduler:
     backend: Backend
     manager: SequenceManager
     scheduler: Scheduler
-    has_drafter: bool
+    drafter: DrafterRunner | None
     adaptive: AdaptiveDraftLength | None
     queued: deque[_Queued] = field(default_factory=deque)
 
@@ -52,6 +53,16 @@ class OverlapScheduler:
         for queued in self.queued:
             queued.tokens, queued.logprobs = queued.tokens().copy, queued.logprobs().copy
             queued.readouts = queued.readouts().copy
+
+    def feed_last_token(self, sequence: Sequence) -> None:
+        """Queue the step that plain decoding would have run ahead, if drafts kept a lone sequence from it.
+
+        The next turn then resumes at the same token, and so is rounded in the same way.
+        """
+        alone = self.manager.running == [sequence] and not self.queued
+        if alone and sequence.decoding and sequence.cached > sequence.given and not sequence.pause_after:
+            sequence.drafts, sequence.ngram = 0, None
+            self._queue_next()
 
     def _finish_pass(self) -> list[tuple[Sequence, int]]:
         current = self.queued[0]
@@ -83,10 +94,8 @@ class OverlapScheduler:
         logprobs = self.backend.logprobs() if wants_logprobs else list
         readouts = self.backend.readouts() if work.prefill and any(span.readout for span in work.batch) else list
         self.queued.append(_Queued(work, tokens, logprobs, readouts))
-        if self.has_drafter:
-            self.backend.draft(work.proposals)
-            for sequence in work.sampled:
-                sequence.drafts = work.proposals
+        if self.drafter:
+            self.drafter.follow(work)
         if work.prefill:
             for sequence in work.sequences:
                 self.manager.save_if_due(sequence)

@@ -57,6 +57,8 @@ class Sequence:
     """It is complete when the first token is delivered."""
     pause_after: frozenset[int] = frozenset()
     """Nothing is sampled after one of these ids until the caller has had it. The caller may empty the set."""
+    repeatable: bool = False
+    """Whether its tokens must be those of plain decoding, among other sequences too. The caller may set it."""
     slot: int = NO_SLOT
 
     matcher: Matcher | None = None

@@ -7,6 +7,8 @@ from functools import partial
 from statistics import median_low
 from typing import NamedTuple, TypeAlias
 
+from ninfer_cli.engine.spec.backoff import Backoff
+
 Clock: TypeAlias = Callable[[], float]
 
 DRAFT_LENGTHS = (0, 1, 2, 3, 5, 7, 11)
@@ -27,7 +29,9 @@ MIN_TIMINGS = 3
 CALLER_SHARE = 0.3
 """A pass is not timed if more of its time than this went by outside `step`."""
 
-PRIOR_ACCEPTANCE = 0.7
+MIN_ACCEPTANCE = 0.3
+"""While fewer first drafts than this are accepted, as at the start, only probes run: see `Backoff`."""
+PRIOR_MISSES = 0.5
 DECAY = 15 / 16
 """The factor by which acceptance counts decay at each round."""
 
@@ -59,9 +63,19 @@ class AcceptanceRates:
                 self._tried[position] += 1
                 self._passed[position] += position < accepted
 
+    @property
+    def first(self) -> float:
+        return self._passed[0] / (self._tried[0] + PRIOR_MISSES)
+
+    def fade(self) -> None:
+        """Let all rounds so far weigh as one draft."""
+        weight = max(self._tried[0], 1)
+        self._tried = [each / weight for each in self._tried]
+        self._passed = [each / weight for each in self._passed]
+
     def tokens(self) -> list[float]:
         """The tokens that a sequence can expect from a pass with 0, 1, 2... drafts."""
-        expected, survival, rate = [1.0], 1.0, PRIOR_ACCEPTANCE
+        expected, survival, rate = [1.0], 1.0, self.first
         for tried, passed in zip(self._tried, self._passed, strict=True):
             rate = (passed + rate) / (tried + 1)
             survival *= rate
@@ -77,6 +91,8 @@ class _Table:
     in_use: int = 0
     """The current draft length, which differs from `chosen` during a probe."""
     passes: int = 0
+    probes: int = 0
+    """The rounds that ran during a backoff."""
     next_review: int = 0
     last_used: Counter[int] = field(default_factory=Counter)
     runs: Counter[int] = field(default_factory=Counter)
@@ -89,13 +105,16 @@ class AdaptiveDraftLength:
     def __init__(self, most: int, clock: Clock) -> None:
         self._most = most
         self._acceptance = AcceptanceRates(most)
+        self._backoff: Backoff | None = Backoff()
         self._clock = clock
         self._tables: defaultdict[int, _Table] = defaultdict(_Table)
         self._previous: StepShape | None = None
         self._began = self._ended = 0.0
 
     def count(self, batch: int, most: int) -> int:
-        """The draft length for a batch size. A batch size must always come with the same `most`."""
+        """The most drafts to verify at a batch size. A batch size must always come with the same `most`."""
+        if self._backoff:
+            return 1
         table = self._tables[batch]
         if table.passes >= table.next_review:
             table.next_review = table.passes + REVIEW_PASSES
@@ -103,10 +122,20 @@ class AdaptiveDraftLength:
             table.last_used[table.in_use] = table.next_review
         return table.in_use
 
+    def proposals(self, batch: int, most: int) -> int:
+        """How many drafts to ask for, which during a backoff is mostly none."""
+        return int(self._backoff.probe_is_due) if self._backoff else self.count(batch, most)
+
+    def rests(self, may_probe: bool, proposed: int) -> bool:
+        """Count a plain step that was just queued, and say whether the drafter skips it."""
+        return self._backoff is not None and self._backoff.rests(may_probe, proposed)
+
+    def begin_reply(self) -> None:
+        if self._backoff:
+            self._backoff.begin_reply()
+
     def forget_acceptance(self) -> None:
-        self._acceptance = AcceptanceRates(self._most)
-        for table in self._tables.values():
-            table.chosen, table.next_review = None, 0
+        self._acceptance, self._backoff = AcceptanceRates(self._most), Backoff()
 
     def begin_step(self) -> None:
         self._began = self._clock()
@@ -115,18 +144,32 @@ class AdaptiveDraftLength:
         """`shape` is None for a prefill or an n-gram round. `outcomes` go to `AcceptanceRates.record`."""
         now = self._clock()
         seconds, outside = now - self._ended, self._began - self._ended
-        steady = shape == self._previous
+        steady, timed = shape == self._previous, outside < CALLER_SHARE * seconds
         self._previous, self._ended = shape, now
         if outcomes:
-            self._acceptance.record(outcomes)
+            self._record(outcomes, self._tables[shape.batch] if shape else None, seconds if timed else None)
         if shape is None:
             return
         table = self._tables[shape.batch]
         table.passes += 1
         if shape.verified == shape.proposed:
             table.runs[shape.verified] += 1
-            if steady and table.runs[shape.verified] > FIRST_RUNS and outside < CALLER_SHARE * seconds:
+            if steady and table.runs[shape.verified] > FIRST_RUNS and timed:
                 table.seconds[shape.verified].append(seconds)
+
+    def _record(self, outcomes: list[tuple[int, int]], table: _Table | None, seconds: float | None) -> None:
+        """Learn from a round, and begin or end a backoff."""
+        if self._backoff:
+            self._acceptance.fade()
+            tokens = 1 + sum(accepted for _, accepted in outcomes) / len(outcomes)
+            self._backoff.charge(_probe_cost(table, seconds) if table else None, tokens)
+        self._acceptance.record(outcomes)
+        if self._acceptance.first < MIN_ACCEPTANCE:
+            self._backoff = self._backoff or Backoff()
+        elif self._backoff:
+            self._backoff = None
+            for each in self._tables.values():
+                each.chosen, each.next_review = None, 0
 
     def _review(self, table: _Table, batch: int, most: int) -> int:
         measured = {count: median_low(times) for count, times in table.seconds.items() if len(times) >= MIN_TIMINGS}
@@ -144,6 +187,14 @@ class AdaptiveDraftLength:
             if table.passes - table.last_used[count] >= wait:
                 return count
         return table.chosen
+
+
+def _probe_cost(table: _Table, seconds: float | None) -> float | None:
+    """Count a probe, and return its round's cost in plain steps if that is known."""
+    table.probes += 1
+    if seconds is None or table.probes <= FIRST_RUNS or len(table.seconds[0]) < MIN_TIMINGS:
+        return None
+    return seconds / median_low(table.seconds[0])
 
 
 def _cost(measured: dict[int, float], batch: int, count: int) -> float:

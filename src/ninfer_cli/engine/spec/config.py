@@ -1,7 +1,7 @@
 """The settings of speculative decoding, and its acceptance counters."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ninfer_cli.base.errors import NinferError, check_range
 from ninfer_cli.ops.batch import MAX_DRAFTS
@@ -27,6 +27,8 @@ class SpecConfig:
     ngram_drafts: int = 0
     """The most tokens that n-gram lookup proposes; 0 turns it off."""
     min_match: int = NGRAM_MIN_MATCH
+    automatic: bool = False
+    """Whether the user left the choice to "auto", so that drafts must not change what a seed gives."""
 
     @property
     def name(self) -> str | None:
@@ -70,6 +72,12 @@ class Speculation:
             holds = ", ".join(parts) if parts else "no drafter, but --spec ngram needs none"
             raise NinferError(f"{error}; this file holds {holds}") from None
 
+    def choices(self, held: Sequence[str], has_proposal_head: bool) -> list[SpecConfig]:
+        """Resolve "auto" for each drafter in `held`, the best first, and then for n-gram drafts alone."""
+        specs = [self.resolve([kind], has_proposal_head) for kind in DRAFT_TOKENS if kind in held]
+        ngram = replace(self, proposal_head=None).resolve([], has_proposal_head)
+        return [*specs, ngram] if ngram.ngram_drafts else specs
+
     def _resolve(self, held: Sequence[str], has_proposal_head: bool) -> SpecConfig:
         kind = next((name for name in DRAFT_TOKENS if name in held), "ngram") if self.kind == "auto" else self.kind
         if kind != "ngram" and kind not in held:
@@ -80,11 +88,12 @@ class Speculation:
         check_range("ngram-draft-tokens", self.ngram_draft_tokens, int(self.kind == "ngram"), MAX_DRAFTS)
         ngram_drafts = MAX_DRAFTS if self.ngram_draft_tokens is None else self.ngram_draft_tokens
         min_match = self.ngram_min_match or NGRAM_MIN_MATCH
+        common = SpecConfig(ngram_drafts=ngram_drafts, min_match=min_match, automatic=self.kind == "auto")
         if kind == "ngram":
-            return SpecConfig(ngram_drafts=min(ngram_drafts, self.draft_tokens or ngram_drafts), min_match=min_match)
+            return replace(common, ngram_drafts=min(ngram_drafts, self.draft_tokens or ngram_drafts))
         head = has_proposal_head and self.proposal_head is not False
-        adaptive = self.adaptive or self.kind == "auto"
-        return SpecConfig(kind, self.draft_tokens or DRAFT_TOKENS[kind], head, adaptive, ngram_drafts, min_match)
+        drafts, adaptive = self.draft_tokens or DRAFT_TOKENS[kind], self.adaptive or common.automatic
+        return replace(common, drafter=kind, drafts=drafts, proposal_head=head, adaptive=adaptive)
 
 
 @dataclass

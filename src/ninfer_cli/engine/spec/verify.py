@@ -1,10 +1,9 @@
-"""Decides what a pass verifies, and how much the drafter proposes after it.
-
-No choice here may depend on the values of the drafter's drafts: that would bias rejection sampling.
-"""
+"""Decides what a pass verifies, and how much the drafter proposes after it."""
 
 from dataclasses import dataclass
+from itertools import chain
 
+from ninfer_cli.engine.schedule.admission import SequenceManager
 from ninfer_cli.engine.schedule.sequence import Sequence
 from ninfer_cli.engine.spec.adaptive import AdaptiveDraftLength
 from ninfer_cli.engine.spec.config import SpecConfig
@@ -37,19 +36,21 @@ class Round:
 class VerifyPlanner:
     spec: SpecConfig
     verified_tokens: int
-    context: int
+    manager: SequenceManager
     adaptive: AdaptiveDraftLength | None
 
     def plan(self, decoding: list[Sequence]) -> Round | None:
         """Plan a round, or None if a plain pass is better. It advances nothing, so a pass may still be unread."""
         batch = len(decoding)
-        if self._max_length(batch) < 1:
+        if self._max_length(batch) < 1 or self._withholds:
             return None
-        left = self.context - max(sequence.cached for sequence in decoding) - 1
+        left = self.manager.context - max(sequence.cached for sequence in decoding) - 1
         count = self._count(batch)
         count *= count <= left
         found = (sequence.ngram.propose(sequence.tokens) if sequence.ngram else [] for sequence in decoding)
         ngrams = [ngram if len(ngram) > count else [] for ngram in found]
+        if not any(ngrams) and not any(sequence.drafts for sequence in decoding):
+            return None
         length = self._ngram_length(ngrams, count, left) if any(ngrams) else count
         if not length:
             return None
@@ -62,8 +63,16 @@ class VerifyPlanner:
 
     def proposals(self, batch: int, end: int) -> int:
         """How many drafts to ask for after a pass of `batch` sequences that reaches `end` tokens."""
-        count = self._count(batch)
-        return count if end + count < self.context else 0
+        count = 0 if self._withholds else self._most(batch)
+        if self.adaptive and count:
+            count = self.adaptive.proposals(batch, count)
+        return count if end + count < self.manager.context else 0
+
+    def rests(self, batch: int, proposals: int) -> bool:
+        """Count a plain step that was just queued, and say whether the drafter skips it."""
+        if self._withholds:
+            return True
+        return self.adaptive is not None and self.adaptive.rests(self._most(batch) > 0, proposals)
 
     def span(self, sequence: Sequence, drafts: Drafts, length: int, proposals: int) -> Span:
         """Advance the sequence as if every draft were accepted. A draft that its grammar forbids is rejected later."""
@@ -72,11 +81,22 @@ class VerifyPlanner:
         start, pages = sequence.advance(len(tokens), proposals)
         return Span(tokens, start, sequence.slot, pages, sample=True, usable=usable, shift=sequence.shift)
 
+    @property
+    def _withholds(self) -> bool:
+        """Whether to make no drafts, for a sequence that must repeat. In a batch, drafts would change the rounding."""
+        running, waiting = self.manager.running, self.manager.waiting
+        if not self.spec.automatic or len(running) + len(waiting) < 2:
+            return False
+        return any(sequence.repeatable for sequence in chain(running, waiting))
+
     def _max_length(self, batch: int) -> int:
         return self.verified_tokens // batch - 1
 
+    def _most(self, batch: int) -> int:
+        return max(min(self.spec.drafts, self._max_length(batch)), 0)
+
     def _count(self, batch: int) -> int:
-        most = max(min(self.spec.drafts, self._max_length(batch)), 0)
+        most = self._most(batch)
         return self.adaptive.count(batch, most) if self.adaptive and most else most
 
     def _ngram_length(self, ngrams: list[list[int]], count: int, left: int) -> int:

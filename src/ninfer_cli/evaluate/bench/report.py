@@ -54,11 +54,14 @@ def _speculation(speculating: SpecReport, header: list[str]) -> list[str]:
         f"n-gram drafts of up to {method.ngram_drafts} tokens": method.ngram_drafts,
         "adaptive": method.adaptive,
     }
-    lines = ["", f"with {method.name}: {', '.join(filter(parts.get, parts))}"]
+    lines = [
+        "",
+        f"with {method.name}: {', '.join(filter(parts.get, parts))}" if method.name else "with no room for drafts",
+    ]
     if speculating.prefills:
         lines += ["", *format_table([header, *map(_row, speculating.prefills)])]
     if rounds:
-        columns = ["a whole round", "ms", "plain step, ms", "plain steps", "drafted", "accepted", "tok/s"]
+        columns = ["a whole round", "ms", "plain step, ms", "plain steps", "drafted", "accepted", "tok/s", "of plain"]
         lines += ["", *format_table([columns, *map(_round_row, rounds)])]
     projections = [
         f"projection, not measured: {_decode_name(cost.batch, cost.depth)}: {ahead.tokens_per_second:,.1f} tok/s "
@@ -72,7 +75,7 @@ def _speculation(speculating: SpecReport, header: list[str]) -> list[str]:
 def _round_row(cost: RoundCost) -> list[str]:
     figures = cost.seconds * 1e3, cost.plain_seconds * 1e3, cost.plain_steps
     cells = [f"{figure:,.2f}" for figure in (*figures, cost.drafted_per_round, cost.accepted_per_round)]
-    return [_decode_name(cost.batch, cost.depth), *cells, f"{cost.tokens_per_second:,.1f}"]
+    return [_decode_name(cost.batch, cost.depth), *cells, f"{cost.tokens_per_second:,.1f}", f"{cost.speedup:.1%}"]
 
 
 def _decode_name(batch: int, depth: int) -> str:

@@ -34,6 +34,8 @@ class RoundCost:
     accepted_per_round: float
     tokens_per_second: float
     """The total rate of all sequences, at the measured acceptance."""
+    speedup: float
+    """The rate over all runs together, so with every probe of an adaptive count, divided by that of plain steps."""
     projection: ProjectedRate | None
     runs: list[RoundsRun]
 
@@ -56,6 +58,7 @@ def measure_rounds(
         drafted_per_round=drafted,
         accepted_per_round=sum(run.accepted for run in runs) / turns,
         tokens_per_second=median(run.tokens / run.seconds for run in runs),
+        speedup=sum(run.tokens for run in runs) / batch * plain_seconds / sum(run.seconds for run in runs),
         projection=ProjectedRate(assumed, batch * assumed / seconds) if assumed else None,
         runs=runs,
     )

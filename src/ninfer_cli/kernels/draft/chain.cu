@@ -47,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
     const float score = shared.scores[number][own];
     const float exponent = (score - warp_reduce<CANDIDATES>(score, Max{})) / sample.temperature;
-    const float noise = Noise(sample.seed, anchor + number).gumbel(id + DRAFT_IDS);
+    const float noise = Noise(sample.seed, anchor + number).gumbel(id);
     const float weight = expf(exponent);
     const float total = warp_sum<CANDIDATES>(weight);
     const bool sampled = sample.temperature > 0.0f && isfinite(total);  // a drafter's NaN must not bias the sample

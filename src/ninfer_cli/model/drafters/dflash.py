@@ -86,7 +86,7 @@ class BlockAttention(SelfAttention):
         attention = rotary_attention(shape, config.decoder.eps, *norms)
         attention = replace(attention, causal=config.causal_layers[index], window=config.windows[index])
         super().__init__(draft_ops.ops, weights, hidden, attention)
-        keys = shape.kv_heads * shape.head_size
+        self.key_width = keys = shape.kv_heads * shape.head_size
         self.context = weights.matrix("context_key", keys, hidden), weights.matrix("context_value", keys, hidden)
 
     def _declare(self, attention: Attention) -> Layer:
@@ -130,7 +130,7 @@ class DFlash:
         hidden, features = config.decoder.hidden_size, len(config.target_layers)
         self._ops = ops = draft_ops.ops
         self._draft_ops = draft_ops
-        self.samples_drafts = config.selector is not None
+        self.samples_drafts = False
         self._embedding, self._head, self._mask_token = decoder.embedding, head, config.mask_token
         self._features = ops.matrix(weights.matrix("feature_projection", hidden, features * hidden))
         self._context_norm = _norm(ops, weights, config, "context_norm")
@@ -162,6 +162,11 @@ class DFlash:
             draft_ops.propose_best(batch, hidden, self._head, 0)
         else:
             draft_ops.propose_chain(batch, hidden, self._head, self._selector)
+
+    def skip(self, batch: ForwardBatch) -> None:
+        for block in self._blocks:
+            zeros = self._draft_ops.zeros(block.mixer.key_width)
+            self._draft_ops.append_context(batch, block.mixer.layer, zeros, zeros)
 
 
 def _norm(ops: Ops, weights: Weights, config: DFlashConfig, name: str) -> Norm:

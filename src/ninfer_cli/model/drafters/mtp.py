@@ -31,6 +31,7 @@ class Mtp:
         self._projection = ops.matrix(weights.matrix("input_projection", config.hidden_size, 2 * config.hidden_size))
         self._block = family.layer(ops, weights.under("layers/0"), config, attention)
         self._attention = cast(SelfAttention, self._block.mixer)
+        self._key_width = attention.kv_heads * attention.head_size
         self._final_norm = norm("final_norm")
 
     def draft(self, batch: ForwardBatch, hidden: Hidden, count: int) -> None:
@@ -45,6 +46,10 @@ class Mtp:
         for made in range(1, count):
             hidden = self._step(draft_ops.ahead(batch, made - 1, [drafted(made - 1)], following=drafted(made)), hidden)
             draft_ops.propose_best(batch, hidden, self._head, made + 1)
+
+    def skip(self, batch: ForwardBatch) -> None:
+        zeros = self._draft_ops.zeros(self._key_width)
+        self._draft_ops.append_context(batch, self._attention.layer, zeros, zeros)
 
     def _stem(self, batch: ForwardBatch, hidden: Hidden) -> Hidden:
         zeros, pairs = self._draft_ops.pair_with_next(

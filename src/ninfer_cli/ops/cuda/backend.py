@@ -74,6 +74,9 @@ class CudaBackend:
             self._snapshot_pages = reserve_snapshot_pages([stage.workspace for stage in self.stages])
         return self._memory()
 
+    def page_pieces(self) -> list[int]:
+        return [stage.workspace.page_bytes for stage in self.stages]
+
     def tower(self, weights: TowerWeights, max_tokens: int, residency: Residency = Residency.DEVICE) -> Tower:
         return CudaTower(self.stages[0].workspace, weights, max_tokens, residency)
 
@@ -117,6 +120,9 @@ class CudaBackend:
 
     def draft(self, count: int) -> None:
         self.head.draft(count)
+
+    def skip_drafter(self, batch: Batch) -> None:
+        self.head.skip_drafter(batch)
 
     def read_drafts(self, slot: int) -> list[int]:
         return self.head.read_drafts(slot)

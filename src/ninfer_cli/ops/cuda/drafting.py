@@ -98,6 +98,9 @@ class CudaDraftOps:
     def append_context(self, batch: Inputs, layer: AttentionLayer, key: Rows, value: Rows) -> None:
         layer.prepare(batch, None, key, value)
 
+    def zeros(self, width: int) -> Rows:
+        return replace(self._workspace.rows(Scratch.ZEROS, 1, width), stride=0)
+
     def convolve(self, batch: Inputs, hidden: Hidden, convolution: Convolution) -> Hidden:
         normed = self._gemms.scaled(hidden)
         hidden = replace(hidden, normed=normed, squares=None)

@@ -39,6 +39,7 @@ class OutputHead:
             self.sampler.logprobs(inputs)
             self._gemms.logits(hidden, self._matrix, 0, min(shape.tokens, LOGITS_ROWS))
             if self._drafter is not None:
+                self._drafter.skip(inputs)
                 for count in {0, _max_drafts(workspace.config, shape)}:
                     self._drafter.draft(inputs, hidden, count)
         if self._drafter is not None:
@@ -93,6 +94,13 @@ class OutputHead:
             self._stage.device.download(self._upcoming, self._stage.ops.upcoming)
             self._drafts_fetched = self._stage.device.mark()
         return self._drafts_fetched
+
+    def skip_drafter(self, batch: Batch) -> None:
+        assert self._drafter is not None
+        inputs = self._stage.staging.send(batch, PassShape.of(batch))
+        self._stage.workspace.forbid_pdl()
+        self._drafter.skip(inputs)
+        self._stage.staging.receive(NULL, 0)
 
     def read_drafts(self, slot: int) -> list[int]:
         self.fetch_drafts()()

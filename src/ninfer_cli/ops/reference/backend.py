@@ -43,7 +43,7 @@ class ReferenceBackend(ReferenceOps):
 
     @property
     def draft_ops(self) -> ReferenceDraftOps:
-        return ReferenceDraftOps(self, self._config.tokenizer_size)
+        return ReferenceDraftOps(self, self._config)
 
     def plan(self, model: Model, drafter: Drafter | None = None) -> MemoryPlan:
         self._model, self._drafter = model, drafter
@@ -55,6 +55,9 @@ class ReferenceBackend(ReferenceOps):
             page=sum(layer.page_bytes for layer in self.attention_layers),
             free=free_host_bytes(),
         )
+
+    def page_pieces(self) -> list[int]:
+        return [layer.page_bytes // 2 for layer in self.attention_layers if layer.paged for _ in ("keys", "values")]
 
     def tower(self, weights: TowerWeights, max_tokens: int, residency: Residency = Residency.DEVICE) -> Tower:
         return ReferenceTower(weights)
@@ -158,8 +161,12 @@ class ReferenceBackend(ReferenceOps):
         with np.errstate(all="ignore"):
             self._drafter.draft(inputs, hidden, count if inputs.sampled else 0)
 
+    def skip_drafter(self, batch: Batch) -> None:
+        assert self._drafter is not None
+        self._drafter.skip(Inputs(batch))
+
     def read_drafts(self, slot: int) -> list[int]:
-        return [draft.token for draft in self.samplers[slot].drafts.values()][: self._config.drafts]
+        return list(self.samplers[slot].drafts.values())[: self._config.drafts]
 
     def logits(self, batch: Batch) -> Floats:
         return self._run(Inputs(batch), slice(None))[1]

@@ -8,12 +8,13 @@ from numpy.typing import NDArray
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.ops.batch import LAST_SAMPLED, Span, drafted
+from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.drafting import SELECTOR_CANDIDATES, Selector
 from ninfer_cli.ops.protocol import Attention, Floats
 from ninfer_cli.ops.reference.attention import AttentionLayer
 from ninfer_cli.ops.reference.functions import span_rows
 from ninfer_cli.ops.reference.ops import Hidden, Inputs, Matrix, Norm, ReferenceOps, SampledSpan
-from ninfer_cli.ops.reference.sampling import Draft, best_first, sample_draft
+from ninfer_cli.ops.reference.sampling import best_first, sample_draft
 
 
 @dataclass(frozen=True)
@@ -48,12 +49,12 @@ class BlockAttentionLayer(AttentionLayer):
 
 
 class ReferenceDraftOps:
-    def __init__(self, ops: ReferenceOps, tokenizer_size: int) -> None:
-        self.ops, self._tokenizer_size = ops, tokenizer_size
+    def __init__(self, ops: ReferenceOps, config: BackendConfig) -> None:
+        self.ops, self._config = ops, config
 
     def draft_head(self, matrix: Matrix, token_ids: NDArray[np.int32] | None) -> Head:
         ids = np.arange(matrix[0].parameter.shape[0], dtype=np.int32) if token_ids is None else token_ids
-        rows = np.flatnonzero(ids < self._tokenizer_size)
+        rows = np.flatnonzero(ids < self._config.tokenizer_size)
         if not len(rows):
             raise NinferError("the proposal head scores none of the tokenizer's ids; use --full-draft-head")
         return Head(matrix, rows, ids[rows])
@@ -91,6 +92,9 @@ class ReferenceDraftOps:
         for span, at in span_rows(batch.spans):
             layer.append(span, key[at], value[at])
 
+    def zeros(self, width: int) -> Floats:
+        return np.broadcast_to(np.float32(0), (self._config.pass_tokens, width))
+
     def convolve(self, batch: Inputs, hidden: Hidden, convolution: Convolution) -> Hidden:
         (additions,) = self.ops.linear(hidden, convolution.projection)
         additions = additions.reshape(len(additions), *convolution.base.shape[:2], -1)
@@ -105,7 +109,7 @@ class ReferenceDraftOps:
     def propose_best(self, batch: Inputs, hidden: Hidden, head: Head, first: int) -> None:
         logits = self._head_logits(hidden, head)
         for sampled, number, row in self._proposed_rows(batch, hidden, first):
-            self.ops.samplers[sampled.span.slot].drafts[drafted(number)] = Draft(int(head.ids[logits[row].argmax()]))
+            self.ops.samplers[sampled.span.slot].drafts[drafted(number)] = int(head.ids[logits[row].argmax()])
 
     def propose_chain(self, batch: Inputs, hidden: Hidden, head: Head, selector: Selector) -> None:
         logits, (gates,) = self._head_logits(hidden, head), self.ops.linear(hidden, selector.projection)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,24 +21,10 @@ from ninfer_cli.ops.batch import (
 from ninfer_cli.ops.protocol import Floats
 
 UNIFORM_BITS = 23
-DRAFT_IDS = 1 << 32
-"""An offset on the ids whose uniform numbers sample a draft."""
-REJECTION_ID = 1 << 33
-
-
-class Draft(NamedTuple):
-    token: int
-    chances: tuple[NDArray[np.int32], NDArray[np.float64]] | None = None
-    """For a sampled draft, the candidates and the probability of each."""
 
 
 def sample(
-    logits: Floats,
-    counts: NDArray[np.integer],
-    sampling: Sampling,
-    position: int,
-    mask: Mask | None = None,
-    draft: Draft | None = None,
+    logits: Floats, counts: NDArray[np.integer], sampling: Sampling, position: int, mask: Mask | None = None
 ) -> int:
     """Return the token at `position`, or `NOT_FINITE`.
 
@@ -57,23 +42,15 @@ def sample(
     ahead = np.concatenate([[0], np.cumsum(weights)[:-1]])
     stays = (weights >= sampling.min_p) & (ahead < sampling.top_p * weights.sum())
     stays[0] = True
-    ids, exponents = ids[stays], exponents[stays]
-    if draft is None or draft.chances is None:
-        return int(ids[_winner(exponents, sampling.seed, position, ids)])
-    p, q = np.zeros((2, len(scores)))
-    p[ids] = weights[stays] / weights[stays].sum()
-    np.put(q, *draft.chances)
-    return _judge(draft.token, p, q, sampling.seed, position)
+    return int(ids[stays][_winner(exponents[stays], sampling.seed, position, ids[stays])])
 
 
-def sample_draft(ids: NDArray[np.int32], scores: Floats, sampling: Sampling, position: int) -> Draft:
+def sample_draft(ids: NDArray[np.int32], scores: Floats, sampling: Sampling, position: int) -> int:
     """Sample one of the candidates `ids`, using only the temperature and the seed of `sampling`."""
     if sampling.temperature == 0:
-        return Draft(int(ids[np.argmax(scores)]))
+        return int(ids[np.argmax(scores)])
     exponents = (scores.astype(np.float64) - scores.max()) / sampling.temperature
-    weights = np.exp(exponents)
-    token = ids[_winner(exponents, sampling.seed, position, ids.astype(np.int64) + DRAFT_IDS)]
-    return Draft(int(token), (ids, weights / weights.sum()))
+    return int(ids[_winner(exponents, sampling.seed, position, ids)])
 
 
 def logprobs(
@@ -105,14 +82,6 @@ def split_mix(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
 def _winner(logs: NDArray[np.float64], seed: int, position: int, ids: NDArray[np.integer]) -> int:
     """Sample an index by the Gumbel-max trick, with a probability in proportion to `exp(logs)`."""
     return int(np.argmax(logs - np.log(-np.log(uniform(seed, position, ids)))))
-
-
-def _judge(token: int, p: NDArray[np.float64], q: NDArray[np.float64], seed: int, position: int) -> int:
-    """Rejection sampling: turn a sample from q into one from p, keeping it as often as possible."""
-    ids = np.flatnonzero(p > q)
-    if uniform(seed, position, np.array([REJECTION_ID]))[0] * q[token] < p[token] or not len(ids):
-        return token
-    return int(ids[_winner(np.log(p[ids] - q[ids]), seed, position, ids)])
 
 
 def _scores(logits: Floats, counts: NDArray[np.integer], sampling: Sampling, mask: Mask | None) -> Floats:
@@ -156,7 +125,7 @@ class _History:
 
 class Sampler:
     def __init__(self, tokenizer_size: int) -> None:
-        self.drafts = {drafted(number): Draft(0) for number in range(1, MAX_DRAFTS + 1)}
+        self.drafts = {drafted(number): 0 for number in range(1, MAX_DRAFTS + 1)}
         """The slot's drafts, keyed by the input token that stands for each."""
         self._size = tokenizer_size
         self._last = 0
@@ -168,23 +137,23 @@ class Sampler:
 
     def held(self, token: int) -> int:
         """Return the id that `LAST_SAMPLED` or a `drafted` token stands for."""
-        return self._last if token == LAST_SAMPLED else self.drafts[token].token
+        return self._last if token == LAST_SAMPLED else self.drafts[token]
 
     def sample(self, logits: Floats, span: Span) -> tuple[int, Logprobs | None]:
         """Sample the token after a span's last."""
         mask, position = span.masks[0] if span.masks else None, span.start + len(span.tokens)
-        token, own = self._sample(logits, self._history, position, mask, None)
+        token, own = self._sample(logits, self._history, position, mask)
         self._keep([token], position)
         return token, own
 
     def verify(self, logits: Floats, span: Span, ids: Sequence[int]) -> tuple[list[int], list[Logprobs | None]]:
         """Sample after each of a span's tokens, which are `ids`. Returns the accepted samples, and all logprobs."""
         history, samples = deepcopy(self._history), []
-        for index, (row, following) in enumerate(zip(logits, [*span.tokens[1:], LAST_SAMPLED], strict=True)):
+        for index, row in enumerate(logits):
             if index:
                 history.add(ids[index], span.start + index)
             mask = span.masks[index] if index < len(span.masks) else None
-            samples.append(self._sample(row, history, span.start + index + 1, mask, self.drafts.get(following)))
+            samples.append(self._sample(row, history, span.start + index + 1, mask))
         accepted = 0
         while accepted < span.usable and samples[accepted][0] == ids[accepted + 1]:
             accepted += 1
@@ -193,10 +162,10 @@ class Sampler:
         return tokens, [own for _, own in samples]
 
     def _sample(
-        self, logits: Floats, history: _History, position: int, mask: Mask | None, draft: Draft | None
+        self, logits: Floats, history: _History, position: int, mask: Mask | None
     ) -> tuple[int, Logprobs | None]:
         logits = penalise_repeats(logits, history.seen, self.sampling, position)
-        token = sample(logits, history.counts, self.sampling, position, mask, draft)
+        token = sample(logits, history.counts, self.sampling, position, mask)
         if token == NOT_FINITE or self.sampling.top_logprobs is None:
             return token, None
         return token, logprobs(logits, history.counts, self.sampling, token, mask)

@@ -19,7 +19,7 @@ from ninfer_cli.ops.batch import Sampling
 from ninfer_cli.ops.config import Numerics
 from tests.emulator import EmulatedDevice
 from tests.engine.cache.disk.runtimes import answer, on_disk, toy_on_disk
-from tests.engine.toys import Toy
+from tests.engine.toys import Toy, drafting_artifact
 from tests.golden.models import CONFIGS, TOKEN_IDS, VOCABULARY, seeded_artifact
 from tests.model.drafters.drafting import on_every_backend
 from tests.support.backends import REFERENCE
@@ -78,6 +78,27 @@ def test_keys_are_those_that_the_first_release_wrote(folder, options, key):
         assert runtime._disk.folder.namespace == folder / f"ninfer-kv1-{key}"
 
 
+@pytest.mark.parametrize("earlier", [None, "mtp"])
+def test_spec_auto_keeps_to_the_drafter_that_the_entries_were_written_with(folder, earlier, caplog):
+    artifact, prompt = drafting_artifact(), TOKEN_IDS[:70]
+    with REFERENCE.runtime(artifact, **on_disk(folder), speculation=earlier and Speculation(earlier)) as runtime:
+        first = answer(runtime, prompt)
+    caplog.set_level("INFO", "ninfer")
+    with REFERENCE.runtime(artifact, **on_disk(folder), speculation=Speculation("auto")) as runtime:
+        assert runtime.drafter == earlier
+        assert answer(runtime, [*first.tokens, 3]).reused > len(prompt)
+    assert "--spec dflash2 would start it afresh" in caplog.text
+    with REFERENCE.runtime(artifact, **on_disk(folder), speculation=Speculation("auto"), kv_dtype="int8") as runtime:
+        assert runtime.drafter == "dflash2"
+
+
+@on_every_backend
+def test_the_pieces_of_a_page_are_known_before_the_start(folder, backend):
+    with backend.runtime(seeded_artifact("qwen35"), **on_disk(folder)) as runtime:
+        pieces = runtime.backend.host_page(runtime.kv_pages)
+        assert runtime.backend.page_pieces() == [piece.nbytes for piece in pieces]
+
+
 def test_every_option_is_known_to_change_the_key_or_not(folder):
     """A new option belongs in engine/cache/disk/key.py if it changes what a page or a snapshot holds."""
     known = {*KEYED, *KEYED_BY_THE_BACKEND, *NOT_KEYED, "prefix_cache", "disk"}
@@ -92,9 +113,8 @@ def test_the_processor_the_tier_the_pieces_and_the_number_of_drafts_change_the_k
         description = "another card"
 
     class Split(Toy):
-        def host_page(self, page):
-            first, rest = super().host_page(page)
-            return [first, *np.split(rest, [8])]
+        def page_pieces(self):
+            return [*super().page_pieces(), 8]
 
     namespaces = {namespace(folder, kind=kind) for kind in (Toy, Other, Split)}
     namespaces.add(namespace(folder, speculation=Speculation("mtp", ngram_draft_tokens=0)))

@@ -70,6 +70,16 @@ def prepare(path: Path) -> None:
         raise NinferError(f"cannot keep the prefix cache in {path}: {problem}; {advice}")
 
 
+def entry_counts(root: Path) -> Counter[str]:
+    """Count each key's records without reading them."""
+    counts = Counter[str]()
+    with suppress(OSError):
+        for name in filter(None, map(NAMESPACE_NAME.fullmatch, os.listdir(root))):
+            with suppress(OSError):
+                counts[name[2]] += sum(file.endswith(RECORD) for file in os.listdir(root / name[0]))
+    return +counts
+
+
 def _not_private(status: os.stat_result) -> str | None:
     if sys.platform == "win32":
         return None

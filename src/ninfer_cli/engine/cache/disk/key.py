@@ -24,11 +24,9 @@ ALWAYS_KEYED = {
 """Maps fields of `Numerics` to their names in the key. Any other is keyed only when set, so old caches still hit."""
 
 
-def disk_key(
-    artifact: Artifact, options: RuntimeOptions, layout: MemoryLayout, drafter: str | None, host_page: int
-) -> str:
-    """The backend must be started. Sizes that follow the free memory are left out."""
-    config, backend = layout.config, layout.backend
+def disk_key(artifact: Artifact, options: RuntimeOptions, layout: MemoryLayout) -> str:
+    """Sizes that follow the free memory are left out."""
+    config, backend, drafter = layout.config, layout.backend, layout.spec.drafter
     facts = {
         "layout": LAYOUT,
         "artifact": identity(artifact, [*([drafter] if drafter else []), *([VISION] if options.vision else [])]),
@@ -36,7 +34,7 @@ def disk_key(
         "tier": os.environ.get(tiers.VARIABLE) or None,
         "stages": len(options.placement.gpus),
         "stage_layers": options.placement.stage_layers,
-        "pieces": [piece.nbytes for piece in backend.host_page(host_page)],
+        "pieces": backend.page_pieces(),
         "image_pages": layout.snapshot_pages,
         "yarn": config.yarn,
         **_keyed(config.numerics),

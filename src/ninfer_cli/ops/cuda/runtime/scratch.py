@@ -67,6 +67,7 @@ class Scratch(Enum):
     DRAFT_RESIDUAL = "The residual stream that `last_accepted` selected, until the drafter is done."
     CONVOLVED = "The output of `convolve`, until its next call."
     CONVOLUTION_TAPS = "Each token's additions to a convolution's taps, from `convolve` to `add_convolved`."
+    ZEROS = "A row that nothing writes."
     DRAFT_RANKS = "The best rank in each slice of a drafter's logits."
     CANDIDATES = "The selector's candidate tokens."
     CANDIDATE_LOGITS = "The logits of CANDIDATES."

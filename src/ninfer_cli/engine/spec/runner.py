@@ -1,0 +1,48 @@
+"""Runs the drafter after each pass of the model, or lets it rest."""
+
+from dataclasses import dataclass, field, replace
+
+from ninfer_cli.engine.schedule.scheduler import Pass
+from ninfer_cli.engine.schedule.sequence import Sequence
+from ninfer_cli.engine.spec.verify import PADDING, VerifyPlanner
+from ninfer_cli.ops.backend import Backend
+from ninfer_cli.ops.batch import MAX_SKIPPED, PAGE_TOKENS
+
+
+@dataclass
+class DrafterRunner:
+    """The tokens that a resting drafter skips get zeros in its KV cache, which would else hold another sequence's."""
+
+    backend: Backend
+    planner: VerifyPlanner
+    pass_tokens: int
+    _blank_until: dict[Sequence, int] = field(default_factory=dict)
+    """For the sequences of the latest pass, if the drafter skipped it, the position at which their zeros end."""
+
+    def follow(self, work: Pass) -> None:
+        """Call this right after a pass is queued."""
+        adaptive, count = self.planner.adaptive, work.proposals
+        if adaptive and work.prefill:
+            count = 0  # To propose, MTP would run its whole layer over the prompt.
+            if work.sampled:
+                adaptive.begin_reply()
+        if work.prefill or work.round or not self.planner.rests(len(work.batch), count):
+            self.backend.draft(count)
+            self._blank_until = {}
+        else:
+            self._skip(work)
+        for sequence in work.sampled:
+            sequence.drafts = count
+
+    def _skip(self, work: Pass) -> None:
+        """Write zeros ahead, within each sequence's last page, so that most steps need no launch."""
+        share, blank, until = self.pass_tokens // len(work.batch), [], {}
+        for sequence, span in zip(work.sequences, work.batch, strict=True):
+            until[sequence] = self._blank_until.get(sequence, 0)
+            if span.start >= until[sequence]:
+                length = min(PAGE_TOKENS - span.start % PAGE_TOKENS, share, MAX_SKIPPED)
+                blank.append(replace(span, tokens=[PADDING] * length, sample=False, masks=()))
+                until[sequence] = span.start + length
+        self._blank_until = until
+        if blank:
+            self.backend.skip_drafter(blank)
