@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.golden import families
+from tests.golden import families, far_families
 from tests.golden.drafters import ANCHOR, CASES, COUNT, DRAFTERS, PEAKS
 from tests.golden.models import CONFIGS, FOLDER, MOE, MROPE_POSITIONS, TOKEN_IDS, seeded_artifact
 from tests.golden.scenes import SCENES, VISION
@@ -61,8 +61,24 @@ def regenerate_families():
     np.savez(FOLDER / f"{families.FAMILIES}.npz", **arrays)
 
 
+def regenerate_far_families():
+    arrays = {}
+    for name in far_families.CHECKPOINTS:
+        with tempfile.TemporaryDirectory() as folder, torch.inference_mode():
+            far_families.write_family(Path(folder), name)
+            model, report = AutoModelForCausalLM.from_pretrained(
+                folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+            )
+            assert not any(report.values()), report
+            arrays[name] = model(torch.tensor([families.TOKEN_IDS])).logits[0, -families.KEPT_ROWS :].numpy()
+    np.savez(FOLDER / f"{far_families.FAR_FAMILIES}.npz", **arrays)
+
+
 def main(names):
     for name in names:
+        if name == far_families.FAR_FAMILIES:
+            regenerate_far_families()
+            continue
         if name == families.FAMILIES:
             regenerate_families()
             continue
@@ -85,4 +101,4 @@ def main(names):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or [*CONFIGS, MOE, VISION, DRAFTERS, families.FAMILIES])
+    main(sys.argv[1:] or [*CONFIGS, MOE, VISION, DRAFTERS, families.FAMILIES, far_families.FAR_FAMILIES])

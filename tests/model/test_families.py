@@ -113,10 +113,10 @@ def test_requests_take_the_family_s_presets_and_syntax(toy):
 
 def test_an_unknown_checkpoint_is_refused_with_the_registered_names(ninfer, checkpoint, tmp_path):
     refusal = ninfer.fails("convert", checkpoint, tmp_path / "toy.ninfer")
-    assert re.search("the architecture 'ToyForCausalLM'; only plain Qwen3.5.*Llama.*Qwen3 models", refusal)
+    assert re.search("the architecture 'ToyForCausalLM'; only plain Qwen3.5.*Llama.*Qwen3.* models", refusal)
 
 
 def test_an_unknown_artifact_is_refused_with_the_registered_names(toy, monkeypatch):
     monkeypatch.setattr("ninfer_cli.model.families.FAMILIES", FAMILIES[:-1])
-    with pytest.raises(NinferError, match=r"\(Qwen3.5, Llama, Qwen2, Qwen3\), not \['ToyForCausalLM"):
+    with pytest.raises(NinferError, match=r"\(Qwen3.5, Llama, Qwen2, Qwen3, .*\), not \['ToyForCausalLM"):
         Engine(toy, backend="cpu")

@@ -13,9 +13,13 @@ folder, name = sys.argv.pop(1), sys.argv.pop(1)
 sys.path.insert(0, folder)
 from conversion.base import TextModel
 TextModel.get_vocab_base_pre = lambda self, tokenizer: name
+if name == "any":
+    from conversion.gemma import Gemma4Model
+    Gemma4Model.set_vocab = TextModel._set_vocab_gpt2
+    TextModel.get_vocab_base_pre = lambda self, tokenizer: "qwen2"
 runpy.run_path(folder + "/convert_hf_to_gguf.py", run_name="__main__")
 """
-"""The converter knows tokenizers by a hash, and has none for our made-up one."""
+"""The converter knows tokenizers by a hash, and has none for our made-up one. "any" passes it for a family's own."""
 
 
 def folder_in(variable):

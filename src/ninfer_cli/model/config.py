@@ -39,6 +39,7 @@ class AttentionConfig:
     """The number of rotated pairs that follow each position axis."""
     slowdowns: tuple[float, ...] = ()
     """With RoPE scaling, what each pair's frequency is divided by."""
+    window: int | None = None
 
     @classmethod
     def read(cls, fields: Fields, theta: float) -> "AttentionConfig":
@@ -57,6 +58,9 @@ class DecoderConfig:
     eps: float
     mixers: tuple[Any, ...]
     """Each layer's `AttentionConfig`, or the family's own config for another kind of mixer."""
+    embedding_scale: float = 1.0
+    soft_cap: float | None = None
+    """The bound that the logits are squeezed under."""
 
     @classmethod
     def read(cls, fields: Fields, mixers: Iterable[object], moe: MoeConfig | None = None) -> "DecoderConfig":

@@ -14,7 +14,9 @@ from ninfer_cli.base.validate import Fields
 from ninfer_cli.model.config import POSITION_AXES, AttentionConfig, DecoderConfig, MoeConfig
 from ninfer_cli.model.presets import GENERAL_PRESETS, Presets
 from ninfer_cli.ops.protocol import (
+    NO_EPILOGUE,
     Attention,
+    Epilogue,
     Expert,
     Floats,
     ForwardBatch,
@@ -47,6 +49,9 @@ class Weights:
         gate, up = self.matrix(f"{name}/gate", inner, hidden), self.matrix(f"{name}/up", inner, hidden)
         return Expert(gate, up, self.matrix(f"{name}/down", hidden, inner))
 
+    def experts(self, hidden: int, config: MoeConfig) -> list[Expert]:
+        return [self.swiglu(f"moe/experts/{id}", hidden, config.expert_size) for id in range(config.experts)]
+
     def values(self, name: str, *shape: int) -> Floats:
         """Read and decode a small parameter."""
         return np.asarray(self.artifact.parameter(f"{self.prefix}/{name}", shape).decode(), np.float32)
@@ -59,6 +64,13 @@ class Mixer(Protocol):
 
     def mix(self, batch: ForwardBatch, hidden: Hidden) -> Rows:
         """Compute the input of the output projection."""
+
+
+class Mlp(Protocol):
+    """The half of a layer that treats each token alone."""
+
+    def add(self, hidden: Hidden, norm: Norm) -> Hidden:
+        """Add its output to the residual stream, and normalise the sum."""
 
 
 class SelfAttention:
@@ -92,33 +104,46 @@ class DenseMlp:
 
 
 class MoeMlp:
-    def __init__(self, ops: Ops, weights: Weights, hidden: int, config: MoeConfig) -> None:
+    def __init__(self, ops: Ops, moe: Moe) -> None:
         self._ops = ops
-        moe = Moe(
-            router=weights.matrix("moe/router", config.experts, hidden),
-            experts=[weights.swiglu(f"moe/experts/{id}", hidden, config.expert_size) for id in range(config.experts)],
-            top_k=config.top_k,
-            shared=weights.swiglu("moe/shared", hidden, config.shared_size) if config.shared_size else None,
-            shared_score=weights.matrix("moe/shared_score", 1, hidden) if config.shared_size else None,
-        )
         self._layer = ops.moe_layer(moe)
 
     def add(self, hidden: Hidden, norm: Norm) -> Hidden:
         return self._ops.add_moe(hidden, self._layer, norm)
 
 
+def plain_mlp(ops: Ops, weights: Weights, hidden: int, config: int | MoeConfig) -> Mlp:
+    """Declare a SwiGLU MLP, or an MoE with softmax routing and perhaps a gated shared expert."""
+    if isinstance(config, int):
+        return DenseMlp(ops, weights, hidden, config)
+    moe = Moe(
+        router=weights.matrix("moe/router", config.experts, hidden),
+        experts=weights.experts(hidden, config),
+        top_k=config.top_k,
+        shared=weights.swiglu("moe/shared", hidden, config.shared_size) if config.shared_size else None,
+        shared_score=weights.matrix("moe/shared_score", 1, hidden) if config.shared_size else None,
+    )
+    return MoeMlp(ops, moe)
+
+
 class DecoderLayer:
-    """One layer's declared weights."""
+    """One layer's declared weights. Without an `mlp`, it declares the config's plain one."""
 
     def __init__(
-        self, ops: Ops, weights: Weights, config: DecoderConfig, input_norm: Norm, mixer: Mixer, mlp_norm: Norm
+        self,
+        ops: Ops,
+        weights: Weights,
+        config: DecoderConfig,
+        input_norm: Norm,
+        mixer: Mixer,
+        mlp_norm: Norm,
+        mlp: Mlp | None = None,
     ) -> None:
-        hidden, mlp = config.hidden_size, config.mlp
         self._ops = ops
         self.input_norm = input_norm
         self.mixer = mixer
         self.mlp_norm = mlp_norm
-        self.mlp = DenseMlp(ops, weights, hidden, mlp) if isinstance(mlp, int) else MoeMlp(ops, weights, hidden, mlp)
+        self.mlp = mlp or plain_mlp(ops, weights, config.hidden_size, config.mlp)
 
     def forward(self, batch: ForwardBatch, hidden: Hidden, next_norm: Norm) -> Hidden:
         """Each norm is fused into the operation before it, so a layer ends by applying the next layer's."""
@@ -165,7 +190,7 @@ class Decoder:
         self.earlier = earlier
         self.vocab_size = config.vocab_size
         self.native_context = config.native_context
-        self._ops, self._weights, self._hidden_size = ops, weights, config.hidden_size
+        self._ops, self._weights, self._config = ops, weights, config
         self._blocks = [family.layer(ops, weights.under(f"layers/{n}"), config, config.mixers[n]) for n in self.layers]
         last_norm = "final_norm" if count is None else f"layers/{self.layers.stop}/input_norm"
         self.input_norm = self._blocks[0].input_norm
@@ -174,16 +199,16 @@ class Decoder:
         self._taps: list[list[tuple[int, int]]] = [[] for _ in self._blocks]
         self.feature_width = 0
         self._first_table = None if earlier else self.embedding
-        self.head: Matrix = self._table("output_head") if count is None else None
+        self.head: Matrix = self._table("output_head", Epilogue(soft_cap=config.soft_cap)) if count is None else None
 
     @cached_property
     def embedding(self) -> Matrix:
         """A later stage declares its own embedding only if its drafter asks for it."""
-        return self._table("token_embedding")
+        return self._table("token_embedding", Epilogue(scale=self._config.embedding_scale))
 
     def tap(self, layer: int, index: int, count: int) -> None:
         """Have every pass keep the residual stream after this layer, as feature `index` of a drafter's `count`."""
-        self.feature_width = count * self._hidden_size
+        self.feature_width = count * self._config.hidden_size
         if self.earlier and layer < self.layers.start:
             self.earlier.tap(layer, index, count)
         else:
@@ -198,8 +223,9 @@ class Decoder:
                 self._ops.keep_features(hidden, index, count)
         return hidden
 
-    def _table(self, name: str) -> Matrix:
-        return self._ops.matrix(self._weights.matrix(name, self.vocab_size, self._hidden_size))
+    def _table(self, name: str, epilogue: Epilogue) -> Matrix:
+        table = self._ops.matrix(self._weights.matrix(name, self.vocab_size, self._config.hidden_size))
+        return table if epilogue == NO_EPILOGUE else self._ops.with_epilogue(table, epilogue)
 
 
 def rotary_attention(
@@ -221,4 +247,5 @@ def rotary_attention(
         query_norm=query_norm,
         key_norm=key_norm,
         eps=eps,
+        window=config.window,
     )

@@ -1,6 +1,7 @@
 """The operations that models are written against. Each has the size of one fused kernel.
 
-A model first declares its weights and layers. The backend then gives them memory, and passes run.
+A model first declares its weights and layers. The backend then gives them memory, and passes run. A backend that lacks
+an operation, or a field of one, must refuse it when it is declared.
 """
 
 from collections.abc import Sequence
@@ -36,6 +37,39 @@ class Role(Enum):
     OTHER = auto()
 
 
+class Activation(Enum):
+    """How a gated MLP joins its gate and its up."""
+
+    SILU = auto()
+    """`silu(gate) * up`."""
+    GELU = auto()
+    """`gelu(gate) * up`, with the tanh approximation."""
+
+
+class RmsNorm(NamedTuple):
+    """`factor * rms(x)`, as a part of a larger operation."""
+
+    factor: Floats
+    eps: float
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """What an operation does with the product of its matrix, in this order."""
+
+    activation: Activation = Activation.SILU
+    """Only `swiglu` has one."""
+    norm: RmsNorm | None = None
+    scale: float = 1.0
+    soft_cap: float | None = None
+    """x becomes `soft_cap * tanh(x / soft_cap)`."""
+    residual_scale: float = 1.0
+    """A factor on the residual stream, after the product has been added to it."""
+
+
+NO_EPILOGUE = Epilogue()
+
+
 @dataclass(frozen=True)
 class Attention:
     """Softmax attention with rotary positions."""
@@ -61,6 +95,9 @@ class Attention:
     """A factor on the rotated values, which YaRN sets."""
     biases: Floats | None = None
     """[heads + 2 * kv_heads, head_size]: added to the queries, keys and values before all else. None for no biases."""
+    score_scale: float | None = None
+    """The factor on the product of a query and a key. None for 1 / sqrt(head_size)."""
+    value_norm: Floats | None = None
 
 
 @dataclass(frozen=True)
@@ -80,7 +117,7 @@ class DeltaNet:
 
 
 class Expert(NamedTuple):
-    """`down (silu(gate h) * (up h))`."""
+    """A gated MLP: `down activation(gate h, up h)`."""
 
     gate: Parameter
     up: Parameter
@@ -88,8 +125,29 @@ class Expert(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Routing:
+    """How the router's logits choose and weigh experts. By default the weights are a softmax over the best logits."""
+
+    scales: Floats | None = None
+    """[experts]: a factor on each expert's final weight."""
+
+
+SOFTMAX_ROUTING = Routing()
+
+
+class MoeNorms(NamedTuple):
+    """The norms of an MoE whose routed experts are a branch of their own, beside the shared one."""
+
+    router: RmsNorm
+    experts: RmsNorm
+    """The router and the routed experts read the residual stream through these. The shared one reads it as usual."""
+    routed_output: RmsNorm
+    shared_output: RmsNorm
+
+
+@dataclass(frozen=True)
 class Moe:
-    """Each token goes through its `top_k` best experts, weighted by a softmax of their scores, and any shared one.
+    """Each token goes through its `top_k` best experts, weighted as `routing` says, and any shared one.
 
     Of equal scores the lower id is the better. A score that is NaN gives a result that is NaN.
     """
@@ -100,7 +158,12 @@ class Moe:
     top_k: int
     shared: Expert | None = None
     shared_score: Parameter | None = None
-    """[1, hidden]: the shared expert's weight is the sigmoid of this."""
+    """[1, hidden]: the shared expert's weight is the sigmoid of this. Without it, the weight is 1."""
+    activation: Activation = Activation.SILU
+    routing: Routing = SOFTMAX_ROUTING
+    norms: MoeNorms | None = None
+    epilogue: Epilogue = NO_EPILOGUE
+    """It applies to the sum of all experts."""
 
     @property
     def routers(self) -> tuple[Parameter, ...]:
@@ -122,11 +185,14 @@ class Ops(Protocol):
     def gated_matrix(self, gate: Parameter, up: Parameter, role: Role = Role.OTHER) -> Matrix:
         """Declare the pair that `swiglu` takes."""
 
+    def with_epilogue(self, matrix: Matrix, epilogue: Epilogue) -> Matrix:
+        """Declare another use of a matrix's weights. Whatever operation takes the result also applies `epilogue`."""
+
     def norm(self, factor: Floats, eps: float) -> Norm:
         """Declare `factor * rms(x)`."""
 
     def attention_layer(self, attention: Attention) -> Layer:
-        """Declare a layer with KV pages of its own."""
+        """Declare a layer with a KV cache of its own."""
 
     def delta_layer(self, delta: DeltaNet) -> Layer:
         """Declare a layer with a recurrent state for each slot."""
@@ -140,7 +206,7 @@ class Ops(Protocol):
         """Multiply the normalised residual stream by each of the matrix's parameters."""
 
     def swiglu(self, hidden: Hidden, matrix: Matrix) -> Rows:
-        """Return `silu(gate h) * (up h)`, where h is the normalised residual stream."""
+        """Return `activation(gate h, up h)`, where h is the normalised residual stream."""
 
     def add_linear(self, hidden: Hidden, rows: Rows, matrix: Matrix, norm: Norm) -> Hidden:
         """Add `matrix rows` to the residual stream, and normalise the sum. `hidden` cannot be used again."""

@@ -13,7 +13,7 @@ from ninfer_cli.engine.runtime import Runtime, RuntimeOptions
 from ninfer_cli.model.families.qwen35 import QWEN35_PRESETS
 from ninfer_cli.text.output.syntax import DEFAULT_SYNTAX
 from ninfer_cli.text.prompt.messages import from_prompt
-from tests.support import near_families
+from tests.support import far_text, near_families
 from tests.support.random_models import random_artifact
 from tests.support.scripted import ScriptedBackend
 from tests.support.tiny_model import TEMPLATE
@@ -113,6 +113,15 @@ class NearModel(Model):
         self._start(near_families.resources(family), DEFAULT_SYNTAX)
 
 
+class FarModel(Model):
+    def __init__(self, form, real=False):
+        self.form = form
+        self._start(far_text.resources(form, real), DEFAULT_SYNTAX)
+
+    def turn(self, request, thought=None, text="", calls=()):
+        return self.run(request, far_text.written(self.form, request.prompt.text, thought, text, calls))
+
+
 class Outcome:
     def __init__(self, reply, pieces):
         self.reply, self.pieces, self.reason = reply, pieces, reply.finish_reason
@@ -133,3 +142,4 @@ def model(tags="added", xml=True, stop_tokens=True, opens=True, syntax=DEFAULT_S
 
 
 near_model = cache(NearModel)
+far_model = cache(FarModel)

@@ -20,7 +20,7 @@ from ninfer_cli.text.prompt.messages import parse_conversation
 from ninfer_cli.text.tokens.segments import SegmentCache
 from ninfer_cli.text.tokens.tokenizer import Detokenizer, Tokenizer
 from tests.engine.request.scripted import WRITE, tool
-from tests.support import real_text, tiny_model
+from tests.support import far_text, real_text, tiny_model
 from tests.support.near_families import NAMED_TOKENS, written
 from tests.support.real_text import TEXTS, real_template, resources_of
 from tests.text.prompt.histories import TOOLS, calling, result, said
@@ -172,3 +172,19 @@ def test_a_call_in_llamas_tokens(vocabulary, renamed, template, script):
         parse_conversation([said("user", " a"), calling("x"), result("x", "b")]), Settings()
     ).prompt.text
     assert SegmentCache(frontend.tokenizer).encode(text) == frontend.tokenizer.encode(text)
+
+
+@pytest.mark.llama_cpp
+def test_gemmas_ids_and_a_call_in_its_tokens():
+    path = real_text.llama_cpp_models() / "ggml-vocab-gemma-4.gguf"
+    frontend = Frontend(resources_of(parse_header(path.read_bytes()).metadata).get)
+    tokenizer = frontend.tokenizer
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode()
+    texts = texts.removesuffix("\n__ggml_vocab_test__\n").split("\n__ggml_vocab_test__\n")
+    listed = [list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()]
+    assert (len(texts) > 40, list(map(tokenizer.encode, texts))) == (True, listed)
+    assert [tokenizer.decode(tokenizer.encode(text)) for text in texts + TEXTS] == texts + TEXTS
+    assert (tokenizer.start_id, tokenizer.stop_ids) == (2, {1, 50, 106})
+    script = far_text.written("gemma", "<|channel>thought\n", "Hm.", calls=[("write", FILE)])
+    for settings in GRAMMARS:
+        assert reply(frontend, script.removesuffix("<|tool_response>"), **settings) == ("Hm.", FILE)

@@ -10,7 +10,7 @@ from ninfer_cli.text.forms.llama3 import LLAMA3_SYNTAX
 from ninfer_cli.text.forms.mistral import MISTRAL_SYNTAX
 from ninfer_cli.text.output.syntax import DEFAULT_SYNTAX, Syntax
 from ninfer_cli.text.prompt.messages import from_prompt
-from tests.support import near_families
+from tests.support import far_text, near_families
 from tests.support.near_families import ARRAY_TOKENS, FAMILIES, LLAMA_TOKENS, NAMED_TOKENS
 from tests.support.tiny_model import TEMPLATE
 from tests.text.tools.turns import read
@@ -59,7 +59,7 @@ def test_the_template_in_use_decides(family, tmp_path):
 
 @pytest.mark.parametrize("form", FORMS, ids=lambda form: form.name)
 def test_each_form_reads_what_it_writes(form):
-    syntax = choose_syntax(FAMILIES.get(form.name, [CHATML])[0], (), DEFAULT_SYNTAX)
+    syntax = choose_syntax((FAMILIES | far_text.FAMILIES).get(form.name, [CHATML])[0], (), DEFAULT_SYNTAX)
     text = form.write({"name": "f", "arguments": {"s": 'a "é"\n'}}, syntax)
     assert read(text, syntax=syntax) == ("", "", [("f", {"s": 'a "é"\n'})])
 

@@ -22,7 +22,7 @@ def _is_text_projection(weight: WeightSpec) -> bool:
 
 
 def reads_residual(weight: WeightSpec) -> bool:
-    return _is_text_projection(weight) and not weight.name.endswith(OUTPUTS)
+    return _is_text_projection(weight) and (weight.input or "").endswith("_input")
 
 
 def writes_residual(weight: WeightSpec) -> bool:
@@ -43,6 +43,8 @@ def column_importance(weights: Iterable[WeightSpec], energies: Mapping[str, Floa
             with np.errstate(all="ignore"):
                 ratios = np.nan_to_num(total / np.median(total), nan=1, posinf=1)
                 current = (ratios**POWER).clip(1, MAX_IMPORTANCE).astype(np.float32)
+        elif weight.name.endswith("/output_norm"):  # After a norm, the rows' sizes say nothing of what is written.
+            return {}
         elif current is not None and reads_residual(weight):
             result[weight.name] = current
     return result

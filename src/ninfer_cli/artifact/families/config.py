@@ -112,3 +112,8 @@ def layer_types(settings: Fields, default: list[str], known: tuple[str, ...]) ->
         if kind not in known:
             raise UnsupportedError(f"the layer type {quoted(kind)}")
     return types
+
+
+def sliding_pattern(layers: int, interval: int) -> list[str]:
+    """Every layer slides, but for the last of each `interval`."""
+    return [SLIDING_ATTENTION if (layer + 1) % interval else FULL_ATTENTION for layer in range(layers)]

@@ -64,6 +64,15 @@ class FamilySchema(ABC):
     """The projections that a mixed recipe gives fewer bits."""
     scales_rope: ClassVar[bool] = False
     """Whether the family reads `rope.factors`, which are the values of a GGUF file's `rope_freqs.weight`."""
+    takes_dflash: ClassVar[bool] = True
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    """What transformers takes for keys that a checkpoint leaves out, where that differs from Llama's."""
+    own_keys: ClassVar[frozenset[str]] = frozenset()
+    """Keys of a checkpoint or of GGUF that the family reads itself. The checks that all families share skip them."""
+
+    def shared(self, settings: Fields) -> Fields:
+        """Leave out `own_keys`."""
+        return Fields({key: value for key, value in settings.items() if key not in self.own_keys})
 
     def check(self, settings: Fields) -> None:
         """Refuse a checkpoint whose settings the family's forward pass would ignore."""
@@ -107,6 +116,10 @@ class FamilySchema(ABC):
         if own.get("expert_count"):
             raise UnsupportedError(f"a mixture of experts in a {own['architecture']} model (expert_count)")
         return {"intermediate_size": own.size("feed_forward_length")}
+
+    def gguf_implied(self, own: Fields, tensors: Collection[str]) -> dict[str, Any]:
+        """Give the settings that a GGUF file shows only by the tensors that it has."""
+        return {}
 
     def gguf_order(self, role: str, config: Config) -> Reorder | None:
         """Say how GGUF permutes a matrix. `role` is the end of its binding's name, such as `attention/key`."""

@@ -107,13 +107,12 @@ def expert(name: str, module: str, hidden: int, inner: int, stack: int = 0) -> I
         yield WeightSpec(f"{name}/{role}", shape, Kind.PROJECTION, source, input)
 
 
-def router(config: Config) -> WeightSpec:
-    return whole(
-        "moe/router", "mlp.gate.weight", Kind.ROUTER, (config["num_experts"], config["hidden_size"]), "ffn_input"
-    )
+def router(config: Config, module: str = "mlp.gate") -> WeightSpec:
+    shape = config["num_experts"], config["hidden_size"]
+    return whole("moe/router", f"{module}.weight", Kind.ROUTER, shape, "ffn_input")
 
 
-def routed_experts(config: Config) -> Iterator[WeightSpec]:
+def routed_experts(config: Config, module: str = "mlp.experts") -> Iterator[WeightSpec]:
     hidden, inner, count = config["hidden_size"], config["moe_intermediate_size"], config["num_experts"]
     for id in range(count):
-        yield from expert(f"moe/experts/{id}", f"mlp.experts.{id}", hidden, inner, count)
+        yield from expert(f"moe/experts/{id}", f"{module}.{id}", hidden, inner, count)

@@ -34,8 +34,9 @@ def gguf_config(settings: Mapping[str, Any], vocab_size: int, tensors: Collectio
     layers = blocks - own.size("nextn_predict_layers", blocks - 1, least=0, default=0)
     hidden, heads = own.size("embedding_length"), own.size("attention.head_count", MAX_COUNT)
     head_size = own.size("attention.key_length", default=hidden // heads)
-    schema.check_gguf(own, tensors)
-    own.require_neutral({"attention.value_length": (head_size,)})
+    shared = schema.shared(own)
+    schema.check_gguf(shared, tensors)
+    shared.require_neutral({"attention.value_length": (head_size,)})
     common = {
         "hidden_size": hidden,
         "vocab_size": vocab_size,
@@ -44,12 +45,12 @@ def gguf_config(settings: Mapping[str, Any], vocab_size: int, tensors: Collectio
         "tie_word_embeddings": "output.weight" not in tensors,
         "rms_norm_eps": fp32(own, "attention.layer_norm_rms_epsilon"),
         "num_attention_heads": heads,
-        "num_key_value_heads": _kv_heads(own, heads),
+        "num_key_value_heads": _kv_heads(shared, heads),
         "head_dim": head_size,
         "rope_theta": fp32(own, "rope.freq_base", 10_000),
         "partial_rotary_factor": own.size("rope.dimension_count", head_size, default=head_size) / head_size,
     }
-    return artifact_config(named | common | schema.gguf_settings(own, layers))
+    return artifact_config(named | common | schema.gguf_settings(own, layers) | schema.gguf_implied(own, tensors))
 
 
 def pooling_config(settings: Mapping[str, Any], vocabulary: Vocabulary) -> dict[str, Any]:

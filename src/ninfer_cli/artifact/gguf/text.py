@@ -65,9 +65,10 @@ class Vocabulary:
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         self._own = own = {key.removeprefix(_PREFIX): metadata[key] for key in metadata if key.startswith(_PREFIX)}
-        if own.get("model") not in ("gpt2", "llama"):
+        if own.get("model") not in ("gpt2", "llama", "gemma4"):
             raise UnsupportedError(f"the tokenizer {quoted(own.get('model', 'none'))}")
         self._byte_level = own["model"] == "gpt2"
+        self._has_merges = own["model"] != "llama"
         if self._byte_level and str(own.get("pre")) not in PRE_TOKENIZERS:
             raise UnsupportedError(f"the pre-tokenizer {quoted(own.get('pre', 'default'))}")
         tokens = self._list("tokens", str)
@@ -82,11 +83,11 @@ class Vocabulary:
             twice = next(token for id, token in enumerate(self._tokens) if self._ids[token] != id)
             raise MalformedError(f"the token {quoted(twice)} appears twice")
         self._added = [id for id in range(used) if self._types[id] in (UNKNOWN, CONTROL, USER_DEFINED)]
-        usual = {} if self._byte_level else _SENTENCEPIECE_IDS
+        usual = {} if self._has_merges else _SENTENCEPIECE_IDS
         stated = {role: own.get(f"{role}_token_id", usual.get(role)) for role in (*_NAMED.values(), "eot", "eom")}
         # Some files give an id that is no token, most often for padding. llama.cpp ignores it too.
         self._special = {role: id for role, id in stated.items() if type(id) is int and 0 <= id < used}
-        self._joins = self._list("merges", str) if self._byte_level else self._list("scores", float, self.size)
+        self._joins = self._list("merges", str) if self._has_merges else self._list("scores", float, self.size)
         self._sampling = {  # Rounding undoes fp32, in which 0.95 is 0.949999988.
             name: round(value, 6)
             for key, name in _SAMPLING.items()
@@ -110,6 +111,8 @@ class Vocabulary:
 
     @property
     def _adds_bos(self) -> bool:
+        if self._own["model"] == "gemma4":  # Its first files wrongly say that it needs none.
+            return True
         return bool(self._own.get("add_bos_token", not self._byte_level or self._own["pre"] in _FROM_TIKTOKEN))
 
     def resource(self, role: str) -> bytes:
@@ -155,19 +158,9 @@ class Vocabulary:
         }
 
     def _pieces(self) -> dict[str, Any]:
-        """SentencePiece joins the neighbours that make the token of the best score, which is BPE in that order."""
-        pieces = [
-            (id, token)
-            for id, token in enumerate(self._tokens)
-            if self._types[id] == NORMAL and len(token) <= MAX_PIECE_CHARACTERS
-        ]
-        merges = [
-            (token[:cut], token[cut:])
-            for _, token in sorted(pieces, key=lambda piece: -self._joins[piece[0]])
-            for cut in range(len(token) - 1, 0, -1)
-            if token[:cut] in self._ids and token[cut:] in self._ids
-        ]
-        prefix = [{"type": "Prepend", "prepend": _WORD_START}] if self._own.get("add_space_prefix", True) else []
+        merges = self._joins if self._has_merges else self._merges_by_score()
+        padded = self._own.get("add_space_prefix", not self._has_merges)
+        prefix = [{"type": "Prepend", "prepend": _WORD_START}] if padded else []
         spaces = {"type": "Replace", "pattern": {"String": " "}, "content": _WORD_START}
         back = {"type": "Replace", "pattern": {"String": _WORD_START}, "content": " "}
         return {
@@ -175,3 +168,17 @@ class Vocabulary:
             "decoder": {"type": "Sequence", "decoders": [back, {"type": "ByteFallback"}, {"type": "Fuse"}]},
             "model": {"type": "BPE", "byte_fallback": True, "vocab": self._ids, "merges": merges},
         }
+
+    def _merges_by_score(self) -> list[tuple[str, str]]:
+        """SentencePiece joins the neighbours that make the token of the best score, which is BPE in that order."""
+        pieces = [
+            (id, token)
+            for id, token in enumerate(self._tokens)
+            if self._types[id] == NORMAL and len(token) <= MAX_PIECE_CHARACTERS
+        ]
+        return [
+            (token[:cut], token[cut:])
+            for _, token in sorted(pieces, key=lambda piece: -self._joins[piece[0]])
+            for cut in range(len(token) - 1, 0, -1)
+            if token[:cut] in self._ids and token[cut:] in self._ids
+        ]

@@ -71,7 +71,7 @@ class Binder(Bound):
     def _store_matrix(self, id: str, shape: tuple[int, ...], tensor: GgufTensor, view: View, experts: int = 1) -> str:
         """Store a view of a tensor's rows, with the scale that the file may have for the tensor or for each expert."""
         name = tensor.name.removesuffix(".weight") + ".scale"
-        if name not in self._tensors:
+        if name not in self._tensors or name in self._rows:  # Gemma 4 has weights of its own under such names.
             return self._store(id, shape, tensor.format, view)
         if tensor.format not in SCALED:
             raise UnsupportedError(f"a scale for a matrix in {tensor.format.short_name.upper()} ({quoted(name)})")

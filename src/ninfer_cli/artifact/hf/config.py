@@ -21,7 +21,8 @@ def artifact_config(checkpoint: Config) -> dict[str, Any]:
     settings = text_settings(checkpoint)
     architecture = _architecture(settings)
     schema = schema_of({"architectures": [architecture]})
-    schema.check(settings)
+    settings = Fields({**schema.defaults, **settings})
+    schema.check(schema.shared(settings))
     return {
         "architectures": [architecture],
         "model_type": schema.model_types[architecture],

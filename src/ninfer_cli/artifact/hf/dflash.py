@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ninfer_cli.artifact.families import schema_of
 from ninfer_cli.artifact.families.config import (
     MAX_COUNT,
     attention_sizes,
@@ -33,6 +34,8 @@ def dflash_config(checkpoint: Config, text: Config) -> tuple[str, dict[str, Any]
     kind = next((kind for kind in (DFLASH, DFLASH2) if name == DRAFTERS[kind]), None)
     if kind is None:
         raise UnsupportedError(f"the architecture {quoted(name)}")
+    if not (schema := schema_of(text)).takes_dflash:
+        raise UnsupportedError(f"a {schema.name} model as its target")
     # The authors' code looks for a drafter's own keys in `dflash_config`, and then at the top.
     nested = settings.nested("dflash_config")
     own = Fields(settings | {key: value for key, value in nested.items() if value is not None})

@@ -21,7 +21,11 @@ EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 WRAPPERS = re.compile(r"(model\.)?(language_model\.)*")
 """The modules around a model's own, which depend on the class that saved it. transformers 5.5.0 to 5.5.3 put the vision
 tower inside `language_model.` too, and some of them repeat that three times for the text model."""
-OTHER_COMPONENTS = {"visual": "vision", "mtp": "mtp"}
+OTHER_COMPONENTS = {
+    "mtp": "mtp",
+    **dict.fromkeys(("visual", "vision_tower", "embed_vision"), "vision"),
+    **dict.fromkeys(("audio_tower", "embed_audio"), "audio"),
+}
 """The components beside the text model, by their modules."""
 DERIVED = ".rotary_emb.inv_freq"
 """Old checkpoints store these, though they follow from the config."""

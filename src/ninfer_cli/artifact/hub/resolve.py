@@ -41,6 +41,8 @@ class Needs:
     measure: Measure | None = None
     optional_sidecars: tuple[str, ...] = ()
     """These are fetched with the model, but never for one that is here already."""
+    check: Callable[[Artifact], None] | None = None
+    """Raises if the start would refuse the model whose header it is given."""
 
 
 NO_NEEDS = Needs()
@@ -57,13 +59,15 @@ def resolve(
         return found.path
     sidecars = needs.sidecars + (() if found.is_here() else needs.optional_sidecars)
     size = found.download_bytes(sidecars)
-    if size > LARGE_BYTES or (size and isinstance(found, ListedModel) and isinstance(found.entry, Published)):
-        if isinstance(found, KeptModel) and not found.is_here():
-            open_header(found).close()  # Nobody is asked to fetch what would be refused.
-        if not (consent and consent(str(found.name), size)):
-            what = "lacks a sidecar" if found.is_here() else "is not"
-            command = f"ninfer download {shlex.quote(str(found.name))}"
-            raise NinferError(f"{found.name} {what} in {model_folder()}; fetch its {size_text(size)} with `{command}`")
+    asks = size > LARGE_BYTES or (size and isinstance(found, ListedModel) and isinstance(found.entry, Published))
+    if isinstance(found, KeptModel) and not found.is_here() and (asks or needs.check):
+        with open_header(found) as header:  # Nobody fetches or converts what would be refused.
+            if needs.check:
+                needs.check(header)
+    if asks and not (consent and consent(str(found.name), size)):
+        what = "lacks a sidecar" if found.is_here() else "is not"
+        command = f"ninfer download {shlex.quote(str(found.name))}"
+        raise NinferError(f"{found.name} {what} in {model_folder()}; fetch its {size_text(size)} with `{command}`")
     return found.fetch(sidecars, progress)
 
 

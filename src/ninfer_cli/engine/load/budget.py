@@ -1,7 +1,7 @@
 """Measures how large a model's weights may be on this GPU, so that a quant can be chosen before it is fetched."""
 
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -23,6 +23,7 @@ from ninfer_cli.gpu.driver import installed_cuda_version
 from ninfer_cli.model import read_config
 from ninfer_cli.model.drafters import held_drafters
 from ninfer_cli.ops.backend import MemoryPlan
+from ninfer_cli.ops.cuda.support import MissingKernelError
 from ninfer_cli.ops.offload import Offload
 
 SHORT_CONTEXT = 8192
@@ -40,7 +41,28 @@ def needs_of(options: RuntimeOptions, open_factory: OpenFactory | None = None) -
         options = replace(options, speculation=None)
     if open_factory is None and (options.placement.backend == "cpu" or not installed_cuda_version()):
         return needs
-    return replace(needs, measure=partial(_budget, options, open_factory or partial(gpu_factory, progress=silent)))
+    open_factory = open_factory or partial(gpu_factory, progress=silent)
+    return replace(
+        needs, measure=partial(_measure, options, open_factory), check=partial(_check, options, open_factory)
+    )
+
+
+def _check(options: RuntimeOptions, open_factory: OpenFactory, artifact: Artifact) -> None:
+    """Refuse a model that the GPU cannot run, if there is a GPU."""
+    from ninfer_cli.engine.load.kernels import missing_kernel
+
+    if refusal := missing_kernel(artifact):
+        with suppress(NoGpuError), closing(open_factory(replace(options, device_profile="off"), artifact)):
+            raise refusal
+
+
+def _measure(
+    options: RuntimeOptions, open_factory: OpenFactory, artifact: Artifact, sidecars: Mapping[str, int]
+) -> Budget | None:
+    """A model that runs only on the CPU has no budget. It may still be downloaded and inspected."""
+    with suppress(MissingKernelError):
+        return _budget(options, open_factory, artifact, sidecars)
+    return None
 
 
 def _budget(

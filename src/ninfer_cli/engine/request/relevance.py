@@ -11,7 +11,6 @@ from ninfer_cli.engine.request.frontend import Frontend, Request
 from ninfer_cli.engine.request.reply import TokenLogprob
 from ninfer_cli.engine.request.settings import Settings
 from ninfer_cli.ops.batch import Sampling
-from ninfer_cli.text.output.syntax import ANSWER_GAP
 from ninfer_cli.text.prompt.messages import Conversation
 
 SYSTEM = (
@@ -44,7 +43,7 @@ class Judge:
         )
         prompt, tokenizer = request.prompt, request.tokenizer
         if prompt.in_reasoning:  # The template cannot turn thinking off.
-            closing = tokenizer.encode(tokenizer.syntax.think_close + ANSWER_GAP)
+            closing = tokenizer.encode(tokenizer.syntax.ending)
             prompt = replace(prompt, token_ids=prompt.token_ids + closing, in_reasoning=False)
         request = replace(request, prompt=prompt, sampling=self._sampling)
         request.check_fits(self._context)

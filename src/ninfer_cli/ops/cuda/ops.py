@@ -25,10 +25,11 @@ from ninfer_cli.ops.cuda.runtime.inputs import Inputs, PassShape
 from ninfer_cli.ops.cuda.runtime.scratch import Scratch
 from ninfer_cli.ops.cuda.runtime.workspace import BF16_BYTES, Rows, Workspace
 from ninfer_cli.ops.cuda.sampling import upcoming_of
+from ninfer_cli.ops.cuda.support import require_kernels
 from ninfer_cli.ops.cuda.weights import layout
 from ninfer_cli.ops.cuda.weights.decoders import CODE_BITS
 from ninfer_cli.ops.cuda.weights.layout import Matrix
-from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Moe, Role
+from ninfer_cli.ops.protocol import Attention, DeltaNet, Epilogue, Floats, Moe, Role
 from ninfer_cli.ops.yarn import stretched
 
 LOGITS_ROWS = MEDIUM_TILE_M
@@ -67,18 +68,25 @@ class CudaOps:
     def gated_matrix(self, gate: Parameter, up: Parameter, role: Role = Role.OTHER) -> Matrix:
         return self._declare((gate, up), lambda stored: layout.pair(*stored), role)
 
+    def with_epilogue(self, matrix: Matrix, epilogue: Epilogue) -> Matrix:
+        require_kernels(epilogue)
+        return matrix
+
     def norm(self, factor: Floats, eps: float) -> Norm:
         return Norm(self.workspace.constant(factor), float(eps))
 
     def attention_layer(self, attention: Attention) -> AttentionLayer:
+        require_kernels(attention)
         attention = stretched(attention, self.workspace.config.yarn)
         return AttentionLayer(self.workspace, self.dispatcher, attention, self._numerics.kv_dtype)
 
     def delta_layer(self, delta: DeltaNet) -> DeltaLayer:
+        require_kernels(delta)
         self.delta_layers.append(DeltaLayer(self.workspace, self.dispatcher, delta, len(self.delta_layers)))
         return self.delta_layers[-1]
 
     def moe_layer(self, moe: Moe) -> MoeLayer:
+        require_kernels(moe)
         weights = MoeWeights(
             router=self.matrix(*moe.routers),
             ups=ExpertWeights.of([layout.pair(expert.gate, expert.up) for expert in moe.experts]),

@@ -46,7 +46,10 @@ class AttentionLayer:
         """Cache one span, and return its keys and values as stored."""
         key, value = self._biased(key, KEY), self._biased(value, VALUE)
         keys = self._format.stored_keys(self._prepare(span, key, self.attention.key_norm))
-        values = self._format.stored_values(self._format.transform_values(value.reshape(keys.shape)))
+        values = value.reshape(keys.shape)
+        if self.attention.value_norm is not None:
+            values = rms_norm(values, self.attention.value_norm, self.attention.eps)
+        values = self._format.stored_values(self._format.transform_values(values))
         kept = slice(None) if self.paged else slice(-self._length, None)
         index = self._cache_index(span, _indices(span)[kept])
         self.keys[index], self.values[index] = keys[kept], values[kept]
@@ -67,7 +70,8 @@ class AttentionLayer:
         for first in range(0, len(own), QUERY_BLOCK):
             block = slice(first, first + QUERY_BLOCK)
             end = own[block][-1] + 1 - oldest if attention.causal else None
-            blocks.append(_attention(query[block], keys[:end], values[:end], self._unseen(own[block], seen[:end])))
+            unseen = self._unseen(own[block], seen[:end])
+            blocks.append(_attention(attention, query[block], keys[:end], values[:end], unseen))
         return self._format.transform_values(np.concatenate(blocks)).reshape(len(own), -1)
 
     def _biased(self, rows: Floats, which: int) -> Floats:
@@ -103,11 +107,12 @@ def _indices(span: Span) -> Indices:
     return np.arange(span.start, span.start + len(span.tokens), dtype=np.int32)
 
 
-def _attention(query: Floats, keys: Floats, values: Floats, unseen: NDArray[np.bool_]) -> Floats:
+def _attention(attention: Attention, query: Floats, keys: Floats, values: Floats, unseen: NDArray[np.bool_]) -> Floats:
     """The queries and the result are [tokens, heads, size], and keys and values [context, kv_heads, size]."""
     count, (_, kv_heads, size) = len(query), keys.shape
     grouped = query.reshape(count, kv_heads, -1, size).transpose(1, 2, 0, 3)  # [kv_heads, group, tokens, size]
-    scores = grouped @ keys.transpose(1, 2, 0)[:, None] / np.float32(math.sqrt(size))
+    scores = grouped @ keys.transpose(1, 2, 0)[:, None]
+    scores /= np.float32(math.sqrt(size) if attention.score_scale is None else 1 / attention.score_scale)
     scores = np.where(unseen, np.float32(-np.inf), scores)
     weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
     attended: Floats = weights @ values.transpose(1, 0, 2)[:, None] / weights.sum(axis=-1, keepdims=True)

@@ -15,7 +15,7 @@ from ninfer_cli.ops.drafting import Drafter
 from ninfer_cli.ops.protocol import Floats
 from ninfer_cli.ops.readout import PromptLogprobs, ReadoutResult
 from ninfer_cli.ops.reference.drafting import ReferenceDraftOps
-from ninfer_cli.ops.reference.functions import FLOAT_BYTES, span_rows
+from ninfer_cli.ops.reference.functions import FLOAT_BYTES, finished, span_rows
 from ninfer_cli.ops.reference.ops import Hidden, Inputs, ReferenceOps, SampledSpan
 from ninfer_cli.ops.reference.sampling import Sampler, best_first
 from ninfer_cli.ops.reference.vision import ReferenceTower
@@ -208,15 +208,15 @@ class ReferenceBackend(ReferenceOps):
         return self._row_logits(self._model.forward(Inputs([span])).normed[len(span.tokens) - count :])
 
     def _row_logits(self, normed: Floats) -> Iterator[Floats]:
-        head = self._model.head[0].values[: self._config.tokenizer_size]
-        firsts = range(0, len(normed), self.score_rows)
-        return (row for first in firsts for row in normed[first : first + self.score_rows] @ head.T)
+        head, epilogue = self._model.head[0].values[: self._config.tokenizer_size], self._model.head.epilogue
+        blocks = (normed[first : first + self.score_rows] for first in range(0, len(normed), self.score_rows))
+        return (row for block in blocks for row in finished(epilogue, block @ head.T))
 
     def _run(self, inputs: Inputs, rows: list[int] | slice) -> tuple[Hidden, Floats]:
         """Return a pass's final residual stream, and the logits of some of its rows."""
         with np.errstate(all="ignore"):  # A NaN is reported where it is sampled.
             hidden: Hidden = self._model.forward(inputs)
-            return hidden, hidden.normed[rows] @ self._model.head[0].values.T
+            return hidden, self._model.head.product(hidden.normed[rows])
 
 
 def _score_row(logits: Floats, target: int, baseline_logits: Floats | None) -> Scores:

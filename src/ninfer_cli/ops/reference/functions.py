@@ -1,11 +1,12 @@
 """Element-wise functions and norms. None of them overflows."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from ninfer_cli.ops.batch import Batch, Span
-from ninfer_cli.ops.protocol import Floats
+from ninfer_cli.ops.protocol import Activation, Epilogue, Floats
 
 FLOAT_BYTES = 4
 MAX_HALF = 65504
@@ -23,6 +24,27 @@ def sigmoid(x: Floats) -> Floats:
 
 def silu(x: Floats) -> Floats:
     return x * sigmoid(x)
+
+
+def gelu(x: Floats) -> Floats:
+    """The tanh approximation, written with the sigmoid that equals (1 + tanh) / 2."""
+    inner = math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)
+    return x * sigmoid(inner.astype(np.float32))
+
+
+def activated(activation: Activation, gate: Floats, up: Floats) -> Floats:
+    return (gelu(gate) if activation is Activation.GELU else silu(gate)) * up
+
+
+def finished(epilogue: Epilogue, product: Floats) -> Floats:
+    """Apply the steps of an epilogue that concern one product alone."""
+    if epilogue.norm is not None:
+        product = rms_norm(product, *epilogue.norm)
+    if epilogue.scale != 1:
+        product = product * np.float32(epilogue.scale)
+    if epilogue.soft_cap is not None:
+        product = np.float32(epilogue.soft_cap) * np.tanh(product / np.float32(epilogue.soft_cap))
+    return product
 
 
 def rms_norm(x: Floats, factor: Floats, eps: float) -> Floats:

@@ -10,10 +10,10 @@ import numpy as np
 from ninfer_cli.artifact.parameter import Parameter
 from ninfer_cli.ops.batch import Batch, Span
 from ninfer_cli.ops.config import BackendConfig
-from ninfer_cli.ops.protocol import Attention, DeltaNet, Floats, Moe, Role
+from ninfer_cli.ops.protocol import NO_EPILOGUE, Attention, DeltaNet, Epilogue, Floats, Moe, Role
 from ninfer_cli.ops.reference.attention import AttentionLayer
 from ninfer_cli.ops.reference.delta import DeltaLayer
-from ninfer_cli.ops.reference.functions import FLOAT_BYTES, rms_norm, sigmoid, silu, span_rows
+from ninfer_cli.ops.reference.functions import FLOAT_BYTES, activated, finished, rms_norm, sigmoid, span_rows
 from ninfer_cli.ops.reference.moe import MoeLayer
 from ninfer_cli.ops.reference.sampling import Sampler
 from ninfer_cli.ops.yarn import stretched
@@ -29,7 +29,12 @@ class Weight:
         self.size = math.prod(parameter.shape) * FLOAT_BYTES
 
 
-Matrix = tuple[Weight, ...]
+class Matrix(tuple[Weight, ...]):
+    epilogue = NO_EPILOGUE
+
+    def product(self, rows: Floats) -> Floats:
+        """Multiply by the only weight, and apply the epilogue."""
+        return finished(self.epilogue, rows @ self[0].values.T)
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,9 @@ class Hidden:
     @classmethod
     def of(cls, residual: Floats, norm: Norm) -> "Hidden":
         return cls(residual, norm(residual))
+
+    def plus(self, branch: Floats, epilogue: Epilogue, norm: Norm) -> "Hidden":
+        return Hidden.of((self.residual + finished(epilogue, branch)) * np.float32(epilogue.residual_scale), norm)
 
 
 class SampledSpan(NamedTuple):
@@ -80,10 +88,15 @@ class ReferenceOps:
 
     def matrix(self, *parameters: Parameter, role: Role = Role.OTHER) -> Matrix:
         self._widest = max(self._widest, sum(parameter.shape[0] for parameter in parameters))
-        return tuple(self._weights.setdefault(each, Weight(each)) for each in parameters)
+        return Matrix(self._weights.setdefault(each, Weight(each)) for each in parameters)
 
     def gated_matrix(self, gate: Parameter, up: Parameter, role: Role = Role.OTHER) -> Matrix:
         return self.matrix(gate, up)
+
+    def with_epilogue(self, matrix: Matrix, epilogue: Epilogue) -> Matrix:
+        another = Matrix(matrix)
+        another.epilogue = epilogue
+        return another
 
     def norm(self, factor: Floats, eps: float) -> Norm:
         return Norm(factor, eps)
@@ -102,24 +115,24 @@ class ReferenceOps:
 
     def embed(self, batch: Inputs, table: Matrix, norm: Norm) -> Hidden:
         ids = [id for span in batch.spans for id in self.token_ids(span.slot, span.tokens)]
-        residual = table[0].values[ids]
+        residual = finished(table.epilogue, table[0].values[ids])
         for span, at in span_rows(batch.spans):
             for first, rows in span.embedded:
                 residual[at][first : first + len(rows)] = rows
         return Hidden.of(residual, norm)
 
     def linear(self, hidden: Hidden, matrix: Matrix) -> Sequence[Floats]:
-        return [hidden.normed @ weight.values.T for weight in matrix]
+        return [finished(matrix.epilogue, hidden.normed @ weight.values.T) for weight in matrix]
 
     def swiglu(self, hidden: Hidden, matrix: Matrix) -> Floats:
-        gate, up = self.linear(hidden, matrix)
-        return silu(gate) * up
+        gate, up = (hidden.normed @ weight.values.T for weight in matrix)
+        return finished(matrix.epilogue, activated(matrix.epilogue.activation, gate, up))
 
     def add_linear(self, hidden: Hidden, rows: Floats, matrix: Matrix, norm: Norm) -> Hidden:
-        return Hidden.of(hidden.residual + rows @ matrix[0].values.T, norm)
+        return hidden.plus(rows @ matrix[0].values.T, matrix.epilogue, norm)
 
     def add_moe(self, hidden: Hidden, layer: MoeLayer, norm: Norm) -> Hidden:
-        return Hidden.of(hidden.residual + layer(hidden.normed), norm)
+        return hidden.plus(layer(hidden.normed, hidden.residual), layer.moe.epilogue, norm)
 
     def attend(
         self, batch: Inputs, layer: AttentionLayer, query: Floats, key: Floats, value: Floats, gate: Floats | None
@@ -148,7 +161,7 @@ class ReferenceOps:
         self.features[index] = hidden.residual
 
     def hidden_logits(self, hidden: Hidden, head: Matrix) -> Floats:
-        return hidden.normed @ head[0].values.T
+        return head.product(hidden.normed)
 
     def token_ids(self, slot: int, tokens: Sequence[int]) -> list[int]:
         """Replace `LAST_SAMPLED` and `drafted` tokens with the ids that they stand for."""

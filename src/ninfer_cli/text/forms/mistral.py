@@ -25,7 +25,7 @@ MISTRAL_SYNTAX = Syntax(
     call_form="mistral-array",
     call_open=CALLS,
     call_close="",
-    call_separators=(CALL_ID, ARGS),
+    inner_markers=(CALL_ID, ARGS),
     turn_ends=(*DEFAULT_SYNTAX.turn_ends, "</s>"),
 )
 

@@ -62,7 +62,7 @@ class GrammarCompiler:
         return self._compile(constraints, all_arguments=False)
 
     def _compile(self, constraints: Constraints, *, all_arguments: bool) -> GrammarMatcher:
-        padded = not self._tokenizer.byte_level
+        padded = self._tokenizer.padded
         grammar = write_grammar(constraints, self._tokenizer.syntax, all_arguments=all_arguments, padded=padded)
         matcher = self._matcher(grammar, SCHEMA, _PARSER_LIMITS)
         if constraints.in_reasoning and not padded:  # What is wrong at the answer's start should show now.
@@ -82,7 +82,7 @@ class GrammarCompiler:
             matcher.fresh().close_reasoning()  # What is wrong at the answer's start should show now.
             return matcher
         matcher = self._matcher(write_given_grammar(answer), grammar.name, _GIVEN_LIMITS)
-        if self._tokenizer.byte_level:
+        if not self._tokenizer.padded:
             return matcher
         spaced = any(allows(matcher.mask(), space) for space in self.warm_up().tokenize_bytes(b" "))
         return self._matcher(write_given_grammar(answer, '" "' if spaced else '" "?'), grammar.name, _GIVEN_LIMITS)

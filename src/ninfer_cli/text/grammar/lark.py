@@ -49,8 +49,10 @@ def write_given_grammar(answer: str, before: str = '""') -> str:
 
 
 def write_given_after_reasoning(answer: str, syntax: Syntax) -> str:
-    """The answer may start with whitespace of its own, so the reasoning ends with exactly `ANSWER_GAP`."""
+    """The answer may start with whitespace of its own, so the reasoning ends with exactly its `answer_gap`."""
     close = escaped(syntax.think_close)
+    if not syntax.answer_gap:
+        return write_given_grammar(f"{answer}\nreasoning[lazy]: {_reasoning(syntax)}", "reasoning")
     other = rf".*{close}\n?[^\n]"
     if syntax.think_on_lines:
         other = rf"{_closes_without_space(close)}|.*{close}([{SPACES}--\n]|\n[^\n])"

@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ninfer_cli.text.grammar.schemas import GrammarError
-from ninfer_cli.text.output.syntax import ANSWER_GAP
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -135,7 +134,7 @@ class GrammarMatcher:
     def close_reasoning(self) -> None:
         """Go to the answer's start. Forced tokens are not matched, as they may follow half a character."""
         self._inner, self._mask = self._start.deep_copy(), None
-        self._inner.consume_tokens(self._tokenizer.encode(self._tokenizer.syntax.think_close + ANSWER_GAP))
+        self._inner.consume_tokens(self._tokenizer.encode(self._tokenizer.syntax.ending))
         self._draft_masks.clear()
         self.mask()
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-from ninfer_cli.text.output.syntax import ANSWER_GAP, ANSWER_STARTS, MENTION_MARKS, Syntax
+from ninfer_cli.text.output.syntax import ANSWER_STARTS, MENTION_MARKS, Syntax
 
 MAX_OPENING_GAP = 8
 """The most whitespace before an opening tag."""
@@ -67,7 +67,7 @@ class OutputParser:
 
     With `may_open`, an opening marker at the start of the output opens the reasoning. With `raw`, all text counts
     as answer and nothing is removed, but each kind of stop still watches only its own part. With `exact_gap`, the
-    answer starts right after the `ANSWER_GAP` that a grammar puts behind the closing marker.
+    answer starts right after the `answer_gap` that a grammar puts behind the closing marker.
     """
 
     def __init__(
@@ -141,7 +141,10 @@ class OutputParser:
         if self._gap is None:
             self.in_gap = not text.strip()
             return len(text) - len(text.lstrip())
-        _, whole, answer = (self._gap + text).partition(ANSWER_GAP)
+        if not self._syntax.answer_gap:
+            self.in_gap = False
+            return 0
+        _, whole, answer = (self._gap + text).partition(self._syntax.answer_gap)
         self._gap, self.in_gap = self._gap + text, not whole
         return len(text) - len(answer)
 

@@ -24,17 +24,21 @@ class Syntax:
     think_close: str = "</think>"
     think_on_lines: bool = True
     """Whether line breaks frame the reasoning. If not, its closing marker is never a mere mention."""
+    think_opens_line: bool = False
+    """Whether a line break follows the opening marker, even without `think_on_lines`."""
+    answer_gap: str = ANSWER_GAP
+    """What is put after a closing marker that the model did not write itself. It is empty, or `ANSWER_GAP`."""
     call_form: str = "qwen"
     """The name of one of `text.forms.FORMS`."""
     call_open: str = "<tool_call>"
     call_close: str = "</tool_call>"
     """This is empty where a call ends with its JSON."""
-    call_separators: tuple[str, ...] = ()
-    """The markers inside a call."""
+    inner_markers: tuple[str, ...] = ()
+    """The markers inside a call, and the tokens that are only a part of another marker."""
     result_open: str = "<tool_response>"
     result_close: str = "</tool_response>"
     turn_ends: tuple[str, ...] = ("<|im_end|>", "<|eot_id|>")
-    """Special tokens that stop generation, since a fine-tuned model's files often name only its base model's EOS."""
+    """Added tokens that stop generation, since a fine-tuned model's files often name only its base model's EOS."""
     budget_notice: str = (
         "\n\n Considering the limited time by the user, I have to give the solution based on the thinking directly "
         "now.\n"
@@ -43,12 +47,22 @@ class Syntax:
     @property
     def parsed_markers(self) -> tuple[str, ...]:
         """The markers that the parsers must see in the output, even if they are special tokens."""
-        return self.think_open, self.think_close, self.call_open, self.call_close, *self.call_separators
+        return self.think_open, self.think_close, self.call_open, self.call_close, *self.inner_markers
+
+    @property
+    def opening(self) -> str:
+        """The text that opens the reasoning."""
+        return self.think_open + "\n" * (self.think_on_lines or self.think_opens_line)
+
+    @property
+    def ending(self) -> str:
+        """The text that is forced to end the reasoning."""
+        return self.think_close + self.answer_gap
 
     @property
     def budget_spent(self) -> str:
         """The text that is forced to end the reasoning when the thinking budget runs out."""
-        return self.budget_notice + self.think_close + ANSWER_GAP
+        return self.budget_notice + self.ending
 
     def closing(self, message: str | None) -> str:
         """`budget_spent`, with `message` for its notice if there is one. That may end with a closing marker."""
@@ -56,7 +70,7 @@ class Syntax:
             return self.budget_spent
         notice = message.partition(DEFAULT_SYNTAX.think_close)[0].partition(self.think_close)[0]
         ends_line = notice.endswith("\n") or not self.think_on_lines
-        return notice + "\n" * (not ends_line) + self.think_close + ANSWER_GAP
+        return notice + "\n" * (not ends_line) + self.ending
 
 
 DEFAULT_SYNTAX = Syntax()

@@ -18,10 +18,16 @@ class Framing:
     """The length of what opens the assistant's next turn."""
     merges_results: bool
     """Whether consecutive tool results share a turn."""
+    question_token: int | None = None
+    """The token after `turn_token` in a user's turn. It is set if other turns do not match messages one to one."""
+    result_end: int | None = None
+    """The token that ends a tool's result."""
 
     def breakpoints(self, token_ids: list[int], roles: Sequence[str], markers: Iterable[int]) -> tuple[int, ...]:
         """`roles` has one entry for each message, and a last one for the turn that the model is about to write."""
         starts = self._turn_starts(token_ids)
+        if self.question_token is not None:
+            return _inside(token_ids, self._around_questions(token_ids, starts))
         leading = next(at for at, role in enumerate(roles) if role not in ("system", "developer"))
         # Turns are matched to messages from the end, since a template may add a system turn of its own.
         ends: dict[int, int] = {}  # By message: where the next turn starts.
@@ -37,6 +43,15 @@ class Framing:
         rewritten = roles.index("assistant", question + 1)
         marked = sorted({max(at, leading - 1) for at in markers if 0 <= at < len(roles) - 1})[-MAX_MARKERS:]
         return _inside(token_ids, [ends[at] for at in (leading - 1, rewritten - 1, len(roles) - 2, *marked)])
+
+    def _around_questions(self, token_ids: list[int], starts: list[int]) -> list[int]:
+        """The first question's start, the last one's end, and the end of the last message."""
+        questions = [
+            turn for turn, start in enumerate(starts) if token_ids[start + 1 : start + 2] == [self.question_token]
+        ]
+        places = starts[questions[0] :][:1] + starts[questions[-1] + 1 :][:1] if questions else []
+        later = range(len(token_ids) - 1, starts[-1], -1) if starts else ()
+        return places + ([next((at for at in later if token_ids[at] == self.result_end), starts[-1])] if starts else [])
 
     def _turn_starts(self, token_ids: list[int]) -> list[int]:
         starts = [-1]

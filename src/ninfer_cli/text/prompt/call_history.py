@@ -7,9 +7,13 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
+from ninfer_cli.text.output.syntax import Syntax
 from ninfer_cli.text.prompt.messages import Message
+from ninfer_cli.text.prompt.tool_text import with_result_as_text
+from ninfer_cli.text.tokens.plain_mark import PLAIN_MARK
 
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
+_TEXT_MARK = rf"{PLAIN_MARK}3:(\d+){PLAIN_MARK}"
 
 
 def wrapped(tool: dict[str, Any]) -> dict[str, Any]:
@@ -48,6 +52,37 @@ def with_single_calls(messages: list[Message]) -> list[Message]:
             turns[-1 if rank is None else rank].append(result)
         single += [one for turn in turns for one in turn]
     return single
+
+
+def with_paired_results(messages: list[Message], syntax: Syntax) -> list[Message]:
+    """Give each result the id of a call in the message before it. One for which no call is left becomes text."""
+    paired = []
+    for message, results in _exchanges(with_short_ids(messages)):
+        ranks = list(zip(_ranks(message.get("tool_calls", []), results), results, strict=True))
+        paired += [message, *(result for rank, result in ranks if rank is not None)]
+        paired += [with_result_as_text(result, syntax) for rank, result in ranks if rank is None]
+    return paired
+
+
+def with_texts_apart(messages: list[Message]) -> tuple[list[Message], list[str]]:
+    """Take the text out of each message that has calls, and mark the first call's name with that text's number."""
+    marked, texts = [], list[str]()
+    for message in messages:
+        if "tool_calls" in message and message["content"]:
+            first, *others = message["tool_calls"]
+            function = first["function"] | {
+                "name": f"{PLAIN_MARK}3:{len(texts)}{PLAIN_MARK}{first['function']['name']}"
+            }
+            texts.append(message["content"].strip())
+            message = message | {"content": "", "tool_calls": [first | {"function": function}, *others]}
+        marked.append(message)
+    return marked, texts
+
+
+def with_texts_before_calls(rendered: str, texts: list[str], syntax: Syntax) -> str:
+    """Put the texts of `with_texts_apart` where the model wrote them."""
+    opening = re.compile(rf"({re.escape(syntax.call_open)}[^<{PLAIN_MARK}]{{0,16}}){_TEXT_MARK}")
+    return re.sub(_TEXT_MARK, "", opening.sub(lambda call: texts[int(call[2])] + call[1], rendered))
 
 
 def _exchanges(messages: list[Message]) -> Iterator[tuple[Message, list[Message]]]:

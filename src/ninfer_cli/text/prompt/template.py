@@ -15,7 +15,14 @@ from ninfer_cli.base.json import parse_json
 from ninfer_cli.text.output.syntax import EFFORTS
 from ninfer_cli.text.prompt.attachments import Attachment
 from ninfer_cli.text.prompt.breakpoints import Framing
-from ninfer_cli.text.prompt.call_history import with_short_ids, with_single_calls, wrapped
+from ninfer_cli.text.prompt.call_history import (
+    with_paired_results,
+    with_short_ids,
+    with_single_calls,
+    with_texts_apart,
+    with_texts_before_calls,
+    wrapped,
+)
 from ninfer_cli.text.prompt.history import (
     CONTINUE_HERE,
     NO_ANSWER,
@@ -133,6 +140,9 @@ class ChatTemplate:
         )
         messages = self._with_tool_use(messages, plain(conversation.tools, self._tokenizer), variables)
         messages = self._in_turns(messages)
+        texts: list[str] = []
+        if any("tool_calls" in message for message in messages) and self._shows_text_after_results:
+            messages, texts = with_texts_apart(messages)
         if continues:
             messages[-1]["content"] += CONTINUE_HERE
         parted, attachments = messages, conversation.attachments
@@ -146,13 +156,14 @@ class ChatTemplate:
             if attachments and self._probe(messages, **variables):
                 raise NinferError(f"{self._program.name} takes only text here; {NO_MEDIA_ADVICE}") from None
             raise NinferError(str(error).replace(PLAIN_MARK, "")) from None
+        if texts:
+            marked = with_texts_before_calls(marked, texts, self._syntax)
         if NO_ANSWER in marked:
             marked = marked.replace(self._missing_answer, "").replace(NO_ANSWER, "")
         if continues:
             marked = marked.rpartition(CONTINUE_HERE)[0]
         elif begun is not None or (open_thinking and thinking and self.model_opens_reasoning):
-            opening = self._syntax.think_open + "\n" * self._syntax.think_on_lines
-            marked += "" if marked.rstrip().endswith(self._syntax.think_open) else opening
+            marked += "" if marked.rstrip().endswith(self._syntax.think_open) else self._syntax.opening
         in_reasoning = marked.rstrip().endswith(self._syntax.think_open)
         marked += self._tokenizer.as_plain(begun or "")
         if conversation.context is not None:
@@ -194,6 +205,7 @@ class ChatTemplate:
             messages = [with_result_as_text(message, self._syntax) for message in messages]
         if any("tool_calls" in message or message["role"] == "tool" for message in messages):
             messages = with_short_ids(messages) if self._needs_short_ids else messages
+            messages = with_paired_results(messages, self._syntax) if self._needs_paired_results else messages
             messages = with_single_calls(messages) if self._needs_single_calls else messages
         return messages
 
@@ -255,6 +267,17 @@ class ChatTemplate:
         return self._refuses([_PROBE, _REPLY | {"tool_calls": [_CALL, _CALL]}], but=_LOOP[:-1])
 
     @cached_property
+    def _needs_paired_results(self) -> bool:
+        unasked = _LOOP[-1] | {"content": PLAIN_MARK}
+        return self._shows_results and self._shows_calls and not self._shows(_PROBE, _REPLY, unasked)
+
+    @cached_property
+    def _shows_text_after_results(self) -> bool:
+        """Gemma 4's template does, and then ends the turn that the model is to go on with."""
+        shown = self._probe([_PROBE, _LOOP[1] | {"content": PLAIN_MARK}, _LOOP[2]])
+        return self._syntax.call_open in shown and 0 <= shown.rfind(_RESULT["content"]) < shown.find(PLAIN_MARK)
+
+    @cached_property
     def _needs_answers(self) -> bool:
         """Whether questions must alternate with answers in text, whatever calls and results stand between them."""
         return self._refuses([*_LOOP, _PROBE], but=[*_LOOP, _REPLY, _PROBE])
@@ -306,8 +329,20 @@ class ChatTemplate:
         if not opener or opener[0] not in self._tokenizer.added_tokens:
             return Framing(None, len(opener), merges_results=False)
         spelling = self._tokenizer.decode(opener[:1])
+        if (question := self._question_token(spelling)) is not None:
+            result_end = self._tokenizer.token_id(self._syntax.result_close)
+            return Framing(opener[0], len(opener), False, question, result_end)
         one, two = (self._probe([_PROBE, _REPLY, *[_RESULT] * results]).count(spelling) for results in (1, 2))
         return Framing(opener[0], len(opener), merges_results=one == two)
+
+    def _question_token(self, turn_start: str) -> int | None:
+        """The token after a user's `turn_start`, if a call and its result do not add one turn each."""
+        asked, looped = self._probe([_PROBE]), self._probe(_LOOP)
+        before, _, _ = asked.rpartition(_PROBE["content"])
+        regular = looped.count(turn_start) == asked.count(turn_start) + 2
+        if regular or turn_start not in before or not (self._shows_calls and self._shows_results):
+            return None
+        return next(iter(self._tokenizer.encode(before[before.rindex(turn_start) :])[1:]), None)
 
 
 def _nearest_effort(wanted: str, accepted: list[str]) -> str:

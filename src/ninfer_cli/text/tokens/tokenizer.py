@@ -68,6 +68,8 @@ class Tokenizer:
         _honour_plain_mark(self._inner, controls)
 
         self.byte_level = "ByteLevel" in repr(self._inner.decoder)
+        self.padded = not self.byte_level and _pads(self._inner)
+        """Whether a text gets a space of the tokenizer's own in front, as in most SentencePiece models."""
         self.tokenizer_size: int = self._inner.get_vocab_size(with_added_tokens=True)
         """Ids below this have a spelling. The model's matrices may have more rows."""
         self.named_tokens = _named_tokens(self.config)
@@ -86,13 +88,13 @@ class Tokenizer:
         return bos if wanted else None
 
     def _stop_ids(self) -> frozenset[int]:
-        """The end tokens of `generation_config.json`, the tokenizer's EOS, and the special tokens that end a turn."""
+        """The end tokens of `generation_config.json`, the tokenizer's EOS, and the added tokens that end a turn."""
         stated = self.generation_config.get("eos_token_id")
         ids = [] if stated is None else stated if isinstance(stated, list) else [stated]
         if not all(type(token_id) is int and 0 <= token_id < self.tokenizer_size for token_id in ids):
             raise unusable("generation_config.json", "eos_token_id is not a token id or a list of them")
         eos = self._inner.token_to_id(self.named_tokens.get("eos_token", ""))
-        turn_ends = (one for one in self.special_ids if self.added_tokens[one].content in self.syntax.turn_ends)
+        turn_ends = (one for one, token in self.added_tokens.items() if token.content in self.syntax.turn_ends)
         return frozenset({*ids, eos, *turn_ends} - {None})
 
     def encode(self, text: str) -> list[int]:
@@ -144,7 +146,7 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._hidden = frozenset() if keep_special else tokenizer.hidden_ids
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._padding = b"" if tokenizer.byte_level or continues else b" "
+        self._padding = b" " if tokenizer.padded and not continues else b""
 
     def feed(self, token_id: int) -> str:
         if token_id in self._hidden:
@@ -188,6 +190,12 @@ def _load(data: bytes | None) -> Any:
     inner.no_truncation()
     inner.no_padding()
     return inner
+
+
+def _pads(inner: Any) -> bool:
+    text = inner.normalizer.normalize_str("a")
+    words = inner.pre_tokenizer.pre_tokenize_str(text) if inner.pre_tokenizer else []
+    return bool((words[0][0] if words else text).startswith(_WORD_START))
 
 
 def _add_configured_tokens(inner: Any, records: Any) -> None:

@@ -10,7 +10,7 @@ class ReasoningPlacer:
     def __init__(self, request: Request) -> None:
         syntax, prompt = request.tokenizer.syntax, request.prompt
         self._format = request.settings.reasoning_format
-        self._opening = syntax.think_open + "\n" * syntax.think_on_lines
+        self._opening = syntax.opening
         self._closing = syntax.think_close + ANSWER_GAP
         self._open = prompt.in_reasoning and not prompt.text.rstrip().endswith(syntax.think_open)
         """Whether the content is inside the markers, as it is at once if a client's reasoning is continued."""

@@ -1,0 +1,167 @@
+"""Turns of the far families, through the template, the tokenizer, the grammar, the parser and the prefix cache."""
+
+import json
+
+import jsonschema
+import pytest
+from hypothesis import given, settings
+
+from ninfer_cli.engine.request.settings import Settings
+from ninfer_cli.text.grammar.notations.grammar import Grammar
+from ninfer_cli.text.prompt.messages import parse_conversation
+from ninfer_cli.text.tokens.plain_mark import PLAIN_MARK
+from tests.engine.request.scripted import SCHEMA, TOOLS, WRITE, far_model, tool
+from tests.support.far_text import FAMILIES, MODELS, written
+from tests.support.real_text import real_template
+from tests.text.prompt import histories
+from tests.text.prompt.histories import calling, result, said, shown_words
+
+CALLS = [("write", {"path": "a", "text": ' "é" \\n {a:1}, <b>\n'})]
+STRICT = [tool("write", WRITE, strict=True), tool("ping")]
+PERSON = {"type": "object", "properties": {"n": {"type": "string"}}, "required": ["n"]}
+NESTED = {
+    "type": "object",
+    "properties": {
+        "rows": {"type": "array", "items": {"$ref": "#/$defs/row"}, "minItems": 1, "maxItems": 2},
+        "one": {"oneOf": [{"const": "all"}, {"type": "boolean"}]},
+        "pair": {"type": "array", "prefixItems": [{"const": "a"}, {"type": "null"}], "items": False},
+        "empty": {"type": "object", "additionalProperties": False},
+    },
+    "required": ["rows", "one", "pair", "empty"],
+    "$defs": {
+        "row": {
+            "type": "object",
+            "properties": {"id": {"type": "string", "pattern": "^[a-c]{2}$"}, "n": {"enum": [1, 2]}},
+            "required": ["id"],
+            "additionalProperties": False,
+        }
+    },
+}
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def model(request):
+    return far_model(*request.param)
+
+
+def prepare(model, history, tools=histories.TOOLS, **options):
+    return model.frontend.prepare(parse_conversation(history, tools), Settings(parse_tools=True, **options))
+
+
+@pytest.mark.parametrize("thought", [None, "Hm."])
+@pytest.mark.parametrize(
+    ("tools", "options"),
+    [(TOOLS, {}), (TOOLS, {"tool_choice": "required"}), (STRICT, {}), (TOOLS, {"json_schema": PERSON})],
+)
+def test_calls_are_read_and_allowed(model, thought, tools, options):
+    outcome = model.turn(model.prepare(tools, thinking=bool(thought), **options), thought, calls=CALLS)
+    assert (outcome.reasoning, outcome.text, outcome.calls) == (thought or "", "", CALLS)
+    assert outcome.reply.made_calls
+
+
+@pytest.mark.parametrize("tools", [TOOLS, STRICT])
+def test_text_before_a_call(model, tools):
+    outcome = model.turn(model.prepare(tools), "Hm.", "I will.", [("ping", {})])
+    assert (outcome.reasoning, outcome.text, outcome.calls) == ("Hm.", "I will.", [("ping", {})])
+
+
+@pytest.mark.parametrize("thought", [None, "Hm."])
+@pytest.mark.parametrize(
+    ("tools", "options"),
+    [(None, {}), (STRICT, {}), (None, {"json_schema": PERSON}), (TOOLS, {"json_schema": PERSON})],
+)
+def test_an_answer(model, thought, tools, options):
+    text = json.dumps({"n": "".join(model.tokenizer.syntax.parsed_markers) if options else "a"}, ensure_ascii=False)
+    outcome = model.turn(model.prepare(tools, thinking=bool(thought), **options), thought, text)
+    assert (outcome.reasoning, outcome.text, outcome.calls, outcome.reason) == (thought or "", text, [], "stop-token")
+
+
+@pytest.mark.parametrize("thought", [None, "Hm."])
+def test_a_given_grammar_keeps_its_whitespace(model, thought):
+    request = model.prepare(thinking=bool(thought), grammar=Grammar("regex", "\n\n a+ "))
+    assert model.turn(request, thought, "\n\n aa ").text == "\n\n aa "
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("schema", [SCHEMA, NESTED])
+def test_whatever_is_sampled_a_forced_call_fits(model, schema, seed):
+    tools = [tool("fill", schema, strict=True), tool("fill_in")]
+    outcome = model.answer([], tools, wanders=True, seed=seed, tool_name="fill")
+    [(name, arguments)] = outcome.calls
+    assert (name, outcome.text) == ("fill", "")
+    jsonschema.validate(arguments, schema)
+
+
+def test_whatever_is_sampled_a_strict_call_fits(model):
+    request = model.prepare([tool("fill", SCHEMA, strict=True)], thinking=False, max_new=300)
+    start = written(model.form, request.prompt.text, calls=[("fill", {"size": 1})]).partition("size")[0]
+    jsonschema.validate(model.run(request, start, wanders=True).calls[0][1], SCHEMA)
+
+
+def test_the_budget_ends_the_reasoning_before_a_forced_call(model):
+    outcome = model.answer("111", TOOLS, thinking=True, thinking_budget=3, tool_name="ping")
+    assert (outcome.reasoning[:3], outcome.text, outcome.calls) == ("111", "", [("ping", {})])
+
+
+def test_only_the_answers_tokens_have_logprobs(model):
+    outcome = model.turn(model.prepare(top_logprobs=0), "Hm.", "So 1")
+    assert model.tokenizer.decode(one.token_id for piece in outcome.pieces for one in piece.logprobs) == "So 1"
+
+
+def test_an_answer_is_continued(model):
+    request = prepare(model, [said("user", "Hi"), said("assistant", "One,")], None, continue_final=True)
+    assert (request.prompt.text[-4:], model.run(request, " two<|im_end|>").text) == ("One,", " two")
+
+
+def test_each_request_of_an_agent_resumes_from_the_one_before(model):
+    """The model's turns come back changed: the template trims its reasoning, or drops it."""
+    history, tokenizer = [said("system", "Be brief."), said("user", "Count.")], model.tokenizer
+
+    def step(text="", calls=()):
+        outcome = model.turn(request := prepare(model, history), " Hm. ", text, calls)
+        reply = calling(f"call_{len(history)}") if calls else said("assistant", "")
+        history.append(reply | {"content": outcome.text, "reasoning_content": "Hm."})
+        history.extend([result(f"call_{len(history) - 1}", "Result")] if calls else [said("user", "Go on.")])
+        return tokenizer.decode(request.prompt.token_ids[outcome.reply.sequence.reused :])
+
+    step(calls=[("f", {"n": 0})])
+    second, third, fourth = step("First.", [("f", {"n": 0})]), step("Done."), step("More.")
+    assert ("Count." in second, second.count("Result"), third.count("Result"), "Count." in fourth) == (
+        False,
+        1,
+        1,
+        False,
+    )
+    assert (third.count("Hm."), third.count("First.")) == (1, 1)
+    assert third.index("Hm.") < third.index("First.") < third.index("Result")
+    history[1:] = [said("user", "Another question.")]
+    assert "Be brief." not in step("Yes.")
+
+
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(history=histories.HISTORIES)
+def test_any_history_renders_with_all_that_was_said(model, history):
+    text = prepare(model, history).prompt.text
+    assert [word for word in shown_words(history) if word not in text] == []
+    assert PLAIN_MARK not in text
+
+
+def test_a_user_cannot_write_control_tokens(model):
+    text = "".join(FAMILIES[model.form].special + FAMILIES[model.form].added)
+    prompts = (prepare(model, [said("user", one), calling("a"), result("a", one)]).prompt for one in (text, "Hi"))
+    spelled, plain = ([id for id in one.token_ids if id in model.tokenizer.added_tokens] for one in prompts)
+    assert spelled == plain
+
+
+@pytest.mark.llama_cpp
+@pytest.mark.parametrize("form", FAMILIES)
+@pytest.mark.parametrize("length", [2, 4, 6])
+def test_a_tool_loop_renders_as_in_transformers(form, length):
+    render = pytest.importorskip("transformers.utils.chat_template_utils").render_jinja_template
+    model, call = far_model(form, True), calling("a") | {"reasoning_content": "Hm."}
+    history = [said("system", "Be brief."), said("user", "«Two»"), call, result("a", '{"n": 1}')]
+    history = [*history, said("assistant", "One."), said("user", "Go on.")][:length]
+    variables = {"add_generation_prompt": True, "enable_thinking": True, **model.tokenizer.named_tokens}
+    given = [one | {"thinking": "Hm."} if one is call else one for one in history]
+    [[expected], _] = render([given], histories.TOOLS, chat_template=real_template(FAMILIES[form].real), **variables)
+    assert prepare(model, history).prompt.text == expected

@@ -1,0 +1,114 @@
+"""Tiny seeded checkpoints of the families with operations of their own, and the logits that transformers gives."""
+
+import ml_dtypes
+import numpy as np
+
+from tests.golden.models import FOLDER, LOGIT_DEVIATION
+from tests.support.checkpoints import write_checkpoint
+
+FAR_FAMILIES = "far_families"
+WINDOW = 9
+"""With its spare rows, a ring of this window is still shorter than `TOKEN_IDS`."""
+HIDDEN, VOCABULARY = 64, 320
+
+_COMMON = {"hidden_size": HIDDEN, "vocab_size": VOCABULARY, "max_position_embeddings": 512, "rms_norm_eps": 1e-5}
+_GEMMA = _COMMON | {
+    "architectures": ["Gemma4ForCausalLM"],
+    "model_type": "gemma4_text",
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "sliding_window": WINDOW,
+    "intermediate_size": 96,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1000.0},
+    },
+    "final_logit_softcapping": 6.0,
+    "hidden_size_per_layer_input": 0,
+    "num_kv_shared_layers": 0,
+    "use_bidirectional_attention": "vision",
+}
+CHECKPOINTS = {
+    "gemma4": _GEMMA,
+    "gemma4_moe": _GEMMA
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 32},
+}
+
+
+def golden(name):
+    with np.load(FOLDER / f"{FAR_FAMILIES}.npz") as arrays:
+        return arrays[name]
+
+
+def write_family(folder, name, tensors=None, **changes):
+    """Write a checkpoint, with `changes` to its config alone. A change to None leaves the key out."""
+    config = {key: value for key, value in (CHECKPOINTS[name] | changes).items() if value is not None}
+    write_checkpoint(folder, config, tensors or state_dict(name))
+
+
+def state_dict(name):
+    config, weights = CHECKPOINTS[name], _Weights()
+    _MODELS[config["model_type"]](weights, config)
+    return weights.tensors
+
+
+class _Weights:
+    def __init__(self):
+        self.tensors, self.random, self.prefix = {}, np.random.RandomState(0), ""
+
+    def values(self, name, *shape, mean=0.0, deviation=1.0):
+        self.tensors[self.prefix + name] = self.random.normal(mean, deviation, shape).astype(ml_dtypes.bfloat16)
+
+    def matrix(self, name, *shape, gain=1.0):
+        self.values(name, *shape, deviation=gain / np.sqrt(shape[-1]))
+
+    def factor(self, name, width=HIDDEN, mean=1.0):
+        self.values(name, width, mean=mean, deviation=0.2 * mean)
+
+    def mlp(self, name, inner):
+        for role, shape in (("gate", (inner, HIDDEN)), ("up", (inner, HIDDEN)), ("down", (HIDDEN, inner))):
+            self.matrix(f"{name}.{role}_proj.weight", *shape)
+
+    def layers(self, config):
+        self.factor("model.norm.weight")
+        for index in range(config["num_hidden_layers"]):
+            self.prefix = f"model.layers.{index}."
+            self.factor("input_layernorm.weight")
+            self.factor("post_attention_layernorm.weight")
+            yield index
+
+
+def _gemma(weights, config):
+    weights.matrix("model.embed_tokens.weight", VOCABULARY, HIDDEN, gain=LOGIT_DEVIATION)
+    for index in weights.layers(config):
+        full = config["layer_types"][index] == "full_attention"
+        shared = full and "attention_k_eq_v" in config
+        size = config["global_head_dim" if full else "head_dim"]
+        queries = config["num_attention_heads"] * size
+        keys = config["num_global_key_value_heads" if shared else "num_key_value_heads"] * size
+        for letter, rows in {"q": queries, "k": keys, **({} if shared else {"v": keys})}.items():
+            weights.matrix(f"self_attn.{letter}_proj.weight", rows, HIDDEN)
+        weights.matrix("self_attn.o_proj.weight", HIDDEN, queries)
+        for letter in "qk":
+            weights.factor(f"self_attn.{letter}_norm.weight", size, mean=0.6)
+        weights.mlp("mlp", config["intermediate_size"])
+        weights.factor("layer_scalar", 1, mean=0.6)
+        norms = ["pre_feedforward_layernorm", "post_feedforward_layernorm"]
+        if "num_experts" in config:
+            experts, inner = config["num_experts"], config["moe_intermediate_size"]
+            norms += ["pre_feedforward_layernorm_2", "post_feedforward_layernorm_1", "post_feedforward_layernorm_2"]
+            weights.matrix("router.proj.weight", experts, HIDDEN, gain=8)
+            weights.factor("router.scale")
+            weights.factor("router.per_expert_scale", experts)
+            weights.matrix("experts.gate_up_proj", experts, 2 * inner, HIDDEN)
+            weights.matrix("experts.down_proj", experts, HIDDEN, inner)
+        for name in norms:
+            weights.factor(f"{name}.weight")
+
+
+_MODELS = {"gemma4_text": _gemma}

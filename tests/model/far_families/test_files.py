@@ -1,0 +1,134 @@
+"""The far families give transformers' logits from a checkpoint and from GGUF, or are refused by name."""
+
+import json
+
+import numpy as np
+import pytest
+
+from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.base.errors import NinferError
+from tests.golden.families import KEPT_ROWS, TOKEN_IDS
+from tests.golden.far_families import CHECKPOINTS, VOCABULARY, golden, state_dict, write_family
+from tests.support import llama_cpp
+from tests.support.backends import REFERENCE, Driver
+from tests.support.far_gguf import write_gguf
+
+each_family = pytest.mark.parametrize("name", CHECKPOINTS)
+
+
+@pytest.fixture
+def converted(ninfer, tmp_path):
+    def convert(name, recipe="bf16", **changes):
+        write_family(tmp_path / "source", name, **changes)
+        ninfer.succeeds("convert", tmp_path / "source", tmp_path / "model.ninfer", "--recipe", recipe)
+        return tmp_path / "model.ninfer"
+
+    return convert
+
+
+def logits_of(path, **options):
+    """The first pass is longer than a sliding layer's ring."""
+    with Artifact.open(path) as artifact, REFERENCE.runtime(artifact, prefill_chunk=64, **options) as runtime:
+        return Driver(runtime).logits(TOKEN_IDS, [53, 13, 1, 1, 1, 1])[-KEPT_ROWS:]
+
+
+def assert_golden(path, name):
+    REFERENCE.assert_logits(logits_of(path), golden(name))
+
+
+@each_family
+def test_a_checkpoint(converted, name):
+    assert_golden(converted(name), name)
+
+
+@each_family
+def test_a_gguf_file_and_its_conversion(ninfer, tmp_path, name):
+    assert_golden(write_gguf(tmp_path / "model.gguf", name), name)
+    ninfer.succeeds("convert", tmp_path / "model.gguf")
+    assert_golden(tmp_path / "model.ninfer", name)
+
+
+@pytest.mark.llama_cpp
+@each_family
+def test_through_llama_cpps_converter(tmp_path, name):
+    write_family(tmp_path / "source", name)
+    tokenizer = json.loads((path := tmp_path / "source" / "tokenizer.json").read_text())
+    last = tokenizer["added_tokens"][-1]  # Gemma's converter cuts off the rows that have no token.
+    tokenizer["added_tokens"] += [last | {"id": id, "content": f"<{id}>"} for id in range(last["id"] + 1, VOCABULARY)]
+    path.write_text(json.dumps(tokenizer))
+    llama_cpp.convert(tmp_path / "source", tmp_path / "model.gguf", "--outtype", "bf16", pre_tokenizer="any")
+    assert_golden(tmp_path / "model.gguf", name)
+
+
+@each_family
+def test_a_quantised_model_stays_close(converted, name):
+    logits = logits_of(converted(name, "groupwise-int"))
+    assert np.corrcoef(logits.ravel(), golden(name).ravel())[0, 1] > 0.9
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        (
+            "gemma4_moe",
+            dict.fromkeys(("global_head_dim", "num_global_key_value_heads"))
+            | {"per_layer_config": {"02": {"head_dim": 32, "num_key_value_heads": 1}}},
+        ),
+        ("gemma4", {"layer_types": ["sliding_attention"] * 3, "num_global_key_value_heads": 1}),
+    ],
+)
+def test_other_spellings_of_a_config(converted, name, changes):
+    assert_golden(converted(name, **changes), name)
+
+
+def test_gemmas_towers_are_skipped_by_name(ninfer, tmp_path):
+    tensors = {key.replace("model.", "model.language_model."): one for key, one in state_dict("gemma4").items()}
+    towers = ("vision_tower.a.weight", "embed_vision.b.weight", "audio_tower.c.weight")
+    write_family(tmp_path, "gemma4", tensors | {f"model.{key}": np.ones(2, np.float32) for key in towers})
+    outer = {"architectures": ["Gemma4ForConditionalGeneration"], "model_type": "gemma4", "vision_config": {}}
+    (tmp_path / "config.json").write_text(json.dumps(outer | {"text_config": CHECKPOINTS["gemma4"]}))
+    assert "skipped: audio, vision" in ninfer.run("convert", tmp_path, tmp_path / "m.ninfer", "--recipe", "bf16")[2]
+    assert_golden(tmp_path / "m.ninfer", "gemma4")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "words"),
+    [
+        ("gemma4", {"hidden_size_per_layer_input": 256}, "per-layer embeddings, as in Gemma 4 E2B"),
+        ("gemma4", {"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4", {"hidden_activation": "silu"}, "hidden_activation"),
+        ("gemma4", {"attn_logit_softcapping": 50}, "attn_logit_softcapping"),
+        ("gemma4", {"per_layer_config": {"0": {"head_dim": 8}}}, "per_layer_config"),
+        ("gemma4", {"rope_parameters": {"full_attention": {"rope_type": "linear"}}}, "type 'linear'"),
+        ("gemma4", {"architectures": ["Gemma4AssistantForCausalLM"]}, "Gemma4AssistantForCausalLM"),
+    ],
+)
+def test_a_checkpoint_with_other_maths_is_refused_by_name(ninfer, tmp_path, name, changes, words):
+    (tmp_path / "config.json").write_text(json.dumps(CHECKPOINTS[name] | changes))
+    assert words in ninfer.fails("convert", tmp_path, tmp_path / "model.ninfer")
+
+
+@pytest.mark.parametrize(
+    ("name", "metadata", "tensors", "words"),
+    [
+        ("gemma4", {"embedding_length_per_layer_input": 256}, {}, "per-layer embeddings"),
+        ("gemma4", {"attention.shared_kv_layers": 1}, {}, "share their KV"),
+        ("gemma4", {"rope.dimension_count_swa": 8}, {}, "dimension_count_swa"),
+        ("gemma4", {"attention.head_count_kv": [2, 1, 2]}, {}, "layers that differ"),
+        ("gemma4", {}, {"rope_freqs.weight": np.full(16, 2)}, "rope_freqs.weight"),
+        ("gemma4_moe", {}, {"blk.1.ffn_down_exps.scale": None}, "ffn_down_exps.scale"),
+    ],
+)
+def test_a_gguf_file_with_other_maths_is_refused_by_name(tmp_path, name, metadata, tensors, words):
+    with pytest.raises(NinferError, match=words):
+        Artifact.open(write_gguf(tmp_path / "model.gguf", name, metadata, tensors))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "words"),
+    [("gemma4", {"kv_dtype": "int8"}, "int8 KV takes heads of"), ("gemma4", {"rope_yarn_factor": 2}, "YaRN")],
+)
+def test_options_that_do_not_suit_a_family(tmp_path, name, options, words):
+    with pytest.raises(NinferError, match=words):
+        logits_of(write_gguf(tmp_path / "model.gguf", name), **options)

@@ -1,0 +1,71 @@
+"""The far families' checkpoints, laid out as llama.cpp's converter does, under the `gguf` package's names."""
+
+import gguf
+import numpy as np
+
+from tests.artifact.gguf.models import vocabulary
+from tests.golden.far_families import CHECKPOINTS, state_dict
+
+
+def write_gguf(path, name, metadata=None, tensors=None):
+    """`metadata` changes keys under the architecture's name, and `tensors` changes tensors. None leaves one out."""
+    config = CHECKPOINTS[name]
+    state = {key: values.astype(np.float32) for key, values in state_dict(name).items()}
+    architecture, own, stored = _LAYOUTS[config["model_type"]](config, state)
+    common = {
+        "block_count": config["num_hidden_layers"],
+        "context_length": config["max_position_embeddings"],
+        "embedding_length": config["hidden_size"],
+        "feed_forward_length": config["intermediate_size"],
+        "attention.head_count": config["num_attention_heads"],
+        "attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
+    }
+    keys = {f"{architecture}.{key}": value for key, value in (common | own | (metadata or {})).items()}
+    writer = gguf.GGUFWriter(path, architecture)
+    for key, value in (keys | vocabulary(config["vocab_size"])).items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    known = next(id for id, each in gguf.MODEL_ARCH_NAMES.items() if each == architecture)
+    names = gguf.get_tensor_name_map(known, config["num_hidden_layers"])
+    named = {names.get_name(key, (".weight", ".bias", ".scale")) or key: values for key, values in stored.items()}
+    for key, values in (named | (tensors or {})).items():
+        if values is not None:
+            writer.add_tensor(key, np.ascontiguousarray(values, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def _renamed(state, endings):
+    def renamed(name):
+        return next((name.removesuffix(old) + new for old, new in endings.items() if name.endswith(old)), name)
+
+    return {renamed(name): values for name, values in state.items()}
+
+
+def _gemma(config, state):
+    slides = [kind == "sliding_attention" for kind in config["layer_types"]]
+    heads, full = config["num_key_value_heads"], config.get("num_global_key_value_heads")
+    own = {
+        "attention.head_count_kv": [heads if one else full for one in slides] if full else heads,
+        "attention.sliding_window": config["sliding_window"],
+        "attention.sliding_window_pattern": slides,
+        "final_logit_softcapping": config["final_logit_softcapping"],
+        "rope.freq_base": config["rope_parameters"]["full_attention"]["rope_theta"],
+        "rope.freq_base_swa": config["rope_parameters"]["sliding_attention"]["rope_theta"],
+        "expert_count": config.get("num_experts"),
+        "expert_used_count": config.get("top_k_experts"),
+        "expert_feed_forward_length": config.get("moe_intermediate_size"),
+    }
+    for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+        own |= {key: config["global_head_dim"], f"{key}_swa": config["head_dim"]}
+    endings = {name: f"{name}.weight" for name in ("layer_scalar", "experts.gate_up_proj", "experts.down_proj")}
+    endings |= {"router.scale": "router.proj.scale", "router.per_expert_scale": "experts.down_proj.scale"}
+    pairs = config["global_head_dim"] // 2
+    factors = np.where(np.arange(pairs) < pairs // 4, 1, 1e30)
+    return "gemma4", own, _renamed(state, endings) | {"rope_freqs.weight": factors}
+
+
+_LAYOUTS = {"gemma4_text": _gemma}

@@ -1,0 +1,107 @@
+"""Tiny tokenizers with the far families' control tokens, and templates that keep the rules of theirs."""
+
+import json
+from functools import cache
+from typing import NamedTuple
+
+import pytest
+
+from ninfer_cli.artifact.synthetic.text import SPARE_ROWS, text_resources
+from tests.support.real_text import real_template
+
+GEMMA = r"""
+{%- macro spell(value) %}
+    {%- if value is string %}{{ '<|"|>' + value + '<|"|>' }}
+    {%- elif value is mapping %}
+        {{- '{' }}{% for key, one in value.items() %}{{ key }}:{{ spell(one) }}{{ ',' if not loop.last }}{% endfor %}}
+    {%- else %}{{ value | tojson }}{% endif %}
+{%- endmacro %}
+{{- bos_token + '<|turn>system\n' + ('<|think|>\n' if enable_thinking else '') }}
+{{- (tools | tojson if tools else '') + '<turn|>\n' }}
+{%- set state = namespace(role='', calls=[], text='') %}
+{%- for m in messages %}
+    {%- if m.role == 'tool' %}
+        {%- for call in state.calls if call.id == m.tool_call_id %}
+            {{- '<|tool_response>response:' + call.function.name + spell(m.content) + '<tool_response|>' }}
+        {%- endfor %}
+        {%- if state.text and (loop.last or loop.nextitem.role != 'tool') %}{{ state.text + '<turn|>\n' }}{% endif %}
+    {%- else %}
+        {{- '<|turn>' + m.role.replace('assistant', 'model') + '\n' if m.role != 'assistant' or m.role != state.role }}
+        {%- set state.role, state.calls = m.role, m.tool_calls or [] %}
+        {%- set state.text = m.content if m.tool_calls else '' %}
+        {%- set questions = messages[loop.index:] | selectattr('role', 'eq', 'user') | list %}
+        {%- if m.tool_calls and m.reasoning_content and not questions %}
+            {{- '<|channel>thought\n' + m.reasoning_content + '\n<channel|>' }}
+        {%- endif %}
+        {%- for call in state.calls %}
+            {{- '<|tool_call>call:' + call.function.name + spell(call.function.arguments) + '<tool_call|>' }}
+        {%- else %}
+            {{- m.content + '<turn|>\n' }}
+        {%- endfor %}
+    {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt and not state.calls %}
+    {{- '<|turn>model\n' + ('' if enable_thinking else '<|channel>thought\n<channel|>') }}
+{%- endif %}
+"""
+"""As Gemma 4's does, it keeps results in the model's turn, finds them by id, and puts a call's text after them."""
+
+
+class Family(NamedTuple):
+    template: str
+    real: str
+    """The name of the real template in llama.cpp's source."""
+    special: tuple
+    """The first two are BOS and EOS."""
+    added: tuple = ()
+
+
+FAMILIES = {
+    "gemma": Family(
+        GEMMA,
+        "google-gemma-4-31B-it",
+        ("<bos>", "<eos>", "<|turn>", "<turn|>", "<|think|>", "<|channel>", "<channel|>", '<|"|>'),
+        ("<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"),
+    ),
+}
+"""By call form."""
+MODELS = [
+    *(pytest.param((form, False), id=form) for form in FAMILIES),
+    *(pytest.param((form, True), id=f"real-{form}", marks=pytest.mark.llama_cpp) for form in FAMILIES),
+]
+"""The arguments of `resources`."""
+_ROWS = 480
+
+
+@cache
+def resources(form, real=False):
+    family, files = FAMILIES[form], text_resources(_ROWS)
+    config = json.loads(files["tokenizer_config.json"])
+    for token_id, token in enumerate(family.special + family.added, _ROWS - SPARE_ROWS):
+        record = {"content": token, "special": token in family.special, "normalized": False}
+        config["added_tokens_decoder"][str(token_id)] = record
+    config |= {"bos_token": family.special[0], "eos_token": family.special[1]}
+    template = real_template(family.real) if real else family.template
+    return files | {"tokenizer_config.json": json.dumps(config).encode(), "chat_template.jinja": template.encode()}
+
+
+def written(form, prompt, thought=None, text="", calls=()):
+    """A whole turn as a model of the family writes it after `prompt`. Each call is a name and its arguments."""
+    return _WRITERS[form](prompt, thought, text, calls)
+
+
+def _gemma(prompt, thought, text, calls):
+    def spell(value):
+        if isinstance(value, dict):
+            return "{" + ",".join(f"{key}:{spell(one)}" for key, one in value.items()) + "}"
+        if isinstance(value, list):
+            return "[" + ",".join(map(spell, value)) + "]"
+        return f'<|"|>{value}<|"|>' if isinstance(value, str) else json.dumps(value)
+
+    opening = "<|channel>thought\n"
+    reasoning = "" if thought is None else f"{opening * (not prompt.endswith(opening))}{thought}<channel|>"
+    called = "".join(f"<|tool_call>call:{name}{spell(given)}<tool_call|>" for name, given in calls)
+    return reasoning + text + called + ("<|tool_response>" if calls else "<turn|>")
+
+
+_WRITERS = {"gemma": _gemma}
