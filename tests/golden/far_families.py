@@ -32,11 +32,29 @@ _GEMMA = _COMMON | {
     "num_kv_shared_layers": 0,
     "use_bidirectional_attention": "vision",
 }
+_GPT_OSS = _COMMON | {
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "num_hidden_layers": 2,
+    "sliding_window": WINDOW,
+    "intermediate_size": 96,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "num_local_experts": 5,
+    "num_experts_per_tok": 2,
+    "attention_bias": True,
+    "swiglu_limit": 7.0,
+    "rope_theta": 1000.0,
+    "rope_scaling": {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 256, "truncate": False},
+}
 CHECKPOINTS = {
     "gemma4": _GEMMA,
     "gemma4_moe": _GEMMA
     | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
     | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 32},
+    "gpt_oss": _GPT_OSS,
+    "gpt_oss_mxfp4": _GPT_OSS | {"quantization_config": {"quant_method": "mxfp4"}},
 }
 
 
@@ -63,6 +81,13 @@ class _Weights:
 
     def values(self, name, *shape, mean=0.0, deviation=1.0):
         self.tensors[self.prefix + name] = self.random.normal(mean, deviation, shape).astype(ml_dtypes.bfloat16)
+
+    def bytes(self, name, low, high, shape):
+        self.tensors[self.prefix + name] = self.random.randint(low, high, shape).astype(np.uint8)
+
+    def tables(self):
+        self.values("model.embed_tokens.weight", VOCABULARY, HIDDEN)
+        self.matrix("lm_head.weight", VOCABULARY, HIDDEN, gain=LOGIT_DEVIATION)
 
     def matrix(self, name, *shape, gain=1.0):
         self.values(name, *shape, deviation=gain / np.sqrt(shape[-1]))
@@ -111,4 +136,27 @@ def _gemma(weights, config):
             weights.factor(f"{name}.weight")
 
 
-_MODELS = {"gemma4_text": _gemma}
+def _gpt_oss(weights, config):
+    experts, inner = config["num_local_experts"], config["intermediate_size"]
+    queries, keys = (config[key] * config["head_dim"] for key in ("num_attention_heads", "num_key_value_heads"))
+    weights.tables()
+    for _ in weights.layers(config):
+        shapes = {"q": (queries, HIDDEN), "k": (keys, HIDDEN), "v": (keys, HIDDEN), "o": (HIDDEN, queries)}
+        modules = {f"self_attn.{letter}_proj": shape for letter, shape in shapes.items()}
+        for name, shape in (modules | {"mlp.router": (experts, HIDDEN)}).items():
+            weights.matrix(f"{name}.weight", *shape)
+            weights.values(f"{name}.bias", shape[0], deviation=0.5)
+        weights.values("self_attn.sinks", config["num_attention_heads"], mean=2)
+        # Some gates and ups pass the clamp.
+        for name, rows, columns, exponent in ("gate_up", 2 * inner, HIDDEN, -3), ("down", HIDDEN, inner, -8):
+            stack = f"mlp.experts.{name}_proj"
+            weights.values(f"{stack}_bias", experts, rows)
+            if "quantization_config" not in config:
+                weights.values(stack, experts, columns, rows, deviation=4 * 2.0**exponent)
+                continue
+            groups = experts, rows, columns // 32
+            weights.bytes(f"{stack}_blocks", 0, 256, (*groups, 16))
+            weights.bytes(f"{stack}_scales", 126 + exponent, 129 + exponent, groups)
+
+
+_MODELS = {"gemma4_text": _gemma, "gpt_oss": _gpt_oss}

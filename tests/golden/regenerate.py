@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.golden import families, far_families
 from tests.golden.drafters import ANCHOR, CASES, COUNT, DRAFTERS, PEAKS
@@ -61,11 +62,20 @@ def regenerate_families():
     np.savez(FOLDER / f"{families.FAMILIES}.npz", **arrays)
 
 
+def _without_mxfp4(name):
+    """Decode a state dict's experts with transformers' own function, as its loader needs accelerate for that."""
+    tensors = far_families.state_dict(name)
+    for stack in [key.removesuffix("_blocks") for key in tensors if key.endswith("_blocks")]:
+        packed = (torch.from_numpy(tensors.pop(stack + ending)) for ending in ("_blocks", "_scales"))
+        tensors[stack] = convert_moe_packed_tensors(*packed, dtype=torch.float32).numpy()
+    return tensors
+
+
 def regenerate_far_families():
     arrays = {}
     for name in far_families.CHECKPOINTS:
         with tempfile.TemporaryDirectory() as folder, torch.inference_mode():
-            far_families.write_family(Path(folder), name)
+            far_families.write_family(Path(folder), name, _without_mxfp4(name), quantization_config=None)
             model, report = AutoModelForCausalLM.from_pretrained(
                 folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
             )

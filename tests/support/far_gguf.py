@@ -68,4 +68,28 @@ def _gemma(config, state):
     return "gemma4", own, _renamed(state, endings) | {"rope_freqs.weight": factors}
 
 
-_LAYOUTS = {"gemma4_text": _gemma}
+def _gpt_oss(config, state):
+    own = {
+        "attention.head_count_kv": config["num_key_value_heads"],
+        "attention.key_length": config["head_dim"],
+        "attention.sliding_window": config["sliding_window"],
+        "expert_count": config["num_local_experts"],
+        "expert_used_count": config["num_experts_per_tok"],
+        "expert_feed_forward_length": config["intermediate_size"],
+    }
+    stored = {}
+    for name, values in _renamed(state, {"sinks": "sinks.weight", "_proj_bias": "_proj.bias"}).items():
+        if name.endswith("_proj"):
+            name, values = f"{name}.weight", values.swapaxes(1, 2)
+        roles = enumerate(("gate", "up")) if "gate_up" in name else ()
+        stored |= {name.replace("gate_up", role): values[:, at::2] for at, role in roles} or {name: values}
+    return "gpt-oss", own | _rope(config), stored
+
+
+def _rope(config):
+    names = {"rope_type": "type", "factor": "factor", "original_max_position_embeddings": "original_context_length"}
+    scaling = {f"rope.scaling.{own}": config.get("rope_scaling", {}).get(key) for key, own in names.items()}
+    return scaling | {"rope.freq_base": config["rope_theta"]}
+
+
+_LAYOUTS = {"gemma4_text": _gemma, "gpt_oss": _gpt_oss}

@@ -46,6 +46,29 @@ GEMMA = r"""
 """
 """As Gemma 4's does, it keeps results in the model's turn, finds them by id, and puts a call's text after them."""
 
+HARMONY = r"""
+{%- macro say(header, text) %}{{ '<|start|>' + header + '<|message|>' + text + '<|end|>' }}{% endmacro %}
+{{- say('system', 'Reasoning: ' + reasoning_effort | default('medium')) }}
+{%- for tool in tools or [] %}{{ say('developer', tool.function.description + tool.function.name) }}{% endfor %}
+{%- set state = namespace(called=none) %}
+{%- for m in messages %}
+    {%- if m.tool_calls %}
+        {{- raise_exception('text or thinking, not both') if m.content and m.thinking }}
+        {{- say('assistant<|channel|>analysis', m.content or m.thinking) if m.content or m.thinking }}
+        {%- set state.called = m.tool_calls[0].function %}
+        {{- '<|start|>assistant to=functions.' + state.called.name + '<|channel|>commentary json<|message|>' }}
+        {{- state.called.arguments | tojson + '<|call|>' }}
+    {%- elif m.role == 'tool' %}
+        {{- say('functions.' + state.called.name + ' to=assistant<|channel|>commentary', m.content) }}
+    {%- elif m.role != 'system' or loop.first %}
+        {%- set state.called = none %}
+        {{- say({'system': 'developer', 'assistant': 'assistant<|channel|>final'}.get(m.role, m.role), m.content) }}
+    {%- endif %}
+{%- endfor %}
+{{- '<|start|>assistant' if add_generation_prompt }}
+"""
+"""As gpt-oss's does, it needs descriptions, shows one call of a message, and cannot turn thinking off."""
+
 
 class Family(NamedTuple):
     template: str
@@ -62,6 +85,12 @@ FAMILIES = {
         "google-gemma-4-31B-it",
         ("<bos>", "<eos>", "<|turn>", "<turn|>", "<|think|>", "<|channel>", "<channel|>", '<|"|>'),
         ("<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"),
+    ),
+    "harmony": Family(
+        HARMONY,
+        "openai-gpt-oss-120b",
+        ("<|startoftext|>", "<|return|>", "<|call|>", "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"),
+        ("<|end|>",),
     ),
 }
 """By call form."""
@@ -104,4 +133,14 @@ def _gemma(prompt, thought, text, calls):
     return reasoning + text + called + ("<|tool_response>" if calls else "<turn|>")
 
 
-_WRITERS = {"gemma": _gemma}
+def _harmony(prompt, thought, text, calls):
+    messages = [] if thought is None else [("analysis", thought)]
+    messages += [("commentary" if calls else "final", text)] * bool(text)
+    for name, given in calls:
+        messages.append((f"commentary to=functions.{name} <|constrain|>json", json.dumps(given, ensure_ascii=False)))
+    turn = "<|end|>".join(f"<|start|>assistant<|channel|>{header}<|message|>{body}" for header, body in messages)
+    begun = "" if prompt.endswith("<|end|>") else prompt[prompt.rindex("<|start|>") :]
+    return turn.removeprefix(begun) + ("<|call|>" if calls else "<|return|>")
+
+
+_WRITERS = {"gemma": _gemma, "harmony": _harmony}

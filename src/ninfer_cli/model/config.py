@@ -1,11 +1,12 @@
 """The validated settings that every family's decoder has."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.artifact.families.config import MAX_COUNT, attention_sizes
+from ninfer_cli.artifact.families.rope import BY_PAIR, read_factors
 from ninfer_cli.base.validate import Fields
 
 POSITION_AXES = 3
@@ -39,6 +40,8 @@ class AttentionConfig:
     """The number of rotated pairs that follow each position axis."""
     slowdowns: tuple[float, ...] = ()
     """With RoPE scaling, what each pair's frequency is divided by."""
+    amplitude: float = 1.0
+    """A factor on the rotated values."""
     window: int | None = None
 
     @classmethod
@@ -46,6 +49,15 @@ class AttentionConfig:
         """Read attention whose RoPE rotates the whole head by the token's index."""
         heads, kv_heads, head_size = attention_sizes(fields).values()
         return cls(heads, kv_heads, head_size, head_size, theta, (head_size // 2, 0, 0))
+
+    def scaled(self, fields: Fields) -> Self:
+        """Add the config's RoPE scaling, if it has any."""
+        if not fields.get("rope_scaling"):
+            return self
+        scaling = fields.nested("rope_scaling")
+        scaling.choice("rope_type", BY_PAIR)
+        slowdowns = tuple(read_factors(scaling, self.rotated // 2))
+        return replace(self, slowdowns=slowdowns, amplitude=scaling.real("amplitude", 1))
 
 
 @dataclass(frozen=True)

@@ -248,4 +248,5 @@ def rotary_attention(
         key_norm=key_norm,
         eps=eps,
         window=config.window,
+        amplitude=config.amplitude,
     )

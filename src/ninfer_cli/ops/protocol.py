@@ -44,6 +44,8 @@ class Activation(Enum):
     """`silu(gate) * up`."""
     GELU = auto()
     """`gelu(gate) * up`, with the tanh approximation."""
+    CLAMPED_SWIGLU = auto()
+    """`gate * sigmoid(1.702 gate) * (up + 1)`, once the gate is cut off at 7, and the up at -7 and 7."""
 
 
 class RmsNorm(NamedTuple):
@@ -59,6 +61,7 @@ class Epilogue:
 
     activation: Activation = Activation.SILU
     """Only `swiglu` has one."""
+    bias: Floats | None = None
     norm: RmsNorm | None = None
     scale: float = 1.0
     soft_cap: float | None = None
@@ -98,6 +101,8 @@ class Attention:
     score_scale: float | None = None
     """The factor on the product of a query and a key. None for 1 / sqrt(head_size)."""
     value_norm: Floats | None = None
+    sinks: Floats | None = None
+    """[heads]: one more score in each head's softmax, which has no value."""
 
 
 @dataclass(frozen=True)
@@ -128,11 +133,21 @@ class Expert(NamedTuple):
 class Routing:
     """How the router's logits choose and weigh experts. By default the weights are a softmax over the best logits."""
 
+    logit_bias: Floats | None = None
+    """[experts]: added to the logits."""
     scales: Floats | None = None
     """[experts]: a factor on each expert's final weight."""
 
 
 SOFTMAX_ROUTING = Routing()
+
+
+class ExpertBiases(NamedTuple):
+    """Each is [experts, the rows of that matrix]."""
+
+    gate: Floats
+    up: Floats
+    down: Floats
 
 
 class MoeNorms(NamedTuple):
@@ -161,6 +176,7 @@ class Moe:
     """[1, hidden]: the shared expert's weight is the sigmoid of this. Without it, the weight is 1."""
     activation: Activation = Activation.SILU
     routing: Routing = SOFTMAX_ROUTING
+    expert_biases: ExpertBiases | None = None
     norms: MoeNorms | None = None
     epilogue: Epilogue = NO_EPILOGUE
     """It applies to the sum of all experts."""

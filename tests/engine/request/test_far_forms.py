@@ -153,6 +153,20 @@ def test_a_user_cannot_write_control_tokens(model):
     assert spelled == plain
 
 
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.llama_cpp)])
+def test_gpt_oss_gets_an_effort_that_it_knows_and_any_tool(real):
+    tools = [tool("f", {"properties": {"n": {"enum": [1, 2], "default": 1}}})]
+    prompts = [far_model("harmony", real).prepare(tools, reasoning_effort=one).prompt for one in ("minimal", "max")]
+    assert ("Reasoning: low" in prompts[0].text, "Reasoning: high" in prompts[1].text) == (True, True)
+
+
+def test_harmonys_headers_stay_after_a_raw_prompt_and_stop_strings_pass_over_them():
+    model, text = far_model("harmony"), "<|channel|>analysis<|message|>a<|end|><|start|>assistant"
+    assert model.run(model.frontend.prepare_raw(["Hi"], Settings()), text + "<|return|>").text == text
+    outcome = model.turn(model.prepare(stop=["final"]), "Hm.", "The final word")
+    assert (outcome.text, outcome.reason) == ("The ", "stop-string")
+
+
 @pytest.mark.llama_cpp
 @pytest.mark.parametrize("form", FAMILIES)
 @pytest.mark.parametrize("length", [2, 4, 6])

@@ -10,7 +10,7 @@ from ninfer_cli.base.errors import NinferError
 from tests.golden.families import KEPT_ROWS, TOKEN_IDS
 from tests.golden.far_families import CHECKPOINTS, VOCABULARY, golden, state_dict, write_family
 from tests.support import llama_cpp
-from tests.support.backends import REFERENCE, Driver
+from tests.support.backends import BF16_RMS_ERROR, REFERENCE, Driver, rms
 from tests.support.far_gguf import write_gguf
 
 each_family = pytest.mark.parametrize("name", CHECKPOINTS)
@@ -41,7 +41,7 @@ def test_a_checkpoint(converted, name):
     assert_golden(converted(name), name)
 
 
-@each_family
+@pytest.mark.parametrize("name", [name for name in CHECKPOINTS if "mxfp4" not in name])
 def test_a_gguf_file_and_its_conversion(ninfer, tmp_path, name):
     assert_golden(write_gguf(tmp_path / "model.gguf", name), name)
     ninfer.succeeds("convert", tmp_path / "model.gguf")
@@ -81,6 +81,29 @@ def test_other_spellings_of_a_config(converted, name, changes):
     assert_golden(converted(name, **changes), name)
 
 
+def test_mxfp4_experts_are_kept_as_stored(converted):
+    with Artifact.open(converted("gpt_oss_mxfp4", "q4")) as artifact:
+        kept = artifact.parameter("text/layers/1/moe/experts/3/up", (96, 64))
+        assert kept.parts[0].tensor.format.name == "gguf_mxfp4"
+        values = kept.decode()
+    with Artifact.open(converted("gpt_oss_mxfp4", quantization_config=None)) as artifact:
+        assert np.array_equal(artifact.parameter(kept.name, kept.shape).decode(), values)
+
+
+@pytest.mark.parametrize(
+    ("name", "without", "words"),
+    [("gpt_oss", "none", "is not in MXFP4"), ("gpt_oss_mxfp4", "down_proj_scales", "lacks the tensor")],
+)
+def test_mxfp4_experts_that_are_not_whole(ninfer, tmp_path, name, without, words):
+    write_family(tmp_path, "gpt_oss_mxfp4", {key: one for key, one in state_dict(name).items() if without not in key})
+    assert words in ninfer.fails("convert", tmp_path, tmp_path / "model.ninfer")
+
+
+def test_gpt_oss_with_quantised_kv(tmp_path):
+    error = logits_of(write_gguf(tmp_path / "model.gguf", "gpt_oss"), kv_dtype="int8") - golden("gpt_oss")
+    assert 0 < rms(error) <= BF16_RMS_ERROR
+
+
 def test_gemmas_towers_are_skipped_by_name(ninfer, tmp_path):
     tensors = {key.replace("model.", "model.language_model."): one for key, one in state_dict("gemma4").items()}
     towers = ("vision_tower.a.weight", "embed_vision.b.weight", "audio_tower.c.weight")
@@ -102,6 +125,10 @@ def test_gemmas_towers_are_skipped_by_name(ninfer, tmp_path):
         ("gemma4", {"per_layer_config": {"0": {"head_dim": 8}}}, "per_layer_config"),
         ("gemma4", {"rope_parameters": {"full_attention": {"rope_type": "linear"}}}, "type 'linear'"),
         ("gemma4", {"architectures": ["Gemma4AssistantForCausalLM"]}, "Gemma4AssistantForCausalLM"),
+        ("gpt_oss", {"swiglu_limit": 10}, "swiglu_limit"),
+        ("gpt_oss", {"attention_bias": False}, "attention_bias"),
+        ("gpt_oss", {"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
+        ("gpt_oss", {"rope_scaling": {"rope_type": "dynamic"}}, "type 'dynamic'"),
     ],
 )
 def test_a_checkpoint_with_other_maths_is_refused_by_name(ninfer, tmp_path, name, changes, words):
@@ -118,6 +145,8 @@ def test_a_checkpoint_with_other_maths_is_refused_by_name(ninfer, tmp_path, name
         ("gemma4", {"attention.head_count_kv": [2, 1, 2]}, {}, "layers that differ"),
         ("gemma4", {}, {"rope_freqs.weight": np.full(16, 2)}, "rope_freqs.weight"),
         ("gemma4_moe", {}, {"blk.1.ffn_down_exps.scale": None}, "ffn_down_exps.scale"),
+        ("gpt_oss", {"rope.scaling.type": "linear"}, {}, "type 'linear'"),
+        ("gpt_oss", {"rope.freq_base_swa": 10.0}, {}, "freq_base_swa"),
     ],
 )
 def test_a_gguf_file_with_other_maths_is_refused_by_name(tmp_path, name, metadata, tensors, words):
@@ -127,7 +156,11 @@ def test_a_gguf_file_with_other_maths_is_refused_by_name(tmp_path, name, metadat
 
 @pytest.mark.parametrize(
     ("name", "options", "words"),
-    [("gemma4", {"kv_dtype": "int8"}, "int8 KV takes heads of"), ("gemma4", {"rope_yarn_factor": 2}, "YaRN")],
+    [
+        ("gemma4", {"kv_dtype": "int8"}, "int8 KV takes heads of"),
+        ("gemma4", {"rope_yarn_factor": 2}, "YaRN"),
+        ("gpt_oss", {"rope_yarn_factor": 2}, "scaled already"),
+    ],
 )
 def test_options_that_do_not_suit_a_family(tmp_path, name, options, words):
     with pytest.raises(NinferError, match=words):

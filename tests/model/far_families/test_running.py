@@ -22,7 +22,10 @@ from tests.golden.far_families import golden, write_family
 from tests.support.backends import FP32_MAX_ERROR, REFERENCE, Driver, finish
 from tests.support.far_gguf import write_gguf
 
-MISSING = {"gemma4_moe": "a sliding window, a scale on attention scores and a norm of attention's values"}
+MISSING = {
+    "gemma4_moe": "a sliding window, a scale on attention scores and a norm of attention's values",
+    "gpt_oss": "a sliding window and attention sinks",
+}
 
 
 @pytest.fixture(scope="module", params=MISSING)

@@ -24,6 +24,10 @@ def gemma(arguments):
     return f"<|tool_call>call:f{{{arguments}}}<tool_call|>"
 
 
+def harmony(*messages):
+    return "<|end|><|start|>assistant".join(f"{header}<|message|>{body}" for header, body in messages)
+
+
 @each_form
 @quick
 @given(text=TEXTS, items=st.lists(VALUES, max_size=2))
@@ -62,6 +66,10 @@ def test_a_call_that_a_limit_cut_off_is_never_done(form):
         ("gemma", f"So. {gemma('')}\n<|tool_call>call:f{{n:1}}", "So.", [{}, {"n": 1}]),
         ("gemma", f"<|channel>thought\n{gemma('n:1')}", "", [{"n": 1}]),
         ("gemma", "Write <|tool_call> first.", "Write <|tool_call> first.", []),
+        ("harmony", harmony((" to=functions.f<|channel|>commentary json", '{"n": 1}')), "", [{"n": 1}]),
+        ("harmony", harmony(("<|channel|>analysis to=f code", " {'n': 1}")), "", [{"n": 1}]),
+        ("harmony", harmony(("<|channel|>commentary", "So. "), ("<|channel|>final", "Yes. ")), "So.\n\nYes. ", []),
+        ("harmony", harmony(("<|channel|>commentary to=assistant<|channel|>final", "to=f")), "to=f", []),
     ],
 )
 def test_other_spellings(form, text, said, calls):
@@ -75,7 +83,14 @@ def test_other_spellings(form, text, said, calls):
         ("gemma", gemma("o:{a:1")),
         ("gemma", gemma(f"s:{Q}a{Q}b{Q}")),
         ("gemma", "<|tool_call>call:f(n=1)<tool_call|>"),
+        ("harmony", "<|channel|>analysis to=python code<|message|>print(1)"),
+        ("harmony", "<|channel|>commentary to=functions.f {}"),
     ],
 )
 def test_a_call_beyond_repair_is_malformed(form, text):
     assert read(text, syntax=SYNTAXES[form]) == ("", "", [(MALFORMED_CALL, {"text": text})])
+
+
+def test_harmony_may_reason_again():
+    text = harmony(*((f"<|channel|>{channel}", channel[0]) for channel in ("analysis", "analysis", "final")))
+    assert read(text, syntax=SYNTAXES["harmony"], tools={}, framed=True) == ("a\n\na", "f", [])

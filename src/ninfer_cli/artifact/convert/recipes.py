@@ -10,7 +10,7 @@ from ninfer_cli.artifact.families import schema_of, text_weights
 from ninfer_cli.artifact.families.drafters import DRAFTER_FOLLOWERS, PROPOSAL_HEAD, drafter_weights, proposal_weights
 from ninfer_cli.artifact.families.schema import FamilySchema
 from ninfer_cli.artifact.families.vision import TOWER_FOLLOWERS, VISION, VisionComponent, vision_weights
-from ninfer_cli.artifact.families.weights import EMBEDDING, HEAD, Kind, WeightSpec
+from ninfer_cli.artifact.families.weights import EMBEDDING, HEAD, MXFP4_EXPERTS, Kind, WeightSpec
 from ninfer_cli.artifact.ninfer.directory import (
     RAW_BYTES,
     Binding,
@@ -21,7 +21,7 @@ from ninfer_cli.artifact.ninfer.directory import (
     ValueRange,
     resource_id,
 )
-from ninfer_cli.artifact.quant.formats import BF16, FP32, INT32, Q4, Q5, Q6, Q8, Format
+from ninfer_cli.artifact.quant.formats import BF16, FP32, INT32, MXFP4, Q4, Q5, Q6, Q8, Format
 
 
 @dataclass(frozen=True)
@@ -104,6 +104,8 @@ def plan(
     model, schema = text_weights(config), schema_of(config)
     if any(weight.kind is Kind.ROUTER for weight in model):
         recipe = recipe.for_experts or recipe
+    if config.get(MXFP4_EXPERTS):
+        recipe = replace(recipe, exceptions=((f".*{EXPERTS}.*", MXFP4), *recipe.exceptions))
     if config.get("tie_word_embeddings", False):
         model = [replace(weight, same_as=EMBEDDING) if weight.name == HEAD else weight for weight in model]
     for kind, own in drafters.items():

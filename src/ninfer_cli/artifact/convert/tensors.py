@@ -16,7 +16,7 @@ from ninfer_cli.artifact.convert.recipes import FusedTensor
 from ninfer_cli.artifact.families.weights import Kind, Source, WeightSpec
 from ninfer_cli.artifact.hf.lora.adapter import Merged
 from ninfer_cli.artifact.hf.tensors import Checkpoint
-from ninfer_cli.artifact.quant.formats import Bytes, Floats
+from ninfer_cli.artifact.quant.formats import MXFP4, Bytes, Floats
 from ninfer_cli.artifact.quant.quantise import FULL_SEARCH, SEARCHED, UnrepresentableError, encode
 from ninfer_cli.artifact.writer import ArtifactWriter
 from ninfer_cli.base.errors import NinferError
@@ -91,6 +91,8 @@ def _encode(
     checkpoint: Checkpoint | Merged, block: _Block, fused: FusedTensor, importance: Floats | None
 ) -> tuple[Bytes, ...]:
     source = block.weight.source
+    if fused.format == MXFP4:
+        return (checkpoint.blocks(source, block.rows),)
     values = checkpoint.rows(source, block.rows)
     if block.weight.kind is Kind.CONVOLUTION:
         values = values[:, 0].T

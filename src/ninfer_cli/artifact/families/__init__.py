@@ -4,6 +4,7 @@ To add a family, subclass `FamilySchema` in a module here and list it in `SCHEMA
 """
 
 from ninfer_cli.artifact.families.gemma4 import Gemma4Schema
+from ninfer_cli.artifact.families.gpt_oss import GptOssSchema
 from ninfer_cli.artifact.families.llama import LlamaSchema
 from ninfer_cli.artifact.families.qwen2 import Qwen2Schema
 from ninfer_cli.artifact.families.qwen3 import Qwen3Schema
@@ -12,7 +13,14 @@ from ninfer_cli.artifact.families.schema import FamilySchema
 from ninfer_cli.artifact.families.weights import EMBEDDING, HEAD, Config, Kind, WeightSpec, under, whole
 from ninfer_cli.base.validate import Fields
 
-SCHEMAS: list[FamilySchema] = [Qwen35Schema(), LlamaSchema(), Qwen2Schema(), Qwen3Schema(), Gemma4Schema()]
+SCHEMAS: list[FamilySchema] = [
+    Qwen35Schema(),
+    LlamaSchema(),
+    Qwen2Schema(),
+    Qwen3Schema(),
+    Gemma4Schema(),
+    GptOssSchema(),
+]
 
 
 def schema_of(config: Config) -> FamilySchema:

@@ -3,17 +3,14 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
-import numpy as np
-
 from ninfer_cli.artifact.families.config import attention_sizes, fp32, layer_types, rope_settings
+from ninfer_cli.artifact.families.rope import BY_PAIR, llama3_factors, read_factors
 from ninfer_cli.artifact.families.schema import FamilySchema, Reorder, transposed
 from ninfer_cli.artifact.families.weights import FULL_ATTENTION, Config, Kind, WeightSpec, mlp, projection, whole
 from ninfer_cli.artifact.quant.formats import FP32
 from ninfer_cli.base.validate import Fields, UnsupportedError
 
 ARCHITECTURE = "LlamaForCausalLM"
-BY_PAIR = "by_pair"
-"""The type of RoPE scaling that artifacts store: `factors` has what each pair's frequency is divided by."""
 
 
 class PlainSchema(FamilySchema):
@@ -31,7 +28,7 @@ class PlainSchema(FamilySchema):
         config = {**sizes, "rope_theta": theta, "qk_layout": "neox", **tokens}
         if rope["scaling"]:
             pairs = sizes["head_dim"] // 2
-            factors = read_factors(rope, pairs) if rope["scaling"] == BY_PAIR else _llama3_factors(rope, theta, pairs)
+            factors = read_factors(rope, pairs) if rope["scaling"] == BY_PAIR else llama3_factors(rope, theta, pairs)
             config["rope_scaling"] = {"rope_type": BY_PAIR, "factors": factors}
         return config
 
@@ -74,22 +71,3 @@ class LlamaSchema(PlainSchema):
         """llama.cpp interleaves the two halves of each head's query and key rows."""
         interleaved = role in ("attention/query", "attention/key")
         return Reorder(transposed(config["head_dim"] // 2, 2), 1) if interleaved else None
-
-
-def read_factors(scaling: Fields, pairs: int) -> list[float]:
-    """Validate RoPE scaling of the type `BY_PAIR`."""
-    factors = scaling.array("factors", pairs)
-    if not all(type(factor) in (int, float) and 1e-6 <= factor <= 1e30 for factor in factors):
-        scaling.refuse("factors", "positive numbers, one for each pair that RoPE rotates")
-    return factors
-
-
-def _llama3_factors(rope: Fields, theta: float, pairs: int) -> list[float]:
-    """Pairs that turn few times over the original context slow down by `factor`, fast ones stay, and others blend."""
-    factor, few, many = (fp32(rope, key) for key in ("factor", "low_freq_factor", "high_freq_factor"))
-    if many < few:
-        rope.refuse("high_freq_factor", "at least low_freq_factor")
-    turns = rope.size("original_max_position_embeddings") * theta ** (-np.arange(pairs) / pairs) / (2 * np.pi)
-    kept = np.clip((turns - few) / (many - few), 0, 1) if many > few else turns > few
-    factors: list[float] = (1 / (kept + (1 - kept) / factor)).tolist()
-    return factors

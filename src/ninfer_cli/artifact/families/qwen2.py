@@ -22,6 +22,10 @@ class Qwen2Schema(PlainSchema):
     small_format = FP32
 
     def attention_extras(self, config: Config) -> Iterator[WeightSpec]:
-        for role in BIASED:
-            size = config["num_attention_heads" if role == "query" else "num_key_value_heads"] * config["head_dim"]
-            yield whole(f"attention/{role}_bias", f"self_attn.{role[0]}_proj.bias", Kind.BIAS, (size,))
+        return attention_biases(config)
+
+
+def attention_biases(config: Config) -> Iterator[WeightSpec]:
+    for role in BIASED:
+        size = config["num_attention_heads" if role == "query" else "num_key_value_heads"] * config["head_dim"]
+        yield whole(f"attention/{role}_bias", f"self_attn.{role[0]}_proj.bias", Kind.BIAS, (size,))

@@ -13,6 +13,8 @@ SLIDING_ATTENTION = "sliding_attention"
 
 EMBEDDING = "text/token_embedding"
 HEAD = "text/output_head"
+MXFP4_EXPERTS = "mxfp4_experts"
+"""The config key that says that a checkpoint's experts are in MXFP4, in which a conversion keeps them."""
 
 
 class Kind(Enum):
@@ -52,6 +54,8 @@ class Source:
     """The evenly spaced runs of rows to take from a fused tensor. None takes all."""
     stack: int = 0
     """The number of experts, if this is one's matrix. It may then be a slice of a tensor that stacks them all."""
+    interleaved: bool = False
+    """Whether the experts are stored as gpt-oss's: gate and up rows alternate, in MXFP4 or else transposed."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,13 @@ def under(prefix: str, source_prefix: str, members: Iterable[WeightSpec]) -> lis
             prefix + weight.name,
             weight.shape,
             weight.kind,
-            Source(source_prefix + weight.source.name, weight.source.shape, weight.source.rows, weight.source.stack),
+            Source(
+                source_prefix + weight.source.name,
+                weight.source.shape,
+                weight.source.rows,
+                weight.source.stack,
+                weight.source.interleaved,
+            ),
             input=weight.input and prefix + weight.input,
             same_as=weight.same_as and prefix + weight.same_as,
         )

@@ -40,22 +40,30 @@ def _words(letters: str, digits: str) -> str:
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-"""Mistral's own pattern. llama.cpp approximates it: only ASCII letters have a case there."""
+
+
+def _cased_words(ending: str, digits: str) -> str:
+    """Mistral's and OpenAI's own pattern. llama.cpp approximates it: only ASCII letters have a case there."""
+    return (
+        rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+{ending}|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*{ending}"
+        rf"|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
 _LLAMA3_NAMES = ("llama-bpe", "llama3", "llama-v3")
 _TEKKEN_NAMES = ("tekken", "pixtral")
 _FROM_TIKTOKEN = (*_LLAMA3_NAMES, *_TEKKEN_NAMES)
 """With these, a word that is a token is never merged from its parts, and a text starts with BOS by default."""
+_WHOLE_WORDS = (*_FROM_TIKTOKEN, "gpt-4o")
+"""The same, but perhaps without BOS."""
 PRE_TOKENIZERS = {
     "gpt-2": (_GPT2,),
     "smollm": (r"\p{N}", _GPT2),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), (_words(r"\p{L}", ""),)),
     "qwen35": (_words(r"\p{L}\p{M}", ""),),
     **dict.fromkeys(_LLAMA3_NAMES, (_words(r"\p{L}", "{1,3}"),)),
-    **dict.fromkeys(_TEKKEN_NAMES, (_TEKKEN,)),
+    **dict.fromkeys(_TEKKEN_NAMES, (_cased_words("", ""),)),
+    "gpt-4o": (_cased_words("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", "{1,3}"),),
 }
 """Each pre-tokenizer's patterns, which split a text into words in this order."""
 
@@ -154,7 +162,7 @@ class Vocabulary:
         return {
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, as_bytes]},
             "decoder": as_bytes,
-            "model": {"type": "BPE", "ignore_merges": pre in _FROM_TIKTOKEN, "vocab": self._ids, "merges": self._joins},
+            "model": {"type": "BPE", "ignore_merges": pre in _WHOLE_WORDS, "vocab": self._ids, "merges": self._joins},
         }
 
     def _pieces(self) -> dict[str, Any]:

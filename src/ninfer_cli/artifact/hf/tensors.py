@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401  Teaches NumPy the bfloat16 that safetensors asks it for.
 import numpy as np
+from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from ninfer_cli.artifact.families.weights import Source
 from ninfer_cli.artifact.hf.files import Files, read_document
-from ninfer_cli.artifact.quant.formats import Floats
+from ninfer_cli.artifact.quant.formats import MXFP4, Bytes, Floats
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.validate import MalformedError, as_file_name, as_mapping, quoted
 
@@ -31,6 +32,9 @@ DERIVED = ".rotary_emb.inv_freq"
 """Old checkpoints store these, though they follow from the config."""
 TYPES = ("BF16", "F16", "F32")
 EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<id>\d+)\.(?P<role>gate|up|down)_proj\.weight")
+EXPERT_BIAS = re.compile(r"(?P<experts>.*\.experts)\.(?P<role>gate|up)_proj_bias")
+CODES, SCALES = "_blocks", "_scales"
+"""The endings of the two tensors that hold experts in MXFP4."""
 
 
 class _Location(NamedTuple):
@@ -41,6 +45,11 @@ class _Location(NamedTuple):
     expert: int | None = None
     """The expert's index, where one tensor stacks all experts."""
     first_row: int = 0
+    row_step: int = 1
+    columns: slice | None = None
+    transposed: bool = False
+    scales: str | None = None
+    """The tensor of its scales, if it is in MXFP4."""
 
 
 def source_name(name: str) -> str:
@@ -73,12 +82,31 @@ class Checkpoint:
         return self._locate(source).name
 
     def _locate(self, source: Source) -> _Location:
+        if source.interleaved and (location := self._locate_interleaved(source)):
+            return location
         if source.stack and (match := EXPERT.fullmatch(source.name)):
             role, (rows, columns) = match["role"], source.shape
             fused, height = ("down_proj", rows) if role == "down" else ("gate_up_proj", 2 * rows)
             if stack := self._full_names.get(f"{match['experts']}.{fused}"):
                 return _Location(stack, (source.stack, height, columns), int(match["id"]), rows if role == "up" else 0)
-        return _Location(self._full_names.get(source.name) or self._expected_name(source.name), source.shape)
+        return _Location(self._full_name(source.name), source.shape)
+
+    def _locate_interleaved(self, source: Source) -> _Location | None:
+        rows, columns = source.shape
+        if match := EXPERT_BIAS.fullmatch(source.name):
+            own = slice(int(match["role"] == "up"), None, 2)
+            return _Location(self._full_name(f"{match['experts']}.gate_up_proj_bias"), (rows, 2 * columns), columns=own)
+        if not (match := EXPERT.fullmatch(source.name)):
+            return None
+        fused, step = ("down_proj", 1) if match["role"] == "down" else ("gate_up_proj", 2)
+        stack, place = f"{match['experts']}.{fused}", (int(match["id"]), int(match["role"] == "up"), step)
+        if codes := self._full_names.get(stack + CODES):
+            shape = source.stack, step * rows, columns // MXFP4.group, MXFP4.group // 2
+            return _Location(codes, shape, *place, scales=self._full_name(stack + SCALES))
+        return _Location(self._full_name(stack), (source.stack, columns, step * rows), *place, transposed=True)
+
+    def _full_name(self, name: str) -> str:
+        return self._full_names.get(name) or self._expected_name(name)
 
     def _expected_name(self, name: str) -> str:
         """Give the full name that an absent tensor would have."""
@@ -89,7 +117,8 @@ class Checkpoint:
     def others(self, sources: Iterable[Source]) -> list[str]:
         """List the components that have tensors besides these. Refuses a tensor that belongs to none."""
         components = set()
-        for name in sorted(self._shard_of.keys() - {self.full_name(source) for source in sources}):
+        used = {name for location in map(self._locate, sources) for name in (location.name, location.scales)}
+        for name in sorted(self._shard_of.keys() - used):
             if component := other_component(name):
                 components.add(component)
             elif not name.endswith(DERIVED):
@@ -99,14 +128,20 @@ class Checkpoint:
 
     def require(self, source: Source) -> None:
         """Refuse a tensor that is absent, or has the wrong shape or type."""
-        (name, wanted, *_), label = self._locate(source), self._files.label
+        location = self._locate(source)
+        self._require(location.name, location.shape, ("U8",) if location.scales else TYPES)
+        if location.scales:
+            self._require(location.scales, location.shape[:-1], ("U8",))
+
+    def _require(self, name: str, wanted: tuple[int, ...], types: tuple[str, ...]) -> None:
+        label = self._files.label
         if name not in self._shard_of:
             raise NinferError(f"{label} lacks the tensor {name}, which its config asks for")
         try:
             tensor = self._shard(self._shard_of[name]).get_slice(name)
         except SafetensorError:
             raise NinferError(f"{self._shard_of[name]} of {label} lacks the tensor {name}; fetch it again") from None
-        if tensor.get_dtype() not in TYPES:
+        if tensor.get_dtype() not in types:
             raise NinferError(f"{name} of {label} is {tensor.get_dtype()}; convert from bf16, fp16 or fp32 weights")
         if tuple(shape := tensor.get_shape()) != wanted:
             raise NinferError(
@@ -115,10 +150,27 @@ class Checkpoint:
 
     def rows(self, source: Source, rows: range) -> Floats:
         """Read consecutive rows of a tensor that passed `require`."""
-        name, _, expert, first = self._locate(source)
-        tensor = self._shards[self._shard_of[name]].get_slice(name)
-        wanted = slice(first + rows.start, first + rows.stop)
-        return np.asarray(tensor[wanted] if expert is None else tensor[expert, wanted], np.float32)
+        location = self._locate(source)
+        if location.scales:
+            return MXFP4.decode([self.blocks(source, rows)], source.shape[1])
+        values = self._read(location.name, location, rows)
+        return np.ascontiguousarray(values[:, location.columns] if location.columns else values, np.float32)
+
+    def blocks(self, source: Source, rows: range) -> Bytes:
+        """Read rows that are in MXFP4 as ggml's blocks: a scale, and then value i beside value i + 16 in each byte."""
+        location = self._locate(source)
+        if not location.scales:
+            raise NinferError(f"{location.name} of {self._files.label} is not in MXFP4, although its config says so")
+        pairs, scales = (self._read(name, location, rows) for name in (location.name, location.scales))
+        low, high = np.split(np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(*scales.shape, -1), 2, axis=-1)
+        return np.concatenate([scales[..., None], low | high << 4], axis=-1).reshape(len(rows), -1)
+
+    def _read(self, name: str, location: _Location, rows: range) -> NDArray[Any]:
+        tensor, first, step = self._shards[self._shard_of[name]].get_slice(name), location.first_row, location.row_step
+        wanted = slice(first + step * rows.start, first + step * (rows.stop - 1) + 1)
+        if location.transposed:
+            return np.asarray(tensor[location.expert, :, wanted]).T[::step]
+        return np.asarray(tensor[wanted] if location.expert is None else tensor[location.expert, wanted])[::step]
 
     def _read_index(self) -> dict[str, str]:
         """A save leaves the single file or the index of the one before it. transformers takes the single file."""

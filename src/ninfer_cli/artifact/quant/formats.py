@@ -148,6 +148,7 @@ GGML_TYPES = {0: FP32, 1: FP16, 30: BF16} | {
 }
 """The formats by ggml's type id."""
 GGML_IDS = {format: id for id, format in GGML_TYPES.items()}
+MXFP4 = next(format for format in GGML_IDS if format.name == "gguf_mxfp4")
 SCALED = {
     format: replace(format, name=f"{format.name}_scaled", layout=GGUF_SCALED)
     for format in (GGML_TYPES[ggml_blocks.NVFP4], GGML_TYPES[ggml_blocks.F8_E4M3])

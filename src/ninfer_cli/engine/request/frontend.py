@@ -152,6 +152,7 @@ class Frontend:
             continue_final=continues,
             extra=settings.template_variables,
             open_thinking=constraints.active,  # A grammar must know where the output starts.
+            may_call=bool(constraints.tools),
             salt=settings.cache_salt,
         )
         reasons = prompt.in_reasoning or (settings.thinks and not continues and self.template.model_opens_reasoning)
@@ -174,6 +175,7 @@ class Frontend:
             forbidden=settings.forbidden_tools,
             or_json=constraints.schema is not None,
             needs_marker=constraints.needs_marker,
+            framed=bool(self.tokenizer.syntax.answer_open),
         )
         texts = listings(conversation.messages) if self._ngram else []
         listed = [self._raw_segments.encode(text, settings.cache_salt) for text in texts]

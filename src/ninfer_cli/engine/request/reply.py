@@ -171,14 +171,17 @@ class Reply:
         finished = stops or (self._matcher is not None and self._matcher.exhausted)
         last = finished or not self._left
         text = "" if stops else "".join(map(self._characters.feed, token_ids))
-        reasons = self._parser.output.in_reasoning
+        reasons, in_header = self._parser.output.in_reasoning, self._parser.in_header
         parts = self._parser.feed(text + self._characters.finish() if last else text, last=last, finished=finished)
         self._generated += len(token_ids)
         reasons = reasons or self._parser.output.in_reasoning
         if reasons:  # All that came before is reasoning too, or its opening tag.
             self.reasoning_tokens = self._generated
             self._logprobs.clear()
-        self._note_logprob(token_ids[-1], visible=not stops and not (reasons and self._parser.output.in_gap))
+        if in_header := in_header or self._parser.in_header:
+            self._logprobs.clear()
+        framing = in_header or (reasons and self._parser.output.in_gap)
+        self._note_logprob(token_ids[-1], visible=not stops and not framing)
         if self._parser.matched_stop is not None:
             self.finish_reason = "stop-string"
         elif last and self._parser.cut_in_call:  # Clients know not to run a call that a limit cut off.

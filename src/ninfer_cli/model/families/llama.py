@@ -1,9 +1,8 @@
 """Llama and Mistral: grouped-query attention in every layer."""
 
-from dataclasses import replace
 from typing import ClassVar
 
-from ninfer_cli.artifact.families.llama import BY_PAIR, LlamaSchema, read_factors
+from ninfer_cli.artifact.families.llama import LlamaSchema
 from ninfer_cli.artifact.families.schema import FamilySchema
 from ninfer_cli.base.validate import Fields
 from ninfer_cli.model.config import AttentionConfig, DecoderConfig, MoeConfig, layer_count
@@ -21,11 +20,7 @@ class Llama(Family):
         for feature in ("attention_bias", "mlp_bias"):
             if fields.get(feature):
                 fields.refuse(feature, "absent (it is not supported)")
-        attention = AttentionConfig.read(fields, fields.real("rope_theta"))
-        if fields.get("rope_scaling"):
-            scaling = fields.nested("rope_scaling")
-            scaling.choice("rope_type", BY_PAIR)
-            attention = replace(attention, slowdowns=tuple(read_factors(scaling, attention.rotated // 2)))
+        attention = AttentionConfig.read(fields, fields.real("rope_theta")).scaled(fields)
         return DecoderConfig.read(fields, [attention] * layer_count(fields), self.experts(fields))
 
     def layer(self, ops: Ops, weights: Weights, config: DecoderConfig, mixer: AttentionConfig) -> DecoderLayer:

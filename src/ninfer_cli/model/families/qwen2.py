@@ -19,6 +19,10 @@ class Qwen2(Llama):
     presets = Presets(_OFFICIAL, _OFFICIAL)
 
     def attention(self, weights: Weights, plain: Attention) -> Attention:
-        heads = zip(BIASED, (plain.heads, plain.kv_heads, plain.kv_heads), strict=True)
-        biases = [weights.values(f"{role}_bias", count * plain.head_size) for role, count in heads]
-        return replace(plain, biases=np.concatenate(biases).reshape(-1, plain.head_size))
+        return with_biases(weights, plain)
+
+
+def with_biases(weights: Weights, plain: Attention) -> Attention:
+    heads = zip(BIASED, (plain.heads, plain.kv_heads, plain.kv_heads), strict=True)
+    biases = [weights.values(f"{role}_bias", count * plain.head_size) for role, count in heads]
+    return replace(plain, biases=np.concatenate(biases).reshape(-1, plain.head_size))

@@ -114,6 +114,9 @@ def _attention(attention: Attention, query: Floats, keys: Floats, values: Floats
     scores = grouped @ keys.transpose(1, 2, 0)[:, None]
     scores /= np.float32(math.sqrt(size) if attention.score_scale is None else 1 / attention.score_scale)
     scores = np.where(unseen, np.float32(-np.inf), scores)
-    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    attended: Floats = weights @ values.transpose(1, 0, 2)[:, None] / weights.sum(axis=-1, keepdims=True)
+    sinks = np.float32(-np.inf) if attention.sinks is None else attention.sinks.reshape(kv_heads, -1, 1, 1)
+    highest = np.maximum(scores.max(axis=-1, keepdims=True), sinks)
+    weights = np.exp(scores - highest)
+    total = weights.sum(axis=-1, keepdims=True) + np.exp(sinks - highest)
+    attended: Floats = weights @ values.transpose(1, 0, 2)[:, None] / total
     return attended.transpose(2, 0, 1, 3).reshape(query.shape)

@@ -10,6 +10,7 @@ from ninfer_cli.ops.protocol import Activation, Epilogue, Floats
 
 FLOAT_BYTES = 4
 MAX_HALF = 65504
+CLAMP, CLAMPED_SLOPE = np.float32(7), np.float32(1.702)
 
 
 def softplus(x: Floats) -> Floats:
@@ -33,11 +34,16 @@ def gelu(x: Floats) -> Floats:
 
 
 def activated(activation: Activation, gate: Floats, up: Floats) -> Floats:
+    if activation is Activation.CLAMPED_SWIGLU:
+        gate, up = np.minimum(gate, CLAMP), up.clip(-CLAMP, CLAMP)
+        return gate * sigmoid(CLAMPED_SLOPE * gate) * (up + np.float32(1))
     return (gelu(gate) if activation is Activation.GELU else silu(gate)) * up
 
 
 def finished(epilogue: Epilogue, product: Floats) -> Floats:
     """Apply the steps of an epilogue that concern one product alone."""
+    if epilogue.bias is not None:
+        product = product + epilogue.bias
     if epilogue.norm is not None:
         product = rms_norm(product, *epilogue.norm)
     if epilogue.scale != 1:

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from ninfer_cli.ops.protocol import SOFTMAX_ROUTING, Floats, Moe, Routing
 from ninfer_cli.ops.reference.functions import activated, rms_norm, sigmoid
 
+GATE, UP, DOWN = range(3)
+
 
 class Decoded(Protocol):
     @property
@@ -17,6 +19,8 @@ class Decoded(Protocol):
 
 def route(logits: Floats, top_k: int, routing: Routing = SOFTMAX_ROUTING) -> tuple[NDArray[np.intp], Floats]:
     """Each token's experts, the best first, and their weights. A NaN among its logits makes its weights NaN."""
+    if routing.logit_bias is not None:
+        logits = logits + routing.logit_bias
     chosen = np.argsort(-logits, axis=1, kind="stable")[:, :top_k]
     weights = np.exp(np.take_along_axis(logits, chosen, axis=1) - logits.max(axis=1, keepdims=True))
     weights /= weights.sum(axis=1, keepdims=True)
@@ -42,15 +46,20 @@ class MoeLayer:
     def _shared_output(self, rows: Floats) -> Floats:
         if not self._shared:
             return np.zeros_like(rows)
-        output = self._mlp(rows, *self._shared)
+        output = self._mlp(rows, self._shared)
         return sigmoid(rows @ self._shared_score[0].values.T) * output if self._shared_score else output
 
     def _add_routed(self, result: Floats, router_rows: Floats, rows: Floats) -> Floats:
         chosen, weights = route(router_rows @ self._router.values.T, self.moe.top_k, self.moe.routing)
         for expert in np.unique(chosen):
             tokens, ranks = np.nonzero(chosen == expert)
-            result[tokens] += weights[tokens, ranks, None] * self._mlp(rows[tokens], *self._experts[expert])
+            biases = [each[expert] for each in self.moe.expert_biases or ()]
+            result[tokens] += weights[tokens, ranks, None] * self._mlp(rows[tokens], self._experts[expert], biases)
         return result
 
-    def _mlp(self, rows: Floats, gate: Decoded, up: Decoded, down: Decoded) -> Floats:
-        return activated(self.moe.activation, rows @ gate.values.T, rows @ up.values.T) @ down.values.T
+    def _mlp(self, rows: Floats, matrices: Sequence[Decoded], biases: Sequence[Floats] = ()) -> Floats:
+        def times(index: int, inputs: Floats) -> Floats:
+            product = inputs @ matrices[index].values.T
+            return product + biases[index] if biases else product
+
+        return times(DOWN, activated(self.moe.activation, times(GATE, rows), times(UP, rows)))

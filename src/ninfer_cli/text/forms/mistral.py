@@ -17,7 +17,7 @@ from ninfer_cli.text.grammar.rules import Rules, check_name, escaped
 from ninfer_cli.text.output.syntax import DEFAULT_SYNTAX, Syntax
 from ninfer_cli.text.tools import json_calls
 from ninfer_cli.text.tools.arguments import quoted
-from ninfer_cli.text.tools.cursor import MAX_TAG, Cursor, Reader
+from ninfer_cli.text.tools.cursor import MAX_TAG, Reader
 from ninfer_cli.text.tools.parser import CallParser
 
 CALLS, CALL_ID, ARGS, THINK = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[THINK]"
@@ -68,7 +68,7 @@ class _Parser(CallParser):
         if is_call and self._is_name(name) and (yield from cursor.peek(1, gap)) in ("{", '"'):
             cursor.take(gap)
             streams = yield from json_calls.opens_members(cursor)
-            yield from (self._json_call(name, _arguments_ended) if streams else self._whole_json(name))
+            yield from (self._json_call(name, json_calls.arguments_ended) if streams else self._whole_json(name))
         elif (yield from self._cut_in_head(gap)) and (is_call or " " not in name):
             cursor.take_rest()
         elif is_call:
@@ -80,13 +80,6 @@ class _Parser(CallParser):
         """Whether a limit ended the output at `offset`, or in a marker that starts there."""
         rest = yield from self._cursor.peek(len(CALL_ID), offset)
         return not self._cursor.finished and any(one.startswith(rest) and one != rest for one in (CALL_ID, ARGS))
-
-
-def _arguments_ended(cursor: Cursor) -> Reader[bool]:
-    """Skip any spare brace. False if what follows shows that the arguments went on."""
-    while (yield from cursor.accept("}")):
-        pass
-    return not (yield from cursor.one_of(',"'))[0]
 
 
 class _Mistral(CallForm):

@@ -10,6 +10,7 @@ from ninfer_cli.text.grammar.rules import SPACES, Rules, escaped, json_rule
 from ninfer_cli.text.grammar.schemas import GrammarError
 from ninfer_cli.text.grammar.trial import MAX_SECONDS, compiles_safely
 from ninfer_cli.text.output.syntax import ANSWER_STARTS, MENTION_MARKS, Syntax
+from ninfer_cli.text.tools.arguments import quoted
 
 MAX_TOOLS = 1024
 MAX_FORCED_CHARACTERS = 1 << 16
@@ -36,7 +37,9 @@ def write_grammar(constraints: Constraints, syntax: Syntax, *, all_arguments: bo
     if constraints.tools:
         answers.append(form_of(syntax).grammar(rules, constraints, syntax))
     if constraints.schema is not None and not constraints.must_call:
-        answers.append(rules.add(json_rule(constraints.schema), "document"))
+        has_header = syntax.answer_open and (constraints.in_reasoning or constraints.tools)  # Else the prompt has it.
+        header = f"{quoted(syntax.answer_open)} " if has_header else ""
+        answers.append(header + rules.add(json_rule(constraints.schema), "document"))
     # Forcing keeps fixed text in the tokens that the model knows it by. A padded tokenizer would spell it wrongly.
     no_forcing = padded or sum(map(most_fixed_text, regexes)) > MAX_FORCED_CHARACTERS
     options = f"%llguidance {json.dumps({'no_forcing': no_forcing})}"
@@ -52,7 +55,8 @@ def write_given_after_reasoning(answer: str, syntax: Syntax) -> str:
     """The answer may start with whitespace of its own, so the reasoning ends with exactly its `answer_gap`."""
     close = escaped(syntax.think_close)
     if not syntax.answer_gap:
-        return write_given_grammar(f"{answer}\nreasoning[lazy]: {_reasoning(syntax)}", "reasoning")
+        before = f"reasoning {quoted(syntax.answer_open)}" if syntax.answer_open else "reasoning"
+        return write_given_grammar(f"{answer}\nreasoning[lazy]: {_reasoning(syntax)}", before)
     other = rf".*{close}\n?[^\n]"
     if syntax.think_on_lines:
         other = rf"{_closes_without_space(close)}|.*{close}([{SPACES}--\n]|\n[^\n])"

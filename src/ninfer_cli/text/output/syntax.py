@@ -28,6 +28,10 @@ class Syntax:
     """Whether a line break follows the opening marker, even without `think_on_lines`."""
     answer_gap: str = ANSWER_GAP
     """What is put after a closing marker that the model did not write itself. It is empty, or `ANSWER_GAP`."""
+    answer_open: str = ""
+    """The header that follows the reasoning if an answer does. A syntax with one has a header before each call too."""
+    efforts: tuple[str, ...] = EFFORTS
+    """Those that the model knows, where its template takes any."""
     call_form: str = "qwen"
     """The name of one of `text.forms.FORMS`."""
     call_open: str = "<tool_call>"

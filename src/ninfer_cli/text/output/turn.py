@@ -70,20 +70,20 @@ class TurnParser:
         exact_gap: bool = False,
     ) -> None:
         self.complete_calls = 0
-        tools = {} if raw else calling.tools
+        parsed = not raw and bool(calling.tools or calling.framed)
         self.output = OutputParser(
             syntax,
             in_reasoning=in_reasoning,
             may_open=may_open,
-            stop=() if tools else stop,
+            stop=() if parsed else stop,
             reasoning_stop=reasoning_stop,
             raw=raw,
             exact_gap=exact_gap,
         )
         self._calling = calling
-        self._stops = StopMatcher(stop if tools else ())
-        self._calls = form_of(syntax).parser(syntax, calling) if tools else None
-        may_call_early = tools and (in_reasoning or may_open) and not calling.constrained
+        self._stops = StopMatcher(stop if parsed else ())
+        self._calls = form_of(syntax).parser(syntax, calling) if parsed else None
+        may_call_early = parsed and (in_reasoning or may_open) and not (calling.constrained or syntax.answer_open)
         self._early = _EarlyCalls(syntax, calling) if may_call_early else None
 
     @property
@@ -94,6 +94,10 @@ class TurnParser:
     def cut_in_call(self) -> bool:
         """Whether the output, once it has ended, leaves a call unfinished."""
         return self._calls is not None and self._calls.unfinished and not self.full
+
+    @property
+    def in_header(self) -> bool:
+        return self._calls is not None and self._calls.in_header
 
     @property
     def full(self) -> bool:
@@ -119,6 +123,8 @@ class TurnParser:
                 reasoning += "" if events else self._early.release()
                 self._early = None
         events += [answer] if self._calls is None else self._calls.feed(answer, last=last, finished=finished)
+        if self._calls is not None and self._calls.reasoning:
+            reasoning, self._calls.reasoning = reasoning + "".join(self._calls.reasoning), []
         return self._parts(reasoning, events, last)
 
     def _parts(self, reasoning: str, events: list[Event], last: bool) -> list[TurnPart]:

@@ -1,12 +1,14 @@
 """Adapts tools, calls and results to templates that have rules for them."""
 
 import hashlib
+import json
 import re
 from collections import deque
 from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
+from ninfer_cli.text.grammar.schemas import properties
 from ninfer_cli.text.output.syntax import Syntax
 from ninfer_cli.text.prompt.messages import Message
 from ninfer_cli.text.prompt.tool_text import with_result_as_text
@@ -18,6 +20,22 @@ _TEXT_MARK = rf"{PLAIN_MARK}3:(\d+){PLAIN_MARK}"
 
 def wrapped(tool: dict[str, Any]) -> dict[str, Any]:
     return tool if "function" in tool else {"type": "function", "function": tool}
+
+
+def described(tool: dict[str, Any]) -> dict[str, Any]:
+    """Give a wrapped tool the strings that gpt-oss's template adds to its text: a description, and some defaults."""
+
+    def spelled(member: object) -> object:
+        if not (isinstance(member, dict) and member.keys() & {"enum", "oneOf"}):
+            return member
+        default = member.get("default", "")
+        return member if isinstance(default, str) else member | {"default": json.dumps(default, ensure_ascii=False)}
+
+    function = tool["function"] | {"description": tool["function"].get("description") or ""}
+    if isinstance(parameters := function.get("parameters"), dict) and properties(parameters):
+        members = {key: spelled(member) for key, member in properties(parameters).items()}
+        function["parameters"] = parameters | {"properties": members}
+    return tool | {"function": function}
 
 
 def with_short_ids(messages: list[Message]) -> list[Message]:

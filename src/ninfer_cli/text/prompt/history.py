@@ -113,6 +113,15 @@ def with_thinking_parts(messages: list[Message]) -> list[Message]:
     return [parted(message) if message.get("reasoning_content") else message for message in messages]
 
 
+def with_thinking_field(message: Message) -> Message:
+    """Give `reasoning_content` as `thinking`. Beside calls, gpt-oss's template takes that or a text, so they join."""
+    if not (reasoning := message.get("reasoning_content")):
+        return message
+    if "tool_calls" not in message:
+        return message | {"thinking": reasoning}
+    return message | {"content": "", "thinking": "\n\n".join(filter(None, (reasoning, message["content"])))}
+
+
 def open_reasoning(message: Message, syntax: Syntax) -> str | None:
     """The reasoning of an assistant's message that has not reached its answer, or None if it has."""
     content: str = message["content"].lstrip()

@@ -16,6 +16,7 @@ from ninfer_cli.text.output.syntax import EFFORTS
 from ninfer_cli.text.prompt.attachments import Attachment
 from ninfer_cli.text.prompt.breakpoints import Framing
 from ninfer_cli.text.prompt.call_history import (
+    described,
     with_paired_results,
     with_short_ids,
     with_single_calls,
@@ -37,6 +38,7 @@ from ninfer_cli.text.prompt.history import (
     with_question_first,
     with_reasoning_apart,
     with_system_in_question,
+    with_thinking_field,
     with_thinking_parts,
 )
 from ninfer_cli.text.prompt.messages import Conversation, Message
@@ -57,10 +59,8 @@ _MARKED_CALL = {"id": "a" * 9, "type": "function", "function": {"name": PLAIN_MA
 _CALL = _MARKED_CALL | {"function": {"name": "f", "arguments": {}}}
 _LOOP: list[Message] = [_PROBE, _REPLY | {"tool_calls": [_CALL]}, _RESULT | {"tool_call_id": _CALL["id"]}]
 _MARKED_SYSTEM = {"role": "system", "content": PLAIN_MARK}
-_MARKED_TOOL = {
-    "type": "function",
-    "function": {"name": PLAIN_MARK, "description": "", "parameters": {"type": "object", "properties": {}}},
-}
+_MARKED_FUNCTION = {"name": PLAIN_MARK, "description": "", "parameters": {"type": "object", "properties": {}}}
+_MARKED_TOOL = wrapped(_MARKED_FUNCTION)
 _TAG_FORM = re.compile(r"<(?:function|invoke)(?:=|\s+name=)")
 
 log = logging.getLogger("ninfer")
@@ -115,11 +115,13 @@ class ChatTemplate:
         continue_final: bool = False,
         extra: Mapping[str, Any] | None = None,
         open_thinking: bool = False,
+        may_call: bool = False,
         salt: str | None = None,
     ) -> Prompt:
         """The prompt for the assistant's next turn. `effort` is one of `EFFORTS`; `extra` holds more variables.
 
         With `open_thinking`, the prompt opens the reasoning that the template would leave the model to open.
+        Where an answer has a header, the prompt turns thinking off, and has that header unless the model `may_call`.
         Only prompts of one `salt` share cached tokenisation.
         """
         history = conversation.messages
@@ -132,6 +134,7 @@ class ChatTemplate:
         if thinking and effort is not None and self._efforts:
             variables["reasoning_effort"] = _nearest_effort(effort, self._efforts)
         reads_reasoning = "reasoning_content" in self._program.source or self._shows_thinking_parts
+        reads_reasoning |= self._shows_thinking_field
         messages = arrange(
             [with_reasoning_apart(message, self._syntax) for message in history] if reads_reasoning else history,
             self._tokenizer,
@@ -150,6 +153,8 @@ class ChatTemplate:
             parted, attachments = with_parts(messages, attachments, self._tokenizer)
         if self._shows_thinking_parts:
             parted = with_thinking_parts(parted)
+        elif self._shows_thinking_field:
+            parted = list(map(with_thinking_field, parted))
         try:
             marked = undisguise(self._run(parted, variables), self._syntax)
         except NinferError as error:
@@ -164,6 +169,8 @@ class ChatTemplate:
             marked = marked.rpartition(CONTINUE_HERE)[0]
         elif begun is not None or (open_thinking and thinking and self.model_opens_reasoning):
             marked += "" if marked.rstrip().endswith(self._syntax.think_open) else self._syntax.opening
+        elif self._syntax.answer_open and not thinking:
+            marked += self._syntax.opening + self._syntax.ending + self._syntax.answer_open * (not may_call)
         in_reasoning = marked.rstrip().endswith(self._syntax.think_open)
         marked += self._tokenizer.as_plain(begun or "")
         if conversation.context is not None:
@@ -180,6 +187,8 @@ class ChatTemplate:
     @cached_property
     def model_opens_reasoning(self) -> bool:
         """Whether the model opens the reasoning, which the template asks it for, or turns off with an empty block."""
+        if self._syntax.answer_open:
+            return True
         on, off = (self._probe([_PROBE], enable_thinking=thinking).rstrip() for thinking in (True, False))
         opening, closing = self._syntax.think_open, self._syntax.think_close
         return (off.endswith(closing) or (opening in on and closing in on)) and not on.endswith((opening, closing))
@@ -190,6 +199,8 @@ class ChatTemplate:
         """Give the template the tools, calls and results, each as text if it would not show them otherwise."""
         if tools and self._shows_tools:
             variables["tools"] = list(map(wrapped, tools)) if self._needs_wrapped_tools else tools
+            if self._needs_descriptions:
+                variables["tools"] = [described(wrapped(tool)) for tool in tools]
             if self._lists_tools_in_first_message:
                 messages = with_question_first(messages)
         elif tools:
@@ -233,7 +244,7 @@ class ChatTemplate:
         if "reasoning_effort" not in self._program.variables:
             log.warning("%s has no use for reasoning_effort; going on without", self._program.name)
             return []
-        return [effort for effort in EFFORTS if self._probe([_PROBE], reasoning_effort=effort)]
+        return [effort for effort in self._syntax.efforts if self._probe([_PROBE], reasoning_effort=effort)]
 
     def _shows(self, *messages: Message, **variables: Any) -> bool:
         return PLAIN_MARK in self._probe(list(messages), **variables)
@@ -256,7 +267,7 @@ class ChatTemplate:
 
     @cached_property
     def _needs_wrapped_tools(self) -> bool:
-        return not self._shows(_PROBE, tools=[_MARKED_TOOL["function"]])
+        return not self._shows(_PROBE, tools=[_MARKED_FUNCTION])
 
     @cached_property
     def _needs_short_ids(self) -> bool:
@@ -264,7 +275,12 @@ class ChatTemplate:
 
     @cached_property
     def _needs_single_calls(self) -> bool:
-        return self._refuses([_PROBE, _REPLY | {"tool_calls": [_CALL, _CALL]}], but=_LOOP[:-1])
+        return self._shows_calls and not self._shows(_PROBE, _REPLY | {"tool_calls": [_CALL, _MARKED_CALL]})
+
+    @cached_property
+    def _needs_descriptions(self) -> bool:
+        function = {key: value for key, value in _MARKED_FUNCTION.items() if key != "description"}
+        return not self._shows(_PROBE, tools=[wrapped(function)])
 
     @cached_property
     def _needs_paired_results(self) -> bool:
@@ -302,6 +318,11 @@ class ChatTemplate:
     def _shows_thinking_parts(self) -> bool:
         [reply] = with_thinking_parts([_REPLY | {"reasoning_content": PLAIN_MARK}])
         return self._syntax.think_open + PLAIN_MARK in self._probe([_PROBE, reply])
+
+    @cached_property
+    def _shows_thinking_field(self) -> bool:
+        calling = _LOOP[1] | {"content": "", "thinking": PLAIN_MARK}
+        return "reasoning_content" not in self._program.source and self._shows(_PROBE, calling)
 
     @cached_property
     def _missing_answer(self) -> str:

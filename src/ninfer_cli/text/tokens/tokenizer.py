@@ -95,7 +95,8 @@ class Tokenizer:
             raise unusable("generation_config.json", "eos_token_id is not a token id or a list of them")
         eos = self._inner.token_to_id(self.named_tokens.get("eos_token", ""))
         turn_ends = (one for one, token in self.added_tokens.items() if token.content in self.syntax.turn_ends)
-        return frozenset({*ids, eos, *turn_ends} - {None})
+        # Harmony ends its reasoning with the token that ends other models' turns.
+        return frozenset({*ids, eos, *turn_ends} - {None, self.token_id(self.syntax.think_close)})
 
     def encode(self, text: str) -> list[int]:
         """Ids for `text` and nothing around it. Spellings of control tokens become those tokens, unless `as_plain`."""

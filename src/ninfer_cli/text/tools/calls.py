@@ -44,6 +44,8 @@ class Calling:
     """Whether an answer that does not start with a call is a JSON document, whose strings may spell anything."""
     needs_marker: bool = False
     """Whether only its opening marker tells a call from such a document."""
+    framed: bool = False
+    """Whether the answer has a header, which the parser of calls takes off even if there are no tools."""
 
 
 def tools_by_name(definitions: Iterable[dict[str, Any]]) -> dict[str, Tool]:

@@ -78,6 +78,13 @@ def rest_of_object(cursor: Cursor) -> Reader[bool]:
     return found is not None and (found in ("}", ";") or (yield from _at_end(cursor)))
 
 
+def arguments_ended(cursor: Cursor) -> Reader[bool]:
+    """Skip any spare brace. False if what follows shows that the arguments went on."""
+    while (yield from cursor.accept("}")):
+        pass
+    return not (yield from cursor.one_of(',"'))[0]
+
+
 def opens_members(cursor: Cursor, offset: int = 0) -> Reader[bool]:
     """Whether an object that `members` can read starts at `offset`. One in Python's quotes must be read whole."""
     if (yield from cursor.peek(1, offset)) != "{":

@@ -28,6 +28,10 @@ class CallParser(ABC):
         """How much of the input is settled as text, or lies before such text."""
         self.unfinished = False
         """Whether the last call was begun and never done."""
+        self.in_header = False
+        """Whether the text so far ends inside a header."""
+        self.reasoning: list[str] = []
+        """Reasoning that was found among the calls. The caller empties the list."""
         self._syntax = syntax
         self._calling = calling
         self._tools = calling.tools

@@ -19,7 +19,7 @@ from ninfer_cli.artifact.hf.tensors import (
     other_component,
     source_name,
 )
-from ninfer_cli.artifact.quant.formats import Floats
+from ninfer_cli.artifact.quant.formats import Bytes, Floats
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.base.validate import MAX_DIMENSION, MalformedError, UnsupportedError, quoted
 
@@ -174,6 +174,11 @@ class Merged:
         else:
             values = self.checkpoint.rows(self._stored(source), rows)
         return self.adapter.updated(source.name, wanted, values)
+
+    def blocks(self, source: Source, rows: range) -> Bytes:
+        if self.adapter.changes(source.name):
+            raise NinferError(f"cannot merge {self.adapter.label}: it changes {source.name}, which is kept in MXFP4")
+        return self.checkpoint.blocks(source, rows)
 
     def _stored(self, source: Source) -> Source:
         return Source(EMBEDDING, source.shape) if self.tied and source.name == HEAD else source
