@@ -32,6 +32,7 @@ _GEMMA = _COMMON | {
     "num_kv_shared_layers": 0,
     "use_bidirectional_attention": "vision",
 }
+_YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 256}
 _GPT_OSS = _COMMON | {
     "architectures": ["GptOssForCausalLM"],
     "model_type": "gpt_oss",
@@ -46,7 +47,23 @@ _GPT_OSS = _COMMON | {
     "attention_bias": True,
     "swiglu_limit": 7.0,
     "rope_theta": 1000.0,
-    "rope_scaling": {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 256, "truncate": False},
+    "rope_scaling": _YARN | {"truncate": False},
+}
+_LATENT = _COMMON | {
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "intermediate_size": 96,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 3,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 20,
+    "rope_theta": 1000.0,
+    "n_routed_experts": 9,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "routed_scaling_factor": 1.8,
 }
 CHECKPOINTS = {
     "gemma4": _GEMMA,
@@ -55,6 +72,13 @@ CHECKPOINTS = {
     | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 32},
     "gpt_oss": _GPT_OSS,
     "gpt_oss_mxfp4": _GPT_OSS | {"quantization_config": {"quant_method": "mxfp4"}},
+    "glm4_moe_lite": _LATENT
+    | {"architectures": ["Glm4MoeLiteForCausalLM"], "model_type": "glm4_moe_lite", "q_lora_rank": 32}
+    | {"n_group": 1, "topk_group": 1, "n_shared_experts": 1, "norm_topk_prob": True},
+    "deepseek_v3": _LATENT
+    | {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3", "q_lora_rank": None}
+    | {"n_group": 3, "topk_group": 2, "n_shared_experts": 2, "norm_topk_prob": False, "scoring_func": "sigmoid"}
+    | {"rope_scaling": _YARN | {"mscale": 0.8, "mscale_all_dim": 0.8}},
 }
 
 
@@ -65,7 +89,7 @@ def golden(name):
 
 def write_family(folder, name, tensors=None, **changes):
     """Write a checkpoint, with `changes` to its config alone. A change to None leaves the key out."""
-    config = {key: value for key, value in (CHECKPOINTS[name] | changes).items() if value is not None}
+    config = {key: one for key, one in (CHECKPOINTS[name] | changes).items() if key not in changes or one is not None}
     write_checkpoint(folder, config, tensors or state_dict(name))
 
 
@@ -159,4 +183,28 @@ def _gpt_oss(weights, config):
             weights.bytes(f"{stack}_scales", 126 + exponent, 129 + exponent, groups)
 
 
-_MODELS = {"gemma4_text": _gemma, "gpt_oss": _gpt_oss}
+def _latent(weights, config):
+    heads, rank, size = config["num_attention_heads"], config["q_lora_rank"], config["kv_lora_rank"]
+    plain, rotated, value = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"]
+    weights.tables()
+    for index in weights.layers(config):
+        if rank:
+            weights.matrix("self_attn.q_a_proj.weight", rank, HIDDEN)
+            weights.factor("self_attn.q_a_layernorm.weight", rank)
+        weights.matrix(f"self_attn.q{'_b' * bool(rank)}_proj.weight", heads * (plain + rotated), rank or HIDDEN, gain=2)
+        weights.matrix("self_attn.kv_a_proj_with_mqa.weight", size + rotated, HIDDEN)
+        weights.factor("self_attn.kv_a_layernorm.weight", size)
+        weights.matrix("self_attn.kv_b_proj.weight", heads * (plain + value), size)
+        weights.matrix("self_attn.o_proj.weight", HIDDEN, heads * value)
+        if index < config["first_k_dense_replace"]:
+            weights.mlp("mlp", config["intermediate_size"])
+            continue
+        experts, inner = config["n_routed_experts"], config["moe_intermediate_size"]
+        weights.matrix("mlp.gate.weight", experts, HIDDEN)
+        weights.values("mlp.gate.e_score_correction_bias", experts, deviation=0.2)
+        weights.mlp("mlp.shared_experts", config["n_shared_experts"] * inner)
+        for expert in range(experts):
+            weights.mlp(f"mlp.experts.{expert}", inner)
+
+
+_MODELS = {"gemma4_text": _gemma, "gpt_oss": _gpt_oss, "glm4_moe_lite": _latent, "deepseek_v3": _latent}

@@ -1,5 +1,7 @@
 """The far families' checkpoints, laid out as llama.cpp's converter does, under the `gguf` package's names."""
 
+import re
+
 import gguf
 import numpy as np
 
@@ -86,10 +88,46 @@ def _gpt_oss(config, state):
     return "gpt-oss", own | _rope(config), stored
 
 
+def _latent(config, state):
+    heads, size, plain = config["num_attention_heads"], config["kv_lora_rank"], config["qk_nope_head_dim"]
+    rotated, weight = config["qk_rope_head_dim"], config.get("rope_scaling", {}).get("mscale_all_dim")
+    own = {
+        "attention.head_count_kv": 1,
+        "attention.key_length": size + rotated,
+        "attention.value_length": size,
+        "attention.key_length_mla": plain + rotated,
+        "attention.value_length_mla": config["v_head_dim"],
+        "attention.q_lora_rank": config["q_lora_rank"],
+        "attention.kv_lora_rank": size,
+        "rope.dimension_count": rotated,
+        "rope.scaling.yarn_log_multiplier": weight and 0.1 * weight,
+        "leading_dense_block_count": config["first_k_dense_replace"],
+        "expert_count": config["n_routed_experts"],
+        "expert_used_count": config["num_experts_per_tok"],
+        "expert_feed_forward_length": config["moe_intermediate_size"],
+        "expert_shared_count": config["n_shared_experts"],
+        "expert_group_count": config["n_group"],
+        "expert_group_used_count": config["topk_group"],
+        "expert_weights_scale": config["routed_scaling_factor"],
+        "expert_weights_norm": config["norm_topk_prob"] or None,
+        "expert_gating_func": 2 if "scoring_func" in config else None,
+    }
+    stored, stacks = {}, {}
+    for name, values in _renamed(state, {"correction_bias": "correction.bias"}).items():
+        if "kv_b_proj" in name:
+            keys, rest = np.split(values.reshape(heads, -1, size), [plain], axis=1)
+            stored |= {name.replace("kv_b", "k_b"): keys.swapaxes(1, 2), name.replace("kv_b", "v_b"): rest}
+        elif ".experts." in name:
+            stacks.setdefault(re.sub(r"experts\.\d+", "experts", name), []).append(values)
+        else:
+            stored[name] = values
+    return "deepseek2", own | _rope(config), stored | stacks
+
+
 def _rope(config):
     names = {"rope_type": "type", "factor": "factor", "original_max_position_embeddings": "original_context_length"}
     scaling = {f"rope.scaling.{own}": config.get("rope_scaling", {}).get(key) for key, own in names.items()}
     return scaling | {"rope.freq_base": config["rope_theta"]}
 
 
-_LAYOUTS = {"gemma4_text": _gemma, "gpt_oss": _gpt_oss}
+_LAYOUTS = {"gemma4_text": _gemma, "gpt_oss": _gpt_oss, "glm4_moe_lite": _latent, "deepseek_v3": _latent}

@@ -1,7 +1,9 @@
 """Tiny tokenizers with the far families' control tokens, and templates that keep the rules of theirs."""
 
 import json
+import re
 from functools import cache
+from itertools import starmap
 from typing import NamedTuple
 
 import pytest
@@ -69,6 +71,49 @@ HARMONY = r"""
 """
 """As gpt-oss's does, it needs descriptions, shows one call of a message, and cannot turn thinking off."""
 
+GLM = r"""
+{{- '[gMASK]' + ('<|system|>' + tools | tojson if tools else '') }}
+{%- for m in messages %}
+    {{- '<|observation|>' if m.role == 'tool' else '<|' + m.role + '|>' }}
+    {%- if m.role == 'assistant' %}
+        {{- ('<think>' + m.reasoning_content if m.reasoning_content else '') + '</think>' }}
+    {%- endif %}
+    {{- m.content }}
+    {%- for call in m.tool_calls or [] %}
+        {{- '<tool_call>' + call.function.name }}
+        {%- for key, one in call.function.arguments.items() %}
+            {{- '<arg_key>' + key + '</arg_key><arg_value>' + (one if one is string else one | tojson) }}</arg_value>
+        {%- endfor %}
+        {{- '</tool_call>' }}
+    {%- endfor %}
+{%- endfor %}
+{{- '<|assistant|>' + ('<think>' if enable_thinking else '</think>') if add_generation_prompt }}
+"""
+
+
+def _deepseeks(text):
+    """Spell `<|a_b|>` with DeepSeek's own bars and blocks."""
+    wide = {"|": "\N{FULLWIDTH VERTICAL LINE}", "_": "\N{LOWER ONE EIGHTH BLOCK}"}
+    return re.sub(r"<\|\w+\|>", lambda marker: marker[0].translate(str.maketrans(wide)), text)
+
+
+DEEPSEEK = _deepseeks(r"""
+{%- for m in messages %}
+    {{- {'user': '<|User|>', 'tool': '<|tool_output_begin|>'}.get(m.role, '') }}
+    {{- '<|Assistant|></think>' if m.role == 'assistant' and not loop.first and loop.previtem.role == 'user' }}
+    {{- m.content }}
+    {%- for call in m.tool_calls or [] %}
+        {{- '<|tool_calls_begin|>' * loop.first + '<|tool_call_begin|>' + call.function.name + '<|tool_sep|>' }}
+        {{- call.function.arguments | tojson + '<|tool_call_end|>' + '<|tool_calls_end|>' * loop.last }}
+    {%- endfor %}
+    {{- '<|end_of_sentence|>' if m.role == 'assistant' }}
+{%- endfor %}
+{%- if add_generation_prompt and messages[-1].role == 'user' %}
+    {{- '<|Assistant|>' + ('<think>' if enable_thinking else '</think>') }}
+{%- endif %}
+""")
+"""As DeepSeek-V3.1's does, it shows neither tools nor earlier reasoning, and opens none after a result."""
+
 
 class Family(NamedTuple):
     template: str
@@ -77,6 +122,7 @@ class Family(NamedTuple):
     special: tuple
     """The first two are BOS and EOS."""
     added: tuple = ()
+    thinks_in_loops: bool = True
 
 
 FAMILIES = {
@@ -91,6 +137,19 @@ FAMILIES = {
         "openai-gpt-oss-120b",
         ("<|startoftext|>", "<|return|>", "<|call|>", "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"),
         ("<|end|>",),
+    ),
+    "glm": Family(
+        GLM,
+        "GLM-4.7-Flash",
+        ("[gMASK]", "<|user|>", "<|system|>", "<|assistant|>", "<|observation|>"),
+        ("<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    ),
+    "deepseek": Family(
+        DEEPSEEK,
+        "deepseek-ai-DeepSeek-V3.1",
+        tuple(_deepseeks("<|begin_of_sentence|> <|end_of_sentence|> <|User|> <|Assistant|>").split()),
+        tuple(_deepseeks("<|tool_calls_begin|> <|tool_call_begin|> <|tool_sep|> <|tool_call_end|>").split()),
+        thinks_in_loops=False,
     ),
 }
 """By call form."""
@@ -143,4 +202,19 @@ def _harmony(prompt, thought, text, calls):
     return turn.removeprefix(begun) + ("<|call|>" if calls else "<|return|>")
 
 
-_WRITERS = {"gemma": _gemma, "harmony": _harmony}
+def _glm(prompt, thought, text, calls):
+    def member(key, one):
+        return f"<arg_key>{key}</arg_key><arg_value>{one if isinstance(one, str) else json.dumps(one)}</arg_value>"
+
+    called = "".join(f"<tool_call>{name}{''.join(starmap(member, given.items()))}</tool_call>" for name, given in calls)
+    return f"{thought}</think>" * (thought is not None) + text + called + ("<|observation|>" if calls else "<|user|>")
+
+
+def _deepseek(prompt, thought, text, calls):
+    call = _deepseeks("<|tool_call_begin|>{}<|tool_sep|>{}<|tool_call_end|>")
+    called = "".join(call.format(name, json.dumps(given, ensure_ascii=False)) for name, given in calls)
+    called = called and _deepseeks("<|tool_calls_begin|>") + called + _deepseeks("<|tool_calls_end|>")
+    return f"{thought}</think>" * prompt.endswith("<think>") + text + called + _deepseeks("<|end_of_sentence|>")
+
+
+_WRITERS = {"gemma": _gemma, "harmony": _harmony, "glm": _glm, "deepseek": _deepseek}

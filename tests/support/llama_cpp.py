@@ -15,7 +15,7 @@ from conversion.base import TextModel
 TextModel.get_vocab_base_pre = lambda self, tokenizer: name
 if name == "any":
     from conversion.gemma import Gemma4Model
-    Gemma4Model.set_vocab = TextModel._set_vocab_gpt2
+    Gemma4Model.set_vocab = TextModel._set_vocab_glm = TextModel._set_vocab_gpt2
     TextModel.get_vocab_base_pre = lambda self, tokenizer: "qwen2"
 runpy.run_path(folder + "/convert_hf_to_gguf.py", run_name="__main__")
 """

@@ -74,6 +74,24 @@ NO_EPILOGUE = Epilogue()
 
 
 @dataclass(frozen=True)
+class Latent:
+    """Latent attention. The cache has one key head, a latent and then `rotated` values, and the latent is the value.
+
+    A query head is `plain` values and then `rotated` ones. Of those, RoPE pairs each even one with the next.
+    """
+
+    norm: RmsNorm
+    """The norm of the latent."""
+    key_up: Parameter
+    """[heads * latent, plain]: each head's matrix turns its query's plain values into a latent."""
+    value_up: Parameter
+    """[heads * output size, latent]: each head's matrix turns the latent that it attended to into its output."""
+    query_norm: RmsNorm | None = None
+    query_up: Parameter | None = None
+    """With these two, `attend` takes a compressed query, which it normalises and multiplies by this."""
+
+
+@dataclass(frozen=True)
 class Attention:
     """Softmax attention with rotary positions."""
 
@@ -103,6 +121,8 @@ class Attention:
     value_norm: Floats | None = None
     sinks: Floats | None = None
     """[heads]: one more score in each head's softmax, which has no value."""
+    latent: Latent | None = None
+    """With this, `attend` ignores the values that it is given."""
 
 
 @dataclass(frozen=True)
@@ -135,6 +155,14 @@ class Routing:
 
     logit_bias: Floats | None = None
     """[experts]: added to the logits."""
+    sigmoid: bool = False
+    """Whether an expert's score is the sigmoid of its logit, and not its share of a softmax."""
+    selection_bias: Floats | None = None
+    """[experts]: added to the scores that choose experts, but not to those that weigh them."""
+    groups: tuple[int, int] | None = None
+    """The experts form so many equal groups, and only so many are chosen from: those whose best two sum highest."""
+    normalises: bool = True
+    """Whether the chosen scores are divided by their sum."""
     scales: Floats | None = None
     """[experts]: a factor on each expert's final weight."""
 

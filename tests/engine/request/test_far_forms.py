@@ -1,6 +1,7 @@
 """Turns of the far families, through the template, the tokenizer, the grammar, the parser and the prefix cache."""
 
 import json
+import re
 
 import jsonschema
 import pytest
@@ -132,10 +133,15 @@ def test_each_request_of_an_agent_resumes_from_the_one_before(model):
         1,
         False,
     )
-    assert (third.count("Hm."), third.count("First.")) == (1, 1)
-    assert third.index("Hm.") < third.index("First.") < third.index("Result")
+    whole = prepare(model, history[:6]).prompt.text
+    assert re.findall("Hm|First|Result", whole)[-3:] == [
+        "Hm" if FAMILIES[model.form].thinks_in_loops else "Result",
+        "First",
+        "Result",
+    ]
     history[1:] = [said("user", "Another question.")]
-    assert "Be brief." not in step("Yes.")
+    if model.form in ("gemma", "harmony"):  # The others have no state, so they need no breakpoint.
+        assert "Be brief." not in step("Yes.")
 
 
 @settings(max_examples=30, derandomize=True, deadline=None)
@@ -175,7 +181,8 @@ def test_a_tool_loop_renders_as_in_transformers(form, length):
     model, call = far_model(form, True), calling("a") | {"reasoning_content": "Hm."}
     history = [said("system", "Be brief."), said("user", "«Two»"), call, result("a", '{"n": 1}')]
     history = [*history, said("assistant", "One."), said("user", "Go on.")][:length]
+    tools = None if form == "deepseek" else histories.TOOLS  # Its template shows none, so they would become text.
     variables = {"add_generation_prompt": True, "enable_thinking": True, **model.tokenizer.named_tokens}
     given = [one | {"thinking": "Hm."} if one is call else one for one in history]
-    [[expected], _] = render([given], histories.TOOLS, chat_template=real_template(FAMILIES[form].real), **variables)
-    assert prepare(model, history).prompt.text == expected
+    [[expected], _] = render([given], tools, chat_template=real_template(FAMILIES[form].real), **variables)
+    assert prepare(model, history, tools).prompt.text == expected

@@ -75,6 +75,7 @@ def test_a_quantised_model_stays_close(converted, name):
             | {"per_layer_config": {"02": {"head_dim": 32, "num_key_value_heads": 1}}},
         ),
         ("gemma4", {"layer_types": ["sliding_attention"] * 3, "num_global_key_value_heads": 1}),
+        ("glm4_moe_lite", {"first_k_dense_replace": None, "mlp_layer_types": ["dense", "sparse", "sparse"]}),
     ],
 )
 def test_other_spellings_of_a_config(converted, name, changes):
@@ -104,6 +105,16 @@ def test_gpt_oss_with_quantised_kv(tmp_path):
     assert 0 < rms(error) <= BF16_RMS_ERROR
 
 
+def test_glms_mtp_block_is_skipped_by_name(ninfer, tmp_path):
+    block = {"model.layers.3.eh_proj.weight": np.ones((2, 2), np.float32)}
+    write_family(tmp_path, "glm4_moe_lite", state_dict("glm4_moe_lite") | block)
+    assert "skipped: mtp" in ninfer.run("convert", tmp_path, tmp_path / "m.ninfer")[2]
+    blocks = {"block_count": 4, "nextn_predict_layers": 1}
+    path = write_gguf(tmp_path / "m.gguf", "glm4_moe_lite", blocks, {"blk.3.nextn.eh_proj.weight": np.ones((2, 2))})
+    assert_golden(path, "glm4_moe_lite")
+    assert "mtp" in ninfer.fails(path, "--prompt", "Hi", "--backend", "cpu", "--spec", "mtp")
+
+
 def test_gemmas_towers_are_skipped_by_name(ninfer, tmp_path):
     tensors = {key.replace("model.", "model.language_model."): one for key, one in state_dict("gemma4").items()}
     towers = ("vision_tower.a.weight", "embed_vision.b.weight", "audio_tower.c.weight")
@@ -129,6 +140,12 @@ def test_gemmas_towers_are_skipped_by_name(ninfer, tmp_path):
         ("gpt_oss", {"attention_bias": False}, "attention_bias"),
         ("gpt_oss", {"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ("gpt_oss", {"rope_scaling": {"rope_type": "dynamic"}}, "type 'dynamic'"),
+        ("glm4_moe_lite", {"mlp_layer_types": ["sparse", "dense", "sparse"]}, "mlp_layer_types"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("deepseek_v3", {"rope_interleave": False}, "rope_interleave"),
+        ("deepseek_v3", {"quantization_config": {"quant_method": "fp8"}}, "already quantised"),
+        ("deepseek_v3", {"n_group": 2}, "n_group"),
+        ("deepseek_v3", {"n_group": 9}, "topk_group"),
     ],
 )
 def test_a_checkpoint_with_other_maths_is_refused_by_name(ninfer, tmp_path, name, changes, words):
@@ -147,6 +164,9 @@ def test_a_checkpoint_with_other_maths_is_refused_by_name(ninfer, tmp_path, name
         ("gemma4_moe", {}, {"blk.1.ffn_down_exps.scale": None}, "ffn_down_exps.scale"),
         ("gpt_oss", {"rope.scaling.type": "linear"}, {}, "type 'linear'"),
         ("gpt_oss", {"rope.freq_base_swa": 10.0}, {}, "freq_base_swa"),
+        ("deepseek_v3", {"expert_gating_func": 1}, {}, "DeepSeek-V2"),
+        ("deepseek_v3", {"attention.key_length_mla": None}, {}, "attn_kv_b"),
+        ("deepseek_v3", {"attention.temperature_scale": 0.1}, {}, "temperature_scale"),
     ],
 )
 def test_a_gguf_file_with_other_maths_is_refused_by_name(tmp_path, name, metadata, tensors, words):
@@ -160,6 +180,7 @@ def test_a_gguf_file_with_other_maths_is_refused_by_name(tmp_path, name, metadat
         ("gemma4", {"kv_dtype": "int8"}, "int8 KV takes heads of"),
         ("gemma4", {"rope_yarn_factor": 2}, "YaRN"),
         ("gpt_oss", {"rope_yarn_factor": 2}, "scaled already"),
+        ("glm4_moe_lite", {"kv_dtype": "int8"}, "int8 KV takes heads of"),
     ],
 )
 def test_options_that_do_not_suit_a_family(tmp_path, name, options, words):

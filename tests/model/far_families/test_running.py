@@ -25,6 +25,7 @@ from tests.support.far_gguf import write_gguf
 MISSING = {
     "gemma4_moe": "a sliding window, a scale on attention scores and a norm of attention's values",
     "gpt_oss": "a sliding window and attention sinks",
+    "glm4_moe_lite": "a scale on attention scores and latent attention",
 }
 
 

@@ -10,7 +10,7 @@ import pytest
 from ninfer_cli.engine.request.frontend import Frontend
 from tests.server.support.ollama_client import ollama_of
 from tests.server.support.served import Served
-from tests.support.far_text import MODELS, resources, written
+from tests.support.far_text import FAMILIES, MODELS, resources, written
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 FUNCTION = {"name": "weather", "parameters": CITY}
@@ -50,7 +50,7 @@ def chat(served, forced):
         history.append({"role": "tool", "tool_call_id": call.id, "content": "Sunny"})
         schema = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
         last = client.chat.completions.create(**request, response_format=schema).choices[0].message
-    return (call.function.name, json.loads(call.function.arguments)), last.reasoning_content, last.content
+    return (call.function.name, json.loads(call.function.arguments)), first.reasoning_content, last.content
 
 
 def responses(served, forced):
@@ -62,7 +62,7 @@ def responses(served, forced):
         history += [item.model_dump(exclude_none=True) for item in output]
         history.append({"type": "function_call_output", "call_id": call.call_id, "output": "Sunny"})
         last = client.responses.create(**request, text={"format": {"type": "json_schema", "name": "a", "schema": CITY}})
-    return (call.name, json.loads(call.arguments)), last.output[0].content[0].text, last.output_text
+    return (call.name, json.loads(call.arguments)), output[0].content[0].text, last.output_text
 
 
 def messages(served, forced):
@@ -77,8 +77,8 @@ def messages(served, forced):
             {"role": "user", "content": [{"type": "tool_result", "tool_use_id": call.id, "content": "Sunny"}]}
         )
         schema = {"format": {"type": "json_schema", "schema": CITY}}
-        thought, answer = client.messages.create(**request, output_config=schema).content
-    return (call.name, call.input), thought.thinking, answer.text
+        *_, answer = client.messages.create(**request, output_config=schema).content
+    return (call.name, call.input), blocks[0].thinking, answer.text
 
 
 def ollama(served, forced):
@@ -89,7 +89,7 @@ def ollama(served, forced):
     first = ollama_of(served).chat(messages=history, **request).message
     history += [first, {"role": "tool", "tool_name": "weather", "content": "Sunny"}]
     last, [call] = ollama_of(served).chat(messages=history, format=CITY, **request).message, first.tool_calls
-    return (call.function.name, call.function.arguments), last.thinking, last.content
+    return (call.function.name, call.function.arguments), first.thinking, last.content
 
 
 @pytest.mark.parametrize(
@@ -101,6 +101,6 @@ def ollama(served, forced):
 )
 def test_a_tool_loop_that_ends_in_a_schema(served, loop, forced):
     served.prompts.clear()
-    assert loop(served, forced) == (CALL, "So.", ANSWER)
-    assert (served.prompts[1].count("Sunny"), served.prompts[1].count("Zürich")) == (1, 1)
-    assert "Ponder." in served.prompts[1]
+    assert loop(served, forced) == (CALL, "Ponder.", ANSWER)
+    shown = [served.prompts[1].count(text) for text in ("Sunny", "Zürich", "Ponder.")]
+    assert shown == [1, 1, FAMILIES[served.form].thinks_in_loops]

@@ -70,6 +70,14 @@ def test_a_call_that_a_limit_cut_off_is_never_done(form):
         ("harmony", harmony(("<|channel|>analysis to=f code", " {'n': 1}")), "", [{"n": 1}]),
         ("harmony", harmony(("<|channel|>commentary", "So. "), ("<|channel|>final", "Yes. ")), "So.\n\nYes. ", []),
         ("harmony", harmony(("<|channel|>commentary to=assistant<|channel|>final", "to=f")), "to=f", []),
+        ("glm", "<tool_call>f\n<arg_key>n</arg_key>\n<arg_value>1</arg_value>\n</tool_call>", "", [{"n": 1}]),
+        (
+            "glm",
+            "<tool_call>f<arg_key>s</arg_key><arg_value>1</arg_value>\n2</arg_value>",
+            "",
+            [{"s": "1</arg_value>\n2"}],
+        ),
+        ("glm", "Write <tool_call> first.", "Write <tool_call> first.", []),
     ],
 )
 def test_other_spellings(form, text, said, calls):
@@ -85,6 +93,9 @@ def test_other_spellings(form, text, said, calls):
         ("gemma", "<|tool_call>call:f(n=1)<tool_call|>"),
         ("harmony", "<|channel|>analysis to=python code<|message|>print(1)"),
         ("harmony", "<|channel|>commentary to=functions.f {}"),
+        ("glm", "<tool_call>f<arg_key>s</arg_key><arg_value>a</tool_call>"),
+        ("glm", "<tool_call>f<arg_key>s</arg_key>a</arg_value></tool_call>"),
+        ("deepseek", form_of(SYNTAXES["deepseek"]).write({"name": "f", "arguments": [1]}, SYNTAXES["deepseek"])),
     ],
 )
 def test_a_call_beyond_repair_is_malformed(form, text):

@@ -7,7 +7,7 @@ from typing import Any
 
 from ninfer_cli.artifact.convert.recipes import Recipe, plan
 from ninfer_cli.artifact.convert.tensors import equal_tensors, write_tensors
-from ninfer_cli.artifact.families import SCHEMAS, text_weights
+from ninfer_cli.artifact.families import SCHEMAS, schema_of, text_weights
 from ninfer_cli.artifact.families.drafters import MTP, drafter_architecture, drafter_weights
 from ninfer_cli.artifact.families.qwen35 import is_qwen35_with_attention
 from ninfer_cli.artifact.families.vision import VISION, VisionComponent, vision_weights
@@ -156,9 +156,9 @@ def _read_dflash_config(files: Files, target: Files, text: dict[str, Any]) -> tu
         ) from None
 
 
-def _require(checkpoint: Checkpoint, model: list[WeightSpec]) -> list[str]:
+def _require(checkpoint: Checkpoint, model: list[WeightSpec], mtp_layer: int | None = None) -> list[str]:
     """Refuse a checkpoint that does not hold these weights. Returns the other components that it has."""
-    others = checkpoint.others(weight.source for weight in model)
+    others = checkpoint.others((weight.source for weight in model), mtp_layer)
     for weight in model:
         checkpoint.require(weight.source)
     return others
@@ -173,7 +173,8 @@ def _require_text(checkpoint: Checkpoint, config: dict[str, Any]) -> list[str]:
     embedding, head = model[0].source, model[-1].source
     config["tie_word_embeddings"] |= POOLING in config and not checkpoint.has(head)
     implied_head = config["tie_word_embeddings"] and not checkpoint.has(head)
-    others = _require(checkpoint, model[:-1] if implied_head else model)
+    mtp_layer = config["num_hidden_layers"] if schema_of(config).ends_with_mtp else None
+    others = _require(checkpoint, model[:-1] if implied_head else model, mtp_layer)
     # Some fine-tunes keep the setting but train a head of their own.
     if config["tie_word_embeddings"] and not implied_head:
         config["tie_word_embeddings"] = equal_tensors(checkpoint, embedding, head)

@@ -82,9 +82,9 @@ def _blocks(planned: Mapping[str, FusedTensor]) -> Iterator[_Block]:
     for id, fused in planned.items():
         first = 0
         for weight in fused.members:
-            for rows in _row_blocks(weight.source):
+            for rows in (weight.source.rows or ()) if weight.transposed else _row_blocks(weight.source):
                 yield _Block(weight, rows, id, first)
-                first += len(rows)
+                first += weight.source.shape[1] if weight.transposed else len(rows)
 
 
 def _encode(
@@ -96,6 +96,8 @@ def _encode(
     values = checkpoint.rows(source, block.rows)
     if block.weight.kind is Kind.CONVOLUTION:
         values = values[:, 0].T
+    elif block.weight.transposed:
+        values = np.ascontiguousarray(values.T)
     columns = fused.shape[-1] if len(fused.shape) > 1 else 1  # Vectors may be joined, so each value is a row.
     try:
         return encode(fused.format, values.reshape(-1, columns), FULL_SEARCH, importance)

@@ -3,6 +3,7 @@
 To add a family, subclass `FamilySchema` in a module here and list it in `SCHEMAS`. Then see `model/families/`.
 """
 
+from ninfer_cli.artifact.families.deepseek import DeepseekSchema
 from ninfer_cli.artifact.families.gemma4 import Gemma4Schema
 from ninfer_cli.artifact.families.gpt_oss import GptOssSchema
 from ninfer_cli.artifact.families.llama import LlamaSchema
@@ -20,6 +21,7 @@ SCHEMAS: list[FamilySchema] = [
     Qwen3Schema(),
     Gemma4Schema(),
     GptOssSchema(),
+    DeepseekSchema(),
 ]
 
 

@@ -65,6 +65,8 @@ class FamilySchema(ABC):
     scales_rope: ClassVar[bool] = False
     """Whether the family reads `rope.factors`, which are the values of a GGUF file's `rope_freqs.weight`."""
     takes_dflash: ClassVar[bool] = True
+    ends_with_mtp: ClassVar[bool] = False
+    """Whether a checkpoint may have an MTP block as one more layer, which is left out."""
     defaults: ClassVar[Mapping[str, Any]] = {}
     """What transformers takes for keys that a checkpoint leaves out, where that differs from Llama's."""
     own_keys: ClassVar[frozenset[str]] = frozenset()

@@ -68,6 +68,10 @@ class WeightSpec:
     """The activation that a matrix multiplies."""
     same_as: str | None = None
     """The binding whose stored values it shares."""
+    heads: int = 0
+    """If it has a matrix for each head, their number. Each is one run of `source.rows`, and GGUF stacks them."""
+    transposed: bool = False
+    """Whether each head's matrix is the transpose of its run."""
 
     @property
     def component(self) -> str:
@@ -90,6 +94,8 @@ def under(prefix: str, source_prefix: str, members: Iterable[WeightSpec]) -> lis
             ),
             input=weight.input and prefix + weight.input,
             same_as=weight.same_as and prefix + weight.same_as,
+            heads=weight.heads,
+            transposed=weight.transposed,
         )
         for weight in members
     ]

@@ -54,15 +54,21 @@ _LLAMA3_NAMES = ("llama-bpe", "llama3", "llama-v3")
 _TEKKEN_NAMES = ("tekken", "pixtral")
 _FROM_TIKTOKEN = (*_LLAMA3_NAMES, *_TEKKEN_NAMES)
 """With these, a word that is a token is never merged from its parts, and a text starts with BOS by default."""
-_WHOLE_WORDS = (*_FROM_TIKTOKEN, "gpt-4o")
+_WHOLE_WORDS = (*_FROM_TIKTOKEN, "gpt-4o", "glm4")
 """The same, but perhaps without BOS."""
 PRE_TOKENIZERS = {
     "gpt-2": (_GPT2,),
     "smollm": (r"\p{N}", _GPT2),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), (_words(r"\p{L}", ""),)),
     "qwen35": (_words(r"\p{L}\p{M}", ""),),
-    **dict.fromkeys(_LLAMA3_NAMES, (_words(r"\p{L}", "{1,3}"),)),
+    **dict.fromkeys((*_LLAMA3_NAMES, "glm4"), (_words(r"\p{L}", "{1,3}"),)),
     **dict.fromkeys(_TEKKEN_NAMES, (_cased_words("", ""),)),
+    "deepseek-v3": (
+        r"\p{N}{1,3}",
+        "[\u4e00-\u9fa5\u3040-\u30ff]+",
+        r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+        r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    ),
     "gpt-4o": (_cased_words("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", "{1,3}"),),
 }
 """Each pre-tokenizer's patterns, which split a text into words in this order."""

@@ -37,6 +37,9 @@ class Binder(Bound):
                 self.bindings[HEAD] = self.bindings[EMBEDDING]
             elif weight.source.stack:
                 self.bindings[weight.name] = self._expert(weight, name)
+            elif weight.heads:
+                tensor = self._find(name, (weight.heads, weight.shape[0] // weight.heads, weight.shape[1]))
+                self.bindings[weight.name] = self._store_matrix(weight.name, weight.shape, tensor, tensor)
             elif weight.kind in _COMPUTED:
                 view: View = Computed(partial(self._restored, weight, self._find(name, weight.source.shape)))
                 self.bindings[weight.name] = self._store(weight.name, weight.shape, FP32, view)

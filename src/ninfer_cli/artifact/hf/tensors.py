@@ -114,13 +114,18 @@ class Checkpoint:
             return name
         return self._full_names.get(EMBEDDING, EMBEDDING).removesuffix(EMBEDDING) + name
 
-    def others(self, sources: Iterable[Source]) -> list[str]:
-        """List the components that have tensors besides these. Refuses a tensor that belongs to none."""
+    def others(self, sources: Iterable[Source], mtp_layer: int | None = None) -> list[str]:
+        """List the components that have tensors besides these. Refuses a tensor that belongs to none.
+
+        `mtp_layer` is the number of a layer that is an MTP block.
+        """
         components = set()
         used = {name for location in map(self._locate, sources) for name in (location.name, location.scales)}
         for name in sorted(self._shard_of.keys() - used):
             if component := other_component(name):
                 components.add(component)
+            elif mtp_layer is not None and source_name(name).startswith(f"layers.{mtp_layer}."):
+                components.add("mtp")
             elif not name.endswith(DERIVED):
                 what = "biases are not supported" if name.endswith(".bias") else "its config has no place for it"
                 raise NinferError(f"cannot convert {self._files.label}: it has the tensor {quoted(name)}, and {what}")

@@ -9,6 +9,7 @@ from ninfer_cli.artifact.artifact import Artifact
 from ninfer_cli.base.memory import gc_paused
 from ninfer_cli.model.config import DecoderConfig, config_fields
 from ninfer_cli.model.decoder import Decoder, Family, Weights
+from ninfer_cli.model.families.deepseek import Deepseek
 from ninfer_cli.model.families.gemma4 import Gemma4
 from ninfer_cli.model.families.gpt_oss import GptOss
 from ninfer_cli.model.families.llama import Llama
@@ -18,7 +19,7 @@ from ninfer_cli.model.families.qwen35 import Qwen35
 from ninfer_cli.ops.backend import StageLayers
 from ninfer_cli.ops.protocol import Ops
 
-FAMILIES: list[Family] = [Qwen35(), Llama(), Qwen2(), Qwen3(), Gemma4(), GptOss()]
+FAMILIES: list[Family] = [Qwen35(), Llama(), Qwen2(), Qwen3(), Gemma4(), GptOss(), Deepseek()]
 
 
 def family_of(artifact: Artifact) -> Family:

@@ -6,7 +6,7 @@ Only what the kernels do implement is listed, so a field that is added to `ops/p
 from collections.abc import Iterator
 from dataclasses import MISSING, fields, is_dataclass
 from enum import Enum
-from typing import Any, NoReturn
+from typing import Any
 
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.ops.protocol import Attention, DeltaNet, Epilogue, Moe
@@ -21,6 +21,11 @@ _NAMES = {
     "bias": "a bias on a projection",
     "logit_bias": "a bias on the router",
     "expert_biases": "biases in experts",
+    "latent": "latent attention",
+    "sigmoid": "sigmoid routing",
+    "selection_bias": "a bias on the choice of experts",
+    "groups": "groups of experts",
+    "normalises": "routing weights that do not add up to one",
     "norm": "a norm after a branch",
     "norms": "norms inside a mixture of experts",
     "scale": "a scaled embedding",
@@ -38,11 +43,8 @@ def require_kernels(declared: Attention | DeltaNet | Epilogue | Moe) -> None:
     missing = list(_missing(declared))
     if isinstance(declared, Moe) and declared.shared and declared.shared_score is None:
         missing.append("a shared expert without a gate")
-    if missing:
-        refuse(*missing)
-
-
-def refuse(*missing: str) -> NoReturn:
+    if not missing:
+        return
     *others, last = missing
     listed = f"{', '.join(others)} and {last}" if others else last
     raise MissingKernelError(f"this model needs {listed}, which the GPU cannot run yet; it runs with --backend cpu")

@@ -33,9 +33,14 @@ class AttentionLayer:
         self.paged = attention.window is None
         self._format = KV_FORMATS[kv_dtype]
         self._length = PAGE_TOKENS if attention.window is None else attention.window + RING_SPARE
-        size = 2 * self._length * attention.kv_heads * attention.head_size * FLOAT_BYTES
-        self.page_bytes, self.slot_bytes = (size, 0) if self.paged else (0, size)
         self.allocate(0)
+        size = len(self.planes) * self._length * attention.kv_heads * attention.head_size * FLOAT_BYTES
+        self.page_bytes, self.slot_bytes = (size, 0) if self.paged else (0, size)
+
+    @property
+    def planes(self) -> tuple[Floats, ...]:
+        """The arrays that hold the cache."""
+        return self.keys, self.values
 
     def allocate(self, count: int) -> None:
         """Allocate `count` pages or rings. The system backs them with memory only once they are written."""
@@ -46,7 +51,7 @@ class AttentionLayer:
         """Cache one span, and return its keys and values as stored."""
         key, value = self._biased(key, KEY), self._biased(value, VALUE)
         keys = self._format.stored_keys(self._prepare(span, key, self.attention.key_norm))
-        values = value.reshape(keys.shape)
+        values = value.reshape(*keys.shape[:2], -1)
         if self.attention.value_norm is not None:
             values = rms_norm(values, self.attention.value_norm, self.attention.eps)
         values = self._format.stored_values(self._format.transform_values(values))
@@ -119,4 +124,4 @@ def _attention(attention: Attention, query: Floats, keys: Floats, values: Floats
     weights = np.exp(scores - highest)
     total = weights.sum(axis=-1, keepdims=True) + np.exp(sinks - highest)
     attended: Floats = weights @ values.transpose(1, 0, 2)[:, None] / total
-    return attended.transpose(2, 0, 1, 3).reshape(query.shape)
+    return attended.transpose(2, 0, 1, 3).reshape(*query.shape[:2], -1)

@@ -95,7 +95,7 @@ class ReferenceBackend(ReferenceOps):
         regions = [Region(layer.slot_bytes) for layer in self._delta_layers]
         for layer in self.attention_layers:
             if window := layer.attention.window:
-                regions += [Region(ring[0].nbytes, len(ring[0]), window) for ring in (layer.keys, layer.values)]
+                regions += [Region(ring[0].nbytes, len(ring[0]), window) for ring in layer.planes]
         clear_stale(self.host_page(page), regions, length, index)
 
     def mark(self) -> Callable[[], None]:
@@ -201,7 +201,7 @@ class ReferenceBackend(ReferenceOps):
         return [part[slot] for part in recurrent + self._caches(paged=False)]
 
     def _caches(self, paged: bool) -> list[Floats]:
-        return [part for layer in self.attention_layers if layer.paged == paged for part in (layer.keys, layer.values)]
+        return [part for layer in self.attention_layers if layer.paged == paged for part in layer.planes]
 
     def _last_logits(self, span: Span, count: int) -> Iterator[Floats]:
         """Run a pass now, and yield its last rows' logits for the tokenizer's ids as they are asked for."""

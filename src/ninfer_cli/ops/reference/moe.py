@@ -10,6 +10,8 @@ from ninfer_cli.ops.protocol import SOFTMAX_ROUTING, Floats, Moe, Routing
 from ninfer_cli.ops.reference.functions import activated, rms_norm, sigmoid
 
 GATE, UP, DOWN = range(3)
+TINY = np.float32(1e-20)
+"""Keeps sigmoids that are all 0 from giving NaN."""
 
 
 class Decoded(Protocol):
@@ -21,10 +23,29 @@ def route(logits: Floats, top_k: int, routing: Routing = SOFTMAX_ROUTING) -> tup
     """Each token's experts, the best first, and their weights. A NaN among its logits makes its weights NaN."""
     if routing.logit_bias is not None:
         logits = logits + routing.logit_bias
-    chosen = np.argsort(-logits, axis=1, kind="stable")[:, :top_k]
-    weights = np.exp(np.take_along_axis(logits, chosen, axis=1) - logits.max(axis=1, keepdims=True))
-    weights /= weights.sum(axis=1, keepdims=True)
+    highest = logits.max(axis=1, keepdims=True)
+    powers = np.exp(logits - highest)
+    scores = sigmoid(logits) if routing.sigmoid else powers / powers.sum(axis=1, keepdims=True)
+    ranked = scores if routing.sigmoid or routing.groups else logits
+    if routing.selection_bias is not None:
+        ranked = scores + routing.selection_bias
+    chosen = _best(_in_best_groups(ranked, *routing.groups) if routing.groups else ranked, top_k)
+    weights = np.where(np.isnan(highest), highest, np.take_along_axis(scores, chosen, axis=1))
+    if routing.normalises:
+        weights /= weights.sum(axis=1, keepdims=True) + TINY
     return chosen, weights if routing.scales is None else weights * routing.scales[chosen]
+
+
+def _best(scores: Floats, count: int) -> NDArray[np.intp]:
+    return np.argsort(-scores, axis=1, kind="stable")[:, :count]
+
+
+def _in_best_groups(scores: Floats, groups: int, kept: int) -> Floats:
+    """Give the experts of all other groups a score of minus infinity."""
+    grouped = scores.reshape(len(scores), groups, -1)
+    is_kept = np.zeros(grouped.shape[:2], np.bool_)
+    np.put_along_axis(is_kept, _best(np.sort(grouped)[..., -2:].sum(axis=-1), kept), True, axis=1)
+    return np.where(is_kept[..., None], grouped, np.float32(-np.inf)).reshape(scores.shape)
 
 
 class MoeLayer:

@@ -14,6 +14,7 @@ from ninfer_cli.ops.protocol import NO_EPILOGUE, Attention, DeltaNet, Epilogue, 
 from ninfer_cli.ops.reference.attention import AttentionLayer
 from ninfer_cli.ops.reference.delta import DeltaLayer
 from ninfer_cli.ops.reference.functions import FLOAT_BYTES, activated, finished, rms_norm, sigmoid, span_rows
+from ninfer_cli.ops.reference.latent import LatentLayer
 from ninfer_cli.ops.reference.moe import MoeLayer
 from ninfer_cli.ops.reference.sampling import Sampler
 from ninfer_cli.ops.yarn import stretched
@@ -103,8 +104,12 @@ class ReferenceOps:
 
     def attention_layer(self, attention: Attention) -> AttentionLayer:
         attention = stretched(attention, self._config.yarn)
-        self.attention_layers.append(AttentionLayer(attention, self._config.numerics.kv_dtype))
-        return self.attention_layers[-1]
+        kv_dtype = self._config.numerics.kv_dtype
+        layer = (
+            LatentLayer(attention, kv_dtype, self.matrix) if attention.latent else AttentionLayer(attention, kv_dtype)
+        )
+        self.attention_layers.append(layer)
+        return layer
 
     def delta_layer(self, delta: DeltaNet) -> DeltaLayer:
         self._delta_layers.append(DeltaLayer(delta, self._config.numerics.gdn_state_fp16))

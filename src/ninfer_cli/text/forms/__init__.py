@@ -2,15 +2,17 @@
 
 from collections.abc import Container
 
+from ninfer_cli.text.forms.deepseek import Deepseek
 from ninfer_cli.text.forms.form import CallForm
 from ninfer_cli.text.forms.gemma import Gemma
+from ninfer_cli.text.forms.glm import Glm
 from ninfer_cli.text.forms.harmony import Harmony
 from ninfer_cli.text.forms.llama3 import Llama3
 from ninfer_cli.text.forms.mistral import MistralArray, MistralNamed
 from ninfer_cli.text.forms.qwen import Qwen
 from ninfer_cli.text.output.syntax import Syntax
 
-FORMS: list[CallForm] = [Gemma(), Harmony(), MistralNamed(), MistralArray(), Llama3(), Qwen()]
+FORMS: list[CallForm] = [Gemma(), Harmony(), Glm(), Deepseek(), MistralNamed(), MistralArray(), Llama3(), Qwen()]
 """The first that recognises a model is its form."""
 
 

@@ -5,9 +5,10 @@ from collections.abc import Container
 from typing import Any, ClassVar
 
 from ninfer_cli.text.grammar.constraints import Constraints
-from ninfer_cli.text.grammar.rules import Rules
+from ninfer_cli.text.grammar.rules import Rules, escaped
 from ninfer_cli.text.grammar.schemas import Schema
 from ninfer_cli.text.output.syntax import Syntax
+from ninfer_cli.text.tools.arguments import quoted
 from ninfer_cli.text.tools.parser import CallParser
 
 
@@ -32,3 +33,10 @@ class CallForm(ABC):
     def needs_marker(self, schema: Schema) -> bool:
         """Whether an answer that fits `schema` could be taken for a call that has no opening marker."""
         return False
+
+
+def marked_calls(rules: Rules, marker: str, call: str, constraints: Constraints) -> str:
+    """The grammar of an answer in which each call is `marker` and then the rule `call`."""
+    if constraints.allows_text:
+        return f"({rules.text_through(escaped(marker))} {call})* {rules.text()}"
+    return f"({quoted(marker)} {call})" + "+" * (not constraints.one_call)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Container
 from typing import Any
 
-from ninfer_cli.text.forms.form import CallForm
+from ninfer_cli.text.forms.form import CallForm, marked_calls
 from ninfer_cli.text.grammar.constraints import Constraints
 from ninfer_cli.text.grammar.gemma import QUOTE, ArgumentRules
 from ninfer_cli.text.grammar.rules import Rules, check_name, escaped
@@ -152,10 +152,7 @@ class Gemma(CallForm):
                 calls.append(f"{quoted(_HEAD + name)} {spelled.arguments(name, tool)} {quoted(CLOSE)}")
             else:
                 calls.append(f'{quoted(_HEAD + name)} "{{" {unshaped}')
-        call = rules.choice(calls)
-        if constraints.allows_text:
-            return f"({rules.text_through(escaped(OPEN))} {call})* {rules.text()}"
-        return f"({quoted(OPEN)} {call})" + "+" * (not constraints.one_call)
+        return marked_calls(rules, OPEN, rules.choice(calls), constraints)
 
 
 def _spelled(value: object) -> str:

@@ -16,6 +16,7 @@ from ninfer_cli.text.grammar.values import (
     refuse_keywords,
     string_conditions,
     with_root,
+    without,
 )
 from ninfer_cli.text.tools.arguments import quoted
 from ninfer_cli.text.tools.calls import Tool
@@ -27,7 +28,7 @@ MAX_COUNTED_ITEMS = 256
 
 _BARE_KEY = r"[A-Za-z0-9_$@.-]{1,64}"
 _ARRAY_RULES = APPLICATORS | {"const", "prefixItems", "contains", "uniqueItems", "unevaluatedItems"}
-_NO_QUOTE = rf"~(/(?s:.*){escaped(QUOTE)}/ ~/[^\s\S]/)"
+_NO_QUOTE = without(escaped(QUOTE))
 _ANY_VALUE = (
     rf"string[lazy]: /{escaped(QUOTE)}(?s:.*){escaped(QUOTE)}/",
     r"SCALAR: /true|false|null|-?(0|[1-9][0-9]{0,18})(\.[0-9]{1,18})?([eE][+-]?[0-9]{1,2})?/",

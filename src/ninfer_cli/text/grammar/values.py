@@ -71,6 +71,11 @@ def string_conditions(schema: Schema) -> list[str]:
     return [quoted(schema["const"]), *terminals] if "const" in schema else terminals
 
 
+def without(pattern: str) -> str:
+    """Text with no match of `pattern`. Bytes follow it, as characters exhaust llguidance beside a `maxLength`."""
+    return rf"~(/(?s:.*){pattern}/ ~/[^\s\S]/)"
+
+
 def _whole_match(pattern: str) -> str:
     """A schema's pattern may match anywhere, unless it is anchored."""
     ends = re.search(r"(?<!\\)(\\\\)*\$\Z", pattern) is not None

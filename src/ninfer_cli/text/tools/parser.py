@@ -129,6 +129,12 @@ class CallParser(ABC):
         while (yield from cursor.peek()):
             cursor.take_rest()
 
+    def _drop_if_cut(self) -> Reader[bool]:
+        """If a limit ended the output before the next tag did, drop the rest and return True."""
+        if cut := (yield from self._cursor.tag()).cut and not self._cursor.finished:
+            self._cursor.take_rest()
+        return cut
+
     def _unreadable(self, *, surely_a_call: bool) -> Reader[None]:
         """Report the block, up to its end, as a malformed call. If it has no end and may be prose, it is text."""
         cursor = self._cursor
