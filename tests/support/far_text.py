@@ -154,7 +154,7 @@ FAMILIES = {
 }
 """By call form."""
 MODELS = [
-    *(pytest.param((form, False), id=form) for form in FAMILIES),
+    *(pytest.param((form, False), id=form, marks=[pytest.mark.slow] * (form == "deepseek")) for form in FAMILIES),
     *(pytest.param((form, True), id=f"real-{form}", marks=pytest.mark.llama_cpp) for form in FAMILIES),
 ]
 """The arguments of `resources`."""

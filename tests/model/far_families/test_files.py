@@ -1,12 +1,19 @@
 """The far families give transformers' logits from a checkpoint and from GGUF, or are refused by name."""
 
 import json
+from contextlib import suppress
+from itertools import product
 
 import numpy as np
 import pytest
 
 from ninfer_cli.artifact.artifact import Artifact
+from ninfer_cli.artifact.gguf.config import gguf_config, own_settings
+from ninfer_cli.artifact.gguf.header import parse_header
+from ninfer_cli.artifact.hf.config import artifact_config
 from ninfer_cli.base.errors import NinferError
+from ninfer_cli.base.validate import Fields, UnsupportedError
+from ninfer_cli.model import family_of
 from tests.golden.families import KEPT_ROWS, TOKEN_IDS
 from tests.golden.far_families import CHECKPOINTS, VOCABULARY, golden, state_dict, write_family
 from tests.support import llama_cpp
@@ -60,6 +67,7 @@ def test_through_llama_cpps_converter(tmp_path, name):
     assert_golden(tmp_path / "model.gguf", name)
 
 
+@pytest.mark.slow
 @each_family
 def test_a_quantised_model_stays_close(converted, name):
     logits = logits_of(converted(name, "groupwise-int"))
@@ -186,3 +194,23 @@ def test_a_gguf_file_with_other_maths_is_refused_by_name(tmp_path, name, metadat
 def test_options_that_do_not_suit_a_family(tmp_path, name, options, words):
     with pytest.raises(NinferError, match=words):
         logits_of(write_gguf(tmp_path / "model.gguf", name), **options)
+
+
+@pytest.mark.parametrize("name", ["gemma4_moe", "gpt_oss", "deepseek_v3"])
+def test_any_odd_setting_is_taken_or_refused_cleanly(tmp_path, name):
+    """Each key in turn, of a checkpoint, of a GGUF file and of an artifact."""
+    header = parse_header(write_gguf(tmp_path / "model.gguf", name).read_bytes())
+    own, tensors = own_settings(header.metadata), [entry.name for entry in header.entries]
+    own |= {"rope.factors": [1.0] * 16} if "gemma" in name else {}
+    with Artifact.open(tmp_path / "model.gguf") as artifact:
+        family, config = family_of(artifact), artifact.config()
+    readers = [
+        (CHECKPOINTS[name], artifact_config),
+        (own, lambda changed: gguf_config(changed | {"architecture": own["architecture"]}, VOCABULARY, tensors)),
+        (config, lambda changed: family.read_config(Fields(changed))),
+    ]
+    for settings, read in readers:
+        read(settings)
+        for key, value in product(settings, (None, 0, -1, 1e-300, 2**40, "x", [], [1.5] * 3, {"a": 1}, True)):
+            with suppress(NinferError, UnsupportedError):
+                read(settings | {key: value})

@@ -92,6 +92,17 @@ def test_drafts_that_are_partly_wrong_change_nothing(artifact):
     assert_same(REFERENCE, drafted, expected)
 
 
+@pytest.mark.slow
+def test_the_commands_on_the_cpu(ninfer, artifact, tmp_path):
+    (text := tmp_path / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 4)
+    model = artifact.path, "--backend", "cpu"
+    assert "text" in ninfer.succeeds("inspect", artifact.path, "--json")
+    assert "the GPU cannot run yet" in ninfer.succeeds("inspect", artifact.path, "--gpu-gib", "24")
+    assert ninfer.succeeds(*model, "--prompt", "Hi", "--max-new", "4", "--no-thinking", "--greedy")
+    assert "perplexity" in ninfer.succeeds("perplexity", *model, "--text", text, "--output", tmp_path / "out").lower()
+    assert "decode" in ninfer.succeeds("bench", *model, "--prompt-tokens", "16", "--new-tokens", "2").lower()
+
+
 def test_a_gpu_refuses_the_model_by_name(ninfer, artifact, name):
     refusal = ninfer.fails("compile", artifact.path, "--arch", "86")
     assert f"needs {MISSING[name]}, which the GPU cannot run yet; it runs with --backend cpu" in refusal

@@ -18,6 +18,7 @@ from ninfer_cli.artifact.families.weights import HEAD
 from ninfer_cli.artifact.hf.config import artifact_config
 from ninfer_cli.artifact.ninfer.directory import resource_id
 from ninfer_cli.artifact.quant.formats import FORMATS, FP8_ROWS, NVFP4, Q6, T2
+from ninfer_cli.artifact.synthetic import far_families
 from ninfer_cli.artifact.synthetic.drafters import PROPOSAL_ROWS, official_drafter
 from ninfer_cli.artifact.synthetic.text import QWEN_ROWS, ROLES, text_resources, vision_resources
 from ninfer_cli.artifact.synthetic.transforms import with_transforms
@@ -91,6 +92,8 @@ class Synthetic(NamedTuple):
 
 _Q4_K, _Q5_K, _Q6_K, _Q8_0 = (FORMATS[f"gguf_{name}"] for name in ("q4_k", "q5_k", "q6_k", "q8_0"))
 _PURE_Q4_K = Recipe("gguf", _Q4_K, _Q4_K, _Q4_K, exceptions=((HEAD, _Q6_K),))
+_Q4_0 = FORMATS["gguf_q4_0"]
+_PURE_Q4_0 = Recipe("gguf", _Q4_0, _Q4_0, _Q6_K)
 _NVFP4_MLPS = r"text/layers/([1-4]?\d|5[0-5])/mlp/.*"
 """This matches the MLPs of layers 0 to 55."""
 _NVFP4 = replace(
@@ -108,6 +111,10 @@ SYNTHETIC = {
     "bonsai2-27b": Synthetic(config_27b, Recipe("ternary", T2, T2, T2, exceptions=((PROPOSAL_HEAD, T2),))),
     "qwen3-8b-gguf": Synthetic(config_qwen3_8b, _PURE_Q4_K),
     "llama31-8b-gguf": Synthetic(config_llama31_8b, _PURE_Q4_K),
+    "gemma4-31b-gguf": Synthetic(far_families.config_gemma4_31b, _PURE_Q4_0),
+    "gemma4-26b-a4b-gguf": Synthetic(far_families.config_gemma4_26b, _PURE_Q4_0),
+    "gpt-oss-20b-gguf": Synthetic(far_families.config_gpt_oss_20b, Recipe("gguf", _Q8_0, _Q8_0, _Q8_0)),
+    "glm47-flash-gguf": Synthetic(far_families.config_glm47_flash, _PURE_Q4_0),
 }
 
 

@@ -13,7 +13,7 @@ from ninfer_cli.artifact.quant.formats import Format
 from ninfer_cli.model import build_model
 from ninfer_cli.ops.config import BackendConfig
 from ninfer_cli.ops.cuda.attention.codecs import CODECS
-from ninfer_cli.ops.protocol import Attention, DeltaNet, Layer, Moe, Role
+from ninfer_cli.ops.protocol import Attention, DeltaNet, Epilogue, Layer, Moe, Role
 from ninfer_cli.ops.reference.attention import AttentionLayer
 from ninfer_cli.ops.reference.backend import ReferenceBackend
 from ninfer_cli.ops.reference.delta import DeltaLayer
@@ -47,11 +47,14 @@ class Work:
     prompt_flops: int
     """The FLOPs of one token in the layers' GEMMs and its chosen experts."""
     experts: tuple[ExpertWork, ...] = ()
+    windows: tuple[tuple[int, int], ...] = ()
+    """Each sliding layer's window, and its KV of one token, which `kv_bytes` leaves out."""
 
     def step_bytes(self, batch: int, depth: float) -> float:
         """A decode step reads the weights once; each sequence reads its KV, and reads and writes its state."""
         weights = self.weight_bytes + sum(layer.bytes_read(batch) for layer in self.experts)
-        return weights + batch * (2 * self.state_bytes + depth * self.kv_bytes)
+        kv = depth * self.kv_bytes + sum(min(depth, window) * size for window, size in self.windows)
+        return weights + batch * (2 * self.state_bytes + kv)
 
 
 def count_work(artifact: Artifact, kv_dtype: str = "bf16", state_fp16: bool = False) -> Work:
@@ -62,15 +65,21 @@ def count_work(artifact: Artifact, kv_dtype: str = "bf16", state_fp16: bool = Fa
     return Work(
         weight_bytes=sum(parameter.stored_bytes for parameter in body + head),
         state_bytes=counter.state_values * np.dtype(np.float16 if state_fp16 else np.float32).itemsize,
-        kv_bytes=sum(each.kv_heads * CODECS[kv_dtype].token_bytes(each.head_size) for each in counter.attentions),
+        kv_bytes=sum(_token_bytes(each, kv_dtype) for each in counter.attentions if each.window is None),
         prompt_flops=2 * (_values(body) + round(sum(layer.values * layer.share for layer in counter.experts))),
         experts=tuple(counter.experts),
+        windows=tuple((each.window, _token_bytes(each, kv_dtype)) for each in counter.attentions if each.window),
     )
 
 
 def short_names(formats: Iterable[Format]) -> str:
     """Join the formats' distinct names, as in `bf16+q4+q5_k`."""
     return "+".join(dict.fromkeys(format.short_name for format in formats))
+
+
+def _token_bytes(attention: Attention, kv_dtype: str) -> int:
+    """Latent attention stores no values."""
+    return attention.kv_heads * CODECS[kv_dtype].token_bytes(attention.head_size) // (2 if attention.latent else 1)
 
 
 def _values(parameters: Iterable[Parameter]) -> int:
@@ -90,6 +99,9 @@ class _WorkCounter(ReferenceBackend):
     def matrix(self, *parameters: Parameter, role: Role = Role.OTHER) -> Matrix:
         matrix = super().matrix(*parameters)
         self.parameters += [(matrix, parameter) for parameter in parameters]
+        return matrix
+
+    def with_epilogue(self, matrix: Matrix, epilogue: Epilogue) -> Matrix:
         return matrix
 
     def moe_layer(self, moe: Moe) -> Layer:

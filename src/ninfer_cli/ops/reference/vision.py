@@ -10,7 +10,7 @@ from ninfer_cli.base.image import ImageInput
 from ninfer_cli.base.progress import Progress
 from ninfer_cli.ops.backend import MemoryPlan
 from ninfer_cli.ops.protocol import Floats
-from ninfer_cli.ops.reference.functions import FLOAT_BYTES
+from ninfer_cli.ops.reference.functions import FLOAT_BYTES, gelu
 from ninfer_cli.ops.vision import LayerNorm, Linear, TowerWeights
 
 QUERY_ROWS = 512
@@ -46,7 +46,7 @@ class ReferenceTower:
                 attended = self._attend(self._linear(block.inputs, self._norm(block.norm, residual)), angles)
                 residual += self._linear(block.output, attended)
                 inner = self._linear(block.mlp.up, self._norm(block.mlp.norm, residual))
-                residual += self._linear(block.mlp.down, _tanh_gelu(inner))
+                residual += self._linear(block.mlp.down, gelu(inner))
             merged = self._norm(weights.merger.norm, residual).reshape(image.tokens, -1)
             return self._linear(weights.merger.down, _exact_gelu(self._linear(weights.merger.up, merged)))
 
@@ -85,11 +85,6 @@ def _interpolated(positions: Floats, rows: NDArray[np.intp], columns: NDArray[np
     by_row = np.tensordot(shares(rows.max() + 1), positions, 1)
     interpolated: Floats = (shares(columns.max() + 1) @ by_row)[rows, columns]
     return interpolated
-
-
-def _tanh_gelu(x: Floats) -> Floats:
-    result: Floats = x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2
-    return result
 
 
 def _exact_gelu(x: Floats) -> Floats:
