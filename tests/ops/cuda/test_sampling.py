@@ -150,6 +150,12 @@ def test_extreme_settings(hardware, sampling):
     Sampler(hardware.open(), varied_scores()).check_each([sampling] * KINDS, range(KINDS))
 
 
+@pytest.mark.parametrize(("top_p", "min_p"), [(0.05, 0), (0.5, 0), (0.95, 0.02), (1, 0.3), (1, 0.9)])
+def test_without_top_k_a_winner_that_is_cut_gives_way_to_the_next(hardware, top_p, min_p):
+    samplings = [Sampling(2, 0, top_p, min_p, seed=seed) for seed in range(4 * KINDS)]
+    Sampler(hardware.open(), varied_scores()).check_each(samplings, list(range(KINDS)) * 4)
+
+
 def test_seeds_use_all_64_bits(hardware):
     seeds = [0, 1, 1 << 31, 1 << 32, (1 << 32) + 1, 1 << 53, 1 << 63, (1 << 64) - 1]
     tokens = Sampler(hardware.open(), varied_scores()).check_each([Sampling(1, seed=seed) for seed in seeds], [3] * 8)
@@ -175,7 +181,9 @@ def test_a_sequence_that_comes_back_keeps_its_penalties(hardware):
 
 
 @pytest.mark.parametrize(
-    "sampling", [Sampling(), Sampling(0.8, 20, 0.9), Sampling(1.5)], ids=["greedy", "cut", "whole"]
+    "sampling",
+    [Sampling(), Sampling(0.8, 20, 0.9), Sampling(1.5), Sampling(1.5, 0, 0.6, 0.01)],
+    ids=["greedy", "cut", "whole", "nucleus"],
 )
 def test_masks_biases_and_logprobs(hardware, sampling):
     random, sampler = np.random.default_rng(3), Sampler(hardware.open(), varied_scores())

@@ -1,9 +1,10 @@
-// Applies penalties, biases and the mask to the logits in place, and finds each slice's best rank.
+// Applies penalties, biases and the mask to the logits in place, and finds each slice's best rank. Without top-k it
+// also draws from each slice.
 //
 // Parameters: TOKENIZER_SIZE, STRIDE (of a row of `logits`, `counts` and `last_seen`).
 // Grid: (slices / warps, samples). A warp takes a slice, and a lane eight ids, which is one byte of a mask.
 
-#include "sample/slices.cuh"
+#include "sample/slice_draw.cuh"
 
 constexpr u32 ALL_ALLOWED = 0xff;
 
@@ -62,7 +63,7 @@ __device__ inline Vector biases_from(int first, const Sample& sample, const int*
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     sample_logits(const Sample* samples, const int* tables, const Token* tokens, const Upcoming* upcoming,
-                  const int* counts, const int* last_seen, float* logits, u64* slice_ranks) {
+                  const int* counts, const int* last_seen, float* logits, u64* slice_ranks, SliceDraw* draws) {
   pdl_launch_dependents();
   const Sample sample = samples[blockIdx.y];
   const int slice = blockIdx.x * (THREADS / WARP) + warp_index();
@@ -80,9 +81,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   pdl_wait();
 
   u64 best = 0;
+  Vector scores = {};
   if (inside) {
     float* run = logits + u64(blockIdx.y) * STRIDE + first;
-    Vector scores = Vector::load(run);
+    scores = Vector::load(run);
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) {
       const float logit = repeats >> i & 1 ? repeated(scores.at[i], sample.repetition_penalty) : scores.at[i];
@@ -99,5 +101,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   best = warp_reduce<WARP>(best, Max{});
   if (lane_index() == 0 && slice < SLICES) {
     slice_ranks[blockIdx.y * SLICES + slice] = best;
+  }
+
+  if (draws_by_slice(sample) && slice < SLICES) {
+    const u64 winner = draw_in_slice(scores, first, NoisyRank(sample, score_of(best)), [](u64) { return true; });
+    const u64 masked_out = rank_of(minus_infinity(), 0);
+    const float weight = warp_sum(weight_above(masked_out, scores, first, score_of(best), sample.temperature));
+    if (lane_index() == 0) {
+      draws[blockIdx.y * SLICES + slice] = {winner, weight};
+    }
   }
 }

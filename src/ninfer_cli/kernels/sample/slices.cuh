@@ -8,3 +8,8 @@
 constexpr int SLICE = WARP * VECTOR;
 constexpr int SLICES = ceil_div(TOKENIZER_SIZE, SLICE);
 constexpr u64 NOT_FINITE_RANK = ~0ull;
+
+// A lane's scores from id `first` on, or zeros if that is past the tokenizer's ids.
+__device__ inline Vector load_scores(const float* scores, int first) {
+  return first < TOKENIZER_SIZE ? Vector::load(scores + first) : Vector{};
+}

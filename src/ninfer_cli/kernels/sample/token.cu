@@ -6,9 +6,9 @@
 // Nothing is sorted. Top-k and top-p each come down to a lowest rank, which a radix select finds, and the sample is an
 // arg max with Gumbel noise. The k best tokens lie in the k best slices, so with a small k little else is read.
 // Weights are summed as integers, so the result does not depend on the order of the additions.
+// Without top-k that would read the whole row several times, so sample/nucleus.cuh takes over.
 
-#include "sample/noise.cuh"
-#include "sample/slices.cuh"
+#include "sample/nucleus.cuh"
 
 constexpr int WARPS = THREADS / WARP;
 constexpr int DIGIT_BITS = 8;
@@ -19,6 +19,7 @@ constexpr float FIXED_ONE = 2147483648.0f;  // a weight of 1 in fixed point
 struct Shared {
   u64 slice_ranks[SLICES];
   u64 reductions[4][WARPS];
+  Nucleus nucleus;
   int live_slices[SLICES];
   u32 weights[BUCKETS];
   u32 counts[BUCKETS];
@@ -138,7 +139,7 @@ __device__ inline int sample_filtered(const Sample& sample, const float* scores,
   auto for_candidates = [&](auto visit) {
     for (int i = warp_index(); i < shared.live_count; i += WARPS) {
       const int first = shared.live_slices[i] * SLICE + lane_index() * VECTOR;
-      const Vector run = first < TOKENIZER_SIZE ? Vector::load(scores + first) : Vector{};
+      const Vector run = load_scores(scores, first);
 #pragma unroll
       for (int j = 0; j < VECTOR; ++j) {
         const u64 rank = rank_of(run.at[j], first + j);
@@ -183,8 +184,8 @@ __device__ inline int sample_filtered(const Sample& sample, const float* scores,
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    sample_token(const Sample* samples, const float* scores, const u64* slice_ranks, const Upcoming* upcoming,
-                 int* results) {
+    sample_token(const Sample* samples, const float* scores, const u64* slice_ranks, const SliceDraw* draws,
+                 const Upcoming* upcoming, int* results) {
   pdl_launch_dependents();
   Shared& shared = shared_memory<Shared>();
   const Sample sample = samples[blockIdx.x];
@@ -202,7 +203,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   int id = best == NOT_FINITE_RANK ? NOT_FINITE : id_of(best);
   if (id != NOT_FINITE && sample.temperature > 0.0f) {
-    id = sample_filtered(sample, scores + u64(blockIdx.x) * STRIDE, best, upcoming[sample.slot], shared);
+    const float* row = scores + u64(blockIdx.x) * STRIDE;
+    id = draws_by_slice(sample)
+             ? shared.nucleus.sample(sample, row, draws + blockIdx.x * SLICES, shared.slice_ranks, best)
+             : sample_filtered(sample, row, best, upcoming[sample.slot], shared);
   }
   if (threadIdx.x == 0) {
     results[blockIdx.x] = id;

@@ -18,8 +18,10 @@ SCORE_WARPS = 8
 SAMPLE_THREADS = 512
 INT_BYTES = 4
 RANK_BYTES = 8
+SLICE_DRAW_BYTES = 16
 SAMPLE_FIXED_BYTES = 2688
-"""The shared memory of `sample/token.cu` that does not grow with the vocabulary."""
+NUCLEUS_FIXED_BYTES = 384
+"""The shared memory of `sample/token.cu`, and of its `Nucleus`, that does not grow with the vocabulary."""
 UPCOMING_BYTES = (1 + MAX_DRAFTS) * (1 + 2 * SELECTOR_CANDIDATES) * INT_BYTES
 REJECTED = -1
 
@@ -48,7 +50,8 @@ class Sampler:
         self._slices = ceil_div(tokenizer_size, SLICE)
         sizes, shared_bytes = {"TOKENIZER_SIZE": tokenizer_size, "STRIDE": stride}, ranking_bytes(self._slices)
         self._score = Kernel.of("sample/logits", SCORE_WARPS * WARP, **sizes)
-        self._sample = Kernel.of("sample/token", SAMPLE_THREADS, shared_bytes, **sizes)
+        nucleus_bytes = 2 * self._slices * RANK_BYTES + NUCLEUS_FIXED_BYTES
+        self._sample = Kernel.of("sample/token", SAMPLE_THREADS, shared_bytes + nucleus_bytes, **sizes)
         self._accept = Kernel.of("sample/accept", WARP, STRIDE=stride)
         self._logprobs = Kernel.of(
             "sample/logprobs", SAMPLE_THREADS, shared_bytes, **sizes, MAX_TOP_LOGPROBS=MAX_TOP_LOGPROBS
@@ -74,13 +77,14 @@ class Sampler:
         workspace, shape, launch = self._workspace, inputs.shape, self._workspace.launch
         upcoming = upcoming_of(workspace).pointer
         self._scores = logits
+        draws = self._for_each_sample(Scratch.SLICE_DRAWS, self._slices * SLICE_DRAW_BYTES)
         launch(
             self._score,
             (ceil_div(self._slices, SCORE_WARPS), shape.samples, 1),
             *(inputs.samples, inputs.tables, inputs.tokens, upcoming, self._counts, self._last_seen),
-            *(logits, self._ranks),
+            *(logits, self._ranks, draws),
         )
-        launch(self._sample, (shape.samples, 1, 1), inputs.samples, logits, self._ranks, upcoming, self.results)
+        launch(self._sample, (shape.samples, 1, 1), inputs.samples, logits, self._ranks, draws, upcoming, self.results)
         launch(
             self._accept,
             (shape.sampling_spans, 1, 1),

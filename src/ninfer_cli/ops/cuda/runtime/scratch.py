@@ -54,6 +54,7 @@ class Scratch(Enum):
     TOKEN_COUNTS = "How often each slot has sampled each id, until the slot is opened again."
     LAST_SEEN = "For each slot with a repetition penalty, one more than each id's last index. Lasts as TOKEN_COUNTS."
     SLICE_RANKS = "The best rank in each slice of each sample's scores."
+    SLICE_DRAWS = "The winner and the weight of each slice, for samples without top-k."
     SAMPLED = "The token of each sample."
     LOGPROBS = "The logprobs of each sample."
     ANCHORS = "For each span that sampled, the position of its last sampled token."
