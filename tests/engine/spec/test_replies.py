@@ -131,6 +131,27 @@ def test_masks_along_drafts_are_those_of_a_matcher_that_takes_them_and_leave_no_
     assert matcher.satisfied
 
 
+@pytest.mark.parametrize("count", [0, 1, 2, 7])
+def test_masks_in_parallel_are_those_of_each_matcher_alone(count):
+    """The matchers stand at different places, some where the output may end and some where it must."""
+    texts = [
+        ({"json_schema": SCHEMA}, '{"name": "Ann", "size": 42}'),
+        ({"tools": TOOLS, "parallel_tool_calls": True, "tool_choice": "required"}, call("ping") + "\n" + call("ping")),
+        ({"grammar": NESTED}, "(a b(c) d)"),
+    ]
+    requests, expected = [], []
+    for settings, text in texts:
+        start, path = model().prepare(thinking=False, **settings).matcher, model().tokenizer.encode(text)
+        plain = start.fresh()
+        masks = [plain.mask(), *(plain.take(token) or plain.mask() for token in path)]
+        for at in range(len(path) + 1):
+            requests.append((start.fresh(), path[at : at + count]))
+            for token in path[:at]:
+                requests[-1][0].take(token)
+            expected.append([mask.tolist() for mask in masks[at : at + count + 1]])
+    assert [[mask.tolist() for mask in found] for found in start.masks_of(requests)] == expected
+
+
 def test_a_draft_that_breaks_the_matcher_is_only_forbidden():
     matcher = model().prepare(json_schema={"const": [1, 2]}, thinking=False).matcher.fresh()
     opening, one = model().tokenizer.encode("[1")

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 from ninfer_cli.base.errors import NinferError
 from ninfer_cli.text.grammar.constraints import Constraints
 from ninfer_cli.text.grammar.lark import write_given_after_reasoning, write_given_grammar, write_grammar
-from ninfer_cli.text.grammar.matcher import SCHEMA, GrammarMatcher, MaskPool, allows, failure
+from ninfer_cli.text.grammar.matcher import SCHEMA, GrammarMatcher, allows, failure
 from ninfer_cli.text.grammar.normalise import answer_schema, without_inert_keywords
 from ninfer_cli.text.grammar.notations.grammar import Grammar
+from ninfer_cli.text.grammar.pool import MaskPool
 from ninfer_cli.text.grammar.schemas import GrammarError
 from ninfer_cli.text.grammar.trial import MAX_SECONDS, compiles_safely
 from ninfer_cli.text.output.syntax import ANSWER_GAP

@@ -1,21 +1,20 @@
 """Keeps a model's output within a grammar, with llguidance."""
 
-import os
 import re
 import time
 from collections import deque
-from collections.abc import Generator, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ninfer_cli.text.grammar.pool import MaskPool
 from ninfer_cli.text.grammar.schemas import GrammarError
 from ninfer_cli.text.tokens.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from llguidance import LLExecutor, LLMatcher
+    from llguidance import LLMatcher
 
 Mask = NDArray[np.uint32]
 """Bit `id % 32` of word `id // 32` allows an id."""
@@ -26,28 +25,8 @@ _QUOTED_REGEX = re.compile(r'invalid regex ".*" \(in regex\): (?:regex parse err
 _REASONS = {"NoExtensionBias": "no text fits from here on"}
 MAX_MASK_SECONDS = 0.25
 """The processor time for a mask of a client's grammar. llguidance's counts miss the work of a very ambiguous one."""
-MAX_MASK_THREADS = 8
 SCHEMA = "the JSON schema or tool choice"
 """The name of every grammar that a client did not write itself."""
-
-
-class MaskPool:
-    """Threads that compute several masks at once, without the GIL. They start at their first use."""
-
-    def __init__(self, tokenizer_size: int) -> None:
-        self._words = tokenizer_size // 32 + 1
-
-    def compute(self, matchers: Sequence["LLMatcher"]) -> list[Mask]:
-        masks = np.empty((len(matchers), self._words), np.uint32)
-        rows = [(matcher, row) for row, matcher in enumerate(matchers)]
-        self._executor.unsafe_compute_mask_ptr(rows, masks.ctypes.data, masks.strides[0], len(rows))
-        return list(masks)
-
-    @cached_property
-    def _executor(self) -> "LLExecutor":
-        from llguidance import LLExecutor
-
-        return LLExecutor(min(os.cpu_count() or 1, MAX_MASK_THREADS))
 
 
 class GrammarMatcher:
@@ -93,18 +72,17 @@ class GrammarMatcher:
     @staticmethod
     def masks_of(requests: Sequence[tuple["GrammarMatcher", list[int]]]) -> list[list[Mask]]:
         """`masks` for several matchers of one compiler, in parallel. A client's own grammar is timed, so runs alone."""
-        results: dict[GrammarMatcher, list[Mask]] = {}
-        walks = {matcher: matcher._walk(drafts) for matcher, drafts in requests}
-        answers: dict[GrammarMatcher, Any] = dict.fromkeys(walks)
-        while answers:
-            asked = {}
-            for matcher, answer in answers.items():
-                try:
-                    asked[matcher] = walks[matcher].send(answer)
-                except StopIteration as end:
-                    results[matcher] = end.value
-            answers = GrammarMatcher._compute_together(asked)
-        return [results[matcher] for matcher, _ in requests]
+        pool, pooled = (
+            requests[0][0]._pool,
+            {matcher: drafts for matcher, drafts in requests if matcher._name == SCHEMA},
+        )
+        unsettled = [matcher for matcher in pooled if matcher._mask is None]
+        for matcher, mask in zip(unsettled, pool.next_masks([each._inner for each in unsettled]), strict=True):
+            matcher._mask = matcher._checked(matcher._inner, mask)
+        ahead = {matcher: copy for matcher, drafts in requests if (copy := matcher._after_first(drafts))}
+        paths = {matcher: (ahead[matcher], drafts[1:]) for matcher, drafts in pooled.items() if matcher in ahead}
+        computed = dict(zip(paths, pool.masks_along(list(paths.values())), strict=True))
+        return [matcher._follow(drafts, ahead.get(matcher), computed.get(matcher)) for matcher, drafts in requests]
 
     @property
     def satisfied(self) -> bool:
@@ -154,31 +132,31 @@ class GrammarMatcher:
             self._draft_masks.clear()
             self._mask = None
 
-    def _walk(self, drafts: list[int]) -> Generator["LLMatcher", Mask | GrammarError, list[Mask]]:
-        """Return `masks(drafts)`. It yields each of llguidance's matchers whose mask it needs, and is sent that."""
-        if self._mask is None:
-            self._mask = yield self._inner
-        masks, mask, ahead = [], self._mask, None
-        for token_id in (*drafts, None):
-            if isinstance(mask, GrammarError) or not mask.any():
-                break
+    def _goes_on(self, mask: Mask, draft: int) -> bool:
+        return draft not in self._tokenizer.stop_ids and allows(mask, draft)
+
+    def _after_first(self, drafts: list[int]) -> "LLMatcher | None":
+        """A copy of llguidance's matcher that has consumed the first draft, if the output can go on after it."""
+        if isinstance(mask := self._settled(), GrammarError) or not drafts or not self._goes_on(mask, drafts[0]):
+            return None
+        ahead = self._inner.deep_copy()
+        ahead.consume_token(drafts[0])
+        return ahead
+
+    def _follow(self, drafts: list[int], ahead: "LLMatcher | None", computed: NDArray[np.uint32] | None) -> list[Mask]:
+        """Return `masks(drafts)`. `ahead` is from `_after_first`, and `computed` has any masks from the pool."""
+        masks: list[Mask] = []
+        mask = self._settled()
+        while not isinstance(mask, GrammarError) and mask.any():
             masks.append(mask)
-            if token_id is None or token_id in self._tokenizer.stop_ids or not allows(mask, token_id):
+            at = len(masks) - 1
+            if ahead is None or at == len(drafts) or not self._goes_on(mask, drafts[at]):
                 break
-            ahead = ahead or self._inner.deep_copy()
-            ahead.consume_token(token_id)
-            mask = yield ahead
+            if at:
+                ahead.consume_token(drafts[at])
+            mask = self._compute(ahead) if computed is None else self._checked(ahead, computed[at])
         self._draft_masks = deque(zip(drafts, masks[1:], strict=False))
         return masks
-
-    @staticmethod
-    def _compute_together(asked: dict["GrammarMatcher", "LLMatcher"]) -> dict["GrammarMatcher", Mask | GrammarError]:
-        pooled = [matcher for matcher in asked if matcher._name == SCHEMA]
-        masks = pooled[0]._pool.compute([asked[matcher] for matcher in pooled]) if len(pooled) > 1 else []
-        answers = {
-            matcher: matcher._checked(asked[matcher], mask) for matcher, mask in zip(pooled, masks, strict=False)
-        }
-        return answers | {matcher: matcher._compute(asked[matcher]) for matcher in asked if matcher not in answers}
 
     def _compute(self, inner: "LLMatcher") -> Mask | GrammarError:
         started = time.thread_time()
